@@ -1,0 +1,203 @@
+/* Sluice runs language models that are larger than memory.
+ *
+ * There are two nouns. An sl_model is a model's files with their headers, tokenizer and chat template read;
+ * it is small and any thread may use it. An sl_engine runs a model within a memory budget; one thread uses it
+ * at a time.
+ *
+ * A function that can fail returns false or NULL and fills in the sl_error. The library never prints or
+ * exits. Text is UTF-8.
+ *
+ * Structs grow at their end from release to release. Those that the caller fills in start with `size`:
+ * initialise them with their SL_..._INIT macro. Those that the library fills in are handed out by pointer. */
+#ifndef SLUICE_H
+#define SLUICE_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+const char *sl_version(void);
+
+/* Frees memory that a function below says the caller owns. */
+void sl_free(void *memory);
+
+/* Errors */
+
+typedef enum sl_status {
+    SL_OK,
+    SL_ERROR_ARGUMENT,    /* the caller's input is wrong */
+    SL_ERROR_NOT_FOUND,   /* no such file or repository */
+    SL_ERROR_FORMAT,      /* a model file is damaged or is something else */
+    SL_ERROR_UNSUPPORTED, /* a sound file that needs something Sluice lacks */
+    SL_ERROR_TEMPLATE,    /* the chat template failed or refused the conversation */
+    SL_ERROR_BUDGET,      /* the work does not fit the budget */
+    SL_ERROR_CONTEXT,     /* the prompt does not fit the context window */
+    SL_ERROR_MEMORY,      /* the system refused memory or threads */
+    SL_ERROR_IO,
+    SL_ERROR_NETWORK,
+    SL_ERROR_CANCELLED,
+} sl_status;
+
+typedef struct sl_error {
+    sl_status status;
+    char message[1020]; /* one line for the user: the cause, then the remedy */
+} sl_error;
+
+/* Progress and notices */
+
+typedef enum sl_stage { SL_STAGE_DOWNLOAD, SL_STAGE_VERIFY, SL_STAGE_PREFILL, SL_STAGE_DECODE } sl_stage;
+
+typedef struct sl_progress {
+    sl_stage stage;
+    const char *item;     /* the file's name, or NULL */
+    uint64_t done, total; /* bytes of a file, or tokens; a total of 0 is unknown */
+} sl_progress;
+
+/* Called on the thread that called the library. Any member may be NULL. */
+typedef struct sl_observer {
+    size_t size;
+    void *context;
+    bool (*progress)(void *context, const sl_progress *progress); /* return false to cancel */
+    void (*notice)(void *context, const char *line);
+} sl_observer;
+#define SL_OBSERVER_INIT                                                                                     \
+    {                                                                                                        \
+        .size = sizeof(sl_observer)                                                                          \
+    }
+
+/* Models. A name is a GGUF file (any shard), a checkpoint folder, or org/repo[:QUANT] on the Hugging Face
+ * hub, which is downloaded unless the cache has it. An observer may be NULL. */
+
+typedef struct sl_model sl_model;
+
+/* Brings the cached copy of a hub model up to date. The caller owns the returned path. */
+char *sl_pull(const char *name, const sl_observer *observer, sl_error *error);
+
+sl_model *sl_model_open(const char *name, const sl_observer *observer, sl_error *error);
+void sl_model_close(sl_model *model);
+
+/* Text */
+
+typedef int32_t sl_token;
+
+enum {
+    SL_TOKENIZE_BOS = 1,     /* start with exactly one beginning-of-text token, if the model has one */
+    SL_TOKENIZE_CONTROL = 2, /* let the text spell control tokens, such as <|im_end|> */
+};
+
+/* The caller owns *tokens. */
+bool sl_tokenize(const sl_model *model, const char *text, size_t length, unsigned flags, sl_token **tokens,
+                 size_t *count, sl_error *error);
+
+/* Render a Jinja chat template, the model's or the given one, with the variables of a JSON object. The caller
+ * owns the result, which is terminated and *length bytes long. */
+char *sl_model_render(const sl_model *model, const char *variables_json, size_t *length, sl_error *error);
+char *sl_template_render(const char *source, const char *variables_json, size_t *length, sl_error *error);
+
+/* Engines */
+
+typedef struct sl_engine sl_engine;
+
+/* Zero or NULL chooses the default. None of these but context_window can change a result. */
+typedef struct sl_engine_options {
+    size_t size;
+    uint64_t budget;         /* bytes for the whole process; default: what is free, within cgroup limits */
+    uint32_t threads;        /* default: the cores that the CPU quota allows */
+    uint32_t context_window; /* tokens; default: the model's own limit */
+    uint32_t prefill_chunk;  /* most prompt tokens in one pass; default: by the budget */
+    const char *kernels;     /* "reference", "avx2" or "avx512"; default: the best that the CPU runs */
+    const char *io;          /* "uring", "threads", "uring-buffered" or "threads-buffered" */
+    const sl_observer *observer;
+} sl_engine_options;
+#define SL_ENGINE_OPTIONS_INIT                                                                               \
+    {                                                                                                        \
+        .size = sizeof(sl_engine_options)                                                                    \
+    }
+
+/* Where the bytes of a budget go while `tokens` tokens are held. */
+typedef struct sl_plan {
+    const char *family;
+    uint32_t layers, experts, active_experts, context_window;
+    uint32_t tokens, prefill_chunk;
+    uint64_t budget;
+    uint64_t smallest_budget; /* the least that runs */
+    uint64_t resident_budget; /* the least with which no weight is read twice */
+    /* The model's weights: used on every pass, used when routed to, and read a row at a time. */
+    uint64_t dense_bytes, expert_bytes, embedding_bytes;
+    /* The shares, which add up to the budget. */
+    uint64_t runtime, text, scratch, state, kept, ring, expert_cache, unused;
+    uint64_t streamed_bytes; /* dense weights read again on every pass */
+} sl_plan;
+
+/* Reads no weights. Zero tokens means a short conversation. The caller owns the plan. */
+sl_plan *sl_model_plan(const sl_model *model, const sl_engine_options *options, uint32_t tokens,
+                       sl_error *error);
+
+/* The model must outlive the engine. */
+sl_engine *sl_engine_open(const sl_model *model, const sl_engine_options *options, sl_error *error);
+void sl_engine_close(sl_engine *engine);
+
+/* Generation */
+
+/* A sampling field left at SL_MODEL_DEFAULT takes the value that the model ships, if any. */
+#define SL_MODEL_DEFAULT (-1)
+
+typedef struct sl_request {
+    size_t size;
+    const char *prompt;
+    size_t prompt_length;
+    const char *system;  /* or NULL */
+    bool raw;            /* no chat template; the prompt may spell control tokens */
+    bool no_thinking;    /* ask the template to switch reasoning off */
+    uint32_t max_tokens; /* 0: until the model stops or the context is full */
+    float temperature;   /* 0: greedy */
+    int32_t top_k;       /* 0: off */
+    float top_p, min_p;
+    uint64_t seed;
+    const char *const *stop; /* generation ends before the first of these */
+    size_t stop_count;
+    /* Each may be NULL, and returns false to end the generation. Text comes in whole characters. */
+    void *context;
+    bool (*on_text)(void *context, const char *text, size_t length);
+    bool (*on_logits)(void *context, const float *logits, size_t count);
+} sl_request;
+#define SL_REQUEST_INIT                                                                                      \
+    {                                                                                                        \
+        .size = sizeof(sl_request), .temperature = SL_MODEL_DEFAULT, .top_k = SL_MODEL_DEFAULT,              \
+        .top_p = SL_MODEL_DEFAULT, .min_p = SL_MODEL_DEFAULT                                                 \
+    }
+
+typedef enum sl_finish {
+    SL_FINISH_END_OF_TEXT,
+    SL_FINISH_STOP_STRING,
+    SL_FINISH_MAX_TOKENS,
+    SL_FINISH_CONTEXT_FULL,
+    SL_FINISH_BUDGET_FULL,
+    SL_FINISH_CANCELLED,
+} sl_finish;
+
+typedef struct sl_result {
+    sl_finish finish;
+    const sl_token *prompt_tokens, *tokens; /* `tokens` includes the one that ended the text */
+    size_t prompt_count, count;
+    double prefill_seconds, decode_seconds; /* up to the first token, and after it */
+    uint64_t prefill_bytes_read, decode_bytes_read;
+    uint64_t decode_passes;
+    uint64_t expert_uses, expert_hits; /* while decoding; a hit needed no read, early or late */
+    uint64_t budget, peak_rss;
+    uint32_t threads;
+    const char *kernels, *io;
+} sl_result;
+
+/* The result is valid until the next call on the engine. After a failure the engine is still usable. */
+const sl_result *sl_generate(sl_engine *engine, const sl_request *request, sl_error *error);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,78 @@
+#include "base/file.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+int file_open(const char *path, uint64_t *size, sl_error *error)
+{
+    /* Without O_NONBLOCK, opening a named pipe would wait for ever. */
+    int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    if (fd < 0) {
+        error_set(error, errno == ENOENT ? SL_ERROR_NOT_FOUND : SL_ERROR_IO,
+                  "cannot open %s: %s; check the path and its permissions", path, strerror(errno));
+        return -1;
+    }
+    struct stat status;
+    if (fstat(fd, &status) != 0 || !S_ISREG(status.st_mode) || fcntl(fd, F_SETFL, 0) != 0) {
+        error_set(error, SL_ERROR_IO, "%s is not a regular file; check the path", path);
+        close(fd);
+        return -1;
+    }
+    posix_fadvise(fd, 0, 0, POSIX_FADV_RANDOM);
+    *size = (uint64_t)status.st_size;
+    return fd;
+}
+
+bool file_read_at(int fd, const char *path, uint64_t offset, void *out, size_t length, sl_error *error)
+{
+    for (size_t done = 0; done < length;) {
+        ssize_t got = pread(fd, (char *)out + done, length - done, (off_t)(offset + done));
+        if (got < 0 && errno == EINTR)
+            continue;
+        if (got < 0)
+            return FAIL(error, SL_ERROR_IO, "cannot read %s: %s; check the disk", path, strerror(errno));
+        if (got == 0)
+            return FAIL(error, SL_ERROR_IO, "%s ends early, at byte %" PRIu64 "; download it again", path,
+                        offset + done);
+        done += (size_t)got;
+    }
+    /* Only whole pages are dropped, so reach out to the pages at both ends. */
+    uint64_t slack = offset % 4096;
+    posix_fadvise(fd, (off_t)(offset - slack), (off_t)(slack + length + 4095), POSIX_FADV_DONTNEED);
+    return true;
+}
+
+bool file_read(const char *path, uint64_t limit, struct string *out, sl_error *error)
+{
+    uint64_t size;
+    int fd = file_open(path, &size, error);
+    if (fd < 0)
+        return false;
+    bool ok = size <= limit || FAIL(error, SL_ERROR_FORMAT,
+                                    "%s has %" PRIu64 " bytes, over the limit of %" PRIu64
+                                    " for such a file; check that it is the right one",
+                                    path, size, limit);
+    ok = ok && ARRAY_RESERVE(out, size + 1, error) &&
+         file_read_at(fd, path, 0, out->items + out->count, size, error);
+    if (ok) {
+        out->count += size;
+        out->items[out->count] = '\0';
+    }
+    close(fd);
+    return ok;
+}
+
+bool file_exists(const char *path)
+{
+    return access(path, F_OK) == 0;
+}
+
+bool file_is_folder(const char *path)
+{
+    struct stat status;
+    return stat(path, &status) == 0 && S_ISDIR(status.st_mode);
+}

@@ -1,0 +1,17 @@
+/* Reading headers and small files. Weights go through store/reader.h instead. */
+#pragma once
+
+#include "base/array.h"
+
+/* Opens a regular file to read. Returns its descriptor, or -1. */
+int file_open(const char *path, uint64_t *size, sl_error *error);
+
+/* Reads exactly `length` bytes and leaves none of them in the page cache, which counts against the budget.
+ * The path is for messages. */
+bool file_read_at(int fd, const char *path, uint64_t offset, void *out, size_t length, sl_error *error);
+
+/* Appends a whole file of at most `limit` bytes. A missing one is SL_ERROR_NOT_FOUND. */
+bool file_read(const char *path, uint64_t limit, struct string *out, sl_error *error);
+
+bool file_exists(const char *path);
+bool file_is_folder(const char *path);

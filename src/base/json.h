@@ -1,0 +1,19 @@
+/* JSON on top of json-c. */
+#pragma once
+
+#include "base/error.h"
+
+#include <json-c/json.h>
+
+/* Parses text that is exactly one JSON object, after an optional byte order mark. `what` names the text in
+ * messages. The caller releases the result with json_object_put. */
+json_object *json_parse_object(const char *text, size_t length, const char *what, sl_error *error);
+
+/* The same for a file. A missing one is SL_ERROR_NOT_FOUND. */
+json_object *json_read_object(const char *path, sl_error *error);
+
+/* A member, or NULL when it is absent or null, or `object` is NULL or not an object. */
+json_object *json_member(const json_object *object, const char *key);
+
+/* A member that is a string, or NULL. */
+const char *json_string(const json_object *object, const char *key);

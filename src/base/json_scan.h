@@ -1,0 +1,32 @@
+/* Walks a large JSON text one member at a time. A json-c tree takes ten to thirty times the size of its text,
+ * which for a vocabulary or a long tensor table is more than a small budget has. */
+#pragma once
+
+#include "base/array.h"
+
+/* The text of one value, or what remains of a container that is being walked. */
+struct json_span {
+    const char *start, *end;
+};
+
+struct json_scan {
+    struct json_span rest;
+    char closer;
+    bool first, failed;
+};
+
+/* Starts on an object ('{') or an array ('['). If the value is something else, the scan has failed. */
+struct json_scan json_scan_start(struct json_span value, char opener);
+
+/* The next member; `key` is not set for arrays. False at the end, and when `failed`. A value is only
+ * delimited here: whoever decodes it checks it. */
+bool json_scan_next(struct json_scan *scan, struct json_span *key, struct json_span *value);
+
+/* Appends a string value, unescaped. */
+bool json_scan_string(struct json_span value, struct string *out, sl_error *error);
+
+/* Whether a string value is spelled exactly as `text`. */
+bool json_scan_is(struct json_span value, const char *text);
+
+/* False unless the value is a plain non-negative integer. */
+bool json_scan_integer(struct json_span value, uint64_t *out);

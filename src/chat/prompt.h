@@ -1,0 +1,42 @@
+/* Turns a conversation into the tokens of a prompt, with the model's own chat template. */
+#pragma once
+
+#include "text/tokenizer.h"
+
+enum role { ROLE_SYSTEM, ROLE_USER, ROLE_ASSISTANT, ROLE_TOOL };
+
+struct message {
+    enum role role;
+    const char *text;
+    size_t length;
+};
+
+struct conversation {
+    const struct message *messages;
+    size_t count;
+    bool no_thinking;
+};
+
+/* A model's template with its special tokens. Any thread may use it. */
+struct chat_template;
+
+/* Succeeds for a model whose template is missing or broken, since raw prompts need none: rendering then says
+ * what is wrong. The tokenizer must outlive the result. */
+struct chat_template *chat_template_load(const struct catalog *catalog, const struct tokenizer *tokenizer,
+                                         sl_error *error);
+void chat_template_free(struct chat_template *chat);
+
+/* The heap that it holds. The same files always give the same figure. */
+uint64_t chat_template_bytes(const struct chat_template *chat);
+
+/* Appends the prompt that asks for the assistant's next turn. Only the assistant's text and the template's
+ * own can become control tokens. */
+bool chat_prompt(const struct chat_template *chat, const struct conversation *conversation,
+                 struct tokens *out, sl_error *error);
+
+/* The control token with which the template closes an assistant's turn, or NO_TOKEN. */
+sl_token chat_template_terminator(const struct chat_template *chat);
+
+/* Appends the template's text for a JSON object of variables. The model's special tokens are defaults. */
+bool chat_template_render(const struct chat_template *chat, json_object *variables, struct string *out,
+                          sl_error *error);

@@ -1,0 +1,73 @@
+/* One view of a model's files, whatever their format: tensors as byte ranges, settings as JSON.
+ *
+ * Opening reads headers only, and checks every range against its file. A catalog never changes once open, so
+ * any thread may read it. */
+#pragma once
+
+#include "base/array.h"
+#include "base/dtype.h"
+#include "base/json.h"
+
+enum format { FORMAT_GGUF, FORMAT_SAFETENSORS };
+
+enum { TENSOR_RANK_LIMIT = 6 };
+
+struct tensor {
+    const char *name;
+    enum dtype type;       /* DTYPE_UNSUPPORTED is an error only for whoever needs the tensor */
+    const char *type_name; /* as the format calls it */
+    uint32_t rank;
+    uint64_t shape[TENSOR_RANK_LIMIT]; /* outermost first; the last is the length of a row */
+    uint32_t file;
+    uint64_t offset, bytes; /* from the start of the file */
+};
+
+struct catalog_file {
+    char *path;
+    int fd;
+    uint64_t size;
+};
+
+struct catalog {
+    enum format format;
+    char *path; /* the first shard, or the checkpoint's folder */
+    struct catalog_file *files;
+    size_t file_count;
+    struct tensor *tensors; /* sorted by name */
+    size_t tensor_count;
+    /* config.json, or GGUF metadata under its own dotted keys. GGUF arrays whose keys start with
+     * "tokenizer.ggml." are too big for JSON: see catalog_read_array. */
+    json_object *settings;
+    struct catalog_private *private;
+};
+
+/* `path` is a GGUF file (any shard), a checkpoint folder, or a safetensors file in one. */
+struct catalog *catalog_open(const char *path, sl_error *error);
+void catalog_close(struct catalog *catalog);
+
+/* NULL when there is no such tensor. */
+const struct tensor *catalog_find(const struct catalog *catalog, const char *name);
+
+/* The heap that the catalog holds. The same files always give the same figure. */
+uint64_t catalog_bytes(const struct catalog *catalog);
+
+/* A checkpoint's other files, such as "tokenizer.json". One that is missing, as all are for GGUF, is no
+ * error: it leaves out->items or *out NULL. */
+bool catalog_read_text(const struct catalog *catalog, const char *name, struct string *out, sl_error *error);
+bool catalog_read_json(const struct catalog *catalog, const char *name, json_object **out, sl_error *error);
+
+enum catalog_element { CATALOG_STRINGS, CATALOG_INTEGERS, CATALOG_FLOATS };
+
+/* A GGUF array. Only the members for the kind that was asked for are set. */
+struct catalog_array {
+    size_t count;
+    char *text; /* string i is text[starts[i]] up to text[starts[i + 1]], with no terminator */
+    uint32_t *starts;
+    int32_t *integers;
+    float *floats;
+};
+
+/* Reads one of the "tokenizer.ggml." arrays from the file. One that is missing has a count of zero. */
+bool catalog_read_array(const struct catalog *catalog, const char *key, enum catalog_element element,
+                        struct catalog_array *out, sl_error *error);
+void catalog_array_free(struct catalog_array *array);

@@ -1,0 +1,16 @@
+/* Text that knows which of its bytes are literal: written by a user or a tool, and so never to be read as a
+ * control token. Templates produce it and tokenizers consume it. */
+#pragma once
+
+#include <stddef.h>
+
+struct text_range {
+    size_t start, end;
+};
+
+struct marked_text {
+    const char *bytes;
+    size_t length;
+    const struct text_range *literal; /* ascending, not overlapping */
+    size_t literal_count;
+};

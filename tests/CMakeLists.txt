@@ -1,0 +1,16 @@
+pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
+
+# Each unit/test_*.c is a cmocka program. The other files there are helpers that all of them may use.
+file(GLOB test_sources CONFIGURE_DEPENDS unit/test_*.c)
+file(GLOB support_sources CONFIGURE_DEPENDS unit/*.c)
+list(REMOVE_ITEM support_sources ${test_sources})
+add_library(test_support STATIC ${support_sources})
+target_include_directories(test_support PUBLIC ../src)
+target_link_libraries(test_support PUBLIC sluice PkgConfig::CMOCKA)
+
+foreach(source ${test_sources})
+    get_filename_component(name ${source} NAME_WE)
+    add_executable(${name} ${source})
+    target_link_libraries(${name} PRIVATE test_support)
+    add_test(NAME ${name} COMMAND ${name})
+endforeach()

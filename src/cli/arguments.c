@@ -1,0 +1,167 @@
+#include "command.h"
+
+#include "failure.h"
+#include "size.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+static bool parse_whole(const struct flag *flag, const char *value, uint64_t least, uint64_t most,
+                        uint64_t *out, sl_error *error)
+{
+    errno = 0;
+    *out = strtoull(value, NULL, 10);
+    if (!*value || value[strspn(value, "0123456789")] || errno || *out < least || *out > most)
+        return FAIL_USAGE(error, "%s cannot be '%s'; give a whole number from %" PRIu64 " to %" PRIu64,
+                          flag->name, value, least, most);
+    return true;
+}
+
+static bool parse_integer(const struct flag *flag, const char *value, uint32_t *out, sl_error *error)
+{
+    uint64_t whole;
+    if (!parse_whole(flag, value, flag->least, flag->most, &whole, error))
+        return false;
+    *out = (uint32_t)whole;
+    return true;
+}
+
+static bool parse_real(const struct flag *flag, const char *value, float *out, sl_error *error)
+{
+    char *end;
+    *out = strtof(value, &end);
+    if (end != value && !*end && *out >= (float)flag->least && *out <= (float)flag->most)
+        return true;
+    return FAIL_USAGE(error, "%s cannot be '%s'; give a number from %" PRIu32 " to %" PRIu32 ", such as 0.5",
+                      flag->name, value, flag->least, flag->most);
+}
+
+static bool parse_choice(const struct flag *flag, const char *value, const char **out, sl_error *error)
+{
+    for (const char *const *choice = flag->choices; *choice; choice++) {
+        if (strcasecmp(*choice, value) == 0) {
+            *out = *choice;
+            return true;
+        }
+    }
+    return FAIL_USAGE(error, "%s cannot be '%s'; give %s", flag->name, value, help_choices(flag).text);
+}
+
+static bool append(struct text_list *list, const char *item, sl_error *error)
+{
+    const char **items = realloc(list->items, (list->count + 1) * sizeof *items);
+    if (!items)
+        return FAIL_MEMORY(error);
+    items[list->count++] = item;
+    list->items = items;
+    return true;
+}
+
+static bool set_flag(const struct flag *flag, const char *value, struct arguments *out, sl_error *error)
+{
+    if (!*value && (flag->kind == FLAG_PATH || flag->kind == FLAG_LIST))
+        return FAIL_USAGE(error, "%s cannot be empty; give it a value or leave it out", flag->name);
+
+    void *member = (char *)out + flag->member;
+    switch (flag->kind) {
+    case FLAG_SWITCH: *(bool *)member = true; break;
+    case FLAG_TEXT:
+    case FLAG_PATH: *(const char **)member = value; break;
+    case FLAG_CHOICE: return parse_choice(flag, value, member, error);
+    case FLAG_LIST: return append(member, value, error);
+    case FLAG_INTEGER: return parse_integer(flag, value, member, error);
+    case FLAG_SEED: return parse_whole(flag, value, 0, UINT64_MAX, member, error);
+    case FLAG_REAL: return parse_real(flag, value, member, error);
+    case FLAG_SIZE:
+        return size_parse(value, member) ||
+               FAIL_USAGE(error, "%s cannot be '%s'; give a size with its unit, such as 512M or 1.5G",
+                          flag->name, value);
+    }
+    return true;
+}
+
+static bool spells(const char *name, const char *word, size_t length)
+{
+    return name && strlen(name) == length && memcmp(name, word, length) == 0;
+}
+
+static const struct flag *find_flag(const struct command *command, const char *word, size_t length)
+{
+    for (const struct flag_group *const *group = command->groups; *group; group++)
+        for (const struct flag *flag = (*group)->flags; flag->name; flag++)
+            if (spells(flag->name, word, length) || spells(flag->alias, word, length))
+                return flag;
+    return NULL;
+}
+
+/* `*rest` is the words after this one. It advances when the flag's value is the first of them. */
+static bool parse_flag(const struct command *command, const char *word, char *const **rest,
+                       struct arguments *out, sl_error *error)
+{
+    size_t length = strcspn(word, "=");
+    const struct flag *flag = find_flag(command, word, length);
+    if (!flag)
+        return FAIL_USAGE(error, "%s has no flag %.*s; see 'sluice %s --help'", command->name, (int)length,
+                          word, command->name);
+
+    const char *value = word[length] ? word + length + 1 : NULL;
+    if (flag->kind == FLAG_SWITCH)
+        return value ? FAIL_USAGE(error, "%s takes no value; give it alone", flag->name)
+                     : set_flag(flag, "", out, error);
+    if (!value && !**rest)
+        return FAIL_USAGE(error, "%s needs a value; write %s %s", flag->name, flag->name, flag->placeholder);
+    return set_flag(flag, value ? value : *(*rest)++, out, error);
+}
+
+static bool parse_operand(const struct command *command, const char *word, struct arguments *out,
+                          sl_error *error)
+{
+    if (out->model)
+        return FAIL_USAGE(
+            error, "'%s' is one argument too many; quote text that has spaces, and see 'sluice %s --help'",
+            word, command->name);
+    out->model = word;
+    return true;
+}
+
+/* 32 bits, so that it is short to retype and exact in every JSON reader. */
+static uint32_t random_seed(void)
+{
+    uint32_t seed;
+    return getentropy(&seed, sizeof seed) == 0 ? seed : (uint32_t)time(NULL) ^ (uint32_t)getpid() << 16;
+}
+
+bool arguments_parse(const struct command *command, char *const *words, struct arguments *out,
+                     sl_error *error)
+{
+    *out = (struct arguments){.engine = SL_ENGINE_OPTIONS_INIT, .request = SL_REQUEST_INIT};
+    out->request.seed = random_seed();
+
+    bool flags_ended = false;
+    while (*words && !out->help) {
+        const char *word = *words++;
+        bool is_flag = !flags_ended && word[0] == '-' && word[1];
+        if (is_flag && strcmp(word, "--") == 0)
+            flags_ended = true;
+        else if (is_flag ? !parse_flag(command, word, &words, out, error)
+                         : !parse_operand(command, word, out, error))
+            return false;
+    }
+    if (out->help)
+        return true;
+    if (!out->model || !*out->model)
+        return FAIL_USAGE(error,
+                          "%s needs a model; name a GGUF file, a checkpoint folder or org/repo[:QUANT]",
+                          command->name);
+    return !command->check || command->check(out, error);
+}
+
+void arguments_free(struct arguments *arguments)
+{
+    free(arguments->stop.items);
+}

@@ -1,0 +1,214 @@
+#include "command.h"
+#include "failure.h"
+#include "input.h"
+#include "metrics.h"
+#include "output.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#define HOW_TO_PROMPT "give the prompt with --prompt TEXT, with --prompt-file FILE or through a pipe"
+
+struct generation {
+    const struct arguments *arguments;
+    struct console *console;
+    struct input prompt; /* unless it is on the command line */
+    struct output logits, metrics;
+    sl_model *model;
+    sl_engine *engine;
+    bool prints_text;
+    char last_byte;   /* of the text so far; 0 before any */
+    sl_error stopped; /* why a callback ended the generation */
+};
+
+static bool check(const struct arguments *arguments, sl_error *error)
+{
+    const sl_request *request = &arguments->request;
+    if (request->prompt && arguments->prompt_file)
+        return FAIL_USAGE(error, "--prompt and --prompt-file both give the prompt; keep one");
+    if (!request->prompt && !arguments->prompt_file && isatty(STDIN_FILENO))
+        return FAIL_USAGE(error, "there is no prompt; " HOW_TO_PROMPT);
+    if (request->raw && request->system)
+        return FAIL_USAGE(error, "--system needs the chat template, which --raw turns off; keep one");
+    return output_check(arguments->logits_out, arguments->model, arguments->prompt_file, error) &&
+           output_check(arguments->metrics_json, arguments->model, arguments->prompt_file, error);
+}
+
+static bool open_outputs(struct generation *run, sl_error *error)
+{
+    const char *logits = run->arguments->logits_out;
+    if (!output_open(&run->logits, logits, error) ||
+        !output_open(&run->metrics, run->arguments->metrics_json, error))
+        return false;
+    if (run->logits.target && run->metrics.target && strcmp(run->logits.target, run->metrics.target) == 0)
+        return FAIL(error, SL_ERROR_ARGUMENT, "--logits-out and --metrics-json both name %s; change one",
+                    logits);
+    /* Text between the rows would ruin both. */
+    run->prints_text = !logits || !output_is_descriptor(logits, STDOUT_FILENO);
+    return true;
+}
+
+static bool read_prompt(struct generation *run, sl_error *error)
+{
+    const char *path = run->arguments->prompt_file;
+    if (run->arguments->request.prompt)
+        return true;
+    if (!input_read_text(path, run->console, &run->prompt, error))
+        return false;
+    return run->prompt.length ||
+           FAIL(error, SL_ERROR_ARGUMENT, "%s is empty; " HOW_TO_PROMPT, input_name(path));
+}
+
+static bool on_text(void *context, const char *text, size_t length)
+{
+    struct generation *run = context;
+    if (length && run->prints_text) {
+        console_clear_bar(run->console);
+        fwrite(text, 1, length, stdout);
+        run->last_byte = text[length - 1] ? text[length - 1] : ' ';
+    }
+    return console_flush(&run->stopped) && !console_interrupted();
+}
+
+static bool on_logits(void *context, const float *logits, size_t count)
+{
+    struct generation *run = context;
+    return output_write(&run->logits, logits, count * sizeof *logits, &run->stopped);
+}
+
+static sl_request make_request(struct generation *run)
+{
+    sl_request request = run->arguments->request;
+    request.prompt_length = request.prompt ? strlen(request.prompt) : run->prompt.length;
+    request.prompt = request.prompt ? request.prompt : run->prompt.bytes;
+    request.stop = run->arguments->stop.items;
+    request.stop_count = run->arguments->stop.count;
+    request.context = run;
+    request.on_text = on_text;
+    request.on_logits = run->logits.stream ? on_logits : NULL;
+    return request;
+}
+
+/* A terminal has just echoed ^C, so its line is open whatever the text ended with. */
+static void end_line(struct generation *run, bool succeeded)
+{
+    bool open = run->last_byte ? run->last_byte != '\n' : succeeded;
+    if (!run->stopped.status && (open || (console_interrupted() && isatty(STDOUT_FILENO))))
+        on_text(run, "\n", 1);
+}
+
+static bool report(struct generation *run, const struct metrics *metrics, sl_error *error)
+{
+    const sl_result *result = metrics->result;
+    size_t held = result->prompt_count + result->count;
+    console_clear_bar(run->console);
+    if (result->finish == SL_FINISH_CONTEXT_FULL)
+        console_notice(
+            run->console,
+            "stopped at %zu tokens because the context window is full; shorten the prompt or raise "
+            "--context-window",
+            held);
+    if (result->finish == SL_FINISH_BUDGET_FULL)
+        console_notice(run->console, "stopped at %zu tokens because the budget is full; raise --budget",
+                       held);
+    if (run->arguments->metrics)
+        metrics_print_summary(metrics, stderr);
+
+    if (console_interrupted())
+        return FAIL_CANCELLED(error);
+    if (!output_commit(&run->logits, error))
+        return false;
+    if (run->metrics.stream)
+        metrics_print_json(metrics, run->metrics.stream);
+    return output_commit(&run->metrics, error);
+}
+
+static bool answer(struct generation *run, sl_error *error)
+{
+    double start = console_seconds();
+    run->model = sl_model_open(run->arguments->model, &run->console->observer, error);
+    run->engine = run->model ? sl_engine_open(run->model, &run->arguments->engine, error) : NULL;
+    if (!run->engine)
+        return false;
+
+    sl_request request = make_request(run);
+    struct metrics metrics = {.seed = request.seed, .load_seconds = console_seconds() - start};
+    metrics.result = sl_generate(run->engine, &request, error);
+    end_line(run, metrics.result);
+    if (run->stopped.status && run->stopped.status != SL_ERROR_CANCELLED) {
+        *error = run->stopped;
+        return false;
+    }
+    return metrics.result && report(run, &metrics, error);
+}
+
+static bool generate(const struct arguments *arguments, struct console *console, sl_error *error)
+{
+    struct generation run = {.arguments = arguments, .console = console};
+    bool ok = open_outputs(&run, error) && read_prompt(&run, error) && answer(&run, error);
+    if (run.engine)
+        sl_engine_close(run.engine);
+    sl_model_close(run.model);
+    output_close(&run.metrics);
+    output_close(&run.logits);
+    free(run.prompt.bytes);
+    return ok;
+}
+
+static const struct flag prompt[] = {
+    {"--prompt", "TEXT", FLAG_TEXT, ARGUMENT(request.prompt), .help = "The prompt. Default: standard input."},
+    {"--prompt-file", "FILE", FLAG_PATH, ARGUMENT(prompt_file), .help = "Read the prompt from a text file."},
+    {"--system", "TEXT", FLAG_TEXT, ARGUMENT(request.system), .help = "A system message before the prompt."},
+    {"--raw", NULL, FLAG_SWITCH, ARGUMENT(request.raw),
+     .help = "Continue the prompt as it is, with no chat template. It may spell control tokens."},
+    {"--no-thinking", NULL, FLAG_SWITCH, ARGUMENT(request.no_thinking),
+     .help = "Ask the chat template to switch reasoning off."},
+    {0},
+};
+
+static const struct flag sampling[] = {
+    {"--max-tokens", "N", FLAG_INTEGER, ARGUMENT(request.max_tokens), .least = 1, .most = INT32_MAX,
+     .help = "Most tokens to generate. Default: until the model stops.", .alias = "--max-new-tokens"},
+    {"--temperature", "T", FLAG_REAL, ARGUMENT(request.temperature), .most = 100,
+     .help = "0 always picks the likeliest token. Default: the model's."},
+    {"--top-k", "N", FLAG_INTEGER, ARGUMENT(request.top_k), .most = INT32_MAX,
+     .help = "Keep the N likeliest tokens; 0 keeps all. Default: the model's."},
+    {"--top-p", "P", FLAG_REAL, ARGUMENT(request.top_p), .most = 1,
+     .help = "Keep the likeliest tokens whose probabilities add up to P. Default: the model's."},
+    {"--min-p", "P", FLAG_REAL, ARGUMENT(request.min_p), .most = 1,
+     .help = "Drop tokens less than P times as likely as the best. Default: the model's."},
+    {"--seed", "N", FLAG_SEED, ARGUMENT(request.seed),
+     .help = "The same seed gives the same text. Default: a random one."},
+    {"--stop", "TEXT", FLAG_LIST, ARGUMENT(stop), .help = "End just before this text. May be repeated."},
+    {0},
+};
+
+static const struct flag reports[] = {
+    {"--metrics", NULL, FLAG_SWITCH, ARGUMENT(metrics),
+     .help = "Show speed, reads and memory on standard error."},
+    {"--metrics-json", "FILE", FLAG_PATH, ARGUMENT(metrics_json),
+     .help = "Write the metrics and the token ids as JSON."},
+    {"--logits-out", "FILE", FLAG_PATH, ARGUMENT(logits_out),
+     .help = "Write the logits as float32, one vocabulary row a generated token."},
+    {0},
+};
+
+const struct command generate_command = {
+    .name = "generate",
+    .operand = "MODEL",
+    .summary = "Answer a prompt",
+    .description =
+        "Answers a prompt within a memory budget, and writes the text to standard output as it comes.",
+    .groups =
+        (const struct flag_group *const[]){
+            &(const struct flag_group){"Prompt", prompt},
+            &(const struct flag_group){"Sampling", sampling},
+            &engine_flags,
+            &(const struct flag_group){"Reports", reports},
+            &common_flags,
+            NULL,
+        },
+    .check = check,
+    .run = generate,
+};

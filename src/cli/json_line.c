@@ -1,0 +1,40 @@
+#include "json_line.h"
+
+#include <inttypes.h>
+#include <math.h>
+
+void json_line_open(FILE *stream, int version)
+{
+    fprintf(stream, "{\"version\": %d", version);
+}
+
+void json_line_close(FILE *stream)
+{
+    fputs("}\n", stream);
+}
+
+void json_line_word(FILE *stream, const char *key, const char *word)
+{
+    fprintf(stream, ", \"%s\": \"%s\"", key, word);
+}
+
+void json_line_count(FILE *stream, const char *key, uint64_t count)
+{
+    fprintf(stream, ", \"%s\": %" PRIu64, key, count);
+}
+
+void json_line_tokens(FILE *stream, const char *key, const sl_token *tokens, size_t count)
+{
+    fprintf(stream, ", \"%s\": [", key);
+    for (size_t i = 0; i < count; i++)
+        fprintf(stream, "%s%" PRId32, i ? ", " : "", tokens[i]);
+    fputc(']', stream);
+}
+
+void json_line_real(FILE *stream, const char *key, double number)
+{
+    if (isfinite(number))
+        fprintf(stream, ", \"%s\": %.6g", key, number);
+    else
+        fprintf(stream, ", \"%s\": null", key);
+}

@@ -1,0 +1,18 @@
+/* Prints a flat JSON object on one line, member by member. It needs no memory, so a long list of tokens costs
+ * the budget nothing. Keys and words are the program's own identifiers and are not escaped. */
+#pragma once
+
+#include "sluice.h"
+
+#include <stdio.h>
+
+/* `version` is the first member. It rises when a key goes or changes its meaning. */
+void json_line_open(FILE *stream, int version);
+void json_line_close(FILE *stream);
+
+void json_line_word(FILE *stream, const char *key, const char *word);
+void json_line_count(FILE *stream, const char *key, uint64_t count);
+void json_line_tokens(FILE *stream, const char *key, const sl_token *tokens, size_t count);
+
+/* null unless the number is finite. */
+void json_line_real(FILE *stream, const char *key, double number);

@@ -1,0 +1,27 @@
+#include "command.h"
+#include "console.h"
+
+#include <stdio.h>
+
+static bool pull(const struct arguments *arguments, struct console *console, sl_error *error)
+{
+    char *path = sl_pull(arguments->model, &console->observer, error);
+    if (!path)
+        return false;
+    console_clear_bar(console);
+    puts(path);
+    sl_free(path);
+    return true;
+}
+
+const struct command pull_command = {
+    .name = "pull",
+    .operand = "MODEL",
+    .summary = "Download a model, or bring it up to date",
+    .description =
+        "Downloads org/repo[:QUANT] into the Hugging Face cache, or brings the cached copy up to "
+        "date, and prints its path. An interrupted download resumes. HF_TOKEN, HF_ENDPOINT, HF_HOME "
+        "and HF_HUB_OFFLINE apply.",
+    .groups = (const struct flag_group *const[]){&common_flags, NULL},
+    .run = pull,
+};

@@ -1,0 +1,118 @@
+#include "base/shards.h"
+
+#include "base/arith.h"
+#include "base/file.h"
+#include "base/json_scan.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum { INDEX_LIMIT = 128 * MIB };
+
+static const char numbering[] = "-#####-of-#####";
+enum { NUMBERING_LENGTH = sizeof numbering - 1, NUMBER_AT = 1, COUNT_AT = 10 };
+
+static bool is_numbering(const char *text)
+{
+    for (size_t i = 0; i < NUMBERING_LENGTH; i++)
+        if (numbering[i] == '#' ? text[i] < '0' || text[i] > '9' : text[i] != numbering[i])
+            return false;
+    return true;
+}
+
+struct shard shards_parse(const char *path)
+{
+    const char *dot = strrchr(path_name(path), '.');
+    struct shard whole = {dot ? (size_t)(dot - path) : strlen(path), 1, 1};
+    if (!dot || whole.stem_length < NUMBERING_LENGTH || !is_numbering(dot - NUMBERING_LENGTH))
+        return whole;
+    const char *numbers = dot - NUMBERING_LENGTH;
+    struct shard shard = {(size_t)(numbers - path), strtoul(numbers + NUMBER_AT, NULL, 10),
+                          strtoul(numbers + COUNT_AT, NULL, 10)};
+    return shard.number >= 1 && shard.number <= shard.count ? shard : whole;
+}
+
+static bool check_count(const char *path, size_t count, sl_error *error)
+{
+    return count <= SHARD_LIMIT ||
+           FAIL(error, SL_ERROR_UNSUPPORTED, "%s calls for over %d files; use a copy in fewer shards", path,
+                SHARD_LIMIT);
+}
+
+bool shards_of(const char *path, struct names *out, sl_error *error)
+{
+    struct shard shard = shards_parse(path);
+    if (shard.count == 1)
+        return names_add(out, path, error);
+    bool ok = check_count(path, shard.count, error);
+    for (uint32_t number = 1; ok && number <= shard.count; number++) {
+        char *sibling = string_format(error, "%.*s-%05u-of-%05u%s", (int)shard.stem_length, path, number,
+                                      shard.count, path + shard.stem_length + NUMBERING_LENGTH);
+        ok = sibling && names_add(out, sibling, error);
+        free(sibling);
+    }
+    return ok;
+}
+
+bool shards_starts_gguf(const char *path)
+{
+    return path_ends_with(path, ".gguf") && !strcasestr(path, "mmproj") && shards_parse(path).number == 1;
+}
+
+static bool add_mapped_files(const char *path, struct json_scan *map, struct names *out, sl_error *error)
+{
+    struct string name = {0};
+    bool ok = true;
+    for (struct json_span tensor, file; ok && json_scan_next(map, &tensor, &file); name.count = 0) {
+        ok = json_scan_string(file, &name, error);
+        if (!ok)
+            error_prefix(error, "%s", path);
+        else if (!path_stays_inside(name.items, name.count))
+            ok = FAIL(error, SL_ERROR_FORMAT,
+                      "%s names \"%.200s\", which is not in its folder; do not use it", path, name.items);
+        ok = ok && names_add(out, name.items, error) && check_count(path, out->count, error);
+    }
+    free(name.items);
+    return ok;
+}
+
+static bool scan_index(const char *path, const struct string *text, struct names *out, sl_error *error)
+{
+    struct json_scan index = json_scan_start((struct json_span){text->items, text->items + text->count}, '{');
+    struct json_scan map = {.failed = true};
+    for (struct json_span key, value; json_scan_next(&index, &key, &value);)
+        if (json_scan_is(key, "weight_map"))
+            map = json_scan_start(value, '{');
+    if (!add_mapped_files(path, &map, out, error))
+        return false;
+    return (!index.failed && !map.failed && out->count) ||
+           FAIL(
+               error, SL_ERROR_FORMAT,
+               "%s is not a JSON object with a weight_map; download it again, with `git lfs pull` in a clone",
+               path);
+}
+
+static bool read_index(const char *folder, struct names *out, sl_error *error)
+{
+    struct string text = {0};
+    char *path = path_join(folder, SAFETENSORS_INDEX, error);
+    bool ok = path && file_read(path, INDEX_LIMIT, &text, error) && scan_index(path, &text, out, error);
+    free(text.items);
+    free(path);
+    return ok;
+}
+
+bool shards_of_checkpoint(const char *folder, const struct names *entries, struct names *out, sl_error *error)
+{
+    if (names_contain(entries, SAFETENSORS_SINGLE))
+        return names_add(out, SAFETENSORS_SINGLE, error);
+    if (names_contain(entries, SAFETENSORS_INDEX))
+        return read_index(folder, out, error);
+    for (size_t i = 0; i < entries->count; i++) {
+        const char *name = entries->items[i];
+        if (!strchr(name, '/') && path_ends_with(name, ".safetensors") &&
+            !(shards_of(name, out, error) && check_count(folder, out->count, error)))
+            return false;
+    }
+    return true;
+}

@@ -1,0 +1,29 @@
+/* Which files hold a model's weights. Opening a model and downloading one must agree on that. */
+#pragma once
+
+#include "base/path.h"
+
+#define SAFETENSORS_SINGLE "model.safetensors"
+#define SAFETENSORS_INDEX "model.safetensors.index.json"
+
+enum { SHARD_LIMIT = 4096 };
+
+/* The parts of a name like "model-00002-of-00005.gguf". Any other name is shard 1 of 1. */
+struct shard {
+    size_t stem_length; /* up to the numbers, or to the extension when there are none */
+    uint32_t number, count;
+};
+
+struct shard shards_parse(const char *path);
+
+/* Adds the path of every shard of the model that `path` is part of, whether it exists or not. */
+bool shards_of(const char *path, struct names *out, sl_error *error);
+
+/* Whether this names the first or only file of a GGUF language model. A vision projector is none. */
+bool shards_starts_gguf(const char *path);
+
+/* Adds the safetensors files of a checkpoint whose folder lists `entries`; there may be none. As in
+ * transformers, model.safetensors comes before the index, and either makes other files strays. Only the index
+ * is read from the folder. */
+bool shards_of_checkpoint(const char *folder, const struct names *entries, struct names *out,
+                          sl_error *error);

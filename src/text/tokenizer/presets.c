@@ -1,0 +1,129 @@
+#include "text/tokenizer/presets.h"
+
+#include "base/arith.h"
+#include "text/tokenizer/patterns.h"
+
+#include <string.h>
+
+#define DIGIT "\\p{N}"
+#define THREE_DIGITS "\\p{N}{1,3}"
+#define SPACES "\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
+
+/* The pattern of GPT-4's cl100k vocabulary, which many vary only in how they group digits. */
+#define CL100K(number)                                                                                       \
+    PATTERN_CONTRACTION "|" PATTERN_WORD_LEAD "\\p{L}+|" number "|" PATTERN_SYMBOLS "[\\r\\n]*|" SPACES
+
+/* That of GPT-4o's o200k, which also splits where the case changes. */
+#define CASED_WORDS(upper, lower, suffix)                                                                    \
+    PATTERN_WORD_LEAD upper "*" lower "+" suffix "|" PATTERN_WORD_LEAD upper "+" lower "*" suffix
+#define UPPER "[\\p{Lu}\\p{Lt}\\p{Lm}\\p{Lo}\\p{M}]"
+#define LOWER "[\\p{Ll}\\p{Lm}\\p{Lo}\\p{M}]"
+#define O200K(suffix, number)                                                                                \
+    CASED_WORDS(UPPER, LOWER, suffix) "|" number "|" PATTERN_SYMBOLS "[\\r\\n/]*|" SPACES
+#define SUFFIX PATTERN_CONTRACTION "?"
+
+/* Kimi takes Han out of those classes. PCRE2 has no intersections, so these list what is not in them. */
+#define NOT_HAN_OR(categories) "[^\\p{Han}\\p{N}\\p{P}\\p{S}\\p{Z}\\p{C}" categories "]"
+#define KIMI                                                                                                 \
+    "\\p{Han}+|" CASED_WORDS(NOT_HAN_OR("\\p{Ll}"), NOT_HAN_OR("\\p{Lu}\\p{Lt}"),                            \
+                             SUFFIX) "|" THREE_DIGITS "|" PATTERN_SYMBOLS "[\\r\\n]*|" SPACES
+
+#define QWEN35                                                                                               \
+    PATTERN_CONTRACTION "|" PATTERN_WORD_LEAD                                                                \
+                        "[\\p{L}\\p{M}]+|\\p{N}| ?[^\\s\\p{L}\\p{M}\\p{N}]+[\\r\\n]*|" SPACES
+#define BAILING                                                                                              \
+    "'(?i:[sdmt]|ll|ve|re)|" PATTERN_WORD_LEAD "\\p{L}+|\\p{N}|" PATTERN_SYMBOLS                             \
+    "[\\r\\n]*|\\s*[\\r\\n]|\\s+(?!\\S)|\\s+"
+#define SEED PATTERN_CONTRACTION "|" PATTERN_WORD_LEAD "\\p{L}+|\\p{N}|" PATTERN_SYMBOLS "|" SPACES
+#define BLOOM " ?[^(\\s|.,!?\\u2026\\u3002\\uff0c\\u3001\\u0964\\u06d4\\u060c)]+"
+#define ASCII_PUNCTUATION "!-/:-@\\[-`{-~"
+
+#define DEEPSEEK_V3                                                                                          \
+    "[" ASCII_PUNCTUATION                                                                                    \
+    "][A-Za-z]+|[^\\r\\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+| ?[\\p{P}\\p{S}]+[\\r\\n]*|" SPACES
+#define HAN_AND_KANA "[\\u4e00-\\u9fa5\\u3040-\\u30ff]+"
+#define DEEPSEEK_ASIAN "[\\u0800-\\u9fa5\\uac00-\\ud7ff]+"
+#define DEEPSEEK_PUNCTUATION "\\s?[!-/:-~\\uff01-\\uff0f\\uff1a-\\uff5e\\u2018-\\u201f\\u3000-\\u3002]+"
+#define DEEPSEEK_LETTERS                                                                                     \
+    "[A-Za-z\\u00b5\\u00c0-\\u00d6\\u00d8-\\u00f6\\u00f8-\\u01ba\\u01bc-\\u01bf\\u01c4-\\u0293"              \
+    "\\u0295-\\u02af\\u0370-\\u0373\\u0376\\u0377\\u037b-\\u037d\\u037f\\u0386\\u0388-\\u038a\\u038c"        \
+    "\\u038e-\\u03a1\\u03a3-\\u03f5\\u03f7-\\u0481\\u048a-\\u052f\\u0531-\\u0556\\u10a0-\\u10c5"             \
+    "\\u13a0-\\u13f5\\u13f8-\\u13fd\\u1c90-\\u1cba\\u1cbd-\\u1cbf\\u1d00-\\u1d2b\\u1d6b-\\u1d77"             \
+    "\\u1d79-\\u1d9a\\u1e00-\\u1f15\\u1f18-\\u1f1d\\u1f20-\\u1f45\\u1f48-\\u1f4d\\u1f50-\\u1f57\\u1f59"      \
+    "\\u1f5b\\u1f5d\\u1f5f-\\u1f7d\\u1f80-\\u1fb4\\u1fb6-\\u1fbc\\u1fbe\\u1fc2-\\u1fc4\\u1fc6-\\u1fcc"       \
+    "\\u1fd0-\\u1fd3\\u1fd6-\\u1fdb\\u1fe0-\\u1fec\\u1ff2-\\u1ff4\\u1ff6-\\u1ffc\\u2102\\u2107"              \
+    "\\u210a-\\u2113\\u2115\\u2119-\\u211d\\u2124\\u2126\\u2128\\u212a-\\u212d\\u212f-\\u2134\\u2139"        \
+    "\\u213c-\\u213f\\u2145-\\u2149\\u214e\\u2183\\u2184\\u2c00-\\u2c7b\\u2c7e-\\u2ce4\\u2ceb-\\u2cee"       \
+    "\\u2cf2\\u2cf3\\ua640-\\ua66d\\ua680-\\ua69b\\ua722-\\ua76f\\ua771-\\ua787\\ua78b-\\ua78e"              \
+    "\\uab70-\\uabbf\\ufb00-\\ufb06\\ufb13-\\ufb17\\uff21-\\uff3a\\uff41-\\uff5a\\x{10400}-\\x{1044f}"       \
+    "\\x{104b0}-\\x{104d3}\\x{104d8}-\\x{104fb}\\x{10c80}-\\x{10cb2}\\x{10cc0}-\\x{10cf2}"                   \
+    "\\x{118a0}-\\x{118df}\\x{1e900}-\\x{1e943}]"
+
+#define YOUTU_ASIAN                                                                                          \
+    "[\\uac00-\\ud7a3\\u3131-\\u318e]+|"                                                                     \
+    "[\\uff01\\u2026\\u201c\\u201d\\u2018\\u2019\\u2014\\uff1a\\uff1b\\uff0c\\u3001-\\u303f\\ufe30-\\ufe4f]" \
+    "+|"                                                                                                     \
+    "[\\u3105-\\u312f]+|" HAN_AND_KANA
+#define AFMOE_ASIAN                                                                                          \
+    "[\\u4e00-\\u9fff\\u3400-\\u4dbf\\uf900-\\ufaff\\u3040-\\u30ff\\uff65-\\uff9f\\u2f00-\\u2fdf\\u0e40-"    \
+    "\\u0eff"                                                                                                \
+    "\\u1780-\\u17ff\\u1000-\\u109f\\uaa60-\\uaa7f\\ua9e0-\\ua9ff\\uac00-\\ud7af\\u1100-\\u11ff]+"
+
+static const struct preset presets[] = {
+    {"gpt-2 phi-2 jais gigachat a.x-4.0 mellum exaone4 trillion granite-docling", 0, {PATTERN_GPT2}},
+    {"mpt olmo", PRESET_NFC, {PATTERN_GPT2}},
+    {"smollm starcoder refact codeshell exaone minerva-7b mellum2", 0, {DIGIT, PATTERN_GPT2}},
+    {"command-r", PRESET_NFC, {DIGIT, PATTERN_GPT2}},
+    {"falcon", 0, {"[\\p{P}" ASCII_PUNCTUATION "]+", PATTERN_GPT2, "[0-9]{3}"}},
+    {"default", 0, {"[\\p{P}$+<=>^~|]+", PATTERN_GPT2, "\\p{N}+", "[0-9]{3}"}},
+
+    {"llama-bpe llama3 llama-v3 falcon3 falcon-h1 lfm2 midm-2.0",
+     PRESET_IGNORE_MERGES | PRESET_BOS,
+     {CL100K(THREE_DIGITS)}},
+    {"glm4 chatglm-bpe", PRESET_IGNORE_MERGES, {CL100K(THREE_DIGITS)}},
+    {"dbrx smaug-bpe", 0, {CL100K(THREE_DIGITS)}},
+    {"qwen2 deepseek-r1-qwen", PRESET_NFC, {CL100K(DIGIT)}},
+    {"stablelm2 hunyuan megrez kormo solar-open grok-2", 0, {CL100K(DIGIT)}},
+    {"qwen35", PRESET_NFC, {QWEN35}},
+    {"bailingmoe bailingmoe2 llada-moe", PRESET_NFC, {BAILING}},
+    {"seed-coder", PRESET_NFC, {SEED}},
+    {"jais-2", 0, {PATTERN_JAIS2("")}},
+    {"exaone-moe", 0, {PATTERN_EXAONE_MOE(PATTERN_PHRASE)}},
+
+    {"gpt-4o llama4", PRESET_IGNORE_MERGES, {O200K(SUFFIX, THREE_DIGITS)}},
+    {"kanana2", 0, {O200K(SUFFIX, THREE_DIGITS)}},
+    {"minimax-m2", PRESET_NFC, {O200K(SUFFIX, THREE_DIGITS)}},
+    {"tekken pixtral", PRESET_IGNORE_MERGES | PRESET_BOS, {O200K("", DIGIT)}},
+    {"tiny_aya", 0, {PATTERN_THOUSANDS, O200K(SUFFIX, THREE_DIGITS)}},
+    {"youtu", PRESET_IGNORE_MERGES, {YOUTU_ASIAN, O200K(SUFFIX, DIGIT)}},
+    {"kimi-k2", PRESET_IGNORE_MERGES, {KIMI}},
+
+    {"deepseek-v3 hunyuan-dense joyai-llm", 0, {THREE_DIGITS, HAN_AND_KANA, DEEPSEEK_V3}},
+    {"afmoe", 0, {"\\d+", PATTERN_THOUSANDS, AFMOE_ASIAN, DEEPSEEK_V3}},
+    {"deepseek-coder", 0, {"[\\r\\n]", "\\s?\\p{L}+", "\\s?\\p{P}+", DEEPSEEK_ASIAN, DIGIT}},
+    {"deepseek-llm",
+     0,
+     {"[\\r\\n]", "\\s?" DEEPSEEK_LETTERS "+", DEEPSEEK_PUNCTUATION, PATTERN_TRAILING_SPACE, DEEPSEEK_ASIAN,
+      DIGIT}},
+
+    {"bloom poro-chat gpt3-finnish", 0, {BLOOM}},
+    {"viking", 0, {BLOOM, DIGIT}},
+};
+
+static bool is_listed(const char *names, const char *name)
+{
+    for (size_t length; *names; names += length + (names[length] == ' ')) {
+        length = strcspn(names, " ");
+        if (length == strlen(name) && memcmp(names, name, length) == 0)
+            return true;
+    }
+    return false;
+}
+
+const struct preset *preset_find(const char *name)
+{
+    for (size_t i = 0; i < COUNT_OF(presets); i++)
+        if (is_listed(presets[i].names, name))
+            return &presets[i];
+    return NULL;
+}

@@ -1,5 +1,7 @@
 #include "base/file.h"
 
+#include "base/arith.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
@@ -7,13 +9,27 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+enum { CHUNK_BYTES = 1 * MIB };
+
+static void explain_open_failure(const char *path, int cause, sl_error *error)
+{
+    char target[256];
+    ssize_t length = cause == ENOENT ? readlink(path, target, sizeof target) : -1;
+    if (length > 0)
+        error_set(error, SL_ERROR_NOT_FOUND,
+                  "%s is a link to %.*s, which is missing; download the file again", path, (int)length,
+                  target);
+    else
+        error_set(error, cause == ENOENT ? SL_ERROR_NOT_FOUND : SL_ERROR_IO,
+                  "cannot open %s: %s; check the path and its permissions", path, strerror(cause));
+}
+
 int file_open(const char *path, uint64_t *size, sl_error *error)
 {
     /* Without O_NONBLOCK, opening a named pipe would wait for ever. */
     int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
     if (fd < 0) {
-        error_set(error, errno == ENOENT ? SL_ERROR_NOT_FOUND : SL_ERROR_IO,
-                  "cannot open %s: %s; check the path and its permissions", path, strerror(errno));
+        explain_open_failure(path, errno, error);
         return -1;
     }
     struct stat status;
@@ -27,10 +43,17 @@ int file_open(const char *path, uint64_t *size, sl_error *error)
     return fd;
 }
 
+/* Only whole pages are dropped, so reach out to the pages at both ends. */
+static void drop_pages(int fd, uint64_t offset, size_t length)
+{
+    uint64_t slack = offset % 4096;
+    posix_fadvise(fd, (off_t)(offset - slack), (off_t)(slack + length + 4095), POSIX_FADV_DONTNEED);
+}
+
 bool file_read_at(int fd, const char *path, uint64_t offset, void *out, size_t length, sl_error *error)
 {
     for (size_t done = 0; done < length;) {
-        ssize_t got = pread(fd, (char *)out + done, length - done, (off_t)(offset + done));
+        ssize_t got = pread(fd, (char *)out + done, MIN(length - done, CHUNK_BYTES), (off_t)(offset + done));
         if (got < 0 && errno == EINTR)
             continue;
         if (got < 0)
@@ -38,11 +61,9 @@ bool file_read_at(int fd, const char *path, uint64_t offset, void *out, size_t l
         if (got == 0)
             return FAIL(error, SL_ERROR_IO, "%s ends early, at byte %" PRIu64 "; download it again", path,
                         offset + done);
+        drop_pages(fd, offset + done, (size_t)got);
         done += (size_t)got;
     }
-    /* Only whole pages are dropped, so reach out to the pages at both ends. */
-    uint64_t slack = offset % 4096;
-    posix_fadvise(fd, (off_t)(offset - slack), (off_t)(slack + length + 4095), POSIX_FADV_DONTNEED);
     return true;
 }
 

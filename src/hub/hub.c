@@ -1,12 +1,164 @@
 #include "hub/hub.h"
 
-#include "base/file.h"
+#include "base/shards.h"
+#include "hub/choice.h"
+#include "hub/download.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+enum { PART_LIMIT = 96, PULL_TRIES = 3 };
+
+struct lookup {
+    char repo[2 * PART_LIMIT + 2];
+    const char *quant; /* or NULL */
+    const sl_observer *observer;
+    struct environment environment;
+    struct cache cache;
+};
+
+/* The length of the organisation or repository that the text starts with, or 0. */
+static size_t part_length(const char *text)
+{
+    size_t length = strspn(text, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-.");
+    return length <= PART_LIMIT && text[0] != '.' && text[0] != '-' ? length : 0;
+}
+
+/* False unless the name is org/repo[:QUANT], and does not look like a model file in a folder. */
+static bool parse_name(const char *name, struct lookup *lookup)
+{
+    size_t org = part_length(name);
+    size_t repo = org && name[org] == '/' ? part_length(name + org + 1) : 0;
+    if (!repo)
+        return false;
+    const char *rest = name + org + 1 + repo;
+    memcpy(lookup->repo, name, rest - name);
+    if (strstr(lookup->repo, "--")) /* the cache's separator */
+        return false;
+    if (!*rest)
+        return !path_ends_with(name, ".gguf") && !path_ends_with(name, ".safetensors");
+    lookup->quant = rest + 1;
+    return rest[0] == ':' && rest[1];
+}
+
+static char *path_of(const struct cache *cache, const struct choice *choice, sl_error *error)
+{
+    return choice->checkpoint ? string_format(error, "%s", cache->snapshot)
+                              : path_join(cache->snapshot, choice->files.items[0], error);
+}
+
+static bool has_all(const struct cache *cache, const struct names *files)
+{
+    for (size_t i = 0; i < files->count; i++)
+        if (cache_file_size(cache, files->items[i]) == SIZE_UNKNOWN)
+            return false;
+    return true;
+}
+
+/* NULL unless the cache has every file of the model. Whatever is wrong with it, the hub is the remedy. */
+static char *find_cached(const struct lookup *lookup)
+{
+    const struct cache *cache = &lookup->cache;
+    struct names files = {0}, weights = {0};
+    struct choice choice = {0};
+    sl_error ignored;
+    bool recorded = false;
+    bool found = cache->snapshot && cache_list(cache, &files, &recorded, &ignored);
+
+    /* Another program's snapshot may be any part of the repository. Its only GGUF file need not be the
+     * repository's only one, and a checkpoint without a tokenizer probably has one on the hub. */
+    const char *quant = lookup->quant;
+    if (!recorded && !quant && !(choice_is_checkpoint(&files) && choice_has_tokenizer(&files)))
+        quant = DEFAULT_QUANT;
+
+    found = found && choice_make(lookup->repo, &files, quant, &choice, &ignored) &&
+            (!choice.checkpoint || shards_of_checkpoint(cache->snapshot, &files, &weights, &ignored)) &&
+            has_all(cache, &choice.files) && has_all(cache, &weights);
+    char *path = found ? path_of(cache, &choice, &ignored) : NULL;
+    names_free(&files);
+    names_free(&weights);
+    names_free(&choice.files);
+    return path;
+}
+
+static bool fetch(struct lookup *lookup, struct remote *remote, const struct names *listing,
+                  const struct names *wanted, sl_error *error)
+{
+    struct remote_file *files = allocate(wanted->count, sizeof *files, error);
+    bool ok = files != NULL;
+    for (size_t i = 0; ok && i < wanted->count; i++)
+        ok = remote_describe(remote, wanted->items[i], &files[i], error);
+    ok = ok && cache_begin(&lookup->cache, remote->commit, listing, error) &&
+         download_files(remote, &lookup->cache, files, wanted->count, lookup->observer, error);
+    free(files);
+    return ok;
+}
+
+/* refs/main moves last, so that an update that fails leaves the old snapshot in use. */
+static char *pull_once(struct lookup *lookup, struct remote *remote, sl_error *error)
+{
+    struct names listing = {0}, weights = {0};
+    struct choice choice = {0};
+    bool ok = remote_list(remote, &listing, error) &&
+              choice_make(lookup->repo, &listing, lookup->quant, &choice, error) &&
+              fetch(lookup, remote, &listing, &choice.files, error);
+    if (ok && choice.checkpoint)
+        ok = shards_of_checkpoint(lookup->cache.snapshot, &listing, &weights, error) &&
+             fetch(lookup, remote, &listing, &weights, error);
+    char *path = ok && cache_publish(&lookup->cache, error) ? path_of(&lookup->cache, &choice, error) : NULL;
+    names_free(&listing);
+    names_free(&weights);
+    names_free(&choice.files);
+    return path;
+}
+
+static char *pull(struct lookup *lookup, sl_error *error)
+{
+    struct http *http = http_open(&lookup->environment, lookup->observer, error);
+    char *path = NULL;
+    for (int tries = 0; http && tries < PULL_TRIES; tries++) {
+        struct remote remote = {.http = http, .repo = lookup->repo};
+        path = pull_once(lookup, &remote, error);
+        if (!remote.moved)
+            break;
+    }
+    http_close(http);
+    return path;
+}
+
+static char *find_or_pull(struct lookup *lookup, const char *name, enum hub_mode mode, sl_error *error)
+{
+    bool offline = lookup->environment.offline;
+    char *path = mode == HUB_CACHE_FIRST || offline ? find_cached(lookup) : NULL;
+    if (path)
+        return path;
+    if (!offline)
+        return pull(lookup, error);
+    error_set(error, SL_ERROR_NOT_FOUND,
+              "%s is neither a local path nor whole in the cache at %s; unset HF_HUB_OFFLINE to download it",
+              name, lookup->environment.cache);
+    return NULL;
+}
 
 char *hub_resolve(const char *name, enum hub_mode mode, const sl_observer *observer, sl_error *error)
 {
-    (void)mode, (void)observer;
-    if (file_exists(name))
+    struct stat status;
+    if (lstat(name, &status) == 0)
         return string_format(error, "%s", name);
-    error_set(error, SL_ERROR_NOT_FOUND, "there is no file or folder %s; check the path", name);
-    return NULL;
+    int cause = errno;
+
+    struct lookup lookup = {.observer = observer};
+    char *path = NULL;
+    if (!parse_name(name, &lookup))
+        error_set(error, cause == EACCES ? SL_ERROR_IO : SL_ERROR_NOT_FOUND,
+                  "cannot open %.700s: %s; check the path, or name a model on the hub as org/repo[:QUANT]",
+                  name, strerror(cause));
+    else if (environment_read(&lookup.environment, error) &&
+             cache_open(&lookup.cache, lookup.environment.cache, lookup.repo, error))
+        path = find_or_pull(&lookup, name, mode, error);
+    cache_close(&lookup.cache);
+    environment_free(&lookup.environment);
+    return path;
 }

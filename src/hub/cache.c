@@ -1,0 +1,244 @@
+#include "hub/cache.h"
+
+#include "base/arith.h"
+#include "base/file.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+enum { RECORD_LIMIT = 16 * MIB, DEPTH_LIMIT = 4 };
+
+/* Writing */
+
+bool cache_fail(const char *path, sl_error *error)
+{
+    return FAIL(error, SL_ERROR_IO,
+                "cannot write %s: %s; make room or allow it, or set HF_HOME to another place", path,
+                strerror(errno));
+}
+
+/* A failure shows when the file itself is made. */
+static void make_parents(const char *path)
+{
+    char parent[PATH_MAX];
+    for (const char *slash = path; (slash = strchr(slash + 1, '/'));) {
+        snprintf(parent, sizeof parent, "%.*s", (int)(slash - path), path);
+        if (mkdir(parent, 0777) != 0 && !file_is_folder(parent))
+            return;
+    }
+}
+
+int cache_create(const char *path, sl_error *error)
+{
+    make_parents(path);
+    int fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+    if (fd < 0)
+        cache_fail(path, error);
+    return fd;
+}
+
+static bool holds(const char *path, const char *text, size_t length)
+{
+    struct string old = {0};
+    bool same = file_read(path, length, &old, &(sl_error){0}) && old.count == length &&
+                memcmp(old.items, text, length) == 0;
+    free(old.items);
+    return same;
+}
+
+static bool write_and_rename(char *pattern, const char *path, const char *text, size_t length,
+                             sl_error *error)
+{
+    make_parents(path);
+    int fd = mkostemp(pattern, O_CLOEXEC);
+    if (fd < 0)
+        return cache_fail(path, error);
+    fchmod(fd, 0644);
+    errno = ENOSPC; /* for a short write */
+    bool ok = (write(fd, text, length) == (ssize_t)length && fsync(fd) == 0 && rename(pattern, path) == 0) ||
+              cache_fail(path, error);
+    close(fd);
+    if (!ok)
+        unlink(pattern);
+    return ok;
+}
+
+/* Replaces a small file whole. One that is already right is left alone, as the cache may be read-only. */
+static bool save(const struct cache *cache, const char *folder, const char *name, const char *text,
+                 size_t length, sl_error *error)
+{
+    char *path = string_format(error, "%s/%s/%s", cache->folder, folder, name);
+    char *pattern = string_format(error, "%s/.new-XXXXXX", cache->folder);
+    bool ok = path && pattern &&
+              (holds(path, text, length) || write_and_rename(pattern, path, text, length, error));
+    free(path);
+    free(pattern);
+    return ok;
+}
+
+static bool set_commit(struct cache *cache, const char *commit, sl_error *error)
+{
+    memcpy(cache->commit, commit, sizeof cache->commit);
+    free(cache->snapshot);
+    cache->snapshot = string_format(error, "%s/snapshots/%s", cache->folder, commit);
+    return cache->snapshot != NULL;
+}
+
+bool cache_begin(struct cache *cache, const char *commit, const struct names *files, sl_error *error)
+{
+    struct string text = {0};
+    bool ok = set_commit(cache, commit, error) && string_append(&text, "", 0, error);
+    for (size_t i = 0; ok && i < files->count; i++)
+        ok = string_append(&text, files->items[i], strlen(files->items[i]), error) &&
+             string_append(&text, "\n", 1, error);
+    ok = ok && save(cache, ".sluice", commit, text.items, text.count, error);
+    free(text.items);
+    return ok;
+}
+
+bool cache_publish(const struct cache *cache, sl_error *error)
+{
+    return save(cache, "refs", "main", cache->commit, SHA1_DIGITS, error);
+}
+
+/* Links are relative, so that the cache can be moved. */
+static bool spell_link(const char *hash, const char *name, struct string *target, sl_error *error)
+{
+    for (const char *slash = name; (slash = strchr(slash, '/')); slash++)
+        if (!string_append(target, "../", 3, error))
+            return false;
+    static const char blobs[] = "../../blobs/";
+    return string_append(target, blobs, strlen(blobs), error) &&
+           string_append(target, hash, strlen(hash), error);
+}
+
+static bool make_link(const char *target, const char *blob, const char *path, sl_error *error)
+{
+    make_parents(path);
+    unlink(path);
+    if (symlink(target, path) == 0 || (errno == EEXIST && file_exists(path)))
+        return true;
+    /* On a file system without links, such as exFAT, the snapshot holds the file itself. */
+    bool no_links = errno == EPERM || errno == EOPNOTSUPP || errno == ENOSYS;
+    return (no_links && rename(blob, path) == 0) || cache_fail(path, error);
+}
+
+bool cache_link(const struct cache *cache, const char *hash, const char *name, sl_error *error)
+{
+    struct string target = {0};
+    char *blob = cache_blob_path(cache, hash, "", error), *path = path_join(cache->snapshot, name, error);
+    bool ok =
+        blob && path && spell_link(hash, name, &target, error) && make_link(target.items, blob, path, error);
+    free(target.items);
+    free(blob);
+    free(path);
+    return ok;
+}
+
+/* Reading */
+
+/* A ref that cannot be read, or is no commit, only means that nothing is cached. */
+static bool read_ref(struct cache *cache, sl_error *error)
+{
+    struct string text = {0};
+    char *path = path_join(cache->folder, "refs/main", error);
+    bool ok = path != NULL;
+    if (ok && file_read(path, KIB, &text, &(sl_error){0})) {
+        text.items[strcspn(text.items, "\r\n")] = '\0';
+        ok = !reply_is_hash(text.items, SHA1_DIGITS) || set_commit(cache, text.items, error);
+    }
+    free(text.items);
+    free(path);
+    return ok;
+}
+
+bool cache_open(struct cache *cache, const char *root, const char *repo, sl_error *error)
+{
+    const char *name = path_name(repo);
+    char *folder = string_format(error, "models--%.*s--%s", (int)(name - 1 - repo), repo, name);
+    if (!folder)
+        return false;
+    cache->folder = path_join(root, folder, error);
+    cache->locks = string_format(error, "%s/.locks/%s", root, folder);
+    free(folder);
+    return cache->folder && cache->locks && read_ref(cache, error);
+}
+
+void cache_close(struct cache *cache)
+{
+    free(cache->folder);
+    free(cache->locks);
+    free(cache->snapshot);
+}
+
+/* `skipped` is the length of the snapshot's path with its slash. */
+static bool list_folder(const char *folder, size_t skipped, int depth, struct names *out, sl_error *error)
+{
+    struct names entries = {0};
+    bool ok = path_list(folder, &entries, error);
+    for (size_t i = 0; ok && i < entries.count; i++) {
+        char *path = path_join(folder, entries.items[i], error);
+        if (!path)
+            ok = false;
+        else if (file_is_folder(path))
+            ok = depth == DEPTH_LIMIT || list_folder(path, skipped, depth + 1, out, error);
+        else
+            ok = names_add(out, path + skipped, error);
+        free(path);
+    }
+    names_free(&entries);
+    return ok;
+}
+
+static bool read_record(const char *path, struct names *out, sl_error *error)
+{
+    struct string text = {0};
+    bool ok = file_read(path, RECORD_LIMIT, &text, error);
+    char *rest = text.items;
+    for (char *line; ok && (line = strsep(&rest, "\n"));)
+        ok = !path_stays_inside(line, strlen(line)) || names_add(out, line, error);
+    free(text.items);
+    return ok;
+}
+
+bool cache_list(const struct cache *cache, struct names *out, bool *recorded, sl_error *error)
+{
+    char *record = string_format(error, "%s/.sluice/%s", cache->folder, cache->commit);
+    if (!record)
+        return false;
+    *recorded = file_exists(record);
+    bool ok = *recorded ? read_record(record, out, error)
+                        : list_folder(cache->snapshot, strlen(cache->snapshot) + 1, 0, out, error);
+    free(record);
+    return ok;
+}
+
+/* Frees the path, which may be NULL. */
+static uint64_t take_size(char *path)
+{
+    struct stat status;
+    bool found = path && stat(path, &status) == 0 && S_ISREG(status.st_mode);
+    free(path);
+    return found ? (uint64_t)status.st_size : SIZE_UNKNOWN;
+}
+
+uint64_t cache_file_size(const struct cache *cache, const char *name)
+{
+    return take_size(path_join(cache->snapshot, name, &(sl_error){0}));
+}
+
+uint64_t cache_blob_size(const struct cache *cache, const char *hash, const char *suffix)
+{
+    return take_size(cache_blob_path(cache, hash, suffix, &(sl_error){0}));
+}
+
+char *cache_blob_path(const struct cache *cache, const char *hash, const char *suffix, sl_error *error)
+{
+    return string_format(error, "%s/blobs/%s%s", cache->folder, hash, suffix);
+}

@@ -1,0 +1,192 @@
+#include "hub/choice.h"
+
+#include "base/arith.h"
+#include "base/shards.h"
+
+#include <ctype.h>
+#include <stdio.h>
+#include <string.h>
+
+/* Checkpoints */
+
+static bool is_companion(const char *name)
+{
+    static const char *const companions[] = {
+        "config.json",
+        "generation_config.json",
+        "tokenizer.json",
+        "tokenizer.model",
+        "vocab.json",
+        "merges.txt",
+        "added_tokens.json",
+        "tokenizer_config.json",
+        "chat_template.jinja",
+        "chat_template.json",
+        "special_tokens_map.json",
+        SAFETENSORS_INDEX,
+    };
+    static const char templates[] = "additional_chat_templates/";
+    for (size_t i = 0; i < COUNT_OF(companions); i++)
+        if (strcmp(name, companions[i]) == 0)
+            return true;
+    return strncmp(name, templates, sizeof templates - 1) == 0 && path_ends_with(name, ".jinja");
+}
+
+static bool is_weights(const char *name)
+{
+    return !strchr(name, '/') &&
+           (path_ends_with(name, ".safetensors") || strcmp(name, SAFETENSORS_INDEX) == 0);
+}
+
+bool choice_may_need(const char *name)
+{
+    return is_companion(name) || is_weights(name) || path_ends_with(name, ".gguf");
+}
+
+bool choice_is_checkpoint(const struct names *files)
+{
+    for (size_t i = 0; i < files->count; i++)
+        if (is_weights(files->items[i]))
+            return names_contain(files, "config.json");
+    return false;
+}
+
+bool choice_has_tokenizer(const struct names *files)
+{
+    return names_contain(files, "tokenizer.json") || names_contain(files, "tokenizer.model") ||
+           (names_contain(files, "vocab.json") && names_contain(files, "merges.txt"));
+}
+
+/* GGUF */
+
+/* How well a file answers to a QUANT; 0 is not at all. It must stand as a word, so that Q2_K is not Q2_K_L
+ * and F16 is not BF16. At the end of the name is better, and so is Q4_K_M before Unsloth's UD-Q4_K_M. */
+static int fit(const char *name, const char *quant)
+{
+    enum { AS_WORD = 1, NOT_UD = 1, AT_END = 2, AS_FILE = 8, AS_PATH = 9 };
+    if (strcasecmp(name, quant) == 0)
+        return AS_PATH;
+    if (strcasecmp(path_name(name), quant) == 0)
+        return AS_FILE;
+    const char *stem_end = name + shards_parse(name).stem_length;
+    int best = 0;
+    for (const char *at = name; (at = strcasestr(at, quant)); at++) {
+        const char *end = at + strlen(quant);
+        if (end > stem_end || (at > name && !strchr("-._/", at[-1])) || !strchr("-./", *end))
+            continue;
+        bool ud = at - name >= 3 && strncasecmp(at - 3, "UD-", 3) == 0;
+        best = MAX(best, AS_WORD + (ud ? 0 : NOT_UD) + (end == stem_end ? AT_END : 0));
+    }
+    return best;
+}
+
+/* Some repositories have a model both whole and split. */
+static bool is_split_copy(const char *name, const struct names *files)
+{
+    char whole[1024];
+    struct shard shard = shards_parse(name);
+    snprintf(whole, sizeof whole, "%.*s.gguf", (int)shard.stem_length, name);
+    return shard.count > 1 && names_contain(files, whole);
+}
+
+static bool find_models(const struct names *files, struct names *models, sl_error *error)
+{
+    for (size_t i = 0; i < files->count; i++) {
+        const char *name = files->items[i];
+        if (shards_starts_gguf(name) && !is_split_copy(name, files) && !names_add(models, name, error))
+            return false;
+    }
+    return true;
+}
+
+static bool find_best(const struct names *models, const char *quant, struct names *best, sl_error *error)
+{
+    int best_fit = 1;
+    for (size_t i = 0; i < models->count; i++) {
+        int this_fit = fit(models->items[i], quant);
+        if (this_fit > best_fit) {
+            best_fit = this_fit;
+            names_free(best);
+        }
+        if (this_fit == best_fit && !names_add(best, models->items[i], error))
+            return false;
+    }
+    return true;
+}
+
+/* Such as Q8_0, IQ4_XS, BF16 and MXFP4. */
+static bool looks_like_quant(const char *word)
+{
+    size_t letters = strspn(word, "BFIMNPQTVXbfimnpqtvx");
+    return letters && strchr("FPQfpq", word[letters - 1]) && isdigit((unsigned char)word[letters]);
+}
+
+/* Adds the QUANT that the file's name ends with, or failing that the name. */
+static bool add_label(struct names *labels, const char *name, sl_error *error)
+{
+    const char *end = name + shards_parse(name).stem_length, *start = end;
+    while (start > name && !strchr("-./", start[-1]))
+        start--;
+    if (!looks_like_quant(start))
+        return names_add(labels, name, error);
+    if (start - name >= 3 && strncasecmp(start - 3, "UD-", 3) == 0)
+        start -= 3;
+    char label[64];
+    snprintf(label, sizeof label, "%.*s", (int)(end - start), start);
+    return names_add(labels, label, error);
+}
+
+static bool fail_unknown(const char *repo, const struct names *models, const char *quant, sl_error *error)
+{
+    struct names labels = {0};
+    bool ok = true;
+    for (size_t i = 0; ok && i < models->count; i++)
+        ok = add_label(&labels, models->items[i], error);
+    if (ok)
+        error_set(error, SL_ERROR_NOT_FOUND, "%s has no %.100s file; name it as %s:QUANT with one of %s",
+                  repo, quant, repo, names_summarize(&labels).text);
+    names_free(&labels);
+    return false;
+}
+
+static bool choose_gguf(const char *repo, const struct names *models, const char *quant, struct names *out,
+                        sl_error *error)
+{
+    if (models->count == 0 && quant)
+        return FAIL(error, SL_ERROR_NOT_FOUND,
+                    "%s has no GGUF model; leave out :%.100s, or name a GGUF repository", repo, quant);
+    if (models->count == 0)
+        return FAIL(error, SL_ERROR_UNSUPPORTED,
+                    "%s has neither GGUF files nor safetensors with a config.json; find a copy of the model "
+                    "in one of these formats",
+                    repo);
+    if (models->count == 1 && !quant)
+        return shards_of(models->items[0], out, error);
+
+    quant = quant ? quant : DEFAULT_QUANT;
+    struct names best = {0};
+    bool ok =
+        find_best(models, quant, &best, error) && (best.count || fail_unknown(repo, models, quant, error));
+    if (ok && best.count > 1)
+        ok = FAIL(error, SL_ERROR_ARGUMENT, "%s has several %.100s files; name it as %s:FILE with one of %s",
+                  repo, quant, repo, names_summarize(&best).text);
+    ok = ok && shards_of(best.items[0], out, error);
+    names_free(&best);
+    return ok;
+}
+
+bool choice_make(const char *repo, const struct names *files, const char *quant, struct choice *out,
+                 sl_error *error)
+{
+    out->checkpoint = !quant && choice_is_checkpoint(files);
+    if (out->checkpoint) {
+        for (size_t i = 0; i < files->count; i++)
+            if (is_companion(files->items[i]) && !names_add(&out->files, files->items[i], error))
+                return false;
+        return true;
+    }
+    struct names models = {0};
+    bool ok = find_models(files, &models, error) && choose_gguf(repo, &models, quant, &out->files, error);
+    names_free(&models);
+    return ok;
+}

@@ -1,0 +1,123 @@
+#include "hub/environment.h"
+
+#include "base/arith.h"
+#include "base/file.h"
+#include "base/path.h"
+
+#include <ctype.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { DEFAULT_SECONDS = 30, LONGEST_SECONDS = 24 * 60 * 60, TOKEN_FILE_LIMIT = 16 * KIB };
+
+/* The first of two variables that is set and not empty. `other` may be NULL. */
+static const char *variable(const char *name, const char *other)
+{
+    const char *value = getenv(name);
+    if (value && *value)
+        return value;
+    return other ? variable(other, NULL) : NULL;
+}
+
+static bool is_true(const char *value)
+{
+    static const char *const spellings[] = {"1", "on", "yes", "true"};
+    for (size_t i = 0; value && i < COUNT_OF(spellings); i++)
+        if (strcasecmp(value, spellings[i]) == 0)
+            return true;
+    return false;
+}
+
+static double seconds(const char *name)
+{
+    const char *text = variable(name, NULL);
+    long value = text ? strtol(text, NULL, 10) : 0;
+    return value > 0 ? MIN(value, LONGEST_SECONDS) : DEFAULT_SECONDS;
+}
+
+/* `given` if there is one, or else `name` in `folder`. */
+static char *locate(const char *given, const char *folder, const char *name, sl_error *error)
+{
+    return given ? string_format(error, "%s", given) : path_join(folder, name, error);
+}
+
+/* Container and service files set variables without a shell to expand the tilde. */
+static bool expand_home(char **path, sl_error *error)
+{
+    const char *home = variable("HOME", NULL);
+    if (!home || strncmp(*path, "~/", 2) != 0)
+        return true;
+    char *expanded = path_join(home, *path + 2, error);
+    free(*path);
+    *path = expanded;
+    return expanded != NULL;
+}
+
+static bool read_paths(struct environment *environment, sl_error *error)
+{
+    const char *caches = variable("XDG_CACHE_HOME", NULL);
+    char *home = locate(variable("HF_HOME", NULL), caches ? caches : "~/.cache", "huggingface", error);
+    if (!home)
+        return false;
+    environment->cache = locate(variable("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"), home, "hub", error);
+    environment->token_path = locate(variable("HF_TOKEN_PATH", NULL), home, "token", error);
+    free(home);
+    if (!environment->cache || !environment->token_path || !expand_home(&environment->cache, error) ||
+        !expand_home(&environment->token_path, error))
+        return false;
+    return strncmp(environment->cache, "~/", 2) != 0 ||
+           FAIL(error, SL_ERROR_ARGUMENT, "HOME is not set, so the cache has no place; set HF_HOME");
+}
+
+bool environment_read(struct environment *environment, sl_error *error)
+{
+    environment->token = variable("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN");
+    environment->certificates = variable("SSL_CERT_FILE", "CURL_CA_BUNDLE");
+    environment->certificate_folder = variable("SSL_CERT_DIR", NULL);
+    environment->metadata_seconds = seconds("HF_HUB_ETAG_TIMEOUT");
+    environment->stall_seconds = seconds("HF_HUB_DOWNLOAD_TIMEOUT");
+    environment->offline = is_true(variable("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"));
+
+    const char *endpoint = variable("HF_ENDPOINT", NULL);
+    if (!endpoint)
+        endpoint = "https://huggingface.co";
+    int length = (int)strlen(endpoint);
+    while (length && endpoint[length - 1] == '/')
+        length--;
+    environment->endpoint = string_format(error, "%.*s", length, endpoint);
+    return environment->endpoint && read_paths(environment, error);
+}
+
+void environment_free(struct environment *environment)
+{
+    free(environment->endpoint);
+    free(environment->cache);
+    free(environment->token_path);
+}
+
+/* The token goes into a header, where a line break would start another. */
+static bool append_token(const char *source, const char *text, size_t length, struct string *out,
+                         sl_error *error)
+{
+    for (; length && isspace((unsigned char)*text); length--)
+        text++;
+    while (length && isspace((unsigned char)text[length - 1]))
+        length--;
+    for (size_t i = 0; i < length; i++)
+        if (text[i] <= ' ' || text[i] > '~')
+            return FAIL(error, SL_ERROR_ARGUMENT, "%s holds more than an access token; correct it", source);
+    return string_append(out, text, length, error);
+}
+
+bool environment_token(const struct environment *environment, struct string *out, sl_error *error)
+{
+    if (environment->token)
+        return append_token("HF_TOKEN", environment->token, strlen(environment->token), out, error);
+    if (!file_exists(environment->token_path))
+        return true;
+    struct string text = {0};
+    bool ok = file_read(environment->token_path, TOKEN_FILE_LIMIT, &text, error) &&
+              append_token(environment->token_path, text.items, text.count, out, error);
+    free(text.items);
+    return ok;
+}

@@ -1,0 +1,110 @@
+"""Random checkpoints made by transformers, laid out as published ones are."""
+
+import copy
+import json
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import tiny_tokenizer
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+
+@dataclass
+class Checkpoint:
+    config: dict
+    tensors: dict  # under their published names
+    files: dict  # the text of the folder's other files, by name
+
+    def save(self, folder, dtype="F32", shards=1):
+        folder.mkdir(parents=True)
+        config = self.config | {"torch_dtype": DTYPES[dtype]}
+        for name, text in (self.files | {"config.json": json.dumps(config)}).items():
+            (folder / name).write_text(text, encoding="utf-8")
+
+        # Dealing the tensors out in turn spreads every layer over all the shards.
+        names = [f"model-{i + 1:05}-of-{shards:05}.safetensors" for i in range(shards)]
+        names = names if shards > 1 else ["model.safetensors"]
+        homes = {tensor: names[i % shards] for i, tensor in enumerate(self.tensors)}
+        for name in names:
+            part = {key: _stored(key, self.tensors[key], dtype) for key in homes if homes[key] == name}
+            save_file(part, folder / name, {"format": "pt"})
+        if shards > 1:
+            index = {"metadata": {}, "weight_map": homes}
+            (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+        return folder
+
+    def edited(self, config=None, tensors=None, files=None):
+        """A copy with some entries replaced. A tensor or file of None is removed."""
+        return Checkpoint(
+            self.config | (config or {}),
+            {name: value for name, value in (self.tensors | (tensors or {})).items() if value is not None},
+            {name: text for name, text in (self.files | (files or {})).items() if text is not None},
+        )
+
+    def resaved(self):
+        """With config.json as today's transformers writes it: rope_parameters, layer_types and so on."""
+        return Checkpoint(json.loads(parse_config(self.config).to_json_string()), self.tensors, self.files)
+
+
+def _stored(name, tensor, dtype):
+    # Qwen3.5 ships these two in float32 among 16-bit weights.
+    keep = name.endswith(("linear_attn.A_log", "linear_attn.norm.weight"))
+    return tensor.to(torch.float32 if keep else getattr(torch, DTYPES[dtype])).contiguous()
+
+
+def parse_config(config):
+    return transformers.CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(config))
+
+
+def model_class(config):
+    return getattr(transformers, config["architectures"][0])
+
+
+def _randomise(name, shape, centred_norms, generator):
+    """Scales that keep activations near 1, so that every block has a say in the logits."""
+    noise = torch.randn(shape, generator=generator)
+    if "embed_tokens" in name or "lm_head" in name:
+        # Control tokens get logits near zero, so that a random model never picks one and stops early.
+        noise[: len(tiny_tokenizer.CONTROL)] *= 0.05
+        return noise * 2 / shape[-1] ** 0.5
+    if name.endswith("A_log"):
+        return noise - 2.5
+    if "norm" in name:
+        return 0.3 * noise + (0 if centred_norms and "linear_attn" not in name else 1)
+    return noise * (0.5 if len(shape) == 1 else shape[-1] ** -0.5)
+
+
+def random_checkpoint(config):
+    with torch.device("meta"):
+        model = model_class(config)(parse_config(config))
+    model.to_empty(device="cpu").tie_weights()
+    generator = torch.Generator().manual_seed(0)
+    centred_norms = config["model_type"].startswith(("gemma3", "qwen3_5"))
+    for name, parameter in model.named_parameters():
+        parameter.data.copy_(_randomise(name, parameter.shape, centred_norms, generator))
+
+    # Saving is what turns transformers' own tensor names back into the published ones.
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        tensors = {name: t.clone() for name, t in load_file(Path(folder) / "model.safetensors").items()}
+    if config["model_type"] == "qwen3_5":
+        width = config["text_config"]["hidden_size"]
+        tensors["mtp.fc.weight"] = torch.ones(width, 2 * width)
+        tensors["mtp.layers.0.input_layernorm.weight"] = torch.ones(width)
+    return Checkpoint(config, tensors, tiny_tokenizer.files())
+
+
+def read_checkpoint(folder):
+    tensors = {}
+    for shard in sorted(folder.glob("*.safetensors")):
+        tensors |= load_file(shard)
+    files = {name: (folder / name).read_text(encoding="utf-8") for name in tiny_tokenizer.files()}
+    return Checkpoint(json.loads((folder / "config.json").read_text()), tensors, files)

@@ -1,0 +1,163 @@
+"""Writes a checkpoint as GGUF, with the names, layouts and keys that llama.cpp's converter gives it."""
+
+import json
+import math
+import re
+from collections import defaultdict
+
+import gguf
+import k_quants
+import numpy as np
+import torch
+
+QUANTIZED = ["Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K"]
+ARCHITECTURES = {
+    "llama": gguf.MODEL_ARCH.LLAMA,
+    "mistral": gguf.MODEL_ARCH.LLAMA,
+    "qwen2": gguf.MODEL_ARCH.QWEN2,
+    "qwen3": gguf.MODEL_ARCH.QWEN3,
+    "qwen3_moe": gguf.MODEL_ARCH.QWEN3MOE,
+    "granitemoe": gguf.MODEL_ARCH.GRANITE_MOE,
+}
+ADJACENT_ROPE = ("llama", "mistral", "granitemoe")
+SETTINGS = {
+    "num_hidden_layers": ["block_count"],
+    "max_position_embeddings": ["context_length"],
+    "hidden_size": ["embedding_length"],
+    "intermediate_size": ["feed_forward_length"],
+    "num_attention_heads": ["head_count"],
+    "num_key_value_heads": ["head_count_kv"],
+    "head_dim": ["key_length", "value_length"],
+    "rope_theta": ["rope_freq_base"],
+    "rms_norm_eps": ["layer_norm_rms_eps"],
+    "num_experts": ["expert_count"],
+    "num_local_experts": ["expert_count"],
+    "num_experts_per_tok": ["expert_used_count"],
+    "moe_intermediate_size": ["expert_feed_forward_length"],
+    "attention_multiplier": ["attention_scale"],
+    "embedding_multiplier": ["embedding_scale"],
+    "residual_multiplier": ["residual_scale"],
+    "logits_scaling": ["logit_scale"],
+}
+
+
+def _head_dim(config):
+    return config.get("head_dim", config["hidden_size"] // config["num_attention_heads"])
+
+
+def _llama3_divisors(config):
+    scaling, width = config["rope_scaling"], _head_dim(config)
+    wavelengths = 2 * math.pi * config["rope_theta"] ** (np.arange(0, width, 2) / width)
+    turns = scaling["original_max_position_embeddings"] / wavelengths
+    kept = np.interp(turns, [scaling["low_freq_factor"], scaling["high_freq_factor"]], [0, 1])
+    return (1 / (kept + (1 - kept) / scaling["factor"])).astype(np.float32)
+
+
+def _add_settings(writer, config):
+    for key, names in SETTINGS.items():
+        for name in names if key in config else []:
+            getattr(writer, f"add_{name}")(config[key])
+    if config["model_type"] in ADJACENT_ROPE:
+        writer.add_vocab_size(config["vocab_size"])
+        writer.add_rope_dimension_count(_head_dim(config))
+
+    scaling = config.get("rope_scaling") or {}
+    if scaling.get("rope_type") == "llama3":
+        writer.add_tensor("rope_freqs.weight", _llama3_divisors(config))
+    elif scaling:
+        writer.add_rope_scaling_type(gguf.RopeScalingType(scaling["rope_type"]))
+        writer.add_rope_scaling_factor(scaling["factor"])
+        writer.add_rope_scaling_orig_ctx_len(scaling["original_max_position_embeddings"])
+
+
+def _add_tokenizer(writer, checkpoint, pre_tokenizer):
+    source = json.loads(checkpoint.files["tokenizer.json"])
+    settings = json.loads(checkpoint.files["tokenizer_config.json"])
+    entries = [(f"[PAD{i}]", gguf.TokenType.UNUSED) for i in range(checkpoint.config["vocab_size"])]
+    for token, i in source["model"]["vocab"].items():
+        entries[i] = token, gguf.TokenType.NORMAL
+    for added in source["added_tokens"]:
+        kind = gguf.TokenType.CONTROL if added["special"] else gguf.TokenType.USER_DEFINED
+        entries[added["id"]] = added["content"], kind
+
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre(pre_tokenizer)
+    writer.add_token_list([token for token, _ in entries])
+    writer.add_token_types([kind for _, kind in entries])
+    writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in source["model"]["merges"]])
+    writer.add_bos_token_id(checkpoint.config["bos_token_id"])
+    writer.add_eos_token_id(checkpoint.config["eos_token_id"])
+    writer.add_add_bos_token(settings.get("add_bos_token", False))
+    writer.add_chat_template(settings["chat_template"])
+
+
+def _rearranged(config, tensors):
+    """Stacks experts, parts fused ones, and pairs up the rows that RoPE rotates together."""
+    stacks = defaultdict(dict)
+    for name, rows in tensors.items():
+        if expert := re.fullmatch(r"(.*\.experts)\.(\d+)(\..*)", name):
+            stacks[expert[1] + expert[3]][int(expert[2])] = rows
+        elif name.endswith("input_linear.weight"):
+            for part, half in zip(("gate", "up"), np.split(rows, 2, axis=1), strict=True):
+                yield f"blk.{name.split('.')[2]}.ffn_{part}_exps.weight", half
+        elif config["model_type"] in ADJACENT_ROPE and re.search(r"\.[qk]_proj\.", name):
+            halves = rows.reshape(-1, 2, _head_dim(config) // 2, *rows.shape[1:])
+            yield name, halves.swapaxes(1, 2).reshape(rows.shape)
+        else:
+            yield name, rows
+    for name, experts in stacks.items():
+        yield name, np.stack([experts[i] for i in range(len(experts))])
+
+
+def _kind(name, tensor, kinds):
+    """Vectors and routers stay in F32. Matrices take the given types in turn, by layer and role."""
+    if tensor.ndim == 1 or name.endswith(("mlp.gate.weight", "router.layer.weight")):
+        return gguf.GGMLQuantizationType.F32
+    stack = re.sub(r"experts\.\d+", "experts", name)
+    return gguf.GGMLQuantizationType[kinds[sum(stack.encode()) % len(kinds)]]
+
+
+def _encoded(checkpoint, kinds):
+    """Each row is encoded by itself, so rows may be rearranged afterwards."""
+    for name, tensor in checkpoint.tensors.items():
+        kind = _kind(name, tensor, kinds)
+        yield name, kind, k_quants.quantize(tensor.float().numpy(), kind)
+
+
+def decoded(checkpoint, kinds):
+    """The checkpoint with exactly the values that its GGUF form holds."""
+    return checkpoint.edited(
+        tensors={
+            name: torch.tensor(gguf.quants.dequantize(rows, kind))
+            for name, kind, rows in _encoded(checkpoint, kinds)
+        }
+    )
+
+
+def write_gguf(checkpoint, path, kinds=("F32",), shards=1, pre_tokenizer="gpt-2", edit=None):
+    """Returns the files. `edit` may change the writer just before it writes."""
+    config = checkpoint.config
+    architecture = ARCHITECTURES[config["model_type"]]
+    names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
+    by_kind = defaultdict(dict)
+    for name, kind, rows in _encoded(checkpoint, kinds):
+        by_kind[kind][name] = rows
+    tensors = [
+        (names.get_name(name, try_suffixes=(".weight", ".bias")), kind, rows)
+        for kind, group in by_kind.items()
+        for name, rows in _rearranged(config, group)
+    ]
+
+    per_shard = math.ceil(len(tensors) / shards) if shards > 1 else 0
+    writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture], split_max_tensors=per_shard)
+    _add_settings(writer, config)
+    _add_tokenizer(writer, checkpoint, pre_tokenizer)
+    for name, kind, rows in sorted(tensors):
+        writer.add_tensor(name, np.ascontiguousarray(rows), raw_dtype=kind)
+    if edit:
+        edit(writer)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return writer.format_shard_names(path)

@@ -1,0 +1,45 @@
+"""What the logits should be: transformers in float32."""
+
+import json
+
+import numpy as np
+import torch
+from checkpoints import model_class
+
+# Keys and values are cached in 16 bits, which moves a row by about a thousandth of its size.
+FLOAT_TOLERANCE = 4e-3
+# Products with quantized weights also round activations to 8 bits. On these models llama.cpp is off by 4e-2.
+QUANTIZED_TOLERANCE = 6e-2
+
+
+def load(folder):
+    config = json.loads((folder / "config.json").read_text())
+    model, report = model_class(config).from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    )
+    assert not report["missing_keys"]
+    return model
+
+
+def expected_logits(model, prompt, tokens):
+    """The row from which each of `tokens` was picked."""
+    with torch.inference_mode():
+        ids = torch.tensor([prompt + tokens[:-1]])
+        return model(ids, use_cache=False, logits_to_keep=len(tokens)).logits[0].numpy()
+
+
+def error(model, actual, expected):
+    """The worst row's error, as a share of that row's size.
+
+    Where two experts nearly tie, rounding rightly picks either and the row jumps. So a model with experts is
+    excused its worst quarter of rows.
+    """
+    assert actual.shape == expected.shape
+    assert np.isfinite(actual).all()
+    errors = np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)
+    return float(np.quantile(errors, 0.75 if "moe" in model.config.model_type else 1))
+
+
+def kl_divergences(expected, actual):
+    p, q = (torch.tensor(rows, dtype=torch.float64).log_softmax(-1) for rows in (expected, actual))
+    return (p.exp() * (p - q)).sum(-1).numpy()

@@ -1,0 +1,192 @@
+"""Tiny models of every family, as config.json with the keys that published checkpoints use.
+
+Values are far from the defaults, so that ignoring any one of them shows in the logits of a short prompt.
+"""
+
+SHARED = {
+    "hidden_size": 128,
+    "intermediate_size": 160,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 1024,
+    "rms_norm_eps": 0.01,
+    "vocab_size": 333,
+    "bos_token_id": 0,
+    "eos_token_id": 2,
+}
+PLAIN = SHARED | {"hidden_act": "silu", "rope_theta": 500.0, "tie_word_embeddings": False}
+
+LLAMA = PLAIN | {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "attention_bias": False,
+    "mlp_bias": False,
+    "rope_scaling": None,
+}
+MISTRAL = PLAIN | {"architectures": ["MistralForCausalLM"], "model_type": "mistral", "head_dim": 48}
+QWEN3 = PLAIN | {
+    "architectures": ["Qwen3ForCausalLM"],
+    "model_type": "qwen3",
+    "attention_bias": False,
+    "head_dim": 64,
+    "rope_scaling": None,
+    "sliding_window": None,
+    "use_sliding_window": False,
+}
+GEMMA3 = SHARED | {
+    "model_type": "gemma3_text",
+    "head_dim": 64,
+    "query_pre_attn_scalar": 40,
+    "rope_scaling": {"factor": 8.0, "rope_type": "linear"},
+    "sliding_window": 37,
+}
+QWEN3_5 = SHARED | {
+    "model_type": "qwen3_5_text",
+    "attention_bias": False,
+    "attn_output_gate": True,
+    "full_attention_interval": 4,
+    "head_dim": 64,
+    "hidden_act": "silu",
+    "layer_types": ["linear_attention"] * 3 + ["full_attention"],
+    "linear_conv_kernel_dim": 4,
+    "linear_key_head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_value_head_dim": 16,
+    "mamba_ssm_dtype": "float32",
+    "mlp_only_layers": [],
+    "mtp_num_hidden_layers": 1,
+    "num_hidden_layers": 4,
+    "rope_parameters": {
+        "mrope_interleaved": True,
+        "mrope_section": [3, 3, 2],
+        "partial_rotary_factor": 0.25,
+        "rope_theta": 500,
+        "rope_type": "default",
+    },
+}
+VISION = {"hidden_size": 16, "intermediate_size": 16, "patch_size": 4}
+
+VARIANTS = {
+    "llama": LLAMA,
+    "llama-tied": LLAMA | {"tie_word_embeddings": True, "num_key_value_heads": 4},
+    "llama-rope3": LLAMA
+    | {
+        "rope_scaling": {
+            "factor": 8.0,
+            "high_freq_factor": 4.0,
+            "low_freq_factor": 1.0,
+            "original_max_position_embeddings": 64,
+            "rope_type": "llama3",
+        }
+    },
+    "mistral": MISTRAL | {"sliding_window": None},
+    "mistral-window": MISTRAL | {"sliding_window": 70},
+    # Published Qwen2 models name a window and switch it off.
+    "qwen2": PLAIN
+    | {
+        "architectures": ["Qwen2ForCausalLM"],
+        "model_type": "qwen2",
+        "hidden_size": 192,
+        "num_attention_heads": 6,
+        "max_window_layers": 1,
+        "sliding_window": 16,
+        "use_sliding_window": False,
+    },
+    "qwen3": QWEN3,
+    "qwen3-yarn": QWEN3
+    | {"rope_scaling": {"factor": 4.0, "original_max_position_embeddings": 256, "rope_type": "yarn"}},
+    "qwen3_moe": QWEN3
+    | {
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "model_type": "qwen3_moe",
+        "decoder_sparse_step": 1,
+        "mlp_only_layers": [],
+        "moe_intermediate_size": 96,
+        "norm_topk_prob": True,
+        "num_experts": 12,
+        "num_experts_per_tok": 3,
+    },
+    "granitemoe": PLAIN
+    | {
+        "architectures": ["GraniteMoeForCausalLM"],
+        "model_type": "granitemoe",
+        "attention_bias": False,
+        "attention_multiplier": 0.11,
+        "embedding_multiplier": 1.7,
+        "intermediate_size": 96,
+        "logits_scaling": 1.5,
+        "num_experts_per_tok": 3,
+        "num_local_experts": 8,
+        "residual_multiplier": 0.6,
+        "rope_scaling": None,
+        "tie_word_embeddings": True,
+    },
+    "gemma3_text": GEMMA3
+    | {
+        "architectures": ["Gemma3ForCausalLM"],
+        "attn_logit_softcapping": None,
+        "final_logit_softcapping": None,
+        "hidden_activation": "gelu_pytorch_tanh",
+        "num_hidden_layers": 4,
+        "num_key_value_heads": 1,
+        "rope_local_base_freq": 200,
+        "rope_theta": 3000,
+        "sliding_window_pattern": 3,
+    },
+    # The large Gemma 3 models leave the RoPE bases, the pattern and the tied head to the class's defaults.
+    "gemma3": {
+        "architectures": ["Gemma3ForConditionalGeneration"],
+        "model_type": "gemma3",
+        "eos_token_id": [0, 2],
+        "mm_tokens_per_image": 4,
+        "text_config": GEMMA3 | {"num_hidden_layers": 6},
+        "vision_config": VISION
+        | {
+            "model_type": "siglip_vision_model",
+            "image_size": 16,
+            "num_attention_heads": 2,
+            "num_hidden_layers": 1,
+            "vision_use_head": False,
+        },
+    },
+    "qwen3_5_text": QWEN3_5 | {"architectures": ["Qwen3_5ForCausalLM"], "tie_word_embeddings": True},
+    "qwen3_5": {
+        "architectures": ["Qwen3_5ForConditionalGeneration"],
+        "model_type": "qwen3_5",
+        "text_config": QWEN3_5,
+        "tie_word_embeddings": False,
+        "vision_config": VISION
+        | {
+            "model_type": "qwen3_5",
+            "depth": 1,
+            "num_heads": 2,
+            "num_position_embeddings": 16,
+            "out_hidden_size": 128,
+        },
+    },
+}
+
+# llama.cpp's converter drops Mistral's window, so that one has no GGUF form.
+GGUF_VARIANTS = [name for name in VARIANTS if not name.startswith(("gemma3", "qwen3_5", "mistral-window"))]
+
+# Rows of whole 256-element blocks, as K quants need.
+BLOCKS = {"hidden_size": 256, "intermediate_size": 512}
+VARIANTS_IN_BLOCKS = {
+    "llama-blocks": LLAMA | BLOCKS,
+    "qwen3_moe-blocks": VARIANTS["qwen3_moe"] | BLOCKS | {"moe_intermediate_size": 256, "num_experts": 6},
+}
+
+# Tens of megabytes in 16 bits, so that the smallest budget has to stream and evict.
+LARGE = {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 8}
+LARGE_VARIANTS = {
+    "dense-large": LLAMA | LARGE,
+    "moe-large": VARIANTS["qwen3_moe"]
+    | LARGE
+    | {"moe_intermediate_size": 256, "num_experts": 16, "num_hidden_layers": 4},
+    "windowed-large": VARIANTS["gemma3_text"] | LARGE,
+    "recurrent-large": VARIANTS["qwen3_5_text"] | LARGE | {"layer_types": QWEN3_5["layer_types"] * 2},
+}
+
+CONFIGS = VARIANTS | VARIANTS_IN_BLOCKS | LARGE_VARIANTS

@@ -1,0 +1,96 @@
+"""Every family's logits against transformers, from every format that it loads."""
+
+import oracle
+import pytest
+from checkpoints import random_checkpoint
+from generation import SAMPLED, generate
+from gguf_conversion import QUANTIZED, decoded, write_gguf
+from harness import failure, run
+from tiny_configs import GGUF_VARIANTS, VARIANTS, VARIANTS_IN_BLOCKS
+from tiny_tokenizer import encode, prompt_of
+
+# The prompt nearly fills three 64-token KV pages, and decoding goes on into a fourth.
+PROMPT, NEW_TOKENS = prompt_of(180), 24
+
+
+def check(model, truth, tolerance=oracle.FLOAT_TOLERANCE, prompt=PROMPT):
+    """Sluice on `model` must agree with transformers on the folder `truth`."""
+    result = generate(model, "--raw", "--prompt", prompt, "--max-tokens", NEW_TOKENS, *SAMPLED)
+    assert result.prompt == encode(prompt)
+    assert len(result.tokens) == NEW_TOKENS
+    reference = oracle.load(truth)
+    expected = oracle.expected_logits(reference, result.prompt, result.tokens)
+    assert oracle.error(reference, result.logits, expected) < tolerance
+
+
+@pytest.mark.parametrize(("dtype", "shards"), [("F32", 1), ("F16", 1), ("BF16", 3)])
+@pytest.mark.parametrize("name", VARIANTS)
+def test_safetensors(checkpoint, tmp_path, name, dtype, shards):
+    folder = checkpoint(name).save(tmp_path / "model", dtype, shards)
+    check(folder, folder)
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_config_as_transformers_writes_it_today(checkpoint, saved, tmp_path, name):
+    folder = checkpoint(name).resaved().save(tmp_path / "model")
+    assert "rope_parameters" in (folder / "config.json").read_text()
+    check(folder, saved(name))
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_prompt_of_one_token(saved, name):
+    check(saved(name), saved(name), prompt=" the")
+
+
+@pytest.mark.parametrize("name", ["mistral-window", "gemma3_text", "qwen3_5_text"])
+def test_prompt_far_longer_than_windows(saved, name):
+    check(saved(name), saved(name), prompt=prompt_of(700))
+
+
+@pytest.mark.parametrize(("kind", "shards"), [("F32", 1), ("F16", 3), ("BF16", 1)])
+@pytest.mark.parametrize("name", GGUF_VARIANTS)
+def test_gguf(checkpoint, tmp_path, name, kind, shards):
+    files = write_gguf(checkpoint(name), tmp_path / "model.gguf", [kind], shards)
+    assert len(files) == shards
+    check(files[-1], decoded(checkpoint(name), [kind]).save(tmp_path / "truth"))
+
+
+@pytest.mark.parametrize(
+    ("name", "kinds"),
+    [(name, [kind]) for name in VARIANTS_IN_BLOCKS for kind in QUANTIZED]
+    + [(name, QUANTIZED) for name in VARIANTS_IN_BLOCKS]
+    + [(name, QUANTIZED[:3]) for name in GGUF_VARIANTS],
+    ids=lambda value: value if isinstance(value, str) else "+".join(value),
+)
+def test_quantized_gguf(checkpoint, tmp_path, name, kinds):
+    [path] = write_gguf(checkpoint(name), tmp_path / "model.gguf", kinds)
+    check(path, decoded(checkpoint(name), kinds).save(tmp_path / "truth"), oracle.QUANTIZED_TOLERANCE)
+
+
+YARN = VARIANTS["qwen3-yarn"]["rope_scaling"]
+RARE_SETTINGS = [
+    ("llama", {"attention_bias": True}),
+    ("llama", {"mlp_bias": True}),
+    ("llama", {"hidden_act": "relu"}),
+    ("llama", {"rope_scaling": {"type": "linear", "factor": 2.0}}),
+    ("qwen2", {"use_sliding_window": True}),
+    ("qwen3", {"attention_bias": True}),
+    ("qwen3", {"rope_scaling": YARN | {"attention_factor": 1.5, "beta_fast": 8.0, "beta_slow": 2.0}}),
+    ("qwen3", {"rope_scaling": YARN | {"mscale": 2.0, "mscale_all_dim": 0.5, "truncate": False}}),
+    ("qwen3_moe", {"norm_topk_prob": False}),
+    ("qwen3_moe", {"mlp_only_layers": [0]}),
+    ("qwen3_moe", {"decoder_sparse_step": 2}),
+    ("gemma3_text", {"final_logit_softcapping": 3.0}),
+    ("gemma3_text", {"layer_types": ["full_attention", "sliding_attention"] * 2}),
+    ("qwen3_5_text", {"layer_types": ["full_attention", "linear_attention"] * 2}),
+    ("qwen3_5_text", {"linear_conv_kernel_dim": 3}),
+]
+
+
+@pytest.mark.parametrize(("name", "settings"), RARE_SETTINGS, ids=str)
+def test_rare_settings_are_honoured_or_refused(tmp_path, name, settings):
+    folder = random_checkpoint(VARIANTS[name] | settings).save(tmp_path / "model")
+    if run("plan", folder).returncode == 0:
+        check(folder, folder)
+    else:
+        failure("generate", folder, "--prompt", "the")

@@ -102,7 +102,7 @@ static const struct encoding *marked_encoding(const struct input *raw)
     return NULL;
 }
 
-/* Logs have bells, backspaces and escapes, but text has none of the codes below those. */
+/* Logs have bells, backspaces and escapes, but text has hardly any codes below those. */
 static bool check_not_binary(const char *path, const struct input *input, sl_error *error)
 {
     size_t odd = 0;

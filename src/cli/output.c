@@ -82,7 +82,7 @@ bool output_check(const char *path, const char *model, const char *prompt_file, 
 
 static bool fail_write(const struct output *output, sl_error *error)
 {
-    if (errno == EPIPE && output_is_descriptor(output->path, STDOUT_FILENO))
+    if (console_interrupted() || (errno == EPIPE && output_is_descriptor(output->path, STDOUT_FILENO)))
         return FAIL_CANCELLED(error);
     return FAIL(error, SL_ERROR_IO, "cannot write %s: %s; choose another path", output->path,
                 strerror(errno));

@@ -45,6 +45,10 @@ def _head_dim(config):
     return config.get("head_dim", config["hidden_size"] // config["num_attention_heads"])
 
 
+def _has_rope_tensor(config):
+    return (config.get("rope_scaling") or {}).get("rope_type") == "llama3"
+
+
 def _llama3_divisors(config):
     scaling, width = config["rope_scaling"], _head_dim(config)
     wavelengths = 2 * math.pi * config["rope_theta"] ** (np.arange(0, width, 2) / width)
@@ -61,10 +65,8 @@ def _add_settings(writer, config):
         writer.add_vocab_size(config["vocab_size"])
         writer.add_rope_dimension_count(_head_dim(config))
 
-    scaling = config.get("rope_scaling") or {}
-    if scaling.get("rope_type") == "llama3":
-        writer.add_tensor("rope_freqs.weight", _llama3_divisors(config))
-    elif scaling:
+    scaling = config.get("rope_scaling")
+    if scaling and not _has_rope_tensor(config):
         writer.add_rope_scaling_type(gguf.RopeScalingType(scaling["rope_type"]))
         writer.add_rope_scaling_factor(scaling["factor"])
         writer.add_rope_scaling_orig_ctx_len(scaling["original_max_position_embeddings"])
@@ -147,6 +149,8 @@ def write_gguf(checkpoint, path, kinds=("F32",), shards=1, pre_tokenizer="gpt-2"
         for kind, group in by_kind.items()
         for name, rows in _rearranged(config, group)
     ]
+    if _has_rope_tensor(config):
+        tensors.append(("rope_freqs.weight", gguf.GGMLQuantizationType.F32, _llama3_divisors(config)))
 
     per_shard = math.ceil(len(tensors) / shards) if shards > 1 else 0
     writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture], split_max_tensors=per_shard)

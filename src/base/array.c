@@ -31,6 +31,8 @@ bool array_reserve(void *items_pointer, size_t *capacity, size_t count, size_t e
 
 bool string_append(struct string *string, const void *bytes, size_t length, sl_error *error)
 {
+    if (length == SIZE_MAX)
+        return FAIL_MEMORY(error);
     if (!ARRAY_RESERVE(string, length + 1, error))
         return false;
     if (length)

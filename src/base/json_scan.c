@@ -1,10 +1,10 @@
 #include "base/json_scan.h"
 
 #include "base/arith.h"
-#include "base/json.h"
 
-#include <limits.h>
+#include <stdlib.h>
 #include <string.h>
+#include <utf8proc.h>
 
 static bool is_space(char c)
 {
@@ -60,7 +60,8 @@ struct json_scan json_scan_start(struct json_span value, char opener)
 bool json_scan_next(struct json_scan *scan, struct json_span *key, struct json_span *value)
 {
     struct json_span *rest = &scan->rest;
-    if (scan->failed || take_char(rest, scan->closer))
+    skip_space(rest);
+    if (scan->failed || (rest->start < rest->end && *rest->start == scan->closer))
         return false;
     bool ok = scan->first || take_char(rest, ',');
     if (scan->closer == '}')
@@ -70,29 +71,71 @@ bool json_scan_next(struct json_scan *scan, struct json_span *key, struct json_s
     return !scan->failed;
 }
 
+/* Takes \uXXXX. */
+static bool take_code_unit(struct json_span *text, int32_t *unit)
+{
+    char digits[5] = "";
+    if (text->end - text->start < 6 || memcmp(text->start, "\\u", 2) != 0)
+        return false;
+    memcpy(digits, text->start + 2, 4);
+    if (strspn(digits, "0123456789abcdefABCDEF") != 4)
+        return false;
+    *unit = (int32_t)strtol(digits, NULL, 16);
+    text->start += 6;
+    return true;
+}
+
+static bool take_escape(struct json_span *text, int32_t *code_point)
+{
+    static const char letters[] = "\"\\/bfnrt", meanings[] = "\"\\/\b\f\n\r\t";
+    if (text->end - text->start < 2 || *text->start != '\\')
+        return false;
+    const char *letter = memchr(letters, text->start[1], sizeof letters - 1);
+    if (letter) {
+        *code_point = (unsigned char)meanings[letter - letters];
+        text->start += 2;
+        return true;
+    }
+    if (!take_code_unit(text, code_point))
+        return false;
+    struct json_span after = *text;
+    int32_t low;
+    if ((*code_point & 0xfc00) == 0xd800 && take_code_unit(&after, &low) && (low & 0xfc00) == 0xdc00) {
+        *code_point = 0x10000 + (*code_point - 0xd800) * 0x400 + (low - 0xdc00);
+        *text = after;
+    } else if ((*code_point & 0xf800) == 0xd800) {
+        *code_point = 0xfffd;
+    }
+    return true;
+}
+
+/* Not by json-c, whose version 0.16 takes U+1D800 and its like for halves of surrogate pairs. */
 bool json_scan_string(struct json_span value, struct string *out, sl_error *error)
 {
-    size_t length = (size_t)(value.end - value.start);
-    if (length < 2 || length > INT_MAX || *value.start != '"' || value.end[-1] != '"')
+    if (value.end - value.start < 2 || *value.start != '"' || value.end[-1] != '"')
         return FAIL(error, SL_ERROR_FORMAT, "a JSON string was expected; download the file again");
-    if (!memchr(value.start, '\\', length))
-        return string_append(out, value.start + 1, length - 2, error);
+    for (struct json_span text = {value.start + 1, value.end - 1};;) {
+        const char *plain = text.start;
+        while (text.start < text.end && *text.start != '\\' && *text.start != '"')
+            text.start++;
+        if (!string_append(out, plain, (size_t)(text.start - plain), error))
+            return false;
+        if (text.start == text.end)
+            return true;
 
-    json_tokener *parser = json_tokener_new_ex(1);
-    if (!parser)
-        return FAIL_MEMORY(error);
-    json_object *text = json_tokener_parse_ex(parser, value.start, (int)length);
-    bool ok = text ? string_append(out, json_object_get_string(text), json_object_get_string_len(text), error)
-                   : FAIL(error, SL_ERROR_FORMAT, "a JSON string has a bad escape; download the file again");
-    json_object_put(text);
-    json_tokener_free(parser);
-    return ok;
+        int32_t code_point;
+        uint8_t bytes[4];
+        if (!take_escape(&text, &code_point))
+            return FAIL(error, SL_ERROR_FORMAT, "a JSON string is badly escaped; download the file again");
+        if (!string_append(out, bytes, (size_t)utf8proc_encode_char(code_point, bytes), error))
+            return false;
+    }
 }
 
 bool json_scan_is(struct json_span value, const char *text)
 {
     size_t length = strlen(text);
-    return (size_t)(value.end - value.start) == length + 2 && *value.start == '"' &&
+    return (size_t)(value.end - value.start) == length + 2 && *value.start == '"' && value.end[-1] == '"' &&
            memcmp(value.start + 1, text, length) == 0;
 }
 

@@ -22,7 +22,7 @@ struct json_scan json_scan_start(struct json_span value, char opener);
  * delimited here: whoever decodes it checks it. */
 bool json_scan_next(struct json_scan *scan, struct json_span *key, struct json_span *value);
 
-/* Appends a string value, unescaped. */
+/* Appends a string value, unescaped. Half a surrogate pair becomes U+FFFD. */
 bool json_scan_string(struct json_span value, struct string *out, sl_error *error);
 
 /* Whether a string value is spelled exactly as `text`. */

@@ -14,12 +14,12 @@ enum { TENSOR_RANK_LIMIT = 6 };
 
 struct tensor {
     const char *name;
-    enum dtype type;       /* DTYPE_UNSUPPORTED is an error only for whoever needs the tensor */
-    const char *type_name; /* as the format calls it */
-    uint32_t rank;
-    uint64_t shape[TENSOR_RANK_LIMIT]; /* outermost first; the last is the length of a row */
+    enum dtype type;                   /* DTYPE_UNSUPPORTED is an error only for whoever needs the tensor */
+    const char *type_name;             /* as the format calls it */
+    uint32_t rank;                     /* at least 1: a scalar has the shape [1] */
+    uint64_t shape[TENSOR_RANK_LIMIT]; /* outermost first; the last is the length of a row; none is 0 */
     uint32_t file;
-    uint64_t offset, bytes; /* from the start of the file */
+    uint64_t offset, bytes; /* from the start of the file; safetensors need not align them */
 };
 
 struct catalog_file {
@@ -41,7 +41,8 @@ struct catalog {
     struct catalog_private *private;
 };
 
-/* `path` is a GGUF file (any shard), a checkpoint folder, or a safetensors file in one. */
+/* `path` is a GGUF file (any shard), a checkpoint folder, or a safetensors file in one. A folder may also
+ * hold one GGUF model, or only a tokenizer. */
 struct catalog *catalog_open(const char *path, sl_error *error);
 void catalog_close(struct catalog *catalog);
 

@@ -46,13 +46,12 @@ static void start_response(struct reply *reply, const char *status_line)
 
 void reply_read_line(struct reply *reply, const char *line, size_t length)
 {
-    char text[128], *value;
+    char text[128] = "", *value;
     while (length && isspace((unsigned char)line[length - 1]))
         length--;
     if (length >= sizeof text) /* none of those below is that long */
         length = sizeof text - 1;
     memcpy(text, line, length);
-    text[length] = '\0';
 
     if (strncmp(text, "HTTP/", 5) == 0) {
         start_response(reply, text);

@@ -1,0 +1,64 @@
+#include "base/ledger.h"
+
+#include "base/arith.h"
+#include "base/error.h"
+#include "base/os.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <unistd.h>
+
+bool ledger_charge(struct ledger *ledger, uint64_t bytes, sl_error *error)
+{
+    if (bytes > ledger_room(ledger) && ledger->reclaim)
+        ledger->reclaim(ledger->reclaim_context, bytes - ledger_room(ledger));
+    if (bytes > ledger_room(ledger))
+        return FAIL(error, SL_ERROR_BUDGET, "the budget of %s has no room for %s more; raise the budget",
+                    size_text(ledger->budget).text, size_text(bytes).text);
+    ledger->used += bytes;
+    return true;
+}
+
+void ledger_credit(struct ledger *ledger, uint64_t bytes)
+{
+    ledger->used -= bytes;
+}
+
+uint64_t ledger_cost(uint64_t bytes)
+{
+    uint64_t pages = round_up(bytes, (uint64_t)sysconf(_SC_PAGESIZE));
+    return pages + pages / 512;
+}
+
+void *ledger_map(struct ledger *ledger, uint64_t bytes, sl_error *error)
+{
+    if (!ledger_charge(ledger, ledger_cost(bytes), error))
+        return NULL;
+    void *memory = os_map(bytes);
+    if (!memory) {
+        ledger_credit(ledger, ledger_cost(bytes));
+        error_set(error, SL_ERROR_MEMORY, OUT_OF_MEMORY);
+    }
+    return memory;
+}
+
+void ledger_unmap(struct ledger *ledger, void *memory, uint64_t bytes)
+{
+    if (!memory)
+        return;
+    os_unmap(memory, bytes);
+    ledger_credit(ledger, ledger_cost(bytes));
+}
+
+struct size_text size_text(uint64_t bytes)
+{
+    struct size_text out;
+    uint64_t hundredths = divide_up(divide_up(bytes, KIB) * 100, GIB / KIB);
+    if (bytes >= GIB)
+        snprintf(out.text, sizeof out.text, "%.10gG", (double)hundredths / 100);
+    else if (bytes >= MIB)
+        snprintf(out.text, sizeof out.text, "%" PRIu64 "M", divide_up(bytes, MIB));
+    else
+        snprintf(out.text, sizeof out.text, "%" PRIu64 "K", divide_up(bytes, KIB));
+    return out;
+}

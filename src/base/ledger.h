@@ -1,0 +1,36 @@
+/* The one account of the memory budget. Whatever holds memory charges it here first.
+ *
+ * Weights take all that nobody else wants, and give it back through `reclaim` when a charge would not fit.
+ * One thread uses a ledger. */
+#pragma once
+
+#include "sluice.h"
+
+struct ledger {
+    uint64_t budget, used;
+    /* Asked to credit at least `bytes`. It credits nothing if it cannot. */
+    void (*reclaim)(void *context, uint64_t bytes);
+    void *reclaim_context;
+};
+
+/* Fails with SL_ERROR_BUDGET. */
+bool ledger_charge(struct ledger *ledger, uint64_t bytes, sl_error *error);
+void ledger_credit(struct ledger *ledger, uint64_t bytes);
+
+static inline uint64_t ledger_room(const struct ledger *ledger)
+{
+    return ledger->budget - ledger->used;
+}
+
+/* Charged, zeroed pages of their own, so that unmapping them really lowers the process's size. */
+void *ledger_map(struct ledger *ledger, uint64_t bytes, sl_error *error);
+void ledger_unmap(struct ledger *ledger, void *memory, uint64_t bytes);
+
+/* What ledger_map charges for `bytes`: whole pages, and their share of the kernel's page tables. */
+uint64_t ledger_cost(uint64_t bytes);
+
+/* Sizes for messages, rounded up, in the form that --budget takes: "1.21G". */
+struct size_text {
+    char text[24];
+};
+struct size_text size_text(uint64_t bytes);

@@ -1,0 +1,26 @@
+/* What the process may use and does use, as the operating system sees it. */
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+/* The physical cores that this process may run on, capped by its CPU quota. */
+unsigned os_core_count(void);
+
+/* Memory that the process could hold in all: what is free or reclaimable, within every cgroup limit. */
+uint64_t os_available_memory(void);
+
+uint64_t os_peak_rss(void);
+
+/* Seconds on a monotonic clock. */
+double os_seconds(void);
+
+/* Zeroed pages, huge where they can be, that cost nothing until touched. NULL on failure. */
+void *os_map(size_t bytes);
+void os_unmap(void *memory, size_t bytes);
+
+/* Gives the pages back and keeps the addresses. */
+void os_discard(void *memory, size_t bytes);
+
+/* Gives back what the C library holds of freed memory. */
+void os_trim_heap(void);

@@ -1,0 +1,21 @@
+#include "base/thread.h"
+
+#include "base/error.h"
+
+#include <signal.h>
+#include <string.h>
+
+bool thread_start(pthread_t *thread, void *(*run)(void *), void *argument, sl_error *error)
+{
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    pthread_attr_setstacksize(&attributes, THREAD_STACK_BYTES);
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    int status = pthread_create(thread, &attributes, run, argument);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    pthread_attr_destroy(&attributes);
+    return status == 0 ||
+           FAIL(error, SL_ERROR_MEMORY, "cannot start a thread: %s; use fewer threads", strerror(status));
+}

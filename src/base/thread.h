@@ -1,0 +1,12 @@
+/* Starting the library's own threads. */
+#pragma once
+
+#include "sluice.h"
+
+#include <pthread.h>
+
+/* Their stacks are small, so that they can be counted in the budget. */
+enum { THREAD_STACK_BYTES = 256 * 1024 };
+
+/* The thread takes no signals: those belong to the program. */
+bool thread_start(pthread_t *thread, void *(*run)(void *), void *argument, sl_error *error);

@@ -1,0 +1,60 @@
+/* The CPU as a device: it cuts each operation into tasks for the thread pool, and the tasks call a kernel
+ * set. Tasks split outputs, never a sum, so the number of threads cannot change a result. */
+#pragma once
+
+#include "base/arith.h"
+#include "base/pool.h"
+#include "kernels/set.h"
+
+/* What each thread needs for attention. */
+struct workspace {
+    struct attention_state state;
+    alignas(64) float queries[QUERY_LIMIT * HEAD_SIZE_LIMIT];
+    float sums[QUERY_LIMIT * HEAD_SIZE_LIMIT];
+    uint16_t gathered_page[2 * PAGE_TOKENS * HEAD_SIZE_LIMIT];
+};
+
+struct cpu {
+    struct device device;
+    const struct kernel_set *kernels;
+    struct pool *pool;
+    unsigned threads;
+    struct ledger *ledger;
+    struct workspace *workspaces;
+};
+
+static inline struct cpu *cpu_of(struct device *device)
+{
+    return (struct cpu *)device;
+}
+
+static inline float *row_at(struct rows rows, size_t index)
+{
+    return (float *)rows.data + index * rows.stride;
+}
+
+/* Calls `visit` for every row, on several threads once there is enough work to pay for that. */
+typedef void row_visitor(const struct kernel_set *kernels, const void *context, uint32_t row);
+void cpu_each_row(struct cpu *cpu, uint32_t count, uint32_t width, row_visitor *visit, const void *context);
+
+void cpu_decode(struct device *device, struct rows output, struct weights weights);
+void cpu_multiply(struct device *device, const struct product *products, uint32_t count);
+
+void cpu_normalize(struct device *device, struct rows output, struct rows input, const buffer *gain,
+                   float epsilon);
+void cpu_scale(struct device *device, struct rows rows, float factor);
+void cpu_add(struct device *device, struct rows sum, struct rows addend, float factor);
+void cpu_gate(struct device *device, struct rows output, struct rows gate, struct rows value,
+              enum activation activation);
+void cpu_rotate(struct device *device, struct rows heads, struct rows turns, enum pairing pairing);
+void cpu_blend(struct device *device, struct rows output, struct rows input, const uint32_t *picks,
+               const float *weights, uint32_t each);
+
+void cpu_remember(struct device *device, const struct attention *attention, struct rows keys,
+                  struct rows values);
+void cpu_attend(struct device *device, const struct attention *attention);
+void cpu_move_slot(struct device *device, buffer *const *pages, struct kv_shape kv, uint32_t to,
+                   uint32_t from);
+
+void cpu_convolve(struct device *device, const struct convolution *convolution);
+void cpu_recur(struct device *device, const struct delta_rule *rule);

@@ -1,0 +1,139 @@
+#include "kernels/cpu/cpu.h"
+
+#include "base/error.h"
+#include "base/os.h"
+#include "base/thread.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static buffer *cpu_allocate(struct device *device, uint64_t bytes, sl_error *error)
+{
+    return ledger_map(cpu_of(device)->ledger, bytes, error);
+}
+
+static void cpu_release(struct device *device, buffer *memory, uint64_t bytes)
+{
+    ledger_unmap(cpu_of(device)->ledger, memory, bytes);
+}
+
+static buffer *cpu_reserve(struct device *device, uint64_t bytes, sl_error *error)
+{
+    (void)device;
+    buffer *memory = os_map(bytes);
+    if (!memory)
+        error_set(error, SL_ERROR_MEMORY, OUT_OF_MEMORY);
+    return memory;
+}
+
+static void cpu_discard(struct device *device, buffer *memory, uint64_t bytes)
+{
+    (void)device;
+    os_discard(memory, bytes);
+}
+
+static void cpu_unreserve(struct device *device, buffer *memory, uint64_t bytes)
+{
+    (void)device;
+    os_unmap(memory, bytes);
+}
+
+static void cpu_write(struct device *device, buffer *to, const void *from, uint64_t bytes)
+{
+    (void)device;
+    memcpy(to, from, bytes);
+}
+
+static void cpu_read(struct device *device, void *to, const buffer *from, uint64_t bytes)
+{
+    cpu_write(device, to, from, bytes);
+}
+
+static void cpu_copy(struct device *device, buffer *to, const buffer *from, uint64_t bytes)
+{
+    cpu_write(device, to, from, bytes);
+}
+
+/* Every operation has finished by the time that its call returns. */
+static fence cpu_mark(struct device *device)
+{
+    (void)device;
+    return 0;
+}
+
+static void cpu_wait(struct device *device, fence mark)
+{
+    (void)device, (void)mark;
+}
+
+static uint64_t thread_bytes(unsigned threads)
+{
+    return (uint64_t)threads * THREAD_STACK_BYTES;
+}
+
+uint64_t cpu_bytes(unsigned threads)
+{
+    return thread_bytes(threads) + ledger_cost(threads * sizeof(struct workspace));
+}
+
+static void cpu_close(struct device *device)
+{
+    struct cpu *cpu = cpu_of(device);
+    if (cpu->pool)
+        ledger_credit(cpu->ledger, thread_bytes(cpu->threads));
+    pool_destroy(cpu->pool);
+    ledger_unmap(cpu->ledger, cpu->workspaces, cpu->threads * sizeof *cpu->workspaces);
+    free(cpu);
+}
+
+static const struct device operations = {
+    .close = cpu_close,
+    .allocate = cpu_allocate,
+    .release = cpu_release,
+    .reserve = cpu_reserve,
+    .discard = cpu_discard,
+    .unreserve = cpu_unreserve,
+    .write = cpu_write,
+    .read = cpu_read,
+    .copy = cpu_copy,
+    .mark = cpu_mark,
+    .wait = cpu_wait,
+    .decode = cpu_decode,
+    .multiply = cpu_multiply,
+    .normalize = cpu_normalize,
+    .scale = cpu_scale,
+    .add = cpu_add,
+    .gate = cpu_gate,
+    .rotate = cpu_rotate,
+    .blend = cpu_blend,
+    .remember = cpu_remember,
+    .attend = cpu_attend,
+    .move_slot = cpu_move_slot,
+    .convolve = cpu_convolve,
+    .recur = cpu_recur,
+};
+
+static bool start_threads(struct cpu *cpu, sl_error *error)
+{
+    cpu->workspaces = ledger_map(cpu->ledger, cpu->threads * sizeof *cpu->workspaces, error);
+    if (!cpu->workspaces || !ledger_charge(cpu->ledger, thread_bytes(cpu->threads), error))
+        return false;
+    cpu->pool = pool_create(cpu->threads, error);
+    if (!cpu->pool)
+        ledger_credit(cpu->ledger, thread_bytes(cpu->threads));
+    return cpu->pool != NULL;
+}
+
+struct device *cpu_open(const char *kernels, unsigned threads, struct ledger *ledger, sl_error *error)
+{
+    const struct kernel_set *set = kernel_set_find(kernels, error);
+    struct cpu *cpu = set ? allocate(1, sizeof *cpu, error) : NULL;
+    if (!cpu)
+        return NULL;
+    *cpu = (struct cpu){operations, set, .threads = threads, .ledger = ledger};
+    cpu->device.name = set->name;
+    if (start_threads(cpu, error))
+        return &cpu->device;
+    cpu_close(&cpu->device);
+    return NULL;
+}

@@ -1,0 +1,108 @@
+/* Cuts a batch of products into tasks: bands of weight rows, by blocks of inputs. */
+#include "kernels/cpu/cpu.h"
+
+/* Enough weights to pay for claiming a task, and few enough that the threads finish together. */
+enum { TASK_BYTES = 32 * KIB };
+
+_Static_assert(2 * sizeof(struct chunk) == 640, "operand_bytes holds a chunk in each of two forms");
+
+void cpu_decode(struct device *device, struct rows output, struct weights weights)
+{
+    (void)device;
+    uint64_t stride = dtype_bytes(weights.type, weights.columns);
+    for (uint32_t row = 0; row < weights.rows; row++)
+        reference_decode(row_at(output, row), weights.type, (const uint8_t *)weights.data + row * stride,
+                         weights.columns);
+}
+
+static void *input_row(const struct operand *operand, enum input_form form, size_t row)
+{
+    if (form == FORM_FLOAT)
+        return row_at(operand->rows, row);
+    size_t index = form == FORM_SMALL ? row : operand->rows.count + row;
+    return (struct chunk *)operand->workspace + index * divide_up(operand->rows.width, CHUNK);
+}
+
+struct conversion {
+    const struct operand *operand;
+    enum input_form form;
+};
+
+static void convert_row(const struct kernel_set *kernels, const void *context, uint32_t row)
+{
+    const struct conversion *c = context;
+    kernels->quantize(input_row(c->operand, c->form, row), row_at(c->operand->rows, row),
+                      c->operand->rows.width, c->form);
+}
+
+static void prepare(struct cpu *cpu, struct operand *operand, enum input_form form)
+{
+    if (form == FORM_FLOAT || operand->prepared & 1U << form)
+        return;
+    cpu_each_row(cpu, operand->rows.count, operand->rows.width, convert_row,
+                 &(struct conversion){operand, form});
+    operand->prepared |= 1U << form;
+}
+
+struct cut {
+    uint32_t first_task;
+    uint32_t band_rows, bands;
+    uint32_t block_inputs;
+};
+
+struct batch {
+    const struct kernel_set *kernels;
+    const struct product *products;
+    struct cut cuts[PRODUCT_BATCH + 1];
+};
+
+static void run_task(void *context, uint32_t task, unsigned thread)
+{
+    (void)thread;
+    const struct batch *batch = context;
+    const struct cut *cut = batch->cuts;
+    while (cut[1].first_task <= task)
+        cut++;
+    const struct product *product = &batch->products[cut - batch->cuts];
+    struct weights weights = product->weights;
+
+    /* Consecutive tasks share their inputs, which then stay in the thread's cache. */
+    uint32_t row = (task - cut->first_task) % cut->bands * cut->band_rows;
+    uint32_t first = (task - cut->first_task) / cut->bands * cut->block_inputs;
+    uint32_t count = MIN(cut->block_inputs, product->output.count - first);
+    const void *inputs[PRODUCT_INPUT_LIMIT];
+    for (uint32_t i = 0; i < count; i++)
+        inputs[i] = input_row(product->input, input_form(weights.type),
+                              product->picks ? product->picks[first + i] : first + i);
+
+    batch->kernels->multiply(&(struct product_part){
+        .type = weights.type,
+        .weights = (const uint8_t *)weights.data + row * dtype_bytes(weights.type, weights.columns),
+        .rows = MIN(cut->band_rows, weights.rows - row),
+        .columns = weights.columns,
+        .inputs = inputs,
+        .input_count = count,
+        .output = row_at(product->output, first) + row,
+        .output_stride = product->output.stride,
+    });
+}
+
+void cpu_multiply(struct device *device, const struct product *products, uint32_t count)
+{
+    struct cpu *cpu = cpu_of(device);
+    struct batch batch = {.kernels = cpu->kernels, .products = products};
+    for (uint32_t i = 0; i < count; i++) {
+        struct weights weights = products[i].weights;
+        uint32_t inputs = products[i].output.count;
+        prepare(cpu, products[i].input, input_form(weights.type));
+
+        struct cut *cut = &batch.cuts[i];
+        uint64_t row_work = dtype_bytes(weights.type, weights.columns) * inputs;
+        cut->band_rows = (uint32_t)round_up(divide_up(TASK_BYTES, row_work), PRODUCT_ROW_STEP);
+        cut->bands = (uint32_t)divide_up(weights.rows, cut->band_rows);
+        uint32_t blocks = (uint32_t)divide_up(inputs, PRODUCT_INPUT_LIMIT);
+        cut->block_inputs = (uint32_t)divide_up(inputs, blocks);
+        cut[1].first_task = cut->first_task + cut->bands * (uint32_t)divide_up(inputs, cut->block_inputs);
+    }
+    pool_run(cpu->pool, batch.cuts[count].first_task, run_task, &batch);
+}

@@ -1,0 +1,11 @@
+/* All the loops that every kernel set shares, which is all but the product. */
+#pragma once
+
+#include "kernels/lanes/attention.h"
+#include "kernels/lanes/recurrence.h"
+#include "kernels/lanes/rows.h"
+
+#define SHARED_LOOPS                                                                                         \
+    .quantize = quantize, .sum_of_squares = sum_of_squares, .scale = scale, .add = add, .gate = gate,        \
+    .rotate = rotate, .to_halves = to_halves, .attend_page = attend_page, .convolve = convolve,              \
+    .delta_step = delta_step

@@ -1,0 +1,216 @@
+/* Products of any weight type and any number of inputs: unpack two tiles, run every input past them, move on.
+ * Each lane does exactly what reference/product.c does for its weight row.
+ *
+ * The kernel set defines INPUTS_AT_ONCE: how many inputs' sums for two tiles fit in its registers. */
+#pragma once
+
+#include "kernels/lanes/unpack.h"
+
+/* More primitives for the kernel set to define. */
+
+/* A partial dot product starts at zero and takes up to dot_run(bits) steps of four columns. */
+INLINE unsigned dot_run(unsigned bits);
+INLINE words dot_step(words partial, words weights, words inputs, unsigned bits);
+/* Its value as 32 bits, or that times a dot_factor. */
+INLINE words dot_value(words partial, unsigned bits);
+INLINE words dot_scaled(words partial, words factor);
+/* Adds the products of two signed 16-bit pairs. */
+INLINE words add_pair_products(words sum, words a, words b);
+
+enum { TILES = 2 };
+
+/* Some inputs against the tiles that hold `columns` columns from `column` on. */
+struct step {
+    const struct tile *tiles;
+    const void *const *inputs;
+    floats (*sums)[TILES];
+    uint32_t column, columns;
+};
+
+#define EACH_INPUT(i)                                                                                        \
+    UNROLL                                                                                                   \
+    for (unsigned i = 0; (i) < count; (i)++)
+#define EACH_TILE(t)                                                                                         \
+    UNROLL                                                                                                   \
+    for (unsigned t = 0; (t) < TILES; (t)++)
+
+INLINE words splat_word(const void *from)
+{
+    uint32_t word;
+    memcpy(&word, from, sizeof word);
+    return word + (words){0};
+}
+
+INLINE const struct chunk *chunk_of(struct step step, unsigned input)
+{
+    return (const struct chunk *)step.inputs[input] + step.column / CHUNK;
+}
+
+INLINE void dot_words(words (*partial)[TILES], struct step step, size_t first, unsigned length, unsigned bits,
+                      unsigned count)
+{
+    EACH_INPUT(i)
+        EACH_TILE(t)
+            partial[i][t] = (words){0};
+    UNROLL
+    for (unsigned j = 0; j < length; j++)
+        EACH_INPUT(i) {
+            words inputs = splat_word(chunk_of(step, i)->values + 4 * (first + j));
+            EACH_TILE(t)
+                partial[i][t] = dot_step(partial[i][t], step.tiles[t].values[first + j], inputs, bits);
+        }
+}
+
+INLINE void multiply_super(struct step step, struct layout layout, unsigned count)
+{
+    words dots[INPUTS_AT_ONCE][TILES], partial[INPUTS_AT_ONCE][TILES];
+    EACH_INPUT(i)
+        EACH_TILE(t)
+            dots[i][t] = (words){0};
+    unsigned run = MIN(dot_run(layout.bits), layout.group_words);
+    for (size_t word = 0; word < CHUNK / 4; word += run) {
+        dot_words(partial, step, word, run, layout.bits, count);
+        EACH_INPUT(i)
+            EACH_TILE(t)
+                dots[i][t] += dot_scaled(partial[i][t], step.tiles[t].scales[word / layout.group_words]);
+    }
+    EACH_INPUT(i) {
+        const struct chunk *input = chunk_of(step, i);
+        const int16_t *sums = layout.group_words == 8 ? input->super.sums_of_32 : input->super.sums_of_16;
+        EACH_TILE(t) {
+            const struct tile *tile = &step.tiles[t];
+            words offset = {0};
+            UNROLL
+            for (unsigned pair = 0; pair < CHUNK / 8 / layout.group_words; pair++)
+                offset = add_pair_products(offset, tile->mins[pair], splat_word(sums + 2 * pair));
+            floats block =
+                multiply_add(to_floats(dots[i][t]), tile->steps[0], to_floats(offset) * tile->negated_base);
+            step.sums[i][t] = multiply_add(block, splat(input->super.scale), step.sums[i][t]);
+        }
+    }
+}
+
+INLINE void multiply_small(struct step step, struct layout layout, unsigned count)
+{
+    unsigned run = MIN(dot_run(layout.bits), 8);
+    for (size_t b = 0; b < step.columns / 32; b++) {
+        words dots[INPUTS_AT_ONCE][TILES], partial[INPUTS_AT_ONCE][TILES];
+        EACH_INPUT(i)
+            EACH_TILE(t)
+                dots[i][t] = (words){0};
+        UNROLL
+        for (unsigned word = 0; word < 8; word += run) {
+            dot_words(partial, step, 8 * b + word, run, layout.bits, count);
+            EACH_INPUT(i)
+                EACH_TILE(t)
+                    dots[i][t] += dot_value(partial[i][t], layout.bits);
+        }
+        EACH_INPUT(i) {
+            const struct chunk *input = chunk_of(step, i);
+            words raised = splat_word(input->small.sums + b) * layout.raise;
+            EACH_TILE(t)
+                step.sums[i][t] =
+                    multiply_add(to_floats(dots[i][t] - raised),
+                                 step.tiles[t].steps[b] * input->small.scales[b], step.sums[i][t]);
+        }
+    }
+}
+
+INLINE void multiply_floats(struct step step, unsigned count)
+{
+    floats sums[INPUTS_AT_ONCE][TILES];
+    EACH_INPUT(i)
+        EACH_TILE(t)
+            sums[i][t] = step.sums[i][t];
+    for (size_t c = 0; c < step.columns; c++)
+        EACH_INPUT(i) {
+            floats input = splat(((const float *)step.inputs[i] + step.column)[c]);
+            EACH_TILE(t)
+                sums[i][t] = multiply_add(step.tiles[t].columns[c], input, sums[i][t]);
+        }
+    EACH_INPUT(i)
+        EACH_TILE(t)
+            step.sums[i][t] = sums[i][t];
+}
+
+/* Takes the next `count` inputs. */
+INLINE void multiply_inputs(struct step *step, struct layout layout, unsigned count)
+{
+    if (layout.form == FORM_SUPER)
+        multiply_super(*step, layout, count);
+    else if (layout.form == FORM_SMALL)
+        multiply_small(*step, layout, count);
+    else
+        multiply_floats(*step, count);
+    step->inputs += count;
+    step->sums += count;
+}
+
+INLINE void multiply_tiles(struct step step, struct layout layout, uint32_t count)
+{
+    for (; count >= INPUTS_AT_ONCE; count -= INPUTS_AT_ONCE)
+        multiply_inputs(&step, layout, INPUTS_AT_ONCE);
+    if (INPUTS_AT_ONCE > 4 && count & 4)
+        multiply_inputs(&step, layout, 4);
+    if (INPUTS_AT_ONCE > 2 && count & 2)
+        multiply_inputs(&step, layout, 2);
+    if (count & 1)
+        multiply_inputs(&step, layout, 1);
+}
+
+/* TILES * LANES weight rows, from `row` on. */
+INLINE void multiply_band(const struct product_part *part, enum dtype type, uint32_t row, size_t stride)
+{
+    struct layout layout = layout_of(type);
+    struct tile tiles[TILES];
+    floats sums[PRODUCT_INPUT_LIMIT][TILES];
+    for (uint32_t i = 0; i < part->input_count; i++)
+        EACH_TILE(t)
+            sums[i][t] = (floats){0};
+
+    const uint8_t *band = part->weights + row * stride;
+    /* Tiles read across the rows, which defeats the hardware's prefetcher, so fetch the next band in order.
+     */
+    const uint8_t *ahead = band + stride * TILES * LANES;
+    for (uint32_t column = 0; column < part->columns; column += layout.tile_columns) {
+        uint32_t columns = MIN(part->columns - column, layout.tile_columns);
+        for (unsigned t = 0; t < TILES; t++) {
+            for (unsigned line = 0; line < layout.tile_bytes * LANES; line += 64)
+                __builtin_prefetch(ahead + line, 0, 2);
+            ahead += layout.tile_bytes * LANES;
+            unpack(&tiles[t], (struct source){band + t * stride * LANES, stride}, type, columns);
+        }
+        band += layout.tile_bytes;
+        multiply_tiles((struct step){tiles, part->inputs, sums, column, columns}, layout, part->input_count);
+    }
+    for (uint32_t i = 0; i < part->input_count; i++)
+        memcpy(part->output + i * part->output_stride + row, sums[i], sizeof *sums);
+}
+
+#define MULTIPLY_AS(type)                                                                                    \
+    static void multiply_##type(const struct product_part *part, uint32_t row, size_t stride)                \
+    {                                                                                                        \
+        multiply_band(part, DTYPE_##type, row, stride);                                                      \
+    }
+#define EACH_TYPE(X) X(F32) X(F16) X(BF16) X(Q8_0) X(Q4_0) X(Q5_0) X(Q4_K) X(Q5_K) X(Q6_K)
+#define TABLE_ENTRY(type) [DTYPE_##type] = multiply_##type,
+EACH_TYPE(MULTIPLY_AS)
+
+static void multiply(const struct product_part *part)
+{
+    static void (*const by_type[DTYPE_COUNT])(const struct product_part *, uint32_t,
+                                              size_t) = {EACH_TYPE(TABLE_ENTRY)};
+    size_t stride = dtype_bytes(part->type, part->columns);
+    uint32_t row = 0;
+    if (part->columns % 16 == 0)
+        for (; row + TILES * LANES <= part->rows; row += TILES * LANES)
+            by_type[part->type](part, row, stride);
+    if (row == part->rows)
+        return;
+    /* The reference gives the same bits, so it can take the odd shapes. */
+    struct product_part rest = *part;
+    rest.weights += row * stride;
+    rest.rows -= row;
+    rest.output += row;
+    reference_multiply(&rest);
+}

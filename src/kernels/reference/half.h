@@ -1,0 +1,34 @@
+/* 16-bit floats in plain C, rounded as the hardware conversions round them. */
+#pragma once
+
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+
+static inline float float_from_bits(uint32_t bits)
+{
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+static inline float half_to_float(uint16_t half)
+{
+    uint32_t exponent = half >> 10 & 31, fraction = half & 1023;
+    float magnitude = exponent == 0    ? (float)fraction * 0x1p-24F
+                      : exponent == 31 ? float_from_bits(0x7f800000 | fraction << 13)
+                                       : float_from_bits((exponent + 112) << 23 | fraction << 13);
+    return half & 0x8000 ? -magnitude : magnitude;
+}
+
+/* For finite values within the range of a half. */
+static inline uint16_t half_from_float(float value)
+{
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    uint32_t sign = bits >> 16 & 0x8000;
+    if (fabsf(value) < 0x1p-14F)
+        return (uint16_t)(sign | (uint32_t)lrintf(fabsf(value) * 0x1p24F));
+    uint32_t rebased = (bits & 0x7fffffff) - (112U << 23);
+    return (uint16_t)(sign | (rebased + 0xfff + (rebased >> 13 & 1)) >> 13);
+}

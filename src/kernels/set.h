@@ -1,0 +1,125 @@
+/* A kernel set: the single-threaded loops behind the CPU's operations, built for one instruction set.
+ *
+ * All sets give the same bits. They manage that by one rule: a vector lane is an output, so each lane repeats
+ * the scalar arithmetic in the scalar order. The few sums across lanes use SUM_LANES partial sums on every
+ * instruction set. */
+#pragma once
+
+#include "kernels/device.h"
+
+#include <stdalign.h>
+
+enum {
+    CHUNK = 256, /* columns that are quantized and multiplied together */
+    SUM_LANES = 16,
+    PRODUCT_ROW_STEP = 32, /* vector kernels take weight rows in multiples of this */
+    PRODUCT_INPUT_LIMIT = 128,
+    QUERY_LIMIT = 48,
+};
+
+/* What a weight type needs its input to be. */
+enum input_form {
+    FORM_SMALL, /* 8 bits, with a scale for every 32 */
+    FORM_SUPER, /* 8 bits, with a scale for every 256 */
+    FORM_FLOAT,
+};
+
+static inline enum input_form input_form(enum dtype type)
+{
+    uint32_t length = dtypes[type].block_length;
+    return length == 1 ? FORM_FLOAT : length == CHUNK ? FORM_SUPER : FORM_SMALL;
+}
+
+/* CHUNK columns of a quantized input row. The sums of its values let weights be taken as unsigned. */
+struct chunk {
+    alignas(64) int8_t values[CHUNK];
+    union {
+        struct {
+            float scales[CHUNK / 32];
+            int32_t sums[CHUNK / 32];
+        } small;
+        struct {
+            float scale;
+            int16_t sums_of_32[CHUNK / 32], sums_of_16[CHUNK / 16]; /* in the order of sum_slot */
+        } super;
+    };
+};
+
+/* Groups go 0, 2, 1, 3: the order in which masking a word of four bytes yields them as 16-bit pairs. */
+static inline unsigned sum_slot(unsigned group)
+{
+    return (group & ~3U) | (group & 1) << 1 | (group >> 1 & 1);
+}
+
+/* A piece of a product. Each input is a row of floats or of chunks, by the type's form. */
+struct product_part {
+    enum dtype type;
+    const uint8_t *weights;
+    uint32_t rows, columns;
+    const void *const *inputs;
+    uint32_t input_count;
+    float *output;
+    size_t output_stride;
+};
+
+/* The running softmax of up to QUERY_LIMIT queries that share a key and value head. */
+struct attention_state {
+    uint32_t count, head_size;
+    float *queries, *sums; /* rows of kv_padded_size(head_size) */
+    float peaks[QUERY_LIMIT];
+    alignas(64) float totals[QUERY_LIMIT][SUM_LANES];
+    alignas(64) float scores[QUERY_LIMIT][PAGE_TOKENS];
+    /* The slots of the next page that each query sees. */
+    uint8_t first[QUERY_LIMIT], end[QUERY_LIMIT];
+};
+
+/* One head, for one row. `state` becomes (decay * from) corrected toward `value` at `key`. */
+struct delta_step {
+    uint32_t key_size, value_size;
+    const float *query, *key, *value, *from;
+    float decay, strength;
+    float *state, *output;
+};
+
+struct kernel_set {
+    const char *name;
+    void (*quantize)(struct chunk *out, const float *row, uint32_t width, enum input_form form);
+    void (*multiply)(const struct product_part *part);
+    float (*sum_of_squares)(const float *row, uint32_t width);
+    /* out = in * factor * gain; `gain` may be NULL */
+    void (*scale)(float *out, const float *in, float factor, const float *gain, uint32_t width);
+    /* sum += addend * factor */
+    void (*add)(float *sum, const float *addend, float factor, uint32_t width);
+    void (*gate)(float *out, const float *gate, const float *value, uint32_t width,
+                 enum activation activation);
+    /* Turns column i of `x` and of `y` as a pair. */
+    void (*rotate)(float *x, float *y, const float *cosines, const float *sines, uint32_t width);
+    /* Saturates, so that a page never holds an infinity or a NaN. */
+    void (*to_halves)(uint16_t *out, const float *in, uint32_t width);
+    /* A head's page is its keys, as [head_size][PAGE_TOKENS], then its values, as [PAGE_TOKENS][padded]. */
+    void (*attend_page)(struct attention_state *state, const uint16_t *page, const uint16_t *next_page);
+    /* Takes the columns from `first` up to `end`. */
+    void (*convolve)(const struct convolution *convolution, uint32_t first, uint32_t end);
+    void (*delta_step)(const struct delta_step *step);
+};
+
+extern const struct kernel_set reference_kernels, avx2_kernels, avx512_kernels;
+
+/* The sets that this CPU runs, best first; NULL past the last. */
+const struct kernel_set *kernel_set_at(size_t index);
+
+/* NULL names the best. */
+const struct kernel_set *kernel_set_find(const char *name, sl_error *error);
+
+/* The definition of every product, for any number of rows. */
+void reference_multiply(const struct product_part *part);
+void reference_decode(float *out, enum dtype type, const uint8_t *weights, uint32_t count);
+
+/* Joins SUM_LANES partial sums in a fixed tree. */
+static inline float join_lanes(float *lanes)
+{
+    for (unsigned half = SUM_LANES / 2; half; half /= 2)
+        for (unsigned i = 0; i < half; i++)
+            lanes[i] += lanes[i + half];
+    return lanes[0];
+}

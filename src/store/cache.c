@@ -1,0 +1,141 @@
+#include "store/cache.h"
+
+#include "base/arith.h"
+#include "base/error.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#ifndef LATELY_KEPT
+#define LATELY_KEPT 0.6F
+#define OFTEN_KEPT 0.97F
+#define LATELY_SHARE 0.4F
+#define FIT 4
+#endif
+
+bool cache_init(struct cache *cache, uint32_t group_size, uint32_t group_count, sl_error *error)
+{
+    size_t count = (size_t)group_size * group_count;
+    *cache =
+        (struct cache){group_size, group_count, .entries = allocate(count, sizeof *cache->entries, error),
+                       .blocks = allocate(count, sizeof *cache->blocks, error),
+                       .costs = allocate(count, sizeof *cache->costs, error)};
+    if (!cache->entries || !cache->blocks || !cache->costs)
+        return false;
+    for (size_t i = 0; i < count; i++)
+        cache->entries[i].offset = CACHE_ABSENT;
+    return true;
+}
+
+void cache_free(struct cache *cache)
+{
+    free(cache->entries);
+    free(cache->blocks);
+    free(cache->costs);
+}
+
+/* Evicts blocks `first` up to `end`, and leaves `room` places in the list where they were. */
+static void splice(struct cache *cache, uint32_t first, uint32_t end, uint32_t room)
+{
+    for (uint32_t i = first; i < end; i++)
+        cache->entries[cache->blocks[i].bundle].offset = CACHE_ABSENT;
+    memmove(cache->blocks + first + room, cache->blocks + end,
+            (cache->block_count - end) * sizeof *cache->blocks);
+    cache->block_count = cache->block_count + room - (end - first);
+}
+
+void cache_resize(struct cache *cache, uint64_t capacity)
+{
+    cache->capacity = capacity;
+    uint32_t staying = cache->block_count;
+    while (staying && cache->blocks[staying - 1].end > capacity)
+        staying--;
+    splice(cache, staying, cache->block_count, 0);
+}
+
+void cache_evict(struct cache *cache, uint32_t bundle)
+{
+    for (uint32_t i = 0; cache_has(cache, bundle); i++)
+        if (cache->blocks[i].bundle == bundle)
+            splice(cache, i, i + 1, 0);
+}
+
+/* Averages fade to zero and not into subnormals, which are slow. */
+static float fade(float average, float kept)
+{
+    return average > 1e-12F ? average * kept : 0;
+}
+
+void cache_note(struct cache *cache, uint32_t group, const uint32_t *choices, uint32_t steps, uint32_t each)
+{
+    struct cache_entry *entries = cache->entries + (size_t)group * cache->group_size;
+    cache->current_group = group;
+    for (uint32_t step = 0; step < steps; step++) {
+        for (uint32_t i = 0; i < cache->group_size; i++) {
+            entries[i].lately = fade(entries[i].lately, LATELY_KEPT);
+            entries[i].often = fade(entries[i].often, OFTEN_KEPT);
+        }
+        for (uint32_t i = 0; i < each; i++, choices++) {
+            entries[*choices].lately += 1 - LATELY_KEPT;
+            entries[*choices].often += 1 - OFTEN_KEPT;
+        }
+    }
+}
+
+/* One over the passes until the block's next use is expected. Never zero, so that a gap is always cheaper. */
+static float eviction_cost(const struct cache *cache, const struct cache_block *block)
+{
+    const struct cache_entry *entry = &cache->entries[block->bundle];
+    if (entry->pins)
+        return INFINITY;
+    float chance = LATELY_SHARE * entry->lately + (1 - LATELY_SHARE) * entry->often + 1e-6F;
+    uint32_t turns =
+        block->group - cache->current_group + (block->group > cache->current_group ? 0 : cache->group_count);
+    return chance / (1 - chance + chance * (float)turns / (float)cache->group_count);
+}
+
+static uint64_t gap_start(const struct cache *cache, uint32_t before_block)
+{
+    return before_block ? cache->blocks[before_block - 1].end : 0;
+}
+
+static uint64_t gap_end(const struct cache *cache, uint32_t before_block)
+{
+    return before_block < cache->block_count ? cache->blocks[before_block].start : cache->capacity;
+}
+
+bool cache_place(struct cache *cache, uint32_t bundle, uint64_t bytes)
+{
+    for (uint32_t i = 0; i < cache->block_count; i++)
+        cache->costs[i] = eviction_cost(cache, &cache->blocks[i]);
+
+    float least = INFINITY;
+    uint32_t best_first = 0, best_end = 0;
+    for (uint32_t first = 0; first <= cache->block_count && least > 0; first++) {
+        uint64_t start = gap_start(cache, first);
+        uint32_t end = first;
+        float cost = 0;
+        while (gap_end(cache, end) - start < bytes && end < cache->block_count && cost < least)
+            cost += cache->costs[end++];
+        uint64_t room = gap_end(cache, end) - start;
+        if (room < bytes || cost >= least)
+            continue;
+        /* What is left over is usually too small to use, so a snug place is worth a warmer victim. */
+        cost *= 1 + FIT * (float)(room - bytes) / (float)bytes;
+        if (cost < least) {
+            least = cost;
+            best_first = first;
+            best_end = end;
+        }
+    }
+    if (least == INFINITY)
+        return false;
+
+    uint64_t start = gap_start(cache, best_first);
+    splice(cache, best_first, best_end, 1);
+    cache->blocks[best_first] =
+        (struct cache_block){start, start + bytes, bundle, bundle / cache->group_size};
+    cache->entries[bundle].offset = start;
+    return true;
+}

@@ -1,0 +1,50 @@
+/* Which bundles stay in memory, and where. This is bookkeeping only: it moves no bytes.
+ *
+ * Every bundle, present or not, has an estimate of the chance that its group's next turn chooses it, made
+ * from how lately and how often it was chosen. Bundles of any sizes share one stretch of memory, and a
+ * newcomer replaces the neighbours whose next use is expected to be furthest off. Nothing ages while other
+ * groups have their turns, so a cache smaller than one pass's choices still keeps the likeliest. */
+#pragma once
+
+#include "sluice.h"
+
+#define CACHE_ABSENT UINT64_MAX
+
+struct cache_entry {
+    float lately, often;
+    uint64_t offset; /* or CACHE_ABSENT */
+    uint32_t pins;
+};
+
+struct cache_block {
+    uint64_t start, end;
+    uint32_t bundle, group;
+};
+
+struct cache {
+    uint32_t group_size, group_count;
+    uint32_t current_group;
+    uint64_t capacity;
+    struct cache_entry *entries;
+    struct cache_block *blocks; /* those present, by address */
+    float *costs;               /* of evicting each block; scratch for cache_place */
+    uint32_t block_count;
+};
+
+bool cache_init(struct cache *cache, uint32_t group_size, uint32_t group_count, sl_error *error);
+void cache_free(struct cache *cache);
+
+/* Evicts whatever lies beyond the new capacity. */
+void cache_resize(struct cache *cache, uint64_t capacity);
+
+/* Notes a group's turn: `steps` rounds, oldest first, of `each` choices numbered within the group. */
+void cache_note(struct cache *cache, uint32_t group, const uint32_t *choices, uint32_t steps, uint32_t each);
+
+/* Gives an absent bundle an offset. False when pinned bundles leave no room. */
+bool cache_place(struct cache *cache, uint32_t bundle, uint64_t bytes);
+void cache_evict(struct cache *cache, uint32_t bundle);
+
+static inline bool cache_has(const struct cache *cache, uint32_t bundle)
+{
+    return cache->entries[bundle].offset != CACHE_ABSENT;
+}

@@ -1,0 +1,206 @@
+#include "store/fetch.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+/* Enough to keep the disk busy, and few enough that a prefill recycles them and leaves the cache alone. */
+enum { MISSES_AT_ONCE = 32 };
+
+struct transfer {
+    struct arrival arrival;
+    bool wanted;
+    bool fresh; /* read, and not delivered since */
+};
+
+_Static_assert(sizeof(struct transfer) + sizeof(struct cache_entry) + sizeof(struct cache_block) + 16 <=
+                   FETCH_BYTES_A_BUNDLE,
+               "the plan counts on this");
+
+bool fetch_init(struct fetch *fetch, const struct inventory *inventory, struct source *source,
+                sl_error *error)
+{
+    uint32_t size = inventory->group_size, count = (uint32_t)inventory->bundles.count;
+    *fetch = (struct fetch){inventory, source, .transfers = allocate(count, sizeof *fetch->transfers, error),
+                            .wanted = allocate(size, sizeof *fetch->wanted, error)};
+    return fetch->transfers && fetch->wanted &&
+           cache_init(&fetch->cache, size, size ? count / size : 0, error);
+}
+
+void fetch_free(struct fetch *fetch)
+{
+    cache_free(&fetch->cache);
+    free(fetch->transfers);
+    free(fetch->wanted);
+}
+
+static void remove_at(uint32_t *list, uint32_t *count, uint32_t index)
+{
+    memmove(list + index, list + index + 1, (--*count - index) * sizeof *list);
+}
+
+static void unpin(struct fetch *fetch, uint32_t bundle)
+{
+    if (--fetch->cache.entries[bundle].pins == 0 && fetch->transfers[bundle].arrival.failure)
+        cache_evict(&fetch->cache, bundle);
+}
+
+/* Pins a bundle, and reads it if it is absent. False when there is no room for now. */
+static bool bring_in(struct fetch *fetch, uint32_t index)
+{
+    if (!cache_has(&fetch->cache, index)) {
+        const struct bundle *bundle = &fetch->inventory->bundles.items[index];
+        if (!cache_place(&fetch->cache, index, bundle_span(bundle)))
+            return false;
+        struct transfer *transfer = &fetch->transfers[index];
+        transfer->arrival = (struct arrival){0};
+        transfer->fresh = true;
+        uint64_t offset = fetch->cache.entries[index].offset;
+        for (size_t i = 0; i < BUNDLE_RANGES; i++) {
+            fetch->source->start(fetch->source, bundle->ranges[i], buffer_at(fetch->memory, offset),
+                                 &transfer->arrival);
+            offset += range_span(bundle->ranges[i]);
+        }
+        fetch->source->poll(fetch->source);
+    }
+    fetch->cache.entries[index].pins++;
+    return true;
+}
+
+static void start_misses(struct fetch *fetch)
+{
+    uint32_t misses = 0;
+    for (uint32_t i = 0; i < fetch->placed; i++)
+        misses += fetch->transfers[fetch->wanted[i]].fresh;
+    for (; fetch->placed < fetch->wanted_count && misses < MISSES_AT_ONCE; misses++, fetch->placed++)
+        if (!bring_in(fetch, fetch->wanted[fetch->placed]))
+            return;
+}
+
+/* A guess starts only when the disk is about to run dry, so a wrong one delays real work by one read. */
+static void start_guesses(struct fetch *fetch)
+{
+    for (uint32_t i = fetch->guessed_count; i--;)
+        if (!fetch->transfers[fetch->guessed[i]].arrival.pending) {
+            unpin(fetch, fetch->guessed[i]);
+            remove_at(fetch->guessed, &fetch->guessed_count, i);
+        }
+    while (fetch->hint_count && fetch->placed == fetch->wanted_count &&
+           fetch->source->in_flight <= BUNDLE_RANGES && fetch->guessed_count < HINT_LIMIT &&
+           bring_in(fetch, fetch->hints[0])) {
+        fetch->guessed[fetch->guessed_count++] = fetch->hints[0];
+        remove_at(fetch->hints, &fetch->hint_count, 0);
+    }
+}
+
+void fetch_advance(struct fetch *fetch)
+{
+    fetch->source->poll(fetch->source);
+    start_guesses(fetch);
+    start_misses(fetch);
+}
+
+void fetch_choose(struct fetch *fetch, uint32_t group, const uint32_t *choices, uint32_t steps, uint32_t each)
+{
+    uint32_t first = group * fetch->inventory->group_size, end = first + fetch->inventory->group_size;
+    cache_note(&fetch->cache, group, choices, steps, each);
+    fetch->hint_count = 0;
+    for (size_t i = 0; i < (size_t)steps * each; i++)
+        fetch->transfers[first + choices[i]].wanted = true;
+
+    /* Pin all that are present before any miss looks for a victim. */
+    for (uint32_t bundle = first; bundle < end; bundle++)
+        if (fetch->transfers[bundle].wanted && cache_has(&fetch->cache, bundle)) {
+            fetch->transfers[bundle].wanted = false;
+            fetch->cache.entries[bundle].pins++;
+            fetch->wanted[fetch->wanted_count++] = bundle;
+            fetch->counts.hits += !fetch->transfers[bundle].fresh;
+        }
+    fetch->placed = fetch->wanted_count;
+    for (uint32_t bundle = first; bundle < end; bundle++)
+        if (fetch->transfers[bundle].wanted) {
+            fetch->transfers[bundle].wanted = false;
+            fetch->wanted[fetch->wanted_count++] = bundle;
+        }
+    fetch->counts.uses += fetch->wanted_count;
+    fetch_advance(fetch);
+}
+
+void fetch_hint(struct fetch *fetch, uint32_t group, const uint32_t *choices, uint32_t count)
+{
+    for (uint32_t i = 0; i < count && fetch->hint_count < HINT_LIMIT; i++) {
+        uint32_t bundle = group * fetch->inventory->group_size + choices[i];
+        if (!cache_has(&fetch->cache, bundle))
+            fetch->hints[fetch->hint_count++] = bundle;
+    }
+    fetch_advance(fetch);
+}
+
+static struct delivery deliver(struct fetch *fetch, uint32_t wanted_index)
+{
+    uint32_t bundle = fetch->wanted[wanted_index];
+    remove_at(fetch->wanted, &fetch->wanted_count, wanted_index);
+    fetch->placed--;
+    fetch->lent[fetch->lent_count++] = bundle;
+    fetch->transfers[bundle].fresh = false;
+
+    struct delivery delivery = {.choice = bundle % fetch->inventory->group_size};
+    uint64_t offset = fetch->cache.entries[bundle].offset;
+    for (size_t i = 0; i < BUNDLE_RANGES; i++) {
+        struct range range = fetch->inventory->bundles.items[bundle].ranges[i];
+        delivery.data[i] = buffer_at(fetch->memory, offset + range_lead(range));
+        offset += range_span(range);
+    }
+    return delivery;
+}
+
+bool fetch_collect(struct fetch *fetch, struct delivery *out, uint32_t *count, sl_error *error)
+{
+    *count = 0;
+    while (fetch->wanted_count) {
+        fetch_advance(fetch);
+        /* From the back, where the misses are: using those lets the next ones start. */
+        for (uint32_t i = fetch->placed; i-- && *count < DELIVERY_LIMIT;) {
+            const struct arrival *arrival = &fetch->transfers[fetch->wanted[i]].arrival;
+            if (arrival->pending)
+                continue;
+            if (!source_await(fetch->source, arrival, error))
+                return false;
+            out[(*count)++] = deliver(fetch, i);
+        }
+        if (*count)
+            break;
+        if (fetch->source->in_flight)
+            fetch->source->wait(fetch->source);
+    }
+    return true;
+}
+
+void fetch_recycle(struct fetch *fetch)
+{
+    while (fetch->lent_count)
+        unpin(fetch, fetch->lent[--fetch->lent_count]);
+}
+
+static void abandon(struct fetch *fetch, const uint32_t *bundles, uint32_t count)
+{
+    for (uint32_t i = 0; i < count; i++) {
+        source_finish(fetch->source, &fetch->transfers[bundles[i]].arrival);
+        unpin(fetch, bundles[i]);
+    }
+}
+
+void fetch_settle(struct fetch *fetch)
+{
+    fetch_recycle(fetch);
+    abandon(fetch, fetch->wanted, fetch->placed);
+    abandon(fetch, fetch->guessed, fetch->guessed_count);
+    fetch->wanted_count = fetch->placed = fetch->hint_count = fetch->guessed_count = 0;
+}
+
+void fetch_resize(struct fetch *fetch, buffer *memory, uint64_t bytes)
+{
+    if (memory != fetch->memory)
+        cache_resize(&fetch->cache, 0);
+    fetch->memory = memory;
+    cache_resize(&fetch->cache, bytes);
+}

@@ -1,0 +1,50 @@
+/* What a store holds, as byte ranges, and how a given amount of memory is best shared out among them. */
+#pragma once
+
+#include "base/array.h"
+#include "store/source.h"
+
+enum { BUNDLE_RANGES = 3 };
+
+/* Ranges that are wanted together or not at all: an expert. */
+struct bundle {
+    struct range ranges[BUNDLE_RANGES];
+};
+
+uint64_t bundle_span(const struct bundle *bundle);
+
+struct inventory {
+    /* Used on every pass, in this order. */
+    struct ARRAY_OF(struct range) slabs;
+    /* In groups of `group_size`. Each pass chooses some from each group, group after group. */
+    struct ARRAY_OF(struct bundle) bundles;
+    uint32_t group_size;
+    /* The longest range that is read once and not kept: a row of the embeddings. */
+    uint64_t snippet_bytes;
+};
+
+void inventory_free(struct inventory *inventory);
+
+enum { SNIPPET_BATCH = 32, RING_SLOT_LIMIT = 16 };
+
+/* Memory comes and goes in huge pages. */
+enum { EXTENT = 2 * MIB };
+
+/* The parts of a store's memory, in the order of their addresses. */
+struct residency {
+    uint64_t snippets, kept, ring, cache;
+    uint32_t kept_slabs; /* the first so many in the order of inventory_keep_order */
+    uint32_t ring_slots;
+    uint64_t streamed; /* bytes of the slabs that are not kept */
+};
+
+/* The least memory that works, and the least that holds everything. Both are whole extents. */
+uint64_t inventory_smallest(const struct inventory *inventory);
+uint64_t inventory_largest(const struct inventory *inventory);
+
+/* Spends `bytes`, which lie between those two, where they save the most reading. */
+struct residency inventory_share(const struct inventory *inventory, uint64_t bytes);
+
+/* Steps through all slabs so that those visited so far are always spread evenly over a pass. Then the disk
+ * has work while kept slabs compute. Start with *state at zero. */
+uint32_t inventory_keep_order(const struct inventory *inventory, uint32_t *state);

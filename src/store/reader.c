@@ -1,0 +1,202 @@
+#include "store/reader.h"
+
+#include "base/direct.h"
+#include "base/observer.h"
+#include "base/os.h"
+#include "store/queue.h"
+
+#include <stdalign.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { READ_LIMIT = 256 };
+enum { METHOD_THREADS = 1, METHOD_BUFFERED = 2 };
+static const char *const methods[] = {"uring", "threads", "uring-buffered", "threads-buffered"};
+
+struct reader {
+    struct source source;
+    const struct catalog_file *files;
+    size_t file_count;
+    int *direct_fds; /* -1 for a file that is read through the catalog's descriptor */
+    bool drop_pages;
+    struct queue *queue;
+
+    double seconds_a_byte, last_due;
+    struct read_list unused, early; /* early reads have ended, sooner than the rate allows */
+    struct read reads[READ_LIMIT];
+};
+
+static void finish(struct reader *reader, struct read *read)
+{
+    read->arrival->pending--;
+    if (read->failure) {
+        read->arrival->failure = read->failure;
+        read->arrival->failed_file = read->file;
+    }
+    reader->source.in_flight--;
+    read_list_push(&reader->unused, read);
+}
+
+static void poll_reads(struct source *source)
+{
+    struct reader *reader = (struct reader *)source;
+    if (!source->in_flight)
+        return;
+    struct read_list ended = reader->early;
+    reader->early = (struct read_list){0};
+    for (struct read *read; (read = reader->queue->pop(reader->queue, false));)
+        read_list_push(&ended, read);
+    for (struct read *read; (read = read_list_pop(&ended));)
+        if (read->due && read->due > os_seconds())
+            read_list_push(&reader->early, read);
+        else
+            finish(reader, read);
+}
+
+static void wait_for_read(struct source *source)
+{
+    struct reader *reader = (struct reader *)source;
+    for (uint32_t before = source->in_flight; source->in_flight == before; poll_reads(source))
+        if (reader->early.first)
+            usleep(50);
+        else
+            read_list_push(&reader->early, reader->queue->pop(reader->queue, true));
+}
+
+static void start_read(struct source *source, struct range range, buffer *to, struct arrival *arrival)
+{
+    struct reader *reader = (struct reader *)source;
+    if (!reader->unused.first)
+        wait_for_read(source);
+    int direct_fd = reader->direct_fds[range.file];
+    struct read *read = read_list_pop(&reader->unused);
+    *read = (struct read){
+        .fd = direct_fd >= 0 ? direct_fd : reader->files[range.file].fd,
+        .drop_pages = reader->drop_pages,
+        .to = cpu_memory(to),
+        .offset = range.offset - range_lead(range),
+        .span = range_span(range),
+        .needed = range_lead(range) + range.bytes,
+        .arrival = arrival,
+        .file = range.file,
+    };
+    if (reader->seconds_a_byte) {
+        double now = os_seconds();
+        read->due = MAX(now, reader->last_due) + (double)read->span * reader->seconds_a_byte;
+        reader->last_due = read->due;
+    }
+    arrival->pending++;
+    source->in_flight++;
+    source->bytes_requested += read->span;
+    reader->queue->push(reader->queue, read);
+}
+
+static void explain(struct source *source, const struct arrival *failed, sl_error *error)
+{
+    const char *path = ((struct reader *)source)->files[failed->failed_file].path;
+    if (failed->failure == FAILURE_END_OF_FILE)
+        error_set(error, SL_ERROR_IO, "%s became shorter while it was in use; restore the file and run again",
+                  path);
+    else
+        error_set(error, SL_ERROR_IO, "cannot read %s: %s; check the disk and run again", path,
+                  strerror(failed->failure));
+}
+
+static void close_reader(struct source *source)
+{
+    struct reader *reader = (struct reader *)source;
+    while (source->in_flight)
+        wait_for_read(source);
+    if (reader->queue)
+        reader->queue->close(reader->queue);
+    for (size_t i = 0; i < reader->file_count; i++)
+        if (reader->direct_fds[i] >= 0)
+            close(reader->direct_fds[i]);
+    free(reader->direct_fds);
+    free(reader);
+}
+
+/* Returns whether all the files can be read directly. */
+static bool open_files(struct reader *reader, size_t count, bool direct, const sl_observer *observer)
+{
+    bool all_direct = direct, remote = false;
+    for (; reader->file_count < count; reader->file_count++) {
+        const struct catalog_file *file = &reader->files[reader->file_count];
+        struct direct_file opened =
+            direct ? direct_open(file->path, file->fd) : (struct direct_file){.fd = -1};
+        reader->direct_fds[reader->file_count] = opened.fd;
+        reader->drop_pages |= opened.fd < 0 || opened.may_cache;
+        all_direct &= opened.fd >= 0;
+        remote |= opened.is_remote;
+    }
+    if (remote)
+        observer_notice(observer, "the model is on a shared drive, such as /mnt/c under WSL, which streams "
+                                  "slowly; move it to the Linux file system");
+    return all_direct;
+}
+
+/* An old kernel or a sandbox may let a ring be made and still refuse its reads. */
+static bool open_uring(struct reader *reader, sl_error *error)
+{
+    reader->queue = uring_queue_open(reader->drop_pages, error);
+    if (!reader->queue)
+        return false;
+    alignas(ALIGNMENT) uint8_t block[ALIGNMENT];
+    struct arrival probe = {0};
+    if (reader->file_count)
+        start_read(&reader->source, (struct range){.bytes = 1}, cpu_buffer(block), &probe);
+    source_finish(&reader->source, &probe);
+    if (!probe.failure)
+        return true;
+    reader->queue->close(reader->queue);
+    reader->queue = NULL;
+    return FAIL(error, SL_ERROR_IO, "io_uring does not read here: %s", strerror(probe.failure));
+}
+
+static bool choose_method(struct reader *reader, size_t count, struct reader_options options, sl_error *error)
+{
+    unsigned method = 0;
+    while (options.method && strcmp(options.method, methods[method]) != 0)
+        if (++method == COUNT_OF(methods))
+            return FAIL(error, SL_ERROR_ARGUMENT, "there is no I/O method '%s'; choose from %s, %s, %s, %s",
+                        options.method, methods[0], methods[1], methods[2], methods[3]);
+
+    bool direct = !(method & METHOD_BUFFERED);
+    if (open_files(reader, count, direct, options.observer) != direct) {
+        observer_notice(options.observer,
+                        "this file system has no direct I/O; reading through the page cache");
+        method |= METHOD_BUFFERED;
+    }
+    sl_error refusal;
+    if (!(method & METHOD_THREADS) && !open_uring(reader, &refusal)) {
+        observer_notice(options.observer, "%s; reading with threads", refusal.message);
+        method |= METHOD_THREADS;
+    }
+    if (method & METHOD_THREADS)
+        reader->queue = thread_queue_open(error);
+    reader->source.name = methods[method];
+    return reader->queue != NULL;
+}
+
+struct source *reader_open(const struct catalog_file *files, size_t count, struct reader_options options,
+                           sl_error *error)
+{
+    struct reader *reader = allocate(1, sizeof *reader, error);
+    if (!reader)
+        return NULL;
+    reader->source = (struct source){.start = start_read,
+                                     .poll = poll_reads,
+                                     .wait = wait_for_read,
+                                     .explain = explain,
+                                     .close = close_reader};
+    reader->files = files;
+    reader->seconds_a_byte = options.rate ? 1 / (double)options.rate : 0;
+    for (size_t i = 0; i < READ_LIMIT; i++)
+        read_list_push(&reader->unused, &reader->reads[i]);
+    reader->direct_fds = allocate(count, sizeof *reader->direct_fds, error);
+    if (reader->direct_fds && choose_method(reader, count, options, error))
+        return &reader->source;
+    close_reader(&reader->source);
+    return NULL;
+}

@@ -1,0 +1,180 @@
+#include "store/store.h"
+
+#include "store/sweep.h"
+
+#include <stdlib.h>
+
+struct store {
+    const struct inventory *inventory;
+    struct source *source;
+    struct device *device;
+    struct ledger *ledger;
+
+    buffer *memory;
+    uint64_t smallest, reserved, size;
+    struct residency residency;
+    struct sweep sweep;
+    struct fetch fetch;
+};
+
+uint64_t store_heap_bytes(const struct inventory *inventory)
+{
+    return inventory->slabs.capacity * (sizeof(struct range) + sizeof(struct slab_home)) +
+           inventory->bundles.capacity * (sizeof(struct bundle) + FETCH_BYTES_A_BUNDLE);
+}
+
+uint64_t store_affordable(uint64_t room)
+{
+    return room / ledger_cost(EXTENT) * EXTENT;
+}
+
+static void finish_reads(struct store *store)
+{
+    while (store->source->in_flight)
+        store->source->wait(store->source);
+}
+
+/* The ledger must have room for any growth. */
+static void resize(struct store *store, uint64_t size)
+{
+    struct residency now = inventory_share(store->inventory, size);
+    fetch_settle(&store->fetch);
+    if (now.kept_slabs != store->residency.kept_slabs || now.ring_slots != store->residency.ring_slots) {
+        finish_reads(store);
+        sweep_resize(&store->sweep, now);
+    }
+    fetch_resize(&store->fetch, buffer_at(store->memory, now.snippets + now.kept + now.ring), now.cache);
+    if (size < store->size)
+        store->device->discard(store->device, buffer_at(store->memory, size), store->size - size);
+    store->ledger->used = store->ledger->used - ledger_cost(store->size) + ledger_cost(size);
+    store->size = size;
+    store->residency = now;
+}
+
+static void reclaim(void *context, uint64_t bytes)
+{
+    struct store *store = context;
+    uint64_t size = store_affordable(saturating_sub(ledger_cost(store->size), bytes));
+    if (size >= store->smallest)
+        resize(store, size);
+}
+
+void store_begin_pass(struct store *store)
+{
+    uint64_t size = MIN(store->size + store_affordable(ledger_room(store->ledger)), store->reserved);
+    if (size != store->size)
+        resize(store, size);
+}
+
+void store_end_pass(struct store *store)
+{
+    store_return(store);
+    fetch_settle(&store->fetch);
+}
+
+static bool prepare(struct store *store, sl_error *error)
+{
+    store->smallest = inventory_smallest(store->inventory);
+    store->reserved = MIN(inventory_largest(store->inventory), round_up(store->ledger->budget, EXTENT));
+    if (!ledger_charge(store->ledger, ledger_cost(store->smallest), error))
+        return false;
+    store->size = store->smallest;
+    store->memory = store->device->reserve(store->device, store->reserved, error);
+    if (!store->memory)
+        return false;
+    uint64_t snippets = inventory_share(store->inventory, store->size).snippets;
+    return sweep_init(&store->sweep, store->inventory, store->source, buffer_at(store->memory, snippets),
+                      error) &&
+           fetch_init(&store->fetch, store->inventory, store->source, error);
+}
+
+struct store *store_open(const struct inventory *inventory, struct source *source, struct device *device,
+                         struct ledger *ledger, sl_error *error)
+{
+    struct store *store = allocate(1, sizeof *store, error);
+    if (!store)
+        return NULL;
+    *store = (struct store){inventory, source, device, .ledger = ledger};
+    if (!prepare(store, error)) {
+        store_close(store);
+        return NULL;
+    }
+    resize(store, store->size);
+    ledger->reclaim = reclaim;
+    ledger->reclaim_context = store;
+    return store;
+}
+
+void store_close(struct store *store)
+{
+    if (!store)
+        return;
+    finish_reads(store);
+    store->ledger->reclaim = NULL;
+    ledger_credit(store->ledger, ledger_cost(store->size));
+    if (store->memory)
+        store->device->unreserve(store->device, store->memory, store->reserved);
+    fetch_free(&store->fetch);
+    sweep_free(&store->sweep);
+    free(store);
+}
+
+static void wait_for_device(struct store *store)
+{
+    store->device->wait(store->device, store->device->mark(store->device));
+}
+
+bool store_take(struct store *store, uint32_t slab, bool wait, const buffer **data, sl_error *error)
+{
+    if (wait)
+        fetch_advance(&store->fetch);
+    return sweep_take(&store->sweep, slab, wait, data, error);
+}
+
+void store_return(struct store *store)
+{
+    /* Kept slabs are never written over, so a pass over those alone does not wait for the device. */
+    if (!store->sweep.lent && !store->fetch.lent_count)
+        return;
+    wait_for_device(store);
+    sweep_recycle(&store->sweep);
+    fetch_recycle(&store->fetch);
+}
+
+const buffer *store_peek(const struct store *store, uint32_t slab)
+{
+    return sweep_peek(&store->sweep, slab);
+}
+
+void store_choose(struct store *store, uint32_t group, const uint32_t *choices, uint32_t steps, uint32_t each)
+{
+    fetch_choose(&store->fetch, group, choices, steps, each);
+}
+
+bool store_collect(struct store *store, struct delivery *out, uint32_t *count, sl_error *error)
+{
+    return fetch_collect(&store->fetch, out, count, error);
+}
+
+void store_hint(struct store *store, uint32_t group, const uint32_t *choices, uint32_t count)
+{
+    fetch_hint(&store->fetch, group, choices, count);
+}
+
+bool store_read_snippets(struct store *store, const struct range *ranges, uint32_t count, const buffer **data,
+                         sl_error *error)
+{
+    wait_for_device(store);
+    struct arrival arrival = {0};
+    for (uint32_t i = 0; i < count; i++) {
+        buffer *place = buffer_at(store->memory, store->residency.snippets / SNIPPET_BATCH * i);
+        store->source->start(store->source, ranges[i], place, &arrival);
+        data[i] = buffer_at(place, range_lead(ranges[i]));
+    }
+    return source_await(store->source, &arrival, error);
+}
+
+struct fetch_counts store_counts(const struct store *store)
+{
+    return store->fetch.counts;
+}

@@ -1,0 +1,53 @@
+/* One tier of weights: a device's memory, filled from a source. The CPU has one, over the disk; a device with
+ * memory of its own stacks a second on top.
+ *
+ * A store knows byte ranges and the order of their use, and nothing of what they mean. Between passes it
+ * takes all the room that the ledger has, and gives room back when the ledger asks. Weights lie in it exactly
+ * as on disk. One thread uses a store. */
+#pragma once
+
+#include "store/fetch.h"
+
+struct store;
+
+/* All the arguments must outlive the store. */
+struct store *store_open(const struct inventory *inventory, struct source *source, struct device *device,
+                         struct ledger *ledger, sl_error *error);
+void store_close(struct store *store);
+
+/* The heap that the inventory and a store for it hold. */
+uint64_t store_heap_bytes(const struct inventory *inventory);
+
+/* The whole extents that `room` in the ledger pays for. */
+uint64_t store_affordable(uint64_t room);
+
+/* Nothing may be charged to the ledger between these two. The second also cleans up after a failure. */
+void store_begin_pass(struct store *store);
+void store_end_pass(struct store *store);
+
+/* Lends the next slab. Without `wait`, *data is NULL if it is not at hand. To wait, return the others first.
+ */
+bool store_take(struct store *store, uint32_t slab, bool wait, const buffer **data, sl_error *error);
+
+/* Returns all that is lent, once the operations enqueued so far are done with it. */
+void store_return(struct store *store);
+
+/* A slab if it happens to be kept and loaded, or NULL. It stays until the pass ends. */
+const buffer *store_peek(const struct store *store, uint32_t slab);
+
+/* Asks for a group's bundles: `steps` rounds, oldest first, of `each` choices. */
+void store_choose(struct store *store, uint32_t group, const uint32_t *choices, uint32_t steps,
+                  uint32_t each);
+
+/* Lends up to DELIVERY_LIMIT of the chosen bundles, in any order, waiting if none has arrived. A count of
+ * zero means that all were delivered. Return the last ones first. */
+bool store_collect(struct store *store, struct delivery *out, uint32_t *count, sl_error *error);
+
+/* Names bundles that the next group will probably choose, best first, to be read if the disk has time. */
+void store_hint(struct store *store, uint32_t group, const uint32_t *choices, uint32_t count);
+
+/* Reads up to SNIPPET_BATCH short ranges. They stay until the next call. */
+bool store_read_snippets(struct store *store, const struct range *ranges, uint32_t count, const buffer **data,
+                         sl_error *error);
+
+struct fetch_counts store_counts(const struct store *store);

@@ -1,0 +1,158 @@
+#include "store/sweep.h"
+
+#include <stdlib.h>
+
+/* Kept slabs are read this far ahead of their first use, so that loading overlaps the first pass. */
+enum { LOAD_AHEAD = 24 };
+
+bool sweep_init(struct sweep *sweep, const struct inventory *inventory, struct source *source, buffer *memory,
+                sl_error *error)
+{
+    *sweep = (struct sweep){inventory, source, memory,
+                            .homes = allocate(inventory->slabs.count, sizeof *sweep->homes, error)};
+    if (!sweep->homes)
+        return false;
+    uint64_t offset = 0;
+    for (uint32_t rank = 0, state = 0; rank < inventory->slabs.count; rank++) {
+        uint32_t slab = inventory_keep_order(inventory, &state);
+        sweep->homes[slab] = (struct slab_home){rank, .offset = offset};
+        offset += range_span(inventory->slabs.items[slab]);
+    }
+    return true;
+}
+
+void sweep_free(struct sweep *sweep)
+{
+    free(sweep->homes);
+}
+
+static bool is_kept(const struct sweep *sweep, uint32_t slab)
+{
+    return sweep->homes[slab].rank < sweep->kept;
+}
+
+void sweep_resize(struct sweep *sweep, struct residency residency)
+{
+    sweep->kept = sweep->unrequested = residency.kept_slabs;
+    for (uint32_t slab = 0; slab < sweep->inventory->slabs.count; slab++) {
+        sweep->homes[slab].requested &= is_kept(sweep, slab);
+        sweep->unrequested -= sweep->homes[slab].requested;
+    }
+    sweep->ring = buffer_at(sweep->memory, residency.kept);
+    sweep->slot_count = residency.ring_slots;
+    sweep->slot_bytes = residency.ring_slots ? residency.ring / residency.ring_slots : 0;
+    sweep->oldest = sweep->filled = 0;
+}
+
+const buffer *sweep_peek(const struct sweep *sweep, uint32_t slab)
+{
+    const struct slab_home *home = &sweep->homes[slab];
+    if (!home->requested || home->arrival.pending || home->arrival.failure)
+        return NULL;
+    return buffer_at(sweep->memory, home->offset + range_lead(sweep->inventory->slabs.items[slab]));
+}
+
+static void load_ahead(struct sweep *sweep, uint32_t first)
+{
+    size_t end = MIN(first + LOAD_AHEAD, sweep->inventory->slabs.count);
+    for (uint32_t slab = first; sweep->unrequested && slab < end; slab++) {
+        struct slab_home *home = &sweep->homes[slab];
+        if (home->requested || !is_kept(sweep, slab))
+            continue;
+        home->requested = true;
+        home->arrival = (struct arrival){0};
+        sweep->unrequested--;
+        sweep->source->start(sweep->source, sweep->inventory->slabs.items[slab],
+                             buffer_at(sweep->memory, home->offset), &home->arrival);
+    }
+}
+
+static bool take_kept(struct sweep *sweep, uint32_t slab, bool wait, const buffer **data, sl_error *error)
+{
+    struct slab_home *home = &sweep->homes[slab];
+    if (wait && !source_await(sweep->source, &home->arrival, error)) {
+        home->requested = false;
+        sweep->unrequested++;
+        return false;
+    }
+    *data = sweep_peek(sweep, slab);
+    return true;
+}
+
+static uint32_t slot_index(const struct sweep *sweep, uint32_t age)
+{
+    return (sweep->oldest + age) % sweep->slot_count;
+}
+
+static void refill(struct sweep *sweep)
+{
+    uint32_t slab_count = (uint32_t)sweep->inventory->slabs.count;
+    for (; sweep->filled < sweep->slot_count; sweep->filled++) {
+        while (is_kept(sweep, sweep->next_slab))
+            sweep->next_slab = (sweep->next_slab + 1) % slab_count;
+        uint32_t index = slot_index(sweep, sweep->filled);
+        sweep->slots[index] = (struct ring_slot){.slab = sweep->next_slab};
+        sweep->source->start(sweep->source, sweep->inventory->slabs.items[sweep->next_slab],
+                             buffer_at(sweep->ring, index * sweep->slot_bytes), &sweep->slots[index].arrival);
+        sweep->next_slab = (sweep->next_slab + 1) % slab_count;
+    }
+}
+
+static void drop_oldest(struct sweep *sweep)
+{
+    source_finish(sweep->source, &sweep->slots[sweep->oldest].arrival);
+    sweep->oldest = slot_index(sweep, 1);
+    sweep->filled--;
+}
+
+/* A pass that stopped early, or wanted no logits, leaves the ring at the wrong place. */
+static void seek(struct sweep *sweep, uint32_t slab)
+{
+    while (sweep->filled && sweep->slots[sweep->oldest].slab != slab)
+        drop_oldest(sweep);
+    if (!sweep->filled)
+        sweep->next_slab = slab;
+    refill(sweep);
+}
+
+static bool take_streamed(struct sweep *sweep, uint32_t slab, bool wait, const buffer **data, sl_error *error)
+{
+    if (wait) {
+        seek(sweep, slab);
+        if (!source_await(sweep->source, &sweep->slots[sweep->oldest].arrival, error)) {
+            while (sweep->filled)
+                drop_oldest(sweep);
+            return false;
+        }
+    }
+    /* A lent slot cannot be refilled, so most stay with the disk. */
+    if (sweep->lent == sweep->filled || sweep->lent > sweep->slot_count / 4)
+        return true;
+    uint32_t index = slot_index(sweep, sweep->lent);
+    const struct ring_slot *slot = &sweep->slots[index];
+    if (slot->slab == slab && !slot->arrival.pending && !slot->arrival.failure) {
+        sweep->lent++;
+        *data = buffer_at(sweep->ring,
+                          index * sweep->slot_bytes + range_lead(sweep->inventory->slabs.items[slab]));
+    }
+    return true;
+}
+
+bool sweep_take(struct sweep *sweep, uint32_t slab, bool wait, const buffer **data, sl_error *error)
+{
+    *data = NULL;
+    load_ahead(sweep, slab);
+    sweep->source->poll(sweep->source);
+    return is_kept(sweep, slab) ? take_kept(sweep, slab, wait, data, error)
+                                : take_streamed(sweep, slab, wait, data, error);
+}
+
+void sweep_recycle(struct sweep *sweep)
+{
+    if (!sweep->lent)
+        return;
+    for (; sweep->lent; sweep->lent--)
+        drop_oldest(sweep);
+    refill(sweep);
+    sweep->source->poll(sweep->source);
+}

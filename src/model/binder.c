@@ -1,0 +1,129 @@
+#include "model/binder.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+/* Large enough for a disk to read at full speed, and small enough for two to fit any budget. */
+enum { SLAB_BYTES = 2 * MIB, SLAB_ROW_STEP = 32, VECTOR_ALIGNMENT = 64 };
+
+static const struct tensor *find(struct binder *binder, struct tensor_key key)
+{
+    char expected[NAME_LIMIT];
+    const struct tensor *tensor = names_find(&binder->names, key, expected);
+    if (!tensor && !binder->failed) {
+        error_set(binder->error, SL_ERROR_FORMAT, "%s lacks the tensor %s; download the whole model again",
+                  binder->blueprint->catalog->path, expected);
+        binder->failed = true;
+    }
+    return binder->failed ? NULL : tensor;
+}
+
+const struct tensor *bind_optional(const struct binder *binder, enum tensor_role role, uint32_t expert)
+{
+    char expected[NAME_LIMIT];
+    return names_find(&binder->names, (struct tensor_key){role, binder->layer, expert, false}, expected);
+}
+
+const struct tensor *bind_required(struct binder *binder, enum tensor_role role, uint32_t expert)
+{
+    return find(binder, (struct tensor_key){role, binder->layer, expert, false});
+}
+
+void bind_require_bias(struct binder *binder, enum tensor_role role)
+{
+    find(binder, (struct tensor_key){role, binder->layer, .bias = true});
+}
+
+/* Sizes of one say nothing about the layout, so they are left out. */
+static void format_shape(char *text, size_t size, const uint64_t *shape, uint32_t rank)
+{
+    size_t length = 0;
+    for (uint32_t i = 0; i < rank; i++)
+        if (shape[i] != 1 || i == rank - 1)
+            length +=
+                (size_t)snprintf(text + length, size - length, "%s%" PRIu64, length ? " x " : "", shape[i]);
+}
+
+bool bind_check(struct binder *binder, const struct tensor *tensor, uint64_t stack, uint64_t rows,
+                uint64_t columns)
+{
+    if (!tensor || binder->failed)
+        return false;
+    const char *path = binder->blueprint->catalog->files[tensor->file].path;
+    char actual[TENSOR_RANK_LIMIT * 24] = "", expected[sizeof actual] = "";
+    format_shape(actual, sizeof actual, tensor->shape, tensor->rank);
+    format_shape(expected, sizeof expected, (uint64_t[]){stack, rows, columns}, 3);
+    if (tensor->type == DTYPE_UNSUPPORTED)
+        error_set(
+            binder->error, SL_ERROR_UNSUPPORTED,
+            "%s: the weight type %s of %s is not supported; use a Q4_K_M, Q5_K_M, Q6_K, Q8_0 or BF16 file",
+            path, tensor->type_name, tensor->name);
+    else if (strcmp(actual, expected) != 0)
+        error_set(
+            binder->error, SL_ERROR_FORMAT,
+            "%s: the tensor %s has the shape %s, but the settings call for %s; download the model again",
+            path, tensor->name, actual, expected);
+    else
+        return true;
+    binder->failed = true;
+    return false;
+}
+
+struct range tensor_rows(const struct tensor *tensor, uint64_t first, uint64_t count)
+{
+    uint64_t row_bytes = dtype_bytes(tensor->type, tensor->shape[tensor->rank - 1]);
+    return (struct range){tensor->file, tensor->offset + first * row_bytes, count * row_bytes};
+}
+
+static struct vector add_vector(struct binder *binder, struct vector_source source, uint32_t rows,
+                                uint32_t columns)
+{
+    struct blueprint *blueprint = binder->blueprint;
+    if (!bind_check(binder, source.tensor, 1, rows, columns))
+        return (struct vector){0};
+    source.vector = (struct vector){blueprint->vector_bytes, rows * columns};
+    blueprint->vector_bytes += round_up(sizeof(float) * rows * columns, VECTOR_ALIGNMENT);
+    binder->failed = !ARRAY_PUSH(&blueprint->vectors, source, binder->error);
+    return source.vector;
+}
+
+struct vector bind_vector(struct binder *binder, enum tensor_role role, uint32_t length)
+{
+    return add_vector(binder, (struct vector_source){.tensor = bind_required(binder, role, 0)}, 1, length);
+}
+
+struct vector bind_norm(struct binder *binder, enum tensor_role role, uint32_t length)
+{
+    struct vector_source source = {.tensor = bind_required(binder, role, 0),
+                                   .add_one = binder->description->norms_add_one};
+    return add_vector(binder, source, 1, length);
+}
+
+struct vector bind_convolution(struct binder *binder, enum tensor_role role, uint32_t columns, uint32_t taps)
+{
+    struct vector_source source = {.tensor = bind_required(binder, role, 0), .taps = taps};
+    return add_vector(binder, source, columns, taps);
+}
+
+struct matrix bind_matrix(struct binder *binder, enum tensor_role role, uint32_t rows, uint32_t columns)
+{
+    const struct tensor *tensor = bind_required(binder, role, 0);
+    if (!bind_check(binder, tensor, 1, rows, columns))
+        return (struct matrix){0};
+
+    struct inventory *inventory = &binder->blueprint->inventory;
+    uint64_t most_rows = round_down(SLAB_BYTES / dtype_bytes(tensor->type, columns), SLAB_ROW_STEP);
+    uint64_t slabs = divide_up(rows, MAX(most_rows, SLAB_ROW_STEP));
+    struct matrix matrix = {tensor->type, rows, columns, (uint32_t)inventory->slabs.count,
+                            .slab_rows = (uint32_t)round_up(divide_up(rows, slabs), SLAB_ROW_STEP)};
+    for (uint32_t row = 0; row < rows && !binder->failed; row += matrix.slab_rows)
+        binder->failed = !ARRAY_PUSH(
+            &inventory->slabs, tensor_rows(tensor, row, MIN(matrix.slab_rows, rows - row)), binder->error);
+
+    char expected[NAME_LIMIT];
+    const struct tensor *bias =
+        names_find(&binder->names, (struct tensor_key){role, binder->layer, .bias = true}, expected);
+    matrix.bias = add_vector(binder, (struct vector_source){.tensor = bias}, 1, rows);
+    return matrix;
+}

@@ -1,0 +1,37 @@
+/* What a block uses to find its weights. Each call checks a tensor's type and shape and adds it to the
+ * blueprint. The first problem sticks, so a block binds on without checking. */
+#pragma once
+
+#include "model/blueprint.h"
+#include "model/names.h"
+
+struct binder {
+    struct blueprint *blueprint;
+    const struct description *description;
+    struct names names;
+    uint32_t layer;
+    sl_error *error;
+    bool failed;
+};
+
+/* NULL, without an error, when the model has no such tensor. */
+const struct tensor *bind_optional(const struct binder *binder, enum tensor_role role, uint32_t expert);
+
+/* NULL after an error. */
+const struct tensor *bind_required(struct binder *binder, enum tensor_role role, uint32_t expert);
+
+/* Whether the tensor, which may be NULL, is `stack` matrices of this shape in a supported type. */
+bool bind_check(struct binder *binder, const struct tensor *tensor, uint64_t stack, uint64_t rows,
+                uint64_t columns);
+
+/* Bind matrices in the order in which a pass uses them: the store reads ahead in that order. Each comes with
+ * its bias if it has one. */
+struct matrix bind_matrix(struct binder *binder, enum tensor_role role, uint32_t rows, uint32_t columns);
+void bind_require_bias(struct binder *binder, enum tensor_role role);
+
+struct vector bind_vector(struct binder *binder, enum tensor_role role, uint32_t length);
+struct vector bind_norm(struct binder *binder, enum tensor_role role, uint32_t length);
+struct vector bind_convolution(struct binder *binder, enum tensor_role role, uint32_t columns, uint32_t taps);
+
+/* Some of a tensor's rows, counted through all its matrices. */
+struct range tensor_rows(const struct tensor *tensor, uint64_t first, uint64_t count);

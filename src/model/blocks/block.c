@@ -1,0 +1,47 @@
+#include "model/blocks/block.h"
+
+enum { SCRATCH_ALIGNMENT = 64 };
+
+const struct block *const blocks[BLOCK_KINDS] = {
+    [BLOCK_ATTENTION] = &attention_block,
+    [BLOCK_DELTA] = &delta_block,
+    [BLOCK_MLP] = &mlp_block,
+    [BLOCK_EXPERTS] = &experts_block,
+};
+
+static buffer *take(struct scratch *scratch, uint64_t bytes)
+{
+    buffer *memory = scratch->base ? buffer_at(scratch->base, scratch->used) : NULL;
+    scratch->used += round_up(bytes, SCRATCH_ALIGNMENT);
+    scratch->peak = MAX(scratch->peak, scratch->used);
+    return memory;
+}
+
+void *pass_host(struct pass *pass, uint64_t count, size_t size)
+{
+    return take(&pass->host_scratch, count * size);
+}
+
+struct rows pass_rows(struct pass *pass, uint32_t count, uint32_t width)
+{
+    return (struct rows){take(&pass->device_scratch, sizeof(float) * count * width), count, width, width};
+}
+
+struct operand pass_operand(struct pass *pass, uint32_t count, uint32_t width)
+{
+    struct rows rows = pass_rows(pass, count, width);
+    return (struct operand){rows, take(&pass->device_scratch, count * operand_bytes(width)), 0};
+}
+
+void pass_read(struct pass *pass, float *to, struct rows rows)
+{
+    struct device *device = pass->device;
+    device->read(device, to, rows.data, sizeof(float) * rows.count * rows.width);
+    device->wait(device, device->mark(device));
+}
+
+void pass_normalize(struct pass *pass, struct rows output, struct rows input, struct vector gain)
+{
+    pass->device->normalize(pass->device, output, input, model_vector(pass->model, gain),
+                            pass->description->norm_epsilon);
+}

@@ -1,0 +1,52 @@
+/* Blocks, and the pass that they work in. A block reads `normed` and writes `update`, by enqueuing operations
+ * on the device. It never sees a family, a file or an instruction set. */
+#pragma once
+
+#include "model/binder.h"
+#include "model/runs.h"
+
+struct pass {
+    const struct blueprint *blueprint;
+    const struct description *description;
+    struct model *model; /* NULL while the pass is only measured */
+    struct device *device;
+    sl_error *error;
+    struct scratch device_scratch, host_scratch;
+
+    uint32_t count;
+    const struct run *runs;
+    uint32_t run_count;
+    struct rows hidden, update, turns[REACHES];
+    struct operand normed;
+};
+
+struct block {
+    void (*bind)(struct binder *binder, struct layer *layer);
+    /* Takes the scratch that `run` takes, and does nothing with it. */
+    void (*measure)(struct pass *pass);
+    bool (*run)(struct pass *pass, const struct layer *layer);
+};
+
+extern const struct block attention_block, delta_block, mlp_block, experts_block;
+extern const struct block *const blocks[BLOCK_KINDS];
+
+/* Scratch. What a block takes is taken back when it returns. */
+void *pass_host(struct pass *pass, uint64_t count, size_t size);
+struct rows pass_rows(struct pass *pass, uint32_t count, uint32_t width);
+struct operand pass_operand(struct pass *pass, uint32_t count, uint32_t width);
+
+/* Copies gapless rows to the host, and waits for them. */
+void pass_read(struct pass *pass, float *to, struct rows rows);
+
+void pass_normalize(struct pass *pass, struct rows output, struct rows input, struct vector gain);
+
+struct projection {
+    const struct matrix *matrix;
+    struct rows output;
+};
+
+/* Multiplies one input by each matrix and adds its bias, slab by slab as the store has them. */
+bool project(struct pass *pass, struct operand *input, const struct projection *projections, size_t count);
+
+/* Fills `hidden` with the tokens' embeddings. */
+bool embed(struct pass *pass, const struct row *rows);

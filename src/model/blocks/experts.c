@@ -1,0 +1,187 @@
+/* A mixture of experts. Each runs once for all the rows that chose it, as soon as the store has it. The
+ * outputs are added at the end in each row's own order, so the order of arrival cannot show in the result. */
+#include "model/blocks/block.h"
+
+#include <math.h>
+#include <string.h>
+
+static struct range bind_part(struct binder *binder, enum dtype *type, uint32_t expert, unsigned part)
+{
+    const struct description *d = binder->description;
+    uint32_t rows = part == EXPERT_DOWN ? d->width : d->expert_width;
+    uint32_t columns = part == EXPERT_DOWN ? d->expert_width : d->width;
+    bool fused = part != EXPERT_DOWN && bind_optional(binder, TENSOR_EXPERTS_GATE_UP, 0);
+    const struct tensor *tensor =
+        bind_required(binder, fused ? TENSOR_EXPERTS_GATE_UP : TENSOR_EXPERTS_GATE + part, expert);
+    bool stacked = tensor && tensor->rank == 3;
+    uint64_t stored_rows = fused ? 2 * rows : rows;
+    if (!bind_check(binder, tensor, stacked ? d->experts : 1, stored_rows, columns))
+        return (struct range){0};
+
+    if (expert == 0)
+        *type = tensor->type;
+    /* One matrix under a name that all the experts share is a stack with experts missing. */
+    if (tensor->type != *type ||
+        (!stacked && expert && tensor == bind_optional(binder, TENSOR_EXPERTS_GATE + part, 0)) ||
+        (!stacked && fused && d->experts > 1)) {
+        error_set(binder->error, SL_ERROR_FORMAT,
+                  "%s: %s does not match the layer's other experts; download the model again",
+                  binder->blueprint->catalog->path, tensor->name);
+        binder->failed = true;
+    }
+    return tensor_rows(tensor, (stacked ? expert * stored_rows : 0) + (fused ? part * rows : 0), rows);
+}
+
+static void bind(struct binder *binder, struct layer *layer)
+{
+    const struct description *d = binder->description;
+    struct inventory *inventory = &binder->blueprint->inventory;
+    struct expert_weights *w = &layer->experts;
+    w->router = bind_matrix(binder, TENSOR_ROUTER, d->experts, d->width);
+    w->group = (uint32_t)(inventory->bundles.count / d->experts);
+    inventory->group_size = d->experts;
+    for (uint32_t expert = 0; expert < d->experts && !binder->failed; expert++) {
+        struct bundle bundle;
+        for (unsigned part = 0; part < BUNDLE_RANGES; part++)
+            bundle.ranges[part] = bind_part(binder, &w->types[part], expert, part);
+        binder->failed = binder->failed || !ARRAY_PUSH(&inventory->bundles, bundle, binder->error);
+    }
+}
+
+/* A use is one row's choice of one expert. Uses have places, sorted by expert, in the device's buffers. */
+struct work {
+    struct rows scores, gates, outputs;
+    struct operand inner;
+    float *host_scores;
+    uint32_t *choices, *places; /* of each use, row by row */
+    float *weights;
+    uint32_t *rows_by_place;
+    uint32_t *first_place; /* of each expert, and one past the last */
+};
+
+static struct work take_scratch(struct pass *pass)
+{
+    const struct description *d = pass->description;
+    uint32_t uses = pass->count * d->active_experts;
+    struct work work;
+    work.scores = pass_rows(pass, pass->count, d->experts);
+    work.gates = pass_rows(pass, uses, d->expert_width);
+    work.outputs = pass_rows(pass, uses, d->width);
+    work.inner = pass_operand(pass, uses, d->expert_width);
+    work.host_scores = pass_host(pass, (uint64_t)pass->count * d->experts, sizeof(float));
+    work.choices = pass_host(pass, uses, sizeof(uint32_t));
+    work.places = pass_host(pass, uses, sizeof(uint32_t));
+    work.weights = pass_host(pass, uses, sizeof(float));
+    work.rows_by_place = pass_host(pass, uses, sizeof(uint32_t));
+    work.first_place = pass_host(pass, d->experts + 1, sizeof(uint32_t));
+    return work;
+}
+
+static void measure(struct pass *pass)
+{
+    take_scratch(pass);
+}
+
+/* Best first; the lower number wins a tie. */
+static void choose_best(const float *scores, uint32_t count, uint32_t *best, uint32_t wanted)
+{
+    for (uint32_t candidate = 0; candidate < count; candidate++) {
+        uint32_t rank = MIN(candidate, wanted);
+        for (; rank && scores[candidate] > scores[best[rank - 1]]; rank--)
+            if (rank < wanted)
+                best[rank] = best[rank - 1];
+        if (rank < wanted)
+            best[rank] = candidate;
+    }
+}
+
+static void route_row(const struct description *d, const float *scores, uint32_t *choices, float *weights)
+{
+    choose_best(scores, d->experts, choices, d->active_experts);
+    float peak = scores[choices[0]], total = 0;
+    for (uint32_t i = 0; i < (d->renormalize_experts ? d->active_experts : d->experts); i++)
+        total += expf(scores[d->renormalize_experts ? choices[i] : i] - peak);
+    for (uint32_t i = 0; i < d->active_experts; i++)
+        weights[i] = expf(scores[choices[i]] - peak) / total;
+}
+
+static void assign_places(const struct description *d, const struct work *work, uint32_t uses)
+{
+    uint32_t *first = work->first_place;
+    memset(first, 0, (d->experts + 1) * sizeof *first);
+    for (uint32_t use = 0; use < uses; use++)
+        first[work->choices[use]]++;
+    for (uint32_t expert = 0; expert < d->experts; expert++)
+        first[expert + 1] += first[expert];
+    for (uint32_t use = uses; use--;) {
+        work->places[use] = --first[work->choices[use]];
+        work->rows_by_place[work->places[use]] = use / d->active_experts;
+    }
+}
+
+static bool route(struct pass *pass, const struct layer *layer, const struct work *work)
+{
+    const struct description *d = pass->description;
+    if (!project(pass, &pass->normed, &(struct projection){&layer->experts.router, work->scores}, 1))
+        return false;
+    pass_read(pass, work->host_scores, work->scores);
+    for (size_t row = 0; row < pass->count; row++)
+        route_row(d, work->host_scores + row * d->experts, work->choices + row * d->active_experts,
+                  work->weights + row * d->active_experts);
+    store_choose(pass->model->store, layer->experts.group, work->choices, pass->count, d->active_experts);
+    assign_places(d, work, pass->count * d->active_experts);
+    return true;
+}
+
+static void run_experts(struct pass *pass, const struct expert_weights *w, const struct work *work,
+                        const struct delivery *experts, uint32_t count)
+{
+    const struct description *d = pass->description;
+    struct product inward[2 * DELIVERY_LIMIT], outward[DELIVERY_LIMIT];
+    struct operand inner[DELIVERY_LIMIT];
+    for (size_t i = 0; i < count; i++) {
+        const buffer *const *data = experts[i].data;
+        uint32_t first = work->first_place[experts[i].choice];
+        uint32_t uses = work->first_place[experts[i].choice + 1] - first;
+        inner[i] =
+            (struct operand){rows_range(work->inner.rows, first, uses),
+                             buffer_at(work->inner.workspace, first * operand_bytes(d->expert_width)), 0};
+        for (size_t part = EXPERT_GATE; part <= EXPERT_UP; part++)
+            inward[2 * i + part] =
+                (struct product){{w->types[part], data[part], d->expert_width, d->width},
+                                 &pass->normed,
+                                 work->rows_by_place + first,
+                                 part == EXPERT_UP ? inner[i].rows : rows_range(work->gates, first, uses)};
+        outward[i] = (struct product){{w->types[EXPERT_DOWN], data[EXPERT_DOWN], d->width, d->expert_width},
+                                      &inner[i],
+                                      NULL,
+                                      rows_range(work->outputs, first, uses)};
+    }
+    pass->device->multiply(pass->device, inward, 2 * count);
+    for (size_t i = 0; i < count; i++)
+        pass->device->gate(pass->device, inner[i].rows, inward[2 * i].output, inner[i].rows, d->activation);
+    pass->device->multiply(pass->device, outward, count);
+}
+
+static bool run(struct pass *pass, const struct layer *layer)
+{
+    struct store *store = pass->model->store;
+    struct work work = take_scratch(pass);
+    if (!route(pass, layer, &work))
+        return false;
+    for (;;) {
+        struct delivery experts[DELIVERY_LIMIT];
+        uint32_t count;
+        if (!store_collect(store, experts, &count, pass->error))
+            return false;
+        if (!count)
+            break;
+        run_experts(pass, &layer->experts, &work, experts, count);
+        store_return(store);
+    }
+    pass->device->blend(pass->device, pass->update, work.outputs, work.places, work.weights,
+                        pass->description->active_experts);
+    return true;
+}
+
+const struct block experts_block = {bind, measure, run};

@@ -1,0 +1,53 @@
+#include "model/blocks/block.h"
+
+/* All the slabs that are at hand go to the device together, so threads meet once for all of them. */
+struct batch {
+    struct product products[PRODUCT_BATCH];
+    uint32_t count;
+};
+
+static void flush(struct pass *pass, struct batch *batch)
+{
+    if (batch->count)
+        pass->device->multiply(pass->device, batch->products, batch->count);
+    store_return(pass->model->store);
+    batch->count = 0;
+}
+
+static bool take_slab(struct pass *pass, struct batch *batch, uint32_t slab, const buffer **data)
+{
+    *data = NULL;
+    if (batch->count && batch->count < PRODUCT_BATCH &&
+        !store_take(pass->model->store, slab, false, data, pass->error))
+        return false;
+    if (*data)
+        return true;
+    flush(pass, batch);
+    return store_take(pass->model->store, slab, true, data, pass->error);
+}
+
+bool project(struct pass *pass, struct operand *input, const struct projection *projections, size_t count)
+{
+    struct batch batch;
+    batch.count = 0;
+    for (const struct projection *p = projections; p < projections + count; p++) {
+        const struct matrix *matrix = p->matrix;
+        for (uint32_t row = 0, slab = matrix->first_slab; row < matrix->rows;
+             row += matrix->slab_rows, slab++) {
+            struct weights weights = {matrix->type, NULL, MIN(matrix->slab_rows, matrix->rows - row),
+                                      matrix->columns};
+            if (!take_slab(pass, &batch, slab, &weights.data))
+                return false;
+            batch.products[batch.count++] =
+                (struct product){weights, input, NULL, rows_columns(p->output, row, weights.rows)};
+        }
+    }
+    flush(pass, &batch);
+
+    for (const struct projection *p = projections; p < projections + count; p++)
+        if (p->matrix->bias.length) {
+            buffer *bias = buffer_at(pass->model->vectors, p->matrix->bias.offset);
+            pass->device->add(pass->device, p->output, (struct rows){bias, 1, p->output.width, 0}, 1);
+        }
+    return true;
+}

@@ -1,0 +1,77 @@
+#include "model/binder.h"
+#include "model/blocks/block.h"
+
+#include <stdlib.h>
+
+enum { VOCABULARY_LIMIT = 1 << 24 };
+
+static void bind_embedding(struct binder *binder)
+{
+    struct blueprint *blueprint = binder->blueprint;
+    const struct tensor *tensor = bind_required(binder, TENSOR_EMBEDDING, 0);
+    if (!tensor)
+        return;
+    blueprint->vocabulary = (uint32_t)MIN(MAX(tensor->shape[0], 2), VOCABULARY_LIMIT);
+    if (!bind_check(binder, tensor, 1, blueprint->vocabulary, binder->description->width))
+        return;
+    blueprint->embedding = tensor;
+    blueprint->inventory.snippet_bytes = tensor_rows(tensor, 0, 1).bytes;
+}
+
+static void bind_layer(struct binder *binder, struct layer *layer)
+{
+    static const enum tensor_role norms[HALVES][2] = {
+        {TENSOR_MIXER_NORM, TENSOR_MIXER_POST_NORM},
+        {TENSOR_FEED_FORWARD_NORM, TENSOR_FEED_FORWARD_POST_NORM},
+    };
+    const struct description *d = binder->description;
+    layer->is = d->layers[binder->layer];
+    for (size_t half = 0; half < HALVES; half++) {
+        layer->norms[half] = bind_norm(binder, norms[half][0], d->width);
+        blocks[layer->is.blocks[half]]->bind(binder, layer);
+        if (d->post_norms)
+            layer->post_norms[half] = bind_norm(binder, norms[half][1], d->width);
+    }
+}
+
+static bool bind_all(struct blueprint *blueprint, sl_error *error)
+{
+    const struct description *d = &blueprint->description;
+    struct binder binder = {blueprint, d, names_for(blueprint->catalog, d), .error = error};
+    bind_embedding(&binder);
+    for (; binder.layer < d->layer_count && !binder.failed; binder.layer++)
+        bind_layer(&binder, &blueprint->layers[binder.layer]);
+
+    blueprint->final_norm = bind_norm(&binder, TENSOR_FINAL_NORM, d->width);
+    blueprint->output_is_embedding = d->tied_output && !bind_optional(&binder, TENSOR_OUTPUT, 0);
+    blueprint->output =
+        bind_matrix(&binder, blueprint->output_is_embedding ? TENSOR_EMBEDDING : TENSOR_OUTPUT,
+                    blueprint->vocabulary, d->width);
+    blueprint->rope_divisors = catalog_find(blueprint->catalog, "rope_freqs.weight");
+    bind_check(&binder, blueprint->rope_divisors, 1, 1, d->ropes[REACH_ALL].columns / 2);
+    return !binder.failed;
+}
+
+struct blueprint *blueprint_create(const struct catalog *catalog, sl_error *error)
+{
+    struct blueprint *blueprint = allocate(1, sizeof *blueprint, error);
+    if (!blueprint)
+        return NULL;
+    blueprint->catalog = catalog;
+    if (describe(catalog, &blueprint->description, error))
+        blueprint->layers = allocate(blueprint->description.layer_count, sizeof *blueprint->layers, error);
+    if (blueprint->layers && bind_all(blueprint, error))
+        return blueprint;
+    blueprint_free(blueprint);
+    return NULL;
+}
+
+void blueprint_free(struct blueprint *blueprint)
+{
+    if (!blueprint)
+        return;
+    inventory_free(&blueprint->inventory);
+    free(blueprint->vectors.items);
+    free(blueprint->layers);
+    free(blueprint);
+}

@@ -1,0 +1,167 @@
+#include "base/arith.h"
+#include "model/families/family.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <string.h>
+
+static const struct family *const families[] = {
+    &llama_family,     &mistral_family,    &qwen2_family,  &qwen3_family,
+    &qwen3_moe_family, &granitemoe_family, &gemma3_family, &qwen3_5_family,
+};
+
+/* Within these, no product of sizes and rows overflows 32 bits where it has to fit in them. */
+enum { HEAD_LIMIT = 1024, WIDTH_LIMIT = 1 << 20, EXPERT_LIMIT = 1 << 14, ACTIVE_EXPERT_LIMIT = 256 };
+
+static const char *name_of(const struct family *family, enum format format)
+{
+    return format == FORMAT_GGUF ? family->architecture : family->model_type;
+}
+
+static const struct family *find_family(const struct catalog *catalog, sl_error *error)
+{
+    bool gguf = catalog->format == FORMAT_GGUF;
+    const char *key = gguf ? "general.architecture" : "model_type";
+    const char *wanted = json_string(catalog->settings, key);
+    if (!wanted) {
+        error_set(error, SL_ERROR_FORMAT, "%s has no %s%s; download the whole model again", catalog->path,
+                  gguf ? "" : "config.json with a ", key);
+        return NULL;
+    }
+    char known[256] = "";
+    for (size_t i = 0; i < COUNT_OF(families); i++) {
+        const char *name = name_of(families[i], catalog->format);
+        if (!name)
+            continue;
+        const char *rest = strncmp(wanted, name, strlen(name)) == 0 ? wanted + strlen(name) : NULL;
+        if (rest && (!*rest || (!gguf && strcmp(rest, "_text") == 0)))
+            return families[i];
+        snprintf(known + strlen(known), sizeof known - strlen(known), "%s%s", *known ? ", " : "", name);
+    }
+    error_set(error, SL_ERROR_UNSUPPORTED, "%s: the model family '%.60s' is not supported%s; use one of %s",
+              catalog->path, wanted, gguf ? " from GGUF" : "", known);
+    return NULL;
+}
+
+static int64_t default_or(uint32_t family_default, int64_t otherwise)
+{
+    return family_default ? family_default : otherwise;
+}
+
+static void read_sizes(struct settings *s, struct description *d)
+{
+    d->layer_count = settings_count(s, "num_hidden_layers", "block_count", REQUIRED);
+    if (d->layer_count > LAYER_LIMIT) {
+        settings_unsupported(s, "a depth of %u layers", d->layer_count);
+        d->layer_count = 1;
+    }
+    for (uint32_t i = 0; i < d->layer_count; i++)
+        d->layers[i] = (struct layer_description){{BLOCK_ATTENTION, BLOCK_MLP}, REACH_ALL};
+    d->width = settings_count(s, "hidden_size", "embedding_length", REQUIRED);
+    d->mlp_width = settings_count(s, "intermediate_size", "feed_forward_length", REQUIRED);
+    d->context = settings_count(s, "max_position_embeddings", "context_length", d->context);
+    d->heads =
+        settings_count(s, "num_attention_heads", "attention.head_count", default_or(d->heads, REQUIRED));
+    d->kv_heads = settings_count(s, "num_key_value_heads", "attention.head_count_kv",
+                                 default_or(d->kv_heads, d->heads));
+    d->head_size = settings_count(s, "head_dim", "attention.key_length",
+                                  default_or(s->architecture ? 0 : d->head_size, d->width / d->heads));
+}
+
+static void read_activation(struct settings *s, struct description *d)
+{
+    const char *name = settings_text(s, d->post_norms ? "hidden_activation" : "hidden_act", NULL, NULL);
+    if (!name)
+        return;
+    if (strcmp(name, "silu") == 0 || strcmp(name, "swish") == 0)
+        d->activation = ACTIVATION_SILU;
+    else if (strcmp(name, "gelu_pytorch_tanh") == 0 || strcmp(name, "gelu_new") == 0)
+        d->activation = ACTIVATION_GELU_TANH;
+    else
+        settings_unsupported(s, "the activation '%.40s'", name);
+}
+
+static void read_rope(struct settings *s, struct description *d)
+{
+    struct rope *rope = &d->ropes[REACH_ALL];
+    rope->base = settings_positive(s, "rope_theta", "rope.freq_base", rope->base ? rope->base : 1e4);
+    double share = fmin(settings_positive(s, "partial_rotary_factor", NULL, 1), 2);
+    rope->columns = settings_count(s, NULL, "rope.dimension_count", (int64_t)(d->head_size * share));
+    rope->original_context = d->context;
+    json_object *scaling = settings_find(s, "rope_scaling", NULL);
+    describe_rope(s, scaling ? scaling : settings_find(s, "rope_parameters", NULL), d->head_size, rope);
+    d->ropes[REACH_WINDOW] = *rope;
+    /* YaRN is switched on by editing the config, and people leave the old limit in place. */
+    if (rope->scaling == ROPE_YARN)
+        d->context = (uint32_t)fmax(d->context, fmin(rope->original_context * rope->factor, 1 << 28));
+}
+
+static void read_shared(struct settings *s, struct description *d)
+{
+    read_sizes(s, d);
+    read_activation(s, d);
+    read_rope(s, d);
+    d->norm_epsilon = (float)settings_positive(s, "rms_norm_eps", "attention.layer_norm_rms_epsilon", 1e-6);
+    d->tied_output = settings_flag(s, "tie_word_embeddings", NULL, d->tied_output);
+    d->qkv_biases |= settings_flag(s, "attention_bias", NULL, false);
+    d->embedding_scale = d->residual_scale = d->logit_scale = 1;
+    d->attention_scale = (float)(1 / sqrt(d->head_size));
+}
+
+static void check_heads(struct settings *s, const char *kind, uint32_t heads, uint32_t shared, uint32_t size)
+{
+    if (heads % shared || !size)
+        settings_damaged(s, "%u %s heads of size %u cannot share %u key heads", heads, kind, size, shared);
+    if (heads > HEAD_LIMIT || size > HEAD_SIZE_LIMIT)
+        settings_unsupported(s, "a layer with %u %s heads of size %u", heads, kind, size);
+}
+
+static void check(struct settings *s, const struct description *d)
+{
+    check_heads(s, "attention", d->heads, d->kv_heads, d->head_size);
+    if (d->delta_taps)
+        check_heads(s, "linear attention", d->delta_value_heads, d->delta_key_heads,
+                    MAX(d->delta_key_size, d->delta_value_size));
+    if (d->delta_taps > CONVOLUTION_TAP_LIMIT)
+        settings_unsupported(s, "a convolution of %u taps", d->delta_taps);
+    if (d->width > WIDTH_LIMIT || d->mlp_width > WIDTH_LIMIT || d->expert_width > WIDTH_LIMIT)
+        settings_unsupported(s, "a width above %d", WIDTH_LIMIT);
+    for (size_t i = 0; i < REACHES; i++)
+        if (!d->ropes[i].columns || d->ropes[i].columns % 2 || d->ropes[i].columns > d->head_size)
+            settings_damaged(s, "RoPE cannot turn %u columns of %u", d->ropes[i].columns, d->head_size);
+    for (uint32_t i = 0; i < d->layer_count; i++)
+        if (d->layers[i].reach == REACH_WINDOW && !d->window)
+            settings_damaged(s, "layer %u slides, but there is no sliding_window", i);
+    if (d->active_experts > d->experts)
+        settings_damaged(s, "%u of only %u experts are to be active", d->active_experts, d->experts);
+    if (d->experts > EXPERT_LIMIT || d->active_experts > ACTIVE_EXPERT_LIMIT)
+        settings_unsupported(s, "a layer with %u of %u experts active", d->active_experts, d->experts);
+    if (!d->experts)
+        settings_refuse(s, NULL, "expert_count");
+}
+
+bool describe(const struct catalog *catalog, struct description *description, sl_error *error)
+{
+    const struct family *family = find_family(catalog, error);
+    if (!family)
+        return false;
+    *description = family->defaults;
+    description->family = family->model_type;
+
+    struct settings settings = {catalog, catalog->settings,
+                                catalog->format == FORMAT_GGUF ? family->architecture : NULL, .error = error};
+    settings_refuse(&settings, "quantization_config", NULL);
+    settings_refuse(&settings, "quantization", NULL);
+    /* A multimodal checkpoint runs its text model. */
+    bool tied_outside = settings_flag(&settings, "tie_word_embeddings", NULL, settings.architecture != NULL);
+    json_object *text = settings_find(&settings, "text_config", NULL);
+    if (text)
+        settings.object = text;
+
+    read_shared(&settings, description);
+    description->tied_output |= tied_outside;
+    if (family->describe)
+        family->describe(&settings, description);
+    check(&settings, description);
+    return !settings.failed;
+}

@@ -1,0 +1,108 @@
+/* A model's architecture as data: which blocks, with which sizes and options, under which tensor names.
+ * A family fills one in, and the one forward pass runs it. */
+#pragma once
+
+#include "format/catalog.h"
+#include "kernels/device.h"
+
+enum { LAYER_LIMIT = 512 };
+
+enum block_kind { BLOCK_ATTENTION, BLOCK_DELTA, BLOCK_MLP, BLOCK_EXPERTS, BLOCK_KINDS };
+
+/* A layer mixes positions with one block and then transforms each row with another. */
+enum half { MIXER, FEED_FORWARD, HALVES };
+
+/* How far back an attention layer sees. Each reach has its own pages and its own RoPE. */
+enum reach { REACH_ALL, REACH_WINDOW, REACHES };
+
+struct layer_description {
+    uint8_t blocks[HALVES]; /* enum block_kind */
+    uint8_t reach;
+};
+
+enum rope_scaling { ROPE_PLAIN, ROPE_LINEAR, ROPE_LLAMA3, ROPE_YARN };
+
+struct rope {
+    enum rope_scaling scaling;
+    uint32_t columns; /* of each head that turn */
+    double base, factor, original_context;
+    double fast_turns, slow_turns; /* over that context: where scaling starts, and where it is complete */
+    bool whole_ramp;
+    double amplitude;
+};
+
+enum tensor_role {
+    TENSOR_EMBEDDING,
+    TENSOR_FINAL_NORM,
+    TENSOR_MIXER_NORM,
+    TENSOR_MIXER_POST_NORM,
+    TENSOR_FEED_FORWARD_NORM,
+    TENSOR_FEED_FORWARD_POST_NORM,
+    TENSOR_QUERY,
+    TENSOR_KEY,
+    TENSOR_VALUE,
+    TENSOR_ATTENTION_OUTPUT,
+    TENSOR_QUERY_NORM,
+    TENSOR_KEY_NORM,
+    TENSOR_DELTA_INPUT,
+    TENSOR_DELTA_DECAY,
+    TENSOR_DELTA_STRENGTH,
+    TENSOR_DELTA_GATE,
+    TENSOR_DELTA_CONVOLUTION,
+    TENSOR_DELTA_DECAY_BIAS,
+    TENSOR_DELTA_LOG_RATE,
+    TENSOR_DELTA_NORM,
+    TENSOR_DELTA_OUTPUT,
+    TENSOR_GATE,
+    TENSOR_UP,
+    TENSOR_DOWN,
+    TENSOR_ROUTER,
+    /* Experts come stacked, with gate and up fused or apart, or as a tensor each. */
+    TENSOR_EXPERTS_GATE_UP,
+    TENSOR_EXPERTS_GATE,
+    TENSOR_EXPERTS_UP,
+    TENSOR_EXPERTS_DOWN,
+    TENSOR_OUTPUT,
+    TENSOR_ROLES,
+};
+
+struct description {
+    const char *family;
+    uint32_t layer_count, width, context;
+    float norm_epsilon;
+    bool norms_add_one, post_norms, tied_output;
+    float embedding_scale, residual_scale, logit_scale;
+
+    uint32_t heads, kv_heads, head_size, window;
+    float attention_scale;
+    bool qkv_biases, qk_norms;
+    bool attention_gate; /* each head's query is followed by a gate for its output */
+    enum pairing pairing;
+    struct rope ropes[REACHES];
+
+    uint32_t delta_key_heads, delta_value_heads, delta_key_size, delta_value_size, delta_taps;
+
+    enum activation activation;
+    uint32_t mlp_width;
+    uint32_t experts, active_experts, expert_width;
+    bool renormalize_experts;
+
+    /* Where a checkpoint's names differ from the usual ones in names.c. */
+    const char *checkpoint_names[TENSOR_ROLES];
+    struct layer_description layers[LAYER_LIMIT];
+};
+
+/* Picks the family and lets it read the settings. Whatever would change the arithmetic and is not
+ * implemented is refused by name. */
+bool describe(const struct catalog *catalog, struct description *description, sl_error *error);
+
+static inline uint32_t delta_value_width(const struct description *d)
+{
+    return d->delta_value_heads * d->delta_value_size;
+}
+
+/* All queries, keys and values. */
+static inline uint32_t delta_input_width(const struct description *d)
+{
+    return 2 * d->delta_key_heads * d->delta_key_size + delta_value_width(d);
+}

@@ -1,0 +1,94 @@
+/* The settings that several families share. */
+#include "model/families/family.h"
+
+#include <math.h>
+#include <string.h>
+
+static void describe_yarn(struct settings *s, struct rope *rope)
+{
+    rope->scaling = ROPE_YARN;
+    rope->fast_turns = settings_positive(s, "beta_fast", "rope.scaling.yarn_beta_fast", 32);
+    rope->slow_turns = settings_positive(s, "beta_slow", "rope.scaling.yarn_beta_slow", 1);
+    rope->whole_ramp = settings_flag(s, "truncate", NULL, true);
+    rope->amplitude = settings_positive(s, "attention_factor", "rope.scaling.yarn_attn_factor",
+                                        rope->factor > 1 ? 0.1 * log(rope->factor) + 1 : 1);
+    settings_refuse(s, "mscale_all_dim", "rope.scaling.yarn_log_multiplier");
+}
+
+void describe_rope(struct settings *settings, json_object *parameters, uint32_t head_size, struct rope *rope)
+{
+    struct settings inner = *settings, *s = &inner;
+    if (!settings->architecture)
+        inner.object = parameters;
+    rope->base = settings_positive(s, "rope_theta", NULL, rope->base);
+    double share = settings_positive(s, "partial_rotary_factor", NULL, 0);
+    if (share)
+        rope->columns = (uint32_t)(head_size * fmin(share, 2));
+    rope->scaling = ROPE_PLAIN;
+    rope->amplitude = 1;
+
+    const char *type =
+        settings_text(s, "rope_type", "rope.scaling.type", settings_text(s, "type", NULL, "none"));
+    if (strcmp(type, "none") != 0 && strcmp(type, "default") != 0) {
+        bool linear = strcmp(type, "linear") == 0, llama3 = strcmp(type, "llama3") == 0;
+        if (!linear && !llama3 && strcmp(type, "yarn") != 0)
+            settings_unsupported(s, "RoPE scaling of type '%.40s'", type);
+        rope->factor = settings_positive(s, "factor", "rope.scaling.factor", REQUIRED);
+        rope->original_context =
+            settings_positive(s, "original_max_position_embeddings", "rope.scaling.original_context_length",
+                              rope->original_context);
+        if (linear) {
+            rope->scaling = ROPE_LINEAR;
+        } else if (llama3) {
+            rope->scaling = ROPE_LLAMA3;
+            rope->fast_turns =
+                settings_positive(s, "high_freq_factor", "rope.scaling.high_freq_factor", REQUIRED);
+            rope->slow_turns =
+                settings_positive(s, "low_freq_factor", "rope.scaling.low_freq_factor", REQUIRED);
+        } else {
+            describe_yarn(s, rope);
+        }
+    }
+    settings->failed = inner.failed;
+}
+
+void describe_layer_types(struct settings *settings, struct description *d, const char *usual,
+                          uint32_t period)
+{
+    json_object *types = settings_find(settings, "layer_types", NULL);
+    if (types &&
+        (!json_object_is_type(types, json_type_array) || json_object_array_length(types) != d->layer_count)) {
+        settings_damaged(settings, "layer_types does not list %u layers", d->layer_count);
+        return;
+    }
+    for (uint32_t i = 0; i < d->layer_count; i++) {
+        const char *type = (i + 1) % period ? usual : "full_attention";
+        if (types)
+            type = json_object_get_string(json_object_array_get_idx(types, i));
+        if (type && strcmp(type, "full_attention") == 0)
+            d->layers[i].reach = REACH_ALL;
+        else if (!type || strcmp(type, usual) != 0)
+            settings_unsupported(settings, "a layer of type '%.40s'", type ? type : "null");
+        else if (strcmp(type, "linear_attention") == 0)
+            d->layers[i].blocks[MIXER] = BLOCK_DELTA;
+        else
+            d->layers[i].reach = REACH_WINDOW;
+    }
+}
+
+void describe_experts(struct settings *settings, struct description *d, uint32_t width)
+{
+    const char *count = settings_find(settings, "num_experts", NULL) ? "num_experts" : "num_local_experts";
+    d->experts = settings_count(settings, count, "expert_count", REQUIRED);
+    d->active_experts = settings_count(settings, "num_experts_per_tok", "expert_used_count", REQUIRED);
+    d->expert_width = width;
+    for (uint32_t i = 0; i < d->layer_count; i++)
+        d->layers[i].blocks[FEED_FORWARD] = BLOCK_EXPERTS;
+}
+
+void describe_window(struct description *d, uint32_t width, uint32_t first)
+{
+    d->window = width;
+    for (uint32_t i = first; width && i < d->layer_count; i++)
+        d->layers[i].reach = REACH_WINDOW;
+}

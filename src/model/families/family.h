@@ -1,0 +1,31 @@
+/* A family is its defaults, and a function that reads what sets it apart from Llama. */
+#pragma once
+
+#include "model/description.h"
+#include "model/families/settings.h"
+
+struct family {
+    const char *model_type;   /* in config.json, with or without "_text" after it */
+    const char *architecture; /* in GGUF, or NULL */
+    /* A size that is not zero here may be left out of the settings. */
+    struct description defaults;
+    /* Runs after the settings that all families share. May be NULL. */
+    void (*describe)(struct settings *settings, struct description *description);
+};
+
+extern const struct family llama_family, mistral_family, qwen2_family, qwen3_family, qwen3_moe_family,
+    granitemoe_family, gemma3_family, qwen3_5_family;
+
+/* Reads how a RoPE is scaled from `parameters`, an object in config.json or NULL. GGUF has one set of keys.
+ */
+void describe_rope(struct settings *settings, json_object *parameters, uint32_t head_size, struct rope *rope);
+
+/* Applies `layer_types`. Without it, every `period`th layer has full attention and the others are `usual`. */
+void describe_layer_types(struct settings *settings, struct description *description, const char *usual,
+                          uint32_t period);
+
+/* Makes every layer's feed-forward block one of experts. */
+void describe_experts(struct settings *settings, struct description *description, uint32_t width);
+
+/* Gives the layers from `first` on a sliding window, unless its width is zero. */
+void describe_window(struct description *description, uint32_t width, uint32_t first);

@@ -1,0 +1,30 @@
+/* Granite MoE: Llama with experts and four multipliers. */
+#include "model/families/family.h"
+
+static void describe_granite(struct settings *s, struct description *d)
+{
+    llama_family.describe(s, d);
+    describe_experts(s, d, d->mlp_width);
+    d->embedding_scale = (float)settings_positive(s, "embedding_multiplier", "embedding_scale", 1);
+    d->residual_scale = (float)settings_positive(s, "residual_multiplier", "residual_scale", 1);
+    d->attention_scale = (float)settings_positive(s, "attention_multiplier", "attention.scale", 1);
+    d->logit_scale = (float)(1 / settings_positive(s, "logits_scaling", "logit_scale", 1));
+    settings_refuse(s, "shared_intermediate_size", "expert_shared_feed_forward_length");
+}
+
+const struct family granitemoe_family = {
+    "granitemoe",
+    "granitemoe",
+    {
+        .context = 2048,
+        .renormalize_experts = true,
+        .checkpoint_names =
+            {
+                [TENSOR_ROUTER] = "block_sparse_moe.router.layer|block_sparse_moe.router",
+                [TENSOR_EXPERTS_GATE_UP] =
+                    "block_sparse_moe.input_linear|block_sparse_moe.experts.gate_up_proj",
+                [TENSOR_EXPERTS_DOWN] = "block_sparse_moe.output_linear|block_sparse_moe.experts.down_proj",
+            },
+    },
+    describe_granite,
+};

@@ -1,0 +1,119 @@
+#include "model/families/settings.h"
+
+#include <math.h>
+#include <stdarg.h>
+#include <stdio.h>
+
+/* Far above any real size or context, and low enough that a few of them add up without overflow. */
+enum { COUNT_LIMIT = 1 << 28 };
+
+__attribute__((format(printf, 4, 0))) static void
+fail(struct settings *settings, sl_status status, const char *remedy, const char *format, va_list arguments)
+{
+    if (settings->failed)
+        return;
+    char cause[256];
+    vsnprintf(cause, sizeof cause, format, arguments);
+    error_set(settings->error, status, "%s: %s%s", settings->catalog->path, cause, remedy);
+    settings->failed = true;
+}
+
+void settings_damaged(struct settings *settings, const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    fail(settings, SL_ERROR_FORMAT, "; correct it or download the model again", format, arguments);
+    va_end(arguments);
+}
+
+void settings_unsupported(struct settings *settings, const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    fail(settings, SL_ERROR_UNSUPPORTED, " is not supported; use a model without it", format, arguments);
+    va_end(arguments);
+}
+
+json_object *settings_find(const struct settings *settings, const char *json_key, const char *gguf_key)
+{
+    if (!settings->architecture)
+        return json_key ? json_member(settings->object, json_key) : NULL;
+    if (!gguf_key)
+        return NULL;
+    char key[128];
+    snprintf(key, sizeof key, "%s.%s", settings->architecture, gguf_key);
+    return json_member(settings->object, key);
+}
+
+static void reject(struct settings *settings, const char *json_key, const char *gguf_key,
+                   const char *expected)
+{
+    const char *key = settings->architecture ? gguf_key : json_key;
+    json_object *value = settings_find(settings, json_key, gguf_key);
+    if (value)
+        settings_damaged(settings, "the setting %s is %.60s, not %s", key, json_object_to_json_string(value),
+                         expected);
+    else
+        settings_damaged(settings, "the setting %s is missing", key);
+}
+
+/* NaN for anything else. */
+static double number_of(const json_object *value)
+{
+    bool numeric = json_object_is_type(value, json_type_int) || json_object_is_type(value, json_type_double);
+    return numeric ? json_object_get_double(value) : NAN;
+}
+
+uint32_t settings_count(struct settings *settings, const char *json_key, const char *gguf_key,
+                        int64_t fallback)
+{
+    json_object *value = settings_find(settings, json_key, gguf_key);
+    if (!value && fallback != REQUIRED)
+        return (uint32_t)fallback;
+    double number = number_of(value);
+    if (number >= (fallback != 0) && number <= COUNT_LIMIT && number == floor(number))
+        return (uint32_t)number;
+    reject(settings, json_key, gguf_key, "a plausible count");
+    return 1;
+}
+
+double settings_positive(struct settings *settings, const char *json_key, const char *gguf_key,
+                         double fallback)
+{
+    json_object *value = settings_find(settings, json_key, gguf_key);
+    if (!value && fallback != REQUIRED)
+        return fallback;
+    double number = number_of(value);
+    if (number > 1e-30 && number < 1e30)
+        return number;
+    reject(settings, json_key, gguf_key, "a positive number");
+    return 1;
+}
+
+bool settings_flag(struct settings *settings, const char *json_key, const char *gguf_key, bool fallback)
+{
+    json_object *value = settings_find(settings, json_key, gguf_key);
+    if (value && !json_object_is_type(value, json_type_boolean))
+        reject(settings, json_key, gguf_key, "true or false");
+    return value ? json_object_get_boolean(value) : fallback;
+}
+
+const char *settings_text(struct settings *settings, const char *json_key, const char *gguf_key,
+                          const char *fallback)
+{
+    json_object *value = settings_find(settings, json_key, gguf_key);
+    if (json_object_is_type(value, json_type_string))
+        return json_object_get_string(value);
+    if (value)
+        reject(settings, json_key, gguf_key, "a name");
+    return fallback;
+}
+
+void settings_refuse(struct settings *settings, const char *json_key, const char *gguf_key)
+{
+    json_object *value = settings_find(settings, json_key, gguf_key);
+    bool off = json_object_is_type(value, json_type_boolean) ? !json_object_get_boolean(value)
+                                                             : number_of(value) == 0;
+    if (value && !off)
+        settings_unsupported(settings, "the setting %s", settings->architecture ? gguf_key : json_key);
+}

@@ -1,0 +1,36 @@
+/* Reading a model's settings, by their name in config.json and their name in GGUF after the architecture's
+ * prefix. Either name may be NULL. The first problem sticks, so a family reads on without checking. */
+#pragma once
+
+#include "format/catalog.h"
+
+struct settings {
+    const struct catalog *catalog;
+    json_object *object;      /* where keys are looked up */
+    const char *architecture; /* NULL for config.json */
+    sl_error *error;
+    bool failed;
+};
+
+/* As a fallback, makes a missing setting an error. */
+#define REQUIRED (-1)
+
+/* NULL when absent or null. */
+json_object *settings_find(const struct settings *settings, const char *json_key, const char *gguf_key);
+
+uint32_t settings_count(struct settings *settings, const char *json_key, const char *gguf_key,
+                        int64_t fallback);
+double settings_positive(struct settings *settings, const char *json_key, const char *gguf_key,
+                         double fallback);
+bool settings_flag(struct settings *settings, const char *json_key, const char *gguf_key, bool fallback);
+const char *settings_text(struct settings *settings, const char *json_key, const char *gguf_key,
+                          const char *fallback);
+
+/* Fails if this setting is there, and is not false or zero. */
+void settings_refuse(struct settings *settings, const char *json_key, const char *gguf_key);
+
+/* The model makes no sense, or needs something that is not implemented. The text completes "PATH: ". */
+__attribute__((format(printf, 2, 3))) void settings_damaged(struct settings *settings, const char *format,
+                                                            ...);
+__attribute__((format(printf, 2, 3))) void settings_unsupported(struct settings *settings, const char *format,
+                                                                ...);

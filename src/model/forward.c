@@ -1,0 +1,178 @@
+#include "model/blocks/block.h"
+#include "model/rope.h"
+
+#include <stdlib.h>
+
+/* What lasts for the whole pass. */
+static void take_scratch(struct pass *pass)
+{
+    const struct description *d = pass->description;
+    pass->hidden = pass_rows(pass, pass->count, d->width);
+    pass->update = pass_rows(pass, pass->count, d->width);
+    pass->normed = pass_operand(pass, pass->count, d->width);
+    for (size_t reach = 0; reach < REACHES; reach++)
+        if (pass->blueprint->page_bytes[reach])
+            pass->turns[reach] = pass_rows(pass, pass->count, d->ropes[reach].columns);
+}
+
+static struct rows take_logits(struct pass *pass, uint32_t count, float **host)
+{
+    *host = pass_host(pass, (uint64_t)count * pass->blueprint->vocabulary, sizeof **host);
+    return pass_rows(pass, count, pass->blueprint->vocabulary);
+}
+
+static void rewind_scratch(struct pass *pass, const struct pass *earlier)
+{
+    pass->device_scratch.used = earlier->device_scratch.used;
+    pass->host_scratch.used = earlier->host_scratch.used;
+}
+
+/* Scratch is sized by taking it without any memory behind it, so the size cannot drift from the use. */
+static struct pass measure(const struct blueprint *blueprint, uint32_t rows, uint32_t logit_rows)
+{
+    struct pass pass = {blueprint, &blueprint->description, .count = rows};
+    take_scratch(&pass);
+    const struct pass before = pass;
+    unsigned measured = 0;
+    for (uint32_t i = 0; i < pass.description->layer_count; i++)
+        for (size_t half = 0; half < HALVES; half++) {
+            unsigned kind = pass.description->layers[i].blocks[half];
+            if (!(measured >> kind & 1))
+                blocks[kind]->measure(&pass);
+            measured |= 1U << kind;
+            rewind_scratch(&pass, &before);
+        }
+    float *host;
+    take_logits(&pass, MAX(logit_rows, 1), &host);
+    return pass;
+}
+
+uint64_t forward_bytes(const struct blueprint *blueprint, uint32_t rows, uint32_t logit_rows)
+{
+    struct pass pass = measure(blueprint, rows, logit_rows);
+    return ledger_cost(pass.device_scratch.peak) + ledger_cost(pass.host_scratch.peak);
+}
+
+static void write_turns(struct pass *pass, enum reach reach)
+{
+    const struct rope *rope = &pass->description->ropes[reach];
+    float turns[HEAD_SIZE_LIMIT];
+    for (const struct run *run = pass->runs; run < pass->runs + pass->run_count; run++)
+        for (uint32_t i = 0; i < run->count; i++) {
+            rope_turns(rope, pass->model->frequencies[reach],
+                       run->sequence->nodes.items[run->node].position + i, turns);
+            pass->device->write(pass->device, rows_range(pass->turns[reach], run->row + i, 1).data, turns,
+                                rope->columns * sizeof *turns);
+        }
+}
+
+static void normalize_input(struct pass *pass, struct vector gain)
+{
+    pass_normalize(pass, pass->normed.rows, pass->hidden, gain);
+    pass->normed.prepared = 0;
+}
+
+static bool run_half(struct pass *pass, const struct layer *layer, enum half half)
+{
+    normalize_input(pass, layer->norms[half]);
+    const struct pass before = *pass;
+    if (!blocks[layer->is.blocks[half]]->run(pass, layer))
+        return false;
+    rewind_scratch(pass, &before);
+    if (layer->post_norms[half].length)
+        pass_normalize(pass, pass->update, pass->update, layer->post_norms[half]);
+    pass->device->add(pass->device, pass->hidden, pass->update, pass->description->residual_scale);
+    return true;
+}
+
+/* After the last mixer, only the rows that want logits matter. */
+static void keep_wanted(struct pass *pass, const struct row *rows)
+{
+    uint32_t kept = 0;
+    for (uint32_t row = 0; row < pass->count; row++) {
+        if (rows[row].wants_logits && kept != row)
+            pass->device->copy(pass->device, rows_range(pass->hidden, kept, 1).data,
+                               rows_range(pass->hidden, row, 1).data, sizeof(float) * pass->hidden.width);
+        kept += rows[row].wants_logits;
+    }
+    pass->count = pass->hidden.count = pass->update.count = pass->normed.rows.count = kept;
+}
+
+static bool compute_logits(struct pass *pass, const float **logits)
+{
+    float *host;
+    struct rows rows = take_logits(pass, pass->count, &host);
+    normalize_input(pass, pass->blueprint->final_norm);
+    if (!project(pass, &pass->normed, &(struct projection){&pass->blueprint->output, rows}, 1))
+        return false;
+    if (pass->description->logit_scale != 1)
+        pass->device->scale(pass->device, rows, pass->description->logit_scale);
+    pass_read(pass, host, rows);
+    *logits = host;
+    return true;
+}
+
+static bool run_layers(struct pass *pass, const struct row *rows, const struct checkpoint *checkpoint,
+                       const float **logits)
+{
+    take_scratch(pass);
+    for (enum reach reach = 0; reach < REACHES; reach++)
+        if (pass->blueprint->page_bytes[reach])
+            write_turns(pass, reach);
+    if (!embed(pass, rows))
+        return false;
+
+    for (uint32_t i = 0; i < pass->description->layer_count; i++) {
+        const struct layer *layer = &pass->blueprint->layers[i];
+        if (checkpoint && !checkpoint->proceed(checkpoint->context, i, pass->error))
+            return false;
+        if (!run_half(pass, layer, MIXER))
+            return false;
+        if (i + 1 == pass->description->layer_count)
+            keep_wanted(pass, rows);
+        if (!pass->count)
+            return true;
+        if (!run_half(pass, layer, FEED_FORWARD))
+            return false;
+    }
+    return compute_logits(pass, logits);
+}
+
+bool forward(struct model *model, const struct row *rows, uint32_t count, const struct checkpoint *checkpoint,
+             const float **logits, sl_error *error)
+{
+    *logits = NULL;
+    uint32_t logit_rows = 0;
+    for (uint32_t i = 0; i < count; i++) {
+        if (rows[i].token < 0 || (uint32_t)rows[i].token >= model->blueprint->vocabulary)
+            return FAIL(error, SL_ERROR_FORMAT,
+                        "token %d is beyond the model's %u embeddings; use the tokenizer that came with it",
+                        rows[i].token, model->blueprint->vocabulary);
+        logit_rows += rows[i].wants_logits;
+    }
+
+    /* Scratch first: what the last pass no longer needs may be what the sequences need to grow. */
+    struct pass needs = measure(model->blueprint, count, logit_rows);
+    struct runs runs = {0};
+    bool ok = model_fit_scratch(model, needs.device_scratch.peak, needs.host_scratch.peak, error) &&
+              runs_add(&runs, rows, count, error);
+    if (ok && count) {
+        struct pass pass = {model->blueprint,
+                            model->description,
+                            model,
+                            model->device,
+                            error,
+                            model->device_scratch,
+                            model->host_scratch,
+                            count,
+                            runs.items,
+                            .run_count = (uint32_t)runs.count};
+        store_begin_pass(model->store);
+        ok = run_layers(&pass, rows, checkpoint, logits);
+        store_end_pass(model->store);
+    }
+    if (!ok)
+        runs_undo(&runs);
+    runs_free(&runs);
+    return ok;
+}

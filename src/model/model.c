@@ -1,0 +1,130 @@
+#include "model/model.h"
+
+#include "base/file.h"
+#include "kernels/set.h"
+#include "model/rope.h"
+
+#include <stdlib.h>
+
+static uint64_t heap_bytes(const struct blueprint *blueprint)
+{
+    return sizeof *blueprint + blueprint->description.layer_count * sizeof *blueprint->layers +
+           blueprint->vectors.capacity * sizeof *blueprint->vectors.items +
+           store_heap_bytes(&blueprint->inventory);
+}
+
+uint64_t model_bytes(const struct blueprint *blueprint)
+{
+    return heap_bytes(blueprint) + ledger_cost(blueprint->vector_bytes);
+}
+
+static bool read_floats(const struct catalog *catalog, const struct tensor *tensor, float *out,
+                        uint32_t count, sl_error *error)
+{
+    const struct catalog_file *file = &catalog->files[tensor->file];
+    uint8_t *bytes = allocate(tensor->bytes, 1, error);
+    bool ok = bytes && file_read_at(file->fd, file->path, tensor->offset, bytes, tensor->bytes, error);
+    if (ok)
+        reference_decode(out, tensor->type, bytes, count);
+    free(bytes);
+    return ok;
+}
+
+static bool load_vector(struct model *model, const struct vector_source *source, sl_error *error)
+{
+    uint32_t length = source->vector.length, taps = MAX(source->taps, 1);
+    float *stored = allocate(2 * (size_t)length, sizeof *stored, error);
+    bool ok = stored && read_floats(model->blueprint->catalog, source->tensor, stored, length, error);
+    if (ok) {
+        float *values = stored + length;
+        for (uint32_t i = 0; i < length; i++)
+            values[i % taps * (length / taps) + i / taps] = source->add_one ? 1 + stored[i] : stored[i];
+        model->device->write(model->device, buffer_at(model->vectors, source->vector.offset), values,
+                             length * sizeof *values);
+    }
+    free(stored);
+    return ok;
+}
+
+static bool load_ropes(struct model *model, sl_error *error)
+{
+    const struct blueprint *blueprint = model->blueprint;
+    for (size_t reach = 0; reach < REACHES; reach++)
+        rope_frequencies(&model->description->ropes[reach], model->frequencies[reach]);
+    if (!blueprint->rope_divisors)
+        return true;
+
+    uint32_t pairs = model->description->ropes[REACH_ALL].columns / 2;
+    float divisors[HEAD_SIZE_LIMIT / 2];
+    if (!read_floats(blueprint->catalog, blueprint->rope_divisors, divisors, pairs, error))
+        return false;
+    for (size_t reach = 0; reach < REACHES; reach++)
+        for (uint32_t i = 0; i < pairs; i++)
+            model->frequencies[reach][i] /= divisors[i];
+    return true;
+}
+
+static bool load(struct model *model, struct source *source, sl_error *error)
+{
+    const struct blueprint *blueprint = model->blueprint;
+    model->vectors = model->device->allocate(model->device, blueprint->vector_bytes, error);
+    if (!model->vectors)
+        return false;
+    for (size_t i = 0; i < blueprint->vectors.count; i++)
+        if (!load_vector(model, &blueprint->vectors.items[i], error))
+            return false;
+    if (load_ropes(model, error))
+        model->store = store_open(&blueprint->inventory, source, model->device, model->ledger, error);
+    return model->store != NULL;
+}
+
+struct model *model_open(const struct blueprint *blueprint, struct source *source, struct device *device,
+                         struct ledger *ledger, sl_error *error)
+{
+    struct model *model = allocate(1, sizeof *model, error);
+    if (!model || !ledger_charge(ledger, heap_bytes(blueprint), error)) {
+        free(model);
+        return NULL;
+    }
+    *model = (struct model){blueprint, &blueprint->description, device, .ledger = ledger};
+    if (load(model, source, error))
+        return model;
+    model_close(model);
+    return NULL;
+}
+
+static void drop_scratch(struct model *model)
+{
+    model->device->release(model->device, model->device_scratch.base, model->device_scratch.size);
+    ledger_unmap(model->ledger, model->host_scratch.base, model->host_scratch.size);
+    model->device_scratch = model->host_scratch = (struct scratch){0};
+}
+
+bool model_fit_scratch(struct model *model, uint64_t device_bytes, uint64_t host_bytes, sl_error *error)
+{
+    /* Passes of a few rows vary in size, and new pages each time would cost more than they save. */
+    uint64_t held = model->device_scratch.size + model->host_scratch.size;
+    if (device_bytes <= model->device_scratch.size && host_bytes <= model->host_scratch.size &&
+        held <= 4 * (device_bytes + host_bytes))
+        return true;
+
+    drop_scratch(model);
+    model->device_scratch.base = model->device->allocate(model->device, device_bytes, error);
+    if (!model->device_scratch.base)
+        return false;
+    model->device_scratch.size = device_bytes;
+    model->host_scratch.base = ledger_map(model->ledger, host_bytes, error);
+    model->host_scratch.size = model->host_scratch.base ? host_bytes : 0;
+    return model->host_scratch.base != NULL;
+}
+
+void model_close(struct model *model)
+{
+    if (!model)
+        return;
+    store_close(model->store);
+    drop_scratch(model);
+    model->device->release(model->device, model->vectors, model->blueprint->vector_bytes);
+    ledger_credit(model->ledger, heap_bytes(model->blueprint));
+    free(model);
+}

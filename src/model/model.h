@@ -1,0 +1,38 @@
+/* A model that is ready to run: a blueprint with a device and a store. One thread uses it at a time. */
+#pragma once
+
+#include "model/blueprint.h"
+#include "store/store.h"
+
+/* Memory that is handed out in order and taken back in reverse. Without a base it only counts. */
+struct scratch {
+    buffer *base;
+    uint64_t size, used, peak;
+};
+
+struct model {
+    const struct blueprint *blueprint;
+    const struct description *description;
+    struct device *device;
+    struct ledger *ledger;
+    struct store *store;
+    buffer *vectors;
+    float frequencies[REACHES][HEAD_SIZE_LIMIT / 2];
+    struct scratch device_scratch, host_scratch;
+};
+
+/* All the arguments must outlive the model. */
+struct model *model_open(const struct blueprint *blueprint, struct source *source, struct device *device,
+                         struct ledger *ledger, sl_error *error);
+void model_close(struct model *model);
+
+/* What model_open charges to the ledger besides the store's extents. */
+uint64_t model_bytes(const struct blueprint *blueprint);
+
+/* Makes each scratch at least this large, and gives back one that is far larger. */
+bool model_fit_scratch(struct model *model, uint64_t device_bytes, uint64_t host_bytes, sl_error *error);
+
+static inline const buffer *model_vector(const struct model *model, struct vector vector)
+{
+    return buffer_at(model->vectors, vector.offset);
+}

@@ -1,0 +1,85 @@
+#include "model/names.h"
+
+#include "base/arith.h"
+
+#include <stdio.h>
+#include <string.h>
+
+/* A bar separates alternatives, and # stands for an expert's number. A name may end in ".weight" or not. */
+static const struct {
+    const char *gguf, *checkpoint;
+} usual[TENSOR_ROLES] = {
+    [TENSOR_EMBEDDING] = {"token_embd", "embed_tokens"},
+    [TENSOR_FINAL_NORM] = {"output_norm", "norm"},
+    [TENSOR_MIXER_NORM] = {"attn_norm", "input_layernorm"},
+    [TENSOR_FEED_FORWARD_NORM] = {"ffn_norm", "post_attention_layernorm"},
+    [TENSOR_QUERY] = {"attn_q", "self_attn.q_proj"},
+    [TENSOR_KEY] = {"attn_k", "self_attn.k_proj"},
+    [TENSOR_VALUE] = {"attn_v", "self_attn.v_proj"},
+    [TENSOR_ATTENTION_OUTPUT] = {"attn_output", "self_attn.o_proj"},
+    [TENSOR_QUERY_NORM] = {"attn_q_norm", "self_attn.q_norm"},
+    [TENSOR_KEY_NORM] = {"attn_k_norm", "self_attn.k_norm"},
+    [TENSOR_DELTA_INPUT] = {NULL, "linear_attn.in_proj_qkv"},
+    [TENSOR_DELTA_DECAY] = {NULL, "linear_attn.in_proj_a"},
+    [TENSOR_DELTA_STRENGTH] = {NULL, "linear_attn.in_proj_b"},
+    [TENSOR_DELTA_GATE] = {NULL, "linear_attn.in_proj_z"},
+    [TENSOR_DELTA_CONVOLUTION] = {NULL, "linear_attn.conv1d"},
+    [TENSOR_DELTA_DECAY_BIAS] = {NULL, "linear_attn.dt_bias"},
+    [TENSOR_DELTA_LOG_RATE] = {NULL, "linear_attn.A_log"},
+    [TENSOR_DELTA_NORM] = {NULL, "linear_attn.norm"},
+    [TENSOR_DELTA_OUTPUT] = {NULL, "linear_attn.out_proj"},
+    [TENSOR_GATE] = {"ffn_gate", "mlp.gate_proj"},
+    [TENSOR_UP] = {"ffn_up", "mlp.up_proj"},
+    [TENSOR_DOWN] = {"ffn_down", "mlp.down_proj"},
+    [TENSOR_ROUTER] = {"ffn_gate_inp", "mlp.gate"},
+    [TENSOR_EXPERTS_GATE_UP] = {"ffn_gate_up_exps", "mlp.experts.gate_up_proj"},
+    [TENSOR_EXPERTS_GATE] = {"ffn_gate_exps", "mlp.experts.#.gate_proj"},
+    [TENSOR_EXPERTS_UP] = {"ffn_up_exps", "mlp.experts.#.up_proj"},
+    [TENSOR_EXPERTS_DOWN] = {"ffn_down_exps", "mlp.experts.#.down_proj|mlp.experts.down_proj"},
+    [TENSOR_OUTPUT] = {"output", "lm_head|language_model.lm_head"},
+};
+
+static void spell(const struct names *names, struct tensor_key key, const char *pattern, char *name)
+{
+    bool gguf = names->catalog->format == FORMAT_GGUF;
+    int length = snprintf(name, NAME_LIMIT, "%s", key.role == TENSOR_OUTPUT ? "" : names->prefix);
+    if (key.role != TENSOR_EMBEDDING && key.role != TENSOR_FINAL_NORM && key.role != TENSOR_OUTPUT)
+        length += sprintf(name + length, "%s.%u.", gguf ? "blk" : "layers", key.layer);
+    for (; *pattern && *pattern != '|'; pattern++)
+        length += *pattern == '#' ? sprintf(name + length, "%u", key.expert)
+                                  : sprintf(name + length, "%c", *pattern);
+    sprintf(name + length, "%s", key.bias ? ".bias" : ".weight");
+}
+
+const struct tensor *names_find(const struct names *names, struct tensor_key key, char expected[NAME_LIMIT])
+{
+    const char *special = names->description->checkpoint_names[key.role];
+    const char *pattern = names->catalog->format == FORMAT_GGUF ? usual[key.role].gguf
+                          : special                             ? special
+                                                                : usual[key.role].checkpoint;
+    spell(names, key, pattern, expected);
+    for (const char *bar = pattern; bar; bar = strchr(pattern, '|'), pattern = bar ? bar + 1 : NULL) {
+        char name[NAME_LIMIT];
+        spell(names, key, pattern, name);
+        const struct tensor *tensor = catalog_find(names->catalog, name);
+        if (!tensor && !key.bias) {
+            name[strlen(name) - strlen(".weight")] = '\0';
+            tensor = catalog_find(names->catalog, name);
+        }
+        if (tensor)
+            return tensor;
+    }
+    return NULL;
+}
+
+struct names names_for(const struct catalog *catalog, const struct description *description)
+{
+    static const char *const prefixes[] = {"model.", "model.language_model.", "language_model.model.", ""};
+    char expected[NAME_LIMIT];
+    for (size_t i = 0; i < COUNT_OF(prefixes); i++) {
+        struct names names = {catalog, description, prefixes[i]};
+        if (names_find(&names, (struct tensor_key){.role = TENSOR_EMBEDDING}, expected))
+            return names;
+    }
+    return (struct names){catalog, description, catalog->format == FORMAT_GGUF ? "" : prefixes[0]};
+}

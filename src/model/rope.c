@@ -1,0 +1,50 @@
+#include "model/rope.h"
+
+#include <math.h>
+
+static double ramp(double value, double from, double to)
+{
+    return fmin(fmax((value - from) / (to == from ? 1e-3 : to - from), 0), 1);
+}
+
+/* The pair, as a real number, that makes so many turns over the original context. */
+static double pair_with_turns(const struct rope *rope, double turns)
+{
+    return rope->columns * log(rope->original_context / (turns * 2 * M_PI)) / (2 * log(rope->base));
+}
+
+/* How much of the slowing by `factor` a pair gets. Fast pairs carry local order, and are left alone. */
+static double slowed_share(const struct rope *rope, uint32_t pair, double frequency)
+{
+    if (rope->scaling == ROPE_LLAMA3)
+        return ramp(rope->original_context * frequency / (2 * M_PI), rope->fast_turns, rope->slow_turns);
+    if (rope->scaling != ROPE_YARN)
+        return 1;
+    double from = pair_with_turns(rope, rope->fast_turns), to = pair_with_turns(rope, rope->slow_turns);
+    if (rope->whole_ramp) {
+        from = floor(from);
+        to = ceil(to);
+    }
+    return ramp(pair, fmax(from, 0), fmin(to, rope->columns - 1));
+}
+
+void rope_frequencies(const struct rope *rope, float *frequencies)
+{
+    for (uint32_t pair = 0; pair < rope->columns / 2; pair++) {
+        double frequency = pow(rope->base, -2.0 * pair / rope->columns);
+        if (rope->scaling != ROPE_PLAIN)
+            frequency *= 1 + slowed_share(rope, pair, frequency) * (1 / rope->factor - 1);
+        frequencies[pair] = (float)frequency;
+    }
+}
+
+void rope_turns(const struct rope *rope, const float *frequencies, uint32_t position, float *turns)
+{
+    uint32_t pairs = rope->columns / 2;
+    for (uint32_t pair = 0; pair < pairs; pair++) {
+        /* In single precision, since that is what models are trained with. */
+        float angle = (float)position * frequencies[pair];
+        turns[pair] = cosf(angle) * (float)rope->amplitude;
+        turns[pairs + pair] = sinf(angle) * (float)rope->amplitude;
+    }
+}

@@ -1,0 +1,10 @@
+/* The angles by which RoPE turns each pair of a head's columns. */
+#pragma once
+
+#include "model/description.h"
+
+/* Radians a position, for each of rope->columns / 2 pairs. */
+void rope_frequencies(const struct rope *rope, float *frequencies);
+
+/* One row for the `rotate` operation: the cosines, then the sines. */
+void rope_turns(const struct rope *rope, const float *frequencies, uint32_t position, float *turns);

@@ -111,6 +111,7 @@ typedef struct sl_engine_options {
     uint32_t prefill_chunk;  /* most prompt tokens in one pass; default: by the budget */
     const char *kernels;     /* "reference", "avx2" or "avx512"; default: the best that the CPU runs */
     const char *io;          /* "uring", "threads", "uring-buffered" or "threads-buffered" */
+    uint64_t read_limit;     /* bytes a second from the disk; default: no limit */
     const sl_observer *observer;
 } sl_engine_options;
 #define SL_ENGINE_OPTIONS_INIT                                                                               \

@@ -1,0 +1,123 @@
+#include "engine/engine.h"
+#include "api/model.h"
+#include "api/sized.h"
+#include "base/os.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+struct sl_engine {
+    const sl_model *model;
+    sl_observer observer;
+    struct blueprint *blueprint;
+    struct engine *engine;
+    struct generation last;
+};
+
+/* On success the caller frees the returned blueprint, which the budget refers to. */
+static struct blueprint *prepare(const sl_model *model, const sl_engine_options *given,
+                                 sl_engine_options *options, struct budget *budget, sl_error *error)
+{
+    *options = (sl_engine_options)SL_ENGINE_OPTIONS_INIT;
+    struct blueprint *blueprint = api_adopt(options, given, "sl_engine_options", error)
+                                      ? blueprint_create(model->catalog, error)
+                                      : NULL;
+    if (!blueprint)
+        return NULL;
+    uint64_t others = catalog_bytes(model->catalog) + chat_template_bytes(model->chat);
+    *budget = (struct budget){blueprint, .text_bytes = others + tokenizer_bytes(model->tokenizer),
+                              .text_load_bytes = others + tokenizer_load_bytes(model->tokenizer)};
+    if (budget_init(budget, options, error))
+        return blueprint;
+    blueprint_free(blueprint);
+    return NULL;
+}
+
+sl_plan *sl_model_plan(const sl_model *model, const sl_engine_options *given, uint32_t tokens,
+                       sl_error *error)
+{
+    sl_engine_options options;
+    struct budget budget;
+    struct blueprint *blueprint = prepare(model, given, &options, &budget, error);
+    sl_plan *plan = blueprint ? allocate(1, sizeof *plan, error) : NULL;
+    if (plan && !budget_plan(&budget, tokens, plan, error)) {
+        free(plan);
+        plan = NULL;
+    }
+    blueprint_free(blueprint);
+    return plan;
+}
+
+sl_engine *sl_engine_open(const sl_model *model, const sl_engine_options *given, sl_error *error)
+{
+    sl_engine *self = allocate(1, sizeof *self, error);
+    if (!self)
+        return NULL;
+    *self = (sl_engine){model, .observer = SL_OBSERVER_INIT};
+    sl_engine_options options;
+    struct budget budget;
+    self->blueprint = prepare(model, given, &options, &budget, error);
+    if (self->blueprint && api_adopt(&self->observer, options.observer, "sl_observer", error)) {
+        options.observer = &self->observer;
+        self->engine = engine_open(&budget, model->tokenizer, &options, error);
+    }
+    if (self->engine)
+        return self;
+    sl_engine_close(self);
+    return NULL;
+}
+
+static void forget_last(sl_engine *self)
+{
+    free(self->last.prompt.items);
+    free(self->last.tokens.items);
+    self->last = (struct generation){0};
+}
+
+void sl_engine_close(sl_engine *engine)
+{
+    if (!engine)
+        return;
+    forget_last(engine);
+    engine_close(engine->engine);
+    blueprint_free(engine->blueprint);
+    free(engine);
+}
+
+static bool build_prompt(const sl_model *model, const sl_request *request, struct tokens *out,
+                         sl_error *error)
+{
+    const char *text = request->prompt ? request->prompt : "";
+    size_t length = request->prompt ? request->prompt_length : 0;
+    if (request->raw && request->system)
+        return FAIL(error, SL_ERROR_ARGUMENT, "a raw prompt has no system turn; put that text in the prompt");
+    if (request->raw)
+        return api_tokenize(
+            model, text, length,
+            SL_TOKENIZE_CONTROL | (tokenizer_wants_bos(model->tokenizer) ? SL_TOKENIZE_BOS : 0), out, error);
+
+    struct message messages[2];
+    struct conversation conversation = {.messages = messages, .no_thinking = request->no_thinking};
+    if (request->system)
+        messages[conversation.count++] =
+            (struct message){.role = ROLE_SYSTEM, .text = request->system, .length = strlen(request->system)};
+    messages[conversation.count++] = (struct message){.role = ROLE_USER, .text = text, .length = length};
+    return chat_prompt(model->chat, &conversation, out, error);
+}
+
+const sl_result *sl_generate(sl_engine *engine, const sl_request *given, sl_error *error)
+{
+    sl_request request = SL_REQUEST_INIT;
+    struct generation *generation = &engine->last;
+    forget_last(engine);
+    if (!api_adopt(&request, given, "sl_request", error) ||
+        !build_prompt(engine->model, &request, &generation->prompt, error))
+        return NULL;
+    os_trim_heap();
+    generation->request = &request;
+    generation->terminator = request.raw ? NO_TOKEN : chat_template_terminator(engine->model->chat);
+    generation->fresh_text = !request.raw;
+    bool ok = engine_generate(engine->engine, generation, error);
+    generation->request = NULL;
+    return ok ? &generation->result : NULL;
+}

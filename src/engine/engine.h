@@ -1,0 +1,35 @@
+/* An engine owns the budget and all that is paid from it, and runs requests. */
+#pragma once
+
+#include "engine/budget.h"
+#include "engine/sampler.h"
+#include "model/model.h"
+#include "text/tokenizer.h"
+
+struct engine {
+    const struct tokenizer *tokenizer;
+    const sl_observer *observer;
+    struct budget budget;
+    struct ledger ledger;
+    struct device *device;
+    struct source *disk;
+    struct model *model;
+    struct sampling defaults;
+    struct candidate *candidates;
+};
+
+/* The budget's blueprint, the tokenizer and the options' observer must outlive the engine. */
+struct engine *engine_open(const struct budget *budget, const struct tokenizer *tokenizer,
+                           const sl_engine_options *options, sl_error *error);
+void engine_close(struct engine *engine);
+
+struct generation {
+    const sl_request *request;
+    struct tokens prompt, tokens;
+    sl_token terminator; /* ends the reply, besides those that the tokenizer knows; or NO_TOKEN */
+    bool fresh_text;     /* the reply starts a text of its own and does not continue the prompt's */
+    sl_result result;
+};
+
+/* Fills in `tokens` and `result`. */
+bool engine_generate(struct engine *engine, struct generation *generation, sl_error *error);

@@ -1,0 +1,112 @@
+#include "engine/sampler.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+/* Noise lies between -3.7 and 37.5, so a token this far below the best can never win. */
+static const float HOPELESS = -42;
+
+static sl_token best_token(const float *logits, uint32_t vocabulary)
+{
+    uint32_t best = 0;
+    float peak = -INFINITY;
+    for (uint32_t i = 0; i < vocabulary; i++)
+        if (!(logits[i] <= peak)) {
+            if (!isfinite(logits[i]))
+                return -1;
+            peak = logits[i];
+            best = i;
+        }
+    return isfinite(peak) ? (sl_token)best : -1;
+}
+
+/* Better first; the lower token wins a tie. */
+static int compare(const void *left, const void *right)
+{
+    const struct candidate *a = left, *b = right;
+    return a->score != b->score ? (a->score < b->score) - (a->score > b->score) : a->token - b->token;
+}
+
+/* Sorts a few at a time, and drops what falls below the k-th best so far. */
+static uint32_t keep_top_k(struct candidate *candidates, uint32_t count, uint32_t k)
+{
+    uint32_t kept = 0;
+    float floor = -INFINITY;
+    for (uint32_t i = 0; i < count; i++) {
+        if (candidates[i].score > floor)
+            candidates[kept++] = candidates[i];
+        if (kept == 2 * k || (i + 1 == count && kept > k)) {
+            qsort(candidates, kept, sizeof *candidates, compare);
+            kept = k;
+            floor = candidates[k - 1].score;
+        }
+    }
+    return kept;
+}
+
+static uint32_t keep_top_p(struct candidate *candidates, uint32_t count, float top_p)
+{
+    double total = 0;
+    for (uint32_t i = 0; i < count; i++)
+        total += expf(candidates[i].score);
+    /* Those below this are together less than the tail that is cut, so they need no sorting. */
+    float floor = fminf((float)log((1 - top_p) * total / count), 0);
+    uint32_t likely = 0;
+    for (uint32_t i = 0; i < count; i++)
+        if (candidates[i].score >= floor)
+            candidates[likely++] = candidates[i];
+    qsort(candidates, likely, sizeof *candidates, compare);
+
+    uint32_t kept = 0;
+    for (double mass = 0; kept < likely && (kept == 0 || mass < top_p * total); kept++)
+        mass += expf(candidates[kept].score);
+    return kept;
+}
+
+/* The SplitMix64 finaliser. Seeded text depends on it, so it must never change. */
+static uint64_t mix(uint64_t x)
+{
+    x += 0x9e3779b97f4a7c15U;
+    x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9U;
+    x = (x ^ x >> 27) * 0x94d049bb133111ebU;
+    return x ^ x >> 31;
+}
+
+static sl_token noisy_best(const struct candidate *candidates, uint32_t count, float min_score, uint64_t key)
+{
+    double peak = -INFINITY;
+    sl_token best = 0;
+    for (const struct candidate *c = candidates; c < candidates + count; c++) {
+        uint64_t bits = mix(key + (uint64_t)c->token * 0x9e3779b97f4a7c15U) >> 11 | 1;
+        /* The noise is less than minus the log of `bits` as a fraction, which rules most tokens out cheaply.
+         */
+        if (c->score < min_score || c->score + (__builtin_clzll(bits) - 10) * M_LN2 < peak)
+            continue;
+        double noisy = c->score - log(-log1p(-(double)bits * 0x1p-53));
+        if (noisy > peak) {
+            peak = noisy;
+            best = c->token;
+        }
+    }
+    return best;
+}
+
+sl_token sampler_pick(const struct sampling *sampling, const float *logits, uint32_t vocabulary,
+                      uint32_t position, struct candidate *candidates)
+{
+    sl_token best = best_token(logits, vocabulary);
+    if (best < 0 || sampling->temperature == 0)
+        return best;
+
+    uint32_t count = 0;
+    for (uint32_t i = 0; i < vocabulary; i++) {
+        candidates[count] =
+            (struct candidate){(logits[i] - logits[best]) / sampling->temperature, (sl_token)i};
+        count += candidates[count].score > HOPELESS;
+    }
+    if (sampling->top_k && sampling->top_k < count)
+        count = keep_top_k(candidates, count, sampling->top_k);
+    if (sampling->top_p < 1)
+        count = keep_top_p(candidates, count, sampling->top_p);
+    return noisy_best(candidates, count, logf(sampling->min_p), mix(mix(sampling->seed) + position));
+}

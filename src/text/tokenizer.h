@@ -33,7 +33,8 @@ bool tokenizer_wants_bos(const struct tokenizer *tokenizer);
 bool tokenizer_ends_reply(const struct tokenizer *tokenizer, sl_token token);
 
 /* Appends the text's tokens, adding no BOS. A control token is recognised only where none of its bytes is
- * literal. Bytes that are not UTF-8 are kept, as byte tokens. */
+ * literal; markup such as <think> counts as one. Bytes that are not UTF-8 are kept, as byte tokens. Scratch
+ * memory is a few bytes for each byte of text, and about 30 for each byte of one unbroken run. */
 bool tokenizer_encode(const struct tokenizer *tokenizer, struct marked_text text, struct tokens *out,
                       sl_error *error);
 

@@ -12,7 +12,7 @@ static const struct {
     const char *open, *close;
 } brackets[] = {{"<", ">"}, {"[", "]"}, {"｜", "｜"}, {"◁", "▷"}};
 
-/* Gemma adds these as ordinary tokens. Its <s> is left out, since other models begin a text with that. */
+/* Gemma adds such tags as ordinary tokens. Its <s> is left out, since other models begin a text with that. */
 static const char *const html_tags[] = {
     "a",      "b",     "bbox", "blockquote", "body",   "caption", "code", "div",   "em",
     "footer", "h1",    "h2",   "h3",         "h4",     "h5",      "h6",   "html",  "i",

@@ -102,7 +102,7 @@ char *sl_template_render(const char *source, const char *variables_json, size_t 
 
 typedef struct sl_engine sl_engine;
 
-/* Zero or NULL chooses the default. None of these but context_window can change a result. */
+/* Zero or NULL chooses the default. None of these but context_window and kv_bits can change a result. */
 typedef struct sl_engine_options {
     size_t size;
     uint64_t budget;         /* bytes for the whole process; default: what is free, within cgroup limits */
@@ -112,6 +112,8 @@ typedef struct sl_engine_options {
     const char *kernels;     /* "reference", "avx2" or "avx512"; default: the best that the CPU runs */
     const char *io;          /* "uring", "threads", "uring-buffered" or "threads-buffered" */
     uint64_t read_limit;     /* bytes a second from the disk; default: no limit */
+    uint32_t kv_bits;        /* 16, the default, or the lossy 8 or 4 */
+    uint64_t kv_budget;      /* most bytes of keys and values in memory; older ones go to disk */
     const sl_observer *observer;
 } sl_engine_options;
 #define SL_ENGINE_OPTIONS_INIT                                                                               \
@@ -138,7 +140,7 @@ typedef struct sl_plan {
 sl_plan *sl_model_plan(const sl_model *model, const sl_engine_options *options, uint32_t tokens,
                        sl_error *error);
 
-/* The model must outlive the engine. */
+/* The model must outlive the engine. Memory is taken, or the budget refused, at the first request. */
 sl_engine *sl_engine_open(const sl_model *model, const sl_engine_options *options, sl_error *error);
 void sl_engine_close(sl_engine *engine);
 

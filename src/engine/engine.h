@@ -10,6 +10,7 @@ struct engine {
     const struct tokenizer *tokenizer;
     const sl_observer *observer;
     struct budget budget;
+    const char *kernels;
     struct ledger ledger;
     struct device *device;
     struct source *disk;
@@ -22,6 +23,10 @@ struct engine {
 struct engine *engine_open(const struct budget *budget, const struct tokenizer *tokenizer,
                            const sl_engine_options *options, sl_error *error);
 void engine_close(struct engine *engine);
+
+/* Takes the memory and starts the threads, unless that is done. It waits for the first request, so that a
+ * budget which is too small is refused with a figure that suits the request. */
+bool engine_start(struct engine *engine, sl_error *error);
 
 struct generation {
     const sl_request *request;

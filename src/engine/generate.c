@@ -7,6 +7,9 @@
 
 #include <stdlib.h>
 
+/* A request is admitted if its prompt fits with this much of a reply. From there it grows while it can. */
+enum { RESERVED_REPLY = 256 };
+
 struct job {
     struct engine *engine;
     struct generation *generation;
@@ -141,7 +144,7 @@ static struct reading read_meters(const struct engine *engine)
     return (struct reading){os_seconds(), engine->disk->bytes_requested, store_counts(engine->model->store)};
 }
 
-static bool run(struct job *job)
+static bool run(struct job *job, double arrival)
 {
     struct reading start = read_meters(job->engine);
     bool ok = prefill(job) && emit_token(job);
@@ -150,7 +153,7 @@ static bool run(struct job *job)
     struct reading last = read_meters(job->engine);
 
     sl_result *result = &job->generation->result;
-    result->prefill_seconds = first.seconds - start.seconds;
+    result->prefill_seconds = first.seconds - arrival;
     result->decode_seconds = last.seconds - first.seconds;
     result->prefill_bytes_read = first.bytes - start.bytes;
     result->decode_bytes_read = last.bytes - first.bytes;
@@ -185,9 +188,10 @@ static bool admit(struct job *job)
         if (!request->stop[i] || !*request->stop[i])
             return FAIL(job->error, SL_ERROR_ARGUMENT, "a stop string is empty; leave it out");
 
+    uint32_t reply = request->max_tokens ? MIN(request->max_tokens, RESERVED_REPLY) : RESERVED_REPLY;
     sl_plan plan;
     if (!sampling_override(&job->sampling, request, job->error) ||
-        !budget_plan(budget, (uint32_t)count, &plan, job->error))
+        !budget_plan(budget, (uint32_t)MIN(count + reply, budget->context_window), &plan, job->error))
         return false;
     job->chunk = plan.prefill_chunk;
     return true;
@@ -199,10 +203,11 @@ bool engine_generate(struct engine *engine, struct generation *generation, sl_er
     struct job job = {engine, generation, engine->defaults, .error = error,
                       .reply = {.stops = request->stop, .stop_count = request->stop_count}};
     uint64_t heap = budget_request_bytes(generation->prompt.count);
-    if (!admit(&job) || !ledger_charge(&engine->ledger, heap, error))
+    double arrival = os_seconds();
+    if (!admit(&job) || !engine_start(engine, error) || !ledger_charge(&engine->ledger, heap, error))
         return false;
     job.sequence = sequence_create(engine->model, 0, error);
-    bool ok = job.sequence && run(&job);
+    bool ok = job.sequence && run(&job, arrival);
     sequence_free(job.sequence);
     reply_free(&job.reply);
     ledger_credit(&engine->ledger, heap);

@@ -143,8 +143,15 @@ enum pairing { PAIRING_HALVES, PAIRING_NEIGHBOURS };
 /* Stands for everything that was enqueued before it was taken. */
 typedef uint64_t fence;
 
+/* What products and attention have done so far, to set against the machine's limits. */
+struct work_done {
+    uint64_t bytes; /* of weights, keys and values */
+    uint64_t integer_multiply_adds, float_multiply_adds;
+};
+
 struct device {
     const char *name;
+    struct work_done done;
     void (*close)(struct device *);
 
     /* Zeroed memory, charged to the device's ledger. */
@@ -191,7 +198,9 @@ struct device {
     void (*recur)(struct device *, const struct delta_rule *rule);
 };
 
-/* `kernels` names a kernel set, or is NULL for the best that this CPU runs. */
+/* The lasting name of a kernel set that this CPU runs, or of the best for NULL. */
+const char *cpu_kernels(const char *name, sl_error *error);
+
 struct device *cpu_open(const char *kernels, unsigned threads, struct ledger *ledger, sl_error *error);
 
 /* What cpu_open charges to the ledger. */

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import torch
 from checkpoints import model_class
+from transformers import AttentionInterface, AttentionMaskInterface
 
 # Keys and values are cached in 16 bits, which moves a row by about a thousandth of its size.
 FLOAT_TOLERANCE = 4e-3
@@ -12,10 +13,23 @@ FLOAT_TOLERANCE = 4e-3
 QUANTIZED_TOLERANCE = 6e-2
 
 
-def load(folder):
+def attend_to_halves(module, query, key, value, *arguments, **options):
+    rounded = (tensor.half().float() for tensor in (key, value))
+    return AttentionInterface()["sdpa"](module, query, *rounded, *arguments, **options)
+
+
+AttentionInterface.register("half_cache", attend_to_halves)
+AttentionMaskInterface.register("half_cache", AttentionMaskInterface()["sdpa"])
+
+
+def load(folder, half_cache=False):
+    """With `half_cache`, keys and values are rounded to 16 bits, so that near ties between experts fall alike."""
     config = json.loads((folder / "config.json").read_text())
     model, report = model_class(config).from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+        folder,
+        dtype=torch.float32,
+        attn_implementation="half_cache" if half_cache else "eager",
+        output_loading_info=True,
     )
     assert not report["missing_keys"]
     return model

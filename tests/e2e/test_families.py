@@ -18,7 +18,7 @@ def check(model, truth, tolerance=oracle.FLOAT_TOLERANCE, prompt=PROMPT):
     result = generate(model, "--raw", "--prompt", prompt, "--max-tokens", NEW_TOKENS, *SAMPLED)
     assert result.prompt == encode(prompt)
     assert len(result.tokens) == NEW_TOKENS
-    reference = oracle.load(truth)
+    reference = oracle.load(truth, half_cache=True)
     expected = oracle.expected_logits(reference, result.prompt, result.tokens)
     assert oracle.error(reference, result.logits, expected) < tolerance
 

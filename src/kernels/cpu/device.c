@@ -124,6 +124,12 @@ static bool start_threads(struct cpu *cpu, sl_error *error)
     return cpu->pool != NULL;
 }
 
+const char *cpu_kernels(const char *name, sl_error *error)
+{
+    const struct kernel_set *set = kernel_set_find(name, error);
+    return set ? set->name : NULL;
+}
+
 struct device *cpu_open(const char *kernels, unsigned threads, struct ledger *ledger, sl_error *error)
 {
     const struct kernel_set *set = kernel_set_find(kernels, error);

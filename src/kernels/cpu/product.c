@@ -98,6 +98,10 @@ void cpu_multiply(struct device *device, const struct product *products, uint32_
 
         struct cut *cut = &batch.cuts[i];
         uint64_t row_work = dtype_bytes(weights.type, weights.columns) * inputs;
+        device->done.bytes += dtype_bytes(weights.type, weights.columns) * weights.rows;
+        *(input_form(weights.type) == FORM_FLOAT ? &device->done.float_multiply_adds
+                                                 : &device->done.integer_multiply_adds) +=
+            (uint64_t)weights.rows * weights.columns * inputs;
         cut->band_rows = (uint32_t)round_up(divide_up(TASK_BYTES, row_work), PRODUCT_ROW_STEP);
         cut->bands = (uint32_t)divide_up(weights.rows, cut->band_rows);
         uint32_t blocks = (uint32_t)divide_up(inputs, PRODUCT_INPUT_LIMIT);

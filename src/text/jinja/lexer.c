@@ -1,0 +1,287 @@
+#include "text/jinja/lexer.h"
+
+#include "text/jinja/edit.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#define DIGITS "0123456789"
+
+struct lexer lexer_start(struct vm *vm, const char *source, size_t length)
+{
+    value text = EMPTY_STRING, newline = str_new(vm, "\n");
+    str_write(vm, &text, source, length, false);
+    text = edit_replace(vm, text, str_new(vm, "\r\n"), newline, -1);
+    text = edit_replace(vm, text, str_new(vm, "\r"), newline, -1);
+    text.count -= text.count && str_at(text, text.count - 1) == '\n';
+    return (struct lexer){.vm = vm, .source = text, .line = 1};
+}
+
+static char peek(const struct lexer *lexer, size_t ahead)
+{
+    return str_at(lexer->source, lexer->at + ahead);
+}
+
+static void move_to(struct lexer *lexer, size_t at)
+{
+    for (; lexer->at < at; lexer->at++)
+        lexer->line += peek(lexer, 0) == '\n';
+}
+
+static size_t after_space(const struct lexer *lexer, size_t at)
+{
+    value rest = cut(lexer->source, at, lexer->source.count);
+    return lexer->source.count - edit_strip(lexer->vm, rest, NONE, SIDE_LEFT).count;
+}
+
+/* If a tag ends at `at`, where the text after it starts; otherwise 0. */
+static size_t after_closer(const struct lexer *lexer, size_t at, char closer)
+{
+    bool block = closer != '}';
+    char sign = str_at(lexer->source, at);
+    at += sign == '-' || (block && sign == '+');
+    if (!str_has_at(lexer->source, at, (char[]){closer, '}', 0}))
+        return 0;
+    at += 2;
+    if (sign == '-')
+        return after_space(lexer, at);
+    return at + (block && sign != '+' && str_at(lexer->source, at) == '\n');
+}
+
+static size_t after_opener(const struct lexer *lexer, size_t at)
+{
+    return at + 2 + str_at_any(lexer->source, at + 2, "+-");
+}
+
+/* The same for a whole tag that holds just one word. */
+static size_t after_word_tag(const struct lexer *lexer, size_t at, const char *word)
+{
+    if (!str_has_at(lexer->source, at, "{%"))
+        return 0;
+    at = after_space(lexer, after_opener(lexer, at));
+    if (!str_has_at(lexer->source, at, word))
+        return 0;
+    return after_closer(lexer, after_space(lexer, at + strlen(word)), '%');
+}
+
+/* The text from here to the tag at `end`, less the white space that the tag swallows. */
+static value data_before(const struct lexer *lexer, size_t end)
+{
+    value source = lexer->source, data = cut(source, lexer->at, end);
+    char sign = str_at(source, end + 2);
+    if (end == source.count || sign == '+' || (sign != '-' && str_at(source, end + 1) == '{'))
+        return data;
+    value stripped = edit_strip(lexer->vm, data, NONE, SIDE_RIGHT);
+    if (sign == '-')
+        return stripped;
+    for (size_t at = end + 1; at-- > lexer->at + stripped.count;)
+        if (at == 0 || str_at(source, at - 1) == '\n')
+            return cut(source, lexer->at, at);
+    return data;
+}
+
+static value read_raw(struct lexer *lexer, size_t start)
+{
+    /* trim_blocks does not apply to this one tag. */
+    if (str_has_at(lexer->source, start - 3, "%}\n") && str_at(lexer->source, start - 4) != '-')
+        start--;
+    move_to(lexer, start);
+    for (size_t end = start; end < lexer->source.count; end++) {
+        size_t after = after_word_tag(lexer, end, "endraw");
+        if (after) {
+            value data = data_before(lexer, end);
+            move_to(lexer, after);
+            return data;
+        }
+    }
+    vm_fail(lexer->vm, "'raw' is never closed");
+}
+
+static void skip_comment(struct lexer *lexer)
+{
+    for (size_t end = after_opener(lexer, lexer->at); end < lexer->source.count; end++) {
+        size_t after = after_closer(lexer, end, '#');
+        if (after) {
+            move_to(lexer, after);
+            return;
+        }
+    }
+    vm_fail(lexer->vm, "a comment is never closed");
+}
+
+static enum lexeme_type read_outside_tag(struct lexer *lexer, value *data)
+{
+    value source = lexer->source;
+    *data = EMPTY_STRING;
+    if (lexer->at == source.count)
+        return LEXEME_END;
+    size_t end = lexer->at, raw = after_word_tag(lexer, end, "raw");
+    while (end < source.count && !(str_at(source, end) == '{' && str_at_any(source, end + 1, "{%#")))
+        end++;
+    if (end > lexer->at) {
+        *data = data_before(lexer, end);
+        move_to(lexer, end);
+    } else if (raw) {
+        *data = read_raw(lexer, raw);
+    } else if (peek(lexer, 1) == '#') {
+        skip_comment(lexer);
+    } else {
+        lexer->closer = peek(lexer, 1) == '{' ? '}' : '%';
+        lexer->at = after_opener(lexer, lexer->at);
+        return lexer->closer == '}' ? LEXEME_PRINT : LEXEME_STATEMENT;
+    }
+    return LEXEME_DATA;
+}
+
+/* Reads up to `most` digits, and fails on fewer than `least`. */
+static int32_t read_code(struct lexer *lexer, unsigned base, int least, int most)
+{
+    uint32_t code = 0;
+    int count = 0;
+    for (;
+         count < most && str_at_any(lexer->source, lexer->at, base == 8 ? "01234567" : DIGITS "abcdefABCDEF");
+         count++) {
+        char digit = str_at(lexer->source, lexer->at++);
+        code = code * base + (uint32_t)(digit <= '9' ? digit - '0' : (digit | 0x20) - 'a' + 10);
+    }
+    if (count < least || code > 0x10ffff)
+        vm_fail(lexer->vm, "a string has a bad escape");
+    return code >= 0xd800 && code <= 0xdfff ? 0xfffd : (int32_t)code;
+}
+
+/* Starts after the backslash. */
+static void read_escape(struct lexer *lexer, value *out)
+{
+    static const char letters[] = "\\'\"abfnrtv", meanings[] = "\\'\"\a\b\f\n\r\t\v";
+    char letter = peek(lexer, 0);
+    int32_t c = '\\';
+    if (letter == 'N')
+        vm_fail(lexer->vm, "the \\N escape is not supported");
+    if (letter == '\n') {
+        move_to(lexer, lexer->at + 1);
+        return;
+    }
+    if (str_at_any(lexer->source, lexer->at, letters)) {
+        c = (uint8_t)meanings[strchr(letters, letter) - letters];
+        lexer->at++;
+    } else if (str_at_any(lexer->source, lexer->at, "xuU")) {
+        int digits = letter == 'x' ? 2 : letter == 'u' ? 4 : 8;
+        lexer->at++;
+        c = read_code(lexer, 16, digits, digits);
+    } else if (letter >= '0' && letter <= '7') {
+        c = read_code(lexer, 8, 1, 3);
+    }
+    str_put_char(lexer->vm, out, c, false);
+}
+
+static value read_string(struct lexer *lexer)
+{
+    char stops[] = {str_at(lexer->source, lexer->at++), '\\', 0};
+    value out = EMPTY_STRING;
+    for (;;) {
+        size_t end = lexer->at;
+        for (; !str_at_any(lexer->source, end, stops); end++)
+            if (end >= lexer->source.count)
+                vm_fail(lexer->vm, "a string is never closed");
+        str_append(lexer->vm, &out, cut(lexer->source, lexer->at, end));
+        move_to(lexer, end + 1);
+        if (str_at(lexer->source, end) != '\\')
+            return out;
+        read_escape(lexer, &out);
+    }
+}
+
+/* Appends `skip` bytes and the digits after them, without underscores, if there are any such digits. */
+static bool read_digits(struct lexer *lexer, size_t skip, const char *digits, value *out)
+{
+    if (!str_at_any(lexer->source, lexer->at + skip, digits))
+        return false;
+    for (size_t end = lexer->at + skip; lexer->at < end || str_at_any(lexer->source, lexer->at, digits);) {
+        str_put_char(lexer->vm, out, str_at(lexer->source, lexer->at++), false);
+        lexer->at += peek(lexer, 0) == '_' && str_at_any(lexer->source, lexer->at + 1, digits);
+    }
+    return true;
+}
+
+static value read_number(struct lexer *lexer)
+{
+    int letter = peek(lexer, 0) == '0' ? peek(lexer, 1) | 0x20 : 0;
+    int base = letter == 'x' ? 16 : letter == 'o' ? 8 : letter == 'b' ? 2 : 10;
+    /* In `pairs.0.1` both numbers are indexes. */
+    bool may_be_real = base == 10 && str_at(lexer->source, lexer->at - 1) != '.', real = false;
+    lexer->at += base == 10 ? 0 : 2;
+    value text = EMPTY_STRING;
+    bool any = read_digits(lexer, 0, base == 16 ? DIGITS "abcdefABCDEF" : DIGITS, &text);
+    if (may_be_real && peek(lexer, 0) == '.')
+        real = read_digits(lexer, 1, DIGITS, &text);
+    if (may_be_real && (peek(lexer, 0) | 0x20) == 'e')
+        real |= read_digits(lexer, 1 + str_at_any(lexer->source, lexer->at + 1, "+-"), DIGITS, &text);
+    str_put_char(lexer->vm, &text, '\0', false);
+    if (real)
+        return float_value(strtod(str_bytes(text), NULL));
+
+    char *end;
+    unsigned long long integer = strtoull(str_bytes(text), &end, base);
+    if (!any || *end || (base == 10 && integer && str_at(text, 0) == '0'))
+        vm_fail(lexer->vm, "a number is malformed");
+    if (integer > INT64_MAX)
+        vm_fail(lexer->vm, "integers beyond 64 bits are not supported");
+    return integer_value((int64_t)integer);
+}
+
+static bool read_name(struct lexer *lexer)
+{
+    size_t start = lexer->at;
+    for (size_t next = start; next < lexer->source.count; lexer->at = next) {
+        int32_t c = str_next(lexer->source, &next);
+        if (c != '_' && !char_is_letter(c) && !char_is_digit(c))
+            break;
+    }
+    return lexer->at > start;
+}
+
+static void read_symbol(struct lexer *lexer)
+{
+    char c = peek(lexer, 0);
+    bool doubled = (c == '/' || c == '*') && peek(lexer, 1) == c;
+    if (doubled || (str_at_any(lexer->source, lexer->at, "=!<>") && peek(lexer, 1) == '='))
+        lexer->at += 2;
+    else
+        str_next(lexer->source, &lexer->at);
+    lexer->braces += c == '{';
+    lexer->braces -= c == '}' && lexer->braces;
+}
+
+static enum lexeme_type read_inside_tag(struct lexer *lexer, value *constant)
+{
+    if (lexer->at == lexer->source.count)
+        return LEXEME_END;
+    size_t after = lexer->braces ? 0 : after_closer(lexer, lexer->at, lexer->closer);
+    if (after) {
+        move_to(lexer, after);
+        lexer->closer = 0;
+        return LEXEME_CLOSE;
+    }
+    if (str_at_any(lexer->source, lexer->at, "'\"" DIGITS)) {
+        *constant = peek(lexer, 0) >= '0' ? read_number(lexer) : read_string(lexer);
+        return LEXEME_CONSTANT;
+    }
+    if (read_name(lexer))
+        return LEXEME_NAME;
+    read_symbol(lexer);
+    return LEXEME_SYMBOL;
+}
+
+struct lexeme lexer_next(struct lexer *lexer)
+{
+    struct lexeme lexeme = {0};
+    do {
+        if (lexer->closer)
+            move_to(lexer, after_space(lexer, lexer->at));
+        size_t start = lexer->at;
+        lexer->vm->line = lexeme.line = lexer->line;
+        lexeme.type = (lexer->closer ? read_inside_tag : read_outside_tag)(lexer, &lexeme.constant);
+        lexeme.spelling = cut(lexer->source, start, lexer->at);
+    } while (lexeme.type == LEXEME_DATA && !lexeme.constant.count);
+    return lexeme;
+}

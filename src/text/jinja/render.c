@@ -1,0 +1,149 @@
+/* The way in and out: JSON to values, and the output to text and ranges. */
+#include "text/jinja.h"
+#include "text/jinja/interpret.h"
+
+#include <locale.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum {
+    STEP_LIMIT = 250 * 1000 * 1000,
+    /* A template may use this much, and this many times what its variables take. */
+    BYTE_ALLOWANCE = 32 * MIB,
+    BYTES_PER_INPUT_BYTE = 16,
+};
+
+/* Its address is the mark on a JSON value. */
+static const char literal_tag;
+
+json_object *jinja_literal(json_object *json)
+{
+    /* A float keeps its spelling in the same place, and has no text to mark. */
+    if (json && !json_object_is_type(json, json_type_double))
+        json_object_set_userdata(json, (void *)&literal_tag, NULL);
+    return json;
+}
+
+static value import(struct vm *vm, json_object *json, bool literal);
+
+static value import_string(struct vm *vm, const char *bytes, size_t length, bool literal)
+{
+    value s = EMPTY_STRING;
+    str_write(vm, &s, bytes, length, literal);
+    return s;
+}
+
+static void import_members(struct vm *vm, json_object *object, bool literal, value *dict)
+{
+    if (!json_object_is_type(object, json_type_object))
+        return;
+    list_reserve(vm, dict, 2 * (uint64_t)json_object_object_length(object));
+    json_object_iter member;
+    json_object_object_foreachC(object, member)
+    {
+        list_push(vm, dict, import_string(vm, member.key, strlen(member.key), literal));
+        list_push(vm, dict, import(vm, member.val, literal));
+    }
+}
+
+static value import_container(struct vm *vm, json_object *json, bool literal)
+{
+    value v = EMPTY_DICT;
+    vm_enter(vm);
+    if (json_object_is_type(json, json_type_array)) {
+        v = EMPTY_LIST;
+        list_reserve(vm, &v, json_object_array_length(json));
+        for (size_t i = 0; i < json_object_array_length(json); i++)
+            list_push(vm, &v, import(vm, json_object_array_get_idx(json, i), literal));
+    } else {
+        import_members(vm, json, literal, &v);
+    }
+    vm_leave(vm);
+    return v;
+}
+
+static value import(struct vm *vm, json_object *json, bool literal)
+{
+    literal |= json_object_get_userdata(json) == &literal_tag;
+    switch (json_object_get_type(json)) {
+    case json_type_null: return NONE;
+    case json_type_boolean: return boolean_value(json_object_get_boolean(json));
+    case json_type_double: return float_value(json_object_get_double(json));
+    case json_type_int:
+        if (json_object_get_uint64(json) > INT64_MAX)
+            return (value){
+                .kind = KIND_INTEGER, .huge = true, .integer = (int64_t)json_object_get_uint64(json)};
+        return integer_value(json_object_get_int64(json));
+    case json_type_string:
+        return import_string(vm, json_object_get_string(json), json_object_get_string_len(json), literal);
+    default: return import_container(vm, json, literal);
+    }
+}
+
+static bool export(value s, struct jinja_output *out, sl_error *error)
+{
+    for (size_t at = 0; s.block && s.block->any_literal && at < s.count; at++) {
+        struct text_range range = {at, at};
+        while (at < s.count && str_is_literal(s, at))
+            range.end = ++at;
+        if (range.start < range.end && !ARRAY_PUSH(&out->literal, range, error))
+            return false;
+    }
+    return string_append(&out->text, str_bytes(s), s.count, error);
+}
+
+static void run(struct vm *vm, const struct jinja_job *job)
+{
+    /* A lookup stops at the first match, so the defaults go last. */
+    value variables = EMPTY_DICT;
+    import_members(vm, job->variables, false, &variables);
+    import_members(vm, job->defaults, false, &variables);
+    vm->byte_limit = BYTE_ALLOWANCE + BYTES_PER_INPUT_BYTE * vm->bytes;
+    interpret_template(vm, parse_template(vm, job->source, job->length), variables);
+
+    /* Make room for the copy that goes out. */
+    vm->collect_at = 0;
+    vm_unpin(vm, 0);
+}
+
+static bool run_guarded(struct vm *vm, const struct jinja_job *job)
+{
+    if (setjmp(vm->escape))
+        return false;
+    run(vm, job);
+    return true;
+}
+
+bool jinja_render(const struct jinja_job *job, struct jinja_output *out, sl_error *error)
+{
+    *out = (struct jinja_output){0};
+    /* Numbers and dates must not follow the locale of a program that embeds the library. */
+    locale_t neutral = newlocale(LC_ALL_MASK, "C", (locale_t)0);
+    if (!neutral)
+        return FAIL_MEMORY(error);
+    locale_t previous = uselocale(neutral);
+
+    struct vm vm = {
+        .error = error,
+        .line = 1,
+        .output = EMPTY_STRING,
+        .step_limit = job->step_limit ? job->step_limit : STEP_LIMIT,
+        .byte_limit = UINT64_MAX,
+    };
+    bool ok = run_guarded(&vm, job) && export(vm.output, out, error);
+    out->refused = vm.refused;
+    out->steps = vm.steps;
+    out->peak_bytes = vm.peak_bytes;
+
+    vm_free(&vm);
+    uselocale(previous);
+    freelocale(neutral);
+    return ok;
+}
+
+void jinja_output_free(struct jinja_output *output)
+{
+    free(output->text.items);
+    free(output->literal.items);
+    *output = (struct jinja_output){0};
+}

@@ -109,7 +109,7 @@ typedef struct sl_engine_options {
     uint32_t threads;        /* default: the cores that the CPU quota allows */
     uint32_t context_window; /* tokens; default: the model's own limit */
     uint32_t prefill_chunk;  /* most prompt tokens in one pass; default: by the budget */
-    const char *kernels;     /* "reference", "avx2" or "avx512"; default: the best that the CPU runs */
+    const char *kernels;     /* "reference", "avx2", "avx512" or "neon"; default: the best here */
     const char *io;          /* "uring", "threads", "uring-buffered" or "threads-buffered" */
     uint64_t read_limit;     /* bytes a second from the disk; default: no limit */
     uint32_t kv_bits;        /* 16, the default, or the lossy 8 or 4 */

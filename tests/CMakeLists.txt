@@ -14,3 +14,12 @@ foreach(source ${test_sources})
     target_link_libraries(${name} PRIVATE test_support)
     add_test(NAME ${name} COMMAND ${name})
 endforeach()
+
+# Small programs through which the Python tests reach the library's insides.
+file(GLOB tool_sources CONFIGURE_DEPENDS tools/*.c)
+foreach(source ${tool_sources})
+    get_filename_component(name ${source} NAME_WE)
+    add_executable(${name} ${source})
+    target_include_directories(${name} PRIVATE ../src)
+    target_link_libraries(${name} PRIVATE sluice)
+endforeach()

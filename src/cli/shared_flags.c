@@ -6,7 +6,7 @@ static const struct flag common[] = {
     {0},
 };
 
-static const char *const kernels[] = {"reference", "avx2", "avx512", NULL};
+static const char *const kernels[] = {"reference", "avx2", "avx512", "neon", NULL};
 static const char *const readers[] = {"uring", "threads", "uring-buffered", "threads-buffered", NULL};
 
 static const struct flag engine[] = {

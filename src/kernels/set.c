@@ -4,6 +4,7 @@
 
 #include <stdio.h>
 #include <string.h>
+#include <sys/auxv.h>
 
 const struct kernel_set *kernel_set_at(size_t index)
 {
@@ -16,6 +17,9 @@ const struct kernel_set *kernel_set_at(size_t index)
         return &avx512_kernels;
     if (avx2 && index-- == 0)
         return &avx2_kernels;
+#elif defined(__aarch64__)
+    if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP && index-- == 0)
+        return &neon_kernels;
 #endif
     return index == 0 ? &reference_kernels : NULL;
 }

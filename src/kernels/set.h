@@ -103,7 +103,7 @@ struct kernel_set {
     void (*delta_step)(const struct delta_step *step);
 };
 
-extern const struct kernel_set reference_kernels, avx2_kernels, avx512_kernels;
+extern const struct kernel_set reference_kernels, avx2_kernels, avx512_kernels, neon_kernels;
 
 /* The sets that this CPU runs, best first; NULL past the last. */
 const struct kernel_set *kernel_set_at(size_t index);

@@ -9,6 +9,8 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 # Keys and values are cached in 16 bits, which moves a row by about a thousandth of its size.
 FLOAT_TOLERANCE = 4e-3
+# What is left when the oracle rounds them too.
+HALF_CACHE_TOLERANCE = 5e-4
 # Products with quantized weights also round activations to 8 bits. On these models llama.cpp is off by 4e-2.
 QUANTIZED_TOLERANCE = 6e-2
 
@@ -23,7 +25,7 @@ AttentionMaskInterface.register("half_cache", AttentionMaskInterface()["sdpa"])
 
 
 def load(folder, half_cache=False):
-    """With `half_cache`, keys and values are rounded to 16 bits, so that near ties between experts fall alike."""
+    """With `half_cache`, keys and values are rounded to 16 bits, so near ties of experts fall alike."""
     config = json.loads((folder / "config.json").read_text())
     model, report = model_class(config).from_pretrained(
         folder,

@@ -13,7 +13,7 @@ from tiny_tokenizer import encode, prompt_of
 PROMPT, NEW_TOKENS = prompt_of(180), 24
 
 
-def check(model, truth, tolerance=oracle.FLOAT_TOLERANCE, prompt=PROMPT):
+def check(model, truth, tolerance=oracle.HALF_CACHE_TOLERANCE, prompt=PROMPT):
     """Sluice on `model` must agree with transformers on the folder `truth`."""
     result = generate(model, "--raw", "--prompt", prompt, "--max-tokens", NEW_TOKENS, *SAMPLED)
     assert result.prompt == encode(prompt)

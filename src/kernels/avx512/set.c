@@ -100,37 +100,17 @@ INLINE void load_8_words(words *out, struct source rows, size_t offset)
     transpose_quarters(out + 4, back);
 }
 
-INLINE unsigned dot_run(unsigned bits)
-{
-    (void)bits;
-    return CHUNK / 4;
-}
-
 INLINE words dot_step(words partial, words weights, words inputs, unsigned bits)
 {
     (void)bits;
     return (words)_mm512_dpbusd_epi32((__m512i)partial, (__m512i)weights, (__m512i)inputs);
 }
 
-INLINE words dot_value(words partial, unsigned bits)
-{
-    (void)bits;
-    return partial;
-}
-
-INLINE words dot_factor(words scale)
-{
-    return scale;
-}
-
-INLINE words dot_scaled(words partial, words factor)
-{
-    return partial * factor;
-}
-
 INLINE words add_pair_products(words sum, words a, words b)
 {
     return (words)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
 }
+
+#include "kernels/lanes/wide_dots.h"
 
 const struct kernel_set avx512_kernels = {"avx512", .multiply = multiply, SHARED_LOOPS};

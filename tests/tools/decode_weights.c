@@ -1,0 +1,21 @@
+/* decode_weights TYPE: blocks of that type on standard input, floats on standard output. */
+#include "kernels/set.h"
+
+#include <stdio.h>
+#include <string.h>
+
+int main(int argc, char **argv)
+{
+    for (enum dtype type = 0; argc == 2 && type < DTYPE_COUNT; type++) {
+        if (strcmp(argv[1], dtypes[type].name) != 0)
+            continue;
+        uint8_t block[CHUNK];
+        float values[CHUNK];
+        while (fread(block, dtypes[type].block_bytes, 1, stdin)) {
+            reference_decode(values, type, block, dtypes[type].block_length);
+            fwrite(values, sizeof *values, dtypes[type].block_length, stdout);
+        }
+        return 0;
+    }
+    return 2;
+}

@@ -1,0 +1,103 @@
+/* Picks follow the filtered distribution, and replies come out in whole characters up to a stop string. */
+#include "support.h"
+
+#include "base/arith.h"
+#include "engine/reply.h"
+#include "engine/sampler.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { TOKENS = 8, DRAWS = 40000 };
+static const double chances[TOKENS] = {0.05, 0.3, 0.02, 0.2, 0.13, 0.01, 0.25, 0.04};
+
+/* `allowed` has a bit for each token that the filters should leave. */
+static void check_distribution(struct sampling sampling, unsigned allowed, bool vary_seed)
+{
+    float logits[TOKENS];
+    double counts[TOKENS] = {0}, total = 0, chi_squared = 0;
+    struct candidate candidates[TOKENS];
+    for (size_t t = 0; t < TOKENS; t++) {
+        logits[t] = (float)log(chances[t]) * sampling.temperature + 7;
+        total += allowed >> t & 1 ? chances[t] : 0;
+    }
+    for (uint32_t draw = 0; draw < DRAWS; draw++) {
+        sampling.seed = vary_seed ? draw : 5;
+        counts[sampler_pick(&sampling, logits, TOKENS, vary_seed ? 5 : draw, candidates)]++;
+    }
+    for (size_t t = 0; t < TOKENS; t++) {
+        double expected = DRAWS * chances[t] / total;
+        if (allowed >> t & 1)
+            chi_squared += (counts[t] - expected) * (counts[t] - expected) / expected;
+        else
+            assert_true(counts[t] == 0);
+    }
+    assert_true(chi_squared < 24.3); /* p = 0.001 at seven degrees of freedom */
+}
+
+static void picks_follow_the_distribution(void **state)
+{
+    (void)state;
+    for (int vary_seed = 0; vary_seed < 2; vary_seed++) {
+        check_distribution((struct sampling){1, .top_p = 1}, 0xff, vary_seed);
+        check_distribution((struct sampling){0.6F, .top_k = 3, .top_p = 1}, 0x4a, vary_seed);
+        check_distribution((struct sampling){2, .top_p = 0.8F}, 0x5a, vary_seed);
+        check_distribution((struct sampling){1, .top_p = 1, .min_p = 0.15F}, 0x5b, vary_seed);
+        check_distribution((struct sampling){1, .top_k = 3, .top_p = 0.7F}, 0x42, vary_seed);
+        check_distribution((struct sampling){1, .top_p = 0}, 0x02, vary_seed);
+    }
+}
+
+static void greedy_takes_the_first_best_and_refuses_nonsense(void **state)
+{
+    (void)state;
+    struct sampling greedy = {.top_p = 1};
+    float logits[100] = {[37] = 3, [90] = 3};
+    assert_int_equal(sampler_pick(&greedy, logits, COUNT_OF(logits), 0, NULL), 37);
+    for (size_t i = 0; i < COUNT_OF(logits); i++) {
+        logits[i] = i % 2 ? NAN : INFINITY;
+        assert_true(sampler_pick(&greedy, logits, COUNT_OF(logits), 0, NULL) < 0);
+        logits[i] = 0;
+    }
+}
+
+/* Bars separate the pieces that go in, and those that come out. */
+static void check_reply(const char *pieces, const char *stop, const char *expected)
+{
+    const char *stops[] = {"never", stop};
+    struct reply reply = {.stops = stops, .stop_count = stop ? 2 : 0};
+    struct string shown = {0};
+    sl_error error;
+    for (size_t length; *pieces && !reply.stopped; pieces += length + (pieces[length] == '|')) {
+        length = strcspn(pieces, "|");
+        assert_true(reply_add(&reply, pieces, length, &error));
+        assert_true(string_append(&shown, reply.text.items, reply.ready, &error) &&
+                    string_append(&shown, "|", 1, &error));
+    }
+    assert_true(reply_finish(&reply, &error) && string_append(&shown, reply.text.items, reply.ready, &error));
+    assert_string_equal(shown.items, expected);
+    free(shown.items);
+    reply_free(&reply);
+}
+
+static void replies_hold_back_what_is_unfinished(void **state)
+{
+    (void)state;
+    check_reply("a\xf0\x9f|\x98|\x80!", NULL, "a||\U0001f600!|");
+    check_reply("\xe2\x82|x\x80|\xed\xa0\x80|\xc3", NULL, "|\ufffdx\ufffd|\ufffd\ufffd\ufffd||\ufffd");
+    check_reply("one S|TO|P two|three", "STOP", "one |||");
+    check_reply("SS|TO|OL ST", "STOP", "S||STOOL |ST");
+    check_reply("aa|ab", "aab", "|a|");
+    check_reply("x\xc3|\xa9y", "\u00e9", "x||");
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(picks_follow_the_distribution),
+        cmocka_unit_test(greedy_takes_the_first_best_and_refuses_nonsense),
+        cmocka_unit_test(replies_hold_back_what_is_unfinished),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,95 @@
+/* Control groups, as files in a folder, and the thread pool. */
+#include "support.h"
+
+#include "base/arith.h"
+#include "base/array.h"
+#include "base/cgroup.h"
+#include "base/ledger.h"
+#include "base/pool.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+static void put(const char *root, const char *name, const char *text)
+{
+    sl_error error;
+    char *path = string_format(&error, "%s/%s", root, name);
+    for (char *slash = path + strlen(root); (slash = strchr(slash + 1, '/')); *slash = '/') {
+        *slash = '\0';
+        mkdir(path, 0700);
+    }
+    free(path);
+    free(write_file(root, name, text, strlen(text)));
+}
+
+static void version_2_takes_the_tightest_ancestor(void **state)
+{
+    assert_true(cgroup_limits(*state).memory_room == UINT64_MAX);
+    put(*state, "proc/self/cgroup", "0::/outer/inner\n");
+    put(*state, "sys/fs/cgroup/outer/inner/memory.max", "max\n");
+    put(*state, "sys/fs/cgroup/outer/inner/cpu.max", "max 100000\n");
+    assert_true(cgroup_limits(*state).cores == UINT64_MAX);
+    put(*state, "sys/fs/cgroup/outer/memory.max", "1000\n");
+    put(*state, "sys/fs/cgroup/outer/memory.current", "700\n");
+    put(*state, "sys/fs/cgroup/outer/memory.stat", "anon 200\ninactive_file 400\nactive_file 100\n");
+    put(*state, "sys/fs/cgroup/outer/cpu.max", "250000 100000\n");
+    assert_int_equal(cgroup_limits(*state).memory_room, 800);
+    assert_int_equal(cgroup_limits(*state).cores, 2);
+}
+
+static void version_1_is_found_at_a_containers_mount(void **state)
+{
+    put(*state, "proc/self/cgroup", "5:memory:/docker/1f\n3:cpu,cpuacct:/docker/1f\n");
+    put(*state, "sys/fs/cgroup/memory/memory.limit_in_bytes", "5000\n");
+    put(*state, "sys/fs/cgroup/memory/memory.usage_in_bytes", "3000\n");
+    put(*state, "sys/fs/cgroup/memory/memory.stat", "total_inactive_file 2500\n");
+    put(*state, "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us", "50000\n");
+    put(*state, "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us", "100000\n");
+    assert_int_equal(cgroup_limits(*state).memory_room, 4500);
+    assert_int_equal(cgroup_limits(*state).cores, 1);
+}
+
+static void count_task(void *context, uint32_t task, unsigned thread)
+{
+    ((unsigned *)context)[task] += thread < 5;
+}
+
+static void the_pool_runs_each_task_once(void **state)
+{
+    (void)state;
+    sl_error error;
+    struct pool *pool = pool_create(5, &error);
+    assert_ok(pool, &error);
+    for (uint32_t job = 0; job < 5000; job++) {
+        unsigned counts[40] = {0};
+        if (job % 1000 == 0)
+            usleep(5000); /* long enough for the workers to fall asleep */
+        pool_run(pool, job % 40, count_task, counts);
+        for (uint32_t i = 0; i < COUNT_OF(counts); i++)
+            assert_int_equal(counts[i], i < job % 40);
+    }
+    pool_destroy(pool);
+}
+
+static void sizes_in_messages_round_up(void **state)
+{
+    (void)state;
+    assert_string_equal(size_text(1).text, "1K");
+    assert_string_equal(size_text(64 * MIB + 1).text, "65M");
+    assert_string_equal(size_text(4 * GIB).text, "4G");
+    assert_string_equal(size_text(GIB + 1).text, "1.01G");
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test_setup_teardown(version_2_takes_the_tightest_ancestor, folder_setup, folder_teardown),
+        cmocka_unit_test_setup_teardown(version_1_is_found_at_a_containers_mount, folder_setup,
+                                        folder_teardown),
+        cmocka_unit_test(the_pool_runs_each_task_once),
+        cmocka_unit_test(sizes_in_messages_round_up),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

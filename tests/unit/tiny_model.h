@@ -1,0 +1,24 @@
+/* Small random models, running on a mock source, for tests that compare a model with itself. */
+#pragma once
+
+#include "mock_source.h"
+#include "model/forward.h"
+
+enum tiny_kind { TINY_EXPERTS, TINY_WINDOWED, TINY_RECURRENT, TINY_KINDS };
+enum { TINY_VOCABULARY = 50 };
+
+struct tiny_model {
+    struct catalog *catalog;
+    struct blueprint *blueprint;
+    struct string file;
+    struct mock_source mock;
+    struct ledger ledger;
+    struct device *device;
+    struct model *model;
+};
+
+/* Writes the checkpoint into `folder`. */
+struct tiny_model *tiny_open(const char *folder, enum tiny_kind kind);
+
+/* Fails the test unless the ledger comes back to zero. */
+void tiny_close(struct tiny_model *tiny);

@@ -7,12 +7,13 @@
 #include <stdlib.h>
 #include <string.h>
 
-#ifndef LATELY_KEPT
-#define LATELY_KEPT 0.6F
-#define OFTEN_KEPT 0.97F
-#define LATELY_SHARE 0.4F
-#define FIT 4
-#endif
+/* The chance of being chosen blends two running averages, over about 2 turns and about 20. On real routing
+ * the hit rate is flat around these values. */
+static const float LATELY_KEPT = 0.5F, OFTEN_KEPT = 0.95F, LATELY_SHARE = 0.3F;
+
+/* What is left over beside a newcomer is usually too small to use, so a snug place is worth a warmer victim.
+ */
+static const float WASTE_PENALTY = 4;
 
 bool cache_init(struct cache *cache, uint32_t group_size, uint32_t group_count, sl_error *error)
 {
@@ -121,8 +122,7 @@ bool cache_place(struct cache *cache, uint32_t bundle, uint64_t bytes)
         uint64_t room = gap_end(cache, end) - start;
         if (room < bytes || cost >= least)
             continue;
-        /* What is left over is usually too small to use, so a snug place is worth a warmer victim. */
-        cost *= 1 + FIT * (float)(room - bytes) / (float)bytes;
+        cost *= 1 + WASTE_PENALTY * (float)(room - bytes) / (float)bytes;
         if (cost < least) {
             least = cost;
             best_first = first;

@@ -33,12 +33,12 @@ static struct blueprint *prepare(const sl_model *model, const sl_engine_options 
     return NULL;
 }
 
-sl_plan *sl_model_plan(const sl_model *model, const sl_engine_options *given, uint32_t tokens,
+sl_plan *sl_model_plan(const sl_model *model, const sl_engine_options *options, uint32_t tokens,
                        sl_error *error)
 {
-    sl_engine_options options;
+    sl_engine_options adopted;
     struct budget budget;
-    struct blueprint *blueprint = prepare(model, given, &options, &budget, error);
+    struct blueprint *blueprint = prepare(model, options, &adopted, &budget, error);
     sl_plan *plan = blueprint ? allocate(1, sizeof *plan, error) : NULL;
     if (plan && !budget_plan(&budget, tokens, plan, error)) {
         free(plan);
@@ -48,18 +48,18 @@ sl_plan *sl_model_plan(const sl_model *model, const sl_engine_options *given, ui
     return plan;
 }
 
-sl_engine *sl_engine_open(const sl_model *model, const sl_engine_options *given, sl_error *error)
+sl_engine *sl_engine_open(const sl_model *model, const sl_engine_options *options, sl_error *error)
 {
     sl_engine *self = allocate(1, sizeof *self, error);
     if (!self)
         return NULL;
     *self = (sl_engine){model, .observer = SL_OBSERVER_INIT};
-    sl_engine_options options;
+    sl_engine_options adopted;
     struct budget budget;
-    self->blueprint = prepare(model, given, &options, &budget, error);
-    if (self->blueprint && api_adopt(&self->observer, options.observer, "sl_observer", error)) {
-        options.observer = &self->observer;
-        self->engine = engine_open(&budget, model->tokenizer, &options, error);
+    self->blueprint = prepare(model, options, &adopted, &budget, error);
+    if (self->blueprint && api_adopt(&self->observer, adopted.observer, "sl_observer", error)) {
+        adopted.observer = &self->observer;
+        self->engine = engine_open(&budget, model->tokenizer, &adopted, error);
     }
     if (self->engine)
         return self;
@@ -105,18 +105,18 @@ static bool build_prompt(const sl_model *model, const sl_request *request, struc
     return chat_prompt(model->chat, &conversation, out, error);
 }
 
-const sl_result *sl_generate(sl_engine *engine, const sl_request *given, sl_error *error)
+const sl_result *sl_generate(sl_engine *engine, const sl_request *request, sl_error *error)
 {
-    sl_request request = SL_REQUEST_INIT;
+    sl_request adopted = SL_REQUEST_INIT;
     struct generation *generation = &engine->last;
     forget_last(engine);
-    if (!api_adopt(&request, given, "sl_request", error) ||
-        !build_prompt(engine->model, &request, &generation->prompt, error))
+    if (!api_adopt(&adopted, request, "sl_request", error) ||
+        !build_prompt(engine->model, &adopted, &generation->prompt, error))
         return NULL;
     os_trim_heap();
-    generation->request = &request;
-    generation->terminator = request.raw ? NO_TOKEN : chat_template_terminator(engine->model->chat);
-    generation->fresh_text = !request.raw;
+    generation->request = &adopted;
+    generation->terminator = adopted.raw ? NO_TOKEN : chat_template_terminator(engine->model->chat);
+    generation->fresh_text = !adopted.raw;
     bool ok = engine_generate(engine->engine, generation, error);
     generation->request = NULL;
     return ok ? &generation->result : NULL;

@@ -13,8 +13,8 @@ static const char *const settings[TINY_KINDS] = {
     [TINY_EXPERTS] =
         "'model_type':'qwen3_moe','num_experts':6,'num_experts_per_tok':2,'moe_intermediate_size':48",
     [TINY_WINDOWED] = "'model_type':'gemma3_text','sliding_window':9,'sliding_window_pattern':2",
-    [TINY_RECURRENT] = "'model_type':'qwen3_5_text','full_attention_interval':2,'linear_num_key_heads':2,"
-                       "'linear_num_value_heads':4,'linear_key_head_dim':16,'linear_value_head_dim':16",
+    [TINY_RECURRENT] = ("'model_type':'qwen3_5_text','full_attention_interval':2,'linear_num_key_heads':2,"
+                        "'linear_num_value_heads':4,'linear_key_head_dim':16,'linear_value_head_dim':16"),
 };
 
 struct writer {

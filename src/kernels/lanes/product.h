@@ -27,12 +27,14 @@ struct step {
     uint32_t column, columns;
 };
 
+// NOLINTBEGIN(bugprone-macro-parentheses): these declare their argument
 #define EACH_INPUT(i)                                                                                        \
     UNROLL                                                                                                   \
     for (unsigned i = 0; (i) < count; (i)++)
 #define EACH_TILE(t)                                                                                         \
     UNROLL                                                                                                   \
     for (unsigned t = 0; (t) < TILES; (t)++)
+// NOLINTEND(bugprone-macro-parentheses)
 
 INLINE words splat_word(const void *from)
 {

@@ -13,7 +13,9 @@ static struct range bind_part(struct binder *binder, enum dtype *type, uint32_t 
     bool fused = part != EXPERT_DOWN && bind_optional(binder, TENSOR_EXPERTS_GATE_UP, 0);
     const struct tensor *tensor =
         bind_required(binder, fused ? TENSOR_EXPERTS_GATE_UP : TENSOR_EXPERTS_GATE + part, expert);
-    bool stacked = tensor && tensor->rank == 3;
+    if (!tensor)
+        return (struct range){0};
+    bool stacked = tensor->rank == 3;
     uint64_t stored_rows = fused ? 2 * rows : rows;
     if (!bind_check(binder, tensor, stacked ? d->experts : 1, stored_rows, columns))
         return (struct range){0};

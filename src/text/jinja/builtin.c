@@ -71,9 +71,7 @@ value builtin_call(struct vm *vm, const struct builtin *builtin, value self, str
     if (*builtin->parameters != '*')
         bind_arguments(vm, builtin, &call);
     vm_enter(vm);
-    value result = builtin->run(vm, &call);
-    vm_leave(vm);
-    return result;
+    return builtin->run(vm, &call);
 }
 
 /* Values never change, so one is as good as its copy. */

@@ -141,7 +141,6 @@ value interpret_expression(struct vm *vm, value scope, const struct node *node)
     vm->line = node->line;
     vm_enter(vm);
     value result = evaluate(vm, scope, node);
-    vm_leave(vm);
     vm->line = outer_line;
     return vm_pin(vm, result);
 }

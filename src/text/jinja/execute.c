@@ -30,7 +30,6 @@ static void unpack(struct vm *vm, value scope, const struct node *first, value i
     vm_enter(vm);
     for (size_t i = 0; first; first = first->next)
         interpret_assign(vm, scope, first, items_of(items)[i++]);
-    vm_leave(vm);
 }
 
 void interpret_assign(struct vm *vm, value scope, const struct node *target, value v)
@@ -189,7 +188,6 @@ enum flow interpret_statements(struct vm *vm, value scope, const struct node *fi
         flow = execute(vm, scope, node);
         vm_unpin(vm, pin_count);
     }
-    vm_leave(vm);
     vm->line = outer_line;
     return flow;
 }
@@ -201,7 +199,6 @@ static void collect_all_names(struct vm *vm, const struct node *first, value *na
     vm_enter(vm);
     for (; first; first = first->next)
         collect_names(vm, first, names);
-    vm_leave(vm);
 }
 
 /* Adds the names that a node mentions outside any inner scope, as keys of *names. */

@@ -10,6 +10,12 @@ struct node *parse_node(struct parser *parser, enum node_type type)
     return node;
 }
 
+struct node **node_link(struct node **tail, struct node *node)
+{
+    *tail = node;
+    return &node->next;
+}
+
 static struct node *wrap(struct parser *parser, enum node_type type, struct node *subject)
 {
     struct node *node = parse_node(parser, type);
@@ -124,7 +130,7 @@ static struct node *parse_constant(struct parser *parser)
 static struct node *parse_collection(struct parser *parser, enum node_type type, const char *closer)
 {
     struct node *node = parse_node(parser, type), **tail = &node->operands;
-    while (parse_more(parser, !node->operands, closer)) {
+    for (bool first = true; parse_more(parser, first, closer); first = false) {
         tail = node_link(tail, parse_expression(parser));
         if (type == NODE_DICT) {
             parse_expect(parser, ":");
@@ -260,15 +266,11 @@ static struct node *parse_test(struct parser *parser, struct node *subject)
 static struct node *parse_signed(struct parser *parser)
 {
     vm_enter(parser->vm);
-    struct node *node;
     int sign = parse_accept(parser, "-") ? -1 : parse_accept(parser, "+");
-    if (sign) {
-        node = wrap(parser, NODE_SIGN, parse_signed(parser));
-        node->constant = integer_value(sign);
-    } else {
-        node = parse_postfix(parser, parse_primary(parser));
-    }
-    vm_leave(parser->vm);
+    if (!sign)
+        return parse_postfix(parser, parse_primary(parser));
+    struct node *node = wrap(parser, NODE_SIGN, parse_signed(parser));
+    node->constant = integer_value(sign);
     return node;
 }
 
@@ -344,10 +346,7 @@ static struct node *parse_comparison(struct parser *parser)
 static struct node *parse_not(struct parser *parser)
 {
     vm_enter(parser->vm);
-    struct node *node =
-        parse_accept(parser, "not") ? wrap(parser, NODE_NOT, parse_not(parser)) : parse_comparison(parser);
-    vm_leave(parser->vm);
-    return node;
+    return parse_accept(parser, "not") ? wrap(parser, NODE_NOT, parse_not(parser)) : parse_comparison(parser);
 }
 
 static struct node *parse_logic(struct parser *parser, const char *word, enum node_type type,
@@ -381,6 +380,5 @@ struct node *parse_expression(struct parser *parser)
         node->operands =
             parse_accept(parser, "else") ? parse_expression(parser) : constant(parser, UNDEFINED);
     }
-    vm_leave(parser->vm);
     return node;
 }

@@ -26,7 +26,6 @@ static struct node *parse_target(struct parser *parser)
     if (parse_accept(parser, "(")) {
         vm_enter(parser->vm);
         struct node *tuple = parse_tuple(parser, parse_target);
-        vm_leave(parser->vm);
         parse_expect(parser, ")");
         return tuple;
     }
@@ -231,7 +230,6 @@ static struct node *parse_statements(struct parser *parser)
     struct node *first = NULL, **tail = &first;
     for (struct node *node; (node = parse_statement(parser));)
         tail = node_link(tail, node);
-    vm_leave(parser->vm);
     return first;
 }
 

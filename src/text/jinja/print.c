@@ -95,7 +95,6 @@ static void put_items(struct vm *vm, value *out, const char *opener, value v, co
         put_repr(vm, out, items_of(v)[i]);
     }
     str_put(vm, out, closer);
-    vm_leave(vm);
 }
 
 static void put_repr(struct vm *vm, value *out, value v)
@@ -197,7 +196,6 @@ static void put_json_container(struct json_writer *writer, value v)
     if (v.count)
         put_json_break(writer);
     str_put(vm, &writer->out, object ? "}" : "]");
-    vm_leave(vm);
 }
 
 static void put_json(struct json_writer *writer, value v)

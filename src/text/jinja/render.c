@@ -58,7 +58,6 @@ static value import_container(struct vm *vm, json_object *json, bool literal)
     } else {
         import_members(vm, json, literal, &v);
     }
-    vm_leave(vm);
     return v;
 }
 
@@ -128,6 +127,7 @@ bool jinja_render(const struct jinja_job *job, struct jinja_output *out, sl_erro
         .line = 1,
         .output = EMPTY_STRING,
         .step_limit = job->step_limit ? job->step_limit : STEP_LIMIT,
+        .stack_start = (uintptr_t)__builtin_frame_address(0),
         .byte_limit = UINT64_MAX,
     };
     bool ok = run_guarded(&vm, job) && export(vm.output, out, error);

@@ -96,8 +96,5 @@ parse_rule parse_filter; /* after the bar, without its subject */
 /* One item, or a tuple of several that needs no parentheses. */
 struct node *parse_tuple(struct parser *parser, parse_rule *item);
 
-static inline struct node **node_link(struct node **tail, struct node *node)
-{
-    *tail = node;
-    return &node->next;
-}
+/* Puts a node at the end of a list, and returns the new end. */
+struct node **node_link(struct node **tail, struct node *node);

@@ -117,7 +117,6 @@ static size_t common_items(struct vm *vm, value a, value b)
     size_t i = 0;
     while (i < a.count && i < b.count && value_equal(vm, items_of(a)[i], items_of(b)[i]))
         i++;
-    vm_leave(vm);
     return i;
 }
 
@@ -133,7 +132,6 @@ static bool is_subset(struct vm *vm, value a, value b)
             subset = value_contains(vm, b, items_of(a)[i]);
         }
     }
-    vm_leave(vm);
     return subset;
 }
 
@@ -189,9 +187,7 @@ enum order value_order(struct vm *vm, value a, value b)
     if (i == shorter)
         return order_numbers(a.count, b.count);
     vm_enter(vm);
-    enum order order = value_order(vm, items_of(a)[i], items_of(b)[i]);
-    vm_leave(vm);
-    return order;
+    return value_order(vm, items_of(a)[i], items_of(b)[i]);
 }
 
 bool value_contains(struct vm *vm, value container, value item)

@@ -4,8 +4,14 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+/* Depth is measured in bytes of stack, so that a render is safe on a thread that has 256 KiB. */
+#ifdef __SANITIZE_ADDRESS__
+enum { STACK_LIMIT = 1024 * KIB };
+#else
+enum { STACK_LIMIT = 192 * KIB };
+#endif
+
 enum {
-    DEPTH_LIMIT = 600,
     LENGTH_LIMIT = 64 * MIB, /* of any one string or list, the output included */
     GARBAGE_ALLOWANCE = 256 * KIB,
 };
@@ -30,13 +36,8 @@ void vm_fail(struct vm *vm, const char *format, ...)
 void vm_enter(struct vm *vm)
 {
     vm_spend(vm, 1);
-    if (++vm->depth > DEPTH_LIMIT)
+    if ((uintptr_t)__builtin_frame_address(0) + STACK_LIMIT < vm->stack_start)
         vm_fail(vm, "the template nests too deeply");
-}
-
-void vm_leave(struct vm *vm)
-{
-    vm->depth--;
 }
 
 static void take_bytes(struct vm *vm, uint64_t bytes)

@@ -74,7 +74,7 @@ struct vm {
     value output;
 
     uint64_t steps, step_limit;
-    unsigned depth;
+    uintptr_t stack_start;
     uint64_t bytes, peak_bytes, byte_limit;
 
     struct block *blocks;
@@ -94,9 +94,8 @@ static inline void vm_spend(struct vm *vm, uint64_t steps)
         vm_fail(vm, "the template takes too many steps");
 }
 
-/* Every recursion passes through these. */
+/* Spends a step and checks the depth. Every recursion passes through here. */
 void vm_enter(struct vm *vm);
-void vm_leave(struct vm *vm);
 
 /* Zeroed and pinned. */
 struct block *vm_allocate(struct vm *vm, uint64_t capacity, bool holds_values);

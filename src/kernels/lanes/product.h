@@ -171,16 +171,12 @@ INLINE void multiply_band(const struct product_part *part, enum dtype type, uint
             sums[i][t] = (floats){0};
 
     const uint8_t *band = part->weights + row * stride;
-    /* Tiles read across the rows, which defeats the hardware's prefetcher, so fetch the next band in order.
-     */
     const uint8_t *ahead = band + stride * TILES * LANES;
     for (uint32_t column = 0; column < part->columns; column += layout.tile_columns) {
         uint32_t columns = MIN(part->columns - column, layout.tile_columns);
         for (unsigned t = 0; t < TILES; t++) {
-            for (unsigned line = 0; line < layout.tile_bytes * LANES; line += 64)
-                __builtin_prefetch(ahead + line, 0, 2);
-            ahead += layout.tile_bytes * LANES;
-            unpack(&tiles[t], (struct source){band + t * stride * LANES, stride}, type, columns);
+            unpack(&tiles[t], (struct source){band + t * stride * LANES, stride, ahead}, type, columns);
+            ahead += (size_t)layout.tile_bytes * columns / layout.tile_columns * LANES;
         }
         band += layout.tile_bytes;
         multiply_tiles((struct step){tiles, part->inputs, sums, column, columns}, layout, part->input_count);

@@ -8,6 +8,7 @@
 struct source {
     const uint8_t *bytes;
     size_t stride;
+    const uint8_t *ahead; /* the stretch of the next band that this tile prefetches */
 };
 
 /* More primitives for the kernel set to define. */
@@ -19,6 +20,21 @@ INLINE void load_8_words(words *out, struct source rows, size_t offset);
 INLINE floats low_halves(words values);
 /* A small signed integer in the form that dot_scaled takes. */
 INLINE words dot_factor(words scale);
+
+/* Tiles read across the rows, which defeats the hardware's prefetcher. So for all that it reads, an unpacker
+ * fetches as much of the next band, in address order and a few lines at a time: a burst would be dropped. */
+INLINE void prefetch(struct source rows, size_t offset, size_t length)
+{
+    UNROLL
+    for (size_t line = 0; line < length * LANES; line += 64)
+        __builtin_prefetch(rows.ahead + offset * LANES + line);
+}
+
+INLINE void stream_8_words(words *out, struct source rows, size_t offset)
+{
+    prefetch(rows, offset, 32);
+    load_8_words(out, rows, offset);
+}
 
 enum { FLOAT_TILE_COLUMNS = 64 };
 
@@ -42,7 +58,7 @@ INLINE void unpack_floats(struct tile *tile, struct source rows, enum dtype type
     uint32_t size = type == DTYPE_F32 ? 4 : 2, run = 32 / size;
     for (uint32_t c = 0; c < columns; c += run) {
         words w[8];
-        load_8_words(w, rows, c * size);
+        stream_8_words(w, rows, c * size);
         floats *out = tile->columns + c;
         UNROLL
         for (unsigned j = 0; j < 8; j++) {
@@ -66,6 +82,7 @@ INLINE words spread_bits(words bits)
 INLINE void unpack_small_block(words *values, floats *step, struct source rows, enum dtype type)
 {
     words head[4], w[8];
+    prefetch(rows, 0, type == DTYPE_Q8_0 ? 34 : type == DTYPE_Q4_0 ? 18 : 22);
     load_4_words(head, rows, 0);
     *step = low_halves(head[0]);
     if (type == DTYPE_Q8_0) {
@@ -90,6 +107,7 @@ INLINE void unpack_small_block(words *values, floats *step, struct source rows, 
 INLINE void unpack_q4_k_or_q5_k(struct tile *tile, struct source rows, enum dtype type)
 {
     words head[4];
+    prefetch(rows, 0, 16);
     load_4_words(head, rows, 0);
     tile->steps[0] = low_halves(head[0]);
     tile->negated_base = -low_halves(head[0] >> 16);
@@ -104,9 +122,9 @@ INLINE void unpack_q4_k_or_q5_k(struct tile *tile, struct source rows, enum dtyp
 
     words high[8] = {0}, w[8];
     if (type == DTYPE_Q5_K)
-        load_8_words(high, rows, 16);
+        stream_8_words(high, rows, 16);
     for (unsigned run = 0; run < 4; run++) {
-        load_8_words(w, rows, (type == DTYPE_Q5_K ? 48 : 16) + 32 * run);
+        stream_8_words(w, rows, (type == DTYPE_Q5_K ? 48 : 16) + 32 * run);
         UNROLL
         for (unsigned j = 0; j < 8; j++) {
             words bits = high[j] >> 2 * run;
@@ -119,6 +137,7 @@ INLINE void unpack_q4_k_or_q5_k(struct tile *tile, struct source rows, enum dtyp
 INLINE void unpack_q6_k(struct tile *tile, struct source rows)
 {
     words w[8], high[8];
+    prefetch(rows, 192, 18);
     load_4_words(w, rows, 194); /* these end with the block, at its step */
     tile->steps[0] = low_halves(w[3] >> 16);
     tile->negated_base = tile->steps[0] * -32.0F;
@@ -131,10 +150,10 @@ INLINE void unpack_q6_k(struct tile *tile, struct source rows)
         tile->mins[pair] = (words)((shorts)(w[pair / 2] << (8 - pair % 2 * 8)) >> 8);
 
     for (unsigned half = 0; half < 2; half++) {
-        load_8_words(high, rows, 128 + 32 * half);
+        stream_8_words(high, rows, 128 + 32 * half);
         UNROLL
         for (unsigned run = 0; run < 2; run++) {
-            load_8_words(w, rows, 64 * half + 32 * run);
+            stream_8_words(w, rows, 64 * half + 32 * run);
             words *out = tile->values + 32 * half + 8 * run;
             UNROLL
             for (unsigned j = 0; j < 8; j++) {
@@ -179,6 +198,9 @@ INLINE void unpack(struct tile *tile, struct source rows, enum dtype type, uint3
     else if (layout.form == FORM_SUPER)
         unpack_q4_k_or_q5_k(tile, rows, type);
     else
-        for (unsigned b = 0; b < columns / 32; b++, rows.bytes += layout.tile_bytes / 8)
+        for (unsigned b = 0; b < columns / 32; b++) {
             unpack_small_block(tile->values + 8 * b, tile->steps + b, rows, type);
+            rows.bytes += layout.tile_bytes / 8;
+            rows.ahead += layout.tile_bytes / 8 * LANES;
+        }
 }

@@ -49,7 +49,13 @@ typedef struct sl_error {
 
 /* Progress and notices */
 
-typedef enum sl_stage { SL_STAGE_DOWNLOAD, SL_STAGE_VERIFY, SL_STAGE_PREFILL, SL_STAGE_DECODE } sl_stage;
+typedef enum sl_stage {
+    SL_STAGE_DOWNLOAD,
+    SL_STAGE_VERIFY,
+    SL_STAGE_PREFILL,
+    SL_STAGE_DECODE,
+    SL_STAGE_MEASURE
+} sl_stage;
 
 typedef struct sl_progress {
     sl_stage stage;
@@ -183,6 +189,12 @@ typedef enum sl_finish {
     SL_FINISH_CANCELLED,
 } sl_finish;
 
+/* What products and attention did. */
+typedef struct sl_work {
+    uint64_t memory_bytes; /* of weights, keys and values, counted once a pass */
+    uint64_t integer_multiply_adds, float_multiply_adds;
+} sl_work;
+
 typedef struct sl_result {
     sl_finish finish;
     const sl_token *prompt_tokens, *tokens; /* `tokens` includes the one that ended the text */
@@ -194,10 +206,39 @@ typedef struct sl_result {
     uint64_t budget, peak_rss;
     uint32_t threads;
     const char *kernels, *io;
+    sl_work prefill_work, decode_work;
 } sl_result;
 
 /* The result is valid until the next call on the engine. After a failure the engine is still usable. */
 const sl_result *sl_generate(sl_engine *engine, const sl_request *request, sl_error *error);
+
+/* The machine's limits. A pass cannot be faster than the slowest of its reads, its memory traffic and its
+ * arithmetic. */
+
+typedef struct sl_ceilings {
+    double disk, memory; /* bytes a second */
+    /* A second: the best that the kernel set reaches on data in the caches, and not the CPU's paper peak. */
+    double integer_multiply_adds, float_multiply_adds;
+    uint64_t memory_span; /* bytes that `memory` was measured over; the caches flatter a short span */
+    uint64_t budget;
+    uint32_t threads;
+    const char *kernels, *io;
+} sl_ceilings;
+
+/* Takes about `seconds`, and honours the options' budget, threads, kernels, io and read_limit. The budget
+ * leaves no room for an engine: close it first. It reads the model's largest file or, for a NULL model, a
+ * temporary one that it first writes under TMPDIR or /var/tmp. The caller owns the result. */
+sl_ceilings *sl_measure(const sl_model *model, const sl_engine_options *options, double seconds,
+                        sl_error *error);
+
+typedef enum sl_limit { SL_LIMIT_NONE, SL_LIMIT_DISK, SL_LIMIT_MEMORY, SL_LIMIT_ARITHMETIC } sl_limit;
+
+/* The time that SL_STAGE_PREFILL or SL_STAGE_DECODE would take at one limit, over the time that it took: 1 at
+ * the limit, and NaN for a stage that did nothing. It reads only the result's numbers, so a copy will do. */
+double sl_share(const sl_ceilings *ceilings, const sl_result *result, sl_stage stage, sl_limit limit);
+
+/* The limit that binds, which is the one with the largest share; SL_LIMIT_NONE if the stage did nothing. */
+sl_limit sl_verdict(const sl_ceilings *ceilings, const sl_result *result, sl_stage stage, double *share);
 
 #ifdef __cplusplus
 }

@@ -154,7 +154,7 @@ bool arguments_parse(const struct command *command, char *const *words, struct a
     }
     if (out->help)
         return true;
-    if (!out->model || !*out->model)
+    if (out->model ? !*out->model : command->operand[0] != '[')
         return FAIL_USAGE(error,
                           "%s needs a model; name a GGUF file, a checkpoint folder or org/repo[:QUANT]",
                           command->name);

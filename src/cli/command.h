@@ -21,6 +21,8 @@ struct arguments {
     bool bos, control;
     uint32_t tokens;
     bool json;
+    bool quick, warm_up;
+    float decode_seconds;
 };
 
 /* What a flag's value is, and the type of the member that it sets. */
@@ -57,7 +59,7 @@ struct flag_group {
 struct console;
 
 struct command {
-    const char *name, *operand;
+    const char *name, *operand; /* an operand in brackets may be left out */
     const char *summary, *description;
     const struct flag_group *const *groups; /* ends with NULL */
     /* Refuses flags that make no sense together, as wrong usage. May be NULL. */
@@ -65,7 +67,8 @@ struct command {
     bool (*run)(const struct arguments *arguments, struct console *console, sl_error *error);
 };
 
-extern const struct command generate_command, plan_command, pull_command, template_command, tokenize_command;
+extern const struct command bench_command, generate_command, plan_command, pull_command, template_command,
+    tokenize_command;
 
 /* Every command takes the first; those that load a model take the second. */
 extern const struct flag_group common_flags, engine_flags;

@@ -4,6 +4,7 @@
 #include "metrics.h"
 #include "output.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -17,6 +18,8 @@ struct generation {
     struct output logits, metrics;
     sl_model *model;
     sl_engine *engine;
+    struct metrics figures;
+    sl_ceilings *ceilings;
     bool prints_text;
     char last_byte;   /* of the text so far; 0 before any */
     sl_error stopped; /* why a callback ended the generation */
@@ -98,9 +101,22 @@ static void end_line(struct generation *run, bool succeeded)
         on_text(run, "\n", 1);
 }
 
-static bool report(struct generation *run, const struct metrics *metrics, sl_error *error)
+/* After the engine has closed, so that neither its timings nor its budget are disturbed; and never for much
+ * longer than it ran. The answer is out, so a failure here costs only the verdict. */
+static void measure_machine(struct generation *run)
 {
-    const sl_result *result = metrics->result;
+    const sl_result *result = &run->figures.result;
+    sl_engine_options options = metrics_options(result, &run->arguments->engine);
+    double seconds = (result->prefill_seconds + result->decode_seconds) / 2;
+    sl_error error;
+    run->ceilings = sl_measure(run->model, &options, fmin(fmax(seconds, 0.005), 0.4), &error);
+    if (!run->ceilings && error.status != SL_ERROR_CANCELLED)
+        console_notice(run->console, "the metrics lack the machine's limits: %s", error.message);
+}
+
+static bool report(struct generation *run, sl_error *error)
+{
+    const sl_result *result = &run->figures.result;
     size_t held = result->prompt_count + result->count;
     console_clear_bar(run->console);
     if (result->finish == SL_FINISH_CONTEXT_FULL)
@@ -112,15 +128,17 @@ static bool report(struct generation *run, const struct metrics *metrics, sl_err
     if (result->finish == SL_FINISH_BUDGET_FULL)
         console_notice(run->console, "stopped at %zu tokens because the budget is full; raise --budget",
                        held);
+    if ((run->arguments->metrics || run->metrics.stream) && !console_interrupted())
+        measure_machine(run);
     if (run->arguments->metrics)
-        metrics_print_summary(metrics, stderr);
+        metrics_print_summary(&run->figures, run->ceilings, stderr);
 
     if (console_interrupted())
         return FAIL_CANCELLED(error);
     if (!output_commit(&run->logits, error))
         return false;
     if (run->metrics.stream)
-        metrics_print_json(metrics, run->metrics.stream);
+        metrics_print_json(&run->figures, run->ceilings, run->metrics.stream);
     return output_commit(&run->metrics, error);
 }
 
@@ -133,22 +151,24 @@ static bool answer(struct generation *run, sl_error *error)
         return false;
 
     sl_request request = make_request(run);
-    struct metrics metrics = {.seed = request.seed, .load_seconds = console_seconds() - start};
-    metrics.result = sl_generate(run->engine, &request, error);
-    end_line(run, metrics.result);
+    run->figures = (struct metrics){.seed = request.seed, .load_seconds = console_seconds() - start};
+    const sl_result *result = sl_generate(run->engine, &request, error);
+    end_line(run, result);
     if (run->stopped.status && run->stopped.status != SL_ERROR_CANCELLED) {
         *error = run->stopped;
         return false;
     }
-    return metrics.result && report(run, &metrics, error);
+    return result && metrics_keep(&run->figures, result, error);
 }
 
 static bool generate(const struct arguments *arguments, struct console *console, sl_error *error)
 {
     struct generation run = {.arguments = arguments, .console = console};
     bool ok = open_outputs(&run, error) && read_prompt(&run, error) && answer(&run, error);
-    if (run.engine)
-        sl_engine_close(run.engine);
+    sl_engine_close(run.engine);
+    ok = ok && report(&run, error);
+    sl_free(run.ceilings);
+    metrics_free(&run.figures);
     sl_model_close(run.model);
     output_close(&run.metrics);
     output_close(&run.logits);
@@ -186,7 +206,7 @@ static const struct flag sampling[] = {
 
 static const struct flag reports[] = {
     {"--metrics", NULL, FLAG_SWITCH, ARGUMENT(metrics),
-     .help = "Show speed, reads and memory on standard error."},
+     .help = "Show speed, reads, memory and the limit that binds on standard error."},
     {"--metrics-json", "FILE", FLAG_PATH, ARGUMENT(metrics_json),
      .help = "Write the metrics and the token ids as JSON."},
     {"--logits-out", "FILE", FLAG_PATH, ARGUMENT(logits_out),

@@ -13,9 +13,27 @@ void json_line_close(FILE *stream)
     fputs("}\n", stream);
 }
 
+void json_line_open_list(FILE *stream, const char *key)
+{
+    fprintf(stream, ", \"%s\": [", key);
+}
+
+void json_line_item(FILE *stream, size_t index, const char *name)
+{
+    fprintf(stream, "%s{\"name\": \"%s\"", index ? "}, " : "", name);
+}
+
+void json_line_close_list(FILE *stream, size_t count)
+{
+    fputs(count ? "}]" : "]", stream);
+}
+
 void json_line_word(FILE *stream, const char *key, const char *word)
 {
-    fprintf(stream, ", \"%s\": \"%s\"", key, word);
+    if (word)
+        fprintf(stream, ", \"%s\": \"%s\"", key, word);
+    else
+        fprintf(stream, ", \"%s\": null", key);
 }
 
 void json_line_count(FILE *stream, const char *key, uint64_t count)

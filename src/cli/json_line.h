@@ -1,4 +1,4 @@
-/* Prints a flat JSON object on one line, member by member. It needs no memory, so a long list of tokens costs
+/* Prints a JSON object on one line, member by member. It needs no memory, so a long list of tokens costs
  * the budget nothing. Keys and words are the program's own identifiers and are not escaped. */
 #pragma once
 
@@ -10,7 +10,15 @@
 void json_line_open(FILE *stream, int version);
 void json_line_close(FILE *stream);
 
+/* A list of objects. Each is opened by json_line_item, which gives it a `name`, and closed by what follows.
+ */
+void json_line_open_list(FILE *stream, const char *key);
+void json_line_item(FILE *stream, size_t index, const char *name);
+void json_line_close_list(FILE *stream, size_t count);
+
+/* null for NULL. */
 void json_line_word(FILE *stream, const char *key, const char *word);
+
 void json_line_count(FILE *stream, const char *key, uint64_t count);
 void json_line_tokens(FILE *stream, const char *key, const sl_token *tokens, size_t count);
 

@@ -1,10 +1,13 @@
 #include "metrics.h"
 
+#include "failure.h"
 #include "json_line.h"
 #include "size.h"
 
 #include <inttypes.h>
 #include <math.h>
+#include <stdlib.h>
+#include <string.h>
 
 enum { METRICS_VERSION = 1 };
 
@@ -14,9 +17,40 @@ static const char *const finishes[] = {
     [SL_FINISH_BUDGET_FULL] = "budget_full", [SL_FINISH_CANCELLED] = "cancelled",
 };
 
+static const char *const limits[] = {
+    [SL_LIMIT_DISK] = "disk", [SL_LIMIT_MEMORY] = "memory", [SL_LIMIT_ARITHMETIC] = "arithmetic"};
+
 static double ratio(uint64_t count, double whole)
 {
     return whole > 0 ? (double)count / whole : NAN;
+}
+
+bool metrics_keep(struct metrics *metrics, const sl_result *result, sl_error *error)
+{
+    sl_token *tokens = calloc(result->prompt_count + result->count, sizeof *tokens);
+    if (!tokens)
+        return FAIL_MEMORY(error);
+    memcpy(tokens, result->prompt_tokens, result->prompt_count * sizeof *tokens);
+    if (result->count)
+        memcpy(tokens + result->prompt_count, result->tokens, result->count * sizeof *tokens);
+    metrics->result = *result;
+    metrics->result.prompt_tokens = metrics->tokens = tokens;
+    metrics->result.tokens = tokens + result->prompt_count;
+    return true;
+}
+
+void metrics_free(struct metrics *metrics)
+{
+    free(metrics->tokens);
+}
+
+sl_engine_options metrics_options(const sl_result *result, const sl_engine_options *given)
+{
+    sl_engine_options options = *given;
+    options.budget = result->budget;
+    options.io = result->io;
+    options.observer = NULL; /* the engine has given the reader's notices already */
+    return options;
 }
 
 /* The first token comes out of the prefill. */
@@ -25,20 +59,42 @@ static size_t decoded(const sl_result *result)
     return result->count ? result->count - 1 : 0;
 }
 
-static void print_stage(FILE *stream, const char *name, size_t tokens, double seconds, uint64_t bytes)
+struct stage metrics_stage(const sl_result *result, const sl_ceilings *ceilings, sl_stage which)
 {
-    if (tokens && seconds > 0)
-        fprintf(stream, "%-8s %zu token%s in %.2f s, %.2f tok/s, read %s (%s a token)\n", name, tokens,
-                tokens == 1 ? "" : "s", seconds, ratio(tokens, seconds), size_format(bytes).text,
-                size_format(bytes / tokens).text);
+    struct stage stage = {"decode", decoded(result), result->decode_seconds, result->decode_bytes_read,
+                          .work = result->decode_work};
+    if (which == SL_STAGE_PREFILL)
+        stage = (struct stage){"prefill", result->count ? result->prompt_count : 0, result->prefill_seconds,
+                               result->prefill_bytes_read, .work = result->prefill_work};
+    stage.share = NAN;
+    if (ceilings)
+        stage.limit = limits[sl_verdict(ceilings, result, which, &stage.share)];
+    return stage;
 }
 
-void metrics_print_summary(const struct metrics *metrics, FILE *stream)
+static void print_stage(FILE *stream, struct stage stage)
 {
-    const sl_result *result = metrics->result;
-    print_stage(stream, "prefill", result->count ? result->prompt_count : 0, result->prefill_seconds,
-                result->prefill_bytes_read);
-    print_stage(stream, "decode", decoded(result), result->decode_seconds, result->decode_bytes_read);
+    if (!stage.tokens || stage.seconds <= 0)
+        return;
+    fprintf(stream, "%-8s %zu token%s in %.2f s, %.2f tok/s, read %s (%s a token)", stage.name, stage.tokens,
+            stage.tokens == 1 ? "" : "s", stage.seconds, ratio(stage.tokens, stage.seconds),
+            size_format(stage.bytes_read).text, size_format(stage.bytes_read / stage.tokens).text);
+    if (stage.limit)
+        fprintf(stream, ", %.0f%% of the %s limit", 100 * stage.share, stage.limit);
+    fputc('\n', stream);
+}
+
+void metrics_print_summary(const struct metrics *metrics, const sl_ceilings *ceilings, FILE *stream)
+{
+    const sl_result *result = &metrics->result;
+    print_stage(stream, metrics_stage(result, ceilings, SL_STAGE_PREFILL));
+    print_stage(stream, metrics_stage(result, ceilings, SL_STAGE_DECODE));
+    if (ceilings)
+        fprintf(
+            stream,
+            "limits   disk %.2f GB/s, memory %.1f GB/s, %.0f G integer and %.0f G float multiply-adds/s\n",
+            ceilings->disk / 1e9, ceilings->memory / 1e9, ceilings->integer_multiply_adds / 1e9,
+            ceilings->float_multiply_adds / 1e9);
     if (result->expert_uses)
         fprintf(stream, "experts  %.1f%% of uses needed no read\n",
                 100 * ratio(result->expert_hits, (double)result->expert_uses));
@@ -48,10 +104,51 @@ void metrics_print_summary(const struct metrics *metrics, FILE *stream)
             result->kernels, result->io, result->threads, metrics->seed, finishes[result->finish]);
 }
 
-void metrics_print_json(const struct metrics *metrics, FILE *stream)
+struct key {
+    char text[48];
+};
+
+static struct key stage_key(const struct stage *stage, const char *name)
 {
-    const sl_result *result = metrics->result;
-    json_line_open(stream, METRICS_VERSION);
+    struct key key;
+    snprintf(key.text, sizeof key.text, "%s_%s", stage->name, name);
+    return key;
+}
+
+static void print_stage_members(FILE *stream, const sl_result *result, const sl_ceilings *ceilings,
+                                sl_stage which)
+{
+    struct stage stage = metrics_stage(result, ceilings, which);
+    json_line_count(stream, stage_key(&stage, "bytes_read").text, stage.bytes_read);
+    json_line_count(stream, stage_key(&stage, "memory_bytes").text, stage.work.memory_bytes);
+    json_line_count(stream, stage_key(&stage, "integer_multiply_adds").text,
+                    stage.work.integer_multiply_adds);
+    json_line_count(stream, stage_key(&stage, "float_multiply_adds").text, stage.work.float_multiply_adds);
+    json_line_real(stream, stage_key(&stage, "bytes_read_per_token").text,
+                   ratio(stage.bytes_read, (double)stage.tokens));
+    json_line_real(stream, stage_key(&stage, "disk_bytes_s").text,
+                   stage.tokens ? ratio(stage.bytes_read, stage.seconds) : NAN);
+    json_line_word(stream, stage_key(&stage, "limit").text, stage.limit);
+    json_line_real(stream, stage_key(&stage, "limit_share").text, stage.share);
+    for (sl_limit limit = SL_LIMIT_DISK; limit <= SL_LIMIT_ARITHMETIC; limit++) {
+        struct key key;
+        snprintf(key.text, sizeof key.text, "%s_%s_share", stage.name, limits[limit]);
+        json_line_real(stream, key.text, ceilings ? sl_share(ceilings, result, which, limit) : NAN);
+    }
+}
+
+void metrics_print_ceiling_members(const sl_ceilings *ceilings, FILE *stream)
+{
+    json_line_real(stream, "disk_ceiling_bytes_s", ceilings ? ceilings->disk : NAN);
+    json_line_real(stream, "memory_ceiling_bytes_s", ceilings ? ceilings->memory : NAN);
+    json_line_real(stream, "integer_ceiling_multiply_adds_s",
+                   ceilings ? ceilings->integer_multiply_adds : NAN);
+    json_line_real(stream, "float_ceiling_multiply_adds_s", ceilings ? ceilings->float_multiply_adds : NAN);
+}
+
+void metrics_print_members(const struct metrics *metrics, const sl_ceilings *ceilings, FILE *stream)
+{
+    const sl_result *result = &metrics->result;
     json_line_word(stream, "finish_reason", finishes[result->finish]);
     json_line_count(stream, "prompt_tokens", result->prompt_count);
     json_line_real(stream, "load_s", metrics->load_seconds);
@@ -59,8 +156,8 @@ void metrics_print_json(const struct metrics *metrics, FILE *stream)
     json_line_real(stream, "prefill_tok_s", ratio(result->prompt_count, result->prefill_seconds));
     json_line_real(stream, "decode_tok_s",
                    decoded(result) ? ratio(decoded(result), result->decode_seconds) : NAN);
-    json_line_count(stream, "prefill_bytes_read", result->prefill_bytes_read);
-    json_line_count(stream, "decode_bytes_read", result->decode_bytes_read);
+    print_stage_members(stream, result, ceilings, SL_STAGE_PREFILL);
+    print_stage_members(stream, result, ceilings, SL_STAGE_DECODE);
     json_line_real(stream, "expert_hit_rate", ratio(result->expert_hits, (double)result->expert_uses));
     json_line_real(stream, "tokens_per_pass", ratio(decoded(result), (double)result->decode_passes));
     json_line_count(stream, "peak_rss_bytes", result->peak_rss);
@@ -71,5 +168,12 @@ void metrics_print_json(const struct metrics *metrics, FILE *stream)
     json_line_count(stream, "seed", metrics->seed);
     json_line_tokens(stream, "prompt_token_ids", result->prompt_tokens, result->prompt_count);
     json_line_tokens(stream, "token_ids", result->tokens, result->count);
+}
+
+void metrics_print_json(const struct metrics *metrics, const sl_ceilings *ceilings, FILE *stream)
+{
+    json_line_open(stream, METRICS_VERSION);
+    metrics_print_ceiling_members(ceilings, stream);
+    metrics_print_members(metrics, ceilings, stream);
     json_line_close(stream);
 }

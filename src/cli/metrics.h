@@ -1,4 +1,5 @@
-/* The figures of one generation, for people and for programs. */
+/* The figures of one generation, for people and for programs. Wherever ceilings are NULL, the verdict is left
+ * out. */
 #pragma once
 
 #include "sluice.h"
@@ -6,12 +7,37 @@
 #include <stdio.h>
 
 struct metrics {
-    const sl_result *result;
     uint64_t seed;
     double load_seconds; /* opening the model and the engine */
+    sl_result result;
+    sl_token *tokens; /* what the result points to */
 };
 
-void metrics_print_summary(const struct metrics *metrics, FILE *stream);
+/* Copies a result, so that it outlives its engine. */
+bool metrics_keep(struct metrics *metrics, const sl_result *result, sl_error *error);
+void metrics_free(struct metrics *metrics);
+
+/* The options with which to measure the ceilings that a run was under. */
+sl_engine_options metrics_options(const sl_result *result, const sl_engine_options *given);
+
+/* The prefill or the decoding. */
+struct stage {
+    const char *name;
+    size_t tokens;
+    double seconds;
+    uint64_t bytes_read;
+    sl_work work;
+    const char *limit; /* the one that binds, or NULL */
+    double share;
+};
+
+struct stage metrics_stage(const sl_result *result, const sl_ceilings *ceilings, sl_stage which);
+
+void metrics_print_summary(const struct metrics *metrics, const sl_ceilings *ceilings, FILE *stream);
 
 /* One object on one line. */
-void metrics_print_json(const struct metrics *metrics, FILE *stream);
+void metrics_print_json(const struct metrics *metrics, const sl_ceilings *ceilings, FILE *stream);
+
+/* Its two parts, for an object that is already open. */
+void metrics_print_ceiling_members(const sl_ceilings *ceilings, FILE *stream);
+void metrics_print_members(const struct metrics *metrics, const sl_ceilings *ceilings, FILE *stream);

@@ -137,11 +137,19 @@ struct reading {
     double seconds;
     uint64_t bytes;
     struct fetch_counts experts;
+    struct work_done work;
 };
 
 static struct reading read_meters(const struct engine *engine)
 {
-    return (struct reading){os_seconds(), engine->disk->bytes_requested, store_counts(engine->model->store)};
+    return (struct reading){os_seconds(), engine->disk->bytes_requested, store_counts(engine->model->store),
+                            engine->device->done};
+}
+
+static sl_work work_between(struct work_done from, struct work_done to)
+{
+    return (sl_work){to.bytes - from.bytes, to.integer_multiply_adds - from.integer_multiply_adds,
+                     to.float_multiply_adds - from.float_multiply_adds};
 }
 
 static bool run(struct job *job, double arrival)
@@ -157,6 +165,8 @@ static bool run(struct job *job, double arrival)
     result->decode_seconds = last.seconds - first.seconds;
     result->prefill_bytes_read = first.bytes - start.bytes;
     result->decode_bytes_read = last.bytes - first.bytes;
+    result->prefill_work = work_between(start.work, first.work);
+    result->decode_work = work_between(first.work, last.work);
     result->expert_uses = last.experts.uses - first.experts.uses;
     result->expert_hits = last.experts.hits - first.experts.hits;
 

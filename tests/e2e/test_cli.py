@@ -11,7 +11,7 @@ from gguf_conversion import write_gguf
 from harness import ROOT, failure, output
 from tiny_tokenizer import encode
 
-COMMANDS = ["generate", "plan", "pull", "tokenize", "template"]
+COMMANDS = ["generate", "plan", "bench", "pull", "tokenize", "template"]
 CHAT = json.dumps({"messages": [{"role": "user", "content": "é"}], "add_generation_prompt": True})
 
 
@@ -41,6 +41,8 @@ def test_each_command_has_help_that_the_manual_covers(command):
         ("generat", "generat"),
         ("help generat", "generat"),
         ("generate", "model"),
+        ("bench --warm-up", "model"),
+        ("bench m --max-seconds -1", "--max-seconds"),
         ("generate m hello", "hello"),
         ("generate --model m hello", "hello"),
         ("generate m --colour", "--colour"),

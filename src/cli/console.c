@@ -169,8 +169,10 @@ bool console_flush(sl_error *error)
 {
     if (fflush(stdout) == 0 && !ferror(stdout))
         return true;
-    if (errno == EPIPE || interrupted)
+    if (errno == EPIPE || interrupted) {
+        clearerr(stdout); /* or a later flush would blame whatever errno holds by then */
         return FAIL_CANCELLED(error);
+    }
     return FAIL(error, SL_ERROR_IO, "cannot write to standard output: %s; send it somewhere else",
                 strerror(errno));
 }

@@ -31,16 +31,20 @@ def physical_cores() -> int:
     return len({Path(siblings.format(cpu)).read_text() for cpu in os.sched_getaffinity(0)})
 
 
+def absolute(path: str) -> Path:
+    return Path(path).absolute()
+
+
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(ROWS)}; default: all")
     add("--runs", type=int, default=3, metavar="N", help="rounds to take medians of; 0 only reports")
-    add("--models", type=Path, default=BUILD / "stand-ins", metavar="DIR", help="where the stand-ins go")
-    add("--results", type=Path, default=BUILD / "compare.json", metavar="FILE")
-    add("--sluice", type=Path, default=BUILD / "sluice", metavar="PROGRAM")
-    add("--ik", type=Path, metavar="DIR", help="ik_llama.cpp's programs; default: on PATH")
-    add("--llama", type=Path, metavar="DIR", help="llama.cpp's; default: on PATH, else llama-cpp-python")
+    add("--models", type=absolute, default=BUILD / "stand-ins", metavar="DIR", help="where the stand-ins go")
+    add("--results", type=absolute, default=BUILD / "compare.json", metavar="FILE")
+    add("--sluice", type=absolute, default=BUILD / "sluice", metavar="PROGRAM")
+    add("--ik", type=absolute, metavar="DIR", help="ik_llama.cpp's programs; default: on PATH")
+    add("--llama", type=absolute, metavar="DIR", help="llama.cpp's; default: on PATH, else llama-cpp-python")
     add("--only", action="append", choices=ENGINES, help="run only this engine; may be repeated")
     add("--redo", action="append", choices=ENGINES, default=[], help="first forget its runs of these rows")
     add("--threads", type=int, default=physical_cores(), metavar="N", help="default: all physical cores")

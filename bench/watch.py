@@ -49,7 +49,10 @@ def watch(command: list[str], wait: float | None = None, decode_seconds: float |
     seen = Watched()
     with (
         tempfile.TemporaryFile() as log,
-        subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=log) as process,
+        tempfile.TemporaryDirectory() as folder,  # ik_llama.cpp leaves a log where it runs
+        subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=log, cwd=folder
+        ) as process,
     ):
         assert process.stdout
         try:

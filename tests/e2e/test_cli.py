@@ -54,7 +54,7 @@ def test_each_command_has_help_that_the_manual_covers(command):
         ("generate m --logits-out=", "--logits-out"),
         ("generate m --prompt a --prompt-file b", "--prompt-file"),
         ("generate m --raw --system a", "--system"),
-        ("generate m --kernels mmx", "reference, avx2 or avx512"),
+        ("generate m --kernels mmx", "reference, avx2, avx512 or neon"),
         ("generate m --io mmap", "uring"),
         *[
             (f"generate m --threads={value}", "--threads")

@@ -4,6 +4,7 @@
 #include "base/pool.h"
 #include "engine/sampler.h"
 #include "model/forward.h"
+#include "model/paging.h"
 #include "store/reader.h"
 
 enum {
@@ -50,6 +51,13 @@ static uint64_t budget_for(const struct budget *budget, uint32_t tokens, uint32_
     return round_up(MAX(running, PROGRAM_BYTES + budget->text_load_bytes), MIB);
 }
 
+/* The pages that a pass writes to cannot be on disk. */
+static bool kv_budget_allows(const struct budget *budget, uint32_t tokens, uint32_t chunk)
+{
+    const struct blueprint *blueprint = budget->blueprint;
+    return !blueprint->kv_budget || blueprint->kv_budget >= paging_smallest_budget(blueprint, tokens, chunk);
+}
+
 /* A wide chunk's scratch comes out of the weights' room, and may take up to half of what is spare. */
 static uint32_t choose_chunk(const struct budget *budget, const sl_plan *plan, uint32_t narrowest)
 {
@@ -58,7 +66,8 @@ static uint32_t choose_chunk(const struct budget *budget, const sl_plan *plan, u
     uint64_t spare = plan->budget - plan->smallest_budget;
     uint64_t allowed =
         fixed_bytes(budget, plan->tokens, narrowest) + (budget->chunk_limit ? spare : spare / 2);
-    while (chunk > narrowest && fixed_bytes(budget, plan->tokens, chunk) > allowed)
+    while (chunk > narrowest && (fixed_bytes(budget, plan->tokens, chunk) > allowed ||
+                                 !kv_budget_allows(budget, plan->tokens, chunk)))
         chunk -= (uint32_t)divide_up(chunk, 16);
     return MAX(chunk, narrowest);
 }
@@ -110,6 +119,29 @@ static uint64_t smallest_budget(const struct budget *budget, uint32_t tokens)
                       inventory_smallest(&budget->blueprint->inventory));
 }
 
+static bool check_fit(const struct budget *budget, const sl_plan *plan, sl_error *error)
+{
+    const struct blueprint *blueprint = budget->blueprint;
+    uint32_t chunk = narrowest_chunk(budget, plan->tokens);
+    if (!kv_budget_allows(budget, plan->tokens, chunk))
+        return FAIL(error, SL_ERROR_BUDGET,
+                    "a --kv-budget of %s is too small for this model; the smallest that works is %s",
+                    size_text(blueprint->kv_budget).text,
+                    size_text(paging_smallest_budget(blueprint, plan->tokens, chunk)).text);
+    if (plan->budget >= plan->smallest_budget)
+        return true;
+    bool kv_is_the_cause =
+        plan->smallest_budget - plan->budget <= paging_most_saved(blueprint, plan->tokens, chunk);
+    return FAIL(
+        error, SL_ERROR_BUDGET,
+        "a budget of %s is too small for this model with %u tokens; %sthe smallest that works is %s",
+        size_text(plan->budget).text, plan->tokens,
+        kv_is_the_cause
+            ? "keep fewer bytes of keys and values with --kv-budget or --kv-bits, or raise the budget: "
+            : "",
+        size_text(plan->smallest_budget).text);
+}
+
 bool budget_plan(const struct budget *budget, uint32_t tokens, sl_plan *plan, sl_error *error)
 {
     if (tokens > budget->context_window)
@@ -123,11 +155,8 @@ bool budget_plan(const struct budget *budget, uint32_t tokens, sl_plan *plan, sl
         .resident_budget = budget_for(budget, tokens, MIN(RESIDENT_CHUNK, tokens),
                                       inventory_largest(&budget->blueprint->inventory)),
     };
-    if (plan->budget < plan->smallest_budget)
-        return FAIL(
-            error, SL_ERROR_BUDGET,
-            "a budget of %s is too small for this model with %u tokens; the smallest that works is %s",
-            size_text(plan->budget).text, tokens, size_text(plan->smallest_budget).text);
+    if (!check_fit(budget, plan, error))
+        return false;
     plan->prefill_chunk = choose_chunk(budget, plan, narrowest_chunk(budget, tokens));
     describe_model(budget, plan);
     share_out(budget, plan);
@@ -153,6 +182,9 @@ bool budget_init(struct budget *budget, const sl_engine_options *options, sl_err
         return FAIL(error, SL_ERROR_CONTEXT,
                     "a context window of %u tokens is beyond what the model was made for; use at most %u",
                     options->context_window, trained);
+    if (!blueprint_choose_kv(budget->blueprint, options->kv_bits ? options->kv_bits : 16, options->kv_budget,
+                             error))
+        return false;
     unsigned cores = os_core_count();
     budget->threads = options->threads ? options->threads : MIN(cores, POOL_THREAD_LIMIT);
     budget->context_window = options->context_window ? options->context_window : trained;

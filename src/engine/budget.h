@@ -6,13 +6,13 @@
 
 /* All that decides how much memory a run needs. */
 struct budget {
-    const struct blueprint *blueprint;
+    struct blueprint *blueprint;
     uint64_t bytes;
     uint64_t text_bytes, text_load_bytes; /* catalog, tokenizer and template: now, and at their peak */
     uint32_t threads, context_window, chunk_limit;
 };
 
-/* Fills in the defaults of the options. */
+/* Fills in the defaults of the options, and tells the blueprint how to keep keys and values. */
 bool budget_init(struct budget *budget, const sl_engine_options *options, sl_error *error);
 
 /* The program, its libraries, the reader and the sampler: what the engine charges to the ledger itself. */

@@ -24,7 +24,9 @@ bool engine_start(struct engine *engine, sl_error *error)
     engine->device = cpu_open(engine->kernels, budget->threads, &engine->ledger, error);
     if (engine->device)
         engine->model = model_open(budget->blueprint, engine->disk, engine->device, &engine->ledger, error);
-    if (!engine->model)
+    if (engine->model)
+        engine->model->spill_options.reading = engine->reading;
+    else
         stop(engine);
     return engine->model != NULL;
 }
@@ -41,7 +43,10 @@ static bool prepare(struct engine *engine, const sl_engine_options *options, sl_
         return false;
     struct reader_options reading = {options->io, options->read_limit, options->observer};
     engine->disk = reader_open(catalog->files, catalog->file_count, reading, error);
-    return engine->disk != NULL;
+    if (!engine->disk)
+        return false;
+    engine->reading = (struct reader_options){engine->disk->name, .rate = options->read_limit};
+    return true;
 }
 
 struct engine *engine_open(const struct budget *budget, const struct tokenizer *tokenizer,

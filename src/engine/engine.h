@@ -14,6 +14,7 @@ struct engine {
     struct ledger ledger;
     struct device *device;
     struct source *disk;
+    struct reader_options reading; /* what came to work for the weights, to try on the spill file */
     struct model *model;
     struct sampling defaults;
     struct candidate *candidates;

@@ -73,22 +73,32 @@ enum { PRODUCT_BATCH = 64 };
 
 /* Attention */
 
-enum { PAGE_TOKENS = 64, HEAD_SIZE_LIMIT = 512 };
+enum { PAGE_TOKENS = 64, HEAD_SIZE_LIMIT = 512, KV_GROUP = 32 };
 
 /* One layer's share of a page of keys and values. */
 struct kv_shape {
     uint32_t heads, head_size;
+    uint32_t bits;   /* 16 for halves, or 8 or 4 for integers with a scale for each KV_GROUP columns */
     uint64_t offset; /* of that share in its page */
 };
 
-static inline uint32_t kv_padded_size(uint32_t head_size)
+/* A head's columns, with the zeros that pad it. */
+static inline uint32_t kv_width(struct kv_shape kv)
 {
-    return (head_size + 15) / 16 * 16;
+    uint32_t step = kv.bits == 16 ? 16 : KV_GROUP;
+    return (kv.head_size + step - 1) / step * step;
 }
 
-static inline uint64_t kv_head_bytes(uint32_t head_size)
+static inline uint64_t kv_head_bytes(struct kv_shape kv)
 {
-    return (uint64_t)PAGE_TOKENS * (head_size + kv_padded_size(head_size)) * sizeof(uint16_t);
+    uint64_t scale_bytes = kv.bits == 16 ? 0 : kv_width(kv) / KV_GROUP * sizeof(uint16_t);
+    return (kv_width(kv) * kv.bits / 8 + scale_bytes) * 2 * PAGE_TOKENS;
+}
+
+/* The floats that hold one query's unfinished softmax. */
+static inline uint32_t kv_carry_width(struct kv_shape kv)
+{
+    return kv_width(kv) + 32;
 }
 
 /* Consecutive rows of a pass that hold consecutive positions of one sequence. */
@@ -99,6 +109,8 @@ struct span {
     /* Position p is kept in slot p, but for a branch of a tree: from `fork` on it is in detour[p - fork]. */
     uint32_t fork;
     const uint32_t *detour;
+    uint32_t
+        carried; /* if not zero, the positions below this are in the carry, and their pages are not read */
 };
 
 struct attention {
@@ -106,9 +118,16 @@ struct attention {
     uint32_t heads;
     uint32_t window; /* how many positions a row sees, its own included; 0 for all */
     float scale;
-    const struct span *spans;
+    const struct span *spans; /* neighbours with the same `pages` share their reads */
     uint32_t span_count;
     struct rows queries, output; /* a row for each head of each row of the pass */
+    struct rows carry;           /* likewise, of kv_carry_width; only for stretches */
+};
+
+/* A layer's shares of consecutive pages that lie before all of the spans' rows and forks. */
+struct stretch {
+    const buffer *const *shares;
+    uint32_t position, count;
 };
 
 /* Recurrences. Each reads its state `from` one buffer and leaves it in another, or the same. */
@@ -191,6 +210,8 @@ struct device {
     /* Puts the spans' rows of keys and values in their slots. */
     void (*remember)(struct device *, const struct attention *attention, struct rows keys,
                      struct rows values);
+    /* Adds a stretch to the carry of one sequence's spans. Where stretches are cut changes no result. */
+    void (*attend_stretch)(struct device *, const struct attention *attention, struct stretch stretch);
     void (*attend)(struct device *, const struct attention *attention);
     void (*move_slot)(struct device *, buffer *const *pages, struct kv_shape kv, uint32_t to, uint32_t from);
 

@@ -62,10 +62,26 @@ struct product_part {
     size_t output_stride;
 };
 
+/* A head's page is two matrices of equal size: its keys, with a row for each column of the head and a column
+ * for each slot, and then its values, the other way round. Halves lie row by row. Smaller codes are packed
+ * into 32-bit words that each hold one column of several rows, the first row in the top bits, and after them
+ * come their scales, as halves: a row of PAGE_TOKENS for each group of the head's columns. */
+enum kv_side { KV_KEYS, KV_VALUES };
+
+static inline size_t kv_side_offset(struct kv_shape kv, enum kv_side side)
+{
+    return side * kv_head_bytes(kv) / 2;
+}
+
+static inline size_t kv_code_bytes(struct kv_shape kv)
+{
+    return (size_t)PAGE_TOKENS * kv_width(kv) * kv.bits / 8;
+}
+
 /* The running softmax of up to QUERY_LIMIT queries that share a key and value head. */
 struct attention_state {
-    uint32_t count, head_size;
-    float *queries, *sums; /* rows of kv_padded_size(head_size) */
+    struct kv_shape kv;
+    float *queries, *sums; /* rows of kv_width */
     float peaks[QUERY_LIMIT];
     alignas(64) float totals[QUERY_LIMIT][SUM_LANES];
     alignas(64) float scores[QUERY_LIMIT][PAGE_TOKENS];
@@ -96,8 +112,11 @@ struct kernel_set {
     void (*rotate)(float *x, float *y, const float *cosines, const float *sines, uint32_t width);
     /* Saturates, so that a page never holds an infinity or a NaN. */
     void (*to_halves)(uint16_t *out, const float *in, uint32_t width);
-    /* A head's page is its keys, as [head_size][PAGE_TOKENS], then its values, as [PAGE_TOKENS][padded]. */
-    void (*attend_page)(struct attention_state *state, const uint16_t *page, const uint16_t *next_page);
+    /* Whole groups of KV_GROUP, each with the scale that suits it best. It saturates too. */
+    void (*to_codes)(int8_t *codes, uint16_t *scales, const float *in, uint32_t width, unsigned bits);
+    /* For the queries from `first` up to `end`. `next_page` is only prefetched. */
+    void (*attend_page)(struct attention_state *state, uint32_t first, uint32_t end, const uint8_t *page,
+                        const uint8_t *next_page);
     /* Takes the columns from `first` up to `end`. */
     void (*convolve)(const struct convolution *convolution, uint32_t first, uint32_t end);
     void (*delta_step)(const struct delta_step *step);

@@ -52,6 +52,24 @@ static bool bind_all(struct blueprint *blueprint, sl_error *error)
     return !binder.failed;
 }
 
+bool blueprint_choose_kv(struct blueprint *blueprint, uint32_t bits, uint64_t budget, sl_error *error)
+{
+    if (bits != 16 && bits != 8 && bits != 4)
+        return FAIL(error, SL_ERROR_ARGUMENT,
+                    "keys and values cannot have %u bits; set --kv-bits to 16, 8 or 4", bits);
+    blueprint->kv_bits = bits;
+    blueprint->kv_budget = budget;
+    blueprint->page_bytes[REACH_ALL] = blueprint->page_bytes[REACH_WINDOW] = 0;
+    for (uint32_t i = 0; i < blueprint->description.layer_count; i++) {
+        struct layer *layer = &blueprint->layers[i];
+        if (layer->is.blocks[MIXER] != BLOCK_ATTENTION)
+            continue;
+        layer->attention.page_offset = blueprint->page_bytes[layer->is.reach];
+        blueprint->page_bytes[layer->is.reach] += blueprint_share_bytes(blueprint);
+    }
+    return true;
+}
+
 struct blueprint *blueprint_create(const struct catalog *catalog, sl_error *error)
 {
     struct blueprint *blueprint = allocate(1, sizeof *blueprint, error);
@@ -60,7 +78,7 @@ struct blueprint *blueprint_create(const struct catalog *catalog, sl_error *erro
     blueprint->catalog = catalog;
     if (describe(catalog, &blueprint->description, error))
         blueprint->layers = allocate(blueprint->description.layer_count, sizeof *blueprint->layers, error);
-    if (blueprint->layers && bind_all(blueprint, error))
+    if (blueprint->layers && bind_all(blueprint, error) && blueprint_choose_kv(blueprint, 16, 0, error))
         return blueprint;
     blueprint_free(blueprint);
     return NULL;

@@ -79,9 +79,26 @@ struct blueprint {
     struct ARRAY_OF(struct vector_source) vectors;
     uint64_t vector_bytes;
     uint64_t page_bytes[REACHES]; /* a page of keys and values spans all the layers of one reach */
+    uint32_t kv_bits;
+    uint64_t kv_budget; /* for all of a model's sequences together; 0 for no limit */
     uint32_t recurrent_layers;
 };
 
 /* The catalog must outlive the blueprint. */
 struct blueprint *blueprint_create(const struct catalog *catalog, sl_error *error);
 void blueprint_free(struct blueprint *blueprint);
+
+/* Changes how keys and values are kept, from 16 bits and no limit. Only before the first sequence. */
+bool blueprint_choose_kv(struct blueprint *blueprint, uint32_t bits, uint64_t budget, sl_error *error);
+
+static inline struct kv_shape blueprint_kv(const struct blueprint *blueprint, uint64_t page_offset)
+{
+    const struct description *d = &blueprint->description;
+    return (struct kv_shape){d->kv_heads, d->head_size, blueprint->kv_bits, page_offset};
+}
+
+/* One layer's share of a page. */
+static inline uint64_t blueprint_share_bytes(const struct blueprint *blueprint)
+{
+    return blueprint->description.kv_heads * kv_head_bytes(blueprint_kv(blueprint, 0));
+}

@@ -86,7 +86,8 @@ struct model *model_open(const struct blueprint *blueprint, struct source *sourc
         free(model);
         return NULL;
     }
-    *model = (struct model){blueprint, &blueprint->description, device, .ledger = ledger};
+    *model = (struct model){blueprint, &blueprint->description, device, .ledger = ledger,
+                            .spill_options.bytes_read = &source->bytes_requested};
     if (load(model, source, error))
         return model;
     model_close(model);
@@ -122,6 +123,7 @@ void model_close(struct model *model)
 {
     if (!model)
         return;
+    spill_close(model->spill);
     store_close(model->store);
     drop_scratch(model);
     model->device->release(model->device, model->vectors, model->blueprint->vector_bytes);

@@ -2,12 +2,19 @@
 #pragma once
 
 #include "model/blueprint.h"
+#include "store/spill.h"
 #include "store/store.h"
 
 /* Memory that is handed out in order and taken back in reverse. Without a base it only counts. */
 struct scratch {
     buffer *base;
     uint64_t size, used, peak;
+};
+
+/* The next spilled page that a pass has to ask for. */
+struct recall_cursor {
+    uint32_t layer, run;
+    size_t page; /* counted from the sequence's first */
 };
 
 struct model {
@@ -19,6 +26,12 @@ struct model {
     buffer *vectors;
     float frequencies[REACHES][HEAD_SIZE_LIMIT / 2];
     struct scratch device_scratch, host_scratch;
+
+    struct sequence *sequences; /* a list of all, since they share the KV budget */
+    uint64_t kv_bytes;          /* of their pages in memory */
+    struct spill_options spill_options;
+    struct spill *spill; /* opened for the first page that goes to disk */
+    struct recall_cursor recall;
 };
 
 /* All the arguments must outlive the model. */

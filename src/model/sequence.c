@@ -1,6 +1,7 @@
 #include "model/sequence.h"
 
 #include "model/blocks/delta.h"
+#include "model/paging.h"
 
 #include <stdlib.h>
 
@@ -18,10 +19,7 @@ static uint64_t log_bytes(const struct blueprint *blueprint, uint32_t draft_limi
 uint64_t sequence_bytes(const struct blueprint *blueprint, uint64_t tokens, uint32_t pass_rows,
                         uint32_t draft_limit)
 {
-    uint64_t pages = divide_up(tokens + draft_limit, PAGE_TOKENS);
-    uint64_t in_window = divide_up((uint64_t)blueprint->description.window + pass_rows, PAGE_TOKENS) + 1;
-    return pages * ledger_cost(blueprint->page_bytes[REACH_ALL]) +
-           MIN(pages, in_window) * ledger_cost(blueprint->page_bytes[REACH_WINDOW]) +
+    return paging_bytes(blueprint, tokens + draft_limit, pass_rows) +
            2 * ledger_cost(state_bytes(blueprint)) + ledger_cost(log_bytes(blueprint, draft_limit));
 }
 
@@ -36,25 +34,15 @@ struct sequence *sequence_create(struct model *model, uint32_t draft_limit, sl_e
     struct sequence *sequence = allocate(1, sizeof *sequence, error);
     if (!sequence)
         return NULL;
-    *sequence =
-        (struct sequence){model, .working_after = COMMITTED, .draft_limit = MIN(draft_limit, DRAFT_LIMIT)};
+    *sequence = (struct sequence){model, model->sequences, .working_after = COMMITTED,
+                                  .draft_limit = MIN(draft_limit, DRAFT_LIMIT)};
+    model->sequences = sequence;
     if (take(model->device, &sequence->committed, state_bytes(model->blueprint), error) &&
         take(model->device, &sequence->working, state_bytes(model->blueprint), error) &&
         take(model->device, &sequence->log, log_bytes(model->blueprint, sequence->draft_limit), error))
         return sequence;
     sequence_free(sequence);
     return NULL;
-}
-
-static void release_pages(struct sequence *sequence, enum reach reach, size_t end)
-{
-    struct model *model = sequence->model;
-    for (; sequence->first_page[reach] < MIN(end, sequence->pages[reach].count);
-         sequence->first_page[reach]++) {
-        buffer **page = &sequence->pages[reach].items[sequence->first_page[reach]];
-        model->device->release(model->device, *page, model->blueprint->page_bytes[reach]);
-        *page = NULL;
-    }
 }
 
 void sequence_free(struct sequence *sequence)
@@ -64,25 +52,19 @@ void sequence_free(struct sequence *sequence)
     struct device *device = sequence->model->device;
     const struct blueprint *blueprint = sequence->model->blueprint;
     for (enum reach reach = 0; reach < REACHES; reach++) {
-        release_pages(sequence, reach, SIZE_MAX);
+        paging_release(sequence, reach, SIZE_MAX);
         free(sequence->pages[reach].items);
+        free(sequence->homes[reach].items);
     }
+    struct sequence **link = &sequence->model->sequences;
+    while (*link != sequence)
+        link = &(*link)->next;
+    *link = sequence->next;
     device->release(device, sequence->committed, state_bytes(blueprint));
     device->release(device, sequence->working, state_bytes(blueprint));
     device->release(device, sequence->log, log_bytes(blueprint, sequence->draft_limit));
     free(sequence->nodes.items);
     free(sequence);
-}
-
-static bool ensure_page(struct sequence *sequence, enum reach reach, size_t slot, sl_error *error)
-{
-    uint64_t bytes = sequence->model->blueprint->page_bytes[reach];
-    if (!bytes || slot / PAGE_TOKENS < sequence->pages[reach].count)
-        return true;
-    buffer *page;
-    return ARRAY_RESERVE(&sequence->pages[reach], 1, error) &&
-           take(sequence->model->device, &page, bytes, error) &&
-           ARRAY_PUSH(&sequence->pages[reach], page, error);
 }
 
 bool sequence_add(struct sequence *sequence, int32_t parent, sl_error *error)
@@ -94,8 +76,8 @@ bool sequence_add(struct sequence *sequence, int32_t parent, sl_error *error)
     if (count >= sequence->draft_limit && depth != count)
         return FAIL(error, SL_ERROR_ARGUMENT, "a tree has more than the %u rows that its sequence allows",
                     sequence->draft_limit);
-    return ensure_page(sequence, REACH_ALL, sequence->length + count, error) &&
-           ensure_page(sequence, REACH_WINDOW, sequence->length + count, error) &&
+    return paging_ensure(sequence, REACH_ALL, sequence->length + count, error) &&
+           paging_ensure(sequence, REACH_WINDOW, sequence->length + count, error) &&
            ARRAY_PUSH(&sequence->nodes, ((struct node){parent, sequence->length + depth}), error);
 }
 
@@ -123,7 +105,7 @@ static void straighten(struct sequence *sequence, int32_t last)
          layer < model->blueprint->layers + d->layer_count; layer++) {
         if (layer->is.blocks[MIXER] != BLOCK_ATTENTION)
             continue;
-        struct kv_shape kv = {d->kv_heads, d->head_size, layer->attention.page_offset};
+        struct kv_shape kv = blueprint_kv(model->blueprint, layer->attention.page_offset);
         for (uint32_t i = 0; i < sequence_depth(sequence, last); i++)
             if (slots[i] != sequence->length + i)
                 model->device->move_slot(model->device, sequence->pages[layer->is.reach].items, kv,
@@ -157,6 +139,6 @@ bool sequence_commit(struct sequence *sequence, int32_t last, sl_error *error)
     sequence->length += depth;
     sequence_truncate(sequence, 0);
     uint64_t first_seen = saturating_sub(sequence->length + 1, sequence->model->description->window);
-    release_pages(sequence, REACH_WINDOW, first_seen / PAGE_TOKENS);
+    paging_release(sequence, REACH_WINDOW, first_seen / PAGE_TOKENS);
     return true;
 }

@@ -18,11 +18,15 @@ struct node {
 
 struct sequence {
     struct model *model;
-    uint32_t length; /* committed */
+    struct sequence *next; /* in the model's list */
+    uint32_t length;       /* committed */
     /* Tentative row i keeps its keys and values in slot length + i. */
     struct ARRAY_OF(struct node) nodes;
-    struct ARRAY_OF(buffer *) pages[REACHES]; /* NULL once a window has passed */
-    size_t first_page[REACHES];
+    /* A window has passed the pages below `first_page`, and those from there to `first_resident` are in the
+     * spill file, at their `homes`. Both kinds are NULL here. */
+    struct ARRAY_OF(buffer *) pages[REACHES];
+    struct ARRAY_OF(uint64_t) homes[REACHES];
+    size_t first_page[REACHES], first_resident[REACHES];
 
     /* A recurrence cannot be undone. `working` is the state after one tentative row, and that after another
      * is made again from `committed` and the log of the first `draft_limit` rows' inputs. */

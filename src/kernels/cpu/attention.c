@@ -1,96 +1,69 @@
-/* Keys and values in pages, and attention over them. A task is a block of queries that share a key head, so
- * that it reads each page once for all of them. */
-#include "kernels/cpu/cpu.h"
+/* Attention over pages. A task is a block of one sequence's queries that share a key head, so that it reads
+ * each page once for all of them, even where they lie on different branches of a tree. */
+#include "kernels/cpu/slots.h"
 
 #include <float.h>
 #include <string.h>
 
-/* Where one head keeps one slot. */
-struct place {
-    uint16_t *key; /* its elements are PAGE_TOKENS apart */
-    uint16_t *value;
-};
-
-static uint16_t *head_page(buffer *const *pages, struct kv_shape kv, uint32_t head, uint32_t slot)
-{
-    return (uint16_t *)buffer_at(pages[slot / PAGE_TOKENS], kv.offset + head * kv_head_bytes(kv.head_size));
-}
-
-static struct place place_in(uint16_t *page, uint32_t head_size, uint32_t slot)
-{
-    slot %= PAGE_TOKENS;
-    return (struct place){page + slot, page + head_size * PAGE_TOKENS + slot * kv_padded_size(head_size)};
-}
-
-static struct place place_of(buffer *const *pages, struct kv_shape kv, uint32_t head, uint32_t slot)
-{
-    return place_in(head_page(pages, kv, head, slot), kv.head_size, slot);
-}
-
-static void copy_place(struct place to, struct place from, uint32_t head_size)
-{
-    for (size_t i = 0; i < head_size; i++)
-        to.key[i * PAGE_TOKENS] = from.key[i * PAGE_TOKENS];
-    memcpy(to.value, from.value, head_size * sizeof *to.value);
-}
-
-void cpu_move_slot(struct device *device, buffer *const *pages, struct kv_shape kv, uint32_t to,
-                   uint32_t from)
-{
-    (void)device;
-    for (uint32_t head = 0; head < kv.heads; head++)
-        copy_place(place_of(pages, kv, head, to), place_of(pages, kv, head, from), kv.head_size);
-}
-
 struct job {
     struct cpu *cpu;
     const struct attention *attention;
-    struct rows keys, values;
-    uint32_t block; /* queries to a task */
+    const struct stretch *stretch; /* NULL for the pages in memory, which end the softmax */
+    uint32_t block;                /* queries to a task */
 };
 
-static void remember_head(void *context, uint32_t head, unsigned thread)
+/* Neighbouring spans of one sequence. Their queries for one key head are numbered row by row. */
+struct kin {
+    const struct span *first, *end;
+    uint32_t queries;
+};
+
+struct query {
+    const struct span *span;
+    uint32_t position;
+    size_t row; /* among the queries, the output and the carry */
+};
+
+struct block {
+    const struct job *job;
+    struct workspace *work;
+    uint32_t head, count;
+    struct query queries[QUERY_LIMIT];
+};
+
+/* Positions from `start` up to `end`. */
+struct sight {
+    uint32_t start, end;
+};
+
+static uint32_t group_size(const struct attention *a)
 {
-    (void)thread;
-    const struct job *job = context;
-    const struct attention *a = job->attention;
-    uint32_t size = a->kv.head_size;
-    uint16_t key[HEAD_SIZE_LIMIT];
-    for (const struct span *span = a->spans; span < a->spans + a->span_count; span++)
-        for (uint32_t i = 0; i < span->count; i++) {
-            struct place place = place_of(span->pages, a->kv, head, span->slot + i);
-            job->cpu->kernels->to_halves(place.value, row_at(job->values, span->row + i) + head * size, size);
-            job->cpu->kernels->to_halves(key, row_at(job->keys, span->row + i) + head * size, size);
-            for (size_t c = 0; c < size; c++)
-                place.key[c * PAGE_TOKENS] = key[c];
-        }
+    return a->heads / a->kv.heads;
 }
 
-void cpu_remember(struct device *device, const struct attention *attention, struct rows keys,
-                  struct rows values)
+/* Past the last span it has no queries. */
+static struct kin kin_at(const struct attention *a, const struct span *first)
 {
-    struct job job = {cpu_of(device), attention, keys, values, 0};
-    pool_run(job.cpu->pool, attention->kv.heads, remember_head, &job);
+    struct kin kin = {first, first, 0};
+    for (; kin.end < a->spans + a->span_count && kin.end->pages == first->pages; kin.end++)
+        kin.queries += kin.end->count * group_size(a);
+    return kin;
 }
 
-/* The page of the positions from `start` on, with a branch's own rows gathered into their places. */
-static const uint16_t *logical_page(uint16_t *spare, const struct span *span, struct kv_shape kv,
-                                    uint32_t head, uint32_t start)
+/* What a row at `position` attends to in this job. */
+static struct sight sight_of(const struct job *job, const struct span *span, uint32_t position)
 {
-    const uint16_t *page = head_page(span->pages, kv, head, start);
-    if (!span->detour || start + PAGE_TOKENS <= span->fork)
-        return page;
-    memcpy(spare, page, kv_head_bytes(kv.head_size));
-    uint32_t end = MIN(start + PAGE_TOKENS, span->position + span->count);
-    for (uint32_t p = MAX(start, span->fork); p < end; p++)
-        copy_place(place_in(spare, kv.head_size, p),
-                   place_of(span->pages, kv, head, span->detour[p - span->fork]), kv.head_size);
-    return spare;
+    const struct stretch *stretch = job->stretch;
+    uint32_t window = job->attention->window,
+             first = window ? (uint32_t)saturating_sub(position + 1, window) : 0;
+    uint32_t start = stretch ? stretch->position : span->carried;
+    uint32_t end = stretch ? start + stretch->count * PAGE_TOKENS : position + 1;
+    return (struct sight){MIN(MAX(first, start), end), end};
 }
 
-static uint32_t first_seen(const struct attention *a, uint32_t position)
+static struct sight sight_joined(struct sight a, struct sight b)
 {
-    return a->window && position >= a->window ? position + 1 - a->window : 0;
+    return (struct sight){MIN(a.start, b.start), MAX(a.end, b.end)};
 }
 
 static uint8_t slot_within(uint32_t position, uint32_t page_start)
@@ -98,80 +71,190 @@ static uint8_t slot_within(uint32_t position, uint32_t page_start)
     return (uint8_t)MIN(saturating_sub(position, page_start), PAGE_TOKENS);
 }
 
-/* A span's queries for one key head are numbered row by row. This takes `count` of them from `first` on. */
-static void attend_block(const struct job *job, struct workspace *work, const struct span *span,
-                         uint32_t head, uint32_t first, uint32_t count)
+static const uint8_t *page_at(const struct block *block, uint32_t start)
 {
-    const struct attention *a = job->attention;
-    const struct kernel_set *kernels = job->cpu->kernels;
-    uint32_t group = a->heads / a->kv.heads, size = a->kv.head_size, padded = kv_padded_size(size);
-    uint32_t positions[QUERY_LIMIT] = {0};
-    size_t rows[QUERY_LIMIT] = {0};
+    const struct stretch *stretch = block->job->stretch;
+    struct kv_shape kv = block->job->attention->kv;
+    if (!stretch)
+        return place_of(block->queries->span->pages, kv, block->head, start).page;
+    return cpu_memory(stretch->shares[(start - stretch->position) / PAGE_TOKENS]) +
+           block->head * kv_head_bytes(kv);
+}
 
-    struct attention_state *state = &work->state;
-    state->count = count;
-    state->head_size = size;
-    state->queries = work->queries;
-    state->sums = work->sums;
-    memset(state->sums, 0, sizeof(float) * count * padded);
-    memset(state->totals, 0, count * sizeof *state->totals);
-    for (uint32_t q = 0; q < count; q++) {
-        uint32_t row = (first + q) / group;
-        positions[q] = span->position + row;
-        rows[q] = (size_t)(span->row + row) * a->heads + head * group + (first + q) % group;
-        kernels->scale(state->queries + q * padded, row_at(a->queries, rows[q]), a->scale, NULL, size);
+static bool detours_in(const struct span *span, uint32_t page_start)
+{
+    return span->detour && page_start + PAGE_TOKENS > span->fork;
+}
+
+/* A copy of a page with a branch's own rows gathered into their places. */
+static const uint8_t *gather(const struct block *block, const struct span *span, uint32_t start)
+{
+    struct kv_shape kv = block->job->attention->kv;
+    uint8_t *spare = block->work->gathered_page;
+    memcpy(spare, page_at(block, start), kv_head_bytes(kv));
+    uint32_t end = MIN(start + PAGE_TOKENS, span->position + span->count);
+    for (uint32_t p = MAX(start, span->fork); p < end; p++)
+        if (span->detour[p - span->fork] != p)
+            slot_copy((struct place){spare, p - start},
+                      place_of(span->pages, kv, block->head, span->detour[p - span->fork]), kv);
+    return spare;
+}
+
+/* Queries take a page together, except that each branch with a detour in it needs its own copy. */
+static void visit_page(const struct block *block, uint32_t start, const uint8_t *next_page)
+{
+    for (uint32_t first = 0, end; first < block->count; first = end) {
+        const struct span *span = block->queries[first].span;
+        bool own = detours_in(span, start);
+        for (end = first + 1; end < block->count; end++)
+            if (block->queries[end].span != span && (own || detours_in(block->queries[end].span, start)))
+                break;
+        block->job->cpu->kernels->attend_page(&block->work->state, first, end,
+                                              own ? gather(block, span, start) : page_at(block, start),
+                                              next_page);
+    }
+}
+
+static void visit_pages(const struct block *block)
+{
+    struct attention_state *state = &block->work->state;
+    struct sight sights[QUERY_LIMIT], all = {UINT32_MAX, 0};
+    for (uint32_t q = 0; q < block->count; q++) {
+        sights[q] = sight_of(block->job, block->queries[q].span, block->queries[q].position);
+        all = sight_joined(all, sights[q]);
+    }
+    for (uint32_t start = (uint32_t)round_down(all.start, PAGE_TOKENS); start < all.end;
+         start += PAGE_TOKENS) {
+        for (uint32_t q = 0; q < block->count; q++) {
+            state->first[q] = slot_within(sights[q].start, start);
+            state->end[q] = slot_within(sights[q].end, start);
+        }
+        visit_page(block, start, page_at(block, start + PAGE_TOKENS < all.end ? start + PAGE_TOKENS : start));
+    }
+}
+
+/* A row of the carry has a query's sums, then its totals, then its peak. */
+static void begin_query(const struct block *block, uint32_t q)
+{
+    const struct attention *a = block->job->attention;
+    struct attention_state *state = &block->work->state;
+    uint32_t size = a->kv.head_size, width = kv_width(a->kv);
+    float *query = state->queries + q * width, *sums = state->sums + q * width;
+    block->job->cpu->kernels->scale(query, row_at(a->queries, block->queries[q].row), a->scale, NULL, size);
+    memset(query + size, 0, (width - size) * sizeof *query);
+    slot_rotate(query, a->kv);
+    if (block->queries[q].span->carried) {
+        const float *carry = row_at(a->carry, block->queries[q].row);
+        memcpy(sums, carry, width * sizeof *sums);
+        memcpy(state->totals[q], carry + width, sizeof *state->totals);
+        state->peaks[q] = carry[width + SUM_LANES];
+    } else {
+        memset(sums, 0, width * sizeof *sums);
+        memset(state->totals[q], 0, sizeof *state->totals);
         state->peaks[q] = -FLT_MAX;
     }
+}
 
-    uint32_t last = positions[count - 1];
-    for (uint32_t start = (uint32_t)round_down(first_seen(a, positions[0]), PAGE_TOKENS); start <= last;
-         start += PAGE_TOKENS) {
-        for (uint32_t q = 0; q < count; q++) {
-            state->first[q] = slot_within(first_seen(a, positions[q]), start);
-            state->end[q] = slot_within(positions[q] + 1, start);
-        }
-        uint32_t next = start + PAGE_TOKENS;
-        kernels->attend_page(state, logical_page(work->gathered_page, span, a->kv, head, start),
-                             next <= last ? head_page(span->pages, a->kv, head, next) : NULL);
+static void end_query(const struct block *block, uint32_t q)
+{
+    const struct attention *a = block->job->attention;
+    struct attention_state *state = &block->work->state;
+    uint32_t width = kv_width(a->kv);
+    float *sums = state->sums + q * width;
+    if (block->job->stretch) {
+        float *carry = row_at(a->carry, block->queries[q].row);
+        memcpy(carry, sums, width * sizeof *sums);
+        memcpy(carry + width, state->totals[q], sizeof *state->totals);
+        carry[width + SUM_LANES] = state->peaks[q];
+    } else {
+        slot_rotate(sums, a->kv);
+        block->job->cpu->kernels->scale(row_at(a->output, block->queries[q].row), sums,
+                                        1 / join_lanes(state->totals[q]), NULL, a->kv.head_size);
     }
-    for (uint32_t q = 0; q < count; q++)
-        kernels->scale(row_at(a->output, rows[q]), state->sums + q * padded, 1 / join_lanes(state->totals[q]),
-                       NULL, size);
 }
 
-static uint32_t queries_of(const struct attention *a, const struct span *span)
+/* Fills the block with the queries from number `index` on, counted from the start of `span`. */
+static void list_queries(struct block *block, const struct span *span, uint32_t index)
 {
-    return span->count * (a->heads / a->kv.heads);
+    const struct attention *a = block->job->attention;
+    uint32_t group = group_size(a);
+    for (uint32_t q = 0; q < block->count; q++, index++) {
+        for (; index >= span->count * group; span++)
+            index -= span->count * group;
+        size_t row = span->row + index / group;
+        block->queries[q] = (struct query){span, span->position + index / group,
+                                           row * a->heads + block->head * group + index % group};
+    }
 }
 
-static uint32_t count_tasks(const struct attention *a, uint32_t block)
+static uint32_t blocks_of(const struct job *job, struct kin kin)
 {
-    uint32_t blocks = 0;
-    for (uint32_t i = 0; i < a->span_count; i++)
-        blocks += (uint32_t)divide_up(queries_of(a, &a->spans[i]), block);
-    return blocks * a->kv.heads;
+    return (uint32_t)divide_up(kin.queries, job->block);
 }
 
 static void attend_task(void *context, uint32_t task, unsigned thread)
 {
     const struct job *job = context;
     const struct attention *a = job->attention;
-    for (const struct span *span = a->spans;; span++) {
-        uint32_t queries = queries_of(a, span), blocks = (uint32_t)divide_up(queries, job->block);
-        if (task < blocks * a->kv.heads) {
-            uint32_t first = task % blocks * job->block;
-            attend_block(job, &job->cpu->workspaces[thread], span, task / blocks, first,
-                         MIN(job->block, queries - first));
-            return;
-        }
-        task -= blocks * a->kv.heads;
+    struct kin kin = kin_at(a, a->spans);
+    for (; task >= blocks_of(job, kin) * a->kv.heads; kin = kin_at(a, kin.end))
+        task -= blocks_of(job, kin) * a->kv.heads;
+
+    struct workspace *work = &job->cpu->workspaces[thread];
+    uint32_t blocks = blocks_of(job, kin), first = task % blocks * job->block;
+    struct block block = {job, work, task / blocks, .count = MIN(job->block, kin.queries - first)};
+    work->state.kv = a->kv;
+    work->state.queries = work->queries;
+    work->state.sums = work->sums;
+    list_queries(&block, kin.first, first);
+    for (uint32_t q = 0; q < block.count; q++)
+        begin_query(&block, q);
+    visit_pages(&block);
+    for (uint32_t q = 0; q < block.count; q++)
+        end_query(&block, q);
+}
+
+static uint32_t count_tasks(const struct job *job)
+{
+    const struct attention *a = job->attention;
+    uint32_t blocks = 0;
+    for (struct kin kin = kin_at(a, a->spans); kin.queries; kin = kin_at(a, kin.end))
+        blocks += blocks_of(job, kin);
+    return blocks * a->kv.heads;
+}
+
+/* The least that the job needs: each slot once for a sequence, and each once for a query that sees it. */
+static void count_work(const struct job *job, struct work_done *done)
+{
+    const struct attention *a = job->attention;
+    for (struct kin kin = kin_at(a, a->spans); kin.queries; kin = kin_at(a, kin.end)) {
+        struct sight all = {UINT32_MAX, 0};
+        for (const struct span *span = kin.first; span < kin.end; span++)
+            for (uint32_t i = 0; i < span->count; i++) {
+                struct sight sight = sight_of(job, span, span->position + i);
+                done->float_multiply_adds +=
+                    (uint64_t)(sight.end - sight.start) * a->heads * 2 * a->kv.head_size;
+                all = sight_joined(all, sight);
+            }
+        done->bytes += kv_head_bytes(a->kv) / PAGE_TOKENS * a->kv.heads * (all.end - all.start);
     }
+}
+
+static void run(struct device *device, const struct attention *attention, const struct stretch *stretch)
+{
+    struct job job = {cpu_of(device), attention, stretch, QUERY_LIMIT};
+    while (job.block > 1 && count_tasks(&job) < job.cpu->threads)
+        job.block = job.block > 4 ? (uint32_t)round_up(job.block / 2, 4) : job.block / 2;
+    pool_run(job.cpu->pool, count_tasks(&job), attend_task, &job);
+    count_work(&job, &device->done);
+}
+
+void cpu_attend_stretch(struct device *device, const struct attention *attention, struct stretch stretch)
+{
+    run(device, attention, &stretch);
 }
 
 void cpu_attend(struct device *device, const struct attention *attention)
 {
-    struct job job = {cpu_of(device), attention, .block = QUERY_LIMIT};
-    while (job.block > 1 && count_tasks(attention, job.block) < job.cpu->threads)
-        job.block = job.block > 4 ? (uint32_t)round_up(job.block / 2, 4) : job.block / 2;
-    pool_run(job.cpu->pool, count_tasks(attention, job.block), attend_task, &job);
+    run(device, attention, NULL);
 }

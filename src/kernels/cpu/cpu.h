@@ -11,7 +11,7 @@ struct workspace {
     struct attention_state state;
     alignas(64) float queries[QUERY_LIMIT * HEAD_SIZE_LIMIT];
     float sums[QUERY_LIMIT * HEAD_SIZE_LIMIT];
-    uint16_t gathered_page[2 * PAGE_TOKENS * HEAD_SIZE_LIMIT];
+    uint8_t gathered_page[sizeof(uint16_t) * 2 * PAGE_TOKENS * HEAD_SIZE_LIMIT];
 };
 
 struct cpu {
@@ -52,6 +52,7 @@ void cpu_blend(struct device *device, struct rows output, struct rows input, con
 
 void cpu_remember(struct device *device, const struct attention *attention, struct rows keys,
                   struct rows values);
+void cpu_attend_stretch(struct device *device, const struct attention *attention, struct stretch stretch);
 void cpu_attend(struct device *device, const struct attention *attention);
 void cpu_move_slot(struct device *device, buffer *const *pages, struct kv_shape kv, uint32_t to,
                    uint32_t from);

@@ -107,6 +107,7 @@ static const struct device operations = {
     .rotate = cpu_rotate,
     .blend = cpu_blend,
     .remember = cpu_remember,
+    .attend_stretch = cpu_attend_stretch,
     .attend = cpu_attend,
     .move_slot = cpu_move_slot,
     .convolve = cpu_convolve,

@@ -2,10 +2,11 @@
 #pragma once
 
 #include "kernels/lanes/attention.h"
+#include "kernels/lanes/codes.h"
 #include "kernels/lanes/recurrence.h"
 #include "kernels/lanes/rows.h"
 
 #define SHARED_LOOPS                                                                                         \
     .quantize = quantize, .sum_of_squares = sum_of_squares, .scale = scale, .add = add, .gate = gate,        \
-    .rotate = rotate, .to_halves = to_halves, .attend_page = attend_page, .convolve = convolve,              \
-    .delta_step = delta_step
+    .rotate = rotate, .to_halves = to_halves, .to_codes = to_codes, .attend_page = attend_page,              \
+    .convolve = convolve, .delta_step = delta_step

@@ -1,5 +1,5 @@
 /* Grouped-query attention, over all the past or a window of it. */
-#include "model/blocks/block.h"
+#include "model/blocks/recall.h"
 
 static uint32_t query_width(const struct description *d)
 {
@@ -20,13 +20,10 @@ static void bind(struct binder *binder, struct layer *layer)
         w->query_norm = bind_norm(binder, TENSOR_QUERY_NORM, d->head_size);
         w->key_norm = bind_norm(binder, TENSOR_KEY_NORM, d->head_size);
     }
-    uint64_t *page_bytes = &binder->blueprint->page_bytes[layer->is.reach];
-    w->page_offset = *page_bytes;
-    *page_bytes += d->kv_heads * kv_head_bytes(d->head_size);
 }
 
 struct work {
-    struct rows queries, keys, values;
+    struct rows queries, keys, values, carry;
     struct operand mixed;
     struct span *spans;
 };
@@ -39,6 +36,8 @@ static struct work take_scratch(struct pass *pass)
     work.keys = pass_rows(pass, pass->count, d->kv_heads * d->head_size);
     work.values = pass_rows(pass, pass->count, d->kv_heads * d->head_size);
     work.mixed = pass_operand(pass, pass->count, d->heads * d->head_size);
+    work.carry = pass_rows(pass, pass->blueprint->kv_budget ? pass->count * d->heads : 0,
+                           kv_carry_width(blueprint_kv(pass->blueprint, 0)));
     work.spans = pass_host(pass, pass->count, sizeof *work.spans);
     return work;
 }
@@ -70,6 +69,18 @@ static struct span span_of(const struct run *run, enum reach reach)
     };
 }
 
+/* The spans of each sequence come together, so that they share the reading of its pages. */
+static void list_spans(const struct pass *pass, enum reach reach, struct span *spans)
+{
+    for (uint32_t first = 0; first < pass->run_count; first++) {
+        if (!recall_leads(pass, first))
+            continue;
+        for (uint32_t i = first; i < pass->run_count; i++)
+            if (pass->runs[i].sequence == pass->runs[first].sequence)
+                *spans++ = span_of(&pass->runs[i], reach);
+    }
+}
+
 static bool run(struct pass *pass, const struct layer *layer)
 {
     const struct description *d = pass->description;
@@ -81,10 +92,9 @@ static bool run(struct pass *pass, const struct layer *layer)
         return false;
 
     struct rows heads = rows_split(work.queries, query_width(d) / d->heads);
-    for (uint32_t i = 0; i < pass->run_count; i++)
-        work.spans[i] = span_of(&pass->runs[i], layer->is.reach);
+    list_spans(pass, layer->is.reach, work.spans);
     struct attention attention = {
-        .kv = {d->kv_heads, d->head_size, w->page_offset},
+        .kv = blueprint_kv(pass->blueprint, w->page_offset),
         .heads = d->heads,
         .window = layer->is.reach == REACH_WINDOW ? d->window : 0,
         .scale = d->attention_scale,
@@ -92,10 +102,13 @@ static bool run(struct pass *pass, const struct layer *layer)
         .span_count = pass->run_count,
         .queries = rows_columns(heads, 0, d->head_size),
         .output = rows_split(work.mixed.rows, d->head_size),
+        .carry = work.carry,
     };
     position_heads(pass, layer, attention.queries, w->query_norm);
     position_heads(pass, layer, rows_split(work.keys, d->head_size), w->key_norm);
     device->remember(device, &attention, work.keys, work.values);
+    if (!recall(pass, layer, &attention, work.spans))
+        return false;
     device->attend(device, &attention);
     if (d->attention_gate)
         device->gate(device, attention.output, rows_columns(heads, d->head_size, d->head_size),

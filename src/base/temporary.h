@@ -1,0 +1,25 @@
+/* A file for this process alone, on the disk that holds the user's cache folder. /tmp would not do: it is
+ * often memory. Writes leave nothing in the page cache, which counts against the budget. */
+#pragma once
+
+#include "sluice.h"
+
+/* Writes are aligned to this. The file starts with one such block, so that a reader has something to try. */
+enum { TEMPORARY_BLOCK = 4096 };
+
+/* A zeroed one is closed. */
+struct temporary {
+    char *path;
+    int fd;
+};
+
+/* The file has a name, so that it can be opened again, until temporary_hide. Call that at once. */
+bool temporary_create(struct temporary *file, sl_error *error);
+void temporary_hide(struct temporary *file, bool write_directly);
+void temporary_close(struct temporary *file);
+
+bool temporary_write(const struct temporary *file, uint64_t offset, const void *bytes, uint64_t length,
+                     sl_error *error);
+
+/* Gives back all the disk space but the first block. */
+void temporary_empty(const struct temporary *file);

@@ -1,0 +1,133 @@
+#include "model/paging.h"
+
+/* The ring that brings spilled pages back has one part in so many of the KV budget, within these bounds. */
+enum { RING_PARTS = 8, RING_LIMIT = 32 * MIB };
+
+static uint64_t slot_cost(const struct blueprint *blueprint)
+{
+    /* A byte more, since page tables round down for a slot and may not for the ring. */
+    return ledger_cost(spill_slot_bytes(blueprint_share_bytes(blueprint))) + 1;
+}
+
+static uint64_t ring_room(const struct blueprint *blueprint, uint64_t wanted)
+{
+    uint64_t slot = slot_cost(blueprint);
+    return MAX(MIN(wanted, MIN(RING_LIMIT, SPILL_SLOT_LIMIT * slot)), SPILL_SLOT_LEAST * slot);
+}
+
+static uint64_t page_room(const struct blueprint *blueprint)
+{
+    uint64_t budget = blueprint->kv_budget;
+    return budget ? saturating_sub(budget, ring_room(blueprint, budget / RING_PARTS)) : UINT64_MAX;
+}
+
+static uint64_t pages_cost(const struct blueprint *blueprint, uint64_t of_all, uint64_t of_window)
+{
+    return of_all * ledger_cost(blueprint->page_bytes[REACH_ALL]) +
+           of_window * ledger_cost(blueprint->page_bytes[REACH_WINDOW]);
+}
+
+uint64_t paging_bytes(const struct blueprint *blueprint, uint64_t tokens, uint32_t rows)
+{
+    uint64_t pages = divide_up(tokens, PAGE_TOKENS);
+    uint64_t in_window = divide_up((uint64_t)blueprint->description.window + rows, PAGE_TOKENS) + 1;
+    uint64_t bytes = pages_cost(blueprint, pages, MIN(pages, in_window));
+    return bytes <= page_room(blueprint) ? bytes : blueprint->kv_budget + READER_BYTES;
+}
+
+uint64_t paging_smallest_budget(const struct blueprint *blueprint, uint64_t tokens, uint32_t rows)
+{
+    uint64_t pages = divide_up(MIN(tokens, (uint64_t)rows + PAGE_TOKENS - 1), PAGE_TOKENS);
+    uint64_t bytes = pages_cost(blueprint, pages, pages);
+    return bytes + ring_room(blueprint, bytes / (RING_PARTS - 1));
+}
+
+uint64_t paging_most_saved(const struct blueprint *blueprint, uint64_t tokens, uint32_t rows)
+{
+    struct kv_shape kv = blueprint_kv(blueprint, 0), least = kv;
+    least.bits = 4;
+    uint64_t now = paging_bytes(blueprint, tokens, rows);
+    uint64_t spilling = paging_smallest_budget(blueprint, tokens, rows) + READER_BYTES;
+    return saturating_sub(now, MIN(spilling, now / kv_head_bytes(kv) * kv_head_bytes(least)));
+}
+
+static void release_oldest(struct sequence *sequence, enum reach reach)
+{
+    struct model *model = sequence->model;
+    buffer **page = &sequence->pages[reach].items[sequence->first_resident[reach]++];
+    model->device->release(model->device, *page, model->blueprint->page_bytes[reach]);
+    model->kv_bytes -= ledger_cost(model->blueprint->page_bytes[reach]);
+    *page = NULL;
+}
+
+void paging_release(struct sequence *sequence, enum reach reach, size_t end)
+{
+    struct model *model = sequence->model;
+    for (size_t *page = &sequence->first_page[reach]; *page < MIN(end, sequence->pages[reach].count); ++*page)
+        if (*page < sequence->first_resident[reach])
+            spill_drop(model->spill, sequence->homes[reach].items[*page],
+                       model->blueprint->page_bytes[reach]);
+        else
+            release_oldest(sequence, reach);
+}
+
+static bool spill_oldest(struct sequence *sequence, enum reach reach, sl_error *error)
+{
+    struct model *model = sequence->model;
+    const struct blueprint *blueprint = model->blueprint;
+    if (!model->spill) {
+        uint64_t slots = (blueprint->kv_budget - page_room(blueprint)) / slot_cost(blueprint);
+        model->spill = spill_open(model->spill_options, blueprint_share_bytes(blueprint), (uint32_t)slots,
+                                  model->ledger, error);
+    }
+    size_t page = sequence->first_resident[reach];
+    model->device->wait(model->device, model->device->mark(model->device));
+    if (!model->spill || !spill_put(model->spill, sequence->pages[reach].items[page],
+                                    blueprint->page_bytes[reach], &sequence->homes[reach].items[page], error))
+        return false;
+    release_oldest(sequence, reach);
+    return true;
+}
+
+static size_t spillable(const struct sequence *sequence, enum reach reach)
+{
+    return saturating_sub(MIN(sequence->length / PAGE_TOKENS, sequence->pages[reach].count),
+                          sequence->first_resident[reach]);
+}
+
+/* Takes from the sequence that has most. A window's pages go last, since they will soon be dropped anyway. */
+static bool spill_one(struct model *model, sl_error *error)
+{
+    static const enum reach order[REACHES] = {REACH_ALL, REACH_WINDOW};
+    for (const enum reach *reach = order; reach < order + REACHES; reach++) {
+        struct sequence *richest = NULL;
+        for (struct sequence *sequence = model->sequences; sequence; sequence = sequence->next)
+            if (spillable(sequence, *reach) > (richest ? spillable(richest, *reach) : 0))
+                richest = sequence;
+        if (richest)
+            return spill_oldest(richest, *reach, error);
+    }
+    return FAIL(error, SL_ERROR_BUDGET, "a --kv-budget of %s has no room for the rows of this pass; raise it",
+                size_text(model->blueprint->kv_budget).text);
+}
+
+bool paging_ensure(struct sequence *sequence, enum reach reach, size_t slot, sl_error *error)
+{
+    struct model *model = sequence->model;
+    uint64_t bytes = model->blueprint->page_bytes[reach];
+    if (!bytes || slot / PAGE_TOKENS < sequence->pages[reach].count)
+        return true;
+    while (model->kv_bytes + ledger_cost(bytes) > page_room(model->blueprint))
+        if (!spill_one(model, error))
+            return false;
+    if (!ARRAY_RESERVE(&sequence->pages[reach], 1, error) ||
+        !ARRAY_RESERVE(&sequence->homes[reach], 1, error))
+        return false;
+    buffer *page = model->device->allocate(model->device, bytes, error);
+    if (!page)
+        return false;
+    sequence->pages[reach].items[sequence->pages[reach].count++] = page;
+    sequence->homes[reach].count++;
+    model->kv_bytes += ledger_cost(bytes);
+    return true;
+}

@@ -1,0 +1,22 @@
+/* Where the pages of a model's sequences are. When a new page would pass the KV budget, the oldest one that
+ * is full and committed goes to the spill file. Such a page never changes, so it is written once. */
+#pragma once
+
+#include "model/sequence.h"
+
+/* Makes sure that `slot`, which is at most one past the last so far, has a page. */
+bool paging_ensure(struct sequence *sequence, enum reach reach, size_t slot, sl_error *error);
+
+/* Forgets the pages below page `end`. */
+void paging_release(struct sequence *sequence, enum reach reach, size_t end);
+
+/* These three are for one sequence on its way to `tokens`, with up to `rows` tentative at a time. */
+
+/* The most that its pages and their spilling charge to the ledger. */
+uint64_t paging_bytes(const struct blueprint *blueprint, uint64_t tokens, uint32_t rows);
+
+/* The least KV budget that works. */
+uint64_t paging_smallest_budget(const struct blueprint *blueprint, uint64_t tokens, uint32_t rows);
+
+/* How much less it would charge with the fewest bits, or with the least KV budget. */
+uint64_t paging_most_saved(const struct blueprint *blueprint, uint64_t tokens, uint32_t rows);

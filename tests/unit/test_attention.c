@@ -1,0 +1,250 @@
+/* Attention against a plain softmax in doubles, and the same bits by every route to it. */
+#include "base/arith.h"
+#include "kernels/set.h"
+#include "support.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* A branch that forks at FORK keeps its rows in every other slot, so it reaches across two pages' ends. */
+enum { TOKENS = 140, FORK = 112, PAGES = 3, KV_HEADS = 2 };
+
+struct shape {
+    uint32_t head_size, group, window;
+};
+
+static const struct shape shapes[] = {{64, 1, 0},  {128, 2, 0}, {7, 3, 0},  {50, 5, 1},
+                                      {80, 1, 70}, {96, 7, 9},  {512, 1, 3}};
+
+struct problem {
+    struct shape shape;
+    uint32_t bits;
+    struct rows queries, keys, values; /* a row for each token */
+};
+
+/* One way to work a problem out. */
+struct route {
+    const char *kernels;
+    unsigned threads;
+    uint32_t chunk;
+    bool detour, stretches;
+};
+
+static float *at(struct rows rows, size_t row)
+{
+    return (float *)rows.data + row * rows.stride;
+}
+
+/* Numbers that a half holds exactly. */
+static struct rows random_rows(uint32_t width, uint64_t *seed)
+{
+    float *data = calloc((size_t)TOKENS * width, sizeof *data);
+    for (size_t i = 0; i < (size_t)TOKENS * width; i++)
+        data[i] = roundf(random_float(seed) * 1024) / 512;
+    return (struct rows){cpu_buffer(data), TOKENS, width, width};
+}
+
+static struct problem problem_of(struct shape shape, uint32_t bits)
+{
+    uint64_t seed = shape.head_size;
+    struct problem p = {shape, bits, .queries = random_rows(KV_HEADS * shape.group * shape.head_size, &seed)};
+    p.keys = random_rows(KV_HEADS * shape.head_size, &seed);
+    p.values = random_rows(KV_HEADS * shape.head_size, &seed);
+    return p;
+}
+
+static void problem_free(struct problem *p)
+{
+    free(p->queries.data);
+    free(p->keys.data);
+    free(p->values.data);
+}
+
+static size_t answer_bytes(const struct problem *p)
+{
+    return sizeof(float) * TOKENS * p->queries.width;
+}
+
+static void expect_head(const struct problem *p, uint32_t token, uint32_t head, double *out)
+{
+    uint32_t size = p->shape.head_size, column = head / p->shape.group * size;
+    double total = 0;
+    memset(out, 0, size * sizeof *out);
+    for (uint32_t seen = 0; seen <= token; seen++) {
+        if (p->shape.window && token - seen >= p->shape.window)
+            continue;
+        double score = 0;
+        for (uint32_t i = 0; i < size; i++)
+            score += (double)at(p->queries, token)[head * size + i] * at(p->keys, seen)[column + i];
+        double weight = exp(score / sqrt(size));
+        total += weight;
+        for (uint32_t i = 0; i < size; i++)
+            out[i] += weight * at(p->values, seen)[column + i];
+    }
+    for (uint32_t i = 0; i < size; i++)
+        out[i] /= total;
+}
+
+/* The root mean square of the error, relative to that of the truth. */
+static double error_of(const struct problem *p, const float *answer)
+{
+    double wrong = 0, whole = 0, truth[HEAD_SIZE_LIMIT];
+    for (uint32_t token = 0; token < TOKENS; token++)
+        for (uint32_t head = 0; head < KV_HEADS * p->shape.group; head++) {
+            expect_head(p, token, head, truth);
+            for (uint32_t i = 0; i < p->shape.head_size; i++) {
+                wrong += pow(*answer++ - truth[i], 2);
+                whole += truth[i] * truth[i];
+            }
+        }
+    return sqrt(wrong / whole);
+}
+
+/* Takes the pages before the span's rows and its fork one at a time. */
+static void carry_old_pages(struct device *device, const struct attention *attention, struct span *span)
+{
+    for (; span->carried + PAGE_TOKENS <= MIN(span->position, FORK); span->carried += PAGE_TOKENS) {
+        const buffer *share = buffer_at(span->pages[span->carried / PAGE_TOKENS], attention->kv.offset);
+        device->attend_stretch(device, attention, (struct stretch){&share, span->carried, 1});
+    }
+}
+
+static float *solve(const struct problem *p, struct route route, struct work_done *done)
+{
+    sl_error error;
+    struct ledger ledger = {.budget = GIB};
+    struct device *device = cpu_open(route.kernels, route.threads, &ledger, &error);
+    assert_ok(device, &error);
+    uint32_t size = p->shape.head_size, heads = KV_HEADS * p->shape.group, detour[TOKENS - FORK];
+    struct kv_shape kv = {KV_HEADS, size, p->bits, 128};
+    buffer *pages[PAGES];
+    for (size_t i = 0; i < PAGES; i++)
+        pages[i] = calloc(1, kv.offset + KV_HEADS * kv_head_bytes(kv));
+    for (uint32_t i = 0; i < COUNT_OF(detour); i++)
+        detour[i] = FORK + 2 * i + 1;
+
+    float *answer = calloc(1, answer_bytes(p));
+    buffer *carry = calloc((size_t)TOKENS * heads * kv_carry_width(kv), sizeof(float));
+    struct span span;
+    struct attention attention = {kv,
+                                  heads,
+                                  p->shape.window,
+                                  1 / sqrtf((float)size),
+                                  &span,
+                                  1,
+                                  rows_split(p->queries, size),
+                                  {cpu_buffer(answer), TOKENS * heads, size, size},
+                                  {carry, TOKENS * heads, kv_carry_width(kv), kv_carry_width(kv)}};
+    for (uint32_t token = 0; token < TOKENS; token += span.count) {
+        uint32_t count = MIN(route.chunk, (route.detour ? FORK : TOKENS) - token);
+        span = (struct span){pages, token, count, token, .slot = token};
+        if (route.detour && token >= FORK)
+            span = (struct span){pages, token, 1, token, detour[token - FORK], FORK, .detour = detour};
+        device->remember(device, &attention, p->keys, p->values);
+        if (route.stretches)
+            carry_old_pages(device, &attention, &span);
+        device->attend(device, &attention);
+    }
+    if (done)
+        *done = device->done;
+    for (size_t i = 0; i < PAGES; i++)
+        free(pages[i]);
+    free(carry);
+    device->close(device);
+    return answer;
+}
+
+static const struct route plain = {.threads = 1, .chunk = TOKENS};
+
+static void close_to_the_oracle(void **state)
+{
+    (void)state;
+    static const struct {
+        uint32_t bits;
+        double error;
+    } types[] = {{16, 2e-6}, {8, 0.01}, {4, 0.15}};
+    for (size_t type = 0; type < COUNT_OF(types); type++)
+        for (size_t i = 0; i < COUNT_OF(shapes); i++) {
+            struct problem p = problem_of(shapes[i], types[type].bits);
+            float *answer = solve(&p, plain, NULL);
+            double error = error_of(&p, answer);
+            if (!(error < types[type].error))
+                fail_msg("%u bits, head size %u: an error of %g", p.bits, shapes[i].head_size, error);
+            free(answer);
+            problem_free(&p);
+        }
+}
+
+static void assert_same(const struct problem *p, struct route route, const float *expected)
+{
+    float *answer = solve(p, route, NULL);
+    assert_memory_equal(answer, expected, answer_bytes(p));
+    free(answer);
+}
+
+static void every_route_gives_the_same_bits(void **state)
+{
+    (void)state;
+    static const struct route routes[] = {{NULL, 3, 1, false, false},
+                                          {NULL, 1, 3, false, true},
+                                          {NULL, 2, 33, true, false},
+                                          {NULL, 1, 64, true, true}};
+    for (uint32_t bits = 16; bits >= 4; bits /= 2)
+        for (size_t i = 0; i < COUNT_OF(shapes); i++) {
+            struct problem p = problem_of(shapes[i], bits);
+            float *expected = solve(&p, plain, NULL);
+            for (size_t route = 0; route < COUNT_OF(routes); route++)
+                assert_same(&p, routes[route], expected);
+            for (size_t set = 1; kernel_set_at(set); set++)
+                assert_same(&p, (struct route){kernel_set_at(set)->name, 1, .chunk = 11}, expected);
+            free(expected);
+            problem_free(&p);
+        }
+}
+
+/* Rows that do not see a slot still multiply it by zero. */
+static void a_wild_row_spoils_no_earlier_one(void **state)
+{
+    (void)state;
+    static const float wild[] = {NAN, INFINITY, -INFINITY, 3e38F, 1e-40F, 0};
+    for (uint32_t bits = 16; bits >= 4; bits /= 2) {
+        struct problem p = problem_of(shapes[0], bits);
+        float *expected = solve(&p, plain, NULL);
+        for (size_t i = 0; i < COUNT_OF(wild); i++) {
+            for (uint32_t column = 0; column < p.keys.width; column++)
+                at(p.keys, TOKENS - 1)[column] = at(p.values, TOKENS - 1)[column] = wild[i];
+            float *answer = solve(&p, plain, NULL);
+            assert_memory_equal(answer, expected, answer_bytes(&p) / TOKENS * (TOKENS - 1));
+            free(answer);
+        }
+        free(expected);
+        problem_free(&p);
+    }
+}
+
+static void work_is_counted(void **state)
+{
+    (void)state;
+    struct problem p = problem_of((struct shape){64, 3, 0}, 16);
+    struct work_done whole, in_steps;
+    free(solve(&p, plain, &whole));
+    free(solve(&p, (struct route){NULL, 1, 1, .stretches = true}, &in_steps));
+    uint64_t pairs = TOKENS * (TOKENS + 1) / 2, slot_bytes = sizeof(uint16_t) * KV_HEADS * 2 * 64;
+    assert_int_equal(whole.bytes, TOKENS * slot_bytes);
+    assert_int_equal(in_steps.bytes, pairs * slot_bytes);
+    assert_int_equal(whole.float_multiply_adds, pairs * KV_HEADS * 3 * 2 * 64);
+    assert_int_equal(in_steps.float_multiply_adds, whole.float_multiply_adds);
+    problem_free(&p);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(close_to_the_oracle),
+        cmocka_unit_test(every_route_gives_the_same_bits),
+        cmocka_unit_test(a_wild_row_spoils_no_earlier_one),
+        cmocka_unit_test(work_is_counted),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

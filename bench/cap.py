@@ -1,6 +1,7 @@
 """Starting a program cold, and with its memory capped, page cache included."""
 
 import contextlib
+import mmap
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +14,18 @@ def evict(path: Path) -> None:
     with path.open("rb") as file:
         os.fsync(file.fileno())
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def warm_memory(gib: int) -> None:
+    """Touches that much memory and frees it.
+
+    A virtual machine may hand its free pages back to the host, and then the first touch of each costs more than
+    reading it from disk. That says nothing about an engine, so each gets warm pages alike.
+    """
+    with mmap.mmap(-1, gib << 30, mmap.MAP_PRIVATE) as memory:
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        for offset in range(0, len(memory), mmap.PAGESIZE):
+            memory[offset] = 1
 
 
 def own_group() -> Path:

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import chart
 import table
-from cap import capped, evict
+from cap import capped, evict, warm_memory
 from engines import IK, LLAMA, SLUICE, Engine, Sluice, Trial, find_peers
 from results import FAILED, TOO_BIG, Results, Run, write_whole
 from rows import DECODE, PREFILL, ROWS
@@ -71,6 +71,8 @@ def perform(args: argparse.Namespace, workload: Workload, engine: Engine, run: R
         words.flush()
         trial = Trial(workload, model, Path(words.name), args.threads, args.peer_seconds, args.peer_wait)
         evict(model)
+        if workload.cap_gib:
+            warm_memory(workload.cap_gib)
         if workload.cap_gib or Sluice(args.sluice).fits(trial):
             with capped(workload.cap_gib) as cap:
                 engine.measure(trial, cap, run)

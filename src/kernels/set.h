@@ -60,6 +60,7 @@ struct product_part {
     uint32_t input_count;
     float *output;
     size_t output_stride;
+    const uint8_t *upcoming; /* the weights that this thread will probably take next */
 };
 
 /* A head's page is two matrices of equal size: its keys, with a row for each column of the head and a column

@@ -85,6 +85,15 @@ static bool run_half(struct pass *pass, const struct layer *layer, enum half hal
     return true;
 }
 
+static void anticipate(struct pass *pass, const struct layer *layer)
+{
+    const struct block *block = blocks[layer->is.blocks[FEED_FORWARD]];
+    const struct pass before = *pass;
+    if (block->anticipate)
+        block->anticipate(pass, layer);
+    rewind_scratch(pass, &before);
+}
+
 /* After the last mixer, only the rows that want logits matter. */
 static void keep_wanted(struct pass *pass, const struct row *rows)
 {
@@ -126,9 +135,12 @@ static bool run_layers(struct pass *pass, const struct row *rows, const struct c
         const struct layer *layer = &pass->blueprint->layers[i];
         if (checkpoint && !checkpoint->proceed(checkpoint->context, i, pass->error))
             return false;
+        bool last = i + 1 == pass->description->layer_count;
+        if (!last || pass->count == 1)
+            anticipate(pass, layer);
         if (!run_half(pass, layer, MIXER))
             return false;
-        if (i + 1 == pass->description->layer_count)
+        if (last)
             keep_wanted(pass, rows);
         if (!pass->count)
             return true;

@@ -20,9 +20,8 @@ bool cache_init(struct cache *cache, uint32_t group_size, uint32_t group_count, 
     size_t count = (size_t)group_size * group_count;
     *cache =
         (struct cache){group_size, group_count, .entries = allocate(count, sizeof *cache->entries, error),
-                       .blocks = allocate(count, sizeof *cache->blocks, error),
-                       .costs = allocate(count, sizeof *cache->costs, error)};
-    if (!cache->entries || !cache->blocks || !cache->costs)
+                       .blocks = allocate(count, sizeof *cache->blocks, error)};
+    if (!cache->entries || !cache->blocks)
         return false;
     for (size_t i = 0; i < count; i++)
         cache->entries[i].offset = CACHE_ABSENT;
@@ -33,7 +32,6 @@ void cache_free(struct cache *cache)
 {
     free(cache->entries);
     free(cache->blocks);
-    free(cache->costs);
 }
 
 /* Evicts blocks `first` up to `end`, and leaves `room` places in the list where they were. */
@@ -84,13 +82,19 @@ void cache_note(struct cache *cache, uint32_t group, const uint32_t *choices, ui
     }
 }
 
-/* One over the passes until the block's next use is expected. Never zero, so that a gap is always cheaper. */
-static float eviction_cost(const struct cache *cache, const struct cache_block *block)
+/* Never zero, so that a gap is always cheaper than a block. */
+static float chance_of(const struct cache *cache, const struct cache_block *block)
 {
     const struct cache_entry *entry = &cache->entries[block->bundle];
-    if (entry->pins)
+    return LATELY_SHARE * entry->lately + (1 - LATELY_SHARE) * entry->often + 1e-6F;
+}
+
+/* One over the passes until the block's next use is expected. It is at least its chance. */
+static float eviction_cost(const struct cache *cache, const struct cache_block *block)
+{
+    if (cache->entries[block->bundle].pins)
         return INFINITY;
-    float chance = LATELY_SHARE * entry->lately + (1 - LATELY_SHARE) * entry->often + 1e-6F;
+    float chance = chance_of(cache, block);
     uint32_t turns =
         block->group - cache->current_group + (block->group > cache->current_group ? 0 : cache->group_count);
     return chance / (1 - chance + chance * (float)turns / (float)cache->group_count);
@@ -108,17 +112,17 @@ static uint64_t gap_end(const struct cache *cache, uint32_t before_block)
 
 bool cache_place(struct cache *cache, uint32_t bundle, uint64_t bytes)
 {
-    for (uint32_t i = 0; i < cache->block_count; i++)
-        cache->costs[i] = eviction_cost(cache, &cache->blocks[i]);
-
     float least = INFINITY;
     uint32_t best_first = 0, best_end = 0;
     for (uint32_t first = 0; first <= cache->block_count && least > 0; first++) {
         uint64_t start = gap_start(cache, first);
+        if (first < cache->block_count && chance_of(cache, &cache->blocks[first]) >= least &&
+            cache->blocks[first].start - start < bytes)
+            continue;
         uint32_t end = first;
         float cost = 0;
         while (gap_end(cache, end) - start < bytes && end < cache->block_count && cost < least)
-            cost += cache->costs[end++];
+            cost += eviction_cost(cache, &cache->blocks[end++]);
         uint64_t room = gap_end(cache, end) - start;
         if (room < bytes || cost >= least)
             continue;

@@ -27,7 +27,6 @@ struct cache {
     uint64_t capacity;
     struct cache_entry *entries;
     struct cache_block *blocks; /* those present, by address */
-    float *costs;               /* of evicting each block; scratch for cache_place */
     uint32_t block_count;
 };
 

@@ -76,16 +76,19 @@ static void start_misses(struct fetch *fetch)
             return;
 }
 
-/* A guess starts only when the disk is about to run dry, so a wrong one delays real work by one read. */
-static void start_guesses(struct fetch *fetch)
+static void release_guesses(struct fetch *fetch)
 {
-    for (uint32_t i = fetch->guessed_count; i--;)
+    for (uint32_t i = fetch->guessed_count; fetch->certainty == HINTS_NONE && i--;)
         if (!fetch->transfers[fetch->guessed[i]].arrival.pending) {
             unpin(fetch, fetch->guessed[i]);
             remove_at(fetch->guessed, &fetch->guessed_count, i);
         }
-    while (fetch->hint_count && fetch->placed == fetch->wanted_count &&
-           fetch->source->in_flight <= BUNDLE_RANGES && fetch->guessed_count < HINT_LIMIT &&
+}
+
+static void start_guesses(struct fetch *fetch)
+{
+    while (fetch->hint_count && fetch->placed == fetch->wanted_count && fetch->guessed_count < HINT_LIMIT &&
+           (fetch->certainty == HINTS_SURE || fetch->source->in_flight <= BUNDLE_RANGES) &&
            bring_in(fetch, fetch->hints[0])) {
         fetch->guessed[fetch->guessed_count++] = fetch->hints[0];
         remove_at(fetch->hints, &fetch->hint_count, 0);
@@ -95,8 +98,9 @@ static void start_guesses(struct fetch *fetch)
 void fetch_advance(struct fetch *fetch)
 {
     fetch->source->poll(fetch->source);
-    start_guesses(fetch);
+    release_guesses(fetch);
     start_misses(fetch);
+    start_guesses(fetch);
 }
 
 void fetch_choose(struct fetch *fetch, uint32_t group, const uint32_t *choices, uint32_t steps, uint32_t each)
@@ -104,6 +108,7 @@ void fetch_choose(struct fetch *fetch, uint32_t group, const uint32_t *choices, 
     uint32_t first = group * fetch->inventory->group_size, end = first + fetch->inventory->group_size;
     cache_note(&fetch->cache, group, choices, steps, each);
     fetch->hint_count = 0;
+    fetch->certainty = HINTS_NONE;
     for (size_t i = 0; i < (size_t)steps * each; i++)
         fetch->transfers[first + choices[i]].wanted = true;
 
@@ -125,11 +130,25 @@ void fetch_choose(struct fetch *fetch, uint32_t group, const uint32_t *choices, 
     fetch_advance(fetch);
 }
 
-void fetch_hint(struct fetch *fetch, uint32_t group, const uint32_t *choices, uint32_t count)
+static bool is_hinted(const struct fetch *fetch, uint32_t bundle)
 {
+    for (uint32_t i = 0; i < fetch->hint_count; i++)
+        if (fetch->hints[i] == bundle)
+            return true;
+    return false;
+}
+
+void fetch_hint(struct fetch *fetch, uint32_t group, const uint32_t *choices, uint32_t count,
+                enum certainty certainty)
+{
+    /* Pinned guesses must not keep a miss from finding room. */
+    if (fetch->placed < fetch->wanted_count)
+        return;
+    fetch->certainty = certainty;
+    fetch->hint_count = 0;
     for (uint32_t i = 0; i < count && fetch->hint_count < HINT_LIMIT; i++) {
         uint32_t bundle = group * fetch->inventory->group_size + choices[i];
-        if (!cache_has(&fetch->cache, bundle))
+        if (!cache_has(&fetch->cache, bundle) && !is_hinted(fetch, bundle))
             fetch->hints[fetch->hint_count++] = bundle;
     }
     fetch_advance(fetch);
@@ -195,6 +214,7 @@ void fetch_settle(struct fetch *fetch)
     abandon(fetch, fetch->wanted, fetch->placed);
     abandon(fetch, fetch->guessed, fetch->guessed_count);
     fetch->wanted_count = fetch->placed = fetch->hint_count = fetch->guessed_count = 0;
+    fetch->certainty = HINTS_NONE;
 }
 
 void fetch_resize(struct fetch *fetch, buffer *memory, uint64_t bytes)

@@ -10,7 +10,10 @@ struct delivery {
     const buffer *data[BUNDLE_RANGES];
 };
 
-enum { DELIVERY_LIMIT = 16, HINT_LIMIT = 8 };
+enum { DELIVERY_LIMIT = 16, HINT_LIMIT = 64 };
+
+/* Sure hints are read at once. Likely ones wait until the disk is about to run dry. */
+enum certainty { HINTS_NONE, HINTS_SURE, HINTS_LIKELY };
 
 struct fetch_counts {
     uint64_t uses, hits;
@@ -28,7 +31,9 @@ struct fetch {
     uint32_t *wanted;
     uint32_t wanted_count, placed;
     uint32_t lent[DELIVERY_LIMIT], lent_count;
-    /* Guesses at the next group, best first, and those of them that are pinned while they are read. */
+    /* Guesses at the next group that wait their turn, and those that are pinned: until they have landed and
+     * that group has chosen. */
+    enum certainty certainty; /* HINTS_NONE once it has chosen */
     uint32_t hints[HINT_LIMIT], hint_count;
     uint32_t guessed[HINT_LIMIT], guessed_count;
 };
@@ -49,7 +54,8 @@ void fetch_resize(struct fetch *fetch, buffer *memory, uint64_t bytes);
 /* As store_choose, store_hint and store_collect. */
 void fetch_choose(struct fetch *fetch, uint32_t group, const uint32_t *choices, uint32_t steps,
                   uint32_t each);
-void fetch_hint(struct fetch *fetch, uint32_t group, const uint32_t *choices, uint32_t count);
+void fetch_hint(struct fetch *fetch, uint32_t group, const uint32_t *choices, uint32_t count,
+                enum certainty certainty);
 bool fetch_collect(struct fetch *fetch, struct delivery *out, uint32_t *count, sl_error *error);
 
 /* Notes what has landed, and starts what can be started. */

@@ -5,10 +5,14 @@
 #include "base/os.h"
 #include "store/queue.h"
 
+#include <sched.h>
 #include <stdalign.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
+
+/* Most waits are shorter than this, and waking a core that has gone to sleep adds a good part to them. */
+static const double SPIN_SECONDS = 1e-3;
 
 enum { READ_LIMIT = 256 };
 enum { METHOD_THREADS = 1, METHOD_BUFFERED = 2 };
@@ -57,11 +61,15 @@ static void poll_reads(struct source *source)
 static void wait_for_read(struct source *source)
 {
     struct reader *reader = (struct reader *)source;
+    double start = os_seconds();
     for (uint32_t before = source->in_flight; source->in_flight == before; poll_reads(source))
-        if (reader->early.first)
+        if (os_seconds() - start < SPIN_SECONDS)
+            sched_yield();
+        else if (reader->early.first)
             usleep(50);
         else
             read_list_push(&reader->early, reader->queue->pop(reader->queue, true));
+    source->seconds_waited += os_seconds() - start;
 }
 
 static void start_read(struct source *source, struct range range, buffer *to, struct arrival *arrival)

@@ -37,6 +37,7 @@ struct source {
     const char *name;
     uint32_t in_flight;
     uint64_t bytes_requested;
+    double seconds_waited;
 
     /* The transfer may not begin before the next `poll` or `wait`. `to` is aligned. */
     void (*start)(struct source *, struct range range, buffer *to, struct arrival *arrival);

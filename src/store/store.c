@@ -1,5 +1,6 @@
 #include "store/store.h"
 
+#include "base/os.h"
 #include "store/sweep.h"
 
 #include <stdlib.h>
@@ -15,6 +16,11 @@ struct store {
     struct residency residency;
     struct sweep sweep;
     struct fetch fetch;
+
+    /* Running averages over passes, and the readings at the start of this one. */
+    double hit_share, waiting_share;
+    struct fetch_counts counts_before;
+    double seconds_before, waited_before;
 };
 
 uint64_t store_heap_bytes(const struct inventory *inventory)
@@ -64,10 +70,23 @@ void store_begin_pass(struct store *store)
     uint64_t size = MIN(store->size + store_affordable(ledger_room(store->ledger)), store->reserved);
     if (size != store->size)
         resize(store, size);
+    store->counts_before = store->fetch.counts;
+    store->seconds_before = os_seconds();
+    store->waited_before = store->source->seconds_waited;
+}
+
+static void blend(double *average, double part, double whole)
+{
+    if (whole > 0)
+        *average += (part / whole - *average) / 4;
 }
 
 void store_end_pass(struct store *store)
 {
+    struct fetch_counts now = store->fetch.counts, before = store->counts_before;
+    blend(&store->hit_share, (double)(now.hits - before.hits), (double)(now.uses - before.uses));
+    blend(&store->waiting_share, store->source->seconds_waited - store->waited_before,
+          os_seconds() - store->seconds_before);
     store_return(store);
     fetch_settle(&store->fetch);
 }
@@ -156,9 +175,19 @@ bool store_collect(struct store *store, struct delivery *out, uint32_t *count, s
     return fetch_collect(&store->fetch, out, count, error);
 }
 
-void store_hint(struct store *store, uint32_t group, const uint32_t *choices, uint32_t count)
+void store_hint(struct store *store, uint32_t group, const uint32_t *choices, uint32_t count,
+                enum certainty certainty)
 {
-    fetch_hint(&store->fetch, group, choices, count);
+    fetch_hint(&store->fetch, group, choices, count, certainty);
+}
+
+/* Hints cost a few percent in arithmetic, which rare misses do not repay; and wrong ones cost reads, which a
+ * disk that is never idle does not have to spare. */
+enum certainty store_hints_wanted(const struct store *store)
+{
+    if (store->residency.streamed || store->hit_share > 0.97)
+        return HINTS_NONE;
+    return store->waiting_share > 0.67 || store->hit_share > 0.93 ? HINTS_SURE : HINTS_LIKELY;
 }
 
 bool store_read_snippets(struct store *store, const struct range *ranges, uint32_t count, const buffer **data,

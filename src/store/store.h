@@ -43,8 +43,12 @@ void store_choose(struct store *store, uint32_t group, const uint32_t *choices, 
  * zero means that all were delivered. Return the last ones first. */
 bool store_collect(struct store *store, struct delivery *out, uint32_t *count, sl_error *error);
 
-/* Names bundles that the next group will probably choose, best first, to be read if the disk has time. */
-void store_hint(struct store *store, uint32_t group, const uint32_t *choices, uint32_t count);
+/* Names bundles that the next group will probably choose, best first, in place of any named before. */
+void store_hint(struct store *store, uint32_t group, const uint32_t *choices, uint32_t count,
+                enum certainty certainty);
+
+/* The least certain hints that pay, going by the last few passes. */
+enum certainty store_hints_wanted(const struct store *store);
 
 /* Reads up to SNIPPET_BATCH short ranges. They stay until the next call. */
 bool store_read_snippets(struct store *store, const struct range *ranges, uint32_t count, const buffer **data,

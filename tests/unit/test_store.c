@@ -89,7 +89,8 @@ static bool use_bundles(struct fixture *f, uint32_t group, uint32_t steps, bool 
     }
     store_choose(f->store, group, choices, steps, EACH);
     if (guess)
-        store_hint(f->store, (group + 1) % GROUPS, choices, EACH);
+        store_hint(f->store, (group + 1) % GROUPS, choices, steps * EACH,
+                   group % 2 ? HINTS_SURE : HINTS_LIKELY);
     do {
         struct delivery deliveries[DELIVERY_LIMIT];
         if (!store_collect(f->store, deliveries, &count, &f->error))

@@ -2,7 +2,7 @@
 #include "kernels/cpu/cpu.h"
 
 /* Enough weights to pay for claiming a task, and few enough that the threads finish together. */
-enum { TASK_BYTES = 32 * KIB };
+enum { TASK_BYTES = 64 * KIB };
 
 _Static_assert(2 * sizeof(struct chunk) == 640, "operand_bytes holds a chunk in each of two forms");
 
@@ -53,6 +53,7 @@ struct cut {
 struct batch {
     const struct kernel_set *kernels;
     const struct product *products;
+    uint32_t count;
     struct cut cuts[PRODUCT_BATCH + 1];
 };
 
@@ -75,22 +76,31 @@ static void run_task(void *context, uint32_t task, unsigned thread)
         inputs[i] = input_row(product->input, input_form(weights.type),
                               product->picks ? product->picks[first + i] : first + i);
 
+    const uint8_t *start = cpu_memory(weights.data);
+    uint64_t stride = dtype_bytes(weights.type, weights.columns);
+    const uint8_t *upcoming = start;
+    if (row + cut->band_rows < weights.rows)
+        upcoming += (row + cut->band_rows) * stride;
+    else if (task + 1 == cut[1].first_task && product + 1 < batch->products + batch->count)
+        upcoming = cpu_memory(product[1].weights.data);
+
     batch->kernels->multiply(&(struct product_part){
         .type = weights.type,
-        .weights = (const uint8_t *)weights.data + row * dtype_bytes(weights.type, weights.columns),
+        .weights = start + row * stride,
         .rows = MIN(cut->band_rows, weights.rows - row),
         .columns = weights.columns,
         .inputs = inputs,
         .input_count = count,
         .output = row_at(product->output, first) + row,
         .output_stride = product->output.stride,
+        .upcoming = upcoming,
     });
 }
 
 void cpu_multiply(struct device *device, const struct product *products, uint32_t count)
 {
     struct cpu *cpu = cpu_of(device);
-    struct batch batch = {.kernels = cpu->kernels, .products = products};
+    struct batch batch = {.kernels = cpu->kernels, .products = products, .count = count};
     for (uint32_t i = 0; i < count; i++) {
         struct weights weights = products[i].weights;
         uint32_t inputs = products[i].output.count;

@@ -67,7 +67,7 @@ INLINE void panel_fetch(const struct panel *p, struct coding coding, size_t k, u
         if (coding.bits < 16)
             memcpy(&codes[v], (const uint32_t *)p->packed + row * p->sum_stride + v * LANES, sizeof *codes);
         if (coding.bits < 32 && v * bytes % PREFETCH_BYTES == 0)
-            __builtin_prefetch(p->prefetch + (row * vectors + v) * bytes, 0, 2);
+            __builtin_prefetch(p->prefetch + (row * vectors + v) * bytes);
     }
 }
 
@@ -181,7 +181,7 @@ INLINE void accumulate(struct panel all, struct kv_shape kv, enum kv_side side, 
     size_t start = kv_code_bytes(kv);
     for (size_t i = 0; i < kv_width(kv) / KV_GROUP * PAGE_TOKENS; i += LANES) {
         store(scales + i, load_halves((const uint16_t *)(all.packed + start) + i));
-        __builtin_prefetch(all.prefetch + start + i * sizeof(uint16_t), 0, 2);
+        __builtin_prefetch(all.prefetch + start + i * sizeof(uint16_t));
     }
     if (kv.bits == 8)
         accumulate_coded(all, (struct coding){8, side}, queries);

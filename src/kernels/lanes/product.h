@@ -171,7 +171,7 @@ INLINE void multiply_band(const struct product_part *part, enum dtype type, uint
             sums[i][t] = (floats){0};
 
     const uint8_t *band = part->weights + row * stride;
-    const uint8_t *ahead = band + stride * TILES * LANES;
+    const uint8_t *ahead = row + TILES * LANES < part->rows ? band + stride * TILES * LANES : part->upcoming;
     for (uint32_t column = 0; column < part->columns; column += layout.tile_columns) {
         uint32_t columns = MIN(part->columns - column, layout.tile_columns);
         for (unsigned t = 0; t < TILES; t++) {

@@ -116,4 +116,4 @@ static bool run(struct pass *pass, const struct layer *layer)
     return project(pass, &work.mixed, &(struct projection){&w->output, pass->update}, 1);
 }
 
-const struct block attention_block = {bind, measure, run};
+const struct block attention_block = {.bind = bind, .measure = measure, .run = run};

@@ -25,6 +25,8 @@ struct block {
     /* Takes the scratch that `run` takes, and does nothing with it. */
     void (*measure)(struct pass *pass);
     bool (*run)(struct pass *pass, const struct layer *layer);
+    /* Tells the store what `run` will probably need, while the mixer has yet to run. May be NULL. */
+    void (*anticipate)(struct pass *pass, const struct layer *layer);
 };
 
 extern const struct block attention_block, delta_block, mlp_block, experts_block;
@@ -47,6 +49,9 @@ struct projection {
 
 /* Multiplies one input by each matrix and adds its bias, slab by slab as the store has them. */
 bool project(struct pass *pass, struct operand *input, const struct projection *projections, size_t count);
+
+/* The same out of turn, and without the bias. It does nothing and returns false unless the matrix is kept. */
+bool project_at_hand(struct pass *pass, struct operand *input, struct projection projection);
 
 /* Fills `hidden` with the tokens' embeddings. */
 bool embed(struct pass *pass, const struct row *rows);

@@ -156,7 +156,7 @@ static bool run(struct pass *pass, const struct layer *layer)
     return project(pass, &work.mixed, &(struct projection){&w->output, pass->update}, 1);
 }
 
-const struct block delta_block = {bind, measure, run};
+const struct block delta_block = {.bind = bind, .measure = measure, .run = run};
 
 bool delta_replay(struct sequence *sequence, int32_t last, sl_error *error)
 {

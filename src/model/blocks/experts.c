@@ -53,7 +53,7 @@ static void bind(struct binder *binder, struct layer *layer)
 /* A use is one row's choice of one expert. Uses have places, sorted by expert, in the device's buffers. */
 struct work {
     struct rows scores, gates, outputs;
-    struct operand inner;
+    struct operand inner, early_input;
     float *host_scores;
     uint32_t *choices, *places; /* of each use, row by row */
     float *weights;
@@ -70,6 +70,7 @@ static struct work take_scratch(struct pass *pass)
     work.gates = pass_rows(pass, uses, d->expert_width);
     work.outputs = pass_rows(pass, uses, d->width);
     work.inner = pass_operand(pass, uses, d->expert_width);
+    work.early_input = pass_operand(pass, 1, d->width);
     work.host_scores = pass_host(pass, (uint64_t)pass->count * d->experts, sizeof(float));
     work.choices = pass_host(pass, uses, sizeof(uint32_t));
     work.places = pass_host(pass, uses, sizeof(uint32_t));
@@ -135,6 +136,42 @@ static bool route(struct pass *pass, const struct layer *layer, const struct wor
     return true;
 }
 
+/* A layer's router, applied to the hidden state as it is now, already names most of its choices. */
+static void guess(struct pass *pass, const struct layer *layer, const struct work *work, struct operand input,
+                  enum certainty certainty, uint32_t each)
+{
+    const struct description *d = pass->description;
+    pass_normalize(pass, input.rows, pass->hidden, layer->norms[FEED_FORWARD]);
+    input.prepared = 0;
+    if (!each || !project_at_hand(pass, &input, (struct projection){&layer->experts.router, work->scores}))
+        return;
+    pass_read(pass, work->host_scores, work->scores);
+    for (size_t row = 0; row < pass->count; row++)
+        choose_best(work->host_scores + row * d->experts, d->experts, work->choices + row * each, each);
+    store_hint(pass->model->store, layer->experts.group, work->choices, pass->count * each, certainty);
+}
+
+/* Before the layer's own mixer, nearly all are right. The last choices are the doubtful ones. */
+static void anticipate(struct pass *pass, const struct layer *layer)
+{
+    enum certainty wanted = store_hints_wanted(pass->model->store);
+    uint32_t active = pass->description->active_experts;
+    if (wanted == HINTS_NONE)
+        return;
+    struct work work = take_scratch(pass);
+    guess(pass, layer, &work, pass->normed, HINTS_SURE, active - active / (wanted == HINTS_SURE ? 4 : 8));
+}
+
+/* A whole layer early, only the first choices are worth a read, and only a single row has time to spare. */
+static void look_ahead(struct pass *pass, const struct layer *layer, const struct work *work)
+{
+    const struct layer *next = layer + 1;
+    if (pass->count == 1 && next < pass->blueprint->layers + pass->description->layer_count &&
+        next->is.blocks[FEED_FORWARD] == BLOCK_EXPERTS &&
+        store_hints_wanted(pass->model->store) == HINTS_LIKELY)
+        guess(pass, next, work, work->early_input, HINTS_LIKELY, pass->description->active_experts / 2);
+}
+
 static void run_experts(struct pass *pass, const struct expert_weights *w, const struct work *work,
                         const struct delivery *experts, uint32_t count)
 {
@@ -171,6 +208,7 @@ static bool run(struct pass *pass, const struct layer *layer)
     struct work work = take_scratch(pass);
     if (!route(pass, layer, &work))
         return false;
+    look_ahead(pass, layer, &work);
     for (;;) {
         struct delivery experts[DELIVERY_LIMIT];
         uint32_t count;
@@ -186,4 +224,4 @@ static bool run(struct pass *pass, const struct layer *layer)
     return true;
 }
 
-const struct block experts_block = {bind, measure, run};
+const struct block experts_block = {bind, measure, run, anticipate};

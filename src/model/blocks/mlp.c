@@ -38,4 +38,4 @@ static bool run(struct pass *pass, const struct layer *layer)
     return project(pass, &work.inner, &(struct projection){&layer->mlp.down, pass->update}, 1);
 }
 
-const struct block mlp_block = {bind, measure, run};
+const struct block mlp_block = {.bind = bind, .measure = measure, .run = run};

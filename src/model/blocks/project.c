@@ -26,22 +26,41 @@ static bool take_slab(struct pass *pass, struct batch *batch, uint32_t slab, con
     return store_take(pass->model->store, slab, true, data, pass->error);
 }
 
+static struct product slab_product(struct operand *input, const struct projection *p, uint32_t row,
+                                   const buffer *data)
+{
+    const struct matrix *matrix = p->matrix;
+    uint32_t rows = MIN(matrix->slab_rows, matrix->rows - row);
+    return (struct product){
+        {matrix->type, data, rows, matrix->columns}, input, NULL, rows_columns(p->output, row, rows)};
+}
+
+bool project_at_hand(struct pass *pass, struct operand *input, struct projection projection)
+{
+    const struct matrix *matrix = projection.matrix;
+    struct batch batch;
+    batch.count = 0;
+    for (uint32_t row = 0; row < matrix->rows; row += matrix->slab_rows) {
+        const buffer *data = store_peek(pass->model->store, matrix->first_slab + batch.count);
+        if (!data || batch.count == PRODUCT_BATCH)
+            return false;
+        batch.products[batch.count++] = slab_product(input, &projection, row, data);
+    }
+    pass->device->multiply(pass->device, batch.products, batch.count);
+    return true;
+}
+
 bool project(struct pass *pass, struct operand *input, const struct projection *projections, size_t count)
 {
     struct batch batch;
     batch.count = 0;
-    for (const struct projection *p = projections; p < projections + count; p++) {
-        const struct matrix *matrix = p->matrix;
-        for (uint32_t row = 0, slab = matrix->first_slab; row < matrix->rows;
-             row += matrix->slab_rows, slab++) {
-            struct weights weights = {matrix->type, NULL, MIN(matrix->slab_rows, matrix->rows - row),
-                                      matrix->columns};
-            if (!take_slab(pass, &batch, slab, &weights.data))
+    for (const struct projection *p = projections; p < projections + count; p++)
+        for (uint32_t row = 0; row < p->matrix->rows; row += p->matrix->slab_rows) {
+            const buffer *data;
+            if (!take_slab(pass, &batch, p->matrix->first_slab + row / p->matrix->slab_rows, &data))
                 return false;
-            batch.products[batch.count++] =
-                (struct product){weights, input, NULL, rows_columns(p->output, row, weights.rows)};
+            batch.products[batch.count++] = slab_product(input, p, row, data);
         }
-    }
     flush(pass, &batch);
 
     for (const struct projection *p = projections; p < projections + count; p++)

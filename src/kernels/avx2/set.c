@@ -103,13 +103,21 @@ INLINE words add_pair_products(words sum, words a, words b)
     return sum + (words)_mm256_madd_epi16((__m256i)a, (__m256i)b);
 }
 
+/* Left alone, GCC regroups a chain of integer additions into a tree, which needs more registers than exist.
+ */
+INLINE words in_order(words sum)
+{
+    __asm__("" : "+x"(sum));
+    return sum;
+}
+
 INLINE words dot_step(words partial, words weights, words inputs, unsigned bits)
 {
     __m256i w = (__m256i)weights, x = (__m256i)inputs;
     if (bits < 8)
-        return (words)_mm256_add_epi16((__m256i)partial, _mm256_maddubs_epi16(w, x));
+        return in_order((words)_mm256_add_epi16((__m256i)partial, _mm256_maddubs_epi16(w, x)));
     __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w));
-    return add_pair_products(partial, (words)pairs, (words)_mm256_set1_epi16(1));
+    return in_order(add_pair_products(partial, (words)pairs, (words)_mm256_set1_epi16(1)));
 }
 
 INLINE words dot_factor(words scale)

@@ -25,6 +25,7 @@ struct step {
     const void *const *inputs;
     floats (*sums)[TILES];
     uint32_t column, columns;
+    const uint8_t *ahead;
 };
 
 // NOLINTBEGIN(bugprone-macro-parentheses): these declare their argument
@@ -71,6 +72,8 @@ INLINE void multiply_super(struct step step, struct layout layout, unsigned coun
             dots[i][t] = (words){0};
     unsigned run = MIN(dot_run(layout.bits), layout.group_words);
     for (size_t word = 0; word < CHUNK / 4; word += run) {
+        if (word % 8 == 0)
+            prefetch(&step.ahead, divide_up(layout.tile_bytes, 8), TILES);
         dot_words(partial, step, word, run, layout.bits, count);
         EACH_INPUT(i)
             EACH_TILE(t)
@@ -97,6 +100,7 @@ INLINE void multiply_small(struct step step, struct layout layout, unsigned coun
     unsigned run = MIN(dot_run(layout.bits), 8);
     for (size_t b = 0; b < step.columns / 32; b++) {
         words dots[INPUTS_AT_ONCE][TILES], partial[INPUTS_AT_ONCE][TILES];
+        prefetch(&step.ahead, layout.tile_bytes / 8, TILES);
         EACH_INPUT(i)
             EACH_TILE(t)
                 dots[i][t] = (words){0};
@@ -118,8 +122,9 @@ INLINE void multiply_small(struct step step, struct layout layout, unsigned coun
     }
 }
 
-INLINE void multiply_floats(struct step step, unsigned count)
+INLINE void multiply_floats(struct step step, struct layout layout, unsigned count)
 {
+    prefetch(&step.ahead, layout.tile_bytes, TILES);
     floats sums[INPUTS_AT_ONCE][TILES];
     EACH_INPUT(i)
         EACH_TILE(t)
@@ -143,7 +148,7 @@ INLINE void multiply_inputs(struct step *step, struct layout layout, unsigned co
     else if (layout.form == FORM_SMALL)
         multiply_small(*step, layout, count);
     else
-        multiply_floats(*step, count);
+        multiply_floats(*step, layout, count);
     step->inputs += count;
     step->sums += count;
 }
@@ -174,12 +179,12 @@ INLINE void multiply_band(const struct product_part *part, enum dtype type, uint
     const uint8_t *ahead = row + TILES * LANES < part->rows ? band + stride * TILES * LANES : part->upcoming;
     for (uint32_t column = 0; column < part->columns; column += layout.tile_columns) {
         uint32_t columns = MIN(part->columns - column, layout.tile_columns);
-        for (unsigned t = 0; t < TILES; t++) {
-            unpack(&tiles[t], (struct source){band + t * stride * LANES, stride, ahead}, type, columns);
-            ahead += (size_t)layout.tile_bytes * columns / layout.tile_columns * LANES;
-        }
+        for (unsigned t = 0; t < TILES; t++)
+            unpack(&tiles[t], (struct source){band + t * stride * LANES, stride, &ahead}, type, columns);
+        multiply_tiles((struct step){tiles, part->inputs, sums, column, columns, ahead}, layout,
+                       part->input_count);
         band += layout.tile_bytes;
-        multiply_tiles((struct step){tiles, part->inputs, sums, column, columns}, layout, part->input_count);
+        ahead += (size_t)layout.tile_bytes * columns / layout.tile_columns * LANES * TILES / 4;
     }
     for (uint32_t i = 0; i < part->input_count; i++)
         memcpy(part->output + i * part->output_stride + row, sums[i], sizeof *sums);

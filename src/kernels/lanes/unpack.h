@@ -8,7 +8,7 @@
 struct source {
     const uint8_t *bytes;
     size_t stride;
-    const uint8_t *ahead; /* the stretch of the next band that this tile prefetches */
+    const uint8_t **ahead; /* how far the next band has been prefetched */
 };
 
 /* More primitives for the kernel set to define. */
@@ -21,18 +21,21 @@ INLINE floats low_halves(words values);
 /* A small signed integer in the form that dot_scaled takes. */
 INLINE words dot_factor(words scale);
 
-/* Tiles read across the rows, which defeats the hardware's prefetcher. So for all that it reads, an unpacker
- * fetches as much of the next band, in address order and a few lines at a time: a burst would be dropped. */
-INLINE void prefetch(struct source rows, size_t offset, size_t length)
+/* Tiles read across the rows, which defeats the hardware's prefetcher. So the next band is fetched in address
+ * order and at an even pace, since bursts stall and pauses leave the memory idle: three quarters while
+ * unpacking, and the rest while multiplying. This takes some quarters of `length` bytes of each row. */
+INLINE void prefetch(const uint8_t **ahead, size_t length, size_t quarters)
 {
+    size_t bytes = length * LANES * quarters / 4;
     UNROLL
-    for (size_t line = 0; line < length * LANES; line += 64)
-        __builtin_prefetch(rows.ahead + offset * LANES + line);
+    for (size_t line = 0; line < bytes; line += 64)
+        __builtin_prefetch(*ahead + line, 0, 2);
+    *ahead += bytes;
 }
 
 INLINE void stream_8_words(words *out, struct source rows, size_t offset)
 {
-    prefetch(rows, offset, 32);
+    prefetch(rows.ahead, 32, 3);
     load_8_words(out, rows, offset);
 }
 
@@ -82,7 +85,7 @@ INLINE words spread_bits(words bits)
 INLINE void unpack_small_block(words *values, floats *step, struct source rows, enum dtype type)
 {
     words head[4], w[8];
-    prefetch(rows, 0, type == DTYPE_Q8_0 ? 34 : type == DTYPE_Q4_0 ? 18 : 22);
+    prefetch(rows.ahead, type == DTYPE_Q8_0 ? 34 : type == DTYPE_Q4_0 ? 18 : 22, 3);
     load_4_words(head, rows, 0);
     *step = low_halves(head[0]);
     if (type == DTYPE_Q8_0) {
@@ -107,7 +110,7 @@ INLINE void unpack_small_block(words *values, floats *step, struct source rows, 
 INLINE void unpack_q4_k_or_q5_k(struct tile *tile, struct source rows, enum dtype type)
 {
     words head[4];
-    prefetch(rows, 0, 16);
+    prefetch(rows.ahead, 16, 3);
     load_4_words(head, rows, 0);
     tile->steps[0] = low_halves(head[0]);
     tile->negated_base = -low_halves(head[0] >> 16);
@@ -137,7 +140,7 @@ INLINE void unpack_q4_k_or_q5_k(struct tile *tile, struct source rows, enum dtyp
 INLINE void unpack_q6_k(struct tile *tile, struct source rows)
 {
     words w[8], high[8];
-    prefetch(rows, 192, 18);
+    prefetch(rows.ahead, 18, 3);
     load_4_words(w, rows, 194); /* these end with the block, at its step */
     tile->steps[0] = low_halves(w[3] >> 16);
     tile->negated_base = tile->steps[0] * -32.0F;
@@ -198,9 +201,6 @@ INLINE void unpack(struct tile *tile, struct source rows, enum dtype type, uint3
     else if (layout.form == FORM_SUPER)
         unpack_q4_k_or_q5_k(tile, rows, type);
     else
-        for (unsigned b = 0; b < columns / 32; b++) {
+        for (unsigned b = 0; b < columns / 32; b++, rows.bytes += layout.tile_bytes / 8)
             unpack_small_block(tile->values + 8 * b, tile->steps + b, rows, type);
-            rows.bytes += layout.tile_bytes / 8;
-            rows.ahead += layout.tile_bytes / 8 * LANES;
-        }
 }

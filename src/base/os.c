@@ -39,6 +39,22 @@ unsigned os_core_count(void)
     return (unsigned)MIN(cores, quota);
 }
 
+int os_current_cpu(void)
+{
+    return sched_getcpu();
+}
+
+void os_leave_cpu(int cpu)
+{
+    cpu_set_t allowed;
+    if (cpu < 0 || sched_getaffinity(0, sizeof allowed, &allowed) != 0)
+        return;
+    cpu_set_t others = allowed;
+    CPU_CLR((size_t)cpu, &others);
+    if (CPU_COUNT(&others) && sched_setaffinity(0, sizeof others, &others) == 0)
+        sched_setaffinity(0, sizeof allowed, &allowed);
+}
+
 uint64_t os_available_memory(void)
 {
     uint64_t available_kib = (uint64_t)sysconf(_SC_AVPHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE) / KIB;

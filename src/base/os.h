@@ -7,6 +7,12 @@
 /* The physical cores that this process may run on, capped by its CPU quota. */
 unsigned os_core_count(void);
 
+/* The CPU that this thread is on, or a negative number. */
+int os_current_cpu(void);
+
+/* Moves this thread to any other CPU that it may use, without tying it there. */
+void os_leave_cpu(int cpu);
+
 /* Memory that the process could hold in all: what is free or reclaimable, within every cgroup limit. */
 uint64_t os_available_memory(void);
 

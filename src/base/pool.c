@@ -19,6 +19,7 @@ struct worker {
     alignas(CACHE_LINE) _Atomic uint64_t run;
     struct pool *pool;
     pthread_t thread;
+    double last_move;
 };
 
 struct pool {
@@ -29,6 +30,7 @@ struct pool {
     atomic_bool stopping;
 
     alignas(CACHE_LINE) atomic_uint job; /* counts the jobs published */
+    atomic_int caller_cpu;
     pool_task *task;
     void *context;
     alignas(CACHE_LINE) atomic_uint unfinished;
@@ -46,16 +48,18 @@ static void relax(unsigned spins)
 #endif
 }
 
-static bool claim(struct worker *worker, bool from_front, uint32_t *task)
+/* The owner of a run takes its first task. Others take its last third, and go through that in order too. */
+static uint32_t claim(struct worker *worker, bool own, uint32_t *task)
 {
     uint64_t run = atomic_load(&worker->run);
     for (;;) {
         uint32_t first = (uint32_t)run, end = (uint32_t)(run >> 32);
         if (first == end)
-            return false;
-        *task = from_front ? first : end - 1;
-        if (atomic_compare_exchange_weak(&worker->run, &run, from_front ? run + 1 : run - (1ULL << 32)))
-            return true;
+            return 0;
+        uint32_t count = own ? 1 : (end - first + 2) / 3;
+        *task = own ? first : end - count;
+        if (atomic_compare_exchange_weak(&worker->run, &run, own ? run + 1 : run - ((uint64_t)count << 32)))
+            return count;
     }
 }
 
@@ -66,8 +70,9 @@ static void work(struct pool *pool, unsigned thread)
     unsigned done = 0;
     for (unsigned i = 0; i < pool->threads; i++) {
         struct worker *owner = &pool->workers[(thread + i) % pool->threads];
-        for (uint32_t task; claim(owner, i == 0, &task); done++)
-            pool->task(pool->context, task, thread);
+        for (uint32_t task, count; (count = claim(owner, i == 0, &task)); done += count)
+            for (uint32_t j = 0; j < count; j++)
+                pool->task(pool->context, task + j, thread);
     }
     if (done)
         atomic_fetch_sub(&pool->unfinished, done);
@@ -89,6 +94,17 @@ static void await_job(struct pool *pool, unsigned last)
     pthread_mutex_unlock(&pool->lock);
 }
 
+/* A scheduler may wake a thread on its waker's CPU, and leave the two there for a fifth of a second. */
+static void avoid_caller(struct worker *self)
+{
+    int cpu = os_current_cpu();
+    if (cpu != atomic_load_explicit(&self->pool->caller_cpu, memory_order_relaxed) ||
+        os_seconds() - self->last_move < SPIN_SECONDS)
+        return;
+    os_leave_cpu(cpu);
+    self->last_move = os_seconds();
+}
+
 static void *worker_main(void *argument)
 {
     struct worker *self = argument;
@@ -99,11 +115,13 @@ static void *worker_main(void *argument)
             return NULL;
         work(pool, (unsigned)(self - pool->workers));
         await_job(pool, job);
+        avoid_caller(self);
     }
 }
 
 static void publish(struct pool *pool)
 {
+    atomic_store_explicit(&pool->caller_cpu, os_current_cpu(), memory_order_relaxed);
     atomic_fetch_add(&pool->job, 1);
     if (atomic_load(&pool->sleepers)) {
         pthread_mutex_lock(&pool->lock);

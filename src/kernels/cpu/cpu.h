@@ -6,8 +6,9 @@
 #include "base/pool.h"
 #include "kernels/set.h"
 
-/* What each thread needs for attention. */
+/* What each thread has to itself. */
 struct workspace {
+    const uint8_t *prefetched; /* the weights that its last product expected next */
     struct attention_state state;
     alignas(64) float queries[QUERY_LIMIT * HEAD_SIZE_LIMIT];
     float sums[QUERY_LIMIT * HEAD_SIZE_LIMIT];

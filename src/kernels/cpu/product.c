@@ -51,7 +51,7 @@ struct cut {
 };
 
 struct batch {
-    const struct kernel_set *kernels;
+    struct cpu *cpu;
     const struct product *products;
     uint32_t count;
     struct cut cuts[PRODUCT_BATCH + 1];
@@ -59,7 +59,6 @@ struct batch {
 
 static void run_task(void *context, uint32_t task, unsigned thread)
 {
-    (void)thread;
     const struct batch *batch = context;
     const struct cut *cut = batch->cuts;
     while (cut[1].first_task <= task)
@@ -84,7 +83,14 @@ static void run_task(void *context, uint32_t task, unsigned thread)
     else if (task + 1 == cut[1].first_task && product + 1 < batch->products + batch->count)
         upcoming = cpu_memory(product[1].weights.data);
 
-    batch->kernels->multiply(&(struct product_part){
+    /* Kernels prefetch each band during the one before it. With none before it, that is left to do. */
+    const uint8_t **prefetched = &batch->cpu->workspaces[thread].prefetched;
+    if (*prefetched != start + row * stride)
+        for (uint64_t at = 0; at < MIN(PRODUCT_ROW_STEP, weights.rows - row) * stride; at += 64)
+            __builtin_prefetch(start + row * stride + at, 0, 2);
+    *prefetched = upcoming;
+
+    batch->cpu->kernels->multiply(&(struct product_part){
         .type = weights.type,
         .weights = start + row * stride,
         .rows = MIN(cut->band_rows, weights.rows - row),
@@ -100,7 +106,7 @@ static void run_task(void *context, uint32_t task, unsigned thread)
 void cpu_multiply(struct device *device, const struct product *products, uint32_t count)
 {
     struct cpu *cpu = cpu_of(device);
-    struct batch batch = {.kernels = cpu->kernels, .products = products, .count = count};
+    struct batch batch = {.cpu = cpu, .products = products, .count = count};
     for (uint32_t i = 0; i < count; i++) {
         struct weights weights = products[i].weights;
         uint32_t inputs = products[i].output.count;

@@ -1,8 +1,8 @@
 # The commands that people type. CMakeLists.txt describes the build itself.
 
-MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
-BUDGET ?= 256M
-PROMPT ?= Explain in two sentences what a sluice gate does.
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+BUDGET ?= 128M
+PROMPT ?= Why is the sky blue? Answer in two sentences.
 # An interpreter that has tests/requirements.txt installed. By default one is set up in .venv.
 PYTHON ?= .venv/bin/python
 JOBS ?= $(shell nproc)

@@ -12,7 +12,7 @@
 enum {
     CHUNK = 256, /* columns that are quantized and multiplied together */
     SUM_LANES = 16,
-    PRODUCT_ROW_STEP = 32, /* vector kernels take weight rows in multiples of this */
+    PRODUCT_ROW_STEP = 32, /* vector kernels do best with weight rows in multiples of this */
     PRODUCT_INPUT_LIMIT = 128,
     QUERY_LIMIT = 48,
 };

@@ -165,8 +165,15 @@ INLINE void multiply_tiles(struct step step, struct layout layout, uint32_t coun
         multiply_inputs(&step, layout, 1);
 }
 
-/* TILES * LANES weight rows, from `row` on. */
-INLINE void multiply_band(const struct product_part *part, enum dtype type, uint32_t row, size_t stride)
+/* The weight rows that go through the columns together. */
+struct band {
+    uint32_t rows[TILES]; /* the first of each tile */
+    uint32_t tile_rows;   /* LANES, or one that all the lanes repeat */
+    size_t stride;
+    const uint8_t *next;
+};
+
+INLINE void multiply_band(const struct product_part *part, enum dtype type, const struct band *band)
 {
     struct layout layout = layout_of(type);
     struct tile tiles[TILES];
@@ -175,25 +182,27 @@ INLINE void multiply_band(const struct product_part *part, enum dtype type, uint
         EACH_TILE(t)
             sums[i][t] = (floats){0};
 
-    const uint8_t *band = part->weights + row * stride;
-    const uint8_t *ahead = row + TILES * LANES < part->rows ? band + stride * TILES * LANES : part->upcoming;
+    const uint8_t *weights = part->weights, *ahead = band->next;
+    size_t lane_stride = band->tile_rows == 1 ? 0 : band->stride;
     for (uint32_t column = 0; column < part->columns; column += layout.tile_columns) {
         uint32_t columns = MIN(part->columns - column, layout.tile_columns);
         for (unsigned t = 0; t < TILES; t++)
-            unpack(&tiles[t], (struct source){band + t * stride * LANES, stride, &ahead}, type, columns);
+            unpack(&tiles[t], (struct source){weights + band->rows[t] * band->stride, lane_stride, &ahead},
+                   type, columns);
         multiply_tiles((struct step){tiles, part->inputs, sums, column, columns, ahead}, layout,
                        part->input_count);
-        band += layout.tile_bytes;
+        weights += layout.tile_bytes;
         ahead += (size_t)layout.tile_bytes * columns / layout.tile_columns * LANES * TILES / 4;
     }
     for (uint32_t i = 0; i < part->input_count; i++)
-        memcpy(part->output + i * part->output_stride + row, sums[i], sizeof *sums);
+        EACH_TILE(t)
+            store_some(part->output + i * part->output_stride + band->rows[t], sums[i][t], band->tile_rows);
 }
 
 #define MULTIPLY_AS(type)                                                                                    \
-    static void multiply_##type(const struct product_part *part, uint32_t row, size_t stride)                \
+    static void multiply_##type(const struct product_part *part, const struct band *band)                    \
     {                                                                                                        \
-        multiply_band(part, DTYPE_##type, row, stride);                                                      \
+        multiply_band(part, DTYPE_##type, band);                                                             \
     }
 #define EACH_TYPE(X) X(F32) X(F16) X(BF16) X(Q8_0) X(Q4_0) X(Q5_0) X(Q4_K) X(Q5_K) X(Q6_K)
 #define TABLE_ENTRY(type) [DTYPE_##type] = multiply_##type,
@@ -201,19 +210,20 @@ EACH_TYPE(MULTIPLY_AS)
 
 static void multiply(const struct product_part *part)
 {
-    static void (*const by_type[DTYPE_COUNT])(const struct product_part *, uint32_t,
-                                              size_t) = {EACH_TYPE(TABLE_ENTRY)};
-    size_t stride = dtype_bytes(part->type, part->columns);
-    uint32_t row = 0;
-    if (part->columns % 16 == 0)
-        for (; row + TILES * LANES <= part->rows; row += TILES * LANES)
-            by_type[part->type](part, row, stride);
-    if (row == part->rows)
+    static void (*const by_type[DTYPE_COUNT])(const struct product_part *,
+                                              const struct band *) = {EACH_TYPE(TABLE_ENTRY)};
+    /* Unpackers take whole words. No real model has such rows, and the reference gives the same bits. */
+    if (part->columns % 16) {
+        reference_multiply(part);
         return;
-    /* The reference gives the same bits, so it can take the odd shapes. */
-    struct product_part rest = *part;
-    rest.weights += row * stride;
-    rest.rows -= row;
-    rest.output += row;
-    reference_multiply(&rest);
+    }
+    struct band band = {.tile_rows = part->rows < LANES ? 1 : LANES,
+                        .stride = dtype_bytes(part->type, part->columns)};
+    for (uint32_t row = 0; row < part->rows;) {
+        /* A tile that would pass the last row backs up, and does some rows again. */
+        for (unsigned t = 0; t < TILES; t++, row += band.tile_rows)
+            band.rows[t] = MIN(row, part->rows - band.tile_rows);
+        band.next = row < part->rows ? part->weights + row * band.stride : part->upcoming;
+        by_type[part->type](part, &band);
+    }
 }

@@ -19,8 +19,8 @@ def evict(path: Path) -> None:
 def warm_memory(gib: int) -> None:
     """Touches that much memory and frees it.
 
-    A virtual machine may hand its free pages back to the host, and then the first touch of each costs more than
-    reading it from disk. That says nothing about an engine, so each gets warm pages alike.
+    A virtual machine may hand its free pages back to the host, and then the first touch of each costs more
+    than reading it from disk. That says nothing about an engine, so each gets warm pages alike.
     """
     with mmap.mmap(-1, gib << 30, mmap.MAP_PRIVATE) as memory:
         memory.madvise(mmap.MADV_HUGEPAGE)

@@ -125,7 +125,7 @@ static float *solve(const struct problem *p, struct route route, struct work_don
         detour[i] = FORK + 2 * i + 1;
 
     float *answer = calloc(1, answer_bytes(p));
-    buffer *carry = calloc((size_t)TOKENS * heads * kv_carry_width(kv), sizeof(float));
+    buffer *carry = cpu_buffer(calloc((size_t)TOKENS * heads * kv_carry_width(kv), sizeof(float)));
     struct span span;
     struct attention attention = {kv,
                                   heads,

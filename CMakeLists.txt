@@ -20,6 +20,7 @@ if(SLUICE_WERROR)
 endif()
 if(SLUICE_SANITIZE)
     add_compile_options(-fsanitize=${SLUICE_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+    add_compile_definitions(SLUICE_SANITIZED)
     add_link_options(-fsanitize=${SLUICE_SANITIZE})
 endif()
 

@@ -8,11 +8,13 @@
 
 #include <string.h>
 
-/* Loops take their shape as arguments and rely on being inlined where those are constants. */
+/* Loops take their shape as arguments, and are fast only when inlined and unrolled where those are constants.
+ * With sanitizers' checks in them, that would take minutes to compile. */
+#if defined(__OPTIMIZE__) && !defined(SLUICE_SANITIZED)
 #define INLINE static inline __attribute__((always_inline))
-#ifdef __OPTIMIZE__
 #define UNROLL _Pragma("GCC unroll 16")
 #else
+#define INLINE static inline
 #define UNROLL
 #endif
 

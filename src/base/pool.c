@@ -1,7 +1,7 @@
 #include "base/pool.h"
 
 #include "base/error.h"
-#include "base/os.h"
+#include "base/spin.h"
 #include "base/thread.h"
 
 #include <sched.h>
@@ -78,10 +78,10 @@ static void work(struct pool *pool, unsigned thread)
         atomic_fetch_sub(&pool->unfinished, done);
 }
 
-static void await_job(struct pool *pool, unsigned last)
+static void await_job(struct pool *pool, unsigned last, struct spin *spin)
 {
-    double deadline = os_seconds() + SPIN_SECONDS;
-    for (unsigned spins = 1; spins % SPINS_BETWEEN_YIELDS || os_seconds() < deadline; spins++) {
+    spin_begin(spin);
+    for (unsigned spins = 1; spins % SPINS_BETWEEN_YIELDS || spin_may_continue(spin, SPIN_SECONDS); spins++) {
         if (atomic_load(&pool->job) != last)
             return;
         relax(spins);
@@ -109,12 +109,13 @@ static void *worker_main(void *argument)
 {
     struct worker *self = argument;
     struct pool *pool = self->pool;
+    struct spin spin = {0};
     for (;;) {
         unsigned job = atomic_load(&pool->job);
         if (atomic_load(&pool->stopping))
             return NULL;
         work(pool, (unsigned)(self - pool->workers));
-        await_job(pool, job);
+        await_job(pool, job, &spin);
         avoid_caller(self);
     }
 }

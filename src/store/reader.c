@@ -2,7 +2,7 @@
 
 #include "base/direct.h"
 #include "base/observer.h"
-#include "base/os.h"
+#include "base/spin.h"
 #include "store/queue.h"
 
 #include <sched.h>
@@ -25,6 +25,7 @@ struct reader {
     int *direct_fds; /* -1 for a file that is read through the catalog's descriptor */
     bool drop_pages;
     struct queue *queue;
+    struct spin spin;
 
     double seconds_a_byte, last_due;
     struct read_list unused, early; /* early reads have ended, sooner than the rate allows */
@@ -61,15 +62,18 @@ static void poll_reads(struct source *source)
 static void wait_for_read(struct source *source)
 {
     struct reader *reader = (struct reader *)source;
-    double start = os_seconds();
-    for (uint32_t before = source->in_flight; source->in_flight == before; poll_reads(source))
-        if (os_seconds() - start < SPIN_SECONDS)
+    spin_begin(&reader->spin);
+    bool spinning = true;
+    for (uint32_t before = source->in_flight; source->in_flight == before; poll_reads(source)) {
+        spinning = spinning && spin_may_continue(&reader->spin, SPIN_SECONDS);
+        if (spinning)
             sched_yield();
         else if (reader->early.first)
             usleep(50);
         else
             read_list_push(&reader->early, reader->queue->pop(reader->queue, true));
-    source->seconds_waited += os_seconds() - start;
+    }
+    source->seconds_waited += os_seconds() - reader->spin.start;
 }
 
 static void start_read(struct source *source, struct range range, buffer *to, struct arrival *arrival)

@@ -5,6 +5,8 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -84,6 +86,22 @@ bool file_read(const char *path, uint64_t limit, struct string *out, sl_error *e
         out->items[out->count] = '\0';
     }
     close(fd);
+    return ok;
+}
+
+bool file_replace(const char *path, char *pattern, const void *bytes, size_t length, unsigned mode)
+{
+    int fd = mkostemp(pattern, O_CLOEXEC);
+    if (fd < 0)
+        return false;
+    fchmod(fd, mode);
+    errno = ENOSPC; /* for a short write */
+    bool ok = write(fd, bytes, length) == (ssize_t)length && fsync(fd) == 0 && rename(pattern, path) == 0;
+    int cause = errno;
+    close(fd);
+    if (!ok)
+        unlink(pattern);
+    errno = cause;
     return ok;
 }
 

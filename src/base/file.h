@@ -13,5 +13,9 @@ bool file_read_at(int fd, const char *path, uint64_t offset, void *out, size_t l
 /* Appends a whole file of at most `limit` bytes. A missing one is SL_ERROR_NOT_FOUND. */
 bool file_read(const char *path, uint64_t limit, struct string *out, sl_error *error);
 
+/* Writes a small file whole or not at all, by way of a name that mkostemp makes of `pattern`. It sets errno.
+ */
+bool file_replace(const char *path, char *pattern, const void *bytes, size_t length, unsigned mode);
+
 bool file_exists(const char *path);
 bool file_is_folder(const char *path);

@@ -89,6 +89,28 @@ char *path_parent(const char *path, sl_error *error)
     return string_format(error, "%.*s", slash == path ? 1 : (int)(slash - path), path);
 }
 
+char *path_user_cache(sl_error *error)
+{
+    const char *caches = getenv("XDG_CACHE_HOME"), *home = getenv("HOME");
+    if (caches && *caches)
+        return path_join(caches, "sluice", error);
+    if (home && *home)
+        return path_join(home, ".cache/sluice", error);
+    error_set(
+        error, SL_ERROR_ARGUMENT,
+        "HOME is not set, so a temporary file has no place; point XDG_CACHE_HOME at a disk with free space");
+    return NULL;
+}
+
+void path_make_parents(const char *path, unsigned mode)
+{
+    char parent[PATH_MAX];
+    for (const char *slash = path; (slash = strchr(slash + 1, '/'));) {
+        snprintf(parent, sizeof parent, "%.*s", (int)(slash - path), path);
+        mkdir(parent, mode);
+    }
+}
+
 const char *path_name(const char *path)
 {
     const char *slash = strrchr(path, '/');

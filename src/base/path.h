@@ -23,6 +23,12 @@ bool path_list(const char *folder, struct names *out, sl_error *error);
 char *path_join(const char *folder, const char *name, sl_error *error);
 char *path_parent(const char *path, sl_error *error);
 
+/* Sluice's own folder among the user's caches, which may not exist yet. The caller frees it. */
+char *path_user_cache(sl_error *error);
+
+/* Makes the folders that lead to a file. A failure shows when the file itself is made. */
+void path_make_parents(const char *path, unsigned mode);
+
 /* What follows the last slash. */
 const char *path_name(const char *path);
 

@@ -17,25 +17,10 @@
 /* The most that a buffered write holds in the page cache. */
 enum { PIECE = 1 * MIB };
 
-static char *cache_folder(sl_error *error)
-{
-    const char *caches = getenv("XDG_CACHE_HOME"), *home = getenv("HOME");
-    if (caches && *caches)
-        return path_join(caches, "sluice", error);
-    if (home && *home)
-        return path_join(home, ".cache/sluice", error);
-    error_set(error, SL_ERROR_ARGUMENT, "HOME is not set, so a temporary file has no place; " REMEDY);
-    return NULL;
-}
-
 /* Whatever goes wrong in making it shows when it is looked at. */
-static bool prepare_folder(char *folder, sl_error *error)
+static bool prepare_folder(const char *folder, sl_error *error)
 {
-    for (char *slash = folder; (slash = strchr(slash + 1, '/'));) {
-        *slash = '\0';
-        mkdir(folder, 0700);
-        *slash = '/';
-    }
+    path_make_parents(folder, 0700);
     struct statfs system;
     if ((mkdir(folder, 0700) != 0 && errno != EEXIST) || statfs(folder, &system) != 0)
         return FAIL(error, SL_ERROR_IO, "cannot make %s: %s; " REMEDY, folder, strerror(errno));
@@ -48,7 +33,7 @@ static bool prepare_folder(char *folder, sl_error *error)
 bool temporary_create(struct temporary *file, sl_error *error)
 {
     static const char first_block[TEMPORARY_BLOCK];
-    char *folder = cache_folder(error);
+    char *folder = path_user_cache(error);
     char *path = folder && prepare_folder(folder, error) ? path_join(folder, "spill-XXXXXX", error) : NULL;
     int fd = path ? mkostemp(path, O_CLOEXEC) : -1;
     if (path && fd < 0)

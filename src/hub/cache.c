@@ -2,6 +2,7 @@
 
 #include "base/arith.h"
 #include "base/file.h"
+#include "base/path.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -23,20 +24,9 @@ bool cache_fail(const char *path, sl_error *error)
                 strerror(errno));
 }
 
-/* A failure shows when the file itself is made. */
-static void make_parents(const char *path)
-{
-    char parent[PATH_MAX];
-    for (const char *slash = path; (slash = strchr(slash + 1, '/'));) {
-        snprintf(parent, sizeof parent, "%.*s", (int)(slash - path), path);
-        if (mkdir(parent, 0777) != 0 && !file_is_folder(parent))
-            return;
-    }
-}
-
 int cache_create(const char *path, sl_error *error)
 {
-    make_parents(path);
+    path_make_parents(path, 0777);
     int fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
     if (fd < 0)
         cache_fail(path, error);
@@ -55,18 +45,8 @@ static bool holds(const char *path, const char *text, size_t length)
 static bool write_and_rename(char *pattern, const char *path, const char *text, size_t length,
                              sl_error *error)
 {
-    make_parents(path);
-    int fd = mkostemp(pattern, O_CLOEXEC);
-    if (fd < 0)
-        return cache_fail(path, error);
-    fchmod(fd, 0644);
-    errno = ENOSPC; /* for a short write */
-    bool ok = (write(fd, text, length) == (ssize_t)length && fsync(fd) == 0 && rename(pattern, path) == 0) ||
-              cache_fail(path, error);
-    close(fd);
-    if (!ok)
-        unlink(pattern);
-    return ok;
+    path_make_parents(path, 0777);
+    return file_replace(path, pattern, text, length, 0644) || cache_fail(path, error);
 }
 
 /* Replaces a small file whole. One that is already right is left alone, as the cache may be read-only. */
@@ -120,7 +100,7 @@ static bool spell_link(const char *hash, const char *name, struct string *target
 
 static bool make_link(const char *target, const char *blob, const char *path, sl_error *error)
 {
-    make_parents(path);
+    path_make_parents(path, 0777);
     unlink(path);
     if (symlink(target, path) == 0 || (errno == EEXIST && file_exists(path)))
         return true;

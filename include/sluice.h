@@ -108,7 +108,9 @@ char *sl_template_render(const char *source, const char *variables_json, size_t 
 
 typedef struct sl_engine sl_engine;
 
-/* Zero or NULL chooses the default. None of these but context_window and kv_bits can change a result. */
+#define SL_OFF (-1)
+
+/* Zero or NULL chooses the default. Only context_window, kv_bits and accept_top_k can change a result. */
 typedef struct sl_engine_options {
     size_t size;
     uint64_t budget;         /* bytes for the whole process; default: what is free, within cgroup limits */
@@ -121,6 +123,14 @@ typedef struct sl_engine_options {
     uint32_t kv_bits;        /* 16, the default, or the lossy 8 or 4 */
     uint64_t kv_budget;      /* most bytes of keys and values in memory; older ones go to disk */
     const sl_observer *observer;
+
+    /* Speculation. By default each pass verifies as many drafted tokens as pay, which may be none. */
+    const char *mode;        /* "auto", "baseline", "lookup" or "draft" */
+    const sl_model *drafter; /* a small model with the same tokenizer; it must outlive the engine */
+    int32_t max_draft; /* pins the drafted tokens a pass, up to 64, or with `tree` their depth; or SL_OFF */
+    int32_t tree;      /* pins the drafted tokens a pass, up to 128; SL_OFF allows only chains */
+    uint32_t accept_top_k; /* above 1, lossy: accepts a draft that is among the model's best so many */
+    bool no_lookup_drafts; /* draft nothing by copying from the context */
 } sl_engine_options;
 #define SL_ENGINE_OPTIONS_INIT                                                                               \
     {                                                                                                        \
@@ -140,6 +150,8 @@ typedef struct sl_plan {
     /* The shares, which add up to the budget. */
     uint64_t runtime, text, scratch, state, kept, ring, expert_cache, unused;
     uint64_t streamed_bytes; /* dense weights read again on every pass */
+    uint64_t drafter;        /* one more share: its weights, keys, values and scratch */
+    uint32_t draft_size;     /* the most drafted tokens that a pass has room for */
 } sl_plan;
 
 /* Reads no weights. Zero tokens means a short conversation. The caller owns the plan. */
@@ -154,6 +166,16 @@ void sl_engine_close(sl_engine *engine);
 
 /* A sampling field left at SL_MODEL_DEFAULT takes the value that the model ships, if any. */
 #define SL_MODEL_DEFAULT (-1)
+
+/* One pass of the model after the first token. */
+typedef struct sl_pass {
+    uint32_t rows, tokens; /* one more than were drafted, and one more than were accepted */
+    uint32_t context;      /* tokens before it */
+    uint32_t draft_steps;  /* passes of the drafter */
+    double seconds, disk_wait_seconds;
+    double draft_seconds, draft_step_seconds; /* before it: in all, and without loading or catching up */
+    uint64_t bytes_read;
+} sl_pass;
 
 typedef struct sl_request {
     size_t size;
@@ -173,11 +195,15 @@ typedef struct sl_request {
     void *context;
     bool (*on_text)(void *context, const char *text, size_t length);
     bool (*on_logits)(void *context, const float *logits, size_t count);
+    bool (*on_pass)(void *context, const sl_pass *pass);
+    float repetition_penalty; /* 1: off; it covers the prompt too */
+    float presence_penalty,
+        frequency_penalty; /* from -2 to 2, for tokens of the reply; no model ships them */
 } sl_request;
 #define SL_REQUEST_INIT                                                                                      \
     {                                                                                                        \
         .size = sizeof(sl_request), .temperature = SL_MODEL_DEFAULT, .top_k = SL_MODEL_DEFAULT,              \
-        .top_p = SL_MODEL_DEFAULT, .min_p = SL_MODEL_DEFAULT                                                 \
+        .top_p = SL_MODEL_DEFAULT, .min_p = SL_MODEL_DEFAULT, .repetition_penalty = SL_MODEL_DEFAULT         \
     }
 
 typedef enum sl_finish {
@@ -207,6 +233,10 @@ typedef struct sl_result {
     uint32_t threads;
     const char *kernels, *io;
     sl_work prefill_work, decode_work;
+    uint64_t drafted;      /* tokens that passes verified */
+    double draft_seconds;  /* part of decode_seconds */
+    double plain_seconds;  /* what decoding would have taken without speculation: the cost model's estimate */
+    uint32_t accept_top_k; /* above 1, the text is not the model's own */
 } sl_result;
 
 /* The result is valid until the next call on the engine. After a failure the engine is still usable. */

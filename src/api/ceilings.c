@@ -12,13 +12,17 @@
 /* The program with its libraries, and the least in which the trials mean anything. */
 enum { PROGRAM_BYTES = 18 * MIB, TRIAL_BYTES = 256 * KIB, MOST_SECONDS = 3600 };
 
-static uint64_t held_bytes(const sl_model *model)
+static uint64_t text_bytes(const sl_model *model)
 {
-    uint64_t bytes = PROGRAM_BYTES + READER_BYTES;
-    if (model)
-        bytes += catalog_bytes(model->catalog) + tokenizer_bytes(model->tokenizer) +
-                 chat_template_bytes(model->chat);
-    return bytes;
+    return model ? catalog_bytes(model->catalog) + tokenizer_bytes(model->tokenizer) +
+                       chat_template_bytes(model->chat)
+                 : 0;
+}
+
+static uint64_t held_bytes(const sl_model *model, const sl_engine_options *options)
+{
+    return PROGRAM_BYTES + READER_BYTES + text_bytes(model) +
+           (options->drafter == model ? 0 : text_bytes(options->drafter));
 }
 
 static bool settle_options(sl_engine_options *options, const sl_model *model, double seconds, sl_error *error)
@@ -36,7 +40,7 @@ static bool settle_options(sl_engine_options *options, const sl_model *model, do
         options->threads = MIN(os_core_count(), POOL_THREAD_LIMIT);
     if (!options->budget)
         options->budget = round_down(os_available_memory() / 2, MIB);
-    uint64_t least = held_bytes(model) + cpu_bytes(options->threads) + TRIAL_BYTES;
+    uint64_t least = held_bytes(model, options) + cpu_bytes(options->threads) + TRIAL_BYTES;
     if (options->budget < least)
         return FAIL(error, SL_ERROR_BUDGET,
                     "a budget of %s is too small to measure the machine; the smallest that works is %s",
@@ -56,7 +60,7 @@ sl_ceilings *sl_measure(const sl_model *model, const sl_engine_options *options,
     settled.observer = &observer;
     os_trim_heap();
     struct probe probe = {&settled, model ? model->catalog : NULL,
-                          .ledger = {.budget = settled.budget, .used = held_bytes(model)},
+                          .ledger = {.budget = settled.budget, .used = held_bytes(model, &settled)},
                           .ceilings = allocate(1, sizeof(sl_ceilings), error), .error = error};
     if (probe.ceilings && ceilings_measure(&probe, seconds))
         return probe.ceilings;

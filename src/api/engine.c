@@ -9,28 +9,51 @@
 struct sl_engine {
     const sl_model *model;
     sl_observer observer;
-    struct blueprint *blueprint;
+    struct budget budget;
     struct engine *engine;
     struct generation last;
 };
 
-/* On success the caller frees the returned blueprint, which the budget refers to. */
-static struct blueprint *prepare(const sl_model *model, const sl_engine_options *given,
-                                 sl_engine_options *options, struct budget *budget, sl_error *error)
+/* A drafter is opened after the model, so its peak comes on top of what that holds. */
+static void count_text(struct budget *budget, const sl_model *model)
+{
+    uint64_t others = budget->text_bytes + catalog_bytes(model->catalog) + chat_template_bytes(model->chat);
+    budget->text_bytes = others + tokenizer_bytes(model->tokenizer);
+    budget->text_load_bytes = MAX(budget->text_load_bytes, others + tokenizer_load_bytes(model->tokenizer));
+}
+
+static bool design_drafter(struct budget *budget, const sl_model *model, const sl_model *drafter,
+                           sl_error *error)
+{
+    if (drafter && drafter != model)
+        count_text(budget, drafter);
+    if (!drafter || !budget->drafting.model)
+        return true;
+    budget->sibling = sibling_design(drafter->catalog, drafter->tokenizer, model->tokenizer, error);
+    if (budget->sibling)
+        budget->text_bytes += narrowing_bytes(&budget->sibling->narrowing);
+    return budget->sibling != NULL;
+}
+
+/* Call `release` even after a failure. */
+static bool prepare(const sl_model *model, const sl_engine_options *given, sl_engine_options *options,
+                    struct budget *budget, sl_error *error)
 {
     *options = (sl_engine_options)SL_ENGINE_OPTIONS_INIT;
-    struct blueprint *blueprint = api_adopt(options, given, "sl_engine_options", error)
-                                      ? blueprint_create(model->catalog, error)
-                                      : NULL;
-    if (!blueprint)
-        return NULL;
-    uint64_t others = catalog_bytes(model->catalog) + chat_template_bytes(model->chat);
-    *budget = (struct budget){blueprint, .text_bytes = others + tokenizer_bytes(model->tokenizer),
-                              .text_load_bytes = others + tokenizer_load_bytes(model->tokenizer)};
-    if (budget_init(budget, options, error))
-        return blueprint;
-    blueprint_free(blueprint);
-    return NULL;
+    *budget = (struct budget){0};
+    if (!api_adopt(options, given, "sl_engine_options", error) ||
+        !drafting_init(&budget->drafting, options, error))
+        return false;
+    count_text(budget, model);
+    budget->blueprint = blueprint_create(model->catalog, error);
+    return budget->blueprint && design_drafter(budget, model, options->drafter, error) &&
+           budget_init(budget, options, error);
+}
+
+static void release(struct budget *budget)
+{
+    sibling_design_free(budget->sibling);
+    blueprint_free(budget->blueprint);
 }
 
 sl_plan *sl_model_plan(const sl_model *model, const sl_engine_options *options, uint32_t tokens,
@@ -38,13 +61,13 @@ sl_plan *sl_model_plan(const sl_model *model, const sl_engine_options *options, 
 {
     sl_engine_options adopted;
     struct budget budget;
-    struct blueprint *blueprint = prepare(model, options, &adopted, &budget, error);
-    sl_plan *plan = blueprint ? allocate(1, sizeof *plan, error) : NULL;
+    sl_plan *plan =
+        prepare(model, options, &adopted, &budget, error) ? allocate(1, sizeof *plan, error) : NULL;
     if (plan && !budget_plan(&budget, tokens, plan, error)) {
         free(plan);
         plan = NULL;
     }
-    blueprint_free(blueprint);
+    release(&budget);
     return plan;
 }
 
@@ -55,11 +78,10 @@ sl_engine *sl_engine_open(const sl_model *model, const sl_engine_options *option
         return NULL;
     *self = (sl_engine){model, .observer = SL_OBSERVER_INIT};
     sl_engine_options adopted;
-    struct budget budget;
-    self->blueprint = prepare(model, options, &adopted, &budget, error);
-    if (self->blueprint && api_adopt(&self->observer, adopted.observer, "sl_observer", error)) {
+    if (prepare(model, options, &adopted, &self->budget, error) &&
+        api_adopt(&self->observer, adopted.observer, "sl_observer", error)) {
         adopted.observer = &self->observer;
-        self->engine = engine_open(&budget, model->tokenizer, &adopted, error);
+        self->engine = engine_open(&self->budget, model->tokenizer, &adopted, error);
     }
     if (self->engine)
         return self;
@@ -80,7 +102,7 @@ void sl_engine_close(sl_engine *engine)
         return;
     forget_last(engine);
     engine_close(engine->engine);
-    blueprint_free(engine->blueprint);
+    release(&engine->budget);
     free(engine);
 }
 

@@ -25,9 +25,20 @@ static bool parse_whole(const struct flag *flag, const char *value, uint64_t lea
 static bool parse_integer(const struct flag *flag, const char *value, uint32_t *out, sl_error *error)
 {
     uint64_t whole;
-    if (!parse_whole(flag, value, flag->least, flag->most, &whole, error))
+    if (!parse_whole(flag, value, (uint64_t)flag->least, (uint64_t)flag->most, &whole, error))
         return false;
     *out = (uint32_t)whole;
+    return true;
+}
+
+static bool parse_amount(const struct flag *flag, const char *value, int32_t *out, sl_error *error)
+{
+    uint32_t count = 0;
+    bool automatic = strcasecmp(value, "auto") == 0;
+    if (!automatic && strcasecmp(value, "off") != 0 && !parse_integer(flag, value, &count, error))
+        return FAIL_USAGE(error, "%s cannot be '%s'; give auto, off or a whole number up to %" PRId32,
+                          flag->name, value, flag->most);
+    *out = automatic ? 0 : count ? (int32_t)count : SL_OFF;
     return true;
 }
 
@@ -37,7 +48,7 @@ static bool parse_real(const struct flag *flag, const char *value, float *out, s
     *out = strtof(value, &end);
     if (end != value && !*end && *out >= (float)flag->least && *out <= (float)flag->most)
         return true;
-    return FAIL_USAGE(error, "%s cannot be '%s'; give a number from %" PRIu32 " to %" PRIu32 ", such as 0.5",
+    return FAIL_USAGE(error, "%s cannot be '%s'; give a number from %" PRId32 " to %" PRId32 ", such as 0.5",
                       flag->name, value, flag->least, flag->most);
 }
 
@@ -75,6 +86,7 @@ static bool set_flag(const struct flag *flag, const char *value, struct argument
     case FLAG_CHOICE: return parse_choice(flag, value, member, error);
     case FLAG_LIST: return append(member, value, error);
     case FLAG_INTEGER: return parse_integer(flag, value, member, error);
+    case FLAG_AMOUNT: return parse_amount(flag, value, member, error);
     case FLAG_SEED: return parse_whole(flag, value, 0, UINT64_MAX, member, error);
     case FLAG_REAL: return parse_real(flag, value, member, error);
     case FLAG_SIZE:

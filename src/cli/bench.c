@@ -2,9 +2,11 @@
 #include "command.h"
 #include "failure.h"
 #include "input.h"
+#include "models.h"
 
 #include <stdlib.h>
 #include <string.h>
+#include <xxhash.h>
 
 enum { PROMPT_COUNT = 3 };
 
@@ -31,35 +33,61 @@ struct effort {
 
 static const struct effort full = {128, 60, 3}, quick = {16, 5, 0.6};
 
+/* A hash of each token's logits. */
+struct prints {
+    uint64_t *hashes;
+    size_t count, capacity;
+};
+
 struct bench {
     const struct arguments *arguments;
     struct console *console;
     struct effort effort;
     struct input file;
-    sl_model *model;
+    struct models models;
     sl_engine *engine;
     bool raw;
     double load_seconds, first_token_at;
     struct bench_run runs[PROMPT_COUNT];
     size_t run_count;
+    struct prints drafted[PROMPT_COUNT], latest;
 };
 
 static bool check(const struct arguments *arguments, sl_error *error)
 {
-    if (!arguments->model && (arguments->prompt_file || arguments->request.raw || arguments->warm_up ||
-                              arguments->request.max_tokens || arguments->decode_seconds > 0))
+    if (!arguments->model &&
+        (arguments->prompt_file || arguments->drafter || arguments->request.raw || arguments->warm_up ||
+         arguments->request.max_tokens || arguments->decode_seconds > 0))
         return FAIL_USAGE(error, "there is no model to run the prompts; name one, or leave their flags out");
+    return speculation_check(arguments, error);
+}
+
+static bool add_print(struct prints *prints, uint64_t hash)
+{
+    if (prints->count == prints->capacity) {
+        uint64_t *grown = realloc(prints->hashes, (2 * prints->capacity + 256) * sizeof *grown);
+        if (!grown)
+            return false;
+        *prints = (struct prints){grown, prints->count, 2 * prints->capacity + 256};
+    }
+    prints->hashes[prints->count++] = hash;
     return true;
 }
 
-static bool has_time_left(void *context, const float *logits, size_t count)
+static bool on_logits(void *context, const float *logits, size_t count)
 {
-    (void)logits, (void)count;
     struct bench *bench = context;
-    double now = console_seconds();
-    if (bench->first_token_at == 0)
-        bench->first_token_at = now;
-    return now - bench->first_token_at < bench->effort.decode_seconds;
+    if (!bench->first_token_at)
+        bench->first_token_at = console_seconds();
+    return add_print(&bench->latest, XXH3_64bits(logits, count * sizeof *logits));
+}
+
+/* Asked only between passes, since stopping inside one would throw away tokens that it has paid for. */
+static bool has_time_left(void *context, const sl_pass *pass)
+{
+    (void)pass;
+    const struct bench *bench = context;
+    return console_seconds() - bench->first_token_at < bench->effort.decode_seconds;
 }
 
 static const sl_result *generate(struct bench *bench, const char *text, size_t length, sl_error *error)
@@ -71,7 +99,9 @@ static const sl_result *generate(struct bench *bench, const char *text, size_t l
     request.max_tokens = bench->effort.tokens;
     request.temperature = 0;
     request.context = bench;
-    request.on_logits = has_time_left;
+    request.on_logits = on_logits;
+    request.on_pass = has_time_left;
+    bench->latest.count = 0;
     bench->first_token_at = 0;
     const sl_result *result = sl_generate(bench->engine, &request, error);
     if (!result && error->status == SL_ERROR_TEMPLATE && !bench->raw) {
@@ -82,15 +112,15 @@ static const sl_result *generate(struct bench *bench, const char *text, size_t l
     return result && (!console_interrupted() || FAIL_CANCELLED(error)) ? result : NULL;
 }
 
-static bool run_prompt(struct bench *bench, const char *name, const char *text, size_t length,
-                       sl_error *error)
+static bool run_prompt(struct bench *bench, size_t index, struct metrics *metrics, sl_error *error)
 {
+    const char *text = bench->arguments->prompt_file ? bench->file.bytes : prompts[index].text;
+    size_t length = bench->arguments->prompt_file ? bench->file.length : strlen(text);
     if (bench->arguments->warm_up && !generate(bench, text, length, error))
         return false;
     const sl_result *result = generate(bench, text, length, error);
-    struct bench_run *run = &bench->runs[bench->run_count++];
-    *run = (struct bench_run){name, {.load_seconds = bench->load_seconds}};
-    return result && metrics_keep(&run->metrics, result, error);
+    metrics->load_seconds = bench->load_seconds;
+    return result && metrics_keep(metrics, result, error);
 }
 
 static bool run_prompts(struct bench *bench, sl_error *error)
@@ -100,18 +130,63 @@ static bool run_prompts(struct bench *bench, sl_error *error)
         !input_read_text(arguments->prompt_file, bench->console, &bench->file, error))
         return false;
     double start = console_seconds();
-    bench->model = sl_model_open(arguments->model, &bench->console->observer, error);
-    bench->engine = bench->model ? sl_engine_open(bench->model, &arguments->engine, error) : NULL;
+    if (models_open(&bench->models, arguments, bench->console, error))
+        bench->engine = sl_engine_open(bench->models.model, &bench->models.options, error);
     bench->load_seconds = console_seconds() - start;
 
     bool ok = bench->engine != NULL;
-    if (arguments->prompt_file)
-        ok = ok && run_prompt(bench, "file", bench->file.bytes, bench->file.length, error);
-    else
-        for (size_t i = 0; ok && i < PROMPT_COUNT; i++)
-            ok = run_prompt(bench, prompts[i].name, prompts[i].text, strlen(prompts[i].text), error);
+    bench->run_count = arguments->prompt_file ? 1 : PROMPT_COUNT;
+    for (size_t i = 0; ok && i < bench->run_count; i++) {
+        bench->runs[i].name = arguments->prompt_file ? "file" : prompts[i].name;
+        ok = run_prompt(bench, i, &bench->runs[i].metrics, error);
+        bench->drafted[i] = bench->latest;
+        bench->latest = (struct prints){0};
+    }
     sl_engine_close(bench->engine);
     return ok;
+}
+
+static bool are_identical(const struct bench_run *run, const struct prints *drafted,
+                          const struct prints *plain)
+{
+    const sl_result *a = &run->metrics.result, *b = &run->plain.result;
+    size_t count = drafted->count < plain->count ? drafted->count : plain->count;
+    bool cut_short = a->finish == SL_FINISH_CANCELLED || b->finish == SL_FINISH_CANCELLED;
+    return (cut_short || a->count == b->count) &&
+           memcmp(a->tokens, b->tokens, count * sizeof *a->tokens) == 0 &&
+           memcmp(drafted->hashes, plain->hashes, count * sizeof *plain->hashes) == 0;
+}
+
+/* In an engine of its own, so that the weights have the memory that the drafter took. */
+static bool run_plain_prompts(struct bench *bench, sl_error *error)
+{
+    bool drafted = bench->models.drafter != NULL;
+    for (size_t i = 0; i < bench->run_count; i++)
+        drafted |= bench->runs[i].metrics.result.drafted > 0;
+    if (!drafted)
+        return true;
+    sl_engine_options options = metrics_options(&bench->runs->metrics.result, &bench->models.options);
+    options.mode = "baseline";
+
+    bench->engine = sl_engine_open(bench->models.model, &options, error);
+    bool ok = bench->engine != NULL;
+    for (size_t i = 0; ok && i < bench->run_count; i++) {
+        ok = run_prompt(bench, i, &bench->runs[i].plain, error);
+        bench->runs[i].identical = ok && are_identical(&bench->runs[i], &bench->drafted[i], &bench->latest);
+    }
+    sl_engine_close(bench->engine);
+    return ok;
+}
+
+static bool check_identical(const struct bench *bench, sl_error *error)
+{
+    for (const struct bench_run *run = bench->runs; run < bench->runs + bench->run_count; run++)
+        if (run->plain.result.count && !run->identical && run->metrics.result.accept_top_k == 1)
+            return FAIL(error, SL_ERROR_UNSUPPORTED,
+                        "speculation changed the output for the %s prompt, which is a bug; report it, and "
+                        "use --mode baseline",
+                        run->name);
+    return true;
 }
 
 /* The ceilings come after the prompts, so that their memory is no part of the prompts' peak. */
@@ -121,7 +196,7 @@ static bool report(const struct bench *bench, sl_error *error)
     sl_engine_options options = bench->run_count
                                     ? metrics_options(&bench->runs[0].metrics.result, &arguments->engine)
                                     : arguments->engine;
-    sl_ceilings *ceilings = sl_measure(bench->model, &options, bench->effort.measure_seconds, error);
+    sl_ceilings *ceilings = sl_measure(bench->models.model, &options, bench->effort.measure_seconds, error);
     bool ok = ceilings && (!console_interrupted() || FAIL_CANCELLED(error));
     console_clear_bar(bench->console);
     if (ok)
@@ -139,10 +214,15 @@ static bool run_bench(const struct arguments *arguments, struct console *console
         bench.effort.tokens = arguments->request.max_tokens;
     if (arguments->decode_seconds > 0)
         bench.effort.decode_seconds = arguments->decode_seconds;
-    bool ok = (!arguments->model || run_prompts(&bench, error)) && report(&bench, error);
-    for (size_t i = 0; i < bench.run_count; i++)
+    bool ok = (!arguments->model || (run_prompts(&bench, error) && run_plain_prompts(&bench, error))) &&
+              report(&bench, error) && check_identical(&bench, error);
+    for (size_t i = 0; i < bench.run_count; i++) {
         metrics_free(&bench.runs[i].metrics);
-    sl_model_close(bench.model);
+        metrics_free(&bench.runs[i].plain);
+        free(bench.drafted[i].hashes);
+    }
+    free(bench.latest.hashes);
+    models_close(&bench.models);
     free(bench.file.bytes);
     return ok;
 }
@@ -172,10 +252,11 @@ const struct command bench_command = {
     .summary = "Measure the machine's limits, and how near a model comes to them",
     .description =
         "Measures the ceilings of the disk, the memory and the arithmetic. With a model, it also runs "
-        "chat, code and maths prompts, and says which limit binds and how much of it they reach.",
+        "chat, code and maths prompts, and says which limit binds and how much of it they reach. If anything "
+        "was drafted, it runs them again without speculation, and compares speed and output.",
     .groups = (const struct flag_group *const[]){&(const struct flag_group){"Report", report_flags},
                                                  &(const struct flag_group){"Prompts", prompt_flags},
-                                                 &engine_flags, &common_flags, NULL},
+                                                 &engine_flags, &speculation_flags, &common_flags, NULL},
     .check = check,
     .run = run_bench,
 };

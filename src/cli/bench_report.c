@@ -5,6 +5,7 @@
 
 #include <ctype.h>
 #include <inttypes.h>
+#include <math.h>
 #include <string.h>
 #include <sys/utsname.h>
 
@@ -86,6 +87,36 @@ static void print_stage(const struct bench_run *run, const sl_ceilings *ceilings
     printf("| %s | %.0f%% |\n", stage.limit, 100 * stage.share);
 }
 
+static double decode_rate(const sl_result *result)
+{
+    struct stage stage = metrics_stage(result, NULL, SL_STAGE_DECODE);
+    return stage.tokens ? (double)stage.tokens / stage.seconds : NAN;
+}
+
+static double speedup(const struct bench_run *run)
+{
+    return decode_rate(&run->metrics.result) / decode_rate(&run->plain.result);
+}
+
+static void print_speculation(const struct bench_report *report)
+{
+    uint32_t top_k = report->runs->metrics.result.accept_top_k;
+    if (top_k > 1)
+        printf("\n**Lossy:** drafts were accepted from the model's top %" PRIu32 ".\n", top_k);
+    const char *heading = "\n| Speculation on | Tokens a pass | Plain tok/s | Speed-up | Output |\n| --- | "
+                          "---: | ---: | ---: | --- |\n";
+    for (const struct bench_run *run = report->runs; run < report->runs + report->run_count; run++) {
+        if (!isfinite(speedup(run)))
+            continue;
+        printf("%s| %s | %.2f | %.2f | %.2fx | %s |\n", heading, run->name,
+               metrics_tokens_per_pass(&run->metrics.result), decode_rate(&run->plain.result), speedup(run),
+               run->identical ? "identical"
+               : top_k > 1    ? "lossy"
+                              : "DIFFERENT");
+        heading = "";
+    }
+}
+
 void bench_report_markdown(const struct bench_report *report)
 {
     print_machine(report);
@@ -99,6 +130,7 @@ void bench_report_markdown(const struct bench_report *report)
         print_stage(&report->runs[i], report->ceilings, SL_STAGE_PREFILL);
         print_stage(&report->runs[i], report->ceilings, SL_STAGE_DECODE);
     }
+    print_speculation(report);
     printf("\nPeak memory: %s. %s\n",
            size_format(report->runs[report->run_count - 1].metrics.result.peak_rss).text,
            report->warm ? "Each prompt ran once before it was timed."
@@ -120,8 +152,15 @@ void bench_report_json(const struct bench_report *report)
     json_line_count(stdout, "memory_span_bytes", ceilings->memory_span);
     json_line_open_list(stdout, "runs");
     for (size_t i = 0; i < report->run_count; i++) {
-        json_line_item(stdout, i, report->runs[i].name);
-        metrics_print_members(&report->runs[i].metrics, ceilings, stdout);
+        const struct bench_run *run = &report->runs[i];
+        json_line_item(stdout, i, run->name);
+        metrics_print_members(&run->metrics, ceilings, stdout);
+        json_line_real(stdout, "plain_decode_tok_s", decode_rate(&run->plain.result));
+        json_line_real(stdout, "speedup", speedup(run));
+        if (run->plain.result.count)
+            json_line_truth(stdout, "identical", run->identical);
+        else
+            json_line_word(stdout, "identical", NULL);
     }
     json_line_close_list(stdout, report->run_count);
     json_line_close(stdout);

@@ -6,6 +6,8 @@
 struct bench_run {
     const char *name;
     struct metrics metrics;
+    struct metrics plain; /* the same prompt without speculation; zeroed if nothing was drafted */
+    bool identical;       /* in tokens and in logits, as far as both went */
 };
 
 struct bench_report {

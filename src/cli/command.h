@@ -12,10 +12,11 @@ struct text_list {
 /* Everything that a command line can say. Strings point into argv. */
 struct arguments {
     const char *model; /* the operand, or --model */
+    const char *drafter;
     bool help;
     sl_engine_options engine;
     sl_request request;
-    const char *prompt_file, *metrics_json, *logits_out;
+    const char *prompt_file, *metrics_json, *logits_out, *passes_out;
     struct text_list stop;
     bool metrics;
     bool bos, control;
@@ -33,6 +34,7 @@ enum flag_kind {
     FLAG_CHOICE,  /* const char *, one of `choices` */
     FLAG_LIST,    /* struct text_list; each use adds an item that is not empty */
     FLAG_INTEGER, /* uint32_t or int32_t, from `least` to `most` */
+    FLAG_AMOUNT,  /* int32_t: up to `most`, 0 for "auto", and SL_OFF for "off" or 0 */
     FLAG_SEED,    /* uint64_t */
     FLAG_REAL,    /* float, from `least` to `most` */
     FLAG_SIZE,    /* uint64_t, in bytes */
@@ -45,7 +47,7 @@ struct flag {
     size_t member; /* ARGUMENT(...) */
     const char *help;
     const char *alias;
-    uint32_t least, most;
+    int32_t least, most;
     const char *const *choices; /* ends with NULL */
 };
 
@@ -70,8 +72,11 @@ struct command {
 extern const struct command bench_command, generate_command, plan_command, pull_command, template_command,
     tokenize_command;
 
-/* Every command takes the first; those that load a model take the second. */
-extern const struct flag_group common_flags, engine_flags;
+/* Every command takes the first; those that load a model take the others. */
+extern const struct flag_group common_flags, engine_flags, speculation_flags;
+
+/* The `check` of a command that takes the last. */
+bool speculation_check(const struct arguments *arguments, sl_error *error);
 
 /* `words` follow the command's name and end with NULL. Call arguments_free even after a failure. */
 bool arguments_parse(const struct command *command, char *const *words, struct arguments *out,

@@ -2,6 +2,7 @@
 #include "failure.h"
 #include "input.h"
 #include "metrics.h"
+#include "models.h"
 #include "output.h"
 
 #include <math.h>
@@ -15,8 +16,8 @@ struct generation {
     const struct arguments *arguments;
     struct console *console;
     struct input prompt; /* unless it is on the command line */
-    struct output logits, metrics;
-    sl_model *model;
+    struct output logits, metrics, passes;
+    struct models models;
     sl_engine *engine;
     struct metrics figures;
     sl_ceilings *ceilings;
@@ -34,22 +35,31 @@ static bool check(const struct arguments *arguments, sl_error *error)
         return FAIL_USAGE(error, "there is no prompt; " HOW_TO_PROMPT);
     if (request->raw && request->system)
         return FAIL_USAGE(error, "--system needs the chat template, which --raw turns off; keep one");
-    return output_check(arguments->logits_out, arguments->model, arguments->prompt_file, error) &&
-           output_check(arguments->metrics_json, arguments->model, arguments->prompt_file, error);
+    const char *outputs[] = {arguments->logits_out, arguments->metrics_json, arguments->passes_out};
+    for (size_t i = 0; i < sizeof outputs / sizeof *outputs; i++)
+        if (!output_check(outputs[i], arguments->model, arguments->prompt_file, error) ||
+            (arguments->drafter && !output_check(outputs[i], arguments->drafter, NULL, error)))
+            return false;
+    return speculation_check(arguments, error);
+}
+
+static bool check_apart(const struct output *a, const struct output *b, const char *flags, sl_error *error)
+{
+    return !a->target || !b->target || strcmp(a->target, b->target) != 0 ||
+           FAIL(error, SL_ERROR_ARGUMENT, "%s both name %s; change one", flags, a->path);
 }
 
 static bool open_outputs(struct generation *run, sl_error *error)
 {
     const char *logits = run->arguments->logits_out;
-    if (!output_open(&run->logits, logits, error) ||
-        !output_open(&run->metrics, run->arguments->metrics_json, error))
-        return false;
-    if (run->logits.target && run->metrics.target && strcmp(run->logits.target, run->metrics.target) == 0)
-        return FAIL(error, SL_ERROR_ARGUMENT, "--logits-out and --metrics-json both name %s; change one",
-                    logits);
     /* Text between the rows would ruin both. */
     run->prints_text = !logits || !output_is_descriptor(logits, STDOUT_FILENO);
-    return true;
+    return output_open(&run->logits, logits, error) &&
+           output_open(&run->metrics, run->arguments->metrics_json, error) &&
+           output_open(&run->passes, run->arguments->passes_out, error) &&
+           check_apart(&run->logits, &run->metrics, "--logits-out and --metrics-json", error) &&
+           check_apart(&run->logits, &run->passes, "--logits-out and --passes-out", error) &&
+           check_apart(&run->metrics, &run->passes, "--metrics-json and --passes-out", error);
 }
 
 static bool read_prompt(struct generation *run, sl_error *error)
@@ -80,6 +90,13 @@ static bool on_logits(void *context, const float *logits, size_t count)
     return output_write(&run->logits, logits, count * sizeof *logits, &run->stopped);
 }
 
+static bool on_pass(void *context, const sl_pass *pass)
+{
+    struct generation *run = context;
+    metrics_print_pass(pass, run->passes.stream);
+    return true;
+}
+
 static sl_request make_request(struct generation *run)
 {
     sl_request request = run->arguments->request;
@@ -90,6 +107,7 @@ static sl_request make_request(struct generation *run)
     request.context = run;
     request.on_text = on_text;
     request.on_logits = run->logits.stream ? on_logits : NULL;
+    request.on_pass = run->passes.stream ? on_pass : NULL;
     return request;
 }
 
@@ -109,7 +127,7 @@ static void measure_machine(struct generation *run)
     sl_engine_options options = metrics_options(result, &run->arguments->engine);
     double seconds = (result->prefill_seconds + result->decode_seconds) / 2;
     sl_error error;
-    run->ceilings = sl_measure(run->model, &options, fmin(fmax(seconds, 0.005), 0.4), &error);
+    run->ceilings = sl_measure(run->models.model, &options, fmin(fmax(seconds, 0.005), 0.4), &error);
     if (!run->ceilings && error.status != SL_ERROR_CANCELLED)
         console_notice(run->console, "the metrics lack the machine's limits: %s", error.message);
 }
@@ -135,7 +153,7 @@ static bool report(struct generation *run, sl_error *error)
 
     if (console_interrupted())
         return FAIL_CANCELLED(error);
-    if (!output_commit(&run->logits, error))
+    if (!output_commit(&run->logits, error) || !output_commit(&run->passes, error))
         return false;
     if (run->metrics.stream)
         metrics_print_json(&run->figures, run->ceilings, run->metrics.stream);
@@ -145,8 +163,8 @@ static bool report(struct generation *run, sl_error *error)
 static bool answer(struct generation *run, sl_error *error)
 {
     double start = console_seconds();
-    run->model = sl_model_open(run->arguments->model, &run->console->observer, error);
-    run->engine = run->model ? sl_engine_open(run->model, &run->arguments->engine, error) : NULL;
+    if (models_open(&run->models, run->arguments, run->console, error))
+        run->engine = sl_engine_open(run->models.model, &run->models.options, error);
     if (!run->engine)
         return false;
 
@@ -169,7 +187,8 @@ static bool generate(const struct arguments *arguments, struct console *console,
     ok = ok && report(&run, error);
     sl_free(run.ceilings);
     metrics_free(&run.figures);
-    sl_model_close(run.model);
+    models_close(&run.models);
+    output_close(&run.passes);
     output_close(&run.metrics);
     output_close(&run.logits);
     free(run.prompt.bytes);
@@ -198,6 +217,12 @@ static const struct flag sampling[] = {
      .help = "Keep the likeliest tokens whose probabilities add up to P. Default: the model's."},
     {"--min-p", "P", FLAG_REAL, ARGUMENT(request.min_p), .most = 1,
      .help = "Drop tokens less than P times as likely as the best. Default: the model's."},
+    {"--repetition-penalty", "X", FLAG_REAL, ARGUMENT(request.repetition_penalty), .most = 10,
+     .help = "Above 1, discourage tokens of the prompt and the answer. Default: the model's."},
+    {"--presence-penalty", "X", FLAG_REAL, ARGUMENT(request.presence_penalty), .least = -2, .most = 2,
+     .help = "Take X off the logit of each token that the answer has. Default: 0."},
+    {"--frequency-penalty", "X", FLAG_REAL, ARGUMENT(request.frequency_penalty), .least = -2, .most = 2,
+     .help = "Take X off for each time that the answer has it. Default: 0."},
     {"--seed", "N", FLAG_SEED, ARGUMENT(request.seed),
      .help = "The same seed gives the same text. Default: a random one."},
     {"--stop", "TEXT", FLAG_LIST, ARGUMENT(stop), .help = "End just before this text. May be repeated."},
@@ -211,6 +236,8 @@ static const struct flag reports[] = {
      .help = "Write the metrics and the token ids as JSON."},
     {"--logits-out", "FILE", FLAG_PATH, ARGUMENT(logits_out),
      .help = "Write the logits as float32, one vocabulary row a generated token."},
+    {"--passes-out", "FILE", FLAG_PATH, ARGUMENT(passes_out),
+     .help = "Write the rows, yield and time of each decoding pass as JSON Lines."},
     {0},
 };
 
@@ -225,6 +252,7 @@ const struct command generate_command = {
             &(const struct flag_group){"Prompt", prompt},
             &(const struct flag_group){"Sampling", sampling},
             &engine_flags,
+            &speculation_flags,
             &(const struct flag_group){"Reports", reports},
             &common_flags,
             NULL,

@@ -36,6 +36,11 @@ void json_line_word(FILE *stream, const char *key, const char *word)
         fprintf(stream, ", \"%s\": null", key);
 }
 
+void json_line_truth(FILE *stream, const char *key, bool truth)
+{
+    fprintf(stream, ", \"%s\": %s", key, truth ? "true" : "false");
+}
+
 void json_line_count(FILE *stream, const char *key, uint64_t count)
 {
     fprintf(stream, ", \"%s\": %" PRIu64, key, count);

@@ -19,6 +19,7 @@ void json_line_close_list(FILE *stream, size_t count);
 /* null for NULL. */
 void json_line_word(FILE *stream, const char *key, const char *word);
 
+void json_line_truth(FILE *stream, const char *key, bool truth);
 void json_line_count(FILE *stream, const char *key, uint64_t count);
 void json_line_tokens(FILE *stream, const char *key, const sl_token *tokens, size_t count);
 

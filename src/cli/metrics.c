@@ -9,7 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { METRICS_VERSION = 1 };
+enum { METRICS_VERSION = 1, PASS_VERSION = 1 };
 
 static const char *const finishes[] = {
     [SL_FINISH_END_OF_TEXT] = "end_of_text", [SL_FINISH_STOP_STRING] = "stop_string",
@@ -49,6 +49,7 @@ sl_engine_options metrics_options(const sl_result *result, const sl_engine_optio
     sl_engine_options options = *given;
     options.budget = result->budget;
     options.io = result->io;
+
     options.observer = NULL; /* the engine has given the reader's notices already */
     return options;
 }
@@ -84,11 +85,38 @@ static void print_stage(FILE *stream, struct stage stage)
     fputc('\n', stream);
 }
 
+double metrics_tokens_per_pass(const sl_result *result)
+{
+    return ratio(decoded(result), (double)result->decode_passes);
+}
+
+static double estimated_speedup(const sl_result *result)
+{
+    if (!result->decode_passes)
+        return NAN;
+    return result->drafted ? result->plain_seconds / result->decode_seconds : 1;
+}
+
+static void print_drafts(const sl_result *result, FILE *stream)
+{
+    if (result->drafted)
+        fprintf(stream,
+                "drafts   %.2f tokens a pass, %.0f%% of %" PRIu64
+                " accepted, an estimated %.2f times plain decoding\n",
+                metrics_tokens_per_pass(result),
+                100 * ratio(decoded(result) - result->decode_passes, (double)result->drafted),
+                result->drafted, estimated_speedup(result));
+    if (result->accept_top_k > 1)
+        fprintf(stream, "lossy    drafts were accepted from the model's top %" PRIu32 "\n",
+                result->accept_top_k);
+}
+
 void metrics_print_summary(const struct metrics *metrics, const sl_ceilings *ceilings, FILE *stream)
 {
     const sl_result *result = &metrics->result;
     print_stage(stream, metrics_stage(result, ceilings, SL_STAGE_PREFILL));
     print_stage(stream, metrics_stage(result, ceilings, SL_STAGE_DECODE));
+    print_drafts(result, stream);
     if (ceilings)
         fprintf(
             stream,
@@ -159,7 +187,12 @@ void metrics_print_members(const struct metrics *metrics, const sl_ceilings *cei
     print_stage_members(stream, result, ceilings, SL_STAGE_PREFILL);
     print_stage_members(stream, result, ceilings, SL_STAGE_DECODE);
     json_line_real(stream, "expert_hit_rate", ratio(result->expert_hits, (double)result->expert_uses));
-    json_line_real(stream, "tokens_per_pass", ratio(decoded(result), (double)result->decode_passes));
+    json_line_real(stream, "tokens_per_pass", metrics_tokens_per_pass(result));
+    json_line_count(stream, "drafted_tokens", result->drafted);
+    json_line_real(stream, "draft_s", result->draft_seconds);
+    json_line_real(stream, "estimated_speedup", estimated_speedup(result));
+    json_line_count(stream, "accept_top_k", result->accept_top_k);
+    json_line_truth(stream, "lossy_drafts", result->accept_top_k > 1);
     json_line_count(stream, "peak_rss_bytes", result->peak_rss);
     json_line_count(stream, "budget_bytes", result->budget);
     json_line_word(stream, "kernels", result->kernels);
@@ -175,5 +208,20 @@ void metrics_print_json(const struct metrics *metrics, const sl_ceilings *ceilin
     json_line_open(stream, METRICS_VERSION);
     metrics_print_ceiling_members(ceilings, stream);
     metrics_print_members(metrics, ceilings, stream);
+    json_line_close(stream);
+}
+
+void metrics_print_pass(const sl_pass *pass, FILE *stream)
+{
+    json_line_open(stream, PASS_VERSION);
+    json_line_count(stream, "context", pass->context);
+    json_line_count(stream, "rows", pass->rows);
+    json_line_count(stream, "tokens", pass->tokens);
+    json_line_real(stream, "pass_s", pass->seconds);
+    json_line_real(stream, "disk_wait_s", pass->disk_wait_seconds);
+    json_line_count(stream, "bytes_read", pass->bytes_read);
+    json_line_count(stream, "draft_steps", pass->draft_steps);
+    json_line_real(stream, "draft_steps_s", pass->draft_step_seconds);
+    json_line_real(stream, "draft_s", pass->draft_seconds);
     json_line_close(stream);
 }

@@ -33,11 +33,17 @@ struct stage {
 
 struct stage metrics_stage(const sl_result *result, const sl_ceilings *ceilings, sl_stage which);
 
+/* Decoded tokens over passes; NaN if there were none. */
+double metrics_tokens_per_pass(const sl_result *result);
+
 void metrics_print_summary(const struct metrics *metrics, const sl_ceilings *ceilings, FILE *stream);
 
 /* One object on one line. */
 void metrics_print_json(const struct metrics *metrics, const sl_ceilings *ceilings, FILE *stream);
 
-/* Its two parts, for an object that is already open. */
+/* The same for one pass. */
+void metrics_print_pass(const sl_pass *pass, FILE *stream);
+
+/* The first one's two parts, for an object that is already open. */
 void metrics_print_ceiling_members(const sl_ceilings *ceilings, FILE *stream);
 void metrics_print_members(const struct metrics *metrics, const sl_ceilings *ceilings, FILE *stream);

@@ -1,6 +1,7 @@
 #include "command.h"
 #include "console.h"
 #include "json_line.h"
+#include "models.h"
 #include "size.h"
 
 #include <inttypes.h>
@@ -31,6 +32,7 @@ static const struct row shares[] = {
     {"kept", PLAN(kept), "kept", "dense weights that stay in memory"},
     {"ring", PLAN(ring), "ring", "room for dense weights that stream through"},
     {"expert_cache", PLAN(expert_cache), "expert cache", "experts that were used lately"},
+    {"drafter", PLAN(drafter), "drafter", "its weights, KV cache and scratch"},
     {"unused", PLAN(unused), "unused", "left for a longer conversation"},
     {0},
 };
@@ -57,8 +59,9 @@ static void print_table(const sl_plan *plan)
     if (plan->experts)
         printf("%" PRIu32 " of %" PRIu32 " experts active, ", plan->active_experts, plan->experts);
     printf("context window %" PRIu32 "\n", plan->context_window);
-    printf("Planned for %" PRIu32 " tokens, with up to %" PRIu32 " prompt tokens a pass.\n", plan->tokens,
-           plan->prefill_chunk);
+    printf("Planned for %" PRIu32 " tokens, with up to %" PRIu32 " prompt tokens or %" PRIu32
+           " drafted ones a pass.\n",
+           plan->tokens, plan->prefill_chunk, plan->draft_size);
     print_rows(plan, "Weights", weights);
     print_rows(plan, "Budget", shares);
     putchar('\n');
@@ -78,6 +81,7 @@ static void print_json(const sl_plan *plan)
     json_line_count(stdout, "context_window", plan->context_window);
     json_line_count(stdout, "tokens", plan->tokens);
     json_line_count(stdout, "prefill_chunk", plan->prefill_chunk);
+    json_line_count(stdout, "draft_size", plan->draft_size);
     json_line_count(stdout, "budget", plan->budget);
     json_line_count(stdout, "smallest_budget", plan->smallest_budget);
     json_line_count(stdout, "resident_budget", plan->resident_budget);
@@ -91,14 +95,16 @@ static void print_json(const sl_plan *plan)
 
 static bool show_plan(const struct arguments *arguments, struct console *console, sl_error *error)
 {
-    sl_model *model = sl_model_open(arguments->model, &console->observer, error);
-    sl_plan *plan = model ? sl_model_plan(model, &arguments->engine, arguments->tokens, error) : NULL;
+    struct models models;
+    sl_plan *plan = models_open(&models, arguments, console, error)
+                        ? sl_model_plan(models.model, &models.options, arguments->tokens, error)
+                        : NULL;
     bool ok = plan;
     console_clear_bar(console);
     if (ok)
         (arguments->json ? print_json : print_table)(plan);
     sl_free(plan);
-    sl_model_close(model);
+    models_close(&models);
     return ok;
 }
 
@@ -117,6 +123,7 @@ const struct command plan_command = {
         "Shows where each byte of a budget would go, and the smallest budget that runs the model. It "
         "reads only the model's headers.",
     .groups = (const struct flag_group *const[]){&(const struct flag_group){"Plan", flags}, &engine_flags,
-                                                 &common_flags, NULL},
+                                                 &speculation_flags, &common_flags, NULL},
+    .check = speculation_check,
     .run = show_plan,
 };

@@ -1,4 +1,7 @@
 #include "command.h"
+#include "failure.h"
+
+#include <string.h>
 
 static const struct flag common[] = {
     {"--model", "MODEL", FLAG_PATH, ARGUMENT(model), .help = "Another way to name the model."},
@@ -31,5 +34,34 @@ static const struct flag engine[] = {
     {0},
 };
 
+static const char *const modes[] = {"auto", "baseline", "lookup", "draft", NULL};
+
+static const struct flag speculation[] = {
+    {"--mode", "NAME", FLAG_CHOICE, ARGUMENT(engine.mode), .choices = modes,
+     .help = "Where drafts come from; the text is the same. Default: auto, which uses whatever pays."},
+    {"--drafter", "MODEL", FLAG_PATH, ARGUMENT(drafter), .alias = "--draft-model",
+     .help = "A small model with the same tokenizer, to guess ahead within the same budget."},
+    {"--max-draft", "N", FLAG_AMOUNT, ARGUMENT(engine.max_draft), .most = 64, .alias = "--num-draft-tokens",
+     .help = "Draft N tokens a pass, or none for 0. With --tree N it limits the depth. Default: auto."},
+    {"--tree", "N", FLAG_AMOUNT, ARGUMENT(engine.tree), .most = 128,
+     .help = "Draft a tree of N tokens a pass, or only chains for off. Default: auto."},
+    {"--no-lookup-drafts", NULL, FLAG_SWITCH, ARGUMENT(engine.no_lookup_drafts),
+     .help = "Draft nothing by copying from the context."},
+    {"--accept-top-k", "K", FLAG_INTEGER, ARGUMENT(engine.accept_top_k), .least = 1, .most = 64,
+     .help = "Lossy above 1: accept a draft that is among the model's best K tokens. Default: 1."},
+    {0},
+};
+
+bool speculation_check(const struct arguments *arguments, sl_error *error)
+{
+    const char *mode = arguments->engine.mode ? arguments->engine.mode : "auto";
+    if (strcmp(mode, "draft") == 0 && !arguments->drafter)
+        return FAIL_USAGE(error, "--mode draft needs a drafter; name a smaller model with --drafter");
+    if (strcmp(mode, "lookup") == 0 && arguments->engine.no_lookup_drafts)
+        return FAIL_USAGE(error, "--no-lookup-drafts leaves --mode lookup nothing to do; keep one");
+    return true;
+}
+
+const struct flag_group speculation_flags = {"Speculation", speculation};
 const struct flag_group common_flags = {"General", common};
 const struct flag_group engine_flags = {"Memory and speed", engine};

@@ -2,17 +2,31 @@
  * the ledger, so whatever it admits will fit. */
 #pragma once
 
-#include "model/blueprint.h"
+#include "draft/sibling.h"
+#include "engine/speculator.h"
 
 /* All that decides how much memory a run needs. */
 struct budget {
     struct blueprint *blueprint;
+    struct sibling_design *sibling; /* or NULL */
+    struct drafting drafting;
     uint64_t bytes;
-    uint64_t text_bytes, text_load_bytes; /* catalog, tokenizer and template: now, and at their peak */
+    uint64_t text_bytes, text_load_bytes; /* catalogs, tokenizers and templates: now, and at their peak */
     uint32_t threads, context_window, chunk_limit;
 };
 
-/* Fills in the defaults of the options, and tells the blueprint how to keep keys and values. */
+static inline bool budget_drafts(const struct budget *budget)
+{
+    return budget->drafting.lookup || budget->sibling;
+}
+
+/* The tentative rows that a sequence must allow for drafts of this size. */
+static inline uint32_t budget_draft_rows(uint32_t size)
+{
+    return size ? size + 1 : 0;
+}
+
+/* Fills in the defaults of the options, and tells the blueprints how to keep keys and values. */
 bool budget_init(struct budget *budget, const sl_engine_options *options, sl_error *error);
 
 /* The program, its libraries, the reader and the sampler: what the engine charges to the ledger itself. */

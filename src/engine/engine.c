@@ -1,11 +1,19 @@
 #include "engine/engine.h"
 
-#include "store/reader.h"
+#include "base/observer.h"
+#include "base/os.h"
+#include "engine/forecast.h"
 
 #include <stdlib.h>
 
 static void stop(struct engine *engine)
 {
+    struct speculator *speculator = engine->speculator;
+    if (speculator->lookup)
+        speculator->lookup->close(speculator->lookup);
+    if (speculator->model)
+        speculator->model->close(speculator->model);
+    speculator->lookup = speculator->model = NULL;
     model_close(engine->model);
     if (engine->device)
         engine->device->close(engine->device);
@@ -13,7 +21,34 @@ static void stop(struct engine *engine)
     engine->device = NULL;
 }
 
-bool engine_start(struct engine *engine, sl_error *error)
+static bool start_drafters(struct engine *engine, const sl_plan *plan, sl_error *error)
+{
+    const struct budget *budget = &engine->budget;
+    struct speculator *speculator = engine->speculator;
+    *speculator = (struct speculator){budget->drafting, .clock = os_seconds};
+    speculator_init(speculator);
+    if (!budget_drafts(budget))
+        return true;
+    engine->lessons_key = forecast_key(budget, plan, engine->kernels, engine->reading);
+    lessons_load(&speculator->lessons, engine->lessons_key);
+    if (budget->drafting.lookup)
+        speculator->lookup = lookup_open(error);
+    if (budget->sibling)
+        speculator->model = sibling_open(budget->sibling, engine->device, &engine->ledger, engine->reading,
+                                         &engine->drafter_bytes_read, error);
+    return (speculator->lookup || !budget->drafting.lookup) && (speculator->model || !budget->sibling);
+}
+
+void engine_keep_lessons(struct engine *engine, double seconds)
+{
+    engine->unsaved_seconds += seconds;
+    if (engine->unsaved_seconds < 1 || !budget_drafts(&engine->budget))
+        return;
+    lessons_save(&engine->speculator->lessons, engine->lessons_key);
+    engine->unsaved_seconds = 0;
+}
+
+bool engine_start(struct engine *engine, const sl_plan *plan, sl_error *error)
 {
     if (engine->model)
         return true;
@@ -24,11 +59,12 @@ bool engine_start(struct engine *engine, sl_error *error)
     engine->device = cpu_open(engine->kernels, budget->threads, &engine->ledger, error);
     if (engine->device)
         engine->model = model_open(budget->blueprint, engine->disk, engine->device, &engine->ledger, error);
-    if (engine->model)
-        engine->model->spill_options.reading = engine->reading;
-    else
+    if (!engine->model || !start_drafters(engine, plan, error)) {
         stop(engine);
-    return engine->model != NULL;
+        return false;
+    }
+    engine->model->spill_options.reading = engine->reading;
+    return true;
 }
 
 static bool prepare(struct engine *engine, const sl_engine_options *options, sl_error *error)
@@ -39,8 +75,15 @@ static bool prepare(struct engine *engine, const sl_engine_options *options, sl_
     if (!engine->kernels || !sampling_defaults(catalog, &engine->defaults, error))
         return false;
     engine->candidates = allocate(blueprint->vocabulary, sizeof *engine->candidates, error);
-    if (!engine->candidates)
+    engine->penalized = allocate(blueprint->vocabulary, sizeof *engine->penalized, error);
+    engine->speculator = allocate(1, sizeof *engine->speculator, error);
+    if (!engine->candidates || !engine->penalized || !engine->speculator)
         return false;
+    if (engine->budget.drafting.accept_top_k > 1)
+        observer_notice(options->observer,
+                        "lossy: drafts are accepted from the model's top %u, so the text is not what the "
+                        "model alone would write",
+                        engine->budget.drafting.accept_top_k);
     struct reader_options reading = {options->io, options->read_limit, options->observer};
     engine->disk = reader_open(catalog->files, catalog->file_count, reading, error);
     if (!engine->disk)
@@ -66,9 +109,12 @@ void engine_close(struct engine *engine)
 {
     if (!engine)
         return;
-    stop(engine);
+    if (engine->model)
+        stop(engine);
     if (engine->disk)
         engine->disk->close(engine->disk);
     free(engine->candidates);
+    free(engine->penalized);
+    free(engine->speculator);
     free(engine);
 }

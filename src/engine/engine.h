@@ -18,16 +18,25 @@ struct engine {
     struct model *model;
     struct sampling defaults;
     struct candidate *candidates;
+    float *penalized;
+
+    struct speculator *speculator;
+    uint64_t drafter_bytes_read;
+    uint64_t lessons_key;
+    double unsaved_seconds; /* of decoding since the lessons were last kept */
 };
 
-/* The budget's blueprint, the tokenizer and the options' observer must outlive the engine. */
+/* The budget's models, the tokenizer and the options' observer must outlive the engine. */
 struct engine *engine_open(const struct budget *budget, const struct tokenizer *tokenizer,
                            const sl_engine_options *options, sl_error *error);
 void engine_close(struct engine *engine);
 
 /* Takes the memory and starts the threads, unless that is done. It waits for the first request, so that a
  * budget which is too small is refused with a figure that suits the request. */
-bool engine_start(struct engine *engine, sl_error *error);
+bool engine_start(struct engine *engine, const sl_plan *plan, sl_error *error);
+
+/* Notes some time spent decoding, and writes the lessons to disk if that makes them worth it. */
+void engine_keep_lessons(struct engine *engine, double seconds);
 
 struct generation {
     const sl_request *request;

@@ -1,33 +1,13 @@
-/* One request, from its prompt's tokens to its last. */
+/* Admits a request, runs its prompt, and reads the meters around it. */
 #include "base/observer.h"
 #include "base/os.h"
-#include "engine/engine.h"
-#include "engine/reply.h"
-#include "model/forward.h"
+#include "engine/job.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 /* A request is admitted if its prompt fits with this much of a reply. From there it grows while it can. */
 enum { RESERVED_REPLY = 256 };
-
-struct job {
-    struct engine *engine;
-    struct generation *generation;
-    struct sampling sampling;
-    struct sequence *sequence;
-    struct reply reply;
-    const float *logits;
-    uint32_t chunk, pass_rows;
-    bool ended;
-    sl_error *error;
-};
-
-static bool end(struct job *job, sl_finish finish)
-{
-    job->ended = true;
-    job->generation->result.finish = finish;
-    return true;
-}
 
 static bool report_progress(void *context, uint32_t layers_done, sl_error *error)
 {
@@ -41,96 +21,35 @@ static bool report_progress(void *context, uint32_t layers_done, sl_error *error
     return observer_progress(job->engine->observer, progress, error);
 }
 
-/* Runs a chain of rows and commits it. */
-static bool advance(struct job *job, const struct row *rows, uint32_t count)
+static bool first_token(struct job *job, const float *logits)
 {
-    job->pass_rows = count;
-    return forward(job->engine->model, rows, count, &(struct checkpoint){report_progress, job}, &job->logits,
-                   job->error) &&
-           sequence_commit(job->sequence, (int32_t)count - 1, job->error);
+    size_t count = job->text.count;
+    struct option pick;
+    return observer_progress(job->engine->observer, (sl_progress){SL_STAGE_PREFILL, NULL, count, count},
+                             job->error) &&
+           job_pick(job, logits, &pick, &(uint32_t){1}) && job_emit(job, pick.token, logits);
 }
 
 static bool prefill(struct job *job)
 {
+    struct model *model = job->engine->model;
     const struct tokens *prompt = &job->generation->prompt;
     /* Equal chunks: a short last one would read the weights again for little. */
-    uint32_t chunk = (uint32_t)divide_up(prompt->count, divide_up(prompt->count, job->chunk));
+    uint32_t chunk = (uint32_t)divide_up(prompt->count, divide_up(prompt->count, job->plan.prefill_chunk));
     struct row *rows = allocate(chunk, sizeof *rows, job->error);
     bool ok = rows != NULL;
     for (size_t first = 0; ok && first < prompt->count; first += chunk) {
-        uint32_t count = (uint32_t)MIN(chunk, prompt->count - first);
+        uint32_t count = job->pass_rows = (uint32_t)MIN(chunk, prompt->count - first);
         for (uint32_t i = 0; i < count; i++)
             rows[i] = (struct row){job->sequence, prompt->items[first + i], (int32_t)i - 1,
                                    first + i + 1 == prompt->count};
-        ok = advance(job, rows, count);
+        ok = forward(model, rows, count, &job->checkpoint, job->error) &&
+             (!rows[count - 1].wants_logits || first_token(job, forward_logits(model, 0))) &&
+             sequence_commit(job->sequence, (int32_t)count - 1, job->error);
     }
     free(rows);
-    return ok &&
-           observer_progress(job->engine->observer,
-                             (sl_progress){SL_STAGE_PREFILL, NULL, prompt->count, prompt->count}, job->error);
-}
-
-static bool show_ready_text(struct job *job)
-{
-    const sl_request *request = job->generation->request;
-    return !job->reply.ready || !request->on_text ||
-           request->on_text(request->context, job->reply.text.items, job->reply.ready);
-}
-
-static bool add_text(struct job *job, sl_token token)
-{
-    const struct tokenizer *tokenizer = job->engine->tokenizer;
-    size_t length = 0;
-    const char *piece =
-        tokenizer_is_hidden(tokenizer, token) ? "" : tokenizer_piece(tokenizer, token, &length);
-    size_t skip = job->generation->fresh_text && job->generation->tokens.count == 1 && length &&
-                  *piece == ' ' && tokenizer_prefixes_space(tokenizer);
-    if (!reply_add(&job->reply, piece + skip, length - skip, job->error))
-        return false;
-    if (!show_ready_text(job))
-        return end(job, SL_FINISH_CANCELLED);
-    return !job->reply.stopped || end(job, SL_FINISH_STOP_STRING);
-}
-
-static bool emit_token(struct job *job)
-{
-    struct engine *engine = job->engine;
-    struct generation *g = job->generation;
-    const sl_request *request = g->request;
-    uint32_t vocabulary = engine->model->blueprint->vocabulary;
-    sl_token token =
-        sampler_pick(&job->sampling, job->logits, vocabulary, job->sequence->length, engine->candidates);
-    if (token < 0)
-        return FAIL(job->error, SL_ERROR_FORMAT,
-                    "%s gives logits that are not numbers; download the model again",
-                    engine->model->blueprint->catalog->path);
-    if (!ARRAY_PUSH(&g->tokens, token, job->error))
-        return false;
-    if (request->on_logits && !request->on_logits(request->context, job->logits, vocabulary))
-        return end(job, SL_FINISH_CANCELLED);
-    if (token == g->terminator || tokenizer_ends_reply(engine->tokenizer, token))
-        return end(job, SL_FINISH_END_OF_TEXT);
-    if (!add_text(job, token))
-        return false;
-    if (!job->ended && g->tokens.count == request->max_tokens)
-        end(job, SL_FINISH_MAX_TOKENS);
-    if (!job->ended && g->prompt.count + g->tokens.count >= engine->budget.context_window)
-        end(job, SL_FINISH_CONTEXT_FULL);
-    return true;
-}
-
-static bool decode(struct job *job)
-{
-    struct generation *g = job->generation;
-    while (!job->ended) {
-        struct row row = {job->sequence, g->tokens.items[g->tokens.count - 1], COMMITTED, true};
-        if (!advance(job, &row, 1))
-            return job->error->status == SL_ERROR_BUDGET && end(job, SL_FINISH_BUDGET_FULL);
-        g->result.decode_passes++;
-        if (!emit_token(job))
-            return false;
-    }
-    return true;
+    model_drop_scratch(model);
+    return ok;
 }
 
 struct reading {
@@ -142,8 +61,8 @@ struct reading {
 
 static struct reading read_meters(const struct engine *engine)
 {
-    return (struct reading){os_seconds(), engine->disk->bytes_requested, store_counts(engine->model->store),
-                            engine->device->done};
+    return (struct reading){os_seconds(), engine->disk->bytes_requested + engine->drafter_bytes_read,
+                            store_counts(engine->model->store), engine->device->done};
 }
 
 static sl_work work_between(struct work_done from, struct work_done to)
@@ -155,9 +74,9 @@ static sl_work work_between(struct work_done from, struct work_done to)
 static bool run(struct job *job, double arrival)
 {
     struct reading start = read_meters(job->engine);
-    bool ok = prefill(job) && emit_token(job);
+    bool ok = prefill(job);
     struct reading first = read_meters(job->engine);
-    ok = ok && decode(job);
+    ok = ok && job_decode(job);
     struct reading last = read_meters(job->engine);
 
     sl_result *result = &job->generation->result;
@@ -171,13 +90,8 @@ static bool run(struct job *job, double arrival)
     result->expert_hits = last.experts.hits - first.experts.hits;
 
     if (!ok && job->error->status == SL_ERROR_CANCELLED)
-        ok = end(job, SL_FINISH_CANCELLED);
-    if (!ok || result->finish == SL_FINISH_CANCELLED)
-        return ok;
-    if (!reply_finish(&job->reply, job->error))
-        return false;
-    show_ready_text(job);
-    return true;
+        ok = job_end(job, SL_FINISH_CANCELLED);
+    return ok && (result->finish == SL_FINISH_CANCELLED || job_flush(job));
 }
 
 static bool admit(struct job *job)
@@ -199,26 +113,36 @@ static bool admit(struct job *job)
             return FAIL(job->error, SL_ERROR_ARGUMENT, "a stop string is empty; leave it out");
 
     uint32_t reply = request->max_tokens ? MIN(request->max_tokens, RESERVED_REPLY) : RESERVED_REPLY;
-    sl_plan plan;
-    if (!sampling_override(&job->sampling, request, job->error) ||
-        !budget_plan(budget, (uint32_t)MIN(count + reply, budget->context_window), &plan, job->error))
+    return sampling_override(&job->sampling, request, job->error) &&
+           budget_plan(budget, (uint32_t)MIN(count + reply, budget->context_window), &job->plan, job->error);
+}
+
+static bool start(struct job *job)
+{
+    const struct tokens *prompt = &job->generation->prompt;
+    if (!ARRAY_RESERVE(&job->text, prompt->count, job->error))
         return false;
-    job->chunk = plan.prefill_chunk;
-    return true;
+    job->text.count = prompt->count;
+    memcpy(job->text.items, prompt->items, prompt->count * sizeof *prompt->items);
+    job->checkpoint = (struct checkpoint){report_progress, job};
+    job->sequence = sequence_create(job->engine->model, budget_draft_rows(job->plan.draft_size), job->error);
+    return job->sequence != NULL;
 }
 
 bool engine_generate(struct engine *engine, struct generation *generation, sl_error *error)
 {
     const sl_request *request = generation->request;
-    struct job job = {engine, generation, engine->defaults, .error = error,
+    struct job job = {engine, generation, .sampling = engine->defaults, .error = error,
                       .reply = {.stops = request->stop, .stop_count = request->stop_count}};
     uint64_t heap = budget_request_bytes(generation->prompt.count);
     double arrival = os_seconds();
-    if (!admit(&job) || !engine_start(engine, error) || !ledger_charge(&engine->ledger, heap, error))
+    if (!admit(&job) || !engine_start(engine, &job.plan, error) ||
+        !ledger_charge(&engine->ledger, heap, error))
         return false;
-    job.sequence = sequence_create(engine->model, 0, error);
-    bool ok = job.sequence && run(&job, arrival);
+    bool ok = start(&job) && run(&job, arrival);
     sequence_free(job.sequence);
+    model_drop_scratch(engine->model);
+    free(job.text.items);
     reply_free(&job.reply);
     ledger_credit(&engine->ledger, heap);
 
@@ -232,5 +156,7 @@ bool engine_generate(struct engine *engine, struct generation *generation, sl_er
     result->threads = engine->budget.threads;
     result->kernels = engine->device->name;
     result->io = engine->disk->name;
+    result->accept_top_k = engine->budget.drafting.accept_top_k;
+    engine_keep_lessons(engine, result->decode_seconds);
     return ok;
 }

@@ -6,20 +6,6 @@
 /* Noise lies between -3.7 and 37.5, so a token this far below the best can never win. */
 static const float HOPELESS = -42;
 
-static sl_token best_token(const float *logits, uint32_t vocabulary)
-{
-    uint32_t best = 0;
-    float peak = -INFINITY;
-    for (uint32_t i = 0; i < vocabulary; i++)
-        if (!(logits[i] <= peak)) {
-            if (!isfinite(logits[i]))
-                return -1;
-            peak = logits[i];
-            best = i;
-        }
-    return isfinite(peak) ? (sl_token)best : -1;
-}
-
 /* Better first; the lower token wins a tie. */
 static int compare(const void *left, const void *right)
 {
@@ -72,41 +58,67 @@ static uint64_t mix(uint64_t x)
     return x ^ x >> 31;
 }
 
-static sl_token noisy_best(const struct candidate *candidates, uint32_t count, float min_score, uint64_t key)
+/* The best options so far. One that scores no more than `floor` has no place among them. */
+struct podium {
+    struct option *options;
+    uint32_t count, size;
+    double floor;
+};
+
+static void place(struct podium *podium, struct option option)
 {
-    double peak = -INFINITY;
-    sl_token best = 0;
-    for (const struct candidate *c = candidates; c < candidates + count; c++) {
-        uint64_t bits = mix(key + (uint64_t)c->token * 0x9e3779b97f4a7c15U) >> 11 | 1;
-        /* The noise is less than minus the log of `bits` as a fraction, which rules most tokens out cheaply.
-         */
-        if (c->score < min_score || c->score + (__builtin_clzll(bits) - 10) * M_LN2 < peak)
-            continue;
-        double noisy = c->score - log(-log1p(-(double)bits * 0x1p-53));
-        if (noisy > peak) {
-            peak = noisy;
-            best = c->token;
-        }
-    }
-    return best;
+    if (option.score <= podium->floor)
+        return;
+    podium->count += podium->count < podium->size;
+    struct option *at = podium->options + podium->count - 1;
+    for (; at > podium->options && at[-1].score < option.score; at--)
+        *at = at[-1];
+    *at = option;
+    if (podium->count == podium->size)
+        podium->floor = podium->options[podium->size - 1].score;
 }
 
-sl_token sampler_pick(const struct sampling *sampling, const float *logits, uint32_t vocabulary,
-                      uint32_t position, struct candidate *candidates)
+static void place_with_noise(struct podium *podium, const struct candidate *candidates, uint32_t count,
+                             float min_score, uint64_t key)
 {
-    sl_token best = best_token(logits, vocabulary);
-    if (best < 0 || sampling->temperature == 0)
-        return best;
+    for (const struct candidate *c = candidates; c < candidates + count; c++) {
+        uint64_t bits = mix(key + (uint64_t)c->token * 0x9e3779b97f4a7c15U) >> 11 | 1;
+        /* The noise is below minus the log of `bits` as a fraction, which rules most tokens out cheaply. */
+        if (c->score >= min_score && c->score + (__builtin_clzll(bits) - 10) * M_LN2 >= podium->floor)
+            place(podium, (struct option){c->token, c->score - log(-log1p(-(double)bits * 0x1p-53))});
+    }
+}
 
+static uint32_t filter(const struct sampling *sampling, const float *logits, uint32_t vocabulary, float peak,
+                       struct candidate *candidates)
+{
     uint32_t count = 0;
     for (uint32_t i = 0; i < vocabulary; i++) {
-        candidates[count] =
-            (struct candidate){(logits[i] - logits[best]) / sampling->temperature, (sl_token)i};
+        candidates[count] = (struct candidate){(logits[i] - peak) / sampling->temperature, (sl_token)i};
         count += candidates[count].score > HOPELESS;
     }
     if (sampling->top_k && sampling->top_k < count)
         count = keep_top_k(candidates, count, sampling->top_k);
-    if (sampling->top_p < 1)
-        count = keep_top_p(candidates, count, sampling->top_p);
-    return noisy_best(candidates, count, logf(sampling->min_p), mix(mix(sampling->seed) + position));
+    return sampling->top_p < 1 ? keep_top_p(candidates, count, sampling->top_p) : count;
+}
+
+uint32_t sampler_rank(const struct sampling *sampling, const float *logits, uint32_t vocabulary,
+                      uint32_t position, struct candidate *candidates, struct option *options,
+                      uint32_t wanted)
+{
+    bool greedy = sampling->temperature == 0;
+    struct podium podium = {options, 0, greedy ? wanted : 1, -INFINITY};
+    for (uint32_t i = 0; i < vocabulary; i++)
+        if (!(logits[i] <= podium.floor)) {
+            if (!isfinite(logits[i]))
+                return 0;
+            place(&podium, (struct option){(sl_token)i, logits[i]});
+        }
+    if (greedy || !podium.count)
+        return podium.count;
+
+    uint32_t count = filter(sampling, logits, vocabulary, (float)options->score, candidates);
+    podium = (struct podium){options, 0, wanted, -INFINITY};
+    place_with_noise(&podium, candidates, count, logf(sampling->min_p), mix(mix(sampling->seed) + position));
+    return podium.count;
 }

@@ -4,6 +4,7 @@
  * drawn before it, and a drafter that uses the same noise tends to pick the same token. */
 #pragma once
 
+#include "draft/drafter.h"
 #include "format/catalog.h"
 
 struct sampling {
@@ -11,6 +12,8 @@ struct sampling {
     uint32_t top_k;    /* 0: off */
     float top_p, min_p;
     uint64_t seed;
+    float repetition_penalty; /* 1: off */
+    float presence_penalty, frequency_penalty;
 };
 
 /* What the model ships, in GGUF metadata or generation_config.json; greedy where it ships nothing. */
@@ -24,12 +27,24 @@ struct candidate {
     sl_token token;
 };
 
-/* Picking needs room for a candidate for each token. */
+/* Ranking needs room for a candidate for each token, and qsort may take as much again. Penalties need a
+ * logit. */
 static inline uint64_t sampler_bytes(uint32_t vocabulary)
 {
-    return 2 * sizeof(struct candidate) * vocabulary; /* qsort may take as much again */
+    return (2 * sizeof(struct candidate) + sizeof(float)) * vocabulary;
 }
 
-/* Returns a negative number if the logits are not finite. */
-sl_token sampler_pick(const struct sampling *sampling, const float *logits, uint32_t vocabulary,
-                      uint32_t position, struct candidate *candidates);
+/* Writes the pick and those that came closest to it, best first. Returns how many: at most `wanted`, and zero
+ * if the logits are not finite. */
+uint32_t sampler_rank(const struct sampling *sampling, const float *logits, uint32_t vocabulary,
+                      uint32_t position, struct candidate *candidates, struct option *options,
+                      uint32_t wanted);
+
+struct history {
+    const sl_token *text;
+    size_t length, prompt_length;
+};
+
+/* Returns `out`, filled in, or `logits` itself if no penalty is set. */
+const float *penalties_apply(const struct sampling *sampling, struct history history, const float *logits,
+                             uint32_t vocabulary, float *out);

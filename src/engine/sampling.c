@@ -3,6 +3,8 @@
 
 #include <math.h>
 
+static const float LEAST_REPETITION = 0.1F, MOST_REPETITION = 10, MOST_PENALTY = 2;
+
 /* A shipped value that makes no sense is passed over, since the user could not correct it with a flag. */
 static double shipped(const json_object *settings, const char *key, double most, double fallback)
 {
@@ -27,18 +29,25 @@ bool sampling_defaults(const struct catalog *catalog, struct sampling *sampling,
         .top_k = (uint32_t)shipped(from, gguf ? "general.sampling.top_k" : "top_k", INT32_MAX, 0),
         .top_p = (float)shipped(from, gguf ? "general.sampling.top_p" : "top_p", 1, 1),
         .min_p = (float)shipped(from, gguf ? "general.sampling.min_p" : "min_p", 1, 0),
+        .repetition_penalty = (float)shipped(
+            from, gguf ? "general.sampling.penalty_repeat" : "repetition_penalty", MOST_REPETITION, 1),
     };
+    if (sampling->repetition_penalty < LEAST_REPETITION)
+        sampling->repetition_penalty = 1;
     json_object_put(config);
     return true;
 }
 
-static bool override(float *setting, float value, const char *name, float most, sl_error *error)
+static bool set(float *setting, float value, const char *name, float least, float most, sl_error *error)
 {
-    if (value == SL_MODEL_DEFAULT)
-        return true;
     *setting = value;
-    return (value >= 0 && value <= most) ||
-           FAIL(error, SL_ERROR_ARGUMENT, "%s is %g; give a number from 0 to %g", name, value, most);
+    return (value >= least && value <= most) ||
+           FAIL(error, SL_ERROR_ARGUMENT, "%s is %g; give a number from %g to %g", name, value, least, most);
+}
+
+static bool override(float *setting, float value, const char *name, float least, float most, sl_error *error)
+{
+    return value == SL_MODEL_DEFAULT || set(setting, value, name, least, most, error);
 }
 
 bool sampling_override(struct sampling *sampling, const sl_request *request, sl_error *error)
@@ -48,7 +57,13 @@ bool sampling_override(struct sampling *sampling, const sl_request *request, sl_
     if (request->top_k != SL_MODEL_DEFAULT)
         sampling->top_k = (uint32_t)request->top_k;
     sampling->seed = request->seed;
-    return override(&sampling->temperature, request->temperature, "temperature", 1e3F, error) &&
-           override(&sampling->top_p, request->top_p, "top_p", 1, error) &&
-           override(&sampling->min_p, request->min_p, "min_p", 1, error);
+    return override(&sampling->temperature, request->temperature, "temperature", 0, 1e3F, error) &&
+           override(&sampling->top_p, request->top_p, "top_p", 0, 1, error) &&
+           override(&sampling->min_p, request->min_p, "min_p", 0, 1, error) &&
+           override(&sampling->repetition_penalty, request->repetition_penalty, "repetition_penalty",
+                    LEAST_REPETITION, MOST_REPETITION, error) &&
+           set(&sampling->presence_penalty, request->presence_penalty, "presence_penalty", -MOST_PENALTY,
+               MOST_PENALTY, error) &&
+           set(&sampling->frequency_penalty, request->frequency_penalty, "frequency_penalty", -MOST_PENALTY,
+               MOST_PENALTY, error);
 }

@@ -17,7 +17,7 @@ static void take_scratch(struct pass *pass)
 
 static struct rows take_logits(struct pass *pass, uint32_t count, float **host)
 {
-    *host = pass_host(pass, (uint64_t)count * pass->blueprint->vocabulary, sizeof **host);
+    *host = pass_host(pass, pass->blueprint->vocabulary, sizeof **host);
     return pass_rows(pass, count, pass->blueprint->vocabulary);
 }
 
@@ -107,22 +107,26 @@ static void keep_wanted(struct pass *pass, const struct row *rows)
     pass->count = pass->hidden.count = pass->update.count = pass->normed.rows.count = kept;
 }
 
-static bool compute_logits(struct pass *pass, const float **logits)
+static bool compute_logits(struct pass *pass)
 {
-    float *host;
-    struct rows rows = take_logits(pass, pass->count, &host);
+    struct rows rows = take_logits(pass, pass->count, &pass->model->host_logits);
     normalize_input(pass, pass->blueprint->final_norm);
     if (!project(pass, &pass->normed, &(struct projection){&pass->blueprint->output, rows}, 1))
         return false;
     if (pass->description->logit_scale != 1)
         pass->device->scale(pass->device, rows, pass->description->logit_scale);
-    pass_read(pass, host, rows);
-    *logits = host;
+    pass->model->logits = rows;
     return true;
 }
 
-static bool run_layers(struct pass *pass, const struct row *rows, const struct checkpoint *checkpoint,
-                       const float **logits)
+const float *forward_logits(struct model *model, uint32_t index)
+{
+    pass_read(&(struct pass){.device = model->device}, model->host_logits,
+              rows_range(model->logits, index, 1));
+    return model->host_logits;
+}
+
+static bool run_layers(struct pass *pass, const struct row *rows, const struct checkpoint *checkpoint)
 {
     take_scratch(pass);
     for (enum reach reach = 0; reach < REACHES; reach++)
@@ -147,13 +151,12 @@ static bool run_layers(struct pass *pass, const struct row *rows, const struct c
         if (!run_half(pass, layer, FEED_FORWARD))
             return false;
     }
-    return compute_logits(pass, logits);
+    return compute_logits(pass);
 }
 
 bool forward(struct model *model, const struct row *rows, uint32_t count, const struct checkpoint *checkpoint,
-             const float **logits, sl_error *error)
+             sl_error *error)
 {
-    *logits = NULL;
     uint32_t logit_rows = 0;
     for (uint32_t i = 0; i < count; i++) {
         if (rows[i].token < 0 || (uint32_t)rows[i].token >= model->blueprint->vocabulary)
@@ -180,7 +183,7 @@ bool forward(struct model *model, const struct row *rows, uint32_t count, const 
                             runs.items,
                             .run_count = (uint32_t)runs.count};
         store_begin_pass(model->store);
-        ok = run_layers(&pass, rows, checkpoint, logits);
+        ok = run_layers(&pass, rows, checkpoint);
         store_end_pass(model->store);
     }
     if (!ok)

@@ -17,10 +17,14 @@ struct checkpoint {
     void *context;
 };
 
-/* Adds the rows to their sequences, tentatively; on failure it adds none. *logits has a vocabulary's worth
- * for each row that wants them, and lasts until the next pass or commit. `checkpoint` may be NULL. */
+/* Adds the rows to their sequences, tentatively; on failure it adds none. `checkpoint` may be NULL. */
 bool forward(struct model *model, const struct row *rows, uint32_t count, const struct checkpoint *checkpoint,
-             const float **logits, sl_error *error);
+             sl_error *error);
+
+/* The logits of one of the last pass's rows, numbered among those that wanted them. Ask before any commit.
+ * They come to the host a row at a time, since most rows of a tree are never looked at, and last until the
+ * next call. */
+const float *forward_logits(struct model *model, uint32_t index);
 
 /* The scratch that such a pass charges to the ledger. */
 uint64_t forward_bytes(const struct blueprint *blueprint, uint32_t rows, uint32_t logit_rows);

@@ -94,7 +94,7 @@ struct model *model_open(const struct blueprint *blueprint, struct source *sourc
     return NULL;
 }
 
-static void drop_scratch(struct model *model)
+void model_drop_scratch(struct model *model)
 {
     model->device->release(model->device, model->device_scratch.base, model->device_scratch.size);
     ledger_unmap(model->ledger, model->host_scratch.base, model->host_scratch.size);
@@ -103,13 +103,15 @@ static void drop_scratch(struct model *model)
 
 bool model_fit_scratch(struct model *model, uint64_t device_bytes, uint64_t host_bytes, sl_error *error)
 {
-    /* Passes of a few rows vary in size, and new pages each time would cost more than they save. */
+    /* Drafts vary in size, and each change of the scratch costs new pages and moves weights in or out. */
+    enum { PATIENCE = 64 };
     uint64_t held = model->device_scratch.size + model->host_scratch.size;
+    model->roomy_passes = held > 4 * (device_bytes + host_bytes) ? model->roomy_passes + 1 : 0;
     if (device_bytes <= model->device_scratch.size && host_bytes <= model->host_scratch.size &&
-        held <= 4 * (device_bytes + host_bytes))
+        model->roomy_passes < PATIENCE)
         return true;
 
-    drop_scratch(model);
+    model_drop_scratch(model);
     model->device_scratch.base = model->device->allocate(model->device, device_bytes, error);
     if (!model->device_scratch.base)
         return false;
@@ -125,7 +127,7 @@ void model_close(struct model *model)
         return;
     spill_close(model->spill);
     store_close(model->store);
-    drop_scratch(model);
+    model_drop_scratch(model);
     model->device->release(model->device, model->vectors, model->blueprint->vector_bytes);
     ledger_credit(model->ledger, heap_bytes(model->blueprint));
     free(model);

@@ -26,6 +26,9 @@ struct model {
     buffer *vectors;
     float frequencies[REACHES][HEAD_SIZE_LIMIT / 2];
     struct scratch device_scratch, host_scratch;
+    uint32_t roomy_passes; /* in a row that needed far less scratch than there is */
+    struct rows logits;    /* in the scratch, as is the host's copy of one row */
+    float *host_logits;
 
     struct sequence *sequences; /* a list of all, since they share the KV budget */
     uint64_t kv_bytes;          /* of their pages in memory */
@@ -42,8 +45,9 @@ void model_close(struct model *model);
 /* What model_open charges to the ledger besides the store's extents. */
 uint64_t model_bytes(const struct blueprint *blueprint);
 
-/* Makes each scratch at least this large, and gives back one that is far larger. */
+/* Makes each scratch at least this large, and gives back one that has been far larger for a while. */
 bool model_fit_scratch(struct model *model, uint64_t device_bytes, uint64_t host_bytes, sl_error *error);
+void model_drop_scratch(struct model *model);
 
 static inline const buffer *model_vector(const struct model *model, struct vector vector)
 {

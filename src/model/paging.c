@@ -51,13 +51,26 @@ uint64_t paging_most_saved(const struct blueprint *blueprint, uint64_t tokens, u
     return saturating_sub(now, MIN(spilling, now / kv_head_bytes(kv) * kv_head_bytes(least)));
 }
 
-static void release_oldest(struct sequence *sequence, enum reach reach)
+static void release_page(struct sequence *sequence, enum reach reach, size_t index)
 {
     struct model *model = sequence->model;
-    buffer **page = &sequence->pages[reach].items[sequence->first_resident[reach]++];
+    buffer **page = &sequence->pages[reach].items[index];
     model->device->release(model->device, *page, model->blueprint->page_bytes[reach]);
     model->kv_bytes -= ledger_cost(model->blueprint->page_bytes[reach]);
     *page = NULL;
+}
+
+static void release_oldest(struct sequence *sequence, enum reach reach)
+{
+    release_page(sequence, reach, sequence->first_resident[reach]++);
+}
+
+void paging_trim(struct sequence *sequence, enum reach reach)
+{
+    while (sequence->pages[reach].count > sequence->length / PAGE_TOKENS + 1) {
+        release_page(sequence, reach, --sequence->pages[reach].count);
+        sequence->homes[reach].count--;
+    }
 }
 
 void paging_release(struct sequence *sequence, enum reach reach, size_t end)

@@ -10,6 +10,9 @@ bool paging_ensure(struct sequence *sequence, enum reach reach, size_t slot, sl_
 /* Forgets the pages below page `end`. */
 void paging_release(struct sequence *sequence, enum reach reach, size_t end);
 
+/* Forgets the pages past the one for the next token, which only tentative rows have used. */
+void paging_trim(struct sequence *sequence, enum reach reach);
+
 /* These three are for one sequence on its way to `tokens`, with up to `rows` tentative at a time. */
 
 /* The most that its pages and their spilling charge to the ledger. */

@@ -67,6 +67,17 @@ void sequence_free(struct sequence *sequence)
     free(sequence);
 }
 
+void sequence_stop_drafting(struct sequence *sequence)
+{
+    struct model *model = sequence->model;
+    sequence_truncate(sequence, 0);
+    model->device->release(model->device, sequence->log, log_bytes(model->blueprint, sequence->draft_limit));
+    sequence->log = NULL;
+    sequence->draft_limit = 0;
+    for (enum reach reach = 0; reach < REACHES; reach++)
+        paging_trim(sequence, reach);
+}
+
 bool sequence_add(struct sequence *sequence, int32_t parent, sl_error *error)
 {
     size_t count = sequence->nodes.count;

@@ -40,6 +40,9 @@ struct sequence {
 struct sequence *sequence_create(struct model *model, uint32_t draft_limit, sl_error *error);
 void sequence_free(struct sequence *sequence);
 
+/* Forgets the tentative rows, and gives back all that was held for drafts: from now on the limit is zero. */
+void sequence_stop_drafting(struct sequence *sequence);
+
 /* The most that a sequence charges to the ledger on its way to `tokens`, in passes of up to `pass_rows`. */
 uint64_t sequence_bytes(const struct blueprint *blueprint, uint64_t tokens, uint32_t pass_rows,
                         uint32_t draft_limit);

@@ -19,6 +19,23 @@ void inventory_free(struct inventory *inventory)
     free(inventory->bundles.items);
 }
 
+uint64_t inventory_slab_bytes(const struct inventory *inventory)
+{
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < inventory->slabs.count; i++)
+        bytes += inventory->slabs.items[i].bytes;
+    return bytes;
+}
+
+uint64_t inventory_bundle_bytes(const struct inventory *inventory)
+{
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < inventory->bundles.count; i++)
+        for (size_t part = 0; part < BUNDLE_RANGES; part++)
+            bytes += inventory->bundles.items[i].ranges[part].bytes;
+    return bytes;
+}
+
 struct totals {
     uint64_t snippets, slabs, bundles;
     uint64_t slot, bundle; /* the largest of each kind */
@@ -46,6 +63,8 @@ static struct totals add_up(const struct inventory *inventory)
 
 uint64_t inventory_smallest(const struct inventory *inventory)
 {
+    if (inventory->resident)
+        return inventory_largest(inventory);
     struct totals t = add_up(inventory);
     return round_up(t.snippets + t.least_for_slabs + t.least_for_bundles, EXTENT);
 }

@@ -21,9 +21,13 @@ struct inventory {
     uint32_t group_size;
     /* The longest range that is read once and not kept: a row of the embeddings. */
     uint64_t snippet_bytes;
+    bool resident; /* it is not to be streamed, so the least memory that works holds everything */
 };
 
 void inventory_free(struct inventory *inventory);
+
+uint64_t inventory_slab_bytes(const struct inventory *inventory);
+uint64_t inventory_bundle_bytes(const struct inventory *inventory);
 
 enum { SNIPPET_BATCH = 32, RING_SLOT_LIMIT = 16 };
 

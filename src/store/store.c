@@ -119,8 +119,10 @@ struct store *store_open(const struct inventory *inventory, struct source *sourc
         return NULL;
     }
     resize(store, store->size);
-    ledger->reclaim = reclaim;
-    ledger->reclaim_context = store;
+    if (!inventory->resident) {
+        ledger->reclaim = reclaim;
+        ledger->reclaim_context = store;
+    }
     return store;
 }
 
@@ -129,7 +131,8 @@ void store_close(struct store *store)
     if (!store)
         return;
     finish_reads(store);
-    store->ledger->reclaim = NULL;
+    if (!store->inventory->resident)
+        store->ledger->reclaim = NULL;
     ledger_credit(store->ledger, ledger_cost(store->size));
     if (store->memory)
         store->device->unreserve(store->device, store->memory, store->reserved);

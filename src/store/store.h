@@ -2,8 +2,8 @@
  * memory of its own stacks a second on top.
  *
  * A store knows byte ranges and the order of their use, and nothing of what they mean. Between passes it
- * takes all the room that the ledger has, and gives room back when the ledger asks. Weights lie in it exactly
- * as on disk. One thread uses a store. */
+ * takes all the room that the ledger has, and gives room back when the ledger asks. Any others on that ledger
+ * must be resident. Weights lie in it exactly as on disk. One thread uses a store. */
 #pragma once
 
 #include "store/fetch.h"

@@ -1,9 +1,21 @@
 """Fixtures that tests share. They import torch only when used, since that takes seconds."""
 
 import functools
+import os
+from pathlib import Path
 
 import pytest
 from tiny_configs import CONFIGS
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """What runs learn of their costs stays out of the user's cache. Downloaded models stay in it."""
+    caches = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", os.environ.get("HF_HOME") or f"{caches}/huggingface")
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -31,3 +43,21 @@ def saved(checkpoint, tmp_path_factory):
 def tiny(saved):
     """A folder for tests that only need some model."""
     return saved("llama")
+
+
+@pytest.fixture(scope="session")
+def near_copy(checkpoint, tmp_path_factory):
+    """near_copy(name): a drafter for that checkpoint. Its weights have noise added, so it is often wrong."""
+
+    @functools.cache
+    def save(name):
+        import torch
+
+        generator = torch.Generator().manual_seed(1)
+        tensors = {
+            key: tensor * (1 + 0.12 * torch.randn(tensor.shape, generator=generator))
+            for key, tensor in checkpoint(name).tensors.items()
+        }
+        return checkpoint(name).edited(tensors=tensors).save(tmp_path_factory.mktemp("drafter") / "model", "BF16")
+
+    return save

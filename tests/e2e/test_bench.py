@@ -102,7 +102,7 @@ def test_ctrl_c_prints_no_report():
 
 
 def test_the_work_is_what_the_shapes_say(tiny):
-    figures = generate(tiny, *RAW).metrics
+    figures = generate(tiny, *RAW, "--mode", "baseline").metrics
     c = json.loads((tiny / "config.json").read_text())
     width, layers, heads = c["hidden_size"], c["num_hidden_layers"], c["num_attention_heads"]
     head = c.get("head_dim") or width // heads
@@ -111,8 +111,9 @@ def test_the_work_is_what_the_shapes_say(tiny):
     seen = sum(figures["prompt_tokens"] + step + 1 for step in range(8))
     assert figures["decode_integer_multiply_adds"] == 0
     attention = layers * seen * heads * head * 2
-    assert 8 * weights <= figures["decode_float_multiply_adds"] <= 8 * weights + attention
-    assert 8 * weights * 4 <= figures["decode_memory_bytes"] <= 8 * weights * 4 + attention * 2
+    assert figures["decode_float_multiply_adds"] == 8 * weights + attention
+    cache = layers * seen * c["num_key_value_heads"] * head * 2 * 2
+    assert figures["decode_memory_bytes"] == 8 * weights * 4 + cache
 
 
 @pytest.mark.parametrize("stage", ["prefill", "decode"])

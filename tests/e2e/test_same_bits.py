@@ -27,8 +27,8 @@ class Subject:
         self.resident = self.run("--budget", "2G", "--threads", 1)
 
     def run(self, *flags):
-        prompt = prompt_of(self.prompt_tokens)
-        return generate(self.path, "--raw", "--prompt", prompt, "--max-tokens", NEW_TOKENS, *SAMPLED, *flags)
+        prompt = ("--raw", "--prompt", prompt_of(self.prompt_tokens), "--max-tokens", NEW_TOKENS)
+        return generate(self.path, *prompt, *SAMPLED, "--mode", "baseline", *flags)
 
     def smallest(self, *flags):
         return smallest_budget(self.path, self.prompt_tokens + NEW_TOKENS, *flags)

@@ -53,7 +53,7 @@ static void twins_close(struct twins *t)
  * through, the other must agree with it, and both commit the last row. */
 static bool step(struct twins *t, uint32_t count, bool tree)
 {
-    const float *logits[TWINS];
+
     uint64_t seed = random_next(&t->seed);
     for (size_t twin = TWINS; twin--;) {
         struct row rows[SEQUENCES * CHUNK_ROWS];
@@ -64,10 +64,12 @@ static bool step(struct twins *t, uint32_t count, bool tree)
             sl_token token = (sl_token)(random_next(&same) % TINY_VOCABULARY);
             rows[i] = (struct row){t->sequences[twin][i % SEQUENCES], token, parent, true};
         }
-        if (!forward(t->tiny[twin]->model, rows, SEQUENCES * count, NULL, &logits[twin], &t->error))
+        if (!forward(t->tiny[twin]->model, rows, SEQUENCES * count, NULL, &t->error))
             return false;
     }
-    assert_memory_equal(logits[TIGHT], logits[ROOMY], sizeof(float) * TINY_VOCABULARY * SEQUENCES * count);
+    for (uint32_t row = 0; row < SEQUENCES * count; row++)
+        assert_memory_equal(forward_logits(t->tiny[TIGHT]->model, row),
+                            forward_logits(t->tiny[ROOMY]->model, row), sizeof(float) * TINY_VOCABULARY);
     assert_true(t->tiny[TIGHT]->model->kv_bytes < t->tiny[TIGHT]->blueprint->kv_budget);
     for (size_t twin = 0; twin < TWINS; twin++)
         for (size_t i = 0; i < SEQUENCES; i++)

@@ -33,10 +33,9 @@ static bool run_chain(struct sequence *sequence, const sl_token *tokens, uint32_
     struct row rows[TEXT_LIMIT];
     for (uint32_t i = 0; i < count; i++)
         rows[i] = (struct row){sequence, tokens[i], (int32_t)i - 1, i + 1 == count};
-    const float *logits;
-    if (!forward(sequence->model, rows, count, checkpoint, &logits, error))
+    if (!forward(sequence->model, rows, count, checkpoint, error))
         return false;
-    memcpy(last_logits, logits, LOGIT_BYTES);
+    memcpy(last_logits, forward_logits(sequence->model, 0), LOGIT_BYTES);
     return sequence_commit(sequence, (int32_t)count - 1, error);
 }
 
@@ -68,12 +67,11 @@ static void grow_trees(struct model *model, struct subject *subjects, uint64_t *
         paths[i] = path;
     }
     sl_error error;
-    const float *logits;
-    assert_ok(forward(model, rows, COUNT, NULL, &logits, &error), &error);
+    assert_ok(forward(model, rows, COUNT, NULL, &error), &error);
     float kept[COUNT][TINY_VOCABULARY];
     for (size_t i = 0, wanted = 0; i < COUNT; i++)
         if (rows[i].wants_logits)
-            memcpy(kept[i], logits + wanted++ * TINY_VOCABULARY, LOGIT_BYTES);
+            memcpy(kept[i], forward_logits(model, (uint32_t)wanted++), LOGIT_BYTES);
     for (size_t i = 0; i < COUNT; i++)
         if (rows[i].wants_logits)
             assert_logits_of(model, paths[i], kept[i]);
@@ -144,15 +142,13 @@ static void bad_rows_are_refused(void **state)
     struct tiny_model *tiny = tiny_open(*state, TINY_RECURRENT);
     struct sequence *s = new_sequence(tiny->model, 2);
     sl_error error;
-    const float *logits;
     struct row orphan[] = {{s, 1, COMMITTED, true}, {s, 1, 1, true}};
-    assert_failed(forward(tiny->model, orphan, 2, NULL, &logits, &error), &error, SL_ERROR_ARGUMENT,
-                  "parent");
+    assert_failed(forward(tiny->model, orphan, 2, NULL, &error), &error, SL_ERROR_ARGUMENT, "parent");
     struct row bush[] = {{s, 1, COMMITTED, true}, {s, 1, 0, true}, {s, 1, 0, true}};
-    assert_failed(forward(tiny->model, bush, 3, NULL, &logits, &error), &error, SL_ERROR_ARGUMENT, "tree");
+    assert_failed(forward(tiny->model, bush, 3, NULL, &error), &error, SL_ERROR_ARGUMENT, "tree");
     assert_int_equal(s->nodes.count, 0);
     bush[2].parent = 1;
-    assert_ok(forward(tiny->model, bush, 3, NULL, &logits, &error), &error);
+    assert_ok(forward(tiny->model, bush, 3, NULL, &error), &error);
     assert_failed(sequence_commit(s, 1, &error), &error, SL_ERROR_ARGUMENT, "cannot be committed");
     sequence_free(s);
     tiny_close(tiny);

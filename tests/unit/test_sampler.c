@@ -12,6 +12,13 @@
 enum { TOKENS = 8, DRAWS = 40000 };
 static const double chances[TOKENS] = {0.05, 0.3, 0.02, 0.2, 0.13, 0.01, 0.25, 0.04};
 
+static sl_token pick(const struct sampling *sampling, const float *logits, uint32_t vocabulary,
+                     uint32_t position, struct candidate *candidates)
+{
+    struct option best;
+    return sampler_rank(sampling, logits, vocabulary, position, candidates, &best, 1) ? best.token : -1;
+}
+
 /* `allowed` has a bit for each token that the filters should leave. */
 static void check_distribution(struct sampling sampling, unsigned allowed, bool vary_seed)
 {
@@ -24,7 +31,7 @@ static void check_distribution(struct sampling sampling, unsigned allowed, bool 
     }
     for (uint32_t draw = 0; draw < DRAWS; draw++) {
         sampling.seed = vary_seed ? draw : 5;
-        counts[sampler_pick(&sampling, logits, TOKENS, vary_seed ? 5 : draw, candidates)]++;
+        counts[pick(&sampling, logits, TOKENS, vary_seed ? 5 : draw, candidates)]++;
     }
     for (size_t t = 0; t < TOKENS; t++) {
         double expected = DRAWS * chances[t] / total;
@@ -54,10 +61,10 @@ static void greedy_takes_the_first_best_and_refuses_nonsense(void **state)
     (void)state;
     struct sampling greedy = {.top_p = 1};
     float logits[100] = {[37] = 3, [90] = 3};
-    assert_int_equal(sampler_pick(&greedy, logits, COUNT_OF(logits), 0, NULL), 37);
+    assert_int_equal(pick(&greedy, logits, COUNT_OF(logits), 0, NULL), 37);
     for (size_t i = 0; i < COUNT_OF(logits); i++) {
         logits[i] = i % 2 ? NAN : INFINITY;
-        assert_true(sampler_pick(&greedy, logits, COUNT_OF(logits), 0, NULL) < 0);
+        assert_true(pick(&greedy, logits, COUNT_OF(logits), 0, NULL) < 0);
         logits[i] = 0;
     }
 }

@@ -1,0 +1,14 @@
+/* The model and the drafter that a command line names. */
+#pragma once
+
+#include "command.h"
+
+struct models {
+    sl_model *model, *drafter;
+    sl_engine_options options; /* the command line's, with the drafter in them */
+};
+
+/* Call models_close even after a failure. */
+bool models_open(struct models *models, const struct arguments *arguments, struct console *console,
+                 sl_error *error);
+void models_close(struct models *models);

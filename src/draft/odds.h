@@ -1,0 +1,38 @@
+/* How likely a guess is to be right, given that its parent is.
+ *
+ * A drafter's own confidence is only a start: drafters are too sure of themselves in ways that depend on the
+ * model, the text and the sampling. So it goes through a logistic regression that learns from every guess
+ * whose fate becomes known, verified or not. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+enum origin { ORIGIN_LOOKUP, ORIGIN_MODEL, ORIGINS };
+
+/* RANK_UNNAMED: the drafter made its choices here, and this was none of them. */
+enum rank { RANK_FIRST, RANK_SECOND, RANK_LATER, RANK_UNNAMED, RANKS };
+
+enum { CUE_LEVELS = 12 };
+
+/* What one drafter thinks of a guess. */
+struct cue {
+    bool given;
+    uint8_t rank;
+    uint8_t level; /* guesses of one origin, rank and level are taken to fare alike */
+    float log_odds;
+};
+
+struct weight {
+    float value, variance;
+};
+
+struct odds {
+    struct weight by_rank[ORIGINS][RANKS];
+    struct weight by_level[ORIGINS][RANKS][CUE_LEVELS];
+    struct weight shared[RANKS]; /* of a lookup's guess that the model has ranked too */
+};
+
+void odds_init(struct odds *odds);
+double odds_likelihood(const struct odds *odds, const struct cue cues[ORIGINS]);
+void odds_learn(struct odds *odds, const struct cue cues[ORIGINS], bool right);

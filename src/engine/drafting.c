@@ -1,0 +1,47 @@
+#include "engine/drafting.h"
+
+#include "draft/draft.h"
+
+#include <string.h>
+
+static bool is_mode(const sl_engine_options *options, const char *name)
+{
+    return strcmp(options->mode ? options->mode : "auto", name) == 0;
+}
+
+static bool check_range(const char *name, int64_t value, int64_t most, sl_error *error)
+{
+    return (value >= SL_OFF && value <= most) ||
+           FAIL(error, SL_ERROR_ARGUMENT, "%s cannot be %lld; give at most %lld", name, (long long)value,
+                (long long)most);
+}
+
+static bool check(const sl_engine_options *options, sl_error *error)
+{
+    if (!is_mode(options, "auto") && !is_mode(options, "baseline") && !is_mode(options, "lookup") &&
+        !is_mode(options, "draft"))
+        return FAIL(error, SL_ERROR_ARGUMENT,
+                    "there is no mode '%s'; choose from auto, baseline, lookup, draft", options->mode);
+    if (is_mode(options, "draft") && !options->drafter)
+        return FAIL(error, SL_ERROR_ARGUMENT, "the draft mode has no drafter; give it a smaller model");
+    return check_range("max_draft", options->max_draft, DRAFT_DEPTH_LIMIT, error) &&
+           check_range("tree", options->tree, DRAFT_SIZE_LIMIT, error) &&
+           check_range("accept_top_k", options->accept_top_k, ACCEPT_LIMIT, error);
+}
+
+bool drafting_init(struct drafting *drafting, const sl_engine_options *options, sl_error *error)
+{
+    if (!check(options, error))
+        return false;
+    bool wanted = !is_mode(options, "baseline") && options->max_draft != SL_OFF;
+    uint32_t depth = (uint32_t)MAX(options->max_draft, 0);
+    *drafting = (struct drafting){
+        .lookup = wanted && !options->no_lookup_drafts,
+        .model = wanted && options->drafter && !is_mode(options, "lookup"),
+        .chain = options->tree == SL_OFF,
+        .pinned_size = options->tree > 0 ? (uint32_t)options->tree : depth,
+        .depth_limit = depth ? depth : DRAFT_DEPTH_LIMIT,
+    };
+    drafting->accept_top_k = drafting->lookup || drafting->model ? MAX(options->accept_top_k, 1) : 1;
+    return true;
+}

@@ -13,6 +13,8 @@ MODELS = {
     "dense": ("qwen3-32b", 1.0),
     "8b": ("qwen3-8b", 1.0),
     "draft": ("qwen3-0.6b", 0.75),
+    "draft-poor": ("qwen3-0.6b", 0.3),
+    "draft-good": ("qwen3-0.6b", 0.95),
 }
 
 

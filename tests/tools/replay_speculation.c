@@ -1,0 +1,195 @@
+/* Runs the engine's own speculator against recorded pass times and a drafter that is right at a given rate.
+ *
+ * Standard input is numbers: the fields of `struct recording` in order, then for each recorded pass its rows,
+ * seconds and seconds of waiting. Zero rows is a plain pass with no drafter in memory. Arguments are a pinned
+ * size, or 0 for auto, and the number of requests in a row. It prints the last request's mean seconds a
+ * token. */
+#include "engine/forecast.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+enum { PASS_LIMIT = 4096, TEXT_LIMIT = 8192, TRIALS = 100 };
+
+struct recording {
+    double prompt, tokens, agreement;
+    double step_seconds, load_seconds, token_seconds; /* the drafter's */
+    double streamed, expert_cache, drafter_share;     /* the plan's */
+    double dense, experts, active_experts, floats, drafter_dense;
+};
+
+static struct recording recording;
+static struct timing passes[PASS_LIMIT];
+static size_t pass_count;
+static double mean_seconds[CURVE_ROW_LIMIT + 1], now;
+static uint64_t trial_seed, draws;
+
+static double read_clock(void)
+{
+    return now;
+}
+
+static double uniform(uint64_t key)
+{
+    for (int round = 0; round < 3; round++)
+        key = (key ^ key >> 31) * 0x9e3779b97f4a7c15U + trial_seed;
+    return (double)(key >> 11) * 0x1p-53;
+}
+
+/* Sizes that were not recorded lie on the line through their neighbours. */
+static void average_passes(void)
+{
+    double counts[CURVE_ROW_LIMIT + 1] = {0};
+    for (size_t i = 0; i < pass_count; i++)
+        mean_seconds[passes[i].rows] +=
+            (passes[i].seconds - mean_seconds[passes[i].rows]) / ++counts[passes[i].rows];
+    uint32_t below = 1;
+    double slope = 0;
+    if (counts[1] == 0)
+        mean_seconds[1] = mean_seconds[0];
+    for (uint32_t rows = 2; rows <= CURVE_ROW_LIMIT; rows++) {
+        if (counts[rows] > 0)
+            slope = (mean_seconds[rows] - mean_seconds[below]) / (rows - below);
+        for (uint32_t at = below + 1; at <= rows; at++)
+            mean_seconds[at] = mean_seconds[below] + slope * (at - below);
+        below = counts[rows] > 0 ? rows : below;
+    }
+}
+
+/* One of the recorded passes nearest in size, scaled, so that the noise is the machine's own. */
+static struct timing draw_pass(uint32_t rows, bool awake)
+{
+    uint32_t wanted = awake ? rows : 0, distance = UINT32_MAX, seen = 0;
+    struct timing drawn = {0};
+    for (const struct timing *pass = passes; pass < passes + pass_count; pass++) {
+        uint32_t off = (uint32_t)abs((int)pass->rows - (int)wanted);
+        seen = off < distance ? 0 : seen;
+        distance = MIN(distance, off);
+        if (off == distance && uniform(~++draws) * ++seen < 1)
+            drawn = *pass;
+    }
+    double scale = mean_seconds[wanted] / mean_seconds[drawn.rows];
+    return (struct timing){rows, drawn.seconds * scale, drawn.waited * scale};
+}
+
+/* The true text is all zeros. Whether the drafter knows a place in it does not depend on the policy. */
+static bool propose(struct drafter *drafter, struct draft *draft, const guess_id *guesses, uint32_t count,
+                    sl_error *error)
+{
+    (void)count, (void)error;
+    now += recording.step_seconds +
+           recording.token_seconds * (double)(draft->length - MIN(drafter->seen + 1, draft->length));
+    drafter->seen = draft->length;
+    bool right = uniform(draft->length + draft->guesses[*guesses].depth) < recording.agreement;
+    draft_offer(draft, *guesses, !right, ORIGIN_MODEL, (struct cue){.level = CUE_LEVELS - 1, .log_odds = 3});
+    return true;
+}
+
+static bool accept_path(struct drafter *drafter, const struct draft *draft, guess_id last, sl_error *error)
+{
+    (void)error;
+    for (guess_id id = last; id != ROOT; id = draft->guesses[id].parent)
+        drafter->seen += draft->guesses[id].expanded;
+    return true;
+}
+
+static bool wake(struct drafter *drafter, const struct draft *draft, sl_error *error)
+{
+    (void)error;
+    now += drafter->awake ? 0 : recording.load_seconds;
+    drafter->awake = true;
+    if (draft->length - drafter->seen > PROPOSAL_WIDTH / 2) {
+        now += recording.token_seconds * (double)(draft->length - 1 - drafter->seen);
+        drafter->seen = draft->length - 1;
+    }
+    return true;
+}
+
+static void begin(struct drafter *drafter, const struct client *client)
+{
+    (void)client;
+    drafter->seen = 0;
+}
+
+static void fall_asleep(struct drafter *drafter)
+{
+    drafter->seen = 0;
+    drafter->awake = false;
+}
+
+static void run_request(struct speculator *s)
+{
+    static sl_token zeros[TEXT_LIMIT];
+    const struct recording *r = &recording;
+    sl_plan plan = {.streamed_bytes = (uint64_t)r->streamed,
+                    .expert_cache = (uint64_t)r->expert_cache,
+                    .drafter = (uint64_t)r->drafter_share};
+    struct client client = {.size_limit =
+                                s->settings.pinned_size ? s->settings.pinned_size : DRAFT_DEPTH_LIMIT};
+    speculator_begin(
+        s, &client,
+        forecast_costs(&plan, (struct footprint){r->dense, r->experts, r->active_experts, r->floats > 0},
+                       (struct footprint){.dense = r->drafter_dense}),
+        false);
+    sl_error error;
+    for (size_t made = 1; made < (size_t)r->tokens;) {
+        speculator_propose(s, &(struct tokens){zeros, .count = (size_t)r->prompt + made}, made,
+                           (size_t)r->tokens - made, &error);
+        struct timing timing = draw_pass(s->size + 1, s->model->awake);
+        now += timing.seconds;
+        guess_id last = ROOT;
+        while (s->draft.guesses[last].depth < s->size && draft_child(&s->draft, last, 0) != NO_GUESS)
+            last = draft_child(&s->draft, last, 0);
+        speculator_settle(s, last, 0, timing, &error);
+        made += s->draft.guesses[last].depth + 1U;
+    }
+    speculator_end(s);
+}
+
+static bool read_number(double *number)
+{
+    char word[64], *end = word;
+    if (scanf("%63s", word) == 1)
+        *number = strtod(word, &end);
+    return end != word;
+}
+
+int main(int count, char **arguments)
+{
+    for (size_t i = 0; i < sizeof recording / sizeof(double); i++)
+        read_number((double *)&recording + i);
+    for (double rows = 0; pass_count < PASS_LIMIT && read_number(&rows) &&
+                          read_number(&passes[pass_count].seconds) &&
+                          read_number(&passes[pass_count].waited);)
+        passes[pass_count++].rows = (uint32_t)MIN(rows, CURVE_ROW_LIMIT);
+    if (count != 3 || !pass_count || recording.prompt + recording.tokens > TEXT_LIMIT)
+        return 2;
+    average_passes();
+
+    static struct speculator speculator;
+    double total = 0;
+    for (uint64_t trial = 0; trial < TRIALS; trial++) {
+        struct drafter drafter = {.context = TEXT_LIMIT,
+                                  .begin = begin,
+                                  .propose = propose,
+                                  .accept = accept_path,
+                                  .wake = wake,
+                                  .sleep = fall_asleep};
+        struct drafting settings = {.chain = true,
+                                    .pinned_size = (uint32_t)strtol(arguments[1], NULL, 10),
+                                    .depth_limit = DRAFT_DEPTH_LIMIT};
+        speculator = (struct speculator){settings, .model = &drafter, .clock = read_clock};
+        speculator_init(&speculator);
+        /* Each request is a process of its own, which has only the lessons from the one before. */
+        for (long request = strtol(arguments[2], NULL, 10); request > 0; request--) {
+            trial_seed = trial << 8 | (uint64_t)request;
+            fall_asleep(&drafter);
+            now = 0;
+            run_request(&speculator);
+        }
+        total += now;
+    }
+    printf("%g\n", total / TRIALS / (recording.tokens - 1));
+    return 0;
+}

@@ -3,8 +3,9 @@
 
     replay_passes.py build/tests/replay_speculation bench/passes.json
 
-speculation.py makes the recordings. A replay has the machine's noise and none of its drift, and is the mean of
-100 replies. Drafts are chains, from a drafter that is right at the recorded rate and always equally sure.
+speculation.py makes the recordings. A replay has the machine's noise and none of its drift, and is the
+mean of 100 replies. Drafts are chains, from a drafter that is right at the recorded rate and always
+equally sure.
 """
 
 import argparse
@@ -60,7 +61,9 @@ def replay(program: Path, recording: Recording) -> Speeds:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("program", type=Path)
     parser.add_argument("recordings", type=Path)
     args = parser.parse_args()
@@ -68,7 +71,9 @@ def main() -> None:
     for name, recording in load(args.recordings).items():
         s = replay(args.program, recording)
         shares = [f"{auto / s.best:.1%}; {auto / s.plain:.2f}x" for auto in (s.first, s.later)]
-        lines.append([name, f"{recording['agreement']:.2f}", f"{s.best_size}: {s.best / s.plain:.2f}x", *shares])
+        lines.append(
+            [name, f"{recording['agreement']:.2f}", f"{s.best_size}: {s.best / s.plain:.2f}x", *shares]
+        )
     heading = ["Case", "Agreement", "Best pinned size", "First run: of the best; of plain", "Third run"]
     print(table(heading, lines), end="")
 

@@ -45,7 +45,9 @@ def run_sluice(sluice: Path, case: Case, prompt: str, flags: list[str]) -> Reply
         command = [*cap, str(sluice), "generate", str(case.model), "--prompt", prompt, "--temperature", "0"]
         command += ["--max-tokens", str(case.tokens), *limits(case), *flags]
         command += ["--metrics-json", str(metrics), "--passes-out", str(passes)]
-        subprocess.run(command, stdout=subprocess.DEVNULL, env=os.environ | {"XDG_CACHE_HOME": folder}, check=True)
+        subprocess.run(
+            command, stdout=subprocess.DEVNULL, env=os.environ | {"XDG_CACHE_HOME": folder}, check=True
+        )
         lines = passes.read_text().splitlines()
         return dict(json.loads(metrics.read_text()), passes=list(map(json.loads, lines)))
 
@@ -84,7 +86,8 @@ def measure(args: argparse.Namespace, name: str, case: Case, saved: dict[str, An
 
 
 def speed(runs: list[list[Reply]]) -> float:
-    return statistics.median(statistics.harmonic_mean([r["decode_tok_s"] for r in replies]) for replies in runs)
+    means = [statistics.harmonic_mean([r["decode_tok_s"] for r in replies]) for replies in runs]
+    return float(statistics.median(means))
 
 
 def passes_of(runs: list[list[Reply]]) -> list[dict[str, Any]]:
@@ -101,7 +104,10 @@ def report(saved: dict[str, Any]) -> str:
     for name, policies in saved.items():
         for policy, runs in filter(lambda item: item[1], policies.items()):
             passes = passes_of(runs)
-            means = [f"{statistics.mean(p[key] for p in passes):.2f}" if passes else "" for key in ("rows", "tokens")]
+            means = [
+                f"{statistics.mean(p[key] for p in passes):.2f}" if passes else ""
+                for key in ("rows", "tokens")
+            ]
             same = ("yes" if same_tokens(policies[PLAIN][0], runs) else "**no**") if passes else ""
             ratio = speed(runs) / speed(policies[PLAIN])
             lines.append([name, policy, str(len(runs)), f"{speed(runs):.3g}", f"{ratio:.2f}x", *means, same])
@@ -123,7 +129,9 @@ def record(cases: Cases, case: Case, policies: dict[str, Any]) -> replay_passes.
     # The two parts of waking are timed together. A token in a batch takes about a fifth of a step.
     token = min(step / 5, waking / prompt)
     floats = case.model.is_dir()
-    return {key: plan[key] for key in ("streamed_bytes", "expert_cache", "drafter", "dense_bytes", "expert_bytes")} | {
+    return {
+        key: plan[key] for key in ("streamed_bytes", "expert_cache", "drafter", "dense_bytes", "expert_bytes")
+    } | {
         "prompt": prompt,
         "tokens": case.tokens,
         "agreement": round(right / (right + sum(one["tokens"] < one["rows"] for one in drafted)), 3),
@@ -135,7 +143,8 @@ def record(cases: Cases, case: Case, policies: dict[str, Any]) -> replay_passes.
         "drafter_dense_bytes": cases.plan(case.drafter)["dense_bytes"] * (17 if floats else 32) // 32,
         "passes": [
             [rows, round(one["pass_s"], 4), round(one["disk_wait_s"], 4)]
-            for rows, one in [(0, one) for one in passes_of(policies[PLAIN])] + [(one["rows"], one) for one in drafted]
+            for rows, one in [(0, one) for one in passes_of(policies[PLAIN])]
+            + [(one["rows"], one) for one in drafted]
         ],
     }
 

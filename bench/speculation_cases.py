@@ -60,7 +60,10 @@ class Case:
         drafter = ["--drafter", str(self.drafter)] if self.drafter else []
         alone = [*drafter, "--no-lookup-drafts"]
         return (
-            {PLAIN: ["--mode", "baseline", "--max-tokens", str(self.plain_tokens or self.tokens)], AUTO: drafter}
+            {
+                PLAIN: ["--mode", "baseline", "--max-tokens", str(self.plain_tokens or self.tokens)],
+                AUTO: drafter,
+            }
             | {f"chain-{n}": [*alone, "--tree", "off", "--max-draft", str(n)] for n in self.chains}
             | {f"tree-{n}": [*alone, "--tree", str(n)] for n in self.trees}
         )

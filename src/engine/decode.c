@@ -127,8 +127,10 @@ bool job_decode(struct job *job)
     struct engine *engine = job->engine;
     struct client client = {job->sequence, job->plan.draft_size, &job->checkpoint, rank_for_drafter, job};
     const struct budget *budget = &engine->budget;
-struct footprint drafter = budget->sibling ? footprint_of(budget->sibling->blueprint) : (struct footprint){0};
-speculator_begin(engine->speculator, &client, forecast_costs(&job->plan, footprint_of(budget->blueprint), drafter),
+    struct footprint drafter =
+        budget->sibling ? footprint_of(budget->sibling->blueprint) : (struct footprint){0};
+    speculator_begin(engine->speculator, &client,
+                     forecast_costs(&job->plan, footprint_of(budget->blueprint), drafter),
                      job->sampling.temperature != 0);
     bool ok = true;
     while (ok && !job->ended)

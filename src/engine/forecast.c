@@ -19,14 +19,17 @@ struct footprint footprint_of(const struct blueprint *blueprint)
     const struct description *d = &blueprint->description;
     double experts = (double)inventory_bundle_bytes(&blueprint->inventory);
     return (struct footprint){(double)inventory_slab_bytes(&blueprint->inventory), experts,
-                              experts * d->active_experts / MAX(d->experts, 1), dtypes[blueprint->output.type].block_length == 1};
+                              experts * d->active_experts / MAX(d->experts, 1),
+                              dtypes[blueprint->output.type].block_length == 1};
 }
 
 static struct shape in_memory(struct footprint model)
 {
-    double used = model.dense + model.active_experts, share = model.floats ? FLOAT_ROW_SHARE : QUANTIZED_ROW_SHARE;
+    double used = model.dense + model.active_experts,
+           share = model.floats ? FLOAT_ROW_SHARE : QUANTIZED_ROW_SHARE;
     return (struct shape){.busy = used / MEMORY_RATE,
-                          .row_share = (model.dense * share + model.active_experts * EXPERT_ROW_SHARE) / used};
+                          .row_share =
+                              (model.dense * share + model.active_experts * EXPERT_ROW_SHARE) / used};
 }
 
 struct forecast forecast_costs(const sl_plan *plan, struct footprint target, struct footprint drafter)

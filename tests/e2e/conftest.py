@@ -58,6 +58,10 @@ def near_copy(checkpoint, tmp_path_factory):
             key: tensor * (1 + 0.12 * torch.randn(tensor.shape, generator=generator))
             for key, tensor in checkpoint(name).tensors.items()
         }
-        return checkpoint(name).edited(tensors=tensors).save(tmp_path_factory.mktemp("drafter") / "model", "BF16")
+        return (
+            checkpoint(name)
+            .edited(tensors=tensors)
+            .save(tmp_path_factory.mktemp("drafter") / "model", "BF16")
+        )
 
     return save

@@ -79,7 +79,9 @@ class TestEndings:
 
     def test_token_limit(self, pair, name, policy):
         for count in (1, 2, 3, 20, 21, 22):
-            assert len(pair(name).check((*PENALISED, "--max-tokens", count), POLICIES[policy]).tokens) == count
+            assert (
+                len(pair(name).check((*PENALISED, "--max-tokens", count), POLICIES[policy]).tokens) == count
+            )
 
     def test_context_limit(self, pair, name, policy):
         for window in (52, 63, 64, 65, 66):
@@ -144,7 +146,9 @@ def test_padded_vocabularies(checkpoint, tmp_path, target, drafter):
 
 def test_a_drafter_with_a_shorter_context_stops_drafting(checkpoint, tiny, tmp_path):
     drafter = checkpoint("llama").edited({"max_position_embeddings": 80}).save(tmp_path / "short")
-    Pair(tiny, drafter).check(PENALISED, (*CHAIN, 4, "--no-lookup-drafts", "--passes-out", tmp_path / "passes"))
+    Pair(tiny, drafter).check(
+        PENALISED, (*CHAIN, 4, "--no-lookup-drafts", "--passes-out", tmp_path / "passes")
+    )
     assert {one["rows"] for one in passes_of(tmp_path) if one["context"] <= 76} == {5}
     assert {one["rows"] for one in passes_of(tmp_path) if one["context"] > 76} == {1}
 
@@ -157,7 +161,9 @@ def test_a_drafter_that_gives_no_numbers_only_wastes_time(checkpoint, tiny, tmp_
 
 def test_floats_are_quantized_at_load(saved):
     wide, narrow = (saved("dense-large", dtype) for dtype in ("F32", "BF16"))
-    held = [plan(saved("llama"), "--drafter", drafter, "--tokens", 64)["drafter"] for drafter in (wide, narrow)]
+    held = [
+        plan(saved("llama"), "--drafter", drafter, "--tokens", 64)["drafter"] for drafter in (wide, narrow)
+    ]
     assert held[0] == held[1] < plan(narrow)["dense_bytes"]
 
 

@@ -33,7 +33,10 @@ def test_sampling_follows_the_model(pair):
     for _ in range(3):
         chances = {(*path, token): p * q for path, p in chances.items() for token, q in choices(list(path))}
     flags = ("--raw", "--prompt", "the gate", "--temperature", 1, "--top-k", top_k, "--max-tokens", 4)
-    runs = [generate(pair.model, *flags, "--drafter", pair.drafter, "--tree", 2, "--seed", s) for s in range(draws)]
+    runs = [
+        generate(pair.model, *flags, "--drafter", pair.drafter, "--tree", 2, "--seed", s)
+        for s in range(draws)
+    ]
     assert {run.metrics["tokens_per_pass"] for run in runs} == {1, 1.5, 3}
     counts = Counter(tuple(run.tokens[:3]) for run in runs)
     assert set(counts) <= set(chances)
@@ -51,7 +54,9 @@ def test_penalties_are_those_of_transformers_and_openai(tiny):
     assert max(Counter(result.tokens).values()) > 2
     for place, logits in enumerate(result.logits):
         before = result.tokens[:place]
-        scores = RepetitionPenaltyLogitsProcessor(1.2)(torch.tensor([result.prompt + before]), torch.tensor(logits[None]))
+        scores = RepetitionPenaltyLogitsProcessor(1.2)(
+            torch.tensor([result.prompt + before]), torch.tensor(logits[None])
+        )
         counts = np.bincount(before, minlength=len(logits))
         assert (scores[0].numpy() + 0.9 * (counts > 0) - 0.15 * counts).argmax() == result.tokens[place]
 
@@ -64,7 +69,10 @@ def test_a_shipped_repetition_penalty_applies(checkpoint, tiny, tmp_path):
 
 
 def test_the_lossy_mode_is_faster_stays_in_the_top_k_and_says_so(pair):
-    request, policy = ("--temperature", 0), ("--tree", "off", "--max-draft", 6, "--no-lookup-drafts", "--metrics")
+    request, policy = (
+        ("--temperature", 0),
+        ("--tree", "off", "--max-draft", 6, "--no-lookup-drafts", "--metrics"),
+    )
     exact, lossy = pair.check(request, policy), pair.run(request, (*policy, "--accept-top-k", 3))
     ranks = [int((row > row[token]).sum()) for row, token in zip(lossy.logits, lossy.tokens, strict=True)]
     assert set(ranks) == {0, 1, 2}
@@ -97,7 +105,9 @@ def test_another_tokenizer_is_refused(checkpoint, tiny, tmp_path):
     tokenizer = json.loads(checkpoint("llama").files["tokenizer.json"])
     vocabulary = tokenizer["model"]["vocab"]
     vocabulary["A"], vocabulary["B"] = vocabulary["B"], vocabulary["A"]
-    drafter = checkpoint("llama").edited(files={"tokenizer.json": json.dumps(tokenizer)}).save(tmp_path / "other")
+    drafter = (
+        checkpoint("llama").edited(files={"tokenizer.json": json.dumps(tokenizer)}).save(tmp_path / "other")
+    )
     message = failure("generate", tiny, *REQUEST, "--drafter", drafter)
     assert f"another tokenizer: its token {vocabulary['B']} " in message
 
@@ -150,7 +160,9 @@ class TestLessons:
         return run
 
     def counts(self, folder):
-        return [int.from_bytes(path.read_bytes()[self.PASS_COUNT], "little") for path in folder.glob("sluice/*")]
+        return [
+            int.from_bytes(path.read_bytes()[self.PASS_COUNT], "little") for path in folder.glob("sluice/*")
+        ]
 
     def test_they_are_kept_for_each_budget(self, learn, tmp_path):
         first = learn() + learn()

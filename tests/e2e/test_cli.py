@@ -30,7 +30,7 @@ def test_each_command_has_help_that_the_manual_covers(command):
     assert text == output("help", command) == output(command, "model", "-h")
     assert text.startswith(f"Usage: sluice {command} ")
     assert max(map(len, text.splitlines())) <= 80
-    manual = (ROOT / "docs/commands.md").read_text()
+    manual = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("commands", "speculation"))
     assert set(re.findall(r"--[a-z-]+", text)) <= set(re.findall(r"--[a-z-]+", manual))
 
 

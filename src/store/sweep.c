@@ -67,21 +67,36 @@ static void load_ahead(struct sweep *sweep, uint32_t first)
     }
 }
 
-static bool take_kept(struct sweep *sweep, uint32_t slab, bool wait, const buffer **data, sl_error *error)
-{
-    struct slab_home *home = &sweep->homes[slab];
-    if (wait && !source_await(sweep->source, &home->arrival, error)) {
-        home->requested = false;
-        sweep->unrequested++;
-        return false;
-    }
-    *data = sweep_peek(sweep, slab);
-    return true;
-}
-
 static uint32_t slot_index(const struct sweep *sweep, uint32_t age)
 {
     return (sweep->oldest + age) % sweep->slot_count;
+}
+
+/* The cause may pass, so reads that failed ahead of their use must not fail later passes. */
+static bool forget_failures(struct sweep *sweep)
+{
+    for (struct slab_home *home = sweep->homes; home < sweep->homes + sweep->inventory->slabs.count; home++) {
+        source_finish(sweep->source, &home->arrival);
+        if (home->requested && home->arrival.failure) {
+            home->requested = false;
+            sweep->unrequested++;
+        }
+    }
+    for (uint32_t age = sweep->lent; age < sweep->filled; age++)
+        source_finish(sweep->source, &sweep->slots[slot_index(sweep, age)].arrival);
+    if (sweep->filled > sweep->lent)
+        sweep->next_slab = sweep->slots[slot_index(sweep, sweep->lent)].slab;
+    sweep->filled = sweep->lent;
+    return false;
+}
+
+static bool take_kept(struct sweep *sweep, uint32_t slab, bool wait, const buffer **data, sl_error *error)
+{
+    struct slab_home *home = &sweep->homes[slab];
+    if (wait && !source_await(sweep->source, &home->arrival, error))
+        return forget_failures(sweep);
+    *data = sweep_peek(sweep, slab);
+    return true;
 }
 
 static void refill(struct sweep *sweep)
@@ -119,11 +134,8 @@ static bool take_streamed(struct sweep *sweep, uint32_t slab, bool wait, const b
 {
     if (wait) {
         seek(sweep, slab);
-        if (!source_await(sweep->source, &sweep->slots[sweep->oldest].arrival, error)) {
-            while (sweep->filled)
-                drop_oldest(sweep);
-            return false;
-        }
+        if (!source_await(sweep->source, &sweep->slots[sweep->oldest].arrival, error))
+            return forget_failures(sweep);
     }
     /* A lent slot cannot be refilled, so most stay with the disk. */
     if (sweep->lent == sweep->filled || sweep->lent > sweep->slot_count / 4)

@@ -26,7 +26,8 @@ endif()
 
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
-pkg_check_modules(DEPS REQUIRED IMPORTED_TARGET json-c libpcre2-8 libutf8proc libcurl libcrypto libxxhash)
+pkg_check_modules(DEPS REQUIRED IMPORTED_TARGET json-c libpcre2-8 libutf8proc libcurl libcrypto libxxhash
+                  libmicrohttpd)
 pkg_check_modules(URING IMPORTED_TARGET liburing)
 
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.c)

@@ -29,11 +29,11 @@ lint: test-packages $(filter .venv/%,$(PYTHON))
 	@scripts/lint "$(PYTHON)" $(JOBS)
 
 clean:
-	rm -rf build build-sanitized build-arm
+	rm -rf build build-sanitized build-threads build-arm
 
 build-packages:
 	@scripts/packages build-essential cmake pkg-config ca-certificates libjson-c-dev libpcre2-dev \
-		libutf8proc-dev libcurl4-openssl-dev libssl-dev liburing-dev libxxhash-dev
+		libutf8proc-dev libcurl4-openssl-dev libssl-dev liburing-dev libxxhash-dev libmicrohttpd-dev
 
 test-packages: build-packages
 	@scripts/packages libcmocka-dev python3-venv

@@ -2,7 +2,7 @@
  *
  * There are two nouns. An sl_model is a model's files with their headers, tokenizer and chat template read;
  * it is small and any thread may use it. An sl_engine runs a model within a memory budget; one thread uses it
- * at a time.
+ * at a time. An sl_server puts both behind HTTP.
  *
  * A function that can fail returns false or NULL and fills in the sl_error. The library never prints or
  * exits. Text is UTF-8.
@@ -24,6 +24,9 @@ const char *sl_version(void);
 
 /* Frees memory that a function below says the caller owns. */
 void sl_free(void *memory);
+
+/* Reads a size as people write it: a positive number and a binary unit in any letter case, such as "1.5G". */
+bool sl_parse_size(const char *text, uint64_t *bytes);
 
 /* Errors */
 
@@ -237,6 +240,7 @@ typedef struct sl_result {
     double draft_seconds;  /* part of decode_seconds */
     double plain_seconds;  /* what decoding would have taken without speculation: the cost model's estimate */
     uint32_t accept_top_k; /* above 1, the text is not the model's own */
+    size_t cached_tokens;  /* of the prompt, that a server's prefix cache had */
 } sl_result;
 
 /* The result is valid until the next call on the engine. After a failure the engine is still usable. */
@@ -269,6 +273,51 @@ double sl_share(const sl_ceilings *ceilings, const sl_result *result, sl_stage s
 
 /* The limit that binds, which is the one with the largest share; SL_LIMIT_NONE if the stage did nothing. */
 sl_limit sl_verdict(const sl_ceilings *ceilings, const sl_result *result, sl_stage stage, double *share);
+
+/* The HTTP server. Any thread may use it, and it calls the observer from its own, one call at a time. */
+
+typedef struct sl_server sl_server;
+
+/* But for the port and the queue, zero or NULL chooses the default. Strings must outlive the server. */
+typedef struct sl_server_options {
+    size_t size;
+    const char *host; /* default: 127.0.0.1 */
+    uint32_t port;    /* 0: any that is free */
+    const char *api_key;
+    bool allow_no_key; /* beyond loopback */
+    const char *const *allowed_hosts, *const *allowed_origins;
+    size_t allowed_host_count, allowed_origin_count;
+    float heartbeat_seconds;
+    uint32_t idle_seconds;
+
+    const char *model_name;
+    uint32_t max_batch, max_queue;
+    bool no_thinking;
+    const char *reasoning_effort;
+
+    bool no_prefix_cache, no_disk_cache;
+    const char *cache_dir;
+    uint64_t cache_size;
+    uint64_t keep_free; /* caches shrink while the system has less memory than this */
+} sl_server_options;
+#define SL_SERVER_OPTIONS_INIT                                                                               \
+    {                                                                                                        \
+        .size = sizeof(sl_server_options), .port = 8080, .max_queue = 32                                     \
+    }
+
+/* It listens at once, with no model. `engine` is for the models to come, but for its drafter. */
+sl_server *sl_server_start(const sl_server_options *options, const sl_engine_options *engine,
+                           sl_error *error);
+const char *sl_server_url(const sl_server *server);
+
+/* Replaces its model, by name. `drafter` may be NULL. */
+bool sl_server_load(sl_server *server, const char *model, const char *drafter, sl_error *error);
+
+/* Refuses requests from now on, and waits up to `seconds`. True once those that it had are answered. */
+bool sl_server_drain(sl_server *server, double seconds);
+
+/* Cancels whatever is left. */
+void sl_server_close(sl_server *server);
 
 #ifdef __cplusplus
 }

@@ -1,18 +1,10 @@
-#include "engine/engine.h"
-#include "api/model.h"
+#include "api/engine.h"
+
 #include "api/sized.h"
 #include "base/os.h"
 
 #include <stdlib.h>
 #include <string.h>
-
-struct sl_engine {
-    const sl_model *model;
-    sl_observer observer;
-    struct budget budget;
-    struct engine *engine;
-    struct generation last;
-};
 
 /* A drafter is opened after the model, so its peak comes on top of what that holds. */
 static void count_text(struct budget *budget, const sl_model *model)
@@ -40,7 +32,6 @@ static bool prepare(const sl_model *model, const sl_engine_options *given, sl_en
                     struct budget *budget, sl_error *error)
 {
     *options = (sl_engine_options)SL_ENGINE_OPTIONS_INIT;
-    *budget = (struct budget){0};
     if (!api_adopt(options, given, "sl_engine_options", error) ||
         !drafting_init(&budget->drafting, options, error))
         return false;
@@ -60,7 +51,7 @@ sl_plan *sl_model_plan(const sl_model *model, const sl_engine_options *options, 
                        sl_error *error)
 {
     sl_engine_options adopted;
-    struct budget budget;
+    struct budget budget = {0};
     sl_plan *plan =
         prepare(model, options, &adopted, &budget, error) ? allocate(1, sizeof *plan, error) : NULL;
     if (plan && !budget_plan(&budget, tokens, plan, error)) {
@@ -73,10 +64,16 @@ sl_plan *sl_model_plan(const sl_model *model, const sl_engine_options *options, 
 
 sl_engine *sl_engine_open(const sl_model *model, const sl_engine_options *options, sl_error *error)
 {
+    return api_engine_open(model, options, 0, error);
+}
+
+sl_engine *api_engine_open(const sl_model *model, const sl_engine_options *options, uint64_t host_bytes,
+                           sl_error *error)
+{
     sl_engine *self = allocate(1, sizeof *self, error);
     if (!self)
         return NULL;
-    *self = (sl_engine){model, .observer = SL_OBSERVER_INIT};
+    *self = (sl_engine){model, .observer = SL_OBSERVER_INIT, .budget.host_bytes = host_bytes};
     sl_engine_options adopted;
     if (prepare(model, options, &adopted, &self->budget, error) &&
         api_adopt(&self->observer, adopted.observer, "sl_observer", error)) {
@@ -106,6 +103,13 @@ void sl_engine_close(sl_engine *engine)
     free(engine);
 }
 
+static bool say(struct conversation *conversation, enum role role, const char *text, size_t length,
+                sl_error *error)
+{
+    struct message *message = conversation_add(conversation, role, error);
+    return message && string_append(&message->text, text, length, error);
+}
+
 static bool build_prompt(const sl_model *model, const sl_request *request, struct tokens *out,
                          sl_error *error)
 {
@@ -114,17 +118,15 @@ static bool build_prompt(const sl_model *model, const sl_request *request, struc
     if (request->raw && request->system)
         return FAIL(error, SL_ERROR_ARGUMENT, "a raw prompt has no system turn; put that text in the prompt");
     if (request->raw)
-        return api_tokenize(
-            model, text, length,
-            SL_TOKENIZE_CONTROL | (tokenizer_wants_bos(model->tokenizer) ? SL_TOKENIZE_BOS : 0), out, error);
+        return api_raw_prompt(model, text, length, out, error);
 
-    struct message messages[2];
-    struct conversation conversation = {.messages = messages, .no_thinking = request->no_thinking};
-    if (request->system)
-        messages[conversation.count++] =
-            (struct message){.role = ROLE_SYSTEM, .text = request->system, .length = strlen(request->system)};
-    messages[conversation.count++] = (struct message){.role = ROLE_USER, .text = text, .length = length};
-    return chat_prompt(model->chat, &conversation, out, error);
+    struct conversation conversation = {.thinking = request->no_thinking ? THINKING_OFF : THINKING_DEFAULT};
+    bool ok = (!request->system ||
+               say(&conversation, ROLE_SYSTEM, request->system, strlen(request->system), error)) &&
+              say(&conversation, ROLE_USER, text, length, error) &&
+              chat_prompt(model->chat, &conversation, out, NULL, error);
+    conversation_free(&conversation);
+    return ok;
 }
 
 const sl_result *sl_generate(sl_engine *engine, const sl_request *request, sl_error *error)
@@ -137,6 +139,7 @@ const sl_result *sl_generate(sl_engine *engine, const sl_request *request, sl_er
         return NULL;
     os_trim_heap();
     generation->request = &adopted;
+    generation->observer = &engine->observer;
     generation->terminator = adopted.raw ? NO_TOKEN : chat_template_terminator(engine->model->chat);
     generation->fresh_text = !adopted.raw;
     bool ok = engine_generate(engine->engine, generation, error);

@@ -81,6 +81,13 @@ bool api_tokenize(const sl_model *model, const char *text, size_t length, unsign
     return true;
 }
 
+bool api_raw_prompt(const sl_model *model, const char *text, size_t length, struct tokens *out,
+                    sl_error *error)
+{
+    unsigned bos = tokenizer_wants_bos(model->tokenizer) ? SL_TOKENIZE_BOS : 0;
+    return api_tokenize(model, text, length, SL_TOKENIZE_CONTROL | bos, out, error);
+}
+
 bool sl_tokenize(const sl_model *model, const char *text, size_t length, unsigned flags, sl_token **tokens,
                  size_t *count, sl_error *error)
 {

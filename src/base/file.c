@@ -69,6 +69,32 @@ bool file_read_at(int fd, const char *path, uint64_t offset, void *out, size_t l
     return true;
 }
 
+/* Only clean pages can be dropped. After a direct write there are none, and this costs nothing. */
+static bool write_back(int fd, uint64_t offset, size_t length)
+{
+    unsigned all = SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WRITE | SYNC_FILE_RANGE_WAIT_AFTER;
+    if (sync_file_range(fd, (off_t)offset, (off_t)length, all) != 0 &&
+        (errno != ENOSYS || fdatasync(fd) != 0))
+        return false;
+    drop_pages(fd, offset, length);
+    return true;
+}
+
+bool file_write_at(int fd, uint64_t offset, const void *bytes, uint64_t length)
+{
+    for (uint64_t done = 0; done < length;) {
+        errno = ENOSPC; /* for a write of nothing */
+        ssize_t written =
+            pwrite(fd, (const char *)bytes + done, MIN(length - done, CHUNK_BYTES), (off_t)(offset + done));
+        if (written < 0 && errno == EINTR)
+            continue;
+        if (written <= 0 || !write_back(fd, offset + done, (size_t)written))
+            return false;
+        done += (uint64_t)written;
+    }
+    return true;
+}
+
 bool file_read(const char *path, uint64_t limit, struct string *out, sl_error *error)
 {
     uint64_t size;

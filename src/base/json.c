@@ -60,3 +60,17 @@ const char *json_string(const json_object *object, const char *key)
     json_object *member = json_member(object, key);
     return json_object_is_type(member, json_type_string) ? json_object_get_string(member) : NULL;
 }
+
+bool json_add(json_object *container, const char *key, json_object *member, sl_error *error)
+{
+    if (member && (key ? json_object_object_add(container, key, member)
+                       : json_object_array_add(container, member)) == 0)
+        return true;
+    json_object_put(member);
+    return FAIL_MEMORY(error);
+}
+
+size_t json_length(const json_object *array)
+{
+    return json_object_is_type(array, json_type_array) ? json_object_array_length(array) : 0;
+}

@@ -17,3 +17,10 @@ json_object *json_member(const json_object *object, const char *key);
 
 /* A member that is a string, or NULL. */
 const char *json_string(const json_object *object, const char *key);
+
+/* Zero for anything but an array. */
+size_t json_length(const json_object *array);
+
+/* Adds a member to an object, or an item to an array if there is no key. Takes `member` over, and fails for
+ * NULL, which is what json-c's constructors give when memory runs out. */
+bool json_add(json_object *container, const char *key, json_object *member, sl_error *error);

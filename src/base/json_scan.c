@@ -85,7 +85,7 @@ static bool take_code_unit(struct json_span *text, int32_t *unit)
     return true;
 }
 
-static bool take_escape(struct json_span *text, int32_t *code_point)
+bool json_scan_escape(struct json_span *text, int32_t *code_point)
 {
     static const char letters[] = "\"\\/bfnrt", meanings[] = "\"\\/\b\f\n\r\t";
     if (text->end - text->start < 2 || *text->start != '\\')
@@ -125,7 +125,7 @@ bool json_scan_string(struct json_span value, struct string *out, sl_error *erro
 
         int32_t code_point;
         uint8_t bytes[4];
-        if (!take_escape(&text, &code_point))
+        if (!json_scan_escape(&text, &code_point))
             return FAIL(error, SL_ERROR_FORMAT, "a JSON string is badly escaped; download the file again");
         if (!string_append(out, bytes, (size_t)utf8proc_encode_char(code_point, bytes), error))
             return false;

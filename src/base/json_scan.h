@@ -25,6 +25,9 @@ bool json_scan_next(struct json_scan *scan, struct json_span *key, struct json_s
 /* Appends a string value, unescaped. Half a surrogate pair becomes U+FFFD. */
 bool json_scan_string(struct json_span value, struct string *out, sl_error *error);
 
+/* Passes one escape sequence, or a surrogate pair of two. False, with nothing passed, if it is not one. */
+bool json_scan_escape(struct json_span *text, int32_t *code_point);
+
 /* Whether a string value is spelled exactly as `text`. */
 bool json_scan_is(struct json_span value, const char *text);
 

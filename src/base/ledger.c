@@ -8,11 +8,41 @@
 #include <stdio.h>
 #include <unistd.h>
 
-bool ledger_charge(struct ledger *ledger, uint64_t bytes, sl_error *error)
+static bool make_room(struct ledger *ledger, uint64_t bytes)
 {
     if (bytes > ledger_room(ledger) && ledger->reclaim)
         ledger->reclaim(ledger->reclaim_context, bytes - ledger_room(ledger));
-    if (bytes > ledger_room(ledger))
+    return bytes <= ledger_room(ledger);
+}
+
+void ledger_withhold(struct ledger *ledger, uint64_t bytes)
+{
+    while (!make_room(ledger, ledger_room(ledger) + bytes))
+        bytes /= 2;
+    ledger->withheld += ledger_room(ledger);
+    ledger->used = ledger->budget;
+}
+
+void ledger_restore(struct ledger *ledger, uint64_t bytes)
+{
+    bytes = MIN(bytes, ledger->withheld);
+    ledger->withheld -= bytes;
+    ledger->used -= bytes;
+}
+
+static bool find_room(struct ledger *ledger, uint64_t bytes)
+{
+    while (!make_room(ledger, bytes))
+        if (ledger->withheld)
+            ledger_restore(ledger, bytes - ledger_room(ledger));
+        else if (!evict_one(ledger->evictor))
+            return false;
+    return true;
+}
+
+bool ledger_charge(struct ledger *ledger, uint64_t bytes, sl_error *error)
+{
+    if (!find_room(ledger, bytes))
         return FAIL(error, SL_ERROR_BUDGET, "the budget of %s has no room for %s more; raise the budget",
                     size_text(ledger->budget).text, size_text(bytes).text);
     ledger->used += bytes;

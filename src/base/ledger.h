@@ -6,16 +6,34 @@
 
 #include "sluice.h"
 
+/* Frees one thing that is only cached, and says whether there was one. */
+struct evictor {
+    bool (*evict)(void *context);
+    void *context;
+};
+
+static inline bool evict_one(struct evictor evictor)
+{
+    return evictor.evict && evictor.evict(evictor.context);
+}
+
 struct ledger {
     uint64_t budget, used;
     /* Asked to credit at least `bytes`. It credits nothing if it cannot. */
     void (*reclaim)(void *context, uint64_t bytes);
     void *reclaim_context;
+    /* When the weights have no more to give, these two are tried. */
+    struct evictor evictor;
+    uint64_t withheld; /* the part of `used` that is left to other programs */
 };
 
 /* Fails with SL_ERROR_BUDGET. */
 bool ledger_charge(struct ledger *ledger, uint64_t bytes, sl_error *error);
 void ledger_credit(struct ledger *ledger, uint64_t bytes);
+
+/* Takes up to `bytes` from the weights and keeps it from them, or lets them have that much again. */
+void ledger_withhold(struct ledger *ledger, uint64_t bytes);
+void ledger_restore(struct ledger *ledger, uint64_t bytes);
 
 static inline uint64_t ledger_room(const struct ledger *ledger)
 {

@@ -55,14 +55,33 @@ void os_leave_cpu(int cpu)
         sched_setaffinity(0, sizeof allowed, &allowed);
 }
 
+struct system_memory os_system_memory(void)
+{
+    uint64_t page = (uint64_t)sysconf(_SC_PAGESIZE);
+    uint64_t available_kib = (uint64_t)sysconf(_SC_AVPHYS_PAGES) * page / KIB;
+    status_number("/proc", "meminfo", "MemAvailable:", &available_kib);
+    return (struct system_memory){(uint64_t)sysconf(_SC_PHYS_PAGES) * page, available_kib * KIB};
+}
+
 uint64_t os_available_memory(void)
 {
-    uint64_t available_kib = (uint64_t)sysconf(_SC_AVPHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE) / KIB;
     uint64_t own_kib = 0;
-    status_number("/proc", "meminfo", "MemAvailable:", &available_kib);
     status_number("/proc/self", "status", "RssAnon:", &own_kib);
-    uint64_t room = cgroup_limits("").memory_room;
-    return MIN(available_kib * KIB, room) + own_kib * KIB;
+    uint64_t available = os_system_memory().available, room = cgroup_limits("").memory_room;
+    return MIN(available, room) + own_kib * KIB;
+}
+
+uint64_t os_random(void)
+{
+    uint64_t bits;
+    return getentropy(&bits, sizeof bits) == 0 ? bits : os_microseconds();
+}
+
+uint64_t os_microseconds(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    return (uint64_t)now.tv_sec * 1000000 + (uint64_t)now.tv_nsec / 1000;
 }
 
 uint64_t os_peak_rss(void)
@@ -113,5 +132,12 @@ void os_trim_heap(void)
 {
 #ifdef __GLIBC__
     malloc_trim(0);
+#endif
+}
+
+void os_share_heap(void)
+{
+#ifdef __GLIBC__
+    mallopt(M_ARENA_MAX, 1);
 #endif
 }

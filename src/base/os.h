@@ -18,6 +18,18 @@ uint64_t os_available_memory(void);
 
 uint64_t os_peak_rss(void);
 
+/* The whole system's, whatever this process's limits are. */
+struct system_memory {
+    uint64_t total, available;
+};
+struct system_memory os_system_memory(void);
+
+/* For seeds and names, and not for secrets. */
+uint64_t os_random(void);
+
+/* Since 1970. */
+uint64_t os_microseconds(void);
+
 /* Seconds on a monotonic clock. */
 double os_seconds(void);
 
@@ -30,3 +42,6 @@ void os_discard(void *memory, size_t bytes);
 
 /* Gives back what the C library holds of freed memory. */
 void os_trim_heap(void);
+
+/* Has all threads use one heap, since each heap of their own would keep its peak. */
+void os_share_heap(void);

@@ -3,10 +3,12 @@
 #include <dirent.h>
 #include <errno.h>
 #include <limits.h>
+#include <linux/magic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <sys/vfs.h>
 
 /* Whether the name is there. *position is where it is or belongs. */
 static bool search(const struct names *names, const char *name, size_t *position)
@@ -109,6 +111,19 @@ void path_make_parents(const char *path, unsigned mode)
         snprintf(parent, sizeof parent, "%.*s", (int)(slash - path), path);
         mkdir(parent, mode);
     }
+}
+
+/* Whatever goes wrong in making it shows when it is looked at. */
+bool path_make_private_folder(const char *folder, const char *remedy, sl_error *error)
+{
+    path_make_parents(folder, 0700);
+    struct statfs system;
+    if ((mkdir(folder, 0700) != 0 && errno != EEXIST) || statfs(folder, &system) != 0)
+        return FAIL(error, SL_ERROR_IO, "cannot make %s: %s; %s", folder, strerror(errno), remedy);
+    if (system.f_type == TMPFS_MAGIC || system.f_type == RAMFS_MAGIC)
+        return FAIL(error, SL_ERROR_IO, "%s is in memory, so a file there would break the budget; %s", folder,
+                    remedy);
+    return true;
 }
 
 const char *path_name(const char *path)

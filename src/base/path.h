@@ -29,6 +29,9 @@ char *path_user_cache(sl_error *error);
 /* Makes the folders that lead to a file. A failure shows when the file itself is made. */
 void path_make_parents(const char *path, unsigned mode);
 
+/* Makes a folder for this user alone, unless it exists. It must be on a disk, and not in memory. */
+bool path_make_private_folder(const char *folder, const char *remedy, sl_error *error);
+
 /* What follows the last slash. */
 const char *path_name(const char *path);
 

@@ -7,9 +7,15 @@
 
 bool thread_start(pthread_t *thread, void *(*run)(void *), void *argument, sl_error *error)
 {
+    return thread_start_with_stack(thread, THREAD_STACK_BYTES, run, argument, error);
+}
+
+bool thread_start_with_stack(pthread_t *thread, size_t stack_bytes, void *(*run)(void *), void *argument,
+                             sl_error *error)
+{
     pthread_attr_t attributes;
     pthread_attr_init(&attributes);
-    pthread_attr_setstacksize(&attributes, THREAD_STACK_BYTES);
+    pthread_attr_setstacksize(&attributes, stack_bytes);
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);

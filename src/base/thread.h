@@ -10,3 +10,5 @@ enum { THREAD_STACK_BYTES = 256 * 1024 };
 
 /* The thread takes no signals: those belong to the program. */
 bool thread_start(pthread_t *thread, void *(*run)(void *), void *argument, sl_error *error);
+bool thread_start_with_stack(pthread_t *thread, size_t stack_bytes, void *(*run)(void *), void *argument,
+                             sl_error *error);

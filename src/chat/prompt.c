@@ -1,9 +1,7 @@
 #include "chat/prompt.h"
 
-#include "base/arith.h"
-#include "chat/source.h"
+#include "chat/fitting.h"
 #include "chat/variables.h"
-#include "text/jinja.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -12,82 +10,14 @@ struct chat_template {
     const struct tokenizer *tokenizer;
     struct chat_source source;
     sl_error trouble; /* why there is no template to render, unless its status is SL_OK */
-    sl_token terminator;
-    bool ignores_system;
+    struct habits habits;
 };
 
-/* Loading learns about a template by rendering these, which take a real one a few thousand steps. */
-enum { PROBE_STEP_LIMIT = 10 * 1000 * 1000 };
-#define PROBE_TEXT "Probe7391"
-#define SAYS(role, text)                                                                                     \
-    {                                                                                                        \
-        role, text, sizeof(text) - 1                                                                         \
-    }
-
-static bool render(const struct chat_template *chat, json_object *variables, uint64_t step_limit,
-                   struct jinja_output *out, sl_error *error)
+static bool is_usable(const struct chat_template *chat, sl_error *error)
 {
-    if (chat->trouble.status != SL_OK) {
+    if (chat->trouble.status != SL_OK)
         *error = chat->trouble;
-        return false;
-    }
-    const struct chat_source *source = &chat->source;
-    const struct string *text =
-        source->with_tools.items && json_member(variables, "tools") ? &source->with_tools : &source->usual;
-    struct jinja_job job = {text->items, text->count, variables, source->special_tokens, step_limit};
-    return jinja_render(&job, out, error);
-}
-
-/* Returns what follows PROBE_TEXT in *out, or NULL if the template fails or leaves that text out. */
-static const char *probe(const struct chat_template *chat, const struct message *messages, size_t count,
-                         struct jinja_output *out)
-{
-    sl_error ignored;
-    struct conversation conversation = {.messages = messages, .count = count};
-    json_object *variables = chat_variables(&conversation, BEND_NOTHING, false, &ignored);
-    bool ok = variables && render(chat, variables, PROBE_STEP_LIMIT, out, &ignored);
-    json_object_put(variables);
-    const char *found = ok ? strstr(out->text.items, PROBE_TEXT) : NULL;
-    return found ? found + strlen(PROBE_TEXT) : NULL;
-}
-
-static bool probe_ignores_system(const struct chat_template *chat)
-{
-    static const struct message messages[] = {SAYS(ROLE_SYSTEM, PROBE_TEXT), SAYS(ROLE_USER, "Hi")};
-    struct jinja_output output = {0};
-    bool ignored = !probe(chat, messages, COUNT_OF(messages), &output) && output.text.items;
-    jinja_output_free(&output);
-    return ignored;
-}
-
-static sl_token leading_control_token(const struct tokenizer *tokenizer, const char *text)
-{
-    sl_error ignored;
-    struct tokens tokens = {0};
-    struct marked_text marked = {.bytes = text, .length = strnlen(text, 256)};
-    bool found = tokenizer_encode(tokenizer, marked, &tokens, &ignored) && tokens.count &&
-                 tokenizer_is_hidden(tokenizer, tokens.items[0]);
-    sl_token token = found ? tokens.items[0] : NO_TOKEN;
-    free(tokens.items);
-    return token;
-}
-
-/* What follows an assistant's last words. Where nothing does, as with GLM, the next turn's opener ends it. */
-static sl_token probe_terminator(const struct chat_template *chat)
-{
-    static const struct message messages[] = {SAYS(ROLE_USER, "Hi"), SAYS(ROLE_ASSISTANT, PROBE_TEXT),
-                                              SAYS(ROLE_USER, "Bye")};
-    sl_token token = NO_TOKEN;
-    bool open = true;
-    for (size_t count = 2; open && count <= COUNT_OF(messages); count++) {
-        struct jinja_output output = {0};
-        const char *after = probe(chat, messages, count, &output);
-        after = after ? after + strspn(after, " \n") : "";
-        open = !*after;
-        token = leading_control_token(chat->tokenizer, after);
-        jinja_output_free(&output);
-    }
-    return token;
+    return chat->trouble.status == SL_OK;
 }
 
 struct chat_template *chat_template_load(const struct catalog *catalog, const struct tokenizer *tokenizer,
@@ -108,8 +38,8 @@ struct chat_template *chat_template_load(const struct catalog *catalog, const st
         chat_template_free(chat);
         return NULL;
     }
-    chat->terminator = probe_terminator(chat);
-    chat->ignores_system = probe_ignores_system(chat);
+    chat->habits = chat->trouble.status == SL_OK ? habits_learn(&chat->source, tokenizer)
+                                                 : (struct habits){.terminator = NO_TOKEN};
     return chat;
 }
 
@@ -128,7 +58,7 @@ uint64_t chat_template_bytes(const struct chat_template *chat)
 
 sl_token chat_template_terminator(const struct chat_template *chat)
 {
-    return chat->terminator;
+    return chat->habits.terminator;
 }
 
 /* Templates refuse in their own words, so the only way to learn what one wants is to try. */
@@ -136,12 +66,16 @@ static bool render_bending(const struct chat_template *chat, const struct conver
                            struct jinja_output *out, sl_error *error)
 {
     enum bending bending = BEND_NOTHING;
-    for (size_t i = 0; chat->ignores_system && i < conversation->count; i++)
-        if (conversation->messages[i].role == ROLE_SYSTEM)
+    for (size_t i = 0; chat->habits.ignores_system && i < conversation->messages.count; i++)
+        if (conversation->messages.items[i].role == ROLE_SYSTEM || conversation_tools(conversation))
             bending = BEND_ALL_SYSTEM;
     for (;; bending++) {
-        json_object *variables = chat_variables(conversation, bending, true, error);
-        bool ok = variables && render(chat, variables, 0, out, error);
+        struct conversation fitted = {0};
+        json_object *variables = chat_fit(conversation, &chat->habits, bending, &fitted, error)
+                                     ? chat_variables(&fitted, error)
+                                     : NULL;
+        conversation_free(&fitted);
+        bool ok = variables && chat_source_render(&chat->source, variables, 0, out, error);
         json_object_put(variables);
         if (ok || !out->refused || bending == BEND_ALL_SYSTEM)
             return ok;
@@ -149,11 +83,69 @@ static bool render_bending(const struct chat_template *chat, const struct conver
     }
 }
 
+static bool opens_reasoning(const struct jinja_output *prompt, const char *marker)
+{
+    size_t end = prompt->text.count;
+    while (end && prompt->text.items[end - 1] == '\n')
+        end--;
+    bool literal = prompt->literal.count && prompt->literal.items[prompt->literal.count - 1].end >= end;
+    return marker && !literal && end >= strlen(marker) &&
+           memcmp(prompt->text.items + end - strlen(marker), marker, strlen(marker)) == 0;
+}
+
+/* Words that are put in the model's mouth are part of both the prompt and the reply. */
+static bool dictate(struct jinja_output *prompt, struct parser *parser, const char *words, sl_error *error)
+{
+    return string_append(&prompt->text, words, strlen(words), error) &&
+           parser_add(parser, words, strlen(words), error);
+}
+
+static bool force_call(const struct conversation *conversation, struct jinja_output *prompt,
+                       struct parser *parser, sl_error *error)
+{
+    const struct syntax *syntax = parser->syntax;
+    const char *name = conversation->chosen_tool.count ? conversation->chosen_tool.items : NULL;
+    if (!parser->tools || (name && !tools_find(parser->tools, name)))
+        return FAIL(error, SL_ERROR_ARGUMENT,
+                    "tool_choice asks for a tool that is not in tools; offer it there");
+    parser->one_call |= name != NULL;
+    if (json_length(parser->tools) == 1)
+        name = json_string(json_member(json_object_array_get_idx(parser->tools, 0), "function"), "name");
+    if (!dictate(prompt, parser, syntax->before_name, error))
+        return false;
+    size_t start = prompt->text.count;
+    return !name ||
+           (ARRAY_PUSH(&prompt->literal, ((struct text_range){start, start + strlen(name)}), error) &&
+            dictate(prompt, parser, name, error) && dictate(prompt, parser, syntax->after_name, error));
+}
+
+static bool prepare_parser(const struct syntax *syntax, const struct conversation *conversation,
+                           struct jinja_output *prompt, struct parser *parser, sl_error *error)
+{
+    parser->syntax = syntax;
+    parser->tools = conversation_tools(conversation);
+    parser->state = opens_reasoning(prompt, syntax->think_open) ? PARSE_REASONING : PARSE_START;
+    const struct string *opening = &conversation->opening;
+    bool forced = conversation->tool_choice == TOOLS_REQUIRED;
+    if ((forced || opening->count) && parser->state == PARSE_REASONING &&
+        !(dictate(prompt, parser, syntax->think_close, error) && dictate(prompt, parser, "\n\n", error)))
+        return false;
+    if (forced || !opening->count)
+        return !forced || force_call(conversation, prompt, parser, error);
+    parser->state = PARSE_TEXT;
+    parser->at = parser->input.count;
+    parser->after_markup = false;
+    const char *header = syntax->header_close ? "<|channel|>final<|message|>" : "";
+    return string_append(&prompt->text, header, strlen(header), error) &&
+           string_append(&prompt->text, opening->items, opening->count, error);
+}
+
 bool chat_prompt(const struct chat_template *chat, const struct conversation *conversation,
-                 struct tokens *out, sl_error *error)
+                 struct tokens *out, struct parser *parser, sl_error *error)
 {
     struct jinja_output output = {0};
-    bool ok = render_bending(chat, conversation, &output, error) &&
+    bool ok = is_usable(chat, error) && render_bending(chat, conversation, &output, error) &&
+              (!parser || prepare_parser(chat->habits.syntax, conversation, &output, parser, error)) &&
               tokenizer_encode(chat->tokenizer, jinja_marked(&output), out, error);
     jinja_output_free(&output);
     return ok;
@@ -163,7 +155,7 @@ bool chat_template_render(const struct chat_template *chat, json_object *variabl
                           sl_error *error)
 {
     struct jinja_output output = {0};
-    bool ok = render(chat, variables, 0, &output, error) &&
+    bool ok = is_usable(chat, error) && chat_source_render(&chat->source, variables, 0, &output, error) &&
               string_append(out, output.text.items, output.text.count, error);
     jinja_output_free(&output);
     return ok;

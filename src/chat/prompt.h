@@ -1,21 +1,8 @@
 /* Turns a conversation into the tokens of a prompt, with the model's own chat template. */
 #pragma once
 
+#include "chat/parser.h"
 #include "text/tokenizer.h"
-
-enum role { ROLE_SYSTEM, ROLE_USER, ROLE_ASSISTANT, ROLE_TOOL };
-
-struct message {
-    enum role role;
-    const char *text;
-    size_t length;
-};
-
-struct conversation {
-    const struct message *messages;
-    size_t count;
-    bool no_thinking;
-};
 
 /* A model's template with its special tokens. Any thread may use it. */
 struct chat_template;
@@ -30,9 +17,10 @@ void chat_template_free(struct chat_template *chat);
 uint64_t chat_template_bytes(const struct chat_template *chat);
 
 /* Appends the prompt that asks for the assistant's next turn. Only the assistant's text and the template's
- * own can become control tokens. */
+ * own can become control tokens. `parser` is NULL, or a zeroed one to set up for the reply; it refers to the
+ * conversation's tools, and needs parser_free even after a failure. */
 bool chat_prompt(const struct chat_template *chat, const struct conversation *conversation,
-                 struct tokens *out, sl_error *error);
+                 struct tokens *out, struct parser *parser, sl_error *error);
 
 /* The control token with which the template closes an assistant's turn, or NO_TOKEN. */
 sl_token chat_template_terminator(const struct chat_template *chat);

@@ -8,15 +8,6 @@
 
 enum { SPECIAL_TOKEN_LIMIT = 256 };
 
-bool chat_json_add(json_object *container, const char *key, json_object *member, sl_error *error)
-{
-    if (member && (key ? json_object_object_add(container, key, member)
-                       : json_object_array_add(container, member)) == 0)
-        return true;
-    json_object_put(member);
-    return FAIL_MEMORY(error);
-}
-
 static bool add_piece(struct chat_source *out, const char *name, const struct tokenizer *tokenizer,
                       int64_t token, sl_error *error)
 {
@@ -25,7 +16,7 @@ static bool add_piece(struct chat_source *out, const char *name, const struct to
         return true;
     size_t length;
     const char *piece = tokenizer_piece(tokenizer, (sl_token)token, &length);
-    return chat_json_add(out->special_tokens, name, json_object_new_string_len(piece, (int)length), error);
+    return json_add(out->special_tokens, name, json_object_new_string_len(piece, (int)length), error);
 }
 
 static bool copy_setting(const struct catalog *catalog, const char *key, struct string *out, sl_error *error)
@@ -109,8 +100,7 @@ static bool take_token(struct json_span key, struct json_span token, json_object
             ok = json_object_object_add(tokens, name.items, NULL) == 0 || FAIL_MEMORY(error);
         else
             ok = json_scan_string(token, &text, error) &&
-                 chat_json_add(tokens, name.items, json_object_new_string_len(text.items, (int)text.count),
-                               error);
+                 json_add(tokens, name.items, json_object_new_string_len(text.items, (int)text.count), error);
     }
     free(name.items);
     free(text.items);
@@ -201,4 +191,13 @@ uint64_t chat_source_bytes(const struct chat_source *source)
         bytes += MEMBER_BYTES + strlen(name) + (uint64_t)json_object_get_string_len(token);
     }
     return bytes;
+}
+
+bool chat_source_render(const struct chat_source *source, json_object *variables, uint64_t step_limit,
+                        struct jinja_output *out, sl_error *error)
+{
+    const struct string *text =
+        source->with_tools.items && json_member(variables, "tools") ? &source->with_tools : &source->usual;
+    struct jinja_job job = {text->items, text->count, variables, source->special_tokens, step_limit};
+    return jinja_render(&job, out, error);
 }

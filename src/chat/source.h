@@ -1,6 +1,7 @@
 /* Finds a model's chat template and the special tokens that it may mention, where transformers looks. */
 #pragma once
 
+#include "text/jinja.h"
 #include "text/tokenizer.h"
 
 struct chat_source {
@@ -16,6 +17,6 @@ void chat_source_free(struct chat_source *source);
 
 uint64_t chat_source_bytes(const struct chat_source *source);
 
-/* Adds a member to an object, or an item to an array if there is no key. Takes `member` over, and fails for
- * NULL, which is what json-c's constructors give when memory runs out. */
-bool chat_json_add(json_object *container, const char *key, json_object *member, sl_error *error);
+/* As jinja_render, with the template that suits the variables. The special tokens are defaults. */
+bool chat_source_render(const struct chat_source *source, json_object *variables, uint64_t step_limit,
+                        struct jinja_output *out, sl_error *error);

@@ -1,83 +1,79 @@
 #include "chat/variables.h"
 
-#include "chat/source.h"
+#include "chat/syntax.h"
 #include "text/jinja.h"
 
 #include <limits.h>
-#include <stdlib.h>
 
 static const char *const role_names[] = {
     [ROLE_SYSTEM] = "system", [ROLE_USER] = "user", [ROLE_ASSISTANT] = "assistant", [ROLE_TOOL] = "tool"};
 
-static bool add_message(json_object *messages, enum role role, const struct string *text, sl_error *error)
+static bool add_text(json_object *object, const char *key, const struct string *text, bool literal,
+                     sl_error *error)
 {
     if (text->count >= INT_MAX)
         return FAIL(error, SL_ERROR_ARGUMENT, "a message is longer than 2 GiB; shorten it");
-    json_object *message = json_object_new_object();
-    if (!chat_json_add(messages, NULL, message, error) ||
-        !chat_json_add(message, "role", json_object_new_string(role_names[role]), error))
-        return false;
-    json_object *content = json_object_new_string_len(text->items, (int)text->count);
-    return chat_json_add(message, "content", role == ROLE_ASSISTANT ? content : jinja_literal(content),
-                         error);
+    json_object *string = json_object_new_string_len(text->count ? text->items : "", (int)text->count);
+    return json_add(object, key, literal ? jinja_literal(string) : string, error);
 }
 
-/* System messages from `first_demoted` on count as the user's. */
-static enum role role_at(const struct conversation *conversation, size_t index, size_t first_demoted)
+static bool add_call(json_object *calls, const struct call *call, sl_error *error)
 {
-    enum role role = conversation->messages[index].role;
-    return role == ROLE_SYSTEM && index >= first_demoted ? ROLE_USER : role;
+    json_object *object = jinja_literal(json_tokener_parse("{'type': 'function', 'function': {}}"));
+    json_object *function = json_member(object, "function");
+    return json_add(calls, NULL, object, error) && add_text(object, "id", &call->id, true, error) &&
+           add_text(function, "name", &call->name, true, error) &&
+           json_add(function, "arguments", call_arguments(call), error);
 }
 
-static bool add_messages(json_object *messages, const struct conversation *conversation, enum bending bending,
-                         sl_error *error)
+static bool add_calls(json_object *object, const struct message *message, sl_error *error)
 {
-    size_t first_demoted = bending >= BEND_LATE_SYSTEM ? 0 : conversation->count;
-    while (bending == BEND_LATE_SYSTEM && first_demoted < conversation->count &&
-           conversation->messages[first_demoted].role == ROLE_SYSTEM)
-        first_demoted++;
-
-    struct string text = {0};
-    bool ok = true;
-    for (size_t i = 0; ok && i < conversation->count; i++) {
-        const struct message *message = &conversation->messages[i];
-        enum role role = role_at(conversation, i, first_demoted);
-        ok = string_append(&text, "\n\n", text.count && message->length ? 2 : 0, error) &&
-             string_append(&text, message->text, message->length, error);
-        if (bending >= BEND_MERGE && role != ROLE_TOOL && i + 1 < conversation->count &&
-            role_at(conversation, i + 1, first_demoted) == role)
-            continue;
-        ok = ok && add_message(messages, role, &text, error);
-        text.count = 0;
-    }
-    free(text.items);
+    if (message->role == ROLE_TOOL)
+        return add_text(object, "tool_call_id", &message->calls.items->id, true, error) &&
+               add_text(object, "name", &message->calls.items->name, true, error);
+    json_object *calls = json_object_new_array();
+    bool ok = json_add(object, "tool_calls", calls, error);
+    for (size_t i = 0; ok && i < message->calls.count; i++)
+        ok = add_call(calls, &message->calls.items[i], error);
     return ok;
 }
 
-static bool add_none(json_object *variables, const char *name, sl_error *error)
+static bool add_message(json_object *messages, const struct message *message, sl_error *error)
 {
-    return json_object_object_add(variables, name, NULL) == 0 || FAIL_MEMORY(error);
+    json_object *object = json_object_new_object();
+    bool ok = json_add(messages, NULL, object, error) &&
+              json_add(object, "role", json_object_new_string(role_names[message->role]), error) &&
+              add_text(object, "content", &message->text, message->role != ROLE_ASSISTANT, error);
+    /* Most templates read the first name, gpt-oss's and LFM's the second. */
+    if (ok && message->reasoning.count)
+        ok = add_text(object, "reasoning_content", &message->reasoning, false, error) &&
+             add_text(object, "thinking", &message->reasoning, false, error);
+    return ok && (!message->calls.count || add_calls(object, message, error));
 }
 
 /* Most templates read the first name, DeepSeek's and Granite's the second. */
-static bool switch_thinking_off(json_object *variables, sl_error *error)
+static bool switch_thinking(json_object *variables, bool on, sl_error *error)
 {
-    return chat_json_add(variables, "enable_thinking", json_object_new_boolean(false), error) &&
-           chat_json_add(variables, "thinking", json_object_new_boolean(false), error);
+    return json_add(variables, "enable_thinking", json_object_new_boolean(on), error) &&
+           json_add(variables, "thinking", json_object_new_boolean(on), error);
 }
 
-json_object *chat_variables(const struct conversation *conversation, enum bending bending,
-                            bool generation_prompt, sl_error *error)
+static bool fill_in(json_object *variables, const struct conversation *c, sl_error *error)
 {
-    json_object *variables = json_object_new_object();
-    bool ok = variables || FAIL_MEMORY(error);
-    ok = ok && chat_json_add(variables, "messages", json_object_new_array(), error) &&
-         add_messages(json_member(variables, "messages"), conversation, bending, error) &&
-         add_none(variables, "tools", error) && add_none(variables, "documents", error) &&
-         chat_json_add(variables, "add_generation_prompt", json_object_new_boolean(generation_prompt),
-                       error) &&
-         (!conversation->no_thinking || switch_thinking_off(variables, error));
-    if (ok)
+    for (size_t i = 0; i < c->messages.count; i++)
+        if (!add_message(json_member(variables, "messages"), &c->messages.items[i], error))
+            return false;
+    return (!c->tools || json_add(variables, "tools", jinja_literal(json_object_get(c->tools)), error)) &&
+           (!c->thinking || switch_thinking(variables, c->thinking == THINKING_ON, error)) &&
+           (!c->effort ||
+            json_add(variables, "reasoning_effort", json_object_new_string(effort_names[c->effort]), error));
+}
+
+json_object *chat_variables(const struct conversation *conversation, sl_error *error)
+{
+    json_object *variables = json_tokener_parse(
+        "{'messages': [], 'tools': null, 'documents': null, 'add_generation_prompt': true}");
+    if (variables ? fill_in(variables, conversation, error) : FAIL_MEMORY(error))
         return variables;
     json_object_put(variables);
     return NULL;

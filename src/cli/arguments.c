@@ -1,7 +1,6 @@
 #include "command.h"
 
 #include "failure.h"
-#include "size.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -90,7 +89,7 @@ static bool set_flag(const struct flag *flag, const char *value, struct argument
     case FLAG_SEED: return parse_whole(flag, value, 0, UINT64_MAX, member, error);
     case FLAG_REAL: return parse_real(flag, value, member, error);
     case FLAG_SIZE:
-        return size_parse(value, member) ||
+        return sl_parse_size(value, member) ||
                FAIL_USAGE(error, "%s cannot be '%s'; give a size with its unit, such as 512M or 1.5G",
                           flag->name, value);
     }
@@ -133,6 +132,9 @@ static bool parse_flag(const struct command *command, const char *word, char *co
 static bool parse_operand(const struct command *command, const char *word, struct arguments *out,
                           sl_error *error)
 {
+    if (command->passes_on)
+        return FAIL_USAGE(error, "'%s' is not a flag of sluice %s; put what is for the client after --", word,
+                          command->name);
     if (out->model)
         return FAIL_USAGE(
             error, "'%s' is one argument too many; quote text that has spaces, and see 'sluice %s --help'",
@@ -151,11 +153,12 @@ static uint32_t random_seed(void)
 bool arguments_parse(const struct command *command, char *const *words, struct arguments *out,
                      sl_error *error)
 {
-    *out = (struct arguments){.engine = SL_ENGINE_OPTIONS_INIT, .request = SL_REQUEST_INIT};
+    *out = (struct arguments){
+        .engine = SL_ENGINE_OPTIONS_INIT, .request = SL_REQUEST_INIT, .server = SL_SERVER_OPTIONS_INIT};
     out->request.seed = random_seed();
 
     bool flags_ended = false;
-    while (*words && !out->help) {
+    while (*words && !out->help && !(flags_ended && command->passes_on)) {
         const char *word = *words++;
         bool is_flag = !flags_ended && word[0] == '-' && word[1];
         if (is_flag && strcmp(word, "--") == 0)
@@ -164,6 +167,7 @@ bool arguments_parse(const struct command *command, char *const *words, struct a
                          : !parse_operand(command, word, out, error))
             return false;
     }
+    out->rest = (const char *const *)words;
     if (out->help)
         return true;
     if (out->model ? !*out->model : command->operand[0] != '[')
@@ -176,4 +180,12 @@ bool arguments_parse(const struct command *command, char *const *words, struct a
 void arguments_free(struct arguments *arguments)
 {
     free(arguments->stop.items);
+    free(arguments->allowed_hosts.items);
+    free(arguments->allowed_origins.items);
+}
+
+const char *arguments_api_key(const struct arguments *arguments)
+{
+    const char *key = arguments->server.api_key ? arguments->server.api_key : getenv("SLUICE_API_KEY");
+    return key && *key ? key : NULL;
 }

@@ -24,6 +24,12 @@ struct arguments {
     bool json;
     bool quick, warm_up;
     float decode_seconds;
+    sl_server_options server;
+    struct text_list allowed_hosts, allowed_origins;
+    bool no_model;
+    const char *url;
+    bool print_env, print_settings;
+    const char *const *rest; /* what follows --, for a command that passes it on; ends with NULL */
 };
 
 /* What a flag's value is, and the type of the member that it sets. */
@@ -64,13 +70,14 @@ struct command {
     const char *name, *operand; /* an operand in brackets may be left out */
     const char *summary, *description;
     const struct flag_group *const *groups; /* ends with NULL */
+    bool passes_on;                         /* it has no operand, and what follows -- is another program's */
     /* Refuses flags that make no sense together, as wrong usage. May be NULL. */
     bool (*check)(const struct arguments *arguments, sl_error *error);
     bool (*run)(const struct arguments *arguments, struct console *console, sl_error *error);
 };
 
-extern const struct command bench_command, generate_command, plan_command, pull_command, template_command,
-    tokenize_command;
+extern const struct command bench_command, claude_command, codex_command, generate_command, plan_command,
+    pull_command, serve_command, template_command, tokenize_command;
 
 /* Every command takes the first; those that load a model take the others. */
 extern const struct flag_group common_flags, engine_flags, speculation_flags;
@@ -82,6 +89,9 @@ bool speculation_check(const struct arguments *arguments, sl_error *error);
 bool arguments_parse(const struct command *command, char *const *words, struct arguments *out,
                      sl_error *error);
 void arguments_free(struct arguments *arguments);
+
+/* From --api-key or the environment, or NULL. */
+const char *arguments_api_key(const struct arguments *arguments);
 
 /* `commands` ends with NULL. */
 void help_program(const struct command *const *commands);

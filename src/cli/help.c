@@ -54,7 +54,8 @@ static void describe_flag(const struct flag *flag)
 
 void help_command(const struct command *command)
 {
-    printf("Usage: sluice %s %s [FLAGS]\n", command->name, command->operand);
+    printf(command->passes_on ? "Usage: sluice %s [FLAGS] %s\n" : "Usage: sluice %s %s [FLAGS]\n",
+           command->name, command->operand);
     paragraph(command->description);
     for (const struct flag_group *const *group = command->groups; *group; group++) {
         printf("\n%s:\n", (*group)->title);

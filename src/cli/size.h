@@ -4,9 +4,6 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-/* A positive decimal number, optional spaces, then a unit in any letter case. */
-bool size_parse(const char *text, uint64_t *bytes);
-
 /* Returned by value, so that `size_format(n).text` can be an argument of printf. */
 struct size_text {
     char text[24];

@@ -240,7 +240,7 @@ struct drafter *sibling_open(const struct sibling_design *design, struct device 
                              design,
                              device,
                              ledger,
-                             reading,
-                             .bytes_read = bytes_read};
+                             .reading = reading};
+    self->bytes_read = bytes_read;
     return &self->drafter;
 }

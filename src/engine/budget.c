@@ -22,12 +22,12 @@ enum {
 uint64_t budget_overhead(const struct budget *budget)
 {
     return PROGRAM_BYTES + READER_BYTES + sampler_bytes(budget->blueprint->vocabulary) +
-           sizeof(struct speculator);
+           sizeof(struct lessons) + budget->host_bytes;
 }
 
 uint64_t budget_request_bytes(uint64_t tokens)
 {
-    return tokens * 128;
+    return sizeof(struct speculator) + tokens * 128;
 }
 
 static uint64_t runtime_bytes(const struct budget *budget)

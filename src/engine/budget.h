@@ -12,6 +12,7 @@ struct budget {
     struct drafting drafting;
     uint64_t bytes;
     uint64_t text_bytes, text_load_bytes; /* catalogs, tokenizers and templates: now, and at their peak */
+    uint64_t host_bytes;                  /* that a server keeps for itself */
     uint32_t threads, context_window, chunk_limit;
 };
 

@@ -6,6 +6,8 @@
 #include "engine/forecast.h"
 #include "engine/job.h"
 
+#include <stdlib.h>
+
 static uint32_t rank_for_drafter(void *context, const struct draft *draft, guess_id guess,
                                  const float *logits, uint32_t vocabulary, struct option *options,
                                  uint32_t wanted)
@@ -31,11 +33,12 @@ static sl_token settle_for(const struct job *job, const struct draft *draft, gue
     return options->token;
 }
 
-/* Emits tokens for as long as they were guessed. *last is the guess whose logits gave the final one. */
-static bool follow(struct job *job, const struct draft *draft, guess_id *last)
+bool job_follow(struct job *job)
 {
+    const struct draft *draft = &job->speculator->draft;
     for (guess_id id = ROOT; id != NO_GUESS && !job->ended;) {
-        const float *logits = forward_logits(job->engine->model, (uint32_t)draft->guesses[id].row);
+        const float *logits =
+            forward_logits(job->engine->model, job->first_logits + (uint32_t)draft->guesses[id].row);
         struct option options[ACCEPT_LIMIT];
         uint32_t count = job->engine->budget.drafting.accept_top_k;
         if (!job_pick(job, logits, options, &count))
@@ -43,98 +46,106 @@ static bool follow(struct job *job, const struct draft *draft, guess_id *last)
         sl_token token = settle_for(job, draft, id, options, count);
         if (!job_emit(job, token, logits))
             return false;
-        *last = id;
+        job->last = id;
         id = verified_child(draft, id, token);
     }
     return true;
 }
 
-static bool propose(struct job *job)
+static bool report_drafting(void *context, uint32_t layers_done, sl_error *error)
+{
+    (void)layers_done, (void)error; /* it is the job's */
+    return job_report(context, 0);
+}
+
+static bool start_decoding(struct job *job)
+{
+    struct engine *engine = job->engine;
+    const struct budget *budget = &engine->budget;
+    struct speculator *speculator = job->speculator = allocate(1, sizeof *speculator, job->error);
+    if (!speculator)
+        return false;
+    speculator->settings = budget->drafting;
+    speculator->clock = os_seconds;
+    speculator->lessons = &engine->lessons;
+    if (budget->drafting.lookup && !(speculator->lookup = lookup_open(job->error)))
+        return false;
+    job->checkpoint = (struct checkpoint){report_drafting, job};
+    job->client =
+        (struct client){job->sequence, job->plan.draft_size, &job->checkpoint, rank_for_drafter, job};
+    struct footprint drafter =
+        budget->sibling ? footprint_of(budget->sibling->blueprint) : (struct footprint){0};
+    speculator_begin(speculator, &job->client,
+                     forecast_costs(&job->plan, footprint_of(budget->blueprint), drafter),
+                     job->sampling.temperature != 0);
+    return true;
+}
+
+static void borrow_drafter(struct job *job)
+{
+    struct engine *engine = job->engine;
+    if (!engine->drafter || engine->drafter_lent)
+        return;
+    engine->drafter_lent = true;
+    engine->drafter->begin(engine->drafter, &job->client);
+    job->speculator->model = engine->drafter;
+}
+
+void job_stop_decoding(struct job *job)
+{
+    struct speculator *speculator = job->speculator;
+    if (!speculator)
+        return;
+    speculator_end(speculator);
+    if (speculator->model)
+        job->engine->drafter_lent = false;
+    if (speculator->lookup)
+        speculator->lookup->close(speculator->lookup);
+    free(speculator);
+    job->speculator = NULL;
+}
+
+bool job_give_up_drafts(struct job *job)
+{
+    struct engine *engine = job->engine;
+    bool idle_drafter = engine->drafter && !engine->drafter_lent && engine->drafter->awake;
+    bool held = job->plan.draft_size || idle_drafter;
+    if (idle_drafter)
+        engine->drafter->sleep(engine->drafter);
+    if (job->speculator)
+        speculator_give_up(job->speculator);
+    sequence_stop_drafting(job->sequence);
+    job->plan.draft_size = 0;
+    return held;
+}
+
+bool job_draft(struct job *job, uint32_t batch)
 {
     const struct generation *g = job->generation;
-    size_t remaining = job->engine->budget.context_window - job->text.count;
+    size_t remaining = batch ? job->engine->budget.context_window - job->text.count : 1;
     if (g->request->max_tokens)
         remaining = MIN(remaining, g->request->max_tokens - g->tokens.count);
     /* With room for all that the round can add, the text stays where the draft points. */
-    return ARRAY_RESERVE(&job->text, DRAFT_DEPTH_LIMIT + 1, job->error) &&
-           speculator_propose(job->engine->speculator, &job->text, g->tokens.count, remaining, job->error);
-}
-
-static void account(struct job *job, const sl_pass *pass)
-{
-    const sl_request *request = job->generation->request;
-    sl_result *result = &job->generation->result;
-    result->decode_passes++;
-    result->drafted += pass->rows - 1;
-    result->draft_seconds += pass->draft_seconds;
-    result->plain_seconds += pass->tokens * speculator_plain_seconds(job->engine->speculator);
-    if (request->on_pass && !request->on_pass(request->context, pass) && !job->ended)
-        job_end(job, SL_FINISH_CANCELLED);
-}
-
-static bool run_round(struct job *job)
-{
-    struct speculator *speculator = job->engine->speculator;
-    struct draft *draft = &speculator->draft;
-    const struct source *disk = job->engine->disk;
-    double start = os_seconds();
-    uint64_t read_before = disk->bytes_requested;
-    if (!propose(job))
+    if (!ARRAY_RESERVE(&job->text, DRAFT_DEPTH_LIMIT + 1, job->error) ||
+        (!job->speculator && !start_decoding(job)))
         return false;
-
-    struct row rows[DRAFT_SIZE_LIMIT + 1];
-    draft_rows(draft, speculator->size, job->sequence, rows);
-    double drafted = os_seconds(), waited_before = disk->seconds_waited;
-    if (!forward(job->engine->model, rows, speculator->size + 1, &job->checkpoint, job->error))
-        return false;
-    struct timing timing = {speculator->size + 1, os_seconds() - drafted,
-                            disk->seconds_waited - waited_before};
-
-    guess_id last = ROOT;
-    if (!follow(job, draft, &last) ||
-        !speculator_settle(speculator, last, job->text.items[job->text.count - 1], timing, job->error) ||
-        !sequence_commit(job->sequence, draft->guesses[last].row, job->error))
-        return false;
-    account(job, &(sl_pass){.rows = timing.rows,
-                            .tokens = draft->guesses[last].depth + 1U,
-                            .context = (uint32_t)draft->length,
-                            .draft_steps = speculator->steps,
-                            .seconds = timing.seconds,
-                            .disk_wait_seconds = timing.waited,
-                            .draft_seconds = drafted - start,
-                            .draft_step_seconds = speculator->step_seconds,
-                            .bytes_read = disk->bytes_requested - read_before});
+    borrow_drafter(job);
+    job->speculator->batch = batch;
+    while (!speculator_propose(job->speculator, &job->text, g->tokens.count, remaining, job->error))
+        if (job->error->status != SL_ERROR_BUDGET || !job_give_up_drafts(job))
+            return false;
+    job->rows = job->speculator->size + 1;
     return true;
 }
 
-/* When memory runs out, speculation goes first, so that it never makes a reply shorter. */
-static bool make_room(struct job *job)
+bool job_settle(struct job *job)
 {
-    struct speculator *speculator = job->engine->speculator;
-    /* Tokens that were emitted and not committed cannot be taken back. */
-    if (job->error->status != SL_ERROR_BUDGET || job->sequence->length + 1 != job->text.count)
-        return false;
-    if (!speculator->size_limit)
-        return job_end(job, SL_FINISH_BUDGET_FULL);
-    speculator_give_up(speculator);
-    sequence_stop_drafting(job->sequence);
-    model_drop_scratch(job->engine->model);
-    return true;
-}
-
-bool job_decode(struct job *job)
-{
-    struct engine *engine = job->engine;
-    struct client client = {job->sequence, job->plan.draft_size, &job->checkpoint, rank_for_drafter, job};
-    const struct budget *budget = &engine->budget;
-    struct footprint drafter =
-        budget->sibling ? footprint_of(budget->sibling->blueprint) : (struct footprint){0};
-    speculator_begin(engine->speculator, &client,
-                     forecast_costs(&job->plan, footprint_of(budget->blueprint), drafter),
-                     job->sampling.temperature != 0);
-    bool ok = true;
-    while (ok && !job->ended)
-        ok = run_round(job) || make_room(job);
-    speculator_end(engine->speculator);
-    return ok;
+    struct speculator *speculator = job->speculator;
+    /* One that was cancelled in the pass has emitted nothing. */
+    if (job->text.count == speculator->draft.length)
+        return true;
+    /* Without drafts it reads again what it could not commit. */
+    return (speculator_settle(speculator, job->last, job->text.items[job->text.count - 1], job->error) &&
+            job_commit(job, speculator->draft.guesses[job->last].row)) ||
+           (job->error->status == SL_ERROR_BUDGET && job_give_up_drafts(job));
 }

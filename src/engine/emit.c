@@ -1,12 +1,8 @@
 /* From logits to the caller's text. */
+#include "base/os.h"
 #include "engine/job.h"
 
-bool job_end(struct job *job, sl_finish finish)
-{
-    job->ended = true;
-    job->generation->result.finish = finish;
-    return true;
-}
+#include <string.h>
 
 uint32_t job_rank(const struct job *job, uint32_t depth, const float *logits, uint32_t vocabulary,
                   struct option *options, uint32_t wanted)
@@ -26,9 +22,20 @@ bool job_pick(const struct job *job, const float *logits, struct option *options
                 blueprint->catalog->path);
 }
 
+static bool is_listed(const struct job *job, const char *spellings, sl_token token)
+{
+    size_t length = 0;
+    const char *piece = tokenizer_piece(job->engine->tokenizer, token, &length);
+    return spellings && length && memmem(spellings, strlen(spellings), piece, length);
+}
+
 bool job_ends_reply(const struct job *job, sl_token token)
 {
-    return token == job->generation->terminator || tokenizer_ends_reply(job->engine->tokenizer, token);
+    const struct tokenizer *tokenizer = job->engine->tokenizer;
+    const struct generation *g = job->generation;
+    if (token == g->terminator || tokenizer_ends_reply(tokenizer, token))
+        return !is_listed(job, g->markup, token);
+    return tokenizer_is_control(tokenizer, token) && is_listed(job, g->enders, token);
 }
 
 static bool show_ready_text(struct job *job)
@@ -42,8 +49,8 @@ static bool add_text(struct job *job, sl_token token)
 {
     const struct tokenizer *tokenizer = job->engine->tokenizer;
     size_t length = 0;
-    const char *piece =
-        tokenizer_is_hidden(tokenizer, token) ? "" : tokenizer_piece(tokenizer, token, &length);
+    bool hidden = tokenizer_is_hidden(tokenizer, token) && !is_listed(job, job->generation->markup, token);
+    const char *piece = hidden ? "" : tokenizer_piece(tokenizer, token, &length);
     size_t skip = job->generation->fresh_text && job->generation->tokens.count == 1 && length &&
                   *piece == ' ' && tokenizer_prefixes_space(tokenizer);
     if (!reply_add(&job->reply, piece + skip, length - skip, job->error))
@@ -60,10 +67,14 @@ bool job_emit(struct job *job, sl_token token, const float *logits)
     const sl_request *request = g->request;
     if (!ARRAY_PUSH(&g->tokens, token, job->error) || !ARRAY_PUSH(&job->text, token, job->error))
         return false;
+    if (g->tokens.count == 1)
+        job->first_token = os_seconds();
     if (request->on_logits && !request->on_logits(request->context, logits, budget->blueprint->vocabulary))
         return job_end(job, SL_FINISH_CANCELLED);
     if (job_ends_reply(job, token))
         return job_end(job, SL_FINISH_END_OF_TEXT);
+    if (g->on_token && !g->on_token(request->context, token, logits, budget->blueprint->vocabulary))
+        return job_end(job, SL_FINISH_CANCELLED);
     if (!add_text(job, token))
         return false;
     if (!job->ended && g->tokens.count == request->max_tokens)

@@ -8,12 +8,10 @@
 
 static void stop(struct engine *engine)
 {
-    struct speculator *speculator = engine->speculator;
-    if (speculator->lookup)
-        speculator->lookup->close(speculator->lookup);
-    if (speculator->model)
-        speculator->model->close(speculator->model);
-    speculator->lookup = speculator->model = NULL;
+    if (engine->drafter)
+        engine->drafter->close(engine->drafter);
+    engine->drafter = NULL;
+    prefixes_close(engine->prefixes);
     model_close(engine->model);
     if (engine->device)
         engine->device->close(engine->device);
@@ -24,19 +22,15 @@ static void stop(struct engine *engine)
 static bool start_drafters(struct engine *engine, const sl_plan *plan, sl_error *error)
 {
     const struct budget *budget = &engine->budget;
-    struct speculator *speculator = engine->speculator;
-    *speculator = (struct speculator){budget->drafting, .clock = os_seconds};
-    speculator_init(speculator);
+    lessons_init(&engine->lessons);
     if (!budget_drafts(budget))
         return true;
     engine->lessons_key = forecast_key(budget, plan, engine->kernels, engine->reading);
-    lessons_load(&speculator->lessons, engine->lessons_key);
-    if (budget->drafting.lookup)
-        speculator->lookup = lookup_open(error);
+    lessons_load(&engine->lessons, engine->lessons_key);
     if (budget->sibling)
-        speculator->model = sibling_open(budget->sibling, engine->device, &engine->ledger, engine->reading,
-                                         &engine->drafter_bytes_read, error);
-    return (speculator->lookup || !budget->drafting.lookup) && (speculator->model || !budget->sibling);
+        engine->drafter = sibling_open(budget->sibling, engine->device, &engine->ledger, engine->reading,
+                                       &engine->drafter_bytes_read, error);
+    return engine->drafter || !budget->sibling;
 }
 
 void engine_keep_lessons(struct engine *engine, double seconds)
@@ -44,7 +38,7 @@ void engine_keep_lessons(struct engine *engine, double seconds)
     engine->unsaved_seconds += seconds;
     if (engine->unsaved_seconds < 1 || !budget_drafts(&engine->budget))
         return;
-    lessons_save(&engine->speculator->lessons, engine->lessons_key);
+    lessons_save(&engine->lessons, engine->lessons_key);
     engine->unsaved_seconds = 0;
 }
 
@@ -67,6 +61,37 @@ bool engine_start(struct engine *engine, const sl_plan *plan, sl_error *error)
     return true;
 }
 
+/* Idle pages take their room from weights, so unless both fit they get a third of what is spare. */
+bool engine_cache_prefixes(struct engine *engine, const sl_plan *plan, struct prefix_options options,
+                           sl_error *error)
+{
+    options.idle_limit =
+        MAX((plan->budget - plan->smallest_budget) / 3, saturating_sub(plan->budget, plan->resident_budget));
+    options.kernels = engine->kernels;
+    engine->prefixes = prefixes_open(engine->model, options, error);
+    return engine->prefixes != NULL;
+}
+
+void engine_yield_memory(struct engine *engine, uint64_t keep_free)
+{
+    uint64_t available = os_system_memory().available;
+    if (available >= keep_free) {
+        ledger_restore(&engine->ledger, saturating_sub(available / 2, keep_free));
+        return;
+    }
+    if (engine->prefixes)
+        prefixes_drop_idle(engine->prefixes);
+    ledger_withhold(&engine->ledger, keep_free - available);
+    os_trim_heap();
+}
+
+struct meters engine_meters(const struct engine *engine)
+{
+    return (struct meters){os_seconds(), engine->disk->seconds_waited,
+                           engine->disk->bytes_requested + engine->drafter_bytes_read,
+                           store_counts(engine->model->store), engine->device->done};
+}
+
 static bool prepare(struct engine *engine, const sl_engine_options *options, sl_error *error)
 {
     const struct blueprint *blueprint = engine->budget.blueprint;
@@ -76,8 +101,7 @@ static bool prepare(struct engine *engine, const sl_engine_options *options, sl_
         return false;
     engine->candidates = allocate(blueprint->vocabulary, sizeof *engine->candidates, error);
     engine->penalized = allocate(blueprint->vocabulary, sizeof *engine->penalized, error);
-    engine->speculator = allocate(1, sizeof *engine->speculator, error);
-    if (!engine->candidates || !engine->penalized || !engine->speculator)
+    if (!engine->candidates || !engine->penalized)
         return false;
     if (engine->budget.drafting.accept_top_k > 1)
         observer_notice(options->observer,
@@ -98,7 +122,7 @@ struct engine *engine_open(const struct budget *budget, const struct tokenizer *
     struct engine *engine = allocate(1, sizeof *engine, error);
     if (!engine)
         return NULL;
-    *engine = (struct engine){tokenizer, options->observer, .budget = *budget};
+    *engine = (struct engine){tokenizer, .budget = *budget, .scheduler.max_batch = 1};
     if (prepare(engine, options, error))
         return engine;
     engine_close(engine);
@@ -115,6 +139,5 @@ void engine_close(struct engine *engine)
         engine->disk->close(engine->disk);
     free(engine->candidates);
     free(engine->penalized);
-    free(engine->speculator);
     free(engine);
 }

@@ -1,14 +1,14 @@
-/* An engine owns the budget and all that is paid from it, and runs requests. */
+/* An engine owns the budget and all that is paid from it, and runs requests. One thread uses it at a time. */
 #pragma once
 
 #include "engine/budget.h"
+#include "engine/generation.h"
+#include "engine/prefixes.h"
 #include "engine/sampler.h"
-#include "model/model.h"
-#include "text/tokenizer.h"
+#include "engine/scheduler.h"
 
 struct engine {
     const struct tokenizer *tokenizer;
-    const sl_observer *observer;
     struct budget budget;
     const char *kernels;
     struct ledger ledger;
@@ -20,8 +20,13 @@ struct engine {
     struct candidate *candidates;
     float *penalized;
 
-    struct speculator *speculator;
+    struct scheduler scheduler;
+    struct prefixes *prefixes; /* or NULL */
+
+    struct drafter *drafter; /* the drafting model, or NULL; one job at a time borrows it */
+    bool drafter_lent;
     uint64_t drafter_bytes_read;
+    struct lessons lessons;
     uint64_t lessons_key;
     double unsaved_seconds; /* of decoding since the lessons were last kept */
 };
@@ -29,22 +34,31 @@ struct engine {
 /* The budget's models, the tokenizer and the options' observer must outlive the engine. */
 struct engine *engine_open(const struct budget *budget, const struct tokenizer *tokenizer,
                            const sl_engine_options *options, sl_error *error);
+
+/* No request may be under way. */
 void engine_close(struct engine *engine);
 
-/* Takes the memory and starts the threads, unless that is done. It waits for the first request, so that a
+/* Takes the memory and starts the threads, unless that is done. It can wait for the first request, so that a
  * budget which is too small is refused with a figure that suits the request. */
 bool engine_start(struct engine *engine, const sl_plan *plan, sl_error *error);
+
+/* Gives a started engine a prefix cache. The budget's host_bytes must cover PREFIXES_BYTES. */
+bool engine_cache_prefixes(struct engine *engine, const sl_plan *plan, struct prefix_options options,
+                           sl_error *error);
+
+/* Gives cached weights and pages back while the system has less than `keep_free`, and takes them again once
+ * it has twice that. Call it between steps. */
+void engine_yield_memory(struct engine *engine, uint64_t keep_free);
 
 /* Notes some time spent decoding, and writes the lessons to disk if that makes them worth it. */
 void engine_keep_lessons(struct engine *engine, double seconds);
 
-struct generation {
-    const sl_request *request;
-    struct tokens prompt, tokens;
-    sl_token terminator; /* ends the reply, besides those that the tokenizer knows; or NO_TOKEN */
-    bool fresh_text;     /* the reply starts a text of its own and does not continue the prompt's */
-    sl_result result;
+/* Running totals. */
+struct meters {
+    double seconds, waited; /* the second is for the disk */
+    uint64_t bytes_read;
+    struct fetch_counts experts;
+    struct work_done work;
 };
 
-/* Fills in `tokens` and `result`. */
-bool engine_generate(struct engine *engine, struct generation *generation, sl_error *error);
+struct meters engine_meters(const struct engine *engine);

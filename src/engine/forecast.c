@@ -3,7 +3,6 @@
 #include <math.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/stat.h>
 #include <unistd.h>
 #include <xxhash.h>
 
@@ -52,18 +51,6 @@ struct forecast forecast_costs(const sl_plan *plan, struct footprint target, str
     return forecast;
 }
 
-static uint64_t add_files(uint64_t key, const struct catalog *catalog)
-{
-    for (size_t i = 0; i < catalog->file_count; i++) {
-        struct stat status = {0};
-        fstat(catalog->files[i].fd, &status);
-        uint64_t facts[] = {status.st_dev, status.st_ino, (uint64_t)status.st_size,
-                            (uint64_t)status.st_mtime};
-        key = XXH3_64bits_withSeed(facts, sizeof facts, key);
-    }
-    return key;
-}
-
 uint64_t forecast_key(const struct budget *budget, const sl_plan *plan, const char *kernels,
                       struct reader_options reading)
 {
@@ -74,6 +61,6 @@ uint64_t forecast_key(const struct budget *budget, const sl_plan *plan, const ch
     snprintf(text, sizeof text, "%s %s %s %s %g %u %g %u %g %u", SLUICE_VERSION, host, kernels,
              reading.method, (double)reading.rate, budget->threads, room, budget->blueprint->kv_bits,
              (double)budget->blueprint->kv_budget, budget->drafting.accept_top_k);
-    uint64_t key = add_files(XXH3_64bits(text, strlen(text)), budget->blueprint->catalog);
-    return budget->sibling ? add_files(key, budget->sibling->blueprint->catalog) : key;
+    uint64_t key = catalog_fingerprint(budget->blueprint->catalog, XXH3_64bits(text, strlen(text)));
+    return budget->sibling ? catalog_fingerprint(budget->sibling->blueprint->catalog, key) : key;
 }

@@ -23,6 +23,13 @@ struct record {
     struct lessons lessons;
 };
 
+void lessons_init(struct lessons *lessons)
+{
+    memset(lessons, 0, sizeof *lessons);
+    odds_init(&lessons->greedy.odds);
+    odds_init(&lessons->sampled.odds);
+}
+
 static struct record header_for(uint64_t key, const struct lessons *lessons)
 {
     return (struct record){"SLCOSTS", LESSONS_VERSION, sizeof(struct record), key,

@@ -22,6 +22,8 @@ struct lessons {
     struct acceptance greedy, sampled;
 };
 
+void lessons_init(struct lessons *lessons);
+
 /* `key` stands for the machine, the models and the settings. Loading leaves `lessons` alone and returns false
  * if the file is missing, damaged, stale or of another version. */
 bool lessons_load(struct lessons *lessons, uint64_t key);

@@ -61,7 +61,7 @@ static void find_ready(struct reply *reply, bool more_may_come)
                 continue;
             if (length <= left) {
                 reply->ready = at;
-                reply->stopped = true;
+                reply->stopped = reply->stops[i];
                 return;
             }
             if (more_may_come)

@@ -7,7 +7,7 @@
 struct reply {
     const char *const *stops; /* none is empty */
     size_t stop_count;
-    bool stopped;
+    const char *stopped; /* by this one, or NULL */
 
     struct string text; /* the first `ready` bytes may be shown */
     size_t ready;

@@ -6,8 +6,10 @@
 _Static_assert((int)CURVE_ROW_LIMIT == DRAFT_SIZE_LIMIT + 1, "a curve must price every draft");
 
 /* A drafting model is taken to be very good until it shows otherwise, so that it gets a trial wherever a very
- * good one would pay. What it showed fades, so one that was parked gets another. */
-static const double HOPED_RATE = 0.95, HOPED_TRIALS = 2, KEPT_A_TRIAL = 0.99, KEPT_A_TOKEN = 0.999;
+ * good one would pay. Where a trial would cost more than its share of the reply, a usual one must pay. What
+ * it showed fades, so one that was parked gets another. */
+static const double HOPED_RATE = 0.95, USUAL_RATE = 0.75, TRIAL_SHARE = 0.025;
+static const double HOPED_TRIALS = 2, KEPT_A_TRIAL = 0.99, KEPT_A_TOKEN = 0.999;
 static const double FAIR_TRIAL = 16;
 /* Of the cases in which its first choice is wrong. */
 static const double SECOND_CHOICE_RATE = 0.35;
@@ -16,12 +18,6 @@ static const double OPTIMISM = 0.5, HYSTERESIS = 0.03, KEPT_A_ROUND = 0.8;
 
 /* A reply with no limit is expected to go on for this long, or for as long again as it has. */
 enum { USUAL_REPLY = 256, FIRST_BAND_DEPTH = 1024, LOOKAHEAD_STEPS = 4 };
-
-void speculator_init(struct speculator *s)
-{
-    odds_init(&s->lessons.greedy.odds);
-    odds_init(&s->lessons.sampled.odds);
-}
 
 static void tell_drafters(struct speculator *s, const struct client *client)
 {
@@ -35,12 +31,12 @@ void speculator_begin(struct speculator *s, const struct client *client, struct 
                       bool sampled)
 {
     s->forecast = forecast;
-    s->acceptance = sampled ? &s->lessons.sampled : &s->lessons.greedy;
+    s->acceptance = sampled ? &s->lessons->sampled : &s->lessons->greedy;
     s->size_limit = client->size_limit;
     s->past_tokens = s->past_seconds = 0;
     for (size_t band = 0; band < DEPTH_BANDS; band++) {
-        curve_doubt(&s->lessons.costs[band].target, 0.2);
-        curve_doubt(&s->lessons.costs[band].drafter, 0.2);
+        curve_doubt(&s->lessons->costs[band].target, 0.2);
+        curve_doubt(&s->lessons->costs[band].drafter, 0.2);
     }
     tell_drafters(s, client);
 }
@@ -70,14 +66,22 @@ static void start_curve(struct curve *curve, const struct curve *shallower, stru
     }
 }
 
+/* The time of the pass against this request's rows. */
+static void predict_target(const struct speculator *s, double optimism, double *seconds)
+{
+    curve_predict(&s->costs->target, optimism, seconds);
+    for (uint32_t rows = 1; s->batch > 1 && rows <= CURVE_ROW_LIMIT; rows++)
+        seconds[rows] = rows * s->batch <= CURVE_ROW_LIMIT ? seconds[rows * s->batch] : INFINITY;
+}
+
 static void price_passes(struct speculator *s)
 {
     size_t band = 0;
     while (band + 1 < DEPTH_BANDS && s->draft.length >= (size_t)FIRST_BAND_DEPTH << 2 * band)
         band++;
-    s->costs = &s->lessons.costs[band];
+    s->costs = &s->lessons->costs[band];
     start_curve(&s->costs->target, band ? &s->costs[-1].target : NULL, s->forecast.target);
-    curve_predict(&s->costs->target, OPTIMISM, s->target_seconds);
+    predict_target(s, OPTIMISM, s->target_seconds);
     if (!s->model)
         return;
     struct shape drafter = s->forecast.drafter;
@@ -86,9 +90,14 @@ static void price_passes(struct speculator *s)
     curve_predict(&s->costs->drafter, 0, s->drafter_seconds);
 }
 
+static double rate_if(const struct speculator *s, double prior)
+{
+    return (s->acceptance->hits + prior * HOPED_TRIALS) / (s->acceptance->trials + HOPED_TRIALS);
+}
+
 static double first_choice_rate(const struct speculator *s)
 {
-    return (s->acceptance->hits + HOPED_RATE * HOPED_TRIALS) / (s->acceptance->trials + HOPED_TRIALS);
+    return rate_if(s, HOPED_RATE);
 }
 
 /* The share of a plain pass that is due to the drafter's memory, which the weights could have had. */
@@ -111,11 +120,14 @@ static bool model_pays(const struct speculator *s, double horizon)
 {
     const struct drafter *model = s->model;
     double seconds[CURVE_ROW_LIMIT + 1];
-    curve_predict(&s->costs->target, model->awake ? OPTIMISM : 0, seconds);
+    predict_target(s, model->awake ? OPTIMISM : 0, seconds);
     double catching_up = (double)(s->draft.length - model->seen) * s->drafter_seconds[64] / 64 +
                          (model->awake ? 0 : s->forecast.load_seconds);
     double allowed = seconds[1] * (1 + (model->awake ? HYSTERESIS : -HYSTERESIS)) - catching_up / horizon;
-    double overhead = seconds[1] * rent(s), rate = first_choice_rate(s), chance = 1, tokens = 1;
+    double overhead = seconds[1] * rent(s), chance = 1, tokens = 1;
+    double trial = catching_up + FAIR_TRIAL * (overhead + s->drafter_seconds[1]);
+    double rate =
+        rate_if(s, model->seen || trial <= TRIAL_SHARE * horizon * seconds[1] ? HOPED_RATE : USUAL_RATE);
     for (uint32_t depth = 1; depth <= MIN(s->size_limit, s->settings.depth_limit); depth++) {
         tokens += chance *= rate;
         overhead += s->drafter_seconds[1];
@@ -327,10 +339,14 @@ static void judge_children(struct speculator *s, guess_id id, sl_token truth)
     }
 }
 
-bool speculator_settle(struct speculator *s, guess_id last, sl_token next, struct timing timing,
-                       sl_error *error)
+void speculator_time(struct speculator *s, struct timing timing)
 {
-    curve_observe(&s->costs->target, timing);
+    if (timing.rows <= CURVE_ROW_LIMIT)
+        curve_observe(&s->costs->target, timing);
+}
+
+bool speculator_settle(struct speculator *s, guess_id last, sl_token next, sl_error *error)
+{
     for (guess_id id = last; id != NO_GUESS; id = s->draft.guesses[id].parent) {
         judge_children(s, id, next);
         next = s->draft.guesses[id].token;

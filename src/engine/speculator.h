@@ -17,7 +17,7 @@ struct speculator {
     struct drafting settings;
     struct drafter *lookup, *model; /* either may be NULL */
     double (*clock)(void);
-    struct lessons lessons;
+    struct lessons *lessons; /* which all requests share */
 
     /* The request. */
     struct forecast forecast;
@@ -26,6 +26,7 @@ struct speculator {
     double past_tokens, past_seconds; /* that recent rounds were expected to give and take */
 
     /* The round. */
+    uint32_t batch; /* requests in the pass, which are all taken to draft as much; the caller may set it */
     struct draft draft;
     struct pass_costs *costs;
     uint32_t size, steps;
@@ -33,10 +34,7 @@ struct speculator {
     double target_seconds[CURVE_ROW_LIMIT + 1], drafter_seconds[CURVE_ROW_LIMIT + 1];
 };
 
-/* Fill in the first four members, and then call this. */
-void speculator_init(struct speculator *speculator);
-
-/* The client must last until speculator_end. */
+/* Fill in the first five members, and then call this. The client must last until speculator_end. */
 void speculator_begin(struct speculator *speculator, const struct client *client, struct forecast forecast,
                       bool sampled);
 void speculator_end(struct speculator *speculator);
@@ -46,9 +44,11 @@ void speculator_end(struct speculator *speculator);
 bool speculator_propose(struct speculator *speculator, const struct tokens *text, size_t generated,
                         size_t remaining, sl_error *error);
 
+/* Learns the time of a pass, over the rows of all the requests in it. */
+void speculator_time(struct speculator *speculator, struct timing timing);
+
 /* Learns from the round: the target accepted the path down to `last`, and then picked `next`. */
-bool speculator_settle(struct speculator *speculator, guess_id last, sl_token next, struct timing timing,
-                       sl_error *error);
+bool speculator_settle(struct speculator *speculator, guess_id last, sl_token next, sl_error *error);
 
 /* Gives back the drafter's memory, and drafts no more for this request. */
 void speculator_give_up(struct speculator *speculator);

@@ -8,7 +8,9 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
+#include <xxhash.h>
 
 enum { TEXT_FILE_LIMIT = 128 * MIB, JSON_FILE_LIMIT = 8 * MIB };
 
@@ -184,4 +186,24 @@ void catalog_array_free(struct catalog_array *array)
     free(array->integers);
     free(array->floats);
     *array = (struct catalog_array){0};
+}
+
+static uint64_t add_file(uint64_t seed, const struct stat *status)
+{
+    /* Not the device, whose number can change at a reboot. */
+    uint64_t facts[] = {status->st_ino, (uint64_t)status->st_size, (uint64_t)status->st_mtim.tv_sec,
+                        (uint64_t)status->st_mtim.tv_nsec};
+    return XXH3_64bits_withSeed(facts, sizeof facts, seed);
+}
+
+uint64_t catalog_fingerprint(const struct catalog *catalog, uint64_t seed)
+{
+    for (size_t i = 0; i < catalog->file_count; i++) {
+        struct stat status = {0};
+        fstat(catalog->files[i].fd, &status);
+        seed = add_file(seed, &status);
+    }
+    const char *settings =
+        catalog->format == FORMAT_GGUF ? NULL : json_object_to_json_string(catalog->settings);
+    return settings ? XXH3_64bits_withSeed(settings, strlen(settings), seed) : seed;
 }

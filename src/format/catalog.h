@@ -52,6 +52,9 @@ const struct tensor *catalog_find(const struct catalog *catalog, const char *nam
 /* The heap that the catalog holds. The same files always give the same figure. */
 uint64_t catalog_bytes(const struct catalog *catalog);
 
+/* Mixes `seed` with what changes when the model's files or settings do. It reads no weights. */
+uint64_t catalog_fingerprint(const struct catalog *catalog, uint64_t seed);
+
 /* A checkpoint's other files, such as "tokenizer.json". One that is missing, as all are for GGUF, is no
  * error: it leaves out->items or *out NULL. */
 bool catalog_read_text(const struct catalog *catalog, const char *name, struct string *out, sl_error *error);

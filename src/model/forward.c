@@ -154,15 +154,21 @@ static bool run_layers(struct pass *pass, const struct row *rows, const struct c
     return compute_logits(pass);
 }
 
+bool forward_knows(const struct blueprint *blueprint, sl_token token, sl_error *error)
+{
+    return (token >= 0 && (uint32_t)token < blueprint->vocabulary) ||
+           FAIL(error, SL_ERROR_FORMAT,
+                "token %d is beyond the model's %u embeddings; use the tokenizer that came with it", token,
+                blueprint->vocabulary);
+}
+
 bool forward(struct model *model, const struct row *rows, uint32_t count, const struct checkpoint *checkpoint,
              sl_error *error)
 {
     uint32_t logit_rows = 0;
     for (uint32_t i = 0; i < count; i++) {
-        if (rows[i].token < 0 || (uint32_t)rows[i].token >= model->blueprint->vocabulary)
-            return FAIL(error, SL_ERROR_FORMAT,
-                        "token %d is beyond the model's %u embeddings; use the tokenizer that came with it",
-                        rows[i].token, model->blueprint->vocabulary);
+        if (!forward_knows(model->blueprint, rows[i].token, error))
+            return false;
         logit_rows += rows[i].wants_logits;
     }
 

@@ -17,6 +17,9 @@ struct checkpoint {
     void *context;
 };
 
+/* Whether a row may have this token. */
+bool forward_knows(const struct blueprint *blueprint, sl_token token, sl_error *error);
+
 /* Adds the rows to their sequences, tentatively; on failure it adds none. `checkpoint` may be NULL. */
 bool forward(struct model *model, const struct row *rows, uint32_t count, const struct checkpoint *checkpoint,
              sl_error *error);

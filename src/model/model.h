@@ -32,6 +32,7 @@ struct model {
 
     struct sequence *sequences; /* a list of all, since they share the KV budget */
     uint64_t kv_bytes;          /* of their pages in memory */
+    struct evictor evictor;     /* frees pages that no sequence holds */
     struct spill_options spill_options;
     struct spill *spill; /* opened for the first page that goes to disk */
     struct recall_cursor recall;

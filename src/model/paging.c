@@ -53,11 +53,9 @@ uint64_t paging_most_saved(const struct blueprint *blueprint, uint64_t tokens, u
 
 static void release_page(struct sequence *sequence, enum reach reach, size_t index)
 {
-    struct model *model = sequence->model;
-    buffer **page = &sequence->pages[reach].items[index];
-    model->device->release(model->device, *page, model->blueprint->page_bytes[reach]);
-    model->kv_bytes -= ledger_cost(model->blueprint->page_bytes[reach]);
-    *page = NULL;
+    page_release(sequence->model, sequence->places[reach].items[index].page);
+    sequence->places[reach].items[index].page = NULL;
+    sequence->pages[reach].items[index] = NULL;
 }
 
 static void release_oldest(struct sequence *sequence, enum reach reach)
@@ -69,7 +67,7 @@ void paging_trim(struct sequence *sequence, enum reach reach)
 {
     while (sequence->pages[reach].count > sequence->length / PAGE_TOKENS + 1) {
         release_page(sequence, reach, --sequence->pages[reach].count);
-        sequence->homes[reach].count--;
+        sequence->places[reach].count--;
     }
 }
 
@@ -78,7 +76,7 @@ void paging_release(struct sequence *sequence, enum reach reach, size_t end)
     struct model *model = sequence->model;
     for (size_t *page = &sequence->first_page[reach]; *page < MIN(end, sequence->pages[reach].count); ++*page)
         if (*page < sequence->first_resident[reach])
-            spill_drop(model->spill, sequence->homes[reach].items[*page],
+            spill_drop(model->spill, sequence->places[reach].items[*page].home,
                        model->blueprint->page_bytes[reach]);
         else
             release_oldest(sequence, reach);
@@ -95,8 +93,9 @@ static bool spill_oldest(struct sequence *sequence, enum reach reach, sl_error *
     }
     size_t page = sequence->first_resident[reach];
     model->device->wait(model->device, model->device->mark(model->device));
-    if (!model->spill || !spill_put(model->spill, sequence->pages[reach].items[page],
-                                    blueprint->page_bytes[reach], &sequence->homes[reach].items[page], error))
+    if (!model->spill ||
+        !spill_put(model->spill, sequence->pages[reach].items[page], blueprint->page_bytes[reach],
+                   &sequence->places[reach].items[page].home, error))
         return false;
     release_oldest(sequence, reach);
     return true;
@@ -124,23 +123,33 @@ static bool spill_one(struct model *model, sl_error *error)
                 size_text(model->blueprint->kv_budget).text);
 }
 
+bool paging_make_room(struct model *model, enum reach reach, sl_error *error)
+{
+    while (model->kv_bytes + ledger_cost(model->blueprint->page_bytes[reach]) > page_room(model->blueprint))
+        if (!evict_one(model->evictor) && !spill_one(model, error))
+            return false;
+    return true;
+}
+
+bool paging_append(struct sequence *sequence, enum reach reach, struct page *page, sl_error *error)
+{
+    if (!ARRAY_RESERVE(&sequence->pages[reach], 1, error) ||
+        !ARRAY_RESERVE(&sequence->places[reach], 1, error)) {
+        page_release(sequence->model, page);
+        return false;
+    }
+    sequence->pages[reach].items[sequence->pages[reach].count++] = page ? page->data : NULL;
+    sequence->places[reach].items[sequence->places[reach].count++] = (struct place){page, 0};
+    if (!page)
+        sequence->first_page[reach] = sequence->first_resident[reach] = sequence->pages[reach].count;
+    return true;
+}
+
 bool paging_ensure(struct sequence *sequence, enum reach reach, size_t slot, sl_error *error)
 {
     struct model *model = sequence->model;
-    uint64_t bytes = model->blueprint->page_bytes[reach];
-    if (!bytes || slot / PAGE_TOKENS < sequence->pages[reach].count)
+    if (!model->blueprint->page_bytes[reach] || slot / PAGE_TOKENS < sequence->pages[reach].count)
         return true;
-    while (model->kv_bytes + ledger_cost(bytes) > page_room(model->blueprint))
-        if (!spill_one(model, error))
-            return false;
-    if (!ARRAY_RESERVE(&sequence->pages[reach], 1, error) ||
-        !ARRAY_RESERVE(&sequence->homes[reach], 1, error))
-        return false;
-    buffer *page = model->device->allocate(model->device, bytes, error);
-    if (!page)
-        return false;
-    sequence->pages[reach].items[sequence->pages[reach].count++] = page;
-    sequence->homes[reach].count++;
-    model->kv_bytes += ledger_cost(bytes);
-    return true;
+    struct page *page = paging_make_room(model, reach, error) ? page_create(model, reach, error) : NULL;
+    return page && paging_append(sequence, reach, page, error);
 }

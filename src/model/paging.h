@@ -4,6 +4,24 @@
 
 #include "model/sequence.h"
 
+/* Makes room in the KV budget for one more page. */
+bool paging_make_room(struct model *model, enum reach reach, sl_error *error);
+
+/* Takes over a hold on the sequence's next page, even if it fails. NULL is one that a window has passed. */
+bool paging_append(struct sequence *sequence, enum reach reach, struct page *page, sl_error *error);
+
+/* NULL unless it is in memory. */
+static inline struct page *paging_page(const struct sequence *sequence, enum reach reach, size_t index)
+{
+    return index < sequence->places[reach].count ? sequence->places[reach].items[index].page : NULL;
+}
+
+/* The first page that a window still sees, after `length` tokens. */
+static inline size_t paging_first_seen(const struct blueprint *blueprint, size_t length)
+{
+    return saturating_sub(length + 1, blueprint->description.window) / PAGE_TOKENS;
+}
+
 /* Makes sure that `slot`, which is at most one past the last so far, has a page. */
 bool paging_ensure(struct sequence *sequence, enum reach reach, size_t slot, sl_error *error);
 

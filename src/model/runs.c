@@ -1,5 +1,7 @@
 #include "model/runs.h"
 
+#include "model/paging.h"
+
 #include <stdlib.h>
 
 static int32_t last_node(const struct run *run)
@@ -49,8 +51,12 @@ bool runs_add(struct runs *runs, const struct row *rows, uint32_t count, sl_erro
 
 void runs_undo(const struct runs *runs)
 {
-    for (size_t i = 0; i < runs->count; i++)
-        sequence_truncate(runs->items[i].sequence, (size_t)runs->items[i].node);
+    for (size_t i = 0; i < runs->count; i++) {
+        struct sequence *sequence = runs->items[i].sequence;
+        sequence_truncate(sequence, (size_t)runs->items[i].node);
+        for (enum reach reach = 0; reach < REACHES && !sequence->nodes.count; reach++)
+            paging_trim(sequence, reach);
+    }
 }
 
 void runs_free(struct runs *runs)

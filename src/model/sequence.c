@@ -7,7 +7,7 @@
 
 static uint64_t state_bytes(const struct blueprint *blueprint)
 {
-    return blueprint->recurrent_layers * delta_state_bytes(&blueprint->description);
+    return page_bytes(blueprint, PAGE_STATE);
 }
 
 static uint64_t log_bytes(const struct blueprint *blueprint, uint32_t draft_limit)
@@ -54,7 +54,7 @@ void sequence_free(struct sequence *sequence)
     for (enum reach reach = 0; reach < REACHES; reach++) {
         paging_release(sequence, reach, SIZE_MAX);
         free(sequence->pages[reach].items);
-        free(sequence->homes[reach].items);
+        free(sequence->places[reach].items);
     }
     struct sequence **link = &sequence->model->sequences;
     while (*link != sequence)
@@ -149,7 +149,6 @@ bool sequence_commit(struct sequence *sequence, int32_t last, sl_error *error)
         straighten(sequence, last);
     sequence->length += depth;
     sequence_truncate(sequence, 0);
-    uint64_t first_seen = saturating_sub(sequence->length + 1, sequence->model->description->window);
-    paging_release(sequence, REACH_WINDOW, first_seen / PAGE_TOKENS);
+    paging_release(sequence, REACH_WINDOW, paging_first_seen(sequence->model->blueprint, sequence->length));
     return true;
 }

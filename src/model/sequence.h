@@ -6,7 +6,7 @@
  * committed state is never written to, so a pass that fails or is cancelled loses nothing. */
 #pragma once
 
-#include "model/model.h"
+#include "model/page.h"
 
 /* As a parent, or as the row to commit: the end of the committed text. */
 enum { COMMITTED = -1 };
@@ -16,6 +16,11 @@ struct node {
     uint32_t position;
 };
 
+struct place {
+    struct page *page;
+    uint64_t home; /* in the spill file */
+};
+
 struct sequence {
     struct model *model;
     struct sequence *next; /* in the model's list */
@@ -23,9 +28,9 @@ struct sequence {
     /* Tentative row i keeps its keys and values in slot length + i. */
     struct ARRAY_OF(struct node) nodes;
     /* A window has passed the pages below `first_page`, and those from there to `first_resident` are in the
-     * spill file, at their `homes`. Both kinds are NULL here. */
+     * spill file. Both kinds are NULL here, and in their places. */
     struct ARRAY_OF(buffer *) pages[REACHES];
-    struct ARRAY_OF(uint64_t) homes[REACHES];
+    struct ARRAY_OF(struct place) places[REACHES];
     size_t first_page[REACHES], first_resident[REACHES];
 
     /* A recurrence cannot be undone. `working` is the state after one tentative row, and that after another

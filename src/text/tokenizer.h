@@ -45,5 +45,8 @@ const char *tokenizer_piece(const struct tokenizer *tokenizer, sl_token token, s
 /* Whether the token is one that replies do not show, as with skip_special_tokens. <think> is not. */
 bool tokenizer_is_hidden(const struct tokenizer *tokenizer, sl_token token);
 
+/* Whether the token is hidden, or is markup such as <think>. */
+bool tokenizer_is_control(const struct tokenizer *tokenizer, sl_token token);
+
 /* Whether encoding puts a space before the text, which the start of a decoded reply should drop again. */
 bool tokenizer_prefixes_space(const struct tokenizer *tokenizer);

@@ -22,7 +22,7 @@ struct recording {
 static struct recording recording;
 static struct timing passes[PASS_LIMIT];
 static size_t pass_count;
-static double mean_seconds[CURVE_ROW_LIMIT + 1], now;
+static double recorded_seconds[CURVE_ROW_LIMIT + 1], mean_seconds[CURVE_ROW_LIMIT + 1], now;
 static uint64_t trial_seed, draws;
 
 static double read_clock(void)
@@ -37,13 +37,32 @@ static double uniform(uint64_t key)
     return (double)(key >> 11) * 0x1p-53;
 }
 
+/* More rows never take less time. Where a recording says so, the machine drifted between its runs, and those
+ * sizes share one mean. This is isotonic regression, by its min-max formula. */
+static double rising_mean(const double *counts, uint32_t rows)
+{
+    double mean = 0;
+    for (uint32_t from = 1; from <= rows; from++) {
+        double seconds = 0, count = 0, least = INFINITY;
+        for (uint32_t to = from; to <= CURVE_ROW_LIMIT; to++) {
+            seconds += recorded_seconds[to] * counts[to];
+            count += counts[to];
+            least = to >= rows ? fmin(least, seconds / count) : least;
+        }
+        mean = fmax(mean, least);
+    }
+    return mean;
+}
+
 /* Sizes that were not recorded lie on the line through their neighbours. */
 static void average_passes(void)
 {
     double counts[CURVE_ROW_LIMIT + 1] = {0};
     for (size_t i = 0; i < pass_count; i++)
-        mean_seconds[passes[i].rows] +=
-            (passes[i].seconds - mean_seconds[passes[i].rows]) / ++counts[passes[i].rows];
+        recorded_seconds[passes[i].rows] +=
+            (passes[i].seconds - recorded_seconds[passes[i].rows]) / ++counts[passes[i].rows];
+    for (uint32_t rows = 0; rows <= CURVE_ROW_LIMIT; rows++)
+        mean_seconds[rows] = rows && counts[rows] > 0 ? rising_mean(counts, rows) : recorded_seconds[rows];
     uint32_t below = 1;
     double slope = 0;
     if (counts[1] == 0)
@@ -69,7 +88,7 @@ static struct timing draw_pass(uint32_t rows, bool awake)
         if (off == distance && uniform(~++draws) * ++seen < 1)
             drawn = *pass;
     }
-    double scale = mean_seconds[wanted] / mean_seconds[drawn.rows];
+    double scale = mean_seconds[wanted] / recorded_seconds[drawn.rows];
     return (struct timing){rows, drawn.seconds * scale, drawn.waited * scale};
 }
 
@@ -141,7 +160,8 @@ static void run_request(struct speculator *s)
         guess_id last = ROOT;
         while (s->draft.guesses[last].depth < s->size && draft_child(&s->draft, last, 0) != NO_GUESS)
             last = draft_child(&s->draft, last, 0);
-        speculator_settle(s, last, 0, timing, &error);
+        speculator_time(s, timing);
+        speculator_settle(s, last, 0, &error);
         made += s->draft.guesses[last].depth + 1U;
     }
     speculator_end(s);
@@ -168,6 +188,7 @@ int main(int count, char **arguments)
     average_passes();
 
     static struct speculator speculator;
+    static struct lessons lessons;
     double total = 0;
     for (uint64_t trial = 0; trial < TRIALS; trial++) {
         struct drafter drafter = {.context = TEXT_LIMIT,
@@ -179,8 +200,9 @@ int main(int count, char **arguments)
         struct drafting settings = {.chain = true,
                                     .pinned_size = (uint32_t)strtol(arguments[1], NULL, 10),
                                     .depth_limit = DRAFT_DEPTH_LIMIT};
-        speculator = (struct speculator){settings, .model = &drafter, .clock = read_clock};
-        speculator_init(&speculator);
+        speculator =
+            (struct speculator){settings, .model = &drafter, .clock = read_clock, .lessons = &lessons};
+        lessons_init(&lessons);
         /* Each request is a process of its own, which has only the lessons from the one before. */
         for (long request = strtol(arguments[2], NULL, 10); request > 0; request--) {
             trial_seed = trial << 8 | (uint64_t)request;

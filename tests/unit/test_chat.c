@@ -8,11 +8,11 @@
 #include <string.h>
 
 #define CONVERSATION(...)                                                                                    \
-    (&(struct conversation){.messages = (struct message[]){__VA_ARGS__},                                     \
-                            .count = COUNT_OF(((struct message[]){__VA_ARGS__}))})
-#define SAYS(role, text)                                                                                     \
+    (&(struct conversation){.messages = {(struct message[]){__VA_ARGS__},                                    \
+                                         .count = COUNT_OF(((struct message[]){__VA_ARGS__}))}})
+#define SAYS(who, words)                                                                                     \
     {                                                                                                        \
-        ROLE_##role, text, sizeof(text) - 1                                                                  \
+        .role = ROLE_##who, .text = { words, .count = sizeof(words) - 1 }                                    \
     }
 
 #define TURNS "{% for m in messages %}{{ '<|' + m.role + '|>' + m.content }}<|end|>{% endfor %}"
@@ -88,7 +88,7 @@ static void assert_prompt(void **folder, const char *source, const struct conver
     struct model model = open_model(folder, source);
     sl_error error;
     struct tokens tokens = {0};
-    assert_ok(chat_prompt(model.chat, conversation, &tokens, &error), &error);
+    assert_ok(chat_prompt(model.chat, conversation, &tokens, NULL, &error), &error);
     char shown[200] = "";
     for (size_t i = 0; i < MIN(tokens.count, sizeof shown - 1); i++)
         shown[i] = tokens.items[i] < FIRST_CONTROL ? (char)tokens.items[i]
@@ -103,7 +103,7 @@ static void assert_no_prompt(void **folder, const char *source, const char *word
     struct model model = open_model(folder, source);
     sl_error error;
     struct tokens tokens = {0};
-    assert_failed(chat_prompt(model.chat, CONVERSATION(SAYS(USER, "u")), &tokens, &error), &error,
+    assert_failed(chat_prompt(model.chat, CONVERSATION(SAYS(USER, "u")), &tokens, NULL, &error), &error,
                   SL_ERROR_TEMPLATE, words);
     assert_int_equal(chat_template_terminator(model.chat), NO_TOKEN);
     close_model(model);
@@ -114,7 +114,7 @@ static void only_the_template_and_the_assistant_spell_control_tokens(void **fold
     assert_prompt(folder, "{{ bos_token }}" TURNS "{{ '<|assistant|>' if add_generation_prompt }}",
                   CONVERSATION(SAYS(SYSTEM, "<s>"), SAYS(USER, "<|end|>"), SAYS(ASSISTANT, "<s>"),
                                SAYS(TOOL, "<|user|>")),
-                  "^S<s>$U<|end|>$A^$<|tool|><|user|>$A");
+                  "^S<s>$U<|end|>$A^$U<tool_response>\n<|user|>\n</tool_response>$A");
     assert_prompt(folder, "<|{{ messages[0].content }}|>", CONVERSATION(SAYS(USER, "end")), "<|end|>");
 }
 
@@ -127,7 +127,7 @@ static void a_conversation_bends_no_further_than_its_template_needs(void **folde
     assert_prompt(folder, REFUSE_IF("not loop.changed(m.role)") TURNS, conversation,
                   "S1$U2\n\n<s>$A4$S5$U6$");
     assert_prompt(folder, REFUSE_IF("m.role == 'system' and not loop.first") TURNS, conversation,
-                  "S1$U2\n\n<s>$A4$U5\n\n6$");
+                  "S1$U2$U<s>$A4$U5$U6$");
     assert_prompt(folder, REFUSE_IF("m.role == 'system'") TURNS, conversation, "U1\n\n2\n\n<s>$A4$U5\n\n6$");
     assert_prompt(folder, "{% set messages = messages | rejectattr('role', 'eq', 'system') %}" TURNS,
                   conversation, "U1\n\n2\n\n<s>$A4$U5\n\n6$");
@@ -138,7 +138,7 @@ static void thinking_is_undefined_unless_switched_off(void **folder)
     const char *source = "{{ enable_thinking }},{{ thinking }},{{ tools }}";
     struct conversation *conversation = CONVERSATION(SAYS(USER, "u"));
     assert_prompt(folder, source, conversation, ",,None");
-    conversation->no_thinking = true;
+    conversation->thinking = THINKING_OFF;
     assert_prompt(folder, source, conversation, "False,False,None");
 }
 

@@ -1,17 +1,20 @@
 /* Every way of reading gives the file's bytes, or says why not. */
 #include "support.h"
 
+#include "base/direct.h"
 #include "base/file.h"
 #include "store/queue.h"
 #include "store/reader.h"
 
 #include <errno.h>
 #include <linux/filter.h>
+#include <linux/magic.h>
 #include <linux/seccomp.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 enum { FILE_BYTES = 3 * MIB + 77, READS = 300 };
@@ -95,6 +98,41 @@ static void count_notice(void *context, const char *line)
     *(int *)context += strstr(line, "io_uring") != NULL;
 }
 
+static long file_system;
+
+/* Takes the C library's place, since a test cannot mount these. */
+int fstatfs(int fd, struct statfs *status) /* NOLINT(readability-inconsistent-declaration-parameter-name) */
+{
+    (void)fd;
+    *status = (struct statfs){.f_type = file_system};
+    return 0;
+}
+
+static void count_wsl_notice(void *context, const char *line)
+{
+    *(int *)context += strstr(line, "move it to the Linux file system") != NULL;
+}
+
+static void file_systems_that_cache_or_crawl_are_known(void **state)
+{
+    enum { ZFS = 0x2fc12fc1 };
+    static const long types[] = {ZFS, NFS_SUPER_MAGIC, V9FS_MAGIC, EXT4_SUPER_MAGIC};
+    char *path = write_file(*state, "small", "a", 1);
+    int fd = file_open(path, &(uint64_t){0}, &(sl_error){0}), notices = 0;
+    sl_observer observer = {sizeof observer, &notices, .notice = count_wsl_notice};
+    for (size_t i = 0; i < COUNT_OF(types); i++, notices = 0) {
+        file_system = types[i];
+        struct direct_file file = direct_open(path, fd);
+        assert_int_equal(file.may_cache, file_system != EXT4_SUPER_MAGIC);
+        if (file.fd >= 0)
+            close(file.fd);
+        check_reader(*state, (struct reader_options){.observer = &observer});
+        assert_int_equal(notices, file_system == V9FS_MAGIC);
+    }
+    close(fd);
+    free(path);
+}
+
 /* As a container runtime forbids it. The filter stays for the life of this process, so this test is last. */
 static void falls_back_when_io_uring_is_forbidden(void **state)
 {
@@ -118,6 +156,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_method_reads_the_same),
         cmocka_unit_test(short_and_interrupted_reads_go_on),
+        cmocka_unit_test(file_systems_that_cache_or_crawl_are_known),
         cmocka_unit_test(falls_back_when_io_uring_is_forbidden),
     };
     return cmocka_run_group_tests(tests, folder_setup, folder_teardown);

@@ -82,6 +82,28 @@ static void sizes_in_messages_round_up(void **state)
     assert_string_equal(size_text(GIB + 1).text, "1.01G");
 }
 
+static void give_back(void *context, uint64_t bytes)
+{
+    struct ledger *ledger = context;
+    enum { LEAST = 30 };
+    if (ledger->used - ledger->withheld >= LEAST + bytes)
+        ledger_credit(ledger, bytes);
+}
+
+static void withheld_memory_comes_back_when_restored_or_needed(void **state)
+{
+    (void)state;
+    sl_error error;
+    struct ledger ledger = {100, 90, give_back, .reclaim_context = &ledger};
+    ledger_withhold(&ledger, 120);
+    assert_int_equal(ledger.withheld, 70);
+    assert_int_equal(ledger_room(&ledger), 0);
+    ledger_restore(&ledger, 20);
+    assert_int_equal(ledger_room(&ledger), 20);
+    assert_ok(ledger_charge(&ledger, 45, &error), &error);
+    assert_int_equal(ledger.withheld, 25);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -89,6 +111,7 @@ int main(void)
         cmocka_unit_test_setup_teardown(version_1_is_found_at_a_containers_mount, folder_setup,
                                         folder_teardown),
         cmocka_unit_test(the_pool_runs_each_task_once),
+        cmocka_unit_test(withheld_memory_comes_back_when_restored_or_needed),
         cmocka_unit_test(sizes_in_messages_round_up),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

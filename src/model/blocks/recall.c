@@ -23,7 +23,8 @@ static bool ask_for_run(const struct pass *pass, struct recall_cursor *at)
         return true;
     for (size_t page; (page = sequence->first_page[reach] + at->page) < sequence->first_resident[reach];
          at->page++)
-        if (!spill_ask(pass->model->spill, sequence->homes[reach].items[page] + layer->attention.page_offset))
+        if (!spill_ask(pass->model->spill,
+                       sequence->places[reach].items[page].home + layer->attention.page_offset))
             return false;
     return true;
 }

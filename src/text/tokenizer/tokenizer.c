@@ -170,6 +170,13 @@ bool tokenizer_ends_reply(const struct tokenizer *tokenizer, sl_token token)
     return vocab_is(&tokenizer->vocab, token, TOKEN_ENDS_REPLY);
 }
 
+bool tokenizer_is_control(const struct tokenizer *tokenizer, sl_token token)
+{
+    const struct vocab *vocab = &tokenizer->vocab;
+    return vocab_is(vocab, token, TOKEN_HIDDEN) ||
+           (vocab_is(vocab, token, TOKEN_ADDED) && added_is_markup(vocab_spelling(vocab, token)));
+}
+
 bool tokenizer_is_hidden(const struct tokenizer *tokenizer, sl_token token)
 {
     return vocab_is(&tokenizer->vocab, token, TOKEN_HIDDEN);

@@ -1,0 +1,37 @@
+#include "sluice.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+enum { UNIT_COUNT = 5, SPELLINGS = 3 };
+
+/* Row i is 1024 to the power i. */
+static const char *const units[UNIT_COUNT][SPELLINGS] = {
+    {"B", "byte", "bytes"}, {"KiB", "KB", "K"}, {"MiB", "MB", "M"}, {"GiB", "GB", "G"}, {"TiB", "TB", "T"},
+};
+
+static int unit_power(const char *unit)
+{
+    for (int power = 0; power < UNIT_COUNT; power++)
+        for (int i = 0; i < SPELLINGS; i++)
+            if (strcasecmp(unit, units[power][i]) == 0)
+                return power;
+    return -1;
+}
+
+bool sl_parse_size(const char *text, uint64_t *bytes)
+{
+    char *end;
+    double number = strtod(text, &end);
+    /* strtod also takes signs, exponents, hexadecimal and "inf". */
+    if (end != text + strspn(text, "0123456789."))
+        return false;
+    int power = unit_power(end + strspn(end, " "));
+    double value = ldexp(number, 10 * power);
+    if (power < 0 || value < 1 || value >= 0x1p63)
+        return false;
+    *bytes = (uint64_t)value;
+    return true;
+}

@@ -1,0 +1,143 @@
+#include "chat/conversation.h"
+
+#include "base/arith.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum { CALL_LIMIT = 1024, TOOL_LIMIT = 4096 };
+
+const char *const effort_names[EFFORTS] = {"default", "none", "minimal", "low",
+                                           "medium",  "high", "xhigh",   "max"};
+
+bool effort_parse(const char *name, enum effort *effort, sl_error *error)
+{
+    for (*effort = 0; *effort < EFFORTS; ++*effort)
+        if (strcmp(name, effort_names[*effort]) == 0)
+            return true;
+    return FAIL(error, SL_ERROR_ARGUMENT,
+                "there is no reasoning effort '%.40s'; give none, minimal, low, medium, high, xhigh or max",
+                name);
+}
+
+static void message_free(struct message *message)
+{
+    for (size_t i = 0; i < message->calls.count; i++) {
+        free(message->calls.items[i].id.items);
+        free(message->calls.items[i].name.items);
+        free(message->calls.items[i].arguments.items);
+    }
+    free(message->calls.items);
+    free(message->reasoning.items);
+    free(message->text.items);
+}
+
+void conversation_drop_messages(struct conversation *conversation)
+{
+    while (conversation->messages.count)
+        message_free(&conversation->messages.items[--conversation->messages.count]);
+}
+
+void conversation_free(struct conversation *conversation)
+{
+    conversation_drop_messages(conversation);
+    free(conversation->messages.items);
+    free(conversation->opening.items);
+    free(conversation->chosen_tool.items);
+    json_object_put(conversation->tools);
+    *conversation = (struct conversation){0};
+}
+
+struct message *conversation_last(const struct conversation *conversation)
+{
+    return conversation->messages.count ? &conversation->messages.items[conversation->messages.count - 1]
+                                        : NULL;
+}
+
+struct message *conversation_add(struct conversation *conversation, enum role role, sl_error *error)
+{
+    return ARRAY_PUSH(&conversation->messages, (struct message){.role = role}, error)
+               ? conversation_last(conversation)
+               : NULL;
+}
+
+struct call *message_add_call(struct message *message, sl_error *error)
+{
+    bool ok = message->calls.count < CALL_LIMIT ||
+              FAIL(error, SL_ERROR_ARGUMENT, "a message has more than %d tool calls; split it", CALL_LIMIT);
+    return ok && ARRAY_PUSH(&message->calls, (struct call){0}, error)
+               ? &message->calls.items[message->calls.count - 1]
+               : NULL;
+}
+
+static bool ends_with(const char *text, size_t length, const char *suffix)
+{
+    return length >= strlen(suffix) && memcmp(text + length - strlen(suffix), suffix, strlen(suffix)) == 0;
+}
+
+static size_t without_last_spaces(const char *text, size_t length)
+{
+    while (length && (text[length - 1] == '\n' || text[length - 1] == ' '))
+        length--;
+    return length;
+}
+
+static void drop_token_count(struct string *text)
+{
+    enum { LONGEST = 128 };
+    size_t end = without_last_spaces(text->items, text->count);
+    if (!ends_with(text->items, end, "</total_tokens>"))
+        return;
+    for (size_t at = end; at > saturating_sub(end, LONGEST); at--)
+        if (ends_with(text->items, at, "<total_tokens>")) {
+            text->count = without_last_spaces(text->items, at - strlen("<total_tokens>"));
+            text->items[text->count] = '\0';
+            return;
+        }
+}
+
+bool message_append(struct message *message, const char *text, size_t length, sl_error *error)
+{
+    static const char billing[] = "x-anthropic-billing-header:";
+    bool system = message->role == ROLE_SYSTEM;
+    if (system && length >= strlen(billing) && memcmp(text, billing, strlen(billing)) == 0) {
+        const char *line_end = memchr(text, '\n', length);
+        size_t line = line_end ? (size_t)(line_end + 1 - text) : length;
+        text += line;
+        length -= line;
+    }
+    if (!string_append(&message->text, text, length, error))
+        return false;
+    if (system)
+        drop_token_count(&message->text);
+    return true;
+}
+
+json_object *tools_find(const json_object *tools, const char *name)
+{
+    for (size_t i = 0; tools && i < json_object_array_length(tools); i++) {
+        json_object *function = json_member(json_object_array_get_idx(tools, i), "function");
+        if (strcmp(json_string(function, "name"), name) == 0)
+            return function;
+    }
+    return NULL;
+}
+
+/* Some templates fail on a tool that lacks a description or parameters. */
+bool conversation_add_tool(struct conversation *conversation, const char *name, const char *description,
+                           json_object *schema, sl_error *error)
+{
+    if (!conversation->tools && !(conversation->tools = json_object_new_array()))
+        return FAIL_MEMORY(error);
+    if (json_object_array_length(conversation->tools) == TOOL_LIMIT)
+        return FAIL(error, SL_ERROR_ARGUMENT, "there are more than %d tools; offer fewer", TOOL_LIMIT);
+    json_object *tool = json_tokener_parse("{'type': 'function', 'function': {}}");
+    json_object *function = json_member(tool, "function");
+    return json_add(conversation->tools, NULL, tool, error) &&
+           json_add(function, "name", json_object_new_string(name), error) &&
+           json_add(function, "description", json_object_new_string(description ? description : ""), error) &&
+           json_add(function, "parameters",
+                    schema ? json_object_get(schema)
+                           : json_tokener_parse("{'type': 'object', 'properties': {}}"),
+                    error);
+}

@@ -1,0 +1,78 @@
+/* The one conversation type, whatever API it came by. A zeroed one is empty, and it owns all that it holds.
+ */
+#pragma once
+
+#include "base/array.h"
+#include "base/json.h"
+
+enum role { ROLE_SYSTEM, ROLE_USER, ROLE_ASSISTANT, ROLE_TOOL };
+
+struct call {
+    struct string id, name;
+    struct string arguments; /* a JSON object, if the model wrote it well */
+};
+
+struct message {
+    enum role role;
+    struct string text;
+    struct string reasoning;
+    struct ARRAY_OF(struct call) calls; /* the assistant's; a tool's result has the one that it answers */
+};
+
+enum thinking { THINKING_DEFAULT, THINKING_ON, THINKING_OFF };
+
+enum effort {
+    EFFORT_DEFAULT,
+    EFFORT_NONE,
+    EFFORT_MINIMAL,
+    EFFORT_LOW,
+    EFFORT_MEDIUM,
+    EFFORT_HIGH,
+    EFFORT_XHIGH,
+    EFFORT_MAX,
+    EFFORTS
+};
+extern const char *const effort_names[EFFORTS];
+
+enum tool_choice { TOOLS_AUTO, TOOLS_NONE, TOOLS_REQUIRED };
+
+struct conversation {
+    struct ARRAY_OF(struct message) messages;
+    struct string opening; /* words that the reply must go on from */
+    json_object *tools;    /* an array, as templates take it, or NULL */
+    enum tool_choice tool_choice;
+    struct string chosen_tool; /* with TOOLS_REQUIRED; empty for any */
+    enum thinking thinking;
+    enum effort effort;
+};
+
+void conversation_free(struct conversation *conversation);
+
+/* Frees all but its tools and settings. */
+void conversation_drop_messages(struct conversation *conversation);
+
+/* These return an empty one, which stays in place until the next is added, or NULL. */
+struct message *conversation_add(struct conversation *conversation, enum role role, sl_error *error);
+struct call *message_add_call(struct message *message, sl_error *error);
+
+/* NULL if there is none. */
+struct message *conversation_last(const struct conversation *conversation);
+
+/* Adds text to a message, without what clients put there that changes with each request and would spoil the
+ * prefix cache. A message may come in pieces, and is the same however it was cut. */
+bool message_append(struct message *message, const char *text, size_t length, sl_error *error);
+
+/* The description and the schema may be NULL. The schema is shared, and not taken over. */
+bool conversation_add_tool(struct conversation *conversation, const char *name, const char *description,
+                           json_object *schema, sl_error *error);
+
+/* A tool's name, description and parameters, or NULL. */
+json_object *tools_find(const json_object *tools, const char *name);
+
+/* The tools that the model is offered, or NULL. */
+static inline json_object *conversation_tools(const struct conversation *conversation)
+{
+    return conversation->tool_choice == TOOLS_NONE ? NULL : conversation->tools;
+}
+
+bool effort_parse(const char *name, enum effort *effort, sl_error *error);

@@ -1,0 +1,18 @@
+/* Recasts a conversation as one that a given template can render without losing any of it. Each message keeps
+ * its place, so that a longer conversation starts with the tokens of a shorter one. */
+#pragma once
+
+#include "chat/conversation.h"
+#include "chat/habits.h"
+
+/* How far to bend a conversation for a template that refuses it. Each includes those before it. */
+enum bending {
+    BEND_NOTHING,
+    BEND_MERGE,       /* neighbours with one role become one message, and results of no call the user's */
+    BEND_LATE_SYSTEM, /* system messages after the opening ones become the user's */
+    BEND_ALL_SYSTEM,  /* so do the opening ones, which folds them into the first user turn */
+};
+
+/* *out starts zeroed, and needs conversation_free even after a failure. */
+bool chat_fit(const struct conversation *given, const struct habits *habits, enum bending bending,
+              struct conversation *out, sl_error *error);

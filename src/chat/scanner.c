@@ -1,0 +1,284 @@
+#include "chat/scanner.h"
+
+#include "base/arith.h"
+
+#include <string.h>
+#include <utf8proc.h>
+
+#define SPACES " \t\r\n"
+#define GEMMA_QUOTE "<|\"|>"
+
+enum { DEPTH_LIMIT = 64 };
+
+static bool is_one_of(char c, const char *set)
+{
+    return c && strchr(set, c);
+}
+
+bool span_is(struct json_span span, const char *text)
+{
+    return span_length(span) == strlen(text) && memcmp(span.start, text, strlen(text)) == 0;
+}
+
+void scan_fail(struct scanner *s)
+{
+    s->state = s->state ? s->state : SCAN_BAD;
+}
+
+static void run_out(struct scanner *s)
+{
+    s->state = s->whole ? SCAN_BAD : SCAN_SHORT;
+}
+
+void scan_emit(struct scanner *s, const char *json)
+{
+    if (!s->state && s->out)
+        json_raw(s->out, json, strlen(json));
+}
+
+static void emit_escaped(struct scanner *s, const char *bytes, size_t length)
+{
+    if (!s->state && s->out)
+        json_escape(s->out, bytes, length);
+}
+
+void scan_space(struct scanner *s)
+{
+    while (!s->state && s->at < s->end && is_one_of(*s->at, SPACES))
+        s->at++;
+}
+
+bool scan_sees(struct scanner *s, const char *text)
+{
+    size_t length = strlen(text), left = (size_t)(s->end - s->at);
+    if (s->state || memcmp(s->at, text, MIN(length, left)) != 0)
+        return false;
+    if (left < length && !s->whole)
+        s->state = SCAN_SHORT;
+    return left >= length;
+}
+
+bool scan_accept(struct scanner *s, const char *text)
+{
+    bool seen = scan_sees(s, text);
+    s->at += seen ? strlen(text) : 0;
+    return seen;
+}
+
+void scan_expect(struct scanner *s, const char *text)
+{
+    if (!scan_accept(s, text))
+        scan_fail(s);
+}
+
+struct json_span scan_word(struct scanner *s, const char *stops)
+{
+    const char *start = s->at;
+    while (!s->state && s->at < s->end && !is_one_of(*s->at, stops))
+        s->at++;
+    if (!s->state && s->at == s->end && !s->whole)
+        s->state = SCAN_SHORT;
+    if (s->at == start)
+        scan_fail(s);
+    return (struct json_span){start, s->at};
+}
+
+void scan_past(struct scanner *s, const char *text)
+{
+    const char *found = memmem(s->at, (size_t)(s->end - s->at), text, strlen(text));
+    if (!s->state && found)
+        s->at = found + strlen(text);
+    else if (!s->state)
+        run_out(s);
+}
+
+/* An escape that means nothing is kept as it is, as Python does. */
+static void scan_escape(struct scanner *s)
+{
+    ptrdiff_t left = s->end - s->at;
+    bool coded = left > 1 && s->at[1] == 'u', paired = coded && left > 2 && is_one_of(s->at[2], "dD");
+    if (!s->whole && left < (paired ? 12 : coded ? 6 : 2)) {
+        s->state = SCAN_SHORT;
+        return;
+    }
+    struct json_span rest = {s->at, s->end};
+    int32_t code_point;
+    if (json_scan_escape(&rest, &code_point)) {
+        s->at = rest.start;
+    } else {
+        s->at += left > 1 && s->at[1] == '\'';
+        code_point = (unsigned char)*s->at++;
+    }
+    uint8_t bytes[4];
+    emit_escaped(s, (const char *)bytes, (size_t)utf8proc_encode_char(code_point, bytes));
+}
+
+/* Whether the next argument or the end of the call follows, which alone tells a closing quote from one
+ * inside. */
+static bool argument_ends(struct scanner *s)
+{
+    struct scanner ahead = *s;
+    scan_space(&ahead);
+    bool closes = scan_accept(&ahead, ")"), goes_on = !closes && scan_accept(&ahead, ",");
+    scan_space(&ahead);
+    bool ends = closes ? scan_sees(&ahead, "]") || scan_sees(&ahead, ",") || scan_sees(&ahead, "<|") ||
+                             scan_ended(&ahead)
+                       : goes_on && scan_sees(&ahead, ")");
+    if (goes_on && !ends) {
+        scan_word(&ahead, SPACES "=,'\"()");
+        ends = scan_sees(&ahead, "=");
+    }
+    if (ahead.state == SCAN_SHORT)
+        s->state = SCAN_SHORT;
+    return ends;
+}
+
+static bool scan_string(struct scanner *s)
+{
+    static const char *const quotes[] = {"\"", "'", GEMMA_QUOTE};
+    const char *quote = NULL;
+    for (size_t i = 0; !quote && i < COUNT_OF(quotes); i++)
+        quote = scan_accept(s, quotes[i]) ? quotes[i] : NULL;
+    if (!quote)
+        return false;
+    bool escapes = !quote[1], doubtful = s->python && s->depth == 1;
+    scan_emit(s, "\"");
+    while (!s->state) {
+        const char *start = s->at;
+        while (s->at < s->end && *s->at != *quote && !(escapes && *s->at == '\\'))
+            s->at++;
+        emit_escaped(s, start, (size_t)(s->at - start));
+        if (s->at == s->end)
+            run_out(s);
+        else if (*s->at == '\\')
+            scan_escape(s);
+        else if (!scan_accept(s, quote))
+            emit_escaped(s, s->at++, 1);
+        else if (doubtful && !argument_ends(s))
+            emit_escaped(s, quote, 1);
+        else
+            break;
+    }
+    scan_emit(s, "\"");
+    return true;
+}
+
+static bool pass_digits(struct json_span *text)
+{
+    const char *start = text->start;
+    while (text->start < text->end && is_one_of(*text->start, "0123456789"))
+        text->start++;
+    return text->start > start;
+}
+
+static bool pass_one_of(struct json_span *text, const char *set)
+{
+    bool found = text->start < text->end && is_one_of(*text->start, set);
+    text->start += found;
+    return found;
+}
+
+static bool is_number(struct json_span text)
+{
+    pass_one_of(&text, "-");
+    if (!(pass_one_of(&text, "0") || pass_digits(&text)) || (pass_one_of(&text, ".") && !pass_digits(&text)))
+        return false;
+    if (!pass_one_of(&text, "eE"))
+        return text.start == text.end;
+    pass_one_of(&text, "+-");
+    return pass_digits(&text) && text.start == text.end;
+}
+
+static void scan_atom(struct scanner *s)
+{
+    static const char *const constants[][2] = {{"true", "True"}, {"false", "False"}, {"null", "None"}};
+    struct json_span word = scan_word(s, SPACES ",}])");
+    for (size_t i = 0; i < COUNT_OF(constants); i++)
+        if (span_is(word, constants[i][0]) || span_is(word, constants[i][1])) {
+            scan_emit(s, constants[i][0]);
+            return;
+        }
+    if (!is_number(word))
+        scan_fail(s);
+    emit_escaped(s, word.start, span_length(word));
+}
+
+/* Passes to the next member or item, or out of their container. A comma may follow the last. */
+static bool has_next(struct scanner *s, const char *close, bool first)
+{
+    scan_space(s);
+    if (!first && !scan_sees(s, close))
+        scan_expect(s, ",");
+    scan_space(s);
+    if (scan_accept(s, close))
+        return false;
+    scan_emit(s, first ? "" : ", ");
+    return !s->state;
+}
+
+static void enter(struct scanner *s, const char *opening)
+{
+    if (++s->depth > DEPTH_LIMIT)
+        scan_fail(s);
+    scan_emit(s, opening);
+}
+
+static void leave(struct scanner *s, const char *closing)
+{
+    s->depth--;
+    scan_emit(s, closing);
+}
+
+static void scan_key(struct scanner *s)
+{
+    if (scan_string(s))
+        return;
+    struct json_span key = scan_word(s, ":={}[](),\n");
+    while (key.end > key.start && key.end[-1] == ' ')
+        key.end--;
+    scan_emit(s, "\"");
+    emit_escaped(s, key.start, span_length(key));
+    scan_emit(s, "\"");
+}
+
+void scan_members(struct scanner *s, const char *assign, const char *close)
+{
+    enter(s, "{");
+    for (bool first = true; has_next(s, close, first); first = false) {
+        scan_key(s);
+        scan_space(s);
+        scan_expect(s, assign);
+        scan_emit(s, ": ");
+        scan_value(s);
+    }
+    leave(s, "}");
+}
+
+static void scan_items(struct scanner *s, const char *close)
+{
+    enter(s, "[");
+    for (bool first = true; has_next(s, close, first); first = false)
+        scan_value(s);
+    leave(s, "]");
+}
+
+void scan_value(struct scanner *s)
+{
+    scan_space(s);
+    if (scan_accept(s, "{"))
+        scan_members(s, ":", "}");
+    else if (scan_accept(s, "["))
+        scan_items(s, "]");
+    else if (scan_accept(s, "("))
+        scan_items(s, ")");
+    else if (!scan_string(s))
+        scan_atom(s);
+}
+
+bool scan_text(struct json_span text, struct json_writer *json)
+{
+    struct scanner s = {text.start, text.end, .whole = true, .out = json};
+    scan_value(&s);
+    scan_space(&s);
+    return !s.state && scan_ended(&s) && !json->failed;
+}

@@ -1,0 +1,60 @@
+/* Reads what a model writes for a tool call, and writes its arguments out as JSON. One lenient grammar covers
+ * JSON, Python's literals and Gemma's.
+ *
+ * The text may break off anywhere. The scanner then stops short, and is run again from the start when there
+ * is more. It writes only what no continuation can change, so each run's output starts with the last one's.
+ * Once it has stopped, every function here does nothing. */
+#pragma once
+
+#include "base/json.h"
+#include "base/json_scan.h"
+#include "base/json_write.h"
+
+enum scan_state { SCAN_OK, SCAN_SHORT, SCAN_BAD };
+
+struct scanner {
+    const char *at, *end;
+    bool whole; /* no more text will come */
+    enum scan_state state;
+    struct json_writer *out; /* or NULL */
+    unsigned depth;
+    bool python; /* strings may hold their own quote, unescaped */
+
+    const json_object *tools;
+    struct json_span name; /* of the tool, once it is known */
+};
+
+void scan_fail(struct scanner *s);
+void scan_emit(struct scanner *s, const char *json);
+void scan_space(struct scanner *s);
+
+/* Whether this text comes next. The second also passes it, and the third fails without it. */
+bool scan_sees(struct scanner *s, const char *text);
+bool scan_accept(struct scanner *s, const char *text);
+void scan_expect(struct scanner *s, const char *text);
+
+static inline bool scan_ended(const struct scanner *s)
+{
+    return s->whole && s->at == s->end;
+}
+
+/* Passes all up to one of these characters. It must not be empty. */
+struct json_span scan_word(struct scanner *s, const char *stops);
+
+/* Passes all up to and including the text. */
+void scan_past(struct scanner *s, const char *text);
+
+void scan_value(struct scanner *s);
+
+/* An object whose opening has been passed. */
+void scan_members(struct scanner *s, const char *assign, const char *close);
+
+/* Whether a whole text is one value. If so, *json has it. The caller frees that either way. */
+bool scan_text(struct json_span text, struct json_writer *json);
+
+bool span_is(struct json_span span, const char *text);
+
+static inline size_t span_length(struct json_span span)
+{
+    return (size_t)(span.end - span.start);
+}

@@ -1,0 +1,63 @@
+#include "failure.h"
+#include "launch.h"
+
+#include <json-c/json.h>
+#include <stdio.h>
+
+/* A prompt can take this long to read on a slow disk, and the client's timers do not count pings. */
+#define SIX_HOURS_IN_MS "21600000"
+
+static bool print_settings(const struct setting *environment, sl_error *error)
+{
+    json_object *settings = json_tokener_parse("{'env': {}}"),
+                *variables = json_object_object_get(settings, "env");
+    for (; variables && environment->name; environment++)
+        json_object_object_add(variables, environment->name, json_object_new_string(environment->value));
+    const char *text = json_object_to_json_string_ext(
+        settings, JSON_C_TO_STRING_PRETTY | JSON_C_TO_STRING_SPACED | JSON_C_TO_STRING_NOSLASHESCAPE);
+    bool ok = (variables && text) || FAIL_MEMORY(error);
+    if (ok)
+        puts(text);
+    json_object_put(settings);
+    return ok;
+}
+
+static bool run(const struct arguments *arguments, struct console *console, sl_error *error)
+{
+    (void)console;
+    struct target target;
+    if (!target_find(arguments, &target, error))
+        return false;
+    const struct setting environment[] = {
+        {"ANTHROPIC_BASE_URL", target.url},
+        {"ANTHROPIC_AUTH_TOKEN", target.key},
+        {"ANTHROPIC_API_KEY", ""}, /* the user's own must not be sent here */
+        {"ANTHROPIC_MODEL", target.model},
+        {"ANTHROPIC_DEFAULT_OPUS_MODEL", target.model},
+        {"ANTHROPIC_DEFAULT_SONNET_MODEL", target.model},
+        {"ANTHROPIC_DEFAULT_HAIKU_MODEL", target.model},
+        {"CLAUDE_CODE_MAX_CONTEXT_TOKENS", target.context},
+        {"CLAUDE_CODE_ATTRIBUTION_HEADER", "0"},
+        {"CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "1"},
+        {"API_TIMEOUT_MS", SIX_HOURS_IN_MS},
+        {"CLAUDE_STREAM_IDLE_TIMEOUT_MS", SIX_HOURS_IN_MS},
+        {0},
+    };
+    if (arguments->print_env)
+        launch_print_environment(environment);
+    if (arguments->print_settings)
+        return print_settings(environment, error);
+    return arguments->print_env || launch("claude", NULL, environment, arguments, error);
+}
+
+const struct command claude_command = {
+    .name = "claude",
+    .operand = "[-- ARGUMENT...]",
+    .summary = "Start Claude Code against the running server",
+    .description =
+        "Starts Claude Code with an environment that points it at 'sluice serve'. No file is changed. "
+        "What follows -- goes to the client.",
+    .groups = (const struct flag_group *const[]){&launch_flags, NULL},
+    .passes_on = true,
+    .run = run,
+};

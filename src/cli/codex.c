@@ -1,0 +1,62 @@
+#include "launch.h"
+
+#include <stdio.h>
+
+enum { LINE_BYTES = 1200 };
+
+/* As a TOML string. */
+static void assign(char *line, const char *key, const char *text, const char *suffix)
+{
+    size_t at = (size_t)snprintf(line, LINE_BYTES, "%s = \"", key);
+    for (; *text && at < LINE_BYTES - 16; text++) {
+        if (*text == '"' || *text == '\\')
+            line[at++] = '\\';
+        line[at++] = (unsigned char)*text < ' ' ? ' ' : *text;
+    }
+    snprintf(line + at, LINE_BYTES - at, "%s\"", suffix);
+}
+
+static bool run(const struct arguments *arguments, struct console *console, sl_error *error)
+{
+    (void)console;
+    struct target target;
+    if (!target_find(arguments, &target, error))
+        return false;
+    char model[LINE_BYTES], url[LINE_BYTES], context[LINE_BYTES];
+    assign(model, "model", target.model, "");
+    assign(url, "model_providers.sluice.base_url", target.url, "/v1");
+    snprintf(context, sizeof context, "model_context_window = %s", target.context);
+    const char *const settings[] = {
+        model,
+        context,
+        "model_provider = \"sluice\"",
+        "model_providers.sluice.name = \"Sluice\"",
+        url,
+        "model_providers.sluice.wire_api = \"responses\"",
+        "model_providers.sluice.env_key = \"SLUICE_API_KEY\"",
+    };
+    enum { COUNT = sizeof settings / sizeof *settings };
+    const struct setting environment[] = {{"SLUICE_API_KEY", target.key}, {0}};
+    const char *words[2 * COUNT + 1] = {NULL};
+    for (size_t i = 0; i < COUNT; i++) {
+        words[2 * i] = "-c";
+        words[2 * i + 1] = settings[i];
+        if (arguments->print_settings)
+            puts(settings[i]);
+    }
+    if (arguments->print_env)
+        launch_print_environment(environment);
+    return arguments->print_env || arguments->print_settings ||
+           launch("codex", words, environment, arguments, error);
+}
+
+const struct command codex_command = {
+    .name = "codex",
+    .operand = "[-- ARGUMENT...]",
+    .summary = "Start Codex against the running server",
+    .description = "Starts the Codex CLI with arguments that point it at 'sluice serve'. No file is changed. "
+                   "What follows -- goes to the client.",
+    .groups = (const struct flag_group *const[]){&launch_flags, NULL},
+    .passes_on = true,
+    .run = run,
+};

@@ -1,0 +1,69 @@
+/* What a request asks for, in no dialect, and the parts of reading it that the dialects share. */
+#pragma once
+
+#include "chat/conversation.h"
+#include "server/fields.h"
+#include "server/journal.h"
+
+#include <string.h>
+
+enum { STOP_LIMIT = 64 };
+
+/* It points into the body. */
+struct ask {
+    struct fields fields;
+    json_object *body;
+    struct journal *journal;
+
+    struct conversation conversation;
+    json_object *raw_prompt; /* in its place: a string, or an array of token ids */
+    json_object *aliases;    /* the request's own tools, by the names that the model knows them by */
+    sl_request request;
+    const char *stops[STOP_LIMIT];
+    bool streams, streams_usage, one_call;
+    int rivals; /* see struct ticket */
+
+    struct json_writer warnings; /* items of an array */
+    size_t warning_count;
+};
+
+void ask_free(struct ask *ask);
+
+/* For something that is left out. The reply and the log both say so. */
+void ask_warn(struct ask *ask, const char *what, const char *name);
+
+/* Refuses a member that is set and would change the reply. */
+void ask_refuse_if(struct ask *ask, bool is_set, const char *name);
+
+/* Sampling, streaming and thinking, which are spelled alike everywhere. */
+void ask_read_settings(struct ask *ask);
+void ask_read_limit(struct ask *ask, const char *key);
+void ask_read_stops(struct ask *ask, const char *key);
+void ask_read_effort(struct ask *ask, const json_object *object, const char *key);
+
+/* "auto", "none", "required", or an object that names a tool. */
+void ask_read_tool_choice(struct ask *ask);
+void ask_choose_tool(struct ask *ask, const char *name);
+
+enum role ask_read_role(struct ask *ask, const json_object *message);
+
+/* These do nothing after a mistake, and then return NULL. A NULL argument is taken for one. */
+struct message *ask_add_message(struct ask *ask, enum role role);
+void ask_add_tool(struct ask *ask, const char *name, const json_object *tool, const char *schema_key);
+
+/* A string, or an array of parts. What is not text leaves a note in its place, since refusing it would break
+ * every later turn. */
+void ask_add_content(struct ask *ask, struct message *message, json_object *content);
+void ask_add_part(struct ask *ask, struct message *message, json_object *part);
+
+void ask_add_reasoning(struct ask *ask, struct message *message, json_object *string);
+
+/* Arguments are a string of JSON, or JSON itself. */
+void ask_add_call(struct ask *ask, struct message *message, const char *id, const char *name,
+                  json_object *arguments);
+void ask_add_result(struct ask *ask, const char *id, json_object *content);
+
+static inline bool is(const char *text, const char *word)
+{
+    return strcmp(text, word) == 0;
+}

@@ -1,0 +1,41 @@
+/* An error on its way to a client. */
+#pragma once
+
+#include "base/error.h"
+
+enum http_status {
+    HTTP_OK = 200,
+    HTTP_BAD_REQUEST = 400,
+    HTTP_UNAUTHORIZED = 401,
+    HTTP_FORBIDDEN = 403,
+    HTTP_NOT_FOUND = 404,
+    HTTP_WRONG_METHOD = 405,
+    HTTP_CONFLICT = 409,
+    HTTP_TOO_LARGE = 413,
+    HTTP_BUSY = 429,
+    HTTP_FAILED = 500,
+    HTTP_UNAVAILABLE = 503,
+};
+
+struct fault {
+    enum http_status status; /* 0: it follows from the error */
+    sl_error error;
+};
+
+/* For `return REFUSE(...)`. */
+#define REFUSE(fault, http, ...)                                                                             \
+    ((fault)->status = (http), FAIL(&(fault)->error, SL_ERROR_ARGUMENT, __VA_ARGS__))
+
+static inline enum http_status fault_status(const struct fault *fault)
+{
+    if (fault->status)
+        return fault->status;
+    switch (fault->error.status) {
+    case SL_ERROR_NOT_FOUND: return HTTP_NOT_FOUND;
+    case SL_ERROR_CANCELLED: return HTTP_CONFLICT;
+    case SL_ERROR_MEMORY:
+    case SL_ERROR_IO:
+    case SL_ERROR_NETWORK: return HTTP_FAILED;
+    default: return HTTP_BAD_REQUEST;
+    }
+}

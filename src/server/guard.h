@@ -1,0 +1,15 @@
+/* Who may use the server. A web page can reach loopback too, by its own name or by rebinding one. */
+#pragma once
+
+#include "server/fault.h"
+
+/* Each is NULL if the request lacks it. */
+struct credentials {
+    const char *host, *origin, *authorization, *api_key;
+};
+
+bool guard_check_source(const sl_server_options *options, struct credentials given, struct fault *fault);
+bool guard_check_key(const sl_server_options *options, struct credentials given, struct fault *fault);
+
+/* The allowed origin that this one is, or NULL. */
+const char *guard_find_origin(const sl_server_options *options, const char *origin);

@@ -1,0 +1,239 @@
+#include "server/host.h"
+
+#include "base/os.h"
+#include "base/thread.h"
+#include "hub/hub.h"
+#include "server/ticket.h"
+
+#include <stdlib.h>
+
+static const double MEMORY_CHECK_SECONDS = 1;
+
+uint64_t host_request_bytes(uint64_t budget)
+{
+    enum { PARTS = 64, LEAST = 11 * MIB, MOST = 384 * MIB };
+    budget = budget ? budget : os_available_memory();
+    return MIN(MAX(budget / PARTS, LEAST), MOST);
+}
+
+void host_wait(struct host *host, pthread_cond_t *condition, double seconds)
+{
+    uint64_t until = os_microseconds() + (uint64_t)(seconds * 1e6);
+    pthread_cond_timedwait(condition, &host->lock,
+                           &(struct timespec){(time_t)(until / 1000000), (long)(until % 1000000 * 1000)});
+}
+
+static bool on_load_progress(void *context, const sl_progress *progress)
+{
+    struct host *host = context;
+    pthread_mutex_lock(&host->lock);
+    host->load = (sl_progress){progress->stage, NULL, progress->done, progress->total};
+    pthread_mutex_unlock(&host->lock);
+    return journal_progress(host->journal, progress) && !host->load_cancelled && !host->closing;
+}
+
+static void on_notice(void *context, const char *line)
+{
+    journal_warn(((struct host *)context)->journal, line);
+}
+
+/* The engine's thread. Each of these is called with the lock, and lets go of it for its work. */
+
+static struct loaded *open_model(struct host *host, struct order *order, sl_error *error)
+{
+    journal_clear(host->journal);
+    host->request_bytes = host_request_bytes(order->engine.budget);
+    return loaded_open(order, host->options, host->connection_bytes + host->request_bytes, &host->observer,
+                       error);
+}
+
+static void swap(struct host *host, struct change *change)
+{
+    struct loaded *old = host->loaded, *new = NULL;
+    host->loaded = NULL;
+    pthread_mutex_unlock(&host->lock);
+    struct order previous = old ? loaded_close(old) : (struct order){.path = NULL};
+    change->ok = !change->order || (new = open_model(host, change->order, change->error));
+    host->load_cancelled = false;
+    sl_error error;
+    if (!change->ok && previous.path && !host->closing && !(new = open_model(host, &previous, &error)))
+        journal_warn(host->journal, error.message);
+    order_free(&previous);
+    pthread_mutex_lock(&host->lock);
+    host->loaded = new;
+}
+
+static void carry_out(struct host *host, struct change *change)
+{
+    if (host->load_cancelled || host->closing)
+        error_set(change->error, SL_ERROR_CANCELLED, "cancelled");
+    else
+        swap(host, change);
+    change->done = true;
+    host->change = NULL;
+    pthread_cond_broadcast(&host->changed);
+}
+
+static void step(struct host *host, double *next_memory_check)
+{
+    struct engine *engine = host->loaded->engine;
+    struct ticket *arrivals = host->inbox;
+    host->inbox = NULL;
+    pthread_mutex_unlock(&host->lock);
+
+    host->progress_at = os_seconds();
+    uint64_t passes = engine->scheduler.passes, bytes_read = engine_meters(engine).bytes_read;
+    for (struct ticket *next; arrivals; arrivals = next) {
+        next = arrivals->next;
+        ticket_admit(arrivals, engine);
+    }
+    if (os_seconds() >= *next_memory_check) {
+        engine_yield_memory(engine, host->options->keep_free);
+        *next_memory_check = os_seconds() + MEMORY_CHECK_SECONDS;
+    }
+    if (engine->scheduler.jobs)
+        engine_step(engine);
+
+    pthread_mutex_lock(&host->lock);
+    host->counts.passes += engine->scheduler.passes - passes;
+    host->counts.bytes_read += engine_meters(engine).bytes_read - bytes_read;
+    host->counts.running = engine_running(engine);
+    host->counts.kv_bytes = engine->model->kv_bytes;
+    host->counts.withheld_bytes = engine->ledger.withheld;
+}
+
+static void *run(void *context)
+{
+    struct host *host = context;
+    double next_memory_check = 0;
+    pthread_mutex_lock(&host->lock);
+    while (!host->closing || host->users || host->changing) {
+        if (host->change && (!host->users || host->load_cancelled)) {
+            carry_out(host, host->change);
+            continue;
+        }
+        if (!host->tickets)
+            host_wait(host, &host->changed, MEMORY_CHECK_SECONDS);
+        if (host->loaded)
+            step(host, &next_memory_check);
+    }
+    swap(host, &(struct change){0});
+    pthread_mutex_unlock(&host->lock);
+    return NULL;
+}
+
+/* The other threads */
+
+bool host_start(struct host *host, sl_error *error)
+{
+    host->observer = (sl_observer){sizeof host->observer, host, on_load_progress, on_notice};
+    host->lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    host->changed = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
+    return thread_start_with_stack(&host->thread, SERVER_STACK_BYTES, run, host, error);
+}
+
+bool host_drain(struct host *host, double seconds)
+{
+    double until = os_seconds() + seconds;
+    pthread_mutex_lock(&host->lock);
+    host->draining = true;
+    for (double left = seconds; host->users && left > 0; left = until - os_seconds())
+        host_wait(host, &host->changed, MIN(left, 1));
+    bool drained = !host->users;
+    pthread_mutex_unlock(&host->lock);
+    return drained;
+}
+
+void host_cancel(struct host *host)
+{
+    pthread_mutex_lock(&host->lock);
+    host->draining = true;
+    host->closing = true;
+    pthread_cond_broadcast(&host->changed);
+    pthread_mutex_unlock(&host->lock);
+}
+
+void host_stop(struct host *host)
+{
+    pthread_join(host->thread, NULL);
+    pthread_cond_destroy(&host->changed);
+    pthread_mutex_destroy(&host->lock);
+}
+
+static bool resolve(struct host *host, const char *name, char **path, sl_error *error)
+{
+    *path = name ? hub_resolve(name, HUB_CACHE_FIRST, &host->observer, error) : NULL;
+    return *path || !name;
+}
+
+#define SHUTTING_DOWN "the server is shutting down; try again when it is back"
+
+static bool begin_change(struct host *host, struct fault *fault)
+{
+    pthread_mutex_lock(&host->lock);
+    bool ok = host->draining ? REFUSE(fault, HTTP_UNAVAILABLE, SHUTTING_DOWN)
+              : host->changing
+                  ? REFUSE(fault, HTTP_CONFLICT, "a model is loading; wait, or POST /admin/load/cancel")
+                  : true;
+    if (ok) {
+        host->changing = true;
+        host->load_cancelled = false;
+        host->load = (sl_progress){.stage = SL_STAGE_MEASURE};
+    }
+    pthread_mutex_unlock(&host->lock);
+    return ok;
+}
+
+bool host_change(struct host *host, struct order *order, const char *model, const char *drafter,
+                 struct fault *fault)
+{
+    if (!begin_change(host, fault))
+        return false;
+    struct change change = {order, .error = &fault->error};
+    bool found = !order || (resolve(host, model, &order->path, change.error) &&
+                            resolve(host, drafter, &order->drafter_path, change.error));
+    pthread_mutex_lock(&host->lock);
+    host->change = found ? &change : NULL;
+    pthread_cond_broadcast(&host->changed);
+    while (found && !change.done)
+        pthread_cond_wait(&host->changed, &host->lock);
+    host->change = NULL;
+    host->changing = false;
+    pthread_mutex_unlock(&host->lock);
+    if (order)
+        order_free(order);
+    return change.ok;
+}
+
+bool host_cancel_change(struct host *host)
+{
+    pthread_mutex_lock(&host->lock);
+    bool changing = host->changing;
+    host->load_cancelled = changing;
+    pthread_cond_broadcast(&host->changed);
+    pthread_mutex_unlock(&host->lock);
+    return changing;
+}
+
+struct loaded *host_acquire(struct host *host, struct fault *fault)
+{
+    pthread_mutex_lock(&host->lock);
+    const char *obstacle = host->draining ? SHUTTING_DOWN
+                           : host->change || (host->changing && !host->loaded)
+                               ? "a model is loading; try again when /health says ready"
+                           : !host->loaded ? "no model is loaded; POST one to /admin/load"
+                                           : NULL;
+    struct loaded *loaded =
+        !obstacle || REFUSE(fault, HTTP_UNAVAILABLE, "%s", obstacle) ? host->loaded : NULL;
+    host->users += loaded != NULL;
+    pthread_mutex_unlock(&host->lock);
+    return loaded;
+}
+
+void host_release(struct host *host)
+{
+    pthread_mutex_lock(&host->lock);
+    if (!--host->users)
+        pthread_cond_broadcast(&host->changed);
+    pthread_mutex_unlock(&host->lock);
+}

@@ -1,0 +1,77 @@
+/* The one thread that runs the engine, and the lock behind which the connections' threads meet it. */
+#pragma once
+
+#include "server/fault.h"
+#include "server/journal.h"
+#include "server/loaded.h"
+
+#include <stdatomic.h>
+
+/* Templates may recurse, and a stack costs only what is touched. */
+enum { SERVER_STACK_BYTES = 4 * MIB };
+
+struct host_counts {
+    uint64_t generations, prompt_tokens, cached_tokens, generated_tokens, passes, bytes_read;
+    double first_token_seconds;
+    uint64_t running, kv_bytes, withheld_bytes;
+};
+
+/* A request to swap the model. */
+struct change {
+    struct order *order; /* NULL unloads */
+    sl_error *error;
+    bool done, ok;
+};
+
+struct host {
+    const sl_server_options *options;
+    struct journal *journal;
+    /* The server's own parts of the budget. That for requests follows the budget of each model. */
+    uint64_t connection_bytes;
+    _Atomic uint64_t request_bytes;
+    sl_observer observer;
+    pthread_t thread;
+
+    /* Read between layers, without the lock. */
+    atomic_bool closing, load_cancelled;
+    _Atomic double progress_at;
+
+    pthread_mutex_t lock;
+    pthread_cond_t changed;
+    struct loaded *loaded;
+    size_t users;   /* of `loaded`; it stays while there are any */
+    size_t tickets; /* that are waiting or running */
+    struct ticket *inbox;
+    bool draining;
+    bool changing; /* from the start of a download, during which the old model still serves */
+    struct change *change;
+    sl_progress load; /* without its item */
+    struct host_counts counts;
+};
+
+/* What requests get of a budget, or of the default one for zero. */
+uint64_t host_request_bytes(uint64_t budget);
+
+/* Fill in the first four members. */
+bool host_start(struct host *host, sl_error *error);
+
+/* Takes no more requests. Whether those that it has are answered within `seconds`. */
+bool host_drain(struct host *host, double seconds);
+
+/* Cancels all work. Once no other thread can call the host, stop it. */
+void host_cancel(struct host *host);
+void host_stop(struct host *host);
+
+/* Downloads the models if need be, lets running requests finish, and swaps. If the new model fails to load,
+ * the old one comes back. A NULL order unloads. */
+bool host_change(struct host *host, struct order *order, const char *model, const char *drafter,
+                 struct fault *fault);
+
+/* Whether a change was under way. */
+bool host_cancel_change(struct host *host);
+
+struct loaded *host_acquire(struct host *host, struct fault *fault);
+void host_release(struct host *host);
+
+/* Waits on a condition for at most that long. The lock is held. */
+void host_wait(struct host *host, pthread_cond_t *condition, double seconds);

@@ -1,0 +1,110 @@
+#include "server/loaded.h"
+
+#include "base/observer.h"
+#include "base/os.h"
+#include "base/path.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+static const double PASS_SECONDS = 10;
+
+void order_free(struct order *order)
+{
+    free(order->path);
+    free(order->drafter_path);
+    order->path = order->drafter_path = NULL;
+}
+
+/* Now is the only time at which the budget has room for it. A small model is not kept waiting. */
+static bool measure(struct loaded *loaded, sl_engine_options options, uint64_t host_bytes, sl_error *error)
+{
+    double bytes = 0;
+    for (size_t i = 0; i < loaded->model->catalog->file_count; i++)
+        bytes += (double)loaded->model->catalog->files[i].size;
+    options.budget = options.budget ? MAX(saturating_sub(options.budget, host_bytes), 1) : 0;
+    loaded->ceilings = sl_measure(loaded->model, &options, fmin(fmax(bytes / 1e10, 0.005), 0.6), error);
+    if (!loaded->ceilings && error->status == SL_ERROR_CANCELLED)
+        return false;
+    if (!loaded->ceilings && error->status != SL_ERROR_BUDGET)
+        observer_notice(options.observer, "the machine's limits are unknown: %s", error->message);
+    return true;
+}
+
+/* A folder that the user named must work. The usual one need not. */
+static bool open_prefix_cache(struct engine *engine, const sl_plan *plan, const sl_server_options *options,
+                              const sl_observer *observer, sl_error *error)
+{
+    struct prefix_options prefixes = {options->cache_dir, options->cache_size, .observer = observer};
+    if (options->cache_dir || options->no_disk_cache)
+        return engine_cache_prefixes(engine, plan, prefixes, error);
+    char *caches = path_user_cache(error), *usual = caches ? path_join(caches, "prefixes", error) : NULL;
+    prefixes.folder = usual;
+    bool ok = usual && engine_cache_prefixes(engine, plan, prefixes, error);
+    free(usual);
+    free(caches);
+    if (ok)
+        return true;
+    observer_notice(observer, "the prefix cache is in memory only: %s", error->message);
+    prefixes.folder = NULL;
+    return engine_cache_prefixes(engine, plan, prefixes, error);
+}
+
+static bool start(struct loaded *loaded, const sl_server_options *options, const sl_observer *observer,
+                  sl_error *error)
+{
+    struct engine *engine = loaded->engine = loaded->handle->engine;
+    sl_plan plan;
+    engine->scheduler.max_batch = options->max_batch;
+    engine->scheduler.pass_seconds = PASS_SECONDS;
+    if (!budget_plan(&engine->budget, 0, &plan, error) || !engine_start(engine, &plan, error))
+        return false;
+    loaded->prompt_limit = engine_prompt_limit(engine);
+    loaded->since = time(NULL);
+    if (loaded->prompt_limit + 1 < engine->budget.context_window)
+        observer_notice(
+            observer,
+            "the budget holds prompts of up to %u tokens, of a context window of %u; for more, use "
+            "--kv-budget or --kv-bits, or raise the budget",
+            loaded->prompt_limit, engine->budget.context_window);
+    return options->no_prefix_cache || open_prefix_cache(engine, &plan, options, observer, error);
+}
+
+struct loaded *loaded_open(struct order *order, const sl_server_options *options, uint64_t host_bytes,
+                           const sl_observer *observer, sl_error *error)
+{
+    struct loaded *loaded = allocate(1, sizeof *loaded, error);
+    if (!loaded)
+        return NULL;
+    sl_engine_options engine = order->engine;
+    engine.observer = observer;
+    engine.mode = *order->mode ? order->mode : engine.mode;
+    bool ok =
+        (loaded->model = sl_model_open(order->path, observer, error)) &&
+        (!order->drafter_path || (loaded->drafter = sl_model_open(order->drafter_path, observer, error)));
+    engine.drafter = loaded->drafter;
+    ok = ok && measure(loaded, engine, host_bytes, error) &&
+         (loaded->handle = api_engine_open(
+              loaded->model, &engine, host_bytes + (options->no_prefix_cache ? 0 : PREFIXES_BYTES), error)) &&
+         start(loaded, options, observer, error);
+    os_trim_heap();
+    if (!ok) {
+        loaded_close(loaded);
+        return NULL;
+    }
+    loaded->order = *order;
+    order->path = order->drafter_path = NULL;
+    return loaded;
+}
+
+struct order loaded_close(struct loaded *loaded)
+{
+    struct order order = loaded->order;
+    sl_engine_close(loaded->handle);
+    sl_model_close(loaded->drafter);
+    sl_model_close(loaded->model);
+    free(loaded->ceilings);
+    free(loaded);
+    os_trim_heap();
+    return order;
+}

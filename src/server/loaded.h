@@ -1,0 +1,35 @@
+/* A model as the server holds it. Any thread may read all of it but the engine's running state. */
+#pragma once
+
+#include "api/engine.h"
+
+#include <time.h>
+
+/* What to load. */
+struct order {
+    char name[256];            /* that clients see */
+    char *path, *drafter_path; /* local; the second may be NULL */
+    char mode[16];             /* if not empty, in place of the engine's */
+    sl_engine_options engine;  /* its strings outlive the server */
+    enum thinking thinking;    /* for requests that do not say */
+    enum effort effort;
+};
+
+void order_free(struct order *order);
+
+struct loaded {
+    sl_model *model, *drafter;
+    sl_engine *handle;
+    struct engine *engine;
+    sl_ceilings *ceilings; /* NULL if they could not be measured */
+    uint32_t prompt_limit;
+    time_t since;
+    struct order order;
+};
+
+/* Takes the order over if it succeeds. `host_bytes` of the budget are left to the server. */
+struct loaded *loaded_open(struct order *order, const sl_server_options *options, uint64_t host_bytes,
+                           const sl_observer *observer, sl_error *error);
+
+/* Returns its order. */
+struct order loaded_close(struct loaded *loaded);

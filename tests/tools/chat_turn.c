@@ -1,0 +1,98 @@
+/* Runs one turn of chat with no model: chat_turn MODEL < REQUEST.
+ *
+ * The request is one for Chat Completions, with the model's text as "reply", and "cut" if a limit ended that.
+ * It prints the prompt and the reply's parts. It fails unless they are the same wherever the reply is split.
+ */
+#include "api/model.h"
+#include "server/exchange.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+static sl_error error;
+
+static void check(bool ok)
+{
+    if (ok)
+        return;
+    fprintf(stderr, "%s\n", error.message);
+    exit(1);
+}
+
+/* The first piece is `first` bytes long, and the others `step`. */
+static struct string parse(const struct parser *start, json_object *request, size_t first, size_t step)
+{
+    struct parser parser = *start;
+    parser.input = (struct string){0};
+    parser.parts.items = NULL;
+    parser.parts.count = parser.parts.capacity = parser.at = 0;
+    if (start->input.count)
+        parser.state = strstr(start->input.items, start->syntax->think_close) ? PARSE_REASONING : PARSE_START;
+    check(parser_add(&parser, start->input.items, start->input.count, &error));
+    const char *reply = json_string(request, "reply");
+    for (size_t at = 0, size = first, length = strlen(reply); at < length; at += size, size = step)
+        check(parser_add(&parser, reply + at, MIN(size, length - at), &error));
+    check(parser_finish(&parser, json_member(request, "cut") != NULL, &error));
+
+    static const char *const kinds[] = {"reasoning", "text", "call"}, *const states[] = {"open", "done",
+                                                                                         "cut", "broken"};
+    struct json_writer out = {0};
+    json_print(&out, "[");
+    for (size_t i = 0; i < parser.parts.count; i++) {
+        const struct part *part = &parser.parts.items[i];
+        json_next(&out);
+        json_print(&out, "[%s,%s,%.*s,%.*s]", kinds[part->kind], states[part->state], JSON_TEXT(part->name),
+                   JSON_TEXT(part->text));
+    }
+    json_print(&out, "]");
+    parser_free(&parser);
+    return out.text;
+}
+
+static void print_parts(const struct parser *parser, json_object *request)
+{
+    size_t length = strlen(json_string(request, "reply"));
+    struct string whole = parse(parser, request, length, length);
+    for (size_t split = 0; split < length; split++) {
+        struct string pieces = split ? parse(parser, request, split, length) : parse(parser, request, 1, 1);
+        check(is(pieces.items, whole.items) ||
+              FAIL(&error, SL_ERROR_FORMAT, "split at %zu: %s, not %s", split, pieces.items, whole.items));
+        free(pieces.items);
+    }
+    printf(",\"parts\":%s", whole.items);
+    free(whole.items);
+}
+
+static void print_prompt(const sl_model *model, const struct tokens *prompt)
+{
+    struct json_writer out = {0};
+    json_print(&out, "{'prompt':'");
+    for (size_t i = 0, length = 0; i < prompt->count; i++) {
+        const char *piece = tokenizer_piece(model->tokenizer, prompt->items[i], &length);
+        json_escape(&out, piece, length);
+    }
+    printf("%s\"", out.text.items);
+    free(out.text.items);
+}
+
+int main(int count, char **arguments)
+{
+    sl_model *model = count == 2 ? sl_model_open(arguments[1], NULL, &error) : NULL;
+    struct journal journal = {.lock = PTHREAD_MUTEX_INITIALIZER};
+    struct ask ask = {{.error = &error}, json_object_from_fd(0), .journal = &journal};
+    struct tokens prompt = {0};
+    struct parser parser = {0};
+    check(model != NULL);
+    chat_dialect.read(&ask);
+    check(!ask.fields.failed && chat_prompt(model->chat, &ask.conversation, &prompt, &parser, &error));
+    print_prompt(model, &prompt);
+    if (json_string(ask.body, "reply"))
+        print_parts(&parser, ask.body);
+    printf(",\"syntax\":\"%s\"}\n", parser.syntax->name);
+    parser_free(&parser);
+    free(prompt.items);
+    ask_free(&ask);
+    json_object_put(ask.body);
+    sl_model_close(model);
+    return 0;
+}

@@ -65,3 +65,19 @@ def near_copy(checkpoint, tmp_path_factory):
         )
 
     return save
+
+
+@pytest.fixture(scope="session")
+def scripted_model(tmp_path_factory):
+    import scripted
+
+    return scripted.write_usual_model(tmp_path_factory.mktemp("scripted") / "parrot")
+
+
+@pytest.fixture(scope="session")
+def server(scripted_model):
+    """A server of that model, which tests share."""
+    from serving import serve
+
+    with serve(scripted_model, "--budget", "512M", "--context-window", 20_000, "--threads", 1) as running:
+        yield running

@@ -11,7 +11,7 @@ from gguf_conversion import write_gguf
 from harness import ROOT, failure, output
 from tiny_tokenizer import encode
 
-COMMANDS = ["generate", "plan", "bench", "pull", "tokenize", "template"]
+COMMANDS = ["generate", "serve", "claude", "codex", "plan", "bench", "pull", "tokenize", "template"]
 CHAT = json.dumps({"messages": [{"role": "user", "content": "é"}], "add_generation_prompt": True})
 
 
@@ -27,10 +27,16 @@ def test_help_lists_the_commands(word):
 @pytest.mark.parametrize("command", COMMANDS)
 def test_each_command_has_help_that_the_manual_covers(command):
     text = output(command, "--help")
-    assert text == output("help", command) == output(command, "model", "-h")
+    assert (
+        text
+        == output("help", command)
+        == output(command, *["model"] * (command not in ("claude", "codex")), "-h")
+    )
     assert text.startswith(f"Usage: sluice {command} ")
     assert max(map(len, text.splitlines())) <= 80
-    manual = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("commands", "speculation"))
+    manual = "".join(
+        (ROOT / f"docs/{page}.md").read_text() for page in ("commands", "speculation", "server", "clients")
+    )
     assert set(re.findall(r"--[a-z-]+", text)) <= set(re.findall(r"--[a-z-]+", manual))
 
 
@@ -43,6 +49,11 @@ def test_each_command_has_help_that_the_manual_covers(command):
         ("generate", "model"),
         ("bench --warm-up", "model"),
         ("bench m --max-seconds -1", "--max-seconds"),
+        ("serve", "--no-model"),
+        ("serve m --no-model", "--no-model"),
+        ("serve m --cache-dir d --no-disk-cache", "--cache-dir"),
+        ("serve m --reasoning-effort heroic", "xhigh"),
+        ("codex exec", "after --"),
         ("generate m hello", "hello"),
         ("generate --model m hello", "hello"),
         ("generate m --colour", "--colour"),

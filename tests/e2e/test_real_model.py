@@ -10,6 +10,7 @@ import oracle
 import pytest
 from generation import generate, sanitized, shared_prompts
 from harness import hub_model
+from serving import CHAT, serve
 from transformers import PreTrainedTokenizerFast
 
 FULL = os.environ.get("SLUICE_TEST_FULL") == "1"
@@ -22,6 +23,17 @@ def test_a_sensible_answer():
     result = generate(hub_model(SMOLLM2), "--prompt", "What is the capital of France?", *flags)
     assert "Paris" in result.text
     assert result.metrics["finish_reason"] == "end_of_text"
+
+
+def test_a_served_conversation_resumes_after_its_reply():
+    messages = [{"role": "user", "content": "What is the capital of France?"}]
+    with serve(hub_model(SMOLLM2), "--budget", "200M") as server:
+        first = server.reply(CHAT, {"messages": messages, "temperature": 0})
+        messages += [first["choices"][0]["message"], {"role": "user", "content": "And of Italy?"}]
+        second = server.reply(CHAT, {"messages": messages, "temperature": 0, "max_tokens": 20})
+        assert sanitized() or server.metric("peak_rss_bytes") <= 200 << 20
+    assert "Rome" in second["choices"][0]["message"]["content"]
+    assert second["x_sluice"]["cached_tokens"] == first["usage"]["total_tokens"] - 1
 
 
 @pytest.mark.parametrize(

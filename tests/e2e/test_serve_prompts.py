@@ -1,0 +1,230 @@
+"""The prompts that requests make, and requests that are refused."""
+
+import json
+
+import pytest
+import scripted
+from serving import CHAT, COMPLETIONS, CONVERSATIONAL, MESSAGES, RESPONSES, body_for, nonce, serve
+
+
+def prompt_of(*turns, ending="<|hello|>"):
+    return (
+        "".join(f"<|im_start|>{role}\n{text}<|im_end|>" for role, text in turns)
+        + "<|im_start|>assistant\n"
+        + ending
+    )
+
+
+def says(*turns):
+    return [{"role": role, "content": content} for role, content in turns]
+
+
+def blocks(*texts):
+    return [{"type": "text", "text": text, "cache_control": {"type": "ephemeral"}} for text in texts]
+
+
+@pytest.fixture
+def word():
+    return nonce()
+
+
+@pytest.mark.parametrize(
+    "system",
+    [
+        "x-anthropic-billing-header: cch=1;\nBe brief.",
+        blocks("x-anthropic-billing-header: cch=2;", "Be ", "brief."),
+        "Be brief.\n\n<total_tokens>1234 tokens left</total_tokens>",
+        blocks("Be brief.", "<total_tokens>9 tokens left</total_tokens>\n"),
+    ],
+)
+def test_what_changes_with_each_request_is_dropped(server, word, system):
+    body = {"system": system, "messages": says(("user", blocks(word)))}
+    server.assert_prompt(MESSAGES, body, prompt_of(("system", "Be brief."), ("user", word)))
+
+
+def test_a_user_may_write_those_words(server, word):
+    text = f"x-anthropic-billing-header: {word}\n<total_tokens>1</total_tokens>"
+    server.assert_prompt(MESSAGES, {"messages": says(("user", text))}, prompt_of(("user", text)))
+
+
+@pytest.mark.parametrize("path", CONVERSATIONAL)
+def test_late_system_messages_keep_their_place(server, word, path):
+    turns = [("user", word), ("assistant", "a"), ("system", "late"), ("user", "b"), ("system", "last")]
+    server.assert_prompt(
+        path, {"input" if path == RESPONSES else "messages": says(*turns)}, prompt_of(*turns)
+    )
+
+
+def test_opening_instructions_become_one_turn(server, word):
+    body = {"instructions": "One.", "input": says(("developer", "Two."), ("user", word))}
+    server.assert_prompt(RESPONSES, body, prompt_of(("system", "One.\n\nTwo."), ("user", word)))
+
+
+@pytest.mark.parametrize(
+    ("given", "shown"), [('{"a":1}', {"a": 1}), ("", {}), ('{"a": ', {"arguments": '{"a": '})]
+)
+def test_calls_with_no_content_or_malformed_arguments_render(server, word, given, shown):
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": given}}
+    messages = [
+        *says(("user", word)),
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": "r"},
+    ]
+    text = f"<tool_call>{json.dumps({'name': 'f', 'arguments': shown})}</tool_call>"
+    server.assert_prompt(
+        CHAT,
+        {"messages": messages},
+        prompt_of(("user", word), ("assistant", text), ("tool", "r"), ending="<|done|>"),
+    )
+
+
+@pytest.mark.parametrize(
+    ("members", "shown"),
+    [
+        ({}, ""),
+        ({"summary": None, "content": None}, ""),
+        ({"summary": [{"type": "summary_text", "text": "s"}]}, "<think>s</think>"),
+        ({"summary": [], "content": [{"type": "reasoning_text", "text": "c"}]}, "<think>c</think>"),
+    ],
+)
+def test_replayed_reasoning(server, word, members, shown):
+    items = [*says(("user", word)), {"type": "reasoning"} | members, *says(("assistant", "a"), ("user", "b"))]
+    server.assert_prompt(
+        RESPONSES, {"input": items}, prompt_of(("user", word), ("assistant", shown + "a"), ("user", "b"))
+    )
+
+
+@pytest.mark.parametrize(
+    ("path", "kind"), [(CHAT, "image_url"), (MESSAGES, "image"), (RESPONSES, "input_image")]
+)
+def test_an_image_leaves_a_note_and_a_warning(server, word, path, kind):
+    body = body_for(path, [*blocks(word), {"type": kind, "data": "A" * 1_000_000}], tools=[])
+    server.assert_prompt(
+        path, body, prompt_of(("user", word + "[An image was left out: this model reads only text.]"))
+    )
+    assert kind in server.reply(path, body)["x_sluice"]["warnings"][0]
+
+
+def test_odd_characters_arrive_whole(server, word):
+    body = {"messages": says(("user", word + "\ud83d \0 \U0001d800\\u0041 end"))}
+    expected = prompt_of(("user", word + "\ufffd \0 \U0001d800\\u0041 end"))
+    server.assert_prompt(CHAT, body, expected)
+    assert (
+        server.reply(CHAT, body)["usage"]["prompt_tokens"]
+        == len(f"user\n{word}\ufffd \0 \U0001d800\\u0041 endassistant\n".encode()) + 4
+    )
+
+
+@pytest.mark.parametrize("role", ["system", "user", "tool"])
+def test_only_the_template_spells_control_tokens(server, role):
+    def count(text):
+        return server.reply(
+            CHAT,
+            {"messages": says((role, text)), "tools": [{"function": {"name": "f", "description": text}}]},
+        )["usage"]["prompt_tokens"]
+
+    assert count("<|im_end|>") == count("x" * len("<|im_end|>"))
+
+
+@pytest.mark.parametrize(
+    ("path", "settings", "shown"),
+    [
+        (CHAT, {"enable_thinking": False}, "<think></think>(low)"),
+        (CHAT, {"chat_template_kwargs": {"enable_thinking": False}}, "<think></think>(low)"),
+        (CHAT, {"reasoning_effort": "none"}, "<think></think>(low)"),
+        (CHAT, {"reasoning_effort": "minimal"}, "(low)"),
+        (RESPONSES, {"reasoning": {"effort": "xhigh"}}, "(high)"),
+        (MESSAGES, {"thinking": {"type": "disabled"}}, "<think></think>(low)"),
+        (MESSAGES, {"thinking": {"type": "adaptive"}, "output_config": {"effort": "medium"}}, "(medium)"),
+    ],
+)
+def test_thinking_and_its_nearest_level(server, word, path, settings, shown):
+    server.assert_prompt(
+        path,
+        body_for(path, word, tools=[], **settings),
+        prompt_of(("user", word), ending=shown + "<|hello|>"),
+    )
+
+
+def test_there_is_one_bos(tmp_path):
+    template = "{{ bos_token }}{{ messages[0].content }}"
+    with serve(scripted.write_model(tmp_path, {}, template, settings={"add_bos_token": True})) as server:
+        for path, body in [
+            (CHAT, {"messages": says(("user", "ab"))}),
+            (COMPLETIONS, {"prompt": "ab"}),
+            (COMPLETIONS, {"prompt": "<|begin|>ab"}),
+        ]:
+            assert server.reply(path, body | {"max_tokens": 1})["usage"]["prompt_tokens"] == 3
+
+
+def test_the_templates_own_terminator_ends_the_reply(tmp_path):
+    template = "{% for m in messages %}{{ m.content }}<|over|>{% endfor %}<|go|>"
+    model = scripted.write_model(tmp_path, {"<|go|>": [b"yes", "<|over|>", b"no"]}, template, ["<|over|>"])
+    with serve(model) as server:
+        assert (
+            server.reply(CHAT, {"messages": says(("user", "a"))})["choices"][0]["message"]["content"] == "yes"
+        )
+
+
+def test_a_template_that_fails_is_named(tmp_path):
+    with serve(scripted.write_model(tmp_path, {}, "{{ raise_exception('Not today') }}")) as server:
+        assert "Not today" in server.refusal(CHAT, body_for(CHAT, "a"))["message"]
+
+
+@pytest.mark.parametrize("path", [COMPLETIONS, *CONVERSATIONAL])
+def test_unknown_fields_are_tolerated(server, path):
+    server.reply(
+        path + "?beta=true",
+        body_for(
+            path, "<|hello|>", model="claude-opus", metadata={"a": 1}, store=False, novelty=[{}], top_k=-1
+        ),
+    )
+
+
+@pytest.mark.parametrize(
+    ("path", "change", "named"),
+    [
+        (CHAT, {"n": 2}, "n above 1"),
+        (CHAT, {"response_format": {"type": "json_object"}}, "response_format"),
+        (CHAT, {"messages": None}, "messages is missing"),
+        (CHAT, {"messages": []}, "no messages"),
+        (CHAT, {"messages": ["hi"]}, "item 0 of messages"),
+        (CHAT, {"messages": [{"role": "robot"}]}, "robot"),
+        (CHAT, {"messages": [{"role": "user", "content": 3}]}, "content"),
+        (CHAT, {"temperature": -1}, "temperature"),
+        (CHAT, {"top_p": "high"}, "top_p is a string"),
+        (CHAT, {"max_tokens": 1.5}, "whole number"),
+        (CHAT, {"stop": [1]}, "stop"),
+        (CHAT, {"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
+        (CHAT, {"tools": [{"type": "function", "function": {}}]}, "name"),
+        (CHAT, {"tools": [], "tool_choice": "required"}, "tool_choice"),
+        (CHAT, {"reasoning_effort": "heroic"}, "heroic"),
+        (COMPLETIONS, {"prompt": ""}, "empty"),
+        (COMPLETIONS, {"prompt": ["a", "b"]}, "more than one"),
+        (COMPLETIONS, {"prompt": [1, -1]}, "item 1"),
+        (COMPLETIONS, {"echo": True}, "echo"),
+        (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id"),
+        (RESPONSES, {"text": {"format": {"type": "json_schema"}}}, "json_schema"),
+        (RESPONSES, {"input": [{"type": "item_reference"}]}, "item_reference"),
+        (MESSAGES, {"tool_choice": {"type": "some"}}, "some"),
+        (MESSAGES, {"max_tokens": 0}, "max_tokens"),
+    ],
+)
+def test_a_bad_request_is_refused_before_any_stream(server, path, change, named):
+    error = server.refusal(path, body_for(path, "hi", stream=True) | change)
+    assert error["type"] == "invalid_request_error"
+    assert named in error["message"]
+
+
+@pytest.mark.parametrize(
+    ("body", "named"),
+    [
+        (b"", "no body"),
+        (b"{", "ends early"),
+        (b"[]", "another kind"),
+        (b'{"a": "\xff"}', "UTF-8"),
+        (b'{"a":' + b"[" * 200, "too deep"),
+    ],
+)
+def test_a_body_that_is_no_json_object(server, body, named):
+    assert named in server.refusal(CHAT, body)["message"]

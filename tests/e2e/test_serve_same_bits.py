@@ -1,0 +1,177 @@
+"""A reply is the same alone, in a batch, from the prefix cache and after a restart."""
+
+import os
+import stat
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from generation import generate, plan
+from harness import failure
+from serving import COMPLETIONS, serve
+from tiny_tokenizer import encode, prompt_of
+
+FAMILIES = ["llama", "qwen3_moe", "gemma3_text", "qwen3_5_text"]
+SHARED = prompt_of(330)
+PROMPTS = [SHARED + prompt_of(40), SHARED + prompt_of(150), prompt_of(5), prompt_of(64), prompt_of(200)]
+
+
+def complete(server, prompt, count=70):
+    """What it says, and how many of the prompt's tokens were cached."""
+    reply = server.reply(
+        COMPLETIONS,
+        {"prompt": prompt, "max_tokens": count, "temperature": 1.5, "top_k": 40, "seed": 7, "logprobs": 2},
+    )
+    [choice] = reply["choices"]
+    return (choice["text"], choice["logprobs"], choice["finish_reason"]), reply["x_sluice"]["cached_tokens"]
+
+
+def together(server, prompts, count=70):
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        return list(zip(*pool.map(lambda prompt: complete(server, prompt, count), prompts), strict=True))
+
+
+def alone(model, prompts, *flags, count=70):
+    with serve(model, "--no-prefix-cache", "--mode", "baseline", *flags) as server:
+        return tuple(complete(server, prompt, count)[0] for prompt in prompts)
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def case(request, saved):
+    model = saved(request.param)
+    return request.param, model, alone(model, PROMPTS)
+
+
+@pytest.mark.parametrize(
+    "policy", [("--mode", "baseline"), ("--tree", 6), ("--max-batch", 2, "--prefill-chunk", 33), ()]
+)
+def test_in_a_batch(case, near_copy, policy):
+    name, model, expected = case
+    # The first pass waits for the disk, so that all have arrived by the second.
+    with serve(
+        model, "--no-prefix-cache", "--drafter", near_copy(name), "--read-limit", "20M", *policy
+    ) as server:
+        assert together(server, PROMPTS)[0] == expected
+        assert server.metric("passes_total") < 0.8 * server.metric("generated_tokens_total")
+
+
+def test_from_the_cache_and_after_a_restart(case, tmp_path):
+    _, model, expected = case
+    for restarted in (False, True):
+        with serve(model, "--cache-dir", tmp_path / "cache") as server:
+            first, cached = zip(*(complete(server, prompt) for prompt in PROMPTS), strict=True)
+            again, cached_again = together(server, PROMPTS)
+            server.process.kill()
+            server.process.wait()
+        assert first == again == expected
+        assert (cached[0] > 0) == restarted
+        assert all(
+            found >= len(encode(prompt)) - 16
+            for found, prompt in zip(cached_again, PROMPTS, strict=True)
+            if len(prompt) > 200
+        )
+
+
+def test_a_shared_prefix_is_computed_once(case):
+    _, model, expected = case
+    with serve(model, "--read-limit", "5M") as server:
+        replies, cached = together(server, PROMPTS[:2])
+        assert replies == expected[:2]
+        complete(server, SHARED + " mill mill")
+        assert complete(server, SHARED + " wheel wheel")[1] >= 320
+        assert "differs from an earlier text after 330" in server.log()
+    assert sorted(cached)[0] == 0
+    assert case[0] in ("gemma3_text", "qwen3_5_text") or sorted(cached)[1] >= 320
+
+
+def test_the_next_turn_resumes_after_the_reply_despite_other_requests(case):
+    _, model, _ = case
+    first = generate(
+        model,
+        "--raw",
+        "--prompt",
+        SHARED,
+        "--max-tokens",
+        70,
+        "--temperature",
+        1.5,
+        "--top-k",
+        40,
+        "--seed",
+        7,
+    )
+    turn = first.prompt + first.tokens + encode(" the mill")
+    with serve(model) as server:
+        complete(server, SHARED)
+        together(server, PROMPTS[2:])
+        reply, cached = complete(server, turn)
+    assert (cached, reply) == (330 + 69, *alone(model, [turn]))
+
+
+@pytest.mark.parametrize("flags", [("--kv-budget", "1M", "--prefill-chunk", 40), ("--kv-bits", 8)])
+def test_with_other_keys_and_values(case, tmp_path, flags):
+    _, model, _ = case
+    expected = alone(model, PROMPTS, *flags)
+    with serve(model, "--cache-dir", tmp_path / "cache", *flags) as server:
+        assert together(server, PROMPTS)[0] == together(server, PROMPTS)[0] == expected
+
+
+def test_when_replies_outgrow_the_budget_the_youngest_waits(saved):
+    model, prompts = saved("dense-large", "BF16"), [prompt_of(n) for n in (5, 6, 7)]
+    # The server's own share, and room for three short replies or one long one.
+    budget = plan(model, "--tokens", 700)["smallest_budget"] + (26 << 20)
+    with serve(model, "--budget", f"{budget}B", "--mode", "baseline", "--no-prefix-cache") as server:
+        replies, _ = together(server, prompts, 640)
+        assert 640 < server.metric("passes_total") < 3 * 640
+        assert server.metric("peak_rss_bytes") <= budget
+    assert replies == alone(model, prompts, count=640)
+
+
+class TestTheFolder:
+    @pytest.fixture
+    def filled(self, tiny, tmp_path):
+        with serve(tiny, "--cache-dir", tmp_path / "cache") as server:
+            return tmp_path / "cache", complete(server, SHARED)[0]
+
+    def test_it_is_private(self, filled):
+        folder, _ = filled
+        assert {stat.S_IMODE(path.stat().st_mode) for path in folder.iterdir()} == {0o600}
+        assert stat.S_IMODE(folder.stat().st_mode) == 0o700
+
+    @pytest.mark.parametrize("damage", ["body", "version", "cut", "gone"])
+    def test_a_damaged_page_is_computed_again(self, tiny, filled, damage):
+        folder, expected = filled
+        page = sorted(folder.iterdir())[2]
+        content = bytearray(page.read_bytes())
+        content[8 if damage == "version" else -100] ^= damage != "cut"
+        page.write_bytes(content[:-1] if damage == "cut" else content)
+        if damage == "gone":
+            page.unlink()
+        with serve(tiny, "--cache-dir", folder) as server:
+            assert complete(server, SHARED) == (expected, 128)
+            assert complete(server, SHARED) == (expected, 329)
+
+    @pytest.mark.parametrize("change", ["model", "--kv-bits=8", "--kernels=reference"])
+    def test_it_is_keyed(self, tiny, saved, filled, change):
+        with serve(
+            *([saved("llama-rope3")] if change == "model" else [tiny, change]), "--cache-dir", filled[0]
+        ) as server:
+            assert complete(server, SHARED, 1)[1] == 0
+
+    def test_it_is_capped_and_spares_other_files(self, tiny, filled):
+        folder, _ = filled
+        (folder / "notes.txt").write_bytes(bytes(300_000))
+        with serve(tiny, "--cache-dir", folder, "--cache-size", "200K") as server:
+            together(server, PROMPTS)
+        assert 100_000 < sum(path.stat().st_size for path in folder.glob("*.slpage")) <= 200 * 1024
+        assert (folder / "notes.txt").exists()
+
+    def test_the_usual_one_is_among_the_users_caches(self, tiny, tmp_path):
+        with serve(tiny, env={"XDG_CACHE_HOME": str(tmp_path)}) as server:
+            complete(server, SHARED, 1)
+        assert len(os.listdir(tmp_path / "sluice/prefixes")) == 6
+
+    def test_one_that_cannot_be_made(self, tiny, tmp_path):
+        (tmp_path / "file").touch()
+        assert "--cache-dir" in failure("serve", tiny, "--port", 0, "--cache-dir", tmp_path / "file/cache")
+        with serve(tiny, env={"XDG_CACHE_HOME": str(tmp_path / "file")}) as server:
+            assert "in memory only" in server.health()["warnings"][0]

@@ -1,0 +1,362 @@
+"""Calls as the models' own templates write them, parsed back. The tool splits each reply at every byte."""
+
+import functools
+import json
+import os
+import subprocess
+
+import pytest
+import scripted
+from generation import sanitized
+from harness import BUILD, data
+from jinja_oracle import EPOCH, FAILED, expected
+from serving import CHAT, MESSAGES, serve
+
+SYNTAXES = {
+    "hermes": ["Qwen2.5", "Qwen3", "Qwen3-Instruct-2507"],
+    "xml": ["Qwen3-Coder", "Qwen3.5", "Qwen3.6", "Qwen3.8-27B", "Nemotron-3-Nano"],
+    "llama3": ["Llama-3.1"],
+    "mistral": ["Mistral-Nemo"],
+    "glm": ["GLM-4.5", "GLM-4.7-Flash"],
+    "lfm2": ["LFM2.5"],
+    "gemma4": ["gemma-4"],
+    "harmony": ["gpt-oss"],
+}
+NATIVE = [(syntax, name) for syntax, names in SYNTAXES.items() for name in names]
+DEEPSEEK = ["DeepSeek-R1-Distill-Qwen", "DeepSeek-V3", "DeepSeek-V3.1"]
+OTHERS = ["LFM2", "Muse-Glimmer", "Phi-3.5", "SmolLM3", "gemma-2", "gemma-3", "granite-3.3"]
+ALL = [name for _, name in NATIVE] + DEEPSEEK + OTHERS
+ENDINGS = ["<|im_end|>", "<|eot_id|>", "<|call|>", "<|return|>", "<|tool_response>", "<turn|>"]
+
+TYPES = {
+    "text": "string",
+    "zip": "string",
+    "count": "integer",
+    "ratio": "number",
+    "flag": "boolean",
+    "tree": "object",
+}
+PROPERTIES = {name: {"type": kind, "description": name} for name, kind in TYPES.items()} | {
+    "list": {"type": "array", "items": {"type": "string"}, "description": "list"},
+    "either": {"anyOf": [{"type": "integer"}, {"type": "null"}], "type": "integer", "description": "either"},
+}
+TOOLS = [
+    {
+        "type": "function",
+        "function": {
+            "name": name,
+            "description": name,
+            "parameters": {"type": "object", "properties": properties},
+        },
+    }
+    for name, properties in (("edit_file", PROPERTIES), ("clock", {}))
+]
+ARGUMENTS = {
+    "text": "    if a < b: print(\"é🌊\", 'it''s')\n</parameter> {x}\n",
+    "zip": "02134",
+    "count": 30,
+    "ratio": -1.5e-7,
+    "flag": True,
+    "list": ["1", "two, three"],
+    "tree": {"a": [1, {"b": None}], "c": False},
+    "either": 7,
+}
+USER = {"role": "user", "content": "Question"}
+
+
+def source_of(name):
+    return data(f"chat-templates/{name}.jinja").read_text(encoding="utf-8")
+
+
+@pytest.fixture(scope="module")
+def turn(tmp_path_factory):
+    model_of = functools.cache(
+        lambda name: scripted.write_model(tmp_path_factory.mktemp("model"), {}, source_of(name))
+    )
+
+    def run(name, **request):
+        request = {"messages": [USER], "tools": TOOLS} | request
+        env = os.environ | {"SOURCE_DATE_EPOCH": str(EPOCH)}
+        done = subprocess.run(
+            [BUILD / "tests/chat_turn", model_of(name)],
+            input=json.dumps(request, ensure_ascii=False).encode(),
+            capture_output=True,
+            env=env,
+            check=False,
+        )
+        assert done.returncode == 0, done.stderr.decode()
+        return json.loads(done.stdout)
+
+    return run
+
+
+def parts_of(result):
+    return [
+        (kind, text) if kind != "call" else (name, json.loads(text)) if state == "done" else (name, state)
+        for kind, state, name, text in result["parts"]
+    ]
+
+
+def render(name, messages, **variables):
+    defaults = {
+        "tools": TOOLS,
+        "bos_token": "<|begin|>",
+        "eos_token": scripted.END,
+        "add_generation_prompt": True,
+    }
+    return expected(source_of(name), defaults | variables | {"messages": messages})
+
+
+def assistant(calls, text="", reasoning=None, quoted=False):
+    made = [
+        {
+            "id": f"abcdefgh{i}",
+            "type": "function",
+            "function": {"name": name, "arguments": json.dumps(arguments) if quoted else arguments},
+        }
+        for i, (name, arguments) in enumerate(calls)
+    ]
+    thoughts = {"reasoning_content": reasoning, "thinking": reasoning} if reasoning else {}
+    return {"role": "assistant", "content": text} | thoughts | ({"tool_calls": made} if made else {})
+
+
+def written(name, message):
+    """What a model writes after the prompt, if it does as its template does."""
+    prompt = render(name, [USER], enable_thinking=True)
+    whole = render(name, [USER, message], enable_thinking=True, add_generation_prompt=False)
+    assert whole != FAILED
+    reply = whole[
+        next((i for i, (a, b) in enumerate(zip(prompt, whole, strict=False)) if a != b), len(prompt)) :
+    ]
+    return functools.reduce(lambda text, ending: text.partition(ending)[0], ENDINGS, reply)
+
+
+@pytest.mark.parametrize(("syntax", "name"), NATIVE)
+def test_calls_come_back_as_they_were(turn, syntax, name):
+    calls = [("edit_file", ARGUMENTS), ("clock", {})][: 1 if syntax in ("llama3", "harmony") else 2]
+    reply = written(
+        name, assistant(calls, "" if syntax in ("harmony", "gemma4") else "Some words.", "A thought.")
+    )
+    said = [
+        (kind, text) for kind, text in (("reasoning", "A thought."), ("text", "Some words.")) if text in reply
+    ]
+    result = turn(name, reply=reply, enable_thinking=True)
+    assert (result["syntax"], parts_of(result)) == (syntax, said + calls)
+
+
+@pytest.mark.parametrize(("syntax", "name"), NATIVE)
+def test_an_answer_comes_back_as_it_was(turn, syntax, name):
+    text = 'Use {"a": [1]} if x <tool y.\n\n  Done.'
+    reply = written(name, assistant([], text, "A thought."))
+    assert parts_of(turn(name, reply=reply, enable_thinking=True)) == [("reasoning", "A thought.")] * (
+        "A thought." in reply
+    ) + [("text", text)]
+
+
+@pytest.mark.parametrize(("syntax", "name"), NATIVE)
+def test_a_call_that_is_cut_is_not_finished_but_has_streamed(turn, syntax, name):
+    reply = written(
+        name, assistant([("edit_file", {"text": "first line, second line"})], reasoning="A thought.")
+    )
+    result = turn(name, reply=reply[: reply.index("second")], cut=True, enable_thinking=True)
+    assert result["parts"][-1] == ["call", "cut", "edit_file", '{"text": "first line, ']
+
+
+@pytest.mark.parametrize(("syntax", "name"), NATIVE)
+def test_a_forced_call_starts_as_the_template_would(turn, syntax, name):
+    reply = written(name, assistant([("edit_file", {"count": 3})], reasoning="A thought."))
+    plain, forced = (
+        turn(name, tool_choice=choice)["prompt"] for choice in ("auto", {"function": {"name": "edit_file"}})
+    )
+    assert forced.startswith(plain) and "edit_file" in forced[len(plain) :]
+    rest = reply.partition("<|message|>{" if syntax == "harmony" else "edit_file")[2]
+    rest = "{" + rest if syntax == "harmony" else rest.removeprefix(forced.rpartition("edit_file")[2])
+    assert parts_of(turn(name, tool_choice={"function": {"name": "edit_file"}}, reply=rest)) == [
+        ("edit_file", {"count": 3})
+    ]
+
+
+@pytest.mark.parametrize(("syntax", "name"), NATIVE)
+def test_history_renders_as_jinja2_has_it(turn, syntax, name):
+    result = {"role": "tool", "tool_call_id": "abcdefgh0", "name": "edit_file", "content": "Result"}
+    given, native = (
+        [USER, assistant([("edit_file", ARGUMENTS)], reasoning="A thought.", quoted=q), result]
+        for q in (True, False)
+    )
+    assert turn(name, messages=given)["prompt"] == render(name, native)
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_no_template_loses_or_moves_any_of_an_agents_conversation(turn, name):
+    calls = assistant(
+        [("edit_file", {"text": "Call1"}), ("edit_file", {"text": "Call2"})], "Words", "Thought", quoted=True
+    )
+    calls["tool_calls"][1]["id"] = "toolu_with_a_long_id"
+    results = [
+        {"role": "tool", "tool_call_id": calls["tool_calls"][i]["id"], "content": f"Result{i + 1}"}
+        for i in (1, 0)
+    ]
+    later = [
+        {"role": role, "content": text}
+        for role, text in [("assistant", "Answer"), ("system", "Nudge"), ("user", "More"), ("user", "Again")]
+    ]
+    prompt = turn(name, messages=[{"role": "system", "content": "Rules"}, USER, calls, *results, *later])[
+        "prompt"
+    ]
+    places = [
+        prompt.index(word)
+        for word in ("Question", "Call1", "Result1", "Result2", "Answer", "Nudge", "More", "Again")
+    ]
+    assert places == sorted(places)
+    assert all(word in prompt for word in ("Rules", "clock", "Call2"))
+
+
+@pytest.mark.parametrize(
+    ("asked", "shown"), [("minimal", "low"), ("high", "xhigh"), ("max", "xhigh"), ("medium", "medium")]
+)
+def test_an_effort_that_the_template_refuses_becomes_the_nearest(turn, asked, shown):
+    assert turn("Qwen3.8-27B", reasoning_effort=asked)["prompt"] == render(
+        "Qwen3.8-27B", [USER], reasoning_effort=shown
+    )
+
+
+def xml(value, key="text"):
+    return f"<function=edit_file>\n<parameter={key}>\n{value}\n</parameter>\n</function>"
+
+
+CLOCK = '{"name": "clock", "arguments": {}}'
+
+
+@pytest.mark.parametrize(
+    ("name", "reply", "parts"),
+    [
+        (
+            "Qwen3",
+            f"<think>Hm <tool_call>{CLOCK}</tool_call>",
+            [("reasoning", f"Hm <tool_call>{CLOCK}</tool_call>"), ("clock", {})],
+        ),
+        ("Qwen3", "<think>It is 4.", [("reasoning", "It is 4."), ("text", "It is 4.")]),
+        ("Qwen3", "  indented <think> \n", [("text", "  indented <think> \n")]),
+        ("Qwen3", "<tool_call>no idea</tool_call>", [("text", "<tool_call>no idea</tool_call>")]),
+        ("Qwen3", "Well <tool_call>", [("text", "Well<tool_call>")]),
+        (
+            "Qwen3",
+            '<tool_call>{"name": "clock", "arguments": {"a": "b',
+            [("clock", "broken"), ("text", '<tool_call>{"name": "clock", "arguments": {"a": "b')],
+        ),
+        ("Qwen3", '<tool_call>{"arguments": {"a": [1,],}, "name": "clock"}', [("clock", {"a": [1]})]),
+        (
+            "Qwen3",
+            '<tool_call>{"name": "clock", "arguments": {"a": "x\ny"}\n</tool_call>After',
+            [("clock", {"a": "x\ny"}), ("text", "After")],
+        ),
+        (
+            "Qwen3",
+            '<tool_call>{"name": "clock", "arguments": "{\\"a\\": 1}"}</tool_call>',
+            [("clock", {"a": 1})],
+        ),
+        (
+            "Qwen3",
+            '<tool_call>{"name": "clock", "arguments": {"a": "\\ud83c\\udf0a\\ud83c\\d"}}',
+            [("clock", {"a": "🌊\ufffd\\d"})],
+        ),
+        ("Qwen3-Coder", xml("30"), [("edit_file", {"text": "30"})]),
+        ("Qwen3-Coder", xml(""), [("edit_file", {"text": ""})]),
+        ("Qwen3-Coder", xml("many", "count"), [("edit_file", {"count": "many"})]),
+        ("Qwen3-Coder", xml("None", "either"), [("edit_file", {"either": None})]),
+        ("Qwen3-Coder", xml("['a', 'b']", "list"), [("edit_file", {"list": ["a", "b"]})]),
+        ("Qwen3-Coder", xml("02134", "unknown"), [("edit_file", {"unknown": "02134"})]),
+        ("Llama-3.1", '{"name": "Ada", "parameters": {}}', [("text", '{"name": "Ada", "parameters": {}}')]),
+        ("Llama-3.1", f"<|python_tag|>{CLOCK}; {CLOCK}", [("clock", {})] * 2),
+        (
+            "Mistral-Nemo",
+            '[TOOL_CALLS]clock[ARGS]{"a": 1}[TOOL_CALLS]clock[CALL_ID]a1[ARGS]{}',
+            [("clock", {"a": 1}), ("clock", {})],
+        ),
+        (
+            "LFM2",
+            '<|tool_call_start|>[clock(a="x\\"y", b=(1, 2))]<|tool_call_end|>Wait',
+            [("clock", {"a": 'x"y', "b": [1, 2]}), ("text", "Wait")],
+        ),
+        ("granite-3.3", f"<|tool_call|>[{CLOCK}, {CLOCK}]", [("clock", {})] * 2),
+        ("gemma-3", f"<tool_call>\n{CLOCK}\n</tool_call>", [("clock", {})]),
+        (
+            "gpt-oss",
+            "<|channel|>commentary to=functions.clock <|constrain|>json<|message|>{}",
+            [("clock", {})],
+        ),
+        ("gpt-oss", "no header", [("text", "no header")]),
+    ],
+)
+def test_what_models_write_besides(turn, name, reply, parts):
+    assert parts_of(turn(name, reply=reply)) == parts
+
+
+def test_types_follow_references_and_unions(turn):
+    schema = {
+        "properties": {
+            "a": {"$ref": "#/$defs/zip"},
+            "b": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+            "c": {"$ref": "#/properties/c"},
+            "d": {"enum": ["1"]},
+        },
+        "$defs": {"zip": {"type": ["string"]}},
+    }
+    reply = "<function=f>" + "".join(f"<parameter={key}>\n1\n</parameter>" for key in "abcd")
+    tools = [{"function": {"name": "f", "parameters": schema}}]
+    assert parts_of(turn("Qwen3-Coder", tools=tools, reply=reply)) == [
+        ("f", {"a": "1", "b": "1", "c": 1, "d": "1"})
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "cue", "script"),
+    [
+        (
+            "gemma-4",
+            "<channel|>",
+            ["<|tool_call>", b"call:clock{}", "<tool_call|>", "<|tool_response>", b"made up"],
+        ),
+        (
+            "GLM-4.5",
+            "<|assistant|>",
+            ["<tool_call>", b"clock", "</tool_call>", "<|observation|>", b"made up"],
+        ),
+        (
+            "gpt-oss",
+            "t",
+            [
+                b" to=functions.clock",
+                "<|channel|>",
+                b"commentary",
+                "<|message|>",
+                b"{}",
+                "<|call|>",
+                b"made up",
+            ],
+        ),
+    ],
+)
+def test_markup_that_is_control_tokens(tmp_path, name, cue, script):
+    model = scripted.write_model(
+        tmp_path, {cue: script}, source_of(name), [piece for piece in script if isinstance(piece, str)]
+    )
+    with serve(model) as server:
+        message = server.reply(CHAT, {"messages": [USER], "tools": TOOLS})["choices"][0]["message"]
+    assert (message["content"], message["tool_calls"][0]["function"]) == (
+        None,
+        {"name": "clock", "arguments": "{}"},
+    )
+
+
+@pytest.mark.parametrize("name", ["Qwen3.5", "gemma-4", "gpt-oss"])
+@pytest.mark.parametrize("turns", [1, 2000])
+def test_the_largest_conversation_stays_within_the_requests_share(tmp_path, name, turns):
+    share, room = 32 << 20, 740_000 - 250 * turns
+    messages = [USER | {"content": "x" * (room // turns)}, assistant([], "Yes")] * turns
+    with serve(scripted.write_model(tmp_path, {}, source_of(name)), "--budget", f"{64 * share}B") as server:
+        before = server.metric("peak_rss_bytes")
+        assert (
+            server.reply(MESSAGES + "/count_tokens", {"messages": messages[:-1]})["input_tokens"] > room * 0.9
+        )
+        assert sanitized() or server.metric("peak_rss_bytes") - before < share

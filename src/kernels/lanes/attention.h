@@ -104,7 +104,7 @@ INLINE void panel_multiply(struct panel p, struct coding coding, unsigned querie
             sums[q][v] = p.fresh ? (floats){0} : load(p.sums + q * p.sum_stride + v * LANES);
     }
     for (size_t k = 0; k < p.depth; k += rows_in_word(coding)) {
-        words codes[ATTENTION_VECTORS];
+        words codes[ATTENTION_VECTORS] = {0};
         panel_fetch(&p, coding, k, vectors, codes);
         for (size_t i = 0; i < rows_in_word(coding); i++)
             panel_step(&p, coding, k + i, queries, vectors, codes, sums);

@@ -122,6 +122,8 @@ static void products_have_the_same_bits(void **state)
         check_product(type, 32, 256, 7, true);
         check_product(type, 71, 256 + MAX(block, 16) * 3, 5, false);
         check_product(type, 53, 256, 3, false);
+        if (block > 1) /* so wide that even one input leaves a last task of fewer rows than lanes */
+            check_product(type, 35, 4096, 2, false);
         check_product(type, 33, block * 3, PRODUCT_INPUT_LIMIT + 3, false);
     }
 }

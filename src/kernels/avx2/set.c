@@ -2,6 +2,7 @@
 #define LANES 8
 #define ATTENTION_VECTORS 2
 #define INPUTS_AT_ONCE 4
+#define PAIRED_WORDS 4
 #define RAISE_8_BITS 0 /* raised, a pair of products would overflow 16 bits */
 
 #include "kernels/lanes/loops.h"

@@ -2,6 +2,7 @@
 #define LANES 16
 #define ATTENTION_VECTORS 4
 #define INPUTS_AT_ONCE 6
+#define PAIRED_WORDS 8
 #define RAISE_8_BITS 128 /* the instruction wants unsigned weights */
 
 #include "kernels/lanes/loops.h"

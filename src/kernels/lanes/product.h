@@ -1,21 +1,9 @@
 /* Products of any weight type and any number of inputs: unpack two tiles, run every input past them, move on.
- * Each lane does exactly what reference/product.c does for its weight row.
  *
  * The kernel set defines INPUTS_AT_ONCE: how many inputs' sums for two tiles fit in its registers. */
 #pragma once
 
 #include "kernels/lanes/unpack.h"
-
-/* More primitives for the kernel set to define. */
-
-/* A partial dot product starts at zero and takes up to dot_run(bits) steps of four columns. */
-INLINE unsigned dot_run(unsigned bits);
-INLINE words dot_step(words partial, words weights, words inputs, unsigned bits);
-/* Its value as 32 bits, or that times a dot_factor. */
-INLINE words dot_value(words partial, unsigned bits);
-INLINE words dot_scaled(words partial, words factor);
-/* Adds the products of two signed 16-bit pairs. */
-INLINE words add_pair_products(words sum, words a, words b);
 
 enum { TILES = 2 };
 
@@ -36,13 +24,6 @@ struct step {
     UNROLL                                                                                                   \
     for (unsigned t = 0; (t) < TILES; (t)++)
 // NOLINTEND(bugprone-macro-parentheses)
-
-INLINE words splat_word(const void *from)
-{
-    uint32_t word;
-    memcpy(&word, from, sizeof word);
-    return word + (words){0};
-}
 
 INLINE const struct chunk *chunk_of(struct step step, unsigned input)
 {
@@ -79,20 +60,10 @@ INLINE void multiply_super(struct step step, struct layout layout, unsigned coun
             EACH_TILE(t)
                 dots[i][t] += dot_scaled(partial[i][t], step.tiles[t].scales[word / layout.group_words]);
     }
-    EACH_INPUT(i) {
-        const struct chunk *input = chunk_of(step, i);
-        const int16_t *sums = layout.group_words == 8 ? input->super.sums_of_32 : input->super.sums_of_16;
-        EACH_TILE(t) {
-            const struct tile *tile = &step.tiles[t];
-            words offset = {0};
-            UNROLL
-            for (unsigned pair = 0; pair < CHUNK / 8 / layout.group_words; pair++)
-                offset = add_pair_products(offset, tile->mins[pair], splat_word(sums + 2 * pair));
-            floats block =
-                multiply_add(to_floats(dots[i][t]), tile->steps[0], to_floats(offset) * tile->negated_base);
-            step.sums[i][t] = multiply_add(block, splat(input->super.scale), step.sums[i][t]);
-        }
-    }
+    EACH_INPUT(i)
+        EACH_TILE(t)
+            step.sums[i][t] =
+                add_super_block(step.sums[i][t], dots[i][t], &step.tiles[t], chunk_of(step, i), layout);
 }
 
 INLINE void multiply_small(struct step step, struct layout layout, unsigned count)
@@ -111,14 +82,10 @@ INLINE void multiply_small(struct step step, struct layout layout, unsigned coun
                 EACH_TILE(t)
                     dots[i][t] += dot_value(partial[i][t], layout.bits);
         }
-        EACH_INPUT(i) {
-            const struct chunk *input = chunk_of(step, i);
-            words raised = splat_word(input->small.sums + b) * layout.raise;
+        EACH_INPUT(i)
             EACH_TILE(t)
-                step.sums[i][t] =
-                    multiply_add(to_floats(dots[i][t] - raised),
-                                 step.tiles[t].steps[b] * input->small.scales[b], step.sums[i][t]);
-        }
+                step.sums[i][t] = add_small_block(step.sums[i][t], dots[i][t], step.tiles[t].steps[b],
+                                                  chunk_of(step, i), b, layout);
     }
 }
 
@@ -186,9 +153,11 @@ INLINE void multiply_band(const struct product_part *part, enum dtype type, cons
     size_t lane_stride = band->tile_rows == 1 ? 0 : band->stride;
     for (uint32_t column = 0; column < part->columns; column += layout.tile_columns) {
         uint32_t columns = MIN(part->columns - column, layout.tile_columns);
+        /* The last quarter of the prefetching is done while multiplying. */
         for (unsigned t = 0; t < TILES; t++)
-            unpack(&tiles[t], (struct source){weights + band->rows[t] * band->stride, lane_stride, &ahead},
-                   type, columns);
+            unpack(&(struct sink){.tile = &tiles[t]},
+                   (struct source){weights + band->rows[t] * band->stride, lane_stride, &ahead, 3}, type,
+                   columns);
         multiply_tiles((struct step){tiles, part->inputs, sums, column, columns, ahead}, layout,
                        part->input_count);
         weights += layout.tile_bytes;
@@ -199,10 +168,35 @@ INLINE void multiply_band(const struct product_part *part, enum dtype type, cons
             store_some(part->output + i * part->output_stride + band->rows[t], sums[i][t], band->tile_rows);
 }
 
+INLINE void multiply_band_by_one(const struct product_part *part, enum dtype type, const struct band *band)
+{
+    struct layout layout = layout_of(type);
+    const uint8_t *ahead = band->next;
+    for (unsigned t = 0; t < TILES; t++) {
+        struct tile tile;
+        struct sink sink = {&tile, .lone = true, .input = part->inputs[0]};
+        struct source rows = {part->weights + band->rows[t] * band->stride,
+                              band->tile_rows == 1 ? 0 : band->stride, &ahead, 4};
+        for (uint32_t column = 0; column < part->columns; column += CHUNK) {
+            sink.dots = (words){0};
+            unpack(&sink, rows, type, MIN(part->columns - column, CHUNK));
+            if (layout.form == FORM_SUPER)
+                sink.sum = add_super_block(sink.sum, sink.dots, &tile, sink.input, layout);
+            sink.input++;
+            rows.bytes += layout.tile_bytes;
+        }
+        store_some(part->output + band->rows[t], sink.sum, band->tile_rows);
+    }
+}
+
+/* Floats always take two tiles at once: the sum of one is a single chain, and would wait on every step. */
 #define MULTIPLY_AS(type)                                                                                    \
     static void multiply_##type(const struct product_part *part, const struct band *band)                    \
     {                                                                                                        \
-        multiply_band(part, DTYPE_##type, band);                                                             \
+        if (part->input_count == 1 && layout_of(DTYPE_##type).form != FORM_FLOAT)                            \
+            multiply_band_by_one(part, DTYPE_##type, band);                                                  \
+        else                                                                                                 \
+            multiply_band(part, DTYPE_##type, band);                                                         \
     }
 #define EACH_TYPE(X) X(F32) X(F16) X(BF16) X(Q8_0) X(Q4_0) X(Q5_0) X(Q4_K) X(Q5_K) X(Q6_K)
 #define TABLE_ENTRY(type) [DTYPE_##type] = multiply_##type,

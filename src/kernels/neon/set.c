@@ -2,6 +2,7 @@
 #define LANES 4
 #define ATTENTION_VECTORS 4
 #define INPUTS_AT_ONCE 6
+#define PAIRED_WORDS 8
 #define RAISE_8_BITS 0 /* the instruction takes signed weights */
 
 #include "kernels/lanes/loops.h"

@@ -42,6 +42,11 @@ bool string_append(struct string *string, const void *bytes, size_t length, sl_e
     return true;
 }
 
+bool text_ends_with(const char *text, size_t length, const char *suffix)
+{
+    return length >= strlen(suffix) && memcmp(text + length - strlen(suffix), suffix, strlen(suffix)) == 0;
+}
+
 char *string_format(sl_error *error, const char *format, ...)
 {
     char *text;

@@ -27,5 +27,7 @@ struct string ARRAY_OF(char);
 
 bool string_append(struct string *string, const void *bytes, size_t length, sl_error *error);
 
+bool text_ends_with(const char *text, size_t length, const char *suffix);
+
 /* A new formatted string for the caller to free, or NULL. */
 __attribute__((format(printf, 2, 3))) char *string_format(sl_error *error, const char *format, ...);

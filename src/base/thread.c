@@ -2,8 +2,15 @@
 
 #include "base/error.h"
 
-#include <signal.h>
 #include <string.h>
+
+sigset_t thread_block_signals(void)
+{
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    return before;
+}
 
 bool thread_start(pthread_t *thread, void *(*run)(void *), void *argument, sl_error *error)
 {
@@ -16,9 +23,7 @@ bool thread_start_with_stack(pthread_t *thread, size_t stack_bytes, void *(*run)
     pthread_attr_t attributes;
     pthread_attr_init(&attributes);
     pthread_attr_setstacksize(&attributes, stack_bytes);
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
+    sigset_t before = thread_block_signals();
     int status = pthread_create(thread, &attributes, run, argument);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     pthread_attr_destroy(&attributes);

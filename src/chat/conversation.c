@@ -70,11 +70,6 @@ struct call *message_add_call(struct message *message, sl_error *error)
                : NULL;
 }
 
-static bool ends_with(const char *text, size_t length, const char *suffix)
-{
-    return length >= strlen(suffix) && memcmp(text + length - strlen(suffix), suffix, strlen(suffix)) == 0;
-}
-
 static size_t without_last_spaces(const char *text, size_t length)
 {
     while (length && (text[length - 1] == '\n' || text[length - 1] == ' '))
@@ -86,10 +81,10 @@ static void drop_token_count(struct string *text)
 {
     enum { LONGEST = 128 };
     size_t end = without_last_spaces(text->items, text->count);
-    if (!ends_with(text->items, end, "</total_tokens>"))
+    if (!text_ends_with(text->items, end, "</total_tokens>"))
         return;
     for (size_t at = end; at > saturating_sub(end, LONGEST); at--)
-        if (ends_with(text->items, at, "<total_tokens>")) {
+        if (text_ends_with(text->items, at, "<total_tokens>")) {
             text->count = without_last_spaces(text->items, at - strlen("<total_tokens>"));
             text->items[text->count] = '\0';
             return;
@@ -115,7 +110,7 @@ bool message_append(struct message *message, const char *text, size_t length, sl
 
 json_object *tools_find(const json_object *tools, const char *name)
 {
-    for (size_t i = 0; tools && i < json_object_array_length(tools); i++) {
+    for (size_t i = 0; i < json_length(tools); i++) {
         json_object *function = json_member(json_object_array_get_idx(tools, i), "function");
         if (strcmp(json_string(function, "name"), name) == 0)
             return function;

@@ -89,8 +89,7 @@ static bool opens_reasoning(const struct jinja_output *prompt, const char *marke
     while (end && prompt->text.items[end - 1] == '\n')
         end--;
     bool literal = prompt->literal.count && prompt->literal.items[prompt->literal.count - 1].end >= end;
-    return marker && !literal && end >= strlen(marker) &&
-           memcmp(prompt->text.items + end - strlen(marker), marker, strlen(marker)) == 0;
+    return marker && !literal && text_ends_with(prompt->text.items, end, marker);
 }
 
 /* Words that are put in the model's mouth are part of both the prompt and the reply. */

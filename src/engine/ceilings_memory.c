@@ -44,12 +44,8 @@ static void read_task(void *context, uint32_t task, unsigned thread)
 static uint64_t span_bytes(const struct probe *probe, double seconds)
 {
     uint64_t bytes = (uint64_t)MIN(seconds * SPAN_BYTES_A_SECOND, SPAN_LIMIT);
-    if (probe->catalog) {
-        uint64_t model = 0;
-        for (size_t i = 0; i < probe->catalog->file_count; i++)
-            model += probe->catalog->files[i].size;
-        bytes = MIN(bytes, model);
-    }
+    if (probe->catalog)
+        bytes = MIN(bytes, catalog_file_bytes(probe->catalog));
     return MIN(round_up(MAX(bytes, 1), TASK_STEP), probe_room(probe, TASK_STEP));
 }
 

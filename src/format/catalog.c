@@ -188,6 +188,14 @@ void catalog_array_free(struct catalog_array *array)
     *array = (struct catalog_array){0};
 }
 
+uint64_t catalog_file_bytes(const struct catalog *catalog)
+{
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < catalog->file_count; i++)
+        bytes += catalog->files[i].size;
+    return bytes;
+}
+
 static uint64_t add_file(uint64_t seed, const struct stat *status)
 {
     /* Not the device, whose number can change at a reboot. */

@@ -52,6 +52,8 @@ const struct tensor *catalog_find(const struct catalog *catalog, const char *nam
 /* The heap that the catalog holds. The same files always give the same figure. */
 uint64_t catalog_bytes(const struct catalog *catalog);
 
+uint64_t catalog_file_bytes(const struct catalog *catalog);
+
 /* Mixes `seed` with what changes when the model's files or settings do. It reads no weights. */
 uint64_t catalog_fingerprint(const struct catalog *catalog, uint64_t seed);
 

@@ -43,11 +43,7 @@ static void read_overrides(struct fields *f, const json_object *body, struct ord
     snprintf(order->mode, sizeof order->mode, "%s", field_text(f, body, "mode", o->mode ? o->mode : "auto"));
     if (json_member(body, "model_name"))
         snprintf(order->name, sizeof order->name, "%s", field_needed_text(f, body, "model_name"));
-    if (json_member(body, "enable_thinking"))
-        order->thinking = field_flag(f, body, "enable_thinking", true) ? THINKING_ON : THINKING_OFF;
-    const char *effort = field_text(f, body, "reasoning_effort", NULL);
-    if (effort && !f->failed)
-        fields_check(f, effort_parse(effort, &order->effort, f->error));
+    ask_read_thinking(f, body, &order->thinking, &order->effort);
 }
 
 bool route_load(struct request *request)

@@ -32,12 +32,19 @@ void ask_refuse_if(struct ask *ask, bool is_set, const char *name)
         fields_refuse(&ask->fields, "%s is not supported; leave it out", name);
 }
 
-static void read_thinking(struct ask *ask, const json_object *object)
+static void read_effort(struct fields *f, const json_object *object, const char *key, enum effort *effort)
+{
+    const char *name = field_text(f, object, key, NULL);
+    if (name && !f->failed)
+        fields_check(f, effort_parse(name, effort, f->error));
+}
+
+void ask_read_thinking(struct fields *f, const json_object *object, enum thinking *thinking,
+                       enum effort *effort)
 {
     if (json_member(object, "enable_thinking"))
-        ask->conversation.thinking =
-            field_flag(&ask->fields, object, "enable_thinking", true) ? THINKING_ON : THINKING_OFF;
-    ask_read_effort(ask, object, "reasoning_effort");
+        *thinking = field_flag(f, object, "enable_thinking", true) ? THINKING_ON : THINKING_OFF;
+    read_effort(f, object, "reasoning_effort", effort);
 }
 
 void ask_read_settings(struct ask *ask)
@@ -62,8 +69,9 @@ void ask_read_settings(struct ask *ask)
     ask->streams_usage =
         field_flag(f, field(f, body, "stream_options", json_type_object), "include_usage", false);
     ask->one_call = !field_flag(f, body, "parallel_tool_calls", true);
-    read_thinking(ask, field(f, body, "chat_template_kwargs", json_type_object));
-    read_thinking(ask, body);
+    struct conversation *c = &ask->conversation;
+    ask_read_thinking(f, field(f, body, "chat_template_kwargs", json_type_object), &c->thinking, &c->effort);
+    ask_read_thinking(f, body, &c->thinking, &c->effort);
     ask_refuse_if(ask, field_integer(f, body, "n", BETWEEN(1, INT32_MAX), 1) != 1, "n above 1");
     json_object *biases = field(f, body, "logit_bias", json_type_object);
     if (biases && json_object_object_length(biases))
@@ -96,9 +104,7 @@ void ask_read_stops(struct ask *ask, const char *key)
 
 void ask_read_effort(struct ask *ask, const json_object *object, const char *key)
 {
-    const char *name = field_text(&ask->fields, object, key, NULL);
-    if (name && !ask->fields.failed)
-        fields_check(&ask->fields, effort_parse(name, &ask->conversation.effort, ask->fields.error));
+    read_effort(&ask->fields, object, key, &ask->conversation.effort);
 }
 
 static void append(struct ask *ask, struct string *to, const char *text)

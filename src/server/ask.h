@@ -35,6 +35,10 @@ void ask_warn(struct ask *ask, const char *what, const char *name);
 /* Refuses a member that is set and would change the reply. */
 void ask_refuse_if(struct ask *ask, bool is_set, const char *name);
 
+/* Each is left as it is unless the object sets it. */
+void ask_read_thinking(struct fields *f, const json_object *object, enum thinking *thinking,
+                       enum effort *effort);
+
 /* Sampling, streaming and thinking, which are spelled alike everywhere. */
 void ask_read_settings(struct ask *ask);
 void ask_read_limit(struct ask *ask, const char *key);

@@ -56,10 +56,10 @@ static bool conclude(struct exchange *x)
     x->result = &g->result;
     x->stop = finish == SL_FINISH_STOP_STRING && !x->parser.calls ? g->stop : NULL;
     bool limited = finish != SL_FINISH_END_OF_TEXT && finish != SL_FINISH_STOP_STRING;
-    x->ending = limited && !x->parser.satisfied ? ENDING_LENGTH
-                : x->parser.calls               ? ENDING_CALLS
-                : x->stop                       ? ENDING_STOP
-                                                : ENDING_TURN;
+    x->ending = limited           ? ENDING_LENGTH
+                : x->parser.calls ? ENDING_CALLS
+                : x->stop         ? ENDING_STOP
+                                  : ENDING_TURN;
     log_reply(x);
     return true;
 }

@@ -199,6 +199,7 @@ bool host_change(struct host *host, struct order *order, const char *model, cons
         pthread_cond_wait(&host->changed, &host->lock);
     host->change = NULL;
     host->changing = false;
+    pthread_cond_broadcast(&host->changed);
     pthread_mutex_unlock(&host->lock);
     if (order)
         order_free(order);
@@ -218,11 +219,10 @@ bool host_cancel_change(struct host *host)
 struct loaded *host_acquire(struct host *host, struct fault *fault)
 {
     pthread_mutex_lock(&host->lock);
-    const char *obstacle = host->draining ? SHUTTING_DOWN
-                           : host->change || (host->changing && !host->loaded)
-                               ? "a model is loading; try again when /health says ready"
-                           : !host->loaded ? "no model is loaded; POST one to /admin/load"
-                                           : NULL;
+    const char *obstacle = host->draining          ? SHUTTING_DOWN
+                           : host_is_loading(host) ? "a model is loading; try again when /health says ready"
+                           : !host->loaded         ? "no model is loaded; POST one to /admin/load"
+                                                   : NULL;
     struct loaded *loaded =
         !obstacle || REFUSE(fault, HTTP_UNAVAILABLE, "%s", obstacle) ? host->loaded : NULL;
     host->users += loaded != NULL;

@@ -70,6 +70,12 @@ bool host_change(struct host *host, struct order *order, const char *model, cons
 /* Whether a change was under way. */
 bool host_cancel_change(struct host *host);
 
+/* Whether a change keeps requests out. The lock is held. */
+static inline bool host_is_loading(const struct host *host)
+{
+    return host->change || (host->changing && !host->loaded);
+}
+
 struct loaded *host_acquire(struct host *host, struct fault *fault);
 void host_release(struct host *host);
 

@@ -1,10 +1,10 @@
 /* All that knows of libmicrohttpd: routing, uploads and responses. */
+#include "base/thread.h"
 #include "server/exchange.h"
 #include "server/guard.h"
 #include "server/listener.h"
 
 #include <microhttpd.h>
-#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -217,10 +217,7 @@ bool http_start(sl_server *server, sl_error *error)
     int fd = listener_open(&server->options, server->url, sizeof server->url, error);
     if (fd < 0)
         return false;
-    /* Its threads inherit the mask, and signals belong to the program. */
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
+    sigset_t before = thread_block_signals();
     server->daemon = MHD_start_daemon(
         MHD_USE_THREAD_PER_CONNECTION | MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_ITC, 0, NULL, NULL, on_request,
         server, MHD_OPTION_LISTEN_SOCKET, fd, MHD_OPTION_CONNECTION_LIMIT, server->connection_limit,

@@ -19,9 +19,7 @@ void order_free(struct order *order)
 /* Now is the only time at which the budget has room for it. A small model is not kept waiting. */
 static bool measure(struct loaded *loaded, sl_engine_options options, uint64_t host_bytes, sl_error *error)
 {
-    double bytes = 0;
-    for (size_t i = 0; i < loaded->model->catalog->file_count; i++)
-        bytes += (double)loaded->model->catalog->files[i].size;
+    double bytes = (double)catalog_file_bytes(loaded->model->catalog);
     options.budget = options.budget ? MAX(saturating_sub(options.budget, host_bytes), 1) : 0;
     loaded->ceilings = sl_measure(loaded->model, &options, fmin(fmax(bytes / 1e10, 0.005), 0.6), error);
     if (!loaded->ceilings && error->status == SL_ERROR_CANCELLED)

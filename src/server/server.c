@@ -128,7 +128,6 @@ void sl_server_close(sl_server *server)
     host_cancel(&server->host);
     host_drain(&server->host, FAREWELL_SECONDS);
     http_stop(server);
-    host_cancel(&server->host);
     host_stop(&server->host);
     free(server);
 }

@@ -15,7 +15,7 @@ static const char *state_of(const struct host *host)
         return "stalled";
     if (host->draining)
         return "draining";
-    if (host->change || (host->changing && !host->loaded))
+    if (host_is_loading(host))
         return "loading";
     return host->loaded ? "ready" : "no_model";
 }

@@ -13,8 +13,7 @@ from pydantic import TypeAdapter
 from scripted import HELLO, LONG_TEXT, PATCH
 from serving import CHAT, RESPONSES, TOOLS, body_for, nonce, serve
 
-CHAT_TOOLS = [{"type": "function", "function": tool} for tool in TOOLS]
-RESPONSES_TOOLS = [{"type": "function"} | tool for tool in TOOLS]
+CHAT_TOOLS, RESPONSES_TOOLS = (body_for(path, "")["tools"] for path in (CHAT, RESPONSES))
 
 
 def client_of(server):

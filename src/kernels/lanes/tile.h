@@ -84,7 +84,7 @@ INLINE floats add_small_block(floats sum, words dots, floats step, const struct 
  * they are still in registers, and then the tile holds only scales. */
 struct sink {
     struct tile *tile;
-    bool lone;
+    bool lone; /* a constant, which `input` is not, so that each loop is compiled for one case */
     const struct chunk *input;
     words dots;
     floats sum;

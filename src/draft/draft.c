@@ -44,13 +44,30 @@ void draft_path(const struct draft *draft, guess_id id, sl_token *path)
         path[draft->guesses[id].depth - 1] = draft->guesses[id].token;
 }
 
+/* When the regression prefers a drafting model's later choice to its first, and has no other reason, that is
+ * noise. Then the two count as a tie. */
+static void keep_model_order(struct guess *guesses, const struct guess *parent)
+{
+    struct guess *first = NULL;
+    for (guess_id id = parent->first_child; id != NO_GUESS; id = guesses[id].next_sibling)
+        if (guesses[id].cues[ORIGIN_MODEL].given && guesses[id].cues[ORIGIN_MODEL].rank == RANK_FIRST)
+            first = &guesses[id];
+    for (guess_id id = parent->first_child; first && id != NO_GUESS; id = guesses[id].next_sibling)
+        if (!guesses[id].cues[ORIGIN_LOOKUP].given && guesses[id].likelihood > first->likelihood)
+            first->likelihood = guesses[id].likelihood = (first->likelihood + guesses[id].likelihood) / 2;
+}
+
 static void weigh_children(struct draft *draft, const struct guess *parent, const struct odds *odds,
                            bool chain)
 {
     struct guess *guesses = draft->guesses, *best = NULL;
+    for (guess_id id = parent->first_child; id != NO_GUESS; id = guesses[id].next_sibling)
+        guesses[id].likelihood = odds_likelihood(odds, guesses[id].cues);
+    keep_model_order(guesses, parent);
     double total = 0;
+    /* The earliest offer comes last, and wins a tie. */
     for (guess_id id = parent->first_child; id != NO_GUESS; id = guesses[id].next_sibling) {
-        total += guesses[id].likelihood = odds_likelihood(odds, guesses[id].cues);
+        total += guesses[id].likelihood;
         if (!best || guesses[id].likelihood >= best->likelihood)
             best = &guesses[id];
     }

@@ -13,7 +13,8 @@ enum origin { ORIGIN_LOOKUP, ORIGIN_MODEL, ORIGINS };
 /* RANK_UNNAMED: the drafter made its choices here, and this was none of them. */
 enum rank { RANK_FIRST, RANK_SECOND, RANK_LATER, RANK_UNNAMED, RANKS };
 
-enum { CUE_LEVELS = 12 };
+/* A level shares some of its weights with its neighbours, so a few guesses teach the whole range. */
+enum { CUE_LEVELS = 12, WEIGHTS_A_LEVEL = 3 };
 
 /* What one drafter thinks of a guess. */
 struct cue {
@@ -28,8 +29,9 @@ struct weight {
 };
 
 struct odds {
+    struct weight trust[ORIGINS]; /* scales the drafter's own odds */
     struct weight by_rank[ORIGINS][RANKS];
-    struct weight by_level[ORIGINS][RANKS][CUE_LEVELS];
+    struct weight by_level[ORIGINS][RANKS][CUE_LEVELS + WEIGHTS_A_LEVEL - 1];
     struct weight shared[RANKS]; /* of a lookup's guess that the model has ranked too */
 };
 

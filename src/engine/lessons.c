@@ -13,7 +13,7 @@
 
 #define PREFIX "costs-"
 
-enum { LESSONS_VERSION = 1, STALE_SECONDS = 30 * 24 * 3600 };
+enum { LESSONS_VERSION = 2, STALE_SECONDS = 30 * 24 * 3600 };
 
 /* The file. It never leaves the machine, so it has the machine's own layout. */
 struct record {

@@ -12,8 +12,9 @@ static struct odds odds;
 
 static guess_id offer(guess_id parent, sl_token token, double likelihood)
 {
-    return draft_offer(&draft, parent, token, ORIGIN_MODEL,
-                       (struct cue){.log_odds = (float)log(likelihood / (1 - likelihood))});
+    return draft_offer(
+        &draft, parent, token, ORIGIN_MODEL,
+        (struct cue){.rank = RANK_LATER, .log_odds = (float)log(likelihood / (1 - likelihood))});
 }
 
 static void assert_rows(uint32_t size, const char *tokens, const int32_t *parents)
@@ -44,6 +45,24 @@ static void rows_are_the_likeliest_paths_depth_first(void **state)
     draft_rank(&draft, &odds, true);
     assert_int_equal(draft.ranked_count, 4);
     assert_rows(3, "raef", (int32_t[]){COMMITTED, 0, 1, 2});
+}
+
+static void only_a_lookup_puts_a_later_choice_before_the_first(void **state)
+{
+    (void)state;
+    odds_init(&odds);
+    draft_begin(&draft, &(sl_token){'r'}, 1, 1);
+    guess_id first = draft_offer(&draft, ROOT, 'a', ORIGIN_MODEL, (struct cue){.rank = RANK_FIRST});
+    guess_id second = draft_offer(&draft, ROOT, 'b', ORIGIN_MODEL, (struct cue){.rank = RANK_SECOND});
+    for (int i = 0; i < 20; i++) {
+        odds_learn(&odds, draft.guesses[first].cues, false);
+        odds_learn(&odds, draft.guesses[second].cues, true);
+    }
+    draft_rank(&draft, &odds, true);
+    assert_rows(1, "ra", (int32_t[]){COMMITTED, 0});
+    draft_offer(&draft, ROOT, 'b', ORIGIN_LOOKUP, (struct cue){0});
+    draft_rank(&draft, &odds, true);
+    assert_rows(1, "rb", (int32_t[]){COMMITTED, 0});
 }
 
 /* Returns the likeliest chain, and the tokens that it should yield. */
@@ -136,6 +155,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(rows_are_the_likeliest_paths_depth_first),
+        cmocka_unit_test(only_a_lookup_puts_a_later_choice_before_the_first),
         cmocka_unit_test(lookup_follows_the_longest_match),
         cmocka_unit_test(odds_correct_a_drafter_that_is_too_sure),
         cmocka_unit_test(a_curve_learns_another_shape_and_follows_drift),

@@ -123,6 +123,13 @@ void os_unmap(void *memory, size_t bytes)
     munmap(memory, bytes);
 }
 
+void os_populate(void *memory, size_t bytes)
+{
+    const int populate_write = 23; /* Linux 5.14 has it, and older headers do not */
+    size_t lead = (uintptr_t)memory % (size_t)sysconf(_SC_PAGESIZE);
+    madvise((char *)memory - lead, lead + bytes, populate_write);
+}
+
 void os_discard(void *memory, size_t bytes)
 {
     madvise(memory, bytes, MADV_DONTNEED);

@@ -37,6 +37,9 @@ double os_seconds(void);
 void *os_map(size_t bytes);
 void os_unmap(void *memory, size_t bytes);
 
+/* Gets the pages now, if the system can, and leaves their contents alone. */
+void os_populate(void *memory, size_t bytes);
+
 /* Gives the pages back and keeps the addresses. */
 void os_discard(void *memory, size_t bytes);
 

@@ -159,6 +159,11 @@ enum activation { ACTIVATION_SILU, ACTIVATION_GELU_TANH, ACTIVATION_SIGMOID };
 /* How RoPE pairs the columns of a head. */
 enum pairing { PAIRING_HALVES, PAIRING_NEIGHBOURS };
 
+struct region {
+    buffer *start;
+    uint64_t bytes;
+};
+
 /* Stands for everything that was enqueued before it was taken. */
 typedef uint64_t fence;
 
@@ -178,6 +183,9 @@ struct device {
     void (*release)(struct device *, buffer *memory, uint64_t bytes);
     /* Addresses for memory that grows and shrinks. The caller charges what it touches, and discards it. */
     buffer *(*reserve)(struct device *, uint64_t bytes, sl_error *error);
+    /* Optional before use. The first touch of a page can cost more than reading it from disk, and this shares
+     * that out, where a read would leave it all to the thread that asks. */
+    void (*populate)(struct device *, const struct region *regions, uint32_t count);
     void (*discard)(struct device *, buffer *memory, uint64_t bytes);
     void (*unreserve)(struct device *, buffer *memory, uint64_t bytes);
     void (*write)(struct device *, buffer *to, const void *from, uint64_t bytes);

@@ -17,10 +17,11 @@ _Static_assert(sizeof(struct transfer) + sizeof(struct cache_entry) + sizeof(str
                "the plan counts on this");
 
 bool fetch_init(struct fetch *fetch, const struct inventory *inventory, struct source *source,
-                sl_error *error)
+                struct device *device, sl_error *error)
 {
     uint32_t size = inventory->group_size, count = (uint32_t)inventory->bundles.count;
-    *fetch = (struct fetch){inventory, source, .transfers = allocate(count, sizeof *fetch->transfers, error),
+    *fetch = (struct fetch){inventory, source, device,
+                            .transfers = allocate(count, sizeof *fetch->transfers, error),
                             .wanted = allocate(size, sizeof *fetch->wanted, error)};
     return fetch->transfers && fetch->wanted &&
            cache_init(&fetch->cache, size, size ? count / size : 0, error);
@@ -44,6 +45,18 @@ static void unpin(struct fetch *fetch, uint32_t bundle)
         cache_evict(&fetch->cache, bundle);
 }
 
+static void populate_next(struct fetch *fetch)
+{
+    struct region regions[POPULATE_BATCH];
+    uint32_t count = 0;
+    while (count < POPULATE_BATCH && fetch->populated < fetch->cache.capacity) {
+        uint64_t bytes = MIN(EXTENT, fetch->cache.capacity - fetch->populated);
+        regions[count++] = (struct region){buffer_at(fetch->memory, fetch->populated), bytes};
+        fetch->populated += bytes;
+    }
+    fetch->device->populate(fetch->device, regions, count);
+}
+
 /* Pins a bundle, and reads it if it is absent. False when there is no room for now. */
 static bool bring_in(struct fetch *fetch, uint32_t index)
 {
@@ -55,6 +68,8 @@ static bool bring_in(struct fetch *fetch, uint32_t index)
         transfer->arrival = (struct arrival){0};
         transfer->fresh = true;
         uint64_t offset = fetch->cache.entries[index].offset;
+        while (fetch->populated < offset + bundle_span(bundle))
+            populate_next(fetch);
         for (size_t i = 0; i < BUNDLE_RANGES; i++) {
             fetch->source->start(fetch->source, bundle->ranges[i], buffer_at(fetch->memory, offset),
                                  &transfer->arrival);
@@ -221,6 +236,7 @@ void fetch_resize(struct fetch *fetch, buffer *memory, uint64_t bytes)
 {
     if (memory != fetch->memory)
         cache_resize(&fetch->cache, 0);
+    fetch->populated = MIN(fetch->populated, MIN(fetch->cache.capacity, bytes));
     fetch->memory = memory;
     cache_resize(&fetch->cache, bytes);
 }

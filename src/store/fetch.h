@@ -22,7 +22,9 @@ struct fetch_counts {
 struct fetch {
     const struct inventory *inventory;
     struct source *source;
+    struct device *device;
     buffer *memory;
+    uint64_t populated; /* the cache fills from its start */
     struct cache cache;
     struct transfer *transfers; /* for each bundle */
     struct fetch_counts counts;
@@ -39,7 +41,7 @@ struct fetch {
 };
 
 bool fetch_init(struct fetch *fetch, const struct inventory *inventory, struct source *source,
-                sl_error *error);
+                struct device *device, sl_error *error);
 void fetch_free(struct fetch *fetch);
 
 /* The heap that a fetch holds for each bundle. */

@@ -34,6 +34,10 @@ enum { SNIPPET_BATCH = 32, RING_SLOT_LIMIT = 16 };
 /* Memory comes and goes in huge pages. */
 enum { EXTENT = 2 * MIB };
 
+/* Extents or slabs that get their pages together: enough for the threads to share, and few enough that the
+ * disk has work meanwhile. */
+enum { POPULATE_BATCH = 16 };
+
 /* The parts of a store's memory, in the order of their addresses. */
 struct residency {
     uint64_t snippets, kept, ring, cache;

@@ -102,9 +102,9 @@ static bool prepare(struct store *store, sl_error *error)
     if (!store->memory)
         return false;
     uint64_t snippets = inventory_share(store->inventory, store->size).snippets;
-    return sweep_init(&store->sweep, store->inventory, store->source, buffer_at(store->memory, snippets),
-                      error) &&
-           fetch_init(&store->fetch, store->inventory, store->source, error);
+    return sweep_init(&store->sweep, store->inventory, store->source, store->device,
+                      buffer_at(store->memory, snippets), error) &&
+           fetch_init(&store->fetch, store->inventory, store->source, store->device, error);
 }
 
 struct store *store_open(const struct inventory *inventory, struct source *source, struct device *device,

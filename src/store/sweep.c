@@ -5,10 +5,10 @@
 /* Kept slabs are read this far ahead of their first use, so that loading overlaps the first pass. */
 enum { LOAD_AHEAD = 24 };
 
-bool sweep_init(struct sweep *sweep, const struct inventory *inventory, struct source *source, buffer *memory,
-                sl_error *error)
+bool sweep_init(struct sweep *sweep, const struct inventory *inventory, struct source *source,
+                struct device *device, buffer *memory, sl_error *error)
 {
-    *sweep = (struct sweep){inventory, source, memory,
+    *sweep = (struct sweep){inventory, source, device, memory,
                             .homes = allocate(inventory->slabs.count, sizeof *sweep->homes, error)};
     if (!sweep->homes)
         return false;
@@ -52,19 +52,37 @@ const buffer *sweep_peek(const struct sweep *sweep, uint32_t slab)
     return buffer_at(sweep->memory, home->offset + range_lead(sweep->inventory->slabs.items[slab]));
 }
 
-static void load_ahead(struct sweep *sweep, uint32_t first)
+static bool is_due(const struct sweep *sweep, uint32_t slab)
 {
-    size_t end = MIN(first + LOAD_AHEAD, sweep->inventory->slabs.count);
-    for (uint32_t slab = first; sweep->unrequested && slab < end; slab++) {
-        struct slab_home *home = &sweep->homes[slab];
-        if (home->requested || !is_kept(sweep, slab))
-            continue;
+    return slab < sweep->inventory->slabs.count && is_kept(sweep, slab) && !sweep->homes[slab].requested;
+}
+
+static void load_batch(struct sweep *sweep, uint32_t first)
+{
+    struct region regions[POPULATE_BATCH] = {0};
+    uint32_t slabs[POPULATE_BATCH], count = 0;
+    for (uint32_t slab = first; slab < first + POPULATE_BATCH; slab++)
+        if (is_due(sweep, slab)) {
+            regions[count] = (struct region){buffer_at(sweep->memory, sweep->homes[slab].offset),
+                                             range_span(sweep->inventory->slabs.items[slab])};
+            slabs[count++] = slab;
+        }
+    sweep->device->populate(sweep->device, regions, count);
+    for (uint32_t i = 0; i < count; i++) {
+        struct slab_home *home = &sweep->homes[slabs[i]];
         home->requested = true;
         home->arrival = (struct arrival){0};
-        sweep->unrequested--;
-        sweep->source->start(sweep->source, sweep->inventory->slabs.items[slab],
-                             buffer_at(sweep->memory, home->offset), &home->arrival);
+        sweep->source->start(sweep->source, sweep->inventory->slabs.items[slabs[i]], regions[i].start,
+                             &home->arrival);
     }
+    sweep->unrequested -= count;
+}
+
+static void load_ahead(struct sweep *sweep, uint32_t first)
+{
+    for (uint32_t slab = first; sweep->unrequested && slab < first + LOAD_AHEAD; slab++)
+        if (is_due(sweep, slab))
+            load_batch(sweep, slab);
 }
 
 static uint32_t slot_index(const struct sweep *sweep, uint32_t age)

@@ -19,6 +19,7 @@ struct ring_slot {
 struct sweep {
     const struct inventory *inventory;
     struct source *source;
+    struct device *device;
     buffer *memory;
     struct slab_home *homes;
     uint32_t kept, unrequested;
@@ -31,8 +32,8 @@ struct sweep {
     struct ring_slot slots[RING_SLOT_LIMIT];
 };
 
-bool sweep_init(struct sweep *sweep, const struct inventory *inventory, struct source *source, buffer *memory,
-                sl_error *error);
+bool sweep_init(struct sweep *sweep, const struct inventory *inventory, struct source *source,
+                struct device *device, buffer *memory, sl_error *error);
 void sweep_free(struct sweep *sweep);
 
 /* Nothing may be in flight or lent. Slabs that stay kept stay loaded. */

@@ -26,6 +26,18 @@ static buffer *cpu_reserve(struct device *device, uint64_t bytes, sl_error *erro
     return memory;
 }
 
+static void populate_region(void *regions, uint32_t task, unsigned thread)
+{
+    (void)thread;
+    struct region region = ((const struct region *)regions)[task];
+    os_populate(region.start, region.bytes);
+}
+
+static void cpu_populate(struct device *device, const struct region *regions, uint32_t count)
+{
+    pool_run(cpu_of(device)->pool, count, populate_region, (void *)regions);
+}
+
 static void cpu_discard(struct device *device, buffer *memory, uint64_t bytes)
 {
     (void)device;
@@ -91,6 +103,7 @@ static const struct device operations = {
     .allocate = cpu_allocate,
     .release = cpu_release,
     .reserve = cpu_reserve,
+    .populate = cpu_populate,
     .discard = cpu_discard,
     .unreserve = cpu_unreserve,
     .write = cpu_write,

@@ -1,7 +1,9 @@
-"""Plain quantizers for the types that the gguf package can decode but not encode."""
+"""Plain quantizers, or stand-ins, for the types that the gguf package can decode but not encode."""
+
+import zlib
 
 import numpy as np
-from gguf import GGMLQuantizationType, quants
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, quants
 
 
 def _half(values):
@@ -48,12 +50,39 @@ def _symmetric(blocks):
     return np.hstack([low.reshape(-1, 128), high.reshape(-1, 64), scales, _half(step)])
 
 
+def _put_steps(blocks, kind, steps):
+    if kind == GGMLQuantizationType.IQ1_M:
+        nibbles = steps.astype("<f2").view("<u2") >> np.arange(0, 16, 4) & 15
+        blocks[:, 49::2] = blocks[:, 49::2] & 15 | nibbles << 4
+    elif kind == GGMLQuantizationType.Q2_K:
+        blocks[:, -4:] = _half(steps * [1, 1.5])  # which centres the weights on zero
+    elif kind == GGMLQuantizationType.Q3_K:
+        blocks[:, -2:] = _half(steps)
+    else:
+        blocks[:, :2] = _half(steps)
+
+
+def _lookalike(rows, kind):
+    """Random blocks, each with the size of the values that it replaces, and nothing else of them."""
+    length, size = GGML_QUANT_SIZES[kind]
+    values = rows.reshape(-1, length)
+    blocks = np.random.default_rng(zlib.crc32(rows.tobytes())).integers(0, 256, (len(values), size), np.uint8)
+    _put_steps(blocks, kind, np.ones((len(blocks), 1)))
+    wanted, found = (
+        np.linalg.norm(x, axis=1, keepdims=True) for x in (values, quants.dequantize(blocks, kind))
+    )
+    _put_steps(blocks, kind, wanted / found)
+    return blocks
+
+
 def quantize(rows, kind):
-    """As gguf.quants.quantize, with Q4_K, Q5_K and Q6_K too."""
+    """As gguf.quants.quantize, with Q4_K, Q5_K and Q6_K too. Q2_K, Q3_K and the IQ types get lookalikes."""
     if kind == GGMLQuantizationType.Q6_K:
         blocks = _symmetric(rows.reshape(-1, 256))
     elif kind in (GGMLQuantizationType.Q4_K, GGMLQuantizationType.Q5_K):
         blocks = _with_minimum(rows.reshape(-1, 256), bits=int(kind.name[1]))
+    elif kind.name.startswith(("Q2_K", "Q3_K", "IQ")):
+        blocks = _lookalike(rows, kind)
     else:
         return quants.quantize(rows, kind)
     return blocks.astype(np.uint8).reshape(quants.quant_shape_to_byte_shape(rows.shape, kind))

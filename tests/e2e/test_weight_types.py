@@ -1,25 +1,64 @@
-"""Each weight type decodes exactly as the gguf package does. test_kernels.c ties the products to that."""
+"""Each weight type means exactly what it does to the gguf package. test_kernels.c covers the other sets."""
 
 import subprocess
 
 import gguf
+import k_quants
 import numpy as np
+import oracle
 import pytest
+from gguf_conversion import QUANTIZED, decoded, write_gguf
 from harness import BUILD
+from test_families import check
+
+# The types that test_families.py leaves out.
+MIXTURES = [
+    ["Q4_1", "Q5_1", "IQ4_NL", "MXFP4"],
+    ["Q2_K", "Q3_K", "IQ4_XS"],
+    ["IQ3_S", "IQ3_XXS", "IQ1_S", "IQ1_M"],
+    ["IQ2_S", "IQ2_XS", "IQ2_XXS"],
+]
+TYPES = ["F32", "F16", "BF16", *QUANTIZED, *(name for mixture in MIXTURES for name in mixture)]
 
 
-@pytest.mark.parametrize("name", ["F32", "F16", "BF16", "Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K"])
+def floats_from(tool, *arguments, stdin):
+    command = [BUILD / "tests" / tool, *map(str, arguments)]
+    return np.frombuffer(subprocess.run(command, input=stdin, capture_output=True, check=True).stdout, "<f4")
+
+
+@pytest.mark.parametrize("name", TYPES)
 def test_random_blocks(name):
     kind = gguf.GGMLQuantizationType[name]
     length, size = gguf.GGML_QUANT_SIZES[kind]
     blocks = np.random.default_rng(kind).integers(0, 256, (2**20 // length, size), np.uint8)
     with np.errstate(all="ignore"):
         expected = gguf.quants.dequantize(blocks, kind)
-    tool = subprocess.run(
-        [BUILD / "tests/decode_weights", name], input=blocks.tobytes(), capture_output=True, check=True
-    )
-    actual = np.frombuffer(tool.stdout, np.float32).reshape(expected.shape)
-    sound = np.isfinite(expected).all(axis=1)
+    actual = floats_from("decode_weights", name, stdin=blocks.tobytes()).reshape(expected.shape)
+    sound = np.isfinite(expected)
     assert sound.mean() > 0.9
     assert np.array_equal(actual[sound], expected[sound])
     assert not np.isfinite(actual[~sound]).any()
+
+
+@pytest.mark.parametrize("count", [1, 7])
+@pytest.mark.parametrize("name", TYPES)
+def test_products_match_float_arithmetic(name, count):
+    kind, random = gguf.GGMLQuantizationType[name], np.random.default_rng(count)
+    rows, columns = 50, 768
+    weights = k_quants.quantize(random.standard_normal((rows, columns), np.float32), kind)
+    # Whole numbers that peak at 127 in every block lose nothing as 8 bits, so only float rounding is left.
+    inputs = random.integers(-127, 128, (count, columns)).astype(np.float32)
+    inputs[:, ::32] = 127
+    actual = floats_from(
+        "multiply_weights", name, rows, columns, count, stdin=weights.tobytes() + inputs.tobytes()
+    )
+    expected = (inputs @ gguf.quants.dequantize(weights, kind).astype(np.float64).T).ravel()
+    assert np.abs(actual - expected).max() < 1e-5 * expected.std()
+
+
+@pytest.mark.parametrize("kinds", MIXTURES, ids="+".join)
+def test_whole_model(checkpoint, tmp_path, kinds):
+    source = checkpoint("llama-blocks")
+    [path] = write_gguf(source, tmp_path / "model.gguf", kinds)
+    assert {tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors} == {"F32", *kinds}
+    check(path, decoded(source, kinds).save(tmp_path / "truth"), oracle.QUANTIZED_TOLERANCE)

@@ -29,22 +29,40 @@ static struct rows rows_of(const float *values, uint32_t count, uint32_t width)
     return (struct rows){cpu_buffer(values), count, width, width};
 }
 
-/* Random bytes, or all ones to find overflows, with sane floats put where the type has them. */
-static void fill_weights(uint8_t *bytes, enum dtype type, size_t count, bool extreme, uint64_t *seed)
+enum filling {
+    ORDINARY, /* random bytes, with sane floats put where the type has them */
+    EXTREME,  /* the same floats, but row r repeats the byte r, so that some row has the largest sums */
+    HOSTILE,  /* random floats too: subnormal, huge, infinite or NaN */
+};
+
+static void put_sane_floats(uint8_t *block, enum dtype type, uint64_t *seed)
 {
-    for (size_t b = 0; b < count / dtypes[type].block_length; b++, bytes += dtypes[type].block_bytes) {
-        for (size_t i = 0; i < dtypes[type].block_bytes; i++)
-            bytes[i] = !extreme ? (uint8_t)random_next(seed) : type == DTYPE_Q8_0 ? 0x80 : 0xff;
-        float value = random_float(seed);
-        uint16_t halves[2] = {half_from_float(value / 64), half_from_float(random_float(seed) / 64)};
-        if (type == DTYPE_F32)
-            memcpy(bytes, &value, 4);
-        else if (type == DTYPE_BF16)
-            memcpy(bytes, (char *)&value + 2, 2);
-        else
-            memcpy(bytes + (type == DTYPE_Q6_K ? 208 : 0), halves,
-                   type == DTYPE_Q4_K || type == DTYPE_Q5_K ? 4 : 2);
+    float value = random_float(seed);
+    uint16_t halves[2] = {half_from_float(value / 64), half_from_float(random_float(seed) / 64)};
+    switch (type) {
+    case DTYPE_F32: memcpy(block, &value, 4); break;
+    case DTYPE_BF16: memcpy(block, (char *)&value + 2, 2); break;
+    case DTYPE_MXFP4: block[0] = (uint8_t)(120 + 3 * value); break;
+    case DTYPE_IQ1_M: block[55] = (block[55] & 0x8f) | 0x20; break;
+    case DTYPE_Q2_K: memcpy(block + 80, halves, 4); break;
+    case DTYPE_Q3_K:
+    case DTYPE_Q6_K: memcpy(block + dtypes[type].block_bytes - 2, halves, 2); break;
+    case DTYPE_Q4_1:
+    case DTYPE_Q5_1:
+    case DTYPE_Q4_K:
+    case DTYPE_Q5_K: memcpy(block, halves, 4); break;
+    default: memcpy(block, halves, 2);
     }
+}
+
+static void fill_weights(struct weights weights, enum filling filling, uint64_t *seed)
+{
+    uint8_t *bytes = cpu_memory(weights.data);
+    size_t stride = dtype_bytes(weights.type, weights.columns), size = weights.rows * stride;
+    for (size_t i = 0; i < size; i++)
+        bytes[i] = (uint8_t)(filling == EXTREME ? i / stride : random_next(seed));
+    for (size_t i = 0; filling != HOSTILE && i < size; i += dtypes[weights.type].block_bytes)
+        put_sane_floats(bytes + i, weights.type, seed);
 }
 
 static float *multiply(const struct kernel_set *set, unsigned threads, struct weights weights,
@@ -56,6 +74,9 @@ static float *multiply(const struct kernel_set *set, unsigned threads, struct we
     float *output = calloc((size_t)count * weights.rows, sizeof *output);
     device->multiply(device,
                      &(struct product){weights, &operand, picks, rows_of(output, count, weights.rows)}, 1);
+    for (size_t i = 0; i < (size_t)count * weights.rows; i++)
+        if (isnan(output[i])) /* which NaN an operation gives is up to the CPU */
+            output[i] = NAN;
     free(operand.workspace);
     device->close(device);
     assert_int_equal(ledger.used, 0);
@@ -80,18 +101,23 @@ static void assert_near_exact(const float *actual, struct weights weights, const
     free(row);
 }
 
-static void check_product(enum dtype type, uint32_t rows, uint32_t columns, uint32_t count, bool extreme)
+static void check_product(enum dtype type, uint32_t rows, uint32_t columns, uint32_t count,
+                          enum filling filling)
 {
     uint64_t seed = type + 100 * columns;
     /* Weights lie at any address, and ASan watches the byte after their last. */
     uint8_t *bytes = malloc(rows * dtype_bytes(type, columns) + 1);
-    fill_weights(bytes + 1, type, (size_t)rows * columns, extreme, &seed);
     struct weights weights = {type, cpu_buffer(bytes + 1), rows, columns};
+    fill_weights(weights, filling, &seed);
     float *input = random_floats((size_t)count * columns, 3, &seed);
-    for (size_t c = 0; extreme && c < columns; c++)
+    /* The first input, and the last, which is also multiplied alone. */
+    for (size_t c = 0; filling == EXTREME && c < columns; c++) {
         input[c] = -3;
+        input[(size_t)(count - 1) * columns + c] = 3;
+    }
     float *expected = multiply(&reference_kernels, 1, weights, rows_of(input, count, columns), NULL, count);
-    assert_near_exact(expected, weights, input);
+    if (filling != HOSTILE)
+        assert_near_exact(expected, weights, input);
 
     uint32_t *backward = calloc(count, sizeof *backward);
     for (uint32_t i = 0; i < count; i++)
@@ -118,13 +144,14 @@ static void products_have_the_same_bits(void **state)
     (void)state;
     for (enum dtype type = 0; type < DTYPE_COUNT; type++) {
         uint32_t block = dtypes[type].block_length;
-        check_product(type, 64, 512, 13, false);
-        check_product(type, 32, 256, 7, true);
-        check_product(type, 71, 256 + MAX(block, 16) * 3, 5, false);
-        check_product(type, 53, 256, 3, false);
+        check_product(type, 64, 512, 13, ORDINARY);
+        check_product(type, 256, 256, 4, EXTREME);
+        check_product(type, 512, MAX(block, 16), 2, HOSTILE);
+        check_product(type, 71, 256 + MAX(block, 16) * 3, 5, ORDINARY);
+        check_product(type, 53, 256, 3, ORDINARY);
         if (block > 1) /* so wide that even one input leaves a last task of fewer rows than lanes */
-            check_product(type, 35, 4096, 2, false);
-        check_product(type, 33, block * 3, PRODUCT_INPUT_LIMIT + 3, false);
+            check_product(type, 35, 4096, 2, ORDINARY);
+        check_product(type, 33, block * 3, PRODUCT_INPUT_LIMIT + 3, ORDINARY);
     }
 }
 

@@ -71,6 +71,11 @@ INLINE floats low_halves(words values)
     return _mm256_cvtph_ps(_mm_packus_epi32(low_128(low), high_128(low)));
 }
 
+INLINE words look_up(byte_table table, words codes)
+{
+    return (words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256((__m128i)table), (__m256i)codes);
+}
+
 INLINE void load_4_words(words *out, struct source rows, size_t offset)
 {
     __m256i in[4];
@@ -121,19 +126,19 @@ INLINE words dot_step(words partial, words weights, words inputs, unsigned bits)
     return in_order(add_pair_products(partial, (words)pairs, (words)_mm256_set1_epi16(1)));
 }
 
-INLINE words dot_factor(words scale)
+INLINE words dot_factor(words scale, unsigned bits)
 {
-    return (scale & 0xffff) | scale << 16;
+    return bits == 8 ? scale : (scale & 0xffff) | scale << 16;
 }
 
-INLINE words dot_scaled(words partial, words factor)
+INLINE words dot_scaled(words partial, words factor, unsigned bits)
 {
-    return add_pair_products((words){0}, partial, factor);
+    return bits == 8 ? partial * factor : add_pair_products((words){0}, partial, factor);
 }
 
 INLINE words dot_value(words partial, unsigned bits)
 {
-    return bits == 8 ? partial : dot_scaled(partial, (words)_mm256_set1_epi16(1));
+    return bits == 8 ? partial : dot_scaled(partial, (words)_mm256_set1_epi16(1), bits);
 }
 
 const struct kernel_set avx2_kernels = {"avx2", .multiply = multiply, SHARED_LOOPS};

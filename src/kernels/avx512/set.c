@@ -55,6 +55,11 @@ INLINE floats low_halves(words values)
     return _mm512_cvtph_ps(_mm512_cvtepi32_epi16((__m512i)values));
 }
 
+INLINE words look_up(byte_table table, words codes)
+{
+    return (words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4((__m128i)table), (__m512i)codes);
+}
+
 /* Transposes four words by four within each 128-bit quarter. */
 INLINE void transpose_quarters(words *out, const __m512i *in)
 {

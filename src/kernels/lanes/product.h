@@ -58,7 +58,8 @@ INLINE void multiply_super(struct step step, struct layout layout, unsigned coun
         dot_words(partial, step, word, run, layout.bits, count);
         EACH_INPUT(i)
             EACH_TILE(t)
-                dots[i][t] += dot_scaled(partial[i][t], step.tiles[t].scales[word / layout.group_words]);
+                dots[i][t] +=
+                    dot_scaled(partial[i][t], step.tiles[t].scales[word / layout.group_words], layout.bits);
     }
     EACH_INPUT(i)
         EACH_TILE(t)
@@ -84,7 +85,7 @@ INLINE void multiply_small(struct step step, struct layout layout, unsigned coun
         }
         EACH_INPUT(i)
             EACH_TILE(t)
-                step.sums[i][t] = add_small_block(step.sums[i][t], dots[i][t], step.tiles[t].steps[b],
+                step.sums[i][t] = add_small_block(step.sums[i][t], dots[i][t], &step.tiles[t],
                                                   chunk_of(step, i), b, layout);
     }
 }
@@ -140,7 +141,8 @@ struct band {
     const uint8_t *next;
 };
 
-INLINE void multiply_band(const struct product_part *part, enum dtype type, const struct band *band)
+INLINE void multiply_band(const struct product_part *part, enum dtype type, const struct band *band,
+                          void (*loops)(struct step, uint32_t))
 {
     struct layout layout = layout_of(type);
     struct tile tiles[TILES];
@@ -158,8 +160,7 @@ INLINE void multiply_band(const struct product_part *part, enum dtype type, cons
             unpack(&(struct sink){.tile = &tiles[t]},
                    (struct source){weights + band->rows[t] * band->stride, lane_stride, &ahead, 3}, type,
                    columns);
-        multiply_tiles((struct step){tiles, part->inputs, sums, column, columns, ahead}, layout,
-                       part->input_count);
+        loops((struct step){tiles, part->inputs, sums, column, columns, ahead}, part->input_count);
         weights += layout.tile_bytes;
         ahead += (size_t)layout.tile_bytes * columns / layout.tile_columns * LANES * TILES / 4;
     }
@@ -189,17 +190,24 @@ INLINE void multiply_band_by_one(const struct product_part *part, enum dtype typ
     }
 }
 
+/* Only those that some type names are compiled. */
+#define LOOPS_OF(type, owner)                                                                                \
+    __attribute__((unused)) static void loops_of_##type(struct step step, uint32_t count)                    \
+    {                                                                                                        \
+        multiply_tiles(step, layout_of(DTYPE_##type), count);                                                \
+    }
+EACH_TYPE(LOOPS_OF)
+
 /* Floats always take two tiles at once: the sum of one is a single chain, and would wait on every step. */
-#define MULTIPLY_AS(type)                                                                                    \
+#define MULTIPLY_AS(type, owner)                                                                             \
     static void multiply_##type(const struct product_part *part, const struct band *band)                    \
     {                                                                                                        \
         if (part->input_count == 1 && layout_of(DTYPE_##type).form != FORM_FLOAT)                            \
             multiply_band_by_one(part, DTYPE_##type, band);                                                  \
         else                                                                                                 \
-            multiply_band(part, DTYPE_##type, band);                                                         \
+            multiply_band(part, DTYPE_##type, band, loops_of_##owner);                                       \
     }
-#define EACH_TYPE(X) X(F32) X(F16) X(BF16) X(Q8_0) X(Q4_0) X(Q5_0) X(Q4_K) X(Q5_K) X(Q6_K)
-#define TABLE_ENTRY(type) [DTYPE_##type] = multiply_##type,
+#define TABLE_ENTRY(type, owner) [DTYPE_##type] = multiply_##type,
 EACH_TYPE(MULTIPLY_AS)
 
 static void multiply(const struct product_part *part)

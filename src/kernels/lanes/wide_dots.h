@@ -15,12 +15,14 @@ INLINE words dot_value(words partial, unsigned bits)
     return partial;
 }
 
-INLINE words dot_factor(words scale)
+INLINE words dot_factor(words scale, unsigned bits)
 {
+    (void)bits;
     return scale;
 }
 
-INLINE words dot_scaled(words partial, words factor)
+INLINE words dot_scaled(words partial, words factor, unsigned bits)
 {
+    (void)bits;
     return partial * factor;
 }

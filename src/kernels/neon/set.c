@@ -58,6 +58,11 @@ INLINE floats low_halves(words values)
     return vcvt_f32_f16(vreinterpret_f16_u16(vmovn_u32(values)));
 }
 
+INLINE words look_up(byte_table table, words codes)
+{
+    return (words)vqtbl1q_u8(table, (uint8x16_t)codes);
+}
+
 INLINE void load_4_words(words *out, struct source rows, size_t offset)
 {
     words in[4];

@@ -1,0 +1,106 @@
+/* time_products INPUTS [TYPE...]: how fast the best kernels multiply weights that come from memory, on one
+ * thread. The types take turns, so that a busy machine slows all alike, and each reports its median. */
+#include "base/arith.h"
+#include "base/os.h"
+#include "kernels/set.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { COLUMNS = 4096, ROUNDS = 15, POOL_BYTES = 512 * MIB, TURN_BYTES = 64 * MIB };
+
+struct bench {
+    struct device *device;
+    uint32_t inputs;
+    buffer *pool, *input, *workspace, *output;
+    uint64_t turns;
+};
+
+/* These bytes are ordinary numbers wherever a type has a float: never a NaN, nor a slow subnormal. */
+static buffer *allocate_filled(struct device *device, uint64_t bytes)
+{
+    sl_error error;
+    buffer *memory = device->allocate(device, bytes, &error);
+    if (!memory) {
+        fprintf(stderr, "%s\n", error.message);
+        exit(1);
+    }
+    uint8_t *out = cpu_memory(memory);
+    for (uint64_t i = 0; i < bytes; i++)
+        out[i] = (uint8_t)((i * i * 0x9e3779b97f4a7c15 >> 56 & 0x9f) | 0x20);
+    return memory;
+}
+
+/* Each turn takes the part of the pool that has been out of the caches longest. */
+static double bytes_a_second(struct bench *bench, enum dtype type)
+{
+    uint32_t rows = TURN_BYTES / bench->inputs / dtype_bytes(type, COLUMNS);
+    struct operand operand = {{bench->input, bench->inputs, COLUMNS, COLUMNS}, bench->workspace, 0};
+    uint64_t bytes = rows * dtype_bytes(type, COLUMNS);
+    uint64_t start = bench->turns++ * (TURN_BYTES / bench->inputs) % (POOL_BYTES - TURN_BYTES);
+    struct product product = {{type, buffer_at(bench->pool, round_down(start, 64)), rows, COLUMNS},
+                              &operand,
+                              .output = {bench->output, bench->inputs, rows, rows}};
+    double began = os_seconds();
+    bench->device->multiply(bench->device, &product, 1);
+    return (double)bytes / (os_seconds() - began);
+}
+
+static int ascending(const void *a, const void *b)
+{
+    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
+static void report(struct bench *bench, const bool *chosen)
+{
+    double rates[DTYPE_COUNT][ROUNDS];
+    for (unsigned round = 0; round < ROUNDS; round++)
+        for (enum dtype type = 0; type < DTYPE_COUNT; type++)
+            rates[type][round] = chosen[type] ? bytes_a_second(bench, type) : 0;
+    for (enum dtype type = 0; type < DTYPE_COUNT; type++)
+        qsort(rates[type], ROUNDS, sizeof(double), ascending);
+
+    printf("%-8s %6s %8s %18s\n", bench->device->name, "GB/s", "of Q4_K", "G multiply-adds/s");
+    for (enum dtype type = 0; type < DTYPE_COUNT; type++) {
+        double rate = rates[type][ROUNDS / 2];
+        if (chosen[type])
+            printf("%-8s %6.1f %7.0f%% %18.1f\n", dtypes[type].name, rate / 1e9,
+                   100 * rate / rates[DTYPE_Q4_K][ROUNDS / 2],
+                   rate / 1e9 * bench->inputs * dtypes[type].block_length / dtypes[type].block_bytes);
+    }
+}
+
+int main(int argc, char **argv)
+{
+    long inputs = argc > 1 ? strtol(argv[1], NULL, 10) : 0;
+    bool chosen[DTYPE_COUNT];
+    int known = 0;
+    for (enum dtype type = 0; type < DTYPE_COUNT; type++) {
+        int named = 0;
+        for (int i = 2; i < argc; i++)
+            named += strcmp(argv[i], dtypes[type].name) == 0;
+        chosen[type] = named || argc == 2 || type == DTYPE_Q4_K;
+        known += named;
+    }
+    if (inputs < 1 || inputs > PRODUCT_INPUT_LIMIT || known != argc - 2) {
+        fprintf(stderr, "usage: time_products INPUTS [TYPE...], with 1 to %d inputs\n", PRODUCT_INPUT_LIMIT);
+        return 2;
+    }
+
+    sl_error error;
+    struct ledger ledger = {.budget = GIB};
+    struct device *device = cpu_open(NULL, 1, &ledger, &error);
+    if (!device) {
+        fprintf(stderr, "%s\n", error.message);
+        return 1;
+    }
+    /* A row of any type has at least a bit for each column. */
+    report(&(struct bench){device, (uint32_t)inputs, allocate_filled(device, POOL_BYTES),
+                           allocate_filled(device, inputs * COLUMNS * sizeof(float)),
+                           allocate_filled(device, inputs * operand_bytes(COLUMNS)),
+                           .output = allocate_filled(device, TURN_BYTES / (COLUMNS / 8) * sizeof(float))},
+           chosen);
+    device->close(device);
+    return 0;
+}

@@ -71,9 +71,9 @@ INLINE floats low_halves(words values)
     return _mm256_cvtph_ps(_mm_packus_epi32(low_128(low), high_128(low)));
 }
 
-INLINE words look_up(byte_table table, words codes)
+INLINE words pick_bytes(words table, words picks)
 {
-    return (words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256((__m128i)table), (__m256i)codes);
+    return (words)_mm256_shuffle_epi8((__m256i)table, (__m256i)picks);
 }
 
 INLINE void load_4_words(words *out, struct source rows, size_t offset)

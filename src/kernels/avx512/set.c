@@ -55,9 +55,9 @@ INLINE floats low_halves(words values)
     return _mm512_cvtph_ps(_mm512_cvtepi32_epi16((__m512i)values));
 }
 
-INLINE words look_up(byte_table table, words codes)
+INLINE words pick_bytes(words table, words picks)
 {
-    return (words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4((__m128i)table), (__m512i)codes);
+    return (words)_mm512_shuffle_epi8((__m512i)table, (__m512i)picks);
 }
 
 /* Transposes four words by four within each 128-bit quarter. */

@@ -6,22 +6,40 @@
 #define BYTES(value) ((value)*0x01010101U)
 
 typedef int16_t shorts __attribute__((vector_size(4 * LANES)));
-typedef uint8_t byte_table __attribute__((vector_size(16)));
+typedef uint8_t octets __attribute__((vector_size(4 * LANES)));
 
-/* One more primitive for the kernel set to define. Each byte of `codes` is below 16. */
-INLINE words look_up(byte_table table, words codes);
+/* One more primitive for the kernel set to define. Each byte of `picks` is below 16, and chooses among the 16
+ * bytes of `table` that it lies beside. */
+INLINE words pick_bytes(words table, words picks);
+
+INLINE words repeat_16_bytes(const void *from)
+{
+    uint32_t four[4];
+    memcpy(four, from, sizeof four);
+    words all;
+    UNROLL
+    for (unsigned i = 0; i < LANES; i++)
+        all[i] = four[i % 4];
+    return all;
+}
 
 INLINE words raised_levels(const int8_t *levels, unsigned raise, words codes)
 {
-    byte_table table;
-    memcpy(&table, levels, sizeof table);
-    return look_up(table + (uint8_t)raise, codes);
+    return pick_bytes((words)((octets)repeat_16_bytes(levels) + (uint8_t)raise), codes);
 }
 
-/* Moves the lowest four bits to four bytes, where each is worth `value`, a power of two. */
-INLINE words spread_bits(words bits, unsigned value)
+/* Fills each lane with its own byte i. */
+INLINE words splat_byte(words values, unsigned i)
 {
-    return (bits & 15) * (0x00204081 * value) & BYTES(value);
+    static const uint32_t firsts[4] = {BYTES(0), BYTES(4), BYTES(8), BYTES(12)};
+    return pick_bytes(values, repeat_16_bytes(firsts) + BYTES(i));
+}
+
+/* A byte of all ones for each set bit of nibble j. */
+INLINE words spread_bits(words bits, unsigned j)
+{
+    words each = (0x08040201U << j % 2 * 4) + (words){0};
+    return (words)((octets)(splat_byte(bits, j / 2) & each) == (octets)each);
 }
 
 /* Moves the lowest four fields of `width` bits to four bytes. */

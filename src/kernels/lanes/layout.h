@@ -48,7 +48,8 @@ INLINE struct layout layout_of(enum dtype type)
 // clang-format off
 #define EACH_TYPE(X) \
     X(F32, F32) \
-    X(F16, F16) X(BF16, F16) \
+    X(F16, F16) \
+    X(BF16, BF16) \
     X(Q8_0, Q8_0) X(IQ4_NL, Q8_0) \
     X(Q4_0, Q4_0) \
     X(Q5_0, Q5_0) X(MXFP4, Q5_0) \

@@ -142,7 +142,7 @@ struct band {
 };
 
 INLINE void multiply_band(const struct product_part *part, enum dtype type, const struct band *band,
-                          void (*loops)(struct step, uint32_t))
+                          void (*loops)(const struct step *, uint32_t))
 {
     struct layout layout = layout_of(type);
     struct tile tiles[TILES];
@@ -160,7 +160,7 @@ INLINE void multiply_band(const struct product_part *part, enum dtype type, cons
             unpack(&(struct sink){.tile = &tiles[t]},
                    (struct source){weights + band->rows[t] * band->stride, lane_stride, &ahead, 3}, type,
                    columns);
-        loops((struct step){tiles, part->inputs, sums, column, columns, ahead}, part->input_count);
+        loops(&(struct step){tiles, part->inputs, sums, column, columns, ahead}, part->input_count);
         weights += layout.tile_bytes;
         ahead += (size_t)layout.tile_bytes * columns / layout.tile_columns * LANES * TILES / 4;
     }
@@ -192,9 +192,9 @@ INLINE void multiply_band_by_one(const struct product_part *part, enum dtype typ
 
 /* Only those that some type names are compiled. */
 #define LOOPS_OF(type, owner)                                                                                \
-    __attribute__((unused)) static void loops_of_##type(struct step step, uint32_t count)                    \
+    __attribute__((unused)) static void loops_of_##type(const struct step *step, uint32_t count)             \
     {                                                                                                        \
-        multiply_tiles(step, layout_of(DTYPE_##type), count);                                                \
+        multiply_tiles(*step, layout_of(DTYPE_##type), count);                                               \
     }
 EACH_TYPE(LOOPS_OF)
 

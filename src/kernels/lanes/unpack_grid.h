@@ -150,8 +150,10 @@ INLINE void read_grid_block(struct grid_block *block, struct source rows, enum d
     }
 }
 
-/* In one scalar pass: NEON has no gather, and on many x86 CPUs it is slower than this. */
-static void fetch_entries(uint32_t *lanes, const uint16_t *grid, size_t count)
+/* In one scalar pass: NEON has no gather, and on many x86 CPUs it is slower than this. Without
+ * `volatile`, GCC assembles vectors a lane at a time, which is slower too. */
+__attribute__((noinline)) static void fetch_entries(volatile uint32_t *lanes, const uint16_t *grid,
+                                                    size_t count)
 {
     for (; count; count -= 16, lanes += 16) {
         UNROLL
@@ -176,17 +178,18 @@ INLINE void unpack_grid(struct sink *sink, struct source rows, enum dtype type)
         block.scales[i] = 2 * block.scales[i] + BYTES(1);
     set_scales(tile, block.scales, block.scales, layout);
 
+    bool whole_signs = type == DTYPE_IQ1_S || type == DTYPE_IQ1_M; /* eight columns agree */
     prefetch(rows.ahead, layout.tile_bytes % 8, rows.quarters);
     for (size_t g = 0; g < 8; g++) {
         prefetch(rows.ahead, layout.tile_bytes / 8, rows.quarters);
-        const words *entries = block.entries + g * 32 / book.entry_columns;
+        const words *entries = block.entries + g * (32 / book.entry_columns);
         words values[8];
         UNROLL
         for (unsigned j = 0; j < 8; j++) {
             words entry = entries[4 * j / book.entry_columns], nibbles = entry | entry << 12;
             words codes = book.entry_columns == 4 ? nibbles & BYTES(7) : nibbles >> j % 2 * 2 & BYTES(3);
-            words signs = spread_bits(block.signs[g] >> 4 * j, GRID_SIGN);
-            values[j] = raised_levels(book.levels, book.raise, codes | signs);
+            words signs = whole_signs ? splat_byte(block.signs[g], j / 2) : spread_bits(block.signs[g], j);
+            values[j] = raised_levels(book.levels, book.raise, codes | (signs & BYTES(GRID_SIGN)));
         }
         sink_words(sink, values, 8 * g, 8, layout);
     }

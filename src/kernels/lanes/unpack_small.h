@@ -15,9 +15,8 @@ INLINE floats mxfp4_step(words exponent)
 INLINE words small_values(words nibbles, const words *head, unsigned j, enum dtype type)
 {
     switch (type) {
-    case DTYPE_Q5_0:
-        return nibbles | spread_bits(j < 4 ? head[0] >> (16 + 4 * j) : head[1] >> 4 * (j - 4), 16);
-    case DTYPE_Q5_1: return nibbles | spread_bits(head[1] >> 4 * j, 16);
+    case DTYPE_Q5_0: return nibbles | (spread_bits(head[j / 4], (j + 4) % 8) & BYTES(16));
+    case DTYPE_Q5_1: return nibbles | (spread_bits(head[1], j) & BYTES(16));
     case DTYPE_IQ4_NL: return raised_levels(iq4_levels, layout_of(type).raise, nibbles);
     case DTYPE_MXFP4: return raised_levels(mxfp4_levels, layout_of(type).raise, nibbles);
     default: return nibbles;

@@ -58,9 +58,9 @@ INLINE floats low_halves(words values)
     return vcvt_f32_f16(vreinterpret_f16_u16(vmovn_u32(values)));
 }
 
-INLINE words look_up(byte_table table, words codes)
+INLINE words pick_bytes(words table, words picks)
 {
-    return (words)vqtbl1q_u8(table, (uint8x16_t)codes);
+    return (words)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)picks);
 }
 
 INLINE void load_4_words(words *out, struct source rows, size_t offset)

@@ -58,7 +58,7 @@ struct operand {
 
 static inline uint64_t operand_bytes(uint32_t width)
 {
-    return ((uint64_t)width + 255) / 256 * 640;
+    return ((uint64_t)width + 255) / 256 * 768;
 }
 
 /* Output row i, column j is input row picks[i], or i without picks, times weight row j. */

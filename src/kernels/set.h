@@ -11,6 +11,7 @@
 
 enum {
     CHUNK = 256, /* columns that are quantized and multiplied together */
+    CENTRE = 32, /* of unsigned weights of 6 bits */
     SUM_LANES = 16,
     PRODUCT_ROW_STEP = 32, /* vector kernels do best with weight rows in multiples of this */
     PRODUCT_INPUT_LIMIT = 128,
@@ -41,6 +42,9 @@ struct chunk {
         struct {
             float scale;
             int16_t sums_of_32[CHUNK / 32], sums_of_16[CHUNK / 16]; /* in the order of sum_slot */
+            /* Minus CENTRE times the sum of each 16, in two parts: columns 0 and 1 of every four, and 2
+             * and 3. */
+            int16_t centres[CHUNK / 16][2];
         } super;
     };
 };

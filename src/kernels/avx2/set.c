@@ -1,6 +1,7 @@
 /* The kernel set for AVX2 with FMA and F16C. */
 #define LANES 8
 #define ATTENTION_VECTORS 2
+#define FEW_INPUTS 4
 #define INPUTS_AT_ONCE 4
 #define PAIRED_WORDS 4
 #define RAISE_8_BITS 0 /* raised, a pair of products would overflow 16 bits */

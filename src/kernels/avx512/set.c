@@ -1,6 +1,7 @@
 /* The kernel set for AVX-512 with VNNI. */
 #define LANES 16
 #define ATTENTION_VECTORS 4
+#define FEW_INPUTS 1
 #define INPUTS_AT_ONCE 6
 #define PAIRED_WORDS 8
 #define RAISE_8_BITS 128 /* the instruction wants unsigned weights */

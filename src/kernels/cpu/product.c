@@ -4,7 +4,7 @@
 /* Enough weights to pay for claiming a task, and few enough that the threads finish together. */
 enum { TASK_BYTES = 64 * KIB };
 
-_Static_assert(2 * sizeof(struct chunk) == 640, "operand_bytes holds a chunk in each of two forms");
+_Static_assert(2 * sizeof(struct chunk) == 768, "operand_bytes holds a chunk in each of two forms");
 
 void cpu_decode(struct device *device, struct rows output, struct weights weights)
 {

@@ -76,6 +76,8 @@ INLINE void set_signed_scales(struct tile *tile, const words *scales, struct lay
     for (unsigned g = 0; g < groups; g++)
         tile->scales[g] =
             dot_factor((words)((integers)(scales[g / 4] << (24 - g % 4 * 8)) >> 24), layout.bits);
+    if (is_centred(layout))
+        return;
     UNROLL
     for (unsigned pair = 0; pair < groups / 2; pair++)
         tile->mins[pair] = (words)((shorts)(scales[pair / 2] << (8 - pair % 2 * 8)) >> 8);

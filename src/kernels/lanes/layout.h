@@ -28,7 +28,7 @@ INLINE struct layout layout_of(enum dtype type)
     case DTYPE_Q3_K: return (struct layout){FORM_SUPER, 5, CHUNK, 110, 4, .mins = true};
     case DTYPE_Q4_K: return (struct layout){FORM_SUPER, 4, CHUNK, 144, 8, .mins = true};
     case DTYPE_Q5_K: return (struct layout){FORM_SUPER, 5, CHUNK, 176, 8, .mins = true};
-    case DTYPE_Q6_K: return (struct layout){FORM_SUPER, 6, CHUNK, 210, 4, .mins = true};
+    case DTYPE_Q6_K: return (struct layout){FORM_SUPER, 6, CHUNK, 210, 4, .raise = CENTRE};
     case DTYPE_IQ4_XS: return (struct layout){FORM_SUPER, 8, CHUNK, 136, 8, .raise = RAISE_8_BITS};
     case DTYPE_IQ3_S: return (struct layout){FORM_SUPER, 5, CHUNK, 110, 8, .mins = true};
     case DTYPE_IQ3_XXS: return (struct layout){FORM_SUPER, 7, CHUNK, 98, 4, .mins = true};

@@ -1,6 +1,7 @@
 /* Products of any weight type and any number of inputs: unpack two tiles, run every input past them, move on.
  *
- * The kernel set defines INPUTS_AT_ONCE: how many inputs' sums for two tiles fit in its registers. */
+ * The kernel set defines INPUTS_AT_ONCE: how many inputs' sums for two tiles fit in its registers; and
+ * FEW_INPUTS: how many are better multiplied while unpacking. */
 #pragma once
 
 #include "kernels/lanes/unpack.h"
@@ -16,10 +17,7 @@ struct step {
     const uint8_t *ahead;
 };
 
-// NOLINTBEGIN(bugprone-macro-parentheses): these declare their argument
-#define EACH_INPUT(i)                                                                                        \
-    UNROLL                                                                                                   \
-    for (unsigned i = 0; (i) < count; (i)++)
+// NOLINTBEGIN(bugprone-macro-parentheses): this declares its argument
 #define EACH_TILE(t)                                                                                         \
     UNROLL                                                                                                   \
     for (unsigned t = 0; (t) < TILES; (t)++)
@@ -30,18 +28,18 @@ INLINE const struct chunk *chunk_of(struct step step, unsigned input)
     return (const struct chunk *)step.inputs[input] + step.column / CHUNK;
 }
 
-INLINE void dot_words(words (*partial)[TILES], struct step step, size_t first, unsigned length, unsigned bits,
+INLINE void dot_words(words (*partial)[TILES], struct step step, size_t first, struct layout layout,
                       unsigned count)
 {
     EACH_INPUT(i)
         EACH_TILE(t)
-            partial[i][t] = (words){0};
+            partial[i][t] = partial_start(chunk_of(step, i), first, layout);
     UNROLL
-    for (unsigned j = 0; j < length; j++)
+    for (unsigned j = 0; j < partial_words(layout); j++)
         EACH_INPUT(i) {
             words inputs = splat_word(chunk_of(step, i)->values + 4 * (first + j));
             EACH_TILE(t)
-                partial[i][t] = dot_step(partial[i][t], step.tiles[t].values[first + j], inputs, bits);
+                partial[i][t] = dot_step(partial[i][t], step.tiles[t].values[first + j], inputs, layout.bits);
         }
 }
 
@@ -51,11 +49,10 @@ INLINE void multiply_super(struct step step, struct layout layout, unsigned coun
     EACH_INPUT(i)
         EACH_TILE(t)
             dots[i][t] = (words){0};
-    unsigned run = MIN(dot_run(layout.bits), layout.group_words);
-    for (size_t word = 0; word < CHUNK / 4; word += run) {
+    for (size_t word = 0; word < CHUNK / 4; word += partial_words(layout)) {
         if (word % 8 == 0)
             prefetch(&step.ahead, divide_up(layout.tile_bytes, 8), TILES);
-        dot_words(partial, step, word, run, layout.bits, count);
+        dot_words(partial, step, word, layout, count);
         EACH_INPUT(i)
             EACH_TILE(t)
                 dots[i][t] +=
@@ -69,7 +66,6 @@ INLINE void multiply_super(struct step step, struct layout layout, unsigned coun
 
 INLINE void multiply_small(struct step step, struct layout layout, unsigned count)
 {
-    unsigned run = MIN(dot_run(layout.bits), 8);
     for (size_t b = 0; b < step.columns / 32; b++) {
         words dots[INPUTS_AT_ONCE][TILES], partial[INPUTS_AT_ONCE][TILES];
         prefetch(&step.ahead, layout.tile_bytes / 8, TILES);
@@ -77,8 +73,8 @@ INLINE void multiply_small(struct step step, struct layout layout, unsigned coun
             EACH_TILE(t)
                 dots[i][t] = (words){0};
         UNROLL
-        for (unsigned word = 0; word < 8; word += run) {
-            dot_words(partial, step, 8 * b + word, run, layout.bits, count);
+        for (unsigned word = 0; word < 8; word += partial_words(layout)) {
+            dot_words(partial, step, 8 * b + word, layout, count);
             EACH_INPUT(i)
                 EACH_TILE(t)
                     dots[i][t] += dot_value(partial[i][t], layout.bits);
@@ -141,8 +137,8 @@ struct band {
     const uint8_t *next;
 };
 
-INLINE void multiply_band(const struct product_part *part, enum dtype type, const struct band *band,
-                          void (*loops)(const struct step *, uint32_t))
+INLINE void multiply_band_by_many(const struct product_part *part, enum dtype type, const struct band *band,
+                                  void (*loops)(const struct step *, uint32_t))
 {
     struct layout layout = layout_of(type);
     struct tile tiles[TILES];
@@ -169,25 +165,55 @@ INLINE void multiply_band(const struct product_part *part, enum dtype type, cons
             store_some(part->output + i * part->output_stride + band->rows[t], sums[i][t], band->tile_rows);
 }
 
-INLINE void multiply_band_by_one(const struct product_part *part, enum dtype type, const struct band *band)
+INLINE void multiply_band_by_few(const struct product_part *part, enum dtype type, const struct band *band,
+                                 unsigned count)
 {
     struct layout layout = layout_of(type);
     const uint8_t *ahead = band->next;
     for (unsigned t = 0; t < TILES; t++) {
         struct tile tile;
-        struct sink sink = {&tile, .lone = true, .input = part->inputs[0]};
+        struct sink sink = {&tile, .count = count};
+        EACH_INPUT(i)
+            sink.inputs[i] = part->inputs[i];
         struct source rows = {part->weights + band->rows[t] * band->stride,
                               band->tile_rows == 1 ? 0 : band->stride, &ahead, 4};
         for (uint32_t column = 0; column < part->columns; column += CHUNK) {
-            sink.dots = (words){0};
+            EACH_INPUT(i)
+                sink.dots[i] = (words){0};
             unpack(&sink, rows, type, MIN(part->columns - column, CHUNK));
-            if (layout.form == FORM_SUPER)
-                sink.sum = add_super_block(sink.sum, sink.dots, &tile, sink.input, layout);
-            sink.input++;
+            EACH_INPUT(i) {
+                if (layout.form == FORM_SUPER)
+                    sink.sums[i] = add_super_block(sink.sums[i], sink.dots[i], &tile, sink.inputs[i], layout);
+                sink.inputs[i]++;
+            }
             rows.bytes += layout.tile_bytes;
         }
-        store_some(part->output + band->rows[t], sink.sum, band->tile_rows);
+        EACH_INPUT(i)
+            store_some(part->output + i * part->output_stride + band->rows[t], sink.sums[i], band->tile_rows);
     }
+}
+
+/* Each count is another copy of the unpacker, so only the two types of the usual mixture go past one. Floats
+ * always take two tiles at once: the sum of one is a single chain, and would wait on every step. */
+INLINE unsigned few_inputs(enum dtype type)
+{
+    return type == DTYPE_Q4_K || type == DTYPE_Q6_K ? FEW_INPUTS : layout_of(type).form != FORM_FLOAT;
+}
+
+INLINE void multiply_band(const struct product_part *part, enum dtype type, const struct band *band,
+                          void (*loops)(const struct step *, uint32_t))
+{
+    unsigned few = few_inputs(type), count = part->input_count;
+    if (few >= 1 && count == 1)
+        multiply_band_by_few(part, type, band, 1);
+    else if (few >= 2 && count == 2)
+        multiply_band_by_few(part, type, band, 2);
+    else if (few >= 3 && count == 3)
+        multiply_band_by_few(part, type, band, 3);
+    else if (few >= 4 && count == 4)
+        multiply_band_by_few(part, type, band, 4);
+    else
+        multiply_band_by_many(part, type, band, loops);
 }
 
 /* Only those that some type names are compiled. */
@@ -198,14 +224,10 @@ INLINE void multiply_band_by_one(const struct product_part *part, enum dtype typ
     }
 EACH_TYPE(LOOPS_OF)
 
-/* Floats always take two tiles at once: the sum of one is a single chain, and would wait on every step. */
 #define MULTIPLY_AS(type, owner)                                                                             \
     static void multiply_##type(const struct product_part *part, const struct band *band)                    \
     {                                                                                                        \
-        if (part->input_count == 1 && layout_of(DTYPE_##type).form != FORM_FLOAT)                            \
-            multiply_band_by_one(part, DTYPE_##type, band);                                                  \
-        else                                                                                                 \
-            multiply_band(part, DTYPE_##type, band, loops_of_##owner);                                       \
+        multiply_band(part, DTYPE_##type, band, loops_of_##owner);                                           \
     }
 #define TABLE_ENTRY(type, owner) [DTYPE_##type] = multiply_##type,
 EACH_TYPE(MULTIPLY_AS)

@@ -118,8 +118,15 @@ static void quantize(struct chunk *out, const float *row, uint32_t width, enum i
     }
     for (uint32_t i = 0; i < width; i += CHUNK, out++) {
         out->super.scale = quantize_group(out->values, sums, row + i, CHUNK);
-        for (unsigned g = 0; g < CHUNK / 16; g++)
+        for (unsigned g = 0; g < CHUNK / 16; g++) {
+            int32_t first_pairs = 0;
+            UNROLL
+            for (unsigned c = 16 * g; c < 16 * g + 16; c += 4)
+                first_pairs += out->values[c] + out->values[c + 1];
+            out->super.centres[g][0] = (int16_t)(-CENTRE * first_pairs);
+            out->super.centres[g][1] = (int16_t)(-CENTRE * (sums[g] - first_pairs));
             out->super.sums_of_16[sum_slot(g)] = (int16_t)sums[g];
+        }
         for (unsigned g = 0; g < CHUNK / 32; g++)
             out->super.sums_of_32[sum_slot(g)] = (int16_t)(sums[2 * g] + sums[2 * g + 1]);
     }

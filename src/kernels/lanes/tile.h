@@ -1,5 +1,5 @@
 /* A tile is some columns of LANES weight rows, unpacked so that lane i holds row i. This is its arithmetic
- * with one input. Each lane does exactly what reference/product.c does for its weight row. */
+ * with an input. Each lane does exactly what reference/product.c does for its weight row. */
 #pragma once
 
 #include "kernels/lanes/layout.h"
@@ -38,14 +38,33 @@ INLINE words splat_word(const void *from)
     return word + (words){0};
 }
 
+/* Where a partial is two 16-bit sums, a whole group of raised 6-bit weights would overflow it. But one that
+ * starts from the input's centres only wraps on the way, and ends in range with the raise taken off. */
+INLINE bool is_centred(struct layout layout)
+{
+    return layout.raise == CENTRE && dot_run(layout.bits) < layout.group_words;
+}
+
+/* The words that one partial takes. */
+INLINE unsigned partial_words(struct layout layout)
+{
+    return is_centred(layout) ? layout.group_words : MIN(dot_run(layout.bits), layout.group_words);
+}
+
+INLINE words partial_start(const struct chunk *input, size_t word, struct layout layout)
+{
+    return is_centred(layout) ? splat_word(input->super.centres[word / 4]) : (words){0};
+}
+
 /* Adds a super-block to `sum`. `dots` are its groups' dot products, scaled and added. */
 INLINE floats add_super_block(floats sum, words dots, const struct tile *tile, const struct chunk *input,
                               struct layout layout)
 {
     const int16_t *sums = layout.group_words == 8 ? input->super.sums_of_32 : input->super.sums_of_16;
+    unsigned pairs = is_centred(layout) ? 0 : CHUNK / 8 / layout.group_words;
     words offset = {0};
     UNROLL
-    for (unsigned pair = 0; pair < CHUNK / 8 / layout.group_words; pair++)
+    for (unsigned pair = 0; pair < pairs; pair++)
         offset = add_pair_products(offset, tile->mins[pair], splat_word(sums + 2 * pair));
     floats block = layout.mins
                        ? multiply_add(to_floats(dots), tile->steps[0], to_floats(offset) * tile->negated_base)
@@ -64,43 +83,56 @@ INLINE floats add_small_block(floats sum, words dots, const struct tile *tile, c
     return multiply_add(to_floats(dots - total * layout.raise), step * scale, sum);
 }
 
-/* Where an unpacker's values go. Several inputs share them through the tile. A lone input takes them while
- * they are still in registers, and then the tile holds only scales. */
+// NOLINTBEGIN(bugprone-macro-parentheses): this declares its argument
+#define EACH_INPUT(i)                                                                                        \
+    UNROLL                                                                                                   \
+    for (unsigned i = 0; (i) < count; (i)++)
+// NOLINTEND(bugprone-macro-parentheses)
+
+enum { SINK_INPUT_LIMIT = 4 };
+
+/* Where an unpacker's values go. Many inputs share them through the tile. A few take them while they are
+ * still in registers, so that unpacking and multiplying overlap, and then the tile holds only scales. */
 struct sink {
     struct tile *tile;
-    bool lone; /* a constant, which `input` is not, so that each loop is compiled for one case */
-    const struct chunk *input;
-    words dots;
-    floats sum;
+    unsigned count; /* of those few: a constant, so that each loop is compiled for one case */
+    const struct chunk *inputs[SINK_INPUT_LIMIT];
+    words dots[SINK_INPUT_LIMIT];
+    floats sums[SINK_INPUT_LIMIT];
 };
 
-/* Takes `count` of the tile's words from `first` on: whole groups, whose scales the tile already has. */
-INLINE void sink_words(struct sink *sink, const words *values, size_t first, size_t count,
+/* Takes `length` of the tile's words from `first` on: whole groups, whose scales the tile already has. */
+INLINE void sink_words(struct sink *sink, const words *values, size_t first, size_t length,
                        struct layout layout)
 {
-    if (!sink->lone) {
+    const unsigned count = sink->count, run = partial_words(layout);
+    struct tile *tile = sink->tile;
+    if (!count) {
         UNROLL
-        for (size_t j = 0; j < count; j++)
-            sink->tile->values[first + j] = values[j];
+        for (size_t j = 0; j < length; j++)
+            tile->values[first + j] = values[j];
         return;
     }
-    const int8_t *inputs = sink->input->values + 4 * first;
-    unsigned run = MIN(dot_run(layout.bits), layout.group_words);
-    words dots = {0};
+    const words *scales = tile->scales + first / layout.group_words;
+    words dots[SINK_INPUT_LIMIT] = {0}, partial[SINK_INPUT_LIMIT];
     UNROLL
-    for (size_t word = 0; word < count; word += run) {
-        words partial = {0};
+    for (size_t word = 0; word < length; word += run) {
+        EACH_INPUT(i)
+            partial[i] = partial_start(sink->inputs[i], first + word, layout);
         UNROLL
         for (size_t j = word; j < word + run; j++)
-            partial = dot_step(partial, values[j], splat_word(inputs + 4 * j), layout.bits);
-        dots += layout.form == FORM_SMALL
-                    ? dot_value(partial, layout.bits)
-                    : dot_scaled(partial,
-                                 sink->tile->scales[first / layout.group_words + word / layout.group_words],
-                                 layout.bits);
+            EACH_INPUT(i)
+                partial[i] = dot_step(partial[i], values[j],
+                                      splat_word(sink->inputs[i]->values + 4 * (first + j)), layout.bits);
+        EACH_INPUT(i)
+            dots[i] += layout.form == FORM_SMALL
+                           ? dot_value(partial[i], layout.bits)
+                           : dot_scaled(partial[i], scales[word / layout.group_words], layout.bits);
     }
-    if (layout.form == FORM_SMALL)
-        sink->sum = add_small_block(sink->sum, dots, sink->tile, sink->input, first / 8, layout);
-    else
-        sink->dots += dots;
+    EACH_INPUT(i) {
+        if (layout.form == FORM_SMALL)
+            sink->sums[i] = add_small_block(sink->sums[i], dots[i], tile, sink->inputs[i], first / 8, layout);
+        else
+            sink->dots[i] += dots[i];
+    }
 }

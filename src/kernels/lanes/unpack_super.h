@@ -123,7 +123,6 @@ INLINE void unpack_q6_k(struct sink *sink, struct source rows)
     prefetch(rows.ahead, 18, rows.quarters);
     load_4_words(w, rows, 194); /* these end with the block, at its step */
     tile->steps[0] = low_halves(w[3] >> 16);
-    tile->negated_base = tile->steps[0] * -32.0F;
     load_4_words(w, rows, 192);
     set_signed_scales(tile, w, layout_of(DTYPE_Q6_K));
 

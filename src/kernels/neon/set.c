@@ -1,6 +1,7 @@
 /* The kernel set for 64-bit Arm with the dot-product instructions. */
 #define LANES 4
 #define ATTENTION_VECTORS 4
+#define FEW_INPUTS 1
 #define INPUTS_AT_ONCE 6
 #define PAIRED_WORDS 8
 #define RAISE_8_BITS 0 /* the instruction takes signed weights */

@@ -104,8 +104,7 @@ static void read_q6_k(struct block *block, const uint8_t *bytes)
     for (unsigned g = 0; g < 16; g++)
         block->scales[g] = (bytes[192 + g] ^ 128) - 128;
     for (unsigned c = 0; c < CHUNK; c++)
-        block->values[c] = (int8_t)(striped(bytes, c, 4, 64) | striped(bytes + 128, c, 2, 32) << 4);
-    lower_by(block, 32);
+        block->values[c] = (int8_t)((striped(bytes, c, 4, 64) | striped(bytes + 128, c, 2, 32) << 4) - 32);
 }
 
 static void read_iq4_xs(struct block *block, const uint8_t *bytes)

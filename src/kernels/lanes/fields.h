@@ -6,7 +6,7 @@
 #define BYTES(value) ((value)*0x01010101U)
 
 typedef int16_t shorts __attribute__((vector_size(4 * LANES)));
-typedef uint8_t octets __attribute__((vector_size(4 * LANES)));
+typedef uint8_t chars __attribute__((vector_size(4 * LANES)));
 
 /* One more primitive for the kernel set to define. Each byte of `picks` is below 16, and chooses among the 16
  * bytes of `table` that it lies beside. */
@@ -25,7 +25,7 @@ INLINE words repeat_16_bytes(const void *from)
 
 INLINE words raised_levels(const int8_t *levels, unsigned raise, words codes)
 {
-    return pick_bytes((words)((octets)repeat_16_bytes(levels) + (uint8_t)raise), codes);
+    return pick_bytes((words)((chars)repeat_16_bytes(levels) + (uint8_t)raise), codes);
 }
 
 /* Fills each lane with its own byte i. */
@@ -39,7 +39,7 @@ INLINE words splat_byte(words values, unsigned i)
 INLINE words spread_bits(words bits, unsigned j)
 {
     words each = (0x08040201U << j % 2 * 4) + (words){0};
-    return (words)((octets)(splat_byte(bits, j / 2) & each) == (octets)each);
+    return (words)((chars)(splat_byte(bits, j / 2) & each) == (chars)each);
 }
 
 /* Moves the lowest four fields of `width` bits to four bytes. */

@@ -44,7 +44,8 @@ INLINE struct layout layout_of(enum dtype type)
 }
 
 /* The loops for several inputs are large, so types share them: X(type, the type whose loops it uses). The two
- * have the same layout, except that the second may have more bytes, and more bits short of 8. */
+ * have the same layout, except that the second may have more bytes, and more bits short of 8. That is why
+ * Q3_K claims 5 bits, which with groups so short cost no more than its 3. */
 // clang-format off
 #define EACH_TYPE(X) \
     X(F32, F32) \

@@ -77,7 +77,8 @@ def test_unknown_gguf_family(checkpoint, tmp_path):
 
 
 def test_unknown_gguf_weight_type(checkpoint, tmp_path):
-    assert "Q4_1" in refusal(*write_gguf(checkpoint("llama"), tmp_path / "model.gguf", ["Q8_0", "Q4_1"]))
+    files = write_gguf(checkpoint("llama-blocks"), tmp_path / "model.gguf", ["Q8_0", "TQ2_0"])
+    assert "TQ2_0" in refusal(*files)
 
 
 def test_unknown_safetensors_weight_type(checkpoint, tmp_path):

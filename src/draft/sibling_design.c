@@ -46,6 +46,11 @@ struct sibling_design *sibling_design(const struct catalog *catalog, const struc
         return NULL;
     }
     design->blueprint->inventory.resident = true;
+    /* Vectors are read from the files as they are, even a stack of biases that looks like a matrix. */
+    for (size_t i = 0; i < design->blueprint->vectors.count; i++) {
+        const struct tensor **tensor = &design->blueprint->vectors.items[i].tensor;
+        *tensor = catalog_find(catalog, (*tensor)->name);
+    }
     return design;
 }
 

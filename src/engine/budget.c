@@ -146,6 +146,7 @@ static void describe_model(const struct budget *budget, sl_plan *plan)
     plan->active_experts = blueprint->description.active_experts;
     plan->context_window = budget->context_window;
     plan->embedding_bytes = blueprint->output_is_embedding ? 0 : blueprint->embedding->bytes;
+    plan->embedding_bytes += blueprint->inputs_embedding ? blueprint->inputs_embedding->bytes : 0;
     plan->dense_bytes = inventory_slab_bytes(inventory);
     plan->expert_bytes = inventory_bundle_bytes(inventory);
 }

@@ -71,6 +71,16 @@ struct product {
 
 enum { PRODUCT_BATCH = 64 };
 
+/* The same for a matrix that is stored with a row for each column of the input. Its columns are dealt out in
+ * turn to the first `ways` outputs. */
+struct transposed_product {
+    struct weights weights;
+    struct rows input;
+    const uint32_t *picks;
+    struct rows outputs[2];
+    uint32_t ways;
+};
+
 /* Attention */
 
 enum { PAGE_TOKENS = 64, HEAD_SIZE_LIMIT = 512, KV_GROUP = 32 };
@@ -122,6 +132,7 @@ struct attention {
     uint32_t span_count;
     struct rows queries, output; /* a row for each head of each row of the pass */
     struct rows carry;           /* likewise, of kv_carry_width; only for stretches */
+    const buffer *sinks;         /* for each head, the score of one more key whose value is zero; or NULL */
 };
 
 /* A layer's shares of consecutive pages that lie before all of the spans' rows and forks. */
@@ -154,7 +165,11 @@ struct delta_rule {
     buffer *to;
 };
 
-enum activation { ACTIVATION_SILU, ACTIVATION_GELU_TANH, ACTIVATION_SIGMOID };
+/* The clamped SiLU is gpt-oss's: x * sigmoid(CLAMPED_SLOPE * x), with the gate held below CLAMPED_LIMIT. It
+ * also holds the value within that limit, and adds one to it. */
+enum activation { ACTIVATION_SILU, ACTIVATION_GELU_TANH, ACTIVATION_CLAMPED_SILU, ACTIVATION_SIGMOID };
+#define CLAMPED_SLOPE 1.702F
+#define CLAMPED_LIMIT 7.0F
 
 /* How RoPE pairs the columns of a head. */
 enum pairing { PAIRING_HALVES, PAIRING_NEIGHBOURS };
@@ -191,11 +206,16 @@ struct device {
     void (*decode)(struct device *, struct rows output, struct weights weights);
     /* Up to PRODUCT_BATCH that do not depend on each other. */
     void (*multiply)(struct device *, const struct product *products, uint32_t count);
+    void (*multiply_transposed)(struct device *, const struct transposed_product *product);
 
-    /* In these, the output may be an input. */
+    /* In these, the output may be an input. `gain` may be NULL. */
     void (*normalize)(struct device *, struct rows output, struct rows input, const buffer *gain,
                       float epsilon);
     void (*scale)(struct device *, struct rows rows, float factor);
+    /* The same, by one of a model's numbers. */
+    void (*scale_by)(struct device *, struct rows rows, const buffer *factor);
+    /* x = limit * tanh(x / limit) */
+    void (*cap)(struct device *, struct rows rows, float limit);
     /* A stride of zero adds one row to all. */
     void (*add)(struct device *, struct rows sum, struct rows addend, float factor);
     /* output = activation(gate) * value */

@@ -102,11 +102,16 @@ struct kernel_set {
     const char *name;
     void (*quantize)(struct chunk *out, const float *row, uint32_t width, enum input_form form);
     void (*multiply)(const struct product_part *part);
+    /* CHUNK weights or fewer, as floats. */
+    void (*widen)(float *out, enum dtype type, const uint8_t *weights, uint32_t count);
+    /* Adds `depth` rows of CHUNK floats to `sums`, in order, each times its factor. */
+    void (*combine)(float *sums, const float *rows, const float *factors, uint32_t depth);
     float (*sum_of_squares)(const float *row, uint32_t width);
     /* out = in * factor * gain; `gain` may be NULL */
     void (*scale)(float *out, const float *in, float factor, const float *gain, uint32_t width);
     /* sum += addend * factor */
     void (*add)(float *sum, const float *addend, float factor, uint32_t width);
+    void (*cap)(float *row, float limit, uint32_t width);
     void (*gate)(float *out, const float *gate, const float *value, uint32_t width,
                  enum activation activation);
     /* Turns column i of `x` and of `y` as a pair. */

@@ -5,7 +5,7 @@
 #include <string.h>
 
 /* Large enough for a disk to read at full speed, and small enough for two to fit any budget. */
-enum { SLAB_BYTES = 2 * MIB, SLAB_ROW_STEP = 32, VECTOR_ALIGNMENT = 64 };
+enum { SLAB_BYTES = 2 * MIB, SLAB_ROW_STEP = 32, VECTOR_ALIGNMENT = 64, VECTOR_LIMIT = 1 << 24 };
 
 static const struct tensor *find(struct binder *binder, struct tensor_key key)
 {
@@ -82,6 +82,13 @@ static struct vector add_vector(struct binder *binder, struct vector_source sour
     struct blueprint *blueprint = binder->blueprint;
     if (!bind_check(binder, source.tensor, 1, rows, columns))
         return (struct vector){0};
+    if ((uint64_t)rows * columns > VECTOR_LIMIT) {
+        error_set(binder->error, SL_ERROR_UNSUPPORTED,
+                  "%s: %s is too large to keep in memory; use another model", blueprint->catalog->path,
+                  source.tensor->name);
+        binder->failed = true;
+        return (struct vector){0};
+    }
     source.vector = (struct vector){blueprint->vector_bytes, rows * columns};
     blueprint->vector_bytes += round_up(sizeof(float) * rows * columns, VECTOR_ALIGNMENT);
     binder->failed = !ARRAY_PUSH(&blueprint->vectors, source, binder->error);
@@ -95,8 +102,9 @@ struct vector bind_vector(struct binder *binder, enum tensor_role role, uint32_t
 
 struct vector bind_norm(struct binder *binder, enum tensor_role role, uint32_t length)
 {
-    struct vector_source source = {.tensor = bind_required(binder, role, 0),
-                                   .add_one = binder->description->norms_add_one};
+    /* GGUF has the one added already. */
+    bool add_one = binder->description->norms_add_one && binder->blueprint->catalog->format != FORMAT_GGUF;
+    struct vector_source source = {.tensor = bind_required(binder, role, 0), .add_one = add_one};
     return add_vector(binder, source, 1, length);
 }
 
@@ -104,6 +112,23 @@ struct vector bind_convolution(struct binder *binder, enum tensor_role role, uin
 {
     struct vector_source source = {.tensor = bind_required(binder, role, 0), .taps = taps};
     return add_vector(binder, source, columns, taps);
+}
+
+struct vector bind_biases(struct binder *binder, enum tensor_role role, uint32_t stack, uint32_t rows,
+                          uint32_t ways)
+{
+    const struct tensor *tensor = find(binder, (struct tensor_key){role, binder->layer, .bias = true});
+    return add_vector(binder, (struct vector_source){.tensor = tensor, .taps = ways}, stack, rows * ways);
+}
+
+const struct tensor *bind_table(struct binder *binder, enum tensor_role role, uint32_t columns)
+{
+    const struct tensor *tensor = bind_required(binder, role, 0);
+    if (!bind_check(binder, tensor, 1, binder->blueprint->vocabulary, columns))
+        return NULL;
+    uint64_t *longest = &binder->blueprint->inventory.snippet_bytes;
+    *longest = MAX(*longest, tensor_rows(tensor, 0, 1).bytes);
+    return tensor;
 }
 
 struct matrix bind_matrix(struct binder *binder, enum tensor_role role, uint32_t rows, uint32_t columns)

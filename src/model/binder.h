@@ -29,9 +29,17 @@ bool bind_check(struct binder *binder, const struct tensor *tensor, uint64_t sta
 struct matrix bind_matrix(struct binder *binder, enum tensor_role role, uint32_t rows, uint32_t columns);
 void bind_require_bias(struct binder *binder, enum tensor_role role);
 
+/* A row for each token, read one at a time. */
+const struct tensor *bind_table(struct binder *binder, enum tensor_role role, uint32_t columns);
+
 struct vector bind_vector(struct binder *binder, enum tensor_role role, uint32_t length);
 struct vector bind_norm(struct binder *binder, enum tensor_role role, uint32_t length);
 struct vector bind_convolution(struct binder *binder, enum tensor_role role, uint32_t columns, uint32_t taps);
+
+/* The biases of a stack of matrices. With two `ways`, the even ones of all come first and then the odd ones.
+ */
+struct vector bind_biases(struct binder *binder, enum tensor_role role, uint32_t stack, uint32_t rows,
+                          uint32_t ways);
 
 /* Some of a tensor's rows, counted through all its matrices. */
 struct range tensor_rows(const struct tensor *tensor, uint64_t first, uint64_t count);

@@ -1,5 +1,5 @@
 #include "model/binder.h"
-#include "model/blocks/block.h"
+#include "model/blocks/inputs.h"
 
 #include <stdlib.h>
 
@@ -12,10 +12,9 @@ static void bind_embedding(struct binder *binder)
     if (!tensor)
         return;
     blueprint->vocabulary = (uint32_t)MIN(MAX(tensor->shape[0], 2), VOCABULARY_LIMIT);
-    if (!bind_check(binder, tensor, 1, blueprint->vocabulary, binder->description->width))
-        return;
-    blueprint->embedding = tensor;
-    blueprint->inventory.snippet_bytes = tensor_rows(tensor, 0, 1).bytes;
+    blueprint->embedding = bind_table(binder, TENSOR_EMBEDDING, binder->description->width);
+    if (binder->description->input_width)
+        inputs_bind(binder);
 }
 
 static void bind_layer(struct binder *binder, struct layer *layer)
@@ -32,6 +31,10 @@ static void bind_layer(struct binder *binder, struct layer *layer)
         if (d->post_norms)
             layer->post_norms[half] = bind_norm(binder, norms[half][1], d->width);
     }
+    if (d->input_width)
+        input_block.bind(binder, layer);
+    if (d->layer_scales)
+        layer->scale = bind_vector(binder, TENSOR_LAYER_SCALE, 1);
 }
 
 static bool bind_all(struct blueprint *blueprint, sl_error *error)
@@ -64,9 +67,15 @@ bool blueprint_choose_kv(struct blueprint *blueprint, uint32_t bits, uint64_t bu
         struct layer *layer = &blueprint->layers[i];
         if (layer->is.blocks[MIXER] != BLOCK_ATTENTION)
             continue;
-        layer->attention.page_offset = blueprint->page_bytes[layer->is.reach];
-        blueprint->page_bytes[layer->is.reach] += blueprint_share_bytes(blueprint);
+        uint64_t *bytes = &blueprint->page_bytes[layer->is.reach],
+                 share = blueprint_share_bytes(blueprint, layer->is.reach);
+        *bytes += layer->is.borrows ? 0 : share;
+        layer->attention.page_offset = *bytes - share;
     }
+    for (enum reach reach = 0; reach < REACHES; reach++)
+        if (blueprint->page_bytes[reach])
+            blueprint->page_bytes[reach] =
+                MAX(blueprint->page_bytes[reach], blueprint_piece_bytes(blueprint));
     return true;
 }
 

@@ -2,6 +2,7 @@
  * store. It holds no weights and needs no device, so a plan can be made from it. */
 #pragma once
 
+#include "base/arith.h"
 #include "model/description.h"
 #include "store/inventory.h"
 
@@ -21,7 +22,7 @@ struct matrix {
 
 struct attention_weights {
     struct matrix query, key, value, output;
-    struct vector query_norm, key_norm;
+    struct vector query_norm, key_norm, sinks;
     uint64_t page_offset;
 };
 
@@ -42,6 +43,15 @@ struct expert_weights {
     struct matrix router;
     enum dtype types[BUNDLE_RANGES];
     uint32_t group;
+    struct vector biases[BUNDLE_RANGES], scales; /* expert by expert */
+    struct vector router_norm, norm, post_norm, shared_post_norm;
+    struct mlp_weights shared;
+};
+
+/* What a layer makes of its own embedding of the token. */
+struct input_weights {
+    struct matrix gate, output;
+    struct vector post_norm;
 };
 
 struct layer {
@@ -55,6 +65,8 @@ struct layer {
         struct mlp_weights mlp;
         struct expert_weights experts;
     };
+    struct input_weights input;
+    struct vector scale;
 };
 
 struct vector_source {
@@ -69,6 +81,10 @@ struct blueprint {
     struct description description;
     uint32_t vocabulary;
     const struct tensor *embedding;
+    /* The embeddings of all layers, side by side: from a table, and from the usual embedding. */
+    const struct tensor *inputs_embedding;
+    struct matrix inputs_projection;
+    struct vector inputs_norm;
     struct layer *layers;
     struct vector final_norm;
     struct matrix output;
@@ -91,14 +107,22 @@ void blueprint_free(struct blueprint *blueprint);
 /* Changes how keys and values are kept, from 16 bits and no limit. Only before the first sequence. */
 bool blueprint_choose_kv(struct blueprint *blueprint, uint32_t bits, uint64_t budget, sl_error *error);
 
-static inline struct kv_shape blueprint_kv(const struct blueprint *blueprint, uint64_t page_offset)
+static inline struct kv_shape blueprint_kv(const struct blueprint *blueprint, enum reach reach,
+                                           uint64_t page_offset)
 {
     const struct description *d = &blueprint->description;
-    return (struct kv_shape){d->kv_heads, d->head_size, blueprint->kv_bits, page_offset};
+    return (struct kv_shape){kv_heads_of(d, reach), head_size_of(d, reach), blueprint->kv_bits, page_offset};
 }
 
 /* One layer's share of a page. */
-static inline uint64_t blueprint_share_bytes(const struct blueprint *blueprint)
+static inline uint64_t blueprint_share_bytes(const struct blueprint *blueprint, enum reach reach)
 {
-    return blueprint->description.kv_heads * kv_head_bytes(blueprint_kv(blueprint, 0));
+    struct kv_shape kv = blueprint_kv(blueprint, reach, 0);
+    return kv.heads * kv_head_bytes(kv);
+}
+
+/* The spill file is read in pieces of one size, which hold a share of either reach. */
+static inline uint64_t blueprint_piece_bytes(const struct blueprint *blueprint)
+{
+    return MAX(blueprint_share_bytes(blueprint, REACH_ALL), blueprint_share_bytes(blueprint, REACH_WINDOW));
 }

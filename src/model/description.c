@@ -6,8 +6,9 @@
 #include <string.h>
 
 static const struct family *const families[] = {
-    &llama_family,     &mistral_family,    &qwen2_family,  &qwen3_family,
-    &qwen3_moe_family, &granitemoe_family, &gemma3_family, &qwen3_5_family,
+    &llama_family,          &mistral_family,    &qwen2_family,   &qwen3_family,
+    &qwen3_moe_family,      &granitemoe_family, &gemma3_family,  &gemma4_family,
+    &gemma4_unified_family, &gpt_oss_family,    &qwen3_5_family,
 };
 
 /* Within these, no product of sizes and rows overflows 32 bits where it has to fit in them. */
@@ -28,7 +29,7 @@ static const struct family *find_family(const struct catalog *catalog, sl_error 
                   gguf ? "" : "config.json with a ", key);
         return NULL;
     }
-    char known[256] = "";
+    char known[512] = "";
     for (size_t i = 0; i < COUNT_OF(families); i++) {
         const char *name = name_of(families[i], catalog->format);
         if (!name)
@@ -56,7 +57,7 @@ static void read_sizes(struct settings *s, struct description *d)
         d->layer_count = 1;
     }
     for (uint32_t i = 0; i < d->layer_count; i++)
-        d->layers[i] = (struct layer_description){{BLOCK_ATTENTION, BLOCK_MLP}, REACH_ALL};
+        d->layers[i] = (struct layer_description){{BLOCK_ATTENTION, BLOCK_MLP}, .reach = REACH_ALL};
     d->width = settings_count(s, "hidden_size", "embedding_length", REQUIRED);
     d->mlp_width = settings_count(s, "intermediate_size", "feed_forward_length", REQUIRED);
     d->context = settings_count(s, "max_position_embeddings", "context_length", d->context);
@@ -70,8 +71,10 @@ static void read_sizes(struct settings *s, struct description *d)
 
 static void read_activation(struct settings *s, struct description *d)
 {
-    const char *name = settings_text(s, d->post_norms ? "hidden_activation" : "hidden_act", NULL, NULL);
-    if (!name)
+    bool gemma = d->activation == ACTIVATION_GELU_TANH;
+    const char *name = settings_text(s, gemma ? "hidden_activation" : "hidden_act", NULL, NULL);
+    /* gpt-oss names an activation that it does not use. */
+    if (!name || d->activation == ACTIVATION_CLAMPED_SILU)
         return;
     if (strcmp(name, "silu") == 0 || strcmp(name, "swish") == 0)
         d->activation = ACTIVATION_SILU;
@@ -101,7 +104,8 @@ static void read_shared(struct settings *s, struct description *d)
     read_sizes(s, d);
     read_activation(s, d);
     read_rope(s, d);
-    d->norm_epsilon = (float)settings_positive(s, "rms_norm_eps", "attention.layer_norm_rms_epsilon", 1e-6);
+    d->norm_epsilon = (float)settings_positive(s, "rms_norm_eps", "attention.layer_norm_rms_epsilon",
+                                               d->norm_epsilon ? d->norm_epsilon : 1e-6);
     d->tied_output = settings_flag(s, "tie_word_embeddings", NULL, d->tied_output);
     d->qkv_biases |= settings_flag(s, "attention_bias", NULL, false);
     d->embedding_scale = d->residual_scale = d->logit_scale = 1;
@@ -116,28 +120,54 @@ static void check_heads(struct settings *s, const char *kind, uint32_t heads, ui
         settings_unsupported(s, "a layer with %u %s heads of size %u", heads, kind, size);
 }
 
+static void check_attention(struct settings *s, const struct description *d)
+{
+    for (enum reach reach = 0; reach < REACHES; reach++) {
+        uint32_t size = head_size_of(d, reach), columns = d->ropes[reach].columns;
+        check_heads(s, "attention", d->heads, kv_heads_of(d, reach), size);
+        if (!columns || columns % 2 || columns > size)
+            settings_damaged(s, "RoPE cannot turn %u columns of %u", columns, size);
+    }
+    bool lent[REACHES] = {0};
+    for (uint32_t i = 0; i < d->layer_count; i++) {
+        struct layer_description layer = d->layers[i];
+        if (layer.reach == REACH_WINDOW && !d->window)
+            settings_damaged(s, "layer %u slides, but there is no sliding_window", i);
+        if (layer.borrows && !lent[layer.reach])
+            settings_damaged(s, "layer %u shares keys and values, but no layer of its type has any", i);
+        lent[layer.reach] = true;
+    }
+    if (!d->window_head_size)
+        settings_refuse(s, "per_layer_config", NULL);
+}
+
 static void check(struct settings *s, const struct description *d)
 {
-    check_heads(s, "attention", d->heads, d->kv_heads, d->head_size);
+    check_attention(s, d);
     if (d->delta_taps)
         check_heads(s, "linear attention", d->delta_value_heads, d->delta_key_heads,
                     MAX(d->delta_key_size, d->delta_value_size));
     if (d->delta_taps > CONVOLUTION_TAP_LIMIT)
         settings_unsupported(s, "a convolution of %u taps", d->delta_taps);
-    if (d->width > WIDTH_LIMIT || d->mlp_width > WIDTH_LIMIT || d->expert_width > WIDTH_LIMIT)
+    if (MAX(d->width, d->expert_width) > WIDTH_LIMIT ||
+        MAX(d->mlp_width, d->borrower_mlp_width) > WIDTH_LIMIT ||
+        (uint64_t)d->input_width * d->layer_count > WIDTH_LIMIT)
         settings_unsupported(s, "a width above %d", WIDTH_LIMIT);
-    for (size_t i = 0; i < REACHES; i++)
-        if (!d->ropes[i].columns || d->ropes[i].columns % 2 || d->ropes[i].columns > d->head_size)
-            settings_damaged(s, "RoPE cannot turn %u columns of %u", d->ropes[i].columns, d->head_size);
-    for (uint32_t i = 0; i < d->layer_count; i++)
-        if (d->layers[i].reach == REACH_WINDOW && !d->window)
-            settings_damaged(s, "layer %u slides, but there is no sliding_window", i);
     if (d->active_experts > d->experts)
         settings_damaged(s, "%u of only %u experts are to be active", d->active_experts, d->experts);
     if (d->experts > EXPERT_LIMIT || d->active_experts > ACTIVE_EXPERT_LIMIT)
         settings_unsupported(s, "a layer with %u of %u experts active", d->active_experts, d->experts);
     if (!d->experts)
         settings_refuse(s, NULL, "expert_count");
+}
+
+static void refuse_quantization(struct settings *s)
+{
+    const char *method = json_string(settings_find(s, "quantization_config", NULL), "quant_method");
+    if (method)
+        settings_unsupported(s, "a quantization_config with the method '%.40s'", method);
+    settings_refuse(s, "quantization_config", NULL);
+    settings_refuse(s, "quantization", NULL);
 }
 
 bool describe(const struct catalog *catalog, struct description *description, sl_error *error)
@@ -150,8 +180,7 @@ bool describe(const struct catalog *catalog, struct description *description, sl
 
     struct settings settings = {catalog, catalog->settings,
                                 catalog->format == FORMAT_GGUF ? family->architecture : NULL, .error = error};
-    settings_refuse(&settings, "quantization_config", NULL);
-    settings_refuse(&settings, "quantization", NULL);
+    refuse_quantization(&settings);
     /* A multimodal checkpoint runs its text model. */
     bool tied_outside = settings_flag(&settings, "tie_word_embeddings", NULL, settings.architecture != NULL);
     json_object *text = settings_find(&settings, "text_config", NULL);

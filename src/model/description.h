@@ -18,13 +18,16 @@ enum reach { REACH_ALL, REACH_WINDOW, REACHES };
 struct layer_description {
     uint8_t blocks[HALVES]; /* enum block_kind */
     uint8_t reach;
+    bool borrows; /* it has no keys and values, and reads those of the last layer of its reach that has */
 };
 
 enum rope_scaling { ROPE_PLAIN, ROPE_LINEAR, ROPE_LLAMA3, ROPE_YARN };
 
 struct rope {
     enum rope_scaling scaling;
-    uint32_t columns; /* of each head that turn */
+    uint32_t columns;     /* of each head that turn */
+    uint32_t still_pairs; /* among those, the slowest, which turn by no angle */
+    bool undivided;       /* GGUF's tensor of divisors is not for this one */
     double base, factor, original_context;
     double fast_turns, slow_turns; /* over that context: where scaling starts, and where it is complete */
     bool whole_ramp;
@@ -34,6 +37,10 @@ struct rope {
 enum tensor_role {
     TENSOR_EMBEDDING,
     TENSOR_FINAL_NORM,
+    TENSOR_INPUTS_EMBEDDING,
+    TENSOR_INPUTS_PROJECTION,
+    TENSOR_INPUTS_NORM,
+    /* From here up to the output, each layer has its own. */
     TENSOR_MIXER_NORM,
     TENSOR_MIXER_POST_NORM,
     TENSOR_FEED_FORWARD_NORM,
@@ -44,6 +51,7 @@ enum tensor_role {
     TENSOR_ATTENTION_OUTPUT,
     TENSOR_QUERY_NORM,
     TENSOR_KEY_NORM,
+    TENSOR_SINKS,
     TENSOR_DELTA_INPUT,
     TENSOR_DELTA_DECAY,
     TENSOR_DELTA_STRENGTH,
@@ -57,11 +65,20 @@ enum tensor_role {
     TENSOR_UP,
     TENSOR_DOWN,
     TENSOR_ROUTER,
+    TENSOR_ROUTER_NORM,
     /* Experts come stacked, with gate and up fused or apart, or as a tensor each. */
     TENSOR_EXPERTS_GATE_UP,
     TENSOR_EXPERTS_GATE,
     TENSOR_EXPERTS_UP,
     TENSOR_EXPERTS_DOWN,
+    TENSOR_EXPERTS_SCALE,
+    TENSOR_EXPERTS_NORM,
+    TENSOR_EXPERTS_POST_NORM,
+    TENSOR_SHARED_POST_NORM,
+    TENSOR_INPUT_GATE,
+    TENSOR_INPUT_OUTPUT,
+    TENSOR_INPUT_POST_NORM,
+    TENSOR_LAYER_SCALE,
     TENSOR_OUTPUT,
     TENSOR_ROLES,
 };
@@ -72,29 +89,51 @@ struct description {
     float norm_epsilon;
     bool norms_add_one, post_norms, tied_output;
     float embedding_scale, residual_scale, logit_scale;
+    float logit_cap;      /* 0 for none */
+    bool layer_scales;    /* each layer ends by multiplying the hidden state by a number */
+    uint32_t input_width; /* of the embedding that each layer has of the token; 0 for none */
 
     uint32_t heads, kv_heads, head_size, window;
+    uint32_t window_kv_heads, window_head_size; /* 0 unless windowed layers have their own */
     float attention_scale;
-    bool qkv_biases, qk_norms;
-    bool attention_gate; /* each head's query is followed by a gate for its output */
+    bool qkv_biases, output_bias, qk_norms, sinks;
+    bool value_norms;     /* which have no gains */
+    bool keys_are_values; /* in layers with no window, up to their norms */
+    bool attention_gate;  /* each head's query is followed by a gate for its output */
     enum pairing pairing;
     struct rope ropes[REACHES];
 
     uint32_t delta_key_heads, delta_value_heads, delta_key_size, delta_value_size, delta_taps;
 
     enum activation activation;
-    uint32_t mlp_width;
+    uint32_t mlp_width, borrower_mlp_width;
     uint32_t experts, active_experts, expert_width;
     bool renormalize_experts;
+    bool expert_biases; /* and one on the router */
+    /* Each is stored with a row for each input, and the columns of its gate and up alternate. */
+    bool transposed_experts;
+    uint32_t shared_width; /* of an MLP that every row takes beside its experts; 0 for none */
+    /* The router, the experts and that MLP each have norms of their own, and each expert has a factor. */
+    bool expert_norms;
 
-    /* Where a checkpoint's names differ from the usual ones in names.c. */
-    const char *checkpoint_names[TENSOR_ROLES];
+    /* Where names differ from the usual ones in names.c. */
+    const char *checkpoint_names[TENSOR_ROLES], *gguf_names[TENSOR_ROLES];
     struct layer_description layers[LAYER_LIMIT];
 };
 
 /* Picks the family and lets it read the settings. Whatever would change the arithmetic and is not
  * implemented is refused by name. */
 bool describe(const struct catalog *catalog, struct description *description, sl_error *error);
+
+static inline uint32_t kv_heads_of(const struct description *d, enum reach reach)
+{
+    return reach == REACH_WINDOW && d->window_kv_heads ? d->window_kv_heads : d->kv_heads;
+}
+
+static inline uint32_t head_size_of(const struct description *d, enum reach reach)
+{
+    return reach == REACH_WINDOW && d->window_head_size ? d->window_head_size : d->head_size;
+}
 
 static inline uint32_t delta_value_width(const struct description *d)
 {

@@ -1,4 +1,4 @@
-#include "model/blocks/block.h"
+#include "model/blocks/inputs.h"
 #include "model/rope.h"
 
 #include <stdlib.h>
@@ -10,6 +10,7 @@ static void take_scratch(struct pass *pass)
     pass->hidden = pass_rows(pass, pass->count, d->width);
     pass->update = pass_rows(pass, pass->count, d->width);
     pass->normed = pass_operand(pass, pass->count, d->width);
+    pass->inputs = pass_rows(pass, pass->count, d->layer_count * d->input_width);
     for (size_t reach = 0; reach < REACHES; reach++)
         if (pass->blueprint->page_bytes[reach])
             pass->turns[reach] = pass_rows(pass, pass->count, d->ropes[reach].columns);
@@ -34,14 +35,20 @@ static struct pass measure(const struct blueprint *blueprint, uint32_t rows, uin
     take_scratch(&pass);
     const struct pass before = pass;
     unsigned measured = 0;
-    for (uint32_t i = 0; i < pass.description->layer_count; i++)
+    for (const struct layer *layer = blueprint->layers;
+         layer < blueprint->layers + pass.description->layer_count; layer++)
         for (size_t half = 0; half < HALVES; half++) {
-            unsigned kind = pass.description->layers[i].blocks[half];
-            if (!(measured >> kind & 1))
-                blocks[kind]->measure(&pass);
-            measured |= 1U << kind;
+            unsigned kind = layer->is.blocks[half];
+            unsigned shape = (kind * REACHES + layer->is.reach) * 2 + layer->is.borrows;
+            if (!(measured >> shape & 1))
+                blocks[kind]->measure(&pass, layer);
+            measured |= 1U << shape;
             rewind_scratch(&pass, &before);
         }
+    if (pass.description->input_width) {
+        input_block.measure(&pass, blueprint->layers);
+        rewind_scratch(&pass, &before);
+    }
     float *host;
     take_logits(&pass, MAX(logit_rows, 1), &host);
     return pass;
@@ -66,22 +73,32 @@ static void write_turns(struct pass *pass, enum reach reach)
         }
 }
 
-static void normalize_input(struct pass *pass, struct vector gain)
+static bool run_block(struct pass *pass, const struct layer *layer, const struct block *block,
+                      struct vector post_norm)
 {
-    pass_normalize(pass, pass->normed.rows, pass->hidden, gain);
-    pass->normed.prepared = 0;
+    const struct pass before = *pass;
+    if (!block->run(pass, layer))
+        return false;
+    rewind_scratch(pass, &before);
+    if (post_norm.length)
+        pass_normalize(pass, pass->update, pass->update, post_norm);
+    pass->device->add(pass->device, pass->hidden, pass->update, pass->description->residual_scale);
+    return true;
 }
 
 static bool run_half(struct pass *pass, const struct layer *layer, enum half half)
 {
-    normalize_input(pass, layer->norms[half]);
-    const struct pass before = *pass;
-    if (!blocks[layer->is.blocks[half]]->run(pass, layer))
+    pass_normalize_input(pass, layer->norms[half]);
+    return run_block(pass, layer, blocks[layer->is.blocks[half]], layer->post_norms[half]);
+}
+
+static bool finish_layer(struct pass *pass, const struct layer *layer)
+{
+    if (!run_half(pass, layer, FEED_FORWARD) ||
+        (pass->description->input_width && !run_block(pass, layer, &input_block, layer->input.post_norm)))
         return false;
-    rewind_scratch(pass, &before);
-    if (layer->post_norms[half].length)
-        pass_normalize(pass, pass->update, pass->update, layer->post_norms[half]);
-    pass->device->add(pass->device, pass->hidden, pass->update, pass->description->residual_scale);
+    if (layer->scale.length)
+        pass->device->scale_by(pass->device, pass->hidden, model_vector(pass->model, layer->scale));
     return true;
 }
 
@@ -94,27 +111,36 @@ static void anticipate(struct pass *pass, const struct layer *layer)
     rewind_scratch(pass, &before);
 }
 
+static void move_row(struct pass *pass, struct rows rows, uint32_t to, uint32_t from)
+{
+    if (to != from && rows.width)
+        pass->device->copy(pass->device, rows_range(rows, to, 1).data, rows_range(rows, from, 1).data,
+                           sizeof(float) * rows.width);
+}
+
 /* After the last mixer, only the rows that want logits matter. */
 static void keep_wanted(struct pass *pass, const struct row *rows)
 {
     uint32_t kept = 0;
-    for (uint32_t row = 0; row < pass->count; row++) {
-        if (rows[row].wants_logits && kept != row)
-            pass->device->copy(pass->device, rows_range(pass->hidden, kept, 1).data,
-                               rows_range(pass->hidden, row, 1).data, sizeof(float) * pass->hidden.width);
-        kept += rows[row].wants_logits;
-    }
-    pass->count = pass->hidden.count = pass->update.count = pass->normed.rows.count = kept;
+    for (uint32_t row = 0; row < pass->count; row++)
+        if (rows[row].wants_logits) {
+            move_row(pass, pass->hidden, kept, row);
+            move_row(pass, pass->inputs, kept++, row);
+        }
+    pass->count = pass->hidden.count = pass->update.count = pass->normed.rows.count = pass->inputs.count =
+        kept;
 }
 
 static bool compute_logits(struct pass *pass)
 {
     struct rows rows = take_logits(pass, pass->count, &pass->model->host_logits);
-    normalize_input(pass, pass->blueprint->final_norm);
+    pass_normalize_input(pass, pass->blueprint->final_norm);
     if (!project(pass, &pass->normed, &(struct projection){&pass->blueprint->output, rows}, 1))
         return false;
     if (pass->description->logit_scale != 1)
         pass->device->scale(pass->device, rows, pass->description->logit_scale);
+    if (pass->description->logit_cap)
+        pass->device->cap(pass->device, rows, pass->description->logit_cap);
     pass->model->logits = rows;
     return true;
 }
@@ -132,7 +158,7 @@ static bool run_layers(struct pass *pass, const struct row *rows, const struct c
     for (enum reach reach = 0; reach < REACHES; reach++)
         if (pass->blueprint->page_bytes[reach])
             write_turns(pass, reach);
-    if (!embed(pass, rows))
+    if (!embed(pass, rows) || (pass->description->input_width && !inputs_embed(pass, rows)))
         return false;
 
     for (uint32_t i = 0; i < pass->description->layer_count; i++) {
@@ -148,7 +174,7 @@ static bool run_layers(struct pass *pass, const struct row *rows, const struct c
             keep_wanted(pass, rows);
         if (!pass->count)
             return true;
-        if (!run_half(pass, layer, FEED_FORWARD))
+        if (!finish_layer(pass, layer))
             return false;
     }
     return compute_logits(pass);

@@ -19,31 +19,39 @@ uint64_t model_bytes(const struct blueprint *blueprint)
 }
 
 static bool read_floats(const struct catalog *catalog, const struct tensor *tensor, float *out,
-                        uint32_t count, sl_error *error)
+                        uint32_t first, uint32_t count, sl_error *error)
 {
     const struct catalog_file *file = &catalog->files[tensor->file];
-    uint8_t *bytes = allocate(tensor->bytes, 1, error);
-    bool ok = bytes && file_read_at(file->fd, file->path, tensor->offset, bytes, tensor->bytes, error);
+    uint64_t offset = tensor->offset + dtype_bytes(tensor->type, first),
+             size = dtype_bytes(tensor->type, count);
+    uint8_t *bytes = allocate(size, 1, error);
+    bool ok = bytes && file_read_at(file->fd, file->path, offset, bytes, size, error);
     if (ok)
         reference_decode(out, tensor->type, bytes, count);
     free(bytes);
     return ok;
 }
 
+/* In pieces, since the biases of a layer's experts take megabytes that the budget knows nothing of. */
 static bool load_vector(struct model *model, const struct vector_source *source, sl_error *error)
 {
-    uint32_t length = source->vector.length, taps = MAX(source->taps, 1);
-    float *stored = allocate(2 * (size_t)length, sizeof *stored, error);
-    bool ok = stored && read_floats(model->blueprint->catalog, source->tensor, stored, length, error);
-    if (ok) {
-        float *values = stored + length;
-        for (uint32_t i = 0; i < length; i++)
-            values[i % taps * (length / taps) + i / taps] = source->add_one ? 1 + stored[i] : stored[i];
-        model->device->write(model->device, buffer_at(model->vectors, source->vector.offset), values,
-                             length * sizeof *values);
+    enum { PIECE = 4 * CHUNK }; /* of each tap */
+    float stored[PIECE * CONVOLUTION_TAP_LIMIT], values[PIECE];
+    uint32_t taps = MAX(source->taps, 1), length = source->vector.length / taps;
+    for (uint32_t first = 0; first < length; first += PIECE) {
+        uint32_t count = MIN(length - first, PIECE);
+        if (!read_floats(model->blueprint->catalog, source->tensor, stored, first * taps, count * taps,
+                         error))
+            return false;
+        for (uint32_t tap = 0; tap < taps; tap++) {
+            for (uint32_t i = 0; i < count; i++)
+                values[i] = source->add_one ? 1 + stored[i * taps + tap] : stored[i * taps + tap];
+            uint64_t offset = source->vector.offset + sizeof *values * (tap * length + first);
+            model->device->write(model->device, buffer_at(model->vectors, offset), values,
+                                 count * sizeof *values);
+        }
     }
-    free(stored);
-    return ok;
+    return true;
 }
 
 static bool load_ropes(struct model *model, sl_error *error)
@@ -56,10 +64,10 @@ static bool load_ropes(struct model *model, sl_error *error)
 
     uint32_t pairs = model->description->ropes[REACH_ALL].columns / 2;
     float divisors[HEAD_SIZE_LIMIT / 2];
-    if (!read_floats(blueprint->catalog, blueprint->rope_divisors, divisors, pairs, error))
+    if (!read_floats(blueprint->catalog, blueprint->rope_divisors, divisors, 0, pairs, error))
         return false;
     for (size_t reach = 0; reach < REACHES; reach++)
-        for (uint32_t i = 0; i < pairs; i++)
+        for (uint32_t i = 0; i < pairs && !model->description->ropes[reach].undivided; i++)
             model->frequencies[reach][i] /= divisors[i];
     return true;
 }

@@ -5,20 +5,27 @@
 #include <stdio.h>
 #include <string.h>
 
-/* A bar separates alternatives, and # stands for an expert's number. A name may end in ".weight" or not. */
+/* A bar separates alternatives, and # stands for an expert's number. A name may end in ".weight" or not,
+ * and a bias in ".bias" or "_bias". */
 static const struct {
     const char *gguf, *checkpoint;
 } usual[TENSOR_ROLES] = {
     [TENSOR_EMBEDDING] = {"token_embd", "embed_tokens"},
     [TENSOR_FINAL_NORM] = {"output_norm", "norm"},
+    [TENSOR_INPUTS_EMBEDDING] = {"per_layer_token_embd", "embed_tokens_per_layer"},
+    [TENSOR_INPUTS_PROJECTION] = {"per_layer_model_proj", "per_layer_model_projection"},
+    [TENSOR_INPUTS_NORM] = {"per_layer_proj_norm", "per_layer_projection_norm"},
     [TENSOR_MIXER_NORM] = {"attn_norm", "input_layernorm"},
+    [TENSOR_MIXER_POST_NORM] = {"post_attention_norm", "post_self_attn_layernorm"},
     [TENSOR_FEED_FORWARD_NORM] = {"ffn_norm", "post_attention_layernorm"},
+    [TENSOR_FEED_FORWARD_POST_NORM] = {"post_ffw_norm", "post_feedforward_layernorm"},
     [TENSOR_QUERY] = {"attn_q", "self_attn.q_proj"},
     [TENSOR_KEY] = {"attn_k", "self_attn.k_proj"},
     [TENSOR_VALUE] = {"attn_v", "self_attn.v_proj"},
     [TENSOR_ATTENTION_OUTPUT] = {"attn_output", "self_attn.o_proj"},
     [TENSOR_QUERY_NORM] = {"attn_q_norm", "self_attn.q_norm"},
     [TENSOR_KEY_NORM] = {"attn_k_norm", "self_attn.k_norm"},
+    [TENSOR_SINKS] = {"attn_sinks", "self_attn.sinks"},
     [TENSOR_DELTA_INPUT] = {NULL, "linear_attn.in_proj_qkv"},
     [TENSOR_DELTA_DECAY] = {NULL, "linear_attn.in_proj_a"},
     [TENSOR_DELTA_STRENGTH] = {NULL, "linear_attn.in_proj_b"},
@@ -32,10 +39,19 @@ static const struct {
     [TENSOR_UP] = {"ffn_up", "mlp.up_proj"},
     [TENSOR_DOWN] = {"ffn_down", "mlp.down_proj"},
     [TENSOR_ROUTER] = {"ffn_gate_inp", "mlp.gate"},
+    [TENSOR_ROUTER_NORM] = {"ffn_gate_inp.scale", "router.scale"},
     [TENSOR_EXPERTS_GATE_UP] = {"ffn_gate_up_exps", "mlp.experts.gate_up_proj"},
     [TENSOR_EXPERTS_GATE] = {"ffn_gate_exps", "mlp.experts.#.gate_proj"},
     [TENSOR_EXPERTS_UP] = {"ffn_up_exps", "mlp.experts.#.up_proj"},
     [TENSOR_EXPERTS_DOWN] = {"ffn_down_exps", "mlp.experts.#.down_proj|mlp.experts.down_proj"},
+    [TENSOR_EXPERTS_SCALE] = {"ffn_down_exps.scale", "router.per_expert_scale"},
+    [TENSOR_EXPERTS_NORM] = {"pre_ffw_norm_2", "pre_feedforward_layernorm_2"},
+    [TENSOR_EXPERTS_POST_NORM] = {"post_ffw_norm_2", "post_feedforward_layernorm_2"},
+    [TENSOR_SHARED_POST_NORM] = {"post_ffw_norm_1", "post_feedforward_layernorm_1"},
+    [TENSOR_INPUT_GATE] = {"inp_gate", "per_layer_input_gate"},
+    [TENSOR_INPUT_OUTPUT] = {"proj", "per_layer_projection"},
+    [TENSOR_INPUT_POST_NORM] = {"post_norm", "post_per_layer_input_norm"},
+    [TENSOR_LAYER_SCALE] = {"layer_output_scale", "layer_scalar"},
     [TENSOR_OUTPUT] = {"output", "lm_head|language_model.lm_head"},
 };
 
@@ -43,7 +59,7 @@ static void spell(const struct names *names, struct tensor_key key, const char *
 {
     bool gguf = names->catalog->format == FORMAT_GGUF;
     int length = snprintf(name, NAME_LIMIT, "%s", key.role == TENSOR_OUTPUT ? "" : names->prefix);
-    if (key.role != TENSOR_EMBEDDING && key.role != TENSOR_FINAL_NORM && key.role != TENSOR_OUTPUT)
+    if (key.role >= TENSOR_MIXER_NORM && key.role != TENSOR_OUTPUT)
         length += sprintf(name + length, "%s.%u.", gguf ? "blk" : "layers", key.layer);
     for (; *pattern && *pattern != '|'; pattern++)
         length += *pattern == '#' ? sprintf(name + length, "%u", key.expert)
@@ -53,17 +69,18 @@ static void spell(const struct names *names, struct tensor_key key, const char *
 
 const struct tensor *names_find(const struct names *names, struct tensor_key key, char expected[NAME_LIMIT])
 {
-    const char *special = names->description->checkpoint_names[key.role];
-    const char *pattern = names->catalog->format == FORMAT_GGUF ? usual[key.role].gguf
-                          : special                             ? special
-                                                                : usual[key.role].checkpoint;
+    bool gguf = names->catalog->format == FORMAT_GGUF;
+    const char *pattern =
+        (gguf ? names->description->gguf_names : names->description->checkpoint_names)[key.role];
+    if (!pattern)
+        pattern = gguf ? usual[key.role].gguf : usual[key.role].checkpoint;
     spell(names, key, pattern, expected);
     for (const char *bar = pattern; bar; bar = strchr(pattern, '|'), pattern = bar ? bar + 1 : NULL) {
         char name[NAME_LIMIT];
         spell(names, key, pattern, name);
         const struct tensor *tensor = catalog_find(names->catalog, name);
-        if (!tensor && !key.bias) {
-            name[strlen(name) - strlen(".weight")] = '\0';
+        if (!tensor) {
+            *strrchr(name, '.') = key.bias ? '_' : '\0';
             tensor = catalog_find(names->catalog, name);
         }
         if (tensor)

@@ -6,7 +6,7 @@ enum { RING_PARTS = 8, RING_LIMIT = 32 * MIB };
 static uint64_t slot_cost(const struct blueprint *blueprint)
 {
     /* A byte more, since page tables round down for a slot and may not for the ring. */
-    return ledger_cost(spill_slot_bytes(blueprint_share_bytes(blueprint))) + 1;
+    return ledger_cost(spill_slot_bytes(blueprint_piece_bytes(blueprint))) + 1;
 }
 
 static uint64_t ring_room(const struct blueprint *blueprint, uint64_t wanted)
@@ -44,7 +44,7 @@ uint64_t paging_smallest_budget(const struct blueprint *blueprint, uint64_t toke
 
 uint64_t paging_most_saved(const struct blueprint *blueprint, uint64_t tokens, uint32_t rows)
 {
-    struct kv_shape kv = blueprint_kv(blueprint, 0), least = kv;
+    struct kv_shape kv = blueprint_kv(blueprint, REACH_ALL, 0), least = kv;
     least.bits = 4;
     uint64_t now = paging_bytes(blueprint, tokens, rows);
     uint64_t spilling = paging_smallest_budget(blueprint, tokens, rows) + READER_BYTES;
@@ -88,7 +88,7 @@ static bool spill_oldest(struct sequence *sequence, enum reach reach, sl_error *
     const struct blueprint *blueprint = model->blueprint;
     if (!model->spill) {
         uint64_t slots = (blueprint->kv_budget - page_room(blueprint)) / slot_cost(blueprint);
-        model->spill = spill_open(model->spill_options, blueprint_share_bytes(blueprint), (uint32_t)slots,
+        model->spill = spill_open(model->spill_options, blueprint_piece_bytes(blueprint), (uint32_t)slots,
                                   model->ledger, error);
     }
     size_t page = sequence->first_resident[reach];

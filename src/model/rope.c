@@ -34,7 +34,7 @@ void rope_frequencies(const struct rope *rope, float *frequencies)
         double frequency = pow(rope->base, -2.0 * pair / rope->columns);
         if (rope->scaling != ROPE_PLAIN)
             frequency *= 1 + slowed_share(rope, pair, frequency) * (1 / rope->factor - 1);
-        frequencies[pair] = (float)frequency;
+        frequencies[pair] = pair + rope->still_pairs < rope->columns / 2 ? (float)frequency : 0;
     }
 }
 

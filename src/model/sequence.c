@@ -114,9 +114,9 @@ static void straighten(struct sequence *sequence, int32_t last)
     sequence_path(sequence, last, sequence->length, slots);
     for (const struct layer *layer = model->blueprint->layers;
          layer < model->blueprint->layers + d->layer_count; layer++) {
-        if (layer->is.blocks[MIXER] != BLOCK_ATTENTION)
+        if (layer->is.blocks[MIXER] != BLOCK_ATTENTION || layer->is.borrows)
             continue;
-        struct kv_shape kv = blueprint_kv(model->blueprint, layer->attention.page_offset);
+        struct kv_shape kv = blueprint_kv(model->blueprint, layer->is.reach, layer->attention.page_offset);
         for (uint32_t i = 0; i < sequence_depth(sequence, last); i++)
             if (slots[i] != sequence->length + i)
                 model->device->move_slot(model->device, sequence->pages[layer->is.reach].items, kv,

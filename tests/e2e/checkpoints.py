@@ -68,7 +68,7 @@ def model_class(config):
     return getattr(transformers, config["architectures"][0])
 
 
-def _randomise(name, shape, centred_norms, generator):
+def _randomise(name, shape, family, generator):
     """Scales that keep activations near 1, so that every block has a say in the logits."""
     noise = torch.randn(shape, generator=generator)
     if "embed_tokens" in name or "lm_head" in name:
@@ -77,9 +77,18 @@ def _randomise(name, shape, centred_norms, generator):
         return noise * 2 / shape[-1] ** 0.5
     if name.endswith("A_log"):
         return noise - 2.5
-    if "norm" in name:
-        return 0.3 * noise + (0 if centred_norms and "linear_attn" not in name else 1)
-    return noise * (0.5 if len(shape) == 1 else shape[-1] ** -0.5)
+    if name.endswith("sinks"):
+        return 2 * noise + 5
+    if "norm" in name or name.endswith(("scale", "layer_scalar")):
+        centred = family.startswith(("gemma3", "qwen3_5")) and "linear_attn" not in name
+        # Gemma 4 leaves the scale of its scores to these gains.
+        return (0.3 * noise + (not centred)) * (
+            0.2 if family.startswith("gemma4") and "q_norm" in name else 1
+        )
+    if family == "gpt_oss" and name.endswith(("gate_up_proj", "down_proj")):
+        # Transposed, and large enough to be clamped.
+        return noise * shape[-2] ** -0.5 * (4 if "gate_up" in name else 1 / 16)
+    return noise * (0.5 if len(shape) == 1 or name.endswith("bias") else shape[-1] ** -0.5)
 
 
 def random_checkpoint(config):
@@ -87,9 +96,9 @@ def random_checkpoint(config):
         model = model_class(config)(parse_config(config))
     model.to_empty(device="cpu").tie_weights()
     generator = torch.Generator().manual_seed(0)
-    centred_norms = config["model_type"].startswith(("gemma3", "qwen3_5"))
-    for name, parameter in model.named_parameters():
-        parameter.data.copy_(_randomise(name, parameter.shape, centred_norms, generator))
+    scalars = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("layer_scalar")]
+    for name, parameter in [*model.named_parameters(), *scalars]:
+        parameter.data.copy_(_randomise(name, parameter.shape, config["model_type"], generator))
 
     # Saving is what turns transformers' own tensor names back into the published ones.
     with tempfile.TemporaryDirectory() as folder:
@@ -100,6 +109,24 @@ def random_checkpoint(config):
         tensors["mtp.fc.weight"] = torch.ones(width, 2 * width)
         tensors["mtp.layers.0.input_layernorm.weight"] = torch.ones(width)
     return Checkpoint(config, tensors, tiny_tokenizer.files())
+
+
+def hollow_checkpoint(config, folder):
+    """The text model at full size in BF16. Its weights are a hole in the file."""
+    dropped = ("quantization", "quantization_config", "vision_config", "audio_config")
+    config = {key: value for key, value in config.items() if key not in dropped}
+    with torch.device("meta"):
+        tensors = model_class(config)(parse_config(config)).state_dict()
+    entries, end = {}, 0
+    for name, tensor in tensors.items():
+        start, end = end, end + 2 * tensor.numel()
+        entries[name] = {"dtype": "BF16", "shape": list(tensor.shape), "data_offsets": [start, end]}
+    header = json.dumps(entries).encode()
+    Checkpoint(config, {}, tiny_tokenizer.files()).save(folder)
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.truncate(file.tell() + end)
+    return folder
 
 
 def read_checkpoint(folder):

@@ -18,6 +18,10 @@ ARCHITECTURES = {
     "qwen3": gguf.MODEL_ARCH.QWEN3,
     "qwen3_moe": gguf.MODEL_ARCH.QWEN3MOE,
     "granitemoe": gguf.MODEL_ARCH.GRANITE_MOE,
+    "gemma3_text": gguf.MODEL_ARCH.GEMMA3,
+    "gemma4_text": gguf.MODEL_ARCH.GEMMA4,
+    "gemma4_unified_text": gguf.MODEL_ARCH.GEMMA4,
+    "gpt_oss": gguf.MODEL_ARCH.GPT_OSS,
 }
 ADJACENT_ROPE = ("llama", "mistral", "granitemoe")
 SETTINGS = {
@@ -38,7 +42,16 @@ SETTINGS = {
     "embedding_multiplier": ["embedding_scale"],
     "residual_multiplier": ["residual_scale"],
     "logits_scaling": ["logit_scale"],
+    "top_k_experts": ["expert_used_count"],
+    "final_logit_softcapping": ["final_logit_softcapping"],
+    "rope_local_base_freq": ["rope_freq_base_swa"],
+    "num_kv_shared_layers": ["shared_kv_layers"],
+    "hidden_size_per_layer_input": ["embedding_length_per_layer_input"],
 }
+
+
+def _text_config(checkpoint):
+    return checkpoint.config.get("text_config", checkpoint.config)
 
 
 def _head_dim(config):
@@ -57,9 +70,42 @@ def _llama3_divisors(config):
     return (1 / (kept + (1 - kept) / scaling["factor"])).astype(np.float32)
 
 
+def _gemma4_divisors(config):
+    pairs = config["global_head_dim"] // 2
+    turning = pairs * config["rope_parameters"]["full_attention"]["partial_rotary_factor"]
+    return np.where(np.arange(pairs) < turning, 1, 1e30).astype(np.float32)
+
+
+def _add_gemma4_settings(writer, config):
+    """Returns the config with what differs between layers listed for each."""
+    slides = [kind == "sliding_attention" for kind in config["layer_types"]]
+    ropes = config["rope_parameters"]
+    writer.add_sliding_window_pattern(slides)
+    writer.add_rope_dimension_count(config["global_head_dim"])
+    for name in ("key_length", "value_length", "rope_dimension_count"):
+        getattr(writer, f"add_{name}_swa")(config["head_dim"])
+    changes = {
+        "head_dim": config["global_head_dim"],
+        "rope_theta": ropes["full_attention"]["rope_theta"],
+        "rope_local_base_freq": ropes["sliding_attention"]["rope_theta"],
+    }
+    if heads := config["num_global_key_value_heads"]:
+        changes["num_key_value_heads"] = [config["num_key_value_heads"] if each else heads for each in slides]
+    if config["use_double_wide_mlp"]:
+        width, shared = config["intermediate_size"], config["num_kv_shared_layers"]
+        changes["intermediate_size"] = [width] * (len(slides) - shared) + [2 * width] * shared
+    return config | changes
+
+
 def _add_settings(writer, config):
+    if writer.arch == "gemma4":
+        config = _add_gemma4_settings(writer, config)
+    if writer.arch == "gpt-oss":
+        writer.add_expert_feed_forward_length(config["intermediate_size"])
+    if writer.arch in ("gemma3", "gemma4", "gpt-oss"):
+        writer.add_sliding_window(config["sliding_window"])
     for key, names in SETTINGS.items():
-        for name in names if key in config else []:
+        for name in names if config.get(key) is not None else []:
             getattr(writer, f"add_{name}")(config[key])
     if config["model_type"] in ADJACENT_ROPE:
         writer.add_vocab_size(config["vocab_size"])
@@ -69,13 +115,14 @@ def _add_settings(writer, config):
     if scaling and not _has_rope_tensor(config):
         writer.add_rope_scaling_type(gguf.RopeScalingType(scaling["rope_type"]))
         writer.add_rope_scaling_factor(scaling["factor"])
-        writer.add_rope_scaling_orig_ctx_len(scaling["original_max_position_embeddings"])
+        if "original_max_position_embeddings" in scaling:
+            writer.add_rope_scaling_orig_ctx_len(scaling["original_max_position_embeddings"])
 
 
-def _add_tokenizer(writer, checkpoint, pre_tokenizer):
+def _add_tokenizer(writer, checkpoint, config, pre_tokenizer):
     source = json.loads(checkpoint.files["tokenizer.json"])
     settings = json.loads(checkpoint.files["tokenizer_config.json"])
-    entries = [(f"[PAD{i}]", gguf.TokenType.UNUSED) for i in range(checkpoint.config["vocab_size"])]
+    entries = [(f"[PAD{i}]", gguf.TokenType.UNUSED) for i in range(config["vocab_size"])]
     for token, i in source["model"]["vocab"].items():
         entries[i] = token, gguf.TokenType.NORMAL
     for added in source["added_tokens"]:
@@ -87,8 +134,8 @@ def _add_tokenizer(writer, checkpoint, pre_tokenizer):
     writer.add_token_list([token for token, _ in entries])
     writer.add_token_types([kind for _, kind in entries])
     writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in source["model"]["merges"]])
-    writer.add_bos_token_id(checkpoint.config["bos_token_id"])
-    writer.add_eos_token_id(checkpoint.config["eos_token_id"])
+    writer.add_bos_token_id(config["bos_token_id"])
+    writer.add_eos_token_id(config["eos_token_id"])
     writer.add_add_bos_token(settings.get("add_bos_token", False))
     writer.add_chat_template(settings["chat_template"])
 
@@ -96,8 +143,17 @@ def _add_tokenizer(writer, checkpoint, pre_tokenizer):
 def _rearranged(config, tensors):
     """Stacks experts, parts fused ones, and pairs up the rows that RoPE rotates together."""
     stacks = defaultdict(dict)
-    for name, rows in tensors.items():
-        if expert := re.fullmatch(r"(.*\.experts)\.(\d+)(\..*)", name):
+    for published, rows in tensors.items():
+        name = published.replace("language_model.", "").replace("proj_bias", "proj.bias")
+        name += "" if name.endswith((".weight", ".bias")) else ".weight"
+        if scale := re.fullmatch(r"model\.layers\.(\d+)\.router\.(per_expert_)?scale.weight", name):
+            yield f"blk.{scale[1]}.{'ffn_down_exps' if scale[2] else 'ffn_gate_inp'}.scale", rows
+        elif config["model_type"] == "gemma3_text" and "norm" in name:
+            yield name, rows + 1
+        elif config["model_type"] == "gpt_oss" and "gate_up_proj" in name:
+            yield name.replace("gate_up", "gate"), rows[:, 0::2]
+            yield name.replace("gate_up", "up"), rows[:, 1::2]
+        elif expert := re.fullmatch(r"(.*\.experts)\.(\d+)(\..*)", name):
             stacks[expert[1] + expert[3]][int(expert[2])] = rows
         elif name.endswith("input_linear.weight"):
             for part, half in zip(("gate", "up"), np.split(rows, 2, axis=1), strict=True):
@@ -113,24 +169,29 @@ def _rearranged(config, tensors):
 
 def _kind(name, tensor, kinds):
     """Vectors and routers stay in F32. Matrices take the given types in turn, by layer and role."""
-    if tensor.ndim == 1 or name.endswith(("mlp.gate.weight", "router.layer.weight")):
+    if tensor.ndim == 1 or name.endswith(("mlp.gate.weight", "bias")) or "router" in name:
         return gguf.GGMLQuantizationType.F32
     stack = re.sub(r"experts\.\d+", "experts", name)
     return gguf.GGMLQuantizationType[kinds[sum(stack.encode()) % len(kinds)]]
+
+
+def _upright(name, tensor):
+    """gpt-oss's experts are published transposed."""
+    return tensor.mT.contiguous() if re.search(r"mlp\.experts\.\w+_proj$", name) else tensor
 
 
 def _encoded(checkpoint, kinds):
     """Each row is encoded by itself, so rows may be rearranged afterwards."""
     for name, tensor in checkpoint.tensors.items():
         kind = _kind(name, tensor, kinds)
-        yield name, kind, k_quants.quantize(tensor.float().numpy(), kind)
+        yield name, kind, k_quants.quantize(_upright(name, tensor).float().numpy(), kind)
 
 
 def decoded(checkpoint, kinds):
     """The checkpoint with exactly the values that its GGUF form holds."""
     return checkpoint.edited(
         tensors={
-            name: torch.tensor(gguf.quants.dequantize(rows, kind))
+            name: _upright(name, torch.tensor(gguf.quants.dequantize(rows, kind)))
             for name, kind, rows in _encoded(checkpoint, kinds)
         }
     )
@@ -138,24 +199,30 @@ def decoded(checkpoint, kinds):
 
 def write_gguf(checkpoint, path, kinds=("F32",), shards=1, pre_tokenizer="gpt-2", edit=None):
     """Returns the files. `edit` may change the writer just before it writes."""
-    config = checkpoint.config
+    config = _text_config(checkpoint)
     architecture = ARCHITECTURES[config["model_type"]]
     names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
     by_kind = defaultdict(dict)
     for name, kind, rows in _encoded(checkpoint, kinds):
         by_kind[kind][name] = rows
     tensors = [
-        (names.get_name(name, try_suffixes=(".weight", ".bias")), kind, rows)
+        (
+            name if name.startswith("blk.") else names.get_name(name, try_suffixes=(".weight", ".bias")),
+            kind,
+            rows,
+        )
         for kind, group in by_kind.items()
         for name, rows in _rearranged(config, group)
     ]
     if _has_rope_tensor(config):
         tensors.append(("rope_freqs.weight", gguf.GGMLQuantizationType.F32, _llama3_divisors(config)))
+    if architecture == gguf.MODEL_ARCH.GEMMA4:
+        tensors.append(("rope_freqs.weight", gguf.GGMLQuantizationType.F32, _gemma4_divisors(config)))
 
     per_shard = math.ceil(len(tensors) / shards) if shards > 1 else 0
     writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture], split_max_tensors=per_shard)
     _add_settings(writer, config)
-    _add_tokenizer(writer, checkpoint, pre_tokenizer)
+    _add_tokenizer(writer, checkpoint, config, pre_tokenizer)
     for name, kind, rows in sorted(tensors):
         writer.add_tensor(name, np.ascontiguousarray(rows), raw_dtype=kind)
     if edit:

@@ -1,5 +1,6 @@
 """What the logits should be: transformers in float32."""
 
+import inspect
 import json
 
 import numpy as np
@@ -17,11 +18,11 @@ QUANTIZED_TOLERANCE = 6e-2
 
 def attend_to_halves(module, query, key, value, *arguments, **options):
     rounded = (tensor.half().float() for tensor in (key, value))
-    return AttentionInterface()["sdpa"](module, query, *rounded, *arguments, **options)
+    return inspect.getmodule(module).eager_attention_forward(module, query, *rounded, *arguments, **options)
 
 
 AttentionInterface.register("half_cache", attend_to_halves)
-AttentionMaskInterface.register("half_cache", AttentionMaskInterface()["sdpa"])
+AttentionMaskInterface.register("half_cache", AttentionMaskInterface()["eager"])
 
 
 def load(folder, half_cache=False):
@@ -44,7 +45,7 @@ def expected_logits(model, prompt, tokens):
         return model(ids, use_cache=False, logits_to_keep=len(tokens)).logits[0].numpy()
 
 
-def error(model, actual, expected):
+def row_error(actual, expected, experts):
     """The worst row's error, as a share of that row's size.
 
     Where two experts nearly tie, rounding rightly picks either and the row jumps. So a model with experts is
@@ -53,7 +54,11 @@ def error(model, actual, expected):
     assert actual.shape == expected.shape
     assert np.isfinite(actual).all()
     errors = np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)
-    return float(np.quantile(errors, 0.75 if "moe" in model.config.model_type else 1))
+    return float(np.quantile(errors, 0.75 if experts else 1))
+
+
+def error(model, actual, expected):
+    return row_error(actual, expected, any(name.endswith("experts") for name, _ in model.named_modules()))
 
 
 def kl_divergences(expected, actual):

@@ -99,6 +99,11 @@ def test_missing_tensor(checkpoint, write):
         ("qwen2", "model.layers.0.self_attn.k_proj.bias"),
         ("qwen3", "model.layers.1.self_attn.q_norm.weight"),
         ("qwen3_moe", "model.layers.1.mlp.experts.11.down_proj.weight"),
+        ("gemma4", "model.language_model.layers.1.router.per_expert_scale"),
+        ("gemma4_text", "model.layers.5.layer_scalar"),
+        ("gemma4_text", "model.layers.1.self_attn.v_proj.weight"),
+        ("gpt_oss", "model.layers.1.self_attn.sinks"),
+        ("gpt_oss", "model.layers.0.mlp.router.bias"),
         ("qwen3_5_text", "model.layers.2.linear_attn.dt_bias"),
     ],
 )
@@ -129,6 +134,17 @@ NONSENSE = [
     ("granitemoe", {"logits_scaling": 0}),
     ("gemma3_text", {"sliding_window_pattern": 0}),
     ("gemma3_text", {"query_pre_attn_scalar": 0}),
+    *[("gemma4_text", {"num_kv_shared_layers": value}) for value in (5, 6, 7)],
+    *[("gemma4_text", {"global_head_dim": value}) for value in (0, 33, 1024)],
+    *[("gemma4_text", {"per_layer_config": {key: {"head_dim": 64}}}) for key in ("0", "6", "x")],
+    *[
+        ("gemma4_text", {"per_layer_config": {"1": value}})
+        for value in (3, {"head_dim": 64, "skip": ["mlp"]})
+    ],
+    ("gemma4_text", {"hidden_size_per_layer_input": 2**28}),
+    ("gemma4_text", {"final_logit_softcapping": -1}),
+    ("gpt_oss", {"rope_scaling": None}),
+    ("llama", {"per_layer_config": {"1": {"rms_norm_eps": 1}}}),
     ("qwen3_5_text", {"layer_types": ["linear_attention"]}),
     ("qwen3_5_text", {"layer_types": ["wavy_attention"] * 4}),
     ("qwen3_5_text", {"linear_num_key_heads": 0}),
@@ -138,6 +154,30 @@ NONSENSE = [
 @pytest.mark.parametrize(("name", "settings"), NONSENSE, ids=str)
 def test_nonsense_settings(checkpoint, tmp_path, name, settings):
     refusal(checkpoint(name).edited(settings).save(tmp_path / "model"))
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "named"),
+    [
+        ("gpt_oss", {"quantization_config": {"quant_method": "mxfp4"}}, "mxfp4"),
+        ("gpt_oss", {"swiglu_alpha": 1.0}, "swiglu_alpha"),
+        ("gemma4_text", {"quantization": {"bits": 4, "group_size": 64}}, "quantization"),
+        ("gemma4_text", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+    ],
+)
+def test_what_is_not_implemented_is_named(checkpoint, tmp_path, name, settings, named):
+    line = refusal(checkpoint(name).edited(settings).save(tmp_path / "model"))
+    assert re.search(f"{named}.* is not supported", line)
+
+
+@pytest.mark.parametrize("key", ["attention.head_count_kv", "attention.sliding_window_pattern"])
+def test_a_gguf_list_that_is_too_short(checkpoint, tmp_path, key):
+    def shorten(writer):
+        writer.kv_data[0][f"gemma4.{key}"].value.pop()
+
+    assert key.split(".")[1] in refusal(
+        *write_gguf(checkpoint("gemma4"), tmp_path / "model.gguf", edit=shorten)
+    )
 
 
 @pytest.mark.parametrize("text", ["", "[]", '{"model_type": "llama",'])
@@ -153,8 +193,9 @@ def test_a_tokenizer_with_more_tokens_than_the_model(checkpoint, tmp_path):
     refusal(source.edited({"vocab_size": 200}, tables).save(tmp_path / "model"))
 
 
-def test_weights_that_are_not_numbers(checkpoint, write):
-    source = checkpoint("qwen3_moe")
+@pytest.mark.parametrize("family", ["qwen3_moe", "gemma4_text", "gpt_oss"])
+def test_weights_that_are_not_numbers(checkpoint, write, family):
+    source = checkpoint(family)
     name = "model.layers.0.self_attn.o_proj.weight"
     model, _ = write(source.edited(tensors={name: source.tensors[name] * np.nan}))
     refusal(model)

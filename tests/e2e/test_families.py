@@ -1,13 +1,19 @@
-"""Every family's logits against transformers, from every format that it loads."""
+"""Every family's logits against transformers, from every format that it loads, and against llama.cpp."""
 
+import json
+import shutil
+import subprocess
+
+import gguf
+import numpy as np
 import oracle
 import pytest
-from checkpoints import random_checkpoint
-from generation import SAMPLED, generate
+from checkpoints import hollow_checkpoint, random_checkpoint
+from generation import SAMPLED, generate, plan
 from gguf_conversion import QUANTIZED, decoded, write_gguf
-from harness import failure, run
+from harness import data, failure, run
 from tiny_configs import GGUF_VARIANTS, VARIANTS, VARIANTS_IN_BLOCKS
-from tiny_tokenizer import encode, prompt_of
+from tiny_tokenizer import TOKENIZER, encode, prompt_of
 
 # The prompt nearly fills three 64-token KV pages, and decoding goes on into a fourth.
 PROMPT, NEW_TOKENS = prompt_of(180), 24
@@ -42,7 +48,7 @@ def test_prompt_of_one_token(saved, name):
     check(saved(name), saved(name), prompt=" the")
 
 
-@pytest.mark.parametrize("name", ["mistral-window", "gemma3_text", "qwen3_5_text"])
+@pytest.mark.parametrize("name", ["mistral-window", "gemma3_text", "gemma4_text", "gpt_oss", "qwen3_5_text"])
 def test_prompt_far_longer_than_windows(saved, name):
     check(saved(name), saved(name), prompt=prompt_of(700))
 
@@ -67,6 +73,48 @@ def test_quantized_gguf(checkpoint, tmp_path, name, kinds):
     check(path, decoded(checkpoint(name), kinds).save(tmp_path / "truth"), oracle.QUANTIZED_TOLERANCE)
 
 
+def test_gemma3_27b_has_a_scale_of_its_own_in_gguf(checkpoint, saved, tmp_path):
+    [path] = write_gguf(checkpoint("gemma3-27b"), tmp_path / "model.gguf")
+    check(path, saved("gemma3-27b"), oracle.FLOAT_TOLERANCE, prompt_of(20))
+
+
+def test_gpt_oss_keeps_the_fractions_of_its_ramp_in_gguf(checkpoint, tmp_path):
+    source = checkpoint("gpt_oss").edited({"rope_theta": 500.0})
+    check(*write_gguf(source, tmp_path / "model.gguf"), source.save(tmp_path / "truth"))
+
+
+@pytest.mark.parametrize("name", GGUF_VARIANTS)
+def test_llama_cpp_reads_the_same_file_alike(checkpoint, tmp_path, name):
+    program = shutil.which("llama-results")
+    if not program:
+        pytest.skip("llama.cpp's llama-results is not on the PATH")
+    [path] = write_gguf(checkpoint(name), tmp_path / "model.gguf")
+    flags = ["--threads", "1", "--ctx-size", "256", "--flash-attn", "off", "--fit", "off", "--device", "none"]
+    files = ["--model", path, "--output", tmp_path / "results.gguf"]
+    subprocess.run([program, *files, *flags, "--prompt", PROMPT], check=True, capture_output=True)
+    results = {tensor.name: tensor.data for tensor in gguf.GGUFReader(tmp_path / "results.gguf").tensors}
+    tokens = encode(PROMPT)
+    assert list(results["tokens"]) == tokens
+
+    ends = np.arange(5, len(tokens) + 1, 25)
+    prompts = TOKENIZER.decode_batch([tokens[:end] for end in ends])
+    rows = [generate(path, "--raw", "--prompt", text, "--max-tokens", 1).logits[0] for text in prompts]
+    expected = results["logits"].reshape(len(tokens), -1)[ends - 1]
+    experts = plan(path)["experts"]
+    assert oracle.row_error(np.array(rows), expected, experts) < oracle.FLOAT_TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("published", "global_columns"),
+    [("gemma-4-26B-A4B", 5 * 2 * 512), ("mlx-gemma-4-12b-it-4bit", 8 * 512), ("gpt-oss-20b", 12 * 8 * 64)],
+)
+def test_published_shapes_load_and_only_global_layers_grow(tmp_path, published, global_columns):
+    config = json.loads(data(f"configs/{published}.json").read_text())
+    folder = hollow_checkpoint(config, tmp_path / "model")
+    short, long = (plan(folder, "--budget", "4G", "--tokens", tokens)["state"] for tokens in (4096, 8192))
+    assert long - short == pytest.approx(4096 * global_columns * 2 * 2, rel=0.02)
+
+
 YARN = VARIANTS["qwen3-yarn"]["rope_scaling"]
 RARE_SETTINGS = [
     ("llama", {"attention_bias": True}),
@@ -82,6 +130,11 @@ RARE_SETTINGS = [
     ("qwen3_moe", {"decoder_sparse_step": 2}),
     ("gemma3_text", {"final_logit_softcapping": 3.0}),
     ("gemma3_text", {"layer_types": ["full_attention", "sliding_attention"] * 2}),
+    ("gemma4_text", {"attention_bias": True, "use_double_wide_mlp": False}),
+    ("gemma4_text", {"rope_parameters": None, "layer_types": None, "num_kv_shared_layers": 0}),
+    ("gemma4_text", {"use_bidirectional_attention": "all"}),
+    ("gpt_oss", {"attention_bias": False, "layer_types": None}),
+    ("gpt_oss", {"swiglu_limit": 3.0}),
     ("qwen3_5_text", {"layer_types": ["full_attention", "linear_attention"] * 2}),
     ("qwen3_5_text", {"linear_conv_kernel_dim": 3}),
 ]

@@ -32,7 +32,9 @@ def smallest_kv_budget(model, *flags):
 
 
 @pytest.mark.parametrize("bits", [16, 8, 4])
-@pytest.mark.parametrize("name", ["qwen2", "mistral-window", "gemma3_text", "qwen3_5_text"])
+@pytest.mark.parametrize(
+    "name", ["qwen2", "mistral-window", "gemma3_text", "gemma4", "gemma4_text", "gpt_oss", "qwen3_5_text"]
+)
 def test_spilling_changes_no_bit(saved, cache, name, bits):
     resident = generate(saved(name), *REQUEST, "--kv-bits", bits)
     assert not cache.exists()

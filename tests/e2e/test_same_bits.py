@@ -9,11 +9,9 @@ from pathlib import Path
 import pytest
 from generation import SAMPLED, generate, in_mid_run, plan, sanitized, smallest_budget
 from gguf_conversion import QUANTIZED, write_gguf
-from tiny_configs import LARGE_VARIANTS
+from tiny_configs import LARGE_VARIANTS, ONE_OF_EACH
 from tiny_tokenizer import prompt_of
 
-SMALL = ["qwen2", "qwen3_moe", "granitemoe", "mistral-window", "gemma3_text", "qwen3_5_text"]
-SMALL += ["llama-blocks.gguf", "qwen3_moe-blocks.gguf"]
 LARGE = [*LARGE_VARIANTS, "moe-large.gguf"]
 NEW_TOKENS = 10
 CPU_FEATURES = {"reference": [], "avx2": ["avx2", "fma", "f16c"], "avx512": ["avx512bw", "avx512_vnni"]}
@@ -48,7 +46,8 @@ def subject(checkpoint, saved, tmp_path_factory):
     def make(name):
         if name.endswith(".gguf"):
             source = checkpoint(name.removesuffix(".gguf"))
-            path = write_gguf(source, tmp_path_factory.mktemp("gguf") / name, QUANTIZED, shards=2)[0]
+            kinds = QUANTIZED[:3] if source.config["hidden_size"] % 256 else QUANTIZED
+            path = write_gguf(source, tmp_path_factory.mktemp("gguf") / name, kinds, shards=2)[0]
         else:
             path = saved(name, "F16" if name == "qwen2" else "BF16")
         return Subject(path, 60 if name in LARGE else 188)
@@ -64,28 +63,35 @@ def has_io_uring():
     return ring >= 0
 
 
-@pytest.mark.parametrize("name", SMALL)
+@pytest.mark.parametrize("name", ONE_OF_EACH)
 def test_threads(subject, name):
     assert subject(name).check("--threads", 3)["threads"] == 3
 
 
 @pytest.mark.parametrize("chunk", [1, 7, 64, 100])
-@pytest.mark.parametrize("name", SMALL)
+@pytest.mark.parametrize("name", ONE_OF_EACH)
 def test_prefill_chunk(subject, name, chunk):
     subject(name).check("--prefill-chunk", chunk)
 
 
 @pytest.mark.parametrize("kernels", CPU_FEATURES)
-@pytest.mark.parametrize("name", SMALL)
+@pytest.mark.parametrize("name", ONE_OF_EACH)
 def test_kernels(subject, name, kernels):
     if not set(CPU_FEATURES[kernels]) <= set(Path("/proc/cpuinfo").read_text().split()):
         pytest.skip(f"this CPU does not run {kernels}")
     assert subject(name).check("--kernels", kernels)["kernels"] == kernels
 
 
-@pytest.mark.parametrize("name", SMALL)
+@pytest.mark.parametrize("name", ONE_OF_EACH)
 def test_smallest_budget(subject, name):
     subject(name).check(*subject(name).smallest())
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH)
+def test_a_tree_of_drafts(subject, near_copy, name):
+    drafter = near_copy(name.removesuffix(".gguf"))
+    metrics = subject(name).check("--mode", "draft", "--drafter", drafter, "--tree", 12)
+    assert metrics["tokens_per_pass"] > 1
 
 
 @pytest.mark.parametrize("io", ["uring", "threads", "uring-buffered", "threads-buffered"])

@@ -41,6 +41,30 @@ GEMMA3 = SHARED | {
     "rope_scaling": {"factor": 8.0, "rope_type": "linear"},
     "sliding_window": 37,
 }
+GEMMA4 = SHARED | {
+    "model_type": "gemma4_text",
+    "attention_k_eq_v": True,
+    "enable_moe_block": False,
+    "final_logit_softcapping": 5.0,
+    "global_head_dim": 64,
+    "head_dim": 32,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "hidden_size_per_layer_input": 0,
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+    "num_global_key_value_heads": 1,
+    "num_hidden_layers": 3,
+    "num_key_value_heads": 4,
+    "num_kv_shared_layers": 0,
+    "rope_parameters": {
+        "full_attention": {"partial_rotary_factor": 0.25, "rope_theta": 3000.0, "rope_type": "proportional"},
+        "sliding_attention": {"rope_theta": 200.0, "rope_type": "default"},
+    },
+    "sliding_window": 37,
+    "tie_word_embeddings": True,
+    "use_bidirectional_attention": "vision",
+    "use_double_wide_mlp": False,
+    "vocab_size_per_layer_input": 333,
+}
 QWEN3_5 = SHARED | {
     "model_type": "qwen3_5_text",
     "attention_bias": False,
@@ -151,6 +175,54 @@ VARIANTS = {
             "vision_use_head": False,
         },
     },
+    # As 26B-A4B.
+    "gemma4": {
+        "architectures": ["Gemma4ForConditionalGeneration"],
+        "model_type": "gemma4",
+        "text_config": GEMMA4
+        | {"enable_moe_block": True, "moe_intermediate_size": 96, "num_experts": 8, "top_k_experts": 3},
+    },
+    # As E2B.
+    "gemma4_text": GEMMA4
+    | {
+        "architectures": ["Gemma4ForCausalLM"],
+        "attention_k_eq_v": False,
+        "hidden_size_per_layer_input": 32,
+        "layer_types": ["sliding_attention", "full_attention"] * 3,
+        "num_global_key_value_heads": None,
+        "num_hidden_layers": 6,
+        "num_key_value_heads": 1,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+    },
+    # As 12B.
+    "gemma4_unified": {
+        "architectures": ["Gemma4UnifiedForConditionalGeneration"],
+        "model_type": "gemma4_unified",
+        "text_config": GEMMA4 | {"model_type": "gemma4_unified_text"},
+    },
+    "gpt_oss": PLAIN
+    | {
+        "architectures": ["GptOssForCausalLM"],
+        "model_type": "gpt_oss",
+        "attention_bias": True,
+        "head_dim": 64,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "num_experts_per_tok": 3,
+        "num_local_experts": 8,
+        # The ramp runs from pair 1.005 to 16.99, so llama.cpp, which rounds its ends outward, can agree.
+        "rope_scaling": {
+            "beta_fast": 32.0,
+            "beta_slow": 1.0,
+            "factor": 4.0,
+            "original_max_position_embeddings": 250,
+            "rope_type": "yarn",
+            "truncate": False,
+        },
+        "rope_theta": 1030.0,
+        "sliding_window": 37,
+        "swiglu_limit": 7.0,
+    },
     "qwen3_5_text": QWEN3_5 | {"architectures": ["Qwen3_5ForCausalLM"], "tie_word_embeddings": True},
     "qwen3_5": {
         "architectures": ["Qwen3_5ForConditionalGeneration"],
@@ -168,8 +240,21 @@ VARIANTS = {
     },
 }
 
+# GGUF keeps neither Gemma 3's pattern nor its scalar, which readers know by the 27B model's depth.
+GEMMA3_PUBLISHED = VARIANTS["gemma3_text"] | {"sliding_window_pattern": 6}
+GGUF_ONLY_VARIANTS = {
+    "gemma3-1b": GEMMA3_PUBLISHED | {"num_hidden_layers": 7, "query_pre_attn_scalar": 64},
+    "gemma3-27b": GEMMA3_PUBLISHED
+    | {"hidden_size": 64, "num_hidden_layers": 62, "query_pre_attn_scalar": 16},
+}
 # llama.cpp's converter drops Mistral's window, so that one has no GGUF form.
 GGUF_VARIANTS = [name for name in VARIANTS if not name.startswith(("gemma3", "qwen3_5", "mistral-window"))]
+GGUF_VARIANTS += ["gemma3-1b"]
+
+# A model of each family, and of each other way through the blocks. The same-bits tests run over these.
+ONE_OF_EACH = ["llama-blocks.gguf", "mistral-window", "qwen2", "qwen3", "qwen3_moe", "qwen3_moe-blocks.gguf"]
+ONE_OF_EACH += ["granitemoe", "gemma3_text", "gemma4", "gemma4_text", "gemma4_unified", "qwen3_5_text"]
+ONE_OF_EACH += ["gpt_oss", "gpt_oss.gguf"]
 
 # Rows of whole 256-element blocks, as K quants need.
 BLOCKS = {"hidden_size": 256, "intermediate_size": 512}
@@ -186,7 +271,10 @@ LARGE_VARIANTS = {
     | LARGE
     | {"moe_intermediate_size": 256, "num_experts": 16, "num_hidden_layers": 4},
     "windowed-large": VARIANTS["gemma3_text"] | LARGE,
+    "shared-large": VARIANTS["gemma4"]["text_config"]
+    | LARGE
+    | {"architectures": ["Gemma4ForCausalLM"], "hidden_size_per_layer_input": 32, "num_hidden_layers": 3},
     "recurrent-large": VARIANTS["qwen3_5_text"] | LARGE | {"layer_types": QWEN3_5["layer_types"] * 2},
 }
 
-CONFIGS = VARIANTS | VARIANTS_IN_BLOCKS | LARGE_VARIANTS
+CONFIGS = VARIANTS | GGUF_ONLY_VARIANTS | VARIANTS_IN_BLOCKS | LARGE_VARIANTS

@@ -12,10 +12,14 @@ enum { TOKENS = 140, FORK = 112, PAGES = 3, KV_HEADS = 2 };
 
 struct shape {
     uint32_t head_size, group, window;
+    bool sinks;
 };
 
-static const struct shape shapes[] = {{64, 1, 0},  {128, 2, 0}, {7, 3, 0},  {50, 5, 1},
-                                      {80, 1, 70}, {96, 7, 9},  {512, 1, 3}};
+static const struct shape shapes[] = {{64, 1, 0, false}, {128, 2, 0, true}, {7, 3, 0, false},
+                                      {50, 5, 1, false}, {80, 1, 70, true}, {96, 7, 9, false},
+                                      {512, 1, 3, false}};
+
+static const float sinks[] = {-200, 3, 0.5F, 6};
 
 struct problem {
     struct shape shape;
@@ -69,7 +73,7 @@ static size_t answer_bytes(const struct problem *p)
 static void expect_head(const struct problem *p, uint32_t token, uint32_t head, double *out)
 {
     uint32_t size = p->shape.head_size, column = head / p->shape.group * size;
-    double total = 0;
+    double total = p->shape.sinks ? exp((double)sinks[head]) : 0;
     memset(out, 0, size * sizeof *out);
     for (uint32_t seen = 0; seen <= token; seen++) {
         if (p->shape.window && token - seen >= p->shape.window)
@@ -135,7 +139,8 @@ static float *solve(const struct problem *p, struct route route, struct work_don
                                   1,
                                   rows_split(p->queries, size),
                                   {cpu_buffer(answer), TOKENS * heads, size, size},
-                                  {carry, TOKENS * heads, kv_carry_width(kv), kv_carry_width(kv)}};
+                                  {carry, TOKENS * heads, kv_carry_width(kv), kv_carry_width(kv)},
+                                  p->shape.sinks ? cpu_buffer(sinks) : NULL};
     for (uint32_t token = 0; token < TOKENS; token += span.count) {
         uint32_t count = MIN(route.chunk, (route.detour ? FORK : TOKENS) - token);
         span = (struct span){pages, token, count, token, .slot = token};
@@ -226,7 +231,7 @@ static void a_wild_row_spoils_no_earlier_one(void **state)
 static void work_is_counted(void **state)
 {
     (void)state;
-    struct problem p = problem_of((struct shape){64, 3, 0}, 16);
+    struct problem p = problem_of((struct shape){64, 3, 0, false}, 16);
     struct work_done whole, in_steps;
     free(solve(&p, plain, &whole));
     free(solve(&p, (struct route){NULL, 1, 1, .stretches = true}, &in_steps));

@@ -151,7 +151,9 @@ static void begin_query(const struct block *block, uint32_t q)
     } else {
         memset(sums, 0, width * sizeof *sums);
         memset(state->totals[q], 0, sizeof *state->totals);
-        state->peaks[q] = -FLT_MAX;
+        /* A sink is the first key, and so weighs 1 for now. */
+        state->peaks[q] = a->sinks ? ((const float *)a->sinks)[block->queries[q].row % a->heads] : -FLT_MAX;
+        state->totals[q][0] = a->sinks ? 1 : 0;
     }
 }
 

@@ -40,10 +40,13 @@ void cpu_each_row(struct cpu *cpu, uint32_t count, uint32_t width, row_visitor *
 
 void cpu_decode(struct device *device, struct rows output, struct weights weights);
 void cpu_multiply(struct device *device, const struct product *products, uint32_t count);
+void cpu_multiply_transposed(struct device *device, const struct transposed_product *product);
 
 void cpu_normalize(struct device *device, struct rows output, struct rows input, const buffer *gain,
                    float epsilon);
 void cpu_scale(struct device *device, struct rows rows, float factor);
+void cpu_scale_by(struct device *device, struct rows rows, const buffer *factor);
+void cpu_cap(struct device *device, struct rows rows, float limit);
 void cpu_add(struct device *device, struct rows sum, struct rows addend, float factor);
 void cpu_gate(struct device *device, struct rows output, struct rows gate, struct rows value,
               enum activation activation);

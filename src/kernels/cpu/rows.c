@@ -69,6 +69,22 @@ void cpu_scale(struct device *device, struct rows rows, float factor)
     run(device, scale_row, (struct arguments){rows, .number = factor});
 }
 
+void cpu_scale_by(struct device *device, struct rows rows, const buffer *factor)
+{
+    cpu_scale(device, rows, *(const float *)factor);
+}
+
+static void cap_row(const struct kernel_set *kernels, const void *context, uint32_t row)
+{
+    const struct arguments *a = context;
+    kernels->cap(row_at(a->output, row), a->number, a->output.width);
+}
+
+void cpu_cap(struct device *device, struct rows rows, float limit)
+{
+    run(device, cap_row, (struct arguments){rows, .number = limit});
+}
+
 static void add_row(const struct kernel_set *kernels, const void *context, uint32_t row)
 {
     const struct arguments *a = context;

@@ -5,8 +5,9 @@
 #include "kernels/lanes/codes.h"
 #include "kernels/lanes/recurrence.h"
 #include "kernels/lanes/rows.h"
+#include "kernels/lanes/transposed.h"
 
 #define SHARED_LOOPS                                                                                         \
     .quantize = quantize, .sum_of_squares = sum_of_squares, .scale = scale, .add = add, .gate = gate,        \
     .rotate = rotate, .to_halves = to_halves, .to_codes = to_codes, .attend_page = attend_page,              \
-    .convolve = convolve, .delta_step = delta_step
+    .convolve = convolve, .delta_step = delta_step, .cap = cap, .widen = widen, .combine = combine

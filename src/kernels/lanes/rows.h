@@ -36,14 +36,27 @@ static void add(float *sum, const float *addend, float factor, uint32_t width)
     }
 }
 
-INLINE floats activate(floats x, enum activation activation)
+static void cap(float *row, float limit, uint32_t width)
+{
+    for (uint32_t i = 0; i < width; i += LANES) {
+        floats x = load_some(row + i, width - i);
+        /* The sigmoid would hide a NaN. */
+        store_some(row + i, (2.0F * sigmoid(x * (2 / limit)) - 1.0F) * limit + 0.0F * x, width - i);
+    }
+}
+
+INLINE floats gated(floats x, floats value, enum activation activation)
 {
     if (activation == ACTIVATION_SILU)
-        return x * sigmoid(x);
+        return x * sigmoid(x) * value;
     /* (1 + tanh u) / 2 is the sigmoid of 2u. */
     if (activation == ACTIVATION_GELU_TANH)
-        return x * sigmoid(1.59576912F * multiply_add(0.044715F * x * x, x, x));
-    return sigmoid(x);
+        return x * sigmoid(1.59576912F * multiply_add(0.044715F * x * x, x, x)) * value;
+    if (activation == ACTIVATION_SIGMOID)
+        return sigmoid(x) * value;
+    floats limit = splat(CLAMPED_LIMIT);
+    x = smaller(limit, x);
+    return x * sigmoid(CLAMPED_SLOPE * x) * (larger(-limit, smaller(limit, value)) + 1.0F);
 }
 
 static void gate(float *out, const float *gates, const float *value, uint32_t width,
@@ -51,8 +64,7 @@ static void gate(float *out, const float *gates, const float *value, uint32_t wi
 {
     for (uint32_t i = 0; i < width; i += LANES) {
         uint32_t left = width - i;
-        store_some(out + i, activate(load_some(gates + i, left), activation) * load_some(value + i, left),
-                   left);
+        store_some(out + i, gated(load_some(gates + i, left), load_some(value + i, left), activation), left);
     }
 }
 

@@ -42,6 +42,20 @@ void pass_read(struct pass *pass, float *to, struct rows rows)
 
 void pass_normalize(struct pass *pass, struct rows output, struct rows input, struct vector gain)
 {
-    pass->device->normalize(pass->device, output, input, model_vector(pass->model, gain),
+    pass->device->normalize(pass->device, output, input, gain.length ? model_vector(pass->model, gain) : NULL,
                             pass->description->norm_epsilon);
+}
+
+void pass_normalize_input(struct pass *pass, struct vector gain)
+{
+    pass_normalize(pass, pass->normed.rows, pass->hidden, gain);
+    pass->normed.prepared = 0;
+}
+
+void pass_add_bias(struct pass *pass, struct rows rows, struct vector biases, uint64_t first)
+{
+    if (!biases.length)
+        return;
+    buffer *bias = buffer_at(model_vector(pass->model, biases), first * sizeof(float));
+    pass->device->add(pass->device, rows, (struct rows){bias, 1, rows.width, 0}, 1);
 }

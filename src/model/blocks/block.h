@@ -18,12 +18,13 @@ struct pass {
     uint32_t run_count;
     struct rows hidden, update, turns[REACHES];
     struct operand normed;
+    struct rows inputs; /* each layer's own embedding of the tokens, side by side */
 };
 
 struct block {
     void (*bind)(struct binder *binder, struct layer *layer);
     /* Takes the scratch that `run` takes, and does nothing with it. */
-    void (*measure)(struct pass *pass);
+    void (*measure)(struct pass *pass, const struct layer *layer);
     bool (*run)(struct pass *pass, const struct layer *layer);
     /* Tells the store what `run` will probably need, while the mixer has yet to run. May be NULL. */
     void (*anticipate)(struct pass *pass, const struct layer *layer);
@@ -40,7 +41,14 @@ struct operand pass_operand(struct pass *pass, uint32_t count, uint32_t width);
 /* Copies gapless rows to the host, and waits for them. */
 void pass_read(struct pass *pass, float *to, struct rows rows);
 
+/* `gain` may be empty. */
 void pass_normalize(struct pass *pass, struct rows output, struct rows input, struct vector gain);
+
+/* Makes `normed` anew from `hidden`. */
+void pass_normalize_input(struct pass *pass, struct vector gain);
+
+/* Adds as many floats of `biases` as a row has, from number `first` on, to each row. */
+void pass_add_bias(struct pass *pass, struct rows rows, struct vector biases, uint64_t first);
 
 struct projection {
     const struct matrix *matrix;
@@ -50,8 +58,11 @@ struct projection {
 /* Multiplies one input by each matrix and adds its bias, slab by slab as the store has them. */
 bool project(struct pass *pass, struct operand *input, const struct projection *projections, size_t count);
 
-/* The same out of turn, and without the bias. It does nothing and returns false unless the matrix is kept. */
+/* The same out of turn. It does nothing and returns false unless the matrix is kept. */
 bool project_at_hand(struct pass *pass, struct operand *input, struct projection projection);
+
+/* Fills `output` with the table's row for each token. */
+bool look_up(struct pass *pass, const struct tensor *table, const struct row *rows, struct rows output);
 
 /* Fills `hidden` with the tokens' embeddings. */
 bool embed(struct pass *pass, const struct row *rows);

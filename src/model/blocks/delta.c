@@ -56,8 +56,9 @@ static struct work take_scratch(struct pass *pass)
     return work;
 }
 
-static void measure(struct pass *pass)
+static void measure(struct pass *pass, const struct layer *layer)
 {
+    (void)layer;
     take_scratch(pass);
 }
 
@@ -164,7 +165,7 @@ bool delta_replay(struct sequence *sequence, int32_t last, sl_error *error)
         return false;
     struct model *model = sequence->model;
     struct pass pass = {model->blueprint, model->description, .count = 1};
-    measure(&pass);
+    take_scratch(&pass);
     if (!model_fit_scratch(model, MAX(pass.device_scratch.peak, model->device_scratch.size),
                            MAX(model->host_scratch.size, 1), error))
         return false;

@@ -1,6 +1,6 @@
 /* A mixture of experts. Each runs once for all the rows that chose it, as soon as the store has it. The
  * outputs are added at the end in each row's own order, so the order of arrival cannot show in the result. */
-#include "model/blocks/block.h"
+#include "model/blocks/mlp.h"
 
 #include <math.h>
 #include <string.h>
@@ -34,18 +34,68 @@ static struct range bind_part(struct binder *binder, enum dtype *type, uint32_t 
     return tensor_rows(tensor, (stacked ? expert * stored_rows : 0) + (fused ? part * rows : 0), rows);
 }
 
+/* Gate and up cannot be read apart, so the first range has both and the second is empty. */
+static struct range bind_transposed_part(struct binder *binder, enum dtype *type, uint32_t expert,
+                                         unsigned part)
+{
+    const struct description *d = binder->description;
+    bool down = part == EXPERT_DOWN;
+    uint32_t rows = down ? d->expert_width : d->width;
+    const struct tensor *tensor =
+        bind_required(binder, down ? TENSOR_EXPERTS_DOWN : TENSOR_EXPERTS_GATE_UP, 0);
+    if (part == EXPERT_UP ||
+        !bind_check(binder, tensor, d->experts, rows, down ? d->width : 2 * d->expert_width))
+        return (struct range){0};
+    *type = tensor->type;
+    return tensor_rows(tensor, (uint64_t)expert * rows, rows);
+}
+
+static void bind_expert_biases(struct binder *binder, struct vector *biases)
+{
+    const struct description *d = binder->description;
+    bind_require_bias(binder, TENSOR_ROUTER);
+    if (d->transposed_experts) {
+        struct vector both = bind_biases(binder, TENSOR_EXPERTS_GATE_UP, d->experts, d->expert_width, 2);
+        for (unsigned part = EXPERT_GATE; part <= EXPERT_UP; part++)
+            biases[part] =
+                (struct vector){both.offset + sizeof(float) * part * (both.length / 2), both.length / 2};
+    } else {
+        for (unsigned part = EXPERT_GATE; part <= EXPERT_UP; part++)
+            biases[part] = bind_biases(binder, TENSOR_EXPERTS_GATE + part, d->experts, d->expert_width, 1);
+    }
+    biases[EXPERT_DOWN] = bind_biases(binder, TENSOR_EXPERTS_DOWN, d->experts, d->width, 1);
+}
+
+static void bind_expert_norms(struct binder *binder, struct expert_weights *w)
+{
+    const struct description *d = binder->description;
+    w->router_norm = bind_norm(binder, TENSOR_ROUTER_NORM, d->width);
+    w->norm = bind_norm(binder, TENSOR_EXPERTS_NORM, d->width);
+    w->post_norm = bind_norm(binder, TENSOR_EXPERTS_POST_NORM, d->width);
+    w->shared_post_norm = bind_norm(binder, TENSOR_SHARED_POST_NORM, d->width);
+    w->scales = bind_vector(binder, TENSOR_EXPERTS_SCALE, d->experts);
+}
+
 static void bind(struct binder *binder, struct layer *layer)
 {
     const struct description *d = binder->description;
     struct inventory *inventory = &binder->blueprint->inventory;
     struct expert_weights *w = &layer->experts;
     w->router = bind_matrix(binder, TENSOR_ROUTER, d->experts, d->width);
+    w->router_norm = layer->norms[FEED_FORWARD];
+    if (d->shared_width)
+        w->shared = mlp_bind(binder, layer, d->shared_width);
+    if (d->expert_norms)
+        bind_expert_norms(binder, w);
+    if (d->expert_biases)
+        bind_expert_biases(binder, w->biases);
     w->group = (uint32_t)(inventory->bundles.count / d->experts);
     inventory->group_size = d->experts;
     for (uint32_t expert = 0; expert < d->experts && !binder->failed; expert++) {
         struct bundle bundle;
         for (unsigned part = 0; part < BUNDLE_RANGES; part++)
-            bundle.ranges[part] = bind_part(binder, &w->types[part], expert, part);
+            bundle.ranges[part] = (d->transposed_experts ? bind_transposed_part
+                                                         : bind_part)(binder, &w->types[part], expert, part);
         binder->failed = binder->failed || !ARRAY_PUSH(&inventory->bundles, bundle, binder->error);
     }
 }
@@ -80,9 +130,10 @@ static struct work take_scratch(struct pass *pass)
     return work;
 }
 
-static void measure(struct pass *pass)
+static void measure(struct pass *pass, const struct layer *layer)
 {
     take_scratch(pass);
+    mlp_measure(pass, &layer->experts.shared);
 }
 
 /* Best first; the lower number wins a tie. */
@@ -125,8 +176,12 @@ static void assign_places(const struct description *d, const struct work *work, 
 static bool route(struct pass *pass, const struct layer *layer, const struct work *work)
 {
     const struct description *d = pass->description;
+    if (d->expert_norms)
+        pass_normalize_input(pass, layer->experts.router_norm);
     if (!project(pass, &pass->normed, &(struct projection){&layer->experts.router, work->scores}, 1))
         return false;
+    if (d->expert_norms)
+        pass->device->scale(pass->device, work->scores, 1 / sqrtf((float)d->width));
     pass_read(pass, work->host_scores, work->scores);
     for (size_t row = 0; row < pass->count; row++)
         route_row(d, work->host_scores + row * d->experts, work->choices + row * d->active_experts,
@@ -141,7 +196,7 @@ static void guess(struct pass *pass, const struct layer *layer, const struct wor
                   enum certainty certainty, uint32_t each)
 {
     const struct description *d = pass->description;
-    pass_normalize(pass, input.rows, pass->hidden, layer->norms[FEED_FORWARD]);
+    pass_normalize(pass, input.rows, pass->hidden, layer->experts.router_norm);
     input.prepared = 0;
     if (!each || !project_at_hand(pass, &input, (struct projection){&layer->experts.router, work->scores}))
         return;
@@ -172,12 +227,59 @@ static void look_ahead(struct pass *pass, const struct layer *layer, const struc
         guess(pass, next, work, work->early_input, HINTS_LIKELY, pass->description->active_experts / 2);
 }
 
+static void activate(struct pass *pass, const struct expert_weights *w, uint64_t expert, struct rows gates,
+                     struct rows inner)
+{
+    pass_add_bias(pass, gates, w->biases[EXPERT_GATE], expert * gates.width);
+    pass_add_bias(pass, inner, w->biases[EXPERT_UP], expert * inner.width);
+    pass->device->gate(pass->device, inner, gates, inner, pass->description->activation);
+}
+
+static void finish_expert(struct pass *pass, const struct expert_weights *w, uint64_t expert,
+                          struct rows outputs)
+{
+    pass_add_bias(pass, outputs, w->biases[EXPERT_DOWN], expert * outputs.width);
+    if (w->scales.length)
+        pass->device->scale_by(pass->device, outputs,
+                               buffer_at(model_vector(pass->model, w->scales), expert * sizeof(float)));
+}
+
+static void run_transposed(struct pass *pass, const struct expert_weights *w, const struct work *work,
+                           const struct delivery *experts, uint32_t count)
+{
+    const struct description *d = pass->description;
+    for (const struct delivery *expert = experts; expert < experts + count; expert++) {
+        uint32_t first = work->first_place[expert->choice],
+                 uses = work->first_place[expert->choice + 1] - first;
+        struct rows gates = rows_range(work->gates, first, uses),
+                    inner = rows_range(work->inner.rows, first, uses);
+        struct transposed_product inward = {
+            {w->types[EXPERT_GATE], expert->data[EXPERT_GATE], d->width, 2 * d->expert_width},
+            pass->normed.rows,
+            work->rows_by_place + first,
+            {gates, inner},
+            2};
+        struct transposed_product outward = {
+            {w->types[EXPERT_DOWN], expert->data[EXPERT_DOWN], d->expert_width, d->width},
+            inner,
+            NULL,
+            {rows_range(work->outputs, first, uses)},
+            1};
+        pass->device->multiply_transposed(pass->device, &inward);
+        activate(pass, w, expert->choice, gates, inner);
+        pass->device->multiply_transposed(pass->device, &outward);
+        finish_expert(pass, w, expert->choice, *outward.outputs);
+    }
+}
+
 static void run_experts(struct pass *pass, const struct expert_weights *w, const struct work *work,
                         const struct delivery *experts, uint32_t count)
 {
     const struct description *d = pass->description;
     struct product inward[2 * DELIVERY_LIMIT], outward[DELIVERY_LIMIT];
     struct operand inner[DELIVERY_LIMIT];
+    if (!count)
+        return;
     for (size_t i = 0; i < count; i++) {
         const buffer *const *data = experts[i].data;
         uint32_t first = work->first_place[experts[i].choice];
@@ -198,8 +300,37 @@ static void run_experts(struct pass *pass, const struct expert_weights *w, const
     }
     pass->device->multiply(pass->device, inward, 2 * count);
     for (size_t i = 0; i < count; i++)
-        pass->device->gate(pass->device, inner[i].rows, inward[2 * i].output, inner[i].rows, d->activation);
+        activate(pass, w, experts[i].choice, inward[2 * i].output, inner[i].rows);
     pass->device->multiply(pass->device, outward, count);
+    for (size_t i = 0; i < count; i++)
+        finish_expert(pass, w, experts[i].choice, outward[i].output);
+}
+
+/* Into `update`, while the chosen experts are being read. */
+static bool run_shared(struct pass *pass, const struct layer *layer)
+{
+    const struct expert_weights *w = &layer->experts;
+    bool own_norms = pass->description->expert_norms;
+    if (own_norms)
+        pass_normalize_input(pass, layer->norms[FEED_FORWARD]);
+    if (!mlp_run(pass, &w->shared))
+        return false;
+    if (own_norms) {
+        pass_normalize(pass, pass->update, pass->update, w->shared_post_norm);
+        pass_normalize_input(pass, w->norm);
+    }
+    return true;
+}
+
+static void blend(struct pass *pass, const struct expert_weights *w, const struct work *work)
+{
+    const struct description *d = pass->description;
+    struct rows sum = d->shared_width ? pass->normed.rows : pass->update;
+    pass->device->blend(pass->device, sum, work->outputs, work->places, work->weights, d->active_experts);
+    if (d->expert_norms)
+        pass_normalize(pass, sum, sum, w->post_norm);
+    if (d->shared_width)
+        pass->device->add(pass->device, pass->update, sum, 1);
 }
 
 static bool run(struct pass *pass, const struct layer *layer)
@@ -209,6 +340,8 @@ static bool run(struct pass *pass, const struct layer *layer)
     if (!route(pass, layer, &work))
         return false;
     look_ahead(pass, layer, &work);
+    if (pass->description->shared_width && !run_shared(pass, layer))
+        return false;
     for (;;) {
         struct delivery experts[DELIVERY_LIMIT];
         uint32_t count;
@@ -216,11 +349,11 @@ static bool run(struct pass *pass, const struct layer *layer)
             return false;
         if (!count)
             break;
-        run_experts(pass, &layer->experts, &work, experts, count);
+        (pass->description->transposed_experts ? run_transposed : run_experts)(pass, &layer->experts, &work,
+                                                                               experts, count);
         store_return(store);
     }
-    pass->device->blend(pass->device, pass->update, work.outputs, work.places, work.weights,
-                        pass->description->active_experts);
+    blend(pass, &layer->experts, &work);
     return true;
 }
 

@@ -1,12 +1,15 @@
-/* The gated feed-forward block. */
-#include "model/blocks/block.h"
+#include "model/blocks/mlp.h"
 
-static void bind(struct binder *binder, struct layer *layer)
+struct mlp_weights mlp_bind(struct binder *binder, const struct layer *layer, uint32_t width)
 {
     const struct description *d = binder->description;
-    layer->mlp.gate = bind_matrix(binder, TENSOR_GATE, d->mlp_width, d->width);
-    layer->mlp.up = bind_matrix(binder, TENSOR_UP, d->mlp_width, d->width);
-    layer->mlp.down = bind_matrix(binder, TENSOR_DOWN, d->width, d->mlp_width);
+    if (layer->is.borrows)
+        width = d->borrower_mlp_width;
+    struct mlp_weights w;
+    w.gate = bind_matrix(binder, TENSOR_GATE, width, d->width);
+    w.up = bind_matrix(binder, TENSOR_UP, width, d->width);
+    w.down = bind_matrix(binder, TENSOR_DOWN, d->width, width);
+    return w;
 }
 
 struct work {
@@ -14,28 +17,43 @@ struct work {
     struct operand inner;
 };
 
-static struct work take_scratch(struct pass *pass)
+static struct work take_scratch(struct pass *pass, const struct mlp_weights *w)
 {
     struct work work;
-    work.gates = pass_rows(pass, pass->count, pass->description->mlp_width);
-    work.inner = pass_operand(pass, pass->count, pass->description->mlp_width);
+    work.gates = pass_rows(pass, pass->count, w->gate.rows);
+    work.inner = pass_operand(pass, pass->count, w->gate.rows);
     return work;
 }
 
-static void measure(struct pass *pass)
+void mlp_measure(struct pass *pass, const struct mlp_weights *w)
 {
-    take_scratch(pass);
+    take_scratch(pass, w);
 }
 
-static bool run(struct pass *pass, const struct layer *layer)
+bool mlp_run(struct pass *pass, const struct mlp_weights *w)
 {
-    struct work work = take_scratch(pass);
-    struct projection inputs[] = {{&layer->mlp.gate, work.gates}, {&layer->mlp.up, work.inner.rows}};
+    struct work work = take_scratch(pass, w);
+    struct projection inputs[] = {{&w->gate, work.gates}, {&w->up, work.inner.rows}};
     if (!project(pass, &pass->normed, inputs, COUNT_OF(inputs)))
         return false;
     pass->device->gate(pass->device, work.inner.rows, work.gates, work.inner.rows,
                        pass->description->activation);
-    return project(pass, &work.inner, &(struct projection){&layer->mlp.down, pass->update}, 1);
+    return project(pass, &work.inner, &(struct projection){&w->down, pass->update}, 1);
+}
+
+static void bind(struct binder *binder, struct layer *layer)
+{
+    layer->mlp = mlp_bind(binder, layer, binder->description->mlp_width);
+}
+
+static void measure(struct pass *pass, const struct layer *layer)
+{
+    mlp_measure(pass, &layer->mlp);
+}
+
+static bool run(struct pass *pass, const struct layer *layer)
+{
+    return mlp_run(pass, &layer->mlp);
 }
 
 const struct block mlp_block = {.bind = bind, .measure = measure, .run = run};

@@ -47,6 +47,7 @@ bool project_at_hand(struct pass *pass, struct operand *input, struct projection
         batch.products[batch.count++] = slab_product(input, &projection, row, data);
     }
     pass->device->multiply(pass->device, batch.products, batch.count);
+    pass_add_bias(pass, projection.output, matrix->bias, 0);
     return true;
 }
 
@@ -64,9 +65,6 @@ bool project(struct pass *pass, struct operand *input, const struct projection *
     flush(pass, &batch);
 
     for (const struct projection *p = projections; p < projections + count; p++)
-        if (p->matrix->bias.length) {
-            buffer *bias = buffer_at(pass->model->vectors, p->matrix->bias.offset);
-            pass->device->add(pass->device, p->output, (struct rows){bias, 1, p->output.width, 0}, 1);
-        }
+        pass_add_bias(pass, p->output, p->matrix->bias, 0);
     return true;
 }

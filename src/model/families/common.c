@@ -1,6 +1,8 @@
 /* The settings that several families share. */
 #include "model/families/family.h"
 
+#include "base/arith.h"
+
 #include <math.h>
 #include <string.h>
 
@@ -29,7 +31,13 @@ void describe_rope(struct settings *settings, json_object *parameters, uint32_t 
 
     const char *type =
         settings_text(s, "rope_type", "rope.scaling.type", settings_text(s, "type", NULL, "none"));
-    if (strcmp(type, "none") != 0 && strcmp(type, "default") != 0) {
+    if (strcmp(type, "proportional") == 0) {
+        /* The pairs that turn keep the speeds that they would have if all did. */
+        rope->still_pairs = (uint32_t)saturating_sub(head_size / 2, rope->columns / 2);
+        rope->columns = head_size;
+        rope->scaling = ROPE_LINEAR;
+        rope->factor = settings_positive(s, "factor", NULL, 1);
+    } else if (strcmp(type, "none") != 0 && strcmp(type, "default") != 0) {
         bool linear = strcmp(type, "linear") == 0, llama3 = strcmp(type, "llama3") == 0;
         if (!linear && !llama3 && strcmp(type, "yarn") != 0)
             settings_unsupported(s, "RoPE scaling of type '%.40s'", type);
@@ -55,15 +63,21 @@ void describe_rope(struct settings *settings, json_object *parameters, uint32_t 
 void describe_layer_types(struct settings *settings, struct description *d, const char *usual,
                           uint32_t period)
 {
-    json_object *types = settings_find(settings, "layer_types", NULL);
-    if (types &&
-        (!json_object_is_type(types, json_type_array) || json_object_array_length(types) != d->layer_count)) {
-        settings_damaged(settings, "layer_types does not list %u layers", d->layer_count);
+    json_object *types = settings_find(settings, "layer_types", "attention.sliding_window_pattern");
+    if (settings->architecture && !json_length(types)) {
+        period = settings_count(settings, NULL, "attention.sliding_window_pattern", period);
+        types = NULL;
+    }
+    if (types && json_length(types) != d->layer_count) {
+        settings_damaged(settings, "%s does not list %u layers",
+                         settings->architecture ? "sliding_window_pattern" : "layer_types", d->layer_count);
         return;
     }
     for (uint32_t i = 0; i < d->layer_count; i++) {
         const char *type = (i + 1) % period ? usual : "full_attention";
-        if (types)
+        if (types && settings->architecture)
+            type = json_object_get_boolean(json_object_array_get_idx(types, i)) ? usual : "full_attention";
+        else if (types)
             type = json_object_get_string(json_object_array_get_idx(types, i));
         if (type && strcmp(type, "full_attention") == 0)
             d->layers[i].reach = REACH_ALL;
@@ -80,7 +94,9 @@ void describe_experts(struct settings *settings, struct description *d, uint32_t
 {
     const char *count = settings_find(settings, "num_experts", NULL) ? "num_experts" : "num_local_experts";
     d->experts = settings_count(settings, count, "expert_count", REQUIRED);
-    d->active_experts = settings_count(settings, "num_experts_per_tok", "expert_used_count", REQUIRED);
+    const char *active =
+        settings_find(settings, "top_k_experts", NULL) ? "top_k_experts" : "num_experts_per_tok";
+    d->active_experts = settings_count(settings, active, "expert_used_count", REQUIRED);
     d->expert_width = width;
     for (uint32_t i = 0; i < d->layer_count; i++)
         d->layers[i].blocks[FEED_FORWARD] = BLOCK_EXPERTS;

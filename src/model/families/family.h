@@ -14,13 +14,14 @@ struct family {
 };
 
 extern const struct family llama_family, mistral_family, qwen2_family, qwen3_family, qwen3_moe_family,
-    granitemoe_family, gemma3_family, qwen3_5_family;
+    granitemoe_family, gemma3_family, gemma4_family, gemma4_unified_family, gpt_oss_family, qwen3_5_family;
 
 /* Reads how a RoPE is scaled from `parameters`, an object in config.json or NULL. GGUF has one set of keys.
  */
 void describe_rope(struct settings *settings, json_object *parameters, uint32_t head_size, struct rope *rope);
 
-/* Applies `layer_types`. Without it, every `period`th layer has full attention and the others are `usual`. */
+/* Applies `layer_types`, or GGUF's list of the layers that slide. Without it, every `period`th layer has full
+ * attention and the others are `usual`. */
 void describe_layer_types(struct settings *settings, struct description *description, const char *usual,
                           uint32_t period);
 

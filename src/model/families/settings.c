@@ -70,6 +70,8 @@ uint32_t settings_count(struct settings *settings, const char *json_key, const c
     json_object *value = settings_find(settings, json_key, gguf_key);
     if (!value && fallback != REQUIRED)
         return (uint32_t)fallback;
+    if (settings->architecture && settings->layer < json_length(value))
+        value = json_object_array_get_idx(value, settings->layer);
     double number = number_of(value);
     if (number >= (fallback != 0) && number <= COUNT_LIMIT && number == floor(number))
         return (uint32_t)number;

@@ -10,6 +10,7 @@ struct settings {
     const char *architecture; /* NULL for config.json */
     sl_error *error;
     bool failed;
+    uint32_t layer; /* GGUF may list a count for each layer, and then this one's is read */
 };
 
 /* As a fallback, makes a missing setting an error. */

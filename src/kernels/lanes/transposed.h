@@ -1,0 +1,34 @@
+/* Products with a matrix that is stored transposed. A lane is an output with no rearranging at all. */
+#pragma once
+
+#include "kernels/lanes/vector.h"
+
+typedef uint16_t bfloats __attribute__((vector_size(2 * LANES)));
+
+/* Such matrices are published in BF16. */
+static void widen(float *out, enum dtype type, const uint8_t *weights, uint32_t count)
+{
+    uint32_t done = 0;
+    for (; type == DTYPE_BF16 && done + LANES <= count; done += LANES) {
+        bfloats tops;
+        memcpy(&tops, weights + done * sizeof(uint16_t), sizeof tops);
+        store(out + done, (floats)(__builtin_convertvector(tops, words) << 16));
+    }
+    reference_decode(out + done, type, weights + done * sizeof(uint16_t), count - done);
+}
+
+static void combine(float *sums, const float *rows, const float *factors, uint32_t depth)
+{
+    enum { VECTORS = 8 };
+    for (size_t column = 0; column < CHUNK; column += VECTORS * LANES) {
+        floats totals[VECTORS];
+        memcpy(totals, sums + column, sizeof totals);
+        for (size_t k = 0; k < depth; k++) {
+            UNROLL
+            for (size_t v = 0; v < VECTORS; v++)
+                totals[v] =
+                    multiply_add(load(rows + k * CHUNK + column + v * LANES), splat(factors[k]), totals[v]);
+        }
+        memcpy(sums + column, totals, sizeof totals);
+    }
+}

@@ -1,0 +1,11 @@
+/* The gated feed-forward network: a block, and the part of a mixture that every row takes. */
+#pragma once
+
+#include "model/blocks/block.h"
+
+/* A layer that borrows its keys and values may have a width of its own instead. */
+struct mlp_weights mlp_bind(struct binder *binder, const struct layer *layer, uint32_t width);
+void mlp_measure(struct pass *pass, const struct mlp_weights *w);
+
+/* From `normed` to `update`. */
+bool mlp_run(struct pass *pass, const struct mlp_weights *w);

@@ -1,0 +1,42 @@
+/* gpt-oss: attention sinks, a window on every other layer, and experts with biases and a clamped gate. */
+#include "model/families/family.h"
+
+static void require_value(struct settings *s, const char *key, float value)
+{
+    if ((float)settings_positive(s, key, NULL, value) != value)
+        settings_unsupported(s, "a %s other than %g", key, value);
+}
+
+static void describe_gpt_oss(struct settings *s, struct description *d)
+{
+    d->window = settings_count(s, "sliding_window", "attention.sliding_window", 128);
+    describe_layer_types(s, d, "sliding_attention", 2);
+    d->qkv_biases = d->output_bias = settings_flag(s, "attention_bias", NULL, true);
+    if (s->architecture) /* GGUF has no key for it */
+        d->ropes[REACH_ALL].whole_ramp = d->ropes[REACH_WINDOW].whole_ramp = false;
+    else if (!settings_find(s, "rope_scaling", NULL) && !settings_find(s, "rope_parameters", NULL))
+        settings_damaged(s, "the setting rope_scaling is missing");
+
+    describe_experts(s, d, settings_count(s, "intermediate_size", "expert_feed_forward_length", REQUIRED));
+    d->transposed_experts = !s->architecture;
+    require_value(s, "swiglu_alpha", CLAMPED_SLOPE);
+    require_value(s, "swiglu_limit", CLAMPED_LIMIT);
+}
+
+const struct family gpt_oss_family = {
+    "gpt_oss",
+    "gpt-oss",
+    {
+        .context = 131072,
+        .norm_epsilon = 1e-5F,
+        .head_size = 64,
+        .sinks = true,
+        .ropes[REACH_ALL].base = 150000,
+        .activation = ACTIVATION_CLAMPED_SILU,
+        .renormalize_experts = true,
+        .expert_biases = true,
+        .checkpoint_names[TENSOR_ROUTER] = "mlp.router",
+        .gguf_names[TENSOR_FEED_FORWARD_NORM] = "post_attention_norm",
+    },
+    describe_gpt_oss,
+};

@@ -256,6 +256,9 @@ bool budget_init(struct budget *budget, const sl_engine_options *options, sl_err
     unsigned cores = os_core_count();
     budget->threads = options->threads ? options->threads : MIN(cores, POOL_THREAD_LIMIT);
     budget->context_window = options->context_window ? options->context_window : trained;
+    blueprint_choose_window(budget->blueprint, budget->context_window);
+    if (budget->sibling)
+        blueprint_choose_window(budget->sibling->blueprint, budget->context_window);
     budget->chunk_limit = options->prefill_chunk;
     budget->bytes = options->budget ? options->budget : default_budget(budget);
     return true;

@@ -131,10 +131,11 @@ const struct tensor *bind_table(struct binder *binder, enum tensor_role role, ui
     return tensor;
 }
 
-struct matrix bind_matrix(struct binder *binder, enum tensor_role role, uint32_t rows, uint32_t columns)
+struct matrix bind_rows(struct binder *binder, enum tensor_role role, uint32_t total, uint32_t first,
+                        uint32_t rows, uint32_t columns)
 {
     const struct tensor *tensor = bind_required(binder, role, 0);
-    if (!bind_check(binder, tensor, 1, rows, columns))
+    if (!bind_check(binder, tensor, 1, total, columns))
         return (struct matrix){0};
 
     struct inventory *inventory = &binder->blueprint->inventory;
@@ -143,12 +144,20 @@ struct matrix bind_matrix(struct binder *binder, enum tensor_role role, uint32_t
     struct matrix matrix = {tensor->type, rows, columns, (uint32_t)inventory->slabs.count,
                             .slab_rows = (uint32_t)round_up(divide_up(rows, slabs), SLAB_ROW_STEP)};
     for (uint32_t row = 0; row < rows && !binder->failed; row += matrix.slab_rows)
-        binder->failed = !ARRAY_PUSH(
-            &inventory->slabs, tensor_rows(tensor, row, MIN(matrix.slab_rows, rows - row)), binder->error);
+        binder->failed =
+            !ARRAY_PUSH(&inventory->slabs,
+                        tensor_rows(tensor, first + row, MIN(matrix.slab_rows, rows - row)), binder->error);
 
     char expected[NAME_LIMIT];
     const struct tensor *bias =
         names_find(&binder->names, (struct tensor_key){role, binder->layer, .bias = true}, expected);
-    matrix.bias = add_vector(binder, (struct vector_source){.tensor = bias}, 1, rows);
+    struct vector all = add_vector(binder, (struct vector_source){.tensor = bias}, 1, total);
+    if (all.length)
+        matrix.bias = (struct vector){all.offset + first * sizeof(float), rows};
     return matrix;
+}
+
+struct matrix bind_matrix(struct binder *binder, enum tensor_role role, uint32_t rows, uint32_t columns)
+{
+    return bind_rows(binder, role, rows, 0, rows, columns);
 }

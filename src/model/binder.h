@@ -27,6 +27,9 @@ bool bind_check(struct binder *binder, const struct tensor *tensor, uint64_t sta
 /* Bind matrices in the order in which a pass uses them: the store reads ahead in that order. Each comes with
  * its bias if it has one. */
 struct matrix bind_matrix(struct binder *binder, enum tensor_role role, uint32_t rows, uint32_t columns);
+/* The same for the rows from `first` on of a tensor that has `total`. */
+struct matrix bind_rows(struct binder *binder, enum tensor_role role, uint32_t total, uint32_t first,
+                        uint32_t rows, uint32_t columns);
 void bind_require_bias(struct binder *binder, enum tensor_role role);
 
 /* A row for each token, read one at a time. */

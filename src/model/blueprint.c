@@ -26,7 +26,8 @@ static void bind_layer(struct binder *binder, struct layer *layer)
     const struct description *d = binder->description;
     layer->is = d->layers[binder->layer];
     for (size_t half = 0; half < HALVES; half++) {
-        layer->norms[half] = bind_norm(binder, norms[half][0], d->width);
+        if (!d->raw_inputs)
+            layer->norms[half] = bind_norm(binder, norms[half][0], d->width);
         blocks[layer->is.blocks[half]]->bind(binder, layer);
         if (d->post_norms)
             layer->post_norms[half] = bind_norm(binder, norms[half][1], d->width);
@@ -50,9 +51,21 @@ static bool bind_all(struct blueprint *blueprint, sl_error *error)
     blueprint->output =
         bind_matrix(&binder, blueprint->output_is_embedding ? TENSOR_EMBEDDING : TENSOR_OUTPUT,
                     blueprint->vocabulary, d->width);
-    blueprint->rope_divisors = catalog_find(blueprint->catalog, "rope_freqs.weight");
-    bind_check(&binder, blueprint->rope_divisors, 1, 1, d->ropes[REACH_ALL].columns / 2);
+    static const char *const divisors[] = {ROPE_DIVISORS, SHORT_DIVISORS, LONG_DIVISORS};
+    for (size_t i = 0; i < COUNT_OF(divisors); i++)
+        bind_check(&binder, catalog_find(blueprint->catalog, divisors[i]), 1, 1,
+                   d->ropes[REACH_ALL].columns / 2);
+    blueprint_choose_window(blueprint, d->context);
     return !binder.failed;
+}
+
+void blueprint_choose_window(struct blueprint *blueprint, uint32_t tokens)
+{
+    const struct rope *rope = &blueprint->description.ropes[REACH_ALL];
+    blueprint->short_rope = rope->scaling == ROPE_LONG && tokens <= rope->original_context;
+    const char *name = blueprint->short_rope ? SHORT_DIVISORS : LONG_DIVISORS;
+    blueprint->rope_divisors =
+        catalog_find(blueprint->catalog, rope->scaling == ROPE_LONG ? name : ROPE_DIVISORS);
 }
 
 bool blueprint_choose_kv(struct blueprint *blueprint, uint32_t bits, uint64_t budget, sl_error *error)

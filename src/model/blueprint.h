@@ -44,7 +44,7 @@ struct expert_weights {
     enum dtype types[BUNDLE_RANGES];
     uint32_t group;
     struct vector biases[BUNDLE_RANGES], scales; /* expert by expert */
-    struct vector router_norm, norm, post_norm, shared_post_norm;
+    struct vector choice_bias, router_norm, norm, post_norm, shared_post_norm;
     struct mlp_weights shared;
 };
 
@@ -90,6 +90,7 @@ struct blueprint {
     struct matrix output;
     bool output_is_embedding;
     const struct tensor *rope_divisors; /* how GGUF stores Llama 3's scaling, or NULL */
+    bool short_rope;                    /* the context window lets LongRoPE take its short divisors */
 
     struct inventory inventory;
     struct ARRAY_OF(struct vector_source) vectors;
@@ -106,6 +107,9 @@ void blueprint_free(struct blueprint *blueprint);
 
 /* Changes how keys and values are kept, from 16 bits and no limit. Only before the first sequence. */
 bool blueprint_choose_kv(struct blueprint *blueprint, uint32_t bits, uint64_t budget, sl_error *error);
+
+/* The context window starts as the longest that the model allows. Only before model_open. */
+void blueprint_choose_window(struct blueprint *blueprint, uint32_t tokens);
 
 static inline struct kv_shape blueprint_kv(const struct blueprint *blueprint, enum reach reach,
                                            uint64_t page_offset)

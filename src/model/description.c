@@ -6,9 +6,11 @@
 #include <string.h>
 
 static const struct family *const families[] = {
-    &llama_family,          &mistral_family,    &qwen2_family,   &qwen3_family,
-    &qwen3_moe_family,      &granitemoe_family, &gemma3_family,  &gemma4_family,
-    &gemma4_unified_family, &gpt_oss_family,    &qwen3_5_family,
+    &ernie4_5_family,  &gemma3_family,   &gemma4_family,    &gemma4_unified_family, &glm_family,
+    &glm4_family,      &glm4_moe_family, &glm4v_moe_family, &gpt_oss_family,        &granitemoe_family,
+    &helium_family,    &hunyuan_family,  &llama_family,     &mistral_family,        &mixtral_family,
+    &olmo2_family,     &olmoe_family,    &phi3_family,      &qwen2_family,          &qwen3_family,
+    &qwen3_moe_family, &qwen3_5_family,  &seed_oss_family,
 };
 
 /* Within these, no product of sizes and rows overflows 32 bits where it has to fit in them. */
@@ -52,6 +54,8 @@ static int64_t default_or(uint32_t family_default, int64_t otherwise)
 static void read_sizes(struct settings *s, struct description *d)
 {
     d->layer_count = settings_count(s, "num_hidden_layers", "block_count", REQUIRED);
+    /* GGUF counts the layers that predict later tokens, which do not run. */
+    d->layer_count -= MIN(settings_count(s, NULL, "nextn_predict_layers", 0), d->layer_count - 1);
     if (d->layer_count > LAYER_LIMIT) {
         settings_unsupported(s, "a depth of %u layers", d->layer_count);
         d->layer_count = 1;
@@ -88,7 +92,8 @@ static void read_rope(struct settings *s, struct description *d)
 {
     struct rope *rope = &d->ropes[REACH_ALL];
     rope->base = settings_positive(s, "rope_theta", "rope.freq_base", rope->base ? rope->base : 1e4);
-    double share = fmin(settings_positive(s, "partial_rotary_factor", NULL, 1), 2);
+    double share =
+        fmin(settings_positive(s, "partial_rotary_factor", NULL, d->rope_share ? d->rope_share : 1), 2);
     rope->columns = settings_count(s, NULL, "rope.dimension_count", (int64_t)(d->head_size * share));
     rope->original_context = d->context;
     json_object *scaling = settings_find(s, "rope_scaling", NULL);
@@ -149,7 +154,7 @@ static void check(struct settings *s, const struct description *d)
                     MAX(d->delta_key_size, d->delta_value_size));
     if (d->delta_taps > CONVOLUTION_TAP_LIMIT)
         settings_unsupported(s, "a convolution of %u taps", d->delta_taps);
-    if (MAX(d->width, d->expert_width) > WIDTH_LIMIT ||
+    if (MAX(d->width, MAX(d->expert_width, d->shared_width)) > WIDTH_LIMIT ||
         MAX(d->mlp_width, d->borrower_mlp_width) > WIDTH_LIMIT ||
         (uint64_t)d->input_width * d->layer_count > WIDTH_LIMIT)
         settings_unsupported(s, "a width above %d", WIDTH_LIMIT);

@@ -21,7 +21,10 @@ struct layer_description {
     bool borrows; /* it has no keys and values, and reads those of the last layer of its reach that has */
 };
 
-enum rope_scaling { ROPE_PLAIN, ROPE_LINEAR, ROPE_LLAMA3, ROPE_YARN };
+/* Queries and keys are normalized head by head before RoPE, or after it, or with all heads as one row. */
+enum qk_norm_place { NORM_HEADS, NORM_TURNED_HEADS, NORM_ROWS };
+
+enum rope_scaling { ROPE_PLAIN, ROPE_LINEAR, ROPE_LLAMA3, ROPE_YARN, ROPE_LONG };
 
 struct rope {
     enum rope_scaling scaling;
@@ -32,7 +35,14 @@ struct rope {
     double fast_turns, slow_turns; /* over that context: where scaling starts, and where it is complete */
     bool whole_ramp;
     double amplitude;
+    /* LongRoPE's divisors in config.json: for a context window within the original one, and beyond it. */
+    const json_object *short_divisors, *long_divisors;
 };
+
+/* GGUF keeps divisors of RoPE's speeds as tensors: one list, or LongRoPE's two. */
+#define ROPE_DIVISORS "rope_freqs.weight"
+#define SHORT_DIVISORS "rope_factors_short.weight"
+#define LONG_DIVISORS "rope_factors_long.weight"
 
 enum tensor_role {
     TENSOR_EMBEDDING,
@@ -45,6 +55,7 @@ enum tensor_role {
     TENSOR_MIXER_POST_NORM,
     TENSOR_FEED_FORWARD_NORM,
     TENSOR_FEED_FORWARD_POST_NORM,
+    TENSOR_QUERY_KEY_VALUE, /* fused, in place of the next three */
     TENSOR_QUERY,
     TENSOR_KEY,
     TENSOR_VALUE,
@@ -61,11 +72,16 @@ enum tensor_role {
     TENSOR_DELTA_LOG_RATE,
     TENSOR_DELTA_NORM,
     TENSOR_DELTA_OUTPUT,
+    TENSOR_GATE_UP, /* likewise */
     TENSOR_GATE,
     TENSOR_UP,
     TENSOR_DOWN,
+    TENSOR_SHARED_GATE,
+    TENSOR_SHARED_UP,
+    TENSOR_SHARED_DOWN,
     TENSOR_ROUTER,
     TENSOR_ROUTER_NORM,
+    TENSOR_CHOICE_BIAS,
     /* Experts come stacked, with gate and up fused or apart, or as a tensor each. */
     TENSOR_EXPERTS_GATE_UP,
     TENSOR_EXPERTS_GATE,
@@ -88,6 +104,7 @@ struct description {
     uint32_t layer_count, width, context;
     float norm_epsilon;
     bool norms_add_one, post_norms, tied_output;
+    bool raw_inputs; /* blocks have no norm before them */
     float embedding_scale, residual_scale, logit_scale;
     float logit_cap;      /* 0 for none */
     bool layer_scales;    /* each layer ends by multiplying the hidden state by a number */
@@ -97,18 +114,23 @@ struct description {
     uint32_t window_kv_heads, window_head_size; /* 0 unless windowed layers have their own */
     float attention_scale;
     bool qkv_biases, output_bias, qk_norms, sinks;
+    enum qk_norm_place qk_norm_place;
     bool value_norms;     /* which have no gains */
     bool keys_are_values; /* in layers with no window, up to their norms */
     bool attention_gate;  /* each head's query is followed by a gate for its output */
     enum pairing pairing;
+    double rope_share; /* of a head that turns where the settings do not say; 0 for all */
     struct rope ropes[REACHES];
 
     uint32_t delta_key_heads, delta_value_heads, delta_key_size, delta_value_size, delta_taps;
 
     enum activation activation;
     uint32_t mlp_width, borrower_mlp_width;
+    bool fused_gate_up;
     uint32_t experts, active_experts, expert_width;
     bool renormalize_experts;
+    /* If not zero, an expert weighs this times the sigmoid of its score, and is chosen with a bias added. */
+    float sigmoid_weight;
     bool expert_biases; /* and one on the router */
     /* Each is stored with a row for each input, and the columns of its gate and up alternate. */
     bool transposed_experts;

@@ -58,7 +58,7 @@ static bool load_ropes(struct model *model, sl_error *error)
 {
     const struct blueprint *blueprint = model->blueprint;
     for (size_t reach = 0; reach < REACHES; reach++)
-        rope_frequencies(&model->description->ropes[reach], model->frequencies[reach]);
+        rope_frequencies(&model->description->ropes[reach], blueprint->short_rope, model->frequencies[reach]);
     if (!blueprint->rope_divisors)
         return true;
 

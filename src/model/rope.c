@@ -28,11 +28,14 @@ static double slowed_share(const struct rope *rope, uint32_t pair, double freque
     return ramp(pair, fmax(from, 0), fmin(to, rope->columns - 1));
 }
 
-void rope_frequencies(const struct rope *rope, float *frequencies)
+void rope_frequencies(const struct rope *rope, bool is_short, float *frequencies)
 {
+    const json_object *divisors = is_short ? rope->short_divisors : rope->long_divisors;
     for (uint32_t pair = 0; pair < rope->columns / 2; pair++) {
         double frequency = pow(rope->base, -2.0 * pair / rope->columns);
-        if (rope->scaling != ROPE_PLAIN)
+        if (divisors)
+            frequency /= json_object_get_double(json_object_array_get_idx(divisors, pair));
+        if (rope->scaling != ROPE_PLAIN && rope->scaling != ROPE_LONG)
             frequency *= 1 + slowed_share(rope, pair, frequency) * (1 / rope->factor - 1);
         frequencies[pair] = pair + rope->still_pairs < rope->columns / 2 ? (float)frequency : 0;
     }

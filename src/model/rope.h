@@ -3,8 +3,8 @@
 
 #include "model/description.h"
 
-/* Radians a position, for each of rope->columns / 2 pairs. */
-void rope_frequencies(const struct rope *rope, float *frequencies);
+/* Radians a position, for each of rope->columns / 2 pairs. `is_short` picks among LongRoPE's lists. */
+void rope_frequencies(const struct rope *rope, bool is_short, float *frequencies);
 
 /* One row for the `rotate` operation: the cosines, then the sines. */
 void rope_turns(const struct rope *rope, const float *frequencies, uint32_t position, float *turns);

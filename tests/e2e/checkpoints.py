@@ -77,6 +77,8 @@ def _randomise(name, shape, family, generator):
         return noise * 2 / shape[-1] ** 0.5
     if name.endswith("A_log"):
         return noise - 2.5
+    if name.endswith("correction_bias"):
+        return 0.1 * noise
     if name.endswith("sinks"):
         return 2 * noise + 5
     if "norm" in name or name.endswith(("scale", "layer_scalar")):
@@ -96,8 +98,12 @@ def random_checkpoint(config):
         model = model_class(config)(parse_config(config))
     model.to_empty(device="cpu").tie_weights()
     generator = torch.Generator().manual_seed(0)
-    scalars = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("layer_scalar")]
-    for name, parameter in [*model.named_parameters(), *scalars]:
+    buffers = [
+        (name, buffer)
+        for name, buffer in model.named_buffers()
+        if name.endswith(("layer_scalar", "correction_bias"))
+    ]
+    for name, parameter in [*model.named_parameters(), *buffers]:
         parameter.data.copy_(_randomise(name, parameter.shape, config["model_type"], generator))
 
     # Saving is what turns transformers' own tensor names back into the published ones.

@@ -22,8 +22,18 @@ ARCHITECTURES = {
     "gemma4_text": gguf.MODEL_ARCH.GEMMA4,
     "gemma4_unified_text": gguf.MODEL_ARCH.GEMMA4,
     "gpt_oss": gguf.MODEL_ARCH.GPT_OSS,
+    "mixtral": gguf.MODEL_ARCH.LLAMA,
+    "olmo2": gguf.MODEL_ARCH.OLMO2,
+    "olmoe": gguf.MODEL_ARCH.OLMOE,
+    "glm": gguf.MODEL_ARCH.CHATGLM,
+    "glm4": gguf.MODEL_ARCH.GLM4,
+    "glm4_moe": gguf.MODEL_ARCH.GLM4_MOE,
+    "phi3": gguf.MODEL_ARCH.PHI3,
+    "ernie4_5": gguf.MODEL_ARCH.ERNIE4_5,
+    "hunyuan_v1_dense": gguf.MODEL_ARCH.HUNYUAN_DENSE,
+    "seed_oss": gguf.MODEL_ARCH.SEED_OSS,
 }
-ADJACENT_ROPE = ("llama", "mistral", "granitemoe")
+ADJACENT_ROPE = ("llama", "mistral", "mixtral", "granitemoe")
 SETTINGS = {
     "num_hidden_layers": ["block_count"],
     "max_position_embeddings": ["context_length"],
@@ -47,6 +57,11 @@ SETTINGS = {
     "rope_local_base_freq": ["rope_freq_base_swa"],
     "num_kv_shared_layers": ["shared_kv_layers"],
     "hidden_size_per_layer_input": ["embedding_length_per_layer_input"],
+    "n_routed_experts": ["expert_count"],
+    "n_shared_experts": ["expert_shared_count"],
+    "first_k_dense_replace": ["leading_dense_block_count"],
+    "routed_scaling_factor": ["expert_weights_scale"],
+    "original_max_position_embeddings": ["rope_scaling_orig_ctx_len"],
 }
 
 
@@ -56,10 +71,6 @@ def _text_config(checkpoint):
 
 def _head_dim(config):
     return config.get("head_dim", config["hidden_size"] // config["num_attention_heads"])
-
-
-def _has_rope_tensor(config):
-    return (config.get("rope_scaling") or {}).get("rope_type") == "llama3"
 
 
 def _llama3_divisors(config):
@@ -74,6 +85,17 @@ def _gemma4_divisors(config):
     pairs = config["global_head_dim"] // 2
     turning = pairs * config["rope_parameters"]["full_attention"]["partial_rotary_factor"]
     return np.where(np.arange(pairs) < turning, 1, 1e30).astype(np.float32)
+
+
+def _rope_tensors(config):
+    scaling = config.get("rope_scaling") or {}
+    if "long_factor" in scaling:
+        return {
+            f"rope_factors_{reach}": np.float32(scaling[f"{reach}_factor"]) for reach in ("short", "long")
+        }
+    if scaling.get("rope_type") == "llama3":
+        return {"rope_freqs": _llama3_divisors(config)}
+    return {"rope_freqs": _gemma4_divisors(config)} if "global_head_dim" in config else {}
 
 
 def _add_gemma4_settings(writer, config):
@@ -102,8 +124,16 @@ def _add_settings(writer, config):
         config = _add_gemma4_settings(writer, config)
     if writer.arch == "gpt-oss":
         writer.add_expert_feed_forward_length(config["intermediate_size"])
-    if writer.arch in ("gemma3", "gemma4", "gpt-oss"):
+    if writer.arch in ("gemma3", "gemma4", "gpt-oss", "phi3"):
         writer.add_sliding_window(config["sliding_window"])
+    if writer.arch in ("chatglm", "glm4", "glm4moe", "phi3"):
+        writer.add_rope_dimension_count(int(_head_dim(config) * config.get("partial_rotary_factor", 0.5)))
+    if writer.arch == "glm4moe":
+        writer.add_expert_gating_func(gguf.ExpertGatingFuncType.SIGMOID)
+        writer.add_expert_weights_norm(config["norm_topk_prob"])
+    if writer.arch == "hunyuan-dense":
+        stretch = config["rope_scaling"]["alpha"] ** (config["head_dim"] / (config["head_dim"] - 2))
+        config = config | {"rope_theta": config["rope_theta"] * stretch, "rope_scaling": None}
     for key, names in SETTINGS.items():
         for name in names if config.get(key) is not None else []:
             getattr(writer, f"add_{name}")(config[key])
@@ -112,7 +142,10 @@ def _add_settings(writer, config):
         writer.add_rope_dimension_count(_head_dim(config))
 
     scaling = config.get("rope_scaling")
-    if scaling and not _has_rope_tensor(config):
+    if scaling and "long_factor" in scaling:
+        share = math.log(config["max_position_embeddings"], config["original_max_position_embeddings"])
+        writer.add_rope_scaling_attn_factors(math.sqrt(share))
+    elif scaling and not _rope_tensors(config):
         writer.add_rope_scaling_type(gguf.RopeScalingType(scaling["rope_type"]))
         writer.add_rope_scaling_factor(scaling["factor"])
         if "original_max_position_embeddings" in scaling:
@@ -145,6 +178,7 @@ def _rearranged(config, tensors):
     stacks = defaultdict(dict)
     for published, rows in tensors.items():
         name = published.replace("language_model.", "").replace("proj_bias", "proj.bias")
+        name = name.replace("correction_bias", "correction.bias")
         name += "" if name.endswith((".weight", ".bias")) else ".weight"
         if scale := re.fullmatch(r"model\.layers\.(\d+)\.router\.(per_expert_)?scale.weight", name):
             yield f"blk.{scale[1]}.{'ffn_down_exps' if scale[2] else 'ffn_gate_inp'}.scale", rows
@@ -169,7 +203,7 @@ def _rearranged(config, tensors):
 
 def _kind(name, tensor, kinds):
     """Vectors and routers stay in F32. Matrices take the given types in turn, by layer and role."""
-    if tensor.ndim == 1 or name.endswith(("mlp.gate.weight", "bias")) or "router" in name:
+    if tensor.ndim == 1 or name.endswith((".gate.weight", "bias")) or "router" in name:
         return gguf.GGMLQuantizationType.F32
     stack = re.sub(r"experts\.\d+", "experts", name)
     return gguf.GGMLQuantizationType[kinds[sum(stack.encode()) % len(kinds)]]
@@ -214,10 +248,8 @@ def write_gguf(checkpoint, path, kinds=("F32",), shards=1, pre_tokenizer="gpt-2"
         for kind, group in by_kind.items()
         for name, rows in _rearranged(config, group)
     ]
-    if _has_rope_tensor(config):
-        tensors.append(("rope_freqs.weight", gguf.GGMLQuantizationType.F32, _llama3_divisors(config)))
-    if architecture == gguf.MODEL_ARCH.GEMMA4:
-        tensors.append(("rope_freqs.weight", gguf.GGMLQuantizationType.F32, _gemma4_divisors(config)))
+    for name, divisors in _rope_tensors(config).items():
+        tensors.append((f"{name}.weight", gguf.GGMLQuantizationType.F32, divisors))
 
     per_shard = math.ceil(len(tensors) / shards) if shards > 1 else 0
     writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture], split_max_tensors=per_shard)

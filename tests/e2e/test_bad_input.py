@@ -144,6 +144,11 @@ NONSENSE = [
     ("gemma4_text", {"hidden_size_per_layer_input": 2**28}),
     ("gemma4_text", {"final_logit_softcapping": -1}),
     ("gpt_oss", {"rope_scaling": None}),
+    *[
+        ("phi3", {"rope_scaling": {"long_factor": value, "short_factor": [1] * 12}})
+        for value in (2, [1], [0] * 12)
+    ],
+    ("glm4_moe", {"n_shared_experts": 2**28}),
     ("llama", {"per_layer_config": {"1": {"rms_norm_eps": 1}}}),
     ("qwen3_5_text", {"layer_types": ["linear_attention"]}),
     ("qwen3_5_text", {"layer_types": ["wavy_attention"] * 4}),
@@ -161,6 +166,8 @@ def test_nonsense_settings(checkpoint, tmp_path, name, settings):
     [
         ("gpt_oss", {"quantization_config": {"quant_method": "mxfp4"}}, "mxfp4"),
         ("gpt_oss", {"swiglu_alpha": 1.0}, "swiglu_alpha"),
+        ("olmoe", {"clip_qkv": 8.0}, "clip_qkv"),
+        ("glm4_moe", {"n_group": 2}, "n_group"),
         ("gemma4_text", {"quantization": {"bits": 4, "group_size": 64}}, "quantization"),
         ("gemma4_text", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
     ],

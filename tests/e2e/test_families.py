@@ -12,16 +12,16 @@ from checkpoints import hollow_checkpoint, random_checkpoint
 from generation import SAMPLED, generate, plan
 from gguf_conversion import QUANTIZED, decoded, write_gguf
 from harness import data, failure, run
-from tiny_configs import GGUF_VARIANTS, VARIANTS, VARIANTS_IN_BLOCKS
+from tiny_configs import CONFIGS, GGUF_RELATIVES, GGUF_VARIANTS, RELATIVES, VARIANTS, VARIANTS_IN_BLOCKS
 from tiny_tokenizer import TOKENIZER, encode, prompt_of
 
 # The prompt nearly fills three 64-token KV pages, and decoding goes on into a fourth.
 PROMPT, NEW_TOKENS = prompt_of(180), 24
 
 
-def check(model, truth, tolerance=oracle.HALF_CACHE_TOLERANCE, prompt=PROMPT):
+def check(model, truth, tolerance=oracle.HALF_CACHE_TOLERANCE, prompt=PROMPT, flags=()):
     """Sluice on `model` must agree with transformers on the folder `truth`."""
-    result = generate(model, "--raw", "--prompt", prompt, "--max-tokens", NEW_TOKENS, *SAMPLED)
+    result = generate(model, "--raw", "--prompt", prompt, "--max-tokens", NEW_TOKENS, *SAMPLED, *flags)
     assert result.prompt == encode(prompt)
     assert len(result.tokens) == NEW_TOKENS
     reference = oracle.load(truth, half_cache=True)
@@ -36,7 +36,7 @@ def test_safetensors(checkpoint, tmp_path, name, dtype, shards):
     check(folder, folder)
 
 
-@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.parametrize("name", VARIANTS | RELATIVES)
 def test_config_as_transformers_writes_it_today(checkpoint, saved, tmp_path, name):
     folder = checkpoint(name).resaved().save(tmp_path / "model")
     assert "rope_parameters" in (folder / "config.json").read_text()
@@ -73,6 +73,27 @@ def test_quantized_gguf(checkpoint, tmp_path, name, kinds):
     check(path, decoded(checkpoint(name), kinds).save(tmp_path / "truth"), oracle.QUANTIZED_TOLERANCE)
 
 
+@pytest.mark.parametrize("name", RELATIVES)
+def test_relatives(checkpoint, saved, tmp_path, name):
+    check(saved(name), saved(name))
+    if name in GGUF_RELATIVES:
+        check(*write_gguf(checkpoint(name), tmp_path / "model.gguf"), saved(name))
+
+
+def test_longrope_follows_the_context_window(checkpoint, saved, tmp_path):
+    """transformers takes the short factors for a text this short."""
+    for model in (saved("phi3"), *write_gguf(checkpoint("phi3"), tmp_path / "model.gguf")):
+        check(model, saved("phi3"), prompt=prompt_of(90), flags=("--context-window", 128))
+
+
+def test_a_layer_that_predicts_later_tokens_is_skipped(checkpoint, saved, tmp_path):
+    def add_layer(writer):
+        writer.kv_data[0]["glm4moe.block_count"].value += 1
+        writer.add_nextn_predict_layers(1)
+
+    check(*write_gguf(checkpoint("glm4_moe"), tmp_path / "model.gguf", edit=add_layer), saved("glm4_moe"))
+
+
 def test_gemma3_27b_has_a_scale_of_its_own_in_gguf(checkpoint, saved, tmp_path):
     [path] = write_gguf(checkpoint("gemma3-27b"), tmp_path / "model.gguf")
     check(path, saved("gemma3-27b"), oracle.FLOAT_TOLERANCE, prompt_of(20))
@@ -83,7 +104,7 @@ def test_gpt_oss_keeps_the_fractions_of_its_ramp_in_gguf(checkpoint, tmp_path):
     check(*write_gguf(source, tmp_path / "model.gguf"), source.save(tmp_path / "truth"))
 
 
-@pytest.mark.parametrize("name", GGUF_VARIANTS)
+@pytest.mark.parametrize("name", GGUF_VARIANTS + GGUF_RELATIVES)
 def test_llama_cpp_reads_the_same_file_alike(checkpoint, tmp_path, name):
     program = shutil.which("llama-results")
     if not program:
@@ -106,12 +127,17 @@ def test_llama_cpp_reads_the_same_file_alike(checkpoint, tmp_path, name):
 
 @pytest.mark.parametrize(
     ("published", "global_columns"),
-    [("gemma-4-26B-A4B", 5 * 2 * 512), ("mlx-gemma-4-12b-it-4bit", 8 * 512), ("gpt-oss-20b", 12 * 8 * 64)],
+    [
+        ("gemma-4-26B-A4B", 5 * 2 * 512),
+        ("mlx-gemma-4-12b-it-4bit", 8 * 512),
+        ("gpt-oss-20b", 12 * 8 * 64),
+        ("Phi-3-mini-128k-instruct", 32 * 3072),
+    ],
 )
 def test_published_shapes_load_and_only_global_layers_grow(tmp_path, published, global_columns):
     config = json.loads(data(f"configs/{published}.json").read_text())
     folder = hollow_checkpoint(config, tmp_path / "model")
-    short, long = (plan(folder, "--budget", "4G", "--tokens", tokens)["state"] for tokens in (4096, 8192))
+    short, long = (plan(folder, "--budget", "8G", "--tokens", tokens)["state"] for tokens in (4096, 8192))
     assert long - short == pytest.approx(4096 * global_columns * 2 * 2, rel=0.02)
 
 
@@ -135,6 +161,11 @@ RARE_SETTINGS = [
     ("gemma4_text", {"use_bidirectional_attention": "all"}),
     ("gpt_oss", {"attention_bias": False, "layer_types": None}),
     ("gpt_oss", {"swiglu_limit": 3.0}),
+    ("mixtral", {"sliding_window": 40}),
+    ("olmoe", {"clip_qkv": 1.0}),
+    ("glm4_moe", {"norm_topk_prob": False, "n_shared_experts": 2, "first_k_dense_replace": 0}),
+    ("glm4_moe", {"n_group": 2}),
+    ("phi3", {"rope_scaling": None, "sliding_window": 40}),
     ("qwen3_5_text", {"layer_types": ["full_attention", "linear_attention"] * 2}),
     ("qwen3_5_text", {"linear_conv_kernel_dim": 3}),
 ]
@@ -142,7 +173,7 @@ RARE_SETTINGS = [
 
 @pytest.mark.parametrize(("name", "settings"), RARE_SETTINGS, ids=str)
 def test_rare_settings_are_honoured_or_refused(tmp_path, name, settings):
-    folder = random_checkpoint(VARIANTS[name] | settings).save(tmp_path / "model")
+    folder = random_checkpoint(CONFIGS[name] | settings).save(tmp_path / "model")
     if run("plan", folder).returncode == 0:
         check(folder, folder)
     else:

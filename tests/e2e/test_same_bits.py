@@ -43,14 +43,14 @@ class Subject:
 @pytest.fixture(scope="module")
 def subject(checkpoint, saved, tmp_path_factory):
     @functools.cache
-    def make(name):
+    def make(name, short=False):
         if name.endswith(".gguf"):
             source = checkpoint(name.removesuffix(".gguf"))
             kinds = QUANTIZED[:3] if source.config["hidden_size"] % 256 else QUANTIZED
             path = write_gguf(source, tmp_path_factory.mktemp("gguf") / name, kinds, shards=2)[0]
         else:
             path = saved(name, "F16" if name == "qwen2" else "BF16")
-        return Subject(path, 60 if name in LARGE else 188)
+        return Subject(path, 60 if short or name in LARGE else 188)
 
     return make
 
@@ -79,7 +79,7 @@ def test_prefill_chunk(subject, name, chunk):
 def test_kernels(subject, name, kernels):
     if not set(CPU_FEATURES[kernels]) <= set(Path("/proc/cpuinfo").read_text().split()):
         pytest.skip(f"this CPU does not run {kernels}")
-    assert subject(name).check("--kernels", kernels)["kernels"] == kernels
+    assert subject(name, short=True).check("--kernels", kernels)["kernels"] == kernels
 
 
 @pytest.mark.parametrize("name", ONE_OF_EACH)

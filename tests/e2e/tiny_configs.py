@@ -92,6 +92,71 @@ QWEN3_5 = SHARED | {
 }
 VISION = {"hidden_size": 16, "intermediate_size": 16, "patch_size": 4}
 
+GLM = PLAIN | {"attention_bias": True, "head_dim": 48, "pad_token_id": 0}
+GLM4_MOE = PLAIN | {
+    "attention_bias": True,
+    "first_k_dense_replace": 1,
+    "head_dim": 48,
+    "moe_intermediate_size": 96,
+    "n_group": 1,
+    "n_routed_experts": 8,
+    "n_shared_experts": 1,
+    "norm_topk_prob": True,
+    "num_experts_per_tok": 3,
+    "num_hidden_layers": 3,
+    "partial_rotary_factor": 0.5,
+    "routed_scaling_factor": 2.5,
+    "topk_group": 1,
+}
+
+
+def family(model_type, name, base=PLAIN, **settings):
+    return {model_type: base | {"architectures": [f"{name}ForCausalLM"], "model_type": model_type} | settings}
+
+
+# These add little to the blocks, so they are spared the tests of every weight type.
+RELATIVES = {
+    **family("mixtral", "Mixtral", num_experts_per_tok=2, num_local_experts=4, sliding_window=None),
+    **family("olmo2", "Olmo2"),
+    **family("olmoe", "Olmoe", clip_qkv=None, num_key_value_heads=4, num_experts=8, num_experts_per_tok=3),
+    **family("glm", "Glm", GLM, head_dim=32),
+    **family("glm4", "Glm4", GLM, attention_bias=False, partial_rotary_factor=0.5),
+    **family("glm4_moe", "Glm4Moe", GLM4_MOE, use_qk_norm=True),
+    "glm4v_moe": {
+        "architectures": ["Glm4vMoeForConditionalGeneration"],
+        "model_type": "glm4v_moe",
+        "text_config": GLM4_MOE
+        | {
+            "model_type": "glm4v_moe_text",
+            "rope_scaling": {"rope_type": "default", "mrope_section": [4, 4, 4]},
+        },
+        "vision_config": VISION | {"depth": 1, "num_heads": 2, "out_hidden_size": 128, "image_size": 16},
+    },
+    **family(
+        "phi3",
+        "Phi3",
+        original_max_position_embeddings=128,
+        pad_token_id=0,
+        partial_rotary_factor=0.75,
+        rope_scaling={
+            "long_factor": [1.1 + pair / 2 for pair in range(12)],
+            "short_factor": [1.05 + pair / 10 for pair in range(12)],
+            "type": "longrope",
+        },
+        sliding_window=2048,
+    ),
+    **family("ernie4_5", "Ernie4_5", head_dim=48, tie_word_embeddings=True, use_bias=False),
+    **family("helium", "Helium", head_dim=32),
+    **family(
+        "hunyuan_v1_dense",
+        "HunYuanDenseV1",
+        head_dim=48,
+        rope_scaling={"alpha": 10.0, "factor": 1.0, "type": "dynamic"},
+    ),
+    **family("seed_oss", "SeedOss", attention_bias=True, attention_out_bias=False, head_dim=48),
+}
+GGUF_RELATIVES = [name for name in RELATIVES if name not in ("glm4v_moe", "helium")]
+
 VARIANTS = {
     "llama": LLAMA,
     "llama-tied": LLAMA | {"tie_word_embeddings": True, "num_key_value_heads": 4},
@@ -254,7 +319,7 @@ GGUF_VARIANTS += ["gemma3-1b"]
 # A model of each family, and of each other way through the blocks. The same-bits tests run over these.
 ONE_OF_EACH = ["llama-blocks.gguf", "mistral-window", "qwen2", "qwen3", "qwen3_moe", "qwen3_moe-blocks.gguf"]
 ONE_OF_EACH += ["granitemoe", "gemma3_text", "gemma4", "gemma4_text", "gemma4_unified", "qwen3_5_text"]
-ONE_OF_EACH += ["gpt_oss", "gpt_oss.gguf"]
+ONE_OF_EACH += ["gpt_oss", "gpt_oss.gguf", *RELATIVES]
 
 # Rows of whole 256-element blocks, as K quants need.
 BLOCKS = {"hidden_size": 256, "intermediate_size": 512}
@@ -277,4 +342,4 @@ LARGE_VARIANTS = {
     "recurrent-large": VARIANTS["qwen3_5_text"] | LARGE | {"layer_types": QWEN3_5["layer_types"] * 2},
 }
 
-CONFIGS = VARIANTS | GGUF_ONLY_VARIANTS | VARIANTS_IN_BLOCKS | LARGE_VARIANTS
+CONFIGS = VARIANTS | RELATIVES | GGUF_ONLY_VARIANTS | VARIANTS_IN_BLOCKS | LARGE_VARIANTS

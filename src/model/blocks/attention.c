@@ -1,31 +1,39 @@
 /* Grouped-query attention, over all the past or a window of it. */
 #include "model/blocks/recall.h"
 
+/* Binds the first `count` of queries, keys and values. */
+static void bind_inputs(struct binder *binder, struct attention_weights *w, enum reach reach, unsigned count)
+{
+    const struct description *d = binder->description;
+    uint32_t size = head_size_of(d, reach), queries = d->heads * size * (d->attention_gate ? 2 : 1);
+    uint32_t keys = kv_heads_of(d, reach) * size;
+    bool fused = bind_optional(binder, TENSOR_QUERY_KEY_VALUE, 0);
+    struct matrix *matrices[] = {&w->query, &w->key, &w->value};
+    for (uint32_t i = 0, first = 0; i < count; first += matrices[i++]->rows) {
+        enum tensor_role role = fused ? TENSOR_QUERY_KEY_VALUE : TENSOR_QUERY + i;
+        uint32_t rows = i ? keys : queries;
+        *matrices[i] = fused ? bind_rows(binder, role, queries + 2 * keys, first, rows, d->width)
+                             : bind_matrix(binder, role, rows, d->width);
+        if (d->qkv_biases)
+            bind_require_bias(binder, role);
+    }
+}
+
 static void bind(struct binder *binder, struct layer *layer)
 {
     const struct description *d = binder->description;
     struct attention_weights *w = &layer->attention;
-    uint32_t size = head_size_of(d, layer->is.reach), kv_width = kv_heads_of(d, layer->is.reach) * size;
-    enum tensor_role last = TENSOR_VALUE;
-    if (d->keys_are_values && layer->is.reach == REACH_ALL)
-        last = TENSOR_KEY;
-    if (layer->is.borrows)
-        last = TENSOR_QUERY;
-
-    w->query = bind_matrix(binder, TENSOR_QUERY, d->heads * size * (d->attention_gate ? 2 : 1), d->width);
-    if (last >= TENSOR_KEY)
-        w->key = bind_matrix(binder, TENSOR_KEY, kv_width, d->width);
-    if (last >= TENSOR_VALUE)
-        w->value = bind_matrix(binder, TENSOR_VALUE, kv_width, d->width);
+    uint32_t size = head_size_of(d, layer->is.reach);
+    bool has_values = !d->keys_are_values || layer->is.reach == REACH_WINDOW;
+    bind_inputs(binder, w, layer->is.reach, layer->is.borrows ? 1 : has_values ? 3 : 2);
     w->output = bind_matrix(binder, TENSOR_ATTENTION_OUTPUT, d->width, d->heads * size);
-    for (enum tensor_role role = TENSOR_QUERY; d->qkv_biases && role <= last; role++)
-        bind_require_bias(binder, role);
     if (d->output_bias)
         bind_require_bias(binder, TENSOR_ATTENTION_OUTPUT);
+    bool whole = d->qk_norm_place == NORM_ROWS;
     if (d->qk_norms)
-        w->query_norm = bind_norm(binder, TENSOR_QUERY_NORM, size);
-    if (d->qk_norms && last >= TENSOR_KEY)
-        w->key_norm = bind_norm(binder, TENSOR_KEY_NORM, size);
+        w->query_norm = bind_norm(binder, TENSOR_QUERY_NORM, whole ? w->query.rows : size);
+    if (d->qk_norms && !layer->is.borrows)
+        w->key_norm = bind_norm(binder, TENSOR_KEY_NORM, whole ? w->key.rows : size);
     if (d->sinks)
         w->sinks = bind_vector(binder, TENSOR_SINKS, d->heads);
 }
@@ -55,12 +63,17 @@ static void measure(struct pass *pass, const struct layer *layer)
     take_scratch(pass, layer);
 }
 
-static void position_heads(struct pass *pass, const struct layer *layer, struct rows heads,
+/* `heads` are those of `rows`. */
+static void position_heads(struct pass *pass, const struct layer *layer, struct rows rows, struct rows heads,
                            struct vector norm)
 {
-    if (norm.length)
-        pass_normalize(pass, heads, heads, norm);
+    enum qk_norm_place place = pass->description->qk_norm_place;
+    struct rows normed = place == NORM_ROWS ? rows : heads;
+    if (norm.length && place != NORM_TURNED_HEADS)
+        pass_normalize(pass, normed, normed, norm);
     pass->device->rotate(pass->device, heads, pass->turns[layer->is.reach], pass->description->pairing);
+    if (norm.length && place == NORM_TURNED_HEADS)
+        pass_normalize(pass, normed, normed, norm);
 }
 
 static struct span span_of(const struct run *run, enum reach reach)
@@ -97,7 +110,7 @@ static void remember(struct pass *pass, const struct layer *layer, const struct 
     struct rows values = rows_split(work->values, attention->kv.head_size);
     if (pass->description->value_norms)
         pass_normalize(pass, values, w->value.rows ? values : keys, (struct vector){0});
-    position_heads(pass, layer, keys, w->key_norm);
+    position_heads(pass, layer, work->keys, keys, w->key_norm);
     pass->device->remember(pass->device, attention, work->keys, work->values);
 }
 
@@ -127,7 +140,7 @@ static bool run(struct pass *pass, const struct layer *layer)
         .output = rows_split(work.mixed.rows, size),
         .carry = work.carry,
     };
-    position_heads(pass, layer, attention.queries, w->query_norm);
+    position_heads(pass, layer, work.queries, attention.queries, w->query_norm);
     if (!layer->is.borrows)
         remember(pass, layer, &attention, &work);
     if (!recall(pass, layer, &attention, work.spans))

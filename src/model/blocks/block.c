@@ -48,7 +48,11 @@ void pass_normalize(struct pass *pass, struct rows output, struct rows input, st
 
 void pass_normalize_input(struct pass *pass, struct vector gain)
 {
-    pass_normalize(pass, pass->normed.rows, pass->hidden, gain);
+    if (gain.length)
+        pass_normalize(pass, pass->normed.rows, pass->hidden, gain);
+    else
+        pass->device->copy(pass->device, pass->normed.rows.data, pass->hidden.data,
+                           sizeof(float) * pass->count * pass->hidden.width);
     pass->normed.prepared = 0;
 }
 

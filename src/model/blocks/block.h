@@ -44,7 +44,7 @@ void pass_read(struct pass *pass, float *to, struct rows rows);
 /* `gain` may be empty. */
 void pass_normalize(struct pass *pass, struct rows output, struct rows input, struct vector gain);
 
-/* Makes `normed` anew from `hidden`. */
+/* Makes `normed` anew from `hidden`. With an empty gain it is a plain copy. */
 void pass_normalize_input(struct pass *pass, struct vector gain);
 
 /* Adds as many floats of `biases` as a row has, from number `first` on, to each row. */

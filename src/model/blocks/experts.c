@@ -34,7 +34,7 @@ static struct range bind_part(struct binder *binder, enum dtype *type, uint32_t 
     return tensor_rows(tensor, (stacked ? expert * stored_rows : 0) + (fused ? part * rows : 0), rows);
 }
 
-/* Gate and up cannot be read apart, so the first range has both and the second is empty. */
+/* Gate and up cannot be read apart, so the first range has both. The second is one unused byte. */
 static struct range bind_transposed_part(struct binder *binder, enum dtype *type, uint32_t expert,
                                          unsigned part)
 {
@@ -43,11 +43,12 @@ static struct range bind_transposed_part(struct binder *binder, enum dtype *type
     uint32_t rows = down ? d->expert_width : d->width;
     const struct tensor *tensor =
         bind_required(binder, down ? TENSOR_EXPERTS_DOWN : TENSOR_EXPERTS_GATE_UP, 0);
-    if (part == EXPERT_UP ||
-        !bind_check(binder, tensor, d->experts, rows, down ? d->width : 2 * d->expert_width))
+    if (!bind_check(binder, tensor, d->experts, rows, down ? d->width : 2 * d->expert_width))
         return (struct range){0};
     *type = tensor->type;
-    return tensor_rows(tensor, (uint64_t)expert * rows, rows);
+    struct range range = tensor_rows(tensor, (uint64_t)expert * rows, rows);
+    range.bytes = part == EXPERT_UP ? 1 : range.bytes;
+    return range;
 }
 
 static void bind_expert_biases(struct binder *binder, struct vector *biases)
@@ -84,7 +85,10 @@ static void bind(struct binder *binder, struct layer *layer)
     w->router = bind_matrix(binder, TENSOR_ROUTER, d->experts, d->width);
     w->router_norm = layer->norms[FEED_FORWARD];
     if (d->shared_width)
-        w->shared = mlp_bind(binder, layer, d->shared_width);
+        w->shared =
+            mlp_bind(binder, layer, d->expert_norms ? TENSOR_GATE : TENSOR_SHARED_GATE, d->shared_width);
+    if (d->sigmoid_weight)
+        w->choice_bias = bind_vector(binder, TENSOR_CHOICE_BIAS, d->experts);
     if (d->expert_norms)
         bind_expert_norms(binder, w);
     if (d->expert_biases)
@@ -104,8 +108,8 @@ static void bind(struct binder *binder, struct layer *layer)
 struct work {
     struct rows scores, gates, outputs;
     struct operand inner, early_input;
-    float *host_scores;
-    uint32_t *choices, *places; /* of each use, row by row */
+    float *host_scores, *ranks, *choice_bias; /* experts are chosen by their ranks */
+    uint32_t *choices, *places;               /* of each use, row by row */
     float *weights;
     uint32_t *rows_by_place;
     uint32_t *first_place; /* of each expert, and one past the last */
@@ -122,6 +126,9 @@ static struct work take_scratch(struct pass *pass)
     work.inner = pass_operand(pass, uses, d->expert_width);
     work.early_input = pass_operand(pass, 1, d->width);
     work.host_scores = pass_host(pass, (uint64_t)pass->count * d->experts, sizeof(float));
+    work.ranks = d->sigmoid_weight ? pass_host(pass, (uint64_t)pass->count * d->experts, sizeof(float))
+                                   : work.host_scores;
+    work.choice_bias = pass_host(pass, d->sigmoid_weight ? d->experts : 0, sizeof(float));
     work.choices = pass_host(pass, uses, sizeof(uint32_t));
     work.places = pass_host(pass, uses, sizeof(uint32_t));
     work.weights = pass_host(pass, uses, sizeof(float));
@@ -149,9 +156,32 @@ static void choose_best(const float *scores, uint32_t count, uint32_t *best, uin
     }
 }
 
-static void route_row(const struct description *d, const float *scores, uint32_t *choices, float *weights)
+static void read_scores(struct pass *pass, const struct expert_weights *w, const struct work *work)
 {
-    choose_best(scores, d->experts, choices, d->active_experts);
+    uint32_t biased = w->choice_bias.length;
+    if (biased)
+        pass->device->read(pass->device, work->choice_bias, model_vector(pass->model, w->choice_bias),
+                           biased * sizeof(float));
+    pass_read(pass, work->host_scores, work->scores);
+    for (size_t i = 0; i < (size_t)pass->count * biased; i++) {
+        work->host_scores[i] = 1 / (1 + expf(-work->host_scores[i]));
+        work->ranks[i] = work->host_scores[i] + work->choice_bias[i % biased];
+    }
+}
+
+static void weigh_sigmoids(const struct description *d, const float *sigmoids, const uint32_t *choices,
+                           float *weights)
+{
+    float total = 1e-20F;
+    for (uint32_t i = 0; i < d->active_experts; i++)
+        total += sigmoids[choices[i]];
+    for (uint32_t i = 0; i < d->active_experts; i++)
+        weights[i] = sigmoids[choices[i]] / (d->renormalize_experts ? total : 1) * d->sigmoid_weight;
+}
+
+static void weigh_softmax(const struct description *d, const float *scores, const uint32_t *choices,
+                          float *weights)
+{
     float peak = scores[choices[0]], total = 0;
     for (uint32_t i = 0; i < (d->renormalize_experts ? d->active_experts : d->experts); i++)
         total += expf(scores[d->renormalize_experts ? choices[i] : i] - peak);
@@ -182,10 +212,13 @@ static bool route(struct pass *pass, const struct layer *layer, const struct wor
         return false;
     if (d->expert_norms)
         pass->device->scale(pass->device, work->scores, 1 / sqrtf((float)d->width));
-    pass_read(pass, work->host_scores, work->scores);
-    for (size_t row = 0; row < pass->count; row++)
-        route_row(d, work->host_scores + row * d->experts, work->choices + row * d->active_experts,
-                  work->weights + row * d->active_experts);
+    read_scores(pass, &layer->experts, work);
+    for (size_t row = 0; row < pass->count; row++) {
+        uint32_t *choices = work->choices + row * d->active_experts;
+        choose_best(work->ranks + row * d->experts, d->experts, choices, d->active_experts);
+        (d->sigmoid_weight ? weigh_sigmoids : weigh_softmax)(d, work->host_scores + row * d->experts, choices,
+                                                             work->weights + row * d->active_experts);
+    }
     store_choose(pass->model->store, layer->experts.group, work->choices, pass->count, d->active_experts);
     assign_places(d, work, pass->count * d->active_experts);
     return true;
@@ -200,9 +233,9 @@ static void guess(struct pass *pass, const struct layer *layer, const struct wor
     input.prepared = 0;
     if (!each || !project_at_hand(pass, &input, (struct projection){&layer->experts.router, work->scores}))
         return;
-    pass_read(pass, work->host_scores, work->scores);
+    read_scores(pass, &layer->experts, work);
     for (size_t row = 0; row < pass->count; row++)
-        choose_best(work->host_scores + row * d->experts, d->experts, work->choices + row * each, each);
+        choose_best(work->ranks + row * d->experts, d->experts, work->choices + row * each, each);
     store_hint(pass->model->store, layer->experts.group, work->choices, pass->count * each, certainty);
 }
 

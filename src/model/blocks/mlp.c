@@ -1,14 +1,20 @@
 #include "model/blocks/mlp.h"
 
-struct mlp_weights mlp_bind(struct binder *binder, const struct layer *layer, uint32_t width)
+struct mlp_weights mlp_bind(struct binder *binder, const struct layer *layer, enum tensor_role gate,
+                            uint32_t width)
 {
     const struct description *d = binder->description;
     if (layer->is.borrows)
         width = d->borrower_mlp_width;
     struct mlp_weights w;
-    w.gate = bind_matrix(binder, TENSOR_GATE, width, d->width);
-    w.up = bind_matrix(binder, TENSOR_UP, width, d->width);
-    w.down = bind_matrix(binder, TENSOR_DOWN, d->width, width);
+    if (d->fused_gate_up) {
+        w.gate = bind_rows(binder, TENSOR_GATE_UP, 2 * width, 0, width, d->width);
+        w.up = bind_rows(binder, TENSOR_GATE_UP, 2 * width, width, width, d->width);
+    } else {
+        w.gate = bind_matrix(binder, gate, width, d->width);
+        w.up = bind_matrix(binder, gate + 1, width, d->width);
+    }
+    w.down = bind_matrix(binder, gate + 2, d->width, width);
     return w;
 }
 
@@ -43,7 +49,7 @@ bool mlp_run(struct pass *pass, const struct mlp_weights *w)
 
 static void bind(struct binder *binder, struct layer *layer)
 {
-    layer->mlp = mlp_bind(binder, layer, binder->description->mlp_width);
+    layer->mlp = mlp_bind(binder, layer, TENSOR_GATE, binder->description->mlp_width);
 }
 
 static void measure(struct pass *pass, const struct layer *layer)

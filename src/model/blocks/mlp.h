@@ -3,8 +3,10 @@
 
 #include "model/blocks/block.h"
 
-/* A layer that borrows its keys and values may have a width of its own instead. */
-struct mlp_weights mlp_bind(struct binder *binder, const struct layer *layer, uint32_t width);
+/* `gate` is the first of three roles. A layer that borrows its keys and values may have a width of its own
+ * instead. */
+struct mlp_weights mlp_bind(struct binder *binder, const struct layer *layer, enum tensor_role gate,
+                            uint32_t width);
 void mlp_measure(struct pass *pass, const struct mlp_weights *w);
 
 /* From `normed` to `update`. */

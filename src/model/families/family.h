@@ -13,8 +13,10 @@ struct family {
     void (*describe)(struct settings *settings, struct description *description);
 };
 
-extern const struct family llama_family, mistral_family, qwen2_family, qwen3_family, qwen3_moe_family,
-    granitemoe_family, gemma3_family, gemma4_family, gemma4_unified_family, gpt_oss_family, qwen3_5_family;
+extern const struct family ernie4_5_family, gemma3_family, gemma4_family, gemma4_unified_family, glm_family,
+    glm4_family, glm4_moe_family, glm4v_moe_family, gpt_oss_family, granitemoe_family, helium_family,
+    hunyuan_family, llama_family, mistral_family, mixtral_family, olmo2_family, olmoe_family, phi3_family,
+    qwen2_family, qwen3_family, qwen3_moe_family, qwen3_5_family, seed_oss_family;
 
 /* Reads how a RoPE is scaled from `parameters`, an object in config.json or NULL. GGUF has one set of keys.
  */

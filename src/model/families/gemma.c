@@ -68,6 +68,13 @@ static uint32_t first_layer(const struct description *d, enum reach reach)
     return 0;
 }
 
+static bool has_tensor(const struct settings *s, const char *role)
+{
+    char name[64];
+    snprintf(name, sizeof name, "blk.%u.%s.weight", s->layer, role);
+    return catalog_find(s->catalog, name);
+}
+
 /* One layer of each reach speaks for all. The shapes of the others' tensors are checked against it. */
 static void describe_gguf_heads(struct settings *s, struct description *d)
 {
@@ -77,11 +84,9 @@ static void describe_gguf_heads(struct settings *s, struct description *d)
     s->layer = first_layer(d, REACH_ALL);
     d->kv_heads = settings_count(s, NULL, "attention.head_count_kv", REQUIRED);
 
-    char values[64];
-    snprintf(values, sizeof values, "blk.%u.attn_v.weight", s->layer);
-    d->keys_are_values = !catalog_find(s->catalog, values);
-    if (!catalog_find(s->catalog, "rope_freqs.weight"))
-        settings_damaged(s, "the tensor rope_freqs.weight is missing");
+    d->keys_are_values = has_tensor(s, "attn_k") && !has_tensor(s, "attn_v");
+    if (!catalog_find(s->catalog, ROPE_DIVISORS))
+        settings_damaged(s, "the tensor " ROPE_DIVISORS " is missing");
 }
 
 /* Newer configs repeat the global layers' heads under each one's number. */
@@ -155,9 +160,9 @@ static void describe_gemma4(struct settings *s, struct description *d)
     describe_borrowers(s, d);
     d->attention_scale = 1;
     d->value_norms = d->layer_scales = true;
-    if (s->architecture || settings_find(s, "hidden_size_per_layer_input", NULL))
-        d->input_width =
-            settings_count(s, "hidden_size_per_layer_input", "embedding_length_per_layer_input", 0);
+    d->input_width =
+        settings_count_or_zero(s, "hidden_size_per_layer_input", "embedding_length_per_layer_input",
+                               s->architecture ? 0 : d->input_width);
     if (settings_flag(s, "enable_moe_block", NULL, settings_count(s, NULL, "expert_count", 0) > 0))
         describe_mixture(s, d);
     /* "vision" is for the tokens of an image alone. */

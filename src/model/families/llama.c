@@ -1,5 +1,34 @@
-/* Llama, and Mistral, which GGUF files call Llama too. */
+/* Llama, and Mistral and Mixtral, which GGUF files call Llama too. */
 #include "model/families/family.h"
+
+#include <string.h>
+
+static void describe_mixtral(struct settings *settings, struct description *d)
+{
+    d->family = "mixtral";
+    describe_window(d, settings_count(settings, "sliding_window", "attention.sliding_window", 0), 0);
+    describe_experts(settings, d, d->mlp_width);
+    d->renormalize_experts = true;
+}
+
+const struct family mixtral_family = {
+    "mixtral",
+    NULL,
+    {
+        .context = 131072,
+        .norm_epsilon = 1e-5F,
+        .kv_heads = 8,
+        .ropes[REACH_ALL].base = 1e6,
+        .checkpoint_names =
+            {
+                [TENSOR_ROUTER] = "block_sparse_moe.gate|mlp.gate",
+                [TENSOR_EXPERTS_GATE] = "block_sparse_moe.experts.#.w1",
+                [TENSOR_EXPERTS_UP] = "block_sparse_moe.experts.#.w3",
+                [TENSOR_EXPERTS_DOWN] = "block_sparse_moe.experts.#.w2|mlp.experts.down_proj",
+            },
+    },
+    describe_mixtral,
+};
 
 static void describe_llama(struct settings *settings, struct description *d)
 {
@@ -7,6 +36,8 @@ static void describe_llama(struct settings *settings, struct description *d)
     if (settings->architecture)
         d->pairing = PAIRING_NEIGHBOURS;
     describe_window(d, settings_count(settings, NULL, "attention.sliding_window", 0), 0);
+    if (strcmp(d->family, "llama") == 0 && settings_count(settings, NULL, "expert_count", 0))
+        describe_mixtral(settings, d);
 }
 
 const struct family llama_family = {"llama", "llama", {.context = 2048}, describe_llama};

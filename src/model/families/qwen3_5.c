@@ -9,14 +9,16 @@ static void describe_qwen3_5(struct settings *s, struct description *d)
     d->delta_key_size = settings_count(s, "linear_key_head_dim", NULL, 128);
     d->delta_value_size = settings_count(s, "linear_value_head_dim", NULL, 128);
     d->delta_taps = settings_count(s, "linear_conv_kernel_dim", NULL, 4);
-    if (!settings_find(s, "partial_rotary_factor", NULL) &&
-        !json_member(settings_find(s, "rope_parameters", NULL), "partial_rotary_factor"))
-        d->ropes[REACH_ALL].columns = d->head_size / 4;
 }
 
 const struct family qwen3_5_family = {
     "qwen3_5",
     NULL,
-    {.context = 32768, .head_size = 256, .norms_add_one = true, .qk_norms = true, .attention_gate = true},
+    {.context = 32768,
+     .head_size = 256,
+     .rope_share = 0.25,
+     .norms_add_one = true,
+     .qk_norms = true,
+     .attention_gate = true},
     describe_qwen3_5,
 };

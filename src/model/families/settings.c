@@ -79,6 +79,13 @@ uint32_t settings_count(struct settings *settings, const char *json_key, const c
     return 1;
 }
 
+uint32_t settings_count_or_zero(struct settings *settings, const char *json_key, const char *gguf_key,
+                                uint32_t fallback)
+{
+    return settings_find(settings, json_key, gguf_key) ? settings_count(settings, json_key, gguf_key, 0)
+                                                       : fallback;
+}
+
 double settings_positive(struct settings *settings, const char *json_key, const char *gguf_key,
                          double fallback)
 {

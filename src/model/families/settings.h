@@ -19,8 +19,11 @@ struct settings {
 /* NULL when absent or null. */
 json_object *settings_find(const struct settings *settings, const char *json_key, const char *gguf_key);
 
+/* A count may be zero only if its fallback is. The second function always lets it be. */
 uint32_t settings_count(struct settings *settings, const char *json_key, const char *gguf_key,
                         int64_t fallback);
+uint32_t settings_count_or_zero(struct settings *settings, const char *json_key, const char *gguf_key,
+                                uint32_t fallback);
 double settings_positive(struct settings *settings, const char *json_key, const char *gguf_key,
                          double fallback);
 bool settings_flag(struct settings *settings, const char *json_key, const char *gguf_key, bool fallback);

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from generation import SAMPLED, generate, in_mid_run, plan, sanitized, smallest_budget
 from gguf_conversion import QUANTIZED, write_gguf
+from serving import COMPLETIONS, serve
 from tiny_configs import LARGE_VARIANTS, ONE_OF_EACH
 from tiny_tokenizer import prompt_of
 
@@ -92,6 +93,27 @@ def test_a_tree_of_drafts(subject, near_copy, name):
     drafter = near_copy(name.removesuffix(".gguf"))
     metrics = subject(name).check("--mode", "draft", "--drafter", drafter, "--tree", 12)
     assert metrics["tokens_per_pass"] > 1
+
+
+def served_once(model, cache, *flags):
+    """A new server's reply, and how many of the prompt's tokens it found on disk."""
+    with serve(model, "--cache-dir", cache, *flags) as server:
+        request = {"prompt": prompt_of(100), "max_tokens": 8, "temperature": 0, "logprobs": 2}
+        reply = server.reply(COMPLETIONS, request)
+    return reply["choices"], reply["x_sluice"]["cached_tokens"]
+
+
+@pytest.mark.parametrize("name", ["gemma4", "gemma4_text"])
+def test_pages_of_two_shapes_come_back_from_the_prefix_cache(saved, tmp_path, name):
+    (first, none), (second, cached) = (served_once(saved(name), tmp_path / "cache") for _ in range(2))
+    assert first == second
+    assert none == 0 < cached
+
+
+def test_keys_of_the_long_rope_are_not_reused_for_the_short(saved, tmp_path):
+    windows = [("--context-window", tokens) for tokens in (256, 128, 512)]
+    found = [served_once(saved("phi3"), tmp_path / "cache", *window)[1] > 0 for window in windows]
+    assert found == [False, False, True]
 
 
 @pytest.mark.parametrize("io", ["uring", "threads", "uring-buffered", "threads-buffered"])

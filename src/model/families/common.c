@@ -113,15 +113,15 @@ void describe_layer_types(struct settings *settings, struct description *d, cons
         return;
     }
     for (uint32_t i = 0; i < d->layer_count; i++) {
-        const char *type = (i + 1) % period ? usual : "full_attention";
-        if (types && settings->architecture)
-            type = json_object_get_boolean(json_object_array_get_idx(types, i)) ? usual : "full_attention";
-        else if (types)
-            type = json_object_get_string(json_object_array_get_idx(types, i));
-        if (type && strcmp(type, "full_attention") == 0)
+        json_object *entry = types ? json_object_array_get_idx(types, i) : NULL;
+        bool full = types ? !json_object_get_boolean(entry) : (i + 1) % period == 0;
+        const char *type = full ? "full_attention" : usual;
+        if (types && !settings->architecture)
+            type = entry ? json_object_get_string(entry) : "null";
+        if (strcmp(type, "full_attention") == 0)
             d->layers[i].reach = REACH_ALL;
-        else if (!type || strcmp(type, usual) != 0)
-            settings_unsupported(settings, "a layer of type '%.40s'", type ? type : "null");
+        else if (strcmp(type, usual) != 0)
+            settings_unsupported(settings, "a layer of type '%.40s'", type);
         else if (strcmp(type, "linear_attention") == 0)
             d->layers[i].blocks[MIXER] = BLOCK_DELTA;
         else

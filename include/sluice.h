@@ -57,7 +57,8 @@ typedef enum sl_stage {
     SL_STAGE_VERIFY,
     SL_STAGE_PREFILL,
     SL_STAGE_DECODE,
-    SL_STAGE_MEASURE
+    SL_STAGE_MEASURE,
+    SL_STAGE_PACK
 } sl_stage;
 
 typedef struct sl_progress {
@@ -88,6 +89,32 @@ char *sl_pull(const char *name, const sl_observer *observer, sl_error *error);
 
 sl_model *sl_model_open(const char *name, const sl_observer *observer, sl_error *error);
 void sl_model_close(sl_model *model);
+
+typedef struct sl_family {
+    const char *name;         /* model_type in config.json */
+    const char *architecture; /* in GGUF, or NULL if it does not load from there */
+    bool packs;               /* sl_pack converts it */
+} sl_family;
+
+/* Calls `visit` for each family that the library runs. */
+void sl_families(void (*visit)(void *context, const sl_family *family), void *context);
+
+/* Zero or NULL chooses the default. */
+typedef struct sl_pack_options {
+    size_t size;
+    const char *quantize; /* the lossy "q8_0" or "q4_k_m"; default: the checkpoint's own type */
+    uint32_t threads;     /* default: the cores that the CPU quota allows */
+    bool replace;         /* a GGUF file that is at the path; any other file is always spared */
+    const sl_observer *observer;
+} sl_pack_options;
+#define SL_PACK_OPTIONS_INIT                                                                                 \
+    {                                                                                                        \
+        .size = sizeof(sl_pack_options)                                                                      \
+    }
+
+/* Writes a checkpoint as one GGUF file, which appears whole or not at all. The path ends in ".gguf". What
+ * GGUF cannot hold is refused with SL_ERROR_UNSUPPORTED. The options may be NULL. */
+bool sl_pack(const sl_model *model, const char *path, const sl_pack_options *options, sl_error *error);
 
 /* Text */
 

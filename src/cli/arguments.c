@@ -135,11 +135,12 @@ static bool parse_operand(const struct command *command, const char *word, struc
     if (command->passes_on)
         return FAIL_USAGE(error, "'%s' is not a flag of sluice %s; put what is for the client after --", word,
                           command->name);
-    if (out->model)
+    const char **operand = out->model && command->takes_output ? &out->output : &out->model;
+    if (*operand || !command->operand)
         return FAIL_USAGE(
             error, "'%s' is one argument too many; quote text that has spaces, and see 'sluice %s --help'",
             word, command->name);
-    out->model = word;
+    *operand = word;
     return true;
 }
 
@@ -153,8 +154,10 @@ static uint32_t random_seed(void)
 bool arguments_parse(const struct command *command, char *const *words, struct arguments *out,
                      sl_error *error)
 {
-    *out = (struct arguments){
-        .engine = SL_ENGINE_OPTIONS_INIT, .request = SL_REQUEST_INIT, .server = SL_SERVER_OPTIONS_INIT};
+    *out = (struct arguments){.engine = SL_ENGINE_OPTIONS_INIT,
+                              .request = SL_REQUEST_INIT,
+                              .server = SL_SERVER_OPTIONS_INIT,
+                              .pack = SL_PACK_OPTIONS_INIT};
     out->request.seed = random_seed();
 
     bool flags_ended = false;
@@ -170,7 +173,7 @@ bool arguments_parse(const struct command *command, char *const *words, struct a
     out->rest = (const char *const *)words;
     if (out->help)
         return true;
-    if (out->model ? !*out->model : command->operand[0] != '[')
+    if (out->model ? !*out->model : command->operand && command->operand[0] != '[')
         return FAIL_USAGE(error,
                           "%s needs a model; name a GGUF file, a checkpoint folder or org/repo[:QUANT]",
                           command->name);

@@ -11,7 +11,8 @@ struct text_list {
 
 /* Everything that a command line can say. Strings point into argv. */
 struct arguments {
-    const char *model; /* the operand, or --model */
+    const char *model;  /* the operand, or --model */
+    const char *output; /* a second operand */
     const char *drafter;
     bool help;
     sl_engine_options engine;
@@ -29,6 +30,8 @@ struct arguments {
     bool no_model;
     const char *url;
     bool print_env, print_settings;
+    sl_pack_options pack;
+    bool families;
     const char *const *rest; /* what follows --, for a command that passes it on; ends with NULL */
 };
 
@@ -67,17 +70,18 @@ struct flag_group {
 struct console;
 
 struct command {
-    const char *name, *operand; /* an operand in brackets may be left out */
+    const char *name, *operand; /* an operand in brackets may be left out; NULL for none */
     const char *summary, *description;
     const struct flag_group *const *groups; /* ends with NULL */
     bool passes_on;                         /* it has no operand, and what follows -- is another program's */
+    bool takes_output;                      /* as a second operand */
     /* Refuses flags that make no sense together, as wrong usage. May be NULL. */
     bool (*check)(const struct arguments *arguments, sl_error *error);
     bool (*run)(const struct arguments *arguments, struct console *console, sl_error *error);
 };
 
-extern const struct command bench_command, claude_command, codex_command, generate_command, plan_command,
-    pull_command, serve_command, template_command, tokenize_command;
+extern const struct command bench_command, claude_command, codex_command, generate_command, models_command,
+    pack_command, plan_command, pull_command, serve_command, template_command, tokenize_command;
 
 /* Every command takes the first; those that load a model take the others. */
 extern const struct flag_group common_flags, engine_flags, speculation_flags;

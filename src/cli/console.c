@@ -76,6 +76,12 @@ static int terminal_width(void)
     return ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col ? size.ws_col : 80;
 }
 
+/* A stage without one draws no bar. */
+static const char *const verbs[] = {[SL_STAGE_DOWNLOAD] = "downloading",
+                                    [SL_STAGE_VERIFY] = "verifying",
+                                    [SL_STAGE_PREFILL] = "reading the prompt",
+                                    [SL_STAGE_PACK] = "packing"};
+
 static void draw_bar(const sl_progress *progress)
 {
     char amount[64], line[256];
@@ -87,9 +93,6 @@ static void draw_bar(const sl_progress *progress)
     else
         snprintf(amount, sizeof amount, "%s", size_format(progress->done).text);
 
-    static const char *const verbs[] = {[SL_STAGE_DOWNLOAD] = "downloading",
-                                        [SL_STAGE_VERIFY] = "verifying",
-                                        [SL_STAGE_PREFILL] = "reading the prompt"};
     const int width = sizeof BAR - 1;
     int filled = progress->total ? (int)(width * (double)progress->done / (double)progress->total) : 0;
     snprintf(line, sizeof line, "%s [%-*.*s] %s %s", verbs[progress->stage], width, filled, BAR, amount,
@@ -105,7 +108,7 @@ static bool on_progress(void *context, const sl_progress *progress)
         return !interrupted;
 
     double now = console_seconds();
-    if (progress->stage > SL_STAGE_PREFILL || (progress->total && progress->done >= progress->total)) {
+    if (!verbs[progress->stage] || (progress->total && progress->done >= progress->total)) {
         console_clear_bar(console);
     } else if (!console->bar_visible || now - console->drawn_at >= REDRAW_SECONDS) {
         draw_bar(progress);

@@ -54,8 +54,12 @@ static void describe_flag(const struct flag *flag)
 
 void help_command(const struct command *command)
 {
-    printf(command->passes_on ? "Usage: sluice %s [FLAGS] %s\n" : "Usage: sluice %s %s [FLAGS]\n",
-           command->name, command->operand);
+    if (!command->operand)
+        printf("Usage: sluice %s [FLAGS]\n", command->name);
+    else if (command->passes_on)
+        printf("Usage: sluice %s [FLAGS] %s\n", command->name, command->operand);
+    else
+        printf("Usage: sluice %s %s [FLAGS]\n", command->name, command->operand);
     paragraph(command->description);
     for (const struct flag_group *const *group = command->groups; *group; group++) {
         printf("\n%s:\n", (*group)->title);

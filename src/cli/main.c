@@ -8,8 +8,8 @@
 enum status { STATUS_DONE, STATUS_FAILED, STATUS_USAGE };
 
 static const struct command *const commands[] = {
-    &generate_command, &serve_command, &claude_command,   &codex_command,    &plan_command,
-    &bench_command,    &pull_command,  &tokenize_command, &template_command, NULL,
+    &generate_command, &serve_command, &claude_command, &codex_command,    &plan_command,     &bench_command,
+    &pull_command,     &pack_command,  &models_command, &tokenize_command, &template_command, NULL,
 };
 
 static const struct command *find_command(const char *name, sl_error *error)

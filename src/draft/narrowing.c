@@ -1,7 +1,6 @@
 #include "draft/narrowing.h"
 
-#include "kernels/reference/half.h"
-#include "kernels/set.h"
+#include "quantize/quantize.h"
 
 #include <stdlib.h>
 
@@ -15,8 +14,8 @@ enum {
 /* The few rows of gates and the like are sensitive and cost nothing. */
 static bool is_float_matrix(const struct tensor *tensor)
 {
-    return tensor->type != DTYPE_UNSUPPORTED && dtypes[tensor->type].block_length == 1 && tensor->rank >= 2 &&
-           tensor->shape[tensor->rank - 1] % BLOCK == 0 && tensor->shape[tensor->rank - 2] >= BLOCK;
+    return is_float_type(tensor->type) && tensor->rank >= 2 && tensor->shape[tensor->rank - 1] % BLOCK == 0 &&
+           tensor->shape[tensor->rank - 2] >= BLOCK;
 }
 
 bool narrowing_init(struct narrowing *narrowing, const struct catalog *original, sl_error *error)
@@ -63,23 +62,6 @@ struct narrower {
     uint8_t *pieces;
 };
 
-static void quantize(uint8_t *out, enum dtype type, const uint8_t *weights, uint64_t count)
-{
-    const struct kernel_set *kernels = kernel_set_at(0);
-    for (uint64_t done = 0; done < count; done += CHUNK) {
-        uint32_t width = (uint32_t)MIN(count - done, CHUNK);
-        float values[CHUNK];
-        struct chunk chunk;
-        reference_decode(values, type, weights + dtype_bytes(type, done), width);
-        kernels->quantize(&chunk, values, width, FORM_SMALL);
-        for (size_t block = 0; block < width / BLOCK; block++, out += dtype_bytes(DTYPE_Q8_0, BLOCK)) {
-            uint16_t step = half_from_float(fminf(chunk.small.scales[block], 65504));
-            memcpy(out, &step, sizeof step);
-            memcpy(out + sizeof step, chunk.values + block * BLOCK, BLOCK);
-        }
-    }
-}
-
 /* The floats that are to become one range. */
 struct conversion {
     const struct tensor *tensor;
@@ -109,8 +91,8 @@ static void convert(struct narrower *self, struct conversion c, uint8_t *out, st
         if (read->failure)
             *arrival = (struct arrival){arrival->pending, read->failure, read->failed_file};
         else
-            quantize(out + dtype_bytes(DTYPE_Q8_0, piece * PIECE_WEIGHTS), c.tensor->type,
-                     self->pieces + piece % PIECES * PIECE_BYTES + range_lead(range),
+            quantize(out + dtype_bytes(DTYPE_Q8_0, piece * PIECE_WEIGHTS), DTYPE_Q8_0,
+                     self->pieces + piece % PIECES * PIECE_BYTES + range_lead(range), c.tensor->type,
                      range.bytes / dtypes[c.tensor->type].block_bytes);
     }
 }

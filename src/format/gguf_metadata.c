@@ -1,5 +1,7 @@
 #include "format/gguf_metadata.h"
 
+#include "format/gguf_values.h"
+
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -13,8 +15,6 @@ enum {
     DEFERRED_COUNT_LIMIT = 1 << 22,
     DEFERRED_BYTES_LIMIT = 256 * MIB,
 };
-
-enum value_type { U8, I8, U16, I16, U32, I32, F32, BOOL, STRING, ARRAY, U64, I64, F64, VALUE_TYPE_COUNT };
 
 /* For a string or an array, the least that one takes. */
 static const uint8_t value_bytes[VALUE_TYPE_COUNT] = {

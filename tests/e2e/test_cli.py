@@ -11,7 +11,7 @@ from gguf_conversion import write_gguf
 from harness import ROOT, failure, output
 from tiny_tokenizer import encode
 
-COMMANDS = ["generate", "serve", "claude", "codex", "plan", "bench", "pull", "tokenize", "template"]
+COMMANDS = ["generate", "serve", "claude", "codex", "plan", "bench", "pull", "pack", "models", "tokenize", "template"]
 CHAT = json.dumps({"messages": [{"role": "user", "content": "é"}], "add_generation_prompt": True})
 
 
@@ -30,7 +30,7 @@ def test_each_command_has_help_that_the_manual_covers(command):
     assert (
         text
         == output("help", command)
-        == output(command, *["model"] * (command not in ("claude", "codex")), "-h")
+        == output(command, *["model"] * (command not in ("claude", "codex", "models")), "-h")
     )
     assert text.startswith(f"Usage: sluice {command} ")
     assert max(map(len, text.splitlines())) <= 80
@@ -53,6 +53,11 @@ def test_each_command_has_help_that_the_manual_covers(command):
         ("serve m --no-model", "--no-model"),
         ("serve m --cache-dir d --no-disk-cache", "--cache-dir"),
         ("serve m --reasoning-effort heroic", "xhigh"),
+        ("pack m", "OUT.gguf"),
+        ("pack m a.gguf b.gguf", "b.gguf"),
+        ("pack m a.gguf --quantize q3", "q8_0 or q4_k_m"),
+        ("models", "--families"),
+        ("models m --families", "'m'"),
         ("codex exec", "after --"),
         ("generate m hello", "hello"),
         ("generate --model m hello", "hello"),

@@ -8,7 +8,7 @@ import pytest
 from harness import ROOT
 
 SOURCE = ROOT / "src"
-TOP_DOWN = "cli server api engine draft chat model text store kernels format hub base"
+TOP_DOWN = "cli server api pack engine draft chat model text store quantize kernels format hub base"
 DEPTH = {folder: depth for depth, folder in enumerate(TOP_DOWN.split())}
 
 

@@ -2,15 +2,13 @@
 #include "text/tokenizer/parts.h"
 
 #include "base/arith.h"
+#include "text/tokenizer/gguf_types.h"
 #include "text/tokenizer/presets.h"
 #include "text/tokenizer/refuse.h"
 
 #include <math.h>
 
 #define KEY(name) "tokenizer.ggml." name
-
-/* The values of tokenizer.ggml.token_type. */
-enum { TYPE_UNDEFINED, TYPE_NORMAL, TYPE_UNKNOWN, TYPE_CONTROL, TYPE_USER_DEFINED, TYPE_UNUSED, TYPE_BYTE };
 
 enum { READER_BYTES = 256 * KIB }; /* what the catalog may hold while it reads an array */
 

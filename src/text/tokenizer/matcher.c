@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <utf8proc.h>
+#include <xxhash.h>
 
 enum {
     PATTERN_LIMIT = 16 * KIB,
@@ -53,10 +54,18 @@ bool matcher_for_pattern(struct matcher *matcher, struct slice pattern, sl_error
 {
     if (pattern.length > PATTERN_LIMIT)
         return FAIL_UNSUPPORTED(error, "a tokenizer's pattern of %zu bytes", pattern.length);
+    matcher->pattern_hash = XXH3_64bits(pattern.bytes, pattern.length);
     struct string translated = {0};
     bool ok = dialect_translate(pattern, &translated, error) && compile(matcher, &translated, error);
     free(translated.items);
     return ok;
+}
+
+bool matcher_is_pattern(const struct matcher *matcher, const char *pattern)
+{
+    if (matcher->is_member == unicode_is_number)
+        return strcmp(pattern, "\\p{N}") == 0;
+    return matcher->pattern && matcher->pattern_hash == XXH3_64bits(pattern, strlen(pattern));
 }
 
 void matcher_free(struct matcher *matcher)

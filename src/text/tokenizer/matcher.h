@@ -8,17 +8,21 @@
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>
 
-/* One of the three is set. */
+/* One of the first three is set. */
 struct matcher {
     struct string text;
     bool (*is_member)(int32_t code);
     pcre2_code *pattern;
+    uint64_t pattern_hash; /* of its source */
 };
 
 bool matcher_for_text(struct matcher *matcher, struct slice text, sl_error *error);
 
 /* The pattern is in Oniguruma's syntax. */
 bool matcher_for_pattern(struct matcher *matcher, struct slice pattern, sl_error *error);
+
+/* Whether it is known to find what this pattern does. */
+bool matcher_is_pattern(const struct matcher *matcher, const char *pattern);
 
 void matcher_free(struct matcher *matcher);
 uint64_t matcher_bytes(const struct matcher *matcher);

@@ -41,3 +41,6 @@ bool tokenizer_name(struct tokenizer *tokenizer, sl_token token, bool ends_reply
 
 /* Among the model's tokens and the added ones. NO_TOKEN when there is none. */
 sl_token tokenizer_find(const struct tokenizer *tokenizer, struct slice spelling);
+
+/* Whether it is a control token whose spelling ends a reply in any model. */
+bool tokenizer_is_turn_ending(const struct tokenizer *tokenizer, sl_token token);

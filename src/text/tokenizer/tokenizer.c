@@ -64,10 +64,11 @@ sl_token tokenizer_find(const struct tokenizer *tokenizer, struct slice spelling
     return token;
 }
 
-static bool is_turn_ending(struct slice spelling)
+bool tokenizer_is_turn_ending(const struct tokenizer *tokenizer, sl_token token)
 {
-    for (size_t i = 0; i < COUNT_OF(turn_endings); i++)
-        if (slice_equals(spelling, slice_of(turn_endings[i])))
+    const struct vocab *vocab = &tokenizer->vocab;
+    for (size_t i = 0; vocab_is(vocab, token, TOKEN_CONTROL) && i < COUNT_OF(turn_endings); i++)
+        if (slice_equals(vocab_spelling(vocab, token), slice_of(turn_endings[i])))
             return true;
     return false;
 }
@@ -80,8 +81,9 @@ static void mark_turn_endings(struct tokenizer *tokenizer)
                         tokenizer_find(tokenizer, SLICE("<|flush|>")) == NO_TOKEN;
     for (size_t token = 0; token < vocab->entries.count; token++) {
         struct slice spelling = vocab_spelling(vocab, token);
-        if (vocab_is(vocab, token, TOKEN_CONTROL) &&
-            (is_turn_ending(spelling) || (end_is_final && slice_equals(spelling, SLICE("<|end|>")))))
+        if (tokenizer_is_turn_ending(tokenizer, token) ||
+            (end_is_final && vocab_is(vocab, token, TOKEN_CONTROL) &&
+             slice_equals(spelling, SLICE("<|end|>"))))
             vocab->entries.items[token].flags |= TOKEN_ENDS_REPLY;
     }
 }

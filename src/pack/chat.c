@@ -1,0 +1,61 @@
+#include "pack/chat.h"
+
+#include "engine/sampler.h"
+#include "format/unwritable.h"
+
+#include <string.h>
+
+void pack_templates(const struct chat_source *source, struct gguf_writer *writer)
+{
+    static const char tool_use[] = "tool_use";
+    writer->section = "tokenizer";
+    if (source->usual.items)
+        gguf_put_text(writer, "chat_template", source->usual.items, source->usual.count);
+    if (!source->with_tools.items)
+        return;
+    gguf_put_text(writer, "chat_template.tool_use", source->with_tools.items, source->with_tools.count);
+    gguf_put_array(writer, "chat_templates", CATALOG_STRINGS, 1);
+    gguf_add_text(writer, tool_use, strlen(tool_use));
+}
+
+static bool mentions(const struct string *template, const char *name)
+{
+    return template->items && strstr(template->items, name);
+}
+
+static bool check_tokens(const struct chat_source *one, const struct chat_source *other, sl_error *error)
+{
+    json_object_object_foreach(one->special_tokens, name, token)
+    {
+        if ((mentions(&one->usual, name) || mentions(&one->with_tools, name)) &&
+            !json_object_equal(token, json_member(other->special_tokens, name)))
+            return UNWRITABLE(error, "the chat template's %.60s", name);
+    }
+    return true;
+}
+
+bool pack_check_templates(const struct chat_source *original, const struct chat_source *packed,
+                          sl_error *error)
+{
+    return check_tokens(original, packed, error) && check_tokens(packed, original, error);
+}
+
+/* A setting that is off is left out, so that each reader's own default applies. */
+bool pack_sampling(const struct catalog *catalog, struct gguf_writer *writer, sl_error *error)
+{
+    struct sampling sampling;
+    if (!sampling_defaults(catalog, &sampling, error))
+        return false;
+    writer->section = "general.sampling";
+    if (sampling.temperature != 0)
+        gguf_put_float(writer, "temp", sampling.temperature);
+    if (sampling.top_k != 0)
+        gguf_put_integer(writer, "top_k", (int32_t)sampling.top_k);
+    if (sampling.top_p != 1)
+        gguf_put_float(writer, "top_p", sampling.top_p);
+    if (sampling.min_p != 0)
+        gguf_put_float(writer, "min_p", sampling.min_p);
+    if (sampling.repetition_penalty != 1)
+        gguf_put_float(writer, "penalty_repeat", sampling.repetition_penalty);
+    return true;
+}

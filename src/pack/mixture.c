@@ -1,0 +1,58 @@
+#include "pack/mixture.h"
+
+#include "base/arith.h"
+
+#include <strings.h>
+
+enum { FILE_F32 = 0, FILE_F16 = 1, FILE_Q8_0 = 7, FILE_Q4_K_M = 15, FILE_BF16 = 32 };
+
+static const struct mixture unquantized;
+static const struct mixture mixtures[] = {
+    {"q8_0", FILE_Q8_0, DTYPE_Q8_0, DTYPE_Q8_0},
+    {"q4_k_m", FILE_Q4_K_M, DTYPE_Q4_K, DTYPE_Q6_K},
+};
+
+const struct mixture *mixture_find(const char *name, sl_error *error)
+{
+    if (!name)
+        return &unquantized;
+    for (size_t i = 0; i < COUNT_OF(mixtures); i++)
+        if (strcasecmp(mixtures[i].name, name) == 0)
+            return &mixtures[i];
+    error_set(error, SL_ERROR_ARGUMENT, "there is no quantization '%.40s'; choose q8_0 or q4_k_m", name);
+    return NULL;
+}
+
+uint32_t mixture_file_type(const struct mixture *mixture, enum dtype original)
+{
+    if (mixture->name)
+        return mixture->file_type;
+    return original == DTYPE_BF16 ? FILE_BF16 : original == DTYPE_F16 ? FILE_F16 : FILE_F32;
+}
+
+/* The output is, and so are values and down projections in the first and last eighth of the layers and in
+ * every third between. */
+static bool is_sensitive(struct tensor_key key, uint32_t layers)
+{
+    if (key.role != TENSOR_VALUE && key.role != TENSOR_DOWN && key.role != TENSOR_EXPERTS_DOWN)
+        return key.role == TENSOR_OUTPUT;
+    return key.layer < layers / 8 || key.layer >= layers * 7 / 8 || (key.layer - layers / 8) % 3 == 2;
+}
+
+static bool fits(enum dtype type, uint32_t columns)
+{
+    return columns % dtypes[type].block_length == 0;
+}
+
+enum dtype mixture_choose(const struct mixture *mixture, const struct description *description,
+                          struct tensor_key key, enum dtype original, uint32_t columns)
+{
+    if (key.role == TENSOR_ROUTER)
+        return DTYPE_F32;
+    if (!mixture->name || !fits(DTYPE_Q8_0, columns))
+        return original;
+    enum dtype type = is_sensitive(key, description->layer_count) ? mixture->finer : mixture->usual;
+    if (fits(type, columns))
+        return type;
+    return type == DTYPE_Q4_K ? DTYPE_Q5_0 : DTYPE_Q8_0;
+}

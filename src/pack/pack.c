@@ -1,0 +1,115 @@
+#include "pack/pack.h"
+
+#include "base/observer.h"
+#include "pack/chat.h"
+#include "pack/copier.h"
+#include "pack/destination.h"
+#include "pack/settings.h"
+#include "text/tokenizer_save.h"
+
+#include <stdlib.h>
+
+enum { QUANTIZATION_VERSION = 2 };
+
+struct packing {
+    const struct catalog *catalog;
+    const struct tokenizer *tokenizer;
+    const struct mixture *mixture;
+    struct blueprint *blueprint;
+    struct chat_source chat;
+    struct manifest manifest;
+    struct gguf_writer writer;
+    struct staged file;
+    struct description packed; /* as the header gives it back */
+};
+
+static bool compose_header(struct packing *p, sl_error *error)
+{
+    const struct blueprint *blueprint = p->blueprint;
+    const struct form *form = form_of(p->catalog, &blueprint->description, error);
+    if (!form)
+        return false;
+    struct gguf_writer *writer = &p->writer;
+    gguf_start(writer, error);
+    gguf_put_name(writer, "architecture", form->written_as->architecture);
+    gguf_put_name(writer, "type", "model");
+    gguf_put_count(writer, "file_type", mixture_file_type(p->mixture, blueprint->output.type));
+    gguf_put_count(writer, "quantization_version", QUANTIZATION_VERSION);
+    pack_settings(blueprint, form, writer);
+    pack_templates(&p->chat, writer);
+    return pack_sampling(p->catalog, writer, error) &&
+           tokenizer_save(p->tokenizer, blueprint->vocabulary, p->chat.special_tokens, writer, error) &&
+           manifest_make(&p->manifest, blueprint, form, p->mixture, writer, error) && gguf_finish(writer);
+}
+
+static bool read_back(struct packing *p, sl_error *error)
+{
+    struct catalog *catalog = catalog_open(staged_path(&p->file), error);
+    struct tokenizer *tokenizer = catalog ? tokenizer_load(catalog, error) : NULL;
+    struct chat_source chat = {0};
+    bool ok = tokenizer && describe(catalog, &p->packed, error) &&
+              pack_check_settings(&p->blueprint->description, &p->packed, error) &&
+              tokenizer_check_saved(p->tokenizer, tokenizer, error) &&
+              chat_source_load(catalog, tokenizer, &chat, error) &&
+              pack_check_templates(&p->chat, &chat, error);
+    chat_source_free(&chat);
+    tokenizer_free(tokenizer);
+    catalog_close(catalog);
+    return ok;
+}
+
+static bool blame_model(const struct packing *p, sl_error *error)
+{
+    if (error->status == SL_ERROR_UNSUPPORTED)
+        error_prefix(error, "%s", p->catalog->path);
+    return false;
+}
+
+static bool write_file(struct packing *p, const char *path, const sl_pack_options *options, sl_error *error)
+{
+    if (!compose_header(p, error))
+        return blame_model(p, error);
+    const struct string *header = &p->writer.header;
+    uint64_t bytes = header->count + p->writer.data_bytes;
+    if (!staged_open(&p->file, path, bytes, error) ||
+        !staged_write(&p->file, 0, header->items, header->count, error))
+        return false;
+    if (!read_back(p, error))
+        return blame_model(p, error);
+
+    const struct description *d = &p->blueprint->description;
+    if (d->layers[0].reach == REACH_WINDOW && d->window < d->context)
+        observer_notice(options->observer,
+                        "llama.cpp ignores this model's sliding window, and will differ beyond %u tokens",
+                        d->window);
+    struct copy copy = {
+        .catalog = p->catalog,
+        .manifest = &p->manifest,
+        .file = &p->file,
+        .data_start = header->count,
+        .interleaved_head = p->packed.pairing == d->pairing ? 0 : d->head_size,
+        .threads = options->threads,
+        .observer = options->observer,
+    };
+    return staged_reserve(&p->file, bytes, error) && copier_run(&copy, error) &&
+           staged_commit(&p->file, options->replace, error);
+}
+
+bool pack(const struct catalog *catalog, const struct tokenizer *tokenizer, const char *path,
+          const sl_pack_options *options, sl_error *error)
+{
+    if (catalog->format == FORMAT_GGUF)
+        return FAIL(error, SL_ERROR_ARGUMENT, "%s is GGUF already; name a checkpoint in safetensors",
+                    catalog->path);
+    struct packing p = {catalog, tokenizer, .mixture = mixture_find(options->quantize, error)};
+    if (p.mixture && destination_check(path, options->replace, error))
+        p.blueprint = blueprint_create(catalog, error);
+    bool ok = p.blueprint && chat_source_load(catalog, tokenizer, &p.chat, error) &&
+              write_file(&p, path, options, error);
+    staged_close(&p.file);
+    free(p.writer.header.items);
+    free(p.manifest.entries.items);
+    chat_source_free(&p.chat);
+    blueprint_free(p.blueprint);
+    return ok;
+}

@@ -1,0 +1,208 @@
+/* A tokenizer to GGUF metadata: the inverse of load_gguf.c. */
+#include "text/tokenizer_save.h"
+
+#include "base/arith.h"
+#include "format/unwritable.h"
+#include "text/tokenizer/gguf_types.h"
+#include "text/tokenizer/parts.h"
+#include "text/tokenizer/presets.h"
+#include "text/tokenizer/refuse.h"
+#include "text/tokenizer/scores.h"
+
+#include <stdio.h>
+
+static bool isolates(const struct step *step, const char *pattern)
+{
+    return step->kind == STEP_SPLIT && step->behavior == SPLIT_ISOLATED && !step->invert &&
+           matcher_is_pattern(&step->matcher, pattern);
+}
+
+static bool splits_as(const struct splitter *splitter, const struct preset *preset)
+{
+    size_t i = 0;
+    for (; i < PRESET_PATTERN_LIMIT && preset->patterns[i]; i++)
+        if (i == splitter->count || !isolates(&splitter->steps[i], preset->patterns[i]))
+            return false;
+    return splitter->count == i + 1 && splitter->steps[i].kind == STEP_BYTE_LEVEL;
+}
+
+static bool put_preset(const struct tokenizer *tokenizer, struct gguf_writer *writer, sl_error *error)
+{
+    const struct edit *edit = tokenizer->normalizer.edits;
+    bool nfc = tokenizer->normalizer.count == 1 && edit->kind == EDIT_NORMAL_FORM && edit->form == FORM_NFC;
+    if (tokenizer->normalizer.count && !nfc)
+        return UNWRITABLE(error, "a byte-level tokenizer with a normalizer other than NFC");
+    unsigned options = (nfc ? PRESET_NFC : 0) | (tokenizer->bpe.ignore_merges ? PRESET_IGNORE_MERGES : 0);
+    const struct preset *preset;
+    for (size_t i = 0; (preset = preset_at(i)); i++) {
+        if ((preset->options & ~PRESET_BOS) == options && splits_as(&tokenizer->splitter, preset)) {
+            gguf_put_text(writer, "pre", preset->names, strcspn(preset->names, " "));
+            return true;
+        }
+    }
+    return UNWRITABLE(error, "a pre-tokenizer that is none of the named ones");
+}
+
+static bool put_merges(const struct bpe *bpe, struct gguf_writer *writer, sl_error *error)
+{
+    size_t count = 0;
+    for (size_t i = 0; i < bpe->merges.count; i++)
+        count += bpe->merges.items[i].left != NO_TOKEN;
+    gguf_put_array(writer, "merges", CATALOG_STRINGS, count);
+    struct string line = {0};
+    bool ok = true;
+    for (size_t i = 0; ok && i < bpe->merges.count; i++) {
+        struct merge merge = bpe->merges.items[i];
+        if (merge.left == NO_TOKEN)
+            continue;
+        struct slice left = vocab_spelling(bpe->vocab, merge.left);
+        struct slice right = vocab_spelling(bpe->vocab, merge.right);
+        line.count = 0;
+        ok = ((left.length && !memchr(left.bytes + 1, ' ', left.length - 1)) ||
+              UNWRITABLE(error, "a merge of the token \"%.*s\"", QUOTED(left))) &&
+             string_append(&line, left.bytes, left.length, error) && string_append(&line, " ", 1, error) &&
+             string_append(&line, right.bytes, right.length, error);
+        if (ok)
+            gguf_add_text(writer, line.items, line.count);
+    }
+    free(line.items);
+    return ok;
+}
+
+static bool holds(const struct string *text, struct slice expected)
+{
+    return slice_equals((struct slice){text->items, text->count}, expected);
+}
+
+/* GGUF knows two ways: a mark for each space, with or without one more before every stretch of text. */
+static bool put_space_prefix(const struct tokenizer *tokenizer, struct gguf_writer *writer, sl_error *error)
+{
+    const struct splitter *splitter = &tokenizer->splitter;
+    if (splitter_has(splitter, STEP_PREFIX) || splitter_has(splitter, STEP_PREFIX_FIRST))
+        return UNWRITABLE(error, "a Metaspace pre-tokenizer with the prepend_scheme \"%s\"",
+                          splitter_has(splitter, STEP_PREFIX) ? "always" : "first");
+    const struct edit *edit = tokenizer->normalizer.edits, *end = edit + tokenizer->normalizer.count;
+    bool prefix = edit < end && edit->kind == EDIT_PREPEND && holds(&edit->text, SLICE(SPACE_MARK));
+    edit += prefix;
+    bool replaces = edit < end && edit->kind == EDIT_REPLACE && holds(&edit->matcher.text, SLICE(" ")) &&
+                    holds(&edit->text, SLICE(SPACE_MARK));
+    if (edit + replaces != end)
+        return UNWRITABLE(error, "a normalizer that does more than mark spaces");
+    bool marks = splitter->count == 1 && splitter->steps[0].kind == STEP_MARK_SPACES &&
+                 !strcmp(splitter->steps[0].text, SPACE_MARK);
+    if (!marks && (splitter->count || !replaces))
+        return UNWRITABLE(error, "a pre-tokenizer that is neither byte-level nor SentencePiece's");
+    gguf_put_flag(writer, "add_space_prefix", prefix);
+    return true;
+}
+
+static bool put_scores(const struct bpe *bpe, uint32_t vocabulary, struct gguf_writer *writer,
+                       sl_error *error)
+{
+    for (size_t byte = 0; byte < COUNT_OF(bpe->bytes); byte++)
+        if (bpe->bytes[byte] == NO_TOKEN)
+            return UNWRITABLE(error, "a tokenizer that is not byte-level and has no byte fallback");
+    if (bpe->ignore_merges)
+        return UNWRITABLE(error, "a tokenizer with both byte_fallback and ignore_merges");
+    float *scores = scores_from_merges(bpe, error);
+    if (!scores)
+        return false;
+    gguf_put_array(writer, "scores", CATALOG_FLOATS, vocabulary);
+    for (size_t token = 0; token < vocabulary; token++)
+        gguf_add_float(writer, token < bpe->vocab->entries.count ? scores[token] : 0);
+    free(scores);
+    return true;
+}
+
+static bool check_added(const struct vocab *vocab, const struct added_set *set, sl_error *error)
+{
+    for (size_t i = 0; i < set->tokens.count; i++) {
+        const struct added_token *added = &set->tokens.items[i];
+        struct slice spelling = vocab_spelling(vocab, added->token), found = {added->spelling, added->length};
+        const char *option = added->rules.single_word         ? "single_word"
+                             : added->rules.strip_left        ? "lstrip"
+                             : added->rules.strip_right       ? "rstrip"
+                             : !slice_equals(found, spelling) ? "normalized"
+                                                              : NULL;
+        if (option)
+            return UNWRITABLE(error, "the option %s of the added token \"%.*s\"", option, QUOTED(spelling));
+    }
+    return true;
+}
+
+static int32_t type_of(const struct tokenizer *tokenizer, sl_token token)
+{
+    const struct vocab *vocab = &tokenizer->vocab;
+    if (vocab_is(vocab, token, TOKEN_HIDDEN))
+        return token == tokenizer->bpe.unknown && !tokenizer->pieces.byte_level ? TYPE_UNKNOWN : TYPE_CONTROL;
+    if (vocab_is(vocab, token, TOKEN_ADDED))
+        return TYPE_USER_DEFINED;
+    if (!vocab_is(vocab, token, TOKEN_IN_MODEL))
+        return TYPE_UNUSED;
+    size_t length;
+    const char *piece = tokenizer_piece(tokenizer, token, &length);
+    return length == 1 && tokenizer->bpe.bytes[(uint8_t)*piece] == token ? TYPE_BYTE : TYPE_NORMAL;
+}
+
+static void put_tokens(const struct tokenizer *tokenizer, sl_token vocabulary, struct gguf_writer *writer)
+{
+    gguf_put_array(writer, "tokens", CATALOG_STRINGS, vocabulary);
+    for (sl_token token = 0; token < vocabulary; token++) {
+        char padding[24];
+        struct slice spelling = type_of(tokenizer, token) == TYPE_UNUSED
+                                    ? (struct slice){padding, sprintf(padding, "[PAD%d]", token)}
+                                    : vocab_spelling(&tokenizer->vocab, token);
+        gguf_add_text(writer, spelling.bytes, spelling.length);
+    }
+    gguf_put_array(writer, "token_type", CATALOG_INTEGERS, vocabulary);
+    for (sl_token token = 0; token < vocabulary; token++)
+        gguf_add_integer(writer, type_of(tokenizer, token));
+}
+
+static void put_id(struct gguf_writer *writer, const char *key, sl_token token)
+{
+    if (token != NO_TOKEN)
+        gguf_put_count(writer, key, token);
+}
+
+static sl_token find_named(const struct tokenizer *tokenizer, const json_object *named, const char *name)
+{
+    const char *spelling = json_string(named, name);
+    return spelling ? tokenizer_find(tokenizer, slice_of(spelling)) : NO_TOKEN;
+}
+
+static void put_names(const struct tokenizer *tokenizer, const json_object *named, struct gguf_writer *writer)
+{
+    gguf_put_flag(writer, "add_bos_token", tokenizer->wants_bos);
+    put_id(writer, "bos_token_id", tokenizer->bos);
+    put_id(writer, "eos_token_id", tokenizer->eos);
+    put_id(writer, "padding_token_id", find_named(tokenizer, named, "pad_token"));
+    put_id(writer, "unknown_token_id",
+           tokenizer->pieces.byte_level ? find_named(tokenizer, named, "unk_token") : tokenizer->bpe.unknown);
+
+    /* There is room for two more ends, and readers know the usual ones by their spelling. */
+    static const char *const keys[] = {"eot_token_id", "eom_token_id"};
+    const struct vocab *vocab = &tokenizer->vocab;
+    for (sl_token token = 0, used = 0; token < (sl_token)vocab->entries.count && used < 2; token++)
+        if (token != tokenizer->eos && vocab_is(vocab, token, TOKEN_ENDS_REPLY) &&
+            !tokenizer_is_turn_ending(tokenizer, token))
+            put_id(writer, keys[used++], token);
+}
+
+bool tokenizer_save(const struct tokenizer *tokenizer, uint32_t vocabulary, const json_object *named,
+                    struct gguf_writer *writer, sl_error *error)
+{
+    if (tokenizer_size(tokenizer) > vocabulary || vocabulary > VOCAB_LIMIT)
+        return UNWRITABLE(error, "a tokenizer of %zu tokens for %u embeddings", tokenizer_size(tokenizer),
+                          vocabulary);
+    writer->section = "tokenizer.ggml";
+    gguf_put_name(writer, "model", tokenizer->pieces.byte_level ? "gpt2" : "llama");
+    put_tokens(tokenizer, (sl_token)vocabulary, writer);
+    put_names(tokenizer, named, writer);
+    bool ok = tokenizer->pieces.byte_level
+                  ? put_preset(tokenizer, writer, error) && put_merges(&tokenizer->bpe, writer, error)
+                  : put_space_prefix(tokenizer, writer, error) &&
+                        put_scores(&tokenizer->bpe, vocabulary, writer, error);
+    return ok && check_added(&tokenizer->vocab, &tokenizer->added, error) &&
+           check_added(&tokenizer->vocab, &tokenizer->added_normalized, error);
+}

@@ -21,10 +21,14 @@ from numpy.typing import NDArray
 
 LIMIT = 1.02
 SAMPLED_ROWS = 256  # of each tensor
+# llama-quantize copies this key, but does not honour it.
+USUAL_ALIGNMENT = ("--override-kv", "general.alignment=int:32")
 
 
 def run(*command: object) -> str:
-    result = subprocess.run([*map(str, command)], capture_output=True, text=True, errors="replace", check=False)
+    result = subprocess.run(
+        [*map(str, command)], capture_output=True, text=True, errors="replace", check=False
+    )
     if result.returncode:
         sys.exit(f"{command[0]} failed:\n{result.stderr[-2000:]}")
     return result.stdout + result.stderr
@@ -62,7 +66,7 @@ def print_errors(*files: Path) -> None:
 def compare(original: Path, mixture: str, options: argparse.Namespace) -> bool:
     ours, theirs = original.with_name("sluice.gguf"), original.with_name("llama.gguf")
     run(options.sluice, "pack", options.model, ours, "--quantize", mixture, "--force")
-    run("llama-quantize", original, theirs, mixture, options.threads)
+    run("llama-quantize", *USUAL_ALIGNMENT, original, theirs, mixture, options.threads)
     print(mixture)
     print_errors(original, ours, theirs)
     our_figure, their_figure = perplexity(ours, options), perplexity(theirs, options)
@@ -72,7 +76,9 @@ def compare(original: Path, mixture: str, options: argparse.Namespace) -> bool:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("model", help="a checkpoint folder, or org/repo")
     parser.add_argument("text", type=Path, help="a file of prose")
     parser.add_argument("--quantize", nargs="+", default=["q8_0", "q4_k_m"], metavar="NAME")

@@ -11,7 +11,19 @@ from gguf_conversion import write_gguf
 from harness import ROOT, failure, output
 from tiny_tokenizer import encode
 
-COMMANDS = ["generate", "serve", "claude", "codex", "plan", "bench", "pull", "pack", "models", "tokenize", "template"]
+COMMANDS = [
+    "generate",
+    "serve",
+    "claude",
+    "codex",
+    "plan",
+    "bench",
+    "pull",
+    "pack",
+    "models",
+    "tokenize",
+    "template",
+]
 CHAT = json.dumps({"messages": [{"role": "user", "content": "é"}], "add_generation_prompt": True})
 
 

@@ -51,7 +51,7 @@ static bool check_token(struct pair pair, sl_token token)
         return true;
     struct slice spelling = vocab_spelling(vocab, token);
     if (tokenizer_ends_reply(pair.original, token) != tokenizer_ends_reply(pair.saved, token))
-        return UNWRITABLE(pair.error, "one more token that ends a reply, \"%.*s\",", QUOTED(spelling));
+        return UNWRITABLE(pair.error, "whether the token \"%.*s\" ends a reply", QUOTED(spelling));
     if (!slice_equals(piece_of(pair.original, token), piece_of(pair.saved, token)))
         return UNWRITABLE(pair.error, "the way in which the token \"%.*s\" decodes", QUOTED(spelling));
     return !vocab_is(vocab, token, TOKEN_ADDED) || check_in_context(pair, spelling);

@@ -127,8 +127,3 @@ const struct preset *preset_find(const char *name)
             return &presets[i];
     return NULL;
 }
-
-const struct preset *preset_at(size_t index)
-{
-    return index < COUNT_OF(presets) ? &presets[index] : NULL;
-}

@@ -2,8 +2,6 @@
  */
 #pragma once
 
-#include <stddef.h>
-
 enum { PRESET_PATTERN_LIMIT = 6 };
 
 enum {
@@ -20,6 +18,3 @@ struct preset {
 
 /* NULL for a name that is not known. */
 const struct preset *preset_find(const char *name);
-
-/* NULL past the last. */
-const struct preset *preset_at(size_t index);

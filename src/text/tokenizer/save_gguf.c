@@ -11,6 +11,10 @@
 
 #include <stdio.h>
 
+/* Those that llama.cpp has been seen to split as Sluice does. Not all do. */
+static const char *const written_presets[] = {"gpt-2", "smollm",    "llama-bpe", "dbrx",
+                                              "qwen2", "stablelm2", "tekken"};
+
 static bool isolates(const struct step *step, const char *pattern)
 {
     return step->kind == STEP_SPLIT && step->behavior == SPLIT_ISOLATED && !step->invert &&
@@ -33,14 +37,15 @@ static bool put_preset(const struct tokenizer *tokenizer, struct gguf_writer *wr
     if (tokenizer->normalizer.count && !nfc)
         return UNWRITABLE(error, "a byte-level tokenizer with a normalizer other than NFC");
     unsigned options = (nfc ? PRESET_NFC : 0) | (tokenizer->bpe.ignore_merges ? PRESET_IGNORE_MERGES : 0);
-    const struct preset *preset;
-    for (size_t i = 0; (preset = preset_at(i)); i++) {
+    for (size_t i = 0; i < COUNT_OF(written_presets); i++) {
+        const struct preset *preset = preset_find(written_presets[i]);
         if ((preset->options & ~PRESET_BOS) == options && splits_as(&tokenizer->splitter, preset)) {
-            gguf_put_text(writer, "pre", preset->names, strcspn(preset->names, " "));
+            gguf_put_name(writer, "pre", written_presets[i]);
             return true;
         }
     }
-    return UNWRITABLE(error, "a pre-tokenizer that is none of the named ones");
+    return UNWRITABLE(error,
+                      "a pre-tokenizer that is none of GPT-2's, SmolLM's, Llama 3's, Qwen2's and Tekken's");
 }
 
 static bool put_merges(const struct bpe *bpe, struct gguf_writer *writer, sl_error *error)

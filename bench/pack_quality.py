@@ -49,7 +49,7 @@ def sample(tensor: gguf.ReaderTensor) -> NDArray[np.float64]:
 def print_errors(*files: Path) -> None:
     """The root mean square of the errors over that of the weights, where both chose the same type."""
     originals, ours, theirs = ({t.name: t for t in gguf.GGUFReader(file).tensors} for file in files)
-    squares: dict[str, list[list[float]]] = defaultdict(list)
+    squares: dict[str, list[list[np.float64]]] = defaultdict(list)
     for name, original in originals.items():
         kind, their_kind = ours[name].tensor_type.name, theirs[name].tensor_type.name
         if kind != their_kind:

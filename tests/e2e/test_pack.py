@@ -1,4 +1,4 @@
-"""`sluice pack`: weights and settings, against the checkpoint, transformers, the gguf package and llama.cpp."""
+"""`sluice pack`: weights and settings, against the checkpoint, transformers, gguf and llama.cpp."""
 
 import contextlib
 import functools

@@ -98,6 +98,7 @@ static const char *first_difference(const struct description *a, const struct de
     } settings[] = {
         {a->activation == b->activation, "this hidden_act"},
         {a->renormalize_experts == b->renormalize_experts, "this norm_topk_prob"},
+        {rope->scaling == packed_rope->scaling || rope->scaling == ROPE_LLAMA3, "this type of RoPE scaling"},
         {rope->columns == packed_rope->columns, "a partial_rotary_factor"},
         {nearly(rope->amplitude, packed_rope->amplitude), "YaRN's attention_factor"},
         {turn_alike(rope, packed_rope), "this RoPE scaling (beta_fast, beta_slow, truncate)"},

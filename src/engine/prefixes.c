@@ -23,7 +23,8 @@ bool prefixes_need_checkpoints(const struct blueprint *blueprint)
 
 static uint64_t key_for(const struct blueprint *blueprint, const char *kernels)
 {
-    uint64_t key = XXH3_64bits_withSeed(kernels, strlen(kernels), blueprint->kv_bits + blueprint->short_rope);
+    const uint32_t settings[] = {ARITHMETIC_REVISION, blueprint->kv_bits, blueprint->short_rope};
+    uint64_t key = XXH3_64bits_withSeed(kernels, strlen(kernels), XXH3_64bits(settings, sizeof settings));
     return catalog_fingerprint(blueprint->catalog, key);
 }
 

@@ -179,6 +179,9 @@ struct region {
     uint64_t bytes;
 };
 
+/* Raise it with any change to a result's bits, so that keys and values saved before are not mixed in. */
+enum { ARITHMETIC_REVISION = 2 };
+
 /* Stands for everything that was enqueued before it was taken. */
 typedef uint64_t fence;
 

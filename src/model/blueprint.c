@@ -85,10 +85,6 @@ bool blueprint_choose_kv(struct blueprint *blueprint, uint32_t bits, uint64_t bu
         *bytes += layer->is.borrows ? 0 : share;
         layer->attention.page_offset = *bytes - share;
     }
-    for (enum reach reach = 0; reach < REACHES; reach++)
-        if (blueprint->page_bytes[reach])
-            blueprint->page_bytes[reach] =
-                MAX(blueprint->page_bytes[reach], blueprint_piece_bytes(blueprint));
     return true;
 }
 

@@ -119,12 +119,12 @@ static buffer *slot_memory(const struct spill *spill, uint32_t index)
     return buffer_at(spill->ring, index * spill_slot_bytes(spill->piece_bytes));
 }
 
-bool spill_ask(struct spill *spill, uint64_t offset)
+bool spill_ask(struct spill *spill, uint64_t offset, uint64_t bytes)
 {
     if (spill->asked == spill->slot_count)
         return false;
     uint32_t index = (spill->oldest + spill->asked++) % spill->slot_count;
-    struct range range = {0, offset, spill->piece_bytes};
+    struct range range = {0, offset, bytes};
     spill->slots[index] = (struct spill_slot){.lead = range_lead(range)};
     spill->source->start(spill->source, range, slot_memory(spill, index), &spill->slots[index].arrival);
     *spill->bytes_read += range_span(range);

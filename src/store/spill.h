@@ -34,8 +34,8 @@ void spill_drop(struct spill *spill, uint64_t offset, uint64_t bytes);
 /* Forgets the pieces that were asked for. */
 void spill_reset(struct spill *spill);
 
-/* Asks for the piece at `offset`. False if the ring is full. */
-bool spill_ask(struct spill *spill, uint64_t offset);
+/* Asks for a piece of up to `piece_bytes`. False if the ring is full. */
+bool spill_ask(struct spill *spill, uint64_t offset, uint64_t bytes);
 
 /* Starts the reads that were asked for, and does not wait. */
 void spill_advance(struct spill *spill);

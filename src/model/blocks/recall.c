@@ -13,13 +13,6 @@ static bool attends(const struct layer *layer)
     return layer->is.blocks[MIXER] == BLOCK_ATTENTION;
 }
 
-/* Where the piece that holds a layer's share begins in a page. It does not run past the page's end. */
-static uint64_t piece_offset(const struct blueprint *blueprint, const struct layer *layer)
-{
-    return MIN(layer->attention.page_offset,
-               blueprint->page_bytes[layer->is.reach] - blueprint_piece_bytes(blueprint));
-}
-
 /* Asks for the rest of one run's pages in one layer. False if the ring filled up first. */
 static bool ask_for_run(const struct pass *pass, struct recall_cursor *at)
 {
@@ -31,7 +24,8 @@ static bool ask_for_run(const struct pass *pass, struct recall_cursor *at)
     for (size_t page; (page = sequence->first_page[reach] + at->page) < sequence->first_resident[reach];
          at->page++)
         if (!spill_ask(pass->model->spill,
-                       sequence->places[reach].items[page].home + piece_offset(pass->blueprint, layer)))
+                       sequence->places[reach].items[page].home + layer->attention.page_offset,
+                       blueprint_share_bytes(pass->blueprint, reach)))
             return false;
     return true;
 }
@@ -56,8 +50,8 @@ static void begin_if_first(const struct pass *pass, const struct layer *layer)
     read_ahead(pass);
 }
 
-static bool recall_pages(struct pass *pass, const struct layer *layer, const struct attention *attention,
-                         struct span *spans, size_t page, size_t end)
+static bool recall_pages(struct pass *pass, const struct attention *attention, struct span *spans,
+                         size_t page, size_t end)
 {
     struct device *device = pass->device;
     while (page < end) {
@@ -66,8 +60,6 @@ static bool recall_pages(struct pass *pass, const struct layer *layer, const str
                                   (uint32_t)MIN(end - page, COUNT_OF(shares))};
         if (!spill_take(pass->model->spill, shares, &stretch.count, pass->error))
             return false;
-        for (uint32_t i = 0; i < stretch.count; i++)
-            shares[i] = buffer_at(shares[i], attention->kv.offset - piece_offset(pass->blueprint, layer));
         device->attend_stretch(device, attention, stretch);
         page += stretch.count;
         for (uint32_t i = 0; i < attention->span_count; i++)
@@ -95,8 +87,7 @@ bool recall(struct pass *pass, const struct layer *layer, const struct attention
         own.span_count = 0;
         while (spans + own.span_count < end && spans[own.span_count].pages == sequence->pages[reach].items)
             own.span_count++;
-        if (!recall_pages(pass, layer, &own, spans, sequence->first_page[reach],
-                          sequence->first_resident[reach]))
+        if (!recall_pages(pass, &own, spans, sequence->first_page[reach], sequence->first_resident[reach]))
             return false;
         spans += own.span_count;
     }

@@ -1,108 +1,10 @@
 /* A mixture of experts. Each runs once for all the rows that chose it, as soon as the store has it. The
  * outputs are added at the end in each row's own order, so the order of arrival cannot show in the result. */
+#include "model/blocks/experts_bind.h"
 #include "model/blocks/mlp.h"
 
 #include <math.h>
 #include <string.h>
-
-static struct range bind_part(struct binder *binder, enum dtype *type, uint32_t expert, unsigned part)
-{
-    const struct description *d = binder->description;
-    uint32_t rows = part == EXPERT_DOWN ? d->width : d->expert_width;
-    uint32_t columns = part == EXPERT_DOWN ? d->expert_width : d->width;
-    bool fused = part != EXPERT_DOWN && bind_optional(binder, TENSOR_EXPERTS_GATE_UP, 0);
-    const struct tensor *tensor =
-        bind_required(binder, fused ? TENSOR_EXPERTS_GATE_UP : TENSOR_EXPERTS_GATE + part, expert);
-    if (!tensor)
-        return (struct range){0};
-    bool stacked = tensor->rank == 3;
-    uint64_t stored_rows = fused ? 2 * rows : rows;
-    if (!bind_check(binder, tensor, stacked ? d->experts : 1, stored_rows, columns))
-        return (struct range){0};
-
-    if (expert == 0)
-        *type = tensor->type;
-    /* One matrix under a name that all the experts share is a stack with experts missing. */
-    if (tensor->type != *type ||
-        (!stacked && expert && tensor == bind_optional(binder, TENSOR_EXPERTS_GATE + part, 0)) ||
-        (!stacked && fused && d->experts > 1)) {
-        error_set(binder->error, SL_ERROR_FORMAT,
-                  "%s: %s does not match the layer's other experts; download the model again",
-                  binder->blueprint->catalog->path, tensor->name);
-        binder->failed = true;
-    }
-    return tensor_rows(tensor, (stacked ? expert * stored_rows : 0) + (fused ? part * rows : 0), rows);
-}
-
-/* Gate and up cannot be read apart, so the first range has both. The second is one unused byte. */
-static struct range bind_transposed_part(struct binder *binder, enum dtype *type, uint32_t expert,
-                                         unsigned part)
-{
-    const struct description *d = binder->description;
-    bool down = part == EXPERT_DOWN;
-    uint32_t rows = down ? d->expert_width : d->width;
-    const struct tensor *tensor =
-        bind_required(binder, down ? TENSOR_EXPERTS_DOWN : TENSOR_EXPERTS_GATE_UP, 0);
-    if (!bind_check(binder, tensor, d->experts, rows, down ? d->width : 2 * d->expert_width))
-        return (struct range){0};
-    *type = tensor->type;
-    struct range range = tensor_rows(tensor, (uint64_t)expert * rows, rows);
-    range.bytes = part == EXPERT_UP ? 1 : range.bytes;
-    return range;
-}
-
-static void bind_expert_biases(struct binder *binder, struct vector *biases)
-{
-    const struct description *d = binder->description;
-    bind_require_bias(binder, TENSOR_ROUTER);
-    if (d->transposed_experts) {
-        struct vector both = bind_biases(binder, TENSOR_EXPERTS_GATE_UP, d->experts, d->expert_width, 2);
-        for (unsigned part = EXPERT_GATE; part <= EXPERT_UP; part++)
-            biases[part] =
-                (struct vector){both.offset + sizeof(float) * part * (both.length / 2), both.length / 2};
-    } else {
-        for (unsigned part = EXPERT_GATE; part <= EXPERT_UP; part++)
-            biases[part] = bind_biases(binder, TENSOR_EXPERTS_GATE + part, d->experts, d->expert_width, 1);
-    }
-    biases[EXPERT_DOWN] = bind_biases(binder, TENSOR_EXPERTS_DOWN, d->experts, d->width, 1);
-}
-
-static void bind_expert_norms(struct binder *binder, struct expert_weights *w)
-{
-    const struct description *d = binder->description;
-    w->router_norm = bind_norm(binder, TENSOR_ROUTER_NORM, d->width);
-    w->norm = bind_norm(binder, TENSOR_EXPERTS_NORM, d->width);
-    w->post_norm = bind_norm(binder, TENSOR_EXPERTS_POST_NORM, d->width);
-    w->shared_post_norm = bind_norm(binder, TENSOR_SHARED_POST_NORM, d->width);
-    w->scales = bind_vector(binder, TENSOR_EXPERTS_SCALE, d->experts);
-}
-
-static void bind(struct binder *binder, struct layer *layer)
-{
-    const struct description *d = binder->description;
-    struct inventory *inventory = &binder->blueprint->inventory;
-    struct expert_weights *w = &layer->experts;
-    w->router = bind_matrix(binder, TENSOR_ROUTER, d->experts, d->width);
-    w->router_norm = layer->norms[FEED_FORWARD];
-    if (d->shared_width)
-        w->shared =
-            mlp_bind(binder, layer, d->expert_norms ? TENSOR_GATE : TENSOR_SHARED_GATE, d->shared_width);
-    if (d->sigmoid_weight)
-        w->choice_bias = bind_vector(binder, TENSOR_CHOICE_BIAS, d->experts);
-    if (d->expert_norms)
-        bind_expert_norms(binder, w);
-    if (d->expert_biases)
-        bind_expert_biases(binder, w->biases);
-    w->group = (uint32_t)(inventory->bundles.count / d->experts);
-    inventory->group_size = d->experts;
-    for (uint32_t expert = 0; expert < d->experts && !binder->failed; expert++) {
-        struct bundle bundle;
-        for (unsigned part = 0; part < BUNDLE_RANGES; part++)
-            bundle.ranges[part] = (d->transposed_experts ? bind_transposed_part
-                                                         : bind_part)(binder, &w->types[part], expert, part);
-        binder->failed = binder->failed || !ARRAY_PUSH(&inventory->bundles, bundle, binder->error);
-    }
-}
 
 /* A use is one row's choice of one expert. Uses have places, sorted by expert, in the device's buffers. */
 struct work {
@@ -390,4 +292,4 @@ static bool run(struct pass *pass, const struct layer *layer)
     return true;
 }
 
-const struct block experts_block = {bind, measure, run, anticipate};
+const struct block experts_block = {experts_bind, measure, run, anticipate};

@@ -103,6 +103,11 @@ static void add_experts(struct lister *l, const struct expert_weights *weights)
 
 static void add_layer(struct lister *l, const struct layer *layer)
 {
+    const struct tensor *fused = find(l, (struct tensor_key){TENSOR_QUERY_KEY_VALUE, .layer = l->layer});
+    if (fused) {
+        l->failed = l->failed || !UNWRITABLE(l->error, "the fused tensor %s", fused->name);
+        return;
+    }
     add_vector(l, TENSOR_MIXER_NORM, layer->norms[MIXER]);
     add_matrix(l, TENSOR_QUERY, &layer->attention.query);
     add_matrix(l, TENSOR_KEY, &layer->attention.key);

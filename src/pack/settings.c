@@ -58,8 +58,8 @@ uint32_t pack_rope_divisors(const struct rope *rope, float divisors[HEAD_SIZE_LI
     struct rope plain = *rope;
     plain.scaling = ROPE_PLAIN;
     float scaled[HEAD_SIZE_LIMIT / 2];
-    rope_frequencies(rope, scaled);
-    rope_frequencies(&plain, divisors);
+    rope_frequencies(rope, false, scaled);
+    rope_frequencies(&plain, false, divisors);
     for (uint32_t pair = 0; pair < rope->columns / 2; pair++)
         divisors[pair] /= scaled[pair];
     return rope->columns / 2;
@@ -74,8 +74,8 @@ static bool nearly(double a, double b)
 static bool turn_alike(const struct rope *original, const struct rope *packed)
 {
     float expected[HEAD_SIZE_LIMIT / 2], actual[HEAD_SIZE_LIMIT / 2], divisors[HEAD_SIZE_LIMIT / 2];
-    rope_frequencies(original, expected);
-    rope_frequencies(packed, actual);
+    rope_frequencies(original, false, expected);
+    rope_frequencies(packed, false, actual);
     uint32_t divided = pack_rope_divisors(original, divisors);
     for (uint32_t pair = 0; pair < MIN(original->columns, packed->columns) / 2; pair++)
         if (!nearly(expected[pair], actual[pair] / (pair < divided ? divisors[pair] : 1)))

@@ -212,6 +212,13 @@ def test_what_gguf_cannot_hold_is_refused_by_name(tmp_path, name, settings, name
     assert "cannot be written to GGUF" in message
 
 
+def test_fused_attention_is_refused_by_name(checkpoint, tmp_path):
+    model, name = checkpoint("llama"), "model.layers.0.self_attn.{}_proj.weight".format
+    fused = torch.cat([model.tensors[name(part)] for part in "qkv"])
+    folder = model.edited(tensors={name("qkv"): fused} | {name(part): None for part in "qkv"})
+    assert name("qkv") in refusal(folder.save(tmp_path / "model"), tmp_path / "a.gguf")
+
+
 @pytest.mark.parametrize("value", [float("nan"), float("inf"), 1e9])
 def test_a_weight_that_cannot_be_quantized(checkpoint, tmp_path, value):
     key = "model.layers.1.mlp.up_proj.weight"

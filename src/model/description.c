@@ -13,6 +13,11 @@ static const struct family *const families[] = {
     &qwen3_moe_family, &qwen3_5_family,  &seed_oss_family,
 };
 
+const struct family *family_at(size_t index)
+{
+    return index < COUNT_OF(families) ? families[index] : NULL;
+}
+
 /* Within these, no product of sizes and rows overflows 32 bits where it has to fit in them. */
 enum { HEAD_LIMIT = 1024, WIDTH_LIMIT = 1 << 20, EXPERT_LIMIT = 1 << 14, ACTIVE_EXPERT_LIMIT = 256 };
 
@@ -32,10 +37,12 @@ static const struct family *find_family(const struct catalog *catalog, sl_error 
         return NULL;
     }
     char known[512] = "";
+    const char *last = "";
     for (size_t i = 0; i < COUNT_OF(families); i++) {
         const char *name = name_of(families[i], catalog->format);
-        if (!name)
+        if (!name || strcmp(name, last) == 0)
             continue;
+        last = name;
         const char *rest = strncmp(wanted, name, strlen(name)) == 0 ? wanted + strlen(name) : NULL;
         if (rest && (!*rest || (!gguf && strcmp(rest, "_text") == 0)))
             return families[i];

@@ -61,6 +61,7 @@ def test_the_families_listed_are_those_that_load(checkpoint, tmp_path):
     unknown = checkpoint("llama").edited({"model_type": "unknown"}).save(tmp_path / "model")
     assert failure("plan", unknown).split("use one of ")[1].split(", ") == [row[0] for row in FAMILIES]
     assert ["mistral", "llama", "yes"] in FAMILIES
+    assert ["mixtral", "llama", "no"] in FAMILIES
     assert ["qwen3_moe", "qwen3moe", "yes"] in FAMILIES
 
 

@@ -6,7 +6,7 @@
 
 struct family {
     const char *model_type;   /* in config.json, with or without "_text" after it */
-    const char *architecture; /* in GGUF, or NULL */
+    const char *architecture; /* in GGUF, or NULL; the first family that names one reads its files */
     /* A size that is not zero here may be left out of the settings. */
     struct description defaults;
     /* Runs after the settings that all families share. May be NULL. */
@@ -17,6 +17,9 @@ extern const struct family ernie4_5_family, gemma3_family, gemma4_family, gemma4
     glm4_family, glm4_moe_family, glm4v_moe_family, gpt_oss_family, granitemoe_family, helium_family,
     hunyuan_family, llama_family, mistral_family, mixtral_family, olmo2_family, olmoe_family, phi3_family,
     qwen2_family, qwen3_family, qwen3_moe_family, qwen3_5_family, seed_oss_family;
+
+/* NULL past the last. Those of one architecture are neighbours. */
+const struct family *family_at(size_t index);
 
 /* Reads how a RoPE is scaled from `parameters`, an object in config.json or NULL. GGUF has one set of keys.
  */

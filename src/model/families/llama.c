@@ -13,7 +13,7 @@ static void describe_mixtral(struct settings *settings, struct description *d)
 
 const struct family mixtral_family = {
     "mixtral",
-    NULL,
+    "llama",
     {
         .context = 131072,
         .norm_epsilon = 1e-5F,
@@ -51,4 +51,5 @@ static void describe_mistral(struct settings *settings, struct description *d)
         describe_layer_types(settings, d, "sliding_attention", UINT32_MAX);
 }
 
-const struct family mistral_family = {"mistral", NULL, {.context = 131072, .kv_heads = 8}, describe_mistral};
+const struct family mistral_family = {
+    "mistral", "llama", {.context = 131072, .kv_heads = 8}, describe_mistral};

@@ -6,12 +6,12 @@
 #include <string.h>
 
 static const struct form forms[] = {
-    {&llama_family, &llama_family, FORM_ALL_BIASES | FORM_ROPE_DIVISORS},
-    {&mistral_family, &llama_family, FORM_ROPE_DIVISORS},
-    {&qwen2_family, &qwen2_family, FORM_QKV_BIASES},
-    {&qwen3_family, &qwen3_family, 0},
-    {&qwen3_moe_family, &qwen3_moe_family, 0},
-    {&granitemoe_family, &granitemoe_family, FORM_MULTIPLIERS},
+    {&llama_family, FORM_ALL_BIASES | FORM_ROPE_DIVISORS},
+    {&mistral_family, FORM_ROPE_DIVISORS},
+    {&qwen2_family, FORM_QKV_BIASES},
+    {&qwen3_family, 0},
+    {&qwen3_moe_family, 0},
+    {&granitemoe_family, FORM_MULTIPLIERS},
 };
 
 const struct form *form_find(const char *model_type)

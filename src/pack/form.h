@@ -13,7 +13,7 @@ enum {
 };
 
 struct form {
-    const struct family *family, *written_as;
+    const struct family *family;
     unsigned takes;
 };
 

@@ -31,7 +31,7 @@ static bool compose_header(struct packing *p, sl_error *error)
         return false;
     struct gguf_writer *writer = &p->writer;
     gguf_start(writer, error);
-    gguf_put_name(writer, "architecture", form->written_as->architecture);
+    gguf_put_name(writer, "architecture", form->family->architecture);
     gguf_put_name(writer, "type", "model");
     gguf_put_count(writer, "file_type", mixture_file_type(p->mixture, blueprint->output.type));
     gguf_put_count(writer, "quantization_version", QUANTIZATION_VERSION);

@@ -23,7 +23,7 @@ static void put_rope(const struct description *d, struct gguf_writer *writer)
 void pack_settings(const struct blueprint *blueprint, const struct form *form, struct gguf_writer *writer)
 {
     const struct description *d = &blueprint->description;
-    writer->section = form->written_as->architecture;
+    writer->section = form->family->architecture;
     gguf_put_count(writer, "vocab_size", blueprint->vocabulary);
     gguf_put_count(writer, "block_count", d->layer_count);
     gguf_put_count(writer, "context_length", d->context);

@@ -174,4 +174,4 @@ const struct family gemma4_family = {
     "gemma4", "gemma4", {GEMMA_DEFAULTS, .window = 512, .input_width = 256}, describe_gemma4};
 
 const struct family gemma4_unified_family = {
-    "gemma4_unified", NULL, {GEMMA_DEFAULTS, .window = 1024}, describe_gemma4};
+    "gemma4_unified", "gemma4", {GEMMA_DEFAULTS, .window = 1024}, describe_gemma4};

@@ -73,7 +73,8 @@ class Beat(Target):
 def streaming_limit(results: Results, workload: Workload) -> float | None:
     """The median over the runs of the smaller of two speeds: the disk's over the reference bytes, and, for a
     model that can be resident, Sluice's own when it is."""
-    resident = results.of(w.MOE_RESIDENT.name, SLUICE) if workload.model == w.MOE_RESIDENT.model else []
+    uncapped = w.RESIDENT.get(workload.model)
+    resident = results.of(uncapped.name, SLUICE) if uncapped else []
     limits = []
     for run in results.of(workload.name, SLUICE):
         if run.figures:
@@ -89,8 +90,7 @@ class NearLimit(Target):
     share: float
 
     def needs(self) -> list[tuple[Workload, bool]]:
-        resident = [w.MOE_RESIDENT] if self.workload.model == w.MOE_RESIDENT.model else []
-        return [(workload, False) for workload in (self.workload, *resident)]
+        return [(work, False) for work in (self.workload, w.RESIDENT.get(self.workload.model)) if work]
 
     def judge(self, results: Results) -> Line:
         ours, limit = results.of(self.workload.name, SLUICE), streaming_limit(results, self.workload)
@@ -159,6 +159,10 @@ def streamed(gib: int, times: float) -> Row:
     return Row(f"MoE decode at {gib}G", (NearLimit(work, 0.75), Beat(DECODE, work, work, times)))
 
 
+def family(title: str, ours: Workload, theirs: Workload | None = None) -> Row:
+    return Row(title, (NearLimit(ours, 0.7), Beat(DECODE, ours, theirs or ours)))
+
+
 def resident(title: str, work: Workload) -> Row:
     return Row(title, (Beat(DECODE, work, work), NearBandwidth(work, 0.85)))
 
@@ -181,6 +185,13 @@ ROWS = {
         (Beat(PREFILL, w.MOE_LONG_CAPPED, w.MOE_LONG_RESIDENT),),
     ),
     "dense-8g": Row("Dense decode at 8G", (NearLimit(w.DENSE_CAPPED, 0.85),)),
+    "gemma-2g": family(
+        "Gemma 4 26B-A4B decode at 2G, to a depth of 4,096; the peer's prompt is 16",
+        w.GEMMA_CAPPED,
+        w.GEMMA_SHALLOW,
+    ),
+    "qwen3.6-4g": family("Qwen3.6-35B-A3B decode at 4G", w.QWEN36_CAPPED),
+    "gpt-oss-4g": family("gpt-oss-20b decode at 4G", w.GPT_OSS_CAPPED),
     "pass-4": passes(4),
     "pass-8": passes(8),
     "depth-16384": Row("qwen3-0.6b decode at a depth of 16,384", (Beat(DECODE, w.DEEP, w.DEEP),)),

@@ -4,11 +4,15 @@
  * it is small and any thread may use it. An sl_engine runs a model within a memory budget; one thread uses it
  * at a time. An sl_server puts both behind HTTP.
  *
+ * sluice_chat.h adds conversations and shared passes, sluice_discovery.h the models and the speed of this
+ * machine, and sluice_text.h the decoding of text files.
+ *
  * A function that can fail returns false or NULL and fills in the sl_error. The library never prints or
  * exits. Text is UTF-8.
  *
- * Structs grow at their end from release to release. Those that the caller fills in start with `size`:
- * initialise them with their SL_..._INIT macro. Those that the library fills in are handed out by pointer. */
+ * Enums and structs grow at their end from release to release, but for sl_error and sl_work. Structs that the
+ * caller fills in start with `size`: initialise them with their SL_..._INIT macro. Those that the library
+ * fills in are handed out by pointer. */
 #ifndef SLUICE_H
 #define SLUICE_H
 
@@ -90,6 +94,9 @@ char *sl_pull(const char *name, const sl_observer *observer, sl_error *error);
 sl_model *sl_model_open(const char *name, const sl_observer *observer, sl_error *error);
 void sl_model_close(sl_model *model);
 
+/* Opens a small model, or a head that was trained for one target. A head serves for nothing but drafting. */
+sl_model *sl_drafter_open(const char *name, const sl_observer *observer, sl_error *error);
+
 typedef struct sl_family {
     const char *name;         /* model_type in config.json */
     const char *architecture; /* in GGUF, or NULL if it does not load from there */
@@ -140,7 +147,8 @@ typedef struct sl_engine sl_engine;
 
 #define SL_OFF (-1)
 
-/* Zero or NULL chooses the default. Only context_window, kv_bits and accept_top_k can change a result. */
+/* Zero or NULL chooses the default. Only context_window, kv_bits, accept_top_k and the device can change a
+ * result. */
 typedef struct sl_engine_options {
     size_t size;
     uint64_t budget;         /* bytes for the whole process; default: what is free, within cgroup limits */
@@ -155,19 +163,43 @@ typedef struct sl_engine_options {
     const sl_observer *observer;
 
     /* Speculation. By default each pass verifies as many drafted tokens as pay, which may be none. */
-    const char *mode;        /* "auto", "baseline", "lookup" or "draft" */
-    const sl_model *drafter; /* a small model with the same tokenizer; it must outlive the engine */
+    const char *mode;        /* "auto", "baseline", "lookup", "draft", "dspark", "dflash", "eagle" or "mtp" */
+    const sl_model *drafter; /* a head, or a small model with the same tokenizer; must outlive the engine */
     int32_t max_draft; /* pins the drafted tokens a pass, up to 64, or with `tree` their depth; or SL_OFF */
     int32_t tree;      /* pins the drafted tokens a pass, up to 128; SL_OFF allows only chains */
-    uint32_t accept_top_k; /* above 1, lossy: accepts a draft that is among the model's best so many */
-    bool no_lookup_drafts; /* draft nothing by copying from the context */
+    uint32_t accept_top_k;      /* above 1, lossy: accepts a draft that is among the model's best so many */
+    bool no_lookup_drafts;      /* draft nothing by copying from the context */
+    uint32_t drafter_window;    /* the latest tokens that a head reads; default: 4096 */
+    float confidence_threshold; /* a DSpark head guesses no further where its confidence is below this */
+
+    const char *device; /* "cpu", "cuda", or the default "auto", which takes a GPU where that is faster */
+    /* Bytes of the GPU's memory, the driver's own included; default: most of what is free. */
+    uint64_t gpu_budget;
 } sl_engine_options;
 #define SL_ENGINE_OPTIONS_INIT                                                                               \
     {                                                                                                        \
         .size = sizeof(sl_engine_options)                                                                    \
     }
 
-/* Where the bytes of a budget go while `tokens` tokens are held. */
+/* Opens the head that is published for a well-known model, going by its name, or sets *drafter to NULL. A
+ * mode that names a kind of head downloads it. "auto" takes one only from the cache, and else tells the
+ * observer what it would download. Sluice then does without a head that does not suit the model or the
+ * budget. */
+bool sl_drafter_find(const sl_model *model, const sl_engine_options *options, sl_model **drafter,
+                     sl_error *error);
+
+typedef struct sl_gpu {
+    const char *name;
+    uint64_t memory, free_memory;
+    uint32_t major, minor; /* its compute capability */
+    double link;           /* bytes a second from the host's memory */
+} sl_gpu;
+
+/* The GPU that an engine would use. Without one, the error says why. The caller owns the result. */
+sl_gpu *sl_gpu_probe(sl_error *error);
+
+/* Where the bytes of a budget go while `tokens` tokens are held. On a GPU, the budgets and the shares are of
+ * its memory. */
 typedef struct sl_plan {
     const char *family;
     uint32_t layers, experts, active_experts, context_window;
@@ -179,12 +211,18 @@ typedef struct sl_plan {
     uint64_t dense_bytes, expert_bytes, embedding_bytes;
     /* The shares, which add up to the budget. */
     uint64_t runtime, text, scratch, state, kept, ring, expert_cache, unused;
-    uint64_t streamed_bytes; /* dense weights read again on every pass */
-    uint64_t drafter;        /* one more share: its weights, keys, values and scratch */
-    uint32_t draft_size;     /* the most drafted tokens that a pass has room for */
+    uint64_t streamed_bytes;  /* dense weights read again on every pass */
+    uint64_t drafter;         /* one more share; the context of a trained head is part of `state` */
+    uint32_t draft_size;      /* the most drafted tokens that a pass has room for */
+    const char *drafter_mode; /* the mode that names its kind, or NULL for no drafter */
+    const char *device;       /* "cpu" or "cuda" */
+    /* Beside a GPU, and otherwise zero: the host's budget, and what it holds of the weights that stream. */
+    uint64_t host_budget, smallest_host_budget, host_kept, host_expert_cache, host_embeddings;
+    double link; /* bytes a second from there to the GPU */
 } sl_plan;
 
-/* Reads no weights. Zero tokens means a short conversation. The caller owns the plan. */
+/* Reads no weights, but for a few rows of a trained head's. Zero tokens means a short conversation. The
+ * caller owns the plan. */
 sl_plan *sl_model_plan(const sl_model *model, const sl_engine_options *options, uint32_t tokens,
                        sl_error *error);
 
@@ -199,10 +237,10 @@ void sl_engine_close(sl_engine *engine);
 
 /* One pass of the model after the first token. */
 typedef struct sl_pass {
-    uint32_t rows, tokens; /* one more than were drafted, and one more than were accepted */
-    uint32_t context;      /* tokens before it */
-    uint32_t draft_steps;  /* passes of the drafter */
-    double seconds, disk_wait_seconds;
+    uint32_t rows, tokens;             /* one more than were drafted, and one more than were accepted */
+    uint32_t context;                  /* tokens before it */
+    uint32_t draft_steps;              /* passes of the drafter */
+    double seconds, disk_wait_seconds; /* on a GPU, waiting for the link counts too */
     double draft_seconds, draft_step_seconds; /* before it: in all, and without loading or catching up */
     uint64_t bytes_read;
 } sl_pass;
@@ -218,7 +256,10 @@ typedef struct sl_request {
     float temperature;   /* 0: greedy */
     int32_t top_k;       /* 0: off */
     float top_p, min_p;
-    uint64_t seed;
+    float repetition_penalty; /* 1: off; it covers the prompt too */
+    /* From -2 to 2, for tokens of the reply. No model ships them. */
+    float presence_penalty, frequency_penalty;
+    uint64_t seed;           /* 0 is one like any other */
     const char *const *stop; /* generation ends before the first of these */
     size_t stop_count;
     /* Each may be NULL, and returns false to end the generation. Text comes in whole characters. */
@@ -226,9 +267,6 @@ typedef struct sl_request {
     bool (*on_text)(void *context, const char *text, size_t length);
     bool (*on_logits)(void *context, const float *logits, size_t count);
     bool (*on_pass)(void *context, const sl_pass *pass);
-    float repetition_penalty; /* 1: off; it covers the prompt too */
-    float presence_penalty,
-        frequency_penalty; /* from -2 to 2, for tokens of the reply; no model ships them */
 } sl_request;
 #define SL_REQUEST_INIT                                                                                      \
     {                                                                                                        \
@@ -249,6 +287,7 @@ typedef enum sl_finish {
 typedef struct sl_work {
     uint64_t memory_bytes; /* of weights, keys and values, counted once a pass */
     uint64_t integer_multiply_adds, float_multiply_adds;
+    uint64_t link_bytes; /* of weights that were sent to a GPU */
 } sl_work;
 
 typedef struct sl_result {
@@ -268,9 +307,11 @@ typedef struct sl_result {
     double plain_seconds;  /* what decoding would have taken without speculation: the cost model's estimate */
     uint32_t accept_top_k; /* above 1, the text is not the model's own */
     size_t cached_tokens;  /* of the prompt, that a server's prefix cache had */
+    uint64_t gpu_budget;   /* zero on the CPU */
 } sl_result;
 
-/* The result is valid until the next call on the engine. After a failure the engine is still usable. */
+/* The result is valid until the next call on the engine. After a failure the engine is still usable. A
+ * callback that ends the generation is no failure. */
 const sl_result *sl_generate(sl_engine *engine, const sl_request *request, sl_error *error);
 
 /* The machine's limits. A pass cannot be faster than the slowest of its reads, its memory traffic and its
@@ -284,18 +325,27 @@ typedef struct sl_ceilings {
     uint64_t budget;
     uint32_t threads;
     const char *kernels, *io;
+    double link; /* bytes a second to a GPU, whose memory and arithmetic the others then are; or zero */
 } sl_ceilings;
 
-/* Takes about `seconds`, and honours the options' budget, threads, kernels, io and read_limit. The budget
- * leaves no room for an engine: close it first. It reads the model's largest file or, for a NULL model, a
- * temporary one that it first writes under TMPDIR or /var/tmp. The caller owns the result. */
+/* Takes about `seconds`, and honours the options' budget, threads, kernels, io, read_limit, device and
+ * gpu_budget. The budget leaves no room for an engine: close it first. It reads the model's largest file or,
+ * for a NULL model, a temporary one that it first writes under TMPDIR or /var/tmp. The caller owns the
+ * result. */
 sl_ceilings *sl_measure(const sl_model *model, const sl_engine_options *options, double seconds,
                         sl_error *error);
 
-typedef enum sl_limit { SL_LIMIT_NONE, SL_LIMIT_DISK, SL_LIMIT_MEMORY, SL_LIMIT_ARITHMETIC } sl_limit;
+typedef enum sl_limit {
+    SL_LIMIT_NONE,
+    SL_LIMIT_DISK,
+    SL_LIMIT_MEMORY,
+    SL_LIMIT_ARITHMETIC,
+    SL_LIMIT_LINK
+} sl_limit;
 
 /* The time that SL_STAGE_PREFILL or SL_STAGE_DECODE would take at one limit, over the time that it took: 1 at
- * the limit, and NaN for a stage that did nothing. It reads only the result's numbers, so a copy will do. */
+ * the limit, and NaN for a stage that did nothing. It reads only numbers that the first release's result has,
+ * so a copy will do. */
 double sl_share(const sl_ceilings *ceilings, const sl_result *result, sl_stage stage, sl_limit limit);
 
 /* The limit that binds, which is the one with the largest share; SL_LIMIT_NONE if the stage did nothing. */

@@ -15,6 +15,11 @@ foreach(source ${test_sources})
     add_test(NAME ${name} COMMAND ${name})
 endforeach()
 
+# It needs the linker's --wrap.
+if(NOT APPLE)
+    add_subdirectory(faults)
+endif()
+
 # Small programs through which the Python tests reach the library's insides.
 file(GLOB tool_sources CONFIGURE_DEPENDS tools/*.c)
 foreach(source ${tool_sources})
@@ -23,3 +28,10 @@ foreach(source ${tool_sources})
     target_include_directories(${name} PRIVATE ../src)
     target_link_libraries(${name} PRIVATE sluice)
 endforeach()
+
+# Its fibers would confuse a sanitizer.
+if(NOT SLUICE_SANITIZE AND NOT CMAKE_CROSSCOMPILING AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+    add_subdirectory(emulator)
+endif()
+
+add_subdirectory(fuzz)

@@ -3,20 +3,22 @@
 #include "api/sized.h"
 #include "base/os.h"
 #include "base/pool.h"
-#include "kernels/device.h"
+#include "kernels/card.h"
 #include "store/reader.h"
 
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 /* The program with its libraries, and the least in which the trials mean anything. */
 enum { PROGRAM_BYTES = 18 * MIB, TRIAL_BYTES = 256 * KIB, MOST_SECONDS = 3600 };
 
 static uint64_t text_bytes(const sl_model *model)
 {
-    return model ? catalog_bytes(model->catalog) + tokenizer_bytes(model->tokenizer) +
-                       chat_template_bytes(model->chat)
-                 : 0;
+    if (!model)
+        return 0;
+    return catalog_bytes(model->catalog) +
+           (model->tokenizer ? tokenizer_bytes(model->tokenizer) + chat_template_bytes(model->chat) : 0);
 }
 
 static uint64_t held_bytes(const sl_model *model, const sl_engine_options *options)
@@ -33,6 +35,8 @@ static bool settle_options(sl_engine_options *options, const sl_model *model, do
     if (model && !model->catalog->tensor_count)
         return FAIL(error, SL_ERROR_ARGUMENT, "%s has no weights to read; name a whole model",
                     model->catalog->path);
+    if (model && !api_check_weights(model, error))
+        return false;
     if (options->threads > POOL_THREAD_LIMIT)
         return FAIL(error, SL_ERROR_ARGUMENT, "cannot measure with %u threads; use at most %d",
                     options->threads, POOL_THREAD_LIMIT);
@@ -48,6 +52,36 @@ static bool settle_options(sl_engine_options *options, const sl_model *model, do
     return cpu_kernels(options->kernels, error) != NULL;
 }
 
+static bool runs_on_gpu(const sl_model *model, sl_engine_options options)
+{
+    if (options.device && strcmp(options.device, "auto") != 0)
+        return strcmp(options.device, "cuda") == 0;
+    options.observer = NULL;
+    sl_plan *plan = model ? sl_model_plan(model, &options, 0, &(sl_error){0}) : NULL;
+    bool on_gpu = plan && plan->link > 0;
+    free(plan);
+    return on_gpu;
+}
+
+static bool measure_with_gpu(struct probe *probe, double seconds)
+{
+    struct card *card =
+        ledger_charge(&probe->ledger, CARD_HOST_BYTES, probe->error) ? card_open(probe->error) : NULL;
+    if (!card)
+        return false;
+    uint64_t wanted = probe->options->gpu_budget;
+    struct ledger ledger = {.budget = MIN(wanted ? wanted : card->available / 2, card->available),
+                            .of_gpu = true};
+    probe->ceilings->link = card->link_rate;
+    probe->gpu = card_device(card, &ledger, probe->error);
+    bool ok = probe->gpu && ceilings_measure(probe, seconds);
+    if (probe->gpu)
+        probe->gpu->close(probe->gpu);
+    probe->gpu = NULL;
+    card_close(card);
+    return ok;
+}
+
 sl_ceilings *sl_measure(const sl_model *model, const sl_engine_options *options, double seconds,
                         sl_error *error)
 {
@@ -58,11 +92,12 @@ sl_ceilings *sl_measure(const sl_model *model, const sl_engine_options *options,
         !settle_options(&settled, model, seconds, error))
         return NULL;
     settled.observer = &observer;
+    bool on_gpu = runs_on_gpu(model, settled);
     os_trim_heap();
     struct probe probe = {&settled, model ? model->catalog : NULL,
                           .ledger = {.budget = settled.budget, .used = held_bytes(model, &settled)},
                           .ceilings = allocate(1, sizeof(sl_ceilings), error), .error = error};
-    if (probe.ceilings && ceilings_measure(&probe, seconds))
+    if (probe.ceilings && (on_gpu ? measure_with_gpu : ceilings_measure)(&probe, seconds))
         return probe.ceilings;
     free(probe.ceilings);
     return NULL;
@@ -89,6 +124,8 @@ double sl_share(const sl_ceilings *ceilings, const sl_result *result, sl_stage s
         return (seconds_for(work->integer_multiply_adds, ceilings->integer_multiply_adds) +
                 seconds_for(work->float_multiply_adds, ceilings->float_multiply_adds)) /
                seconds;
+    case SL_LIMIT_LINK:
+        return ceilings->link > 0 ? seconds_for(work->link_bytes, ceilings->link) / seconds : NAN;
     default: return NAN;
     }
 }
@@ -97,7 +134,7 @@ sl_limit sl_verdict(const sl_ceilings *ceilings, const sl_result *result, sl_sta
 {
     sl_limit binding = SL_LIMIT_NONE;
     *share = NAN;
-    for (sl_limit limit = SL_LIMIT_DISK; limit <= SL_LIMIT_ARITHMETIC; limit++) {
+    for (sl_limit limit = SL_LIMIT_DISK; limit <= SL_LIMIT_LINK; limit++) {
         double reached = sl_share(ceilings, result, stage, limit);
         if (reached > (binding ? *share : 0)) {
             binding = limit;

@@ -1,7 +1,8 @@
 #include "api/engine.h"
 
 #include "api/sized.h"
-#include "base/os.h"
+#include "base/observer.h"
+#include "engine/placement.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -9,22 +10,97 @@
 /* A drafter is opened after the model, so its peak comes on top of what that holds. */
 static void count_text(struct budget *budget, const sl_model *model)
 {
+    if (!model->tokenizer) {
+        budget->text_bytes += catalog_bytes(model->catalog);
+        return;
+    }
     uint64_t others = budget->text_bytes + catalog_bytes(model->catalog) + chat_template_bytes(model->chat);
     budget->text_bytes = others + tokenizer_bytes(model->tokenizer);
     budget->text_load_bytes = MAX(budget->text_load_bytes, others + tokenizer_load_bytes(model->tokenizer));
 }
 
-static bool design_drafter(struct budget *budget, const sl_model *model, const sl_model *drafter,
+static bool design_sibling(struct budget *budget, const sl_model *model, const sl_model *drafter,
                            sl_error *error)
 {
-    if (drafter && drafter != model)
-        count_text(budget, drafter);
-    if (!drafter || !budget->drafting.model)
-        return true;
+    if (budget->drafting.kind)
+        return FAIL(error, SL_ERROR_ARGUMENT, "%s is a whole model and no %s head; use --mode draft or auto",
+                    drafter->catalog->path, budget->drafting.kind);
     budget->sibling = sibling_design(drafter->catalog, drafter->tokenizer, model->tokenizer, error);
     if (budget->sibling)
         budget->text_bytes += narrowing_bytes(&budget->sibling->narrowing);
     return budget->sibling != NULL;
+}
+
+static bool design_head(struct budget *budget, const struct catalog *catalog, sl_error *error)
+{
+    const char *kind = budget->drafting.kind;
+    budget->head = head_design(catalog, budget->blueprint, budget->drafting.head, error);
+    if (!budget->head)
+        return false;
+    struct head_summary head = head_summary(budget->head);
+    budget->text_bytes += head.heap_bytes;
+    return !kind || strcmp(kind, head.mode) == 0 ||
+           FAIL(error, SL_ERROR_ARGUMENT, "%s is no %s head; use --mode %s or auto",
+                head.blueprint->catalog->path, kind, head.mode);
+}
+
+/* Unless it is asked for, the model's own layer is never a reason to fail. */
+static bool design_built_in(struct budget *budget, sl_error *error)
+{
+    bool present = head_built_in(budget->blueprint);
+    if (!budget->drafting.kind) {
+        budget->head_optional = present && design_head(budget, NULL, &(sl_error){0});
+        return true;
+    }
+    return present ? design_head(budget, NULL, error)
+                   : FAIL(error, SL_ERROR_ARGUMENT,
+                          "%s has no MTP layer; use a copy that keeps it, or give its assistant as --drafter",
+                          budget->blueprint->catalog->path);
+}
+
+static bool design_unasked(struct budget *budget, const sl_model *head, const sl_engine_options *options,
+                           sl_error *error)
+{
+    sl_error cause;
+    sl_observer observer = SL_OBSERVER_INIT;
+    budget->head_optional = design_head(budget, head->catalog, &cause);
+    if (!budget->head_optional && api_adopt(&observer, options->observer, "sl_observer", error))
+        observer_notice(&observer, "not drafting with the published head: %s", cause.message);
+    return budget->head_optional || design_built_in(budget, error);
+}
+
+static bool design_drafter(struct budget *budget, const sl_model *model, const sl_engine_options *options,
+                           sl_error *error)
+{
+    const sl_model *drafter = options->drafter;
+    if (drafter && drafter != model)
+        count_text(budget, drafter);
+    if (!budget->drafting.model)
+        return true;
+    bool ok = !drafter             ? design_built_in(budget, error)
+              : drafter->unasked   ? design_unasked(budget, drafter, options, error)
+              : drafter->tokenizer ? design_sibling(budget, model, drafter, error)
+                                   : design_head(budget, drafter->catalog, error);
+    return ok &&
+           (budget->head || !budget->drafting.head.threshold ||
+            FAIL(error, SL_ERROR_ARGUMENT,
+                 "--confidence-threshold is for a DSpark head; give one as --drafter, or leave it out"));
+}
+
+static bool place(struct budget *budget, sl_engine_options options, sl_error *error)
+{
+    sl_observer observer = SL_OBSERVER_INIT;
+    if (!api_adopt(&observer, options.observer, "sl_observer", error))
+        return false;
+    options.observer = &observer;
+    if (!placement_choose(budget, &options, error))
+        return false;
+    if (budget->card) {
+        const struct catalog *catalog = budget->blueprint->catalog;
+        blueprint_free(budget->blueprint);
+        budget->blueprint = blueprint_create_for_gpu(catalog, error);
+    }
+    return budget->blueprint != NULL;
 }
 
 /* Call `release` even after a failure. */
@@ -32,18 +108,20 @@ static bool prepare(const sl_model *model, const sl_engine_options *given, sl_en
                     struct budget *budget, sl_error *error)
 {
     *options = (sl_engine_options)SL_ENGINE_OPTIONS_INIT;
-    if (!api_adopt(options, given, "sl_engine_options", error) ||
+    if (!api_check_whole(model, error) || !api_adopt(options, given, "sl_engine_options", error) ||
         !drafting_init(&budget->drafting, options, error))
         return false;
     count_text(budget, model);
     budget->blueprint = blueprint_create(model->catalog, error);
-    return budget->blueprint && design_drafter(budget, model, options->drafter, error) &&
-           budget_init(budget, options, error);
+    return budget->blueprint && place(budget, *options, error) &&
+           design_drafter(budget, model, options, error) && budget_init(budget, options, error);
 }
 
 static void release(struct budget *budget)
 {
+    card_close(budget->card);
     sibling_design_free(budget->sibling);
+    head_design_free(budget->head);
     blueprint_free(budget->blueprint);
 }
 
@@ -58,6 +136,8 @@ sl_plan *sl_model_plan(const sl_model *model, const sl_engine_options *options, 
         free(plan);
         plan = NULL;
     }
+    if (plan && budget.head_optional)
+        plan->smallest_budget = budget_smallest_without_head(&budget, plan->tokens);
     release(&budget);
     return plan;
 }
@@ -70,7 +150,7 @@ sl_engine *sl_engine_open(const sl_model *model, const sl_engine_options *option
 sl_engine *api_engine_open(const sl_model *model, const sl_engine_options *options, uint64_t host_bytes,
                            sl_error *error)
 {
-    sl_engine *self = allocate(1, sizeof *self, error);
+    sl_engine *self = api_check_weights(model, error) ? allocate(1, sizeof *self, error) : NULL;
     if (!self)
         return NULL;
     *self = (sl_engine){model, .observer = SL_OBSERVER_INIT, .budget.host_bytes = host_bytes};
@@ -86,7 +166,7 @@ sl_engine *api_engine_open(const sl_model *model, const sl_engine_options *optio
     return NULL;
 }
 
-static void forget_last(sl_engine *self)
+void api_forget_last(sl_engine *self)
 {
     free(self->last.prompt.items);
     free(self->last.tokens.items);
@@ -97,52 +177,8 @@ void sl_engine_close(sl_engine *engine)
 {
     if (!engine)
         return;
-    forget_last(engine);
+    api_forget_last(engine);
     engine_close(engine->engine);
     release(&engine->budget);
     free(engine);
-}
-
-static bool say(struct conversation *conversation, enum role role, const char *text, size_t length,
-                sl_error *error)
-{
-    struct message *message = conversation_add(conversation, role, error);
-    return message && string_append(&message->text, text, length, error);
-}
-
-static bool build_prompt(const sl_model *model, const sl_request *request, struct tokens *out,
-                         sl_error *error)
-{
-    const char *text = request->prompt ? request->prompt : "";
-    size_t length = request->prompt ? request->prompt_length : 0;
-    if (request->raw && request->system)
-        return FAIL(error, SL_ERROR_ARGUMENT, "a raw prompt has no system turn; put that text in the prompt");
-    if (request->raw)
-        return api_raw_prompt(model, text, length, out, error);
-
-    struct conversation conversation = {.thinking = request->no_thinking ? THINKING_OFF : THINKING_DEFAULT};
-    bool ok = (!request->system ||
-               say(&conversation, ROLE_SYSTEM, request->system, strlen(request->system), error)) &&
-              say(&conversation, ROLE_USER, text, length, error) &&
-              chat_prompt(model->chat, &conversation, out, NULL, error);
-    conversation_free(&conversation);
-    return ok;
-}
-
-const sl_result *sl_generate(sl_engine *engine, const sl_request *request, sl_error *error)
-{
-    sl_request adopted = SL_REQUEST_INIT;
-    struct generation *generation = &engine->last;
-    forget_last(engine);
-    if (!api_adopt(&adopted, request, "sl_request", error) ||
-        !build_prompt(engine->model, &adopted, &generation->prompt, error))
-        return NULL;
-    os_trim_heap();
-    generation->request = &adopted;
-    generation->observer = &engine->observer;
-    generation->terminator = adopted.raw ? NO_TOKEN : chat_template_terminator(engine->model->chat);
-    generation->fresh_text = !adopted.raw;
-    bool ok = engine_generate(engine->engine, generation, error);
-    generation->request = NULL;
-    return ok ? &generation->result : NULL;
 }

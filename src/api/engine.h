@@ -15,3 +15,6 @@ struct sl_engine {
 /* As sl_engine_open, with some of the budget set aside for the caller. */
 sl_engine *api_engine_open(const sl_model *model, const sl_engine_options *options, uint64_t host_bytes,
                            sl_error *error);
+
+/* Frees the tokens of the last request. */
+void api_forget_last(sl_engine *self);

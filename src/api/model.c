@@ -1,10 +1,15 @@
 #include "api/model.h"
 
 #include "api/sized.h"
+#include "base/file.h"
+#include "draft/head.h"
+#include "hub/headers.h"
 #include "hub/hub.h"
+#include "sluice_discovery.h"
 
 #include <stdlib.h>
 #include <string.h>
+#include <xxhash.h>
 
 const char *sl_version(void)
 {
@@ -16,10 +21,10 @@ void sl_free(void *memory)
     free(memory);
 }
 
-static char *resolve(const char *name, enum hub_mode mode, const sl_observer *given, sl_error *error)
+static char *resolve(const char *name, unsigned flags, const sl_observer *given, sl_error *error)
 {
     sl_observer observer = SL_OBSERVER_INIT;
-    return api_adopt(&observer, given, "sl_observer", error) ? hub_resolve(name, mode, &observer, error)
+    return api_adopt(&observer, given, "sl_observer", error) ? hub_resolve(name, flags, &observer, error)
                                                              : NULL;
 }
 
@@ -28,11 +33,44 @@ char *sl_pull(const char *name, const sl_observer *observer, sl_error *error)
     return resolve(name, HUB_REFRESH, observer, error);
 }
 
-static bool load(sl_model *model, const char *path, sl_error *error)
+static bool refuse_head(const sl_model *model, sl_error *error)
 {
-    model->catalog = catalog_open(path, error);
-    if (!model->catalog)
-        return false;
+    return FAIL(
+        error, SL_ERROR_ARGUMENT,
+        "%s is a drafter and cannot run alone; give it as --drafter to the model that it was trained for",
+        model->catalog->path);
+}
+
+bool api_check_whole(const sl_model *model, sl_error *error)
+{
+    return model->tokenizer || refuse_head(model, error);
+}
+
+uint64_t api_stamp(const struct catalog *catalog)
+{
+    uint64_t hash = 0;
+    for (size_t i = 0; i < catalog->file_count; i++) {
+        struct file_stamp stamp = file_stamp(catalog->files[i].fd);
+        hash = XXH3_64bits_withSeed(&stamp, sizeof stamp, hash);
+    }
+    return hash;
+}
+
+bool api_check_weights(const sl_model *model, sl_error *error)
+{
+    const struct catalog *catalog = model->catalog;
+    if (catalog->headers_only)
+        return FAIL(error, SL_ERROR_ARGUMENT, "only the headers of %s are here; open it with sl_model_open",
+                    catalog->path);
+    return api_stamp(catalog) == model->stamp ||
+           FAIL(error, SL_ERROR_IO, "%s has changed since it was opened; load the model again",
+                catalog->path);
+}
+
+static bool load(sl_model *model, bool drafts, sl_error *error)
+{
+    if (head_recognized(model->catalog))
+        return drafts || refuse_head(model, error);
     model->tokenizer = tokenizer_load(model->catalog, error);
     if (!model->tokenizer)
         return false;
@@ -40,16 +78,61 @@ static bool load(sl_model *model, const char *path, sl_error *error)
     return model->chat != NULL;
 }
 
-sl_model *sl_model_open(const char *name, const sl_observer *observer, sl_error *error)
+/* Takes over the catalog, which may be NULL. */
+static sl_model *model_of(struct catalog *catalog, bool drafts, sl_error *error)
 {
-    char *path = resolve(name, HUB_CACHE_FIRST, observer, error);
-    sl_model *model = path ? allocate(1, sizeof *model, error) : NULL;
-    if (model && !load(model, path, error)) {
-        sl_model_close(model);
-        model = NULL;
+    sl_model *model = catalog ? allocate(1, sizeof *model, error) : NULL;
+    if (!model) {
+        catalog_close(catalog);
+        return NULL;
     }
+    model->catalog = catalog;
+    model->stamp = api_stamp(catalog);
+    if (load(model, drafts, error))
+        return model;
+    sl_model_close(model);
+    return NULL;
+}
+
+static sl_model *open_model(const char *name, bool drafts, const sl_observer *observer, sl_error *error)
+{
+    char *path = resolve(name, drafts ? HUB_MAYBE_HEAD : HUB_CACHE_FIRST, observer, error);
+    sl_model *model = path ? model_of(catalog_open(path, error), drafts, error) : NULL;
     free(path);
     return model;
+}
+
+struct catalog *api_peek(const char *name, uint64_t room, const sl_observer *given, sl_error *error)
+{
+    sl_observer observer = SL_OBSERVER_INIT;
+    struct headers *headers = NULL;
+    char *path =
+        api_adopt(&observer, given, "sl_observer", error) ? hub_peek(name, &observer, &headers, error) : NULL;
+    struct catalog *catalog = path ? catalog_peek(path, headers, room, error) : NULL;
+    headers_close(headers,
+                  catalog || error->status == SL_ERROR_NETWORK || error->status == SL_ERROR_CANCELLED);
+    free(path);
+    return catalog;
+}
+
+sl_model *sl_model_peek(const char *name, const sl_observer *observer, sl_error *error)
+{
+    return model_of(api_peek(name, 0, observer, error), false, error);
+}
+
+uint64_t sl_model_download_bytes(const sl_model *model)
+{
+    return model->catalog->headers_only ? catalog_file_bytes(model->catalog) : 0;
+}
+
+sl_model *sl_model_open(const char *name, const sl_observer *observer, sl_error *error)
+{
+    return open_model(name, false, observer, error);
+}
+
+sl_model *sl_drafter_open(const char *name, const sl_observer *observer, sl_error *error)
+{
+    return open_model(name, true, observer, error);
 }
 
 void sl_model_close(sl_model *model)
@@ -62,8 +145,8 @@ void sl_model_close(sl_model *model)
     free(model);
 }
 
-bool api_tokenize(const sl_model *model, const char *text, size_t length, unsigned flags, struct tokens *out,
-                  sl_error *error)
+static bool tokenize(const sl_model *model, const char *text, size_t length, unsigned flags,
+                     struct tokens *out, sl_error *error)
 {
     sl_token bos = flags & SL_TOKENIZE_BOS ? tokenizer_bos(model->tokenizer) : NO_TOKEN;
     if (bos != NO_TOKEN && !ARRAY_PUSH(out, bos, error))
@@ -85,14 +168,14 @@ bool api_raw_prompt(const sl_model *model, const char *text, size_t length, stru
                     sl_error *error)
 {
     unsigned bos = tokenizer_wants_bos(model->tokenizer) ? SL_TOKENIZE_BOS : 0;
-    return api_tokenize(model, text, length, SL_TOKENIZE_CONTROL | bos, out, error);
+    return tokenize(model, text, length, SL_TOKENIZE_CONTROL | bos, out, error);
 }
 
 bool sl_tokenize(const sl_model *model, const char *text, size_t length, unsigned flags, sl_token **tokens,
                  size_t *count, sl_error *error)
 {
     struct tokens out = {0};
-    if (!api_tokenize(model, text, length, flags, &out, error)) {
+    if (!api_check_whole(model, error) || !tokenize(model, text, length, flags, &out, error)) {
         free(out.items);
         return false;
     }

@@ -5,15 +5,25 @@
 
 struct sl_model {
     struct catalog *catalog;
-    struct tokenizer *tokenizer;
+    struct tokenizer *tokenizer; /* NULL for a trained head, as is the template */
     struct chat_template *chat;
+    uint64_t stamp; /* of its files, when their headers had been read */
+    bool unasked;   /* a head that was found for a model, and must not be the reason that it fails */
 };
 
-/* Appends the tokens of a text, as sl_tokenize gives them. */
-bool api_tokenize(const sl_model *model, const char *text, size_t length, unsigned flags, struct tokens *out,
-                  sl_error *error);
+/* Of the sizes and modification times of its files. */
+uint64_t api_stamp(const struct catalog *catalog);
 
-/* The same for a prompt with no template: it may spell control tokens, and has a BOS if the model wants one.
- */
+/* Refuses a trained head. */
+bool api_check_whole(const sl_model *model, sl_error *error);
+
+/* Refuses a model that was only peeked at, or whose files have been written to since it was opened. */
+bool api_check_weights(const sl_model *model, sl_error *error);
+
+/* The headers of a model, which sl_model_peek would go on from. */
+struct catalog *api_peek(const char *name, uint64_t room, const sl_observer *given, sl_error *error);
+
+/* Appends the tokens of a prompt with no template. It may spell control tokens, and has a BOS if the model
+ * wants one. */
 bool api_raw_prompt(const sl_model *model, const char *text, size_t length, struct tokens *out,
                     sl_error *error);

@@ -1,7 +1,6 @@
 #include "sluice.h"
 
 #include <math.h>
-#include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 
@@ -21,16 +20,30 @@ static int unit_power(const char *unit)
     return -1;
 }
 
+/* Not by strtod, which follows the locale, and takes signs, exponents and "inf". Returns where it ends. */
+static const char *read_decimal(const char *text, double *number)
+{
+    double digits = 0, divisor = 1;
+    for (bool fraction = false;; text++) {
+        if (*text == '.' && !fraction) {
+            fraction = true;
+        } else if (*text >= '0' && *text <= '9') {
+            digits = 10 * digits + (*text - '0');
+            divisor *= fraction ? 10 : 1;
+        } else {
+            *number = digits / divisor;
+            return text;
+        }
+    }
+}
+
 bool sl_parse_size(const char *text, uint64_t *bytes)
 {
-    char *end;
-    double number = strtod(text, &end);
-    /* strtod also takes signs, exponents, hexadecimal and "inf". */
-    if (end != text + strspn(text, "0123456789."))
-        return false;
+    double number;
+    const char *end = read_decimal(text, &number);
     int power = unit_power(end + strspn(end, " "));
     double value = ldexp(number, 10 * power);
-    if (power < 0 || value < 1 || value >= 0x1p63)
+    if (power < 0 || !(value >= 1 && value < 0x1p63))
         return false;
     *bytes = (uint64_t)value;
     return true;

@@ -14,6 +14,8 @@ static json_object *parse_variables(const char *json, sl_error *error)
 
 char *sl_model_render(const sl_model *model, const char *variables_json, size_t *length, sl_error *error)
 {
+    if (!api_check_whole(model, error))
+        return NULL;
     json_object *variables = parse_variables(variables_json, error);
     struct string text = {0};
     if (variables && chat_template_render(model->chat, variables, &text, error))

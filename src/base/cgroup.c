@@ -43,15 +43,18 @@ bool status_number(const char *folder, const char *name, const char *label, uint
 static void limit_memory(struct cgroup_limits *limits, const char *group)
 {
     static const struct {
-        const char *limit, *usage, *active_cache, *inactive_cache;
+        const char *limit, *label, *usage, *active_cache, *inactive_cache;
     } files[] = {
-        {"memory.max", "memory.current", "active_file ", "inactive_file "},
-        {"memory.high", "memory.current", "active_file ", "inactive_file "},
-        {"memory.limit_in_bytes", "memory.usage_in_bytes", "total_active_file ", "total_inactive_file "},
+        {"memory.max", "", "memory.current", "active_file ", "inactive_file "},
+        {"memory.high", "", "memory.current", "active_file ", "inactive_file "},
+        {"memory.limit_in_bytes", "", "memory.usage_in_bytes", "total_active_file ", "total_inactive_file "},
+        /* That of the ancestors too, which a container cannot see. */
+        {"memory.stat", "hierarchical_memory_limit ", "memory.usage_in_bytes", "total_active_file ",
+         "total_inactive_file "},
     };
     for (size_t i = 0; i < COUNT_OF(files); i++) {
         uint64_t limit, usage = 0, active = 0, inactive = 0;
-        if (!status_number(group, files[i].limit, "", &limit))
+        if (!status_number(group, files[i].limit, files[i].label, &limit))
             continue;
         status_number(group, files[i].usage, "", &usage);
         status_number(group, "memory.stat", files[i].active_cache, &active);
@@ -77,36 +80,94 @@ static void limit_cores(struct cgroup_limits *limits, const char *group)
         limits->cores = MIN(limits->cores, MAX(quota / period, 1));
 }
 
-/* A container may see its own group at the mount's top, under a path that does not exist there. Walking all
- * the way up covers that too. */
-static void visit_ancestors(struct cgroup_limits *limits, const char *root, const char *controllers,
-                            const char *path)
+/* In a list with commas. */
+static bool is_listed(const char *list, const char *name)
 {
-    char group[PATH_MAX];
-    int top = snprintf(group, sizeof group, "%s/sys/fs/cgroup/%s", root, controllers);
-    if (top >= (int)sizeof group)
+    for (size_t length; *list; list += length + (list[length] == ',')) {
+        length = strcspn(list, ",");
+        if (length == strlen(name) && memcmp(list, name, length) == 0)
+            return true;
+    }
+    return false;
+}
+
+/* This process's group in the hierarchy of a version 1 controller, or for NULL in version 2's. It is in
+ * `line`.
+ */
+static const char *find_group(const char *root, const char *controller, char *line)
+{
+    FILE *file = open_in(root, "proc/self/cgroup");
+    if (!file)
+        return NULL;
+    const char *group = NULL;
+    while (!group && fgets(line, LINE_LIMIT, file)) {
+        char *rest = line;
+        strsep(&rest, ":");
+        const char *controllers = strsep(&rest, ":");
+        if (rest && (controller ? is_listed(controllers, controller) : !*controllers))
+            group = strsep(&rest, "\n");
+    }
+    fclose(file);
+    return group;
+}
+
+struct mount {
+    const char *top; /* the group that is at the mount point: in a container, often its own */
+    const char *point, *type, *options;
+};
+
+static bool parse_mount(char *line, struct mount *mount)
+{
+    char *system = strstr(line, " - ");
+    if (!system)
+        return false;
+    *system = '\0';
+    system += strlen(" - ");
+    for (int field = 0; field < 3; field++)
+        strsep(&line, " ");
+    mount->top = strsep(&line, " ");
+    mount->point = strsep(&line, " ");
+    mount->type = strsep(&system, " ");
+    strsep(&system, " ");
+    mount->options = strsep(&system, "\n");
+    return mount->point && mount->options;
+}
+
+static void visit_ancestors(struct cgroup_limits *limits, const char *root, struct mount mount,
+                            const char *controller)
+{
+    char line[LINE_LIMIT], folder[PATH_MAX];
+    const char *group = find_group(root, controller, line);
+    int start = snprintf(folder, sizeof folder, "%s%s", root, mount.point);
+    if (!group || start >= (int)sizeof folder)
         return;
-    snprintf(group + top, sizeof group - (size_t)top, "%s/", path);
-    for (char *slash; (slash = strrchr(group + top, '/'));) {
+    size_t top = strlen(mount.top);
+    if (strncmp(group, mount.top, top) == 0 && (!group[top] || group[top] == '/'))
+        group += top;
+    snprintf(folder + start, sizeof folder - (size_t)start, "%s/", group);
+    for (char *slash; (slash = strrchr(folder + start, '/'));) {
         *slash = '\0';
-        limit_memory(limits, group);
-        limit_cores(limits, group);
+        limit_memory(limits, folder);
+        limit_cores(limits, folder);
     }
 }
 
 struct cgroup_limits cgroup_limits(const char *root)
 {
+    static const char *const controllers[] = {"memory", "cpu"};
     struct cgroup_limits limits = {UINT64_MAX, UINT64_MAX};
-    FILE *file = open_in(root, "proc/self/cgroup");
+    FILE *file = open_in(root, "proc/self/mountinfo");
     if (!file)
         return limits;
     for (char line[LINE_LIMIT]; fgets(line, sizeof line, file);) {
-        char *rest = line;
-        strsep(&rest, ":");
-        const char *controllers = strsep(&rest, ":");
-        const char *path = strsep(&rest, "\n");
-        if (path)
-            visit_ancestors(&limits, root, controllers, path);
+        struct mount mount;
+        if (!parse_mount(line, &mount))
+            continue;
+        if (strcmp(mount.type, "cgroup2") == 0)
+            visit_ancestors(&limits, root, mount, NULL);
+        for (size_t i = 0; i < COUNT_OF(controllers); i++)
+            if (strcmp(mount.type, "cgroup") == 0 && is_listed(mount.options, controllers[i]))
+                visit_ancestors(&limits, root, mount, controllers[i]);
     }
     fclose(file);
     return limits;

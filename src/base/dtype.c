@@ -1,6 +1,6 @@
 #include "base/dtype.h"
 
-const struct dtype_info dtypes[DTYPE_COUNT] = {
+const struct dtype_info dtypes[DTYPE_LIMIT] = {
     [DTYPE_F32] = {"F32", 1, 4},
     [DTYPE_F16] = {"F16", 1, 2},
     [DTYPE_BF16] = {"BF16", 1, 2},
@@ -24,4 +24,12 @@ const struct dtype_info dtypes[DTYPE_COUNT] = {
     [DTYPE_IQ2_XXS] = {"IQ2_XXS", 256, 66},
     [DTYPE_IQ1_S] = {"IQ1_S", 256, 50},
     [DTYPE_IQ1_M] = {"IQ1_M", 256, 56},
+    [DTYPE_AFFINE_2] = {"AFFINE_2", 32, 8},
+    [DTYPE_AFFINE_3] = {"AFFINE_3", 32, 12},
+    [DTYPE_AFFINE_4] = {"AFFINE_4", 32, 16},
+    [DTYPE_AFFINE_5] = {"AFFINE_5", 32, 20},
+    [DTYPE_AFFINE_6] = {"AFFINE_6", 32, 24},
+    [DTYPE_AFFINE_8] = {"AFFINE_8", 32, 32},
+    [DTYPE_FP4] = {"FP4", 32, 16},
+    [DTYPE_FP8] = {"FP8", 1, 1},
 };

@@ -1,10 +1,12 @@
 #include "base/file.h"
 
 #include "base/arith.h"
+#include "base/disk.h"
 
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -40,16 +42,18 @@ int file_open(const char *path, uint64_t *size, sl_error *error)
         close(fd);
         return -1;
     }
-    posix_fadvise(fd, 0, 0, POSIX_FADV_RANDOM);
+    disk_cache_sparingly(fd);
     *size = (uint64_t)status.st_size;
     return fd;
 }
 
-/* Only whole pages are dropped, so reach out to the pages at both ends. */
-static void drop_pages(int fd, uint64_t offset, size_t length)
+struct file_stamp file_stamp(int fd)
 {
-    uint64_t slack = offset % 4096;
-    posix_fadvise(fd, (off_t)(offset - slack), (off_t)(slack + length + 4095), POSIX_FADV_DONTNEED);
+    struct stat status;
+    if (fstat(fd, &status) != 0)
+        return (struct file_stamp){0};
+    return (struct file_stamp){(uint64_t)status.st_size, (uint64_t)status.st_mtim.tv_sec * 1000000000 +
+                                                             (uint64_t)status.st_mtim.tv_nsec};
 }
 
 bool file_read_at(int fd, const char *path, uint64_t offset, void *out, size_t length, sl_error *error)
@@ -63,7 +67,7 @@ bool file_read_at(int fd, const char *path, uint64_t offset, void *out, size_t l
         if (got == 0)
             return FAIL(error, SL_ERROR_IO, "%s ends early, at byte %" PRIu64 "; download it again", path,
                         offset + done);
-        drop_pages(fd, offset + done, (size_t)got);
+        disk_drop_pages(fd, offset + done, (size_t)got);
         done += (size_t)got;
     }
     return true;
@@ -72,11 +76,9 @@ bool file_read_at(int fd, const char *path, uint64_t offset, void *out, size_t l
 /* Only clean pages can be dropped. After a direct write there are none, and this costs nothing. */
 static bool write_back(int fd, uint64_t offset, size_t length)
 {
-    unsigned all = SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WRITE | SYNC_FILE_RANGE_WAIT_AFTER;
-    if (sync_file_range(fd, (off_t)offset, (off_t)length, all) != 0 &&
-        (errno != ENOSYS || fdatasync(fd) != 0))
+    if (!disk_write_back(fd, offset, length))
         return false;
-    drop_pages(fd, offset, length);
+    disk_drop_pages(fd, offset, length);
     return true;
 }
 
@@ -121,14 +123,29 @@ bool file_replace(const char *path, char *pattern, const void *bytes, size_t len
     if (fd < 0)
         return false;
     fchmod(fd, mode);
-    errno = ENOSPC; /* for a short write */
-    bool ok = write(fd, bytes, length) == (ssize_t)length && fsync(fd) == 0 && rename(pattern, path) == 0;
+    bool ok = file_write_at(fd, 0, bytes, length) && fsync(fd) == 0 && rename(pattern, path) == 0;
     int cause = errno;
     close(fd);
     if (!ok)
         unlink(pattern);
     errno = cause;
     return ok;
+}
+
+int file_create_nameless(const char *folder)
+{
+    char path[PATH_MAX];
+    int fd = disk_open_unnamed(folder);
+    if (fd < 0) {
+        snprintf(path, sizeof path, "%s/sluice-XXXXXX", folder);
+        fd = mkostemp(path, O_CLOEXEC);
+        if (fd < 0)
+            return -1;
+        unlink(path);
+    }
+    fchmod(fd, 0600);
+    disk_cache_sparingly(fd);
+    return fd;
 }
 
 bool file_exists(const char *path)

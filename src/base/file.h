@@ -6,6 +6,13 @@
 /* Opens a regular file to read. Returns its descriptor, or -1. */
 int file_open(const char *path, uint64_t *size, sl_error *error);
 
+/* What a write to a file changes. The system changes it before the bytes, so those that were read are the old
+ * ones if it is still the same afterwards. It is all zeros where the system cannot say. */
+struct file_stamp {
+    uint64_t size, nanoseconds;
+};
+struct file_stamp file_stamp(int fd);
+
 /* Reads exactly `length` bytes and leaves none of them in the page cache, which counts against the budget.
  * The path is for messages. */
 bool file_read_at(int fd, const char *path, uint64_t offset, void *out, size_t length, sl_error *error);
@@ -19,6 +26,10 @@ bool file_read(const char *path, uint64_t limit, struct string *out, sl_error *e
 /* Writes a small file whole or not at all, by way of a name that mkostemp makes of `pattern`. It sets errno.
  */
 bool file_replace(const char *path, char *pattern, const void *bytes, size_t length, unsigned mode);
+
+/* A file for this user alone, which goes when it is closed, however the process ends. Returns its descriptor,
+ * or -1 and sets errno. */
+int file_create_nameless(const char *folder);
 
 bool file_exists(const char *path);
 bool file_is_folder(const char *path);

@@ -2,6 +2,7 @@
 
 #include "base/arith.h"
 #include "base/file.h"
+#include "base/json_escapes.h"
 
 #include <limits.h>
 #include <stdlib.h>
@@ -9,7 +10,7 @@
 
 enum { DEPTH_LIMIT = 128, FILE_LIMIT = 64 * MIB };
 
-json_object *json_parse_object(const char *text, size_t length, const char *what, sl_error *error)
+static json_object *parse(const char *text, size_t length, const char *what, sl_error *error)
 {
     if (length >= 3 && memcmp(text, "\xef\xbb\xbf", 3) == 0) {
         text += 3;
@@ -36,6 +37,25 @@ json_object *json_parse_object(const char *text, size_t length, const char *what
               problem, end);
     json_object_put(object);
     return NULL;
+}
+
+json_object *json_parse_object(const char *text, size_t length, const char *what, sl_error *error)
+{
+    struct json_escapes escapes = json_find_escapes((struct json_span){text, text + length});
+    if (escapes.zero_key) {
+        error_set(error, SL_ERROR_FORMAT, "%s has \\u0000 in a key, at byte %zu; take it out", what,
+                  (size_t)(escapes.zero_key - text));
+        return NULL;
+    }
+    if (!escapes.wide)
+        return parse(text, length, what, error);
+    struct string copy = {0};
+    if (!string_append(&copy, text, length, error))
+        return NULL;
+    json_unescape_wide(&copy);
+    json_object *object = parse(copy.items, copy.count, what, error);
+    free(copy.items);
+    return object;
 }
 
 json_object *json_read_object(const char *path, sl_error *error)

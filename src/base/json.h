@@ -5,8 +5,8 @@
 
 #include <json-c/json.h>
 
-/* Parses text that is exactly one JSON object, after an optional byte order mark. `what` names the text in
- * messages. The caller releases the result with json_object_put. */
+/* Parses text that is exactly one JSON object, after an optional byte order mark. No key may hold \u0000.
+ * `what` names the text in messages. The caller releases the result with json_object_put. */
 json_object *json_parse_object(const char *text, size_t length, const char *what, sl_error *error);
 
 /* The same for a file. A missing one is SL_ERROR_NOT_FOUND. */

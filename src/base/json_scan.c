@@ -139,6 +139,16 @@ bool json_scan_is(struct json_span value, const char *text)
            memcmp(value.start + 1, text, length) == 0;
 }
 
+struct json_span json_scan_member(struct json_span object, const char *name)
+{
+    struct json_span none = {object.start, object.start}, found = none;
+    struct json_scan scan = json_scan_start(object, '{');
+    for (struct json_span key = none, value; json_scan_next(&scan, &key, &value);)
+        if (json_scan_is(key, name))
+            found = value;
+    return scan.failed ? none : found;
+}
+
 bool json_scan_integer(struct json_span value, uint64_t *out)
 {
     *out = 0;

@@ -9,6 +9,16 @@ struct json_span {
     const char *start, *end;
 };
 
+static inline struct json_span string_span(const struct string *text)
+{
+    return (struct json_span){text->items, text->items + text->count};
+}
+
+static inline size_t span_length(struct json_span span)
+{
+    return (size_t)(span.end - span.start);
+}
+
 struct json_scan {
     struct json_span rest;
     char closer;
@@ -21,6 +31,9 @@ struct json_scan json_scan_start(struct json_span value, char opener);
 /* The next member; `key` is not set for arrays. False at the end, and when `failed`. A value is only
  * delimited here: whoever decodes it checks it. */
 bool json_scan_next(struct json_scan *scan, struct json_span *key, struct json_span *value);
+
+/* An object's last member of that name. It is empty if there is none or the object is malformed. */
+struct json_span json_scan_member(struct json_span object, const char *name);
 
 /* Appends a string value, unescaped. Half a surrogate pair becomes U+FFFD. */
 bool json_scan_string(struct json_span value, struct string *out, sl_error *error);

@@ -1,4 +1,4 @@
-/* The one account of the memory budget. Whatever holds memory charges it here first.
+/* The account of a memory budget: the host's, or a GPU's. Whatever holds memory charges it here first.
  *
  * Weights take all that nobody else wants, and give it back through `reclaim` when a charge would not fit.
  * One thread uses a ledger. */
@@ -25,6 +25,7 @@ struct ledger {
     /* When the weights have no more to give, these two are tried. */
     struct evictor evictor;
     uint64_t withheld; /* the part of `used` that is left to other programs */
+    bool of_gpu;
 };
 
 /* Fails with SL_ERROR_BUDGET. */

@@ -1,11 +1,14 @@
 /* What the process may use and does use, as the operating system sees it. */
 #pragma once
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
 /* The physical cores that this process may run on, capped by its CPU quota. */
 unsigned os_core_count(void);
+
+bool os_has_arm_dot_products(void);
 
 /* The CPU that this thread is on, or a negative number. */
 int os_current_cpu(void);
@@ -48,3 +51,9 @@ void os_trim_heap(void);
 
 /* Has all threads use one heap, since each heap of their own would keep its peak. */
 void os_share_heap(void);
+
+/* A stream socket that neither blocks nor passes to child programs, or -1. */
+int os_socket(int family);
+
+/* Whether the other end has closed, even if some of what it sent is unread. */
+bool os_peer_has_left(int socket);

@@ -1,14 +1,16 @@
 #include "base/path.h"
 
+#include "base/disk.h"
+
 #include <dirent.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <limits.h>
-#include <linux/magic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
-#include <sys/vfs.h>
+#include <unistd.h>
 
 /* Whether the name is there. *position is where it is or belongs. */
 static bool search(const struct names *names, const char *name, size_t *position)
@@ -117,10 +119,13 @@ void path_make_parents(const char *path, unsigned mode)
 bool path_make_private_folder(const char *folder, const char *remedy, sl_error *error)
 {
     path_make_parents(folder, 0700);
-    struct statfs system;
-    if ((mkdir(folder, 0700) != 0 && errno != EEXIST) || statfs(folder, &system) != 0)
+    int fd =
+        mkdir(folder, 0700) == 0 || errno == EEXIST ? open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC) : -1;
+    if (fd < 0)
         return FAIL(error, SL_ERROR_IO, "cannot make %s: %s; %s", folder, strerror(errno), remedy);
-    if (system.f_type == TMPFS_MAGIC || system.f_type == RAMFS_MAGIC)
+    bool in_memory = disk_file_system(fd).in_memory;
+    close(fd);
+    if (in_memory)
         return FAIL(error, SL_ERROR_IO, "%s is in memory, so a file there would break the budget; %s", folder,
                     remedy);
     return true;

@@ -1,17 +1,12 @@
 #include "base/sample_file.h"
 
 #include "base/arith.h"
-#include "base/error.h"
+#include "base/file.h"
 #include "base/observer.h"
-#include "base/path.h"
 
 #include <errno.h>
-#include <fcntl.h>
-#include <linux/magic.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/vfs.h>
 #include <unistd.h>
 
 #define REMEDY "name a model, or set TMPDIR to a folder on the disk to measure"
@@ -38,17 +33,16 @@ static bool append_noise(struct sample_file *file, uint64_t *state)
             return false;
         file->size += (uint64_t)MAX(written, 0);
     }
-    if (fdatasync(file->fd) != 0)
+    if (!disk_sync(file->fd))
         return false;
-    posix_fadvise(file->fd, 0, 0, POSIX_FADV_DONTNEED);
+    disk_drop_pages(file->fd, 0, 0);
     return true;
 }
 
 static bool fill(struct sample_file *file, const char *folder, uint64_t bytes, const sl_observer *observer,
                  sl_error *error)
 {
-    struct statfs system;
-    if (fstatfs(file->fd, &system) == 0 && (system.f_type == TMPFS_MAGIC || system.f_type == RAMFS_MAGIC))
+    if (disk_file_system(file->fd).in_memory)
         return FAIL(error, SL_ERROR_IO, "%s is in memory and not on a disk; " REMEDY, folder);
     uint64_t state = 1;
     do {
@@ -66,14 +60,9 @@ bool sample_file_create(struct sample_file *file, uint64_t bytes, const sl_obser
     const char *folder = getenv("TMPDIR");
     if (!folder || !*folder)
         folder = "/var/tmp"; /* /tmp is often memory */
-    char *name = path_join(folder, "sluice-XXXXXX", error);
-    if (!name)
-        return false;
-    *file = (struct sample_file){.fd = mkostemp(name, O_CLOEXEC)};
-    bool ok = file->fd >= 0 && unlink(name) == 0 ? fill(file, folder, bytes, observer, error)
-                                                 : refuse(folder, error);
-    free(name);
-    snprintf(file->path, sizeof file->path, "/proc/self/fd/%d", file->fd);
+    *file = (struct sample_file){.fd = file_create_nameless(folder)};
+    bool ok = file->fd >= 0 ? fill(file, folder, bytes, observer, error) : refuse(folder, error);
+    disk_alias(file->fd, file->path);
     if (!ok && file->fd >= 0)
         close(file->fd);
     return ok;

@@ -2,11 +2,12 @@
  * process ends. */
 #pragma once
 
+#include "base/disk.h"
 #include "sluice.h"
 
 struct sample_file {
     int fd;
-    char path[32]; /* opens the file again while `fd` is open */
+    char path[DISK_ALIAS_BYTES]; /* opens the file again while `fd` is open */
     uint64_t size;
 };
 

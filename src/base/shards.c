@@ -56,7 +56,8 @@ bool shards_of(const char *path, struct names *out, sl_error *error)
 
 bool shards_starts_gguf(const char *path)
 {
-    return path_ends_with(path, ".gguf") && !strcasestr(path, "mmproj") && shards_parse(path).number == 1;
+    bool sidecar = strcasestr(path, "mmproj") || strncasecmp(path_name(path), "mtp-", strlen("mtp-")) == 0;
+    return path_ends_with(path, ".gguf") && !sidecar && shards_parse(path).number == 1;
 }
 
 static bool add_mapped_files(const char *path, struct json_scan *map, struct names *out, sl_error *error)
@@ -78,14 +79,10 @@ static bool add_mapped_files(const char *path, struct json_scan *map, struct nam
 
 static bool scan_index(const char *path, const struct string *text, struct names *out, sl_error *error)
 {
-    struct json_scan index = json_scan_start((struct json_span){text->items, text->items + text->count}, '{');
-    struct json_scan map = {.failed = true};
-    for (struct json_span key, value; json_scan_next(&index, &key, &value);)
-        if (json_scan_is(key, "weight_map"))
-            map = json_scan_start(value, '{');
+    struct json_scan map = json_scan_start(json_scan_member(string_span(text), "weight_map"), '{');
     if (!add_mapped_files(path, &map, out, error))
         return false;
-    return (!index.failed && !map.failed && out->count) ||
+    return (!map.failed && out->count) ||
            FAIL(
                error, SL_ERROR_FORMAT,
                "%s is not a JSON object with a weight_map; download it again, with `git lfs pull` in a clone",
@@ -102,12 +99,31 @@ static bool read_index(const char *folder, struct names *out, sl_error *error)
     return ok;
 }
 
+/* MLX conversions often keep the original's index. It names none of their files, and they have other shards.
+ */
+static bool is_stale(const struct names *indexed, const struct names *entries)
+{
+    bool other_shards = false;
+    for (size_t i = 0; i < entries->count; i++) {
+        const char *name = entries->items[i];
+        if (names_contain(indexed, name))
+            return false;
+        other_shards |= strstr(name, "model-") == name && path_ends_with(name, ".safetensors");
+    }
+    return other_shards;
+}
+
 bool shards_of_checkpoint(const char *folder, const struct names *entries, struct names *out, sl_error *error)
 {
     if (names_contain(entries, SAFETENSORS_SINGLE))
         return names_add(out, SAFETENSORS_SINGLE, error);
-    if (names_contain(entries, SAFETENSORS_INDEX))
-        return read_index(folder, out, error);
+    if (names_contain(entries, SAFETENSORS_INDEX)) {
+        if (!read_index(folder, out, error))
+            return false;
+        if (!is_stale(out, entries))
+            return true;
+        names_free(out);
+    }
     for (size_t i = 0; i < entries->count; i++) {
         const char *name = entries->items[i];
         if (!strchr(name, '/') && path_ends_with(name, ".safetensors") &&

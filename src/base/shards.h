@@ -23,7 +23,7 @@ bool shards_of(const char *path, struct names *out, sl_error *error);
 bool shards_starts_gguf(const char *path);
 
 /* Adds the safetensors files of a checkpoint whose folder lists `entries`; there may be none. As in
- * transformers, model.safetensors comes before the index, and either makes other files strays. Only the index
- * is read from the folder. */
+ * transformers, model.safetensors comes before the index, and either makes other files strays, unless the
+ * index names none that is there. Only the index is read from the folder. */
 bool shards_of_checkpoint(const char *folder, const struct names *entries, struct names *out,
                           sl_error *error);

@@ -13,8 +13,6 @@
 #include <string.h>
 #include <unistd.h>
 
-#define DESCRIPTORS "/proc/self/fd/"
-
 static bool fail(const struct staged *file, sl_error *error)
 {
     return FAIL(error, SL_ERROR_IO, "cannot write %s: %s; choose another path", file->path, strerror(errno));
@@ -29,13 +27,16 @@ static bool fail_for_room(const struct staged *file, uint64_t bytes, sl_error *e
 /* A file with no name vanishes however the program ends. Not every file system can make one. */
 static bool create(struct staged *file, const char *folder)
 {
-    file->fd = file_exists(DESCRIPTORS) ? open(folder, O_TMPFILE | O_RDWR | O_CLOEXEC, 0666) : -1;
+    file->fd = disk_open_unnamed(folder);
     if (file->fd < 0) {
         file->fd = open(file->hidden, O_CREAT | O_EXCL | O_RDWR | O_CLOEXEC, 0666);
         file->named = file->fd >= 0;
     }
-    snprintf(file->alias, sizeof file->alias, DESCRIPTORS "%d", file->fd);
-    return file->fd >= 0;
+    if (file->fd < 0)
+        return false;
+    disk_cache_sparingly(file->fd);
+    disk_alias(file->fd, file->alias);
+    return true;
 }
 
 bool staged_open(struct staged *file, const char *path, uint64_t bytes, sl_error *error)
@@ -56,7 +57,7 @@ const char *staged_path(const struct staged *file)
 
 bool staged_reserve(const struct staged *file, uint64_t bytes, sl_error *error)
 {
-    return fallocate(file->fd, 0, 0, (off_t)bytes) == 0 || (errno != ENOSPC && errno != EDQUOT) ||
+    return disk_reserve(file->fd, bytes) || (errno != ENOSPC && errno != EDQUOT) ||
            fail_for_room(file, bytes, error);
 }
 
@@ -68,11 +69,10 @@ bool staged_write(const struct staged *file, uint64_t offset, const void *bytes,
 
 static bool rename_if_free(const char *from, const char *to)
 {
-    if (renameat2(AT_FDCWD, from, AT_FDCWD, to, RENAME_NOREPLACE) == 0)
+    if (disk_rename_exclusively(from, to))
         return true;
-    if (errno != EINVAL && errno != ENOSYS)
+    if (errno != ENOTSUP)
         return false;
-    /* This file system cannot look and rename in one step. */
     bool taken = file_exists(to);
     errno = EEXIST;
     return !taken && rename(from, to) == 0;

@@ -1,6 +1,7 @@
 /* A large file that appears under its name whole, or not at all. */
 #pragma once
 
+#include "base/disk.h"
 #include "sluice.h"
 
 /* A zeroed one is closed. */
@@ -9,7 +10,7 @@ struct staged {
     char *hidden; /* a name beside it, which the bytes have just before the path */
     bool named;   /* whether they have that name now */
     int fd;
-    char alias[32];
+    char alias[DISK_ALIAS_BYTES];
 };
 
 /* The file reads as `bytes` zeros, and takes no space yet. Call staged_close even after a failure. */

@@ -4,7 +4,6 @@
 #include "base/path.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -15,38 +14,22 @@ bool temporary_create(struct temporary *file, sl_error *error)
 {
     static const char first_block[TEMPORARY_BLOCK];
     char *folder = path_user_cache(error);
-    char *path = folder && path_make_private_folder(folder, REMEDY, error)
-                     ? path_join(folder, "spill-XXXXXX", error)
-                     : NULL;
-    int fd = path ? mkostemp(path, O_CLOEXEC) : -1;
-    if (path && fd < 0)
-        error_set(error, SL_ERROR_IO, "cannot make a file in %s: %s; " REMEDY, folder, strerror(errno));
-    free(folder);
-    if (fd < 0) {
-        free(path);
+    if (!folder || !path_make_private_folder(folder, REMEDY, error)) {
+        free(folder);
         return false;
     }
-    *file = (struct temporary){path, fd};
-    posix_fadvise(fd, 0, 0, POSIX_FADV_RANDOM);
-    if (temporary_write(file, 0, first_block, sizeof first_block, error))
-        return true;
-    unlink(path);
-    temporary_close(file);
-    return false;
-}
-
-void temporary_hide(struct temporary *file, bool write_directly)
-{
-    unlink(file->path);
-    if (write_directly)
-        fcntl(file->fd, F_SETFL, O_DIRECT);
+    *file = (struct temporary){folder, .fd = file_create_nameless(folder)};
+    if (file->fd < 0)
+        return FAIL(error, SL_ERROR_IO, "cannot make a file in %s: %s; " REMEDY, folder, strerror(errno));
+    disk_alias(file->fd, file->alias);
+    return temporary_write(file, 0, first_block, sizeof first_block, error);
 }
 
 void temporary_close(struct temporary *file)
 {
-    if (file->path)
+    if (file->folder && file->fd >= 0)
         close(file->fd);
-    free(file->path);
+    free(file->folder);
     *file = (struct temporary){0};
 }
 
@@ -54,7 +37,7 @@ bool temporary_write(const struct temporary *file, uint64_t offset, const void *
                      sl_error *error)
 {
     return file_write_at(file->fd, offset, bytes, length) ||
-           FAIL(error, SL_ERROR_IO, "cannot write the temporary file %s: %s; " REMEDY, file->path,
+           FAIL(error, SL_ERROR_IO, "cannot write the temporary file in %s: %s; " REMEDY, file->folder,
                 strerror(errno));
 }
 

@@ -2,6 +2,7 @@
  * often memory. Writes leave nothing in the page cache, which counts against the budget. */
 #pragma once
 
+#include "base/disk.h"
 #include "sluice.h"
 
 /* Writes are aligned to this. The file starts with one such block, so that a reader has something to try. */
@@ -9,13 +10,13 @@ enum { TEMPORARY_BLOCK = 4096 };
 
 /* A zeroed one is closed. */
 struct temporary {
-    char *path;
+    char *folder;
     int fd;
+    char alias[DISK_ALIAS_BYTES]; /* opens it again, for it has no name */
 };
 
-/* The file has a name, so that it can be opened again, until temporary_hide. Call that at once. */
+/* Call temporary_close even after a failure. */
 bool temporary_create(struct temporary *file, sl_error *error);
-void temporary_hide(struct temporary *file, bool write_directly);
 void temporary_close(struct temporary *file);
 
 bool temporary_write(const struct temporary *file, uint64_t offset, const void *bytes, uint64_t length,

@@ -44,6 +44,7 @@ struct conversation {
     struct string chosen_tool; /* with TOOLS_REQUIRED; empty for any */
     enum thinking thinking;
     enum effort effort;
+    uint64_t room; /* for making its prompt, as in jinja_job */
 };
 
 void conversation_free(struct conversation *conversation);

@@ -23,12 +23,18 @@ struct sample {
     const char *messages, *tools, *effort;
 };
 
+struct probe {
+    const struct chat_source *source;
+    const struct tokenizer *tokenizer;
+    bool starved; /* a sample failed for lack of memory, which says nothing of the template */
+};
+
 /* NULL if the template fails. The caller frees it. */
-static char *render(const struct chat_source *source, struct sample sample)
+static char *render(struct probe *probe, struct sample sample)
 {
-    sl_error ignored;
+    sl_error cause = {.status = SL_ERROR_MEMORY};
     char *text = string_format(
-        &ignored,
+        &cause,
         "{'messages': [%s], 'tools': %s, 'documents': null, 'add_generation_prompt': false, "
         "'reasoning_effort': '%s'}",
         sample.messages, sample.tools ? sample.tools : "null", sample.effort ? sample.effort : "");
@@ -36,9 +42,10 @@ static char *render(const struct chat_source *source, struct sample sample)
     if (variables && !sample.effort)
         json_object_object_del(variables, "reasoning_effort");
     struct jinja_output output = {0};
-    char *rendered = variables && chat_source_render(source, variables, STEP_LIMIT, &output, &ignored)
-                         ? strdup(output.text.items)
+    char *rendered = variables && chat_source_render(probe->source, variables, STEP_LIMIT, 0, &output, &cause)
+                         ? string_format(&cause, "%s", output.text.items)
                          : NULL;
+    probe->starved |= !rendered && cause.status == SL_ERROR_MEMORY;
     jinja_output_free(&output);
     json_object_put(variables);
     free(text);
@@ -46,62 +53,62 @@ static char *render(const struct chat_source *source, struct sample sample)
 }
 
 /* Whether the sample renders, with these two in this order. */
-static bool shows(const struct chat_source *source, struct sample sample, const char *first,
-                  const char *second)
+static bool shows(struct probe *probe, struct sample sample, const char *first, const char *second)
 {
-    char *text = render(source, sample);
+    char *text = render(probe, sample);
     const char *found = text ? strstr(text, first) : NULL;
     bool shown = found && strstr(found, second);
     free(text);
     return shown;
 }
 
-static bool renders(const struct chat_source *source, struct sample sample)
+static bool renders(struct probe *probe, struct sample sample)
 {
-    return shows(source, sample, "", "");
+    return shows(probe, sample, "", "");
 }
 
-static sl_token leading_control_token(const struct tokenizer *tokenizer, const char *text)
+static sl_token leading_control_token(struct probe *probe, const char *text)
 {
-    sl_error ignored;
+    sl_error cause = {0};
     struct tokens tokens = {0};
     struct marked_text marked = {.bytes = text, .length = strnlen(text, 256)};
-    bool found = tokenizer_encode(tokenizer, marked, &tokens, &ignored) && tokens.count &&
-                 tokenizer_is_hidden(tokenizer, tokens.items[0]);
+    bool found = tokenizer_encode(probe->tokenizer, marked, &tokens, &cause) && tokens.count &&
+                 tokenizer_is_hidden(probe->tokenizer, tokens.items[0]);
     sl_token token = found ? tokens.items[0] : NO_TOKEN;
+    probe->starved |= cause.status == SL_ERROR_MEMORY;
     free(tokens.items);
     return token;
 }
 
 /* What follows an assistant's last words. Where nothing does, as with GLM, the next turn's opener ends it. */
-static sl_token find_terminator(const struct chat_source *source, const struct tokenizer *tokenizer)
+static sl_token find_terminator(struct probe *probe)
 {
     static const char *const samples[] = {HI "," SAYS("assistant", "Probe1"),
                                           HI "," SAYS("assistant", "Probe1") "," HI};
     sl_token token = NO_TOKEN;
     bool open = true;
     for (size_t i = 0; open && i < COUNT_OF(samples); i++) {
-        char *text = render(source, (struct sample){.messages = samples[i]});
+        char *text = render(probe, (struct sample){.messages = samples[i]});
         const char *after = text ? strstr(text, "Probe1") : NULL;
         after = after ? after + strlen("Probe1") : "";
         after += strspn(after, " \n");
         open = !*after;
-        token = leading_control_token(tokenizer, after);
+        token = leading_control_token(probe, after);
         free(text);
     }
     return token;
 }
 
 /* A template may pass any word on to a model that knows only the usual three. */
-static unsigned find_efforts(const struct chat_source *source)
+static unsigned find_efforts(struct probe *probe)
 {
     unsigned efforts = 0;
     for (enum effort effort = EFFORT_MINIMAL;
-         strstr(source->usual.items, "reasoning_effort") && effort < EFFORTS; effort++) {
+         strstr(probe->source->usual.items, "reasoning_effort") && effort < EFFORTS; effort++) {
         const char *name = effort_names[effort];
         bool usual = effort >= EFFORT_LOW && effort <= EFFORT_HIGH;
-        if ((usual || strstr(source->usual.items, name)) &&
-            renders(source, (struct sample){HI, .effort = name}))
+        if ((usual || strstr(probe->source->usual.items, name)) &&
+            renders(probe, (struct sample){HI, .effort = name}))
             efforts |= 1U << effort;
     }
     return efforts;
@@ -112,35 +119,37 @@ static struct sample with_tools(const char *messages)
     return (struct sample){messages, .tools = TOOLS};
 }
 
-static void learn_tools(struct habits *habits, const struct chat_source *source)
+static void learn_tools(struct habits *habits, struct probe *probe)
 {
-    const struct syntax *syntax =
-        syntax_find((source->with_tools.items ? source->with_tools : source->usual).items);
+    const struct syntax *syntax = syntax_find(
+        (probe->source->with_tools.items ? probe->source->with_tools : probe->source->usual).items);
     habits->syntax = &syntax_hermes;
-    if (!syntax || !shows(source, with_tools(HI), "Probe3", ""))
+    if (!syntax || !shows(probe, with_tools(HI), "Probe3", ""))
         return;
     struct sample one = with_tools(CALLS("'content': 'Probe4'", CALL("Probe1")) RESULT);
     habits->syntax = syntax;
     habits->shows_tools = true;
-    habits->shows_calls = shows(source, one, "Probe1", "");
-    habits->shows_results = shows(source, one, "Probe2", "");
+    habits->shows_calls = shows(probe, one, "Probe1", "");
+    habits->shows_results = shows(probe, one, "Probe2", "");
     habits->one_call =
-        !shows(source, with_tools(CALLS("'content': ''", CALL("f") "," CALL("Probe1"))), "Probe1", "");
-    if (shows(source, one, "Probe2", "Probe4"))
+        !shows(probe, with_tools(CALLS("'content': ''", CALL("f") "," CALL("Probe1"))), "Probe1", "");
+    if (shows(probe, one, "Probe2", "Probe4"))
         habits->preamble = PREAMBLE_APART;
-    if (!renders(source, with_tools(CALLS("'content': 'a', 'thinking': 'b'", CALL("f")))))
+    if (!renders(probe, with_tools(CALLS("'content': 'a', 'thinking': 'b'", CALL("f")))))
         habits->preamble = PREAMBLE_AS_REASONING;
 }
 
-struct habits habits_learn(const struct chat_source *source, const struct tokenizer *tokenizer)
+bool habits_learn(const struct chat_source *source, const struct tokenizer *tokenizer, struct habits *habits,
+                  sl_error *error)
 {
+    struct probe probe = {source, tokenizer, false};
     struct sample opening = {.messages = SAYS("system", "Probe1") "," HI};
     struct sample late = {.messages = HI "," SAYS("assistant", "Probe1") "," SAYS("system", "Probe2") "," HI};
-    struct habits habits = {.terminator = find_terminator(source, tokenizer),
-                            .ignores_system =
-                                renders(source, opening) && !shows(source, opening, "Probe1", ""),
-                            .keeps_late_system = shows(source, late, "Probe1", "Probe2"),
-                            .efforts = find_efforts(source)};
-    learn_tools(&habits, source);
-    return habits;
+    *habits =
+        (struct habits){.terminator = find_terminator(&probe),
+                        .ignores_system = renders(&probe, opening) && !shows(&probe, opening, "Probe1", ""),
+                        .keeps_late_system = shows(&probe, late, "Probe1", "Probe2"),
+                        .efforts = find_efforts(&probe)};
+    learn_tools(habits, &probe);
+    return !probe.starved || FAIL_MEMORY(error);
 }

@@ -22,4 +22,5 @@ struct habits {
     const struct syntax *syntax;
 };
 
-struct habits habits_learn(const struct chat_source *source, const struct tokenizer *tokenizer);
+bool habits_learn(const struct chat_source *source, const struct tokenizer *tokenizer, struct habits *habits,
+                  sl_error *error);

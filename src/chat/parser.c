@@ -162,15 +162,24 @@ static bool give_up_call(struct move *m, const char *end)
     return add_words(parser, PART_TEXT, (struct json_span){start, m->s.at}, m->error);
 }
 
-static bool update_call(struct move *m, struct json_span name, const struct json_writer *arguments)
+/* `to` starts with the same bytes as `from` would, if that had `skipped` more before it. */
+static bool catch_up(struct string *to, const struct string *from, size_t skipped, sl_error *error)
 {
-    struct part *part = arguments->failed ? NULL : part_of(m->parser, PART_CALL, m->error);
-    if (!part)
+    size_t known = to->count - skipped;
+    return from->count <= known || string_append(to, from->items + known, from->count - known, error);
+}
+
+static bool update_call(struct move *m, const struct scanner *call, const struct json_writer *written)
+{
+    struct string *arguments = &m->parser->arguments;
+    if (written->failed || !catch_up(arguments, &written->text, call->skipped, m->error))
         return FAIL_MEMORY(m->error);
-    size_t known = part->text.count;
-    return (part->name.count || string_append(&part->name, name.start, span_length(name), m->error)) &&
-           (arguments->text.count <= known || string_append(&part->text, arguments->text.items + known,
-                                                            arguments->text.count - known, m->error));
+    if (!call->name.start)
+        return true;
+    struct part *part = part_of(m->parser, PART_CALL, m->error);
+    return part && catch_up(&part->text, arguments, 0, m->error) &&
+           (part->name.count ||
+            string_append(&part->name, call->name.start, span_length(call->name), m->error));
 }
 
 static bool parse_call(struct move *m)
@@ -178,12 +187,18 @@ static bool parse_call(struct move *m)
     struct json_writer arguments = {0};
     struct scanner call = m->s;
     call.out = &arguments;
+    call.bookmarks = &m->parser->bookmarks;
+    call.origin = m->parser->input.items;
     scan_space(&call);
     scan_accept(&call, "[");
     scan_space(&call);
     m->syntax->read(&call);
-    bool ok = !call.name.start || update_call(m, call.name, &arguments);
+    bool ok = update_call(m, &call, &arguments);
     free(arguments.text.items);
+    if (call.state != SCAN_SHORT) {
+        m->parser->bookmarks = (struct bookmarks){0};
+        m->parser->arguments.count = 0;
+    }
     if (!ok || call.state == SCAN_BAD)
         return ok && give_up_call(m, call.at);
     m->s.state = call.state;
@@ -292,4 +307,5 @@ void parser_free(struct parser *parser)
     }
     free(parser->parts.items);
     free(parser->input.items);
+    free(parser->arguments.items);
 }

@@ -37,6 +37,10 @@ struct parser {
     struct string input;
     size_t at, call_start;
     bool after_markup;
+
+    /* Of the call that is being read. Its arguments may come before the name that opens its part. */
+    struct bookmarks bookmarks;
+    struct string arguments;
 };
 
 bool parser_add(struct parser *parser, const char *bytes, size_t length, sl_error *error);

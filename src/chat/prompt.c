@@ -33,14 +33,16 @@ struct chat_template *chat_template_load(const struct catalog *catalog, const st
             error_set(
                 &chat->trouble, SL_ERROR_TEMPLATE,
                 "the model has no chat template; use --raw to continue plain text, or choose a chat model");
-    } else if (chat->trouble.status == SL_ERROR_MEMORY) {
+    } else if (chat->trouble.status == SL_ERROR_MEMORY || chat->trouble.status == SL_ERROR_IO) {
         *error = chat->trouble;
         chat_template_free(chat);
         return NULL;
     }
-    chat->habits = chat->trouble.status == SL_OK ? habits_learn(&chat->source, tokenizer)
-                                                 : (struct habits){.terminator = NO_TOKEN};
-    return chat;
+    chat->habits.terminator = NO_TOKEN;
+    if (chat->trouble.status != SL_OK || habits_learn(&chat->source, tokenizer, &chat->habits, error))
+        return chat;
+    chat_template_free(chat);
+    return NULL;
 }
 
 void chat_template_free(struct chat_template *chat)
@@ -75,7 +77,8 @@ static bool render_bending(const struct chat_template *chat, const struct conver
                                      ? chat_variables(&fitted, error)
                                      : NULL;
         conversation_free(&fitted);
-        bool ok = variables && chat_source_render(&chat->source, variables, 0, out, error);
+        bool ok =
+            variables && chat_source_render(&chat->source, variables, 0, conversation->room, out, error);
         json_object_put(variables);
         if (ok || !out->refused || bending == BEND_ALL_SYSTEM)
             return ok;
@@ -154,7 +157,7 @@ bool chat_template_render(const struct chat_template *chat, json_object *variabl
                           sl_error *error)
 {
     struct jinja_output output = {0};
-    bool ok = is_usable(chat, error) && chat_source_render(&chat->source, variables, 0, &output, error) &&
+    bool ok = is_usable(chat, error) && chat_source_render(&chat->source, variables, 0, 0, &output, error) &&
               string_append(out, output.text.items, output.text.count, error);
     jinja_output_free(&output);
     return ok;

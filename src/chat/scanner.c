@@ -8,8 +8,6 @@
 #define SPACES " \t\r\n"
 #define GEMMA_QUOTE "<|\"|>"
 
-enum { DEPTH_LIMIT = 64 };
-
 static bool is_one_of(char c, const char *set)
 {
     return c && strchr(set, c);
@@ -40,6 +38,37 @@ static void emit_escaped(struct scanner *s, const char *bytes, size_t length)
 {
     if (!s->state && s->out)
         json_escape(s->out, bytes, length);
+}
+
+static size_t written(const struct scanner *s)
+{
+    return s->out ? s->skipped + s->out->text.count : 0;
+}
+
+struct scan_loop scan_resume(struct scanner *s, unsigned level)
+{
+    struct scan_loop loop = {NULL, s->at, written(s)};
+    if (s->state || !s->bookmarks)
+        return loop;
+    struct bookmark *bookmark = &s->bookmarks->levels[level];
+    size_t start = (size_t)(s->at - s->origin);
+    /* A key is read again on the way to its value, whose bookmark must outlast it. */
+    if (start < bookmark->start)
+        return loop;
+    if (start > bookmark->start)
+        *bookmark = (struct bookmark){.start = start};
+    s->at += bookmark->passed;
+    s->skipped += bookmark->written;
+    loop.bookmark = bookmark;
+    return loop;
+}
+
+void scan_mark(const struct scanner *s, struct scan_loop loop)
+{
+    if (s->state || !loop.bookmark)
+        return;
+    loop.bookmark->passed = (size_t)(s->at - loop.start);
+    loop.bookmark->written = written(s) - loop.written;
 }
 
 void scan_space(struct scanner *s)
@@ -143,11 +172,13 @@ static bool scan_string(struct scanner *s)
         return false;
     bool escapes = !quote[1], doubtful = s->python && s->depth == 1;
     scan_emit(s, "\"");
+    struct scan_loop loop = scan_resume(s, s->depth + 1);
     while (!s->state) {
         const char *start = s->at;
         while (s->at < s->end && *s->at != *quote && !(escapes && *s->at == '\\'))
             s->at++;
         emit_escaped(s, start, (size_t)(s->at - start));
+        scan_mark(s, loop);
         if (s->at == s->end)
             run_out(s);
         else if (*s->at == '\\')
@@ -204,8 +235,10 @@ static void scan_atom(struct scanner *s)
 }
 
 /* Passes to the next member or item, or out of their container. A comma may follow the last. */
-static bool has_next(struct scanner *s, const char *close, bool first)
+static bool has_next(struct scanner *s, const char *close, struct scan_loop loop)
 {
+    bool first = s->at == loop.start;
+    scan_mark(s, loop);
     scan_space(s);
     if (!first && !scan_sees(s, close))
         scan_expect(s, ",");
@@ -218,7 +251,7 @@ static bool has_next(struct scanner *s, const char *close, bool first)
 
 static void enter(struct scanner *s, const char *opening)
 {
-    if (++s->depth > DEPTH_LIMIT)
+    if (++s->depth > SCAN_DEPTH_LIMIT)
         scan_fail(s);
     scan_emit(s, opening);
 }
@@ -244,7 +277,7 @@ static void scan_key(struct scanner *s)
 void scan_members(struct scanner *s, const char *assign, const char *close)
 {
     enter(s, "{");
-    for (bool first = true; has_next(s, close, first); first = false) {
+    for (struct scan_loop loop = scan_resume(s, s->depth); has_next(s, close, loop);) {
         scan_key(s);
         scan_space(s);
         scan_expect(s, assign);
@@ -257,7 +290,7 @@ void scan_members(struct scanner *s, const char *assign, const char *close)
 static void scan_items(struct scanner *s, const char *close)
 {
     enter(s, "[");
-    for (bool first = true; has_next(s, close, first); first = false)
+    for (struct scan_loop loop = scan_resume(s, s->depth); has_next(s, close, loop);)
         scan_value(s);
     leave(s, "]");
 }

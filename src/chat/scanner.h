@@ -3,7 +3,8 @@
  *
  * The text may break off anywhere. The scanner then stops short, and is run again from the start when there
  * is more. It writes only what no continuation can change, so each run's output starts with the last one's.
- * Once it has stopped, every function here does nothing. */
+ * Bookmarks let it jump over most of what it has read. Once it has stopped, every function here does nothing.
+ */
 #pragma once
 
 #include "base/json.h"
@@ -11,6 +12,18 @@
 #include "base/json_write.h"
 
 enum scan_state { SCAN_OK, SCAN_SHORT, SCAN_BAD };
+
+enum { SCAN_DEPTH_LIMIT = 64 };
+
+/* How far an earlier run got in the loop that began at `start`: the bytes that it passed, and wrote. */
+struct bookmark {
+    size_t start, passed, written;
+};
+
+/* One for each level of nesting, and one for a string in the deepest. Zeroed before a call's first run. */
+struct bookmarks {
+    struct bookmark levels[SCAN_DEPTH_LIMIT + 2];
+};
 
 struct scanner {
     const char *at, *end;
@@ -22,7 +35,23 @@ struct scanner {
 
     const json_object *tools;
     struct json_span name; /* of the tool, once it is known */
+
+    struct bookmarks *bookmarks; /* or NULL */
+    const char *origin;          /* that they count from */
+    size_t skipped;              /* bytes of output that were jumped over, and that `out` lacks */
 };
+
+struct scan_loop {
+    struct bookmark *bookmark; /* or NULL */
+    const char *start;
+    size_t written; /* before it */
+};
+
+/* Begins a loop, and jumps to where the last run marked it. Loops inside it need a higher level. */
+struct scan_loop scan_resume(struct scanner *s, unsigned level);
+
+/* Says that no continuation can change what the loop has done so far. */
+void scan_mark(const struct scanner *s, struct scan_loop loop);
 
 void scan_fail(struct scanner *s);
 void scan_emit(struct scanner *s, const char *json);
@@ -53,8 +82,3 @@ void scan_members(struct scanner *s, const char *assign, const char *close);
 bool scan_text(struct json_span text, struct json_writer *json);
 
 bool span_is(struct json_span span, const char *text);
-
-static inline size_t span_length(struct json_span span)
-{
-    return (size_t)(span.end - span.start);
-}

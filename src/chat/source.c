@@ -45,16 +45,6 @@ static bool load_gguf(const struct catalog *catalog, const struct tokenizer *tok
            copy_setting(catalog, "tokenizer.chat_template.tool_use", &out->with_tools, error);
 }
 
-/* The member of an object; empty if there is none. */
-static struct json_span find_member(struct json_span object, const char *name)
-{
-    struct json_scan scan = json_scan_start(object, '{');
-    for (struct json_span key, member; json_scan_next(&scan, &key, &member);)
-        if (json_scan_is(key, name))
-            return member;
-    return (struct json_span){0};
-}
-
 static bool starts_with(struct json_span span, char first)
 {
     return span.start != span.end && *span.start == first;
@@ -72,7 +62,7 @@ static bool take_templates(struct json_span member, struct chat_source *out, sl_
     bool ok = take_template(member, &out->usual, error);
     struct json_scan scan = json_scan_start(member, '[');
     for (struct json_span unused, item; ok && json_scan_next(&scan, &unused, &item);) {
-        struct json_span name = find_member(item, "name"), text = find_member(item, "template");
+        struct json_span name = json_scan_member(item, "name"), text = json_scan_member(item, "template");
         if (json_scan_is(name, "default"))
             ok = take_template(text, &out->usual, error);
         else if (json_scan_is(name, "tool_use"))
@@ -86,7 +76,7 @@ static bool take_token(struct json_span key, struct json_span token, json_object
 {
     static const char suffix[] = "_token\"";
     if (starts_with(token, '{'))
-        token = find_member(token, "content");
+        token = json_scan_member(token, "content");
     if ((size_t)(key.end - key.start) < sizeof suffix ||
         !(starts_with(token, '"') || starts_with(token, 'n')) ||
         memcmp(key.end - strlen(suffix), suffix, strlen(suffix)) != 0 ||
@@ -194,10 +184,10 @@ uint64_t chat_source_bytes(const struct chat_source *source)
 }
 
 bool chat_source_render(const struct chat_source *source, json_object *variables, uint64_t step_limit,
-                        struct jinja_output *out, sl_error *error)
+                        uint64_t room, struct jinja_output *out, sl_error *error)
 {
     const struct string *text =
         source->with_tools.items && json_member(variables, "tools") ? &source->with_tools : &source->usual;
-    struct jinja_job job = {text->items, text->count, variables, source->special_tokens, step_limit};
+    struct jinja_job job = {text->items, text->count, variables, source->special_tokens, step_limit, room};
     return jinja_render(&job, out, error);
 }

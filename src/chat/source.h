@@ -19,4 +19,4 @@ uint64_t chat_source_bytes(const struct chat_source *source);
 
 /* As jinja_render, with the template that suits the variables. The special tokens are defaults. */
 bool chat_source_render(const struct chat_source *source, json_object *variables, uint64_t step_limit,
-                        struct jinja_output *out, sl_error *error);
+                        uint64_t room, struct jinja_output *out, sl_error *error);

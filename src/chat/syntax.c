@@ -13,18 +13,24 @@ static void read_name(struct scanner *s)
         s->name = name;
 }
 
+static void skip_value(struct scanner *s)
+{
+    struct json_writer *out = s->out;
+    s->out = NULL;
+    scan_value(s);
+    s->out = out;
+}
+
 /* Some models write the arguments as a string of JSON, as the APIs do. */
 static void read_quoted_arguments(struct scanner *s)
 {
-    struct json_writer *out = s->out, quoted = {0}, object = {0};
+    struct json_writer quoted = {0}, object = {0};
     struct string text = {0};
-    s->out = &quoted;
-    scan_value(s);
-    s->out = out;
-    struct json_span span = {quoted.text.items, quoted.text.items + quoted.text.count};
-    if (!s->state && json_scan_string(span, &text, &(sl_error){0}) &&
-        scan_text((struct json_span){text.items, text.items + text.count}, &object) &&
-        *object.text.items == '{')
+    const char *start = s->at;
+    skip_value(s);
+    if (!s->state && scan_text((struct json_span){start, s->at}, &quoted) &&
+        json_scan_string(string_span(&quoted.text), &text, &(sl_error){0}) &&
+        scan_text(string_span(&text), &object) && *object.text.items == '{')
         scan_emit(s, object.text.items);
     else
         scan_fail(s);
@@ -44,14 +50,6 @@ static void read_arguments(struct scanner *s)
         read_quoted_arguments(s);
     else
         scan_fail(s);
-}
-
-static void skip_value(struct scanner *s)
-{
-    struct json_writer *out = s->out;
-    s->out = NULL;
-    scan_value(s);
-    s->out = out;
 }
 
 static void expect_quote(struct scanner *s)
@@ -167,11 +165,16 @@ json_object *call_arguments(const struct call *call)
     const struct string *text = &call->arguments;
     if (!text->count)
         return json_object_new_object();
-    sl_error ignored;
-    json_object *object = json_parse_object(text->items, text->count, "", &ignored);
-    if (!object && (object = json_object_new_object()))
-        json_add(object, "arguments", json_object_new_string_len(text->items, (int)text->count), &ignored);
-    return object;
+    sl_error cause;
+    json_object *object = json_parse_object(text->items, text->count, "", &cause);
+    if (object || cause.status == SL_ERROR_MEMORY)
+        return object;
+    object = json_object_new_object();
+    if (object &&
+        json_add(object, "arguments", json_object_new_string_len(text->items, (int)text->count), &cause))
+        return object;
+    json_object_put(object);
+    return NULL;
 }
 
 static void write_words(struct json_writer *text, const char *words)
@@ -182,6 +185,7 @@ static void write_words(struct json_writer *text, const char *words)
 static void write_json_call(struct json_writer *text, const struct call *call)
 {
     json_object *arguments = call_arguments(call);
+    text->failed |= !arguments;
     json_print(text, "{'name': %.*s, 'arguments': ", JSON_TEXT(call->name));
     json_write_value(text, arguments);
     write_words(text, "}");
@@ -212,6 +216,7 @@ static void write_python(struct json_writer *text, const struct call *calls, siz
         write_words(text, i ? ", " : "<|tool_call_start|>[");
         json_raw(text, calls[i].name.items, calls[i].name.count);
         json_object *arguments = call_arguments(&calls[i]);
+        text->failed |= !arguments;
         const char *separator = "";
         write_words(text, "(");
         for (struct lh_entry *entry = arguments ? json_object_get_object(arguments)->head : NULL; entry;

@@ -32,5 +32,5 @@ extern const struct syntax syntax_hermes;
 const struct syntax *syntax_find(const char *source);
 
 /* A past call's arguments as a new object. Those that are not one are kept as text under "arguments", since
- * refusing them would break every later turn. */
+ * refusing them would break every later turn. NULL when memory runs out. */
 json_object *call_arguments(const struct call *call);

@@ -12,6 +12,9 @@ enum { STRING = 1 << json_type_string, NOTHING = 1 << json_type_null, NUMBER = 1
 /* References may go round in circles. */
 enum { SCHEMA_VISITS = 256 };
 
+/* Of bookmarks. */
+enum { LEVEL_ARGUMENTS, LEVEL_SEARCH, LEVEL_TEXT };
+
 struct typing {
     const json_object *root;
     unsigned types, visits;
@@ -116,28 +119,44 @@ static bool accept_value_close(struct scanner *s, const struct tags *tags)
     return closed;
 }
 
+/* The text is final as far as it goes, even if the scanner has stopped after it. */
+static void emit_text(struct scanner *s, struct json_span text)
+{
+    struct scanner copier = *s;
+    copier.state = SCAN_OK;
+    copier.at = text.start;
+    scan_emit(&copier, "\"");
+    struct scan_loop loop = scan_resume(&copier, LEVEL_TEXT);
+    json_escape(s->out, copier.at, (size_t)(text.end - copier.at));
+    copier.at = text.end;
+    scan_mark(&copier, loop);
+    s->skipped = copier.skipped;
+    scan_emit(s, "\"");
+}
+
 static void scan_bare_value(struct scanner *s, const struct tags *tags, unsigned types)
 {
-    struct json_span text = {s->at, s->at};
-    while (!accept_value_close(s, tags) && !s->state)
+    struct scan_loop loop = scan_resume(s, LEVEL_SEARCH);
+    struct json_span text = {loop.start, s->at};
+    while (!accept_value_close(s, tags) && !s->state) {
         if (s->at == s->end)
             scan_fail(s);
         else
             text.end = ++s->at;
-    /* A text, such as a file's, streams. Anything else has to be seen whole. */
-    if (types == STRING || (types == (STRING | NOTHING) && span_length(text) > strlen("null"))) {
-        json_raw(s->out, "\"", 1);
-        json_escape(s->out, text.start, span_length(text));
-        scan_emit(s, "\"");
-    } else if (!s->state) {
-        emit_typed(s, text, types);
+        scan_mark(s, loop);
     }
+    /* A text, such as a file's, streams. Anything else has to be seen whole. */
+    if (types == STRING || (types == (STRING | NOTHING) && span_length(text) > strlen("null")))
+        emit_text(s, text);
+    else if (!s->state)
+        emit_typed(s, text, types);
 }
 
 void scan_tagged(struct scanner *s, const struct tags *tags)
 {
     scan_emit(s, "{");
-    for (bool first = true; scan_space(s), !sees_close(s, tags) && !s->state; first = false) {
+    struct scan_loop loop = scan_resume(s, LEVEL_ARGUMENTS);
+    for (bool first = s->at == loop.start; scan_space(s), !sees_close(s, tags) && !s->state; first = false) {
         scan_expect(s, tags->key_open);
         struct json_span key = scan_word(s, "<>\n");
         scan_expect(s, tags->key_close);
@@ -151,6 +170,7 @@ void scan_tagged(struct scanner *s, const struct tags *tags)
             return;
         json_print(s->out, first ? "%.*s: " : ", %.*s: ", (int)span_length(key), key.start);
         scan_bare_value(s, tags, declared_types(s, key));
+        scan_mark(s, loop);
     }
     scan_accept(s, tags->close);
     scan_emit(s, "}");

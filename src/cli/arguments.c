@@ -1,12 +1,15 @@
 #include "command.h"
 
 #include "failure.h"
+#include "help.h"
+#include "suggestion.h"
 
 #include <errno.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/random.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -35,8 +38,8 @@ static bool parse_amount(const struct flag *flag, const char *value, int32_t *ou
     uint32_t count = 0;
     bool automatic = strcasecmp(value, "auto") == 0;
     if (!automatic && strcasecmp(value, "off") != 0 && !parse_integer(flag, value, &count, error))
-        return FAIL_USAGE(error, "%s cannot be '%s'; give auto, off or a whole number up to %" PRId32,
-                          flag->name, value, flag->most);
+        return FAIL_USAGE(error, "%s cannot be '%s'; give auto, off or a whole number up to %.0f", flag->name,
+                          value, flag->most);
     *out = automatic ? 0 : count ? (int32_t)count : SL_OFF;
     return true;
 }
@@ -47,19 +50,37 @@ static bool parse_real(const struct flag *flag, const char *value, float *out, s
     *out = strtof(value, &end);
     if (end != value && !*end && *out >= (float)flag->least && *out <= (float)flag->most)
         return true;
-    return FAIL_USAGE(error, "%s cannot be '%s'; give a number from %" PRId32 " to %" PRId32 ", such as 0.5",
-                      flag->name, value, flag->least, flag->most);
+    return FAIL_USAGE(error, "%s cannot be '%s'; give a number from %g to %g, such as 0.5", flag->name, value,
+                      flag->least, flag->most);
 }
 
-static bool parse_choice(const struct flag *flag, const char *value, const char **out, sl_error *error)
+static bool parse_choice(const char *name, const char *const *choices, const char *value, const char **out,
+                         sl_error *error)
 {
-    for (const char *const *choice = flag->choices; *choice; choice++) {
+    struct suggestion suggestion = {value, .length = strlen(value)};
+    for (const char *const *choice = choices; *choice; choice++) {
         if (strcasecmp(*choice, value) == 0) {
             *out = *choice;
             return true;
         }
+        suggestion_consider(&suggestion, *choice);
     }
-    return FAIL_USAGE(error, "%s cannot be '%s'; give %s", flag->name, value, help_choices(flag).text);
+    return FAIL_USAGE(error, "%s cannot be '%s'; %sgive %s", name, value, suggestion_text(&suggestion).text,
+                      help_choices(choices).text);
+}
+
+/* Slurm's arrays often count from 0 and GNU parallel from 1. Both cover every shard if 0 is the same as N. */
+static bool parse_shard(const struct flag *flag, const char *value, struct shard *out, sl_error *error)
+{
+    char index[10], count[10], more;
+    if (sscanf(value, "%9[0-9]/%9[0-9]%c", index, count, &more) == 2) {
+        unsigned long i = strtoul(index, NULL, 10), n = strtoul(count, NULL, 10);
+        if (n && i <= n) {
+            *out = (struct shard){(uint32_t)((i + n - 1) % n), (uint32_t)n};
+            return true;
+        }
+    }
+    return FAIL_USAGE(error, "%s cannot be '%s'; give I/N with I up to N, such as 2/8", flag->name, value);
 }
 
 static bool append(struct text_list *list, const char *item, sl_error *error)
@@ -82,12 +103,15 @@ static bool set_flag(const struct flag *flag, const char *value, struct argument
     case FLAG_SWITCH: *(bool *)member = true; break;
     case FLAG_TEXT:
     case FLAG_PATH: *(const char **)member = value; break;
-    case FLAG_CHOICE: return parse_choice(flag, value, member, error);
+    case FLAG_CHOICE: return parse_choice(flag->name, flag->choices, value, member, error);
     case FLAG_LIST: return append(member, value, error);
-    case FLAG_INTEGER: return parse_integer(flag, value, member, error);
+    case FLAG_INTEGER:
+        return (!flag->choices || parse_choice(flag->name, flag->choices, value, &value, error)) &&
+               parse_integer(flag, value, member, error);
     case FLAG_AMOUNT: return parse_amount(flag, value, member, error);
     case FLAG_SEED: return parse_whole(flag, value, 0, UINT64_MAX, member, error);
     case FLAG_REAL: return parse_real(flag, value, member, error);
+    case FLAG_SHARD: return parse_shard(flag, value, member, error);
     case FLAG_SIZE:
         return sl_parse_size(value, member) ||
                FAIL_USAGE(error, "%s cannot be '%s'; give a size with its unit, such as 512M or 1.5G",
@@ -101,12 +125,18 @@ static bool spells(const char *name, const char *word, size_t length)
     return name && strlen(name) == length && memcmp(name, word, length) == 0;
 }
 
-static const struct flag *find_flag(const struct command *command, const char *word, size_t length)
+static const struct flag *find_flag(const struct command *command, const char *word, size_t length,
+                                    sl_error *error)
 {
-    for (const struct flag_group *const *group = command->groups; *group; group++)
-        for (const struct flag *flag = (*group)->flags; flag->name; flag++)
-            if (spells(flag->name, word, length) || spells(flag->alias, word, length))
-                return flag;
+    struct suggestion suggestion = {word, .length = length};
+    EACH_FLAG(command) {
+        if (spells(flag->name, word, length) || spells(flag->alias, word, length))
+            return flag;
+        suggestion_consider(&suggestion, flag->name);
+        suggestion_consider(&suggestion, flag->alias);
+    }
+    failure_set(error, SL_ERROR_ARGUMENT, "%s has no flag %.*s; %ssee 'sluice %s --help'", command->name,
+                (int)length, word, suggestion_text(&suggestion).text, command->name);
     return NULL;
 }
 
@@ -115,10 +145,9 @@ static bool parse_flag(const struct command *command, const char *word, char *co
                        struct arguments *out, sl_error *error)
 {
     size_t length = strcspn(word, "=");
-    const struct flag *flag = find_flag(command, word, length);
+    const struct flag *flag = find_flag(command, word, length, error);
     if (!flag)
-        return FAIL_USAGE(error, "%s has no flag %.*s; see 'sluice %s --help'", command->name, (int)length,
-                          word, command->name);
+        return false;
 
     const char *value = word[length] ? word + length + 1 : NULL;
     if (flag->kind == FLAG_SWITCH)
@@ -135,13 +164,53 @@ static bool parse_operand(const struct command *command, const char *word, struc
     if (command->passes_on)
         return FAIL_USAGE(error, "'%s' is not a flag of sluice %s; put what is for the client after --", word,
                           command->name);
-    const char **operand = out->model && command->takes_output ? &out->output : &out->model;
-    if (*operand || !command->operand)
-        return FAIL_USAGE(
-            error, "'%s' is one argument too many; quote text that has spaces, and see 'sluice %s --help'",
-            word, command->name);
-    *operand = word;
+    return append(&out->files, word, error);
+}
+
+/* NULL if there is none. */
+static const char *take_first(struct text_list *list)
+{
+    if (!list->count)
+        return NULL;
+    const char *first = *list->items;
+    memmove(list->items, list->items + 1, --list->count * sizeof *list->items);
+    return first;
+}
+
+/* After the flags, since only then is it known whether --model names the model. */
+static bool place_operands(const struct command *command, struct arguments *out, sl_error *error)
+{
+    if (command->operand && !out->model)
+        out->model = take_first(&out->files);
+    if (command->takes_output)
+        out->output = take_first(&out->files);
+    return command->takes_files || !out->files.count ||
+           FAIL_USAGE(error,
+                      "'%s' is one argument too many; quote text that has spaces, and see 'sluice %s --help'",
+                      *out->files.items, command->name);
+}
+
+static bool check_operand(const struct command *command, struct arguments *out, sl_error *error)
+{
+    if (command->choices)
+        return out->model ? parse_choice(command->operand, command->choices, out->model, &out->model, error)
+                          : FAIL_USAGE(error, "%s needs a %s; give %s", command->name, command->operand,
+                                       help_choices(command->choices).text);
+    if (out->model ? !*out->model : command->operand && command->operand[0] != '[')
+        return FAIL_USAGE(error,
+                          "%s needs a model; name a GGUF file, a checkpoint folder or org/repo[:QUANT]",
+                          command->name);
     return true;
+}
+
+static void hand_on_lists(struct arguments *out)
+{
+    out->request.stop = out->stop.items;
+    out->request.stop_count = out->stop.count;
+    out->server.allowed_hosts = out->allowed_hosts.items;
+    out->server.allowed_host_count = out->allowed_hosts.count;
+    out->server.allowed_origins = out->allowed_origins.items;
+    out->server.allowed_origin_count = out->allowed_origins.count;
 }
 
 /* 32 bits, so that it is short to retype and exact in every JSON reader. */
@@ -158,7 +227,7 @@ bool arguments_parse(const struct command *command, char *const *words, struct a
                               .request = SL_REQUEST_INIT,
                               .server = SL_SERVER_OPTIONS_INIT,
                               .pack = SL_PACK_OPTIONS_INIT};
-    out->request.seed = random_seed();
+    out->request.seed = command->repeatable ? 0 : random_seed();
 
     bool flags_ended = false;
     while (*words && !out->help && !(flags_ended && command->passes_on)) {
@@ -171,17 +240,14 @@ bool arguments_parse(const struct command *command, char *const *words, struct a
             return false;
     }
     out->rest = (const char *const *)words;
-    if (out->help)
-        return true;
-    if (out->model ? !*out->model : command->operand && command->operand[0] != '[')
-        return FAIL_USAGE(error,
-                          "%s needs a model; name a GGUF file, a checkpoint folder or org/repo[:QUANT]",
-                          command->name);
-    return !command->check || command->check(out, error);
+    hand_on_lists(out);
+    return out->help || (place_operands(command, out, error) && check_operand(command, out, error) &&
+                         (!command->check || command->check(out, error)));
 }
 
 void arguments_free(struct arguments *arguments)
 {
+    free(arguments->files.items);
     free(arguments->stop.items);
     free(arguments->allowed_hosts.items);
     free(arguments->allowed_origins.items);

@@ -77,17 +77,22 @@ static bool add_print(struct prints *prints, uint64_t hash)
 static bool on_logits(void *context, const float *logits, size_t count)
 {
     struct bench *bench = context;
-    if (!bench->first_token_at)
-        bench->first_token_at = console_seconds();
     return add_print(&bench->latest, XXH3_64bits(logits, count * sizeof *logits));
 }
 
 /* Asked only between passes, since stopping inside one would throw away tokens that it has paid for. */
 static bool has_time_left(void *context, const sl_pass *pass)
 {
-    (void)pass;
-    const struct bench *bench = context;
+    struct bench *bench = context;
+    if (!bench->first_token_at)
+        bench->first_token_at = console_seconds() - pass->seconds - pass->draft_seconds;
     return console_seconds() - bench->first_token_at < bench->effort.decode_seconds;
+}
+
+static bool is_baseline(const struct bench *bench)
+{
+    const char *mode = bench->arguments->engine.mode;
+    return mode && strcmp(mode, "baseline") == 0;
 }
 
 static const sl_result *generate(struct bench *bench, const char *text, size_t length, sl_error *error)
@@ -99,7 +104,8 @@ static const sl_result *generate(struct bench *bench, const char *text, size_t l
     request.max_tokens = bench->effort.tokens;
     request.temperature = 0;
     request.context = bench;
-    request.on_logits = on_logits;
+    /* With nothing to compare them to, the logits may stay on a GPU. */
+    request.on_logits = is_baseline(bench) ? NULL : on_logits;
     request.on_pass = has_time_left;
     bench->latest.count = 0;
     bench->first_token_at = 0;
@@ -126,8 +132,8 @@ static bool run_prompt(struct bench *bench, size_t index, struct metrics *metric
 static bool run_prompts(struct bench *bench, sl_error *error)
 {
     const struct arguments *arguments = bench->arguments;
-    if (arguments->prompt_file &&
-        !input_read_text(arguments->prompt_file, bench->console, &bench->file, error))
+    if (arguments->prompt_file && !input_read_prompt(arguments->prompt_file, arguments->engine.budget,
+                                                     bench->console, &bench->file, error))
         return false;
     double start = console_seconds();
     if (models_open(&bench->models, arguments, bench->console, error))
@@ -163,7 +169,7 @@ static bool run_plain_prompts(struct bench *bench, sl_error *error)
     bool drafted = bench->models.drafter != NULL;
     for (size_t i = 0; i < bench->run_count; i++)
         drafted |= bench->runs[i].metrics.result.drafted > 0;
-    if (!drafted)
+    if (!drafted || is_baseline(bench))
         return true;
     sl_engine_options options = metrics_options(&bench->runs->metrics.result, &bench->models.options);
     options.mode = "baseline";
@@ -246,6 +252,12 @@ static const struct flag prompt_flags[] = {
     {0},
 };
 
+static const struct example examples[] = {
+    {"sluice bench", "Measure the machine alone."},
+    {"sluice bench model.gguf --budget 4G > report.md", "Time a model, and keep the report."},
+    {0},
+};
+
 const struct command bench_command = {
     .name = "bench",
     .operand = "[MODEL]",
@@ -258,5 +270,6 @@ const struct command bench_command = {
                                                  &(const struct flag_group){"Prompts", prompt_flags},
                                                  &engine_flags, &speculation_flags, &common_flags, NULL},
     .check = check,
+    .examples = examples,
     .run = run_bench,
 };

@@ -66,6 +66,8 @@ static void print_machine(const struct bench_report *report)
     puts("\n\n| Ceiling | Rate | Measured by |\n| --- | ---: | --- |");
     printf("| Disk | %.2f GB/s | Reading %s |\n", ceilings->disk / 1e9,
            report->model ? "the model's file" : "a temporary file");
+    if (ceilings->link > 0)
+        printf("| Link | %.1f GB/s | Sending to the GPU from pinned memory |\n", ceilings->link / 1e9);
     printf("| Memory | %.1f GB/s | Reading %s with all threads |\n", ceilings->memory / 1e9,
            size_format(ceilings->memory_span).text);
     const char *kernel = "The best of Sluice's kernels, on data in the cache";
@@ -141,12 +143,12 @@ void bench_report_json(const struct bench_report *report)
 {
     const sl_ceilings *ceilings = report->ceilings;
     json_line_open(stdout, BENCH_VERSION);
-    json_line_word(stdout, "sluice", sl_version());
-    json_line_word(stdout, "cpu", cpu_label().text);
-    json_line_word(stdout, "model", report->model ? model_label(report->model).text : NULL);
+    json_line_text(stdout, "sluice", sl_version());
+    json_line_text(stdout, "cpu", cpu_label().text);
+    json_line_text(stdout, "model", report->model ? model_label(report->model).text : NULL);
     json_line_count(stdout, "threads", ceilings->threads);
-    json_line_word(stdout, "kernels", ceilings->kernels);
-    json_line_word(stdout, "io", ceilings->io);
+    json_line_text(stdout, "kernels", ceilings->kernels);
+    json_line_text(stdout, "io", ceilings->io);
     json_line_count(stdout, "budget_bytes", ceilings->budget);
     metrics_print_ceiling_members(ceilings, stdout);
     json_line_count(stdout, "memory_span_bytes", ceilings->memory_span);
@@ -160,7 +162,7 @@ void bench_report_json(const struct bench_report *report)
         if (run->plain.result.count)
             json_line_truth(stdout, "identical", run->identical);
         else
-            json_line_word(stdout, "identical", NULL);
+            json_line_text(stdout, "identical", NULL);
     }
     json_line_close_list(stdout, report->run_count);
     json_line_close(stdout);

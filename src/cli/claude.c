@@ -50,6 +50,12 @@ static bool run(const struct arguments *arguments, struct console *console, sl_e
     return arguments->print_env || launch("claude", NULL, environment, arguments, error);
 }
 
+static const struct example examples[] = {
+    {"sluice claude", "Start it against 'sluice serve' on this machine."},
+    {"sluice claude --port 9000 -- -p \"Explain main.c\"", "Ask one question of a server on another port."},
+    {0},
+};
+
 const struct command claude_command = {
     .name = "claude",
     .operand = "[-- ARGUMENT...]",
@@ -57,7 +63,9 @@ const struct command claude_command = {
     .description =
         "Starts Claude Code with an environment that points it at 'sluice serve'. No file is changed. "
         "What follows -- goes to the client.",
-    .groups = (const struct flag_group *const[]){&launch_flags, NULL},
+    .groups = (const struct flag_group *const[]){&launch_flags, &help_flags, NULL},
     .passes_on = true,
+    .examples = examples,
+    .check = launch_check,
     .run = run,
 };

@@ -50,13 +50,21 @@ static bool run(const struct arguments *arguments, struct console *console, sl_e
            launch("codex", words, environment, arguments, error);
 }
 
+static const struct example examples[] = {
+    {"sluice codex", "Start it against 'sluice serve' on this machine."},
+    {"sluice codex -- exec \"Explain main.c\"", "Run one task."},
+    {0},
+};
+
 const struct command codex_command = {
     .name = "codex",
     .operand = "[-- ARGUMENT...]",
     .summary = "Start Codex against the running server",
     .description = "Starts the Codex CLI with arguments that point it at 'sluice serve'. No file is changed. "
                    "What follows -- goes to the client.",
-    .groups = (const struct flag_group *const[]){&launch_flags, NULL},
+    .groups = (const struct flag_group *const[]){&launch_flags, &help_flags, NULL},
     .passes_on = true,
+    .examples = examples,
+    .check = launch_check,
     .run = run,
 };

@@ -3,10 +3,10 @@
 #include "failure.h"
 #include "size.h"
 
-#include <ctype.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
+#include <math.h>
 #include <signal.h>
 #include <stdarg.h>
 #include <stdatomic.h>
@@ -18,10 +18,11 @@
 #include <unistd.h>
 
 #define REDRAW_SECONDS 0.1
+#define SETTLE_SECONDS 0.3 /* before a rate is trusted */
 #define BAR "===================="
 #define ERASE_LINE "\r\033[K"
 
-/* The program's only global: a signal handler has no other way to speak. */
+/* A signal handler has no other way to speak. */
 static atomic_bool interrupted;
 
 static void on_interrupt(int signal)
@@ -47,7 +48,7 @@ double console_seconds(void)
 static const char *printable(char *line)
 {
     for (char *c = line; *c; c++)
-        if (iscntrl((unsigned char)*c))
+        if ((unsigned char)*c < ' ' || *c == 0x7f) /* iscntrl would follow chat's locale */
             *c = ' ';
     return line;
 }
@@ -82,9 +83,58 @@ static const char *const verbs[] = {[SL_STAGE_DOWNLOAD] = "downloading",
                                     [SL_STAGE_PREFILL] = "reading the prompt",
                                     [SL_STAGE_PACK] = "packing"};
 
-static void draw_bar(const sl_progress *progress)
+struct time_left console_time_left(double seconds)
 {
-    char amount[64], line[256];
+    struct time_left out = {""};
+    if (!isfinite(seconds))
+        return out;
+    double minutes = round(seconds / 60);
+    if (seconds < 90)
+        snprintf(out.text, sizeof out.text, ", %.0f s left", fmax(ceil(seconds), 1));
+    else if (minutes < 90)
+        snprintf(out.text, sizeof out.text, ", %.0f min left", minutes);
+    else
+        snprintf(out.text, sizeof out.text, ", %.0f h %.0f min left", floor(minutes / 60), fmod(minutes, 60));
+    return out;
+}
+
+bool console_bar_is_due(const struct console *console)
+{
+    return console->draws_bars &&
+           (!console->bar_visible || console_seconds() - console->drawn_at >= REDRAW_SECONDS);
+}
+
+void console_draw_bar(struct console *console, const char *verb, double fraction, const char *detail)
+{
+    char line[256];
+    const int width = sizeof BAR - 1;
+    snprintf(line, sizeof line, "%s [%-*.*s] %s", verb, width, (int)(width * fraction), BAR, detail);
+    /* A line that wrapped could not be erased. */
+    fprintf(stderr, ERASE_LINE "%.*s", terminal_width() - 1, printable(line));
+    console->bar_visible = true;
+    console->drawn_at = console_seconds();
+}
+
+/* The first step is no guide: it may be over a cached prefix, or what an earlier run downloaded. */
+static double seconds_left(struct console *console, const sl_progress *progress)
+{
+    const sl_progress *latest = &console->latest;
+    double now = console_seconds();
+    if (progress->stage != latest->stage || progress->total != latest->total ||
+        progress->done < latest->done || !latest->done) {
+        console->first_done = progress->done;
+        console->first_at = now;
+    }
+    console->latest = *progress;
+    double seconds = now - console->first_at, done = (double)(progress->done - console->first_done);
+    return progress->total && done > 0 && seconds >= SETTLE_SECONDS
+               ? seconds / done * (double)(progress->total - progress->done)
+               : NAN;
+}
+
+static void draw_progress(struct console *console, const sl_progress *progress, double left)
+{
+    char amount[64], detail[200];
     if (progress->stage == SL_STAGE_PREFILL)
         snprintf(amount, sizeof amount, "%" PRIu64 " of %" PRIu64 " tokens", progress->done, progress->total);
     else if (progress->total)
@@ -92,13 +142,10 @@ static void draw_bar(const sl_progress *progress)
                  size_format(progress->total).text);
     else
         snprintf(amount, sizeof amount, "%s", size_format(progress->done).text);
-
-    const int width = sizeof BAR - 1;
-    int filled = progress->total ? (int)(width * (double)progress->done / (double)progress->total) : 0;
-    snprintf(line, sizeof line, "%s [%-*.*s] %s %s", verbs[progress->stage], width, filled, BAR, amount,
+    snprintf(detail, sizeof detail, "%s%s %s", amount, console_time_left(left).text,
              progress->item ? progress->item : "");
-    /* A line that wrapped could not be erased. */
-    fprintf(stderr, ERASE_LINE "%.*s", terminal_width() - 1, printable(line));
+    console_draw_bar(console, verbs[progress->stage],
+                     progress->total ? (double)progress->done / (double)progress->total : 0, detail);
 }
 
 static bool on_progress(void *context, const sl_progress *progress)
@@ -107,14 +154,11 @@ static bool on_progress(void *context, const sl_progress *progress)
     if (!console->draws_bars)
         return !interrupted;
 
-    double now = console_seconds();
-    if (!verbs[progress->stage] || (progress->total && progress->done >= progress->total)) {
+    double left = seconds_left(console, progress);
+    if (!verbs[progress->stage] || (progress->total && progress->done >= progress->total))
         console_clear_bar(console);
-    } else if (!console->bar_visible || now - console->drawn_at >= REDRAW_SECONDS) {
-        draw_bar(progress);
-        console->bar_visible = true;
-        console->drawn_at = now;
-    }
+    else if (console_bar_is_due(console))
+        draw_progress(console, progress, left);
     return !interrupted;
 }
 
@@ -134,27 +178,45 @@ static void reserve_standard_streams(void)
         close(fd);
 }
 
-static void catch_signals(void)
+/* A background job inherits an ignored SIGINT and keeps it. No SA_RESTART: a wait for input must end. */
+static void catch_interrupt(int flags)
 {
-    /* These two then come back from write() as errors. */
-    signal(SIGPIPE, SIG_IGN);
-    signal(SIGXFSZ, SIG_IGN);
-    /* A background job inherits an ignored SIGINT and keeps it. No SA_RESTART: a wait for input must end. */
     struct sigaction action;
     if (sigaction(SIGINT, NULL, &action) == 0 && action.sa_handler != SIG_IGN) {
-        action = (struct sigaction){.sa_handler = on_interrupt, .sa_flags = SA_RESETHAND};
+        action = (struct sigaction){.sa_handler = on_interrupt, .sa_flags = flags};
         sigaction(SIGINT, &action, NULL);
     }
+}
+
+void console_carry_on(void)
+{
+    catch_interrupt(0);
+    interrupted = false;
+}
+
+static bool takes_escapes(int fd)
+{
+    const char *terminal = getenv("TERM");
+    return isatty(fd) && !(terminal && strcmp(terminal, "dumb") == 0);
+}
+
+struct styles console_styles(int fd)
+{
+    const char *refusal = getenv("NO_COLOR");
+    return takes_escapes(fd) && !(refusal && *refusal) ? (struct styles){"\033[1m", "\033[2m", "\033[0m"}
+                                                       : (struct styles){"", "", ""};
 }
 
 void console_open(struct console *console)
 {
     reserve_standard_streams();
-    catch_signals();
-    const char *terminal = getenv("TERM");
+    /* These two then come back from write() as errors. */
+    signal(SIGPIPE, SIG_IGN);
+    signal(SIGXFSZ, SIG_IGN);
+    catch_interrupt(SA_RESETHAND);
     *console = (struct console){
         .observer = SL_OBSERVER_INIT,
-        .draws_bars = isatty(STDERR_FILENO) && !(terminal && strcmp(terminal, "dumb") == 0),
+        .draws_bars = takes_escapes(STDERR_FILENO),
     };
     console->observer.context = console;
     console->observer.progress = on_progress;

@@ -1,5 +1,6 @@
 #include "command.h"
 #include "failure.h"
+#include "foreign.h"
 #include "input.h"
 #include "metrics.h"
 #include "models.h"
@@ -28,13 +29,10 @@ struct generation {
 
 static bool check(const struct arguments *arguments, sl_error *error)
 {
-    const sl_request *request = &arguments->request;
-    if (request->prompt && arguments->prompt_file)
-        return FAIL_USAGE(error, "--prompt and --prompt-file both give the prompt; keep one");
-    if (!request->prompt && !arguments->prompt_file && isatty(STDIN_FILENO))
+    if (!prompt_check(arguments, error))
+        return false;
+    if (!arguments->request.prompt && !arguments->prompt_file && isatty(STDIN_FILENO))
         return FAIL_USAGE(error, "there is no prompt; " HOW_TO_PROMPT);
-    if (request->raw && request->system)
-        return FAIL_USAGE(error, "--system needs the chat template, which --raw turns off; keep one");
     const char *outputs[] = {arguments->logits_out, arguments->metrics_json, arguments->passes_out};
     for (size_t i = 0; i < sizeof outputs / sizeof *outputs; i++)
         if (!output_check(outputs[i], arguments->model, arguments->prompt_file, error) ||
@@ -67,7 +65,7 @@ static bool read_prompt(struct generation *run, sl_error *error)
     const char *path = run->arguments->prompt_file;
     if (run->arguments->request.prompt)
         return true;
-    if (!input_read_text(path, run->console, &run->prompt, error))
+    if (!input_read_prompt(path, run->arguments->engine.budget, run->console, &run->prompt, error))
         return false;
     return run->prompt.length ||
            FAIL(error, SL_ERROR_ARGUMENT, "%s is empty; " HOW_TO_PROMPT, input_name(path));
@@ -78,7 +76,7 @@ static bool on_text(void *context, const char *text, size_t length)
     struct generation *run = context;
     if (length && run->prints_text) {
         console_clear_bar(run->console);
-        fwrite(text, 1, length, stdout);
+        foreign_write(stdout, text, length);
         run->last_byte = text[length - 1] ? text[length - 1] : ' ';
     }
     return console_flush(&run->stopped) && !console_interrupted();
@@ -102,8 +100,6 @@ static sl_request make_request(struct generation *run)
     sl_request request = run->arguments->request;
     request.prompt_length = request.prompt ? strlen(request.prompt) : run->prompt.length;
     request.prompt = request.prompt ? request.prompt : run->prompt.bytes;
-    request.stop = run->arguments->stop.items;
-    request.stop_count = run->arguments->stop.count;
     request.context = run;
     request.on_text = on_text;
     request.on_logits = run->logits.stream ? on_logits : NULL;
@@ -146,7 +142,8 @@ static bool report(struct generation *run, sl_error *error)
     if (result->finish == SL_FINISH_BUDGET_FULL)
         console_notice(run->console, "stopped at %zu tokens because the budget is full; raise --budget",
                        held);
-    if ((run->arguments->metrics || run->metrics.stream) && !console_interrupted())
+    if ((run->arguments->metrics || run->metrics.stream) && !run->arguments->no_ceilings &&
+        !console_interrupted())
         measure_machine(run);
     if (run->arguments->metrics)
         metrics_print_summary(&run->figures, run->ceilings, stderr);
@@ -206,38 +203,27 @@ static const struct flag prompt[] = {
     {0},
 };
 
-static const struct flag sampling[] = {
-    {"--max-tokens", "N", FLAG_INTEGER, ARGUMENT(request.max_tokens), .least = 1, .most = INT32_MAX,
-     .help = "Most tokens to generate. Default: until the model stops.", .alias = "--max-new-tokens"},
-    {"--temperature", "T", FLAG_REAL, ARGUMENT(request.temperature), .most = 100,
-     .help = "0 always picks the likeliest token. Default: the model's."},
-    {"--top-k", "N", FLAG_INTEGER, ARGUMENT(request.top_k), .most = INT32_MAX,
-     .help = "Keep the N likeliest tokens; 0 keeps all. Default: the model's."},
-    {"--top-p", "P", FLAG_REAL, ARGUMENT(request.top_p), .most = 1,
-     .help = "Keep the likeliest tokens whose probabilities add up to P. Default: the model's."},
-    {"--min-p", "P", FLAG_REAL, ARGUMENT(request.min_p), .most = 1,
-     .help = "Drop tokens less than P times as likely as the best. Default: the model's."},
-    {"--repetition-penalty", "X", FLAG_REAL, ARGUMENT(request.repetition_penalty), .most = 10,
-     .help = "Above 1, discourage tokens of the prompt and the answer. Default: the model's."},
-    {"--presence-penalty", "X", FLAG_REAL, ARGUMENT(request.presence_penalty), .least = -2, .most = 2,
-     .help = "Take X off the logit of each token that the answer has. Default: 0."},
-    {"--frequency-penalty", "X", FLAG_REAL, ARGUMENT(request.frequency_penalty), .least = -2, .most = 2,
-     .help = "Take X off for each time that the answer has it. Default: 0."},
-    {"--seed", "N", FLAG_SEED, ARGUMENT(request.seed),
-     .help = "The same seed gives the same text. Default: a random one."},
-    {"--stop", "TEXT", FLAG_LIST, ARGUMENT(stop), .help = "End just before this text. May be repeated."},
-    {0},
-};
-
 static const struct flag reports[] = {
     {"--metrics", NULL, FLAG_SWITCH, ARGUMENT(metrics),
      .help = "Show speed, reads, memory and the limit that binds on standard error."},
     {"--metrics-json", "FILE", FLAG_PATH, ARGUMENT(metrics_json),
      .help = "Write the metrics and the token ids as JSON."},
+    {"--no-ceilings", NULL, FLAG_SWITCH, ARGUMENT(no_ceilings),
+     .help = "Leave the machine's limits out of the metrics, which saves up to 0.4 seconds."},
     {"--logits-out", "FILE", FLAG_PATH, ARGUMENT(logits_out),
      .help = "Write the logits as float32, one vocabulary row a generated token."},
     {"--passes-out", "FILE", FLAG_PATH, ARGUMENT(passes_out),
      .help = "Write the rows, yield and time of each decoding pass as JSON Lines."},
+    {0},
+};
+
+static const struct example examples[] = {
+    {"sluice generate HuggingFaceTB/SmolLM2-135M-Instruct --prompt \"Who are you?\"",
+     "Download a small model and ask it something."},
+    {"sluice generate model.gguf --budget 4G --prompt-file question.txt --metrics",
+     "Run a large model in 4 GiB, and see what limits its speed."},
+    {"git diff | sluice generate model.gguf --system \"Write a commit message.\"",
+     "Take the prompt from a pipe."},
     {0},
 };
 
@@ -250,7 +236,7 @@ const struct command generate_command = {
     .groups =
         (const struct flag_group *const[]){
             &(const struct flag_group){"Prompt", prompt},
-            &(const struct flag_group){"Sampling", sampling},
+            &sampling_flags,
             &engine_flags,
             &speculation_flags,
             &(const struct flag_group){"Reports", reports},
@@ -258,5 +244,6 @@ const struct command generate_command = {
             NULL,
         },
     .check = check,
+    .examples = examples,
     .run = generate,
 };

@@ -1,5 +1,7 @@
 #include "json_line.h"
 
+#include "foreign.h"
+
 #include <inttypes.h>
 #include <math.h>
 
@@ -20,7 +22,8 @@ void json_line_open_list(FILE *stream, const char *key)
 
 void json_line_item(FILE *stream, size_t index, const char *name)
 {
-    fprintf(stream, "%s{\"name\": \"%s\"", index ? "}, " : "", name);
+    fprintf(stream, "%s{\"name\": ", index ? "}, " : "");
+    foreign_quote(stream, name);
 }
 
 void json_line_close_list(FILE *stream, size_t count)
@@ -28,12 +31,11 @@ void json_line_close_list(FILE *stream, size_t count)
     fputs(count ? "}]" : "]", stream);
 }
 
-void json_line_word(FILE *stream, const char *key, const char *word)
+void json_line_text(FILE *stream, const char *key, const char *text)
 {
-    if (word)
-        fprintf(stream, ", \"%s\": \"%s\"", key, word);
-    else
-        fprintf(stream, ", \"%s\": null", key);
+    fprintf(stream, ", \"%s\": %s", key, text ? "" : "null");
+    if (text)
+        foreign_quote(stream, text);
 }
 
 void json_line_truth(FILE *stream, const char *key, bool truth)

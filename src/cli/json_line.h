@@ -1,5 +1,5 @@
 /* Prints a JSON object on one line, member by member. It needs no memory, so a long list of tokens costs
- * the budget nothing. Keys and words are the program's own identifiers and are not escaped. */
+ * the budget nothing. Keys are the program's own identifiers and are not escaped. */
 #pragma once
 
 #include "sluice.h"
@@ -16,8 +16,8 @@ void json_line_open_list(FILE *stream, const char *key);
 void json_line_item(FILE *stream, size_t index, const char *name);
 void json_line_close_list(FILE *stream, size_t count);
 
-/* null for NULL. */
-void json_line_word(FILE *stream, const char *key, const char *word);
+/* Any bytes, or NULL for null. */
+void json_line_text(FILE *stream, const char *key, const char *text);
 
 void json_line_truth(FILE *stream, const char *key, bool truth);
 void json_line_count(FILE *stream, const char *key, uint64_t count);

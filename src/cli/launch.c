@@ -27,6 +27,15 @@ static size_t on_bytes(char *bytes, size_t size, size_t count, void *context)
     return size * count;
 }
 
+/* curl would guess a scheme, and the clients do not. */
+bool launch_check(const struct arguments *arguments, sl_error *error)
+{
+    const char *url = arguments->url;
+    return !url || strncasecmp(url, "http://", strlen("http://")) == 0 ||
+           strncasecmp(url, "https://", strlen("https://")) == 0 ||
+           FAIL_USAGE(error, "--url cannot be '%s'; start it with http:// or https://", url);
+}
+
 static bool ask_for_models(const struct target *target, struct answer *answer, sl_error *error)
 {
     char url[sizeof target->url + 16];
@@ -56,6 +65,13 @@ static const char *text_at(json_object *json, const char *pointer)
     return json && json_pointer_get(json, pointer, &value) == 0 ? json_object_get_string(value) : NULL;
 }
 
+static void drop_ending(char *text, const char *ending)
+{
+    size_t length = strlen(text), dropped = strlen(ending);
+    if (length >= dropped && strcmp(text + length - dropped, ending) == 0)
+        text[length - dropped] = '\0';
+}
+
 bool target_find(const struct arguments *arguments, struct target *target, sl_error *error)
 {
     *target = (struct target){.key = arguments_api_key(arguments) ? arguments_api_key(arguments) : "none"};
@@ -63,14 +79,15 @@ bool target_find(const struct arguments *arguments, struct target *target, sl_er
         snprintf(target->url, sizeof target->url, "%s", arguments->url);
     else
         snprintf(target->url, sizeof target->url, "http://127.0.0.1:%u", arguments->server.port);
-    for (size_t length = strlen(target->url); length && target->url[length - 1] == '/';)
-        target->url[--length] = '\0';
+    drop_ending(target->url, "/");
+    drop_ending(target->url, "/v1"); /* as OpenAI's clients write it */
     struct answer answer = {.length = 0};
     if (!ask_for_models(target, &answer, error))
         return false;
 
     json_object *json = json_tokener_parse(answer.text);
     const char *model = text_at(json, "/data/0/id"), *context = text_at(json, "/data/0/context_length");
+    const char *refusal = text_at(json, "/error/message");
     bool found = model && context;
     if (found) {
         snprintf(target->model, sizeof target->model, "%s", model);
@@ -78,6 +95,8 @@ bool target_find(const struct arguments *arguments, struct target *target, sl_er
     } else if (answer.status == 401) {
         failure_set(error, SL_ERROR_NETWORK,
                     "the server at %s wants its key; give --api-key or set SLUICE_API_KEY", target->url);
+    } else if (answer.status == 403 && refusal) {
+        failure_set(error, SL_ERROR_NETWORK, "the server at %s refuses: %.400s", target->url, refusal);
     } else {
         failure_set(error, SL_ERROR_NETWORK,
                     "the server at %s has no model, or is not Sluice; wait until its /health says ready",
@@ -134,16 +153,14 @@ bool launch(const char *program, const char *const *words, const struct setting 
 static const struct flag flags[] = {
     {"--port", "N", FLAG_INTEGER, ARGUMENT(server.port), .least = 1, .most = 65535,
      .help = "The server's port on this machine. Default: 8080."},
-    {"--url", "URL", FLAG_PATH, ARGUMENT(url),
-     .help = "The server's address, without /v1, in place of that."},
+    {"--url", "URL", FLAG_PATH, ARGUMENT(url), .help = "The server's address, in place of that."},
     {"--api-key", "KEY", FLAG_PATH, ARGUMENT(server.api_key),
      .help = "The server's key. Default: SLUICE_API_KEY, or none."},
     {"--print-env", NULL, FLAG_SWITCH, ARGUMENT(print_env),
      .help = "Print its environment for a shell, and start nothing."},
     {"--print-settings", NULL, FLAG_SWITCH, ARGUMENT(print_settings),
      .help = "Print what its settings file would need, and start nothing."},
-    {"--help", NULL, FLAG_SWITCH, ARGUMENT(help), .help = "Show this help.", .alias = "-h"},
     {0},
 };
 
-const struct flag_group launch_flags = {"Flags", flags};
+const struct flag_group launch_flags = {"Server", flags};

@@ -24,3 +24,4 @@ bool launch(const char *program, const char *const *words, const struct setting 
             const struct arguments *arguments, sl_error *error);
 
 extern const struct flag_group launch_flags;
+bool launch_check(const struct arguments *arguments, sl_error *error);

@@ -1,42 +1,35 @@
 #include "command.h"
 #include "console.h"
 #include "failure.h"
+#include "help.h"
+#include "suggestion.h"
 
 #include <stdio.h>
 #include <string.h>
 
 enum status { STATUS_DONE, STATUS_FAILED, STATUS_USAGE };
 
-static const struct command *const commands[] = {
-    &generate_command, &serve_command, &claude_command, &codex_command,    &plan_command,     &bench_command,
-    &pull_command,     &pack_command,  &models_command, &tokenize_command, &template_command, NULL,
+const struct command *const commands[] = {
+    &chat_command,       &generate_command, &batch_command,
+    &web_command,        &serve_command,    &claude_command,
+    &codex_command,      &plan_command,     &bench_command,
+    &pull_command,       &pack_command,     &models_command,
+    &doctor_command,     &tokenize_command, &template_command,
+    &completion_command, &help_command,     NULL,
 };
 
-static const struct command *find_command(const char *name, sl_error *error)
+const struct command *command_find(const char *name, sl_error *error)
 {
-    for (const struct command *const *command = commands; *command; command++)
+    struct suggestion suggestion = {name, .length = strlen(name)};
+    for (const struct command *const *command = commands; *command; command++) {
         if (strcmp((*command)->name, name) == 0)
             return *command;
-    failure_set(error, SL_ERROR_ARGUMENT, "'%s' is not a command; see 'sluice --help'", name);
-    return NULL;
-}
-
-static bool is_help(const char *word)
-{
-    return strcmp(word, "--help") == 0 || strcmp(word, "-h") == 0 || strcmp(word, "help") == 0;
-}
-
-static enum status show_help(const char *topic, sl_error *error)
-{
-    if (!topic) {
-        help_program(commands);
-        return STATUS_DONE;
+        suggestion_consider(&suggestion, (*command)->name);
     }
-    const struct command *command = find_command(topic, error);
-    if (!command)
-        return STATUS_USAGE;
-    help_command(command);
-    return STATUS_DONE;
+    suggestion_consider(&suggestion, "--version");
+    failure_set(error, SL_ERROR_ARGUMENT, "'%s' is not a command; %ssee 'sluice --help'", name,
+                suggestion_text(&suggestion).text);
+    return NULL;
 }
 
 static enum status run_command(const struct command *command, char *const *words, struct console *console,
@@ -47,7 +40,7 @@ static enum status run_command(const struct command *command, char *const *words
     if (!arguments_parse(command, words, &arguments, error)) {
         status = STATUS_USAGE;
     } else if (arguments.help) {
-        help_command(command);
+        help_describe(command);
     } else {
         arguments.engine.observer = &console->observer;
         status = command->run(&arguments, console, error) ? STATUS_DONE : STATUS_FAILED;
@@ -62,13 +55,13 @@ static enum status dispatch(char *const *words, struct console *console, sl_erro
         failure_set(error, SL_ERROR_ARGUMENT, "no command was given; see 'sluice --help'");
         return STATUS_USAGE;
     }
-    if (is_help(words[0]))
-        return show_help(words[1], error);
+    if (strcmp(words[0], "--help") == 0 || strcmp(words[0], "-h") == 0)
+        return run_command(&help_command, words + 1, console, error);
     if (strcmp(words[0], "--version") == 0) {
         printf("sluice %s\n", sl_version());
         return STATUS_DONE;
     }
-    const struct command *command = find_command(words[0], error);
+    const struct command *command = command_find(words[0], error);
     return command ? run_command(command, words + 1, console, error) : STATUS_USAGE;
 }
 

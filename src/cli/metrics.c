@@ -17,8 +17,10 @@ static const char *const finishes[] = {
     [SL_FINISH_BUDGET_FULL] = "budget_full", [SL_FINISH_CANCELLED] = "cancelled",
 };
 
-static const char *const limits[] = {
-    [SL_LIMIT_DISK] = "disk", [SL_LIMIT_MEMORY] = "memory", [SL_LIMIT_ARITHMETIC] = "arithmetic"};
+static const char *const limits[] = {[SL_LIMIT_DISK] = "disk",
+                                     [SL_LIMIT_MEMORY] = "memory",
+                                     [SL_LIMIT_ARITHMETIC] = "arithmetic",
+                                     [SL_LIMIT_LINK] = "link"};
 
 static double ratio(uint64_t count, double whole)
 {
@@ -49,7 +51,8 @@ sl_engine_options metrics_options(const sl_result *result, const sl_engine_optio
     sl_engine_options options = *given;
     options.budget = result->budget;
     options.io = result->io;
-
+    options.device = result->gpu_budget ? "cuda" : "cpu";
+    options.gpu_budget = result->gpu_budget;
     options.observer = NULL; /* the engine has given the reader's notices already */
     return options;
 }
@@ -123,11 +126,16 @@ void metrics_print_summary(const struct metrics *metrics, const sl_ceilings *cei
             "limits   disk %.2f GB/s, memory %.1f GB/s, %.0f G integer and %.0f G float multiply-adds/s\n",
             ceilings->disk / 1e9, ceilings->memory / 1e9, ceilings->integer_multiply_adds / 1e9,
             ceilings->float_multiply_adds / 1e9);
+    if (ceilings && ceilings->link > 0)
+        fprintf(stream, "         link to the GPU %.1f GB/s\n", ceilings->link / 1e9);
     if (result->expert_uses)
         fprintf(stream, "experts  %.1f%% of uses needed no read\n",
                 100 * ratio(result->expert_hits, (double)result->expert_uses));
     fprintf(stream, "memory   peak %s, budget %s\n", size_format(result->peak_rss).text,
             size_format(result->budget).text);
+    if (result->gpu_budget)
+        fprintf(stream, "gpu      budget %s, sent %s while decoding\n", size_format(result->gpu_budget).text,
+                size_format(result->decode_work.link_bytes).text);
     fprintf(stream, "run      kernels %s, io %s, threads %" PRIu32 ", seed %" PRIu64 ", finish %s\n",
             result->kernels, result->io, result->threads, metrics->seed, finishes[result->finish]);
 }
@@ -149,6 +157,7 @@ static void print_stage_members(FILE *stream, const sl_result *result, const sl_
     struct stage stage = metrics_stage(result, ceilings, which);
     json_line_count(stream, stage_key(&stage, "bytes_read").text, stage.bytes_read);
     json_line_count(stream, stage_key(&stage, "memory_bytes").text, stage.work.memory_bytes);
+    json_line_count(stream, stage_key(&stage, "link_bytes").text, stage.work.link_bytes);
     json_line_count(stream, stage_key(&stage, "integer_multiply_adds").text,
                     stage.work.integer_multiply_adds);
     json_line_count(stream, stage_key(&stage, "float_multiply_adds").text, stage.work.float_multiply_adds);
@@ -156,9 +165,9 @@ static void print_stage_members(FILE *stream, const sl_result *result, const sl_
                    ratio(stage.bytes_read, (double)stage.tokens));
     json_line_real(stream, stage_key(&stage, "disk_bytes_s").text,
                    stage.tokens ? ratio(stage.bytes_read, stage.seconds) : NAN);
-    json_line_word(stream, stage_key(&stage, "limit").text, stage.limit);
+    json_line_text(stream, stage_key(&stage, "limit").text, stage.limit);
     json_line_real(stream, stage_key(&stage, "limit_share").text, stage.share);
-    for (sl_limit limit = SL_LIMIT_DISK; limit <= SL_LIMIT_ARITHMETIC; limit++) {
+    for (sl_limit limit = SL_LIMIT_DISK; limit <= SL_LIMIT_LINK; limit++) {
         struct key key;
         snprintf(key.text, sizeof key.text, "%s_%s_share", stage.name, limits[limit]);
         json_line_real(stream, key.text, ceilings ? sl_share(ceilings, result, which, limit) : NAN);
@@ -168,6 +177,7 @@ static void print_stage_members(FILE *stream, const sl_result *result, const sl_
 void metrics_print_ceiling_members(const sl_ceilings *ceilings, FILE *stream)
 {
     json_line_real(stream, "disk_ceiling_bytes_s", ceilings ? ceilings->disk : NAN);
+    json_line_real(stream, "link_ceiling_bytes_s", ceilings && ceilings->link > 0 ? ceilings->link : NAN);
     json_line_real(stream, "memory_ceiling_bytes_s", ceilings ? ceilings->memory : NAN);
     json_line_real(stream, "integer_ceiling_multiply_adds_s",
                    ceilings ? ceilings->integer_multiply_adds : NAN);
@@ -177,11 +187,12 @@ void metrics_print_ceiling_members(const sl_ceilings *ceilings, FILE *stream)
 void metrics_print_members(const struct metrics *metrics, const sl_ceilings *ceilings, FILE *stream)
 {
     const sl_result *result = &metrics->result;
-    json_line_word(stream, "finish_reason", finishes[result->finish]);
+    json_line_text(stream, "finish_reason", finishes[result->finish]);
     json_line_count(stream, "prompt_tokens", result->prompt_count);
     json_line_real(stream, "load_s", metrics->load_seconds);
     json_line_real(stream, "ttft_s", result->prefill_seconds);
-    json_line_real(stream, "prefill_tok_s", ratio(result->prompt_count, result->prefill_seconds));
+    json_line_real(stream, "prefill_tok_s",
+                   ratio(result->prompt_count - result->cached_tokens, result->prefill_seconds));
     json_line_real(stream, "decode_tok_s",
                    decoded(result) ? ratio(decoded(result), result->decode_seconds) : NAN);
     print_stage_members(stream, result, ceilings, SL_STAGE_PREFILL);
@@ -195,8 +206,9 @@ void metrics_print_members(const struct metrics *metrics, const sl_ceilings *cei
     json_line_truth(stream, "lossy_drafts", result->accept_top_k > 1);
     json_line_count(stream, "peak_rss_bytes", result->peak_rss);
     json_line_count(stream, "budget_bytes", result->budget);
-    json_line_word(stream, "kernels", result->kernels);
-    json_line_word(stream, "io", result->io);
+    json_line_count(stream, "gpu_budget_bytes", result->gpu_budget);
+    json_line_text(stream, "kernels", result->kernels);
+    json_line_text(stream, "io", result->io);
     json_line_count(stream, "threads", result->threads);
     json_line_count(stream, "seed", metrics->seed);
     json_line_tokens(stream, "prompt_token_ids", result->prompt_tokens, result->prompt_count);

@@ -1,16 +1,34 @@
 #include "models.h"
 
 #include "console.h"
+#include "sluice_discovery.h"
+
+/* The model is NULL if it did not open. */
+static bool start_from(struct models *models, sl_model *model, const struct arguments *arguments,
+                       struct console *console, sl_error *error)
+{
+    *models = (struct models){model, .options = arguments->engine};
+    if (!models->model)
+        return false;
+    bool ok = arguments->drafter
+                  ? (models->drafter = sl_drafter_open(arguments->drafter, &console->observer, error)) != NULL
+                  : sl_drafter_find(models->model, &models->options, &models->drafter, error);
+    models->options.drafter = models->drafter;
+    return ok;
+}
 
 bool models_open(struct models *models, const struct arguments *arguments, struct console *console,
                  sl_error *error)
 {
-    *models = (struct models){sl_model_open(arguments->model, &console->observer, error),
-                              .options = arguments->engine};
-    if (!models->model || !arguments->drafter)
-        return models->model != NULL;
-    models->options.drafter = models->drafter = sl_model_open(arguments->drafter, &console->observer, error);
-    return models->drafter != NULL;
+    return start_from(models, sl_model_open(arguments->model, &console->observer, error), arguments, console,
+                      error);
+}
+
+bool models_peek(struct models *models, const struct arguments *arguments, struct console *console,
+                 sl_error *error)
+{
+    return start_from(models, sl_model_peek(arguments->model, &console->observer, error), arguments, console,
+                      error);
 }
 
 void models_close(struct models *models)

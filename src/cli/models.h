@@ -11,4 +11,8 @@ struct models {
 /* Call models_close even after a failure. */
 bool models_open(struct models *models, const struct arguments *arguments, struct console *console,
                  sl_error *error);
+
+/* The same for a model that will not run, whose weights are then left on the hub. */
+bool models_peek(struct models *models, const struct arguments *arguments, struct console *console,
+                 sl_error *error);
 void models_close(struct models *models);

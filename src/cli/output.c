@@ -1,7 +1,9 @@
 #include "output.h"
 
 #include "failure.h"
+#include "file_name.h"
 #include "input.h"
+#include "system.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -13,8 +15,6 @@
 #include <unistd.h>
 
 enum { CACHED_LIMIT = 1 << 20 };
-
-#define DESCRIPTORS "/proc/self/fd/"
 
 static bool same_file(const struct stat *a, const struct stat *b)
 {
@@ -43,6 +43,26 @@ static struct path folder_of(const char *path)
     snprintf(copy.text, sizeof copy.text, "%s", path);
     snprintf(folder.text, sizeof folder.text, "%s", dirname(copy.text));
     return folder;
+}
+
+bool output_is_in_folder(const char *path, const char *folder)
+{
+    struct stat status;
+    return stat(folder, &status) == 0 && is_path(&status, folder_of(path).text);
+}
+
+bool output_make_folder(const char *path, unsigned mode, sl_error *error)
+{
+    struct path inside;
+    snprintf(inside.text, sizeof inside.text, "%s/.", path);
+    int cause = 0;
+    for (char *slash = inside.text; (slash = strchr(slash + 1, '/')); *slash = '/') {
+        *slash = '\0';
+        cause = mkdir(inside.text, mode) == 0 || errno == EEXIST ? 0 : cause ? cause : errno;
+    }
+    return access(inside.text, W_OK) == 0 ||
+           FAIL(error, SL_ERROR_IO, "cannot write in the folder %s: %s; choose another", path,
+                strerror(cause ? cause : errno));
 }
 
 static bool is_in_checkpoint(const struct stat *file, const char *folder)
@@ -94,10 +114,9 @@ static char *resolve(const char *path)
     char *resolved = realpath(path, NULL);
     if (resolved || errno != ENOENT || path[strlen(path) - 1] == '/')
         return resolved;
-    const char *slash = strrchr(path, '/');
     struct path folder;
     if (!realpath(folder_of(path).text, folder.text) ||
-        asprintf(&resolved, "%s/%s", folder.text, slash ? slash + 1 : path) < 0)
+        asprintf(&resolved, "%s/%s", folder.text, file_name(path)) < 0)
         return NULL;
     return resolved;
 }
@@ -113,7 +132,7 @@ static int open_temporary(struct output *output)
         output->temporary = NULL;
         return -1;
     }
-    int fd = access(DESCRIPTORS, X_OK) == 0 ? open(folder.text, O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666) : -1;
+    int fd = system_open_unnamed(folder.text);
     if (fd < 0) {
         fd = open(output->temporary, O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, 0666);
         output->named = fd >= 0;
@@ -153,6 +172,7 @@ bool output_open(struct output *out, const char *path, sl_error *error)
     int fd = open_descriptor(out);
     if (fd < 0)
         return fail_write(out, error);
+    system_cache_sparingly(fd);
     out->stream = fdopen(fd, "w");
     if (!out->stream) {
         close(fd);
@@ -161,13 +181,12 @@ bool output_open(struct output *out, const char *path, sl_error *error)
     return true;
 }
 
-/* Only pages that have reached the disk can be dropped. Pipes and devices have none, and say EINVAL. */
 static bool flush(struct output *output)
 {
     int fd = fileno(output->stream);
-    if (fflush(output->stream) != 0 || ferror(output->stream) || (fdatasync(fd) != 0 && errno != EINVAL))
+    if (fflush(output->stream) != 0 || ferror(output->stream) || !system_sync(fd))
         return false;
-    posix_fadvise(fd, 0, 0, POSIX_FADV_DONTNEED);
+    system_drop_pages(fd);
     output->cached = 0;
     return true;
 }

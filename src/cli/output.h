@@ -31,5 +31,10 @@ bool output_commit(struct output *output, sl_error *error);
 /* Discards whatever was not committed. */
 void output_close(struct output *output);
 
+/* Makes a folder to write in, with those above it, unless it is there. */
+bool output_make_folder(const char *path, unsigned mode, sl_error *error);
+
+bool output_is_in_folder(const char *path, const char *folder);
+
 /* Whether the path leads to the file that the descriptor has open. */
 bool output_is_descriptor(const char *path, int fd);

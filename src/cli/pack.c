@@ -24,8 +24,14 @@ static const struct flag flags[] = {
     {"--quantize", "NAME", FLAG_CHOICE, ARGUMENT(pack.quantize), .choices = quantizations,
      .help = "Lossy: store matrices in fewer bits. Default: the checkpoint's own type."},
     {"--force", NULL, FLAG_SWITCH, ARGUMENT(pack.replace), .help = "Replace a GGUF file that is there."},
-    {"--threads", "N", FLAG_INTEGER, ARGUMENT(pack.threads), .least = 1, .most = 1024,
+    {"--threads", "N", FLAG_INTEGER, ARGUMENT(pack.threads), .least = 1, .most = MOST_THREADS,
      .help = "Threads that convert. Default: the cores that the CPU quota allows."},
+    {0},
+};
+
+static const struct example examples[] = {
+    {"sluice pack ./checkpoint model.gguf --quantize q4_k_m",
+     "Make a 4-bit GGUF file of a checkpoint folder."},
     {0},
 };
 
@@ -41,5 +47,6 @@ const struct command pack_command = {
         (const struct flag_group *const[]){&(const struct flag_group){"Output", flags}, &common_flags, NULL},
     .takes_output = true,
     .check = check,
+    .examples = examples,
     .run = pack,
 };

@@ -14,6 +14,12 @@ static bool pull(const struct arguments *arguments, struct console *console, sl_
     return true;
 }
 
+static const struct example examples[] = {
+    {"sluice pull HuggingFaceTB/SmolLM2-135M-Instruct", "Fetch a checkpoint."},
+    {"sluice pull Qwen/Qwen3-8B-GGUF:Q4_K_M", "Fetch one quantization of a GGUF repository."},
+    {0},
+};
+
 const struct command pull_command = {
     .name = "pull",
     .operand = "MODEL",
@@ -23,5 +29,6 @@ const struct command pull_command = {
         "date, and prints its path. An interrupted download resumes. HF_TOKEN, HF_ENDPOINT, HF_HOME "
         "and HF_HUB_OFFLINE apply.",
     .groups = (const struct flag_group *const[]){&common_flags, NULL},
+    .examples = examples,
     .run = pull,
 };

@@ -1,4 +1,5 @@
-#include "command.h"
+#include "serve.h"
+
 #include "console.h"
 #include "failure.h"
 
@@ -23,16 +24,21 @@ static bool on_progress(void *context, const sl_progress *progress)
     return console->observer.progress(context, progress) && !signals;
 }
 
-static bool check(const struct arguments *arguments, sl_error *error)
+bool serve_check(const struct arguments *arguments, sl_error *error)
 {
     const sl_server_options *server = &arguments->server;
-    if (!arguments->model && !arguments->no_model)
-        return FAIL_USAGE(error, "serve needs a model; name one, or start with --no-model");
     if (arguments->no_model && (arguments->model || arguments->drafter))
         return FAIL_USAGE(error, "--no-model is given with a model; keep one");
     if (server->cache_dir && (server->no_disk_cache || server->no_prefix_cache))
         return FAIL_USAGE(error, "--cache-dir is given for a cache that is switched off; keep one");
-    return arguments->no_model || speculation_check(arguments, error);
+    return !arguments->model || speculation_check(arguments, error);
+}
+
+static bool check(const struct arguments *arguments, sl_error *error)
+{
+    if (!arguments->model && !arguments->no_model)
+        return FAIL_USAGE(error, "serve needs a model; name one, or start with --no-model");
+    return serve_check(arguments, error);
 }
 
 /* The first signal lets the requests finish, and a second does not. */
@@ -44,14 +50,11 @@ static void wait_for_signals(sl_server *server)
     }
 }
 
-static bool serve(const struct arguments *arguments, struct console *console, sl_error *error)
+bool serve_run(const struct arguments *arguments, struct console *console, serve_hook *on_ready,
+               sl_error *error)
 {
     sl_server_options options = arguments->server;
     options.api_key = arguments_api_key(arguments);
-    options.allowed_hosts = arguments->allowed_hosts.items;
-    options.allowed_host_count = arguments->allowed_hosts.count;
-    options.allowed_origins = arguments->allowed_origins.items;
-    options.allowed_origin_count = arguments->allowed_origins.count;
     sl_observer observer = console->observer;
     observer.progress = on_progress;
     sl_engine_options engine = arguments->engine;
@@ -65,10 +68,17 @@ static bool serve(const struct arguments *arguments, struct console *console, sl
     if (ok) {
         /* Not through the console, which is now the server's threads'. */
         fprintf(stderr, "sluice: listening on %s\n", sl_server_url(server));
+        if (on_ready)
+            on_ready(arguments, sl_server_url(server));
         wait_for_signals(server);
     }
     sl_server_close(server);
     return ok;
+}
+
+static bool serve(const struct arguments *arguments, struct console *console, sl_error *error)
+{
+    return serve_run(arguments, console, NULL, error);
 }
 
 static const struct flag network[] = {
@@ -77,7 +87,7 @@ static const struct flag network[] = {
     {"--port", "N", FLAG_INTEGER, ARGUMENT(server.port), .most = 65535,
      .help = "0 takes any that is free. Default: 8080."},
     {"--api-key", "KEY", FLAG_PATH, ARGUMENT(server.api_key),
-     .help = "Guards all but /health. Default: SLUICE_API_KEY, or none."},
+     .help = "Guards all but /health and the page's files. Default: SLUICE_API_KEY, or none."},
     {"--allow-no-key", NULL, FLAG_SWITCH, ARGUMENT(server.allow_no_key),
      .help = "Listen beyond this machine even without a key."},
     {"--allow-host", "NAME", FLAG_LIST, ARGUMENT(allowed_hosts),
@@ -91,13 +101,11 @@ static const struct flag network[] = {
     {0},
 };
 
-static const char *const efforts[] = {"none", "minimal", "low", "medium", "high", "xhigh", "max", NULL};
-
 static const struct flag requests[] = {
     {"--no-model", NULL, FLAG_SWITCH, ARGUMENT(no_model), .help = "Start empty, and wait for /admin/load."},
     {"--model-name", "NAME", FLAG_PATH, ARGUMENT(server.model_name),
      .help = "The name that clients see. Default: the file's."},
-    {"--max-batch", "N", FLAG_INTEGER, ARGUMENT(server.max_batch), .least = 1, .most = 64,
+    {"--max-batch", "N", FLAG_INTEGER, ARGUMENT(server.max_batch), .least = 1, .most = MOST_BATCH,
      .help = "Most requests that share a pass. Default: 4."},
     {"--max-queue", "N", FLAG_INTEGER, ARGUMENT(server.max_queue), .most = 4096,
      .help = "Most that wait beyond those. Default: 32."},
@@ -122,23 +130,24 @@ static const struct flag caches[] = {
     {0},
 };
 
+const struct flag_group network_flags = {"Network", network}, request_flags = {"Requests", requests},
+                        cache_flags = {"Caches", caches};
+
+static const struct example examples[] = {
+    {"sluice serve model.gguf --budget 8G", "Serve this machine, on port 8080."},
+    {"sluice serve model.gguf --host 0.0.0.0 --api-key \"$KEY\"",
+     "Serve the network, to those with the key."},
+    {0},
+};
+
 const struct command serve_command = {
     .name = "serve",
     .operand = "[MODEL]",
     .summary = "Serve the OpenAI and Anthropic APIs",
-    .description =
-        "Serves a model to chat apps and coding agents, within a memory budget. SIGTERM or Ctrl-C lets the "
-        "requests finish and then exits; a second one cancels them.",
-    .groups =
-        (const struct flag_group *const[]){
-            &(const struct flag_group){"Network", network},
-            &(const struct flag_group){"Requests", requests},
-            &(const struct flag_group){"Caches", caches},
-            &engine_flags,
-            &speculation_flags,
-            &common_flags,
-            NULL,
-        },
+    .description = "Serves a model to chat apps, coding agents and its own web page, within a memory budget. "
+                   "SIGTERM or Ctrl-C lets the requests finish and then exits; a second one cancels them.",
+    .groups = (const struct flag_group *const[]){SERVE_FLAGS, NULL},
     .check = check,
+    .examples = examples,
     .run = serve,
 };

@@ -3,24 +3,31 @@
 
 #include <string.h>
 
+/* help_flags is the same from the second on. */
 static const struct flag common[] = {
     {"--model", "MODEL", FLAG_PATH, ARGUMENT(model), .help = "Another way to name the model."},
     {"--help", NULL, FLAG_SWITCH, ARGUMENT(help), .help = "Show this help.", .alias = "-h"},
     {0},
 };
 
+static const char *const kv_widths[] = {"16", "8", "4", NULL};
 static const char *const kernels[] = {"reference", "avx2", "avx512", "neon", NULL};
+static const char *const devices[] = {"auto", "cpu", "cuda", NULL};
 static const char *const readers[] = {"uring", "threads", "uring-buffered", "threads-buffered", NULL};
 
 static const struct flag engine[] = {
     {"--budget", "SIZE", FLAG_SIZE, ARGUMENT(engine.budget),
      .help = "Memory for the whole process, such as 512M or 1.5G. Default: what is free."},
-    {"--threads", "N", FLAG_INTEGER, ARGUMENT(engine.threads), .least = 1, .most = 1024,
+    {"--device", "NAME", FLAG_CHOICE, ARGUMENT(engine.device), .choices = devices,
+     .help = "What computes. Default: auto, which takes an NVIDIA GPU where that is faster."},
+    {"--gpu-budget", "SIZE", FLAG_SIZE, ARGUMENT(engine.gpu_budget),
+     .help = "The GPU's memory for the whole process. Default: most of what is free."},
+    {"--threads", "N", FLAG_INTEGER, ARGUMENT(engine.threads), .least = 1, .most = MOST_THREADS,
      .help = "Threads that compute. Default: the cores that the CPU quota allows."},
     {"--context-window", "N", FLAG_INTEGER, ARGUMENT(engine.context_window), .least = 1, .most = INT32_MAX,
      .help = "Most tokens in the prompt and the answer together. Default: the model's limit."},
-    {"--kv-bits", "N", FLAG_INTEGER, ARGUMENT(engine.kv_bits), .least = 4, .most = 16,
-     .help = "Bits for each cached key and value: 16, or 8 or 4, which are lossy. Default: 16."},
+    {"--kv-bits", "N", FLAG_INTEGER, ARGUMENT(engine.kv_bits), .most = 16, .choices = kv_widths,
+     .help = "Bits for each cached key and value. Fewer than 16 are lossy. Default: 16."},
     {"--kv-budget", "SIZE", FLAG_SIZE, ARGUMENT(engine.kv_budget),
      .help = "Most memory for keys and values; older ones go to disk. Default: within the budget."},
     {"--read-limit", "SIZE", FLAG_SIZE, ARGUMENT(engine.read_limit),
@@ -34,13 +41,18 @@ static const struct flag engine[] = {
     {0},
 };
 
-static const char *const modes[] = {"auto", "baseline", "lookup", "draft", NULL};
+static const char *const modes[] = {"auto",   "baseline", "lookup", "draft", "dspark",
+                                    "dflash", "eagle",    "mtp",    NULL};
 
 static const struct flag speculation[] = {
     {"--mode", "NAME", FLAG_CHOICE, ARGUMENT(engine.mode), .choices = modes,
      .help = "Where drafts come from; the text is the same. Default: auto, which uses whatever pays."},
     {"--drafter", "MODEL", FLAG_PATH, ARGUMENT(drafter), .alias = "--draft-model",
-     .help = "A small model with the same tokenizer, to guess ahead within the same budget."},
+     .help = "A head trained for the model, or a small model with its tokenizer, to guess ahead."},
+    {"--drafter-window", "N", FLAG_INTEGER, ARGUMENT(engine.drafter_window), .least = 1, .most = INT32_MAX,
+     .help = "The latest tokens that a trained head reads. Default: 4096."},
+    {"--confidence-threshold", "P", FLAG_REAL, ARGUMENT(engine.confidence_threshold), .most = 1,
+     .help = "A DSpark head guesses no further where its confidence is below P. Default: 0."},
     {"--max-draft", "N", FLAG_AMOUNT, ARGUMENT(engine.max_draft), .most = 64, .alias = "--num-draft-tokens",
      .help = "Draft N tokens a pass, or none for 0. With --tree N it limits the depth. Default: auto."},
     {"--tree", "N", FLAG_AMOUNT, ARGUMENT(engine.tree), .most = 128,
@@ -63,5 +75,5 @@ bool speculation_check(const struct arguments *arguments, sl_error *error)
 }
 
 const struct flag_group speculation_flags = {"Speculation", speculation};
-const struct flag_group common_flags = {"General", common};
+const struct flag_group common_flags = {"General", common}, help_flags = {"General", common + 1};
 const struct flag_group engine_flags = {"Memory and speed", engine};

@@ -1,4 +1,5 @@
 #include "command.h"
+#include "file_name.h"
 #include "input.h"
 
 #include <stdio.h>
@@ -6,17 +7,13 @@
 #include <string.h>
 #include <sys/stat.h>
 
-static bool ends_with(const char *text, const char *end)
-{
-    return strlen(text) >= strlen(end) && strcmp(text + strlen(text) - strlen(end), end) == 0;
-}
-
 /* A file that is named like weights but is not, such as a Git LFS pointer, is for the library to explain. */
 static bool is_source(const char *path)
 {
     struct stat status;
     return stat(path, &status) == 0 && !S_ISDIR(status.st_mode) && !input_holds_weights(path) &&
-           !ends_with(path, ".gguf") && !ends_with(path, ".safetensors");
+           strcasecmp(file_extension(path), ".gguf") != 0 &&
+           strcasecmp(file_extension(path), ".safetensors") != 0;
 }
 
 static bool render(const struct arguments *arguments, struct console *console, sl_error *error)
@@ -48,6 +45,12 @@ static bool render(const struct arguments *arguments, struct console *console, s
     return ok;
 }
 
+static const struct example examples[] = {
+    {"sluice template model.gguf < conversation.json", "See the prompt that a model gets."},
+    {"sluice template chat_template.jinja < conversation.json", "Try a template of your own."},
+    {0},
+};
+
 const struct command template_command = {
     .name = "template",
     .operand = "FILE|MODEL",
@@ -57,5 +60,6 @@ const struct command template_command = {
         "input is a JSON object of variables, such as {\"messages\": [{\"role\": \"user\", "
         "\"content\": \"Hi\"}], \"add_generation_prompt\": true}.",
     .groups = (const struct flag_group *const[]){&common_flags, NULL},
+    .examples = examples,
     .run = render,
 };

@@ -36,6 +36,11 @@ static const struct flag flags[] = {
     {0},
 };
 
+static const struct example examples[] = {
+    {"sluice tokenize model.gguf < report.txt | wc -w", "Count the tokens of a file."},
+    {0},
+};
+
 const struct command tokenize_command = {
     .name = "tokenize",
     .operand = "MODEL",
@@ -45,5 +50,6 @@ const struct command tokenize_command = {
         "spaces. A GGUF file that holds only a vocabulary will do.",
     .groups =
         (const struct flag_group *const[]){&(const struct flag_group){"Tokens", flags}, &common_flags, NULL},
+    .examples = examples,
     .run = tokenize,
 };

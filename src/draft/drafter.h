@@ -12,8 +12,7 @@ struct option {
 
 /* What a drafter knows of the request. */
 struct client {
-    /* Drafters that read the target's hidden states find them here during `accept`. */
-    const struct sequence *target;
+    const struct sequence *target; /* which holds the hidden states that a trained head reads */
     uint32_t size_limit;
     const struct checkpoint *checkpoint;
     /* Ranks the tokens that may follow a guess as the target's sampler would, with the same penalties,
@@ -31,6 +30,10 @@ struct drafter {
     bool awake;     /* it holds its weights */
     size_t seen;    /* tokens of the text that it has read */
     size_t context; /* the most that it can read */
+    /* These are zero but for a trained head, whose first `propose` of a round is not like the others. */
+    uint32_t window; /* the latest tokens, which are all that it reads */
+    uint32_t depth;  /* of its deepest guess */
+    bool stepwise;   /* a guess must come in a later call than its parent */
 
     /* Starts on a new text, or for NULL lets go of the last. The client outlives the text. */
     void (*begin)(struct drafter *, const struct client *client);
@@ -44,6 +47,8 @@ struct drafter {
     bool (*wake)(struct drafter *, const struct draft *draft, sl_error *error);
     /* Gives back all its memory. It is also the way to recover from a failure. */
     void (*sleep)(struct drafter *);
+    /* Another that shares its weights, for another text at the same time. Close it first. May be NULL. */
+    struct drafter *(*twin)(struct drafter *, sl_error *error);
     void (*close)(struct drafter *);
 };
 

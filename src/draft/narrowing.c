@@ -6,6 +6,7 @@
 
 enum {
     BLOCK = 32,
+    TALL_ROWS = 512, /* more than a router has */
     PIECE_WEIGHTS = 1 << 18,
     PIECE_BYTES = sizeof(float) * PIECE_WEIGHTS + ALIGNMENT,
     PIECES = 2, /* one is read while the other is quantized */
@@ -18,7 +19,8 @@ static bool is_float_matrix(const struct tensor *tensor)
            tensor->shape[tensor->rank - 2] >= BLOCK;
 }
 
-bool narrowing_init(struct narrowing *narrowing, const struct catalog *original, sl_error *error)
+bool narrowing_init(struct narrowing *narrowing, const struct catalog *original, enum dtype tall_type,
+                    sl_error *error)
 {
     struct tensor *tensors = allocate(original->tensor_count, sizeof *tensors, error);
     *narrowing = (struct narrowing){*original, original};
@@ -31,8 +33,9 @@ bool narrowing_init(struct narrowing *narrowing, const struct catalog *original,
         *tensor = original->tensors[i];
         if (!is_float_matrix(tensor))
             continue;
-        tensor->bytes = dtype_bytes(DTYPE_Q8_0, tensor->bytes / dtypes[tensor->type].block_bytes);
-        tensor->type = DTYPE_Q8_0;
+        uint64_t count = tensor->bytes / dtypes[tensor->type].block_bytes;
+        tensor->type = tensor->shape[tensor->rank - 2] >= TALL_ROWS ? tall_type : DTYPE_Q8_0;
+        tensor->bytes = dtype_bytes(tensor->type, count);
         tensor->offset = offset;
         offset += round_up(tensor->bytes, ALIGNMENT);
     }
@@ -65,6 +68,7 @@ struct narrower {
 /* The floats that are to become one range. */
 struct conversion {
     const struct tensor *tensor;
+    enum dtype to;
     uint64_t first, count;
 };
 
@@ -91,9 +95,9 @@ static void convert(struct narrower *self, struct conversion c, uint8_t *out, st
         if (read->failure)
             *arrival = (struct arrival){arrival->pending, read->failure, read->failed_file};
         else
-            quantize(out + dtype_bytes(DTYPE_Q8_0, piece * PIECE_WEIGHTS), DTYPE_Q8_0,
-                     self->pieces + piece % PIECES * PIECE_BYTES + range_lead(range), c.tensor->type,
-                     range.bytes / dtypes[c.tensor->type].block_bytes);
+            quantize_quickly(out + dtype_bytes(c.to, piece * PIECE_WEIGHTS), c.to,
+                             self->pieces + piece % PIECES * PIECE_BYTES + range_lead(range), c.tensor->type,
+                             range.bytes / dtypes[c.tensor->type].block_bytes);
     }
 }
 
@@ -114,9 +118,9 @@ static void start(struct source *source, struct range range, buffer *to, struct 
         const struct tensor *tensor = narrow->tensors;
         while (range.offset - tensor->offset >= tensor->bytes)
             tensor++;
-        uint64_t block_bytes = dtype_bytes(DTYPE_Q8_0, BLOCK);
+        uint64_t block_bytes = dtype_bytes(tensor->type, BLOCK);
         struct conversion conversion = {&self->narrowing->original->tensors[tensor - narrow->tensors],
-                                        (range.offset - tensor->offset) / block_bytes * BLOCK,
+                                        tensor->type, (range.offset - tensor->offset) / block_bytes * BLOCK,
                                         range.bytes / block_bytes * BLOCK};
         convert(self, conversion, cpu_memory(to) + range_lead(range), arrival);
     }

@@ -1,4 +1,4 @@
-/* Makes a model in floats look as if its matrices were Q8_0, which halves a drafter's memory and time and
+/* Makes a model in floats look as if its matrices were quantized, which saves a drafter's memory and time and
  * hardly changes its guesses. Each matrix gets an address past the end of its file, and a source that is
  * asked for such an address reads the floats and quantizes them. Nothing is written. */
 #pragma once
@@ -11,7 +11,9 @@ struct narrowing {
     const struct catalog *original;
 };
 
-bool narrowing_init(struct narrowing *narrowing, const struct catalog *original, sl_error *error);
+/* Tall matrices become `tall_type`, which is Q8_0 or Q5_0, and the others Q8_0. */
+bool narrowing_init(struct narrowing *narrowing, const struct catalog *original, enum dtype tall_type,
+                    sl_error *error);
 void narrowing_free(struct narrowing *narrowing);
 
 /* What the source charges to the ledger, and the heap that the narrowing holds. */

@@ -1,25 +1,20 @@
 #include "draft/sibling.h"
 
+#include "draft/opinion.h"
+
 #include <math.h>
 #include <stdlib.h>
 
 enum {
-    OPTIONS = 6,
     READING_ROWS = 64,
     NOT_RUN = -2,
 };
 
 struct sibling {
     struct drafter drafter;
-    const struct sibling_design *design;
-    struct device *device;
-    struct ledger *ledger;
-    struct reader_options reading;
-    uint64_t *bytes_read;
+    struct resident weights;
     const struct client *client;
 
-    struct source *disk, *source;
-    struct model *model;
     struct sequence *sequence;
     /* This round's guesses as tentative rows of the sequence. The root is COMMITTED. */
     int16_t nodes[GUESS_LIMIT];
@@ -34,9 +29,7 @@ uint32_t sibling_rows(uint32_t size)
 uint64_t sibling_bytes(const struct sibling_design *design, uint32_t tokens, uint32_t size)
 {
     const struct blueprint *blueprint = design->blueprint;
-    return READER_BYTES + narrowing_source_bytes() + model_bytes(blueprint) +
-           ledger_cost(inventory_smallest(&blueprint->inventory)) +
-           forward_bytes(blueprint, READING_ROWS, PROPOSAL_WIDTH) +
+    return resident_bytes(blueprint) + forward_bytes(blueprint, READING_ROWS, PROPOSAL_WIDTH) +
            sequence_bytes(blueprint, MIN(tokens, blueprint->description.context), sibling_rows(size),
                           sibling_rows(size));
 }
@@ -55,50 +48,21 @@ static void fall_asleep(struct drafter *drafter)
 {
     struct sibling *self = (struct sibling *)drafter;
     begin(drafter, self->client);
-    model_close(self->model);
-    if (self->source)
-        self->source->close(self->source);
-    if (self->disk) {
-        self->disk->close(self->disk);
-        ledger_credit(self->ledger, READER_BYTES);
-    }
-    self->model = NULL;
-    self->source = self->disk = NULL;
+    resident_unload(&self->weights);
     drafter->awake = false;
-}
-
-static bool load(struct sibling *self, sl_error *error)
-{
-    const struct blueprint *blueprint = self->design->blueprint;
-    if (!ledger_charge(self->ledger, READER_BYTES, error))
-        return false;
-    self->disk = reader_open(blueprint->catalog->files, blueprint->catalog->file_count, self->reading, error);
-    if (!self->disk) {
-        ledger_credit(self->ledger, READER_BYTES);
-        return false;
-    }
-    self->source = narrowing_open(&self->design->narrowing, self->disk, self->ledger, error);
-    if (self->source)
-        self->model = model_open(blueprint, self->source, self->device, self->ledger, error);
-    if (!self->model)
-        return false;
-    self->model->spill_options =
-        (struct spill_options){.reading = self->reading, .bytes_read = &self->disk->bytes_requested};
-    return self->drafter.awake = true;
 }
 
 /* The target's vocabulary may be padded further. Any token will do in place of one from there. */
 static struct row row_for(const struct sibling *self, sl_token token, int32_t parent, bool wants_logits)
 {
-    bool known = (uint32_t)token < self->model->blueprint->vocabulary;
+    bool known = (uint32_t)token < self->weights.model->blueprint->vocabulary;
     return (struct row){self->sequence, known ? token : 0, parent, wants_logits};
 }
 
 static bool run(struct sibling *self, const struct row *rows, uint32_t count, sl_error *error)
 {
-    uint64_t before = self->disk->bytes_requested;
-    bool ok = forward(self->model, rows, count, self->client->checkpoint, error);
-    *self->bytes_read += self->disk->bytes_requested - before;
+    bool ok = forward(self->weights.model, rows, count, self->client->checkpoint, error);
+    resident_count_reads(&self->weights);
     return ok;
 }
 
@@ -124,10 +88,13 @@ static bool wake(struct drafter *drafter, const struct draft *draft, sl_error *e
 {
     struct sibling *self = (struct sibling *)drafter;
     bool cold = !drafter->awake;
-    if (cold && !load(self, error))
+    if (cold && !resident_load(&self->weights, error)) {
+        resident_unload(&self->weights);
         return false;
+    }
+    drafter->awake = true;
     if (!self->sequence)
-        self->sequence = sequence_create(self->model, sibling_rows(self->client->size_limit), error);
+        self->sequence = sequence_create(self->weights.model, sibling_rows(self->client->size_limit), error);
     if (!self->sequence)
         return false;
     /* A few tokens ride along with the root for less than a pass of their own. The first pass also loads the
@@ -141,32 +108,13 @@ static bool wake(struct drafter *drafter, const struct draft *draft, sl_error *e
     return true;
 }
 
-/* The odds of one option against all the others. */
-static struct cue cue_for(const struct option *options, uint32_t count, uint32_t which)
-{
-    double others = 1e-6;
-    for (uint32_t i = 0; i < count; i++)
-        others += i == which ? 0 : exp(fmin(options[i].score - options[which].score, 30));
-    double log_odds = -log(others);
-    return (struct cue){.rank = (uint8_t)MIN(which, RANK_LATER),
-                        .level = (uint8_t)fmin(fmax(log_odds / 2 + CUE_LEVELS / 2.0, 0), CUE_LEVELS - 1),
-                        .log_odds = (float)(0.75 * fmin(fmax(log_odds, -8), 4))};
-}
-
 static void offer(struct sibling *self, struct draft *draft, guess_id id, uint32_t logit_row)
 {
     const struct client *client = self->client;
     uint32_t vocabulary =
-        MIN(self->model->blueprint->vocabulary, client->target->model->blueprint->vocabulary);
-    struct option options[OPTIONS];
-    uint32_t count = client->rank(client->context, draft, id, forward_logits(self->model, logit_row),
-                                  vocabulary, options, OPTIONS);
-    for (guess_id child = draft->guesses[id].first_child; child != NO_GUESS;
-         child = draft->guesses[child].next_sibling)
-        draft_offer(draft, id, draft->guesses[child].token, ORIGIN_MODEL,
-                    (struct cue){.rank = RANK_UNNAMED, .log_odds = -2});
-    for (uint32_t i = 0; i < count; i++)
-        draft_offer(draft, id, options[i].token, ORIGIN_MODEL, cue_for(options, count, i));
+        MIN(self->weights.model->blueprint->vocabulary, client->target->model->blueprint->vocabulary);
+    opinion_offer((struct opinion){forward_logits(self->weights.model, logit_row), vocabulary, NAN}, client,
+                  draft, id);
 }
 
 static bool propose_at_root(struct sibling *self, struct draft *draft, sl_error *error)
@@ -223,9 +171,7 @@ static void close_sibling(struct drafter *drafter)
     free(drafter);
 }
 
-struct drafter *sibling_open(const struct sibling_design *design, struct device *device,
-                             struct ledger *ledger, struct reader_options reading, uint64_t *bytes_read,
-                             sl_error *error)
+struct drafter *sibling_open(const struct sibling_design *design, struct premises premises, sl_error *error)
 {
     struct sibling *self = allocate(1, sizeof *self, error);
     if (!self)
@@ -237,10 +183,6 @@ struct drafter *sibling_open(const struct sibling_design *design, struct device 
                               .wake = wake,
                               .sleep = fall_asleep,
                               .close = close_sibling},
-                             design,
-                             device,
-                             ledger,
-                             .reading = reading};
-    self->bytes_read = bytes_read;
+                             .weights = {&design->narrowing, design->blueprint, .premises = premises}};
     return &self->drafter;
 }

@@ -1,10 +1,8 @@
-/* A drafter that is a small model of its own, with the target's tokenizer. It is never streamed: it is in
- * memory whole, or asleep and not at all. */
+/* A drafter that is a small model of its own, with the target's tokenizer. */
 #pragma once
 
 #include "draft/drafter.h"
-#include "draft/narrowing.h"
-#include "store/reader.h"
+#include "draft/resident.h"
 #include "text/tokenizer.h"
 
 /* All that its headers tell. */
@@ -24,7 +22,5 @@ uint64_t sibling_bytes(const struct sibling_design *design, uint32_t tokens, uin
 /* The most rows that it holds tentatively, which is the most guesses that it can expand in a round. */
 uint32_t sibling_rows(uint32_t size);
 
-/* It starts asleep. It counts what it reads in *bytes_read. All the arguments must outlive it. */
-struct drafter *sibling_open(const struct sibling_design *design, struct device *device,
-                             struct ledger *ledger, struct reader_options reading, uint64_t *bytes_read,
-                             sl_error *error);
+/* It starts asleep. The design must outlive it. */
+struct drafter *sibling_open(const struct sibling_design *design, struct premises premises, sl_error *error);

@@ -39,18 +39,13 @@ struct sibling_design *sibling_design(const struct catalog *catalog, const struc
 {
     struct sibling_design *design =
         check_tokenizer(own, target, error) ? allocate(1, sizeof *design, error) : NULL;
-    if (design && narrowing_init(&design->narrowing, catalog, error))
+    if (design && narrowing_init(&design->narrowing, catalog, DTYPE_Q8_0, error))
         design->blueprint = blueprint_create(&design->narrowing.catalog, error);
     if (!design || !design->blueprint) {
         sibling_design_free(design);
         return NULL;
     }
-    design->blueprint->inventory.resident = true;
-    /* Vectors are read from the files as they are, even a stack of biases that looks like a matrix. */
-    for (size_t i = 0; i < design->blueprint->vectors.count; i++) {
-        const struct tensor **tensor = &design->blueprint->vectors.items[i].tensor;
-        *tensor = catalog_find(catalog, (*tensor)->name);
-    }
+    resident_adopt(design->blueprint, &design->narrowing);
     return design;
 }
 

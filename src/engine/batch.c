@@ -67,6 +67,7 @@ static bool lay_out(struct batch *batch, sl_error *error)
 static void add_work(sl_work *work, struct work_done from, struct work_done to)
 {
     work->memory_bytes += to.bytes - from.bytes;
+    work->link_bytes += to.link_bytes - from.link_bytes;
     work->integer_multiply_adds += to.integer_multiply_adds - from.integer_multiply_adds;
     work->float_multiply_adds += to.float_multiply_adds - from.float_multiply_adds;
 }
@@ -87,10 +88,10 @@ static bool emit_after_reading(struct job *job)
 {
     if (job->rows < job_behind(job))
         return true;
-    const float *logits = forward_logits(job->engine->model, job->first_logits);
+    const float *logits;
     struct option pick;
     return job_report(job, job->engine->model->description->layer_count) &&
-           job_pick(job, logits, &pick, &(uint32_t){1}) && job_emit(job, pick.token, logits);
+           job_pick(job, 0, &logits, &pick, &(uint32_t){1}) && job_emit(job, pick.token, logits);
 }
 
 static void report_round(const struct batch *batch, struct job *job)

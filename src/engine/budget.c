@@ -6,6 +6,7 @@
 #include "model/forward.h"
 #include "model/paging.h"
 #include "store/reader.h"
+#include "store/relay.h"
 
 enum {
     /* Code and data of the program and its libraries, the main stack, small allocations, the kernel's share.
@@ -22,7 +23,7 @@ enum {
 uint64_t budget_overhead(const struct budget *budget)
 {
     return PROGRAM_BYTES + READER_BYTES + sampler_bytes(budget->blueprint->vocabulary) +
-           sizeof(struct lessons) + budget->host_bytes;
+           sizeof(struct lessons) + budget->host_bytes + (budget->card ? CARD_HOST_BYTES : 0);
 }
 
 uint64_t budget_request_bytes(uint64_t tokens)
@@ -32,7 +33,15 @@ uint64_t budget_request_bytes(uint64_t tokens)
 
 static uint64_t runtime_bytes(const struct budget *budget)
 {
+    if (budget->card)
+        return budget->card->context_bytes + CARD_OWN_BYTES + CARD_SLACK_BYTES +
+               budget->blueprint->vector_bytes;
     return budget_overhead(budget) + cpu_bytes(budget->threads) + model_bytes(budget->blueprint);
+}
+
+static uint64_t text_bytes(const struct budget *budget)
+{
+    return budget->card ? 0 : budget->text_bytes;
 }
 
 /* What a run holds at once. */
@@ -45,11 +54,18 @@ static uint32_t widest_pass(struct load load)
     return MAX(load.chunk, load.draft_size + 1);
 }
 
+static uint64_t head_state_bytes(const struct budget *budget, struct load load)
+{
+    return budget->head ? head_text_bytes(budget->head, load.tokens + budget_draft_rows(load.draft_size),
+                                          widest_pass(load))
+                        : 0;
+}
+
 static uint64_t state_bytes(const struct budget *budget, struct load load)
 {
     return sequence_bytes(budget->blueprint, load.tokens, widest_pass(load),
                           budget_draft_rows(load.draft_size)) +
-           budget_request_bytes(load.tokens);
+           budget_request_bytes(load.tokens) + head_state_bytes(budget, load);
 }
 
 static uint64_t scratch_bytes(const struct budget *budget, struct load load)
@@ -61,20 +77,47 @@ static uint64_t scratch_bytes(const struct budget *budget, struct load load)
 
 static uint64_t drafter_bytes(const struct budget *budget, struct load load)
 {
+    if (budget->head)
+        return head_bytes(budget->head);
     return budget->sibling ? sibling_bytes(budget->sibling, load.tokens, load.draft_size) : 0;
 }
 
 /* All but the store. */
 static uint64_t fixed_bytes(const struct budget *budget, struct load load)
 {
-    return runtime_bytes(budget) + budget->text_bytes + scratch_bytes(budget, load) +
+    return runtime_bytes(budget) + text_bytes(budget) + scratch_bytes(budget, load) +
            state_bytes(budget, load) + drafter_bytes(budget, load);
 }
 
 static uint64_t budget_for(const struct budget *budget, struct load load, uint64_t store_bytes)
 {
     uint64_t running = fixed_bytes(budget, load) + ledger_cost(store_bytes);
-    return round_up(MAX(running, PROGRAM_BYTES + budget->text_load_bytes), MIB);
+    return round_up(MAX(running, budget->card ? 0 : PROGRAM_BYTES + budget->text_load_bytes), MIB);
+}
+
+/* What a model on a GPU holds of the host's memory, besides its scratch. */
+static uint64_t attendant_bytes(const struct blueprint *blueprint)
+{
+    uint64_t page = MAX(blueprint->page_bytes[REACH_ALL], blueprint->page_bytes[REACH_WINDOW]);
+    uint64_t spilling =
+        blueprint->kv_budget ? READER_BYTES + paging_ring_bytes(blueprint) + ledger_cost(page) : 0;
+    return model_heap_bytes(blueprint) + relay_bytes(&blueprint->inventory) + spilling;
+}
+
+/* All that the host needs beside a GPU. The rest of its budget caches weights. */
+static uint64_t host_bytes(const struct budget *budget, struct load load)
+{
+    uint64_t bytes = budget_overhead(budget) + budget->text_bytes + budget_request_bytes(load.tokens) +
+                     attendant_bytes(budget->blueprint) +
+                     forward_host_bytes(budget->blueprint, widest_pass(load));
+    if (budget_has_drafter(budget))
+        bytes += READER_BYTES + narrowing_source_bytes();
+    if (budget->sibling)
+        bytes += attendant_bytes(budget->sibling->blueprint) +
+                 forward_host_bytes(budget->sibling->blueprint, sibling_rows(load.draft_size));
+    if (budget->head)
+        bytes += attendant_bytes(head_summary(budget->head).blueprint) + head_host_bytes(budget->head);
+    return round_up(MAX(bytes, PROGRAM_BYTES + budget->text_load_bytes), MIB);
 }
 
 /* The pages that a pass writes to cannot be on disk. */
@@ -96,7 +139,8 @@ static bool kv_budget_allows(const struct budget *budget, struct load load)
 
 static bool fits(const struct budget *budget, struct load load, uint64_t allowed)
 {
-    return fixed_bytes(budget, load) <= allowed && kv_budget_allows(budget, load);
+    return fixed_bytes(budget, load) <= allowed && kv_budget_allows(budget, load) &&
+           (!budget->card || host_bytes(budget, load) <= budget->bytes);
 }
 
 /* The least that the user's settings allow. A drafting model would be no use with no room for drafts. */
@@ -104,7 +148,10 @@ static struct load least_load(const struct budget *budget, uint32_t tokens)
 {
     uint32_t chunk = budget->chunk_limit ? MIN(budget->chunk_limit, NARROWEST_CHUNK) : NARROWEST_CHUNK;
     uint32_t pinned = budget_drafts(budget) ? budget->drafting.pinned_size : 0;
-    return (struct load){tokens, MIN(chunk, tokens), pinned ? pinned : budget->sibling ? SMALLEST_DRAFT : 0};
+    return (struct load){tokens, MIN(chunk, tokens),
+                         pinned                       ? pinned
+                         : budget_has_drafter(budget) ? SMALLEST_DRAFT
+                                                      : 0};
 }
 
 /* A wide chunk's scratch comes out of the weights' room, and may take up to half of what is spare. */
@@ -145,8 +192,9 @@ static void describe_model(const struct budget *budget, sl_plan *plan)
     plan->experts = blueprint->description.experts;
     plan->active_experts = blueprint->description.active_experts;
     plan->context_window = budget->context_window;
-    plan->embedding_bytes = blueprint->output_is_embedding ? 0 : blueprint->embedding->bytes;
-    plan->embedding_bytes += blueprint->inputs_embedding ? blueprint->inputs_embedding->bytes : 0;
+    plan->drafter_mode = budget->head ? head_summary(budget->head).mode : budget->sibling ? "draft" : NULL;
+    plan->embedding_bytes = blueprint->output_is_embedding ? 0 : tensor_bytes(blueprint->embedding);
+    plan->embedding_bytes += blueprint->inputs_embedding ? tensor_bytes(blueprint->inputs_embedding) : 0;
     plan->dense_bytes = inventory_slab_bytes(inventory);
     plan->expert_bytes = inventory_bundle_bytes(inventory);
 }
@@ -161,7 +209,7 @@ static void share_out(const struct budget *budget, sl_plan *plan)
     store = MIN(store, inventory_largest(inventory));
     struct residency residency = inventory_share(inventory, store);
     plan->runtime = runtime_bytes(budget) + (ledger_cost(store) - store);
-    plan->text = budget->text_bytes;
+    plan->text = text_bytes(budget);
     plan->scratch = scratch_bytes(budget, load) + residency.snippets;
     plan->state = state_bytes(budget, load);
     plan->drafter = drafter_bytes(budget, load);
@@ -171,11 +219,37 @@ static void share_out(const struct budget *budget, sl_plan *plan)
     plan->streamed_bytes = residency.streamed;
     plan->unused = plan->budget - plan->runtime - plan->text - plan->scratch - plan->state - plan->kept -
                    plan->ring - plan->expert_cache - plan->drafter;
+    if (!budget->card)
+        return;
+    struct host_pool pool =
+        relay_share(inventory, residency, saturating_sub(budget->bytes, host_bytes(budget, load)));
+    plan->host_kept = MIN(pool.slabs, residency.streamed);
+    plan->host_expert_cache = pool.bundles;
+    plan->host_embeddings = pool.tables;
 }
 
 static uint64_t smallest_budget(const struct budget *budget, uint32_t tokens)
 {
     return budget_for(budget, least_load(budget, tokens), inventory_smallest(&budget->blueprint->inventory));
+}
+
+static uint32_t tokens_or_usual(const struct budget *budget, uint32_t tokens)
+{
+    return tokens ? tokens : MIN(SHORT_CONVERSATION, budget->context_window);
+}
+
+static struct budget without_head(const struct budget *budget)
+{
+    struct budget lean = *budget;
+    lean.head = NULL;
+    lean.head_optional = false;
+    return lean;
+}
+
+uint64_t budget_smallest_without_head(const struct budget *budget, uint32_t tokens)
+{
+    struct budget lean = without_head(budget);
+    return smallest_budget(&lean, tokens_or_usual(budget, tokens));
 }
 
 static bool check_fit(const struct budget *budget, const sl_plan *plan, sl_error *error)
@@ -186,19 +260,27 @@ static bool check_fit(const struct budget *budget, const sl_plan *plan, sl_error
         return FAIL(error, SL_ERROR_BUDGET,
                     "a --kv-budget of %s is too small for this model; the smallest that works is %s",
                     size_text(blueprint->kv_budget).text, size_text(smallest_kv_budget(budget, load)).text);
+    if (plan->host_budget < plan->smallest_host_budget)
+        return FAIL(
+            error, SL_ERROR_BUDGET,
+            "a budget of %s is too small to feed a GPU; use --device cpu, or raise the budget: the smallest "
+            "that works is %s",
+            size_text(plan->host_budget).text, size_text(plan->smallest_host_budget).text);
     if (plan->budget >= plan->smallest_budget)
         return true;
-    if (plan->smallest_budget - plan->budget <= drafter_bytes(budget, load))
+    const char *which = budget->card ? "GPU budget" : "budget";
+    uint64_t drafter = drafter_bytes(budget, load) + head_state_bytes(budget, load);
+    if (plan->smallest_budget - plan->budget <= drafter)
         return FAIL(error, SL_ERROR_BUDGET,
-                    "a budget of %s has no room for the drafter, which must stay in memory and needs %s; "
+                    "a %s of %s has no room for the drafter, which must stay in memory and needs %s; "
                     "choose a smaller one or none, or raise the budget: the smallest that works is %s",
-                    size_text(plan->budget).text, size_text(drafter_bytes(budget, load)).text,
+                    which, size_text(plan->budget).text, size_text(drafter).text,
                     size_text(plan->smallest_budget).text);
     bool kv_is_the_cause =
         plan->smallest_budget - plan->budget <= paging_most_saved(blueprint, plan->tokens, widest_pass(load));
     return FAIL(
         error, SL_ERROR_BUDGET,
-        "a budget of %s is too small for this model with %u tokens; %sthe smallest that works is %s",
+        "a %s of %s is too small for this model with %u tokens; %sthe smallest that works is %s", which,
         size_text(plan->budget).text, plan->tokens,
         kv_is_the_cause
             ? "keep fewer bytes of keys and values with --kv-budget or --kv-bits, or raise the budget: "
@@ -206,19 +288,23 @@ static bool check_fit(const struct budget *budget, const sl_plan *plan, sl_error
         size_text(plan->smallest_budget).text);
 }
 
-bool budget_plan(const struct budget *budget, uint32_t tokens, sl_plan *plan, sl_error *error)
+static bool make_plan(const struct budget *budget, uint32_t tokens, sl_plan *plan, sl_error *error)
 {
     if (tokens > budget->context_window)
         return FAIL(error, SL_ERROR_CONTEXT, "%u tokens exceed the context window of %u; ask for fewer",
                     tokens, budget->context_window);
-    tokens = tokens ? tokens : MIN(SHORT_CONVERSATION, budget->context_window);
+    tokens = tokens_or_usual(budget, tokens);
     struct load resident = least_load(budget, tokens);
     resident.chunk = MIN(RESIDENT_CHUNK, tokens);
     *plan = (sl_plan){
         .tokens = tokens,
-        .budget = budget->bytes,
+        .budget = budget->card ? budget->gpu_bytes : budget->bytes,
         .smallest_budget = smallest_budget(budget, tokens),
         .resident_budget = budget_for(budget, resident, inventory_largest(&budget->blueprint->inventory)),
+        .device = budget->card ? "cuda" : "cpu",
+        .link = budget->card ? budget->card->link_rate : 0,
+        .host_budget = budget->card ? budget->bytes : 0,
+        .smallest_host_budget = budget->card ? host_bytes(budget, least_load(budget, tokens)) : 0,
     };
     if (!check_fit(budget, plan, error))
         return false;
@@ -229,12 +315,19 @@ bool budget_plan(const struct budget *budget, uint32_t tokens, sl_plan *plan, sl
     return true;
 }
 
+bool budget_plan(const struct budget *budget, uint32_t tokens, sl_plan *plan, sl_error *error)
+{
+    struct budget lean = without_head(budget);
+    return make_plan(budget, tokens, plan, error) ||
+           (budget->head_optional && make_plan(&lean, tokens, plan, error));
+}
+
 /* Leaves the rest of the system some room, unless that is the difference between running and not. */
 static uint64_t default_budget(const struct budget *budget)
 {
     uint64_t available = os_available_memory();
     uint64_t polite = available - MIN(available / 8, 2 * GIB);
-    uint64_t least = smallest_budget(budget, MIN(SHORT_CONVERSATION, budget->context_window));
+    uint64_t least = smallest_budget(budget, tokens_or_usual(budget, 0));
     return round_down(MIN(available, MAX(polite, least)), MIB);
 }
 
@@ -251,8 +344,11 @@ bool budget_init(struct budget *budget, const sl_engine_options *options, sl_err
     uint32_t kv_bits = options->kv_bits ? options->kv_bits : 16;
     if (!blueprint_choose_kv(budget->blueprint, kv_bits, options->kv_budget, error) ||
         (budget->sibling &&
-         !blueprint_choose_kv(budget->sibling->blueprint, kv_bits, options->kv_budget, error)))
+         !blueprint_choose_kv(budget->sibling->blueprint, kv_bits, options->kv_budget, error)) ||
+        (budget->head && !head_choose_kv(budget->head, error)))
         return false;
+    if (!budget_drafts(budget))
+        budget->drafting.accept_top_k = 1;
     unsigned cores = os_core_count();
     budget->threads = options->threads ? options->threads : MIN(cores, POOL_THREAD_LIMIT);
     budget->context_window = options->context_window ? options->context_window : trained;

@@ -1,24 +1,34 @@
 /* Sharing out the budget, from the headers alone. It adds up the same figures that the parts later charge to
- * the ledger, so whatever it admits will fit. */
+ * the ledger, so whatever it admits will fit. With a GPU, what it shares out is the GPU's budget, and the
+ * host needs only a fixed amount. */
 #pragma once
 
 #include "draft/sibling.h"
 #include "engine/speculator.h"
+#include "kernels/card.h"
 
 /* All that decides how much memory a run needs. */
 struct budget {
     struct blueprint *blueprint;
     struct sibling_design *sibling; /* or NULL */
+    struct head_design *head;       /* or NULL; there is never one of each */
+    bool head_optional;             /* a request that has no room for it does without */
     struct drafting drafting;
-    uint64_t bytes;
+    struct card *card; /* or NULL */
+    uint64_t bytes, gpu_bytes;
     uint64_t text_bytes, text_load_bytes; /* catalogs, tokenizers and templates: now, and at their peak */
     uint64_t host_bytes;                  /* that a server keeps for itself */
     uint32_t threads, context_window, chunk_limit;
 };
 
+static inline bool budget_has_drafter(const struct budget *budget)
+{
+    return budget->sibling || budget->head;
+}
+
 static inline bool budget_drafts(const struct budget *budget)
 {
-    return budget->drafting.lookup || budget->sibling;
+    return budget->drafting.lookup || budget_has_drafter(budget);
 }
 
 /* The tentative rows that a sequence must allow for drafts of this size. */
@@ -38,3 +48,6 @@ uint64_t budget_request_bytes(uint64_t tokens);
 
 /* The plan for holding `tokens`, or a short conversation for zero. Fails if even the least does not fit. */
 bool budget_plan(const struct budget *budget, uint32_t tokens, sl_plan *plan, sl_error *error);
+
+/* Zero tokens are a short conversation here too. */
+uint64_t budget_smallest_without_head(const struct budget *budget, uint32_t tokens);

@@ -4,12 +4,12 @@
 
 bool ceilings_measure(struct probe *probe, double seconds)
 {
-    static const struct {
+    const struct {
         bool (*measure)(struct probe *, double seconds);
         double share;
     } parts[] = {
         {ceilings_measure_disk, 0.45},
-        {ceilings_measure_memory, 0.3},
+        {probe->gpu ? ceilings_measure_gpu_memory : ceilings_measure_memory, 0.3},
         {ceilings_measure_arithmetic, 0.25},
     };
     probe->ceilings->budget = probe->ledger.budget;

@@ -4,8 +4,8 @@
 #pragma once
 
 #include "base/arith.h"
-#include "base/ledger.h"
 #include "format/catalog.h"
+#include "kernels/device.h"
 
 struct probe {
     const sl_engine_options *options; /* with `threads` filled in */
@@ -13,6 +13,7 @@ struct probe {
     struct ledger ledger;
     sl_ceilings *ceilings;
     sl_error *error;
+    struct device *gpu; /* whose memory and arithmetic are measured; or NULL */
 };
 
 /* Fills in probe->ceilings, in about `seconds`. */
@@ -21,11 +22,12 @@ bool ceilings_measure(struct probe *probe, double seconds);
 /* Its parts. Each gives back all the memory that it took. */
 bool ceilings_measure_disk(struct probe *probe, double seconds);
 bool ceilings_measure_memory(struct probe *probe, double seconds);
+bool ceilings_measure_gpu_memory(struct probe *probe, double seconds);
 bool ceilings_measure_arithmetic(struct probe *probe, double seconds);
 
 /* The most that ledger_map can give, in whole steps. It is at least one step, for the ledger to refuse. */
-static inline uint64_t probe_room(const struct probe *probe, uint64_t step)
+static inline uint64_t probe_room(const struct ledger *ledger, uint64_t step)
 {
-    uint64_t room = ledger_room(&probe->ledger);
+    uint64_t room = ledger_room(ledger);
     return MAX(round_down(room - room / 256, step), step);
 }

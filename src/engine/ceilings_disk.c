@@ -65,7 +65,7 @@ static bool run_trials(struct probe *probe, struct stream *stream, double second
 /* Smaller than a slab where the budget is tight, or where the read limit would make a trial overrun. */
 static uint64_t piece_bytes(const struct probe *probe, double seconds)
 {
-    double bytes = (double)MIN(PIECE_BYTES, probe_room(probe, ALIGNMENT) / 4);
+    double bytes = (double)MIN(PIECE_BYTES, probe_room(&probe->ledger, ALIGNMENT) / 4);
     if (probe->options->read_limit)
         bytes = MIN(bytes, (double)probe->options->read_limit * seconds / (TRIALS * DEPTH * 4));
     return MAX(round_down((uint64_t)bytes, ALIGNMENT), ALIGNMENT);
@@ -76,7 +76,7 @@ static bool measure_file(struct probe *probe, const struct catalog_file *file, d
     const sl_engine_options *options = probe->options;
     struct stream stream = {.file_size = file->size, .slot_bytes = piece_bytes(probe, seconds)};
     stream.next.bytes = MIN(stream.slot_bytes, file->size);
-    uint64_t reach = MIN(probe_room(probe, stream.slot_bytes), file->size);
+    uint64_t reach = MIN(probe_room(&probe->ledger, stream.slot_bytes), file->size);
     stream.depth = (uint32_t)MIN(divide_up(reach, stream.slot_bytes), DEPTH);
 
     uint64_t bytes = stream.depth * stream.slot_bytes;
@@ -85,7 +85,8 @@ static bool measure_file(struct probe *probe, const struct catalog_file *file, d
         return false;
     memset(cpu_memory(stream.slots), 1, bytes); /* page faults are not the disk's */
     stream.disk = reader_open(
-        file, 1, (struct reader_options){options->io, options->read_limit, options->observer}, probe->error);
+        file, 1, (struct reader_options){options->io, options->read_limit, .observer = options->observer},
+        probe->error);
     bool ok = stream.disk && run_trials(probe, &stream, seconds);
     if (stream.disk)
         stream.disk->close(stream.disk);

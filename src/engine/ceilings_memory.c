@@ -46,7 +46,7 @@ static uint64_t span_bytes(const struct probe *probe, double seconds)
     uint64_t bytes = (uint64_t)MIN(seconds * SPAN_BYTES_A_SECOND, SPAN_LIMIT);
     if (probe->catalog)
         bytes = MIN(bytes, catalog_file_bytes(probe->catalog));
-    return MIN(round_up(MAX(bytes, 1), TASK_STEP), probe_room(probe, TASK_STEP));
+    return MIN(round_up(MAX(bytes, 1), TASK_STEP), probe_room(&probe->ledger, TASK_STEP));
 }
 
 /* Prefetchers differ in how many streams they follow best, so the trials take each number in turn. */

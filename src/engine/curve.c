@@ -28,12 +28,14 @@ static double width_below(size_t knot)
 
 void curve_doubt(struct curve *curve, double share)
 {
-    for (size_t i = 0; i < CURVE_KNOTS; i++)
-        for (size_t j = 0; j < CURVE_KNOTS; j++) {
-            double first = i + j ? 0 : LEVEL_DOUBT * LEVEL_DOUBT;
-            if (i && j)
-                first = RISE_DOUBT * RISE_DOUBT * width_below(i) * width_below(j) *
-                        pow(RISE_CORRELATION, abs((int)i - (int)j));
+    double deviations[CURVE_KNOTS] = {LEVEL_DOUBT}, correlations[CURVE_KNOTS] = {1};
+    for (size_t i = 1; i < CURVE_KNOTS; i++) {
+        deviations[i] = RISE_DOUBT * width_below(i);
+        correlations[i] = correlations[i - 1] * RISE_CORRELATION;
+    }
+    for (int i = 0; i < CURVE_KNOTS; i++)
+        for (int j = 0; j < CURVE_KNOTS; j++) {
+            double first = !i == !j ? deviations[i] * deviations[j] * correlations[abs(i - j)] : 0;
             curve->covariance[i][j] += share * (first - curve->covariance[i][j]);
         }
 }
@@ -104,14 +106,19 @@ void curve_observe(struct curve *curve, struct timing timing)
 
 void curve_predict(const struct curve *curve, double optimism, double *seconds)
 {
+    double value = 0, variance = 0;
     for (size_t i = 0; i < CURVE_KNOTS; i++) {
-        struct estimate estimate = estimate_at(curve, knots[i]);
-        double here = exp(estimate.value - optimism * sqrt(fmax(estimate.variance, 0)));
+        /* The estimate at a knot is that at the one below, plus one whole term. */
+        value += curve->mean[i];
+        variance += curve->covariance[i][i];
+        for (size_t j = 0; j < i; j++)
+            variance += 2 * curve->covariance[i][j];
+        double here = exp(value - optimism * sqrt(fmax(variance, 0)));
         uint32_t below = i ? knots[i - 1] : 0;
         /* Optimism is greatest where the doubt is, and must not make a row look free. */
         here = i ? fmax(here, seconds[below] * (1 + 0.02 * width_below(i))) : here;
+        double slope = i ? (here - seconds[below]) / (knots[i] - below) : 0;
         for (uint32_t rows = knots[i]; rows > below; rows--)
-            seconds[rows] =
-                i ? seconds[below] + (here - seconds[below]) * (rows - below) / (knots[i] - below) : here;
+            seconds[rows] = here - slope * (knots[i] - rows);
     }
 }

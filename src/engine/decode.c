@@ -2,6 +2,7 @@
  *
  * There is one rule, for chains and trees, greedy and sampled: the target picks its token as it always would,
  * and goes on from the guess that equals it. So a draft decides only how many tokens a pass yields. */
+#include "base/observer.h"
 #include "base/os.h"
 #include "engine/forecast.h"
 #include "engine/job.h"
@@ -37,11 +38,10 @@ bool job_follow(struct job *job)
 {
     const struct draft *draft = &job->speculator->draft;
     for (guess_id id = ROOT; id != NO_GUESS && !job->ended;) {
-        const float *logits =
-            forward_logits(job->engine->model, job->first_logits + (uint32_t)draft->guesses[id].row);
+        const float *logits;
         struct option options[ACCEPT_LIMIT];
         uint32_t count = job->engine->budget.drafting.accept_top_k;
-        if (!job_pick(job, logits, options, &count))
+        if (!job_pick(job, (uint32_t)draft->guesses[id].row, &logits, options, &count))
             return false;
         sl_token token = settle_for(job, draft, id, options, count);
         if (!job_emit(job, token, logits))
@@ -73,22 +73,23 @@ static bool start_decoding(struct job *job)
     job->checkpoint = (struct checkpoint){report_drafting, job};
     job->client =
         (struct client){job->sequence, job->plan.draft_size, &job->checkpoint, rank_for_drafter, job};
-    struct footprint drafter =
-        budget->sibling ? footprint_of(budget->sibling->blueprint) : (struct footprint){0};
-    speculator_begin(speculator, &job->client,
-                     forecast_costs(&job->plan, footprint_of(budget->blueprint), drafter),
+    speculator_begin(speculator, &job->client, forecast_for(budget, &job->plan),
                      job->sampling.temperature != 0);
     return true;
 }
 
-static void borrow_drafter(struct job *job)
+static bool borrow_drafter(struct job *job)
 {
     struct engine *engine = job->engine;
-    if (!engine->drafter || engine->drafter_lent)
-        return;
+    struct drafter *drafter = engine->drafter;
+    if (!job->plan.drafter || job->speculator->model || (engine->drafter_lent && !drafter->twin))
+        return true;
+    if (engine->drafter_lent && !(drafter = drafter->twin(drafter, job->error)))
+        return false;
     engine->drafter_lent = true;
-    engine->drafter->begin(engine->drafter, &job->client);
-    job->speculator->model = engine->drafter;
+    drafter->begin(drafter, &job->client);
+    job->speculator->model = drafter;
+    return true;
 }
 
 void job_stop_decoding(struct job *job)
@@ -97,7 +98,9 @@ void job_stop_decoding(struct job *job)
     if (!speculator)
         return;
     speculator_end(speculator);
-    if (speculator->model)
+    if (speculator->model && speculator->model != job->engine->drafter)
+        speculator->model->close(speculator->model);
+    else if (speculator->model)
         job->engine->drafter_lent = false;
     if (speculator->lookup)
         speculator->lookup->close(speculator->lookup);
@@ -108,10 +111,7 @@ void job_stop_decoding(struct job *job)
 bool job_give_up_drafts(struct job *job)
 {
     struct engine *engine = job->engine;
-    bool idle_drafter = engine->drafter && !engine->drafter_lent && engine->drafter->awake;
-    bool held = job->plan.draft_size || idle_drafter;
-    if (idle_drafter)
-        engine->drafter->sleep(engine->drafter);
+    bool held = engine_rest_drafter(engine) || job->plan.draft_size;
     if (job->speculator)
         speculator_give_up(job->speculator);
     sequence_stop_drafting(job->sequence);
@@ -127,9 +127,8 @@ bool job_draft(struct job *job, uint32_t batch)
         remaining = MIN(remaining, g->request->max_tokens - g->tokens.count);
     /* With room for all that the round can add, the text stays where the draft points. */
     if (!ARRAY_RESERVE(&job->text, DRAFT_DEPTH_LIMIT + 1, job->error) ||
-        (!job->speculator && !start_decoding(job)))
+        (!job->speculator && !start_decoding(job)) || !borrow_drafter(job))
         return false;
-    borrow_drafter(job);
     job->speculator->batch = batch;
     while (!speculator_propose(job->speculator, &job->text, g->tokens.count, remaining, job->error))
         if (job->error->status != SL_ERROR_BUDGET || !job_give_up_drafts(job))
@@ -138,12 +137,24 @@ bool job_draft(struct job *job, uint32_t batch)
     return true;
 }
 
+/* Nothing else shows that a head is for another model of the same shape: the text is right all the same. */
+static void watch_for_mismatch(struct job *job)
+{
+    struct engine *engine = job->engine;
+    if (!engine->budget.head || engine->mismatch_told || !speculator_hopeless(job->speculator))
+        return;
+    engine->mismatch_told = true;
+    observer_notice(engine->observer, "the drafter is almost never right, so the pair looks mismatched; "
+                                      "check that it was trained for this model");
+}
+
 bool job_settle(struct job *job)
 {
     struct speculator *speculator = job->speculator;
     /* One that was cancelled in the pass has emitted nothing. */
     if (job->text.count == speculator->draft.length)
         return true;
+    watch_for_mismatch(job);
     /* Without drafts it reads again what it could not commit. */
     return (speculator_settle(speculator, job->last, job->text.items[job->text.count - 1], job->error) &&
             job_commit(job, speculator->draft.guesses[job->last].row)) ||

@@ -1,12 +1,15 @@
 /* What the options say about speculation. */
 #pragma once
 
-#include "sluice.h"
+#include "draft/head.h"
 
 enum { ACCEPT_LIMIT = 64 };
 
 struct drafting {
-    bool lookup, model; /* the drafters to use */
+    bool lookup,
+        model; /* the drafters to use; without one of its own, the second is for the target's MTP layer */
+    const char *kind; /* of head that the mode insists on, or NULL */
+    struct head_options head;
     bool chain;
     uint32_t pinned_size; /* 0: by cost */
     uint32_t depth_limit;

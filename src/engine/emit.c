@@ -7,16 +7,26 @@
 uint32_t job_rank(const struct job *job, uint32_t depth, const float *logits, uint32_t vocabulary,
                   struct option *options, uint32_t wanted)
 {
-    struct history history = {job->text.items, job->text.count + depth, job->generation->prompt.count};
+    struct history history = {&job->mentions, job->text.items + job->text.count, depth};
     logits = penalties_apply(&job->sampling, history, logits, vocabulary, job->engine->penalized);
-    return sampler_rank(&job->sampling, logits, vocabulary, (uint32_t)history.length, job->engine->candidates,
-                        options, wanted);
+    return sampler_rank(&job->sampling, logits, vocabulary, (uint32_t)job->text.count + depth,
+                        job->engine->candidates, options, wanted);
 }
 
-bool job_pick(const struct job *job, const float *logits, struct option *options, uint32_t *count)
+bool job_pick(const struct job *job, uint32_t row, const float **logits, struct option *options,
+              uint32_t *count)
 {
-    const struct blueprint *blueprint = job->engine->budget.blueprint;
-    *count = job_rank(job, 0, logits, blueprint->vocabulary, options, *count);
+    const struct engine *engine = job->engine;
+    const struct blueprint *blueprint = engine->budget.blueprint;
+    bool shown = job->generation->request->on_logits || job->generation->on_token;
+    struct shortlist list = forward_shortlist(engine->model, job->first_logits + row,
+                                              shown ? 0 : sampler_needs(&job->sampling, *count));
+    *logits = list.tokens ? NULL : list.logits;
+    *count = list.tokens ? sampler_rank_listed(&job->sampling, list, (uint32_t)job->text.count,
+                                               engine->candidates, options, *count)
+                         : job_rank(job, 0, list.logits, list.count, options, *count);
+    if (!engine->device->check(engine->device, job->error))
+        return false;
     return *count ||
            FAIL(job->error, SL_ERROR_FORMAT, "%s gives logits that are not numbers; download the model again",
                 blueprint->catalog->path);
@@ -65,7 +75,8 @@ bool job_emit(struct job *job, sl_token token, const float *logits)
     const struct budget *budget = &job->engine->budget;
     struct generation *g = job->generation;
     const sl_request *request = g->request;
-    if (!ARRAY_PUSH(&g->tokens, token, job->error) || !ARRAY_PUSH(&job->text, token, job->error))
+    if (!ARRAY_PUSH(&g->tokens, token, job->error) || !ARRAY_PUSH(&job->text, token, job->error) ||
+        !penalties_note(&job->sampling, &job->mentions, token, true, job->error))
         return false;
     if (g->tokens.count == 1)
         job->first_token = os_seconds();

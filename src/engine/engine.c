@@ -27,10 +27,33 @@ static bool start_drafters(struct engine *engine, const sl_plan *plan, sl_error 
         return true;
     engine->lessons_key = forecast_key(budget, plan, engine->kernels, engine->reading);
     lessons_load(&engine->lessons, engine->lessons_key);
+    struct premises premises = {engine->device, &engine->ledger, engine->reading,
+                                &engine->drafter_bytes_read};
     if (budget->sibling)
-        engine->drafter = sibling_open(budget->sibling, engine->device, &engine->ledger, engine->reading,
-                                       &engine->drafter_bytes_read, error);
-    return engine->drafter || !budget->sibling;
+        engine->drafter = sibling_open(budget->sibling, premises, error);
+    if (budget->head)
+        engine->drafter = head_open(budget->head, premises, error);
+    return engine->drafter || !budget_has_drafter(budget);
+}
+
+bool engine_rest_drafter(struct engine *engine)
+{
+    if (!engine->drafter || engine->drafter_lent || !engine->drafter->awake)
+        return false;
+    engine->drafter->sleep(engine->drafter);
+    return !engine->drafter->awake;
+}
+
+bool engine_clear_room(struct engine *engine, uint64_t bytes)
+{
+    const struct budget *budget = &engine->budget;
+    if (!engine->model)
+        return budget_overhead(budget) + budget->text_bytes + bytes <= budget->bytes;
+    while (!ledger_charge(&engine->ledger, bytes, &(sl_error){0}))
+        if (!engine_rest_drafter(engine))
+            return false;
+    ledger_credit(&engine->ledger, bytes);
+    return true;
 }
 
 void engine_keep_lessons(struct engine *engine, double seconds)
@@ -50,7 +73,9 @@ bool engine_start(struct engine *engine, const sl_plan *plan, sl_error *error)
     engine->ledger = (struct ledger){.budget = budget->bytes};
     if (!ledger_charge(&engine->ledger, budget_overhead(budget) + budget->text_bytes, error))
         return false;
-    engine->device = cpu_open(engine->kernels, budget->threads, &engine->ledger, error);
+    engine->gpu_ledger = (struct ledger){.budget = budget->gpu_bytes, .of_gpu = true};
+    engine->device = budget->card ? card_device(budget->card, &engine->gpu_ledger, error)
+                                  : cpu_open(engine->kernels, budget->threads, &engine->ledger, error);
     if (engine->device)
         engine->model = model_open(budget->blueprint, engine->disk, engine->device, &engine->ledger, error);
     if (!engine->model || !start_drafters(engine, plan, error)) {
@@ -87,7 +112,7 @@ void engine_yield_memory(struct engine *engine, uint64_t keep_free)
 
 struct meters engine_meters(const struct engine *engine)
 {
-    return (struct meters){os_seconds(), engine->disk->seconds_waited,
+    return (struct meters){os_seconds(), store_seconds_waited(engine->model->store),
                            engine->disk->bytes_requested + engine->drafter_bytes_read,
                            store_counts(engine->model->store), engine->device->done};
 }
@@ -96,8 +121,9 @@ static bool prepare(struct engine *engine, const sl_engine_options *options, sl_
 {
     const struct blueprint *blueprint = engine->budget.blueprint;
     const struct catalog *catalog = blueprint->catalog;
-    engine->kernels = cpu_kernels(options->kernels, error);
-    if (!engine->kernels || !sampling_defaults(catalog, &engine->defaults, error))
+    engine->kernels = engine->budget.card ? engine->budget.card->name : cpu_kernels(options->kernels, error);
+    if (!engine->kernels || !sampling_defaults(catalog, &engine->defaults, error) ||
+        !suppression_load(catalog, blueprint->vocabulary, &engine->defaults.suppressed, error))
         return false;
     engine->candidates = allocate(blueprint->vocabulary, sizeof *engine->candidates, error);
     engine->penalized = allocate(blueprint->vocabulary, sizeof *engine->penalized, error);
@@ -108,7 +134,7 @@ static bool prepare(struct engine *engine, const sl_engine_options *options, sl_
                         "lossy: drafts are accepted from the model's top %u, so the text is not what the "
                         "model alone would write",
                         engine->budget.drafting.accept_top_k);
-    struct reader_options reading = {options->io, options->read_limit, options->observer};
+    struct reader_options reading = {options->io, options->read_limit, .observer = options->observer};
     engine->disk = reader_open(catalog->files, catalog->file_count, reading, error);
     if (!engine->disk)
         return false;
@@ -122,7 +148,7 @@ struct engine *engine_open(const struct budget *budget, const struct tokenizer *
     struct engine *engine = allocate(1, sizeof *engine, error);
     if (!engine)
         return NULL;
-    *engine = (struct engine){tokenizer, .budget = *budget, .scheduler.max_batch = 1};
+    *engine = (struct engine){tokenizer, options->observer, .budget = *budget, .scheduler.max_batch = 1};
     if (prepare(engine, options, error))
         return engine;
     engine_close(engine);
@@ -137,6 +163,7 @@ void engine_close(struct engine *engine)
         stop(engine);
     if (engine->disk)
         engine->disk->close(engine->disk);
+    free(engine->defaults.suppressed.items);
     free(engine->candidates);
     free(engine->penalized);
     free(engine);

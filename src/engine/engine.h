@@ -9,22 +9,24 @@
 
 struct engine {
     const struct tokenizer *tokenizer;
+    const sl_observer *observer;
     struct budget budget;
-    const char *kernels;
-    struct ledger ledger;
+    const char *kernels; /* or the GPU's name, since bits differ from one kind to the next */
+    struct ledger ledger, gpu_ledger;
     struct device *device;
     struct source *disk;
     struct reader_options reading; /* what came to work for the weights, to try on the spill file */
     struct model *model;
-    struct sampling defaults;
+    struct sampling defaults; /* which owns its suppressed tokens */
     struct candidate *candidates;
     float *penalized;
 
     struct scheduler scheduler;
     struct prefixes *prefixes; /* or NULL */
 
-    struct drafter *drafter; /* the drafting model, or NULL; one job at a time borrows it */
-    bool drafter_lent;
+    struct drafter
+        *drafter; /* or NULL; one job at a time borrows it, and the others get its twins if it has any */
+    bool drafter_lent, mismatch_told;
     uint64_t drafter_bytes_read;
     struct lessons lessons;
     uint64_t lessons_key;
@@ -50,12 +52,20 @@ bool engine_cache_prefixes(struct engine *engine, const sl_plan *plan, struct pr
  * it has twice that. Call it between steps. */
 void engine_yield_memory(struct engine *engine, uint64_t keep_free);
 
+/* Makes room for what the caller will hold only until its next call on the engine, or says that there is
+ * none.
+ */
+bool engine_clear_room(struct engine *engine, uint64_t bytes);
+
+/* Puts the drafter to sleep if it is awake and no job has it, and says whether it did. */
+bool engine_rest_drafter(struct engine *engine);
+
 /* Notes some time spent decoding, and writes the lessons to disk if that makes them worth it. */
 void engine_keep_lessons(struct engine *engine, double seconds);
 
 /* Running totals. */
 struct meters {
-    double seconds, waited; /* the second is for the disk */
+    double seconds, waited; /* the second is for the disk or the link */
     uint64_t bytes_read;
     struct fetch_counts experts;
     struct work_done work;

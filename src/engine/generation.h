@@ -12,6 +12,7 @@ struct generation {
     /* Spellings of control tokens, run together, or NULL: those to put in the text, and more that end it. */
     const char *markup, *enders;
     bool fresh_text; /* the reply starts a text of its own and does not continue the prompt's */
+    bool plain;      /* it drafts nothing */
     bool (*on_token)(void *context, sl_token token, const float *logits, uint32_t vocabulary); /* or NULL */
     void (*on_done)(void *context); /* or NULL; after it the engine touches nothing of this */
 

@@ -2,9 +2,9 @@
 
 #include "base/observer.h"
 #include "base/os.h"
+#include "model/taps.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 enum {
     /* A request is admitted if its prompt fits with this much of a reply. From there it grows while it can.
@@ -30,8 +30,11 @@ static size_t reply_left(const struct generation *g)
 
 bool job_plan(struct job *job)
 {
-    return plan_for(&job->engine->budget, job->text.count, reply_left(job->generation), &job->plan,
-                    job->error);
+    bool ok =
+        plan_for(&job->engine->budget, job->text.count, reply_left(job->generation), &job->plan, job->error);
+    if (job->generation->plain)
+        job->plan.drafter = job->plan.draft_size = 0;
+    return ok;
 }
 
 uint32_t engine_prompt_limit(const struct engine *engine)
@@ -75,8 +78,20 @@ bool engine_check(const struct engine *engine, const struct generation *generati
 static void job_free(struct job *job)
 {
     free(job->text.items);
+    free(job->mentions.items);
     reply_free(&job->reply);
     free(job);
+}
+
+static bool take_prompt(struct job *job)
+{
+    const struct tokens *prompt = &job->generation->prompt;
+    bool ok = ARRAY_RESERVE(&job->text, prompt->count, job->error);
+    for (size_t i = 0; ok && i < prompt->count; i++) {
+        job->text.items[job->text.count++] = prompt->items[i];
+        ok = penalties_note(&job->sampling, &job->mentions, prompt->items[i], false, job->error);
+    }
+    return ok;
 }
 
 struct job *job_create(struct engine *engine, struct generation *generation, sl_error *error)
@@ -85,21 +100,16 @@ struct job *job_create(struct engine *engine, struct generation *generation, sl_
     if (!job)
         return NULL;
     const sl_request *request = generation->request;
-    const struct tokens *prompt = &generation->prompt;
     *job = (struct job){.engine = engine,
                         .generation = generation,
                         .error = error,
                         .sampling = engine->defaults,
                         .reply = {.stops = request->stop, .stop_count = request->stop_count},
                         .arrival = os_seconds()};
-    if (ARRAY_RESERVE(&job->text, prompt->count, error)) {
-        job->text.count = prompt->count;
-        memcpy(job->text.items, prompt->items, prompt->count * sizeof *prompt->items);
-        if (sampling_override(&job->sampling, request, error) && job_plan(job) &&
-            engine_start(engine, &job->plan, error)) {
-            job->error = &generation->error;
-            return job;
-        }
+    if (sampling_override(&job->sampling, request, error) && take_prompt(job) && job_plan(job) &&
+        engine_start(engine, &job->plan, error)) {
+        job->error = &generation->error;
+        return job;
     }
     job_free(job);
     return NULL;
@@ -128,6 +138,8 @@ bool job_start(struct job *job)
     struct engine *engine = job->engine;
     uint64_t heap = budget_request_bytes(job->text.count);
     uint32_t draft_rows = budget_draft_rows(job->plan.draft_size);
+    if (!job->plan.drafter)
+        engine_rest_drafter(engine);
     if (!ledger_charge(&engine->ledger, heap, job->error))
         return false;
     job->charged = heap;
@@ -135,6 +147,8 @@ bool job_start(struct job *job)
         engine->prefixes ? resume(job, draft_rows) : sequence_create(engine->model, draft_rows, job->error);
     if (!job->sequence)
         job_suspend(job);
+    else if (!job->plan.drafter)
+        taps_stop(job->sequence);
     return job->sequence != NULL;
 }
 
@@ -219,6 +233,7 @@ static void complete_result(const struct job *job)
     result->tokens = g->tokens.items;
     result->count = g->tokens.count;
     result->budget = engine->budget.bytes;
+    result->gpu_budget = engine->budget.card ? engine->budget.gpu_bytes : 0;
     result->peak_rss = os_peak_rss();
     result->threads = engine->budget.threads;
     result->kernels = engine->device->name;

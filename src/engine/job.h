@@ -6,6 +6,7 @@
 #pragma once
 
 #include "engine/engine.h"
+#include "engine/penalties.h"
 #include "engine/reply.h"
 
 struct job {
@@ -15,6 +16,7 @@ struct job {
     sl_error *error;
     struct sampling sampling;
     struct tokens text; /* the prompt and the reply, with room after them for a draft's path */
+    struct mentions mentions;
     struct reply reply;
     double arrival, first_token;
     bool ended;
@@ -103,8 +105,10 @@ void job_stop_decoding(struct job *job);
 uint32_t job_rank(const struct job *job, uint32_t depth, const float *logits, uint32_t vocabulary,
                   struct option *options, uint32_t wanted);
 
-/* The same for the target's own logits after the text. It fails if they are not numbers. */
-bool job_pick(const struct job *job, const float *logits, struct option *options, uint32_t *count);
+/* The same for the target's own logits after the text, in the job's `row` of the last pass. It fails if they
+ * are not numbers. *logits is the whole row if the request is shown it, and may else be NULL. */
+bool job_pick(const struct job *job, uint32_t row, const float **logits, struct option *options,
+              uint32_t *count);
 
 bool job_ends_reply(const struct job *job, sl_token token);
 

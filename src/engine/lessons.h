@@ -10,6 +10,7 @@ enum { DEPTH_BANDS = 4 };
 
 struct pass_costs {
     struct curve target, drafter;
+    double opening; /* the seconds of a head's first step in a round, or zero before any */
 };
 
 struct acceptance {

@@ -1,6 +1,4 @@
-/* Repetition is penalised as in transformers, over all the text; presence and frequency as in OpenAI's API,
- * over the reply. */
-#include "engine/sampler.h"
+#include "engine/penalties.h"
 
 #include <string.h>
 
@@ -9,22 +7,68 @@ static float discouraged(const struct sampling *sampling, float logit)
     return logit > 0 ? logit / sampling->repetition_penalty : logit * sampling->repetition_penalty;
 }
 
+/* Where the token is, or belongs. */
+static size_t place_of(const struct mentions *mentions, sl_token token)
+{
+    size_t low = 0, high = mentions->count;
+    while (low < high) {
+        size_t middle = low + (high - low) / 2;
+        if (mentions->items[middle].token < token)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
+static bool is_at(const struct mentions *mentions, size_t place, sl_token token)
+{
+    return place < mentions->count && mentions->items[place].token == token;
+}
+
+bool penalties_note(const struct sampling *sampling, struct mentions *mentions, sl_token token, bool in_reply,
+                    sl_error *error)
+{
+    if (!penalties_are_set(sampling))
+        return true;
+    size_t place = place_of(mentions, token);
+    if (!is_at(mentions, place, token)) {
+        if (!ARRAY_RESERVE(mentions, 1, error))
+            return false;
+        memmove(mentions->items + place + 1, mentions->items + place,
+                (mentions->count++ - place) * sizeof *mentions->items);
+        mentions->items[place] = (struct mention){token, 0};
+    }
+    mentions->items[place].in_reply += in_reply;
+    return true;
+}
+
+static float penalized(const struct sampling *sampling, float logit, uint32_t in_reply)
+{
+    return discouraged(sampling, logit) - (in_reply ? sampling->presence_penalty : 0) -
+           (float)in_reply * sampling->frequency_penalty;
+}
+
 const float *penalties_apply(const struct sampling *sampling, struct history history, const float *logits,
                              uint32_t vocabulary, float *out)
 {
-    if (sampling->repetition_penalty == 1 && sampling->presence_penalty == 0 &&
-        sampling->frequency_penalty == 0)
+    if (!penalties_are_set(sampling))
         return logits;
     memcpy(out, logits, vocabulary * sizeof *out);
-    /* These two count once however often a token comes, since each time starts from the model's logit. */
-    for (size_t i = 0; i < history.length; i++) {
-        uint32_t token = (uint32_t)history.text[i];
-        if (token < vocabulary)
-            out[token] = discouraged(sampling, logits[token]) -
-                         (i < history.prompt_length ? 0 : sampling->presence_penalty);
+    const struct mentions *mentions = history.mentions;
+    for (size_t i = 0; i < mentions->count; i++) {
+        struct mention mention = mentions->items[i];
+        if ((uint32_t)mention.token < vocabulary)
+            out[mention.token] = penalized(sampling, logits[mention.token], mention.in_reply);
     }
-    for (size_t i = history.prompt_length; i < history.length; i++)
-        if ((uint32_t)history.text[i] < vocabulary)
-            out[history.text[i]] -= sampling->frequency_penalty;
+    for (size_t i = 0; i < history.depth; i++) {
+        sl_token token = history.path[i];
+        size_t place = place_of(mentions, token);
+        uint32_t in_reply = is_at(mentions, place, token) ? mentions->items[place].in_reply : 0;
+        for (size_t earlier = 0; earlier <= i; earlier++)
+            in_reply += history.path[earlier] == token;
+        if ((uint32_t)token < vocabulary)
+            out[token] = penalized(sampling, logits[token], in_reply);
+    }
     return out;
 }

@@ -3,6 +3,7 @@
 #include "base/observer.h"
 #include "base/os.h"
 #include "model/paging.h"
+#include "model/taps.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -25,12 +26,15 @@ static uint64_t key_for(const struct blueprint *blueprint, const char *kernels)
 {
     const uint32_t settings[] = {ARITHMETIC_REVISION, blueprint->kv_bits, blueprint->short_rope};
     uint64_t key = XXH3_64bits_withSeed(kernels, strlen(kernels), XXH3_64bits(settings, sizeof settings));
+    const struct tapping *tapping = &blueprint->tapping;
+    if (tapping->count)
+        key = XXH3_64bits_withSeed(tapping->depths, tapping->count * sizeof *tapping->depths, key);
     return catalog_fingerprint(blueprint->catalog, key);
 }
 
 static bool evict(void *context)
 {
-    return trie_evict(context);
+    return trie_evict(context) > 0;
 }
 
 struct prefixes *prefixes_open(struct model *model, struct prefix_options options, sl_error *error)
@@ -50,7 +54,7 @@ struct prefixes *prefixes_open(struct model *model, struct prefix_options option
         }
         trie_load(trie);
     }
-    model->evictor = model->ledger->evictor = (struct evictor){evict, trie};
+    model->evictor = model->device->ledger->evictor = (struct evictor){evict, trie};
     return prefixes;
 }
 
@@ -60,27 +64,25 @@ void prefixes_close(struct prefixes *prefixes)
         return;
     struct model *model = prefixes->trie.model;
     prefixes_drop_idle(prefixes);
-    model->evictor = model->ledger->evictor = (struct evictor){0};
+    model->evictor = model->device->ledger->evictor = (struct evictor){0};
     shelf_close(prefixes->trie.shelf);
     free(prefixes);
 }
 
 void prefixes_settle(struct prefixes *prefixes)
 {
-    while (trie_idle_bytes(&prefixes->trie) > prefixes->options.idle_limit)
-        trie_evict(&prefixes->trie);
+    for (uint64_t idle = trie_idle_bytes(&prefixes->trie); idle > prefixes->options.idle_limit;)
+        idle -= trie_evict(&prefixes->trie);
 }
 
 void prefixes_drop_idle(struct prefixes *prefixes)
 {
-    while (trie_evict(&prefixes->trie)) {
-    }
+    trie_evict_all(&prefixes->trie);
 }
 
 static struct page *new_page(struct model *model, unsigned kind, sl_error *error)
 {
-    return kind == PAGE_STATE || paging_make_room(model, kind, error) ? page_create(model, kind, error)
-                                                                      : NULL;
+    return kind >= REACHES || paging_make_room(model, kind, error) ? page_create(model, kind, error) : NULL;
 }
 
 static struct page *copy_of(struct model *model, unsigned kind, const buffer *data, sl_error *error)
@@ -103,7 +105,7 @@ struct resumption {
 static bool resumes_at(const struct blueprint *blueprint, const struct trie_node *node, size_t length,
                        size_t window_from)
 {
-    for (unsigned kind = 0; kind < PAGE_KINDS; kind++)
+    for (unsigned kind = 0; kind <= PAGE_STATE; kind++)
         if (page_bytes(blueprint, kind) && !trie_has(node, kind))
             return false;
     return (!page_bytes(blueprint, PAGE_STATE) || length == trie_start(node) + node->label.count) &&
@@ -159,6 +161,17 @@ static struct page *fetch(struct prefixes *prefixes, struct trie_node *node, uns
 }
 
 /* The sequence will write to a page that it has not filled, so of that one it gets a copy. */
+static struct page *fetch_for(struct prefixes *prefixes, struct trie_node *node, unsigned kind, size_t length,
+                              sl_error *error)
+{
+    struct page *page = fetch(prefixes, node, kind, error);
+    if (!page || length >= trie_start(node) + PAGE_TOKENS)
+        return page;
+    struct page *copy = copy_of(prefixes->trie.model, kind, page->data, error);
+    page_release(prefixes->trie.model, page);
+    return copy;
+}
+
 static bool attach(struct prefixes *prefixes, struct trie_node *node, enum reach reach, size_t length,
                    struct sequence *sequence, sl_error *error)
 {
@@ -167,13 +180,23 @@ static bool attach(struct prefixes *prefixes, struct trie_node *node, enum reach
         return true;
     if (reach == REACH_WINDOW && node->label.depth < paging_first_seen(model->blueprint, length))
         return paging_append(sequence, reach, NULL, error);
-    struct page *page = fetch(prefixes, node, reach, error);
-    if (page && length < trie_start(node) + PAGE_TOKENS) {
-        struct page *copy = copy_of(model, reach, page->data, error);
-        page_release(model, page);
-        page = copy;
-    }
+    struct page *page = fetch_for(prefixes, node, reach, length, error);
     return page && paging_append(sequence, reach, page, error);
+}
+
+/* A drafter makes do with as many of the latest as can be had. */
+static bool attach_taps(struct prefixes *prefixes, struct resumption at, struct sequence *sequence,
+                        sl_error *error)
+{
+    if (!taps_resume(sequence, error))
+        return false;
+    for (struct trie_node *node = at.node; node->parent && taps_want_earlier(sequence); node = node->parent) {
+        struct page *page = fetch_for(prefixes, node, PAGE_TAPS, at.length, &(sl_error){0});
+        if (!page)
+            break;
+        taps_prepend(sequence, page);
+    }
+    return true;
 }
 
 static bool restore(struct prefixes *prefixes, struct resumption at, struct sequence *sequence,
@@ -190,6 +213,7 @@ static bool restore(struct prefixes *prefixes, struct resumption at, struct sequ
         sequence->length = (uint32_t)MIN(at.length, (i + 1) * PAGE_TOKENS);
     }
     free(path);
+    ok = ok && attach_taps(prefixes, at, sequence, error);
     if (!ok || !at.length || !sequence->committed)
         return ok;
 
@@ -238,16 +262,20 @@ static void shelve(struct prefixes *prefixes, struct trie_node *node, unsigned k
     prefixes->next_write = os_seconds() + RETRY_WRITE_SECONDS;
 }
 
+static void keep_page(struct prefixes *prefixes, struct trie_node *node, unsigned kind, struct page *page)
+{
+    if (page && !node->pages[kind])
+        node->pages[kind] = node->label.count == PAGE_TOKENS
+                                ? page_hold(page)
+                                : copy_of(prefixes->trie.model, kind, page->data, &(sl_error){0});
+    shelve(prefixes, node, kind);
+}
+
 static void keep_pages(struct prefixes *prefixes, struct trie_node *node, const struct sequence *sequence)
 {
-    for (enum reach reach = 0; reach < REACHES; reach++) {
-        struct page *page = paging_page(sequence, reach, node->label.depth);
-        if (page && !node->pages[reach])
-            node->pages[reach] = node->label.count == PAGE_TOKENS
-                                     ? page_hold(page)
-                                     : copy_of(sequence->model, reach, page->data, &(sl_error){0});
-        shelve(prefixes, node, reach);
-    }
+    for (enum reach reach = 0; reach < REACHES; reach++)
+        keep_page(prefixes, node, reach, paging_page(sequence, reach, node->label.depth));
+    keep_page(prefixes, node, PAGE_TAPS, taps_page(sequence, node->label.depth));
 }
 
 /* Whether `node` serves every text that would resume from these tokens, when there is no recurrence. */

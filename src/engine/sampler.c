@@ -89,36 +89,74 @@ static void place_with_noise(struct podium *podium, const struct candidate *cand
     }
 }
 
-static uint32_t filter(const struct sampling *sampling, const float *logits, uint32_t vocabulary, float peak,
+static sl_token token_at(struct shortlist list, uint32_t index)
+{
+    return list.tokens ? list.tokens[index] : (sl_token)index;
+}
+
+/* Both lists are in the order of their tokens. */
+static uint32_t drop_suppressed(const struct tokens *suppressed, struct candidate *candidates, uint32_t count)
+{
+    uint32_t kept = 0;
+    for (size_t i = 0, next = 0; i < count; i++) {
+        while (next < suppressed->count && suppressed->items[next] < candidates[i].token)
+            next++;
+        if (next == suppressed->count || suppressed->items[next] != candidates[i].token)
+            candidates[kept++] = candidates[i];
+    }
+    return kept;
+}
+
+static uint32_t filter(const struct sampling *sampling, struct shortlist list, float peak,
                        struct candidate *candidates)
 {
     uint32_t count = 0;
-    for (uint32_t i = 0; i < vocabulary; i++) {
-        candidates[count] = (struct candidate){(logits[i] - peak) / sampling->temperature, (sl_token)i};
+    for (uint32_t i = 0; i < list.count; i++) {
+        candidates[count] =
+            (struct candidate){(list.logits[i] - peak) / sampling->temperature, token_at(list, i)};
         count += candidates[count].score > HOPELESS;
     }
+    if (sampling->suppressed.count)
+        count = drop_suppressed(&sampling->suppressed, candidates, count);
     if (sampling->top_k && sampling->top_k < count)
         count = keep_top_k(candidates, count, sampling->top_k);
     return sampling->top_p < 1 ? keep_top_p(candidates, count, sampling->top_p) : count;
+}
+
+uint32_t sampler_rank_listed(const struct sampling *sampling, struct shortlist list, uint32_t position,
+                             struct candidate *candidates, struct option *options, uint32_t wanted)
+{
+    bool greedy = sampling->temperature == 0;
+    struct podium podium = {options, 0, greedy ? wanted : 1, -INFINITY};
+    for (uint32_t i = 0; i < list.count; i++)
+        if (!(list.logits[i] <= podium.floor)) {
+            if (!isfinite(list.logits[i]))
+                return 0;
+            if (!suppression_covers(&sampling->suppressed, token_at(list, i)))
+                place(&podium, (struct option){token_at(list, i), list.logits[i]});
+        }
+    if (greedy || !podium.count)
+        return podium.count;
+
+    uint32_t count = filter(sampling, list, (float)options->score, candidates);
+    podium = (struct podium){options, 0, wanted, -INFINITY};
+    place_with_noise(&podium, candidates, count, logf(sampling->min_p), mix(mix(sampling->seed) + position));
+    return podium.count;
 }
 
 uint32_t sampler_rank(const struct sampling *sampling, const float *logits, uint32_t vocabulary,
                       uint32_t position, struct candidate *candidates, struct option *options,
                       uint32_t wanted)
 {
-    bool greedy = sampling->temperature == 0;
-    struct podium podium = {options, 0, greedy ? wanted : 1, -INFINITY};
-    for (uint32_t i = 0; i < vocabulary; i++)
-        if (!(logits[i] <= podium.floor)) {
-            if (!isfinite(logits[i]))
-                return 0;
-            place(&podium, (struct option){(sl_token)i, logits[i]});
-        }
-    if (greedy || !podium.count)
-        return podium.count;
+    return sampler_rank_listed(sampling, (struct shortlist){logits, NULL, vocabulary}, position, candidates,
+                               options, wanted);
+}
 
-    uint32_t count = filter(sampling, logits, vocabulary, (float)options->score, candidates);
-    podium = (struct podium){options, 0, wanted, -INFINITY};
-    place_with_noise(&podium, candidates, count, logf(sampling->min_p), mix(mix(sampling->seed) + position));
-    return podium.count;
+/* One more than top-k keeps, so that it cuts and sorts just as it would the whole row. */
+uint32_t sampler_needs(const struct sampling *sampling, uint32_t wanted)
+{
+    if (penalties_are_set(sampling))
+        return 0;
+    uint32_t needed = sampling->temperature == 0 ? wanted : sampling->top_k ? sampling->top_k + 1 : 0;
+    return needed ? needed + (uint32_t)sampling->suppressed.count : 0;
 }

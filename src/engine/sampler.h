@@ -6,6 +6,7 @@
 
 #include "draft/drafter.h"
 #include "format/catalog.h"
+#include "model/forward.h"
 
 struct sampling {
     float temperature; /* 0: greedy */
@@ -14,10 +15,23 @@ struct sampling {
     uint64_t seed;
     float repetition_penalty; /* 1: off */
     float presence_penalty, frequency_penalty;
+    struct tokens suppressed; /* in rising order */
 };
+
+static inline bool penalties_are_set(const struct sampling *s)
+{
+    return s->repetition_penalty != 1 || s->presence_penalty != 0 || s->frequency_penalty != 0;
+}
 
 /* What the model ships, in GGUF metadata or generation_config.json; greedy where it ships nothing. */
 bool sampling_defaults(const struct catalog *catalog, struct sampling *sampling, sl_error *error);
+
+/* The ids in suppress_tokens that the model has, in rising order. The caller frees them, even after a
+ * failure.
+ */
+bool suppression_load(const struct catalog *catalog, uint32_t vocabulary, struct tokens *out,
+                      sl_error *error);
+bool suppression_covers(const struct tokens *suppressed, sl_token token);
 
 /* Puts what the request sets over those. */
 bool sampling_override(struct sampling *sampling, const sl_request *request, sl_error *error);
@@ -40,11 +54,9 @@ uint32_t sampler_rank(const struct sampling *sampling, const float *logits, uint
                       uint32_t position, struct candidate *candidates, struct option *options,
                       uint32_t wanted);
 
-struct history {
-    const sl_token *text;
-    size_t length, prompt_length;
-};
+/* How many of the largest logits decide the `wanted` best options, or zero if all may. */
+uint32_t sampler_needs(const struct sampling *sampling, uint32_t wanted);
 
-/* Returns `out`, filled in, or `logits` itself if no penalty is set. */
-const float *penalties_apply(const struct sampling *sampling, struct history history, const float *logits,
-                             uint32_t vocabulary, float *out);
+/* As sampler_rank, and with the same result, given at least those. */
+uint32_t sampler_rank_listed(const struct sampling *sampling, struct shortlist list, uint32_t position,
+                             struct candidate *candidates, struct option *options, uint32_t wanted);

@@ -162,6 +162,7 @@ static void note_time(struct scheduler *scheduler, struct deal deal, double seco
 {
     bool long_prompts = deal.prompt_rows > SHORT_PROMPT;
     scheduler->passes++;
+    scheduler->prompt_rows += deal.prompt_rows;
     scheduler->owed_seconds =
         deal.replies ? fmax(scheduler->owed_seconds + (long_prompts ? REPLIES_SHARE : -1) * seconds, 0) : 0;
     if (deal.prompt_rows < SHORT_PROMPT / 2)

@@ -19,7 +19,7 @@ struct scheduler {
     /* After memory ran out, and until a job ends. */
     uint32_t squeezed_rows;
     bool crowded;
-    uint64_t passes;
+    uint64_t passes, prompt_rows;
 };
 
 /* Whether the engine would take a request. Any thread may ask. */

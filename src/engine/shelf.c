@@ -1,5 +1,6 @@
 #include "engine/shelf.h"
 
+#include "base/disk.h"
 #include "base/file.h"
 #include "base/path.h"
 
@@ -166,7 +167,7 @@ static int open_page(struct shelf *shelf, const struct name *name, struct header
     int fd = openat(dirfd(shelf->folder), name->text, O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK);
     if (fd < 0)
         return -1;
-    posix_fadvise(fd, 0, 0, POSIX_FADV_RANDOM);
+    disk_cache_sparingly(fd);
     if (file_read_at(fd, name->text, 0, header, sizeof *header, &(sl_error){0}) &&
         header->kind < PAGE_KINDS && header->label.count && header->label.count <= PAGE_TOKENS) {
         struct header expected = header_for(shelf, &header->label, header->kind);
@@ -205,7 +206,10 @@ static bool write_pieces(struct shelf *shelf, int fd, struct header header, cons
     for (uint64_t done = 0; done < header.bytes; done += PIECE) {
         uint64_t length = MIN(header.bytes - done, PIECE);
         device->read(device, shelf->piece, buffer_at(page->data, done), length);
-        device->wait(device, device->mark(device));
+        if (!device->check(device, &(sl_error){0})) {
+            errno = EIO;
+            return false;
+        }
         header.checksum = XXH3_64bits_withSeed(shelf->piece, length, header.checksum);
         if (!file_write_at(fd, sizeof header + done, shelf->piece, length))
             return false;
@@ -230,7 +234,9 @@ bool shelf_write(struct shelf *shelf, const struct page_label *label, const stru
     if (!draft)
         return false;
     int fd = mkostemps(draft, (int)strlen(SUFFIX), O_CLOEXEC);
-    bool ok = fd >= 0 && write_pieces(shelf, fd, header, page) && set_stamp(shelf, draft, stamp) &&
+    if (fd >= 0)
+        disk_cache_sparingly(fd);
+    bool ok = fd >= 0 && write_pieces(shelf, fd, header, page) && set_stamp(shelf, path_name(draft), stamp) &&
               renameat(AT_FDCWD, draft, dirfd(shelf->folder), name_for(shelf, label, page->kind).text) == 0;
     if (!ok)
         error_set(error, SL_ERROR_IO,

@@ -10,11 +10,13 @@ _Static_assert((int)CURVE_ROW_LIMIT == DRAFT_SIZE_LIMIT + 1, "a curve must price
  * it showed fades, so one that was parked gets another. */
 static const double HOPED_RATE = 0.95, USUAL_RATE = 0.75, TRIAL_SHARE = 0.025;
 static const double HOPED_TRIALS = 2, KEPT_A_TRIAL = 0.99, KEPT_A_TOKEN = 0.999;
-static const double FAIR_TRIAL = 16;
+static const double FAIR_TRIAL = 16, HOPELESS_RATE = 0.1;
 /* Of the cases in which its first choice is wrong. */
 static const double SECOND_CHOICE_RATE = 0.35;
 
 static const double OPTIMISM = 0.5, HYSTERESIS = 0.03, KEPT_A_ROUND = 0.8;
+/* A head that was slow once is priced lower with each request, until it is timed again. */
+static const double KEPT_A_REQUEST = 0.9;
 
 /* A reply with no limit is expected to go on for this long, or for as long again as it has. */
 enum { USUAL_REPLY = 256, FIRST_BAND_DEPTH = 1024, LOOKAHEAD_STEPS = 4 };
@@ -37,6 +39,7 @@ void speculator_begin(struct speculator *s, const struct client *client, struct 
     for (size_t band = 0; band < DEPTH_BANDS; band++) {
         curve_doubt(&s->lessons->costs[band].target, 0.2);
         curve_doubt(&s->lessons->costs[band].drafter, 0.2);
+        s->lessons->costs[band].opening *= KEPT_A_REQUEST;
     }
     tell_drafters(s, client);
 }
@@ -74,6 +77,17 @@ static void predict_target(const struct speculator *s, double optimism, double *
         seconds[rows] = rows * s->batch <= CURVE_ROW_LIMIT ? seconds[rows * s->batch] : INFINITY;
 }
 
+static bool is_head(const struct speculator *s)
+{
+    return s->model->window;
+}
+
+/* Of the drafting model's guesses. */
+static uint32_t deepest(const struct speculator *s, uint32_t limit)
+{
+    return is_head(s) ? MIN(limit, s->model->depth) : limit;
+}
+
 static void price_passes(struct speculator *s)
 {
     size_t band = 0;
@@ -84,10 +98,16 @@ static void price_passes(struct speculator *s)
     predict_target(s, OPTIMISM, s->target_seconds);
     if (!s->model)
         return;
-    struct shape drafter = s->forecast.drafter;
-    drafter.busy *= s->costs->target.shape.busy / s->forecast.target.busy;
+    struct shape drafter = s->forecast.drafter, opening = s->forecast.opening;
+    double scale = s->costs->target.shape.busy / s->forecast.target.busy;
+    drafter.busy *= scale;
+    opening.busy *= scale;
     start_curve(&s->costs->drafter, band ? &s->costs[-1].drafter : NULL, drafter);
     curve_predict(&s->costs->drafter, 0, s->drafter_seconds);
+    s->opening_seconds = !is_head(s)         ? s->drafter_seconds[1]
+                         : s->costs->opening ? s->costs->opening
+                                             : shape_seconds(opening, s->forecast.opening_rows);
+    s->token_seconds = is_head(s) ? s->forecast.token_seconds * scale : s->drafter_seconds[64] / 64;
 }
 
 static double rate_if(const struct speculator *s, double prior)
@@ -121,20 +141,29 @@ static bool model_pays(const struct speculator *s, double horizon)
     const struct drafter *model = s->model;
     double seconds[CURVE_ROW_LIMIT + 1];
     predict_target(s, model->awake ? OPTIMISM : 0, seconds);
-    double catching_up = (double)(s->draft.length - model->seen) * s->drafter_seconds[64] / 64 +
-                         (model->awake ? 0 : s->forecast.load_seconds);
+    size_t behind = MIN(s->draft.length - model->seen, is_head(s) ? model->window : SIZE_MAX);
+    double catching_up = (double)behind * s->token_seconds + (model->awake ? 0 : s->forecast.load_seconds);
     double allowed = seconds[1] * (1 + (model->awake ? HYSTERESIS : -HYSTERESIS)) - catching_up / horizon;
     double overhead = seconds[1] * rent(s), chance = 1, tokens = 1;
-    double trial = catching_up + FAIR_TRIAL * (overhead + s->drafter_seconds[1]);
+    double trial = catching_up + FAIR_TRIAL * (overhead + s->opening_seconds);
     double rate =
         rate_if(s, model->seen || trial <= TRIAL_SHARE * horizon * seconds[1] ? HOPED_RATE : USUAL_RATE);
-    for (uint32_t depth = 1; depth <= MIN(s->size_limit, s->settings.depth_limit); depth++) {
+    for (uint32_t depth = 1; depth <= deepest(s, MIN(s->size_limit, s->settings.depth_limit)); depth++) {
         tokens += chance *= rate;
-        overhead += s->drafter_seconds[1];
+        overhead += depth == 1 ? s->opening_seconds : s->drafter_seconds[1];
         if ((seconds[depth + 1] + overhead) / tokens < allowed)
             return true;
     }
     return false;
+}
+
+/* A head's trial is no use if it would lose time even by being always right. */
+static bool could_pay(const struct speculator *s)
+{
+    bool could = !is_head(s);
+    for (uint32_t rows = 2; !could && rows <= deepest(s, s->size_limit) + 1; rows++)
+        could = s->opening_seconds + s->target_seconds[rows] < rows * s->target_seconds[1];
+    return could;
 }
 
 struct choice {
@@ -178,7 +207,8 @@ static struct frontier find_frontier(const struct speculator *s)
     for (uint32_t i = 0; i < MIN(draft->ranked_count, s->size_limit) && frontier.count < PROPOSAL_WIDTH;
          i++) {
         const struct guess *guess = &draft->guesses[draft->ranking[i].id];
-        if (!guess->expanded && guess->depth < draft->depth_limit)
+        bool ready = !s->model->stepwise || !guess->depth || draft->guesses[guess->parent].expanded;
+        if (!guess->expanded && ready && guess->depth < deepest(s, draft->depth_limit))
             frontier.ids[frontier.count++] = draft->ranking[i].id;
     }
     return frontier;
@@ -214,7 +244,7 @@ static double imagine_steps(const struct speculator *s, const struct frontier *f
     double first = first_choice_rate(s), reach = 1, rate = 0;
     for (uint32_t step = 1; step <= LOOKAHEAD_STEPS; step++) {
         for (const guess_id *id = frontier->ids; id < frontier->ids + width; id++) {
-            if (s->draft.guesses[*id].depth + step > s->draft.depth_limit)
+            if (s->draft.guesses[*id].depth + step > deepest(s, s->draft.depth_limit))
                 continue;
             double chance = open_chance(&s->draft, *id) * reach;
             insert(best, &count, s->size_limit, chance * first);
@@ -264,7 +294,11 @@ static bool step(struct speculator *s, const guess_id *ids, uint32_t width, sl_e
     if (!s->model->propose(s->model, &s->draft, ids, width, error))
         return false;
     double seconds = s->clock() - start;
-    curve_observe(&s->costs->drafter, (struct timing){rows, seconds, 0});
+    if (s->steps || !is_head(s))
+        curve_observe(&s->costs->drafter, (struct timing){rows, seconds, 0});
+    else
+        s->costs->opening =
+            s->costs->opening ? KEPT_A_ROUND * s->costs->opening + (1 - KEPT_A_ROUND) * seconds : seconds;
     curve_predict(&s->costs->drafter, 0, s->drafter_seconds);
     s->step_seconds += seconds;
     s->steps++;
@@ -278,12 +312,15 @@ static bool consult_model(struct speculator *s, double horizon, sl_error *error)
 {
     if (!s->settings.pinned_size && !model_pays(s, horizon)) {
         /* A guess that is not verified still shows whether it was right, for the price of one step. */
-        if (s->model->seen && s->acceptance->trials < FAIR_TRIAL)
+        if (s->model->seen && s->acceptance->trials < FAIR_TRIAL && could_pay(s))
             return step(s, &(guess_id){ROOT}, 1, error);
         if (s->model->awake && s->forecast.crowding > 0 && horizon >= FAIR_TRIAL)
             s->model->sleep(s->model);
         return true;
     }
+    /* A head's first step is the dear one, and pays only with those that follow. */
+    if (is_head(s) && !step(s, &(guess_id){ROOT}, 1, error))
+        return false;
     while (s->steps < DRAFT_DEPTH_LIMIT) {
         struct frontier frontier = find_frontier(s);
         uint32_t width = (s->settings.pinned_size ? width_when_pinned : width_by_cost)(s, &frontier);
@@ -337,6 +374,11 @@ static void judge_children(struct speculator *s, guess_id id, sl_token truth)
             acceptance->trials = KEPT_A_TRIAL * acceptance->trials + 1;
         }
     }
+}
+
+bool speculator_hopeless(const struct speculator *s)
+{
+    return s->acceptance->trials >= FAIR_TRIAL && s->acceptance->hits < HOPELESS_RATE * s->acceptance->trials;
 }
 
 void speculator_time(struct speculator *s, struct timing timing)

@@ -11,6 +11,10 @@ struct forecast {
     struct shape target, drafter;
     double crowding; /* the share of the target's reads that are due to the drafter's memory */
     double load_seconds;
+    /* For a trained head: its first step in a round, and reading a token of the text. */
+    struct shape opening;
+    uint32_t opening_rows;
+    double token_seconds;
 };
 
 struct speculator {
@@ -31,6 +35,7 @@ struct speculator {
     struct pass_costs *costs;
     uint32_t size, steps;
     double step_seconds;
+    double opening_seconds, token_seconds; /* expected of the drafter's first step, and for catching up */
     double target_seconds[CURVE_ROW_LIMIT + 1], drafter_seconds[CURVE_ROW_LIMIT + 1];
 };
 
@@ -49,6 +54,9 @@ void speculator_time(struct speculator *speculator, struct timing timing);
 
 /* Learns from the round: the target accepted the path down to `last`, and then picked `next`. */
 bool speculator_settle(struct speculator *speculator, guess_id last, sl_token next, sl_error *error);
+
+/* Whether the drafting model has had a fair trial, and was almost never right. */
+bool speculator_hopeless(const struct speculator *speculator);
 
 /* Gives back the drafter's memory, and drafts no more for this request. */
 void speculator_give_up(struct speculator *speculator);

@@ -110,7 +110,17 @@ uint64_t trie_idle_bytes(const struct trie *trie)
     return bytes;
 }
 
-bool trie_evict(struct trie *trie)
+void trie_evict_all(struct trie *trie)
+{
+    for (struct trie_node *node = trie->nodes; node < trie->nodes + trie->count; node++)
+        for (unsigned kind = 0; kind < PAGE_KINDS; kind++)
+            if (is_idle(node->pages[kind])) {
+                page_release(trie->model, node->pages[kind]);
+                node->pages[kind] = NULL;
+            }
+}
+
+uint64_t trie_evict(struct trie *trie)
 {
     struct page **victim = NULL;
     uint64_t lowest = UINT64_MAX;
@@ -121,8 +131,9 @@ bool trie_evict(struct trie *trie)
                 lowest = node->stamp;
             }
     if (!victim)
-        return false;
+        return 0;
+    uint64_t bytes = page_bytes(trie->model->blueprint, (*victim)->kind);
     page_release(trie->model, *victim);
     *victim = NULL;
-    return true;
+    return bytes;
 }

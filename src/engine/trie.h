@@ -54,4 +54,5 @@ void trie_load(struct trie *trie);
 
 /* Idle pages are those that no sequence holds. Eviction frees the least wanted, and never removes a node. */
 uint64_t trie_idle_bytes(const struct trie *trie);
-bool trie_evict(struct trie *trie);
+uint64_t trie_evict(struct trie *trie); /* returns its bytes, or zero if there is none */
+void trie_evict_all(struct trie *trie);

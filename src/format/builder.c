@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 
 void builder_damaged(sl_error *error, const char *path, const char *format, ...)
 {
@@ -35,6 +36,16 @@ bool builder_check_present(const char *model, const char *folder, const struct n
     return ok;
 }
 
+bool builder_can_read(const struct catalog *catalog, const char *folder, const char *name, sl_error *error)
+{
+    struct stat status;
+    char *path = path_join(folder, name, error);
+    bool ok = path &&
+              (stat(path, &status) != 0 || room_has(catalog->private->room, (uint64_t)status.st_size, error));
+    free(path);
+    return ok;
+}
+
 const struct catalog_file *builder_add_file(struct catalog *catalog, const char *path, sl_error *error)
 {
     if (!array_reserve(&catalog->files, &catalog->private->file_capacity, catalog->file_count, 1,
@@ -43,6 +54,8 @@ const struct catalog_file *builder_add_file(struct catalog *catalog, const char 
     struct catalog_file *file = &catalog->files[catalog->file_count++];
     file->path = string_format(error, "%s", path);
     file->fd = file->path ? file_open(path, &file->size, error) : -1;
+    if (file->fd >= 0)
+        file->size = headers_whole_size(catalog->private->headers, path, file->size);
     return file->fd < 0 ? NULL : file;
 }
 
@@ -62,7 +75,9 @@ bool builder_add_tensor(struct catalog *catalog, struct tensor tensor, size_t na
         return DAMAGED(error, path, "the name of tensor %.100s is too long or has a zero byte", tensor.name);
     if (catalog->tensor_count == TENSOR_LIMIT)
         return DAMAGED(error, path, "the model has over %d tensors", TENSOR_LIMIT);
-    if (!array_reserve(&catalog->tensors, &catalog->private->tensor_capacity, catalog->tensor_count, 1,
+    /* Twice, for the array's growth and for what is built on it. */
+    if (!room_take(catalog->private->room, 2 * sizeof tensor + name_length, error) ||
+        !array_reserve(&catalog->tensors, &catalog->private->tensor_capacity, catalog->tensor_count, 1,
                        sizeof tensor, error))
         return false;
 
@@ -117,9 +132,7 @@ static int compare_names(const void *left, const void *right)
 
 bool builder_finish(struct catalog *catalog, sl_error *error)
 {
-    if (catalog->tensor_count == 0)
-        return true;
-    struct tensor *fitted = realloc(catalog->tensors, catalog->tensor_count * sizeof *fitted);
+    struct tensor *fitted = realloc(catalog->tensors, MAX(catalog->tensor_count, 1) * sizeof *fitted);
     if (!fitted)
         return FAIL_MEMORY(error);
     catalog->tensors = fitted;

@@ -4,6 +4,8 @@
 #include "base/arith.h"
 #include "base/path.h"
 #include "format/catalog.h"
+#include "format/room.h"
+#include "hub/headers.h"
 
 enum { TENSOR_LIMIT = 1 << 20, TENSOR_NAME_LIMIT = 1024 };
 
@@ -19,6 +21,8 @@ struct deferred_arrays ARRAY_OF(struct deferred_array);
 struct catalog_private {
     size_t file_capacity, tensor_capacity;
     struct deferred_arrays arrays;
+    struct headers *headers; /* that fetch the files while they are opened, or NULL */
+    uint64_t *room;          /* likewise only while they are opened */
 };
 
 /* Reports damage to a file, with the remedy that all damage has. */
@@ -28,6 +32,9 @@ __attribute__((format(printf, 3, 4))) void builder_damaged(sl_error *error, cons
 
 /* Fails, with a list, unless all the files of a model are there. `folder` is NULL if they are paths. */
 bool builder_check_present(const char *model, const char *folder, const struct names *files, sl_error *error);
+
+/* Whether there is room to read one of a folder's files, if it has that. */
+bool builder_can_read(const struct catalog *catalog, const char *folder, const char *name, sl_error *error);
 
 /* Opens the next file. The result is valid until another is added. */
 const struct catalog_file *builder_add_file(struct catalog *catalog, const char *path, sl_error *error);

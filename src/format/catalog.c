@@ -1,9 +1,11 @@
 #include "format/catalog.h"
 
 #include "base/file.h"
+#include "base/json_size.h"
 #include "format/folder.h"
 #include "format/gguf.h"
-#include "format/gguf_metadata.h"
+#include "format/gguf_arrays.h"
+#include "format/quantized.h"
 #include "format/sniff.h"
 
 #include <stdlib.h>
@@ -36,18 +38,34 @@ static bool read_file(struct catalog *catalog, const char *path, sl_error *error
     return ok;
 }
 
-struct catalog *catalog_open(const char *path, sl_error *error)
+static bool fill(struct catalog *catalog, const char *path, struct headers *headers, uint64_t room,
+                 sl_error *error)
+{
+    catalog->headers_only = headers != NULL;
+    catalog->private->headers = headers;
+    catalog->private->room = room ? &room : NULL;
+    bool ok =
+        file_is_folder(path) ? folder_read(catalog, path, NULL, error) : read_file(catalog, path, error);
+    catalog->private->headers = NULL;
+    catalog->private->room = NULL;
+    return ok && builder_finish(catalog, error) && quantized_join(catalog, error);
+}
+
+struct catalog *catalog_peek(const char *path, struct headers *headers, uint64_t room, sl_error *error)
 {
     struct catalog *catalog = allocate(1, sizeof *catalog, error);
     if (!catalog)
         return NULL;
     catalog->private = allocate(1, sizeof *catalog->private, error);
-    if (catalog->private &&
-        (file_is_folder(path) ? folder_read(catalog, path, NULL, error) : read_file(catalog, path, error)) &&
-        builder_finish(catalog, error))
+    if (catalog->private && fill(catalog, path, headers, room, error))
         return catalog;
     catalog_close(catalog);
     return NULL;
+}
+
+struct catalog *catalog_open(const char *path, sl_error *error)
+{
+    return catalog_peek(path, NULL, 0, error);
 }
 
 void catalog_close(struct catalog *catalog)
@@ -81,7 +99,7 @@ static int compare_to_tensor(const void *name, const void *tensor)
 
 const struct tensor *catalog_find(const struct catalog *catalog, const char *name)
 {
-    if (catalog->tensor_count == 0)
+    if (!catalog->tensor_count)
         return NULL;
     return bsearch(name, catalog->tensors, catalog->tensor_count, sizeof(struct tensor), compare_to_tensor);
 }
@@ -156,7 +174,9 @@ bool catalog_read_json(const struct catalog *catalog, const char *name, json_obj
         return true;
     struct string text = {0};
     char *path = path_join(catalog->path, name, error);
-    if (path && read_downloaded(path, JSON_FILE_LIMIT, &text, error))
+    if (path && builder_can_read(catalog, catalog->path, name, error) &&
+        read_downloaded(path, JSON_FILE_LIMIT, &text, error) &&
+        room_has(catalog->private->room, json_tree_bytes(&text) + 4 * text.count, error))
         *out = json_parse_object(text.items, text.count, path, error);
     free(text.items);
     free(path);
@@ -171,7 +191,7 @@ bool catalog_read_array(const struct catalog *catalog, const char *key, enum cat
     for (size_t i = 0; i < arrays->count; i++) {
         if (strcmp(arrays->items[i].key, key) != 0 || arrays->items[i].count == 0)
             continue;
-        if (gguf_metadata_load(&catalog->files[0], &arrays->items[i], element, out, error))
+        if (gguf_array_load(&catalog->files[0], &arrays->items[i], element, out, error))
             return true;
         catalog_array_free(out);
         return false;
@@ -210,6 +230,12 @@ uint64_t catalog_fingerprint(const struct catalog *catalog, uint64_t seed)
         struct stat status = {0};
         fstat(catalog->files[i].fd, &status);
         seed = add_file(seed, &status);
+    }
+    for (size_t i = 0; i < catalog->tensor_count; i++) {
+        const struct tensor *tensor = &catalog->tensors[i];
+        uint32_t facts[] = {tensor->type, tensor->grouping.rows, tensor->grouping.columns};
+        if (tensor->scales)
+            seed = XXH3_64bits_withSeed(facts, sizeof facts, seed);
     }
     const char *settings =
         catalog->format == FORMAT_GGUF ? NULL : json_object_to_json_string(catalog->settings);

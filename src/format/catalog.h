@@ -20,7 +20,17 @@ struct tensor {
     uint64_t shape[TENSOR_RANK_LIMIT]; /* outermost first; the last is the length of a row; none is 0 */
     uint32_t file;
     uint64_t offset, bytes; /* from the start of the file; safetensors need not align them */
+    /* For bare codes. The shape is then that of the weights, and `bytes` are those of the codes alone. */
+    const struct tensor *scales, *biases;
+    struct grouping grouping;
 };
+
+/* With its scales and biases. */
+static inline uint64_t tensor_bytes(const struct tensor *tensor)
+{
+    return tensor->bytes + (tensor->scales ? tensor->scales->bytes : 0) +
+           (tensor->biases ? tensor->biases->bytes : 0);
+}
 
 struct catalog_file {
     char *path;
@@ -33,17 +43,24 @@ struct catalog {
     char *path; /* the first shard, or the checkpoint's folder */
     struct catalog_file *files;
     size_t file_count;
-    struct tensor *tensors; /* sorted by name */
+    struct tensor *tensors; /* sorted by name; not NULL even if there are none */
     size_t tensor_count;
     /* config.json, or GGUF metadata under its own dotted keys. GGUF arrays whose keys start with
-     * "tokenizer.ggml." are too big for JSON: see catalog_read_array. */
+     * "tokenizer.ggml." are too big for JSON: see catalog_read_array. What config.json says of a
+     * quantization that the tensors now describe is taken out. */
     json_object *settings;
+    bool headers_only; /* the weights are still on the hub: the files have their sizes there, and end early */
     struct catalog_private *private;
 };
 
 /* `path` is a GGUF file (any shard), a checkpoint folder, or a safetensors file in one. A folder may also
  * hold one GGUF model, or only a tokenizer. */
 struct catalog *catalog_open(const char *path, sl_error *error);
+
+/* The same for a path that hub_peek gave. `headers` may be NULL, and is not used afterwards. Unless
+ * `room` is 0, needing more bytes of memory than that is SL_ERROR_BUDGET. */
+struct headers;
+struct catalog *catalog_peek(const char *path, struct headers *headers, uint64_t room, sl_error *error);
 void catalog_close(struct catalog *catalog);
 
 /* NULL when there is no such tensor. */

@@ -6,7 +6,7 @@
 #include <inttypes.h>
 #include <string.h>
 
-enum { BUFFER_BYTES = 64 * KIB };
+enum { BUFFER_BYTES = 64 * KIB, HEADER_LIMIT = 256 * MIB };
 
 struct cursor *cursor_open(const struct catalog_file *file, uint64_t position, sl_error *error)
 {
@@ -22,10 +22,14 @@ bool cursor_expect(const struct cursor *cursor, uint64_t count, uint64_t size)
     if (!checked_mul(count, size, &bytes))
         return DAMAGED(cursor->error, cursor->file->path, "it gives a count of %" PRIu64 " at byte %" PRIu64,
                        count, cursor->position);
-    return bytes <= left || FAIL(cursor->error, SL_ERROR_FORMAT,
-                                 "%s is truncated or damaged: at least %" PRIu64
-                                 " bytes of its header are missing; download it again",
-                                 cursor->file->path, bytes - left);
+    if (bytes > left)
+        return FAIL(cursor->error, SL_ERROR_FORMAT,
+                    "%s is truncated or damaged: at least %" PRIu64
+                    " bytes of its header are missing; download it again",
+                    cursor->file->path, bytes - left);
+    return cursor->position + bytes <= HEADER_LIMIT ||
+           DAMAGED(cursor->error, cursor->file->path, "its header is over the limit of %d bytes",
+                   HEADER_LIMIT);
 }
 
 bool cursor_skip(struct cursor *cursor, uint64_t count, uint64_t size)
@@ -42,7 +46,9 @@ static bool refill(struct cursor *cursor)
     size_t length = MIN(BUFFER_BYTES, file->size - cursor->position);
     cursor->buffer_start = cursor->position;
     cursor->buffer_end = cursor->position + length;
-    return file_read_at(file->fd, file->path, cursor->position, cursor->buffer, length, cursor->error);
+    /* One buffer further, so that a later cursor can fill its own anywhere in the header. */
+    return headers_reach(cursor->headers, file->path, cursor->buffer_end + BUFFER_BYTES, cursor->error) &&
+           file_read_at(file->fd, file->path, cursor->position, cursor->buffer, length, cursor->error);
 }
 
 bool cursor_read(struct cursor *cursor, void *out, size_t length)
@@ -69,8 +75,8 @@ bool cursor_string(struct cursor *cursor, const char *what, uint64_t limit, stru
         return DAMAGED(cursor->error, cursor->file->path,
                        "%s has %" PRIu64 " bytes, over the limit of %" PRIu64, what, length, limit);
     out->count = 0;
-    if (!cursor_expect(cursor, length, 1) || !ARRAY_RESERVE(out, length + 1, cursor->error) ||
-        !cursor_read(cursor, out->items, length))
+    if (!cursor_expect(cursor, length, 1) || !room_take(cursor->room, 2 * length, cursor->error) ||
+        !ARRAY_RESERVE(out, length + 1, cursor->error) || !cursor_read(cursor, out->items, length))
         return false;
     out->count = length;
     out->items[length] = '\0';

@@ -6,6 +6,8 @@
 
 struct cursor {
     const struct catalog_file *file;
+    struct headers *headers; /* that fetch the file as it is read, or NULL */
+    uint64_t *room;          /* as in room.h */
     sl_error *error;
     uint64_t position;
     uint64_t buffer_start, buffer_end; /* the part of the file that the buffer holds */
@@ -18,7 +20,7 @@ struct cursor *cursor_open(const struct catalog_file *file, uint64_t position, s
 bool cursor_read(struct cursor *cursor, void *out, size_t length);
 #define CURSOR_READ(cursor, out) cursor_read(cursor, out, sizeof *(out))
 
-/* Fails unless the rest of the file can hold `count` items of `size` bytes. */
+/* Fails unless the rest of the file, and of the longest header, can hold `count` items of `size` bytes. */
 bool cursor_expect(const struct cursor *cursor, uint64_t count, uint64_t size);
 
 bool cursor_skip(struct cursor *cursor, uint64_t count, uint64_t size);

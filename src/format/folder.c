@@ -89,7 +89,9 @@ static bool check_weightless(const char *folder, const struct names *entries, sl
 bool folder_read(struct catalog *catalog, const char *folder, const char *named, sl_error *error)
 {
     struct names entries = {0}, shards = {0}, models = {0};
-    bool ok = path_list(folder, &entries, error) && shards_of_checkpoint(folder, &entries, &shards, error);
+    bool ok = path_list(folder, &entries, error) &&
+              builder_can_read(catalog, folder, SAFETENSORS_INDEX, error) &&
+              shards_of_checkpoint(folder, &entries, &shards, error);
     if (ok && named && !names_contain(&shards, named)) {
         names_free(&shards);
         ok = shards_of(named, &shards, error);

@@ -132,6 +132,10 @@ static bool read_shard(struct catalog *catalog, const char *path, sl_error *erro
 
     json_object *settings = json_object_new_object();
     struct cursor *cursor = cursor_open(file, MAGIC_BYTES, error);
+    if (cursor) {
+        cursor->headers = catalog->private->headers;
+        cursor->room = catalog->private->room;
+    }
     uint64_t tensor_count, key_count;
     bool ok = ((settings && cursor) || FAIL_MEMORY(error)) && read_version(cursor) &&
               CURSOR_READ(cursor, &tensor_count) && CURSOR_READ(cursor, &key_count) &&

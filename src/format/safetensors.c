@@ -116,9 +116,13 @@ bool safetensors_read(struct catalog *catalog, const char *path, sl_error *error
                     "%s is truncated: %" PRIu64 " bytes of its header are missing; download it again", path,
                     data_start - file->size);
 
-    char *header = allocate(length, 1, error);
-    bool ok = header && file_read_at(file->fd, path, sizeof length, header, length, error) &&
+    uint64_t *room = catalog->private->room;
+    char *header = room_take(room, length, error) ? allocate(length, 1, error) : NULL;
+    bool ok = header && headers_reach(catalog->private->headers, path, data_start, error) &&
+              file_read_at(file->fd, path, sizeof length, header, length, error) &&
               scan_header(catalog, path, (struct json_span){header, header + length}, error);
+    if (room && header)
+        *room += length;
     free(header);
     return ok && builder_place_tensors(catalog, data_start, error);
 }

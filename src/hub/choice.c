@@ -9,7 +9,7 @@
 
 /* Checkpoints */
 
-static bool is_companion(const char *name)
+bool choice_is_companion(const char *name)
 {
     static const char *const companions[] = {
         "config.json",
@@ -40,7 +40,7 @@ static bool is_weights(const char *name)
 
 bool choice_may_need(const char *name)
 {
-    return is_companion(name) || is_weights(name) || path_ends_with(name, ".gguf");
+    return choice_is_companion(name) || is_weights(name) || path_ends_with(name, ".gguf");
 }
 
 bool choice_is_checkpoint(const struct names *files)
@@ -89,7 +89,7 @@ static bool is_split_copy(const char *name, const struct names *files)
     return shard.count > 1 && names_contain(files, whole);
 }
 
-static bool find_models(const struct names *files, struct names *models, sl_error *error)
+bool choice_gguf_models(const struct names *files, struct names *models, sl_error *error)
 {
     for (size_t i = 0; i < files->count; i++) {
         const char *name = files->items[i];
@@ -121,19 +121,31 @@ static bool looks_like_quant(const char *word)
     return letters && strchr("FPQfpq", word[letters - 1]) && isdigit((unsigned char)word[letters]);
 }
 
-/* Adds the QUANT that the file's name ends with, or failing that the name. */
-static bool add_label(struct names *labels, const char *name, sl_error *error)
+/* The QUANT that the file's name ends with, or failing that the name. */
+static struct choice_quant label_of(const char *name)
 {
     const char *end = name + shards_parse(name).stem_length, *start = end;
     while (start > name && !strchr("-./", start[-1]))
         start--;
-    if (!looks_like_quant(start))
-        return names_add(labels, name, error);
-    if (start - name >= 3 && strncasecmp(start - 3, "UD-", 3) == 0)
+    if (!looks_like_quant(start)) {
+        start = name;
+        end = name + strlen(name);
+    } else if (start - name >= 3 && strncasecmp(start - 3, "UD-", 3) == 0) {
         start -= 3;
-    char label[64];
-    snprintf(label, sizeof label, "%.*s", (int)(end - start), start);
-    return names_add(labels, label, error);
+    }
+    struct choice_quant label;
+    snprintf(label.text, sizeof label.text, "%.*s", (int)(end - start), start);
+    return label;
+}
+
+struct choice_quant choice_quant(const struct names *models, const char *model)
+{
+    struct choice_quant label = label_of(model);
+    int own_fit = fit(model, label.text);
+    for (size_t i = 0; i < models->count; i++)
+        if (strcmp(models->items[i], model) != 0 && fit(models->items[i], label.text) >= own_fit)
+            snprintf(label.text, sizeof label.text, "%s", model);
+    return label;
 }
 
 static bool fail_unknown(const char *repo, const struct names *models, const char *quant, sl_error *error)
@@ -141,7 +153,7 @@ static bool fail_unknown(const char *repo, const struct names *models, const cha
     struct names labels = {0};
     bool ok = true;
     for (size_t i = 0; ok && i < models->count; i++)
-        ok = add_label(&labels, models->items[i], error);
+        ok = names_add(&labels, label_of(models->items[i]).text, error);
     if (ok)
         error_set(error, SL_ERROR_NOT_FOUND, "%s has no %.100s file; name it as %s:QUANT with one of %s",
                   repo, quant, repo, names_summarize(&labels).text);
@@ -181,12 +193,19 @@ bool choice_make(const char *repo, const struct names *files, const char *quant,
     out->checkpoint = !quant && choice_is_checkpoint(files);
     if (out->checkpoint) {
         for (size_t i = 0; i < files->count; i++)
-            if (is_companion(files->items[i]) && !names_add(&out->files, files->items[i], error))
+            if (choice_is_companion(files->items[i]) && !names_add(&out->files, files->items[i], error))
                 return false;
         return true;
     }
     struct names models = {0};
-    bool ok = find_models(files, &models, error) && choose_gguf(repo, &models, quant, &out->files, error);
+    bool ok =
+        choice_gguf_models(files, &models, error) && choose_gguf(repo, &models, quant, &out->files, error);
     names_free(&models);
     return ok;
+}
+
+char *choice_path(const struct choice *choice, const char *snapshot, sl_error *error)
+{
+    return choice->checkpoint ? string_format(error, "%s", snapshot)
+                              : path_join(snapshot, choice->files.items[0], error);
 }

@@ -1,8 +1,10 @@
 #include "hub/download.h"
 
 #include "base/arith.h"
+#include "base/disk.h"
 #include "base/file.h"
 #include "base/observer.h"
+#include "base/os.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -12,12 +14,16 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
+#include <sys/stat.h>
 #include <sys/statvfs.h>
 #include <unistd.h>
 
 #define PARTIAL ".incomplete"
 
 enum { FLUSH_BYTES = 8 * MIB, HASH_CHUNK_BYTES = 1 * MIB, LOCK_POLL_MS = 100 };
+
+/* The hub's storage may refuse a larger file in one piece, so such a file is asked for in ranges. */
+static const uint64_t LARGEST_WHOLE = 50ULL * 1000 * 1000 * 1000, RANGE_BYTES = LARGEST_WHOLE / 5;
 
 struct download {
     struct remote *remote;
@@ -26,6 +32,7 @@ struct download {
     const sl_observer *observer;
     char *path; /* of the partial blob */
     int fd;
+    bool resumable; /* a later run would find it */
     uint64_t unflushed;
 };
 
@@ -33,9 +40,9 @@ struct download {
 static bool flush(struct download *download, sl_error *error)
 {
     download->unflushed = 0;
-    if (fdatasync(download->fd) != 0)
+    if (!disk_sync(download->fd))
         return cache_fail(download->path, error);
-    posix_fadvise(download->fd, 0, 0, POSIX_FADV_DONTNEED);
+    disk_drop_pages(download->fd, 0, 0);
     return true;
 }
 
@@ -51,8 +58,8 @@ static bool store(void *context, uint64_t position, const char *bytes, size_t le
         return false;
     if (position + length > download->file->size)
         return FAIL(error, SL_ERROR_NETWORK,
-                    "the server sent more of %s than its %" PRIu64 " bytes; check HF_ENDPOINT and any proxy",
-                    download->file->name, download->file->size);
+                    "the server sent more of %s than its %" PRIu64 " bytes; " NOT_A_HUB, download->file->name,
+                    download->file->size);
     for (size_t done = 0; done < length;) {
         ssize_t written = pwrite(download->fd, bytes + done, length - done, (off_t)(position + done));
         if (written < 0 && errno != EINTR)
@@ -111,17 +118,29 @@ static uint64_t resumable_bytes(const struct cache *cache, const struct remote_f
     return size <= file->size ? size : 0;
 }
 
+static bool fetch_from(struct download *download, uint64_t position, sl_error *error)
+{
+    const struct remote_file *file = download->file;
+    struct http_request request = {.store = store, .context = download, .position = position};
+    bool ok = position || discard(download, error);
+    while (ok && request.position < file->size) {
+        if (file->size > LARGEST_WHOLE)
+            request.end = MIN(round_up(request.position + 1, RANGE_BYTES), file->size);
+        ok = remote_fetch(download->remote, file, &request, error);
+    }
+    return ok && flush(download, error);
+}
+
 /* Bytes from an earlier run or connection may be the bad ones, so a wrong hash earns one fresh start. */
 static bool fill(struct download *download, sl_error *error)
 {
     const struct remote_file *file = download->file;
-    uint64_t position = resumable_bytes(download->cache, file);
+    struct stat status;
+    uint64_t position =
+        fstat(download->fd, &status) == 0 && (uint64_t)status.st_size <= file->size ? status.st_size : 0;
     for (int tries = 0; tries < 2; tries++, position = 0) {
-        struct http_request request = {.store = store, .context = download, .position = position};
         bool intact;
-        if ((position == 0 && !discard(download, error)) ||
-            (position < file->size && !remote_fetch(download->remote, file, &request, error)) ||
-            !flush(download, error) || !verify(download, &intact, error))
+        if (!fetch_from(download, position, error) || !verify(download, &intact, error))
             return false;
         if (intact)
             return true;
@@ -132,17 +151,37 @@ static bool fill(struct download *download, sl_error *error)
                 file->name);
 }
 
+static bool open_partial(struct download *download, const char *suffix, sl_error *error)
+{
+    free(download->path);
+    download->path = cache_blob_path(download->cache, download->file->hash, suffix, error);
+    download->fd = download->path ? cache_create(download->path, error) : -1;
+    return download->fd >= 0;
+}
+
+/* A second writer could change the bytes after their hash was checked. So unless the usual file can be
+ * locked, this run takes one of its own. */
+static bool claim_partial(struct download *download, sl_error *error)
+{
+    if (!open_partial(download, PARTIAL, error))
+        return false;
+    download->resumable = flock(download->fd, LOCK_EX | LOCK_NB) == 0;
+    if (download->resumable)
+        return true;
+    close(download->fd);
+    char suffix[32];
+    snprintf(suffix, sizeof suffix, ".%016" PRIx64 PARTIAL, os_random());
+    return open_partial(download, suffix, error);
+}
+
 static bool fetch_blob(struct download *download, sl_error *error)
 {
-    const char *hash = download->file->hash;
-    char *blob = cache_blob_path(download->cache, hash, "", error);
-    download->path = cache_blob_path(download->cache, hash, PARTIAL, error);
-    download->fd = blob && download->path ? cache_create(download->path, error) : -1;
-    bool ok = download->fd >= 0;
+    char *blob = cache_blob_path(download->cache, download->file->hash, "", error);
+    bool ok = blob && claim_partial(download, error);
     if (ok) {
-        posix_fadvise(download->fd, 0, 0, POSIX_FADV_RANDOM);
+        disk_cache_sparingly(download->fd);
         ok = fill(download, error) && (rename(download->path, blob) == 0 || cache_fail(blob, error));
-        if (download->remote->moved) /* nobody will ask for this version again */
+        if (!download->resumable || download->remote->moved) /* nobody will ask for it again */
             unlink(download->path);
         close(download->fd);
     }
@@ -151,7 +190,7 @@ static bool fetch_blob(struct download *download, sl_error *error)
     return ok;
 }
 
-/* Where the file system has no locks, this goes on without one: the hash still guards the result. */
+/* Where the file system has no locks, this goes on without one, at the cost of a second download. */
 static bool wait_for_lock(const struct download *download, int lock, sl_error *error)
 {
     const struct remote_file *file = download->file;
@@ -211,13 +250,29 @@ static bool check_space(const struct cache *cache, const struct remote_file *fil
                                        divide_up(needed, MIB), cache->folder, available / MIB);
 }
 
-bool download_files(struct remote *remote, const struct cache *cache, const struct remote_file *files,
-                    size_t count, const sl_observer *observer, sl_error *error)
+struct remote_file *download_describe(struct remote *remote, struct cache *cache, const struct names *listing,
+                                      const struct names *wanted, sl_error *error)
 {
-    bool ok = check_space(cache, files, count, error);
-    for (const struct remote_file *file = files; ok && file < files + count; file++) {
-        struct download download = {.remote = remote, .cache = cache, .file = file, .observer = observer};
-        ok = has_file(cache, file) || download_file(&download, error);
+    struct remote_file *files = allocate(wanted->count, sizeof *files, error);
+    bool ok = files != NULL;
+    for (size_t i = 0; ok && i < wanted->count; i++)
+        ok = remote_describe(remote, wanted->items[i], &files[i], error);
+    if (ok && cache_begin(cache, remote->commit, listing, error))
+        return files;
+    free(files);
+    return NULL;
+}
+
+bool download_files(struct remote *remote, struct cache *cache, const struct names *listing,
+                    const struct names *wanted, const sl_observer *observer, sl_error *error)
+{
+    struct remote_file *files = download_describe(remote, cache, listing, wanted, error);
+    bool ok = files && check_space(cache, files, wanted->count, error);
+    for (size_t i = 0; ok && i < wanted->count; i++) {
+        struct download download = {
+            .remote = remote, .cache = cache, .file = &files[i], .observer = observer};
+        ok = has_file(cache, &files[i]) || download_file(&download, error);
     }
+    free(files);
     return ok;
 }

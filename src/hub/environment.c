@@ -10,13 +10,12 @@
 
 enum { DEFAULT_SECONDS = 30, LONGEST_SECONDS = 24 * 60 * 60, TOKEN_FILE_LIMIT = 16 * KIB };
 
-/* The first of two variables that is set and not empty. `other` may be NULL. */
-static const char *variable(const char *name, const char *other)
+const char *environment_variable(const char *name, const char *other)
 {
     const char *value = getenv(name);
     if (value && *value)
         return value;
-    return other ? variable(other, NULL) : NULL;
+    return other ? environment_variable(other, NULL) : NULL;
 }
 
 static bool is_true(const char *value)
@@ -30,7 +29,7 @@ static bool is_true(const char *value)
 
 static double seconds(const char *name)
 {
-    const char *text = variable(name, NULL);
+    const char *text = environment_variable(name, NULL);
     long value = text ? strtol(text, NULL, 10) : 0;
     return value > 0 ? MIN(value, LONGEST_SECONDS) : DEFAULT_SECONDS;
 }
@@ -44,7 +43,7 @@ static char *locate(const char *given, const char *folder, const char *name, sl_
 /* Container and service files set variables without a shell to expand the tilde. */
 static bool expand_home(char **path, sl_error *error)
 {
-    const char *home = variable("HOME", NULL);
+    const char *home = environment_variable("HOME", NULL);
     if (!home || strncmp(*path, "~/", 2) != 0)
         return true;
     char *expanded = path_join(home, *path + 2, error);
@@ -55,14 +54,19 @@ static bool expand_home(char **path, sl_error *error)
 
 static bool read_paths(struct environment *environment, sl_error *error)
 {
-    const char *caches = variable("XDG_CACHE_HOME", NULL);
-    char *home = locate(variable("HF_HOME", NULL), caches ? caches : "~/.cache", "huggingface", error);
+    const char *caches = environment_variable("XDG_CACHE_HOME", NULL);
+    char *home =
+        locate(environment_variable("HF_HOME", NULL), caches ? caches : "~/.cache", "huggingface", error);
     if (!home)
         return false;
-    environment->cache = locate(variable("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"), home, "hub", error);
-    environment->token_path = locate(variable("HF_TOKEN_PATH", NULL), home, "token", error);
+    environment->cache =
+        locate(environment_variable("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"), home, "hub", error);
+    environment->token_path = locate(environment_variable("HF_TOKEN_PATH", NULL), home, "token", error);
+    environment->assets =
+        locate(environment_variable("HF_ASSETS_CACHE", "HUGGINGFACE_ASSETS_CACHE"), home, "assets", error);
     free(home);
-    if (!environment->cache || !environment->token_path || !expand_home(&environment->cache, error) ||
+    if (!environment->cache || !environment->token_path || !environment->assets ||
+        !expand_home(&environment->cache, error) || !expand_home(&environment->assets, error) ||
         !expand_home(&environment->token_path, error))
         return false;
     return strncmp(environment->cache, "~/", 2) != 0 ||
@@ -71,14 +75,14 @@ static bool read_paths(struct environment *environment, sl_error *error)
 
 bool environment_read(struct environment *environment, sl_error *error)
 {
-    environment->token = variable("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN");
-    environment->certificates = variable("SSL_CERT_FILE", "CURL_CA_BUNDLE");
-    environment->certificate_folder = variable("SSL_CERT_DIR", NULL);
+    environment->token = environment_variable("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN");
+    environment->certificates = environment_variable("SSL_CERT_FILE", "CURL_CA_BUNDLE");
+    environment->certificate_folder = environment_variable("SSL_CERT_DIR", NULL);
     environment->metadata_seconds = seconds("HF_HUB_ETAG_TIMEOUT");
     environment->stall_seconds = seconds("HF_HUB_DOWNLOAD_TIMEOUT");
-    environment->offline = is_true(variable("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"));
+    environment->offline = is_true(environment_variable("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"));
 
-    const char *endpoint = variable("HF_ENDPOINT", NULL);
+    const char *endpoint = environment_variable("HF_ENDPOINT", NULL);
     if (!endpoint)
         endpoint = "https://huggingface.co";
     int length = (int)strlen(endpoint);
@@ -92,6 +96,7 @@ void environment_free(struct environment *environment)
 {
     free(environment->endpoint);
     free(environment->cache);
+    free(environment->assets);
     free(environment->token_path);
 }
 
@@ -111,6 +116,8 @@ static bool append_token(const char *source, const char *text, size_t length, st
 
 bool environment_token(const struct environment *environment, struct string *out, sl_error *error)
 {
+    if (is_true(environment_variable("HF_HUB_DISABLE_IMPLICIT_TOKEN", NULL)))
+        return true;
     if (environment->token)
         return append_token("HF_TOKEN", environment->token, strlen(environment->token), out, error);
     if (!file_exists(environment->token_path))

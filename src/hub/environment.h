@@ -5,7 +5,7 @@
 
 struct environment {
     char *endpoint; /* with no slash at its end */
-    char *cache;
+    char *cache, *assets;
     char *token_path;
     const char *token;                      /* HF_TOKEN, or NULL */
     const char *certificates;               /* a bundle, or NULL for the system's */
@@ -14,9 +14,13 @@ struct environment {
     bool offline;
 };
 
+/* The first of two variables that is set and not empty, or NULL. `other` may be NULL. */
+const char *environment_variable(const char *name, const char *other);
+
 /* Fills in a zeroed one. Free it after a failure too. */
 bool environment_read(struct environment *environment, sl_error *error);
 void environment_free(struct environment *environment);
 
-/* Appends HF_TOKEN, or else the token that `hf auth login` saved. There may be neither. */
+/* Appends HF_TOKEN, or else the token that `hf auth login` saved. There may be neither, or the user may have
+ * asked that none be sent. */
 bool environment_token(const struct environment *environment, struct string *out, sl_error *error);

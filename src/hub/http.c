@@ -2,8 +2,9 @@
 
 #include "base/arith.h"
 #include "base/observer.h"
+#include "base/os.h"
+#include "hub/url.h"
 
-#include <ctype.h>
 #include <curl/curl.h>
 #include <inttypes.h>
 #include <stdio.h>
@@ -11,7 +12,15 @@
 #include <string.h>
 #include <time.h>
 
-enum { REDIRECT_LIMIT = 10, RETRY_LIMIT = 5, CONNECT_SECONDS = 20, FIRST_PAUSE_MS = 250, PAUSE_STEP_MS = 50 };
+enum {
+    REDIRECT_LIMIT = 10,
+    RETRY_LIMIT = 5,
+    CONNECT_SECONDS = 20,
+    FIRST_PAUSE_MS = 250,
+    PAUSE_STEP_MS = 50,
+    LONGEST_WAIT_SECONDS = 300, /* the window of the hub's rate limits */
+    PREAMBLE_LIMIT = 256 * KIB, /* the headers of one try, and the bodies of its redirects */
+};
 
 struct http {
     const struct environment *environment;
@@ -33,20 +42,19 @@ struct attempt {
     struct reply *reply;
     sl_error *error;
     enum outcome outcome;
-    bool in_body;
+    bool in_body, left_hub;
+    size_t preamble;
     double heard_at;
 };
 
-static double now(void)
+static uint64_t end_of(const struct http_request *request)
 {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return (double)time.tv_sec + (double)time.tv_nsec / 1e9;
+    return request->end ? request->end : request->size;
 }
 
 static sl_progress progress_of(const struct http_request *request)
 {
-    return (sl_progress){SL_STAGE_DOWNLOAD, request->item, request->position, request->size};
+    return (sl_progress){SL_STAGE_DOWNLOAD, request->item, request->position, end_of(request)};
 }
 
 bool http_pause(const sl_observer *observer, sl_progress progress, unsigned milliseconds, sl_error *error)
@@ -59,50 +67,25 @@ bool http_pause(const sl_observer *observer, sl_progress progress, unsigned mill
     return true;
 }
 
-/* Addresses */
-
-/* "scheme://host:port" for the caller to free. NULL unless the address is HTTP or HTTPS. */
-static char *origin_of(const char *url)
-{
-    char *scheme = NULL, *host = NULL, *port = NULL, *origin = NULL;
-    CURLU *parts = curl_url();
-    if (parts && curl_url_set(parts, CURLUPART_URL, url, 0) == CURLUE_OK &&
-        curl_url_get(parts, CURLUPART_SCHEME, &scheme, 0) == CURLUE_OK &&
-        curl_url_get(parts, CURLUPART_HOST, &host, 0) == CURLUE_OK &&
-        curl_url_get(parts, CURLUPART_PORT, &port, CURLU_DEFAULT_PORT) == CURLUE_OK &&
-        (strcmp(scheme, "http") == 0 || strcmp(scheme, "https") == 0))
-        origin = string_format(&(sl_error){0}, "%s://%s:%s", scheme, host, port);
-    curl_free(scheme);
-    curl_free(host);
-    curl_free(port);
-    curl_url_cleanup(parts);
-    return origin;
-}
-
-static bool is_secure(const char *origin)
-{
-    return strncmp(origin, "https:", 6) == 0;
-}
-
-static bool build_url(const char *endpoint, const char *path, struct string *url, sl_error *error)
-{
-    bool ok = string_append(url, endpoint, strlen(endpoint), error);
-    for (const unsigned char *c = (const unsigned char *)path; ok && *c; c++) {
-        char piece[4];
-        bool plain = (*c < 128 && isalnum(*c)) || strchr("/-._~", *c);
-        ok = string_append(url, piece, snprintf(piece, sizeof piece, plain ? "%c" : "%%%02X", *c), error);
-    }
-    return ok;
-}
-
 /* libcurl's callbacks */
+
+static bool add_preamble(struct attempt *attempt, size_t length)
+{
+    attempt->preamble += length;
+    if (attempt->preamble <= PREAMBLE_LIMIT)
+        return true;
+    attempt->outcome = FAILED;
+    return FAIL(attempt->error, SL_ERROR_NETWORK,
+                "the answer for %s has over %d bytes of headers and redirects; " NOT_A_HUB,
+                attempt->request->item, PREAMBLE_LIMIT);
+}
 
 static size_t on_header(char *line, size_t size, size_t count, void *context)
 {
     struct attempt *attempt = context;
     attempt->http->answered = true;
     reply_read_line(attempt->reply, line, size * count);
-    return size * count;
+    return add_preamble(attempt, size * count) ? size * count : 0;
 }
 
 static bool is_success(const struct reply *reply)
@@ -141,20 +124,24 @@ static size_t on_body(char *bytes, size_t size, size_t count, void *context)
     struct attempt *attempt = context;
     struct http_request *request = attempt->request;
     size_t length = size * count;
-    /* libcurl gives a redirect's target only after its body. An endless one counts as a stall. */
+    /* libcurl gives a redirect's target only after its body. */
     if (attempt->reply->status / 100 == 3)
-        return length;
+        return add_preamble(attempt, length) ? length : 0;
     if (!attempt->in_body)
         attempt->outcome = start_body(attempt);
     if (attempt->outcome != PENDING)
         return 0;
-    if (!request->store(request->context, request->position, bytes, length, attempt->error)) {
+    size_t wanted = request->end ? MIN(length, request->end - request->position) : length;
+    if (!request->store(request->context, request->position, bytes, wanted, attempt->error)) {
         attempt->outcome = FAILED;
         return 0;
     }
-    request->position += length;
-    attempt->heard_at = now();
-    return length;
+    request->position += wanted;
+    if (request->hash) /* only a file may take as long as it likes */
+        attempt->heard_at = os_seconds();
+    if (wanted < length) /* the server ignores the range */
+        attempt->outcome = FINISHED;
+    return wanted;
 }
 
 /* Called at least once a second. libcurl's own low-speed limit averages over several. */
@@ -168,8 +155,8 @@ static int on_tick(void *context, curl_off_t total, curl_off_t done, curl_off_t 
         return 1;
     if (!observer_progress(attempt->http->observer, progress_of(attempt->request), attempt->error)) {
         attempt->outcome = FAILED;
-    } else if (now() - attempt->heard_at > patience) {
-        error_set(attempt->error, SL_ERROR_NETWORK, "%s sent nothing of %s for %.0f s", environment->endpoint,
+    } else if (os_seconds() - attempt->heard_at > patience) {
+        error_set(attempt->error, SL_ERROR_NETWORK, "%s kept %s waiting for %.0f s", environment->endpoint,
                   attempt->request->item, patience);
         attempt->outcome = RETRY;
     }
@@ -200,23 +187,25 @@ static enum outcome explain_failure(const struct attempt *attempt, CURLcode code
 }
 
 /* One exchange, with no redirect followed. */
-static enum outcome exchange(struct attempt *attempt, const char *url, bool with_token)
+static enum outcome exchange(struct attempt *attempt, const char *url)
 {
     struct http *http = attempt->http;
     const struct http_request *request = attempt->request;
-    char range[32];
-    snprintf(range, sizeof range, "%" PRIu64 "-", request->position);
+    char range[48];
+    int length = snprintf(range, sizeof range, "%" PRIu64 "-", request->position);
+    if (request->end)
+        snprintf(range + length, sizeof range - length, "%" PRIu64, request->end - 1);
     curl_easy_setopt(http->curl, CURLOPT_URL, url);
     curl_easy_setopt(http->curl, CURLOPT_HTTPHEADER,
-                     with_token ? http->hub_headers : http->anonymous_headers);
+                     attempt->left_hub ? http->anonymous_headers : http->hub_headers);
     curl_easy_setopt(http->curl, request->store ? CURLOPT_HTTPGET : CURLOPT_NOBODY, 1L);
-    curl_easy_setopt(http->curl, CURLOPT_RANGE, request->position ? range : NULL);
+    curl_easy_setopt(http->curl, CURLOPT_RANGE, request->position || request->end ? range : NULL);
     curl_easy_setopt(http->curl, CURLOPT_HEADERDATA, attempt);
     curl_easy_setopt(http->curl, CURLOPT_WRITEDATA, attempt);
     curl_easy_setopt(http->curl, CURLOPT_XFERINFODATA, attempt);
 
     attempt->outcome = PENDING;
-    attempt->heard_at = now();
+    attempt->heard_at = os_seconds();
     http->detail[0] = '\0';
     CURLcode code = curl_easy_perform(http->curl);
     if (attempt->outcome != PENDING)
@@ -236,16 +225,16 @@ static const char *redirect_of(const struct attempt *attempt)
 }
 
 /* Once a redirect has left the hub's origin, the token stays behind for good. */
-static bool follow(const struct attempt *attempt, const char *target, struct string *url, bool *with_token)
+static bool follow(struct attempt *attempt, const char *target, struct string *url)
 {
     const struct http *http = attempt->http;
-    char *origin = origin_of(target);
-    bool allowed = origin && (is_secure(origin) || !is_secure(http->origin));
-    *with_token = *with_token && allowed && strcasecmp(origin, http->origin) == 0;
+    char *origin = url_origin(target);
+    bool allowed = origin && (url_is_secure(origin) || !url_is_secure(http->origin));
+    attempt->left_hub |= !allowed || strcasecmp(origin, http->origin) != 0;
     free(origin);
     if (!allowed)
         return FAIL(attempt->error, SL_ERROR_NETWORK,
-                    "%s redirects %s to an address that is not HTTPS; check HF_ENDPOINT and any proxy",
+                    "%s redirects %s to an address that is not HTTPS; " NOT_A_HUB,
                     http->environment->endpoint, attempt->request->item);
     url->count = 0;
     return string_append(url, target, strlen(target), attempt->error);
@@ -262,7 +251,13 @@ static enum outcome judge(struct attempt *attempt)
                   attempt->http->environment->endpoint, status, request->item);
         return RETRY;
     }
-    if (is_success(attempt->reply) && request->position < request->size &&
+    if (attempt->left_hub && (status == 401 || status == 403)) {
+        error_set(attempt->error, SL_ERROR_NETWORK,
+                  "%s redirects %s to a host that refuses it (HTTP %ld), and that gets no token; " NOT_A_HUB,
+                  attempt->http->environment->endpoint, request->item, status);
+        return FAILED;
+    }
+    if (is_success(attempt->reply) && request->position < end_of(request) &&
         !http_file_changed(request, attempt->reply)) {
         error_set(attempt->error, SL_ERROR_NETWORK, "%s ended early", request->item);
         return RETRY;
@@ -272,19 +267,17 @@ static enum outcome judge(struct attempt *attempt)
 
 static enum outcome chase(struct attempt *attempt, struct string *url)
 {
-    bool with_token = true;
     for (int redirects = 0; redirects <= REDIRECT_LIMIT; redirects++) {
-        enum outcome outcome = exchange(attempt, url->items, with_token);
+        enum outcome outcome = exchange(attempt, url->items);
         if (outcome != FINISHED)
             return outcome;
         const char *target = redirect_of(attempt);
         if (!target)
             return judge(attempt);
-        if (!follow(attempt, target, url, &with_token))
+        if (!follow(attempt, target, url))
             return FAILED;
     }
-    error_set(attempt->error, SL_ERROR_NETWORK, "%s redirects in a loop; check HF_ENDPOINT and any proxy",
-              attempt->request->item);
+    error_set(attempt->error, SL_ERROR_NETWORK, "%s redirects in a loop; " NOT_A_HUB, attempt->request->item);
     return FAILED;
 }
 
@@ -298,7 +291,7 @@ static enum outcome try_once(struct http *http, struct http_request *request, st
     if (!request->hash)
         request->position = 0;
     enum outcome outcome =
-        build_url(http->environment->endpoint, request->path, &url, error) ? chase(&attempt, &url) : FAILED;
+        url_build(http->environment->endpoint, request->path, &url, error) ? chase(&attempt, &url) : FAILED;
     free(url.items);
     return outcome;
 }
@@ -315,12 +308,16 @@ bool http_fetch(struct http *http, struct http_request *request, struct reply *r
             furthest = request->position;
             retries = 0;
         }
-        if (retries == RETRY_LIMIT) {
+        if (retries == RETRY_LIMIT || reply->wait_seconds > LONGEST_WAIT_SECONDS) {
             sl_error cause = *error;
             return FAIL(error, SL_ERROR_NETWORK, "%s; try again later, and the download will resume",
                         cause.message);
         }
-        if (!http_pause(http->observer, progress_of(request), FIRST_PAUSE_MS << retries, error))
+        if (reply->wait_seconds)
+            observer_notice(http->observer, "%s, and asks for a wait of %u s", error->message,
+                            reply->wait_seconds);
+        unsigned pause = reply->wait_seconds * 1000 + (FIRST_PAUSE_MS << retries);
+        if (!http_pause(http->observer, progress_of(request), pause, error))
             return false;
     }
 }
@@ -349,7 +346,7 @@ static bool prepare(struct http *http, sl_error *error)
     CURL *curl = http->curl = curl_easy_init();
     if (!curl)
         return FAIL_MEMORY(error);
-    http->origin = origin_of(environment->endpoint);
+    http->origin = url_origin(environment->endpoint);
     if (!http->origin)
         return FAIL(error, SL_ERROR_ARGUMENT, "HF_ENDPOINT is %s; set it to an address like https://host",
                     environment->endpoint);

@@ -4,6 +4,8 @@
 #include "hub/environment.h"
 #include "hub/reply.h"
 
+#define NOT_A_HUB "check HF_ENDPOINT and any proxy"
+
 struct http;
 
 struct http_request {
@@ -16,6 +18,7 @@ struct http_request {
     const char *hash;
     uint64_t size;
     uint64_t position; /* the bytes stored so far */
+    uint64_t end;      /* if not zero, the bytes from here on are not wanted */
 };
 
 /* The environment and the observer must outlive it. */

@@ -3,6 +3,8 @@
 #include "base/shards.h"
 #include "hub/choice.h"
 #include "hub/download.h"
+#include "hub/headers.h"
+#include "hub/local.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -14,9 +16,11 @@ enum { PART_LIMIT = 96, PULL_TRIES = 3 };
 struct lookup {
     char repo[2 * PART_LIMIT + 2];
     const char *quant; /* or NULL */
+    unsigned flags;
     const sl_observer *observer;
     struct environment environment;
     struct cache cache;
+    struct headers **headers; /* where to put them, if they will do; or NULL */
 };
 
 /* The length of the organisation or repository that the text starts with, or 0. */
@@ -43,12 +47,6 @@ static bool parse_name(const char *name, struct lookup *lookup)
     return rest[0] == ':' && rest[1];
 }
 
-static char *path_of(const struct cache *cache, const struct choice *choice, sl_error *error)
-{
-    return choice->checkpoint ? string_format(error, "%s", cache->snapshot)
-                              : path_join(cache->snapshot, choice->files.items[0], error);
-}
-
 static bool has_all(const struct cache *cache, const struct names *files)
 {
     for (size_t i = 0; i < files->count; i++)
@@ -70,30 +68,18 @@ static char *find_cached(const struct lookup *lookup)
     /* Another program's snapshot may be any part of the repository. Its only GGUF file need not be the
      * repository's only one, and a checkpoint without a tokenizer probably has one on the hub. */
     const char *quant = lookup->quant;
-    if (!recorded && !quant && !(choice_is_checkpoint(&files) && choice_has_tokenizer(&files)))
+    if (!recorded && !quant &&
+        !(choice_is_checkpoint(&files) && (lookup->flags & HUB_MAYBE_HEAD || choice_has_tokenizer(&files))))
         quant = DEFAULT_QUANT;
 
     found = found && choice_make(lookup->repo, &files, quant, &choice, &ignored) &&
             (!choice.checkpoint || shards_of_checkpoint(cache->snapshot, &files, &weights, &ignored)) &&
             has_all(cache, &choice.files) && has_all(cache, &weights);
-    char *path = found ? path_of(cache, &choice, &ignored) : NULL;
+    char *path = found ? choice_path(&choice, cache->snapshot, &ignored) : NULL;
     names_free(&files);
     names_free(&weights);
     names_free(&choice.files);
     return path;
-}
-
-static bool fetch(struct lookup *lookup, struct remote *remote, const struct names *listing,
-                  const struct names *wanted, sl_error *error)
-{
-    struct remote_file *files = allocate(wanted->count, sizeof *files, error);
-    bool ok = files != NULL;
-    for (size_t i = 0; ok && i < wanted->count; i++)
-        ok = remote_describe(remote, wanted->items[i], &files[i], error);
-    ok = ok && cache_begin(&lookup->cache, remote->commit, listing, error) &&
-         download_files(remote, &lookup->cache, files, wanted->count, lookup->observer, error);
-    free(files);
-    return ok;
 }
 
 /* refs/main moves last, so that an update that fails leaves the old snapshot in use. */
@@ -103,11 +89,13 @@ static char *pull_once(struct lookup *lookup, struct remote *remote, sl_error *e
     struct choice choice = {0};
     bool ok = remote_list(remote, &listing, error) &&
               choice_make(lookup->repo, &listing, lookup->quant, &choice, error) &&
-              fetch(lookup, remote, &listing, &choice.files, error);
+              download_files(remote, &lookup->cache, &listing, &choice.files, lookup->observer, error);
     if (ok && choice.checkpoint)
         ok = shards_of_checkpoint(lookup->cache.snapshot, &listing, &weights, error) &&
-             fetch(lookup, remote, &listing, &weights, error);
-    char *path = ok && cache_publish(&lookup->cache, error) ? path_of(&lookup->cache, &choice, error) : NULL;
+             download_files(remote, &lookup->cache, &listing, &weights, lookup->observer, error);
+    char *path = ok && cache_publish(&lookup->cache, error)
+                     ? choice_path(&choice, lookup->cache.snapshot, error)
+                     : NULL;
     names_free(&listing);
     names_free(&weights);
     names_free(&choice.files);
@@ -128,37 +116,92 @@ static char *pull(struct lookup *lookup, sl_error *error)
     return path;
 }
 
-static char *find_or_pull(struct lookup *lookup, const char *name, enum hub_mode mode, sl_error *error)
+static char *peek(struct lookup *lookup, sl_error *error)
 {
-    bool offline = lookup->environment.offline;
-    char *path = mode == HUB_CACHE_FIRST || offline ? find_cached(lookup) : NULL;
+    *lookup->headers =
+        headers_open(&lookup->environment, lookup->repo, lookup->quant, lookup->observer, error);
+    return *lookup->headers ? string_format(error, "%s", headers_path(*lookup->headers)) : NULL;
+}
+
+static char *find_or_pull(struct lookup *lookup, const char *name, sl_error *error)
+{
+    bool offline = lookup->environment.offline || lookup->flags & HUB_CACHE_ONLY;
+    char *path = !(lookup->flags & HUB_REFRESH) || offline ? find_cached(lookup) : NULL;
     if (path)
         return path;
     if (!offline)
-        return pull(lookup, error);
+        return lookup->headers ? peek(lookup, error) : pull(lookup, error);
     error_set(error, SL_ERROR_NOT_FOUND,
               "%s is neither a local path nor whole in the cache at %s; unset HF_HUB_OFFLINE to download it",
               name, lookup->environment.cache);
     return NULL;
 }
 
-char *hub_resolve(const char *name, enum hub_mode mode, const sl_observer *observer, sl_error *error)
+static char *resolve(struct lookup *lookup, const char *name, sl_error *error)
 {
     struct stat status;
     if (lstat(name, &status) == 0)
         return string_format(error, "%s", name);
     int cause = errno;
 
-    struct lookup lookup = {.observer = observer};
     char *path = NULL;
-    if (!parse_name(name, &lookup))
-        error_set(error, cause == EACCES ? SL_ERROR_IO : SL_ERROR_NOT_FOUND,
-                  "cannot open %.700s: %s; check the path, or name a model on the hub as org/repo[:QUANT]",
-                  name, strerror(cause));
-    else if (environment_read(&lookup.environment, error) &&
-             cache_open(&lookup.cache, lookup.environment.cache, lookup.repo, error))
-        path = find_or_pull(&lookup, name, mode, error);
-    cache_close(&lookup.cache);
-    environment_free(&lookup.environment);
+    bool on_hub = parse_name(name, lookup);
+    if (!(on_hub && lookup->flags & HUB_REFRESH) && (!local_find(name, &path, error) || path))
+        return path;
+    if (!on_hub)
+        error_set(
+            error, cause == EACCES ? SL_ERROR_IO : SL_ERROR_NOT_FOUND,
+            "cannot open %.700s: %s; check the path, or name a model from 'sluice models', or one on the "
+            "hub as org/repo[:QUANT]",
+            name, strerror(cause));
+    else if (environment_read(&lookup->environment, error) &&
+             cache_open(&lookup->cache, lookup->environment.cache, lookup->repo, error))
+        path = find_or_pull(lookup, name, error);
+    cache_close(&lookup->cache);
+    environment_free(&lookup->environment);
     return path;
+}
+
+char *hub_resolve(const char *name, unsigned flags, const sl_observer *observer, sl_error *error)
+{
+    return resolve(&(struct lookup){.flags = flags, .observer = observer}, name, error);
+}
+
+char *hub_peek(const char *name, const sl_observer *observer, struct headers **headers, sl_error *error)
+{
+    *headers = NULL;
+    return resolve(&(struct lookup){.observer = observer, .headers = headers}, name, error);
+}
+
+/* A checkpoint's index is not at hand, so all its safetensors files count. */
+static uint64_t add_sizes(struct remote *remote, sl_error *error)
+{
+    struct names listing = {0};
+    struct choice choice = {0};
+    uint64_t total = 0;
+    bool ok =
+        remote_list(remote, &listing, error) && choice_make(remote->repo, &listing, NULL, &choice, error);
+    for (size_t i = 0; ok && i < listing.count; i++) {
+        const char *name = listing.items[i];
+        struct remote_file file = {0};
+        if (names_contain(&choice.files, name) ||
+            (choice.checkpoint && !strchr(name, '/') && path_ends_with(name, ".safetensors")))
+            ok = remote_describe(remote, name, &file, error);
+        total += file.size;
+    }
+    names_free(&listing);
+    names_free(&choice.files);
+    return ok ? total : 0;
+}
+
+uint64_t hub_size(const char *repo, const sl_observer *observer)
+{
+    sl_error ignored;
+    struct environment environment = {0};
+    bool online = environment_read(&environment, &ignored) && !environment.offline;
+    struct http *http = online ? http_open(&environment, observer, &ignored) : NULL;
+    uint64_t size = http ? add_sizes(&(struct remote){.http = http, .repo = repo}, &ignored) : 0;
+    http_close(http);
+    environment_free(&environment);
+    return size;
 }

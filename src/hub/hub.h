@@ -1,13 +1,24 @@
-/* Turns a model's name into local files: a path as given, the Hugging Face cache, or a download into it. */
+/* Turns a model's name into local files: a path as given, a model that is on this machine, or a download into
+ * the Hugging Face cache. */
 #pragma once
 
 #include "sluice.h"
 
-enum hub_mode {
-    HUB_CACHE_FIRST, /* touch the network only when the cache lacks the model */
-    HUB_REFRESH,     /* ask the hub for the newest revision */
+enum hub_flags {
+    HUB_CACHE_FIRST = 0, /* touch the network only when the cache lacks the model */
+    HUB_REFRESH = 1,     /* ask the hub for the newest revision */
+    HUB_CACHE_ONLY = 2,
+    HUB_MAYBE_HEAD = 4, /* a checkpoint in the cache is whole without a tokenizer */
 };
 
 /* Returns the path of a GGUF file or a checkpoint folder, for the caller to free. Symbolic links are left
  * unresolved, so that sibling shards are found beside it. */
-char *hub_resolve(const char *name, enum hub_mode mode, const sl_observer *observer, sl_error *error);
+char *hub_resolve(const char *name, unsigned flags, const sl_observer *observer, sl_error *error);
+
+/* The same, but of a model that would be downloaded it fetches the headers. The caller then closes *headers,
+ * even after a failure. */
+struct headers;
+char *hub_peek(const char *name, const sl_observer *observer, struct headers **headers, sl_error *error);
+
+/* What a download of the repository would take; 0 if the hub does not tell. */
+uint64_t hub_size(const char *repo, const sl_observer *observer);

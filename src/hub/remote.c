@@ -7,9 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { LISTING_LIMIT = 16 * MIB, FILE_LIMIT = 20000 };
-
-#define NOT_A_HUB "check HF_ENDPOINT and any proxy"
+enum { LISTING_LIMIT = 16 * MIB, FILE_LIMIT = 20000, COMPANION_LIMIT = 128 * MIB };
 
 /* `name` is the file that was asked for, or NULL for the listing. */
 static bool check_status(const struct remote *remote, const struct reply *reply, const char *name,
@@ -20,7 +18,7 @@ static bool check_status(const struct remote *remote, const struct reply *reply,
                                                         "is valid and has access"
                                                       : "set HF_TOKEN to an access token";
     bool refused = reply->status == 401 || reply->status == 403;
-    if (reply->status == 200 || reply->status == 206 || (reply->status / 100 == 3 && reply->linked_hash))
+    if (reply->status == 200 || reply->status == 206)
         return true;
     if (refused && (reply->gated || name || reply->status == 403))
         return FAIL(error, SL_ERROR_NETWORK,
@@ -49,25 +47,13 @@ static bool store_listing(void *context, uint64_t position, const char *bytes, s
     return string_append(text, bytes, length, error);
 }
 
-/* The text of an object's member. It is empty if there is none or the object is malformed. */
-static struct json_span find_member(struct json_span object, const char *name)
-{
-    struct json_span none = {object.start, object.start}, found = none;
-    struct json_scan scan = json_scan_start(object, '{');
-    for (struct json_span key, value; json_scan_next(&scan, &key, &value);)
-        if (json_scan_is(key, name))
-            found = value;
-    return scan.failed ? none : found;
-}
-
 static bool scan_listing(const char *repo, const struct string *text, struct names *out, sl_error *error)
 {
-    struct json_span whole = {text->items, text->items + text->count};
-    struct json_scan scan = json_scan_start(find_member(whole, "siblings"), '[');
+    struct json_scan scan = json_scan_start(json_scan_member(string_span(text), "siblings"), '[');
     struct string name = {0};
     bool ok = true;
     for (struct json_span sibling; ok && json_scan_next(&scan, NULL, &sibling); name.count = 0) {
-        scan.failed = !json_scan_string(find_member(sibling, "rfilename"), &name, error);
+        scan.failed = !json_scan_string(json_scan_member(sibling, "rfilename"), &name, error);
         if (!scan.failed && path_stays_inside(name.items, name.count) && choice_may_need(name.items))
             ok = names_add(out, name.items, error);
         if (out->count > FILE_LIMIT)
@@ -100,8 +86,9 @@ static bool request_file(struct remote *remote, struct http_request *request, st
 {
     char *path = string_format(error, "/%s/resolve/main/%s", remote->repo, request->item);
     request->path = path;
-    bool ok = path && http_fetch(remote->http, request, reply, error) &&
-              check_status(remote, reply, request->item, error);
+    bool ok = path && http_fetch(remote->http, request, reply, error);
+    bool described = ok && !request->store && reply->status / 100 == 3 && reply->linked_hash;
+    ok = described || (ok && check_status(remote, reply, request->item, error));
     request->path = NULL;
     free(path);
     return ok;
@@ -124,6 +111,10 @@ bool remote_describe(struct remote *remote, const char *name, struct remote_file
                                                        : NULL;
     if (lacking)
         return FAIL(error, SL_ERROR_NETWORK, "the hub gave no valid %s for %s; " NOT_A_HUB, lacking, name);
+    if (reply.size > COMPANION_LIMIT && choice_is_companion(name))
+        return FAIL(error, SL_ERROR_FORMAT,
+                    "%s of %s is over %d MiB, though it holds no weights; try another repository", name,
+                    remote->repo, (int)(COMPANION_LIMIT / MIB));
     if (remote->commit[0] && strcmp(remote->commit, reply.commit) != 0)
         return fail_moved(remote, error);
     memcpy(remote->commit, reply.commit, sizeof remote->commit);

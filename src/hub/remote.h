@@ -22,6 +22,6 @@ bool remote_list(struct remote *remote, struct names *out, sl_error *error);
 
 bool remote_describe(struct remote *remote, const char *name, struct remote_file *out, sl_error *error);
 
-/* Fetches the rest of a file. Of `request`, the caller sets `store`, `context` and `position`. */
+/* Fetches the rest of a file. Of `request`, the caller sets `store`, `context`, `position` and `end`. */
 bool remote_fetch(struct remote *remote, const struct remote_file *file, struct http_request *request,
                   sl_error *error);

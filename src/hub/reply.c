@@ -1,6 +1,9 @@
 #include "hub/reply.h"
 
+#include "base/arith.h"
+
 #include <ctype.h>
+#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -32,6 +35,21 @@ static void parse_etag(char *text, char *hash)
     size_t length = reply_is_hash(text, SHA1_DIGITS) || reply_is_hash(text, SHA256_DIGITS) ? strlen(text) : 0;
     memcpy(hash, text, length);
     hash[length] = '\0';
+}
+
+/* RateLimit: "api";r=0;t=55 means that no requests remain for 55 seconds. */
+static const char *reset_of(const char *limit)
+{
+    const char *remaining = strstr(limit, "r="), *reset = strstr(limit, "t=");
+    return remaining && reset && parse_size(remaining + 2) == 0 ? reset + 2 : "";
+}
+
+/* A date in place of seconds is passed over. */
+static void note_wait(struct reply *reply, const char *text)
+{
+    uint64_t seconds = parse_size(text);
+    if (reply->status >= 400 && seconds != SIZE_UNKNOWN)
+        reply->wait_seconds = (unsigned)MIN(seconds, UINT_MAX);
 }
 
 static void start_response(struct reply *reply, const char *status_line)
@@ -70,6 +88,10 @@ void reply_read_line(struct reply *reply, const char *line, size_t length)
     } else if (!reply->commit[0] && (value = value_of(text, "x-repo-commit"))) {
         if (reply_is_hash(value, SHA1_DIGITS))
             memcpy(reply->commit, value, sizeof reply->commit);
+    } else if ((value = value_of(text, "retry-after"))) {
+        note_wait(reply, value);
+    } else if ((value = value_of(text, "ratelimit"))) {
+        note_wait(reply, reset_of(value));
     } else if ((value = value_of(text, "x-error-code"))) {
         reply->gated = strcmp(value, "GatedRepo") == 0;
     }

@@ -16,6 +16,7 @@ struct reply {
     char hash[SHA256_DIGITS + 1]; /* SHA-256 of a file in LFS, git's SHA-1 of any other */
     uint64_t size;
     uint64_t range_start;
+    unsigned wait_seconds; /* that a refusal asks for */
     bool linked_hash, linked_size;
     bool gated;
 };

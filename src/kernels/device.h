@@ -6,173 +6,11 @@
  * Every result depends only on the data of its own row: never on other rows, threads or the kernel set. */
 #pragma once
 
-#include "base/dtype.h"
 #include "base/ledger.h"
-
-/* The device's memory. Only a device looks inside. */
-typedef struct buffer buffer;
-
-static inline buffer *buffer_at(const buffer *start, uint64_t bytes)
-{
-    return (buffer *)((const char *)start + bytes);
-}
-
-/* `count` rows of `width` floats, each `stride` floats after the one before. */
-struct rows {
-    buffer *data;
-    uint32_t count, width, stride;
-};
-
-static inline struct rows rows_range(struct rows rows, uint32_t first, uint32_t count)
-{
-    return (struct rows){buffer_at(rows.data, sizeof(float) * first * rows.stride), count, rows.width,
-                         rows.stride};
-}
-
-static inline struct rows rows_columns(struct rows rows, uint32_t first, uint32_t width)
-{
-    return (struct rows){buffer_at(rows.data, sizeof(float) * first), rows.count, width, rows.stride};
-}
-
-/* Cuts each of these gapless rows into rows of `width`. */
-static inline struct rows rows_split(struct rows rows, uint32_t width)
-{
-    return (struct rows){rows.data, rows.count * (rows.width / width), width, width};
-}
-
-/* Products */
-
-/* Matrix rows, in the layout that they have on disk. */
-struct weights {
-    enum dtype type;
-    const buffer *data;
-    uint32_t rows, columns;
-};
-
-/* The input of products. The device converts it once for each kind of weight, into `workspace`. */
-struct operand {
-    struct rows rows;
-    buffer *workspace; /* operand_bytes(width) for each row */
-    unsigned prepared; /* the device's note of what the workspace holds; zero when `rows` are new */
-};
-
-static inline uint64_t operand_bytes(uint32_t width)
-{
-    return ((uint64_t)width + 255) / 256 * 768;
-}
-
-/* Output row i, column j is input row picks[i], or i without picks, times weight row j. */
-struct product {
-    struct weights weights;
-    struct operand *input;
-    const uint32_t *picks;
-    struct rows output;
-};
-
-enum { PRODUCT_BATCH = 64 };
-
-/* The same for a matrix that is stored with a row for each column of the input. Its columns are dealt out in
- * turn to the first `ways` outputs. */
-struct transposed_product {
-    struct weights weights;
-    struct rows input;
-    const uint32_t *picks;
-    struct rows outputs[2];
-    uint32_t ways;
-};
-
-/* Attention */
-
-enum { PAGE_TOKENS = 64, HEAD_SIZE_LIMIT = 512, KV_GROUP = 32 };
-
-/* One layer's share of a page of keys and values. */
-struct kv_shape {
-    uint32_t heads, head_size;
-    uint32_t bits;   /* 16 for halves, or 8 or 4 for integers with a scale for each KV_GROUP columns */
-    uint64_t offset; /* of that share in its page */
-};
-
-/* A head's columns, with the zeros that pad it. */
-static inline uint32_t kv_width(struct kv_shape kv)
-{
-    uint32_t step = kv.bits == 16 ? 16 : KV_GROUP;
-    return (kv.head_size + step - 1) / step * step;
-}
-
-static inline uint64_t kv_head_bytes(struct kv_shape kv)
-{
-    uint64_t scale_bytes = kv.bits == 16 ? 0 : kv_width(kv) / KV_GROUP * sizeof(uint16_t);
-    return (kv_width(kv) * kv.bits / 8 + scale_bytes) * 2 * PAGE_TOKENS;
-}
-
-/* The floats that hold one query's unfinished softmax. */
-static inline uint32_t kv_carry_width(struct kv_shape kv)
-{
-    return kv_width(kv) + 32;
-}
-
-/* Consecutive rows of a pass that hold consecutive positions of one sequence. */
-struct span {
-    buffer *const *pages; /* slot s is in pages[s / PAGE_TOKENS] */
-    uint32_t row, count;
-    uint32_t position, slot; /* of the first row */
-    /* Position p is kept in slot p, but for a branch of a tree: from `fork` on it is in detour[p - fork]. */
-    uint32_t fork;
-    const uint32_t *detour;
-    uint32_t
-        carried; /* if not zero, the positions below this are in the carry, and their pages are not read */
-};
-
-struct attention {
-    struct kv_shape kv;
-    uint32_t heads;
-    uint32_t window; /* how many positions a row sees, its own included; 0 for all */
-    float scale;
-    const struct span *spans; /* neighbours with the same `pages` share their reads */
-    uint32_t span_count;
-    struct rows queries, output; /* a row for each head of each row of the pass */
-    struct rows carry;           /* likewise, of kv_carry_width; only for stretches */
-    const buffer *sinks;         /* for each head, the score of one more key whose value is zero; or NULL */
-};
-
-/* A layer's shares of consecutive pages that lie before all of the spans' rows and forks. */
-struct stretch {
-    const buffer *const *shares;
-    uint32_t position, count;
-};
-
-/* Recurrences. Each reads its state `from` one buffer and leaves it in another, or the same. */
-
-enum { CONVOLUTION_TAP_LIMIT = 8 };
-
-/* A causal convolution of each column, then SiLU. The state is the last taps - 1 input rows. */
-struct convolution {
-    struct rows input, output;
-    uint32_t taps;
-    const buffer *weights; /* a row for each tap, oldest first */
-    const buffer *from;
-    buffer *to;
-};
-
-/* The gated delta rule. The state is a key_size by value_size matrix for each value head. */
-struct delta_rule {
-    uint32_t key_heads, value_heads, key_size, value_size;
-    struct rows input;           /* all queries, all keys, all values */
-    struct rows decay, strength; /* a column for each value head, before their activations */
-    const buffer *decay_bias, *log_rate;
-    struct rows output;
-    const buffer *from;
-    buffer *to;
-};
-
-/* The clamped SiLU is gpt-oss's: x * sigmoid(CLAMPED_SLOPE * x), with the gate held below CLAMPED_LIMIT. It
- * also holds the value within that limit, and adds one to it. */
-enum activation { ACTIVATION_SILU, ACTIVATION_GELU_TANH, ACTIVATION_CLAMPED_SILU, ACTIVATION_SIGMOID };
-#define CLAMPED_SLOPE 1.702F
-#define CLAMPED_LIMIT 7.0F
-
-/* How RoPE pairs the columns of a head. */
-enum pairing { PAIRING_HALVES, PAIRING_NEIGHBOURS };
+#include "kernels/activations.h"
+#include "kernels/attentions.h"
+#include "kernels/products.h"
+#include "kernels/recurrences.h"
 
 struct region {
     buffer *start;
@@ -189,18 +27,41 @@ typedef uint64_t fence;
 struct work_done {
     uint64_t bytes; /* of weights, keys and values */
     uint64_t integer_multiply_adds, float_multiply_adds;
+    uint64_t link_bytes; /* of weights, sent to it */
+};
+
+/* The least that attending needs: each slot once for a sequence, and each once for a query that sees it. */
+void attention_count_work(const struct attention *attention, const struct stretch *stretch,
+                          struct work_done *done);
+
+/* The way between the host's memory and a device's own. Copies run in order, beside the operations and not
+ * among them. */
+struct link {
+    /* Pinned memory is copied faster and in the background. One copy may not span two such regions. */
+    void (*pin)(struct link *, void *memory, uint64_t bytes);
+    void (*unpin)(struct link *, void *memory);
+    void (*send)(struct link *, buffer *to, const void *from, uint64_t bytes);
+    void (*retrieve)(struct link *, void *to, const buffer *from, uint64_t bytes);
+    fence (*mark)(struct link *);
+    bool (*passed)(struct link *, fence mark);
 };
 
 struct device {
     const char *name;
+    struct ledger *ledger;
+    struct link *link; /* NULL where its memory is the host's */
     struct work_done done;
     void (*close)(struct device *);
+    /* Waits for all operations, and says whether all since the last check have worked. */
+    bool (*check)(struct device *, sl_error *error);
 
     /* Zeroed memory, charged to the device's ledger. */
     buffer *(*allocate)(struct device *, uint64_t bytes, sl_error *error);
     void (*release)(struct device *, buffer *memory, uint64_t bytes);
-    /* Addresses for memory that grows and shrinks. The caller charges what it touches, and discards it. */
+    /* Addresses for memory that grows and shrinks. The caller charges what it commits, in whole extents, and
+     * discards it. */
     buffer *(*reserve)(struct device *, uint64_t bytes, sl_error *error);
+    bool (*commit)(struct device *, buffer *memory, uint64_t bytes, sl_error *error);
     /* Optional before use. The first touch of a page can cost more than reading it from disk, and this shares
      * that out, where a read would leave it all to the thread that asks. */
     void (*populate)(struct device *, const struct region *regions, uint32_t count);
@@ -210,11 +71,16 @@ struct device {
     /* The bytes are there once a later fence has been waited for. */
     void (*read)(struct device *, void *to, const buffer *from, uint64_t bytes);
     void (*copy)(struct device *, buffer *to, const buffer *from, uint64_t bytes);
+    void (*copy_rows)(struct device *, struct rows to, struct rows from);
     fence (*mark)(struct device *);
     void (*wait)(struct device *, fence mark);
 
     /* Weights as floats. */
     void (*decode)(struct device *, struct rows output, struct weights weights);
+    /* Floats as BF16. */
+    void (*shorten)(struct device *, buffer *to, const buffer *from, uint32_t count);
+    /* Optional: converts an operand for weights of this type ahead of its products. */
+    void (*prepare)(struct device *, struct operand *operand, enum dtype type);
     /* Up to PRODUCT_BATCH that do not depend on each other. */
     void (*multiply)(struct device *, const struct product *products, uint32_t count);
     void (*multiply_transposed)(struct device *, const struct transposed_product *product);
@@ -229,9 +95,13 @@ struct device {
     void (*cap)(struct device *, struct rows rows, float limit);
     /* A stride of zero adds one row to all. */
     void (*add)(struct device *, struct rows sum, struct rows addend, float factor);
-    /* output = activation(gate) * value */
+    /* output = activation(gate) * value. A gate of one column serves its whole row. */
     void (*gate)(struct device *, struct rows output, struct rows gate, struct rows value,
                  enum activation activation);
+    void (*xielu)(struct device *, struct rows rows, const buffer *const numbers[XIELU_NUMBERS]);
+    /* output = input * (gain + base). A gain serves an equal share of the columns. `base` may be NULL. */
+    void (*modulate)(struct device *, struct rows output, struct rows input, struct rows gains,
+                     const buffer *base);
     /* A row of `turns` has cosines and then sines, and serves an equal share of `heads`. */
     void (*rotate)(struct device *, struct rows heads, struct rows turns, enum pairing pairing);
     /* Output row i is the sum, in order, of its `each` picks of `input` times their weights. */
@@ -247,8 +117,18 @@ struct device {
     void (*move_slot)(struct device *, buffer *const *pages, struct kv_shape kv, uint32_t to, uint32_t from);
 
     void (*convolve)(struct device *, const struct convolution *convolution);
-    void (*recur)(struct device *, const struct delta_rule *rule);
+    void (*recur)(struct device *, const struct recurrence *recurrence);
+
+    /* Brings the host a row's largest values in the order of their columns: at least `wanted`, at most
+     * SIFT_CAPACITY, and none below one that is left out. Returns how many, or zero if it cannot. It is NULL
+     * where the whole row is at hand anyway. */
+    uint32_t (*sift)(struct device *, struct rows row, uint32_t wanted, sl_token *columns, float *values);
 };
+
+static inline void device_finish(struct device *device)
+{
+    device->wait(device, device->mark(device));
+}
 
 /* The lasting name of a kernel set that this CPU runs, or of the best for NULL. */
 const char *cpu_kernels(const char *name, sl_error *error);

@@ -1,10 +1,10 @@
 #include "kernels/set.h"
 
 #include "base/error.h"
+#include "base/os.h"
 
 #include <stdio.h>
 #include <string.h>
-#include <sys/auxv.h>
 
 const struct kernel_set *kernel_set_at(size_t index)
 {
@@ -18,7 +18,7 @@ const struct kernel_set *kernel_set_at(size_t index)
     if (avx2 && index-- == 0)
         return &avx2_kernels;
 #elif defined(__aarch64__)
-    if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP && index-- == 0)
+    if (os_has_arm_dot_products() && index-- == 0)
         return &neon_kernels;
 #endif
     return index == 0 ? &reference_kernels : NULL;

@@ -5,7 +5,13 @@
 #include <string.h>
 
 /* Large enough for a disk to read at full speed, and small enough for two to fit any budget. */
-enum { SLAB_BYTES = 2 * MIB, SLAB_ROW_STEP = 32, VECTOR_ALIGNMENT = 64, VECTOR_LIMIT = 1 << 24 };
+enum {
+    SLAB_BYTES = 2 * MIB,
+    GPU_SLAB_BYTES = 8 * MIB,
+    SLAB_ROW_STEP = 32,
+    VECTOR_ALIGNMENT = 64,
+    VECTOR_LIMIT = 1 << 24
+};
 
 static const struct tensor *find(struct binder *binder, struct tensor_key key)
 {
@@ -70,17 +76,23 @@ bool bind_check(struct binder *binder, const struct tensor *tensor, uint64_t sta
     return false;
 }
 
-struct range tensor_rows(const struct tensor *tensor, uint64_t first, uint64_t count)
+static struct vector place_vector(struct binder *binder, struct vector_source source, uint32_t length)
 {
-    uint64_t row_bytes = dtype_bytes(tensor->type, tensor->shape[tensor->rank - 1]);
-    return (struct range){tensor->file, tensor->offset + first * row_bytes, count * row_bytes};
+    struct blueprint *blueprint = binder->blueprint;
+    source.vector = (struct vector){blueprint->vector_bytes, length};
+    blueprint->vector_bytes += round_up(sizeof(float) * length, VECTOR_ALIGNMENT);
+    binder->failed = binder->failed || !ARRAY_PUSH(&blueprint->vectors, source, binder->error);
+    return source.vector;
 }
 
 static struct vector add_vector(struct binder *binder, struct vector_source source, uint32_t rows,
                                 uint32_t columns)
 {
     struct blueprint *blueprint = binder->blueprint;
-    if (!bind_check(binder, source.tensor, 1, rows, columns))
+    /* MLX gives a convolution a last dimension of one, which changes no weight's place. */
+    bool upright = source.taps && source.tensor && source.tensor->shape[source.tensor->rank - 1] == 1;
+    if (!(upright ? bind_check(binder, source.tensor, rows, columns, 1)
+                  : bind_check(binder, source.tensor, 1, rows, columns)))
         return (struct vector){0};
     if ((uint64_t)rows * columns > VECTOR_LIMIT) {
         error_set(binder->error, SL_ERROR_UNSUPPORTED,
@@ -89,15 +101,24 @@ static struct vector add_vector(struct binder *binder, struct vector_source sour
         binder->failed = true;
         return (struct vector){0};
     }
-    source.vector = (struct vector){blueprint->vector_bytes, rows * columns};
-    blueprint->vector_bytes += round_up(sizeof(float) * rows * columns, VECTOR_ALIGNMENT);
-    binder->failed = !ARRAY_PUSH(&blueprint->vectors, source, binder->error);
-    return source.vector;
+    return place_vector(binder, source, rows * columns);
 }
 
 struct vector bind_vector(struct binder *binder, enum tensor_role role, uint32_t length)
 {
     return add_vector(binder, (struct vector_source){.tensor = bind_required(binder, role, 0)}, 1, length);
+}
+
+struct vector bind_groups(struct binder *binder, enum tensor_role role, uint32_t groups, uint32_t length)
+{
+    uint32_t rows = binder->blueprint->catalog->format == FORMAT_GGUF ? groups : 1;
+    return add_vector(binder, (struct vector_source){.tensor = bind_required(binder, role, 0)}, rows,
+                      length / rows);
+}
+
+struct vector bind_constant(struct binder *binder, float value, uint32_t length)
+{
+    return place_vector(binder, (struct vector_source){.constant = value}, length);
 }
 
 struct vector bind_norm(struct binder *binder, enum tensor_role role, uint32_t length)
@@ -126,9 +147,43 @@ const struct tensor *bind_table(struct binder *binder, enum tensor_role role, ui
     const struct tensor *tensor = bind_required(binder, role, 0);
     if (!bind_check(binder, tensor, 1, binder->blueprint->vocabulary, columns))
         return NULL;
-    uint64_t *longest = &binder->blueprint->inventory.snippet_bytes;
-    *longest = MAX(*longest, tensor_rows(tensor, 0, 1).bytes);
+    struct inventory *inventory = &binder->blueprint->inventory;
+    struct slab whole = tensor_rows(tensor, 0, binder->blueprint->vocabulary);
+    inventory_allow_snippets(inventory, tensor_rows(tensor, 0, 1));
+    for (size_t i = 0; i < SLAB_RANGES && whole.ranges[i].bytes && !binder->failed; i++)
+        binder->failed = !ARRAY_PUSH(&inventory->tables, whole.ranges[i], binder->error);
     return tensor;
+}
+
+/* Cuts `rows` of a tensor, from `first` on, into slabs at multiples of `step`. */
+static struct matrix add_slabs(struct binder *binder, const struct tensor *tensor, uint32_t total,
+                               uint32_t first, uint32_t rows, uint32_t step)
+{
+    struct inventory *inventory = &binder->blueprint->inventory;
+    uint64_t slab_bytes = binder->blueprint->for_gpu ? GPU_SLAB_BYTES : SLAB_BYTES;
+    uint64_t most_rows = round_down(slab_bytes / divide_up(tensor_bytes(tensor), total), step);
+    uint64_t slabs = divide_up(rows, MAX(most_rows, step));
+    struct matrix matrix = {tensor->type,
+                            rows,
+                            (uint32_t)tensor->shape[tensor->rank - 1],
+                            (uint32_t)inventory->slabs.count,
+                            .slab_rows = (uint32_t)round_up(divide_up(rows, slabs), step),
+                            .grouping = tensor_grouping(tensor, first)};
+    for (uint32_t row = 0; row < rows && !binder->failed; row += matrix.slab_rows)
+        binder->failed =
+            !ARRAY_PUSH(&inventory->slabs,
+                        tensor_rows(tensor, first + row, MIN(matrix.slab_rows, rows - row)), binder->error);
+    return matrix;
+}
+
+struct matrix bind_stack(struct binder *binder, enum tensor_role role, uint32_t stack, uint32_t rows,
+                         uint32_t columns)
+{
+    const struct tensor *tensor = bind_required(binder, role, 0);
+    bool flat = tensor && tensor->rank < 3;
+    if (!bind_check(binder, tensor, flat ? 1 : stack, flat ? stack * rows : rows, columns))
+        return (struct matrix){0};
+    return add_slabs(binder, tensor, stack * rows, 0, stack * rows, rows);
 }
 
 struct matrix bind_rows(struct binder *binder, enum tensor_role role, uint32_t total, uint32_t first,
@@ -137,16 +192,7 @@ struct matrix bind_rows(struct binder *binder, enum tensor_role role, uint32_t t
     const struct tensor *tensor = bind_required(binder, role, 0);
     if (!bind_check(binder, tensor, 1, total, columns))
         return (struct matrix){0};
-
-    struct inventory *inventory = &binder->blueprint->inventory;
-    uint64_t most_rows = round_down(SLAB_BYTES / dtype_bytes(tensor->type, columns), SLAB_ROW_STEP);
-    uint64_t slabs = divide_up(rows, MAX(most_rows, SLAB_ROW_STEP));
-    struct matrix matrix = {tensor->type, rows, columns, (uint32_t)inventory->slabs.count,
-                            .slab_rows = (uint32_t)round_up(divide_up(rows, slabs), SLAB_ROW_STEP)};
-    for (uint32_t row = 0; row < rows && !binder->failed; row += matrix.slab_rows)
-        binder->failed =
-            !ARRAY_PUSH(&inventory->slabs,
-                        tensor_rows(tensor, first + row, MIN(matrix.slab_rows, rows - row)), binder->error);
+    struct matrix matrix = add_slabs(binder, tensor, total, first, rows, SLAB_ROW_STEP);
 
     char expected[NAME_LIMIT];
     const struct tensor *bias =

@@ -4,6 +4,7 @@
 
 #include "model/blueprint.h"
 #include "model/names.h"
+#include "model/tensors.h"
 
 struct binder {
     struct blueprint *blueprint;
@@ -30,12 +31,18 @@ struct matrix bind_matrix(struct binder *binder, enum tensor_role role, uint32_t
 /* The same for the rows from `first` on of a tensor that has `total`. */
 struct matrix bind_rows(struct binder *binder, enum tensor_role role, uint32_t total, uint32_t first,
                         uint32_t rows, uint32_t columns);
+/* A stack of matrices as one, with none of them cut by a slab. The tensor may hold them as one too. */
+struct matrix bind_stack(struct binder *binder, enum tensor_role role, uint32_t stack, uint32_t rows,
+                         uint32_t columns);
 void bind_require_bias(struct binder *binder, enum tensor_role role);
 
 /* A row for each token, read one at a time. */
 const struct tensor *bind_table(struct binder *binder, enum tensor_role role, uint32_t columns);
 
 struct vector bind_vector(struct binder *binder, enum tensor_role role, uint32_t length);
+/* The same, which GGUF stores as a row for each of its groups. */
+struct vector bind_groups(struct binder *binder, enum tensor_role role, uint32_t groups, uint32_t length);
+struct vector bind_constant(struct binder *binder, float value, uint32_t length);
 struct vector bind_norm(struct binder *binder, enum tensor_role role, uint32_t length);
 struct vector bind_convolution(struct binder *binder, enum tensor_role role, uint32_t columns, uint32_t taps);
 
@@ -43,6 +50,3 @@ struct vector bind_convolution(struct binder *binder, enum tensor_role role, uin
  */
 struct vector bind_biases(struct binder *binder, enum tensor_role role, uint32_t stack, uint32_t rows,
                           uint32_t ways);
-
-/* Some of a tensor's rows, counted through all its matrices. */
-struct range tensor_rows(const struct tensor *tensor, uint64_t first, uint64_t count);

@@ -26,6 +26,8 @@ static void bind_layer(struct binder *binder, struct layer *layer)
     const struct description *d = binder->description;
     layer->is = d->layers[binder->layer];
     for (size_t half = 0; half < HALVES; half++) {
+        if (layer->is.blocks[half] == BLOCK_NONE)
+            continue;
         if (!d->raw_inputs)
             layer->norms[half] = bind_norm(binder, norms[half][0], d->width);
         blocks[layer->is.blocks[half]]->bind(binder, layer);
@@ -38,15 +40,35 @@ static void bind_layer(struct binder *binder, struct layer *layer)
         layer->scale = bind_vector(binder, TENSOR_LAYER_SCALE, 1);
 }
 
+void blueprint_bind_layer(struct binder *binder)
+{
+    bind_layer(binder, &binder->blueprint->layers[binder->layer]);
+}
+
+/* A layer that runs again has the same weights, and keys and values of its own. */
+static void repeat_loop(struct blueprint *blueprint)
+{
+    const struct description *d = &blueprint->description;
+    for (uint32_t i = d->loop_length; d->loop_length && i < d->layer_count; i++) {
+        blueprint->layers[i] = blueprint->layers[i - d->loop_length];
+        blueprint->layers[i].loop_norm = (struct vector){0};
+        if (d->loop_norms && i % d->loop_length == 0)
+            blueprint->layers[i - 1].loop_norm = blueprint->final_norm;
+    }
+}
+
 static bool bind_all(struct blueprint *blueprint, sl_error *error)
 {
     const struct description *d = &blueprint->description;
     struct binder binder = {blueprint, d, names_for(blueprint->catalog, d), .error = error};
     bind_embedding(&binder);
-    for (; binder.layer < d->layer_count && !binder.failed; binder.layer++)
+    for (; binder.layer < (d->loop_length ? d->loop_length : d->layer_count) && !binder.failed;
+         binder.layer++)
         bind_layer(&binder, &blueprint->layers[binder.layer]);
 
-    blueprint->final_norm = bind_norm(&binder, TENSOR_FINAL_NORM, d->width);
+    blueprint->final_norm =
+        (d->plain_final_norm ? bind_vector : bind_norm)(&binder, TENSOR_FINAL_NORM, d->width);
+    repeat_loop(blueprint);
     blueprint->output_is_embedding = d->tied_output && !bind_optional(&binder, TENSOR_OUTPUT, 0);
     blueprint->output =
         bind_matrix(&binder, blueprint->output_is_embedding ? TENSOR_EMBEDDING : TENSOR_OUTPUT,
@@ -78,7 +100,7 @@ bool blueprint_choose_kv(struct blueprint *blueprint, uint32_t bits, uint64_t bu
     blueprint->page_bytes[REACH_ALL] = blueprint->page_bytes[REACH_WINDOW] = 0;
     for (uint32_t i = 0; i < blueprint->description.layer_count; i++) {
         struct layer *layer = &blueprint->layers[i];
-        if (layer->is.blocks[MIXER] != BLOCK_ATTENTION)
+        if (!layer_attends(layer->is))
             continue;
         uint64_t *bytes = &blueprint->page_bytes[layer->is.reach],
                  share = blueprint_share_bytes(blueprint, layer->is.reach);
@@ -88,18 +110,29 @@ bool blueprint_choose_kv(struct blueprint *blueprint, uint32_t bits, uint64_t bu
     return true;
 }
 
-struct blueprint *blueprint_create(const struct catalog *catalog, sl_error *error)
+static struct blueprint *create(const struct catalog *catalog, bool for_gpu, sl_error *error)
 {
     struct blueprint *blueprint = allocate(1, sizeof *blueprint, error);
     if (!blueprint)
         return NULL;
     blueprint->catalog = catalog;
+    blueprint->for_gpu = for_gpu;
     if (describe(catalog, &blueprint->description, error))
         blueprint->layers = allocate(blueprint->description.layer_count, sizeof *blueprint->layers, error);
     if (blueprint->layers && bind_all(blueprint, error) && blueprint_choose_kv(blueprint, 16, 0, error))
         return blueprint;
     blueprint_free(blueprint);
     return NULL;
+}
+
+struct blueprint *blueprint_create(const struct catalog *catalog, sl_error *error)
+{
+    return create(catalog, false, error);
+}
+
+struct blueprint *blueprint_create_for_gpu(const struct catalog *catalog, sl_error *error)
+{
+    return create(catalog, true, error);
 }
 
 void blueprint_free(struct blueprint *blueprint)

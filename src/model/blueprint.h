@@ -4,76 +4,31 @@
 
 #include "base/arith.h"
 #include "model/description.h"
-#include "store/inventory.h"
-
-/* Norms, biases and the like stay in memory as floats, all in one buffer. This is a place in it. */
-struct vector {
-    uint64_t offset;
-    uint32_t length; /* 0 where the model has none */
-};
-
-/* A matrix that every pass uses, cut into slabs of `slab_rows` rows. */
-struct matrix {
-    enum dtype type;
-    uint32_t rows, columns;
-    uint32_t first_slab, slab_rows;
-    struct vector bias;
-};
-
-struct attention_weights {
-    struct matrix query, key, value, output;
-    struct vector query_norm, key_norm, sinks;
-    uint64_t page_offset;
-};
-
-struct delta_weights {
-    struct matrix input, decay, strength, gate, output;
-    struct vector convolution, decay_bias, log_rate, norm;
-    uint32_t index; /* among the recurrent layers */
-};
-
-struct mlp_weights {
-    struct matrix gate, up, down;
-};
-
-/* The ranges of an expert's bundle. */
-enum { EXPERT_GATE, EXPERT_UP, EXPERT_DOWN };
-
-struct expert_weights {
-    struct matrix router;
-    enum dtype types[BUNDLE_RANGES];
-    uint32_t group;
-    struct vector biases[BUNDLE_RANGES], scales; /* expert by expert */
-    struct vector choice_bias, router_norm, norm, post_norm, shared_post_norm;
-    struct mlp_weights shared;
-};
-
-/* What a layer makes of its own embedding of the token. */
-struct input_weights {
-    struct matrix gate, output;
-    struct vector post_norm;
-};
+#include "model/weights.h"
 
 struct layer {
     struct layer_description is;
     struct vector norms[HALVES], post_norms[HALVES];
     union {
         struct attention_weights attention;
-        struct delta_weights delta;
+        struct recurrent_weights recurrent;
     };
     union {
         struct mlp_weights mlp;
         struct expert_weights experts;
     };
     struct input_weights input;
-    struct vector scale;
+    struct vector scale, loop_norm;
 };
 
-struct vector_source {
-    struct vector vector;
-    const struct tensor *tensor;
-    bool add_one;
-    uint32_t taps; /* if not zero, the tensor is [columns][taps] and the vector [taps][columns] */
+enum { TAP_LIMIT = 16 };
+
+/* The hidden states that sequences keep for a drafter. See taps.h. */
+struct tapping {
+    uint32_t count;
+    /* Each is taken after so many layers. After all of them, it is taken after the final norm too. */
+    uint32_t depths[TAP_LIMIT];
+    uint32_t window; /* the latest tokens that they are kept for */
 };
 
 struct blueprint {
@@ -92,6 +47,8 @@ struct blueprint {
     const struct tensor *rope_divisors; /* how GGUF stores Llama 3's scaling, or NULL */
     bool short_rope;                    /* the context window lets LongRoPE take its short divisors */
 
+    struct tapping tapping;
+    bool for_gpu;
     struct inventory inventory;
     struct ARRAY_OF(struct vector_source) vectors;
     uint64_t vector_bytes;
@@ -103,7 +60,13 @@ struct blueprint {
 
 /* The catalog must outlive the blueprint. */
 struct blueprint *blueprint_create(const struct catalog *catalog, sl_error *error);
+/* The same with larger slabs, since each transfer to a GPU has a cost of its own. */
+struct blueprint *blueprint_create_for_gpu(const struct catalog *catalog, sl_error *error);
 void blueprint_free(struct blueprint *blueprint);
+
+/* For a blueprint that is put together elsewhere: binds the binder's layer. */
+struct binder;
+void blueprint_bind_layer(struct binder *binder);
 
 /* Changes how keys and values are kept, from 16 bits and no limit. Only before the first sequence. */
 bool blueprint_choose_kv(struct blueprint *blueprint, uint32_t bits, uint64_t budget, sl_error *error);
@@ -115,7 +78,8 @@ static inline struct kv_shape blueprint_kv(const struct blueprint *blueprint, en
                                            uint64_t page_offset)
 {
     const struct description *d = &blueprint->description;
-    return (struct kv_shape){kv_heads_of(d, reach), head_size_of(d, reach), blueprint->kv_bits, page_offset};
+    return (struct kv_shape){kv_heads_of(d, reach), head_size_of(d, reach), blueprint->kv_bits, page_offset,
+                             d->latent_width != 0};
 }
 
 /* One layer's share of a page. */

@@ -2,15 +2,20 @@
 #include "model/families/family.h"
 
 #include <math.h>
-#include <stdio.h>
 #include <string.h>
 
 static const struct family *const families[] = {
-    &ernie4_5_family,  &gemma3_family,   &gemma4_family,    &gemma4_unified_family, &glm_family,
-    &glm4_family,      &glm4_moe_family, &glm4v_moe_family, &gpt_oss_family,        &granitemoe_family,
-    &helium_family,    &hunyuan_family,  &llama_family,     &mistral_family,        &mixtral_family,
-    &olmo2_family,     &olmoe_family,    &phi3_family,      &qwen2_family,          &qwen3_family,
-    &qwen3_moe_family, &qwen3_5_family,  &seed_oss_family,
+    &apertus_family,   &deepseek_v3_family, &deepseek_v2_family,    &glm4_moe_lite_family,
+    &kimi_k2_family,   &kimi_k25_family,    &youtu_family,          &youtu_llm_family,
+    &ernie4_5_family,  &gemma3_family,      &gemma4_family,         &gemma4_unified_family,
+    &glm_family,       &glm4_family,        &glm4_moe_family,       &glm4v_moe_family,
+    &gpt_oss_family,   &granitemoe_family,  &helium_family,         &hunyuan_family,
+    &lfm2_family,      &lfm2_vl_family,     &lfm2_moe_family,       &llama_family,
+    &internlm3_family, &mistral_family,     &mixtral_family,        &muse_glimmer_family,
+    &nanbeige_family,  &nemotron_h_family,  &nemotron_h_moe_family, &olmo2_family,
+    &olmoe_family,     &phi3_family,        &qwen2_family,          &mimo_family,
+    &qwen3_family,     &qwen3_moe_family,   &qwen3_5_family,        &qwen3_5_moe_family,
+    &seed_oss_family,  &telechat3_family,
 };
 
 const struct family *family_at(size_t index)
@@ -36,20 +41,16 @@ static const struct family *find_family(const struct catalog *catalog, sl_error 
                   gguf ? "" : "config.json with a ", key);
         return NULL;
     }
-    char known[512] = "";
-    const char *last = "";
     for (size_t i = 0; i < COUNT_OF(families); i++) {
         const char *name = name_of(families[i], catalog->format);
-        if (!name || strcmp(name, last) == 0)
-            continue;
-        last = name;
-        const char *rest = strncmp(wanted, name, strlen(name)) == 0 ? wanted + strlen(name) : NULL;
+        const char *rest = name && strncmp(wanted, name, strlen(name)) == 0 ? wanted + strlen(name) : NULL;
         if (rest && (!*rest || (!gguf && strcmp(rest, "_text") == 0)))
             return families[i];
-        snprintf(known + strlen(known), sizeof known - strlen(known), "%s%s", *known ? ", " : "", name);
     }
-    error_set(error, SL_ERROR_UNSUPPORTED, "%s: the model family '%.60s' is not supported%s; use one of %s",
-              catalog->path, wanted, gguf ? " from GGUF" : "", known);
+    error_set(
+        error, SL_ERROR_UNSUPPORTED,
+        "%s: the model family '%.60s' is not supported%s; use one that `sluice models --families` lists",
+        catalog->path, wanted, gguf ? " from GGUF" : "");
     return NULL;
 }
 
@@ -60,7 +61,9 @@ static int64_t default_or(uint32_t family_default, int64_t otherwise)
 
 static void read_sizes(struct settings *s, struct description *d)
 {
-    d->layer_count = settings_count(s, "num_hidden_layers", "block_count", REQUIRED);
+    d->layer_count = settings_count(
+        s, "num_hidden_layers", "block_count",
+        default_or((uint32_t)json_length(settings_find(s, "layers_block_type", NULL)), REQUIRED));
     /* GGUF counts the layers that predict later tokens, which do not run. */
     d->layer_count -= MIN(settings_count(s, NULL, "nextn_predict_layers", 0), d->layer_count - 1);
     if (d->layer_count > LAYER_LIMIT) {
@@ -70,7 +73,8 @@ static void read_sizes(struct settings *s, struct description *d)
     for (uint32_t i = 0; i < d->layer_count; i++)
         d->layers[i] = (struct layer_description){{BLOCK_ATTENTION, BLOCK_MLP}, .reach = REACH_ALL};
     d->width = settings_count(s, "hidden_size", "embedding_length", REQUIRED);
-    d->mlp_width = settings_count(s, "intermediate_size", "feed_forward_length", REQUIRED);
+    d->mlp_width =
+        settings_count(s, "intermediate_size", "feed_forward_length", default_or(d->mlp_width, REQUIRED));
     d->context = settings_count(s, "max_position_embeddings", "context_length", d->context);
     d->heads =
         settings_count(s, "num_attention_heads", "attention.head_count", default_or(d->heads, REQUIRED));
@@ -82,12 +86,17 @@ static void read_sizes(struct settings *s, struct description *d)
 
 static void read_activation(struct settings *s, struct description *d)
 {
-    bool gemma = d->activation == ACTIVATION_GELU_TANH;
-    const char *name = settings_text(s, gemma ? "hidden_activation" : "hidden_act", NULL, NULL);
+    /* Gemma has both keys, and means the first. */
+    const char *name = settings_text(
+        s, "hidden_activation", NULL,
+        d->activation == ACTIVATION_GELU_TANH ? NULL : settings_text(s, "hidden_act", NULL, NULL));
     /* gpt-oss names an activation that it does not use. */
-    if (!name || d->activation == ACTIVATION_CLAMPED_SILU)
+    if (!name || d->activation == ACTIVATION_CLAMPED_SILU ||
+        (d->mlp_form == MLP_XIELU && strcmp(name, "xielu") == 0))
         return;
-    if (strcmp(name, "silu") == 0 || strcmp(name, "swish") == 0)
+    if (d->mlp_form == MLP_XIELU)
+        settings_unsupported(s, "the activation '%.40s' without a gate", name);
+    else if (strcmp(name, "silu") == 0 || strcmp(name, "swish") == 0)
         d->activation = ACTIVATION_SILU;
     else if (strcmp(name, "gelu_pytorch_tanh") == 0 || strcmp(name, "gelu_new") == 0)
         d->activation = ACTIVATION_GELU_TANH;
@@ -137,7 +146,7 @@ static void check_attention(struct settings *s, const struct description *d)
     for (enum reach reach = 0; reach < REACHES; reach++) {
         uint32_t size = head_size_of(d, reach), columns = d->ropes[reach].columns;
         check_heads(s, "attention", d->heads, kv_heads_of(d, reach), size);
-        if (!columns || columns % 2 || columns > size)
+        if ((!columns && d->ropes[reach].scaling != ROPE_NONE) || columns % 2 || columns > size)
             settings_damaged(s, "RoPE cannot turn %u columns of %u", columns, size);
     }
     bool lent[REACHES] = {0};
@@ -156,13 +165,19 @@ static void check_attention(struct settings *s, const struct description *d)
 static void check(struct settings *s, const struct description *d)
 {
     check_attention(s, d);
-    if (d->delta_taps)
-        check_heads(s, "linear attention", d->delta_value_heads, d->delta_key_heads,
-                    MAX(d->delta_key_size, d->delta_value_size));
-    if (d->delta_taps > CONVOLUTION_TAP_LIMIT)
-        settings_unsupported(s, "a convolution of %u taps", d->delta_taps);
+    if (d->latent_width) {
+        check_heads(s, "latent", d->heads, 1, d->unturned_size);
+        check_heads(s, "latent", d->heads, 1, d->value_size);
+    }
+    if (d->memory.value_heads) {
+        check_heads(s, "recurrent", d->memory.value_heads, d->memory.key_heads, d->memory.key_size);
+        check_heads(s, "recurrent", d->memory.value_heads, d->memory.key_heads, d->memory.value_size);
+    }
+    if (d->taps > CONVOLUTION_TAP_LIMIT)
+        settings_unsupported(s, "a convolution of %u taps", d->taps);
     if (MAX(d->width, MAX(d->expert_width, d->shared_width)) > WIDTH_LIMIT ||
         MAX(d->mlp_width, d->borrower_mlp_width) > WIDTH_LIMIT ||
+        MAX(d->query_rank, d->narrow_width) > WIDTH_LIMIT ||
         (uint64_t)d->input_width * d->layer_count > WIDTH_LIMIT)
         settings_unsupported(s, "a width above %d", WIDTH_LIMIT);
     if (d->active_experts > d->experts)
@@ -182,16 +197,10 @@ static void refuse_quantization(struct settings *s)
     settings_refuse(s, "quantization", NULL);
 }
 
-bool describe(const struct catalog *catalog, struct description *description, sl_error *error)
+bool describe_as(const struct family *family, struct settings settings, struct description *description)
 {
-    const struct family *family = find_family(catalog, error);
-    if (!family)
-        return false;
     *description = family->defaults;
     description->family = family->model_type;
-
-    struct settings settings = {catalog, catalog->settings,
-                                catalog->format == FORMAT_GGUF ? family->architecture : NULL, .error = error};
     refuse_quantization(&settings);
     /* A multimodal checkpoint runs its text model. */
     bool tied_outside = settings_flag(&settings, "tie_word_embeddings", NULL, settings.architecture != NULL);
@@ -205,4 +214,14 @@ bool describe(const struct catalog *catalog, struct description *description, sl
         family->describe(&settings, description);
     check(&settings, description);
     return !settings.failed;
+}
+
+bool describe(const struct catalog *catalog, struct description *description, sl_error *error)
+{
+    const struct family *family = find_family(catalog, error);
+    if (!family)
+        return false;
+    struct settings settings = {catalog, catalog->settings,
+                                catalog->format == FORMAT_GGUF ? family->architecture : NULL, .error = error};
+    return describe_as(family, settings, description);
 }

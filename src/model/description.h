@@ -5,11 +5,21 @@
 #include "format/catalog.h"
 #include "kernels/device.h"
 
-enum { LAYER_LIMIT = 512 };
+enum { LAYER_LIMIT = 512, EXPERT_GROUP_LIMIT = 256 };
 
-enum block_kind { BLOCK_ATTENTION, BLOCK_DELTA, BLOCK_MLP, BLOCK_EXPERTS, BLOCK_KINDS };
+enum block_kind {
+    BLOCK_ATTENTION,
+    BLOCK_LATENT,
+    BLOCK_DELTA,
+    BLOCK_MAMBA,
+    BLOCK_SHORT_CONVOLUTION,
+    BLOCK_MLP,
+    BLOCK_EXPERTS,
+    BLOCK_NONE,
+    BLOCK_KINDS,
+};
 
-/* A layer mixes positions with one block and then transforms each row with another. */
+/* A layer mixes positions with one block and then transforms each row with another. It may lack either. */
 enum half { MIXER, FEED_FORWARD, HALVES };
 
 /* How far back an attention layer sees. Each reach has its own pages and its own RoPE. */
@@ -18,13 +28,27 @@ enum reach { REACH_ALL, REACH_WINDOW, REACHES };
 struct layer_description {
     uint8_t blocks[HALVES]; /* enum block_kind */
     uint8_t reach;
-    bool borrows; /* it has no keys and values, and reads those of the last layer of its reach that has */
+    bool borrows;    /* it has no keys and values, and reads those of the last layer of its reach that has */
+    bool sees_ahead; /* its rows attend up to their sequence's horizon */
 };
+
+static inline bool layer_attends(struct layer_description layer)
+{
+    return layer.blocks[MIXER] == BLOCK_ATTENTION || layer.blocks[MIXER] == BLOCK_LATENT;
+}
+
+static inline bool layer_recurs(struct layer_description layer)
+{
+    return layer.blocks[MIXER] >= BLOCK_DELTA && layer.blocks[MIXER] <= BLOCK_SHORT_CONVOLUTION;
+}
+
+/* An MLP without a gate squares its ReLU, or has an xIELU. */
+enum mlp_form { MLP_GATED, MLP_SQUARED, MLP_XIELU };
 
 /* Queries and keys are normalized head by head before RoPE, or after it, or with all heads as one row. */
 enum qk_norm_place { NORM_HEADS, NORM_TURNED_HEADS, NORM_ROWS };
 
-enum rope_scaling { ROPE_PLAIN, ROPE_LINEAR, ROPE_LLAMA3, ROPE_YARN, ROPE_LONG };
+enum rope_scaling { ROPE_PLAIN, ROPE_LINEAR, ROPE_LLAMA3, ROPE_YARN, ROPE_LONG, ROPE_NONE };
 
 struct rope {
     enum rope_scaling scaling;
@@ -35,6 +59,7 @@ struct rope {
     double fast_turns, slow_turns; /* over that context: where scaling starts, and where it is complete */
     bool whole_ramp;
     double amplitude;
+    double sharpening; /* what YaRN adds to 1 for a factor on all the columns of latent queries and keys */
     /* LongRoPE's divisors in config.json: for a context window within the original one, and beyond it. */
     const json_object *short_divisors, *long_divisors;
 };
@@ -63,22 +88,36 @@ enum tensor_role {
     TENSOR_QUERY_NORM,
     TENSOR_KEY_NORM,
     TENSOR_SINKS,
-    TENSOR_DELTA_INPUT,
-    TENSOR_DELTA_DECAY,
-    TENSOR_DELTA_STRENGTH,
-    TENSOR_DELTA_GATE,
-    TENSOR_DELTA_CONVOLUTION,
-    TENSOR_DELTA_DECAY_BIAS,
-    TENSOR_DELTA_LOG_RATE,
-    TENSOR_DELTA_NORM,
-    TENSOR_DELTA_OUTPUT,
+    TENSOR_ATTENTION_GATE,
+    TENSOR_LATENT_QUERY_DOWN,
+    TENSOR_LATENT_QUERY_NORM,
+    TENSOR_LATENT_QUERY_UP,
+    TENSOR_LATENT_DOWN,
+    TENSOR_LATENT_NORM,
+    TENSOR_LATENT_UP, /* fused, in place of the next two */
+    TENSOR_LATENT_KEYS,
+    TENSOR_LATENT_VALUES,
+    TENSOR_RECURRENT_INPUT,
+    TENSOR_RECURRENT_DECAY,
+    TENSOR_RECURRENT_STRENGTH,
+    TENSOR_RECURRENT_GATE,
+    TENSOR_RECURRENT_CONVOLUTION,
+    TENSOR_RECURRENT_DECAY_BIAS,
+    TENSOR_RECURRENT_RATES,
+    TENSOR_RECURRENT_SKIPS,
+    TENSOR_RECURRENT_NORM,
+    TENSOR_RECURRENT_OUTPUT,
     TENSOR_GATE_UP, /* likewise */
     TENSOR_GATE,
     TENSOR_UP,
     TENSOR_DOWN,
-    TENSOR_SHARED_GATE,
+    TENSOR_XIELU, /* the first of its numbers */
+    TENSOR_SHARED_GATE = TENSOR_XIELU + XIELU_NUMBERS,
     TENSOR_SHARED_UP,
     TENSOR_SHARED_DOWN,
+    TENSOR_SHARED_WEIGHT,
+    TENSOR_NARROWING,
+    TENSOR_WIDENING,
     TENSOR_ROUTER,
     TENSOR_ROUTER_NORM,
     TENSOR_CHOICE_BIAS,
@@ -102,7 +141,11 @@ enum tensor_role {
 struct description {
     const char *family;
     uint32_t layer_count, width, context;
-    float norm_epsilon;
+    uint32_t loop_length;                  /* if not zero, layers this far apart have the same weights */
+    bool loop_norms;                       /* the final norm ends every loop */
+    float norm_epsilon, post_norm_epsilon; /* the second is 0 unless it differs */
+    bool plain_final_norm;                 /* even where the others add one */
+    bool normed_embedding;
     bool norms_add_one, post_norms, tied_output;
     bool raw_inputs; /* blocks have no norm before them */
     float embedding_scale, residual_scale, logit_scale;
@@ -118,23 +161,40 @@ struct description {
     bool value_norms;     /* which have no gains */
     bool keys_are_values; /* in layers with no window, up to their norms */
     bool attention_gate;  /* each head's query is followed by a gate for its output */
+    bool gate_matrix;     /* or those gates have a matrix of their own */
+    float query_gain; /* if not zero, the norms of queries and keys have no tensors, and this gain and 1 */
+    bool twin_inputs; /* queries, keys and values are made from rows of twice the width */
     enum pairing pairing;
     double rope_share; /* of a head that turns where the settings do not say; 0 for all */
     struct rope ropes[REACHES];
 
-    uint32_t delta_key_heads, delta_value_heads, delta_key_size, delta_value_size, delta_taps;
+    /* Latent attention keeps one head: `latent_width` columns, and then those that RoPE turns. */
+    uint32_t latent_width, query_rank;  /* a rank of 0 for queries from one matrix */
+    uint32_t unturned_size, value_size; /* of the heads that the latent stands for */
+
+    /* A recurrent layer has a convolution, and unless the memory has no heads, that too. */
+    uint32_t taps;
+    bool convolution_bias;
+    struct memory_shape memory;
 
     enum activation activation;
+    enum mlp_form mlp_form;                        /* of the experts too */
+    const json_object *xielu_lists[XIELU_NUMBERS]; /* or NULL where they are tensors */
     uint32_t mlp_width, borrower_mlp_width;
     bool fused_gate_up;
     uint32_t experts, active_experts, expert_width;
     bool renormalize_experts;
     /* If not zero, an expert weighs this times the sigmoid of its score, and is chosen with a bias added. */
     float sigmoid_weight;
-    bool expert_biases; /* and one on the router */
+    bool unbiased_choice; /* but for the bias */
+    /* If not zero, a row chooses only within the groups that have the best pairs of experts. */
+    uint32_t expert_groups, active_groups;
+    uint32_t narrow_width; /* if not zero, the experts work on rows that are projected to this width */
+    bool expert_biases;    /* and one on the router */
     /* Each is stored with a row for each input, and the columns of its gate and up alternate. */
     bool transposed_experts;
     uint32_t shared_width; /* of an MLP that every row takes beside its experts; 0 for none */
+    bool weighted_shared;  /* each row weighs that MLP by a sigmoid */
     /* The router, the experts and that MLP each have norms of their own, and each expert has a factor. */
     bool expert_norms;
 
@@ -147,6 +207,11 @@ struct description {
  * implemented is refused by name. */
 bool describe(const struct catalog *catalog, struct description *description, sl_error *error);
 
+/* The same for a family that the caller has picked, and settings that it has found. */
+struct family;
+struct settings;
+bool describe_as(const struct family *family, struct settings settings, struct description *description);
+
 static inline uint32_t kv_heads_of(const struct description *d, enum reach reach)
 {
     return reach == REACH_WINDOW && d->window_kv_heads ? d->window_kv_heads : d->kv_heads;
@@ -157,13 +222,8 @@ static inline uint32_t head_size_of(const struct description *d, enum reach reac
     return reach == REACH_WINDOW && d->window_head_size ? d->window_head_size : d->head_size;
 }
 
-static inline uint32_t delta_value_width(const struct description *d)
+/* Of the rows that experts take and give. */
+static inline uint32_t expert_row_width(const struct description *d)
 {
-    return d->delta_value_heads * d->delta_value_size;
-}
-
-/* All queries, keys and values. */
-static inline uint32_t delta_input_width(const struct description *d)
-{
-    return 2 * d->delta_key_heads * d->delta_key_size + delta_value_width(d);
+    return d->narrow_width ? d->narrow_width : d->width;
 }

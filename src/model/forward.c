@@ -1,5 +1,7 @@
 #include "model/blocks/inputs.h"
 #include "model/rope.h"
+#include "model/steps.h"
+#include "model/taps.h"
 
 #include <stdlib.h>
 
@@ -34,15 +36,15 @@ static struct pass measure(const struct blueprint *blueprint, uint32_t rows, uin
     struct pass pass = {blueprint, &blueprint->description, .count = rows};
     take_scratch(&pass);
     const struct pass before = pass;
-    unsigned measured = 0;
+    uint64_t measured = 0;
     for (const struct layer *layer = blueprint->layers;
          layer < blueprint->layers + pass.description->layer_count; layer++)
         for (size_t half = 0; half < HALVES; half++) {
             unsigned kind = layer->is.blocks[half];
             unsigned shape = (kind * REACHES + layer->is.reach) * 2 + layer->is.borrows;
-            if (!(measured >> shape & 1))
+            if (kind != BLOCK_NONE && !(measured >> shape & 1))
                 blocks[kind]->measure(&pass, layer);
-            measured |= 1U << shape;
+            measured |= UINT64_C(1) << shape;
             rewind_scratch(&pass, &before);
         }
     if (pass.description->input_width) {
@@ -58,6 +60,11 @@ uint64_t forward_bytes(const struct blueprint *blueprint, uint32_t rows, uint32_
 {
     struct pass pass = measure(blueprint, rows, logit_rows);
     return ledger_cost(pass.device_scratch.peak) + ledger_cost(pass.host_scratch.peak);
+}
+
+uint64_t forward_host_bytes(const struct blueprint *blueprint, uint32_t rows)
+{
+    return ledger_cost(measure(blueprint, rows, 1).host_scratch.peak);
 }
 
 static void write_turns(struct pass *pass, enum reach reach)
@@ -76,18 +83,23 @@ static void write_turns(struct pass *pass, enum reach reach)
 static bool run_block(struct pass *pass, const struct layer *layer, const struct block *block,
                       struct vector post_norm)
 {
+    const struct description *d = pass->description;
     const struct pass before = *pass;
     if (!block->run(pass, layer))
         return false;
     rewind_scratch(pass, &before);
     if (post_norm.length)
-        pass_normalize(pass, pass->update, pass->update, post_norm);
-    pass->device->add(pass->device, pass->hidden, pass->update, pass->description->residual_scale);
+        pass->device->normalize(pass->device, pass->update, pass->update,
+                                model_vector(pass->model, post_norm),
+                                d->post_norm_epsilon ? d->post_norm_epsilon : d->norm_epsilon);
+    pass->device->add(pass->device, pass->hidden, pass->update, d->residual_scale);
     return true;
 }
 
 static bool run_half(struct pass *pass, const struct layer *layer, enum half half)
 {
+    if (layer->is.blocks[half] == BLOCK_NONE)
+        return true;
     pass_normalize_input(pass, layer->norms[half]);
     return run_block(pass, layer, blocks[layer->is.blocks[half]], layer->post_norms[half]);
 }
@@ -99,15 +111,20 @@ static bool finish_layer(struct pass *pass, const struct layer *layer)
         return false;
     if (layer->scale.length)
         pass->device->scale_by(pass->device, pass->hidden, model_vector(pass->model, layer->scale));
+    if (layer->loop_norm.length)
+        pass_normalize(pass, pass->hidden, pass->hidden, layer->loop_norm);
     return true;
 }
 
 static void anticipate(struct pass *pass, const struct layer *layer)
 {
-    const struct block *block = blocks[layer->is.blocks[FEED_FORWARD]];
+    const struct layer *next = pass_next_feed_forward(pass, layer);
+    if (!next || layer->is.blocks[MIXER] == BLOCK_NONE)
+        return;
+    const struct block *block = blocks[next->is.blocks[FEED_FORWARD]];
     const struct pass before = *pass;
     if (block->anticipate)
-        block->anticipate(pass, layer);
+        block->anticipate(pass, next);
     rewind_scratch(pass, &before);
 }
 
@@ -152,12 +169,38 @@ const float *forward_logits(struct model *model, uint32_t index)
     return model->host_logits;
 }
 
-static bool run_layers(struct pass *pass, const struct row *rows, const struct checkpoint *checkpoint)
+struct shortlist forward_shortlist(struct model *model, uint32_t index, uint32_t wanted)
+{
+    struct device *device = model->device;
+    struct rows row = rows_range(model->logits, index, 1);
+    uint32_t count = device->sift && wanted && wanted <= SIFT_MOST_WANTED
+                         ? device->sift(device, row, wanted, model->listed_tokens, model->host_logits)
+                         : 0;
+    return count ? (struct shortlist){model->host_logits, model->listed_tokens, count}
+                 : (struct shortlist){forward_logits(model, index), NULL, row.width};
+}
+
+void forward_prepare(struct pass *pass)
 {
     take_scratch(pass);
     for (enum reach reach = 0; reach < REACHES; reach++)
         if (pass->blueprint->page_bytes[reach])
             write_turns(pass, reach);
+}
+
+struct pass forward_measure(const struct blueprint *blueprint, uint32_t rows)
+{
+    return measure(blueprint, rows, 0);
+}
+
+bool forward_block(struct pass *pass, const struct layer *layer, enum half half, const struct block *block)
+{
+    return run_block(pass, layer, block, layer->post_norms[half]);
+}
+
+static bool run_layers(struct pass *pass, const struct row *rows, const struct checkpoint *checkpoint)
+{
+    forward_prepare(pass);
     if (!embed(pass, rows) || (pass->description->input_width && !inputs_embed(pass, rows)))
         return false;
 
@@ -165,7 +208,8 @@ static bool run_layers(struct pass *pass, const struct row *rows, const struct c
         const struct layer *layer = &pass->blueprint->layers[i];
         if (checkpoint && !checkpoint->proceed(checkpoint->context, i, pass->error))
             return false;
-        bool last = i + 1 == pass->description->layer_count;
+        taps_take(pass, i, pass->hidden);
+        bool last = i + 1 == pass->description->layer_count && !taps_want_end(pass);
         if (!last || pass->count == 1)
             anticipate(pass, layer);
         if (!run_half(pass, layer, MIXER))
@@ -177,7 +221,12 @@ static bool run_layers(struct pass *pass, const struct row *rows, const struct c
         if (!finish_layer(pass, layer))
             return false;
     }
-    return compute_logits(pass);
+    if (taps_want_end(pass)) {
+        pass_normalize_input(pass, pass->blueprint->final_norm);
+        taps_take(pass, pass->description->layer_count, pass->normed.rows);
+        keep_wanted(pass, rows);
+    }
+    return !pass->count || compute_logits(pass);
 }
 
 bool forward_knows(const struct blueprint *blueprint, sl_token token, sl_error *error)
@@ -217,6 +266,7 @@ bool forward(struct model *model, const struct row *rows, uint32_t count, const 
         store_begin_pass(model->store);
         ok = run_layers(&pass, rows, checkpoint);
         store_end_pass(model->store);
+        ok = model->device->check(model->device, error) && ok;
     }
     if (!ok)
         runs_undo(&runs);

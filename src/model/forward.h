@@ -29,5 +29,16 @@ bool forward(struct model *model, const struct row *rows, uint32_t count, const 
  * next call. */
 const float *forward_logits(struct model *model, uint32_t index);
 
-/* The scratch that such a pass charges to the ledger. */
+/* Some of a row's logits, in the order of their tokens; or all of them, with no `tokens`. */
+struct shortlist {
+    const float *logits;
+    const sl_token *tokens;
+    uint32_t count;
+};
+
+/* The same for a caller that needs only the `wanted` largest, or all for zero. A GPU then keeps the rest. */
+struct shortlist forward_shortlist(struct model *model, uint32_t index, uint32_t wanted);
+
+/* The scratch that such a pass charges to the ledger, and the host's part of that. */
 uint64_t forward_bytes(const struct blueprint *blueprint, uint32_t rows, uint32_t logit_rows);
+uint64_t forward_host_bytes(const struct blueprint *blueprint, uint32_t rows);

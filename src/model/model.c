@@ -1,12 +1,12 @@
 #include "model/model.h"
 
-#include "base/file.h"
 #include "kernels/set.h"
 #include "model/rope.h"
+#include "model/tensors.h"
 
 #include <stdlib.h>
 
-static uint64_t heap_bytes(const struct blueprint *blueprint)
+uint64_t model_heap_bytes(const struct blueprint *blueprint)
 {
     return sizeof *blueprint + blueprint->description.layer_count * sizeof *blueprint->layers +
            blueprint->vectors.capacity * sizeof *blueprint->vectors.items +
@@ -15,33 +15,28 @@ static uint64_t heap_bytes(const struct blueprint *blueprint)
 
 uint64_t model_bytes(const struct blueprint *blueprint)
 {
-    return heap_bytes(blueprint) + ledger_cost(blueprint->vector_bytes);
+    return model_heap_bytes(blueprint) + ledger_cost(blueprint->vector_bytes);
 }
 
-static bool read_floats(const struct catalog *catalog, const struct tensor *tensor, float *out,
+static bool read_source(const struct model *model, const struct vector_source *source, float *out,
                         uint32_t first, uint32_t count, sl_error *error)
 {
-    const struct catalog_file *file = &catalog->files[tensor->file];
-    uint64_t offset = tensor->offset + dtype_bytes(tensor->type, first),
-             size = dtype_bytes(tensor->type, count);
-    uint8_t *bytes = allocate(size, 1, error);
-    bool ok = bytes && file_read_at(file->fd, file->path, offset, bytes, size, error);
-    if (ok)
-        reference_decode(out, tensor->type, bytes, count);
-    free(bytes);
-    return ok;
+    if (source->tensor)
+        return tensor_read(model->blueprint->catalog, source->tensor, out, first, count, error);
+    for (uint32_t i = 0; i < count; i++)
+        out[i] = source->constant;
+    return true;
 }
 
 /* In pieces, since the biases of a layer's experts take megabytes that the budget knows nothing of. */
 static bool load_vector(struct model *model, const struct vector_source *source, sl_error *error)
 {
     enum { PIECE = 4 * CHUNK }; /* of each tap */
-    float stored[PIECE * CONVOLUTION_TAP_LIMIT], values[PIECE];
+    float stored[PIECE * CONVOLUTION_TAP_LIMIT] = {0}, values[PIECE];
     uint32_t taps = MAX(source->taps, 1), length = source->vector.length / taps;
     for (uint32_t first = 0; first < length; first += PIECE) {
         uint32_t count = MIN(length - first, PIECE);
-        if (!read_floats(model->blueprint->catalog, source->tensor, stored, first * taps, count * taps,
-                         error))
+        if (!read_source(model, source, stored, first * taps, count * taps, error))
             return false;
         for (uint32_t tap = 0; tap < taps; tap++) {
             for (uint32_t i = 0; i < count; i++)
@@ -64,7 +59,7 @@ static bool load_ropes(struct model *model, sl_error *error)
 
     uint32_t pairs = model->description->ropes[REACH_ALL].columns / 2;
     float divisors[HEAD_SIZE_LIMIT / 2];
-    if (!read_floats(blueprint->catalog, blueprint->rope_divisors, divisors, 0, pairs, error))
+    if (!tensor_read(blueprint->catalog, blueprint->rope_divisors, divisors, 0, pairs, error))
         return false;
     for (size_t reach = 0; reach < REACHES; reach++)
         for (uint32_t i = 0; i < pairs && !model->description->ropes[reach].undivided; i++)
@@ -90,7 +85,7 @@ struct model *model_open(const struct blueprint *blueprint, struct source *sourc
                          struct ledger *ledger, sl_error *error)
 {
     struct model *model = allocate(1, sizeof *model, error);
-    if (!model || !ledger_charge(ledger, heap_bytes(blueprint), error)) {
+    if (!model || !ledger_charge(ledger, model_heap_bytes(blueprint), error)) {
         free(model);
         return NULL;
     }
@@ -137,6 +132,6 @@ void model_close(struct model *model)
     store_close(model->store);
     model_drop_scratch(model);
     model->device->release(model->device, model->vectors, model->blueprint->vector_bytes);
-    ledger_credit(model->ledger, heap_bytes(model->blueprint));
+    ledger_credit(model->ledger, model_heap_bytes(model->blueprint));
     free(model);
 }

@@ -21,7 +21,7 @@ struct model {
     const struct blueprint *blueprint;
     const struct description *description;
     struct device *device;
-    struct ledger *ledger;
+    struct ledger *ledger; /* the host's */
     struct store *store;
     buffer *vectors;
     float frequencies[REACHES][HEAD_SIZE_LIMIT / 2];
@@ -29,6 +29,7 @@ struct model {
     uint32_t roomy_passes; /* in a row that needed far less scratch than there is */
     struct rows logits;    /* in the scratch, as is the host's copy of one row */
     float *host_logits;
+    sl_token listed_tokens[SIFT_CAPACITY];
 
     struct sequence *sequences; /* a list of all, since they share the KV budget */
     uint64_t kv_bytes;          /* of their pages in memory */
@@ -43,8 +44,9 @@ struct model *model_open(const struct blueprint *blueprint, struct source *sourc
                          struct ledger *ledger, sl_error *error);
 void model_close(struct model *model);
 
-/* What model_open charges to the ledger besides the store's extents. */
+/* What model_open charges to the ledger besides the store's extents, and the host's part of that. */
 uint64_t model_bytes(const struct blueprint *blueprint);
+uint64_t model_heap_bytes(const struct blueprint *blueprint);
 
 /* Makes each scratch at least this large, and gives back one that has been far larger for a while. */
 bool model_fit_scratch(struct model *model, uint64_t device_bytes, uint64_t host_bytes, sl_error *error);

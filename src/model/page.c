@@ -1,18 +1,21 @@
 #include "model/page.h"
 
-#include "model/blocks/delta.h"
+#include "model/blocks/recurrent.h"
+#include "model/taps.h"
 
 #include <stdlib.h>
 
 uint64_t page_bytes(const struct blueprint *blueprint, unsigned kind)
 {
-    return kind == PAGE_STATE ? blueprint->recurrent_layers * delta_state_bytes(&blueprint->description)
+    if (kind == PAGE_TAPS)
+        return PAGE_TOKENS * taps_slot_bytes(blueprint);
+    return kind == PAGE_STATE ? blueprint->recurrent_layers * recurrent_state_bytes(&blueprint->description)
                               : blueprint->page_bytes[kind];
 }
 
 static uint64_t kv_cost(const struct model *model, unsigned kind)
 {
-    return kind == PAGE_STATE ? 0 : ledger_cost(page_bytes(model->blueprint, kind));
+    return kind >= REACHES ? 0 : ledger_cost(page_bytes(model->blueprint, kind));
 }
 
 struct page *page_create(struct model *model, unsigned kind, sl_error *error)

@@ -4,8 +4,9 @@
 
 #include "model/model.h"
 
-/* The first kinds are the reaches, and hold keys and values. The last is a copy of all recurrent state. */
-enum { PAGE_STATE = REACHES, PAGE_KINDS };
+/* The first kinds are the reaches, and hold keys and values. The next is a copy of all recurrent state, and
+ * the last has hidden states for a drafter. */
+enum { PAGE_STATE = REACHES, PAGE_TAPS, PAGE_KINDS };
 
 struct page {
     buffer *data;

@@ -15,10 +15,15 @@ static uint64_t ring_room(const struct blueprint *blueprint, uint64_t wanted)
     return MAX(MIN(wanted, MIN(RING_LIMIT, SPILL_SLOT_LIMIT * slot)), SPILL_SLOT_LEAST * slot);
 }
 
+uint64_t paging_ring_bytes(const struct blueprint *blueprint)
+{
+    return ring_room(blueprint, blueprint->kv_budget / RING_PARTS);
+}
+
 static uint64_t page_room(const struct blueprint *blueprint)
 {
     uint64_t budget = blueprint->kv_budget;
-    return budget ? saturating_sub(budget, ring_room(blueprint, budget / RING_PARTS)) : UINT64_MAX;
+    return budget ? saturating_sub(budget, paging_ring_bytes(blueprint)) : UINT64_MAX;
 }
 
 static uint64_t pages_cost(const struct blueprint *blueprint, uint64_t of_all, uint64_t of_window)
@@ -82,6 +87,21 @@ void paging_release(struct sequence *sequence, enum reach reach, size_t end)
             release_oldest(sequence, reach);
 }
 
+/* The disk cannot read a GPU's memory. */
+static bool put_page(struct model *model, const buffer *page, uint64_t bytes, uint64_t *home, sl_error *error)
+{
+    struct device *device = model->device;
+    if (!device->link)
+        return spill_put(model->spill, page, bytes, home, error);
+    void *copy = ledger_map(model->ledger, bytes, error);
+    if (copy)
+        device->read(device, copy, page, bytes);
+    bool ok =
+        copy && device->check(device, error) && spill_put(model->spill, cpu_buffer(copy), bytes, home, error);
+    ledger_unmap(model->ledger, copy, bytes);
+    return ok;
+}
+
 static bool spill_oldest(struct sequence *sequence, enum reach reach, sl_error *error)
 {
     struct model *model = sequence->model;
@@ -92,10 +112,8 @@ static bool spill_oldest(struct sequence *sequence, enum reach reach, sl_error *
                                   model->ledger, error);
     }
     size_t page = sequence->first_resident[reach];
-    model->device->wait(model->device, model->device->mark(model->device));
-    if (!model->spill ||
-        !spill_put(model->spill, sequence->pages[reach].items[page], blueprint->page_bytes[reach],
-                   &sequence->places[reach].items[page].home, error))
+    if (!model->spill || !put_page(model, sequence->pages[reach].items[page], blueprint->page_bytes[reach],
+                                   &sequence->places[reach].items[page].home, error))
         return false;
     release_oldest(sequence, reach);
     return true;

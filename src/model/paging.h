@@ -41,3 +41,6 @@ uint64_t paging_smallest_budget(const struct blueprint *blueprint, uint64_t toke
 
 /* How much less it would charge with the fewest bits, or with the least KV budget. */
 uint64_t paging_most_saved(const struct blueprint *blueprint, uint64_t tokens, uint32_t rows);
+
+/* The part of the KV budget that brings spilled pages back. */
+uint64_t paging_ring_bytes(const struct blueprint *blueprint);

@@ -1,7 +1,8 @@
 #include "model/sequence.h"
 
-#include "model/blocks/delta.h"
+#include "model/blocks/recurrent.h"
 #include "model/paging.h"
+#include "model/taps.h"
 
 #include <stdlib.h>
 
@@ -13,7 +14,7 @@ static uint64_t state_bytes(const struct blueprint *blueprint)
 static uint64_t log_bytes(const struct blueprint *blueprint, uint32_t draft_limit)
 {
     return sizeof(float) * blueprint->recurrent_layers * draft_limit *
-           delta_log_width(&blueprint->description);
+           recurrent_log_width(&blueprint->description);
 }
 
 uint64_t sequence_bytes(const struct blueprint *blueprint, uint64_t tokens, uint32_t pass_rows,
@@ -37,6 +38,7 @@ struct sequence *sequence_create(struct model *model, uint32_t draft_limit, sl_e
     *sequence = (struct sequence){model, model->sequences, .working_after = COMMITTED,
                                   .draft_limit = MIN(draft_limit, DRAFT_LIMIT)};
     model->sequences = sequence;
+    sequence->taps.on = draft_limit && model->blueprint->tapping.count;
     if (take(model->device, &sequence->committed, state_bytes(model->blueprint), error) &&
         take(model->device, &sequence->working, state_bytes(model->blueprint), error) &&
         take(model->device, &sequence->log, log_bytes(model->blueprint, sequence->draft_limit), error))
@@ -56,6 +58,7 @@ void sequence_free(struct sequence *sequence)
         free(sequence->pages[reach].items);
         free(sequence->places[reach].items);
     }
+    taps_stop(sequence);
     struct sequence **link = &sequence->model->sequences;
     while (*link != sequence)
         link = &(*link)->next;
@@ -74,6 +77,7 @@ void sequence_stop_drafting(struct sequence *sequence)
     model->device->release(model->device, sequence->log, log_bytes(model->blueprint, sequence->draft_limit));
     sequence->log = NULL;
     sequence->draft_limit = 0;
+    taps_stop(sequence);
     for (enum reach reach = 0; reach < REACHES; reach++)
         paging_trim(sequence, reach);
 }
@@ -89,6 +93,7 @@ bool sequence_add(struct sequence *sequence, int32_t parent, sl_error *error)
                     sequence->draft_limit);
     return paging_ensure(sequence, REACH_ALL, sequence->length + count, error) &&
            paging_ensure(sequence, REACH_WINDOW, sequence->length + count, error) &&
+           taps_ensure(sequence, sequence->length + count, error) &&
            ARRAY_PUSH(&sequence->nodes, ((struct node){parent, sequence->length + depth}), error);
 }
 
@@ -114,7 +119,7 @@ static void straighten(struct sequence *sequence, int32_t last)
     sequence_path(sequence, last, sequence->length, slots);
     for (const struct layer *layer = model->blueprint->layers;
          layer < model->blueprint->layers + d->layer_count; layer++) {
-        if (layer->is.blocks[MIXER] != BLOCK_ATTENTION || layer->is.borrows)
+        if (!layer_attends(layer->is) || layer->is.borrows)
             continue;
         struct kv_shape kv = blueprint_kv(model->blueprint, layer->is.reach, layer->attention.page_offset);
         for (uint32_t i = 0; i < sequence_depth(sequence, last); i++)
@@ -128,7 +133,7 @@ static bool commit_recurrences(struct sequence *sequence, int32_t last, sl_error
 {
     if (last == COMMITTED || !sequence->committed)
         return true;
-    if (last != sequence->working_after && !delta_replay(sequence, last, error))
+    if (last != sequence->working_after && !recurrent_replay(sequence, last, error))
         return false;
     buffer *before = sequence->committed;
     sequence->committed = sequence->working;
@@ -147,6 +152,7 @@ bool sequence_commit(struct sequence *sequence, int32_t last, sl_error *error)
     uint32_t depth = sequence_depth(sequence, last);
     if (depth != (uint32_t)(last + 1))
         straighten(sequence, last);
+    taps_commit(sequence, last);
     sequence->length += depth;
     sequence_truncate(sequence, 0);
     paging_release(sequence, REACH_WINDOW, paging_first_seen(sequence->model->blueprint, sequence->length));

@@ -21,6 +21,13 @@ struct place {
     uint64_t home; /* in the spill file */
 };
 
+/* See taps.h. */
+struct taps {
+    bool on;
+    uint32_t first;                       /* the first position that has them */
+    struct ARRAY_OF(struct page *) pages; /* NULL below that */
+};
+
 struct sequence {
     struct model *model;
     struct sequence *next; /* in the model's list */
@@ -38,6 +45,9 @@ struct sequence {
     buffer *committed, *working, *log;
     int32_t working_after; /* COMMITTED when it holds nothing */
     uint32_t draft_limit;
+
+    struct taps taps;
+    uint32_t floor, horizon; /* for a drafter's sequence: see struct span */
 };
 
 /* While there are more than `draft_limit` tentative rows, they must be one chain, committed whole or not at

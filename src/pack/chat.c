@@ -3,6 +3,7 @@
 #include "engine/sampler.h"
 #include "format/unwritable.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 void pack_templates(const struct chat_source *source, struct gguf_writer *writer)
@@ -41,10 +42,27 @@ bool pack_check_templates(const struct chat_source *original, const struct chat_
 }
 
 /* A setting that is off is left out, so that each reader's own default applies. */
-bool pack_sampling(const struct catalog *catalog, struct gguf_writer *writer, sl_error *error)
+static bool pack_suppression(const struct catalog *catalog, uint32_t vocabulary, struct gguf_writer *writer,
+                             sl_error *error)
+{
+    struct tokens suppressed = {0};
+    bool ok = suppression_load(catalog, vocabulary, &suppressed, error);
+    if (ok && suppressed.count) {
+        writer->section = "tokenizer.ggml";
+        gguf_put_array(writer, "suppress_tokens", CATALOG_INTEGERS, suppressed.count);
+        for (size_t i = 0; i < suppressed.count; i++)
+            gguf_add_integer(writer, suppressed.items[i]);
+    }
+    free(suppressed.items);
+    return ok;
+}
+
+bool pack_sampling(const struct catalog *catalog, uint32_t vocabulary, struct gguf_writer *writer,
+                   sl_error *error)
 {
     struct sampling sampling;
-    if (!sampling_defaults(catalog, &sampling, error))
+    if (!sampling_defaults(catalog, &sampling, error) ||
+        !pack_suppression(catalog, vocabulary, writer, error))
         return false;
     writer->section = "general.sampling";
     if (sampling.temperature != 0)

@@ -16,6 +16,7 @@ struct packing {
     const struct tokenizer *tokenizer;
     const struct mixture *mixture;
     struct blueprint *blueprint;
+    const struct form *form;
     struct chat_source chat;
     struct manifest manifest;
     struct gguf_writer writer;
@@ -26,7 +27,7 @@ struct packing {
 static bool compose_header(struct packing *p, sl_error *error)
 {
     const struct blueprint *blueprint = p->blueprint;
-    const struct form *form = form_of(p->catalog, &blueprint->description, error);
+    const struct form *form = p->form = form_of(&blueprint->description, error);
     if (!form)
         return false;
     struct gguf_writer *writer = &p->writer;
@@ -35,11 +36,19 @@ static bool compose_header(struct packing *p, sl_error *error)
     gguf_put_name(writer, "type", "model");
     gguf_put_count(writer, "file_type", mixture_file_type(p->mixture, blueprint->output.type));
     gguf_put_count(writer, "quantization_version", QUANTIZATION_VERSION);
-    pack_settings(blueprint, form, writer);
     pack_templates(&p->chat, writer);
-    return pack_sampling(p->catalog, writer, error) &&
+    return pack_settings(blueprint, form, writer, error) &&
+           pack_sampling(p->catalog, blueprint->vocabulary, writer, error) &&
            tokenizer_save(p->tokenizer, blueprint->vocabulary, p->chat.special_tokens, writer, error) &&
            manifest_make(&p->manifest, blueprint, form, p->mixture, writer, error) && gguf_finish(writer);
+}
+
+static bool has_every_tensor(const struct catalog *catalog, sl_error *error)
+{
+    struct blueprint *blueprint = blueprint_create(catalog, error);
+    bool whole = blueprint != NULL;
+    blueprint_free(blueprint);
+    return whole;
 }
 
 static bool read_back(struct packing *p, sl_error *error)
@@ -49,7 +58,7 @@ static bool read_back(struct packing *p, sl_error *error)
     struct chat_source chat = {0};
     bool ok = tokenizer && describe(catalog, &p->packed, error) &&
               pack_check_settings(&p->blueprint->description, &p->packed, error) &&
-              tokenizer_check_saved(p->tokenizer, tokenizer, error) &&
+              has_every_tensor(catalog, error) && tokenizer_check_saved(p->tokenizer, tokenizer, error) &&
               chat_source_load(catalog, tokenizer, &chat, error) &&
               pack_check_templates(&p->chat, &chat, error);
     chat_source_free(&chat);
@@ -65,6 +74,19 @@ static bool blame_model(const struct packing *p, sl_error *error)
     return false;
 }
 
+static void tell_differences(const struct packing *p, const sl_observer *observer)
+{
+    const struct description *d = &p->blueprint->description;
+    if (pack_window_is_ignored(d, p->form))
+        observer_notice(observer,
+                        "llama.cpp ignores this model's sliding window, and will differ beyond %u tokens",
+                        d->window);
+    if (tokenizer_saves_more_prefixes(p->tokenizer))
+        observer_notice(observer,
+                        "GGUF has no prepend_scheme, so the packed tokenizer puts a space before all "
+                        "text at the start or after a control token, as SentencePiece does");
+}
+
 static bool write_file(struct packing *p, const char *path, const sl_pack_options *options, sl_error *error)
 {
     if (!compose_header(p, error))
@@ -78,10 +100,7 @@ static bool write_file(struct packing *p, const char *path, const sl_pack_option
         return blame_model(p, error);
 
     const struct description *d = &p->blueprint->description;
-    if (d->layers[0].reach == REACH_WINDOW && d->window < d->context)
-        observer_notice(options->observer,
-                        "llama.cpp ignores this model's sliding window, and will differ beyond %u tokens",
-                        d->window);
+    tell_differences(p, options->observer);
     struct copy copy = {
         .catalog = p->catalog,
         .manifest = &p->manifest,

@@ -6,11 +6,11 @@
 #include "pack/form.h"
 
 /* Writes only what every reader honours. So a setting that some would pass over fails the check. */
-void pack_settings(const struct blueprint *blueprint, const struct form *form, struct gguf_writer *writer);
+bool pack_settings(const struct blueprint *blueprint, const struct form *form, struct gguf_writer *writer,
+                   sl_error *error);
 
 bool pack_check_settings(const struct description *original, const struct description *packed,
                          sl_error *error);
 
-/* GGUF has Llama 3's scaling as a tensor: what to divide each pair's frequency by. Returns how many there
- * are, which for another RoPE is none. */
-uint32_t pack_rope_divisors(const struct rope *rope, float divisors[HEAD_SIZE_LIMIT / 2]);
+/* Whether the model reaches beyond a window that is written, but that llama.cpp ignores. */
+bool pack_window_is_ignored(const struct description *description, const struct form *form);

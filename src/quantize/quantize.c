@@ -35,16 +35,40 @@ static void put_q8_0(uint8_t *out, const float *weights, uint32_t count)
     }
 }
 
+static void put_five_bits(uint8_t *block, const uint8_t *codes)
+{
+    for (unsigned byte = 0; byte < SMALL / 8; byte++) {
+        unsigned high = 0;
+        for (unsigned c = 0; c < 8; c++)
+            high |= (unsigned)(codes[8 * byte + c] >> 4) << c;
+        block[2 + byte] = (uint8_t)high;
+    }
+    put_nibbles(block + 6, codes, SMALL, SMALL / 2);
+}
+
 static void put_q5_0(uint8_t *out, const float *weights)
 {
     struct group group;
     uint8_t codes[SMALL];
     group_init(&group, weights, SMALL, -16, 15);
     group_round(&group, (struct grid){put_half(out, group_fit_step(&group).step), 0}, codes);
-    memset(out + 2, 0, SMALL / 8);
-    for (unsigned c = 0; c < SMALL; c++)
-        out[2 + c / 8] |= (uint8_t)(codes[c] >> 4 << c % 8);
-    put_nibbles(out + 6, codes, SMALL, SMALL / 2);
+    put_five_bits(out, codes);
+}
+
+/* Drops three of the eight bits. The largest weight goes on the side that has a level more. */
+static void round_q5_0(uint8_t *out, const float *weights, uint32_t count)
+{
+    struct chunk chunk;
+    kernel_set_at(0)->quantize(&chunk, weights, count, FORM_SMALL);
+    for (size_t block = 0; block < count / SMALL; block++, out += dtypes[DTYPE_Q5_0].block_bytes) {
+        const int8_t *values = chunk.values + block * SMALL;
+        int sign = memchr(values, INT8_MAX, SMALL) ? -1 : 1;
+        uint8_t codes[SMALL];
+        for (unsigned c = 0; c < SMALL; c++)
+            codes[c] = (uint8_t)MIN((sign * values[c] + 128 + 4) >> 3, 31);
+        put_half(out, chunk.small.scales[block] * (float)(8 * sign));
+        put_five_bits(out, codes);
+    }
 }
 
 /* In the K types, a group's grid is a whole multiple of its block's. */
@@ -137,7 +161,8 @@ static void put_chunk(uint8_t *out, enum dtype type, const float *weights, uint3
             put_q5_0(out + dtype_bytes(DTYPE_Q5_0, at), weights + at);
 }
 
-bool quantize(uint8_t *out, enum dtype to, const uint8_t *weights, enum dtype from, uint64_t count)
+static bool convert(uint8_t *out, enum dtype to, const uint8_t *weights, enum dtype from, uint64_t count,
+                    bool searching)
 {
     bool sound = true;
     float values[CHUNK] = {0};
@@ -150,7 +175,20 @@ bool quantize(uint8_t *out, enum dtype to, const uint8_t *weights, enum dtype fr
                 sound = false;
             }
         }
-        put_chunk(out + dtype_bytes(to, done), to, values, length);
+        if (to == DTYPE_Q5_0 && !searching)
+            round_q5_0(out + dtype_bytes(to, done), values, length);
+        else
+            put_chunk(out + dtype_bytes(to, done), to, values, length);
     }
     return sound;
+}
+
+bool quantize(uint8_t *out, enum dtype to, const uint8_t *weights, enum dtype from, uint64_t count)
+{
+    return convert(out, to, weights, from, count, true);
+}
+
+bool quantize_quickly(uint8_t *out, enum dtype to, const uint8_t *weights, enum dtype from, uint64_t count)
+{
+    return convert(out, to, weights, from, count, false);
 }

@@ -2,11 +2,17 @@
 
 #include "base/arith.h"
 #include "base/os.h"
+#include "server/server.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { STOP_BYTES = 1024, ASK_WARNING_LIMIT = 8 };
+enum {
+    STOP_BYTES = 1024,
+    ASK_WARNING_LIMIT = 8,
+    TOOL_BYTES = 7 * KIB, /* the JSON objects that are made for one, at most */
+    TOOL_COPIES = 3,
+};
 
 void ask_free(struct ask *ask)
 {
@@ -24,6 +30,13 @@ void ask_warn(struct ask *ask, const char *what, const char *name)
     json_next(&ask->warnings);
     json_print(&ask->warnings, "%s", line);
     journal_note(ask->journal, "%s", line);
+}
+
+bool ask_hold_tool(struct ask *ask, size_t text_bytes)
+{
+    return !ask->fields.failed &&
+           fields_check(&ask->fields,
+                        !ask->payer || request_hold(ask->payer, TOOL_BYTES + TOOL_COPIES * text_bytes));
 }
 
 void ask_refuse_if(struct ask *ask, bool is_set, const char *name)
@@ -69,6 +82,10 @@ void ask_read_settings(struct ask *ask)
     ask->streams_usage =
         field_flag(f, field(f, body, "stream_options", json_type_object), "include_usage", false);
     ask->one_call = !field_flag(f, body, "parallel_tool_calls", true);
+    const json_object *own = field(f, body, "x_sluice", json_type_object);
+    ask->plain = !field_flag(f, own, "speculation", true);
+    ask->hashes_logits = field_flag(f, own, "logits_hash", false);
+    ask->streams_progress = field_flag(f, own, "progress", false);
     struct conversation *c = &ask->conversation;
     ask_read_thinking(f, field(f, body, "chat_template_kwargs", json_type_object), &c->thinking, &c->effort);
     ask_read_thinking(f, body, &c->thinking, &c->effort);
@@ -163,7 +180,7 @@ void ask_add_tool(struct ask *ask, const char *name, const json_object *tool, co
     json_object *schema = field(f, tool, schema_key, json_type_object);
     if (!*name)
         fields_refuse(f, "a tool's name is empty; give it one");
-    if (!f->failed)
+    if (ask_hold_tool(ask, strlen(name) + (description ? strlen(description) : 0)))
         fields_check(f, conversation_add_tool(&ask->conversation, name, description, schema, f->error));
 }
 
@@ -173,6 +190,16 @@ static void add_string(struct ask *ask, struct message *message, json_object *st
         fields_check(&ask->fields,
                      message_append(message, json_object_get_string(string),
                                     (size_t)json_object_get_string_len(string), ask->fields.error));
+}
+
+static void add_search_result(struct ask *ask, struct message *message, const json_object *result)
+{
+    static const char *const headings[] = {"title", "source"};
+    for (size_t i = 0; message && i < COUNT_OF(headings); i++) {
+        append(ask, &message->text, field_text(&ask->fields, result, headings[i], ""));
+        append(ask, &message->text, "\n");
+    }
+    ask_add_content(ask, message, json_member(result, "content"));
 }
 
 void ask_add_part(struct ask *ask, struct message *message, json_object *part)
@@ -186,6 +213,10 @@ void ask_add_part(struct ask *ask, struct message *message, json_object *part)
         add_string(ask, message, field(f, part, "refusal", json_type_string));
     } else if (is(type, "document") && is(field_text(f, source, "type", ""), "text")) {
         add_string(ask, message, field_needed(f, source, "data", json_type_string));
+    } else if (is(type, "document") && is(field_text(f, source, "type", ""), "content")) {
+        ask_add_content(ask, message, json_member(source, "content"));
+    } else if (is(type, "search_result")) {
+        add_search_result(ask, message, part);
     } else if (message) {
         append(ask, &message->text,
                strstr(type, "image") ? "[An image was left out: this model reads only text.]"

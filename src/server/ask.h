@@ -14,14 +14,16 @@ struct ask {
     struct fields fields;
     json_object *body;
     struct journal *journal;
+    struct request *payer; /* that holds memory for the tools, or NULL */
 
     struct conversation conversation;
     json_object *raw_prompt; /* in its place: a string, or an array of token ids */
     json_object *aliases;    /* the request's own tools, by the names that the model knows them by */
     sl_request request;
     const char *stops[STOP_LIMIT];
-    bool streams, streams_usage, one_call;
-    int rivals; /* see struct ticket */
+    bool streams, streams_usage, one_call, wants_no_reply;
+    bool plain, hashes_logits, streams_progress; /* from x_sluice */
+    int rivals;                                  /* see struct ticket */
 
     struct json_writer warnings; /* items of an array */
     size_t warning_count;
@@ -31,6 +33,9 @@ void ask_free(struct ask *ask);
 
 /* For something that is left out. The reply and the log both say so. */
 void ask_warn(struct ask *ask, const char *what, const char *name);
+
+/* Holds memory for a tool that is about to be added, with that much text of its own. */
+bool ask_hold_tool(struct ask *ask, size_t text_bytes);
 
 /* Refuses a member that is set and would change the reply. */
 void ask_refuse_if(struct ask *ask, bool is_set, const char *name);

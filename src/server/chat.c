@@ -15,15 +15,17 @@ static void read_message(struct ask *ask, const json_object *given)
     ask_add_content(ask, message, json_member(given, "content"));
     if (role != ROLE_ASSISTANT)
         return;
+    ask_add_content(ask, message, field(f, given, "refusal", json_type_string));
     const char *reasoning = json_string(given, "reasoning") && !json_string(given, "reasoning_content")
                                 ? "reasoning"
                                 : "reasoning_content";
     ask_add_reasoning(ask, message, field(f, given, reasoning, json_type_string));
     json_object *calls = field(f, given, "tool_calls", json_type_array), *call;
     for (size_t i = 0; (call = field_item(f, calls, i, "tool_calls")); i++) {
-        json_object *function = field_needed(f, call, "function", json_type_object);
-        ask_add_call(ask, message, field_text(f, call, "id", ""), field_text(f, function, "name", ""),
-                     json_member(function, "arguments"));
+        bool custom = is(field_text(f, call, "type", ""), "custom");
+        json_object *callee = field_needed(f, call, custom ? "custom" : "function", json_type_object);
+        ask_add_call(ask, message, field_text(f, call, "id", ""), field_text(f, callee, "name", ""),
+                     json_member(callee, custom ? "input" : "arguments"));
     }
 }
 

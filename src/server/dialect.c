@@ -1,6 +1,7 @@
 /* What the replies of all dialects have in them. */
 #include "server/exchange.h"
 
+#include <inttypes.h>
 #include <stdio.h>
 
 struct reply_id exchange_id(const struct exchange *x, const char *prefix, const struct part *part)
@@ -34,16 +35,19 @@ void exchange_write_figures(struct exchange *x)
 {
     const sl_result *r = x->result;
     double decoded = (double)saturating_sub(r->count, 1);
-    json_print(
-        x->out,
-        ",'x_sluice':{'ttft_s':%g,'prefill_tok_s':%g,'decode_tok_s':%g,'cached_tokens':%zu,'tokens_per_pass':"
-        "%g,"
-        "'prefill_bytes_read':%zu,'decode_bytes_read':%zu,'seed':%zu,'accept_top_k':%zu,'lossy_drafts':",
-        r->prefill_seconds, (double)(r->prompt_count - r->cached_tokens) / r->prefill_seconds,
-        decoded / (decoded > 0 ? r->decode_seconds : 0), r->cached_tokens, decoded / (double)r->decode_passes,
-        (size_t)r->prefill_bytes_read, (size_t)r->decode_bytes_read, (size_t)x->ask.request.seed,
-        (size_t)r->accept_top_k);
-    json_print(x->out, r->accept_top_k > 1 ? "true,'warnings':[" : "false,'warnings':[");
+    json_print(x->out,
+               ",'x_sluice':{'ttft_s':%g,'prefill_tok_s':%g,'decode_tok_s':%g,'cached_tokens':%zu,"
+               "'tokens_per_pass':%g,'prefill_bytes_read':%zu,'decode_bytes_read':%zu,'seed':%zu,"
+               "'accept_top_k':%zu,'lossy_drafts':",
+               r->prefill_seconds, (double)(r->prompt_count - r->cached_tokens) / r->prefill_seconds,
+               decoded / (decoded > 0 ? r->decode_seconds : 0), r->cached_tokens,
+               decoded / (double)r->decode_passes, (size_t)r->prefill_bytes_read,
+               (size_t)r->decode_bytes_read, (size_t)x->ask.request.seed, (size_t)r->accept_top_k);
+    json_print(x->out, r->accept_top_k > 1 ? "true" : "false");
+    char hash[17];
+    snprintf(hash, sizeof hash, "%016" PRIx64, x->ticket.logits_hash);
+    json_print(x->out, ",'drafted_tokens':%zu,'logits_hash':%s,'warnings':[", (size_t)r->drafted,
+               json_nullable(x->ask.hashes_logits ? hash : NULL));
     json_raw(x->out, x->ask.warnings.text.items, x->ask.warnings.text.count);
     json_print(x->out, "]}");
 }

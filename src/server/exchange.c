@@ -16,8 +16,11 @@ static bool submit(struct exchange *x)
     struct request *request = x->request;
     struct ticket *ticket = &x->ticket;
     ticket->host = &request->server->host;
+    ticket->account = &request->held;
     ticket->request = x->ask.request;
     ticket->rivals = x->ask.rivals;
+    ticket->hashes_logits = x->ask.hashes_logits;
+    ticket->generation.plain = x->ask.plain;
     ticket->generation.request = &ticket->request;
     if (ticket->generation.prompt.count > x->loaded->prompt_limit) {
         request->dialect->refuse_length(ticket->generation.prompt.count, x->loaded->prompt_limit,
@@ -39,10 +42,18 @@ static void log_reply(const struct exchange *x)
                  r->prompt_count, r->cached_tokens, fork, r->prefill_seconds, r->count, r->decode_seconds);
 }
 
+/* To a client, the budget's room is the context window. */
+static enum ending ending_of(const struct exchange *x, sl_finish finish)
+{
+    if (finish == SL_FINISH_END_OF_TEXT || finish == SL_FINISH_STOP_STRING)
+        return x->parser.calls ? ENDING_CALLS : x->stop ? ENDING_STOP : ENDING_TURN;
+    return finish == SL_FINISH_MAX_TOKENS ? ENDING_LENGTH : ENDING_CONTEXT;
+}
+
 static bool conclude(struct exchange *x)
 {
     struct fault *fault = &x->request->fault;
-    const struct generation *g = &x->ticket.generation;
+    struct generation *g = &x->ticket.generation;
     sl_finish finish = x->parser.satisfied ? SL_FINISH_END_OF_TEXT : g->result.finish;
     if (g->failed) {
         *fault = (struct fault){HTTP_FAILED, g->error};
@@ -51,15 +62,15 @@ static bool conclude(struct exchange *x)
     if (finish == SL_FINISH_CANCELLED)
         return REFUSE(fault, HTTP_UNAVAILABLE,
                       "the server shut down before the reply was finished; try again when it is back");
+    if (x->ask.wants_no_reply) {
+        finish = SL_FINISH_MAX_TOKENS;
+        g->result.count = 0;
+    }
     if (!parser_finish(&x->parser, finish != SL_FINISH_END_OF_TEXT, &fault->error))
         return false;
     x->result = &g->result;
     x->stop = finish == SL_FINISH_STOP_STRING && !x->parser.calls ? g->stop : NULL;
-    bool limited = finish != SL_FINISH_END_OF_TEXT && finish != SL_FINISH_STOP_STRING;
-    x->ending = limited           ? ENDING_LENGTH
-                : x->parser.calls ? ENDING_CALLS
-                : x->stop         ? ENDING_STOP
-                                  : ENDING_TURN;
+    x->ending = ending_of(x, finish);
     log_reply(x);
     return true;
 }
@@ -80,8 +91,9 @@ static bool follow(struct exchange *x)
     struct string text = {0};
     bool done = false;
     double wait = MIN(HANGUP_CHECK_SECONDS, x->request->server->options.heartbeat_seconds);
-    bool ok = ticket_collect(&x->ticket, wait, &text, &x->logprobs, &done, &fault->error) &&
-              hold_reply(x, text.count) && parser_add(&x->parser, text.items, text.count, &fault->error);
+    bool ok = ticket_collect(&x->ticket, wait, &text, &x->logprobs, &done, fault) &&
+              hold_reply(x, text.count) &&
+              (x->ask.wants_no_reply || parser_add(&x->parser, text.items, text.count, &fault->error));
     free(text.items);
     if (!ok || x->parser.satisfied)
         x->ticket.abandoned = true;
@@ -106,6 +118,17 @@ static void write_news(struct exchange *x)
     }
 }
 
+/* As a comment, which fits into any dialect's stream. */
+static void write_progress(struct exchange *x)
+{
+    size_t progress = x->ticket.progress, prompt = x->ticket.generation.prompt.count;
+    if (progress == x->progress_sent)
+        return;
+    x->progress_sent = progress;
+    json_print(x->out, ": {'prompt_tokens':%zu,'read':%zu,'generated':%zu}\n\n", prompt,
+               MIN(progress, prompt), (size_t)saturating_sub(progress, prompt));
+}
+
 static void fail_stream(struct exchange *x)
 {
     struct request *request = x->request;
@@ -121,6 +144,8 @@ static void advance_stream(struct exchange *x)
         fail_stream(x);
         return;
     }
+    if (x->ask.streams_progress)
+        write_progress(x);
     write_news(x);
     x->over = x->result != NULL;
     if (x->over)
@@ -165,6 +190,5 @@ bool route_generate(struct request *request)
         ok = follow(x);
     if (ok)
         dialect->write_reply(x);
-    x->ticket.abandoned = true;
     return ok;
 }

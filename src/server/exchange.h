@@ -7,7 +7,12 @@
 #include "server/server.h"
 #include "server/ticket.h"
 
-enum ending { ENDING_TURN, ENDING_STOP, ENDING_CALLS, ENDING_LENGTH };
+enum ending { ENDING_TURN, ENDING_STOP, ENDING_CALLS, ENDING_LENGTH, ENDING_CONTEXT };
+
+static inline bool ending_is_cut(enum ending ending)
+{
+    return ending == ENDING_LENGTH || ending == ENDING_CONTEXT;
+}
 
 struct exchange {
     struct request *request;
@@ -26,7 +31,7 @@ struct exchange {
     const char *stop; /* that ended it, or NULL */
 
     /* How far a stream has come. */
-    size_t part, part_sent, logprobs_sent, events;
+    size_t part, part_sent, logprobs_sent, progress_sent, events;
     bool part_open, over;
     size_t out_sent;
     double written_at;
@@ -61,6 +66,10 @@ struct exchange *exchange_prepare(struct request *request);
 
 /* Waits for more of a stream. Zero is its end. */
 size_t exchange_read(struct exchange *x, char *out, size_t size);
+
+/* An exchange ends in two steps. It keeps the model until the second, so that a shutdown waits for its last
+ * bytes. Between them it can only be read, and only if it is over. */
+void exchange_settle(struct exchange *x);
 void exchange_free(struct exchange *x);
 
 /* For the dialects */

@@ -4,30 +4,19 @@
 #include "base/thread.h"
 #include "hub/hub.h"
 #include "server/ticket.h"
+#include "server/timed_wait.h"
 
 #include <stdlib.h>
 
 static const double MEMORY_CHECK_SECONDS = 1;
-
-uint64_t host_request_bytes(uint64_t budget)
-{
-    enum { PARTS = 64, LEAST = 11 * MIB, MOST = 384 * MIB };
-    budget = budget ? budget : os_available_memory();
-    return MIN(MAX(budget / PARTS, LEAST), MOST);
-}
-
-void host_wait(struct host *host, pthread_cond_t *condition, double seconds)
-{
-    uint64_t until = os_microseconds() + (uint64_t)(seconds * 1e6);
-    pthread_cond_timedwait(condition, &host->lock,
-                           &(struct timespec){(time_t)(until / 1000000), (long)(until % 1000000 * 1000)});
-}
 
 static bool on_load_progress(void *context, const sl_progress *progress)
 {
     struct host *host = context;
     pthread_mutex_lock(&host->lock);
     host->load = (sl_progress){progress->stage, NULL, progress->done, progress->total};
+    if (progress->stage == SL_STAGE_DOWNLOAD && host->changing && !host->change)
+        loan_cover_download(host, true);
     pthread_mutex_unlock(&host->lock);
     return journal_progress(host->journal, progress) && !host->load_cancelled && !host->closing;
 }
@@ -42,8 +31,8 @@ static void on_notice(void *context, const char *line)
 static struct loaded *open_model(struct host *host, struct order *order, sl_error *error)
 {
     journal_clear(host->journal);
-    host->request_bytes = host_request_bytes(order->engine.budget);
-    return loaded_open(order, host->options, host->connection_bytes + host->request_bytes, &host->observer,
+    host->share.bytes = share_of(order->engine.budget);
+    return loaded_open(order, host->options, host->connection_bytes + host->share.bytes, &host->observer,
                        error);
 }
 
@@ -77,6 +66,7 @@ static void carry_out(struct host *host, struct change *change)
 static void step(struct host *host, double *next_memory_check)
 {
     struct engine *engine = host->loaded->engine;
+    struct monitor *monitor = &host->loaded->monitor;
     struct ticket *arrivals = host->inbox;
     host->inbox = NULL;
     pthread_mutex_unlock(&host->lock);
@@ -89,12 +79,15 @@ static void step(struct host *host, double *next_memory_check)
     }
     if (os_seconds() >= *next_memory_check) {
         engine_yield_memory(engine, host->options->keep_free);
+        os_trim_heap(); /* left alone, the allocator keeps megabytes of what ended requests freed */
         *next_memory_check = os_seconds() + MEMORY_CHECK_SECONDS;
     }
+    monitor_begin_step(monitor, engine);
     if (engine->scheduler.jobs)
         engine_step(engine);
 
     pthread_mutex_lock(&host->lock);
+    monitor_end_step(monitor, engine);
     host->counts.passes += engine->scheduler.passes - passes;
     host->counts.bytes_read += engine_meters(engine).bytes_read - bytes_read;
     host->counts.running = engine_running(engine);
@@ -102,20 +95,35 @@ static void step(struct host *host, double *next_memory_check)
     host->counts.withheld_bytes = engine->ledger.withheld;
 }
 
+static bool may_change(const struct host *host)
+{
+    return host->change && (!host->users || host->load_cancelled);
+}
+
+static bool is_finished(const struct host *host)
+{
+    return host->closing && !host->users && !host->changing;
+}
+
+static bool has_work(const struct host *host)
+{
+    return host->tickets || host->loan.due || may_change(host) || is_finished(host);
+}
+
 static void *run(void *context)
 {
     struct host *host = context;
     double next_memory_check = 0;
     pthread_mutex_lock(&host->lock);
-    while (!host->closing || host->users || host->changing) {
-        if (host->change && (!host->users || host->load_cancelled)) {
+    while (!is_finished(host)) {
+        if (host->loan.due)
+            loan_settle(host);
+        if (may_change(host))
             carry_out(host, host->change);
-            continue;
-        }
-        if (!host->tickets)
-            host_wait(host, &host->changed, MEMORY_CHECK_SECONDS);
-        if (host->loaded)
+        else if (host->loaded)
             step(host, &next_memory_check);
+        if (!has_work(host))
+            timed_wait(&host->changed, &host->lock, MEMORY_CHECK_SECONDS);
     }
     swap(host, &(struct change){0});
     pthread_mutex_unlock(&host->lock);
@@ -138,7 +146,7 @@ bool host_drain(struct host *host, double seconds)
     pthread_mutex_lock(&host->lock);
     host->draining = true;
     for (double left = seconds; host->users && left > 0; left = until - os_seconds())
-        host_wait(host, &host->changed, MIN(left, 1));
+        timed_wait(&host->changed, &host->lock, MIN(left, 1));
     bool drained = !host->users;
     pthread_mutex_unlock(&host->lock);
     return drained;
@@ -163,10 +171,11 @@ void host_stop(struct host *host)
 static bool resolve(struct host *host, const char *name, char **path, sl_error *error)
 {
     *path = name ? hub_resolve(name, HUB_CACHE_FIRST, &host->observer, error) : NULL;
+    pthread_mutex_lock(&host->lock);
+    loan_cover_download(host, false);
+    pthread_mutex_unlock(&host->lock);
     return *path || !name;
 }
-
-#define SHUTTING_DOWN "the server is shutting down; try again when it is back"
 
 static bool begin_change(struct host *host, struct fault *fault)
 {
@@ -184,6 +193,27 @@ static bool begin_change(struct host *host, struct fault *fault)
     return ok;
 }
 
+/* The lock is held. */
+static void end_change(struct host *host)
+{
+    host->change = NULL;
+    host->changing = false;
+    pthread_cond_broadcast(&host->changed);
+}
+
+bool host_pull(struct host *host, const char *model, struct fault *fault)
+{
+    if (!begin_change(host, fault))
+        return false;
+    char *path;
+    bool found = resolve(host, model, &path, &fault->error);
+    free(path);
+    pthread_mutex_lock(&host->lock);
+    end_change(host);
+    pthread_mutex_unlock(&host->lock);
+    return found;
+}
+
 bool host_change(struct host *host, struct order *order, const char *model, const char *drafter,
                  struct fault *fault)
 {
@@ -197,9 +227,7 @@ bool host_change(struct host *host, struct order *order, const char *model, cons
     pthread_cond_broadcast(&host->changed);
     while (found && !change.done)
         pthread_cond_wait(&host->changed, &host->lock);
-    host->change = NULL;
-    host->changing = false;
-    pthread_cond_broadcast(&host->changed);
+    end_change(host);
     pthread_mutex_unlock(&host->lock);
     if (order)
         order_free(order);
@@ -220,7 +248,7 @@ struct loaded *host_acquire(struct host *host, struct fault *fault)
 {
     pthread_mutex_lock(&host->lock);
     const char *obstacle = host->draining          ? SHUTTING_DOWN
-                           : host_is_loading(host) ? "a model is loading; try again when /health says ready"
+                           : host_is_loading(host) ? STILL_LOADING
                            : !host->loaded         ? "no model is loaded; POST one to /admin/load"
                                                    : NULL;
     struct loaded *loaded =

@@ -4,11 +4,16 @@
 #include "server/fault.h"
 #include "server/journal.h"
 #include "server/loaded.h"
+#include "server/loan.h"
+#include "server/share.h"
 
 #include <stdatomic.h>
 
 /* Templates may recurse, and a stack costs only what is touched. */
 enum { SERVER_STACK_BYTES = 4 * MIB };
+
+#define SHUTTING_DOWN "the server is shutting down; try again when it is back"
+#define STILL_LOADING "a model is loading; try again when /health says ready"
 
 struct host_counts {
     uint64_t generations, prompt_tokens, cached_tokens, generated_tokens, passes, bytes_read;
@@ -26,9 +31,9 @@ struct change {
 struct host {
     const sl_server_options *options;
     struct journal *journal;
-    /* The server's own parts of the budget. That for requests follows the budget of each model. */
-    uint64_t connection_bytes;
-    _Atomic uint64_t request_bytes;
+    uint64_t budget;           /* while there is no model; 0 for the default */
+    uint64_t connection_bytes; /* these two are the server's own parts of the budget */
+    struct share share;
     sl_observer observer;
     pthread_t thread;
 
@@ -47,12 +52,10 @@ struct host {
     struct change *change;
     sl_progress load; /* without its item */
     struct host_counts counts;
+    struct loan loan;
 };
 
-/* What requests get of a budget, or of the default one for zero. */
-uint64_t host_request_bytes(uint64_t budget);
-
-/* Fill in the first four members. */
+/* Fill in the first five members. */
 bool host_start(struct host *host, sl_error *error);
 
 /* Takes no more requests. Whether those that it has are answered within `seconds`. */
@@ -67,6 +70,9 @@ void host_stop(struct host *host);
 bool host_change(struct host *host, struct order *order, const char *model, const char *drafter,
                  struct fault *fault);
 
+/* The download alone. It counts as a change. */
+bool host_pull(struct host *host, const char *model, struct fault *fault);
+
 /* Whether a change was under way. */
 bool host_cancel_change(struct host *host);
 
@@ -78,6 +84,3 @@ static inline bool host_is_loading(const struct host *host)
 
 struct loaded *host_acquire(struct host *host, struct fault *fault);
 void host_release(struct host *host);
-
-/* Waits on a condition for at most that long. The lock is held. */
-void host_wait(struct host *host, pthread_cond_t *condition, double seconds);

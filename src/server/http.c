@@ -1,40 +1,57 @@
 /* All that knows of libmicrohttpd: routing, uploads and responses. */
+#include "base/os.h"
 #include "base/thread.h"
 #include "server/exchange.h"
 #include "server/guard.h"
 #include "server/listener.h"
+#include "server/page.h"
 
+#include <math.h>
 #include <microhttpd.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { STREAM_BLOCK = 4096, UPLOAD_COPIES = 2 };
+enum {
+    STREAM_BLOCK = 4096,
+    UPLOAD_COPIES = 2,
+    HEAD_BYTES = 32 * KIB,     /* a connection's buffer, which the request line and the headers must fit */
+    SLOWEST_UPLOAD = 16 * KIB, /* bytes a second */
+};
 
 struct route {
-    const char *method, *path; /* a path that ends with a slash takes a name after it */
+    const char *method, *path; /* a slash after a name takes another name after it */
     bool (*run)(struct request *request);
-    const struct dialect *dialect;
+    const struct dialect *dialect;  /* default: Chat Completions, for the form of errors */
+    bool needs_no_key, takes_bytes; /* the second: its body is not JSON */
 };
 
 static const struct route routes[] = {
-    {"POST", "/v1/chat/completions", route_generate, &chat_dialect},
-    {"POST", "/v1/completions", route_generate, &completions_dialect},
-    {"POST", "/v1/responses", route_generate, &responses_dialect},
-    {"POST", "/v1/messages", route_generate, &messages_dialect},
-    {"POST", "/v1/messages/count_tokens", route_count_tokens, &messages_dialect},
-    {"GET", "/v1/models", route_models, &chat_dialect},
-    {"GET", "/v1/models/", route_models, &chat_dialect},
-    {"GET", "/health", route_health, &chat_dialect},
-    {"GET", "/metrics", route_metrics, &chat_dialect},
-    {"GET", "/machine", route_machine, &chat_dialect},
-    {"POST", "/admin/load", route_load, &chat_dialect},
-    {"POST", "/admin/load/cancel", route_cancel_load, &chat_dialect},
-    {"POST", "/admin/unload", route_unload, &chat_dialect},
+    {"POST", "/v1/chat/completions", route_generate, .dialect = &chat_dialect},
+    {"POST", "/v1/completions", route_generate, .dialect = &completions_dialect},
+    {"POST", "/v1/responses", route_generate, .dialect = &responses_dialect},
+    {"POST", "/v1/messages", route_generate, .dialect = &messages_dialect},
+    {"POST", "/v1/messages/count_tokens", route_count_tokens, .dialect = &messages_dialect},
+    {"GET", "/v1/models", .run = route_models},
+    {"GET", "/v1/models/", .run = route_models},
+    {"GET", "/health", route_health, .needs_no_key = true},
+    {"GET", "/metrics", .run = route_metrics},
+    {"GET", "/machine", .run = route_machine},
+    {"GET", "/engine", .run = route_engine},
+    {"POST", "/text/decode", route_decode, .takes_bytes = true},
+    {"GET", "/admin/models", .run = route_local_models},
+    {"POST", "/admin/plan", .run = route_plan},
+    {"POST", "/admin/pull", .run = route_pull},
+    {"POST", "/admin/load", .run = route_load},
+    {"POST", "/admin/load/cancel", .run = route_cancel_load},
+    {"POST", "/admin/unload", .run = route_unload},
+    {"GET", "/", route_page, .needs_no_key = true},
+    {"GET", "/web/", route_page, .needs_no_key = true},
 };
 
 struct visit {
     struct request request;
     struct MHD_Connection *connection;
+    struct deadline *deadline;
     const struct route *route;
     bool refused, preflight;
     uint64_t received;
@@ -45,11 +62,23 @@ static const char *header(const struct visit *visit, const char *name)
     return MHD_lookup_connection_value(visit->connection, MHD_HEADER_KIND, name);
 }
 
+static int socket_of(struct MHD_Connection *connection)
+{
+    return MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
+}
+
+/* The client has this long for a request's head, and again for its body, with more as that comes in. */
+static double next_due(const sl_server *server)
+{
+    return os_seconds() + server->options.idle_seconds;
+}
+
 static const struct route *find_route(const char *path)
 {
     for (const struct route *route = routes; route < routes + COUNT_OF(routes); route++) {
         size_t length = strlen(route->path);
-        if (strncmp(route->path, path, length) == 0 && (route->path[length - 1] == '/' || !path[length]))
+        bool takes_name = length > 1 && route->path[length - 1] == '/';
+        if (strncmp(route->path, path, length) == 0 && (takes_name || !path[length]))
             return route;
     }
     return NULL;
@@ -75,9 +104,9 @@ static bool admit(struct visit *visit, const char *method)
     const struct route *route = visit->route = find_route(request->path);
     struct credentials given = {header(visit, MHD_HTTP_HEADER_HOST), header(visit, "Origin"),
                                 header(visit, MHD_HTTP_HEADER_AUTHORIZATION), header(visit, "x-api-key")};
-    request->dialect = route ? route->dialect : &chat_dialect;
+    request->dialect = route && route->dialect ? route->dialect : &chat_dialect;
     visit->preflight = route && strcmp(method, "OPTIONS") == 0;
-    bool open = visit->preflight || (route && route->run == route_health);
+    bool open = visit->preflight || (route && route->needs_no_key);
     if (!guard_check_source(options, given, &request->fault) ||
         (!open && !guard_check_key(options, given, &request->fault)))
         return false;
@@ -95,16 +124,24 @@ static void receive(struct visit *visit, const char *bytes, size_t length)
 {
     struct request *request = &visit->request;
     visit->received += length;
+    visit->deadline->due = visit->deadline->due + (double)length / SLOWEST_UPLOAD;
     visit->refused = visit->refused || !check_size(visit, visit->received) ||
                      !request_hold(request, UPLOAD_COPIES * length) ||
                      !string_append(&request->body, bytes, length, &request->fault.error);
+    if (visit->refused)
+        request_drop_body(request);
 }
 
 static ssize_t read_stream(void *context, uint64_t position, char *out, size_t size)
 {
     (void)position;
-    size_t count = exchange_read(context, out, size);
-    return count ? (ssize_t)count : MHD_CONTENT_READER_END_OF_STREAM;
+    struct exchange *x = context;
+    size_t count = exchange_read(x, out, size);
+    if (x->over)
+        request_settle(x->request);
+    if (count)
+        return (ssize_t)count;
+    return x->out->failed ? MHD_CONTENT_READER_END_WITH_ERROR : MHD_CONTENT_READER_END_OF_STREAM;
 }
 
 static void add_cors_headers(const struct visit *visit, struct MHD_Response *response)
@@ -119,21 +156,34 @@ static void add_cors_headers(const struct visit *visit, struct MHD_Response *res
         MHD_add_response_header(response, "Access-Control-Allow-Headers", wanted);
 }
 
+static struct MHD_Response *create_response(const struct request *request)
+{
+    if (request->streams)
+        return MHD_create_response_from_callback(MHD_SIZE_UNKNOWN, STREAM_BLOCK, read_stream,
+                                                 request->exchange, NULL);
+    const char *fixed = request->fixed_reply;
+    if (fixed)
+        return MHD_create_response_from_buffer(strlen(fixed), (void *)fixed, MHD_RESPMEM_PERSISTENT);
+    const struct string *text = &request->reply.text;
+    return request->reply.failed
+               ? NULL
+               : MHD_create_response_from_buffer(text->count, text->items, MHD_RESPMEM_PERSISTENT);
+}
+
 static enum MHD_Result respond(struct visit *visit)
 {
     struct request *request = &visit->request;
-    struct string *text = &request->reply.text;
-    struct MHD_Response *response =
-        request->streams ? MHD_create_response_from_callback(MHD_SIZE_UNKNOWN, STREAM_BLOCK, read_stream,
-                                                             request->exchange, NULL)
-        : request->reply.failed
-            ? NULL
-            : MHD_create_response_from_buffer(text->count, text->items, MHD_RESPMEM_PERSISTENT);
+    if (!request->streams)
+        request_settle(request);
+    struct MHD_Response *response = create_response(request);
     if (!response)
         return MHD_NO;
     MHD_add_response_header(response, MHD_HTTP_HEADER_CONTENT_TYPE,
                             request->streams ? "text/event-stream" : request->content_type);
     MHD_add_response_header(response, MHD_HTTP_HEADER_CACHE_CONTROL, "no-store");
+    MHD_add_response_header(response, "X-Content-Type-Options", "nosniff");
+    if (request->fixed_reply)
+        MHD_add_response_header(response, "Content-Security-Policy", PAGE_POLICY);
     if (request->streams)
         MHD_add_response_header(response, "X-Accel-Buffering", "no");
     if (request->status == HTTP_BUSY || request->status == HTTP_UNAVAILABLE)
@@ -166,15 +216,24 @@ static enum MHD_Result refuse(struct visit *visit)
 static enum MHD_Result begin(sl_server *server, struct MHD_Connection *connection, const char *path,
                              const char *method, void **state)
 {
-    struct visit *visit = *state = calloc(1, sizeof *visit);
+    struct deadline *deadline =
+        MHD_get_connection_info(connection, MHD_CONNECTION_INFO_SOCKET_CONTEXT)->socket_context;
+    struct visit *visit = *state = deadline ? calloc(1, sizeof *visit) : NULL;
     if (!visit)
         return MHD_NO;
     visit->connection = connection;
-    visit->request = (struct request){
-        server, MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd, path,
-        .status = HTTP_OK, .content_type = "application/json"};
+    visit->deadline = deadline;
+    deadline->due = next_due(server);
+    visit->request = (struct request){server, socket_of(connection), path, .status = HTTP_OK,
+                                      .content_type = "application/json"};
     visit->refused = !admit(visit, method);
-    return visit->refused && declared_length(visit) > 2 * BODY_LIMIT ? refuse(visit) : MHD_YES;
+    bool unread = declared_length(visit) > 2 * BODY_LIMIT || header(visit, MHD_HTTP_HEADER_EXPECT);
+    return visit->refused && unread ? refuse(visit) : MHD_YES;
+}
+
+static bool run(const struct route *route, struct request *request)
+{
+    return (route->takes_bytes || request_parse(request)) && route->run(request);
 }
 
 static enum MHD_Result on_request(void *context, struct MHD_Connection *connection, const char *path,
@@ -190,8 +249,8 @@ static enum MHD_Result on_request(void *context, struct MHD_Connection *connecti
         *upload_size = 0;
         return visit->received <= 2 * BODY_LIMIT ? MHD_YES : MHD_NO;
     }
-    bool ok = !visit->refused &&
-              (visit->preflight || (request_parse(&visit->request) && visit->route->run(&visit->request)));
+    visit->deadline->due = INFINITY;
+    bool ok = !visit->refused && (visit->preflight || run(visit->route, &visit->request));
     return ok ? respond(visit) : refuse(visit);
 }
 
@@ -202,18 +261,26 @@ static void on_completed(void *context, struct MHD_Connection *connection, void 
     struct visit *visit = *state;
     if (!visit)
         return;
-    struct request *request = &visit->request;
-    exchange_free(request->exchange);
-    json_object_put(request->json);
-    free(request->body.items);
-    free(request->reply.text.items);
-    request_let_go(request, request->held);
+    request_free(&visit->request);
+    visit->deadline->due = next_due(visit->request.server);
     free(visit);
     *state = NULL;
 }
 
+static void on_connection(void *context, struct MHD_Connection *connection, void **deadline,
+                          enum MHD_ConnectionNotificationCode event)
+{
+    sl_server *server = context;
+    if (event == MHD_CONNECTION_NOTIFY_STARTED)
+        *deadline = deadlines_add(&server->deadlines, socket_of(connection), next_due(server));
+    else
+        deadlines_remove(&server->deadlines, *deadline);
+}
+
 bool http_start(sl_server *server, sl_error *error)
 {
+    if (!deadlines_start(&server->deadlines, error))
+        return false;
     int fd = listener_open(&server->options, server->url, sizeof server->url, error);
     if (fd < 0)
         return false;
@@ -222,7 +289,9 @@ bool http_start(sl_server *server, sl_error *error)
         MHD_USE_THREAD_PER_CONNECTION | MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_ITC, 0, NULL, NULL, on_request,
         server, MHD_OPTION_LISTEN_SOCKET, fd, MHD_OPTION_CONNECTION_LIMIT, server->connection_limit,
         MHD_OPTION_CONNECTION_TIMEOUT, server->options.idle_seconds, MHD_OPTION_THREAD_STACK_SIZE,
-        (size_t)SERVER_STACK_BYTES, MHD_OPTION_NOTIFY_COMPLETED, on_completed, NULL, MHD_OPTION_END);
+        (size_t)SERVER_STACK_BYTES, MHD_OPTION_NOTIFY_COMPLETED, on_completed, NULL,
+        MHD_OPTION_NOTIFY_CONNECTION, on_connection, server, MHD_OPTION_CONNECTION_MEMORY_LIMIT,
+        (size_t)HEAD_BYTES, MHD_OPTION_END);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     return server->daemon ||
            FAIL(error, SL_ERROR_MEMORY, "cannot start the HTTP server; allow more threads and open files");
@@ -232,4 +301,5 @@ void http_stop(sl_server *server)
 {
     if (server->daemon)
         MHD_stop_daemon(server->daemon);
+    deadlines_stop(&server->deadlines);
 }

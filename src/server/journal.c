@@ -13,6 +13,10 @@ void journal_note(struct journal *journal, const char *format, ...)
     va_start(values, format);
     vsnprintf(line, sizeof line, format, values);
     va_end(values);
+    /* Clients choose some of the words, and must not start a line or steer the terminal. */
+    for (char *c = line; *c; c++)
+        if ((unsigned char)*c < ' ' || *c == 0x7f)
+            *c = ' ';
     pthread_mutex_lock(&journal->lock);
     observer_notice(&journal->observer, "%s", line);
     pthread_mutex_unlock(&journal->lock);

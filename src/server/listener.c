@@ -1,6 +1,7 @@
 #include "server/listener.h"
 
 #include "base/error.h"
+#include "base/os.h"
 
 #include <errno.h>
 #include <netdb.h>
@@ -36,7 +37,7 @@ static int listen_on(const struct addrinfo *address, const sl_server_options *op
                   options->host);
         return -1;
     }
-    int fd = socket(address->ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    int fd = os_socket(address->ai_family);
     if (fd >= 0 && setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) == 0 &&
         bind(fd, address->ai_addr, address->ai_addrlen) == 0 && listen(fd, SOMAXCONN) == 0)
         return fd;

@@ -55,9 +55,12 @@ static bool start(struct loaded *loaded, const sl_server_options *options, const
     sl_plan plan;
     engine->scheduler.max_batch = options->max_batch;
     engine->scheduler.pass_seconds = PASS_SECONDS;
-    if (!budget_plan(&engine->budget, 0, &plan, error) || !engine_start(engine, &plan, error))
+    if (!budget_plan(&engine->budget, 0, &plan, error) || !engine_start(engine, &plan, error) ||
+        !monitor_init(&loaded->monitor, engine, error))
         return false;
     loaded->prompt_limit = engine_prompt_limit(engine);
+    loaded->spare_bytes =
+        plan.host_budget ? plan.host_budget - plan.smallest_host_budget : plan.budget - plan.smallest_budget;
     loaded->since = time(NULL);
     if (loaded->prompt_limit + 1 < engine->budget.context_window)
         observer_notice(
@@ -77,9 +80,10 @@ struct loaded *loaded_open(struct order *order, const sl_server_options *options
     sl_engine_options engine = order->engine;
     engine.observer = observer;
     engine.mode = *order->mode ? order->mode : engine.mode;
-    bool ok =
-        (loaded->model = sl_model_open(order->path, observer, error)) &&
-        (!order->drafter_path || (loaded->drafter = sl_model_open(order->drafter_path, observer, error)));
+    bool ok = (loaded->model = sl_model_open(order->path, observer, error)) &&
+              (order->drafter_path
+                   ? (loaded->drafter = sl_drafter_open(order->drafter_path, observer, error)) != NULL
+                   : sl_drafter_find(loaded->model, &engine, &loaded->drafter, error));
     engine.drafter = loaded->drafter;
     ok = ok && measure(loaded, engine, host_bytes, error) &&
          (loaded->handle = api_engine_open(
@@ -101,6 +105,7 @@ struct order loaded_close(struct loaded *loaded)
     sl_engine_close(loaded->handle);
     sl_model_close(loaded->drafter);
     sl_model_close(loaded->model);
+    monitor_free(&loaded->monitor);
     free(loaded->ceilings);
     free(loaded);
     os_trim_heap();

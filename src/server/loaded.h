@@ -2,6 +2,7 @@
 #pragma once
 
 #include "api/engine.h"
+#include "server/monitor.h"
 
 #include <time.h>
 
@@ -23,8 +24,10 @@ struct loaded {
     struct engine *engine;
     sl_ceilings *ceilings; /* NULL if they could not be measured */
     uint32_t prompt_limit;
+    uint64_t spare_bytes; /* of the host's budget, beyond the smallest that runs */
     time_t since;
     struct order order;
+    struct monitor monitor;
 };
 
 /* Takes the order over if it succeeds. `host_bytes` of the budget are left to the server. */

@@ -85,6 +85,16 @@ static void read_tools(struct ask *ask)
         fields_refuse(f, "tool_choice is of the type '%.40s'; give auto, any, tool or none", type);
 }
 
+/* A limit of zero asks only that the prompt be cached. The engine always makes a token. */
+static void read_limit(struct ask *ask)
+{
+    ask->wants_no_reply = field_integer(&ask->fields, ask->body, "max_tokens", BETWEEN(0, 0x1p53), 1) == 0;
+    if (ask->wants_no_reply)
+        ask->request.max_tokens = 1;
+    else
+        ask_read_limit(ask, "max_tokens");
+}
+
 static void read_request(struct ask *ask)
 {
     struct fields *f = &ask->fields;
@@ -96,7 +106,7 @@ static void read_request(struct ask *ask)
     take_opening(&ask->conversation);
     ask_read_settings(ask);
     read_tools(ask);
-    ask_read_limit(ask, "max_tokens");
+    read_limit(ask);
     ask_read_stops(ask, "stop_sequences");
 
     const char *thinking = field_text(f, field(f, ask->body, "thinking", json_type_object), "type", NULL);
@@ -159,7 +169,8 @@ static void write_stop(struct exchange *x)
     static const char *const reasons[] = {[ENDING_TURN] = "end_turn",
                                           [ENDING_STOP] = "stop_sequence",
                                           [ENDING_CALLS] = "tool_use",
-                                          [ENDING_LENGTH] = "max_tokens"};
+                                          [ENDING_LENGTH] = "max_tokens",
+                                          [ENDING_CONTEXT] = "model_context_window_exceeded"};
     json_print(x->out, "'stop_reason':%s,'stop_sequence':%s",
                json_nullable(x->result ? reasons[x->ending] : NULL), json_nullable(x->stop));
 }
@@ -169,8 +180,8 @@ static void write_usage(struct exchange *x)
 {
     size_t cached = x->result ? x->result->cached_tokens : 0;
     json_print(x->out,
-               ",'usage':{'input_tokens':%zu,'cache_creation_input_tokens':0,'cache_read_input_tokens':%zu,'"
-               "output_tokens':%zu}",
+               ",'usage':{'input_tokens':%zu,'cache_creation_input_tokens':0,'cache_read_input_tokens':%zu,"
+               "'output_tokens':%zu}",
                x->ticket.generation.prompt.count - cached, cached, x->result ? x->result->count : 0);
     if (x->result)
         exchange_write_figures(x);

@@ -56,8 +56,8 @@ static void write_usage(struct exchange *x)
 {
     const sl_result *r = x->result;
     json_print(x->out,
-               ",'usage':{'prompt_tokens':%zu,'completion_tokens':%zu,'total_tokens':%zu,'prompt_tokens_"
-               "details':{'cached_tokens':%zu}}",
+               ",'usage':{'prompt_tokens':%zu,'completion_tokens':%zu,'total_tokens':%zu,"
+               "'prompt_tokens_details':{'cached_tokens':%zu}}",
                r->prompt_count, r->count, r->prompt_count + r->count, r->cached_tokens);
 }
 
@@ -66,7 +66,8 @@ void envelope_close(struct exchange *x, const struct envelope *envelope, bool la
     static const char *const reasons[] = {[ENDING_TURN] = "stop",
                                           [ENDING_STOP] = "stop",
                                           [ENDING_CALLS] = "tool_calls",
-                                          [ENDING_LENGTH] = "length"};
+                                          [ENDING_LENGTH] = "length",
+                                          [ENDING_CONTEXT] = "length"};
     json_print(x->out, ",'finish_reason':%s}]", json_nullable(last ? reasons[x->ending] : NULL));
     if (last)
         exchange_write_figures(x);

@@ -1,4 +1,5 @@
 /* From a request's JSON to its prompt. */
+#include "api/prompt.h"
 #include "base/os.h"
 #include "server/exchange.h"
 
@@ -6,25 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-/* For each byte of a conversation's text, the most that rendering and tokenizing it hold at once. */
-enum { PROMPT_WORK = 40 };
-
-static uint64_t text_bytes(const struct ask *ask)
-{
-    const struct conversation *conversation = &ask->conversation;
-    struct json_writer tools = {0};
-    json_write_value(&tools, conversation->tools);
-    uint64_t bytes = tools.text.count + (uint64_t)json_object_get_string_len(ask->raw_prompt) +
-                     json_length(ask->raw_prompt);
-    free(tools.text.items);
-    for (size_t i = 0; i < conversation->messages.count; i++) {
-        const struct message *message = &conversation->messages.items[i];
-        bytes += sizeof *message + message->text.count + message->reasoning.count;
-        for (size_t call = 0; call < message->calls.count; call++)
-            bytes += sizeof(struct call) + message->calls.items[call].arguments.count;
-    }
-    return bytes;
-}
+enum { TEMPLATE_BYTES = 512 * KIB }; /* its own syntax tree and words */
 
 static bool copy_token_ids(const json_object *ids, size_t vocabulary, struct tokens *out, sl_error *error)
 {
@@ -53,32 +36,50 @@ static bool tokenize(struct exchange *x, sl_error *error)
                               &g->prompt, error);
 
     struct conversation *conversation = &x->ask.conversation;
-    if (!conversation->messages.count)
-        return FAIL(error, SL_ERROR_ARGUMENT, "there are no messages; give at least one");
     if (!conversation->thinking && !conversation->effort)
         conversation->thinking = x->loaded->order.thinking;
     if (!conversation->effort)
         conversation->effort = x->loaded->order.effort;
     x->parser.one_call = x->ask.one_call;
-    if (!chat_prompt(model->chat, conversation, &g->prompt, &x->parser, error))
+    return prompt_render(model, conversation, &x->parser, g, error);
+}
+
+/* But for its tools, a conversation takes no more than the tree that it is read from. */
+static bool read_ask(struct exchange *x)
+{
+    struct request *request = x->request;
+    uint64_t copy = request->held;
+    if (!request_hold(request, copy))
         return false;
-    g->terminator = chat_template_terminator(model->chat);
-    g->markup = x->parser.syntax->markup;
-    g->enders = x->parser.syntax->enders;
-    g->fresh_text = !conversation->opening.count && conversation->tool_choice != TOOLS_REQUIRED;
-    return true;
+    request->dialect->read(&x->ask);
+    request_let_go(request, copy);
+    return !x->ask.fields.failed;
+}
+
+/* A template may do anything, so one that runs out of room gets half as much again, while the share lasts. */
+static bool tokenize_within_share(struct exchange *x, uint64_t estimate)
+{
+    struct request *request = x->request;
+    uint64_t *room = &x->ask.conversation.room;
+    for (uint64_t more = estimate + TEMPLATE_BYTES; request_hold(request, more); more = *room / 2) {
+        *room += more;
+        if (tokenize(x, &request->fault.error))
+            return true;
+        if (request->fault.error.status != SL_ERROR_BUDGET)
+            break;
+    }
+    return false;
 }
 
 static bool make_prompt(struct exchange *x)
 {
     struct request *request = x->request;
-    request->dialect->read(&x->ask);
-    uint64_t work = x->ask.fields.failed ? 0 : PROMPT_WORK * text_bytes(&x->ask);
-    if (x->ask.fields.failed || !request_hold(request, work))
-        return false;
-    bool ok = tokenize(x, &request->fault.error);
+    uint64_t raw = (uint64_t)json_object_get_string_len(x->ask.raw_prompt) + json_length(x->ask.raw_prompt);
+    struct prompt_work work = prompt_estimate(&x->ask.conversation, raw);
+    uint64_t before = request->held;
+    bool ok = request_hold(request, work.variables) && tokenize_within_share(x, work.text);
     conversation_drop_messages(&x->ask.conversation);
-    request_let_go(request, work);
+    request_let_go(request, request->held - before);
     return ok &&
            request_hold(request, sizeof *x + 2 * sizeof(sl_token) * x->ticket.generation.prompt.capacity);
 }
@@ -96,13 +97,14 @@ struct exchange *exchange_prepare(struct request *request)
                            {{.error = &request->fault.error},
                             request->json,
                             &server->journal,
+                            request,
                             .request = SL_REQUEST_INIT,
                             .rivals = -1},
                            .created = (size_t)time(NULL),
                            .out = &request->reply};
     snprintf(x->id, sizeof x->id, "%016" PRIx64, os_random());
     pthread_mutex_lock(&server->preparing);
-    bool ok = x->loaded && make_prompt(x);
+    bool ok = x->loaded && read_ask(x) && make_prompt(x);
     pthread_mutex_unlock(&server->preparing);
     return ok ? x : NULL;
 }
@@ -115,15 +117,17 @@ bool route_count_tokens(struct request *request)
     return x != NULL;
 }
 
-void exchange_free(struct exchange *x)
+void exchange_settle(struct exchange *x)
 {
-    if (!x)
-        return;
     ticket_close(&x->ticket);
-    if (x->loaded)
-        host_release(&x->request->server->host);
     parser_free(&x->parser);
     ask_free(&x->ask);
     free(x->logprobs.items);
+}
+
+void exchange_free(struct exchange *x)
+{
+    if (x && x->loaded)
+        host_release(&x->request->server->host);
     free(x);
 }

@@ -35,8 +35,9 @@ static void add_custom_tool(struct ask *ask, const char *name, const json_object
     json_object *schema =
         json_tokener_parse("{'type': 'object', 'properties': {'" CUSTOM_PARAMETER "': {'type': 'string', "
                            "'description': 'The whole text'}}, 'required': ['" CUSTOM_PARAMETER "']}");
-    fields_check(f, description &&
-                        conversation_add_tool(&ask->conversation, name, description, schema, f->error));
+    if (fields_check(f, description != NULL) && description &&
+        ask_hold_tool(ask, strlen(name) + strlen(description)))
+        fields_check(f, conversation_add_tool(&ask->conversation, name, description, schema, f->error));
     json_object_put(schema);
     free(description);
 }
@@ -47,7 +48,7 @@ static void read_tools(struct ask *ask, const json_object *owner, const char *sp
     json_object *tools = field(f, owner, "tools", json_type_array), *tool;
     for (size_t i = 0; (tool = field_item(f, tools, i, "tools")); i++) {
         const char *type = field_needed_text(f, tool, "type");
-        if (is(type, "namespace") && owner == ask->body) {
+        if (is(type, "namespace") && !*space) {
             read_tools(ask, tool, field_needed_text(f, tool, "name"));
         } else if (is(type, "function") || is(type, "custom")) {
             const char *name = field_needed_text(f, tool, "name");
@@ -115,6 +116,8 @@ static void read_item(struct ask *ask, const json_object *item)
         read_call(ask, item, is(type, "custom_tool_call"));
     } else if (is(type, "function_call_output") || is(type, "custom_tool_call_output")) {
         ask_add_result(ask, field_text(f, item, "call_id", ""), json_member(item, "output"));
+    } else if (is(type, "additional_tools")) {
+        read_tools(ask, item, "");
     } else if (is(type, "item_reference")) {
         fields_refuse(f, "item_reference is not supported, since nothing is stored; send the item itself");
     } else {

@@ -18,6 +18,7 @@ static struct reply_id item_id(const struct exchange *x, const struct part *part
 static void write_custom_input(struct exchange *x, const struct part *part)
 {
     json_object *arguments = call_arguments(&(struct call){.arguments = part->text});
+    x->out->failed |= !arguments;
     json_object *input = json_member(arguments, CUSTOM_PARAMETER);
     if (!input && arguments && json_object_object_length(arguments) == 1)
         input = lh_entry_v(json_object_get_object(arguments)->head);
@@ -48,12 +49,19 @@ static void write_content(struct exchange *x, const struct part *part, bool whol
     json_print(x->out, "}");
 }
 
+/* As the client knows it. */
+static const char *name_of(const struct exchange *x, const struct part *part)
+{
+    const char *name = json_string(json_member(x->ask.aliases, part->name.items), "name");
+    return name ? name : part->name.items;
+}
+
 static void write_call(struct exchange *x, const struct part *part, bool whole)
 {
     const json_object *alias = json_member(x->ask.aliases, part->name.items);
     bool custom = is_custom(x, part);
     json_print(x->out, ",'type':%s,'call_id':%s,'name':%s", custom ? "custom_tool_call" : "function_call",
-               exchange_id(x, "call_", part).text, alias ? json_string(alias, "name") : part->name.items);
+               exchange_id(x, "call_", part).text, name_of(x, part));
     if (json_string(alias, "namespace"))
         json_print(x->out, ",'namespace':%s", json_string(alias, "namespace"));
     json_print(x->out, ",%s:", custom ? "input" : "arguments");
@@ -82,9 +90,8 @@ static void write_usage(struct exchange *x)
 {
     const sl_result *r = x->result;
     json_print(x->out,
-               "{'input_tokens':%zu,'input_tokens_details':{'cached_tokens':%zu,'cache_write_tokens':0},'"
-               "output_tokens':%zu,"
-               "'output_tokens_details':{'reasoning_tokens':%zu},'total_tokens':%zu}",
+               "{'input_tokens':%zu,'input_tokens_details':{'cached_tokens':%zu,'cache_write_tokens':0},"
+               "'output_tokens':%zu,'output_tokens_details':{'reasoning_tokens':%zu},'total_tokens':%zu}",
                r->prompt_count, r->cached_tokens, r->count, exchange_reasoning_tokens(x),
                r->prompt_count + r->count);
     exchange_write_figures(x);
@@ -106,7 +113,7 @@ static void write_settings(struct exchange *x)
 
 static void write_response(struct exchange *x, const struct fault *fault)
 {
-    bool cut = x->result && x->ending == ENDING_LENGTH;
+    bool cut = x->result && ending_is_cut(x->ending);
     json_print(x->out, "{'id':%s,'object':'response','created_at':%zu,'model':%s,'status':%s,'output':[",
                exchange_id(x, "resp_", NULL).text, x->created, x->loaded->order.name,
                fault       ? "failed"
@@ -212,7 +219,7 @@ static void text_event(struct exchange *x, const struct part *part, const char *
     if (part->kind == PART_TEXT)
         write_logprobs(x, part, whole);
     if (part->kind == PART_CALL && whole)
-        json_print(x->out, ",'name':%s", part->name.items);
+        json_print(x->out, ",'name':%s", name_of(x, part));
     exchange_close_event(x);
 }
 
@@ -247,7 +254,7 @@ static void close_part(struct exchange *x, const struct part *part)
 
 static void end(struct exchange *x)
 {
-    response_event(x, x->ending == ENDING_LENGTH ? "response.incomplete" : "response.completed", NULL);
+    response_event(x, ending_is_cut(x->ending) ? "response.incomplete" : "response.completed", NULL);
 }
 
 static void fail(struct exchange *x, const struct fault *fault)

@@ -40,11 +40,11 @@ static void fill_in_defaults(sl_server_options *o)
 
 static void take_share(sl_server *server)
 {
-    uint64_t requests = host_request_bytes(server->engine.budget);
+    uint64_t requests = share_of(server->engine.budget);
     server->connection_limit = (unsigned)MIN(requests / 2 / CONNECTION_BYTES, CONNECTION_LIMIT);
     server->host =
-        (struct host){&server->options, &server->journal,
-                      (uint64_t)server->connection_limit * CONNECTION_BYTES, .request_bytes = requests};
+        (struct host){&server->options, &server->journal, server->engine.budget,
+                      (uint64_t)server->connection_limit * CONNECTION_BYTES, .share.bytes = requests};
 }
 
 sl_server *sl_server_start(const sl_server_options *options, const sl_engine_options *engine, sl_error *error)
@@ -129,5 +129,6 @@ void sl_server_close(sl_server *server)
     host_drain(&server->host, FAREWELL_SECONDS);
     http_stop(server);
     host_stop(&server->host);
+    free(server->speeds);
     free(server);
 }

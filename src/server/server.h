@@ -1,7 +1,9 @@
 /* The server, and one HTTP request to it. Each connection has a thread, which may block. */
 #pragma once
 
+#include "server/deadlines.h"
 #include "server/host.h"
+#include "sluice_discovery.h"
 
 enum { BODY_LIMIT = 32 * MIB };
 
@@ -14,8 +16,10 @@ struct sl_server {
     char url[80];
 
     unsigned connection_limit;
-    _Atomic uint64_t held;     /* of the host's request_bytes */
+    struct deadlines deadlines;
     pthread_mutex_t preparing; /* a prompt takes many times its size to make, so one is made at a time */
+
+    sl_speeds *speeds; /* or NULL; for the thread that has the loan */
 
     _Atomic uint64_t answers[4]; /* with a status in the 200s, 300s, 400s and 500s */
 };
@@ -26,16 +30,17 @@ struct request {
     const char *path;
     const struct dialect *dialect;
     struct string body;
-    json_object *json; /* NULL if there is no body */
-    uint64_t held;
+    json_object *json;     /* NULL if there is no body */
+    _Atomic uint64_t held; /* of the share; the engine's thread adds to it through the ticket */
     struct fault fault;
 
     /* A route writes its reply, or else starts a stream. */
     struct json_writer reply;
+    const char *fixed_reply; /* in its place, and never freed */
     enum http_status status;
     const char *content_type;
     struct exchange *exchange;
-    bool streams;
+    bool streams, settled;
 };
 
 /* Memory from the server's share, until the request ends or lets it go. */
@@ -44,6 +49,13 @@ void request_let_go(struct request *request, uint64_t bytes);
 
 /* Sets `json`, and frees the body. */
 bool request_parse(struct request *request);
+
+/* Frees the body, while it is all that the request holds. */
+void request_drop_body(struct request *request);
+
+/* Frees all but the reply. Do it before the reply's end is sent: the client may ask again at once. */
+void request_settle(struct request *request);
+void request_free(struct request *request);
 
 bool request_abandoned(const struct request *request);
 
@@ -56,10 +68,19 @@ bool route_count_tokens(struct request *request);
 bool route_health(struct request *request);
 bool route_metrics(struct request *request);
 bool route_machine(struct request *request);
+bool route_engine(struct request *request);
 bool route_models(struct request *request);
 bool route_load(struct request *request);
+bool route_pull(struct request *request);
 bool route_cancel_load(struct request *request);
 bool route_unload(struct request *request);
+bool route_local_models(struct request *request);
+bool route_plan(struct request *request);
+bool route_decode(struct request *request);
+bool route_page(struct request *request);
+
+/* The order that the body of /admin/load makes. It returns the model's name, or NULL if it fails. */
+const char *admin_read_order(struct request *request, struct order *order);
 
 /* The order that the server's options make for a model. */
 bool server_order(const sl_server *server, const char *model, struct order *order, sl_error *error);

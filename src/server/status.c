@@ -1,9 +1,8 @@
-/* The routes that only report. */
+/* The routes that report on the server, the machine and the engine. */
 #include "base/os.h"
 #include "server/server.h"
 
-#include <inttypes.h>
-#include <stdio.h>
+#include <math.h>
 #include <string.h>
 
 /* A layer never takes this many heartbeats. */
@@ -55,63 +54,6 @@ bool route_health(struct request *request)
     return true;
 }
 
-static void write_sample(struct json_writer *out, const char *name, const char *suffix, double value)
-{
-    char line[160];
-    uint64_t thousandths = (uint64_t)(value * 1000);
-    int length = snprintf(line, sizeof line, "sluice_%s%s %" PRIu64 ".%03" PRIu64 "\n", name, suffix,
-                          thousandths / 1000, thousandths % 1000);
-    json_raw(out, line, (size_t)length);
-}
-
-static void write_family(struct json_writer *out, const char *name, const char *type, const char *help)
-{
-    char lines[320];
-    json_raw(out, lines,
-             (size_t)snprintf(lines, sizeof lines, "# HELP sluice_%s %s\n# TYPE sluice_%s %s\n", name, help,
-                              name, type));
-}
-
-static void write_metric(struct json_writer *out, const char *name, uint64_t value, const char *help)
-{
-    write_family(out, name, strstr(name, "_total") ? "counter" : "gauge", help);
-    write_sample(out, name, "", (double)value);
-}
-
-bool route_metrics(struct request *request)
-{
-    sl_server *server = request->server;
-    struct host *host = &server->host;
-    struct json_writer *out = &request->reply;
-    pthread_mutex_lock(&host->lock);
-    struct host_counts c = host->counts;
-    uint64_t tickets = host->tickets, budget = host->loaded ? host->loaded->engine->budget.bytes : 0;
-    pthread_mutex_unlock(&host->lock);
-
-    write_family(out, "responses_total", "counter", "HTTP responses, by class of status.");
-    write_sample(out, "responses_total", "{class=\"2xx\"}", (double)server->answers[0]);
-    write_sample(out, "responses_total", "{class=\"4xx\"}", (double)server->answers[2]);
-    write_sample(out, "responses_total", "{class=\"5xx\"}", (double)server->answers[3]);
-    write_family(out, "first_token_seconds", "summary", "From a request's arrival to its first token.");
-    write_sample(out, "first_token_seconds", "_sum", c.first_token_seconds);
-    write_sample(out, "first_token_seconds", "_count", (double)c.generations);
-    write_metric(out, "prompt_tokens_total", c.prompt_tokens, "Tokens of prompts that were answered.");
-    write_metric(out, "cached_tokens_total", c.cached_tokens, "Those of them that the prefix cache had.");
-    write_metric(out, "generated_tokens_total", c.generated_tokens, "Tokens of replies.");
-    write_metric(out, "passes_total", c.passes, "Passes of the model.");
-    write_metric(out, "read_bytes_total", c.bytes_read, "Weights read from disk.");
-    write_metric(out, "requests_running", MIN(c.running, tickets), "Requests that share the passes.");
-    write_metric(out, "requests_waiting", saturating_sub(tickets, c.running), "Requests in the queue.");
-    write_metric(out, "budget_bytes", budget, "The memory budget, or 0 with no model.");
-    write_metric(out, "peak_rss_bytes", os_peak_rss(), "The most memory that the process has held.");
-    write_metric(out, "kv_bytes", budget ? c.kv_bytes : 0,
-                 "Keys and values in memory, cached ones included.");
-    write_metric(out, "withheld_bytes", budget ? c.withheld_bytes : 0,
-                 "The part of the budget left to a system short of memory.");
-    request->content_type = "text/plain; version=0.0.4";
-    return true;
-}
-
 bool route_machine(struct request *request)
 {
     const struct loaded *loaded = host_acquire(&request->server->host, &request->fault);
@@ -122,41 +64,45 @@ bool route_machine(struct request *request)
         json_print(
             &request->reply,
             "{'disk_ceiling_bytes_s':%g,'memory_ceiling_bytes_s':%g,'integer_ceiling_multiply_adds_s':%g,"
-            "'float_ceiling_multiply_adds_s':%g,'threads':%zu,'kernels':%s,'io':%s,'budget_bytes':%zu}",
-            c->disk, c->memory, c->integer_multiply_adds, c->float_multiply_adds, (size_t)c->threads,
-            c->kernels, c->io, (size_t)loaded->engine->budget.bytes);
+            "'float_ceiling_multiply_adds_s':%g,'link_ceiling_bytes_s':%g,'threads':%zu,'kernels':%s,'io':%s,"
+            "'budget_bytes':%zu}",
+            c->disk, c->memory, c->integer_multiply_adds, c->float_multiply_adds, c->link > 0 ? c->link : NAN,
+            (size_t)c->threads, c->kernels, c->io, (size_t)loaded->engine->budget.bytes);
     host_release(&request->server->host);
     return c || REFUSE(&request->fault, HTTP_UNAVAILABLE,
                        "the machine could not be measured; see the warnings of /health");
 }
 
-/* It has the members of both OpenAI's form and Anthropic's. */
-static void write_model(const struct loaded *loaded, struct json_writer *out)
+static void write_engine(const struct host *host, const struct loaded *loaded, struct json_writer *out)
 {
-    char when[32];
-    struct tm parts;
-    strftime(when, sizeof when, "%Y-%m-%dT%H:%M:%SZ", gmtime_r(&loaded->since, &parts));
+    const struct budget *budget = &loaded->engine->budget;
+    const struct description *description = &budget->blueprint->description;
+    const char *drafter = budget->head              ? head_summary(budget->head).mode
+                          : budget->sibling         ? "draft"
+                          : budget->drafting.lookup ? "lookup"
+                                                    : NULL;
     json_print(out,
-               "{'id':%s,'object':'model','created':%zu,'owned_by':'sluice','type':'model','display_name':%s,"
-               "'created_at':%s,"
-               "'context_length':%zu}",
-               loaded->order.name, (size_t)loaded->since, loaded->order.name, when,
-               (size_t)loaded->prompt_limit + 1);
+               "{'model':%s,'family':%s,'experts':%zu,'active_experts':%zu,'drafter':%s,'max_batch':%zu,"
+               "'requests':%zu,'device':%s,",
+               loaded->order.name, description->family, (size_t)description->experts,
+               (size_t)description->active_experts, json_nullable(drafter), (size_t)host->options->max_batch,
+               host->tickets, budget->card ? "cuda" : "cpu");
+    monitor_write(&loaded->monitor, loaded->ceilings, out);
+    json_print(out, "}");
 }
 
-bool route_models(struct request *request)
+bool route_engine(struct request *request)
 {
+    enum { COPIES = 2 }; /* as the text grows */
     struct host *host = &request->server->host;
-    const char *name = request->path + strlen("/v1/models");
-    name += *name == '/';
+    const struct loaded *loaded = host_acquire(host, &request->fault);
+    if (!loaded)
+        return false;
+    bool ok = request_hold(request, COPIES * monitor_text_bytes(&loaded->monitor));
     pthread_mutex_lock(&host->lock);
-    const struct loaded *loaded = host->loaded;
-    bool found = loaded && (!*name || strcmp(name, loaded->order.name) == 0);
-    json_print(&request->reply, *name ? "" : "{'object':'list','has_more':false,'data':[");
-    if (found)
-        write_model(loaded, &request->reply);
-    json_print(&request->reply, *name ? "" : "]}");
+    if (ok)
+        write_engine(host, loaded, &request->reply);
     pthread_mutex_unlock(&host->lock);
-    return found || !*name ||
-           REFUSE(&request->fault, HTTP_NOT_FOUND, "there is no model '%.100s'; see /v1/models", name);
+    host_release(host);
+    return ok;
 }

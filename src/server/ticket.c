@@ -1,23 +1,35 @@
 #include "server/ticket.h"
 
-#include "base/os.h"
+#include "server/timed_wait.h"
 
 #include <stdlib.h>
+#include <xxhash.h>
 
 static bool on_progress(void *context, const sl_progress *progress)
 {
-    (void)progress;
     struct ticket *ticket = context;
+    size_t before = progress->stage == SL_STAGE_DECODE ? ticket->generation.prompt.count : 0;
+    ticket->progress = before + progress->done;
     ticket->host->progress_at = os_seconds();
     return !ticket->abandoned && !ticket->host->closing;
+}
+
+/* The lock is held. */
+static bool hold_news(struct ticket *ticket)
+{
+    uint64_t bytes = ticket->text.capacity + ticket->logprobs.capacity * sizeof *ticket->logprobs.items;
+    if (bytes > ticket->held &&
+        !share_hold(&ticket->host->share, ticket->account, bytes - ticket->held, &ticket->loss))
+        return false;
+    ticket->held = bytes;
+    return true;
 }
 
 static bool on_text(void *context, const char *text, size_t length)
 {
     struct ticket *ticket = context;
     pthread_mutex_lock(&ticket->host->lock);
-    bool kept = string_append(&ticket->text, text, length, &(sl_error){0});
-    ticket->lost_output |= !kept;
+    bool kept = string_append(&ticket->text, text, length, &ticket->loss.error) && hold_news(ticket);
     pthread_cond_signal(&ticket->news);
     pthread_mutex_unlock(&ticket->host->lock);
     return kept;
@@ -28,10 +40,23 @@ static bool on_token(void *context, sl_token token, const float *logits, uint32_
     struct ticket *ticket = context;
     struct logprob logprob = logprob_of(token, logits, vocabulary, (uint32_t)ticket->rivals);
     pthread_mutex_lock(&ticket->host->lock);
-    bool kept = ARRAY_PUSH(&ticket->logprobs, logprob, &(sl_error){0});
-    ticket->lost_output |= !kept;
+    bool kept = ARRAY_PUSH(&ticket->logprobs, logprob, &ticket->loss.error) && hold_news(ticket);
     pthread_mutex_unlock(&ticket->host->lock);
     return kept;
+}
+
+static bool on_logits(void *context, const float *logits, size_t count)
+{
+    struct ticket *ticket = context;
+    ticket->logits_hash = XXH3_64bits_withSeed(logits, count * sizeof *logits, ticket->logits_hash);
+    return true;
+}
+
+static bool on_pass(void *context, const sl_pass *pass)
+{
+    const struct ticket *ticket = context;
+    monitor_add_round(&ticket->host->loaded->monitor, pass);
+    return true;
 }
 
 static void on_done(void *context)
@@ -60,6 +85,8 @@ bool ticket_submit(struct ticket *ticket, struct fault *fault)
     ticket->observer = (sl_observer){sizeof ticket->observer, ticket, .progress = on_progress};
     ticket->request.context = ticket;
     ticket->request.on_text = on_text;
+    ticket->request.on_logits = ticket->hashes_logits ? on_logits : NULL;
+    ticket->request.on_pass = on_pass;
     ticket->generation.observer = &ticket->observer;
     ticket->generation.on_token = ticket->rivals >= 0 ? on_token : NULL;
     ticket->generation.on_done = on_done;
@@ -91,16 +118,18 @@ void ticket_admit(struct ticket *ticket, struct engine *engine)
 }
 
 bool ticket_collect(struct ticket *ticket, double seconds, struct string *text, struct logprobs *logprobs,
-                    bool *done, sl_error *error)
+                    bool *done, struct fault *fault)
 {
     struct host *host = ticket->host;
     pthread_mutex_lock(&host->lock);
     if (!ticket->text.count && !ticket->done)
-        host_wait(host, &ticket->news, seconds);
-    bool ok = (!ticket->lost_output || FAIL_MEMORY(error)) &&
-              string_append(text, ticket->text.items, ticket->text.count, error);
+        timed_wait(&ticket->news, &host->lock, seconds);
+    bool ok = ticket->loss.error.status == SL_OK;
+    if (!ok)
+        *fault = ticket->loss;
+    ok = ok && string_append(text, ticket->text.items, ticket->text.count, &fault->error);
     for (size_t i = 0; ok && i < ticket->logprobs.count; i++)
-        ok = ARRAY_PUSH(logprobs, ticket->logprobs.items[i], error);
+        ok = ARRAY_PUSH(logprobs, ticket->logprobs.items[i], &fault->error);
     ticket->text.count = ticket->logprobs.count = 0;
     *done = ticket->done;
     pthread_mutex_unlock(&host->lock);
@@ -116,6 +145,7 @@ void ticket_close(struct ticket *ticket)
             pthread_cond_wait(&ticket->news, &ticket->host->lock);
         pthread_mutex_unlock(&ticket->host->lock);
         pthread_cond_destroy(&ticket->news);
+        share_let_go(&ticket->host->share, ticket->account, ticket->held);
     }
     free(ticket->text.items);
     free(ticket->logprobs.items);

@@ -15,6 +15,13 @@ static const float LATELY_KEPT = 0.5F, OFTEN_KEPT = 0.95F, LATELY_SHARE = 0.3F;
  */
 static const float WASTE_PENALTY = 4;
 
+/* Below another cache there is always a copy to replace for nothing, and soon every place would be of the
+ * largest size. So a loose fit costs as much as a lukewarm victim. */
+static const float MISFIT_COST = 0.05F;
+
+/* In a larger cache, each search takes the next so many sites. The best of them is nearly the best of all. */
+enum { SEARCH_LIMIT = 4096 };
+
 bool cache_init(struct cache *cache, uint32_t group_size, uint32_t group_count, sl_error *error)
 {
     size_t count = (size_t)group_size * group_count;
@@ -85,7 +92,9 @@ void cache_note(struct cache *cache, uint32_t group, const uint32_t *choices, ui
 /* Never zero, so that a gap is always cheaper than a block. */
 static float chance_of(const struct cache *cache, const struct cache_block *block)
 {
-    const struct cache_entry *entry = &cache->entries[block->bundle];
+    if (cache->above && cache_has(cache->above, block->bundle))
+        return 1e-7F;
+    const struct cache_entry *entry = &(cache->above ? cache->above : cache)->entries[block->bundle];
     return LATELY_SHARE * entry->lately + (1 - LATELY_SHARE) * entry->often + 1e-6F;
 }
 
@@ -95,8 +104,8 @@ static float eviction_cost(const struct cache *cache, const struct cache_block *
     if (cache->entries[block->bundle].pins)
         return INFINITY;
     float chance = chance_of(cache, block);
-    uint32_t turns =
-        block->group - cache->current_group + (block->group > cache->current_group ? 0 : cache->group_count);
+    uint32_t current = (cache->above ? cache->above : cache)->current_group;
+    uint32_t turns = block->group - current + (block->group > current ? 0 : cache->group_count);
     return chance / (1 - chance + chance * (float)turns / (float)cache->group_count);
 }
 
@@ -110,35 +119,63 @@ static uint64_t gap_end(const struct cache *cache, uint32_t before_block)
     return before_block < cache->block_count ? cache->blocks[before_block].start : cache->capacity;
 }
 
-bool cache_place(struct cache *cache, uint32_t bundle, uint64_t bytes)
+/* The blocks from `first` up to `end`, with the gaps around them. */
+struct site {
+    uint32_t first, end;
+    float cost;
+};
+
+/* Among those that start from `first` up to `limit`. */
+static struct site search(const struct cache *cache, uint32_t first, uint32_t limit, uint64_t bytes)
 {
-    float least = INFINITY;
-    uint32_t best_first = 0, best_end = 0;
-    for (uint32_t first = 0; first <= cache->block_count && least > 0; first++) {
+    struct site best = {.cost = INFINITY};
+    for (; first < limit && best.cost > 0; first++) {
         uint64_t start = gap_start(cache, first);
-        if (first < cache->block_count && chance_of(cache, &cache->blocks[first]) >= least &&
+        if (first < cache->block_count && chance_of(cache, &cache->blocks[first]) >= best.cost &&
             cache->blocks[first].start - start < bytes)
             continue;
         uint32_t end = first;
         float cost = 0;
-        while (gap_end(cache, end) - start < bytes && end < cache->block_count && cost < least)
+        while (gap_end(cache, end) - start < bytes && end < cache->block_count && cost < best.cost)
             cost += eviction_cost(cache, &cache->blocks[end++]);
         uint64_t room = gap_end(cache, end) - start;
-        if (room < bytes || cost >= least)
+        if (room < bytes || cost >= best.cost)
             continue;
         cost *= 1 + WASTE_PENALTY * (float)(room - bytes) / (float)bytes;
-        if (cost < least) {
-            least = cost;
-            best_first = first;
-            best_end = end;
-        }
+        if (cache->above && room - bytes > bytes / 16 && room - bytes < bytes / 2)
+            cost += MISFIT_COST;
+        if (cost < best.cost)
+            best = (struct site){first, end, cost};
     }
-    if (least == INFINITY)
+    return best;
+}
+
+static struct site find_site(struct cache *cache, uint64_t bytes)
+{
+    uint32_t count = cache->block_count;
+    if (count > SEARCH_LIMIT) {
+        if (cache->capacity - gap_start(cache, count) >= bytes)
+            return (struct site){count, count, 0};
+        uint32_t first = MIN(cache->hand, count - SEARCH_LIMIT);
+        cache->hand = first + SEARCH_LIMIT < count ? first + SEARCH_LIMIT : 0;
+        struct site site = search(cache, first, first + SEARCH_LIMIT, bytes);
+        if (site.cost < INFINITY)
+            return site;
+    }
+    return search(cache, 0, count + 1, bytes);
+}
+
+bool cache_place(struct cache *cache, uint32_t bundle, uint64_t bytes)
+{
+    struct site site = find_site(cache, bytes);
+    if (site.cost == INFINITY)
         return false;
 
-    uint64_t start = gap_start(cache, best_first);
-    splice(cache, best_first, best_end, 1);
-    cache->blocks[best_first] =
+    for (uint32_t i = site.first; cache->replacing && i < site.end; i++)
+        cache->replacing(cache->context, cache->blocks[i].bundle);
+    uint64_t start = gap_start(cache, site.first);
+    splice(cache, site.first, site.end, 1);
+    cache->blocks[site.first] =
         (struct cache_block){start, start + bytes, bundle, bundle / cache->group_size};
     cache->entries[bundle].offset = start;
     return true;

@@ -28,6 +28,12 @@ struct cache {
     struct cache_entry *entries;
     struct cache_block *blocks; /* those present, by address */
     uint32_t block_count;
+    uint32_t hand; /* the block at which the last search for a place ended */
+    /* If not NULL, a cache that this one feeds. Its estimates count here, and what it holds is not needed. */
+    const struct cache *above;
+    /* If not NULL, it is told of each bundle that a newcomer is about to replace. */
+    void (*replacing)(void *context, uint32_t bundle);
+    void *context;
 };
 
 bool cache_init(struct cache *cache, uint32_t group_size, uint32_t group_count, sl_error *error);

@@ -16,15 +16,29 @@ _Static_assert(sizeof(struct transfer) + sizeof(struct cache_entry) + sizeof(str
                    FETCH_BYTES_A_BUNDLE,
                "the plan counts on this");
 
+static void hand_back(void *context, uint32_t bundle)
+{
+    struct fetch *fetch = context;
+    fetch->source->take_back(fetch->source, bundle,
+                             buffer_at(fetch->memory, fetch->cache.entries[bundle].offset));
+}
+
 bool fetch_init(struct fetch *fetch, const struct inventory *inventory, struct source *source,
                 struct device *device, sl_error *error)
 {
     uint32_t size = inventory->group_size, count = (uint32_t)inventory->bundles.count;
-    *fetch = (struct fetch){inventory, source, device,
+    *fetch = (struct fetch){inventory,
+                            source,
+                            device,
                             .transfers = allocate(count, sizeof *fetch->transfers, error),
-                            .wanted = allocate(size, sizeof *fetch->wanted, error)};
-    return fetch->transfers && fetch->wanted &&
-           cache_init(&fetch->cache, size, size ? count / size : 0, error);
+                            .wanted = allocate(size, sizeof *fetch->wanted, error),
+                            .lent = allocate(size, sizeof *fetch->lent, error)};
+    if (!fetch->transfers || !fetch->wanted || !fetch->lent ||
+        !cache_init(&fetch->cache, size, inventory_groups(inventory), error))
+        return false;
+    fetch->cache.replacing = source->take_back ? hand_back : NULL;
+    fetch->cache.context = fetch;
+    return true;
 }
 
 void fetch_free(struct fetch *fetch)
@@ -32,6 +46,7 @@ void fetch_free(struct fetch *fetch)
     cache_free(&fetch->cache);
     free(fetch->transfers);
     free(fetch->wanted);
+    free(fetch->lent);
 }
 
 static void remove_at(uint32_t *list, uint32_t *count, uint32_t index)
@@ -70,11 +85,8 @@ static bool bring_in(struct fetch *fetch, uint32_t index)
         uint64_t offset = fetch->cache.entries[index].offset;
         while (fetch->populated < offset + bundle_span(bundle))
             populate_next(fetch);
-        for (size_t i = 0; i < BUNDLE_RANGES; i++) {
-            fetch->source->start(fetch->source, bundle->ranges[i], buffer_at(fetch->memory, offset),
-                                 &transfer->arrival);
-            offset += range_span(bundle->ranges[i]);
-        }
+        source_start_item(fetch->source, (struct item){bundle->ranges, BUNDLE_RANGES, ITEM_BUNDLE, index},
+                          buffer_at(fetch->memory, offset), &transfer->arrival);
         fetch->source->poll(fetch->source);
     }
     fetch->cache.entries[index].pins++;
@@ -100,10 +112,19 @@ static void release_guesses(struct fetch *fetch)
         }
 }
 
+/* Whether no more is in flight than the reads of one bundle like this. */
+static bool is_running_dry(const struct fetch *fetch, uint32_t bundle)
+{
+    uint32_t reads = 0;
+    for (size_t i = 0; i < BUNDLE_RANGES; i++)
+        reads += fetch->inventory->bundles.items[bundle].ranges[i].bytes > 0;
+    return fetch->source->in_flight <= reads;
+}
+
 static void start_guesses(struct fetch *fetch)
 {
     while (fetch->hint_count && fetch->placed == fetch->wanted_count && fetch->guessed_count < HINT_LIMIT &&
-           (fetch->certainty == HINTS_SURE || fetch->source->in_flight <= BUNDLE_RANGES) &&
+           (fetch->certainty == HINTS_SURE || is_running_dry(fetch, fetch->hints[0])) &&
            bring_in(fetch, fetch->hints[0])) {
         fetch->guessed[fetch->guessed_count++] = fetch->hints[0];
         remove_at(fetch->hints, &fetch->hint_count, 0);
@@ -121,6 +142,7 @@ void fetch_advance(struct fetch *fetch)
 void fetch_choose(struct fetch *fetch, uint32_t group, const uint32_t *choices, uint32_t steps, uint32_t each)
 {
     uint32_t first = group * fetch->inventory->group_size, end = first + fetch->inventory->group_size;
+    fetch_recycle(fetch);
     cache_note(&fetch->cache, group, choices, steps, each);
     fetch->hint_count = 0;
     fetch->certainty = HINTS_NONE;
@@ -178,12 +200,8 @@ static struct delivery deliver(struct fetch *fetch, uint32_t wanted_index)
     fetch->transfers[bundle].fresh = false;
 
     struct delivery delivery = {.choice = bundle % fetch->inventory->group_size};
-    uint64_t offset = fetch->cache.entries[bundle].offset;
-    for (size_t i = 0; i < BUNDLE_RANGES; i++) {
-        struct range range = fetch->inventory->bundles.items[bundle].ranges[i];
-        delivery.data[i] = buffer_at(fetch->memory, offset + range_lead(range));
-        offset += range_span(range);
-    }
+    ranges_locate(fetch->inventory->bundles.items[bundle].ranges, BUNDLE_RANGES,
+                  buffer_at(fetch->memory, fetch->cache.entries[bundle].offset), delivery.data);
     return delivery;
 }
 
@@ -191,6 +209,8 @@ bool fetch_collect(struct fetch *fetch, struct delivery *out, uint32_t *count, s
 {
     *count = 0;
     while (fetch->wanted_count) {
+        if (fetch->placed < fetch->wanted_count)
+            fetch_recycle(fetch);
         fetch_advance(fetch);
         /* From the back, where the misses are: using those lets the next ones start. */
         for (uint32_t i = fetch->placed; i-- && *count < DELIVERY_LIMIT;) {
@@ -211,6 +231,8 @@ bool fetch_collect(struct fetch *fetch, struct delivery *out, uint32_t *count, s
 
 void fetch_recycle(struct fetch *fetch)
 {
+    if (fetch->lent_count)
+        device_finish(fetch->device);
     while (fetch->lent_count)
         unpin(fetch, fetch->lent[--fetch->lent_count]);
 }

@@ -32,7 +32,7 @@ struct fetch {
     /* The current group's chosen bundles that are not delivered yet. The first `placed` are pinned. */
     uint32_t *wanted;
     uint32_t wanted_count, placed;
-    uint32_t lent[DELIVERY_LIMIT], lent_count;
+    uint32_t *lent, lent_count; /* delivered, and pinned until they are recycled */
     /* Guesses at the next group that wait their turn, and those that are pinned: until they have landed and
      * that group has chosen. */
     enum certainty certainty; /* HINTS_NONE once it has chosen */
@@ -63,5 +63,6 @@ bool fetch_collect(struct fetch *fetch, struct delivery *out, uint32_t *count, s
 /* Notes what has landed, and starts what can be started. */
 void fetch_advance(struct fetch *fetch);
 
-/* Takes back the delivered bundles. The device must be done with them. */
+/* Takes back the delivered bundles, once the device is done with them. It happens by itself when their room
+ * is needed. */
 void fetch_recycle(struct fetch *fetch);

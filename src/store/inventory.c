@@ -5,25 +5,31 @@
 /* With two, one is read while the other is used. A few more keep the disk's queue full. */
 enum { FEWEST_IN_TRANSIT = 2, BUNDLES_IN_TRANSIT = 8, TRANSIT_SHARE = 8 };
 
-uint64_t bundle_span(const struct bundle *bundle)
+void bundle_put(struct bundle *bundle, unsigned part, struct slab slab)
 {
-    uint64_t span = 0;
-    for (size_t i = 0; i < BUNDLE_RANGES; i++)
-        span += range_span(bundle->ranges[i]);
-    return span;
+    for (size_t i = 0; i < SLAB_RANGES; i++)
+        bundle->ranges[i * BUNDLE_PARTS + part] = slab.ranges[i];
 }
 
 void inventory_free(struct inventory *inventory)
 {
     free(inventory->slabs.items);
     free(inventory->bundles.items);
+    free(inventory->tables.items);
+}
+
+void inventory_allow_snippets(struct inventory *inventory, struct slab like)
+{
+    for (size_t i = 0; i < SLAB_RANGES; i++)
+        like.ranges[i].offset = like.ranges[i].bytes ? ALIGNMENT - 1 : 0;
+    inventory->snippet_span = MAX(inventory->snippet_span, slab_span(&like));
 }
 
 uint64_t inventory_slab_bytes(const struct inventory *inventory)
 {
     uint64_t bytes = 0;
     for (size_t i = 0; i < inventory->slabs.count; i++)
-        bytes += inventory->slabs.items[i].bytes;
+        bytes += ranges_bytes(inventory->slabs.items[i].ranges, SLAB_RANGES);
     return bytes;
 }
 
@@ -31,23 +37,15 @@ uint64_t inventory_bundle_bytes(const struct inventory *inventory)
 {
     uint64_t bytes = 0;
     for (size_t i = 0; i < inventory->bundles.count; i++)
-        for (size_t part = 0; part < BUNDLE_RANGES; part++)
-            bytes += inventory->bundles.items[i].ranges[part].bytes;
+        bytes += ranges_bytes(inventory->bundles.items[i].ranges, BUNDLE_RANGES);
     return bytes;
 }
 
-struct totals {
-    uint64_t snippets, slabs, bundles;
-    uint64_t slot, bundle; /* the largest of each kind */
-    uint64_t least_for_slabs, least_for_bundles;
-};
-
-static struct totals add_up(const struct inventory *inventory)
+struct totals inventory_totals(const struct inventory *inventory)
 {
-    struct totals t = {.snippets =
-                           SNIPPET_BATCH * (round_up(inventory->snippet_bytes, ALIGNMENT) + ALIGNMENT)};
+    struct totals t = {.snippets = SNIPPET_BATCH * inventory->snippet_span};
     for (size_t i = 0; i < inventory->slabs.count; i++) {
-        uint64_t span = range_span(inventory->slabs.items[i]);
+        uint64_t span = slab_span(&inventory->slabs.items[i]);
         t.slabs += span;
         t.slot = MAX(t.slot, span);
     }
@@ -65,13 +63,13 @@ uint64_t inventory_smallest(const struct inventory *inventory)
 {
     if (inventory->resident)
         return inventory_largest(inventory);
-    struct totals t = add_up(inventory);
+    struct totals t = inventory_totals(inventory);
     return round_up(t.snippets + t.least_for_slabs + t.least_for_bundles, EXTENT);
 }
 
 uint64_t inventory_largest(const struct inventory *inventory)
 {
-    struct totals t = add_up(inventory);
+    struct totals t = inventory_totals(inventory);
     return round_up(t.snippets + t.slabs + t.bundles, EXTENT);
 }
 
@@ -90,7 +88,7 @@ uint32_t inventory_keep_order(const struct inventory *inventory, uint32_t *state
 /* A kept slab saves a read on every pass and a cached bundle only on some, so slabs come first. */
 struct residency inventory_share(const struct inventory *inventory, uint64_t bytes)
 {
-    struct totals t = add_up(inventory);
+    struct totals t = inventory_totals(inventory);
     struct residency r = {.snippets = t.snippets};
     bytes -= t.snippets;
     if (bytes >= t.slabs + t.least_for_bundles) {
@@ -105,7 +103,7 @@ struct residency inventory_share(const struct inventory *inventory, uint64_t byt
     r.ring_slots = (uint32_t)MIN(FEWEST_IN_TRANSIT + spare / MAX(t.slot, 1), RING_SLOT_LIMIT);
     r.ring = r.ring_slots * t.slot;
     for (uint32_t state = 0;; r.kept_slabs++) {
-        uint64_t span = range_span(inventory->slabs.items[inventory_keep_order(inventory, &state)]);
+        uint64_t span = slab_span(&inventory->slabs.items[inventory_keep_order(inventory, &state)]);
         if (r.kept + span + r.ring + cache > bytes)
             break;
         r.kept += span;

@@ -4,27 +4,51 @@
 #include "base/array.h"
 #include "store/source.h"
 
-enum { BUNDLE_RANGES = 3 };
+enum { SLAB_RANGES = PLANES, BUNDLE_PARTS = 3, BUNDLE_RANGES = BUNDLE_PARTS * SLAB_RANGES };
 
-/* Ranges that are wanted together or not at all: an expert. */
-struct bundle {
-    struct range ranges[BUNDLE_RANGES];
+/* Some rows of a matrix. All ranges but the first may be empty. */
+struct slab {
+    struct range ranges[SLAB_RANGES];
 };
 
-uint64_t bundle_span(const struct bundle *bundle);
+/* Slabs that are wanted together or not at all: an expert. Any but one of its parts may be empty. */
+struct bundle {
+    struct range ranges[BUNDLE_RANGES]; /* the first of each part, then the second of each, and so on */
+};
+
+void bundle_put(struct bundle *bundle, unsigned part, struct slab slab);
+
+static inline uint64_t slab_span(const struct slab *slab)
+{
+    return ranges_span(slab->ranges, SLAB_RANGES);
+}
+
+static inline uint64_t bundle_span(const struct bundle *bundle)
+{
+    return ranges_span(bundle->ranges, BUNDLE_RANGES);
+}
 
 struct inventory {
     /* Used on every pass, in this order. */
-    struct ARRAY_OF(struct range) slabs;
+    struct ARRAY_OF(struct slab) slabs;
     /* In groups of `group_size`. Each pass chooses some from each group, group after group. */
     struct ARRAY_OF(struct bundle) bundles;
     uint32_t group_size;
-    /* The longest range that is read once and not kept: a row of the embeddings. */
-    uint64_t snippet_bytes;
+    /* The widest span of a slab that is read once and not kept: a row of the embeddings. */
+    uint64_t snippet_span;
+    struct ARRAY_OF(struct range) tables; /* that most snippets lie in */
     bool resident; /* it is not to be streamed, so the least memory that works holds everything */
 };
 
+static inline uint32_t inventory_groups(const struct inventory *inventory)
+{
+    return inventory->group_size ? (uint32_t)(inventory->bundles.count / inventory->group_size) : 0;
+}
+
 void inventory_free(struct inventory *inventory);
+
+/* Makes room for snippets with as many bytes in each range as this one, wherever they lie. */
+void inventory_allow_snippets(struct inventory *inventory, struct slab like);
 
 uint64_t inventory_slab_bytes(const struct inventory *inventory);
 uint64_t inventory_bundle_bytes(const struct inventory *inventory);
@@ -37,6 +61,15 @@ enum { EXTENT = 2 * MIB };
 /* Extents or slabs that get their pages together: enough for the threads to share, and few enough that the
  * disk has work meanwhile. */
 enum { POPULATE_BATCH = 16 };
+
+/* Spans, added up. */
+struct totals {
+    uint64_t snippets, slabs, bundles;
+    uint64_t slot, bundle; /* the largest of each kind */
+    uint64_t least_for_slabs, least_for_bundles;
+};
+
+struct totals inventory_totals(const struct inventory *inventory);
 
 /* The parts of a store's memory, in the order of their addresses. */
 struct residency {

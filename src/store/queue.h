@@ -6,7 +6,7 @@
 /* What makes buffered reads hold at most QUEUE_BUFFERED_DEPTH pieces in the page cache. */
 enum { QUEUE_BUFFERED_DEPTH = 4, BUFFERED_PIECE = 1 * MIB };
 
-enum { FAILURE_END_OF_FILE = -1 }; /* other failures are errno values */
+enum { FAILURE_END_OF_FILE = -1, FAILURE_CHANGED = -2 }; /* other failures are errno values */
 
 struct read {
     int fd;
@@ -14,11 +14,13 @@ struct read {
     uint8_t *to;
     uint64_t offset;
     uint64_t span, needed, done; /* the span may reach past the end of the file; the needed bytes may not */
+    uint32_t stalls;             /* answers in a row that brought nothing */
     int failure;
     struct read *next;
 
     struct arrival *arrival;
     uint32_t file;
+    uint64_t poll; /* the last before it started */
     double due;
 };
 

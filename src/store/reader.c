@@ -1,6 +1,7 @@
 #include "store/reader.h"
 
 #include "base/direct.h"
+#include "base/file.h"
 #include "base/observer.h"
 #include "base/spin.h"
 #include "store/queue.h"
@@ -14,26 +15,61 @@
 /* Most waits are shorter than this, and waking a core that has gone to sleep adds a good part to them. */
 static const double SPIN_SECONDS = 1e-3;
 
+/* Beside a read this long, waking costs nothing, and a virtual disk may need the core to do it. */
+enum { LONG_READ_BYTES = 3 * MIB };
+
 enum { READ_LIMIT = 256 };
 enum { METHOD_THREADS = 1, METHOD_BUFFERED = 2 };
 static const char *const methods[] = {"uring", "threads", "uring-buffered", "threads-buffered"};
+
+/* Only where io_uring might have worked is its absence worth a notice. */
+#ifdef __linux__
+enum { USUAL_METHOD = 0 };
+#else
+enum { USUAL_METHOD = METHOD_THREADS };
+#endif
+
+struct open_file {
+    int direct_fd; /* -1 for a file that is read through the catalog's descriptor */
+    struct file_stamp stamp;
+    uint64_t same_at, changed_at; /* the last polls that found it so */
+};
 
 struct reader {
     struct source source;
     const struct catalog_file *files;
     size_t file_count;
-    int *direct_fds; /* -1 for a file that is read through the catalog's descriptor */
-    bool drop_pages;
+    struct open_file *opened;
+    bool own_files, drop_pages;
+    uint64_t polls;
     struct queue *queue;
     struct spin spin;
+    bool reads_are_long; /* going by the last */
 
     double seconds_a_byte, last_due;
     struct read_list unused, early; /* early reads have ended, sooner than the rate allows */
     struct read reads[READ_LIMIT];
 };
 
+/* A file that is written over in place reads as well as ever. One look serves all the reads that have ended,
+ * and a change spoils those that are under way, even if it is undone before they end. */
+static int find_change(struct reader *reader, const struct read *read)
+{
+    struct open_file *file = &reader->opened[read->file];
+    if (!reader->own_files && file->same_at != reader->polls) {
+        struct file_stamp now = file_stamp(reader->files[read->file].fd);
+        bool same = now.size == file->stamp.size && now.nanoseconds == file->stamp.nanoseconds;
+        *(same ? &file->same_at : &file->changed_at) = reader->polls;
+        if (now.nanoseconds && now.size < file->stamp.size)
+            return FAILURE_END_OF_FILE;
+    }
+    return read->poll < file->changed_at ? FAILURE_CHANGED : 0;
+}
+
 static void finish(struct reader *reader, struct read *read)
 {
+    int change = find_change(reader, read);
+    read->failure = change ? change : read->failure;
     read->arrival->pending--;
     if (read->failure) {
         read->arrival->failure = read->failure;
@@ -48,6 +84,7 @@ static void poll_reads(struct source *source)
     struct reader *reader = (struct reader *)source;
     if (!source->in_flight)
         return;
+    reader->polls++;
     struct read_list ended = reader->early;
     reader->early = (struct read_list){0};
     for (struct read *read; (read = reader->queue->pop(reader->queue, false));)
@@ -63,7 +100,7 @@ static void wait_for_read(struct source *source)
 {
     struct reader *reader = (struct reader *)source;
     spin_begin(&reader->spin);
-    bool spinning = true;
+    bool spinning = !reader->reads_are_long;
     for (uint32_t before = source->in_flight; source->in_flight == before; poll_reads(source)) {
         spinning = spinning && spin_may_continue(&reader->spin, SPIN_SECONDS);
         if (spinning)
@@ -81,7 +118,7 @@ static void start_read(struct source *source, struct range range, buffer *to, st
     struct reader *reader = (struct reader *)source;
     if (!reader->unused.first)
         wait_for_read(source);
-    int direct_fd = reader->direct_fds[range.file];
+    int direct_fd = reader->opened[range.file].direct_fd;
     struct read *read = read_list_pop(&reader->unused);
     *read = (struct read){
         .fd = direct_fd >= 0 ? direct_fd : reader->files[range.file].fd,
@@ -92,12 +129,14 @@ static void start_read(struct source *source, struct range range, buffer *to, st
         .needed = range_lead(range) + range.bytes,
         .arrival = arrival,
         .file = range.file,
+        .poll = reader->polls,
     };
     if (reader->seconds_a_byte) {
         double now = os_seconds();
         read->due = MAX(now, reader->last_due) + (double)read->span * reader->seconds_a_byte;
         reader->last_due = read->due;
     }
+    reader->reads_are_long = read->span >= LONG_READ_BYTES;
     arrival->pending++;
     source->in_flight++;
     source->bytes_requested += read->span;
@@ -110,6 +149,8 @@ static void explain(struct source *source, const struct arrival *failed, sl_erro
     if (failed->failure == FAILURE_END_OF_FILE)
         error_set(error, SL_ERROR_IO, "%s became shorter while it was in use; restore the file and run again",
                   path);
+    else if (failed->failure == FAILURE_CHANGED)
+        error_set(error, SL_ERROR_IO, "%s changed while it was in use; load the model again", path);
     else
         error_set(error, SL_ERROR_IO, "cannot read %s: %s; check the disk and run again", path,
                   strerror(failed->failure));
@@ -123,9 +164,9 @@ static void close_reader(struct source *source)
     if (reader->queue)
         reader->queue->close(reader->queue);
     for (size_t i = 0; i < reader->file_count; i++)
-        if (reader->direct_fds[i] >= 0)
-            close(reader->direct_fds[i]);
-    free(reader->direct_fds);
+        if (reader->opened[i].direct_fd >= 0)
+            close(reader->opened[i].direct_fd);
+    free(reader->opened);
     free(reader);
 }
 
@@ -137,7 +178,7 @@ static bool open_files(struct reader *reader, size_t count, bool direct, const s
         const struct catalog_file *file = &reader->files[reader->file_count];
         struct direct_file opened =
             direct ? direct_open(file->path, file->fd) : (struct direct_file){.fd = -1};
-        reader->direct_fds[reader->file_count] = opened.fd;
+        reader->opened[reader->file_count] = (struct open_file){opened.fd, .stamp = file_stamp(file->fd)};
         reader->drop_pages |= opened.fd < 0 || opened.may_cache;
         all_direct &= opened.fd >= 0;
         remote |= opened.is_remote;
@@ -168,7 +209,7 @@ static bool open_uring(struct reader *reader, sl_error *error)
 
 static bool choose_method(struct reader *reader, size_t count, struct reader_options options, sl_error *error)
 {
-    unsigned method = 0;
+    unsigned method = options.method ? 0 : USUAL_METHOD;
     while (options.method && strcmp(options.method, methods[method]) != 0)
         if (++method == COUNT_OF(methods))
             return FAIL(error, SL_ERROR_ARGUMENT, "there is no I/O method '%s'; choose from %s, %s, %s, %s",
@@ -203,11 +244,12 @@ struct source *reader_open(const struct catalog_file *files, size_t count, struc
                                      .explain = explain,
                                      .close = close_reader};
     reader->files = files;
+    reader->own_files = options.own_files;
     reader->seconds_a_byte = options.rate ? 1 / (double)options.rate : 0;
     for (size_t i = 0; i < READ_LIMIT; i++)
         read_list_push(&reader->unused, &reader->reads[i]);
-    reader->direct_fds = allocate(count, sizeof *reader->direct_fds, error);
-    if (reader->direct_fds && choose_method(reader, count, options, error))
+    reader->opened = allocate(count, sizeof *reader->opened, error);
+    if (reader->opened && choose_method(reader, count, options, error))
         return &reader->source;
     close_reader(&reader->source);
     return NULL;

@@ -9,6 +9,7 @@ struct reader_options {
     const char *method; /* one of sl_engine_options' `io` names, or NULL for the best that works */
     uint64_t rate;      /* bytes a second at most, or 0 */
     const sl_observer *observer;
+    bool own_files; /* the caller writes to them; any other file that changes fails its reads */
 };
 
 /* The most that a reader holds, with its stacks and the page cache that buffered reads pass through. */

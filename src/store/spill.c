@@ -42,9 +42,11 @@ static bool open_file(struct spill *spill, struct reader_options reading, sl_err
     if (!temporary_create(&spill->temporary, error))
         return false;
     spill->end = TEMPORARY_BLOCK;
-    spill->file = (struct catalog_file){.path = spill->temporary.path, .fd = spill->temporary.fd};
+    spill->file = (struct catalog_file){.path = spill->temporary.alias, .fd = spill->temporary.fd};
+    reading.own_files = true;
     spill->source = reader_open(&spill->file, 1, reading, error);
-    temporary_hide(&spill->temporary, spill->source && !strstr(spill->source->name, "buffered"));
+    if (spill->source && !strstr(spill->source->name, "buffered"))
+        disk_go_direct(spill->temporary.fd);
     return spill->source != NULL;
 }
 
@@ -145,9 +147,10 @@ bool spill_take(struct spill *spill, const buffer **pieces, uint32_t *count, sl_
         source_finish(spill->source, &slot->arrival);
         int failure = slot->arrival.failure;
         if (failure)
-            return FAIL(
-                error, SL_ERROR_IO, "cannot read the temporary file %s: %s; check the disk and run again",
-                spill->file.path, failure == FAILURE_END_OF_FILE ? "it was cut short" : strerror(failure));
+            return FAIL(error, SL_ERROR_IO,
+                        "cannot read the temporary file in %s: %s; check the disk and run again",
+                        spill->temporary.folder,
+                        failure == FAILURE_END_OF_FILE ? "it was cut short" : strerror(failure));
         pieces[i] = buffer_at(slot_memory(spill, spill->oldest), slot->lead);
         spill->oldest = (spill->oldest + 1) % spill->slot_count;
         spill->asked--;

@@ -41,5 +41,5 @@ bool spill_ask(struct spill *spill, uint64_t offset, uint64_t bytes);
 void spill_advance(struct spill *spill);
 
 /* Lends the next pieces, at least one and at most *count, once they are there. They stay until the next
- * spill_ask, and the device must be done with them by then. */
+ * spill_ask. */
 bool spill_take(struct spill *spill, const buffer **pieces, uint32_t *count, sl_error *error);

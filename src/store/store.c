@@ -1,18 +1,19 @@
 #include "store/store.h"
 
 #include "base/os.h"
+#include "store/relay.h"
 #include "store/sweep.h"
 
 #include <stdlib.h>
 
 struct store {
     const struct inventory *inventory;
-    struct source *source;
+    struct source *source, *disk, *relay; /* the first is the last, unless that is NULL */
     struct device *device;
     struct ledger *ledger;
 
     buffer *memory;
-    uint64_t smallest, reserved, size;
+    uint64_t smallest, largest, reserved, size;
     struct residency residency;
     struct sweep sweep;
     struct fetch fetch;
@@ -25,7 +26,7 @@ struct store {
 
 uint64_t store_heap_bytes(const struct inventory *inventory)
 {
-    return inventory->slabs.capacity * (sizeof(struct range) + sizeof(struct slab_home)) +
+    return inventory->slabs.capacity * (sizeof(struct slab) + sizeof(struct slab_home)) +
            inventory->bundles.capacity * (sizeof(struct bundle) + FETCH_BYTES_A_BUNDLE);
 }
 
@@ -40,7 +41,7 @@ static void finish_reads(struct store *store)
         store->source->wait(store->source);
 }
 
-/* The ledger must have room for any growth. */
+/* Any growth must be committed, and the ledger must have room for it. */
 static void resize(struct store *store, uint64_t size)
 {
     struct residency now = inventory_share(store->inventory, size);
@@ -65,14 +66,26 @@ static void reclaim(void *context, uint64_t bytes)
         resize(store, size);
 }
 
+/* Another program may have taken memory that the budget allows. That is no reason to fail a pass. */
+static void grow(struct store *store, uint64_t size)
+{
+    if (store->device->commit(store->device, buffer_at(store->memory, store->size), size - store->size,
+                              &(sl_error){0}))
+        resize(store, size);
+    else
+        store->largest = round_down((store->size + size) / 2, EXTENT);
+}
+
 void store_begin_pass(struct store *store)
 {
-    uint64_t size = MIN(store->size + store_affordable(ledger_room(store->ledger)), store->reserved);
-    if (size != store->size)
-        resize(store, size);
+    uint64_t size = MIN(store->size + store_affordable(ledger_room(store->ledger)), store->largest);
+    if (size > store->size)
+        grow(store, size);
+    if (store->relay && !store->inventory->resident)
+        relay_follow(store->relay, store->residency);
     store->counts_before = store->fetch.counts;
     store->seconds_before = os_seconds();
-    store->waited_before = store->source->seconds_waited;
+    store->waited_before = store->disk->seconds_waited;
 }
 
 static void blend(double *average, double part, double whole)
@@ -85,22 +98,33 @@ void store_end_pass(struct store *store)
 {
     struct fetch_counts now = store->fetch.counts, before = store->counts_before;
     blend(&store->hit_share, (double)(now.hits - before.hits), (double)(now.uses - before.uses));
-    blend(&store->waiting_share, store->source->seconds_waited - store->waited_before,
+    blend(&store->waiting_share, store->disk->seconds_waited - store->waited_before,
           os_seconds() - store->seconds_before);
     store_return(store);
     fetch_settle(&store->fetch);
 }
 
-static bool prepare(struct store *store, sl_error *error)
+static bool prepare(struct store *store, struct ledger *host, sl_error *error)
 {
+    struct device *device = store->device;
+    if (device->link) {
+        store->relay =
+            relay_open(store->inventory, store->source, device->link, &store->fetch.cache, host, error);
+        if (!store->relay)
+            return false;
+        store->source = store->relay;
+    }
     store->smallest = inventory_smallest(store->inventory);
-    store->reserved = MIN(inventory_largest(store->inventory), round_up(store->ledger->budget, EXTENT));
+    store->largest = MIN(inventory_largest(store->inventory), round_up(store->ledger->budget, EXTENT));
     if (!ledger_charge(store->ledger, ledger_cost(store->smallest), error))
         return false;
-    store->size = store->smallest;
-    store->memory = store->device->reserve(store->device, store->reserved, error);
-    if (!store->memory)
+    store->reserved = store->largest;
+    store->memory = device->reserve(device, store->reserved, error);
+    if (!store->memory || !device->commit(device, store->memory, store->smallest, error)) {
+        ledger_credit(store->ledger, ledger_cost(store->smallest));
         return false;
+    }
+    store->size = store->smallest;
     uint64_t snippets = inventory_share(store->inventory, store->size).snippets;
     return sweep_init(&store->sweep, store->inventory, store->source, store->device,
                       buffer_at(store->memory, snippets), error) &&
@@ -108,20 +132,20 @@ static bool prepare(struct store *store, sl_error *error)
 }
 
 struct store *store_open(const struct inventory *inventory, struct source *source, struct device *device,
-                         struct ledger *ledger, sl_error *error)
+                         struct ledger *host, sl_error *error)
 {
     struct store *store = allocate(1, sizeof *store, error);
     if (!store)
         return NULL;
-    *store = (struct store){inventory, source, device, .ledger = ledger};
-    if (!prepare(store, error)) {
+    *store = (struct store){inventory, source, source, .device = device, .ledger = device->ledger};
+    if (!prepare(store, host, error)) {
         store_close(store);
         return NULL;
     }
     resize(store, store->size);
     if (!inventory->resident) {
-        ledger->reclaim = reclaim;
-        ledger->reclaim_context = store;
+        store->ledger->reclaim = reclaim;
+        store->ledger->reclaim_context = store;
     }
     return store;
 }
@@ -131,9 +155,13 @@ void store_close(struct store *store)
     if (!store)
         return;
     finish_reads(store);
+    if (store->relay)
+        store->relay->close(store->relay);
     if (!store->inventory->resident)
         store->ledger->reclaim = NULL;
     ledger_credit(store->ledger, ledger_cost(store->size));
+    if (store->size)
+        store->device->discard(store->device, store->memory, store->size);
     if (store->memory)
         store->device->unreserve(store->device, store->memory, store->reserved);
     fetch_free(&store->fetch);
@@ -141,31 +169,39 @@ void store_close(struct store *store)
     free(store);
 }
 
-static void wait_for_device(struct store *store)
+static struct slab_data locate(const struct slab *slab, const buffer *place)
 {
-    store->device->wait(store->device, store->device->mark(store->device));
+    struct slab_data data = {0};
+    if (place)
+        ranges_locate(slab->ranges, SLAB_RANGES, place, data.ranges);
+    return data;
 }
 
-bool store_take(struct store *store, uint32_t slab, bool wait, const buffer **data, sl_error *error)
+bool store_take(struct store *store, uint32_t slab, bool wait, struct slab_data *data, sl_error *error)
 {
     if (wait)
         fetch_advance(&store->fetch);
-    return sweep_take(&store->sweep, slab, wait, data, error);
+    const buffer *place;
+    bool ok = sweep_take(&store->sweep, slab, wait, &place, error);
+    *data = locate(&store->inventory->slabs.items[slab], place);
+    return ok;
 }
 
 void store_return(struct store *store)
 {
-    /* Kept slabs are never written over, so a pass over those alone does not wait for the device. */
-    if (!store->sweep.lent && !store->fetch.lent_count)
+    /* Kept slabs are never written over, and a device that works in the background keeps its bundles until it
+     * has to be waited for anyway. */
+    if (!store->relay)
+        fetch_recycle(&store->fetch);
+    if (!store->sweep.lent)
         return;
-    wait_for_device(store);
+    device_finish(store->device);
     sweep_recycle(&store->sweep);
-    fetch_recycle(&store->fetch);
 }
 
-const buffer *store_peek(const struct store *store, uint32_t slab)
+struct slab_data store_peek(const struct store *store, uint32_t slab)
 {
-    return sweep_peek(&store->sweep, slab);
+    return locate(&store->inventory->slabs.items[slab], sweep_peek(&store->sweep, slab));
 }
 
 void store_choose(struct store *store, uint32_t group, const uint32_t *choices, uint32_t steps, uint32_t each)
@@ -185,23 +221,27 @@ void store_hint(struct store *store, uint32_t group, const uint32_t *choices, ui
 }
 
 /* Hints cost a few percent in arithmetic, which rare misses do not repay; and wrong ones cost reads, which a
- * disk that is never idle does not have to spare. */
+ * disk that is never idle does not have to spare. For a GPU each costs a round trip, which only a disk
+ * repays. */
 enum certainty store_hints_wanted(const struct store *store)
 {
     if (store->residency.streamed || store->hit_share > 0.97)
         return HINTS_NONE;
+    if (store->relay)
+        return store->waiting_share > 0.3 ? HINTS_LIKELY : HINTS_NONE;
     return store->waiting_share > 0.67 || store->hit_share > 0.93 ? HINTS_SURE : HINTS_LIKELY;
 }
 
-bool store_read_snippets(struct store *store, const struct range *ranges, uint32_t count, const buffer **data,
-                         sl_error *error)
+bool store_read_snippets(struct store *store, const struct slab *slabs, uint32_t count,
+                         struct slab_data *data, sl_error *error)
 {
-    wait_for_device(store);
+    device_finish(store->device);
     struct arrival arrival = {0};
     for (uint32_t i = 0; i < count; i++) {
         buffer *place = buffer_at(store->memory, store->residency.snippets / SNIPPET_BATCH * i);
-        store->source->start(store->source, ranges[i], place, &arrival);
-        data[i] = buffer_at(place, range_lead(ranges[i]));
+        source_start_item(store->source, (struct item){slabs[i].ranges, SLAB_RANGES, ITEM_SNIPPET, 0}, place,
+                          &arrival);
+        data[i] = locate(&slabs[i], place);
     }
     return source_await(store->source, &arrival, error);
 }
@@ -209,4 +249,14 @@ bool store_read_snippets(struct store *store, const struct range *ranges, uint32
 struct fetch_counts store_counts(const struct store *store)
 {
     return store->fetch.counts;
+}
+
+double store_seconds_waited(const struct store *store)
+{
+    return store->source->seconds_waited;
+}
+
+struct store_view store_view(const struct store *store)
+{
+    return (struct store_view){store->residency, &store->fetch.cache};
 }

@@ -1,18 +1,18 @@
-/* One tier of weights: a device's memory, filled from a source. The CPU has one, over the disk; a device with
- * memory of its own stacks a second on top.
+/* One tier of weights: a device's memory, filled from a source. A device with memory of its own gets a relay
+ * between it and the disk.
  *
  * A store knows byte ranges and the order of their use, and nothing of what they mean. Between passes it
- * takes all the room that the ledger has, and gives room back when the ledger asks. Any others on that ledger
- * must be resident. Weights lie in it exactly as on disk. One thread uses a store. */
+ * takes all the room that the device's ledger has, and gives room back when the ledger asks. Any others on
+ * that ledger must be resident. Weights lie in it exactly as on disk. One thread uses a store. */
 #pragma once
 
 #include "store/fetch.h"
 
 struct store;
 
-/* All the arguments must outlive the store. */
+/* All the arguments must outlive the store. `host` is the host's ledger. */
 struct store *store_open(const struct inventory *inventory, struct source *source, struct device *device,
-                         struct ledger *ledger, sl_error *error);
+                         struct ledger *host, sl_error *error);
 void store_close(struct store *store);
 
 /* The heap that the inventory and a store for it hold. */
@@ -25,15 +25,19 @@ uint64_t store_affordable(uint64_t room);
 void store_begin_pass(struct store *store);
 void store_end_pass(struct store *store);
 
-/* Lends the next slab. Without `wait`, *data is NULL if it is not at hand. To wait, return the others first.
- */
-bool store_take(struct store *store, uint32_t slab, bool wait, const buffer **data, sl_error *error);
+/* Where the ranges of a slab are in memory. All are NULL if it is not at hand. */
+struct slab_data {
+    const buffer *ranges[SLAB_RANGES];
+};
+
+/* Lends the next slab, which without `wait` may not be at hand. To wait, return the others first. */
+bool store_take(struct store *store, uint32_t slab, bool wait, struct slab_data *data, sl_error *error);
 
 /* Returns all that is lent, once the operations enqueued so far are done with it. */
 void store_return(struct store *store);
 
-/* A slab if it happens to be kept and loaded, or NULL. It stays until the pass ends. */
-const buffer *store_peek(const struct store *store, uint32_t slab);
+/* A slab, if it happens to be kept and loaded. It stays until the pass ends. */
+struct slab_data store_peek(const struct store *store, uint32_t slab);
 
 /* Asks for a group's bundles: `steps` rounds, oldest first, of `each` choices. */
 void store_choose(struct store *store, uint32_t group, const uint32_t *choices, uint32_t steps,
@@ -50,8 +54,19 @@ void store_hint(struct store *store, uint32_t group, const uint32_t *choices, ui
 /* The least certain hints that pay, going by the last few passes. */
 enum certainty store_hints_wanted(const struct store *store);
 
-/* Reads up to SNIPPET_BATCH short ranges. They stay until the next call. */
-bool store_read_snippets(struct store *store, const struct range *ranges, uint32_t count, const buffer **data,
-                         sl_error *error);
+/* Reads up to SNIPPET_BATCH short slabs. They stay until the next call. */
+bool store_read_snippets(struct store *store, const struct slab *slabs, uint32_t count,
+                         struct slab_data *data, sl_error *error);
 
 struct fetch_counts store_counts(const struct store *store);
+
+/* For the disk or the link, in all. */
+double store_seconds_waited(const struct store *store);
+
+/* What is where, until the next pass or charge. */
+struct store_view {
+    struct residency residency;
+    const struct cache *cache;
+};
+
+struct store_view store_view(const struct store *store);

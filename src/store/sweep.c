@@ -16,7 +16,7 @@ bool sweep_init(struct sweep *sweep, const struct inventory *inventory, struct s
     for (uint32_t rank = 0, state = 0; rank < inventory->slabs.count; rank++) {
         uint32_t slab = inventory_keep_order(inventory, &state);
         sweep->homes[slab] = (struct slab_home){rank, .offset = offset};
-        offset += range_span(inventory->slabs.items[slab]);
+        offset += slab_span(&inventory->slabs.items[slab]);
     }
     return true;
 }
@@ -49,7 +49,13 @@ const buffer *sweep_peek(const struct sweep *sweep, uint32_t slab)
     const struct slab_home *home = &sweep->homes[slab];
     if (!home->requested || home->arrival.pending || home->arrival.failure)
         return NULL;
-    return buffer_at(sweep->memory, home->offset + range_lead(sweep->inventory->slabs.items[slab]));
+    return buffer_at(sweep->memory, home->offset);
+}
+
+static void start_slab(struct sweep *sweep, uint32_t slab, buffer *place, struct arrival *arrival)
+{
+    struct item item = {sweep->inventory->slabs.items[slab].ranges, SLAB_RANGES, ITEM_SLAB, slab};
+    source_start_item(sweep->source, item, place, arrival);
 }
 
 static bool is_due(const struct sweep *sweep, uint32_t slab)
@@ -64,7 +70,7 @@ static void load_batch(struct sweep *sweep, uint32_t first)
     for (uint32_t slab = first; slab < first + POPULATE_BATCH; slab++)
         if (is_due(sweep, slab)) {
             regions[count] = (struct region){buffer_at(sweep->memory, sweep->homes[slab].offset),
-                                             range_span(sweep->inventory->slabs.items[slab])};
+                                             slab_span(&sweep->inventory->slabs.items[slab])};
             slabs[count++] = slab;
         }
     sweep->device->populate(sweep->device, regions, count);
@@ -72,8 +78,7 @@ static void load_batch(struct sweep *sweep, uint32_t first)
         struct slab_home *home = &sweep->homes[slabs[i]];
         home->requested = true;
         home->arrival = (struct arrival){0};
-        sweep->source->start(sweep->source, sweep->inventory->slabs.items[slabs[i]], regions[i].start,
-                             &home->arrival);
+        start_slab(sweep, slabs[i], regions[i].start, &home->arrival);
     }
     sweep->unrequested -= count;
 }
@@ -108,12 +113,12 @@ static bool forget_failures(struct sweep *sweep)
     return false;
 }
 
-static bool take_kept(struct sweep *sweep, uint32_t slab, bool wait, const buffer **data, sl_error *error)
+static bool take_kept(struct sweep *sweep, uint32_t slab, bool wait, const buffer **place, sl_error *error)
 {
     struct slab_home *home = &sweep->homes[slab];
     if (wait && !source_await(sweep->source, &home->arrival, error))
         return forget_failures(sweep);
-    *data = sweep_peek(sweep, slab);
+    *place = sweep_peek(sweep, slab);
     return true;
 }
 
@@ -125,8 +130,8 @@ static void refill(struct sweep *sweep)
             sweep->next_slab = (sweep->next_slab + 1) % slab_count;
         uint32_t index = slot_index(sweep, sweep->filled);
         sweep->slots[index] = (struct ring_slot){.slab = sweep->next_slab};
-        sweep->source->start(sweep->source, sweep->inventory->slabs.items[sweep->next_slab],
-                             buffer_at(sweep->ring, index * sweep->slot_bytes), &sweep->slots[index].arrival);
+        start_slab(sweep, sweep->next_slab, buffer_at(sweep->ring, index * sweep->slot_bytes),
+                   &sweep->slots[index].arrival);
         sweep->next_slab = (sweep->next_slab + 1) % slab_count;
     }
 }
@@ -148,7 +153,8 @@ static void seek(struct sweep *sweep, uint32_t slab)
     refill(sweep);
 }
 
-static bool take_streamed(struct sweep *sweep, uint32_t slab, bool wait, const buffer **data, sl_error *error)
+static bool take_streamed(struct sweep *sweep, uint32_t slab, bool wait, const buffer **place,
+                          sl_error *error)
 {
     if (wait) {
         seek(sweep, slab);
@@ -162,19 +168,27 @@ static bool take_streamed(struct sweep *sweep, uint32_t slab, bool wait, const b
     const struct ring_slot *slot = &sweep->slots[index];
     if (slot->slab == slab && !slot->arrival.pending && !slot->arrival.failure) {
         sweep->lent++;
-        *data = buffer_at(sweep->ring,
-                          index * sweep->slot_bytes + range_lead(sweep->inventory->slabs.items[slab]));
+        *place = buffer_at(sweep->ring, index * sweep->slot_bytes);
     }
     return true;
 }
 
-bool sweep_take(struct sweep *sweep, uint32_t slab, bool wait, const buffer **data, sl_error *error)
+static bool take(struct sweep *sweep, uint32_t slab, bool wait, const buffer **place, sl_error *error)
 {
-    *data = NULL;
+    *place = NULL;
     load_ahead(sweep, slab);
     sweep->source->poll(sweep->source);
-    return is_kept(sweep, slab) ? take_kept(sweep, slab, wait, data, error)
-                                : take_streamed(sweep, slab, wait, data, error);
+    return is_kept(sweep, slab) ? take_kept(sweep, slab, wait, place, error)
+                                : take_streamed(sweep, slab, wait, place, error);
+}
+
+/* A read that failed ahead of its use may have done so long ago, so it gets a second try. */
+bool sweep_take(struct sweep *sweep, uint32_t slab, bool wait, const buffer **place, sl_error *error)
+{
+    for (int tries = 0; tries < 2; tries++)
+        if (take(sweep, slab, wait, place, error))
+            return true;
+    return false;
 }
 
 void sweep_recycle(struct sweep *sweep)

@@ -39,11 +39,11 @@ void sweep_free(struct sweep *sweep);
 /* Nothing may be in flight or lent. Slabs that stay kept stay loaded. */
 void sweep_resize(struct sweep *sweep, struct residency residency);
 
-/* As store_take. */
-bool sweep_take(struct sweep *sweep, uint32_t slab, bool wait, const buffer **data, sl_error *error);
+/* As store_take, but *place is the start of the slab's span. */
+bool sweep_take(struct sweep *sweep, uint32_t slab, bool wait, const buffer **place, sl_error *error);
 
 /* Takes back the lent slots and refills them. The device must be done with them. */
 void sweep_recycle(struct sweep *sweep);
 
-/* A slab that is kept and has arrived, or NULL. */
+/* The place of a slab that is kept and has arrived, or NULL. */
 const buffer *sweep_peek(const struct sweep *sweep, uint32_t slab);

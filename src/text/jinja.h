@@ -12,6 +12,7 @@ struct jinja_job {
     size_t length;
     json_object *variables, *defaults; /* objects, or NULL; a variable hides a default */
     uint64_t step_limit;               /* 0: a few seconds' worth */
+    uint64_t room;                     /* if not 0, needing more bytes than this is SL_ERROR_BUDGET */
 };
 
 struct jinja_output {

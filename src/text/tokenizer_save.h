@@ -4,10 +4,14 @@
 #include "format/gguf_writer.h"
 #include "text/tokenizer.h"
 
-/* Pads the tokens to the model's `vocabulary`. `named` is an object of spellings under names such as
- * "pad_token". What GGUF has no way to say is refused by name. */
+/* Pads the tokens to the model's `vocabulary`, or drops added ones that lie beyond it. `named` is an object
+ * of spellings under names such as "pad_token". What GGUF has no way to say is refused by name. */
 bool tokenizer_save(const struct tokenizer *tokenizer, uint32_t vocabulary, const json_object *named,
                     struct gguf_writer *writer, sl_error *error);
+
+/* The one thing that is saved though GGUF cannot say it. Metaspace spares text that starts with a space, and
+ * maybe text after an added token, the mark that GGUF puts before both. */
+bool tokenizer_saves_more_prefixes(const struct tokenizer *tokenizer);
 
 /* Fails, in the same way, unless the tokenizer that was loaded from that metadata does as the original. */
 bool tokenizer_check_saved(const struct tokenizer *original, const struct tokenizer *saved, sl_error *error);

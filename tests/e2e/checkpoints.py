@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ import tiny_tokenizer
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from tiny_configs import BUILT_AS
 
 DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
@@ -61,6 +63,8 @@ def _stored(name, tensor, dtype):
 
 
 def parse_config(config):
+    if config["model_type"] in BUILT_AS:
+        config = config | {"model_type": BUILT_AS[config["model_type"]], "rope_scaling": None}
     return transformers.CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(config))
 
 
@@ -71,18 +75,23 @@ def model_class(config):
 def _randomise(name, shape, family, generator):
     """Scales that keep activations near 1, so that every block has a say in the logits."""
     noise = torch.randn(shape, generator=generator)
-    if "embed_tokens" in name or "lm_head" in name:
+    if "embed_tokens" in name or ".embeddings." in name or "lm_head" in name:
         # Control tokens get logits near zero, so that a random model never picks one and stops early.
         noise[: len(tiny_tokenizer.CONTROL)] *= 0.05
         return noise * 2 / shape[-1] ** 0.5
     if name.endswith("A_log"):
         return noise - 2.5
-    if name.endswith("correction_bias"):
+    if name.endswith(("correction_bias", "expert_bias")):
         return 0.1 * noise
+    if name.endswith("act_fn.eps"):
+        return -0.3 + 0.05 * noise
+    if name.endswith("act_fn.beta"):
+        return 0.5 + 0.2 * noise
     if name.endswith("sinks"):
         return 2 * noise + 5
     if "norm" in name or name.endswith(("scale", "layer_scalar")):
         centred = family.startswith(("gemma3", "qwen3_5")) and "linear_attn" not in name
+        centred |= family == "muse_glimmer" and "layernorm" in name
         # Gemma 4 leaves the scale of its scores to these gains.
         return (0.3 * noise + (not centred)) * (
             0.2 if family.startswith("gemma4") and "q_norm" in name else 1
@@ -101,15 +110,22 @@ def random_checkpoint(config):
     buffers = [
         (name, buffer)
         for name, buffer in model.named_buffers()
-        if name.endswith(("layer_scalar", "correction_bias"))
+        if name.endswith(("layer_scalar", "correction_bias", "expert_bias", "act_fn.beta", "act_fn.eps"))
     ]
     for name, parameter in [*model.named_parameters(), *buffers]:
         parameter.data.copy_(_randomise(name, parameter.shape, config["model_type"], generator))
 
     # Saving is what turns transformers' own tensor names back into the published ones.
     with tempfile.TemporaryDirectory() as folder:
-        model.save_pretrained(folder)
+        # Qwen3.5 is published with its experts stacked, as transformers holds them.
+        model.save_pretrained(folder, save_original_format=config["model_type"] != "qwen3_5_moe")
         tensors = {name: t.clone() for name, t in load_file(Path(folder) / "model.safetensors").items()}
+    if config["model_type"] == "kimi_k25":
+        # Saving takes the text model's layers for the vision model's.
+        tensors = {
+            name.replace("language_model.model.blocks", "language_model.model.layers"): t
+            for name, t in tensors.items()
+        }
     if config["model_type"] == "qwen3_5":
         width = config["text_config"]["hidden_size"]
         tensors["mtp.fc.weight"] = torch.ones(width, 2 * width)
@@ -123,10 +139,15 @@ def hollow_checkpoint(config, folder):
     config = {key: value for key, value in config.items() if key not in dropped}
     with torch.device("meta"):
         tensors = model_class(config)(parse_config(config)).state_dict()
+    return save_hollow(config, {name: ("BF16", tensor.shape) for name, tensor in tensors.items()}, folder)
+
+
+def save_hollow(config, tensors, folder):
+    """`tensors` has a type and a shape for each name."""
     entries, end = {}, 0
-    for name, tensor in tensors.items():
-        start, end = end, end + 2 * tensor.numel()
-        entries[name] = {"dtype": "BF16", "shape": list(tensor.shape), "data_offsets": [start, end]}
+    for name, (dtype, shape) in tensors.items():
+        start, end = end, end + {"BF16": 2, "U32": 4}[dtype] * math.prod(shape)
+        entries[name] = {"dtype": dtype, "shape": list(shape), "data_offsets": [start, end]}
     header = json.dumps(entries).encode()
     Checkpoint(config, {}, tiny_tokenizer.files()).save(folder)
     with (folder / "model.safetensors").open("wb") as file:

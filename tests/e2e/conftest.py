@@ -1,11 +1,35 @@
 """Fixtures that tests share. They import torch only when used, since that takes seconds."""
 
 import functools
+import gc
 import os
+import signal
 from pathlib import Path
 
 import pytest
+from mock_hub import MockHub
 from tiny_configs import CONFIGS
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Importing torch and transformers makes millions of objects that live to the end. Searching them for
+    garbage again and again would take a third of the interpreter's time."""
+    gc.disable()
+    collected = yield
+    gc.freeze()
+    gc.set_threshold(50_000)
+    gc.enable()
+    return collected
+
+
+def pytest_configure():
+    """A shell's background job ignores Ctrl-C, and so would the programs that tests interrupt."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_unconfigure():
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -81,3 +105,20 @@ def server(scripted_model):
 
     with serve(scripted_model, "--budget", "512M", "--context-window", 20_000, "--threads", 1) as running:
         yield running
+
+
+@pytest.fixture
+def empty_hub(tmp_path, monkeypatch):
+    """A mock hub, in an environment that points at nothing else."""
+    for name in list(os.environ):
+        if name.upper().startswith(("HF_", "HUGGING", "TRANSFORMERS_", "XDG_", "SSL_", "CURL_")):
+            monkeypatch.delenv(name)
+    mock = MockHub()
+    mock.cache = tmp_path / "hf/hub"
+    mock.folder = mock.cache / "models--org--repo"
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
+    monkeypatch.setenv("HF_ENDPOINT", mock.url + "/")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    yield mock
+    mock.close()

@@ -12,6 +12,8 @@ from harness import SLUICE, data, output, run
 
 # Varied tokens, the same on every run, and never a random model's end of text.
 SAMPLED = ("--temperature", 1.5, "--top-k", 40, "--seed", 7)
+# Unless a test says otherwise. Tests run side by side, and on tiny models a second thread mostly spins.
+ONE_THREAD = ("--threads", 1)
 
 
 @dataclass
@@ -30,10 +32,22 @@ class Generation:
         return self.metrics["token_ids"]
 
 
-def generate(model, *flags, **options):
+def generate(model, *flags, ceilings=False, **options):
+    """Measuring the machine's ceilings adds half to a run's time, so it is done only when asked for."""
     with tempfile.TemporaryDirectory() as folder:
         logits, metrics = Path(folder) / "logits", Path(folder) / "metrics"
-        result = run("generate", model, *flags, "--logits-out", logits, "--metrics-json", metrics, **options)
+        result = run(
+            "generate",
+            model,
+            *ONE_THREAD,
+            *flags,
+            *([] if ceilings else ["--no-ceilings"]),
+            "--logits-out",
+            logits,
+            "--metrics-json",
+            metrics,
+            **options,
+        )
         assert result.returncode == 0, result.stderr.decode(errors="replace")
         figures = json.loads(metrics.read_text())
         rows = np.fromfile(logits, np.float32).reshape(len(figures["token_ids"]), -1)
@@ -41,7 +55,7 @@ def generate(model, *flags, **options):
 
 
 def plan(model, *flags):
-    return json.loads(output("plan", model, "--json", *flags))
+    return json.loads(output("plan", model, "--json", "--quick", *ONE_THREAD, *flags))
 
 
 def smallest_budget(model, tokens, *flags):
@@ -64,7 +78,7 @@ def started(*arguments, **options):
 def in_mid_run(model, *flags):
     """A generation that has begun and cannot end until its standard output is read: logits fill that pipe."""
     endless = ("--raw", "--prompt", "the gate", *SAMPLED, "--max-tokens", 900, "--logits-out", "/dev/stdout")
-    with started("generate", model, *endless, *flags, bufsize=0) as process:
+    with started("generate", model, *ONE_THREAD, *endless, *flags, bufsize=0) as process:
         assert process.stdout.read(1), process.stderr.read()
         yield process
 

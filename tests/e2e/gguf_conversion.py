@@ -6,34 +6,32 @@ import re
 from collections import defaultdict
 
 import gguf
+import gguf_families
 import k_quants
 import numpy as np
 import torch
 
 QUANTIZED = ["Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K"]
 ARCHITECTURES = {
-    "llama": gguf.MODEL_ARCH.LLAMA,
-    "mistral": gguf.MODEL_ARCH.LLAMA,
-    "qwen2": gguf.MODEL_ARCH.QWEN2,
-    "qwen3": gguf.MODEL_ARCH.QWEN3,
-    "qwen3_moe": gguf.MODEL_ARCH.QWEN3MOE,
-    "granitemoe": gguf.MODEL_ARCH.GRANITE_MOE,
-    "gemma3_text": gguf.MODEL_ARCH.GEMMA3,
-    "gemma4_text": gguf.MODEL_ARCH.GEMMA4,
-    "gemma4_unified_text": gguf.MODEL_ARCH.GEMMA4,
-    "gpt_oss": gguf.MODEL_ARCH.GPT_OSS,
-    "mixtral": gguf.MODEL_ARCH.LLAMA,
-    "olmo2": gguf.MODEL_ARCH.OLMO2,
-    "olmoe": gguf.MODEL_ARCH.OLMOE,
-    "glm": gguf.MODEL_ARCH.CHATGLM,
-    "glm4": gguf.MODEL_ARCH.GLM4,
-    "glm4_moe": gguf.MODEL_ARCH.GLM4_MOE,
-    "phi3": gguf.MODEL_ARCH.PHI3,
-    "ernie4_5": gguf.MODEL_ARCH.ERNIE4_5,
-    "hunyuan_v1_dense": gguf.MODEL_ARCH.HUNYUAN_DENSE,
-    "seed_oss": gguf.MODEL_ARCH.SEED_OSS,
+    **{name: name for name in ("llama", "qwen2", "qwen3", "granitemoe", "olmo2", "olmoe", "glm4", "phi3")},
+    **{name: name for name in ("ernie4_5", "seed_oss", "apertus", "lfm2", "nemotron_h", "nanbeige")},
+    **dict.fromkeys(("mistral", "mixtral", "internlm3"), "llama"),
+    **dict.fromkeys(("gemma4_text", "gemma4_unified_text"), "gemma4"),
+    **dict.fromkeys(("deepseek_v2", "deepseek_v3", "glm4_moe_lite", "youtu"), "deepseek2"),
+    "qwen3_moe": "qwen3moe",
+    "qwen3_5_text": "qwen35",
+    "qwen3_5_moe_text": "qwen35moe",
+    "gemma3_text": "gemma3",
+    "gpt_oss": "gpt-oss",
+    "glm": "chatglm",
+    "glm4_moe": "glm4moe",
+    "hunyuan_v1_dense": "hunyuan-dense",
+    "lfm2_moe": "lfm2moe",
+    "muse_glimmer_text": "muse-glimmer",
 }
-ADJACENT_ROPE = ("llama", "mistral", "mixtral", "granitemoe")
+# The gguf package may not know these yet. It names their tensors as it does those of an older one.
+NAMED_AS = {"nanbeige": "llama", "muse-glimmer": "gemma3"}
+ADJACENT_ROPE = ("llama", "mistral", "mixtral", "granitemoe", "internlm3", "nanbeige", "muse_glimmer_text")
 SETTINGS = {
     "num_hidden_layers": ["block_count"],
     "max_position_embeddings": ["context_length"],
@@ -62,6 +60,16 @@ SETTINGS = {
     "first_k_dense_replace": ["leading_dense_block_count"],
     "routed_scaling_factor": ["expert_weights_scale"],
     "original_max_position_embeddings": ["rope_scaling_orig_ctx_len"],
+    "n_group": ["expert_group_count"],
+    "topk_group": ["expert_group_used_count"],
+    "norm_topk_prob": ["expert_weights_norm"],
+    "num_dense_layers": ["leading_dense_block_count"],
+    "shared_expert_intermediate_size": ["expert_shared_feed_forward_length"],
+    "moe_shared_expert_intermediate_size": ["expert_shared_feed_forward_length"],
+    "moe_latent_size": ["moe_latent_size"],
+    "conv_L_cache": ["shortconv_l_cache"],
+    "kv_lora_rank": ["kv_lora_rank"],
+    "output_multiplier": ["logit_scale"],
 }
 
 
@@ -120,6 +128,7 @@ def _add_gemma4_settings(writer, config):
 
 
 def _add_settings(writer, config):
+    config = gguf_families.add_settings(writer, config)
     if writer.arch == "gemma4":
         config = _add_gemma4_settings(writer, config)
     if writer.arch == "gpt-oss":
@@ -130,7 +139,6 @@ def _add_settings(writer, config):
         writer.add_rope_dimension_count(int(_head_dim(config) * config.get("partial_rotary_factor", 0.5)))
     if writer.arch == "glm4moe":
         writer.add_expert_gating_func(gguf.ExpertGatingFuncType.SIGMOID)
-        writer.add_expert_weights_norm(config["norm_topk_prob"])
     if writer.arch == "hunyuan-dense":
         stretch = config["rope_scaling"]["alpha"] ** (config["head_dim"] / (config["head_dim"] - 2))
         config = config | {"rope_theta": config["rope_theta"] * stretch, "rope_scaling": None}
@@ -145,8 +153,8 @@ def _add_settings(writer, config):
     if scaling and "long_factor" in scaling:
         share = math.log(config["max_position_embeddings"], config["original_max_position_embeddings"])
         writer.add_rope_scaling_attn_factors(math.sqrt(share))
-    elif scaling and not _rope_tensors(config):
-        writer.add_rope_scaling_type(gguf.RopeScalingType(scaling["rope_type"]))
+    elif scaling and not _rope_tensors(config) and scaling.get("rope_type") != "dynamic":
+        writer.add_rope_scaling_type(gguf.RopeScalingType(scaling.get("rope_type") or scaling["type"]))
         writer.add_rope_scaling_factor(scaling["factor"])
         if "original_max_position_embeddings" in scaling:
             writer.add_rope_scaling_orig_ctx_len(scaling["original_max_position_embeddings"])
@@ -178,9 +186,14 @@ def _rearranged(config, tensors):
     stacks = defaultdict(dict)
     for published, rows in tensors.items():
         name = published.replace("language_model.", "").replace("proj_bias", "proj.bias")
-        name = name.replace("correction_bias", "correction.bias")
+        name = name.replace("correction_bias", "correction.bias").replace(
+            "dt_bias", "dt_proj.bias" if "linear" in name else "dt.bias"
+        )
+        name = name.replace("expert_bias", "expert_bias.bias")
         name += "" if name.endswith((".weight", ".bias")) else ".weight"
-        if scale := re.fullmatch(r"model\.layers\.(\d+)\.router\.(per_expert_)?scale.weight", name):
+        if (special := gguf_families.rearranged(config, name, rows)) is not None:
+            yield from special
+        elif scale := re.fullmatch(r"model\.layers\.(\d+)\.router\.(per_expert_)?scale.weight", name):
             yield f"blk.{scale[1]}.{'ffn_down_exps' if scale[2] else 'ffn_gate_inp'}.scale", rows
         elif config["model_type"] == "gemma3_text" and "norm" in name:
             yield name, rows + 1
@@ -198,34 +211,48 @@ def _rearranged(config, tensors):
         else:
             yield name, rows
     for name, experts in stacks.items():
+        name = re.sub(r".*(\.layers\.\d+)\.(mixer|feed_forward)\.", r"model\1.mlp.", name)
+        if config["model_type"] == "lfm2_moe":
+            name = (
+                name.replace(".w1.", ".gate_proj.")
+                .replace(".w2.", ".down_proj.")
+                .replace(".w3.", ".up_proj.")
+            )
         yield name, np.stack([experts[i] for i in range(len(experts))])
 
 
 def _kind(name, tensor, kinds):
     """Vectors and routers stay in F32. Matrices take the given types in turn, by layer and role."""
-    if tensor.ndim == 1 or name.endswith((".gate.weight", "bias")) or "router" in name:
+    if (
+        tensor.ndim <= 1
+        or name.endswith(("gate.weight", "bias"))
+        or re.search(r"router|conv1d|conv\.conv", name)
+    ):
         return gguf.GGMLQuantizationType.F32
     stack = re.sub(r"experts\.\d+", "experts", name)
     return gguf.GGMLQuantizationType[kinds[sum(stack.encode()) % len(kinds)]]
 
 
-def _upright(name, tensor):
+def _upright(checkpoint, name, tensor):
     """gpt-oss's experts are published transposed."""
-    return tensor.mT.contiguous() if re.search(r"mlp\.experts\.\w+_proj$", name) else tensor
+    transposed = checkpoint.config["model_type"] == "gpt_oss" and re.search(r"experts\.\w+_proj$", name)
+    return tensor.mT.contiguous() if transposed else tensor
 
 
 def _encoded(checkpoint, kinds):
     """Each row is encoded by itself, so rows may be rearranged afterwards."""
     for name, tensor in checkpoint.tensors.items():
+        if re.search(r"vision|visual|act_fn", name):
+            continue
         kind = _kind(name, tensor, kinds)
-        yield name, kind, k_quants.quantize(_upright(name, tensor).float().numpy(), kind)
+        yield name, kind, k_quants.quantize(_upright(checkpoint, name, tensor).float().numpy(), kind)
 
 
 def decoded(checkpoint, kinds):
     """The checkpoint with exactly the values that its GGUF form holds."""
     return checkpoint.edited(
         tensors={
-            name: _upright(name, torch.tensor(gguf.quants.dequantize(rows, kind)))
+            name: _upright(checkpoint, name, torch.tensor(gguf.quants.dequantize(rows, kind)))
             for name, kind, rows in _encoded(checkpoint, kinds)
         }
     )
@@ -235,9 +262,14 @@ def write_gguf(checkpoint, path, kinds=("F32",), shards=1, pre_tokenizer="gpt-2"
     """Returns the files. `edit` may change the writer just before it writes."""
     config = _text_config(checkpoint)
     architecture = ARCHITECTURES[config["model_type"]]
-    names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
+    if architecture == "nemotron_h" and "n_routed_experts" in config:
+        architecture += "_moe"
+    known = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}
+    names = gguf.get_tensor_name_map(
+        known[NAMED_AS.get(architecture, architecture)], config["num_hidden_layers"]
+    )
     by_kind = defaultdict(dict)
-    for name, kind, rows in _encoded(checkpoint, kinds):
+    for name, kind, rows in _encoded(gguf_families.reordered(checkpoint, config), kinds):
         by_kind[kind][name] = rows
     tensors = [
         (
@@ -252,9 +284,11 @@ def write_gguf(checkpoint, path, kinds=("F32",), shards=1, pre_tokenizer="gpt-2"
         tensors.append((f"{name}.weight", gguf.GGMLQuantizationType.F32, divisors))
 
     per_shard = math.ceil(len(tensors) / shards) if shards > 1 else 0
-    writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture], split_max_tensors=per_shard)
+    writer = gguf.GGUFWriter(path, architecture, split_max_tensors=per_shard)
     _add_settings(writer, config)
+    gguf_families.add_xielu(writer, checkpoint, config)
     _add_tokenizer(writer, checkpoint, config, pre_tokenizer)
+    assert all(name for name, _, _ in tensors)
     for name, kind, rows in sorted(tensors):
         writer.add_tensor(name, np.ascontiguousarray(rows), raw_dtype=kind)
     if edit:

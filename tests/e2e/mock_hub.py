@@ -4,15 +4,28 @@ As on the real hub, a file in LFS redirects to storage at another origin, and an
 hub. With `direct` set it answers like a mirror, without redirects.
 """
 
+import functools
 import hashlib
 import json
 import ssl
 import threading
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
 
+from harness import output
+
 REPO = "org/repo"
+OFFLINE = {"HF_HUB_OFFLINE": "1"}
+
+
+def pull(name=REPO, **options):
+    return Path(output("pull", name, **options).rstrip("\n"))
+
+
+def files_in(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 @dataclass
@@ -28,14 +41,21 @@ def in_lfs(name):
     return name.endswith((".gguf", ".safetensors"))
 
 
+@functools.lru_cache(maxsize=8)
+def lfs_hash(content):
+    return hashlib.sha256(content).hexdigest()
+
+
 class MockHub:
     def __init__(self, certificate=None):
+        self.repo = REPO
         self.files = {}
         self.direct = False
         self.token = None  # if set, the repository is gated
         self.headers = {}  # replace those that describe a file; None leaves one out
         self.listing = None  # replaces the body of the listing
         self.faults = []  # each takes over one GET of an LFS file's bytes: fault(handler, name)
+        self.intrusions = {}  # the same for any request, by its place among `requests`
         self.requests = []
         self.closing = threading.Event()
         self.hub, self.storage = self.serve(certificate), self.serve(None)
@@ -62,10 +82,10 @@ class MockHub:
     def commit(self):
         return hashlib.sha1(repr(sorted((name, self.etag(name)) for name in self.files)).encode()).hexdigest()
 
-    def etag(self, name):
-        content = self.files[name]
+    def etag(self, name, content=None):
+        content = self.files[name] if content is None else content
         if in_lfs(name):
-            return hashlib.sha256(content).hexdigest()
+            return lfs_hash(content)
         return hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
 
     def ranges(self):
@@ -94,14 +114,17 @@ class Handler(BaseHTTPRequestHandler):
     def send_content(self, name, content=None, start=None, cut=None):
         mock = self.server.mock
         content = mock.files[name] if content is None else content
+        end = len(content)
         if start is None:
-            start = int(self.headers.get("Range", "bytes=0-")[6:-1])
+            first, last = self.headers.get("Range", "bytes=0-")[6:].split("-")
+            start, end = int(first), min(int(last) + 1, end) if last else end
         headers = {"ETag": f'"{mock.etag(name)}"', "X-Repo-Commit": mock.commit} | mock.headers
         if self.server is mock.storage:
             headers = {"ETag": f'"{"5" * 64}"'}
-        if start:
-            headers["Content-Range"] = f"bytes {start}-{len(content) - 1}/{len(content)}"
-        self.answer(206 if start else 200, headers, content[start:], cut)
+        partial = (start, end) != (0, len(content))
+        if partial:
+            headers["Content-Range"] = f"bytes {start}-{end - 1}/{len(content)}"
+        self.answer(206 if partial else 200, headers, content[start:end], cut)
 
     def redirect(self, name):
         mock = self.server.mock
@@ -116,10 +139,12 @@ class Handler(BaseHTTPRequestHandler):
         mock, path = self.server.mock, unquote(urlsplit(self.path).path)
         authorization, on_storage = self.headers["Authorization"], self.server is mock.storage
         mock.requests.append(Request(self.command, path, on_storage, authorization, self.headers["Range"]))
-        resolving = path.startswith(f"/{REPO}/resolve/main/")
-        name = path.removeprefix(f"/{REPO}/resolve/main/").removeprefix("/content/")
+        resolving = path.startswith(f"/{mock.repo}/resolve/main/")
+        name = path.removeprefix(f"/{mock.repo}/resolve/main/").removeprefix("/content/")
 
-        if path == f"/api/models/{REPO}/revision/main":
+        if intrusion := mock.intrusions.pop(len(mock.requests) - 1, None):
+            intrusion(self, name)
+        elif path == f"/api/models/{mock.repo}/revision/main":
             listing = {"sha": "0" * 40, "siblings": [{"rfilename": file} for file in mock.files]}
             self.answer(200, body=mock.listing or json.dumps(listing).encode())
         elif path.startswith("/api/models/private/"):

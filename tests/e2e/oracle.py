@@ -16,8 +16,12 @@ HALF_CACHE_TOLERANCE = 5e-4
 QUANTIZED_TOLERANCE = 6e-2
 
 
+def halves(*tensors):
+    return [tensor.half().float() for tensor in tensors]
+
+
 def attend_to_halves(module, query, key, value, *arguments, **options):
-    rounded = (tensor.half().float() for tensor in (key, value))
+    rounded = (key, value) if hasattr(module, "expand_kv") else halves(key, value)
     return inspect.getmodule(module).eager_attention_forward(module, query, *rounded, *arguments, **options)
 
 
@@ -35,6 +39,10 @@ def load(folder, half_cache=False):
         output_loading_info=True,
     )
     assert not report["missing_keys"]
+    # Latent attention caches what its keys and values are made from.
+    for module in model.modules():
+        if half_cache and hasattr(module, "expand_kv"):
+            module.expand_kv = lambda *latents, expand=module.expand_kv: expand(*halves(*latents))
     return model
 
 

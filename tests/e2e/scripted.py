@@ -12,7 +12,6 @@ from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 END = "<|im_end|>"
-WIDTH = 256
 
 
 def call(name, **arguments):
@@ -88,7 +87,7 @@ def chopped(text, taken):
     return pieces
 
 
-def write_model(folder, scripts, template, control=(), settings=None):
+def write_model(folder, scripts, template, control=(), settings=None, width=256):
     """Each script is text, or a list of bytes and control tokens. It follows the token that is its key."""
     control = list(
         dict.fromkeys(["<|begin|>", "<|im_start|>", END, *control, *(cue for cue in scripts if len(cue) > 1)])
@@ -102,24 +101,24 @@ def write_model(folder, scripts, template, control=(), settings=None):
         following = dict(zip([cue, *chain], [*chain, END], strict=True)) | following
         following |= dict(itertools.pairwise(chain))
     ids = {token: i for i, token in enumerate(tokens)}
-    embeddings = np.random.default_rng(0).choice(np.float32([-1, 1]), (len(tokens), WIDTH))
+    embeddings = np.random.default_rng(0).choice(np.float32([-1, 1]), (len(tokens), width))
     head = np.zeros_like(embeddings)
     for token, successor in following.items():
         head[ids[successor]] += embeddings[ids[token]] / 4
     head[ids[END]] *= 0.7  # it has many predecessors, and so the most noise
 
-    layer = {f"self_attn.{name}_proj": (32, WIDTH) for name in "qkv"} | {"self_attn.o_proj": (WIDTH, 32)}
-    layer |= {"mlp.gate_proj": (32, WIDTH), "mlp.up_proj": (32, WIDTH), "mlp.down_proj": (WIDTH, 32)}
-    layer |= {"input_layernorm": WIDTH, "post_attention_layernorm": WIDTH}
+    layer = {f"self_attn.{name}_proj": (32, width) for name in "qkv"} | {"self_attn.o_proj": (width, 32)}
+    layer |= {"mlp.gate_proj": (32, width), "mlp.up_proj": (32, width), "mlp.down_proj": (width, 32)}
+    layer |= {"input_layernorm": width, "post_attention_layernorm": width}
     tensors = {f"model.layers.0.{name}.weight": np.zeros(shape, np.float32) for name, shape in layer.items()}
     tensors |= {
         "model.embed_tokens.weight": embeddings,
         "lm_head.weight": head,
-        "model.norm.weight": np.ones(WIDTH, np.float32),
+        "model.norm.weight": np.ones(width, np.float32),
     }
     config = {
         "model_type": "llama",
-        "hidden_size": WIDTH,
+        "hidden_size": width,
         "intermediate_size": 32,
         "head_dim": 32,
         "vocab_size": len(tokens),

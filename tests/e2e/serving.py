@@ -12,6 +12,7 @@ import time
 import uuid
 from pathlib import Path
 
+from generation import ONE_THREAD
 from harness import SLUICE
 
 WEATHER = {
@@ -26,18 +27,18 @@ CHAT, COMPLETIONS, RESPONSES, MESSAGES = (
 CONVERSATIONAL = [CHAT, RESPONSES, MESSAGES]
 
 
-def body_for(path, text, limit=None, **more):
+def body_for(path, text, limit=None, offered=TOOLS, **more):
     """The user's one message, and the usual tools, in a route's dialect."""
     messages = [{"role": "user", "content": text}]
     forms = {
         COMPLETIONS: {"prompt": text},
-        CHAT: {"messages": messages, "tools": [{"type": "function", "function": tool} for tool in TOOLS]},
-        RESPONSES: {"input": messages, "tools": [{"type": "function"} | tool for tool in TOOLS]},
+        CHAT: {"messages": messages, "tools": [{"type": "function", "function": tool} for tool in offered]},
+        RESPONSES: {"input": messages, "tools": [{"type": "function"} | tool for tool in offered]},
         MESSAGES: {
             "messages": messages,
             "tools": [
                 {"name": t["name"], "description": t.get("description"), "input_schema": t.get("parameters")}
-                for t in TOOLS
+                for t in offered
             ],
         },
     }
@@ -48,17 +49,65 @@ def body_for(path, text, limit=None, **more):
     )
 
 
+def agent_turn(path, number):
+    """Four messages: a question, a call, its result and an answer."""
+    name, call, arguments = f"tool_{number % 10}", f"call{number:05}", {"path": f"src/{number}.c", "line": 7}
+    result = f"Line {number} of the file says that the gate is open.\n" * 8
+    function = {"name": name, "arguments": json.dumps(arguments)}
+    middle = {
+        CHAT: [
+            {"role": "assistant", "tool_calls": [{"id": call, "type": "function", "function": function}]},
+            {"role": "tool", "tool_call_id": call, "content": result},
+        ],
+        RESPONSES: [
+            {"type": "function_call", "call_id": call} | function,
+            {"type": "function_call_output", "call_id": call, "output": result},
+        ],
+        MESSAGES: [
+            {
+                "role": "assistant",
+                "content": [{"type": "tool_use", "id": call, "name": name, "input": arguments}],
+            },
+            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": call, "content": result}]},
+        ],
+    }
+    question, answer = f"What does file {number} say about the gate?", "It says that the gate is open."
+    return [{"role": "user", "content": question}, *middle[path], {"role": "assistant", "content": answer}]
+
+
+def agent_body(path, messages, tools):
+    """A long conversation of an agent's, with that many messages before the last."""
+    fields = {f"field_{n}": {"type": "string", "description": "What to look for. " * 3} for n in range(5)}
+    tool = {
+        "description": "Does one thing well. " * 20,
+        "parameters": {"type": "object", "properties": fields},
+    }
+    body = body_for(path, "Go on.", offered=[{"name": f"tool_{n}"} | tool for n in range(tools)])
+    history = [message for number in range(messages // 4) for message in agent_turn(path, number)]
+    key = "input" if path == RESPONSES else "messages"
+    return body | {key: history + body[key]}
+
+
 def nonce():
     """Text that no prefix cache has seen."""
     return uuid.uuid4().hex
 
 
-def eventually(condition, seconds=60):
+def eventually(condition, seconds=60, pause=0.01):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.01)
+        time.sleep(pause)
     return result
+
+
+def own_home(folder, hub=None):
+    """An environment with no models but those in folder/models, and no hub but the mock."""
+    (folder / "models").mkdir(exist_ok=True)
+    places = {"HOME": "", "HF_HOME": "hf", "HF_HUB_CACHE": "hf/hub", "XDG_CACHE_HOME": "cache"}
+    places |= {"OLLAMA_MODELS": "ollama", "LLAMA_CACHE": "llama", "SLUICE_MODEL_DIRS": "models"}
+    network = {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0"} if hub else {"HF_HUB_OFFLINE": "1"}
+    return {name: str(folder / place) for name, place in places.items()} | network | {"no_proxy": "127.0.0.1"}
 
 
 def events_of(response):
@@ -133,12 +182,13 @@ class Server:
 
 
 @contextlib.contextmanager
-def serve(*flags, program=SLUICE, env=None):
+def serve(*flags, program=SLUICE, env=None, command="serve"):
     """It must end cleanly, unless the test has ended it. Prefixes go to disk only in a --cache-dir."""
-    flags = [*map(str, flags), "--port", "0"] + ([] if "--cache-dir" in flags or env else ["--no-disk-cache"])
+    disk = [] if "--cache-dir" in flags or env else ["--no-disk-cache"]
+    flags = [*map(str, (*ONE_THREAD, *flags)), "--port", "0", *disk]
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(
-            [program, "serve", *flags], stdin=subprocess.DEVNULL, stderr=log, env=os.environ | (env or {})
+            [program, command, *flags], stdin=subprocess.DEVNULL, stderr=log, env=os.environ | (env or {})
         )
         try:
             server = Server(process, Path(log.name))

@@ -106,6 +106,9 @@ def test_missing_tensor(checkpoint, write):
         ("gpt_oss", "model.layers.1.self_attn.sinks"),
         ("gpt_oss", "model.layers.0.mlp.router.bias"),
         ("qwen3_5_text", "model.layers.2.linear_attn.dt_bias"),
+        ("nemotron_h", "backbone.layers.2.mixer.conv1d.bias"),
+        ("lfm2_moe", "model.layers.2.feed_forward.expert_bias"),
+        ("apertus", "model.layers.1.mlp.act_fn.beta"),
     ],
 )
 def test_a_tensor_that_the_family_needs_is_not_optional(checkpoint, tmp_path, name, tensor):
@@ -154,6 +157,18 @@ NONSENSE = [
     ("qwen3_5_text", {"layer_types": ["linear_attention"]}),
     ("qwen3_5_text", {"layer_types": ["wavy_attention"] * 4}),
     ("qwen3_5_text", {"linear_num_key_heads": 0}),
+    *[("nemotron_h", {"hybrid_override_pattern": value}) for value in ("M", "M-M*-X", "MEM*-M", 6)],
+    ("nemotron_h-moe", {"layers_block_type": [None] * 6}),
+    ("nemotron_h", {"n_groups": 4}),
+    ("lfm2", {"block_ffn_dim_multiplier": 1e20}),
+    ("lfm2", {"conv_L_cache": 9}),
+    *[("deepseek_v3", {"n_group": value}) for value in (3, 16, 32)],
+    *[("deepseek_v3", {"topk_group": value}) for value in (0, 5)],
+    *[
+        ("deepseek_v3", {key: 2**28})
+        for key in ("kv_lora_rank", "q_lora_rank", "qk_nope_head_dim", "v_head_dim")
+    ],
+    *[("nanbeige", {"num_loops": value}) for value in (0, 2**28)],
 ]
 
 
@@ -165,11 +180,17 @@ def test_nonsense_settings(checkpoint, tmp_path, name, settings):
 @pytest.mark.parametrize(
     ("name", "settings", "named"),
     [
-        ("gpt_oss", {"quantization_config": {"quant_method": "mxfp4"}}, "mxfp4"),
         ("gpt_oss", {"swiglu_alpha": 1.0}, "swiglu_alpha"),
         ("olmoe", {"clip_qkv": 8.0}, "clip_qkv"),
-        ("glm4_moe", {"n_group": 2}, "n_group"),
-        ("gemma4_text", {"quantization": {"bits": 4, "group_size": 64}}, "quantization"),
+        ("gpt_oss", {"swiglu_limit": 3.0}, "swiglu_limit"),
+        ("llama", {"hidden_act": "relu"}, "relu"),
+        ("deepseek_v2", {"n_group": 2}, "n_group"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func"),
+        ("deepseek_v3", {"moe_layer_freq": 2}, "moe_layer_freq"),
+        ("nemotron_h", {"time_step_limit": [0.0, 10.0]}, "time_step_limit"),
+        ("nemotron_h", {"mlp_hidden_act": "gelu"}, "gelu"),
+        ("apertus", {"hidden_act": "silu"}, "silu"),
+        ("nanbeige", {"loop_share_kv": True}, "loop_share_kv"),
         ("gemma4_text", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
     ],
 )

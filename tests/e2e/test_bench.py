@@ -88,6 +88,11 @@ def test_a_warm_up_loads_the_weights(tiny, prompt_file):
     assert warm["prefill_bytes_read"] < cold["prefill_bytes_read"] / 2
 
 
+def test_plain_decoding_is_not_compared_with_itself(tiny, prompt_file):
+    [only] = bench(tiny, *prompt_file, "--drafter", tiny, "--mode", "baseline")["runs"]
+    assert (only["identical"], only["speedup"]) == (None, None)
+
+
 def test_a_reply_stops_on_time(tiny, prompt_file):
     [stopped] = bench(tiny, *prompt_file, "--max-seconds", "1e-7")["runs"]
     assert (stopped["finish_reason"], len(stopped["token_ids"])) == ("cancelled", 2)
@@ -118,7 +123,7 @@ def test_the_work_is_what_the_shapes_say(tiny):
 
 @pytest.mark.parametrize("stage", ["prefill", "decode"])
 def test_the_verdict_follows_from_the_figures(tiny, stage):
-    result = generate(tiny, *RAW, "--metrics")
+    result = generate(tiny, *RAW, "--metrics", ceilings=True)
     figures = result.metrics
     seconds = figures["ttft_s"] if stage == "prefill" else 8 / figures["decode_tok_s"]
     shares = {
@@ -133,8 +138,14 @@ def test_the_verdict_follows_from_the_figures(tiny, stage):
     assert re.search(rf"^{stage} .* \d+% of the {binding} limit$", result.stderr, re.M)
 
 
+def test_the_ceilings_can_be_left_out(tiny):
+    result = generate(tiny, *RAW, "--metrics")
+    assert [result.metrics[key] for key in (*CEILINGS.values(), "decode_limit")] == [None] * 5
+    assert "limit" not in result.stderr
+
+
 def test_a_slow_disk_binds(tiny):
-    figures = generate(tiny, *RAW, "--max-tokens", 1, "--read-limit", "4M").metrics
+    figures = generate(tiny, *RAW, "--max-tokens", 1, "--read-limit", "4M", ceilings=True).metrics
     assert 1 << 20 < figures[CEILINGS["disk"]] <= (4 << 20) * 1.0001
     assert figures["prefill_limit"] == "disk"
     assert figures["prefill_limit_share"] > 0.5
@@ -142,5 +153,5 @@ def test_a_slow_disk_binds(tiny):
 
 
 def test_the_smallest_budget_still_gets_a_verdict(tiny):
-    result = generate(tiny, *RAW, *smallest_budget(tiny, 40))
+    result = generate(tiny, *RAW, *smallest_budget(tiny, 40), ceilings=True)
     assert (result.stderr, result.metrics["decode_limit_share"] > 0) == ("", True)

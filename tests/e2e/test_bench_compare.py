@@ -106,6 +106,15 @@ def test_the_limit_is_the_slower_of_the_disk_and_resident_decoding(tmp_path, rou
     assert len(ElementTree.fromstring(chart.svg(saved)).findall("{*}circle")) == 4
 
 
+def test_a_family_has_a_resident_speed_of_its_own(tmp_path):
+    saved = results.Results(tmp_path / "results")
+    for name, speed in {"gpt-oss-4g": 6, "gpt-oss-resident": 8, "moe-resident": 7}.items():
+        saved.add(
+            results.Run(name, "sluice", "", 1, figures={"decode_tok_s": speed, "disk_ceiling_bytes_s": 4e9})
+        )
+    assert "limit: 8 tok/s | 75% | 70% or more | yes |" in table.markdown([rows.ROWS["gpt-oss-4g"]], saved)
+
+
 def test_a_missed_target_says_so(tmp_path):
     saved = results.Results(tmp_path / "results")
     figures = {"ttft_s": 2, "prefill_bytes_read": 4e9, "disk_ceiling_bytes_s": 4e9}

@@ -1,18 +1,27 @@
 """The command line: help, flags, exit statuses, and the commands that run no model."""
 
+import http.server
 import json
 import os
 import pty
 import re
+import shlex
+import shutil
+import subprocess
+import threading
 
 import pytest
 from generation import plan, started
 from gguf_conversion import write_gguf
-from harness import ROOT, failure, output
+from harness import ROOT, SLUICE, failure, output
+from terminal import at_terminal
 from tiny_tokenizer import encode
 
 COMMANDS = [
+    "chat",
     "generate",
+    "batch",
+    "web",
     "serve",
     "claude",
     "codex",
@@ -21,8 +30,11 @@ COMMANDS = [
     "pull",
     "pack",
     "models",
+    "doctor",
     "tokenize",
     "template",
+    "completion",
+    "help",
 ]
 CHAT = json.dumps({"messages": [{"role": "user", "content": "é"}], "add_generation_prompt": True})
 
@@ -36,20 +48,102 @@ def test_help_lists_the_commands(word):
     assert re.findall(r"^  (\w+)  ", output(word), re.M) == COMMANDS
 
 
+def flags_of(command):
+    return re.findall(r"^  (--[a-z-]+)", output("help", command), re.M)
+
+
+def examples_of(command):
+    text = output("help", command).partition("\nExamples:\n")[2].replace("\\\n", "")
+    return re.findall(r"^  ([^#].*)", text, re.M)
+
+
 @pytest.mark.parametrize("command", COMMANDS)
 def test_each_command_has_help_that_the_manual_covers(command):
     text = output(command, "--help")
-    assert (
-        text
-        == output("help", command)
-        == output(command, *["model"] * (command not in ("claude", "codex", "models")), "-h")
-    )
+    assert text == output("help", command) == output(command, "-h")
     assert text.startswith(f"Usage: sluice {command} ")
     assert max(map(len, text.splitlines())) <= 80
-    manual = "".join(
-        (ROOT / f"docs/{page}.md").read_text() for page in ("commands", "speculation", "server", "clients")
-    )
+    assert not re.search(r"^  --\S+ [A-Z/]+[a-z]", text, re.M), "a flag runs into its help"
+    manual = "".join(path.read_text() for path in ROOT.glob("docs/*.md"))
     assert set(re.findall(r"--[a-z-]+", text)) <= set(re.findall(r"--[a-z-]+", manual))
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_each_command_has_examples_whose_flags_it_takes(command):
+    uses = [re.search(f"sluice {command}( [^|<>)]*|$)", example) for example in examples_of(command)]
+    assert any(uses)
+    for use in filter(None, uses):
+        words = shlex.split(use[1].replace("$SLURM_ARRAY_TASK_ID", "1").partition(" -- ")[0])
+        assert output(command, *words, "--help").startswith("Usage")  # the flags before it are parsed
+
+
+@pytest.mark.parametrize(
+    ("env", "styled"), [({}, True), ({"NO_COLOR": "1"}, False), ({"TERM": "dumb"}, False)]
+)
+def test_help_has_styles_only_where_they_are_wanted(env, styled):
+    with at_terminal("--help", env=env) as terminal:
+        assert ("\033" in terminal.until("--budget")) == styled
+    assert "\033" not in output("--help")
+
+
+def needs(program):
+    return shutil.which(program) or pytest.skip(f"{program} is not installed")
+
+
+def test_the_man_page_has_every_flag_and_example():
+    command = [needs("groff"), "-man", "-ww", "-Tutf8", "-P-cbou"]
+    page = subprocess.run(command, input=output("help", "--man"), capture_output=True, text=True, check=True)
+    assert page.stderr == ""
+    words = " ".join(page.stdout.replace("\\\n", "").split())
+    for name in COMMANDS:
+        assert f"SLUICE {name.upper()} sluice {name}" in words
+        for part in flags_of(name) + examples_of(name):
+            assert " ".join(part.split()) in words
+
+
+SHELLS = {
+    "bash": (["--norc", "--noprofile"], 'eval "$(sluice completion bash)"'),
+    "zsh": (["-f"], "autoload compinit; compinit -Du; source <(sluice completion zsh)"),
+    "fish": (["--no-config"], "sluice completion fish | source"),
+}
+COMPLETED = {
+    "gene": "generate",
+    "generate m --bud": "generate m --budget",
+    "batch --sha": "batch --shard",
+    "generate m --kernels ref": "generate m --kernels reference",
+    "generate m --mode=dsp": "generate m --mode=dspark",
+    "chat we": "chat weights.gguf",
+    "generate m --prompt-file a": "generate m --prompt-file a note.txt",
+    "generate m --prompt we": "generate m --prompt we",
+    "batch m --out res": "batch m --out results",
+    "help tok": "help tokenize",
+    "completion z": "completion zsh",
+}
+
+
+@pytest.mark.parametrize("shell", SHELLS)
+def test_the_tab_key_completes(shell, tmp_path):
+    """The shell completes each line and runs it, with a `sluice` that only shows its arguments."""
+    for name in "weights.gguf", "a note.txt", "rest.txt":
+        (tmp_path / name).touch()
+    (tmp_path / "results").mkdir()
+    (tmp_path / "bin").mkdir()
+    program = tmp_path / "bin/sluice"
+    flags, setup = SHELLS[shell]
+    env = {
+        "PATH": f"{program.parent}:{os.environ['PATH']}",
+        "HOME": str(tmp_path),
+        "XDG_CONFIG_HOME": str(tmp_path),
+    }
+    program.write_text(f'#!/bin/sh\nexec {SLUICE} "$@"\n')
+    program.chmod(0o755)
+    with at_terminal(*flags, program=needs(shell), env=env, cwd=tmp_path) as terminal:
+        terminal.type(f"{setup}; echo re''ady\r")
+        terminal.until("ready")
+        program.write_text('#!/bin/sh\necho "got:$*:"\n')
+        for typed, expected in COMPLETED.items():
+            terminal.type(f"sluice {typed}\t\r")
+            assert terminal.until("got:.*:").rpartition("got:")[2].rstrip(":=/") == expected
 
 
 @pytest.mark.parametrize(
@@ -68,11 +162,15 @@ def test_each_command_has_help_that_the_manual_covers(command):
         ("pack m", "OUT.gguf"),
         ("pack m a.gguf b.gguf", "b.gguf"),
         ("pack m a.gguf --quantize q3", "q8_0 or q4_k_m"),
-        ("models", "--families"),
+        ("models --families --json", "--json"),
         ("models m --families", "'m'"),
         ("codex exec", "after --"),
+        ("claude --url localhost:1", "http://"),
         ("generate m hello", "hello"),
         ("generate --model m hello", "hello"),
+        ("generate hello --model m", "hello"),
+        ("generate m --kv-bits 5", "16, 8 or 4"),
+        ("generate m --repetition-penalty 0", "from 0.1 to 10"),
         ("generate m --colour", "--colour"),
         ("generate m --temp 1", "--temp"),
         ("tokenize m --budget 1G", "--budget"),
@@ -84,10 +182,17 @@ def test_each_command_has_help_that_the_manual_covers(command):
         ("generate m --raw --system a", "--system"),
         ("generate m --kernels mmx", "reference, avx2, avx512 or neon"),
         ("generate m --io mmap", "uring"),
+        ("batch m --out d", "files"),
+        ("batch m a.txt", "--out"),
+        ("batch m - --out d", "standard input"),
+        ("batch m a.txt --out d --prompt a --prompt-file b", "--prompt-file"),
         *[
-            (f"generate m --threads={value}", "--threads")
-            for value in ("", 0, -1, 1.5, "2x", 1025, 2**32 + 1)
+            (f"batch m a --out d --shard {value}", "I/N")
+            for value in ("3/2", "0/0", 1, "1/", "-1/2", "1/2/3")
         ],
+        ("completion", "bash, zsh or fish"),
+        ("help chat --man", "chat"),
+        *[(f"generate m --threads={value}", "--threads") for value in ("", 0, -1, 1.5, "2x", 257, 2**32 + 1)],
         *[(f"generate m --seed {value}", "--seed") for value in (-1, 2**64, "0x10")],
         *[(f"generate m --top-p={value}", "--top-p") for value in ("", -0.1, 1.1, "nan", "0,9")],
         ("generate m --temperature inf", "--temperature"),
@@ -98,6 +203,34 @@ def test_wrong_usage(words, named):
     line = failure(*words.split(), status=2)
     assert re.fullmatch(r"sluice: .+; .+", line)
     assert named in line
+
+
+@pytest.mark.parametrize(
+    ("words", "meant"),
+    [
+        ("generat", "generate"),
+        ("caht", "chat"),
+        ("Batch", "batch"),
+        ("gen", "generate"),
+        ("version", "--version"),
+        ("help tokenise", "tokenize"),
+        ("generate m --bugdet=1G", "--budget"),
+        ("generate m -budget 1G", "--budget"),
+        ("generate m --temp 1", "--temperature"),
+        ("generate m --top_k 1", "--top-k"),
+        ("generate m --max-new-token 1", "--max-new-tokens"),
+        ("generate m --mode basline", "baseline"),
+        ("completion bsah", "bash"),
+        ("dance", None),
+        ("generate m -x", None),
+        ("tokenize m --budget 1G", None),
+        ("generate m --io mmap", None),
+        ("generate m --" + "x" * 300, None),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_did_you_mean(words, meant):
+    assert re.findall("did you mean '(.+?)'", failure(*words.split(), status=2)) == [meant] * bool(meant)
 
 
 def test_a_message_is_one_line_whatever_the_arguments():
@@ -128,15 +261,16 @@ def test_sizes(tiny, size, mebibytes):
 
 
 def test_the_forms_of_a_flag(tiny):
-    expected = output("plan", tiny, "--budget", "300M")
-    assert output("plan", "--budget=300M", "--", tiny) == expected
+    quick = ("plan", "--quick")
+    expected = output(*quick, tiny, "--budget", "300M")
+    assert output(*quick, "--budget=300M", "--", tiny) == expected
     assert (
-        output("plan", "--model", "other", "--budget", "1G", f"--model={tiny}", "--budget=300M") == expected
+        output(*quick, "--model", "other", "--budget", "1G", f"--model={tiny}", "--budget=300M") == expected
     )
 
 
 def test_plan_accounts_for_every_byte(saved):
-    model, flags = saved("qwen3_moe"), ("--budget", "300M", "--tokens", 500)
+    model, flags = saved("qwen3_moe"), ("--budget", "300M", "--tokens", 500, "--threads", 2)
     figures = plan(model, *flags)
     shares = ["runtime", "text", "scratch", "state", "kept", "ring", "expert_cache", "unused"]
     assert sum(figures[share] for share in shares) == figures["budget"]
@@ -192,6 +326,24 @@ def test_a_file_named_like_a_model_is_no_template(tmp_path):
     path = tmp_path / "model.gguf"
     path.write_text("<!DOCTYPE html><html></html>")
     assert "model.gguf" in failure("template", path, stdin=CHAT)
+
+
+def test_a_servers_url_may_end_as_openai_clients_write_it(server):
+    assert f"ANTHROPIC_BASE_URL='{server.url}'" in output(
+        "claude", "--url", f"{server.url}/v1/", "--print-env"
+    )
+
+
+def test_a_servers_refusal_is_passed_on():
+    class Refuser(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(403)
+            self.end_headers()
+            self.wfile.write(b'{"error": {"message": "give --allow-host"}}')
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Refuser) as refuser:
+        threading.Thread(target=refuser.handle_request, daemon=True).start()
+        assert "give --allow-host" in failure("claude", "--port", refuser.server_port, "--print-env")
 
 
 def test_pull_prints_a_local_models_path(tiny):

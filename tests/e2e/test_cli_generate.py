@@ -72,8 +72,19 @@ def test_bad_prompt_files(tmp_path, content, cause):
     assert cause in line.replace(str(path), "")
 
 
+@pytest.mark.parametrize("command", ["generate", "chat"])
+def test_a_prompt_that_the_budget_cannot_hold_is_not_read_to_its_end(tiny, tmp_path, command):
+    (tmp_path / "long").write_text("the gate " * (1 << 19))
+    with open(tmp_path / "long") as text, started(command, tiny, "--budget", "40M", stdin=text) as process:
+        assert process.wait(60) == 1
+        assert b"1.0 MiB that the budget has room to tokenize" in process.stderr.read()
+        assert os.lseek(text.fileno(), 0, os.SEEK_CUR) < 2 << 20
+
+
 def test_metrics(saved):
-    result = generate(saved("qwen3_moe"), *SHORT, "--budget", "300M", "--threads", 2, "--metrics")
+    result = generate(
+        saved("qwen3_moe"), *SHORT, "--budget", "300M", "--threads", 2, "--metrics", ceilings=True
+    )
     figures = result.metrics
     assert figures["prompt_tokens"] == len(result.prompt)
     assert figures["prefill_tok_s"] == pytest.approx(len(result.prompt) / figures["ttft_s"], rel=1e-4)

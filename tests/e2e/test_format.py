@@ -133,6 +133,7 @@ def test_real_vocabulary_matches_the_gguf_package():
 def test_any_shard_or_the_folder_opens_a_split_model(tmp_path):
     shards = write_split(tmp_path)
     write_gguf(tmp_path / "mmproj-F16.gguf")
+    write_gguf(tmp_path / "mtp-model.gguf")
     for path in [*shards, tmp_path]:
         assert_holds(path, random_arrays(6))
         found = catalog(path)
@@ -323,7 +324,9 @@ def test_missing_checkpoint_shards_are_listed(folder, indexed):
     assert f"missing 1 of its 3 shards: {shards[1].name};" in refusal(folder)
 
 
-@pytest.mark.parametrize("name", ["../w.safetensors", "{outside}/w.safetensors", "a/../../w.safetensors"])
+@pytest.mark.parametrize(
+    "name", ["../w.safetensors", "{outside}/w.safetensors", "a/../../w.safetensors", "..\\w", "a\0/w", ""]
+)
 def test_index_cannot_leave_its_folder(folder, name):
     safetensors.numpy.save_file(random_arrays(1), folder / "w.safetensors")
     inner = folder / "inner"
@@ -394,3 +397,58 @@ def test_bad_safetensors_is_explained(folder, words):
     (folder / "model.safetensors").write_bytes(BAD_SAFETENSORS[words])
     message = refusal(folder)
     assert words in message and str(folder / "model.safetensors") in message
+
+
+# Limits that need large files, which are mostly holes
+
+MIB = 1 << 20
+
+
+def blob(size):
+    return raw_gguf([pair(b"tokenizer.huggingface.json", Value.STRING, "Q", size)], padding=0)
+
+
+def vocabulary(count):
+    return raw_gguf([pair(b"tokenizer.ggml.other", Value.ARRAY, "IQ", Value.UINT8, count)], padding=0)
+
+
+def write_hollow(path, start, size):
+    with path.open("wb") as file:
+        file.write(start)
+        file.truncate(size)
+
+
+@pytest.mark.parametrize(
+    ("make", "limit", "words"),
+    [
+        (blob, 256 * MIB - len(blob(0)), "header is over the limit of 268435456 bytes"),
+        (vocabulary, 4 * MIB, "at most 4194304 items"),
+    ],
+)
+def test_gguf_limits_are_exact(tmp_path, make, limit, words):
+    write_hollow(tmp_path / "m.gguf", make(limit), 300 * MIB)
+    assert catalog(tmp_path / "m.gguf")["tensors"] == {}
+    write_hollow(tmp_path / "m.gguf", make(limit + 1), 300 * MIB)
+    assert words in refusal(tmp_path / "m.gguf")
+
+
+@pytest.mark.parametrize(
+    ("name", "limit"), [("config.json", 8 * MIB), (INDEX, 128 * MIB), ("chat_template.jinja", 128 * MIB)]
+)
+def test_a_companion_file_over_its_limit_is_not_read(folder, name, limit):
+    write_hollow(folder / name, b"{}", limit + 1)
+    assert f"over the limit of {limit} " in refusal(folder)
+
+
+def test_too_many_files(folder):
+    (folder / "m-00001-of-04097.gguf").write_bytes(raw_gguf())
+    assert "over 4096 files" in refusal(folder / "m-00001-of-04097.gguf")
+    (folder / INDEX).write_text(json.dumps({"weight_map": {str(i): f"w{i}" for i in range(4097)}}))
+    assert "over 4096 files" in refusal(folder)
+
+
+def test_too_many_tensors_in_a_checkpoint(folder):
+    count = MIB + 1
+    entries = b",".join([b'"":' + SOUND_ENTRY % (0, 1)] * count)
+    (folder / "model.safetensors").write_bytes(text(b"{" + entries + b"}"))
+    assert "over 1048576 tensors" in refusal(folder)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from generation import SAMPLED, generate, smallest_budget
 from gguf_conversion import write_gguf
+from harness import failure
 from tiny_tokenizer import CONTROL, TOKENIZER, encode, prompt_of
 
 RAW = ("--raw", "--prompt", "the gate")
@@ -146,6 +147,31 @@ def test_a_gguf_files_sampling_defaults_apply(checkpoint, tiny, tmp_path):
 
     [model] = write_gguf(checkpoint("llama"), tmp_path / "model.gguf", edit=add_defaults)
     assert set(ranks(sampled(model))) == {0, 1, 2}
+
+
+def test_suppressed_tokens_are_those_of_transformers(checkpoint, tiny, tmp_path):
+    import torch
+    from transformers import SuppressTokensLogitsProcessor, TopKLogitsWarper
+
+    banned = sampled(tiny, "--temperature", 0).tokens[:40] + sampled(tiny, *SAMPLED).tokens[:40]
+    folder = with_defaults(checkpoint, tmp_path, suppress_tokens=[*banned, 10**6])
+    [file] = write_gguf(
+        checkpoint("llama"),
+        tmp_path / "model.gguf",
+        edit=lambda writer: writer.add_array("tokenizer.ggml.suppress_tokens", banned),
+    )
+    for model, top_k in ((folder, 1), (folder, 4), (file, 4)):
+        result = sampled(model, "--temperature", 5 * (top_k > 1), "--top-k", top_k)
+        scores = SuppressTokensLogitsProcessor(banned)(None, torch.tensor(result.logits))
+        result.logits = TopKLogitsWarper(top_k)(None, scores).numpy()
+        assert set(ranks(result)) == set(range(top_k))
+        assert not set(result.tokens) & set(banned)
+
+
+def test_tokenizing_a_prompt_must_fit_the_budget(tiny):
+    """It is a little shorter than what the program would refuse to read."""
+    refusal = failure("generate", tiny, "--budget", "64M", stdin="the gate " * 180_000)
+    assert "takes 62M to tokenize, and the budget of 64M" in refusal
 
 
 def test_a_run_without_a_seed_reports_one_that_repeats_it(tiny):

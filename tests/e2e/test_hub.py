@@ -12,8 +12,8 @@ import threading
 from pathlib import Path
 
 import pytest
-from harness import SLUICE, failure, output
-from mock_hub import REPO, MockHub
+from harness import SLUICE, failure
+from mock_hub import OFFLINE, REPO, MockHub, files_in, pull
 
 WEIGHTS = random.Random(0).randbytes(300_000)
 SHARDS = [f"model-0000{i}-of-00002.safetensors" for i in (1, 2)]
@@ -43,37 +43,16 @@ QUANTS = [
     "a-Q6_K.gguf",
     "b-Q6_K.gguf",
 ]
-OFFLINE = {"HF_HUB_OFFLINE": "1"}
 
 
 @pytest.fixture
-def hub(tmp_path, monkeypatch):
-    """A mock that holds one GGUF file, in an environment that points at nothing else."""
-    for name in list(os.environ):
-        if name.upper().startswith(("HF_", "HUGGING", "TRANSFORMERS_", "XDG_", "SSL_", "CURL_")):
-            monkeypatch.delenv(name)
-    mock = MockHub()
-    mock.files = {"m.gguf": WEIGHTS}
-    mock.cache = tmp_path / "hf/hub"
-    mock.folder = mock.cache / "models--org--repo"
-    monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
-    monkeypatch.setenv("HF_ENDPOINT", mock.url + "/")
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    yield mock
-    mock.close()
-
-
-def pull(name=REPO, **options):
-    return Path(output("pull", name, **options).rstrip("\n"))
+def hub(empty_hub):
+    empty_hub.files = {"m.gguf": WEIGHTS}
+    return empty_hub
 
 
 def start_pull():
     return subprocess.Popen([SLUICE, "pull", REPO], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
-
-
-def files_in(folder):
-    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def official(expression):
@@ -211,6 +190,16 @@ def test_update_reuses_blobs_and_a_failed_one_keeps_the_old_snapshot(hub):
 def test_pull_repairs_a_truncated_blob(hub):
     os.truncate(pull(), 10)
     assert pull().read_bytes() == WEIGHTS
+
+
+def test_a_blob_may_link_to_the_store_that_repositories_share(hub):
+    blob, shared = pull().resolve(), hub.cache / "blobs/ab" / ("ab" * 32)
+    shared.parent.mkdir(parents=True)
+    blob.rename(shared)
+    blob.symlink_to(os.path.relpath(shared, blob.parent))
+    assert (pull().read_bytes(), len(hub.ranges())) == (WEIGHTS, 1)
+    shared.unlink()
+    assert (pull().read_bytes(), len(hub.ranges())) == (WEIGHTS, 2)
 
 
 def test_cache_location(hub, tmp_path, monkeypatch):

@@ -33,7 +33,18 @@ def smallest_kv_budget(model, *flags):
 
 @pytest.mark.parametrize("bits", [16, 8, 4])
 @pytest.mark.parametrize(
-    "name", ["qwen2", "mistral-window", "gemma3_text", "gemma4", "gemma4_text", "gpt_oss", "qwen3_5_text"]
+    "name",
+    [
+        "qwen2",
+        "mistral-window",
+        "gemma3_text",
+        "gemma4",
+        "gemma4_text",
+        "gpt_oss",
+        "qwen3_5_text",
+        "deepseek_v3",
+        "nanbeige",
+    ],
 )
 def test_spilling_changes_no_bit(saved, cache, name, bits):
     resident = generate(saved(name), *REQUEST, "--kv-bits", bits)
@@ -77,7 +88,7 @@ def test_the_plan_shrinks(saved):
 
 
 def test_the_remedy_is_named_when_it_would_help(saved):
-    model, request = saved("dense-large", "BF16"), ("--tokens", 1024)
+    model, request = saved("dense-large", "BF16"), ("--tokens", 1024, "--threads", 1)
     least = plan(model, *request)["smallest_budget"]
     message = failure("plan", model, *request, "--budget", f"{least - 2**20}B")
     assert "--kv-bits" in message and "--kv-budget" in message
@@ -91,7 +102,7 @@ def test_the_smallest_kv_budget_is_tight(tiny):
 
 
 def test_other_bits_are_refused(tiny):
-    assert "16, 8 or 4" in failure("generate", tiny, *REQUEST, "--kv-bits", 5)
+    assert "16, 8 or 4" in failure("generate", tiny, *REQUEST, "--kv-bits", 5, status=2)
 
 
 def test_a_cache_folder_that_cannot_be_made(tiny, cache):

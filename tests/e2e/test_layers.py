@@ -14,7 +14,7 @@ DEPTH = {folder: depth for depth, folder in enumerate(TOP_DOWN.split())}
 
 def violations(root):
     for path in sorted(root.rglob("*")):
-        if path.suffix not in (".c", ".h", ".cu", ".inc"):
+        if path.suffix not in (".c", ".h", ".cu", ".cuh", ".inc"):
             continue
         user = path.relative_to(root).parts[0]
         for name in re.findall(r'^\s*#\s*include\s*["<](.+?)[">]', path.read_text(encoding="utf-8"), re.M):

@@ -9,9 +9,8 @@ import numpy as np
 import oracle
 import pytest
 import torch
-from gguf_conversion import QUANTIZED, decoded, write_gguf
 from harness import data
-from tiny_configs import CONFIGS, GGUF_VARIANTS, VARIANTS
+from tiny_configs import CONFIGS, VARIANTS
 from tiny_tokenizer import encode, prompt_of
 
 PROMPT, TOKENS = encode(prompt_of(180)), encode(prompt_of(24))
@@ -93,19 +92,3 @@ def test_k_quants_decode_to_nearly_their_input(name, most):
     kind = gguf.GGMLQuantizationType[name]
     values = np.random.default_rng(0).standard_normal((8, 512), dtype=np.float32)
     assert (gguf.quants.dequantize(k_quants.quantize(values, kind), kind) - values).std() < most
-
-
-@pytest.mark.parametrize(
-    ("name", "kinds", "tolerance"),
-    [(name, ["F32"], oracle.FLOAT_TOLERANCE) for name in GGUF_VARIANTS]
-    + [("llama-blocks", QUANTIZED, oracle.QUANTIZED_TOLERANCE)],
-)
-def test_llama_cpp_reads_our_gguf_files_the_same_way(checkpoint, tmp_path, name, kinds, tolerance):
-    llama_cpp = pytest.importorskip("llama_cpp", reason="llama-cpp-python is optional")
-    path = write_gguf(checkpoint(name), tmp_path / "model.gguf", kinds, shards=3)[0]
-    peer = llama_cpp.Llama(str(path), logits_all=True, verbose=False, n_threads=1, n_threads_batch=1)
-    assert peer.tokenize(prompt_of(180).encode()) == PROMPT
-    peer.eval(PROMPT + TOKENS[:-1])
-
-    model = oracle.load(decoded(checkpoint(name), kinds).save(tmp_path / "model"))
-    assert oracle.error(model, peer.scores[len(PROMPT) - 1 : peer.n_tokens], rows(model)) < tolerance

@@ -19,14 +19,27 @@ from generation import SAMPLED, generate, started
 from gguf_conversion import ADJACENT_ROPE, write_gguf
 from harness import failure, output, run
 from packing import llama_cpp, llama_cpp_logits, pack, refusal, tensors_of
-from tiny_configs import CONFIGS
+from quantized_checkpoints import in_mxfp4, save
+from tiny_configs import BUILT_AS, CONFIGS
 from tiny_tokenizer import encode, prompt_of
 
-PROMPT = prompt_of(100)
+PROMPT = prompt_of(180)  # beyond Phi-3's original context, so that all take its long factors
 RAW = ("--raw", "--prompt", PROMPT, "--max-tokens", 8, *SAMPLED)
 FAMILIES = [re.split(r" +", line) for line in output("models", "--families").splitlines()[1:]]
 PACKABLE = [name for name, _, packs in FAMILIES if packs == "yes"]
+GEMMA3 = CONFIGS["gemma3"]
 EXTRA = {
+    # GGUF takes the scale of attention from the head's size.
+    "gemma3": GEMMA3 | {"text_config": GEMMA3["text_config"] | {"query_pre_attn_scalar": 64}},
+    # llama.cpp needs recurrent keys and values of one size.
+    "qwen3_5": CONFIGS["qwen3_5-square"] | {"tie_word_embeddings": True},
+    # A piece of work ends within a value head.
+    "qwen3_5-wide": CONFIGS["qwen3_5-square"] | {"hidden_size": 736, "linear_num_value_heads": 12},
+    "glm4-biases": CONFIGS["glm4"] | {"attention_bias": True},
+    "glm4_moe-shared": CONFIGS["glm4_moe"] | {"norm_topk_prob": False, "n_shared_experts": 2},
+    "olmo2-tied": CONFIGS["olmo2"] | {"tie_word_embeddings": True},
+    # An expert's matrices take several reads each.
+    "gpt_oss-wide": CONFIGS["gpt_oss"] | {"intermediate_size": 2080, "num_local_experts": 3},
     "llama-biases": CONFIGS["llama"] | {"attention_bias": True, "mlp_bias": True},
     "llama-linear": CONFIGS["llama"] | {"rope_scaling": {"rope_type": "linear", "factor": 3.0}},
     "qwen3_moe-tied": CONFIGS["qwen3_moe"] | {"tie_word_embeddings": True},
@@ -35,7 +48,12 @@ EXTRA = {
     # Deep enough for every rule of the mixture, with rows that K types do and do not fit.
     "llama-deep": CONFIGS["llama"] | {"hidden_size": 256, "num_hidden_layers": 9},
 }
-CASES = [*PACKABLE, "llama-tied", "llama-rope3", "qwen3-yarn", *list(EXTRA)[:-1]]
+CASES = [*dict.fromkeys(PACKABLE), "llama-tied", "llama-rope3", "qwen3-yarn", "gemma4_text", "gemma3-1b"]
+CASES += ["nemotron_h-moe", "nemotron_h-latent"]
+CASES += [name for name in EXTRA if name not in (*PACKABLE, "llama-deep")]
+# Columns are summed in another order, RoPE's speeds are rounded, or matrices are transposed.
+ROUNDED_OTHERWISE = (*ADJACENT_ROPE, "phi3", "hunyuan", "gpt_oss", "qwen3_5")
+ROUNDED_OTHERWISE += ("deepseek", "kimi", "youtu", "glm4_moe_lite")
 
 
 @pytest.fixture(scope="module")
@@ -59,9 +77,13 @@ def weights_of(tensor):
 
 def test_the_families_listed_are_those_that_load(checkpoint, tmp_path):
     unknown = checkpoint("llama").edited({"model_type": "unknown"}).save(tmp_path / "model")
-    assert failure("plan", unknown).split("use one of ")[1].split(", ") == [row[0] for row in FAMILIES]
+    assert "sluice models --families" in failure("plan", unknown)
+    assert {row[0] for row in FAMILIES} == {
+        config["model_type"].removesuffix("_text") for config in CONFIGS.values()
+    }
     assert ["mistral", "llama", "yes"] in FAMILIES
-    assert ["mixtral", "llama", "no"] in FAMILIES
+    assert ["mixtral", "llama", "yes"] in FAMILIES
+    assert "helium" not in PACKABLE
     assert ["qwen3_moe", "qwen3moe", "yes"] in FAMILIES
 
 
@@ -70,24 +92,29 @@ def test_the_same_logits_as_the_checkpoint(source, tmp_path, name):
     folder = source(name, "BF16")
     expected, actual = generate(folder, *RAW), generate(pack(folder, tmp_path / "a.gguf"), *RAW)
     assert (actual.prompt, actual.tokens) == (expected.prompt, expected.tokens)
-    if name.startswith(ADJACENT_ROPE):  # a head's columns are summed in another order
+    if name.startswith(ROUNDED_OTHERWISE):
         assert error_of(actual.logits, expected.logits) < 1e-4
     else:
         assert np.array_equal(actual.logits, expected.logits)
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_llama_cpp_computes_what_transformers_does(source, tmp_path, name):
+def test_llama_cpp_computes_what_transformers_does(checkpoint, source, tmp_path, name):
     tokens, logits = llama_cpp_logits(pack(source(name), tmp_path / "a.gguf"), PROMPT)
     assert tokens == encode(PROMPT)
-    model = oracle.load(source(name))
+    truth = source(name)
+    if name in BUILT_AS:
+        truth = checkpoint(name).edited({"model_type": BUILT_AS[name]}).save(tmp_path / "truth")
+    model = oracle.load(truth)
     expected = oracle.expected_logits(model, tokens[:1], [*tokens[1:], 0])
     assert oracle.error(model, logits, expected) < oracle.FLOAT_TOLERANCE
 
 
 @pytest.mark.parametrize(
     ("name", "dtype"),
-    [("llama-rope3", "F16"), ("qwen2", "F32"), ("qwen3_moe", "BF16"), ("granitemoe", "BF16")],
+    [("llama-rope3", "F16"), ("qwen2", "F32"), ("qwen3_moe", "BF16"), ("granitemoe", "BF16")]
+    + [(name, "F32") for name in ("gemma3-1b", "gemma4", "gpt_oss", "glm4_moe", "phi3")]
+    + [(name, "F32") for name in ("qwen3_5-square", "lfm2_moe", "nemotron_h-latent", "deepseek_v3")],
 )
 def test_the_gguf_package_finds_the_usual_tensors_on_pages(checkpoint, saved, tmp_path, name, dtype):
     path = pack(saved(name, dtype), tmp_path / "a.gguf")
@@ -98,13 +125,16 @@ def test_the_gguf_package_finds_the_usual_tensors_on_pages(checkpoint, saved, tm
         assert tensor.tensor_type == usual[key].tensor_type
         # The usual file's F32 tensors never went through the checkpoint's type.
         rounding = 2**-8 if tensor.tensor_type.name != dtype else 0
+        rounding = 1e-6 if key.endswith("ssm_a") else rounding  # from another exp
         np.testing.assert_allclose(weights_of(tensor), weights_of(usual[key]), rounding, rounding / 1e4)
     file_type = gguf.LlamaFileType(gguf.GGUFReader(path).fields["general.file_type"].contents())
     assert file_type.name.endswith(f"_{dtype}")
 
 
 @pytest.mark.parametrize("mixture", ["q8_0", "q4_k_m"])
-@pytest.mark.parametrize("name", ["llama-deep", "llama-tied", "qwen3_moe-blocks"])
+@pytest.mark.parametrize(
+    "name", ["llama-deep", "llama-tied", "qwen3_moe-blocks", "gemma4", "glm4_moe", "phi3", "qwen3_5"]
+)
 def test_types_and_errors_against_llama_quantize(source, tmp_path, name, mixture):
     plain = pack(source(name, "BF16"), tmp_path / "plain.gguf")
     path = pack(source(name, "BF16"), tmp_path / "ours.gguf", "--quantize", mixture)
@@ -112,7 +142,10 @@ def test_types_and_errors_against_llama_quantize(source, tmp_path, name, mixture
     llama_cpp("llama-quantize", *usual_alignment, plain, tmp_path / "theirs.gguf", mixture, 1)
     ours, theirs = tensors_of(path), tensors_of(tmp_path / "theirs.gguf")
     for key, original in tensors_of(plain).items():
-        assert ours[key].tensor_type == theirs[key].tensor_type, key
+        if key == "rope_freqs.weight":  # Gemma 4's are too large to square
+            continue
+        finer = {"Q5_K": "Q6_K", "Q5_1": "Q8_0"}  # in place of the types that pack does not write
+        assert ours[key].tensor_type.name == finer.get(kind := theirs[key].tensor_type.name, kind), key
         our_error, their_error = (error_of(weights_of(t[key]), weights_of(original)) for t in (ours, theirs))
         assert our_error <= 1.01 * their_error, key
     tokens, logits = llama_cpp_logits(path, PROMPT)
@@ -144,6 +177,22 @@ def test_awkward_rows_are_quantized_well(checkpoint, tmp_path, name, mixture, ke
     assert np.all(errors <= limit * np.linalg.norm(rows.numpy(), axis=1) + 1e-20)
 
 
+def test_experts_in_mxfp4_keep_their_values(tmp_path):
+    quantized, floats = in_mxfp4(random_checkpoint(EXTRA["gpt_oss-wide"]))
+    folder = save(quantized, tmp_path / "model")
+    path, plain = (
+        pack(folder, tmp_path / "a.gguf"),
+        pack(floats.save(tmp_path / "truth"), tmp_path / "b.gguf"),
+    )
+    ours = tensors_of(path)
+    for key, expected in tensors_of(plain).items():
+        assert (ours[key].tensor_type.name == "MXFP4") == key.endswith("_exps.weight")
+        assert np.array_equal(weights_of(ours[key]), weights_of(expected)), key
+    first = generate(folder, *RAW).logits[0]
+    assert error_of(generate(path, *RAW).logits[0], first) < oracle.QUANTIZED_TOLERANCE
+    assert error_of(llama_cpp_logits(path, PROMPT)[1][-1], first) < 2 * oracle.QUANTIZED_TOLERANCE
+
+
 def test_rows_of_no_whole_block_keep_their_type(tmp_path):
     folder = random_checkpoint(CONFIGS["llama"] | {"intermediate_size": 80}).save(tmp_path / "model", "F16")
     tensors = tensors_of(pack(folder, tmp_path / "a.gguf", "--quantize", "q8_0"))
@@ -162,7 +211,7 @@ def test_the_bytes_do_not_depend_on_the_threads(saved, tmp_path):
 def test_sampling_defaults_and_templates_come_along(checkpoint, tmp_path):
     sampling = {"temperature": 1.7, "top_k": 50, "top_p": 0.8, "min_p": 0.01, "repetition_penalty": 1.6}
     files = {
-        "generation_config.json": json.dumps(sampling | {"do_sample": True}),
+        "generation_config.json": json.dumps(sampling | {"do_sample": True, "suppress_tokens": [*range(99)]}),
         "chat_template.jinja": "{{ bos_token }}{{ messages[0].content }} é{{ eos_token }}",
     }
     folder = checkpoint("qwen3").edited(files=files).save(tmp_path / "model")
@@ -182,7 +231,8 @@ def test_sampling_defaults_and_templates_come_along(checkpoint, tmp_path):
 
 def test_a_window_that_llama_cpp_ignores_gets_a_notice(saved, tmp_path):
     assert b"beyond 70 tokens" in run("pack", saved("mistral-window"), tmp_path / "a.gguf").stderr
-    assert run("pack", saved("mistral"), tmp_path / "b.gguf").stderr == b""
+    for name in ("mistral", "gpt_oss"):
+        assert run("pack", saved(name), tmp_path / f"{name}.gguf").stderr == b""
 
 
 YARN = CONFIGS["qwen3-yarn"]["rope_scaling"]
@@ -191,8 +241,21 @@ YARN = CONFIGS["qwen3-yarn"]["rope_scaling"]
 @pytest.mark.parametrize(
     ("name", "settings", "named"),
     [
-        ("gemma3_text", {}, "the family 'gemma3'"),
-        ("qwen3_5_text", {}, "the family 'qwen3_5'"),
+        ("helium", {}, "the family 'helium'"),
+        ("gemma3_text", {"query_pre_attn_scalar": 64}, "sliding_window"),
+        ("gemma3-1b", {"query_pre_attn_scalar": 40}, "query_pre_attn_scalar"),
+        ("gemma4_text", {"final_logit_softcapping": None}, "final_logit_softcapping"),
+        ("gpt_oss", {"attention_bias": False}, "attention_bias"),
+        ("gpt_oss", {"rope_scaling": CONFIGS["gpt_oss"]["rope_scaling"] | {"truncate": True}}, "truncate"),
+        ("seed_oss", {"attention_out_bias": True}, "o_proj.bias"),
+        ("qwen3_5_text", {}, "linear_value_head_dim"),
+        ("qwen3_5-square", {"layer_types": ["linear_attention"] + ["full_attention"] * 3}, "layer_types"),
+        ("lfm2", {"conv_bias": True}, "bias"),
+        ("lfm2_moe", {"routed_scaling_factor": 2.0}, "routed_scaling_factor"),
+        ("lfm2_moe", {"use_expert_bias": False}, "use_expert_bias"),
+        ("nemotron_h", {"use_conv_bias": False}, "use_conv_bias"),
+        ("deepseek_v3", {"rope_interleave": False}, "rope_interleave"),
+        ("olmoe", {"norm_topk_prob": True}, "norm_topk_prob"),
         ("llama", {"hidden_act": "gelu_new"}, "hidden_act"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("qwen2", {"use_sliding_window": True}, "sliding_window"),

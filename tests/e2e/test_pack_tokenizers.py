@@ -7,11 +7,11 @@ import gguf
 import pytest
 import torch
 from generation import generate, shared_prompts
-from harness import data, hub_model
+from harness import data, hub_model, run
 from packing import llama_cpp_tokens, pack, refusal
 from test_tokenizer_presets import IGNORE_MERGES, NFC, PRESETS
 from test_tokenizer_support import assert_agrees, isolate, sample_texts, small, tokenize
-from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 TEXT = "Hello World, it's 1234567 o'clock!\n\n  def f(x):\r\n\treturn x**2 # Ωμέγα 中文 🦙 café   end"
 MARKS = normalizers.Replace(" ", "▁")
@@ -21,21 +21,34 @@ MARKS = normalizers.Replace(" ", "▁")
 def model_with(checkpoint, tmp_path):
     """model_with(tokenizer): a checkpoint with a few more embeddings than that has tokens."""
 
-    def save(tokenizer, **settings):
-        size = tokenizer.get_vocab_size() + 3
-        config = {"vocab_size": size, "bos_token_id": None, "eos_token_id": None}
-        tensors = {"model.embed_tokens.weight": torch.zeros(size, 128)}
+    def save(tokenizer, base="llama-tied", spare=3, **settings):
+        size = tokenizer.get_vocab_size() + spare
+        config = {"vocab_size": size, "bos_token_id": None, "eos_token_id": None, "tie_word_embeddings": True}
+        tensors = {"model.embed_tokens.weight": torch.zeros(size, 128), "lm_head.weight": None}
         files = {"tokenizer.json": tokenizer.to_str(), "tokenizer_config.json": json.dumps(settings)}
-        return checkpoint("llama-tied").edited(config, tensors, files).save(tmp_path / "model", "BF16")
+        return checkpoint(base).edited(config, tensors, files).save(tmp_path / "model", "BF16")
 
     return save
 
 
-@pytest.mark.parametrize("name", ["gpt-2", "starcoder", "llama-bpe", "dbrx", "qwen2", "stablelm2", "tekken"])
+def keeping(pattern):
+    """As OLMo 2 and Phi-4 spell a split."""
+    split = pre_tokenizers.Split(Regex(pattern), "removed", invert=True)
+    return pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
+
+
+WRITTEN = (
+    "gpt-2 olmo starcoder llama-bpe glm4 dbrx qwen2 stablelm2 qwen35 gpt-4o tekken seed-coder deepseek-v3"
+)
+SPLITS = {name: isolate(*PRESETS[name]) for name in WRITTEN.split()} | {
+    "inverted": keeping(*PRESETS["gpt-4o"]),
+    "with real line breaks": isolate(*(each.replace(r"\r\n", "\r\n") for each in PRESETS["deepseek-v3"])),
+}
+
+
+@pytest.mark.parametrize("name", SPLITS)
 def test_byte_level(model_with, tmp_path, name):
-    oracle = small(
-        pre_tokenizer=isolate(*PRESETS[name]), normalizer=normalizers.NFC() if name in NFC else None
-    )
+    oracle = small(pre_tokenizer=SPLITS[name], normalizer=normalizers.NFC() if name in NFC else None)
     oracle.model.ignore_merges = name in IGNORE_MERGES
     oracle.add_special_tokens(["<|begin|>", "<|stop|>"])
     oracle.add_tokens(
@@ -87,6 +100,33 @@ def test_sentencepiece_without_a_prefix(model_with, tmp_path):
     assert tokenize(path, text, "--control") == llama_cpp_tokens(path, text) == oracle.encode(text).ids
 
 
+@pytest.mark.parametrize("scheme", ["first", "always"])
+def test_a_prepend_scheme_becomes_sentencepieces_prefix(model_with, tmp_path, scheme):
+    oracle = few_pieces(pre_tokenizer=pre_tokenizers.Metaspace("▁", scheme, False))
+    path = tmp_path / "a.gguf"
+    assert b"no prepend_scheme" in run("pack", model_with(oracle, eos_token="</s>"), path).stderr
+    legacy = few_pieces(normalizer=normalizers.Sequence([normalizers.Prepend("▁"), MARKS]))
+    for text, truth in (("ab é  ba", oracle), (" ab<s> b</s>a", legacy)):
+        assert tokenize(path, text, "--control") == llama_cpp_tokens(path, text) == truth.encode(text).ids
+
+
+def test_phi_3_strips_after_its_added_tokens(model_with, tmp_path):
+    oracle = few_pieces(normalizer=normalizers.Sequence([normalizers.Prepend("▁"), MARKS]))
+    oracle.add_special_tokens(["<|endoftext|>"])
+    oracle.add_special_tokens([AddedToken(token, rstrip=True) for token in ("</s>", "<|user|>", "<|end|>")])
+    path = pack(model_with(oracle, "phi3", eos_token="<|endoftext|>"), tmp_path / "a.gguf")
+    text = "<s> a<|user|>\n ab<|end|>\n<|endoftext|> b"
+    assert tokenize(path, text, "--control") == llama_cpp_tokens(path, text) == oracle.encode(text).ids
+
+
+def test_gemma_keeps_its_merges_and_drops_a_token_with_no_embedding(model_with, tmp_path):
+    oracle = sentencepiece(*llama_2(), MARKS, pre_tokenizers.Split(" ", "merged_with_previous"))
+    oracle.add_special_tokens(["<image_soft_token>"])
+    folder = model_with(oracle, spare=-1, bos_token="<s>", eos_token="</s>", pad_token="<image_soft_token>")
+    path, text = pack(folder, tmp_path / "a.gguf"), "</s>".join([TEXT, *shared_prompts()])
+    assert tokenize(path, text, "--control") == llama_cpp_tokens(path, text) == oracle.encode(text).ids
+
+
 def test_a_real_model(tmp_path):
     folder = hub_model("HuggingFaceTB/SmolLM2-135M-Instruct")
     path = pack(folder, tmp_path / "a.gguf", "--quantize", "q8_0")
@@ -119,11 +159,11 @@ def gpt_2(*added, **parts):
 
 UNWRITABLE = {
     "pre-tokenizer that is none": lambda: gpt_2(pre_tokenizer=isolate(r"\w+")),
-    "none of GPT-2's": lambda: gpt_2(pre_tokenizer=pre_tokenizers.ByteLevel(add_prefix_space=True)),
+    "knows by name": lambda: gpt_2(pre_tokenizer=pre_tokenizers.ByteLevel(add_prefix_space=True)),
     "other than NFC": lambda: gpt_2(normalizer=normalizers.NFKC()),
     'rstrip of the added token "<x>"': lambda: gpt_2(AddedToken("<x>", rstrip=True)),
     "single_word": lambda: gpt_2(AddedToken("word", single_word=True)),
-    'prepend_scheme "first"': lambda: few_pieces(pre_tokenizer=pre_tokenizers.Metaspace("▁", "first", False)),
+    "nor SentencePiece's": lambda: few_pieces(pre_tokenizer=pre_tokenizers.Metaspace("▁", "first", True)),
     "more than mark spaces": lambda: few_pieces(normalizer=normalizers.Sequence([MARKS, normalizers.NFC()])),
     "merges are not SentencePiece's": lambda: few_pieces([], normalizer=MARKS),
     "no byte fallback": lambda: small(False, pre_tokenizer=pre_tokenizers.Metaspace("▁", "never", False)),

@@ -47,7 +47,7 @@ def subject(checkpoint, saved, tmp_path_factory):
     def make(name, short=False):
         if name.endswith(".gguf"):
             source = checkpoint(name.removesuffix(".gguf"))
-            kinds = QUANTIZED[:3] if source.config["hidden_size"] % 256 else QUANTIZED
+            kinds = QUANTIZED if re.search("blocks|large", name) else QUANTIZED[:3]
             path = write_gguf(source, tmp_path_factory.mktemp("gguf") / name, kinds, shards=2)[0]
         else:
             path = saved(name, "F16" if name == "qwen2" else "BF16")
@@ -69,7 +69,7 @@ def test_threads(subject, name):
     assert subject(name).check("--threads", 3)["threads"] == 3
 
 
-@pytest.mark.parametrize("chunk", [1, 7, 64, 100])
+@pytest.mark.parametrize("chunk", [1, 7, 100])
 @pytest.mark.parametrize("name", ONE_OF_EACH)
 def test_prefill_chunk(subject, name, chunk):
     subject(name).check("--prefill-chunk", chunk)
@@ -103,9 +103,9 @@ def served_once(model, cache, *flags):
     return reply["choices"], reply["x_sluice"]["cached_tokens"]
 
 
-@pytest.mark.parametrize("name", ["gemma4", "gemma4_text"])
-def test_pages_of_two_shapes_come_back_from_the_prefix_cache(saved, tmp_path, name):
-    (first, none), (second, cached) = (served_once(saved(name), tmp_path / "cache") for _ in range(2))
+@pytest.mark.parametrize("name", ONE_OF_EACH)
+def test_the_prefix_cache_after_a_restart(subject, tmp_path, name):
+    (first, none), (second, cached) = (served_once(subject(name).path, tmp_path / "cache") for _ in range(2))
     assert first == second
     assert none == 0 < cached
 

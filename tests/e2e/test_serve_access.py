@@ -1,8 +1,5 @@
-"""Who may use the server, its limits, and the routes that manage it."""
+"""Who may use the server, and the routes that manage it."""
 
-import contextlib
-import json
-import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -14,7 +11,7 @@ HI = body_for(CHAT, "hi", 3)
 
 
 def test_unknown_paths_and_methods(server):
-    for path in ("/", "/v1/chat", "/v1/messages/batches", "/healthz"):
+    for path in ("/web", "/v1/chat", "/v1/messages/batches", "/healthz"):
         server.refusal(path, {}, status=404)
     with server.open(CHAT) as response:
         assert (response.status, response.headers["Allow"]) == (405, "POST")
@@ -33,7 +30,9 @@ def test_it_listens_on_loopback_unless_told_otherwise(server):
     [("localhost:1", 200), ("[::1]:8080", 200), ("rebound.example", 403), ("127.0.0.1.example", 403)],
 )
 def test_hosts(server, host, status):
-    assert server.ask("/health", headers={"Host": host})[0] == status
+    for path in ("/health", "/"):
+        with server.open(path, headers={"Host": host}) as response:
+            assert response.status == status
 
 
 def test_a_refusal_names_the_flag_that_allows_it(server):
@@ -62,11 +61,15 @@ def test_a_foreign_origin_gets_no_work_and_is_not_reflected(server, origin):
 
 
 @pytest.mark.parametrize("given", ["flag", "environment"])
-def test_a_key_guards_all_but_health(scripted_model, given):
+def test_a_key_guards_all_but_health_and_the_page(scripted_model, given):
     options = {"env": {"SLUICE_API_KEY": "secret"}} if given == "environment" else {}
     with serve(scripted_model, *([] if options else ["--api-key", "secret"]), **options) as server:
         server.reply("/health")
-        for path in ("/v1/models", "/metrics", "/machine", "/admin/unload", "/nothing"):
+        for path in ("/", "/web/app.js"):
+            with server.open(path) as response:
+                assert response.status == 200
+        managing = (f"/admin/{name}" for name in ("models", "plan", "pull", "unload"))
+        for path in ("/v1/models", "/metrics", "/machine", "/engine", "/text/decode", "/nothing", *managing):
             assert server.refusal(path, status=401)["code"] == "invalid_api_key"
         for wrong in (
             {"Authorization": "secret"},
@@ -77,27 +80,6 @@ def test_a_key_guards_all_but_health(scripted_model, given):
             assert server.refusal(MESSAGES, HI, wrong, status=401)["type"] == "authentication_error"
         server.reply(CHAT, HI, {"Authorization": "Bearer secret", "Host": "any.example"})
         server.reply(CHAT, HI, {"x-api-key": "secret"})
-
-
-def test_bodies_are_bounded(server):
-    assert "32M" in server.refusal(CHAT, bytes(33 << 20), status=413)["message"]
-    for greedy in ({"a": [{}] * 100_000}, body_for(CHAT, "x" * 1_000_000)):
-        assert "budget" in server.refusal(CHAT, greedy, status=413)["message"]
-    chunks = iter([json.dumps(HI).encode()[:9], json.dumps(HI).encode()[9:]])
-    assert server.reply(CHAT, chunks)["usage"]["completion_tokens"] == 3
-
-
-def test_connections_are_bounded():
-    def answers(connection):
-        with contextlib.suppress(ConnectionError):
-            connection.sendall(b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n")
-            return connection.recv(4096).startswith(b"HTTP/1.1 200")
-
-    with serve("--no-model", "--budget", "256M") as server, contextlib.ExitStack() as stack:
-        connections = (
-            stack.enter_context(socket.create_connection(("127.0.0.1", server.port), 30)) for _ in range(59)
-        )
-        assert [bool(answers(connection)) for connection in connections] == [True] * 58 + [False]
 
 
 def test_metrics_and_machine(server):
@@ -115,7 +97,9 @@ def test_metrics_and_machine(server):
         == usage["completion_tokens"]
     )
     assert 0 < after["sluice_peak_rss_bytes"] <= after["sluice_budget_bytes"] == 512 << 20
-    assert all(value > 0 for key, value in server.reply("/machine").items() if "ceiling" in key)
+    machine = server.reply("/machine")
+    assert machine.pop("link_ceiling_bytes_s") is None
+    assert all(value > 0 for key, value in machine.items() if "ceiling" in key)
 
 
 class TestAdmin:

@@ -2,9 +2,9 @@
 
 import anthropic
 import pytest
-from anthropic.types import Message
+from anthropic.types import Message, ModelInfo
 from scripted import HELLO, LONG_TEXT
-from serving import MESSAGES, body_for, nonce
+from serving import MESSAGES, body_for, nonce, serve
 
 TOOLS = body_for(MESSAGES, "")["tools"]
 
@@ -118,7 +118,21 @@ def test_the_beta_route_is_the_same(client):
     )
 
 
-def test_models(client):
+def test_a_limit_of_zero_only_fills_the_cache(create):
+    messages = user(nonce())
+    reply = create(messages, max_tokens=0)
+    assert (reply.content, reply.stop_reason, reply.usage.output_tokens) == ([], "max_tokens", 0)
+    assert create(messages).usage.input_tokens == 1
+
+
+def test_a_full_context_is_told_from_the_limit(scripted_model):
+    with serve(scripted_model, "--context-window", 100) as small:
+        replies = (small.reply(MESSAGES, body_for(MESSAGES, "@forever", n, tools=[])) for n in (10, 500))
+        assert [reply["stop_reason"] for reply in replies] == ["max_tokens", "model_context_window_exceeded"]
+
+
+def test_models(client, server):
+    assert ModelInfo.model_validate(server.reply("/v1/models/parrot")).max_input_tokens == 19_999
     assert [model.display_name for model in client.models.list()] == ["parrot"]
 
 

@@ -6,11 +6,24 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from harness import ROOT, SLUICE
-from scripted import HELLO
-from serving import COMPLETIONS, CONVERSATIONAL, MESSAGES, RESPONSES, body_for, eventually, serve
+from scripted import HELLO, SCRIPTS, TEMPLATE, write_model
+from serving import (
+    COMPLETIONS,
+    CONVERSATIONAL,
+    MESSAGES,
+    RESPONSES,
+    TOOLS,
+    body_for,
+    eventually,
+    own_home,
+    serve,
+)
 
 REQUESTS, CLIENTS, BUDGET = 2000, 32, 64 << 20
 SAID = {"hello": HELLO, "think": "Forty-two.", "weather": "Looking it up.", "bytes": "café 🌊\ufffd!"}
+# Under a sanitizer the model's arithmetic is most of the time, so the model is narrow and the prompts, at a
+# token a byte, span only a few pages.
+ONE_TOOL = [{"name": "weather"}]
 ODD_VALUES = [None, True, -1, 1e300, "", "\0", [], [[]], [None], {}, {"type": 3}, [{"type": "tool_result"}]]
 
 
@@ -45,19 +58,21 @@ def mangled(value, rng):
 def visit(server, number):
     rng = random.Random(number)
     path, cue = rng.choice(CONVERSATIONAL), rng.choice(list(SAID))
-    body = body_for(path, f"{rng.randrange(8)} " * rng.randrange(300) + "@" + cue, 200, seed=number)
+    text = f"{rng.randrange(8)} " * rng.randrange(150) + "@" + cue
+    body = body_for(path, text, 200, TOOLS if number % 12 < 2 else ONE_TOOL, seed=number)
+    body["x_sluice"] = {"speculation": number % 5 > 0, "logits_hash": True, "progress": number % 7 == 0}
     match number % 12:
         case 0:
-            text = json.dumps(body).encode()
-            assert server.ask(path, text[: rng.randrange(len(text))])[0] == 400
+            whole = json.dumps(body).encode()
+            assert server.ask(path, whole[: rng.randrange(len(whole))])[0] == 400
         case 1:
             with server.open(path, json.dumps(mangled(body, rng))) as response:
                 assert response.status in (200, 400), response.read()
         case 2:
-            with server.open(path, body_for(path, "@forever", 5000, stream=True)) as response:
+            with server.open(path, body_for(path, "@forever", 5000, ONE_TOOL, stream=True)) as response:
                 assert response.read(rng.randrange(1, 3000))
         case 3:
-            server.send(path, body_for(path, "@forever", 5000)).close()
+            server.send(path, body_for(path, "@forever", 5000, ONE_TOOL)).close()
         case 4:
             assert (
                 server.reply(COMPLETIONS, {"prompt": f"{number}<|{cue}|>", "max_tokens": 200, "logprobs": 3})[
@@ -71,10 +86,13 @@ def visit(server, number):
             assert text_of(path, server.reply(path, body)) == SAID[cue]
     if number % 50 == 0:
         assert server.health()["state"] == "ready"
+        assert sum(server.reply("/engine")["memory"].values()) == BUDGET
+    if number % 200 == 0:
+        assert [model["family"] for model in server.reply("/admin/models")["models"]] == ["llama"]
 
 
 @pytest.mark.parametrize("build", ["plain", "build-sanitized", "build-threads"])
-def test_every_valid_request_is_answered(scripted_model, tmp_path, build):
+def test_every_valid_request_is_answered(tmp_path, build):
     program = SLUICE if build == "plain" else ROOT / build / "sluice"
     if not program.exists():
         pytest.skip(f"there is no {build}; make test builds it")
@@ -90,7 +108,10 @@ def test_every_valid_request_is_answered(scripted_model, tmp_path, build):
         "--cache-size",
         "1M",
     )
-    with serve(scripted_model, *flags, "--drafter", scripted_model, program=program) as server:
+    home = own_home(tmp_path)
+    scripts = {f"<|{cue}|>": SCRIPTS[cue] for cue in (*SAID, "forever")}
+    model = write_model(tmp_path / "models/parrot", scripts, TEMPLATE, width=64)
+    with serve(model, *flags, "--drafter", model, program=program, env=home) as server:
         with ThreadPoolExecutor(CLIENTS) as pool:
             assert len(list(pool.map(lambda number: visit(server, number), range(REQUESTS)))) == REQUESTS
         eventually(lambda: server.metric("requests_running") + server.metric("requests_waiting") == 0)

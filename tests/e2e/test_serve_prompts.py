@@ -105,6 +105,28 @@ def test_an_image_leaves_a_note_and_a_warning(server, word, path, kind):
     assert kind in server.reply(path, body)["x_sluice"]["warnings"][0]
 
 
+def test_documents_and_search_results_are_text(server, word):
+    document = {"type": "document", "source": {"type": "content", "content": blocks("b", "c")}}
+    found = {"type": "search_result", "title": "Gates", "source": "gates.txt", "content": blocks("d")}
+    body = body_for(MESSAGES, [*blocks(word), document, found], tools=[])
+    server.assert_prompt(MESSAGES, body, prompt_of(("user", f"{word}bcGates\ngates.txt\nd")))
+
+
+def test_a_past_refusal_and_custom_call_render(server, word):
+    call = {"id": "1", "type": "custom", "custom": {"name": "f", "input": "ls"}}
+    messages = [*says(("user", word)), {"role": "assistant", "refusal": "No.", "tool_calls": [call]}]
+    text = 'No.<tool_call>{"name": "f", "arguments": {"arguments": "ls"}}</tool_call>'
+    server.assert_prompt(CHAT, {"messages": messages}, prompt_of(("user", word), ("assistant", text)))
+
+
+def test_tools_may_come_as_an_item(server):
+    tools = [{"type": "namespace", "name": "files", "tools": [{"type": "function", "name": "read"}]}]
+    items = [{"type": "additional_tools", "role": "developer", "tools": tools}, *says(("user", "@spaced"))]
+    events = server.stream(RESPONSES, {"input": items})
+    [call] = events[-1]["response"]["output"]
+    assert (call["namespace"], {event.get("name", call["name"]) for event in events}) == ("files", {"read"})
+
+
 def test_odd_characters_arrive_whole(server, word):
     body = {"messages": says(("user", word + "\ud83d \0 \U0001d800\\u0041 end"))}
     expected = prompt_of(("user", word + "\ufffd \0 \U0001d800\\u0041 end"))
@@ -207,7 +229,8 @@ def test_unknown_fields_are_tolerated(server, path):
         (RESPONSES, {"text": {"format": {"type": "json_schema"}}}, "json_schema"),
         (RESPONSES, {"input": [{"type": "item_reference"}]}, "item_reference"),
         (MESSAGES, {"tool_choice": {"type": "some"}}, "some"),
-        (MESSAGES, {"max_tokens": 0}, "max_tokens"),
+        (MESSAGES, {"max_tokens": -1}, "max_tokens"),
+        (CHAT, {"max_tokens": 0}, "max_tokens"),
     ],
 )
 def test_a_bad_request_is_refused_before_any_stream(server, path, change, named):

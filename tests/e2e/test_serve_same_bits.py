@@ -10,7 +10,7 @@ from harness import failure
 from serving import COMPLETIONS, serve
 from tiny_tokenizer import encode, prompt_of
 
-FAMILIES = ["llama", "qwen3_moe", "gemma3_text", "qwen3_5_text"]
+FAMILIES = ["llama", "qwen3_moe", "gemma3_text", "qwen3_5_text", "lfm2", "nemotron_h-moe"]
 SHARED = prompt_of(330)
 PROMPTS = [SHARED + prompt_of(40), SHARED + prompt_of(150), prompt_of(5), prompt_of(64), prompt_of(200)]
 
@@ -80,7 +80,7 @@ def test_a_shared_prefix_is_computed_once(case):
         assert complete(server, SHARED + " wheel wheel")[1] >= 320
         assert "differs from an earlier text after 330" in server.log()
     assert sorted(cached)[0] == 0
-    assert case[0] in ("gemma3_text", "qwen3_5_text") or sorted(cached)[1] >= 320
+    assert case[0] not in ("llama", "qwen3_moe") or sorted(cached)[1] >= 320
 
 
 def test_the_next_turn_resumes_after_the_reply_despite_other_requests(case):

@@ -143,9 +143,10 @@ def test_a_failure_in_mid_stream_is_the_dialects_error(large, tmp_path, path):
         assert "model.safetensors" in error["message"]
         assert error.get("type", error.get("code")) == ("api_error" if path == MESSAGES else "server_error")
         weights.write_bytes(content)
-        assert (
-            server.reply(COMPLETIONS, {"prompt": " the", "max_tokens": 2})["usage"]["completion_tokens"] == 2
-        )
+        short = {"prompt": " the", "max_tokens": 2}
+        assert "load the model again" in server.refusal(COMPLETIONS, short, status=500)["message"]
+        server.reply("/admin/load", {"model": str(model)})
+        assert server.reply(COMPLETIONS, short)["usage"]["completion_tokens"] == 2
 
 
 @pytest.mark.parametrize("signals", [1, 2])

@@ -9,7 +9,7 @@ from gguf_conversion import write_gguf
 from pairs import BASELINE, PENALISED, SAMPLINGS, Pair, passes_of
 from tiny_tokenizer import TOKENIZER, prompt_of
 
-FAMILIES = ["llama", "qwen3_moe", "mistral-window", "gemma3_text", "qwen3_5_text"]
+FAMILIES = ["llama", "qwen3_moe", "mistral-window", "gemma3_text", "qwen3_5_text", "lfm2", "nemotron_h-moe"]
 CHAIN = ("--tree", "off", "--max-draft")
 POLICIES = {
     "auto": (),

@@ -244,6 +244,10 @@ def test_json_input_survives_zeros_and_half_surrogates(tmp_path):
     path.write_text("{{ s }}|{{ s | length }}")
     stdin = r'{"s": "a\u0000b\ud83dc\ude00\ud83d\ud83d\ude00\ud83d\n\ud83d"}'
     assert output("template", path, stdin=stdin) == "a\0b\ufffdc\ufffd\ufffd😀\ufffd\n\ufffd|11"
+    assert output("template", path, stdin=r'{"s": "\ud836\udc00\\u00e9"}') == "\U0001d800\\u00e9|7"
+    assert r"\u0000 in a key, at byte 18" in failure(
+        "template", path, stdin=r'{"t": "\u0000", "s\u0000x" : 1}'
+    )
 
 
 @pytest.mark.parametrize(

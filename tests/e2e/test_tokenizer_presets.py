@@ -92,6 +92,13 @@ def test_preset(name, tmp_path):
         assert_agrees(write_checkpoint(tmp_path, oracle), oracle, texts)
 
 
+@pytest.mark.parametrize(("name", "nfc"), [("qwen2", False), ("stablelm2", True)])
+def test_the_file_may_say_whether_to_normalize(name, nfc, tmp_path):
+    oracle = small(pre_tokenizer=isolate(QWEN2), normalizer=normalizers.NFC() if nfc else None)
+    fields = gguf_fields(oracle, pre=name) | {"normalizer.nfc": nfc}
+    assert_agrees(write_gguf(tmp_path, fields), oracle, ["Cafe\u0301"])
+
+
 @pytest.mark.parametrize(
     "name",
     [

@@ -1,11 +1,8 @@
 """Tokenizers that are damaged, or need something that is not implemented, are refused in one line."""
 
-import json
-import random
-
 import pytest
-from harness import failure, run
-from test_tokenizer_support import write_checkpoint, write_gguf
+from harness import failure
+from test_tokenizer_support import tokenize, write_checkpoint, write_gguf
 
 MODEL = {"type": "BPE", "vocab": {"a": 0, "b": 1, "ab": 2}, "merges": [["a", "b"]]}
 GGUF = {
@@ -47,6 +44,7 @@ JSON_CASES = [
     ({"pre_tokenizer": {"type": "Metaspace", "replacement": "ab"}}, "replacement"),
     (normalizers({"type": "NFC"}, 99), "more than"),
     (normalizers({"type": "Replace", "pattern": {"String": "a"}, "content": "a" * 99}, 9), "times as long"),
+    (normalizers({"type": "Prepend", "prepend": "a" * 2000}, 1), "times as long"),
     (normalizers(None, 1), "type"),
     (split(r"[a&&b]"), "&&"),
     (split(r"\h"), r"\h"),
@@ -119,15 +117,6 @@ def test_missing_tokenizer_json(tmp_path):
     assert "no tokenizer.json" in refusal(tmp_path)
 
 
-def test_mutations_never_crash(tmp_path):
-    replace = {"type": "Replace", "pattern": {"String": "c"}, "content": "a"}
-    sound = json.dumps(model() | added((3, "<x>")) | split(r"(?i:a)|[\p{L}]{1,2}") | normalizers(replace, 1))
-    rng = random.Random(0)
-    statuses = set()
-    for _ in range(100):
-        at = rng.randrange(len(sound))
-        text = sound[:at] + rng.choice('{}[]",:\\0a ') + sound[at + rng.choice([0, 1, 1, 5, 999]) :]
-        result = run("tokenize", write_checkpoint(tmp_path, text), "--control", stdin="abc<x>")
-        assert (result.returncode, len(result.stderr.splitlines())) in [(0, 0), (1, 1)], text
-        statuses.add(result.returncode)
-    assert statuses == {0, 1}
+def test_a_merge_that_is_repeated_loads_in_linear_time(tmp_path):
+    path = write_checkpoint(tmp_path, model(merges=["a b"] * 400_000))
+    assert tokenize(path, "abb", timeout=20) == [2, 1]

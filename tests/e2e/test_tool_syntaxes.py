@@ -82,6 +82,7 @@ def turn(tmp_path_factory):
             input=json.dumps(request, ensure_ascii=False).encode(),
             capture_output=True,
             env=env,
+            timeout=60,
             check=False,
         )
         assert done.returncode == 0, done.stderr.decode()
@@ -129,6 +130,25 @@ def written(name, message):
         next((i for i, (a, b) in enumerate(zip(prompt, whole, strict=False)) if a != b), len(prompt)) :
     ]
     return functools.reduce(lambda text, ending: text.partition(ending)[0], ENDINGS, reply)
+
+
+LONG = {"text": 'say("a <b>", x)\n' * 15_000, "list": ["1"] * 40_000}
+
+
+@pytest.mark.parametrize(
+    ("name", "reply"),
+    [
+        ("Qwen3-Coder", None),
+        ("gemma-4", None),
+        ("Qwen2.5", {"arguments": LONG, "name": "edit_file"}),
+        ("Qwen2.5", {"name": "edit_file", "arguments": json.dumps(LONG)}),
+    ],
+    ids=["tagged", "nested", "name-last", "quoted"],
+)
+def test_a_long_call_streams_in_linear_time(turn, name, reply):
+    """To read it from its start at each byte would take many minutes."""
+    text = f"<tool_call>{json.dumps(reply)}" if reply else written(name, assistant([("edit_file", LONG)]))
+    assert parts_of(turn(name, reply=text, step=1)) == [("edit_file", LONG)]
 
 
 @pytest.mark.parametrize(("syntax", "name"), NATIVE)

@@ -109,6 +109,97 @@ GLM4_MOE = PLAIN | {
     "topk_group": 1,
 }
 
+QWEN3_5_VISION = VISION | {"depth": 1, "num_heads": 2, "num_position_embeddings": 16, "out_hidden_size": 128}
+# llama.cpp needs recurrent keys and values of one size.
+QWEN3_5_SQUARE = QWEN3_5 | {"linear_value_head_dim": 32}
+
+LFM2 = SHARED | {
+    "conv_L_cache": 3,
+    "conv_bias": False,
+    "norm_eps": 0.02,
+    "num_hidden_layers": 4,
+    "rope_theta": 500.0,
+}
+LFM2_DENSE = LFM2 | {
+    "block_auto_adjust_ff_dim": True,
+    "block_dim": 128,
+    "block_ff_dim": 200,
+    "block_ffn_dim_multiplier": 1.1,
+    "block_multiple_of": 32,
+    "full_attn_idxs": [2],
+}
+NEMOTRON = SHARED | {
+    "attention_bias": False,
+    "conv_kernel": 4,
+    "mamba_proj_bias": False,
+    "mlp_bias": False,
+    "use_bias": False,
+    "head_dim": 48,
+    "layer_norm_epsilon": 0.02,
+    "mamba_head_dim": 16,
+    "mamba_num_heads": 6,
+    "mlp_hidden_act": "relu2",
+    "n_groups": 2,
+    "num_hidden_layers": 6,
+    "ssm_state_size": 24,
+    "tie_word_embeddings": False,
+    "use_conv_bias": True,
+}
+SIGMOID_ROUTER = {
+    "moe_intermediate_size": 96,
+    "norm_topk_prob": True,
+    "num_experts_per_tok": 3,
+    "routed_scaling_factor": 2.2,
+}
+# llama.cpp gives the latents' norms the model's epsilon, so that is small here.
+LATENT = PLAIN | {
+    "kv_lora_rank": 64,
+    "num_key_value_heads": 4,
+    "q_lora_rank": 96,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "rms_norm_eps": 1e-4,
+    "v_head_dim": 24,
+}
+DEEPSEEK = (
+    LATENT
+    | SIGMOID_ROUTER
+    | {
+        "first_k_dense_replace": 1,
+        "moe_layer_freq": 1,
+        "n_group": 4,
+        "n_routed_experts": 16,
+        "n_shared_experts": 1,
+        "num_hidden_layers": 3,
+        "rope_scaling": {
+            "beta_fast": 32,
+            "beta_slow": 1,
+            "factor": 4,
+            "mscale": 0.8,
+            "mscale_all_dim": 0.8,
+            "original_max_position_embeddings": 256,
+            "type": "yarn",
+        },
+        "scoring_func": "sigmoid",
+        "topk_group": 2,
+        "topk_method": "noaux_tc",
+    }
+)
+UNGROUPED = {"n_group": 1, "topk_group": 1}
+LLAMA3_ROPE = {
+    "factor": 8.0,
+    "high_freq_factor": 4.0,
+    "low_freq_factor": 1.0,
+    "original_max_position_embeddings": 64,
+    "rope_type": "llama3",
+}
+
+
+def multimodal(model_type, name, text, **settings):
+    return family(
+        model_type, name, {"text_config": text}, architectures=[f"{name}ForConditionalGeneration"], **settings
+    )
+
 
 def family(model_type, name, base=PLAIN, **settings):
     return {model_type: base | {"architectures": [f"{name}ForCausalLM"], "model_type": model_type} | settings}
@@ -154,22 +245,129 @@ RELATIVES = {
         rope_scaling={"alpha": 10.0, "factor": 1.0, "type": "dynamic"},
     ),
     **family("seed_oss", "SeedOss", attention_bias=True, attention_out_bias=False, head_dim=48),
+    **family("internlm3", "Llama", head_dim=32, rope_scaling={"factor": 6.0, "rope_type": "dynamic"}),
+    **family(
+        "apertus",
+        "Apertus",
+        attention_bias=False,
+        hidden_act="xielu",
+        mlp_bias=False,
+        post_norm=False,
+        qk_norm=True,
+        rope_scaling=LLAMA3_ROPE,
+    ),
+    **multimodal(
+        "muse_glimmer",
+        "MuseGlimmer",
+        SHARED
+        | {
+            "model_type": "muse_glimmer_text",
+            "final_logit_softcapping": 4.0,
+            "head_dim": 48,
+            "hidden_activation": "silu",
+            "layer_rope_theta": [500.0, 500.0, 500.0, 0],
+            "layer_types": ["sliding_attention"] * 3 + ["full_attention"],
+            "num_hidden_layers": 4,
+            "output_multiplier": 0.7,
+            "post_norm_eps": 1e-8,
+            "qk_scale_factor": 1.4,
+            "rope_parameters": {"rope_theta": 500.0, "rope_type": "default"},
+            "sliding_window": 37,
+        },
+        out_hidden_size=64,
+        projector_hidden_size=16,
+        vision_config=VISION | {"num_attention_heads": 2, "num_hidden_layers": 1},
+    ),
+    "qwen3_5-square": QWEN3_5_SQUARE | {"architectures": ["Qwen3_5ForCausalLM"]},
+    **multimodal(
+        "qwen3_5_moe",
+        "Qwen3_5Moe",
+        {key: value for key, value in QWEN3_5_SQUARE.items() if key != "intermediate_size"}
+        | {
+            "model_type": "qwen3_5_moe_text",
+            "moe_intermediate_size": 96,
+            "num_experts": 8,
+            "num_experts_per_tok": 3,
+            "shared_expert_intermediate_size": 64,
+        },
+        vision_config=QWEN3_5_VISION,
+    ),
+    **family("lfm2", "Lfm2", LFM2_DENSE),
+    **multimodal(
+        "lfm2_vl",
+        "Lfm2Vl",
+        LFM2_DENSE | {"model_type": "lfm2"},
+        projector_hidden_size=16,
+        vision_config=VISION | {"num_attention_heads": 2, "num_hidden_layers": 1},
+    ),
+    **family(
+        "lfm2_moe",
+        "Lfm2Moe",
+        LFM2 | SIGMOID_ROUTER,
+        layer_types=["conv", "conv", "full_attention", "conv"],
+        num_dense_layers=1,
+        num_experts=8,
+        routed_scaling_factor=1.0,
+        use_expert_bias=True,
+    ),
+    **family("nemotron_h", "NemotronH", NEMOTRON, hybrid_override_pattern="M-M*-M"),
+    "nemotron_h-moe": family("nemotron_h", "NemotronH", NEMOTRON | SIGMOID_ROUTER | UNGROUPED)["nemotron_h"]
+    | {
+        "layers_block_type": ["mamba", "moe", "mamba", "attention", "moe", "moe"],
+        "moe_shared_expert_intermediate_size": 64,
+        "n_routed_experts": 8,
+        "n_shared_experts": 1,
+    },
+    **family("deepseek_v3", "DeepseekV3", DEEPSEEK),
+    **family(
+        "deepseek_v2",
+        "DeepseekV2",
+        DEEPSEEK | UNGROUPED,
+        n_shared_experts=2,
+        norm_topk_prob=False,
+        q_lora_rank=None,
+        routed_scaling_factor=1.0,
+        scoring_func="softmax",
+        topk_method="greedy",
+    ),
+    **family("glm4_moe_lite", "Glm4MoeLite", DEEPSEEK | UNGROUPED, rope_scaling=None, v_head_dim=64),
+    **multimodal(
+        "kimi_k25",
+        "Kimi_K25",
+        DEEPSEEK | UNGROUPED | {"model_type": "kimi_k2"},
+        projection_hidden_size=16,
+        tie_word_embeddings=False,
+        vision_config=VISION | {"num_attention_heads": 2, "num_hidden_layers": 1},
+    ),
+    **family("youtu", "Youtu", LATENT, tie_word_embeddings=True),
 }
-GGUF_RELATIVES = [name for name in RELATIVES if name not in ("glm4v_moe", "helium")]
+RELATIVES["nemotron_h-latent"] = RELATIVES["nemotron_h-moe"] | {"moe_latent_size": 64}
+GGUF_RELATIVES = [name for name in RELATIVES if name not in ("glm4v_moe", "helium", "kimi_k25", "lfm2_vl")]
+
+# transformers lacks these. Each has the tensors of the family that it names, and mlx-lm for an oracle.
+BUILT_AS = {
+    "kimi_k2": "deepseek_v3",
+    "mimo": "qwen2",
+    "nanbeige": "llama",
+    "telechat3": "llama",
+    "youtu_llm": "youtu",
+}
+STRANGERS = {
+    **family("kimi_k2", "DeepseekV3", DEEPSEEK | UNGROUPED),
+    **family("mimo", "Qwen2", num_nextn_predict_layers=1, sliding_window=16, use_sliding_window=False),
+    **family("nanbeige", "Llama", head_dim=48, num_loops=2),
+    **family(
+        "telechat3",
+        "Llama",
+        rope_scaling={"factor": 4.0, "original_max_position_embeddings": 256, "type": "telechat3-yarn"},
+    ),
+    **family("youtu_llm", "Youtu", LATENT, tie_word_embeddings=True),
+}
 
 VARIANTS = {
     "llama": LLAMA,
     "llama-tied": LLAMA | {"tie_word_embeddings": True, "num_key_value_heads": 4},
-    "llama-rope3": LLAMA
-    | {
-        "rope_scaling": {
-            "factor": 8.0,
-            "high_freq_factor": 4.0,
-            "low_freq_factor": 1.0,
-            "original_max_position_embeddings": 64,
-            "rope_type": "llama3",
-        }
-    },
+    "llama-rope3": LLAMA | {"rope_scaling": LLAMA3_ROPE},
     "mistral": MISTRAL | {"sliding_window": None},
     "mistral-window": MISTRAL | {"sliding_window": 70},
     # Published Qwen2 models name a window and switch it off.
@@ -294,14 +492,7 @@ VARIANTS = {
         "model_type": "qwen3_5",
         "text_config": QWEN3_5,
         "tie_word_embeddings": False,
-        "vision_config": VISION
-        | {
-            "model_type": "qwen3_5",
-            "depth": 1,
-            "num_heads": 2,
-            "num_position_embeddings": 16,
-            "out_hidden_size": 128,
-        },
+        "vision_config": QWEN3_5_VISION,
     },
 }
 
@@ -319,7 +510,7 @@ GGUF_VARIANTS += ["gemma3-1b"]
 # A model of each family, and of each other way through the blocks. The same-bits tests run over these.
 ONE_OF_EACH = ["llama-blocks.gguf", "mistral-window", "qwen2", "qwen3", "qwen3_moe", "qwen3_moe-blocks.gguf"]
 ONE_OF_EACH += ["granitemoe", "gemma3_text", "gemma4", "gemma4_text", "gemma4_unified", "qwen3_5_text"]
-ONE_OF_EACH += ["gpt_oss", "gpt_oss.gguf", *RELATIVES]
+ONE_OF_EACH += ["gpt_oss", "gpt_oss.gguf", "deepseek_v3.gguf", "qwen3_5_moe.gguf", *RELATIVES, *STRANGERS]
 
 # Rows of whole 256-element blocks, as K quants need.
 BLOCKS = {"hidden_size": 256, "intermediate_size": 512}
@@ -340,6 +531,17 @@ LARGE_VARIANTS = {
     | LARGE
     | {"architectures": ["Gemma4ForCausalLM"], "hidden_size_per_layer_input": 32, "num_hidden_layers": 3},
     "recurrent-large": VARIANTS["qwen3_5_text"] | LARGE | {"layer_types": QWEN3_5["layer_types"] * 2},
+    # Enough heads for several batches of them in each of several slabs.
+    "latent-large": RELATIVES["youtu"]
+    | LARGE
+    | {
+        "kv_lora_rank": 512,
+        "num_attention_heads": 40,
+        "num_hidden_layers": 3,
+        "num_key_value_heads": 40,
+        "v_head_dim": 32,
+    },
+    "looped-large": STRANGERS["nanbeige"] | LARGE | {"num_hidden_layers": 5},
 }
 
-CONFIGS = VARIANTS | RELATIVES | GGUF_ONLY_VARIANTS | VARIANTS_IN_BLOCKS | LARGE_VARIANTS
+CONFIGS = VARIANTS | RELATIVES | STRANGERS | GGUF_ONLY_VARIANTS | VARIANTS_IN_BLOCKS | LARGE_VARIANTS

@@ -1,8 +1,8 @@
 /* Runs one turn of chat with no model: chat_turn MODEL < REQUEST.
  *
  * The request is one for Chat Completions, with the model's text as "reply", and "cut" if a limit ended that.
- * It prints the prompt and the reply's parts. It fails unless they are the same wherever the reply is split.
- */
+ * It prints the prompt and the reply's parts. It fails unless they are the same wherever the reply is split,
+ * or given a "step", in pieces of that many bytes. */
 #include "api/model.h"
 #include "server/exchange.h"
 
@@ -22,10 +22,8 @@ static void check(bool ok)
 /* The first piece is `first` bytes long, and the others `step`. */
 static struct string parse(const struct parser *start, json_object *request, size_t first, size_t step)
 {
-    struct parser parser = *start;
-    parser.input = (struct string){0};
-    parser.parts.items = NULL;
-    parser.parts.count = parser.parts.capacity = parser.at = 0;
+    struct parser parser = {start->syntax, start->tools, start->one_call, start->state,
+                            .after_markup = start->after_markup};
     if (start->input.count)
         parser.state = strstr(start->input.items, start->syntax->think_close) ? PARSE_REASONING : PARSE_START;
     check(parser_add(&parser, start->input.items, start->input.count, &error));
@@ -53,8 +51,10 @@ static void print_parts(const struct parser *parser, json_object *request)
 {
     size_t length = strlen(json_string(request, "reply"));
     struct string whole = parse(parser, request, length, length);
-    for (size_t split = 0; split < length; split++) {
-        struct string pieces = split ? parse(parser, request, split, length) : parse(parser, request, 1, 1);
+    size_t step = (size_t)json_object_get_int(json_member(request, "step"));
+    for (size_t split = 0; split < (step ? 1 : length); split++) {
+        struct string pieces =
+            split ? parse(parser, request, split, length) : parse(parser, request, 1, MAX(step, 1));
         check(is(pieces.items, whole.items) ||
               FAIL(&error, SL_ERROR_FORMAT, "split at %zu: %s, not %s", split, pieces.items, whole.items));
         free(pieces.items);

@@ -1,18 +1,19 @@
-/* time_products INPUTS [TYPE...]: how fast the best kernels multiply weights that come from memory, on one
- * thread. The types take turns, so that a busy machine slows all alike, and each reports its median. */
+/* time_products INPUTS [-g GROUP] [TYPE...]: how fast the best kernels multiply weights that come from
+ * memory, on one thread. The types take turns, so that a busy machine slows all alike, and each reports its
+ * median. GROUP is the columns that share an affine scale. */
 #include "base/arith.h"
-#include "base/os.h"
 #include "kernels/set.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 enum { COLUMNS = 4096, ROUNDS = 15, POOL_BYTES = 512 * MIB, TURN_BYTES = 64 * MIB };
 
 struct bench {
     struct device *device;
-    uint32_t inputs;
+    uint32_t inputs, group;
     buffer *pool, *input, *workspace, *output;
     uint64_t turns;
 };
@@ -32,19 +33,38 @@ static buffer *allocate_filled(struct device *device, uint64_t bytes)
     return memory;
 }
 
+/* As published checkpoints have them, with the planes one after the other from `data` on. */
+static struct weights weights_at(const struct bench *bench, enum dtype type, const buffer *data,
+                                 uint32_t rows)
+{
+    struct weights weights = {type, data, rows, .columns = COLUMNS};
+    struct scales *scales = &weights.scales;
+    if (dtype_is_bare(type))
+        scales->grouping = type == DTYPE_FP8   ? (struct grouping){SCALE_F32, 128, .columns = 128}
+                           : type == DTYPE_FP4 ? (struct grouping){SCALE_E8M0, 1, .columns = 32}
+                                               : (struct grouping){SCALE_BF16, 1, .columns = bench->group};
+    scales->steps = buffer_at(data, weights_plane_bytes(weights, PLANE_VALUES));
+    scales->biases = buffer_at(scales->steps, weights_plane_bytes(weights, PLANE_SCALES));
+    return weights;
+}
+
+static double row_bytes(const struct bench *bench, enum dtype type)
+{
+    enum { ROWS = 128 };
+    return (double)weights_bytes(weights_at(bench, type, bench->pool, ROWS)) / ROWS;
+}
+
 /* Each turn takes the part of the pool that has been out of the caches longest. */
 static double bytes_a_second(struct bench *bench, enum dtype type)
 {
-    uint32_t rows = TURN_BYTES / bench->inputs / dtype_bytes(type, COLUMNS);
+    uint32_t rows = (uint32_t)(TURN_BYTES / row_bytes(bench, type)) / bench->inputs;
     struct operand operand = {{bench->input, bench->inputs, COLUMNS, COLUMNS}, bench->workspace, 0};
-    uint64_t bytes = rows * dtype_bytes(type, COLUMNS);
-    uint64_t start = bench->turns++ * (TURN_BYTES / bench->inputs) % (POOL_BYTES - TURN_BYTES);
-    struct product product = {{type, buffer_at(bench->pool, round_down(start, 64)), rows, COLUMNS},
-                              &operand,
-                              .output = {bench->output, bench->inputs, rows, rows}};
-    double began = os_seconds();
+    uint64_t start = bench->turns++ * (TURN_BYTES / bench->inputs) % (POOL_BYTES - 2 * TURN_BYTES);
+    struct product product = {weights_at(bench, type, buffer_at(bench->pool, round_down(start, 64)), rows),
+                              &operand, .output = {bench->output, bench->inputs, rows, rows}};
+    clock_t began = clock();
     bench->device->multiply(bench->device, &product, 1);
-    return (double)bytes / (os_seconds() - began);
+    return (double)weights_bytes(product.weights) * CLOCKS_PER_SEC / (double)(clock() - began);
 }
 
 static int ascending(const void *a, const void *b)
@@ -54,37 +74,40 @@ static int ascending(const void *a, const void *b)
 
 static void report(struct bench *bench, const bool *chosen)
 {
-    double rates[DTYPE_COUNT][ROUNDS];
+    double rates[DTYPE_LIMIT][ROUNDS];
     for (unsigned round = 0; round < ROUNDS; round++)
-        for (enum dtype type = 0; type < DTYPE_COUNT; type++)
+        for (enum dtype type = 0; type < DTYPE_LIMIT; type++)
             rates[type][round] = chosen[type] ? bytes_a_second(bench, type) : 0;
-    for (enum dtype type = 0; type < DTYPE_COUNT; type++)
+    for (enum dtype type = 0; type < DTYPE_LIMIT; type++)
         qsort(rates[type], ROUNDS, sizeof(double), ascending);
 
     printf("%-8s %6s %8s %18s\n", bench->device->name, "GB/s", "of Q4_K", "G multiply-adds/s");
-    for (enum dtype type = 0; type < DTYPE_COUNT; type++) {
+    for (enum dtype type = 0; type < DTYPE_LIMIT; type++) {
         double rate = rates[type][ROUNDS / 2];
         if (chosen[type])
             printf("%-8s %6.1f %7.0f%% %18.1f\n", dtypes[type].name, rate / 1e9,
                    100 * rate / rates[DTYPE_Q4_K][ROUNDS / 2],
-                   rate / 1e9 * bench->inputs * dtypes[type].block_length / dtypes[type].block_bytes);
+                   rate / 1e9 * bench->inputs * COLUMNS / row_bytes(bench, type));
     }
 }
 
 int main(int argc, char **argv)
 {
     long inputs = argc > 1 ? strtol(argv[1], NULL, 10) : 0;
-    bool chosen[DTYPE_COUNT];
-    int known = 0;
-    for (enum dtype type = 0; type < DTYPE_COUNT; type++) {
+    bool chosen[DTYPE_LIMIT];
+    int known = 0, first = argc > 3 && strcmp(argv[2], "-g") == 0 ? 4 : 2;
+    long group = first == 4 ? strtol(argv[3], NULL, 10) : 64;
+    for (enum dtype type = 0; type < DTYPE_LIMIT; type++) {
         int named = 0;
-        for (int i = 2; i < argc; i++)
+        for (int i = first; i < argc; i++)
             named += strcmp(argv[i], dtypes[type].name) == 0;
-        chosen[type] = named || argc == 2 || type == DTYPE_Q4_K;
+        chosen[type] = named || argc == first || type == DTYPE_Q4_K;
         known += named;
     }
-    if (inputs < 1 || inputs > PRODUCT_INPUT_LIMIT || known != argc - 2) {
-        fprintf(stderr, "usage: time_products INPUTS [TYPE...], with 1 to %d inputs\n", PRODUCT_INPUT_LIMIT);
+    if (inputs < 1 || inputs > PRODUCT_INPUT_LIMIT || known != argc - first ||
+        (group != 32 && group != 64 && group != 128)) {
+        fprintf(stderr, "usage: time_products INPUTS [-g 32|64|128] [TYPE...], with 1 to %d inputs\n",
+                PRODUCT_INPUT_LIMIT);
         return 2;
     }
 
@@ -96,7 +119,7 @@ int main(int argc, char **argv)
         return 1;
     }
     /* A row of any type has at least a bit for each column. */
-    report(&(struct bench){device, (uint32_t)inputs, allocate_filled(device, POOL_BYTES),
+    report(&(struct bench){device, (uint32_t)inputs, (uint32_t)group, allocate_filled(device, POOL_BYTES),
                            allocate_filled(device, inputs * COLUMNS * sizeof(float)),
                            allocate_filled(device, inputs * operand_bytes(COLUMNS)),
                            .output = allocate_filled(device, TURN_BYTES / (COLUMNS / 8) * sizeof(float))},

@@ -18,6 +18,9 @@ void assert_failed(bool ok, const sl_error *error, sl_status status, const char 
 int folder_setup(void **state);
 int folder_teardown(void **state);
 
+/* With all that is in it. Returns zero if that worked. */
+int remove_folder(const char *folder);
+
 /* Writes a file in that folder. Returns its path, for the caller to free. */
 char *write_file(const char *folder, const char *name, const void *bytes, size_t length);
 

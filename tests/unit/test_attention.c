@@ -12,12 +12,13 @@ enum { TOKENS = 140, FORK = 112, PAGES = 3, KV_HEADS = 2 };
 
 struct shape {
     uint32_t head_size, group, window;
-    bool sinks;
+    bool sinks, latent;
 };
 
-static const struct shape shapes[] = {{64, 1, 0, false}, {128, 2, 0, true}, {7, 3, 0, false},
-                                      {50, 5, 1, false}, {80, 1, 70, true}, {96, 7, 9, false},
-                                      {512, 1, 3, false}};
+static const struct shape shapes[] = {
+    {64, 1, 0, false, false},  {128, 2, 0, true, false}, {7, 3, 0, false, false},
+    {50, 5, 1, false, false},  {80, 1, 70, true, false}, {96, 7, 9, false, false},
+    {512, 1, 3, false, false}, {576, 1, 5, false, true}, {40, 6, 0, false, true}};
 
 static const float sinks[] = {-200, 3, 0.5F, 6};
 
@@ -54,15 +55,16 @@ static struct problem problem_of(struct shape shape, uint32_t bits)
     uint64_t seed = shape.head_size;
     struct problem p = {shape, bits, .queries = random_rows(KV_HEADS * shape.group * shape.head_size, &seed)};
     p.keys = random_rows(KV_HEADS * shape.head_size, &seed);
-    p.values = random_rows(KV_HEADS * shape.head_size, &seed);
+    p.values = shape.latent ? p.keys : random_rows(KV_HEADS * shape.head_size, &seed);
     return p;
 }
 
 static void problem_free(struct problem *p)
 {
     free(p->queries.data);
+    if (p->values.data != p->keys.data)
+        free(p->values.data);
     free(p->keys.data);
-    free(p->values.data);
 }
 
 static size_t answer_bytes(const struct problem *p)
@@ -121,7 +123,7 @@ static float *solve(const struct problem *p, struct route route, struct work_don
     struct device *device = cpu_open(route.kernels, route.threads, &ledger, &error);
     assert_ok(device, &error);
     uint32_t size = p->shape.head_size, heads = KV_HEADS * p->shape.group, detour[TOKENS - FORK];
-    struct kv_shape kv = {KV_HEADS, size, p->bits, 128};
+    struct kv_shape kv = {KV_HEADS, size, p->bits, 128, p->shape.latent};
     buffer *pages[PAGES];
     for (size_t i = 0; i < PAGES; i++)
         pages[i] = calloc(1, kv.offset + KV_HEADS * kv_head_bytes(kv));
@@ -231,7 +233,7 @@ static void a_wild_row_spoils_no_earlier_one(void **state)
 static void work_is_counted(void **state)
 {
     (void)state;
-    struct problem p = problem_of((struct shape){64, 3, 0, false}, 16);
+    struct problem p = problem_of((struct shape){64, 3, 0, false, false}, 16);
     struct work_done whole, in_steps;
     free(solve(&p, plain, &whole));
     free(solve(&p, (struct route){NULL, 1, 1, .stretches = true}, &in_steps));

@@ -207,6 +207,15 @@ static void scan_decodes_strings(void **state)
     assert_false(json_scan_is(span("\"ab\""), "a") || json_scan_is(span("\"abc"), "ab"));
 }
 
+static void scan_finds_the_last_member_of_a_name(void **state)
+{
+    (void)state;
+    static const char *const without[] = {"", "{}", "[\"a\"]", "{\"b\": {\"a\": 1}}", "{\"a\": 1,"};
+    assert_true(json_scan_is(json_scan_member(span("{\"a\": 1, \"a\": \"x\", \"ab\": 2}"), "a"), "x"));
+    for (size_t i = 0; i < COUNT_OF(without); i++)
+        assert_int_equal(span_length(json_scan_member(span(without[i]), "a")), 0);
+}
+
 static void scan_decodes_only_plain_integers(void **state)
 {
     (void)state;
@@ -262,6 +271,7 @@ int main(void)
         cmocka_unit_test(scan_delimits_members),
         cmocka_unit_test(scan_fails_on_broken_containers),
         cmocka_unit_test(scan_decodes_strings),
+        cmocka_unit_test(scan_finds_the_last_member_of_a_name),
         cmocka_unit_test(scan_decodes_only_plain_integers),
         cmocka_unit_test(untrusted_names_stay_inside),
         cmocka_unit_test(shards_are_named_after_any_one),

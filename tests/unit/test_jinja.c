@@ -43,7 +43,7 @@ static int free_variables(void **state)
 static bool render(void **state, const char *source, uint64_t step_limit, struct jinja_output *out,
                    sl_error *error)
 {
-    struct jinja_job job = {source, strlen(source), *state, NULL, step_limit};
+    struct jinja_job job = {source, strlen(source), *state, NULL, step_limit, 0};
     return jinja_render(&job, out, error);
 }
 
@@ -136,6 +136,7 @@ static void runaway_templates_are_stopped(void **state)
         {REPEAT(60, "[]", "[ns.v, ns.v]") "{{ ns.v | tojson }}", "steps"},
         {REPEAT(60, "[[], []]", "[[ns.v[0]] * 2, [ns.v[1]] * 2]") "{{ ns.v[0] == ns.v[1] }}", "steps"},
         {"{{ ('a' * 99999).rfind('a' * 50000 ~ 'b') }}", "steps"},
+        {"{% set s = 'a' * 99999 %}" REPEAT(200, "0", "s in s"), "steps"},
         {"{% macro m() %}{{ m() }}{% endmacro %}{{ m() }}", "deeply"},
         {"{% macro m(a=m()) %}{% endmacro %}{{ m() }}", "deeply"},
         {"{% for i in [1] recursive %}{{ loop([1]) }}{% endfor %}", "deeply"},
@@ -146,6 +147,7 @@ static void runaway_templates_are_stopped(void **state)
         {"{% set s = 'x' * 9999 %}{% for i in range(99999) %}{{ s }}{% endfor %}", "memory"},
         {"{{ 'x' * 9223372036854775807 }}", "too long"},
         {"{{ '%2000000000s' % 1 }}", "too long"},
+        {"{{ range(100001) | length }}", "range"},
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++)
         assert_stopped(state, cases[i][0], cases[i][1]);
@@ -168,6 +170,19 @@ static void deep_syntax_is_stopped(void **state)
         assert_stopped(state, source.items, "deeply");
         free(source.items);
     }
+}
+
+static void a_template_may_have_a_mebibyte(void **state)
+{
+    char *source = test_calloc(MIB + 2, 1);
+    memset(source, 'x', MIB);
+    sl_error error;
+    struct jinja_output out;
+    assert_ok(render(state, source, 0, &out, &error), &error);
+    jinja_output_free(&out);
+    source[MIB] = 'x';
+    assert_stopped(state, source, "over the limit");
+    test_free(source);
 }
 
 static void *recurse_without_end(void *error)
@@ -256,7 +271,7 @@ static void damaged_templates_render_or_fail_cleanly(void **state)
             mutate(&source, &seed);
         struct jinja_output out;
         bool ok =
-            jinja_render(&(struct jinja_job){source.items, source.count, *state, NULL, MIB}, &out, &error);
+            jinja_render(&(struct jinja_job){source.items, source.count, *state, NULL, MIB, 0}, &out, &error);
         if (!ok)
             assert_failed(ok, &error, SL_ERROR_TEMPLATE, "template line ");
         rendered += ok;
@@ -274,6 +289,7 @@ int main(void)
         cmocka_unit_test(marks_survive_any_alignment),
         cmocka_unit_test(runaway_templates_are_stopped),
         cmocka_unit_test(deep_syntax_is_stopped),
+        cmocka_unit_test(a_template_may_have_a_mebibyte),
         cmocka_unit_test(a_small_stack_is_enough),
         cmocka_unit_test(growing_a_string_takes_linear_time_and_memory),
         cmocka_unit_test(values_in_use_outlive_collections),

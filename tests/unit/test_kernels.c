@@ -1,4 +1,5 @@
 /* Every kernel set, with any threads and any company, gives the reference's bits; and those are right. */
+#include "random_weights.h"
 #include "support.h"
 
 #include "base/arith.h"
@@ -16,53 +17,9 @@ static struct device *open_cpu(const struct kernel_set *set, unsigned threads, s
     return device;
 }
 
-static float *random_floats(size_t count, float size, uint64_t *seed)
-{
-    float *values = calloc(count, sizeof *values);
-    for (size_t i = 0; i < count; i++)
-        values[i] = size * random_float(seed);
-    return values;
-}
-
 static struct rows rows_of(const float *values, uint32_t count, uint32_t width)
 {
     return (struct rows){cpu_buffer(values), count, width, width};
-}
-
-enum filling {
-    ORDINARY, /* random bytes, with sane floats put where the type has them */
-    EXTREME,  /* the same floats, but row r repeats the byte r, so that some row has the largest sums */
-    HOSTILE,  /* random floats too: subnormal, huge, infinite or NaN */
-};
-
-static void put_sane_floats(uint8_t *block, enum dtype type, uint64_t *seed)
-{
-    float value = random_float(seed);
-    uint16_t halves[2] = {half_from_float(value / 64), half_from_float(random_float(seed) / 64)};
-    switch (type) {
-    case DTYPE_F32: memcpy(block, &value, 4); break;
-    case DTYPE_BF16: memcpy(block, (char *)&value + 2, 2); break;
-    case DTYPE_MXFP4: block[0] = (uint8_t)(120 + 3 * value); break;
-    case DTYPE_IQ1_M: block[55] = (block[55] & 0x8f) | 0x20; break;
-    case DTYPE_Q2_K: memcpy(block + 80, halves, 4); break;
-    case DTYPE_Q3_K:
-    case DTYPE_Q6_K: memcpy(block + dtypes[type].block_bytes - 2, halves, 2); break;
-    case DTYPE_Q4_1:
-    case DTYPE_Q5_1:
-    case DTYPE_Q4_K:
-    case DTYPE_Q5_K: memcpy(block, halves, 4); break;
-    default: memcpy(block, halves, 2);
-    }
-}
-
-static void fill_weights(struct weights weights, enum filling filling, uint64_t *seed)
-{
-    uint8_t *bytes = cpu_memory(weights.data);
-    size_t stride = dtype_bytes(weights.type, weights.columns), size = weights.rows * stride;
-    for (size_t i = 0; i < size; i++)
-        bytes[i] = (uint8_t)(filling == EXTREME ? i / stride : random_next(seed));
-    for (size_t i = 0; filling != HOSTILE && i < size; i += dtypes[weights.type].block_bytes)
-        put_sane_floats(bytes + i, weights.type, seed);
 }
 
 static float *multiply(const struct kernel_set *set, unsigned threads, struct weights weights,
@@ -72,8 +29,9 @@ static float *multiply(const struct kernel_set *set, unsigned threads, struct we
     struct device *device = open_cpu(set, threads, &ledger);
     struct operand operand = {input, aligned_alloc(64, input.count * operand_bytes(input.width)), 0};
     float *output = calloc((size_t)count * weights.rows, sizeof *output);
-    device->multiply(device,
-                     &(struct product){weights, &operand, picks, rows_of(output, count, weights.rows)}, 1);
+    device->multiply(
+        device, &(struct product){weights, &operand, picks, .output = rows_of(output, count, weights.rows)},
+        1);
     for (size_t i = 0; i < (size_t)count * weights.rows; i++)
         if (isnan(output[i])) /* which NaN an operation gives is up to the CPU */
             output[i] = NAN;
@@ -88,28 +46,30 @@ static void assert_near_exact(const float *actual, struct weights weights, const
     float *row = calloc(weights.columns, sizeof *row);
     double error = 0, size = 0;
     for (size_t r = 0; r < weights.rows; r++) {
-        reference_decode(row, weights.type,
-                         cpu_memory(weights.data) + r * dtype_bytes(weights.type, weights.columns),
-                         weights.columns);
+        struct weights line = weights_range(weights, (uint32_t)r, 1);
+        reference_decode_row(row, &line, 0, weights.columns);
         double exact = 0;
         for (size_t c = 0; c < weights.columns; c++)
             exact += (double)row[c] * input[c];
         error += (actual[r] - exact) * (actual[r] - exact);
         size += exact * exact;
     }
-    assert_true(sqrt(error / size) < (input_form(weights.type) == FORM_FLOAT ? 1e-6 : 1e-2));
+    assert_true(sqrt(error / size) < (dtype_is_bare(weights.type)              ? 1e-5
+                                      : input_form(weights.type) == FORM_FLOAT ? 1e-6
+                                                                               : 1e-2));
     free(row);
 }
 
-static void check_product(enum dtype type, uint32_t rows, uint32_t columns, uint32_t count,
-                          enum filling filling)
+static void check_grouped(enum dtype type, struct grouping grouping, uint32_t rows, uint32_t columns,
+                          uint32_t count, enum filling filling)
 {
     uint64_t seed = type + 100 * columns;
-    /* Weights lie at any address, and ASan watches the byte after their last. */
-    uint8_t *bytes = malloc(rows * dtype_bytes(type, columns) + 1);
-    struct weights weights = {type, cpu_buffer(bytes + 1), rows, columns};
-    fill_weights(weights, filling, &seed);
+    struct weights weights = random_weights(
+        (struct weights){type, NULL, rows, columns, .scales.grouping = grouping}, filling, &seed);
     float *input = random_floats((size_t)count * columns, 3, &seed);
+    /* Whole numbers that peak at 127 in every block lose nothing as 8 bits. */
+    for (size_t c = 0; dtype_is_bare(type) && c < columns; c++)
+        input[c] = c % 32 ? roundf(input[c] * 40) : 127;
     /* The first input, and the last, which is also multiplied alone. */
     for (size_t c = 0; filling == EXTREME && c < columns; c++) {
         input[c] = -3;
@@ -136,7 +96,13 @@ static void check_product(enum dtype type, uint32_t rows, uint32_t columns, uint
     free(backward);
     free(expected);
     free(input);
-    free(bytes);
+    free_weights(weights);
+}
+
+static void check_product(enum dtype type, uint32_t rows, uint32_t columns, uint32_t count,
+                          enum filling filling)
+{
+    check_grouped(type, (struct grouping){0}, rows, columns, count, filling);
 }
 
 static void products_have_the_same_bits(void **state)
@@ -155,6 +121,78 @@ static void products_have_the_same_bits(void **state)
     }
 }
 
+/* Over the calls for one type, this goes through its kinds of scale and sizes of group. */
+static struct grouping some_grouping(enum dtype type, unsigned turn)
+{
+    if (type == DTYPE_FP4)
+        return (struct grouping){SCALE_E8M0, 1, .columns = 32};
+    struct grouping grouping = {(enum scale_type)(turn % 3), 1, .columns = 32U << (turn + turn / 3) % 3};
+    if (type == DTYPE_FP8) {
+        grouping.rows = turn % 2 ? 128 : 12;
+        grouping.skipped_rows = turn;
+    }
+    return grouping;
+}
+
+static void products_of_bare_codes_have_the_same_bits(void **state)
+{
+    (void)state;
+    static const struct {
+        uint32_t rows, columns, count;
+        enum filling filling;
+    } cases[] = {
+        {35, 4096, 2, ORDINARY}, {256, 256, 4, EXTREME}, {53, 1152, 13, ORDINARY},
+        {512, 64, 2, HOSTILE},   {512, 128, 2, HOSTILE}, {71, 352, 5, ORDINARY},
+        {15, 384, 3, ORDINARY},  {512, 64, 2, HOSTILE},  {33, 128, PRODUCT_INPUT_LIMIT + 3, ORDINARY},
+    };
+    for (enum dtype type = DTYPE_COUNT; type < DTYPE_LIMIT; type++)
+        for (unsigned i = 0; i < COUNT_OF(cases); i++)
+            check_grouped(type, some_grouping(type, i), cases[i].rows, cases[i].columns, cases[i].count,
+                          cases[i].filling);
+}
+
+/* The two types need forms of the input that share a place. The first and last products deal their rows out.
+ */
+static void products_in_one_batch_are_as_each_alone(void **state)
+{
+    (void)state;
+    enum { HEIGHT = 70, COUNT = 3, BATCH = 3 };
+    uint64_t seed = 1;
+    struct rows input = rows_of(random_floats((size_t)COUNT * CHUNK, 3, &seed), COUNT, CHUNK);
+    struct weights weights[2] = {
+        {DTYPE_FP4, NULL, HEIGHT, CHUNK, .scales.grouping = some_grouping(DTYPE_FP4, 0)},
+        {DTYPE_Q4_K, NULL, HEIGHT, .columns = CHUNK}};
+    float *expected[2];
+    for (size_t i = 0; i < 2; i++) {
+        weights[i] = random_weights(weights[i], ORDINARY, &seed);
+        expected[i] = multiply(&reference_kernels, 1, weights[i], input, NULL, COUNT);
+    }
+    for (size_t set = 0; kernel_set_at(set); set++) {
+        struct ledger ledger;
+        struct device *device = open_cpu(kernel_set_at(set), 2, &ledger);
+        struct operand operand = {input, aligned_alloc(64, COUNT * operand_bytes(CHUNK)), 0};
+        float outputs[BATCH][COUNT][HEIGHT];
+        struct product products[BATCH];
+        for (size_t p = 0; p < BATCH; p++)
+            products[p] =
+                (struct product){weights[p % 2], &operand, NULL, rows_of(*outputs[p], COUNT, HEIGHT),
+                                 p % 2 ? NULL : cpu_buffer(*outputs[p] + HEIGHT / 2)};
+        device->multiply(device, products, BATCH);
+        for (size_t p = 0; p < BATCH; p++)
+            for (size_t i = 0; i < (size_t)COUNT * HEIGHT; i++) {
+                size_t row = i % HEIGHT, column = p % 2 ? row : row % 2 * (HEIGHT / 2) + row / 2;
+                assert_memory_equal(&outputs[p][i / HEIGHT][column], &expected[p % 2][i], sizeof(float));
+            }
+        free(operand.workspace);
+        device->close(device);
+    }
+    for (size_t i = 0; i < 2; i++) {
+        free_weights(weights[i]);
+        free(expected[i]);
+    }
+    free(input.data);
+}
+
 enum { ROWS = 5, KEY_HEADS = 2, VALUE_HEADS = 4, TAPS = 4 };
 
 /* Feeds every other operation's result into the next, so that any difference reaches the end. */
@@ -169,20 +207,36 @@ static float *run_row_operations(const struct kernel_set *set, unsigned threads,
     float *memory = random_floats((size_t)(TAPS + size) * width, 1, &seed);
     struct rows a = rows_of(x, ROWS, width), b = rows_of(y, ROWS, width);
 
-    for (enum activation activation = 0; activation <= ACTIVATION_SIGMOID; activation++) {
+    for (enum activation activation = 0; activation <= ACTIVATION_NONE; activation++) {
         device->gate(device, b, a, b, activation);
+        device->normalize(device, b, b, NULL, 1e-5F);
         device->add(device, a, b, 0.3F);
     }
     device->normalize(device, a, a, b.data, 1e-5F);
     device->scale(device, b, 0.01F);
     for (enum pairing pairing = 0; pairing <= PAIRING_NEIGHBOURS; pairing++)
         device->rotate(device, rows_split(a, size), rows_columns(b, 0, size / 2 * 2), pairing);
-    device->convolve(device,
-                     &(struct convolution){a, a, TAPS, b.data, cpu_buffer(memory), cpu_buffer(memory)});
+    device->gate(device, a, rows_columns(b, 1, 1), a, ACTIVATION_SIGMOID);
+    device->xielu(device, a, (const buffer *[]){b.data, a.data, b.data, cpu_buffer(&(float){-1e-6F})});
     float *output = calloc((size_t)ROWS * value_width, sizeof *output);
-    device->recur(device, &(struct delta_rule){KEY_HEADS, VALUE_HEADS, size, size, a, b, b, b.data, b.data,
-                                               rows_of(output, ROWS, value_width), cpu_buffer(memory),
-                                               cpu_buffer(memory)});
+    for (enum rule rule = RULE_DELTA; rule <= RULE_MAMBA; rule++) {
+        buffer *state = cpu_buffer(memory);
+        device->convolve(device,
+                         &(struct convolution){a, a, TAPS, b.data, b.data, rule == RULE_DELTA, state, state});
+        device->recur(device, &(struct recurrence){{rule, KEY_HEADS, VALUE_HEADS, size, .value_size = size},
+                                                   a,
+                                                   b,
+                                                   a,
+                                                   b,
+                                                   b,
+                                                   b.data,
+                                                   b.data,
+                                                   b.data,
+                                                   rows_of(output, ROWS, value_width),
+                                                   state,
+                                                   state});
+        device->add(device, rows_columns(a, 0, value_width), rows_of(output, ROWS, value_width), 1);
+    }
     *bytes = sizeof *output * ROWS * value_width;
     free(memory);
     free(y);
@@ -255,6 +309,8 @@ int main(int argc, char **argv)
         return 1;
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(products_have_the_same_bits),
+        cmocka_unit_test(products_of_bare_codes_have_the_same_bits),
+        cmocka_unit_test(products_in_one_batch_are_as_each_alone),
         cmocka_unit_test(row_operations_have_the_same_bits),
         cmocka_unit_test(activations_match_the_maths_library),
         cmocka_unit_test(halves_round_alike_and_stay_finite),

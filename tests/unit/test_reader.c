@@ -2,7 +2,9 @@
 #include "support.h"
 
 #include "base/direct.h"
+#include "base/disk.h"
 #include "base/file.h"
+#include "base/os.h"
 #include "store/queue.h"
 #include "store/reader.h"
 
@@ -10,6 +12,7 @@
 #include <linux/filter.h>
 #include <linux/magic.h>
 #include <linux/seccomp.h>
+#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
@@ -89,8 +92,50 @@ static void short_and_interrupted_reads_go_on(void **state)
     assert_int_equal(read_length(&read), 3 * ALIGNMENT);
     assert_true(read_advance(&read, 2 * ALIGNMENT + 1));
     assert_int_equal(read.failure, 0);
+    assert_false(read_advance(&read, 512));
+    assert_false(read_advance(&read, -ECANCELED));
     assert_true(read_advance(&read, -EIO));
     assert_int_equal(read.failure, EIO);
+}
+
+struct handover {
+    struct source *reader;
+    uint8_t *memory;
+    struct arrival arrival;
+};
+
+static void *start_and_exit(void *argument)
+{
+    struct handover *h = argument;
+    for (uint64_t at = 0; at < 3 * MIB; at += 64 * KIB)
+        h->reader->start(h->reader, (struct range){0, at, 64 * KIB}, cpu_buffer(h->memory + at), &h->arrival);
+    h->reader->poll(h->reader);
+    return NULL;
+}
+
+/* Reads run on after a request, and its thread may not. */
+static void reads_outlive_the_thread_that_started_them(void **state)
+{
+    static const char *const methods[] = {"uring", "uring-buffered"};
+    sl_error error;
+    uint8_t *bytes;
+    struct catalog_file file = make_file(*state, &bytes);
+    assert_int_equal(fsync(file.fd), 0);
+    for (size_t i = 0; i < 4 * COUNT_OF(methods); i++) {
+        disk_drop_pages(file.fd, 0, 0);
+        struct handover h = {reader_open(&file, 1, (struct reader_options){.method = methods[i % 2]}, &error),
+                             .memory = os_map(3 * MIB)};
+        pthread_t thread;
+        assert_int_equal(pthread_create(&thread, NULL, start_and_exit, &h), 0);
+        pthread_join(thread, NULL);
+        assert_ok(source_await(h.reader, &h.arrival, &error), &error);
+        assert_int_equal(memcmp(h.memory, bytes, 3 * MIB), 0);
+        h.reader->close(h.reader);
+        os_unmap(h.memory, 3 * MIB);
+    }
+    close(file.fd);
+    free(file.path);
+    free(bytes);
 }
 
 static void count_notice(void *context, const char *line)
@@ -156,6 +201,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_method_reads_the_same),
         cmocka_unit_test(short_and_interrupted_reads_go_on),
+        cmocka_unit_test(reads_outlive_the_thread_that_started_them),
         cmocka_unit_test(file_systems_that_cache_or_crawl_are_known),
         cmocka_unit_test(falls_back_when_io_uring_is_forbidden),
     };

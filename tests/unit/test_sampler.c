@@ -69,6 +69,27 @@ static void greedy_takes_the_first_best_and_refuses_nonsense(void **state)
     }
 }
 
+/* As on a GPU, which hands over only the largest logits. */
+static void suppressed_tokens_are_passed_over_in_a_shortlist_too(void **state)
+{
+    (void)state;
+    static const float row[] = {1, 9, 2, 8, 3, 4, 0, 5}, without[] = {1, -99, 2, -99, 3, 4, 0, 5};
+    static const float largest[] = {9, 8, 3, 4, 5};
+    static const sl_token their_tokens[] = {1, 3, 4, 5, 7};
+    for (uint32_t position = 0; position < 100; position++) {
+        struct sampling plain = {position ? 2 : 0, .top_k = 2, .top_p = 1, .repetition_penalty = 1},
+                        strict = plain;
+        strict.suppressed = (struct tokens){(sl_token[]){1, 3}, .count = 2};
+        struct candidate candidates[COUNT_OF(row)];
+        struct option listed;
+        assert_int_equal(sampler_needs(&strict, 1), position ? COUNT_OF(largest) : 3);
+        sampler_rank_listed(&strict, (struct shortlist){largest, their_tokens, COUNT_OF(largest)}, position,
+                            candidates, &listed, 1);
+        assert_int_equal(listed.token, pick(&plain, without, COUNT_OF(row), position, candidates));
+        assert_int_equal(listed.token, pick(&strict, row, COUNT_OF(row), position, candidates));
+    }
+}
+
 /* Bars separate the pieces that go in, and those that come out. */
 static void check_reply(const char *pieces, const char *stop, const char *expected)
 {
@@ -104,6 +125,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(picks_follow_the_distribution),
         cmocka_unit_test(greedy_takes_the_first_best_and_refuses_nonsense),
+        cmocka_unit_test(suppressed_tokens_are_passed_over_in_a_shortlist_too),
         cmocka_unit_test(replies_hold_back_what_is_unfinished),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

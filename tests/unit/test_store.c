@@ -1,7 +1,9 @@
 /* The store hands out the right bytes whatever its size, the order of arrivals, or the reads that fail. */
+#include "mock_link.h"
 #include "mock_source.h"
 #include "support.h"
 
+#include "store/relay.h"
 #include "store/store.h"
 
 #include <stdlib.h>
@@ -11,10 +13,11 @@ enum { FILE_BYTES = 4 * MIB, SLABS = 48, GROUPS = 6, GROUP_SIZE = 24, EACH = 4, 
 
 struct fixture {
     uint8_t *file;
-    uint64_t seed;
+    uint64_t seed, reads; /* one for each range that was made */
     struct inventory inventory;
     struct mock_source mock;
-    struct ledger ledger;
+    struct mock_link link;
+    struct ledger ledger, host; /* the second only with the link */
     struct device *device;
     struct store *store;
     sl_error error;
@@ -25,25 +28,76 @@ static struct range random_range(struct fixture *f, uint64_t bytes)
     return (struct range){0, random_next(&f->seed) % (FILE_BYTES - bytes), bytes};
 }
 
-static int setup(void **state)
+static struct slab random_slab(struct fixture *f, uint64_t bytes, size_t ranges)
 {
-    struct fixture *f = *state = calloc(1, sizeof *f);
+    struct slab slab = {0};
+    for (size_t i = 0; i < ranges; i++)
+        slab.ranges[i] = random_range(f, i ? bytes / 16 : bytes);
+    f->reads += ranges;
+    return slab;
+}
+
+static struct fixture *make_fixture(void)
+{
+    struct fixture *f = calloc(1, sizeof *f);
     f->file = malloc(FILE_BYTES);
     for (size_t i = 0; i < FILE_BYTES; i++)
         f->file[i] = (uint8_t)random_next(&f->seed);
-    f->inventory = (struct inventory){.group_size = GROUP_SIZE, .snippet_bytes = 100};
+    f->inventory = (struct inventory){.group_size = GROUP_SIZE};
+    inventory_allow_snippets(&f->inventory, random_slab(f, 100, SLAB_RANGES));
+    f->reads = 0;
     for (size_t i = 0; i < SLABS; i++)
-        assert_true(ARRAY_PUSH(&f->inventory.slabs, random_range(f, 90000 + i % 3 * 50000), &f->error));
+        assert_true(
+            ARRAY_PUSH(&f->inventory.slabs, random_slab(f, 90000 + i % 3 * 50000, 1 + i / 3 % 3), &f->error));
     for (size_t i = 0; i < GROUPS * GROUP_SIZE; i++) {
-        struct bundle bundle = {
-            {random_range(f, 9000), random_range(f, 9000), random_range(f, 9000 << i / GROUP_SIZE % 3)}};
+        /* In each group, one of the parts has from none to three ranges. */
+        size_t group = i / GROUP_SIZE;
+        struct bundle bundle;
+        for (unsigned part = 0; part < BUNDLE_PARTS; part++)
+            bundle_put(&bundle, part,
+                       random_slab(f, 9000 << (part == 2) * group % 3, part == group % 3 ? group % 4 : 1));
         assert_true(ARRAY_PUSH(&f->inventory.bundles, bundle, &f->error));
     }
     mock_source_init(&f->mock, f->file, FILE_BYTES);
     f->ledger.budget = cpu_bytes(1) + ledger_cost(inventory_largest(&f->inventory));
     f->device = cpu_open(NULL, 1, &f->ledger, &f->error);
+    return f;
+}
+
+static int setup(void **state)
+{
+    struct fixture *f = *state = make_fixture();
     f->store = store_open(&f->inventory, &f->mock.source, f->device, &f->ledger, &f->error);
     return f->store ? 0 : -1;
+}
+
+/* For all the slabs and bundles, which are each kept in whole extents. */
+static uint64_t host_spare_bytes(const struct fixture *f)
+{
+    return ledger_cost(inventory_largest(&f->inventory) + EXTENT);
+}
+
+/* The CPU plays a device with memory of its own. */
+static int open_with_link(struct fixture *f)
+{
+    mock_link_init(&f->link);
+    f->device->link = &f->link.link;
+    f->host.budget = relay_bytes(&f->inventory) + host_spare_bytes(f);
+    f->store = store_open(&f->inventory, &f->mock.source, f->device, &f->host, &f->error);
+    return f->store ? 0 : -1;
+}
+
+static int setup_with_link(void **state)
+{
+    return open_with_link(*state = make_fixture());
+}
+
+static int setup_with_table(void **state)
+{
+    struct fixture *f = *state = make_fixture();
+    assert_true(
+        ARRAY_PUSH(&f->inventory.tables, ((struct range){0, 12345, FILE_BYTES - FILE_BYTES / 8}), &f->error));
+    return open_with_link(f);
 }
 
 static int teardown(void **state)
@@ -51,30 +105,36 @@ static int teardown(void **state)
     struct fixture *f = *state;
     store_close(f->store);
     f->device->close(f->device);
-    bool balanced = f->ledger.used == 0 && f->mock.source.in_flight == 0;
+    bool balanced = f->ledger.used == 0 && f->host.used == 0 && f->link.pins == 0 &&
+                    f->link.done == f->link.count && f->mock.source.in_flight == 0;
     inventory_free(&f->inventory);
     free(f->file);
     free(f);
     return balanced ? 0 : -1;
 }
 
-static void assert_holds(const struct fixture *f, const buffer *data, struct range range)
+static void assert_holds(const struct fixture *f, const buffer *const *data, const struct range *ranges,
+                         size_t count)
 {
-    assert_int_equal(memcmp(data, f->file + range.offset, range.bytes), 0);
+    for (size_t i = 0; i < count; i++)
+        if (ranges[i].bytes)
+            assert_int_equal(memcmp(data[i], f->file + ranges[i].offset, ranges[i].bytes), 0);
+        else
+            assert_null(data[i]);
 }
 
 static bool use_slabs(struct fixture *f, uint32_t slab, uint32_t end)
 {
     while (slab < end) {
-        const buffer *data[SLABS] = {0};
+        struct slab_data data[SLABS] = {0};
         uint32_t count = 0;
         do
             if (!store_take(f->store, slab + count, count == 0, &data[count], &f->error))
                 return false;
-        while (data[count] && slab + ++count < end);
+        while (*data[count].ranges && slab + ++count < end);
         assert_int_not_equal(count, 0);
         for (uint32_t i = 0; i < count; i++, slab++)
-            assert_holds(f, data[i], f->inventory.slabs.items[slab]);
+            assert_holds(f, data[i].ranges, f->inventory.slabs.items[slab].ranges, SLAB_RANGES);
         store_return(f->store);
     }
     return true;
@@ -98,9 +158,8 @@ static bool use_bundles(struct fixture *f, uint32_t group, uint32_t steps, bool 
         for (const struct delivery *d = deliveries; d < deliveries + count; d++) {
             assert_true(wanted >> d->choice & 1);
             wanted ^= 1U << d->choice;
-            for (size_t part = 0; part < BUNDLE_RANGES; part++)
-                assert_holds(f, d->data[part],
-                             f->inventory.bundles.items[group * GROUP_SIZE + d->choice].ranges[part]);
+            assert_holds(f, d->data, f->inventory.bundles.items[group * GROUP_SIZE + d->choice].ranges,
+                         BUNDLE_RANGES);
         }
         store_return(f->store);
     } while (count);
@@ -111,15 +170,15 @@ static bool use_bundles(struct fixture *f, uint32_t group, uint32_t steps, bool 
 static bool run_pass(struct fixture *f, uint32_t groups, uint32_t steps, bool guess)
 {
     store_begin_pass(f->store);
-    struct range snippet = random_range(f, 100);
-    const buffer *data;
+    struct slab snippet = random_slab(f, 100, SLAB_RANGES);
+    struct slab_data data;
     bool ok = store_read_snippets(f->store, &snippet, 1, &data, &f->error);
     if (ok)
-        assert_holds(f, data, snippet);
+        assert_holds(f, data.ranges, snippet.ranges, SLAB_RANGES);
     for (uint32_t g = 0; ok && g < groups; g++)
         ok = use_slabs(f, g * SLABS / GROUPS, (g + 1) * SLABS / GROUPS) && use_bundles(f, g, steps, guess);
     store_end_pass(f->store);
-    assert_true(f->ledger.used <= f->ledger.budget);
+    assert_true(f->ledger.used <= f->ledger.budget && f->host.used <= f->host.budget);
     return ok;
 }
 
@@ -135,6 +194,8 @@ static void survives_resizing_early_ends_and_failed_reads(void **state)
     for (int round = 0; round < 60; round++) {
         uint64_t taken = random_next(&f->seed) % spare_bytes(f);
         assert_ok(ledger_charge(&f->ledger, taken, &f->error), &f->error);
+        uint64_t taken_of_host = f->host.budget ? random_next(&f->seed) % host_spare_bytes(f) : 0;
+        assert_ok(ledger_charge(&f->host, taken_of_host, &f->error), &f->error);
         f->mock.failing = f->mock.started + 1 + random_next(&f->seed) % 200;
         for (int pass = 0; pass < 3; pass++) {
             uint32_t groups = pass == 1 ? random_next(&f->seed) % GROUPS : GROUPS;
@@ -144,6 +205,7 @@ static void survives_resizing_early_ends_and_failed_reads(void **state)
             }
         }
         ledger_credit(&f->ledger, taken);
+        ledger_credit(&f->host, taken_of_host);
     }
     assert_in_range(failures, 15, 60);
 }
@@ -153,7 +215,7 @@ static void reads_nothing_twice_when_all_fits(void **state)
     struct fixture *f = *state;
     for (int pass = 0; pass < 20; pass++)
         assert_ok(run_pass(f, GROUPS, STEP_LIMIT, false), &f->error);
-    assert_int_equal(f->mock.started, 20 + SLABS + GROUPS * GROUP_SIZE * BUNDLE_RANGES);
+    assert_int_equal(f->mock.started, f->reads);
     struct fetch_counts counts = store_counts(f->store);
     assert_int_equal(counts.uses - counts.hits, GROUPS * GROUP_SIZE);
 }
@@ -167,6 +229,51 @@ static void never_shrinks_below_what_works(void **state)
     assert_ok(ledger_charge(&f->ledger, spare_bytes(f), &f->error), &f->error);
     assert_ok(run_pass(f, GROUPS, STEP_LIMIT, true), &f->error);
     ledger_credit(&f->ledger, spare_bytes(f));
+}
+
+/* The disk's reads in passes that follow enough others to fill the caches, apart from those of snippets. */
+static uint64_t settled_reads(struct fixture *f, uint64_t taken, uint64_t taken_of_host)
+{
+    enum { PASSES = 30 };
+    assert_ok(ledger_charge(&f->ledger, taken, &f->error), &f->error);
+    assert_ok(ledger_charge(&f->host, taken_of_host, &f->error), &f->error);
+    uint64_t before = 0;
+    for (int pass = -2 * PASSES; pass < PASSES; pass++) {
+        before = pass == 0 ? f->mock.started : before;
+        assert_ok(run_pass(f, GROUPS, 2, false), &f->error);
+    }
+    ledger_credit(&f->ledger, taken);
+    ledger_credit(&f->host, taken_of_host);
+    return f->mock.started - before - PASSES * SLAB_RANGES;
+}
+
+static void snippets_come_from_the_host_once_read(void **state)
+{
+    struct fixture *f = *state;
+    for (int pass = 0; pass < 100; pass++)
+        assert_ok(run_pass(f, 0, 1, false), &f->error);
+    /* One range in eight lies outside the table, and its snippet is read whole. */
+    assert_in_range(f->mock.started, 50, 150);
+}
+
+static void the_host_spares_the_disk(void **state)
+{
+    struct fixture *f = *state;
+    assert_int_equal(settled_reads(f, spare_bytes(f), 0), 0);
+    assert_int_not_equal(settled_reads(f, spare_bytes(f), host_spare_bytes(f)), 0);
+}
+
+/* Neither holds all the bundles, and both together do. */
+static void the_two_caches_add_up(void **state)
+{
+    struct fixture *f = *state;
+    struct totals totals = inventory_totals(&f->inventory);
+    uint64_t size = inventory_largest(&f->inventory) - EXTENT, host = 2 * EXTENT;
+    struct residency residency = inventory_share(&f->inventory, size);
+    assert_true(!residency.streamed && residency.cache < totals.bundles && host < totals.bundles);
+    uint64_t alone = settled_reads(f, ledger_cost(EXTENT), host_spare_bytes(f));
+    uint64_t together = settled_reads(f, ledger_cost(EXTENT), host_spare_bytes(f) - ledger_cost(host));
+    assert_in_range(together, 0, alone / 20 - 1);
 }
 
 static void kept_slabs_are_spread_evenly(void **state)
@@ -184,13 +291,41 @@ static void kept_slabs_are_spread_evenly(void **state)
     }
 }
 
+/* It looks at only some of its places for each newcomer. */
+static void a_large_cache_fills_up_and_finds_the_last_free_place(void **state)
+{
+    (void)state;
+    enum { PLACES = 10000, FREE = 5000 };
+    struct cache cache;
+    assert_true(cache_init(&cache, 2 * PLACES, 1, &(sl_error){0}));
+    cache_resize(&cache, PLACES);
+    for (uint32_t i = 0; i < PLACES; i++) {
+        assert_true(cache_place(&cache, i, 1));
+        cache.entries[i].pins = i != FREE;
+    }
+    assert_int_equal(cache.block_count, PLACES);
+    for (uint32_t i = PLACES; i < PLACES + 4; i++) {
+        assert_true(cache_place(&cache, i, 1));
+        assert_int_equal(cache.entries[i].offset, FREE);
+    }
+    assert_false(cache_place(&cache, FREE, 2));
+    cache_free(&cache);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_large_cache_fills_up_and_finds_the_last_free_place),
         cmocka_unit_test_setup_teardown(survives_resizing_early_ends_and_failed_reads, setup, teardown),
         cmocka_unit_test_setup_teardown(reads_nothing_twice_when_all_fits, setup, teardown),
         cmocka_unit_test_setup_teardown(never_shrinks_below_what_works, setup, teardown),
         cmocka_unit_test_setup_teardown(kept_slabs_are_spread_evenly, setup, teardown),
+        cmocka_unit_test_setup_teardown(survives_resizing_early_ends_and_failed_reads, setup_with_table,
+                                        teardown),
+        cmocka_unit_test_setup_teardown(reads_nothing_twice_when_all_fits, setup_with_link, teardown),
+        cmocka_unit_test_setup_teardown(snippets_come_from_the_host_once_read, setup_with_table, teardown),
+        cmocka_unit_test_setup_teardown(the_host_spares_the_disk, setup_with_link, teardown),
+        cmocka_unit_test_setup_teardown(the_two_caches_add_up, setup_with_link, teardown),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

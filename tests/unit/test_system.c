@@ -28,6 +28,7 @@ static void version_2_takes_the_tightest_ancestor(void **state)
 {
     assert_true(cgroup_limits(*state).memory_room == UINT64_MAX);
     put(*state, "proc/self/cgroup", "0::/outer/inner\n");
+    put(*state, "proc/self/mountinfo", "30 23 0:26 / /sys/fs/cgroup rw shared:4 - cgroup2 cgroup2 rw\n");
     put(*state, "sys/fs/cgroup/outer/inner/memory.max", "max\n");
     put(*state, "sys/fs/cgroup/outer/inner/cpu.max", "max 100000\n");
     assert_true(cgroup_limits(*state).cores == UINT64_MAX);
@@ -41,7 +42,11 @@ static void version_2_takes_the_tightest_ancestor(void **state)
 
 static void version_1_is_found_at_a_containers_mount(void **state)
 {
-    put(*state, "proc/self/cgroup", "5:memory:/docker/1f\n3:cpu,cpuacct:/docker/1f\n");
+    put(*state, "proc/self/cgroup", "6:cpuset:/\n5:memory:/docker/1f/job\n3:cpuacct,cpu:/docker/1f\n");
+    put(*state, "proc/self/mountinfo",
+        "36 27 0:32 / /sys/fs/cgroup rw - tmpfs tmpfs rw,mode=755\n"
+        "37 36 0:33 /docker/1f /sys/fs/cgroup/cpu,cpuacct ro master:9 - cgroup cgroup rw,cpuacct,cpu\n"
+        "40 36 0:36 /docker/1f /sys/fs/cgroup/memory ro - cgroup cgroup rw,memory\n");
     put(*state, "sys/fs/cgroup/memory/memory.limit_in_bytes", "5000\n");
     put(*state, "sys/fs/cgroup/memory/memory.usage_in_bytes", "3000\n");
     put(*state, "sys/fs/cgroup/memory/memory.stat", "total_inactive_file 2500\n");
@@ -49,6 +54,12 @@ static void version_1_is_found_at_a_containers_mount(void **state)
     put(*state, "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us", "100000\n");
     assert_int_equal(cgroup_limits(*state).memory_room, 4500);
     assert_int_equal(cgroup_limits(*state).cores, 1);
+
+    put(*state, "sys/fs/cgroup/memory/memory.stat",
+        "hierarchical_memory_limit 4000\ntotal_inactive_file 2500\n");
+    assert_int_equal(cgroup_limits(*state).memory_room, 3500);
+    put(*state, "sys/fs/cgroup/memory/job/memory.limit_in_bytes", "900\n");
+    assert_int_equal(cgroup_limits(*state).memory_room, 900);
 }
 
 static void count_task(void *context, uint32_t task, unsigned thread)

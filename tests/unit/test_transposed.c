@@ -30,7 +30,7 @@ static void check(const struct kernel_set *set, enum dtype type, uint32_t ways)
     struct device *device = cpu_open(set->name, 2, &ledger, &error);
     assert_ok(device, &error);
     struct rows all = {cpu_buffer(outputs), PICKS, COLUMNS, COLUMNS};
-    struct transposed_product product = {{type, cpu_buffer(stored), DEPTH, COLUMNS},
+    struct transposed_product product = {{type, cpu_buffer(stored), DEPTH, .columns = COLUMNS},
                                          {cpu_buffer(inputs), INPUTS, DEPTH, DEPTH},
                                          picks,
                                          {rows_columns(all, 0, width), rows_columns(all, width, width)},
@@ -61,8 +61,45 @@ static void every_set_adds_in_order(void **state)
         }
 }
 
+/* Times the identity, so each output is one weight, whose groups the rows and bands both cut across. */
+static void scales_that_lie_apart_follow_their_weights(void **state)
+{
+    (void)state;
+    enum { GROUP_ROWS = 8, GROUP_COLUMNS = 128, SKIPPED = 5, ONE = 0x38 };
+    static float scales[(SKIPPED + DEPTH) / GROUP_ROWS + 1][COLUMNS / GROUP_COLUMNS + 1];
+    static float identity[DEPTH][DEPTH], outputs[DEPTH][COLUMNS];
+    static uint8_t codes[DEPTH][COLUMNS];
+    memset(codes, ONE, sizeof codes);
+    for (size_t i = 0; i < sizeof scales / sizeof(float); i++)
+        scales[i / COUNT_OF(*scales)][i % COUNT_OF(*scales)] = (float)i;
+    for (size_t i = 0; i < DEPTH; i++)
+        identity[i][i] = 1;
+
+    sl_error error;
+    struct ledger ledger = {.budget = GIB};
+    struct device *device = cpu_open(NULL, 1, &ledger, &error);
+    assert_ok(device, &error);
+    struct transposed_product product = {
+        {DTYPE_FP8,
+         cpu_buffer(codes),
+         DEPTH,
+         COLUMNS,
+         {{SCALE_F32, GROUP_ROWS, GROUP_COLUMNS, SKIPPED}, .steps = cpu_buffer(scales)}},
+        {cpu_buffer(identity), DEPTH, DEPTH, DEPTH},
+        .outputs = {{cpu_buffer(outputs), DEPTH, COLUMNS, COLUMNS}},
+        .ways = 1};
+    device->multiply_transposed(device, &product);
+    device->close(device);
+    for (size_t row = 0; row < DEPTH; row++)
+        for (size_t column = 0; column < COLUMNS; column++)
+            assert_true(outputs[row][column] == scales[(SKIPPED + row) / GROUP_ROWS][column / GROUP_COLUMNS]);
+}
+
 int main(void)
 {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(every_set_adds_in_order)};
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(every_set_adds_in_order),
+        cmocka_unit_test(scales_that_lie_apart_follow_their_weights),
+    };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -7,20 +7,22 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { LAYERS = 4, WIDTH = 32, INNER = 48, HEADS = 4, KV_HEADS = 2, HEAD = 16, EXPERTS = 6 };
+enum { LAYERS = 4, WIDTH = 32, HEADS = 4, KV_HEADS = 2, HEAD = 16 };
 
 static const char *const settings[TINY_KINDS] = {
-    [TINY_EXPERTS] =
-        "'model_type':'qwen3_moe','num_experts':6,'num_experts_per_tok':2,'moe_intermediate_size':48",
+    [TINY_EXPERTS] = "'model_type':'qwen3_moe','num_experts_per_tok':2",
     [TINY_WINDOWED] = "'model_type':'gemma3_text','sliding_window':9,'sliding_window_pattern':2",
     [TINY_RECURRENT] = ("'model_type':'qwen3_5_text','full_attention_interval':2,'linear_num_key_heads':2,"
                         "'linear_num_value_heads':4,'linear_key_head_dim':16,'linear_value_head_dim':16"),
+    [TINY_DENSE] = "'model_type':'qwen3'",
 };
 
 struct writer {
     struct string header, data;
     char prefix[64];
     uint64_t seed;
+    unsigned layers, inner, experts;
+    float noise;
 };
 
 static void append(struct string *string, const void *bytes, size_t length)
@@ -32,94 +34,160 @@ static void append(struct string *string, const void *bytes, size_t length)
 static void add(struct writer *w, const char *name, unsigned rows, unsigned columns)
 {
     char entry[256];
+    size_t count = (size_t)rows * columns;
     int length = snprintf(entry, sizeof entry,
                           "%c\"%s%s\":{\"dtype\":\"F32\",\"shape\":[%u,%u],\"data_offsets\":[%zu,%zu]}",
                           w->header.count ? ',' : '{', w->prefix, name, rows, columns, w->data.count,
-                          w->data.count + sizeof(float) * rows * columns);
+                          w->data.count + sizeof(float) * count);
     append(&w->header, entry, (size_t)length);
-    for (size_t i = 0; i < (size_t)rows * columns; i++)
-        append(&w->data, &(float){random_float(&w->seed) / (rows == 1 ? 1.0F : 3.0F)}, sizeof(float));
+    float *values = malloc(count * sizeof *values);
+    for (size_t i = 0; i < count; i++)
+        values[i] = random_float(&w->seed) / (rows == 1 ? 1.0F : 3.0F) * (1 + (i % 3 ? w->noise : -w->noise));
+    append(&w->data, values, count * sizeof *values);
+    free(values);
 }
 
 static void add_mlp(struct writer *w)
 {
-    add(w, "gate_proj.weight", INNER, WIDTH);
-    add(w, "up_proj.weight", INNER, WIDTH);
-    add(w, "down_proj.weight", WIDTH, INNER);
+    add(w, "gate_proj.weight", w->inner, WIDTH);
+    add(w, "up_proj.weight", w->inner, WIDTH);
+    add(w, "down_proj.weight", WIDTH, w->inner);
 }
 
-/* Every layer gets the tensors of every block, and each family takes what it needs. */
+static void add_attention(struct writer *w, unsigned queries, unsigned inputs)
+{
+    add(w, "input_layernorm.weight", 1, WIDTH);
+    add(w, "post_attention_layernorm.weight", 1, WIDTH);
+    add(w, "self_attn.q_proj.weight", queries, inputs);
+    add(w, "self_attn.k_proj.weight", KV_HEADS * HEAD, inputs);
+    add(w, "self_attn.v_proj.weight", KV_HEADS * HEAD, inputs);
+    add(w, "self_attn.o_proj.weight", WIDTH, HEADS * HEAD);
+    add(w, "self_attn.q_norm.weight", 1, HEAD);
+    add(w, "self_attn.k_norm.weight", 1, HEAD);
+}
+
+static void add_recurrence(struct writer *w)
+{
+    add(w, "linear_attn.in_proj_qkv.weight", 8 * HEAD, WIDTH);
+    add(w, "linear_attn.in_proj_z.weight", HEADS * HEAD, WIDTH);
+    add(w, "linear_attn.in_proj_a.weight", HEADS, WIDTH);
+    add(w, "linear_attn.in_proj_b.weight", HEADS, WIDTH);
+    add(w, "linear_attn.out_proj.weight", WIDTH, HEADS * HEAD);
+    add(w, "linear_attn.conv1d.weight", 8 * HEAD, 4);
+    add(w, "linear_attn.dt_bias", 1, HEADS);
+    add(w, "linear_attn.A_log", 1, HEADS);
+    add(w, "linear_attn.norm.weight", 1, HEAD);
+}
+
 static void add_layer(struct writer *w, enum tiny_kind kind, unsigned layer)
 {
-    static const struct {
-        const char *name;
-        unsigned rows, columns;
-    } tensors[] = {
-        {"input_layernorm.weight", 1, WIDTH},
-        {"post_attention_layernorm.weight", 1, WIDTH},
-        {"pre_feedforward_layernorm.weight", 1, WIDTH},
-        {"post_feedforward_layernorm.weight", 1, WIDTH},
-        {"self_attn.k_proj.weight", KV_HEADS * HEAD, WIDTH},
-        {"self_attn.v_proj.weight", KV_HEADS * HEAD, WIDTH},
-        {"self_attn.o_proj.weight", WIDTH, HEADS * HEAD},
-        {"self_attn.q_norm.weight", 1, HEAD},
-        {"self_attn.k_norm.weight", 1, HEAD},
-        {"linear_attn.in_proj_qkv.weight", 8 * HEAD, WIDTH},
-        {"linear_attn.in_proj_z.weight", HEADS * HEAD, WIDTH},
-        {"linear_attn.in_proj_a.weight", HEADS, WIDTH},
-        {"linear_attn.in_proj_b.weight", HEADS, WIDTH},
-        {"linear_attn.out_proj.weight", WIDTH, HEADS * HEAD},
-        {"linear_attn.conv1d.weight", 8 * HEAD, 4},
-        {"linear_attn.dt_bias", 1, HEADS},
-        {"linear_attn.A_log", 1, HEADS},
-        {"linear_attn.norm.weight", 1, HEAD},
-        {"mlp.gate.weight", EXPERTS, WIDTH},
-    };
     sprintf(w->prefix, "model.layers.%u.", layer);
-    for (size_t i = 0; i < COUNT_OF(tensors); i++)
-        add(w, tensors[i].name, tensors[i].rows, tensors[i].columns);
-    add(w, "self_attn.q_proj.weight", HEADS * HEAD * (kind == TINY_RECURRENT ? 2 : 1), WIDTH);
+    add_attention(w, HEADS * HEAD * (kind == TINY_RECURRENT ? 2 : 1), WIDTH);
+    if (kind == TINY_RECURRENT)
+        add_recurrence(w);
+    if (kind == TINY_WINDOWED) {
+        add(w, "pre_feedforward_layernorm.weight", 1, WIDTH);
+        add(w, "post_feedforward_layernorm.weight", 1, WIDTH);
+    }
     sprintf(w->prefix, "model.layers.%u.mlp.", layer);
-    add_mlp(w);
-    for (unsigned expert = 0; expert < EXPERTS; expert++) {
+    if (kind != TINY_EXPERTS) {
+        add_mlp(w);
+        return;
+    }
+    add(w, "gate.weight", w->experts, WIDTH);
+    for (unsigned expert = 0; expert < w->experts; expert++) {
         sprintf(w->prefix, "model.layers.%u.mlp.experts.%u.", layer, expert);
         add_mlp(w);
     }
 }
 
-static void write_checkpoint(const char *folder, enum tiny_kind kind, struct string *file)
+/* Single quotes become double ones. */
+static void write_json(const char *folder, const char *name, char *text)
+{
+    for (char *quote; (quote = strchr(text, '\''));)
+        *quote = '"';
+    free(write_file(folder, name, text, strlen(text)));
+}
+
+static void finish(struct writer *w, const char *folder, const char *own_settings)
 {
     char config[1024];
     snprintf(config, sizeof config,
-             "{%s,'num_hidden_layers':%d,'hidden_size':%d,'intermediate_size':%d,'num_attention_heads':%d,"
+             "{%s,'num_hidden_layers':%u,'hidden_size':%d,'intermediate_size':%u,'num_attention_heads':%d,"
              "'num_key_value_heads':%d,'head_dim':%d}",
-             settings[kind], LAYERS, WIDTH, INNER, HEADS, KV_HEADS, HEAD);
-    for (char *quote; (quote = strchr(config, '\''));)
-        *quote = '"';
-    free(write_file(folder, "config.json", config, strlen(config)));
+             own_settings, w->layers, WIDTH, w->inner, HEADS, KV_HEADS, HEAD);
+    write_json(folder, "config.json", config);
 
-    struct writer w = {.seed = kind};
+    struct string file = {0};
+    append(&w->header, "}", 1);
+    append(&file, &(uint64_t){w->header.count}, sizeof(uint64_t));
+    append(&file, w->header.items, w->header.count);
+    append(&file, w->data.items, w->data.count);
+    free(write_file(folder, "model.safetensors", file.items, file.count));
+    free(file.items);
+    free(w->header.items);
+    free(w->data.items);
+}
+
+static void write_tokenizer(const char *folder)
+{
+    static const char template[] =
+        "{% for m in messages %}{{ m.role[0] | upper }}{{ m.reasoning_content }}{{ m.content }}{% endfor %}A";
+    char text[1024] = "{'pre_tokenizer':{'type':'ByteLevel','add_prefix_space':false},"
+                      "'decoder':{'type':'ByteLevel'},'model':{'type':'BPE','merges':[],'vocab':{";
+    for (int id = 0; id < TINY_VOCABULARY; id++)
+        sprintf(text + strlen(text), "'\\u%04x':%d%s", 'A' + id, id, id + 1 < TINY_VOCABULARY ? "," : "}}}");
+    write_json(folder, "tokenizer.json", text);
+    free(write_file(folder, "chat_template.jinja", template, strlen(template)));
+}
+
+void tiny_write(const char *folder, struct tiny_recipe recipe)
+{
+    bool routes = recipe.kind == TINY_EXPERTS;
+    struct writer w = {.seed = recipe.kind, LAYERS, .inner = 48, .experts = 6, recipe.noise};
+    if (recipe.large) {
+        w.inner = routes ? 96 : 1536;
+        w.experts = 16;
+    }
     add(&w, "model.embed_tokens.weight", TINY_VOCABULARY, WIDTH);
     add(&w, "model.norm.weight", 1, WIDTH);
     add(&w, "lm_head.weight", TINY_VOCABULARY, WIDTH);
     for (unsigned layer = 0; layer < LAYERS; layer++)
-        add_layer(&w, kind, layer);
-    append(&w.header, "}", 1);
-    append(file, &(uint64_t){w.header.count}, sizeof(uint64_t));
-    append(file, w.header.items, w.header.count);
-    append(file, w.data.items, w.data.count);
-    free(write_file(folder, "model.safetensors", file->items, file->count));
-    free(w.header.items);
-    free(w.data.items);
+        add_layer(&w, recipe.kind, layer);
+    char own[512];
+    snprintf(own, sizeof own, "%s,'num_experts':%u,'moe_intermediate_size':%u", settings[recipe.kind],
+             w.experts, w.inner);
+    finish(&w, folder, routes ? own : settings[recipe.kind]);
+    write_tokenizer(folder);
+}
+
+void tiny_write_head(const char *folder, bool stepwise)
+{
+    struct writer w = {.layers = 1, .inner = 48};
+    add(&w, "fc.weight", WIDTH, 3 * WIDTH);
+    add(&w, "norm.weight", 1, WIDTH);
+    add(&w, stepwise ? "layers.0.hidden_norm.weight" : "hidden_norm.weight", 1, WIDTH);
+    if (stepwise) {
+        add(&w, "embed_tokens.weight", TINY_VOCABULARY, WIDTH);
+        add(&w, "lm_head.weight", TINY_VOCABULARY, WIDTH);
+    }
+    sprintf(w.prefix, "layers.0.");
+    add_attention(&w, HEADS * HEAD, stepwise ? 2 * WIDTH : WIDTH);
+    sprintf(w.prefix, "layers.0.mlp.");
+    add_mlp(&w);
+    finish(&w, folder,
+           stepwise ? "'model_type':'qwen3','architectures':['Qwen3Eagle3Model'],'target_layer_ids':[0,1,2]"
+                    : "'model_type':'qwen3','architectures':['DFlashDraftModel'],'block_size':4,"
+                      "'dflash_config':{'mask_token_id':1,'target_layer_ids':[0,1,2]}");
 }
 
 struct tiny_model *tiny_open(const char *folder, enum tiny_kind kind)
 {
     sl_error error;
     struct tiny_model *tiny = calloc(1, sizeof *tiny);
-    write_checkpoint(folder, kind, &tiny->file);
+    tiny_write(folder, (struct tiny_recipe){.kind = kind});
     tiny->catalog = catalog_open(folder, &error);
-    assert_ok(tiny->catalog, &error);
+    assert_ok(tiny->catalog && file_read(tiny->catalog->files->path, GIB, &tiny->file, &error), &error);
     tiny->blueprint = blueprint_create(tiny->catalog, &error);
     assert_ok(tiny->blueprint, &error);
     mock_source_init(&tiny->mock, tiny->file.items, tiny->file.count);

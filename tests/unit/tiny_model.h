@@ -4,8 +4,20 @@
 #include "mock_source.h"
 #include "model/forward.h"
 
-enum tiny_kind { TINY_EXPERTS, TINY_WINDOWED, TINY_RECURRENT, TINY_KINDS };
+enum tiny_kind { TINY_EXPERTS, TINY_WINDOWED, TINY_RECURRENT, TINY_DENSE, TINY_KINDS };
 enum { TINY_VOCABULARY = 50 };
+
+struct tiny_recipe {
+    enum tiny_kind kind;
+    bool large;  /* too large for the smallest store, so that it can stream */
+    float noise; /* a share of each weight, to make a drafter that is often right */
+};
+
+/* A checkpoint with a chat template, and a token for each character from 'A' on. */
+void tiny_write(const char *folder, struct tiny_recipe recipe);
+
+/* An untrained head that suits them all: EAGLE-3, or else DFlash. */
+void tiny_write_head(const char *folder, bool stepwise);
 
 struct tiny_model {
     struct catalog *catalog;

@@ -1,5 +1,6 @@
 /* Attention over pages. A task is a block of one sequence's queries that share a key head, so that it reads
  * each page once for all of them, even where they lie on different branches of a tree. */
+#include "kernels/cpu/latent.h"
 #include "kernels/cpu/slots.h"
 
 #include <float.h>
@@ -31,11 +32,6 @@ struct block {
     struct query queries[QUERY_LIMIT];
 };
 
-/* Positions from `start` up to `end`. */
-struct sight {
-    uint32_t start, end;
-};
-
 static uint32_t group_size(const struct attention *a)
 {
     return a->heads / a->kv.heads;
@@ -48,22 +44,6 @@ static struct kin kin_at(const struct attention *a, const struct span *first)
     for (; kin.end < a->spans + a->span_count && kin.end->pages == first->pages; kin.end++)
         kin.queries += kin.end->count * group_size(a);
     return kin;
-}
-
-/* What a row at `position` attends to in this job. */
-static struct sight sight_of(const struct job *job, const struct span *span, uint32_t position)
-{
-    const struct stretch *stretch = job->stretch;
-    uint32_t window = job->attention->window,
-             first = window ? (uint32_t)saturating_sub(position + 1, window) : 0;
-    uint32_t start = stretch ? stretch->position : span->carried;
-    uint32_t end = stretch ? start + stretch->count * PAGE_TOKENS : position + 1;
-    return (struct sight){MIN(MAX(first, start), end), end};
-}
-
-static struct sight sight_joined(struct sight a, struct sight b)
-{
-    return (struct sight){MIN(a.start, b.start), MAX(a.end, b.end)};
 }
 
 static uint8_t slot_within(uint32_t position, uint32_t page_start)
@@ -100,6 +80,16 @@ static const uint8_t *gather(const struct block *block, const struct span *span,
     return spare;
 }
 
+static const uint8_t *values_of(const struct block *block, const uint8_t *keys)
+{
+    struct kv_shape kv = block->job->attention->kv;
+    if (!kv.latent)
+        return keys + kv_side_offset(kv, KV_VALUES);
+    uint8_t *spare = block->work->gathered_page + kv_side_offset(kv, KV_VALUES);
+    keys_as_values(spare, keys, kv);
+    return spare;
+}
+
 /* Queries take a page together, except that each branch with a detour in it needs its own copy. */
 static void visit_page(const struct block *block, uint32_t start, const uint8_t *next_page)
 {
@@ -109,8 +99,8 @@ static void visit_page(const struct block *block, uint32_t start, const uint8_t 
         for (end = first + 1; end < block->count; end++)
             if (block->queries[end].span != span && (own || detours_in(block->queries[end].span, start)))
                 break;
-        block->job->cpu->kernels->attend_page(&block->work->state, first, end,
-                                              own ? gather(block, span, start) : page_at(block, start),
+        const uint8_t *keys = own ? gather(block, span, start) : page_at(block, start);
+        block->job->cpu->kernels->attend_page(&block->work->state, first, end, keys, values_of(block, keys),
                                               next_page);
     }
 }
@@ -120,7 +110,8 @@ static void visit_pages(const struct block *block)
     struct attention_state *state = &block->work->state;
     struct sight sights[QUERY_LIMIT], all = {UINT32_MAX, 0};
     for (uint32_t q = 0; q < block->count; q++) {
-        sights[q] = sight_of(block->job, block->queries[q].span, block->queries[q].position);
+        sights[q] = attention_sight(block->job->attention, block->job->stretch, block->queries[q].span,
+                                    block->queries[q].position);
         all = sight_joined(all, sights[q]);
     }
     for (uint32_t start = (uint32_t)round_down(all.start, PAGE_TOKENS); start < all.end;
@@ -225,30 +216,13 @@ static uint32_t count_tasks(const struct job *job)
     return blocks * a->kv.heads;
 }
 
-/* The least that the job needs: each slot once for a sequence, and each once for a query that sees it. */
-static void count_work(const struct job *job, struct work_done *done)
-{
-    const struct attention *a = job->attention;
-    for (struct kin kin = kin_at(a, a->spans); kin.queries; kin = kin_at(a, kin.end)) {
-        struct sight all = {UINT32_MAX, 0};
-        for (const struct span *span = kin.first; span < kin.end; span++)
-            for (uint32_t i = 0; i < span->count; i++) {
-                struct sight sight = sight_of(job, span, span->position + i);
-                done->float_multiply_adds +=
-                    (uint64_t)(sight.end - sight.start) * a->heads * 2 * a->kv.head_size;
-                all = sight_joined(all, sight);
-            }
-        done->bytes += kv_head_bytes(a->kv) / PAGE_TOKENS * a->kv.heads * (all.end - all.start);
-    }
-}
-
 static void run(struct device *device, const struct attention *attention, const struct stretch *stretch)
 {
     struct job job = {cpu_of(device), attention, stretch, QUERY_LIMIT};
     while (job.block > 1 && count_tasks(&job) < job.cpu->threads)
         job.block = job.block > 4 ? (uint32_t)round_up(job.block / 2, 4) : job.block / 2;
     pool_run(job.cpu->pool, count_tasks(&job), attend_task, &job);
-    count_work(&job, &device->done);
+    attention_count_work(attention, stretch, &device->done);
 }
 
 void cpu_attend_stretch(struct device *device, const struct attention *attention, struct stretch stretch)

@@ -9,12 +9,12 @@
 
 static buffer *cpu_allocate(struct device *device, uint64_t bytes, sl_error *error)
 {
-    return ledger_map(cpu_of(device)->ledger, bytes, error);
+    return ledger_map(device->ledger, bytes, error);
 }
 
 static void cpu_release(struct device *device, buffer *memory, uint64_t bytes)
 {
-    ledger_unmap(cpu_of(device)->ledger, memory, bytes);
+    ledger_unmap(device->ledger, memory, bytes);
 }
 
 static buffer *cpu_reserve(struct device *device, uint64_t bytes, sl_error *error)
@@ -24,6 +24,12 @@ static buffer *cpu_reserve(struct device *device, uint64_t bytes, sl_error *erro
     if (!memory)
         error_set(error, SL_ERROR_MEMORY, OUT_OF_MEMORY);
     return memory;
+}
+
+static bool cpu_commit(struct device *device, buffer *memory, uint64_t bytes, sl_error *error)
+{
+    (void)device, (void)memory, (void)bytes, (void)error;
+    return true;
 }
 
 static void populate_region(void *regions, uint32_t task, unsigned thread)
@@ -78,6 +84,12 @@ static void cpu_wait(struct device *device, fence mark)
     (void)device, (void)mark;
 }
 
+static bool cpu_check(struct device *device, sl_error *error)
+{
+    (void)device, (void)error;
+    return true;
+}
+
 static uint64_t thread_bytes(unsigned threads)
 {
     return (uint64_t)threads * THREAD_STACK_BYTES;
@@ -92,17 +104,19 @@ static void cpu_close(struct device *device)
 {
     struct cpu *cpu = cpu_of(device);
     if (cpu->pool)
-        ledger_credit(cpu->ledger, thread_bytes(cpu->threads));
+        ledger_credit(cpu->device.ledger, thread_bytes(cpu->threads));
     pool_destroy(cpu->pool);
-    ledger_unmap(cpu->ledger, cpu->workspaces, cpu->threads * sizeof *cpu->workspaces);
+    ledger_unmap(cpu->device.ledger, cpu->workspaces, cpu->threads * sizeof *cpu->workspaces);
     free(cpu);
 }
 
 static const struct device operations = {
     .close = cpu_close,
+    .check = cpu_check,
     .allocate = cpu_allocate,
     .release = cpu_release,
     .reserve = cpu_reserve,
+    .commit = cpu_commit,
     .populate = cpu_populate,
     .discard = cpu_discard,
     .unreserve = cpu_unreserve,
@@ -112,6 +126,7 @@ static const struct device operations = {
     .mark = cpu_mark,
     .wait = cpu_wait,
     .decode = cpu_decode,
+    .prepare = cpu_prepare,
     .multiply = cpu_multiply,
     .multiply_transposed = cpu_multiply_transposed,
     .normalize = cpu_normalize,
@@ -120,6 +135,8 @@ static const struct device operations = {
     .cap = cpu_cap,
     .add = cpu_add,
     .gate = cpu_gate,
+    .modulate = cpu_modulate,
+    .shorten = cpu_shorten,
     .rotate = cpu_rotate,
     .blend = cpu_blend,
     .remember = cpu_remember,
@@ -128,16 +145,18 @@ static const struct device operations = {
     .move_slot = cpu_move_slot,
     .convolve = cpu_convolve,
     .recur = cpu_recur,
+    .xielu = cpu_xielu,
+    .copy_rows = cpu_copy_rows,
 };
 
 static bool start_threads(struct cpu *cpu, sl_error *error)
 {
-    cpu->workspaces = ledger_map(cpu->ledger, cpu->threads * sizeof *cpu->workspaces, error);
-    if (!cpu->workspaces || !ledger_charge(cpu->ledger, thread_bytes(cpu->threads), error))
+    cpu->workspaces = ledger_map(cpu->device.ledger, cpu->threads * sizeof *cpu->workspaces, error);
+    if (!cpu->workspaces || !ledger_charge(cpu->device.ledger, thread_bytes(cpu->threads), error))
         return false;
     cpu->pool = pool_create(cpu->threads, error);
     if (!cpu->pool)
-        ledger_credit(cpu->ledger, thread_bytes(cpu->threads));
+        ledger_credit(cpu->device.ledger, thread_bytes(cpu->threads));
     return cpu->pool != NULL;
 }
 
@@ -153,7 +172,8 @@ struct device *cpu_open(const char *kernels, unsigned threads, struct ledger *le
     struct cpu *cpu = set ? allocate(1, sizeof *cpu, error) : NULL;
     if (!cpu)
         return NULL;
-    *cpu = (struct cpu){operations, set, .threads = threads, .ledger = ledger};
+    *cpu = (struct cpu){operations, set, .threads = threads};
+    cpu->device.ledger = ledger;
     cpu->device.name = set->name;
     if (start_threads(cpu, error))
         return &cpu->device;

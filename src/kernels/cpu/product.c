@@ -9,10 +9,16 @@ _Static_assert(2 * sizeof(struct chunk) == 768, "operand_bytes holds a chunk in 
 void cpu_decode(struct device *device, struct rows output, struct weights weights)
 {
     (void)device;
-    uint64_t stride = dtype_bytes(weights.type, weights.columns);
-    for (uint32_t row = 0; row < weights.rows; row++)
-        reference_decode(row_at(output, row), weights.type, (const uint8_t *)weights.data + row * stride,
-                         weights.columns);
+    for (uint32_t row = 0; row < weights.rows; row++) {
+        struct weights line = weights_range(weights, row, 1);
+        reference_decode_row(row_at(output, row), &line, 0, weights.columns);
+    }
+}
+
+/* One kind of file has super-blocks and another has paired codes, so those forms share a place. */
+static unsigned rivals_of(enum input_form form)
+{
+    return form == FORM_SUPER ? 1U << FORM_PAIRED : form == FORM_PAIRED ? 1U << FORM_SUPER : 0;
 }
 
 static void *input_row(const struct operand *operand, enum input_form form, size_t row)
@@ -41,7 +47,12 @@ static void prepare(struct cpu *cpu, struct operand *operand, enum input_form fo
         return;
     cpu_each_row(cpu, operand->rows.count, operand->rows.width, convert_row,
                  &(struct conversion){operand, form});
-    operand->prepared |= 1U << form;
+    operand->prepared = (operand->prepared & ~rivals_of(form)) | 1U << form;
+}
+
+void cpu_prepare(struct device *device, struct operand *operand, enum dtype type)
+{
+    prepare(cpu_of(device), operand, input_form(type));
 }
 
 struct cut {
@@ -56,6 +67,14 @@ struct batch {
     uint32_t count;
     struct cut cuts[PRODUCT_BATCH + 1];
 };
+
+static void prefetch_weights(struct weights weights)
+{
+    const buffer *planes[PLANES] = {weights.data, weights.scales.steps, weights.scales.biases};
+    for (enum plane plane = PLANES; plane--;)
+        for (uint64_t at = 0, bytes = weights_plane_bytes(weights, plane); at < bytes; at += 64)
+            __builtin_prefetch(cpu_memory(planes[plane]) + at, 0, 2);
+}
 
 static void run_task(void *context, uint32_t task, unsigned thread)
 {
@@ -86,35 +105,36 @@ static void run_task(void *context, uint32_t task, unsigned thread)
     /* Kernels prefetch each band during the one before it. With none before it, that is left to do. */
     const uint8_t **prefetched = &batch->cpu->workspaces[thread].prefetched;
     if (*prefetched != start + row * stride)
-        for (uint64_t at = 0; at < MIN(PRODUCT_ROW_STEP, weights.rows - row) * stride; at += 64)
-            __builtin_prefetch(start + row * stride + at, 0, 2);
+        prefetch_weights(weights_range(weights, row, MIN(PRODUCT_ROW_STEP, weights.rows - row)));
     *prefetched = upcoming;
 
+    size_t at = (size_t)first * product->output.stride + (product->odd_output ? row / 2 : row);
     batch->cpu->kernels->multiply(&(struct product_part){
-        .type = weights.type,
-        .weights = start + row * stride,
-        .rows = MIN(cut->band_rows, weights.rows - row),
-        .columns = weights.columns,
+        .weights = weights_range(weights, row, MIN(cut->band_rows, weights.rows - row)),
         .inputs = inputs,
         .input_count = count,
-        .output = row_at(product->output, first) + row,
+        .output = (float *)product->output.data + at,
+        .odd_output = product->odd_output ? (float *)product->odd_output + at : NULL,
         .output_stride = product->output.stride,
         .upcoming = upcoming,
     });
 }
 
-void cpu_multiply(struct device *device, const struct product *products, uint32_t count)
+/* Stops before a product that would displace a form that earlier ones may need. Returns how many ran. */
+static uint32_t multiply_some(struct device *device, const struct product *products, uint32_t count)
 {
     struct cpu *cpu = cpu_of(device);
-    struct batch batch = {.cpu = cpu, .products = products, .count = count};
-    for (uint32_t i = 0; i < count; i++) {
+    struct batch batch = {.cpu = cpu, .products = products};
+    for (uint32_t i = 0; i < count; batch.count = ++i) {
         struct weights weights = products[i].weights;
+        if (i && products[i].input->prepared & rivals_of(input_form(weights.type)))
+            break;
         uint32_t inputs = products[i].output.count;
         prepare(cpu, products[i].input, input_form(weights.type));
 
         struct cut *cut = &batch.cuts[i];
         uint64_t row_work = dtype_bytes(weights.type, weights.columns) * inputs;
-        device->done.bytes += dtype_bytes(weights.type, weights.columns) * weights.rows;
+        device->done.bytes += weights_bytes(weights);
         *(input_form(weights.type) == FORM_FLOAT ? &device->done.float_multiply_adds
                                                  : &device->done.integer_multiply_adds) +=
             (uint64_t)weights.rows * weights.columns * inputs;
@@ -124,5 +144,12 @@ void cpu_multiply(struct device *device, const struct product *products, uint32_
         cut->block_inputs = (uint32_t)divide_up(inputs, blocks);
         cut[1].first_task = cut->first_task + cut->bands * (uint32_t)divide_up(inputs, cut->block_inputs);
     }
-    pool_run(cpu->pool, batch.cuts[count].first_task, run_task, &batch);
+    pool_run(cpu->pool, batch.cuts[batch.count].first_task, run_task, &batch);
+    return batch.count;
+}
+
+void cpu_multiply(struct device *device, const struct product *products, uint32_t count)
+{
+    for (uint32_t done = 0; done < count;)
+        done += multiply_some(device, products + done, count - done);
 }

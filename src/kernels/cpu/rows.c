@@ -43,6 +43,18 @@ static void run(struct device *device, row_visitor *visit, struct arguments argu
     cpu_each_row(cpu_of(device), arguments.output.count, arguments.output.width, visit, &arguments);
 }
 
+static void copy_row(const struct kernel_set *kernels, const void *context, uint32_t row)
+{
+    (void)kernels;
+    const struct arguments *a = context;
+    memcpy(row_at(a->output, row), row_at(a->input, row), a->output.width * sizeof(float));
+}
+
+void cpu_copy_rows(struct device *device, struct rows to, struct rows from)
+{
+    run(device, copy_row, (struct arguments){.output = to, .input = from});
+}
+
 static void normalize_row(const struct kernel_set *kernels, const void *context, uint32_t row)
 {
     const struct arguments *a = context;
@@ -103,10 +115,64 @@ static void gate_row(const struct kernel_set *kernels, const void *context, uint
                   (enum activation)a->choice);
 }
 
+static void gate_whole_row(const struct kernel_set *kernels, const void *context, uint32_t row)
+{
+    const struct arguments *a = context;
+    float factor = 1;
+    kernels->gate(&factor, row_at(a->input, row), &factor, 1, (enum activation)a->choice);
+    kernels->scale(row_at(a->output, row), row_at(a->other, row), factor, NULL, a->output.width);
+}
+
 void cpu_gate(struct device *device, struct rows output, struct rows gate, struct rows value,
               enum activation activation)
 {
-    run(device, gate_row, (struct arguments){output, gate, value, .choice = activation});
+    run(device, gate.width < output.width ? gate_whole_row : gate_row,
+        (struct arguments){output, gate, value, .choice = activation});
+}
+
+static void xielu_row(const struct kernel_set *kernels, const void *context, uint32_t row)
+{
+    const struct arguments *a = context;
+    kernels->xielu(row_at(a->output, row), a->vector, a->output.width);
+}
+
+void cpu_xielu(struct device *device, struct rows rows, const buffer *const numbers[XIELU_NUMBERS])
+{
+    float factors[XIELU_NUMBERS];
+    for (size_t i = 0; i < XIELU_NUMBERS; i++)
+        factors[i] = *(const float *)numbers[i];
+    factors[XIELU_ABOVE] = softplus(factors[XIELU_ABOVE]);
+    factors[XIELU_BELOW] = softplus(factors[XIELU_BELOW]) + factors[XIELU_SLOPE];
+    run(device, xielu_row, (struct arguments){rows, .vector = factors});
+}
+
+static void modulate_row(const struct kernel_set *kernels, const void *context, uint32_t row)
+{
+    (void)kernels;
+    const struct arguments *a = context;
+    const float *input = row_at(a->input, row), *gain = row_at(a->other, row);
+    float *output = row_at(a->output, row);
+    uint32_t group = a->output.width / a->other.width;
+    for (uint32_t first = 0; first < a->output.width; first += group, gain++)
+        for (uint32_t i = first; i < first + group; i++)
+            output[i] = input[i] * (a->vector ? *gain + a->vector[i] : *gain);
+}
+
+void cpu_modulate(struct device *device, struct rows output, struct rows input, struct rows gains,
+                  const buffer *base)
+{
+    run(device, modulate_row, (struct arguments){output, input, gains, .vector = (const float *)base});
+}
+
+/* To the nearest, and to even on a tie. */
+void cpu_shorten(struct device *device, buffer *to, const buffer *from, uint32_t count)
+{
+    (void)device;
+    for (size_t i = 0; i < count; i++) {
+        uint32_t bits;
+        memcpy(&bits, cpu_memory(from) + i * sizeof bits, sizeof bits);
+        ((uint16_t *)to)[i] = (uint16_t)((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+    }
 }
 
 static void rotate_row(const struct kernel_set *kernels, const void *context, uint32_t row)

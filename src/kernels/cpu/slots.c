@@ -26,6 +26,11 @@ void slot_rotate(float *row, struct kv_shape kv)
             }
 }
 
+static enum kv_side last_side(struct kv_shape kv)
+{
+    return kv.latent ? KV_KEYS : KV_VALUES;
+}
+
 /* One slot's key or value, out of its page. */
 struct entry {
     uint16_t halves[HEAD_SIZE_LIMIT]; /* the columns, or else the scales of the codes */
@@ -106,7 +111,7 @@ static void entry_write(const struct entry *entry, struct place place, struct kv
 void slot_copy(struct place to, struct place from, struct kv_shape kv)
 {
     struct entry entry = {0};
-    for (enum kv_side side = KV_KEYS; side <= KV_VALUES; side++) {
+    for (enum kv_side side = KV_KEYS; side <= last_side(kv); side++) {
         entry_read(&entry, from, kv, side);
         entry_write(&entry, to, kv, side);
     }
@@ -149,7 +154,7 @@ static void remember_head(void *context, uint32_t head, unsigned thread)
     struct entry entry = {0};
     for (const struct span *span = a->spans; span < a->spans + a->span_count; span++)
         for (uint32_t i = 0; i < span->count; i++)
-            for (enum kv_side side = KV_KEYS; side <= KV_VALUES; side++) {
+            for (enum kv_side side = KV_KEYS; side <= last_side(a->kv); side++) {
                 encode(job->kernels, &entry, row_at(job->sides[side], span->row + i) + head * a->kv.head_size,
                        a->kv);
                 entry_write(&entry, place_of(span->pages, a->kv, head, span->slot + i), a->kv, side);

@@ -30,7 +30,8 @@ static void accumulate(const struct job *job, struct part part, float sums[][CHU
             /* The rows are too far apart for the CPU to see them coming. */
             for (uint64_t at = 0; k + i + TILE_ROWS < weights.rows && at < bytes; at += 64)
                 __builtin_prefetch(row + TILE_ROWS * stride + at, 0, 2);
-            job->kernels->widen(tile + i * CHUNK, weights.type, row, part.width);
+            struct weights line = weights_range(weights, k + i, 1);
+            job->kernels->widen(tile + i * CHUNK, &line, part.column, part.width);
         }
         for (uint32_t i = 0; i < part.count; i++)
             job->kernels->combine(sums[i], tile,
@@ -65,6 +66,6 @@ void cpu_multiply_transposed(struct device *device, const struct transposed_prod
     uint32_t inputs = product->outputs->count;
     struct job job = {cpu_of(device)->kernels, product, (uint32_t)divide_up(weights.columns, CHUNK)};
     pool_run(cpu_of(device)->pool, job.bands * (uint32_t)divide_up(inputs, BLOCK_INPUTS), run_task, &job);
-    device->done.bytes += dtype_bytes(weights.type, weights.columns) * weights.rows;
+    device->done.bytes += weights_bytes(weights);
     device->done.float_multiply_adds += (uint64_t)weights.rows * weights.columns * inputs;
 }

@@ -225,14 +225,13 @@ INLINE void weigh_scores(struct attention_state *state, uint32_t q, float peak)
     }
 }
 
-static void attend_page(struct attention_state *state, uint32_t first, uint32_t end, const uint8_t *page,
-                        const uint8_t *next_page)
+static void attend_page(struct attention_state *state, uint32_t first, uint32_t end, const uint8_t *keys,
+                        const uint8_t *values, const uint8_t *next_page)
 {
     uint32_t width = kv_width(state->kv), seen = 0;
-    const uint8_t *values = page + kv_side_offset(state->kv, KV_VALUES);
     float *scores = (float *)state->scores + first * PAGE_TOKENS, peaks[QUERY_LIMIT];
 
-    accumulate((struct panel){scores, state->queries + first * width, PAGE_TOKENS, width, width, true, page,
+    accumulate((struct panel){scores, state->queries + first * width, PAGE_TOKENS, width, width, true, keys,
                               .prefetch = values},
                state->kv, KV_KEYS, end - first);
     /* In two loops, so that the long waits for the peaks overlap. */

@@ -10,4 +10,5 @@
 #define SHARED_LOOPS                                                                                         \
     .quantize = quantize, .sum_of_squares = sum_of_squares, .scale = scale, .add = add, .gate = gate,        \
     .rotate = rotate, .to_halves = to_halves, .to_codes = to_codes, .attend_page = attend_page,              \
-    .convolve = convolve, .delta_step = delta_step, .cap = cap, .widen = widen, .combine = combine
+    .convolve = convolve, .memory_step = memory_step, .cap = cap, .xielu = xielu, .widen = widen,            \
+    .combine = combine

@@ -6,8 +6,6 @@
 
 #include "kernels/lanes/unpack.h"
 
-enum { TILES = 2 };
-
 /* Some inputs against the tiles that hold `columns` columns from `column` on. */
 struct step {
     const struct tile *tiles;
@@ -135,6 +133,8 @@ struct band {
     uint32_t tile_rows;   /* LANES, or one that all the lanes repeat */
     size_t stride;
     const uint8_t *next;
+    struct strip *strips;  /* one for each tile */
+    floats (*sums)[TILES]; /* the results, for each input */
 };
 
 INLINE void multiply_band_by_many(const struct product_part *part, enum dtype type, const struct band *band,
@@ -142,27 +142,25 @@ INLINE void multiply_band_by_many(const struct product_part *part, enum dtype ty
 {
     struct layout layout = layout_of(type);
     struct tile tiles[TILES];
-    floats sums[PRODUCT_INPUT_LIMIT][TILES];
+    floats(*sums)[TILES] = band->sums;
     for (uint32_t i = 0; i < part->input_count; i++)
         EACH_TILE(t)
             sums[i][t] = (floats){0};
 
-    const uint8_t *weights = part->weights, *ahead = band->next;
+    const uint8_t *weights = cpu_memory(part->weights.data), *ahead = band->next;
     size_t lane_stride = band->tile_rows == 1 ? 0 : band->stride;
-    for (uint32_t column = 0; column < part->columns; column += layout.tile_columns) {
-        uint32_t columns = MIN(part->columns - column, layout.tile_columns);
+    for (uint32_t column = 0; column < part->weights.columns; column += layout.tile_columns) {
+        uint32_t columns = MIN(part->weights.columns - column, layout.tile_columns);
         /* The last quarter of the prefetching is done while multiplying. */
         for (unsigned t = 0; t < TILES; t++)
             unpack(&(struct sink){.tile = &tiles[t]},
-                   (struct source){weights + band->rows[t] * band->stride, lane_stride, &ahead, 3}, type,
-                   columns);
+                   (struct source){weights + band->rows[t] * band->stride, lane_stride, &ahead, 3,
+                                   band->strips + t},
+                   type, column, columns);
         loops(&(struct step){tiles, part->inputs, sums, column, columns, ahead}, part->input_count);
         weights += layout.tile_bytes;
         ahead += (size_t)layout.tile_bytes * columns / layout.tile_columns * LANES * TILES / 4;
     }
-    for (uint32_t i = 0; i < part->input_count; i++)
-        EACH_TILE(t)
-            store_some(part->output + i * part->output_stride + band->rows[t], sums[i][t], band->tile_rows);
 }
 
 INLINE void multiply_band_by_few(const struct product_part *part, enum dtype type, const struct band *band,
@@ -175,12 +173,12 @@ INLINE void multiply_band_by_few(const struct product_part *part, enum dtype typ
         struct sink sink = {&tile, .count = count};
         EACH_INPUT(i)
             sink.inputs[i] = part->inputs[i];
-        struct source rows = {part->weights + band->rows[t] * band->stride,
-                              band->tile_rows == 1 ? 0 : band->stride, &ahead, 4};
-        for (uint32_t column = 0; column < part->columns; column += CHUNK) {
+        struct source rows = {cpu_memory(part->weights.data) + band->rows[t] * band->stride,
+                              band->tile_rows == 1 ? 0 : band->stride, &ahead, 4, band->strips + t};
+        for (uint32_t column = 0; column < part->weights.columns; column += CHUNK) {
             EACH_INPUT(i)
                 sink.dots[i] = (words){0};
-            unpack(&sink, rows, type, MIN(part->columns - column, CHUNK));
+            unpack(&sink, rows, type, column, MIN(part->weights.columns - column, CHUNK));
             EACH_INPUT(i) {
                 if (layout.form == FORM_SUPER)
                     sink.sums[i] = add_super_block(sink.sums[i], sink.dots[i], &tile, sink.inputs[i], layout);
@@ -189,15 +187,17 @@ INLINE void multiply_band_by_few(const struct product_part *part, enum dtype typ
             rows.bytes += layout.tile_bytes;
         }
         EACH_INPUT(i)
-            store_some(part->output + i * part->output_stride + band->rows[t], sink.sums[i], band->tile_rows);
+            band->sums[i][t] = sink.sums[i];
     }
 }
 
-/* Each count is another copy of the unpacker, so only the two types of the usual mixture go past one. Floats
- * always take two tiles at once: the sum of one is a single chain, and would wait on every step. */
+/* Each count is another copy of the unpacker, so only the types of GGUF's and MLX's usual models go past one.
+ * Floats always take two tiles at once: the sum of one is a single chain, and would wait on every step. */
 INLINE unsigned few_inputs(enum dtype type)
 {
-    return type == DTYPE_Q4_K || type == DTYPE_Q6_K ? FEW_INPUTS : layout_of(type).form != FORM_FLOAT;
+    return type == DTYPE_Q4_K || type == DTYPE_Q6_K || type == DTYPE_AFFINE_4
+               ? FEW_INPUTS
+               : layout_of(type).form != FORM_FLOAT;
 }
 
 INLINE void multiply_band(const struct product_part *part, enum dtype type, const struct band *band,
@@ -232,22 +232,43 @@ EACH_TYPE(LOOPS_OF)
 #define TABLE_ENTRY(type, owner) [DTYPE_##type] = multiply_##type,
 EACH_TYPE(MULTIPLY_AS)
 
+static void put_sums(const struct product_part *part, const struct band *band)
+{
+    for (uint32_t i = 0; i < part->input_count; i++)
+        EACH_TILE(t) {
+            if (band->tile_rows == LANES && !part->odd_output) {
+                store(product_output(part, i, band->rows[t]), band->sums[i][t]);
+                continue;
+            }
+            for (uint32_t lane = 0; lane < band->tile_rows; lane++)
+                *product_output(part, i, band->rows[t] + lane) = band->sums[i][t][lane];
+        }
+}
+
 static void multiply(const struct product_part *part)
 {
-    static void (*const by_type[DTYPE_COUNT])(const struct product_part *,
+    static void (*const by_type[DTYPE_LIMIT])(const struct product_part *,
                                               const struct band *) = {EACH_TYPE(TABLE_ENTRY)};
-    /* Unpackers take whole words. No real model has such rows, and the reference gives the same bits. */
-    if (part->columns % 16) {
+    const struct weights *weights = &part->weights;
+    /* No real model has such rows, and the reference gives the same bits. */
+    if (weights->columns % column_step(weights->type)) {
         reference_multiply(part);
         return;
     }
-    struct band band = {.tile_rows = part->rows < LANES ? 1 : LANES,
-                        .stride = dtype_bytes(part->type, part->columns)};
-    for (uint32_t row = 0; row < part->rows;) {
+    struct strip strips[TILES];
+    floats sums[PRODUCT_INPUT_LIMIT][TILES];
+    struct band band = {.tile_rows = weights->rows < LANES ? 1 : LANES,
+                        .stride = dtype_bytes(weights->type, weights->columns),
+                        .strips = strips,
+                        .sums = sums};
+    for (unsigned t = 0; t < TILES && dtype_is_bare(weights->type); t++)
+        strip_init(&strips[t], weights, band.tile_rows == LANES);
+    for (uint32_t row = 0; row < weights->rows;) {
         /* A tile that would pass the last row backs up, and does some rows again. */
         for (unsigned t = 0; t < TILES; t++, row += band.tile_rows)
-            band.rows[t] = MIN(row, part->rows - band.tile_rows);
-        band.next = row < part->rows ? part->weights + row * band.stride : part->upcoming;
-        by_type[part->type](part, &band);
+            strips[t].row = band.rows[t] = MIN(row, weights->rows - band.tile_rows);
+        band.next = row < weights->rows ? cpu_memory(weights->data) + row * band.stride : part->upcoming;
+        by_type[weights->type](part, &band);
+        put_sums(part, &band);
     }
 }

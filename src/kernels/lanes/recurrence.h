@@ -12,15 +12,16 @@ static void convolve(const struct convolution *c, uint32_t first, uint32_t end)
 
     for (uint32_t i = first; i < end; i += LANES) {
         uint32_t left = end - i;
+        floats bias = c->bias ? load_some((const float *)c->bias + i, left) : splat(0);
         floats window[CONVOLUTION_TAP_LIMIT] = {0};
         for (size_t t = 0; t < past; t++)
             window[t] = load_some(from + t * width + i, left);
         for (size_t row = 0; row < c->input.count; row++) {
             window[past] = load_some(input + row * c->input.stride + i, left);
-            floats sum = {0};
+            floats sum = bias;
             for (size_t t = 0; t <= past; t++)
                 sum = multiply_add(window[t], load_some(weights + t * width + i, left), sum);
-            store_some(output + row * c->output.stride + i, sum * sigmoid(sum), left);
+            store_some(output + row * c->output.stride + i, c->then_silu ? sum * sigmoid(sum) : sum, left);
             for (size_t t = 0; t < past; t++)
                 window[t] = window[t + 1];
         }
@@ -30,12 +31,12 @@ static void convolve(const struct convolution *c, uint32_t first, uint32_t end)
 }
 
 /* Takes `vectors` vectors of columns from `column` on; only a single one may be cut short. */
-INLINE void delta_columns(const struct delta_step *step, uint32_t column, unsigned vectors)
+INLINE void step_columns(const struct memory_step *step, uint32_t column, unsigned vectors)
 {
-    const struct delta_step s = *step;
+    const struct memory_step s = *step;
     uint32_t left = vectors > 1 ? LANES : s.value_size - column;
     floats recalled[4] = {0}, correction[4], output[4] = {0};
-    for (size_t k = 0; k < s.key_size; k++) {
+    for (size_t k = 0; s.rule == RULE_DELTA && k < s.key_size; k++) {
         UNROLL
         for (unsigned v = 0; v < vectors; v++) {
             floats old = load_some(s.from + k * s.value_size + column + v * LANES, left);
@@ -59,11 +60,11 @@ INLINE void delta_columns(const struct delta_step *step, uint32_t column, unsign
         store_some(s.output + column + v * LANES, output[v], left);
 }
 
-static void delta_step(const struct delta_step *step)
+static void memory_step(const struct memory_step *step)
 {
     uint32_t column = 0;
     for (; column + 4 * LANES <= step->value_size; column += 4 * LANES)
-        delta_columns(step, column, 4);
+        step_columns(step, column, 4);
     for (; column < step->value_size; column += LANES)
-        delta_columns(step, column, 1);
+        step_columns(step, column, 1);
 }

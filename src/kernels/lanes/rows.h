@@ -54,6 +54,10 @@ INLINE floats gated(floats x, floats value, enum activation activation)
         return x * sigmoid(1.59576912F * multiply_add(0.044715F * x * x, x, x)) * value;
     if (activation == ACTIVATION_SIGMOID)
         return sigmoid(x) * value;
+    if (activation == ACTIVATION_RELU)
+        return larger(splat(0), x) * value;
+    if (activation == ACTIVATION_NONE)
+        return x * value;
     floats limit = splat(CLAMPED_LIMIT);
     x = smaller(limit, x);
     return x * sigmoid(CLAMPED_SLOPE * x) * (larger(-limit, smaller(limit, value)) + 1.0F);
@@ -65,6 +69,19 @@ static void gate(float *out, const float *gates, const float *value, uint32_t wi
     for (uint32_t i = 0; i < width; i += LANES) {
         uint32_t left = width - i;
         store_some(out + i, gated(load_some(gates + i, left), load_some(value + i, left), activation), left);
+    }
+}
+
+static void xielu(float *row, const float *factors, uint32_t width)
+{
+    for (uint32_t i = 0; i < width; i += LANES) {
+        floats x = load_some(row + i, width - i);
+        floats above = x * x * factors[XIELU_ABOVE];
+        floats below =
+            (exponential(smaller(x, splat(factors[XIELU_EDGE]))) - 1.0F - x) * factors[XIELU_BELOW];
+        words positive = (words)(x > splat(0));
+        floats curve = (floats)(((words)above & positive) | ((words)below & ~positive));
+        store_some(row + i, curve + x * factors[XIELU_SLOPE], width - i);
     }
 }
 
@@ -116,15 +133,32 @@ INLINE float quantize_group(int8_t *out, int32_t *sums, const float *in, uint32_
     return peak / 127;
 }
 
+/* Puts 32 values in the order of paired_slot. */
+INLINE void pair_up(int8_t *values)
+{
+    for (unsigned i = 0; i < 32; i += 8) {
+        uint64_t eight;
+        memcpy(&eight, values + i, sizeof eight);
+        /* Swaps the middle bytes of each half, and then the middle pairs. */
+        uint64_t change = (eight ^ eight >> 8) & 0x0000ff000000ff00;
+        eight ^= change | change << 8;
+        change = (eight ^ eight >> 16) & 0x00000000ffff0000;
+        eight ^= change | change << 16;
+        memcpy(values + i, &eight, sizeof eight);
+    }
+}
+
 static void quantize(struct chunk *out, const float *row, uint32_t width, enum input_form form)
 {
     int32_t sums[CHUNK / 16];
-    if (form == FORM_SMALL) {
+    if (form != FORM_SUPER) {
         for (uint32_t i = 0; i < width; i += 32) {
             struct chunk *chunk = out + i / CHUNK;
             uint32_t at = i % CHUNK;
             chunk->small.scales[at / 32] = quantize_group(chunk->values + at, sums, row + i, 32);
             chunk->small.sums[at / 32] = sums[0] + sums[1];
+            if (form == FORM_PAIRED)
+                pair_up(chunk->values + at);
         }
         return;
     }

@@ -9,6 +9,7 @@ struct source {
     size_t stride;
     const uint8_t **ahead; /* how far the next band has been prefetched */
     size_t quarters;       /* of that prefetching, which are done while unpacking */
+    struct strip *strip;   /* the scales of bare codes */
 };
 
 /* More primitives for the kernel set to define. */
@@ -18,6 +19,16 @@ INLINE void load_4_words(words *out, struct source rows, size_t offset);
 INLINE void load_8_words(words *out, struct source rows, size_t offset);
 /* The 16-bit float in the low half of each lane. */
 INLINE floats low_halves(words values);
+
+/* Each word has two floats of 16 bits. */
+INLINE void widen_pairs(floats *out, const words *pairs, unsigned count, enum dtype type)
+{
+    UNROLL
+    for (unsigned j = 0; j < count; j++) {
+        out[2 * j] = type == DTYPE_F16 ? low_halves(pairs[j]) : (floats)(pairs[j] << 16);
+        out[2 * j + 1] = type == DTYPE_F16 ? low_halves(pairs[j] >> 16) : (floats)(pairs[j] & 0xffff0000);
+    }
+}
 
 /* Tiles read across the rows, which defeats the hardware's prefetcher. So the next band is fetched in address
  * order and at an even pace, since bursts stall and pauses leave the memory idle. This takes some quarters of

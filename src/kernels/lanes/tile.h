@@ -17,6 +17,8 @@ INLINE words dot_scaled(words partial, words factor, unsigned bits);
 /* Adds the products of two signed 16-bit pairs. */
 INLINE words add_pair_products(words sum, words a, words b);
 
+enum { TILES = 2 }; /* that go through the columns together */
+
 struct tile {
     union {
         words values[CHUNK / 4]; /* four columns to a lane */
@@ -77,10 +79,11 @@ INLINE floats add_small_block(floats sum, words dots, const struct tile *tile, c
 {
     words total = splat_word(input->small.sums + block);
     floats step = tile->steps[block], scale = splat(input->small.scales[block]);
+    floats exact = to_floats(dots - total * layout.raise);
     if (layout.mins)
-        return multiply_add(multiply_add(to_floats(dots), step, to_floats(total) * tile->small_mins[block]),
-                            scale, sum);
-    return multiply_add(to_floats(dots - total * layout.raise), step * scale, sum);
+        return multiply_add(multiply_add(exact, step, to_floats(total) * tile->small_mins[block]), scale,
+                            sum);
+    return multiply_add(exact, step * scale, sum);
 }
 
 // NOLINTBEGIN(bugprone-macro-parentheses): this declares its argument

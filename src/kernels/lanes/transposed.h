@@ -6,15 +6,16 @@
 typedef uint16_t bfloats __attribute__((vector_size(2 * LANES)));
 
 /* Such matrices are published in BF16. */
-static void widen(float *out, enum dtype type, const uint8_t *weights, uint32_t count)
+static void widen(float *out, const struct weights *row, uint32_t first, uint32_t count)
 {
     uint32_t done = 0;
-    for (; type == DTYPE_BF16 && done + LANES <= count; done += LANES) {
+    for (; row->type == DTYPE_BF16 && done + LANES <= count; done += LANES) {
         bfloats tops;
-        memcpy(&tops, weights + done * sizeof(uint16_t), sizeof tops);
+        memcpy(&tops, cpu_memory(row->data) + (first + done) * sizeof(uint16_t), sizeof tops);
         store(out + done, (floats)(__builtin_convertvector(tops, words) << 16));
     }
-    reference_decode(out + done, type, weights + done * sizeof(uint16_t), count - done);
+    if (done < count)
+        reference_decode_row(out + done, row, first + done, count - done);
 }
 
 static void combine(float *sums, const float *rows, const float *factors, uint32_t depth)

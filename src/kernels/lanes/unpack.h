@@ -2,6 +2,7 @@
  * there on products are the same for all types of one layout. */
 #pragma once
 
+#include "kernels/lanes/unpack_bare.h"
 #include "kernels/lanes/unpack_grid.h"
 #include "kernels/lanes/unpack_small.h"
 #include "kernels/lanes/unpack_super.h"
@@ -12,24 +13,33 @@ INLINE void unpack_floats(struct tile *tile, struct source rows, enum dtype type
     for (uint32_t c = 0; c < columns; c += run) {
         words w[8];
         stream_words(w, rows, c * size, 8);
-        floats *out = tile->columns + c;
-        UNROLL
-        for (unsigned j = 0; j < 8; j++) {
-            if (type == DTYPE_F32) {
-                out[j] = (floats)w[j];
-                continue;
-            }
-            out[2 * j] = type == DTYPE_F16 ? low_halves(w[j]) : (floats)(w[j] << 16);
-            out[2 * j + 1] = type == DTYPE_F16 ? low_halves(w[j] >> 16) : (floats)(w[j] & 0xffff0000);
+        if (type != DTYPE_F32) {
+            widen_pairs(tile->columns + c, w, 8, type);
+            continue;
         }
+        UNROLL
+        for (unsigned j = 0; j < 8; j++)
+            tile->columns[c + j] = (floats)w[j];
     }
 }
 
-/* Takes `columns` columns, which only the last tile of a row may have fewer of. */
-INLINE void unpack(struct sink *sink, struct source rows, enum dtype type, uint32_t columns)
+/* Unpackers take whole words, which come to a multiple of this many columns. */
+INLINE uint32_t column_step(enum dtype type)
+{
+    return dtype_is_bare(type) ? 32 * blocks_at_once(type) : 16;
+}
+
+/* Takes `columns` columns, which only the last tile of a row may have fewer of. `rows` are at `first`. */
+INLINE void unpack(struct sink *sink, struct source rows, enum dtype type, uint32_t first, uint32_t columns)
 {
     struct layout layout = layout_of(type);
-    if (layout.form == FORM_FLOAT)
+    if (dtype_is_bare(type))
+        strip_seek(rows.strip, first);
+    if (type == DTYPE_FP8)
+        unpack_fp8(sink->tile, rows, columns);
+    else if (dtype_is_bare(type))
+        unpack_bare(sink, rows, type, columns);
+    else if (layout.form == FORM_FLOAT)
         unpack_floats(sink->tile, rows, type, columns);
     else if (layout.form == FORM_SMALL)
         for (unsigned b = 0; b < columns / 32; b++, rows.bytes += layout.tile_bytes / 8)

@@ -1,11 +1,34 @@
 #include "kernels/reference/block.h"
 
 #include "kernels/codebooks.h"
-#include "kernels/reference/half.h"
 
 static float load_half(const uint8_t *bytes)
 {
     return half_to_float(load_16(bytes));
+}
+
+/* An exponent gives half its power, since FP4's levels are doubled. */
+static float load_scale(const buffer *plane, struct grouping grouping, size_t column)
+{
+    size_t group = column / grouping.columns;
+    if (grouping.type != SCALE_E8M0)
+        return load_float((enum dtype)grouping.type, cpu_memory(plane), group);
+    int exponent = cpu_memory(plane)[group];
+    return exponent == 255 ? INFINITY : ldexpf(1, exponent - 128);
+}
+
+/* E4M3 has no infinities, and one NaN of each sign. */
+static float fp8_value(uint8_t code)
+{
+    int exponent = code >> 3 & 15, fraction = code & 7;
+    float magnitude = exponent ? (float)((8 + fraction) << exponent) * 0x1p-10F : (float)fraction * 0x1p-9F;
+    return (code & 127) == 127 ? NAN : code & 128 ? -magnitude : magnitude;
+}
+
+float fp8_read(const struct weights *row, size_t column)
+{
+    return fp8_value(cpu_memory(row->data)[column]) *
+           load_scale(row->scales.steps, row->scales.grouping, column);
 }
 
 /* Up to 9 bits of a little-endian stream. */
@@ -52,7 +75,22 @@ static void read_small(struct block *block, enum dtype type, const uint8_t *byte
         block->mins[0] = 1;
     }
     for (unsigned c = 0; c < 32; c++)
-        block->values[c] = (int8_t)small_value(type, bytes, c);
+        block->values[c] = (int16_t)small_value(type, bytes, c);
+}
+
+static void read_bare(struct block *block, const struct weights *row, const uint8_t *bytes, size_t column)
+{
+    unsigned bits = dtypes[row->type].block_bytes / 4;
+    block->step = load_scale(row->scales.steps, row->scales.grouping, column);
+    block->scales[0] = 1;
+    if (dtype_is_affine(row->type)) {
+        block->base = -load_scale(row->scales.biases, row->scales.grouping, column);
+        block->mins[0] = 1;
+    }
+    for (unsigned c = 0; c < 32; c++) {
+        int code = bits_at(bytes, c * bits, bits);
+        block->values[c] = (int16_t)(row->type == DTYPE_FP4 ? mxfp4_levels[code] : code);
+    }
 }
 
 static void read_q2_k(struct block *block, const uint8_t *bytes)
@@ -65,7 +103,7 @@ static void read_q2_k(struct block *block, const uint8_t *bytes)
         block->mins[g] = bytes[g] >> 4;
     }
     for (unsigned c = 0; c < CHUNK; c++)
-        block->values[c] = (int8_t)striped(bytes + 16, c, 2, 32);
+        block->values[c] = (int16_t)striped(bytes + 16, c, 2, 32);
 }
 
 static void read_q3_k(struct block *block, const uint8_t *bytes)
@@ -75,7 +113,7 @@ static void read_q3_k(struct block *block, const uint8_t *bytes)
     for (unsigned g = 0; g < 16; g++)
         block->scales[g] = (striped(bytes + 96, g, 4, 8) | striped(bytes + 104, g, 2, 4) << 4) - 32;
     for (unsigned c = 0; c < CHUNK; c++)
-        block->values[c] = (int8_t)(striped(bytes + 32, c, 2, 32) | striped(bytes, c, 1, 32) << 2);
+        block->values[c] = (int16_t)(striped(bytes + 32, c, 2, 32) | striped(bytes, c, 1, 32) << 2);
     lower_by(block, 4);
 }
 
@@ -92,9 +130,9 @@ static void read_q4_k_or_q5_k(struct block *block, enum dtype type, const uint8_
     }
     for (unsigned c = 0; c < CHUNK; c++)
         if (type == DTYPE_Q4_K)
-            block->values[c] = (int8_t)striped(bytes + 16, c, 4, 32);
+            block->values[c] = (int16_t)striped(bytes + 16, c, 4, 32);
         else
-            block->values[c] = (int8_t)(striped(bytes + 48, c, 4, 32) | striped(bytes + 16, c, 1, 32) << 4);
+            block->values[c] = (int16_t)(striped(bytes + 48, c, 4, 32) | striped(bytes + 16, c, 1, 32) << 4);
 }
 
 static void read_q6_k(struct block *block, const uint8_t *bytes)
@@ -104,7 +142,7 @@ static void read_q6_k(struct block *block, const uint8_t *bytes)
     for (unsigned g = 0; g < 16; g++)
         block->scales[g] = (bytes[192 + g] ^ 128) - 128;
     for (unsigned c = 0; c < CHUNK; c++)
-        block->values[c] = (int8_t)((striped(bytes, c, 4, 64) | striped(bytes + 128, c, 2, 32) << 4) - 32);
+        block->values[c] = (int16_t)((striped(bytes, c, 4, 64) | striped(bytes + 128, c, 2, 32) << 4) - 32);
 }
 
 static void read_iq4_xs(struct block *block, const uint8_t *bytes)
@@ -113,7 +151,7 @@ static void read_iq4_xs(struct block *block, const uint8_t *bytes)
     for (unsigned g = 0; g < 8; g++)
         block->scales[g] = (bits_at(bytes + 4, 4 * g, 4) | bits_at(bytes + 2, 2 * g, 2) << 4) - 32;
     for (unsigned c = 0; c < CHUNK; c++)
-        block->values[c] = iq4_levels[striped(bytes + 8, c, 4, 16)];
+        block->values[c] = (int16_t)iq4_levels[striped(bytes + 8, c, 4, 16)];
 }
 
 /* What a grid type stores for eight columns. */
@@ -183,19 +221,22 @@ static void read_grid(struct block *block, enum dtype type, const uint8_t *bytes
             int nibble = book.grid[octet.indices[c / book.entry_columns]] >> 4 * sum_slot(c % 4) & 15;
             int code = book.entry_columns == 4 ? nibble : nibble >> c / 4 * 2 & 3;
             block->values[8 * i + c] =
-                (int8_t)(book.levels[code + (octet.signs >> c & 1) * GRID_SIGN] + book.raise);
+                (int16_t)(book.levels[code + (octet.signs >> c & 1) * GRID_SIGN] + book.raise);
         }
     }
     lower_by(block, book.raise);
 }
 
-void block_read(struct block *block, enum dtype type, const uint8_t *row, size_t index)
+void block_read(struct block *block, const struct weights *row, size_t index)
 {
-    const uint8_t *bytes = row + index * dtypes[type].block_bytes;
+    enum dtype type = row->type;
+    const uint8_t *bytes = cpu_memory(row->data) + index * dtypes[type].block_bytes;
     block->base = 0;
     block->group_length = 32;
     memset(block->mins, 0, sizeof block->mins);
-    if (input_form(type) == FORM_SMALL)
+    if (dtype_is_bare(type))
+        read_bare(block, row, bytes, 32 * index);
+    else if (input_form(type) == FORM_SMALL)
         read_small(block, type, bytes);
     else if (type == DTYPE_Q2_K)
         read_q2_k(block, bytes);

@@ -1,4 +1,6 @@
 /* Grouped-query attention, over all the past or a window of it. */
+#include "model/blocks/attention.h"
+
 #include "model/blocks/recall.h"
 
 /* Binds the first `count` of queries, keys and values. */
@@ -13,7 +15,7 @@ static void bind_inputs(struct binder *binder, struct attention_weights *w, enum
         enum tensor_role role = fused ? TENSOR_QUERY_KEY_VALUE : TENSOR_QUERY + i;
         uint32_t rows = i ? keys : queries;
         *matrices[i] = fused ? bind_rows(binder, role, queries + 2 * keys, first, rows, d->width)
-                             : bind_matrix(binder, role, rows, d->width);
+                             : bind_matrix(binder, role, rows, d->width << d->twin_inputs);
         if (d->qkv_biases)
             bind_require_bias(binder, role);
     }
@@ -26,6 +28,8 @@ static void bind(struct binder *binder, struct layer *layer)
     uint32_t size = head_size_of(d, layer->is.reach);
     bool has_values = !d->keys_are_values || layer->is.reach == REACH_WINDOW;
     bind_inputs(binder, w, layer->is.reach, layer->is.borrows ? 1 : has_values ? 3 : 2);
+    if (d->gate_matrix)
+        w->gate = bind_matrix(binder, TENSOR_ATTENTION_GATE, d->heads * size, d->width);
     w->output = bind_matrix(binder, TENSOR_ATTENTION_OUTPUT, d->width, d->heads * size);
     if (d->output_bias)
         bind_require_bias(binder, TENSOR_ATTENTION_OUTPUT);
@@ -34,15 +38,28 @@ static void bind(struct binder *binder, struct layer *layer)
         w->query_norm = bind_norm(binder, TENSOR_QUERY_NORM, whole ? w->query.rows : size);
     if (d->qk_norms && !layer->is.borrows)
         w->key_norm = bind_norm(binder, TENSOR_KEY_NORM, whole ? w->key.rows : size);
+    if (d->query_gain) {
+        w->query_norm = bind_constant(binder, d->query_gain, size);
+        w->key_norm = bind_constant(binder, 1, size);
+    }
     if (d->sinks)
         w->sinks = bind_vector(binder, TENSOR_SINKS, d->heads);
 }
 
 struct work {
-    struct rows queries, keys, values, carry;
+    struct rows queries, keys, values, gates;
     struct operand mixed;
-    struct span *spans;
+    struct attention_scratch shared;
 };
+
+struct attention_scratch attention_scratch(struct pass *pass, enum reach reach)
+{
+    struct attention_scratch scratch;
+    scratch.carry = pass_rows(pass, pass->blueprint->kv_budget ? pass->count * pass->description->heads : 0,
+                              kv_carry_width(blueprint_kv(pass->blueprint, reach, 0)));
+    scratch.spans = pass_host(pass, pass->count, sizeof *scratch.spans);
+    return scratch;
+}
 
 static struct work take_scratch(struct pass *pass, const struct layer *layer)
 {
@@ -52,9 +69,8 @@ static struct work take_scratch(struct pass *pass, const struct layer *layer)
     work.keys = pass_rows(pass, pass->count, w->key.rows);
     work.values = pass_rows(pass, pass->count, w->key.rows);
     work.mixed = pass_operand(pass, pass->count, w->output.columns);
-    work.carry = pass_rows(pass, pass->blueprint->kv_budget ? pass->count * pass->description->heads : 0,
-                           kv_carry_width(blueprint_kv(pass->blueprint, layer->is.reach, 0)));
-    work.spans = pass_host(pass, pass->count, sizeof *work.spans);
+    work.gates = pass_rows(pass, pass->count, w->gate.rows);
+    work.shared = attention_scratch(pass, layer->is.reach);
     return work;
 }
 
@@ -71,13 +87,15 @@ static void position_heads(struct pass *pass, const struct layer *layer, struct 
     struct rows normed = place == NORM_ROWS ? rows : heads;
     if (norm.length && place != NORM_TURNED_HEADS)
         pass_normalize(pass, normed, normed, norm);
-    pass->device->rotate(pass->device, heads, pass->turns[layer->is.reach], pass->description->pairing);
+    if (pass->turns[layer->is.reach].width)
+        pass->device->rotate(pass->device, heads, pass->turns[layer->is.reach], pass->description->pairing);
     if (norm.length && place == NORM_TURNED_HEADS)
         pass_normalize(pass, normed, normed, norm);
 }
 
-static struct span span_of(const struct run *run, enum reach reach)
+static struct span span_of(const struct run *run, const struct layer *layer)
 {
+    enum reach reach = layer->is.reach;
     const struct sequence *sequence = run->sequence;
     return (struct span){
         .pages = sequence->pages[reach].items,
@@ -87,19 +105,41 @@ static struct span span_of(const struct run *run, enum reach reach)
         .slot = sequence->length + (uint32_t)run->node,
         .fork = sequence->length,
         .detour = run->detour,
+        .floor = sequence->floor,
+        .horizon = layer->is.sees_ahead ? sequence->horizon : 0,
     };
 }
 
 /* The spans of each sequence come together, so that they share the reading of its pages. */
-static void list_spans(const struct pass *pass, enum reach reach, struct span *spans)
+static void list_spans(const struct pass *pass, const struct layer *layer, struct span *spans)
 {
     for (uint32_t first = 0; first < pass->run_count; first++) {
         if (!recall_leads(pass, first))
             continue;
         for (uint32_t i = first; i < pass->run_count; i++)
             if (pass->runs[i].sequence == pass->runs[first].sequence)
-                *spans++ = span_of(&pass->runs[i], reach);
+                *spans++ = span_of(&pass->runs[i], layer);
     }
+}
+
+struct attention attention_plan(struct pass *pass, const struct layer *layer,
+                                struct attention_scratch scratch, struct rows queries, struct rows output)
+{
+    const struct description *d = pass->description;
+    const struct attention_weights *w = &layer->attention;
+    list_spans(pass, layer, scratch.spans);
+    return (struct attention){
+        .kv = blueprint_kv(pass->blueprint, layer->is.reach, w->page_offset),
+        .heads = d->heads,
+        .window = layer->is.reach == REACH_WINDOW ? d->window : 0,
+        .scale = d->attention_scale,
+        .sinks = w->sinks.length ? model_vector(pass->model, w->sinks) : NULL,
+        .spans = scratch.spans,
+        .span_count = pass->run_count,
+        .queries = queries,
+        .output = output,
+        .carry = scratch.carry,
+    };
 }
 
 static void remember(struct pass *pass, const struct layer *layer, const struct attention *attention,
@@ -114,6 +154,18 @@ static void remember(struct pass *pass, const struct layer *layer, const struct 
     pass->device->remember(pass->device, attention, work->keys, work->values);
 }
 
+bool attention_remember(struct pass *pass, const struct layer *layer)
+{
+    const struct attention_weights *w = &layer->attention;
+    struct work work = take_scratch(pass, layer);
+    struct projection inputs[] = {{&w->key, work.keys}, {&w->value, work.values}};
+    if (!project(pass, &pass->normed, inputs, COUNT_OF(inputs)))
+        return false;
+    struct attention attention = attention_plan(pass, layer, work.shared, (struct rows){0}, (struct rows){0});
+    remember(pass, layer, &attention, &work);
+    return true;
+}
+
 static bool run(struct pass *pass, const struct layer *layer)
 {
     const struct description *d = pass->description;
@@ -121,34 +173,26 @@ static bool run(struct pass *pass, const struct layer *layer)
     struct device *device = pass->device;
     struct work work = take_scratch(pass, layer);
     /* A matrix that the layer lacks has no rows. */
-    struct projection inputs[] = {{&w->query, work.queries}, {&w->key, work.keys}, {&w->value, work.values}};
+    struct projection inputs[] = {
+        {&w->query, work.queries}, {&w->key, work.keys}, {&w->value, work.values}, {&w->gate, work.gates}};
     if (!project(pass, &pass->normed, inputs, COUNT_OF(inputs)))
         return false;
 
     uint32_t size = head_size_of(d, layer->is.reach);
     struct rows heads = rows_split(work.queries, w->query.rows / d->heads);
-    list_spans(pass, layer->is.reach, work.spans);
-    struct attention attention = {
-        .kv = blueprint_kv(pass->blueprint, layer->is.reach, w->page_offset),
-        .heads = d->heads,
-        .window = layer->is.reach == REACH_WINDOW ? d->window : 0,
-        .scale = d->attention_scale,
-        .sinks = w->sinks.length ? model_vector(pass->model, w->sinks) : NULL,
-        .spans = work.spans,
-        .span_count = pass->run_count,
-        .queries = rows_columns(heads, 0, size),
-        .output = rows_split(work.mixed.rows, size),
-        .carry = work.carry,
-    };
+    struct attention attention = attention_plan(pass, layer, work.shared, rows_columns(heads, 0, size),
+                                                rows_split(work.mixed.rows, size));
     position_heads(pass, layer, work.queries, attention.queries, w->query_norm);
     if (!layer->is.borrows)
         remember(pass, layer, &attention, &work);
-    if (!recall(pass, layer, &attention, work.spans))
+    if (!recall(pass, layer, &attention, work.shared.spans))
         return false;
     device->attend(device, &attention);
     if (d->attention_gate)
         device->gate(device, attention.output, rows_columns(heads, size, size), attention.output,
                      ACTIVATION_SIGMOID);
+    if (d->gate_matrix)
+        device->gate(device, work.mixed.rows, work.gates, work.mixed.rows, ACTIVATION_SIGMOID);
     return project(pass, &work.mixed, &(struct projection){&w->output, pass->update}, 1);
 }
 

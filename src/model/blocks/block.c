@@ -4,7 +4,10 @@ enum { SCRATCH_ALIGNMENT = 64 };
 
 const struct block *const blocks[BLOCK_KINDS] = {
     [BLOCK_ATTENTION] = &attention_block,
+    [BLOCK_LATENT] = &latent_block,
     [BLOCK_DELTA] = &delta_block,
+    [BLOCK_MAMBA] = &mamba_block,
+    [BLOCK_SHORT_CONVOLUTION] = &short_convolution_block,
     [BLOCK_MLP] = &mlp_block,
     [BLOCK_EXPERTS] = &experts_block,
 };
@@ -27,17 +30,30 @@ struct rows pass_rows(struct pass *pass, uint32_t count, uint32_t width)
     return (struct rows){take(&pass->device_scratch, sizeof(float) * count * width), count, width, width};
 }
 
+buffer *pass_workspace(struct pass *pass, uint32_t count, uint32_t width)
+{
+    return take(&pass->device_scratch, count * operand_bytes(width));
+}
+
 struct operand pass_operand(struct pass *pass, uint32_t count, uint32_t width)
 {
     struct rows rows = pass_rows(pass, count, width);
-    return (struct operand){rows, take(&pass->device_scratch, count * operand_bytes(width)), 0};
+    return (struct operand){rows, pass_workspace(pass, count, width), 0};
+}
+
+const struct layer *pass_next_feed_forward(const struct pass *pass, const struct layer *layer)
+{
+    for (; layer < pass->blueprint->layers + pass->description->layer_count; layer++)
+        if (layer->is.blocks[FEED_FORWARD] != BLOCK_NONE)
+            return layer;
+    return NULL;
 }
 
 void pass_read(struct pass *pass, float *to, struct rows rows)
 {
     struct device *device = pass->device;
     device->read(device, to, rows.data, sizeof(float) * rows.count * rows.width);
-    device->wait(device, device->mark(device));
+    device_finish(device);
 }
 
 void pass_normalize(struct pass *pass, struct rows output, struct rows input, struct vector gain)

@@ -30,13 +30,18 @@ struct block {
     void (*anticipate)(struct pass *pass, const struct layer *layer);
 };
 
-extern const struct block attention_block, delta_block, mlp_block, experts_block;
+extern const struct block attention_block, latent_block, delta_block, mamba_block, short_convolution_block,
+    mlp_block, experts_block;
 extern const struct block *const blocks[BLOCK_KINDS];
 
 /* Scratch. What a block takes is taken back when it returns. */
 void *pass_host(struct pass *pass, uint64_t count, size_t size);
 struct rows pass_rows(struct pass *pass, uint32_t count, uint32_t width);
+buffer *pass_workspace(struct pass *pass, uint32_t count, uint32_t width); /* of an operand */
 struct operand pass_operand(struct pass *pass, uint32_t count, uint32_t width);
+
+/* The first layer from this one on that has a feed-forward block, or NULL. */
+const struct layer *pass_next_feed_forward(const struct pass *pass, const struct layer *layer);
 
 /* Copies gapless rows to the host, and waits for them. */
 void pass_read(struct pass *pass, float *to, struct rows rows);
@@ -60,6 +65,17 @@ bool project(struct pass *pass, struct operand *input, const struct projection *
 
 /* The same out of turn. It does nothing and returns false unless the matrix is kept. */
 bool project_at_hand(struct pass *pass, struct operand *input, struct projection projection);
+
+/* Which rows of each matrix of a stack are used, and whether they stand for the input's columns. */
+struct share {
+    uint32_t first, rows;
+    bool transposed;
+};
+
+/* For a stack with a matrix for each head: the heads' rows are interleaved in `input` and `output`. The
+ * workspace holds operands for HEAD_BATCH heads. */
+enum { HEAD_BATCH = 16 };
+bool project_heads(struct pass *pass, struct operand input, struct projection projection, struct share share);
 
 /* Fills `output` with the table's row for each token. */
 bool look_up(struct pass *pass, const struct tensor *table, const struct row *rows, struct rows output);

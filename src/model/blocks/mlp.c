@@ -1,20 +1,37 @@
 #include "model/blocks/mlp.h"
 
+/* GGUF lists them among the settings, with an entry for each layer. */
+static void bind_xielu(struct binder *binder, struct vector *numbers)
+{
+    for (size_t i = 0; i < XIELU_NUMBERS; i++) {
+        const json_object *list = binder->description->xielu_lists[i];
+        numbers[i] =
+            list
+                ? bind_constant(binder,
+                                (float)json_object_get_double(json_object_array_get_idx(list, binder->layer)),
+                                1)
+                : bind_vector(binder, TENSOR_XIELU + i, 1);
+    }
+}
+
 struct mlp_weights mlp_bind(struct binder *binder, const struct layer *layer, enum tensor_role gate,
                             uint32_t width)
 {
     const struct description *d = binder->description;
     if (layer->is.borrows)
         width = d->borrower_mlp_width;
-    struct mlp_weights w;
+    struct mlp_weights w = {0};
     if (d->fused_gate_up) {
         w.gate = bind_rows(binder, TENSOR_GATE_UP, 2 * width, 0, width, d->width);
         w.up = bind_rows(binder, TENSOR_GATE_UP, 2 * width, width, width, d->width);
     } else {
-        w.gate = bind_matrix(binder, gate, width, d->width);
+        if (d->mlp_form == MLP_GATED)
+            w.gate = bind_matrix(binder, gate, width, d->width);
         w.up = bind_matrix(binder, gate + 1, width, d->width);
     }
     w.down = bind_matrix(binder, gate + 2, d->width, width);
+    if (d->mlp_form == MLP_XIELU)
+        bind_xielu(binder, w.xielu);
     return w;
 }
 
@@ -27,7 +44,7 @@ static struct work take_scratch(struct pass *pass, const struct mlp_weights *w)
 {
     struct work work;
     work.gates = pass_rows(pass, pass->count, w->gate.rows);
-    work.inner = pass_operand(pass, pass->count, w->gate.rows);
+    work.inner = pass_operand(pass, pass->count, w->up.rows);
     return work;
 }
 
@@ -36,14 +53,31 @@ void mlp_measure(struct pass *pass, const struct mlp_weights *w)
     take_scratch(pass, w);
 }
 
+void mlp_activate(struct pass *pass, struct rows gates, struct rows inner)
+{
+    bool gated = pass->description->mlp_form == MLP_GATED;
+    pass->device->gate(pass->device, inner, gated ? gates : inner, inner,
+                       gated ? pass->description->activation : ACTIVATION_RELU);
+}
+
+static void apply_xielu(struct pass *pass, const struct mlp_weights *w, struct rows inner)
+{
+    const buffer *numbers[XIELU_NUMBERS];
+    for (size_t i = 0; i < XIELU_NUMBERS; i++)
+        numbers[i] = model_vector(pass->model, w->xielu[i]);
+    pass->device->xielu(pass->device, inner, numbers);
+}
+
 bool mlp_run(struct pass *pass, const struct mlp_weights *w)
 {
     struct work work = take_scratch(pass, w);
     struct projection inputs[] = {{&w->gate, work.gates}, {&w->up, work.inner.rows}};
     if (!project(pass, &pass->normed, inputs, COUNT_OF(inputs)))
         return false;
-    pass->device->gate(pass->device, work.inner.rows, work.gates, work.inner.rows,
-                       pass->description->activation);
+    if (pass->description->mlp_form == MLP_XIELU)
+        apply_xielu(pass, w, work.inner.rows);
+    else
+        mlp_activate(pass, work.gates, work.inner.rows);
     return project(pass, &work.inner, &(struct projection){&w->down, pass->update}, 1);
 }
 

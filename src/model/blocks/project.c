@@ -14,25 +14,23 @@ static void flush(struct pass *pass, struct batch *batch)
     batch->count = 0;
 }
 
-static bool take_slab(struct pass *pass, struct batch *batch, uint32_t slab, const buffer **data)
+static bool take_slab(struct pass *pass, struct batch *batch, uint32_t slab, struct slab_data *data)
 {
-    *data = NULL;
+    *data = (struct slab_data){0};
     if (batch->count && batch->count < PRODUCT_BATCH &&
         !store_take(pass->model->store, slab, false, data, pass->error))
         return false;
-    if (*data)
+    if (*data->ranges)
         return true;
     flush(pass, batch);
     return store_take(pass->model->store, slab, true, data, pass->error);
 }
 
 static struct product slab_product(struct operand *input, const struct projection *p, uint32_t row,
-                                   const buffer *data)
+                                   struct slab_data data)
 {
-    const struct matrix *matrix = p->matrix;
-    uint32_t rows = MIN(matrix->slab_rows, matrix->rows - row);
-    return (struct product){
-        {matrix->type, data, rows, matrix->columns}, input, NULL, rows_columns(p->output, row, rows)};
+    struct weights weights = matrix_slab(p->matrix, row, data.ranges);
+    return (struct product){weights, input, .output = rows_columns(p->output, row, weights.rows)};
 }
 
 bool project_at_hand(struct pass *pass, struct operand *input, struct projection projection)
@@ -41,8 +39,8 @@ bool project_at_hand(struct pass *pass, struct operand *input, struct projection
     struct batch batch;
     batch.count = 0;
     for (uint32_t row = 0; row < matrix->rows; row += matrix->slab_rows) {
-        const buffer *data = store_peek(pass->model->store, matrix->first_slab + batch.count);
-        if (!data || batch.count == PRODUCT_BATCH)
+        struct slab_data data = store_peek(pass->model->store, matrix->first_slab + batch.count);
+        if (!*data.ranges || batch.count == PRODUCT_BATCH)
             return false;
         batch.products[batch.count++] = slab_product(input, &projection, row, data);
     }
@@ -57,7 +55,7 @@ bool project(struct pass *pass, struct operand *input, const struct projection *
     batch.count = 0;
     for (const struct projection *p = projections; p < projections + count; p++)
         for (uint32_t row = 0; row < p->matrix->rows; row += p->matrix->slab_rows) {
-            const buffer *data;
+            struct slab_data data;
             if (!take_slab(pass, &batch, p->matrix->first_slab + row / p->matrix->slab_rows, &data))
                 return false;
             batch.products[batch.count++] = slab_product(input, p, row, data);
@@ -66,5 +64,50 @@ bool project(struct pass *pass, struct operand *input, const struct projection *
 
     for (const struct projection *p = projections; p < projections + count; p++)
         pass_add_bias(pass, p->output, p->matrix->bias, 0);
+    return true;
+}
+
+static struct rows rows_of_head(struct rows all, uint32_t heads, uint32_t head)
+{
+    return (struct rows){rows_range(all, head, 1).data, all.count / heads, all.width, all.stride * heads};
+}
+
+/* The heads from `first` on, up to HEAD_BATCH of them, that lie in `slab`. */
+static void multiply_heads(struct pass *pass, struct operand input, struct projection p, struct share share,
+                           struct weights slab, uint32_t first, uint32_t count)
+{
+    const struct matrix *stack = p.matrix;
+    uint32_t heads = pass->description->heads;
+    struct operand operands[HEAD_BATCH];
+    struct product products[HEAD_BATCH];
+    for (uint32_t i = 0; i < count; i++) {
+        uint32_t row = (first + i) * (stack->rows / heads) % stack->slab_rows + share.first;
+        struct weights weights = weights_range(slab, row, share.rows);
+        struct rows output = rows_of_head(p.output, heads, first + i);
+        operands[i] = (struct operand){
+            rows_of_head(input.rows, heads, first + i),
+            buffer_at(input.workspace, operand_bytes(input.rows.width) * pass->count * i), 0};
+        products[i] = (struct product){weights, &operands[i], .output = output};
+        if (share.transposed)
+            pass->device->multiply_transposed(
+                pass->device, &(struct transposed_product){weights, operands[i].rows, NULL, {output}, 1});
+    }
+    if (!share.transposed)
+        pass->device->multiply(pass->device, products, count);
+}
+
+bool project_heads(struct pass *pass, struct operand input, struct projection projection, struct share share)
+{
+    const struct matrix *stack = projection.matrix;
+    uint32_t heads = pass->description->heads, in_slab = stack->slab_rows / (stack->rows / heads);
+    for (uint32_t first = 0; first < heads; first += in_slab) {
+        struct slab_data data;
+        if (!store_take(pass->model->store, stack->first_slab + first / in_slab, true, &data, pass->error))
+            return false;
+        struct weights slab = matrix_slab(stack, first / in_slab * stack->slab_rows, data.ranges);
+        for (uint32_t head = first, end = MIN(first + in_slab, heads); head < end; head += HEAD_BATCH)
+            multiply_heads(pass, input, projection, share, slab, head, MIN(end - head, HEAD_BATCH));
+        store_return(pass->model->store);
+    }
     return true;
 }

@@ -8,18 +8,13 @@ bool recall_leads(const struct pass *pass, uint32_t run)
     return true;
 }
 
-static bool attends(const struct layer *layer)
-{
-    return layer->is.blocks[MIXER] == BLOCK_ATTENTION;
-}
-
 /* Asks for the rest of one run's pages in one layer. False if the ring filled up first. */
 static bool ask_for_run(const struct pass *pass, struct recall_cursor *at)
 {
     const struct layer *layer = &pass->blueprint->layers[at->layer];
     const struct sequence *sequence = pass->runs[at->run].sequence;
     enum reach reach = layer->is.reach;
-    if (!attends(layer) || !recall_leads(pass, at->run))
+    if (!layer_attends(layer->is) || !recall_leads(pass, at->run))
         return true;
     for (size_t page; (page = sequence->first_page[reach] + at->page) < sequence->first_resident[reach];
          at->page++)
@@ -43,7 +38,7 @@ static void read_ahead(const struct pass *pass)
 static void begin_if_first(const struct pass *pass, const struct layer *layer)
 {
     for (const struct layer *earlier = pass->blueprint->layers; earlier < layer; earlier++)
-        if (attends(earlier))
+        if (layer_attends(earlier->is))
             return;
     spill_reset(pass->model->spill);
     pass->model->recall = (struct recall_cursor){0};
@@ -64,7 +59,6 @@ static bool recall_pages(struct pass *pass, const struct attention *attention, s
         page += stretch.count;
         for (uint32_t i = 0; i < attention->span_count; i++)
             spans[i].carried = (uint32_t)page * PAGE_TOKENS;
-        device->wait(device, device->mark(device));
         read_ahead(pass);
     }
     return true;

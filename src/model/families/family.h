@@ -13,13 +13,31 @@ struct family {
     void (*describe)(struct settings *settings, struct description *description);
 };
 
-extern const struct family ernie4_5_family, gemma3_family, gemma4_family, gemma4_unified_family, glm_family,
-    glm4_family, glm4_moe_family, glm4v_moe_family, gpt_oss_family, granitemoe_family, helium_family,
-    hunyuan_family, llama_family, mistral_family, mixtral_family, olmo2_family, olmoe_family, phi3_family,
-    qwen2_family, qwen3_family, qwen3_moe_family, qwen3_5_family, seed_oss_family;
+extern const struct family apertus_family, deepseek_v2_family, deepseek_v3_family, ernie4_5_family,
+    gemma3_family, gemma4_family, gemma4_unified_family, glm_family, glm4_family, glm4_moe_family,
+    glm4_moe_lite_family, glm4v_moe_family, gpt_oss_family, granitemoe_family, helium_family, hunyuan_family,
+    internlm3_family, kimi_k2_family, kimi_k25_family, lfm2_family, lfm2_moe_family, lfm2_vl_family,
+    llama_family, mimo_family, mistral_family, mixtral_family, muse_glimmer_family, nanbeige_family,
+    nemotron_h_family, nemotron_h_moe_family, olmo2_family, olmoe_family, phi3_family, qwen2_family,
+    qwen3_family, qwen3_moe_family, qwen3_5_family, qwen3_5_moe_family, seed_oss_family, telechat3_family,
+    youtu_family, youtu_llm_family;
+
+/* As a default, the MLP width of a family whose settings may have none. */
+enum { NO_MLP = 1 };
+
+/* Of expert_gating_func. */
+enum { GGUF_SOFTMAX = 1, GGUF_SIGMOID };
 
 /* NULL past the last. Those of one architecture are neighbours. */
 const struct family *family_at(size_t index);
+
+/* What the formats call a tensor, or NULL for the usual name. */
+struct renaming {
+    enum tensor_role role;
+    const char *gguf, *checkpoint;
+};
+
+void describe_names(struct description *description, const struct renaming *names, size_t count);
 
 /* Reads how a RoPE is scaled from `parameters`, an object in config.json or NULL. GGUF has one set of keys.
  */
@@ -32,6 +50,13 @@ void describe_layer_types(struct settings *settings, struct description *descrip
 
 /* Makes every layer's feed-forward block one of experts. */
 void describe_experts(struct settings *settings, struct description *description, uint32_t width);
+
+uint32_t expert_width_of(struct settings *settings);
+
+/* These three come after it. The first gives so many of the first layers their MLP back. */
+void describe_dense_layers(struct description *description, uint32_t count);
+void describe_sigmoid_router(struct settings *settings, struct description *description);
+void describe_shared_experts(struct settings *settings, struct description *description);
 
 /* Gives the layers from `first` on a sliding window, unless its width is zero. */
 void describe_window(struct description *description, uint32_t width, uint32_t first);

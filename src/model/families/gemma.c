@@ -139,13 +139,14 @@ static void describe_borrowers(struct settings *s, struct description *d)
 
 static void describe_mixture(struct settings *s, struct description *d)
 {
-    describe_experts(s, d,
-                     settings_count(s, "moe_intermediate_size", "expert_feed_forward_length", REQUIRED));
+    describe_experts(s, d, expert_width_of(s));
     d->shared_width = d->mlp_width;
     d->renormalize_experts = d->expert_norms = true;
     d->checkpoint_names[TENSOR_ROUTER] = "router.proj";
     d->checkpoint_names[TENSOR_EXPERTS_GATE_UP] = "experts.gate_up_proj";
-    d->checkpoint_names[TENSOR_EXPERTS_DOWN] = "experts.down_proj";
+    d->checkpoint_names[TENSOR_EXPERTS_GATE] = "experts.switch_glu.gate_proj";
+    d->checkpoint_names[TENSOR_EXPERTS_UP] = "experts.switch_glu.up_proj";
+    d->checkpoint_names[TENSOR_EXPERTS_DOWN] = "experts.down_proj|experts.switch_glu.down_proj";
 }
 
 /* The window and the width of the layers' embeddings start as the family's defaults. */

@@ -2,8 +2,6 @@
  * norms after its blocks. GLM-4.5 chooses experts by sigmoids, and has one more that every row takes. */
 #include "model/families/family.h"
 
-#include "base/arith.h"
-
 #define GLM_DEFAULTS                                                                                         \
     .context = 131072, .norm_epsilon = 1.5625e-7F, .kv_heads = 2, .head_size = 128,                          \
     .pairing = PAIRING_NEIGHBOURS, .rope_share = 0.5, .fused_gate_up = true
@@ -21,28 +19,13 @@ static void describe_glm4(struct settings *s, struct description *d)
 
 const struct family glm4_family = {"glm4", "glm4", {GLM_DEFAULTS}, describe_glm4};
 
-static void describe_router(struct settings *s, struct description *d)
-{
-    enum { GGUF_SIGMOID = 2 };
-    d->sigmoid_weight = (float)settings_positive(s, "routed_scaling_factor", "expert_weights_scale", 1);
-    d->renormalize_experts = settings_flag(s, "norm_topk_prob", "expert_weights_norm", !s->architecture);
-    if (settings_count(s, NULL, "expert_gating_func", GGUF_SIGMOID) != GGUF_SIGMOID)
-        settings_unsupported(s, "an expert_gating_func other than the sigmoid");
-    if (settings_count(s, "n_group", "expert_group_count", 0) > 1)
-        settings_refuse(s, "n_group", "expert_group_count");
-}
-
 static void describe_moe(struct settings *s, struct description *d)
 {
-    describe_experts(s, d,
-                     settings_count(s, "moe_intermediate_size", "expert_feed_forward_length", REQUIRED));
-    describe_router(s, d);
-    uint64_t shared = settings_count_or_zero(s, "n_shared_experts", "expert_shared_count", 1);
-    d->shared_width = (uint32_t)MIN(shared * d->expert_width, UINT32_MAX);
-    uint32_t dense =
-        settings_count_or_zero(s, "first_k_dense_replace", "leading_dense_block_count", !s->architecture);
-    for (uint32_t i = 0; i < MIN(dense, d->layer_count); i++)
-        d->layers[i].blocks[FEED_FORWARD] = BLOCK_MLP;
+    describe_experts(s, d, expert_width_of(s));
+    describe_sigmoid_router(s, d);
+    describe_shared_experts(s, d);
+    describe_dense_layers(
+        d, settings_count_or_zero(s, "first_k_dense_replace", "leading_dense_block_count", !s->architecture));
     d->qk_norms = settings_flag(s, "use_qk_norm", NULL, catalog_find(s->catalog, "blk.0.attn_q_norm.weight"));
     d->gguf_names[TENSOR_FEED_FORWARD_NORM] = "post_attention_norm";
 }

@@ -18,7 +18,9 @@ static void describe_gpt_oss(struct settings *s, struct description *d)
         settings_damaged(s, "the setting rope_scaling is missing");
 
     describe_experts(s, d, settings_count(s, "intermediate_size", "expert_feed_forward_length", REQUIRED));
-    d->transposed_experts = !s->architecture;
+    /* MLX takes gate and up apart, as GGUF does. */
+    d->transposed_experts =
+        !s->architecture && !catalog_find(s->catalog, "model.layers.0.mlp.experts.gate_proj.weight");
     require_value(s, "swiglu_alpha", CLAMPED_SLOPE);
     require_value(s, "swiglu_limit", CLAMPED_LIMIT);
 }
@@ -36,6 +38,11 @@ const struct family gpt_oss_family = {
         .renormalize_experts = true,
         .expert_biases = true,
         .checkpoint_names[TENSOR_ROUTER] = "mlp.router",
+        .checkpoint_names[TENSOR_EXPERTS_GATE_UP] =
+            "mlp.experts.gate_up_proj|mlp.experts.gate_up_proj_blocks",
+        .checkpoint_names[TENSOR_EXPERTS_GATE] = "mlp.experts.gate_proj",
+        .checkpoint_names[TENSOR_EXPERTS_UP] = "mlp.experts.up_proj",
+        .checkpoint_names[TENSOR_EXPERTS_DOWN] = "mlp.experts.down_proj|mlp.experts.down_proj_blocks",
         .gguf_names[TENSOR_FEED_FORWARD_NORM] = "post_attention_norm",
     },
     describe_gpt_oss,

@@ -23,7 +23,10 @@ const struct family granitemoe_family = {
                 [TENSOR_ROUTER] = "block_sparse_moe.router.layer|block_sparse_moe.router",
                 [TENSOR_EXPERTS_GATE_UP] =
                     "block_sparse_moe.input_linear|block_sparse_moe.experts.gate_up_proj",
-                [TENSOR_EXPERTS_DOWN] = "block_sparse_moe.output_linear|block_sparse_moe.experts.down_proj",
+                [TENSOR_EXPERTS_GATE] = "block_sparse_moe.switch_mlp.gate_proj",
+                [TENSOR_EXPERTS_UP] = "block_sparse_moe.switch_mlp.up_proj",
+                [TENSOR_EXPERTS_DOWN] = ("block_sparse_moe.output_linear|block_sparse_moe.experts.down_proj|"
+                                         "block_sparse_moe.switch_mlp.down_proj"),
             },
     },
     describe_granite,

@@ -22,9 +22,10 @@ const struct family mixtral_family = {
         .checkpoint_names =
             {
                 [TENSOR_ROUTER] = "block_sparse_moe.gate|mlp.gate",
-                [TENSOR_EXPERTS_GATE] = "block_sparse_moe.experts.#.w1",
-                [TENSOR_EXPERTS_UP] = "block_sparse_moe.experts.#.w3",
-                [TENSOR_EXPERTS_DOWN] = "block_sparse_moe.experts.#.w2|mlp.experts.down_proj",
+                [TENSOR_EXPERTS_GATE] = "block_sparse_moe.experts.#.w1|block_sparse_moe.switch_mlp.gate_proj",
+                [TENSOR_EXPERTS_UP] = "block_sparse_moe.experts.#.w3|block_sparse_moe.switch_mlp.up_proj",
+                [TENSOR_EXPERTS_DOWN] = ("block_sparse_moe.experts.#.w2|mlp.experts.down_proj|"
+                                         "block_sparse_moe.switch_mlp.down_proj"),
             },
     },
     describe_mixtral,

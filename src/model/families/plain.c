@@ -46,6 +46,11 @@ const struct family hunyuan_family = {
     NULL,
 };
 
+const struct family internlm3_family = {
+    "internlm3", "llama", {.context = 32768, .norm_epsilon = 1e-5F}, NULL};
+
+const struct family telechat3_family = {"telechat3", NULL, {.context = 2048}, NULL};
+
 const struct family seed_oss_family = {
     "seed_oss",
     "seed_oss",

@@ -18,15 +18,15 @@ static void describe_dense(struct settings *settings, struct description *d)
 
 const struct family qwen2_family = {"qwen2", "qwen2", {.context = 32768, .qkv_biases = true}, describe_dense};
 
+const struct family mimo_family = {"mimo", "qwen2", {.context = 32768, .qkv_biases = true}, describe_dense};
+
 const struct family qwen3_family = {
     "qwen3", "qwen3", {.context = 32768, .head_size = 128, .qk_norms = true}, describe_dense};
 
 static void describe_moe(struct settings *settings, struct description *d)
 {
     describe_window(d, window_of(settings), 0);
-    describe_experts(
-        settings, d,
-        settings_count(settings, "moe_intermediate_size", "expert_feed_forward_length", REQUIRED));
+    describe_experts(settings, d, expert_width_of(settings));
     d->renormalize_experts =
         settings_flag(settings, "norm_topk_prob", "expert_weights_norm", settings->architecture != NULL);
 

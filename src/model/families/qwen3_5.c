@@ -1,24 +1,57 @@
-/* Qwen3.5: three Gated DeltaNet layers to each layer of gated attention. */
+/* Qwen3.5: three Gated DeltaNet layers to each layer of gated attention. Its mixture weighs a shared expert
+ * by a sigmoid. */
 #include "model/families/family.h"
+
+#include "base/path.h"
+
+/* MLX adds the one to the norms as it converts a model. The only sign of that is the shape that it gives the
+ * convolutions, with the taps in the middle. */
+static bool is_from_mlx(const struct catalog *catalog)
+{
+    for (const struct tensor *t = catalog->tensors; t && t < catalog->tensors + catalog->tensor_count; t++)
+        if (path_ends_with(t->name, "linear_attn.conv1d.weight"))
+            return t->rank == 3 && t->shape[1] > 1;
+    return false;
+}
 
 static void describe_qwen3_5(struct settings *s, struct description *d)
 {
-    describe_layer_types(s, d, "linear_attention", settings_count(s, "full_attention_interval", NULL, 4));
-    d->delta_key_heads = settings_count(s, "linear_num_key_heads", NULL, 16);
-    d->delta_value_heads = settings_count(s, "linear_num_value_heads", NULL, 32);
-    d->delta_key_size = settings_count(s, "linear_key_head_dim", NULL, 128);
-    d->delta_value_size = settings_count(s, "linear_value_head_dim", NULL, 128);
-    d->delta_taps = settings_count(s, "linear_conv_kernel_dim", NULL, 4);
+    describe_layer_types(s, d, "linear_attention",
+                         settings_count(s, "full_attention_interval", "full_attention_interval", 4));
+    uint32_t value_heads = settings_count(s, "linear_num_value_heads", "ssm.time_step_rank", 32);
+    d->memory = (struct memory_shape){
+        .rule = RULE_DELTA,
+        .key_heads = settings_count(s, "linear_num_key_heads", "ssm.group_count", 16),
+        .value_heads = value_heads,
+        .key_size = settings_count(s, "linear_key_head_dim", "ssm.state_size", 128),
+        .value_size = s->architecture ? settings_count(s, NULL, "ssm.inner_size", REQUIRED) / value_heads
+                                      : settings_count(s, "linear_value_head_dim", NULL, 128),
+        /* The converter reorders the value heads. */
+        .tiled = s->architecture != NULL,
+        .negative_rates = s->architecture != NULL,
+    };
+    d->taps = settings_count(s, "linear_conv_kernel_dim", "ssm.conv_kernel", 4);
+    d->gguf_names[TENSOR_FEED_FORWARD_NORM] = "post_attention_norm";
+    d->norms_add_one = !is_from_mlx(s->catalog);
 }
 
-const struct family qwen3_5_family = {
-    "qwen3_5",
-    NULL,
-    {.context = 32768,
-     .head_size = 256,
-     .rope_share = 0.25,
-     .norms_add_one = true,
-     .qk_norms = true,
-     .attention_gate = true},
-    describe_qwen3_5,
-};
+#define QWEN3_5_DEFAULTS                                                                                     \
+    .context = 32768, .head_size = 256, .rope_share = 0.25, .norms_add_one = true, .qk_norms = true,         \
+    .attention_gate = true
+
+const struct family qwen3_5_family = {"qwen3_5", "qwen35", {QWEN3_5_DEFAULTS}, describe_qwen3_5};
+
+static void describe_moe(struct settings *s, struct description *d)
+{
+    describe_qwen3_5(s, d);
+    describe_experts(s, d, expert_width_of(s));
+    d->shared_width =
+        settings_count(s, "shared_expert_intermediate_size", "expert_shared_feed_forward_length", REQUIRED);
+    d->renormalize_experts = d->weighted_shared = true;
+    d->checkpoint_names[TENSOR_SHARED_GATE] = "mlp.shared_expert.gate_proj";
+    d->checkpoint_names[TENSOR_SHARED_UP] = "mlp.shared_expert.up_proj";
+    d->checkpoint_names[TENSOR_SHARED_DOWN] = "mlp.shared_expert.down_proj";
+}
+
+const struct family qwen3_5_moe_family = {
+    "qwen3_5_moe", "qwen35moe", {QWEN3_5_DEFAULTS, .mlp_width = NO_MLP}, describe_moe};

@@ -64,6 +64,20 @@ static double number_of(const json_object *value)
     return numeric ? json_object_get_double(value) : NAN;
 }
 
+/* A layer without the block in question has a zero. */
+static json_object *first_not_zero(const json_object *list, size_t layer)
+{
+    while (layer + 1 < json_length(list) && number_of(json_object_array_get_idx(list, layer)) == 0)
+        layer++;
+    return json_object_array_get_idx(list, layer);
+}
+
+bool settings_layer_has(const struct settings *settings, const char *gguf_key, uint32_t layer)
+{
+    json_object *value = settings_find(settings, NULL, gguf_key);
+    return number_of(layer < json_length(value) ? json_object_array_get_idx(value, layer) : value) > 0;
+}
+
 uint32_t settings_count(struct settings *settings, const char *json_key, const char *gguf_key,
                         int64_t fallback)
 {
@@ -71,7 +85,7 @@ uint32_t settings_count(struct settings *settings, const char *json_key, const c
     if (!value && fallback != REQUIRED)
         return (uint32_t)fallback;
     if (settings->architecture && settings->layer < json_length(value))
-        value = json_object_array_get_idx(value, settings->layer);
+        value = first_not_zero(value, settings->layer);
     double number = number_of(value);
     if (number >= (fallback != 0) && number <= COUNT_LIMIT && number == floor(number))
         return (uint32_t)number;

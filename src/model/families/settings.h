@@ -10,7 +10,8 @@ struct settings {
     const char *architecture; /* NULL for config.json */
     sl_error *error;
     bool failed;
-    uint32_t layer; /* GGUF may list a count for each layer, and then this one's is read */
+    uint32_t layer; /* GGUF may list a count for each layer, and then the first from this one on that is not
+                       zero is read */
 };
 
 /* As a fallback, makes a missing setting an error. */
@@ -24,6 +25,8 @@ uint32_t settings_count(struct settings *settings, const char *json_key, const c
                         int64_t fallback);
 uint32_t settings_count_or_zero(struct settings *settings, const char *json_key, const char *gguf_key,
                                 uint32_t fallback);
+/* Whether GGUF's count for this layer is above zero. */
+bool settings_layer_has(const struct settings *settings, const char *gguf_key, uint32_t layer);
 double settings_positive(struct settings *settings, const char *json_key, const char *gguf_key,
                          double fallback);
 bool settings_flag(struct settings *settings, const char *json_key, const char *gguf_key, bool fallback);

@@ -7,10 +7,12 @@
 #include <string.h>
 
 enum {
+    SOURCE_LIMIT = 1 * MIB,
     STEP_LIMIT = 250 * 1000 * 1000,
     /* A template may use this much, and this many times what its variables take. */
     BYTE_ALLOWANCE = 32 * MIB,
     BYTES_PER_INPUT_BYTE = 16,
+    BYTES_PER_OUTPUT_BYTE = 32, /* of a job's room, which has to last until the output is tokenized */
 };
 
 /* Its address is the mark on a JSON value. */
@@ -97,7 +99,7 @@ static void run(struct vm *vm, const struct jinja_job *job)
     value variables = EMPTY_DICT;
     import_members(vm, job->variables, false, &variables);
     import_members(vm, job->defaults, false, &variables);
-    vm->byte_limit = BYTE_ALLOWANCE + BYTES_PER_INPUT_BYTE * vm->bytes;
+    vm->byte_limit = MIN(vm->byte_limit, BYTE_ALLOWANCE + BYTES_PER_INPUT_BYTE * vm->bytes);
     interpret_template(vm, parse_template(vm, job->source, job->length), variables);
 
     /* Make room for the copy that goes out. */
@@ -116,6 +118,10 @@ static bool run_guarded(struct vm *vm, const struct jinja_job *job)
 bool jinja_render(const struct jinja_job *job, struct jinja_output *out, sl_error *error)
 {
     *out = (struct jinja_output){0};
+    if (job->length > SOURCE_LIMIT)
+        return FAIL(error, SL_ERROR_TEMPLATE,
+                    "the template has %zu bytes, over the limit of %d; check that it is the right file",
+                    job->length, SOURCE_LIMIT);
     /* Numbers and dates must not follow the locale of a program that embeds the library. */
     locale_t neutral = newlocale(LC_ALL_MASK, "C", (locale_t)0);
     if (!neutral)
@@ -128,9 +134,13 @@ bool jinja_render(const struct jinja_job *job, struct jinja_output *out, sl_erro
         .output = EMPTY_STRING,
         .step_limit = job->step_limit ? job->step_limit : STEP_LIMIT,
         .stack_start = (uintptr_t)__builtin_frame_address(0),
-        .byte_limit = UINT64_MAX,
+        .byte_limit = job->room ? job->room : UINT64_MAX,
     };
-    bool ok = run_guarded(&vm, job) && export(vm.output, out, error);
+    bool ok = run_guarded(&vm, job);
+    if (job->room && MAX(vm.bytes, (uint64_t)BYTES_PER_OUTPUT_BYTE * vm.output.count) > job->room)
+        ok =
+            FAIL(error, SL_ERROR_BUDGET, "the template needs more memory than it may have; raise the budget");
+    ok = ok && export(vm.output, out, error);
     out->refused = vm.refused;
     out->steps = vm.steps;
     out->peak_bytes = vm.peak_bytes;

@@ -197,7 +197,8 @@ size_t str_find(struct vm *vm, value s, value part, size_t from)
     const char *bytes = str_bytes(s);
     const char *found = memmem(bytes + from, s.count - from, str_bytes(part), part.count);
     size_t at = found ? (size_t)(found - bytes) : s.count;
-    vm_spend(vm, 1 + (at - from + part.count) / BYTES_PER_STEP);
+    /* Preparing to search for a long part takes far longer than to compare it. */
+    vm_spend(vm, 1 + (at - from) / BYTES_PER_STEP + part.count / 2);
     return found ? at : NOT_FOUND;
 }
 

@@ -54,9 +54,13 @@ bool bpe_add_merge(struct bpe *bpe, struct slice pair, size_t middle, sl_error *
 
     /* Of two merges of one pair, the later counts. */
     struct probe probe;
-    for (struct join twin; (twin = find_merge(bpe, merge.left, merge.right, &probe)).result != NO_TOKEN;)
+    struct join twin = find_merge(bpe, merge.left, merge.right, &probe);
+    if (twin.result == NO_TOKEN) {
+        slots_put(&bpe->index, probe, bpe->merges.count);
+    } else {
         bpe->merges.items[twin.rank].left = NO_TOKEN;
-    slots_put(&bpe->index, probe, bpe->merges.count);
+        slots_replace(&bpe->index, probe, bpe->merges.count);
+    }
     return ARRAY_PUSH(&bpe->merges, merge, error);
 }
 

@@ -1,6 +1,7 @@
 /* Holds a tokenizer that went through GGUF against its original. */
 #include "text/tokenizer_save.h"
 
+#include "base/arith.h"
 #include "format/unwritable.h"
 #include "text/tokenizer/parts.h"
 #include "text/tokenizer/refuse.h"
@@ -57,11 +58,44 @@ static bool check_token(struct pair pair, sl_token token)
     return !vocab_is(vocab, token, TOKEN_ADDED) || check_in_context(pair, spelling);
 }
 
+static bool strips_right(const struct added_set *set, sl_token token)
+{
+    for (size_t i = 0; i < set->tokens.count; i++)
+        if (set->tokens.items[i].token == token)
+            return set->tokens.items[i].rules.strip_right;
+    return false;
+}
+
+/* GGUF has no place for these options, though readers give Phi-3's tokens one of them. */
+static bool check_options(struct pair pair, const struct added_set *set)
+{
+    for (size_t i = 0; i < set->tokens.count; i++) {
+        const struct added_token *added = &set->tokens.items[i];
+        struct slice spelling = vocab_spelling(&pair.original->vocab, added->token),
+                     found = {added->spelling, added->length};
+        bool loses_strip = added->rules.strip_right && !strips_right(&pair.saved->added, added->token);
+        const char *option = added->rules.single_word         ? "single_word"
+                             : added->rules.strip_left        ? "lstrip"
+                             : loses_strip                    ? "rstrip"
+                             : !slice_equals(found, spelling) ? "normalized"
+                                                              : NULL;
+        if (option)
+            return UNWRITABLE(pair.error, "the option %s of the added token \"%.*s\"", option,
+                              QUOTED(spelling));
+    }
+    return true;
+}
+
 bool tokenizer_check_saved(const struct tokenizer *original, const struct tokenizer *saved, sl_error *error)
 {
-    struct pair pair = {original, saved, error};
-    bool ok = true;
-    for (size_t token = 0; ok && token < tokenizer_size(original); token++)
+    struct tokenizer expected = *original; /* which only borrows its parts */
+    if (tokenizer_saves_more_prefixes(original)) {
+        expected.normalizer = saved->normalizer;
+        expected.splitter = saved->splitter;
+    }
+    struct pair pair = {&expected, saved, error};
+    bool ok = check_options(pair, &original->added) && check_options(pair, &original->added_normalized);
+    for (size_t token = 0; ok && token < MIN(tokenizer_size(original), tokenizer_size(saved)); token++)
         ok = check_token(pair, (sl_token)token);
     /* A vocabulary may lack some bytes. */
     for (unsigned byte = 0; ok && byte < 256; byte++) {

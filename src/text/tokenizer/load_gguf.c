@@ -49,7 +49,7 @@ static bool set_up_byte_level(struct gguf_load *load)
     tokenizer->pieces.byte_level = true;
     tokenizer->bpe.ignore_merges = preset->options & PRESET_IGNORE_MERGES;
     tokenizer->wants_bos = preset->options & PRESET_BOS;
-    if (preset->options & PRESET_NFC) {
+    if (setting_flag(load, KEY("normalizer.nfc"), preset->options & PRESET_NFC)) {
         struct edit *edit = normalizer_add(&tokenizer->normalizer, EDIT_NORMAL_FORM, SLICE(""), load->error);
         if (!edit)
             return false;

@@ -2,7 +2,8 @@
 
 #include "text/tokenizer/refuse.h"
 
-/* Replacements could otherwise multiply a text without bound. NFKC alone can make one 11 times as long. */
+/* Replacements and prefixes could otherwise multiply a text without bound. NFKC alone can make one 11 times
+ * as long. */
 enum { GROWTH_LIMIT = 16, GROWTH_ALLOWANCE = 256 };
 
 struct edit *normalizer_add(struct normalizer *normalizer, enum edit_kind kind, struct slice text,
@@ -47,6 +48,12 @@ static char replacement_mark(struct traced in, struct text_range match)
     return mark;
 }
 
+static bool check_growth(const struct traced_buffer *out, size_t limit, sl_error *error)
+{
+    return out->text.count <= limit ||
+           FAIL_UNSUPPORTED(error, "a normalizer that makes text over %d times as long", GROWTH_LIMIT);
+}
+
 static bool replace(const struct edit *edit, struct search *search, struct traced in, size_t limit,
                     struct traced_buffer *out, sl_error *error)
 {
@@ -55,11 +62,9 @@ static bool replace(const struct edit *edit, struct search *search, struct trace
     size_t done = 0;
     for (struct text_range match; search_next(search, &match, error); done = match.end) {
         if (!traced_append(out, traced_between(in, done, match.start), error) ||
-            !traced_append_marked(out, edit_text(edit), replacement_mark(in, match), error))
+            !traced_append_marked(out, edit_text(edit), replacement_mark(in, match), error) ||
+            !check_growth(out, limit, error))
             return false;
-        if (out->text.count > limit)
-            return FAIL_UNSUPPORTED(error, "a normalizer that makes text over %d times as long",
-                                    GROWTH_LIMIT);
     }
     return !search->failed && traced_append(out, traced_between(in, done, in.text.length), error);
 }
@@ -94,7 +99,8 @@ bool normalizer_apply(const struct normalizer *normalizer, struct normalizer_scr
     for (size_t i = 0; i < normalizer->count && text->text.length; i++) {
         struct traced_buffer *out = &scratch->buffers[i % 2];
         out->text.count = out->marks.count = 0;
-        if (!apply(&normalizer->edits[i], &scratch->search, *text, limit, out, error))
+        if (!apply(&normalizer->edits[i], &scratch->search, *text, limit, out, error) ||
+            !check_growth(out, limit, error))
             return false;
         *text = (struct traced){{out->text.items, out->text.count}, out->marks.items};
     }

@@ -5,6 +5,7 @@
 #include "format/unwritable.h"
 #include "text/tokenizer/gguf_types.h"
 #include "text/tokenizer/parts.h"
+#include "text/tokenizer/patterns.h"
 #include "text/tokenizer/presets.h"
 #include "text/tokenizer/refuse.h"
 #include "text/tokenizer/scores.h"
@@ -12,20 +13,51 @@
 #include <stdio.h>
 
 /* Those that llama.cpp has been seen to split as Sluice does. Not all do. */
-static const char *const written_presets[] = {"gpt-2", "smollm",    "llama-bpe", "dbrx",
-                                              "qwen2", "stablelm2", "tekken"};
+static const char *const written_presets[] = {"gpt-2",  "olmo",       "smollm",     "llama-bpe", "dbrx",
+                                              "qwen2",  "stablelm2",  "qwen35",     "gpt-4o",    "kanana2",
+                                              "tekken", "seed-coder", "deepseek-v3"};
 
-static bool isolates(const struct step *step, const char *pattern)
+#define DEEPSEEK_V3(breaks)                                                                                  \
+    "[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+|[^" breaks                                        \
+    "\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+| ?[\\p{P}\\p{S}]+[" breaks "]*|\\s*[" breaks "]+|\\s+(?!\\S)|\\s+"
+
+/* Where checkpoints spell a pattern otherwise than its preset does. */
+static const struct {
+    const char *preset;
+    size_t step;
+    const char *pattern;
+} spellings[] = {
+    {"seed-coder", 0,
+     PATTERN_CONTRACTION "|" PATTERN_WORD_LEAD
+                         "\\p{L}+|\\p{N}{1}| ?[^\\s\\p{L}\\p{N}\\r\\n]+|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"},
+    {"deepseek-v3", 1, "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+"},
+    {"deepseek-v3", 2, DEEPSEEK_V3("\r\n")},
+    {"deepseek-v3", 2, DEEPSEEK_V3("\\r\\n")},
+};
+
+static bool has_pattern(const struct matcher *matcher, const char *name, size_t step)
 {
-    return step->kind == STEP_SPLIT && step->behavior == SPLIT_ISOLATED && !step->invert &&
-           matcher_is_pattern(&step->matcher, pattern);
+    for (size_t i = 0; i < COUNT_OF(spellings); i++)
+        if (spellings[i].step == step && !strcmp(spellings[i].preset, name) &&
+            matcher_is_pattern(matcher, spellings[i].pattern))
+            return true;
+    return matcher_is_pattern(matcher, preset_find(name)->patterns[step]);
 }
 
-static bool splits_as(const struct splitter *splitter, const struct preset *preset)
+/* A preset's only pattern matches every character, so to keep its matches alone is to isolate them. */
+static bool isolates(const struct step *step, bool is_only)
 {
+    return step->kind == STEP_SPLIT &&
+           (step->invert ? is_only && step->behavior == SPLIT_REMOVED : step->behavior == SPLIT_ISOLATED);
+}
+
+static bool splits_as(const struct splitter *splitter, const char *name)
+{
+    const char *const *patterns = preset_find(name)->patterns;
     size_t i = 0;
-    for (; i < PRESET_PATTERN_LIMIT && preset->patterns[i]; i++)
-        if (i == splitter->count || !isolates(&splitter->steps[i], preset->patterns[i]))
+    for (; i < PRESET_PATTERN_LIMIT && patterns[i]; i++)
+        if (i == splitter->count || !isolates(&splitter->steps[i], !patterns[1]) ||
+            !has_pattern(&splitter->steps[i].matcher, name, i))
             return false;
     return splitter->count == i + 1 && splitter->steps[i].kind == STEP_BYTE_LEVEL;
 }
@@ -39,13 +71,13 @@ static bool put_preset(const struct tokenizer *tokenizer, struct gguf_writer *wr
     unsigned options = (nfc ? PRESET_NFC : 0) | (tokenizer->bpe.ignore_merges ? PRESET_IGNORE_MERGES : 0);
     for (size_t i = 0; i < COUNT_OF(written_presets); i++) {
         const struct preset *preset = preset_find(written_presets[i]);
-        if ((preset->options & ~PRESET_BOS) == options && splits_as(&tokenizer->splitter, preset)) {
+        if ((preset->options & ~PRESET_BOS) == options &&
+            splits_as(&tokenizer->splitter, written_presets[i])) {
             gguf_put_name(writer, "pre", written_presets[i]);
             return true;
         }
     }
-    return UNWRITABLE(error,
-                      "a pre-tokenizer that is none of GPT-2's, SmolLM's, Llama 3's, Qwen2's and Tekken's");
+    return UNWRITABLE(error, "a pre-tokenizer that is none of those that llama.cpp knows by name");
 }
 
 static bool put_merges(const struct bpe *bpe, struct gguf_writer *writer, sl_error *error)
@@ -79,13 +111,32 @@ static bool holds(const struct string *text, struct slice expected)
     return slice_equals((struct slice){text->items, text->count}, expected);
 }
 
+bool tokenizer_saves_more_prefixes(const struct tokenizer *tokenizer)
+{
+    return splitter_has(&tokenizer->splitter, STEP_PREFIX) ||
+           splitter_has(&tokenizer->splitter, STEP_PREFIX_FIRST);
+}
+
+static bool is_metaspace(const struct tokenizer *tokenizer)
+{
+    const struct step *first = tokenizer->splitter.steps;
+    size_t count = 1 + tokenizer_saves_more_prefixes(tokenizer);
+    return tokenizer->splitter.count == count && first->kind == STEP_MARK_SPACES &&
+           !strcmp(first->text, SPACE_MARK) && !strcmp(first[count - 1].text, SPACE_MARK);
+}
+
+/* Gemma's splits at spaces, of which its normalizer has left none. */
+static bool splits_at_spaces(const struct splitter *splitter)
+{
+    const struct step *step = splitter->steps;
+    return splitter->count == 1 && step->kind == STEP_SPLIT && !step->invert &&
+           holds(&step->matcher.text, SLICE(" "));
+}
+
 /* GGUF knows two ways: a mark for each space, with or without one more before every stretch of text. */
 static bool put_space_prefix(const struct tokenizer *tokenizer, struct gguf_writer *writer, sl_error *error)
 {
     const struct splitter *splitter = &tokenizer->splitter;
-    if (splitter_has(splitter, STEP_PREFIX) || splitter_has(splitter, STEP_PREFIX_FIRST))
-        return UNWRITABLE(error, "a Metaspace pre-tokenizer with the prepend_scheme \"%s\"",
-                          splitter_has(splitter, STEP_PREFIX) ? "always" : "first");
     const struct edit *edit = tokenizer->normalizer.edits, *end = edit + tokenizer->normalizer.count;
     bool prefix = edit < end && edit->kind == EDIT_PREPEND && holds(&edit->text, SLICE(SPACE_MARK));
     edit += prefix;
@@ -93,22 +144,16 @@ static bool put_space_prefix(const struct tokenizer *tokenizer, struct gguf_writ
                     holds(&edit->text, SLICE(SPACE_MARK));
     if (edit + replaces != end)
         return UNWRITABLE(error, "a normalizer that does more than mark spaces");
-    bool marks = splitter->count == 1 && splitter->steps[0].kind == STEP_MARK_SPACES &&
-                 !strcmp(splitter->steps[0].text, SPACE_MARK);
-    if (!marks && (splitter->count || !replaces))
+    bool leaves_whole = !splitter->count || (!prefix && splits_at_spaces(splitter));
+    if (!is_metaspace(tokenizer) && !(replaces && leaves_whole))
         return UNWRITABLE(error, "a pre-tokenizer that is neither byte-level nor SentencePiece's");
-    gguf_put_flag(writer, "add_space_prefix", prefix);
+    gguf_put_flag(writer, "add_space_prefix", prefix || tokenizer_saves_more_prefixes(tokenizer));
     return true;
 }
 
 static bool put_scores(const struct bpe *bpe, uint32_t vocabulary, struct gguf_writer *writer,
                        sl_error *error)
 {
-    for (size_t byte = 0; byte < COUNT_OF(bpe->bytes); byte++)
-        if (bpe->bytes[byte] == NO_TOKEN)
-            return UNWRITABLE(error, "a tokenizer that is not byte-level and has no byte fallback");
-    if (bpe->ignore_merges)
-        return UNWRITABLE(error, "a tokenizer with both byte_fallback and ignore_merges");
     float *scores = scores_from_merges(bpe, error);
     if (!scores)
         return false;
@@ -119,20 +164,32 @@ static bool put_scores(const struct bpe *bpe, uint32_t vocabulary, struct gguf_w
     return true;
 }
 
-static bool check_added(const struct vocab *vocab, const struct added_set *set, sl_error *error)
+static bool put_marked_spaces(const struct tokenizer *tokenizer, uint32_t vocabulary,
+                              struct gguf_writer *writer, sl_error *error)
 {
-    for (size_t i = 0; i < set->tokens.count; i++) {
-        const struct added_token *added = &set->tokens.items[i];
-        struct slice spelling = vocab_spelling(vocab, added->token), found = {added->spelling, added->length};
-        const char *option = added->rules.single_word         ? "single_word"
-                             : added->rules.strip_left        ? "lstrip"
-                             : added->rules.strip_right       ? "rstrip"
-                             : !slice_equals(found, spelling) ? "normalized"
-                                                              : NULL;
-        if (option)
-            return UNWRITABLE(error, "the option %s of the added token \"%.*s\"", option, QUOTED(spelling));
+    const struct bpe *bpe = &tokenizer->bpe;
+    if (!put_space_prefix(tokenizer, writer, error))
+        return false;
+    for (size_t byte = 0; byte < COUNT_OF(bpe->bytes); byte++)
+        if (bpe->bytes[byte] == NO_TOKEN)
+            return UNWRITABLE(error, "a tokenizer that is not byte-level and has no byte fallback");
+    if (bpe->ignore_merges)
+        return UNWRITABLE(error, "a tokenizer with both byte_fallback and ignore_merges");
+    bool gemma = splits_at_spaces(&tokenizer->splitter);
+    gguf_put_name(writer, "model", gemma ? "gemma4" : "llama");
+    return gemma ? put_merges(bpe, writer, error) : put_scores(bpe, vocabulary, writer, error);
+}
+
+/* Only by the model's name does llama.cpp know that added tokens take in the white space after them. */
+static void put_stripping(const struct added_set *added, struct gguf_writer *writer)
+{
+    for (size_t i = 0; i < added->tokens.count; i++) {
+        if (added->tokens.items[i].rules.strip_right) {
+            writer->section = "general";
+            gguf_put_name(writer, "name", "Phi-3");
+            return;
+        }
     }
-    return true;
 }
 
 static int32_t type_of(const struct tokenizer *tokenizer, sl_token token)
@@ -164,9 +221,9 @@ static void put_tokens(const struct tokenizer *tokenizer, sl_token vocabulary, s
         gguf_add_integer(writer, type_of(tokenizer, token));
 }
 
-static void put_id(struct gguf_writer *writer, const char *key, sl_token token)
+static void put_id(struct gguf_writer *writer, const char *key, sl_token token, sl_token vocabulary)
 {
-    if (token != NO_TOKEN)
+    if (token != NO_TOKEN && token < vocabulary)
         gguf_put_count(writer, key, token);
 }
 
@@ -176,14 +233,16 @@ static sl_token find_named(const struct tokenizer *tokenizer, const json_object 
     return spelling ? tokenizer_find(tokenizer, slice_of(spelling)) : NO_TOKEN;
 }
 
-static void put_names(const struct tokenizer *tokenizer, const json_object *named, struct gguf_writer *writer)
+static void put_names(const struct tokenizer *tokenizer, sl_token vocabulary, const json_object *named,
+                      struct gguf_writer *writer)
 {
     gguf_put_flag(writer, "add_bos_token", tokenizer->wants_bos);
-    put_id(writer, "bos_token_id", tokenizer->bos);
-    put_id(writer, "eos_token_id", tokenizer->eos);
-    put_id(writer, "padding_token_id", find_named(tokenizer, named, "pad_token"));
+    put_id(writer, "bos_token_id", tokenizer->bos, vocabulary);
+    put_id(writer, "eos_token_id", tokenizer->eos, vocabulary);
+    put_id(writer, "padding_token_id", find_named(tokenizer, named, "pad_token"), vocabulary);
     put_id(writer, "unknown_token_id",
-           tokenizer->pieces.byte_level ? find_named(tokenizer, named, "unk_token") : tokenizer->bpe.unknown);
+           tokenizer->pieces.byte_level ? find_named(tokenizer, named, "unk_token") : tokenizer->bpe.unknown,
+           vocabulary);
 
     /* There is room for two more ends, and readers know the usual ones by their spelling. */
     static const char *const keys[] = {"eot_token_id", "eom_token_id"};
@@ -191,23 +250,30 @@ static void put_names(const struct tokenizer *tokenizer, const json_object *name
     for (sl_token token = 0, used = 0; token < (sl_token)vocab->entries.count && used < 2; token++)
         if (token != tokenizer->eos && vocab_is(vocab, token, TOKEN_ENDS_REPLY) &&
             !tokenizer_is_turn_ending(tokenizer, token))
-            put_id(writer, keys[used++], token);
+            put_id(writer, keys[used++], token, vocabulary);
+}
+
+/* An added token that has no embedding cannot be used, so it may go. */
+static bool fits(const struct tokenizer *tokenizer, uint32_t vocabulary)
+{
+    for (size_t token = vocabulary; token < tokenizer_size(tokenizer); token++)
+        if (!vocab_is(&tokenizer->vocab, (sl_token)token, TOKEN_ADDED))
+            return false;
+    return vocabulary <= VOCAB_LIMIT && MAX(tokenizer->bos, tokenizer->eos) < (sl_token)vocabulary;
 }
 
 bool tokenizer_save(const struct tokenizer *tokenizer, uint32_t vocabulary, const json_object *named,
                     struct gguf_writer *writer, sl_error *error)
 {
-    if (tokenizer_size(tokenizer) > vocabulary || vocabulary > VOCAB_LIMIT)
+    if (!fits(tokenizer, vocabulary))
         return UNWRITABLE(error, "a tokenizer of %zu tokens for %u embeddings", tokenizer_size(tokenizer),
                           vocabulary);
+    put_stripping(&tokenizer->added, writer);
     writer->section = "tokenizer.ggml";
-    gguf_put_name(writer, "model", tokenizer->pieces.byte_level ? "gpt2" : "llama");
     put_tokens(tokenizer, (sl_token)vocabulary, writer);
-    put_names(tokenizer, named, writer);
-    bool ok = tokenizer->pieces.byte_level
-                  ? put_preset(tokenizer, writer, error) && put_merges(&tokenizer->bpe, writer, error)
-                  : put_space_prefix(tokenizer, writer, error) &&
-                        put_scores(&tokenizer->bpe, vocabulary, writer, error);
-    return ok && check_added(&tokenizer->vocab, &tokenizer->added, error) &&
-           check_added(&tokenizer->vocab, &tokenizer->added_normalized, error);
+    put_names(tokenizer, (sl_token)vocabulary, named, writer);
+    if (!tokenizer->pieces.byte_level)
+        return put_marked_spaces(tokenizer, vocabulary, writer, error);
+    gguf_put_name(writer, "model", "gpt2");
+    return put_preset(tokenizer, writer, error) && put_merges(&tokenizer->bpe, writer, error);
 }

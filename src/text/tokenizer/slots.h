@@ -52,3 +52,10 @@ static inline void slots_put(struct slots *slots, struct probe probe, uint32_t p
 {
     slots->items[probe.at] = probe.tag | (position + 1);
 }
+
+/* Takes over the slot of the position that slots_next last gave. */
+static inline void slots_replace(struct slots *slots, struct probe probe, uint32_t position)
+{
+    probe.at = (probe.at ? probe.at : slots->count) - 1;
+    slots_put(slots, probe, position);
+}

@@ -1,0 +1,110 @@
+/* Finding the models on this machine, telling how fast one would run, and checking the machine itself. */
+#ifndef SLUICE_DISCOVERY_H
+#define SLUICE_DISCOVERY_H
+
+#include "sluice.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* The models on this machine */
+
+typedef struct sl_listing {
+    const char *name;    /* works wherever a model is named */
+    const char *source;  /* "folder", "huggingface", "lmstudio", "ollama" or "llama.cpp" */
+    const char *path;    /* of its first file or its folder */
+    const char *problem; /* why it cannot run, or NULL; the rest is then as far as it is known */
+    const char *family;  /* or NULL */
+    const char *type;    /* of most of its weights, such as "Q4_K"; or NULL */
+    uint64_t bytes, parameters;
+    uint32_t experts, active_experts, context_window;
+    bool head; /* it only drafts for another model */
+} sl_listing;
+
+/* Calls `visit` for each model in SLUICE_MODEL_DIRS, the Hugging Face cache, and the folders of LM Studio,
+ * Ollama and llama.cpp. It holds one model's headers at a time, and no tokenizer. A listing lasts until
+ * `visit` returns. Names come from the file system, and need not be UTF-8. */
+bool sl_models(void (*visit)(void *context, const sl_listing *listing), void *context,
+               const sl_observer *observer, sl_error *error);
+
+/* The same for a program that has a budget of its own to keep. A model whose headers need more than `room`
+ * bytes of memory has that as its problem. Zero is no limit. */
+bool sl_models_within(uint64_t room, void (*visit)(void *context, const sl_listing *listing), void *context,
+                      const sl_observer *observer, sl_error *error);
+
+/* As sl_model_open, but of a hub model that the cache lacks it fetches only the headers and the tokenizer.
+ * Such a model serves for plans, predictions and text, and cannot run. */
+sl_model *sl_model_peek(const char *name, const sl_observer *observer, sl_error *error);
+
+/* The size of its weights' files if they are still on the hub, or else zero. */
+uint64_t sl_model_download_bytes(const sl_model *model);
+
+/* Predicting speed on the CPU */
+
+/* What the kernels and the disk do on this machine, apart and at once. It is about a kilobyte. */
+typedef struct sl_speeds sl_speeds;
+
+/* Takes about `seconds`, on the options' threads, kernels and io, and holds up to `memory` bytes meanwhile,
+ * or 16 MiB and the threads' own if that is more; with under 256 MiB the CPU's caches may flatter it. The
+ * speeds serve for the model or, if that is NULL, for any model; those are also saved, if there were 256 MiB,
+ * a second and idle cores. The disk is the model's if it is here, and else that of a model in the Hugging
+ * Face cache, or of a temporary file. The caller owns the result. */
+sl_speeds *sl_speeds_measure(const sl_model *model, const sl_engine_options *options, uint64_t memory,
+                             double seconds, sl_error *error);
+
+/* Those that were saved in the last 30 days for these threads and kernels, or SL_ERROR_NOT_FOUND. */
+sl_speeds *sl_speeds_recall(const sl_engine_options *options, sl_error *error);
+
+/* For one request, without speculation. A speed is NaN if it needs a disk that could not be measured. */
+typedef struct sl_prediction {
+    double decode_tok_s;  /* with nearly all of the plan's tokens held */
+    double prefill_tok_s; /* of a first prompt of that many */
+    /* For each decoded token. The two times overlap in part. */
+    double compute_seconds, read_seconds;
+    uint64_t multiply_adds, bytes_read;
+    double expert_hit_rate; /* NaN without experts */
+    double disk;            /* bytes a second, within the read limit */
+} sl_prediction;
+
+/* Measures nothing. `plan` is what sl_model_plan gave for these options, and is refused if it is for a GPU.
+ * The caller owns the result. */
+sl_prediction *sl_predict(const sl_model *model, const sl_engine_options *options, const sl_plan *plan,
+                          const sl_speeds *speeds, sl_error *error);
+
+/* Will it fit, and how fast? */
+typedef struct sl_preview {
+    bool fits; /* if not, the plan and the prediction are for the smallest budget */
+    uint64_t download_bytes;
+    const sl_plan *plan;
+    const sl_prediction *prediction; /* NULL without speeds */
+} sl_preview;
+
+/* Peeks, plans and predicts in little memory, for a program that has a budget of its own to keep: it holds
+ * only the headers, estimates the tokenizer's share, and leaves out drafters and the GPU. `set_aside` is a
+ * part of the budget that the model cannot have, and `room` is as for sl_models_within. `speeds` may be NULL.
+ * The caller owns the result, which is one block. */
+sl_preview *sl_model_preview(const char *name, const sl_engine_options *options, uint32_t tokens,
+                             uint64_t set_aside, uint64_t room, const sl_speeds *speeds, sl_error *error);
+
+/* Checking the machine */
+
+typedef struct sl_finding {
+    /* "cpu", "memory", "huge_pages", "disk", "space", "direct_io", "io_uring", "cache" or "gpu" */
+    const char *topic;
+    const char *summary; /* one line */
+    const char *advice;  /* what to change, in one line; NULL if all is well */
+    double figure;       /* threads, bytes that a run may hold, bytes a second, or free bytes; else NaN */
+} sl_finding;
+
+/* Calls `visit` for each topic that this system has, with a finding that lasts until it returns. What is
+ * wrong with the machine is a finding and no failure. It measures for about `seconds`, as sl_speeds_measure
+ * does for any model, and on the disk of `model` unless that is NULL. */
+bool sl_doctor(const sl_model *model, const sl_engine_options *options, double seconds,
+               void (*visit)(void *context, const sl_finding *finding), void *context, sl_error *error);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

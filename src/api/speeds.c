@@ -1,0 +1,136 @@
+/* Measuring speeds, and predicting from them. */
+#include "api/speeds.h"
+
+#include "api/sized.h"
+#include "api/specimen.h"
+#include "base/observer.h"
+#include "base/os.h"
+#include "base/pool.h"
+#include "engine/prediction.h"
+
+#include <stdlib.h>
+
+enum { MOST_SECONDS = 3600, WORTH_SAVING_BYTES = 256 * MIB, WORTH_SAVING_SECONDS = 1 };
+
+bool api_settle(struct settled *settled, const sl_engine_options *given, sl_error *error)
+{
+    *settled = (struct settled){SL_ENGINE_OPTIONS_INIT, SL_OBSERVER_INIT};
+    sl_engine_options *options = &settled->options;
+    if (!api_adopt(options, given, "sl_engine_options", error) ||
+        !api_adopt(&settled->observer, options->observer, "sl_observer", error))
+        return false;
+    options->observer = &settled->observer;
+    if (!options->threads)
+        options->threads = MIN(os_core_count(), POOL_THREAD_LIMIT);
+    return options->threads <= POOL_THREAD_LIMIT ||
+           FAIL(error, SL_ERROR_ARGUMENT, "%u threads are too many; use at most %d", options->threads,
+                POOL_THREAD_LIMIT);
+}
+
+bool api_check_seconds(double seconds, sl_error *error)
+{
+    return (seconds > 0 && seconds <= MOST_SECONDS) ||
+           FAIL(error, SL_ERROR_ARGUMENT, "cannot measure for %g seconds; give more than 0, up to %d",
+                seconds, MOST_SECONDS);
+}
+
+static struct blueprint *blueprint_for(const sl_model *model, const sl_engine_options *options,
+                                       sl_error *error)
+{
+    struct blueprint *blueprint =
+        api_check_whole(model, error) ? blueprint_create(model->catalog, error) : NULL;
+    if (!blueprint ||
+        blueprint_choose_kv(blueprint, options->kv_bits ? options->kv_bits : 16, options->kv_budget, error))
+        return blueprint;
+    blueprint_free(blueprint);
+    return NULL;
+}
+
+bool api_measure_all(struct speeds_order order, struct sl_speeds *out, sl_error *error)
+{
+    for (size_t i = 0; i < DTYPE_LIMIT; i++)
+        order.types[i] = true;
+    for (size_t i = 0; i < KV_WIDTHS; i++)
+        order.kv_widths[i] = true;
+    if (!speeds_measure(&order, out, error))
+        return false;
+    if (order.memory >= WORTH_SAVING_BYTES && order.seconds >= WORTH_SAVING_SECONDS &&
+        !speeds_were_crowded(out))
+        speeds_save(out, order.options);
+    return true;
+}
+
+static bool measure_for(const sl_model *model, struct speeds_order order, struct sl_speeds *out,
+                        sl_error *error)
+{
+    struct blueprint *blueprint = blueprint_for(model, order.options, error);
+    if (!blueprint)
+        return false;
+    prediction_order(blueprint, &order);
+    blueprint_free(blueprint);
+    /* A model that is smaller than the pool gets help from the caches too. */
+    order.memory = MIN(order.memory, catalog_file_bytes(model->catalog) + SPEEDS_LEAST_MEMORY);
+    return speeds_measure(&order, out, error);
+}
+
+/* A disk that cannot be tried leaves the kernels to measure. */
+static bool measure(const sl_model *model, struct speeds_order order, struct sl_speeds *out, sl_error *error)
+{
+    struct specimen specimen;
+    if (specimen_open(&specimen, model, order.seconds, order.options->observer, error))
+        order.file = &specimen.file;
+    else if (error->status == SL_ERROR_CANCELLED)
+        return false;
+    else
+        observer_notice(order.options->observer, "the disk's speed is unknown: %s", error->message);
+    bool ok = model ? measure_for(model, order, out, error) : api_measure_all(order, out, error);
+    if (ok && speeds_were_crowded(out))
+        observer_notice(order.options->observer,
+                        "other work took %.0f%% of the threads' time, so speeds are those of a busy machine",
+                        100 * out->crowding);
+    if (order.file)
+        specimen_close(&specimen);
+    return ok;
+}
+
+sl_speeds *sl_speeds_measure(const sl_model *model, const sl_engine_options *options, uint64_t memory,
+                             double seconds, sl_error *error)
+{
+    struct settled settled;
+    bool ok = api_settle(&settled, options, error) && api_check_seconds(seconds, error);
+    sl_speeds *speeds = ok ? allocate(1, sizeof *speeds, error) : NULL;
+    if (speeds &&
+        measure(model, (struct speeds_order){&settled.options, .memory = memory, .seconds = seconds}, speeds,
+                error))
+        return speeds;
+    free(speeds);
+    return NULL;
+}
+
+sl_speeds *sl_speeds_recall(const sl_engine_options *options, sl_error *error)
+{
+    struct settled settled;
+    sl_speeds *speeds = api_settle(&settled, options, error) ? allocate(1, sizeof *speeds, error) : NULL;
+    if (!speeds || speeds_load(speeds, &settled.options))
+        return speeds;
+    error_set(error, SL_ERROR_NOT_FOUND,
+              "this machine's speeds were not measured lately; run 'sluice doctor'");
+    free(speeds);
+    return NULL;
+}
+
+sl_prediction *sl_predict(const sl_model *model, const sl_engine_options *options, const sl_plan *plan,
+                          const sl_speeds *speeds, sl_error *error)
+{
+    struct settled settled;
+    struct blueprint *blueprint =
+        api_settle(&settled, options, error) ? blueprint_for(model, &settled.options, error) : NULL;
+    sl_prediction *prediction = blueprint ? allocate(1, sizeof *prediction, error) : NULL;
+    if (prediction &&
+        !prediction_make(blueprint, plan, speeds, settled.options.read_limit, prediction, error)) {
+        free(prediction);
+        prediction = NULL;
+    }
+    blueprint_free(blueprint);
+    return prediction;
+}

@@ -1,0 +1,278 @@
+#include "batch_records.h"
+
+#include "batch_names.h"
+#include "failure.h"
+#include "json_line.h"
+#include "output.h"
+#include "sluice_text.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <json-c/json.h>
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+/* Of the pair of files. The metrics' keys are part of it. */
+enum { RECORD_VERSION = 1 };
+
+/* What a later run reads ends here. It cannot occur inside a string, where quotes are escaped. */
+#define END_OF_HEAD ", \"cached_tokens\": "
+
+#define HOW_TO_REPLACE "give --out another folder, or replace such results with --force"
+
+/* Values. NULL is JSON's null. */
+
+/* Paths and arguments are bytes, and JSON is UTF-8. */
+static json_object *text_value(const char *text)
+{
+    size_t length;
+    char *decoded = text ? sl_text_decode(text, strlen(text), "", &length, NULL, &(sl_error){0}) : NULL;
+    json_object *value = text ? json_object_new_string(decoded ? decoded : text) : NULL;
+    sl_free(decoded);
+    return value;
+}
+
+static json_object *hash_value(uint64_t hash)
+{
+    char digits[17];
+    snprintf(digits, sizeof digits, "%016" PRIx64, hash);
+    return json_object_new_string(digits);
+}
+
+static json_object *real_value(float number)
+{
+    char digits[32];
+    snprintf(digits, sizeof digits, "%.7g", number);
+    return json_tokener_parse(digits);
+}
+
+static json_object *sampling_value(float number)
+{
+    return number == SL_MODEL_DEFAULT ? NULL : real_value(number);
+}
+
+static json_object *limit_value(uint32_t limit)
+{
+    return limit ? json_object_new_int64(limit) : NULL;
+}
+
+static json_object *list_value(const struct text_list *list)
+{
+    json_object *array = json_object_new_array();
+    for (size_t i = 0; array && i < list->count; i++)
+        json_object_array_add(array, text_value(list->items[i]));
+    return array;
+}
+
+static const char *spelled(json_object *value)
+{
+    return json_object_to_json_string_ext(value, JSON_C_TO_STRING_SPACED | JSON_C_TO_STRING_NOSLASHESCAPE);
+}
+
+/* Records that were written before a setting was added lack it, so a new one must be null unless it is given.
+ */
+static json_object *make_settings(const struct arguments *arguments, const char *prompt, uint64_t fingerprint)
+{
+    const sl_request *request = &arguments->request;
+    const sl_engine_options *engine = &arguments->engine;
+    const struct {
+        const char *key;
+        json_object *value;
+    } members[] = {
+        {"model_fingerprint", hash_value(fingerprint)},
+        {"prompt", text_value(prompt)},
+        {"system", text_value(request->system)},
+        {"raw", json_object_new_boolean(request->raw)},
+        {"no_thinking", json_object_new_boolean(request->no_thinking)},
+        {"reasoning_effort", text_value(arguments->reasoning_effort)},
+        {"max_tokens", limit_value(request->max_tokens)},
+        {"temperature", sampling_value(request->temperature)},
+        {"top_k", request->top_k == SL_MODEL_DEFAULT ? NULL : json_object_new_int(request->top_k)},
+        {"top_p", sampling_value(request->top_p)},
+        {"min_p", sampling_value(request->min_p)},
+        {"repetition_penalty", sampling_value(request->repetition_penalty)},
+        {"presence_penalty", real_value(request->presence_penalty)},
+        {"frequency_penalty", real_value(request->frequency_penalty)},
+        {"seed", json_object_new_uint64(request->seed)},
+        {"stop", list_value(&arguments->stop)},
+        {"context_window", limit_value(engine->context_window)},
+        {"kv_bits", limit_value(engine->kv_bits ? engine->kv_bits : 16)},
+        {"accept_top_k", limit_value(engine->accept_top_k ? engine->accept_top_k : 1)},
+    };
+    json_object *settings = json_object_new_object();
+    for (size_t i = 0; i < sizeof members / sizeof *members; i++)
+        if (!settings || json_object_object_add(settings, members[i].key, members[i].value) != 0)
+            json_object_put(members[i].value);
+    return settings;
+}
+
+bool records_open(struct records *records, const struct arguments *arguments, const char *prompt,
+                  const sl_model *model, sl_error *error)
+{
+    uint64_t fingerprint;
+    if (!sl_model_fingerprint(model, &fingerprint, error))
+        return false;
+    *records = (struct records){arguments, make_settings(arguments, prompt, fingerprint)};
+    return records->settings || FAIL_MEMORY(error);
+}
+
+void records_close(struct records *records)
+{
+    json_object_put(records->settings);
+}
+
+struct record_path {
+    char text[PATH_MAX + NAME_MAX];
+};
+
+static struct record_path path_of(const struct records *records, const struct job *job, const char *suffix)
+{
+    struct record_path path;
+    const char *folder = records->arguments->output;
+    snprintf(path.text, sizeof path.text, "%s%s%s%s", folder, folder[strlen(folder) - 1] == '/' ? "" : "/",
+             job->name, suffix);
+    return path;
+}
+
+/* Reading */
+
+/* NULL if it is missing or damaged. The token ids are left out, since a tree of them would be large. */
+static json_object *read_head(const char *path)
+{
+    struct input file;
+    json_object *head = NULL;
+    if (input_read_text(path, NULL, &file, &(sl_error){0})) {
+        char *end = strstr(file.bytes, END_OF_HEAD);
+        if (end)
+            memcpy(end, "}", sizeof "}");
+        head = json_tokener_parse(file.bytes);
+    }
+    free(file.bytes);
+    return head;
+}
+
+static json_object *member(json_object *object, const char *key)
+{
+    json_object *value = NULL;
+    json_object_object_get_ex(object, key, &value);
+    return value;
+}
+
+/* It takes the value over. */
+static bool has(json_object *object, const char *key, json_object *value)
+{
+    bool equal = json_object_equal(member(object, key), value);
+    json_object_put(value);
+    return equal;
+}
+
+static bool check_settings(const struct records *records, json_object *head, const char *path,
+                           sl_error *error)
+{
+    json_object *theirs = member(head, "settings");
+    if (!theirs || !has(head, "version", json_object_new_int(RECORD_VERSION)))
+        return FAIL(error, SL_ERROR_FORMAT, "%s is not from this version of sluice batch; " HOW_TO_REPLACE,
+                    path);
+    json_object_object_foreach(records->settings, key, ours)
+    {
+        if (strcmp(key, "model_fingerprint") == 0 && !json_object_equal(member(theirs, key), ours))
+            return FAIL(error, SL_ERROR_ARGUMENT, "%s was made with another model, %.200s; " HOW_TO_REPLACE,
+                        path, spelled(member(head, "model")));
+        if (!json_object_equal(member(theirs, key), ours))
+            return FAIL(error, SL_ERROR_ARGUMENT, "%s was made with another %s, %.200s; " HOW_TO_REPLACE,
+                        path, key, spelled(member(theirs, key)));
+    }
+    return true;
+}
+
+static bool has_same_text(json_object *head, const struct job *job)
+{
+    return has(head, "input_hash", hash_value(job->hash));
+}
+
+/* An input that has moved is known by its text, and one that was edited by its place. */
+static bool is_of_another_input(json_object *head, const struct job *job)
+{
+    return member(head, "input_hash") && !has_same_text(head, job) &&
+           !has(head, "input", text_value(job->source));
+}
+
+bool records_find(const struct records *records, struct job *job, bool *finished, sl_error *error)
+{
+    json_object *head = read_head(path_of(records, job, META_SUFFIX).text);
+    if (is_of_another_input(head, job)) {
+        json_object_put(head);
+        if (!job_mark_name(job, job->source, error))
+            return false;
+        head = read_head(path_of(records, job, META_SUFFIX).text);
+    }
+    bool agrees = !head || check_settings(records, head, path_of(records, job, META_SUFFIX).text, error);
+    *finished =
+        agrees && has_same_text(head, job) && access(path_of(records, job, OUT_SUFFIX).text, F_OK) == 0;
+    json_object_put(head);
+    return agrees || records->arguments->force;
+}
+
+/* Writing */
+
+/* It takes the value over. */
+static void print_member(FILE *stream, const char *key, json_object *value)
+{
+    fprintf(stream, ", \"%s\": %s", key, spelled(value));
+    json_object_put(value);
+}
+
+static void print_head(const struct records *records, const struct job *job, FILE *stream)
+{
+    json_line_open(stream, RECORD_VERSION);
+    print_member(stream, "input", text_value(job->source));
+    print_member(stream, "line", job->line ? json_object_new_uint64(job->line) : NULL);
+    print_member(stream, "input_hash", hash_value(job->hash));
+    print_member(stream, "model", text_value(records->arguments->model));
+    print_member(stream, "settings", json_object_get(records->settings));
+}
+
+static void print_reply(const struct job *job, const sl_reply *reply, FILE *stream)
+{
+    fprintf(stream, END_OF_HEAD "%zu", reply->result->cached_tokens);
+    json_object *request = job->request ? job_parse(job->request, NULL) : NULL;
+    print_member(stream, "custom_id", json_object_get(member(request, "custom_id")));
+    json_object_put(request);
+    print_member(stream, "reasoning",
+                 json_object_new_string_len(reply->reasoning, (int)reply->reasoning_length));
+    print_member(stream, "tool_calls", job_parse(reply->tool_calls ? reply->tool_calls : "[]", NULL));
+}
+
+/* An older record must never be taken for that of the new text. */
+static bool forget(const char *path, sl_error *error)
+{
+    return unlink(path) == 0 || errno == ENOENT ||
+           FAIL(error, SL_ERROR_IO, "cannot replace %s: %s; remove it", path, strerror(errno));
+}
+
+bool records_save(const struct records *records, const struct job *job, const sl_reply *reply,
+                  double load_seconds, const sl_ceilings *ceilings, sl_error *error)
+{
+    struct record_path text_path = path_of(records, job, OUT_SUFFIX),
+                       meta_path = path_of(records, job, META_SUFFIX);
+    struct output text = {0}, meta = {0};
+    bool ok = output_open(&text, text_path.text, error) && output_open(&meta, meta_path.text, error);
+    if (ok) {
+        fwrite(reply->text, 1, reply->text_length, text.stream);
+        if (!reply->text_length || reply->text[reply->text_length - 1] != '\n')
+            fputc('\n', text.stream);
+        print_head(records, job, meta.stream);
+        print_reply(job, reply, meta.stream);
+        metrics_print_ceiling_members(ceilings, meta.stream);
+        metrics_print_members(
+            &(struct metrics){.seed = reply->seed, .load_seconds = load_seconds, .result = *reply->result},
+            ceilings, meta.stream);
+        json_line_close(meta.stream);
+    }
+    ok = ok && forget(meta_path.text, error) && output_commit(&text, error) && output_commit(&meta, error);
+    output_close(&meta);
+    output_close(&text);
+    return ok;
+}

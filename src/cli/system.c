@@ -1,0 +1,52 @@
+#include "system.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <unistd.h>
+
+#ifdef __APPLE__
+
+void system_cache_sparingly(int fd)
+{
+    fcntl(fd, F_NOCACHE, 1);
+}
+
+void system_drop_pages(int fd)
+{
+    (void)fd;
+}
+
+bool system_sync(int fd)
+{
+    return fsync(fd) == 0 || errno == EINVAL || errno == ENOTSUP;
+}
+
+int system_open_unnamed(const char *folder)
+{
+    (void)folder;
+    return -1;
+}
+
+#else
+
+void system_cache_sparingly(int fd)
+{
+    (void)fd;
+}
+
+void system_drop_pages(int fd)
+{
+    posix_fadvise(fd, 0, 0, POSIX_FADV_DONTNEED);
+}
+
+bool system_sync(int fd)
+{
+    return fdatasync(fd) == 0 || errno == EINVAL;
+}
+
+int system_open_unnamed(const char *folder)
+{
+    return access(DESCRIPTORS, X_OK) == 0 ? open(folder, O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666) : -1;
+}
+
+#endif

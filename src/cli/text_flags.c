@@ -1,0 +1,49 @@
+/* The flags of the commands that generate text. */
+#include "command.h"
+#include "failure.h"
+
+const char *const efforts[] = {"none", "minimal", "low", "medium", "high", "xhigh", "max", NULL};
+
+static const struct flag conversation[] = {
+    {"--system", "TEXT", FLAG_TEXT, ARGUMENT(request.system), .help = "A system message before the rest."},
+    {"--no-thinking", NULL, FLAG_SWITCH, ARGUMENT(request.no_thinking),
+     .help = "Ask the chat template to switch reasoning off."},
+    {"--reasoning-effort", "E", FLAG_CHOICE, ARGUMENT(reasoning_effort), .choices = efforts,
+     .help = "How long to reason, if the template lets one choose. Default: the template's."},
+    {0},
+};
+
+static const struct flag sampling[] = {
+    {"--max-tokens", "N", FLAG_INTEGER, ARGUMENT(request.max_tokens), .least = 1, .most = INT32_MAX,
+     .help = "Most tokens to generate. Default: until the model stops.", .alias = "--max-new-tokens"},
+    {"--temperature", "T", FLAG_REAL, ARGUMENT(request.temperature), .most = 100,
+     .help = "0 always picks the likeliest token. Default: the model's."},
+    {"--top-k", "N", FLAG_INTEGER, ARGUMENT(request.top_k), .most = INT32_MAX,
+     .help = "Keep the N likeliest tokens; 0 keeps all. Default: the model's."},
+    {"--top-p", "P", FLAG_REAL, ARGUMENT(request.top_p), .most = 1,
+     .help = "Keep the likeliest tokens whose probabilities add up to P. Default: the model's."},
+    {"--min-p", "P", FLAG_REAL, ARGUMENT(request.min_p), .most = 1,
+     .help = "Drop tokens less than P times as likely as the best. Default: the model's."},
+    {"--repetition-penalty", "X", FLAG_REAL, ARGUMENT(request.repetition_penalty), .least = 0.1, .most = 10,
+     .help = "Above 1, discourage tokens of the prompt and the answer. Default: the model's."},
+    {"--presence-penalty", "X", FLAG_REAL, ARGUMENT(request.presence_penalty), .least = -2, .most = 2,
+     .help = "Take X off the logit of each token that the answer has. Default: 0."},
+    {"--frequency-penalty", "X", FLAG_REAL, ARGUMENT(request.frequency_penalty), .least = -2, .most = 2,
+     .help = "Take X off for each time that the answer has it. Default: 0."},
+    {"--seed", "N", FLAG_SEED, ARGUMENT(request.seed),
+     .help = "The same seed gives the same text. Default: a random one, or 0 in a batch."},
+    {"--stop", "TEXT", FLAG_LIST, ARGUMENT(stop), .help = "End just before this text. May be repeated."},
+    {0},
+};
+
+const struct flag_group sampling_flags = {"Sampling", sampling};
+const struct flag_group conversation_flags = {"Conversation", conversation};
+
+bool prompt_check(const struct arguments *arguments, sl_error *error)
+{
+    if (arguments->request.prompt && arguments->prompt_file)
+        return FAIL_USAGE(error, "--prompt and --prompt-file both give the prompt; keep one");
+    if (arguments->request.raw && arguments->request.system)
+        return FAIL_USAGE(error, "--system needs the chat template, which --raw turns off; keep one");
+    return true;
+}

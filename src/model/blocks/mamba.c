@@ -1,0 +1,37 @@
+/* Mamba-2: a recurrence in place of attention, whose output is gated and then normalized in groups. */
+#include "model/blocks/recurrent.h"
+
+static void bind(struct binder *binder, struct layer *layer)
+{
+    const struct description *d = binder->description;
+    struct recurrent_weights *w = &layer->recurrent;
+    uint32_t heads = d->memory.value_heads, gates = recurrent_value_width(d), inputs = recurrent_log_width(d);
+    w->gate = bind_rows(binder, TENSOR_RECURRENT_INPUT, gates + inputs, 0, gates, d->width);
+    w->input = bind_rows(binder, TENSOR_RECURRENT_INPUT, gates + inputs, gates, inputs, d->width);
+    w->output = bind_matrix(binder, TENSOR_RECURRENT_OUTPUT, d->width, gates);
+    w->decay_bias = bind_vector(binder, TENSOR_RECURRENT_DECAY_BIAS, heads);
+    w->rates = bind_groups(binder, TENSOR_RECURRENT_RATES, heads, heads);
+    w->skips = bind_groups(binder, TENSOR_RECURRENT_SKIPS, heads, heads);
+    w->norm = bind_groups(binder, TENSOR_RECURRENT_NORM, d->memory.key_heads, gates);
+    recurrent_bind(binder, w);
+}
+
+static bool run(struct pass *pass, const struct layer *layer)
+{
+    const struct recurrent_weights *w = &layer->recurrent;
+    struct device *device = pass->device;
+    struct recurrent_work work = recurrent_scratch(pass);
+    struct projection inputs[] = {{&w->gate, work.gates}, {&w->input, work.inputs}};
+    if (!project(pass, &pass->normed, inputs, COUNT_OF(inputs)) || !recurrent_scan(pass, w, &work))
+        return false;
+
+    struct rows outputs = work.outputs.rows,
+                groups = rows_split(outputs, outputs.width / pass->description->memory.key_heads);
+    struct rows gains = {(buffer *)model_vector(pass->model, w->norm), 1, outputs.width, 0};
+    device->gate(device, outputs, work.gates, outputs, ACTIVATION_SILU);
+    pass_normalize(pass, groups, groups, (struct vector){0});
+    device->gate(device, outputs, gains, outputs, ACTIVATION_NONE);
+    return project(pass, &work.outputs, &(struct projection){&w->output, pass->update}, 1);
+}
+
+const struct block mamba_block = {.bind = bind, .measure = recurrent_measure, .run = run};

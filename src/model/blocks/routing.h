@@ -1,0 +1,13 @@
+/* From one row's scores to its experts and their weights, on the host. */
+#pragma once
+
+#include "model/description.h"
+
+/* For a sigmoid router: replaces the scores with their sigmoids, and writes what experts are chosen by. */
+void routing_rank(const struct description *description, float *scores, const float *bias, float *ranks);
+
+/* Best first; the lower number wins a tie. */
+void routing_choose(const float *ranks, uint32_t count, uint32_t *best, uint32_t wanted);
+
+void routing_weigh(const struct description *description, const float *scores, const uint32_t *choices,
+                   float *weights);

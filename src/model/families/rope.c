@@ -1,0 +1,111 @@
+/* The settings of RoPE and its scalings. */
+#include "model/families/family.h"
+
+#include "base/arith.h"
+
+#include <math.h>
+#include <string.h>
+
+/* A longer context flattens the softmax, and YaRN makes up for it by 1 + slope * log(factor). */
+static void describe_yarn(struct settings *s, struct rope *rope, double slope)
+{
+    rope->scaling = ROPE_YARN;
+    rope->fast_turns = settings_positive(s, "beta_fast", "rope.scaling.yarn_beta_fast", 32);
+    rope->slow_turns = settings_positive(s, "beta_slow", "rope.scaling.yarn_beta_slow", 1);
+    rope->whole_ramp = settings_flag(s, "truncate", NULL, true);
+
+    /* DeepSeek moves that from the turned columns to all. GGUF keeps one slope for both. */
+    double stretch = log(fmax(rope->factor, 1)), amplitude = 1 + slope * stretch;
+    double all =
+        json_object_get_double(settings_find(s, "mscale_all_dim", "rope.scaling.yarn_log_multiplier"));
+    double turned = s->architecture ? all : json_object_get_double(settings_find(s, "mscale", NULL));
+    if (!(all >= 0 && all < 100 && turned >= 0 && turned < 100))
+        settings_damaged(s, "YaRN cannot have an mscale of %g and an mscale_all_dim of %g", turned, all);
+    rope->sharpening = all * (s->architecture ? 1 : slope) * stretch;
+    if (all && turned)
+        amplitude = (1 + rope->sharpening * turned / all) / (1 + rope->sharpening);
+    rope->amplitude = settings_positive(s, "attention_factor", "rope.scaling.yarn_attn_factor", amplitude);
+}
+
+static const json_object *read_divisors(struct settings *s, const char *key, uint32_t pairs)
+{
+    const json_object *list = settings_find(s, key, NULL);
+    bool sound = json_length(list) == pairs;
+    for (uint32_t i = 0; sound && i < pairs; i++)
+        sound = json_object_get_double(json_object_array_get_idx(list, i)) > 0;
+    if (!sound && !s->architecture)
+        settings_damaged(s, "%s does not list %u positive numbers", key, pairs);
+    return list;
+}
+
+/* `outer` has the settings around the RoPE's own, and Phi-3 keeps its original context there. */
+static void describe_long(struct settings *s, const struct settings *outer, struct rope *rope)
+{
+    static const char key[] = "original_max_position_embeddings";
+    double context = rope->original_context;
+    rope->scaling = ROPE_LONG;
+    if (s->architecture && !catalog_find(s->catalog, SHORT_DIVISORS))
+        settings_damaged(s, "the tensor " SHORT_DIVISORS " is missing");
+    rope->short_divisors = read_divisors(s, "short_factor", rope->columns / 2);
+    rope->long_divisors = read_divisors(s, "long_factor", rope->columns / 2);
+    double factor = settings_positive(s, "factor", NULL, 0),
+           amplitude = settings_positive(s, "attention_factor", "rope.scaling.attn_factor", 0);
+    if (settings_find(outer, key, NULL))
+        s->object = outer->object;
+    rope->original_context = settings_count(s, key, "rope.scaling.original_context_length", REQUIRED);
+    factor = fmax(factor ? factor : context / rope->original_context, 1);
+    rope->amplitude = amplitude ? amplitude : sqrt(1 + log(factor) / log(fmax(rope->original_context, 2)));
+}
+
+static void describe_scaling(struct settings *s, const char *type, struct rope *rope)
+{
+    bool linear = strcmp(type, "linear") == 0, llama3 = strcmp(type, "llama3") == 0;
+    bool gentle = strcmp(type, "telechat3-yarn") == 0;
+    if (!linear && !llama3 && !gentle && strcmp(type, "yarn") != 0)
+        settings_unsupported(s, "RoPE scaling of type '%.40s'", type);
+    rope->factor = settings_positive(s, "factor", "rope.scaling.factor", REQUIRED);
+    rope->original_context =
+        settings_positive(s, "original_max_position_embeddings", "rope.scaling.original_context_length",
+                          rope->original_context);
+    if (linear) {
+        rope->scaling = ROPE_LINEAR;
+    } else if (llama3) {
+        rope->scaling = ROPE_LLAMA3;
+        rope->fast_turns =
+            settings_positive(s, "high_freq_factor", "rope.scaling.high_freq_factor", REQUIRED);
+        rope->slow_turns = settings_positive(s, "low_freq_factor", "rope.scaling.low_freq_factor", REQUIRED);
+    } else {
+        describe_yarn(s, rope, gentle ? 0.07 : 0.1);
+    }
+}
+
+void describe_rope(struct settings *settings, json_object *parameters, uint32_t head_size, struct rope *rope)
+{
+    struct settings inner = *settings, *s = &inner;
+    if (!settings->architecture)
+        inner.object = parameters;
+    rope->base = settings_positive(s, "rope_theta", NULL, rope->base);
+    double share = settings_positive(s, "partial_rotary_factor", NULL, 0);
+    if (share)
+        rope->columns = (uint32_t)(head_size * fmin(share, 2));
+    rope->scaling = ROPE_PLAIN;
+    rope->amplitude = 1;
+
+    const char *type =
+        settings_text(s, "rope_type", "rope.scaling.type", settings_text(s, "type", NULL, "none"));
+    if (settings_find(s, "long_factor", NULL) || catalog_find(s->catalog, LONG_DIVISORS)) {
+        describe_long(s, settings, rope); /* which has gone by three names */
+    } else if (strcmp(type, "proportional") == 0) {
+        /* The pairs that turn keep the speeds that they would have if all did. */
+        rope->still_pairs = (uint32_t)saturating_sub(head_size / 2, rope->columns / 2);
+        rope->columns = head_size;
+        rope->scaling = ROPE_LINEAR;
+        rope->factor = settings_positive(s, "factor", NULL, 1);
+    } else if (strcmp(type, "dynamic") == 0) {
+        /* It changes nothing within the model's context, but for Hunyuan's, which is not dynamic at all. */
+        rope->base *= pow(settings_positive(s, "alpha", NULL, 1), head_size / (head_size - 2.0));
+    } else if (strcmp(type, "none") != 0 && strcmp(type, "default") != 0) {
+        describe_scaling(s, type, rope);
+    }
+    settings->failed = inner.failed;
+}

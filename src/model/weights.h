@@ -1,0 +1,80 @@
+/* Where each block finds its weights: in the store, or among the resident vectors. */
+#pragma once
+
+#include "format/catalog.h"
+#include "kernels/device.h"
+#include "store/inventory.h"
+
+/* Norms, biases and the like stay in memory as floats, all in one buffer. This is a place in it. */
+struct vector {
+    uint64_t offset;
+    uint32_t length; /* 0 where the model has none */
+};
+
+/* A matrix that every pass uses, cut into slabs of `slab_rows` rows. */
+struct matrix {
+    enum dtype type;
+    uint32_t rows, columns;
+    uint32_t first_slab, slab_rows;
+    struct vector bias;
+    struct grouping grouping;
+};
+
+/* The slab that starts at `row`, given where its ranges are. */
+static inline struct weights matrix_slab(const struct matrix *matrix, uint32_t row, const buffer *const *data)
+{
+    struct grouping grouping = matrix->grouping;
+    if (grouping.rows)
+        grouping.skipped_rows = (grouping.skipped_rows + row) % grouping.rows;
+    return weights_in(data, 1, matrix->type, grouping, MIN(matrix->slab_rows, matrix->rows - row),
+                      matrix->columns);
+}
+
+struct attention_weights {
+    struct matrix query, key, value, output;
+    struct matrix gate;
+    /* Latent attention makes its latents with `key`. `absorb` and `value` are stacks, with a matrix for each
+     * head. */
+    struct matrix query_down, absorb;
+    struct vector query_norm, key_norm, sinks;
+    uint64_t page_offset;
+};
+
+struct recurrent_weights {
+    struct matrix input, decay, strength, gate, output;
+    struct vector convolution, convolution_bias, decay_bias, rates, skips, norm;
+    uint32_t index; /* among the recurrent layers */
+};
+
+struct mlp_weights {
+    struct matrix gate, up, down;
+    struct vector xielu[XIELU_NUMBERS];
+};
+
+/* The parts of an expert's bundle. */
+enum { EXPERT_GATE, EXPERT_UP, EXPERT_DOWN };
+
+struct expert_weights {
+    struct matrix router, shared_weight, narrowing, widening;
+    enum dtype types[BUNDLE_PARTS];
+    struct grouping groupings[BUNDLE_PARTS];
+    bool interleaved; /* the gate's part has the rows of gate and up in turn, and the up's is empty */
+    uint32_t group;
+    struct vector biases[BUNDLE_PARTS], scales; /* expert by expert */
+    struct vector choice_bias, router_norm, norm, post_norm, shared_post_norm;
+    struct mlp_weights shared;
+};
+
+/* What a layer makes of its own embedding of the token. */
+struct input_weights {
+    struct matrix gate, output;
+    struct vector post_norm;
+};
+
+struct vector_source {
+    struct vector vector;
+    const struct tensor *tensor; /* or NULL, where every element is the constant */
+    float constant;
+    bool add_one;
+    uint32_t taps; /* if not zero, the tensor is [columns][taps] and the vector [taps][columns] */
+};

@@ -1,0 +1,80 @@
+#include "store/pinned.h"
+
+#include "base/os.h"
+
+static uint64_t step_for(uint64_t most)
+{
+    return round_up(divide_up(MAX(most, 1), PINNED_STEPS), EXTENT);
+}
+
+bool pinned_init(struct pinned *pinned, uint64_t most, struct link *link, struct ledger *ledger,
+                 sl_error *error)
+{
+    *pinned =
+        (struct pinned){link, ledger, .step = step_for(most), .reserved = round_up(most, step_for(most))};
+    pinned->memory = most ? os_map(pinned->reserved) : NULL;
+    return pinned->memory || !most || FAIL_MEMORY(error);
+}
+
+void pinned_free(struct pinned *pinned)
+{
+    if (!pinned->memory)
+        return;
+    pinned_resize(pinned, 0);
+    os_unmap(pinned->memory, pinned->reserved);
+}
+
+uint64_t pinned_affordable(uint64_t most, uint64_t wanted, uint64_t room)
+{
+    uint64_t step = step_for(most);
+    return MIN(divide_up(MIN(wanted, most), step), room / ledger_cost(step)) * step;
+}
+
+void pinned_resize(struct pinned *pinned, uint64_t size)
+{
+    /* Copies would go on finding the old pages of memory that is discarded while pinned. */
+    for (uint64_t at = size; at < pinned->size; at += pinned->step) {
+        if (pinned->ready[at / pinned->step])
+            pinned->link->unpin(pinned->link, pinned->memory + at);
+        pinned->ready[at / pinned->step] = false;
+    }
+    if (size < pinned->size)
+        os_discard(pinned->memory + size, pinned->size - size);
+    pinned->ledger->used = pinned->ledger->used - ledger_cost(pinned->size) + ledger_cost(size);
+    pinned->size = size;
+}
+
+uint8_t *pinned_at(struct pinned *pinned, uint64_t offset, uint64_t bytes)
+{
+    for (uint64_t step = offset / pinned->step; step * pinned->step < offset + bytes; step++)
+        if (!pinned->ready[step]) {
+            os_populate(pinned->memory + step * pinned->step, pinned->step);
+            pinned->link->pin(pinned->link, pinned->memory + step * pinned->step, pinned->step);
+            pinned->ready[step] = true;
+        }
+    return pinned->memory + offset;
+}
+
+/* Of the `bytes` from `offset` on, those in its step. */
+static uint64_t within_step(const struct pinned *pinned, uint64_t offset, uint64_t bytes)
+{
+    return MIN(bytes, pinned->step - offset % pinned->step);
+}
+
+void pinned_send(struct pinned *pinned, buffer *to, uint64_t offset, uint64_t bytes)
+{
+    const uint8_t *from = pinned_at(pinned, offset, bytes);
+    for (uint64_t done = 0, length; done < bytes; done += length) {
+        length = within_step(pinned, offset + done, bytes - done);
+        pinned->link->send(pinned->link, buffer_at(to, done), from + done, length);
+    }
+}
+
+void pinned_retrieve(struct pinned *pinned, uint64_t offset, const buffer *from, uint64_t bytes)
+{
+    uint8_t *to = pinned_at(pinned, offset, bytes);
+    for (uint64_t done = 0, length; done < bytes; done += length) {
+        length = within_step(pinned, offset + done, bytes - done);
+        pinned->link->retrieve(pinned->link, to + done, buffer_at(from, done), length);
+    }
+}

@@ -1,0 +1,381 @@
+"""`sluice batch`: the same text as single runs, whatever the interruptions, neighbours and encodings."""
+
+import fcntl
+import json
+import os
+import re
+import shutil
+import signal
+
+import pytest
+from generation import ONE_THREAD, SAMPLED, generate, plan, sanitized, started
+from harness import failure, run
+from serving import CHAT, COMPLETIONS, MESSAGES, RESPONSES, body_for
+from terminal import at_terminal
+from test_cli_generate import SAVED_AS
+from tiny_tokenizer import TOKENIZER, prompt_of
+
+SHORT = (*SAMPLED, "--max-tokens", 12)
+# With no seed: a batch must repeat itself unasked.
+LONGER = ("--temperature", 1.5, "--top-k", 40, "--max-tokens", 40, "--prompt", "Read this.")
+
+
+def write(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return [folder / name for name in files]
+
+
+def batch(model, files, out, *flags, status=0):
+    """What it says."""
+    result = run("batch", model, *files, "--out", out, *ONE_THREAD, *flags)
+    assert (result.returncode, result.stdout) == (status, b""), result.stderr
+    return result.stderr.decode(errors="replace")
+
+
+def texts(out):
+    return {path.name.removesuffix(".out.txt"): path.read_bytes().decode() for path in out.glob("*.out.txt")}
+
+
+def records(out):
+    return {p.name.removesuffix(".meta.json"): json.loads(p.read_bytes()) for p in out.glob("*.meta.json")}
+
+
+def prompts(out):
+    return {name: TOKENIZER.decode(record["prompt_token_ids"]) for name, record in records(out).items()}
+
+
+def finished(out):
+    """What changes if a finished job is done again."""
+    return {
+        path.name: (path.stat().st_ino, path.stat().st_mtime_ns)
+        for name in records(out)
+        for path in (out / f"{name}.out.txt", out / f"{name}.meta.json")
+    }
+
+
+@pytest.fixture(scope="module")
+def twenty(tiny, tmp_path_factory):
+    """The files, and the results of a batch that was left alone."""
+    folder = tmp_path_factory.mktemp("twenty")
+    files = write(folder, {f"{n:02}.txt": prompt_of(20 + 3 * n) for n in range(20)})
+    batch(tiny, files, folder / "out", *LONGER)
+    assert len(set(texts(folder / "out").values())) == 20
+    return files, folder / "out"
+
+
+def test_a_job_is_a_single_run_with_the_same_figures(tiny, twenty):
+    files, out = twenty
+    for path in files[0], files[-1]:
+        alone = generate(tiny, *LONGER, "--seed", 0, "--prompt", f"Read this.\n\n{path.read_text()}")
+        record = records(out)[path.stem]
+        assert (texts(out)[path.stem], record["token_ids"]) == (alone.text, alone.tokens)
+        assert set(record) >= set(alone.metrics)
+        assert record["disk_ceiling_bytes_s"] > 0
+        assert (record["version"], record["input"]) == (1, str(path))
+        assert record["settings"].items() >= {"prompt": "Read this.", "top_k": 40, "top_p": None}.items()
+
+
+def test_jobs_share_their_passes(tiny, twenty):
+    files, out = twenty
+    alone = generate(tiny, *LONGER, "--mode", "baseline", "--prompt", files[0].read_text()).metrics
+    work = "decode_float_multiply_adds"  # of whole passes
+    assert records(out)["00"][work] > 10 * alone[work]
+
+
+def interrupt(model, files, out, number, jobs):
+    """Signals a batch that has reported so many jobs.
+
+    Its standard error holds one line, so however slow the test is, the batch cannot get far ahead.
+    """
+    reader, writer = os.pipe2(os.O_DIRECT)
+    fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, 4096)
+    flags = (*LONGER, *ONE_THREAD, "--max-batch", 3)
+    with (
+        open(reader, "rb", 0) as lines,
+        started("batch", model, *files, "--out", out, *flags, stderr=writer) as p,
+    ):
+        os.close(writer)
+        while jobs:
+            said = lines.read(4096)
+            assert said
+            jobs -= b".out.txt" in said
+        p.send_signal(number)
+        while lines.read(4096):
+            pass
+        assert p.wait(60) == -number
+
+
+def test_three_kills_change_nothing_and_no_job_is_done_twice(tiny, twenty, tmp_path):
+    files, expected = twenty
+    before = {}
+    for jobs in 1, 4, 3:
+        interrupt(tiny, files, tmp_path, signal.SIGKILL, jobs)
+        assert finished(tmp_path).items() > before.items()
+        before = finished(tmp_path)
+    assert len(before) < 40
+    assert f"{len(before) // 2} of 20 jobs are done already" in batch(tiny, files, tmp_path, *LONGER)
+    assert finished(tmp_path).items() > before.items()
+    assert texts(tmp_path) == texts(expected)
+
+    before = finished(tmp_path)
+    assert "already" in batch(tiny, files[::-1], tmp_path, *LONGER, "--budget", "300M")
+    assert finished(tmp_path) == before
+
+
+def test_ctrl_c_saves_no_half_reply(tiny, twenty, tmp_path):
+    files, expected = twenty
+    interrupt(tiny, files, tmp_path, signal.SIGINT, 1)
+    assert {} != texts(tmp_path).items() < texts(expected).items()
+
+
+def test_what_is_missing_damaged_or_edited_is_done_again(tiny, twenty, tmp_path):
+    files = [shutil.copy(path, tmp_path) for path in twenty[0][:5]]
+    out = tmp_path / "deep" / "out"
+    batch(tiny, files, out, *LONGER)
+    before = finished(out)
+    (out / "00.out.txt").unlink()
+    (out / "01.meta.json").unlink()
+    os.truncate(out / "02.meta.json", 50)
+    (tmp_path / "03.txt").write_text("the mill")
+    batch(tiny, files, out, *LONGER)
+    assert {name for name, stamp in finished(out).items() if stamp == before[name]} == {
+        "04.out.txt",
+        "04.meta.json",
+    }
+    assert {name for name, text in texts(out).items() if text != texts(twenty[1])[name]} == {"03"}
+
+
+def test_results_of_other_settings_are_neither_taken_nor_replaced_unasked(tiny, near_copy, saved, tmp_path):
+    files, out = write(tmp_path, {"a.txt": "the gate"}), tmp_path / "out"
+    model = saved("llama", "BF16")
+    batch(model, files, out, *SHORT)
+    before = finished(out)
+    for flag, value in (
+        ("--prompt", "Why?"),
+        ("--seed", 8),
+        ("--top-p", 0.9),
+        ("--kv-bits", 8),
+        ("--stop", "x"),
+    ):
+        line = failure("batch", model, *files, "--out", out, *SHORT, flag, value)
+        assert f"another {flag[2:].replace('-', '_')}" in line
+    assert "another model" in failure("batch", near_copy("llama"), *files, "--out", out, *SHORT)
+    batch(shutil.copytree(model, tmp_path / "copy"), files, out, *SHORT, "--force")
+    assert finished(out) == before
+
+    batch(tiny, files, out, *SHORT, "--seed", 8, "--force")
+    assert records(out)["a"]["seed"] == 8
+    (out / "a.meta.json").write_text(json.dumps(records(out)["a"] | {"version": 2}))
+    assert "version" in failure("batch", tiny, *files, "--out", out, *SHORT, "--seed", 8)
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_shards_share_out_the_jobs_whatever_the_order_of_files(tiny, twenty, tmp_path, first):
+    files, expected = twenty[0][:7], texts(twenty[1])
+    parts = []
+    for index in range(first, first + 3):
+        batch(tiny, files[index:] + files[:index], tmp_path / str(index), *LONGER, "--shard", f"{index}/3")
+        parts.append(texts(tmp_path / str(index)))
+    assert sorted(map(len, parts)) == [2, 2, 3]
+    assert parts[0] | parts[1] | parts[2] == {path.stem: expected[path.stem] for path in files}
+
+
+def test_text_as_people_save_it(tiny, tmp_path):
+    said = batch(tiny, write(tmp_path, SAVED_AS), tmp_path / "out", *SHORT)
+    results = texts(tmp_path / "out")
+    assert (set(results), len(set(results.values()))) == (set(SAVED_AS), 1)
+    assert len(set(prompts(tmp_path / "out").values())) == 1
+    assert said.count("reading it as Windows-1252") == 1
+
+
+def test_bad_files_fail_alone(tiny, tmp_path):
+    bad = {
+        "paper.pdf": (b"%PDF-1.4\n1 0 obj\n<< /Type /Catalog >>\nendobj\n", "a PDF"),
+        "letter.docx": (b"PK\3\4\x14\0\6\0", "Office"),
+        "letter.rtf": (rb"{\rtf1\ansi the gate}", "RTF"),
+        "program": (b"\x7fELF\2\1\1\0\0", "binary"),
+        "blank.txt": (b" \r\n", "empty"),
+        "list.json": (json.dumps([{"custom_id": "a", "body": {}}], indent=1), "JSON array"),
+        "long.txt": (prompt_of(300), "context window"),
+    }
+    files = write(tmp_path, {name: content for name, (content, _) in bad.items()} | {"good.txt": "the gate"})
+    os.mkfifo(tmp_path / "pipe")
+    (tmp_path / "folder").mkdir()
+    causes = {name: cause for name, (_, cause) in bad.items()}
+    causes |= {"absent": "No such file", "folder": "a folder", "pipe": "regular"}
+    files += [tmp_path / name for name in ("absent", "folder", "pipe")]
+    said = batch(tiny, files, tmp_path / "out", *SHORT, "--context-window", 200, status=1)
+    for name, cause in causes.items():
+        assert re.search(f"^sluice: .*/{name}.*{cause}", said, re.M), name
+    assert "10 of 11 jobs failed" in said.splitlines()[-1]
+    assert sorted(os.listdir(tmp_path / "out")) == ["good.meta.json", "good.out.txt"]
+
+
+def test_inputs_with_one_name_do_not_collide(tiny, tmp_path):
+    names = [
+        "a/r.txt",
+        "b/r.txt",
+        "a/r.md",
+        "a/b_r.txt",
+        "a/b/R.txt",
+        "a_b/r.txt",
+        "caf\udce9.txt",
+        ".env",
+        "é" * 125,
+    ]
+    files, out = write(tmp_path, {name: f"file {n}" for n, name in enumerate(names)}), tmp_path / "out"
+    batch(tiny, [*files, f"{tmp_path}/a/../a/r.txt"], out, *SHORT, "--raw")
+    assert sorted(prompts(out).values()) == [f"file {n}" for n in range(len(names))]
+    assert len({name.lower() for name in texts(out)}) == len(names)
+    assert prompts(out).items() >= {"b_r.txt": "file 1", "a_r.md": "file 2", "_env": "file 7"}.items()
+
+
+def test_nor_do_those_of_two_commands(tiny, tmp_path):
+    out = tmp_path / "out"
+    for path in write(tmp_path, {"a/r.txt": "first", "b/r.txt": "second"}) * 2:
+        batch(tiny, [path], out, *SHORT, "--raw")
+    assert (prompts(out)["r"], sorted(prompts(out).values())) == ("first", ["first", "second"])
+
+
+def test_results_among_the_inputs_are_no_inputs(tiny, tmp_path):
+    write(tmp_path, {"a.txt": "the gate"})
+    for _ in range(2):
+        batch(tiny, tmp_path.iterdir(), tmp_path, *SHORT)
+    assert sorted(os.listdir(tmp_path)) == ["a.meta.json", "a.out.txt", "a.txt"]
+
+
+def test_a_long_prompt_is_computed_once_and_the_text_goes_in_its_place(tiny, tmp_path):
+    start = prompt_of(200)
+    [prompt] = write(tmp_path, {"prompt": f"{start}<{{text}}>\r\n".encode("utf-16")})
+    files = write(tmp_path, {"a.log": "A", "b.jsonl": '{"b": 1}'})
+    batch(tiny, files, tmp_path / "out", *SHORT, "--raw", "--prompt-file", prompt)
+    assert prompts(tmp_path / "out") == {"a": f"{start}<A>\n", "b": f'{start}<{{"b": 1}}>\n'}
+    second = records(tmp_path / "out")["b"]
+    assert second["cached_tokens"] >= 192
+    computed = second["prompt_tokens"] - second["cached_tokens"]
+    assert second["prefill_tok_s"] * second["ttft_s"] == pytest.approx(computed, rel=1e-4)
+    assert (
+        texts(tmp_path / "out")["b"] == generate(tiny, *SHORT, "--raw", stdin=f'{start}<{{"b": 1}}>\n').text
+    )
+
+
+def line(name, url, body):
+    return json.dumps({"custom_id": name, "method": "POST", "url": url, "body": body})
+
+
+def test_the_lines_of_an_openai_batch_file(scripted_model, tmp_path):
+    lines = [
+        line("thought", CHAT, body_for(CHAT, "@think")),
+        line("call", RESPONSES, body_for(RESPONSES, "@weather")),
+        "",
+        line("../up", MESSAGES, body_for(MESSAGES, "@done", 50)),
+        line("twin", COMPLETIONS, {"prompt": "<|hello|>", "stop": ","}),
+        line("twin", CHAT, body_for(CHAT, "@think", 4)),
+        json.dumps({"body": body_for(CHAT, "Hi")}),
+        '{"custom_id": "cut", "bo',
+        line("vector", "/v1/embeddings", {"input": "Hi"}),
+        line("hot", CHAT, body_for(CHAT, "Hi", temperature="high")),
+    ]
+    files, out = write(tmp_path, {"r.jsonl": "\r\n".join(lines).encode("utf-16")}), tmp_path / "out"
+    said = batch(scripted_model, files, out, status=1)
+    assert texts(out) == {
+        "thought": "Forty-two.\n",
+        "call": "Looking it up.\n",
+        "_._up": "The tool has answered.\n",
+        "twin-r.jsonl-5": "Hello there\n",
+        "twin-r.jsonl-6": "\n",
+        "r-7": "Hello there, how are you?\n",
+    }
+    found = records(out)
+    assert [found["thought"][key] for key in ("reasoning", "line", "custom_id")] == [
+        "Let me ponder.",
+        1,
+        "thought",
+    ]
+    assert found["call"]["tool_calls"] == [{"name": "weather", "arguments": {"city": "Paris", "days": 2}}]
+    for pattern in (
+        "line 8 is not a JSON",
+        "line 9: .*embeddings",
+        "line 10: .*temperature",
+        "before any answer",
+    ):
+        assert re.search(pattern, said)
+    before = finished(out)
+    batch(scripted_model, files, out, status=1)
+    assert finished(out) == before
+
+
+def test_a_request_may_be_nested_as_deeply_as_the_server_allows(scripted_model, tmp_path):
+    schema = {"type": "string"}
+    for _ in range(20):
+        schema = {"type": "object", "properties": {"inner": schema}}
+    tool = {"type": "function", "function": {"name": "deep", "parameters": schema}}
+    files = write(tmp_path, {"r.jsonl": line("deep", CHAT, body_for(CHAT, "Hi") | {"tools": [tool]})})
+    said = batch(scripted_model, files, tmp_path, "--system", "Be brief.")
+    assert records(tmp_path)["deep"]["custom_id"] == "deep"
+    assert "take nothing from --prompt, --system" in said
+
+
+def test_a_record_of_the_first_release_is_still_taken_as_done(checkpoint, tmp_path):
+    """Were a hash, a name or a setting to change, every finished batch would be refused or done again."""
+    import torch
+
+    ramps = {
+        name: (torch.arange(tensor.numel()) % 7 / 64).reshape(tensor.shape)
+        for name, tensor in checkpoint("llama").tensors.items()
+    }
+    model = checkpoint("llama").edited(tensors=ramps).save(tmp_path / "model", "F32")
+    unset = "prompt system reasoning_effort temperature top_k top_p min_p repetition_penalty context_window"
+    settings = dict.fromkeys(unset.split()) | {"model_fingerprint": "7436e3c8306b6589"}
+    settings |= {"raw": False, "no_thinking": False, "max_tokens": 1, "seed": 0, "stop": []}
+    settings |= {"presence_penalty": 0, "frequency_penalty": 0, "kv_bits": 16, "accept_top_k": 1}
+    record = {"version": 1, "input": "/old/a.txt", "input_hash": "662ff259b40c97c2", "settings": settings}
+    files = write(tmp_path, {"a.txt": "the gate", "a.out.txt": "old\n", "a.meta.json": json.dumps(record)})
+    assert "1 of 1 jobs are already in" in batch(model, files[:1], tmp_path, "--max-tokens", 1)
+
+
+def test_a_line_overrides_the_flags_and_has_its_own_seed(tiny, tmp_path):
+    text = "é 🌊 \U0001d800"
+    body = {"messages": [{"role": "user", "content": text}]}
+    lines = [
+        line("a", CHAT, body),
+        line("b", CHAT, body),
+        line("c", CHAT, body | {"seed": 3, "max_tokens": 5}),
+    ]
+    out, flags = tmp_path / "out", (*SHORT, "--frequency-penalty", 2)
+    batch(tiny, write(tmp_path, {"requests.txt": "\n".join(lines)}), out, *flags)
+    assert texts(out)["a"] != texts(out)["b"]
+    assert texts(out)["a"] == generate(tiny, *flags, "--seed", records(out)["a"]["seed"], stdin=text).text
+    assert texts(out)["c"] == generate(tiny, *flags, "--seed", 3, "--max-tokens", 5, stdin=text).text
+
+
+def test_the_budget_holds_and_changes_no_text(tiny, twenty, tmp_path):
+    files, expected = twenty
+    large = write(tmp_path, {"large.txt": prompt_of(1000) * 400, "huge.txt": "the gate " * (1 << 20)})
+    budget = plan(tiny)["smallest_budget"] + (3 << 20)
+    said = batch(tiny, files + large, tmp_path / "out", *LONGER, "--budget", f"{budget}B", status=1)
+    assert len(re.findall(r"(large|huge)\.txt.*raise the budget", said)) == 2
+    assert texts(tmp_path / "out") == texts(expected)
+    assert sanitized() or max(r["peak_rss_bytes"] for r in records(tmp_path / "out").values()) <= budget
+
+
+def test_a_refusal_names_a_budget_that_works(tiny, tmp_path):
+    files, flags = write(tmp_path, {"a.txt": "the gate"}), (*SHORT, "--prompt", prompt_of(200))
+    said = batch(tiny, files, tmp_path, *flags, "--budget", "1M", status=1)
+    batch(tiny, files, tmp_path, *flags, "--budget", re.search(r"smallest that works is (\w+)", said)[1])
+
+
+def test_a_bad_folder_or_prompt_is_found_before_the_model_is_opened(tmp_path):
+    [path] = write(tmp_path, {"a.txt": ""})
+    assert "is empty" in failure("batch", "absent.gguf", path, "--out", tmp_path, "--prompt-file", path)
+    for out in path, path / "out":
+        assert "Not a directory" in failure("batch", "absent.gguf", path, "--out", out)
+
+
+def test_a_terminal_shows_progress_and_time_left(tiny, twenty, tmp_path):
+    flags = (*LONGER, *ONE_THREAD, "--max-batch", 2, "--out", tmp_path)
+    with at_terminal("batch", "--model", tiny, *twenty[0][:4], *flags) as terminal:
+        terminal.until(r"batch \[=+ +\] [23] of 4 jobs, \d running at [\d.]+ tok/s, \d+ s left")
+        terminal.until("4 of 4 jobs are in")

@@ -1,0 +1,238 @@
+"""`sluice chat`, at a terminal and through pipes."""
+
+import contextlib
+import json
+import os
+import re
+import subprocess
+import termios
+from pathlib import Path
+
+import pytest
+import scripted
+from generation import ONE_THREAD, SAMPLED, generate, smallest_budget
+from harness import failure, output, run
+from scripted import HELLO
+from serving import eventually
+from terminal import at_terminal
+from tiny_tokenizer import prompt_of
+
+UP, LEFT, HOME, INTERRUPT, END_OF_INPUT = "\033[A", "\033[D", "\1", "\3", "\4"
+
+
+class Chat:
+    def __init__(self, terminal, folder):
+        self.terminal, self.folder = terminal, folder
+
+    def prompt(self):
+        """What is shown before the editor next waits for a key."""
+        shown = self.terminal.until(r">>> |\.\.\. ")
+        eventually(lambda: not termios.tcgetattr(self.terminal.fd)[3] & termios.ICANON)
+        return shown
+
+    def press(self, keys):
+        self.terminal.type(keys)
+        return self.prompt()
+
+    def say(self, keys):
+        self.terminal.type(keys + "\r")
+        self.terminal.until(r"\033\[\?2004l")  # the editor has the line, and draws its prompt no more
+        return self.prompt()
+
+    def interrupt(self):
+        # The editor reads its keys in a system call, which only then is sure to be interrupted.
+        eventually(lambda: "S (sleeping)" in Path(f"/proc/{self.terminal.process.pid}/status").read_text())
+        return self.press(INTERRUPT)
+
+    def messages(self):
+        path = self.folder / "saved.md"
+        self.say(f"/save {path}")
+        text = path.read_text()
+        path.unlink()
+        return [part.removesuffix("\n\n") for part in re.split(r"## \w+\n\n", text)[1:]]
+
+
+@pytest.fixture
+def chat(scripted_model, tmp_path):
+    @contextlib.contextmanager
+    def start(*flags, model=scripted_model, env=None, **options):
+        env = {"XDG_STATE_HOME": str(tmp_path / "state")} | (env or {})
+        with at_terminal("chat", model, *ONE_THREAD, *flags, env=env, **options) as terminal:
+            started = Chat(terminal, tmp_path)
+            started.prompt()
+            yield started
+            terminal.type(END_OF_INPUT)
+            assert terminal.process.wait(60) == 0
+            assert termios.tcgetattr(terminal.fd)[3] & termios.ECHO
+
+    return start
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5"])
+def test_a_turn_reuses_the_last_and_equals_the_whole_conversation_run_afresh(saved, family):
+    model, flags = saved(family), ("--temperature", 0, "--max-tokens", 1)
+    questions = [prompt_of(150), "and the mill"]
+    messages, replies = [{"role": "system", "content": "Be brief."}], ""
+    for question in questions:
+        messages.append({"role": "user", "content": question})
+        prompt = output(
+            "template", model, stdin=json.dumps({"messages": messages, "add_generation_prompt": True})
+        )
+        afresh = generate(model, *flags, "--raw", stdin=prompt)
+        messages.append({"role": "assistant", "content": afresh.text[:-1]})
+        replies += afresh.text
+    script = "\ufeff" + "\r\n".join(questions)
+    result = run("chat", model, *ONE_THREAD, *flags, "--system", "Be brief.", "--metrics", stdin=script)
+    assert (result.returncode, result.stdout.decode()) == (0, replies)
+    first, second = re.findall(r"(\d+) prompt tokens \((\d+) cached", result.stderr.decode())
+    assert (int(first[1]), int(second[0])) == (0, len(afresh.prompt))
+    assert int(second[1]) > 150
+
+
+def test_editing_pasting_and_long_messages(chat):
+    with chat() as c:
+        assert HELLO in c.say(f"caf水 gate{LEFT * 5}\x7fé{HOME}le ")
+        c.say("\033[200~one\r\ttwo\rthree\033[201~!")
+        c.say("first\\")
+        c.say("second")
+        c.say("/etc/hosts is what?")
+        assert c.messages()[::2] == [
+            "le café gate",
+            "one\n\ttwo\nthree!",
+            "first\nsecond",
+            "/etc/hosts is what?",
+        ]
+
+
+def test_history_outlives_the_program_unless_it_is_refused(chat, tmp_path):
+    with chat() as c:
+        c.say("é @done")
+        assert "answered" in c.say(UP)
+    with chat("--no-history") as c:
+        assert "answered" not in c.say(UP + "secret")
+    with chat() as c:
+        c.say(UP)
+        assert c.messages()[0] == "é @done"
+    history = tmp_path / "state/sluice/history"
+    assert (history.stat().st_mode & 0o777, "secret" in history.read_text()) == (0o600, False)
+
+
+def test_reasoning_is_dim(chat):
+    with chat() as c:
+        shown = c.say("@think")
+        assert "".join(re.findall(r"\033\[2m(.*?)\033\[0m", shown)) == "Let me ponder."
+        assert re.search(r"\033\[0m\s+Forty-two\.", shown)
+        assert c.messages() == ["@think", "Forty-two."]
+
+
+def test_with_no_color_it_is_marked(chat):
+    with chat("--metrics", env={"NO_COLOR": "1"}) as c:
+        shown = c.say("@think")
+        assert "[thinking]\r\nLet me ponder.\r\n[done thinking]\r\nForty-two." in shown
+        assert not re.search(r"\033\[\d*m", shown)
+
+
+def test_only_answers_go_to_standard_output(chat):
+    with chat(stdout=subprocess.PIPE) as c:
+        assert "Forty" not in c.say("@think")
+        assert os.read(c.terminal.process.stdout.fileno(), 100) == b"Forty-two.\n"
+
+
+def test_ctrl_c_stops_the_reply_and_keeps_the_conversation(chat):
+    with chat() as c:
+        c.say("Hi")
+        for _ in range(2):
+            c.terminal.type("@forever\r")
+            c.terminal.until("again and again")
+            c.press(INTERRUPT)
+        c.terminal.type("a slip")
+        c.terminal.until("slip")
+        c.interrupt()
+        c.say("@done")
+        messages = c.messages()
+        assert messages[::2] == ["Hi", "@forever", "@forever", "@done"]
+        assert (messages[1], messages[-1]) == (HELLO, "The tool has answered.")
+        assert messages[3].startswith(" again and again")
+
+
+def test_a_prompt_shows_time_left_and_can_be_stopped(chat, tmp_path):
+    (tmp_path / "long.txt").write_text("the gate " * 20_000)
+    with chat("--prefill-chunk", 8) as c:
+        c.say("Hi")
+        c.say(f"/file {tmp_path}/long.txt")
+        c.terminal.type("Why?\r")
+        c.terminal.until(r"reading the prompt \[=* +\] \d+ of \d+ tokens, \d+ \w+ left")
+        assert "as it was" in c.press(INTERRUPT)
+        assert c.messages() == ["Hi", HELLO]
+
+
+def test_actions(chat, tmp_path):
+    (tmp_path / "a note.txt").write_bytes("café\r\n".encode("utf-16"))
+    (tmp_path / "paper.pdf").write_text("%PDF-1.7")
+    with chat("--metrics", env={"HOME": str(tmp_path)}) as c:
+        assert "/retry" in c.say("/help")
+        assert "did you mean '/clear'" in c.say("/claer")
+        assert "empty" in c.say("/undo")
+        assert "a PDF" in c.say("/file ~/paper.pdf")
+        assert "already" in c.say("/save ~/paper.pdf")
+        c.say("/file '~/a note.txt' ")
+        c.say("Why?")
+        c.say("@think")
+        c.say("/undo")
+        c.say("/system Be brief.")
+        assert c.messages() == ["Be brief.", "café\n\nWhy?", HELLO]
+
+        def prompt_tokens():
+            c.say("/clear")
+            return int(re.search(r"(\d+) prompt tokens", c.say("Hi"))[1])
+
+        usual = prompt_tokens()
+        c.say("/think off")
+        assert prompt_tokens() > usual
+
+
+def test_think_on_overrides_an_effort_of_none(scripted_model):
+    def prompt_tokens(*flags, before=""):
+        said = run("chat", scripted_model, *ONE_THREAD, "--metrics", *flags, stdin=f"{before}Hi\n").stderr
+        return int(re.search(rb"(\d+) prompt tokens", said)[1])
+
+    none = ("--reasoning-effort", "none")
+    assert prompt_tokens(*none, before="/think on\n") == prompt_tokens() < prompt_tokens(*none)
+
+
+def test_a_retry_replaces_the_reply_with_that_of_the_next_seed(tiny, tmp_path):
+    flags = (*SAMPLED, "--max-tokens", 8)
+    first, second = (generate(tiny, *flags, "--seed", seed, "--prompt", "Hi").text for seed in (7, 8))
+    script = f"Hi\n/retry\n/save {tmp_path}/saved\n/exit\nnever sent\n"
+    shown = output("chat", tiny, *ONE_THREAD, *flags, stdin=script)
+    assert shown == first + second
+    assert (tmp_path / "saved").read_bytes().decode() == f"## User\n\nHi\n\n## Assistant\n\n{second}\n"
+
+
+def test_a_full_context_is_refused_and_never_cut(chat, scripted_model):
+    with chat("--context-window", 100) as c:
+        c.say("Hi")
+        assert "/clear" in c.say("x" * 80)
+        assert c.messages() == ["Hi", HELLO]
+        assert "context window is full" in c.say("@forever")
+    assert "context window" in failure(
+        "chat", scripted_model, "--context-window", 100, stdin="x" * 200 + "\nHi\n"
+    )
+
+
+def test_a_reply_cannot_steer_the_terminal(chat, tmp_path):
+    model = scripted.write_model(
+        tmp_path / "model", {"<|hello|>": "before\033]0;title\a\x9b after"}, scripted.TEMPLATE
+    )
+    with chat(model=model) as c:
+        assert "before]0;title after" in c.say("Hi")
+    with at_terminal("generate", model, "--prompt", "Hi") as terminal:
+        assert "before]0;title after" in terminal.until("after")
+    assert output("generate", model, "--prompt", "Hi") == "before\033]0;title\a\x9b after\n"
+
+
+def test_what_cannot_work_is_refused_before_the_first_message(tiny, tmp_path):
+    assert "smallest" in failure("chat", tiny, *smallest_budget(tiny, 16))
+    model = scripted.write_model(tmp_path / "model", {"<|hello|>": HELLO}, "")
+    (model / "chat_template.jinja").unlink()
+    assert "generate --raw" in failure("chat", model)

@@ -1,0 +1,265 @@
+"""The GPU: the CPU's results within rounding, and its own to the bit whatever the budgets, rows and drafts.
+
+Where there is a GPU these run on it, for every family. Elsewhere a few run on the emulator, which is slow.
+"""
+
+import dataclasses
+import functools
+import importlib
+import re
+import subprocess
+import sys
+
+import harness
+import numpy as np
+import pytest
+import test_heads
+from generation import SAMPLED, generate, plan
+from gguf_conversion import QUANTIZED, write_gguf
+from harness import BUILD, ROOT, SLUICE, failure
+from serving import serve
+from test_heads import pair  # noqa: F401
+from test_serve_same_bits import complete, together
+from tiny_configs import LARGE_VARIANTS, ONE_OF_EACH
+from tiny_tokenizer import prompt_of
+
+sys.path.append(str(ROOT / "bench"))
+standin, gguf_file = map(importlib.import_module, ("standin", "standins.gguf_file"))
+
+EMULATED = BUILD / "sluice-emulated"
+CUDA = ("--device", "cuda")
+BASELINE = ("--mode", "baseline")
+
+
+def has_gpu():
+    probe = BUILD / "tests/probe_gpu"
+    return probe.exists() and subprocess.run([probe], capture_output=True, check=False).returncode == 0
+
+
+REAL = has_gpu()
+PROGRAM = SLUICE if REAL else EMULATED
+pytestmark = pytest.mark.skipif(not PROGRAM.exists(), reason="there is no GPU, and no emulator on this CPU")
+emulated_only = pytest.mark.skipif(not EMULATED.exists(), reason="there is no emulator on this CPU")
+
+FEW = [
+    "qwen3_moe-blocks.gguf",
+    "gemma4_text",
+    "qwen3_5_text",
+    "gpt_oss",
+    "deepseek_v3.gguf",
+    "nemotron_h-moe",
+]
+# A family's tests share a run, and so had better share a worker.
+FAMILIES = [
+    pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in (ONE_OF_EACH if REAL else FEW)
+]
+LARGE = [*LARGE_VARIANTS, "moe-large.gguf"] if REAL else []
+PROMPT, NEW = (188, 10) if REAL else (62, 4)
+
+
+@pytest.fixture(autouse=True)
+def program(monkeypatch):
+    monkeypatch.setattr(harness, "SLUICE", PROGRAM)
+
+
+@pytest.fixture
+def emulator(monkeypatch):
+    monkeypatch.setattr(harness, "SLUICE", EMULATED)
+
+
+@pytest.fixture(scope="module")
+def model(checkpoint, saved, tmp_path_factory):
+    @functools.cache
+    def make(name):
+        if not name.endswith(".gguf"):
+            return saved(name, {"qwen2": "F16", "qwen3": "F32"}.get(name, "BF16"))
+        kinds = QUANTIZED if re.search("blocks|large", name) else QUANTIZED[:3]
+        return write_gguf(
+            checkpoint(name.removesuffix(".gguf")), tmp_path_factory.mktemp("gguf") / name, kinds
+        )[0]
+
+    return make
+
+
+def request(prompt=PROMPT, new=NEW):
+    return ("--raw", "--prompt", prompt_of(prompt), "--max-tokens", new, *SAMPLED)
+
+
+@functools.cache
+def resident(path, *flags):
+    return generate(path, *flags, *CUDA, *BASELINE)
+
+
+def check(path, asked, *flags):
+    expected, result = resident(path, *asked), generate(path, *asked, *CUDA, *flags)
+    assert result.metrics["kernels"] == "cuda"
+    assert result.tokens == expected.tokens
+    assert result.logits.tobytes() == expected.logits.tobytes()
+    assert not REAL or result.metrics["peak_rss_bytes"] <= result.metrics["budget_bytes"]
+    return result.metrics
+
+
+def errors(a, b):
+    """Of each row of logits, for as long as the texts agree."""
+    count = 1 + next(
+        (i for i, (x, y) in enumerate(zip(a.tokens, b.tokens, strict=True)) if x != y), len(a.tokens)
+    )
+    return np.linalg.norm(a.logits[:count] - b.logits[:count], axis=1) / np.linalg.norm(
+        b.logits[:count], axis=1
+    )
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_it_agrees_with_the_cpu(model, name):
+    on_cpu = generate(model(name), *request(), *BASELINE, "--device", "cpu")
+    assert on_cpu.metrics["kernels"] != "cuda"
+    # A last bit can round an input to another integer, and from there on the two round differently.
+    limit = 0.05 if name.endswith(".gguf") else 1e-3
+    assert np.median(errors(resident(model(name), *request()), on_cpu)) < limit
+
+
+@pytest.mark.parametrize("name", FAMILIES if REAL else FEW[:1])
+def test_prefill_chunk(model, name):
+    check(model(name), request(), *BASELINE, "--prefill-chunk", 3 if name.endswith(".gguf") else 7)
+
+
+@pytest.mark.parametrize("name", FAMILIES if REAL else FEW[2:3])
+def test_a_tree_of_drafts(model, near_copy, name):
+    drafter = near_copy(name.removesuffix(".gguf"))
+    metrics = check(
+        model(name), request(PROMPT if REAL else 4, 10), "--mode", "draft", "--drafter", drafter, "--tree", 12
+    )
+    assert metrics["tokens_per_pass"] > 1
+
+
+@pytest.mark.parametrize("kind", test_heads.SMALL if REAL else ["dflash2"])
+def test_a_trained_head(pair, kind):  # noqa: F811
+    target, *head = pair(kind)
+    asked = (*request(20, 40 if REAL else 6), *test_heads.HOT)
+    metrics = check(target, asked, *head, "--tree", 24 if REAL else 6, "--no-lookup-drafts")
+    assert metrics["drafted_tokens"] > 0
+    # The head's own arithmetic shows only in what it guesses.
+    on_cpu = generate(target, *asked, *head, "--tree", 24 if REAL else 6, "--no-lookup-drafts")
+    assert metrics["tokens_per_pass"] == pytest.approx(on_cpu.metrics["tokens_per_pass"], rel=0.1)
+
+
+def smallest(path, tokens):
+    shares = plan(path, *CUDA, *BASELINE, "--tokens", tokens)
+    return shares["smallest_budget"], shares["smallest_host_budget"], shares
+
+
+def budgets(gpu, host=None):
+    return (*BASELINE, "--gpu-budget", f"{gpu}B", *(("--budget", f"{host}B") if host else ()))
+
+
+@pytest.mark.parametrize("name", LARGE or ["moe-large.gguf"])
+def test_three_tiers(model, name, tmp_path, monkeypatch):
+    monkeypatch.setenv("EMULATED_GPU_PEAK", str(tmp_path / "peaks"))
+    asked = request(*((60, 10) if REAL else (2, 5)))
+    gpu, host, shares = smallest(model(name), 70)
+    resident(model(name), *asked)
+    (tmp_path / "peaks").unlink(missing_ok=True)
+    from_disk, from_host = (check(model(name), asked, *budgets(gpu, size)) for size in (host, None))
+    weights = shares["dense_bytes"] + shares["expert_bytes"]
+    assert from_disk["decode_link_bytes"] > 0
+    assert from_host["prefill_bytes_read"] + from_host["decode_bytes_read"] < 2 * weights
+    assert from_host["decode_bytes_read"] <= from_disk["decode_bytes_read"]
+    assert REAL or max(map(int, (tmp_path / "peaks").read_text().split())) <= gpu
+
+
+@pytest.mark.parametrize("bits", [16, 8, 4] if REAL else [4])
+def test_keys_and_values_on_disk(model, bits):
+    asked = (*request(600 if REAL else 200), "--kv-bits", bits)
+    line = failure("generate", model("qwen3"), *asked, *CUDA, *BASELINE, "--kv-budget", "1K")
+    metrics = check(model("qwen3"), asked, *BASELINE, "--kv-budget", line.split()[-1])
+    assert metrics["decode_bytes_read"] > resident(model("qwen3"), *asked).metrics["decode_bytes_read"]
+
+
+@pytest.mark.parametrize("sampling", [("--temperature", 0), (*SAMPLED, "--top-p", 0.9)])
+def test_sampling_on_the_gpu_picks_what_the_whole_row_would(model, sampling):
+    asked = (*request(5, 12), *sampling)
+    whole = resident(model("qwen3"), *asked)
+    assert harness.output("generate", model("qwen3"), *asked, *CUDA, *BASELINE) == whole.text
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "gemma3_text", "qwen3_5_text"] if REAL else ["qwen3"])
+def test_a_batch_and_the_prefix_cache(model, name, tmp_path):
+    prompts, count = [prompt_of(150 if REAL else 70), prompt_of(5), prompt_of(20)], 30 if REAL else 3
+    replies = []
+    for restarted in (False, True):
+        with serve(model(name), *CUDA, "--cache-dir", tmp_path / "cache", program=PROGRAM) as server:
+            if restarted:
+                answers, cached = together(server, prompts, count)
+            else:
+                answers, cached = zip(*(complete(server, prompt, count) for prompt in prompts), strict=True)
+        assert (cached[0] > 0) == restarted
+        replies.append(answers)
+    assert replies[0] == replies[1]
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (("--gpu-budget", "1M"), r"GPU budget of 1M is too small .* the smallest that works is \d"),
+        (
+            ("--budget", "100M"),
+            r"too small to feed a GPU; use --device cpu, .* the smallest that works is \d",
+        ),
+        (("--kernels", "reference"), "--kernels is for the CPU"),
+    ],
+)
+def test_refusals(tiny, flags, words):
+    assert re.search(words, failure("generate", tiny, *request(), *CUDA, *flags))
+
+
+def test_the_ceilings_are_the_gpu_s(tiny):
+    metrics = generate(tiny, *request(2, 2), *CUDA, *BASELINE, ceilings=True).metrics
+    assert metrics["link_ceiling_bytes_s"] > 0
+    assert metrics["decode_link_share"] is not None
+
+
+def test_without_a_driver(tiny, monkeypatch):
+    monkeypatch.setattr(harness, "SLUICE", SLUICE)
+    line = failure("generate", tiny, *request(), *CUDA, env={"CUDA_VISIBLE_DEVICES": ""})
+    assert re.search("driver is not installed|built without CUDA|there is no GPU", line)
+
+
+@emulated_only
+@pytest.mark.parametrize(
+    ("environment", "words"),
+    [
+        ({"EMULATED_GPU_TAKEN_MIB": "1000"}, "the emulated GPU is out of memory; close other programs"),
+        ({"EMULATED_GPU_MIB": "10"}, "its memory is full"),
+        ({"EMULATED_GPU_LAUNCHES": "20"}, "the emulated GPU has failed: unspecified launch failure"),
+    ],
+)
+def test_a_gpu_in_trouble(emulator, tiny, environment, words):
+    assert words in failure("generate", tiny, *request(5), *CUDA, env=environment)
+
+
+@emulated_only
+def test_a_budget_beyond_what_is_free_is_lowered(emulator, tiny):
+    result = generate(tiny, *request(2, 1), *CUDA, "--gpu-budget", "8G")
+    assert "has only 1G free" in result.stderr
+    assert result.metrics["gpu_budget_bytes"] == 1 << 30
+
+
+@emulated_only
+def test_auto_takes_the_gpu_where_it_is_faster(emulator, tiny, tmp_path, monkeypatch):
+    # Plans read only headers, so the weights are a hole in the file.
+    weights = standin.weights("qwen3-8b")
+    tensors = [dataclasses.replace(tensor, chunks=tuple) for tensor in weights.tensors()]
+    with (tmp_path / "large.gguf").open("wb") as out:
+        gguf_file.write_gguf(out, standin.metadata("qwen3-8b", weights), tensors)
+        out.truncate(out.tell() + sum(tensor.size for tensor in tensors))
+
+    def device(path, *flags):
+        return plan(path, "--budget", "8G", "--threads", 8, *flags)["device"]
+
+    monkeypatch.setenv("EMULATED_GPU_MIB", "8192")
+    assert device(tiny) == "cpu"
+    assert device(tmp_path / "large.gguf") == "cuda"
+    assert device(tmp_path / "large.gguf", "--kernels", "reference") == "cpu"
+    assert device(tmp_path / "large.gguf", "--budget", "200M") == "cpu"
+    monkeypatch.setenv("EMULATED_GPU_LINK", "1000000000")
+    assert device(tmp_path / "large.gguf", "--gpu-budget", "1G") == "cpu"

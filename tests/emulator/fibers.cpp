@@ -1,0 +1,125 @@
+/* The threads of a block. A warp's lanes take turns up to each meeting, and a warp runs alone up to each
+ * barrier. Blocks take their warps forwards and backwards in turn, so that a missing barrier shows. */
+#include "builtins.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <ucontext.h>
+
+uint3 threadIdx, blockIdx, blockDim, gridDim;
+
+namespace
+{
+
+enum { MOST_THREADS = 1024, STACK_BYTES = 16 << 10 };
+enum stop { AT_MEETING, AT_BARRIER, AT_END };
+
+/* A jump buffer of the compiler's: swapcontext would make a system call. */
+typedef void *context[5];
+
+struct fiber {
+    context resume;
+    bool started;
+    stop stopped;
+    unsigned meetings;
+};
+
+fiber fibers[MOST_THREADS];
+/* An odd size, or the tops of all would share a cache set. */
+alignas(64) char stacks[MOST_THREADS][STACK_BYTES + 320];
+context scheduler;
+offer offers[2][32];
+void (*current_body)(const void *);
+const void *current_argument;
+
+[[noreturn, gnu::noinline]] void jump(context to)
+{
+    __builtin_longjmp(to, 1);
+}
+
+[[noreturn]] void resume(unsigned thread);
+
+[[gnu::noinline]] void pause(stop where)
+{
+    fiber &self = fibers[threadIdx.x];
+    self.stopped = where;
+    if (__builtin_setjmp(self.resume))
+        return;
+    if (threadIdx.x % 32 == 31)
+        jump(scheduler);
+    resume(threadIdx.x + 1);
+}
+
+void serve()
+{
+    for (;;) {
+        current_body(current_argument);
+        pause(AT_END);
+    }
+}
+
+void resume(unsigned thread)
+{
+    threadIdx.x = thread;
+    if (fibers[thread].started)
+        jump(fibers[thread].resume);
+    fibers[thread].started = true;
+    static ucontext_t start;
+    getcontext(&start);
+    start.uc_stack.ss_sp = stacks[thread];
+    start.uc_stack.ss_size = sizeof stacks[thread];
+    makecontext(&start, serve, 0);
+    setcontext(&start);
+    abort();
+}
+
+[[gnu::noinline]] void run_lanes(unsigned first)
+{
+    if (!__builtin_setjmp(scheduler))
+        resume(first);
+}
+
+stop run_warp(unsigned first)
+{
+    for (unsigned lane = 0; lane < 32; lane++)
+        fibers[first + lane].meetings = 0;
+    do {
+        run_lanes(first);
+        for (unsigned lane = 1; lane < 32; lane++)
+            if (fibers[first + lane].stopped != fibers[first].stopped) {
+                fputs("emulator: the lanes of a warp do not meet\n", stderr);
+                abort();
+            }
+    } while (fibers[first].stopped == AT_MEETING);
+    return fibers[first].stopped;
+}
+
+} // namespace
+
+void __syncthreads()
+{
+    pause(AT_BARRIER);
+}
+
+const offer *meet_warp(offer own)
+{
+    offer *all = offers[fibers[threadIdx.x].meetings++ % 2];
+    all[threadIdx.x % 32] = own;
+    pause(AT_MEETING);
+    return all;
+}
+
+void run_block(void (*body)(const void *), const void *argument)
+{
+    static bool backwards;
+    backwards = !backwards;
+    current_body = body;
+    current_argument = argument;
+    unsigned warps = blockDim.x / 32;
+    for (uint32_t running = UINT32_MAX >> (32 - warps); running;)
+        for (unsigned turn = 0; turn < warps; turn++) {
+            unsigned warp = backwards ? warps - 1 - turn : turn;
+            if (running >> warp & 1 && run_warp(32 * warp) == AT_END)
+                running ^= 1U << warp;
+        }
+}

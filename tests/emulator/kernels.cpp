@@ -1,0 +1,37 @@
+/* The GPU's own kernels, built for the CPU. */
+#include "builtins.h"
+
+#include "kernels/cuda/kernels.cu"
+
+extern "C" {
+#include "emulator.h"
+}
+
+float floats_of_halves[1 << 16];
+
+static const struct {
+    void (*body)(const void *);
+    unsigned threads;
+    size_t argument_bytes;
+} kernels[] = {
+#define DESCRIBE(name, threads, type)                                                                        \
+    {[](const void *argument) { name(*(const struct type *)argument); }, threads, sizeof(struct type)},
+    EACH_KERNEL(DESCRIBE)};
+
+size_t emulator_argument_bytes(enum kernel kernel)
+{
+    return kernels[kernel].argument_bytes;
+}
+
+void emulator_run(enum kernel kernel, struct grid grid, const void *argument)
+{
+    for (unsigned bits = floats_of_halves[1] == 0 ? 1 << 16 : 0; bits--;)
+        floats_of_halves[bits] = same_bits<_Float16>((uint16_t)bits);
+    gridDim = {grid.x, grid.y, grid.z};
+    blockDim = {kernels[kernel].threads, 1, 1};
+    /* Backwards, since that is the order that a block which depends on another does not expect. */
+    for (blockIdx.z = grid.z; blockIdx.z--;)
+        for (blockIdx.y = grid.y; blockIdx.y--;)
+            for (blockIdx.x = grid.x; blockIdx.x--;)
+                run_block(kernels[kernel].body, argument);
+}

@@ -1,0 +1,191 @@
+/* The files that Sluice keeps for itself. They have checksums, so the input is JSON that says what Sluice is
+ * to save, and how the files are then damaged. What loads must be what was saved, and be safe to use. */
+#include "fuzz.h"
+
+#include "base/file.h"
+#include "base/path.h"
+#include "engine/lessons.h"
+#include "engine/prediction.h"
+#include "engine/trie.h"
+#include "hub/heads.h"
+#include "support.h"
+#include "tiny_model.h"
+
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { KEY = 7, PAGE_LIMIT = 6 };
+
+/* Lists in the input are of rows of numbers. What is missing is NULL, which reads as zero. */
+static json_object *cell(const json_object *rows, size_t row, size_t column)
+{
+    json_object *cells = json_object_array_get_idx(rows, row);
+    return column < json_length(cells) ? json_object_array_get_idx(cells, column) : NULL;
+}
+
+static uint64_t number(const json_object *rows, size_t row, size_t column)
+{
+    return json_object_get_uint64(cell(rows, row, column));
+}
+
+/* "values": [[index, number], ...] */
+static void set_values(const json_object *input, void *object, size_t size)
+{
+    const json_object *rows = json_member(input, "values");
+    for (size_t i = 0; i < json_length(rows); i++)
+        memcpy((char *)object + number(rows, i, 0) % (size / sizeof(double)) * sizeof(double),
+               &(double){json_object_get_double(cell(rows, i, 1))}, sizeof(double));
+}
+
+/* "damage": [[file, offset, byte], ...]. A byte above 255 ends the file there. */
+static void damage(const json_object *input, const char *folder)
+{
+    const json_object *rows = json_member(input, "damage");
+    sl_error error;
+    struct names files = {0};
+    path_list(folder, &files, &error);
+    for (size_t i = 0; files.count && i < json_length(rows); i++) {
+        char *path = path_join(folder, files.items[number(rows, i, 0) % files.count], &error);
+        uint64_t byte = number(rows, i, 2);
+        off_t offset = (off_t)(number(rows, i, 1) % (64 * KIB));
+        int fd = path ? open(path, O_WRONLY) : -1;
+        REQUIRE(fd >= 0 && (byte > 255 ? ftruncate(fd, offset) == 0 : pwrite(fd, &byte, 1, offset) == 1));
+        close(fd);
+        free(path);
+    }
+    names_free(&files);
+}
+
+static bool same_bytes(const void *a, const void *b, size_t size)
+{
+    return memcmp(a, b, size) == 0;
+}
+
+static bool try_costs(const json_object *input, const char *folder)
+{
+    struct lessons saved, loaded;
+    lessons_init(&saved);
+    curve_init(&saved.costs->target, (struct shape){0.1, 0.1, 0.2, 0.05});
+    set_values(input, &saved, sizeof saved);
+    lessons_save(&saved, KEY);
+    damage(input, folder);
+    if (!lessons_load(&loaded, KEY))
+        return false;
+    REQUIRE(same_bytes(&saved, &loaded, sizeof saved));
+    double seconds[CURVE_ROW_LIMIT + 1];
+    curve_observe(&loaded.costs->target, (struct timing){5, 0.3, 0.1});
+    curve_predict(&loaded.costs->target, 1, seconds);
+    odds_learn(&loaded.greedy.odds, (struct cue[ORIGINS]){{.given = true}, {.given = true}}, true);
+    return true;
+}
+
+static bool try_speeds(const json_object *input, const char *folder, const struct blueprint *blueprint)
+{
+    sl_engine_options options = {sizeof options, .threads = 1};
+    struct sl_speeds saved = {{[DTYPE_F32] = {1e-9, 1e-10}}, {[2] = {1e-9, 1e-10}}, .disk = {1e9, 1e9, 1, 0}},
+                     loaded;
+    set_values(input, &saved, sizeof saved);
+    speeds_save(&saved, &options);
+    damage(input, folder);
+    if (!speeds_load(&loaded, &options))
+        return false;
+    REQUIRE(same_bytes(&saved, &loaded, sizeof saved));
+    sl_error error = {0};
+    sl_plan plan = {.tokens = 100, .prefill_chunk = 32};
+    return explained(prediction_make(blueprint, &plan, &loaded, 0, &(sl_prediction){0}, &error), &error);
+}
+
+static bool try_size(const json_object *input, const char *folder)
+{
+    const char *text = json_string(input, "text");
+    free(write_file(folder, "size-a-b", text ? text : "", text ? strlen(text) : 0));
+    damage(input, folder);
+    return heads_size(&(struct published_head){.repo = "a/b"}) != 0;
+}
+
+/* "pages": [[earlier page, depth, tokens, token, kind], ...]. A page is filled with its token. */
+static void write_pages(const json_object *rows, struct shelf *shelf, struct model *model)
+{
+    struct page_id ids[PAGE_LIMIT + 1] = {0};
+    for (size_t i = 0; i < MIN(json_length(rows), PAGE_LIMIT); i++) {
+        struct page_label label = {ids[number(rows, i, 0) % (i + 1)],
+                                   (uint32_t)number(rows, i, 1),
+                                   (uint32_t)(number(rows, i, 2) % (PAGE_TOKENS + 1)),
+                                   {(sl_token)number(rows, i, 3)}};
+        unsigned kind = number(rows, i, 4) % PAGE_KINDS;
+        ids[i + 1] = page_label_id(&label);
+        if (!page_bytes(model->blueprint, kind))
+            continue;
+        sl_error error;
+        struct page *page = page_create(model, kind, &error);
+        REQUIRE(page);
+        memset(page->data, *label.tokens, page_bytes(model->blueprint, kind));
+        REQUIRE(shelf_write(shelf, &label, page, i, &error));
+        page_release(model, page);
+    }
+}
+
+static size_t read_pages(struct trie *trie, const struct trie_node *parent)
+{
+    size_t read = 0;
+    for (const struct trie_node *node = parent->first_child; node; node = node->next_sibling) {
+        REQUIRE(trie_start(node) == trie_start(parent) + parent->label.count);
+        for (unsigned kind = 0; kind < PAGE_KINDS; kind++) {
+            sl_error error = {0};
+            struct page *page = node->shelved[kind] ? page_create(trie->model, kind, &error) : NULL;
+            if (page && explained(shelf_read(trie->shelf, &node->label, page, &error), &error)) {
+                const uint8_t *bytes = (const uint8_t *)page->data;
+                REQUIRE(*bytes == (uint8_t)*node->label.tokens &&
+                        same_bytes(bytes, bytes + 1, page_bytes(trie->model->blueprint, kind) - 1));
+                read++;
+            }
+            page_release(trie->model, page);
+        }
+        read += read_pages(trie, node);
+    }
+    return read;
+}
+
+static bool try_pages(const json_object *input, const char *folder, struct model *model)
+{
+    sl_error error;
+    struct trie *trie = allocate(1, sizeof *trie, &error);
+    REQUIRE(trie);
+    trie->model = model;
+    trie->shelf = shelf_open(folder, MIB, KEY, model, &error);
+    assert_ok(trie->shelf, &error);
+    write_pages(json_member(input, "pages"), trie->shelf, model);
+    damage(input, folder);
+    trie_load(trie);
+    size_t read = read_pages(trie, &trie->root);
+    shelf_close(trie->shelf);
+    free(trie);
+    return read > 0;
+}
+
+bool fuzz_cache(struct json_span text)
+{
+    static struct tiny_model *tiny;
+    if (!tiny)
+        tiny = tiny_open(fresh_folder(), TINY_RECURRENT);
+    json_object *input = object_of(text);
+    const char *kind = json_string(input, "kind");
+    bool ok = false;
+    if (kind) {
+        /* A size that is not on record would be asked of the hub. */
+        REQUIRE(setenv("XDG_CACHE_HOME", fresh_folder(), 1) == 0 && setenv("HF_HUB_OFFLINE", "1", 1) == 0);
+        char *folder = string_format(&(sl_error){0}, "%ssluice/", getenv("XDG_CACHE_HOME"));
+        REQUIRE(folder);
+        path_make_parents(folder, 0700);
+        ok = strcmp(kind, "costs") == 0    ? try_costs(input, folder)
+             : strcmp(kind, "speeds") == 0 ? try_speeds(input, folder, tiny->blueprint)
+             : strcmp(kind, "size") == 0
+                 ? try_size(input, folder)
+                 : strcmp(kind, "pages") == 0 && try_pages(input, folder, tiny->model);
+        free(folder);
+    }
+    json_object_put(input);
+    return ok;
+}

@@ -1,0 +1,17 @@
+/* Random inputs for kernels. */
+#pragma once
+
+#include "kernels/device.h"
+
+/* Up to `size` in magnitude. The caller frees them. */
+float *random_floats(size_t count, float size, uint64_t *seed);
+
+enum filling {
+    ORDINARY, /* random bytes, with sane floats put where the type has them */
+    EXTREME,  /* the same floats, but row r repeats the byte r, so that some row has the largest sums */
+    HOSTILE,  /* random floats too: subnormal, huge, infinite or NaN */
+};
+
+/* Planes lie at any address, and ASan watches the byte after the last of each. */
+struct weights random_weights(struct weights shape, enum filling filling, uint64_t *seed);
+void free_weights(struct weights weights);

@@ -1,0 +1,193 @@
+#include "rig.h"
+
+#include "base/path.h"
+#include "support.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <xxhash.h>
+
+int stable_setup(void **state)
+{
+    struct stable *stable = *state = calloc(1, sizeof *stable);
+    if (folder_setup(&stable->folder) != 0)
+        return -1;
+    stable->shelf = path_join(stable->folder, "shelf", &(sl_error){0});
+    return setenv("XDG_CACHE_HOME", stable->folder, true);
+}
+
+int stable_teardown(void **state)
+{
+    struct stable *stable = *state;
+    for (size_t kind = 0; kind < TINY_KINDS; kind++)
+        for (size_t i = 0; i < (size_t)2 * RIG_DRAFTERS; i++)
+            sl_model_close(stable->models[kind][i % 2][i / 2]);
+    int result = folder_teardown(&stable->folder);
+    free(stable->shelf);
+    free(stable);
+    return result;
+}
+
+const sl_model *stable_model(struct stable *stable, struct tiny_recipe recipe, enum rig_drafter drafter)
+{
+    sl_model **model = &stable->models[recipe.kind][recipe.large][drafter];
+    if (*model)
+        return *model;
+    sl_error error;
+    char *folder =
+        string_format(&error, "%s/%d-%d-%d", (char *)stable->folder, recipe.kind, recipe.large, drafter);
+    assert_int_equal(mkdir(folder, 0700), 0);
+    recipe.noise = drafter ? 0.02F : 0;
+    if (drafter > RIG_SIBLING)
+        tiny_write_head(folder, drafter == RIG_EAGLE);
+    else
+        tiny_write(folder, recipe);
+    *model = sl_drafter_open(folder, NULL, &error);
+    free(folder);
+    assert_ok(*model, &error);
+    return *model;
+}
+
+/* Engines */
+
+static uint64_t host_bytes(const struct rig_options *options)
+{
+    return options->caches ? round_up(PREFIXES_BYTES, MIB) : 0;
+}
+
+void rig_settle(const sl_model *model, struct rig_options *options)
+{
+    enum { KV_STEP = 16 * KIB };
+    sl_error error;
+    sl_engine_options trial = options->engine;
+    trial.budget = GIB;
+    trial.kv_budget = trial.kv_budget ? KV_STEP : 0;
+    sl_plan *plan;
+    while (!(plan = sl_model_plan(model, &trial, options->tokens, &error))) {
+        assert_failed(false, &error, SL_ERROR_BUDGET, "--kv-budget");
+        trial.kv_budget += KV_STEP;
+    }
+    free(plan);
+    trial.kv_budget = options->engine.kv_budget += trial.kv_budget;
+    plan = sl_model_plan(model, &trial, options->tokens, &error);
+    assert_ok(plan, &error);
+    options->engine.budget += plan->smallest_budget + host_bytes(options);
+    free(plan);
+}
+
+bool rig_open(struct rig *rig, const sl_model *model, const struct rig_options *options, sl_error *error)
+{
+    *rig = (struct rig){.handle = api_engine_open(model, &options->engine, host_bytes(options), error)};
+    if (!rig->handle)
+        return false;
+    struct engine *engine = rig->engine = rig->handle->engine;
+    struct prefix_options prefixes = {options->shelf, .disk_limit = 64 * MIB};
+    sl_plan plan;
+    engine->scheduler.max_batch = options->max_batch;
+    if (!budget_plan(&engine->budget, options->tokens, &plan, error) || !engine_start(engine, &plan, error) ||
+        (options->caches && !engine_cache_prefixes(engine, &plan, prefixes, error))) {
+        sl_engine_close(rig->handle);
+        return false;
+    }
+    rig->charged = engine->ledger.used;
+    return true;
+}
+
+void rig_close(struct rig *rig)
+{
+    struct engine *engine = rig->engine;
+    engine_rest_drafter(engine);
+    if (engine->prefixes)
+        prefixes_drop_idle(engine->prefixes);
+    spill_close(engine->model->spill);
+    engine->model->spill = NULL;
+    for (uint64_t before = UINT64_MAX; engine->ledger.withheld != before;) {
+        before = engine->ledger.withheld;
+        ledger_withhold(&engine->ledger, GIB);
+    }
+    assert_int_equal(engine->ledger.used - engine->ledger.withheld, rig->charged);
+    assert_int_equal(engine->model->kv_bytes, 0);
+    sl_engine_close(rig->handle);
+}
+
+/* Requests */
+
+static bool on_progress(void *context, const sl_progress *progress)
+{
+    (void)progress;
+    struct errand *errand = context;
+    return ++errand->callbacks != errand->patience;
+}
+
+static bool on_logits(void *context, const float *logits, size_t count)
+{
+    struct errand *errand = context;
+    uint64_t hash = XXH3_64bits(logits, count * sizeof *logits);
+    if (errand->learning)
+        errand->hashes[errand->rows] = hash;
+    errand->strayed |= errand->hashes[errand->rows++] != hash;
+    return on_progress(errand, NULL);
+}
+
+void rig_submit(struct rig *rig, struct errand *errand)
+{
+    struct generation *g = &errand->generation;
+    errand->request.context = errand;
+    errand->request.on_logits = on_logits;
+    errand->observer = (sl_observer){sizeof errand->observer, errand, .progress = on_progress};
+    errand->callbacks = errand->rows = 0;
+    *g = (struct generation){&errand->request,
+                             &errand->observer,
+                             {errand->text, errand->prompt_count, .capacity = 0},
+                             .terminator = NO_TOKEN};
+    g->failed = !engine_submit(rig->engine, g, &g->error);
+}
+
+void rig_drain(struct rig *rig)
+{
+    while (rig->engine->scheduler.jobs)
+        engine_step(rig->engine);
+}
+
+const sl_error *errand_check(struct errand *errand)
+{
+    struct generation *g = &errand->generation;
+    if (errand->strayed)
+        fail_msg("the logits are not the plain engine's");
+    for (size_t i = 0; i < g->tokens.count; i++) {
+        if (errand->learning)
+            errand->text[errand->prompt_count + i] = g->tokens.items[i];
+        assert_int_equal(g->tokens.items[i], errand->text[errand->prompt_count + i]);
+    }
+    free(g->tokens.items);
+    if (g->failed)
+        return &g->error;
+    bool cancelled = errand->patience && errand->callbacks >= errand->patience;
+    assert_int_equal(g->result.finish, cancelled ? SL_FINISH_CANCELLED : SL_FINISH_MAX_TOKENS);
+    assert_true(cancelled || errand->rows == errand->request.max_tokens);
+    return NULL;
+}
+
+void errands_learn(const sl_model *model, uint32_t kv_bits, struct errand *errands, size_t count,
+                   void (*compose)(void *context, struct errand *errands, size_t index), void *context)
+{
+    sl_error error;
+    struct rig rig;
+    struct rig_options plain = {
+        {sizeof plain.engine, GIB, .threads = 1, .kv_bits = kv_bits, .mode = "baseline"}, .max_batch = 1};
+    if (!rig_open(&rig, model, &plain, &error)) {
+        assert_ok(false, &error);
+        return;
+    }
+    for (size_t i = 0; i < count; i++) {
+        errands[i] = (struct errand){SL_REQUEST_INIT, .learning = true};
+        compose(context, errands, i);
+        rig_submit(&rig, &errands[i]);
+        rig_drain(&rig);
+        const sl_error *failure = errand_check(&errands[i]);
+        assert_ok(!failure, failure);
+        errands[i].learning = false;
+    }
+    rig_close(&rig);
+}

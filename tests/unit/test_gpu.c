@@ -1,0 +1,413 @@
+/* The GPU's operations agree with the CPU's within rounding, and a row's bits do not depend on its company.
+ * It runs on a GPU if there is one, and is built a second time with the emulator. */
+#include "random_weights.h"
+#include "support.h"
+
+#include "kernels/card.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { CPU, GPU, DEVICES, ARENA_BYTES = 24 * MIB };
+
+/* A device, and memory that each test takes anew. */
+struct bench {
+    struct ledger ledger;
+    struct device *device;
+    buffer *arena;
+    uint64_t used;
+};
+
+static struct card *card;
+static struct bench benches[DEVICES];
+
+static int open_devices(void **state)
+{
+    (void)state;
+    sl_error error;
+    card = card_open(&error);
+    for (struct bench *b = benches; card && b < benches + DEVICES; b++) {
+        b->ledger.budget = 2 * GIB;
+        b->device =
+            b == benches ? cpu_open(NULL, 1, &b->ledger, &error) : card_device(card, &b->ledger, &error);
+        assert_ok(b->device, &error);
+        b->arena = b->device->allocate(b->device, ARENA_BYTES, &error);
+        assert_ok(b->arena, &error);
+    }
+    if (!card)
+        print_message("%s\n", error.message);
+    return 0;
+}
+
+static int close_devices(void **state)
+{
+    (void)state;
+    for (struct bench *b = benches; card && b < benches + DEVICES; b++) {
+        b->device->release(b->device, b->arena, ARENA_BYTES);
+        b->device->close(b->device);
+        assert_int_equal(b->ledger.used, 0);
+    }
+    card_close(card);
+    return 0;
+}
+
+static struct bench *fresh(unsigned which)
+{
+    if (!card)
+        skip();
+    benches[which].used = 0;
+    return &benches[which];
+}
+
+static buffer *take(struct bench *b, uint64_t bytes)
+{
+    buffer *memory = buffer_at(b->arena, b->used);
+    b->used += round_up(bytes, 64);
+    assert_true(b->used <= ARENA_BYTES);
+    return memory;
+}
+
+static buffer *put(struct bench *b, const void *bytes, uint64_t count, unsigned misalignment)
+{
+    buffer *memory = buffer_at(take(b, count + misalignment), misalignment);
+    b->device->write(b->device, memory, bytes, count);
+    return memory;
+}
+
+static struct rows random_rows(struct bench *b, uint32_t count, uint32_t width, uint64_t seed)
+{
+    float *values = random_floats((size_t)count * width, 2, &seed);
+    struct rows rows = {put(b, values, sizeof(float) * count * width, 0), count, width, width};
+    free(values);
+    return rows;
+}
+
+static float *get(struct bench *b, struct rows rows)
+{
+    sl_error error;
+    float *values = calloc(rows.count, sizeof(float) * rows.stride);
+    b->device->read(b->device, values, rows.data, sizeof(float) * rows.count * rows.stride);
+    assert_ok(b->device->check(b->device, &error), &error);
+    return values;
+}
+
+/* It frees both. */
+static void assert_close(float *const results[DEVICES], size_t count, double tolerance, const char *what)
+{
+    double error = 0, size = 0;
+    for (size_t i = 0; i < count; i++) {
+        error += pow(results[GPU][i] - results[CPU][i], 2);
+        size += pow(results[CPU][i], 2);
+    }
+    if (!(sqrt(error / size) <= tolerance))
+        fail_msg("%s: off by %g", what, sqrt(error / size));
+    free(results[CPU]);
+    free(results[GPU]);
+}
+
+/* Products */
+
+static struct weights make_weights(enum dtype type, uint32_t rows, uint32_t columns)
+{
+    uint64_t seed = type;
+    struct weights shape = {type, NULL, rows, .columns = columns};
+    if (dtype_is_bare(type))
+        shape.scales.grouping = type == DTYPE_FP8   ? (struct grouping){SCALE_F32, 16, 128, 5}
+                                : type == DTYPE_FP4 ? (struct grouping){SCALE_E8M0, 1, 32, 0}
+                                                    : (struct grouping){type % 3, 1, 32 << type % 2, 0};
+    return random_weights(shape, ORDINARY, &seed);
+}
+
+static struct weights put_weights(struct bench *b, struct weights w, unsigned misalignment)
+{
+    const buffer *planes[PLANES] = {w.data, w.scales.steps, w.scales.biases};
+    for (enum plane plane = 0; plane < PLANES; plane++)
+        planes[plane] = put(b, planes[plane], weights_plane_bytes(w, plane), misalignment);
+    return weights_in(planes, 1, w.type, w.scales.grouping, w.rows, w.columns);
+}
+
+/* Enough for each kernel to loop, and to end short. */
+static uint32_t columns_for(enum dtype type)
+{
+    uint32_t block = dtypes[type].block_length;
+    return block == 256 ? 1280 : block == 32 ? 608 + type % 2 * 512 : type == DTYPE_F16 ? 301 : 296;
+}
+
+enum { ROWS = 38, INPUTS = 67 };
+
+/* Output i is of input INPUTS - 1 - i. */
+static float *multiply(unsigned which, struct weights host, uint32_t count, unsigned misalignment)
+{
+    struct bench *b = fresh(which);
+    uint32_t picks[INPUTS];
+    for (uint32_t i = 0; i < INPUTS; i++)
+        picks[i] = INPUTS - 1 - i;
+    struct operand input = {random_rows(b, INPUTS, host.columns, 1),
+                            take(b, INPUTS * operand_bytes(host.columns)), 0};
+    struct rows output = random_rows(b, count, ROWS, 2);
+    struct product product = {put_weights(b, host, misalignment), &input, picks,
+                              rows_columns(output, 0, ROWS / 2),
+                              rows_columns(output, ROWS / 2, ROWS / 2).data};
+    b->device->multiply(b->device, &product, 1);
+    return get(b, output);
+}
+
+static void test_products(void **state)
+{
+    (void)state;
+    fresh(GPU);
+    for (enum dtype type = 0; type < DTYPE_LIMIT; type++) {
+        struct weights weights = make_weights(type, ROWS, columns_for(type));
+        float *all[DEVICES] = {multiply(CPU, weights, INPUTS, 0), multiply(GPU, weights, INPUTS, 0)};
+        const uint32_t counts[] = {1, 4, 7};
+        for (unsigned i = 0; i < COUNT_OF(counts); i++) {
+            float *few = multiply(GPU, weights, counts[i], i * (i + 1) / 2);
+            if (memcmp(few, all[GPU], sizeof(float) * ROWS * counts[i]) != 0)
+                fail_msg("%s: %u inputs give other bits", dtypes[type].name, counts[i]);
+            free(few);
+        }
+        assert_close(all, INPUTS * ROWS, 5e-6, dtypes[type].name);
+        free_weights(weights);
+    }
+}
+
+static void test_decoding_and_transposed_products(void **state)
+{
+    (void)state;
+    fresh(GPU);
+    for (enum dtype type = 0; type < DTYPE_LIMIT; type++) {
+        uint32_t columns = columns_for(type) / 2 * 2;
+        struct weights host = make_weights(type, 11, columns);
+        float *decoded[DEVICES], *products[DEVICES];
+        for (unsigned which = 0; which < DEVICES; which++) {
+            struct bench *b = fresh(which);
+            struct weights weights = put_weights(b, host, type % 2);
+            struct rows rows = random_rows(b, 11, columns, 1), outputs = random_rows(b, 10, columns / 2, 2);
+            b->device->decode(b->device, rows, weights);
+            b->device->multiply_transposed(
+                b->device,
+                &(struct transposed_product){weights,
+                                             random_rows(b, 3, 11, 3),
+                                             (uint32_t[]){2, 0, 1, 1, 2},
+                                             {rows_range(outputs, 0, 5), rows_range(outputs, 5, 5)},
+                                             2});
+            decoded[which] = get(b, rows);
+            products[which] = get(b, outputs);
+        }
+        assert_close(decoded, 11 * columns, type == DTYPE_AFFINE_8 ? 1e-6 : 1e-7, dtypes[type].name);
+        assert_close(products, 5 * columns, 1e-6, dtypes[type].name);
+        free_weights(host);
+    }
+}
+
+/* Rows */
+
+/* Each depends on the last, so that a missing wait shows too. */
+static float *run_row_operations(unsigned which, uint32_t count, uint32_t width)
+{
+    struct bench *b = fresh(which);
+    struct device *d = b->device;
+    struct rows x = random_rows(b, count, width, 1), y = random_rows(b, count, width, 2);
+    const buffer *vector = random_rows(b, 1, width, 3).data;
+    d->normalize(d, x, x, vector, 1e-5F);
+    d->add(d, y, x, 0.5F);
+    d->add(d, x, (struct rows){(buffer *)vector, 1, width, 0}, 1);
+    d->rotate(d, rows_split(x, width / 2), random_rows(b, count, 8, 4), PAIRING_HALVES);
+    d->rotate(d, y, random_rows(b, count, 70, 5), PAIRING_NEIGHBOURS);
+    for (enum activation activation = 0; activation <= ACTIVATION_NONE; activation++) {
+        struct rows gated = random_rows(b, count, width, 6);
+        d->gate(d, gated, activation == ACTIVATION_SIGMOID ? rows_columns(x, 0, 1) : x, y, activation);
+        d->add(d, y, gated, 0.05F);
+        d->scale(d, x, 1.2F);
+    }
+    d->cap(d, x, 5);
+    d->xielu(d, x,
+             (const buffer *[]){vector, buffer_at(vector, 4), buffer_at(vector, 8), buffer_at(vector, 12)});
+    d->modulate(d, x, x, rows_columns(y, 0, 4), vector);
+    d->scale_by(d, y, vector);
+    d->copy_rows(d, rows_columns(x, 1, 9), rows_columns(y, 3, 9));
+    uint32_t *picks = calloc(2 * count, sizeof *picks);
+    float *weights = calloc(2 * count, sizeof *weights);
+    for (uint32_t i = 0; i < 2 * count; i++) {
+        picks[i] = i % 2 * (i / 2);
+        weights[i] = i % 2 ? 0.75F : -0.5F;
+    }
+    d->blend(d, y, x, picks, weights, 2);
+    free(picks);
+    free(weights);
+    return get(b, y);
+}
+
+static void test_rows(void **state)
+{
+    (void)state;
+    const uint32_t widths[] = {72, 1000};
+    for (size_t i = 0; i < COUNT_OF(widths); i++) {
+        float *lone = run_row_operations(GPU, 1, widths[i]);
+        float *all[DEVICES] = {run_row_operations(CPU, 110, widths[i]),
+                               run_row_operations(GPU, 110, widths[i])};
+        assert_memory_equal(lone, all[GPU], sizeof(float) * widths[i]);
+        assert_close(all, 110 * widths[i], 1e-5, "rows");
+        free(lone);
+    }
+}
+
+static void test_sifting(void **state)
+{
+    (void)state;
+    enum { WIDTH = 5000, WANTED = 41 };
+    struct bench *b = fresh(GPU);
+    struct rows row = random_rows(b, 1, WIDTH, 1);
+    sl_token columns[SIFT_CAPACITY];
+    float values[SIFT_CAPACITY], *all = get(b, row), least = INFINITY;
+    uint32_t count = b->device->sift(b->device, row, WANTED, columns, values), listed = 0;
+    assert_in_range(count, WANTED, 2 * WANTED);
+    for (uint32_t i = 0; i < count; i++)
+        least = fminf(least, values[i]);
+    for (sl_token column = 0; column < WIDTH; column++)
+        if (all[column] >= least) {
+            assert_int_equal(columns[listed], column);
+            assert_true(values[listed++] == all[column]);
+        }
+    assert_int_equal(listed, count);
+    assert_int_equal(b->device->sift(b->device, rows_columns(row, 0, 7), WANTED, columns, values), 7);
+    b->device->write(b->device, rows_columns(row, 4321, 1).data, &(float){NAN}, sizeof(float));
+    assert_int_equal(b->device->sift(b->device, row, WANTED, columns, values), 0);
+    b->device->scale(b->device, rows_columns(row, 0, 1000), 0);
+    assert_int_equal(b->device->sift(b->device, rows_columns(row, 0, 1000), 1, columns, values), 0);
+    free(all);
+}
+
+/* Attention */
+
+enum { PAGES = 4, TOKENS = 3 * PAGE_TOKENS + 9, ASKING = 37 };
+
+struct scene {
+    struct bench *bench;
+    struct attention attention;
+    buffer *pages[PAGES];
+    struct span span;
+};
+
+/* TOKENS are remembered, and the last ASKING of them have queries. */
+static void set_scene(struct scene *s, unsigned which, struct attention shape)
+{
+    struct bench *b = fresh(which);
+    struct kv_shape kv = shape.kv;
+    *s = (struct scene){b, shape, .span = {s->pages, 0, TOKENS, .fork = TOKENS}};
+    for (size_t i = 0; i < PAGES; i++) {
+        uint64_t bytes = kv.offset + kv.heads * kv_head_bytes(kv);
+        void *zeros = calloc(bytes, 1);
+        s->pages[i] = put(b, zeros, bytes, 0);
+        free(zeros);
+    }
+    struct attention *a = &s->attention;
+    a->scale = 1 / sqrtf((float)kv.head_size);
+    a->spans = &s->span;
+    a->span_count = 1;
+    b->device->remember(b->device, a, random_rows(b, TOKENS, kv.heads * kv.head_size, 1),
+                        random_rows(b, TOKENS, kv.heads * kv.head_size, 2));
+    a->queries = random_rows(b, ASKING * a->heads, kv.head_size, 3);
+    a->output = random_rows(b, ASKING * a->heads, kv.head_size, 4);
+    a->carry = random_rows(b, ASKING * a->heads, kv_carry_width(kv), 5);
+    a->sinks = a->window ? random_rows(b, 1, a->heads, 6).data : NULL;
+}
+
+static float *attend_last(struct scene *s, uint32_t count)
+{
+    s->span.row = ASKING - count;
+    s->span.count = count;
+    s->span.position = s->span.slot = TOKENS - count;
+    struct rows output =
+        rows_range(s->attention.output, s->span.row * s->attention.heads, count * s->attention.heads);
+    s->bench->device->scale(s->bench->device, output, NAN);
+    s->bench->device->attend(s->bench->device, &s->attention);
+    return get(s->bench, output);
+}
+
+static void carry_two_pages(struct scene *s)
+{
+    struct device *device = s->bench->device;
+    struct kv_shape kv = s->attention.kv;
+    for (uint32_t page = 0; page < 2; page++) {
+        uint32_t width = (uint32_t)(kv.heads * kv_head_bytes(kv) / sizeof(float));
+        float *share = get(s->bench, (struct rows){buffer_at(s->pages[page], kv.offset), 1, width, width});
+        device->attend_stretch(device, &s->attention,
+                               (struct stretch){&(const buffer *){cpu_buffer(share)}, page * PAGE_TOKENS, 1});
+        s->span.carried = (page + 1) * PAGE_TOKENS;
+        free(share);
+    }
+}
+
+/* The last token's slot is moved elsewhere, and another's takes its place. */
+static void make_a_branch(struct scene *s, uint32_t *detour)
+{
+    *detour = TOKENS + 5;
+    s->bench->device->move_slot(s->bench->device, s->pages, s->attention.kv, *detour, TOKENS - 1);
+    s->bench->device->move_slot(s->bench->device, s->pages, s->attention.kv, TOKENS - 1, 3);
+    s->span.fork = TOKENS - 1;
+    s->span.detour = detour;
+}
+
+static void assert_same_ending(struct scene *s, uint32_t count, const float *all)
+{
+    size_t row = (size_t)s->attention.heads * s->attention.kv.head_size;
+    float *some = attend_last(s, count);
+    assert_memory_equal(some, all + (ASKING - count) * row, sizeof(float) * count * row);
+    free(some);
+}
+
+static void test_attention(void **state)
+{
+    (void)state;
+    static const struct attention shapes[] = {
+        {{2, 128, 16, 256, false}, .heads = 8},          {{3, 24, 16, 0, false}, 3, .window = 70},
+        {{1, 256, 8, 64, false}, 3, .window = 150},      {{2, 80, 4, 0, false}, .heads = 4},
+        {{1, HEAD_SIZE_LIMIT, 16, 0, true}, .heads = 2}, {{1, 512, 8, 0, false}, .heads = 1},
+    };
+    for (size_t i = 0; i < COUNT_OF(shapes); i++) {
+        struct scene scene;
+        float *all[DEVICES];
+        for (unsigned which = 0; which < DEVICES; which++) {
+            set_scene(&scene, which, shapes[i]);
+            all[which] = attend_last(&scene, ASKING);
+        }
+        carry_two_pages(&scene);
+        assert_same_ending(&scene, ASKING, all[GPU]);
+        assert_same_ending(&scene, 1, all[GPU]);
+        scene.span.carried = 0;
+        assert_same_ending(&scene, 1, all[GPU]);
+        uint32_t detour;
+        make_a_branch(&scene, &detour);
+        assert_same_ending(&scene, 1, all[GPU]);
+        assert_close(all, (size_t)ASKING * shapes[i].heads * shapes[i].kv.head_size,
+                     shapes[i].kv.bits == 16 ? 1e-5 : 2e-3, "attention");
+    }
+}
+
+/* Enough queries that a block goes through the pages, on any GPU. */
+static void test_attention_of_a_prefill(void **state)
+{
+    (void)state;
+    fresh(GPU);
+    struct scene scene;
+    uint32_t heads = (uint32_t)divide_up(4 * card->processors, ASKING) * 16;
+    set_scene(&scene, GPU, (struct attention){{1, 64, 16, 0, false}, .heads = heads});
+    float *all = attend_last(&scene, ASKING);
+    carry_two_pages(&scene);
+    assert_same_ending(&scene, ASKING, all);
+    scene.span.carried = 0;
+    assert_same_ending(&scene, 1, all);
+    free(all);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(test_products),  cmocka_unit_test(test_decoding_and_transposed_products),
+        cmocka_unit_test(test_rows),      cmocka_unit_test(test_sifting),
+        cmocka_unit_test(test_attention), cmocka_unit_test(test_attention_of_a_prefill),
+    };
+    return cmocka_run_group_tests(tests, open_devices, close_devices);
+}

@@ -1,0 +1,131 @@
+/* The cost model with a trained head, on a simulated clock. A pass of one row takes a second. */
+#include "engine/speculator.h"
+#include "support.h"
+
+enum { REPLY = 1000, DEPTH = 7 };
+
+static const struct shape TARGET = {.busy = 1, .row_share = 0.05};
+static const double STEP_SECONDS = 0.005;
+
+static double now;
+
+struct fake_head {
+    struct drafter drafter;
+    double opening_seconds;
+    uint32_t wrong_every, openings;
+};
+
+static double read_clock(void)
+{
+    return now;
+}
+
+static void begin(struct drafter *drafter, const struct client *client)
+{
+    (void)drafter, (void)client;
+}
+
+static bool wake(struct drafter *drafter, const struct draft *draft, sl_error *error)
+{
+    (void)error;
+    drafter->seen = draft->length;
+    return drafter->awake = true;
+}
+
+/* The true text is all zeros. */
+static bool propose(struct drafter *drafter, struct draft *draft, const guess_id *ids, uint32_t count,
+                    sl_error *error)
+{
+    (void)error;
+    struct fake_head *head = (struct fake_head *)drafter;
+    head->openings += *ids == ROOT;
+    now += *ids == ROOT ? head->opening_seconds : STEP_SECONDS;
+    for (const guess_id *id = ids; id < ids + count; id++) {
+        assert_in_range(draft->guesses[*id].depth, 0, DEPTH - 1);
+        sl_token token = (draft->length + draft->guesses[*id].depth) % head->wrong_every == 0;
+        draft_offer(draft, *id, token, ORIGIN_MODEL, (struct cue){.level = CUE_LEVELS / 2, .log_odds = 1});
+    }
+    return true;
+}
+
+static bool accept_path(struct drafter *drafter, const struct draft *draft, guess_id last, sl_error *error)
+{
+    (void)drafter, (void)draft, (void)last, (void)error;
+    return true;
+}
+
+struct outcome {
+    double speedup;
+    uint32_t openings;
+};
+
+/* The forecast always expects a cheap head. */
+static struct outcome play(double opening_seconds, uint32_t wrong_every)
+{
+    static sl_token zeros[REPLY + 2];
+    static struct lessons lessons;
+    static struct speculator s;
+    struct fake_head head = {{.context = SIZE_MAX,
+                              .window = 4096,
+                              .depth = DEPTH,
+                              .begin = begin,
+                              .propose = propose,
+                              .accept = accept_path,
+                              .wake = wake},
+                             opening_seconds,
+                             wrong_every,
+                             0};
+    struct forecast forecast = {
+        TARGET, {.busy = STEP_SECONDS}, .opening = {.busy = 0.2}, .opening_rows = DEPTH};
+    sl_error error;
+    lessons_init(&lessons);
+    s = (struct speculator){
+        {.depth_limit = DRAFT_DEPTH_LIMIT}, .model = &head.drafter, .clock = read_clock, .lessons = &lessons};
+    const struct client client = {.size_limit = 32};
+    speculator_begin(&s, &client, forecast, false);
+    now = 0;
+    for (struct tokens text = {zeros, .count = 1}; text.count <= REPLY;) {
+        assert_ok(speculator_propose(&s, &text, text.count, REPLY + 1 - text.count, &error), &error);
+        struct row rows[DRAFT_SIZE_LIMIT + 1];
+        draft_rows(&s.draft, s.size, NULL, rows);
+        struct timing timing = {s.size + 1, shape_seconds(TARGET, s.size + 1), 0};
+        now += timing.seconds;
+        speculator_time(&s, timing);
+        guess_id last = ROOT;
+        for (guess_id next;
+             (next = draft_child(&s.draft, last, 0)) != NO_GUESS && s.draft.guesses[next].row >= 0;)
+            last = next;
+        assert_ok(speculator_settle(&s, last, 0, &error), &error);
+        text.count += s.draft.guesses[last].depth + 1U;
+    }
+    speculator_end(&s);
+    s.model = NULL;
+    return (struct outcome){REPLY / now, head.openings};
+}
+
+/* Five tokens for a pass of five rows and a block would be 3.4 times as fast. */
+static void a_block_is_paid_for_once_a_round(void **state)
+{
+    (void)state;
+    assert_true(play(0.25, 5).speedup > 2.9);
+    assert_true(play(1.5, 5).speedup > 1.5);
+}
+
+static void a_head_that_is_too_slow_or_never_right_is_parked(void **state)
+{
+    (void)state;
+    const struct outcome outcomes[] = {play(8, 5), play(0.25, 1)};
+    for (size_t i = 0; i < COUNT_OF(outcomes); i++) {
+        assert_true(outcomes[i].speedup > 0.9);
+        assert_in_range(outcomes[i].openings, 1, REPLY / 20);
+    }
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_block_is_paid_for_once_a_round),
+        cmocka_unit_test(a_head_that_is_too_slow_or_never_right_is_parked),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,160 @@
+/* Predicting speed: the arithmetic on speeds that are given, and the library's calls around it. */
+#include "support.h"
+#include "tiny_model.h"
+
+#include "api/model.h"
+#include "base/path.h"
+#include "engine/prediction.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+static void assert_near(double value, double expected, double tolerance)
+{
+    if (!(fabs(value - expected) <= tolerance))
+        fail_msg("%g is not within %g of %g", value, tolerance, expected);
+}
+
+static void reads_and_arithmetic_overlap_as_far_as_the_machine_lets_them(void **state)
+{
+    (void)state;
+    struct disk_speeds apart = {100, 100, .compute_kept = 1}, shared = {100, 50, .compute_kept = 0.5};
+    assert_near(prediction_overlap(apart, 3, 100), 3, 1e-9);
+    assert_near(prediction_overlap(apart, 3, 500), 5, 1e-9);
+    assert_near(prediction_overlap(shared, 3, 100), 4, 1e-9);
+    assert_near(prediction_overlap(shared, 3, 500), 8, 1e-9);
+    assert_near(prediction_overlap((struct disk_speeds){0}, 3, 0), 3, 0);
+    assert_true(isnan(prediction_overlap((struct disk_speeds){0}, 3, 1)));
+}
+
+/* The hit rates are bench/routing.py's, with a tenth, a quarter and a half of the experts cached. */
+static void the_curve_follows_real_routing(void **state)
+{
+    (void)state;
+    static const double shares[] = {0.1, 0.25, 0.5};
+    static const struct {
+        double active, hits[3];
+    } traces[] = {
+        {6.0 / 128, {0.588, 0.820, 0.962}},
+        {6.0 / 128, {0.592, 0.846, 0.969}},
+        {8.0 / 256, {0.573, 0.751, 0.895}},
+        {8.0 / 64, {0.384, 0.626, 0.832}},
+    };
+    for (size_t t = 0; t < COUNT_OF(traces); t++)
+        for (size_t s = 0; s < COUNT_OF(shares); s++)
+            assert_near(1 - prediction_miss_rate(shares[s], traces[t].active), traces[t].hits[s], 0.09);
+}
+
+static sl_preview *preview_at(const char *folder, uint64_t budget, uint64_t set_aside,
+                              const sl_speeds *speeds)
+{
+    sl_error error;
+    sl_engine_options options = {sizeof options, .budget = budget, .threads = 1};
+    sl_preview *preview = sl_model_preview(folder, &options, 64, set_aside, 0, speeds, &error);
+    assert_ok(preview, &error);
+    return preview;
+}
+
+static void a_preview_that_does_not_fit_names_a_budget_that_does(void **state)
+{
+    tiny_close(tiny_open(*state, TINY_EXPERTS));
+    sl_preview *cramped = preview_at(*state, MIB, 0, NULL);
+    uint64_t least = cramped->plan->budget;
+    sl_preview *exact = preview_at(*state, least, 0, NULL),
+               *shared = preview_at(*state, least, 8 * MIB, NULL);
+    assert_true(!cramped->fits && exact->fits && !shared->fits);
+    assert_int_equal(shared->plan->budget, least + 8 * MIB);
+    assert_null(exact->prediction);
+    sl_free(cramped);
+    sl_free(exact);
+    sl_free(shared);
+}
+
+static void speeds_serve_only_for_what_they_measured(void **state)
+{
+    tiny_close(tiny_open(*state, TINY_RECURRENT));
+    sl_error error;
+    sl_speeds speeds = {0};
+    speeds.attention[kv_width_index(16)].fixed = 1e-15;
+    assert_failed(sl_model_preview(*state, NULL, 0, 0, 0, &speeds, &error), &error, SL_ERROR_ARGUMENT,
+                  "another model");
+
+    /* A resident model decodes without the disk, which its first prompt does need. */
+    speeds.products[DTYPE_F32].a_row = 1e-6;
+    sl_preview *preview = preview_at(*state, GIB, 0, &speeds);
+    double weights = (double)preview->plan->dense_bytes / sizeof(float);
+    assert_near(1e6 / preview->prediction->decode_tok_s / weights, 1.1, 0.1);
+    assert_true(isnan(preview->prediction->prefill_tok_s));
+    sl_free(preview);
+}
+
+static void headers_alone_do_not_run(void **state)
+{
+    sl_error error;
+    struct tiny_model *tiny = tiny_open(*state, TINY_WINDOWED);
+    tiny->catalog->headers_only = true;
+    sl_model model = {.catalog = tiny->catalog};
+    assert_failed(sl_engine_open(&model, NULL, &error), &error, SL_ERROR_ARGUMENT, "only the headers");
+    assert_failed(sl_measure(&model, NULL, 1, &error), &error, SL_ERROR_ARGUMENT, "only the headers");
+    tiny_close(tiny);
+}
+
+static void saved_speeds_are_for_their_threads_and_must_be_whole(void **state)
+{
+    sl_error error;
+    setenv("XDG_CACHE_HOME", *state, 1);
+    sl_engine_options one = {sizeof one, .threads = 1}, two = {sizeof two, .threads = 2};
+    sl_speeds speeds = {.meeting = 7};
+    speeds_save(&speeds, &one);
+    assert_failed(sl_speeds_recall(&two, &error), &error, SL_ERROR_NOT_FOUND, "sluice doctor");
+    sl_speeds *recalled = sl_speeds_recall(&one, &error);
+    assert_ok(recalled, &error);
+    assert_near(recalled->meeting, 7, 0);
+    sl_free(recalled);
+
+    struct names files = {0};
+    char *folder = path_user_cache(&error);
+    assert_ok(path_list(folder, &files, &error), &error);
+    assert_int_equal(files.count, 1);
+    char *path = path_join(folder, files.items[0], &error);
+    FILE *file = fopen(path, "r+b");
+    fseek(file, 100, SEEK_SET);
+    fputc(1, file);
+    fclose(file);
+    assert_failed(sl_speeds_recall(&one, &error), &error, SL_ERROR_NOT_FOUND, "sluice doctor");
+    names_free(&files);
+    free(folder);
+    free(path);
+}
+
+/* Under the sanitizers, this shows that each type's trial stays inside the least memory. */
+static void every_type_is_measured_in_the_least_memory(void **state)
+{
+    sl_error error;
+    setenv("HOME", *state, 1);
+    setenv("HF_HUB_CACHE", *state, 1);
+    setenv("TMPDIR", *state, 1);
+    sl_speeds *speeds = sl_speeds_measure(NULL, NULL, 0, 0.001, &error);
+    assert_ok(speeds, &error);
+    for (enum dtype type = 0; type < DTYPE_LIMIT; type++)
+        assert_true(cost_of(speeds->products[type], 1) > 0 && speeds->products[type].fixed >= 0);
+    for (size_t i = 0; i < KV_WIDTHS; i++)
+        assert_true(cost_of(speeds->attention[i], 1) > 0);
+    sl_free(speeds);
+    assert_failed(sl_speeds_measure(NULL, NULL, 0, NAN, &error), &error, SL_ERROR_ARGUMENT, "seconds");
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(reads_and_arithmetic_overlap_as_far_as_the_machine_lets_them),
+        cmocka_unit_test(the_curve_follows_real_routing),
+        cmocka_unit_test(a_preview_that_does_not_fit_names_a_budget_that_does),
+        cmocka_unit_test(speeds_serve_only_for_what_they_measured),
+        cmocka_unit_test(headers_alone_do_not_run),
+        cmocka_unit_test(saved_speeds_are_for_their_threads_and_must_be_whole),
+        cmocka_unit_test(every_type_is_measured_in_the_least_memory),
+    };
+    return cmocka_run_group_tests(tests, folder_setup, folder_teardown);
+}

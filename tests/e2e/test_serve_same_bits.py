@@ -116,12 +116,13 @@ def test_with_other_keys_and_values(case, tmp_path, flags):
 
 
 def test_when_replies_outgrow_the_budget_the_youngest_waits(saved):
-    model, prompts = saved("dense-large", "BF16"), [prompt_of(n) for n in (5, 6, 7)]
+    model, prompts = saved("dense-narrow", "BF16"), [prompt_of(n) for n in (5, 6, 7)]
     # The server's own share, and room for three short replies or one long one.
-    budget = plan(model, "--tokens", 700)["smallest_budget"] + (26 << 20)
+    budget = plan(model, "--tokens", 700)["smallest_budget"] + (21 << 20)
     with serve(model, "--budget", f"{budget}B", "--mode", "baseline", "--no-prefix-cache") as server:
         replies, _ = together(server, prompts, 640)
-        assert 640 < server.metric("passes_total") < 3 * 640
+        # With no waiting there are just over 640 passes, and with no sharing three times that.
+        assert 750 < server.metric("passes_total") < 3 * 640
         assert server.metric("peak_rss_bytes") <= budget
     assert replies == alone(model, prompts, count=640)
 

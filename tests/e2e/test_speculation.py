@@ -122,7 +122,7 @@ def test_with_fewer_bits_and_a_spill_file(pair, bits):
 
 def test_speculation_gives_way_when_memory_runs_out(saved):
     """A reply may outgrow what was reserved for it. Then the drafter's memory goes to keys and values."""
-    pair = Pair(saved("dense-large", "BF16"), saved("llama"))
+    pair = Pair(saved("dense-narrow", "BF16"), saved("llama"))
     flags = smallest_budget(pair.model, 306, "--drafter", pair.drafter, *CHAIN, 1)
     result = pair.check((*PENALISED, "--max-tokens", 480), flags)
     assert 256 < result.metrics["drafted_tokens"] < 470

@@ -545,3 +545,5 @@ LARGE_VARIANTS = {
 }
 
 CONFIGS = VARIANTS | RELATIVES | STRANGERS | GGUF_ONLY_VARIANTS | VARIANTS_IN_BLOCKS | LARGE_VARIANTS
+# Megabytes of keys and values from few weights, so that long replies soon outgrow their memory.
+CONFIGS["dense-narrow"] = LLAMA | LARGE | {"hidden_size": 64, "head_dim": 128, "intermediate_size": 64}

@@ -92,18 +92,23 @@ static void expect_head(const struct problem *p, uint32_t token, uint32_t head, 
         out[i] /= total;
 }
 
-/* The root mean square of the error, relative to that of the truth. */
-static double error_of(const struct problem *p, const float *answer)
+static double *truth_of(const struct problem *p)
 {
-    double wrong = 0, whole = 0, truth[HEAD_SIZE_LIMIT];
+    double *truth = calloc((size_t)TOKENS * p->queries.width, sizeof *truth), *out = truth;
     for (uint32_t token = 0; token < TOKENS; token++)
-        for (uint32_t head = 0; head < KV_HEADS * p->shape.group; head++) {
-            expect_head(p, token, head, truth);
-            for (uint32_t i = 0; i < p->shape.head_size; i++) {
-                wrong += pow(*answer++ - truth[i], 2);
-                whole += truth[i] * truth[i];
-            }
-        }
+        for (uint32_t head = 0; head < KV_HEADS * p->shape.group; head++, out += p->shape.head_size)
+            expect_head(p, token, head, out);
+    return truth;
+}
+
+/* The root mean square of the error, relative to that of the truth. */
+static double error_of(const struct problem *p, const float *answer, const double *truth)
+{
+    double wrong = 0, whole = 0;
+    for (size_t i = 0; i < (size_t)TOKENS * p->queries.width; i++) {
+        wrong += pow(answer[i] - truth[i], 2);
+        whole += truth[i] * truth[i];
+    }
     return sqrt(wrong / whole);
 }
 
@@ -171,16 +176,20 @@ static void close_to_the_oracle(void **state)
         uint32_t bits;
         double error;
     } types[] = {{16, 2e-6}, {8, 0.01}, {4, 0.15}};
-    for (size_t type = 0; type < COUNT_OF(types); type++)
-        for (size_t i = 0; i < COUNT_OF(shapes); i++) {
-            struct problem p = problem_of(shapes[i], types[type].bits);
+    for (size_t i = 0; i < COUNT_OF(shapes); i++) {
+        struct problem p = problem_of(shapes[i], 16);
+        double *truth = truth_of(&p);
+        for (size_t type = 0; type < COUNT_OF(types); type++) {
+            p.bits = types[type].bits;
             float *answer = solve(&p, plain, NULL);
-            double error = error_of(&p, answer);
+            double error = error_of(&p, answer, truth);
             if (!(error < types[type].error))
                 fail_msg("%u bits, head size %u: an error of %g", p.bits, shapes[i].head_size, error);
             free(answer);
-            problem_free(&p);
         }
+        free(truth);
+        problem_free(&p);
+    }
 }
 
 static void assert_same(const struct problem *p, struct route route, const float *expected)

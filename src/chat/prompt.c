@@ -1,6 +1,7 @@
 #include "chat/prompt.h"
 
 #include "chat/fitting.h"
+#include "chat/opening.h"
 #include "chat/variables.h"
 
 #include <stdlib.h>
@@ -86,68 +87,12 @@ static bool render_bending(const struct chat_template *chat, const struct conver
     }
 }
 
-static bool opens_reasoning(const struct jinja_output *prompt, const char *marker)
-{
-    size_t end = prompt->text.count;
-    while (end && prompt->text.items[end - 1] == '\n')
-        end--;
-    bool literal = prompt->literal.count && prompt->literal.items[prompt->literal.count - 1].end >= end;
-    return marker && !literal && text_ends_with(prompt->text.items, end, marker);
-}
-
-/* Words that are put in the model's mouth are part of both the prompt and the reply. */
-static bool dictate(struct jinja_output *prompt, struct parser *parser, const char *words, sl_error *error)
-{
-    return string_append(&prompt->text, words, strlen(words), error) &&
-           parser_add(parser, words, strlen(words), error);
-}
-
-static bool force_call(const struct conversation *conversation, struct jinja_output *prompt,
-                       struct parser *parser, sl_error *error)
-{
-    const struct syntax *syntax = parser->syntax;
-    const char *name = conversation->chosen_tool.count ? conversation->chosen_tool.items : NULL;
-    if (!parser->tools || (name && !tools_find(parser->tools, name)))
-        return FAIL(error, SL_ERROR_ARGUMENT,
-                    "tool_choice asks for a tool that is not in tools; offer it there");
-    parser->one_call |= name != NULL;
-    if (json_length(parser->tools) == 1)
-        name = json_string(json_member(json_object_array_get_idx(parser->tools, 0), "function"), "name");
-    if (!dictate(prompt, parser, syntax->before_name, error))
-        return false;
-    size_t start = prompt->text.count;
-    return !name ||
-           (ARRAY_PUSH(&prompt->literal, ((struct text_range){start, start + strlen(name)}), error) &&
-            dictate(prompt, parser, name, error) && dictate(prompt, parser, syntax->after_name, error));
-}
-
-static bool prepare_parser(const struct syntax *syntax, const struct conversation *conversation,
-                           struct jinja_output *prompt, struct parser *parser, sl_error *error)
-{
-    parser->syntax = syntax;
-    parser->tools = conversation_tools(conversation);
-    parser->state = opens_reasoning(prompt, syntax->think_open) ? PARSE_REASONING : PARSE_START;
-    const struct string *opening = &conversation->opening;
-    bool forced = conversation->tool_choice == TOOLS_REQUIRED;
-    if ((forced || opening->count) && parser->state == PARSE_REASONING &&
-        !(dictate(prompt, parser, syntax->think_close, error) && dictate(prompt, parser, "\n\n", error)))
-        return false;
-    if (forced || !opening->count)
-        return !forced || force_call(conversation, prompt, parser, error);
-    parser->state = PARSE_TEXT;
-    parser->at = parser->input.count;
-    parser->after_markup = false;
-    const char *header = syntax->header_close ? "<|channel|>final<|message|>" : "";
-    return string_append(&prompt->text, header, strlen(header), error) &&
-           string_append(&prompt->text, opening->items, opening->count, error);
-}
-
 bool chat_prompt(const struct chat_template *chat, const struct conversation *conversation,
                  struct tokens *out, struct parser *parser, sl_error *error)
 {
     struct jinja_output output = {0};
     bool ok = is_usable(chat, error) && render_bending(chat, conversation, &output, error) &&
-              (!parser || prepare_parser(chat->habits.syntax, conversation, &output, parser, error)) &&
+              (!parser || opening_apply(chat->habits.syntax, conversation, &output, parser, error)) &&
               tokenizer_encode(chat->tokenizer, jinja_marked(&output), out, error);
     jinja_output_free(&output);
     return ok;

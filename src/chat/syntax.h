@@ -24,6 +24,7 @@ struct syntax {
 
     const char *markup, *enders; /* see struct generation */
     size_t id_length;            /* that the template insists on, in letters and digits; or 0 */
+    bool numbers_ids;            /* the history names its calls functions.NAME:INDEX */
 };
 
 extern const struct syntax syntax_hermes;

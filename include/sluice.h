@@ -375,7 +375,8 @@ typedef struct sl_server_options {
     bool no_prefix_cache, no_disk_cache;
     const char *cache_dir;
     uint64_t cache_size;
-    uint64_t keep_free; /* caches shrink while the system has less memory than this */
+    uint64_t keep_free;      /* caches shrink while the system has less memory than this */
+    const char *admin_token; /* opens the routes under /admin, as the API key does */
 } sl_server_options;
 #define SL_SERVER_OPTIONS_INIT                                                                               \
     {                                                                                                        \

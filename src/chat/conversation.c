@@ -43,6 +43,7 @@ void conversation_free(struct conversation *conversation)
     conversation_drop_messages(conversation);
     free(conversation->messages.items);
     free(conversation->opening.items);
+    free(conversation->opening_reasoning.items);
     free(conversation->chosen_tool.items);
     json_object_put(conversation->tools);
     *conversation = (struct conversation){0};

@@ -38,8 +38,9 @@ enum tool_choice { TOOLS_AUTO, TOOLS_NONE, TOOLS_REQUIRED };
 
 struct conversation {
     struct ARRAY_OF(struct message) messages;
-    struct string opening; /* words that the reply must go on from */
-    json_object *tools;    /* an array, as templates take it, or NULL */
+    struct string opening;           /* words that the reply must go on from */
+    struct string opening_reasoning; /* the reasoning before them, which is still open if there are none */
+    json_object *tools;              /* an array, as templates take it, or NULL */
     enum tool_choice tool_choice;
     struct string chosen_tool; /* with TOOLS_REQUIRED; empty for any */
     enum thinking thinking;

@@ -14,6 +14,7 @@ static bool opens_reasoning(const struct jinja_output *prompt, const char *marke
 /* Words that are put in the model's mouth are part of both the prompt and the reply. */
 static bool dictate(struct jinja_output *prompt, struct parser *parser, const char *words, sl_error *error)
 {
+    parser->dictated += strlen(words);
     return string_append(&prompt->text, words, strlen(words), error) &&
            parser_add(parser, words, strlen(words), error);
 }

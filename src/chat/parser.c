@@ -1,6 +1,7 @@
 #include "chat/parser.h"
 
 #include "base/arith.h"
+#include "chat/stops.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -35,7 +36,56 @@ static struct part *part_of(struct parser *parser, enum part_kind kind, sl_error
     return ARRAY_PUSH(&parser->parts, (struct part){.kind = kind}, error) ? open_part(parser) : NULL;
 }
 
-/* The newlines that follow markup belong to it. */
+/* Moves the first `count` of the held bytes into a part. */
+static bool release(struct parser *parser, enum part_kind kind, size_t count, sl_error *error)
+{
+    struct string *held = &parser->held;
+    if (!count)
+        return true;
+    struct part *part = part_of(parser, kind, error);
+    if (!part || !string_append(&part->text, held->items, count, error))
+        return false;
+    held->count -= count;
+    memmove(held->items, held->items + count, held->count);
+    parser->stop_start = saturating_sub(parser->stop_start, count);
+    return true;
+}
+
+/* Where the held bytes before `end` stop, without the run of `spaces` at their end. */
+static size_t trimmed(const struct parser *parser, size_t start, size_t end, const char *spaces)
+{
+    while (end > start && parser->held.items[end - 1] && strchr(spaces, parser->held.items[end - 1]))
+        end--;
+    return end;
+}
+
+/* Releases all that is held, but for the run of `spaces` at its end. */
+static bool end_words(struct parser *parser, enum part_kind kind, const char *spaces, sl_error *error)
+{
+    bool ok = release(parser, kind, trimmed(parser, 0, parser->held.count, spaces), error);
+    parser->held.count = parser->stop_start = 0;
+    return ok;
+}
+
+/* White space is held back, since before markup it is the format's and not the model's. So are the newlines
+ * before a stop. */
+static bool hold(struct parser *parser, enum part_kind kind, struct json_span words, bool may_stop,
+                 sl_error *error)
+{
+    size_t searched = parser->stop_start;
+    if (!string_append(&parser->held, words.start, span_length(words), error))
+        return false;
+    parser->stopped =
+        stops_search(parser->stops, may_stop ? parser->stop_count : 0, &parser->held, &parser->stop_start);
+    if (parser->stopped) {
+        parser->held.count = parser->stop_start;
+        return end_words(parser, kind, parser->syntax ? "\n" : "", error);
+    }
+    size_t end = trimmed(parser, searched, parser->stop_start, parser->syntax ? " \n" : "");
+    return release(parser, kind, end > searched ? end : 0, error);
+}
+
+/* Words of the input. The newlines that follow markup belong to it. */
 static bool add_words(struct parser *parser, enum part_kind kind, struct json_span words, sl_error *error)
 {
     while (parser->after_markup && words.start < words.end && *words.start == '\n')
@@ -43,8 +93,9 @@ static bool add_words(struct parser *parser, enum part_kind kind, struct json_sp
     if (words.start == words.end)
         return true;
     parser->after_markup = false;
-    struct part *part = part_of(parser, kind, error);
-    return part && string_append(&part->text, words.start, span_length(words), error);
+    const char *own = MAX(words.start, MIN(parser->input.items + parser->dictated, words.end));
+    return (own == words.start || hold(parser, kind, (struct json_span){words.start, own}, false, error)) &&
+           hold(parser, kind, (struct json_span){own, words.end}, kind == PART_TEXT, error);
 }
 
 static bool sees(struct scanner *s, const char *marker)
@@ -125,23 +176,20 @@ static bool sees_call(struct move *m, enum part_kind kind)
            (sees(&m->s, m->syntax->open) || sees(&m->s, m->syntax->bare));
 }
 
-/* White space is held back, since before markup it is the format's and not the model's. */
 static bool parse_words(struct move *m, enum part_kind kind)
 {
     struct scanner *s = &m->s;
-    struct json_span words = {s->at, s->at};
-    for (; s->at < s->end && !sees_close(m, kind) && !sees_call(m, kind) && !s->state; s->at++)
-        words.end = *s->at == ' ' || *s->at == '\n' ? words.end : s->at + 1;
-    bool keeps_space =
-        scan_ended(s) && kind == PART_TEXT && (words.end > words.start || !m->parser->after_markup);
-    words.end = keeps_space ? s->end : words.end;
-    if (!add_words(m->parser, kind, words, m->error))
+    const char *start = s->at;
+    while (s->at < s->end && !sees_close(m, kind) && !sees_call(m, kind) && !s->state)
+        s->at++;
+    if (!add_words(m->parser, kind, (struct json_span){start, s->at}, m->error))
         return false;
-    if (s->state || s->at == s->end) {
-        s->at = words.end;
+    if (s->state || s->at == s->end || m->parser->stopped) {
         s->state = SCAN_SHORT;
         return true;
     }
+    if (!end_words(m->parser, kind, " \n", m->error))
+        return false;
     if (!sees_close(m, kind))
         return begin_call(m);
     scan_accept(s, m->syntax->think_close);
@@ -248,7 +296,7 @@ static bool advance(struct parser *parser, bool whole, sl_error *error)
                      {text + parser->at, text + parser->input.count, whole, .tools = parser->tools},
                      error};
     bool ok = true;
-    while (ok && !m.s.state && !parser->satisfied)
+    while (ok && !m.s.state && !parser->satisfied && !parser->stopped)
         ok = make_move(&m);
     parser->at = (size_t)(m.s.at - text);
     return ok;
@@ -256,8 +304,10 @@ static bool advance(struct parser *parser, bool whole, sl_error *error)
 
 bool parser_add(struct parser *parser, const char *bytes, size_t length, sl_error *error)
 {
+    if (parser->stopped)
+        return true;
     if (!parser->syntax)
-        return !length || add_words(parser, PART_TEXT, (struct json_span){bytes, bytes + length}, error);
+        return hold(parser, PART_TEXT, (struct json_span){bytes, bytes + length}, true, error);
     parser->after_markup |= !parser->input.count && parser->state == PARSE_REASONING;
     return string_append(&parser->input, bytes, length, error) && advance(parser, false, error);
 }
@@ -288,13 +338,19 @@ bool parser_finish(struct parser *parser, bool cut, sl_error *error)
         return true;
     }
     bool ok = parser_add(parser, "", 0, error);
-    if (ok && parser->syntax && cut && parser->state == PARSE_CALL) {
+    bool parses = ok && parser->syntax && !parser->stopped;
+    if (parses && cut && parser->state == PARSE_CALL) {
         const char *text = parser->input.items;
         ok = add_words(parser, PART_TEXT,
                        (struct json_span){text + parser->call_start, text + parser->input.count}, error);
-    } else if (ok && parser->syntax) {
-        ok = advance(parser, true, error) && (cut || recover_from_reasoning(parser, error));
+    } else if (parses) {
+        ok = advance(parser, true, error) &&
+             (parser->state != PARSE_REASONING || end_words(parser, PART_REASONING, " \n", error)) &&
+             (cut || recover_from_reasoning(parser, error));
     }
+    const struct part *last = open_part(parser);
+    bool has_words = !parser->parts.count || (last && last->kind == PART_TEXT);
+    ok = ok && end_words(parser, PART_TEXT, has_words ? "" : " \n", error);
     close_part(parser, PART_DONE);
     return ok;
 }
@@ -307,5 +363,6 @@ void parser_free(struct parser *parser)
     }
     free(parser->parts.items);
     free(parser->input.items);
+    free(parser->held.items);
     free(parser->arguments.items);
 }

@@ -29,14 +29,23 @@ struct parser {
     const json_object *tools;    /* NULL: nothing is a call */
     bool one_call;
     enum parser_state state;
+    /* They end the answer's text, and mean nothing in reasoning, calls or dictated words. None is empty. */
+    const char *const *stops;
+    size_t stop_count;
 
     struct ARRAY_OF(struct part) parts;
-    size_t calls;   /* that are done */
-    bool satisfied; /* it has its one call, and ignores the rest */
+    size_t calls;        /* that are done */
+    bool satisfied;      /* it has its one call, and ignores the rest */
+    const char *stopped; /* the stop string that ended it, after which it ignores the rest; or NULL */
 
     struct string input;
     size_t at, call_start;
     bool after_markup;
+    size_t dictated; /* bytes of the input that are the prompt's */
+
+    /* Words that no part has yet: white space, and from `stop_start` on, what may become a stop. */
+    struct string held;
+    size_t stop_start;
 
     /* Of the call that is being read. Its arguments may come before the name that opens its part. */
     struct bookmarks bookmarks;

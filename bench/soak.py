@@ -9,6 +9,7 @@ import json
 import os
 import random
 import re
+import secrets
 import statistics
 import subprocess
 import sys
@@ -32,6 +33,7 @@ WORDS = ["the", "gate", "water", "opens", "lock", "river", "falls", "and", "mill
 LOOKS, LOOKS_AT_MOST = 5, 200
 CLIENTS, CASES, BUDGET_MIB = 6, 400, 96
 ROUNDS, ROUNDS_A_MODEL = 60, 4
+KEY = secrets.token_hex()
 
 Json = dict[str, Any]
 
@@ -100,7 +102,7 @@ class Soak:
     def send(self, path: str, body: Json | str | None = None) -> Iterator[http.client.HTTPConnection]:
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=600)) as link:
             text = json.dumps(body) if isinstance(body, dict) else body
-            link.request("GET" if body is None else "POST", path, text)
+            link.request("GET" if body is None else "POST", path, text, {"x-api-key": KEY})
             yield link
 
     def ask(self, path: str, body: Json | str | None = None, status: int = 200) -> bytes:
@@ -135,8 +137,9 @@ class Soak:
             time.sleep(rng.random() / 20)
 
     def drop_upload(self, rng: random.Random) -> None:
+        headers = {"Content-Length": "50000", "x-api-key": KEY}
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port)) as link:
-            link.request("POST", CHAT, bytes(rng.randrange(50_000)), {"Content-Length": "50000"})
+            link.request("POST", CHAT, bytes(rng.randrange(50_000)), headers)
 
     def send_nonsense(self, rng: random.Random) -> None:
         path, body = case(rng.randrange(CASES))
@@ -226,7 +229,7 @@ def serving(args: argparse.Namespace, folder: Path) -> Iterator[Soak]:
     command += ["--budget", f"{BUDGET_MIB}M", "--context-window", "1024", "--cache-size", "8M"]
     home = {"HOME": str(folder), "HF_HUB_OFFLINE": "1"}  # which is where the prefix cache goes
     log = folder / "log"
-    with log.open("w") as errors, subprocess.Popen(command, stderr=errors, env=home) as process:
+    with log.open("w") as errors, subprocess.Popen(command, stderr=errors, env=home | {"SLUICE_API_KEY": KEY}) as process:
         try:
             while not (found := re.search(r"listening on \S+:(\d+)", log.read_text())):
                 require(process.poll() is None, f"the server did not start: {log.read_text()}")

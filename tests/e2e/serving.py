@@ -25,6 +25,7 @@ CHAT, COMPLETIONS, RESPONSES, MESSAGES = (
     f"/v1/{name}" for name in ("chat/completions", "completions", "responses", "messages")
 )
 CONVERSATIONAL = [CHAT, RESPONSES, MESSAGES]
+KEY = "open sesame"
 
 
 def body_for(path, text, limit=None, offered=TOOLS, **more):
@@ -117,8 +118,8 @@ def events_of(response):
 
 
 class Server:
-    def __init__(self, process, log):
-        self.process, self.log_path = process, log
+    def __init__(self, process, log, headers):
+        self.process, self.log_path, self.headers = process, log, headers
         found = eventually(
             lambda: re.search(r"listening on (http://\S+:(\d+))", self.log()) or process.poll() is not None
         )
@@ -132,7 +133,8 @@ class Server:
         """The connection, with the request sent."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
         payload = json.dumps(body) if isinstance(body, dict) else body
-        connection.request(method or ("GET" if body is None else "POST"), path, payload, headers or {})
+        method = method or ("GET" if body is None else "POST")
+        connection.request(method, path, payload, self.headers | (headers or {}))
         return connection
 
     @contextlib.contextmanager
@@ -182,16 +184,19 @@ class Server:
 
 
 @contextlib.contextmanager
-def serve(*flags, program=SLUICE, env=None, command="serve"):
-    """It must end cleanly, unless the test has ended it. Prefixes go to disk only in a --cache-dir."""
+def serve(*flags, program=SLUICE, env=None, command="serve", admin=False):
+    """It must end cleanly, unless the test has ended it. Prefixes go to disk only in a --cache-dir.
+
+    With `admin` it has a key, which each request sends, so that they may load by path and download.
+    """
     disk = [] if "--cache-dir" in flags or env else ["--no-disk-cache"]
-    flags = [*map(str, (*ONE_THREAD, *flags)), "--port", "0", *disk]
+    flags = [*map(str, (*ONE_THREAD, *flags)), "--port", "0", *disk, *(["--api-key", KEY] if admin else [])]
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(
             [program, command, *flags], stdin=subprocess.DEVNULL, stderr=log, env=os.environ | (env or {})
         )
         try:
-            server = Server(process, Path(log.name))
+            server = Server(process, Path(log.name), {"x-api-key": KEY} if admin else {})
             yield server
             if process.poll() is None:
                 server.stop()

@@ -64,7 +64,7 @@ def lacking_room(server):
 
 def test_large_headers_are_read_only_if_the_budget_can_spare_the_memory(scripted_model, home):
     budget = plan(scripted_model)["smallest_budget"] + (22 << 20)  # little more than the server's own part
-    with serve(scripted_model, "--budget", f"{budget}B", env=home) as server:
+    with serve(scripted_model, "--budget", f"{budget}B", env=home, admin=True) as server:
         names = lacking_room(server)
         assert len(names) == 6
         for name in names:

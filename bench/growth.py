@@ -46,6 +46,7 @@ def write_model(folder: Path, layers: int, experts: int = 0, window: int | None 
     } | dict.fromkeys(("hidden_size", "intermediate_size", "moe_intermediate_size", "head_dim"), WIDTH)
     routing = {"num_experts": experts, "num_experts_per_tok": CHOSEN} if experts else {}
     (folder / "config.json").write_text(json.dumps(config | routing))
+    (folder / "generation_config.json").write_text(json.dumps({"do_sample": False}))
     vocabulary = {chr(ord("A") + token): token for token in range(VOCABULARY)}
     tokenizer = {"decoder": {"type": "Fuse"}, "model": {"type": "BPE", "merges": [], "vocab": vocabulary}}
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))

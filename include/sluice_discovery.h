@@ -40,6 +40,10 @@ sl_model *sl_model_peek(const char *name, const sl_observer *observer, sl_error 
 /* The size of its weights' files if they are still on the hub, or else zero. */
 uint64_t sl_model_download_bytes(const sl_model *model);
 
+/* Replaces each sampling field that the request leaves at SL_MODEL_DEFAULT with the value that would apply.
+ */
+bool sl_model_sampling(const sl_model *model, sl_request *request, sl_error *error);
+
 /* Predicting speed on the CPU */
 
 /* What the kernels and the disk do on this machine, apart and at once. It is about a kilobyte. */

@@ -3,6 +3,7 @@
 #include "api/sized.h"
 #include "base/file.h"
 #include "draft/head.h"
+#include "engine/sampler.h"
 #include "hub/headers.h"
 #include "hub/hub.h"
 #include "sluice_discovery.h"
@@ -123,6 +124,21 @@ sl_model *sl_model_peek(const char *name, const sl_observer *observer, sl_error 
 uint64_t sl_model_download_bytes(const sl_model *model)
 {
     return model->catalog->headers_only ? catalog_file_bytes(model->catalog) : 0;
+}
+
+bool sl_model_sampling(const sl_model *model, sl_request *request, sl_error *error)
+{
+    sl_request ours = SL_REQUEST_INIT;
+    struct sampling sampling;
+    if (!api_adopt(&ours, request, "sl_request", error) ||
+        !sampling_defaults(model->catalog, &sampling, error) || !sampling_override(&sampling, &ours, error))
+        return false;
+    request->temperature = sampling.temperature;
+    request->top_k = (int32_t)sampling.top_k;
+    request->top_p = sampling.top_p;
+    request->min_p = sampling.min_p;
+    request->repetition_penalty = sampling.repetition_penalty;
+    return true;
 }
 
 sl_model *sl_model_open(const char *name, const sl_observer *observer, sl_error *error)

@@ -23,7 +23,10 @@ static inline bool penalties_are_set(const struct sampling *s)
     return s->repetition_penalty != 1 || s->presence_penalty != 0 || s->frequency_penalty != 0;
 }
 
-/* What the model ships, in GGUF metadata or generation_config.json; greedy where it ships nothing. */
+/* llama.cpp's defaults. */
+extern const struct sampling usual_sampling;
+
+/* What the model ships, in GGUF metadata or generation_config.json, over those. */
 bool sampling_defaults(const struct catalog *catalog, struct sampling *sampling, sl_error *error);
 
 /* The ids in suppress_tokens that the model has, in rising order. The caller frees them, even after a

@@ -5,35 +5,56 @@
 
 static const float LEAST_REPETITION = 0.1F, MOST_REPETITION = 10, MOST_PENALTY = 2;
 
+const struct sampling usual_sampling = {
+    .temperature = 0.8F, .top_k = 40, .top_p = 0.95F, .min_p = 0.05F, .repetition_penalty = 1};
+
 /* A shipped value that makes no sense is passed over, since the user could not correct it with a flag. */
-static double shipped(const json_object *settings, const char *key, double most, double fallback)
+static double shipped(const json_object *settings, const char *key, double least, double most,
+                      double fallback)
 {
     json_object *value = json_member(settings, key);
     bool numeric = json_object_is_type(value, json_type_int) || json_object_is_type(value, json_type_double);
     double number = numeric ? json_object_get_double(value) : NAN;
-    return number >= 0 && number <= most ? number : fallback;
+    return number >= least && number <= most ? number : fallback;
+}
+
+struct keys {
+    const char *temperature, *top_k, *top_p, *min_p, *repetition_penalty;
+};
+
+static const struct keys gguf_keys = {"general.sampling.temp", "general.sampling.top_k",
+                                      "general.sampling.top_p", "general.sampling.min_p",
+                                      "general.sampling.penalty_repeat"};
+static const struct keys checkpoint_keys = {"temperature", "top_k", "top_p", "min_p", "repetition_penalty"};
+
+static void take_shipped(struct sampling *s, const json_object *from, const struct keys *keys)
+{
+    s->temperature = (float)shipped(from, keys->temperature, 0, 1e3, s->temperature);
+    /* Both llama.cpp and vLLM read a negative top_k as no limit. */
+    s->top_k = (uint32_t)fmax(shipped(from, keys->top_k, INT32_MIN, INT32_MAX, s->top_k), 0);
+    s->top_p = (float)shipped(from, keys->top_p, 0, 1, s->top_p);
+    s->min_p = (float)shipped(from, keys->min_p, 0, 1, s->min_p);
+    s->repetition_penalty = (float)shipped(from, keys->repetition_penalty, LEAST_REPETITION, MOST_REPETITION,
+                                           s->repetition_penalty);
 }
 
 bool sampling_defaults(const struct catalog *catalog, struct sampling *sampling, sl_error *error)
 {
+    *sampling = usual_sampling;
+    if (catalog->format == FORMAT_GGUF) {
+        take_shipped(sampling, catalog->settings, &gguf_keys);
+        return true;
+    }
     json_object *config = NULL;
     if (!catalog_read_json(catalog, "generation_config.json", &config, error))
         return false;
-    bool gguf = catalog->format == FORMAT_GGUF;
-    const json_object *from = gguf ? catalog->settings : config;
-    bool samples = json_object_get_boolean(json_member(config, "do_sample"));
-    *sampling = (struct sampling){
-        .temperature = gguf      ? (float)shipped(from, "general.sampling.temp", 1e3, 0)
-                       : samples ? (float)shipped(from, "temperature", 1e3, 1)
-                                 : 0,
-        .top_k = (uint32_t)shipped(from, gguf ? "general.sampling.top_k" : "top_k", INT32_MAX, 0),
-        .top_p = (float)shipped(from, gguf ? "general.sampling.top_p" : "top_p", 1, 1),
-        .min_p = (float)shipped(from, gguf ? "general.sampling.min_p" : "min_p", 1, 0),
-        .repetition_penalty = (float)shipped(
-            from, gguf ? "general.sampling.penalty_repeat" : "repetition_penalty", MOST_REPETITION, 1),
-    };
-    if (sampling->repetition_penalty < LEAST_REPETITION)
-        sampling->repetition_penalty = 1;
+    /* An author who sets do_sample has chosen how to sample, so what they leave out is off. */
+    json_object *do_sample = json_member(config, "do_sample");
+    if (do_sample)
+        *sampling = (struct sampling){.temperature = 1, .top_p = 1, .repetition_penalty = 1};
+    take_shipped(sampling, config, &checkpoint_keys);
+    if (do_sample && !json_object_get_boolean(do_sample))
+        sampling->temperature = 0;
     json_object_put(config);
     return true;
 }

@@ -41,7 +41,6 @@ bool pack_check_templates(const struct chat_source *original, const struct chat_
     return check_tokens(original, packed, error) && check_tokens(packed, original, error);
 }
 
-/* A setting that is off is left out, so that each reader's own default applies. */
 static bool pack_suppression(const struct catalog *catalog, uint32_t vocabulary, struct gguf_writer *writer,
                              sl_error *error)
 {
@@ -64,16 +63,17 @@ bool pack_sampling(const struct catalog *catalog, uint32_t vocabulary, struct gg
     if (!sampling_defaults(catalog, &sampling, error) ||
         !pack_suppression(catalog, vocabulary, writer, error))
         return false;
+    /* A reader takes llama.cpp's default for a setting that is left out. */
     writer->section = "general.sampling";
-    if (sampling.temperature != 0)
+    if (sampling.temperature != usual_sampling.temperature)
         gguf_put_float(writer, "temp", sampling.temperature);
-    if (sampling.top_k != 0)
+    if (sampling.top_k != usual_sampling.top_k)
         gguf_put_integer(writer, "top_k", (int32_t)sampling.top_k);
-    if (sampling.top_p != 1)
+    if (sampling.top_p != usual_sampling.top_p)
         gguf_put_float(writer, "top_p", sampling.top_p);
-    if (sampling.min_p != 0)
+    if (sampling.min_p != usual_sampling.min_p)
         gguf_put_float(writer, "min_p", sampling.min_p);
-    if (sampling.repetition_penalty != 1)
+    if (sampling.repetition_penalty != usual_sampling.repetition_penalty)
         gguf_put_float(writer, "penalty_repeat", sampling.repetition_penalty);
     return true;
 }

@@ -14,6 +14,8 @@ from safetensors.torch import load_file, save_file
 from tiny_configs import BUILT_AS
 
 DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+# What a checkpoint ships unless a test gives it its own, so that runs repeat.
+GREEDY = {"generation_config.json": json.dumps({"do_sample": False})}
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
@@ -28,7 +30,7 @@ class Checkpoint:
     def save(self, folder, dtype="F32", shards=1):
         folder.mkdir(parents=True)
         config = self.config | {"torch_dtype": DTYPES[dtype]}
-        for name, text in (self.files | {"config.json": json.dumps(config)}).items():
+        for name, text in (GREEDY | self.files | {"config.json": json.dumps(config)}).items():
             (folder / name).write_text(text, encoding="utf-8")
 
         # Dealing the tensors out in turn spreads every layer over all the shards.

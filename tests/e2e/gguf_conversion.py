@@ -258,6 +258,14 @@ def decoded(checkpoint, kinds):
     )
 
 
+def _add_greedy_sampling(writer):
+    """What do_sample: false means in a checkpoint."""
+    writer.add_sampling_temp(0.0)
+    writer.add_sampling_top_k(0)
+    writer.add_sampling_top_p(1.0)
+    writer.add_sampling_min_p(0.0)
+
+
 def write_gguf(checkpoint, path, kinds=("F32",), shards=1, pre_tokenizer="gpt-2", edit=None):
     """Returns the files. `edit` may change the writer just before it writes."""
     config = _text_config(checkpoint)
@@ -288,6 +296,7 @@ def write_gguf(checkpoint, path, kinds=("F32",), shards=1, pre_tokenizer="gpt-2"
     _add_settings(writer, config)
     gguf_families.add_xielu(writer, checkpoint, config)
     _add_tokenizer(writer, checkpoint, config, pre_tokenizer)
+    _add_greedy_sampling(writer)
     assert all(name for name, _, _ in tensors)
     for name, kind, rows in sorted(tensors):
         writer.add_tensor(name, np.ascontiguousarray(rows), raw_dtype=kind)

@@ -13,7 +13,7 @@ import oracle
 import pytest
 import tiny_tokenizer
 import torch  # noqa: F401  # before MLX, which would load the system's C++ library, and that may be too old for torch
-from checkpoints import DTYPES, save_hollow
+from checkpoints import DTYPES, GREEDY, save_hollow
 from generation import SAMPLED, generate
 
 mx = pytest.importorskip("mlx.core")
@@ -63,7 +63,7 @@ def convert(source, folder, dtype="BF16", bits=4, group_size=32, mode="affine", 
         model, config = utils.quantize_model(model, config, group_size, bits, mode, quant_predicate=choose)
     utils.save_model(folder, model)
     utils.save_config(config, folder / "config.json")
-    for name, text in tiny_tokenizer.files().items():
+    for name, text in (GREEDY | tiny_tokenizer.files()).items():
         (folder / name).write_text(text, encoding="utf-8")
     return folder
 

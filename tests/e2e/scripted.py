@@ -138,6 +138,7 @@ def write_model(folder, scripts, template, control=(), settings=None, width=256)
     save_file(tensors, folder / "model.safetensors")
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "config.json").write_text(json.dumps(config))
+    (folder / "generation_config.json").write_text(json.dumps({"do_sample": False}))
     (folder / "tokenizer_config.json").write_text(
         json.dumps({"bos_token": "<|begin|>", "eos_token": END} | (settings or {}))
     )

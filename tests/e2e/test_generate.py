@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from generation import SAMPLED, generate, smallest_budget
 from gguf_conversion import write_gguf
-from harness import failure
+from harness import failure, output
 from tiny_tokenizer import CONTROL, TOKENIZER, encode, prompt_of
 
 RAW = ("--raw", "--prompt", "the gate")
@@ -149,12 +149,46 @@ def test_a_gguf_files_sampling_defaults_apply(checkpoint, tiny, tmp_path):
     assert set(ranks(sampled(model))) == {0, 1, 2}
 
 
+@pytest.mark.parametrize(
+    ("shipped", "meant"),
+    [
+        (None, (0.8, 40, 0.95, 0.05)),
+        ({"eos_token_id": 2}, (0.8, 40, 0.95, 0.05)),
+        ({"temperature": 3, "top_k": -1}, (3, 0, 0.95, 0.05)),
+        ({"do_sample": True, "top_k": 64}, (1, 64, 1, 0)),
+        ({"do_sample": False, "temperature": 3}, (0, 0, 1, 0)),
+    ],
+)
+def test_what_a_checkpoint_leaves_out_of_its_sampling(checkpoint, tmp_path, shipped, meant):
+    """Packing it changes nothing."""
+    folder = with_defaults(checkpoint, tmp_path, **shipped or {})
+    if shipped is None:
+        (folder / "generation_config.json").unlink()
+    output("pack", folder, tmp_path / "packed.gguf")
+    for model in (folder, tmp_path / "packed.gguf"):
+        assert_samples_as(model, *meant)
+
+
+@pytest.mark.parametrize(("kept", "meant"), [(None, (0.8, 40, 0.95, 0.05)), ("min_p", (0.8, 40, 0.95, 0))])
+def test_a_gguf_file_gets_llama_cpps_default_for_each_setting_it_lacks(checkpoint, tmp_path, kept, meant):
+    def strip(writer):
+        for key in {"temp", "top_k", "top_p", "min_p"} - {kept}:
+            del writer.kv_data[0][f"general.sampling.{key}"]
+
+    assert_samples_as(*write_gguf(checkpoint("llama"), tmp_path / "model.gguf", edit=strip), *meant)
+
+
+def assert_samples_as(model, temperature, top_k, top_p, min_p):
+    flags = ("--temperature", temperature, "--top-k", top_k, "--top-p", top_p, "--min-p", min_p)
+    assert sampled(model).tokens == sampled(model, *flags).tokens
+
+
 def test_suppressed_tokens_are_those_of_transformers(checkpoint, tiny, tmp_path):
     import torch
     from transformers import SuppressTokensLogitsProcessor, TopKLogitsWarper
 
     banned = sampled(tiny, "--temperature", 0).tokens[:40] + sampled(tiny, *SAMPLED).tokens[:40]
-    folder = with_defaults(checkpoint, tmp_path, suppress_tokens=[*banned, 10**6])
+    folder = with_defaults(checkpoint, tmp_path, do_sample=False, suppress_tokens=[*banned, 10**6])
     [file] = write_gguf(
         checkpoint("llama"),
         tmp_path / "model.gguf",

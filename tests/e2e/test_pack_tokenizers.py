@@ -130,7 +130,9 @@ def test_gemma_keeps_its_merges_and_drops_a_token_with_no_embedding(model_with, 
 def test_a_real_model(tmp_path):
     folder = hub_model("HuggingFaceTB/SmolLM2-135M-Instruct")
     path = pack(folder, tmp_path / "a.gguf", "--quantize", "q8_0")
-    result = generate(path, "--prompt", "What is the capital of France?", "--max-tokens", 40)
+    result = generate(
+        path, "--prompt", "What is the capital of France?", "--temperature", 0, "--max-tokens", 40
+    )
     assert "Paris" in result.text
     assert result.metrics["finish_reason"] == "end_of_text"
     oracle = Tokenizer.from_file(str(folder / "tokenizer.json"))

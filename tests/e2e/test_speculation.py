@@ -97,7 +97,7 @@ class TestEndings:
     def test_end_of_text(self, pair, checkpoint, tmp_path, name, policy):
         for place in (20, 21, 22):
             end = pair(name).baseline(PENALISED).tokens[place]
-            files = {"generation_config.json": json.dumps({"eos_token_id": end})}
+            files = {"generation_config.json": json.dumps({"do_sample": False, "eos_token_id": end})}
             model = checkpoint(name).edited(files=files).save(tmp_path / str(place), "BF16")
             result = Pair(model, pair(name).drafter).check(PENALISED, POLICIES[policy])
             assert (result.metrics["finish_reason"], result.tokens[-1]) == ("end_of_text", end)

@@ -62,7 +62,7 @@ def test_penalties_are_those_of_transformers_and_openai(tiny):
 
 
 def test_a_shipped_repetition_penalty_applies(checkpoint, tiny, tmp_path):
-    files = {"generation_config.json": json.dumps({"repetition_penalty": 1.5})}
+    files = {"generation_config.json": json.dumps({"do_sample": False, "repetition_penalty": 1.5})}
     model = checkpoint("llama").edited(files=files).save(tmp_path / "model")
     assert generate(model, *REQUEST).tokens == generate(tiny, *REQUEST, "--repetition-penalty", 1.5).tokens
     assert generate(model, *REQUEST).tokens != generate(model, *REQUEST, "--repetition-penalty", 1).tokens

@@ -117,6 +117,7 @@ static void finish(struct writer *w, const char *folder, const char *own_setting
              "'num_key_value_heads':%d,'head_dim':%d}",
              own_settings, w->layers, WIDTH, w->inner, HEADS, KV_HEADS, HEAD);
     write_json(folder, "config.json", config);
+    write_json(folder, "generation_config.json", (char[]){"{'do_sample':false}"});
 
     struct string file = {0};
     append(&w->header, "}", 1);

@@ -1,14 +1,33 @@
 #include "server/listener.h"
 
+#include "base/arith.h"
 #include "base/error.h"
 #include "base/os.h"
 
 #include <errno.h>
 #include <netdb.h>
 #include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <stdio.h>
 #include <string.h>
 #include <unistd.h>
+
+/* Linux doubles the last two. */
+enum { UNSENT_BYTES = 4 * KIB, IN_FLIGHT_BYTES = 64 * KIB, UNREAD_BYTES = 16 * KIB };
+
+static bool set_option(int fd, int level, int name, int value)
+{
+    return setsockopt(fd, level, name, &value, sizeof value) == 0;
+}
+
+/* The kernel would grow a stalled client's buffers to megabytes, which count against a cgroup's limit. A
+ * small SO_SNDBUF alone would have long replies wait for delayed ACKs. Connections inherit these. */
+static void limit_buffers(int fd)
+{
+    set_option(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, UNSENT_BYTES);
+    set_option(fd, SOL_SOCKET, SO_SNDBUF, IN_FLIGHT_BYTES);
+    set_option(fd, SOL_SOCKET, SO_RCVBUF, UNREAD_BYTES);
+}
 
 static bool is_loopback(const struct sockaddr *address)
 {
@@ -38,7 +57,9 @@ static int listen_on(const struct addrinfo *address, const sl_server_options *op
         return -1;
     }
     int fd = os_socket(address->ai_family);
-    if (fd >= 0 && setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) == 0 &&
+    if (fd >= 0)
+        limit_buffers(fd);
+    if (fd >= 0 && set_option(fd, SOL_SOCKET, SO_REUSEADDR, 1) &&
         bind(fd, address->ai_addr, address->ai_addrlen) == 0 && listen(fd, SOMAXCONN) == 0)
         return fd;
     error_set(error, SL_ERROR_NETWORK, "cannot listen on port %u of %s: %s; choose another --port or --host",

@@ -229,7 +229,10 @@ def serving(args: argparse.Namespace, folder: Path) -> Iterator[Soak]:
     command += ["--budget", f"{BUDGET_MIB}M", "--context-window", "1024", "--cache-size", "8M"]
     home = {"HOME": str(folder), "HF_HUB_OFFLINE": "1"}  # which is where the prefix cache goes
     log = folder / "log"
-    with log.open("w") as errors, subprocess.Popen(command, stderr=errors, env=home | {"SLUICE_API_KEY": KEY}) as process:
+    with (
+        log.open("w") as errors,
+        subprocess.Popen(command, stderr=errors, env=home | {"SLUICE_API_KEY": KEY}) as process,
+    ):
         try:
             while not (found := re.search(r"listening on \S+:(\d+)", log.read_text())):
                 require(process.poll() is None, f"the server did not start: {log.read_text()}")

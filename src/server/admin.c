@@ -1,8 +1,16 @@
-/* The routes that change the model. Each answers when it is done, as /health does. */
+/* The routes that change the model. Each answers when it is done, as /health does.
+ *
+ * Other users of the machine can reach a server that has no key. So a client that is not trusted may choose
+ * only among the listed models, within the server's budgets, and learns nothing of which paths exist. */
+#include "hub/local.h"
 #include "server/ask.h"
 #include "server/server.h"
 
 #include <stdio.h>
+#include <stdlib.h>
+
+#define NEEDS_TRUST                                                                                          \
+    "needs a key; start the server with SLUICE_API_KEY set, or use the page that 'sluice web' opens"
 
 static uint64_t read_size(struct fields *f, const json_object *body, const char *key, uint64_t fallback)
 {
@@ -64,31 +72,99 @@ static void read_overrides(struct fields *f, const json_object *body, struct ord
     ask_read_thinking(f, body, &order->thinking, &order->effort);
 }
 
-const char *admin_read_order(struct request *request, struct order *order)
+char *admin_find_listed(const char *name, struct fault *fault)
+{
+    struct finds finds = {0};
+    bool ok = local_list(&finds, NULL, &fault->error);
+    const struct find *found = NULL;
+    for (size_t i = 0; i < finds.count; i++)
+        if (is(finds.items[i].name, name) && !is(finds.items[i].path, name))
+            found = &finds.items[i];
+    ok = ok &&
+         (found || REFUSE(fault, HTTP_FORBIDDEN,
+                          "no listed model has that name, and a path or a download " NEEDS_TRUST)) &&
+         (!found->problem || FAIL(&fault->error, SL_ERROR_UNSUPPORTED, "%.700s: %s", name, found->problem));
+    char *path = ok ? string_format(&fault->error, "%s", found->path) : NULL;
+    local_free(&finds);
+    return path;
+}
+
+/* What to resolve for a name that the client gave. The caller frees it. */
+static char *locate(struct request *request, const char *name)
+{
+    return request->trusted ? string_format(&request->fault.error, "%s", name)
+                            : admin_find_listed(name, &request->fault);
+}
+
+char *admin_read_order(struct request *request, struct order *order)
 {
     struct fields f = {.error = &request->fault.error};
     const char *model = field_needed_text(&f, request->json, "model");
     if (f.failed || !server_order(request->server, model, order, f.error))
         return NULL;
     read_overrides(&f, request->json, order);
-    return f.failed ? NULL : model;
+    return f.failed ? NULL : locate(request, model);
+}
+
+/* A budget that the server was not given is the machine's, which the library keeps to. */
+static bool is_raised(uint64_t asked, uint64_t own)
+{
+    return own && asked > own;
+}
+
+static bool check_budget(struct request *request, const char *key, uint64_t asked, uint64_t own)
+{
+    return request->trusted || !is_raised(asked, own) ||
+           REFUSE(&request->fault, HTTP_FORBIDDEN, "a %s above the server's own of %s " NEEDS_TRUST, key,
+                  size_text(own).text);
+}
+
+static void warn_of_budget(struct journal *journal, const char *key, uint64_t asked, uint64_t own)
+{
+    if (!is_raised(asked, own))
+        return;
+    char line[160];
+    snprintf(line, sizeof line, "this model was loaded with a %s of %s, above the server's own of %s", key,
+             size_text(asked).text, size_text(own).text);
+    journal_warn(journal, line);
+}
+
+static bool load(struct request *request, struct order *order, const char *model, const char *drafter)
+{
+    sl_server *server = request->server;
+    const sl_engine_options asked = order->engine, *own = &server->engine;
+    if (!check_budget(request, "budget", asked.budget, own->budget) ||
+        !check_budget(request, "gpu_budget", asked.gpu_budget, own->gpu_budget) ||
+        !host_change(&server->host, order, model, drafter, &request->fault))
+        return false;
+    warn_of_budget(&server->journal, "budget", asked.budget, own->budget);
+    warn_of_budget(&server->journal, "gpu_budget", asked.gpu_budget, own->gpu_budget);
+    return true;
 }
 
 bool route_load(struct request *request)
 {
     struct fields f = {.error = &request->fault.error};
     struct order order;
-    const char *drafter = field_text(&f, request->json, "drafter", NULL),
-               *model = f.failed ? NULL : admin_read_order(request, &order);
-    return model && host_change(&request->server->host, &order, model, drafter, &request->fault) &&
-           route_health(request);
+    const char *drafter_name = field_text(&f, request->json, "drafter", NULL);
+    char *model = f.failed ? NULL : admin_read_order(request, &order);
+    char *drafter = model && drafter_name ? locate(request, drafter_name) : NULL;
+    bool ok = model && (drafter || !drafter_name) && load(request, &order, model, drafter);
+    free(model);
+    free(drafter);
+    return ok && route_health(request);
 }
 
 bool route_pull(struct request *request)
 {
+    if (!request->trusted)
+        return REFUSE(&request->fault, HTTP_FORBIDDEN, "a download " NEEDS_TRUST);
     struct fields f = {.error = &request->fault.error};
     const char *model = field_needed_text(&f, request->json, "model");
-    return !f.failed && host_pull(&request->server->host, model, &request->fault) && route_health(request);
+    if (f.failed || !host_pull(&request->server->host, model, &request->fault) || !route_health(request))
+        return false;
+    request->status = HTTP_OK; /* whatever the state of the loaded model */
+    return true;
 }
 
 bool route_cancel_load(struct request *request)

@@ -1,9 +1,12 @@
 /* The routes that tell of models which are not loaded: those on this machine, and how one would run. */
 #include "base/os.h"
 #include "server/fields.h"
+#include "server/redact.h"
 #include "server/server.h"
 
+#include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 enum {
     /* The headers of most models fit the first. A checkpoint with 100,000 tensors needs the second too. */
@@ -33,16 +36,26 @@ static bool begin(struct request *request)
     return request_hold(request, HEADER_BYTES) && loan_open(&request->server->host, &request->fault);
 }
 
+/* A model goes by its path when another has its name. */
 static void write_listing(void *context, const sl_listing *model)
 {
-    struct json_writer *out = context;
+    struct request *request = context;
+    struct json_writer *out = &request->reply;
+    char problem[sizeof(sl_error)];
+    snprintf(problem, sizeof problem, "%s", model->problem ? model->problem : "");
+    if (!request->trusted) {
+        if (strcmp(model->name, model->path) == 0)
+            return;
+        redact_paths(problem);
+    }
     json_next(out);
     json_print(out,
                "{'name':%s,'source':%s,'problem':%s,'family':%s,'type':%s,'bytes':%zu,'parameters':%zu,"
                "'experts':%zu,'active_experts':%zu,'context_window':%zu,'head':",
-               model->name, model->source, json_nullable(model->problem), json_nullable(model->family),
-               json_nullable(model->type), (size_t)model->bytes, (size_t)model->parameters,
-               (size_t)model->experts, (size_t)model->active_experts, (size_t)model->context_window);
+               model->name, model->source, json_nullable(*problem ? problem : NULL),
+               json_nullable(model->family), json_nullable(model->type), (size_t)model->bytes,
+               (size_t)model->parameters, (size_t)model->experts, (size_t)model->active_experts,
+               (size_t)model->context_window);
     json_print(out, model->head ? "true}" : "false}");
 }
 
@@ -54,8 +67,8 @@ bool route_local_models(struct request *request)
         return false;
     uint64_t room = HEADER_BYTES + loan_set(host, HEADER_LOAN);
     json_print(&request->reply, "{'models':[");
-    bool ok = sl_models_within(room, write_listing, &request->reply, &observer, &request->fault.error);
-    json_print(&request->reply, "]}");
+    bool ok = sl_models_within(room, write_listing, request, &observer, &request->fault.error);
+    json_print(&request->reply, request->trusted ? "],'listed_only':false}" : "],'listed_only':true}");
     loan_close(host);
     return ok;
 }
@@ -131,21 +144,25 @@ bool route_plan(struct request *request)
     struct fields f = {.error = &request->fault.error};
     uint32_t tokens = (uint32_t)field_integer(&f, request->json, "tokens", BETWEEN(1, INT32_MAX), 0);
     struct order order;
-    const char *model = f.failed ? NULL : admin_read_order(request, &order);
-    if (!model || !begin(request))
+    char *model = f.failed ? NULL : admin_read_order(request, &order);
+    if (!model || !begin(request)) {
+        free(model);
         return false;
+    }
     sl_observer observer = observer_of(request);
     sl_engine_options *options = &order.engine;
     options->observer = &observer;
-    sl_error why_not;
+    sl_error why_not = {0};
     const sl_speeds *speeds = find_speeds(server, options, &why_not);
     uint64_t room = HEADER_BYTES + loan_set(&server->host, HEADER_LOAN);
     uint64_t set_aside = server->host.connection_bytes + share_of(options->budget) +
                          (server->options.no_prefix_cache ? 0 : PREFIXES_BYTES);
     sl_preview *preview = sl_model_preview(model, options, tokens, set_aside, room, speeds, f.error);
     loan_close(&server->host);
+    free(model);
     if (!preview)
         return false;
+    redact_paths(why_not.message);
     write_preview(preview, options->budget, &request->reply);
     write_speed(preview->prediction, &why_not, &request->reply);
     free(preview);

@@ -58,12 +58,17 @@ static bool is_key(const char *given, const char *key)
            CRYPTO_memcmp(digests[0], digests[1], sizeof *digests) == 0;
 }
 
-bool guard_check_key(const sl_server_options *options, struct credentials given, struct fault *fault)
+bool guard_has_secret(struct credentials given, const char *secret)
 {
     static const char scheme[] = "Bearer ";
     bool bearer = given.authorization && strncasecmp(given.authorization, scheme, strlen(scheme)) == 0;
-    return !options->api_key || is_key(given.api_key, options->api_key) ||
-           (bearer && is_key(given.authorization + strlen(scheme), options->api_key)) ||
+    return secret && (is_key(given.api_key, secret) ||
+                      (bearer && is_key(given.authorization + strlen(scheme), secret)));
+}
+
+bool guard_check_key(const sl_server_options *options, struct credentials given, struct fault *fault)
+{
+    return !options->api_key || guard_has_secret(given, options->api_key) ||
            REFUSE(fault, HTTP_UNAUTHORIZED,
                   "the API key is missing or wrong; send it as a Bearer token or as x-api-key");
 }

@@ -17,7 +17,7 @@ struct journal {
 
 __attribute__((format(printf, 2, 3))) void journal_note(struct journal *journal, const char *format, ...);
 
-/* Notes a line, and keeps it until journal_clear. */
+/* Notes a line, and keeps it until journal_clear. Anyone may read what is kept, so that has no paths. */
 void journal_warn(struct journal *journal, const char *line);
 void journal_clear(struct journal *journal);
 

@@ -10,8 +10,7 @@
 #include <string.h>
 
 enum {
-    CONNECTION_BYTES = 96 * KIB, /* its buffer, the touched part of its stack, and the kernel's share */
-    CONNECTION_LIMIT = 256,
+    CONNECTION_BYTES = 96 * KIB, /* its buffer, the touched part of its stack, and its socket's buffers */
     QUEUE_LIMIT = 4096,
 };
 
@@ -23,6 +22,8 @@ static bool check(const sl_server_options *options, sl_error *error)
                     BATCH_LIMIT, QUEUE_LIMIT);
     if (options->api_key && !*options->api_key)
         return FAIL(error, SL_ERROR_ARGUMENT, "the API key is empty; give one, or leave it out");
+    if (options->admin_token && !*options->admin_token)
+        return FAIL(error, SL_ERROR_ARGUMENT, "the admin token is empty; give one, or leave it out");
     return !options->reasoning_effort || effort_parse(options->reasoning_effort, &(enum effort){0}, error);
 }
 

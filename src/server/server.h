@@ -1,11 +1,11 @@
 /* The server, and one HTTP request to it. Each connection has a thread, which may block. */
 #pragma once
 
-#include "server/deadlines.h"
+#include "server/connections.h"
 #include "server/host.h"
 #include "sluice_discovery.h"
 
-enum { BODY_LIMIT = 32 * MIB };
+enum { BODY_LIMIT = 32 * MIB, CONNECTION_LIMIT = 256 };
 
 struct sl_server {
     sl_server_options options;
@@ -16,7 +16,8 @@ struct sl_server {
     char url[80];
 
     unsigned connection_limit;
-    struct deadlines deadlines;
+    struct connections connections;
+    double crowd_noted_at;     /* when the log last said that a connection was turned away */
     pthread_mutex_t preparing; /* a prompt takes many times its size to make, so one is made at a time */
 
     sl_speeds *speeds; /* or NULL; for the thread that has the loan */
@@ -41,6 +42,7 @@ struct request {
     const char *content_type;
     struct exchange *exchange;
     bool streams, settled;
+    bool trusted; /* it came with the API key or the admin token */
 };
 
 /* Memory from the server's share, until the request ends or lets it go. */
@@ -58,6 +60,9 @@ void request_settle(struct request *request);
 void request_free(struct request *request);
 
 bool request_abandoned(const struct request *request);
+
+/* Takes the folders out of its fault, unless the client is trusted. Log the fault first. */
+void request_redact(struct request *request);
 
 bool http_start(sl_server *server, sl_error *error);
 void http_stop(sl_server *server);
@@ -79,8 +84,13 @@ bool route_plan(struct request *request);
 bool route_decode(struct request *request);
 bool route_page(struct request *request);
 
-/* The order that the body of /admin/load makes. It returns the model's name, or NULL if it fails. */
-const char *admin_read_order(struct request *request, struct order *order);
+/* The order that the body of /admin/load makes. It returns the model to open, for the caller to free, or
+ * NULL. */
+char *admin_read_order(struct request *request, struct order *order);
+
+/* The path of the model that /admin/models lists by this name, for the caller to free, or NULL. The name is
+ * never tried as a path or on the hub, so any client may choose it. */
+char *admin_find_listed(const char *name, struct fault *fault);
 
 /* The order that the server's options make for a model. */
 bool server_order(const sl_server *server, const char *model, struct order *order, sl_error *error);

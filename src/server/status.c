@@ -1,4 +1,5 @@
 /* The routes that report on the server, the machine and the engine. */
+#include "api/model.h"
 #include "base/os.h"
 #include "server/server.h"
 
@@ -8,6 +9,12 @@
 /* A layer never takes this many heartbeats. */
 enum { STALL_BEATS = 12 };
 
+/* Weights are read as they are needed, and that fails once their file has been written to. */
+static bool has_changed(const sl_model *model)
+{
+    return model && !api_check_weights(model, &(sl_error){0});
+}
+
 static const char *state_of(const struct host *host)
 {
     if (host->tickets && os_seconds() - host->progress_at > STALL_BEATS * host->options->heartbeat_seconds)
@@ -16,7 +23,9 @@ static const char *state_of(const struct host *host)
         return "draining";
     if (host_is_loading(host))
         return "loading";
-    return host->loaded ? "ready" : "no_model";
+    if (!host->loaded)
+        return "no_model";
+    return has_changed(host->loaded->model) || has_changed(host->loaded->drafter) ? "changed" : "ready";
 }
 
 static void write_load(const struct host *host, struct json_writer *out)
@@ -44,8 +53,14 @@ bool route_health(struct request *request)
                host->tickets - running);
     write_load(host, out);
     json_print(out, ",'warnings':[");
-    if (host->loaded && host->counts.withheld_bytes)
+    if (strcmp(state, "changed") == 0)
+        json_print(out, "%s",
+                   "the model's files have changed since it was loaded; load the model again, or restart the "
+                   "server");
+    if (host->loaded && host->counts.withheld_bytes) {
+        json_next(out);
         json_print(out, "%s", "the system is short of memory, so caches were given back");
+    }
     pthread_mutex_unlock(&host->lock);
     journal_write_warnings(host->journal, out);
     json_print(out, "]}");

@@ -6,6 +6,7 @@ import json
 import os
 import re
 import signal
+import socket
 import subprocess
 import tempfile
 import time
@@ -26,6 +27,7 @@ CHAT, COMPLETIONS, RESPONSES, MESSAGES = (
 )
 CONVERSATIONAL = [CHAT, RESPONSES, MESSAGES]
 KEY = "open sesame"
+HEALTH = b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"
 
 
 def body_for(path, text, limit=None, offered=TOOLS, **more):
@@ -115,6 +117,20 @@ def events_of(response):
     for line in response:
         if line.startswith(b"data: "):
             yield "[DONE]" if line == b"data: [DONE]\n" else json.loads(line[6:])
+
+
+def connect(server):
+    return socket.create_connection(("127.0.0.1", server.port), 30)
+
+
+def head(length, more=""):
+    return f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length}\r\n{more}\r\n".encode()
+
+
+def status_of(connection):
+    """None if the server has hung up."""
+    with contextlib.suppress(ConnectionError):
+        return int(line[9:12]) if (line := connection.recv(4096)) else None
 
 
 class Server:

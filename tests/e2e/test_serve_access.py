@@ -1,11 +1,15 @@
 """Who may use the server, and the routes that manage it."""
 
+import json
+import os
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from harness import failure
+from mock_hub import REPO
 from prometheus_client.parser import text_string_to_metric_families
-from serving import CHAT, COMPLETIONS, MESSAGES, body_for, eventually, serve
+from serving import CHAT, COMPLETIONS, MESSAGES, body_for, eventually, own_home, serve
 
 HI = body_for(CHAT, "hi", 3)
 
@@ -13,6 +17,8 @@ HI = body_for(CHAT, "hi", 3)
 def test_unknown_paths_and_methods(server):
     for path in ("/web", "/v1/chat", "/v1/messages/batches", "/healthz"):
         server.refusal(path, {}, status=404)
+    message = server.refusal("/v1/embeddings", {"input": "hi"}, status=404)["message"]
+    assert message.startswith(f"this server does not offer /v1/embeddings; its APIs are {CHAT}, ")
     with server.open(CHAT) as response:
         assert (response.status, response.headers["Allow"]) == (405, "POST")
 
@@ -82,6 +88,23 @@ def test_a_key_guards_all_but_health_and_the_page(scripted_model, given):
         server.reply(CHAT, HI, {"x-api-key": "secret"})
 
 
+def test_an_empty_key_is_not_taken_for_none():
+    for command in "serve", "web":
+        said = failure(command, "--no-model", "--port", 0, env={"SLUICE_API_KEY": ""}, status=2)
+        assert "SLUICE_API_KEY is empty" in said
+
+
+def test_a_client_cannot_write_a_line_of_the_log_or_steer_a_terminal(server):
+    for name, logged in {
+        "a%0Asluice:%20b%1B[2J": "a sluice: b [2J",
+        "c%C2%9B2J%C2%85%7F": "c 2J  ",
+        "d%9B2J%C2": "d 2J ",
+        "e%E2%80%A8%E2%80%AE%C3%A9%E2%80%9B": "e  é‛",
+    }.items():
+        server.refusal(f"/web/{name}", status=404)
+        assert f"'{logged}'" in server.log()
+
+
 def test_metrics_and_machine(server):
     def samples():
         with server.open("/metrics") as response:
@@ -104,7 +127,7 @@ def test_metrics_and_machine(server):
 
 class TestAdmin:
     def test_loading_with_overrides_and_unloading(self, scripted_model):
-        with serve("--no-model") as server:
+        with serve("--no-model", admin=True) as server:
             assert "/admin/load" in server.refusal(CHAT, HI, status=503)["message"]
             assert server.reply("/v1/models")["data"] == []
             overrides = {
@@ -142,7 +165,7 @@ class TestAdmin:
         ],
     )
     def test_a_load_that_fails_leaves_the_old_model(self, scripted_model, tiny, change, status, named):
-        with serve(scripted_model) as server:
+        with serve(scripted_model, admin=True) as server:
             assert (
                 named
                 in server.refusal("/admin/load", {"model": str(tiny)} | change, status=status)["message"]
@@ -150,7 +173,7 @@ class TestAdmin:
             assert server.reply(CHAT, HI)["model"] == "parrot"
 
     def test_a_load_waits_for_requests_and_can_be_cancelled(self, scripted_model, tiny):
-        with serve(scripted_model) as server, ThreadPoolExecutor(1) as pool:
+        with serve(scripted_model, admin=True) as server, ThreadPoolExecutor(1) as pool:
             assert server.reply("/admin/load/cancel", b"") == {"cancelled": False}
             with server.open(COMPLETIONS, {"prompt": "<|forever|>", "max_tokens": 190_000, "stream": True}):
                 load = pool.submit(server.refusal, "/admin/load", {"model": str(tiny)}, status=409)
@@ -160,3 +183,66 @@ class TestAdmin:
                 assert server.reply("/admin/load/cancel", b"") == {"cancelled": True}
                 assert load.result()["message"] == "cancelled"
             assert server.reply(CHAT, HI)["model"] == "parrot"
+
+    def test_a_budget_above_the_servers_own_is_a_warning(self, scripted_model):
+        with serve("--no-model", "--budget", "200M", admin=True) as server:
+            order = {"model": str(scripted_model)}
+            assert server.reply("/admin/load", order | {"budget": "200M"})["warnings"] == []
+            warnings = server.reply("/admin/load", order | {"budget": "100T"})["warnings"]
+            assert "above the server's own of 200M" in warnings[-1]
+
+
+class TestWithoutAKey:
+    @pytest.fixture
+    def home(self, scripted_model, empty_hub, tmp_path):
+        """Two folders have a parrot, so that the second is listed by its path."""
+        env = own_home(tmp_path, empty_hub)
+        for folder in "models", "my secret models":
+            shutil.copytree(scripted_model, tmp_path / folder / "parrot")
+        shutil.copytree(scripted_model, tmp_path / "models/cut")
+        os.truncate(tmp_path / "models/cut/model.safetensors", 20)
+        return env | {"SLUICE_MODEL_DIRS": f"{tmp_path}/models:{tmp_path}/my secret models"}
+
+    def test_only_listed_names_load_and_no_path_is_told(self, home, empty_hub, tmp_path):
+        empty_hub.files = {"m.gguf": b"weights"}
+        unlisted = [tmp_path / "models/parrot", tmp_path / "my secret models/parrot", tmp_path / "absent"]
+        unlisted = [*map(str, unlisted), REPO, ".", "cut/../parrot", "ollama:absent"]
+        with serve("--no-model", "--budget", "96M", env=home) as server:
+            orders = [{"model": name} for name in unlisted]
+            attempts = [(path, order) for path in ("/admin/load", "/admin/plan") for order in orders]
+            attempts += [("/admin/load", {"model": "parrot", "drafter": name}) for name in unlisted]
+            [message] = {server.refusal(*attempt, status=403)["message"] for attempt in attempts}
+            assert "SLUICE_API_KEY" in message and "sluice web" in message
+            server.refusal("/admin/pull", {"model": REPO}, status=403)
+            assert empty_hub.requests == []
+
+            listing = server.reply("/admin/models")
+            assert {model["name"] for model in listing["models"]} == {"cut", "parrot"}
+            told = [server.refusal(path, {"model": "cut"}) for path in ("/admin/load", "/admin/plan")]
+            assert all("model.safetensors" in error["message"] for error in told)
+            assert str(tmp_path) not in json.dumps([listing, told])
+            assert f"{tmp_path}/models/cut" in server.log()
+
+            raised = {"model": "parrot", "budget": "100T"}
+            assert "own of 96M" in server.refusal("/admin/load", raised, status=403)["message"]
+            assert server.reply("/admin/plan", {"model": "parrot"})["fits"]
+            assert server.reply("/admin/load", {"model": "parrot", "budget": "90M"})["model"] == "parrot"
+            assert server.reply("/admin/unload", b"")["state"] == "no_model"
+
+    def test_health_tells_of_changed_files_and_of_no_path(self, home, tmp_path):
+        model = tmp_path / "my secret models/parrot"
+        with serve(model, "--budget", "96M", env=home) as server:
+            server.reply(CHAT, HI)
+            os.utime(model / "model.safetensors", (1, 1))
+            status, health = server.ask("/health")
+            assert (status, health["state"]) == (503, "changed")
+            assert "load the model again" in health["warnings"][0]
+            error = server.refusal(CHAT, HI, status=500)
+            assert error["message"].startswith("model.safetensors changed")
+            assert "secret" not in json.dumps([health, error])
+            assert server.reply("/admin/load", {"model": "parrot"})["state"] == "ready"
+
+    def test_a_key_shows_what_is_listed_by_its_path(self, home, tmp_path):
+        with serve("--no-model", env=home, admin=True) as server:
+            models = server.reply("/admin/models")["models"]
+            assert f"{tmp_path}/my secret models/parrot" in [model["name"] for model in models]

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import re
-import socket
 import sys
 import threading
 import time
@@ -17,31 +16,20 @@ from serving import (
     CHAT,
     COMPLETIONS,
     CONVERSATIONAL,
+    HEALTH,
     MESSAGES,
     RESPONSES,
     agent_body,
     body_for,
+    connect,
     eventually,
+    head,
     own_home,
     serve,
+    status_of,
 )
 
 HI = body_for(CHAT, "hi", 3)
-HEALTH = b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"
-
-
-def connect(server):
-    return socket.create_connection(("127.0.0.1", server.port), 30)
-
-
-def head(length, more=""):
-    return f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length}\r\n{more}\r\n".encode()
-
-
-def status_of(connection):
-    """None if the server has hung up."""
-    with contextlib.suppress(ConnectionError):
-        return int(line[9:12]) if (line := connection.recv(4096)) else None
 
 
 @pytest.fixture(scope="module")
@@ -156,8 +144,9 @@ def test_no_request_takes_more_than_the_share(scripted_model):
 
 def test_a_share_that_others_hold_is_busy_until_they_leave(server):
     large = HI | {"padding": "x" * 1_000_000}
-    with connect(server) as upload:
-        upload.sendall(head(5_000_000) + bytes(4_000_000))
+    with connect(server) as one, connect(server) as other:
+        for upload in one, other:
+            upload.sendall(head(2_200_000) + bytes(2_000_000))
         eventually(lambda: server.ask(CHAT, large)[0] == 429)
     eventually(lambda: server.ask(CHAT, large)[0] == 200)
 
@@ -203,17 +192,6 @@ def test_a_request_that_is_answered_is_not_in_the_way_of_the_next(scripted_model
                 assert status_of(other) == 413
 
 
-def test_connections():
-    def answers(connection):
-        with contextlib.suppress(ConnectionError):
-            connection.sendall(HEALTH)
-        return status_of(connection)
-
-    with serve("--no-model", "--budget", "256M") as server, contextlib.ExitStack() as stack:
-        connections = (stack.enter_context(connect(server)) for _ in range(59))
-        assert [answers(connection) for connection in connections] == [200] * 58 + [None]
-
-
 def test_a_request_that_trickles_is_cut_and_one_that_keeps_coming_is_not(scripted_model):
     def send_slowly(start, pieces):
         with connect(server) as connection, contextlib.suppress(ConnectionError):
@@ -243,7 +221,10 @@ def test_a_download_borrows_its_memory(scripted_model, empty_hub, tmp_path):
     empty_hub.files = {"m.gguf": b"weights"}
     empty_hub.faults = [lambda handler, name: may_go_on.wait(60) and handler.send_content(name)]
     home = own_home(tmp_path, empty_hub)
-    with serve(scripted_model, "--budget", "256M", env=home) as server, ThreadPoolExecutor(1) as pool:
+    with (
+        serve(scripted_model, "--budget", "256M", env=home, admin=True) as server,
+        ThreadPoolExecutor(1) as pool,
+    ):
         before = other()
         pull = pool.submit(server.reply, "/admin/pull", {"model": REPO})
         eventually(lambda: other() == before + (16 << 20))
@@ -258,7 +239,10 @@ def test_a_loan_leaves_room_for_requests(scripted_model, empty_hub, tmp_path):
     empty_hub.files = {"m.gguf": b"weights"}
     empty_hub.faults = [lambda handler, _: (asked.set(), may_go_on.wait(60), handler.answer(404))]
     home = own_home(tmp_path, empty_hub)
-    with serve(scripted_model, "--budget", "64M", env=home) as server, ThreadPoolExecutor(1) as pool:
+    with (
+        serve(scripted_model, "--budget", "64M", env=home, admin=True) as server,
+        ThreadPoolExecutor(1) as pool,
+    ):
         plan = pool.submit(server.refusal, "/admin/plan", {"model": REPO}, status=404)
         assert asked.wait(60)
         try:
@@ -266,8 +250,3 @@ def test_a_loan_leaves_room_for_requests(scripted_model, empty_hub, tmp_path):
         finally:
             may_go_on.set()
         plan.result()
-
-
-def test_a_client_cannot_write_a_line_of_the_log(server):
-    server.reply(CHAT, HI | {"tools": [{"type": "a\nsluice: b\x1b[2J"}]})
-    assert "'a sluice: b [2J'" in server.log()

@@ -133,7 +133,7 @@ def test_a_failure_in_mid_stream_is_the_dialects_error(large, tmp_path, path):
     model = shutil.copytree(large, tmp_path / "model")
     weights = model / "model.safetensors"
     content = weights.read_bytes()
-    with serve(*streamed(model, "2G")) as server:
+    with serve(*streamed(model, "2G"), admin=True) as server:
         with server.open(path, body_for(path, " the", stream=True, tools=[], **ENDLESS)) as response:
             events = events_of(response)
             next(events)

@@ -1,6 +1,7 @@
 // Requests to the server. Paths are relative, so that the page also works below a proxy's prefix.
 import { sentence } from "./format.js";
 import { keyHeaders, replaceKey } from "./key.js";
+import { tokenHeaders } from "./token.js";
 
 export class ServerError extends Error {
   /** A status of 0: there was no answer. */
@@ -19,7 +20,7 @@ function lost(error) {
 }
 
 async function send(path, options) {
-  const headers = keyHeaders();
+  const headers = { ...keyHeaders(), ...(path.startsWith("admin/") && tokenHeaders()) };
   const response = await fetch(path, { ...options, headers }).catch(lost);
   if (response.status !== 401) return response;
   await replaceKey(headers);

@@ -6,12 +6,14 @@ import { $ } from "./dom.js";
 import { showEngine } from "./engine.js";
 import { followHealth, health, onHealth } from "./health.js";
 import { showModels } from "./models.js";
+import { takeToken } from "./token.js";
 
 const views = new Map(
   Object.entries({ chat: showChat, batch: showBatch, models: showModels, engine: showEngine }),
 );
 
 function route() {
+  takeToken();
   const [named, detail] = location.hash.slice(1).split("/");
   const name = views.has(named) ? named : health.state === "no_model" ? "models" : "chat";
   if (name !== named) history.replaceState(null, "", `#${name}`);

@@ -7,6 +7,7 @@ const LABELS = {
   loading: "Loading…",
   draining: "Shutting down",
   stalled: "Stalled",
+  changed: "Model changed",
   offline: "No connection",
 };
 
@@ -26,6 +27,8 @@ export function obstacle() {
   if (health.state === "no_model")
     return ["No model is loaded. ", make("a", { href: "#models" }, "Pick one"), "."];
   if (health.state === "loading") return ["A model is loading."];
+  if (health.state === "changed")
+    return ["The model's files have changed. ", make("a", { href: "#models" }, "Load it again"), "."];
   if (health.state === "offline")
     return ["The server does not answer. Start it with ", make("code", "sluice web"), "."];
   return health.state === "draining" ? ["The server is shutting down."] : null;

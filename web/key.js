@@ -4,7 +4,7 @@ import { $, showDialog } from "./dom.js";
 const ITEM = "sluice.key";
 
 /** Runs `work` on storage, which a browser may refuse this site. */
-function ifAllowed(work) {
+export function ifAllowed(work) {
   try {
     return work();
   } catch {

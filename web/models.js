@@ -19,7 +19,7 @@ const STAGES = {
 };
 const FIRST_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
-let local = [];
+let [local, listedOnly] = [[], false];
 let [changing, cancelled] = [false, false];
 let pace = new Pace();
 
@@ -58,7 +58,8 @@ function showLocal() {
     ? "None matches. Check looks for it as a path, or on the hub."
     : ["None yet. A small one to start with is ", first];
   update($("local-models"), found.map(entry));
-  update($("local-note"), !found.length && none);
+  update($("local-note"), !found.length && (listedOnly ? "None found." : none));
+  $("listed-only").hidden = !listedOnly;
   update(
     $("drafters"),
     local.filter((model) => !model.problem).map(({ name }) => make("option", { value: name })),
@@ -68,7 +69,7 @@ function showLocal() {
 export async function showModels() {
   showLoaded();
   try {
-    local = (await get("admin/models")).models;
+    ({ models: local, listed_only: listedOnly } = await get("admin/models"));
     showLocal();
   } catch (error) {
     update($("local-note"), error.message);

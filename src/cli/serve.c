@@ -6,6 +6,7 @@
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <unistd.h>
 
 enum { WAKE_MICROSECONDS = 100 * 1000 };
@@ -29,6 +30,10 @@ bool serve_check(const struct arguments *arguments, sl_error *error)
     const sl_server_options *server = &arguments->server;
     if (arguments->no_model && (arguments->model || arguments->drafter))
         return FAIL_USAGE(error, "--no-model is given with a model; keep one");
+    /* An unset shell variable gives this, and its user means the server to have a key. */
+    if (getenv("SLUICE_API_KEY") && !arguments_api_key(arguments) && !server->allow_no_key)
+        return FAIL_USAGE(error,
+                          "SLUICE_API_KEY is empty; set it to the key, or unset it to serve without one");
     if (server->cache_dir && (server->no_disk_cache || server->no_prefix_cache))
         return FAIL_USAGE(error, "--cache-dir is given for a cache that is switched off; keep one");
     return !arguments->model || speculation_check(arguments, error);
@@ -50,7 +55,7 @@ static void wait_for_signals(sl_server *server)
     }
 }
 
-bool serve_run(const struct arguments *arguments, struct console *console, serve_hook *on_ready,
+bool serve_run(const struct arguments *arguments, struct console *console, const struct serve_hook *hook,
                sl_error *error)
 {
     sl_server_options options = arguments->server;
@@ -68,8 +73,8 @@ bool serve_run(const struct arguments *arguments, struct console *console, serve
     if (ok) {
         /* Not through the console, which is now the server's threads'. */
         fprintf(stderr, "sluice: listening on %s\n", sl_server_url(server));
-        if (on_ready)
-            on_ready(arguments, sl_server_url(server));
+        if (hook)
+            hook->ready(hook->context, sl_server_url(server));
         wait_for_signals(server);
     }
     sl_server_close(server);
@@ -87,7 +92,8 @@ static const struct flag network[] = {
     {"--port", "N", FLAG_INTEGER, ARGUMENT(server.port), .most = 65535,
      .help = "0 takes any that is free. Default: 8080."},
     {"--api-key", "KEY", FLAG_PATH, ARGUMENT(server.api_key),
-     .help = "Guards all but /health and the page's files. Default: SLUICE_API_KEY, or none."},
+     .help = "Guards all but /health and the page's files, and allows loading by path and downloading. "
+             "Default: SLUICE_API_KEY, or none."},
     {"--allow-no-key", NULL, FLAG_SWITCH, ARGUMENT(server.allow_no_key),
      .help = "Listen beyond this machine even without a key."},
     {"--allow-host", "NAME", FLAG_LIST, ARGUMENT(allowed_hosts),

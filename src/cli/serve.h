@@ -11,8 +11,11 @@ extern const struct flag_group network_flags, request_flags, cache_flags;
 bool serve_check(const struct arguments *arguments, sl_error *error);
 
 /* Called once the server listens and has its model. */
-typedef void serve_hook(const struct arguments *arguments, const char *url);
+struct serve_hook {
+    void (*ready)(void *context, const char *url);
+    void *context;
+};
 
 /* Serves until a signal comes. The hook may be NULL. */
-bool serve_run(const struct arguments *arguments, struct console *console, serve_hook *on_ready,
+bool serve_run(const struct arguments *arguments, struct console *console, const struct serve_hook *hook,
                sl_error *error);

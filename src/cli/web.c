@@ -1,5 +1,6 @@
 #include "failure.h"
 #include "serve.h"
+#include "web_token.h"
 
 #include <curl/curl.h>
 #include <signal.h>
@@ -8,6 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/wait.h>
+#include <unistd.h>
 
 extern char **environ; /* NOLINT(readability-redundant-declaration): only glibc declares it */
 
@@ -29,11 +31,11 @@ static const char *find_browser(void)
 }
 
 /* The shell leaves the browser to itself, in a process group that Ctrl-C does not reach. */
-static bool start_browser(const char *browser, const char *url)
+static bool start_browser(const char *browser, const char *target)
 {
     static const char script[] =
         "command -v \"$0\" >/dev/null || exit 1; \"$0\" \"$1\" </dev/null >/dev/null 2>&1 &";
-    const char *words[] = {"sh", "-c", script, browser, url, NULL};
+    const char *words[] = {"sh", "-c", script, browser, target, NULL};
     sigset_t signals;
     sigfillset(&signals);
     posix_spawnattr_t attributes;
@@ -60,14 +62,58 @@ static struct address page_address(const char *url)
     return page;
 }
 
-static void show_page(const struct arguments *arguments, const char *url)
+/* `file` leads to the page with its token, or is NULL. */
+static void show_page(const struct arguments *arguments, struct address page, const char *file)
 {
-    struct address page = page_address(url);
     const char *browser = arguments->no_open ? NULL : find_browser();
-    if (browser && start_browser(browser, page.text))
+    if (browser && start_browser(browser, file ? file : page.text))
         fprintf(stderr, "sluice: opening %s\n", page.text);
+    else if (file)
+        fprintf(stderr, "sluice: open %s in a browser, or %s to load by path and download too\n", page.text,
+                file);
     else
         fprintf(stderr, "sluice: open %s in a browser\n", page.text);
+}
+
+struct own_page {
+    const struct arguments *arguments;
+    struct web_token token;
+    struct token_file file;
+};
+
+static void show_own_page(void *context, const char *url)
+{
+    struct own_page *own = context;
+    struct address page = page_address(url);
+    if (!own->arguments->server.admin_token) {
+        show_page(own->arguments, page, NULL);
+        return;
+    }
+    char link[sizeof page + sizeof "#token=" + sizeof own->token];
+    snprintf(link, sizeof link, "%s#token=%s", page.text, own->token.text);
+    sl_error error;
+    bool written = token_file_write(&own->file, url, link, &error);
+    if (!written)
+        fprintf(stderr, "sluice: the browser cannot be handed the page's token: %s\n", error.message);
+    show_page(own->arguments, page, written ? own->file.path : NULL);
+    /* A browser in a sandbox or on another machine cannot read the file. Only a terminal is no log. */
+    if (isatty(STDERR_FILENO))
+        fprintf(stderr, "sluice: the address with its token is %s\n", link);
+}
+
+/* A server that has a key needs no token, since the page asks for the key. */
+static bool serve_page(const struct arguments *given, struct console *console, sl_error *error)
+{
+    struct arguments arguments = *given;
+    struct own_page own = {.arguments = &arguments};
+    if (!arguments_api_key(given)) {
+        if (!web_token_make(&own.token, error))
+            return false;
+        arguments.server.admin_token = own.token.text;
+    }
+    bool ok = serve_run(&arguments, console, &(struct serve_hook){show_own_page, &own}, error);
+    token_file_remove(&own.file);
+    return ok;
 }
 
 static struct address server_address(const sl_server_options *options)
@@ -102,14 +148,15 @@ static bool web(const struct arguments *arguments, struct console *console, sl_e
 {
     struct address running = server_address(&arguments->server);
     if (!arguments->server.port || !serves_page(running.text))
-        return serve_run(arguments, console, show_page, error);
+        return serve_page(arguments, console, error);
     if (arguments->model)
         return FAIL(
             error, SL_ERROR_NETWORK,
             "a server already runs at %s; leave out the model to open its page, or choose another --port",
             running.text);
     fprintf(stderr, "sluice: a server already runs on that port, and keeps its own settings\n");
-    show_page(arguments, running.text);
+    struct token_file file;
+    show_page(arguments, page_address(running.text), token_file_find(&file, running.text) ? file.path : NULL);
     return true;
 }
 

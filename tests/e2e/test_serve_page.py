@@ -110,7 +110,7 @@ def test_a_gpu_has_its_own_budget_and_a_link(saved):
     emulated = BUILD / "sluice-emulated"
     if not emulated.exists():
         pytest.skip("there is no emulator on this CPU")
-    with serve("--no-model", program=emulated) as server:
+    with serve("--no-model", program=emulated, admin=True) as server:
         order = {"model": str(saved("qwen3_moe")), "device": "cuda", "gpu_budget": "1G"}
         assert "tpu" in server.refusal("/admin/load", order | {"device": "tpu"})["message"]
         server.reply("/admin/load", order)
@@ -127,7 +127,9 @@ def planner(saved, tmp_path_factory):
     home = own_home(folder)
     shutil.copytree(saved("qwen3_moe"), folder / "models/sparse")
     (folder / "models/cut.gguf").write_bytes(b"GGUF\3\0\0\0")
-    with serve(saved("dense-large", "BF16"), "--budget", "72M", "--no-disk-cache", env=home) as server:
+    with serve(
+        saved("dense-large", "BF16"), "--budget", "72M", "--no-disk-cache", env=home, admin=True
+    ) as server:
         yield server
 
 
@@ -179,18 +181,31 @@ def test_the_smallest_budget_loads(planner, tiny):
     planner.reply(CHAT, body_for(CHAT, "hi", 3, tools=[]))
 
 
-def test_web_opens_the_page_of_its_own_server_or_of_one_that_runs(scripted_model, tmp_path):
+def test_web_hands_its_token_to_the_browser_alone(scripted_model, tmp_path):
     browser, opened = tmp_path / "a browser", tmp_path / "opened"
-    browser.write_text(f'#!/bin/sh\necho "$1" >>{opened}\n')
+    browser.write_text(f'#!/bin/sh\necho "$@" >>{opened}\n')
     browser.chmod(0o700)
     opened.touch()
-    env = {"BROWSER": str(browser)}
+    env = {"BROWSER": str(browser), "XDG_CACHE_HOME": str(tmp_path / "cache")}
     with serve(command="web", env=env) as server:
-        again = ("web", "--port", server.port)
-        assert server.health()["state"] == "no_model"
+        again, file = ("web", "--port", server.port), tmp_path / f"cache/sluice/web/{server.port}.html"
+        eventually(opened.read_text)
         assert "already runs" in failure(*again, scripted_model, env=env)
-        for flags, variables in ((["--no-open"], env), ([], {"BROWSER": "no-such-browser"})):
-            assert f"open {server.url}/ in a browser" in run(*again, *flags, env=variables).stderr.decode()
+        for flags, variables in ((["--no-open"], env), ([], env | {"BROWSER": "no-such-browser"})):
+            said = run(*again, *flags, env=variables).stderr.decode()
+            assert f"open {server.url}/ in a browser, or {file}" in said
         assert run(*again, env=env).returncode == 0
-        eventually(lambda: opened.read_text() == f"{server.url}/\n" * 2)
+        assert run(*again, env=env | {"XDG_CACHE_HOME": str(tmp_path / "another user's")}).returncode == 0
+        eventually(
+            lambda: sorted(opened.read_text().splitlines()) == [str(file), str(file), f"{server.url}/"]
+        )
+
+        token = re.search(rf"url={server.url}/#token=([0-9a-f]{{32}})", file.read_text())[1]
+        assert (file.stat().st_mode & 0o777, file.parent.stat().st_mode & 0o777) == (0o600, 0o700)
+        order = {"model": str(scripted_model)}
+        for wrong in {}, {"Authorization": f"Bearer {token[:-1]}"}:
+            server.refusal("/admin/load", order, wrong, status=403)
+        server.reply("/admin/load", order, {"Authorization": f"Bearer {token}"})
+        assert token not in server.log()
+    assert not file.exists()
     assert "--drafter" in failure("web", "--port", 0, "--drafter", scripted_model, status=2)

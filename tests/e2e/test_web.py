@@ -162,6 +162,36 @@ def test_the_key_is_asked_for_and_kept_and_forgotten(page, server):
     page.wait("#key-dialog")
 
 
+def test_the_page_loads_by_path_with_the_token_of_web_and_only_by_name_without(browser, server, home):
+    def pick(name):
+        browser.fill("#model-name", name)
+        browser.press("Enter")
+
+    with serve("--no-open", "--budget", "96M", command="web", env=own_home(home)) as own:
+        browser.open(own.url)
+        browser.wait("#listed-only", "sluice web")
+        pick(str(home / "models/parrot"))
+        browser.wait("#fit-verdict.bad", "needs a key")
+        browser.fill("#model-name", "parr")
+        browser.click("#local-models button", "parrot")
+        browser.wait("#fit-verdict.good")
+        browser.click("#load")
+        browser.wait("#loaded", "parrot is loaded")
+
+        browser.go((home / f"cache/sluice/web/{own.port}.html").as_uri())
+        browser.wait("#welcome", "parrot is ready")
+        assert browser.run("() => location.href") == f"{own.url}/#chat"
+        browser.open(f"{own.url}/#models")
+        browser.wait("#local-models button")
+        assert browser.texts("#listed-only") == []
+        pick(str(home / "models" / MARKUP))
+        browser.wait("#fit-verdict.good")
+        browser.click("#load")
+        browser.wait("#status", MARKUP)
+        browser.go("about:blank")
+    browser.urls.clear()
+
+
 def test_a_chat_by_keyboard_alone_has_markdown_and_outlives_the_page(page, server):
     page.open(server.url)
     page.wait("#welcome", "parrot is ready")

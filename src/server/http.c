@@ -279,6 +279,7 @@ static enum MHD_Result begin(sl_server *server, struct MHD_Connection *mhd, cons
     connection->idle_since = INFINITY;
     visit->request = (struct request){server, connection->socket, path, .status = HTTP_OK,
                                       .content_type = "application/json"};
+    visit->request.encoding = MHD_lookup_connection_value(mhd, MHD_GET_ARGUMENT_KIND, "encoding");
     visit->refused = !admit(visit, method);
     visit->body_unread = visit->refused && (declared_length(visit) || header(visit, MHD_HTTP_HEADER_EXPECT));
     return visit->body_unread ? refuse(visit) : MHD_YES;

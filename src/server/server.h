@@ -42,7 +42,8 @@ struct request {
     const char *content_type;
     struct exchange *exchange;
     bool streams, settled;
-    bool trusted; /* it came with the API key or the admin token */
+    const char *encoding; /* the query's, or NULL */
+    bool trusted;         /* it came with the API key or the admin token */
 };
 
 /* Memory from the server's share, until the request ends or lets it go. */

@@ -143,7 +143,9 @@ char *sl_template_render(const char *source, const char *variables_json, size_t 
 
 /* Engines */
 
-typedef struct sl_engine sl_engine;
+/* An engine is a session (sluice_chat.h) that runs one request at a time and keeps no prefixes. Every call on
+ * a session takes one too. */
+typedef struct sl_session sl_engine;
 
 #define SL_OFF (-1)
 
@@ -260,9 +262,10 @@ typedef struct sl_request {
     /* From -2 to 2, for tokens of the reply. No model ships them. */
     float presence_penalty, frequency_penalty;
     uint64_t seed;           /* 0 is one like any other */
-    const char *const *stop; /* generation ends before the first of these */
+    const char *const *stop; /* the answer ends before the first of these */
     size_t stop_count;
-    /* Each may be NULL, and returns false to end the generation. Text comes in whole characters. */
+    /* Each may be NULL, and returns false to end the generation. Text comes in whole characters, and is the
+     * answer without the reasoning. */
     void *context;
     bool (*on_text)(void *context, const char *text, size_t length);
     bool (*on_logits)(void *context, const float *logits, size_t count);
@@ -279,7 +282,7 @@ typedef enum sl_finish {
     SL_FINISH_STOP_STRING,
     SL_FINISH_MAX_TOKENS,
     SL_FINISH_CONTEXT_FULL,
-    SL_FINISH_BUDGET_FULL,
+    SL_FINISH_BUDGET_FULL, /* a failure: only sl_session_next gives such a reply */
     SL_FINISH_CANCELLED,
 } sl_finish;
 
@@ -310,8 +313,8 @@ typedef struct sl_result {
     uint64_t gpu_budget;   /* zero on the CPU */
 } sl_result;
 
-/* The result is valid until the next call on the engine. After a failure the engine is still usable. A
- * callback that ends the generation is no failure. */
+/* The result is valid until the next call on the engine. After a failure the engine is still usable. A reply
+ * that the budget cut short is a failure, and a callback that ends the generation is none. */
 const sl_result *sl_generate(sl_engine *engine, const sl_request *request, sl_error *error);
 
 /* The machine's limits. A pass cannot be faster than the slowest of its reads, its memory traffic and its

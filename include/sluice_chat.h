@@ -65,7 +65,7 @@ typedef struct sl_turn {
 /* It is valid until the session gives the next one, or is closed. */
 typedef struct sl_reply {
     void *context;           /* the request's */
-    const sl_error *error;   /* NULL unless the turn failed; one that was cancelled has not */
+    const sl_error *error;   /* NULL unless the turn failed, or the budget cut it short */
     const sl_result *result; /* its reads and its work are those of whole passes, which others may share */
     const char *text, *reasoning; /* terminated, and never NULL */
     size_t text_length, reasoning_length;
@@ -73,7 +73,8 @@ typedef struct sl_reply {
     uint64_t seed;
 } sl_reply;
 
-/* Runs one turn to its end. NULL if it failed, after which the session is still usable. */
+/* Runs one turn to its end. NULL if it failed, after which the session is still usable. One that was
+ * cancelled has not. */
 const sl_reply *sl_chat(sl_session *session, const sl_turn *turn, sl_error *error);
 
 /* Queues a turn. It runs passes only if the turns under way hold memory that it needs. */
@@ -87,6 +88,14 @@ bool sl_session_submit_json(sl_session *session, const char *line, size_t length
 
 /* Runs passes until a queued turn has ended, well or not. NULL when there is none left. */
 const sl_reply *sl_session_next(sl_session *session);
+
+/* The bytes of the host's memory that it keeps within: what was asked for, or else what it took by default.
+ */
+uint64_t sl_session_budget(const sl_session *session);
+
+/* What computes the logits, whose bits may differ from one to the next: the CPU's kernel set, or the GPU's
+ * name with the generation of its code. */
+const char *sl_session_device(const sl_session *session);
 
 /* Leaves the caller this much of the budget, in place of what it had. It may run passes, as submitting does.
  */

@@ -3,6 +3,7 @@
 #include "api/sized.h"
 #include "base/os.h"
 #include "base/pool.h"
+#include "engine/budget.h"
 #include "kernels/card.h"
 #include "store/reader.h"
 
@@ -42,6 +43,7 @@ static bool settle_options(sl_engine_options *options, const sl_model *model, do
                     options->threads, POOL_THREAD_LIMIT);
     if (!options->threads)
         options->threads = MIN(os_core_count(), POOL_THREAD_LIMIT);
+    options->budget = budget_within_limit(options->budget, NULL);
     if (!options->budget)
         options->budget = round_down(os_available_memory() / 2, MIB);
     uint64_t least = held_bytes(model, options) + cpu_bytes(options->threads) + TRIAL_BYTES;

@@ -60,6 +60,7 @@ static void limit_memory(struct cgroup_limits *limits, const char *group)
         status_number(group, "memory.stat", files[i].active_cache, &active);
         status_number(group, "memory.stat", files[i].inactive_cache, &inactive);
         uint64_t room = saturating_sub(limit, saturating_sub(usage, active + inactive));
+        limits->memory = MIN(limits->memory, limit);
         limits->memory_room = MIN(limits->memory_room, room);
     }
 }
@@ -155,7 +156,7 @@ static void visit_ancestors(struct cgroup_limits *limits, const char *root, stru
 struct cgroup_limits cgroup_limits(const char *root)
 {
     static const char *const controllers[] = {"memory", "cpu"};
-    struct cgroup_limits limits = {UINT64_MAX, UINT64_MAX};
+    struct cgroup_limits limits = {UINT64_MAX, UINT64_MAX, UINT64_MAX};
     FILE *file = open_in(root, "proc/self/mountinfo");
     if (!file)
         return limits;

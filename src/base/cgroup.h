@@ -7,6 +7,7 @@
 /* The tightest over all ancestors; UINT64_MAX where there is none. */
 struct cgroup_limits {
     uint64_t cores;
+    uint64_t memory;
     uint64_t memory_room; /* below the limit, counting page cache as free */
 };
 

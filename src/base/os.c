@@ -6,6 +6,12 @@
 #include <time.h>
 #include <unistd.h>
 
+uint64_t os_available_memory(void)
+{
+    struct process_memory memory = os_process_memory();
+    return memory.held + memory.room;
+}
+
 uint64_t os_random(void)
 {
     uint64_t bits;

@@ -16,7 +16,15 @@ int os_current_cpu(void);
 /* Moves this thread to any other CPU that it may use, without tying it there. */
 void os_leave_cpu(int cpu);
 
-/* Memory that the process could hold in all: what is free or reclaimable, within every cgroup limit. */
+/* Within the machine's memory and every cgroup limit. */
+struct process_memory {
+    uint64_t limit; /* for it and its neighbours together */
+    uint64_t held;  /* by it, that the kernel cannot drop */
+    uint64_t room;  /* that is free, or that the kernel can drop */
+};
+struct process_memory os_process_memory(void);
+
+/* What the process could hold in all. */
 uint64_t os_available_memory(void);
 
 uint64_t os_peak_rss(void);

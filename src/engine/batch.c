@@ -18,6 +18,7 @@ static bool proceed(void *context, uint32_t layers_done, sl_error *error)
 {
     struct batch *batch = context;
     bool wanted = false;
+    pressure_relieve(batch->engine); /* a prompt's pass may take minutes */
     for (uint32_t i = 0; i < batch->count; i++) {
         struct job *job = batch->jobs[i];
         if (!job->ended && !job_report(job, layers_done))

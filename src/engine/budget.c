@@ -1,5 +1,6 @@
 #include "engine/budget.h"
 
+#include "base/observer.h"
 #include "base/os.h"
 #include "base/pool.h"
 #include "engine/sampler.h"
@@ -329,6 +330,18 @@ static uint64_t default_budget(const struct budget *budget)
     uint64_t polite = available - MIN(available / 8, 2 * GIB);
     uint64_t least = smallest_budget(budget, tokens_or_usual(budget, 0));
     return round_down(MIN(available, MAX(polite, least)), MIB);
+}
+
+uint64_t budget_within_limit(uint64_t asked, const sl_observer *observer)
+{
+    uint64_t limit = os_process_memory().limit;
+    if (asked <= limit)
+        return asked;
+    observer_notice(
+        observer,
+        "a budget of %s is more than the %s that this process can have, so it is lowered to what is free",
+        size_text(asked).text, size_text(limit).text);
+    return 0;
 }
 
 bool budget_init(struct budget *budget, const sl_engine_options *options, sl_error *error)

@@ -37,6 +37,10 @@ static inline uint32_t budget_draft_rows(uint32_t size)
     return size ? size + 1 : 0;
 }
 
+/* The budget that was asked for. If that is more than the machine or the cgroup has, it tells the observer
+ * and gives zero, which stands for the default. */
+uint64_t budget_within_limit(uint64_t asked, const sl_observer *observer);
+
 /* Fills in the defaults of the options, and tells the blueprints how to keep keys and values. */
 bool budget_init(struct budget *budget, const sl_engine_options *options, sl_error *error);
 

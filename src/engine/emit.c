@@ -39,35 +39,44 @@ static bool is_listed(const struct job *job, const char *spellings, sl_token tok
     return spellings && length && memmem(spellings, strlen(spellings), piece, length);
 }
 
+static bool is_markup(const struct job *job, sl_token token)
+{
+    const struct syntax *syntax = job->generation->parser.syntax;
+    return syntax && is_listed(job, syntax->markup, token);
+}
+
 bool job_ends_reply(const struct job *job, sl_token token)
 {
     const struct tokenizer *tokenizer = job->engine->tokenizer;
-    const struct generation *g = job->generation;
-    if (token == g->terminator || tokenizer_ends_reply(tokenizer, token))
-        return !is_listed(job, g->markup, token);
-    return tokenizer_is_control(tokenizer, token) && is_listed(job, g->enders, token);
+    const struct syntax *syntax = job->generation->parser.syntax;
+    if (token == job->generation->terminator || tokenizer_ends_reply(tokenizer, token))
+        return !is_markup(job, token);
+    return syntax && tokenizer_is_control(tokenizer, token) && is_listed(job, syntax->enders, token);
 }
 
-static bool show_ready_text(struct job *job)
+static bool parse_characters(struct job *job)
 {
-    const sl_request *request = job->generation->request;
-    return !job->reply.ready || !request->on_text ||
-           request->on_text(request->context, job->reply.text.items, job->reply.ready);
+    const struct string *text = &job->characters.text;
+    return !text->count || parser_add(&job->generation->parser, text->items, text->count, job->error);
+}
+
+static void end_if_parsed(struct job *job)
+{
+    const struct parser *parser = &job->generation->parser;
+    if (parser->satisfied || parser->stopped)
+        job_end(job, parser->satisfied ? SL_FINISH_END_OF_TEXT : SL_FINISH_STOP_STRING);
 }
 
 static bool add_text(struct job *job, sl_token token)
 {
     const struct tokenizer *tokenizer = job->engine->tokenizer;
     size_t length = 0;
-    bool hidden = tokenizer_is_hidden(tokenizer, token) && !is_listed(job, job->generation->markup, token);
+    bool hidden = tokenizer_is_hidden(tokenizer, token) && !is_markup(job, token);
     const char *piece = hidden ? "" : tokenizer_piece(tokenizer, token, &length);
     size_t skip = job->generation->fresh_text && job->generation->tokens.count == 1 && length &&
                   *piece == ' ' && tokenizer_prefixes_space(tokenizer);
-    if (!reply_add(&job->reply, piece + skip, length - skip, job->error))
-        return false;
-    if (!show_ready_text(job))
-        return job_end(job, SL_FINISH_CANCELLED);
-    return !job->reply.stopped || job_end(job, SL_FINISH_STOP_STRING);
+    return utf8_stream_add(&job->characters, piece + skip, length - skip, job->error) &&
+           parse_characters(job);
 }
 
 bool job_emit(struct job *job, sl_token token, const float *logits)
@@ -84,21 +93,29 @@ bool job_emit(struct job *job, sl_token token, const float *logits)
         return job_end(job, SL_FINISH_CANCELLED);
     if (job_ends_reply(job, token))
         return job_end(job, SL_FINISH_END_OF_TEXT);
-    if (g->on_token && !g->on_token(request->context, token, logits, budget->blueprint->vocabulary))
+    if (g->on_token && !g->on_token(g->context, token, logits, budget->blueprint->vocabulary))
         return job_end(job, SL_FINISH_CANCELLED);
     if (!add_text(job, token))
         return false;
+    end_if_parsed(job);
     if (!job->ended && g->tokens.count == request->max_tokens)
         job_end(job, SL_FINISH_MAX_TOKENS);
     if (!job->ended && job->text.count >= budget->context_window)
         job_end(job, SL_FINISH_CONTEXT_FULL);
+    if (!job->ended && g->on_output && !g->on_output(g->context))
+        job_end(job, SL_FINISH_CANCELLED);
     return true;
 }
 
 bool job_flush(struct job *job)
 {
-    if (!reply_finish(&job->reply, job->error))
+    struct generation *g = job->generation;
+    bool cancelled = g->result.finish == SL_FINISH_CANCELLED;
+    if (!cancelled && !(utf8_stream_finish(&job->characters, job->error) && parse_characters(job)))
         return false;
-    show_ready_text(job);
+    if (!parser_finish(&g->parser, g->result.finish != SL_FINISH_END_OF_TEXT, job->error))
+        return false;
+    if (!cancelled && !g->failed)
+        end_if_parsed(job);
     return true;
 }

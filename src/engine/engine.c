@@ -44,18 +44,6 @@ bool engine_rest_drafter(struct engine *engine)
     return !engine->drafter->awake;
 }
 
-bool engine_clear_room(struct engine *engine, uint64_t bytes)
-{
-    const struct budget *budget = &engine->budget;
-    if (!engine->model)
-        return budget_overhead(budget) + budget->text_bytes + bytes <= budget->bytes;
-    while (!ledger_charge(&engine->ledger, bytes, &(sl_error){0}))
-        if (!engine_rest_drafter(engine))
-            return false;
-    ledger_credit(&engine->ledger, bytes);
-    return true;
-}
-
 void engine_keep_lessons(struct engine *engine, double seconds)
 {
     engine->unsaved_seconds += seconds;
@@ -70,9 +58,6 @@ bool engine_start(struct engine *engine, const sl_plan *plan, sl_error *error)
     if (engine->model)
         return true;
     const struct budget *budget = &engine->budget;
-    engine->ledger = (struct ledger){.budget = budget->bytes};
-    if (!ledger_charge(&engine->ledger, budget_overhead(budget) + budget->text_bytes, error))
-        return false;
     engine->gpu_ledger = (struct ledger){.budget = budget->gpu_bytes, .of_gpu = true};
     engine->device = budget->card ? card_device(budget->card, &engine->gpu_ledger, error)
                                   : cpu_open(engine->kernels, budget->threads, &engine->ledger, error);
@@ -95,19 +80,6 @@ bool engine_cache_prefixes(struct engine *engine, const sl_plan *plan, struct pr
     options.kernels = engine->kernels;
     engine->prefixes = prefixes_open(engine->model, options, error);
     return engine->prefixes != NULL;
-}
-
-void engine_yield_memory(struct engine *engine, uint64_t keep_free)
-{
-    uint64_t available = os_system_memory().available;
-    if (available >= keep_free) {
-        ledger_restore(&engine->ledger, saturating_sub(available / 2, keep_free));
-        return;
-    }
-    if (engine->prefixes)
-        prefixes_drop_idle(engine->prefixes);
-    ledger_withhold(&engine->ledger, keep_free - available);
-    os_trim_heap();
 }
 
 struct meters engine_meters(const struct engine *engine)
@@ -149,6 +121,11 @@ struct engine *engine_open(const struct budget *budget, const struct tokenizer *
     if (!engine)
         return NULL;
     *engine = (struct engine){tokenizer, options->observer, .budget = *budget, .scheduler.max_batch = 1};
+    /* A budget that does not cover even this is refused with the first plan, which names one that would do.
+     */
+    uint64_t overhead = budget_overhead(budget) + budget->text_bytes;
+    engine->ledger = (struct ledger){budget->bytes, .used = MIN(overhead, budget->bytes)};
+    engine->pressure = pressure_create(budget->bytes, 0);
     if (prepare(engine, options, error))
         return engine;
     engine_close(engine);

@@ -4,6 +4,7 @@
 #include "engine/budget.h"
 #include "engine/generation.h"
 #include "engine/prefixes.h"
+#include "engine/pressure.h"
 #include "engine/sampler.h"
 #include "engine/scheduler.h"
 
@@ -13,6 +14,7 @@ struct engine {
     struct budget budget;
     const char *kernels; /* or the GPU's name, since bits differ from one kind to the next */
     struct ledger ledger, gpu_ledger;
+    struct pressure pressure;
     struct device *device;
     struct source *disk;
     struct reader_options reading; /* what came to work for the weights, to try on the spill file */
@@ -47,15 +49,6 @@ bool engine_start(struct engine *engine, const sl_plan *plan, sl_error *error);
 /* Gives a started engine a prefix cache. The budget's host_bytes must cover PREFIXES_BYTES. */
 bool engine_cache_prefixes(struct engine *engine, const sl_plan *plan, struct prefix_options options,
                            sl_error *error);
-
-/* Gives cached weights and pages back while the system has less than `keep_free`, and takes them again once
- * it has twice that. Call it between steps. */
-void engine_yield_memory(struct engine *engine, uint64_t keep_free);
-
-/* Makes room for what the caller will hold only until its next call on the engine, or says that there is
- * none.
- */
-bool engine_clear_room(struct engine *engine, uint64_t bytes);
 
 /* Puts the drafter to sleep if it is awake and no job has it, and says whether it did. */
 bool engine_rest_drafter(struct engine *engine);

@@ -30,11 +30,13 @@ static size_t reply_left(const struct generation *g)
 
 bool job_plan(struct job *job)
 {
-    bool ok =
-        plan_for(&job->engine->budget, job->text.count, reply_left(job->generation), &job->plan, job->error);
+    sl_plan plan;
+    if (!plan_for(&job->engine->budget, job->text.count, reply_left(job->generation), &plan, job->error))
+        return false;
     if (job->generation->plain)
-        job->plan.drafter = job->plan.draft_size = 0;
-    return ok;
+        plan.drafter = plan.draft_size = 0;
+    job->plan = plan;
+    return true;
 }
 
 uint32_t engine_prompt_limit(const struct engine *engine)
@@ -79,7 +81,7 @@ static void job_free(struct job *job)
 {
     free(job->text.items);
     free(job->mentions.items);
-    reply_free(&job->reply);
+    free(job->characters.text.items);
     free(job);
 }
 
@@ -104,8 +106,9 @@ struct job *job_create(struct engine *engine, struct generation *generation, sl_
                         .generation = generation,
                         .error = error,
                         .sampling = engine->defaults,
-                        .reply = {.stops = request->stop, .stop_count = request->stop_count},
                         .arrival = os_seconds()};
+    generation->parser.stops = request->stop;
+    generation->parser.stop_count = request->stop_count;
     if (sampling_override(&job->sampling, request, error) && take_prompt(job) && job_plan(job) &&
         engine_start(engine, &job->plan, error)) {
         job->error = &generation->error;
@@ -225,7 +228,6 @@ static void complete_result(const struct job *job)
     struct generation *g = job->generation;
     sl_result *result = &g->result;
     double now = os_seconds(), first = g->tokens.count ? job->first_token : now;
-    g->stop = job->reply.stopped;
     result->prefill_seconds = first - job->arrival;
     result->decode_seconds = now - first;
     result->prompt_tokens = g->prompt.items;
@@ -244,12 +246,12 @@ static void complete_result(const struct job *job)
 void job_retire(struct job *job)
 {
     struct generation *g = job->generation;
-    if (g->result.finish != SL_FINISH_CANCELLED && !job_flush(job))
+    if (!job_flush(job))
         job_fail(job);
     complete_result(job);
     job_suspend(job);
     engine_keep_lessons(job->engine, g->result.decode_seconds);
     job_free(job);
     if (g->on_done)
-        g->on_done(g->request->context);
+        g->on_done(g->context);
 }

@@ -7,7 +7,7 @@
 
 #include "engine/engine.h"
 #include "engine/penalties.h"
-#include "engine/reply.h"
+#include "engine/utf8.h"
 
 struct job {
     struct job *next;
@@ -17,9 +17,10 @@ struct job {
     struct sampling sampling;
     struct tokens text; /* the prompt and the reply, with room after them for a draft's path */
     struct mentions mentions;
-    struct reply reply;
+    struct utf8_stream characters;
     double arrival, first_token;
     bool ended;
+    bool stalled; /* it does not fit alone, but may once others have given their memory back */
 
     /* While it runs. */
     sl_plan plan;
@@ -42,7 +43,7 @@ struct job {
 
 struct job *job_create(struct engine *engine, struct generation *generation, sl_error *error);
 
-/* Makes the plan for its text as it now is. */
+/* Makes the plan for its text as it now is. After a failure it has the one that it had. */
 bool job_plan(struct job *job);
 bool job_start(struct job *job);
 
@@ -115,5 +116,5 @@ bool job_ends_reply(const struct job *job, sl_token token);
 /* Adds a token to the reply, and ends the job if that is the last. */
 bool job_emit(struct job *job, sl_token token, const float *logits);
 
-/* Shows what was held back in case it became a stop string. */
+/* Tells the parser that the reply is over. */
 bool job_flush(struct job *job);

@@ -28,9 +28,14 @@ uint32_t engine_running(const struct engine *engine)
     return count;
 }
 
+static bool runs(const struct job *job)
+{
+    return job->sequence && !job->ended && !job->generation->paused;
+}
+
 static bool reads(const struct job *job)
 {
-    return job->sequence && !job->ended && !job_decodes(job);
+    return runs(job) && !job_decodes(job);
 }
 
 static void retire_ended(struct engine *engine)
@@ -82,27 +87,59 @@ static bool has_room(const struct job *job)
            held <= job->plan.budget - job->plan.smallest_budget;
 }
 
-/* A reply that has begun is cut short, and not thrown away. */
+static bool room_may_return(const struct job *job)
+{
+    const struct scheduler *scheduler = &job->engine->scheduler;
+    for (const struct job *other = scheduler->jobs; other && scheduler->held_for_jobs; other = other->next)
+        if (other != job && !other->stalled)
+            return true;
+    return scheduler->held_for_while;
+}
+
+/* It reads its reply again as it did its prompt. A text that has outgrown every plan may still fit. */
+static void put_back(struct job *job)
+{
+    job_suspend(job);
+    if (!job_plan(job))
+        job->plan.drafter = job->plan.draft_size = 0;
+}
+
+/* For a job that has the engine to itself. A reply that has begun fails, but keeps what it has written. */
 static void run_out_of_room(struct job *job)
 {
-    if (job->error->status == SL_ERROR_BUDGET && job->generation->tokens.count)
+    struct generation *g = job->generation;
+    if (room_may_return(job)) {
+        put_back(job);
+        job->stalled = true;
+    } else if (g->tokens.count) {
+        error_set(job->error, SL_ERROR_BUDGET,
+                  "the reply was cut short after %zu tokens, since the budget is full; raise the budget, or "
+                  "use --kv-budget or --kv-bits",
+                  g->tokens.count);
         job_end(job, SL_FINISH_BUDGET_FULL);
-    else
+        g->failed = true;
+    } else {
         job_fail(job);
+    }
 }
 
 /* In order of arrival, so that a large request is not put off for ever by small ones. */
 static void start_waiting(struct engine *engine)
 {
     for (struct job *job = engine->scheduler.jobs; job; job = job->next) {
-        if (job->sequence || follows_another(job))
+        job->stalled = job->stalled && room_may_return(job);
+        if (job->sequence || job->stalled || job->generation->paused || follows_another(job))
             continue;
         bool alone = !engine_running(engine);
         if (!alone && !has_room(job))
             return;
+        if (alone)
+            model_drop_scratch(engine->model);
         if (job_start(job))
             continue;
-        if (alone || job->error->status != SL_ERROR_BUDGET)
+        if (job->error->status != SL_ERROR_BUDGET)
+            job_fail(job);
+        else if (alone)
             run_out_of_room(job);
         else
             engine->scheduler.crowded = true;
@@ -141,8 +178,10 @@ static struct deal deal_rows(struct engine *engine)
 {
     struct scheduler *scheduler = &engine->scheduler;
     struct deal deal = {0};
-    for (struct job *job = scheduler->jobs; job; job = job->next)
-        deal.replies += job->rows = job->sequence && !job->ended && job_decodes(job);
+    for (struct job *job = scheduler->jobs; job; job = job->next) {
+        job->rows = runs(job) && job_decodes(job);
+        deal.replies += job->rows;
+    }
     bool replies_turn = deal.replies && scheduler->owed_seconds > 0;
     uint32_t room = prompt_room(engine), short_room = replies_turn ? MIN(SHORT_PROMPT, room) : room / 2;
     for (struct job *job = scheduler->jobs; job; job = job->next)
@@ -178,7 +217,6 @@ static void note_time(struct scheduler *scheduler, struct deal deal, double seco
 static void make_room(struct engine *engine, struct deal deal, const sl_error *error)
 {
     struct scheduler *scheduler = &engine->scheduler;
-    model_drop_scratch(engine->model);
     if (deal.prompt_rows > LEAST_ROWS) {
         scheduler->squeezed_rows = MAX(deal.prompt_rows / 2, LEAST_ROWS);
         return;
@@ -198,9 +236,7 @@ static void make_room(struct engine *engine, struct deal deal, const sl_error *e
         return;
     }
     scheduler->crowded = true;
-    job_suspend(youngest);
-    if (!job_plan(youngest))
-        run_out_of_room(youngest);
+    put_back(youngest);
 }
 
 static void fail_pass(struct engine *engine, const sl_error *error)
@@ -221,8 +257,9 @@ static void drop_prompt_scratch(struct engine *engine)
     model_drop_scratch(engine->model);
 }
 
-void engine_step(struct engine *engine)
+bool engine_step(struct engine *engine)
 {
+    pressure_relieve(engine);
     for (struct job *job = engine->scheduler.jobs; job; job = job->next)
         if (!job_report(job, 0))
             job_fail(job);
@@ -230,28 +267,26 @@ void engine_step(struct engine *engine)
     start_waiting(engine);
 
     struct deal deal = deal_rows(engine);
+    if (!deal.replies && !deal.prompt_rows) {
+        retire_ended(engine);
+        return false;
+    }
+    /* An earlier pass may have left more scratch than this one needs, so a failure then proves nothing. */
+    bool inherits_scratch = engine->model->device_scratch.size > 0;
     struct meters before = engine_meters(engine);
     sl_error error;
     if (batch_run(engine, &error)) {
         struct meters after = engine_meters(engine);
         note_time(&engine->scheduler, deal, after.seconds - before.seconds, after.waited - before.waited);
     } else if (error.status == SL_ERROR_BUDGET) {
-        make_room(engine, deal, &error);
+        model_drop_scratch(engine->model);
+        if (!inherits_scratch)
+            make_room(engine, deal, &error);
     } else {
         fail_pass(engine, &error);
     }
     if (deal.prompt_rows)
         drop_prompt_scratch(engine);
     retire_ended(engine);
-}
-
-bool engine_generate(struct engine *engine, struct generation *generation, sl_error *error)
-{
-    if (!engine_submit(engine, generation, error))
-        return false;
-    while (engine->scheduler.jobs)
-        engine_step(engine);
-    if (generation->failed)
-        *error = generation->error;
-    return !generation->failed;
+    return true;
 }

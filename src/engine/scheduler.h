@@ -13,6 +13,10 @@ struct scheduler {
     uint32_t max_batch;
     double pass_seconds; /* to aim for while prompts are read; 0 for as long as the budget allows */
 
+    /* The caller's memory in the ledger. A job that lacks room waits for this, and is not cut short. */
+    bool held_for_jobs;  /* some comes back as jobs end */
+    bool held_for_while; /* some comes back whatever the jobs do */
+
     struct job *jobs;                  /* running and waiting, oldest first */
     double row_seconds, sweep_seconds; /* computing a prompt's row, and a pass that the disk held back */
     double owed_seconds;               /* to replies, for the prompts that have slowed them */
@@ -31,11 +35,9 @@ uint32_t engine_prompt_limit(const struct engine *engine);
 /* Queues a request, which must stay where it is until it is done. */
 bool engine_submit(struct engine *engine, struct generation *generation, sl_error *error);
 
-/* Runs one pass. Call it for as long as there are jobs. */
-void engine_step(struct engine *engine);
+/* Runs one pass. Call it for as long as there are jobs. False if none could run: each is paused, or waits
+ * for the caller's memory. */
+bool engine_step(struct engine *engine);
 
 /* The jobs that hold a sequence. */
 uint32_t engine_running(const struct engine *engine);
-
-/* Runs a request to its end. */
-bool engine_generate(struct engine *engine, struct generation *generation, sl_error *error);

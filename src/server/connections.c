@@ -1,7 +1,7 @@
 #include "server/connections.h"
 
 #include "base/thread.h"
-#include "server/timed_wait.h"
+#include "base/timed_wait.h"
 
 #include <math.h>
 #include <stdlib.h>

@@ -16,7 +16,7 @@ size_t exchange_reasoning_tokens(const struct exchange *x)
     size_t bytes = 0;
     for (size_t i = 0; i < x->parser.parts.count; i++)
         bytes += x->parser.parts.items[i].kind == PART_REASONING ? x->parser.parts.items[i].text.count : 0;
-    return bytes ? x->result->count * bytes / x->parser.input.count : 0;
+    return bytes ? x->result->count * bytes / x->ticket.task.generation.parser.input.count : 0;
 }
 
 void exchange_open_event(struct exchange *x, const char *type)

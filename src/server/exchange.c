@@ -6,28 +6,26 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-/* For each byte of a reply, in the parser and as JSON; and for each log probability as JSON. */
-enum { REPLY_COPIES = 12, SCORE_BYTES = 256 };
-
 static const double HANGUP_CHECK_SECONDS = 0.1;
 
 static bool submit(struct exchange *x)
 {
     struct request *request = x->request;
     struct ticket *ticket = &x->ticket;
+    struct generation *generation = &ticket->task.generation;
     ticket->host = &request->server->host;
     ticket->account = &request->held;
-    ticket->request = x->ask.request;
     ticket->rivals = x->ask.rivals;
+    ticket->keeps_scores = !x->ask.streams || request->dialect == &responses_dialect;
+    ticket->is_mute = x->ask.wants_no_reply;
     ticket->hashes_logits = x->ask.hashes_logits;
-    ticket->generation.plain = x->ask.plain;
-    ticket->generation.request = &ticket->request;
-    if (ticket->generation.prompt.count > x->loaded->prompt_limit) {
-        request->dialect->refuse_length(ticket->generation.prompt.count, x->loaded->prompt_limit,
+    generation->plain = x->ask.plain;
+    if (generation->prompt.count > x->loaded->prompt_limit) {
+        request->dialect->refuse_length(generation->prompt.count, x->loaded->prompt_limit,
                                         &request->fault.error);
         return false;
     }
-    return engine_check(x->loaded->engine, &ticket->generation, &request->fault.error) &&
+    return engine_check(x->loaded->engine, generation, &request->fault.error) &&
            ticket_submit(ticket, &request->fault);
 }
 
@@ -35,8 +33,9 @@ static void log_reply(const struct exchange *x)
 {
     const sl_result *r = x->result;
     char fork[64] = "";
-    if (x->ticket.generation.fork)
-        snprintf(fork, sizeof fork, ", differs from an earlier text after %zu", x->ticket.generation.fork);
+    if (x->ticket.task.generation.fork)
+        snprintf(fork, sizeof fork, ", differs from an earlier text after %zu",
+                 x->ticket.task.generation.fork);
     journal_note(&x->request->server->journal,
                  "%s: %zu prompt tokens (%zu cached%s) in %.2f s, %zu generated in %.2f s", x->request->path,
                  r->prompt_count, r->cached_tokens, fork, r->prefill_seconds, r->count, r->decode_seconds);
@@ -53,9 +52,11 @@ static enum ending ending_of(const struct exchange *x, sl_finish finish)
 static bool conclude(struct exchange *x)
 {
     struct fault *fault = &x->request->fault;
-    struct generation *g = &x->ticket.generation;
-    sl_finish finish = x->parser.satisfied ? SL_FINISH_END_OF_TEXT : g->result.finish;
-    if (g->failed) {
+    struct generation *g = &x->ticket.task.generation;
+    sl_finish finish = g->result.finish;
+    if (finish == SL_FINISH_BUDGET_FULL) {
+        journal_note(&x->request->server->journal, "%s: %s", x->request->path, g->error.message);
+    } else if (g->failed) {
         *fault = (struct fault){HTTP_FAILED, g->error};
         return false;
     }
@@ -66,38 +67,24 @@ static bool conclude(struct exchange *x)
         finish = SL_FINISH_MAX_TOKENS;
         g->result.count = 0;
     }
-    if (!parser_finish(&x->parser, finish != SL_FINISH_END_OF_TEXT, &fault->error))
-        return false;
     x->result = &g->result;
-    x->stop = finish == SL_FINISH_STOP_STRING && !x->parser.calls ? g->stop : NULL;
+    x->stop = finish == SL_FINISH_STOP_STRING && !x->parser.calls ? g->parser.stopped : NULL;
     x->ending = ending_of(x, finish);
     log_reply(x);
     return true;
 }
 
-static bool hold_reply(struct exchange *x, size_t new_bytes)
-{
-    size_t scores = (x->logprobs.count - x->logprobs_held) * (size_t)(x->ask.rivals + 2);
-    x->logprobs_held = x->logprobs.count;
-    return request_hold(x->request, REPLY_COPIES * new_bytes + SCORE_BYTES * scores);
-}
-
-/* Takes in what the engine has made. When that is all, `result` is set. */
+/* Takes in a slice of what the engine has made. When that is all, `result` is set. */
 static bool follow(struct exchange *x)
 {
     struct fault *fault = &x->request->fault;
     if (request_abandoned(x->request))
         return REFUSE(fault, HTTP_BAD_REQUEST, "the client left, so its request was cancelled");
-    struct string text = {0};
     bool done = false;
     double wait = MIN(HANGUP_CHECK_SECONDS, x->request->server->options.heartbeat_seconds);
-    bool ok = ticket_collect(&x->ticket, wait, &text, &x->logprobs, &done, fault) &&
-              hold_reply(x, text.count) &&
-              (x->ask.wants_no_reply || parser_add(&x->parser, text.items, text.count, &fault->error));
-    free(text.items);
-    if (!ok || x->parser.satisfied)
-        x->ticket.abandoned = true;
-    return ok && (!done || conclude(x));
+    if (!ticket_collect(&x->ticket, wait, &x->parser, &x->logprobs, &done, fault))
+        return false;
+    return !done || conclude(x);
 }
 
 static void write_news(struct exchange *x)
@@ -121,7 +108,7 @@ static void write_news(struct exchange *x)
 /* As a comment, which fits into any dialect's stream. */
 static void write_progress(struct exchange *x)
 {
-    size_t progress = x->ticket.progress, prompt = x->ticket.generation.prompt.count;
+    size_t progress = x->ticket.progress, prompt = x->ticket.task.generation.prompt.count;
     if (progress == x->progress_sent)
         return;
     x->progress_sent = progress;
@@ -133,6 +120,7 @@ static void fail_stream(struct exchange *x)
 {
     struct request *request = x->request;
     journal_note(&request->server->journal, "%s: %s", request->path, request->fault.error.message);
+    request_redact(request);
     request->dialect->fail(x, &request->fault);
     x->over = true;
 }
@@ -148,11 +136,16 @@ static void advance_stream(struct exchange *x)
         write_progress(x);
     write_news(x);
     x->over = x->result != NULL;
+    /* Text that is held back must not hold back its log probabilities too, which go out with a heartbeat. */
+    bool owes_scores = !x->ticket.keeps_scores && x->logprobs.count - x->logprobs_sent >= SLICE_SCORES;
+    bool silent =
+        !x->out->text.count && os_seconds() - x->written_at >= x->request->server->options.heartbeat_seconds;
     if (x->over)
         dialect->end(x);
-    else if (!x->out->text.count &&
-             os_seconds() - x->written_at >= x->request->server->options.heartbeat_seconds)
+    else if (owes_scores || silent)
         dialect->beat(x);
+    if (x->logprobs_sent == x->logprobs.count)
+        x->logprobs_sent = x->logprobs.count = 0;
 }
 
 size_t exchange_read(struct exchange *x, char *out, size_t size)

@@ -2,7 +2,6 @@
  * into an ask, and writes the reply's parts whole or as events. */
 #pragma once
 
-#include "chat/parser.h"
 #include "server/ask.h"
 #include "server/server.h"
 #include "server/ticket.h"
@@ -18,8 +17,9 @@ struct exchange {
     struct request *request;
     struct loaded *loaded;
     struct ask ask;
-    struct parser parser;
     struct ticket ticket;
+    /* What has been collected from the ticket. A stream drops the log probabilities that it has sent. */
+    struct transcript parser;
     struct logprobs logprobs;
     char id[17];
     size_t created;
@@ -32,10 +32,10 @@ struct exchange {
 
     /* How far a stream has come. */
     size_t part, part_sent, logprobs_sent, progress_sent, events;
+    size_t content_index, content_width; /* on Responses: the open content part, and its bytes as JSON */
     bool part_open, over;
     size_t out_sent;
     double written_at;
-    size_t logprobs_held; /* that the request holds memory for */
 };
 
 struct dialect {

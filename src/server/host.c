@@ -2,13 +2,15 @@
 
 #include "base/os.h"
 #include "base/thread.h"
+#include "base/timed_wait.h"
 #include "hub/hub.h"
-#include "server/ticket.h"
-#include "server/timed_wait.h"
+#include "server/backlog.h"
 
 #include <stdlib.h>
 
-static const double MEMORY_CHECK_SECONDS = 1;
+/* With no model, and while every reply waits for memory. */
+static const double IDLE_SECONDS = 1, RETRY_SECONDS = 0.02;
+static const double TRIM_SECONDS = 1;
 
 static bool on_load_progress(void *context, const sl_progress *progress)
 {
@@ -31,6 +33,7 @@ static void on_notice(void *context, const char *line)
 static struct loaded *open_model(struct host *host, struct order *order, sl_error *error)
 {
     journal_clear(host->journal);
+    order->engine.budget = budget_within_limit(order->engine.budget, &host->observer);
     host->share.bytes = share_of(order->engine.budget);
     return loaded_open(order, host->options, host->connection_bytes + host->share.bytes, &host->observer,
                        error);
@@ -63,36 +66,45 @@ static void carry_out(struct host *host, struct change *change)
     pthread_cond_broadcast(&host->changed);
 }
 
-static void step(struct host *host, double *next_memory_check)
+static void admit(struct host *host, struct ticket *arrivals)
+{
+    struct ticket **link = &host->admitted;
+    while (*link)
+        link = &(*link)->next;
+    *link = arrivals;
+    for (struct ticket *ticket = arrivals; ticket; ticket = ticket->next)
+        ticket_admit(ticket, host->loaded->session);
+}
+
+/* Whether there was a pass to run. */
+static bool step(struct host *host, double *next_trim)
 {
     struct engine *engine = host->loaded->engine;
     struct monitor *monitor = &host->loaded->monitor;
     struct ticket *arrivals = host->inbox;
     host->inbox = NULL;
+    engine->scheduler.held_for_while |= host->loan.lent > 0;
     pthread_mutex_unlock(&host->lock);
 
     host->progress_at = os_seconds();
     uint64_t passes = engine->scheduler.passes, bytes_read = engine_meters(engine).bytes_read;
-    for (struct ticket *next; arrivals; arrivals = next) {
-        next = arrivals->next;
-        ticket_admit(arrivals, engine);
-    }
-    if (os_seconds() >= *next_memory_check) {
-        engine_yield_memory(engine, host->options->keep_free);
+    admit(host, arrivals);
+    if (os_seconds() >= *next_trim) {
         os_trim_heap(); /* left alone, the allocator keeps megabytes of what ended requests freed */
-        *next_memory_check = os_seconds() + MEMORY_CHECK_SECONDS;
+        *next_trim = os_seconds() + TRIM_SECONDS;
     }
     monitor_begin_step(monitor, engine);
-    if (engine->scheduler.jobs)
-        engine_step(engine);
+    bool ran = session_step(host->loaded->session);
 
     pthread_mutex_lock(&host->lock);
+    backlog_settle(host, ran);
     monitor_end_step(monitor, engine);
     host->counts.passes += engine->scheduler.passes - passes;
     host->counts.bytes_read += engine_meters(engine).bytes_read - bytes_read;
     host->counts.running = engine_running(engine);
     host->counts.kv_bytes = engine->model->kv_bytes;
     host->counts.withheld_bytes = engine->ledger.withheld;
+    return ran;
 }
 
 static bool may_change(const struct host *host)
@@ -107,23 +119,31 @@ static bool is_finished(const struct host *host)
 
 static bool has_work(const struct host *host)
 {
-    return host->tickets || host->loan.due || may_change(host) || is_finished(host);
+    return host->inbox || host->loan.due || may_change(host) || is_finished(host);
+}
+
+static double pause_of(const struct host *host)
+{
+    if (!host->loaded)
+        return IDLE_SECONDS;
+    return host->tickets ? RETRY_SECONDS : pressure_pause(&host->loaded->engine->pressure);
 }
 
 static void *run(void *context)
 {
     struct host *host = context;
-    double next_memory_check = 0;
+    double next_trim = 0;
     pthread_mutex_lock(&host->lock);
     while (!is_finished(host)) {
         if (host->loan.due)
             loan_settle(host);
+        bool ran = false;
         if (may_change(host))
             carry_out(host, host->change);
         else if (host->loaded)
-            step(host, &next_memory_check);
-        if (!has_work(host))
-            timed_wait(&host->changed, &host->lock, MEMORY_CHECK_SECONDS);
+            ran = step(host, &next_trim);
+        if (!ran && !has_work(host))
+            timed_wait(&host->changed, &host->lock, pause_of(host));
     }
     swap(host, &(struct change){0});
     pthread_mutex_unlock(&host->lock);

@@ -44,9 +44,10 @@ struct host {
     pthread_mutex_t lock;
     pthread_cond_t changed;
     struct loaded *loaded;
-    size_t users;   /* of `loaded`; it stays while there are any */
-    size_t tickets; /* that are waiting or running */
-    struct ticket *inbox;
+    size_t users;                    /* of `loaded`; it stays while there are any */
+    size_t tickets;                  /* that are waiting or running */
+    struct ticket *inbox, *admitted; /* oldest first; the second is for the engine's thread alone */
+    double moved_at;                 /* when the last pass ran */
     bool draining;
     bool changing; /* from the start of a download, during which the old model still serves */
     struct change *change;

@@ -51,11 +51,11 @@ static bool open_prefix_cache(struct engine *engine, const sl_plan *plan, const 
 static bool start(struct loaded *loaded, const sl_server_options *options, const sl_observer *observer,
                   sl_error *error)
 {
-    struct engine *engine = loaded->engine = loaded->handle->engine;
+    struct engine *engine = loaded->engine = loaded->session->engine;
     sl_plan plan;
-    engine->scheduler.max_batch = options->max_batch;
+    engine->pressure = pressure_create(engine->budget.bytes, options->keep_free);
     engine->scheduler.pass_seconds = PASS_SECONDS;
-    if (!budget_plan(&engine->budget, 0, &plan, error) || !engine_start(engine, &plan, error) ||
+    if (!session_start(loaded->session, options->max_batch, NULL, &plan, error) ||
         !monitor_init(&loaded->monitor, engine, error))
         return false;
     loaded->prompt_limit = engine_prompt_limit(engine);
@@ -86,7 +86,7 @@ struct loaded *loaded_open(struct order *order, const sl_server_options *options
                    : sl_drafter_find(loaded->model, &engine, &loaded->drafter, error));
     engine.drafter = loaded->drafter;
     ok = ok && measure(loaded, engine, host_bytes, error) &&
-         (loaded->handle = api_engine_open(
+         (loaded->session = session_create(
               loaded->model, &engine, host_bytes + (options->no_prefix_cache ? 0 : PREFIXES_BYTES), error)) &&
          start(loaded, options, observer, error);
     os_trim_heap();
@@ -102,7 +102,7 @@ struct loaded *loaded_open(struct order *order, const sl_server_options *options
 struct order loaded_close(struct loaded *loaded)
 {
     struct order order = loaded->order;
-    sl_engine_close(loaded->handle);
+    session_free(loaded->session);
     sl_model_close(loaded->drafter);
     sl_model_close(loaded->model);
     monitor_free(&loaded->monitor);

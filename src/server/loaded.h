@@ -1,7 +1,7 @@
 /* A model as the server holds it. Any thread may read all of it but the engine's running state. */
 #pragma once
 
-#include "api/engine.h"
+#include "api/session.h"
 #include "server/monitor.h"
 
 #include <time.h>
@@ -20,11 +20,12 @@ void order_free(struct order *order);
 
 struct loaded {
     sl_model *model, *drafter;
-    sl_engine *handle;
-    struct engine *engine;
+    sl_session *session;
+    struct engine *engine; /* the session's */
     sl_ceilings *ceilings; /* NULL if they could not be measured */
     uint32_t prompt_limit;
     uint64_t spare_bytes; /* of the host's budget, beyond the smallest that runs */
+    uint64_t borrowed;    /* of those, by replies; under the host's lock */
     time_t since;
     struct order order;
     struct monitor monitor;

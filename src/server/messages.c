@@ -182,7 +182,7 @@ static void write_usage(struct exchange *x)
     json_print(x->out,
                ",'usage':{'input_tokens':%zu,'cache_creation_input_tokens':0,'cache_read_input_tokens':%zu,"
                "'output_tokens':%zu}",
-               x->ticket.generation.prompt.count - cached, cached, x->result ? x->result->count : 0);
+               x->ticket.task.generation.prompt.count - cached, cached, x->result ? x->result->count : 0);
     if (x->result)
         exchange_write_figures(x);
 }

@@ -1,5 +1,5 @@
 /* A line of a batch file, read by the server's dialects and run in a session, with no server. */
-#include "api/session.h"
+#include "api/turn.h"
 #include "base/json_escapes.h"
 #include "server/exchange.h"
 
@@ -72,7 +72,7 @@ static bool read_body(const struct dialect *dialect, struct ask *ask, struct tas
         ask_warn(ask, "the field", "logprobs");
     keep_defaults(ask, task);
     task->request = ask->request;
-    task->parser.one_call = ask->one_call;
+    task->generation.parser.one_call = ask->one_call;
     task->raw = json_object_get_string(ask->raw_prompt);
     task->raw_length = (size_t)json_object_get_string_len(ask->raw_prompt);
     task->conversation = ask->conversation;
@@ -82,17 +82,17 @@ static bool read_body(const struct dialect *dialect, struct ask *ask, struct tas
 
 static bool submit(sl_session *session, const json_object *line, const sl_turn *turn, sl_error *error)
 {
-    struct journal journal = {PTHREAD_MUTEX_INITIALIZER, .observer = session->handle->observer};
+    struct journal journal = {PTHREAD_MUTEX_INITIALIZER, .observer = session->observer};
     struct ask ask = {{.error = error}, .journal = &journal, .rivals = -1};
     const char *url = field_text(&ask.fields, line, "url", "/v1/chat/completions");
     ask.body = field_needed(&ask.fields, line, "body", json_type_object);
     const struct dialect *dialect = ask.fields.failed ? NULL : dialect_of(url, error);
-    struct task *task = dialect ? task_create(session, turn, error) : NULL;
-    bool ok = task && read_body(dialect, &ask, task);
+    struct turn *queued = dialect ? turn_create(session, turn, error) : NULL;
+    bool ok = queued && read_body(dialect, &ask, &queued->task);
     if (ok)
-        ok = session_queue(task, error);
+        ok = turn_queue(queued, error);
     else
-        task_free(task);
+        turn_free(queued);
     ask_free(&ask);
     return ok;
 }

@@ -1,6 +1,6 @@
 /* From a request's JSON to its prompt. */
-#include "api/prompt.h"
 #include "base/os.h"
+#include "server/backlog.h"
 #include "server/exchange.h"
 
 #include <inttypes.h>
@@ -23,25 +23,27 @@ static bool copy_token_ids(const json_object *ids, size_t vocabulary, struct tok
     return true;
 }
 
-static bool tokenize(struct exchange *x, sl_error *error)
+/* The server's settings are for what the request leaves out. */
+static bool fill_task(struct exchange *x, sl_error *error)
 {
-    const sl_model *model = x->loaded->model;
-    struct generation *g = &x->ticket.generation;
+    struct task *task = &x->ticket.task;
+    struct conversation *conversation = &task->conversation;
     json_object *raw = x->ask.raw_prompt;
-    g->terminator = NO_TOKEN;
-    if (json_object_is_type(raw, json_type_array))
-        return copy_token_ids(raw, x->loaded->engine->budget.blueprint->vocabulary, &g->prompt, error);
-    if (raw)
-        return api_raw_prompt(model, json_object_get_string(raw), (size_t)json_object_get_string_len(raw),
-                              &g->prompt, error);
-
-    struct conversation *conversation = &x->ask.conversation;
+    task->request = x->ask.request;
+    task->generation.parser.one_call = x->ask.one_call;
+    *conversation = x->ask.conversation;
+    x->ask.conversation = (struct conversation){0};
     if (!conversation->thinking && !conversation->effort)
         conversation->thinking = x->loaded->order.thinking;
     if (!conversation->effort)
         conversation->effort = x->loaded->order.effort;
-    x->parser.one_call = x->ask.one_call;
-    return prompt_render(model, conversation, &x->parser, g, error);
+    task->is_tokenized = json_object_is_type(raw, json_type_array);
+    if (task->is_tokenized)
+        return copy_token_ids(raw, x->loaded->engine->budget.blueprint->vocabulary, &task->generation.prompt,
+                              error);
+    task->raw = json_object_get_string(raw);
+    task->raw_length = (size_t)json_object_get_string_len(raw);
+    return true;
 }
 
 /* But for its tools, a conversation takes no more than the tree that it is read from. */
@@ -60,10 +62,10 @@ static bool read_ask(struct exchange *x)
 static bool tokenize_within_share(struct exchange *x, uint64_t estimate)
 {
     struct request *request = x->request;
-    uint64_t *room = &x->ask.conversation.room;
+    uint64_t *room = &x->ticket.task.conversation.room;
     for (uint64_t more = estimate + TEMPLATE_BYTES; request_hold(request, more); more = *room / 2) {
         *room += more;
-        if (tokenize(x, &request->fault.error))
+        if (task_prepare(&x->ticket.task, x->loaded->model, &request->fault.error))
             return true;
         if (request->fault.error.status != SL_ERROR_BUDGET)
             break;
@@ -74,14 +76,13 @@ static bool tokenize_within_share(struct exchange *x, uint64_t estimate)
 static bool make_prompt(struct exchange *x)
 {
     struct request *request = x->request;
-    uint64_t raw = (uint64_t)json_object_get_string_len(x->ask.raw_prompt) + json_length(x->ask.raw_prompt);
-    struct prompt_work work = prompt_estimate(&x->ask.conversation, raw);
+    if (!fill_task(x, &request->fault.error))
+        return false;
+    struct task_work work = task_estimate(&x->ticket.task);
     uint64_t before = request->held;
     bool ok = request_hold(request, work.variables) && tokenize_within_share(x, work.text);
-    conversation_drop_messages(&x->ask.conversation);
     request_let_go(request, request->held - before);
-    return ok &&
-           request_hold(request, sizeof *x + 2 * sizeof(sl_token) * x->ticket.generation.prompt.capacity);
+    return ok && request_hold(request, sizeof *x + task_prompt_bytes(&x->ticket.task));
 }
 
 struct exchange *exchange_prepare(struct request *request)
@@ -113,21 +114,23 @@ bool route_count_tokens(struct request *request)
 {
     const struct exchange *x = exchange_prepare(request);
     if (x)
-        json_print(&request->reply, "{'input_tokens':%zu}", x->ticket.generation.prompt.count);
+        json_print(&request->reply, "{'input_tokens':%zu}", x->ticket.task.generation.prompt.count);
     return x != NULL;
 }
 
 void exchange_settle(struct exchange *x)
 {
     ticket_close(&x->ticket);
-    parser_free(&x->parser);
+    transcript_free(&x->parser);
     ask_free(&x->ask);
     free(x->logprobs.items);
 }
 
 void exchange_free(struct exchange *x)
 {
-    if (x && x->loaded)
+    if (x && x->loaded) {
+        backlog_release(&x->ticket);
         host_release(&x->request->server->host);
+    }
     free(x);
 }

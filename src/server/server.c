@@ -36,11 +36,11 @@ static void fill_in_defaults(sl_server_options *o)
     o->idle_seconds = o->idle_seconds ? o->idle_seconds : 120;
     o->heartbeat_seconds =
         MIN(o->heartbeat_seconds > 0 ? o->heartbeat_seconds : 10, (float)o->idle_seconds / 2);
-    o->keep_free = o->keep_free ? o->keep_free : MIN(os_system_memory().total / 32, 512 * MIB);
 }
 
 static void take_share(sl_server *server)
 {
+    server->engine.budget = budget_within_limit(server->engine.budget, &server->journal.observer);
     uint64_t requests = share_of(server->engine.budget);
     server->connection_limit = (unsigned)MIN(requests / 2 / CONNECTION_BYTES, CONNECTION_LIMIT);
     server->host =

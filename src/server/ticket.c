@@ -1,6 +1,6 @@
 #include "server/ticket.h"
 
-#include "server/timed_wait.h"
+#include "base/timed_wait.h"
 
 #include <stdlib.h>
 #include <xxhash.h>
@@ -8,29 +8,26 @@
 static bool on_progress(void *context, const sl_progress *progress)
 {
     struct ticket *ticket = context;
-    size_t before = progress->stage == SL_STAGE_DECODE ? ticket->generation.prompt.count : 0;
+    size_t before = progress->stage == SL_STAGE_DECODE ? ticket->task.generation.prompt.count : 0;
     ticket->progress = before + progress->done;
     ticket->host->progress_at = os_seconds();
     return !ticket->abandoned && !ticket->host->closing;
 }
 
 /* The lock is held. */
-static bool hold_news(struct ticket *ticket)
+static bool publish(struct ticket *ticket)
 {
-    uint64_t bytes = ticket->text.capacity + ticket->logprobs.capacity * sizeof *ticket->logprobs.items;
-    if (bytes > ticket->held &&
-        !share_hold(&ticket->host->share, ticket->account, bytes - ticket->held, &ticket->loss))
-        return false;
-    ticket->held = bytes;
-    return true;
+    const struct parser *parser = &ticket->task.generation.parser;
+    pthread_cond_signal(&ticket->news);
+    return ticket->is_mute || transcript_catch_up(&ticket->transcript, parser->parts.items,
+                                                  parser->parts.count, SIZE_MAX, &ticket->loss.error);
 }
 
-static bool on_text(void *context, const char *text, size_t length)
+static bool on_output(void *context)
 {
     struct ticket *ticket = context;
     pthread_mutex_lock(&ticket->host->lock);
-    bool kept = string_append(&ticket->text, text, length, &ticket->loss.error) && hold_news(ticket);
-    pthread_cond_signal(&ticket->news);
+    bool kept = publish(ticket);
     pthread_mutex_unlock(&ticket->host->lock);
     return kept;
 }
@@ -38,9 +35,10 @@ static bool on_text(void *context, const char *text, size_t length)
 static bool on_token(void *context, sl_token token, const float *logits, uint32_t vocabulary)
 {
     struct ticket *ticket = context;
-    struct logprob logprob = logprob_of(token, logits, vocabulary, (uint32_t)ticket->rivals);
+    struct score score = {logprob_of(token, logits, vocabulary, (uint32_t)ticket->rivals),
+                          ticket->transcript.bytes};
     pthread_mutex_lock(&ticket->host->lock);
-    bool kept = ARRAY_PUSH(&ticket->logprobs, logprob, &ticket->loss.error) && hold_news(ticket);
+    bool kept = ARRAY_PUSH(&ticket->scores, score, &ticket->loss.error);
     pthread_mutex_unlock(&ticket->host->lock);
     return kept;
 }
@@ -62,9 +60,20 @@ static bool on_pass(void *context, const sl_pass *pass)
 static void on_done(void *context)
 {
     struct ticket *ticket = context;
+    ticket->ended = true;
+}
+
+void ticket_admit(struct ticket *ticket, sl_session *session)
+{
+    struct generation *generation = &ticket->task.generation;
+    generation->failed = !session_admit(session, generation, &generation->error);
+    ticket->ended = generation->failed;
+}
+
+void ticket_finish(struct ticket *ticket)
+{
     struct host *host = ticket->host;
-    const sl_result *result = &ticket->generation.result;
-    pthread_mutex_lock(&host->lock);
+    const sl_result *result = &ticket->task.generation.result;
     if (result->count) {
         host->counts.generations++;
         host->counts.prompt_tokens += result->prompt_count;
@@ -74,23 +83,29 @@ static void on_done(void *context)
     }
     host->tickets--;
     ticket->done = true;
-    pthread_cond_signal(&ticket->news);
-    pthread_mutex_unlock(&host->lock);
+    publish(ticket);
+}
+
+static void attach(struct ticket *ticket)
+{
+    sl_request *request = &ticket->task.request;
+    struct generation *generation = &ticket->task.generation;
+    ticket->news = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
+    ticket->observer = (sl_observer){sizeof ticket->observer, ticket, .progress = on_progress};
+    request->context = ticket;
+    request->on_logits = ticket->hashes_logits ? on_logits : NULL;
+    request->on_pass = on_pass;
+    generation->context = ticket;
+    generation->observer = &ticket->observer;
+    generation->on_token = ticket->rivals >= 0 ? on_token : NULL;
+    generation->on_output = on_output;
+    generation->on_done = on_done;
 }
 
 bool ticket_submit(struct ticket *ticket, struct fault *fault)
 {
     struct host *host = ticket->host;
-    ticket->news = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
-    ticket->observer = (sl_observer){sizeof ticket->observer, ticket, .progress = on_progress};
-    ticket->request.context = ticket;
-    ticket->request.on_text = on_text;
-    ticket->request.on_logits = ticket->hashes_logits ? on_logits : NULL;
-    ticket->request.on_pass = on_pass;
-    ticket->generation.observer = &ticket->observer;
-    ticket->generation.on_token = ticket->rivals >= 0 ? on_token : NULL;
-    ticket->generation.on_done = on_done;
-
+    attach(ticket);
     size_t limit = (size_t)host->options->max_batch + host->options->max_queue;
     pthread_mutex_lock(&host->lock);
     ticket->submitted = host->tickets < limit;
@@ -109,29 +124,45 @@ bool ticket_submit(struct ticket *ticket, struct fault *fault)
                   "the server already has %zu requests; try again later, or raise --max-queue", limit);
 }
 
-void ticket_admit(struct ticket *ticket, struct engine *engine)
+static size_t scores_waiting(const struct ticket *ticket)
 {
-    if (engine_submit(engine, &ticket->generation, &ticket->generation.error))
-        return;
-    ticket->generation.failed = true;
-    on_done(ticket);
+    return ticket->scores.count - ticket->scores_collected;
 }
 
-bool ticket_collect(struct ticket *ticket, double seconds, struct string *text, struct logprobs *logprobs,
-                    bool *done, struct fault *fault)
+/* The text goes no further than the log probabilities that come with it. The lock is held. */
+static bool collect_slice(struct ticket *ticket, struct transcript *transcript, struct logprobs *logprobs,
+                          sl_error *error)
+{
+    size_t count = ticket->keeps_scores ? scores_waiting(ticket) : MIN(scores_waiting(ticket), SLICE_SCORES);
+    if (!ARRAY_RESERVE(logprobs, count, error))
+        return false;
+    for (size_t i = 0; i < count; i++)
+        logprobs->items[logprobs->count++] = ticket->scores.items[ticket->scores_collected++].logprob;
+    size_t byte_limit = transcript->bytes + SLICE_BYTES;
+    if (scores_waiting(ticket)) {
+        byte_limit = MIN(byte_limit, ticket->scores.items[ticket->scores_collected].bytes_before);
+    } else {
+        free(ticket->scores.items);
+        ticket->scores.items = NULL;
+        ticket->scores.count = ticket->scores.capacity = ticket->scores_collected = 0;
+    }
+    return transcript_catch_up(transcript, ticket->transcript.parts.items, ticket->transcript.parts.count,
+                               byte_limit, error);
+}
+
+bool ticket_collect(struct ticket *ticket, double seconds, struct transcript *transcript,
+                    struct logprobs *logprobs, bool *done, struct fault *fault)
 {
     struct host *host = ticket->host;
     pthread_mutex_lock(&host->lock);
-    if (!ticket->text.count && !ticket->done)
+    if (!transcript_is_behind(transcript, &ticket->transcript) && scores_waiting(ticket) < SLICE_SCORES &&
+        !ticket->done)
         timed_wait(&ticket->news, &host->lock, seconds);
     bool ok = ticket->loss.error.status == SL_OK;
     if (!ok)
         *fault = ticket->loss;
-    ok = ok && string_append(text, ticket->text.items, ticket->text.count, &fault->error);
-    for (size_t i = 0; ok && i < ticket->logprobs.count; i++)
-        ok = ARRAY_PUSH(logprobs, ticket->logprobs.items[i], &fault->error);
-    ticket->text.count = ticket->logprobs.count = 0;
-    *done = ticket->done;
+    ok = ok && collect_slice(ticket, transcript, logprobs, &fault->error);
+    *done = ticket->done && !scores_waiting(ticket) && !transcript_is_behind(transcript, &ticket->transcript);
     pthread_mutex_unlock(&host->lock);
     return ok;
 }
@@ -145,10 +176,8 @@ void ticket_close(struct ticket *ticket)
             pthread_cond_wait(&ticket->news, &ticket->host->lock);
         pthread_mutex_unlock(&ticket->host->lock);
         pthread_cond_destroy(&ticket->news);
-        share_let_go(&ticket->host->share, ticket->account, ticket->held);
     }
-    free(ticket->text.items);
-    free(ticket->logprobs.items);
-    free(ticket->generation.prompt.items);
-    free(ticket->generation.tokens.items);
+    transcript_free(&ticket->transcript);
+    free(ticket->scores.items);
+    task_clear(&ticket->task);
 }

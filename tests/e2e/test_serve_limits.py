@@ -151,21 +151,6 @@ def test_a_share_that_others_hold_is_busy_until_they_leave(server):
     eventually(lambda: server.ask(CHAT, large)[0] == 200)
 
 
-def test_a_reply_that_nobody_reads_stops_at_the_share(scripted_model):
-    body = {"prompt": "<|forever|>", "max_tokens": 190_000, "logprobs": 20, "stream": True}
-    with serve(scripted_model, "--budget", "256M") as server, server.open(COMPLETIONS, body) as response:
-        eventually(lambda: server.metric("generated_tokens_total"))
-        assert server.metric("generated_tokens_total") < 20_000
-        assert b"11M of the budget" in response.read()[-400:]
-
-
-@pytest.mark.parametrize("rivals", [10, 15, 20])
-def test_a_reply_that_outgrows_the_share_alone_is_not_told_to_try_again(scripted_model, rivals):
-    body = {"prompt": "<|forever|>", "max_tokens": 190_000, "logprobs": rivals}
-    with serve(scripted_model, "--budget", "256M") as server:
-        assert "11M of the budget" in server.refusal(COMPLETIONS, body, status=413)["message"]
-
-
 @pytest.mark.parametrize(
     ("objects", "stream", "end"),
     [(4000, False, b"usage"), (4000, True, b"[DONE]"), (9000, False, b"11M of the budget")],

@@ -78,7 +78,7 @@ void rig_settle(const sl_model *model, struct rig_options *options)
 
 bool rig_open(struct rig *rig, const sl_model *model, const struct rig_options *options, sl_error *error)
 {
-    *rig = (struct rig){.handle = api_engine_open(model, &options->engine, host_bytes(options), error)};
+    *rig = (struct rig){.handle = session_create(model, &options->engine, host_bytes(options), error)};
     if (!rig->handle)
         return false;
     struct engine *engine = rig->engine = rig->handle->engine;
@@ -87,7 +87,7 @@ bool rig_open(struct rig *rig, const sl_model *model, const struct rig_options *
     engine->scheduler.max_batch = options->max_batch;
     if (!budget_plan(&engine->budget, options->tokens, &plan, error) || !engine_start(engine, &plan, error) ||
         (options->caches && !engine_cache_prefixes(engine, &plan, prefixes, error))) {
-        sl_engine_close(rig->handle);
+        session_free(rig->handle);
         return false;
     }
     rig->charged = engine->ledger.used;
@@ -108,15 +108,18 @@ void rig_close(struct rig *rig)
     }
     assert_int_equal(engine->ledger.used - engine->ledger.withheld, rig->charged);
     assert_int_equal(engine->model->kv_bytes, 0);
-    sl_engine_close(rig->handle);
+    session_free(rig->handle);
 }
 
 /* Requests */
 
 static bool on_progress(void *context, const sl_progress *progress)
 {
-    (void)progress;
     struct errand *errand = context;
+    if (progress && errand->squeezes && errand->callbacks % 7 == 0)
+        ledger_withhold(errand->ledger, 2 * MIB);
+    if (progress && errand->squeezes && errand->callbacks % 17 == 0)
+        ledger_restore(errand->ledger, GIB);
     return ++errand->callbacks != errand->patience;
 }
 
@@ -137,6 +140,7 @@ void rig_submit(struct rig *rig, struct errand *errand)
     errand->request.on_logits = on_logits;
     errand->observer = (sl_observer){sizeof errand->observer, errand, .progress = on_progress};
     errand->callbacks = errand->rows = 0;
+    errand->ledger = &rig->engine->ledger;
     *g = (struct generation){&errand->request,
                              &errand->observer,
                              {errand->text, errand->prompt_count, .capacity = 0},
@@ -161,6 +165,7 @@ const sl_error *errand_check(struct errand *errand)
         assert_int_equal(g->tokens.items[i], errand->text[errand->prompt_count + i]);
     }
     free(g->tokens.items);
+    parser_free(&g->parser);
     if (g->failed)
         return &g->error;
     bool cancelled = errand->patience && errand->callbacks >= errand->patience;

@@ -3,7 +3,7 @@
 
 #include "tiny_model.h"
 
-#include "api/engine.h"
+#include "api/session.h"
 
 enum { ERRAND_PROMPT = 400, ERRAND_REPLY = 48 };
 
@@ -31,8 +31,10 @@ struct errand {
     uint64_t hashes[ERRAND_REPLY]; /* of that engine's logits */
 
     uint32_t patience; /* unless it is zero, the request is cancelled at this callback */
+    bool squeezes;     /* its callbacks take memory from the weights, as a neighbour does in mid-pass */
 
     /* Of its last run. */
+    struct ledger *ledger;
     sl_observer observer;
     struct generation generation;
     uint32_t callbacks, rows;
@@ -52,7 +54,7 @@ struct rig_options {
 };
 
 struct rig {
-    sl_engine *handle;
+    sl_session *handle;
     struct engine *engine;
     uint64_t charged; /* at the start */
 };

@@ -177,6 +177,7 @@ static void run_errands(struct mix *mix, bool cancels)
         else
             errand->patience = 0;
         meddle(mix);
+        errand->squeezes = (errand - mix->errands) % 3 == 0;
         rig_submit(&mix->rig, errand);
         for (uint32_t steps = PICK(mix, uint32_t, 0, 0, 1, 4, 12, UINT32_MAX);
              steps && mix->rig.engine->scheduler.jobs; steps--) {

@@ -2,8 +2,8 @@
 #include "support.h"
 
 #include "base/arith.h"
-#include "engine/reply.h"
 #include "engine/sampler.h"
+#include "engine/utf8.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -91,33 +91,29 @@ static void suppressed_tokens_are_passed_over_in_a_shortlist_too(void **state)
 }
 
 /* Bars separate the pieces that go in, and those that come out. */
-static void check_reply(const char *pieces, const char *stop, const char *expected)
+static void check_characters(const char *pieces, const char *expected)
 {
-    const char *stops[] = {"never", stop};
-    struct reply reply = {.stops = stops, .stop_count = stop ? 2 : 0};
+    struct utf8_stream stream = {0};
     struct string shown = {0};
     sl_error error;
-    for (size_t length; *pieces && !reply.stopped; pieces += length + (pieces[length] == '|')) {
+    for (size_t length; *pieces; pieces += length + (pieces[length] == '|')) {
         length = strcspn(pieces, "|");
-        assert_true(reply_add(&reply, pieces, length, &error));
-        assert_true(string_append(&shown, reply.text.items, reply.ready, &error) &&
+        assert_true(utf8_stream_add(&stream, pieces, length, &error));
+        assert_true(string_append(&shown, stream.text.items, stream.text.count, &error) &&
                     string_append(&shown, "|", 1, &error));
     }
-    assert_true(reply_finish(&reply, &error) && string_append(&shown, reply.text.items, reply.ready, &error));
+    assert_true(utf8_stream_finish(&stream, &error) &&
+                string_append(&shown, stream.text.items, stream.text.count, &error));
     assert_string_equal(shown.items, expected);
     free(shown.items);
-    reply_free(&reply);
+    free(stream.text.items);
 }
 
 static void replies_hold_back_what_is_unfinished(void **state)
 {
     (void)state;
-    check_reply("a\xf0\x9f|\x98|\x80!", NULL, "a||\U0001f600!|");
-    check_reply("\xe2\x82|x\x80|\xed\xa0\x80|\xc3", NULL, "|\ufffdx\ufffd|\ufffd\ufffd\ufffd||\ufffd");
-    check_reply("one S|TO|P two|three", "STOP", "one |||");
-    check_reply("SS|TO|OL ST", "STOP", "S||STOOL |ST");
-    check_reply("aa|ab", "aab", "|a|");
-    check_reply("x\xc3|\xa9y", "\u00e9", "x||");
+    check_characters("a\xf0\x9f|\x98|\x80!", "a||\U0001f600!|");
+    check_characters("\xe2\x82|x\x80|\xed\xa0\x80|\xc3", "|\ufffdx\ufffd|\ufffd\ufffd\ufffd||\ufffd");
 }
 
 int main(void)

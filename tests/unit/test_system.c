@@ -37,6 +37,7 @@ static void version_2_takes_the_tightest_ancestor(void **state)
     put(*state, "sys/fs/cgroup/outer/memory.stat", "anon 200\ninactive_file 400\nactive_file 100\n");
     put(*state, "sys/fs/cgroup/outer/cpu.max", "250000 100000\n");
     assert_int_equal(cgroup_limits(*state).memory_room, 800);
+    assert_int_equal(cgroup_limits(*state).memory, 1000);
     assert_int_equal(cgroup_limits(*state).cores, 2);
 }
 

@@ -66,9 +66,10 @@ struct system_memory os_system_memory(void)
     return (struct system_memory){setting("hw.memsize"), count * page};
 }
 
-uint64_t os_available_memory(void)
+struct process_memory os_process_memory(void)
 {
-    return os_system_memory().available + own_memory().internal;
+    struct system_memory system = os_system_memory();
+    return (struct process_memory){system.total, own_memory().internal, .room = system.available};
 }
 
 uint64_t os_peak_rss(void)

@@ -74,12 +74,15 @@ struct system_memory os_system_memory(void)
     return (struct system_memory){(uint64_t)sysconf(_SC_PHYS_PAGES) * page, available_kib * KIB};
 }
 
-uint64_t os_available_memory(void)
+struct process_memory os_process_memory(void)
 {
     uint64_t own_kib = 0;
     status_number("/proc/self", "status", "RssAnon:", &own_kib);
-    uint64_t available = os_system_memory().available, room = cgroup_limits("").memory_room;
-    return MIN(available, room) + own_kib * KIB;
+    struct system_memory system = os_system_memory();
+    struct cgroup_limits cgroup = cgroup_limits("");
+    return (struct process_memory){.limit = MIN(system.total, cgroup.memory),
+                                   .held = own_kib * KIB,
+                                   .room = MIN(system.available, cgroup.memory_room)};
 }
 
 uint64_t os_peak_rss(void)

@@ -1,4 +1,4 @@
-#include "api/engine.h"
+#include "api/design.h"
 
 #include "api/sized.h"
 #include "base/observer.h"
@@ -103,13 +103,10 @@ static bool place(struct budget *budget, sl_engine_options options, sl_error *er
     return budget->blueprint != NULL;
 }
 
-/* Call `release` even after a failure. */
-static bool prepare(const sl_model *model, const sl_engine_options *given, sl_engine_options *options,
-                    struct budget *budget, sl_error *error)
+bool design_budget(const sl_model *model, const sl_engine_options *options, struct budget *budget,
+                   sl_error *error)
 {
-    *options = (sl_engine_options)SL_ENGINE_OPTIONS_INIT;
-    if (!api_check_whole(model, error) || !api_adopt(options, given, "sl_engine_options", error) ||
-        !drafting_init(&budget->drafting, options, error))
+    if (!api_check_whole(model, error) || !drafting_init(&budget->drafting, options, error))
         return false;
     count_text(budget, model);
     budget->blueprint = blueprint_create(model->catalog, error);
@@ -117,7 +114,7 @@ static bool prepare(const sl_model *model, const sl_engine_options *given, sl_en
            design_drafter(budget, model, options, error) && budget_init(budget, options, error);
 }
 
-static void release(struct budget *budget)
+void design_free(struct budget *budget)
 {
     card_close(budget->card);
     sibling_design_free(budget->sibling);
@@ -128,57 +125,17 @@ static void release(struct budget *budget)
 sl_plan *sl_model_plan(const sl_model *model, const sl_engine_options *options, uint32_t tokens,
                        sl_error *error)
 {
-    sl_engine_options adopted;
+    sl_engine_options adopted = SL_ENGINE_OPTIONS_INIT;
     struct budget budget = {0};
-    sl_plan *plan =
-        prepare(model, options, &adopted, &budget, error) ? allocate(1, sizeof *plan, error) : NULL;
+    bool designed = api_adopt(&adopted, options, "sl_engine_options", error) &&
+                    design_budget(model, &adopted, &budget, error);
+    sl_plan *plan = designed ? allocate(1, sizeof *plan, error) : NULL;
     if (plan && !budget_plan(&budget, tokens, plan, error)) {
         free(plan);
         plan = NULL;
     }
     if (plan && budget.head_optional)
         plan->smallest_budget = budget_smallest_without_head(&budget, plan->tokens);
-    release(&budget);
+    design_free(&budget);
     return plan;
-}
-
-sl_engine *sl_engine_open(const sl_model *model, const sl_engine_options *options, sl_error *error)
-{
-    return api_engine_open(model, options, 0, error);
-}
-
-sl_engine *api_engine_open(const sl_model *model, const sl_engine_options *options, uint64_t host_bytes,
-                           sl_error *error)
-{
-    sl_engine *self = api_check_weights(model, error) ? allocate(1, sizeof *self, error) : NULL;
-    if (!self)
-        return NULL;
-    *self = (sl_engine){model, .observer = SL_OBSERVER_INIT, .budget.host_bytes = host_bytes};
-    sl_engine_options adopted;
-    if (prepare(model, options, &adopted, &self->budget, error) &&
-        api_adopt(&self->observer, adopted.observer, "sl_observer", error)) {
-        adopted.observer = &self->observer;
-        self->engine = engine_open(&self->budget, model->tokenizer, &adopted, error);
-    }
-    if (self->engine)
-        return self;
-    sl_engine_close(self);
-    return NULL;
-}
-
-void api_forget_last(sl_engine *self)
-{
-    free(self->last.prompt.items);
-    free(self->last.tokens.items);
-    self->last = (struct generation){0};
-}
-
-void sl_engine_close(sl_engine *engine)
-{
-    if (!engine)
-        return;
-    api_forget_last(engine);
-    engine_close(engine->engine);
-    release(&engine->budget);
-    free(engine);
 }

@@ -1,0 +1,10 @@
+/* From a model and the engine's options to a budget: the device, the drafter, and what their headers hold. */
+#pragma once
+
+#include "api/model.h"
+#include "engine/budget.h"
+
+/* The budget starts zeroed but for host_bytes, and needs design_free even after a failure. */
+bool design_budget(const sl_model *model, const sl_engine_options *options, struct budget *budget,
+                   sl_error *error);
+void design_free(struct budget *budget);

@@ -1,0 +1,133 @@
+/* What becomes of a request when the budget has no room for its next page. */
+#include "rig.h"
+#include "support.h"
+
+#include <stdlib.h>
+
+struct scene {
+    struct rig rig;
+    struct errand errands[2];
+    uint64_t taken;
+};
+
+/* Its reply needs a second page. */
+static void compose(void *context, struct errand *errands, size_t index)
+{
+    (void)context;
+    struct errand *errand = &errands[index];
+    errand->prompt_count = PAGE_TOKENS - 8;
+    for (size_t i = 0; i < errand->prompt_count; i++)
+        errand->text[i] = (sl_token)((7 * i + index) % TINY_VOCABULARY);
+    errand->request.max_tokens = index ? 2 : ERRAND_REPLY;
+    errand->request.temperature = 2;
+}
+
+/* The first errand is decoding when this returns. */
+static struct scene *begin(struct stable *stable)
+{
+    sl_error error;
+    struct scene *scene = calloc(1, sizeof *scene);
+    const sl_model *model = stable_model(stable, (struct tiny_recipe){.kind = TINY_EXPERTS}, RIG_NO_DRAFTER);
+    struct rig_options options = {
+        {sizeof options.engine, .threads = 1, .mode = "baseline"}, .tokens = ERRAND_PROMPT, .max_batch = 1};
+    errands_learn(model, 16, scene->errands, COUNT_OF(scene->errands), compose, NULL);
+    rig_settle(model, &options);
+    assert_ok(rig_open(&scene->rig, model, &options, &error), &error);
+    rig_submit(&scene->rig, scene->errands);
+    while (scene->errands->generation.tokens.count < 2)
+        engine_step(scene->rig.engine);
+    return scene;
+}
+
+static void take_all_room(struct scene *scene)
+{
+    struct ledger *ledger = &scene->rig.engine->ledger;
+    for (uint64_t bytes = GIB; bytes; bytes /= 2)
+        scene->taken += ledger_charge(ledger, bytes, &(sl_error){0}) ? bytes : 0;
+}
+
+static void give_room_back(struct scene *scene)
+{
+    ledger_credit(&scene->rig.engine->ledger, scene->taken);
+}
+
+static void end(struct scene *scene)
+{
+    rig_close(&scene->rig);
+    free(scene);
+}
+
+static void a_reply_that_cannot_grow_fails_and_keeps_its_text(void **state)
+{
+    struct scene *scene = begin(*state);
+    take_all_room(scene);
+    rig_drain(&scene->rig);
+    assert_failed(false, errand_check(scene->errands), SL_ERROR_BUDGET, "cut short after 9 tokens");
+    assert_int_equal(scene->errands->generation.result.finish, SL_FINISH_BUDGET_FULL);
+    give_room_back(scene);
+    end(scene);
+}
+
+static void scratch_that_a_wider_pass_left_is_no_reason_to_fail(void **state)
+{
+    struct scene *scene = begin(*state);
+    struct model *model = scene->rig.engine->model;
+    sl_error error;
+    assert_ok(
+        model_fit_scratch(model, model->device_scratch.size + 256 * KIB, model->host_scratch.size, &error),
+        &error);
+    take_all_room(scene);
+    rig_drain(&scene->rig);
+    assert_null(errand_check(scene->errands));
+    give_room_back(scene);
+    end(scene);
+}
+
+static void a_reply_waits_for_memory_that_is_lent(void **state)
+{
+    struct scene *scene = begin(*state);
+    struct engine *engine = scene->rig.engine;
+    take_all_room(scene);
+    engine->scheduler.held_for_while = true;
+    while (engine_step(engine)) {
+    }
+    assert_non_null(engine->scheduler.jobs);
+    give_room_back(scene);
+    engine->scheduler.held_for_while = false;
+    rig_drain(&scene->rig);
+    assert_null(errand_check(scene->errands));
+    end(scene);
+}
+
+static void release_with_the_job(void *context)
+{
+    give_room_back(context);
+}
+
+static void a_reply_lets_those_pass_that_hold_its_memory(void **state)
+{
+    struct scene *scene = begin(*state);
+    struct generation *queued = &scene->errands[1].generation;
+    rig_submit(&scene->rig, &scene->errands[1]);
+    queued->context = scene;
+    queued->on_done = release_with_the_job;
+    take_all_room(scene);
+    scene->rig.engine->scheduler.held_for_jobs = true;
+    /* The room that the first leaves has scratch for one row. */
+    scene->rig.engine->scheduler.squeezed_rows = 1;
+    rig_drain(&scene->rig);
+    assert_null(errand_check(&scene->errands[0]));
+    assert_null(errand_check(&scene->errands[1]));
+    end(scene);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_reply_that_cannot_grow_fails_and_keeps_its_text),
+        cmocka_unit_test(scratch_that_a_wider_pass_left_is_no_reason_to_fail),
+        cmocka_unit_test(a_reply_waits_for_memory_that_is_lent),
+        cmocka_unit_test(a_reply_lets_those_pass_that_hold_its_memory),
+    };
+    return cmocka_run_group_tests(tests, stable_setup, stable_teardown);
+}

@@ -2,6 +2,7 @@
 
 #include "failure.h"
 #include "help.h"
+#include "sluice_text.h"
 #include "suggestion.h"
 
 #include <errno.h>
@@ -83,6 +84,15 @@ static bool parse_shard(const struct flag *flag, const char *value, struct shard
     return FAIL_USAGE(error, "%s cannot be '%s'; give I/N with I up to N, such as 2/8", flag->name, value);
 }
 
+static bool parse_encoding(const char *value, const char **out, sl_error *error)
+{
+    char *nothing = sl_text_decode_as("", 0, value, "", &(size_t){0}, error);
+    bool known = nothing != NULL;
+    sl_free(nothing);
+    *out = value;
+    return known;
+}
+
 static bool append(struct text_list *list, const char *item, sl_error *error)
 {
     const char **items = realloc(list->items, (list->count + 1) * sizeof *items);
@@ -103,6 +113,7 @@ static bool set_flag(const struct flag *flag, const char *value, struct argument
     case FLAG_SWITCH: *(bool *)member = true; break;
     case FLAG_TEXT:
     case FLAG_PATH: *(const char **)member = value; break;
+    case FLAG_ENCODING: return parse_encoding(value, member, error);
     case FLAG_CHOICE: return parse_choice(flag->name, flag->choices, value, member, error);
     case FLAG_LIST: return append(member, value, error);
     case FLAG_INTEGER:

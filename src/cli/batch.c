@@ -140,7 +140,7 @@ static bool submit(struct batch *batch, struct slot *slot, sl_error *error)
     }
     struct input text = {0};
     bool ok = leave_room(batch, READING_COPIES * job->bytes, error) &&
-              job_read(job, batch->console, &text, error) && compose(batch->prompt, &text, error);
+              job_read(job, arguments->encoding, &text, error) && compose(batch->prompt, &text, error);
     request.prompt = text.bytes;
     request.prompt_length = text.length;
     ok = ok && sl_session_submit(batch->session, &turn, error);
@@ -216,8 +216,7 @@ static void run_jobs(struct batch *batch)
 static bool read_prompt(struct batch *batch, sl_error *error)
 {
     const char *path = batch->arguments->prompt_file;
-    if (path &&
-        !input_read_prompt(path, batch->arguments->engine.budget, batch->console, &batch->prompt_file, error))
+    if (path && !input_read_prompt(path, batch->arguments, &batch->prompt_file, error))
         return false;
     batch->prompt = path ? batch->prompt_file.bytes : batch->arguments->request.prompt;
     return !path || batch->prompt_file.length ||
@@ -400,7 +399,7 @@ const struct command batch_command = {
         "their passes, and so every read of the weights. Each leaves NAME.out.txt and "
         "NAME.meta.json. The same command resumes after any interruption, and a bad file fails alone.",
     .groups = (const struct flag_group *const[]){&(const struct flag_group){"Batch", work},
-                                                 &(const struct flag_group){"Prompt", prompt},
+                                                 &(const struct flag_group){"Prompt", prompt}, &input_flags,
                                                  &conversation_flags, &sampling_flags, &engine_flags,
                                                  &speculation_flags, &common_flags, NULL},
     .examples = examples,

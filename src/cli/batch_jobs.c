@@ -77,9 +77,9 @@ static void keep_shard(struct jobs *jobs, struct shard shard)
 
 /* Reading */
 
-bool job_read(struct job *job, struct console *console, struct input *out, sl_error *error)
+bool job_read(struct job *job, const char *encoding, struct input *out, sl_error *error)
 {
-    if (!input_read_text(job->path, console, out, error))
+    if (!input_read_text(job->path, encoding, out, error))
         return false;
     job->hash = XXH3_64bits(out->bytes, out->length);
     return out->bytes[strspn(out->bytes, SPACES)] ||
@@ -168,9 +168,7 @@ static bool check_file(struct job *job, uint64_t room, sl_error *error)
     if (!S_ISREG(status.st_mode))
         return FAIL(error, SL_ERROR_ARGUMENT, "%s is no regular file; save its text in one", job->path);
     job->bytes = (size_t)status.st_size;
-    if (job->bytes <= room / READING_COPIES)
-        return true;
-    return input_check_kind(job->path, error) &&
+    return job->bytes <= room / READING_COPIES ||
            FAIL(error, SL_ERROR_BUDGET,
                 "%s has %s, which the budget has no room to read; split it, or raise the budget", job->path,
                 size_format(job->bytes).text);
@@ -185,12 +183,13 @@ static bool add_file(struct jobs *jobs, const char *path, const struct arguments
     struct input text = {0};
     sl_error trouble;
     bool readable = check_file(&job, room > jobs->bytes ? room - jobs->bytes : 0, &trouble) &&
-                    job_read(&job, NULL, &text, &trouble) && check_not_array(path, text.bytes, &trouble);
-    bool lines = readable && holds_requests(path, text.bytes, arguments);
-    free(text.bytes);
-    /* Only now are its notices wanted. A document's come when its turn does. */
-    if (!lines || !(readable = job_read(&job, console, &operand->requests, &trouble)))
+                    job_read(&job, arguments->encoding, &text, &trouble) &&
+                    check_not_array(path, text.bytes, &trouble);
+    if (!readable || !holds_requests(path, text.bytes, arguments)) {
+        free(text.bytes);
         return add(jobs, job, NULL, readable ? NULL : trouble.message, error);
+    }
+    operand->requests = text;
     const sl_request *flags = &arguments->request;
     if (flags->prompt || arguments->prompt_file || flags->system || flags->raw)
         console_notice(console, "%s holds requests, which take nothing from --prompt, --system or --raw",

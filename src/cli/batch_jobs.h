@@ -42,7 +42,7 @@ void job_strike(struct job *job);
 void jobs_tidy(struct jobs *jobs);
 
 /* Reads a whole file's text, and hashes it anew. */
-bool job_read(struct job *job, struct console *console, struct input *out, sl_error *error);
+bool job_read(struct job *job, const char *encoding, struct input *out, sl_error *error);
 
 /* The tree of a request, or of a part of its reply. Unless `problem` is NULL, it gets what to say if that is
  * no object. */

@@ -24,12 +24,17 @@ enum { RECORD_VERSION = 1 };
 
 /* Values. NULL is JSON's null. */
 
-/* Paths and arguments are bytes, and JSON is UTF-8. */
+/* A path may be any bytes, and JSON is UTF-8. Latin-1 has a character for every byte. */
 static json_object *text_value(const char *text)
 {
+    if (!text)
+        return NULL;
     size_t length;
-    char *decoded = text ? sl_text_decode(text, strlen(text), "", &length, NULL, &(sl_error){0}) : NULL;
-    json_object *value = text ? json_object_new_string(decoded ? decoded : text) : NULL;
+    sl_error ignored;
+    char *decoded = sl_text_decode_as(text, strlen(text), NULL, "", &length, &ignored);
+    if (!decoded)
+        decoded = sl_text_decode_as(text, strlen(text), "ISO-8859-1", "", &length, &ignored);
+    json_object *value = json_object_new_string(decoded ? decoded : text);
     sl_free(decoded);
     return value;
 }

@@ -132,8 +132,7 @@ static bool run_prompt(struct bench *bench, size_t index, struct metrics *metric
 static bool run_prompts(struct bench *bench, sl_error *error)
 {
     const struct arguments *arguments = bench->arguments;
-    if (arguments->prompt_file && !input_read_prompt(arguments->prompt_file, arguments->engine.budget,
-                                                     bench->console, &bench->file, error))
+    if (arguments->prompt_file && !input_read_prompt(arguments->prompt_file, arguments, &bench->file, error))
         return false;
     double start = console_seconds();
     if (models_open(&bench->models, arguments, bench->console, error))
@@ -266,9 +265,10 @@ const struct command bench_command = {
         "Measures the ceilings of the disk, the memory and the arithmetic. With a model, it also runs "
         "chat, code and maths prompts, and says which limit binds and how much of it they reach. If anything "
         "was drafted, it runs them again without speculation, and compares speed and output.",
-    .groups = (const struct flag_group *const[]){&(const struct flag_group){"Report", report_flags},
-                                                 &(const struct flag_group){"Prompts", prompt_flags},
-                                                 &engine_flags, &speculation_flags, &common_flags, NULL},
+    .groups =
+        (const struct flag_group *const[]){&(const struct flag_group){"Report", report_flags},
+                                           &(const struct flag_group){"Prompts", prompt_flags}, &input_flags,
+                                           &engine_flags, &speculation_flags, &common_flags, NULL},
     .check = check,
     .examples = examples,
     .run = run_bench,

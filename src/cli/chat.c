@@ -205,10 +205,9 @@ static bool attach(struct chat *chat, const char *words, sl_error *error)
     struct input text = {0};
     if (input_is_standard(path.text) || !*path.text)
         return FAIL(error, SL_ERROR_ARGUMENT, "/file needs a file; write /file PATH");
-    bool ok = input_check_kind(path.text, error) &&
-              leave_room(chat, stat(path.text, &status) == 0 ? READING_COPIES * (uint64_t)status.st_size : 0,
+    bool ok = leave_room(chat, stat(path.text, &status) == 0 ? READING_COPIES * (uint64_t)status.st_size : 0,
                          error) &&
-              input_read_text(path.text, chat->console, &text, error) &&
+              input_read_text(path.text, chat->arguments->encoding, &text, error) &&
               input_append(&chat->attached, text.bytes,
                            text.length && text.bytes[text.length - 1] == '\n' ? "\n" : "\n\n", error);
     free(text.bytes);
@@ -394,7 +393,7 @@ const struct command chat_command = {
     .description =
         "Holds a conversation, with line editing and history. Each turn computes only what is new. Ctrl-C "
         "stops a reply and keeps the conversation, Ctrl-D leaves, and /help lists the rest.",
-    .groups = (const struct flag_group *const[]){&(const struct flag_group){"Chat", flags},
+    .groups = (const struct flag_group *const[]){&(const struct flag_group){"Chat", flags}, &input_flags,
                                                  &conversation_flags, &sampling_flags, &engine_flags,
                                                  &speculation_flags, &common_flags, NULL},
     .examples = examples,

@@ -24,7 +24,7 @@ struct arguments {
     struct shard shard;
     uint32_t max_batch;
     bool force, no_history;
-    const char *reasoning_effort;
+    const char *reasoning_effort, *encoding;
     sl_engine_options engine;
     sl_request request;
     const char *prompt_file, *metrics_json, *logits_out, *passes_out;
@@ -47,17 +47,18 @@ struct arguments {
 
 /* What a flag's value is, and the type of the member that it sets. */
 enum flag_kind {
-    FLAG_SWITCH,  /* bool; takes no value */
-    FLAG_TEXT,    /* const char * */
-    FLAG_PATH,    /* const char *, not empty */
-    FLAG_CHOICE,  /* const char *, one of `choices` */
-    FLAG_LIST,    /* struct text_list; each use adds an item that is not empty */
-    FLAG_INTEGER, /* uint32_t or int32_t, from `least` to `most`, and among any `choices` */
-    FLAG_AMOUNT,  /* int32_t: up to `most`, 0 for "auto", and SL_OFF for "off" or 0 */
-    FLAG_SEED,    /* uint64_t */
-    FLAG_REAL,    /* float, from `least` to `most` */
-    FLAG_SIZE,    /* uint64_t, in bytes */
-    FLAG_SHARD,   /* struct shard, from I/N */
+    FLAG_SWITCH,   /* bool; takes no value */
+    FLAG_TEXT,     /* const char * */
+    FLAG_PATH,     /* const char *, not empty */
+    FLAG_ENCODING, /* const char *, a name that iconv knows */
+    FLAG_CHOICE,   /* const char *, one of `choices` */
+    FLAG_LIST,     /* struct text_list; each use adds an item that is not empty */
+    FLAG_INTEGER,  /* uint32_t or int32_t, from `least` to `most`, and among any `choices` */
+    FLAG_AMOUNT,   /* int32_t: up to `most`, 0 for "auto", and SL_OFF for "off" or 0 */
+    FLAG_SEED,     /* uint64_t */
+    FLAG_REAL,     /* float, from `least` to `most` */
+    FLAG_SIZE,     /* uint64_t, in bytes */
+    FLAG_SHARD,    /* struct shard, from I/N */
 };
 
 struct flag {
@@ -117,6 +118,9 @@ const struct command *command_find(const char *name, sl_error *error);
 #define EACH_FLAG(command)                                                                                   \
     for (const struct flag_group *const *group = (command)->groups; *group; group++)                         \
         for (const struct flag *flag = (*group)->flags; flag->name; flag++)
+
+/* For those that read text files. */
+extern const struct flag_group input_flags;
 
 /* For those that generate text. */
 extern const struct flag_group conversation_flags, sampling_flags;

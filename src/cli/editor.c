@@ -23,7 +23,7 @@ enum { HISTORY_LINES = 500, HISTORY_LINE_BYTES = 2048 };
 
 struct editor {
     struct console *console;
-    uint64_t budget;
+    const struct arguments *arguments;
     EditLine *line; /* NULL unless there is a terminal */
     History *history;
     char history_path[PATH_MAX]; /* empty for none */
@@ -132,7 +132,7 @@ struct editor *editor_open(const struct arguments *arguments, struct console *co
     struct editor *editor = calloc(1, sizeof *editor);
     bool ok = editor || FAIL_MEMORY(error);
     if (ok)
-        *editor = (struct editor){console, .budget = arguments->engine.budget};
+        *editor = (struct editor){console, .arguments = arguments};
     if (ok && (!isatty(STDIN_FILENO) || start_editing(editor, !arguments->no_history, error)))
         return editor;
     editor_close(editor);
@@ -190,7 +190,7 @@ bool editor_read(struct editor *editor, struct input *out, sl_error *error)
     do {
         struct input line = {0};
         ok = (editor->line ? read_typed(editor, &line, error)
-                           : input_read_line(editor->budget, editor->console, &line, error)) &&
+                           : input_read_line(editor->arguments, &line, error)) &&
              (!console_interrupted() || FAIL_CANCELLED(error));
         take_last(&line, '\n');
         editor->continues = take_last(&line, '\\');

@@ -65,7 +65,7 @@ static bool read_prompt(struct generation *run, sl_error *error)
     const char *path = run->arguments->prompt_file;
     if (run->arguments->request.prompt)
         return true;
-    if (!input_read_prompt(path, run->arguments->engine.budget, run->console, &run->prompt, error))
+    if (!input_read_prompt(path, run->arguments, &run->prompt, error))
         return false;
     return run->prompt.length ||
            FAIL(error, SL_ERROR_ARGUMENT, "%s is empty; " HOW_TO_PROMPT, input_name(path));
@@ -236,6 +236,7 @@ const struct command generate_command = {
     .groups =
         (const struct flag_group *const[]){
             &(const struct flag_group){"Prompt", prompt},
+            &input_flags,
             &sampling_flags,
             &engine_flags,
             &speculation_flags,

@@ -14,7 +14,7 @@
 #include <unistd.h>
 
 /* Far beyond any context window. It ends the read of /dev/zero, or of a model named by mistake. */
-enum { LIMIT_MIB = 64, LIMIT = LIMIT_MIB << 20, SAMPLE = 4096 };
+enum { LIMIT_MIB = 64, LIMIT = LIMIT_MIB << 20, FIRST_READ = 4096 };
 
 /* Reading and tokenizing a prompt hold up to so many bytes for each of its own. A budget too small for the
  * shortest limit runs nothing, and the library's refusal names one that will do. */
@@ -47,7 +47,7 @@ static bool make_room(struct input *input, size_t *capacity, size_t limit, sl_er
 {
     if (input->length < *capacity)
         return true;
-    *capacity = 2 * *capacity + SAMPLE < limit ? 2 * *capacity + SAMPLE : limit + 1;
+    *capacity = 2 * *capacity + FIRST_READ < limit ? 2 * *capacity + FIRST_READ : limit + 1;
     char *bytes = realloc(input->bytes, *capacity + 1);
     if (!bytes)
         return FAIL_MEMORY(error);
@@ -103,80 +103,63 @@ static bool check_length(const char *path, size_t limit, const struct input *inp
                 LIMIT_MIB);
 }
 
-/* What kind of file it is says more than that it is too long. */
-static bool decode(const char *path, size_t limit, const struct input *raw, struct console *console,
-                   struct input *out, sl_error *error)
+bool input_decode(const char *path, const char *encoding, struct input *text, sl_error *error)
 {
-    bool whole = raw->length <= limit;
-    out->bytes = sl_text_decode(raw->bytes, whole ? raw->length : SAMPLE, input_name(path), &out->length,
-                                console && whole ? &console->observer : NULL, error);
-    return out->bytes && check_length(path, limit, raw, error);
+    struct input raw = *text;
+    *text = (struct input){0};
+    text->bytes = sl_text_decode_as(raw.bytes, raw.length, encoding, input_name(path), &text->length, error);
+    free(raw.bytes);
+    return text->bytes != NULL;
+}
+
+static bool read_whole(const char *path, size_t limit, struct input *out, sl_error *error)
+{
+    return read_start(path, limit, out, error) && check_length(path, limit, out, error);
 }
 
 bool input_read_bytes(const char *path, struct input *out, sl_error *error)
 {
-    return read_start(path, LIMIT, out, error) && check_length(path, LIMIT, out, error);
+    return read_whole(path, LIMIT, out, error);
 }
 
-bool input_read_prompt(const char *path, uint64_t budget, struct console *console, struct input *out,
+bool input_read_text(const char *path, const char *encoding, struct input *out, sl_error *error)
+{
+    return read_whole(path, LIMIT, out, error) && input_decode(path, encoding, out, error);
+}
+
+bool input_read_prompt(const char *path, const struct arguments *arguments, struct input *out,
                        sl_error *error)
 {
-    *out = (struct input){0};
-    struct input raw;
-    size_t limit = limit_for(budget);
-    bool ok = read_start(path, limit, &raw, error) && decode(path, limit, &raw, console, out, error);
-    free(raw.bytes);
-    return ok;
+    return read_whole(path, limit_for(arguments->engine.budget), out, error) &&
+           input_decode(path, arguments->encoding, out, error);
 }
 
-bool input_read_text(const char *path, struct console *console, struct input *out, sl_error *error)
-{
-    return input_read_prompt(path, 0, console, out, error);
-}
-
-bool input_read_line(uint64_t budget, struct console *console, struct input *out, sl_error *error)
+bool input_read_line(const struct arguments *arguments, struct input *out, sl_error *error)
 {
     *out = (struct input){0};
-    struct input raw = {0};
-    size_t limit = limit_for(budget), capacity = 0;
-    bool ok = true;
-    for (int c = 0; ok && c != '\n' && raw.length <= limit && (c = getchar()) != EOF;)
-        if ((ok = make_room(&raw, &capacity, limit, error)))
-            raw.bytes[raw.length++] = (char)c;
-    if (ok && ferror(stdin))
-        ok = fail_read(NULL, error);
-    ok = ok && (!raw.length || decode(NULL, limit, &raw, console, out, error));
-    free(raw.bytes);
-    return ok;
-}
-
-/* Zero for anything but a regular file. */
-static size_t peek(const char *path, char *head, size_t size)
-{
-    struct stat status;
-    int fd = stat(path, &status) == 0 && S_ISREG(status.st_mode) ? open(path, O_RDONLY | O_CLOEXEC) : -1;
-    if (fd < 0)
-        return 0;
-    ssize_t count = read(fd, head, size);
-    close(fd);
-    return count > 0 ? (size_t)count : 0;
-}
-
-bool input_check_kind(const char *path, sl_error *error)
-{
-    char head[SAMPLE];
-    char *text = sl_text_decode(head, peek(path, head, sizeof head), path, &(size_t){0}, NULL, error);
-    bool ok = text != NULL;
-    sl_free(text);
-    return ok;
+    size_t limit = limit_for(arguments->engine.budget), capacity = 0;
+    for (int c = 0; c != '\n' && out->length <= limit && (c = getchar()) != EOF;) {
+        if (!make_room(out, &capacity, limit, error))
+            return false;
+        out->bytes[out->length++] = (char)c;
+    }
+    if (ferror(stdin))
+        return fail_read(NULL, error);
+    return !out->length ||
+           (check_length(NULL, limit, out, error) && input_decode(NULL, arguments->encoding, out, error));
 }
 
 bool input_holds_weights(const char *path)
 {
+    struct stat status;
+    int fd = stat(path, &status) == 0 && S_ISREG(status.st_mode) ? open(path, O_RDONLY | O_CLOEXEC) : -1;
+    if (fd < 0)
+        return false;
     char head[9] = "";
+    ssize_t count = read(fd, head, sizeof head);
+    close(fd);
     /* Safetensors opens with its JSON header's length, in eight bytes of which the high ones are zero. */
-    return peek(path, head, sizeof head) &&
-           (memcmp(head, "GGUF", 4) == 0 || memcmp(head + 4, "\0\0\0\0{", 5) == 0);
+    return count > 0 && (memcmp(head, "GGUF", 4) == 0 || memcmp(head + 4, "\0\0\0\0{", 5) == 0);
 }
 
 bool input_append(struct input *text, const char *first, const char *second, sl_error *error)

@@ -22,7 +22,7 @@ static bool render(const struct arguments *arguments, struct console *console, s
     sl_model *model = NULL;
     bool ok;
     if (is_source(arguments->model)) {
-        ok = input_read_text(arguments->model, console, &source, error);
+        ok = input_read_text(arguments->model, arguments->encoding, &source, error);
     } else {
         model = sl_model_open(arguments->model, &console->observer, error);
         ok = model;
@@ -31,7 +31,7 @@ static bool render(const struct arguments *arguments, struct console *console, s
 
     char *text = NULL;
     size_t length = 0;
-    if (ok && input_read_text(NULL, console, &variables, error))
+    if (ok && input_read_text(NULL, arguments->encoding, &variables, error))
         text = model ? sl_model_render(model, variables.bytes, &length, error)
                      : sl_template_render(source.bytes, variables.bytes, &length, error);
     if (text)
@@ -59,7 +59,7 @@ const struct command template_command = {
         "Renders a Jinja file, or a model's chat template, and prints the result exactly. Standard "
         "input is a JSON object of variables, such as {\"messages\": [{\"role\": \"user\", "
         "\"content\": \"Hi\"}], \"add_generation_prompt\": true}.",
-    .groups = (const struct flag_group *const[]){&common_flags, NULL},
+    .groups = (const struct flag_group *const[]){&input_flags, &common_flags, NULL},
     .examples = examples,
     .run = render,
 };

@@ -1,8 +1,17 @@
-/* The flags of the commands that generate text. */
+/* The flags of the commands that read or generate text. */
 #include "command.h"
 #include "failure.h"
+#include "sluice_text.h"
+
+#include <string.h>
 
 const char *const efforts[] = {"none", "minimal", "low", "medium", "high", "xhigh", "max", NULL};
+
+static const struct flag input[] = {
+    {"--encoding", "NAME", FLAG_ENCODING, ARGUMENT(encoding),
+     .help = "The encoding of text that has no byte order mark, such as windows-1252. Default: UTF-8."},
+    {0},
+};
 
 static const struct flag conversation[] = {
     {"--system", "TEXT", FLAG_TEXT, ARGUMENT(request.system), .help = "A system message before the rest."},
@@ -36,11 +45,24 @@ static const struct flag sampling[] = {
     {0},
 };
 
+const struct flag_group input_flags = {"Input", input};
 const struct flag_group sampling_flags = {"Sampling", sampling};
 const struct flag_group conversation_flags = {"Conversation", conversation};
 
+static bool check_utf8(const char *flag, const char *text, sl_error *error)
+{
+    char *decoded = sl_text_decode_as(text, text ? strlen(text) : 0, NULL, flag, &(size_t){0}, error);
+    bool ok = decoded != NULL;
+    sl_free(decoded);
+    return ok ||
+           FAIL_USAGE(error, "%s is not UTF-8; use a UTF-8 locale, or give a file with --encoding", flag);
+}
+
 bool prompt_check(const struct arguments *arguments, sl_error *error)
 {
+    if (!check_utf8("--prompt", arguments->request.prompt, error) ||
+        !check_utf8("--system", arguments->request.system, error))
+        return false;
     if (arguments->request.prompt && arguments->prompt_file)
         return FAIL_USAGE(error, "--prompt and --prompt-file both give the prompt; keep one");
     if (arguments->request.raw && arguments->request.system)

@@ -4,6 +4,17 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <utf8proc.h>
+
+/* UTF-8 is taken exactly, with its line ends and any byte order mark, since those have tokens too. */
+static bool read_text(const char *encoding, struct input *text, sl_error *error)
+{
+    if (!input_read_bytes(NULL, text, error))
+        return false;
+    bool is_utf8 = !encoding &&
+                   utf8proc_decompose((const uint8_t *)text->bytes, (ptrdiff_t)text->length, NULL, 0, 0) >= 0;
+    return is_utf8 || input_decode(NULL, encoding, text, error);
+}
 
 static bool tokenize(const struct arguments *arguments, struct console *console, sl_error *error)
 {
@@ -14,7 +25,7 @@ static bool tokenize(const struct arguments *arguments, struct console *console,
     size_t count = 0;
     sl_model *model = sl_model_open(arguments->model, &console->observer, error);
     console_clear_bar(console);
-    bool ok = model && input_read_bytes(NULL, &text, error) &&
+    bool ok = model && read_text(arguments->encoding, &text, error) &&
               sl_tokenize(model, text.bytes, text.length, options, &tokens, &count, error);
     if (ok) {
         for (size_t i = 0; i < count; i++)
@@ -45,11 +56,11 @@ const struct command tokenize_command = {
     .name = "tokenize",
     .operand = "MODEL",
     .summary = "Turn text into token ids",
-    .description =
-        "Reads standard input, byte for byte, as plain text and prints its token ids, separated by "
-        "spaces. A GGUF file that holds only a vocabulary will do.",
-    .groups =
-        (const struct flag_group *const[]){&(const struct flag_group){"Tokens", flags}, &common_flags, NULL},
+    .description = "Reads standard input as plain text, byte for byte if it is UTF-8, and prints its token "
+                   "ids, separated by "
+                   "spaces. A GGUF file that holds only a vocabulary will do.",
+    .groups = (const struct flag_group *const[]){&(const struct flag_group){"Tokens", flags}, &input_flags,
+                                                 &common_flags, NULL},
     .examples = examples,
     .run = tokenize,
 };

@@ -2,31 +2,34 @@
 #include "server/server.h"
 #include "sluice_text.h"
 
-#include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 /* For each byte: the text, and that again as JSON while it grows. */
 enum { DECODING_WORK = 16 };
 
-static void on_notice(void *context, const char *line)
+/* The library's remedy is a flag, which a request lacks. */
+static bool refuse(sl_error *error)
 {
-    snprintf(context, sizeof(sl_error), "%s", line);
+    sl_error cause = *error;
+    if (cause.status != SL_ERROR_ARGUMENT)
+        return false;
+    return FAIL(error, cause.status,
+                "%.*s; name its encoding, or first extract the text of a PDF or other binary file",
+                (int)strcspn(cause.message, ";"), cause.message);
 }
 
 bool route_decode(struct request *request)
 {
     const struct string *body = &request->body;
-    char notice[sizeof(sl_error)] = "";
-    sl_observer observer = {sizeof observer, notice, .notice = on_notice};
-    size_t length = 0;
-    char *text = request_hold(request, DECODING_WORK * body->count)
-                     ? sl_text_decode(body->count ? body->items : "", body->count, "the file", &length,
-                                      &observer, &request->fault.error)
-                     : NULL;
-    if (!text)
+    sl_error *error = &request->fault.error;
+    if (!request_hold(request, DECODING_WORK * body->count))
         return false;
-    json_print(&request->reply, "{'text':%.*s,'notice':%s}", (int)length, text,
-               json_nullable(*notice ? notice : NULL));
+    size_t length;
+    char *text = sl_text_decode_as(body->items, body->count, NULL, "the file", &length, error);
+    if (!text)
+        return refuse(error);
+    json_print(&request->reply, "{'text':%.*s,'notice':null}", (int)length, text);
     free(text);
     return true;
 }

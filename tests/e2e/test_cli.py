@@ -169,6 +169,8 @@ def test_the_tab_key_completes(shell, tmp_path):
         ("generate m hello", "hello"),
         ("generate --model m hello", "hello"),
         ("generate hello --model m", "hello"),
+        ("generate m --encoding klingon", "iconv -l"),
+        ("generate m --prompt caf\udce9", "--prompt is not UTF-8"),
         ("generate m --kv-bits 5", "16, 8 or 4"),
         ("generate m --repetition-penalty 0", "from 0.1 to 10"),
         ("generate m --colour", "--colour"),
@@ -294,6 +296,12 @@ def test_tokenize_takes_the_exact_bytes(tiny, text):
     assert ids(tiny, stdin=text) == encode(text)
 
 
+def test_tokenize_decodes_what_is_not_utf8(tiny):
+    assert "--encoding" in failure("tokenize", tiny, stdin="café".encode("cp1252"))
+    assert ids(tiny, "--encoding", "cp1252", stdin="café".encode("cp1252")) == encode("café")
+    assert ids(tiny, stdin="café".encode("utf-16")) == encode("café")
+
+
 def test_tokenize_flags(tiny):
     assert output("tokenize", tiny) == "\n"
     assert ids(tiny, "--bos", stdin=" the") == [0, *encode(" the")]
@@ -315,11 +323,12 @@ def test_template_of_a_model(checkpoint, tiny, tmp_path):
         )
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_template_of_a_file(tmp_path, encoding):
+    flags = ("--encoding", encoding) if encoding == "cp1252" else ()
     path = tmp_path / "chat.txt"
     path.write_bytes("«{{ messages[0].content }}»".encode(encoding))
-    assert output("template", path, stdin=CHAT.encode(encoding)) == "«é»"
+    assert output("template", path, *flags, stdin=CHAT.encode(encoding)) == "«é»"
 
 
 def test_a_file_named_like_a_model_is_no_template(tmp_path):

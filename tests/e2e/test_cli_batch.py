@@ -12,7 +12,7 @@ from generation import ONE_THREAD, SAMPLED, generate, plan, sanitized, started
 from harness import failure, run
 from serving import CHAT, COMPLETIONS, MESSAGES, RESPONSES, body_for
 from terminal import at_terminal
-from test_cli_generate import SAVED_AS
+from test_cli_generate import SAVED_AS, TEXT
 from tiny_tokenizer import TOKENIZER, prompt_of
 
 SHORT = (*SAMPLED, "--max-tokens", 12)
@@ -183,18 +183,20 @@ def test_shards_share_out_the_jobs_whatever_the_order_of_files(tiny, twenty, tmp
 
 
 def test_text_as_people_save_it(tiny, tmp_path):
-    said = batch(tiny, write(tmp_path, SAVED_AS), tmp_path / "out", *SHORT)
+    batch(tiny, write(tmp_path, SAVED_AS), tmp_path / "out", *SHORT)
     results = texts(tmp_path / "out")
     assert (set(results), len(set(results.values()))) == (set(SAVED_AS), 1)
     assert len(set(prompts(tmp_path / "out").values())) == 1
-    assert said.count("reading it as Windows-1252") == 1
+    files = write(tmp_path, {"named": TEXT.encode("cp1252")})
+    batch(tiny, files, tmp_path / "out", *SHORT, "--encoding", "windows-1252")
+    assert texts(tmp_path / "out")["named"] == results["utf-8"]
 
 
 def test_bad_files_fail_alone(tiny, tmp_path):
     bad = {
-        "paper.pdf": (b"%PDF-1.4\n1 0 obj\n<< /Type /Catalog >>\nendobj\n", "a PDF"),
-        "letter.docx": (b"PK\3\4\x14\0\6\0", "Office"),
-        "letter.rtf": (rb"{\rtf1\ansi the gate}", "RTF"),
+        "paper.pdf": (b"%PDF-1.4\n%\xe2\xe3\xcf\xd3\n1 0 obj\n", "a PDF"),
+        "letter.docx": (b"PK\3\4\x14\0\6\0", "binary"),
+        "letter.txt": ("Открой шлюз".encode("cp1251"), "--encoding"),
         "program": (b"\x7fELF\2\1\1\0\0", "binary"),
         "blank.txt": (b" \r\n", "empty"),
         "list.json": (json.dumps([{"custom_id": "a", "body": {}}], indent=1), "JSON array"),

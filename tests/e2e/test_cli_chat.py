@@ -168,7 +168,7 @@ def test_a_prompt_shows_time_left_and_can_be_stopped(chat, tmp_path):
 
 def test_actions(chat, tmp_path):
     (tmp_path / "a note.txt").write_bytes("café\r\n".encode("utf-16"))
-    (tmp_path / "paper.pdf").write_text("%PDF-1.7")
+    (tmp_path / "paper.pdf").write_bytes(b"%PDF-1.7\n%\xe2\xe3\xcf\xd3\n")
     with chat("--metrics", env={"HOME": str(tmp_path)}) as c:
         assert "/retry" in c.say("/help")
         assert "did you mean '/clear'" in c.say("/claer")
@@ -189,6 +189,14 @@ def test_actions(chat, tmp_path):
         usual = prompt_tokens()
         c.say("/think off")
         assert prompt_tokens() > usual
+
+
+def test_a_file_and_piped_lines_are_in_the_named_encoding(scripted_model, tmp_path):
+    (tmp_path / "note").write_bytes("шлюз".encode("cp1251"))
+    script = f"/file {tmp_path}/note\nЧто это?\n/save {tmp_path}/saved\n".encode("cp1251")
+    assert "--encoding" in failure("chat", scripted_model, *ONE_THREAD, stdin=script)
+    output("chat", scripted_model, *ONE_THREAD, "--encoding", "cp1251", stdin=script)
+    assert "шлюз\n\nЧто это?" in (tmp_path / "saved").read_text()
 
 
 def test_think_on_overrides_an_effort_of_none(scripted_model):

@@ -24,7 +24,7 @@ TEXT = "“Café” costs 3 €\n\n  and the gate\n"
 
 def prompt_seen(model, *flags, **options):
     result = generate(model, "--raw", "--max-tokens", 1, *flags, **options)
-    return TOKENIZER.decode(result.prompt), result.stderr
+    return TOKENIZER.decode(result.prompt)
 
 
 SAVED_AS = {
@@ -35,7 +35,6 @@ SAVED_AS = {
     "utf-16le": codecs.BOM_UTF16_LE + TEXT.replace("\n", "\r\n").encode("utf-16le"),
     "utf-16be": codecs.BOM_UTF16_BE + TEXT.encode("utf-16be"),
     "utf-32": TEXT.encode("utf-32"),
-    "windows-1252": TEXT.encode("cp1252"),
 }
 
 
@@ -43,25 +42,42 @@ SAVED_AS = {
 def test_prompts_as_people_save_them(tiny, tmp_path, form):
     path = tmp_path / "prompt.txt"
     path.write_bytes(SAVED_AS[form])
-    for text, stderr in (prompt_seen(tiny, "--prompt-file", path), prompt_seen(tiny, stdin=SAVED_AS[form])):
-        assert text == TEXT
-        assert ("Windows-1252" in stderr) == (form == "windows-1252")
+    assert prompt_seen(tiny, "--prompt-file", path) == prompt_seen(tiny, stdin=SAVED_AS[form]) == TEXT
 
 
-def test_utf8_that_was_cut_in_mid_character_stays_utf8(tiny):
-    text, stderr = prompt_seen(tiny, "--prompt-file", "-", stdin="é, €, 水".encode()[:-2])
-    assert text == "é, €, \ufffd"
-    assert "U+FFFD" in stderr
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1252", TEXT),
+        ("shift_jis", "水門を開ける"),
+        ("gbk", "打开水闸"),
+        ("cp1251", "Открой шлюз"),
+        ("utf-16le", "the gate"),
+        ("cp1258", "é a"),  # its decoder holds the last letter back, in case an accent follows
+    ],
+)
+def test_another_encoding_is_read_only_if_it_is_named(tiny, encoding, text):
+    line = failure("generate", tiny, stdin=text.encode(encoding))
+    assert ("not UTF-8" in line, "--encoding" in line) == (True, True)
+    assert prompt_seen(tiny, "--encoding", encoding, stdin=text.encode(encoding)) == text
+
+
+def test_a_byte_order_mark_outranks_the_flag(tiny):
+    assert prompt_seen(tiny, "--encoding", "cp1252", stdin=TEXT.encode("utf-16")) == TEXT
 
 
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
         (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "binary"),
-        (b"\1\2\3\xff" * 9, "binary"),
+        (b"one\ntwo\nthree\0", "line 3 has a zero byte"),
+        ("é, €, 水\n".encode() * 50 + b"caf\xe9 au lait", "line 51 has other bytes"),
+        ("é, €, 水".encode()[:-2], "middle of a character"),
+        ("the gate".encode("utf-16")[:-1], "not UTF-16LE"),
         (b"", "empty"),
         (None, "No such"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_bad_prompt_files(tmp_path, content, cause):
     path = tmp_path / "prompt"

@@ -28,9 +28,9 @@ def test_the_page_is_built_in_as_it_is_written(server):
 
 def test_uploads_become_text(server):
     text = "Café “au lait”\nfin\n"
-    for encoding in ("utf-8", "utf-8-sig", "utf-16", "cp1252"):
-        reply = server.reply("/text/decode", text.replace("\n", "\r\n").encode(encoding))
-        assert (reply["text"], bool(reply["notice"])) == (text, encoding == "cp1252")
+    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+        assert server.reply("/text/decode", text.replace("\n", "\r\n").encode(encoding))["text"] == text
+    assert "not UTF-8" in server.refusal("/text/decode", text.encode("cp1252"))["message"]
     assert server.reply("/text/decode", b"")["text"] == ""
     assert "PDF" in server.refusal("/text/decode", b"%PDF-1.7\n\0\1\2")["message"]
     assert "budget" in server.refusal("/text/decode", b"x" * 2_000_000, status=413)["message"]

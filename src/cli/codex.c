@@ -2,7 +2,10 @@
 
 #include <stdio.h>
 
-enum { LINE_BYTES = 1200 };
+enum {
+    LINE_BYTES = 1200,
+    LEAST_WINDOW = 16384, /* Codex's own prompt takes up to half of this */
+};
 
 /* As a TOML string. */
 static void assign(char *line, const char *key, const char *text, const char *suffix)
@@ -20,15 +23,19 @@ static bool run(const struct arguments *arguments, struct console *console, sl_e
 {
     (void)console;
     struct target target;
-    if (!target_find(arguments, &target, error))
+    if (!target_find(arguments, LEAST_WINDOW, &target, error))
         return false;
-    char model[LINE_BYTES], url[LINE_BYTES], context[LINE_BYTES];
+    char model[LINE_BYTES], url[LINE_BYTES], context[LINE_BYTES], compaction[LINE_BYTES];
     assign(model, "model", target.model, "");
     assign(url, "model_providers.sluice.base_url", target.url, "/v1");
-    snprintf(context, sizeof context, "model_context_window = %s", target.context);
+    snprintf(context, sizeof context, "model_context_window = %ld", target.window);
+    /* Its own nine tenths of a small window leave no room to write the summary in. */
+    snprintf(compaction, sizeof compaction, "model_auto_compact_token_limit = %ld",
+             target.window - target.window / 4);
     const char *const settings[] = {
         model,
         context,
+        compaction,
         "model_provider = \"sluice\"",
         "model_providers.sluice.name = \"Sluice\"",
         url,

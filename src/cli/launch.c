@@ -12,20 +12,10 @@
 #include <unistd.h>
 
 struct answer {
-    char text[4096];
+    char *text;
     size_t length;
     long status;
 };
-
-static size_t on_bytes(char *bytes, size_t size, size_t count, void *context)
-{
-    struct answer *answer = context;
-    if (size * count >= sizeof answer->text - answer->length)
-        return 0;
-    memcpy(answer->text + answer->length, bytes, size * count);
-    answer->length += size * count;
-    return size * count;
-}
 
 /* curl would guess a scheme, and the clients do not. */
 bool launch_check(const struct arguments *arguments, sl_error *error)
@@ -41,18 +31,22 @@ static bool ask_for_models(const struct target *target, struct answer *answer, s
     char url[sizeof target->url + 16];
     snprintf(url, sizeof url, "%s/v1/models", target->url);
     CURL *curl = curl_easy_init();
-    if (!curl)
+    FILE *stream = curl ? open_memstream(&answer->text, &answer->length) : NULL;
+    if (!stream) {
+        curl_easy_cleanup(curl);
         return FAIL_MEMORY(error);
+    }
     curl_easy_setopt(curl, CURLOPT_URL, url);
     curl_easy_setopt(curl, CURLOPT_PROXY, "");
     curl_easy_setopt(curl, CURLOPT_TIMEOUT, 10L);
     curl_easy_setopt(curl, CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
     curl_easy_setopt(curl, CURLOPT_XOAUTH2_BEARER, target->key);
-    curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, on_bytes);
-    curl_easy_setopt(curl, CURLOPT_WRITEDATA, answer);
+    curl_easy_setopt(curl, CURLOPT_WRITEDATA, stream);
     CURLcode code = curl_easy_perform(curl);
     curl_easy_getinfo(curl, CURLINFO_RESPONSE_CODE, &answer->status);
     curl_easy_cleanup(curl);
+    if (fclose(stream) != 0)
+        return FAIL_MEMORY(error);
     return answer->status ||
            FAIL(error, SL_ERROR_NETWORK,
                 "no server answers at %s: %s; start one with 'sluice serve MODEL', or give --url",
@@ -72,7 +66,16 @@ static void drop_ending(char *text, const char *ending)
         text[length - dropped] = '\0';
 }
 
-bool target_find(const struct arguments *arguments, struct target *target, sl_error *error)
+static bool check_window(const struct target *target, long least, sl_error *error)
+{
+    return target->window >= least ||
+           FAIL(error, SL_ERROR_CONTEXT,
+                "%s has room for %ld tokens, and this agent needs %ld; start the server with a larger "
+                "--budget or --context-window, with --kv-bits 8, or with another model",
+                target->model, target->window, least);
+}
+
+bool target_find(const struct arguments *arguments, long least, struct target *target, sl_error *error)
 {
     *target = (struct target){.key = arguments_api_key(arguments) ? arguments_api_key(arguments) : "none"};
     if (arguments->url)
@@ -82,16 +85,19 @@ bool target_find(const struct arguments *arguments, struct target *target, sl_er
     drop_ending(target->url, "/");
     drop_ending(target->url, "/v1"); /* as OpenAI's clients write it */
     struct answer answer = {.length = 0};
-    if (!ask_for_models(target, &answer, error))
+    bool answered = ask_for_models(target, &answer, error);
+    json_object *json = answered ? json_tokener_parse(answer.text) : NULL;
+    free(answer.text);
+    if (!answered)
         return false;
 
-    json_object *json = json_tokener_parse(answer.text);
+    /* The server's own model comes first. */
     const char *model = text_at(json, "/data/0/id"), *context = text_at(json, "/data/0/context_length");
     const char *refusal = text_at(json, "/error/message");
     bool found = model && context;
     if (found) {
         snprintf(target->model, sizeof target->model, "%s", model);
-        snprintf(target->context, sizeof target->context, "%ld", strtol(context, NULL, 10));
+        target->window = strtol(context, NULL, 10);
     } else if (answer.status == 401) {
         failure_set(error, SL_ERROR_NETWORK,
                     "the server at %s wants its key; give --api-key or set SLUICE_API_KEY", target->url);
@@ -103,7 +109,7 @@ bool target_find(const struct arguments *arguments, struct target *target, sl_er
                     target->url);
     }
     json_object_put(json);
-    return found;
+    return found && check_window(target, least, error);
 }
 
 void launch_print_environment(const struct setting *environment)

@@ -10,11 +10,13 @@ struct setting {
 
 /* What the server says of itself. */
 struct target {
-    char url[512], model[256], context[16];
+    char url[512], model[256];
+    long window;     /* in tokens */
     const char *key; /* a placeholder if there is none, since the clients insist */
 };
 
-bool target_find(const struct arguments *arguments, struct target *target, sl_error *error);
+/* Refuses a window below `least`, in which the client would summarize its conversation again and again. */
+bool target_find(const struct arguments *arguments, long least, struct target *target, sl_error *error);
 
 /* As lines for a shell. */
 void launch_print_environment(const struct setting *environment);

@@ -132,7 +132,8 @@ static const struct flag caches[] = {
     {"--no-prefix-cache", NULL, FLAG_SWITCH, ARGUMENT(server.no_prefix_cache),
      .help = "Compute every prompt whole."},
     {"--keep-free", "SIZE", FLAG_SIZE, ARGUMENT(server.keep_free),
-     .help = "Give cache memory back while the system has less than this. Default: up to 512M."},
+     .help = "Give cache memory back while the machine or the cgroup has less than this. Default: a tenth of "
+             "it, up to 512M."},
     {0},
 };
 

@@ -4,6 +4,7 @@
 #include "base/file.h"
 #include "base/json_scan.h"
 
+#include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -54,10 +55,45 @@ bool shards_of(const char *path, struct names *out, sl_error *error)
     return ok;
 }
 
+/* Some models have the word in their name to say how they were quantized, and those say to what. */
+static bool is_importance_matrix(const char *name)
+{
+    if (!strcasestr(name, "imatrix"))
+        return false;
+    for (const char *q = name; (q = strpbrk(q, "Qq")); q++)
+        if (isdigit((unsigned char)q[1]))
+            return strncasecmp(name, "imatrix", strlen("imatrix")) == 0;
+    return true;
+}
+
 bool shards_starts_gguf(const char *path)
 {
-    bool sidecar = strcasestr(path, "mmproj") || strncasecmp(path_name(path), "mtp-", strlen("mtp-")) == 0;
+    const char *name = path_name(path);
+    bool sidecar = strcasestr(path, "mmproj") || strncasecmp(name, "mtp-", strlen("mtp-")) == 0 ||
+                   is_importance_matrix(name);
     return path_ends_with(path, ".gguf") && !sidecar && shards_parse(path).number == 1;
+}
+
+bool shards_is_head(const char *path)
+{
+    const char *name = path_name(path);
+    return strcasestr(name, "dflash-") || strcasestr(name, "dspark-") || strcasestr(name, "eagle3-");
+}
+
+void shards_drop_heads(struct names *models)
+{
+    size_t heads = 0, kept = 0;
+    for (size_t i = 0; i < models->count; i++)
+        heads += shards_is_head(models->items[i]);
+    if (heads == models->count)
+        return;
+    for (size_t i = 0; i < models->count; i++) {
+        if (shards_is_head(models->items[i]))
+            free(models->items[i]);
+        else
+            models->items[kept++] = models->items[i];
+    }
+    models->count = kept;
 }
 
 static bool add_mapped_files(const char *path, struct json_scan *map, struct names *out, sl_error *error)

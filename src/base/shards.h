@@ -19,8 +19,15 @@ struct shard shards_parse(const char *path);
 /* Adds the path of every shard of the model that `path` is part of, whether it exists or not. */
 bool shards_of(const char *path, struct names *out, sl_error *error);
 
-/* Whether this names the first or only file of a GGUF language model. A vision projector is none. */
+/* Whether this names the first or only file of a GGUF language model or trained head. A vision projector or
+ * an importance matrix is neither. */
 bool shards_starts_gguf(const char *path);
+
+/* Whether it is named as the trained heads are that repositories keep beside their models. */
+bool shards_is_head(const char *path);
+
+/* Removes the heads from a list of GGUF files, unless it has nothing else. */
+void shards_drop_heads(struct names *models);
 
 /* Adds the safetensors files of a checkpoint whose folder lists `entries`; there may be none. As in
  * transformers, model.safetensors comes before the index, and either makes other files strays, unless the

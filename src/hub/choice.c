@@ -23,6 +23,7 @@ bool choice_is_companion(const char *name)
         "chat_template.jinja",
         "chat_template.json",
         "special_tokens_map.json",
+        "hadamard_packing.json",
         SAFETENSORS_INDEX,
     };
     static const char templates[] = "additional_chat_templates/";
@@ -142,9 +143,15 @@ struct choice_quant choice_quant(const struct names *models, const char *model)
 {
     struct choice_quant label = label_of(model);
     int own_fit = fit(model, label.text);
-    for (size_t i = 0; i < models->count; i++)
-        if (strcmp(models->items[i], model) != 0 && fit(models->items[i], label.text) >= own_fit)
+    bool head = shards_is_head(model);
+    for (size_t i = 0; i < models->count; i++) {
+        const char *other = models->items[i];
+        bool rival = head == shards_is_head(other)
+                         ? strcmp(other, model) != 0 && fit(other, label.text) >= own_fit
+                         : head;
+        if (rival)
             snprintf(label.text, sizeof label.text, "%s", model);
+    }
     return label;
 }
 
@@ -161,6 +168,20 @@ static bool fail_unknown(const char *repo, const struct names *models, const cha
     return false;
 }
 
+static bool has_quant(const struct names *models, const char *quant)
+{
+    for (size_t i = 0; i < models->count; i++)
+        if (fit(models->items[i], quant))
+            return true;
+    return false;
+}
+
+/* As in llama.cpp, except that it then takes the first file, which may be several times the size. */
+static const char *usual_quant(const struct names *models)
+{
+    return !has_quant(models, DEFAULT_QUANT) && has_quant(models, "Q8_0") ? "Q8_0" : DEFAULT_QUANT;
+}
+
 static bool choose_gguf(const char *repo, const struct names *models, const char *quant, struct names *out,
                         sl_error *error)
 {
@@ -175,7 +196,7 @@ static bool choose_gguf(const char *repo, const struct names *models, const char
     if (models->count == 1 && !quant)
         return shards_of(models->items[0], out, error);
 
-    quant = quant ? quant : DEFAULT_QUANT;
+    quant = quant ? quant : usual_quant(models);
     struct names best = {0};
     bool ok =
         find_best(models, quant, &best, error) && (best.count || fail_unknown(repo, models, quant, error));
@@ -198,8 +219,10 @@ bool choice_make(const char *repo, const struct names *files, const char *quant,
         return true;
     }
     struct names models = {0};
-    bool ok =
-        choice_gguf_models(files, &models, error) && choose_gguf(repo, &models, quant, &out->files, error);
+    bool ok = choice_gguf_models(files, &models, error);
+    if (!quant || !path_ends_with(quant, ".gguf"))
+        shards_drop_heads(&models);
+    ok = ok && choose_gguf(repo, &models, quant, &out->files, error);
     names_free(&models);
     return ok;
 }

@@ -18,7 +18,7 @@ bool choice_make(const char *repo, const struct names *files, const char *quant,
 /* The path of its first GGUF file or its folder, for the caller to free. */
 char *choice_path(const struct choice *choice, const char *snapshot, sl_error *error);
 
-/* Adds the first file of each GGUF model. */
+/* Adds the first file of each GGUF model and trained head. */
 bool choice_gguf_models(const struct names *files, struct names *models, sl_error *error);
 
 /* The shortest QUANT that picks `model` from among those. */

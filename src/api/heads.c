@@ -2,7 +2,6 @@
 #include "hub/heads.h"
 #include "api/model.h"
 #include "api/sized.h"
-#include "base/ledger.h"
 #include "base/observer.h"
 #include "hub/hub.h"
 
@@ -21,14 +20,6 @@ static sl_model *open_cached(const struct published_head *head, const sl_observe
     return drafter;
 }
 
-static void announce(const struct published_head *head, const sl_observer *observer)
-{
-    uint64_t size = heads_size(head);
-    observer_notice(observer,
-                    "%s can draft for this model; --mode %s downloads it (%s), and later runs then use it",
-                    head->repo, head->mode, size ? size_text(size).text : "the hub has not told its size");
-}
-
 static sl_model *find_unasked(const char *path, const sl_observer *observer)
 {
     const struct published_head *best = heads_next(path, NULL);
@@ -39,8 +30,10 @@ static sl_model *find_unasked(const char *path, const sl_observer *observer)
             return drafter;
         }
     }
-    if (best && observer->notice)
-        announce(best, observer);
+    if (best)
+        observer_notice(observer,
+                        "%s can draft for this model; --mode %s downloads it, and later runs then use it",
+                        best->repo, best->mode);
     return NULL;
 }
 

@@ -9,6 +9,7 @@ import pytest
 import tiny_heads
 from generation import generate, plan, smallest_budget
 from harness import ROOT, failure, run
+from mock_hub import files_in
 from serving import COMPLETIONS, serve
 from tiny_configs import CONFIGS
 
@@ -34,18 +35,21 @@ def model(saved, tmp_path):
     return shutil.copytree(saved(TARGET), tmp_path / "Qwen3-8B")
 
 
-def downloads(hub):
-    return [request for request in hub.requests if request.on_storage and request.method == "GET"]
-
-
-def test_auto_tells_of_the_download_and_asks_the_hub_once(hub, model):
-    first = generate(model, *REQUEST)
-    size = math.ceil(sum(map(len, hub.files.values())) / 2**20)
-    assert re.search(rf"{DSPARK} .* --mode dspark downloads it \({size}M\)", first.stderr)
-    assert not downloads(hub)
-    hub.requests.clear()
-    assert generate(model, *REQUEST).stderr == first.stderr
+def test_auto_tells_of_the_download_and_contacts_no_one(hub, model):
+    assert re.search(rf"{DSPARK} .* --mode dspark downloads it", generate(model, *REQUEST).stderr)
+    plan(model)
+    with serve(model) as server:
+        server.reply(COMPLETIONS, {"prompt": "the gate", "max_tokens": 2})
     assert not hub.requests
+
+
+def test_a_model_in_the_cache_runs_with_no_word_to_the_hub(empty_hub, model):
+    empty_hub.repo, empty_hub.files = "Qwen/Qwen3-8B", files_in(model)
+    assert DSPARK in generate(empty_hub.repo, *REQUEST).stderr
+    assert all(DSPARK not in request.path for request in empty_hub.requests)
+    empty_hub.requests.clear()
+    generate(empty_hub.repo, *REQUEST)
+    assert not empty_hub.requests
 
 
 def test_a_named_mode_downloads_and_then_auto_drafts(hub, model):
@@ -84,12 +88,15 @@ def test_a_head_that_does_not_suit_is_no_failure_unless_asked_for(empty_hub, mod
     assert "192" in failure("plan", model, "--mode", "dspark")
 
 
-@pytest.mark.parametrize("environment", [{"HF_HUB_OFFLINE": "1"}, {}])
-def test_without_the_hub(hub, model, environment):
-    if not environment:
-        hub.close()
-    assert "has not told its size" in generate(model, *REQUEST, env=environment).stderr
-    assert not hub.requests
+def test_a_head_whose_weights_are_nonsense_changes_no_bit(empty_hub, model, tmp_path):
+    head = tiny_heads.deepspec(CONFIGS[TARGET])
+    head.tensors["fc.weight"] *= math.nan
+    head.save(tmp_path / "head")
+    empty_hub.repo, empty_hub.files = DSPARK, files_in(tmp_path / "head")
+    run("pull", DSPARK)
+    assert plan(model)["drafter_mode"] == "dspark"
+    plain = generate(model, *REQUEST, "--mode", "baseline")
+    assert generate(model, *REQUEST, *PINNED).logits.tobytes() == plain.logits.tobytes()
 
 
 def test_a_mode_with_no_published_head(hub, model):

@@ -5,10 +5,9 @@
 #include <string.h>
 
 const struct target targets[] = {
-    {"gguf", fuzz_model},          {"checkpoint", fuzz_model},
-    {"tokenizer", fuzz_tokenizer}, {"jinja", fuzz_jinja},
-    {"request", fuzz_request},     {"reply", fuzz_reply},
-    {"cache", fuzz_cache},         {0},
+    {"gguf", fuzz_model},  {"checkpoint", fuzz_model},        {"tokenizer", fuzz_tokenizer},
+    {"jinja", fuzz_jinja}, {"request", fuzz_request},         {"reply", fuzz_reply},
+    {"cache", fuzz_cache}, {"go_template", fuzz_go_template}, {0},
 };
 
 void fuzz_fail(const char *file, int line, const char *condition)

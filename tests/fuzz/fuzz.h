@@ -15,6 +15,7 @@ struct target {
 extern const struct target targets[];
 
 bool fuzz_cache(struct json_span input);
+bool fuzz_go_template(struct json_span input);
 bool fuzz_jinja(struct json_span input);
 bool fuzz_model(struct json_span input);
 bool fuzz_request(struct json_span input);

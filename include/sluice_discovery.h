@@ -33,6 +33,9 @@ bool sl_models(void (*visit)(void *context, const sl_listing *listing), void *co
 bool sl_models_within(uint64_t room, void (*visit)(void *context, const sl_listing *listing), void *context,
                       const sl_observer *observer, sl_error *error);
 
+/* As sl_pull, but it also downloads a model that Sluice cannot run. */
+char *sl_pull_unchecked(const char *name, const sl_observer *observer, sl_error *error);
+
 /* As sl_model_open, but of a hub model that the cache lacks it fetches only the headers and the tokenizer.
  * Such a model serves for plans, predictions and text, and cannot run. */
 sl_model *sl_model_peek(const char *name, const sl_observer *observer, sl_error *error);

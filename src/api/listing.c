@@ -1,4 +1,5 @@
 /* Describing the models that are on this machine. */
+#include "api/resolve.h"
 #include "api/sized.h"
 #include "draft/head.h"
 #include "hub/local.h"
@@ -47,11 +48,11 @@ static bool describe_model(const struct catalog *catalog, sl_listing *listing, s
     return true;
 }
 
-/* The listing has the path already. */
-static const char *without_path(const char *message, const char *path)
+/* The listing has the name and the path already. */
+static const char *without_subject(const char *message, const char *subject)
 {
-    size_t length = strlen(path);
-    if (strncmp(message, path, length) != 0 || !strchr(": ", message[length]))
+    size_t length = strlen(subject);
+    if (strncmp(message, subject, length) != 0 || !strchr(": ", message[length]))
         return message;
     return message + length + strspn(message + length, ": ");
 }
@@ -66,9 +67,10 @@ bool sl_models_within(uint64_t room, void (*visit)(void *context, const sl_listi
         const struct find *find = &finds.items[i];
         sl_listing listing = {find->name, find->source, find->path, .problem = find->problem};
         sl_error cause;
-        struct catalog *catalog = find->problem ? NULL : catalog_peek(find->path, NULL, room, &cause);
+        struct catalog *catalog =
+            find->problem ? NULL : api_catalog(find->name, find->path, NULL, room, &cause);
         if (!find->problem && !(catalog && describe_model(catalog, &listing, &cause)))
-            listing.problem = without_path(cause.message, find->path);
+            listing.problem = without_subject(without_subject(cause.message, find->path), find->name);
         visit(context, &listing);
         catalog_close(catalog);
     }

@@ -1,10 +1,11 @@
 #include "api/model.h"
 
+#include "api/modelfile.h"
+#include "api/resolve.h"
 #include "api/sized.h"
 #include "base/file.h"
 #include "draft/head.h"
 #include "engine/sampler.h"
-#include "hub/headers.h"
 #include "hub/hub.h"
 #include "sluice_discovery.h"
 
@@ -22,29 +23,9 @@ void sl_free(void *memory)
     free(memory);
 }
 
-static char *resolve(const char *name, unsigned flags, const sl_observer *given, sl_error *error)
-{
-    sl_observer observer = SL_OBSERVER_INIT;
-    return api_adopt(&observer, given, "sl_observer", error) ? hub_resolve(name, flags, &observer, error)
-                                                             : NULL;
-}
-
-char *sl_pull(const char *name, const sl_observer *observer, sl_error *error)
-{
-    return resolve(name, HUB_REFRESH, observer, error);
-}
-
-static bool refuse_head(const sl_model *model, sl_error *error)
-{
-    return FAIL(
-        error, SL_ERROR_ARGUMENT,
-        "%s is a drafter and cannot run alone; give it as --drafter to the model that it was trained for",
-        model->catalog->path);
-}
-
 bool api_check_whole(const sl_model *model, sl_error *error)
 {
-    return model->tokenizer || refuse_head(model, error);
+    return model->tokenizer || api_refuse_head(model->catalog, error);
 }
 
 uint64_t api_stamp(const struct catalog *catalog)
@@ -68,57 +49,58 @@ bool api_check_weights(const sl_model *model, sl_error *error)
                 catalog->path);
 }
 
-static bool load(sl_model *model, bool drafts, sl_error *error)
+void api_retell(const sl_model *model, sl_error *error)
 {
+    hub_retell(error, model->path, model->name);
+}
+
+static bool load(sl_model *model, enum want want, const sl_observer *observer, sl_error *error)
+{
+    model->stamp = api_stamp(model->catalog);
     if (head_recognized(model->catalog))
-        return drafts || refuse_head(model, error);
+        return want != WANT_MODEL || api_refuse_head(model->catalog, error);
     model->tokenizer = tokenizer_load(model->catalog, error);
     if (!model->tokenizer)
         return false;
     model->chat = chat_template_load(model->catalog, model->tokenizer, error);
-    return model->chat != NULL;
+    return model->chat && modelfile_adopt(model, observer, error);
 }
 
-/* Takes over the catalog, which may be NULL. */
-static sl_model *model_of(struct catalog *catalog, bool drafts, sl_error *error)
+static sl_model *model_named(const char *name, sl_error *error)
 {
-    sl_model *model = catalog ? allocate(1, sizeof *model, error) : NULL;
-    if (!model) {
-        catalog_close(catalog);
-        return NULL;
-    }
-    model->catalog = catalog;
-    model->stamp = api_stamp(catalog);
-    if (load(model, drafts, error))
+    sl_model *model = allocate(1, sizeof *model, error);
+    if (model && (model->name = string_format(error, "%s", name)))
         return model;
+    free(model);
+    return NULL;
+}
+
+/* Loads a model that has its catalog, or closes one that failed to get it. */
+static sl_model *finish(sl_model *model, enum want want, const sl_observer *observer, sl_error *error)
+{
+    if (model && model->catalog) {
+        if (load(model, want, observer, error))
+            return model;
+        api_retell(model, error);
+    }
     sl_model_close(model);
     return NULL;
 }
 
-static sl_model *open_model(const char *name, bool drafts, const sl_observer *observer, sl_error *error)
+static sl_model *open_model(const char *name, enum want want, const sl_observer *observer, sl_error *error)
 {
-    char *path = resolve(name, drafts ? HUB_MAYBE_HEAD : HUB_CACHE_FIRST, observer, error);
-    sl_model *model = path ? model_of(catalog_open(path, error), drafts, error) : NULL;
-    free(path);
-    return model;
-}
-
-struct catalog *api_peek(const char *name, uint64_t room, const sl_observer *given, sl_error *error)
-{
-    sl_observer observer = SL_OBSERVER_INIT;
-    struct headers *headers = NULL;
-    char *path =
-        api_adopt(&observer, given, "sl_observer", error) ? hub_peek(name, &observer, &headers, error) : NULL;
-    struct catalog *catalog = path ? catalog_peek(path, headers, room, error) : NULL;
-    headers_close(headers,
-                  catalog || error->status == SL_ERROR_NETWORK || error->status == SL_ERROR_CANCELLED);
-    free(path);
-    return catalog;
+    sl_model *model = model_named(name, error);
+    if (model && (model->path = api_fetch(name, want, observer, error)))
+        model->catalog = api_catalog(name, model->path, NULL, 0, error);
+    return finish(model, want, observer, error);
 }
 
 sl_model *sl_model_peek(const char *name, const sl_observer *observer, sl_error *error)
 {
-    return model_of(api_peek(name, 0, observer, error), false, error);
+    sl_model *model = model_named(name, error);
+    if (model)
+        model->catalog = api_peek(name, 0, observer, &model->path, error);
+    return finish(model, WANT_MODEL, observer, error);
 }
 
 uint64_t sl_model_download_bytes(const sl_model *model)
@@ -138,17 +120,19 @@ bool sl_model_sampling(const sl_model *model, sl_request *request, sl_error *err
     request->top_p = sampling.top_p;
     request->min_p = sampling.min_p;
     request->repetition_penalty = sampling.repetition_penalty;
+    request->presence_penalty = sampling.presence_penalty;
+    request->frequency_penalty = sampling.frequency_penalty;
     return true;
 }
 
 sl_model *sl_model_open(const char *name, const sl_observer *observer, sl_error *error)
 {
-    return open_model(name, false, observer, error);
+    return open_model(name, WANT_MODEL, observer, error);
 }
 
 sl_model *sl_drafter_open(const char *name, const sl_observer *observer, sl_error *error)
 {
-    return open_model(name, true, observer, error);
+    return open_model(name, WANT_DRAFTER, observer, error);
 }
 
 void sl_model_close(sl_model *model)
@@ -158,6 +142,9 @@ void sl_model_close(sl_model *model)
     chat_template_free(model->chat);
     tokenizer_free(model->tokenizer);
     catalog_close(model->catalog);
+    free(model->stops);
+    free(model->name);
+    free(model->path);
     free(model);
 }
 

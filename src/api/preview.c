@@ -1,12 +1,13 @@
 /* A plan and a prediction from the headers alone, without the memory that loading a tokenizer takes. */
+#include "api/resolve.h"
 #include "api/speeds.h"
 #include "engine/budget.h"
 #include "engine/prediction.h"
+#include "hub/hub.h"
 
 #include <stdlib.h>
 
-/* A little more than tokenizers with their templates take, once loaded and while loading. */
-enum { TEXT_BYTES = MIB, BYTES_A_TOKEN = 64, LOAD_BYTES_A_TOKEN = 192 };
+enum { TEXT_BYTES = MIB }; /* for the template, and the part of a tokenizer that does not grow */
 
 struct whole_preview {
     sl_preview preview;
@@ -29,8 +30,8 @@ static bool fill(struct budget *budget, const sl_engine_options *options, uint32
 {
     const struct catalog *catalog = budget->blueprint->catalog;
     uint64_t fixed = catalog_bytes(catalog) + TEXT_BYTES, vocabulary = budget->blueprint->vocabulary;
-    budget->text_bytes = fixed + vocabulary * BYTES_A_TOKEN;
-    budget->text_load_bytes = fixed + vocabulary * LOAD_BYTES_A_TOKEN;
+    budget->text_bytes = fixed + vocabulary * TOKEN_BYTES;
+    budget->text_load_bytes = fixed + vocabulary * TOKEN_LOAD_BYTES;
     out->preview.download_bytes = catalog->headers_only ? catalog_file_bytes(catalog) : 0;
     out->preview.plan = &out->plan;
     out->preview.prediction = speeds ? &out->prediction : NULL;
@@ -43,8 +44,9 @@ sl_preview *sl_model_preview(const char *name, const sl_engine_options *options,
                              uint64_t set_aside, uint64_t room, const sl_speeds *speeds, sl_error *error)
 {
     struct settled settled;
+    char *path = NULL;
     struct catalog *catalog =
-        api_settle(&settled, options, error) ? api_peek(name, room, &settled.observer, error) : NULL;
+        api_settle(&settled, options, error) ? api_peek(name, room, &settled.observer, &path, error) : NULL;
     struct budget budget = {.blueprint = catalog ? blueprint_create(catalog, error) : NULL,
                             .host_bytes = set_aside};
     struct whole_preview *whole = budget.blueprint ? allocate(1, sizeof *whole, error) : NULL;
@@ -52,6 +54,9 @@ sl_preview *sl_model_preview(const char *name, const sl_engine_options *options,
         free(whole);
         whole = NULL;
     }
+    if (catalog && !whole)
+        hub_retell(error, path, name);
+    free(path);
     blueprint_free(budget.blueprint);
     catalog_close(catalog);
     return whole ? &whole->preview : NULL;

@@ -2,11 +2,15 @@
 
 #include "base/arith.h"
 #include "base/json_scan.h"
+#include "chat/go_template.h"
+#include "hub/modelfile.h"
 
 #include <stdlib.h>
 #include <string.h>
 
 enum { SPECIAL_TOKEN_LIMIT = 256 };
+
+#define HUB_COPY "name a GGUF copy of the model on the hub, as org/repo"
 
 static bool add_piece(struct chat_source *out, const char *name, const struct tokenizer *tokenizer,
                       int64_t token, sl_error *error)
@@ -26,6 +30,57 @@ static bool copy_setting(const struct catalog *catalog, const char *key, struct 
            string_append(out, json_object_get_string(text), json_object_get_string_len(text), error);
 }
 
+/* Ollama shows this for a model that has no TEMPLATE, and Modelfiles copy it. */
+static bool is_placeholder(const char *template)
+{
+    static const char placeholder[] = "{{ .Prompt }}";
+    template += strspn(template, " \r\n");
+    return strncmp(template, placeholder, strlen(placeholder)) == 0 &&
+           !template[strlen(placeholder) + strspn(template + strlen(placeholder), " \r\n")];
+}
+
+/* The file's own template stays for tools, since its form of call is the one that the model was trained on.
+ */
+static bool take_go_template(const struct catalog *catalog, json_object *template, struct chat_source *out,
+                             sl_error *error)
+{
+    bool has_own = out->usual.count > 0;
+    if (has_own && !out->with_tools.items && strstr(out->usual.items, "tools"))
+        out->with_tools = out->usual;
+    else
+        free(out->usual.items);
+    out->usual = (struct string){0};
+    sl_error cause;
+    if (go_template_translate(json_object_get_string(template), json_object_get_string_len(template),
+                              &out->usual, &cause))
+        return true;
+    if (cause.status == SL_ERROR_MEMORY)
+        return FAIL_MEMORY(error);
+    return FAIL(error, SL_ERROR_TEMPLATE, "the TEMPLATE of the model's Modelfile cannot be used: %s; %s%s",
+                cause.message,
+                has_own ? "for the GGUF file's own template, name " : "use --raw, or " HUB_COPY,
+                has_own ? catalog->path : "");
+}
+
+/* Ollama has code of its own for some families, which writes what their Jinja templates do. */
+static bool apply_modelfile(const struct catalog *catalog, struct chat_source *out, sl_error *error)
+{
+    const json_object *modelfile = json_member(catalog->settings, MODELFILE_KEY);
+    const char *renderer = json_string(modelfile, "renderer"), *template = json_string(modelfile, "template");
+    if (renderer)
+        return out->usual.count ||
+               FAIL(error, SL_ERROR_TEMPLATE,
+                    "the model's chat format is built into Ollama (RENDERER %.60s), and its file has no "
+                    "template; use --raw, or " HUB_COPY,
+                    renderer);
+    /* Ollama parses Harmony with code of its own too, and writes its tools in a way that has no translation.
+     */
+    bool own_is_meant =
+        template && out->usual.count && (is_placeholder(template) || strstr(template, "<|channel|>"));
+    return !template || !*template || own_is_meant ||
+           take_go_template(catalog, json_member(modelfile, "template"), out, error);
+}
+
 static bool load_gguf(const struct catalog *catalog, const struct tokenizer *tokenizer,
                       struct chat_source *out, sl_error *error)
 {
@@ -42,7 +97,8 @@ static bool load_gguf(const struct catalog *catalog, const struct tokenizer *tok
             return false;
     }
     return copy_setting(catalog, "tokenizer.chat_template", &out->usual, error) &&
-           copy_setting(catalog, "tokenizer.chat_template.tool_use", &out->with_tools, error);
+           copy_setting(catalog, "tokenizer.chat_template.tool_use", &out->with_tools, error) &&
+           apply_modelfile(catalog, out, error);
 }
 
 static bool starts_with(struct json_span span, char first)

@@ -1,4 +1,5 @@
-/* Finds a model's chat template and the special tokens that it may mention, where transformers looks. */
+/* Finds a model's chat template and the special tokens that it may mention, where transformers looks. An
+ * Ollama model's Modelfile comes first. */
 #pragma once
 
 #include "text/jinja.h"

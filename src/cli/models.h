@@ -16,3 +16,6 @@ bool models_open(struct models *models, const struct arguments *arguments, struc
 bool models_peek(struct models *models, const struct arguments *arguments, struct console *console,
                  sl_error *error);
 void models_close(struct models *models);
+
+/* For a model that did not open or download: if Ctrl-C was the cause, says how to resume. Returns false. */
+bool models_fail(struct console *console, const sl_error *error);

@@ -1,6 +1,7 @@
 #include "command.h"
 #include "file_name.h"
 #include "input.h"
+#include "sluice_discovery.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -24,7 +25,7 @@ static bool render(const struct arguments *arguments, struct console *console, s
     if (is_source(arguments->model)) {
         ok = input_read_text(arguments->model, arguments->encoding, &source, error);
     } else {
-        model = sl_model_open(arguments->model, &console->observer, error);
+        model = sl_model_peek(arguments->model, &console->observer, error);
         ok = model;
     }
     console_clear_bar(console);

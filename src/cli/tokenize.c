@@ -1,5 +1,6 @@
 #include "command.h"
 #include "input.h"
+#include "sluice_discovery.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -23,7 +24,7 @@ static bool tokenize(const struct arguments *arguments, struct console *console,
     struct input text = {0};
     sl_token *tokens = NULL;
     size_t count = 0;
-    sl_model *model = sl_model_open(arguments->model, &console->observer, error);
+    sl_model *model = sl_model_peek(arguments->model, &console->observer, error);
     console_clear_bar(console);
     bool ok = model && read_text(arguments->encoding, &text, error) &&
               sl_tokenize(model, text.bytes, text.length, options, &tokens, &count, error);

@@ -1,6 +1,8 @@
 /* Where sampling settings come from. */
 #include "engine/sampler.h"
 
+#include "hub/modelfile.h"
+
 #include <math.h>
 
 static const float LEAST_REPETITION = 0.1F, MOST_REPETITION = 10, MOST_PENALTY = 2;
@@ -27,6 +29,8 @@ static const struct keys gguf_keys = {"general.sampling.temp", "general.sampling
                                       "general.sampling.penalty_repeat"};
 static const struct keys checkpoint_keys = {"temperature", "top_k", "top_p", "min_p", "repetition_penalty"};
 
+static const struct keys ollama_keys = {"temperature", "top_k", "top_p", "min_p", "repeat_penalty"};
+
 static void take_shipped(struct sampling *s, const json_object *from, const struct keys *keys)
 {
     s->temperature = (float)shipped(from, keys->temperature, 0, 1e3, s->temperature);
@@ -38,11 +42,19 @@ static void take_shipped(struct sampling *s, const json_object *from, const stru
                                            s->repetition_penalty);
 }
 
+static void take_modelfile(struct sampling *s, const json_object *params)
+{
+    take_shipped(s, params, &ollama_keys);
+    s->presence_penalty = (float)shipped(params, "presence_penalty", -MOST_PENALTY, MOST_PENALTY, 0);
+    s->frequency_penalty = (float)shipped(params, "frequency_penalty", -MOST_PENALTY, MOST_PENALTY, 0);
+}
+
 bool sampling_defaults(const struct catalog *catalog, struct sampling *sampling, sl_error *error)
 {
     *sampling = usual_sampling;
     if (catalog->format == FORMAT_GGUF) {
         take_shipped(sampling, catalog->settings, &gguf_keys);
+        take_modelfile(sampling, json_member(json_member(catalog->settings, MODELFILE_KEY), "params"));
         return true;
     }
     json_object *config = NULL;
@@ -71,6 +83,12 @@ static bool override(float *setting, float value, const char *name, float least,
     return value == SL_MODEL_DEFAULT || set(setting, value, name, least, most, error);
 }
 
+/* SL_MODEL_DEFAULT is a penalty like any other, so it is zero that leaves the model's. */
+static bool override_penalty(float *setting, float value, const char *name, sl_error *error)
+{
+    return value == 0 || set(setting, value, name, -MOST_PENALTY, MOST_PENALTY, error);
+}
+
 bool sampling_override(struct sampling *sampling, const sl_request *request, sl_error *error)
 {
     if (request->top_k < SL_MODEL_DEFAULT)
@@ -83,8 +101,8 @@ bool sampling_override(struct sampling *sampling, const sl_request *request, sl_
            override(&sampling->min_p, request->min_p, "min_p", 0, 1, error) &&
            override(&sampling->repetition_penalty, request->repetition_penalty, "repetition_penalty",
                     LEAST_REPETITION, MOST_REPETITION, error) &&
-           set(&sampling->presence_penalty, request->presence_penalty, "presence_penalty", -MOST_PENALTY,
-               MOST_PENALTY, error) &&
-           set(&sampling->frequency_penalty, request->frequency_penalty, "frequency_penalty", -MOST_PENALTY,
-               MOST_PENALTY, error);
+           override_penalty(&sampling->presence_penalty, request->presence_penalty, "presence_penalty",
+                            error) &&
+           override_penalty(&sampling->frequency_penalty, request->frequency_penalty, "frequency_penalty",
+                            error);
 }

@@ -13,7 +13,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-enum { RECORD_LIMIT = 16 * MIB, DEPTH_LIMIT = 4 };
+enum { RECORD_LIMIT = 16 * MIB, HISTORY_LIMIT = 256, DEPTH_LIMIT = 4 };
 
 /* Writing */
 
@@ -82,9 +82,27 @@ bool cache_begin(struct cache *cache, const char *commit, const struct names *fi
     return ok;
 }
 
+static bool add_line(struct string *text, const char *commit, sl_error *error)
+{
+    return string_append(text, commit, SHA1_DIGITS, error) && string_append(text, "\n", 1, error);
+}
+
+static bool extend_history(const struct cache *cache, sl_error *error)
+{
+    struct string text = {0};
+    bool ok = add_line(&text, cache->commit, error);
+    for (size_t i = 0; ok && i < MIN(cache->history.count, HISTORY_LIMIT - 1); i++)
+        ok = add_line(&text, cache->history.items[i].text, error);
+    ok = ok && save(cache, ".sluice", "history", text.items, text.count, error);
+    free(text.items);
+    return ok;
+}
+
 bool cache_publish(const struct cache *cache, sl_error *error)
 {
-    return save(cache, "refs", "main", cache->commit, SHA1_DIGITS, error);
+    bool same = cache->history.count && strcmp(cache->history.items[0].text, cache->commit) == 0;
+    return (same || extend_history(cache, error)) &&
+           save(cache, "refs", "main", cache->commit, SHA1_DIGITS, error);
 }
 
 /* Links are relative, so that the cache can be moved. */
@@ -123,19 +141,35 @@ bool cache_link(const struct cache *cache, const char *hash, const char *name, s
 
 /* Reading */
 
-/* A ref that cannot be read, or is no commit, only means that nothing is cached. */
-static bool read_ref(struct cache *cache, sl_error *error)
+static bool remember(struct cache *cache, const char *hash, sl_error *error)
+{
+    for (size_t i = 0; i < cache->history.count; i++)
+        if (strcmp(cache->history.items[i].text, hash) == 0)
+            return true;
+    struct commit commit;
+    memcpy(commit.text, hash, sizeof commit.text);
+    return ARRAY_PUSH(&cache->history, commit, error);
+}
+
+/* A file that cannot be read, or a line that is no commit, only means that less is cached. */
+static bool read_commits(struct cache *cache, const char *name, sl_error *error)
 {
     struct string text = {0};
-    char *path = path_join(cache->folder, "refs/main", error);
+    char *path = path_join(cache->folder, name, error);
     bool ok = path != NULL;
-    if (ok && file_read(path, KIB, &text, &(sl_error){0})) {
-        text.items[strcspn(text.items, "\r\n")] = '\0';
-        ok = !reply_is_hash(text.items, SHA1_DIGITS) || set_commit(cache, text.items, error);
+    if (ok && file_read(path, (uint64_t)HISTORY_LIMIT * sizeof(struct commit), &text, &(sl_error){0})) {
+        char *rest = text.items;
+        for (char *line; ok && (line = strsep(&rest, "\r\n"));)
+            ok = !reply_is_hash(line, SHA1_DIGITS) || remember(cache, line, error);
     }
     free(text.items);
     free(path);
     return ok;
+}
+
+bool cache_turn_back(struct cache *cache, size_t age, sl_error *error)
+{
+    return set_commit(cache, cache->history.items[age].text, error);
 }
 
 bool cache_open(struct cache *cache, const char *root, const char *repo, sl_error *error)
@@ -147,7 +181,8 @@ bool cache_open(struct cache *cache, const char *root, const char *repo, sl_erro
     cache->folder = path_join(root, folder, error);
     cache->locks = string_format(error, "%s/.locks/%s", root, folder);
     free(folder);
-    return cache->folder && cache->locks && read_ref(cache, error);
+    return cache->folder && cache->locks && read_commits(cache, "refs/main", error) &&
+           (!cache->history.count || read_commits(cache, ".sluice/history", error));
 }
 
 void cache_close(struct cache *cache)
@@ -155,6 +190,7 @@ void cache_close(struct cache *cache)
     free(cache->folder);
     free(cache->locks);
     free(cache->snapshot);
+    free(cache->history.items);
 }
 
 /* `skipped` is the length of the snapshot's path with its slash. */

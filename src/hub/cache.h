@@ -5,23 +5,32 @@
  *     models--org--repo/blobs/HASH              HASH.incomplete while it downloads
  *     .locks/models--org--repo/HASH.lock
  *
- * A snapshot holds only the files that someone has asked for, so Sluice adds one thing:
+ * A snapshot holds only the files that someone has asked for, so Sluice adds:
  *
- *     models--org--repo/.sluice/COMMIT          the model files that the commit has, one a line */
+ *     models--org--repo/.sluice/COMMIT          the model files that the commit has, one a line
+ *     models--org--repo/.sluice/history         the commits that have been main, the latest first */
 #pragma once
 
 #include "base/path.h"
 #include "hub/reply.h"
 
+struct commit {
+    char text[SHA1_DIGITS + 1];
+};
+
 struct cache {
     char *folder, *locks;
+    struct ARRAY_OF(struct commit) history; /* main as it was at opening, and then those before it */
     char commit[SHA1_DIGITS + 1];
     char *snapshot; /* NULL until there is a commit */
 };
 
-/* Fills in a zeroed one, with the commit of refs/main if there is one. Writes nothing. */
+/* Fills in a zeroed one, and turns to no snapshot yet. Writes nothing. */
 bool cache_open(struct cache *cache, const char *root, const char *repo, sl_error *error);
 void cache_close(struct cache *cache);
+
+/* Turns to the snapshot of a commit in the history. */
+bool cache_turn_back(struct cache *cache, size_t age, sl_error *error);
 
 /* Turns to another commit's snapshot, and records which files the commit has. */
 bool cache_begin(struct cache *cache, const char *commit, const struct names *files, sl_error *error);

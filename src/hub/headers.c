@@ -5,6 +5,7 @@
 #include "base/shards.h"
 #include "hub/choice.h"
 #include "hub/download.h"
+#include "hub/hub.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -83,15 +84,15 @@ static bool fetch(struct headers *headers, const char *quant, const sl_observer 
     return ok;
 }
 
-struct headers *headers_open(struct environment *environment, const char *repo, const char *quant,
-                             const sl_observer *observer, sl_error *error)
+struct headers *headers_open(const char *repo, const char *quant, const sl_observer *observer,
+                             sl_error *error)
 {
     struct headers *headers = allocate(1, sizeof *headers, error);
     if (!headers)
         return NULL;
-    headers->environment = *environment;
-    *environment = (struct environment){0};
-    char *root = path_join(headers->environment.assets, "sluice/headers", error);
+    char *root = environment_read(&headers->environment, error)
+                     ? path_join(headers->environment.assets, "sluice/headers", error)
+                     : NULL;
     headers->remote.repo = headers->repo = string_format(error, "%s", repo);
     bool ok = root && headers->repo && cache_open(&headers->cache, root, repo, error) &&
               (headers->remote.http = http_open(&headers->environment, observer, error)) &&
@@ -99,6 +100,7 @@ struct headers *headers_open(struct environment *environment, const char *repo, 
     free(root);
     if (ok)
         return headers;
+    headers_retell(headers, error);
     headers_close(headers, true);
     return NULL;
 }
@@ -126,6 +128,12 @@ void headers_close(struct headers *headers, bool sense)
 const char *headers_path(const struct headers *headers)
 {
     return headers->path;
+}
+
+void headers_retell(const struct headers *headers, sl_error *error)
+{
+    if (headers && headers->cache.snapshot)
+        hub_retell(error, headers->cache.snapshot, headers->repo);
 }
 
 static const struct remote_file *find(const struct headers *headers, const char *path)

@@ -55,15 +55,15 @@ static bool has_all(const struct cache *cache, const struct names *files)
     return true;
 }
 
-/* NULL unless the cache has every file of the model. Whatever is wrong with it, the hub is the remedy. */
-static char *find_cached(const struct lookup *lookup)
+/* NULL unless the snapshot has every file of the model. Whatever is wrong with it, the hub is the remedy. */
+static char *find_in_snapshot(const struct lookup *lookup)
 {
     const struct cache *cache = &lookup->cache;
     struct names files = {0}, weights = {0};
     struct choice choice = {0};
     sl_error ignored;
     bool recorded = false;
-    bool found = cache->snapshot && cache_list(cache, &files, &recorded, &ignored);
+    bool found = cache_list(cache, &files, &recorded, &ignored);
 
     /* Another program's snapshot may be any part of the repository. Its only GGUF file need not be the
      * repository's only one, and a checkpoint without a tokenizer probably has one on the hub. */
@@ -79,6 +79,17 @@ static char *find_cached(const struct lookup *lookup)
     names_free(&files);
     names_free(&weights);
     names_free(&choice.files);
+    return path;
+}
+
+/* A snapshot has only the files that were asked for while it was main, so the model may be in an earlier one.
+ */
+static char *find_cached(struct lookup *lookup)
+{
+    char *path = NULL;
+    for (size_t age = 0; !path && age < lookup->cache.history.count; age++)
+        if (cache_turn_back(&lookup->cache, age, &(sl_error){0}))
+            path = find_in_snapshot(lookup);
     return path;
 }
 
@@ -116,11 +127,29 @@ static char *pull(struct lookup *lookup, sl_error *error)
     return path;
 }
 
+/* Asks whether the snapshot that has the model at `path` is of the hub's newest commit. */
+static bool ask_if_newest(struct lookup *lookup, const char *path, bool *newest, sl_error *error)
+{
+    const char *in_snapshot = path + strlen(lookup->cache.snapshot);
+    struct remote remote = {.http = http_open(&lookup->environment, lookup->observer, error),
+                            .repo = lookup->repo};
+    bool answered = remote.http && remote_describe(&remote, *in_snapshot ? in_snapshot + 1 : "config.json",
+                                                   &(struct remote_file){0}, error);
+    *newest = answered && strcmp(remote.commit, lookup->cache.commit) == 0;
+    http_close(remote.http);
+    return answered || error->status == SL_ERROR_NOT_FOUND;
+}
+
 static char *peek(struct lookup *lookup, sl_error *error)
 {
-    *lookup->headers =
-        headers_open(&lookup->environment, lookup->repo, lookup->quant, lookup->observer, error);
-    return *lookup->headers ? string_format(error, "%s", headers_path(*lookup->headers)) : NULL;
+    char *cached = lookup->flags & HUB_REFRESH ? find_cached(lookup) : NULL;
+    bool newest = false, ok = !cached || ask_if_newest(lookup, cached, &newest, error);
+    if (newest)
+        return cached;
+    free(cached);
+    if (!ok || !(*lookup->headers = headers_open(lookup->repo, lookup->quant, lookup->observer, error)))
+        return NULL;
+    return string_format(error, "%s", headers_path(*lookup->headers));
 }
 
 static char *find_or_pull(struct lookup *lookup, const char *name, sl_error *error)
@@ -140,9 +169,10 @@ static char *find_or_pull(struct lookup *lookup, const char *name, sl_error *err
 static char *resolve(struct lookup *lookup, const char *name, sl_error *error)
 {
     struct stat status;
-    if (lstat(name, &status) == 0)
+    bool may_be_path = !(lookup->flags & HUB_NO_PATH);
+    if (may_be_path && lstat(name, &status) == 0)
         return string_format(error, "%s", name);
-    int cause = errno;
+    int cause = may_be_path ? errno : ENOENT;
 
     char *path = NULL;
     bool on_hub = parse_name(name, lookup);
@@ -167,10 +197,32 @@ char *hub_resolve(const char *name, unsigned flags, const sl_observer *observer,
     return resolve(&(struct lookup){.flags = flags, .observer = observer}, name, error);
 }
 
-char *hub_peek(const char *name, const sl_observer *observer, struct headers **headers, sl_error *error)
+char *hub_peek(const char *name, unsigned flags, const sl_observer *observer, struct headers **headers,
+               sl_error *error)
 {
     *headers = NULL;
-    return resolve(&(struct lookup){.observer = observer, .headers = headers}, name, error);
+    return resolve(&(struct lookup){.flags = flags, .observer = observer, .headers = headers}, name, error);
+}
+
+bool hub_is_repository(const char *name)
+{
+    struct stat status;
+    return lstat(name, &status) != 0 && parse_name(name, &(struct lookup){0});
+}
+
+void hub_retell(sl_error *error, const char *path, const char *name)
+{
+    if (error->status == SL_ERROR_IO || strcmp(path, name) == 0)
+        return;
+    for (size_t from = 0; from < strlen(error->message);) {
+        sl_error old = *error;
+        const char *found = strstr(old.message + from, path);
+        if (!found)
+            break;
+        int before = (int)(found - old.message);
+        error_set(error, old.status, "%.*s%s%s", before, old.message, name, found + strlen(path));
+        from = (size_t)before + strlen(name);
+    }
 }
 
 /* A checkpoint's index is not at hand, so all its safetensors files count. */

@@ -120,12 +120,22 @@ bool local_list(struct finds *out, const sl_observer *observer, sl_error *error)
     return true;
 }
 
+void find_free(struct find *find)
+{
+    free(find->name);
+    free(find->path);
+    free(find->manifest);
+}
+
+bool find_goes_by_path(const struct find *find)
+{
+    return strcmp(find->name, find->path) == 0;
+}
+
 void local_free(struct finds *finds)
 {
-    for (size_t i = 0; i < finds->count; i++) {
-        free(finds->items[i].name);
-        free(finds->items[i].path);
-    }
+    for (size_t i = 0; i < finds->count; i++)
+        find_free(&finds->items[i]);
     free(finds->items);
 }
 
@@ -137,30 +147,47 @@ static const struct place *place_of(const char *name)
     return places;
 }
 
-static const struct find *find_named(const struct finds *finds, const char *name, const char *usual_tag)
+static bool is_named(const struct find *find, const char *name, const char *usual_tag)
 {
     size_t length = strlen(name);
-    for (const struct find *find = finds->items; find < finds->items + finds->count; find++)
-        if (strncmp(find->name, name, length) == 0 &&
-            (!find->name[length] || strcmp(find->name + length, usual_tag) == 0))
-            return find;
-    return NULL;
+    return !find_goes_by_path(find) && strncmp(find->name, name, length) == 0 &&
+           (!find->name[length] || strcmp(find->name + length, usual_tag) == 0);
+}
+
+/* Leaves a zeroed *out so if the place has no such model. */
+static bool find_named(const struct place *place, const char *name, struct find *out, sl_error *error)
+{
+    struct finds finds = {0};
+    bool ok = search_place(place, &finds, NULL, error);
+    for (size_t i = 0; ok && !out->name && i < finds.count; i++) {
+        if (is_named(&finds.items[i], name, place->usual_tag)) {
+            *out = finds.items[i];
+            finds.items[i] = (struct find){0};
+        }
+    }
+    local_free(&finds);
+    return ok;
 }
 
 bool local_find(const char *name, char **path, sl_error *error)
 {
     const struct place *place = place_of(name);
-    struct finds finds = {0};
-    bool ok = search_place(place, &finds, NULL, error);
-    const struct find *find = ok && finds.count ? find_named(&finds, name, place->usual_tag) : NULL;
+    struct find find = {0};
+    bool ok = find_named(place, name, &find, error);
     *path = NULL;
-    if (find && find->problem)
-        ok = FAIL(error, SL_ERROR_UNSUPPORTED, "%.700s: %s", name, find->problem);
-    else if (find)
-        ok = (*path = string_format(error, "%s", find->path)) != NULL;
+    if (find.problem)
+        ok = FAIL(error, SL_ERROR_UNSUPPORTED, "%.700s: %s", name, find.problem);
+    else if (find.name)
+        ok = (*path = string_format(error, "%s", find.path)) != NULL;
     else if (ok && *place->prefix)
         ok = FAIL(error, SL_ERROR_NOT_FOUND, "%.700s is not on this machine; 'sluice models' lists what is",
                   name);
-    local_free(&finds);
+    find_free(&find);
     return ok;
+}
+
+bool local_find_ollama(const char *name, struct find *out, sl_error *error)
+{
+    const struct place *place = place_of(name);
+    return place->search != search_ollama_stores || find_named(place, name, out, error);
 }

@@ -6,8 +6,14 @@
 struct find {
     const char *source;
     char *name, *path;
+    char *manifest;      /* the path of an Ollama model's, or NULL */
     const char *problem; /* that shows before the model is opened, or NULL */
 };
+
+void find_free(struct find *find);
+
+/* Whether its name was taken. */
+bool find_goes_by_path(const struct find *find);
 
 struct finds ARRAY_OF(struct find);
 
@@ -18,3 +24,6 @@ void local_free(struct finds *finds);
 /* Sets *path, for the caller to free, to that of the model with this name outside the Hugging Face cache, or
  * to NULL. A name that starts with a program's prefix is an error unless that program has the model. */
 bool local_find(const char *name, char **path, sl_error *error);
+
+/* Fills in a zeroed one if the name is an Ollama model's. The caller frees it. */
+bool local_find_ollama(const char *name, struct find *out, sl_error *error);

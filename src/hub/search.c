@@ -51,20 +51,21 @@ static bool is_taken(const struct finds *finds, const char *name)
 }
 
 /* A name belongs to the first model that has it. Another goes by its path, unless it is that model again. */
-void search_add(struct search *search, const char *name, const char *path, const char *problem)
+struct find *search_add(struct search *search, const char *name, const char *path, const char *problem)
 {
+    struct finds *finds = search->finds;
     struct path_text prefixed = search_path("%s%s", search->prefix, name);
-    name = *prefixed.text && !is_taken(search->finds, prefixed.text) ? prefixed.text : path;
-    for (size_t i = 0; name == path && i < search->finds->count; i++)
-        if (strcmp(search->finds->items[i].path, path) == 0)
-            return;
+    name = *prefixed.text && !is_taken(finds, prefixed.text) ? prefixed.text : path;
+    for (size_t i = 0; name == path && i < finds->count; i++)
+        if (search->superseded || strcmp(finds->items[i].path, path) == 0)
+            return NULL;
     struct find find = {search->source, string_format(search->error, "%s", name),
-                        string_format(search->error, "%s", path), problem};
-    if (find.name && find.path && ARRAY_PUSH(search->finds, find, search->error))
-        return;
-    free(find.name);
-    free(find.path);
+                        string_format(search->error, "%s", path), .problem = problem};
+    if (find.name && find.path && ARRAY_PUSH(finds, find, search->error))
+        return &finds->items[finds->count - 1];
+    find_free(&find);
     search->failed = true;
+    return NULL;
 }
 
 /* Adds the GGUF models among `files` that are in `folder`. Their names depend on all the others too. */
@@ -90,6 +91,22 @@ static bool holds_checkpoint(struct search *search, const char *folder)
     return holds;
 }
 
+static void add_snapshot(struct search *search, const char *repo, struct cache *cache, size_t age)
+{
+    sl_error error;
+    struct names files = {0};
+    bool recorded, ok = cache_turn_back(cache, age, &error) && cache_list(cache, &files, &recorded, &error);
+    note(search, ok, &error);
+    search->superseded = age > 0;
+    if (ok) {
+        if (holds_checkpoint(search, cache->snapshot))
+            search_add(search, repo, cache->snapshot, NULL);
+        add_quants(search, repo, cache->snapshot, &files);
+    }
+    search->superseded = false;
+    names_free(&files);
+}
+
 /* `entry` is a name in the cache, which for a model is models--org--repo. */
 static void add_cached(struct search *search, const char *root, const char *entry)
 {
@@ -99,16 +116,9 @@ static void add_cached(struct search *search, const char *root, const char *entr
     struct path_text repo = search_path("%.*s/%s", (int)(split - org), org, split + 2);
     sl_error error;
     struct cache cache = {0};
-    struct names files = {0};
-    bool recorded, ok = cache_open(&cache, root, repo.text, &error) &&
-                        (!cache.snapshot || cache_list(&cache, &files, &recorded, &error));
-    note(search, ok, &error);
-    if (ok && cache.snapshot) {
-        if (holds_checkpoint(search, cache.snapshot))
-            search_add(search, repo.text, cache.snapshot, NULL);
-        add_quants(search, repo.text, cache.snapshot, &files);
-    }
-    names_free(&files);
+    note(search, cache_open(&cache, root, repo.text, &error), &error);
+    for (size_t age = 0; age < cache.history.count; age++)
+        add_snapshot(search, repo.text, &cache, age);
     cache_close(&cache);
 }
 

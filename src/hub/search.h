@@ -15,6 +15,7 @@ struct search {
     const sl_observer *observer;
     sl_error *error;
     bool failed;
+    bool superseded; /* what is found now is an earlier revision, and is passed over if its name is taken */
 };
 
 /* Empty if it would be too long, and so the path of nothing. */
@@ -26,7 +27,8 @@ __attribute__((format(printf, 1, 2))) struct path_text search_path(const char *f
 /* The caller frees the names. */
 struct names search_entries(struct search *search, const char *folder);
 
-void search_add(struct search *search, const char *name, const char *path, const char *problem);
+/* Returns the new one, or NULL. */
+struct find *search_add(struct search *search, const char *name, const char *path, const char *problem);
 
 /* Adds the GGUF models and checkpoints in and below a folder. They are named by their paths from there or,
  * with `as_repositories`, as org/repo[:QUANT]. */

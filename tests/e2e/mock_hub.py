@@ -18,10 +18,12 @@ from harness import output
 
 REPO = "org/repo"
 OFFLINE = {"HF_HUB_OFFLINE": "1"}
+# Tests of the transfer use files that are no models.
+PULL = ("pull", "--force")
 
 
 def pull(name=REPO, **options):
-    return Path(output("pull", name, **options).rstrip("\n"))
+    return Path(output(*PULL, name, **options).rstrip("\n"))
 
 
 def files_in(folder):

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 from harness import SLUICE, failure
-from mock_hub import OFFLINE, REPO, MockHub, files_in, pull
+from mock_hub import OFFLINE, PULL, REPO, MockHub, files_in, pull
 
 WEIGHTS = random.Random(0).randbytes(300_000)
 SHARDS = [f"model-0000{i}-of-00002.safetensors" for i in (1, 2)]
@@ -52,7 +52,7 @@ def hub(empty_hub):
 
 
 def start_pull():
-    return subprocess.Popen([SLUICE, "pull", REPO], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    return subprocess.Popen([SLUICE, *PULL, REPO], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 
 def official(expression):
@@ -84,7 +84,7 @@ def drop_after(count, **options):
 def test_paths_never_reach_the_hub(hub, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in "./x", "../x", f"{tmp_path}/x", "x", "x.gguf", "a/x.gguf", "a/b/c", "a/b/", "a/..", "a/b:":
-        assert f"cannot open {name}: No such file" in failure("pull", name)
+        assert f"cannot open {name}: No such file" in failure(*PULL, name)
     (tmp_path / REPO).mkdir(parents=True)
     (tmp_path / "link").symlink_to(REPO)
     assert (pull(REPO), pull("link")) == (Path(REPO), Path("link"))
@@ -114,12 +114,43 @@ def test_quant_that_picks_nothing_lists_the_choices(hub):
     hub.files = {name: name.encode() for name in QUANTS}
     choices = "one of IQ1_S, Q2_K_L, Q4_K_M, Q6_K, Q8_0, UD-Q4_K_M, UD-Q4_K_XL, bf16"
     for quant in "Q2_K", "F16":
-        assert failure("pull", f"{REPO}:{quant}").endswith(choices)
-    assert failure("pull", f"{REPO}:Q6_K").endswith("one of a-Q6_K.gguf, b-Q6_K.gguf")
+        assert failure(*PULL, f"{REPO}:{quant}").endswith(choices)
+    assert failure(*PULL, f"{REPO}:Q6_K").endswith("one of a-Q6_K.gguf, b-Q6_K.gguf")
     hub.files = CHECKPOINT
-    assert "has no GGUF model; leave out :Q8_0" in failure("pull", f"{REPO}:Q8_0")
+    assert "has no GGUF model; leave out :Q8_0" in failure(*PULL, f"{REPO}:Q8_0")
     hub.files = {"config.json": b"{}", "pytorch_model.bin": b""}
-    assert "neither GGUF files nor safetensors" in failure("pull", REPO)
+    assert "neither GGUF files nor safetensors" in failure(*PULL, REPO)
+
+
+# As ggml-org publishes them.
+GPT_OSS = ["gpt-oss-120b-MXFP4.gguf", "eagle3-gpt-oss-120b-Q8_0.gguf", "eagle3-gpt-oss-120b-BF16.gguf"]
+GEMMA = [
+    *(f"{kind}g-{quant}.gguf" for kind in ("", "dflash-", "mtp-", "mmproj-") for quant in ("BF16", "Q8_0")),
+    "dspark-g-Q4_K_M.gguf",
+    "g-imatrix.gguf",
+]
+
+
+@pytest.mark.parametrize(
+    ("files", "quant", "expected"),
+    [
+        (GPT_OSS, "", GPT_OSS[0]),
+        (GPT_OSS, f":{GPT_OSS[1]}", GPT_OSS[1]),
+        (GPT_OSS[1:], ":Q8_0", GPT_OSS[1]),
+        (GEMMA, "", "g-Q8_0.gguf"),
+        (GEMMA, ":Q8_0", "g-Q8_0.gguf"),
+        (GEMMA, ":bf16", "g-BF16.gguf"),
+        (["imatrix_x.gguf", "m-IQ2_XS-imatrix.gguf"], "", "m-IQ2_XS-imatrix.gguf"),
+    ],
+)
+def test_heads_and_other_sidecars_do_not_pass_for_the_model(hub, files, quant, expected):
+    hub.files = {name: name.encode() for name in files}
+    assert pull(REPO + quant).name == pull(REPO + quant, env=OFFLINE).name == expected
+
+
+def test_a_quant_that_only_a_head_has_is_not_offered(hub):
+    hub.files = {name: name.encode() for name in GPT_OSS}
+    assert failure(*PULL, f"{REPO}:Q8_0").endswith("with one of MXFP4")
 
 
 # The cache
@@ -149,7 +180,7 @@ def test_official_cache_is_used(hub, links):
             path.resolve().replace(path)
     hub.requests.clear()
     assert pull(env=OFFLINE) == snapshot
-    assert str(snapshot) in failure("tokenize", REPO)  # found, though no real model
+    assert "is not a safetensors file" in failure("tokenize", REPO)  # found, though no real model
     assert not hub.requests
     assert pull() == snapshot
     assert [r.path for r in hub.requests if r.method == "GET"] == [f"/api/models/{REPO}/revision/main"]
@@ -159,8 +190,8 @@ def test_official_cache_is_used(hub, links):
 def test_partial_snapshot_is_completed(hub, absent):
     hub.files = CHECKPOINT
     snapshot = official_download(hub, *(CHECKPOINT.keys() - absent))
-    assert "unset HF_HUB_OFFLINE" in failure("pull", REPO, env=OFFLINE)
-    assert str(snapshot) in failure("tokenize", REPO)  # fetched, though no real model
+    assert "unset HF_HUB_OFFLINE" in failure(*PULL, REPO, env=OFFLINE)
+    assert pull() == snapshot
     assert files_in(snapshot) == CHECKPOINT
 
 
@@ -169,9 +200,9 @@ def test_cached_quant_does_not_stand_in_for_another(hub):
     snapshot = official_download(hub, "m.bf16.gguf", "Q8_0/m-Q8_0-00001-of-00002.gguf")
     assert pull(f"{REPO}:bf16", env=OFFLINE) == snapshot / "m.bf16.gguf"
     for name in REPO, f"{REPO}:Q8_0":
-        assert "unset HF_HUB_OFFLINE" in failure("pull", name, env=OFFLINE)
+        assert "unset HF_HUB_OFFLINE" in failure(*PULL, name, env=OFFLINE)
     pull(f"{REPO}:UD-Q4_K_M")
-    assert "unset HF_HUB_OFFLINE" in failure("pull", REPO, env=OFFLINE)
+    assert "unset HF_HUB_OFFLINE" in failure(*PULL, REPO, env=OFFLINE)
 
 
 def test_update_reuses_blobs_and_a_failed_one_keeps_the_old_snapshot(hub):
@@ -179,7 +210,7 @@ def test_update_reuses_blobs_and_a_failed_one_keeps_the_old_snapshot(hub):
     old = pull()
     hub.files[SHARDS[1]] = b"new"
     hub.faults = [lambda handler, _: handler.answer(404)]
-    assert f"lacks its file {SHARDS[1]}" in failure("pull", REPO)
+    assert f"lacks its file {SHARDS[1]}" in failure(*PULL, REPO)
     assert pull(env=OFFLINE) == old
     hub.requests.clear()
     new = pull()
@@ -213,20 +244,20 @@ def test_cache_location(hub, tmp_path, monkeypatch):
         monkeypatch.setenv(variable, str(value))
         assert pull().parents[3] == tmp_path / folder
     (tmp_path / "file").touch()
-    assert "cannot write" in failure("pull", REPO, env={"HF_HUB_CACHE": str(tmp_path / "file")})
+    assert "cannot write" in failure(*PULL, REPO, env={"HF_HUB_CACHE": str(tmp_path / "file")})
 
 
 def test_names_from_the_hub_cannot_leave_the_cache(hub):
     hub.files = {"../../../m.gguf": b"x"}
-    assert "neither GGUF files nor safetensors" in failure("pull", REPO)
+    assert "neither GGUF files nor safetensors" in failure(*PULL, REPO)
     hub.files = {"m.gguf": b"x"}
     for header, words in ("X-Linked-ETag", "no valid hash"), ("X-Repo-Commit", "no valid commit"):
         hub.headers = {header: "../../" + "a" * 34}
-        assert words in failure("pull", REPO)
+        assert words in failure(*PULL, REPO)
     assert not hub.cache.exists()
     hub.headers = {}
     hub.files = CHECKPOINT | {"model.safetensors.index.json": b'{"weight_map": {"t": "../../../x"}}'}
-    assert "not in its folder" in failure("pull", REPO)
+    assert "not in its folder" in failure(*PULL, REPO)
 
 
 # Transfers
@@ -273,12 +304,12 @@ def test_file_that_changes_in_mid_download_restarts(hub, direct):
 
 def test_wrong_bytes_never_enter_the_cache(hub):
     hub.faults = [drop_after(None, content=WEIGHTS[::-1])] * 2
-    assert "m.gguf does not match its published hash" in failure("pull", REPO)
+    assert "m.gguf does not match its published hash" in failure(*PULL, REPO)
     assert not files_in(hub.folder / "blobs")
     hub.faults = [drop_after(None, content=WEIGHTS * 2)]
-    assert "sent more of m.gguf" in failure("pull", REPO)
+    assert "sent more of m.gguf" in failure(*PULL, REPO)
     hub.files, hub.headers = CHECKPOINT, {"X-Linked-ETag": "a" * 40}
-    assert "chat_template.jinja does not match" in failure("pull", REPO)
+    assert "chat_template.jinja does not match" in failure(*PULL, REPO)
     assert not (hub.folder / "snapshots").exists() and not (hub.folder / "refs").exists()
 
 
@@ -299,7 +330,7 @@ def test_stalled_connection_is_retried(hub):
 
 def test_retries_end(hub):
     hub.faults = [drop_after(1000, start=0)] * 100
-    assert "try again later" in failure("pull", REPO)
+    assert "try again later" in failure(*PULL, REPO)
     assert len(hub.ranges()) == 6
 
 
@@ -329,7 +360,7 @@ def test_second_downloader_waits_and_uses_the_first_one_s_blob(hub):
 
 def test_download_that_cannot_fit_is_refused_at_the_start(hub):
     hub.headers = {"X-Linked-Size": 2**60}
-    assert f"needs {2**40} MiB" in failure("pull", REPO)
+    assert f"needs {2**40} MiB" in failure(*PULL, REPO)
     assert not hub.ranges()
 
 
@@ -373,28 +404,28 @@ def test_token_does_not_come_back_after_leaving_the_hub(hub):
 
 
 def test_refusals_say_what_to_do(hub):
-    assert "nor a repository on the hub (HTTP 404)" in failure("pull", "org/other")
-    assert "if it is private, set HF_TOKEN" in failure("pull", "private/repo")
+    assert "nor a repository on the hub (HTTP 404)" in failure(*PULL, "org/other")
+    assert "if it is private, set HF_TOKEN" in failure(*PULL, "private/repo")
     hub.token = "hf_test"
-    assert "gated or private (HTTP 401); accept its terms" in failure("pull", REPO)
-    message = failure("pull", REPO, env={"HF_TOKEN": "hf_wrong"})
+    assert "gated or private (HTTP 401); accept its terms" in failure(*PULL, REPO)
+    message = failure(*PULL, REPO, env={"HF_TOKEN": "hf_wrong"})
     assert "(HTTP 403)" in message and "is valid and has access" in message and "hf_wrong" not in message
-    assert "more than an access token" in failure("pull", REPO, env={"HF_TOKEN": "a\r\nX-Other: b"})
+    assert "more than an access token" in failure(*PULL, REPO, env={"HF_TOKEN": "a\r\nX-Other: b"})
 
 
 def test_things_that_are_not_a_hub(hub, tmp_path):
     for listing in b"<html>Log in to the network</html>", b'{"siblings": [{"rfilename": 1}]}':
         hub.listing = listing
-        assert "did not send the list of files" in failure("pull", REPO)
+        assert "did not send the list of files" in failure(*PULL, REPO)
     hub.listing = None
     hub.headers = {"Location": f"/{REPO}/resolve/main/m.gguf"}
-    assert "redirects in a loop" in failure("pull", REPO)
+    assert "redirects in a loop" in failure(*PULL, REPO)
     (tmp_path / "local").write_bytes(WEIGHTS)
     hub.headers = {"Location": (tmp_path / "local").as_uri()}
-    assert "not HTTPS" in failure("pull", REPO)
-    assert "HF_ENDPOINT is nonsense" in failure("pull", REPO, env={"HF_ENDPOINT": "nonsense"})
+    assert "not HTTPS" in failure(*PULL, REPO)
+    assert "HF_ENDPOINT is nonsense" in failure(*PULL, REPO, env={"HF_ENDPOINT": "nonsense"})
     hub.close()
-    assert f"cannot reach {hub.url}" in failure("pull", REPO)
+    assert f"cannot reach {hub.url}" in failure(*PULL, REPO)
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
@@ -405,8 +436,8 @@ def test_certificates_are_checked(hub, tmp_path):
     secure = MockHub(pem)
     try:
         secure.files, env = hub.files, {"HF_ENDPOINT": secure.url}
-        assert "cannot trust" in failure("pull", REPO, env=env)
-        assert "not HTTPS" in failure("pull", REPO, env=env | {"CURL_CA_BUNDLE": str(pem)})
+        assert "cannot trust" in failure(*PULL, REPO, env=env)
+        assert "not HTTPS" in failure(*PULL, REPO, env=env | {"CURL_CA_BUNDLE": str(pem)})
         secure.direct = True
         assert pull(env=env | {"SSL_CERT_FILE": str(pem)}).read_bytes() == WEIGHTS
     finally:

@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 from generation import sanitized
 from harness import failure, run
-from mock_hub import OFFLINE, REPO, MockHub, files_in, pull
+from mock_hub import OFFLINE, PULL, REPO, MockHub, files_in, pull
 
 WEIGHTS = random.Random(0).randbytes(3000)
 SHARDS = [f"model-0000{i}-of-00002.safetensors" for i in (1, 2)]
@@ -33,7 +33,7 @@ def hub(empty_hub):
 
 def usable_files():
     """What a run with no network would load, or None."""
-    result = run("pull", REPO, env=OFFLINE)
+    result = run(*PULL, REPO, env=OFFLINE)
     return files_in(Path(result.stdout.decode().rstrip("\n"))) if result.returncode == 0 else None
 
 
@@ -102,8 +102,8 @@ PASSING = {
 @pytest.mark.parametrize(("fault", "named"), FATAL.values(), ids=FATAL)
 def test_an_answer_that_ends_the_download(hub, fault, named):
     hub.faults = [fault]
-    assert named in failure("pull", REPO, timeout=20)
-    assert run("pull", REPO, env=OFFLINE).returncode == 1
+    assert named in failure(*PULL, REPO, timeout=20)
+    assert run(*PULL, REPO, env=OFFLINE).returncode == 1
     assert pull().read_bytes() == WEIGHTS
 
 
@@ -129,17 +129,17 @@ def test_an_answer_that_is_asked_for_again(hub, fault):
 def test_a_wrong_description_does_not_harm_the_cached_file(hub, headers, named):
     path = pull()
     hub.headers = {"X-Repo-Commit": "b" * 40} | headers
-    assert named in failure("pull", REPO)
+    assert named in failure(*PULL, REPO)
     assert (pull(env=OFFLINE), path.read_bytes()) == (path, WEIGHTS)
 
 
 def test_listings_and_small_files_are_bounded(hub):
     hub.intrusions = {0: endless(OK + b"\r\n", bytes(1 << 16))}
-    assert "list of files is over" in failure("pull", REPO)
+    assert "list of files is over" in failure(*PULL, REPO)
     hub.listing = json.dumps({"siblings": [{"rfilename": f"{n:05}.gguf"} for n in range(20_001)]}).encode()
-    assert "over 20000 model files" in failure("pull", REPO)
+    assert "over 20000 model files" in failure(*PULL, REPO)
     hub.listing, hub.files, hub.headers = None, OLD, {"X-Linked-Size": 129 << 20}
-    assert "config.json of org/repo is over 128 MiB" in failure("pull", REPO)
+    assert "config.json of org/repo is over 128 MiB" in failure(*PULL, REPO)
 
 
 def test_a_listing_that_trickles_is_asked_for_again(hub):
@@ -150,7 +150,7 @@ def test_a_listing_that_trickles_is_asked_for_again(hub):
 @pytest.mark.parametrize("header", [{"Retry-After": 1}, {"RateLimit": '"resolvers";r=0;t=1'}])
 def test_a_rate_limit_is_waited_out(hub, header):
     hub.faults, start = [answer(429, header)], time.monotonic()
-    result = run("pull", REPO)
+    result = run(*PULL, REPO)
     assert (result.returncode, b"asks for a wait of 1 s" in result.stderr) == (0, True)
     assert time.monotonic() - start > 1
 
@@ -162,7 +162,7 @@ def test_a_file_over_50_gb_comes_in_ranges(hub):
         file.truncate(edge - 10)
     hub.headers = {"X-Linked-Size": edge + 20}
     hub.faults = [answer(206, {"Content-Range": f"bytes {edge - 10}-{edge - 1}/*"}, bytes(10)), answer(404)]
-    failure("pull", REPO)
+    failure(*PULL, REPO)
     partial.unlink()
     assert hub.ranges() == [f"bytes={edge - 10}-{edge - 1}", f"bytes={edge}-{edge + 19}"]
 
@@ -178,7 +178,7 @@ def test_wrong_answers_at_random_moments(hub):
         hub.files = NEW
         hub.requests.clear()
         hub.intrusions = planned = {rng.randrange(16): rng.choice(faults) for _ in range(rng.randint(1, 4))}
-        count, result = len(planned), run("pull", REPO, timeout=60)
+        count, result = len(planned), run(*PULL, REPO, timeout=60)
         assert (result.returncode, len(result.stderr.splitlines())) in ((0, 0), (1, 1)), (seed, result)
         endings.update({"faults": count - len(planned), "failed": result.returncode, "pulls": 1})
         planned.clear()
@@ -195,10 +195,10 @@ def test_wrong_answers_at_random_moments(hub):
 )
 def test_names_that_could_leave_the_snapshot_are_passed_over(hub, name):
     hub.files = {name: b"x"}
-    assert "neither GGUF files nor safetensors" in failure("pull", REPO)
+    assert "neither GGUF files nor safetensors" in failure(*PULL, REPO)
     hub.files = OLD | {"model.safetensors.index.json": json.dumps({"weight_map": {"t": name}}).encode()}
-    for command in "pull", "plan":
-        assert "not in its folder" in failure(command, REPO)
+    for command in PULL, ["plan"]:
+        assert "not in its folder" in failure(*command, REPO)
 
 
 def test_what_the_cache_records_cannot_lead_out_of_it(hub, tmp_path):
@@ -208,7 +208,7 @@ def test_what_the_cache_records_cannot_lead_out_of_it(hub, tmp_path):
     outside = os.path.relpath(tmp_path / "elsewhere", path.parent.parent)
     for name, text in ("refs/main", outside), (f".sluice/{hub.commit}", f"../{outside}/m.gguf"):
         (hub.folder / name).write_text(text)
-        assert "unset HF_HUB_OFFLINE" in failure("pull", REPO, env=OFFLINE)
+        assert "unset HF_HUB_OFFLINE" in failure(*PULL, REPO, env=OFFLINE)
         assert pull() == path
 
 
@@ -272,7 +272,7 @@ def test_a_fault_at_each_change_to_the_disk(hub, preload, tmp_path, fault, old):
     for nth in itertools.count(1):
         shutil.rmtree(hub.cache, ignore_errors=True)
         shutil.copytree(before, hub.cache, symlinks=True)
-        result = run("pull", REPO, env=preload | {fault: str(nth)})
+        result = run(*PULL, REPO, env=preload | {fault: str(nth)})
         if result.returncode == 0:
             break
         if fault == "KILL_AT":
@@ -294,6 +294,6 @@ def test_without_locks_two_downloads_do_not_share_a_file(hub, preload):
         handler.send_content(name, WEIGHTS[::-1])
 
     hub.faults = [let_another_finish, lambda handler, name: handler.send_content(name), answer(404)]
-    failure("pull", REPO, env=env)
+    failure(*PULL, REPO, env=env)
     assert pull(env=OFFLINE).read_bytes() == WEIGHTS
     assert [blob for blob in files_in(hub.folder / "blobs").values() if blob] == [WEIGHTS]

@@ -119,6 +119,29 @@ def test_the_hugging_face_cache(empty_hub, ggufs, tiny):
     check(hub, "huggingface", expected)
 
 
+@pytest.mark.parametrize("first_by", ["sluice", "another program"])
+def test_a_quantization_stays_when_another_comes_from_a_later_commit(empty_hub, ggufs, first_by):
+    hub, content = empty_hub, ggufs[0].read_bytes()
+    hub.files = dict.fromkeys(["m-Q4_0.gguf", "m-Q5_0.gguf", "m-Q8_0.gguf"], content)
+    expected = {}
+    for quant in "Q4_0", "Q5_0", "Q8_0":
+        hub.files["README.md"] = quant.encode()
+        expected[f"{REPO}:{quant}"] = output("pull", f"{REPO}:{quant}").strip()
+        if quant == "Q4_0" and first_by != "sluice":
+            shutil.rmtree(hub.folder / ".sluice")
+    assert len({Path(path).parent for path in expected.values()}) == 3
+    check(hub, "huggingface", expected)
+    newer = output("pull", f"{REPO}:Q4_0").strip()
+    assert hub.commit in newer
+    assert {name: model["path"] for name, model in listed().items()} == expected | {f"{REPO}:Q4_0": newer}
+
+
+def test_a_head_beside_its_model_goes_by_its_file(empty_hub, ggufs):
+    empty_hub.files = dict.fromkeys(["m-Q8_0.gguf", "dflash-m-Q8_0.gguf"], ggufs[0].read_bytes())
+    names = f"{REPO}:Q8_0", f"{REPO}:dflash-m-Q8_0.gguf"
+    check(empty_hub, "huggingface", {name: output("pull", name).strip() for name in names})
+
+
 @pytest.mark.parametrize("way", ["usual", "older", "pointer", "variable", "settings"])
 def test_lm_studio(empty_hub, ggufs, tiny, home, monkeypatch, way):
     own = home / {"usual": ".lmstudio", "older": ".cache/lm-studio", "settings": ".lmstudio"}.get(

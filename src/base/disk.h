@@ -14,7 +14,6 @@ struct file_system {
     bool is_remote; /* reads go through a slow bridge, as to Windows drives under WSL */
 };
 
-/* Nothing is set where the system cannot tell. */
 struct file_system disk_file_system(int fd);
 
 /* The page cache counts against the budget. A file stays out of it if it is given to disk_cache_sparingly

@@ -161,7 +161,7 @@ static void count_wsl_notice(void *context, const char *line)
 static void file_systems_that_cache_or_crawl_are_known(void **state)
 {
     enum { ZFS = 0x2fc12fc1 };
-    static const long types[] = {ZFS, NFS_SUPER_MAGIC, V9FS_MAGIC, EXT4_SUPER_MAGIC};
+    static const long types[] = {ZFS, BTRFS_SUPER_MAGIC, NFS_SUPER_MAGIC, V9FS_MAGIC, EXT4_SUPER_MAGIC};
     char *path = write_file(*state, "small", "a", 1);
     int fd = file_open(path, &(uint64_t){0}, &(sl_error){0}), notices = 0;
     sl_observer observer = {sizeof observer, &notices, .notice = count_wsl_notice};

@@ -12,15 +12,50 @@
 
 #define DESCRIPTORS "/proc/self/fd/"
 
-enum { MAGIC_ZFS = 0x2fc12fc1, MAGIC_FUSE = 0x65735546 };
+enum { MAGIC_ZFS = 0x2fc12fc1, MAGIC_FUSE = 0x65735546, MAGIC_XFS = 0x58465342 };
+
+enum direct_support { DIRECT_UNKNOWN, DIRECT_WORKS, DIRECT_IS_BUFFERED };
+
+/* Some file systems quietly buffer a read that they cannot do directly, and only statx tells. */
+static enum direct_support direct_support(int fd)
+{
+#ifdef STATX_DIOALIGN
+    struct statx status;
+    if (statx(fd, "", AT_EMPTY_PATH, STATX_DIOALIGN, &status) == 0 && status.stx_mask & STATX_DIOALIGN)
+        return status.stx_dio_offset_align && status.stx_dio_offset_align <= DISK_BLOCK &&
+                       status.stx_dio_mem_align <= DISK_BLOCK
+                   ? DIRECT_WORKS
+                   : DIRECT_IS_BUFFERED;
+#endif
+    (void)fd;
+    return DIRECT_UNKNOWN;
+}
+
+/* btrfs reads compressed extents through the page cache. Any file system that is not listed may do the like,
+ * or lie on one that does, as a container's overlay can, so it is trusted only where statx vouches for it. */
+static bool may_cache(int fd, uint32_t type)
+{
+    switch (type) {
+    case EXT4_SUPER_MAGIC:
+    case MAGIC_XFS:
+    case TMPFS_MAGIC:
+    case RAMFS_MAGIC: return false;
+    case BTRFS_SUPER_MAGIC:
+    case MAGIC_ZFS:
+    case NFS_SUPER_MAGIC:
+    case MAGIC_FUSE:
+    case V9FS_MAGIC: return true;
+    default: return direct_support(fd) != DIRECT_WORKS;
+    }
+}
 
 struct file_system disk_file_system(int fd)
 {
     struct statfs system;
-    long type = fstatfs(fd, &system) == 0 ? (long)system.f_type : 0;
+    uint32_t type = fstatfs(fd, &system) == 0 ? (uint32_t)system.f_type : 0;
     return (struct file_system){
         .in_memory = type == TMPFS_MAGIC || type == RAMFS_MAGIC,
-        .may_cache = type == MAGIC_ZFS || type == NFS_SUPER_MAGIC || type == MAGIC_FUSE || type == V9FS_MAGIC,
+        .may_cache = may_cache(fd, type),
         .is_remote = type == V9FS_MAGIC,
     };
 }
@@ -49,22 +84,9 @@ bool disk_sync(int fd)
     return fdatasync(fd) == 0;
 }
 
-/* Some file systems quietly buffer a read that they cannot do directly, and only statx tells. */
-static bool alignment_suits(int fd)
-{
-#ifdef STATX_DIOALIGN
-    struct statx status;
-    if (statx(fd, "", AT_EMPTY_PATH, STATX_DIOALIGN, &status) == 0 && status.stx_mask & STATX_DIOALIGN)
-        return status.stx_dio_offset_align && status.stx_dio_offset_align <= DISK_BLOCK &&
-               status.stx_dio_mem_align <= DISK_BLOCK;
-#endif
-    (void)fd;
-    return true;
-}
-
 bool disk_go_direct(int fd)
 {
-    return alignment_suits(fd) && fcntl(fd, F_SETFL, O_DIRECT) == 0;
+    return direct_support(fd) != DIRECT_IS_BUFFERED && fcntl(fd, F_SETFL, O_DIRECT) == 0;
 }
 
 bool disk_reserve(int fd, uint64_t bytes)

@@ -244,22 +244,55 @@ def test_a_budget_beyond_what_is_free_is_lowered(emulator, tiny):
     assert result.metrics["gpu_budget_bytes"] == 1 << 30
 
 
-@emulated_only
-def test_auto_takes_the_gpu_where_it_is_faster(emulator, tiny, tmp_path, monkeypatch):
-    # Plans read only headers, so the weights are a hole in the file.
-    weights = standin.weights("qwen3-8b")
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    """Plans read only headers, so its 5 GB of weights are a hole in the file."""
+    path, weights = tmp_path_factory.mktemp("large") / "large.gguf", standin.weights("qwen3-8b")
     tensors = [dataclasses.replace(tensor, chunks=tuple) for tensor in weights.tensors()]
-    with (tmp_path / "large.gguf").open("wb") as out:
+    with path.open("wb") as out:
         gguf_file.write_gguf(out, standin.metadata("qwen3-8b", weights), tensors)
         out.truncate(out.tell() + sum(tensor.size for tensor in tensors))
+    return path
 
-    def device(path, *flags):
-        return plan(path, "--budget", "8G", "--threads", 8, *flags)["device"]
 
-    monkeypatch.setenv("EMULATED_GPU_MIB", "8192")
-    assert device(tiny) == "cpu"
-    assert device(tmp_path / "large.gguf") == "cuda"
-    assert device(tmp_path / "large.gguf", "--kernels", "reference") == "cpu"
-    assert device(tmp_path / "large.gguf", "--budget", "200M") == "cpu"
-    monkeypatch.setenv("EMULATED_GPU_LINK", "1000000000")
-    assert device(tmp_path / "large.gguf", "--gpu-budget", "1G") == "cpu"
+@emulated_only
+class TestAuto:
+    @pytest.fixture(autouse=True)
+    def card(self, program, emulator, monkeypatch):
+        monkeypatch.setenv("EMULATED_GPU_MIB", "8192")
+
+    def test_it_takes_the_gpu_where_that_is_faster(self, tiny, large, monkeypatch):
+        assert plan(tiny)["device"] == "cpu"
+        assert plan(large)["device"] == "cuda"
+        assert plan(large, "--kernels", "reference")["device"] == "cpu"
+        monkeypatch.setenv("EMULATED_GPU_MIB", "64")
+        assert plan(large)["device"] == "cpu"
+
+    @pytest.mark.parametrize(
+        ("flags", "environment"),
+        [
+            (("--budget", "600M"), {}),
+            (("--gpu-budget", "300M", "--threads", 64), {}),
+            (("--gpu-budget", "300M", "--kv-budget", "64M"), {"EMULATED_GPU_LINK": "1000000000"}),
+            ((), {"EMULATED_GPU_HELD_MIB": "7800"}),
+        ],
+    )
+    def test_no_budget_and_no_neighbour_changes_its_choice(self, large, monkeypatch, flags, environment):
+        for name, value in environment.items():
+            monkeypatch.setenv(name, value)
+        assert plan(large, *flags)["device"] == "cuda"
+
+    def test_a_budget_too_small_for_its_choice_is_refused_with_one_that_works(self, large, tmp_path):
+        line = failure("plan", large, "--budget", "200M", env={"EMULATED_GPU_PEAK": str(tmp_path / "peak")})
+        assert "too small to feed a GPU; use --device cpu" in line
+        assert (tmp_path / "peak").read_text().split() == ["0"]
+        assert plan(large, "--budget", line.split()[-1])["device"] == "cuda"
+        assert plan(large, "--budget", "200M", "--device", "cpu")["device"] == "cpu"
+        line = failure("plan", large, "--gpu-budget", "20M")
+        assert plan(large, "--gpu-budget", line.split()[-1])["device"] == "cuda"
+
+    def test_a_full_gpu_is_an_error_and_one_that_can_never_run_is_not(self, large, monkeypatch):
+        line = failure("plan", large, env={"EMULATED_GPU_HELD_MIB": "8190"})
+        assert "its memory is full; close programs that use it, or use --device cpu" in line
+        monkeypatch.setenv("EMULATED_GPU_CODE", "0")
+        assert plan(large)["device"] == "cpu"

@@ -1,8 +1,10 @@
 /* A GPU for machines that have none, linked in place of the real driver. It is as unhelpful as a GPU may be:
  * fresh memory holds NaNs, the host cannot touch it, and nothing runs until it is waited for.
  *
- * EMULATED_GPU_MIB sets its memory, and EMULATED_GPU_TAKEN_MIB what another program takes of that once Sluice
- * has looked. EMULATED_GPU_LAUNCHES makes it fail after so many. EMULATED_GPU_LINK slows its link to so many
+ * EMULATED_GPU_MIB sets its memory, EMULATED_GPU_HELD_MIB what another program holds of that from the start,
+ * and EMULATED_GPU_TAKEN_MIB what one takes once Sluice has looked. EMULATED_GPU_INTEGRATED says that its
+ * memory is the host's, as indeed it is. EMULATED_GPU_CODE is the generation of its code, and 0 for none that
+ * it can run. EMULATED_GPU_LAUNCHES makes it fail after so many. EMULATED_GPU_LINK slows its link to so many
  * bytes a second. EMULATED_GPU_PEAK names a file for the most that it held. */
 #include "emulator.h"
 
@@ -86,14 +88,26 @@ static void allow_bytes(const struct emulator *e, const void *start, uint64_t by
 static uint64_t free_memory(struct driver *driver)
 {
     struct emulator *e = (struct emulator *)driver;
-    e->taken = setting("EMULATED_GPU_TAKEN_MIB", 0) * MIB;
-    return driver->memory - e->held;
+    uint64_t others = setting("EMULATED_GPU_HELD_MIB", 0) * MIB;
+    e->taken = others + setting("EMULATED_GPU_TAKEN_MIB", 0) * MIB;
+    return saturating_sub(driver->memory, e->held + others);
+}
+
+static bool start_emulator(struct driver *driver, sl_error *error)
+{
+    struct emulator *e = (struct emulator *)driver;
+    e->peak = e->held = CONTEXT_BYTES;
+    e->taken = setting("EMULATED_GPU_HELD_MIB", 0) * MIB;
+    driver->code = (uint32_t)setting("EMULATED_GPU_CODE", 75);
+    return driver->code ||
+           FAIL(error, SL_ERROR_UNSUPPORTED, "the emulated GPU has no code; use --device cpu");
 }
 
 /* A granule that is never mapped follows each range. */
 static buffer *reserve(struct driver *driver, uint64_t bytes)
 {
     struct emulator *e = (struct emulator *)driver;
+    require(e->held, "it has not been started");
     require(bytes && bytes % GRANULE == 0, "a reservation is not whole granules");
     for (size_t first = 0, count = bytes / GRANULE + 1; first + count <= ADDRESS_GRANULES; first++)
         if (!memchr(e->reserved + first, true, count)) {
@@ -233,7 +247,7 @@ static bool passed(struct driver *driver, uint64_t wanted)
 static void close_emulator(struct driver *driver)
 {
     struct emulator *e = (struct emulator *)driver;
-    require(e->held == CONTEXT_BYTES && !e->pins.count && !e->launches.count && !e->copies.count,
+    require(e->held <= CONTEXT_BYTES && !e->pins.count && !e->launches.count && !e->copies.count,
             "something was left behind");
     const char *path = getenv("EMULATED_GPU_PEAK");
     FILE *file = path ? fopen(path, "a") : NULL;
@@ -259,6 +273,8 @@ struct driver *driver_open(sl_error *error)
                                 2,
                                 1024,
                                 setting("EMULATED_GPU_MIB", 1024) * MIB,
+                                .integrated = setting("EMULATED_GPU_INTEGRATED", 0),
+                                .start = start_emulator,
                                 .close = close_emulator,
                                 .free_memory = free_memory,
                                 .reserve = reserve,
@@ -273,7 +289,6 @@ struct driver *driver_open(sl_error *error)
                                 .retrieve = retrieve_bytes,
                                 .mark = mark,
                                 .passed = passed};
-    e->held = CONTEXT_BYTES;
     e->launches_left = setting("EMULATED_GPU_LAUNCHES", UINT64_MAX);
     e->link_rate = setting("EMULATED_GPU_LINK", 0);
     e->mapping = mmap(NULL, (ADDRESS_GRANULES + 1ULL) * GRANULE, PROT_NONE,

@@ -4,6 +4,7 @@
 #include "base/os.h"
 #include "kernels/cuda/driver.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
 enum { TRIAL_BYTES = 4 * GRANULE, TRIALS = 3 };
@@ -49,7 +50,7 @@ static double measure_link(struct driver *driver)
     return rate;
 }
 
-struct card *card_open(sl_error *error)
+struct card *card_find(sl_error *error)
 {
     struct card *card = allocate(1, sizeof *card, error);
     struct driver *driver = card ? driver_open(error) : NULL;
@@ -57,21 +58,44 @@ struct card *card_open(sl_error *error)
         free(card);
         return NULL;
     }
-    *card = (struct card){driver,
-                          driver->name,
-                          driver->major,
-                          driver->minor,
-                          driver->processors,
-                          driver->memory,
-                          .link_rate = measure_link(driver)};
+    *card = (struct card){.driver = driver,
+                          .name = driver->name,
+                          .major = driver->major,
+                          .minor = driver->minor,
+                          .processors = driver->processors,
+                          .memory = driver->memory,
+                          .integrated = driver->integrated,
+                          .context_bytes = round_up(context_allowance(driver), MIB),
+                          .available = round_down(driver->memory, MIB)};
+    return card;
+}
+
+bool card_start(struct card *card, sl_error *error)
+{
+    struct driver *driver = card->driver;
+    if (!driver->start(driver, error))
+        return false;
+    snprintf(card->kernels, sizeof card->kernels, "%s, code for %u.%u", card->name, driver->code / 10,
+             driver->code % 10);
+    card->link_rate = measure_link(driver);
     uint64_t free_memory = driver->free_memory(driver);
-    card->context_bytes = round_up(MIN(driver->memory - free_memory, context_allowance(driver)), MIB);
-    card->available = round_down(free_memory + card->context_bytes, MIB);
-    if (card->link_rate > 0 && !driver->failure)
+    /* Of shared memory, the driver counts the page cache as taken. The host's budget knows better. */
+    if (!card->integrated) {
+        card->context_bytes =
+            MIN(round_up(saturating_sub(card->memory, free_memory), MIB), card->context_bytes);
+        card->available = round_down(free_memory + card->context_bytes, MIB);
+    }
+    return (card->link_rate > 0 && !driver->failure) ||
+           FAIL(error, driver->failure ? SL_ERROR_UNSUPPORTED : SL_ERROR_MEMORY,
+                "cannot use the %s: %s; close programs that use it, or use --device cpu", card->name,
+                driver->failure ? driver->failure : "its memory is full");
+}
+
+struct card *card_open(sl_error *error)
+{
+    struct card *card = card_find(error);
+    if (!card || card_start(card, error))
         return card;
-    error_set(error, SL_ERROR_UNSUPPORTED,
-              "cannot use the %s: %s; close programs that use it, or use the CPU", driver->name,
-              driver->failure ? driver->failure : "its memory is full");
     card_close(card);
     return NULL;
 }

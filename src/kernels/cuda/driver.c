@@ -24,10 +24,13 @@ extern const char kernel_image[] __attribute__((visibility("hidden")));
     X(cuEventCreate) X(cuEventDestroy) X(cuEventRecord) X(cuEventQuery)                                      \
     X(cuMemGetInfo) X(cuMemAddressReserve) X(cuMemAddressFree) X(cuMemCreate) X(cuMemRelease) X(cuMemMap)    \
     X(cuMemUnmap) X(cuMemSetAccess) X(cuMemHostRegister) X(cuMemHostUnregister) X(cuMemHostGetDevicePointer) \
-    X(cuMemcpyHtoDAsync) X(cuMemcpyDtoHAsync)
+    X(cuMemcpyHtoDAsync) X(cuMemcpyDtoHAsync) X(cuDeviceTotalMem)
 /* clang-format on */
 
 enum { EVENTS = 256, OLDEST_CAPABILITY = 75, THREAD_STACK = 64 };
+
+/* From this generation on, kernels are built to start while the one before them runs. */
+enum { FIRST_OVERLAPPING = 90 };
 
 struct cuda {
     struct driver driver;
@@ -37,7 +40,7 @@ struct cuda {
     CUcontext context;
     CUmodule module;
     CUfunction kernels[KERNELS];
-    int overlaps; /* kernels were built to start while the one before them runs */
+    CUresult result; /* of the last call */
     CUstream computing, copying;
     CUevent events[EVENTS];
     uint64_t marked, passed;
@@ -52,6 +55,7 @@ static const struct {
 
 static bool succeeds(struct cuda *cuda, CUresult result)
 {
+    cuda->result = result;
     if (result && !cuda->driver.failure && cuda->cuGetErrorString(result, &cuda->driver.failure))
         cuda->driver.failure = "an unknown error";
     return !result;
@@ -147,7 +151,7 @@ static void launch(struct driver *driver, enum kernel kernel, struct grid grid, 
                             1,
                             .hStream = cuda->computing,
                             .attrs = &early,
-                            .numAttrs = (unsigned)cuda->overlaps};
+                            .numAttrs = driver->code >= FIRST_OVERLAPPING};
     (void)CALL(cuLaunchKernelEx, &shape, cuda->kernels[kernel], (void *[]){(void *)argument}, NULL);
 }
 
@@ -235,10 +239,14 @@ static uint32_t attribute(struct cuda *cuda, CUdevice_attribute which)
 static bool find_gpu(struct cuda *cuda, sl_error *error)
 {
     struct driver *d = &cuda->driver;
+    size_t memory;
     if (!CALL(cuInit, 0) || !CALL(cuDeviceGet, &cuda->device, 0) ||
+        !CALL(cuDeviceTotalMem, &memory, cuda->device) ||
         !CALL(cuDeviceGetName, d->name, sizeof d->name, cuda->device))
         return FAIL(error, SL_ERROR_UNSUPPORTED,
                     "there is no GPU to use: %s; check nvidia-smi, or use the CPU", d->failure);
+    d->memory = memory;
+    d->integrated = attribute(cuda, CU_DEVICE_ATTRIBUTE_INTEGRATED);
     d->major = attribute(cuda, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
     d->minor = attribute(cuda, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
     d->processors = attribute(cuda, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
@@ -252,16 +260,15 @@ static bool find_gpu(struct cuda *cuda, sl_error *error)
                 d->name);
 }
 
-static bool start(struct cuda *cuda, sl_error *error)
+static bool start(struct driver *d, sl_error *error)
 {
-    struct driver *d = &cuda->driver;
-    size_t available, total = 0;
+    struct cuda *cuda = (struct cuda *)d;
     int version = 0;
     /* By default each thread that the GPU can hold has a stack of 1 KiB, which the kernels hardly use. */
     bool ok = CALL(cuDevicePrimaryCtxRetain, &cuda->context, cuda->device) &&
               CALL(cuCtxSetCurrent, cuda->context) &&
               CALL(cuCtxSetLimit, CU_LIMIT_STACK_SIZE, THREAD_STACK) &&
-              CALL(cuMemGetInfo, &available, &total) && CALL(cuModuleLoadData, &cuda->module, kernel_image) &&
+              CALL(cuModuleLoadData, &cuda->module, kernel_image) &&
               CALL(cuStreamCreate, &cuda->computing, CU_STREAM_NON_BLOCKING) &&
               CALL(cuStreamCreate, &cuda->copying, CU_STREAM_NON_BLOCKING);
     for (size_t i = 0; ok && i < KERNELS; i++)
@@ -269,12 +276,11 @@ static bool start(struct cuda *cuda, sl_error *error)
              CALL(cuFuncGetAttribute, &version, CU_FUNC_ATTRIBUTE_PTX_VERSION, cuda->kernels[i]);
     for (size_t i = 0; ok && i < EVENTS; i++)
         ok = CALL(cuEventCreate, &cuda->events[i], CU_EVENT_DISABLE_TIMING);
-    d->memory = total;
-    cuda->overlaps = version >= 90;
-    return ok ||
-           FAIL(error, SL_ERROR_UNSUPPORTED,
-                "cannot start the %s: %s; close programs that use it, update its driver, or use the CPU",
-                d->name, d->failure);
+    d->code = (uint32_t)version;
+    bool occupied = cuda->result == CUDA_ERROR_OUT_OF_MEMORY || cuda->result == CUDA_ERROR_DEVICE_UNAVAILABLE;
+    return ok || FAIL(error, occupied ? SL_ERROR_MEMORY : SL_ERROR_UNSUPPORTED,
+                      "cannot start the %s: %s; %s, or use --device cpu", d->name, d->failure,
+                      occupied ? "close programs that use it" : "update its driver");
 }
 
 struct driver *driver_open(sl_error *error)
@@ -282,7 +288,8 @@ struct driver *driver_open(sl_error *error)
     struct cuda *cuda = allocate(1, sizeof *cuda, error);
     if (!cuda)
         return NULL;
-    cuda->driver = (struct driver){.close = close_cuda,
+    cuda->driver = (struct driver){.start = start,
+                                   .close = close_cuda,
                                    .free_memory = free_memory,
                                    .reserve = reserve,
                                    .map = map,
@@ -296,7 +303,7 @@ struct driver *driver_open(sl_error *error)
                                    .retrieve = retrieve_bytes,
                                    .mark = mark,
                                    .passed = passed};
-    if (load_library(cuda, error) && find_gpu(cuda, error) && start(cuda, error))
+    if (load_library(cuda, error) && find_gpu(cuda, error))
         return &cuda->driver;
     close_cuda(&cuda->driver);
     return NULL;

@@ -18,8 +18,14 @@ struct driver {
     uint32_t major, minor;
     uint32_t processors, processor_threads;
     uint64_t memory;
+    bool integrated;
+    uint32_t
+        code; /* the compute capability, times ten, that the kernels were built for, once they are loaded */
     const char *failure;
 
+    /* Makes the context and loads the kernels. Only `close` may come before it. It fails as card_start does.
+     */
+    bool (*start)(struct driver *, sl_error *error);
     void (*close)(struct driver *);
     uint64_t (*free_memory)(struct driver *);
 
@@ -44,5 +50,5 @@ struct driver {
     bool (*passed)(struct driver *, uint64_t mark);
 };
 
-/* The first GPU that CUDA_VISIBLE_DEVICES allows. It fails as card_open does. */
+/* The first GPU that CUDA_VISIBLE_DEVICES allows. It fails as card_find does. */
 struct driver *driver_open(sl_error *error);

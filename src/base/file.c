@@ -11,9 +11,10 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <sys/statvfs.h>
 #include <unistd.h>
 
-enum { CHUNK_BYTES = 1 * MIB };
+enum { CHUNK_BYTES = 1 * MIB, RENAME_MICROSECONDS = 20000 };
 
 static void explain_open_failure(const char *path, int cause, sl_error *error)
 {
@@ -54,6 +55,43 @@ struct file_stamp file_stamp(int fd)
         return (struct file_stamp){0};
     return (struct file_stamp){(uint64_t)status.st_size, (uint64_t)status.st_mtim.tv_sec * 1000000000 +
                                                              (uint64_t)status.st_mtim.tv_nsec};
+}
+
+static uint64_t nanoseconds(struct timespec time)
+{
+    return (uint64_t)time.tv_sec * 1000000000 + (uint64_t)time.tv_nsec;
+}
+
+struct file_watch file_watch(int fd, const char *path)
+{
+    struct stat file, named;
+    if (fstat(fd, &file) != 0)
+        return (struct file_watch){0};
+    return (struct file_watch){(uint64_t)file.st_size, nanoseconds(file.st_mtim), nanoseconds(file.st_ctim),
+                               file.st_nlink,
+                               .moved = stat(path, &named) != 0 || named.st_ino != file.st_ino};
+}
+
+/* No program can put the change time back, but it also moves whenever the file gains or loses a name. */
+enum file_change file_watch_check(struct file_watch *watch, int fd, const char *path)
+{
+    struct stat file;
+    if (fstat(fd, &file) != 0)
+        return FILE_CHANGED;
+    if ((uint64_t)file.st_size < watch->size)
+        return FILE_SHORTER;
+    if ((uint64_t)file.st_size != watch->size || nanoseconds(file.st_mtim) != watch->modified)
+        return FILE_CHANGED;
+    if (nanoseconds(file.st_ctim) == watch->changed)
+        return FILE_SAME;
+    /* A rename that is under way has set the time, and may not have moved the name yet. */
+    usleep(RENAME_MICROSECONDS);
+    struct file_watch now = file_watch(fd, path);
+    if (now.size != watch->size || now.modified != watch->modified ||
+        (now.links == watch->links && !now.moved && !watch->moved))
+        return FILE_CHANGED;
+    *watch = now;
+    return FILE_SAME;
 }
 
 bool file_read_at(int fd, const char *path, uint64_t offset, void *out, size_t length, sl_error *error)
@@ -146,6 +184,15 @@ int file_create_nameless(const char *folder)
     fchmod(fd, 0600);
     disk_cache_sparingly(fd);
     return fd;
+}
+
+struct disk_space file_disk_space(int fd)
+{
+    struct statvfs disk;
+    if (fstatvfs(fd, &disk) != 0 || !disk.f_blocks)
+        return (struct disk_space){INT64_MAX, INT64_MAX};
+    return (struct disk_space){(uint64_t)disk.f_blocks * disk.f_frsize,
+                               (uint64_t)disk.f_bavail * disk.f_frsize};
 }
 
 bool file_exists(const char *path)

@@ -13,6 +13,18 @@ struct file_stamp {
 };
 struct file_stamp file_stamp(int fd);
 
+/* Notices writes to an open file, also those after which its size and modification time are put back, as cp
+ * -p does. The system marks a file before it changes the bytes, so those that were read are the old ones if
+ * no change shows afterwards. Renaming, linking or removing the file is no change, but touch and chmod are.
+ */
+struct file_watch {
+    uint64_t size, modified, changed, links;
+    bool moved; /* its path no longer leads to it */
+};
+enum file_change { FILE_SAME, FILE_SHORTER, FILE_CHANGED };
+struct file_watch file_watch(int fd, const char *path);
+enum file_change file_watch_check(struct file_watch *watch, int fd, const char *path);
+
 /* Reads exactly `length` bytes and leaves none of them in the page cache, which counts against the budget.
  * The path is for messages. */
 bool file_read_at(int fd, const char *path, uint64_t offset, void *out, size_t length, sl_error *error);
@@ -30,6 +42,13 @@ bool file_replace(const char *path, char *pattern, const void *bytes, size_t len
 /* A file for this user alone, which goes when it is closed, however the process ends. Returns its descriptor,
  * or -1 and sets errno. */
 int file_create_nameless(const char *folder);
+
+/* The size of the disk that a file or folder is on, and what an ordinary user can still write to it. A disk
+ * that does not say has room for anything. */
+struct disk_space {
+    uint64_t total, free;
+};
+struct disk_space file_disk_space(int fd);
 
 bool file_exists(const char *path);
 bool file_is_folder(const char *path);

@@ -218,9 +218,14 @@ uint64_t catalog_file_bytes(const struct catalog *catalog)
 
 static uint64_t add_file(uint64_t seed, const struct stat *status)
 {
-    /* Not the device, whose number can change at a reboot. */
-    uint64_t facts[] = {status->st_ino, (uint64_t)status->st_size, (uint64_t)status->st_mtim.tv_sec,
-                        (uint64_t)status->st_mtim.tv_nsec};
+    /* The device is left out, since its number can change at a reboot. Tools such as tar and cp -p set the
+     * modification time back, but none can set the change time. */
+    uint64_t facts[] = {status->st_ino,
+                        (uint64_t)status->st_size,
+                        (uint64_t)status->st_mtim.tv_sec,
+                        (uint64_t)status->st_mtim.tv_nsec,
+                        (uint64_t)status->st_ctim.tv_sec,
+                        (uint64_t)status->st_ctim.tv_nsec};
     return XXH3_64bits_withSeed(facts, sizeof facts, seed);
 }
 

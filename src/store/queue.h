@@ -20,7 +20,6 @@ struct read {
 
     struct arrival *arrival;
     uint32_t file;
-    uint64_t poll; /* the last before it started */
     double due;
 };
 

@@ -31,8 +31,9 @@ enum { USUAL_METHOD = METHOD_THREADS };
 
 struct open_file {
     int direct_fd; /* -1 for a file that is read through the catalog's descriptor */
-    struct file_stamp stamp;
-    uint64_t same_at, changed_at; /* the last polls that found it so */
+    struct file_watch watch;
+    uint64_t checked_at; /* the last poll that looked */
+    enum file_change change;
 };
 
 struct reader {
@@ -51,19 +52,17 @@ struct reader {
     struct read reads[READ_LIMIT];
 };
 
-/* A file that is written over in place reads as well as ever. One look serves all the reads that have ended,
- * and a change spoils those that are under way, even if it is undone before they end. */
+/* A file that is written over in place reads as well as ever. One look serves all the reads that have ended.
+ * A change is for good, since nothing shows that the old bytes have come back. */
 static int find_change(struct reader *reader, const struct read *read)
 {
+    static const int failures[] = {[FILE_SHORTER] = FAILURE_END_OF_FILE, [FILE_CHANGED] = FAILURE_CHANGED};
+    const struct catalog_file *named = &reader->files[read->file];
     struct open_file *file = &reader->opened[read->file];
-    if (!reader->own_files && file->same_at != reader->polls) {
-        struct file_stamp now = file_stamp(reader->files[read->file].fd);
-        bool same = now.size == file->stamp.size && now.nanoseconds == file->stamp.nanoseconds;
-        *(same ? &file->same_at : &file->changed_at) = reader->polls;
-        if (now.nanoseconds && now.size < file->stamp.size)
-            return FAILURE_END_OF_FILE;
-    }
-    return read->poll < file->changed_at ? FAILURE_CHANGED : 0;
+    if (!reader->own_files && !file->change && file->checked_at != reader->polls)
+        file->change = file_watch_check(&file->watch, named->fd, named->path);
+    file->checked_at = reader->polls;
+    return failures[file->change];
 }
 
 static void finish(struct reader *reader, struct read *read)
@@ -129,7 +128,6 @@ static void start_read(struct source *source, struct range range, buffer *to, st
         .needed = range_lead(range) + range.bytes,
         .arrival = arrival,
         .file = range.file,
-        .poll = reader->polls,
     };
     if (reader->seconds_a_byte) {
         double now = os_seconds();
@@ -147,8 +145,8 @@ static void explain(struct source *source, const struct arrival *failed, sl_erro
 {
     const char *path = ((struct reader *)source)->files[failed->failed_file].path;
     if (failed->failure == FAILURE_END_OF_FILE)
-        error_set(error, SL_ERROR_IO, "%s became shorter while it was in use; restore the file and run again",
-                  path);
+        error_set(error, SL_ERROR_IO,
+                  "%s became shorter while it was in use; restore the file and load the model again", path);
     else if (failed->failure == FAILURE_CHANGED)
         error_set(error, SL_ERROR_IO, "%s changed while it was in use; load the model again", path);
     else
@@ -178,7 +176,8 @@ static bool open_files(struct reader *reader, size_t count, bool direct, const s
         const struct catalog_file *file = &reader->files[reader->file_count];
         struct direct_file opened =
             direct ? direct_open(file->path, file->fd) : (struct direct_file){.fd = -1};
-        reader->opened[reader->file_count] = (struct open_file){opened.fd, .stamp = file_stamp(file->fd)};
+        reader->opened[reader->file_count] =
+            (struct open_file){opened.fd, .watch = file_watch(file->fd, file->path)};
         reader->drop_pages |= opened.fd < 0 || opened.may_cache;
         all_direct &= opened.fd >= 0;
         remote |= opened.is_remote;

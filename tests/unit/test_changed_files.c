@@ -4,6 +4,7 @@
 
 #include "base/file.h"
 #include "base/path.h"
+#include "format/sample.h"
 
 #include <fcntl.h>
 #include <stdio.h>
@@ -12,7 +13,11 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-enum change { OVERWRITTEN, TRUNCATED, REPLACED, REMOVED, CHANGES };
+/* Those from LINKED on leave the file's bytes alone. */
+enum change { OVERWRITTEN, TRUNCATED, DISGUISED, LINKED, RENAMED, REPLACED, REMOVED, CHANGES };
+
+/* The change time cannot be set, so the file system's clock must tick before the next change. */
+enum { TICK_MICROSECONDS = 20000 };
 
 /* Long ago, since a file system's clock may not tick between two writes. */
 static const struct timespec original_times[] = {{1000, 0}, {1000, 0}};
@@ -20,17 +25,19 @@ static const struct timespec original_times[] = {{1000, 0}, {1000, 0}};
 struct victim {
     sl_model *model;
     const char *path;
+    char *other_path;
     struct string bytes;
 };
 
 static struct victim open_victim(const struct stable *stable, enum tiny_kind kind)
 {
     sl_error error;
-    struct victim victim = {0};
+    struct victim victim = {.other_path = path_join(stable->folder, "other", &error)};
     char *path = path_join(stable->folder, "model.safetensors", &error);
     tiny_write(stable->folder, (struct tiny_recipe){kind, .large = true});
     assert_int_equal(utimensat(AT_FDCWD, path, original_times, 0), 0);
     free(path);
+    usleep(TICK_MICROSECONDS);
     victim.model = sl_model_open(stable->folder, NULL, &error);
     assert_ok(victim.model, &error);
     victim.path = victim.model->catalog->files->path;
@@ -41,6 +48,8 @@ static struct victim open_victim(const struct stable *stable, enum tiny_kind kin
 static void close_victim(struct victim *victim)
 {
     sl_model_close(victim->model);
+    unlink(victim->other_path);
+    free(victim->other_path);
     free(victim->bytes.items);
 }
 
@@ -57,18 +66,19 @@ static void harm(const struct victim *victim, enum change change)
     size_t size = victim->bytes.count;
     if (change == TRUNCATED)
         assert_int_equal(truncate(victim->path, (off_t)size / 2), 0);
+    if (change == LINKED || change == RENAMED)
+        assert_int_equal((change == LINKED ? link : rename)(victim->path, victim->other_path), 0);
     if (change == REPLACED || change == REMOVED)
         assert_int_equal(unlink(victim->path), 0);
     if (change == REPLACED)
         write_at(victim, 0, victim->bytes.items, size);
     if (change == REPLACED || change == OVERWRITTEN)
         write_at(victim, size - MIB, victim->bytes.items + size - 2 * MIB, MIB);
-}
-
-static void restore(const struct victim *victim)
-{
-    write_at(victim, 0, victim->bytes.items, victim->bytes.count);
-    assert_int_equal(utimensat(AT_FDCWD, victim->path, original_times, 0), 0);
+    /* This is what cp -p leaves of another model that has the same size and time. */
+    if (change == DISGUISED) {
+        write_at(victim, size - MIB, victim->bytes.items + size - 2 * MIB, sizeof(float));
+        assert_int_equal(utimensat(AT_FDCWD, victim->path, original_times, 0), 0);
+    }
 }
 
 static void compose(void *context, struct errand *errands, size_t index)
@@ -79,7 +89,8 @@ static void compose(void *context, struct errand *errands, size_t index)
     errands[index].request.temperature = 1;
 }
 
-static void change_in_mid_run(const struct stable *stable, enum tiny_kind kind, const char *io)
+static void change_in_mid_run(const struct stable *stable, enum tiny_kind kind, const char *io,
+                              enum change change)
 {
     sl_error error;
     struct errand errand;
@@ -90,25 +101,21 @@ static void change_in_mid_run(const struct stable *stable, enum tiny_kind kind, 
     errands_learn(victim.model, 16, &errand, 1, compose, NULL);
     rig_settle(victim.model, &options);
     assert_ok(rig_open(&rig, victim.model, &options, &error), &error);
-    for (enum change change = 0; change < CHANGES; change++) {
-        rig_submit(&rig, &errand);
-        engine_step(rig.engine);
-        assert_int_equal(errand.rows, 1);
-        harm(&victim, change);
+    rig_submit(&rig, &errand);
+    engine_step(rig.engine);
+    assert_int_equal(errand.rows, 1);
+    harm(&victim, change);
+    /* The second request shows that nothing stays of what was read meanwhile. */
+    for (int request = 0; request < 2; request++) {
+        if (request)
+            rig_submit(&rig, &errand);
         rig_drain(&rig);
         const sl_error *failure = errand_check(&errand);
-        if (change >= REPLACED) {
+        if (change >= LINKED)
             assert_ok(!failure, failure);
-            continue;
-        }
-        assert_failed(!failure, failure, SL_ERROR_IO,
-                      change == TRUNCATED ? "safetensors became shorter" : "safetensors changed");
-        /* Nothing that was read meanwhile may stay. */
-        restore(&victim);
-        rig_submit(&rig, &errand);
-        rig_drain(&rig);
-        failure = errand_check(&errand);
-        assert_ok(!failure, failure);
+        else
+            assert_failed(!failure, failure, SL_ERROR_IO,
+                          change == TRUNCATED ? "safetensors became shorter" : "safetensors changed");
     }
     rig_close(&rig);
     close_victim(&victim);
@@ -116,8 +123,28 @@ static void change_in_mid_run(const struct stable *stable, enum tiny_kind kind, 
 
 static void in_mid_run(void **state)
 {
-    change_in_mid_run(*state, TINY_DENSE, "uring");
-    change_in_mid_run(*state, TINY_EXPERTS, "threads-buffered");
+    for (enum change change = 0; change < CHANGES; change++) {
+        change_in_mid_run(*state, TINY_DENSE, "uring", change);
+        change_in_mid_run(*state, TINY_EXPERTS, "threads-buffered", change);
+    }
+}
+
+/* The keys of caches are made of these two. */
+static void other_weights_show_in_the_fingerprint_and_the_sample(void **state)
+{
+    const struct stable *stable = *state;
+    sl_error error;
+    uint64_t samples[2];
+    struct victim victim = open_victim(stable, TINY_DENSE);
+    const struct catalog *catalog = victim.model->catalog;
+    uint64_t fingerprint = catalog_fingerprint(catalog, 0);
+    assert_ok(catalog_sample(catalog, &samples[0], &error), &error);
+    harm(&victim, DISGUISED);
+    assert_int_not_equal(catalog_fingerprint(catalog, 0), fingerprint);
+    harm(&victim, OVERWRITTEN);
+    assert_ok(catalog_sample(catalog, &samples[1], &error), &error);
+    assert_int_not_equal(samples[0], samples[1]);
+    close_victim(&victim);
 }
 
 static bool overwrite(void *victim, const sl_progress *progress)
@@ -146,6 +173,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(in_mid_run),
+        cmocka_unit_test(other_weights_show_in_the_fingerprint_and_the_sample),
         cmocka_unit_test(while_packing_or_before_an_engine_opens),
     };
     return cmocka_run_group_tests(tests, stable_setup, stable_teardown);

@@ -2,9 +2,11 @@
 
 #include "base/observer.h"
 #include "base/os.h"
+#include "format/sample.h"
 #include "model/paging.h"
 #include "model/taps.h"
 
+#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 #include <xxhash.h>
@@ -14,6 +16,7 @@ enum { RETRY_WRITE_SECONDS = 60 };
 struct prefixes {
     struct prefix_options options;
     double next_write; /* after a failure, the shelf is left alone until then */
+    double next_yield;
     struct trie trie;
 };
 
@@ -22,19 +25,53 @@ bool prefixes_need_checkpoints(const struct blueprint *blueprint)
     return page_bytes(blueprint, PAGE_STATE) || page_bytes(blueprint, REACH_WINDOW);
 }
 
-static uint64_t key_for(const struct blueprint *blueprint, const char *kernels)
+/* Stands for all that decides what a page holds, but for its text. The files' identity shows any edit, and
+ * the sample tells weights apart on a read-only image, whose inodes and times are the same for every model.
+ */
+static bool find_key(const struct model *model, const char *kernels, uint64_t *key, sl_error *error)
 {
-    const uint32_t settings[] = {ARITHMETIC_REVISION, blueprint->kv_bits, blueprint->short_rope};
-    uint64_t key = XXH3_64bits_withSeed(kernels, strlen(kernels), XXH3_64bits(settings, sizeof settings));
+    const struct blueprint *blueprint = model->blueprint;
     const struct tapping *tapping = &blueprint->tapping;
-    if (tapping->count)
-        key = XXH3_64bits_withSeed(tapping->depths, tapping->count * sizeof *tapping->depths, key);
-    return catalog_fingerprint(blueprint->catalog, key);
+    const uint32_t settings[] = {ARITHMETIC_REVISION, blueprint->kv_bits, blueprint->short_rope};
+    if (!catalog_sample(blueprint->catalog, key, error))
+        return false;
+    *key = catalog_fingerprint(blueprint->catalog, *key);
+    *key = XXH3_64bits_withSeed(SLUICE_VERSION, sizeof SLUICE_VERSION, *key);
+    *key = XXH3_64bits_withSeed(kernels, strlen(kernels), *key);
+    *key = XXH3_64bits_withSeed(settings, sizeof settings, *key);
+    *key = XXH3_64bits_withSeed(model->frequencies, sizeof model->frequencies, *key);
+    *key = XXH3_64bits_withSeed(tapping->depths, tapping->count * sizeof *tapping->depths, *key);
+    return true;
+}
+
+static bool open_folder(struct trie *trie, const struct prefix_options *options, sl_error *error)
+{
+    uint64_t key;
+    if (find_key(trie->model, options->kernels, &key, error))
+        trie->shelf = shelf_folder_open(options->folder, options->disk_limit, key, trie->model, error);
+    if (trie->shelf)
+        trie_load(trie);
+    return trie->shelf != NULL;
+}
+
+static void open_temporary(struct trie *trie, const struct prefix_options *options)
+{
+    sl_error error;
+    shelf_remove_obsolete(options->observer);
+    trie->shelf = shelf_temporary_open(options->disk_limit, trie->model, &error);
+    if (!trie->shelf)
+        observer_notice(options->observer, "the prefix cache is in memory only: %s", error.message);
 }
 
 static bool evict(void *context)
 {
     return trie_evict(context) > 0;
+}
+
+/* A shelf on another disk than the spill file still has its reserve, and so keeps its pages. */
+static bool give_way_to_spill(void *shelf, int cause)
+{
+    return cause == EDQUOT ? shelf_give_reserve(shelf) : cause == ENOSPC && shelf_restore_reserve(shelf);
 }
 
 struct prefixes *prefixes_open(struct model *model, struct prefix_options options, sl_error *error)
@@ -45,16 +82,15 @@ struct prefixes *prefixes_open(struct model *model, struct prefix_options option
     struct trie *trie = &prefixes->trie;
     prefixes->options = options;
     trie->model = model;
-    if (options.folder) {
-        trie->shelf = shelf_open(options.folder, options.disk_limit,
-                                 key_for(model->blueprint, options.kernels), model, error);
-        if (!trie->shelf) {
-            free(prefixes);
-            return NULL;
-        }
-        trie_load(trie);
+    if (options.disk_limit && !options.folder) {
+        open_temporary(trie, &options);
+    } else if (options.disk_limit && !open_folder(trie, &options, error)) {
+        free(prefixes);
+        return NULL;
     }
     model->evictor = model->device->ledger->evictor = (struct evictor){evict, trie};
+    if (trie->shelf)
+        model->spill_options.rival = (struct disk_rival){give_way_to_spill, trie->shelf};
     return prefixes;
 }
 
@@ -63,10 +99,20 @@ void prefixes_close(struct prefixes *prefixes)
     if (!prefixes)
         return;
     struct model *model = prefixes->trie.model;
+    struct shelf *shelf = prefixes->trie.shelf;
     prefixes_drop_idle(prefixes);
     model->evictor = model->device->ledger->evictor = (struct evictor){0};
-    shelf_close(prefixes->trie.shelf);
+    if (shelf)
+        shelf->close(shelf);
     free(prefixes);
+}
+
+void prefixes_yield_disk(struct prefixes *prefixes)
+{
+    if (!prefixes->trie.shelf || os_seconds() < prefixes->next_yield)
+        return;
+    shelf_restore_reserve(prefixes->trie.shelf);
+    prefixes->next_yield = os_seconds() + 1;
 }
 
 void prefixes_settle(struct prefixes *prefixes)
@@ -152,7 +198,7 @@ static struct page *fetch(struct prefixes *prefixes, struct trie_node *node, uns
     struct page *page = new_page(trie->model, kind, error);
     if (!page)
         return NULL;
-    if (shelf_read(trie->shelf, &node->label, page, error))
+    if (trie->shelf->read(trie->shelf, &node->label, page, error))
         return page_hold(node->pages[kind] = page);
     observer_notice(prefixes->options.observer, "%s", error->message);
     node->shelved[kind] = false;
@@ -255,7 +301,7 @@ static void shelve(struct prefixes *prefixes, struct trie_node *node, unsigned k
     if (!shelf || !node->pages[kind] || node->shelved[kind] || os_seconds() < prefixes->next_write)
         return;
     sl_error error;
-    node->shelved[kind] = shelf_write(shelf, &node->label, node->pages[kind], node->stamp, &error);
+    node->shelved[kind] = shelf->write(shelf, &node->label, node->pages[kind], node->stamp, &error);
     if (node->shelved[kind])
         return;
     observer_notice(prefixes->options.observer, "the prefix cache is in memory only: %s", error.message);

@@ -1,5 +1,6 @@
-/* The prefix cache's folder on disk: a file for each page, named after the whole text that leads to it. There
- * is no index, so any file may be deleted at any time, and several processes may share the folder. */
+/* Where the prefix cache keeps pages on disk: in a file that vanishes with the process, or in a folder that
+ * outlives it. A shelf may lose any page at any time. It leaves its disk a reserve for other files, the spill
+ * file among them. */
 #pragma once
 
 #include "model/page.h"
@@ -17,28 +18,65 @@ struct page_label {
 
 struct page_id page_label_id(const struct page_label *label);
 
-enum { SHELF_BYTES = 3 * MIB }; /* the most memory that it uses, with the page cache */
+enum {
+    SHELF_PIECE = 1 * MIB,
+    SHELF_BYTES = 3 * MIB, /* the most memory that a shelf uses, with the page cache */
+};
 
-struct shelf;
-
-/* `key` stands for the model and all that changes its pages. The files of other keys count towards `limit`.
- */
-struct shelf *shelf_open(const char *folder, uint64_t limit, uint64_t key, struct model *model,
-                         sl_error *error);
-void shelf_close(struct shelf *shelf);
-
-/* A stamp is microseconds since 1970. The files with the lowest go first when the folder is full. */
+/* A stamp is microseconds since 1970. The pages with the lowest go first when a shelf is full. */
 typedef void shelf_visitor(void *context, const struct page_label *label, unsigned kind, uint64_t stamp);
 
-/* Visits this key's files, each after its parent's. */
-void shelf_list(struct shelf *shelf, shelf_visitor *visit, void *context);
+struct shelf {
+    struct model *model;
+    const char *path; /* of the folder that it is in */
+    int fd;           /* of anything on its disk */
+    uint64_t limit;
+    uint8_t *piece; /* SHELF_PIECE bytes for pages to pass through */
 
-bool shelf_write(struct shelf *shelf, const struct page_label *label, const struct page *page, uint64_t stamp,
-                 sl_error *error);
+    /* Visits the pages that earlier processes left, each after its parent's. Only a folder has this. */
+    void (*list)(struct shelf *, shelf_visitor *visit, void *context);
+    bool (*write)(struct shelf *, const struct page_label *label, const struct page *page, uint64_t stamp,
+                  sl_error *error);
+    /* A page that is damaged or gone fails with SL_ERROR_FORMAT, and is removed. */
+    bool (*read)(struct shelf *, const struct page_label *label, struct page *page, sl_error *error);
+    /* Returns false if the page is gone. */
+    bool (*touch)(struct shelf *, const struct page_label *label, unsigned kind, uint64_t stamp);
+    void (*remove)(struct shelf *, const struct page_label *label, unsigned kind);
+    /* Gives the disk at least `bytes` back, or all that it has. Returns whether it gave any. */
+    bool (*shrink)(struct shelf *, uint64_t bytes);
+    void (*close)(struct shelf *);
+};
 
-/* A damaged file fails, and is removed. */
-bool shelf_read(struct shelf *shelf, const struct page_label *label, struct page *page, sl_error *error);
+/* A file with no name in the user's cache folder. */
+struct shelf *shelf_temporary_open(uint64_t limit, struct model *model, sl_error *error);
 
-/* False if the file is gone. */
-bool shelf_touch(struct shelf *shelf, const struct page_label *label, unsigned kind, uint64_t stamp);
-void shelf_remove(struct shelf *shelf, const struct page_label *label, unsigned kind);
+/* `key` stands for the model and all that changes its pages. The files of other keys and other processes
+ * count towards `limit`. */
+struct shelf *shelf_folder_open(const char *path, uint64_t limit, uint64_t key, struct model *model,
+                                sl_error *error);
+
+/* Removes the pages that the first version of the format kept among the user's caches unasked. Nothing reads
+ * or trims them. */
+void shelf_remove_obsolete(const sl_observer *observer);
+
+/* Shrinks the shelf by what its disk lacks of the reserve. Returns whether it gave any space back. */
+bool shelf_restore_reserve(struct shelf *shelf);
+
+/* Shrinks it by a whole reserve, after a write has run into a limit that the free space did not show. */
+bool shelf_give_reserve(struct shelf *shelf);
+
+/* The rest is for the two kinds of shelf. */
+
+/* The most that a shelf may hold, when it holds `held` now. */
+uint64_t shelf_allowance(const struct shelf *shelf, uint64_t held);
+
+/* Fails unless a shelf with this allowance has room for a page that takes `bytes`, once it is empty. */
+bool shelf_check_room(const struct shelf *shelf, uint64_t bytes, uint64_t allowance, sl_error *error);
+
+/* Fails for the errno of a write, and shrinks the shelf if that was for lack of space. */
+bool shelf_fail_write(struct shelf *shelf, int cause, sl_error *error);
+
+/* These copy a page between the device and a file. The first sets errno. */
+bool shelf_copy_out(struct shelf *shelf, const struct page *page, int fd, uint64_t offset,
+                    uint64_t *checksum);
+bool shelf_copy_in(struct shelf *shelf, struct page *page, int fd, uint64_t offset, uint64_t checksum);

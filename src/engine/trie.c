@@ -17,7 +17,7 @@ void trie_remove(struct trie *trie, struct trie_node *leaf)
     for (unsigned kind = 0; kind < PAGE_KINDS; kind++) {
         page_release(trie->model, leaf->pages[kind]);
         if (leaf->shelved[kind])
-            shelf_remove(trie->shelf, &leaf->label, kind);
+            trie->shelf->remove(trie->shelf, &leaf->label, kind);
     }
     struct trie_node **link = &leaf->parent->first_child;
     while (*link != leaf)
@@ -65,7 +65,7 @@ void trie_touch(struct trie *trie, struct trie_node *node)
         node->stamp = now - node->label.depth;
         for (unsigned kind = 0; kind < PAGE_KINDS; kind++)
             node->shelved[kind] =
-                node->shelved[kind] && shelf_touch(trie->shelf, &node->label, kind, node->stamp);
+                node->shelved[kind] && trie->shelf->touch(trie->shelf, &node->label, kind, node->stamp);
     }
 }
 
@@ -93,7 +93,7 @@ static void add_shelved(void *context, const struct page_label *label, unsigned 
 
 void trie_load(struct trie *trie)
 {
-    shelf_list(trie->shelf, add_shelved, trie);
+    trie->shelf->list(trie->shelf, add_shelved, trie);
 }
 
 static bool is_idle(const struct page *page)

@@ -49,7 +49,7 @@ void trie_remove(struct trie *trie, struct trie_node *leaf);
 /* Marks the path to a node as wanted now. */
 void trie_touch(struct trie *trie, struct trie_node *node);
 
-/* Adds what is on the shelf. */
+/* Adds what earlier processes left on the shelf, which must be a folder. */
 void trie_load(struct trie *trie);
 
 /* Idle pages are those that no sequence holds. Eviction frees the least wanted, and never removes a node. */

@@ -18,7 +18,7 @@ struct region {
 };
 
 /* Raise it with any change to a result's bits, so that keys and values saved before are not mixed in. */
-enum { ARITHMETIC_REVISION = 2 };
+enum { ARITHMETIC_REVISION = 3 };
 
 /* Stands for everything that was enqueued before it was taken. */
 typedef uint64_t fence;

@@ -1,6 +1,5 @@
 #include "store/spill.h"
 
-#include "base/temporary.h"
 #include "store/queue.h"
 
 #include <stdlib.h>
@@ -37,14 +36,14 @@ static uint64_t ring_bytes(const struct spill *spill)
     return spill->slot_count * spill_slot_bytes(spill->piece_bytes);
 }
 
-static bool open_file(struct spill *spill, struct reader_options reading, sl_error *error)
+static bool open_file(struct spill *spill, struct spill_options options, sl_error *error)
 {
-    if (!temporary_create(&spill->temporary, error))
+    if (!temporary_create(&spill->temporary, options.rival, error))
         return false;
     spill->end = TEMPORARY_BLOCK;
     spill->file = (struct catalog_file){.path = spill->temporary.alias, .fd = spill->temporary.fd};
-    reading.own_files = true;
-    spill->source = reader_open(&spill->file, 1, reading, error);
+    options.reading.own_files = true;
+    spill->source = reader_open(&spill->file, 1, options.reading, error);
     if (spill->source && !strstr(spill->source->name, "buffered"))
         disk_go_direct(spill->temporary.fd);
     return spill->source != NULL;
@@ -60,7 +59,7 @@ struct spill *spill_open(struct spill_options options, uint64_t piece_bytes, uin
     }
     *spill = (struct spill){ledger, options.bytes_read, .piece_bytes = piece_bytes, .slot_count = slots};
     spill->ring = ledger_map(ledger, ring_bytes(spill), error);
-    if (spill->ring && open_file(spill, options.reading, error))
+    if (spill->ring && open_file(spill, options, error))
         return spill;
     spill_close(spill);
     return NULL;

@@ -3,13 +3,15 @@
  * One thread uses a spill. */
 #pragma once
 
+#include "base/temporary.h"
 #include "store/reader.h"
 
 enum { SPILL_SLOT_LEAST = 4, SPILL_SLOT_LIMIT = 128 };
 
 struct spill_options {
     struct reader_options reading;
-    uint64_t *bytes_read; /* a meter to add to */
+    uint64_t *bytes_read;    /* a meter to add to */
+    struct disk_rival rival; /* must outlive the last spill_put */
 };
 
 struct spill;

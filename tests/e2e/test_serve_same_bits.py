@@ -1,8 +1,11 @@
 """A reply is the same alone, in a batch, from the prefix cache and after a restart."""
 
 import os
+import shutil
 import stat
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from generation import generate, plan
@@ -141,7 +144,7 @@ class TestTheFolder:
     @pytest.mark.parametrize("damage", ["body", "version", "cut", "gone"])
     def test_a_damaged_page_is_computed_again(self, tiny, filled, damage):
         folder, expected = filled
-        page = sorted(folder.iterdir())[2]
+        page = sorted(folder.glob("*.slpage"))[2]
         content = bytearray(page.read_bytes())
         content[8 if damage == "version" else -100] ^= damage != "cut"
         page.write_bytes(content[:-1] if damage == "cut" else content)
@@ -158,6 +161,28 @@ class TestTheFolder:
         ) as server:
             assert complete(server, SHARED, 1)[1] == 0
 
+    def test_it_is_keyed_by_weights_that_keep_the_inode_size_and_time(self, tiny, tmp_path):
+        model = shutil.copytree(tiny, tmp_path / "model")
+        weights = model / "model.safetensors"
+        os.utime(weights, (1, 1))
+        with serve(model, "--cache-dir", tmp_path / "cache") as server:
+            complete(server, SHARED, 1)
+        with weights.open("r+b") as file:
+            file.seek(-4, os.SEEK_END)
+            file.write(bytes(4))
+        os.utime(weights, (1, 1))
+        with serve(model, "--cache-dir", tmp_path / "cache") as server:
+            assert complete(server, SHARED, 1)[1] == 0
+
+    def test_one_size_holds_for_two_servers(self, tiny, tmp_path):
+        flags = (tiny, "--cache-dir", tmp_path, "--cache-size", "200K")
+        with serve(*flags) as first, serve(*flags) as second, ThreadPoolExecutor(2) as pool:
+            for number in range(8):
+                prompts = [[10 + number, 10 + side, *encode(prompt_of(100))] for side in range(2)]
+                list(pool.map(complete, (first, second), prompts, (1, 1)))
+                assert sum(path.stat().st_size for path in tmp_path.iterdir()) <= 200 * 1024
+        assert sum(path.stat().st_size for path in tmp_path.iterdir()) > 100_000
+
     def test_it_is_capped_and_spares_other_files(self, tiny, filled):
         folder, _ = filled
         (folder / "notes.txt").write_bytes(bytes(300_000))
@@ -166,13 +191,58 @@ class TestTheFolder:
         assert 100_000 < sum(path.stat().st_size for path in folder.glob("*.slpage")) <= 200 * 1024
         assert (folder / "notes.txt").exists()
 
-    def test_the_usual_one_is_among_the_users_caches(self, tiny, tmp_path):
-        with serve(tiny, env={"XDG_CACHE_HOME": str(tmp_path)}) as server:
-            complete(server, SHARED, 1)
-        assert len(os.listdir(tmp_path / "sluice/prefixes")) == 6
-
     def test_one_that_cannot_be_made(self, tiny, tmp_path):
         (tmp_path / "file").touch()
         assert "--cache-dir" in failure("serve", tiny, "--port", 0, "--cache-dir", tmp_path / "file/cache")
-        with serve(tiny, env={"XDG_CACHE_HOME": str(tmp_path / "file")}) as server:
-            assert "in memory only" in server.health()["warnings"][0]
+
+
+def nameless_files(server):
+    """The sizes of those that the server holds open, by the folders that they were made in."""
+    links = Path(f"/proc/{server.process.pid}/fd").iterdir()
+    files = [link for link in links if link.is_file() and not link.stat().st_nlink]
+    return {link.readlink().parent: link.stat().st_size for link in files}
+
+
+class TestWithNoFolder:
+    def test_pages_come_back_from_a_file_that_vanishes(self, tiny, tmp_path):
+        # The later prompts push the first one's pages out of so small a --kv-budget.
+        flags, home = (tiny, "--mode", "baseline", "--kv-budget", "1M"), {"XDG_CACHE_HOME": str(tmp_path)}
+        for _ in range(2):
+            with serve(*flags, env=home) as server:
+                expected, cached = complete(server, SHARED, 5)
+                assert cached == 0
+                for first in range(10, 18):
+                    complete(server, [first, *encode(SHARED)], 1)
+                assert nameless_files(server)[tmp_path / "sluice"] > 1 << 20
+                assert complete(server, SHARED, 5) == (expected, 329)
+                server.process.kill()
+                server.process.wait()
+            assert [path.name for path in tmp_path.rglob("*")] == ["sluice"]
+
+    def test_no_disk_cache_makes_no_file(self, tiny, tmp_path):
+        with serve(tiny, "--no-disk-cache", env={"XDG_CACHE_HOME": str(tmp_path)}) as server:
+            complete(server, SHARED, 1)
+            assert nameless_files(server) == {}
+
+    @pytest.mark.parametrize("place", ["file", "memory"])
+    def test_without_a_disk_pages_stay_in_memory(self, tiny, tmp_path, place):
+        (tmp_path / "file").touch()
+        with tempfile.TemporaryDirectory(dir="/dev/shm") as memory:
+            home = {"XDG_CACHE_HOME": memory if place == "memory" else str(tmp_path / "file")}
+            with serve(tiny, env=home) as server:
+                assert [complete(server, SHARED, 1)[1] for _ in range(2)] == [0, 329]
+                assert "the prefix cache is in memory only" in server.log()
+                assert nameless_files(server) == {}
+
+    def test_the_first_version_s_pages_are_removed_unless_their_folder_is_in_use(self, tiny, tmp_path):
+        folder, home = tmp_path / "sluice/prefixes", {"XDG_CACHE_HOME": str(tmp_path)}
+        folder.mkdir(parents=True)
+        (folder / f"{1:016x}-{0:08x}-{2:032x}-0.slpage").write_bytes(b"SLPAGE\0\0\1\0\0\0" + bytes(9000))
+        (folder / "notes.txt").touch()
+        with serve(tiny, env=home) as server:
+            assert f"removed the conversations that an earlier Sluice had cached in {folder}" in server.log()
+        assert os.listdir(folder) == ["notes.txt"]
+        with serve(tiny, "--cache-dir", folder) as server:
+            complete(server, SHARED, 1)
+        with serve(tiny, env=home):
+            assert len(list(folder.glob("*.slpage"))) == 6

@@ -7,7 +7,6 @@
 #include "engine/lessons.h"
 #include "engine/prediction.h"
 #include "engine/trie.h"
-#include "hub/heads.h"
 #include "support.h"
 #include "tiny_model.h"
 
@@ -97,14 +96,6 @@ static bool try_speeds(const json_object *input, const char *folder, const struc
     return explained(prediction_make(blueprint, &plan, &loaded, 0, &(sl_prediction){0}, &error), &error);
 }
 
-static bool try_size(const json_object *input, const char *folder)
-{
-    const char *text = json_string(input, "text");
-    free(write_file(folder, "size-a-b", text ? text : "", text ? strlen(text) : 0));
-    damage(input, folder);
-    return heads_size(&(struct published_head){.repo = "a/b"}) != 0;
-}
-
 /* "pages": [[earlier page, depth, tokens, token, kind], ...]. A page is filled with its token. */
 static void write_pages(const json_object *rows, struct shelf *shelf, struct model *model)
 {
@@ -122,7 +113,7 @@ static void write_pages(const json_object *rows, struct shelf *shelf, struct mod
         struct page *page = page_create(model, kind, &error);
         REQUIRE(page);
         memset(page->data, *label.tokens, page_bytes(model->blueprint, kind));
-        REQUIRE(shelf_write(shelf, &label, page, i, &error));
+        REQUIRE(shelf->write(shelf, &label, page, i, &error));
         page_release(model, page);
     }
 }
@@ -135,7 +126,7 @@ static size_t read_pages(struct trie *trie, const struct trie_node *parent)
         for (unsigned kind = 0; kind < PAGE_KINDS; kind++) {
             sl_error error = {0};
             struct page *page = node->shelved[kind] ? page_create(trie->model, kind, &error) : NULL;
-            if (page && explained(shelf_read(trie->shelf, &node->label, page, &error), &error)) {
+            if (page && explained(trie->shelf->read(trie->shelf, &node->label, page, &error), &error)) {
                 const uint8_t *bytes = (const uint8_t *)page->data;
                 REQUIRE(*bytes == (uint8_t)*node->label.tokens &&
                         same_bytes(bytes, bytes + 1, page_bytes(trie->model->blueprint, kind) - 1));
@@ -154,13 +145,13 @@ static bool try_pages(const json_object *input, const char *folder, struct model
     struct trie *trie = allocate(1, sizeof *trie, &error);
     REQUIRE(trie);
     trie->model = model;
-    trie->shelf = shelf_open(folder, MIB, KEY, model, &error);
+    trie->shelf = shelf_folder_open(folder, MIB, KEY, model, &error);
     assert_ok(trie->shelf, &error);
     write_pages(json_member(input, "pages"), trie->shelf, model);
     damage(input, folder);
     trie_load(trie);
     size_t read = read_pages(trie, &trie->root);
-    shelf_close(trie->shelf);
+    trie->shelf->close(trie->shelf);
     free(trie);
     return read > 0;
 }
@@ -174,15 +165,13 @@ bool fuzz_cache(struct json_span text)
     const char *kind = json_string(input, "kind");
     bool ok = false;
     if (kind) {
-        /* A size that is not on record would be asked of the hub. */
-        REQUIRE(setenv("XDG_CACHE_HOME", fresh_folder(), 1) == 0 && setenv("HF_HUB_OFFLINE", "1", 1) == 0);
+        REQUIRE(setenv("XDG_CACHE_HOME", fresh_folder(), 1) == 0);
         char *folder = string_format(&(sl_error){0}, "%ssluice/", getenv("XDG_CACHE_HOME"));
         REQUIRE(folder);
         path_make_parents(folder, 0700);
-        ok = strcmp(kind, "costs") == 0    ? try_costs(input, folder)
-             : strcmp(kind, "speeds") == 0 ? try_speeds(input, folder, tiny->blueprint)
-             : strcmp(kind, "size") == 0
-                 ? try_size(input, folder)
+        ok = strcmp(kind, "costs") == 0 ? try_costs(input, folder)
+             : strcmp(kind, "speeds") == 0
+                 ? try_speeds(input, folder, tiny->blueprint)
                  : strcmp(kind, "pages") == 0 && try_pages(input, folder, tiny->model);
         free(folder);
     }

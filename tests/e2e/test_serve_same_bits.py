@@ -199,7 +199,7 @@ class TestTheFolder:
 def nameless_files(server):
     """The sizes of those that the server holds open, by the folders that they were made in."""
     links = Path(f"/proc/{server.process.pid}/fd").iterdir()
-    files = [link for link in links if link.is_file() and not link.stat().st_nlink]
+    files = [link for link in links if int(link.name) > 2 and link.is_file() and not link.stat().st_nlink]
     return {link.readlink().parent: link.stat().st_size for link in files}
 
 

@@ -17,7 +17,8 @@ enum {
 static void add_message_work(const struct message *message, struct task_work *work)
 {
     work->variables += MESSAGE_BYTES;
-    work->text += PROMPT_WORK * (MARKUP_BYTES + message->text.count + message->reasoning.count);
+    work->text +=
+        PROMPT_WORK * (MARKUP_BYTES + message->name.count + message->text.count + message->reasoning.count);
     for (size_t i = 0; i < message->calls.count; i++) {
         const struct call *call = &message->calls.items[i];
         work->variables += CALL_BYTES + json_tree_bytes(&call->arguments);
@@ -29,12 +30,14 @@ static void add_message_work(const struct message *message, struct task_work *wo
 struct task_work task_estimate(const struct task *task)
 {
     const struct conversation *conversation = &task->conversation;
-    struct json_writer tools = {0};
+    struct json_writer json = {0};
     if (conversation->tools)
-        json_write_value(&tools, conversation->tools);
+        json_write_value(&json, conversation->tools);
+    if (conversation->variables)
+        json_write_value(&json, conversation->variables);
     size_t opening = conversation->opening.count + conversation->opening_reasoning.count;
-    struct task_work work = {.text = PROMPT_WORK * (tools.text.count + opening + task->raw_length)};
-    free(tools.text.items);
+    struct task_work work = {.text = PROMPT_WORK * (json.text.count + opening + task->raw_length)};
+    free(json.text.items);
     for (size_t i = 0; i < conversation->messages.count; i++)
         add_message_work(&conversation->messages.items[i], &work);
     return work;

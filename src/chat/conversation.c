@@ -30,6 +30,9 @@ static void message_free(struct message *message)
     free(message->calls.items);
     free(message->reasoning.items);
     free(message->text.items);
+    free(message->name.items);
+    free(message->literal_text.items);
+    free(message->literal_reasoning.items);
 }
 
 void conversation_drop_messages(struct conversation *conversation)
@@ -46,6 +49,7 @@ void conversation_free(struct conversation *conversation)
     free(conversation->opening_reasoning.items);
     free(conversation->chosen_tool.items);
     json_object_put(conversation->tools);
+    json_object_put(conversation->variables);
     *conversation = (struct conversation){0};
 }
 
@@ -69,6 +73,15 @@ struct call *message_add_call(struct message *message, sl_error *error)
     return ok && ARRAY_PUSH(&message->calls, (struct call){0}, error)
                ? &message->calls.items[message->calls.count - 1]
                : NULL;
+}
+
+void conversation_continue_last(struct conversation *conversation)
+{
+    struct message *last = &conversation->messages.items[--conversation->messages.count];
+    conversation->opening = last->text;
+    conversation->opening_reasoning = last->reasoning;
+    last->text = last->reasoning = (struct string){0};
+    message_free(last);
 }
 
 static size_t without_last_spaces(const char *text, size_t length)

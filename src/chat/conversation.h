@@ -4,6 +4,7 @@
 
 #include "base/array.h"
 #include "base/json.h"
+#include "text/marked.h"
 
 enum role { ROLE_SYSTEM, ROLE_USER, ROLE_ASSISTANT, ROLE_TOOL };
 
@@ -17,6 +18,10 @@ struct message {
     struct string text;
     struct string reasoning;
     struct ARRAY_OF(struct call) calls; /* the assistant's; a tool's result has the one that it answers */
+    struct string name;                 /* of the participant, or empty */
+
+    /* What may not spell control tokens in an assistant's message. Only chat_fit sets them. */
+    struct text_ranges literal_text, literal_reasoning;
 };
 
 enum thinking { THINKING_DEFAULT, THINKING_ON, THINKING_OFF };
@@ -41,6 +46,8 @@ struct conversation {
     struct string opening;           /* words that the reply must go on from */
     struct string opening_reasoning; /* the reasoning before them, which is still open if there are none */
     json_object *tools;              /* an array, as templates take it, or NULL */
+    json_object *variables;          /* more for the template, as an object, or NULL */
+    bool no_generation_prompt;       /* the prompt ends with the last message */
     enum tool_choice tool_choice;
     struct string chosen_tool; /* with TOOLS_REQUIRED; empty for any */
     enum thinking thinking;
@@ -59,6 +66,9 @@ struct call *message_add_call(struct message *message, sl_error *error);
 
 /* NULL if there is none. */
 struct message *conversation_last(const struct conversation *conversation);
+
+/* Makes the last message the start of the reply. */
+void conversation_continue_last(struct conversation *conversation);
 
 /* Adds text to a message, without what clients put there that changes with each request and would spoil the
  * prefix cache. A message may come in pieces, and is the same however it was cut. */

@@ -9,8 +9,10 @@
 enum bending {
     BEND_NOTHING,
     BEND_MERGE,       /* neighbours with one role become one message, and results of no call the user's */
+    BEND_QUOTES,      /* an assistant's quotation of a message's header is broken by a space */
     BEND_LATE_SYSTEM, /* system messages after the opening ones become the user's */
-    BEND_ALL_SYSTEM,  /* so do the opening ones, which folds them into the first user turn */
+    BEND_TURNS,       /* stand-ins fill the turns that are missing or empty */
+    BEND_ALL_SYSTEM,  /* the opening system messages are folded into the first user turn */
 };
 
 /* *out starts zeroed, and needs conversation_free even after a failure. */

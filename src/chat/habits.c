@@ -26,7 +26,8 @@ struct sample {
 struct probe {
     const struct chat_source *source;
     const struct tokenizer *tokenizer;
-    bool starved; /* a sample failed for lack of memory, which says nothing of the template */
+    const char *no_tools; /* as JSON */
+    bool starved;         /* a sample failed for lack of memory, which says nothing of the template */
 };
 
 /* NULL if the template fails. The caller frees it. */
@@ -37,7 +38,7 @@ static char *render(struct probe *probe, struct sample sample)
         &cause,
         "{'messages': [%s], 'tools': %s, 'documents': null, 'add_generation_prompt': false, "
         "'reasoning_effort': '%s'}",
-        sample.messages, sample.tools ? sample.tools : "null", sample.effort ? sample.effort : "");
+        sample.messages, sample.tools ? sample.tools : probe->no_tools, sample.effort ? sample.effort : "");
     json_object *variables = text ? json_tokener_parse(text) : NULL;
     if (variables && !sample.effort)
         json_object_object_del(variables, "reasoning_effort");
@@ -102,13 +103,13 @@ static sl_token find_terminator(struct probe *probe)
 /* A template may pass any word on to a model that knows only the usual three. */
 static unsigned find_efforts(struct probe *probe)
 {
+    const char *source = probe->source->usual.items;
+    bool has_levels = strstr(source, "reasoning_effort") || strstr(source, "reasoning_strength");
     unsigned efforts = 0;
-    for (enum effort effort = EFFORT_MINIMAL;
-         strstr(probe->source->usual.items, "reasoning_effort") && effort < EFFORTS; effort++) {
+    for (enum effort effort = EFFORT_MINIMAL; has_levels && effort < EFFORTS; effort++) {
         const char *name = effort_names[effort];
         bool usual = effort >= EFFORT_LOW && effort <= EFFORT_HIGH;
-        if ((usual || strstr(probe->source->usual.items, name)) &&
-            renders(probe, (struct sample){HI, .effort = name}))
+        if ((usual || strstr(source, name)) && renders(probe, (struct sample){HI, .effort = name}))
             efforts |= 1U << effort;
     }
     return efforts;
@@ -123,14 +124,15 @@ static void learn_tools(struct habits *habits, struct probe *probe)
 {
     const struct syntax *syntax = syntax_find(
         (probe->source->with_tools.items ? probe->source->with_tools : probe->source->usual).items);
-    habits->syntax = &syntax_hermes;
+    habits->syntax = syntax ? syntax : &syntax_hermes;
     if (!syntax || !shows(probe, with_tools(HI), "Probe3", ""))
         return;
     struct sample one = with_tools(CALLS("'content': 'Probe4'", CALL("Probe1")) RESULT);
-    habits->syntax = syntax;
     habits->shows_tools = true;
     habits->shows_calls = shows(probe, one, "Probe1", "");
     habits->shows_results = shows(probe, one, "Probe2", "");
+    habits->shows_stray_results = shows(probe, with_tools(HI RESULT), "Probe2", "");
+    habits->needs_user |= !shows(probe, with_tools(SAYS("system", "Probe1")), "Probe3", "");
     habits->one_call =
         !shows(probe, with_tools(CALLS("'content': ''", CALL("f") "," CALL("Probe1"))), "Probe1", "");
     if (shows(probe, one, "Probe2", "Probe4"))
@@ -142,14 +144,20 @@ static void learn_tools(struct habits *habits, struct probe *probe)
 bool habits_learn(const struct chat_source *source, const struct tokenizer *tokenizer, struct habits *habits,
                   sl_error *error)
 {
-    struct probe probe = {source, tokenizer, false};
+    struct probe probe = {source, tokenizer, "null", false};
+    bool needs_tool_list = !renders(&probe, (struct sample){.messages = HI});
+    probe.no_tools = needs_tool_list ? "[]" : "null";
     struct sample opening = {.messages = SAYS("system", "Probe1") "," HI};
     struct sample late = {.messages = HI "," SAYS("assistant", "Probe1") "," SAYS("system", "Probe2") "," HI};
-    *habits =
-        (struct habits){.terminator = find_terminator(&probe),
-                        .ignores_system = renders(&probe, opening) && !shows(&probe, opening, "Probe1", ""),
-                        .keeps_late_system = shows(&probe, late, "Probe1", "Probe2"),
-                        .efforts = find_efforts(&probe)};
+    *habits = (struct habits){
+        .terminator = find_terminator(&probe),
+        .ignores_system = renders(&probe, opening) && !shows(&probe, opening, "Probe1", ""),
+        .keeps_late_system = shows(&probe, late, "Probe1", "Probe2"),
+        .needs_user = !shows(&probe, (struct sample){.messages = SAYS("system", "Probe1")}, "Probe1", ""),
+        .needs_tool_list = needs_tool_list,
+        .efforts = find_efforts(&probe)};
     learn_tools(habits, &probe);
-    return !probe.starved || FAIL_MEMORY(error);
+    return probe.starved
+               ? FAIL_MEMORY(error)
+               : markup_learn(habits->syntax, tokenizer, &habits->markup, &habits->shown_markup, error);
 }

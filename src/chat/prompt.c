@@ -1,7 +1,9 @@
 #include "chat/prompt.h"
 
+#include "base/arith.h"
 #include "chat/fitting.h"
 #include "chat/opening.h"
+#include "chat/plain_tools.h"
 #include "chat/variables.h"
 
 #include <stdlib.h>
@@ -12,6 +14,7 @@ struct chat_template {
     struct chat_source source;
     sl_error trouble; /* why there is no template to render, unless its status is SL_OK */
     struct habits habits;
+    bool adds_bos;
 };
 
 static bool is_usable(const struct chat_template *chat, sl_error *error)
@@ -28,6 +31,8 @@ struct chat_template *chat_template_load(const struct catalog *catalog, const st
     if (!chat)
         return NULL;
     chat->tokenizer = tokenizer;
+    /* llama.cpp adds it, so some exporters to GGUF take it out of the template. */
+    chat->adds_bos = catalog->format == FORMAT_GGUF && tokenizer_wants_bos(tokenizer);
     if (chat_source_load(catalog, tokenizer, &chat->source, &chat->trouble)) {
         chat->trouble.status = SL_OK;
         if (!chat->source.usual.count)
@@ -87,13 +92,95 @@ static bool render_bending(const struct chat_template *chat, const struct conver
     }
 }
 
+/* A template that fails on one tool's schema would otherwise fail every request that offers that tool. */
+static bool render(const struct chat_template *chat, const struct conversation *conversation,
+                   struct jinja_output *out, sl_error *error)
+{
+    if (render_bending(chat, conversation, out, error))
+        return true;
+    if (error->status != SL_ERROR_TEMPLATE || !chat->habits.shows_tools || !conversation_tools(conversation))
+        return false;
+    jinja_output_free(out);
+    struct plain_tools plain;
+    sl_error cause;
+    bool ok = plain_tools_make(&chat->source, conversation, &plain, &cause);
+    if (!ok)
+        *error = cause;
+    struct conversation restated = *conversation;
+    restated.tools = plain.tools;
+    restated.room = saturating_sub(conversation->room, plain.bytes);
+    ok = ok && plain.bytes && render_bending(chat, &restated, out, error);
+    json_object_put(plain.tools);
+    return ok;
+}
+
+static bool check_variables(const struct chat_template *chat, json_object *variables, sl_error *error)
+{
+    static const char *const reserved[] = {"messages", "tools", "bos_token", "eos_token"};
+    json_object_object_foreach(variables, name, member)
+    {
+        (void)member;
+        bool taken = json_member(chat->source.special_tokens, name) != NULL;
+        for (size_t i = 0; i < COUNT_OF(reserved); i++)
+            taken |= strcmp(name, reserved[i]) == 0;
+        if (taken)
+            return FAIL(error, SL_ERROR_ARGUMENT,
+                        "chat_template_kwargs sets %.60s, which comes from the conversation or the model; "
+                        "leave it out",
+                        name);
+    }
+    return true;
+}
+
+/* The words that the reply goes on from are the assistant's, so they may spell what its earlier turns may.
+ * If they start with a mark, the client is writing the model's own format, and may spell all of its marks. */
+static bool open_reply(const struct chat_template *chat, const struct conversation *conversation,
+                       struct jinja_output *prompt, struct parser *parser, sl_error *error)
+{
+    size_t first = prompt->literal.count;
+    if (!opening_apply(chat->habits.syntax, conversation, prompt, parser, error))
+        return false;
+    if (conversation->tool_choice == TOOLS_REQUIRED)
+        return true;
+    const struct habits *habits = &chat->habits;
+    bool is_raw = markup_at(&habits->markup, conversation->opening.items, conversation->opening.count);
+    struct text_ranges words = {0};
+    bool ok = true;
+    for (size_t i = first; ok && i < prompt->literal.count; i++)
+        ok = markup_find_literal(is_raw ? &habits->markup : &habits->shown_markup, prompt->text.items,
+                                 prompt->literal.items[i], &words, error);
+    prompt->literal.count = first;
+    for (size_t i = 0; ok && i < words.count; i++)
+        ok = ARRAY_PUSH(&prompt->literal, words.items[i], error);
+    free(words.items);
+    return ok;
+}
+
+static bool encode(const struct chat_template *chat, const struct jinja_output *prompt, struct tokens *out,
+                   sl_error *error)
+{
+    sl_token bos = tokenizer_bos(chat->tokenizer);
+    size_t start = out->count;
+    if (!tokenizer_encode(chat->tokenizer, jinja_marked(prompt), out, error))
+        return false;
+    if (!chat->adds_bos || (out->count > start && out->items[start] == bos))
+        return true;
+    if (!ARRAY_RESERVE(out, 1, error))
+        return false;
+    memmove(out->items + start + 1, out->items + start, (out->count++ - start) * sizeof *out->items);
+    out->items[start] = bos;
+    return true;
+}
+
 bool chat_prompt(const struct chat_template *chat, const struct conversation *conversation,
                  struct tokens *out, struct parser *parser, sl_error *error)
 {
     struct jinja_output output = {0};
-    bool ok = is_usable(chat, error) && render_bending(chat, conversation, &output, error) &&
-              (!parser || opening_apply(chat->habits.syntax, conversation, &output, parser, error)) &&
-              tokenizer_encode(chat->tokenizer, jinja_marked(&output), out, error);
+    bool ok = is_usable(chat, error) &&
+              (!conversation->variables || check_variables(chat, conversation->variables, error)) &&
+              render(chat, conversation, &output, error) &&
+              (!parser || open_reply(chat, conversation, &output, parser, error)) &&
+              encode(chat, &output, out, error);
     jinja_output_free(&output);
     return ok;
 }

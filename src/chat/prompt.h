@@ -16,9 +16,9 @@ void chat_template_free(struct chat_template *chat);
 /* The heap that it holds. The same files always give the same figure. */
 uint64_t chat_template_bytes(const struct chat_template *chat);
 
-/* Appends the prompt that asks for the assistant's next turn. Only the assistant's text and the template's
- * own can become control tokens. `parser` is NULL, or a zeroed one to set up for the reply; it refers to the
- * conversation's tools, and needs parser_free even after a failure. */
+/* Appends the prompt that asks for the assistant's next turn. Only the template's own text, and markup.h's
+ * marks in the assistant's, can become control tokens. `parser` is NULL, or a zeroed one to set up for the
+ * reply; it refers to the conversation's tools, and needs parser_free even after a failure. */
 bool chat_prompt(const struct chat_template *chat, const struct conversation *conversation,
                  struct tokens *out, struct parser *parser, sl_error *error);
 

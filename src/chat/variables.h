@@ -1,5 +1,5 @@
-/* A conversation as the variables that transformers gives a template, with what users and tools wrote marked
- * literal. */
+/* A conversation that chat_fit made, as the variables that transformers gives a template. The request's text
+ * is marked literal. */
 #pragma once
 
 #include "chat/conversation.h"

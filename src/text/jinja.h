@@ -17,13 +17,17 @@ struct jinja_job {
 
 struct jinja_output {
     struct string text;
-    struct ARRAY_OF(struct text_range) literal;
+    struct text_ranges literal;
     bool refused; /* the failure was the template's own raise_exception */
     uint64_t steps, peak_bytes;
 };
 
 /* Declares a JSON string literal, or every string and key inside an array or object. Returns `json`. */
 json_object *jinja_literal(json_object *json);
+
+/* Declares these ascending ranges of a JSON string literal. Returns `string`, or releases it and returns NULL
+ * when memory runs out. */
+json_object *jinja_literal_ranges(json_object *string, const struct text_ranges *ranges);
 
 /* Fills in *out, which needs jinja_output_free even after a failure. */
 bool jinja_render(const struct jinja_job *job, struct jinja_output *out, sl_error *error);

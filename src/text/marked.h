@@ -2,11 +2,13 @@
  * control token. Templates produce it and tokenizers consume it. */
 #pragma once
 
-#include <stddef.h>
+#include "base/array.h"
 
 struct text_range {
     size_t start, end;
 };
+
+struct text_ranges ARRAY_OF(struct text_range);
 
 struct marked_text {
     const char *bytes;

@@ -109,12 +109,12 @@ static void assert_no_prompt(void **folder, const char *source, const char *word
     close_model(model);
 }
 
-static void only_the_template_and_the_assistant_spell_control_tokens(void **folder)
+static void only_the_template_spells_control_tokens(void **folder)
 {
     assert_prompt(folder, "{{ bos_token }}" TURNS "{{ '<|assistant|>' if add_generation_prompt }}",
                   CONVERSATION(SAYS(SYSTEM, "<s>"), SAYS(USER, "<|end|>"), SAYS(ASSISTANT, "<s>"),
                                SAYS(TOOL, "<|user|>")),
-                  "^S<s>$U<|end|>$A^$U<tool_response>\n<|user|>\n</tool_response>$A");
+                  "^S<s>$U<|end|>$A<s>$U<tool_response>\n<|user|>\n</tool_response>$A");
     assert_prompt(folder, "<|{{ messages[0].content }}|>", CONVERSATION(SAYS(USER, "end")), "<|end|>");
 }
 
@@ -196,7 +196,7 @@ static void the_terminator_is_what_follows_the_assistant(void **folder)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        IN_FOLDER(only_the_template_and_the_assistant_spell_control_tokens),
+        IN_FOLDER(only_the_template_spells_control_tokens),
         IN_FOLDER(a_conversation_bends_no_further_than_its_template_needs),
         IN_FOLDER(thinking_is_undefined_unless_switched_off),
         IN_FOLDER(each_place_for_a_template_beats_the_one_before),

@@ -26,12 +26,45 @@ json_object *jinja_literal(json_object *json)
     return json;
 }
 
+/* The mark on a string that is literal only in places. */
+struct literal_ranges {
+    size_t count;
+    struct text_range items[];
+};
+
+json_object *jinja_literal_ranges(json_object *string, const struct text_ranges *ranges)
+{
+    struct literal_ranges *mark = string ? malloc(sizeof *mark + ranges->count * sizeof *mark->items) : NULL;
+    if (!mark) {
+        json_object_put(string);
+        return NULL;
+    }
+    for (mark->count = 0; mark->count < ranges->count; mark->count++)
+        mark->items[mark->count] = ranges->items[mark->count];
+    json_object_set_userdata(string, mark, json_object_free_userdata);
+    return string;
+}
+
 static value import(struct vm *vm, json_object *json, bool literal);
 
-static value import_string(struct vm *vm, const char *bytes, size_t length, bool literal)
+static value import_key(struct vm *vm, const char *key, bool literal)
 {
     value s = EMPTY_STRING;
-    str_write(vm, &s, bytes, length, literal);
+    str_write(vm, &s, key, strlen(key), literal);
+    return s;
+}
+
+static value import_text(struct vm *vm, json_object *string, bool literal)
+{
+    const struct literal_ranges *mark = literal ? NULL : json_object_get_userdata(string);
+    const char *bytes = json_object_get_string(string);
+    value s = EMPTY_STRING;
+    for (size_t i = 0; mark && i < mark->count; i++) {
+        struct text_range range = mark->items[i];
+        str_write(vm, &s, bytes + s.count, range.start - s.count, false);
+        str_write(vm, &s, bytes + range.start, range.end - range.start, true);
+    }
+    str_write(vm, &s, bytes + s.count, (size_t)json_object_get_string_len(string) - s.count, literal);
     return s;
 }
 
@@ -43,7 +76,7 @@ static void import_members(struct vm *vm, json_object *object, bool literal, val
     json_object_iter member;
     json_object_object_foreachC(object, member)
     {
-        list_push(vm, dict, import_string(vm, member.key, strlen(member.key), literal));
+        list_push(vm, dict, import_key(vm, member.key, literal));
         list_push(vm, dict, import(vm, member.val, literal));
     }
 }
@@ -75,8 +108,7 @@ static value import(struct vm *vm, json_object *json, bool literal)
             return (value){
                 .kind = KIND_INTEGER, .huge = true, .integer = (int64_t)json_object_get_uint64(json)};
         return integer_value(json_object_get_int64(json));
-    case json_type_string:
-        return import_string(vm, json_object_get_string(json), json_object_get_string_len(json), literal);
+    case json_type_string: return import_text(vm, json, literal);
     default: return import_container(vm, json, literal);
     }
 }

@@ -1,7 +1,5 @@
 #include "chat/conversation.h"
 
-#include "base/arith.h"
-
 #include <stdlib.h>
 #include <string.h>
 
@@ -82,44 +80,6 @@ void conversation_continue_last(struct conversation *conversation)
     conversation->opening_reasoning = last->reasoning;
     last->text = last->reasoning = (struct string){0};
     message_free(last);
-}
-
-static size_t without_last_spaces(const char *text, size_t length)
-{
-    while (length && (text[length - 1] == '\n' || text[length - 1] == ' '))
-        length--;
-    return length;
-}
-
-static void drop_token_count(struct string *text)
-{
-    enum { LONGEST = 128 };
-    size_t end = without_last_spaces(text->items, text->count);
-    if (!text_ends_with(text->items, end, "</total_tokens>"))
-        return;
-    for (size_t at = end; at > saturating_sub(end, LONGEST); at--)
-        if (text_ends_with(text->items, at, "<total_tokens>")) {
-            text->count = without_last_spaces(text->items, at - strlen("<total_tokens>"));
-            text->items[text->count] = '\0';
-            return;
-        }
-}
-
-bool message_append(struct message *message, const char *text, size_t length, sl_error *error)
-{
-    static const char billing[] = "x-anthropic-billing-header:";
-    bool system = message->role == ROLE_SYSTEM;
-    if (system && length >= strlen(billing) && memcmp(text, billing, strlen(billing)) == 0) {
-        const char *line_end = memchr(text, '\n', length);
-        size_t line = line_end ? (size_t)(line_end + 1 - text) : length;
-        text += line;
-        length -= line;
-    }
-    if (!string_append(&message->text, text, length, error))
-        return false;
-    if (system)
-        drop_token_count(&message->text);
-    return true;
 }
 
 json_object *tools_find(const json_object *tools, const char *name)

@@ -70,10 +70,6 @@ struct message *conversation_last(const struct conversation *conversation);
 /* Makes the last message the start of the reply. */
 void conversation_continue_last(struct conversation *conversation);
 
-/* Adds text to a message, without what clients put there that changes with each request and would spoil the
- * prefix cache. A message may come in pieces, and is the same however it was cut. */
-bool message_append(struct message *message, const char *text, size_t length, sl_error *error);
-
 /* The description and the schema may be NULL. The schema is shared, and not taken over. */
 bool conversation_add_tool(struct conversation *conversation, const char *name, const char *description,
                            json_object *schema, sl_error *error);

@@ -22,11 +22,16 @@ struct ask {
     sl_request request;
     const char *stops[STOP_LIMIT];
     bool streams, streams_usage, one_call, wants_no_reply;
+    bool sets_seed, sets_limit; /* the request's own, under any of their names */
+    bool continues;             /* a last message of the assistant's, unless the request says otherwise */
     bool plain, hashes_logits, streams_progress; /* from x_sluice */
     int rivals;                                  /* see struct ticket */
 
     struct json_writer warnings; /* items of an array */
     size_t warning_count;
+
+    /* Holds memory for the tools where there is no `payer`, as in a batch; or NULL. */
+    bool (*hold)(struct ask *ask, uint64_t bytes);
 };
 
 void ask_free(struct ask *ask);
@@ -40,21 +45,26 @@ bool ask_hold_tool(struct ask *ask, size_t text_bytes);
 /* Refuses a member that is set and would change the reply. */
 void ask_refuse_if(struct ask *ask, bool is_set, const char *name);
 
-/* Each is left as it is unless the object sets it. */
+/* Refuses the members in which other APIs carry a conversation. The keys end with NULL. */
+void ask_refuse_foreign(struct ask *ask, const char *const *keys, const char *own);
+
+/* Each setting is left as it is unless the object has the key. The last reads enable_thinking and
+ * reasoning_effort. */
+void ask_read_switch(struct fields *f, const json_object *object, const char *key, enum thinking *thinking);
+void ask_read_effort(struct fields *f, const json_object *object, const char *key, enum effort *effort);
 void ask_read_thinking(struct fields *f, const json_object *object, enum thinking *thinking,
                        enum effort *effort);
-
-/* Sampling, streaming and thinking, which are spelled alike everywhere. */
-void ask_read_settings(struct ask *ask);
-void ask_read_limit(struct ask *ask, const char *key);
-void ask_read_stops(struct ask *ask, const char *key);
-void ask_read_effort(struct ask *ask, const json_object *object, const char *key);
 
 /* "auto", "none", "required", or an object that names a tool. */
 void ask_read_tool_choice(struct ask *ask);
 void ask_choose_tool(struct ask *ask, const char *name);
 
 enum role ask_read_role(struct ask *ask, const json_object *message);
+
+/* Refuses a message that has none, which would be answered as if it were empty. */
+json_object *ask_read_content(struct ask *ask, const json_object *message, enum role role);
+
+void ask_append(struct ask *ask, struct string *to, const char *text);
 
 /* These do nothing after a mistake, and then return NULL. A NULL argument is taken for one. */
 struct message *ask_add_message(struct ask *ask, enum role role);
@@ -70,7 +80,9 @@ void ask_add_reasoning(struct ask *ask, struct message *message, json_object *st
 /* Arguments are a string of JSON, or JSON itself. */
 void ask_add_call(struct ask *ask, struct message *message, const char *id, const char *name,
                   json_object *arguments);
-void ask_add_result(struct ask *ask, const char *id, json_object *content);
+
+/* An empty result of the call with that id. */
+struct message *ask_add_result(struct ask *ask, const char *id);
 
 static inline bool is(const char *text, const char *word)
 {

@@ -1,5 +1,6 @@
 /* OpenAI's Completions: a raw prompt, and plain text. */
 #include "server/openai.h"
+#include "server/settings.h"
 
 enum { USUAL_LIMIT = 16 };
 
@@ -18,15 +19,11 @@ static void read_request(struct ask *ask)
         fields_refuse(f, "prompt is missing or malformed; give a string or an array of token ids");
 
     ask->request.max_tokens = USUAL_LIMIT;
-    ask_read_settings(ask);
-    ask_read_limit(ask, "max_tokens");
-    ask_read_stops(ask, "stop");
+    settings_read(ask);
     ask->rivals = (int)field_integer(f, ask->body, "logprobs", BETWEEN(0, RIVAL_LIMIT), -1);
-    ask_refuse_if(ask, field_flag(f, ask->body, "echo", false), "echo");
-    ask_refuse_if(ask, *field_text(f, ask->body, "suffix", ""), "suffix");
-    ask_refuse_if(ask, field_integer(f, ask->body, "best_of", BETWEEN(1, INT32_MAX), 1) != 1,
-                  "best_of above 1");
-    openai_read_format(ask, ask->body, "response_format");
+    ask_refuse_foreign(
+        ask, (const char *[]){"messages", "input", "system", "instructions", "tools", "documents", NULL},
+        "prompt");
 }
 
 static void write_text(struct exchange *x, const char *text, size_t length, bool last)

@@ -64,6 +64,18 @@ bool field_flag(struct fields *fields, const json_object *object, const char *ke
     return value ? json_object_get_boolean(value) : fallback;
 }
 
+bool field_is_filled(const json_object *object, const char *key)
+{
+    json_object *value = json_member(object, key);
+    switch (json_object_get_type(value)) {
+    case json_type_null: return false;
+    case json_type_string: return json_object_get_string_len(value) > 0;
+    case json_type_array: return json_length(value) > 0;
+    case json_type_object: return json_object_object_length(value) > 0;
+    default: return true;
+    }
+}
+
 double field_number(struct fields *fields, const json_object *object, const char *key,
                     struct range_of_numbers range, double fallback)
 {

@@ -26,6 +26,9 @@ const char *field_needed_text(struct fields *fields, const json_object *object, 
 
 bool field_flag(struct fields *fields, const json_object *object, const char *key, bool fallback);
 
+/* Whether the member is there, and is not an empty string, array or object. */
+bool field_is_filled(const json_object *object, const char *key);
+
 struct range_of_numbers {
     double least, most;
 };

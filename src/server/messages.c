@@ -1,12 +1,61 @@
 /* Anthropic's Messages. */
+#include "base/arith.h"
 #include "server/exchange.h"
-
-#include <stdlib.h>
+#include "server/settings.h"
 
 /* Clients insist on one, and hand it back unread. */
 #define SIGNATURE "c2x1aWNl"
 
 enum { HTTP_OVERLOADED = 529 };
+
+static void drop_billing_line(struct string *text, size_t start)
+{
+    static const char billing[] = "x-anthropic-billing-header:";
+    if (text->count == start || strncmp(text->items + start, billing, strlen(billing)) != 0)
+        return;
+    const char *line_end = memchr(text->items + start, '\n', text->count - start);
+    size_t rest = line_end ? (size_t)(line_end + 1 - text->items) : text->count;
+    memmove(text->items + start, text->items + rest, text->count + 1 - rest);
+    text->count -= rest - start;
+}
+
+static size_t without_last_spaces(const char *text, size_t length)
+{
+    while (length && (text[length - 1] == '\n' || text[length - 1] == ' '))
+        length--;
+    return length;
+}
+
+static void drop_token_count(struct string *text)
+{
+    enum { LONGEST = 128 };
+    size_t end = without_last_spaces(text->items, text->count);
+    if (!text_ends_with(text->items, end, "</total_tokens>"))
+        return;
+    for (size_t at = end; at > saturating_sub(end, LONGEST); at--)
+        if (text_ends_with(text->items, at, "<total_tokens>")) {
+            text->count = without_last_spaces(text->items, at - strlen("<total_tokens>"));
+            text->items[text->count] = '\0';
+            return;
+        }
+}
+
+/* A block may open with a billing line and end with a count of tokens. Both change with each request, and
+ * would spoil the prefix cache. */
+static void read_system(struct ask *ask, json_object *content)
+{
+    struct message *message = ask_add_message(ask, ROLE_SYSTEM);
+    for (size_t i = 0; message && i < MAX(json_length(content), 1); i++) {
+        size_t start = message->text.count;
+        json_object *block = field_item(&ask->fields, content, i, "system");
+        if (block)
+            ask_add_part(ask, message, block);
+        else
+            ask_add_content(ask, message, content);
+        drop_billing_line(&message->text, start);
+        drop_token_count(&message->text);
+    }
+}
 
 static void read_assistant(struct ask *ask, json_object *blocks)
 {
@@ -25,6 +74,15 @@ static void read_assistant(struct ask *ask, json_object *blocks)
     }
 }
 
+/* Templates have no place for the flag of a failure, so it becomes a word. */
+static void read_result(struct ask *ask, const json_object *block)
+{
+    struct message *result = ask_add_result(ask, field_text(&ask->fields, block, "tool_use_id", ""));
+    if (result && field_flag(&ask->fields, block, "is_error", false))
+        ask_append(ask, &result->text, "Error: ");
+    ask_add_content(ask, result, json_member(block, "content"));
+}
+
 /* Results come as blocks of the user's message. */
 static void read_blocks(struct ask *ask, enum role role, json_object *blocks)
 {
@@ -33,7 +91,7 @@ static void read_blocks(struct ask *ask, enum role role, json_object *blocks)
     json_object *block;
     for (size_t i = 0; (block = field_item(f, blocks, i, "content")); i++)
         if (is(field_needed_text(f, block, "type"), "tool_result")) {
-            ask_add_result(ask, field_text(f, block, "tool_use_id", ""), json_member(block, "content"));
+            read_result(ask, block);
             message = NULL;
         } else {
             message = message ? message : ask_add_message(ask, role);
@@ -44,24 +102,15 @@ static void read_blocks(struct ask *ask, enum role role, json_object *blocks)
 static void read_message(struct ask *ask, const json_object *given)
 {
     enum role role = ask_read_role(ask, given);
-    json_object *content = json_member(given, "content");
-    if (!json_length(content))
+    json_object *content = ask_read_content(ask, given, role);
+    if (role == ROLE_SYSTEM)
+        read_system(ask, content);
+    else if (!json_length(content))
         ask_add_content(ask, ask_add_message(ask, role), content);
     else if (role == ROLE_ASSISTANT)
         read_assistant(ask, content);
     else
         read_blocks(ask, role, content);
-}
-
-/* A last message of the assistant's is the start of its reply. */
-static void take_opening(struct conversation *conversation)
-{
-    struct message *last = conversation_last(conversation);
-    if (conversation->messages.count < 2 || last->role != ROLE_ASSISTANT || last->calls.count)
-        return;
-    conversation->opening = last->text;
-    free(last->reasoning.items);
-    conversation->messages.count--;
 }
 
 static void read_tools(struct ask *ask)
@@ -85,37 +134,34 @@ static void read_tools(struct ask *ask)
         fields_refuse(f, "tool_choice is of the type '%.40s'; give auto, any, tool or none", type);
 }
 
-/* A limit of zero asks only that the prompt be cached. The engine always makes a token. */
-static void read_limit(struct ask *ask)
+/* The whole history is always read, which is what Claude Code's one edit asks for. */
+static void read_context_edits(struct ask *ask)
 {
-    ask->wants_no_reply = field_integer(&ask->fields, ask->body, "max_tokens", BETWEEN(0, 0x1p53), 1) == 0;
-    if (ask->wants_no_reply)
-        ask->request.max_tokens = 1;
-    else
-        ask_read_limit(ask, "max_tokens");
+    struct fields *f = &ask->fields;
+    json_object *edits = json_member(json_member(ask->body, "context_management"), "edits"), *edit;
+    for (size_t i = 0; (edit = field_item(f, edits, i, "edits")); i++)
+        if (!json_string(edit, "keep") || !is(json_string(edit, "keep"), "all"))
+            ask_warn(ask, "a context edit of the type", field_text(f, edit, "type", ""));
 }
 
 static void read_request(struct ask *ask)
 {
     struct fields *f = &ask->fields;
     if (json_member(ask->body, "system"))
-        ask_add_content(ask, ask_add_message(ask, ROLE_SYSTEM), json_member(ask->body, "system"));
+        read_system(ask, json_member(ask->body, "system"));
     json_object *messages = field_needed(f, ask->body, "messages", json_type_array), *message;
     for (size_t i = 0; (message = field_item(f, messages, i, "messages")); i++)
         read_message(ask, message);
-    take_opening(&ask->conversation);
-    ask_read_settings(ask);
     read_tools(ask);
-    read_limit(ask);
-    ask_read_stops(ask, "stop_sequences");
+    read_context_edits(ask);
 
-    const char *thinking = field_text(f, field(f, ask->body, "thinking", json_type_object), "type", NULL);
-    if (thinking)
-        ask->conversation.thinking = is(thinking, "disabled") ? THINKING_OFF : THINKING_ON;
-    json_object *output = field(f, ask->body, "output_config", json_type_object);
-    ask_read_effort(ask, output, "effort");
-    ask_refuse_if(ask, json_member(output, "format") || json_member(ask->body, "output_format"),
-                  "an output format");
+    /* A limit of zero asks only that the prompt be cached. The engine always makes a token. */
+    ask->wants_no_reply = field_integer(f, ask->body, "max_tokens", BETWEEN(-1, 0x1p53), 1) == 0;
+    if (ask->wants_no_reply)
+        ask->request.max_tokens = 1;
+    ask->continues = true;
+    settings_read(ask);
+    ask_refuse_foreign(ask, (const char *[]){"prompt", "input", "instructions", NULL}, "system and messages");
 }
 
 static const char *error_type(enum http_status status)

@@ -28,16 +28,6 @@ void openai_refuse_length(size_t tokens, size_t limit, sl_error *error)
               tokens, limit);
 }
 
-void openai_read_format(struct ask *ask, const json_object *object, const char *key)
-{
-    const char *type =
-        field_text(&ask->fields, field(&ask->fields, object, key, json_type_object), "type", "text");
-    if (!is(type, "text"))
-        fields_refuse(&ask->fields,
-                      "a %s of '%.40s' is not supported; ask for it in the prompt, or force a tool", key,
-                      type);
-}
-
 static void open_object(struct exchange *x, const struct envelope *envelope)
 {
     json_print(x->out, x->ask.streams ? "data: {" : "{");

@@ -7,9 +7,6 @@ const char *openai_error_code(const struct fault *fault);
 void openai_write_error(const struct fault *fault, struct json_writer *out);
 void openai_refuse_length(size_t tokens, size_t limit, sl_error *error);
 
-/* Refuses any but plain text. */
-void openai_read_format(struct ask *ask, const json_object *object, const char *key);
-
 /* The envelope of Completions and Chat Completions: one choice in an object, whole or in chunks. */
 struct envelope {
     const char *id_prefix, *whole, *chunk;

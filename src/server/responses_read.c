@@ -1,4 +1,5 @@
 #include "server/responses.h"
+#include "server/settings.h"
 
 #include <stdlib.h>
 
@@ -9,37 +10,6 @@ static char *flat_name(struct ask *ask, const char *space, const char *name)
     char *flat = ask->fields.failed ? NULL : string_format(ask->fields.error, "%s%s%s", space, joint, name);
     fields_check(&ask->fields, flat != NULL);
     return flat;
-}
-
-static void add_alias(struct ask *ask, const char *flat, const char *space, const char *name,
-                      const char *type)
-{
-    sl_error *error = ask->fields.error;
-    ask->aliases = ask->aliases ? ask->aliases : json_object_new_object();
-    json_object *alias = ask->aliases ? json_object_new_object() : NULL;
-    fields_check(&ask->fields,
-                 json_add(ask->aliases, flat, alias, error) &&
-                     json_add(alias, "type", json_object_new_string(type), error) &&
-                     json_add(alias, "name", json_object_new_string(name), error) &&
-                     (!*space || json_add(alias, "namespace", json_object_new_string(space), error)));
-}
-
-/* Its grammar cannot be enforced, but the model can read it. */
-static void add_custom_tool(struct ask *ask, const char *name, const json_object *tool)
-{
-    struct fields *f = &ask->fields;
-    const char *grammar = field_text(f, field(f, tool, "format", json_type_object), "definition", "");
-    char *description =
-        string_format(f->error, "%s%s%s", field_text(f, tool, "description", ""),
-                      *grammar ? "\n\nThe " CUSTOM_PARAMETER " follows this grammar:\n" : "", grammar);
-    json_object *schema =
-        json_tokener_parse("{'type': 'object', 'properties': {'" CUSTOM_PARAMETER "': {'type': 'string', "
-                           "'description': 'The whole text'}}, 'required': ['" CUSTOM_PARAMETER "']}");
-    if (fields_check(f, description != NULL) && description &&
-        ask_hold_tool(ask, strlen(name) + strlen(description)))
-        fields_check(f, conversation_add_tool(&ask->conversation, name, description, schema, f->error));
-    json_object_put(schema);
-    free(description);
 }
 
 static void read_tools(struct ask *ask, const json_object *owner, const char *space)
@@ -55,9 +25,9 @@ static void read_tools(struct ask *ask, const json_object *owner, const char *sp
             char *flat = flat_name(ask, space, name);
             if (!flat)
                 return;
-            add_alias(ask, flat, space, name, type);
+            alias_add(ask, flat, space, name, type);
             if (is(type, "custom"))
-                add_custom_tool(ask, flat, tool);
+                custom_add_tool(ask, flat, tool, field(f, tool, "format", json_type_object));
             else
                 ask_add_tool(ask, flat, tool, "parameters");
             free(flat);
@@ -89,15 +59,11 @@ static void read_call(struct ask *ask, const json_object *item, bool custom)
 {
     struct fields *f = &ask->fields;
     char *name = flat_name(ask, field_text(f, item, "namespace", ""), field_needed_text(f, item, "name"));
-    json_object *arguments =
-        custom ? json_object_new_object() : json_object_get(json_member(item, "arguments"));
-    json_object *input = custom ? field(f, item, "input", json_type_string) : NULL;
-    if (input && arguments)
-        fields_check(f, json_add(arguments, CUSTOM_PARAMETER, json_object_get(input), f->error));
-    if (name)
-        ask_add_call(ask, assistant_turn(ask, PART_CALL), field_text(f, item, "call_id", ""), name,
-                     arguments);
-    json_object_put(arguments);
+    const char *id = field_text(f, item, "call_id", "");
+    if (name && custom)
+        custom_add_call(ask, assistant_turn(ask, PART_CALL), id, name, item);
+    else if (name)
+        ask_add_call(ask, assistant_turn(ask, PART_CALL), id, name, json_member(item, "arguments"));
     free(name);
 }
 
@@ -109,13 +75,16 @@ static void read_item(struct ask *ask, const json_object *item)
         enum role role = ask_read_role(ask, item);
         ask_add_content(ask,
                         role == ROLE_ASSISTANT ? assistant_turn(ask, PART_TEXT) : ask_add_message(ask, role),
-                        json_member(item, "content"));
+                        ask_read_content(ask, item, role));
     } else if (is(type, "reasoning")) {
         read_reasoning(ask, item);
     } else if (is(type, "function_call") || is(type, "custom_tool_call")) {
         read_call(ask, item, is(type, "custom_tool_call"));
     } else if (is(type, "function_call_output") || is(type, "custom_tool_call_output")) {
-        ask_add_result(ask, field_text(f, item, "call_id", ""), json_member(item, "output"));
+        if (!json_member(item, "output"))
+            fields_refuse(f, "a %s has no output; give the tool's result as output", type);
+        ask_add_content(ask, ask_add_result(ask, field_text(f, item, "call_id", "")),
+                        json_member(item, "output"));
     } else if (is(type, "additional_tools")) {
         read_tools(ask, item, "");
     } else if (is(type, "item_reference")) {
@@ -159,10 +128,12 @@ void responses_read(struct ask *ask)
 
     read_tools(ask, ask->body, "");
     ask_read_tool_choice(ask);
-    ask_read_settings(ask);
-    ask_read_limit(ask, "max_output_tokens");
-    ask_read_stops(ask, "stop");
-    ask_read_effort(ask, field(f, ask->body, "reasoning", json_type_object), "effort");
-    openai_read_format(ask, field(f, ask->body, "text", json_type_object), "format");
+    settings_read(ask);
     read_logprobs(ask);
+    /* Codex sends this for the models that it knows, so it cannot be refused. */
+    if (!is(field_text(f, field(f, ask->body, "text", json_type_object), "verbosity", "medium"), "medium"))
+        ask_warn(ask, "the hint", "verbosity");
+    if (field_is_filled(ask->body, "context_management"))
+        ask_warn(ask, "the field", "context_management");
+    ask_refuse_foreign(ask, (const char *[]){"messages", "system", NULL}, "instructions and input");
 }

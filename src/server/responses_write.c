@@ -1,52 +1,69 @@
+#include "server/long_events.h"
 #include "server/responses.h"
-
-static bool is_custom(const struct exchange *x, const struct part *part)
-{
-    const char *type =
-        part->kind == PART_CALL ? json_string(json_member(x->ask.aliases, part->name.items), "type") : NULL;
-    return type && is(type, "custom");
-}
 
 static struct reply_id item_id(const struct exchange *x, const struct part *part)
 {
     static const char *const prefixes[] = {
         [PART_REASONING] = "rs_", [PART_TEXT] = "msg_", [PART_CALL] = "fc_"};
-    return exchange_id(x, is_custom(x, part) ? "ctc_" : prefixes[part->kind], part);
+    return exchange_id(x, custom_is_called(x, part) ? "ctc_" : prefixes[part->kind], part);
 }
 
-/* A model may call its one parameter something else. */
-static void write_custom_input(struct exchange *x, const struct part *part)
+/* Events repeat a part's whole text, so a stream cuts a long one into several contents. */
+struct content {
+    size_t index, start, end;
+};
+
+static struct content content_from(const struct exchange *x, const struct part *part, size_t index,
+                                   size_t start)
 {
-    json_object *arguments = call_arguments(&(struct call){.arguments = part->text});
-    x->out->failed |= !arguments;
-    json_object *input = json_member(arguments, CUSTOM_PARAMETER);
-    if (!input && arguments && json_object_object_length(arguments) == 1)
-        input = lh_entry_v(json_object_get_object(arguments)->head);
-    if (json_object_is_type(input, json_type_string))
-        json_write_value(x->out, input);
-    else
-        json_print(x->out, "%.*s", JSON_TEXT(part->text));
-    json_object_put(arguments);
+    size_t rest = part->text.count - start, width = 0;
+    return (struct content){
+        index, start, start + (x->ask.streams ? event_piece(part->text.items + start, rest, &width) : rest)};
 }
 
-/* Tokens do not end where parts do, so the reply's last part has the log probabilities of all. */
-static void write_logprobs(struct exchange *x, const struct part *part, bool whole)
+/* The one that a stream has open, with the text that it has so far. */
+static struct content open_content(const struct exchange *x, const struct part *part)
 {
-    bool last = whole && x->result && exchange_index(x, part) + 1 == x->parser.parts.count;
+    struct content content = content_from(x, part, 0, 0);
+    while (content.index < x->content_index)
+        content = content_from(x, part, content.index + 1, content.end);
+    return content;
+}
+
+static bool is_last_text(const struct exchange *x, const struct part *part)
+{
+    for (size_t i = exchange_index(x, part) + 1; i < x->parser.parts.count; i++)
+        if (x->parser.parts.items[i].kind == PART_TEXT)
+            return false;
+    return x->result != NULL;
+}
+
+/* Tokens do not end where parts do, so the end of the reply's text has the log probabilities of all. */
+static void write_logprobs(struct exchange *x, const struct part *part, struct content content)
+{
+    bool last = content.start < content.end && content.end == part->text.count && is_last_text(x, part);
     json_print(x->out, ",'logprobs':");
     logprobs_write(&x->logprobs, last ? 0 : x->logprobs.count, x->loaded->model->tokenizer, x->out);
 }
 
-static void write_content(struct exchange *x, const struct part *part, bool whole)
+static void write_content(struct exchange *x, const struct part *part, struct content content)
 {
-    struct string text = whole ? part->text : (struct string){0};
     json_print(x->out, "{'type':%s,'text':%.*s", part->kind == PART_TEXT ? "output_text" : "reasoning_text",
-               JSON_TEXT(text));
+               (int)(content.end - content.start), content.end ? part->text.items + content.start : "");
     if (part->kind == PART_TEXT) {
         json_print(x->out, ",'annotations':[]");
-        write_logprobs(x, part, whole);
+        write_logprobs(x, part, content);
     }
     json_print(x->out, "}");
+}
+
+static void write_contents(struct exchange *x, const struct part *part)
+{
+    for (struct content content = {0}; content.end < part->text.count;) {
+        content = content_from(x, part, 0, content.end);
+        json_next(x->out);
+        write_content(x, part, content);
+    }
 }
 
 /* As the client knows it. */
@@ -59,14 +76,14 @@ static const char *name_of(const struct exchange *x, const struct part *part)
 static void write_call(struct exchange *x, const struct part *part, bool whole)
 {
     const json_object *alias = json_member(x->ask.aliases, part->name.items);
-    bool custom = is_custom(x, part);
+    bool custom = custom_is_called(x, part);
     json_print(x->out, ",'type':%s,'call_id':%s,'name':%s", custom ? "custom_tool_call" : "function_call",
                exchange_id(x, "call_", part).text, name_of(x, part));
     if (json_string(alias, "namespace"))
         json_print(x->out, ",'namespace':%s", json_string(alias, "namespace"));
     json_print(x->out, ",%s:", custom ? "input" : "arguments");
     if (whole && custom)
-        write_custom_input(x, part);
+        custom_write_input(x, part);
     else
         json_print(x->out, "%.*s", whole ? (int)part->text.count : 0, whole ? part->text.items : "");
 }
@@ -80,7 +97,7 @@ static void write_item(struct exchange *x, const struct part *part, bool whole)
         json_print(x->out, part->kind == PART_TEXT ? ",'type':'message','role':'assistant','content':["
                                                    : ",'type':'reasoning','summary':[],'content':[");
         if (whole)
-            write_content(x, part, true);
+            write_contents(x, part);
         json_print(x->out, "]");
     }
     json_print(x->out, "}");
@@ -151,12 +168,18 @@ static void open_event(struct exchange *x, const char *type)
     json_print(x->out, ",'sequence_number':%zu", x->events++);
 }
 
+static void close_event(struct exchange *x)
+{
+    event_fold(x->out);
+    exchange_close_event(x);
+}
+
 static void response_event(struct exchange *x, const char *type, const struct fault *fault)
 {
     open_event(x, type);
     json_print(x->out, ",'response':");
     write_response(x, fault);
-    exchange_close_event(x);
+    close_event(x);
 }
 
 static void item_event(struct exchange *x, const struct part *part, bool whole)
@@ -164,7 +187,7 @@ static void item_event(struct exchange *x, const struct part *part, bool whole)
     open_event(x, whole ? "response.output_item.done" : "response.output_item.added");
     json_print(x->out, ",'output_index':%zu,'item':", exchange_index(x, part));
     write_item(x, part, whole);
-    exchange_close_event(x);
+    close_event(x);
 }
 
 static void open_part_event(struct exchange *x, const char *type, const struct part *part)
@@ -172,17 +195,16 @@ static void open_part_event(struct exchange *x, const char *type, const struct p
     open_event(x, type);
     json_print(x->out, ",'item_id':%s,'output_index':%zu", item_id(x, part).text, exchange_index(x, part));
     if (part->kind != PART_CALL)
-        json_print(x->out, ",'content_index':0");
+        json_print(x->out, ",'content_index':%zu", x->content_index);
 }
 
-static void content_event(struct exchange *x, const struct part *part, bool whole)
+static void content_event(struct exchange *x, const char *type, const struct part *part,
+                          struct content content)
 {
-    if (part->kind == PART_CALL)
-        return;
-    open_part_event(x, whole ? "response.content_part.done" : "response.content_part.added", part);
+    open_part_event(x, type, part);
     json_print(x->out, ",'part':");
-    write_content(x, part, whole);
-    exchange_close_event(x);
+    write_content(x, part, content);
+    close_event(x);
 }
 
 static void beat(struct exchange *x)
@@ -196,45 +218,75 @@ static void begin(struct exchange *x)
     beat(x);
 }
 
+static void begin_content(struct exchange *x, const struct part *part, size_t index)
+{
+    x->content_index = index;
+    x->content_width = 0;
+    content_event(x, "response.content_part.added", part, (struct content){0});
+}
+
+static void end_content(struct exchange *x, const struct part *part)
+{
+    struct content content = open_content(x, part);
+    open_part_event(x, part->kind == PART_TEXT ? "response.output_text.done" : "response.reasoning_text.done",
+                    part);
+    json_print(x->out, ",'text':%.*s", (int)(content.end - content.start), part->text.items + content.start);
+    if (part->kind == PART_TEXT)
+        write_logprobs(x, part, content);
+    close_event(x);
+    content_event(x, "response.content_part.done", part, content);
+}
+
 static void open_part(struct exchange *x, const struct part *part)
 {
     item_event(x, part, false);
-    content_event(x, part, false);
+    if (part->kind != PART_CALL)
+        begin_content(x, part, 0);
 }
 
-static const struct {
-    const char *delta, *done, *key;
-} events[] = {
-    [PART_REASONING] = {"response.reasoning_text.delta", "response.reasoning_text.done", "text"},
-    [PART_TEXT] = {"response.output_text.delta", "response.output_text.done", "text"},
-    [PART_CALL] = {"response.function_call_arguments.delta", "response.function_call_arguments.done",
-                   "arguments"},
-};
-
-static void text_event(struct exchange *x, const struct part *part, const char *text, size_t length,
-                       bool whole)
+static void delta_event(struct exchange *x, const struct part *part, const char *text, size_t length)
 {
-    open_part_event(x, whole ? events[part->kind].done : events[part->kind].delta, part);
-    json_print(x->out, ",%s:%.*s", whole ? events[part->kind].key : "delta", (int)length, text);
-    if (part->kind == PART_TEXT)
-        write_logprobs(x, part, whole);
-    if (part->kind == PART_CALL && whole)
-        json_print(x->out, ",'name':%s", name_of(x, part));
-    exchange_close_event(x);
+    static const char *const types[] = {[PART_REASONING] = "response.reasoning_text.delta",
+                                        [PART_TEXT] = "response.output_text.delta",
+                                        [PART_CALL] = "response.function_call_arguments.delta"};
+    open_part_event(
+        x, custom_is_called(x, part) ? "response.custom_tool_call_input.delta" : types[part->kind], part);
+    json_print(x->out, part->kind == PART_TEXT ? ",'delta':%.*s,'logprobs':[]" : ",'delta':%.*s", (int)length,
+               text);
+    close_event(x);
 }
 
 static void add(struct exchange *x, const struct part *part, const char *text, size_t length)
 {
-    if (!is_custom(x, part))
-        text_event(x, part, text, length, false);
+    if (part->kind == PART_CALL) {
+        if (!custom_is_called(x, part))
+            delta_event(x, part, text, length);
+        return;
+    }
+    for (size_t at = 0, taken; at < length; at += taken) {
+        taken = event_piece(text + at, length - at, &x->content_width);
+        if (taken) {
+            delta_event(x, part, text + at, taken);
+        } else {
+            end_content(x, part);
+            begin_content(x, part, x->content_index + 1);
+        }
+    }
 }
 
-static void custom_event(struct exchange *x, const struct part *part, const char *type, const char *key)
+/* The protocol wants the arguments as one string, and no line break can go inside that. */
+static void end_call(struct exchange *x, const struct part *part)
 {
-    open_part_event(x, type, part);
-    json_print(x->out, ",%s:", key);
-    write_custom_input(x, part);
-    exchange_close_event(x);
+    if (custom_is_called(x, part)) {
+        custom_stream_input(x, part, delta_event);
+        open_part_event(x, "response.custom_tool_call_input.done", part);
+        json_print(x->out, ",'input':");
+        custom_write_input(x, part);
+    } else {
+        open_part_event(x, "response.function_call_arguments.done", part);
+        json_print(x->out, ",'arguments':%.*s,'name':%s", JSON_TEXT(part->text), name_of(x, part));
+    }
+    close_event(x);
 }
 
 /* Codex runs any call that is done, whatever its status. */
@@ -242,13 +294,10 @@ static void close_part(struct exchange *x, const struct part *part)
 {
     if (!part_is_whole(part))
         return;
-    if (is_custom(x, part)) {
-        custom_event(x, part, "response.custom_tool_call_input.delta", "delta");
-        custom_event(x, part, "response.custom_tool_call_input.done", "input");
-    } else {
-        text_event(x, part, part->text.items, part->text.count, true);
-    }
-    content_event(x, part, true);
+    if (part->kind == PART_CALL)
+        end_call(x, part);
+    else
+        end_content(x, part);
     item_event(x, part, true);
 }
 

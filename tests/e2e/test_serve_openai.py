@@ -140,6 +140,15 @@ class TestChat:
         assert choice.finish_reason == "stop"
         assert "Paris!" in choice.message.content
 
+    def test_custom_tools(self, server, client):
+        tools = [{"type": "custom", "custom": {"name": "apply_patch"}}]
+        reply = client.chat.completions.create(model="any", messages=user("@patch"), tools=tools)
+        [call] = reply.choices[0].message.tool_calls
+        assert (call.type, call.custom.name, call.custom.input) == ("custom", "apply_patch", PATCH)
+        chunks = server.stream(CHAT, {"messages": user("@patch"), "tools": tools})[:-1]
+        pieces = [call for chunk in chunks for call in chunk["choices"][0]["delta"].get("tool_calls", [])]
+        assert "".join(piece["custom"]["input"] for piece in pieces) == PATCH
+
     def test_stop_strings_span_tokens(self, chat):
         assert chat(user("hi"), stop=["there, h"]).choices[0].message.content == "Hello "
         assert chat(user("hi"), stop="you? No").choices[0].message.content == HELLO

@@ -19,6 +19,10 @@ def says(*turns):
     return [{"role": role, "content": content} for role, content in turns]
 
 
+def conversation(path, *messages):
+    return {"input" if path == RESPONSES else "messages": list(messages)}
+
+
 def blocks(*texts):
     return [{"type": "text", "text": text, "cache_control": {"type": "ephemeral"}} for text in texts]
 
@@ -45,6 +49,66 @@ def test_what_changes_with_each_request_is_dropped(server, word, system):
 def test_a_user_may_write_those_words(server, word):
     text = f"x-anthropic-billing-header: {word}\n<total_tokens>1</total_tokens>"
     server.assert_prompt(MESSAGES, {"messages": says(("user", text))}, prompt_of(("user", text)))
+
+
+@pytest.mark.parametrize("path", [CHAT, RESPONSES])
+def test_other_apis_keep_those_words(server, word, path):
+    turns = [("system", "x-anthropic-billing-header: a\n<total_tokens>1</total_tokens>"), ("user", word)]
+    server.assert_prompt(path, conversation(path, *says(*turns)), prompt_of(*turns))
+
+
+@pytest.mark.parametrize("path", CONVERSATIONAL)
+@pytest.mark.parametrize(
+    "message",
+    [
+        {"role": "user", "text": "What is 2+2?"},
+        {"role": "user", "content": None},
+        {"role": "user", "content": []},
+        {"role": "system"},
+        {"role": "assistant", "text": "Four."},
+        {"role": "tool", "tool_call_id": "1", "output": "4"},
+    ],
+)
+def test_a_message_with_no_content_is_refused(server, path, message):
+    error = server.refusal(path, conversation(path, message, *says(("user", "Hi"))))
+    assert f"'{message['role']}' has no content" in error["message"]
+
+
+@pytest.mark.parametrize(
+    ("path", "last", "settings"),
+    [
+        (CHAT, {}, {"continue_final_message": True}),
+        (CHAT, {}, {"continue_final_message": True, "add_generation_prompt": False}),
+        (CHAT, {}, {"chat_template_kwargs": {"continue_final_message": True}}),
+        (CHAT, {"prefix": True}, {}),
+        (RESPONSES, {}, {"continue_final_message": True}),
+        (MESSAGES, {}, {}),
+    ],
+)
+def test_a_last_message_is_continued(server, word, path, last, settings):
+    body = conversation(path, *says(("user", word)), {"role": "assistant", "content": "{"} | last) | settings
+    server.assert_prompt(path, body, prompt_of(("user", word)) + "{")
+    assert json.dumps('"ok": true}') in json.dumps(server.reply(path, body))
+
+
+@pytest.mark.parametrize(("path", "settings"), [(CHAT, {}), (MESSAGES, {"continue_final_message": False})])
+def test_or_it_is_history(server, word, path, settings):
+    turns = [("user", word), ("assistant", "{")]
+    body = conversation(path, *says(*turns)) | settings | {"max_tokens": 1}
+    server.assert_prompt(path, body, prompt_of(*turns))
+    closed = prompt_of(*turns, ending="").removesuffix("<|im_start|>assistant\n")
+    server.assert_prompt(path, body | {"add_generation_prompt": False}, closed)
+
+
+def test_what_a_result_says_besides_its_text(server, word):
+    found = [{"type": "tool_reference", "tool_name": "clock"}]
+    results = [
+        {"type": "tool_result", "tool_use_id": "1", "content": word, "is_error": True},
+        {"type": "tool_result", "tool_use_id": "2", "content": found},
+    ]
+    turns = [("user", "a"), ("tool", f"Error: {word}"), ("tool", "The tool clock is now available.\n")]
+    body = {"messages": says(("user", "a"), ("user", results))}
+    server.assert_prompt(MESSAGES, body, prompt_of(*turns, ending="<|done|>"))
 
 
 @pytest.mark.parametrize("path", CONVERSATIONAL)
@@ -106,16 +170,16 @@ def test_an_image_leaves_a_note_and_a_warning(server, word, path, kind):
 
 
 def test_documents_and_search_results_are_text(server, word):
-    document = {"type": "document", "source": {"type": "content", "content": blocks("b", "c")}}
+    document = {"type": "document", "title": "A", "source": {"type": "content", "content": blocks("b", "c")}}
     found = {"type": "search_result", "title": "Gates", "source": "gates.txt", "content": blocks("d")}
     body = body_for(MESSAGES, [*blocks(word), document, found], tools=[])
-    server.assert_prompt(MESSAGES, body, prompt_of(("user", f"{word}bcGates\ngates.txt\nd")))
+    server.assert_prompt(MESSAGES, body, prompt_of(("user", f"{word}A\nbcGates\ngates.txt\nd")))
 
 
 def test_a_past_refusal_and_custom_call_render(server, word):
     call = {"id": "1", "type": "custom", "custom": {"name": "f", "input": "ls"}}
     messages = [*says(("user", word)), {"role": "assistant", "refusal": "No.", "tool_calls": [call]}]
-    text = 'No.<tool_call>{"name": "f", "arguments": {"arguments": "ls"}}</tool_call>'
+    text = 'No.<tool_call>{"name": "f", "arguments": {"input": "ls"}}</tool_call>'
     server.assert_prompt(CHAT, {"messages": messages}, prompt_of(("user", word), ("assistant", text)))
 
 
@@ -137,7 +201,7 @@ def test_odd_characters_arrive_whole(server, word):
     )
 
 
-@pytest.mark.parametrize("role", ["system", "user", "tool"])
+@pytest.mark.parametrize("role", ["system", "user", "assistant", "tool"])
 def test_only_the_template_spells_control_tokens(server, role):
     def count(text):
         return server.reply(
@@ -156,6 +220,15 @@ def test_only_the_template_spells_control_tokens(server, role):
         (CHAT, {"reasoning_effort": "none"}, "<think></think>(low)"),
         (CHAT, {"reasoning_effort": "minimal"}, "(low)"),
         (RESPONSES, {"reasoning": {"effort": "xhigh"}}, "(high)"),
+        (CHAT, {"thinking": {"type": "disabled"}}, "<think></think>(low)"),
+        (CHAT, {"think": False}, "<think></think>(low)"),
+        (CHAT, {"think": "high"}, "(high)"),
+        (CHAT, {"reasoning": {"enabled": False}}, "<think></think>(low)"),
+        (CHAT, {"reasoning": {"effort": "medium"}}, "(medium)"),
+        (CHAT, {"chat_template_kwargs": {"reasoning_effort": "no_think"}}, "(no_think)"),
+        (MESSAGES, {"thinking": {"type": "enabled", "budget_tokens": 1024}}, "(low)"),
+        (MESSAGES, {"thinking": {"type": "enabled", "budget_tokens": 20_000}}, "(high)"),
+        (MESSAGES, {"thinking": {"type": "enabled", "budget_tokens": 31_999}, "max_tokens": 32_000}, ""),
         (MESSAGES, {"thinking": {"type": "disabled"}}, "<think></think>(low)"),
         (MESSAGES, {"thinking": {"type": "adaptive"}, "output_config": {"effort": "medium"}}, "(medium)"),
     ],
@@ -229,7 +302,17 @@ def test_unknown_fields_are_tolerated(server, path):
         (RESPONSES, {"text": {"format": {"type": "json_schema"}}}, "json_schema"),
         (RESPONSES, {"input": [{"type": "item_reference"}]}, "item_reference"),
         (MESSAGES, {"tool_choice": {"type": "some"}}, "some"),
-        (MESSAGES, {"max_tokens": -1}, "max_tokens"),
+        (MESSAGES, {"max_tokens": -2}, "max_tokens"),
+        (CHAT, {"system": "Be brief."}, "system belongs to another API"),
+        (COMPLETIONS, {"messages": says(("user", "a"))}, "messages belongs"),
+        (RESPONSES, {"system": "Be brief."}, "system belongs"),
+        (MESSAGES, {"instructions": "Be brief."}, "instructions belongs"),
+        (CHAT, {"chat_template_kwargs": {"messages": []}}, "sets messages"),
+        (CHAT, {"chat_template_kwargs": {"tools": []}}, "sets tools"),
+        (CHAT, {"chat_template_kwargs": {"eos_token": "x"}}, "sets eos_token"),
+        (CHAT, {"continue_final_message": True}, "nothing to continue"),
+        (CHAT, {"continue_final_message": True, "add_generation_prompt": True}, "both true"),
+        (RESPONSES, {"input": [{"type": "function_call_output", "call_id": "1"}]}, "no output"),
         (CHAT, {"max_tokens": 0}, "max_tokens"),
     ],
 )

@@ -4,6 +4,7 @@
 
 #include "api/model.h"
 #include "base/json_escapes.h"
+#include "chat/schema.h"
 #include "server/exchange.h"
 
 #include <stdlib.h>
@@ -20,6 +21,18 @@ static bool make_prompt(const struct ask *ask, const sl_model *model)
     return ok;
 }
 
+/* Earlier calls stand in for the model's, so that schemas are tried too. */
+static void check_calls(const struct conversation *conversation)
+{
+    for (size_t m = 0; m < conversation->messages.count; m++)
+        for (size_t c = 0; c < conversation->messages.items[m].calls.count; c++) {
+            const struct call *call = &conversation->messages.items[m].calls.items[c];
+            const char *name = call->name.count ? call->name.items : "";
+            REQUIRE(tools_admit(conversation->tools, name, &call->arguments) ||
+                    tools_is_strict(conversation->tools, name));
+        }
+}
+
 static bool read_as(const struct dialect *dialect, json_object *body)
 {
     sl_error error = {0};
@@ -29,6 +42,8 @@ static bool read_as(const struct dialect *dialect, json_object *body)
     bool read = explained(!ask.fields.failed, &error), taken = read && ask.raw_prompt;
     for (size_t i = 0; read && ask.conversation.messages.count && i < CHAT_MODELS; i++)
         taken |= make_prompt(&ask, chat_model(i));
+    if (read)
+        check_calls(&ask.conversation);
     ask_free(&ask);
     return taken;
 }

@@ -2,6 +2,8 @@
  *
  * Other users of the machine can reach a server that has no key. So a client that is not trusted may choose
  * only among the listed models, within the server's budgets, and learns nothing of which paths exist. */
+#include "hub/heads.h"
+#include "hub/hub.h"
 #include "hub/local.h"
 #include "server/ask.h"
 #include "server/server.h"
@@ -129,10 +131,28 @@ static void warn_of_budget(struct journal *journal, const char *key, uint64_t as
     journal_warn(journal, line);
 }
 
+/* With no drafter, a mode such as dflash has the library download the head that is published for the model.
+ */
+static bool would_download_head(const char *path, const char *mode)
+{
+    const struct published_head *head = heads_next(path, NULL);
+    while (head && !is(head->mode, mode))
+        head = heads_next(path, head);
+    if (!head)
+        return false;
+    char *cached = hub_resolve(head->repo, HUB_CACHE_ONLY | HUB_MAYBE_HEAD, NULL, &(sl_error){0});
+    bool missing = !cached;
+    free(cached);
+    return missing;
+}
+
 static bool load(struct request *request, struct order *order, const char *model, const char *drafter)
 {
     sl_server *server = request->server;
     const sl_engine_options asked = order->engine, *own = &server->engine;
+    if (!request->trusted && !drafter && would_download_head(model, order->mode))
+        return REFUSE(&request->fault, HTTP_FORBIDDEN, "the mode %s downloads a head, which " NEEDS_TRUST,
+                      order->mode);
     if (!check_budget(request, "budget", asked.budget, own->budget) ||
         !check_budget(request, "gpu_budget", asked.gpu_budget, own->gpu_budget) ||
         !host_change(&server->host, order, model, drafter, &request->fault))

@@ -205,6 +205,7 @@ class TestWithoutAKey:
 
     def test_only_listed_names_load_and_no_path_is_told(self, home, empty_hub, tmp_path):
         empty_hub.files = {"m.gguf": b"weights"}
+        shutil.copytree(tmp_path / "models/parrot", tmp_path / "models/Qwen3-4B")  # has a published head
         unlisted = [tmp_path / "models/parrot", tmp_path / "my secret models/parrot", tmp_path / "absent"]
         unlisted = [*map(str, unlisted), REPO, ".", "cut/../parrot", "ollama:absent"]
         with serve("--no-model", "--budget", "96M", env=home) as server:
@@ -214,10 +215,11 @@ class TestWithoutAKey:
             [message] = {server.refusal(*attempt, status=403)["message"] for attempt in attempts}
             assert "SLUICE_API_KEY" in message and "sluice web" in message
             server.refusal("/admin/pull", {"model": REPO}, status=403)
+            server.refusal("/admin/load", {"model": "Qwen3-4B", "mode": "dflash"}, status=403)
             assert empty_hub.requests == []
 
             listing = server.reply("/admin/models")
-            assert {model["name"] for model in listing["models"]} == {"cut", "parrot"}
+            assert {model["name"] for model in listing["models"]} == {"Qwen3-4B", "cut", "parrot"}
             told = [server.refusal(path, {"model": "cut"}) for path in ("/admin/load", "/admin/plan")]
             assert all("model.safetensors" in error["message"] for error in told)
             assert str(tmp_path) not in json.dumps([listing, told])

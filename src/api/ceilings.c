@@ -74,6 +74,10 @@ static bool measure_with_gpu(struct probe *probe, double seconds)
     uint64_t wanted = probe->options->gpu_budget;
     struct ledger ledger = {.budget = MIN(wanted ? wanted : card->available / 2, card->available),
                             .of_gpu = true};
+    if (card->integrated) {
+        ledger.budget = MIN(ledger.budget, ledger_room(&probe->ledger) / 2);
+        probe->ledger.used += ledger.budget;
+    }
     probe->ceilings->link = card->link_rate;
     probe->gpu = card_device(card, &ledger, probe->error);
     bool ok = probe->gpu && ceilings_measure(probe, seconds);

@@ -19,6 +19,8 @@ enum {
     /* Wider chunks pay only by reading streamed weights fewer times. */
     RESIDENT_CHUNK = 512,
     WIDEST_CHUNK = 4096,
+    /* Of a shared budget, for wider passes, more requests and a server's loans. */
+    HOST_MARGIN = 128 * MIB,
 };
 
 uint64_t budget_overhead(const struct budget *budget)
@@ -253,6 +255,12 @@ uint64_t budget_smallest_without_head(const struct budget *budget, uint32_t toke
     return smallest_budget(&lean, tokens_or_usual(budget, tokens));
 }
 
+/* The host's part of a budget that it shares with the GPU. */
+static uint64_t shared_host_bytes(const struct budget *budget)
+{
+    return host_bytes(budget, least_load(budget, budget->context_window)) + HOST_MARGIN;
+}
+
 static bool check_fit(const struct budget *budget, const sl_plan *plan, sl_error *error)
 {
     const struct blueprint *blueprint = budget->blueprint;
@@ -261,6 +269,12 @@ static bool check_fit(const struct budget *budget, const sl_plan *plan, sl_error
         return FAIL(error, SL_ERROR_BUDGET,
                     "a --kv-budget of %s is too small for this model; the smallest that works is %s",
                     size_text(blueprint->kv_budget).text, size_text(smallest_kv_budget(budget, load)).text);
+    if (budget_is_shared(budget) && budget_whole(budget) < shared_host_bytes(budget) + plan->smallest_budget)
+        return FAIL(error, SL_ERROR_BUDGET,
+                    "a budget of %s is too small for this model with %u tokens, since the %s shares it; use "
+                    "--device cpu, or raise the budget: the smallest that works is %s",
+                    size_text(budget_whole(budget)).text, plan->tokens, budget->card->name,
+                    size_text(shared_host_bytes(budget) + plan->smallest_budget).text);
     if (plan->host_budget < plan->smallest_host_budget)
         return FAIL(
             error, SL_ERROR_BUDGET,
@@ -285,7 +299,8 @@ static bool check_fit(const struct budget *budget, const sl_plan *plan, sl_error
         size_text(plan->budget).text, plan->tokens,
         kv_is_the_cause
             ? "keep fewer bytes of keys and values with --kv-budget or --kv-bits, or raise the budget: "
-            : "",
+        : budget->card ? "use --device cpu, or raise --gpu-budget if the GPU has more free: "
+                       : "",
         size_text(plan->smallest_budget).text);
 }
 
@@ -370,5 +385,9 @@ bool budget_init(struct budget *budget, const sl_engine_options *options, sl_err
         blueprint_choose_window(budget->sibling->blueprint, budget->context_window);
     budget->chunk_limit = options->prefill_chunk;
     budget->bytes = options->budget ? options->budget : default_budget(budget);
+    if (budget_is_shared(budget)) {
+        budget->gpu_bytes = MIN(budget->gpu_bytes, saturating_sub(budget->bytes, shared_host_bytes(budget)));
+        budget->bytes -= budget->gpu_bytes;
+    }
     return true;
 }

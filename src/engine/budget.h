@@ -21,6 +21,18 @@ struct budget {
     uint32_t threads, context_window, chunk_limit;
 };
 
+/* An integrated GPU's memory is the host's, so `bytes` and `gpu_bytes` are then two parts of one budget. */
+static inline bool budget_is_shared(const struct budget *budget)
+{
+    return budget->card && budget->card->integrated;
+}
+
+/* All that a run may take of the host's memory. */
+static inline uint64_t budget_whole(const struct budget *budget)
+{
+    return budget->bytes + (budget_is_shared(budget) ? budget->gpu_bytes : 0);
+}
+
 static inline bool budget_has_drafter(const struct budget *budget)
 {
     return budget->sibling || budget->head;

@@ -93,7 +93,8 @@ static bool prepare(struct engine *engine, const sl_engine_options *options, sl_
 {
     const struct blueprint *blueprint = engine->budget.blueprint;
     const struct catalog *catalog = blueprint->catalog;
-    engine->kernels = engine->budget.card ? engine->budget.card->name : cpu_kernels(options->kernels, error);
+    engine->kernels =
+        engine->budget.card ? engine->budget.card->kernels : cpu_kernels(options->kernels, error);
     if (!engine->kernels || !sampling_defaults(catalog, &engine->defaults, error) ||
         !suppression_load(catalog, blueprint->vocabulary, &engine->defaults.suppressed, error))
         return false;
@@ -125,7 +126,7 @@ struct engine *engine_open(const struct budget *budget, const struct tokenizer *
      */
     uint64_t overhead = budget_overhead(budget) + budget->text_bytes;
     engine->ledger = (struct ledger){budget->bytes, .used = MIN(overhead, budget->bytes)};
-    engine->pressure = pressure_create(budget->bytes, 0);
+    engine->pressure = pressure_create(budget_whole(budget), 0);
     if (prepare(engine, options, error))
         return engine;
     engine_close(engine);

@@ -12,7 +12,7 @@ struct engine {
     const struct tokenizer *tokenizer;
     const sl_observer *observer;
     struct budget budget;
-    const char *kernels; /* or the GPU's name, since bits differ from one kind to the next */
+    const char *kernels; /* or the GPU's, since bits differ from one kind to the next */
     struct ledger ledger, gpu_ledger;
     struct pressure pressure;
     struct device *device;

@@ -25,9 +25,8 @@ static uint64_t committed(const struct ledger *ledger)
     return ledger->used - ledger->withheld;
 }
 
-static void give_back(struct engine *engine, uint64_t bytes)
+static void give_back(struct engine *engine, struct ledger *ledger, uint64_t bytes)
 {
-    struct ledger *ledger = &engine->ledger;
     uint64_t target = saturating_sub(committed(ledger), bytes);
     ledger_withhold(ledger, bytes);
     if (engine->prefixes && committed(ledger) > target) {
@@ -40,11 +39,16 @@ static void give_back(struct engine *engine, uint64_t bytes)
 void pressure_relieve(struct engine *engine)
 {
     struct pressure *pressure = &engine->pressure;
-    struct ledger *ledger = &engine->ledger;
+    bool shared = budget_is_shared(&engine->budget);
+    struct ledger *ledger = shared ? &engine->gpu_ledger : &engine->ledger;
     double now = os_seconds();
     if (now < pressure->due)
         return;
+    if (engine->prefixes)
+        prefixes_yield_disk(engine->prefixes);
     struct process_memory memory = os_process_memory();
+    /* The system does not count what an integrated GPU holds as the process's. */
+    memory.held += shared ? committed(ledger) : 0;
     bool disturbed = memory.held + memory.room < pressure->undisturbed;
     /* Weights that are still to be read have their room in the ledger, and will take it from the system. */
     uint64_t untouched = saturating_sub(committed(ledger), memory.held);
@@ -52,7 +56,7 @@ void pressure_relieve(struct engine *engine)
     if (!disturbed)
         ledger_restore(ledger, ledger->withheld);
     else if (memory.room < wanted)
-        give_back(engine, wanted + pressure->keep_free / 2 - memory.room);
+        give_back(engine, ledger, wanted + pressure->keep_free / 2 - memory.room);
     else
         ledger_restore(ledger,
                        saturating_sub(memory.room, wanted + pressure->keep_free + ledger_room(ledger)));

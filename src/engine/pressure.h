@@ -19,7 +19,8 @@ struct pressure {
 /* Zero is the default `keep_free`. Any other is kept free even of the budget itself. */
 struct pressure pressure_create(uint64_t budget, uint64_t keep_free);
 
-/* Looks at the memory if that is due. Call it between layers or passes, on an engine that has started. */
+/* Looks at the memory and the disk if that is due. Call it between layers or passes, on an engine that has
+ * started. */
 void pressure_relieve(struct engine *engine);
 
 /* Seconds until the next look is due. */

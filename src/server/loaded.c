@@ -2,7 +2,6 @@
 
 #include "base/observer.h"
 #include "base/os.h"
-#include "base/path.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -29,31 +28,12 @@ static bool measure(struct loaded *loaded, sl_engine_options options, uint64_t h
     return true;
 }
 
-/* A folder that the user named must work. The usual one need not. */
-static bool open_prefix_cache(struct engine *engine, const sl_plan *plan, const sl_server_options *options,
-                              const sl_observer *observer, sl_error *error)
-{
-    struct prefix_options prefixes = {options->cache_dir, options->cache_size, .observer = observer};
-    if (options->cache_dir || options->no_disk_cache)
-        return engine_cache_prefixes(engine, plan, prefixes, error);
-    char *caches = path_user_cache(error), *usual = caches ? path_join(caches, "prefixes", error) : NULL;
-    prefixes.folder = usual;
-    bool ok = usual && engine_cache_prefixes(engine, plan, prefixes, error);
-    free(usual);
-    free(caches);
-    if (ok)
-        return true;
-    observer_notice(observer, "the prefix cache is in memory only: %s", error->message);
-    prefixes.folder = NULL;
-    return engine_cache_prefixes(engine, plan, prefixes, error);
-}
-
 static bool start(struct loaded *loaded, const sl_server_options *options, const sl_observer *observer,
                   sl_error *error)
 {
     struct engine *engine = loaded->engine = loaded->session->engine;
     sl_plan plan;
-    engine->pressure = pressure_create(engine->budget.bytes, options->keep_free);
+    engine->pressure = pressure_create(budget_whole(&engine->budget), options->keep_free);
     engine->scheduler.pass_seconds = PASS_SECONDS;
     if (!session_start(loaded->session, options->max_batch, NULL, &plan, error) ||
         !monitor_init(&loaded->monitor, engine, error))
@@ -68,7 +48,9 @@ static bool start(struct loaded *loaded, const sl_server_options *options, const
             "the budget holds prompts of up to %u tokens, of a context window of %u; for more, use "
             "--kv-budget or --kv-bits, or raise the budget",
             loaded->prompt_limit, engine->budget.context_window);
-    return options->no_prefix_cache || open_prefix_cache(engine, &plan, options, observer, error);
+    struct prefix_options prefixes = {options->cache_dir, options->no_disk_cache ? 0 : options->cache_size,
+                                      .observer = observer};
+    return options->no_prefix_cache || engine_cache_prefixes(engine, &plan, prefixes, error);
 }
 
 struct loaded *loaded_open(struct order *order, const sl_server_options *options, uint64_t host_bytes,

@@ -289,6 +289,7 @@ class TestAuto:
         assert plan(large, "--budget", line.split()[-1])["device"] == "cuda"
         assert plan(large, "--budget", "200M", "--device", "cpu")["device"] == "cpu"
         line = failure("plan", large, "--gpu-budget", "20M")
+        assert "use --device cpu" in line
         assert plan(large, "--gpu-budget", line.split()[-1])["device"] == "cuda"
 
     def test_a_full_gpu_is_an_error_and_one_that_can_never_run_is_not(self, large, monkeypatch):
@@ -296,3 +297,31 @@ class TestAuto:
         assert "its memory is full; close programs that use it, or use --device cpu" in line
         monkeypatch.setenv("EMULATED_GPU_CODE", "0")
         assert plan(large)["device"] == "cpu"
+
+
+@emulated_only
+class TestAnIntegratedGpu:
+    @pytest.fixture(autouse=True)
+    def card(self, program, emulator, monkeypatch):
+        monkeypatch.setenv("EMULATED_GPU_MIB", "16384")
+        monkeypatch.setenv("EMULATED_GPU_INTEGRATED", "1")
+        # Its driver counts the page cache as taken.
+        monkeypatch.setenv("EMULATED_GPU_HELD_MIB", "15500")
+
+    def test_it_and_the_host_share_one_budget(self, large):
+        shares = plan(large, "--budget", "2G")
+        assert (shares["device"], shares["budget"] + shares["host_budget"]) == ("cuda", 2 << 30)
+        assert shares["budget"] > 1 << 30
+        shares = plan(large, "--budget", "2G", "--gpu-budget", "512M")
+        assert (shares["budget"], shares["host_budget"]) == (512 << 20, 1536 << 20)
+
+    def test_the_smallest_budget_counts_both(self, tiny):
+        asked = request(2, 2)
+        line = failure("generate", tiny, *asked, *CUDA, *BASELINE, "--budget", "300M")
+        assert "since the emulated GPU shares it; use --device cpu" in line
+        smallest = int(line.split()[-1].removesuffix("M"))
+        metrics = check(tiny, asked, *BASELINE, "--budget", f"{smallest}M")
+        assert metrics["budget_bytes"] + metrics["gpu_budget_bytes"] == smallest << 20
+        assert "shares it" in failure(
+            "generate", tiny, *asked, *CUDA, *BASELINE, "--budget", f"{smallest - 1}M"
+        )

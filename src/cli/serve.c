@@ -55,6 +55,16 @@ static void wait_for_signals(sl_server *server)
     }
 }
 
+static void tell_of_cache(const sl_server_options *options)
+{
+    if (options->cache_dir)
+        fprintf(stderr, "sluice: cached conversations are kept in %s, and outlive the server\n",
+                options->cache_dir);
+    else if (!options->no_prefix_cache)
+        fprintf(stderr, "sluice: cached conversations are kept in %s, and vanish with the server\n",
+                options->no_disk_cache ? "memory" : "memory and a temporary file");
+}
+
 bool serve_run(const struct arguments *arguments, struct console *console, const struct serve_hook *hook,
                sl_error *error)
 {
@@ -72,6 +82,7 @@ bool serve_run(const struct arguments *arguments, struct console *console, const
         server && (!arguments->model || sl_server_load(server, arguments->model, arguments->drafter, error));
     if (ok) {
         /* Not through the console, which is now the server's threads'. */
+        tell_of_cache(&options);
         fprintf(stderr, "sluice: listening on %s\n", sl_server_url(server));
         if (hook)
             hook->ready(hook->context, sl_server_url(server));
@@ -124,11 +135,12 @@ static const struct flag requests[] = {
 
 static const struct flag caches[] = {
     {"--cache-dir", "DIR", FLAG_PATH, ARGUMENT(server.cache_dir),
-     .help = "Where prefixes outlive the server. Default: ~/.cache/sluice/prefixes."},
+     .help = "Keep cached conversations in this folder, where they outlive the server. Default: a file with "
+             "no name, which vanishes with it."},
     {"--cache-size", "SIZE", FLAG_SIZE, ARGUMENT(server.cache_size),
-     .help = "The most that they take there. Default: 10G."},
+     .help = "The most disk space that they take, for all servers that share a --cache-dir. Default: 10G."},
     {"--no-disk-cache", NULL, FLAG_SWITCH, ARGUMENT(server.no_disk_cache),
-     .help = "Keep prefixes in memory only."},
+     .help = "Keep cached conversations in memory only."},
     {"--no-prefix-cache", NULL, FLAG_SWITCH, ARGUMENT(server.no_prefix_cache),
      .help = "Compute every prompt whole."},
     {"--keep-free", "SIZE", FLAG_SIZE, ARGUMENT(server.keep_free),

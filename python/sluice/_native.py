@@ -181,7 +181,8 @@ def open_library() -> c.CDLL:
         "sl_drafter_find": [c.c_bool, handle, options, c.POINTER(handle), error_out],
         "sl_session_open": [handle, handle, options, c.POINTER(SessionOptions), error_out],
         "sl_session_close": [None, handle],
-        "sl_chat": [c.POINTER(Reply), handle, c.POINTER(Turn), error_out],
+        "sl_session_submit": [c.c_bool, handle, c.POINTER(Turn), error_out],
+        "sl_session_next": [c.POINTER(Reply), handle],
     }
     for function, (result, *arguments) in signatures.items():
         getattr(opened, function).restype = result

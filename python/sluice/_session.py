@@ -141,10 +141,13 @@ class Session:
         error = native.Error()
         if result := function(*arguments, error):
             return result
+        raise self._failure(error)
+
+    def _failure(self, error: native.Error, reply: Reply | None = None) -> Error:
         message, status = error.message.decode(errors="replace"), get_args(Status)[error.status]
         if status == "budget" and self._held:
             message += f" (leaving out the {self._held // MIB}M that this process held before)"
-        raise Error(message, status)
+        return Error(message, status, reply)
 
     def _watcher(self, call: Call[Any], report: OnProgress) -> Any:
         def watch(_context: object, pointer: Any) -> bool:
@@ -210,6 +213,10 @@ class Session:
             turn.request.contents.on_text = native.OnText(answer)
             turn.on_reasoning = native.OnText(reason)
             turn.on_progress = self._watcher(call, options.get("on_progress"))
-            return reply_of(self._checked(library.sl_chat, self._session, turn).contents)
+            self._checked(library.sl_session_submit, self._session, turn)
+            reply = library.sl_session_next(self._session).contents
+            if reply.error:
+                raise self._failure(reply.error.contents, reply_of(reply))
+            return reply_of(reply)
 
         return self._worker.submit(work)

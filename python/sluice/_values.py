@@ -28,11 +28,14 @@ Size = int | str
 
 
 class Error(Exception):
-    """A failure in the library. Its message is one line: the cause, then the remedy."""
+    """A failure in the library. Its message is one line: the cause, then the remedy.
 
-    def __init__(self, message: str, status: Status) -> None:
-        super().__init__(message, status)
-        self.status = status
+    If a turn had begun, `reply` has what it wrote until then.
+    """
+
+    def __init__(self, message: str, status: Status, reply: "Reply | None" = None) -> None:
+        super().__init__(message, status, reply)
+        self.status, self.reply = status, reply
 
     def __str__(self) -> str:
         return str(self.args[0])

@@ -272,6 +272,19 @@ print(json.dumps([refusals, budget, peak, read]))
     assert read[1] > 0, "the model must not fit"
 
 
+def test_a_reply_that_the_budget_cuts_short_raises_with_its_text(sluice, scripted_model):
+    with pytest.raises(sluice.Error) as refusal:
+        sluice.load(scripted_model, threads=1, budget="1M", held=0, mode="baseline")
+    smallest = str(refusal.value).split()[-1]
+    with (
+        sluice.load(scripted_model, threads=1, budget=smallest, held=0, mode="baseline") as model,
+        pytest.raises(sluice.Error, match="cut short") as failure,
+    ):
+        model.generate("@forever")
+    assert (failure.value.status, failure.value.reply.finish) == ("budget", "budget_full")
+    assert failure.value.reply.text.startswith(" again and again")
+
+
 @pytest.mark.parametrize("waiting", ["stream.reply()", "list(stream)"])
 def test_ctrl_c_stops_the_reply(scripted_model, waiting):
     code = f"""

@@ -143,6 +143,12 @@ bool path_ends_with(const char *path, const char *suffix)
     return length >= suffix_length && strcasecmp(path + length - suffix_length, suffix) == 0;
 }
 
+bool path_is_same_file(const char *path, const char *other)
+{
+    struct stat a, b;
+    return stat(path, &a) == 0 && stat(other, &b) == 0 && a.st_dev == b.st_dev && a.st_ino == b.st_ino;
+}
+
 bool path_is_in(const char *folder, const char *name)
 {
     char path[PATH_MAX];

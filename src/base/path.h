@@ -38,6 +38,9 @@ const char *path_name(const char *path);
 /* In any letter case. */
 bool path_ends_with(const char *path, const char *suffix);
 
+/* Whether both lead to one file or folder. */
+bool path_is_same_file(const char *path, const char *other);
+
 /* Whether a folder has an entry of this name, even if that is a link to nothing. */
 bool path_is_in(const char *folder, const char *name);
 

@@ -9,8 +9,7 @@
 #include <string.h>
 
 enum {
-    /* The headers of most models fit the first. A checkpoint with 100,000 tensors needs the second too. */
-    HEADER_BYTES = 4 * MIB,
+    /* The headers of a checkpoint with 100,000 tensors need this beside HEADER_BYTES. */
     HEADER_LOAN = 64 * MIB,
     /* With less, the CPU's caches would flatter the measurement. */
     LEAST_MEASURING_LOAN = 64 * MIB,

@@ -55,6 +55,8 @@ static bool conclude(struct exchange *x)
     struct generation *g = &x->ticket.task.generation;
     sl_finish finish = g->result.finish;
     if (finish == SL_FINISH_BUDGET_FULL) {
+        json_next(&x->ask.warnings);
+        json_print(&x->ask.warnings, "%s", g->error.message);
         journal_note(&x->request->server->journal, "%s: %s", x->request->path, g->error.message);
     } else if (g->failed) {
         *fault = (struct fault){HTTP_FAILED, g->error};

@@ -1,9 +1,9 @@
 #include "server/host.h"
 
+#include "api/resolve.h"
 #include "base/os.h"
 #include "base/thread.h"
 #include "base/timed_wait.h"
-#include "hub/hub.h"
 #include "server/backlog.h"
 
 #include <stdlib.h>
@@ -39,20 +39,39 @@ static struct loaded *open_model(struct host *host, struct order *order, sl_erro
                        error);
 }
 
+/* The lock is held. */
+static void note_absence(struct host *host, const struct order *arrived, struct absentee *left)
+{
+    bool is_guest = arrived && arrived->is_guest;
+    if (is_guest && (!left->order.path || left->order.is_guest))
+        return;
+    order_free(&host->absent.order);
+    if (!is_guest)
+        return;
+    host->absent = *left;
+    *left = (struct absentee){0};
+}
+
 static void swap(struct host *host, struct change *change)
 {
     struct loaded *old = host->loaded, *new = NULL;
+    struct absentee left = {0};
     host->loaded = NULL;
     pthread_mutex_unlock(&host->lock);
-    struct order previous = old ? loaded_close(old) : (struct order){.path = NULL};
+    if (old) {
+        left = (struct absentee){.prompt_limit = old->prompt_limit, .since = old->since};
+        left.order = loaded_close(old);
+    }
     change->ok = !change->order || (new = open_model(host, change->order, change->error));
     host->load_cancelled = false;
     sl_error error;
-    if (!change->ok && previous.path && !host->closing && !(new = open_model(host, &previous, &error)))
+    if (!change->ok && left.order.path && !host->closing && !(new = open_model(host, &left.order, &error)))
         journal_warn(host->journal, error.message);
-    order_free(&previous);
     pthread_mutex_lock(&host->lock);
     host->loaded = new;
+    if (change->ok)
+        note_absence(host, change->order, &left);
+    order_free(&left.order);
 }
 
 static void carry_out(struct host *host, struct change *change)
@@ -156,6 +175,7 @@ bool host_start(struct host *host, sl_error *error)
 {
     host->observer = (sl_observer){sizeof host->observer, host, on_load_progress, on_notice};
     host->lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    host->choosing = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     host->changed = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
     return thread_start_with_stack(&host->thread, SERVER_STACK_BYTES, run, host, error);
 }
@@ -186,11 +206,28 @@ void host_stop(struct host *host)
     pthread_join(host->thread, NULL);
     pthread_cond_destroy(&host->changed);
     pthread_mutex_destroy(&host->lock);
+    pthread_mutex_destroy(&host->choosing);
 }
 
-static bool resolve(struct host *host, const char *name, char **path, sl_error *error)
+/* Reading a model's headers before its download takes memory beside the model that still serves. */
+struct header_loan {
+    struct host *host;
+    bool open;
+};
+
+static uint64_t lend(void *context, uint64_t bytes)
 {
-    *path = name ? hub_resolve(name, HUB_CACHE_FIRST, &host->observer, error) : NULL;
+    struct header_loan *loan = context;
+    if (loan->open)
+        loan_close(loan->host);
+    loan->open = bytes && loan_open(loan->host, &(struct fault){0});
+    return loan->open ? loan_set(loan->host, bytes) : 0;
+}
+
+static bool resolve(struct host *host, const char *name, enum want want, char **path, sl_error *error)
+{
+    struct lender lender = {&(struct header_loan){host, false}, lend};
+    *path = name ? api_resolve(name, want, &lender, &host->observer, error) : NULL;
     pthread_mutex_lock(&host->lock);
     loan_cover_download(host, false);
     pthread_mutex_unlock(&host->lock);
@@ -226,7 +263,7 @@ bool host_pull(struct host *host, const char *model, struct fault *fault)
     if (!begin_change(host, fault))
         return false;
     char *path;
-    bool found = resolve(host, model, &path, &fault->error);
+    bool found = resolve(host, model, WANT_DRAFTER, &path, &fault->error);
     free(path);
     pthread_mutex_lock(&host->lock);
     end_change(host);
@@ -240,8 +277,8 @@ bool host_change(struct host *host, struct order *order, const char *model, cons
     if (!begin_change(host, fault))
         return false;
     struct change change = {order, .error = &fault->error};
-    bool found = !order || (resolve(host, model, &order->path, change.error) &&
-                            resolve(host, drafter, &order->drafter_path, change.error));
+    bool found = !order || (resolve(host, model, WANT_MODEL, &order->path, change.error) &&
+                            resolve(host, drafter, WANT_DRAFTER, &order->drafter_path, change.error));
     pthread_mutex_lock(&host->lock);
     host->change = found ? &change : NULL;
     pthread_cond_broadcast(&host->changed);
@@ -264,9 +301,8 @@ bool host_cancel_change(struct host *host)
     return changing;
 }
 
-struct loaded *host_acquire(struct host *host, struct fault *fault)
+struct loaded *host_acquire_locked(struct host *host, struct fault *fault)
 {
-    pthread_mutex_lock(&host->lock);
     const char *obstacle = host->draining          ? SHUTTING_DOWN
                            : host_is_loading(host) ? STILL_LOADING
                            : !host->loaded         ? "no model is loaded; POST one to /admin/load"
@@ -274,6 +310,13 @@ struct loaded *host_acquire(struct host *host, struct fault *fault)
     struct loaded *loaded =
         !obstacle || REFUSE(fault, HTTP_UNAVAILABLE, "%s", obstacle) ? host->loaded : NULL;
     host->users += loaded != NULL;
+    return loaded;
+}
+
+struct loaded *host_acquire(struct host *host, struct fault *fault)
+{
+    pthread_mutex_lock(&host->lock);
+    struct loaded *loaded = host_acquire_locked(host, fault);
     pthread_mutex_unlock(&host->lock);
     return loaded;
 }

@@ -28,6 +28,13 @@ struct change {
     bool done, ok;
 };
 
+/* The server's own model, while a guest is loaded in its place. */
+struct absentee {
+    struct order order; /* its path is NULL if there is none */
+    uint32_t prompt_limit;
+    time_t since;
+};
+
 struct host {
     const sl_server_options *options;
     struct journal *journal;
@@ -41,9 +48,12 @@ struct host {
     atomic_bool closing, load_cancelled;
     _Atomic double progress_at;
 
+    pthread_mutex_t choosing; /* held by one request at a time while it gets its model, and before `lock` */
+
     pthread_mutex_t lock;
     pthread_cond_t changed;
     struct loaded *loaded;
+    struct absentee absent;
     size_t users;                    /* of `loaded`; it stays while there are any */
     size_t tickets;                  /* that are waiting or running */
     struct ticket *inbox, *admitted; /* oldest first; the second is for the engine's thread alone */
@@ -83,5 +93,7 @@ static inline bool host_is_loading(const struct host *host)
     return host->change || (host->changing && !host->loaded);
 }
 
+/* The model stays until it is released. The second is for a caller that holds the lock. */
 struct loaded *host_acquire(struct host *host, struct fault *fault);
+struct loaded *host_acquire_locked(struct host *host, struct fault *fault);
 void host_release(struct host *host);

@@ -2,11 +2,26 @@
 
 #include "base/observer.h"
 #include "base/os.h"
+#include "base/path.h"
 
 #include <math.h>
+#include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 static const double PASS_SECONDS = 10;
+
+void order_name_after(struct order *order, const char *model)
+{
+    size_t end = strlen(model);
+    while (end > 1 && model[end - 1] == '/')
+        end--;
+    size_t start = end;
+    while (start && model[start - 1] != '/')
+        start--;
+    end -= path_ends_with(model, ".gguf") ? strlen(".gguf") : 0;
+    snprintf(order->name, sizeof order->name, "%.*s", (int)(end - start), model + start);
+}
 
 void order_free(struct order *order)
 {
@@ -53,6 +68,20 @@ static bool start(struct loaded *loaded, const sl_server_options *options, const
     return options->no_prefix_cache || engine_cache_prefixes(engine, &plan, prefixes, error);
 }
 
+/* The flags were given for the server's own model, and a guest takes of them what it can. */
+static bool suit_guest(const sl_model *model, sl_engine_options *engine, sl_error *error)
+{
+    struct blueprint *blueprint = blueprint_create(model->catalog, error);
+    if (!blueprint)
+        return false;
+    engine->context_window = MIN(engine->context_window, blueprint->description.context);
+    blueprint_free(blueprint);
+    if (engine->mode && strcmp(engine->mode, "baseline") != 0 && strcmp(engine->mode, "lookup") != 0)
+        engine->mode = NULL;
+    engine->confidence_threshold = 0;
+    return true;
+}
+
 struct loaded *loaded_open(struct order *order, const sl_server_options *options, uint64_t host_bytes,
                            const sl_observer *observer, sl_error *error)
 {
@@ -63,6 +92,7 @@ struct loaded *loaded_open(struct order *order, const sl_server_options *options
     engine.observer = observer;
     engine.mode = *order->mode ? order->mode : engine.mode;
     bool ok = (loaded->model = sl_model_open(order->path, observer, error)) &&
+              (!order->is_guest || suit_guest(loaded->model, &engine, error)) &&
               (order->drafter_path
                    ? (loaded->drafter = sl_drafter_open(order->drafter_path, observer, error)) != NULL
                    : sl_drafter_find(loaded->model, &engine, &loaded->drafter, error));

@@ -9,12 +9,16 @@
 /* What to load. */
 struct order {
     char name[256];            /* that clients see */
-    char *path, *drafter_path; /* local; the second may be NULL */
+    char *path, *drafter_path; /* as api_resolve gives them; the second may be NULL */
     char mode[16];             /* if not empty, in place of the engine's */
     sl_engine_options engine;  /* its strings outlive the server */
     enum thinking thinking;    /* for requests that do not say */
     enum effort effort;
+    bool is_guest; /* a request named it, and the server's own model waits meanwhile */
 };
+
+/* Calls it as the model is called, without the folders: clients see none of the user's. */
+void order_name_after(struct order *order, const char *model);
 
 void order_free(struct order *order);
 

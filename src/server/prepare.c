@@ -2,6 +2,7 @@
 #include "base/os.h"
 #include "server/backlog.h"
 #include "server/exchange.h"
+#include "server/switching.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -94,7 +95,7 @@ struct exchange *exchange_prepare(struct request *request)
     if (!x)
         return NULL;
     *x = (struct exchange){request,
-                           host_acquire(&server->host, &request->fault),
+                           switching_acquire(request, json_string(request->json, "model")),
                            {{.error = &request->fault.error},
                             request->json,
                             &server->journal,

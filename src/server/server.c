@@ -3,7 +3,6 @@
 
 #include "api/sized.h"
 #include "base/os.h"
-#include "base/path.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -80,19 +79,6 @@ const char *sl_server_url(const sl_server *server)
     return server->url;
 }
 
-/* Clients see no folder of the user's. */
-static void name_after(const char *model, char *name, size_t size)
-{
-    size_t end = strlen(model);
-    while (end > 1 && model[end - 1] == '/')
-        end--;
-    size_t start = end;
-    while (start && model[start - 1] != '/')
-        start--;
-    end -= path_ends_with(model, ".gguf") ? strlen(".gguf") : 0;
-    snprintf(name, size, "%.*s", (int)(end - start), model + start);
-}
-
 bool server_order(const sl_server *server, const char *model, struct order *order, sl_error *error)
 {
     const sl_server_options *options = &server->options;
@@ -101,7 +87,7 @@ bool server_order(const sl_server *server, const char *model, struct order *orde
     if (options->model_name)
         snprintf(order->name, sizeof order->name, "%s", options->model_name);
     else
-        name_after(model, order->name, sizeof order->name);
+        order_name_after(order, model);
     return !options->reasoning_effort || effort_parse(options->reasoning_effort, &order->effort, error);
 }
 

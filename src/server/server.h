@@ -5,7 +5,11 @@
 #include "server/host.h"
 #include "sluice_discovery.h"
 
-enum { BODY_LIMIT = 32 * MIB, CONNECTION_LIMIT = 256 };
+enum {
+    BODY_LIMIT = 32 * MIB,
+    CONNECTION_LIMIT = 256,
+    HEADER_BYTES = 4 * MIB, /* of memory, which the headers of most models fit */
+};
 
 struct sl_server {
     sl_server_options options;

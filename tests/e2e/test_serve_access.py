@@ -126,8 +126,8 @@ def test_metrics_and_machine(server):
 
 
 class TestAdmin:
-    def test_loading_with_overrides_and_unloading(self, scripted_model):
-        with serve("--no-model", admin=True) as server:
+    def test_loading_with_overrides_and_unloading(self, scripted_model, tmp_path):
+        with serve("--no-model", admin=True, env=own_home(tmp_path)) as server:
             assert "/admin/load" in server.refusal(CHAT, HI, status=503)["message"]
             assert server.reply("/v1/models")["data"] == []
             overrides = {

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 from generation import sanitized
-from mock_hub import REPO
+from mock_hub import REPO, files_in
 from serving import (
     CHAT,
     COMPLETIONS,
@@ -202,9 +202,14 @@ def test_a_download_borrows_its_memory(scripted_model, empty_hub, tmp_path):
     def other():
         return server.reply("/engine")["memory"]["other"]
 
+    def send_headers_only(handler, name):
+        if not re.fullmatch(r"bytes=\d+-\d+", handler.headers.get("Range", "")):
+            may_go_on.wait(60)
+        handler.send_content(name)
+
     may_go_on = threading.Event()
-    empty_hub.files = {"m.gguf": b"weights"}
-    empty_hub.faults = [lambda handler, name: may_go_on.wait(60) and handler.send_content(name)]
+    empty_hub.files = files_in(scripted_model)
+    empty_hub.faults = [send_headers_only] * 10
     home = own_home(tmp_path, empty_hub)
     with (
         serve(scripted_model, "--budget", "256M", env=home, admin=True) as server,

@@ -15,8 +15,6 @@ enum {
     LOG_SECONDS = 60,
 };
 
-#define TEXT_PLACE "{text}"
-
 /* A job that is under way, or a free place for one. */
 struct slot {
     struct batch *batch;
@@ -27,8 +25,7 @@ struct slot {
 struct batch {
     const struct arguments *arguments;
     struct console *console;
-    struct input prompt_file;
-    const char *prompt; /* or NULL */
+    struct input prompt; /* its bytes are NULL if there is none */
     struct models models;
     sl_plan *plan;
     struct jobs jobs;
@@ -44,6 +41,21 @@ struct batch {
 
 /* Progress */
 
+struct tally {
+    char text[96];
+};
+
+/* Every line that counts jobs counts them this way. */
+static struct tally tally(const struct batch *batch)
+{
+    struct tally out;
+    int length = snprintf(out.text, sizeof out.text, "%zu of %zu jobs done", batch->earlier + batch->done,
+                          batch->total);
+    if (batch->failed)
+        snprintf(out.text + length, sizeof out.text - (size_t)length, ", %zu failed", batch->failed);
+    return out;
+}
+
 static void show_progress(struct batch *batch)
 {
     struct console *console = batch->console;
@@ -52,15 +64,14 @@ static void show_progress(struct batch *batch)
         return;
     double left = pace_seconds_left(&batch->pace), rate = pace_tokens_a_second(&batch->pace);
     size_t over = batch->earlier + batch->done + batch->failed;
-    char line[160], speed[64] = "";
+    char line[224], speed[64] = "";
     /* Fewer than the width run where the budget is short, and that is what to mend if it is slow. */
     size_t running = 0;
     for (size_t i = 0; i < batch->width; i++)
         running += batch->slots[i].stride.read > 0;
     if (isfinite(rate))
         snprintf(speed, sizeof speed, ", %zu running at %.1f tok/s", running, rate);
-    snprintf(line, sizeof line, "%zu of %zu jobs%s%s", over, batch->total, speed,
-             console_time_left(left).text);
+    snprintf(line, sizeof line, "%s%s%s", tally(batch).text, speed, console_time_left(left).text);
     if (console->draws_bars)
         console_draw_bar(console, "batch",
                          isfinite(left) ? 1 - left / (now - batch->started_at + left)
@@ -81,11 +92,12 @@ static bool on_progress(void *context, const sl_progress *progress)
 
 static void report_failure(struct batch *batch, const struct job *job, const sl_error *error)
 {
+    if (console_interrupted())
+        return;
     char line[32] = "";
     if (job->line)
         snprintf(line, sizeof line, ", line %zu", job->line);
-    if (!console_interrupted())
-        console_notice(batch->console, "%s%s: %s", job->path, line, error->message);
+    console_notice(batch->console, "%s%s: %s", job->path, line, error->message);
     batch->failed++;
 }
 
@@ -95,34 +107,15 @@ static const char *shortfall(const sl_reply *reply)
     case SL_FINISH_MAX_TOKENS:
         return reply->text_length ? ", cut at the token limit" : ", cut at the token limit before any answer";
     case SL_FINISH_CONTEXT_FULL: return ", cut because the context window is full";
-    case SL_FINISH_BUDGET_FULL: return ", cut because the budget is full";
     default: return "";
     }
 }
 
 /* Running */
 
-/* The prompt with the text in its place, or else after it. */
-static bool compose(const char *prompt, struct input *text, sl_error *error)
-{
-    if (!prompt || !*prompt)
-        return true;
-    const char *place = strstr(prompt, TEXT_PLACE);
-    char *whole;
-    int length = place ? asprintf(&whole, "%.*s%s%s", (int)(place - prompt), prompt, text->bytes,
-                                  place + strlen(TEXT_PLACE))
-                       : asprintf(&whole, "%s%s%s", prompt,
-                                  prompt[strlen(prompt) - 1] == '\n' ? "\n" : "\n\n", text->bytes);
-    if (length < 0)
-        return FAIL_MEMORY(error);
-    free(text->bytes);
-    *text = (struct input){whole, (size_t)length};
-    return true;
-}
-
 static bool leave_room(struct batch *batch, uint64_t bytes, sl_error *error)
 {
-    return sl_session_reserve(batch->session, batch->jobs.bytes + batch->prompt_file.length + bytes, error);
+    return sl_session_reserve(batch->session, batch->jobs.bytes + batch->prompt.length + bytes, error);
 }
 
 static bool submit(struct batch *batch, struct slot *slot, sl_error *error)
@@ -140,7 +133,8 @@ static bool submit(struct batch *batch, struct slot *slot, sl_error *error)
     }
     struct input text = {0};
     bool ok = leave_room(batch, READING_COPIES * job->bytes, error) &&
-              job_read(job, arguments->encoding, &text, error) && compose(batch->prompt, &text, error);
+              job_read(job, arguments->encoding, &text, error) &&
+              input_compose(batch->prompt.bytes, &text, error);
     request.prompt = text.bytes;
     request.prompt_length = text.length;
     ok = ok && sl_session_submit(batch->session, &turn, error);
@@ -185,13 +179,12 @@ static void end_job(struct batch *batch, const sl_reply *reply)
     }
     batch->done++;
     batch->logged_at = console_seconds();
-    console_notice(batch->console, "%zu of %zu: %s" OUT_SUFFIX ", %zu tokens%s%s",
-                   batch->earlier + batch->done + batch->failed, batch->total, job->name,
-                   reply->result->count, shortfall(reply),
-                   console_time_left(batch->pace.jobs_left && !batch->console->draws_bars
-                                         ? pace_seconds_left(&batch->pace)
-                                         : NAN)
-                       .text);
+    console_notice(
+        batch->console, "%zu of %zu: %s" OUT_SUFFIX ", %zu tokens%s%s", batch->earlier + batch->done,
+        batch->total, job->name, reply->result->count, shortfall(reply),
+        console_time_left(
+            batch->pace.jobs_left && !batch->console->draws_bars ? pace_seconds_left(&batch->pace) : NAN)
+            .text);
 }
 
 static void run_jobs(struct batch *batch)
@@ -208,19 +201,25 @@ static void run_jobs(struct batch *batch)
         if (!reply)
             return;
         end_job(batch, reply);
+        if (batch->records.unwritable)
+            return;
     }
 }
 
 /* Getting ready */
 
+/* The file follows --prompt, whose place for a text is kept for each job's. */
 static bool read_prompt(struct batch *batch, sl_error *error)
 {
-    const char *path = batch->arguments->prompt_file;
-    if (path && !input_read_prompt(path, batch->arguments, &batch->prompt_file, error))
-        return false;
-    batch->prompt = path ? batch->prompt_file.bytes : batch->arguments->request.prompt;
-    return !path || batch->prompt_file.length ||
-           FAIL(error, SL_ERROR_ARGUMENT, "%s is empty; write the prompt in it", input_name(path));
+    const char *typed = batch->arguments->request.prompt, *path = batch->arguments->prompt_file;
+    struct input file = {0};
+    bool ok = !path || (input_read_prompt(path, batch->arguments, &file, error) &&
+                        (file.length || FAIL(error, SL_ERROR_ARGUMENT, "%s is empty; write the prompt in it",
+                                             input_name(path))));
+    ok = ok && (!typed || input_append(&batch->prompt, typed, path ? input_gap_after(typed) : "", error)) &&
+         (!path || input_append(&batch->prompt, file.bytes, "", error));
+    free(file.bytes);
+    return ok;
 }
 
 static bool open_model(struct batch *batch, sl_error *error)
@@ -232,8 +231,8 @@ static bool open_model(struct batch *batch, sl_error *error)
     /* A session needs a little more than the plan, and its refusal has the figure that will do. */
     if (!batch->plan && error->status == SL_ERROR_BUDGET)
         sl_session_close(sl_session_open(models->model, &models->options, NULL, error));
-    return batch->plan &&
-           records_open(&batch->records, batch->arguments, batch->prompt, models->model, error);
+    return batch->plan && records_open(&batch->records, batch->arguments, batch->prompt.bytes, models,
+                                       batch->plan->device, error);
 }
 
 /* With a GPU, the plan's own budget and shares are of its memory. */
@@ -269,6 +268,10 @@ static bool find_work(struct batch *batch, sl_error *error)
     if (batch->earlier && jobs->count)
         console_notice(batch->console, "resuming: %zu of %zu jobs are done already", batch->earlier,
                        batch->total);
+    if (batch->records.unhashed && jobs->count)
+        console_notice(batch->console,
+                       "%zu of those are kept from an older Sluice, whose default sampling may have differed",
+                       batch->records.unhashed);
     return true;
 }
 
@@ -289,7 +292,8 @@ static void measure_machine(struct batch *batch)
 
 static bool prompts_start_alike(const struct batch *batch)
 {
-    const char *system = batch->arguments->request.system, *prompt = batch->prompt ? batch->prompt : "";
+    const char *system = batch->arguments->request.system,
+               *prompt = batch->prompt.bytes ? batch->prompt.bytes : "";
     const char *place = strstr(prompt, TEXT_PLACE);
     for (size_t i = 0; i < batch->jobs.count; i++)
         if (batch->jobs.items[i].request)
@@ -313,10 +317,14 @@ static bool conclude(struct batch *batch, sl_error *error)
     const char *folder = batch->arguments->output;
     size_t done = batch->earlier + batch->done;
     if (console_interrupted()) {
-        console_notice(batch->console, "stopped with %zu of %zu jobs done; the same command resumes", done,
-                       batch->total);
+        console_notice(batch->console, "stopped with %s; the same command resumes", tally(batch).text);
         return FAIL_CANCELLED(error);
     }
+    if (batch->records.unwritable)
+        return FAIL(
+            error, SL_ERROR_IO,
+            "stopped with %s, since %s takes no more results; mend that, and the same command resumes",
+            tally(batch).text, folder);
     if (batch->failed)
         return FAIL(
             error, SL_ERROR_ARGUMENT,
@@ -345,7 +353,7 @@ static bool run(const struct arguments *arguments, struct console *console, sl_e
     jobs_free(&batch.jobs);
     sl_free(batch.plan);
     models_close(&batch.models);
-    free(batch.prompt_file.bytes);
+    free(batch.prompt.bytes);
     return ok;
 }
 
@@ -376,7 +384,8 @@ static const struct flag prompt[] = {
     {"--prompt", "TEXT", FLAG_TEXT, ARGUMENT(request.prompt),
      .help = "What to do with each file. The file's text takes the place of {text}, or else follows. "
              "Default: the file is the whole prompt."},
-    {"--prompt-file", "FILE", FLAG_PATH, ARGUMENT(prompt_file), .help = "Read that from a text file."},
+    {"--prompt-file", "FILE", FLAG_PATH, ARGUMENT(prompt_file),
+     .help = "Read that from a text file, or more of it."},
     {"--raw", NULL, FLAG_SWITCH, ARGUMENT(request.raw), .help = "Continue the text, with no chat template."},
     {0},
 };

@@ -5,6 +5,7 @@
 #include "file_name.h"
 #include "output.h"
 #include "size.h"
+#include "sluice_batch.h"
 
 #include <errno.h>
 #include <json-c/json.h>
@@ -24,8 +25,9 @@ enum { JOB_BYTES = 2 * sizeof(struct job) + NAME_BYTES, JSON_DEPTH = 128 };
 void job_strike(struct job *job)
 {
     free(job->name);
+    free(job->id);
     free(job->trouble);
-    job->name = job->trouble = NULL;
+    job->name = job->id = job->trouble = NULL;
 }
 
 void jobs_tidy(struct jobs *jobs)
@@ -49,22 +51,24 @@ void jobs_free(struct jobs *jobs)
     free(jobs->items);
 }
 
-/* `id` and `trouble` may be NULL. */
-static bool add(struct jobs *jobs, struct job job, const char *id, const char *trouble, sl_error *error)
+/* It takes over the job's id. `name` and `trouble` may be NULL. */
+static bool add(struct jobs *jobs, struct job job, const char *name, const char *trouble, sl_error *error)
 {
     if (jobs->count == jobs->capacity) {
         struct job *items = realloc(jobs->items, (2 * jobs->capacity + 16) * sizeof *items);
-        if (!items)
+        if (!items) {
+            free(job.id);
             return FAIL_MEMORY(error);
+        }
         jobs->items = items;
         jobs->capacity = 2 * jobs->capacity + 16;
     }
     struct job *added = &jobs->items[jobs->count++];
     *added = job;
-    jobs->bytes += JOB_BYTES + (trouble ? strlen(trouble) : 0);
+    jobs->bytes += JOB_BYTES + (job.id ? strlen(job.id) : 0) + (trouble ? strlen(trouble) : 0);
     if (trouble && !(added->trouble = strdup(trouble)))
         return FAIL_MEMORY(error);
-    return job_name(added, id, error);
+    return job_name(added, name, error);
 }
 
 static void keep_shard(struct jobs *jobs, struct shard shard)
@@ -87,14 +91,10 @@ bool job_read(struct job *job, const char *encoding, struct input *out, sl_error
 }
 
 /* json-c's own limit is lower than the library's, and the schemas of tools pass it. */
-json_object *job_parse(const char *json, const char **problem)
+json_object *job_parse(const char *json)
 {
-    json_tokener *parser = json_tokener_new_ex(JSON_DEPTH);
+    json_tokener *parser = json ? json_tokener_new_ex(JSON_DEPTH) : NULL;
     json_object *value = parser ? json_tokener_parse_ex(parser, json, -1) : NULL;
-    if (problem)
-        *problem = !parser                          ? "there is no memory to read it"
-                   : json_tokener_get_error(parser) ? json_tokener_error_desc(json_tokener_get_error(parser))
-                                                    : "another kind of value";
     if (parser)
         json_tokener_free(parser);
     return value;
@@ -113,26 +113,29 @@ static bool add_line(struct jobs *jobs, struct job job, sl_error *error)
         return true;
     job.hash = XXH3_64bits(job.request, job.bytes);
 
-    const char *problem;
-    json_object *request = job_parse(job.request, &problem), *id = NULL;
-    sl_error trouble = {0};
-    if (!json_object_is_type(request, json_type_object))
-        failure_set(&trouble, SL_ERROR_ARGUMENT,
-                    "%s, line %zu is not a JSON object (%s); write each request on one line", job.path,
-                    job.line, problem);
-    json_object_object_get_ex(request, "custom_id", &id);
+    char place[sizeof(sl_error) / 2];
+    snprintf(place, sizeof place, "%.400s, line %zu", job.path, job.line);
+    sl_error trouble;
+    job.id = sl_batch_line_id(job.request, job.bytes, place, &trouble);
+    json_object *id = job_parse(job.id);
     const char *name = json_object_get_string(id);
     job.salt = name ? XXH32(name, strlen(name), 0) : (uint32_t)job.line;
-    bool ok = add(jobs, job, name, trouble.status ? trouble.message : NULL, error);
-    json_object_put(request);
+    bool ok = add(jobs, job, name, job.id ? NULL : trouble.message, error);
+    json_object_put(id);
     return ok;
 }
 
-static bool add_lines(struct jobs *jobs, struct job job, char *text, sl_error *error)
+static bool add_lines(struct jobs *jobs, struct job job, char *text, uint64_t room, sl_error *error)
 {
-    for (job.line = 1; (job.request = strsep(&text, "\n")); job.line++)
+    for (job.line = 1; (job.request = strsep(&text, "\n")); job.line++) {
         if (!add_line(jobs, job, error))
             return false;
+        if (jobs->bytes > room)
+            return FAIL(error, SL_ERROR_BUDGET,
+                        "the budget has no room to list the jobs of %s past line %zu; split it, or raise the "
+                        "budget",
+                        job.path, job.line);
+    }
     return true;
 }
 
@@ -195,7 +198,7 @@ static bool add_file(struct jobs *jobs, const char *path, const struct arguments
         console_notice(console, "%s holds requests, which take nothing from --prompt, --system or --raw",
                        path);
     jobs->bytes += operand->requests.length;
-    return add_lines(jobs, job, operand->requests.bytes, error);
+    return add_lines(jobs, job, operand->requests.bytes, room, error);
 }
 
 static bool ends_with(const char *text, const char *end)

@@ -14,6 +14,7 @@ struct job {
     const char *source;  /* with links resolved */
     size_t line;         /* from 1; 0 for a whole file */
     const char *request; /* that line */
+    char *id;            /* its custom_id, as JSON */
     size_t bytes;        /* of the file or the line */
     uint64_t hash;       /* of its text */
     uint32_t salt;       /* of its custom_id, for its seed; 0 for a whole file */
@@ -44,6 +45,5 @@ void jobs_tidy(struct jobs *jobs);
 /* Reads a whole file's text, and hashes it anew. */
 bool job_read(struct job *job, const char *encoding, struct input *out, sl_error *error);
 
-/* The tree of a request, or of a part of its reply. Unless `problem` is NULL, it gets what to say if that is
- * no object. */
-struct json_object *job_parse(const char *json, const char **problem);
+/* The tree of an id, a record or a part of a reply. NULL if it is null or damaged. */
+struct json_object *job_parse(const char *json);

@@ -4,6 +4,8 @@
 #include "failure.h"
 #include "json_line.h"
 #include "output.h"
+#include "sluice_batch.h"
+#include "sluice_discovery.h"
 #include "sluice_text.h"
 
 #include <errno.h>
@@ -17,8 +19,8 @@
 /* Of the pair of files. The metrics' keys are part of it. */
 enum { RECORD_VERSION = 1 };
 
-/* What a later run reads ends here. It cannot occur inside a string, where quotes are escaped. */
-#define END_OF_HEAD ", \"cached_tokens\": "
+/* The last two members of a record, which a later run has no need of. */
+#define TOKEN_IDS ", \"prompt_token_ids\": ["
 
 #define HOW_TO_REPLACE "give --out another folder, or replace such results with --force"
 
@@ -76,17 +78,59 @@ static const char *spelled(json_object *value)
     return json_object_to_json_string_ext(value, JSON_C_TO_STRING_SPACED | JSON_C_TO_STRING_NOSLASHESCAPE);
 }
 
-/* Records that were written before a setting was added lack it, so a new one must be null unless it is given.
- */
-static json_object *make_settings(const struct arguments *arguments, const char *prompt, uint64_t fingerprint)
+struct member {
+    const char *key;
+    json_object *value;
+};
+
+/* It takes the values over. */
+static json_object *object_value(const struct member *members, size_t count)
+{
+    json_object *object = json_object_new_object();
+    for (size_t i = 0; i < count; i++)
+        if (!object || json_object_object_add(object, members[i].key, members[i].value) != 0)
+            json_object_put(members[i].value);
+    return object;
+}
+
+/* The settings */
+
+/* What the model adds to the flags. */
+struct identity {
+    uint64_t fingerprint, template, metadata, weights;
+    sl_request sampling;
+};
+
+static bool identify(const struct models *models, struct identity *out, sl_error *error)
+{
+    const sl_model *model = models->model;
+    return sl_model_sampling(model, &out->sampling, error) &&
+           sl_model_fingerprint(model, &out->fingerprint, error) &&
+           sl_model_hash(model, SL_PART_TEMPLATE, NULL, &out->template, error) &&
+           sl_model_hash(model, SL_PART_METADATA, NULL, &out->metadata, error) &&
+           sl_model_hash(model, SL_PART_WEIGHTS, &models->options, &out->weights, error);
+}
+
+static json_object *sampling_in_force(const sl_request *request)
+{
+    const struct member members[] = {
+        {"temperature", real_value(request->temperature)},
+        {"top_k", json_object_new_int(request->top_k)},
+        {"top_p", real_value(request->top_p)},
+        {"min_p", real_value(request->min_p)},
+        {"repetition_penalty", real_value(request->repetition_penalty)},
+    };
+    return object_value(members, sizeof members / sizeof *members);
+}
+
+/* A refusal names the first that differs, so each comes before those that would change with it. */
+static json_object *make_settings(const struct arguments *arguments, const char *prompt,
+                                  const struct identity *model, const char *device)
 {
     const sl_request *request = &arguments->request;
     const sl_engine_options *engine = &arguments->engine;
-    const struct {
-        const char *key;
-        json_object *value;
-    } members[] = {
-        {"model_fingerprint", hash_value(fingerprint)},
+    const struct member members[] = {
+        {"model_fingerprint", hash_value(model->fingerprint)},
         {"prompt", text_value(prompt)},
         {"system", text_value(request->system)},
         {"raw", json_object_new_boolean(request->raw)},
@@ -105,21 +149,22 @@ static json_object *make_settings(const struct arguments *arguments, const char 
         {"context_window", limit_value(engine->context_window)},
         {"kv_bits", limit_value(engine->kv_bits ? engine->kv_bits : 16)},
         {"accept_top_k", limit_value(engine->accept_top_k ? engine->accept_top_k : 1)},
+        {"sampling", sampling_in_force(&model->sampling)},
+        {"template_hash", hash_value(model->template)},
+        {"metadata_hash", hash_value(model->metadata)},
+        {"weights_hash", hash_value(model->weights)},
+        {"device", text_value(device)},
     };
-    json_object *settings = json_object_new_object();
-    for (size_t i = 0; i < sizeof members / sizeof *members; i++)
-        if (!settings || json_object_object_add(settings, members[i].key, members[i].value) != 0)
-            json_object_put(members[i].value);
-    return settings;
+    return object_value(members, sizeof members / sizeof *members);
 }
 
 bool records_open(struct records *records, const struct arguments *arguments, const char *prompt,
-                  const sl_model *model, sl_error *error)
+                  const struct models *models, const char *device, sl_error *error)
 {
-    uint64_t fingerprint;
-    if (!sl_model_fingerprint(model, &fingerprint, error))
+    struct identity model = {.sampling = arguments->request};
+    if (!identify(models, &model, error))
         return false;
-    *records = (struct records){arguments, make_settings(arguments, prompt, fingerprint)};
+    *records = (struct records){arguments, .settings = make_settings(arguments, prompt, &model, device)};
     return records->settings || FAIL_MEMORY(error);
 }
 
@@ -143,19 +188,27 @@ static struct record_path path_of(const struct records *records, const struct jo
 
 /* Reading */
 
+/* A tool call's arguments may spell the same key, and come before it. */
+static void drop_token_ids(char *record)
+{
+    char *last = NULL;
+    for (char *found = record; (found = strstr(found, TOKEN_IDS)); found++)
+        last = found;
+    if (last)
+        memcpy(last, "}", sizeof "}");
+}
+
 /* NULL if it is missing or damaged. The token ids are left out, since a tree of them would be large. */
-static json_object *read_head(const char *path)
+static json_object *read_record(const char *path)
 {
     struct input file;
-    json_object *head = NULL;
+    json_object *record = NULL;
     if (input_read_text(path, NULL, &file, &(sl_error){0})) {
-        char *end = strstr(file.bytes, END_OF_HEAD);
-        if (end)
-            memcpy(end, "}", sizeof "}");
-        head = json_tokener_parse(file.bytes);
+        drop_token_ids(file.bytes);
+        record = job_parse(file.bytes);
     }
     free(file.bytes);
-    return head;
+    return record;
 }
 
 static json_object *member(json_object *object, const char *key)
@@ -173,50 +226,77 @@ static bool has(json_object *object, const char *key, json_object *value)
     return equal;
 }
 
-static bool check_settings(const struct records *records, json_object *head, const char *path,
+static bool is(const char *key, const char *name)
+{
+    return strcmp(key, name) == 0;
+}
+
+static bool refuse_setting(json_object *record, const char *key, const char *path, sl_error *error)
+{
+    json_object *theirs = member(member(record, "settings"), key);
+    if (is(key, "model_fingerprint") || is(key, "weights_hash"))
+        return FAIL(error, SL_ERROR_ARGUMENT, "%s was made with another model, %.200s; " HOW_TO_REPLACE, path,
+                    spelled(member(record, "model")));
+    if (is(key, "template_hash") || is(key, "metadata_hash"))
+        return FAIL(error, SL_ERROR_ARGUMENT, "%s was made when the model had another %s; " HOW_TO_REPLACE,
+                    path, is(key, "template_hash") ? "chat template" : "tokenizer or configuration");
+    if (is(key, "device"))
+        return FAIL(error, SL_ERROR_ARGUMENT,
+                    "%s was made on another device; go on with --device %.20s, " HOW_TO_REPLACE, path,
+                    json_object_is_type(theirs, json_type_string) ? json_object_get_string(theirs) : "NAME");
+    return FAIL(error, SL_ERROR_ARGUMENT, "%s was made with another %s, %.200s; " HOW_TO_REPLACE, path, key,
+                spelled(theirs));
+}
+
+/* A record that was written before a setting was added lacks it, and is judged by the rest. Its figures still
+ * tell the device. */
+static bool check_settings(const struct records *records, json_object *record, const char *path,
                            sl_error *error)
 {
-    json_object *theirs = member(head, "settings");
-    if (!theirs || !has(head, "version", json_object_new_int(RECORD_VERSION)))
+    json_object *settings = member(record, "settings"), *theirs;
+    if (!member(settings, "model_fingerprint") ||
+        !has(record, "version", json_object_new_int(RECORD_VERSION)))
         return FAIL(error, SL_ERROR_FORMAT, "%s is not from this version of sluice batch; " HOW_TO_REPLACE,
                     path);
+    if (!member(settings, "device"))
+        json_object_object_add(
+            settings, "device",
+            text_value(json_object_get_uint64(member(record, "gpu_budget_bytes")) ? "cuda" : "cpu"));
     json_object_object_foreach(records->settings, key, ours)
     {
-        if (strcmp(key, "model_fingerprint") == 0 && !json_object_equal(member(theirs, key), ours))
-            return FAIL(error, SL_ERROR_ARGUMENT, "%s was made with another model, %.200s; " HOW_TO_REPLACE,
-                        path, spelled(member(head, "model")));
-        if (!json_object_equal(member(theirs, key), ours))
-            return FAIL(error, SL_ERROR_ARGUMENT, "%s was made with another %s, %.200s; " HOW_TO_REPLACE,
-                        path, key, spelled(member(theirs, key)));
+        if (json_object_object_get_ex(settings, key, &theirs) && !json_object_equal(theirs, ours))
+            return refuse_setting(record, key, path, error);
     }
     return true;
 }
 
-static bool has_same_text(json_object *head, const struct job *job)
+static bool has_same_text(json_object *record, const struct job *job)
 {
-    return has(head, "input_hash", hash_value(job->hash));
+    return has(record, "input_hash", hash_value(job->hash));
 }
 
 /* An input that has moved is known by its text, and one that was edited by its place. */
-static bool is_of_another_input(json_object *head, const struct job *job)
+static bool is_of_another_input(json_object *record, const struct job *job)
 {
-    return member(head, "input_hash") && !has_same_text(head, job) &&
-           !has(head, "input", text_value(job->source));
+    return member(record, "input_hash") && !has_same_text(record, job) &&
+           !has(record, "input", text_value(job->source));
 }
 
-bool records_find(const struct records *records, struct job *job, bool *finished, sl_error *error)
+bool records_find(struct records *records, struct job *job, bool *finished, sl_error *error)
 {
-    json_object *head = read_head(path_of(records, job, META_SUFFIX).text);
-    if (is_of_another_input(head, job)) {
-        json_object_put(head);
+    json_object *record = read_record(path_of(records, job, META_SUFFIX).text);
+    if (is_of_another_input(record, job)) {
+        json_object_put(record);
         if (!job_mark_name(job, job->source, error))
             return false;
-        head = read_head(path_of(records, job, META_SUFFIX).text);
+        record = read_record(path_of(records, job, META_SUFFIX).text);
     }
-    bool agrees = !head || check_settings(records, head, path_of(records, job, META_SUFFIX).text, error);
-    *finished =
-        agrees && has_same_text(head, job) && access(path_of(records, job, OUT_SUFFIX).text, F_OK) == 0;
-    json_object_put(head);
+    bool agrees = !record || check_settings(records, record, path_of(records, job, META_SUFFIX).text, error);
+    *finished = agrees && has_same_text(record, job) &&
+                !has(record, "finish_reason", text_value("budget_full")) &&
+                access(path_of(records, job, OUT_SUFFIX).text, F_OK) == 0;
+    records->unhashed += *finished && !member(member(record, "settings"), "weights_hash");
+    json_object_put(record);
     return agrees || records->arguments->force;
 }
 
@@ -241,13 +321,11 @@ static void print_head(const struct records *records, const struct job *job, FIL
 
 static void print_reply(const struct job *job, const sl_reply *reply, FILE *stream)
 {
-    fprintf(stream, END_OF_HEAD "%zu", reply->result->cached_tokens);
-    json_object *request = job->request ? job_parse(job->request, NULL) : NULL;
-    print_member(stream, "custom_id", json_object_get(member(request, "custom_id")));
-    json_object_put(request);
+    json_line_count(stream, "cached_tokens", reply->result->cached_tokens);
+    print_member(stream, "custom_id", job_parse(job->id));
     print_member(stream, "reasoning",
                  json_object_new_string_len(reply->reasoning, (int)reply->reasoning_length));
-    print_member(stream, "tool_calls", job_parse(reply->tool_calls ? reply->tool_calls : "[]", NULL));
+    print_member(stream, "tool_calls", job_parse(reply->tool_calls ? reply->tool_calls : "[]"));
 }
 
 /* An older record must never be taken for that of the new text. */
@@ -257,8 +335,15 @@ static bool forget(const char *path, sl_error *error)
            FAIL(error, SL_ERROR_IO, "cannot replace %s: %s; remove it", path, strerror(errno));
 }
 
-bool records_save(const struct records *records, const struct job *job, const sl_reply *reply,
-                  double load_seconds, const sl_ceilings *ceilings, sl_error *error)
+/* Other failures may be due to one job's name or size. */
+static bool affects_all(int cause)
+{
+    return cause == ENOSPC || cause == EDQUOT || cause == EROFS || cause == EIO || cause == ENOENT ||
+           cause == ESTALE;
+}
+
+bool records_save(struct records *records, const struct job *job, const sl_reply *reply, double load_seconds,
+                  const sl_ceilings *ceilings, sl_error *error)
 {
     struct record_path text_path = path_of(records, job, OUT_SUFFIX),
                        meta_path = path_of(records, job, META_SUFFIX);
@@ -276,7 +361,9 @@ bool records_save(const struct records *records, const struct job *job, const sl
             ceilings, meta.stream);
         json_line_close(meta.stream);
     }
-    ok = ok && forget(meta_path.text, error) && output_commit(&text, error) && output_commit(&meta, error);
+    ok = ok && output_flush(&text, error) && output_flush(&meta, error) && forget(meta_path.text, error) &&
+         output_commit(&text, error) && output_commit(&meta, error);
+    records->unwritable = affects_all(text.cause) || affects_all(meta.cause);
     output_close(&meta);
     output_close(&text);
     return ok;

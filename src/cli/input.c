@@ -170,3 +170,24 @@ bool input_append(struct input *text, const char *first, const char *second, sl_
     *text = (struct input){bytes, (size_t)(stpcpy(stpcpy(bytes + text->length, first), second) - bytes)};
     return true;
 }
+
+const char *input_gap_after(const char *text)
+{
+    return !*text ? "" : text[strlen(text) - 1] == '\n' ? "\n" : "\n\n";
+}
+
+bool input_compose(const char *prompt, struct input *text, sl_error *error)
+{
+    if (!prompt)
+        return true;
+    const char *place = strstr(prompt, TEXT_PLACE);
+    char *whole;
+    int length = place ? asprintf(&whole, "%.*s%s%s", (int)(place - prompt), prompt, text->bytes,
+                                  place + strlen(TEXT_PLACE))
+                       : asprintf(&whole, "%s%s%s", prompt, input_gap_after(prompt), text->bytes);
+    if (length < 0)
+        return FAIL_MEMORY(error);
+    free(text->bytes);
+    *text = (struct input){whole, (size_t)length};
+    return true;
+}

@@ -33,6 +33,15 @@ bool input_decode(const char *path, const char *encoding, struct input *text, sl
 /* Adds two strings to the end. */
 bool input_append(struct input *text, const char *first, const char *second, sl_error *error);
 
+#define TEXT_PLACE "{text}"
+
+/* What leaves a blank line between a text and the next. */
+const char *input_gap_after(const char *text);
+
+/* Puts a prompt around the text, which takes the place of its first TEXT_PLACE or else follows after a blank
+ * line. The prompt may be NULL. */
+bool input_compose(const char *prompt, struct input *text, sl_error *error);
+
 bool input_is_standard(const char *path);
 
 /* What messages call it. */

@@ -100,12 +100,13 @@ bool output_check(const char *path, const char *model, const char *prompt_file, 
     return true;
 }
 
-static bool fail_write(const struct output *output, sl_error *error)
+static bool fail_write(struct output *output, sl_error *error)
 {
-    if (console_interrupted() || (errno == EPIPE && output_is_descriptor(output->path, STDOUT_FILENO)))
+    int cause = output->cause = errno;
+    if (console_interrupted() || (cause == EPIPE && output_is_descriptor(output->path, STDOUT_FILENO)))
         return FAIL_CANCELLED(error);
-    return FAIL(error, SL_ERROR_IO, "cannot write %s: %s; choose another path", output->path,
-                strerror(errno));
+    return FAIL(error, SL_ERROR_IO, "cannot write %s: %s; %schoose another path", output->path,
+                strerror(cause), cause == ENOSPC || cause == EDQUOT ? "make room, or " : "");
 }
 
 /* realpath for a file that may not exist yet. */
@@ -181,11 +182,11 @@ bool output_open(struct output *out, const char *path, sl_error *error)
     return true;
 }
 
-static bool flush(struct output *output)
+bool output_flush(struct output *output, sl_error *error)
 {
     int fd = fileno(output->stream);
     if (fflush(output->stream) != 0 || ferror(output->stream) || !system_sync(fd))
-        return false;
+        return fail_write(output, error);
     system_drop_pages(fd);
     output->cached = 0;
     return true;
@@ -194,10 +195,9 @@ static bool flush(struct output *output)
 bool output_write(struct output *output, const void *bytes, size_t length, sl_error *error)
 {
     output->cached += length;
-    if (fwrite(bytes, 1, length, output->stream) != length ||
-        (output->cached >= CACHED_LIMIT && !flush(output)))
+    if (fwrite(bytes, 1, length, output->stream) != length)
         return fail_write(output, error);
-    return true;
+    return output->cached < CACHED_LIMIT || output_flush(output, error);
 }
 
 static bool replace_target(struct output *output)
@@ -212,9 +212,8 @@ static bool replace_target(struct output *output)
 
 bool output_commit(struct output *output, sl_error *error)
 {
-    if (output->stream && (!flush(output) || (output->target && !replace_target(output))))
-        return fail_write(output, error);
-    return true;
+    return !output->stream || (output_flush(output, error) &&
+                               (!output->target || replace_target(output) || fail_write(output, error)));
 }
 
 void output_close(struct output *output)

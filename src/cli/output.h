@@ -14,6 +14,7 @@ struct output {
     char *temporary; /* the name that the bytes have just before they become the target */
     bool named;      /* whether they have that name yet */
     size_t cached;   /* bytes written since the page cache was last emptied */
+    int cause;       /* the errno of a failure */
 };
 
 /* Refuses a path that is the prompt's file or a file of a model. A NULL path passes. */
@@ -24,6 +25,9 @@ bool output_open(struct output *out, const char *path, sl_error *error);
 
 /* For bulk data: little of it stays in the page cache, which counts against the budget. */
 bool output_write(struct output *output, const void *bytes, size_t length, sl_error *error);
+
+/* Sends what was written to the disk, which is where a lack of room shows. */
+bool output_flush(struct output *output, sl_error *error);
 
 /* Puts the file in place. Does nothing to a closed one. */
 bool output_commit(struct output *output, sl_error *error);

@@ -63,8 +63,6 @@ bool prompt_check(const struct arguments *arguments, sl_error *error)
     if (!check_utf8("--prompt", arguments->request.prompt, error) ||
         !check_utf8("--system", arguments->request.system, error))
         return false;
-    if (arguments->request.prompt && arguments->prompt_file)
-        return FAIL_USAGE(error, "--prompt and --prompt-file both give the prompt; keep one");
     if (arguments->request.raw && arguments->request.system)
         return FAIL_USAGE(error, "--system needs the chat template, which --raw turns off; keep one");
     return true;

@@ -1,12 +1,127 @@
 /* A line of a batch file, read by the server's dialects and run in a session, with no server. */
+#include "sluice_batch.h"
+
 #include "api/turn.h"
 #include "base/json_escapes.h"
+#include "base/json_size.h"
+#include "hub/hub.h"
 #include "server/exchange.h"
 
 #include <stdlib.h>
+#include <sys/stat.h>
 
-/* For each byte of a conversation of short messages, what json-c takes. */
-enum { TREE_WORK = 32 };
+enum {
+    /* For each byte of a line: our copy, json-c's string, and its parser's growing copy of that. */
+    TEXT_COPIES = 4,
+    LIGHT_BYTES = MIB,
+    HEADER_BYTES = 16 * MIB, /* for the headers of a model that a line names */
+};
+
+/* A line that is being read, and the memory that the session holds for it. */
+struct reading {
+    struct ask ask;
+    sl_session *session;
+    uint64_t held;
+};
+
+static uint64_t parsing_bytes(struct json_span text)
+{
+    struct string json = {(char *)text.start, .count = span_length(text)};
+    return json_tree_bytes(&json) + TEXT_COPIES * json.count;
+}
+
+/* A line's id */
+
+static char *id_by_parsing(struct json_span line, const char *name, sl_error *error)
+{
+    json_object *object = json_parse_object(line.start, span_length(line), name, error);
+    const char *id = json_object_to_json_string_ext(json_member(object, "custom_id"), JSON_C_TO_STRING_PLAIN);
+    char *copy = object ? string_format(error, "%s", id ? id : "null") : NULL;
+    json_object_put(object);
+    return copy;
+}
+
+static char *id_by_scanning(struct json_span line, const char *name, sl_error *error)
+{
+    struct json_scan scan = json_scan_start(line, '{');
+    struct json_span id = {0};
+    for (struct json_span key, value; json_scan_next(&scan, &key, &value);)
+        if (json_scan_is(key, "custom_id"))
+            id = value;
+    if (scan.failed)
+        error_set(error, SL_ERROR_FORMAT, "%s is not a JSON object; correct or replace it", name);
+    else if (!id.start)
+        return string_format(error, "null");
+    else if (parsing_bytes(id) > LIGHT_BYTES)
+        error_set(error, SL_ERROR_ARGUMENT, "%s has a custom_id of %zu bytes; give a short string", name,
+                  span_length(id));
+    else
+        return string_format(error, "%.*s", (int)span_length(id), id.start);
+    return NULL;
+}
+
+/* Only parsing checks the whole line, so it is preferred where its tree is small. */
+char *sl_batch_line_id(const char *line, size_t length, const char *name, sl_error *error)
+{
+    struct json_span text = {line, line + length};
+    return parsing_bytes(text) <= LIGHT_BYTES ? id_by_parsing(text, name, error)
+                                              : id_by_scanning(text, name, error);
+}
+
+/* A line's request */
+
+static bool hold(struct reading *reading, uint64_t bytes)
+{
+    sl_error *error = reading->ask.fields.error;
+    if (session_hold(reading->session, bytes, error)) {
+        reading->held += bytes;
+        return true;
+    }
+    return FAIL(error, SL_ERROR_BUDGET,
+                "the request takes at least %s to read, and the budget has no room for that; shorten it or "
+                "raise the budget",
+                size_text(reading->held + bytes).text);
+}
+
+static bool hold_for_tool(struct ask *ask, uint64_t bytes)
+{
+    return hold((struct reading *)ask, bytes);
+}
+
+static bool is_same_file(const char *path, const char *other)
+{
+    struct stat a, b;
+    return stat(path, &a) == 0 && stat(other, &b) == 0 && a.st_dev == b.st_dev && a.st_ino == b.st_ino;
+}
+
+/* A path may lead to our model by another shard, or to a folder that holds no model at all. */
+static bool is_another_model(const char *path, const struct catalog *ours)
+{
+    sl_error cause;
+    struct catalog *named = catalog_peek(path, NULL, HEADER_BYTES, &cause);
+    bool another = named ? named->file_count && !is_same_file(named->files->path, ours->files->path)
+                         : cause.status == SL_ERROR_BUDGET;
+    catalog_close(named);
+    return another;
+}
+
+/* A name that means nothing on this machine, such as gpt-4o, stands for whichever model runs. */
+static bool check_model(sl_session *session, const char *name, sl_error *error)
+{
+    const struct catalog *ours = session->model->catalog;
+    char *path = *name ? hub_resolve(name, HUB_CACHE_ONLY, NULL, &(sl_error){0}) : NULL;
+    bool ok = !path || is_same_file(path, ours->path);
+    if (!ok && session_hold(session, HEADER_BYTES, error)) {
+        ok = !is_another_model(path, ours) ||
+             FAIL(error, SL_ERROR_ARGUMENT,
+                  "model is '%.200s', which is not the one that this batch runs; give that model a batch of "
+                  "its own, or leave model out",
+                  name);
+        session_let_go(session, HEADER_BYTES);
+    }
+    free(path);
+    return ok;
+}
 
 static const struct dialect *dialect_of(const char *path, sl_error *error)
 {
@@ -66,10 +181,11 @@ static bool read_body(const struct dialect *dialect, struct ask *ask, struct tas
     ask->request.stop_count = 0;
     dialect->read(ask);
     ask_refuse_if(ask, json_object_is_type(ask->raw_prompt, json_type_array), "a prompt of token ids");
+    ask_refuse_if(ask, ask->rivals >= 0, "logprobs in a batch");
+    ask_refuse_if(ask, ask->hashes_logits, "logits_hash in a batch");
+    ask_refuse_if(ask, ask->wants_no_reply, "a max_tokens of 0 in a batch");
     if (ask->fields.failed)
         return false;
-    if (ask->rivals >= 0)
-        ask_warn(ask, "the field", "logprobs");
     keep_defaults(ask, task);
     task->request = ask->request;
     task->generation.parser.one_call = ask->one_call;
@@ -80,31 +196,35 @@ static bool read_body(const struct dialect *dialect, struct ask *ask, struct tas
     return true;
 }
 
-static bool submit(sl_session *session, const json_object *line, const sl_turn *turn, sl_error *error)
+static bool submit(struct reading *reading, const json_object *line, const sl_turn *turn, sl_error *error)
 {
-    struct journal journal = {PTHREAD_MUTEX_INITIALIZER, .observer = session->observer};
-    struct ask ask = {{.error = error}, .journal = &journal, .rivals = -1};
-    const char *url = field_text(&ask.fields, line, "url", "/v1/chat/completions");
-    ask.body = field_needed(&ask.fields, line, "body", json_type_object);
-    const struct dialect *dialect = ask.fields.failed ? NULL : dialect_of(url, error);
-    struct turn *queued = dialect ? turn_create(session, turn, error) : NULL;
-    bool ok = queued && read_body(dialect, &ask, &queued->task);
-    if (ok)
-        ok = turn_queue(queued, error);
-    else
-        turn_free(queued);
-    ask_free(&ask);
-    return ok;
+    struct ask *ask = &reading->ask;
+    const char *url = field_text(&ask->fields, line, "url", "/v1/chat/completions");
+    ask->body = field_needed(&ask->fields, line, "body", json_type_object);
+    const char *model = field_text(&ask->fields, ask->body, "model", "");
+    const struct dialect *dialect = ask->fields.failed ? NULL : dialect_of(url, error);
+    if (!dialect || !check_model(reading->session, model, error))
+        return false;
+    struct turn *queued = turn_create(reading->session, turn, error);
+    /* But for its tools, a conversation takes no more than the tree that it is read from. */
+    if (queued && hold(reading, reading->held) && read_body(dialect, ask, &queued->task))
+        return turn_queue(queued, error);
+    turn_free(queued);
+    return false;
 }
 
 bool sl_session_submit_json(sl_session *session, const char *line, size_t length, const sl_turn *turn,
                             sl_error *error)
 {
-    if (!session_hold(session, TREE_WORK * length, error))
-        return false;
-    json_object *object = parse(line, length, error);
-    bool ok = object && submit(session, object, turn, error);
+    struct journal journal = {PTHREAD_MUTEX_INITIALIZER, .observer = session->observer};
+    struct reading reading = {{{.error = error}, .journal = &journal, .rivals = -1, .hold = hold_for_tool},
+                              .session = session};
+    json_object *object = hold(&reading, parsing_bytes((struct json_span){line, line + length}))
+                              ? parse(line, length, error)
+                              : NULL;
+    bool ok = object && submit(&reading, object, turn, error);
+    ask_free(&reading.ask);
     json_object_put(object);
-    session_let_go(session, TREE_WORK * length);
+    session_let_go(session, reading.held);
     return ok;
 }

@@ -180,14 +180,12 @@ def test_the_tab_key_completes(shell, tmp_path):
         ("generate m --raw=yes", "--raw"),
         ("generate m --stop=", "--stop"),
         ("generate m --logits-out=", "--logits-out"),
-        ("generate m --prompt a --prompt-file b", "--prompt-file"),
         ("generate m --raw --system a", "--system"),
         ("generate m --kernels mmx", "reference, avx2, avx512 or neon"),
         ("generate m --io mmap", "uring"),
         ("batch m --out d", "files"),
         ("batch m a.txt", "--out"),
         ("batch m - --out d", "standard input"),
-        ("batch m a.txt --out d --prompt a --prompt-file b", "--prompt-file"),
         *[
             (f"batch m a --out d --shard {value}", "I/N")
             for value in ("3/2", "0/0", 1, "1/", "-1/2", "1/2/3")

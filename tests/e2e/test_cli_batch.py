@@ -6,13 +6,16 @@ import os
 import re
 import shutil
 import signal
+import subprocess
+import sys
 
 import pytest
 from generation import ONE_THREAD, SAMPLED, generate, plan, sanitized, started
-from harness import failure, run
+from harness import SLUICE, failure, run
 from serving import CHAT, COMPLETIONS, MESSAGES, RESPONSES, body_for
 from terminal import at_terminal
 from test_cli_generate import SAVED_AS, TEXT
+from test_hub_faults import preload  # noqa: F401
 from tiny_tokenizer import TOKENIZER, prompt_of
 
 SHORT = (*SAMPLED, "--max-tokens", 12)
@@ -248,6 +251,12 @@ def test_results_among_the_inputs_are_no_inputs(tiny, tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["a.meta.json", "a.out.txt", "a.txt"]
 
 
+def test_a_prompt_file_follows_the_prompt(tiny, tmp_path):
+    prompt, *files = write(tmp_path, {"prompt": "<{text}>", "a.txt": "A"})
+    batch(tiny, files, tmp_path, *SHORT, "--raw", "--prompt", "Read.", "--prompt-file", prompt)
+    assert prompts(tmp_path) == {"a": "Read.\n\n<A>"}
+
+
 def test_a_long_prompt_is_computed_once_and_the_text_goes_in_its_place(tiny, tmp_path):
     start = prompt_of(200)
     [prompt] = write(tmp_path, {"prompt": f"{start}<{{text}}>\r\n".encode("utf-16")})
@@ -320,22 +329,89 @@ def test_a_request_may_be_nested_as_deeply_as_the_server_allows(scripted_model, 
     assert "take nothing from --prompt, --system" in said
 
 
-def test_a_record_of_the_first_release_is_still_taken_as_done(checkpoint, tmp_path):
-    """Were a hash, a name or a setting to change, every finished batch would be refused or done again."""
-    import torch
-
-    ramps = {
-        name: (torch.arange(tensor.numel()) % 7 / 64).reshape(tensor.shape)
-        for name, tensor in checkpoint("llama").tensors.items()
+def test_a_line_is_never_answered_otherwise_than_it_asks(scripted_model, tiny, tmp_path):
+    refused = {
+        "not the one that this batch runs": body_for(CHAT, "Hi") | {"model": str(tiny)},
+        "logprobs": body_for(CHAT, "Hi") | {"logprobs": True},
+        "content": {"messages": [{"role": "user", "text": "What is 2+2?"}]},
+        "content ": {"messages": [{"role": "user", "content": None}]},
     }
-    model = checkpoint("llama").edited(tensors=ramps).save(tmp_path / "model", "F32")
-    unset = "prompt system reasoning_effort temperature top_k top_p min_p repetition_penalty context_window"
-    settings = dict.fromkeys(unset.split()) | {"model_fingerprint": "7436e3c8306b6589"}
-    settings |= {"raw": False, "no_thinking": False, "max_tokens": 1, "seed": 0, "stop": []}
-    settings |= {"presence_penalty": 0, "frequency_penalty": 0, "kv_bits": 16, "accept_top_k": 1}
-    record = {"version": 1, "input": "/old/a.txt", "input_hash": "662ff259b40c97c2", "settings": settings}
-    files = write(tmp_path, {"a.txt": "the gate", "a.out.txt": "old\n", "a.meta.json": json.dumps(record)})
-    assert "1 of 1 jobs are already in" in batch(model, files[:1], tmp_path, "--max-tokens", 1)
+    names = [str(scripted_model), f"{scripted_model}/model.safetensors", "gpt-4o", str(tmp_path)]
+    bodies = [*refused.values(), *(body_for(CHAT, "Hi") | {"model": name} for name in names)]
+    files = write(tmp_path, {"r.jsonl": "\n".join(line(str(n), CHAT, body) for n, body in enumerate(bodies))})
+    said = batch(scripted_model, files, tmp_path / "out", status=1)
+    for number, cause in enumerate(refused, 1):
+        assert re.search(f"line {number}: .*{cause.strip()}", said)
+    assert sorted(texts(tmp_path / "out")) == ["4", "5", "6", "7"]
+
+
+def tools_of(count, properties):
+    schema = {"type": "object", "properties": {f"p{n}": {"type": "string"} for n in range(properties)}}
+    return [{"type": "function", "function": {"name": f"t{n}", "parameters": schema}} for n in range(count)]
+
+
+def peak_of(*arguments):
+    """The status, what it says, and the most memory that it held. A fork of pytest would count as its own."""
+    result = subprocess.run(
+        [sys.executable, "-S", "-c", PEAK, SLUICE, *map(str, arguments)], capture_output=True, text=True
+    )
+    return result.returncode, result.stderr, int(result.stdout) << 10
+
+
+PEAK = """
+import os, sys
+_, status, usage = os.wait4(os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ), 0)
+print(usage.ru_maxrss)
+sys.exit(os.waitstatus_to_exitcode(status))
+"""
+
+
+@pytest.mark.parametrize(
+    ("heavy", "budget"),
+    [
+        (lambda: {"tools": tools_of(1500, 40)}, 60),
+        (lambda: {"tools": tools_of(4000, 40)}, 100),
+        (lambda: {"tools": [{"function": {"name": f"t{n}"}} for n in range(4000)]}, 40),
+        (lambda: {"messages": [{"role": "user", "content": "hello"}] * 100_001}, 100),
+        (lambda: {"metadata": [{}] * 300_000}, 100),
+        (lambda: {f"{n}": 0 for n in range(400_000)}, 100),
+    ],
+    ids=["tools", "more tools", "bare tools", "messages", "metadata", "members"],
+)
+def test_a_heavy_line_fails_alone_and_within_the_budget(tiny, tmp_path, heavy, budget):
+    body = body_for(CHAT, "hi")
+    lines = [line("before", CHAT, body), line("heavy", CHAT, body | heavy()), line("after", CHAT, body)]
+    files, flags = (
+        write(tmp_path, {"r.jsonl": "\n".join(lines)}),
+        (*ONE_THREAD, *SHORT, "--budget", f"{budget}M"),
+    )
+    status, said, peak = peak_of("batch", tiny, *files, "--out", tmp_path / "out", *flags)
+    assert (status, sorted(texts(tmp_path / "out"))) == (1, ["after", "before"]), said
+    assert re.search("line 2: .*raise the budget", said)
+    assert sanitized() or peak <= budget << 20
+
+
+def test_so_many_lines_that_their_list_has_no_room_are_refused(tiny, tmp_path):
+    files = write(tmp_path, {"r.jsonl": "{}\n" * 1_000_000})
+    status, said, peak = peak_of("batch", tiny, *files, "--out", tmp_path, *ONE_THREAD, "--budget", "60M")
+    assert (status, "split it" in said) == (1, True)
+    assert sanitized() or peak <= 60 << 20
+
+
+def test_a_full_disk_stops_it_at_once_and_loses_no_result(tiny, twenty, tmp_path, preload):  # noqa: F811
+    files, expected = twenty
+    flags = ("--out", tmp_path, *ONE_THREAD, *LONGER, "--max-batch", 2)
+    result = run("batch", tiny, *files, *flags, env=preload | {"FULL_AT": "20"})
+    said, before = result.stderr.decode(), finished(tmp_path)
+    assert (result.returncode, said.count("No space left")) == (1, 1)
+    assert f"stopped with {len(before) // 2} of 20 jobs done" in said
+    assert before
+
+    other = run("batch", tiny, *files, *flags, "--seed", 1, "--force", env=preload | {"FULL_AT": "1"})
+    assert (other.returncode, finished(tmp_path)) == (1, before)
+    batch(tiny, files, tmp_path, *LONGER)
+    assert finished(tmp_path).items() > before.items()
+    assert texts(tmp_path) == texts(expected)
 
 
 def test_a_line_overrides_the_flags_and_has_its_own_seed(tiny, tmp_path):
@@ -378,6 +454,8 @@ def test_a_bad_folder_or_prompt_is_found_before_the_model_is_opened(tmp_path):
 
 def test_a_terminal_shows_progress_and_time_left(tiny, twenty, tmp_path):
     flags = (*LONGER, *ONE_THREAD, "--max-batch", 2, "--out", tmp_path)
-    with at_terminal("batch", "--model", tiny, *twenty[0][:4], *flags) as terminal:
-        terminal.until(r"batch \[=+ +\] [23] of 4 jobs, \d running at [\d.]+ tok/s, \d+ s left")
-        terminal.until("4 of 4 jobs are in")
+    with at_terminal("batch", "--model", tiny, *twenty[0][:4], "absent", *flags) as terminal:
+        terminal.until(
+            r"batch \[=+ +\] [23] of 5 jobs done, 1 failed, \d running at [\d.]+ tok/s, \d+ s left"
+        )
+        terminal.until("4 of 5: ")

@@ -1,0 +1,190 @@
+/* Hashes of all that a model's files hold. */
+#include "sluice_batch.h"
+
+#include "api/model.h"
+#include "api/sized.h"
+#include "base/file.h"
+#include "base/ledger.h"
+#include "base/observer.h"
+#include "base/path.h"
+#include "chat/source.h"
+#include "engine/memo.h"
+#include "store/reader.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+#include <xxhash.h>
+
+/* Files are hashed a piece at a time, so another size of piece would give other hashes. */
+enum { PIECE_BYTES = 512 * KIB, DEPTH = 8, MEMO_VERSION = 1 };
+
+#define LONG_READ_BYTES (UINT64_C(8) << 30)
+
+static void mix(uint64_t *hash, const void *bytes, size_t length)
+{
+    *hash = XXH3_64bits_withSeed(bytes, length, *hash + 1);
+}
+
+static bool hash_template(const sl_model *model, uint64_t *hash, sl_error *error)
+{
+    struct chat_source source = {0};
+    bool ok = chat_source_load(model->catalog, model->tokenizer, &source, error);
+    const char *tokens =
+        ok ? json_object_to_json_string_ext(source.special_tokens, JSON_C_TO_STRING_PLAIN) : NULL;
+    if (tokens) {
+        mix(hash, source.usual.items, source.usual.count);
+        mix(hash, source.with_tools.items, source.with_tools.count);
+        mix(hash, tokens, strlen(tokens));
+    }
+    ok = ok && (tokens || FAIL_MEMORY(error));
+    chat_source_free(&source);
+    return ok;
+}
+
+/* The metadata */
+
+static bool hash_start(const struct catalog_file *file, uint64_t bytes, uint64_t *hash, sl_error *error)
+{
+    char *piece = allocate(PIECE_BYTES, 1, error);
+    bool ok = piece != NULL;
+    for (uint64_t at = 0; ok && at < bytes; at += PIECE_BYTES) {
+        size_t length = MIN(bytes - at, PIECE_BYTES);
+        ok = file_read_at(file->fd, file->path, at, piece, length, error);
+        mix(hash, piece, length);
+    }
+    free(piece);
+    return ok;
+}
+
+static bool hash_gguf_header(const struct catalog *catalog, uint64_t *hash, sl_error *error)
+{
+    uint64_t end = catalog->files[0].size;
+    for (size_t i = 0; i < catalog->tensor_count; i++)
+        if (catalog->tensors[i].file == 0)
+            end = MIN(end, catalog->tensors[i].offset);
+    return hash_start(&catalog->files[0], end, hash, error);
+}
+
+static bool hash_side_file(const char *folder, const char *name, uint64_t *hash, sl_error *error)
+{
+    if (!path_is_in(folder, name))
+        return true;
+    struct catalog_file file = {path_join(folder, name, error), .fd = -1};
+    if (file.path)
+        file.fd = file_open(file.path, &file.size, error);
+    mix(hash, name, strlen(name));
+    bool ok = file.fd >= 0 && hash_start(&file, file.size, hash, error);
+    if (file.fd >= 0)
+        close(file.fd);
+    free(file.path);
+    return ok;
+}
+
+static bool hash_metadata(const struct catalog *catalog, uint64_t *hash, sl_error *error)
+{
+    static const char *const names[] = {"config.json", "generation_config.json", "tokenizer.json",
+                                        "tokenizer_config.json", "special_tokens_map.json"};
+    if (catalog->format == FORMAT_GGUF)
+        return hash_gguf_header(catalog, hash, error);
+    for (size_t i = 0; i < COUNT_OF(names); i++)
+        if (!hash_side_file(catalog->path, names[i], hash, error))
+            return false;
+    return true;
+}
+
+/* The weights */
+
+struct sweep {
+    const struct catalog *catalog;
+    const sl_observer *observer;
+    struct source *disk;
+    buffer *slots;
+    struct arrival arrivals[DEPTH];
+};
+
+static struct range piece_of(const struct sweep *sweep, uint32_t file, uint64_t index)
+{
+    uint64_t offset = index * PIECE_BYTES;
+    return (struct range){file, offset, MIN(sweep->catalog->files[file].size - offset, PIECE_BYTES)};
+}
+
+static buffer *slot_of(const struct sweep *sweep, uint64_t index)
+{
+    return buffer_at(sweep->slots, index % DEPTH * PIECE_BYTES);
+}
+
+static bool sweep_file(struct sweep *sweep, uint32_t file, uint64_t *hash, sl_error *error)
+{
+    const struct catalog_file *entry = &sweep->catalog->files[file];
+    uint64_t pieces = divide_up(entry->size, PIECE_BYTES), asked = 0;
+    for (uint64_t i = 0; i < pieces; i++) {
+        for (; asked < MIN(i + DEPTH, pieces); asked++)
+            sweep->disk->start(sweep->disk, piece_of(sweep, file, asked), slot_of(sweep, asked),
+                               &sweep->arrivals[asked % DEPTH]);
+        struct range piece = piece_of(sweep, file, i);
+        sl_progress progress = {SL_STAGE_VERIFY, path_name(entry->path), piece.offset + piece.bytes,
+                                entry->size};
+        if (!source_await(sweep->disk, &sweep->arrivals[i % DEPTH], error) ||
+            !observer_progress(sweep->observer, progress, error))
+            return false;
+        mix(hash, cpu_memory(slot_of(sweep, i)), piece.bytes);
+    }
+    return true;
+}
+
+static bool read_weights(const struct catalog *catalog, const sl_engine_options *options,
+                         const sl_observer *observer, uint64_t *hash, sl_error *error)
+{
+    const uint64_t bytes = (uint64_t)DEPTH * PIECE_BYTES;
+    struct ledger ledger = {.budget = ledger_cost(bytes)};
+    struct sweep sweep = {catalog, observer, .slots = ledger_map(&ledger, bytes, error)};
+    if (!sweep.slots)
+        return false;
+    sweep.disk = reader_open(catalog->files, catalog->file_count,
+                             (struct reader_options){options->io, .rate = options->read_limit}, error);
+    bool ok = sweep.disk != NULL;
+    for (uint32_t file = 0; ok && file < catalog->file_count; file++)
+        ok = sweep_file(&sweep, file, hash, error);
+    if (sweep.disk) {
+        for (size_t slot = 0; slot < DEPTH; slot++)
+            source_finish(sweep.disk, &sweep.arrivals[slot]);
+        sweep.disk->close(sweep.disk);
+    }
+    ledger_unmap(&ledger, sweep.slots, bytes);
+    return ok;
+}
+
+/* A sample would miss an edit of a few matrices, or of a few rows of the embeddings. */
+static bool hash_weights(const sl_model *model, const sl_engine_options *given, uint64_t *hash,
+                         sl_error *error)
+{
+    const struct catalog *catalog = model->catalog;
+    sl_engine_options options = SL_ENGINE_OPTIONS_INIT;
+    sl_observer observer = SL_OBSERVER_INIT;
+    if (!api_adopt(&options, given, "sl_engine_options", error) ||
+        !api_adopt(&observer, options.observer, "sl_observer", error) || !api_check_weights(model, error))
+        return false;
+    struct memo memo = {"weights", "SLWEIGHT", MEMO_VERSION, sizeof *hash, catalog_fingerprint(catalog, 0)};
+    if (memo_load(memo, hash))
+        return true;
+    if (catalog_file_bytes(catalog) >= LONG_READ_BYTES)
+        observer_notice(&observer, "reading all %s of the weights once, to hash them",
+                        size_text(catalog_file_bytes(catalog)).text);
+    if (!read_weights(catalog, &options, &observer, hash, error))
+        return false;
+    memo_save(memo, hash);
+    return true;
+}
+
+bool sl_model_hash(const sl_model *model, sl_model_part part, const sl_engine_options *options,
+                   uint64_t *hash, sl_error *error)
+{
+    *hash = 0;
+    switch (part) {
+    case SL_PART_TEMPLATE: return api_check_whole(model, error) && hash_template(model, hash, error);
+    case SL_PART_METADATA: return hash_metadata(model->catalog, hash, error);
+    case SL_PART_WEIGHTS: return hash_weights(model, options, hash, error);
+    }
+    return FAIL(error, SL_ERROR_ARGUMENT, "a model has no part %d; give an sl_model_part", (int)part);
+}

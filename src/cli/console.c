@@ -1,6 +1,7 @@
 #include "console.h"
 
 #include "failure.h"
+#include "foreign.h"
 #include "size.h"
 
 #include <errno.h>
@@ -43,16 +44,6 @@ double console_seconds(void)
     return (double)now.tv_sec + (double)now.tv_nsec / 1e9;
 }
 
-/* Names come from the command line and the network, and must neither break the line nor steer the terminal.
- */
-static const char *printable(char *line)
-{
-    for (char *c = line; *c; c++)
-        if ((unsigned char)*c < ' ' || *c == 0x7f) /* iscntrl would follow chat's locale */
-            *c = ' ';
-    return line;
-}
-
 void console_clear_bar(struct console *console)
 {
     if (console->bar_visible)
@@ -68,7 +59,7 @@ void console_notice(struct console *console, const char *format, ...)
     vsnprintf(line, sizeof line, format, values);
     va_end(values);
     console_clear_bar(console);
-    fprintf(stderr, "sluice: %s\n", printable(line));
+    fprintf(stderr, "sluice: %s\n", foreign_blank(line));
 }
 
 static int terminal_width(void)
@@ -110,7 +101,7 @@ void console_draw_bar(struct console *console, const char *verb, double fraction
     const int width = sizeof BAR - 1;
     snprintf(line, sizeof line, "%s [%-*.*s] %s", verb, width, (int)(width * fraction), BAR, detail);
     /* A line that wrapped could not be erased. */
-    fprintf(stderr, ERASE_LINE "%.*s", terminal_width() - 1, printable(line));
+    fprintf(stderr, ERASE_LINE "%.*s", terminal_width() - 1, foreign_blank(line));
     console->bar_visible = true;
     console->drawn_at = console_seconds();
 }

@@ -52,6 +52,16 @@ void foreign_print(FILE *stream, const char *text, size_t width)
     fprintf(stream, "%*s", used < width ? (int)(width - used) : 0, "");
 }
 
+const char *foreign_blank(char *line)
+{
+    for (const char *text = line, *start = line, *end = line + strlen(line); text < end; start = text) {
+        int32_t code = next(&text, end);
+        if (is_control(code))
+            memset(line + (start - line), code < 0 ? '?' : ' ', (size_t)(text - start));
+    }
+    return line;
+}
+
 /* A model may repeat escape sequences from a document. */
 void foreign_write(FILE *stream, const char *text, size_t length)
 {

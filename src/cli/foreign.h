@@ -11,5 +11,8 @@ void foreign_quote(FILE *stream, const char *text);
 void foreign_print(FILE *stream, const char *text, size_t width);
 size_t foreign_width(const char *text);
 
+/* Makes a line safe to print, in place: control characters become spaces, and those bytes question marks. */
+const char *foreign_blank(char *line);
+
 /* A piece of a reply. A terminal gets no control characters but for newlines and tabs; others get it all. */
 void foreign_write(FILE *stream, const char *text, size_t length);

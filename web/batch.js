@@ -28,6 +28,7 @@ let run = null;
 function stateOf(job, settings) {
   if (batch.running.has(job)) return ["running", batch.running.get(job).progress];
   if (job.error) return ["failed", job.error];
+  if (batch.wasCut(job)) return ["failed", "The budget or the context window cut the reply short; raise it"];
   if (batch.isDone(job, settings)) return ["done", summaryOf(job.reply)];
   return [
     "waiting",
@@ -102,7 +103,7 @@ function show() {
   $("batch-run").disabled = !run && !due;
   $("batch-empty").hidden = jobs.length > 0;
   $("batch-clear").hidden = !jobs.length || Boolean(run);
-  $("batch-download").hidden = !jobs.some((job) => job.reply);
+  $("batch-download").hidden = !jobs.some((job) => job.reply && !batch.wasCut(job));
   for (const field of form.elements) if (field.name) field.readOnly = Boolean(run);
   showRows(settings);
 }
@@ -122,7 +123,7 @@ async function start() {
 
 async function addFiles(files) {
   for (const file of files) {
-    await batch.add(file);
+    await batch.add(file, $("batch-encoding").value.trim());
     show();
   }
 }

@@ -1,5 +1,5 @@
 // A batch: a job for each file. The page sends a few at once, and the server runs those in shared passes.
-import { emptyReply, generate, get, post, wasStopped } from "./api.js";
+import { emptyReply, generate, get, getHealth, post, wasStopped } from "./api.js";
 import { sleep } from "./dom.js";
 import { health } from "./health.js";
 import { narrator } from "./reply.js";
@@ -12,27 +12,36 @@ const RETRY_MILLISECONDS = 2000;
 
 const store = new Store("batch");
 
-/** Each is {id, name, bytes, text, settings, reply, error}. One that could not be read has no text. */
+/** Each is {id, name, bytes, text, settings, fingerprint, reply, error}. An unreadable one has no text. */
 export const jobs = await store.all();
 
 /** The jobs under way, each with its {reply, progress} so far. */
 export const running = new Map();
 
+/** By the budget or the context window, and not by the limit that was asked for. */
+export const wasCut = ({ reply, settings }) =>
+  reply?.finish === "length" && reply.usage?.completion_tokens !== settings.max_tokens;
+
+const agree = (used, present) => !used || !present || used === present;
+
 /** A reply counts only for the model and the settings that made it. */
-export function isDone({ reply, settings: used }, settings) {
-  const sameModel = reply && (!health.model || reply.model === health.model);
-  return sameModel && JSON.stringify(used) === JSON.stringify(settings);
+export function isDone(job, settings) {
+  const sameModel =
+    job.reply && agree(job.reply.model, health.model) && agree(job.fingerprint, health.fingerprint);
+  return sameModel && !wasCut(job) && JSON.stringify(job.settings) === JSON.stringify(settings);
 }
 
 export const isDue = (job, settings) => "text" in job && !isDone(job, settings);
 
-export async function add(file) {
+/** The encoding is for a file with no byte order mark. An empty one is UTF-8. */
+export async function add(file, encoding) {
   const job = { id: newId(), name: file.name, bytes: file.size };
   try {
     if (file.size > MOST_BYTES)
       throw new Error("The file is larger than the server takes; give a part of it");
-    const decoded = await post("text/decode", new Blob([await file.arrayBuffer()]));
-    Object.assign(job, decoded.text.trim() ? decoded : { error: "The file is empty" });
+    const bytes = new Blob([await file.arrayBuffer()]);
+    const { text } = await post(`text/decode?${new URLSearchParams({ encoding })}`, bytes);
+    Object.assign(job, text.trim() ? { text } : { error: "The file is empty" });
   } catch (error) {
     job.error =
       error instanceof DOMException ? "It cannot be read; choose files, not a folder" : error.message;
@@ -75,9 +84,10 @@ async function attempt(job, settings, signal, onNews) {
 
 /** A file that the server refuses fails alone. Trouble with the server itself is thrown. */
 async function finish(job, settings, signal, onNews) {
-  let outcome;
+  let outcome, fingerprint;
   while (!outcome) {
     try {
+      ({ fingerprint } = await getHealth());
       outcome = { reply: await attempt(job, settings, signal, onNews), error: undefined };
     } catch (error) {
       if (wasStopped(error) || error.status === 0 || error.status > 500) throw error;
@@ -85,7 +95,7 @@ async function finish(job, settings, signal, onNews) {
       else outcome = { reply: undefined, error: error.message };
     }
   }
-  Object.assign(job, outcome, { settings });
+  Object.assign(job, outcome, { settings, fingerprint });
   await store.put(job);
   onNews();
 }
@@ -109,12 +119,13 @@ export async function run(settings, signal, onNews) {
 /** Pairs of a name and a text. No two names are alike, even on a disk that ignores case. */
 export function results() {
   const used = new Set();
-  return jobs.flatMap(({ name, settings, reply }) => {
+  return jobs.flatMap((job) => {
+    const { name, settings, reply } = job;
     const safe = name.replace(/(?<=.)\.[^.]*$/, "").replace(/^\.|[\p{Cc}/\\:*?"<>|]/gu, "_");
     let stem = safe;
     for (let copy = 2; used.has(stem.toLowerCase()); copy++) stem = `${safe}-${copy}`;
     used.add(stem.toLowerCase());
-    if (!reply) return [];
+    if (!reply || wasCut(job)) return [];
     const { content, reasoning, model, finish: finish_reason, usage, figures } = reply;
     const meta = { version: 1, input: name, model, settings, finish_reason, reasoning, usage, ...figures };
     return [

@@ -26,7 +26,7 @@ bool route_decode(struct request *request)
     if (!request_hold(request, DECODING_WORK * body->count))
         return false;
     size_t length;
-    char *text = sl_text_decode_as(body->items, body->count, NULL, "the file", &length, error);
+    char *text = sl_text_decode_as(body->items, body->count, request->encoding, "the file", &length, error);
     if (!text)
         return refuse(error);
     json_print(&request->reply, "{'text':%.*s,'notice':null}", (int)length, text);

@@ -31,6 +31,8 @@ def test_uploads_become_text(server):
     for encoding in ("utf-8", "utf-8-sig", "utf-16"):
         assert server.reply("/text/decode", text.replace("\n", "\r\n").encode(encoding))["text"] == text
     assert "not UTF-8" in server.refusal("/text/decode", text.encode("cp1252"))["message"]
+    assert server.reply("/text/decode?encoding=cp1252", text.encode("cp1252"))["text"] == text
+    assert "klingon" in server.refusal("/text/decode?encoding=klingon", b"a")["message"]
     assert server.reply("/text/decode", b"")["text"] == ""
     assert "PDF" in server.refusal("/text/decode", b"%PDF-1.7\n\0\1\2")["message"]
     assert "budget" in server.refusal("/text/decode", b"x" * 2_000_000, status=413)["message"]

@@ -124,7 +124,8 @@ class Answer:
 
 
 def ask_sluice(program: Path, model: Path, prompt: str, count: int) -> Answer:
-    with tempfile.TemporaryDirectory() as folder:
+    # Sluice refuses to write logits to memory, which is where some systems have /tmp.
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
         logits, metrics = f"{folder}/logits", f"{folder}/metrics"
         flags = ["--prompt", prompt, "--temperature", "0", "--max-tokens", str(count)]
         outputs = ["--logits-out", logits, "--metrics-json", metrics]

@@ -195,10 +195,13 @@ static bool place_operands(const struct command *command, struct arguments *out,
         out->model = take_first(&out->files);
     if (command->takes_output)
         out->output = take_first(&out->files);
-    return command->takes_files || !out->files.count ||
-           FAIL_USAGE(error,
-                      "'%s' is one argument too many; quote text that has spaces, and see 'sluice %s --help'",
-                      *out->files.items, command->name);
+    if (command->takes_files || !out->files.count)
+        return true;
+    return FAIL_USAGE(error, "'%s' is one argument too many; %s, and see 'sluice %s --help'",
+                      *out->files.items,
+                      command->takes_prompt && !out->request.prompt ? "give the prompt with --prompt"
+                                                                    : "quote text that has spaces",
+                      command->name);
 }
 
 static bool check_operand(const struct command *command, struct arguments *out, sl_error *error)
@@ -231,15 +234,32 @@ static uint32_t random_seed(void)
     return getentropy(&seed, sizeof seed) == 0 ? seed : (uint32_t)time(NULL) ^ (uint32_t)getpid() << 16;
 }
 
+static struct arguments default_arguments(bool repeatable)
+{
+    struct arguments defaults = {.engine = SL_ENGINE_OPTIONS_INIT,
+                                 .request = SL_REQUEST_INIT,
+                                 .server = SL_SERVER_OPTIONS_INIT,
+                                 .pack = SL_PACK_OPTIONS_INIT};
+    defaults.request.seed = repeatable ? 0 : random_seed();
+    return defaults;
+}
+
+bool arguments_set(struct arguments *arguments, const struct flag *flag, const char *value, sl_error *error)
+{
+    if (value)
+        return set_flag(flag, value, arguments, error);
+    struct arguments defaults = default_arguments(false);
+    size_t size = flag->kind == FLAG_CHOICE ? sizeof(const char *)
+                  : flag->kind == FLAG_SEED ? sizeof(uint64_t)
+                                            : sizeof(uint32_t);
+    memcpy((char *)arguments + flag->member, (char *)&defaults + flag->member, size);
+    return true;
+}
+
 bool arguments_parse(const struct command *command, char *const *words, struct arguments *out,
                      sl_error *error)
 {
-    *out = (struct arguments){.engine = SL_ENGINE_OPTIONS_INIT,
-                              .request = SL_REQUEST_INIT,
-                              .server = SL_SERVER_OPTIONS_INIT,
-                              .pack = SL_PACK_OPTIONS_INIT};
-    out->request.seed = command->repeatable ? 0 : random_seed();
-
+    *out = default_arguments(command->repeatable);
     bool flags_ended = false;
     while (*words && !out->help && !(flags_ended && command->passes_on)) {
         const char *word = *words++;

@@ -222,12 +222,26 @@ static bool read_prompt(struct batch *batch, sl_error *error)
     return ok;
 }
 
+/* Of the budget that a session will have, which may be lower than the flag's. The session gives the notices.
+ */
+static sl_plan *make_plan(const struct models *models, sl_error *error)
+{
+    sl_engine_options options = models->options;
+    options.observer = NULL;
+    sl_engine *engine = sl_engine_open(models->model, &options, error);
+    if (!engine)
+        return NULL;
+    options.budget = sl_session_budget(engine);
+    sl_engine_close(engine);
+    return sl_model_plan(models->model, &options, 0, error);
+}
+
 static bool open_model(struct batch *batch, sl_error *error)
 {
     const struct models *models = &batch->models;
     if (!models_open(&batch->models, batch->arguments, batch->console, error))
         return false;
-    batch->plan = sl_model_plan(models->model, &models->options, 0, error);
+    batch->plan = make_plan(models, error);
     /* A session needs a little more than the plan, and its refusal has the figure that will do. */
     if (!batch->plan && error->status == SL_ERROR_BUDGET)
         sl_session_close(sl_session_open(models->model, &models->options, NULL, error));
@@ -366,7 +380,7 @@ static bool check(const struct arguments *arguments, sl_error *error)
             return FAIL_USAGE(error, "batch cannot resume from standard input; save the text in a file");
     if (!arguments->output)
         return FAIL_USAGE(error, "batch needs a folder for its results; give --out DIR");
-    return prompt_check(arguments, error) && speculation_check(arguments, error);
+    return text_check(arguments, error);
 }
 
 static const struct flag work[] = {

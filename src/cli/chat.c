@@ -1,9 +1,11 @@
-#include "chat_screen.h"
+#include "chat_settings.h"
 #include "editor.h"
 #include "failure.h"
+#include "foreign.h"
 #include "models.h"
-#include "output.h"
-#include "sluice_chat.h"
+#include "screen.h"
+#include "size.h"
+#include "sluice_discovery.h"
 #include "suggestion.h"
 
 #include <limits.h>
@@ -21,59 +23,27 @@ struct chat {
     struct editor *editor;
     struct models models;
     sl_session *session;
-    sl_request request;
-    const char *effort;
-    char *system;         /* from /system */
-    sl_message *messages; /* the user's and the model's in turn; their strings are ours */
-    size_t count;
+    struct settings settings;
+    struct dialogue dialogue;
     struct input attached; /* files for the next message */
     bool over;
 };
 
 /* The conversation */
 
-static void forget_from(struct chat *chat, size_t count)
-{
-    while (chat->count > count) {
-        const sl_message *message = &chat->messages[--chat->count];
-        free((char *)message->text);
-        free((char *)message->reasoning);
-    }
-}
-
-/* Puts a question and its reply in place of the messages from `at` on. */
-static bool keep(struct chat *chat, size_t at, const char *question, const sl_reply *reply, sl_error *error)
-{
-    sl_message asked = {sizeof asked, SL_ROLE_USER, .text = strdup(question)};
-    sl_message answered = {sizeof answered, SL_ROLE_ASSISTANT, strdup(reply->text), strdup(reply->reasoning)};
-    sl_message *messages = realloc(chat->messages, (chat->count + 2) * sizeof *messages);
-    chat->messages = messages ? messages : chat->messages;
-    if (!messages || !asked.text || !answered.text || !answered.reasoning) {
-        free((char *)asked.text);
-        free((char *)answered.text);
-        free((char *)answered.reasoning);
-        return FAIL_MEMORY(error);
-    }
-    forget_from(chat, at);
-    messages[chat->count++] = asked;
-    messages[chat->count++] = answered;
-    return true;
-}
-
 static bool leave_room(struct chat *chat, uint64_t bytes, sl_error *error)
 {
-    for (size_t i = 0; i < chat->count; i++)
-        bytes += strlen(chat->messages[i].text) + (i % 2 ? strlen(chat->messages[i].reasoning) : 0);
-    return sl_session_reserve(chat->session, chat->attached.length + bytes, error);
+    return sl_session_reserve(chat->session, dialogue_bytes(&chat->dialogue) + chat->attached.length + bytes,
+                              error);
 }
 
 static void report(struct chat *chat, const sl_result *result)
 {
     if (result->finish == SL_FINISH_MAX_TOKENS)
         console_notice(chat->console, "the reply was cut at --max-tokens");
-    if (result->finish == SL_FINISH_CONTEXT_FULL || result->finish == SL_FINISH_BUDGET_FULL)
-        console_notice(chat->console, "the reply was cut because the %s is full; " HOW_TO_SHORTEN,
-                       result->finish == SL_FINISH_CONTEXT_FULL ? "context window" : "budget");
+    if (result->finish == SL_FINISH_CONTEXT_FULL)
+        console_notice(chat->console,
+                       "the reply was cut because the context window is full; " HOW_TO_SHORTEN);
     if (!chat->arguments->metrics || !result->count)
         return;
     struct styles styles = console_styles(STDERR_FILENO);
@@ -84,17 +54,23 @@ static void report(struct chat *chat, const sl_result *result)
     fprintf(stderr, "%s\n", styles.plain);
 }
 
-/* Asks a question after the first `past` messages. If it is stopped before any answer, nothing changes. */
+/* Asks a question after the first `past` messages. If it fails, or is stopped before any answer, nothing
+ * changes. */
 static bool converse(struct chat *chat, size_t past, const char *question, sl_error *error)
 {
     struct screen screen = {.console = chat->console};
-    sl_request request = chat->request;
+    sl_request request = chat->settings.values.request;
+    request.system = chat->dialogue.system;
     request.prompt = question;
     request.prompt_length = strlen(question);
     request.context = &screen;
     request.on_text = screen_text;
-    sl_turn turn = {sizeof turn, &request,     chat->messages,
-                    past,        chat->effort, .on_reasoning = screen_reasoning};
+    sl_turn turn = {sizeof turn,
+                    &request,
+                    chat->dialogue.messages,
+                    past,
+                    chat->settings.values.reasoning_effort,
+                    .on_reasoning = screen_reasoning};
     const sl_reply *reply =
         leave_room(chat, request.prompt_length, error) ? sl_chat(chat->session, &turn, error) : NULL;
     screen_end(&screen);
@@ -110,7 +86,7 @@ static bool converse(struct chat *chat, size_t past, const char *question, sl_er
         return false;
     report(chat, reply->result);
     if (reply->result->finish != SL_FINISH_CANCELLED || reply->text_length)
-        return keep(chat, past, question, reply, error);
+        return dialogue_put(&chat->dialogue, past, question, reply->text, reply->reasoning, error);
     console_notice(chat->console, "stopped before any answer, so the conversation is as it was");
     return true;
 }
@@ -124,7 +100,7 @@ static void detach(struct chat *chat)
 static bool say(struct chat *chat, const char *message, sl_error *error)
 {
     bool ok = input_append(&chat->attached, "", message, error) &&
-              converse(chat, chat->count, chat->attached.bytes, error);
+              converse(chat, chat->dialogue.count, chat->attached.bytes, error);
     detach(chat);
     return ok;
 }
@@ -133,13 +109,14 @@ static bool say(struct chat *chat, const char *message, sl_error *error)
 
 static bool has_exchange(const struct chat *chat, sl_error *error)
 {
-    return chat->count || FAIL(error, SL_ERROR_ARGUMENT, "the conversation is empty; write a message first");
+    return chat->dialogue.count ||
+           FAIL(error, SL_ERROR_ARGUMENT, "the conversation is empty; write a message first");
 }
 
 static bool clear(struct chat *chat, const char *operand, sl_error *error)
 {
     (void)operand, (void)error;
-    forget_from(chat, 0);
+    dialogue_cut(&chat->dialogue, 0);
     detach(chat);
     console_notice(chat->console, "the conversation starts afresh");
     return true;
@@ -150,7 +127,7 @@ static bool undo(struct chat *chat, const char *operand, sl_error *error)
     (void)operand;
     if (!has_exchange(chat, error))
         return false;
-    forget_from(chat, chat->count - 2);
+    dialogue_cut(&chat->dialogue, chat->dialogue.count - 2);
     console_notice(chat->console, "the last message and its reply are taken back");
     return true;
 }
@@ -158,26 +135,38 @@ static bool undo(struct chat *chat, const char *operand, sl_error *error)
 static bool retry(struct chat *chat, const char *operand, sl_error *error)
 {
     (void)operand;
-    chat->request.seed++;
-    return has_exchange(chat, error) &&
-           converse(chat, chat->count - 2, chat->messages[chat->count - 2].text, error);
+    sl_request sampling = chat->settings.values.request;
+    if (!has_exchange(chat, error) || !sl_model_sampling(chat->models.model, &sampling, error))
+        return false;
+    if (sampling.temperature == 0)
+        console_notice(chat->console, "at temperature 0 the seed changes nothing; try /set temperature 0.8");
+    chat->settings.values.request.seed++;
+    size_t past = chat->dialogue.count - 2;
+    return converse(chat, past, chat->dialogue.messages[past].text, error);
+}
+
+static bool set(struct chat *chat, const char *words, sl_error *error)
+{
+    if (!*words)
+        return settings_print(&chat->settings, &chat->dialogue, chat->models.model, stderr, error);
+    if (!settings_set(&chat->settings, &chat->dialogue, words, error))
+        return false;
+    console_notice(chat->console, "that holds from the next reply on; /set shows all the settings");
+    return true;
 }
 
 static bool set_system(struct chat *chat, const char *text, sl_error *error)
 {
-    free(chat->system);
-    chat->request.system = chat->system = *text ? strdup(text) : NULL;
-    console_notice(chat->console, "the system message is %s", chat->system ? "set" : "removed");
-    return chat->system || !*text || FAIL_MEMORY(error);
+    if (!dialogue_set_system(&chat->dialogue, *text ? text : NULL, error))
+        return false;
+    console_notice(chat->console, "the system message is %s", *text ? "set" : "removed");
+    return true;
 }
 
 static bool set_thinking(struct chat *chat, const char *word, sl_error *error)
 {
-    if (strcmp(word, "on") != 0 && strcmp(word, "off") != 0)
-        return FAIL(error, SL_ERROR_ARGUMENT, "/think cannot be '%s'; give on or off", word);
-    chat->request.no_thinking = strcmp(word, "off") == 0;
-    if (!chat->request.no_thinking && chat->effort && strcmp(chat->effort, "none") == 0)
-        chat->effort = NULL;
+    if (!settings_think(&chat->settings, word, error))
+        return false;
     console_notice(chat->console, "reasoning is %s, if the model's template has that choice", word);
     return true;
 }
@@ -198,18 +187,21 @@ static struct typed_path path_from(const char *words)
     return path;
 }
 
+static bool make_room_for(struct chat *chat, const char *action, const char *path, sl_error *error)
+{
+    struct stat status;
+    if (input_is_standard(path) || !*path)
+        return FAIL(error, SL_ERROR_ARGUMENT, "%s needs a file; write %s PATH", action, action);
+    return leave_room(chat, stat(path, &status) == 0 ? READING_COPIES * (uint64_t)status.st_size : 0, error);
+}
+
 static bool attach(struct chat *chat, const char *words, sl_error *error)
 {
     struct typed_path path = path_from(words);
-    struct stat status;
     struct input text = {0};
-    if (input_is_standard(path.text) || !*path.text)
-        return FAIL(error, SL_ERROR_ARGUMENT, "/file needs a file; write /file PATH");
-    bool ok = leave_room(chat, stat(path.text, &status) == 0 ? READING_COPIES * (uint64_t)status.st_size : 0,
-                         error) &&
+    bool ok = make_room_for(chat, "/file", path.text, error) &&
               input_read_text(path.text, chat->arguments->encoding, &text, error) &&
-              input_append(&chat->attached, text.bytes,
-                           text.length && text.bytes[text.length - 1] == '\n' ? "\n" : "\n\n", error);
+              input_append(&chat->attached, text.bytes, input_gap_after(text.bytes), error);
     free(text.bytes);
     if (ok)
         console_notice(chat->console, "%s goes before your next message", path.text);
@@ -223,17 +215,20 @@ static bool save(struct chat *chat, const char *words, sl_error *error)
         return FAIL(error, SL_ERROR_ARGUMENT, "/save needs a file; write /save PATH");
     if (access(path.text, F_OK) == 0)
         return FAIL(error, SL_ERROR_ARGUMENT, "%s is there already; choose another name", path.text);
-    struct output file;
-    bool ok = output_open(&file, path.text, error);
-    if (ok && chat->request.system)
-        fprintf(file.stream, "## System\n\n%s\n\n", chat->request.system);
-    for (size_t i = 0; ok && i < chat->count; i++)
-        fprintf(file.stream, "## %s\n\n%s\n\n", i % 2 ? "Assistant" : "User", chat->messages[i].text);
-    ok = ok && output_commit(&file, error);
-    output_close(&file);
-    if (ok)
-        console_notice(chat->console, "the conversation is in %s", path.text);
-    return ok;
+    if (!dialogue_save(&chat->dialogue, path.text, error))
+        return false;
+    console_notice(chat->console, "the conversation is in %s", path.text);
+    return true;
+}
+
+static bool load(struct chat *chat, const char *words, sl_error *error)
+{
+    struct typed_path path = path_from(words);
+    if (!make_room_for(chat, "/load", path.text, error) || !dialogue_load(&chat->dialogue, path.text, error))
+        return false;
+    console_notice(chat->console, "the conversation is now the %zu messages of %s, with %s system message",
+                   chat->dialogue.count, path.text, chat->dialogue.system ? "its" : "no");
+    return true;
 }
 
 static bool leave(struct chat *chat, const char *operand, sl_error *error)
@@ -253,9 +248,11 @@ static const struct action {
     {"/retry", NULL, "Answer the last message again, with the next seed.", retry},
     {"/undo", NULL, "Take back the last message and its reply.", undo},
     {"/clear", NULL, "Start afresh.", clear},
+    {"/set", "[NAME VALUE]", "Change a setting, such as temperature, or show them all.", set},
     {"/system", "[TEXT]", "Set the system message, or remove it.", set_system},
     {"/think", "on|off", "Let the model reason, or ask it not to.", set_thinking},
     {"/save", "PATH", "Write the conversation as Markdown.", save},
+    {"/load", "PATH", "Go on with a saved conversation, in place of this one.", load},
     {"/help", NULL, "Show this list.", list_actions},
     {"/exit", NULL, "Leave, as Ctrl-D does.", leave},
     {"/quit", .run = leave},
@@ -267,7 +264,7 @@ static bool list_actions(struct chat *chat, const char *operand, sl_error *error
 {
     (void)chat, (void)operand, (void)error;
     for (const struct action *action = actions; action->help; action++)
-        fprintf(stderr, "  %-7s %-7s %s\n", action->name, action->placeholder ? action->placeholder : "",
+        fprintf(stderr, "  %-7s %-12s %s\n", action->name, action->placeholder ? action->placeholder : "",
                 action->help);
     fputs("Ctrl-C stops a reply. A line that ends with \\ goes on in the next.\n"
           "Up and Ctrl-R find earlier messages. Start with a space to send a word like /this.\n",
@@ -317,14 +314,22 @@ static bool take_turn(struct chat *chat, sl_error *error)
     return ok;
 }
 
+static void greet(const struct chat *chat)
+{
+    struct styles styles = console_styles(STDERR_FILENO);
+    fputs(styles.dim, stderr);
+    foreign_print(stderr, chat->arguments->model, 0);
+    fprintf(stderr,
+            ", in a budget of %s.\nCtrl-C stops a reply, Ctrl-D leaves, and /help lists the rest.%s\n",
+            size_format(sl_session_budget(chat->session)).text, styles.plain);
+}
+
 /* A script must not go on as if a message had been answered. A person can try again. */
 static bool talk(struct chat *chat, sl_error *error)
 {
     bool interactive = editor_is_interactive(chat->editor);
-    struct styles styles = console_styles(STDERR_FILENO);
     if (interactive)
-        fprintf(stderr, "%sCtrl-C stops a reply, Ctrl-D leaves, and /help lists the rest.%s\n", styles.dim,
-                styles.plain);
+        greet(chat);
     while (!chat->over && !console_interrupted()) {
         if (interactive)
             console_carry_on();
@@ -352,11 +357,9 @@ static bool check_template(const sl_model *model, sl_error *error)
 
 static bool run(const struct arguments *arguments, struct console *console, sl_error *error)
 {
-    struct chat chat = {.arguments = arguments,
-                        .console = console,
-                        .request = arguments->request,
-                        .effort = arguments->reasoning_effort};
-    if (models_open(&chat.models, arguments, console, error) && check_template(chat.models.model, error))
+    struct chat chat = {.arguments = arguments, .console = console, .settings.values = *arguments};
+    if (dialogue_set_system(&chat.dialogue, arguments->request.system, error) &&
+        models_open(&chat.models, arguments, console, error) && check_template(chat.models.model, error))
         chat.session = sl_session_open(chat.models.model, &chat.models.options, NULL, error);
     console_clear_bar(console);
     if (chat.session)
@@ -365,10 +368,9 @@ static bool run(const struct arguments *arguments, struct console *console, sl_e
     editor_close(chat.editor);
     sl_session_close(chat.session);
     models_close(&chat.models);
-    forget_from(&chat, 0);
     detach(&chat);
-    free(chat.messages);
-    free(chat.system);
+    dialogue_free(&chat.dialogue);
+    settings_free(&chat.settings);
     return ok;
 }
 
@@ -397,6 +399,6 @@ const struct command chat_command = {
                                                  &conversation_flags, &sampling_flags, &engine_flags,
                                                  &speculation_flags, &common_flags, NULL},
     .examples = examples,
-    .check = speculation_check,
+    .check = text_check,
     .run = run,
 };

@@ -97,6 +97,7 @@ struct command {
     const struct example *examples;
     const char *const *choices; /* for an operand that is no model; ends with NULL */
     bool takes_files;           /* as further operands */
+    bool takes_prompt;          /* with --prompt, where other programs take an operand */
     bool repeatable;            /* the seed is 0 unless one is given */
     bool passes_on;             /* it has no operand, and what follows -- is another program's */
     bool takes_output;          /* as a second operand */
@@ -125,7 +126,7 @@ extern const struct flag_group input_flags;
 /* For those that generate text. */
 extern const struct flag_group conversation_flags, sampling_flags;
 extern const char *const efforts[];
-bool prompt_check(const struct arguments *arguments, sl_error *error);
+bool text_check(const struct arguments *arguments, sl_error *error); /* it includes speculation_check */
 
 /* Every command ends with one of these: the first if it names a model. */
 extern const struct flag_group common_flags, help_flags;
@@ -138,6 +139,9 @@ bool speculation_check(const struct arguments *arguments, sl_error *error);
 bool arguments_parse(const struct command *command, char *const *words, struct arguments *out,
                      sl_error *error);
 void arguments_free(struct arguments *arguments);
+
+/* Gives a flag of a number or a choice another value, or for NULL its default. */
+bool arguments_set(struct arguments *arguments, const struct flag *flag, const char *value, sl_error *error);
 
 /* From --api-key or the environment, or NULL. */
 const char *arguments_api_key(const struct arguments *arguments);

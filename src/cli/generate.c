@@ -1,10 +1,13 @@
 #include "command.h"
 #include "failure.h"
-#include "foreign.h"
 #include "input.h"
 #include "metrics.h"
 #include "models.h"
 #include "output.h"
+#include "screen.h"
+#include "sluice_chat.h"
+#include "sluice_discovery.h"
+#include "system.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -16,20 +19,20 @@
 struct generation {
     const struct arguments *arguments;
     struct console *console;
-    struct input prompt; /* unless it is on the command line */
+    struct input prompt;
     struct output logits, metrics, passes;
     struct models models;
     sl_engine *engine;
     struct metrics figures;
     sl_ceilings *ceilings;
-    bool prints_text;
-    char last_byte;   /* of the text so far; 0 before any */
-    sl_error stopped; /* why a callback ended the generation */
+    sl_request sampling; /* the settings in force */
+    struct screen screen;
+    sl_error cut; /* why the reply is not whole, if the budget ended it */
 };
 
 static bool check(const struct arguments *arguments, sl_error *error)
 {
-    if (!prompt_check(arguments, error))
+    if (!text_check(arguments, error))
         return false;
     if (!arguments->request.prompt && !arguments->prompt_file && isatty(STDIN_FILENO))
         return FAIL_USAGE(error, "there is no prompt; " HOW_TO_PROMPT);
@@ -38,7 +41,7 @@ static bool check(const struct arguments *arguments, sl_error *error)
         if (!output_check(outputs[i], arguments->model, arguments->prompt_file, error) ||
             (arguments->drafter && !output_check(outputs[i], arguments->drafter, NULL, error)))
             return false;
-    return speculation_check(arguments, error);
+    return true;
 }
 
 static bool check_apart(const struct output *a, const struct output *b, const char *flags, sl_error *error)
@@ -47,12 +50,22 @@ static bool check_apart(const struct output *a, const struct output *b, const ch
            FAIL(error, SL_ERROR_ARGUMENT, "%s both name %s; change one", flags, a->path);
 }
 
+static bool check_on_disk(const struct output *logits, sl_error *error)
+{
+    return !logits->stream || !system_file_is_in_memory(fileno(logits->stream)) ||
+           FAIL(error, SL_ERROR_ARGUMENT,
+                "%s is kept in memory, where logits would break the budget; give --logits-out a file on a "
+                "disk, or a pipe",
+                logits->path);
+}
+
 static bool open_outputs(struct generation *run, sl_error *error)
 {
     const char *logits = run->arguments->logits_out;
     /* Text between the rows would ruin both. */
-    run->prints_text = !logits || !output_is_descriptor(logits, STDOUT_FILENO);
-    return output_open(&run->logits, logits, error) &&
+    run->screen =
+        (struct screen){run->console, .hides_answer = logits && output_is_descriptor(logits, STDOUT_FILENO)};
+    return output_open(&run->logits, logits, error) && check_on_disk(&run->logits, error) &&
            output_open(&run->metrics, run->arguments->metrics_json, error) &&
            output_open(&run->passes, run->arguments->passes_out, error) &&
            check_apart(&run->logits, &run->metrics, "--logits-out and --metrics-json", error) &&
@@ -62,30 +75,40 @@ static bool open_outputs(struct generation *run, sl_error *error)
 
 static bool read_prompt(struct generation *run, sl_error *error)
 {
-    const char *path = run->arguments->prompt_file;
-    if (run->arguments->request.prompt)
-        return true;
+    const char *typed = run->arguments->request.prompt, *path = run->arguments->prompt_file;
+    if (typed && !path)
+        return input_append(&run->prompt, typed, "", error);
     if (!input_read_prompt(path, run->arguments, &run->prompt, error))
         return false;
-    return run->prompt.length ||
-           FAIL(error, SL_ERROR_ARGUMENT, "%s is empty; " HOW_TO_PROMPT, input_name(path));
+    if (!run->prompt.length)
+        return FAIL(error, SL_ERROR_ARGUMENT, "%s is empty; " HOW_TO_PROMPT, input_name(path));
+    return input_compose(typed, &run->prompt, error);
+}
+
+/* Reading it unasked would hang a script whose pipe stays open, and eat the input of a `while read` loop. */
+static void mention_unread_input(const struct generation *run)
+{
+    const char *typed = run->arguments->request.prompt, *path = run->arguments->prompt_file;
+    bool was_read = path ? input_is_standard(path) || output_is_descriptor(path, STDIN_FILENO) : !typed;
+    if (!was_read && input_is_waiting())
+        console_notice(run->console, "standard input is not part of the prompt; %s",
+                       path ? "put its text in the prompt's file" : "add it with --prompt-file -");
 }
 
 static bool on_text(void *context, const char *text, size_t length)
 {
-    struct generation *run = context;
-    if (length && run->prints_text) {
-        console_clear_bar(run->console);
-        foreign_write(stdout, text, length);
-        run->last_byte = text[length - 1] ? text[length - 1] : ' ';
-    }
-    return console_flush(&run->stopped) && !console_interrupted();
+    return screen_text(&((struct generation *)context)->screen, text, length);
+}
+
+static bool on_reasoning(void *context, const char *text, size_t length)
+{
+    return screen_reasoning(&((struct generation *)context)->screen, text, length);
 }
 
 static bool on_logits(void *context, const float *logits, size_t count)
 {
     struct generation *run = context;
-    return output_write(&run->logits, logits, count * sizeof *logits, &run->stopped);
+    return output_write(&run->logits, logits, count * sizeof *logits, &run->screen.stopped);
 }
 
 static bool on_pass(void *context, const sl_pass *pass)
@@ -98,8 +121,8 @@ static bool on_pass(void *context, const sl_pass *pass)
 static sl_request make_request(struct generation *run)
 {
     sl_request request = run->arguments->request;
-    request.prompt_length = request.prompt ? strlen(request.prompt) : run->prompt.length;
-    request.prompt = request.prompt ? request.prompt : run->prompt.bytes;
+    request.prompt = run->prompt.bytes;
+    request.prompt_length = run->prompt.length;
     request.context = run;
     request.on_text = on_text;
     request.on_logits = run->logits.stream ? on_logits : NULL;
@@ -107,12 +130,15 @@ static sl_request make_request(struct generation *run)
     return request;
 }
 
-/* A terminal has just echoed ^C, so its line is open whatever the text ended with. */
-static void end_line(struct generation *run, bool succeeded)
+/* Even an empty answer is a line. */
+static void end_text(struct screen *screen, bool succeeded)
 {
-    bool open = run->last_byte ? run->last_byte != '\n' : succeeded;
-    if (!run->stopped.status && (open || (console_interrupted() && isatty(STDOUT_FILENO))))
-        on_text(run, "\n", 1);
+    screen_end(screen);
+    if (succeeded && !screen->has_answer && !screen->hides_answer && !screen->stopped.status &&
+        !console_interrupted()) {
+        putchar('\n');
+        console_flush(&screen->stopped);
+    }
 }
 
 /* After the engine has closed, so that neither its timings nor its budget are disturbed; and never for much
@@ -139,14 +165,13 @@ static bool report(struct generation *run, sl_error *error)
             "stopped at %zu tokens because the context window is full; shorten the prompt or raise "
             "--context-window",
             held);
-    if (result->finish == SL_FINISH_BUDGET_FULL)
-        console_notice(run->console, "stopped at %zu tokens because the budget is full; raise --budget",
-                       held);
+    if (result->finish == SL_FINISH_MAX_TOKENS && run->screen.reasons && !run->screen.has_answer)
+        console_notice(run->console, "the reasoning used up --max-tokens before any answer; raise it");
     if ((run->arguments->metrics || run->metrics.stream) && !run->arguments->no_ceilings &&
         !console_interrupted())
         measure_machine(run);
     if (run->arguments->metrics)
-        metrics_print_summary(&run->figures, run->ceilings, stderr);
+        metrics_print_summary(&run->figures, &run->sampling, run->ceilings, stderr);
 
     if (console_interrupted())
         return FAIL_CANCELLED(error);
@@ -154,7 +179,10 @@ static bool report(struct generation *run, sl_error *error)
         return false;
     if (run->metrics.stream)
         metrics_print_json(&run->figures, run->ceilings, run->metrics.stream);
-    return output_commit(&run->metrics, error);
+    if (!output_commit(&run->metrics, error))
+        return false;
+    *error = run->cut;
+    return !run->cut.status;
 }
 
 static bool answer(struct generation *run, sl_error *error)
@@ -165,15 +193,25 @@ static bool answer(struct generation *run, sl_error *error)
     if (!run->engine)
         return false;
 
-    sl_request request = make_request(run);
+    sl_request request = run->sampling = make_request(run);
+    sl_turn turn = {sizeof turn, &request, .reasoning_effort = run->arguments->reasoning_effort,
+                    .on_reasoning = on_reasoning};
     run->figures = (struct metrics){.seed = request.seed, .load_seconds = console_seconds() - start};
-    const sl_result *result = sl_generate(run->engine, &request, error);
-    end_line(run, result);
-    if (run->stopped.status && run->stopped.status != SL_ERROR_CANCELLED) {
-        *error = run->stopped;
+    mention_unread_input(run);
+    if (!sl_model_sampling(run->models.model, &run->sampling, error) ||
+        !sl_session_submit(run->engine, &turn, error))
+        return false;
+    const sl_reply *reply = sl_session_next(run->engine);
+    end_text(&run->screen, !reply->error);
+    if (run->screen.stopped.status && run->screen.stopped.status != SL_ERROR_CANCELLED) {
+        *error = run->screen.stopped;
         return false;
     }
-    return result && metrics_keep(&run->figures, result, error);
+    if (reply->error)
+        *error = run->cut = *reply->error;
+    /* The reports of a reply that was cut are still wanted. */
+    return (!reply->error || reply->result->finish == SL_FINISH_BUDGET_FULL) &&
+           metrics_keep(&run->figures, reply->result, error);
 }
 
 static bool generate(const struct arguments *arguments, struct console *console, sl_error *error)
@@ -194,18 +232,17 @@ static bool generate(const struct arguments *arguments, struct console *console,
 
 static const struct flag prompt[] = {
     {"--prompt", "TEXT", FLAG_TEXT, ARGUMENT(request.prompt), .help = "The prompt. Default: standard input."},
-    {"--prompt-file", "FILE", FLAG_PATH, ARGUMENT(prompt_file), .help = "Read the prompt from a text file."},
-    {"--system", "TEXT", FLAG_TEXT, ARGUMENT(request.system), .help = "A system message before the prompt."},
+    {"--prompt-file", "FILE", FLAG_PATH, ARGUMENT(prompt_file),
+     .help = "Read the prompt from a text file, or from standard input for -. With --prompt, the file takes "
+             "the place of {text} in that, or else follows it."},
     {"--raw", NULL, FLAG_SWITCH, ARGUMENT(request.raw),
      .help = "Continue the prompt as it is, with no chat template. It may spell control tokens."},
-    {"--no-thinking", NULL, FLAG_SWITCH, ARGUMENT(request.no_thinking),
-     .help = "Ask the chat template to switch reasoning off."},
     {0},
 };
 
 static const struct flag reports[] = {
     {"--metrics", NULL, FLAG_SWITCH, ARGUMENT(metrics),
-     .help = "Show speed, reads, memory and the limit that binds on standard error."},
+     .help = "Show speed, reads, memory, sampling and the limit that binds on standard error."},
     {"--metrics-json", "FILE", FLAG_PATH, ARGUMENT(metrics_json),
      .help = "Write the metrics and the token ids as JSON."},
     {"--no-ceilings", NULL, FLAG_SWITCH, ARGUMENT(no_ceilings),
@@ -222,8 +259,8 @@ static const struct example examples[] = {
      "Download a small model and ask it something."},
     {"sluice generate model.gguf --budget 4G --prompt-file question.txt --metrics",
      "Run a large model in 4 GiB, and see what limits its speed."},
-    {"git diff | sluice generate model.gguf --system \"Write a commit message.\"",
-     "Take the prompt from a pipe."},
+    {"git diff | sluice generate model.gguf --prompt \"Review this.\" --prompt-file -",
+     "Ask about what comes through a pipe."},
     {0},
 };
 
@@ -231,12 +268,13 @@ const struct command generate_command = {
     .name = "generate",
     .operand = "MODEL",
     .summary = "Answer a prompt",
-    .description =
-        "Answers a prompt within a memory budget, and writes the text to standard output as it comes.",
+    .description = "Answers a prompt within a memory budget, and writes the text to standard output as it "
+                   "comes. Reasoning goes to standard error.",
     .groups =
         (const struct flag_group *const[]){
             &(const struct flag_group){"Prompt", prompt},
             &input_flags,
+            &conversation_flags,
             &sampling_flags,
             &engine_flags,
             &speculation_flags,
@@ -244,6 +282,7 @@ const struct command generate_command = {
             &common_flags,
             NULL,
         },
+    .takes_prompt = true,
     .check = check,
     .examples = examples,
     .run = generate,

@@ -7,9 +7,11 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -29,6 +31,20 @@ static size_t limit_for(uint64_t budget)
 bool input_is_standard(const char *path)
 {
     return !path || strcmp(path, "-") == 0;
+}
+
+bool input_is_waiting(void)
+{
+    /* A program that has nothing to send needs a moment to close its end. */
+    enum { CLOSING_MILLISECONDS = 200 };
+    struct stat status;
+    if (fstat(STDIN_FILENO, &status) != 0 || S_ISCHR(status.st_mode))
+        return false;
+    if (S_ISFIFO(status.st_mode) &&
+        poll(&(struct pollfd){STDIN_FILENO, .events = POLLIN}, 1, CLOSING_MILLISECONDS) == 0)
+        return true;
+    int unread = 0;
+    return ioctl(STDIN_FILENO, FIONREAD, &unread) == 0 && unread > 0;
 }
 
 const char *input_name(const char *path)

@@ -44,6 +44,9 @@ bool input_compose(const char *prompt, struct input *text, sl_error *error);
 
 bool input_is_standard(const char *path);
 
+/* Whether standard input has bytes that nobody has read, or is a pipe that may yet get some. */
+bool input_is_waiting(void);
+
 /* What messages call it. */
 const char *input_name(const char *path);
 

@@ -36,7 +36,9 @@ struct stage metrics_stage(const sl_result *result, const sl_ceilings *ceilings,
 /* Decoded tokens over passes; NaN if there were none. */
 double metrics_tokens_per_pass(const sl_result *result);
 
-void metrics_print_summary(const struct metrics *metrics, const sl_ceilings *ceilings, FILE *stream);
+/* `sampling` has the settings that were in force. */
+void metrics_print_summary(const struct metrics *metrics, const sl_request *sampling,
+                           const sl_ceilings *ceilings, FILE *stream);
 
 /* One object on one line. */
 void metrics_print_json(const struct metrics *metrics, const sl_ceilings *ceilings, FILE *stream);

@@ -2,9 +2,18 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #ifdef __APPLE__
+
+#include <string.h>
+#include <sys/mount.h>
+
+static bool is_in_memory(const struct statfs *system)
+{
+    return strcmp(system->f_fstypename, "tmpfs") == 0;
+}
 
 void system_cache_sparingly(int fd)
 {
@@ -29,6 +38,14 @@ int system_open_unnamed(const char *folder)
 
 #else
 
+#include <linux/magic.h>
+#include <sys/vfs.h>
+
+static bool is_in_memory(const struct statfs *system)
+{
+    return system->f_type == TMPFS_MAGIC || system->f_type == RAMFS_MAGIC;
+}
+
 void system_cache_sparingly(int fd)
 {
     (void)fd;
@@ -50,3 +67,11 @@ int system_open_unnamed(const char *folder)
 }
 
 #endif
+
+bool system_file_is_in_memory(int fd)
+{
+    struct stat status;
+    struct statfs system;
+    return fstat(fd, &status) == 0 && S_ISREG(status.st_mode) && fstatfs(fd, &system) == 0 &&
+           is_in_memory(&system);
+}

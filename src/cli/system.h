@@ -16,3 +16,6 @@ bool system_sync(int fd);
 /* A new file to write, with no name until its entry in DESCRIPTORS is linked to one. -1 if there can be none.
  */
 int system_open_unnamed(const char *folder);
+
+/* Whether it is a regular file on tmpfs or the like, whose pages cannot be dropped. */
+bool system_file_is_in_memory(int fd);

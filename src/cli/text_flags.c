@@ -26,15 +26,16 @@ static const struct flag sampling[] = {
     {"--max-tokens", "N", FLAG_INTEGER, ARGUMENT(request.max_tokens), .least = 1, .most = INT32_MAX,
      .help = "Most tokens to generate. Default: until the model stops.", .alias = "--max-new-tokens"},
     {"--temperature", "T", FLAG_REAL, ARGUMENT(request.temperature), .most = 100,
-     .help = "0 always picks the likeliest token. Default: the model's."},
+     .help = "0 always picks the likeliest token. Default: the model's, or else 0.8."},
     {"--top-k", "N", FLAG_INTEGER, ARGUMENT(request.top_k), .most = INT32_MAX,
-     .help = "Keep the N likeliest tokens; 0 keeps all. Default: the model's."},
+     .help = "Keep the N likeliest tokens; 0 keeps all. Default: the model's, or else 40."},
     {"--top-p", "P", FLAG_REAL, ARGUMENT(request.top_p), .most = 1,
-     .help = "Keep the likeliest tokens whose probabilities add up to P. Default: the model's."},
+     .help =
+         "Keep the likeliest tokens whose probabilities add up to P. Default: the model's, or else 0.95."},
     {"--min-p", "P", FLAG_REAL, ARGUMENT(request.min_p), .most = 1,
-     .help = "Drop tokens less than P times as likely as the best. Default: the model's."},
+     .help = "Drop tokens less than P times as likely as the best. Default: the model's, or else 0.05."},
     {"--repetition-penalty", "X", FLAG_REAL, ARGUMENT(request.repetition_penalty), .least = 0.1, .most = 10,
-     .help = "Above 1, discourage tokens of the prompt and the answer. Default: the model's."},
+     .help = "Above 1, discourage tokens of the prompt and the answer. Default: the model's, or else 1."},
     {"--presence-penalty", "X", FLAG_REAL, ARGUMENT(request.presence_penalty), .least = -2, .most = 2,
      .help = "Take X off the logit of each token that the answer has. Default: 0."},
     {"--frequency-penalty", "X", FLAG_REAL, ARGUMENT(request.frequency_penalty), .least = -2, .most = 2,
@@ -58,12 +59,12 @@ static bool check_utf8(const char *flag, const char *text, sl_error *error)
            FAIL_USAGE(error, "%s is not UTF-8; use a UTF-8 locale, or give a file with --encoding", flag);
 }
 
-bool prompt_check(const struct arguments *arguments, sl_error *error)
+bool text_check(const struct arguments *arguments, sl_error *error)
 {
     if (!check_utf8("--prompt", arguments->request.prompt, error) ||
         !check_utf8("--system", arguments->request.system, error))
         return false;
     if (arguments->request.raw && arguments->request.system)
         return FAIL_USAGE(error, "--system needs the chat template, which --raw turns off; keep one");
-    return true;
+    return speculation_check(arguments, error);
 }

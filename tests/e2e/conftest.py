@@ -3,7 +3,10 @@
 import functools
 import gc
 import os
+import shlex
 import signal
+import subprocess
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -26,6 +29,9 @@ def pytest_collection():
 def pytest_configure():
     """A shell's background job ignores Ctrl-C, and so would the programs that tests interrupt."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    # Sluice refuses to keep logits and caches in memory, which is where some systems have /tmp.
+    if subprocess.getoutput(f"stat -f -c %T {shlex.quote(tempfile.gettempdir())}") == "tmpfs":
+        os.environ["TMPDIR"] = tempfile.tempdir = "/var/tmp"
 
 
 def pytest_unconfigure():

@@ -32,7 +32,7 @@ class Generation:
         return self.metrics["token_ids"]
 
 
-def generate(model, *flags, ceilings=False, **options):
+def generate(model, *flags, ceilings=False, status=0, **options):
     """Measuring the machine's ceilings adds half to a run's time, so it is done only when asked for."""
     with tempfile.TemporaryDirectory() as folder:
         logits, metrics = Path(folder) / "logits", Path(folder) / "metrics"
@@ -48,7 +48,7 @@ def generate(model, *flags, ceilings=False, **options):
             metrics,
             **options,
         )
-        assert result.returncode == 0, result.stderr.decode(errors="replace")
+        assert result.returncode == status, result.stderr.decode(errors="replace")
         figures = json.loads(metrics.read_text())
         rows = np.fromfile(logits, np.float32).reshape(len(figures["token_ids"]), -1)
     return Generation(result.stdout.decode(), result.stderr.decode(), figures, rows)

@@ -166,7 +166,8 @@ def test_the_tab_key_completes(shell, tmp_path):
         ("models m --families", "'m'"),
         ("codex exec", "after --"),
         ("claude --url localhost:1", "http://"),
-        ("generate m hello", "hello"),
+        ("generate m hello", "'hello' is one argument too many; give the prompt with --prompt"),
+        ("generate m --prompt hello there", "'there' is one argument too many; quote"),
         ("generate --model m hello", "hello"),
         ("generate hello --model m", "hello"),
         ("generate m --encoding klingon", "iconv -l"),
@@ -234,7 +235,7 @@ def test_did_you_mean(words, meant):
 
 
 def test_a_message_is_one_line_whatever_the_arguments():
-    assert "\033" not in failure("generate", "m", "--a\nb\033[2J", status=2)
+    assert "--a b [2J  2J?2Jé" in failure("generate", "m", "--a\nb\033[2J\x9b2J\udc9b2Jé", status=2)
 
 
 def test_no_prompt_at_a_terminal_is_wrong_usage():

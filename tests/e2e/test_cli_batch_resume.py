@@ -78,9 +78,11 @@ def test_the_first_releases_results_are_kept_but_for_one_that_the_budget_cut(ram
 def test_a_reply_that_the_budget_cuts_is_a_failure(ramps, tmp_path):
     files, out = write(tmp_path, {"a.txt": "the gate"}), tmp_path / "out"
     budget = plan(ramps, "--tokens", 700)["smallest_budget"] + (2 << 20)
-    said = batch(ramps, files, out, "--max-tokens", 1000, "--budget", f"{budget}B", status=1)
+    flags = (*ONE_THREAD, "--max-tokens", 1000, "--budget", f"{budget}B")
+    said = batch(ramps, files, out, *flags, status=1)
     assert ("cut" in said, "budget" in said, "1 of 1 jobs failed" in said) == (True, True, True)
     assert texts(out) == {}
+    assert "budget" in failure("chat", ramps, *flags, stdin="the gate\nnever sent\n")
 
 
 def edit(path, change):

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import shutil
 import subprocess
 import termios
 from pathlib import Path
@@ -49,7 +50,7 @@ class Chat:
         self.say(f"/save {path}")
         text = path.read_text()
         path.unlink()
-        return [part.removesuffix("\n\n") for part in re.split(r"## \w+\n\n", text)[1:]]
+        return [part.removesuffix("\n\n") for part in re.split(r"^## \w+\n\n", text, flags=re.M)[1:]]
 
 
 @pytest.fixture
@@ -59,7 +60,7 @@ def chat(scripted_model, tmp_path):
         env = {"XDG_STATE_HOME": str(tmp_path / "state")} | (env or {})
         with at_terminal("chat", model, *ONE_THREAD, *flags, env=env, **options) as terminal:
             started = Chat(terminal, tmp_path)
-            started.prompt()
+            started.banner = started.prompt()
             yield started
             terminal.type(END_OF_INPUT)
             assert terminal.process.wait(60) == 0
@@ -215,6 +216,78 @@ def test_a_retry_replaces_the_reply_with_that_of_the_next_seed(tiny, tmp_path):
     shown = output("chat", tiny, *ONE_THREAD, *flags, stdin=script)
     assert shown == first + second
     assert (tmp_path / "saved").read_bytes().decode() == f"## User\n\nHi\n\n## Assistant\n\n{second}\n"
+
+
+def test_a_retry_differs_by_default_and_says_when_it_cannot(tiny, tmp_path):
+    model = shutil.copytree(tiny, tmp_path / "model", ignore=shutil.ignore_patterns("generation_config.json"))
+    script = f"Hi\n/save {tmp_path}/a\n/retry\n/save {tmp_path}/b\n/set temperature 0\n/retry\n"
+    said = run("chat", model, *ONE_THREAD, "--max-tokens", 20, stdin=script).stderr
+    assert (tmp_path / "a").read_bytes() != (tmp_path / "b").read_bytes()
+    assert said.count(b"try /set temperature") == 1
+
+
+def test_set_does_what_the_flags_do(tiny):
+    settings = {"temperature": 1.5, "top_k": 30, "top-p": 0.9, "min-p": 0.01, "repetition-penalty": 1.3}
+    settings |= {
+        "presence-penalty": 1,
+        "frequency-penalty": 0.5,
+        "seed": 9,
+        "max-tokens": 12,
+        "system": "Be brief.",
+    }
+    flags = [part for name, value in settings.items() for part in (f"--{name.replace('_', '-')}", value)]
+    expected = generate(tiny, *flags, "--no-thinking", "--prompt", "Hi").text
+    script = (
+        "".join(f"/set {name} {value}\n" for name, value in settings.items())
+        + "/set thinking off\n/set\nHi\n"
+    )
+    result = run("chat", tiny, *ONE_THREAD, stdin=script)
+    assert result.stdout.decode() == expected
+    shown = dict(re.findall(r"^  (\S+) +(.*)", result.stderr.decode(), re.M))
+    assert shown.items() >= {name.replace("_", "-"): str(value) for name, value in settings.items()}.items()
+
+
+def test_a_bad_setting_changes_nothing_and_default_undoes_one(chat, scripted_model):
+    with chat("--top-k", 5, "--budget", "300M") as c:
+        assert f"{scripted_model}, in a budget of 300.0 MiB" in c.banner
+        assert "from 0 to 100" in c.say("/set temperature 200")
+        assert "did you mean 'temperature'" in c.say("/set temp 1")
+        assert "needs a value" in c.say("/set seed")
+        c.say("/set top-k default")
+        assert re.search(r"temperature +0\s+top-k +0\s", c.say("/set"))
+        c.say("/set stop ,")
+        c.say("Hi")
+        c.say("/set stop default")
+        c.say("Hi")
+        assert c.messages()[1::2] == ["Hello there", HELLO]
+
+
+def test_a_loaded_conversation_goes_on_as_the_saved_one_would(scripted_model, tmp_path):
+    """The first message has what looks like the file's own headings."""
+    first = "\\\n".join(["A", "", "## Assistant", "", "\\## User", "", "## User", ""])
+    start = f"/system Be brief.\n{first}\n@done\n/save {tmp_path}/early\n"
+    left = run("chat", scripted_model, *ONE_THREAD, "--metrics", stdin=f"{start}Hi\n/save {tmp_path}/a\n")
+    script = f"Other\n/load {tmp_path}/early\nHi\n/save {tmp_path}/b\n"
+    loaded = run("chat", scripted_model, *ONE_THREAD, "--metrics", stdin=script)
+    assert b"the 4 messages" in loaded.stderr
+    assert (tmp_path / "a").read_text() == (tmp_path / "b").read_text()
+    assert len({re.findall(rb"(\d+) prompt tokens", result.stderr)[-1] for result in (left, loaded)}) == 1
+
+
+def test_load_takes_the_first_releases_files_and_refuses_others(chat, tmp_path):
+    saved = "## System\n\nBe brief.\n\n## User\n\nA\n\n## User\n\nB\n\n\n## Assistant\n\n\n\n"
+    for name, text in {"old": saved, "notes": "# Notes\n", "open": "## User\n\nHi\n", "blank": ""}.items():
+        (tmp_path / name).write_text(text)
+    with chat() as c:
+        c.say(f"/load {tmp_path}/old")
+        for name, cause in {
+            "notes": "use /file",
+            "open": "no reply",
+            "blank": "is empty",
+            "absent": "No such",
+        }.items():
+            assert cause in c.say(f"/load {tmp_path}/{name}")
+        assert c.messages() == ["Be brief.", "A\n\n\\## User\n\nB\n", ""]
 
 
 def test_a_full_context_is_refused_and_never_cut(chat, scripted_model):

@@ -9,13 +9,15 @@ import re
 import resource
 import signal
 import subprocess
+import tempfile
 import time
 from pathlib import Path
 
 import pytest
+import scripted
 from generation import SAMPLED, generate, in_mid_run, started
 from gguf_conversion import write_gguf
-from harness import failure, output, run
+from harness import data, failure, output, run
 from tiny_tokenizer import TOKENIZER, prompt_of
 
 SHORT = ("--raw", "--prompt", "the gate", *SAMPLED, "--max-tokens", 8)
@@ -88,6 +90,66 @@ def test_bad_prompt_files(tmp_path, content, cause):
     assert cause in line.replace(str(path), "")
 
 
+def test_a_prompt_and_a_file_go_together(tiny, tmp_path):
+    (tmp_path / "lock.txt").write_text("Closed in June.\n")
+    flags = ("--prompt", "When?", "--prompt-file", tmp_path / "lock.txt")
+    assert prompt_seen(tiny, *flags) == "When?\n\nClosed in June.\n"
+    assert (
+        prompt_seen(tiny, "--prompt", "<{text}> When?", "--prompt-file", "-", stdin="June") == "<June> When?"
+    )
+
+
+def test_input_that_is_left_unread_gets_a_notice(tiny, tmp_path):
+    def noticed(*flags, **options):
+        with started("generate", tiny, *SHORT, *flags, **options) as process:
+            assert process.wait(60) == 0
+            return b"standard input is not part of the prompt" in process.stderr.read()
+
+    def pipe_of(content):
+        reader, writer = os.pipe()
+        os.write(writer, content)
+        os.close(writer)
+        return open(reader, "rb")
+
+    (tmp_path / "text").write_text("June")
+    with pipe_of(b"June") as full, pipe_of(b"") as empty, open(tmp_path / "text") as file:
+        assert [noticed(stdin=stdin) for stdin in (full, empty, file, subprocess.DEVNULL)] == [
+            True,
+            False,
+            True,
+            False,
+        ]
+        assert not noticed("--prompt-file", "/dev/stdin", stdin=file)
+        assert full.read() == b"June"
+    assert noticed(stdin=subprocess.PIPE)  # its writer may only be slow
+
+
+def test_reasoning_goes_to_standard_error(scripted_model):
+    result = generate(scripted_model, "--prompt", "@think")
+    assert result.text == "Forty-two.\n"
+    assert "[thinking]\nLet me ponder.\n[done thinking]\n" in result.stderr
+    result = generate(scripted_model, "--prompt", "@think", "--max-tokens", 5)
+    assert (result.text, "before any answer" in result.stderr) == ("\n", True)
+
+
+def test_so_does_that_of_harmony_whose_markup_is_hidden(tmp_path):
+    """A script has each token once, so its first header is one ordinary token."""
+    script = [b"<|channel|>analysis<|message|>", b"User greets.", "<|end|>", "<|start|>", b"assistant"]
+    script += ["<|channel|>", b"final", "<|message|>", b"Hello!"]
+    template = data("chat-templates/gpt-oss.jinja").read_text(encoding="utf-8")
+    markup = [piece for piece in script if isinstance(piece, str)]
+    result = generate(scripted.write_model(tmp_path, {"t": script}, template, markup), "--prompt", "Hi")
+    assert (result.text, "User greets." in result.stderr) == ("Hello!\n", True)
+
+
+def test_logits_are_not_written_to_memory():
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        path, command = Path(folder) / "logits", ("generate", "absent.gguf", *SHORT, "--logits-out")
+        assert "kept in memory" in failure(*command, path)
+        with path.open("wb") as file, started(*command, "/dev/stdout", stdout=file) as process:
+            assert (process.wait(10), b"kept in memory" in process.stderr.read()) == (1, True)
+
+
 @pytest.mark.parametrize("command", ["generate", "chat"])
 def test_a_prompt_that_the_budget_cannot_hold_is_not_read_to_its_end(tiny, tmp_path, command):
     (tmp_path / "long").write_text("the gate " * (1 << 19))
@@ -110,6 +172,7 @@ def test_metrics(saved):
     expected = {"version": 1, "tokens_per_pass": 1, "budget_bytes": 300 << 20, "threads": 2, "seed": 7}
     assert {key: figures[key] for key in expected} == expected
     assert re.search(r"^decode +7 tokens", result.stderr, re.M)
+    assert "temperature 1.5, top-k 40, top-p 1, min-p 0\n" in result.stderr
     assert f"kernels {figures['kernels']}, io {figures['io']}" in result.stderr
 
 
@@ -192,8 +255,6 @@ def test_outputs_may_be_streams(tiny, tmp_path):
 
 
 def test_logits_leave_the_page_cache(tiny, tmp_path):
-    if subprocess.check_output(["stat", "-f", "-c", "%T", tmp_path]).strip() == b"tmpfs":
-        pytest.skip("files here live in memory")
     path = tmp_path / "logits"
     output("generate", tiny, *SHORT, "--max-tokens", 900, "--logits-out", path)
     assert path.stat().st_size > 1 << 20

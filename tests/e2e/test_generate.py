@@ -75,12 +75,13 @@ def test_a_full_context_ends_the_text(tiny):
     assert "context window is full" in result.stderr
 
 
-def test_a_full_budget_ends_the_text(checkpoint, tmp_path):
+def test_an_answer_that_the_budget_cuts_is_a_failure(checkpoint, tmp_path):
     model = checkpoint("llama").edited({"max_position_embeddings": 2**20}).save(tmp_path / "model")
-    result = generate(model, *RAW, *SAMPLED, *smallest_budget(model, 64), "--max-tokens", 20000)
+    result = generate(model, *RAW, *SAMPLED, *smallest_budget(model, 64), "--max-tokens", 20000, status=1)
     assert result.metrics["finish_reason"] == "budget_full"
     assert len(result.prompt + result.tokens) >= 64
-    assert "budget is full" in result.stderr
+    assert result.text == line(TOKENIZER.decode(result.tokens))
+    assert "raise the budget" in result.stderr
 
 
 def ranks(result):

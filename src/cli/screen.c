@@ -1,4 +1,4 @@
-#include "chat_screen.h"
+#include "screen.h"
 
 #include "foreign.h"
 
@@ -45,7 +45,9 @@ bool screen_text(void *context, const char *text, size_t length)
 {
     struct screen *screen = context;
     turn_to(screen, false);
-    show(screen, stdout, text, length);
+    screen->has_answer |= length > 0;
+    if (!screen->hides_answer)
+        show(screen, stdout, text, length);
     return console_flush(&screen->stopped) && !console_interrupted();
 }
 

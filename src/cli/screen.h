@@ -3,10 +3,11 @@
 
 #include "console.h"
 
-/* Fill in the first member for each reply. */
+/* Fill in the first two members for each reply. */
 struct screen {
     struct console *console;
-    bool reasons, line_is_open;
+    bool hides_answer; /* stdout has something else */
+    bool reasons, line_is_open, has_answer;
     sl_error stopped; /* why stdout takes no more */
 };
 

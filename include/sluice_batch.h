@@ -14,7 +14,7 @@ char *sl_batch_line_id(const char *line, size_t length, const char *name, sl_err
 
 typedef enum sl_model_part {
     SL_PART_TEMPLATE, /* the chat templates, and the special tokens that they may mention */
-    SL_PART_METADATA, /* the tokenizer and the configuration: a GGUF header, or a checkpoint's JSON files */
+    SL_PART_METADATA, /* the tokenizer and settings: a GGUF header and any Modelfile, or JSON files */
     SL_PART_WEIGHTS,  /* every byte of the files that hold them */
 } sl_model_part;
 

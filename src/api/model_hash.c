@@ -1,4 +1,4 @@
-/* Hashes of all that a model's files hold. */
+/* Hashes that tell one model from another. */
 #include "sluice_batch.h"
 
 #include "api/model.h"
@@ -9,6 +9,9 @@
 #include "base/path.h"
 #include "chat/source.h"
 #include "engine/memo.h"
+#include "format/sample.h"
+#include "hub/modelfile.h"
+#include "sluice_chat.h"
 #include "store/reader.h"
 
 #include <stdlib.h>
@@ -26,18 +29,24 @@ static void mix(uint64_t *hash, const void *bytes, size_t length)
     *hash = XXH3_64bits_withSeed(bytes, length, *hash + 1);
 }
 
+static bool mix_json(uint64_t *hash, json_object *value, sl_error *error)
+{
+    const char *text = json_object_to_json_string_ext(value, JSON_C_TO_STRING_PLAIN);
+    if (!text)
+        return FAIL_MEMORY(error);
+    mix(hash, text, strlen(text));
+    return true;
+}
+
+/* A raw prompt needs no template, so one that cannot be used is a state like any other. */
 static bool hash_template(const sl_model *model, uint64_t *hash, sl_error *error)
 {
     struct chat_source source = {0};
-    bool ok = chat_source_load(model->catalog, model->tokenizer, &source, error);
-    const char *tokens =
-        ok ? json_object_to_json_string_ext(source.special_tokens, JSON_C_TO_STRING_PLAIN) : NULL;
-    if (tokens) {
-        mix(hash, source.usual.items, source.usual.count);
-        mix(hash, source.with_tools.items, source.with_tools.count);
-        mix(hash, tokens, strlen(tokens));
-    }
-    ok = ok && (tokens || FAIL_MEMORY(error));
+    bool ok = (chat_source_load(model->catalog, model->tokenizer, &source, error) ||
+               error->status == SL_ERROR_TEMPLATE) &&
+              mix_json(hash, source.special_tokens, error);
+    mix(hash, source.usual.items, source.usual.count);
+    mix(hash, source.with_tools.items, source.with_tools.count);
     chat_source_free(&source);
     return ok;
 }
@@ -86,7 +95,8 @@ static bool hash_metadata(const struct catalog *catalog, uint64_t *hash, sl_erro
     static const char *const names[] = {"config.json", "generation_config.json", "tokenizer.json",
                                         "tokenizer_config.json", "special_tokens_map.json"};
     if (catalog->format == FORMAT_GGUF)
-        return hash_gguf_header(catalog, hash, error);
+        return hash_gguf_header(catalog, hash, error) &&
+               mix_json(hash, json_member(catalog->settings, MODELFILE_KEY), error);
     for (size_t i = 0; i < COUNT_OF(names); i++)
         if (!hash_side_file(catalog->path, names[i], hash, error))
             return false;
@@ -165,7 +175,12 @@ static bool hash_weights(const sl_model *model, const sl_engine_options *given, 
     if (!api_adopt(&options, given, "sl_engine_options", error) ||
         !api_adopt(&observer, options.observer, "sl_observer", error) || !api_check_weights(model, error))
         return false;
-    struct memo memo = {"weights", "SLWEIGHT", MEMO_VERSION, sizeof *hash, catalog_fingerprint(catalog, 0)};
+    /* Files in read-only images have fixed inodes and times, so the key has a sample too. */
+    uint64_t sample;
+    if (!catalog_sample(catalog, &sample, error))
+        return false;
+    struct memo memo = {"weights", "SLWEIGHT", MEMO_VERSION, sizeof *hash,
+                        catalog_fingerprint(catalog, sample)};
     if (memo_load(memo, hash))
         return true;
     if (catalog_file_bytes(catalog) >= LONG_READ_BYTES)
@@ -187,4 +202,9 @@ bool sl_model_hash(const sl_model *model, sl_model_part part, const sl_engine_op
     case SL_PART_WEIGHTS: return hash_weights(model, options, hash, error);
     }
     return FAIL(error, SL_ERROR_ARGUMENT, "a model has no part %d; give an sl_model_part", (int)part);
+}
+
+bool sl_model_fingerprint(const sl_model *model, uint64_t *fingerprint, sl_error *error)
+{
+    return catalog_sample(model->catalog, fingerprint, error);
 }

@@ -95,10 +95,12 @@ static json_object *object_value(const struct member *members, size_t count)
 
 /* The settings */
 
-/* What the model adds to the flags. */
+/* What the model and the machine add to the flags. */
 struct identity {
     uint64_t fingerprint, template, metadata, weights;
     sl_request sampling;
+    const char *device;
+    sl_gpu *gpu; /* or NULL; two kinds of GPU need not give the same bits */
 };
 
 static bool identify(const struct models *models, struct identity *out, sl_error *error)
@@ -108,7 +110,8 @@ static bool identify(const struct models *models, struct identity *out, sl_error
            sl_model_fingerprint(model, &out->fingerprint, error) &&
            sl_model_hash(model, SL_PART_TEMPLATE, NULL, &out->template, error) &&
            sl_model_hash(model, SL_PART_METADATA, NULL, &out->metadata, error) &&
-           sl_model_hash(model, SL_PART_WEIGHTS, &models->options, &out->weights, error);
+           sl_model_hash(model, SL_PART_WEIGHTS, &models->options, &out->weights, error) &&
+           (strcmp(out->device, "cuda") != 0 || (out->gpu = sl_gpu_probe(error)));
 }
 
 static json_object *sampling_in_force(const sl_request *request)
@@ -125,12 +128,12 @@ static json_object *sampling_in_force(const sl_request *request)
 
 /* A refusal names the first that differs, so each comes before those that would change with it. */
 static json_object *make_settings(const struct arguments *arguments, const char *prompt,
-                                  const struct identity *model, const char *device)
+                                  const struct identity *identity)
 {
     const sl_request *request = &arguments->request;
     const sl_engine_options *engine = &arguments->engine;
     const struct member members[] = {
-        {"model_fingerprint", hash_value(model->fingerprint)},
+        {"model_fingerprint", hash_value(identity->fingerprint)},
         {"prompt", text_value(prompt)},
         {"system", text_value(request->system)},
         {"raw", json_object_new_boolean(request->raw)},
@@ -149,11 +152,12 @@ static json_object *make_settings(const struct arguments *arguments, const char 
         {"context_window", limit_value(engine->context_window)},
         {"kv_bits", limit_value(engine->kv_bits ? engine->kv_bits : 16)},
         {"accept_top_k", limit_value(engine->accept_top_k ? engine->accept_top_k : 1)},
-        {"sampling", sampling_in_force(&model->sampling)},
-        {"template_hash", hash_value(model->template)},
-        {"metadata_hash", hash_value(model->metadata)},
-        {"weights_hash", hash_value(model->weights)},
-        {"device", text_value(device)},
+        {"sampling", sampling_in_force(&identity->sampling)},
+        {"template_hash", hash_value(identity->template)},
+        {"metadata_hash", hash_value(identity->metadata)},
+        {"weights_hash", hash_value(identity->weights)},
+        {"device", text_value(identity->device)},
+        {"gpu", text_value(identity->gpu ? identity->gpu->name : NULL)},
     };
     return object_value(members, sizeof members / sizeof *members);
 }
@@ -161,10 +165,11 @@ static json_object *make_settings(const struct arguments *arguments, const char 
 bool records_open(struct records *records, const struct arguments *arguments, const char *prompt,
                   const struct models *models, const char *device, sl_error *error)
 {
-    struct identity model = {.sampling = arguments->request};
-    if (!identify(models, &model, error))
+    struct identity identity = {.sampling = arguments->request, .device = device};
+    if (!identify(models, &identity, error))
         return false;
-    *records = (struct records){arguments, .settings = make_settings(arguments, prompt, &model, device)};
+    *records = (struct records){arguments, .settings = make_settings(arguments, prompt, &identity)};
+    sl_free(identity.gpu);
     return records->settings || FAIL_MEMORY(error);
 }
 

@@ -94,13 +94,18 @@ static bool is_same_file(const char *path, const char *other)
     return stat(path, &a) == 0 && stat(other, &b) == 0 && a.st_dev == b.st_dev && a.st_ino == b.st_ino;
 }
 
+/* Two of Ollama's models may share their weights, and differ in their settings. */
+static bool is_same_model(const struct catalog *a, const struct catalog *b)
+{
+    return is_same_file(a->files->path, b->files->path) && json_object_equal(a->settings, b->settings);
+}
+
 /* A path may lead to our model by another shard, or to a folder that holds no model at all. */
 static bool is_another_model(const char *path, const struct catalog *ours)
 {
     sl_error cause;
     struct catalog *named = catalog_peek(path, NULL, HEADER_BYTES, &cause);
-    bool another = named ? named->file_count && !is_same_file(named->files->path, ours->files->path)
-                         : cause.status == SL_ERROR_BUDGET;
+    bool another = named ? named->file_count && !is_same_model(named, ours) : cause.status == SL_ERROR_BUDGET;
     catalog_close(named);
     return another;
 }
@@ -108,11 +113,11 @@ static bool is_another_model(const char *path, const struct catalog *ours)
 /* A name that means nothing on this machine, such as gpt-4o, stands for whichever model runs. */
 static bool check_model(sl_session *session, const char *name, sl_error *error)
 {
-    const struct catalog *ours = session->model->catalog;
+    const sl_model *ours = session->model;
     char *path = *name ? hub_resolve(name, HUB_CACHE_ONLY, NULL, &(sl_error){0}) : NULL;
     bool ok = !path || is_same_file(path, ours->path);
     if (!ok && session_hold(session, HEADER_BYTES, error)) {
-        ok = !is_another_model(path, ours) ||
+        ok = !is_another_model(path, ours->catalog) ||
              FAIL(error, SL_ERROR_ARGUMENT,
                   "model is '%.200s', which is not the one that this batch runs; give that model a batch of "
                   "its own, or leave model out",
@@ -155,14 +160,9 @@ static void keep_defaults(struct ask *ask, const struct task *task)
 {
     const sl_request *defaults = &task->request;
     sl_request *request = &ask->request;
-    json_object *seed = json_member(ask->body, "seed");
-    if (!seed || json_object_get_int64(seed) == -1)
+    if (!ask->sets_seed)
         request->seed = defaults->seed;
-    if (!json_member(ask->body, "presence_penalty"))
-        request->presence_penalty = defaults->presence_penalty;
-    if (!json_member(ask->body, "frequency_penalty"))
-        request->frequency_penalty = defaults->frequency_penalty;
-    if (ask->raw_prompt && defaults->max_tokens && !json_member(ask->body, "max_tokens"))
+    if (ask->raw_prompt && defaults->max_tokens && !ask->sets_limit)
         request->max_tokens = defaults->max_tokens;
     if (!request->stop_count) {
         request->stop = defaults->stop;

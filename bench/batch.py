@@ -16,7 +16,7 @@ from compare import BUILD, absolute
 from table import table
 from workloads import model_path, prompt
 
-FILES, PROMPT, REPLY, SHARE, TARGET = 20, 64, 128, 0.4, 5
+FILES, PROMPT, REPLY, SHARE = 20, 64, 128, 0.4
 SHALLOW = "8b-5-layers"  # small enough for twenty single runs to take minutes
 
 
@@ -76,7 +76,7 @@ def measure(sluice: Path, model: Path, singles: int, folder: Path) -> list[str]:
     print("single runs:", *(f"{s:.1f}" for s in seconds), file=sys.stderr)
     apart = sum(seconds) / singles * FILES
     how = f"{apart:.0f} s" if singles == FILES else f"{apart:.0f} s, scaled up from {singles}"
-    return [model.stem, f"{together:.1f} s", how, f"{apart / together:.1f}x", f"{TARGET}x"]
+    return [model.stem, f"{together:.1f} s", how, f"{apart / together:.1f}x"]
 
 
 def main() -> None:
@@ -89,7 +89,7 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         line = measure(args.sluice, model_for(args.models, args.model), args.singles, Path(folder))
-    print(table(["Model", "Batch", f"{FILES} single runs", "Ratio", "Target"], [line]), end="")
+    print(table(["Model", "Batch", f"{FILES} single runs", "Ratio"], [line]), end="")
 
 
 if __name__ == "__main__":

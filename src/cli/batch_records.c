@@ -60,6 +60,12 @@ static json_object *sampling_value(float number)
     return number == SL_MODEL_DEFAULT ? NULL : real_value(number);
 }
 
+/* One that was not given is recorded as 0. */
+static json_object *penalty_value(float penalty)
+{
+    return real_value(penalty >= -2 && penalty <= 2 ? penalty : 0);
+}
+
 static json_object *limit_value(uint32_t limit)
 {
     return limit ? json_object_new_int64(limit) : NULL;
@@ -122,6 +128,8 @@ static json_object *sampling_in_force(const sl_request *request)
         {"top_p", real_value(request->top_p)},
         {"min_p", real_value(request->min_p)},
         {"repetition_penalty", real_value(request->repetition_penalty)},
+        {"presence_penalty", real_value(request->presence_penalty)},
+        {"frequency_penalty", real_value(request->frequency_penalty)},
     };
     return object_value(members, sizeof members / sizeof *members);
 }
@@ -145,8 +153,8 @@ static json_object *make_settings(const struct arguments *arguments, const char 
         {"top_p", sampling_value(request->top_p)},
         {"min_p", sampling_value(request->min_p)},
         {"repetition_penalty", sampling_value(request->repetition_penalty)},
-        {"presence_penalty", real_value(request->presence_penalty)},
-        {"frequency_penalty", real_value(request->frequency_penalty)},
+        {"presence_penalty", penalty_value(request->presence_penalty)},
+        {"frequency_penalty", penalty_value(request->frequency_penalty)},
         {"seed", json_object_new_uint64(request->seed)},
         {"stop", list_value(&arguments->stop)},
         {"context_window", limit_value(engine->context_window)},

@@ -1,6 +1,7 @@
 #include "command.h"
 #include "console.h"
 #include "failure.h"
+#include "models.h"
 
 static bool check(const struct arguments *arguments, sl_error *error)
 {
@@ -13,7 +14,7 @@ static bool pack(const struct arguments *arguments, struct console *console, sl_
     sl_pack_options options = arguments->pack;
     options.observer = &console->observer;
     sl_model *model = sl_model_open(arguments->model, &console->observer, error);
-    bool ok = model && sl_pack(model, arguments->output, &options, error);
+    bool ok = model ? sl_pack(model, arguments->output, &options, error) : models_fail(console, error);
     sl_model_close(model);
     return ok;
 }

@@ -1,14 +1,16 @@
 /* A line of a batch file, read by the server's dialects and run in a session, with no server. */
 #include "sluice_batch.h"
 
+#include "api/resolve.h"
 #include "api/turn.h"
 #include "base/json_escapes.h"
 #include "base/json_size.h"
+#include "base/path.h"
 #include "hub/hub.h"
+#include "hub/modelfile.h"
 #include "server/exchange.h"
 
 #include <stdlib.h>
-#include <sys/stat.h>
 
 enum {
     /* For each byte of a line: our copy, json-c's string, and its parser's growing copy of that. */
@@ -88,24 +90,16 @@ static bool hold_for_tool(struct ask *ask, uint64_t bytes)
     return hold((struct reading *)ask, bytes);
 }
 
-static bool is_same_file(const char *path, const char *other)
-{
-    struct stat a, b;
-    return stat(path, &a) == 0 && stat(other, &b) == 0 && a.st_dev == b.st_dev && a.st_ino == b.st_ino;
-}
-
-/* Two of Ollama's models may share their weights, and differ in their settings. */
-static bool is_same_model(const struct catalog *a, const struct catalog *b)
-{
-    return is_same_file(a->files->path, b->files->path) && json_object_equal(a->settings, b->settings);
-}
-
-/* A path may lead to our model by another shard, or to a folder that holds no model at all. */
-static bool is_another_model(const char *path, const struct catalog *ours)
+/* A path may lead to our model by another shard, or to a folder that holds no model at all. Two of Ollama's
+ * models may share their weights, and differ in their settings. */
+static bool is_another_model(const char *name, const char *path, const struct catalog *ours)
 {
     sl_error cause;
-    struct catalog *named = catalog_peek(path, NULL, HEADER_BYTES, &cause);
-    bool another = named ? named->file_count && !is_same_model(named, ours) : cause.status == SL_ERROR_BUDGET;
+    struct catalog *named = api_catalog(name, path, NULL, HEADER_BYTES, &cause);
+    if (!named)
+        return cause.status == SL_ERROR_BUDGET || cause.status == SL_ERROR_UNSUPPORTED;
+    bool another = named->file_count && !(path_is_same_file(named->files->path, ours->files->path) &&
+                                          json_object_equal(named->settings, ours->settings));
     catalog_close(named);
     return another;
 }
@@ -114,10 +108,12 @@ static bool is_another_model(const char *path, const struct catalog *ours)
 static bool check_model(sl_session *session, const char *name, sl_error *error)
 {
     const sl_model *ours = session->model;
-    char *path = *name ? hub_resolve(name, HUB_CACHE_ONLY, NULL, &(sl_error){0}) : NULL;
-    bool ok = !path || is_same_file(path, ours->path);
+    char *path =
+        *name && !is(name, ours->name) ? hub_resolve(name, HUB_CACHE_ONLY, NULL, &(sl_error){0}) : NULL;
+    bool ok = !path ||
+              (path_is_same_file(path, ours->path) && !json_member(ours->catalog->settings, MODELFILE_KEY));
     if (!ok && session_hold(session, HEADER_BYTES, error)) {
-        ok = !is_another_model(path, ours->catalog) ||
+        ok = !is_another_model(name, path, ours->catalog) ||
              FAIL(error, SL_ERROR_ARGUMENT,
                   "model is '%.200s', which is not the one that this batch runs; give that model a batch of "
                   "its own, or leave model out",

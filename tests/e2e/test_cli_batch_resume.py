@@ -5,21 +5,24 @@ import os
 import shutil
 from pathlib import Path
 
+import harness
 import numpy as np
 import pytest
 import tiny_tokenizer
 from generation import ONE_THREAD, plan
 from gguf_conversion import write_gguf
-from harness import failure
+from harness import BUILD, failure
 from safetensors.numpy import load_file, save, save_file
-from test_cli_batch import SHORT, batch, finished, records, texts, write
+from serving import CHAT, body_for
+from test_cli_batch import SHORT, batch, finished, line, records, texts, write
+from test_ollama import MODEL, create, weights  # noqa: F401
 
 # What Sluice 0.1.0 wrote for write_inputs and write_ramps, with --max-tokens 4, in a budget that cut "long".
 FIRST_RELEASE = Path(__file__).with_name("first_release_batch")
 
 
 def write_ramps(folder):
-    """A model of fixed weights that never ends a reply, ships no sampling settings, and has a large KV cache."""
+    """Its weights are fixed and its KV cache large. It never ends a reply, and ships no sampling settings."""
     width, heads, size = 32, 32, tiny_tokenizer.TOKENIZER.get_vocab_size()
     inner = heads * 128
     shapes = {"model.embed_tokens.weight": (size, width), "lm_head.weight": (size, width)}
@@ -99,6 +102,29 @@ def test_devices_are_never_mixed(ramps, tmp_path, old):
         batch(ramps, files, out, "--max-tokens", 4)
         edit(out / "note.meta.json", {"settings": records(out)["note"]["settings"] | {"device": "cuda"}})
     assert "--device cuda" in failure("batch", ramps, *files, "--out", out, "--max-tokens", 4)
+
+
+@pytest.mark.skipif(not (BUILD / "sluice-emulated").exists(), reason="there is no emulator on this CPU")
+def test_nor_are_kinds_of_gpu(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(harness, "SLUICE", BUILD / "sluice-emulated")
+    files, flags = write(tmp_path, {"a.txt": "A"}), ("--raw", "--max-tokens", 1, "--device", "cuda")
+    batch(tiny, files, tmp_path, *flags)
+    assert "already" in batch(tiny, files, tmp_path, *flags)
+    assert "--device cuda" in failure("batch", tiny, *files, "--out", tmp_path, *flags, "--device", "cpu")
+    edit(tmp_path / "a.meta.json", {"settings": records(tmp_path)["a"]["settings"] | {"gpu": "Tesla T4"}})
+    assert "Tesla T4" in failure("batch", tiny, *files, "--out", tmp_path, *flags)
+
+
+def test_an_ollama_model_is_its_modelfile_too(create, tmp_path):  # noqa: F811
+    create(system="Be brief.")
+    create(system="Be long.", tag="long")
+    lines = [
+        line(tag, CHAT, body_for(CHAT, "Hi") | {"model": f"{MODEL}:{tag}"}) for tag in ("latest", "long")
+    ]
+    files, out = write(tmp_path, {"r.jsonl": "\n".join(lines)}), tmp_path / "out"
+    assert "line 2: model is" in batch(MODEL, files, out, *SHORT, status=1)
+    assert list(texts(out)) == ["latest"]
+    assert "configuration" in failure("batch", f"{MODEL}:long", *files, "--out", out, *SHORT)
 
 
 @pytest.mark.parametrize(

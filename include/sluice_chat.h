@@ -93,10 +93,6 @@ const sl_reply *sl_session_next(sl_session *session);
  */
 uint64_t sl_session_budget(const sl_session *session);
 
-/* What computes the logits, whose bits may differ from one to the next: the CPU's kernel set, or the GPU's
- * name with the generation of its code. */
-const char *sl_session_device(const sl_session *session);
-
 /* Leaves the caller this much of the budget, in place of what it had. It may run passes, as submitting does.
  */
 bool sl_session_reserve(sl_session *session, uint64_t bytes, sl_error *error);

@@ -79,11 +79,6 @@ uint64_t sl_session_budget(const sl_session *session)
     return session->budget.bytes;
 }
 
-const char *sl_session_device(const sl_session *session)
-{
-    return session->engine->kernels;
-}
-
 bool sl_session_reserve(sl_session *session, uint64_t bytes, sl_error *error)
 {
     if (bytes < session->reserved)

@@ -3,11 +3,14 @@
 #include "base/observer.h"
 #include "base/os.h"
 #include "base/path.h"
+#include "sluice_batch.h"
 
+#include <inttypes.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <xxhash.h>
 
 static const double PASS_SECONDS = 10;
 
@@ -82,6 +85,26 @@ static bool suit_guest(const sl_model *model, sl_engine_options *engine, sl_erro
     return true;
 }
 
+/* A client that keeps replies can tell by this when they have gone stale. */
+static bool take_fingerprint(struct loaded *loaded, const sl_engine_options *options, sl_error *error)
+{
+    const struct budget *budget = &loaded->session->budget;
+    const char *device = budget->card ? budget->card->name : "cpu";
+    uint64_t template, metadata;
+    if (!sl_model_hash(loaded->model, SL_PART_TEMPLATE, NULL, &template, error) ||
+        !sl_model_hash(loaded->model, SL_PART_METADATA, NULL, &metadata, error))
+        return false;
+    uint64_t facts[] = {template,
+                        metadata,
+                        catalog_fingerprint(loaded->model->catalog, 0),
+                        XXH3_64bits(device, strlen(device)),
+                        options->kv_bits ? options->kv_bits : 16,
+                        budget->drafting.accept_top_k};
+    snprintf(loaded->fingerprint, sizeof loaded->fingerprint, "%016" PRIx64,
+             XXH3_64bits(facts, sizeof facts));
+    return true;
+}
+
 struct loaded *loaded_open(struct order *order, const sl_server_options *options, uint64_t host_bytes,
                            const sl_observer *observer, sl_error *error)
 {
@@ -100,7 +123,7 @@ struct loaded *loaded_open(struct order *order, const sl_server_options *options
     ok = ok && measure(loaded, engine, host_bytes, error) &&
          (loaded->session = session_create(
               loaded->model, &engine, host_bytes + (options->no_prefix_cache ? 0 : PREFIXES_BYTES), error)) &&
-         start(loaded, options, observer, error);
+         take_fingerprint(loaded, &engine, error) && start(loaded, options, observer, error);
     os_trim_heap();
     if (!ok) {
         loaded_close(loaded);

@@ -31,6 +31,7 @@ struct loaded {
     uint64_t spare_bytes; /* of the host's budget, beyond the smallest that runs */
     uint64_t borrowed;    /* of those, by replies; under the host's lock */
     time_t since;
+    char fingerprint[17]; /* of all that a reply depends on, besides its request */
     struct order order;
     struct monitor monitor;
 };

@@ -51,6 +51,7 @@ bool route_health(struct request *request)
     json_print(out, "{'state':%s,'version':%s,'model':%s,'running':%zu,'waiting':%zu", state, sl_version(),
                json_nullable(host->loaded ? host->loaded->order.name : NULL), running,
                host->tickets - running);
+    json_print(out, ",'fingerprint':%s", json_nullable(host->loaded ? host->loaded->fingerprint : NULL));
     write_load(host, out);
     json_print(out, ",'warnings':[");
     if (strcmp(state, "changed") == 0)

@@ -26,6 +26,16 @@ def test_the_page_is_built_in_as_it_is_written(server):
         server.refusal(path, status=404)
 
 
+def test_the_fingerprint_follows_the_template(scripted_model, tmp_path):
+    model, seen = shutil.copytree(scripted_model, tmp_path / "model"), []
+    with serve("--no-model", admin=True) as server:
+        for template in "A", "A", "B":
+            (model / "chat_template.jinja").write_text(template)
+            server.reply("/admin/load", {"model": str(model)})
+            seen.append(server.health()["fingerprint"])
+    assert seen[0] == seen[1] != seen[2]
+
+
 def test_uploads_become_text(server):
     text = "Café “au lait”\nfin\n"
     for encoding in ("utf-8", "utf-8-sig", "utf-16"):

@@ -378,6 +378,35 @@ def test_a_batch_is_followed_live_and_resumes_and_one_bad_file_fails_alone(page,
     page.wait("#batch-run", "Run 5 files")
 
 
+def test_a_batch_takes_a_named_encoding_and_does_again_what_was_cut_or_is_stale(page, server, tmp_path):
+    """The stored records are as the first release wrote them, but for the one with a fingerprint."""
+    settings = {"prompt": "Read.", "max_tokens": 1024, "temperature": 0}
+
+    def record(name, finish, tokens, **more):
+        reply = {"content": "Old", "reasoning": "", "model": "parrot", "finish": finish}
+        reply |= {"usage": {"completion_tokens": tokens}, "figures": {"ttft_s": 1}}
+        job = {"version": 1, "id": name, "name": name, "bytes": 2, "text": "Hi", "notice": None}
+        return job | {"settings": settings, "reply": reply} | more
+
+    page.open(f"{server.url}/#batch")
+    old = [record("0 whole", "stop", 9), record("1 limit", "length", 1024), record("2 cut", "length", 700)]
+    saved_records(page, "batch", *old, record("3 stale", "stop", 9, fingerprint="0" * 16))
+    page.open(f"{server.url}/#batch")
+    page.wait("#batch-summary", "2 of 4 files done · 1 failed")
+
+    (tmp_path / "note.txt").write_bytes("шлюз".encode("cp1251"))
+    page.upload("#batch-files", [tmp_path / "note.txt"])
+    page.wait("#jobs .failed", "not UTF-8")
+    page.fill("#batch-encoding", "cp1251")
+    page.upload("#batch-files", [tmp_path / "note.txt"])
+    page.click("#batch-run", "Run 3 files")
+    page.wait("#batch-summary", "5 of 6 files done · 1 failed")
+    eventually(lambda: sum("fingerprint" in job for job in saved_records(page, "batch")) == 3)
+    jobs = saved_records(page, "batch")
+    assert [job["reply"]["content"] for job in jobs[:4]] == ["Old", "Old", scripted.HELLO, scripted.HELLO]
+    assert jobs[-1]["text"] == "шлюз"
+
+
 def test_a_batch_takes_a_double_click_and_a_prompt_of_spaces(page, server, tmp_path):
     for name in "a.txt", "b.txt":
         (tmp_path / name).write_text("@think")

@@ -20,8 +20,8 @@ struct file_system disk_file_system(int fd);
  * when it is opened, and to disk_drop_pages after each use: Linux needs both, and macOS only the first. */
 void disk_cache_sparingly(int fd);
 
-/* All that the range touches. Written pages stay until they have reached the disk. A length of 0 reaches to
- * the end. */
+/* All that a read of the range may have cached. Written pages stay until they have reached the disk. A length
+ * of 0 reaches to the end. */
 void disk_drop_pages(int fd, uint64_t offset, uint64_t length);
 
 /* Waits for written pages to reach the disk: some, so that they can be dropped, or all, to survive a crash.

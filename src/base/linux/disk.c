@@ -13,6 +13,7 @@
 #define DESCRIPTORS "/proc/self/fd/"
 
 enum { MAGIC_ZFS = 0x2fc12fc1, MAGIC_FUSE = 0x65735546, MAGIC_XFS = 0x58465342 };
+enum { COMPRESSED_EXTENT_BYTES = 128 * KIB };
 
 enum direct_support { DIRECT_UNKNOWN, DIRECT_WORKS, DIRECT_IS_BUFFERED };
 
@@ -65,11 +66,12 @@ void disk_cache_sparingly(int fd)
     posix_fadvise(fd, 0, 0, POSIX_FADV_RANDOM);
 }
 
-/* The kernel spares a page that is named only in part, and its pages may be larger than a block. */
+/* The kernel spares a page that is named only in part, and its pages may be larger than a block. A read
+ * on btrfs also caches the rest of the compressed extent that it ends in. */
 void disk_drop_pages(int fd, uint64_t offset, uint64_t length)
 {
     uint64_t page = (uint64_t)sysconf(_SC_PAGESIZE), start = round_down(offset, page);
-    uint64_t span = length ? round_up(offset + length, page) - start : 0;
+    uint64_t span = length ? round_up(offset + length + COMPRESSED_EXTENT_BYTES, page) - start : 0;
     posix_fadvise(fd, (off_t)start, (off_t)span, POSIX_FADV_DONTNEED);
 }
 

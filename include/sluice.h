@@ -236,6 +236,8 @@ void sl_engine_close(sl_engine *engine);
 
 /* A sampling field left at SL_MODEL_DEFAULT takes the value that the model ships, if any. */
 #define SL_MODEL_DEFAULT (-1)
+/* The same for presence_penalty and frequency_penalty, of which -1 is a value. */
+#define SL_MODEL_PENALTY (-1000)
 
 /* One pass of the model after the first token. */
 typedef struct sl_pass {
@@ -259,7 +261,7 @@ typedef struct sl_request {
     int32_t top_k;       /* 0: off */
     float top_p, min_p;
     float repetition_penalty; /* 1: off; it covers the prompt too */
-    /* From -2 to 2, for tokens of the reply. No model ships them. */
+    /* From -2 to 2, for tokens of the reply. */
     float presence_penalty, frequency_penalty;
     uint64_t seed;           /* 0 is one like any other */
     const char *const *stop; /* the answer ends before the first of these */
@@ -274,7 +276,8 @@ typedef struct sl_request {
 #define SL_REQUEST_INIT                                                                                      \
     {                                                                                                        \
         .size = sizeof(sl_request), .temperature = SL_MODEL_DEFAULT, .top_k = SL_MODEL_DEFAULT,              \
-        .top_p = SL_MODEL_DEFAULT, .min_p = SL_MODEL_DEFAULT, .repetition_penalty = SL_MODEL_DEFAULT         \
+        .top_p = SL_MODEL_DEFAULT, .min_p = SL_MODEL_DEFAULT, .repetition_penalty = SL_MODEL_DEFAULT,        \
+        .presence_penalty = SL_MODEL_PENALTY, .frequency_penalty = SL_MODEL_PENALTY                          \
     }
 
 typedef enum sl_finish {

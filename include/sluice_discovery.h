@@ -43,7 +43,7 @@ sl_model *sl_model_peek(const char *name, const sl_observer *observer, sl_error 
 /* The size of its weights' files if they are still on the hub, or else zero. */
 uint64_t sl_model_download_bytes(const sl_model *model);
 
-/* Replaces each sampling field that the request leaves at SL_MODEL_DEFAULT with the value that would apply.
+/* Replaces each sampling field that the request leaves to the model with the value that would apply.
  */
 bool sl_model_sampling(const sl_model *model, sl_request *request, sl_error *error);
 

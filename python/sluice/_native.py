@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 OFF = MODEL_DEFAULT = -1
+MODEL_PENALTY = -1000
 
 
 def fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
@@ -90,7 +91,7 @@ class SessionOptions(Sized):
 class Request(Sized):
     defaults: ClassVar = dict.fromkeys(
         ["temperature", "top_k", "top_p", "min_p", "repetition_penalty"], MODEL_DEFAULT
-    )
+    ) | dict.fromkeys(["presence_penalty", "frequency_penalty"], MODEL_PENALTY)
     _fields_ = fields(
         (c.c_size_t, "size"),
         (c.c_char_p, "prompt"),

@@ -110,6 +110,8 @@ bool design_budget(const sl_model *model, const sl_engine_options *options, stru
         return false;
     count_text(budget, model);
     budget->blueprint = blueprint_create(model->catalog, error);
+    if (!budget->blueprint)
+        api_retell(model, error);
     return budget->blueprint && place(budget, *options, error) &&
            design_drafter(budget, model, options, error) && budget_init(budget, options, error);
 }

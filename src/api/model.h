@@ -14,7 +14,8 @@ struct sl_model {
     /* From an Ollama model's Modelfile. */
     const char **stops; /* these end every reply, and may spell control tokens */
     size_t stop_count;
-    uint32_t max_tokens; /* for a request that sets none; or zero */
+    uint32_t max_tokens;                    /* for a request that sets none; or zero */
+    size_t preface_messages, preface_bytes; /* the most that it puts before a conversation */
 };
 
 /* Has a message call the model by the name that it was given, and not by its path in a cache. */

@@ -11,10 +11,21 @@ static json_object *part_of(const sl_model *model, const char *key)
     return json_member(json_member(model->catalog->settings, MODELFILE_KEY), key);
 }
 
+static void measure_preface(sl_model *model)
+{
+    json_object *system = part_of(model, "system"), *messages = part_of(model, "messages");
+    model->preface_messages = (system != NULL) + json_length(messages);
+    model->preface_bytes = (size_t)json_object_get_string_len(system);
+    for (size_t i = 0; i < json_length(messages); i++)
+        model->preface_bytes += (size_t)json_object_get_string_len(
+            json_member(json_object_array_get_idx(messages, i), "content"));
+}
+
 bool modelfile_adopt(sl_model *model, const sl_observer *given, sl_error *error)
 {
     const json_object *params = part_of(model, "params"), *stops = json_member(params, "stop");
     sl_observer observer = SL_OBSERVER_INIT;
+    measure_preface(model);
     if (!params)
         return true;
     if (!api_adopt(&observer, given, "sl_observer", error) ||
@@ -56,8 +67,6 @@ static enum role role_of(const json_object *message)
 bool modelfile_preface(const sl_model *model, struct conversation *conversation, sl_error *error)
 {
     json_object *system = part_of(model, "system"), *messages = part_of(model, "messages");
-    if (!conversation->messages.count)
-        return true;
     size_t place = 0;
     while (place < conversation->messages.count && conversation->messages.items[place].role == ROLE_SYSTEM)
         place++;

@@ -4,7 +4,7 @@
 
 #include "api/model.h"
 
-/* Fills in the model's stops and max_tokens. */
+/* Fills in the model's members that come from it. */
 bool modelfile_adopt(sl_model *model, const sl_observer *observer, sl_error *error);
 
 /* Puts the model's own messages after the conversation's opening system text, and the model's system text

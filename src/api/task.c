@@ -1,5 +1,6 @@
 #include "api/task.h"
 
+#include "api/modelfile.h"
 #include "base/json_size.h"
 #include "base/json_write.h"
 
@@ -27,7 +28,7 @@ static void add_message_work(const struct message *message, struct task_work *wo
     }
 }
 
-struct task_work task_estimate(const struct task *task)
+struct task_work task_estimate(const struct task *task, const sl_model *model)
 {
     const struct conversation *conversation = &task->conversation;
     struct json_writer json = {0};
@@ -40,15 +41,22 @@ struct task_work task_estimate(const struct task *task)
     free(json.text.items);
     for (size_t i = 0; i < conversation->messages.count; i++)
         add_message_work(&conversation->messages.items[i], &work);
+    if (conversation->messages.count) {
+        work.variables += model->preface_messages * MESSAGE_BYTES;
+        work.text += PROMPT_WORK * (model->preface_messages * MARKUP_BYTES + model->preface_bytes);
+    }
     return work;
 }
 
 static bool render(struct task *task, const sl_model *model, sl_error *error)
 {
-    const struct conversation *conversation = &task->conversation;
+    struct conversation *conversation = &task->conversation;
     struct generation *g = &task->generation;
     if (!conversation->messages.count)
         return FAIL(error, SL_ERROR_ARGUMENT, "there are no messages; give at least one");
+    if (!task->is_prefaced && !modelfile_preface(model, conversation, error))
+        return false;
+    task->is_prefaced = true;
     if (!chat_prompt(model->chat, conversation, &g->prompt, &g->parser, error))
         return false;
     bool continues = conversation->opening.count || conversation->opening_reasoning.count;
@@ -67,18 +75,28 @@ static bool make_prompt(struct task *task, const sl_model *model, sl_error *erro
     return render(task, model, error);
 }
 
-static bool keep_stops(struct task *task, sl_error *error)
+static bool keep_stops(struct task *task, const char *const *stops, size_t count, sl_error *error)
 {
-    sl_request *request = &task->request;
-    if (!ARRAY_RESERVE(&task->stops, request->stop_count, error))
+    if (!ARRAY_RESERVE(&task->stops, count, error))
         return false;
-    for (size_t i = 0; i < request->stop_count; i++) {
-        char *stop = strdup(request->stop[i] ? request->stop[i] : "");
+    for (size_t i = 0; i < count; i++) {
+        char *stop = strdup(stops[i] ? stops[i] : "");
         if (!stop)
             return FAIL_MEMORY(error);
         task->stops.items[task->stops.count++] = stop;
     }
+    return true;
+}
+
+static bool set_limits(struct task *task, const sl_model *model, sl_error *error)
+{
+    sl_request *request = &task->request;
+    if (!keep_stops(task, request->stop, request->stop_count, error) ||
+        !keep_stops(task, model->stops, model->stop_count, error))
+        return false;
     request->stop = (const char *const *)task->stops.items;
+    request->stop_count = task->stops.count;
+    request->max_tokens = request->max_tokens ? request->max_tokens : model->max_tokens;
     return true;
 }
 
@@ -88,7 +106,7 @@ bool task_prepare(struct task *task, const sl_model *model, sl_error *error)
     if (!make_prompt(task, model, error))
         return false;
     conversation_drop_messages(&task->conversation);
-    return keep_stops(task, error);
+    return set_limits(task, model, error);
 }
 
 uint64_t task_prompt_bytes(const struct task *task)

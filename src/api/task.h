@@ -12,6 +12,7 @@ struct task {
     const char *raw;
     size_t raw_length;
     bool is_tokenized;
+    bool is_prefaced; /* with the model's own messages, by an earlier try */
 
     /* Its observer and its callbacks are for whoever carries the task. */
     struct generation generation;
@@ -22,7 +23,7 @@ struct task {
 struct task_work {
     uint64_t variables, text; /* the first as JSON for the template, and the second for all the rest */
 };
-struct task_work task_estimate(const struct task *task);
+struct task_work task_estimate(const struct task *task, const sl_model *model);
 
 /* Makes the generation's prompt, and sets how its reply starts and ends. After it the task refers to nothing
  * of the caller's but the request's context, and has no messages. If the template runs out of the

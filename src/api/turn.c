@@ -123,7 +123,7 @@ void turn_free(struct turn *turn)
 static bool prepare(struct turn *turn, sl_error *error)
 {
     sl_session *session = turn->session;
-    struct task_work estimate = task_estimate(&turn->task);
+    struct task_work estimate = task_estimate(&turn->task, session->model);
     uint64_t work = sizeof *turn + estimate.variables + estimate.text;
     if (!session_hold(session, work, error))
         return FAIL(error, SL_ERROR_BUDGET,

@@ -7,7 +7,7 @@
 uint32_t job_rank(const struct job *job, uint32_t depth, const float *logits, uint32_t vocabulary,
                   struct option *options, uint32_t wanted)
 {
-    struct history history = {&job->mentions, job->text.items + job->text.count, depth};
+    struct history history = {&job->mentions, job->text.items, job->text.count, depth};
     logits = penalties_apply(&job->sampling, history, logits, vocabulary, job->engine->penalized);
     return sampler_rank(&job->sampling, logits, vocabulary, (uint32_t)job->text.count + depth,
                         job->engine->candidates, options, wanted);
@@ -45,11 +45,24 @@ static bool is_markup(const struct job *job, sl_token token)
     return syntax && is_listed(job, syntax->markup, token);
 }
 
+/* A hidden token never reaches the text in which stop strings are looked for. */
+static bool is_hidden_stop(const struct job *job, sl_token token)
+{
+    const sl_request *request = job->generation->request;
+    size_t length = 0;
+    const char *piece = tokenizer_piece(job->engine->tokenizer, token, &length);
+    for (size_t i = 0; tokenizer_is_hidden(job->engine->tokenizer, token) && i < request->stop_count; i++)
+        if (strlen(request->stop[i]) == length && memcmp(request->stop[i], piece, length) == 0)
+            return true;
+    return false;
+}
+
 bool job_ends_reply(const struct job *job, sl_token token)
 {
     const struct tokenizer *tokenizer = job->engine->tokenizer;
     const struct syntax *syntax = job->generation->parser.syntax;
-    if (token == job->generation->terminator || tokenizer_ends_reply(tokenizer, token))
+    if (token == job->generation->terminator || tokenizer_ends_reply(tokenizer, token) ||
+        is_hidden_stop(job, token))
         return !is_markup(job, token);
     return syntax && tokenizer_is_control(tokenizer, token) && is_listed(job, syntax->enders, token);
 }

@@ -1,5 +1,7 @@
 #include "engine/penalties.h"
 
+#include "base/arith.h"
+
 #include <string.h>
 
 static float discouraged(const struct sampling *sampling, float logit)
@@ -43,10 +45,19 @@ bool penalties_note(const struct sampling *sampling, struct mentions *mentions, 
     return true;
 }
 
-static float penalized(const struct sampling *sampling, float logit, uint32_t in_reply)
+static float reply_penalized(const struct sampling *sampling, float logit, uint32_t in_reply)
 {
-    return discouraged(sampling, logit) - (in_reply ? sampling->presence_penalty : 0) -
+    return logit - (in_reply ? sampling->presence_penalty : 0) -
            (float)in_reply * sampling->frequency_penalty;
+}
+
+static uint32_t times_in_reply(struct history history, sl_token token)
+{
+    size_t place = place_of(history.mentions, token);
+    uint32_t times = is_at(history.mentions, place, token) ? history.mentions->items[place].in_reply : 0;
+    for (size_t i = 0; i < history.depth; i++)
+        times += history.tokens[history.length + i] == token;
+    return times;
 }
 
 const float *penalties_apply(const struct sampling *sampling, struct history history, const float *logits,
@@ -55,20 +66,23 @@ const float *penalties_apply(const struct sampling *sampling, struct history his
     if (!penalties_are_set(sampling))
         return logits;
     memcpy(out, logits, vocabulary * sizeof *out);
-    const struct mentions *mentions = history.mentions;
-    for (size_t i = 0; i < mentions->count; i++) {
-        struct mention mention = mentions->items[i];
-        if ((uint32_t)mention.token < vocabulary)
-            out[mention.token] = penalized(sampling, logits[mention.token], mention.in_reply);
+    uint32_t window = sampling->repetition_window;
+    for (size_t i = 0; i < history.mentions->count; i++) {
+        struct mention mention = history.mentions->items[i];
+        if ((uint32_t)mention.token >= vocabulary)
+            continue;
+        float logit = logits[mention.token];
+        out[mention.token] =
+            reply_penalized(sampling, window ? logit : discouraged(sampling, logit), mention.in_reply);
     }
-    for (size_t i = 0; i < history.depth; i++) {
-        sl_token token = history.path[i];
-        size_t place = place_of(mentions, token);
-        uint32_t in_reply = is_at(mentions, place, token) ? mentions->items[place].in_reply : 0;
-        for (size_t earlier = 0; earlier <= i; earlier++)
-            in_reply += history.path[earlier] == token;
+    /* The guesses are not among the mentions, and the mentions do not tell what is in the window. */
+    size_t end = history.length + history.depth, start = window ? saturating_sub(end, window) : 0;
+    for (size_t i = window ? MIN(start, history.length) : history.length; i < end; i++) {
+        sl_token token = history.tokens[i];
         if ((uint32_t)token < vocabulary)
-            out[token] = penalized(sampling, logits[token], in_reply);
+            out[token] =
+                reply_penalized(sampling, i < start ? logits[token] : discouraged(sampling, logits[token]),
+                                times_in_reply(history, token));
     }
     return out;
 }

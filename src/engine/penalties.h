@@ -1,5 +1,6 @@
-/* Repetition is penalised as in transformers, over all the text; presence and frequency as in OpenAI's API,
- * over the reply. The cost of a pick goes with the different tokens of a text, and not with its length. */
+/* Repetition is penalised as in transformers, over all the text or a window; presence and frequency as in
+ * OpenAI's API, over the reply. The cost of a pick goes with the different tokens of a text, and not with its
+ * length. */
 #pragma once
 
 #include "engine/sampler.h"
@@ -19,8 +20,8 @@ bool penalties_note(const struct sampling *sampling, struct mentions *mentions, 
 /* A text, and the guesses that follow it. */
 struct history {
     const struct mentions *mentions;
-    const sl_token *path;
-    size_t depth;
+    const sl_token *tokens; /* [length + depth] */
+    size_t length, depth;
 };
 
 /* Returns `out`, filled in, or `logits` itself if no penalty is set. */

@@ -13,7 +13,8 @@ struct sampling {
     uint32_t top_k;    /* 0: off */
     float top_p, min_p;
     uint64_t seed;
-    float repetition_penalty; /* 1: off */
+    float repetition_penalty;   /* 1: off */
+    uint32_t repetition_window; /* the latest tokens that it covers; 0: all */
     float presence_penalty, frequency_penalty;
     struct tokens suppressed; /* in rising order */
 };

@@ -42,9 +42,21 @@ static void take_shipped(struct sampling *s, const json_object *from, const stru
                                            s->repetition_penalty);
 }
 
+/* As in llama.cpp, a window of zero turns the penalty off, and a negative one is all the text. */
+static void take_window(struct sampling *s, const json_object *from, const char *key, double fallback)
+{
+    double window = shipped(from, key, INT32_MIN, INT32_MAX, fallback);
+    s->repetition_window = (uint32_t)fmax(window, 0);
+    if (window == 0)
+        s->repetition_penalty = 1;
+}
+
 static void take_modelfile(struct sampling *s, const json_object *params)
 {
+    enum { OLLAMA_WINDOW = 64 };
     take_shipped(s, params, &ollama_keys);
+    if (json_member(params, ollama_keys.repetition_penalty))
+        take_window(s, params, "repeat_last_n", OLLAMA_WINDOW);
     s->presence_penalty = (float)shipped(params, "presence_penalty", -MOST_PENALTY, MOST_PENALTY, 0);
     s->frequency_penalty = (float)shipped(params, "frequency_penalty", -MOST_PENALTY, MOST_PENALTY, 0);
 }
@@ -54,6 +66,7 @@ bool sampling_defaults(const struct catalog *catalog, struct sampling *sampling,
     *sampling = usual_sampling;
     if (catalog->format == FORMAT_GGUF) {
         take_shipped(sampling, catalog->settings, &gguf_keys);
+        take_window(sampling, catalog->settings, "general.sampling.penalty_last_n", -1);
         take_modelfile(sampling, json_member(json_member(catalog->settings, MODELFILE_KEY), "params"));
         return true;
     }
@@ -83,10 +96,9 @@ static bool override(float *setting, float value, const char *name, float least,
     return value == SL_MODEL_DEFAULT || set(setting, value, name, least, most, error);
 }
 
-/* SL_MODEL_DEFAULT is a penalty like any other, so it is zero that leaves the model's. */
 static bool override_penalty(float *setting, float value, const char *name, sl_error *error)
 {
-    return value == 0 || set(setting, value, name, -MOST_PENALTY, MOST_PENALTY, error);
+    return value == SL_MODEL_PENALTY || set(setting, value, name, -MOST_PENALTY, MOST_PENALTY, error);
 }
 
 bool sampling_override(struct sampling *sampling, const sl_request *request, sl_error *error)

@@ -79,7 +79,7 @@ static bool make_prompt(struct exchange *x)
     struct request *request = x->request;
     if (!fill_task(x, &request->fault.error))
         return false;
-    struct task_work work = task_estimate(&x->ticket.task);
+    struct task_work work = task_estimate(&x->ticket.task, x->loaded->model);
     uint64_t before = request->held;
     bool ok = request_hold(request, work.variables) && tokenize_within_share(x, work.text);
     request_let_go(request, request->held - before);

@@ -46,7 +46,7 @@ def assert_refusal(message, cause):
     assert cause in message and REPO in message and "snapshots" not in message, message
 
 
-@pytest.mark.parametrize("command", ["pull", "generate", "chat", "batch", "pack", "drafter"])
+@pytest.mark.parametrize("command", ["pull", "plan", "generate", "chat", "batch", "pack", "drafter"])
 def test_by_every_command(unknown, tiny, tmp_path, command):
     (tmp_path / "a.txt").write_text("the gate")
     arguments = {
@@ -82,6 +82,7 @@ def test_for_every_cause(empty_hub, checkpoint, tmp_path, fault):
 def test_force_downloads_it_anyway(unknown):
     output("pull", "--force", REPO)
     assert files_in(unknown.folder / "snapshots" / unknown.commit) == unknown.files
+    assert_refusal(failure("plan", REPO), "gpt2")
 
 
 def test_its_tokenizer_and_template_need_no_weights(unknown, tiny):

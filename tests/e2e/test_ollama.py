@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import re
 
+import numpy as np
 import pytest
 from generation import generate
 from gguf_conversion import write_gguf
@@ -60,15 +62,45 @@ def create(weights, tmp_path, monkeypatch):
 def test_its_sampling_applies_until_a_flag_says_otherwise(create, weights):
     params = {"temperature": 2, "top_k": 9, "top_p": 0.9, "min_p": 0.02, "repeat_penalty": 1.3}
     params |= {"presence_penalty": 1.5, "frequency_penalty": 0.2}
-    create(params=params | {"num_ctx": 4, "mirostat": 1})
+    create(params=params | {"num_ctx": 4, "mirostat": 1, "repeat_last_n": -1})
     flags = [
         word
         for key, value in params.items()
         for word in ("--" + key.replace("repeat", "repetition").replace("_", "-"), value)
     ]
-    for own in (), ("--top-k", 3):
+    for own in (), ("--top-k", 3, "--presence-penalty", 0):
         request = (*RAW, "--max-tokens", 50, *own)
         assert generate(MODEL, *request).tokens == generate(weights["usual"], *flags, *request).tokens
+
+
+@pytest.mark.parametrize(
+    ("params", "window"), [({}, 64), ({"repeat_last_n": 5}, 5), ({"repeat_last_n": 0}, 0)]
+)
+def test_its_repetition_penalty_covers_its_window(create, params, window):
+    create(params={"repeat_penalty": 3} | params)
+    result = generate(MODEL, *RAW, "--max-tokens", 150, "--max-draft", 8)
+    for place, logits in enumerate(result.logits.copy()):
+        latest = list(set((result.prompt + result.tokens[:place])[::-1][:window]))
+        logits[latest] *= np.where(logits[latest] > 0, 1 / 3, 3)
+        assert logits.argmax() == result.tokens[place]
+
+
+def test_its_stops_and_its_limit_end_a_reply(create):
+    create(params={"temperature": 2, "num_predict": 30})
+    whole = generate(MODEL, *RAW)
+    assert (len(whole.tokens), len(generate(MODEL, *RAW, "--max-tokens", 40).tokens)) == (30, 40)
+    stop = re.findall("[a-z]{3}", whole.text)[-1]
+    create(params={"temperature": 2, "stop": ["never said", stop]})
+    assert generate(MODEL, *RAW, "--stop", "nor this").text.rstrip("\n") == whole.text.split(stop)[0].rstrip(
+        "\n"
+    )
+
+
+def test_a_stop_may_be_a_control_token(create):
+    """At this temperature, every token comes up."""
+    create(params={"temperature": 100, "stop": [CONTROL[1]]})
+    endings = {generate(MODEL, *RAW, "--seed", seed, "--max-tokens", 900).tokens[-1] for seed in range(8)}
+    assert 1 in endings
 
 
 @pytest.mark.parametrize(
@@ -90,6 +122,18 @@ def test_what_cannot_be_honoured_is_refused_by_name(create, parts, named):
 def test_its_seed_gets_a_notice(create):
     create(params={"seed": 42})
     assert "seed in the Modelfile" in generate(MODEL, *RAW, "--max-tokens", 1).stderr
+
+
+# Its system text and messages
+
+
+def test_its_system_text_and_messages_open_a_conversation(create):
+    template = "{{ range .Messages }}{{ .Role }}:{{ .Content }} {{ end }}"
+    create(template=template, system="run", messages=turns("u1", "a1"), params={"num_predict": 1})
+    for flags, system in ((), "run"), (("--system", "walk"), "walk"):
+        prompt = generate(MODEL, "--prompt", "u2", *flags).prompt
+        assert TOKENIZER.decode(prompt) == f"system:{system} user:u1 assistant:a1 user:u2 "
+    assert generate(MODEL, *RAW).prompt == encode("the gate")
 
 
 # Templates

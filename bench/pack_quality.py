@@ -21,8 +21,6 @@ from numpy.typing import NDArray
 
 LIMIT = 1.02
 SAMPLED_ROWS = 256  # of each tensor
-# llama-quantize copies this key, but does not honour it.
-USUAL_ALIGNMENT = ("--override-kv", "general.alignment=int:32")
 
 
 def run(*command: object) -> str:
@@ -66,7 +64,7 @@ def print_errors(*files: Path) -> None:
 def compare(original: Path, mixture: str, options: argparse.Namespace) -> bool:
     ours, theirs = original.with_name("sluice.gguf"), original.with_name("llama.gguf")
     run(options.sluice, "pack", options.model, ours, "--quantize", mixture, "--force")
-    run("llama-quantize", *USUAL_ALIGNMENT, original, theirs, mixture, options.threads)
+    run("llama-quantize", original, theirs, mixture, options.threads)
     print(mixture)
     print_errors(original, ours, theirs)
     our_figure, their_figure = perplexity(ours, options), perplexity(theirs, options)

@@ -56,7 +56,6 @@ void gguf_start(struct gguf_writer *writer, sl_error *error)
     add_32(writer, VERSION);
     add_64(writer, 0);
     add_64(writer, 0);
-    gguf_put_count(writer, "alignment", GGUF_ALIGNMENT);
 }
 
 void gguf_put_count(struct gguf_writer *writer, const char *key, uint32_t value)

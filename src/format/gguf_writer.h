@@ -4,8 +4,9 @@
 
 #include "format/catalog.h"
 
-/* Of the header's end and of every tensor: a page, which suits direct reads and mapping. */
-enum { GGUF_ALIGNMENT = 4096 };
+/* Of the header's end and of every tensor. It is the format's default, and llama.cpp's tools write damaged
+ * copies of a file that has another. */
+enum { GGUF_ALIGNMENT = 32 };
 
 struct gguf_writer {
     struct string header; /* the caller frees it */

@@ -28,6 +28,10 @@ foreach(source ${tool_sources})
     target_include_directories(${name} PRIVATE ../src)
     target_link_libraries(${name} PRIVATE sluice)
 endforeach()
+target_link_options(chosen_experts PRIVATE LINKER:--wrap=store_choose)
+if(APPLE)
+    set_target_properties(chosen_experts PROPERTIES EXCLUDE_FROM_ALL ON)
+endif()
 
 # Its fibers would confuse a sanitizer.
 if(NOT SLUICE_SANITIZE AND NOT CMAKE_CROSSCOMPILING AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

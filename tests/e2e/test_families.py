@@ -1,19 +1,16 @@
 """Every family's logits against transformers, from every format that it loads, and against llama.cpp."""
 
 import json
-import shutil
-import subprocess
 
-import gguf
-import numpy as np
 import oracle
 import pytest
 from checkpoints import hollow_checkpoint, random_checkpoint
 from generation import SAMPLED, generate, plan
 from gguf_conversion import QUANTIZED, decoded, write_gguf
 from harness import data
+from packing import llama_cpp_logits
 from tiny_configs import CONFIGS, GGUF_RELATIVES, GGUF_VARIANTS, RELATIVES, VARIANTS, VARIANTS_IN_BLOCKS
-from tiny_tokenizer import TOKENIZER, encode, prompt_of
+from tiny_tokenizer import encode, prompt_of
 
 # The prompt nearly fills three 64-token KV pages, and decoding goes on into a fourth.
 PROMPT, NEW_TOKENS = prompt_of(180), 24
@@ -21,14 +18,15 @@ PROMPT, NEW_TOKENS = prompt_of(180), 24
 NEWER = ["muse_glimmer", "nanbeige"]
 
 
-def check(model, truth, tolerance=oracle.HALF_CACHE_TOLERANCE, prompt=PROMPT, flags=()):
-    """Sluice on `model` must agree with transformers on the folder `truth`."""
+def check(model, truth, tolerance=oracle.HALF_CACHE_TOLERANCE, prompt=PROMPT, flags=(), adjust=None):
+    """Sluice on `model` must agree with transformers on the folder `truth`, after `adjust(oracle)`."""
     result = generate(model, "--raw", "--prompt", prompt, "--max-tokens", NEW_TOKENS, *SAMPLED, *flags)
     assert result.prompt == encode(prompt)
     assert len(result.tokens) == NEW_TOKENS
     reference = oracle.load(truth, half_cache=True)
-    expected = oracle.expected_logits(reference, result.prompt, result.tokens)
-    assert oracle.error(reference, result.logits, expected) < tolerance
+    if adjust:
+        adjust(reference)
+    assert oracle.sluice_error(reference, model, result) < tolerance
 
 
 @pytest.mark.parametrize(("dtype", "shards"), [("F32", 1), ("F16", 1), ("BF16", 3)])
@@ -84,14 +82,15 @@ def test_relatives(checkpoint, saved, tmp_path, name):
 
 @pytest.mark.parametrize("name", ["qwen3_5_moe", "lfm2_moe", "nemotron_h-moe", "deepseek_v3"])
 def test_quantized_hybrids_and_latents(checkpoint, tmp_path, name):
-    """All the experts are active, since over this many layers, rounding would change too many choices."""
+    """Random recurrences magnify the rounding of inputs, so the oracle rounds them too."""
     config = CONFIGS[name]
     text = config.get("text_config", config)
     experts = text.get("num_experts") or text["n_routed_experts"]
     changes = {"num_experts_per_tok": experts, "n_group": 1, "topk_group": 1, "fused_in_gguf": True}
     source = checkpoint(name).edited(changes if text is config else {"text_config": text | changes})
     [path] = write_gguf(source, tmp_path / "model.gguf", ["Q8_0"])
-    check(path, decoded(source, ["Q8_0"]).save(tmp_path / "truth"), oracle.QUANTIZED_TOLERANCE)
+    truth = decoded(source, ["Q8_0"]).save(tmp_path / "truth")
+    check(path, truth, oracle.QUANTIZED_TOLERANCE, adjust=oracle.round_inputs)
 
 
 def test_many_latent_heads(saved):
@@ -124,23 +123,14 @@ def test_gpt_oss_keeps_the_fractions_of_its_ramp_in_gguf(checkpoint, tmp_path):
 
 @pytest.mark.parametrize("name", [name for name in GGUF_VARIANTS + GGUF_RELATIVES if name not in NEWER])
 def test_llama_cpp_reads_the_same_file_alike(checkpoint, tmp_path, name):
-    program = shutil.which("llama-results")
-    if not program:
-        pytest.skip("llama.cpp's llama-results is not on the PATH")
-    [path] = write_gguf(checkpoint(name), tmp_path / "model.gguf")
-    flags = ["--threads", "1", "--ctx-size", "256", "--flash-attn", "off", "--fit", "off", "--device", "none"]
-    files = ["--model", path, "--output", tmp_path / "results.gguf"]
-    subprocess.run([program, *files, *flags, "--prompt", PROMPT], check=True, capture_output=True)
-    results = {tensor.name: tensor.data for tensor in gguf.GGUFReader(tmp_path / "results.gguf").tensors}
-    tokens = encode(PROMPT)
-    assert list(results["tokens"]) == tokens
-
-    ends = np.arange(5, len(tokens) + 1, 25)
-    prompts = TOKENIZER.decode_batch([tokens[:end] for end in ends])
-    rows = [generate(path, "--raw", "--prompt", text, "--max-tokens", 1).logits[0] for text in prompts]
-    expected = results["logits"].reshape(len(tokens), -1)[ends - 1]
-    experts = plan(path)["experts"]
-    assert oracle.row_error(np.array(rows), expected, experts) < oracle.FLOAT_TOLERANCE
+    """The tests above hold Sluice to the same oracle on this file."""
+    # An xIELU jumps at zero by about its eps, and llama.cpp's rounding puts a few inputs on the other side.
+    edges = {key: eps / 30 for key, eps in checkpoint(name).tensors.items() if key.endswith("act_fn.eps")}
+    source = checkpoint(name).edited(tensors=edges)
+    tokens, logits = llama_cpp_logits(*write_gguf(source, tmp_path / "model.gguf"), PROMPT)
+    assert tokens == encode(PROMPT)
+    reference = oracle.load(source.save(tmp_path / "truth"))
+    assert oracle.peer_error(reference, tokens, logits) < oracle.FLOAT_TOLERANCE
 
 
 @pytest.mark.parametrize("name", NEWER)
@@ -151,7 +141,7 @@ def test_a_newer_llama_cpp_reads_the_same_file_alike(checkpoint, tmp_path, name)
     peer = llama_cpp.Llama(str(path), logits_all=True, verbose=False, n_threads=1, n_threads_batch=1)
     peer.eval(result.prompt + result.tokens[:-1])
     expected = peer.scores[len(result.prompt) - 1 : peer.n_tokens]
-    assert oracle.row_error(result.logits, expected, experts=False) < oracle.FLOAT_TOLERANCE
+    assert oracle.row_errors(result.logits, expected).max() < oracle.FLOAT_TOLERANCE
 
 
 @pytest.mark.parametrize(

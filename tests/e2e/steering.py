@@ -1,0 +1,77 @@
+"""Makes an oracle choose the experts that the engine under test chose.
+
+Where two experts nearly tie, rounding rightly picks either, and the row's logits jump. With the same choices,
+every row can be held to the tolerance. The choices are checked too: each must be that close to the best.
+"""
+
+import contextlib
+import subprocess
+from unittest import mock
+
+import numpy as np
+import torch
+from harness import BUILD
+
+
+def shortfalls(scores, best, chosen):
+    """How far each row's `chosen` entry is below its `best`, as a share of the row's size."""
+    rows = np.arange(len(scores))
+    sizes = np.linalg.norm(np.where(np.isfinite(scores), scores, 0), axis=1)
+    return (scores[rows, best] - scores[rows, chosen]) / sizes
+
+
+class AsSluice:
+    """Follows Sluice's choices on these tokens. `regret` is the worst shortfall among them."""
+
+    def __init__(self, model, tokens):
+        command = [BUILD / "tests/chosen_experts", model, *map(str, tokens)]
+        experts, *layers = subprocess.run(command, capture_output=True, check=True).stdout.splitlines()
+        self.experts = int(experts)
+        self.layers = [np.array(line.split(), int).reshape(len(tokens), -1) for line in layers]
+        self.regret = 0.0
+
+    def order(self, scores, count):
+        """Each row's columns, with the `count` to take first. They are experts, or groups of them."""
+        group_size = self.experts // scores.shape[1]
+        choices = self.layers[0] // group_size if group_size > 1 else self.layers.pop(0)
+        assert group_size > 1 or choices.shape[1] == count
+        others = np.ones(scores.shape, bool)
+        np.put_along_axis(others, choices, False, axis=1)
+        order, own = np.lexsort((-scores, others)), np.argsort(-scores)
+        worst = np.take_along_axis(scores, order[:, :count], 1).argmin(axis=1)
+        last_taken = order[np.arange(len(order)), worst]
+        self.regret = max(self.regret, shortfalls(scores, own[:, count - 1], last_taken).max())
+        return order
+
+
+class WithSwaps:
+    """The oracle's own choices, but at each (decision, row) in `swaps` the runner-up replaces the last.
+
+    `gaps` has the shortfall of each decision's runner-up, row by row.
+    """
+
+    def __init__(self, swaps):
+        self.swaps, self.gaps = swaps, []
+
+    def order(self, scores, count):
+        order = np.argsort(-scores)
+        if count < scores.shape[1]:
+            rows = [row for decision, row in self.swaps if decision == len(self.gaps)]
+            self.gaps.append(shortfalls(scores, order[:, count - 1], order[:, count]))
+            order[rows, count - 1], order[rows, count] = order[rows, count], order[rows, count - 1]
+        return order
+
+
+@contextlib.contextmanager
+def in_torch(steering):
+    """transformers' routers take the top of a matrix with a row for each token."""
+    real = torch.topk
+
+    def topk(scores, k, **options):
+        if scores.ndim != 2:  # the pairs that give a group its score
+            return real(scores, k, **options)
+        taken = torch.tensor(steering.order(scores.numpy(), k)[:, :k])
+        return scores.gather(1, taken), taken
+
+    with mock.patch.object(torch, "topk", topk), mock.patch.object(torch.Tensor, "topk", topk):
+        yield

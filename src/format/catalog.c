@@ -145,7 +145,7 @@ uint64_t catalog_bytes(const struct catalog *catalog)
     return bytes;
 }
 
-static bool has_file(const struct catalog *catalog, const char *name)
+bool catalog_has_file(const struct catalog *catalog, const char *name)
 {
     return catalog->format == FORMAT_SAFETENSORS && path_is_in(catalog->path, name);
 }
@@ -159,7 +159,7 @@ static bool read_downloaded(const char *path, uint64_t limit, struct string *out
 
 bool catalog_read_text(const struct catalog *catalog, const char *name, struct string *out, sl_error *error)
 {
-    if (!has_file(catalog, name))
+    if (!catalog_has_file(catalog, name))
         return true;
     char *path = path_join(catalog->path, name, error);
     bool ok = path && read_downloaded(path, TEXT_FILE_LIMIT, out, error);
@@ -170,7 +170,7 @@ bool catalog_read_text(const struct catalog *catalog, const char *name, struct s
 bool catalog_read_json(const struct catalog *catalog, const char *name, json_object **out, sl_error *error)
 {
     *out = NULL;
-    if (!has_file(catalog, name))
+    if (!catalog_has_file(catalog, name))
         return true;
     struct string text = {0};
     char *path = path_join(catalog->path, name, error);

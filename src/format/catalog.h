@@ -23,6 +23,7 @@ struct tensor {
     /* For bare codes. The shape is then that of the weights, and `bytes` are those of the codes alone. */
     const struct tensor *scales, *biases;
     struct grouping grouping;
+    bool is_plane; /* it holds another tensor's scales or biases */
 };
 
 /* With its scales and biases. */
@@ -47,7 +48,7 @@ struct catalog {
     size_t tensor_count;
     /* config.json, or GGUF metadata under its own dotted keys. GGUF arrays whose keys start with
      * "tokenizer.ggml." are too big for JSON: see catalog_read_array. What config.json says of a
-     * quantization that the tensors now describe is taken out. */
+     * quantization that the tensors now describe is taken out, and Ollama's names become llama.cpp's. */
     json_object *settings;
     bool headers_only; /* the weights are still on the hub: the files have their sizes there, and end early */
     struct catalog_private *private;
@@ -73,6 +74,9 @@ uint64_t catalog_file_bytes(const struct catalog *catalog);
 
 /* Mixes `seed` with what changes when the model's files or settings do. It reads no weights. */
 uint64_t catalog_fingerprint(const struct catalog *catalog, uint64_t seed);
+
+/* Whether a checkpoint's folder has this file. */
+bool catalog_has_file(const struct catalog *catalog, const char *name);
 
 /* A checkpoint's other files, such as "tokenizer.json". One that is missing, as all are for GGUF, is no
  * error: it leaves out->items or *out NULL. */

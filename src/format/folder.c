@@ -46,6 +46,7 @@ static bool find_gguf_models(const struct names *entries, struct names *models, 
              (!shards_starts_gguf(shards.items[0]) || names_add(models, shards.items[0], error));
         names_free(&shards);
     }
+    shards_drop_heads(models);
     return ok;
 }
 

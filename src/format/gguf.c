@@ -3,6 +3,7 @@
 #include "base/shards.h"
 #include "format/ggml_types.h"
 #include "format/gguf_metadata.h"
+#include "format/ollama.h"
 #include "format/sniff.h"
 
 #include <inttypes.h>
@@ -191,5 +192,5 @@ bool gguf_read(struct catalog *catalog, const char *path, sl_error *error)
     for (size_t i = 0; ok && i < shards.count; i++)
         ok = read_shard(catalog, shards.items[i], error);
     names_free(&shards);
-    return ok && check_total(catalog, error);
+    return ok && check_total(catalog, error) && ollama_translate(catalog, error);
 }

@@ -77,8 +77,11 @@ static const struct tensor *find_plane(const struct joiner *j, const struct tens
     bool whole = codes->type == DTYPE_FP8 || *columns % codes->grouping.columns == 0;
     *rows = divide_up(*rows, codes->grouping.rows);
     *columns = divide_up(*columns, codes->grouping.columns);
-    if (whole && plane->rank == codes->rank && memcmp(shape, plane->shape, plane->rank * sizeof *shape) == 0)
+    if (whole && plane->rank == codes->rank &&
+        memcmp(shape, plane->shape, plane->rank * sizeof *shape) == 0) {
+        j->catalog->tensors[plane - j->catalog->tensors].is_plane = true;
         return plane;
+    }
     error_set(j->error, SL_ERROR_FORMAT,
               "%s: the shape of %.200s does not fit %s codes in groups of %u x %u, as config.json has them; "
               "download the model again",

@@ -13,13 +13,41 @@ enum {
     VECTOR_LIMIT = 1 << 24
 };
 
-static const struct tensor *find(struct binder *binder, struct tensor_key key)
+void bind_take(struct binder *binder, const struct tensor *tensor)
+{
+    if (tensor)
+        binder->taken[tensor - binder->names.catalog->tensors] = true;
+}
+
+bool bind_has_taken(const struct binder *binder, const struct tensor *tensor)
+{
+    return tensor->is_plane || binder->taken[tensor - binder->names.catalog->tensors];
+}
+
+static const struct tensor *take(struct binder *binder, struct tensor_key key, char expected[NAME_LIMIT])
+{
+    const struct tensor *tensor = names_find(&binder->names, key, expected);
+    bind_take(binder, tensor);
+    return tensor;
+}
+
+void bind_take_role(struct binder *binder, enum tensor_role role)
 {
     char expected[NAME_LIMIT];
-    const struct tensor *tensor = names_find(&binder->names, key, expected);
+    take(binder, (struct tensor_key){role, .layer = binder->layer}, expected);
+    take(binder, (struct tensor_key){role, binder->layer, .bias = true}, expected);
+}
+
+static const struct tensor *find(struct binder *binder, struct tensor_key key)
+{
+    const struct catalog *catalog = binder->blueprint->catalog;
+    char expected[NAME_LIMIT];
+    const struct tensor *tensor = take(binder, key, expected);
     if (!tensor && !binder->failed) {
-        error_set(binder->error, SL_ERROR_FORMAT, "%s lacks the tensor %s; download the whole model again",
-                  binder->blueprint->catalog->path, expected);
+        /* A GGUF file that lost a part does not open, so this one was written without the tensor. */
+        error_set(binder->error, SL_ERROR_FORMAT, "%s lacks the tensor %s; %s", catalog->path, expected,
+                  catalog->format == FORMAT_GGUF ? "use another conversion of the model"
+                                                 : "download the whole model again");
         binder->failed = true;
     }
     return binder->failed ? NULL : tensor;
@@ -196,7 +224,7 @@ struct matrix bind_rows(struct binder *binder, enum tensor_role role, uint32_t t
 
     char expected[NAME_LIMIT];
     const struct tensor *bias =
-        names_find(&binder->names, (struct tensor_key){role, binder->layer, .bias = true}, expected);
+        take(binder, (struct tensor_key){role, binder->layer, .bias = true}, expected);
     struct vector all = add_vector(binder, (struct vector_source){.tensor = bias}, 1, total);
     if (all.length)
         matrix.bias = (struct vector){all.offset + first * sizeof(float), rows};

@@ -13,10 +13,17 @@ struct binder {
     uint32_t layer;
     sl_error *error;
     bool failed;
+    bool *taken; /* for each of the catalog's tensors, whether it is bound or known to be spare */
 };
 
 /* NULL, without an error, when the model has no such tensor. */
 const struct tensor *bind_optional(const struct binder *binder, enum tensor_role role, uint32_t expert);
+
+/* Accounts for a tensor, which may be NULL, that is used without being bound or is known to be spare. */
+void bind_take(struct binder *binder, const struct tensor *tensor);
+/* The same for a role's weights and bias, where the model has them. */
+void bind_take_role(struct binder *binder, enum tensor_role role);
+bool bind_has_taken(const struct binder *binder, const struct tensor *tensor);
 
 /* NULL after an error. */
 const struct tensor *bind_required(struct binder *binder, enum tensor_role role, uint32_t expert);

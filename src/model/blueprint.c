@@ -1,5 +1,6 @@
 #include "model/binder.h"
 #include "model/blocks/inputs.h"
+#include "model/unbound.h"
 
 #include <stdlib.h>
 
@@ -57,13 +58,22 @@ static void repeat_loop(struct blueprint *blueprint)
     }
 }
 
+static void bind_divisors(struct binder *binder, const char *name)
+{
+    const struct tensor *tensor = catalog_find(binder->blueprint->catalog, name);
+    bind_take(binder, tensor);
+    bind_check(binder, tensor, 1, 1, binder->description->ropes[REACH_ALL].columns / 2);
+}
+
 static bool bind_all(struct blueprint *blueprint, sl_error *error)
 {
     const struct description *d = &blueprint->description;
-    struct binder binder = {blueprint, d, names_for(blueprint->catalog, d), .error = error};
+    struct binder binder = {blueprint, d, names_for(blueprint->catalog, d), .error = error,
+                            .taken = allocate(blueprint->catalog->tensor_count, sizeof(bool), error)};
+    if (!binder.taken)
+        return false;
     bind_embedding(&binder);
-    for (; binder.layer < (d->loop_length ? d->loop_length : d->layer_count) && !binder.failed;
-         binder.layer++)
+    for (; binder.layer < stored_layer_count(d) && !binder.failed; binder.layer++)
         bind_layer(&binder, &blueprint->layers[binder.layer]);
 
     blueprint->final_norm =
@@ -73,10 +83,14 @@ static bool bind_all(struct blueprint *blueprint, sl_error *error)
     blueprint->output =
         bind_matrix(&binder, blueprint->output_is_embedding ? TENSOR_EMBEDDING : TENSOR_OUTPUT,
                     blueprint->vocabulary, d->width);
-    static const char *const divisors[] = {ROPE_DIVISORS, SHORT_DIVISORS, LONG_DIVISORS};
-    for (size_t i = 0; i < COUNT_OF(divisors); i++)
-        bind_check(&binder, catalog_find(blueprint->catalog, divisors[i]), 1, 1,
-                   d->ropes[REACH_ALL].columns / 2);
+    if (d->ropes[REACH_ALL].scaling == ROPE_LONG) {
+        bind_divisors(&binder, SHORT_DIVISORS);
+        bind_divisors(&binder, LONG_DIVISORS);
+    } else {
+        bind_divisors(&binder, ROPE_DIVISORS);
+    }
+    unbound_refuse(&binder);
+    free(binder.taken);
     blueprint_choose_window(blueprint, d->context);
     return !binder.failed;
 }

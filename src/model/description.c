@@ -73,13 +73,13 @@ static void read_sizes(struct settings *s, struct description *d)
     for (uint32_t i = 0; i < d->layer_count; i++)
         d->layers[i] = (struct layer_description){{BLOCK_ATTENTION, BLOCK_MLP}, .reach = REACH_ALL};
     d->width = settings_count(s, "hidden_size", "embedding_length", REQUIRED);
-    d->mlp_width =
-        settings_count(s, "intermediate_size", "feed_forward_length", default_or(d->mlp_width, REQUIRED));
+    d->mlp_width = settings_layer_count(s, "intermediate_size", "feed_forward_length",
+                                        default_or(d->mlp_width, REQUIRED));
     d->context = settings_count(s, "max_position_embeddings", "context_length", d->context);
-    d->heads =
-        settings_count(s, "num_attention_heads", "attention.head_count", default_or(d->heads, REQUIRED));
-    d->kv_heads = settings_count(s, "num_key_value_heads", "attention.head_count_kv",
-                                 default_or(d->kv_heads, d->heads));
+    d->heads = settings_layer_count(s, "num_attention_heads", "attention.head_count",
+                                    default_or(d->heads, REQUIRED));
+    d->kv_heads = settings_layer_count(s, "num_key_value_heads", "attention.head_count_kv",
+                                       default_or(d->kv_heads, d->heads));
     d->head_size = settings_count(s, "head_dim", "attention.key_length",
                                   default_or(s->architecture ? 0 : d->head_size, d->width / d->heads));
 }
@@ -114,7 +114,10 @@ static void read_rope(struct settings *s, struct description *d)
     rope->original_context = d->context;
     json_object *scaling = settings_find(s, "rope_scaling", NULL);
     describe_rope(s, scaling ? scaling : settings_find(s, "rope_parameters", NULL), d->head_size, rope);
-    d->ropes[REACH_WINDOW] = *rope;
+    struct rope *windowed = &d->ropes[REACH_WINDOW];
+    *windowed = *rope;
+    windowed->base = settings_positive(s, NULL, "rope.freq_base_swa", rope->base);
+    windowed->columns = settings_count(s, NULL, "rope.dimension_count_swa", rope->columns);
     /* YaRN is switched on by editing the config, and people leave the old limit in place. */
     if (rope->scaling == ROPE_YARN)
         d->context = (uint32_t)fmax(d->context, fmin(rope->original_context * rope->factor, 1 << 28));
@@ -162,9 +165,29 @@ static void check_attention(struct settings *s, const struct description *d)
         settings_refuse(s, "per_layer_config", NULL);
 }
 
+/* The description has one count for all the layers of a kind, where GGUF may list each layer's. */
+static void check_layer_lists(struct settings *s, const struct description *d)
+{
+    for (uint32_t i = 0; i < stored_layer_count(d); i++) {
+        struct layer_description layer = d->layers[i];
+        if (layer_attends(layer))
+            settings_expect_in_layer(s, "attention.head_count", i, d->heads);
+        if (layer.blocks[MIXER] == BLOCK_ATTENTION && !layer.borrows)
+            settings_expect_in_layer(s, "attention.head_count_kv", i, kv_heads_of(d, layer.reach));
+        if (layer.blocks[FEED_FORWARD] == BLOCK_MLP)
+            settings_expect_in_layer(s, "feed_forward_length", i,
+                                     layer.borrows ? d->borrower_mlp_width : d->mlp_width);
+        if (layer.blocks[FEED_FORWARD] == BLOCK_EXPERTS) {
+            settings_expect_in_layer(s, "expert_used_count", i, d->active_experts);
+            settings_expect_in_layer(s, "expert_feed_forward_length", i, d->expert_width);
+        }
+    }
+}
+
 static void check(struct settings *s, const struct description *d)
 {
     check_attention(s, d);
+    check_layer_lists(s, d);
     if (d->latent_width) {
         check_heads(s, "latent", d->heads, 1, d->unturned_size);
         check_heads(s, "latent", d->heads, 1, d->value_size);
@@ -184,8 +207,11 @@ static void check(struct settings *s, const struct description *d)
         settings_damaged(s, "%u of only %u experts are to be active", d->active_experts, d->experts);
     if (d->experts > EXPERT_LIMIT || d->active_experts > ACTIVE_EXPERT_LIMIT)
         settings_unsupported(s, "a layer with %u of %u experts active", d->active_experts, d->experts);
-    if (!d->experts)
+    if (!d->experts && settings_count(s, NULL, "expert_count", 0) > 1)
         settings_refuse(s, NULL, "expert_count");
+    /* llama.cpp groups the experts of any router, and Sluice only those of a sigmoid. */
+    if (d->experts && !d->sigmoid_weight && settings_count(s, NULL, "expert_group_count", 0) > 1)
+        settings_refuse(s, NULL, "expert_group_count");
 }
 
 static void refuse_quantization(struct settings *s)
@@ -216,6 +242,26 @@ bool describe_as(const struct family *family, struct settings settings, struct d
     return !settings.failed;
 }
 
+/* Such weights need each product's input rotated too, and nothing in their names or shapes shows it. */
+static void refuse_rotation(struct settings *s)
+{
+    static const char key[] = "prism.hadamard.version", file[] = "hadamard_packing.json";
+    bool in_gguf = json_member(s->object, key);
+    if (in_gguf || catalog_has_file(s->catalog, file))
+        settings_unsupported(s, "a Hadamard rotation of the weights (%s)", in_gguf ? key : file);
+}
+
+/* Encoders share their decoders' architectures. */
+static void refuse_encoder(struct settings *s)
+{
+    json_object *both_ways = settings_find(s, "use_bidirectional_attention", NULL);
+    if (json_object_is_type(both_ways, json_type_boolean))
+        settings_refuse(s, "use_bidirectional_attention", NULL);
+    if (!settings_flag(s, "is_causal", "attention.causal", true))
+        settings_unsupported(s, "attention that is not causal (%s)",
+                             s->architecture ? "attention.causal" : "is_causal");
+}
+
 bool describe(const struct catalog *catalog, struct description *description, sl_error *error)
 {
     const struct family *family = find_family(catalog, error);
@@ -223,5 +269,10 @@ bool describe(const struct catalog *catalog, struct description *description, sl
         return false;
     struct settings settings = {catalog, catalog->settings,
                                 catalog->format == FORMAT_GGUF ? family->architecture : NULL, .error = error};
-    return describe_as(family, settings, description);
+    refuse_rotation(&settings);
+    refuse_encoder(&settings);
+    struct settings text = settings;
+    text.object = settings_find(&settings, "text_config", NULL);
+    refuse_encoder(&text);
+    return !text.failed && describe_as(family, settings, description);
 }

@@ -101,6 +101,8 @@ enum tensor_role {
     TENSOR_RECURRENT_DECAY,
     TENSOR_RECURRENT_STRENGTH,
     TENSOR_RECURRENT_GATE,
+    TENSOR_RECURRENT_INPUT_GATE,     /* fused, in place of two of those four */
+    TENSOR_RECURRENT_STRENGTH_DECAY, /* and of the other two */
     TENSOR_RECURRENT_CONVOLUTION,
     TENSOR_RECURRENT_DECAY_BIAS,
     TENSOR_RECURRENT_RATES,
@@ -220,6 +222,12 @@ static inline uint32_t kv_heads_of(const struct description *d, enum reach reach
 static inline uint32_t head_size_of(const struct description *d, enum reach reach)
 {
     return reach == REACH_WINDOW && d->window_head_size ? d->window_head_size : d->head_size;
+}
+
+/* The layers that have weights of their own. */
+static inline uint32_t stored_layer_count(const struct description *d)
+{
+    return d->loop_length ? d->loop_length : d->layer_count;
 }
 
 /* Of the rows that experts take and give. */

@@ -6,7 +6,7 @@
 #include <string.h>
 
 /* A bar separates alternatives, and # stands for an expert's number. A name may end in ".weight" or not,
- * and a bias in ".bias" or "_bias". */
+ * and a bias in ".bias" or "_bias". The first is usual, unless $ ends the pattern. */
 static const struct {
     const char *gguf, *checkpoint;
 } usual[TENSOR_ROLES] = {
@@ -26,7 +26,7 @@ static const struct {
     [TENSOR_ATTENTION_OUTPUT] = {"attn_output", "self_attn.o_proj"},
     [TENSOR_QUERY_NORM] = {"attn_q_norm", "self_attn.q_norm"},
     [TENSOR_KEY_NORM] = {"attn_k_norm", "self_attn.k_norm"},
-    [TENSOR_SINKS] = {"attn_sinks", "self_attn.sinks"},
+    [TENSOR_SINKS] = {"attn_sinks", "self_attn.sinks$"},
     [TENSOR_ATTENTION_GATE] = {"attn_gate", "self_attn.gate_proj"},
     [TENSOR_LATENT_QUERY_DOWN] = {"attn_q_a", "self_attn.q_a_proj"},
     [TENSOR_LATENT_QUERY_NORM] = {"attn_q_a_norm", "self_attn.q_a_layernorm"},
@@ -40,20 +40,22 @@ static const struct {
     [TENSOR_RECURRENT_DECAY] = {"ssm_alpha", "linear_attn.in_proj_a"},
     [TENSOR_RECURRENT_STRENGTH] = {"ssm_beta", "linear_attn.in_proj_b"},
     [TENSOR_RECURRENT_GATE] = {"attn_gate", "linear_attn.in_proj_z"},
+    [TENSOR_RECURRENT_INPUT_GATE] = {"attn_qkv_gate", NULL},
+    [TENSOR_RECURRENT_STRENGTH_DECAY] = {"ssm_beta_alpha", NULL},
     [TENSOR_RECURRENT_CONVOLUTION] = {"ssm_conv1d", "linear_attn.conv1d"},
-    [TENSOR_RECURRENT_DECAY_BIAS] = {"ssm_dt.bias", "linear_attn.dt_bias"},
-    [TENSOR_RECURRENT_RATES] = {"ssm_a", "linear_attn.A_log"},
-    [TENSOR_RECURRENT_SKIPS] = {"ssm_d", "mixer.D"},
+    [TENSOR_RECURRENT_DECAY_BIAS] = {"ssm_dt.bias$", "linear_attn.dt_bias$"},
+    [TENSOR_RECURRENT_RATES] = {"ssm_a$", "linear_attn.A_log$"},
+    [TENSOR_RECURRENT_SKIPS] = {"ssm_d$", "mixer.D$"},
     [TENSOR_RECURRENT_NORM] = {"ssm_norm", "linear_attn.norm"},
     [TENSOR_RECURRENT_OUTPUT] = {"ssm_out", "linear_attn.out_proj"},
     [TENSOR_GATE_UP] = {"ffn_up", "mlp.gate_up_proj"},
     [TENSOR_GATE] = {"ffn_gate", "mlp.gate_proj"},
     [TENSOR_UP] = {"ffn_up", "mlp.up_proj"},
     [TENSOR_DOWN] = {"ffn_down", "mlp.down_proj"},
-    [TENSOR_XIELU + XIELU_ABOVE] = {NULL, "mlp.act_fn.alpha_p"},
-    [TENSOR_XIELU + XIELU_BELOW] = {NULL, "mlp.act_fn.alpha_n"},
-    [TENSOR_XIELU + XIELU_SLOPE] = {NULL, "mlp.act_fn.beta"},
-    [TENSOR_XIELU + XIELU_EDGE] = {NULL, "mlp.act_fn.eps"},
+    [TENSOR_XIELU + XIELU_ABOVE] = {NULL, "mlp.act_fn.alpha_p$"},
+    [TENSOR_XIELU + XIELU_BELOW] = {NULL, "mlp.act_fn.alpha_n$"},
+    [TENSOR_XIELU + XIELU_SLOPE] = {NULL, "mlp.act_fn.beta$"},
+    [TENSOR_XIELU + XIELU_EDGE] = {NULL, "mlp.act_fn.eps$"},
     [TENSOR_SHARED_GATE] = {"ffn_gate_shexp", "mlp.shared_experts.gate_proj"},
     [TENSOR_SHARED_UP] = {"ffn_up_shexp", "mlp.shared_experts.up_proj"},
     [TENSOR_SHARED_DOWN] = {"ffn_down_shexp", "mlp.shared_experts.down_proj"},
@@ -61,34 +63,35 @@ static const struct {
     [TENSOR_NARROWING] = {"ffn_latent_down", "mixer.fc1_latent_proj"},
     [TENSOR_WIDENING] = {"ffn_latent_up", "mixer.fc2_latent_proj"},
     [TENSOR_ROUTER] = {"ffn_gate_inp", "mlp.gate"},
-    [TENSOR_ROUTER_NORM] = {"ffn_gate_inp.scale", "router.scale"},
-    [TENSOR_CHOICE_BIAS] = {"exp_probs_b.bias", "mlp.gate.e_score_correction_bias"},
-    [TENSOR_EXPERTS_GATE_UP] = {"ffn_gate_up_exps", "mlp.experts.gate_up_proj"},
+    [TENSOR_ROUTER_NORM] = {"ffn_gate_inp.scale$", "router.scale$"},
+    [TENSOR_CHOICE_BIAS] = {"exp_probs_b.bias$", "mlp.gate.e_score_correction_bias$"},
+    [TENSOR_EXPERTS_GATE_UP] = {"ffn_gate_up_exps", "mlp.experts.gate_up_proj$"},
     [TENSOR_EXPERTS_GATE] = {"ffn_gate_exps", "mlp.experts.#.gate_proj|mlp.switch_mlp.gate_proj"},
     [TENSOR_EXPERTS_UP] = {"ffn_up_exps", "mlp.experts.#.up_proj|mlp.switch_mlp.up_proj"},
     [TENSOR_EXPERTS_DOWN] = {"ffn_down_exps",
                              "mlp.experts.#.down_proj|mlp.experts.down_proj|mlp.switch_mlp.down_proj"},
-    [TENSOR_EXPERTS_SCALE] = {"ffn_down_exps.scale", "router.per_expert_scale"},
+    [TENSOR_EXPERTS_SCALE] = {"ffn_down_exps.scale$", "router.per_expert_scale$"},
     [TENSOR_EXPERTS_NORM] = {"pre_ffw_norm_2", "pre_feedforward_layernorm_2"},
     [TENSOR_EXPERTS_POST_NORM] = {"post_ffw_norm_2", "post_feedforward_layernorm_2"},
     [TENSOR_SHARED_POST_NORM] = {"post_ffw_norm_1", "post_feedforward_layernorm_1"},
     [TENSOR_INPUT_GATE] = {"inp_gate", "per_layer_input_gate"},
     [TENSOR_INPUT_OUTPUT] = {"proj", "per_layer_projection"},
     [TENSOR_INPUT_POST_NORM] = {"post_norm", "post_per_layer_input_norm"},
-    [TENSOR_LAYER_SCALE] = {"layer_output_scale", "layer_scalar"},
+    [TENSOR_LAYER_SCALE] = {"layer_output_scale", "layer_scalar$"},
     [TENSOR_OUTPUT] = {"output", "lm_head|language_model.lm_head"},
 };
 
-static void spell(const struct names *names, struct tensor_key key, const char *pattern, char *name)
+static void spell(const struct names *names, struct tensor_key key, const char *pattern, bool bare,
+                  char *name)
 {
     bool gguf = names->catalog->format == FORMAT_GGUF;
     int length = snprintf(name, NAME_LIMIT, "%s", key.role == TENSOR_OUTPUT ? "" : names->prefix);
     if (key.role >= TENSOR_MIXER_NORM && key.role != TENSOR_OUTPUT)
         length += sprintf(name + length, "%s.%u.", gguf ? "blk" : "layers", key.layer);
-    for (; *pattern && *pattern != '|'; pattern++)
+    for (; *pattern && *pattern != '|' && *pattern != '$'; pattern++)
         length += *pattern == '#' ? sprintf(name + length, "%u", key.expert)
                                   : sprintf(name + length, "%c", *pattern);
-    sprintf(name + length, "%s", key.bias ? ".bias" : ".weight");
+    sprintf(name + length, "%s", bare ? (key.bias ? "_bias" : "") : (key.bias ? ".bias" : ".weight"));
 }
 
 const struct tensor *names_find(const struct names *names, struct tensor_key key, char expected[NAME_LIMIT])
@@ -98,18 +101,18 @@ const struct tensor *names_find(const struct names *names, struct tensor_key key
         (gguf ? names->description->gguf_names : names->description->checkpoint_names)[key.role];
     if (!pattern)
         pattern = gguf ? usual[key.role].gguf : usual[key.role].checkpoint;
-    spell(names, key, pattern, expected);
-    for (const char *bar = pattern; bar; bar = strchr(pattern, '|'), pattern = bar ? bar + 1 : NULL) {
-        char name[NAME_LIMIT];
-        spell(names, key, pattern, name);
-        const struct tensor *tensor = catalog_find(names->catalog, name);
-        if (!tensor) {
-            *strrchr(name, '.') = key.bias ? '_' : '\0';
-            tensor = catalog_find(names->catalog, name);
+    *expected = '\0';
+    if (!pattern)
+        return NULL;
+    spell(names, key, pattern, pattern[strcspn(pattern, "|$")] == '$', expected);
+    for (const char *bar = pattern; bar; bar = strchr(pattern, '|'), pattern = bar ? bar + 1 : NULL)
+        for (int bare = 0; bare < 2; bare++) {
+            char name[NAME_LIMIT];
+            spell(names, key, pattern, bare, name);
+            const struct tensor *tensor = catalog_find(names->catalog, name);
+            if (tensor)
+                return tensor;
         }
-        if (tensor)
-            return tensor;
-    }
     return NULL;
 }
 

@@ -3,8 +3,6 @@
 #include "format/unwritable.h"
 #include "quantize/quantize.h"
 
-#include <string.h>
-
 static const struct tensor *find(const struct lister *l, enum tensor_role role, bool bias)
 {
     char expected[NAME_LIMIT];
@@ -21,13 +19,6 @@ static void name_in_gguf(const struct lister *l, struct tensor_key key, char nam
     /* Looking a tensor up in an empty catalog gives the name that it should have. */
     static const struct catalog empty = {.format = FORMAT_GGUF};
     names_find(&(struct names){&empty, l->description, ""}, key, name);
-    /* These have an ending of their own, or none. */
-    static const enum tensor_role bare[] = {TENSOR_ROUTER_NORM,     TENSOR_EXPERTS_SCALE,
-                                            TENSOR_CHOICE_BIAS,     TENSOR_RECURRENT_DECAY_BIAS,
-                                            TENSOR_RECURRENT_RATES, TENSOR_RECURRENT_SKIPS};
-    for (size_t i = 0; i < COUNT_OF(bare); i++)
-        if (key.role == bare[i])
-            *strrchr(name, '.') = '\0';
 }
 
 void list_entry(struct lister *l, enum tensor_role role, struct entry entry, const uint32_t *shape,

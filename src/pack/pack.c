@@ -81,10 +81,10 @@ static void tell_differences(const struct packing *p, const sl_observer *observe
         observer_notice(observer,
                         "llama.cpp ignores this model's sliding window, and will differ beyond %u tokens",
                         d->window);
-    if (tokenizer_saves_more_prefixes(p->tokenizer))
+    if (tokenizer_has_prepend_scheme(p->tokenizer))
         observer_notice(observer,
-                        "GGUF has no prepend_scheme, so the packed tokenizer puts a space before all "
-                        "text at the start or after a control token, as SentencePiece does");
+                        "llama.cpp ignores this tokenizer's prepend_scheme, and will put a space before all "
+                        "text at the start or after a control token");
 }
 
 static bool write_file(struct packing *p, const char *path, const sl_pack_options *options, sl_error *error)
@@ -98,6 +98,8 @@ static bool write_file(struct packing *p, const char *path, const sl_pack_option
         return false;
     if (!read_back(p, error))
         return blame_model(p, error);
+    if (p->catalog->headers_only)
+        return true;
 
     const struct description *d = &p->blueprint->description;
     tell_differences(p, options->observer);

@@ -6,6 +6,7 @@
 
 #include "text/tokenizer.h"
 
-/* The options are complete: they have their full size and a count of threads. */
+/* The options are complete: they have their full size and a count of threads. For a catalog that has only
+ * headers, it makes every check and writes nothing. */
 bool pack(const struct catalog *catalog, const struct tokenizer *tokenizer, const char *path,
           const sl_pack_options *options, sl_error *error);

@@ -9,9 +9,9 @@
 bool tokenizer_save(const struct tokenizer *tokenizer, uint32_t vocabulary, const json_object *named,
                     struct gguf_writer *writer, sl_error *error);
 
-/* The one thing that is saved though GGUF cannot say it. Metaspace spares text that starts with a space, and
- * maybe text after an added token, the mark that GGUF puts before both. */
-bool tokenizer_saves_more_prefixes(const struct tokenizer *tokenizer);
+/* Metaspace spares text that starts with a space, and maybe text after an added token, the mark that
+ * SentencePiece puts before both. GGUF has a key for that, but llama.cpp ignores it in such a vocabulary. */
+bool tokenizer_has_prepend_scheme(const struct tokenizer *tokenizer);
 
 /* Fails, in the same way, unless the tokenizer that was loaded from that metadata does as the original. */
 bool tokenizer_check_saved(const struct tokenizer *original, const struct tokenizer *saved, sl_error *error);

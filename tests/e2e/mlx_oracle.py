@@ -11,6 +11,7 @@ from unittest import mock
 import numpy as np
 import oracle
 import pytest
+import steering
 import tiny_tokenizer
 import torch  # noqa: F401  # before MLX, which would load the system's C++ library, and that may be too old for torch
 from checkpoints import DTYPES, GREEDY, save_hollow
@@ -79,15 +80,31 @@ def with_rounded_inputs(product):
     return rounding
 
 
-def error(folder, result):
-    """How far a generation's logits are from mlx-lm's on that folder."""
-    model, _ = utils.load_model(folder)
+def steered_partition(choices):
+    """mlx-lm's routers take one end of a partition: of the scores, of their negatives, or of the groups'."""
+
+    def argpartition(values, kth, axis):
+        scores = np.array(values).reshape(-1, values.shape[axis])
+        if axis == -2:  # the first groups are dropped
+            order = choices.order(scores, scores.shape[1] - kth - 1)[:, ::-1]
+        else:
+            order = choices.order(scores, -kth)[:, ::-1] if kth < 0 else choices.order(-scores, kth + 1)
+        return mx.array(order.astype(np.uint32)).reshape(values.shape)
+
+    return argpartition
+
+
+def error(truth, folder, result):
+    """How far a generation from `folder` is from mlx-lm on `truth`, in logits or in choices of experts."""
+    model, _ = utils.load_model(truth)
     model.set_dtype(mx.float32)
+    tokens = result.prompt + result.tokens[:-1]
+    choices = steering.AsSluice(folder, tokens)
     products = {name: with_rounded_inputs(getattr(mx, name)) for name in ("quantized_matmul", "gather_qmm")}
-    with mock.patch.multiple(mx, **products):
-        logits = model(mx.array([result.prompt + result.tokens[:-1]]))[0, -len(result.tokens) :]
-    experts = any("Switch" in type(module).__name__ for module in model.modules())
-    return oracle.row_error(result.logits, np.array(logits), experts)
+    with mock.patch.multiple(mx, argpartition=steered_partition(choices), **products):
+        logits = model(mx.array([tokens]))[0, -len(result.tokens) :]
+    assert not choices.layers
+    return max(oracle.row_errors(result.logits, np.array(logits)).max(), choices.regret)
 
 
 def check(folder, truth=None):
@@ -95,5 +112,5 @@ def check(folder, truth=None):
     result = generate(folder, "--raw", "--prompt", PROMPT, "--max-tokens", NEW_TOKENS, *SAMPLED)
     assert len(result.tokens) == NEW_TOKENS
     quantized = "quantization" in json.loads((folder / "config.json").read_text())
-    found = error(truth or folder, result)
+    found = error(truth or folder, folder, result)
     assert found < (oracle.QUANTIZED_TOLERANCE if quantized else oracle.FLOAT_TOLERANCE), found

@@ -4,6 +4,7 @@ import inspect
 import json
 
 import numpy as np
+import steering
 import torch
 from checkpoints import model_class
 from transformers import AttentionInterface, AttentionMaskInterface
@@ -30,7 +31,7 @@ AttentionMaskInterface.register("half_cache", AttentionMaskInterface()["eager"])
 
 
 def load(folder, half_cache=False):
-    """With `half_cache`, keys and values are rounded to 16 bits, so near ties of experts fall alike."""
+    """With `half_cache`, keys and values are rounded to 16 bits, as Sluice keeps them."""
     config = json.loads((folder / "config.json").read_text())
     model, report = model_class(config).from_pretrained(
         folder,
@@ -46,6 +47,19 @@ def load(folder, half_cache=False):
     return model
 
 
+def round_inputs(model):
+    """Rounds what quantized matrices take in to 8 bits, as Sluice does. Routers stay in floats."""
+
+    def rounded(_, arguments):
+        blocks = arguments[0].reshape(-1, 32)
+        steps = blocks.abs().amax(dim=1, keepdim=True).clamp(min=1e-30) / 127
+        return ((blocks / steps).round() * steps).reshape(arguments[0].shape), *arguments[1:]
+
+    for name, module in model.named_modules():
+        if name.endswith(".experts") or (isinstance(module, torch.nn.Linear) and not name.endswith("gate")):
+            module.register_forward_pre_hook(rounded)
+
+
 def expected_logits(model, prompt, tokens):
     """The row from which each of `tokens` was picked."""
     with torch.inference_mode():
@@ -53,20 +67,44 @@ def expected_logits(model, prompt, tokens):
         return model(ids, use_cache=False, logits_to_keep=len(tokens)).logits[0].numpy()
 
 
-def row_error(actual, expected, experts):
-    """The worst row's error, as a share of that row's size.
-
-    Where two experts nearly tie, rounding rightly picks either and the row jumps. So a model with experts is
-    excused its worst quarter of rows.
-    """
+def row_errors(actual, expected):
+    """Each row's error, as a share of that row's size."""
     assert actual.shape == expected.shape
     assert np.isfinite(actual).all()
-    errors = np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)
-    return float(np.quantile(errors, 0.75 if experts else 1))
+    return np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)
 
 
-def error(model, actual, expected):
-    return row_error(actual, expected, any(name.endswith("experts") for name, _ in model.named_modules()))
+def has_experts(model):
+    return any(name.endswith("experts") for name, _ in model.named_modules())
+
+
+def sluice_error(model, path, result):
+    """The worst error of a row of logits, or of a choice of experts, in a generation from `path`."""
+    if not has_experts(model):
+        return row_errors(result.logits, expected_logits(model, result.prompt, result.tokens)).max()
+    choices = steering.AsSluice(path, result.prompt + result.tokens[:-1])
+    with steering.in_torch(choices):
+        expected = expected_logits(model, result.prompt, result.tokens)
+    assert not choices.layers
+    return max(row_errors(result.logits, expected).max(), choices.regret)
+
+
+def peer_error(model, tokens, logits):
+    """The worst row's error in another engine's logits for all these tokens.
+
+    That engine does not tell its choices of experts. So at the first row that is off, the nearest tie within
+    the tolerance is broken the other way, until no row is off or one has no such tie left.
+    """
+    swaps = set()
+    while True:
+        choices = steering.WithSwaps(swaps)
+        with steering.in_torch(choices):
+            errors = row_errors(logits, expected_logits(model, tokens[:1], [*tokens[1:], 0]))
+        row = int(np.argmax(errors >= FLOAT_TOLERANCE))
+        ties = [(gaps[row], i) for i, gaps in enumerate(choices.gaps) if (i, row) not in swaps]
+        if errors[row] < FLOAT_TOLERANCE or not ties or min(ties)[0] >= FLOAT_TOLERANCE:
+            return errors.max()
+        swaps.add((min(ties)[1], row))
 
 
 def kl_divergences(expected, actual):

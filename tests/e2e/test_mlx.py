@@ -3,6 +3,7 @@
 import functools
 import itertools
 import json
+import shutil
 
 import mlx_oracle
 import numpy as np
@@ -60,6 +61,13 @@ def converted(checkpoint, saved, tmp_path_factory):
         return mlx_oracle.convert(source, tmp_path_factory.mktemp("mlx"), **FAMILIES[name])
 
     return convert
+
+
+def test_an_unbound_tensor_beside_quantized_ones_is_refused(converted, tmp_path):
+    folder = shutil.copytree(converted("llama"), tmp_path / "model")
+    tensors = mx.load(str(converted("llama") / "model.safetensors"))
+    mx.save_safetensors(str(folder / "model.safetensors"), tensors | {f"{QUERY}.signs": mx.ones(128)})
+    assert f"the tensor {QUERY}.signs is not supported" in failure("plan", folder)
 
 
 def decode(folder, tensors, settings):

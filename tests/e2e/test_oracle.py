@@ -8,6 +8,7 @@ import k_quants
 import numpy as np
 import oracle
 import pytest
+import steering
 import torch
 from harness import data
 from tiny_configs import CONFIGS, VARIANTS
@@ -21,6 +22,11 @@ def rows(model):
     return oracle.expected_logits(model, PROMPT, TOKENS)
 
 
+def usual_error(actual, expected):
+    """A mistake must show in many rows, and not only in the few where it tips a choice of experts."""
+    return np.quantile(oracle.row_errors(actual, expected), 0.75)
+
+
 @pytest.mark.parametrize("name", VARIANTS)
 def test_losing_any_vector_would_fail(saved, name):
     model = oracle.load(saved(name))
@@ -30,7 +36,7 @@ def test_losing_any_vector_would_fail(saved, name):
     for key, vector in {re.sub(r"\d+", "", key): (key, p) for key, p in vectors}.values():
         kept = vector.data
         vector.data = torch.full_like(kept, round(kept.mean().item()))
-        assert oracle.error(model, rows(model), truth) > MARGIN * oracle.FLOAT_TOLERANCE, key
+        assert usual_error(rows(model), truth) > MARGIN * oracle.FLOAT_TOLERANCE, key
         vector.data = kept
 
 
@@ -67,7 +73,22 @@ MISTAKES = [
 def test_misreading_a_setting_would_fail(checkpoint, saved, tmp_path, name, mistake):
     model = oracle.load(saved(name))
     wrong = oracle.load(checkpoint(name).edited(mistake).save(tmp_path / "model"))
-    assert oracle.error(model, rows(wrong), rows(model)) > MARGIN * oracle.FLOAT_TOLERANCE
+    assert usual_error(rows(wrong), rows(model)) > MARGIN * oracle.FLOAT_TOLERANCE
+
+
+def test_a_single_wrong_choice_of_experts_would_fail(saved):
+    model = oracle.load(saved("qwen3_moe"))
+
+    def error_after_swap(choose_row):
+        choices = steering.WithSwaps(set())
+        with steering.in_torch(choices):
+            oracle.expected_logits(model, PROMPT[:1], [*PROMPT[1:], 0])
+        with steering.in_torch(steering.WithSwaps({(0, int(choose_row(choices.gaps[0])))})):
+            logits = oracle.expected_logits(model, PROMPT[:1], [*PROMPT[1:], 0])
+        return oracle.peer_error(model, PROMPT, logits)
+
+    assert error_after_swap(np.argmin) == 0
+    assert error_after_swap(np.argmax) > MARGIN * oracle.FLOAT_TOLERANCE
 
 
 @pytest.mark.parametrize(

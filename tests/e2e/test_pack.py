@@ -105,9 +105,7 @@ def test_llama_cpp_computes_what_transformers_does(checkpoint, source, tmp_path,
     truth = source(name)
     if name in BUILT_AS:
         truth = checkpoint(name).edited({"model_type": BUILT_AS[name]}).save(tmp_path / "truth")
-    model = oracle.load(truth)
-    expected = oracle.expected_logits(model, tokens[:1], [*tokens[1:], 0])
-    assert oracle.error(model, logits, expected) < oracle.FLOAT_TOLERANCE
+    assert oracle.peer_error(oracle.load(truth), tokens, logits) < oracle.FLOAT_TOLERANCE
 
 
 @pytest.mark.parametrize(
@@ -116,12 +114,11 @@ def test_llama_cpp_computes_what_transformers_does(checkpoint, source, tmp_path,
     + [(name, "F32") for name in ("gemma3-1b", "gemma4", "gpt_oss", "glm4_moe", "phi3")]
     + [(name, "F32") for name in ("qwen3_5-square", "lfm2_moe", "nemotron_h-latent", "deepseek_v3")],
 )
-def test_the_gguf_package_finds_the_usual_tensors_on_pages(checkpoint, saved, tmp_path, name, dtype):
+def test_the_gguf_package_finds_the_usual_tensors(checkpoint, saved, tmp_path, name, dtype):
     path = pack(saved(name, dtype), tmp_path / "a.gguf")
     ours, usual = tensors_of(path), tensors_of(write_gguf(checkpoint(name), tmp_path / "b.gguf", [dtype])[0])
     assert ours.keys() == usual.keys()
     for key, tensor in ours.items():
-        assert tensor.data_offset % 4096 == 0
         assert tensor.tensor_type == usual[key].tensor_type
         # The usual file's F32 tensors never went through the checkpoint's type.
         rounding = 2**-8 if tensor.tensor_type.name != dtype else 0
@@ -131,6 +128,32 @@ def test_the_gguf_package_finds_the_usual_tensors_on_pages(checkpoint, saved, tm
     assert file_type.name.endswith(f"_{dtype}")
 
 
+def test_llama_cpps_tools_leave_the_file_intact(saved, tmp_path):
+    path = pack(saved("qwen3_moe", "BF16"), tmp_path / "a.gguf")
+    llama_cpp("llama-quantize", path, tmp_path / "copy.gguf", "COPY", 1)
+    llama_cpp("llama-gguf-split", "--split-max-tensors", 15, path, tmp_path / "part")
+    first = min(tmp_path.glob("part-00001-*"))
+    llama_cpp("llama-gguf-split", "--merge", first, tmp_path / "merged.gguf")
+    expected = generate(path, *RAW).logits
+    for copy in (tmp_path / "copy.gguf", first, tmp_path / "merged.gguf"):
+        assert np.array_equal(generate(copy, *RAW).logits, expected), copy.name
+
+
+def test_a_file_that_was_packed_on_pages_keeps_its_meaning(checkpoint, tmp_path):
+    """`pack` once aligned tensors to 4,096 bytes, and left NFC to the name "seed-coder"."""
+    options = {"checkpoint": checkpoint("qwen3-yarn"), "pre_tokenizer": "seed-coder"}
+    [old] = write_gguf(path=tmp_path / "old.gguf", edit=lambda w: w.add_custom_alignment(4096), **options)
+    [new] = write_gguf(
+        path=tmp_path / "new.gguf",
+        edit=lambda w: w.add_bool("tokenizer.ggml.normalizer.nfc", True),
+        **options,
+    )
+    flags = ("--raw", "--prompt", "the cafe\u0301", "--max-tokens", 1)
+    before, after = generate(old, *flags), generate(new, *flags)
+    assert before.prompt == after.prompt == encode("the caf\u00e9")
+    assert np.array_equal(before.logits, after.logits)
+
+
 @pytest.mark.parametrize("mixture", ["q8_0", "q4_k_m"])
 @pytest.mark.parametrize(
     "name", ["llama-deep", "llama-tied", "qwen3_moe-blocks", "gemma4", "glm4_moe", "phi3", "qwen3_5"]
@@ -138,8 +161,7 @@ def test_the_gguf_package_finds_the_usual_tensors_on_pages(checkpoint, saved, tm
 def test_types_and_errors_against_llama_quantize(source, tmp_path, name, mixture):
     plain = pack(source(name, "BF16"), tmp_path / "plain.gguf")
     path = pack(source(name, "BF16"), tmp_path / "ours.gguf", "--quantize", mixture)
-    usual_alignment = ("--override-kv", "general.alignment=int:32")
-    llama_cpp("llama-quantize", *usual_alignment, plain, tmp_path / "theirs.gguf", mixture, 1)
+    llama_cpp("llama-quantize", plain, tmp_path / "theirs.gguf", mixture, 1)
     ours, theirs = tensors_of(path), tensors_of(tmp_path / "theirs.gguf")
     for key, original in tensors_of(plain).items():
         if key == "rope_freqs.weight":  # Gemma 4's are too large to square

@@ -101,13 +101,18 @@ def test_sentencepiece_without_a_prefix(model_with, tmp_path):
 
 
 @pytest.mark.parametrize("scheme", ["first", "always"])
-def test_a_prepend_scheme_becomes_sentencepieces_prefix(model_with, tmp_path, scheme):
+def test_a_prepend_scheme_is_kept(model_with, tmp_path, scheme):
     oracle = few_pieces(pre_tokenizer=pre_tokenizers.Metaspace("▁", scheme, False))
     path = tmp_path / "a.gguf"
-    assert b"no prepend_scheme" in run("pack", model_with(oracle, eos_token="</s>"), path).stderr
-    legacy = few_pieces(normalizer=normalizers.Sequence([normalizers.Prepend("▁"), MARKS]))
-    for text, truth in (("ab é  ba", oracle), (" ab<s> b</s>a", legacy)):
-        assert tokenize(path, text, "--control") == llama_cpp_tokens(path, text) == truth.encode(text).ids
+    assert b"llama.cpp ignores" in run("pack", model_with(oracle, eos_token="</s>"), path).stderr
+    assert_agrees(path, oracle, ["ab é  ba", " ab<s> b</s>a", "<s>a</s>", *sample_texts(["<s>", "</s>"])])
+    assert llama_cpp_tokens(path, "ab é  ba") == oracle.encode("ab é  ba").ids
+
+
+@pytest.mark.parametrize(("name", "nfc"), [("seed-coder", True), ("qwen35", False)])
+def test_a_normal_form_that_the_name_does_not_imply(model_with, tmp_path, name, nfc):
+    oracle = small(pre_tokenizer=SPLITS[name], normalizer=normalizers.NFC() if nfc else None)
+    assert_agrees(pack(model_with(oracle), tmp_path / "a.gguf"), oracle, ["Cafe\u0301"])
 
 
 def test_phi_3_strips_after_its_added_tokens(model_with, tmp_path):

@@ -1,6 +1,6 @@
 """Pretrained models, streamed under a budget smaller than they are, against transformers in float32.
 
-SLUICE_TEST_FULL=1 runs every shared prompt, and a mixture of experts too.
+SLUICE_TEST_FULL=1 runs every shared prompt, and two larger models too.
 """
 
 import os
@@ -14,7 +14,9 @@ from serving import CHAT, serve
 from transformers import PreTrainedTokenizerFast
 
 FULL = os.environ.get("SLUICE_TEST_FULL") == "1"
+ONLY_IN_FULL = pytest.mark.skipif(not FULL, reason="SLUICE_TEST_FULL is not 1")
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+OLMO2 = "allenai/OLMo-2-0425-1B-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
@@ -40,7 +42,8 @@ def test_a_served_conversation_resumes_after_its_reply():
     ("repo", "budget"),
     [
         (SMOLLM2, "200M"),
-        pytest.param(GRANITE, "1G", marks=pytest.mark.skipif(not FULL, reason="SLUICE_TEST_FULL is not 1")),
+        pytest.param(GRANITE, "1G", marks=ONLY_IN_FULL),
+        pytest.param(OLMO2, "2G", marks=ONLY_IN_FULL),
     ],
 )
 def test_logits_match_transformers(repo, budget, capsys):

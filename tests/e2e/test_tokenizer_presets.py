@@ -75,7 +75,7 @@ PRESETS = {
     "bloom": [BLOOM],
     "viking": [BLOOM, r"\p{N}"],
 }
-NFC = {"olmo", "command-r", "qwen2", "qwen35", "bailingmoe", "seed-coder", "minimax-m2"}
+NFC = {"olmo", "command-r", "qwen2", "qwen35"}
 IGNORE_MERGES = {"llama-bpe", "glm4", "gpt-4o", "tekken", "kimi-k2"}
 RUNS = ["a", "A", " ", "7", "\n", "a ", "\u0301\u0323", "中"]
 

@@ -54,10 +54,15 @@ static void add_mlp(struct writer *w)
     add(w, "down_proj.weight", WIDTH, w->inner);
 }
 
-static void add_attention(struct writer *w, unsigned queries, unsigned inputs)
+static void add_norms(struct writer *w)
 {
     add(w, "input_layernorm.weight", 1, WIDTH);
     add(w, "post_attention_layernorm.weight", 1, WIDTH);
+}
+
+static void add_attention(struct writer *w, unsigned queries, unsigned inputs)
+{
+    add_norms(w);
     add(w, "self_attn.q_proj.weight", queries, inputs);
     add(w, "self_attn.k_proj.weight", KV_HEADS * HEAD, inputs);
     add(w, "self_attn.v_proj.weight", KV_HEADS * HEAD, inputs);
@@ -68,6 +73,7 @@ static void add_attention(struct writer *w, unsigned queries, unsigned inputs)
 
 static void add_recurrence(struct writer *w)
 {
+    add_norms(w);
     add(w, "linear_attn.in_proj_qkv.weight", 8 * HEAD, WIDTH);
     add(w, "linear_attn.in_proj_z.weight", HEADS * HEAD, WIDTH);
     add(w, "linear_attn.in_proj_a.weight", HEADS, WIDTH);
@@ -82,9 +88,10 @@ static void add_recurrence(struct writer *w)
 static void add_layer(struct writer *w, enum tiny_kind kind, unsigned layer)
 {
     sprintf(w->prefix, "model.layers.%u.", layer);
-    add_attention(w, HEADS * HEAD * (kind == TINY_RECURRENT ? 2 : 1), WIDTH);
-    if (kind == TINY_RECURRENT)
+    if (kind == TINY_RECURRENT && layer % 2 == 0)
         add_recurrence(w);
+    else
+        add_attention(w, HEADS * HEAD * (kind == TINY_RECURRENT ? 2 : 1), WIDTH);
     if (kind == TINY_WINDOWED) {
         add(w, "pre_feedforward_layernorm.weight", 1, WIDTH);
         add(w, "post_feedforward_layernorm.weight", 1, WIDTH);

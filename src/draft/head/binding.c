@@ -55,31 +55,12 @@ void binding_mismatch(struct binding *b, const char *format, ...)
     b->binder.failed = true;
 }
 
-static bool lies_at(const struct tensor *tensor, const struct tensor *place)
-{
-    return place && tensor->file == place->file && tensor->offset == place->offset;
-}
-
-static void claim(struct binding *b, struct tensor_key key)
-{
-    char expected[NAME_LIMIT];
-    const struct tensor *tensor = names_find(&b->binder.names, key, expected);
-    if (!tensor)
-        return;
-    const struct catalog *view = &b->design->view;
-    b->claimed[tensor - b->binder.names.catalog->tensors] = true;
-    for (size_t i = 0; tensor->scales && i < view->tensor_count; i++)
-        b->claimed[i] |=
-            lies_at(&view->tensors[i], tensor->scales) || lies_at(&view->tensors[i], tensor->biases);
-}
-
 /* The binder goes by roles, and the output's is the one whose name is taken as it stands. */
 static enum tensor_role role_for(struct binding *b, const char *name)
 {
     b->description->checkpoint_names[TENSOR_OUTPUT] = b->description->gguf_names[TENSOR_OUTPUT] = name;
     binding_failed(b);
-    claim(b, (struct tensor_key){TENSOR_OUTPUT, .bias = true});
-    claim(b, (struct tensor_key){.role = TENSOR_OUTPUT});
+    bind_take_role(&b->binder, TENSOR_OUTPUT);
     return TENSOR_OUTPUT;
 }
 
@@ -142,30 +123,11 @@ const struct tensor *binding_integers(struct binding *b, const char *name, uint3
     return binding_failed(b) ? NULL : tensor;
 }
 
-static void claim_layer(struct binding *b)
-{
-    const struct description *d = b->description;
-    static const enum tensor_role usual[] = {TENSOR_MIXER_NORM, TENSOR_FEED_FORWARD_NORM,
-                                             TENSOR_QUERY,      TENSOR_KEY,
-                                             TENSOR_VALUE,      TENSOR_ATTENTION_OUTPUT,
-                                             TENSOR_QUERY_NORM, TENSOR_KEY_NORM,
-                                             TENSOR_SINKS,      TENSOR_GATE,
-                                             TENSOR_UP,         TENSOR_DOWN};
-    static const enum tensor_role gemmas[] = {TENSOR_MIXER_POST_NORM, TENSOR_FEED_FORWARD_POST_NORM,
-                                              TENSOR_LAYER_SCALE};
-    for (size_t i = 0; i < 2 * COUNT_OF(usual); i++)
-        claim(b, (struct tensor_key){usual[i / 2], b->binder.layer, .bias = i % 2});
-    for (size_t i = 0; d->post_norms && i < COUNT_OF(gemmas); i++)
-        claim(b, (struct tensor_key){gemmas[i], .layer = b->binder.layer});
-}
-
 void binding_layers(struct binding *b, const char *norm)
 {
     for (b->binder.layer = 0; b->binder.layer < b->description->layer_count && !binding_failed(b);
-         b->binder.layer++) {
+         b->binder.layer++)
         blueprint_bind_layer(&b->binder);
-        claim_layer(b);
-    }
     b->design->blueprint->final_norm = binding_norm(b, norm, b->description->width);
 }
 
@@ -252,12 +214,12 @@ void binding_refuse_unclaimed(struct binding *b)
 {
     /* Left over from training. */
     static const char *const idle[] = {"t2d", "verifier_", "rotary_emb."};
-    const struct catalog *view = &b->design->view;
-    for (size_t i = 0; i < view->tensor_count; i++) {
+    const struct catalog *catalog = b->binder.names.catalog;
+    for (const struct tensor *t = catalog->tensors; t < catalog->tensors + catalog->tensor_count; t++) {
+        bool known = bind_has_taken(&b->binder, t);
         for (size_t k = 0; k < COUNT_OF(idle); k++)
-            b->claimed[i] |= strstr(view->tensors[i].name, idle[k]) != NULL;
-        if (!b->claimed[i])
-            settings_unsupported(binding_settings(b, NULL), "a drafter with the tensor %.100s",
-                                 view->tensors[i].name);
+            known |= strstr(t->name, idle[k]) != NULL;
+        if (!known)
+            settings_unsupported(binding_settings(b, NULL), "a drafter with the tensor %.100s", t->name);
     }
 }

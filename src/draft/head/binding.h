@@ -16,7 +16,6 @@ struct binding {
     struct description *description;
     struct blueprint *target;
     struct settings settings;
-    bool *claimed; /* for each tensor */
 };
 
 bool binding_failed(struct binding *b);

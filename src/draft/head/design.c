@@ -108,13 +108,13 @@ static bool bind_head(struct head_design *design, const struct catalog *catalog,
                         design,
                         d,
                         target,
-                        {blueprint->catalog, .error = error},
-                        allocate(design->view.tensor_count, sizeof(bool), error)};
-    b.binder.failed = !blueprint->layers || !b.claimed;
+                        {blueprint->catalog, .error = error}};
+    b.binder.taken = allocate(design->view.tensor_count, sizeof(bool), error);
+    b.binder.failed = !blueprint->layers || !b.binder.taken;
     if (!b.binder.failed)
         packaging_bind(&b, catalog);
     d->checkpoint_names[TENSOR_OUTPUT] = d->gguf_names[TENSOR_OUTPUT] = NULL;
-    free(b.claimed);
+    free(b.binder.taken);
     return !binding_failed(&b);
 }
 

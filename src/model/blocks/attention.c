@@ -38,6 +38,12 @@ static void bind(struct binder *binder, struct layer *layer)
         w->query_norm = bind_norm(binder, TENSOR_QUERY_NORM, whole ? w->query.rows : size);
     if (d->qk_norms && !layer->is.borrows)
         w->key_norm = bind_norm(binder, TENSOR_KEY_NORM, whole ? w->key.rows : size);
+    /* Gemma 4 was first published with weights for the keys and values that these layers borrow. */
+    if (layer->is.borrows) {
+        bind_take_role(binder, TENSOR_KEY);
+        bind_take_role(binder, TENSOR_VALUE);
+        bind_take_role(binder, TENSOR_KEY_NORM);
+    }
     if (d->query_gain) {
         w->query_norm = bind_constant(binder, d->query_gain, size);
         w->key_norm = bind_constant(binder, 1, size);

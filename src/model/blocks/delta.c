@@ -1,15 +1,26 @@
 /* Gated DeltaNet: a recurrence in place of attention, whose heads are normalized and then gated. */
 #include "model/blocks/recurrent.h"
 
+/* A matrix that may be stored in one tensor with another, after `before` rows and ahead of `behind`. */
+static struct matrix bind_part(struct binder *binder, enum tensor_role own, enum tensor_role fused,
+                               uint32_t before, uint32_t rows, uint32_t behind)
+{
+    uint32_t width = binder->description->width;
+    return bind_optional(binder, fused, 0)
+               ? bind_rows(binder, fused, before + rows + behind, before, rows, width)
+               : bind_matrix(binder, own, rows, width);
+}
+
 static void bind(struct binder *binder, struct layer *layer)
 {
     const struct description *d = binder->description;
     struct recurrent_weights *w = &layer->recurrent;
-    uint32_t heads = d->memory.value_heads;
-    w->input = bind_matrix(binder, TENSOR_RECURRENT_INPUT, recurrent_width(d), d->width);
-    w->decay = bind_matrix(binder, TENSOR_RECURRENT_DECAY, heads, d->width);
-    w->strength = bind_matrix(binder, TENSOR_RECURRENT_STRENGTH, heads, d->width);
-    w->gate = bind_matrix(binder, TENSOR_RECURRENT_GATE, recurrent_value_width(d), d->width);
+    uint32_t heads = d->memory.value_heads, inputs = recurrent_width(d), gates = recurrent_value_width(d);
+    w->input = bind_part(binder, TENSOR_RECURRENT_INPUT, TENSOR_RECURRENT_INPUT_GATE, 0, inputs, gates);
+    w->decay = bind_part(binder, TENSOR_RECURRENT_DECAY, TENSOR_RECURRENT_STRENGTH_DECAY, heads, heads, 0);
+    w->strength =
+        bind_part(binder, TENSOR_RECURRENT_STRENGTH, TENSOR_RECURRENT_STRENGTH_DECAY, 0, heads, heads);
+    w->gate = bind_part(binder, TENSOR_RECURRENT_GATE, TENSOR_RECURRENT_INPUT_GATE, inputs, gates, 0);
     w->output = bind_matrix(binder, TENSOR_RECURRENT_OUTPUT, d->width, recurrent_value_width(d));
     w->decay_bias = bind_vector(binder, TENSOR_RECURRENT_DECAY_BIAS, heads);
     w->rates = bind_vector(binder, TENSOR_RECURRENT_RATES, heads);

@@ -19,6 +19,7 @@ static void bind_heads(struct binder *binder, struct attention_weights *w)
     if (bind_optional(binder, TENSOR_LATENT_KEYS, 0)) {
         w->absorb = bind_stack(binder, TENSOR_LATENT_KEYS, d->heads, d->latent_width, d->unturned_size);
         w->value = bind_stack(binder, TENSOR_LATENT_VALUES, d->heads, d->value_size, d->latent_width);
+        bind_take(binder, bind_optional(binder, TENSOR_LATENT_UP, 0)); /* some files keep both forms */
     } else {
         w->absorb =
             bind_stack(binder, TENSOR_LATENT_UP, d->heads, d->unturned_size + d->value_size, d->latent_width);

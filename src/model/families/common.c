@@ -59,7 +59,7 @@ void describe_experts(struct settings *settings, struct description *d, uint32_t
     static const char *const active[] = {"top_k_experts", "num_experts_per_tok", NULL};
     d->experts = settings_count(settings, name_in_use(settings, all), "expert_count", REQUIRED);
     d->active_experts =
-        settings_count(settings, name_in_use(settings, active), "expert_used_count", REQUIRED);
+        settings_layer_count(settings, name_in_use(settings, active), "expert_used_count", REQUIRED);
     d->expert_width = width;
     for (uint32_t i = 0; i < d->layer_count; i++)
         d->layers[i].blocks[FEED_FORWARD] = BLOCK_EXPERTS;
@@ -108,7 +108,7 @@ void describe_shared_experts(struct settings *s, struct description *d)
 
 uint32_t expert_width_of(struct settings *settings)
 {
-    return settings_count(settings, "moe_intermediate_size", "expert_feed_forward_length", REQUIRED);
+    return settings_layer_count(settings, "moe_intermediate_size", "expert_feed_forward_length", REQUIRED);
 }
 
 void describe_window(struct description *d, uint32_t width, uint32_t first)

@@ -32,6 +32,9 @@ static void describe_latent(struct settings *s, struct description *d)
     for (uint32_t i = 0; i < d->layer_count; i++)
         d->layers[i].blocks[MIXER] = BLOCK_LATENT;
     settings_refuse(s, NULL, "attention.temperature_scale");
+    /* llama.cpp puts it into the scale of the scores as well. */
+    if (settings_positive(s, NULL, "rope.scaling.attn_factor", 1) != 1)
+        settings_refuse(s, NULL, "rope.scaling.attn_factor");
 }
 
 static void describe_mixture(struct settings *s, struct description *d, uint32_t dense)
@@ -54,8 +57,8 @@ static void describe_softmax_router(struct settings *s, struct description *d)
     settings_refuse(s, "norm_topk_prob", NULL);
     if (settings_positive(s, "routed_scaling_factor", "expert_weights_scale", 1) != 1)
         settings_refuse(s, "routed_scaling_factor", "expert_weights_scale");
-    if (settings_count(s, "n_group", "expert_group_count", 0) > 1)
-        settings_refuse(s, "n_group", "expert_group_count");
+    if (settings_count(s, "n_group", NULL, 0) > 1)
+        settings_refuse(s, "n_group", NULL);
 }
 
 static void describe_v2(struct settings *s, struct description *d)

@@ -35,7 +35,7 @@ static void describe_ropes(struct settings *s, struct description *d)
         .undivided = true,
         .base = settings_positive(s, "rope_local_base_freq", "rope.freq_base_swa", 1e4),
         .original_context = d->context,
-        .amplitude = 1,
+        .amplitude = settings_positive(s, NULL, "rope.scaling.attn_factor", 1),
     };
     static const char *const types[REACHES] = {"full_attention", "sliding_attention"};
     for (enum reach reach = 0; reach < REACHES; reach++) {
@@ -54,7 +54,6 @@ static void describe_gemma3(struct settings *s, struct description *d)
                     : d->layer_count == 62 ? (double)d->width / d->heads
                                            : d->head_size;
     d->attention_scale = (float)(1 / sqrt(settings_positive(s, "query_pre_attn_scalar", NULL, scalar)));
-    settings_refuse(s, "use_bidirectional_attention", NULL);
 }
 
 const struct family gemma3_family = {
@@ -75,14 +74,14 @@ static bool has_tensor(const struct settings *s, const char *role)
     return catalog_find(s->catalog, name);
 }
 
-/* One layer of each reach speaks for all. The shapes of the others' tensors are checked against it. */
+/* One layer of each reach speaks for all. The others' counts are checked against it. */
 static void describe_gguf_heads(struct settings *s, struct description *d)
 {
     d->window_head_size = settings_count(s, NULL, "attention.key_length_swa", REQUIRED);
     s->layer = first_layer(d, REACH_WINDOW);
-    d->window_kv_heads = settings_count(s, NULL, "attention.head_count_kv", REQUIRED);
+    d->window_kv_heads = settings_layer_count(s, NULL, "attention.head_count_kv", REQUIRED);
     s->layer = first_layer(d, REACH_ALL);
-    d->kv_heads = settings_count(s, NULL, "attention.head_count_kv", REQUIRED);
+    d->kv_heads = settings_layer_count(s, NULL, "attention.head_count_kv", REQUIRED);
 
     d->keys_are_values = has_tensor(s, "attn_k") && !has_tensor(s, "attn_v");
     if (!catalog_find(s->catalog, ROPE_DIVISORS))
@@ -133,7 +132,7 @@ static void describe_borrowers(struct settings *s, struct description *d)
     for (size_t i = saturating_sub(d->layer_count, count); i < d->layer_count; i++)
         d->layers[i].borrows = true;
     s->layer = d->layer_count - 1;
-    d->borrower_mlp_width = settings_count(s, "intermediate_size", "feed_forward_length", REQUIRED)
+    d->borrower_mlp_width = settings_layer_count(s, "intermediate_size", "feed_forward_length", REQUIRED)
                             << settings_flag(s, "use_double_wide_mlp", NULL, false);
 }
 
@@ -143,10 +142,10 @@ static void describe_mixture(struct settings *s, struct description *d)
     d->shared_width = d->mlp_width;
     d->renormalize_experts = d->expert_norms = true;
     d->checkpoint_names[TENSOR_ROUTER] = "router.proj";
-    d->checkpoint_names[TENSOR_EXPERTS_GATE_UP] = "experts.gate_up_proj";
+    d->checkpoint_names[TENSOR_EXPERTS_GATE_UP] = "experts.gate_up_proj$";
     d->checkpoint_names[TENSOR_EXPERTS_GATE] = "experts.switch_glu.gate_proj";
     d->checkpoint_names[TENSOR_EXPERTS_UP] = "experts.switch_glu.up_proj";
-    d->checkpoint_names[TENSOR_EXPERTS_DOWN] = "experts.down_proj|experts.switch_glu.down_proj";
+    d->checkpoint_names[TENSOR_EXPERTS_DOWN] = "experts.down_proj$|experts.switch_glu.down_proj";
 }
 
 /* The window and the width of the layers' embeddings start as the family's defaults. */

@@ -7,7 +7,8 @@ static void describe_granite(struct settings *s, struct description *d)
     describe_experts(s, d, d->mlp_width);
     d->embedding_scale = (float)settings_positive(s, "embedding_multiplier", "embedding_scale", 1);
     d->residual_scale = (float)settings_positive(s, "residual_multiplier", "residual_scale", 1);
-    d->attention_scale = (float)settings_positive(s, "attention_multiplier", "attention.scale", 1);
+    d->attention_scale = (float)settings_positive(s, "attention_multiplier", "attention.scale",
+                                                  s->architecture ? d->attention_scale : 1);
     d->logit_scale = (float)(1 / settings_positive(s, "logits_scaling", "logit_scale", 1));
     settings_refuse(s, "shared_intermediate_size", "expert_shared_feed_forward_length");
 }

@@ -24,7 +24,7 @@ static const struct renaming names[] = {
     {TENSOR_UP, NULL, "feed_forward.w3|feed_forward.up_proj"},
     {TENSOR_DOWN, NULL, "feed_forward.w2|feed_forward.down_proj"},
     {TENSOR_ROUTER, NULL, "feed_forward.gate"},
-    {TENSOR_CHOICE_BIAS, NULL, "feed_forward.expert_bias"},
+    {TENSOR_CHOICE_BIAS, NULL, "feed_forward.expert_bias$"},
     {TENSOR_EXPERTS_GATE, NULL, "feed_forward.experts.#.w1|feed_forward.switch_mlp.gate_proj"},
     {TENSOR_EXPERTS_UP, NULL, "feed_forward.experts.#.w3|feed_forward.switch_mlp.up_proj"},
     {TENSOR_EXPERTS_DOWN, NULL, "feed_forward.experts.#.w2|feed_forward.switch_mlp.down_proj"},

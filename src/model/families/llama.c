@@ -36,6 +36,9 @@ static void describe_llama(struct settings *settings, struct description *d)
     /* The converter reorders each head's rows so that RoPE pairs neighbours. */
     if (settings->architecture)
         d->pairing = PAIRING_NEIGHBOURS;
+    if (settings->architecture && d->ropes[REACH_ALL].columns != d->head_size)
+        settings_unsupported(settings, "a rope.dimension_count of %u in heads of size %u",
+                             d->ropes[REACH_ALL].columns, d->head_size);
     describe_window(d, settings_count(settings, NULL, "attention.sliding_window", 0), 0);
     if (strcmp(d->family, "llama") == 0 && settings_count(settings, NULL, "expert_count", 0))
         describe_mixtral(settings, d);

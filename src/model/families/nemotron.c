@@ -18,8 +18,8 @@ static const struct renaming names[] = {
     {TENSOR_ATTENTION_OUTPUT, NULL, "mixer.o_proj"},
     {TENSOR_RECURRENT_INPUT, "ssm_in", "mixer.in_proj"},
     {TENSOR_RECURRENT_CONVOLUTION, NULL, "mixer.conv1d"},
-    {TENSOR_RECURRENT_DECAY_BIAS, NULL, "mixer.dt_bias"},
-    {TENSOR_RECURRENT_RATES, NULL, "mixer.A_log"},
+    {TENSOR_RECURRENT_DECAY_BIAS, NULL, "mixer.dt_bias$"},
+    {TENSOR_RECURRENT_RATES, NULL, "mixer.A_log$"},
     {TENSOR_RECURRENT_NORM, NULL, "mixer.norm"},
     {TENSOR_RECURRENT_OUTPUT, NULL, "mixer.out_proj"},
     {TENSOR_UP, NULL, "mixer.up_proj"},
@@ -27,7 +27,7 @@ static const struct renaming names[] = {
     {TENSOR_SHARED_UP, NULL, "mixer.shared_experts.up_proj"},
     {TENSOR_SHARED_DOWN, NULL, "mixer.shared_experts.down_proj"},
     {TENSOR_ROUTER, NULL, "mixer.gate"},
-    {TENSOR_CHOICE_BIAS, NULL, "mixer.gate.e_score_correction_bias"},
+    {TENSOR_CHOICE_BIAS, NULL, "mixer.gate.e_score_correction_bias$"},
     {TENSOR_EXPERTS_UP, NULL, "mixer.experts.#.up_proj|mixer.experts.up_proj|mixer.switch_mlp.fc1"},
     {TENSOR_EXPERTS_DOWN, NULL, "mixer.experts.#.down_proj|mixer.experts.down_proj|mixer.switch_mlp.fc2"},
 };
@@ -110,9 +110,12 @@ static void describe_nemotron(struct settings *s, struct description *d)
 {
     describe_names(d, names, COUNT_OF(names));
     describe_mamba(s, d);
+    settings_refuse(s, "block_configs", NULL); /* Puzzle's experts, which differ between layers */
     require_activation(s, "mamba_hidden_act", "silu");
     require_activation(s, "mlp_hidden_act", "relu2");
-    d->norm_epsilon = (float)settings_positive(s, "layer_norm_epsilon", NULL, d->norm_epsilon);
+    if (!settings_find(s, NULL, "attention.layer_norm_rms_epsilon"))
+        d->norm_epsilon = (float)settings_positive(s, "layer_norm_epsilon", "attention.layer_norm_epsilon",
+                                                   d->norm_epsilon);
     d->ropes[REACH_ALL] = d->ropes[REACH_WINDOW] = (struct rope){.scaling = ROPE_NONE};
     if (settings_count(s, "n_routed_experts", "expert_count", 0))
         describe_mixture(s, d);

@@ -14,10 +14,18 @@ static bool is_from_mlx(const struct catalog *catalog)
     return false;
 }
 
-static void describe_qwen3_5(struct settings *s, struct description *d)
+static void describe_mixers(struct settings *s, struct description *d)
 {
+    static const char listed[] = "attention.recurrent_layers";
     describe_layer_types(s, d, "linear_attention",
                          settings_count(s, "full_attention_interval", "full_attention_interval", 4));
+    for (uint32_t i = 0; settings_find(s, NULL, listed) && i < d->layer_count; i++)
+        d->layers[i].blocks[MIXER] = settings_layer_has(s, listed, i) ? BLOCK_DELTA : BLOCK_ATTENTION;
+}
+
+static void describe_qwen3_5(struct settings *s, struct description *d)
+{
+    describe_mixers(s, d);
     uint32_t value_heads = settings_count(s, "linear_num_value_heads", "ssm.time_step_rank", 32);
     d->memory = (struct memory_shape){
         .rule = RULE_DELTA,
@@ -27,7 +35,7 @@ static void describe_qwen3_5(struct settings *s, struct description *d)
         .value_size = s->architecture ? settings_count(s, NULL, "ssm.inner_size", REQUIRED) / value_heads
                                       : settings_count(s, "linear_value_head_dim", NULL, 128),
         /* The converter reorders the value heads. */
-        .tiled = s->architecture != NULL,
+        .tiled = settings_flag(s, NULL, "ssm.v_head_reordered", s->architecture != NULL),
         .negative_rates = s->architecture != NULL,
     };
     d->taps = settings_count(s, "linear_conv_kernel_dim", "ssm.conv_kernel", 4);

@@ -12,7 +12,7 @@ static void describe_yarn(struct settings *s, struct rope *rope, double slope)
     rope->scaling = ROPE_YARN;
     rope->fast_turns = settings_positive(s, "beta_fast", "rope.scaling.yarn_beta_fast", 32);
     rope->slow_turns = settings_positive(s, "beta_slow", "rope.scaling.yarn_beta_slow", 1);
-    rope->whole_ramp = settings_flag(s, "truncate", NULL, true);
+    rope->whole_ramp = settings_flag(s, "truncate", "rope.scaling.yarn_truncate", true);
 
     /* DeepSeek moves that from the turned columns to all. GGUF keeps one slope for both. */
     double stretch = log(fmax(rope->factor, 1)), amplitude = 1 + slope * stretch;
@@ -24,7 +24,9 @@ static void describe_yarn(struct settings *s, struct rope *rope, double slope)
     rope->sharpening = all * (s->architecture ? 1 : slope) * stretch;
     if (all && turned)
         amplitude = (1 + rope->sharpening * turned / all) / (1 + rope->sharpening);
-    rope->amplitude = settings_positive(s, "attention_factor", "rope.scaling.yarn_attn_factor", amplitude);
+    /* GGUF's yarn_attn_factor is the amplitude for some models and a multiplier of it for others, and nothing
+     * says which. llama.cpp passes it over. */
+    rope->amplitude = settings_positive(s, "attention_factor", NULL, amplitude);
 }
 
 static const json_object *read_divisors(struct settings *s, const char *key, uint32_t pairs)
@@ -46,6 +48,8 @@ static void describe_long(struct settings *s, const struct settings *outer, stru
     rope->scaling = ROPE_LONG;
     if (s->architecture && !catalog_find(s->catalog, SHORT_DIVISORS))
         settings_damaged(s, "the tensor " SHORT_DIVISORS " is missing");
+    if (settings_positive(s, NULL, "rope.scaling.factor", 1) != 1)
+        settings_unsupported(s, "a rope.scaling.factor beside LongRoPE's factors");
     rope->short_divisors = read_divisors(s, "short_factor", rope->columns / 2);
     rope->long_divisors = read_divisors(s, "long_factor", rope->columns / 2);
     double factor = settings_positive(s, "factor", NULL, 0),
@@ -57,13 +61,32 @@ static void describe_long(struct settings *s, const struct settings *outer, stru
     rope->amplitude = amplitude ? amplitude : sqrt(1 + log(factor) / log(fmax(rope->original_context, 2)));
 }
 
+/* GGUF once had another key for it. */
+static const char *factor_key(const struct settings *s)
+{
+    bool old = !settings_find(s, NULL, "rope.scaling.factor") && settings_find(s, NULL, "rope.scale_linear");
+    return old ? "rope.scale_linear" : "rope.scaling.factor";
+}
+
+/* A factor with no type is linear in GGUF. In config.json it could be meant for any scaling. */
+static const char *scaling_type(struct settings *s)
+{
+    const char *type = settings_text(s, "rope_type", "rope.scaling.type", settings_text(s, "type", NULL, ""));
+    double factor = json_object_get_double(settings_find(s, "factor", factor_key(s)));
+    if (*type || factor == 0 || factor == 1)
+        return *type ? type : "none";
+    if (!s->architecture)
+        settings_damaged(s, "RoPE's scaling has a factor, but no rope_type");
+    return "linear";
+}
+
 static void describe_scaling(struct settings *s, const char *type, struct rope *rope)
 {
     bool linear = strcmp(type, "linear") == 0, llama3 = strcmp(type, "llama3") == 0;
     bool gentle = strcmp(type, "telechat3-yarn") == 0;
     if (!linear && !llama3 && !gentle && strcmp(type, "yarn") != 0)
         settings_unsupported(s, "RoPE scaling of type '%.40s'", type);
-    rope->factor = settings_positive(s, "factor", "rope.scaling.factor", REQUIRED);
+    rope->factor = settings_positive(s, "factor", factor_key(s), REQUIRED);
     rope->original_context =
         settings_positive(s, "original_max_position_embeddings", "rope.scaling.original_context_length",
                           rope->original_context);
@@ -91,8 +114,8 @@ void describe_rope(struct settings *settings, json_object *parameters, uint32_t 
     rope->scaling = ROPE_PLAIN;
     rope->amplitude = 1;
 
-    const char *type =
-        settings_text(s, "rope_type", "rope.scaling.type", settings_text(s, "type", NULL, "none"));
+    const char *type = scaling_type(s);
+    bool dynamic = strcmp(type, "dynamic") == 0;
     if (settings_find(s, "long_factor", NULL) || catalog_find(s->catalog, LONG_DIVISORS)) {
         describe_long(s, settings, rope); /* which has gone by three names */
     } else if (strcmp(type, "proportional") == 0) {
@@ -101,11 +124,15 @@ void describe_rope(struct settings *settings, json_object *parameters, uint32_t 
         rope->columns = head_size;
         rope->scaling = ROPE_LINEAR;
         rope->factor = settings_positive(s, "factor", NULL, 1);
-    } else if (strcmp(type, "dynamic") == 0) {
-        /* It changes nothing within the model's context, but for Hunyuan's, which is not dynamic at all. */
-        rope->base *= pow(settings_positive(s, "alpha", NULL, 1), head_size / (head_size - 2.0));
-    } else if (strcmp(type, "none") != 0 && strcmp(type, "default") != 0) {
+    } else if (!dynamic && strcmp(type, "none") != 0 && strcmp(type, "default") != 0) {
         describe_scaling(s, type, rope);
     }
+    /* Dynamic scaling changes nothing within the model's context, but Hunyuan's alpha stretches the base. */
+    double alpha = json_object_get_double(settings_find(s, dynamic ? "alpha" : NULL, "rope.scaling.alpha"));
+    if (alpha)
+        rope->base *=
+            pow(settings_positive(s, "alpha", "rope.scaling.alpha", 1), head_size / (head_size - 2.0));
+    if (rope->scaling != ROPE_LONG)
+        rope->amplitude *= settings_positive(s, NULL, "rope.scaling.attn_factor", 1);
     settings->failed = inner.failed;
 }

@@ -75,22 +75,46 @@ static json_object *first_not_zero(const json_object *list, size_t layer)
 bool settings_layer_has(const struct settings *settings, const char *gguf_key, uint32_t layer)
 {
     json_object *value = settings_find(settings, NULL, gguf_key);
-    return number_of(layer < json_length(value) ? json_object_array_get_idx(value, layer) : value) > 0;
+    return json_object_get_double(layer < json_length(value) ? json_object_array_get_idx(value, layer)
+                                                             : value) > 0;
 }
 
-uint32_t settings_count(struct settings *settings, const char *json_key, const char *gguf_key,
-                        int64_t fallback)
+static uint32_t count_of(struct settings *settings, const json_object *value, const char *json_key,
+                         const char *gguf_key, int64_t fallback)
 {
-    json_object *value = settings_find(settings, json_key, gguf_key);
     if (!value && fallback != REQUIRED)
         return (uint32_t)fallback;
-    if (settings->architecture && settings->layer < json_length(value))
-        value = first_not_zero(value, settings->layer);
     double number = number_of(value);
     if (number >= (fallback != 0) && number <= COUNT_LIMIT && number == floor(number))
         return (uint32_t)number;
     reject(settings, json_key, gguf_key, "a plausible count");
     return 1;
+}
+
+uint32_t settings_count(struct settings *settings, const char *json_key, const char *gguf_key,
+                        int64_t fallback)
+{
+    return count_of(settings, settings_find(settings, json_key, gguf_key), json_key, gguf_key, fallback);
+}
+
+uint32_t settings_layer_count(struct settings *settings, const char *json_key, const char *gguf_key,
+                              int64_t fallback)
+{
+    json_object *value = settings_find(settings, json_key, gguf_key);
+    if (settings->architecture && settings->layer < json_length(value))
+        value = first_not_zero(value, settings->layer);
+    return count_of(settings, value, json_key, gguf_key, fallback);
+}
+
+void settings_expect_in_layer(struct settings *settings, const char *gguf_key, uint32_t layer, uint32_t count)
+{
+    json_object *list = settings_find(settings, NULL, gguf_key);
+    if (!json_object_is_type(list, json_type_array))
+        return;
+    if (layer >= json_length(list))
+        settings_damaged(settings, "%s does not list layer %u", gguf_key, layer);
+    else if (number_of(json_object_array_get_idx(list, layer)) != count)
+        settings_unsupported(settings, "the setting %s, which differs between layers,", gguf_key);
 }
 
 uint32_t settings_count_or_zero(struct settings *settings, const char *json_key, const char *gguf_key,

@@ -10,8 +10,7 @@ struct settings {
     const char *architecture; /* NULL for config.json */
     sl_error *error;
     bool failed;
-    uint32_t layer; /* GGUF may list a count for each layer, and then the first from this one on that is not
-                       zero is read */
+    uint32_t layer; /* see settings_layer_count */
 };
 
 /* As a fallback, makes a missing setting an error. */
@@ -25,7 +24,14 @@ uint32_t settings_count(struct settings *settings, const char *json_key, const c
                         int64_t fallback);
 uint32_t settings_count_or_zero(struct settings *settings, const char *json_key, const char *gguf_key,
                                 uint32_t fallback);
-/* Whether GGUF's count for this layer is above zero. */
+/* For the counts that GGUF may list layer by layer. It takes the first from settings->layer on that is not
+ * zero. */
+uint32_t settings_layer_count(struct settings *settings, const char *json_key, const char *gguf_key,
+                              int64_t fallback);
+/* Fails if there is such a list, and it does not give this layer the count that it runs with. */
+void settings_expect_in_layer(struct settings *settings, const char *gguf_key, uint32_t layer,
+                              uint32_t count);
+/* Whether GGUF's count for this layer is above zero, or its flag is true. */
 bool settings_layer_has(const struct settings *settings, const char *gguf_key, uint32_t layer);
 double settings_positive(struct settings *settings, const char *json_key, const char *gguf_key,
                          double fallback);

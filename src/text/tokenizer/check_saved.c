@@ -88,12 +88,7 @@ static bool check_options(struct pair pair, const struct added_set *set)
 
 bool tokenizer_check_saved(const struct tokenizer *original, const struct tokenizer *saved, sl_error *error)
 {
-    struct tokenizer expected = *original; /* which only borrows its parts */
-    if (tokenizer_saves_more_prefixes(original)) {
-        expected.normalizer = saved->normalizer;
-        expected.splitter = saved->splitter;
-    }
-    struct pair pair = {&expected, saved, error};
+    struct pair pair = {original, saved, error};
     bool ok = check_options(pair, &original->added) && check_options(pair, &original->added_normalized);
     for (size_t token = 0; ok && token < MIN(tokenizer_size(original), tokenizer_size(saved)); token++)
         ok = check_token(pair, (sl_token)token);

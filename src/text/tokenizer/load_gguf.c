@@ -16,6 +16,7 @@ struct gguf_load {
     struct tokenizer *tokenizer;
     const struct catalog *catalog;
     bool scored; /* SentencePiece: scores instead of merges */
+    const char *prepend_scheme;
     sl_error *error;
 };
 
@@ -29,6 +30,23 @@ static bool architecture_is(const struct gguf_load *load, const char *name)
 {
     const char *architecture = json_string(load->catalog->settings, "general.architecture");
     return architecture && !strcmp(architecture, name);
+}
+
+static bool add_nfc(struct gguf_load *load)
+{
+    struct edit *edit =
+        normalizer_add(&load->tokenizer->normalizer, EDIT_NORMAL_FORM, SLICE(""), load->error);
+    if (edit)
+        edit->form = FORM_NFC;
+    return edit != NULL;
+}
+
+/* `pack` once wrote no key for NFC, and named "seed-coder" only for a tokenizer that has it. Those files
+ * alone are aligned to pages. */
+static bool was_packed_with_nfc(const struct gguf_load *load, const char *name)
+{
+    json_object *alignment = json_member(load->catalog->settings, "general.alignment");
+    return !strcmp(name, "seed-coder") && json_object_get_int64(alignment) == 4096;
 }
 
 static bool set_up_byte_level(struct gguf_load *load)
@@ -46,19 +64,30 @@ static bool set_up_byte_level(struct gguf_load *load)
     if (!preset)
         return FAIL_UNSUPPORTED(load->error, "the pre-tokenizer \"%.80s\"", name);
 
+    if (strcmp(load->prepend_scheme, "never") != 0)
+        return FAIL_UNSUPPORTED(load->error, "a byte-level tokenizer with a metaspace.prepend_scheme");
+
     tokenizer->pieces.byte_level = true;
     tokenizer->bpe.ignore_merges = preset->options & PRESET_IGNORE_MERGES;
     tokenizer->wants_bos = preset->options & PRESET_BOS;
-    if (setting_flag(load, KEY("normalizer.nfc"), preset->options & PRESET_NFC)) {
-        struct edit *edit = normalizer_add(&tokenizer->normalizer, EDIT_NORMAL_FORM, SLICE(""), load->error);
-        if (!edit)
-            return false;
-        edit->form = FORM_NFC;
-    }
+    bool usually_nfc = preset->options & PRESET_NFC || was_packed_with_nfc(load, name);
+    if (setting_flag(load, KEY("normalizer.nfc"), usually_nfc) && !add_nfc(load))
+        return false;
     for (size_t i = 0; i < PRESET_PATTERN_LIMIT && preset->patterns[i]; i++)
         if (!splitter_add_pattern(&tokenizer->splitter, preset->patterns[i], load->error))
             return false;
     return splitter_add(&tokenizer->splitter, STEP_BYTE_LEVEL, "", load->error) != NULL;
+}
+
+/* The same steps as the Metaspace of the tokenizer.json that the file was made from. */
+static bool set_up_metaspace(struct gguf_load *load)
+{
+    struct splitter *splitter = &load->tokenizer->splitter;
+    bool first = !strcmp(load->prepend_scheme, "first");
+    if (!first && strcmp(load->prepend_scheme, "always") != 0)
+        return FAIL_UNSUPPORTED(load->error, "the metaspace.prepend_scheme \"%.80s\"", load->prepend_scheme);
+    return splitter_add(splitter, STEP_MARK_SPACES, SPACE_MARK, load->error) &&
+           splitter_add(splitter, first ? STEP_PREFIX_FIRST : STEP_PREFIX, SPACE_MARK, load->error);
 }
 
 static bool set_up_marked_spaces(struct gguf_load *load)
@@ -69,7 +98,12 @@ static bool set_up_marked_spaces(struct gguf_load *load)
     tokenizer->wants_bos = tokenizer->bpe.byte_fallback = tokenizer->bpe.fuse_unknown =
         tokenizer->pieces.byte_tokens = true;
     memcpy(tokenizer->pieces.space_mark, SPACE_MARK, sizeof SPACE_MARK);
-    if (setting_flag(load, KEY("add_space_prefix"), load->scored) &&
+    if (setting_flag(load, KEY("normalizer.nfc"), false) && !add_nfc(load))
+        return false;
+    if (strcmp(load->prepend_scheme, "never") != 0)
+        return set_up_metaspace(load);
+    bool has_scheme = json_member(load->catalog->settings, KEY("metaspace.prepend_scheme"));
+    if (setting_flag(load, KEY("add_space_prefix"), load->scored && !has_scheme) &&
         !normalizer_add(&tokenizer->normalizer, EDIT_PREPEND, SLICE(SPACE_MARK), load->error))
         return false;
     struct edit *edit = normalizer_add(&tokenizer->normalizer, EDIT_REPLACE, SLICE(SPACE_MARK), load->error);
@@ -82,6 +116,12 @@ static bool set_up(struct gguf_load *load)
     if (!model || !strcmp(model, "none") || !strcmp(model, "no_vocab"))
         return FAIL(load->error, SL_ERROR_FORMAT,
                     "the file holds no tokenizer; use a complete conversion of the model");
+    static const char *const refused[] = {KEY("normalizer.lowercase"), KEY("normalizer.strip_accents")};
+    for (size_t i = 0; i < COUNT_OF(refused); i++)
+        if (setting_flag(load, refused[i], false))
+            return FAIL_UNSUPPORTED(load->error, "%s", refused[i]);
+    const char *scheme = json_string(load->catalog->settings, KEY("metaspace.prepend_scheme"));
+    load->prepend_scheme = scheme ? scheme : "never";
     load->scored = !strcmp(model, "llama");
     if (load->scored || !strcmp(model, "gemma4"))
         return set_up_marked_spaces(load);
@@ -170,6 +210,18 @@ static bool read_named(struct gguf_load *load, const char *key, bool ends_reply,
     return tokenizer_name(load->tokenizer, *token, ends_reply, load->error);
 }
 
+/* Ollama lists them, and may leave the one that ends a turn out of the other keys. */
+static bool read_listed_ends(struct gguf_load *load)
+{
+    struct catalog_array ends;
+    bool ok = catalog_read_array(load->catalog, KEY("eos_token_ids"), CATALOG_INTEGERS, &ends, load->error);
+    for (size_t i = 0; ok && i < ends.count; i++)
+        if (ends.integers[i] >= 0 && (size_t)ends.integers[i] < tokenizer_size(load->tokenizer))
+            ok = tokenizer_name(load->tokenizer, ends.integers[i], true, load->error);
+    catalog_array_free(&ends);
+    return ok;
+}
+
 static bool read_names(struct gguf_load *load)
 {
     struct tokenizer *tokenizer = load->tokenizer;
@@ -182,7 +234,7 @@ static bool read_names(struct gguf_load *load)
     return read_named(load, KEY("bos_token_id"), false, &tokenizer->bos) &&
            read_named(load, KEY("eos_token_id"), true, &tokenizer->eos) &&
            read_named(load, KEY("eot_token_id"), true, &end_of_turn) &&
-           read_named(load, KEY("eom_token_id"), true, &end_of_message) &&
+           read_named(load, KEY("eom_token_id"), true, &end_of_message) && read_listed_ends(load) &&
            (tokenizer->pieces.byte_level ||
             read_named(load, KEY("unknown_token_id"), false, &tokenizer->bpe.unknown));
 }

@@ -250,6 +250,20 @@ static bool read_root(struct json_load *load, struct json_span root)
            read_merges(load, model.merges);
 }
 
+/* Kimi's repositories have only tiktoken's list, and transformers cannot save a tokenizer.json from it. */
+static bool refuse_absence(const struct catalog *catalog, sl_error *error)
+{
+    const char *family = json_string(catalog->settings, "model_type");
+    if (catalog_has_file(catalog, "tiktoken.model") || (family && !strncmp(family, "kimi", strlen("kimi"))))
+        return FAIL(error, SL_ERROR_UNSUPPORTED,
+                    "there is no tokenizer.json, and a vocabulary in tiktoken.model is not supported; use a "
+                    "GGUF file of this model");
+    return FAIL(
+        error, SL_ERROR_NOT_FOUND,
+        "there is no tokenizer.json; copy it from the model's repository, save one with transformers, "
+        "or use a GGUF file of this model");
+}
+
 bool tokenizer_load_json(struct tokenizer *tokenizer, const struct catalog *catalog, sl_error *error)
 {
     struct json_load load = {.tokenizer = tokenizer, .catalog = catalog, .error = error};
@@ -257,9 +271,7 @@ bool tokenizer_load_json(struct tokenizer *tokenizer, const struct catalog *cata
     struct json_span root;
     bool ok = json_load_file(&load, "tokenizer.json", &text, &root);
     if (ok && !text.items)
-        ok = FAIL(
-            error, SL_ERROR_NOT_FOUND,
-            "there is no tokenizer.json; copy it from the model's repository, or save one with transformers");
+        ok = refuse_absence(catalog, error);
     ok = ok && read_root(&load, root);
     /* An array that grows is there twice for a moment. The vocabulary's are done before the pieces take their
      * room, so only what exceeds that counts. */

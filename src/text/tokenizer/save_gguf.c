@@ -68,15 +68,19 @@ static bool put_preset(const struct tokenizer *tokenizer, struct gguf_writer *wr
     bool nfc = tokenizer->normalizer.count == 1 && edit->kind == EDIT_NORMAL_FORM && edit->form == FORM_NFC;
     if (tokenizer->normalizer.count && !nfc)
         return UNWRITABLE(error, "a byte-level tokenizer with a normalizer other than NFC");
+    gguf_put_flag(writer, "normalizer.nfc", nfc);
+    /* Where several names split alike, the one that implies the normal form is the vocabulary's usual one. */
     unsigned options = (nfc ? PRESET_NFC : 0) | (tokenizer->bpe.ignore_merges ? PRESET_IGNORE_MERGES : 0);
-    for (size_t i = 0; i < COUNT_OF(written_presets); i++) {
-        const struct preset *preset = preset_find(written_presets[i]);
-        if ((preset->options & ~PRESET_BOS) == options &&
-            splits_as(&tokenizer->splitter, written_presets[i])) {
-            gguf_put_name(writer, "pre", written_presets[i]);
-            return true;
+    static const unsigned compared[] = {PRESET_IGNORE_MERGES | PRESET_NFC, PRESET_IGNORE_MERGES};
+    for (size_t round = 0; round < COUNT_OF(compared); round++)
+        for (size_t i = 0; i < COUNT_OF(written_presets); i++) {
+            const char *name = written_presets[i];
+            if (!((preset_find(name)->options ^ options) & compared[round]) &&
+                splits_as(&tokenizer->splitter, name)) {
+                gguf_put_name(writer, "pre", name);
+                return true;
+            }
         }
-    }
     return UNWRITABLE(error, "a pre-tokenizer that is none of those that llama.cpp knows by name");
 }
 
@@ -111,7 +115,7 @@ static bool holds(const struct string *text, struct slice expected)
     return slice_equals((struct slice){text->items, text->count}, expected);
 }
 
-bool tokenizer_saves_more_prefixes(const struct tokenizer *tokenizer)
+bool tokenizer_has_prepend_scheme(const struct tokenizer *tokenizer)
 {
     return splitter_has(&tokenizer->splitter, STEP_PREFIX) ||
            splitter_has(&tokenizer->splitter, STEP_PREFIX_FIRST);
@@ -120,7 +124,7 @@ bool tokenizer_saves_more_prefixes(const struct tokenizer *tokenizer)
 static bool is_metaspace(const struct tokenizer *tokenizer)
 {
     const struct step *first = tokenizer->splitter.steps;
-    size_t count = 1 + tokenizer_saves_more_prefixes(tokenizer);
+    size_t count = 1 + tokenizer_has_prepend_scheme(tokenizer);
     return tokenizer->splitter.count == count && first->kind == STEP_MARK_SPACES &&
            !strcmp(first->text, SPACE_MARK) && !strcmp(first[count - 1].text, SPACE_MARK);
 }
@@ -133,7 +137,7 @@ static bool splits_at_spaces(const struct splitter *splitter)
            holds(&step->matcher.text, SLICE(" "));
 }
 
-/* GGUF knows two ways: a mark for each space, with or without one more before every stretch of text. */
+/* GGUF can say a mark for each space, and one more before stretches of text: before all, or by a scheme. */
 static bool put_space_prefix(const struct tokenizer *tokenizer, struct gguf_writer *writer, sl_error *error)
 {
     const struct splitter *splitter = &tokenizer->splitter;
@@ -147,7 +151,10 @@ static bool put_space_prefix(const struct tokenizer *tokenizer, struct gguf_writ
     bool leaves_whole = !splitter->count || (!prefix && splits_at_spaces(splitter));
     if (!is_metaspace(tokenizer) && !(replaces && leaves_whole))
         return UNWRITABLE(error, "a pre-tokenizer that is neither byte-level nor SentencePiece's");
-    gguf_put_flag(writer, "add_space_prefix", prefix || tokenizer_saves_more_prefixes(tokenizer));
+    gguf_put_flag(writer, "add_space_prefix", prefix || tokenizer_has_prepend_scheme(tokenizer));
+    if (tokenizer_has_prepend_scheme(tokenizer) && !prefix)
+        gguf_put_name(writer, "metaspace.prepend_scheme",
+                      splitter_has(splitter, STEP_PREFIX) ? "always" : "first");
     return true;
 }
 

@@ -1,280 +1,478 @@
 #include "chat/parser.h"
 
 #include "base/arith.h"
+#include "chat/parts.h"
+#include "chat/schema.h"
 #include "chat/stops.h"
+#include "chat/withdrawal.h"
 
 #include <stdlib.h>
 #include <string.h>
+
+#define HEADER_START "<|start|>"
+#define CHANNEL "<|channel|>"
+
+enum {
+    /* A call gets its part when it is whole, or once its arguments are this long and a client should not
+     * wait. Until then it can still become text. */
+    STREAMED_ARGUMENTS = 256,
+    HEADER_LIMIT = 512,
+    SEARCH_LIMIT = 256, /* see struct scanner */
+    /* A move that stops short is made again. If it read more than this, the input must first grow by a share
+     * of that, which keeps the total work linear. */
+    CHEAP_MOVE = 1024,
+    RETRY_SHARE = 16,
+};
 
 /* One move of the parser. If the scanner stops short, its place is still taken as far as the move got. */
 struct move {
     struct parser *parser;
     const struct syntax *syntax;
     struct scanner s;
+    bool cut;
     sl_error *error;
 };
 
-static struct part *open_part(const struct parser *parser)
+static const char *place_of(const struct move *m, size_t offset)
 {
-    struct part *last = parser->parts.count ? &parser->parts.items[parser->parts.count - 1] : NULL;
-    return last && last->state == PART_OPEN ? last : NULL;
+    return m->parser->input.items + offset;
 }
 
-static void close_part(struct parser *parser, enum part_state state)
+static size_t offset_of(const struct move *m, const char *place)
 {
-    struct part *part = open_part(parser);
-    if (part)
-        part->state = state;
+    return (size_t)(place - m->parser->input.items);
 }
 
-static struct part *part_of(struct parser *parser, enum part_kind kind, sl_error *error)
+static const struct thinking_marks *thinking_of(const struct move *m)
 {
-    struct part *part = open_part(parser);
-    if (part && part->kind == kind)
-        return part;
-    close_part(parser, PART_DONE);
-    return ARRAY_PUSH(&parser->parts, (struct part){.kind = kind}, error) ? open_part(parser) : NULL;
-}
-
-/* Moves the first `count` of the held bytes into a part. */
-static bool release(struct parser *parser, enum part_kind kind, size_t count, sl_error *error)
-{
-    struct string *held = &parser->held;
-    if (!count)
-        return true;
-    struct part *part = part_of(parser, kind, error);
-    if (!part || !string_append(&part->text, held->items, count, error))
-        return false;
-    held->count -= count;
-    memmove(held->items, held->items + count, held->count);
-    parser->stop_start = saturating_sub(parser->stop_start, count);
-    return true;
-}
-
-/* Where the held bytes before `end` stop, without the run of `spaces` at their end. */
-static size_t trimmed(const struct parser *parser, size_t start, size_t end, const char *spaces)
-{
-    while (end > start && parser->held.items[end - 1] && strchr(spaces, parser->held.items[end - 1]))
-        end--;
-    return end;
-}
-
-/* Releases all that is held, but for the run of `spaces` at its end. */
-static bool end_words(struct parser *parser, enum part_kind kind, const char *spaces, sl_error *error)
-{
-    bool ok = release(parser, kind, trimmed(parser, 0, parser->held.count, spaces), error);
-    parser->held.count = parser->stop_start = 0;
-    return ok;
-}
-
-/* White space is held back, since before markup it is the format's and not the model's. So are the newlines
- * before a stop. */
-static bool hold(struct parser *parser, enum part_kind kind, struct json_span words, bool may_stop,
-                 sl_error *error)
-{
-    size_t searched = parser->stop_start;
-    if (!string_append(&parser->held, words.start, span_length(words), error))
-        return false;
-    parser->stopped =
-        stops_search(parser->stops, may_stop ? parser->stop_count : 0, &parser->held, &parser->stop_start);
-    if (parser->stopped) {
-        parser->held.count = parser->stop_start;
-        return end_words(parser, kind, parser->syntax ? "\n" : "", error);
-    }
-    size_t end = trimmed(parser, searched, parser->stop_start, parser->syntax ? " \n" : "");
-    return release(parser, kind, end > searched ? end : 0, error);
-}
-
-/* Words of the input. The newlines that follow markup belong to it. */
-static bool add_words(struct parser *parser, enum part_kind kind, struct json_span words, sl_error *error)
-{
-    while (parser->after_markup && words.start < words.end && *words.start == '\n')
-        words.start++;
-    if (words.start == words.end)
-        return true;
-    parser->after_markup = false;
-    const char *own = MAX(words.start, MIN(parser->input.items + parser->dictated, words.end));
-    return (own == words.start || hold(parser, kind, (struct json_span){words.start, own}, false, error)) &&
-           hold(parser, kind, (struct json_span){own, words.end}, kind == PART_TEXT, error);
-}
-
-static bool sees(struct scanner *s, const char *marker)
-{
-    return marker && scan_sees(s, marker);
-}
-
-static bool accept_marker(struct scanner *s, const char *marker)
-{
-    return marker && scan_accept(s, marker);
+    return m->parser->thinking ? m->parser->thinking : m->syntax->thinking;
 }
 
 static bool go_to(struct move *m, enum parser_state state)
 {
     m->parser->state = state;
     m->parser->after_markup = true;
+    m->parser->in_broken_call = false;
+    m->parser->quoting = (struct quoting){0};
     return true;
 }
 
-static bool begin_call(struct move *m)
+static bool pass_words(struct move *m, enum part_kind kind, const char *end)
 {
-    m->parser->call_start = (size_t)(m->s.at - m->parser->input.items);
-    accept_marker(&m->s, m->syntax->open);
-    m->s.state = SCAN_OK;
-    return go_to(m, PARSE_CALL);
+    struct json_span words = {m->s.at, end};
+    m->s.at = end;
+    return parts_add(m->parser, kind, words, m->error);
 }
 
-static enum parser_state between_messages(const struct move *m)
+/* The text before it stays open, since the call may turn out to be more of it. */
+static bool begin_call(struct move *m, enum call_place place)
 {
-    return m->syntax->header_close ? PARSE_HEADER : PARSE_TEXT;
+    struct pending_call *call = &m->parser->call;
+    *call = (struct pending_call){place, offset_of(m, m->s.at), .arguments = call->arguments};
+    call->arguments.count = 0;
+    m->parser->state = PARSE_CALL;
+    return true;
+}
+
+/* Where messages and answers start */
+
+static bool end_reasoning(struct move *m)
+{
+    m->parser->reasoned = true;
+    return go_to(m, m->syntax->header_close ? PARSE_HEADER : PARSE_START);
+}
+
+static bool begin_reasoning(struct move *m, const struct thinking_marks *thinking)
+{
+    m->parser->thinking = thinking;
+    return go_to(m, PARSE_REASONING);
 }
 
 static bool parse_start(struct move *m)
 {
+    struct parser *parser = m->parser;
+    if (m->syntax->header_close)
+        return go_to(m, PARSE_HEADER);
     const char *start = m->s.at;
     scan_space(&m->s);
-    if (accept_marker(&m->s, m->syntax->think_open))
-        return go_to(m, PARSE_REASONING);
-    if (m->parser->tools && sees(&m->s, m->syntax->bare_reply))
-        return begin_call(m);
+    const struct thinking_marks *known[] = {m->syntax->thinking, syntax_hermes.thinking};
+    for (size_t i = 0; i < COUNT_OF(known); i++) {
+        if (scan_accept(&m->s, known[i]->open))
+            return begin_reasoning(m, known[i]);
+        if (scan_accept(&m->s, known[i]->close))
+            return end_reasoning(m);
+    }
+    if (parser->reasoned && scan_accept(&m->s, m->syntax->answer_open))
+        return go_to(m, PARSE_START);
+    bool marked = parser->tools && call_starts(&m->s, m->syntax);
     m->s.at = start;
-    m->parser->state = m->s.state ? PARSE_START : between_messages(m);
+    if (m->s.state)
+        return true;
+    parser->state = PARSE_TEXT;
+    if (marked || (parser->tools && m->syntax->unmarked_calls))
+        begin_call(m, marked ? CALL_MARKED : CALL_UNMARKED);
     return true;
 }
 
-static bool mentions(struct json_span text, const char *words)
+static const char *find(struct json_span text, const char *words)
 {
-    return memmem(text.start, span_length(text), words, strlen(words)) != NULL;
+    return memmem(text.start, span_length(text), words, strlen(words));
 }
 
+/* Empty if the header has none. */
+static struct json_span recipient_of(struct json_span header)
+{
+    const char *to = find(header, "to=");
+    struct scanner s = {to ? to + strlen("to=") : header.end, header.end, .whole = true};
+    return scan_word(&s, " <\n");
+}
+
+static bool begin_message(struct move *m, struct json_span header, const char *body)
+{
+    struct json_span to = recipient_of(header);
+    bool for_self = span_is(to, "self");
+    bool for_tool = to.end > to.start && !for_self && !span_is(to, "user") && !span_is(to, "assistant");
+    bool reasons = for_self || find(header, CHANNEL "analysis");
+    struct scanner ahead = m->s;
+    ahead.at = body;
+    scan_space(&ahead);
+    bool calls =
+        m->parser->tools &&
+        (for_tool || scan_looked(&m->s, &ahead, to.end == to.start && call_starts(&ahead, m->syntax)));
+    if (m->s.state)
+        return true;
+    m->s.at = body;
+    go_to(m, reasons ? PARSE_REASONING : PARSE_TEXT);
+    if (calls) {
+        begin_call(m, for_tool ? CALL_ADDRESSED : CALL_MARKED);
+        m->parser->call.recipient = offset_of(m, to.start);
+        m->parser->call.recipient_end = offset_of(m, to.end);
+    }
+    return true;
+}
+
+/* Words with no header are an answer. */
 static bool parse_header(struct move *m)
 {
     struct scanner ahead = m->s;
-    scan_past(&ahead, m->syntax->header_close);
-    struct json_span header = {m->s.at, ahead.at};
-    if (ahead.state) {
-        /* A reply with no header at all is text. */
-        m->s.state = ahead.state == SCAN_SHORT || m->parser->parts.count ||
-                             mentions((struct json_span){m->s.at, m->s.end}, "<|")
-                         ? SCAN_SHORT
-                         : SCAN_OK;
-        return m->s.state || go_to(m, PARSE_TEXT);
+    scan_space(&ahead);
+    scan_accept(&ahead, thinking_of(m)->close);
+    scan_accept(&ahead, HEADER_START "assistant");
+    struct json_span header = {ahead.at, ahead.at + MIN(HEADER_LIMIT, ahead.end - ahead.at)};
+    scan_space(&ahead);
+    bool headed = scan_sees(&ahead, "<|") || scan_sees(&ahead, "to=");
+    const char *close = headed ? find(header, m->syntax->header_close) : NULL;
+    if (close)
+        return begin_message(m, (struct json_span){header.start, close},
+                             close + strlen(m->syntax->header_close));
+    if (ahead.state || (headed && span_length(header) < HEADER_LIMIT && (!ahead.whole || m->cut))) {
+        m->s.state = SCAN_SHORT;
+        return true;
     }
-    if (m->parser->tools && mentions(header, "to="))
-        return begin_call(m);
-    m->s.at = ahead.at;
-    return go_to(m, mentions(header, "analysis") ? PARSE_REASONING : PARSE_TEXT);
+    m->s.at = header.start;
+    go_to(m, PARSE_TEXT);
+    /* The text would end at once at a broken header's first mark. */
+    return pass_words(m, PART_TEXT, headed ? ahead.at + strlen("<|") : header.start);
 }
 
-static bool sees_close(struct move *m, enum part_kind kind)
+/* Words */
+
+enum mark {
+    MARK_NONE,
+    MARK_CLOSE,  /* of reasoning, or of a message */
+    MARK_HEADER, /* with no close before it */
+    MARK_CALL,
+    MARK_BROKEN_CALL_END,
+    MARK_REASONING,
+    MARK_STRAY,
+    MARK_ANSWER_END,
+};
+
+static enum mark mark_in_text(struct move *m)
 {
-    return (kind == PART_REASONING || m->syntax->header_close) && sees(&m->s, m->syntax->think_close);
+    struct scanner *s = &m->s;
+    if (m->syntax->strays[0] && scan_sees(s, m->syntax->thinking->open))
+        return MARK_REASONING;
+    if (scan_sees_any(s, m->syntax->strays))
+        return MARK_STRAY;
+    return m->parser->reasoned && scan_sees(s, m->syntax->answer_close) ? MARK_ANSWER_END : MARK_NONE;
 }
 
-static bool sees_call(struct move *m, enum part_kind kind)
+static enum mark mark_seen(struct move *m, enum part_kind kind)
 {
-    return kind == PART_TEXT && m->parser->tools &&
-           (sees(&m->s, m->syntax->open) || sees(&m->s, m->syntax->bare));
+    struct scanner *s = &m->s;
+    if ((kind == PART_REASONING || m->syntax->header_close) && scan_sees(s, thinking_of(m)->close))
+        return MARK_CLOSE;
+    if (m->syntax->header_close)
+        return scan_sees(s, HEADER_START) || scan_sees(s, CHANNEL) ? MARK_HEADER : MARK_NONE;
+    if (m->parser->in_broken_call)
+        return scan_sees_any(s, s->closers) ? MARK_BROKEN_CALL_END : MARK_NONE;
+    if (m->parser->tools && !quoting_in_indent(&m->parser->quoting) && call_starts(s, m->syntax))
+        return MARK_CALL;
+    return kind == PART_TEXT ? mark_in_text(m) : MARK_NONE;
+}
+
+/* A backtick that nothing closes quotes nothing, so a mark after one waits for the next or for the end. */
+static bool is_quoted(struct move *m)
+{
+    struct quoting *quoting = &m->parser->quoting;
+    enum quoted quoted = quoting_in_code(quoting, *m->s.at);
+    if (quoted == QUOTED_IF_CLOSED && !m->cut && !memchr(m->s.at, '`', (size_t)(m->s.end - m->s.at))) {
+        if (m->s.whole)
+            *quoting = (struct quoting){.line_has_words = true};
+        else
+            m->s.state = SCAN_SHORT;
+        return false;
+    }
+    return quoted != QUOTED_NO;
+}
+
+/* Passes words up to the next mark that is not quoted. The close of reasoning counts even if it is. */
+static enum mark find_mark(struct move *m, enum part_kind kind)
+{
+    struct scanner *s = &m->s;
+    struct parser *parser = m->parser;
+    for (; s->at < s->end; s->at++) {
+        enum mark mark = mark_seen(m, kind);
+        bool quoted = mark && !(mark == MARK_CLOSE && kind == PART_REASONING) && is_quoted(m);
+        if (s->state || (mark && !quoted))
+            return s->state ? MARK_NONE : mark;
+        if (!parser->in_broken_call)
+            quoting_add(&parser->quoting, *s->at);
+        parser->quoting.holds_markup |= quoted;
+    }
+    s->state = SCAN_SHORT;
+    return MARK_NONE;
+}
+
+/* Passes calls with no effect, and says whether one of them names a tool. */
+static bool skip_calls(struct scanner *s, const struct syntax *syntax)
+{
+    struct json_writer unused = {0};
+    enum call_place place = CALL_MARKED;
+    bool declared = false;
+    do {
+        struct scanner call = *s;
+        call.out = &unused;
+        call_read(&call, syntax, place);
+        s->at = call.at;
+        s->state = call.state;
+        declared |= call.tool != NULL;
+    } while (!s->state && call_pass_end(s, syntax, &place));
+    free(unused.text.items);
+    return declared;
+}
+
+/* Models weigh calls in their reasoning, and they also forget to close it before a call that they mean. So
+ * calls there count only if the model ends its reply with them. */
+static bool weigh_calls(struct move *m)
+{
+    struct parser *parser = m->parser;
+    parser->close_search = MAX(parser->close_search, offset_of(m, m->s.at));
+    if (stops_search(&thinking_of(m)->close, 1, &parser->input, &parser->close_search))
+        return pass_words(m, PART_REASONING, place_of(m, parser->close_search));
+    if (m->cut)
+        return pass_words(m, PART_REASONING, m->s.end);
+    struct scanner ahead = m->s;
+    ahead.end = ahead.whole ? ahead.end : place_of(m, parser->close_search);
+    bool declared = skip_calls(&ahead, m->syntax);
+    const char *end = ahead.at;
+    scan_space(&ahead);
+    if (scan_looked(&m->s, &ahead, declared && scan_ended(&ahead)))
+        return parts_end_words(parser, PART_REASONING, m->error) && go_to(m, PARSE_TEXT) &&
+               begin_call(m, CALL_MARKED);
+    return m->s.state || pass_words(m, PART_REASONING, end);
+}
+
+static bool take_mark(struct move *m, enum part_kind kind, enum mark mark)
+{
+    struct parser *parser = m->parser;
+    switch (mark) {
+    case MARK_NONE: return true;
+    case MARK_CALL: return kind == PART_REASONING ? weigh_calls(m) : begin_call(m, CALL_MARKED);
+    case MARK_BROKEN_CALL_END: parser->in_broken_call = false; return true;
+    case MARK_STRAY: return scan_accept_any(&m->s, m->syntax->strays);
+    case MARK_ANSWER_END:
+        scan_accept(&m->s, m->syntax->answer_close);
+        return parts_end_words(parser, kind, m->error) && go_to(m, PARSE_TEXT);
+    case MARK_REASONING:
+        scan_accept(&m->s, m->syntax->thinking->open);
+        return parts_end_text(parser, m->error) && begin_reasoning(m, m->syntax->thinking);
+    default:
+        scan_accept(&m->s, thinking_of(m)->close);
+        bool ok = parts_end_words(parser, kind, m->error);
+        parts_close(parser, PART_DONE);
+        return ok && end_reasoning(m);
+    }
+}
+
+/* A model may open the reasoning that its prompt has opened already. */
+static bool pass_second_open(struct move *m)
+{
+    struct scanner ahead = m->s;
+    scan_space(&ahead);
+    bool opens = scan_looked(&m->s, &ahead, scan_accept(&ahead, thinking_of(m)->open));
+    m->s.at = opens ? ahead.at : m->s.at;
+    return opens;
 }
 
 static bool parse_words(struct move *m, enum part_kind kind)
 {
-    struct scanner *s = &m->s;
-    const char *start = s->at;
-    while (s->at < s->end && !sees_close(m, kind) && !sees_call(m, kind) && !s->state)
-        s->at++;
-    if (!add_words(m->parser, kind, (struct json_span){start, s->at}, m->error))
-        return false;
-    if (s->state || s->at == s->end || m->parser->stopped) {
-        s->state = SCAN_SHORT;
+    if (kind == PART_REASONING && m->parser->after_markup && (pass_second_open(m) || m->s.state))
         return true;
-    }
-    if (!end_words(m->parser, kind, " \n", m->error))
-        return false;
-    if (!sees_close(m, kind))
-        return begin_call(m);
-    scan_accept(s, m->syntax->think_close);
-    close_part(m->parser, PART_DONE);
-    return go_to(m, between_messages(m));
+    const char *start = m->s.at;
+    enum mark mark = find_mark(m, kind);
+    return parts_add(m->parser, kind, (struct json_span){start, m->s.at}, m->error) &&
+           (m->parser->stopped || take_mark(m, kind, mark));
 }
 
-/* The reader is shown what the model wrote, so that the turn is not an empty success. */
-static bool give_up_call(struct move *m, const char *end)
-{
-    struct parser *parser = m->parser;
-    const char *start = parser->input.items + parser->call_start;
-    struct part *part = open_part(parser);
-    if (part && part->kind == PART_CALL)
-        part->state = PART_BROKEN;
-    m->s.at = MIN(MAX(end, start + 1), m->s.end);
-    parser->state = PARSE_TEXT;
-    return add_words(parser, PART_TEXT, (struct json_span){start, m->s.at}, m->error);
-}
+/* Calls */
 
 /* `to` starts with the same bytes as `from` would, if that had `skipped` more before it. */
-static bool catch_up(struct string *to, const struct string *from, size_t skipped, sl_error *error)
+static bool catch_up(struct string *to, struct string from, size_t skipped, sl_error *error)
 {
     size_t known = to->count - skipped;
-    return from->count <= known || string_append(to, from->items + known, from->count - known, error);
+    return from.count <= known || string_append(to, from.items + known, from.count - known, error);
 }
 
-static bool update_call(struct move *m, const struct scanner *call, const struct json_writer *written)
+/* A last brace may be the object's own, which stays open to withdraw_arguments until the call is done. */
+static struct string without_last_brace(struct string arguments)
 {
-    struct string *arguments = &m->parser->arguments;
-    if (written->failed || !catch_up(arguments, &written->text, call->skipped, m->error))
-        return FAIL_MEMORY(m->error);
-    if (!call->name.start)
+    arguments.count -= text_ends_with(arguments.items, arguments.count, "}");
+    return arguments;
+}
+
+static bool show_call(struct move *m, const struct scanner *call, struct string arguments,
+                      enum part_state state)
+{
+    struct parser *parser = m->parser;
+    const char *name = json_string(call->tool, "name");
+    struct part *part =
+        parts_end_words(parser, PART_TEXT, m->error) ? parts_open(parser, PART_CALL, m->error) : NULL;
+    if (!part || !catch_up(&part->text, arguments, 0, m->error) ||
+        (!part->name.count && !string_append(&part->name, name, strlen(name), m->error)))
+        return false;
+    part->state = state;
+    parser->calls += state == PART_DONE;
+    parser->satisfied = state == PART_DONE && parser->one_call;
+    return true;
+}
+
+/* The reader is shown what the model wrote, so that the turn is not an empty success. Of a header it gets
+ * only the recipient, since templates refuse a history whose text has more. */
+static bool show_as_text(struct move *m, const char *end)
+{
+    const struct pending_call *call = &m->parser->call;
+    struct json_span to = {place_of(m, call->recipient), place_of(m, call->recipient_end)};
+    static const char space[] = " ";
+    m->parser->state = PARSE_TEXT;
+    if (call->place == CALL_ADDRESSED &&
+        !(parts_add(m->parser, PART_TEXT, (struct json_span){to.start - strlen("to="), to.end}, m->error) &&
+          parts_hold(m->parser, PART_TEXT, (struct json_span){space, space + 1}, true, m->error)))
+        return false;
+    return pass_words(m, PART_TEXT, end);
+}
+
+/* A call that the client began may end within its words, and a strict tool's must be checked first. */
+static bool streams(const struct move *m, const struct scanner *call)
+{
+    const struct parser *parser = m->parser;
+    return call->tool && parser->call.arguments.count >= STREAMED_ARGUMENTS &&
+           !(parser->continues && parser->call.start < parser->dictated) &&
+           !tools_is_strict(parser->tools, json_string(call->tool, "name"));
+}
+
+static bool give_up_call(struct move *m, const struct scanner *call)
+{
+    struct parser *parser = m->parser;
+    struct string *arguments = &parser->call.arguments;
+    if (streams(m, call)) {
+        *arguments = without_last_brace(*arguments);
+        parser->warning = "a tool call was malformed after it had begun to stream, so its arguments are null";
+        if (!withdraw_arguments(arguments, m->error) || !show_call(m, call, *arguments, PART_DONE))
+            return false;
+    }
+    /* Words that came to nothing before any argument were no call, so they are read like other text. */
+    if (parser->call.place == CALL_UNMARKED && arguments->count <= strlen("{")) {
+        parser->state = PARSE_TEXT;
         return true;
-    struct part *part = part_of(m->parser, PART_CALL, m->error);
-    return part && catch_up(&part->text, arguments, 0, m->error) &&
-           (part->name.count ||
-            string_append(&part->name, call->name.start, span_length(call->name), m->error));
+    }
+    parser->in_broken_call = arguments->count > strlen("{");
+    for (const char *at = m->s.at; !parser->in_broken_call && at < call->at; at++)
+        quoting_add(&parser->quoting, *at);
+    return show_as_text(m, call->at);
+}
+
+static bool end_call(struct move *m, const struct scanner *call)
+{
+    struct parser *parser = m->parser;
+    parser->call.refused =
+        !call->tool || !tools_admit(parser->tools, json_string(call->tool, "name"), &parser->call.arguments);
+    if (parser->call.refused)
+        parser->warning = call->tool
+                              ? "the model's call breaks a strict tool's schema, so it is shown as text"
+                              : "the model called a tool that was not declared, so that is shown as text";
+    bool is_clients = parser->continues && offset_of(m, call->at) <= parser->dictated;
+    bool ok = parser->call.refused ? show_as_text(m, call->at)
+                                   : is_clients || show_call(m, call, parser->call.arguments, PART_DONE);
+    m->s.at = call->at;
+    parser->state = PARSE_AFTER_CALL;
+    return ok;
+}
+
+static bool pause_call(struct move *m, const struct scanner *call)
+{
+    const struct pending_call *pending = &m->parser->call;
+    struct string arguments = without_last_brace(pending->arguments);
+    m->s.state = SCAN_SHORT;
+    m->s.jumped = call->jumped;
+    if (!m->cut)
+        return !streams(m, call) || show_call(m, call, arguments, PART_OPEN);
+    if (call->tool && (arguments.count || pending->place != CALL_UNMARKED))
+        return show_call(m, call, arguments, PART_CUT);
+    return show_as_text(m, m->s.end);
 }
 
 static bool parse_call(struct move *m)
 {
-    struct json_writer arguments = {0};
+    struct pending_call *pending = &m->parser->call;
+    struct json_writer written = {0};
     struct scanner call = m->s;
-    call.out = &arguments;
-    call.bookmarks = &m->parser->bookmarks;
-    call.origin = m->parser->input.items;
-    scan_space(&call);
-    scan_accept(&call, "[");
-    scan_space(&call);
-    m->syntax->read(&call);
-    bool ok = update_call(m, &call, &arguments);
-    free(arguments.text.items);
-    if (call.state != SCAN_SHORT) {
-        m->parser->bookmarks = (struct bookmarks){0};
-        m->parser->arguments.count = 0;
-    }
-    if (!ok || call.state == SCAN_BAD)
-        return ok && give_up_call(m, call.at);
-    m->s.state = call.state;
-    if (call.state)
-        return true;
-    m->s.at = call.at;
-    close_part(m->parser, PART_DONE);
-    m->parser->calls++;
-    m->parser->satisfied = m->parser->one_call;
-    return go_to(m, PARSE_AFTER_CALL);
+    call.whole &= !m->cut;
+    call.out = &written;
+    call.bookmarks = &pending->bookmarks;
+    if (pending->place == CALL_ADDRESSED)
+        call_name(&call,
+                  (struct json_span){place_of(m, pending->recipient), place_of(m, pending->recipient_end)});
+    call_read(&call, m->syntax, pending->place);
+    bool ok = (!written.failed || FAIL_MEMORY(m->error)) &&
+              catch_up(&pending->arguments, written.text, call.skipped, m->error);
+    free(written.text.items);
+    return ok && (call.state == SCAN_SHORT ? pause_call
+                  : call.state == SCAN_BAD ? give_up_call
+                                           : end_call)(m, &call);
 }
 
 static bool parse_after_call(struct move *m)
 {
     struct scanner ahead = m->s;
-    scan_space(&ahead);
-    bool another = scan_accept(&ahead, ",") || scan_accept(&ahead, ";");
-    if (!another) {
-        scan_accept(&ahead, "]");
-        scan_space(&ahead);
-        accept_marker(&ahead, m->syntax->close);
-    }
-    if ((m->s.state = ahead.state))
+    enum call_place place;
+    bool another = call_pass_end(&ahead, m->syntax, &place);
+    m->s.state = ahead.state;
+    if (m->s.state)
         return true;
-    m->s.at = ahead.at;
-    m->parser->call_start = (size_t)(ahead.at - m->parser->input.items);
-    return go_to(m, another ? PARSE_CALL : between_messages(m));
+    bool ok = true;
+    if (m->parser->call.refused) {
+        m->parser->state = PARSE_TEXT;
+        ok = pass_words(m, PART_TEXT, ahead.at);
+    } else {
+        m->s.at = ahead.at;
+        go_to(m, m->syntax->header_close ? PARSE_HEADER : PARSE_TEXT);
+    }
+    return ok && (!another || begin_call(m, place));
 }
+
+/* The whole */
 
 static bool make_move(struct move *m)
 {
@@ -288,70 +486,58 @@ static bool make_move(struct move *m)
     }
 }
 
-static bool advance(struct parser *parser, bool whole, sl_error *error)
+static bool advance(struct parser *parser, bool whole, bool cut, sl_error *error)
 {
     const char *text = parser->input.items;
+    unsigned searches = SEARCH_LIMIT;
     struct move m = {parser,
                      parser->syntax,
-                     {text + parser->at, text + parser->input.count, whole, .tools = parser->tools},
+                     {text + parser->at, text + parser->input.count, whole,
+                      .closers = parser->syntax->closers, .tools = parser->tools, .searches = &searches,
+                      .origin = text},
+                     cut,
                      error};
     bool ok = true;
     while (ok && !m.s.state && !parser->satisfied && !parser->stopped)
         ok = make_move(&m);
-    parser->at = (size_t)(m.s.at - text);
+    parser->at = offset_of(&m, m.s.at);
+    size_t read = saturating_sub(parser->input.count - parser->at, m.s.jumped);
+    parser->due = parser->input.count + (read > CHEAP_MOVE ? read / RETRY_SHARE : 0);
     return ok;
 }
 
 bool parser_add(struct parser *parser, const char *bytes, size_t length, sl_error *error)
 {
-    if (parser->stopped)
-        return true;
     if (!parser->syntax)
-        return hold(parser, PART_TEXT, (struct json_span){bytes, bytes + length}, true, error);
-    parser->after_markup |= !parser->input.count && parser->state == PARSE_REASONING;
-    return string_append(&parser->input, bytes, length, error) && advance(parser, false, error);
+        return parts_hold(parser, PART_TEXT, (struct json_span){bytes, bytes + length}, true, error);
+    return string_append(&parser->input, bytes, length, error) &&
+           (parser->input.count < parser->due || advance(parser, false, false, error));
 }
 
-/* The model ended with nothing but reasoning. A call in there is taken as meant. If it only forgot to close
- * its reasoning, that is also its answer. */
-static bool recover_from_reasoning(struct parser *parser, sl_error *error)
+/* A model that ends in its reasoning has usually answered there. It was streamed as reasoning, so the only
+ * way not to leave the answer empty is to repeat it. */
+static bool answer_with_reasoning(struct parser *parser, sl_error *error)
 {
-    const struct part *last = parser->parts.count ? &parser->parts.items[parser->parts.count - 1] : NULL;
-    if (!last || last->kind != PART_REASONING)
+    const struct part *reasoning = parts_growing(parser, PART_REASONING);
+    for (size_t i = 0; reasoning && i < parser->parts.count; i++)
+        if (parser->parts.items[i].kind != PART_REASONING)
+            return true;
+    if (!reasoning)
         return true;
-    const char *open = parser->tools ? parser->syntax->open : NULL,
-               *end = last->text.items + last->text.count;
-    const char *call = open ? memmem(last->text.items, last->text.count, open, strlen(open)) : NULL;
-    if (!call && parser->state != PARSE_REASONING)
-        return true;
-    const char *start = call ? call : last->text.items;
-    parser->state = PARSE_TEXT;
-    parser->at = parser->input.count;
-    return string_append(&parser->input, start, (size_t)(end - start), error) && advance(parser, true, error);
+    parser->warning = "the model never closed its reasoning, so that is also its answer";
+    return parts_hold(parser, PART_TEXT, string_span(&reasoning->text), true, error);
 }
 
 bool parser_finish(struct parser *parser, bool cut, sl_error *error)
 {
-    const struct part *part = open_part(parser);
-    if (cut && part && part->kind == PART_CALL) {
-        close_part(parser, PART_CUT);
-        return true;
-    }
-    bool ok = parser_add(parser, "", 0, error);
-    bool parses = ok && parser->syntax && !parser->stopped;
-    if (parses && cut && parser->state == PARSE_CALL) {
-        const char *text = parser->input.items;
-        ok = add_words(parser, PART_TEXT,
-                       (struct json_span){text + parser->call_start, text + parser->input.count}, error);
-    } else if (parses) {
-        ok = advance(parser, true, error) &&
-             (parser->state != PARSE_REASONING || end_words(parser, PART_REASONING, " \n", error)) &&
-             (cut || recover_from_reasoning(parser, error));
-    }
-    const struct part *last = open_part(parser);
-    bool has_words = !parser->parts.count || (last && last->kind == PART_TEXT);
-    ok = ok && end_words(parser, PART_TEXT, has_words ? "" : " \n", error);
-    close_part(parser, PART_DONE);
+    /* The first run catches up with input that was not yet due, so that the last does not depend on the
+     * pieces. */
+    bool ok = !parser->syntax || (string_append(&parser->input, "", 0, error) &&
+                                  advance(parser, false, false, error) && advance(parser, true, cut, error));
+    if (ok && parser->state == PARSE_REASONING)
+        ok = parts_end_words(parser, PART_REASONING, error) && (cut || answer_with_reasoning(parser, error));
+    ok = ok && parts_end_text(parser, error);
+    parts_close(parser, PART_DONE);
     return ok;
 }
 
@@ -364,5 +550,5 @@ void parser_free(struct parser *parser)
     free(parser->parts.items);
     free(parser->input.items);
     free(parser->held.items);
-    free(parser->arguments.items);
+    free(parser->call.arguments.items);
 }

@@ -1,6 +1,7 @@
 #include "chat/scanner.h"
 
 #include "base/arith.h"
+#include "chat/parameters.h"
 
 #include <string.h>
 #include <utf8proc.h>
@@ -23,9 +24,9 @@ void scan_fail(struct scanner *s)
     s->state = s->state ? s->state : SCAN_BAD;
 }
 
-static void run_out(struct scanner *s)
+void scan_run_out(struct scanner *s)
 {
-    s->state = s->whole ? SCAN_BAD : SCAN_SHORT;
+    s->state = s->state ? s->state : s->whole ? SCAN_BAD : SCAN_SHORT;
 }
 
 void scan_emit(struct scanner *s, const char *json)
@@ -58,6 +59,7 @@ struct scan_loop scan_resume(struct scanner *s, unsigned level)
     if (start > bookmark->start)
         *bookmark = (struct bookmark){.start = start};
     s->at += bookmark->passed;
+    s->jumped += bookmark->passed;
     s->skipped += bookmark->written;
     loop.bookmark = bookmark;
     return loop;
@@ -79,8 +81,10 @@ void scan_space(struct scanner *s)
 
 bool scan_sees(struct scanner *s, const char *text)
 {
+    if (s->state || !text || (s->at < s->end && *s->at != *text))
+        return false;
     size_t length = strlen(text), left = (size_t)(s->end - s->at);
-    if (s->state || memcmp(s->at, text, MIN(length, left)) != 0)
+    if (memcmp(s->at, text, MIN(length, left)) != 0)
         return false;
     if (left < length && !s->whole)
         s->state = SCAN_SHORT;
@@ -100,6 +104,27 @@ void scan_expect(struct scanner *s, const char *text)
         scan_fail(s);
 }
 
+bool scan_sees_any(struct scanner *s, const char *const *texts)
+{
+    while (texts && *texts && !scan_sees(s, *texts))
+        texts++;
+    return texts && *texts;
+}
+
+bool scan_accept_any(struct scanner *s, const char *const *texts)
+{
+    while (texts && *texts && !scan_accept(s, *texts))
+        texts++;
+    return texts && *texts;
+}
+
+bool scan_looked(struct scanner *s, const struct scanner *ahead, bool found)
+{
+    if (ahead->state == SCAN_SHORT)
+        s->state = SCAN_SHORT;
+    return found && !ahead->state;
+}
+
 struct json_span scan_word(struct scanner *s, const char *stops)
 {
     const char *start = s->at;
@@ -110,15 +135,6 @@ struct json_span scan_word(struct scanner *s, const char *stops)
     if (s->at == start)
         scan_fail(s);
     return (struct json_span){start, s->at};
-}
-
-void scan_past(struct scanner *s, const char *text)
-{
-    const char *found = memmem(s->at, (size_t)(s->end - s->at), text, strlen(text));
-    if (!s->state && found)
-        s->at = found + strlen(text);
-    else if (!s->state)
-        run_out(s);
 }
 
 /* An escape that means nothing is kept as it is, as Python does. */
@@ -150,37 +166,86 @@ static bool argument_ends(struct scanner *s)
     scan_space(&ahead);
     bool closes = scan_accept(&ahead, ")"), goes_on = !closes && scan_accept(&ahead, ",");
     scan_space(&ahead);
-    bool ends = closes ? scan_sees(&ahead, "]") || scan_sees(&ahead, ",") || scan_sees(&ahead, "<|") ||
-                             scan_ended(&ahead)
+    bool ends = closes ? scan_sees(&ahead, "]") || scan_sees(&ahead, ",") ||
+                             scan_sees_any(&ahead, s->closers) || scan_ended(&ahead)
                        : goes_on && scan_sees(&ahead, ")");
     if (goes_on && !ends) {
         scan_word(&ahead, SPACES "=,'\"()");
         ends = scan_sees(&ahead, "=");
     }
-    if (ahead.state == SCAN_SHORT)
-        s->state = SCAN_SHORT;
-    return ends;
+    return scan_looked(s, &ahead, ends);
+}
+
+static bool sees_value_end(struct scanner *s)
+{
+    return scan_sees_any(s, (const char *const[]){",", "}", "]", ")", NULL});
+}
+
+/* Whether an argument of Gemma's ends here with no quote: before the end of the call, or before another of
+ * the tool's parameters. If it began with a quote, so must the next, or this is text that it holds. */
+static bool gemma_argument_ends(struct scanner *s, bool opened)
+{
+    struct scanner ahead = *s;
+    bool ends;
+    if (scan_accept(&ahead, ",")) {
+        scan_space(&ahead);
+        ends = tool_has_parameter(s->tool, scan_word(&ahead, SPACES ":=,<")) &&
+               (scan_accept(&ahead, ":") || scan_accept(&ahead, "=")) &&
+               (!opened || (scan_accept(&ahead, GEMMA_QUOTE) && !sees_value_end(&ahead)));
+    } else {
+        ahead.at++;
+        bool closed = scan_accept_any(&ahead, s->closers);
+        ends = (closed && (!opened || scan_sees(&ahead, "<|tool_call>"))) ||
+               ((closed || !opened) && scan_ended(&ahead));
+    }
+    return scan_looked(s, &ahead, ends);
+}
+
+/* A string of Gemma's, after its first quote if it is `opened` by one. It has no escapes. */
+static void scan_gemma_string(struct scanner *s, bool opened)
+{
+    const char *stops = s->depth == 1 ? "<,})" : "<";
+    scan_emit(s, "\"");
+    struct scan_loop loop = scan_resume(s, s->depth + 1);
+    while (!s->state) {
+        const char *start = s->at;
+        while (s->at < s->end && !is_one_of(*s->at, stops))
+            s->at++;
+        emit_escaped(s, start, (size_t)(s->at - start));
+        scan_mark(s, loop);
+        if (s->at == s->end)
+            scan_run_out(s);
+        else if (*s->at == '<' ? scan_accept(s, GEMMA_QUOTE) : gemma_argument_ends(s, opened))
+            break;
+        else
+            emit_escaped(s, s->at++, 1);
+    }
+    scan_emit(s, "\"");
 }
 
 static bool scan_string(struct scanner *s)
 {
-    static const char *const quotes[] = {"\"", "'", GEMMA_QUOTE};
+    static const char *const quotes[] = {"\"\"\"", "'''", "\"", "'"};
+    if (scan_accept(s, GEMMA_QUOTE)) {
+        scan_gemma_string(s, true);
+        return true;
+    }
     const char *quote = NULL;
     for (size_t i = 0; !quote && i < COUNT_OF(quotes); i++)
         quote = scan_accept(s, quotes[i]) ? quotes[i] : NULL;
     if (!quote)
         return false;
-    bool escapes = !quote[1], doubtful = s->python && s->depth == 1;
+    bool doubtful = s->notation == NOTATION_PYTHON && s->depth == 1 && !quote[1];
     scan_emit(s, "\"");
     struct scan_loop loop = scan_resume(s, s->depth + 1);
     while (!s->state) {
         const char *start = s->at;
-        while (s->at < s->end && *s->at != *quote && !(escapes && *s->at == '\\'))
+        while (s->at < s->end && *s->at != *quote && *s->at != '\\')
             s->at++;
         emit_escaped(s, start, (size_t)(s->at - start));
         scan_mark(s, loop);
         if (s->at == s->end)
-            run_out(s);
+            scan_run_out(s);
         else if (*s->at == '\\')
             scan_escape(s);
         else if (!scan_accept(s, quote))
@@ -223,7 +288,7 @@ static bool is_number(struct json_span text)
 static void scan_atom(struct scanner *s)
 {
     static const char *const constants[][2] = {{"true", "True"}, {"false", "False"}, {"null", "None"}};
-    struct json_span word = scan_word(s, SPACES ",}])");
+    struct json_span word = scan_word(s, SPACES ",}])<");
     for (size_t i = 0; i < COUNT_OF(constants); i++)
         if (span_is(word, constants[i][0]) || span_is(word, constants[i][1])) {
             scan_emit(s, constants[i][0]);
@@ -234,12 +299,23 @@ static void scan_atom(struct scanner *s)
     emit_escaped(s, word.start, span_length(word));
 }
 
+static bool sees_atom(struct scanner *s)
+{
+    struct scanner ahead = *s;
+    ahead.out = NULL;
+    scan_atom(&ahead);
+    scan_space(&ahead);
+    return scan_looked(s, &ahead, sees_value_end(&ahead) || scan_sees_any(&ahead, s->closers));
+}
+
 /* Passes to the next member or item, or out of their container. A comma may follow the last. */
 static bool has_next(struct scanner *s, const char *close, struct scan_loop loop)
 {
     bool first = s->at == loop.start;
     scan_mark(s, loop);
     scan_space(s);
+    if (!first && scan_sees_any(s, s->closers))
+        return false;
     if (!first && !scan_sees(s, close))
         scan_expect(s, ",");
     scan_space(s);
@@ -266,7 +342,7 @@ static void scan_key(struct scanner *s)
 {
     if (scan_string(s))
         return;
-    struct json_span key = scan_word(s, ":={}[](),\n");
+    struct json_span key = scan_word(s, ":={}[](),<\n");
     while (key.end > key.start && key.end[-1] == ' ')
         key.end--;
     scan_emit(s, "\"");
@@ -274,13 +350,14 @@ static void scan_key(struct scanner *s)
     scan_emit(s, "\"");
 }
 
-void scan_members(struct scanner *s, const char *assign, const char *close)
+void scan_members(struct scanner *s, const char *close)
 {
     enter(s, "{");
     for (struct scan_loop loop = scan_resume(s, s->depth); has_next(s, close, loop);) {
         scan_key(s);
         scan_space(s);
-        scan_expect(s, assign);
+        if (!scan_accept(s, "="))
+            scan_expect(s, ":");
         scan_emit(s, ": ");
         scan_value(s);
     }
@@ -298,13 +375,17 @@ static void scan_items(struct scanner *s, const char *close)
 void scan_value(struct scanner *s)
 {
     scan_space(s);
+    if (scan_string(s))
+        return;
     if (scan_accept(s, "{"))
-        scan_members(s, ":", "}");
+        scan_members(s, "}");
     else if (scan_accept(s, "["))
         scan_items(s, "]");
     else if (scan_accept(s, "("))
         scan_items(s, ")");
-    else if (!scan_string(s))
+    else if (s->notation == NOTATION_GEMMA && s->depth == 1 && !sees_atom(s))
+        scan_gemma_string(s, false);
+    else
         scan_atom(s);
 }
 

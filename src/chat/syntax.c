@@ -1,163 +1,241 @@
 #include "chat/syntax.h"
 
 #include "base/arith.h"
-#include "chat/tagged.h"
 
-#include <stdlib.h>
 #include <string.h>
 
-static void read_name(struct scanner *s)
+static const struct thinking_marks think_lines = {"<think>", "</think>", "<think>\n", "\n</think>\n\n"};
+static const struct thinking_marks think_tight = {"<think>", "</think>", "<think>", "</think>"};
+
+#define THINKING(...) (&(const struct thinking_marks){__VA_ARGS__})
+#define TIGHT(open, close) THINKING(open, close, open, close)
+#define MESSAGE(header, end) THINKING(header, end, header, end "<|start|>assistant")
+
+const struct tags tags_xml = {"<function=", "</function>", "<parameter", .value_close = "</parameter>",
+                              .framed = true};
+const struct tags tags_glm = {.key_open = "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"};
+static const struct tags tags_seed = {"<function=", "</function>", "<parameter",
+                                      .value_close = "</parameter>"};
+static const struct tags tags_atem = {"<atem:invoke", "</atem:invoke>", "<atem:parameter",
+                                      .value_close = "</atem:parameter>"};
+
+#define OPENERS(...) .openers = {"<tool_call>", __VA_ARGS__}
+#define CLOSERS(...) .closers = {"</tool_call>", __VA_ARGS__}
+#define MARKUP(own) .markup = "<think></think><tool_call></tool_call>" own
+#define JSON_CALL(start) .before_name = start "{\"name\": \"", .after_name = "\", \"arguments\":"
+
+#define DEEPSEEK_CALLS "<｜tool▁calls▁begin｜>"
+#define DEEPSEEK_CALL "<｜tool▁call▁begin｜>"
+#define DEEPSEEK_SEPARATOR "<｜tool▁sep｜>"
+/* The distilled models have no tokens for these marks, and misspell the first. */
+#define DEEPSEEK                                                                                             \
+    OPENERS(DEEPSEEK_CALLS, DEEPSEEK_CALL, "<｜tool_calls_begin｜>", "<｜tool calls begin｜>"),              \
+        CLOSERS("<｜tool▁call▁end｜>", "<｜tool▁calls▁end｜>"),                                              \
+        MARKUP(DEEPSEEK_CALLS DEEPSEEK_CALL DEEPSEEK_SEPARATOR "<｜tool▁call▁end｜><｜tool▁calls▁end｜>")
+
+#define MISTRAL                                                                                              \
+    TIGHT("[THINK]", "[/THINK]"), OPENERS("[TOOL_CALLS]"), CLOSERS(),                                        \
+        MARKUP("[THINK][/THINK][TOOL_CALLS][CALL_ID][ARGS]"), .id_length = 9
+
+#define HUNYUAN                                                                                              \
+    &think_lines, "<answer>", "</answer>", OPENERS("<tool_calls>"), CLOSERS("</tool_calls>"),                \
+        MARKUP("<answer></answer><tool_calls></tool_calls><tool_sep>")
+
+/* InternLM and some of Mistral's models have calls of their own, and templates that show no sign of them. */
+const struct syntax syntax_hermes = {
+    "hermes",
+    {"<tool_call>"},
+    &think_lines,
+    OPENERS("<|action_start|>", "<|plugin|>", "[TOOL_CALLS]"),
+    CLOSERS("<|action_end|>"),
+    JSON_CALL("<tool_call>\n"),
+    MARKUP("<|action_start|><|plugin|><|action_end|>[TOOL_CALLS][CALL_ID][ARGS]"),
+};
+
+/* The first whose signs are found counts. */
+static const struct syntax others[] = {
+    {"harmony",
+     {"<|channel|>"},
+     MESSAGE("<|channel|>analysis<|message|>", "<|end|>"),
+     .header_close = "<|message|>",
+     .answer_header = "<|channel|>final<|message|>",
+     .before_name = "<|channel|>commentary to=functions.",
+     .after_name = " <|constrain|>json<|message|>",
+     .markup = "<|start|><|channel|><|constrain|><|message|><|end|>"},
+    {"muse",
+     {"<atem:invoke"},
+     MESSAGE(" to=self<|message|>", "<|eom|>"),
+     .openers = {"<atem:function_calls>"},
+     .closers = {"</atem:function_calls>"},
+     .tags = &tags_atem,
+     .header_close = "<|message|>",
+     .answer_header = " to=user<|message|>",
+     .before_name = " to=",
+     .after_name = "<|message|><atem:function_calls>\n",
+     .before_choice = "<|message|><atem:function_calls>\n<atem:invoke name=\"",
+     .markup = "<|start|><|message|><|eom|><atem:function_calls></atem:function_calls><atem:invoke></"
+               "atem:invoke><atem:parameter></atem:parameter>"},
+    {"gemma4",
+     {"<|tool_call>"},
+     THINKING("<|channel>thought", "<channel|>", "<|channel>thought\n", "\n<channel|>"),
+     .strays = {"<|channel>", "<channel|>"},
+     OPENERS("<|tool_call>"),
+     CLOSERS("<tool_call|>"),
+     .before_name = "<|tool_call>call:",
+     .after_name = "{",
+     MARKUP("<|channel><channel|><|tool_call><tool_call|><|\"|>"),
+     .enders = "<|tool_response>"},
+    {"gemma3",
+     {"<start_of_turn>"},
+     &think_lines,
+     OPENERS("```tool_call", "```tool_code"),
+     CLOSERS("```"),
+     JSON_CALL("<tool_call>\n"),
+     MARKUP()},
+    {"seed",
+     {"<seed:think>"},
+     THINKING("<seed:think>", "</seed:think>", "<seed:think>", "</seed:think>\n"),
+     OPENERS("<seed:tool_call>"),
+     CLOSERS("</seed:tool_call>"),
+     .tags = &tags_seed,
+     .before_name = "<seed:tool_call>\n<function=",
+     .after_name = ">\n",
+     MARKUP("<seed:think></seed:think><seed:tool_call></seed:tool_call>")},
+    {"xml",
+     {"<function="},
+     &think_lines,
+     OPENERS(),
+     CLOSERS(),
+     .tags = &tags_xml,
+     .before_name = "<tool_call>\n<function=",
+     .after_name = ">\n",
+     MARKUP()},
+    {"glm",
+     {"<arg_key>"},
+     &think_tight,
+     OPENERS(),
+     CLOSERS(),
+     .before_name = "<tool_call>",
+     .after_name = "\n",
+     MARKUP("<arg_key></arg_key><arg_value></arg_value>"),
+     .enders = "<|observation|>"},
+    {"glm4",
+     {"[gMASK]"},
+     &think_lines,
+     OPENERS("<|assistant|>"),
+     CLOSERS(),
+     .unmarked_calls = true,
+     .before_name = "",
+     .after_name = "\n{",
+     .before_choice = "<tool_call>\n{\"name\": \"",
+     MARKUP("<|assistant|>"),
+     .enders = "<|observation|>"},
+    {"kimi",
+     {"<|tool_call_begin|>"},
+     &think_tight,
+     OPENERS("<|tool_calls_section_begin|>", "<|tool_call_begin|>"),
+     CLOSERS("<|tool_call_end|>", "<|tool_calls_section_end|>"),
+     .before_name = "<|tool_calls_section_begin|><|tool_call_begin|>functions.",
+     .after_name = ":",
+     MARKUP("<|tool_calls_section_begin|><|tool_call_begin|><|tool_call_argument_begin|><|tool_call_end|><|"
+            "tool_calls_section_end|>"),
+     .numbers_ids = true},
+    {"deepseek-v3",
+     {DEEPSEEK_SEPARATOR, "```json"},
+     &think_lines,
+     DEEPSEEK,
+     .before_name = DEEPSEEK_CALLS DEEPSEEK_CALL "function" DEEPSEEK_SEPARATOR,
+     .after_name = "\n```json\n"},
+    {"deepseek-v3.1",
+     {DEEPSEEK_SEPARATOR},
+     &think_tight,
+     DEEPSEEK,
+     .before_name = DEEPSEEK_CALLS DEEPSEEK_CALL,
+     .after_name = DEEPSEEK_SEPARATOR},
+    {"lfm2",
+     {"List of tools: "},
+     &think_tight,
+     OPENERS("<|tool_call_start|>"),
+     CLOSERS("<|tool_call_end|>"),
+     .unmarked_calls = true,
+     .before_name = "<|tool_call_start|>[",
+     .after_name = "(",
+     MARKUP("<|tool_call_start|><|tool_call_end|>")},
+    {"mistral", {"[ARGS]"}, MISTRAL, .before_name = "[TOOL_CALLS]", .after_name = "[ARGS]"},
+    {"mistral", {"[TOOL_CALLS]"}, MISTRAL, JSON_CALL("[TOOL_CALLS][")},
+    {"nemotron",
+     {"<TOOLCALL>"},
+     &think_lines,
+     OPENERS("<TOOLCALL>"),
+     CLOSERS("</TOOLCALL>"),
+     JSON_CALL("<TOOLCALL>["),
+     MARKUP("<TOOLCALL></TOOLCALL>")},
+    {"apertus",
+     {"<|tools_prefix|>"},
+     TIGHT("<|inner_prefix|>", "<|inner_suffix|>"),
+     OPENERS("<|tools_prefix|>"),
+     CLOSERS("<|tools_suffix|>"),
+     .before_name = "<|tools_prefix|>[{\"",
+     .after_name = "\":",
+     MARKUP("<|inner_prefix|><|inner_suffix|><|tools_prefix|>"),
+     .enders = "<|tools_suffix|>"},
+    {"hunyuan",
+     {"<｜hy_Assistant｜>"},
+     HUNYUAN,
+     .before_name = "<tool_calls><tool_call>",
+     .after_name = "\n```json\n"},
+    {"hunyuan", {"<|extra_0|>"}, HUNYUAN, JSON_CALL("<tool_calls>[")},
+    {"ernie",
+     {"<global_setting>"},
+     &think_lines,
+     "<response>",
+     "</response>",
+     OPENERS(),
+     CLOSERS(),
+     JSON_CALL("<tool_call>\n"),
+     MARKUP("<response></response>")},
+    {"phi4",
+     {"<|/tool|>"},
+     &think_lines,
+     OPENERS("<|tool_call|>", "functools["),
+     CLOSERS("<|/tool_call|>"),
+     .unmarked_calls = true,
+     JSON_CALL("<|tool_call|>["),
+     MARKUP("<|tool_call|><|/tool_call|>")},
+    {"granite",
+     {"<|tool_call|>"},
+     &think_tight,
+     "<response>",
+     "</response>",
+     OPENERS("<|tool_call|>"),
+     CLOSERS(),
+     .unmarked_calls = true,
+     JSON_CALL("<|tool_call|>["),
+     MARKUP("<response></response><|tool_call|>")},
+    {"llama3",
+     {"ipython"},
+     &think_lines,
+     OPENERS("<|python_tag|>"),
+     CLOSERS(),
+     .tags = &tags_xml,
+     .unmarked_calls = true,
+     .before_name = "{\"name\": \"",
+     .after_name = "\", \"parameters\":",
+     MARKUP("<|python_tag|>")},
+};
+
+const struct syntax *syntax_at(size_t index)
 {
-    struct json_span name = scan_word(s, " \t\r\n\"'<>(){}[],");
-    if (!s->state)
-        s->name = name;
+    return index < COUNT_OF(others) ? &others[index] : index == COUNT_OF(others) ? &syntax_hermes : NULL;
 }
 
-static void skip_value(struct scanner *s)
+const struct syntax *syntax_find(const char *source)
 {
-    struct json_writer *out = s->out;
-    s->out = NULL;
-    scan_value(s);
-    s->out = out;
-}
-
-/* Some models write the arguments as a string of JSON, as the APIs do. */
-static void read_quoted_arguments(struct scanner *s)
-{
-    struct json_writer quoted = {0}, object = {0};
-    struct string text = {0};
-    const char *start = s->at;
-    skip_value(s);
-    if (!s->state && scan_text((struct json_span){start, s->at}, &quoted) &&
-        json_scan_string(string_span(&quoted.text), &text, &(sl_error){0}) &&
-        scan_text(string_span(&text), &object) && *object.text.items == '{')
-        scan_emit(s, object.text.items);
-    else
-        scan_fail(s);
-    free(object.text.items);
-    free(text.items);
-    free(quoted.text.items);
-}
-
-static void read_arguments(struct scanner *s)
-{
-    scan_space(s);
-    if (scan_accept(s, "{"))
-        scan_members(s, ":", "}");
-    else if (scan_accept(s, "null"))
-        scan_emit(s, "{}");
-    else if (scan_sees(s, "\""))
-        read_quoted_arguments(s);
-    else
-        scan_fail(s);
-}
-
-static void expect_quote(struct scanner *s)
-{
-    if (!scan_accept(s, "'"))
-        scan_expect(s, "\"");
-}
-
-/* {"name": ..., "arguments": ...} in any order. Models often forget the last brace. */
-static void read_json(struct scanner *s)
-{
-    bool has_arguments = false;
-    scan_expect(s, "{");
-    do {
-        scan_space(s);
-        expect_quote(s);
-        struct json_span key = scan_word(s, "\"'");
-        expect_quote(s);
-        scan_space(s);
-        scan_expect(s, ":");
-        scan_space(s);
-        if (span_is(key, "name") && !s->name.start) {
-            expect_quote(s);
-            read_name(s);
-            expect_quote(s);
-        } else if ((span_is(key, "arguments") || span_is(key, "parameters")) && !has_arguments) {
-            read_arguments(s);
-            has_arguments = true;
-        } else {
-            skip_value(s);
-        }
-        scan_space(s);
-    } while (scan_accept(s, ","));
-    if (!s->name.start || !(scan_accept(s, "}") || (has_arguments && (scan_sees(s, "<") || scan_ended(s)))))
-        scan_fail(s);
-    scan_emit(s, has_arguments ? "" : "{}");
-}
-
-/* Nothing but the name tells a call from an answer in JSON. */
-static void read_llama(struct scanner *s)
-{
-    read_json(s);
-    char *name = s->name.start ? strndup(s->name.start, span_length(s->name)) : NULL;
-    if (name && !tools_find(s->tools, name))
-        *s = (struct scanner){s->name.end, s->end, .state = SCAN_BAD};
-    free(name);
-}
-
-static void read_mistral(struct scanner *s)
-{
-    if (scan_sees(s, "{")) {
-        read_json(s);
-        return;
-    }
-    read_name(s);
-    if (scan_accept(s, "[CALL_ID]"))
-        scan_word(s, "[");
-    scan_expect(s, "[ARGS]");
-    read_arguments(s);
-}
-
-static void read_xml(struct scanner *s)
-{
-    static const struct tags tags = {"<parameter=", ">", NULL, "</parameter>", "</function>", true};
-    if (scan_sees(s, "{")) {
-        read_json(s);
-        return;
-    }
-    scan_expect(s, "<function=");
-    read_name(s);
-    scan_expect(s, ">");
-    scan_tagged(s, &tags);
-}
-
-static void read_glm(struct scanner *s)
-{
-    static const struct tags tags = {"<arg_key>",    "</arg_key>",   "<arg_value>",
-                                     "</arg_value>", "</tool_call>", false};
-    read_name(s);
-    scan_tagged(s, &tags);
-}
-
-static void read_python(struct scanner *s)
-{
-    if (scan_sees(s, "{")) {
-        read_json(s);
-        return;
-    }
-    s->python = true;
-    read_name(s);
-    scan_expect(s, "(");
-    scan_members(s, "=", ")");
-}
-
-static void read_gemma(struct scanner *s)
-{
-    scan_expect(s, "call:");
-    read_name(s);
-    read_arguments(s);
-}
-
-static void read_harmony(struct scanner *s)
-{
-    scan_past(s, "to=");
-    scan_accept(s, "functions.");
-    read_name(s);
-    scan_past(s, "<|message|>");
-    read_arguments(s);
+    const struct syntax *syntax;
+    for (size_t i = 0; (syntax = syntax_at(i)); i++)
+        if (strstr(source, syntax->signs[0]) && (!syntax->signs[1] || strstr(source, syntax->signs[1])))
+            break;
+    return syntax;
 }
 
 json_object *call_arguments(const struct call *call)
@@ -175,114 +253,4 @@ json_object *call_arguments(const struct call *call)
         return object;
     json_object_put(object);
     return NULL;
-}
-
-static void write_words(struct json_writer *text, const char *words)
-{
-    json_raw(text, words, strlen(words));
-}
-
-static void write_json_call(struct json_writer *text, const struct call *call)
-{
-    json_object *arguments = call_arguments(call);
-    text->failed |= !arguments;
-    json_print(text, "{'name': %.*s, 'arguments': ", JSON_TEXT(call->name));
-    json_write_value(text, arguments);
-    write_words(text, "}");
-    json_object_put(arguments);
-}
-
-static void write_hermes(struct json_writer *text, const struct call *calls, size_t count)
-{
-    for (size_t i = 0; i < count; i++) {
-        write_words(text, text->text.count ? "\n<tool_call>\n" : "<tool_call>\n");
-        write_json_call(text, &calls[i]);
-        write_words(text, "\n</tool_call>");
-    }
-}
-
-static void write_granite(struct json_writer *text, const struct call *calls, size_t count)
-{
-    for (size_t i = 0; i < count; i++) {
-        write_words(text, i ? ", " : "<|tool_call|>[");
-        write_json_call(text, &calls[i]);
-    }
-    write_words(text, "]");
-}
-
-static void write_python(struct json_writer *text, const struct call *calls, size_t count)
-{
-    for (size_t i = 0; i < count; i++) {
-        write_words(text, i ? ", " : "<|tool_call_start|>[");
-        json_raw(text, calls[i].name.items, calls[i].name.count);
-        json_object *arguments = call_arguments(&calls[i]);
-        text->failed |= !arguments;
-        const char *separator = "";
-        write_words(text, "(");
-        for (struct lh_entry *entry = arguments ? json_object_get_object(arguments)->head : NULL; entry;
-             entry = entry->next) {
-            write_words(text, separator);
-            write_words(text, lh_entry_k(entry));
-            write_words(text, "=");
-            json_write_value(text, lh_entry_v(entry));
-            separator = ", ";
-        }
-        write_words(text, ")");
-        json_object_put(arguments);
-    }
-    write_words(text, "]<|tool_call_end|>");
-}
-
-#define THINK .think_open = "<think>", .think_close = "</think>"
-#define TOOL_CALL .open = "<tool_call>", .close = "</tool_call>"
-#define USUAL_MARKUP "<think></think><tool_call></tool_call>"
-#define MISTRAL                                                                                              \
-    .think_open = "[THINK]", .think_close = "[/THINK]", .open = "[TOOL_CALLS]", .read = read_mistral,        \
-    .markup = "[THINK][/THINK][TOOL_CALLS][CALL_ID][ARGS]", .id_length = 9
-
-const struct syntax syntax_hermes = {"hermes",
-                                     "<tool_call>",
-                                     THINK,
-                                     TOOL_CALL,
-                                     .read = read_json,
-                                     .write = write_hermes,
-                                     .before_name = "<tool_call>\n{\"name\": \"",
-                                     .after_name = "\", \"arguments\":",
-                                     .markup = USUAL_MARKUP};
-
-/* The first whose sign is found counts. */
-static const struct syntax others[] = {
-    {"harmony", "<|channel|>", .think_close = "<|end|>", .close = "<|end|>", .header_close = "<|message|>",
-     .read = read_harmony, .before_name = "<|channel|>commentary to=functions.",
-     .after_name = " <|constrain|>json<|message|>",
-     .markup = "<|start|><|channel|><|constrain|><|message|><|end|>"},
-    {"gemma4", "<|tool_call>", .think_open = "<|channel>thought", .think_close = "<channel|>",
-     .open = "<|tool_call>", .close = "<tool_call|>", .read = read_gemma,
-     .before_name = "<|tool_call>call:", .after_name = "{",
-     .markup = "<|channel><channel|><|tool_call><tool_call|><|\"|>", .enders = "<|tool_response>"},
-    {"xml", "<function=", THINK, TOOL_CALL, .bare = "<function=", .read = read_xml,
-     .before_name = "<tool_call>\n<function=", .after_name = ">\n", .markup = USUAL_MARKUP},
-    {"glm", "<arg_key>", THINK, .open = "<tool_call>", .read = read_glm, .before_name = "<tool_call>",
-     .after_name = "\n", .markup = USUAL_MARKUP "<arg_key></arg_key><arg_value></arg_value>",
-     .enders = "<|observation|>"},
-    {"lfm2", "List of tools: ", THINK, .open = "<|tool_call_start|>", .close = "<|tool_call_end|>",
-     .read = read_python, .write = write_python, .before_name = "<|tool_call_start|>[", .after_name = "(",
-     .markup = "<think></think><|tool_call_start|><|tool_call_end|>"},
-    {"mistral", "[ARGS]", MISTRAL, .before_name = "[TOOL_CALLS]", .after_name = "[ARGS]"},
-    {"mistral", "[TOOL_CALLS]", MISTRAL, .before_name = "[TOOL_CALLS][{\"name\": \"",
-     .after_name = "\", \"arguments\":"},
-    {"granite", "<|tool_call|>", THINK, .open = "<|tool_call|>", .read = read_json, .write = write_granite,
-     .before_name = "<|tool_call|>[{\"name\": \"",
-     .after_name = "\", \"arguments\":", .markup = "<think></think><|tool_call|>"},
-    {"llama3", "ipython", THINK, .open = "<|python_tag|>", .bare_reply = "{", .read = read_llama,
-     .before_name = "{\"name\": \"",
-     .after_name = "\", \"parameters\":", .markup = "<think></think><|python_tag|>"},
-};
-
-const struct syntax *syntax_find(const char *source)
-{
-    for (size_t i = 0; i < COUNT_OF(others); i++)
-        if (strstr(source, others[i].sign))
-            return &others[i];
-    return strstr(source, syntax_hermes.sign) ? &syntax_hermes : NULL;
 }

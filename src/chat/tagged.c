@@ -1,122 +1,235 @@
 #include "chat/tagged.h"
 
-#include "base/arith.h"
-#include "chat/conversation.h"
+#include "chat/parameters.h"
+#include "chat/quoting.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-/* Sets of json_type, with all numbers as one kind. */
-enum { STRING = 1 << json_type_string, NOTHING = 1 << json_type_null, NUMBER = 1 << json_type_double };
-
-/* References may go round in circles. */
-enum { SCHEMA_VISITS = 256 };
-
 /* Of bookmarks. */
 enum { LEVEL_ARGUMENTS, LEVEL_SEARCH, LEVEL_TEXT };
 
-struct typing {
-    const json_object *root;
-    unsigned types, visits;
+struct reading {
+    const struct syntax *syntax;
+    const struct tags *tags;
+    const char *arguments; /* where they start */
+    const char *value;     /* where the present one does */
+    bool on_lines;         /* its key's tag starts a line */
 };
 
-static unsigned type_named(json_object *name)
+/* What a tag within a value looks like, given what follows it. */
+enum tag {
+    TAG_NONE,
+    TAG_KEY,         /* another argument's */
+    TAG_CALL_END,    /* with no closing tag of the value's before it */
+    TAG_STRAY_CLOSE, /* the value's closing tag, and then words */
+    TAG_LOOSE_CLOSE, /* the value's and the call's, and then words */
+    TAG_CLOSE,       /* the value's, and then the next key or the end of the call */
+};
+
+/* A name that lacks its > ends with its line. */
+struct json_span scan_tag_name(struct scanner *s)
 {
-    static const char *const names[] = {
-        [json_type_null] = "null",    [json_type_boolean] = "boolean", [json_type_double] = "number",
-        [json_type_int] = "integer",  [json_type_object] = "object",   [json_type_array] = "array",
-        [json_type_string] = "string"};
-    for (unsigned type = 0; json_object_is_type(name, json_type_string) && type < COUNT_OF(names); type++)
-        if (strcmp(json_object_get_string(name), names[type]) == 0)
-            return type == json_type_int ? NUMBER : 1U << type;
-    return 0;
+    if (!scan_accept(s, " name="))
+        scan_accept(s, "=");
+    scan_accept(s, "\"");
+    struct json_span name = scan_word(s, "<>\"\r\n");
+    scan_accept(s, "\"");
+    if (!scan_accept(s, ">") && !scan_sees(s, "\n"))
+        scan_fail(s);
+    return name;
 }
 
-static unsigned type_of(const json_object *value)
+/* Passes all that comes before the value. */
+static struct json_span scan_key(struct scanner *s, const struct tags *tags)
 {
-    return json_object_is_type(value, json_type_int) ? NUMBER : 1U << json_object_get_type(value);
+    scan_expect(s, tags->key_open);
+    if (!tags->value_open) {
+        if (!scan_sees(s, "=") && !scan_sees(s, " name="))
+            scan_fail(s);
+        struct json_span key = scan_tag_name(s);
+        if (tags->framed || s->at[-1] != '>')
+            scan_accept(s, "\n");
+        return key;
+    }
+    struct json_span key = scan_word(s, "<>\"\n");
+    bool closed = scan_accept(s, tags->key_close);
+    scan_space(s);
+    if (!scan_accept(s, tags->value_open) && !closed)
+        scan_fail(s);
+    return key;
 }
 
-static void add_types(struct typing *typing, const json_object *schema)
+/* Models sometimes leave out the inner closing tag of a call, or stop before both. */
+static bool sees_call_end(struct scanner *s, const struct reading *r)
 {
-    static const char *const unions[] = {"anyOf", "oneOf", "allOf"};
-    if (!schema || ++typing->visits > SCHEMA_VISITS)
+    struct scanner ahead = *s;
+    bool closed = scan_accept(&ahead, r->tags->call_close);
+    scan_space(&ahead);
+    bool ends =
+        scan_sees_any(&ahead, s->closers) || scan_ended(&ahead) ||
+        (closed && (scan_sees(&ahead, r->tags->call_open) || scan_sees_any(&ahead, r->syntax->openers)));
+    return scan_looked(s, &ahead, ends);
+}
+
+/* Passes nothing. *key is set for TAG_KEY. */
+static enum tag next_tag(struct scanner *s, const struct reading *r, struct json_span *key)
+{
+    struct scanner ahead = *s;
+    enum tag tag;
+    if (scan_accept(&ahead, r->tags->value_close)) {
+        scan_space(&ahead);
+        tag = scan_sees(&ahead, r->tags->key_open) || sees_call_end(&ahead, r) ? TAG_CLOSE
+              : scan_sees(&ahead, r->tags->call_close)                         ? TAG_LOOSE_CLOSE
+                                                                               : TAG_STRAY_CLOSE;
+    } else if (scan_sees(&ahead, r->tags->key_open)) {
+        *key = scan_key(&ahead, r->tags);
+        tag = TAG_KEY;
+    } else {
+        tag = sees_call_end(&ahead, r) ? TAG_CALL_END : TAG_NONE;
+    }
+    return scan_looked(s, &ahead, true) ? tag : TAG_NONE;
+}
+
+static bool find_angle(struct scanner *s)
+{
+    const char *angle = memchr(s->at, '<', (size_t)(s->end - s->at));
+    s->at = angle ? angle : s->end;
+    return angle != NULL;
+}
+
+/* Searches are counted, so that parsing stays linear in the length of any reply. */
+static bool may_search(struct scanner *s)
+{
+    if (*s->searches)
+        return (*s->searches)--;
+    scan_fail(s);
+    return false;
+}
+
+static bool starts_line(const struct reading *r, const char *tag)
+{
+    while (tag > r->arguments && (tag[-1] == ' ' || tag[-1] == '\t'))
+        tag--;
+    return tag > r->arguments && tag[-1] == '\n';
+}
+
+/* Whether the key has a tag of its own in the call, between the scanner's place and `end`. */
+static bool gives_key(struct scanner s, const char *end, const struct reading *r, struct json_span key)
+{
+    for (; find_angle(&s) && s.at < end; s.at++) {
+        struct json_span other;
+        enum tag tag = next_tag(&s, r, &other);
+        if (tag == TAG_CALL_END)
+            return false;
+        if (tag == TAG_KEY && (!r->on_lines || starts_line(r, s.at)) &&
+            span_length(other) == span_length(key) && memcmp(other.start, key.start, span_length(key)) == 0)
+            return true;
+    }
+    return false;
+}
+
+/* Whether a key within a value is the next argument's, and the model dropped the closing tag before it. It
+ * must be laid out as the last was, and name a parameter that the call gives nowhere else. */
+static bool is_next_key(struct scanner *s, const struct reading *r, struct json_span key)
+{
+    if ((r->on_lines && !starts_line(r, s->at)) ||
+        (tool_lists_parameters(s->tool) && !tool_has_parameter(s->tool, key)) || !may_search(s))
+        return false;
+    struct scanner before = *s, after = *s;
+    before.at = r->arguments;
+    after.at++;
+    return !gives_key(before, r->value, r, key) && !gives_key(after, s->end, r, key);
+}
+
+/* Moves to the end of a value that holds tags, in a whole reply. Tags that it quotes mostly come in pairs, so
+ * it ends at a closing tag that has no opening one. If there is none, it ends at the first place that it can.
+ */
+static void find_value_end(struct scanner *s, const struct reading *r)
+{
+    const char *doubt = s->at, *first = NULL, *last = NULL, *unpaired = NULL;
+    struct quoting quoting = {0};
+    size_t depth = 0;
+    if (!may_search(s))
         return;
-    json_object *type = json_member(schema, "type"), *values = json_member(schema, "enum");
-    typing->types |= type_named(type);
-    for (size_t i = 0; i < json_length(type); i++)
-        typing->types |= type_named(json_object_array_get_idx(type, i));
-    for (size_t i = 0; i < json_length(values); i++)
-        typing->types |= type_of(json_object_array_get_idx(values, i));
-    if (json_member(schema, "const"))
-        typing->types |= type_of(json_member(schema, "const"));
-    for (size_t u = 0; u < COUNT_OF(unions); u++)
-        for (size_t i = 0; i < json_length(json_member(schema, unions[u])); i++)
-            add_types(typing, json_object_array_get_idx(json_member(schema, unions[u]), i));
-    const char *reference = json_string(schema, "$ref");
-    json_object *target = NULL;
-    if (reference && *reference == '#' &&
-        json_pointer_get((json_object *)typing->root, reference + 1, &target) == 0)
-        add_types(typing, target);
+    for (s->at = r->value; s->at < s->end && !s->state; quoting_add(&quoting, *s->at++)) {
+        struct json_span key;
+        enum tag tag = *s->at == '<' ? next_tag(s, r, &key) : TAG_NONE;
+        if (tag == TAG_NONE)
+            continue;
+        bool quoted = quoting_in_code(&quoting, '<') != QUOTED_NO;
+        if (!first && (tag >= TAG_LOOSE_CLOSE ||
+                       (!quoted && (tag == TAG_CALL_END || (tag == TAG_KEY && is_next_key(s, r, key))))))
+            first = s->at;
+        unpaired = tag == TAG_CLOSE && !depth ? s->at : unpaired;
+        /* Code may quote a closing tag alone, but a value may also end in code that it never closes. */
+        if (unpaired == s->at ? !quoted
+                              : unpaired && unpaired == last && tag == TAG_KEY && is_next_key(s, r, key))
+            break;
+        last = s->at;
+        depth += tag == TAG_KEY;
+        depth -= tag >= TAG_STRAY_CLOSE && depth;
+    }
+    if (!unpaired && !first)
+        scan_fail(s);
+    s->at = s->state ? doubt : unpaired ? unpaired : first;
 }
 
-/* Zero if the schema does not say. */
-static unsigned declared_types(const struct scanner *s, struct json_span key)
+static bool ends_in_code(struct json_span text)
 {
-    char *tool = strndup(s->name.start, span_length(s->name)),
-         *parameter = strndup(key.start, span_length(key));
-    struct typing typing = {.root = tool && parameter ? json_member(tools_find(s->tools, tool), "parameters")
-                                                      : NULL};
-    if (typing.root)
-        add_types(&typing, json_member(json_member(typing.root, "properties"), parameter));
-    free(parameter);
-    free(tool);
-    return typing.types;
+    struct quoting quoting = {0};
+    while (text.start < text.end)
+        quoting_add(&quoting, *text.start++);
+    return quoting_in_code(&quoting, '<') != QUOTED_NO;
+}
+
+/* Moves to the value's end, or as far as it certainly goes. If the first tag that could end it leaves any
+ * doubt, that waits for the whole reply. */
+static void pass_value(struct scanner *s, const struct reading *r)
+{
+    struct scan_loop loop = scan_resume(s, LEVEL_SEARCH);
+    enum tag tag = TAG_NONE;
+    for (struct json_span key; find_angle(s); s->at++) {
+        scan_mark(s, loop);
+        tag = next_tag(s, r, &key);
+        if (s->state || (tag != TAG_NONE && tag != TAG_STRAY_CLOSE))
+            break;
+    }
+    scan_mark(s, loop);
+    if (s->at == s->end)
+        scan_run_out(s);
+    if (s->state || (tag == TAG_CLOSE && !ends_in_code((struct json_span){r->value, s->at})))
+        return;
+    if (s->whole) {
+        find_value_end(s, r);
+        return;
+    }
+    s->state = SCAN_SHORT;
+    s->jumped = 0; /* the value may have been read again */
 }
 
 static unsigned type_starting_with(char first)
 {
     switch (first) {
-    case '"': return STRING;
+    case '"': return TYPES_STRING;
     case '{': return 1U << json_type_object;
     case '[': return 1U << json_type_array;
     case 't':
     case 'f': return 1U << json_type_boolean;
-    case 'n': return NOTHING;
-    default: return NUMBER;
+    case 'n': return TYPES_NULL;
+    default: return TYPES_NUMBER;
     }
 }
 
 static void emit_typed(struct scanner *s, struct json_span text, unsigned allowed)
 {
     struct json_writer json = {0};
-    unsigned type = scan_text(text, &json) ? type_starting_with(*json.text.items) : STRING;
-    if (type != STRING && (allowed & type || !(allowed & STRING)))
+    unsigned type = scan_text(text, &json) ? type_starting_with(*json.text.items) : TYPES_STRING;
+    if (type != TYPES_STRING && (allowed & type || !(allowed & TYPES_STRING)))
         scan_emit(s, json.text.items);
     else
         json_print(s->out, "%.*s", (int)span_length(text), text.start);
     free(json.text.items);
-}
-
-/* Models sometimes leave out the inner closing tag, or stop before both. */
-static bool sees_close(struct scanner *s, const struct tags *tags)
-{
-    return scan_sees(s, tags->close) || scan_sees(s, "</tool_call>") || scan_ended(s);
-}
-
-/* A value may hold its own closing tag, as when an agent edits a parser. What follows tells them apart. */
-static bool accept_value_close(struct scanner *s, const struct tags *tags)
-{
-    struct scanner ahead = *s;
-    if (tags->framed)
-        scan_accept(&ahead, "\n");
-    bool closed = scan_accept(&ahead, tags->value_close);
-    if (closed)
-        scan_space(&ahead);
-    closed = closed && (scan_sees(&ahead, tags->key_open) || sees_close(&ahead, tags));
-    s->state = ahead.state;
-    s->at = closed ? ahead.at : s->at;
-    return closed;
 }
 
 /* The text is final as far as it goes, even if the scanner has stopped after it. */
@@ -134,44 +247,38 @@ static void emit_text(struct scanner *s, struct json_span text)
     scan_emit(s, "\"");
 }
 
-static void scan_bare_value(struct scanner *s, const struct tags *tags, unsigned types)
+static void scan_bare_value(struct scanner *s, const struct reading *r, unsigned types)
 {
-    struct scan_loop loop = scan_resume(s, LEVEL_SEARCH);
-    struct json_span text = {loop.start, s->at};
-    while (!accept_value_close(s, tags) && !s->state) {
-        if (s->at == s->end)
-            scan_fail(s);
-        else
-            text.end = ++s->at;
-        scan_mark(s, loop);
-    }
+    pass_value(s, r);
+    struct json_span text = {r->value, s->at};
+    bool closed = scan_accept(s, r->tags->value_close);
+    if ((r->tags->framed || !closed) && text.end > text.start && text.end[-1] == '\n')
+        text.end--;
     /* A text, such as a file's, streams. Anything else has to be seen whole. */
-    if (types == STRING || (types == (STRING | NOTHING) && span_length(text) > strlen("null")))
+    if (types == TYPES_STRING || (types == (TYPES_STRING | TYPES_NULL) && span_length(text) > strlen("null")))
         emit_text(s, text);
     else if (!s->state)
         emit_typed(s, text, types);
 }
 
-void scan_tagged(struct scanner *s, const struct tags *tags)
+/* A call with no arguments needs a closing tag, or any mention of a tool in a tag would be one. */
+void scan_tagged(struct scanner *s, const struct syntax *syntax, const struct tags *tags)
 {
+    struct reading r = {syntax, tags, .arguments = s->at};
     scan_emit(s, "{");
     struct scan_loop loop = scan_resume(s, LEVEL_ARGUMENTS);
-    for (bool first = s->at == loop.start; scan_space(s), !sees_close(s, tags) && !s->state; first = false) {
-        scan_expect(s, tags->key_open);
-        struct json_span key = scan_word(s, "<>\n");
-        scan_expect(s, tags->key_close);
-        if (tags->framed) {
-            scan_accept(s, "\n");
-        } else {
-            scan_space(s);
-            scan_expect(s, tags->value_open);
-        }
+    for (bool first = s->at == loop.start;; first = false) {
+        scan_space(s);
+        if (scan_accept(s, tags->call_close) || scan_sees_any(s, s->closers) || (!first && scan_ended(s)))
+            break;
+        r.on_lines = starts_line(&r, s->at);
+        struct json_span key = scan_key(s, tags);
         if (s->state)
             return;
         json_print(s->out, first ? "%.*s: " : ", %.*s: ", (int)span_length(key), key.start);
-        scan_bare_value(s, tags, declared_types(s, key));
+        r.value = s->at;
+        scan_bare_value(s, &r, tool_parameter_types(s->tool, key));
         scan_mark(s, loop);
     }
-    scan_accept(s, tags->close);
     scan_emit(s, "}");
 }

@@ -1,13 +1,12 @@
-/* Arguments that stand between tags as bare text, so that only the tool's schema tells 30 from "30". */
+/* Arguments that stand between tags as bare text, so that only the tool's schema tells 30 from "30". Nothing
+ * in them is escaped: a value may quote tags, and a model may drop one. */
 #pragma once
 
 #include "chat/scanner.h"
+#include "chat/syntax.h"
 
-struct tags {
-    const char *key_open, *key_close, *value_open, *value_close;
-    const char *close; /* of the call */
-    bool framed;       /* a value has a newline of the format's own on each side */
-};
+/* Reads the rest of a tag that names something: =NAME> or name="NAME">, or just the NAME> of those. */
+struct json_span scan_tag_name(struct scanner *s);
 
 /* Reads all of a call's arguments, after its name. */
-void scan_tagged(struct scanner *s, const struct tags *tags);
+void scan_tagged(struct scanner *s, const struct syntax *syntax, const struct tags *tags);

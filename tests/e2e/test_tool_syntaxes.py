@@ -21,12 +21,13 @@ SYNTAXES = {
     "lfm2": ["LFM2.5"],
     "gemma4": ["gemma-4"],
     "harmony": ["gpt-oss"],
+    "muse": ["Muse-Glimmer"],
 }
 NATIVE = [(syntax, name) for syntax, names in SYNTAXES.items() for name in names]
 DEEPSEEK = ["DeepSeek-R1-Distill-Qwen", "DeepSeek-V3", "DeepSeek-V3.1"]
-OTHERS = ["LFM2", "Muse-Glimmer", "Phi-3.5", "SmolLM3", "gemma-2", "gemma-3", "granite-3.3"]
+OTHERS = ["LFM2", "Phi-3.5", "SmolLM3", "gemma-2", "gemma-3", "granite-3.3"]
 ALL = [name for _, name in NATIVE] + DEEPSEEK + OTHERS
-ENDINGS = ["<|im_end|>", "<|eot_id|>", "<|call|>", "<|return|>", "<|tool_response>", "<turn|>"]
+ENDINGS = ["<|im_end|>", "<|eot_id|>", "<|eot|>", "<|call|>", "<|return|>", "<|tool_response>", "<turn|>"]
 
 TYPES = {
     "text": "string",
@@ -178,8 +179,8 @@ def test_a_call_that_is_cut_is_not_finished_but_has_streamed(turn, syntax, name)
     reply = written(
         name, assistant([("edit_file", {"text": "first line, second line"})], reasoning="A thought.")
     )
-    result = turn(name, reply=reply[: reply.index("second")], cut=True, enable_thinking=True)
-    assert result["parts"][-1] == ["call", "cut", "edit_file", '{"text": "first line, ']
+    result = turn(name, reply=reply[: reply.rindex("line")], cut=True, enable_thinking=True)
+    assert result["parts"][-1] == ["call", "cut", "edit_file", '{"text": "first line, second ']
 
 
 @pytest.mark.parametrize(("syntax", "name"), NATIVE)
@@ -250,19 +251,15 @@ CLOCK = '{"name": "clock", "arguments": {}}'
 @pytest.mark.parametrize(
     ("name", "reply", "parts"),
     [
-        (
-            "Qwen3",
-            f"<think>Hm <tool_call>{CLOCK}</tool_call>",
-            [("reasoning", f"Hm <tool_call>{CLOCK}</tool_call>"), ("clock", {})],
-        ),
+        ("Qwen3", f"<think>Hm <tool_call>{CLOCK}</tool_call>", [("reasoning", "Hm"), ("clock", {})]),
         ("Qwen3", "<think>It is 4.", [("reasoning", "It is 4."), ("text", "It is 4.")]),
         ("Qwen3", "  indented <think> \n", [("text", "  indented <think> \n")]),
         ("Qwen3", "<tool_call>no idea</tool_call>", [("text", "<tool_call>no idea</tool_call>")]),
-        ("Qwen3", "Well <tool_call>", [("text", "Well<tool_call>")]),
+        ("Qwen3", "Well <tool_call>", [("text", "Well <tool_call>")]),
         (
             "Qwen3",
             '<tool_call>{"name": "clock", "arguments": {"a": "b',
-            [("clock", "broken"), ("text", '<tool_call>{"name": "clock", "arguments": {"a": "b')],
+            [("text", '<tool_call>{"name": "clock", "arguments": {"a": "b')],
         ),
         ("Qwen3", '<tool_call>{"arguments": {"a": [1,],}, "name": "clock"}', [("clock", {"a": [1]})]),
         (
@@ -299,6 +296,7 @@ CLOCK = '{"name": "clock", "arguments": {}}'
             [("clock", {"a": 'x"y', "b": [1, 2]}), ("text", "Wait")],
         ),
         ("granite-3.3", f"<|tool_call|>[{CLOCK}, {CLOCK}]", [("clock", {})] * 2),
+        ("granite-3.3", f"<tool_call>[{CLOCK}]", [("clock", {})]),
         ("gemma-3", f"<tool_call>\n{CLOCK}\n</tool_call>", [("clock", {})]),
         (
             "gpt-oss",
@@ -310,6 +308,28 @@ CLOCK = '{"name": "clock", "arguments": {}}'
 )
 def test_what_models_write_besides(turn, name, reply, parts):
     assert parts_of(turn(name, reply=reply)) == parts
+
+
+@pytest.mark.parametrize(
+    ("syntax", "name"), list(zip(["deepseek-v3", "deepseek-v3", "deepseek-v3.1"], DEEPSEEK, strict=True))
+)
+def test_a_template_with_no_place_for_tools_has_its_own_calls_and_the_fallback(turn, syntax, name):
+    calls = [("edit_file", ARGUMENTS), ("clock", {})]
+    message = assistant(calls, None, quoted=name == "DeepSeek-V3")
+    whole = render(name, [USER, message], add_generation_prompt=False)
+    own = whole[whole.index("<｜tool▁calls▁begin｜>") :].partition("<｜end▁of▁sentence｜>")[0]
+    for reply in own, "\n".join(scripted.call(tool, **arguments) for tool, arguments in calls):
+        result = turn(name, reply="</think>" + reply)
+        assert (result["syntax"], parts_of(result)) == (syntax, calls)
+
+
+@pytest.mark.parametrize(("syntax", "name"), NATIVE)
+def test_a_call_that_the_answer_quotes_is_text(turn, syntax, name):
+    call = written(name, assistant([("clock", {})])).rpartition("</think>")[2].strip()
+    text = f"I would write\n```\n{call}\n```\nShall I?"
+    assert parts_of(turn(name, reply=written(name, assistant([], "@", "Hm.")).replace("@", text)))[-1:] == [
+        ("text", text)
+    ]
 
 
 def test_types_follow_references_and_unions(turn):
@@ -329,18 +349,28 @@ def test_types_follow_references_and_unions(turn):
     ]
 
 
+def with_signs(*signs):
+    """For a family whose template the tests lack: one that has the same signs of its syntax."""
+    return "{# " + " ".join(signs) + " #}{{ tools | tojson }}{{ messages[-1].content }}\n?"
+
+
+CLOCK_CALL = {"name": "clock", "arguments": "{}"}
+
+
 @pytest.mark.parametrize(
-    ("name", "cue", "script"),
+    ("template", "cue", "script", "expected"),
     [
         (
             "gemma-4",
             "<channel|>",
             ["<|tool_call>", b"call:clock{}", "<tool_call|>", "<|tool_response>", b"made up"],
+            (None, None, [CLOCK_CALL]),
         ),
         (
             "GLM-4.5",
             "<|assistant|>",
             ["<tool_call>", b"clock", "</tool_call>", "<|observation|>", b"made up"],
+            (None, None, [CLOCK_CALL]),
         ),
         (
             "gpt-oss",
@@ -354,19 +384,81 @@ def test_types_follow_references_and_unions(turn):
                 "<|call|>",
                 b"made up",
             ],
+            (None, None, [CLOCK_CALL]),
+        ),
+        (
+            "Muse-Glimmer",
+            "t",
+            [
+                b" to=self<|message|>",
+                b"Six sixes.",
+                "<|eom|>",
+                "<|start|>",
+                b"assistant to=user",
+                "<|message|>",
+                b"36.",
+                "<|eot|>",
+                b"made up",
+            ],
+            ("Six sixes.", "36.", []),
+        ),
+        (
+            "DeepSeek-V3.1",
+            "</think>",
+            [
+                "<｜tool▁calls▁begin｜>",
+                "<｜tool▁call▁begin｜>",
+                b"clock",
+                "<｜tool▁sep｜>",
+                b"{}",
+                "<｜tool▁call▁end｜>",
+                "<｜tool▁calls▁end｜>",
+            ],
+            (None, None, [CLOCK_CALL]),
+        ),
+        (
+            with_signs("<|tool_call_begin|>"),
+            "?",
+            [
+                "<|tool_calls_section_begin|>",
+                "<|tool_call_begin|>",
+                b"functions.clock:0",
+                "<|tool_call_argument_begin|>",
+                b"{}",
+                "<|tool_call_end|>",
+                "<|tool_calls_section_end|>",
+            ],
+            (None, None, [CLOCK_CALL]),
+        ),
+        (
+            with_signs("<seed:think>", "<function="),
+            "?",
+            ["<seed:think>", b"Two and two make four.", "</seed:think>", b"It is 4."],
+            ("Two and two make four.", "It is 4.", []),
+        ),
+        (
+            with_signs("<|tools_prefix|>"),
+            "?",
+            [
+                "<|inner_prefix|>",
+                b"Hm.",
+                "<|tools_prefix|>",
+                b'[{"clock": {}}]',
+                "<|tools_suffix|>",
+                b"made up",
+            ],
+            ("Hm.", None, [CLOCK_CALL]),
         ),
     ],
+    ids=["gemma4", "glm", "harmony", "muse", "deepseek", "kimi", "seed", "apertus"],
 )
-def test_markup_that_is_control_tokens(tmp_path, name, cue, script):
-    model = scripted.write_model(
-        tmp_path, {cue: script}, source_of(name), [piece for piece in script if isinstance(piece, str)]
-    )
-    with serve(model) as server:
+def test_markup_that_is_control_tokens(tmp_path, template, cue, script, expected):
+    source = template if "{" in template else source_of(template)
+    control = [piece for piece in script if isinstance(piece, str)]
+    with serve(scripted.write_model(tmp_path, {cue: script}, source, control)) as server:
         message = server.reply(CHAT, {"messages": [USER], "tools": TOOLS})["choices"][0]["message"]
-    assert (message["content"], message["tool_calls"][0]["function"]) == (
-        None,
-        {"name": "clock", "arguments": "{}"},
-    )
+    calls = [call["function"] for call in message.get("tool_calls", [])]
+    assert (message.get("reasoning_content"), message["content"], calls) == expected
 
 
 @pytest.mark.parametrize("name", ["Qwen3.5", "gemma-4", "gpt-oss"])

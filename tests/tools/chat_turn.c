@@ -22,18 +22,16 @@ static void check(bool ok)
 /* The first piece is `first` bytes long, and the others `step`. */
 static struct string parse(const struct parser *start, json_object *request, size_t first, size_t step)
 {
-    struct parser parser = {start->syntax, start->tools, start->one_call, start->state,
-                            .after_markup = start->after_markup};
-    if (start->input.count)
-        parser.state = strstr(start->input.items, start->syntax->think_close) ? PARSE_REASONING : PARSE_START;
-    check(parser_add(&parser, start->input.items, start->input.count, &error));
+    struct parser parser = *start;
+    parser.input = (struct string){0};
+    check(string_append(&parser.input, start->input.items, start->input.count, &error));
     const char *reply = json_string(request, "reply");
     for (size_t at = 0, size = first, length = strlen(reply); at < length; at += size, size = step)
         check(parser_add(&parser, reply + at, MIN(size, length - at), &error));
     check(parser_finish(&parser, json_member(request, "cut") != NULL, &error));
 
     static const char *const kinds[] = {"reasoning", "text", "call"}, *const states[] = {"open", "done",
-                                                                                         "cut", "broken"};
+                                                                                         "cut"};
     struct json_writer out = {0};
     json_print(&out, "[");
     for (size_t i = 0; i < parser.parts.count; i++) {

@@ -2,7 +2,6 @@
 
 #include "base/arith.h"
 #include "chat/schema.h"
-#include "server/server.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -34,9 +33,24 @@ void ask_warn(struct ask *ask, const char *what, const char *name)
 bool ask_hold_tool(struct ask *ask, size_t text_bytes)
 {
     uint64_t bytes = TOOL_BYTES + TOOL_COPIES * text_bytes;
-    return !ask->fields.failed &&
-           fields_check(&ask->fields,
-                        ask->payer ? request_hold(ask->payer, bytes) : !ask->hold || ask->hold(ask, bytes));
+    return !ask->fields.failed && fields_check(&ask->fields, !ask->hold || ask->hold(ask->payer, bytes));
+}
+
+void ask_move_to_task(struct ask *ask, enum thinking thinking, enum effort effort, struct task *task)
+{
+    struct conversation *conversation = &task->conversation;
+    *conversation = ask->conversation;
+    ask->conversation = (struct conversation){0};
+    if (!conversation->thinking && !conversation->effort)
+        conversation->thinking = thinking;
+    if (!conversation->effort)
+        conversation->effort = effort;
+    task->request = ask->request;
+    task->generation.plain = ask->plain;
+    task->generation.parser.one_call = ask->one_call;
+    task->is_tokenized = json_object_is_type(ask->raw_prompt, json_type_array);
+    task->raw = task->is_tokenized ? NULL : json_object_get_string(ask->raw_prompt);
+    task->raw_length = (size_t)json_object_get_string_len(ask->raw_prompt);
 }
 
 void ask_refuse_if(struct ask *ask, bool is_set, const char *name)

@@ -1,7 +1,7 @@
 /* What a request asks for, in no dialect, and the parts of reading it that the dialects share. */
 #pragma once
 
-#include "chat/conversation.h"
+#include "api/task.h"
 #include "server/fields.h"
 #include "server/journal.h"
 
@@ -14,7 +14,9 @@ struct ask {
     struct fields fields;
     json_object *body;
     struct journal *journal;
-    struct request *payer; /* that holds memory for the tools, or NULL */
+    /* Holds memory for the tools, at the expense of `payer`. It may be NULL. */
+    bool (*hold)(void *payer, uint64_t bytes);
+    void *payer;
 
     struct conversation conversation;
     json_object *raw_prompt; /* in its place: a string, or an array of token ids */
@@ -29,12 +31,13 @@ struct ask {
 
     struct json_writer warnings; /* items of an array */
     size_t warning_count;
-
-    /* Holds memory for the tools where there is no `payer`, as in a batch; or NULL. */
-    bool (*hold)(struct ask *ask, uint64_t bytes);
 };
 
 void ask_free(struct ask *ask);
+
+/* Moves what was asked into a task, which then points into the ask and its body. `thinking` and `effort` are
+ * for a request that sets neither. Token ids are left to the caller. */
+void ask_move_to_task(struct ask *ask, enum thinking thinking, enum effort effort, struct task *task);
 
 /* For something that is left out. The reply and the log both say so. */
 void ask_warn(struct ask *ask, const char *what, const char *name);

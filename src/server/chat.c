@@ -123,8 +123,8 @@ static void write_call(struct exchange *x, const struct part *part, bool whole)
 
 static bool has_part(const struct exchange *x, enum part_kind kind)
 {
-    for (size_t i = 0; i < x->parser.parts.count; i++)
-        if (x->parser.parts.items[i].kind == kind)
+    for (size_t i = 0; i < x->transcript.parts.count; i++)
+        if (x->transcript.parts.items[i].kind == kind)
             return true;
     return false;
 }
@@ -132,9 +132,10 @@ static bool has_part(const struct exchange *x, enum part_kind kind)
 static void write_joined(struct exchange *x, const char *key, enum part_kind kind)
 {
     json_print(x->out, ",%s:'", key);
-    for (size_t i = 0; i < x->parser.parts.count; i++)
-        if (x->parser.parts.items[i].kind == kind)
-            json_escape(x->out, x->parser.parts.items[i].text.items, x->parser.parts.items[i].text.count);
+    for (size_t i = 0; i < x->transcript.parts.count; i++)
+        if (x->transcript.parts.items[i].kind == kind)
+            json_escape(x->out, x->transcript.parts.items[i].text.items,
+                        x->transcript.parts.items[i].text.count);
     json_print(x->out, "'");
 }
 
@@ -142,16 +143,16 @@ static void write_reply(struct exchange *x)
 {
     envelope_open(x, &envelope);
     json_print(x->out, "'message':{'role':'assistant'");
-    if (has_part(x, PART_TEXT) || !x->parser.calls)
+    if (has_part(x, PART_TEXT) || !x->transcript.calls)
         write_joined(x, "content", PART_TEXT);
     else
         json_print(x->out, ",'content':null");
     if (has_part(x, PART_REASONING))
         write_joined(x, "reasoning_content", PART_REASONING);
-    if (x->parser.calls) {
+    if (x->transcript.calls) {
         json_print(x->out, ",'tool_calls':[");
-        for (const struct part *part = x->parser.parts.items;
-             part < x->parser.parts.items + x->parser.parts.count; part++)
+        for (const struct part *part = x->transcript.parts.items;
+             part < x->transcript.parts.items + x->transcript.parts.count; part++)
             if (part->kind == PART_CALL && part_is_whole(part)) {
                 json_next(x->out);
                 json_print(x->out, "{");
@@ -171,7 +172,7 @@ static void open_delta(struct exchange *x)
 static void open_call_delta(struct exchange *x, const struct part *part)
 {
     size_t index = 0;
-    for (const struct part *earlier = x->parser.parts.items; earlier < part; earlier++)
+    for (const struct part *earlier = x->transcript.parts.items; earlier < part; earlier++)
         index += earlier->kind == PART_CALL;
     open_delta(x);
     json_print(x->out, "'tool_calls':[{'index':%zu,", index);

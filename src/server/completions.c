@@ -40,7 +40,7 @@ static void write_text(struct exchange *x, const char *text, size_t length, bool
 
 static void write_reply(struct exchange *x)
 {
-    const struct part *part = x->parser.parts.items;
+    const struct part *part = x->transcript.parts.items;
     write_text(x, part ? part->text.items : "", part ? part->text.count : 0, true);
 }
 

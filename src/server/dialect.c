@@ -14,8 +14,9 @@ struct reply_id exchange_id(const struct exchange *x, const char *prefix, const 
 size_t exchange_reasoning_tokens(const struct exchange *x)
 {
     size_t bytes = 0;
-    for (size_t i = 0; i < x->parser.parts.count; i++)
-        bytes += x->parser.parts.items[i].kind == PART_REASONING ? x->parser.parts.items[i].text.count : 0;
+    for (size_t i = 0; i < x->transcript.parts.count; i++)
+        bytes +=
+            x->transcript.parts.items[i].kind == PART_REASONING ? x->transcript.parts.items[i].text.count : 0;
     return bytes ? x->result->count * bytes / x->ticket.task.generation.parser.input.count : 0;
 }
 

@@ -16,10 +16,9 @@ static bool submit(struct exchange *x)
     ticket->host = &request->server->host;
     ticket->account = &request->held;
     ticket->rivals = x->ask.rivals;
-    ticket->keeps_scores = !x->ask.streams || request->dialect == &responses_dialect;
+    ticket->keeps_scores = !x->ask.streams || request->dialect->repeats_scores;
     ticket->is_mute = x->ask.wants_no_reply;
     ticket->hashes_logits = x->ask.hashes_logits;
-    generation->plain = x->ask.plain;
     if (generation->prompt.count > x->loaded->prompt_limit) {
         request->dialect->refuse_length(generation->prompt.count, x->loaded->prompt_limit,
                                         &request->fault.error);
@@ -45,7 +44,7 @@ static void log_reply(const struct exchange *x)
 static enum ending ending_of(const struct exchange *x, sl_finish finish)
 {
     if (finish == SL_FINISH_END_OF_TEXT || finish == SL_FINISH_STOP_STRING)
-        return x->parser.calls ? ENDING_CALLS : x->stop ? ENDING_STOP : ENDING_TURN;
+        return x->transcript.calls ? ENDING_CALLS : x->stop ? ENDING_STOP : ENDING_TURN;
     return finish == SL_FINISH_MAX_TOKENS ? ENDING_LENGTH : ENDING_CONTEXT;
 }
 
@@ -70,7 +69,7 @@ static bool conclude(struct exchange *x)
         g->result.count = 0;
     }
     x->result = &g->result;
-    x->stop = finish == SL_FINISH_STOP_STRING && !x->parser.calls ? g->parser.stopped : NULL;
+    x->stop = finish == SL_FINISH_STOP_STRING && !x->transcript.calls ? g->parser.stopped : NULL;
     x->ending = ending_of(x, finish);
     log_reply(x);
     return true;
@@ -84,7 +83,7 @@ static bool follow(struct exchange *x)
         return REFUSE(fault, HTTP_BAD_REQUEST, "the client left, so its request was cancelled");
     bool done = false;
     double wait = MIN(HANGUP_CHECK_SECONDS, x->request->server->options.heartbeat_seconds);
-    if (!ticket_collect(&x->ticket, wait, &x->parser, &x->logprobs, &done, fault))
+    if (!ticket_collect(&x->ticket, wait, &x->transcript, &x->logprobs, &done, fault))
         return false;
     return !done || conclude(x);
 }
@@ -92,8 +91,8 @@ static bool follow(struct exchange *x)
 static void write_news(struct exchange *x)
 {
     const struct dialect *dialect = x->request->dialect;
-    for (; x->part < x->parser.parts.count; x->part++) {
-        const struct part *part = &x->parser.parts.items[x->part];
+    for (; x->part < x->transcript.parts.count; x->part++) {
+        const struct part *part = &x->transcript.parts.items[x->part];
         if (!x->part_open && dialect->open_part)
             dialect->open_part(x, part);
         if (part->text.count > x->part_sent)

@@ -19,7 +19,7 @@ struct exchange {
     struct ask ask;
     struct ticket ticket;
     /* What has been collected from the ticket. A stream drops the log probabilities that it has sent. */
-    struct transcript parser;
+    struct transcript transcript;
     struct logprobs logprobs;
     char id[17];
     size_t created;
@@ -56,6 +56,7 @@ struct dialect {
     /* Clients know a prompt that is too long by these words, and then shorten it themselves. */
     void (*refuse_length)(size_t tokens, size_t limit, sl_error *error);
     bool refuses_length_in_stream;
+    bool repeats_scores;  /* a stream ends with all its log probabilities */
     unsigned busy_status; /* in place of 429 */
 };
 
@@ -76,7 +77,7 @@ void exchange_free(struct exchange *x);
 
 static inline size_t exchange_index(const struct exchange *x, const struct part *part)
 {
-    return (size_t)(part - x->parser.parts.items);
+    return (size_t)(part - x->transcript.parts.items);
 }
 
 /* A call that is not whole must never look ready to run. */

@@ -236,10 +236,10 @@ static void write_usage(struct exchange *x)
 static void write_reply(struct exchange *x)
 {
     open_message(x);
-    for (size_t i = 0; i < x->parser.parts.count && x->result; i++)
-        if (part_is_whole(&x->parser.parts.items[i])) {
+    for (size_t i = 0; i < x->transcript.parts.count && x->result; i++)
+        if (part_is_whole(&x->transcript.parts.items[i])) {
             json_next(x->out);
-            write_block(x, &x->parser.parts.items[i], true);
+            write_block(x, &x->transcript.parts.items[i], true);
         }
     json_print(x->out, "],");
     write_stop(x);

@@ -16,7 +16,7 @@ enum {
     /* For each byte of a line: our copy, json-c's string, and its parser's growing copy of that. */
     TEXT_COPIES = 4,
     LIGHT_BYTES = MIB,
-    HEADER_BYTES = 16 * MIB, /* for the headers of a model that a line names */
+    CATALOG_BYTES = 16 * MIB, /* for the headers of a model that a line names */
 };
 
 /* A line that is being read, and the memory that the session holds for it. */
@@ -72,8 +72,9 @@ char *sl_batch_line_id(const char *line, size_t length, const char *name, sl_err
 
 /* A line's request */
 
-static bool hold(struct reading *reading, uint64_t bytes)
+static bool hold(void *payer, uint64_t bytes)
 {
+    struct reading *reading = payer;
     sl_error *error = reading->ask.fields.error;
     if (session_hold(reading->session, bytes, error)) {
         reading->held += bytes;
@@ -85,17 +86,12 @@ static bool hold(struct reading *reading, uint64_t bytes)
                 size_text(reading->held + bytes).text);
 }
 
-static bool hold_for_tool(struct ask *ask, uint64_t bytes)
-{
-    return hold((struct reading *)ask, bytes);
-}
-
 /* A path may lead to our model by another shard, or to a folder that holds no model at all. Two of Ollama's
  * models may share their weights, and differ in their settings. */
 static bool is_another_model(const char *name, const char *path, const struct catalog *ours)
 {
     sl_error cause;
-    struct catalog *named = api_catalog(name, path, NULL, HEADER_BYTES, &cause);
+    struct catalog *named = api_catalog(name, path, NULL, CATALOG_BYTES, &cause);
     if (!named)
         return cause.status == SL_ERROR_BUDGET || cause.status == SL_ERROR_UNSUPPORTED;
     bool another = named->file_count && !(path_is_same_file(named->files->path, ours->files->path) &&
@@ -112,13 +108,13 @@ static bool check_model(sl_session *session, const char *name, sl_error *error)
         *name && !is(name, ours->name) ? hub_resolve(name, HUB_CACHE_ONLY, NULL, &(sl_error){0}) : NULL;
     bool ok = !path ||
               (path_is_same_file(path, ours->path) && !json_member(ours->catalog->settings, MODELFILE_KEY));
-    if (!ok && session_hold(session, HEADER_BYTES, error)) {
+    if (!ok && session_hold(session, CATALOG_BYTES, error)) {
         ok = !is_another_model(name, path, ours->catalog) ||
              FAIL(error, SL_ERROR_ARGUMENT,
                   "model is '%.200s', which is not the one that this batch runs; give that model a batch of "
                   "its own, or leave model out",
                   name);
-        session_let_go(session, HEADER_BYTES);
+        session_let_go(session, CATALOG_BYTES);
     }
     free(path);
     return ok;
@@ -152,9 +148,8 @@ static json_object *parse(const char *line, size_t length, sl_error *error)
 }
 
 /* The dialects have defaults of their own for these, where the turn's are wanted. */
-static void keep_defaults(struct ask *ask, const struct task *task)
+static void keep_defaults(struct ask *ask, const sl_request *defaults)
 {
-    const sl_request *defaults = &task->request;
     sl_request *request = &ask->request;
     if (!ask->sets_seed)
         request->seed = defaults->seed;
@@ -164,13 +159,8 @@ static void keep_defaults(struct ask *ask, const struct task *task)
         request->stop = defaults->stop;
         request->stop_count = defaults->stop_count;
     }
-    if (!ask->conversation.thinking && !ask->conversation.effort)
-        ask->conversation.thinking = task->conversation.thinking;
-    if (!ask->conversation.effort)
-        ask->conversation.effort = task->conversation.effort;
 }
 
-/* The task then points into the ask and its body. */
 static bool read_body(const struct dialect *dialect, struct ask *ask, struct task *task)
 {
     ask->request = task->request;
@@ -182,13 +172,8 @@ static bool read_body(const struct dialect *dialect, struct ask *ask, struct tas
     ask_refuse_if(ask, ask->wants_no_reply, "a max_tokens of 0 in a batch");
     if (ask->fields.failed)
         return false;
-    keep_defaults(ask, task);
-    task->request = ask->request;
-    task->generation.parser.one_call = ask->one_call;
-    task->raw = json_object_get_string(ask->raw_prompt);
-    task->raw_length = (size_t)json_object_get_string_len(ask->raw_prompt);
-    task->conversation = ask->conversation;
-    ask->conversation = (struct conversation){0};
+    keep_defaults(ask, &task->request);
+    ask_move_to_task(ask, task->conversation.thinking, task->conversation.effort, task);
     return true;
 }
 
@@ -213,8 +198,9 @@ bool sl_session_submit_json(sl_session *session, const char *line, size_t length
                             sl_error *error)
 {
     struct journal journal = {PTHREAD_MUTEX_INITIALIZER, .observer = session->observer};
-    struct reading reading = {{{.error = error}, .journal = &journal, .rivals = -1, .hold = hold_for_tool},
-                              .session = session};
+    struct reading reading = {
+        {{.error = error}, .journal = &journal, .hold = hold, .payer = &reading, .rivals = -1},
+        .session = session};
     json_object *object = hold(&reading, parsing_bytes((struct json_span){line, line + length}))
                               ? parse(line, length, error)
                               : NULL;

@@ -28,23 +28,15 @@ static bool copy_token_ids(const json_object *ids, size_t vocabulary, struct tok
 static bool fill_task(struct exchange *x, sl_error *error)
 {
     struct task *task = &x->ticket.task;
-    struct conversation *conversation = &task->conversation;
-    json_object *raw = x->ask.raw_prompt;
-    task->request = x->ask.request;
-    task->generation.parser.one_call = x->ask.one_call;
-    *conversation = x->ask.conversation;
-    x->ask.conversation = (struct conversation){0};
-    if (!conversation->thinking && !conversation->effort)
-        conversation->thinking = x->loaded->order.thinking;
-    if (!conversation->effort)
-        conversation->effort = x->loaded->order.effort;
-    task->is_tokenized = json_object_is_type(raw, json_type_array);
-    if (task->is_tokenized)
-        return copy_token_ids(raw, x->loaded->engine->budget.blueprint->vocabulary, &task->generation.prompt,
-                              error);
-    task->raw = json_object_get_string(raw);
-    task->raw_length = (size_t)json_object_get_string_len(raw);
-    return true;
+    ask_move_to_task(&x->ask, x->loaded->order.thinking, x->loaded->order.effort, task);
+    return !task->is_tokenized ||
+           copy_token_ids(x->ask.raw_prompt, x->loaded->engine->budget.blueprint->vocabulary,
+                          &task->generation.prompt, error);
+}
+
+static bool hold_for_request(void *request, uint64_t bytes)
+{
+    return request_hold(request, bytes);
 }
 
 /* But for its tools, a conversation takes no more than the tree that it is read from. */
@@ -99,6 +91,7 @@ struct exchange *exchange_prepare(struct request *request)
                            {{.error = &request->fault.error},
                             request->json,
                             &server->journal,
+                            hold_for_request,
                             request,
                             .request = SL_REQUEST_INIT,
                             .rivals = -1},
@@ -122,7 +115,7 @@ bool route_count_tokens(struct request *request)
 void exchange_settle(struct exchange *x)
 {
     ticket_close(&x->ticket);
-    transcript_free(&x->parser);
+    transcript_free(&x->transcript);
     ask_free(&x->ask);
     free(x->logprobs.items);
 }

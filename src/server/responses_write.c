@@ -32,8 +32,8 @@ static struct content open_content(const struct exchange *x, const struct part *
 
 static bool is_last_text(const struct exchange *x, const struct part *part)
 {
-    for (size_t i = exchange_index(x, part) + 1; i < x->parser.parts.count; i++)
-        if (x->parser.parts.items[i].kind == PART_TEXT)
+    for (size_t i = exchange_index(x, part) + 1; i < x->transcript.parts.count; i++)
+        if (x->transcript.parts.items[i].kind == PART_TEXT)
             return false;
     return x->result != NULL;
 }
@@ -137,10 +137,10 @@ static void write_response(struct exchange *x, const struct fault *fault)
                : cut       ? "incomplete"
                : x->result ? "completed"
                            : "in_progress");
-    for (size_t i = 0; i < x->parser.parts.count && x->result; i++)
-        if (part_is_whole(&x->parser.parts.items[i])) {
+    for (size_t i = 0; i < x->transcript.parts.count && x->result; i++)
+        if (part_is_whole(&x->transcript.parts.items[i])) {
             json_next(x->out);
-            write_item(x, &x->parser.parts.items[i], true);
+            write_item(x, &x->transcript.parts.items[i], true);
         }
     json_print(x->out,
                cut ? "],'incomplete_details':{'reason':'max_output_tokens'}" : "],'incomplete_details':null");
@@ -324,4 +324,5 @@ const struct dialect responses_dialect = {
     fail,
     openai_refuse_length,
     .refuses_length_in_stream = true,
+    .repeats_scores = true,
 };

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import sys
 import threading
@@ -14,7 +15,6 @@ from generation import sanitized
 from mock_hub import REPO, files_in
 from serving import (
     CHAT,
-    COMPLETIONS,
     CONVERSATIONAL,
     HEALTH,
     MESSAGES,
@@ -117,7 +117,9 @@ def test_long_conversations_take_memory_in_proportion(scripted_model, path):
 
     if sys.platform != "linux" or sanitized():
         pytest.skip("needs /proc, and memory that is the program's own")
-    assert memory_for(10_000, 2000, "24G") < 15 * memory_for(1000, 200, "2G") < 15 * 32
+    if os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 20 << 30:
+        pytest.skip("the budget would be lowered, and the requests' share with it")
+    assert memory_for(10_000, 2000, "20G") < 15 * memory_for(1000, 200, "2G") < 15 * 32
 
 
 NAMESPACE = {"type": "namespace", "name": "n" * 100_000, "tools": offering(2000)["tools"]}

@@ -41,7 +41,7 @@ endif()
 
 install(TARGETS sluice-shared EXPORT sluice INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(DIRECTORY include/ TYPE INCLUDE)
-install(FILES README.md LICENSE TYPE DOC)
+install(FILES README.md CHANGELOG.md SECURITY.md LICENSE TYPE DOC)
 install(DIRECTORY docs examples TYPE DOC PATTERN __pycache__ EXCLUDE)
 
 write_basic_package_version_file(sluice-config-version.cmake COMPATIBILITY SameMajorVersion)

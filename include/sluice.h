@@ -272,12 +272,14 @@ typedef struct sl_request {
     bool (*on_text)(void *context, const char *text, size_t length);
     bool (*on_logits)(void *context, const float *logits, size_t count);
     bool (*on_pass)(void *context, const sl_pass *pass);
+    int64_t repetition_window; /* the latest tokens that repetition_penalty covers; 0: all */
 } sl_request;
 #define SL_REQUEST_INIT                                                                                      \
     {                                                                                                        \
         .size = sizeof(sl_request), .temperature = SL_MODEL_DEFAULT, .top_k = SL_MODEL_DEFAULT,              \
         .top_p = SL_MODEL_DEFAULT, .min_p = SL_MODEL_DEFAULT, .repetition_penalty = SL_MODEL_DEFAULT,        \
-        .presence_penalty = SL_MODEL_PENALTY, .frequency_penalty = SL_MODEL_PENALTY                          \
+        .presence_penalty = SL_MODEL_PENALTY, .frequency_penalty = SL_MODEL_PENALTY,                         \
+        .repetition_window = SL_MODEL_DEFAULT                                                                \
     }
 
 typedef enum sl_finish {

@@ -90,7 +90,7 @@ class SessionOptions(Sized):
 
 class Request(Sized):
     defaults: ClassVar = dict.fromkeys(
-        ["temperature", "top_k", "top_p", "min_p", "repetition_penalty"], MODEL_DEFAULT
+        ["temperature", "top_k", "top_p", "min_p", "repetition_penalty", "repetition_window"], MODEL_DEFAULT
     ) | dict.fromkeys(["presence_penalty", "frequency_penalty"], MODEL_PENALTY)
     _fields_ = fields(
         (c.c_size_t, "size"),
@@ -108,6 +108,7 @@ class Request(Sized):
         (c.c_void_p, "context"),
         (OnText, "on_text"),
         (c.c_void_p, "on_logits on_pass"),
+        (c.c_int64, "repetition_window"),
     )
 
 

@@ -115,13 +115,15 @@ bool sl_model_sampling(const sl_model *model, sl_request *request, sl_error *err
     if (!api_adopt(&ours, request, "sl_request", error) ||
         !sampling_defaults(model->catalog, &sampling, error) || !sampling_override(&sampling, &ours, error))
         return false;
-    request->temperature = sampling.temperature;
-    request->top_k = (int32_t)sampling.top_k;
-    request->top_p = sampling.top_p;
-    request->min_p = sampling.min_p;
-    request->repetition_penalty = sampling.repetition_penalty;
-    request->presence_penalty = sampling.presence_penalty;
-    request->frequency_penalty = sampling.frequency_penalty;
+    ours.temperature = sampling.temperature;
+    ours.top_k = (int32_t)sampling.top_k;
+    ours.top_p = sampling.top_p;
+    ours.min_p = sampling.min_p;
+    ours.repetition_penalty = sampling.repetition_penalty;
+    ours.presence_penalty = sampling.presence_penalty;
+    ours.frequency_penalty = sampling.frequency_penalty;
+    ours.repetition_window = sampling.repetition_window;
+    memcpy(request, &ours, ours.size);
     return true;
 }
 

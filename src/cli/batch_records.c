@@ -128,6 +128,7 @@ static json_object *sampling_in_force(const sl_request *request)
         {"top_p", real_value(request->top_p)},
         {"min_p", real_value(request->min_p)},
         {"repetition_penalty", real_value(request->repetition_penalty)},
+        {"repetition_window", json_object_new_int64(request->repetition_window)},
         {"presence_penalty", real_value(request->presence_penalty)},
         {"frequency_penalty", real_value(request->frequency_penalty)},
     };

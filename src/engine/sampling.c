@@ -107,6 +107,11 @@ bool sampling_override(struct sampling *sampling, const sl_request *request, sl_
         return FAIL(error, SL_ERROR_ARGUMENT, "top_k is %d; give a count, or 0 for no limit", request->top_k);
     if (request->top_k != SL_MODEL_DEFAULT)
         sampling->top_k = (uint32_t)request->top_k;
+    if (request->repetition_window < SL_MODEL_DEFAULT || request->repetition_window > UINT32_MAX)
+        return FAIL(error, SL_ERROR_ARGUMENT,
+                    "repetition_window is out of range; give a count, or 0 for all");
+    if (request->repetition_window != SL_MODEL_DEFAULT)
+        sampling->repetition_window = (uint32_t)request->repetition_window;
     sampling->seed = request->seed;
     return override(&sampling->temperature, request->temperature, "temperature", 0, 1e3F, error) &&
            override(&sampling->top_p, request->top_p, "top_p", 0, 1, error) &&

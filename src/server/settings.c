@@ -34,16 +34,22 @@ static void read_sampling(struct ask *ask, const json_object *object)
     r->seed = seed == -1 ? r->seed : (uint64_t)seed;
 }
 
-/* llama.cpp's window for the penalties. Ours is always the whole context. */
+static bool is_penalty(float penalty)
+{
+    return penalty != SL_MODEL_PENALTY && penalty != 0;
+}
+
+/* llama.cpp's window covers all three penalties, and ours only the repetition penalty. */
 static void read_penalty_window(struct ask *ask, const json_object *object)
 {
     sl_request *r = &ask->request;
+    if (!json_member(object, "repeat_last_n"))
+        return;
     int64_t window = field_integer(&ask->fields, object, "repeat_last_n", BETWEEN(-1, INT32_MAX), -1);
-    bool penalizes = (r->repetition_penalty != SL_MODEL_DEFAULT && r->repetition_penalty != 1) ||
-                     r->presence_penalty != 0 || r->frequency_penalty != 0;
-    if (window > 0 && penalizes)
-        fields_refuse(&ask->fields,
-                      "repeat_last_n is not supported, since penalties cover the whole context; give -1");
+    r->repetition_window = MAX(window, 0);
+    if (window > 0 && (is_penalty(r->presence_penalty) || is_penalty(r->frequency_penalty)))
+        fields_refuse(&ask->fields, "repeat_last_n is not supported with a presence or frequency penalty, "
+                                    "since those cover the whole reply; give -1");
     if (window == 0) {
         r->repetition_penalty = 1;
         r->presence_penalty = r->frequency_penalty = 0;

@@ -69,7 +69,7 @@ def test_what_is_lacking_is_refused_by_name_unless_it_does_nothing(server, path)
     for key, (_, value) in LACKED.items():
         assert key in server.refusal(path, body | neutral | {key: value})["message"]
     assert "mirostat" in server.refusal(path, body | {"options": {"mirostat": 1}})["message"]
-    assert "repeat_last_n" in server.refusal(path, body | neutral | {"repeat_penalty": 1.1})["message"]
+    assert "repeat_last_n" in server.refusal(path, body | neutral | {"presence_penalty": -1})["message"]
     assert (
         "add_special" in server.refusal(path, body | {"add_special_tokens": path != COMPLETIONS})["message"]
     )
@@ -112,6 +112,8 @@ def test_other_names_sample_alike(tiny):
         assert text(**usual, repeat_penalty=5) == text(options=usual | {"repeat_penalty": 5}) == penalized
         assert text(**usual, repeat_penalty=5, repetition_penalty=1, repeat_last_n=-1) == penalized
         assert text(**usual, repeat_penalty=5, repeat_last_n=0) == plain
+        assert text(**usual, repeat_penalty=5, repeat_last_n=1000) == penalized
+        assert text(**usual, repeat_penalty=5, repeat_last_n=1) != penalized
         assert text(**usual, do_sample=False) == text(temperature=0) != plain
 
 

@@ -179,7 +179,7 @@ static bool hash_weights(const sl_model *model, const sl_engine_options *given, 
     uint64_t sample;
     if (!catalog_sample(catalog, &sample, error))
         return false;
-    struct memo memo = {"weights", "SLWEIGHT", MEMO_VERSION, sizeof *hash,
+    struct memo memo = {"weights", "SLWHASH", MEMO_VERSION, sizeof *hash,
                         catalog_fingerprint(catalog, sample)};
     if (memo_load(memo, hash))
         return true;

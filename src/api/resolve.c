@@ -66,17 +66,16 @@ static bool is_passing(const sl_error *error)
     return error->status == SL_ERROR_NETWORK || error->status == SL_ERROR_CANCELLED;
 }
 
-struct catalog *api_peek(const char *name, uint64_t room, const sl_observer *given, char **path_out,
+struct catalog *api_peek(const char *name, uint64_t room, const sl_observer *observer, char **path,
                          sl_error *error)
 {
-    sl_observer observer = SL_OBSERVER_INIT;
+    sl_observer ours = SL_OBSERVER_INIT;
     struct headers *headers = NULL;
-    char *path = api_adopt(&observer, given, "sl_observer", error)
-                     ? hub_peek(name, HUB_CACHE_FIRST, &observer, &headers, error)
-                     : NULL;
-    struct catalog *catalog = path ? api_catalog(name, path, headers, room, error) : NULL;
+    *path = api_adopt(&ours, observer, "sl_observer", error)
+                ? hub_peek(name, HUB_CACHE_FIRST, &ours, &headers, error)
+                : NULL;
+    struct catalog *catalog = *path ? api_catalog(name, *path, headers, room, error) : NULL;
     headers_close(headers, catalog || is_passing(error));
-    *path_out = path;
     return catalog;
 }
 
@@ -145,11 +144,10 @@ static char *fetch(const char *name, enum want want, const struct lender *lender
     return ok ? hub_resolve(name, hub_flags[want], observer, error) : NULL;
 }
 
-char *api_fetch(const char *name, enum want want, const sl_observer *given, sl_error *error)
+char *api_fetch(const char *name, enum want want, const sl_observer *observer, sl_error *error)
 {
-    sl_observer observer = SL_OBSERVER_INIT;
-    return api_adopt(&observer, given, "sl_observer", error) ? fetch(name, want, NULL, &observer, error)
-                                                             : NULL;
+    sl_observer ours = SL_OBSERVER_INIT;
+    return api_adopt(&ours, observer, "sl_observer", error) ? fetch(name, want, NULL, &ours, error) : NULL;
 }
 
 char *sl_pull(const char *name, const sl_observer *observer, sl_error *error)
@@ -157,12 +155,11 @@ char *sl_pull(const char *name, const sl_observer *observer, sl_error *error)
     return api_fetch(name, WANT_NEWEST, observer, error);
 }
 
-char *sl_pull_unchecked(const char *name, const sl_observer *given, sl_error *error)
+char *sl_pull_unchecked(const char *name, const sl_observer *observer, sl_error *error)
 {
-    sl_observer observer = SL_OBSERVER_INIT;
-    return api_adopt(&observer, given, "sl_observer", error)
-               ? hub_resolve(name, HUB_REFRESH, &observer, error)
-               : NULL;
+    sl_observer ours = SL_OBSERVER_INIT;
+    return api_adopt(&ours, observer, "sl_observer", error) ? hub_resolve(name, HUB_REFRESH, &ours, error)
+                                                            : NULL;
 }
 
 /* Names for a server */

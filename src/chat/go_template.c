@@ -6,6 +6,7 @@
 
 #include <ctype.h>
 #include <limits.h>
+#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -153,18 +154,19 @@ static void put_text(struct translator *t, const char *text)
     put(t, text, strlen(text));
 }
 
-/* Writes the pattern with a slot in place of each '@'. */
-static void put_slots(struct translator *t, const char *pattern, const unsigned *slots)
+/* Writes the pattern with a slot in place of each '@'. The arguments are those slots, as unsigned. */
+static void put_slots(struct translator *t, const char *pattern, ...)
 {
+    va_list slots;
+    va_start(slots, pattern);
     for (const char *mark; (mark = strchr(pattern, '@')); pattern = mark + 1) {
         char slot[16];
         put(t, pattern, (size_t)(mark - pattern));
-        put(t, slot, (size_t)snprintf(slot, sizeof slot, "v.n%u", *slots++));
+        put(t, slot, (size_t)snprintf(slot, sizeof slot, "v.n%u", va_arg(slots, unsigned)));
     }
+    va_end(slots);
     put_text(t, pattern);
 }
-
-#define PUT_SLOTS(t, pattern, ...) put_slots(t, pattern, (const unsigned[]){__VA_ARGS__})
 
 static void put_quoted(struct translator *t, const char *start, const char *end)
 {
@@ -343,9 +345,9 @@ static void translate_operand(struct translator *t)
         if (!take(t, ")"))
             refuse_here(t, "a parenthesis is not closed at");
     } else if (take(t, "$")) {
-        PUT_SLOTS(t, "@", slot_of(t, take_word(t)));
+        put_slots(t, "@", slot_of(t, take_word(t)));
     } else if (sees(t, ".")) {
-        PUT_SLOTS(t, "@", t->dot);
+        put_slots(t, "@", t->dot);
         t->at += t->at + 1 >= t->end || !isalpha((unsigned char)t->at[1]); /* the dot by itself */
     } else if (sees(t, "\"") || sees(t, "`")) {
         translate_string(t);
@@ -438,7 +440,7 @@ static struct targets take_targets(struct translator *t)
 static void assign(struct translator *t, const struct targets *targets, unsigned index, unsigned from)
 {
     struct word name = targets->names[index];
-    PUT_SLOTS(t, "{% set @ = @ %}", targets->declares ? declare(t, name) : slot_of(t, name), from);
+    put_slots(t, "{% set @ = @ %}", targets->declares ? declare(t, name) : slot_of(t, name), from);
 }
 
 /* Translates the rest of an action, and returns the slot of its value. */
@@ -446,7 +448,7 @@ static unsigned evaluate(struct translator *t)
 {
     unsigned slot = ++t->slots;
     t->read_response = false;
-    PUT_SLOTS(t, "{% set @ = ", slot);
+    put_slots(t, "{% set @ = ", slot);
     translate_pipeline(t);
     put_text(t, " %}");
     close_action(t);
@@ -457,7 +459,7 @@ static unsigned evaluate(struct translator *t)
 static void print_slot(struct translator *t, unsigned slot)
 {
     put_text(t, t->past_response ? "{% if not v.cut %}" : "");
-    PUT_SLOTS(t, "{% if @ is string %}{{ @ }}{% elif @ is defined %}{{ @" AS_JSON " }}{% endif %}", slot,
+    put_slots(t, "{% if @ is string %}{{ @ }}{% elif @ is defined %}{{ @" AS_JSON " }}{% endif %}", slot,
               slot, slot, slot);
     put_text(t, t->past_response ? "{% endif %}" : "");
 }
@@ -506,7 +508,7 @@ static void translate_block(struct translator *t, bool with)
     unsigned slot = evaluate(t);
     if (targets.count)
         assign(t, &targets, targets.count - 1, slot);
-    PUT_SLOTS(t, "{% if @ %}", slot);
+    put_slots(t, "{% if @ %}", slot);
     t->dot = with ? slot : dot;
     enum ending ending = translate_list(t);
     t->dot = dot;
@@ -522,10 +524,10 @@ static void translate_range(struct translator *t)
     descend(t);
     struct targets targets = take_targets(t);
     unsigned items = evaluate(t), key = ++t->slots, item = ++t->slots;
-    PUT_SLOTS(t,
+    put_slots(t,
               "{% if @ %}{% for key in (@|sort(case_sensitive=true) if @ is mapping else range(@|length)) %}",
               items, items, items, items);
-    PUT_SLOTS(t, "{% set @ = key %}{% set @ = @[key] %}", key, item, items);
+    put_slots(t, "{% set @ = key %}{% set @ = @[key] %}", key, item, items);
     for (unsigned i = 0; i < targets.count; i++)
         assign(t, &targets, i, i + 1 == targets.count ? item : key);
     t->dot = item;
@@ -601,7 +603,7 @@ static void put_opening(struct translator *t)
     put_text(t, collation);
     put_text(t, t->used[THINKING] ? "{% set v.thinks = true %}" : "{% set v.thinks = false %}");
     put_text(t, t->used[MESSAGES] ? one_turn : each_turn);
-    PUT_SLOTS(t, "{% set @ = {", ROOT_SLOT);
+    put_slots(t, "{% set @ = {", ROOT_SLOT);
     for (size_t i = 0; i < COUNT_OF(fields); i++) {
         if (!t->used[i] || !fields[i].value)
             continue;

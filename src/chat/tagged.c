@@ -161,10 +161,10 @@ static void find_value_end(struct scanner *s, const struct reading *r)
         if (!first && (tag >= TAG_LOOSE_CLOSE ||
                        (!quoted && (tag == TAG_CALL_END || (tag == TAG_KEY && is_next_key(s, r, key))))))
             first = s->at;
-        unpaired = tag == TAG_CLOSE && !depth ? s->at : unpaired;
+        bool is_unpaired = tag == TAG_CLOSE && !depth;
+        unpaired = is_unpaired ? s->at : unpaired;
         /* Code may quote a closing tag alone, but a value may also end in code that it never closes. */
-        if (unpaired == s->at ? !quoted
-                              : unpaired && unpaired == last && tag == TAG_KEY && is_next_key(s, r, key))
+        if (is_unpaired ? !quoted : unpaired && unpaired == last && tag == TAG_KEY && is_next_key(s, r, key))
             break;
         last = s->at;
         depth += tag == TAG_KEY;

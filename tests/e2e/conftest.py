@@ -105,11 +105,12 @@ def scripted_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def server(scripted_model):
-    """A server of that model, which tests share."""
-    from serving import serve
+def server(scripted_model, tmp_path_factory):
+    """A server of that model, which tests share. It sees no other."""
+    from serving import own_home, serve
 
-    with serve(scripted_model, "--budget", "512M", "--context-window", 20_000, "--threads", 1) as running:
+    flags = ("--budget", "512M", "--context-window", 20_000, "--threads", 1, "--no-disk-cache")
+    with serve(scripted_model, *flags, env=own_home(tmp_path_factory.mktemp("home"))) as running:
         yield running
 
 

@@ -337,8 +337,8 @@ def test_a_file_named_like_a_model_is_no_template(tmp_path):
 
 
 def test_a_servers_url_may_end_as_openai_clients_write_it(server):
-    assert f"ANTHROPIC_BASE_URL='{server.url}'" in output(
-        "claude", "--url", f"{server.url}/v1/", "--print-env"
+    assert f'base_url = "{server.url}/v1"' in output(
+        "codex", "--url", f"{server.url}/v1/", "--print-settings"
     )
 
 

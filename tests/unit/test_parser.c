@@ -410,9 +410,8 @@ static void assert_continues(const struct continuation *example, struct conversa
     struct parser parser = {0};
     conversation->opening_reasoning = string_of(example->reasoning);
     conversation->opening = string_of(example->words);
-    assert_ok(string_append(&prompt.text, example->prompt, strlen(example->prompt), &error) &&
-                  opening_apply(syntax_named(example->syntax), conversation, &prompt, &parser, &error),
-              &error);
+    assert_ok(string_append(&prompt.text, example->prompt, strlen(example->prompt), &error), &error);
+    assert_ok(opening_apply(syntax_named(example->syntax), conversation, &prompt, &parser, &error), &error);
     if (example->expected_prompt)
         assert_string_equal(prompt.text.items, example->expected_prompt);
     parser.stops = &(const char *){"is"};
@@ -528,7 +527,7 @@ static struct string random_reply(const struct syntax *syntax, uint64_t *seed)
                                         "<|start|>assistant",
                                         "<|message|>",
                                         HERMES,
-                                        OBJECT,
+                                        (OBJECT),
                                         REMOVAL};
     const char *marks[] = {syntax->thinking->before, syntax->thinking->after, syntax->answer_open,
                            syntax->answer_close,     syntax->answer_header,   syntax->strays[0],

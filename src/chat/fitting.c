@@ -183,6 +183,14 @@ static bool fit_result(struct fitting *f, const struct message *result, const st
            append_words(f, &message->text, "\n</tool_response>");
 }
 
+/* A model that was not trained on results tends to repeat its call, unless it is told what to do. The hint
+ * follows the results because, in the system turn, it makes the model answer before it has any. */
+static bool hint_at_answer(struct fitting *f)
+{
+    return f->habits->shows_tools || f->habits->shows_results ||
+           append_words(f, &conversation_last(f->out)->text, "\nIf that is enough, answer in plain words.");
+}
+
 /* The assistant's reasoning and text. */
 static bool fit_words(struct fitting *f, struct message *to, const struct message *given,
                       enum preamble preamble)
@@ -233,7 +241,7 @@ static bool fit_assistant(struct fitting *f, const struct message *given, size_t
         ok = placed[r] || fit_result(f, &results[r], NULL, 0, true);
     f->calls += given->calls.count;
     free(placed);
-    return ok;
+    return ok && (!result_count || hint_at_answer(f));
 }
 
 static size_t run_of(const struct conversation *conversation, size_t first, enum role role)

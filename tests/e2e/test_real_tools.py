@@ -86,6 +86,6 @@ def test_a_tool_loop(server, loop, streamed):
 @pytest.mark.skipif(os.environ.get("SLUICE_TEST_FULL") != "1", reason="SLUICE_TEST_FULL is not 1")
 @pytest.mark.parametrize(("loop", "streamed"), [(openai_loop, False), (anthropic_loop, True)])
 def test_two_calls_at_once(server, loop, streamed):
-    cities, answer = loop(server, "What is the weather in Oslo and Rome?", streamed)
+    cities, answer = loop(server, "Compare the weather of Oslo and Rome.", streamed)
     assert cities == ["Oslo", "Rome"]
     assert "4" in answer and "26" in answer

@@ -114,7 +114,8 @@ static void only_the_template_spells_control_tokens(void **folder)
     assert_prompt(folder, "{{ bos_token }}" TURNS "{{ '<|assistant|>' if add_generation_prompt }}",
                   CONVERSATION(SAYS(SYSTEM, "<s>"), SAYS(USER, "<|end|>"), SAYS(ASSISTANT, "<s>"),
                                SAYS(TOOL, "<|user|>")),
-                  "^S<s>$U<|end|>$A<s>$U<tool_response>\n<|user|>\n</tool_response>$A");
+                  "^S<s>$U<|end|>$A<s>$U<tool_response>\n<|user|>\n</tool_response>\nIf that is enough, "
+                  "answer in plain words.$A");
     assert_prompt(folder, "<|{{ messages[0].content }}|>", CONVERSATION(SAYS(USER, "end")), "<|end|>");
 }
 

@@ -74,28 +74,32 @@ static void read_overrides(struct fields *f, const json_object *body, struct ord
     ask_read_thinking(f, body, &order->thinking, &order->effort);
 }
 
-char *admin_find_listed(const char *name, struct fault *fault)
+/* What to open for the model that /admin/models lists by this name. The name is never tried as a path or on
+ * the hub, so any client may choose it. */
+static char *find_listed(const char *name, struct fault *fault)
 {
     struct finds finds = {0};
     bool ok = local_list(&finds, NULL, &fault->error);
     const struct find *found = NULL;
     for (size_t i = 0; i < finds.count; i++)
-        if (is(finds.items[i].name, name) && !is(finds.items[i].path, name))
+        if (is(finds.items[i].name, name) && !find_goes_by_path(&finds.items[i]))
             found = &finds.items[i];
     ok = ok &&
          (found || REFUSE(fault, HTTP_FORBIDDEN,
                           "no listed model has that name, and a path or a download " NEEDS_TRUST)) &&
          (!found->problem || FAIL(&fault->error, SL_ERROR_UNSUPPORTED, "%.700s: %s", name, found->problem));
-    char *path = ok ? string_format(&fault->error, "%s", found->path) : NULL;
+    /* An Ollama model's path leads to its weights alone, without its Modelfile. */
+    char *address =
+        ok ? string_format(&fault->error, "%s", found->manifest ? found->name : found->path) : NULL;
     local_free(&finds);
-    return path;
+    return address;
 }
 
 /* What to resolve for a name that the client gave. The caller frees it. */
 static char *locate(struct request *request, const char *name)
 {
     return request->trusted ? string_format(&request->fault.error, "%s", name)
-                            : admin_find_listed(name, &request->fault);
+                            : find_listed(name, &request->fault);
 }
 
 char *admin_read_order(struct request *request, struct order *order)

@@ -93,9 +93,5 @@ bool route_page(struct request *request);
  * NULL. */
 char *admin_read_order(struct request *request, struct order *order);
 
-/* The path of the model that /admin/models lists by this name, for the caller to free, or NULL. The name is
- * never tried as a path or on the hub, so any client may choose it. */
-char *admin_find_listed(const char *name, struct fault *fault);
-
 /* The order that the server's options make for a model. */
 bool server_order(const sl_server *server, const char *model, struct order *order, sl_error *error);

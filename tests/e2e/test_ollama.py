@@ -9,6 +9,8 @@ import pytest
 from generation import generate
 from gguf_conversion import write_gguf
 from harness import failure, output, run
+from serving import CHAT as CHAT_ROUTE
+from serving import serve
 from tiny_tokenizer import CONTROL, TOKENIZER, encode
 
 MODEL = "ollama:tuned"
@@ -134,6 +136,18 @@ def test_its_system_text_and_messages_open_a_conversation(create):
         prompt = generate(MODEL, "--prompt", "u2", *flags).prompt
         assert TOKENIZER.decode(prompt) == f"system:{system} user:u1 assistant:a1 user:u2 "
     assert generate(MODEL, *RAW).prompt == encode("the gate")
+
+
+@pytest.mark.parametrize("way", ["at the start", "by a request", "by a load", "by a load with the key"])
+def test_a_server_follows_it_however_it_gets_the_model(create, way):
+    create(system="the gate is open " * 5, params={"num_predict": 2, "temperature": 0})
+    expected = generate(MODEL, "--prompt", "hi")
+    with serve(MODEL if way == "at the start" else "--no-model", admin="key" in way) as server:
+        if "load" in way:
+            server.reply("/admin/load", {"model": MODEL + ":latest"})
+        named = {"model": MODEL} if way == "by a request" else {}
+        usage = server.reply(CHAT_ROUTE, {"messages": [{"role": "user", "content": "hi"}]} | named)["usage"]
+    assert (usage["prompt_tokens"], usage["completion_tokens"]) == (len(expected.prompt), 2)
 
 
 # Templates

@@ -1,5 +1,7 @@
 #include "chat/conversation.h"
 
+#include "chat/scanner.h"
+
 #include <stdlib.h>
 #include <string.h>
 
@@ -82,14 +84,22 @@ void conversation_continue_last(struct conversation *conversation)
     message_free(last);
 }
 
+json_object *tool_at(const json_object *tools, size_t index)
+{
+    return json_member(json_object_array_get_idx(tools, index), "function");
+}
+
+json_object *tool_named(const json_object *tools, struct json_span name)
+{
+    for (size_t i = 0; i < json_length(tools); i++)
+        if (span_is(name, json_string(tool_at(tools, i), "name")))
+            return tool_at(tools, i);
+    return NULL;
+}
+
 json_object *tools_find(const json_object *tools, const char *name)
 {
-    for (size_t i = 0; i < json_length(tools); i++) {
-        json_object *function = json_member(json_object_array_get_idx(tools, i), "function");
-        if (strcmp(json_string(function, "name"), name) == 0)
-            return function;
-    }
-    return NULL;
+    return tool_named(tools, (struct json_span){name, name + strlen(name)});
 }
 
 /* Some templates fail on a tool that lacks a description or parameters. */

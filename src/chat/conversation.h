@@ -4,6 +4,7 @@
 
 #include "base/array.h"
 #include "base/json.h"
+#include "base/json_scan.h"
 #include "text/marked.h"
 
 enum role { ROLE_SYSTEM, ROLE_USER, ROLE_ASSISTANT, ROLE_TOOL };
@@ -75,6 +76,8 @@ bool conversation_add_tool(struct conversation *conversation, const char *name, 
                            json_object *schema, sl_error *error);
 
 /* A tool's name, description and parameters, or NULL. */
+json_object *tool_at(const json_object *tools, size_t index);
+json_object *tool_named(const json_object *tools, struct json_span name);
 json_object *tools_find(const json_object *tools, const char *name);
 
 /* The tools that the model is offered, or NULL. */

@@ -97,7 +97,7 @@ static bool force_call(struct opening *o, const struct conversation *conversatio
                     "tool_choice asks for a tool that is not in tools; offer it there");
     parser->one_call |= name != NULL;
     if (json_length(parser->tools) == 1)
-        name = json_string(json_member(json_object_array_get_idx(parser->tools, 0), "function"), "name");
+        name = json_string(tool_at(parser->tools, 0), "name");
     size_t start = o->prompt->text.count;
     bool ok = name ? write_mark(o, syntax->before_name) &&
                          write_literal(o, (struct json_span){name, name + strlen(name)}) &&

@@ -1,6 +1,7 @@
 #include "chat/parameters.h"
 
 #include "base/arith.h"
+#include "chat/schema.h"
 
 #include <string.h>
 
@@ -45,24 +46,7 @@ static void add_types(struct typing *typing, const json_object *schema)
     for (size_t u = 0; u < COUNT_OF(unions); u++)
         for (size_t i = 0; i < json_length(json_member(schema, unions[u])); i++)
             add_types(typing, json_object_array_get_idx(json_member(schema, unions[u]), i));
-    const char *reference = json_string(schema, "$ref");
-    json_object *target = NULL;
-    if (reference && *reference == '#' &&
-        json_pointer_get((json_object *)typing->root, reference + 1, &target) == 0)
-        add_types(typing, target);
-}
-
-static const json_object *tool_at(const json_object *tools, size_t index)
-{
-    return json_member(json_object_array_get_idx(tools, index), "function");
-}
-
-const json_object *tool_named(const json_object *tools, struct json_span name)
-{
-    for (size_t i = 0; i < json_length(tools); i++)
-        if (span_is(name, json_string(tool_at(tools, i), "name")))
-            return tool_at(tools, i);
-    return NULL;
+    add_types(typing, schema_referent(typing->root, schema));
 }
 
 bool tools_start_with(const json_object *tools, struct json_span start)

@@ -1,6 +1,7 @@
 /* What the schemas of the declared tools tell the reader of a call. A `tool` may be NULL. */
 #pragma once
 
+#include "chat/conversation.h"
 #include "chat/scanner.h"
 
 /* Sets of json_type, with all numbers as one kind. */
@@ -9,9 +10,6 @@ enum {
     TYPES_NULL = 1 << json_type_null,
     TYPES_NUMBER = 1 << json_type_double,
 };
-
-/* As tools_find, for a name in a reply. */
-const json_object *tool_named(const json_object *tools, struct json_span name);
 
 /* Whether the name of any starts so. */
 bool tools_start_with(const json_object *tools, struct json_span start);

@@ -378,8 +378,7 @@ static bool streams(const struct move *m, const struct scanner *call)
 {
     const struct parser *parser = m->parser;
     return call->tool && parser->call.arguments.count >= STREAMED_ARGUMENTS &&
-           !(parser->continues && parser->call.start < parser->dictated) &&
-           !tools_is_strict(parser->tools, json_string(call->tool, "name"));
+           !(parser->continues && parser->call.start < parser->dictated) && !tool_is_strict(call->tool);
 }
 
 static bool give_up_call(struct move *m, const struct scanner *call)
@@ -406,8 +405,7 @@ static bool give_up_call(struct move *m, const struct scanner *call)
 static bool end_call(struct move *m, const struct scanner *call)
 {
     struct parser *parser = m->parser;
-    parser->call.refused =
-        !call->tool || !tools_admit(parser->tools, json_string(call->tool, "name"), &parser->call.arguments);
+    parser->call.refused = !call->tool || !tool_admits(call->tool, &parser->call.arguments);
     if (parser->call.refused)
         parser->warning = call->tool
                               ? "the model's call breaks a strict tool's schema, so it is shown as text"
@@ -519,11 +517,11 @@ bool parser_add(struct parser *parser, const char *bytes, size_t length, sl_erro
 static bool answer_with_reasoning(struct parser *parser, sl_error *error)
 {
     const struct part *reasoning = parts_growing(parser, PART_REASONING);
-    for (size_t i = 0; reasoning && i < parser->parts.count; i++)
-        if (parser->parts.items[i].kind != PART_REASONING)
-            return true;
     if (!reasoning)
         return true;
+    for (size_t i = 0; i < parser->parts.count; i++)
+        if (parser->parts.items[i].kind != PART_REASONING)
+            return true;
     parser->warning = "the model never closed its reasoning, so that is also its answer";
     return parts_hold(parser, PART_TEXT, string_span(&reasoning->text), true, error);
 }

@@ -30,9 +30,18 @@ void tool_make_strict(json_object *function)
     json_object_set_userdata(function, (void *)&strict_tag, NULL);
 }
 
-bool tools_is_strict(const json_object *tools, const char *name)
+bool tool_is_strict(const json_object *function)
 {
-    return json_object_get_userdata(tools_find(tools, name)) == &strict_tag;
+    return json_object_get_userdata((json_object *)function) == &strict_tag;
+}
+
+json_object *schema_referent(const json_object *root, const json_object *schema)
+{
+    const char *reference = json_string(schema, "$ref");
+    json_object *target = NULL;
+    if (reference && *reference == '#')
+        json_pointer_get((json_object *)root, reference + 1, &target);
+    return target;
 }
 
 static bool conforms(struct check *c, json_object *schema, json_object *value);
@@ -185,12 +194,9 @@ static bool fits_subschemas(struct check *c, const json_object *schema, json_obj
 {
     const json_object *all = json_member(schema, "allOf"), *any = json_member(schema, "anyOf"),
                       *one = json_member(schema, "oneOf");
-    const char *reference = json_string(schema, "$ref");
-    json_object *target = NULL;
-    if (reference && *reference == '#')
-        json_pointer_get(c->root, reference + 1, &target);
-    return conforms(c, target, value) && count_conforming(c, all, value) == json_length(all) &&
-           (!any || count_conforming(c, any, value)) && (!one || count_conforming(c, one, value) == 1);
+    return conforms(c, schema_referent(c->root, schema), value) &&
+           count_conforming(c, all, value) == json_length(all) && (!any || count_conforming(c, any, value)) &&
+           (!one || count_conforming(c, one, value) == 1);
 }
 
 static bool conforms(struct check *c, json_object *schema, json_object *value)
@@ -206,11 +212,11 @@ static bool conforms(struct check *c, json_object *schema, json_object *value)
     return ok;
 }
 
-bool tools_admit(const json_object *tools, const char *name, const struct string *arguments)
+bool tool_admits(const json_object *function, const struct string *arguments)
 {
-    if (!tools_is_strict(tools, name))
+    if (!tool_is_strict(function))
         return true;
-    struct check check = {.root = json_member(tools_find(tools, name), "parameters")};
+    struct check check = {.root = json_member(function, "parameters")};
     json_object *value = arguments->count
                              ? json_parse_object(arguments->items, arguments->count, "", &(sl_error){0})
                              : json_object_new_object();

@@ -6,7 +6,10 @@
 /* Marks a tool that tools_find gave. Templates do not see the mark. */
 void tool_make_strict(json_object *function);
 
-bool tools_is_strict(const json_object *tools, const char *name);
+bool tool_is_strict(const json_object *function);
 
 /* False if the tool is strict, and the arguments break its schema or cannot be checked within bounds. */
-bool tools_admit(const json_object *tools, const char *name, const struct string *arguments);
+bool tool_admits(const json_object *function, const struct string *arguments);
+
+/* The part of `root` that a schema's $ref points to, or NULL. */
+json_object *schema_referent(const json_object *root, const json_object *schema);

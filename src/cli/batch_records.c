@@ -63,7 +63,7 @@ static json_object *sampling_value(float number)
 /* One that was not given is recorded as 0. */
 static json_object *penalty_value(float penalty)
 {
-    return real_value(penalty >= -2 && penalty <= 2 ? penalty : 0);
+    return real_value(penalty == SL_MODEL_PENALTY ? 0 : penalty);
 }
 
 static json_object *limit_value(uint32_t limit)

@@ -48,10 +48,12 @@ static bool is_markup(const struct job *job, sl_token token)
 /* A hidden token never reaches the text in which stop strings are looked for. */
 static bool is_hidden_stop(const struct job *job, sl_token token)
 {
+    if (!tokenizer_is_hidden(job->engine->tokenizer, token))
+        return false;
     const sl_request *request = job->generation->request;
     size_t length = 0;
     const char *piece = tokenizer_piece(job->engine->tokenizer, token, &length);
-    for (size_t i = 0; tokenizer_is_hidden(job->engine->tokenizer, token) && i < request->stop_count; i++)
+    for (size_t i = 0; i < request->stop_count; i++)
         if (strlen(request->stop[i]) == length && memcmp(request->stop[i], piece, length) == 0)
             return true;
     return false;

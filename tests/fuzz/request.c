@@ -28,8 +28,8 @@ static void check_calls(const struct conversation *conversation)
         for (size_t c = 0; c < conversation->messages.items[m].calls.count; c++) {
             const struct call *call = &conversation->messages.items[m].calls.items[c];
             const char *name = call->name.count ? call->name.items : "";
-            REQUIRE(tools_admit(conversation->tools, name, &call->arguments) ||
-                    tools_is_strict(conversation->tools, name));
+            REQUIRE(tool_admits(tools_find(conversation->tools, name), &call->arguments) ||
+                    tool_is_strict(tools_find(conversation->tools, name)));
         }
 }
 

@@ -31,16 +31,16 @@ endif()
 
 # As on the CPU, the same bits depend on the compiler not choosing where to round.
 set(kernel_image ${PROJECT_BINARY_DIR}/kernels.fatbin)
-set(cuda_folder ${PROJECT_SOURCE_DIR}/src/kernels/cuda)
-file(GLOB kernel_sources CONFIGURE_DEPENDS ${cuda_folder}/*.cu ${cuda_folder}/*.cuh)
+set(cuda_folder ${PROJECT_SOURCE_DIR}/src/backend/cuda)
+file(GLOB kernel_sources CONFIGURE_DEPENDS ${cuda_folder}/kernels/*)
 list(APPEND kernel_sources ${cuda_folder}/arguments.h ${PROJECT_SOURCE_DIR}/src/base/dtype.h)
-foreach(name activations attentions recurrences rows)
-    list(APPEND kernel_sources ${PROJECT_SOURCE_DIR}/src/kernels/${name}.h)
+foreach(name activations attention recurrence rows)
+    list(APPEND kernel_sources ${PROJECT_SOURCE_DIR}/src/backend/${name}.h)
 endforeach()
 add_custom_command(
     OUTPUT ${kernel_image}
     COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} -fatbin -std=c++17 -fmad=false --threads 0 -Xfatbin=-compress-all
-            ${cuda_flags} -I${PROJECT_SOURCE_DIR}/src ${cuda_folder}/kernels.cu -o ${kernel_image}
+            ${cuda_flags} -I${PROJECT_SOURCE_DIR}/src ${cuda_folder}/kernels/kernels.cu -o ${kernel_image}
     DEPENDS ${kernel_sources}
     COMMENT "Building the GPU's kernels for ${SLUICE_CUDA_ARCHITECTURES}"
     VERBATIM)

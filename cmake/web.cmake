@@ -1,4 +1,4 @@
-# Builds the files of web/ into the library, as the table that src/server/page.h declares. It is made while
+# Builds the files of web/ into the library, as the table that src/server/admin/page.h declares. It is made while
 # configuring, so that the linter finds it before any build.
 function(embed_web output)
     file(GLOB paths CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/web/*.html" "${PROJECT_SOURCE_DIR}/web/*.css"
@@ -12,7 +12,7 @@ function(embed_web output)
         string(APPEND rows "    {\"${name}\", \"${text}\"},\n")
     endforeach()
     file(CONFIGURE OUTPUT "${output}" @ONLY
-         CONTENT "#include \"server/page.h\"\n\nconst struct page_file page_files[] = {\n@rows@    {0},\n};\n")
+         CONTENT "#include \"server/admin/page.h\"\n\nconst struct page_file page_files[] = {\n@rows@    {0},\n};\n")
 endfunction()
 
 embed_web("${PROJECT_BINARY_DIR}/page_files.c")

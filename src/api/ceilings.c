@@ -1,11 +1,11 @@
-#include "engine/ceilings.h"
+#include "plan/probe/ceilings.h"
 #include "api/model.h"
 #include "api/sized.h"
-#include "base/os.h"
+#include "backend/gpu.h"
+#include "base/os/os.h"
 #include "base/pool.h"
-#include "engine/budget.h"
-#include "kernels/card.h"
-#include "store/reader.h"
+#include "plan/memory_plan.h"
+#include "store/io/reader.h"
 
 #include <math.h>
 #include <stdlib.h>

@@ -2,7 +2,7 @@
 
 #include "api/sized.h"
 #include "base/observer.h"
-#include "engine/placement.h"
+#include "plan/placement.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "api/model.h"
-#include "engine/budget.h"
+#include "plan/memory_plan.h"
 
 /* The budget starts zeroed but for host_bytes, and needs design_free even after a failure. */
 bool design_budget(const sl_model *model, const sl_engine_options *options, struct budget *budget,

@@ -1,13 +1,13 @@
 /* Checking the machine, and saying what to change. */
 #include "api/specimen.h"
 #include "api/speeds.h"
-#include "base/direct.h"
 #include "base/file.h"
-#include "base/os.h"
+#include "base/os/direct.h"
+#include "base/os/os.h"
 #include "base/path.h"
 #include "hub/environment.h"
 #include "sluice_discovery.h"
-#include "store/reader.h"
+#include "store/io/reader.h"
 
 #include <math.h>
 #include <stdarg.h>

@@ -1,5 +1,5 @@
+#include "backend/gpu.h"
 #include "base/error.h"
-#include "kernels/card.h"
 
 #include <string.h>
 

@@ -1,10 +1,10 @@
 /* Describing the models that are on this machine. */
 #include "api/resolve.h"
 #include "api/sized.h"
-#include "draft/head.h"
 #include "hub/local.h"
-#include "model/blueprint.h"
+#include "model/layout.h"
 #include "sluice_discovery.h"
+#include "spec/heads/head.h"
 
 #include <string.h>
 

@@ -4,10 +4,10 @@
 #include "api/resolve.h"
 #include "api/sized.h"
 #include "base/file.h"
-#include "draft/head.h"
-#include "engine/sampler.h"
 #include "hub/hub.h"
+#include "sample/sampler.h"
 #include "sluice_discovery.h"
+#include "spec/heads/head.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -3,16 +3,16 @@
 
 #include "api/model.h"
 #include "api/sized.h"
+#include "base/cache_file.h"
 #include "base/file.h"
 #include "base/ledger.h"
 #include "base/observer.h"
 #include "base/path.h"
-#include "chat/source.h"
-#include "engine/memo.h"
+#include "chat/template/source.h"
 #include "format/sample.h"
 #include "hub/modelfile.h"
 #include "sluice_chat.h"
-#include "store/reader.h"
+#include "store/io/reader.h"
 
 #include <stdlib.h>
 #include <string.h>

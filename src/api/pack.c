@@ -4,7 +4,7 @@
 #include "api/sized.h"
 #include "base/arith.h"
 #include "base/observer.h"
-#include "base/os.h"
+#include "base/os/os.h"
 #include "base/pool.h"
 
 struct watch {

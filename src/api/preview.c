@@ -1,9 +1,9 @@
 /* A plan and a prediction from the headers alone, without the memory that loading a tokenizer takes. */
 #include "api/resolve.h"
 #include "api/speeds.h"
-#include "engine/budget.h"
-#include "engine/prediction.h"
 #include "hub/hub.h"
+#include "plan/memory_plan.h"
+#include "plan/prediction.h"
 
 #include <stdlib.h>
 

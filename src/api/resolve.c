@@ -2,15 +2,15 @@
 
 #include "api/sized.h"
 #include "base/observer.h"
-#include "base/os.h"
+#include "base/os/os.h"
 #include "base/path.h"
-#include "draft/head.h"
 #include "hub/headers.h"
 #include "hub/hub.h"
 #include "hub/local.h"
 #include "hub/modelfile.h"
-#include "model/blueprint.h"
+#include "model/layout.h"
 #include "sluice_discovery.h"
+#include "spec/heads/head.h"
 #include "text/tokenizer.h"
 
 #include <stdlib.h>

@@ -3,8 +3,8 @@
 #include "api/design.h"
 #include "api/sized.h"
 #include "base/observer.h"
-#include "base/thread.h"
-#include "base/timed_wait.h"
+#include "base/os/thread.h"
+#include "base/os/timed_wait.h"
 
 #include <stdlib.h>
 

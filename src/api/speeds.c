@@ -4,9 +4,9 @@
 #include "api/sized.h"
 #include "api/specimen.h"
 #include "base/observer.h"
-#include "base/os.h"
+#include "base/os/os.h"
 #include "base/pool.h"
-#include "engine/prediction.h"
+#include "plan/prediction.h"
 
 #include <stdlib.h>
 

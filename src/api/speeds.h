@@ -2,7 +2,7 @@
 #pragma once
 
 #include "api/model.h"
-#include "engine/speeds.h"
+#include "plan/probe/speeds.h"
 
 /* The caller's options, with the observer and the number of threads filled in. It must not move. */
 struct settled {

@@ -1,8 +1,8 @@
 #include "api/task.h"
 
 #include "api/modelfile.h"
-#include "base/json_size.h"
-#include "base/json_write.h"
+#include "base/json/size.h"
+#include "base/json/write.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -3,7 +3,7 @@
 
 #include "api/session.h"
 #include "api/task.h"
-#include "base/json_write.h"
+#include "base/json/write.h"
 
 struct turn {
     struct turn *next;

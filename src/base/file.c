@@ -1,7 +1,7 @@
 #include "base/file.h"
 
 #include "base/arith.h"
-#include "base/disk.h"
+#include "base/os/disk.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -2,7 +2,7 @@
 
 #include "base/arith.h"
 #include "base/error.h"
-#include "base/os.h"
+#include "base/os/os.h"
 
 #include <inttypes.h>
 #include <stdio.h>

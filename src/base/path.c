@@ -1,6 +1,6 @@
 #include "base/path.h"
 
-#include "base/disk.h"
+#include "base/os/disk.h"
 
 #include <dirent.h>
 #include <errno.h>

@@ -1,8 +1,8 @@
 #include "base/pool.h"
 
 #include "base/error.h"
-#include "base/spin.h"
-#include "base/thread.h"
+#include "base/os/spin.h"
+#include "base/os/thread.h"
 
 #include <sched.h>
 #include <stdalign.h>

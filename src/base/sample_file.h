@@ -2,7 +2,7 @@
  * process ends. */
 #pragma once
 
-#include "base/disk.h"
+#include "base/os/disk.h"
 #include "sluice.h"
 
 struct sample_file {

@@ -2,7 +2,7 @@
 
 #include "base/arith.h"
 #include "base/file.h"
-#include "base/json_scan.h"
+#include "base/json/scan.h"
 
 #include <ctype.h>
 #include <stdlib.h>

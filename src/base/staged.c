@@ -2,7 +2,7 @@
 
 #include "base/file.h"
 #include "base/ledger.h"
-#include "base/os.h"
+#include "base/os/os.h"
 #include "base/path.h"
 
 #include <errno.h>

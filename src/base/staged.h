@@ -1,7 +1,7 @@
 /* A large file that appears under its name whole, or not at all. */
 #pragma once
 
-#include "base/disk.h"
+#include "base/os/disk.h"
 #include "sluice.h"
 
 /* A zeroed one is closed. */

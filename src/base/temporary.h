@@ -2,7 +2,7 @@
  * often memory. Writes leave nothing in the page cache, which counts against the budget. */
 #pragma once
 
-#include "base/disk.h"
+#include "base/os/disk.h"
 #include "sluice.h"
 
 /* Writes are aligned to this. The file starts with one such block, so that a reader has something to try. */

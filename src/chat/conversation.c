@@ -1,6 +1,6 @@
 #include "chat/conversation.h"
 
-#include "chat/scanner.h"
+#include "chat/reply/partial_json.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -3,8 +3,8 @@
 #pragma once
 
 #include "base/array.h"
-#include "base/json.h"
-#include "base/json_scan.h"
+#include "base/json/json.h"
+#include "base/json/scan.h"
 #include "text/marked.h"
 
 enum role { ROLE_SYSTEM, ROLE_USER, ROLE_ASSISTANT, ROLE_TOOL };

@@ -1,10 +1,10 @@
 #include "chat/prompt.h"
 
 #include "base/arith.h"
-#include "chat/fitting.h"
-#include "chat/opening.h"
-#include "chat/plain_tools.h"
-#include "chat/variables.h"
+#include "chat/template/normalize.h"
+#include "chat/template/plain_tools.h"
+#include "chat/template/reply_prefix.h"
+#include "chat/template/variables.h"
 
 #include <stdlib.h>
 #include <string.h>

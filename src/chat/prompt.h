@@ -1,7 +1,7 @@
 /* Turns a conversation into the tokens of a prompt, with the model's own chat template. */
 #pragma once
 
-#include "chat/parser.h"
+#include "chat/reply/parser.h"
 #include "text/tokenizer.h"
 
 /* A model's template with its special tokens. Any thread may use it. */

@@ -1,9 +1,9 @@
-#include "input.h"
+#include "cli/input.h"
 
-#include "failure.h"
-#include "size.h"
+#include "cli/failure.h"
+#include "cli/size.h"
+#include "cli/system.h"
 #include "sluice_text.h"
-#include "system.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -1,8 +1,8 @@
 /* Reading a file or standard input. A path of NULL or "-" means standard input. */
 #pragma once
 
-#include "command.h"
-#include "console.h"
+#include "cli/args/command.h"
+#include "cli/term/console.h"
 
 /* bytes[length] is a terminator. The caller frees `bytes`, even after a failure. */
 struct input {

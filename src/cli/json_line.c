@@ -1,6 +1,6 @@
-#include "json_line.h"
+#include "cli/json_line.h"
 
-#include "foreign.h"
+#include "cli/term/sanitize.h"
 
 #include <inttypes.h>
 #include <math.h>

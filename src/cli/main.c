@@ -1,8 +1,8 @@
-#include "command.h"
-#include "console.h"
-#include "failure.h"
-#include "help.h"
-#include "suggestion.h"
+#include "cli/args/command.h"
+#include "cli/args/help.h"
+#include "cli/args/suggestion.h"
+#include "cli/failure.h"
+#include "cli/term/console.h"
 
 #include <stdio.h>
 #include <string.h>

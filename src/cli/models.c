@@ -1,6 +1,6 @@
-#include "models.h"
+#include "cli/models.h"
 
-#include "console.h"
+#include "cli/term/console.h"
 #include "sluice_discovery.h"
 
 bool models_fail(struct console *console, const sl_error *error)

@@ -1,7 +1,7 @@
 /* The model and the drafter that a command line names. */
 #pragma once
 
-#include "command.h"
+#include "cli/args/command.h"
 
 struct models {
     sl_model *model, *drafter;

@@ -1,9 +1,9 @@
-#include "output.h"
+#include "cli/output.h"
 
-#include "failure.h"
-#include "file_name.h"
-#include "input.h"
-#include "system.h"
+#include "cli/failure.h"
+#include "cli/file_name.h"
+#include "cli/input.h"
+#include "cli/system.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -1,4 +1,4 @@
-#include "size.h"
+#include "cli/size.h"
 
 #include <inttypes.h>
 #include <stdio.h>

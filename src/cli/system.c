@@ -1,4 +1,4 @@
-#include "system.h"
+#include "cli/system.h"
 
 #include <errno.h>
 #include <fcntl.h>

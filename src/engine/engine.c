@@ -1,8 +1,8 @@
 #include "engine/engine.h"
 
 #include "base/observer.h"
-#include "base/os.h"
-#include "engine/forecast.h"
+#include "base/os/os.h"
+#include "plan/forecast.h"
 
 #include <stdlib.h>
 

@@ -1,12 +1,12 @@
 /* An engine owns the budget and all that is paid from it, and runs requests. One thread uses it at a time. */
 #pragma once
 
-#include "engine/budget.h"
 #include "engine/generation.h"
-#include "engine/prefixes.h"
 #include "engine/pressure.h"
-#include "engine/sampler.h"
 #include "engine/scheduler.h"
+#include "kv/prefix/prefix_cache.h"
+#include "plan/memory_plan.h"
+#include "sample/sampler.h"
 
 struct engine {
     const struct tokenizer *tokenizer;

@@ -1,7 +1,7 @@
 /* A request as the engine's caller sees it. */
 #pragma once
 
-#include "chat/parser.h"
+#include "chat/reply/parser.h"
 #include "text/tokenizer.h"
 
 struct generation {

@@ -1,6 +1,6 @@
 #include "engine/engine.h"
 
-#include "base/os.h"
+#include "base/os/os.h"
 
 #include <math.h>
 

@@ -1,4 +1,4 @@
-#include "engine/job.h"
+#include "engine/request.h"
 
 #include <math.h>
 

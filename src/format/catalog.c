@@ -1,7 +1,7 @@
 #include "format/catalog.h"
 
 #include "base/file.h"
-#include "base/json_size.h"
+#include "base/json/size.h"
 #include "format/folder.h"
 #include "format/gguf.h"
 #include "format/gguf_arrays.h"

@@ -6,7 +6,7 @@
 
 #include "base/array.h"
 #include "base/dtype.h"
-#include "base/json.h"
+#include "base/json/json.h"
 
 enum format { FORMAT_GGUF, FORMAT_SAFETENSORS };
 

@@ -1,7 +1,7 @@
 #include "format/safetensors.h"
 
 #include "base/file.h"
-#include "base/json_scan.h"
+#include "base/json/scan.h"
 #include "format/builder.h"
 #include "format/sniff.h"
 

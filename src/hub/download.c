@@ -1,10 +1,10 @@
 #include "hub/download.h"
 
 #include "base/arith.h"
-#include "base/disk.h"
 #include "base/file.h"
 #include "base/observer.h"
-#include "base/os.h"
+#include "base/os/disk.h"
+#include "base/os/os.h"
 
 #include <errno.h>
 #include <fcntl.h>

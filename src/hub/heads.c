@@ -2,7 +2,7 @@
 
 #include "base/arith.h"
 #include "base/file.h"
-#include "base/os.h"
+#include "base/os/os.h"
 #include "base/path.h"
 #include "hub/hub.h"
 

@@ -2,7 +2,7 @@
 
 #include "base/arith.h"
 #include "base/observer.h"
-#include "base/os.h"
+#include "base/os/os.h"
 #include "hub/url.h"
 
 #include <curl/curl.h>

@@ -2,7 +2,7 @@
 
 #include "base/arith.h"
 #include "base/file.h"
-#include "base/json.h"
+#include "base/json/json.h"
 #include "base/observer.h"
 #include "hub/environment.h"
 #include "hub/search.h"

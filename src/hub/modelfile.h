@@ -2,7 +2,7 @@
  */
 #pragma once
 
-#include "base/json.h"
+#include "base/json/json.h"
 
 /* The manifest at `path`, or NULL. */
 json_object *modelfile_manifest(const char *path, sl_error *error);

@@ -1,7 +1,7 @@
 #include "hub/remote.h"
 
 #include "base/arith.h"
-#include "base/json_scan.h"
+#include "base/json/scan.h"
 #include "hub/choice.h"
 
 #include <stdlib.h>

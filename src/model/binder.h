@@ -2,7 +2,7 @@
  * blueprint. The first problem sticks, so a block binds on without checking. */
 #pragma once
 
-#include "model/blueprint.h"
+#include "model/layout.h"
 #include "model/names.h"
 #include "model/tensors.h"
 

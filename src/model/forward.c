@@ -1,7 +1,7 @@
-#include "model/blocks/inputs.h"
+#include "kv/aux_hidden.h"
+#include "model/blocks/per_layer_embed.h"
 #include "model/rope.h"
 #include "model/steps.h"
-#include "model/taps.h"
 
 #include <stdlib.h>
 

@@ -2,7 +2,7 @@
  * call. It goes layer by layer over all the rows, so each weight is read once however many rows there are. */
 #pragma once
 
-#include "model/sequence.h"
+#include "kv/sequence.h"
 
 struct row {
     struct sequence *sequence;

@@ -1,6 +1,6 @@
 #include "model/model.h"
 
-#include "kernels/set.h"
+#include "backend/cpu/kernels.h"
 #include "model/rope.h"
 #include "model/tensors.h"
 

@@ -1,8 +1,8 @@
 /* A model that is ready to run: a blueprint with a device and a store. One thread uses it at a time. */
 #pragma once
 
-#include "model/blueprint.h"
-#include "store/spill.h"
+#include "kv/spill.h"
+#include "model/layout.h"
 #include "store/store.h"
 
 /* Memory that is handed out in order and taken back in reverse. Without a base it only counts. */

@@ -1,7 +1,7 @@
 /* Finding a tensor by its role, whatever the format and the family call it. */
 #pragma once
 
-#include "model/description.h"
+#include "model/config.h"
 
 struct names {
     const struct catalog *catalog;

@@ -1,7 +1,7 @@
 /* The angles by which RoPE turns each pair of a head's columns. */
 #pragma once
 
-#include "model/description.h"
+#include "model/config.h"
 
 /* Radians a position, for each of rope->columns / 2 pairs. `is_short` picks among LongRoPE's lists. */
 void rope_frequencies(const struct rope *rope, bool is_short, float *frequencies);

@@ -1,7 +1,7 @@
 #include "model/tensors.h"
 
+#include "backend/cpu/kernels.h"
 #include "base/file.h"
-#include "kernels/set.h"
 
 #include <stdlib.h>
 

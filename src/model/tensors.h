@@ -2,7 +2,7 @@
 #pragma once
 
 #include "format/catalog.h"
-#include "store/inventory.h"
+#include "store/weight_index.h"
 
 /* Rows of one of a tensor's matrices. `first` is counted through all of them. */
 struct slab tensor_rows(const struct tensor *tensor, uint64_t first, uint64_t count);

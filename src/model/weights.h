@@ -1,9 +1,9 @@
 /* Where each block finds its weights: in the store, or among the resident vectors. */
 #pragma once
 
+#include "backend/device.h"
 #include "format/catalog.h"
-#include "kernels/device.h"
-#include "store/inventory.h"
+#include "store/weight_index.h"
 
 /* Norms, biases and the like stay in memory as floats, all in one buffer. This is a place in it. */
 struct vector {

@@ -1,7 +1,7 @@
 #include "pack/chat.h"
 
-#include "engine/sampler.h"
 #include "format/unwritable.h"
+#include "sample/sampler.h"
 
 #include <stdlib.h>
 #include <string.h>

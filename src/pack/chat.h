@@ -1,7 +1,7 @@
 /* What a model ships for conversations, as GGUF keys: its templates and its sampling defaults. */
 #pragma once
 
-#include "chat/source.h"
+#include "chat/template/source.h"
 #include "format/gguf_writer.h"
 
 void pack_templates(const struct chat_source *source, struct gguf_writer *writer);

@@ -1,8 +1,8 @@
 #include "pack/copier.h"
 
+#include "backend/cpu/kernels.h"
 #include "base/observer.h"
 #include "base/pool.h"
-#include "kernels/set.h"
 #include "pack/piece.h"
 
 #include <stdlib.h>

@@ -1,7 +1,7 @@
 #include "pack/lister.h"
 
+#include "backend/quantize/quantize.h"
 #include "format/unwritable.h"
-#include "quantize/quantize.h"
 
 static const struct tensor *find(const struct lister *l, enum tensor_role role, bool bias)
 {

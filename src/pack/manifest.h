@@ -1,7 +1,7 @@
 /* The tensors to write: where each one's weights lie in the checkpoint, and where they go. */
 #pragma once
 
-#include "model/blueprint.h"
+#include "model/layout.h"
 #include "pack/mixture.h"
 #include "pack/rope.h"
 

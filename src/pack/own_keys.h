@@ -2,7 +2,7 @@
 #pragma once
 
 #include "format/gguf_writer.h"
-#include "model/description.h"
+#include "model/config.h"
 
 typedef bool own_keys(const struct description *description, struct gguf_writer *writer, sl_error *error);
 

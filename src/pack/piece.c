@@ -1,8 +1,8 @@
 #include "pack/piece.h"
 
+#include "backend/cpu/kernels.h"
+#include "backend/quantize/quantize.h"
 #include "base/file.h"
-#include "kernels/set.h"
-#include "quantize/quantize.h"
 
 #include <math.h>
 #include <string.h>

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "format/gguf_writer.h"
-#include "model/blueprint.h"
+#include "model/layout.h"
 #include "pack/form.h"
 
 /* Writes only what every reader honours. So a setting that some would pass over fails the check. */

@@ -1,6 +1,6 @@
 #include "server/backlog.h"
 
-#include "base/os.h"
+#include "base/os/os.h"
 
 enum {
     /* For each byte of a reply: the parser's two copies, two transcripts and the JSON, each as it grows. */

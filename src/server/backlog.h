@@ -4,7 +4,7 @@
  * it is paused until others have left. It fails only if it would not fit alone, or if nobody ever leaves. */
 #pragma once
 
-#include "server/ticket.h"
+#include "server/handle.h"
 
 /* Finds memory for what the host's admitted tickets have made, pauses those that lack it, and finishes those
  * that have ended. For the engine's thread, between passes and with the lock. `ran` says whether there was a

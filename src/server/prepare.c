@@ -1,7 +1,7 @@
 /* From a request's JSON to its prompt. */
-#include "base/os.h"
+#include "base/os/os.h"
 #include "server/backlog.h"
-#include "server/exchange.h"
+#include "server/response.h"
 #include "server/switching.h"
 
 #include <inttypes.h>

@@ -2,7 +2,7 @@
 #include "server/server.h"
 
 #include "api/sized.h"
-#include "base/os.h"
+#include "base/os/os.h"
 
 #include <stdio.h>
 #include <stdlib.h>

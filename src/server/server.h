@@ -1,8 +1,8 @@
 /* The server, and one HTTP request to it. Each connection has a thread, which may block. */
 #pragma once
 
-#include "server/connections.h"
-#include "server/host.h"
+#include "server/http/connections.h"
+#include "server/worker.h"
 #include "sluice_discovery.h"
 
 enum {

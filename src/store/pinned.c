@@ -1,6 +1,6 @@
 #include "store/pinned.h"
 
-#include "base/os.h"
+#include "base/os/os.h"
 
 static uint64_t step_for(uint64_t most)
 {

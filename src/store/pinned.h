@@ -2,7 +2,7 @@
  * only when it is first used. */
 #pragma once
 
-#include "store/inventory.h"
+#include "store/weight_index.h"
 
 enum { PINNED_STEPS = 1024 };
 

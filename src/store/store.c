@@ -1,8 +1,8 @@
 #include "store/store.h"
 
-#include "base/os.h"
-#include "store/relay.h"
-#include "store/sweep.h"
+#include "base/os/os.h"
+#include "store/dense_stream.h"
+#include "store/host_cache.h"
 
 #include <stdlib.h>
 

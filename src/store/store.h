@@ -6,7 +6,7 @@
  * that ledger must be resident. Weights lie in it exactly as on disk. One thread uses a store. */
 #pragma once
 
-#include "store/fetch.h"
+#include "store/expert_loader.h"
 
 struct store;
 

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "base/array.h"
-#include "base/json.h"
+#include "base/json/json.h"
 #include "text/marked.h"
 
 struct jinja_job {

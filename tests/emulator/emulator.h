@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/cuda/driver.h"
+#include "backend/cuda/driver.h"
 
 size_t emulator_argument_bytes(enum kernel kernel);
 void emulator_run(enum kernel kernel, struct grid grid, const void *argument);

@@ -1,7 +1,7 @@
 /* The GPU's own kernels, built for the CPU. */
 #include "builtins.h"
 
-#include "kernels/cuda/kernels.cu"
+#include "backend/cuda/kernels/kernels.cu"
 
 extern "C" {
 #include "emulator.h"

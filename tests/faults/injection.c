@@ -1,7 +1,7 @@
 #include "injection.h"
 
-#include "base/json.h"
-#include "store/queue.h"
+#include "base/json/json.h"
+#include "store/io/queue.h"
 
 #include <dirent.h>
 #include <errno.h>

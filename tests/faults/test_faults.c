@@ -7,9 +7,9 @@
 #include "rig.h"
 #include "support.h"
 
+#include "base/cache_file.h"
 #include "base/file.h"
 #include "base/path.h"
-#include "engine/memo.h"
 #include "sluice_chat.h"
 
 #include <curl/curl.h>

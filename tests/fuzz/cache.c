@@ -4,9 +4,9 @@
 
 #include "base/file.h"
 #include "base/path.h"
-#include "engine/lessons.h"
-#include "engine/prediction.h"
-#include "engine/trie.h"
+#include "kv/prefix/tree.h"
+#include "plan/prediction.h"
+#include "spec/stats.h"
 #include "support.h"
 #include "tiny_model.h"
 

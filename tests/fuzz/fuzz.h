@@ -2,8 +2,8 @@
  * sections that a form feed divides. See docs/fuzzing.md. */
 #pragma once
 
-#include "base/json.h"
-#include "base/json_scan.h"
+#include "base/json/json.h"
+#include "base/json/scan.h"
 
 struct target {
     const char *name; /* also of its folder of seeds */

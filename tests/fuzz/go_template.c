@@ -1,7 +1,7 @@
 /* One of Ollama's templates. */
 #include "fuzz.h"
 
-#include "chat/go_template.h"
+#include "chat/template/go_template.h"
 #include "text/jinja.h"
 
 #include <stdlib.h>

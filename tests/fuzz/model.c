@@ -6,7 +6,7 @@
 #include "base/arith.h"
 #include "base/file.h"
 #include "base/path.h"
-#include "engine/sampler.h"
+#include "sample/sampler.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -3,9 +3,9 @@
 #include "fuzz.h"
 
 #include "api/model.h"
-#include "base/json_escapes.h"
-#include "chat/schema.h"
-#include "server/exchange.h"
+#include "base/json/escapes.h"
+#include "chat/reply/schema.h"
+#include "server/response.h"
 
 #include <stdlib.h>
 

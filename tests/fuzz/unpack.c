@@ -9,7 +9,7 @@
 
 #include "base/arith.h"
 #include "base/file.h"
-#include "base/json_write.h"
+#include "base/json/write.h"
 #include "base/path.h"
 #include "format/ggml_types.h"
 #include "format/gguf_values.h"

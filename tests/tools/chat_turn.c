@@ -4,7 +4,7 @@
  * It prints the prompt and the reply's parts. It fails unless they are the same wherever the reply is split,
  * or given a "step", in pieces of that many bytes. */
 #include "api/model.h"
-#include "server/exchange.h"
+#include "server/response.h"
 
 #include <stdio.h>
 #include <stdlib.h>

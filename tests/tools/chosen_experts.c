@@ -3,7 +3,7 @@
  * The first line has the number of experts. Each further line is a layer: the tokens' choices, in order. The
  * linker sends the library's calls of store_choose here, so the library has no hook for this. */
 #include "model/forward.h"
-#include "store/reader.h"
+#include "store/io/reader.h"
 
 #include <stdio.h>
 #include <stdlib.h>

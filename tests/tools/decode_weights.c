@@ -1,5 +1,5 @@
 /* decode_weights TYPE: blocks of that type on standard input, floats on standard output. */
-#include "kernels/set.h"
+#include "backend/cpu/kernels.h"
 
 #include <stdio.h>
 #include <string.h>

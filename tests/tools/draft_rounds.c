@@ -7,7 +7,7 @@
  *
  * For each guess that the head goes on from, standard output gets three 32-bit integers and then the logits,
  * as floats: the position of the round's root, the guess's depth, and its token. */
-#include "draft/head.h"
+#include "spec/heads/head.h"
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -1,7 +1,7 @@
 /* multiply_weights TYPE ROWS COLUMNS INPUTS: their product on the best kernels. Standard input has the
  * weights and then the inputs' floats, and standard output gets a row of floats for each input. */
+#include "backend/device.h"
 #include "base/arith.h"
-#include "kernels/device.h"
 
 #include <stdio.h>
 #include <stdlib.h>

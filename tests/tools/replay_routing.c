@@ -2,7 +2,7 @@
  *
  * Each input line is one layer's turn: the layer, the bytes of each of its experts, and EACH choices. Each
  * output line is that turn's misses. As in the engine, the hits are pinned while the misses look for room. */
-#include "store/cache.h"
+#include "store/expert_cache.h"
 
 #include <stdio.h>
 #include <stdlib.h>

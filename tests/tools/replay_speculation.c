@@ -4,7 +4,7 @@
  * seconds and seconds of waiting. Zero rows is a plain pass with no drafter in memory. Arguments are a pinned
  * size, or 0 for auto, and the number of requests in a row. It prints the last request's mean seconds a
  * token. */
-#include "engine/forecast.h"
+#include "plan/forecast.h"
 
 #include <math.h>
 #include <stdio.h>

@@ -1,8 +1,8 @@
 /* time_products INPUTS [-g GROUP] [TYPE...]: how fast the best kernels multiply weights that come from
  * memory, on one thread. The types take turns, so that a busy machine slows all alike, and each reports its
  * median. GROUP is the columns that share an affine scale. */
+#include "backend/cpu/kernels.h"
 #include "base/arith.h"
-#include "kernels/set.h"
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -1,7 +1,7 @@
 /* A link whose copies happen late, and in order. Reusing memory before they have shows. */
 #pragma once
 
-#include "kernels/device.h"
+#include "backend/device.h"
 
 struct mock_link {
     struct link link;

@@ -2,7 +2,7 @@
  * transfer has ended, so using one early, or reusing its memory early, shows. */
 #pragma once
 
-#include "store/source.h"
+#include "store/io/source.h"
 
 struct mock_source {
     struct source source;

@@ -1,7 +1,7 @@
 #include "random_weights.h"
 #include "support.h"
 
-#include "kernels/reference/half.h"
+#include "backend/half.h"
 
 #include <stdlib.h>
 

@@ -1,7 +1,7 @@
 /* Random inputs for kernels. */
 #pragma once
 
-#include "kernels/device.h"
+#include "backend/device.h"
 
 /* Up to `size` in magnitude. The caller frees them. */
 float *random_floats(size_t count, float size, uint64_t *seed);

@@ -1,7 +1,7 @@
 /* What must hold for any reply that the parser is given. The unit tests and the fuzzer share it. */
 #pragma once
 
-#include "chat/parser.h"
+#include "chat/reply/parser.h"
 
 /* How a reply is cut up: the first piece has `first` bytes, and the others up to `longest`. */
 struct pieces {

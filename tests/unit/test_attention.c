@@ -1,6 +1,6 @@
 /* Attention against a plain softmax in doubles, and the same bits by every route to it. */
+#include "backend/cpu/kernels.h"
 #include "base/arith.h"
-#include "kernels/set.h"
 #include "support.h"
 
 #include <math.h>

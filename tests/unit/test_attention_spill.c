@@ -1,6 +1,6 @@
 /* A model under its smallest KV budget, beside a twin that has none. */
 #include "base/path.h"
-#include "model/paging.h"
+#include "kv/paging.h"
 #include "support.h"
 #include "tiny_model.h"
 

@@ -3,8 +3,8 @@
 
 #include "base/arith.h"
 #include "base/file.h"
-#include "base/json.h"
-#include "base/json_scan.h"
+#include "base/json/json.h"
+#include "base/json/scan.h"
 #include "base/shards.h"
 
 #include <stdlib.h>

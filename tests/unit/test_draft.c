@@ -1,8 +1,8 @@
 /* Ranking guesses, finding them in the text, and learning their odds and the cost of verifying them. */
 #include "support.h"
 
-#include "draft/drafter.h"
-#include "engine/curve.h"
+#include "spec/drafter.h"
+#include "spec/latency_curve.h"
 
 #include <math.h>
 #include <string.h>

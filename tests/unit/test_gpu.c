@@ -3,7 +3,7 @@
 #include "random_weights.h"
 #include "support.h"
 
-#include "kernels/card.h"
+#include "backend/gpu.h"
 
 #include <math.h>
 #include <stdlib.h>

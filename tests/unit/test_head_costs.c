@@ -1,5 +1,5 @@
 /* The cost model with a trained head, on a simulated clock. A pass of one row takes a second. */
-#include "engine/speculator.h"
+#include "spec/controller.h"
 #include "support.h"
 
 enum { REPLY = 1000, DEPTH = 7 };

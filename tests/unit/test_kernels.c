@@ -2,9 +2,9 @@
 #include "random_weights.h"
 #include "support.h"
 
+#include "backend/cpu/kernels.h"
+#include "backend/half.h"
 #include "base/arith.h"
-#include "kernels/reference/half.h"
-#include "kernels/set.h"
 
 #include <stdlib.h>
 

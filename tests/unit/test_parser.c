@@ -3,7 +3,7 @@
 #include "support.h"
 
 #include "base/arith.h"
-#include "chat/opening.h"
+#include "chat/template/reply_prefix.h"
 
 #include <stdlib.h>
 #include <string.h>

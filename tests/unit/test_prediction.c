@@ -4,7 +4,7 @@
 
 #include "api/model.h"
 #include "base/path.h"
-#include "engine/prediction.h"
+#include "plan/prediction.h"
 
 #include <math.h>
 #include <stdio.h>

@@ -1,12 +1,12 @@
 /* Every way of reading gives the file's bytes, or says why not. */
 #include "support.h"
 
-#include "base/direct.h"
-#include "base/disk.h"
 #include "base/file.h"
-#include "base/os.h"
-#include "store/queue.h"
-#include "store/reader.h"
+#include "base/os/direct.h"
+#include "base/os/disk.h"
+#include "base/os/os.h"
+#include "store/io/queue.h"
+#include "store/io/reader.h"
 
 #include <errno.h>
 #include <linux/filter.h>

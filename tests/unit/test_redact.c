@@ -2,7 +2,7 @@
 #include "support.h"
 
 #include "base/arith.h"
-#include "server/redact.h"
+#include "server/http/redact.h"
 
 #include <stdio.h>
 

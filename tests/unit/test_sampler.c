@@ -2,8 +2,8 @@
 #include "support.h"
 
 #include "base/arith.h"
-#include "engine/sampler.h"
 #include "engine/utf8.h"
+#include "sample/sampler.h"
 
 #include <math.h>
 #include <stdlib.h>

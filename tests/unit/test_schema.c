@@ -2,7 +2,7 @@
 #include "support.h"
 
 #include "base/arith.h"
-#include "chat/schema.h"
+#include "chat/reply/schema.h"
 
 #include <stdlib.h>
 #include <string.h>

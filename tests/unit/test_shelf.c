@@ -2,7 +2,7 @@
 #include "rig.h"
 #include "support.h"
 
-#include "base/os.h"
+#include "base/os/os.h"
 #include "base/path.h"
 
 #include <dirent.h>

@@ -2,7 +2,7 @@
 #include "support.h"
 
 #include "base/arith.h"
-#include "chat/parser.h"
+#include "chat/reply/parser.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -3,7 +3,7 @@
 #include "mock_source.h"
 #include "support.h"
 
-#include "store/relay.h"
+#include "store/host_cache.h"
 #include "store/store.h"
 
 #include <stdlib.h>

@@ -3,8 +3,8 @@
 
 #include "base/arith.h"
 #include "base/array.h"
-#include "base/cgroup.h"
 #include "base/ledger.h"
+#include "base/os/cgroup.h"
 #include "base/pool.h"
 
 #include <stdlib.h>

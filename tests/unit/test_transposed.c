@@ -1,6 +1,6 @@
 /* Products with transposed matrices are plain sums in order, on every kernel set. */
+#include "backend/cpu/kernels.h"
 #include "base/arith.h"
-#include "kernels/set.h"
 #include "support.h"
 
 #include <math.h>

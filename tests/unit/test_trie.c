@@ -1,7 +1,7 @@
 /* What the prefix cache forgets when it knows as many pages as it can. */
 #include "support.h"
 
-#include "engine/trie.h"
+#include "kv/prefix/tree.h"
 
 #include <stdlib.h>
 #include <unistd.h>

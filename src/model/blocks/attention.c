@@ -1,7 +1,7 @@
 /* Grouped-query attention, over all the past or a window of it. */
 #include "model/blocks/attention.h"
 
-#include "model/blocks/recall.h"
+#include "model/blocks/kv_stream.h"
 
 /* Binds the first `count` of queries, keys and values. */
 static void bind_inputs(struct binder *binder, struct attention_weights *w, enum reach reach, unsigned count)

@@ -2,8 +2,8 @@
  * on the device. It never sees a family, a file or an instruction set. */
 #pragma once
 
+#include "kv/runs.h"
 #include "model/binder.h"
-#include "model/runs.h"
 
 struct pass {
     const struct blueprint *blueprint;

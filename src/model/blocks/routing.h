@@ -1,7 +1,7 @@
 /* From one row's scores to its experts and their weights, on the host. */
 #pragma once
 
-#include "model/description.h"
+#include "model/config.h"
 
 /* For a sigmoid router: replaces the scores with their sigmoids, and writes what experts are chosen by. */
 void routing_rank(const struct description *description, float *scores, const float *bias, float *ranks);

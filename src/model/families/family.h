@@ -1,7 +1,7 @@
 /* A family is its defaults, and a function that reads what sets it apart from Llama. */
 #pragma once
 
-#include "model/description.h"
+#include "model/config.h"
 #include "model/families/settings.h"
 
 struct family {

@@ -2,7 +2,7 @@
  * small ones become json-c trees. */
 #pragma once
 
-#include "base/json_scan.h"
+#include "base/json/scan.h"
 #include "text/tokenizer/parts.h"
 
 struct json_load {

@@ -1,0 +1,145 @@
+/* The kernel set for AVX2 with FMA and F16C. */
+#define LANES 8
+#define ATTENTION_VECTORS 2
+#define FEW_INPUTS 4
+#define INPUTS_AT_ONCE 4
+#define PAIRED_WORDS 4
+#define RAISE_8_BITS 0 /* raised, a pair of products would overflow 16 bits */
+
+#include "backend/cpu/simd/loops.h"
+#include "backend/cpu/simd/matmul.h"
+
+#include <immintrin.h>
+
+INLINE floats multiply_add(floats a, floats b, floats sum)
+{
+    return _mm256_fmadd_ps(a, b, sum);
+}
+
+INLINE floats larger(floats a, floats b)
+{
+    return _mm256_max_ps(a, b);
+}
+
+INLINE floats smaller(floats a, floats b)
+{
+    return _mm256_min_ps(a, b);
+}
+
+INLINE float largest_lane(floats values)
+{
+    __m128 four = _mm_max_ps(_mm256_castps256_ps128(values), _mm256_extractf128_ps(values, 1));
+    __m128 two = _mm_max_ps(four, _mm_movehl_ps(four, four));
+    return _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)));
+}
+
+INLINE __m128i low_128(__m256i values)
+{
+    return _mm256_castsi256_si128(values);
+}
+
+INLINE __m128i high_128(__m256i values)
+{
+    return _mm256_extracti128_si256(values, 1);
+}
+
+INLINE int32_t sum_of_lanes(integers values)
+{
+    __m128i four = _mm_add_epi32(low_128((__m256i)values), high_128((__m256i)values));
+    __m128i two = _mm_add_epi32(four, _mm_unpackhi_epi64(four, four));
+    return _mm_cvtsi128_si32(_mm_add_epi32(two, _mm_srli_epi64(two, 32)));
+}
+
+INLINE floats load_halves(const uint16_t *from)
+{
+    return _mm256_cvtph_ps(_mm_loadu_si128((const void *)from));
+}
+
+INLINE void store_halves(uint16_t *to, floats values)
+{
+    _mm_storeu_si128((void *)to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+
+INLINE void store_bytes(int8_t *to, integers values)
+{
+    __m128i packed = _mm_packs_epi32(low_128((__m256i)values), high_128((__m256i)values));
+    _mm_storel_epi64((void *)to, _mm_packs_epi16(packed, packed));
+}
+
+INLINE floats low_halves(words values)
+{
+    __m256i low = (__m256i)(values & 0xffff);
+    return _mm256_cvtph_ps(_mm_packus_epi32(low_128(low), high_128(low)));
+}
+
+INLINE words pick_bytes(words table, words picks)
+{
+    return (words)_mm256_shuffle_epi8((__m256i)table, (__m256i)picks);
+}
+
+INLINE void load_4_words(words *out, struct source rows, size_t offset)
+{
+    __m256i in[4];
+    UNROLL
+    for (unsigned i = 0; i < 4; i++) {
+        const uint8_t *row = rows.bytes + offset + i * rows.stride;
+        in[i] = _mm256_loadu2_m128i((const void *)(row + 4 * rows.stride), (const void *)row);
+    }
+    __m256i low01 = _mm256_unpacklo_epi32(in[0], in[1]), high01 = _mm256_unpackhi_epi32(in[0], in[1]);
+    __m256i low23 = _mm256_unpacklo_epi32(in[2], in[3]), high23 = _mm256_unpackhi_epi32(in[2], in[3]);
+    out[0] = (words)_mm256_unpacklo_epi64(low01, low23);
+    out[1] = (words)_mm256_unpackhi_epi64(low01, low23);
+    out[2] = (words)_mm256_unpacklo_epi64(high01, high23);
+    out[3] = (words)_mm256_unpackhi_epi64(high01, high23);
+}
+
+INLINE void load_8_words(words *out, struct source rows, size_t offset)
+{
+    load_4_words(out, rows, offset);
+    load_4_words(out + 4, rows, offset + 16);
+}
+
+/* Below 8 bits a partial is a pair of 16-bit sums. Each step adds at most 2 * 127 * (2^bits - 1) to one. */
+INLINE unsigned dot_run(unsigned bits)
+{
+    return bits == 8 ? CHUNK / 4 : 128U >> bits;
+}
+
+INLINE words add_pair_products(words sum, words a, words b)
+{
+    return sum + (words)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+}
+
+/* Left alone, GCC regroups a chain of integer additions into a tree, which needs more registers than exist.
+ */
+INLINE words in_order(words sum)
+{
+    __asm__("" : "+x"(sum));
+    return sum;
+}
+
+INLINE words dot_step(words partial, words weights, words inputs, unsigned bits)
+{
+    __m256i w = (__m256i)weights, x = (__m256i)inputs;
+    if (bits < 8)
+        return in_order((words)_mm256_add_epi16((__m256i)partial, _mm256_maddubs_epi16(w, x)));
+    __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w));
+    return in_order(add_pair_products(partial, (words)pairs, (words)_mm256_set1_epi16(1)));
+}
+
+INLINE words dot_factor(words scale, unsigned bits)
+{
+    return bits == 8 ? scale : (scale & 0xffff) | scale << 16;
+}
+
+INLINE words dot_scaled(words partial, words factor, unsigned bits)
+{
+    return bits == 8 ? partial * factor : add_pair_products((words){0}, partial, factor);
+}
+
+INLINE words dot_value(words partial, unsigned bits)
+{
+    return bits == 8 ? partial : dot_scaled(partial, (words)_mm256_set1_epi16(1), bits);
+}
+
+const struct kernel_set avx2_kernels = {"avx2", .multiply = multiply, SHARED_LOOPS};

@@ -1,0 +1,101 @@
+/* The kernel set for 64-bit Arm with the dot-product instructions. */
+#define LANES 4
+#define ATTENTION_VECTORS 4
+#define FEW_INPUTS 1
+#define INPUTS_AT_ONCE 6
+#define PAIRED_WORDS 8
+#define RAISE_8_BITS 0 /* the instruction takes signed weights */
+
+#include "backend/cpu/simd/loops.h"
+#include "backend/cpu/simd/matmul.h"
+
+#include <arm_neon.h>
+
+INLINE floats multiply_add(floats a, floats b, floats sum)
+{
+    return vfmaq_f32(sum, a, b);
+}
+
+/* The maximum instructions treat NaNs and zeros in their own way, so compare and select. */
+INLINE floats larger(floats a, floats b)
+{
+    return vbslq_f32(vcgtq_f32(a, b), a, b);
+}
+
+INLINE floats smaller(floats a, floats b)
+{
+    return vbslq_f32(vcltq_f32(a, b), a, b);
+}
+
+INLINE float largest_lane(floats values)
+{
+    return vmaxvq_f32(values);
+}
+
+INLINE int32_t sum_of_lanes(integers values)
+{
+    return vaddvq_s32(values);
+}
+
+INLINE floats load_halves(const uint16_t *from)
+{
+    return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from)));
+}
+
+INLINE void store_halves(uint16_t *to, floats values)
+{
+    vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(values)));
+}
+
+INLINE void store_bytes(int8_t *to, integers values)
+{
+    int16x4_t narrow = vmovn_s32(values);
+    int8x8_t bytes = vmovn_s16(vcombine_s16(narrow, narrow));
+    memcpy(to, &bytes, LANES);
+}
+
+INLINE floats low_halves(words values)
+{
+    return vcvt_f32_f16(vreinterpret_f16_u16(vmovn_u32(values)));
+}
+
+INLINE words pick_bytes(words table, words picks)
+{
+    return (words)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)picks);
+}
+
+INLINE void load_4_words(words *out, struct source rows, size_t offset)
+{
+    words in[4];
+    UNROLL
+    for (unsigned i = 0; i < 4; i++)
+        in[i] = (words)vld1q_u8(rows.bytes + offset + i * rows.stride);
+    words low02 = vzip1q_u32(in[0], in[2]), high02 = vzip2q_u32(in[0], in[2]);
+    words low13 = vzip1q_u32(in[1], in[3]), high13 = vzip2q_u32(in[1], in[3]);
+    out[0] = vzip1q_u32(low02, low13);
+    out[1] = vzip2q_u32(low02, low13);
+    out[2] = vzip1q_u32(high02, high13);
+    out[3] = vzip2q_u32(high02, high13);
+}
+
+INLINE void load_8_words(words *out, struct source rows, size_t offset)
+{
+    load_4_words(out, rows, offset);
+    load_4_words(out + 4, rows, offset + 16);
+}
+
+INLINE words dot_step(words partial, words weights, words inputs, unsigned bits)
+{
+    (void)bits;
+    return (words)vdotq_s32((integers)partial, (int8x16_t)weights, (int8x16_t)inputs);
+}
+
+INLINE words add_pair_products(words sum, words a, words b)
+{
+    int16x8_t x = (int16x8_t)a, y = (int16x8_t)b;
+    return sum + (words)vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
+}
+
+#include "backend/cpu/simd/wide_dots.h"
+
+const struct kernel_set neon_kernels = {"neon", .multiply = multiply, SHARED_LOOPS};

@@ -1,0 +1,321 @@
+/* The driver is loaded when a GPU is first wanted, so the program also runs where there is none. */
+#include "backend/cuda/driver.h"
+
+#include "base/error.h"
+
+#ifdef SLUICE_CUDA_IMAGE
+
+#include "base/arith.h"
+
+#include <cuda.h>
+#include <dlfcn.h>
+#include <stdlib.h>
+
+/* The kernels, as nvcc built them. */
+__asm__(".pushsection .rodata\n.balign 16\nkernel_image: .incbin \"" SLUICE_CUDA_IMAGE "\"\n.popsection");
+extern const char kernel_image[] __attribute__((visibility("hidden")));
+
+/* clang-format off */
+#define EACH_FUNCTION(X)                                                                                     \
+    X(cuInit) X(cuGetErrorString) X(cuDeviceGet) X(cuDeviceGetName) X(cuDeviceGetAttribute)                  \
+    X(cuDevicePrimaryCtxRetain) X(cuDevicePrimaryCtxRelease) X(cuCtxSetCurrent) X(cuCtxSetLimit)             \
+    X(cuModuleLoadData) X(cuModuleUnload) X(cuModuleGetFunction) X(cuFuncGetAttribute) X(cuLaunchKernelEx)   \
+    X(cuStreamCreate) X(cuStreamDestroy) X(cuStreamQuery) X(cuStreamSynchronize)                             \
+    X(cuEventCreate) X(cuEventDestroy) X(cuEventRecord) X(cuEventQuery)                                      \
+    X(cuMemGetInfo) X(cuMemAddressReserve) X(cuMemAddressFree) X(cuMemCreate) X(cuMemRelease) X(cuMemMap)    \
+    X(cuMemUnmap) X(cuMemSetAccess) X(cuMemHostRegister) X(cuMemHostUnregister) X(cuMemHostGetDevicePointer) \
+    X(cuMemcpyHtoDAsync) X(cuMemcpyDtoHAsync) X(cuDeviceTotalMem)
+/* clang-format on */
+
+enum { EVENTS = 256, OLDEST_CAPABILITY = 75, THREAD_STACK = 64 };
+
+/* From this generation on, kernels are built to start while the one before them runs. */
+enum { FIRST_OVERLAPPING = 90 };
+
+struct cuda {
+    struct driver driver;
+#define DECLARE(name) __typeof__(name) *(name);
+    EACH_FUNCTION(DECLARE)
+    CUdevice device;
+    CUcontext context;
+    CUmodule module;
+    CUfunction kernels[KERNELS];
+    CUresult result; /* of the last call */
+    CUstream computing, copying;
+    CUevent events[EVENTS];
+    uint64_t marked, passed;
+};
+
+static const struct {
+    const char *name;
+    unsigned threads;
+} kernels[KERNELS] = {
+#define DESCRIBE(name, threads, type) {"sluice_" #name, threads},
+    EACH_KERNEL(DESCRIBE)};
+
+static bool succeeds(struct cuda *cuda, CUresult result)
+{
+    cuda->result = result;
+    if (result && !cuda->driver.failure && cuda->cuGetErrorString(result, &cuda->driver.failure))
+        cuda->driver.failure = "an unknown error";
+    return !result;
+}
+
+#define CALL(function, ...) (!cuda->driver.failure && succeeds(cuda, cuda->function(__VA_ARGS__)))
+
+/* An engine may move from thread to thread. */
+static struct cuda *enter(struct driver *driver)
+{
+    struct cuda *cuda = (struct cuda *)driver;
+    cuda->cuCtxSetCurrent(cuda->context);
+    return cuda;
+}
+
+static buffer *as_buffer(CUdeviceptr address)
+{
+    return (buffer *)address; /* NOLINT(performance-no-int-to-ptr): the driver's addresses are integers */
+}
+
+static uint64_t free_memory(struct driver *driver)
+{
+    struct cuda *cuda = enter(driver);
+    size_t available, total;
+    return CALL(cuMemGetInfo, &available, &total) ? available : 0;
+}
+
+static buffer *reserve(struct driver *driver, uint64_t bytes)
+{
+    CUdeviceptr start;
+    return enter(driver)->cuMemAddressReserve(&start, bytes, GRANULE, 0, 0) ? NULL : as_buffer(start);
+}
+
+static void unreserve(struct driver *driver, buffer *start, uint64_t bytes)
+{
+    enter(driver)->cuMemAddressFree((CUdeviceptr)start, bytes);
+}
+
+static void unmap(struct driver *driver, buffer *start, uint64_t bytes)
+{
+    struct cuda *cuda = enter(driver);
+    for (uint64_t at = 0; at < bytes; at += GRANULE)
+        cuda->cuMemUnmap((CUdeviceptr)start + at, GRANULE);
+}
+
+/* Each granule is an allocation of its own, since one can only be freed whole. */
+static bool map(struct driver *driver, buffer *start, uint64_t bytes)
+{
+    struct cuda *cuda = enter(driver);
+    CUmemLocation here = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = cuda->device};
+    CUmemAllocationProp kind = {.type = CU_MEM_ALLOCATION_TYPE_PINNED, .location = here};
+    uint64_t mapped = 0;
+    for (CUmemGenericAllocationHandle granule; mapped < bytes; mapped += GRANULE) {
+        if (cuda->cuMemCreate(&granule, GRANULE, &kind, 0))
+            break;
+        CUresult result = cuda->cuMemMap((CUdeviceptr)start + mapped, GRANULE, 0, granule, 0);
+        cuda->cuMemRelease(granule);
+        if (result)
+            break;
+    }
+    CUmemAccessDesc access = {here, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    if (mapped == bytes && (!bytes || !cuda->cuMemSetAccess((CUdeviceptr)start, bytes, &access, 1)))
+        return true;
+    unmap(driver, start, mapped);
+    return false;
+}
+
+static buffer *pin(struct driver *driver, void *memory, uint64_t bytes)
+{
+    struct cuda *cuda = enter(driver);
+    CUdeviceptr address;
+    return cuda->cuMemHostRegister(memory, bytes, CU_MEMHOSTREGISTER_DEVICEMAP) ||
+                   cuda->cuMemHostGetDevicePointer(&address, memory, 0)
+               ? NULL
+               : as_buffer(address);
+}
+
+static void unpin(struct driver *driver, void *memory)
+{
+    enter(driver)->cuMemHostUnregister(memory);
+}
+
+static void launch(struct driver *driver, enum kernel kernel, struct grid grid, const void *argument)
+{
+    struct cuda *cuda = enter(driver);
+    CUlaunchAttribute early = {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+                               .value.programmaticStreamSerializationAllowed = 1};
+    CUlaunchConfig shape = {grid.x,
+                            grid.y,
+                            grid.z,
+                            kernels[kernel].threads,
+                            1,
+                            1,
+                            .hStream = cuda->computing,
+                            .attrs = &early,
+                            .numAttrs = driver->code >= FIRST_OVERLAPPING};
+    (void)CALL(cuLaunchKernelEx, &shape, cuda->kernels[kernel], (void *[]){(void *)argument}, NULL);
+}
+
+static bool has_ended(struct cuda *cuda, CUresult state)
+{
+    return state != CUDA_ERROR_NOT_READY && succeeds(cuda, state);
+}
+
+static bool is_idle(struct driver *driver)
+{
+    struct cuda *cuda = enter(driver);
+    return has_ended(cuda, cuda->cuStreamQuery(cuda->computing)) || driver->failure;
+}
+
+static void send_bytes(struct driver *driver, buffer *to, const void *from, uint64_t bytes)
+{
+    struct cuda *cuda = enter(driver);
+    (void)CALL(cuMemcpyHtoDAsync, (CUdeviceptr)to, from, bytes, cuda->copying);
+}
+
+static void retrieve_bytes(struct driver *driver, void *to, const buffer *from, uint64_t bytes)
+{
+    struct cuda *cuda = enter(driver);
+    (void)CALL(cuMemcpyDtoHAsync, to, (CUdeviceptr)from, bytes, cuda->copying);
+}
+
+static bool passed(struct driver *driver, uint64_t mark)
+{
+    struct cuda *cuda = enter(driver);
+    while (cuda->passed < mark && has_ended(cuda, cuda->cuEventQuery(cuda->events[cuda->passed % EVENTS])))
+        cuda->passed++;
+    return cuda->passed >= mark || driver->failure;
+}
+
+static uint64_t mark(struct driver *driver)
+{
+    struct cuda *cuda = enter(driver);
+    while (!passed(driver, saturating_sub(cuda->marked + 1, EVENTS)))
+        ;
+    (void)CALL(cuEventRecord, cuda->events[cuda->marked % EVENTS], cuda->copying);
+    return ++cuda->marked;
+}
+
+/* The library stays loaded: it has threads of its own. */
+static void close_cuda(struct driver *driver)
+{
+    struct cuda *cuda = (struct cuda *)driver;
+    if (cuda->context) {
+        enter(driver);
+        CUstream streams[] = {cuda->computing, cuda->copying};
+        for (size_t i = 0; i < COUNT_OF(streams) && streams[i]; i++) {
+            cuda->cuStreamSynchronize(streams[i]);
+            cuda->cuStreamDestroy(streams[i]);
+        }
+        for (size_t i = 0; i < EVENTS && cuda->events[i]; i++)
+            cuda->cuEventDestroy(cuda->events[i]);
+        if (cuda->module)
+            cuda->cuModuleUnload(cuda->module);
+        cuda->cuDevicePrimaryCtxRelease(cuda->device);
+    }
+    free(cuda);
+}
+
+static bool load_library(struct cuda *cuda, sl_error *error)
+{
+    void *library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
+    if (!library)
+        return FAIL(error, SL_ERROR_NOT_FOUND,
+                    "NVIDIA's driver is not installed; install it, or use the CPU");
+    bool whole = true;
+/* The header renames some functions to their latest versions. */
+#define QUOTE(name) #name
+#define LOAD(name) whole &= (cuda->name = dlsym(library, QUOTE(name))) != NULL;
+    EACH_FUNCTION(LOAD)
+    return whole ||
+           FAIL(error, SL_ERROR_UNSUPPORTED, "NVIDIA's driver is too old; update it, or use the CPU");
+}
+
+static uint32_t attribute(struct cuda *cuda, CUdevice_attribute which)
+{
+    int value;
+    return CALL(cuDeviceGetAttribute, &value, which, cuda->device) ? (uint32_t)value : 0;
+}
+
+static bool find_gpu(struct cuda *cuda, sl_error *error)
+{
+    struct driver *d = &cuda->driver;
+    size_t memory;
+    if (!CALL(cuInit, 0) || !CALL(cuDeviceGet, &cuda->device, 0) ||
+        !CALL(cuDeviceTotalMem, &memory, cuda->device) ||
+        !CALL(cuDeviceGetName, d->name, sizeof d->name, cuda->device))
+        return FAIL(error, SL_ERROR_UNSUPPORTED,
+                    "there is no GPU to use: %s; check nvidia-smi, or use the CPU", d->failure);
+    d->memory = memory;
+    d->integrated = attribute(cuda, CU_DEVICE_ATTRIBUTE_INTEGRATED);
+    d->major = attribute(cuda, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
+    d->minor = attribute(cuda, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+    d->processors = attribute(cuda, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+    d->processor_threads = attribute(cuda, CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR);
+    if (10 * d->major + d->minor < OLDEST_CAPABILITY)
+        return FAIL(error, SL_ERROR_UNSUPPORTED,
+                    "the %s has compute capability %u.%u, and Sluice needs 7.5 or more; use the CPU", d->name,
+                    d->major, d->minor);
+    return attribute(cuda, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED) ||
+           FAIL(error, SL_ERROR_UNSUPPORTED, "the %s cannot map memory piece by piece here; use the CPU",
+                d->name);
+}
+
+static bool start(struct driver *d, sl_error *error)
+{
+    struct cuda *cuda = (struct cuda *)d;
+    int version = 0;
+    /* By default each thread that the GPU can hold has a stack of 1 KiB, which the kernels hardly use. */
+    bool ok = CALL(cuDevicePrimaryCtxRetain, &cuda->context, cuda->device) &&
+              CALL(cuCtxSetCurrent, cuda->context) &&
+              CALL(cuCtxSetLimit, CU_LIMIT_STACK_SIZE, THREAD_STACK) &&
+              CALL(cuModuleLoadData, &cuda->module, kernel_image) &&
+              CALL(cuStreamCreate, &cuda->computing, CU_STREAM_NON_BLOCKING) &&
+              CALL(cuStreamCreate, &cuda->copying, CU_STREAM_NON_BLOCKING);
+    for (size_t i = 0; ok && i < KERNELS; i++)
+        ok = CALL(cuModuleGetFunction, &cuda->kernels[i], cuda->module, kernels[i].name) &&
+             CALL(cuFuncGetAttribute, &version, CU_FUNC_ATTRIBUTE_PTX_VERSION, cuda->kernels[i]);
+    for (size_t i = 0; ok && i < EVENTS; i++)
+        ok = CALL(cuEventCreate, &cuda->events[i], CU_EVENT_DISABLE_TIMING);
+    d->code = (uint32_t)version;
+    bool occupied = cuda->result == CUDA_ERROR_OUT_OF_MEMORY || cuda->result == CUDA_ERROR_DEVICE_UNAVAILABLE;
+    return ok || FAIL(error, occupied ? SL_ERROR_MEMORY : SL_ERROR_UNSUPPORTED,
+                      "cannot start the %s: %s; %s, or use --device cpu", d->name, d->failure,
+                      occupied ? "close programs that use it" : "update its driver");
+}
+
+struct driver *driver_open(sl_error *error)
+{
+    struct cuda *cuda = allocate(1, sizeof *cuda, error);
+    if (!cuda)
+        return NULL;
+    cuda->driver = (struct driver){.start = start,
+                                   .close = close_cuda,
+                                   .free_memory = free_memory,
+                                   .reserve = reserve,
+                                   .map = map,
+                                   .unmap = unmap,
+                                   .unreserve = unreserve,
+                                   .pin = pin,
+                                   .unpin = unpin,
+                                   .launch = launch,
+                                   .is_idle = is_idle,
+                                   .send = send_bytes,
+                                   .retrieve = retrieve_bytes,
+                                   .mark = mark,
+                                   .passed = passed};
+    if (load_library(cuda, error) && find_gpu(cuda, error))
+        return &cuda->driver;
+    close_cuda(&cuda->driver);
+    return NULL;
+}
+
+#else
+
+struct driver *driver_open(sl_error *error)
+{
+    error_set(error, SL_ERROR_NOT_FOUND,
+              "this Sluice was built without CUDA; build it again with nvcc on the PATH, or use the CPU");
+    return NULL;
+}
+
+#endif

@@ -1,0 +1,150 @@
+/* The operations that a model is made of, on whatever runs them.
+ *
+ * Callers enqueue operations on opaque buffers. Operations take effect in order; host arrays that are passed
+ * to one may be reused as soon as the call returns. The CPU runs each at once.
+ *
+ * Every result depends only on the data of its own row: never on other rows, threads or the kernel set. */
+#pragma once
+
+#include "backend/activations.h"
+#include "backend/attention.h"
+#include "backend/matmul.h"
+#include "backend/recurrence.h"
+#include "base/ledger.h"
+
+struct region {
+    buffer *start;
+    uint64_t bytes;
+};
+
+/* Raise it with any change to a result's bits, so that keys and values saved before are not mixed in. */
+enum { ARITHMETIC_REVISION = 3 };
+
+/* Stands for everything that was enqueued before it was taken. */
+typedef uint64_t fence;
+
+/* What products and attention have done so far, to set against the machine's limits. */
+struct work_done {
+    uint64_t bytes; /* of weights, keys and values */
+    uint64_t integer_multiply_adds, float_multiply_adds;
+    uint64_t link_bytes; /* of weights, sent to it */
+};
+
+/* The least that attending needs: each slot once for a sequence, and each once for a query that sees it. */
+void attention_count_work(const struct attention *attention, const struct stretch *stretch,
+                          struct work_done *done);
+
+/* The way between the host's memory and a device's own. Copies run in order, beside the operations and not
+ * among them. */
+struct link {
+    /* Pinned memory is copied faster and in the background. One copy may not span two such regions. */
+    void (*pin)(struct link *, void *memory, uint64_t bytes);
+    void (*unpin)(struct link *, void *memory);
+    void (*send)(struct link *, buffer *to, const void *from, uint64_t bytes);
+    void (*retrieve)(struct link *, void *to, const buffer *from, uint64_t bytes);
+    fence (*mark)(struct link *);
+    bool (*passed)(struct link *, fence mark);
+};
+
+struct device {
+    const char *name;
+    struct ledger *ledger;
+    struct link *link; /* NULL where its memory is the host's */
+    struct work_done done;
+    void (*close)(struct device *);
+    /* Waits for all operations, and says whether all since the last check have worked. */
+    bool (*check)(struct device *, sl_error *error);
+
+    /* Zeroed memory, charged to the device's ledger. */
+    buffer *(*allocate)(struct device *, uint64_t bytes, sl_error *error);
+    void (*release)(struct device *, buffer *memory, uint64_t bytes);
+    /* Addresses for memory that grows and shrinks. The caller charges what it commits, in whole extents, and
+     * discards it. */
+    buffer *(*reserve)(struct device *, uint64_t bytes, sl_error *error);
+    bool (*commit)(struct device *, buffer *memory, uint64_t bytes, sl_error *error);
+    /* Optional before use. The first touch of a page can cost more than reading it from disk, and this shares
+     * that out, where a read would leave it all to the thread that asks. */
+    void (*populate)(struct device *, const struct region *regions, uint32_t count);
+    void (*discard)(struct device *, buffer *memory, uint64_t bytes);
+    void (*unreserve)(struct device *, buffer *memory, uint64_t bytes);
+    void (*write)(struct device *, buffer *to, const void *from, uint64_t bytes);
+    /* The bytes are there once a later fence has been waited for. */
+    void (*read)(struct device *, void *to, const buffer *from, uint64_t bytes);
+    void (*copy)(struct device *, buffer *to, const buffer *from, uint64_t bytes);
+    void (*copy_rows)(struct device *, struct rows to, struct rows from);
+    fence (*mark)(struct device *);
+    void (*wait)(struct device *, fence mark);
+
+    /* Weights as floats. */
+    void (*decode)(struct device *, struct rows output, struct weights weights);
+    /* Floats as BF16. */
+    void (*shorten)(struct device *, buffer *to, const buffer *from, uint32_t count);
+    /* Optional: converts an operand for weights of this type ahead of its products. */
+    void (*prepare)(struct device *, struct operand *operand, enum dtype type);
+    /* Up to PRODUCT_BATCH that do not depend on each other. */
+    void (*multiply)(struct device *, const struct product *products, uint32_t count);
+    void (*multiply_transposed)(struct device *, const struct transposed_product *product);
+
+    /* In these, the output may be an input. `gain` may be NULL. */
+    void (*normalize)(struct device *, struct rows output, struct rows input, const buffer *gain,
+                      float epsilon);
+    void (*scale)(struct device *, struct rows rows, float factor);
+    /* The same, by one of a model's numbers. */
+    void (*scale_by)(struct device *, struct rows rows, const buffer *factor);
+    /* x = limit * tanh(x / limit) */
+    void (*cap)(struct device *, struct rows rows, float limit);
+    /* A stride of zero adds one row to all. */
+    void (*add)(struct device *, struct rows sum, struct rows addend, float factor);
+    /* output = activation(gate) * value. A gate of one column serves its whole row. */
+    void (*gate)(struct device *, struct rows output, struct rows gate, struct rows value,
+                 enum activation activation);
+    void (*xielu)(struct device *, struct rows rows, const buffer *const numbers[XIELU_NUMBERS]);
+    /* output = input * (gain + base). A gain serves an equal share of the columns. `base` may be NULL. */
+    void (*modulate)(struct device *, struct rows output, struct rows input, struct rows gains,
+                     const buffer *base);
+    /* A row of `turns` has cosines and then sines, and serves an equal share of `heads`. */
+    void (*rotate)(struct device *, struct rows heads, struct rows turns, enum pairing pairing);
+    /* Output row i is the sum, in order, of its `each` picks of `input` times their weights. */
+    void (*blend)(struct device *, struct rows output, struct rows input, const uint32_t *picks,
+                  const float *weights, uint32_t each);
+
+    /* Puts the spans' rows of keys and values in their slots. */
+    void (*remember)(struct device *, const struct attention *attention, struct rows keys,
+                     struct rows values);
+    /* Adds a stretch to the carry of one sequence's spans. Where stretches are cut changes no result. */
+    void (*attend_stretch)(struct device *, const struct attention *attention, struct stretch stretch);
+    void (*attend)(struct device *, const struct attention *attention);
+    void (*move_slot)(struct device *, buffer *const *pages, struct kv_shape kv, uint32_t to, uint32_t from);
+
+    void (*convolve)(struct device *, const struct convolution *convolution);
+    void (*recur)(struct device *, const struct recurrence *recurrence);
+
+    /* Brings the host a row's largest values in the order of their columns: at least `wanted`, at most
+     * SIFT_CAPACITY, and none below one that is left out. Returns how many, or zero if it cannot. It is NULL
+     * where the whole row is at hand anyway. */
+    uint32_t (*sift)(struct device *, struct rows row, uint32_t wanted, sl_token *columns, float *values);
+};
+
+static inline void device_finish(struct device *device)
+{
+    device->wait(device, device->mark(device));
+}
+
+/* The lasting name of a kernel set that this CPU runs, or of the best for NULL. */
+const char *cpu_kernels(const char *name, sl_error *error);
+
+struct device *cpu_open(const char *kernels, unsigned threads, struct ledger *ledger, sl_error *error);
+
+/* What cpu_open charges to the ledger. */
+uint64_t cpu_bytes(unsigned threads);
+
+/* The CPU's buffers are host memory, so the disk can fill them. */
+static inline buffer *cpu_buffer(const void *memory)
+{
+    return (buffer *)memory;
+}
+
+static inline uint8_t *cpu_memory(const buffer *memory)
+{
+    return (uint8_t *)memory;
+}

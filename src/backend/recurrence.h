@@ -1,0 +1,43 @@
+/* What a device is told of recurrences. Each reads its state `from` one buffer and leaves it in another, or
+ * the same. */
+#pragma once
+
+#include "backend/rows.h"
+
+#include <stdbool.h>
+
+enum { CONVOLUTION_TAP_LIMIT = 8 };
+
+/* A causal convolution of each column. The state is the last taps - 1 input rows. */
+struct convolution {
+    struct rows input, output;
+    uint32_t taps;
+    const buffer *weights; /* a row for each tap, oldest first */
+    const buffer *bias;    /* or NULL */
+    bool then_silu;
+    const buffer *from;
+    buffer *to;
+};
+
+/* Both let a matrix decay, write a value under a key, and read with a query. The gated delta rule writes only
+ * what the key does not recall already. Mamba-2 writes it all, and lets some of the value skip the state. */
+enum rule { RULE_DELTA, RULE_MAMBA };
+
+/* The state is a key_size by value_size matrix for each value head. */
+struct memory_shape {
+    enum rule rule;
+    uint32_t key_heads, value_heads, key_size, value_size;
+    bool tiled;          /* value heads take the key heads in turn, and not in groups */
+    bool negative_rates; /* rates of decay are given as their negatives, and not as their logarithms */
+};
+
+struct recurrence {
+    struct memory_shape shape;
+    struct rows queries, keys, values;
+    /* A column for each value head, before their activations. Only the delta rule has strengths. */
+    struct rows decay, strength;
+    const buffer *decay_bias, *rates, *skips;
+    struct rows output;
+    const buffer *from;
+    buffer *to;
+};

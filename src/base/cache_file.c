@@ -1,0 +1,93 @@
+#include "base/cache_file.h"
+
+#include "base/file.h"
+#include "base/path.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <time.h>
+#include <unistd.h>
+#include <xxhash.h>
+
+enum { STALE_SECONDS = 30 * 24 * 3600 };
+
+struct header {
+    char magic[8];
+    uint32_t version, file_bytes;
+    uint64_t key, checksum;
+};
+
+static struct header header_for(struct memo memo, const void *contents)
+{
+    struct header header = {"", memo.version, sizeof header + memo.bytes, memo.key,
+                            XXH3_64bits(contents, memo.bytes)};
+    memcpy(header.magic, memo.magic, sizeof header.magic);
+    return header;
+}
+
+static char *path_in(const char *folder, struct memo memo)
+{
+    return folder ? string_format(&(sl_error){0}, "%s/%s-%016" PRIx64, folder, memo.name, memo.key) : NULL;
+}
+
+static bool is_fresh(const char *path)
+{
+    struct stat status;
+    return stat(path, &status) == 0 && llabs((long long)(time(NULL) - status.st_mtime)) < STALE_SECONDS;
+}
+
+bool memo_load(struct memo memo, void *contents)
+{
+    sl_error ignored;
+    char *folder = path_user_cache(&ignored), *path = path_in(folder, memo);
+    struct string file = {0};
+    size_t file_bytes = sizeof(struct header) + memo.bytes;
+    bool ok =
+        path && is_fresh(path) && file_read(path, file_bytes, &file, &ignored) && file.count == file_bytes;
+    if (ok) {
+        struct header expected = header_for(memo, file.items + sizeof expected);
+        ok = memcmp(file.items, &expected, sizeof expected) == 0;
+        if (ok)
+            memcpy(contents, file.items + sizeof expected, memo.bytes);
+    }
+    free(file.items);
+    free(path);
+    free(folder);
+    return ok;
+}
+
+static void remove_stale(const char *folder, const char *name)
+{
+    sl_error ignored;
+    struct names names = {0};
+    path_list(folder, &names, &ignored);
+    for (size_t i = 0; i < names.count; i++) {
+        bool ours = strncmp(names.items[i], name, strlen(name)) == 0 && names.items[i][strlen(name)] == '-';
+        char *path = ours ? path_join(folder, names.items[i], &ignored) : NULL;
+        if (path && !is_fresh(path))
+            unlink(path);
+        free(path);
+    }
+    names_free(&names);
+}
+
+void memo_save(struct memo memo, const void *contents)
+{
+    sl_error ignored;
+    char *folder = path_user_cache(&ignored), *path = path_in(folder, memo);
+    char *pattern = path ? string_format(&ignored, "%s.XXXXXX", path) : NULL;
+    struct header header = header_for(memo, contents);
+    struct string file = {0};
+    if (pattern && string_append(&file, &header, sizeof header, &ignored) &&
+        string_append(&file, contents, memo.bytes, &ignored)) {
+        path_make_parents(path, 0700);
+        remove_stale(folder, memo.name);
+        file_replace(path, pattern, file.items, file.count, 0600);
+    }
+    free(file.items);
+    free(pattern);
+    free(path);
+    free(folder);
+}

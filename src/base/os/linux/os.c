@@ -1,0 +1,151 @@
+#include "base/os/os.h"
+
+#include "base/arith.h"
+#include "base/os/cgroup.h"
+
+#include <malloc.h>
+#include <poll.h>
+#include <sched.h>
+#include <stdio.h>
+#include <sys/auxv.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+enum { HUGE_PAGE = 2 * MIB };
+
+/* Two threads on one core share its vector units and gain nothing, so count each core once. */
+static unsigned count_cores(const cpu_set_t *allowed)
+{
+    cpu_set_t cores;
+    CPU_ZERO(&cores);
+    for (unsigned cpu = 0; cpu < CPU_SETSIZE; cpu++) {
+        if (!CPU_ISSET(cpu, allowed))
+            continue;
+        char folder[64];
+        snprintf(folder, sizeof folder, "/sys/devices/system/cpu/cpu%u/topology", cpu);
+        uint64_t first_sibling = cpu;
+        status_number(folder, "thread_siblings_list", "", &first_sibling);
+        CPU_SET(first_sibling, &cores);
+    }
+    return (unsigned)CPU_COUNT(&cores);
+}
+
+unsigned os_core_count(void)
+{
+    cpu_set_t allowed;
+    uint64_t cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0
+                         ? count_cores(&allowed)
+                         : (uint64_t)MAX(sysconf(_SC_NPROCESSORS_ONLN), 1);
+    uint64_t quota = cgroup_limits("").cores;
+    return (unsigned)MIN(cores, quota);
+}
+
+bool os_has_arm_dot_products(void)
+{
+#ifdef __aarch64__
+    return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#else
+    return false;
+#endif
+}
+
+int os_current_cpu(void)
+{
+    return sched_getcpu();
+}
+
+void os_leave_cpu(int cpu)
+{
+    cpu_set_t allowed;
+    if (cpu < 0 || sched_getaffinity(0, sizeof allowed, &allowed) != 0)
+        return;
+    cpu_set_t others = allowed;
+    CPU_CLR((size_t)cpu, &others);
+    if (CPU_COUNT(&others) && sched_setaffinity(0, sizeof others, &others) == 0)
+        sched_setaffinity(0, sizeof allowed, &allowed);
+}
+
+struct system_memory os_system_memory(void)
+{
+    uint64_t page = (uint64_t)sysconf(_SC_PAGESIZE);
+    uint64_t available_kib = (uint64_t)sysconf(_SC_AVPHYS_PAGES) * page / KIB;
+    status_number("/proc", "meminfo", "MemAvailable:", &available_kib);
+    return (struct system_memory){(uint64_t)sysconf(_SC_PHYS_PAGES) * page, available_kib * KIB};
+}
+
+struct process_memory os_process_memory(void)
+{
+    uint64_t own_kib = 0;
+    status_number("/proc/self", "status", "RssAnon:", &own_kib);
+    struct system_memory system = os_system_memory();
+    struct cgroup_limits cgroup = cgroup_limits("");
+    return (struct process_memory){.limit = MIN(system.total, cgroup.memory),
+                                   .held = own_kib * KIB,
+                                   .room = MIN(system.available, cgroup.memory_room)};
+}
+
+uint64_t os_peak_rss(void)
+{
+    /* getrusage would also count the program that started this one. */
+    uint64_t kib = 0;
+    status_number("/proc/self", "status", "VmHWM:", &kib);
+    return kib * KIB;
+}
+
+void *os_map(size_t bytes)
+{
+    bytes = round_up(bytes, (size_t)sysconf(_SC_PAGESIZE));
+    size_t slack = bytes >= HUGE_PAGE ? HUGE_PAGE : 0;
+    char *start =
+        mmap(NULL, bytes + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (start == MAP_FAILED)
+        return NULL;
+    /* A direct read that is under way during a fork could land in the child's copy of a page. */
+    madvise(start, bytes + slack, MADV_DONTFORK);
+    if (!slack)
+        return start;
+
+    size_t head = -(uintptr_t)start % HUGE_PAGE;
+    if (head)
+        munmap(start, head);
+    munmap(start + head + bytes, slack - head);
+    madvise(start + head, bytes, MADV_HUGEPAGE);
+    return start + head;
+}
+
+void os_populate(void *memory, size_t bytes)
+{
+    const int populate_write = 23; /* Linux 5.14 has it, and older headers do not */
+    size_t lead = (uintptr_t)memory % (size_t)sysconf(_SC_PAGESIZE);
+    madvise((char *)memory - lead, lead + bytes, populate_write);
+}
+
+void os_discard(void *memory, size_t bytes)
+{
+    madvise(memory, bytes, MADV_DONTNEED);
+}
+
+void os_trim_heap(void)
+{
+#ifdef __GLIBC__
+    malloc_trim(0);
+#endif
+}
+
+void os_share_heap(void)
+{
+#ifdef __GLIBC__
+    mallopt(M_ARENA_MAX, 1);
+#endif
+}
+
+int os_socket(int family)
+{
+    return socket(family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+}
+
+bool os_peer_has_left(int socket)
+{
+    return poll(&(struct pollfd){socket, .events = POLLRDHUP}, 1, 0) > 0;
+}

@@ -1,0 +1,38 @@
+/* What every system does alike. The rest is in linux/ and darwin/. */
+#include "base/os/os.h"
+
+#include <sys/mman.h>
+#include <sys/random.h>
+#include <time.h>
+#include <unistd.h>
+
+uint64_t os_available_memory(void)
+{
+    struct process_memory memory = os_process_memory();
+    return memory.held + memory.room;
+}
+
+uint64_t os_random(void)
+{
+    uint64_t bits;
+    return getentropy(&bits, sizeof bits) == 0 ? bits : os_microseconds();
+}
+
+uint64_t os_microseconds(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    return (uint64_t)now.tv_sec * 1000000 + (uint64_t)now.tv_nsec / 1000;
+}
+
+double os_seconds(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+}
+
+void os_unmap(void *memory, size_t bytes)
+{
+    munmap(memory, bytes);
+}

@@ -1,0 +1,249 @@
+#include "chat/template/source.h"
+
+#include "base/arith.h"
+#include "base/json/scan.h"
+#include "chat/template/go_template.h"
+#include "hub/modelfile.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum { SPECIAL_TOKEN_LIMIT = 256 };
+
+#define HUB_COPY "name a GGUF copy of the model on the hub, as org/repo"
+
+static bool add_piece(struct chat_source *out, const char *name, const struct tokenizer *tokenizer,
+                      int64_t token, sl_error *error)
+{
+    if (token < 0 || (uint64_t)token >= tokenizer_size(tokenizer) ||
+        json_object_object_get_ex(out->special_tokens, name, NULL))
+        return true;
+    size_t length;
+    const char *piece = tokenizer_piece(tokenizer, (sl_token)token, &length);
+    return json_add(out->special_tokens, name, json_object_new_string_len(piece, (int)length), error);
+}
+
+static bool copy_setting(const struct catalog *catalog, const char *key, struct string *out, sl_error *error)
+{
+    json_object *text = json_member(catalog->settings, key);
+    return !json_object_is_type(text, json_type_string) ||
+           string_append(out, json_object_get_string(text), json_object_get_string_len(text), error);
+}
+
+/* Ollama shows this for a model that has no TEMPLATE, and Modelfiles copy it. */
+static bool is_placeholder(const char *template)
+{
+    static const char placeholder[] = "{{ .Prompt }}";
+    template += strspn(template, " \r\n");
+    return strncmp(template, placeholder, strlen(placeholder)) == 0 &&
+           !template[strlen(placeholder) + strspn(template + strlen(placeholder), " \r\n")];
+}
+
+/* The file's own template stays for tools, since its form of call is the one that the model was trained on.
+ */
+static bool take_go_template(const struct catalog *catalog, json_object *template, struct chat_source *out,
+                             sl_error *error)
+{
+    bool has_own = out->usual.count > 0;
+    if (has_own && !out->with_tools.items && strstr(out->usual.items, "tools"))
+        out->with_tools = out->usual;
+    else
+        free(out->usual.items);
+    out->usual = (struct string){0};
+    sl_error cause;
+    if (go_template_translate(json_object_get_string(template), json_object_get_string_len(template),
+                              &out->usual, &cause))
+        return true;
+    if (cause.status == SL_ERROR_MEMORY)
+        return FAIL_MEMORY(error);
+    return FAIL(error, SL_ERROR_TEMPLATE, "the TEMPLATE of the model's Modelfile cannot be used: %s; %s%s",
+                cause.message,
+                has_own ? "for the GGUF file's own template, name " : "use --raw, or " HUB_COPY,
+                has_own ? catalog->path : "");
+}
+
+/* Ollama has code of its own for some families, which writes what their Jinja templates do. */
+static bool apply_modelfile(const struct catalog *catalog, struct chat_source *out, sl_error *error)
+{
+    const json_object *modelfile = json_member(catalog->settings, MODELFILE_KEY);
+    const char *renderer = json_string(modelfile, "renderer"), *template = json_string(modelfile, "template");
+    if (renderer)
+        return out->usual.count ||
+               FAIL(error, SL_ERROR_TEMPLATE,
+                    "the model's chat format is built into Ollama (RENDERER %.60s), and its file has no "
+                    "template; use --raw, or " HUB_COPY,
+                    renderer);
+    /* Ollama parses Harmony with code of its own too, and writes its tools in a way that has no translation.
+     */
+    bool own_is_meant =
+        template && out->usual.count && (is_placeholder(template) || strstr(template, "<|channel|>"));
+    return !template || !*template || own_is_meant ||
+           take_go_template(catalog, json_member(modelfile, "template"), out, error);
+}
+
+static bool load_gguf(const struct catalog *catalog, const struct tokenizer *tokenizer,
+                      struct chat_source *out, sl_error *error)
+{
+    static const char *const tokens[][2] = {
+        {"unk_token", "tokenizer.ggml.unknown_token_id"},
+        {"sep_token", "tokenizer.ggml.seperator_token_id"}, /* so spelled by the format */
+        {"pad_token", "tokenizer.ggml.padding_token_id"},
+        {"cls_token", "tokenizer.ggml.cls_token_id"},
+        {"mask_token", "tokenizer.ggml.mask_token_id"},
+    };
+    for (size_t i = 0; i < COUNT_OF(tokens); i++) {
+        json_object *id = json_member(catalog->settings, tokens[i][1]);
+        if (id && !add_piece(out, tokens[i][0], tokenizer, json_object_get_int64(id), error))
+            return false;
+    }
+    return copy_setting(catalog, "tokenizer.chat_template", &out->usual, error) &&
+           copy_setting(catalog, "tokenizer.chat_template.tool_use", &out->with_tools, error) &&
+           apply_modelfile(catalog, out, error);
+}
+
+static bool starts_with(struct json_span span, char first)
+{
+    return span.start != span.end && *span.start == first;
+}
+
+/* A template that is already there stays. */
+static bool take_template(struct json_span text, struct string *out, sl_error *error)
+{
+    return out->items || !starts_with(text, '"') || json_scan_string(text, out, error);
+}
+
+/* One string, or a list of {"name": ..., "template": ...}. */
+static bool take_templates(struct json_span member, struct chat_source *out, sl_error *error)
+{
+    bool ok = take_template(member, &out->usual, error);
+    struct json_scan scan = json_scan_start(member, '[');
+    for (struct json_span unused, item; ok && json_scan_next(&scan, &unused, &item);) {
+        struct json_span name = json_scan_member(item, "name"), text = json_scan_member(item, "template");
+        if (json_scan_is(name, "default"))
+            ok = take_template(text, &out->usual, error);
+        else if (json_scan_is(name, "tool_use"))
+            ok = take_template(text, &out->with_tools, error);
+    }
+    return ok;
+}
+
+/* A token is a string or {"content": ...}. Null is kept, since it says that the model has no such token. */
+static bool take_token(struct json_span key, struct json_span token, json_object *tokens, sl_error *error)
+{
+    static const char suffix[] = "_token\"";
+    if (starts_with(token, '{'))
+        token = json_scan_member(token, "content");
+    if ((size_t)(key.end - key.start) < sizeof suffix ||
+        !(starts_with(token, '"') || starts_with(token, 'n')) ||
+        memcmp(key.end - strlen(suffix), suffix, strlen(suffix)) != 0 ||
+        json_object_object_length(tokens) >= SPECIAL_TOKEN_LIMIT)
+        return true;
+
+    struct string name = {0}, text = {0};
+    bool ok = json_scan_string(key, &name, error);
+    if (ok && !json_member(tokens, name.items)) {
+        if (starts_with(token, 'n'))
+            ok = json_object_object_add(tokens, name.items, NULL) == 0 || FAIL_MEMORY(error);
+        else
+            ok = json_scan_string(token, &text, error) &&
+                 json_add(tokens, name.items, json_object_new_string_len(text.items, (int)text.count), error);
+    }
+    free(name.items);
+    free(text.items);
+    return ok;
+}
+
+static bool take_extra_tokens(struct json_span object, json_object *tokens, sl_error *error)
+{
+    struct json_scan scan = json_scan_start(object, '{');
+    for (struct json_span key, token; json_scan_next(&scan, &key, &token);)
+        if (!take_token(key, token, tokens, error))
+            return false;
+    return true;
+}
+
+/* Scanned and not parsed, since tokenizer_config.json can list thousands of added tokens. */
+static bool read_settings(const struct catalog *catalog, const char *name, struct chat_source *out,
+                          sl_error *error)
+{
+    struct string text = {0};
+    bool ok = catalog_read_text(catalog, name, &text, error);
+    if (ok && text.items) {
+        const char *start = text.items + (strncmp(text.items, "\xef\xbb\xbf", 3) == 0 ? 3 : 0);
+        struct json_scan scan = json_scan_start((struct json_span){start, text.items + text.count}, '{');
+        for (struct json_span key, member; ok && json_scan_next(&scan, &key, &member);) {
+            if (json_scan_is(key, "chat_template"))
+                ok = take_templates(member, out, error);
+            else if (json_scan_is(key, "extra_special_tokens"))
+                ok = take_extra_tokens(member, out->special_tokens, error);
+            else
+                ok = take_token(key, member, out->special_tokens, error);
+        }
+        if (ok && scan.failed)
+            ok = FAIL(error, SL_ERROR_FORMAT, "it is not a JSON object; download it again");
+        if (!ok)
+            error_prefix(error, "%s/%s", catalog->path, name);
+    }
+    free(text.items);
+    return ok;
+}
+
+static bool load_checkpoint(const struct catalog *catalog, struct chat_source *out, sl_error *error)
+{
+    return catalog_read_text(catalog, "chat_template.jinja", &out->usual, error) &&
+           catalog_read_text(catalog, "additional_chat_templates/tool_use.jinja", &out->with_tools, error) &&
+           read_settings(catalog, "tokenizer_config.json", out, error) &&
+           read_settings(catalog, "special_tokens_map.json", out, error) &&
+           (out->usual.items || read_settings(catalog, "chat_template.json", out, error));
+}
+
+/* To a template, a token that the model lacks is undefined and not none. */
+static void drop_nulls(json_object *object)
+{
+    json_object_object_foreach(object, name, member)
+    {
+        if (!member)
+            json_object_object_del(object, name);
+    }
+}
+
+bool chat_source_load(const struct catalog *catalog, const struct tokenizer *tokenizer,
+                      struct chat_source *out, sl_error *error)
+{
+    out->special_tokens = json_object_new_object();
+    if (!out->special_tokens)
+        return FAIL_MEMORY(error);
+    bool ok = catalog->format == FORMAT_GGUF ? load_gguf(catalog, tokenizer, out, error)
+                                             : load_checkpoint(catalog, out, error);
+    ok = ok && add_piece(out, "bos_token", tokenizer, tokenizer_bos(tokenizer), error) &&
+         add_piece(out, "eos_token", tokenizer, tokenizer_eos(tokenizer), error);
+    drop_nulls(out->special_tokens);
+    return ok;
+}
+
+void chat_source_free(struct chat_source *source)
+{
+    free(source->usual.items);
+    free(source->with_tools.items);
+    json_object_put(source->special_tokens);
+}
+
+uint64_t chat_source_bytes(const struct chat_source *source)
+{
+    enum { OBJECT_BYTES = 1024, MEMBER_BYTES = 256 }; /* json-c's own, generously */
+    uint64_t bytes = source->usual.capacity + source->with_tools.capacity + OBJECT_BYTES;
+    json_object_object_foreach(source->special_tokens, name, token)
+    {
+        bytes += MEMBER_BYTES + strlen(name) + (uint64_t)json_object_get_string_len(token);
+    }
+    return bytes;
+}
+
+bool chat_source_render(const struct chat_source *source, json_object *variables, uint64_t step_limit,
+                        uint64_t room, struct jinja_output *out, sl_error *error)
+{
+    const struct string *text =
+        source->with_tools.items && json_member(variables, "tools") ? &source->with_tools : &source->usual;
+    struct jinja_job job = {text->items, text->count, variables, source->special_tokens, step_limit, room};
+    return jinja_render(&job, out, error);
+}

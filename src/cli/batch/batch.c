@@ -1,0 +1,433 @@
+#include "cli/batch/pace.h"
+#include "cli/batch/records.h"
+#include "cli/failure.h"
+#include "cli/models.h"
+#include "cli/output.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum {
+    USUAL_BATCH = 32,
+    /* A shorter start than this, in common to all prompts, would not fill a page of the prefix cache. */
+    SHARED_BYTES = 256,
+    LOG_SECONDS = 60,
+};
+
+/* A job that is under way, or a free place for one. */
+struct slot {
+    struct batch *batch;
+    struct job *job;
+    struct stride stride;
+};
+
+struct batch {
+    const struct arguments *arguments;
+    struct console *console;
+    struct input prompt; /* its bytes are NULL if there is none */
+    struct models models;
+    sl_plan *plan;
+    struct jobs jobs;
+    struct records records;
+    sl_ceilings *ceilings;
+    sl_session *session;
+    struct slot slots[MOST_BATCH];
+    uint32_t width, running;
+    size_t total, earlier, done, failed; /* the second were done before this run */
+    struct pace pace;
+    double opened_at, started_at, logged_at;
+};
+
+/* Progress */
+
+struct tally {
+    char text[96];
+};
+
+/* Every line that counts jobs counts them this way. */
+static struct tally tally(const struct batch *batch)
+{
+    struct tally out;
+    int length = snprintf(out.text, sizeof out.text, "%zu of %zu jobs done", batch->earlier + batch->done,
+                          batch->total);
+    if (batch->failed)
+        snprintf(out.text + length, sizeof out.text - (size_t)length, ", %zu failed", batch->failed);
+    return out;
+}
+
+static void show_progress(struct batch *batch)
+{
+    struct console *console = batch->console;
+    double now = console_seconds();
+    if (console->draws_bars ? !console_bar_is_due(console) : now - batch->logged_at < LOG_SECONDS)
+        return;
+    double left = pace_seconds_left(&batch->pace), rate = pace_tokens_a_second(&batch->pace);
+    size_t over = batch->earlier + batch->done + batch->failed;
+    char line[224], speed[64] = "";
+    /* Fewer than the width run where the budget is short, and that is what to mend if it is slow. */
+    size_t running = 0;
+    for (size_t i = 0; i < batch->width; i++)
+        running += batch->slots[i].stride.read > 0;
+    if (isfinite(rate))
+        snprintf(speed, sizeof speed, ", %zu running at %.1f tok/s", running, rate);
+    snprintf(line, sizeof line, "%s%s%s", tally(batch).text, speed, console_time_left(left).text);
+    if (console->draws_bars)
+        console_draw_bar(console, "batch",
+                         isfinite(left) ? 1 - left / (now - batch->started_at + left)
+                                        : (double)over / (double)batch->total,
+                         line);
+    else
+        console_notice(console, "%s", line);
+    batch->logged_at = now;
+}
+
+static bool on_progress(void *context, const sl_progress *progress)
+{
+    struct slot *slot = context;
+    pace_note(&slot->batch->pace, &slot->stride, progress, console_seconds());
+    show_progress(slot->batch);
+    return !console_interrupted();
+}
+
+static void report_failure(struct batch *batch, const struct job *job, const sl_error *error)
+{
+    if (console_interrupted())
+        return;
+    char line[32] = "";
+    if (job->line)
+        snprintf(line, sizeof line, ", line %zu", job->line);
+    console_notice(batch->console, "%s%s: %s", job->path, line, error->message);
+    batch->failed++;
+}
+
+static const char *shortfall(const sl_reply *reply)
+{
+    switch (reply->result->finish) {
+    case SL_FINISH_MAX_TOKENS:
+        return reply->text_length ? ", cut at the token limit" : ", cut at the token limit before any answer";
+    case SL_FINISH_CONTEXT_FULL: return ", cut because the context window is full";
+    default: return "";
+    }
+}
+
+/* Running */
+
+static bool leave_room(struct batch *batch, uint64_t bytes, sl_error *error)
+{
+    return sl_session_reserve(batch->session, batch->jobs.bytes + batch->prompt.length + bytes, error);
+}
+
+static bool submit(struct batch *batch, struct slot *slot, sl_error *error)
+{
+    const struct arguments *arguments = batch->arguments;
+    struct job *job = slot->job;
+    sl_request request = arguments->request;
+    request.context = slot;
+    sl_turn turn = {sizeof turn, &request, .reasoning_effort = arguments->reasoning_effort,
+                    .on_progress = on_progress};
+    if (job->request) {
+        /* Lines that differ only in their custom_id are there to get different samples. */
+        request.seed ^= job->salt;
+        return sl_session_submit_json(batch->session, job->request, job->bytes, &turn, error);
+    }
+    struct input text = {0};
+    bool ok = leave_room(batch, READING_COPIES * job->bytes, error) &&
+              job_read(job, arguments->encoding, &text, error) &&
+              input_compose(batch->prompt.bytes, &text, error);
+    request.prompt = text.bytes;
+    request.prompt_length = text.length;
+    ok = ok && sl_session_submit(batch->session, &turn, error);
+    free(text.bytes);
+    leave_room(batch, 0, error);
+    return ok;
+}
+
+static void vacate(struct batch *batch, struct slot *slot, bool replied)
+{
+    pace_end(&batch->pace, &slot->stride, replied);
+    slot->job = NULL;
+    batch->running--;
+}
+
+static void start_job(struct batch *batch, struct job *job)
+{
+    struct slot *slot = batch->slots;
+    while (slot->job)
+        slot++;
+    *slot = (struct slot){batch, job, {.bytes = job->bytes}};
+    batch->running++;
+    sl_error error;
+    if (submit(batch, slot, &error))
+        return;
+    report_failure(batch, job, &error);
+    vacate(batch, slot, false);
+}
+
+static void end_job(struct batch *batch, const sl_reply *reply)
+{
+    struct slot *slot = reply->context;
+    const struct job *job = slot->job;
+    vacate(batch, slot, !reply->error);
+    if (!reply->error && reply->result->finish == SL_FINISH_CANCELLED)
+        return;
+    sl_error error;
+    if (reply->error || !records_save(&batch->records, job, reply, batch->started_at - batch->opened_at,
+                                      batch->ceilings, &error)) {
+        report_failure(batch, job, reply->error ? reply->error : &error);
+        return;
+    }
+    batch->done++;
+    batch->logged_at = console_seconds();
+    console_notice(
+        batch->console, "%zu of %zu: %s" OUT_SUFFIX ", %zu tokens%s%s", batch->earlier + batch->done,
+        batch->total, job->name, reply->result->count, shortfall(reply),
+        console_time_left(
+            batch->pace.jobs_left && !batch->console->draws_bars ? pace_seconds_left(&batch->pace) : NAN)
+            .text);
+}
+
+static void run_jobs(struct batch *batch)
+{
+    struct jobs *jobs = &batch->jobs;
+    batch->logged_at = batch->started_at = console_seconds();
+    batch->pace = (struct pace){batch->arguments->request.max_tokens, jobs->count, .at = batch->started_at};
+    for (size_t i = 0; i < jobs->count; i++)
+        batch->pace.bytes_waiting += jobs->items[i].bytes;
+    for (size_t next = 0;;) {
+        while (next < jobs->count && batch->running < batch->width && !console_interrupted())
+            start_job(batch, &jobs->items[next++]);
+        const sl_reply *reply = sl_session_next(batch->session);
+        if (!reply)
+            return;
+        end_job(batch, reply);
+        if (batch->records.unwritable)
+            return;
+    }
+}
+
+/* Getting ready */
+
+/* The file follows --prompt, whose place for a text is kept for each job's. */
+static bool read_prompt(struct batch *batch, sl_error *error)
+{
+    const char *typed = batch->arguments->request.prompt, *path = batch->arguments->prompt_file;
+    struct input file = {0};
+    bool ok = !path || (input_read_prompt(path, batch->arguments, &file, error) &&
+                        (file.length || FAIL(error, SL_ERROR_ARGUMENT, "%s is empty; write the prompt in it",
+                                             input_name(path))));
+    ok = ok && (!typed || input_append(&batch->prompt, typed, path ? input_gap_after(typed) : "", error)) &&
+         (!path || input_append(&batch->prompt, file.bytes, "", error));
+    free(file.bytes);
+    return ok;
+}
+
+/* Of the budget that a session will have, which may be lower than the flag's. The session gives the notices.
+ */
+static sl_plan *make_plan(const struct models *models, sl_error *error)
+{
+    sl_engine_options options = models->options;
+    options.observer = NULL;
+    sl_engine *engine = sl_engine_open(models->model, &options, error);
+    if (!engine)
+        return NULL;
+    options.budget = sl_session_budget(engine);
+    sl_engine_close(engine);
+    return sl_model_plan(models->model, &options, 0, error);
+}
+
+static bool open_model(struct batch *batch, sl_error *error)
+{
+    const struct models *models = &batch->models;
+    if (!models_open(&batch->models, batch->arguments, batch->console, error))
+        return false;
+    batch->plan = make_plan(models, error);
+    /* A session needs a little more than the plan, and its refusal has the figure that will do. */
+    if (!batch->plan && error->status == SL_ERROR_BUDGET)
+        sl_session_close(sl_session_open(models->model, &models->options, NULL, error));
+    return batch->plan && records_open(&batch->records, batch->arguments, batch->prompt.bytes, models,
+                                       batch->plan->device, error);
+}
+
+/* With a GPU, the plan's own budget and shares are of its memory. */
+static uint64_t host_budget(const sl_plan *plan)
+{
+    return plan->host_budget ? plan->host_budget : plan->budget;
+}
+
+static uint64_t room_to_read(const sl_plan *plan)
+{
+    return host_budget(plan) - (plan->host_budget ? plan->smallest_host_budget : plan->runtime + plan->text);
+}
+
+/* Bad files are named now, while somebody is still looking. */
+static bool find_work(struct batch *batch, sl_error *error)
+{
+    struct jobs *jobs = &batch->jobs;
+    if (!jobs_find(jobs, batch->arguments, room_to_read(batch->plan), batch->console, error))
+        return false;
+    batch->total = jobs->count;
+    for (struct job *job = jobs->items; job < jobs->items + jobs->count; job++) {
+        bool finished = false;
+        if (job->trouble)
+            console_notice(batch->console, "%s", job->trouble);
+        else if (!records_find(&batch->records, job, &finished, error))
+            return false;
+        batch->failed += job->trouble != NULL;
+        batch->earlier += finished;
+        if (finished || job->trouble)
+            job_strike(job);
+    }
+    jobs_tidy(jobs);
+    if (batch->earlier && jobs->count)
+        console_notice(batch->console, "resuming: %zu of %zu jobs are done already", batch->earlier,
+                       batch->total);
+    if (batch->records.unhashed && jobs->count)
+        console_notice(batch->console,
+                       "%zu of those are kept from an older Sluice, whose default sampling may have differed",
+                       batch->records.unhashed);
+    return true;
+}
+
+/* Each record has the machine's limits, and only before the session does the budget have room to find them.
+ */
+static void measure_machine(struct batch *batch)
+{
+    const sl_plan *plan = batch->plan;
+    sl_engine_options options = batch->models.options;
+    options.observer = NULL;
+    options.budget = host_budget(plan) > batch->jobs.bytes ? host_budget(plan) - batch->jobs.bytes : 1;
+    double seconds = (double)(plan->dense_bytes + plan->expert_bytes) / 1e10;
+    sl_error error;
+    batch->ceilings = sl_measure(batch->models.model, &options, fmin(fmax(seconds, 0.005), 0.4), &error);
+    if (!batch->ceilings)
+        console_notice(batch->console, "the records lack the machine's limits: %s", error.message);
+}
+
+static bool prompts_start_alike(const struct batch *batch)
+{
+    const char *system = batch->arguments->request.system,
+               *prompt = batch->prompt.bytes ? batch->prompt.bytes : "";
+    const char *place = strstr(prompt, TEXT_PLACE);
+    for (size_t i = 0; i < batch->jobs.count; i++)
+        if (batch->jobs.items[i].request)
+            return true;
+    return (system ? strlen(system) : 0) + (place ? (size_t)(place - prompt) : strlen(prompt)) >=
+           SHARED_BYTES;
+}
+
+static bool open_session(struct batch *batch, sl_error *error)
+{
+    batch->width = batch->arguments->max_batch ? batch->arguments->max_batch : USUAL_BATCH;
+    sl_session_options options = {sizeof options, .max_batch = batch->width,
+                                  .no_prefix_cache = !prompts_start_alike(batch)};
+    measure_machine(batch);
+    batch->session = sl_session_open(batch->models.model, &batch->models.options, &options, error);
+    return batch->session && leave_room(batch, 0, error);
+}
+
+static bool conclude(struct batch *batch, sl_error *error)
+{
+    const char *folder = batch->arguments->output;
+    size_t done = batch->earlier + batch->done;
+    if (console_interrupted()) {
+        console_notice(batch->console, "stopped with %s; the same command resumes", tally(batch).text);
+        return FAIL_CANCELLED(error);
+    }
+    if (batch->records.unwritable)
+        return FAIL(
+            error, SL_ERROR_IO,
+            "stopped with %s, since %s takes no more results; mend that, and the same command resumes",
+            tally(batch).text, folder);
+    if (batch->failed)
+        return FAIL(
+            error, SL_ERROR_ARGUMENT,
+            "%zu of %zu jobs failed, and %zu are in %s; mend those, and the same command runs only them",
+            batch->failed, batch->total, done, folder);
+    if (batch->total)
+        console_notice(batch->console, "%zu of %zu jobs are %sin %s", done, batch->total,
+                       batch->done ? "" : "already ", folder);
+    else
+        console_notice(batch->console, "this shard has no jobs");
+    return true;
+}
+
+static bool run(const struct arguments *arguments, struct console *console, sl_error *error)
+{
+    struct batch batch = {.arguments = arguments, .console = console, .opened_at = console_seconds()};
+    bool ok = read_prompt(&batch, error) && output_make_folder(arguments->output, 0777, error) &&
+              open_model(&batch, error) && find_work(&batch, error) &&
+              (!batch.jobs.count || open_session(&batch, error));
+    if (ok && batch.session)
+        run_jobs(&batch);
+    ok = ok && conclude(&batch, error);
+    sl_session_close(batch.session);
+    sl_free(batch.ceilings);
+    records_close(&batch.records);
+    jobs_free(&batch.jobs);
+    sl_free(batch.plan);
+    models_close(&batch.models);
+    free(batch.prompt.bytes);
+    return ok;
+}
+
+static bool check(const struct arguments *arguments, sl_error *error)
+{
+    if (!arguments->files.count)
+        return FAIL_USAGE(error, "batch needs files; name them after the model");
+    for (size_t i = 0; i < arguments->files.count; i++)
+        if (input_is_standard(arguments->files.items[i]))
+            return FAIL_USAGE(error, "batch cannot resume from standard input; save the text in a file");
+    if (!arguments->output)
+        return FAIL_USAGE(error, "batch needs a folder for its results; give --out DIR");
+    return text_check(arguments, error);
+}
+
+static const struct flag work[] = {
+    {"--out", "DIR", FLAG_PATH, ARGUMENT(output),
+     .help = "The folder for the results. It is made if need be."},
+    {"--shard", "I/N", FLAG_SHARD, ARGUMENT(shard),
+     .help = "Do only every Nth job, starting with job I. 0/N is the same as N/N."},
+    {"--max-batch", "N", FLAG_INTEGER, ARGUMENT(max_batch), .least = 1, .most = MOST_BATCH,
+     .help = "Most jobs that share a pass. Default: 32."},
+    {"--force", NULL, FLAG_SWITCH, ARGUMENT(force), .help = "Replace results that came from other settings."},
+    {0},
+};
+
+static const struct flag prompt[] = {
+    {"--prompt", "TEXT", FLAG_TEXT, ARGUMENT(request.prompt),
+     .help = "What to do with each file. The file's text takes the place of {text}, or else follows. "
+             "Default: the file is the whole prompt."},
+    {"--prompt-file", "FILE", FLAG_PATH, ARGUMENT(prompt_file),
+     .help = "Read that from a text file, or more of it."},
+    {"--raw", NULL, FLAG_SWITCH, ARGUMENT(request.raw), .help = "Continue the text, with no chat template."},
+    {0},
+};
+
+static const struct example examples[] = {
+    {"sluice batch model.gguf notes/*.txt --prompt \"Summarize this.\" --out done",
+     "Summarize each file. After an interruption, run it again."},
+    {"sluice batch model.gguf requests.jsonl --out done", "Answer the requests of an OpenAI batch file."},
+    {"sluice batch model.gguf requests.jsonl --out done \\\n--shard \"$SLURM_ARRAY_TASK_ID/8\"",
+     "Be one of eight tasks of a Slurm array."},
+    {0},
+};
+
+const struct command batch_command = {
+    .name = "batch",
+    .operand = "MODEL FILE...",
+    .summary = "Run a prompt over many files, and resume if interrupted",
+    .description =
+        "Runs a job for each text file, or for each line of an OpenAI batch file. The jobs share "
+        "their passes, and so every read of the weights. Each leaves NAME.out.txt and "
+        "NAME.meta.json. The same command resumes after any interruption, and a bad file fails alone.",
+    .groups = (const struct flag_group *const[]){&(const struct flag_group){"Batch", work},
+                                                 &(const struct flag_group){"Prompt", prompt}, &input_flags,
+                                                 &conversation_flags, &sampling_flags, &engine_flags,
+                                                 &speculation_flags, &common_flags, NULL},
+    .examples = examples,
+    .takes_files = true,
+    .repeatable = true,
+    .check = check,
+    .run = run,
+};

@@ -1,0 +1,99 @@
+#include "cli/args/command.h"
+#include "cli/json_line.h"
+#include "cli/term/console.h"
+#include "cli/term/sanitize.h"
+#include "sluice_discovery.h"
+
+enum { DOCTOR_VERSION = 1, TOPIC_WIDTH = 12 };
+
+static const double SECONDS = 3, QUICK_SECONDS = 0.1;
+
+struct tally {
+    struct console *console;
+    size_t findings, to_change;
+};
+
+static void print_line(void *context, const sl_finding *finding)
+{
+    struct tally *tally = context;
+    console_clear_bar(tally->console);
+    printf("%-7s%-*s", finding->advice ? "CHANGE" : "ok", TOPIC_WIDTH, finding->topic);
+    foreign_print(stdout, finding->summary, 0);
+    if (finding->advice) {
+        printf("\n%-7s%*s", "", TOPIC_WIDTH, "-> ");
+        foreign_print(stdout, finding->advice, 0);
+        tally->to_change++;
+    }
+    putchar('\n');
+}
+
+/* The object opens late, so that a failure prints none of it. */
+static void print_item(void *context, const sl_finding *finding)
+{
+    struct tally *tally = context;
+    console_clear_bar(tally->console);
+    if (!tally->findings) {
+        json_line_open(stdout, DOCTOR_VERSION);
+        json_line_text(stdout, "sluice", sl_version());
+        json_line_open_list(stdout, "checks");
+    }
+    json_line_item(stdout, tally->findings++, finding->topic);
+    json_line_truth(stdout, "ok", !finding->advice);
+    json_line_text(stdout, "summary", finding->summary);
+    json_line_text(stdout, "advice", finding->advice);
+    json_line_real(stdout, "figure", finding->figure);
+    tally->to_change += finding->advice != NULL;
+}
+
+static void conclude(const struct tally *tally, bool json)
+{
+    if (json) {
+        json_line_close_list(stdout, tally->findings);
+        json_line_truth(stdout, "ok", !tally->to_change);
+        json_line_close(stdout);
+    } else if (tally->to_change) {
+        printf("\n%zu thing%s worth changing.\n", tally->to_change, tally->to_change == 1 ? " is" : "s are");
+    } else {
+        printf("\nNothing needs changing.\n");
+    }
+}
+
+static bool examine(const struct arguments *arguments, struct console *console, sl_error *error)
+{
+    struct tally tally = {.console = console};
+    sl_model *model = arguments->model ? sl_model_peek(arguments->model, &console->observer, error) : NULL;
+    bool ok = (model || !arguments->model) &&
+              sl_doctor(model, &arguments->engine, arguments->quick ? QUICK_SECONDS : SECONDS,
+                        arguments->json ? print_item : print_line, &tally, error);
+    if (ok)
+        conclude(&tally, arguments->json);
+    sl_model_close(model);
+    return ok;
+}
+
+static const struct flag flags[] = {
+    {"--json", NULL, FLAG_SWITCH, ARGUMENT(json), .help = "Print JSON."},
+    {"--quick", NULL, FLAG_SWITCH, ARGUMENT(quick), .help = "Measure only roughly, and save nothing."},
+    {"--threads", "N", FLAG_INTEGER, ARGUMENT(engine.threads), .least = 1, .most = MOST_THREADS,
+     .help = "Threads to measure with. Default: the cores that the CPU quota allows."},
+    {0},
+};
+
+static const struct example examples[] = {
+    {"sluice doctor", "Check the machine."},
+    {"sluice doctor /mnt/usb/model.gguf", "Check the disk that a model is on."},
+    {0},
+};
+
+const struct command doctor_command = {
+    .name = "doctor",
+    .operand = "[MODEL]",
+    .summary = "Check this machine, and say what to change",
+    .description =
+        "Checks the CPU, the memory and its limits, the disk, direct I/O, io_uring and the GPU, in about "
+        "3 seconds. The disk is the model's, or else the one that downloads go to.",
+    .groups =
+        (const struct flag_group *const[]){&(const struct flag_group){"Doctor", flags}, &common_flags, NULL},
+    .examples = examples,
+    .run = examine,
+};

@@ -1,0 +1,250 @@
+#include "cli/term/metrics.h"
+
+#include "cli/failure.h"
+#include "cli/json_line.h"
+#include "cli/size.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { METRICS_VERSION = 1, PASS_VERSION = 1 };
+
+static const char *const finishes[] = {
+    [SL_FINISH_END_OF_TEXT] = "end_of_text", [SL_FINISH_STOP_STRING] = "stop_string",
+    [SL_FINISH_MAX_TOKENS] = "max_tokens",   [SL_FINISH_CONTEXT_FULL] = "context_full",
+    [SL_FINISH_BUDGET_FULL] = "budget_full", [SL_FINISH_CANCELLED] = "cancelled",
+};
+
+static const char *const limits[] = {[SL_LIMIT_DISK] = "disk",
+                                     [SL_LIMIT_MEMORY] = "memory",
+                                     [SL_LIMIT_ARITHMETIC] = "arithmetic",
+                                     [SL_LIMIT_LINK] = "link"};
+
+static double ratio(uint64_t count, double whole)
+{
+    return whole > 0 ? (double)count / whole : NAN;
+}
+
+bool metrics_keep(struct metrics *metrics, const sl_result *result, sl_error *error)
+{
+    sl_token *tokens = calloc(result->prompt_count + result->count, sizeof *tokens);
+    if (!tokens)
+        return FAIL_MEMORY(error);
+    memcpy(tokens, result->prompt_tokens, result->prompt_count * sizeof *tokens);
+    if (result->count)
+        memcpy(tokens + result->prompt_count, result->tokens, result->count * sizeof *tokens);
+    metrics->result = *result;
+    metrics->result.prompt_tokens = metrics->tokens = tokens;
+    metrics->result.tokens = tokens + result->prompt_count;
+    return true;
+}
+
+void metrics_free(struct metrics *metrics)
+{
+    free(metrics->tokens);
+}
+
+sl_engine_options metrics_options(const sl_result *result, const sl_engine_options *given)
+{
+    sl_engine_options options = *given;
+    options.budget = result->budget;
+    options.io = result->io;
+    options.device = result->gpu_budget ? "cuda" : "cpu";
+    options.gpu_budget = result->gpu_budget;
+    options.observer = NULL; /* the engine has given the reader's notices already */
+    return options;
+}
+
+/* The first token comes out of the prefill. */
+static size_t decoded(const sl_result *result)
+{
+    return result->count ? result->count - 1 : 0;
+}
+
+struct stage metrics_stage(const sl_result *result, const sl_ceilings *ceilings, sl_stage which)
+{
+    struct stage stage = {"decode", decoded(result), result->decode_seconds, result->decode_bytes_read,
+                          .work = result->decode_work};
+    if (which == SL_STAGE_PREFILL)
+        stage = (struct stage){"prefill", result->count ? result->prompt_count : 0, result->prefill_seconds,
+                               result->prefill_bytes_read, .work = result->prefill_work};
+    stage.share = NAN;
+    if (ceilings)
+        stage.limit = limits[sl_verdict(ceilings, result, which, &stage.share)];
+    return stage;
+}
+
+static void print_stage(FILE *stream, struct stage stage)
+{
+    if (!stage.tokens || stage.seconds <= 0)
+        return;
+    fprintf(stream, "%-8s %zu token%s in %.2f s, %.2f tok/s, read %s (%s a token)", stage.name, stage.tokens,
+            stage.tokens == 1 ? "" : "s", stage.seconds, ratio(stage.tokens, stage.seconds),
+            size_format(stage.bytes_read).text, size_format(stage.bytes_read / stage.tokens).text);
+    if (stage.limit)
+        fprintf(stream, ", %.0f%% of the %s limit", 100 * stage.share, stage.limit);
+    fputc('\n', stream);
+}
+
+double metrics_tokens_per_pass(const sl_result *result)
+{
+    return ratio(decoded(result), (double)result->decode_passes);
+}
+
+static double estimated_speedup(const sl_result *result)
+{
+    if (!result->decode_passes)
+        return NAN;
+    return result->drafted ? result->plain_seconds / result->decode_seconds : 1;
+}
+
+static void print_drafts(const sl_result *result, FILE *stream)
+{
+    if (result->drafted)
+        fprintf(stream,
+                "drafts   %.2f tokens a pass, %.0f%% of %" PRIu64
+                " accepted, an estimated %.2f times plain decoding\n",
+                metrics_tokens_per_pass(result),
+                100 * ratio(decoded(result) - result->decode_passes, (double)result->drafted),
+                result->drafted, estimated_speedup(result));
+    if (result->accept_top_k > 1)
+        fprintf(stream, "lossy    drafts were accepted from the model's top %" PRIu32 "\n",
+                result->accept_top_k);
+}
+
+static void print_sampling(const sl_request *request, FILE *stream)
+{
+    fprintf(stream,
+            "sampling temperature %g, top-k %" PRId32 ", top-p %g, min-p %g\n"
+            "         penalties: repetition %g, presence %g, frequency %g\n",
+            request->temperature, request->top_k, request->top_p, request->min_p, request->repetition_penalty,
+            request->presence_penalty, request->frequency_penalty);
+}
+
+void metrics_print_summary(const struct metrics *metrics, const sl_request *sampling,
+                           const sl_ceilings *ceilings, FILE *stream)
+{
+    const sl_result *result = &metrics->result;
+    print_stage(stream, metrics_stage(result, ceilings, SL_STAGE_PREFILL));
+    print_stage(stream, metrics_stage(result, ceilings, SL_STAGE_DECODE));
+    print_drafts(result, stream);
+    if (ceilings)
+        fprintf(
+            stream,
+            "limits   disk %.2f GB/s, memory %.1f GB/s, %.0f G integer and %.0f G float multiply-adds/s\n",
+            ceilings->disk / 1e9, ceilings->memory / 1e9, ceilings->integer_multiply_adds / 1e9,
+            ceilings->float_multiply_adds / 1e9);
+    if (ceilings && ceilings->link > 0)
+        fprintf(stream, "         link to the GPU %.1f GB/s\n", ceilings->link / 1e9);
+    if (result->expert_uses)
+        fprintf(stream, "experts  %.1f%% of uses needed no read\n",
+                100 * ratio(result->expert_hits, (double)result->expert_uses));
+    fprintf(stream, "memory   peak %s, budget %s\n", size_format(result->peak_rss).text,
+            size_format(result->budget).text);
+    if (result->gpu_budget)
+        fprintf(stream, "gpu      budget %s, sent %s while decoding\n", size_format(result->gpu_budget).text,
+                size_format(result->decode_work.link_bytes).text);
+    print_sampling(sampling, stream);
+    fprintf(stream, "run      kernels %s, io %s, threads %" PRIu32 ", seed %" PRIu64 ", finish %s\n",
+            result->kernels, result->io, result->threads, metrics->seed, finishes[result->finish]);
+}
+
+struct key {
+    char text[48];
+};
+
+static struct key stage_key(const struct stage *stage, const char *name)
+{
+    struct key key;
+    snprintf(key.text, sizeof key.text, "%s_%s", stage->name, name);
+    return key;
+}
+
+static void print_stage_members(FILE *stream, const sl_result *result, const sl_ceilings *ceilings,
+                                sl_stage which)
+{
+    struct stage stage = metrics_stage(result, ceilings, which);
+    json_line_count(stream, stage_key(&stage, "bytes_read").text, stage.bytes_read);
+    json_line_count(stream, stage_key(&stage, "memory_bytes").text, stage.work.memory_bytes);
+    json_line_count(stream, stage_key(&stage, "link_bytes").text, stage.work.link_bytes);
+    json_line_count(stream, stage_key(&stage, "integer_multiply_adds").text,
+                    stage.work.integer_multiply_adds);
+    json_line_count(stream, stage_key(&stage, "float_multiply_adds").text, stage.work.float_multiply_adds);
+    json_line_real(stream, stage_key(&stage, "bytes_read_per_token").text,
+                   ratio(stage.bytes_read, (double)stage.tokens));
+    json_line_real(stream, stage_key(&stage, "disk_bytes_s").text,
+                   stage.tokens ? ratio(stage.bytes_read, stage.seconds) : NAN);
+    json_line_text(stream, stage_key(&stage, "limit").text, stage.limit);
+    json_line_real(stream, stage_key(&stage, "limit_share").text, stage.share);
+    for (sl_limit limit = SL_LIMIT_DISK; limit <= SL_LIMIT_LINK; limit++) {
+        struct key key;
+        snprintf(key.text, sizeof key.text, "%s_%s_share", stage.name, limits[limit]);
+        json_line_real(stream, key.text, ceilings ? sl_share(ceilings, result, which, limit) : NAN);
+    }
+}
+
+void metrics_print_ceiling_members(const sl_ceilings *ceilings, FILE *stream)
+{
+    json_line_real(stream, "disk_ceiling_bytes_s", ceilings ? ceilings->disk : NAN);
+    json_line_real(stream, "link_ceiling_bytes_s", ceilings && ceilings->link > 0 ? ceilings->link : NAN);
+    json_line_real(stream, "memory_ceiling_bytes_s", ceilings ? ceilings->memory : NAN);
+    json_line_real(stream, "integer_ceiling_multiply_adds_s",
+                   ceilings ? ceilings->integer_multiply_adds : NAN);
+    json_line_real(stream, "float_ceiling_multiply_adds_s", ceilings ? ceilings->float_multiply_adds : NAN);
+}
+
+void metrics_print_members(const struct metrics *metrics, const sl_ceilings *ceilings, FILE *stream)
+{
+    const sl_result *result = &metrics->result;
+    json_line_text(stream, "finish_reason", finishes[result->finish]);
+    json_line_count(stream, "prompt_tokens", result->prompt_count);
+    json_line_real(stream, "load_s", metrics->load_seconds);
+    json_line_real(stream, "ttft_s", result->prefill_seconds);
+    json_line_real(stream, "prefill_tok_s",
+                   ratio(result->prompt_count - result->cached_tokens, result->prefill_seconds));
+    json_line_real(stream, "decode_tok_s",
+                   decoded(result) ? ratio(decoded(result), result->decode_seconds) : NAN);
+    print_stage_members(stream, result, ceilings, SL_STAGE_PREFILL);
+    print_stage_members(stream, result, ceilings, SL_STAGE_DECODE);
+    json_line_real(stream, "expert_hit_rate", ratio(result->expert_hits, (double)result->expert_uses));
+    json_line_real(stream, "tokens_per_pass", metrics_tokens_per_pass(result));
+    json_line_count(stream, "drafted_tokens", result->drafted);
+    json_line_real(stream, "draft_s", result->draft_seconds);
+    json_line_real(stream, "estimated_speedup", estimated_speedup(result));
+    json_line_count(stream, "accept_top_k", result->accept_top_k);
+    json_line_truth(stream, "lossy_drafts", result->accept_top_k > 1);
+    json_line_count(stream, "peak_rss_bytes", result->peak_rss);
+    json_line_count(stream, "budget_bytes", result->budget);
+    json_line_count(stream, "gpu_budget_bytes", result->gpu_budget);
+    json_line_text(stream, "kernels", result->kernels);
+    json_line_text(stream, "io", result->io);
+    json_line_count(stream, "threads", result->threads);
+    json_line_count(stream, "seed", metrics->seed);
+    json_line_tokens(stream, "prompt_token_ids", result->prompt_tokens, result->prompt_count);
+    json_line_tokens(stream, "token_ids", result->tokens, result->count);
+}
+
+void metrics_print_json(const struct metrics *metrics, const sl_ceilings *ceilings, FILE *stream)
+{
+    json_line_open(stream, METRICS_VERSION);
+    metrics_print_ceiling_members(ceilings, stream);
+    metrics_print_members(metrics, ceilings, stream);
+    json_line_close(stream);
+}
+
+void metrics_print_pass(const sl_pass *pass, FILE *stream)
+{
+    json_line_open(stream, PASS_VERSION);
+    json_line_count(stream, "context", pass->context);
+    json_line_count(stream, "rows", pass->rows);
+    json_line_count(stream, "tokens", pass->tokens);
+    json_line_real(stream, "pass_s", pass->seconds);
+    json_line_real(stream, "disk_wait_s", pass->disk_wait_seconds);
+    json_line_count(stream, "bytes_read", pass->bytes_read);
+    json_line_count(stream, "draft_steps", pass->draft_steps);
+    json_line_real(stream, "draft_steps_s", pass->draft_step_seconds);
+    json_line_real(stream, "draft_s", pass->draft_seconds);
+    json_line_close(stream);
+}

@@ -1,0 +1,359 @@
+/* A shelf in a folder: a file for each page, named after the whole text that leads to it. There is no index,
+ * so any file may be deleted at any time.
+ *
+ * Several processes may share the folder. They take turns to write by a lock file, which also holds a tally
+ * of the pages' bytes. Removing a page leaves the tally too high, which only brings the next count nearer. */
+#include "kv/prefix/disk.h"
+
+#include "base/file.h"
+#include "base/observer.h"
+#include "base/os/disk.h"
+#include "base/os/os.h"
+#include "base/path.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define SUFFIX ".slpage"
+
+/* Raise the version when a file's layout changes, or a page's. */
+enum { FOLDER_VERSION = 2, KEY_DIGITS = 16, LOCK_WAIT_SECONDS = 5 };
+
+struct header {
+    char magic[8];
+    uint32_t version, kind;
+    uint64_t key, bytes;
+    struct page_label label;
+    uint64_t checksum; /* of the rest of the file */
+};
+
+struct folder_shelf {
+    struct shelf shelf;
+    char *path;
+    DIR *folder;
+    uint64_t key;
+    bool counted; /* a tally that a crash left may be too low, so each process counts the files once */
+    uint8_t piece[SHELF_PIECE];
+};
+
+struct name {
+    char text[80];
+};
+
+struct entry {
+    struct name name;
+    uint64_t stamp, bytes;
+};
+
+struct entries ARRAY_OF(struct entry);
+
+static struct name name_for(const struct folder_shelf *self, const struct page_label *label, unsigned kind)
+{
+    struct name name;
+    struct page_id id = page_label_id(label);
+    snprintf(name.text, sizeof name.text, "%016" PRIx64 "-%08x-%016" PRIx64 "%016" PRIx64 "-%c" SUFFIX,
+             self->key, label->depth, id.high, id.low, '0' + kind);
+    return name;
+}
+
+/* Each user has pages, and so a tally, of their own. */
+static struct name lock_name(void)
+{
+    struct name name;
+    snprintf(name.text, sizeof name.text, "slpage-%u.lock", (unsigned)geteuid());
+    return name;
+}
+
+/* Listing and trimming */
+
+/* The folder may hold the user's other files. */
+static bool is_page_name(const char *name)
+{
+    return strspn(name, "0123456789abcdef") == KEY_DIGITS && strlen(name) < sizeof(struct name) &&
+           path_ends_with(name, SUFFIX);
+}
+
+static bool next_entry(DIR *folder, struct entry *entry)
+{
+    for (const struct dirent *found; (found = readdir(folder));) {
+        struct stat status;
+        if (!is_page_name(found->d_name) ||
+            fstatat(dirfd(folder), found->d_name, &status, AT_SYMLINK_NOFOLLOW) != 0 ||
+            !S_ISREG(status.st_mode) || status.st_uid != geteuid())
+            continue;
+        *entry = (struct entry){.stamp = (uint64_t)status.st_mtim.tv_sec * 1000000 +
+                                         (uint64_t)status.st_mtim.tv_nsec / 1000,
+                                .bytes = (uint64_t)status.st_size};
+        memcpy(entry->name.text, found->d_name, strlen(found->d_name));
+        return true;
+    }
+    return false;
+}
+
+static uint64_t count_bytes(DIR *folder)
+{
+    uint64_t bytes = 0;
+    rewinddir(folder);
+    for (struct entry entry; next_entry(folder, &entry);)
+        bytes += entry.bytes;
+    return bytes;
+}
+
+static struct entries list_entries(DIR *folder, int (*order)(const void *, const void *))
+{
+    struct entries entries = {0};
+    rewinddir(folder);
+    for (struct entry entry; next_entry(folder, &entry) && ARRAY_PUSH(&entries, entry, &(sl_error){0});) {
+    }
+    if (entries.count)
+        qsort(entries.items, entries.count, sizeof *entries.items, order);
+    return entries;
+}
+
+static int by_name(const void *a, const void *b)
+{
+    return strcmp(((const struct entry *)a)->name.text, ((const struct entry *)b)->name.text);
+}
+
+static int oldest_first(const void *left, const void *right)
+{
+    const struct entry *a = left, *b = right;
+    return (a->stamp > b->stamp) - (a->stamp < b->stamp);
+}
+
+/* Removes the oldest pages until `bytes` are freed. Returns how many were. */
+static uint64_t trim(DIR *folder, uint64_t bytes)
+{
+    struct entries entries = list_entries(folder, oldest_first);
+    uint64_t freed = 0;
+    for (size_t i = 0; i < entries.count && freed < bytes; i++)
+        if (unlinkat(dirfd(folder), entries.items[i].name.text, 0) == 0)
+            freed += entries.items[i].bytes;
+    free(entries.items);
+    return freed;
+}
+
+static bool shrink(struct shelf *shelf, uint64_t bytes)
+{
+    return trim(((struct folder_shelf *)shelf)->folder, bytes) > 0;
+}
+
+/* Reading */
+
+static struct header header_for(const struct folder_shelf *self, const struct page_label *label,
+                                unsigned kind)
+{
+    struct header header = {"SLPAGE",
+                            FOLDER_VERSION,
+                            kind,
+                            self->key,
+                            page_bytes(self->shelf.model->blueprint, kind),
+                            .label = {label->parent, label->depth, .count = label->count}};
+    memcpy(header.label.tokens, label->tokens, label->count * sizeof *label->tokens);
+    return header;
+}
+
+/* Returns the descriptor, or -1 unless the header is the very one that we would write under this name. */
+static int open_page(struct folder_shelf *self, const struct name *name, struct header *header)
+{
+    int fd = openat(self->shelf.fd, name->text, O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK);
+    if (fd < 0)
+        return -1;
+    disk_cache_sparingly(fd);
+    if (file_read_at(fd, name->text, 0, header, sizeof *header, &(sl_error){0}) &&
+        header->kind < PAGE_KINDS && header->label.count && header->label.count <= PAGE_TOKENS) {
+        struct header expected = header_for(self, &header->label, header->kind);
+        if (memcmp(header, &expected, offsetof(struct header, checksum)) == 0 && expected.bytes &&
+            strcmp(name_for(self, &header->label, header->kind).text, name->text) == 0)
+            return fd;
+    }
+    close(fd);
+    return -1;
+}
+
+static void list_pages(struct shelf *shelf, shelf_visitor *visit, void *context)
+{
+    struct folder_shelf *self = (struct folder_shelf *)shelf;
+    struct entries entries = list_entries(self->folder, by_name);
+    for (const struct entry *entry = entries.items; entry && entry < entries.items + entries.count; entry++) {
+        struct header header;
+        int fd =
+            strtoull(entry->name.text, NULL, 16) == self->key ? open_page(self, &entry->name, &header) : -1;
+        if (fd < 0)
+            continue;
+        close(fd);
+        visit(context, &header.label, header.kind, entry->stamp);
+    }
+    free(entries.items);
+}
+
+static void remove_page(struct shelf *shelf, const struct page_label *label, unsigned kind)
+{
+    unlinkat(shelf->fd, name_for((struct folder_shelf *)shelf, label, kind).text, 0);
+}
+
+static bool read_page(struct shelf *shelf, const struct page_label *label, struct page *page, sl_error *error)
+{
+    struct folder_shelf *self = (struct folder_shelf *)shelf;
+    struct name name = name_for(self, label, page->kind);
+    struct header header;
+    int fd = open_page(self, &name, &header);
+    bool ok = fd >= 0 && shelf_copy_in(shelf, page, fd, sizeof header, header.checksum);
+    if (fd >= 0)
+        close(fd);
+    if (!ok)
+        remove_page(shelf, label, page->kind);
+    return ok || FAIL(error, SL_ERROR_FORMAT, "%s/%s is damaged or gone; its tokens are computed again",
+                      shelf->path, name.text);
+}
+
+/* Writing */
+
+static bool set_stamp(const struct shelf *shelf, const char *name, uint64_t stamp)
+{
+    struct timespec when = {(time_t)(stamp / 1000000), (long)(stamp % 1000000 * 1000)};
+    return utimensat(shelf->fd, name, (struct timespec[]){when, when}, AT_SYMLINK_NOFOLLOW) == 0;
+}
+
+static bool touch_page(struct shelf *shelf, const struct page_label *label, unsigned kind, uint64_t stamp)
+{
+    return set_stamp(shelf, name_for((struct folder_shelf *)shelf, label, kind).text, stamp);
+}
+
+/* The wait has an end, since the holder may be a process that was stopped. */
+static bool take_lock(const struct shelf *shelf, int lock, sl_error *error)
+{
+    double deadline = os_seconds() + LOCK_WAIT_SECONDS;
+    while (flock(lock, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+        if (os_seconds() > deadline)
+            return FAIL(error, SL_ERROR_IO,
+                        "another process keeps %s locked; resume or end it, or choose another --cache-dir",
+                        shelf->path);
+        usleep(1000);
+    }
+    return true;
+}
+
+/* Makes room for a file of `bytes`, and adds it to the tally. */
+static bool claim_room(struct folder_shelf *self, int lock, uint64_t bytes, sl_error *error)
+{
+    struct shelf *shelf = &self->shelf;
+    uint64_t held;
+    if (!self->counted || pread(lock, &held, sizeof held, 0) != sizeof held ||
+        held > saturating_sub(shelf_allowance(shelf, held), bytes))
+        held = count_bytes(self->folder);
+    uint64_t allowance = shelf_allowance(shelf, held);
+    if (!shelf_check_room(shelf, bytes, allowance, error))
+        return false;
+    /* It frees a tenth more than is needed, so that the folder is seldom listed. */
+    if (held + bytes > allowance)
+        held = saturating_sub(held, trim(self->folder, held + bytes - allowance + allowance / 10));
+    held += bytes;
+    self->counted = pwrite(lock, &held, sizeof held, 0) == sizeof held;
+    return self->counted || shelf_fail_write(shelf, errno, error);
+}
+
+static bool write_file(struct folder_shelf *self, struct header header, const struct page *page,
+                       uint64_t stamp, sl_error *error)
+{
+    struct shelf *shelf = &self->shelf;
+    /* What a killed process leaves half written is named so that trimming finds it. */
+    char *draft = string_format(error, "%s/%016" PRIx64 "-XXXXXX" SUFFIX, shelf->path, self->key);
+    if (!draft)
+        return false;
+    int fd = mkostemps(draft, (int)strlen(SUFFIX), O_CLOEXEC);
+    if (fd >= 0)
+        disk_cache_sparingly(fd);
+    bool ok = fd >= 0 && shelf_copy_out(shelf, page, fd, sizeof header, &header.checksum) &&
+              file_write_at(fd, 0, &header, sizeof header) && set_stamp(shelf, path_name(draft), stamp) &&
+              renameat(AT_FDCWD, draft, shelf->fd, name_for(self, &header.label, header.kind).text) == 0;
+    int cause = errno;
+    if (fd >= 0 && !ok)
+        unlink(draft);
+    if (fd >= 0)
+        close(fd);
+    free(draft);
+    return ok || shelf_fail_write(shelf, cause, error);
+}
+
+static bool write_page(struct shelf *shelf, const struct page_label *label, const struct page *page,
+                       uint64_t stamp, sl_error *error)
+{
+    struct folder_shelf *self = (struct folder_shelf *)shelf;
+    struct header header = header_for(self, label, page->kind);
+    int lock = openat(shelf->fd, lock_name().text, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600);
+    if (lock < 0)
+        return shelf_fail_write(shelf, errno, error);
+    bool ok = take_lock(shelf, lock, error) && claim_room(self, lock, sizeof header + header.bytes, error) &&
+              write_file(self, header, page, stamp, error);
+    close(lock);
+    return ok;
+}
+
+/* Opening */
+
+static void close_shelf(struct shelf *shelf)
+{
+    struct folder_shelf *self = (struct folder_shelf *)shelf;
+    if (self->folder)
+        closedir(self->folder);
+    free(self->path);
+    free(self);
+}
+
+struct shelf *shelf_folder_open(const char *path, uint64_t limit, uint64_t key, struct model *model,
+                                sl_error *error)
+{
+    struct folder_shelf *self = allocate(1, sizeof *self, error);
+    if (!self)
+        return NULL;
+    self->key = key;
+    self->path = string_format(error, "%s", path);
+    if (self->path && path_make_private_folder(path, "choose another with --cache-dir", error)) {
+        self->folder = opendir(path);
+        if (!self->folder)
+            error_set(error, SL_ERROR_IO, "cannot open %s: %s; choose another with --cache-dir", path,
+                      strerror(errno));
+    }
+    if (!self->folder) {
+        close_shelf(&self->shelf);
+        return NULL;
+    }
+    self->shelf = (struct shelf){.model = model,
+                                 .path = self->path,
+                                 .fd = dirfd(self->folder),
+                                 .limit = limit,
+                                 .piece = self->piece,
+                                 .list = list_pages,
+                                 .write = write_page,
+                                 .read = read_page,
+                                 .touch = touch_page,
+                                 .remove = remove_page,
+                                 .shrink = shrink,
+                                 .close = close_shelf};
+    uint64_t held = count_bytes(self->folder);
+    trim(self->folder, saturating_sub(held, shelf_allowance(&self->shelf, held)));
+    return &self->shelf;
+}
+
+/* The first version had no lock file. If there is one, the user has named the folder as a --cache-dir. */
+void shelf_remove_obsolete(const sl_observer *observer)
+{
+    sl_error ignored;
+    char *caches = path_user_cache(&ignored), *path = caches ? path_join(caches, "prefixes", &ignored) : NULL;
+    DIR *folder = path && !path_is_in(path, lock_name().text) ? opendir(path) : NULL;
+    if (folder && trim(folder, UINT64_MAX))
+        observer_notice(observer, "removed the conversations that an earlier Sluice had cached in %s", path);
+    if (folder)
+        closedir(folder);
+    free(path);
+    free(caches);
+}

@@ -1,0 +1,53 @@
+/* The prefix cache: what the model has already computed of any text, for the next that starts the same way.
+ *
+ * Sequences share its full pages. Each page goes to the shelf as soon as it is kept, so memory can be taken
+ * back without a write. Attention resumes at any token. A window resumes where its
+ * pages were kept, and a recurrence only at a checkpoint. The cache only ever saves time: what it cannot keep
+ * or read back is computed again. */
+#pragma once
+
+#include "kv/prefix/tree.h"
+#include "kv/sequence.h"
+
+struct prefix_options {
+    const char *folder;  /* where pages outlive the process, or NULL for a file that vanishes with it */
+    uint64_t disk_limit; /* zero to keep nothing on disk */
+    uint64_t idle_limit; /* the most memory for pages that no sequence holds */
+    const char *kernels;
+    const sl_observer *observer;
+};
+
+/* What it holds besides pages. The caller charges this to the ledger. */
+enum { PREFIXES_BYTES = sizeof(struct trie) + SHELF_BYTES };
+
+struct prefixes;
+
+/* A folder must work. Without one, a disk that cannot be used leaves the cache in memory, with a notice. */
+struct prefixes *prefixes_open(struct model *model, struct prefix_options options, sl_error *error);
+void prefixes_close(struct prefixes *prefixes);
+
+/* How much of a text the cache has seen, which is more than can be resumed where it lacks a checkpoint. */
+struct prefix_match {
+    size_t length;
+    bool forks; /* what it has seen goes on differently there */
+};
+
+/* A new sequence that holds as many of the first `count` tokens as can be resumed. *match starts zeroed. */
+struct sequence *prefixes_resume(struct prefixes *prefixes, const sl_token *text, size_t count,
+                                 uint32_t draft_limit, struct prefix_match *match, sl_error *error);
+
+/* Keeps the full pages of a sequence's committed text. A checkpoint is all that it takes to resume at its
+ * end. */
+void prefixes_keep(struct prefixes *prefixes, const struct sequence *sequence, const sl_token *text,
+                   bool checkpoint);
+
+/* Frees idle pages until they are within their limit, or until there are none. */
+void prefixes_settle(struct prefixes *prefixes);
+void prefixes_drop_idle(struct prefixes *prefixes);
+
+/* Gives disk space back if other files have taken from the reserve. Call it often, also while idle: it looks
+ * at most once a second. */
+void prefixes_yield_disk(struct prefixes *prefixes);
+
+/* Whether this model's texts can resume only at checkpoints, or near them. */
+bool prefixes_need_checkpoints(const struct blueprint *blueprint);

@@ -1,0 +1,69 @@
+/* Sharing out the budget, from the headers alone. It adds up the same figures that the parts later charge to
+ * the ledger, so whatever it admits will fit. With a GPU, what it shares out is the GPU's budget, and the
+ * host needs only a fixed amount. */
+#pragma once
+
+#include "backend/gpu.h"
+#include "spec/controller.h"
+#include "spec/draft_model/draft_model.h"
+
+/* All that decides how much memory a run needs. */
+struct budget {
+    struct blueprint *blueprint;
+    struct sibling_design *sibling; /* or NULL */
+    struct head_design *head;       /* or NULL; there is never one of each */
+    bool head_optional;             /* a request that has no room for it does without */
+    struct drafting drafting;
+    struct card *card; /* or NULL */
+    uint64_t bytes, gpu_bytes;
+    uint64_t text_bytes, text_load_bytes; /* catalogs, tokenizers and templates: now, and at their peak */
+    uint64_t host_bytes;                  /* that a server keeps for itself */
+    uint32_t threads, context_window, chunk_limit;
+};
+
+/* An integrated GPU's memory is the host's, so `bytes` and `gpu_bytes` are then two parts of one budget. */
+static inline bool budget_is_shared(const struct budget *budget)
+{
+    return budget->card && budget->card->integrated;
+}
+
+/* All that a run may take of the host's memory. */
+static inline uint64_t budget_whole(const struct budget *budget)
+{
+    return budget->bytes + (budget_is_shared(budget) ? budget->gpu_bytes : 0);
+}
+
+static inline bool budget_has_drafter(const struct budget *budget)
+{
+    return budget->sibling || budget->head;
+}
+
+static inline bool budget_drafts(const struct budget *budget)
+{
+    return budget->drafting.lookup || budget_has_drafter(budget);
+}
+
+/* The tentative rows that a sequence must allow for drafts of this size. */
+static inline uint32_t budget_draft_rows(uint32_t size)
+{
+    return size ? size + 1 : 0;
+}
+
+/* The budget that was asked for. If that is more than the machine or the cgroup has, it tells the observer
+ * and gives zero, which stands for the default. */
+uint64_t budget_within_limit(uint64_t asked, const sl_observer *observer);
+
+/* Fills in the defaults of the options, and tells the blueprints how to keep keys and values. */
+bool budget_init(struct budget *budget, const sl_engine_options *options, sl_error *error);
+
+/* The program, its libraries, the reader and the sampler: what the engine charges to the ledger itself. */
+uint64_t budget_overhead(const struct budget *budget);
+
+/* What a request of this many tokens holds on the heap. */
+uint64_t budget_request_bytes(uint64_t tokens);
+
+/* The plan for holding `tokens`, or a short conversation for zero. Fails if even the least does not fit. */
+bool budget_plan(const struct budget *budget, uint32_t tokens, sl_plan *plan, sl_error *error);
+
+/* Zero tokens are a short conversation here too. */
+uint64_t budget_smallest_without_head(const struct budget *budget, uint32_t tokens);

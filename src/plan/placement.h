@@ -1,0 +1,11 @@
+/* Where a model runs: on the CPU, or on a GPU with the host's memory as a cache for it. */
+#pragma once
+
+#include "plan/memory_plan.h"
+
+/* Sets the budget's card and its share of it, before budget_init. The caller closes the card, even after a
+ * failure.
+ *
+ * The device decides the bits. So "auto" goes only by the model and by what the machine is built of, and
+ * never by a budget, a setting, a measurement or what is free. */
+bool placement_choose(struct budget *budget, const sl_engine_options *options, sl_error *error);

@@ -1,0 +1,66 @@
+/* Picking the next token: the argmax of the filtered logits plus Gumbel noise.
+ *
+ * The noise depends on the seed, the position and the token alone. So a pick does not depend on what was
+ * drawn before it, and a drafter that uses the same noise tends to pick the same token. */
+#pragma once
+
+#include "format/catalog.h"
+#include "model/forward.h"
+#include "spec/drafter.h"
+
+struct sampling {
+    float temperature; /* 0: greedy */
+    uint32_t top_k;    /* 0: off */
+    float top_p, min_p;
+    uint64_t seed;
+    float repetition_penalty;   /* 1: off */
+    uint32_t repetition_window; /* the latest tokens that it covers; 0: all */
+    float presence_penalty, frequency_penalty;
+    struct tokens suppressed; /* in rising order */
+};
+
+static inline bool penalties_are_set(const struct sampling *s)
+{
+    return s->repetition_penalty != 1 || s->presence_penalty != 0 || s->frequency_penalty != 0;
+}
+
+/* llama.cpp's defaults. */
+extern const struct sampling usual_sampling;
+
+/* What the model ships, in GGUF metadata or generation_config.json, over those. */
+bool sampling_defaults(const struct catalog *catalog, struct sampling *sampling, sl_error *error);
+
+/* The ids in suppress_tokens that the model has, in rising order. The caller frees them, even after a
+ * failure.
+ */
+bool suppression_load(const struct catalog *catalog, uint32_t vocabulary, struct tokens *out,
+                      sl_error *error);
+bool suppression_covers(const struct tokens *suppressed, sl_token token);
+
+/* Puts what the request sets over those. */
+bool sampling_override(struct sampling *sampling, const sl_request *request, sl_error *error);
+
+struct candidate {
+    float score;
+    sl_token token;
+};
+
+/* Ranking needs room for a candidate for each token, and qsort may take as much again. Penalties need a
+ * logit. */
+static inline uint64_t sampler_bytes(uint32_t vocabulary)
+{
+    return (2 * sizeof(struct candidate) + sizeof(float)) * vocabulary;
+}
+
+/* Writes the pick and those that came closest to it, best first. Returns how many: at most `wanted`, and zero
+ * if the logits are not finite. */
+uint32_t sampler_rank(const struct sampling *sampling, const float *logits, uint32_t vocabulary,
+                      uint32_t position, struct candidate *candidates, struct option *options,
+                      uint32_t wanted);
+
+/* How many of the largest logits decide the `wanted` best options, or zero if all may. */
+uint32_t sampler_needs(const struct sampling *sampling, uint32_t wanted);
+
+/* As sampler_rank, and with the same result, given at least those. */
+uint32_t sampler_rank_listed(const struct sampling *sampling, struct shortlist list, uint32_t position,
+                             struct candidate *candidates, struct option *options, uint32_t wanted);

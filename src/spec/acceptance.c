@@ -1,0 +1,83 @@
+#include "spec/acceptance.h"
+
+#include "base/arith.h"
+
+#include <math.h>
+
+/* A weight's variance sets how far one surprise moves it. These are fitted to SmolLM2-135M drafting for the
+ * 360M. The floor lets a weight follow a change of subject. */
+static const float TRUST_VARIANCE = 0.15F, RANK_VARIANCE = 0.3F, LEVEL_VARIANCE = 0.15F, SHARED_VARIANCE = 1;
+static const float LEAST_VARIANCE = 0.01F;
+
+/* Two drafters seldom name the same wrong token. */
+static const float AGREEMENT = 2;
+
+enum { TERM_LIMIT = (2 + WEIGHTS_A_LEVEL) * ORIGINS + 1 };
+
+struct term {
+    const struct weight *weight;
+    float factor;
+};
+
+void odds_init(struct odds *odds)
+{
+    for (size_t rank = 0; rank < RANKS; rank++) {
+        odds->shared[rank] = (struct weight){rank == RANK_UNNAMED ? 0 : AGREEMENT, SHARED_VARIANCE};
+        for (size_t origin = 0; origin < ORIGINS; origin++) {
+            odds->trust[origin] = (struct weight){1, TRUST_VARIANCE};
+            odds->by_rank[origin][rank] = (struct weight){0, RANK_VARIANCE};
+            for (size_t i = 0; i < COUNT_OF(odds->by_level[origin][rank]); i++)
+                odds->by_level[origin][rank][i] = (struct weight){0, LEVEL_VARIANCE};
+        }
+    }
+}
+
+static size_t list_terms(const struct odds *odds, const struct cue *cues, struct term *terms)
+{
+    size_t count = 0;
+    for (size_t origin = 0; origin < ORIGINS; origin++) {
+        struct cue cue = cues[origin];
+        if (!cue.given)
+            continue;
+        terms[count++] = (struct term){&odds->trust[origin], cue.log_odds};
+        terms[count++] = (struct term){&odds->by_rank[origin][cue.rank], 1};
+        for (size_t i = 0; i < WEIGHTS_A_LEVEL; i++)
+            terms[count++] = (struct term){&odds->by_level[origin][cue.rank][cue.level + i], 1};
+    }
+    if (cues[ORIGIN_LOOKUP].given && cues[ORIGIN_MODEL].given)
+        terms[count++] = (struct term){&odds->shared[cues[ORIGIN_MODEL].rank], 1};
+    return count;
+}
+
+static float variance_of(struct term term)
+{
+    return term.weight->variance * term.factor * term.factor;
+}
+
+double odds_likelihood(const struct odds *odds, const struct cue cues[ORIGINS])
+{
+    struct term terms[TERM_LIMIT];
+    double log_odds = 0, variance = 0;
+    for (size_t i = list_terms(odds, cues, terms); i--;) {
+        log_odds += terms[i].weight->value * terms[i].factor;
+        variance += variance_of(terms[i]);
+    }
+    /* Averaged over what the weights may yet turn out to be, so that the first drafts are not the boldest. */
+    return 1 / (1 + exp(-log_odds / sqrt(1 + M_PI / 8 * variance)));
+}
+
+/* A step of an extended Kalman filter that keeps only the diagonal. */
+void odds_learn(struct odds *odds, const struct cue cues[ORIGINS], bool right)
+{
+    struct term terms[TERM_LIMIT];
+    size_t count = list_terms(odds, cues, terms);
+    float expected = (float)odds_likelihood(odds, cues), slope = expected * (1 - expected), damping = 1;
+    for (size_t i = 0; i < count; i++)
+        damping += slope * variance_of(terms[i]);
+    for (size_t i = 0; i < count; i++) {
+        struct weight *weight = (struct weight *)terms[i].weight;
+        float explained = slope * variance_of(terms[i]) / damping;
+        weight->value += weight->variance * terms[i].factor / damping * ((float)right - expected);
+        weight->variance = fmaxf(weight->variance * (1 - explained), LEAST_VARIANCE);
+    }
+}

@@ -1,0 +1,352 @@
+/* The ways in which heads are published. They hold much the same weights, and differ in where they keep their
+ * settings, in what those mean, and in what goes without saying. */
+#include "model/families/family.h"
+#include "spec/heads/binding.h"
+
+#include <string.h>
+
+/* Backbones */
+
+/* Most configs start as copies of the target's, and keep settings that the head's layers never read. */
+static void describe_qwen_backbone(struct settings *s, struct description *d)
+{
+    struct rope *rope = &d->ropes[REACH_ALL];
+    json_object *nested = json_member(settings_find(s, "rope_parameters", NULL), "sliding_attention");
+    if (nested)
+        describe_rope(s, nested, d->head_size, rope);
+    d->norms_add_one = strcmp(settings_text(s, "model_type", NULL, ""), "qwen3_5") == 0;
+    d->attention_gate = settings_flag(s, "enable_qwen35_gated_q_proj", NULL, false);
+    if (!d->norms_add_one && !d->attention_gate && !s->architecture)
+        rope->columns = d->head_size;
+    d->ropes[REACH_WINDOW] = *rope;
+    d->pairing = settings_flag(s, "rope_is_neox_style", NULL, true) ? PAIRING_HALVES : PAIRING_NEIGHBOURS;
+
+    d->window = settings_count(s, "sliding_window", "attention.sliding_window", 0);
+    if (settings_find(s, "layer_types", "attention.sliding_window_pattern"))
+        describe_layer_types(s, d, "sliding_attention", 1);
+    else if (s->architecture)
+        describe_window(d, d->window, 0);
+    d->checkpoint_names[TENSOR_SINKS] = "self_attn.attention_sink_bias";
+}
+
+static void describe_gemma_backbone(struct settings *s, struct description *d)
+{
+    gemma4_unified_family.describe(s, d);
+    d->input_width = 0;
+    for (uint32_t i = 0; i < d->layer_count; i++)
+        d->layers[i].borrows = false;
+}
+
+static void read_backbone(struct binding *b, bool gemma)
+{
+    struct family family = {"qwen3", NULL, {.context = 1 << 20}, describe_qwen_backbone};
+    if (gemma)
+        family = (struct family){"gemma4", NULL, gemma4_unified_family.defaults, describe_gemma_backbone};
+    struct description *d = b->description;
+    struct settings settings = *binding_settings(b, NULL);
+    json_object *nested = settings_find(&settings, "transformer_layer_config", NULL);
+    if (nested)
+        settings.object = nested;
+    b->settings.failed = !describe_as(&family, settings, d);
+    if (d->layer_count > HEAD_LAYER_LIMIT)
+        settings_unsupported(&b->settings, "a drafter of more than %d layers", HEAD_LAYER_LIMIT);
+    d->qk_norms |=
+        bind_optional(&b->binder, TENSOR_QUERY_NORM, 0) || bind_optional(&b->binder, TENSOR_KEY_NORM, 0);
+    d->sinks = binding_flag(b, "attention_sink_bias", false) || bind_optional(&b->binder, TENSOR_SINKS, 0);
+
+    nested = json_member(settings.object, "text_config");
+    b->settings.object = nested ? nested : settings.object;
+    uint32_t vocabulary = settings_count(&b->settings, "vocab_size", "vocab_size", b->target->vocabulary);
+    if (vocabulary != b->target->vocabulary)
+        binding_mismatch(b, "it knows %u tokens, and the model %u", vocabulary, b->target->vocabulary);
+}
+
+static void check_width(struct binding *b, uint32_t width)
+{
+    if (width != b->target->description.width)
+        binding_mismatch(b, "it reads hidden states of width %u, and the model's have %u", width,
+                         b->target->description.width);
+}
+
+/* `first` is the number that the list gives to the state after the first layer. */
+static void read_taps(struct binding *b, const json_object *list, int64_t first)
+{
+    struct tapping *tapping = &b->design->tapping;
+    uint32_t layers = b->target->description.layer_count;
+    uint32_t expected = binding_count(b, "num_target_layers", layers, UINT32_MAX);
+    if (expected != layers && expected != b->target->description.loop_length)
+        binding_mismatch(b, "it is for %u layers, and the model has %u", expected, layers);
+    check_width(b, binding_count(b, "target_hidden_size", b->description->width, UINT32_MAX));
+    if (b->description->width != b->target->description.width)
+        settings_unsupported(binding_settings(b, NULL), "a target_hidden_size that is not the hidden_size");
+    if (!json_length(list) || json_length(list) > TAP_LIMIT)
+        settings_damaged(binding_settings(b, NULL), "it does not list 1 to %d layers of its target",
+                         TAP_LIMIT);
+    for (; tapping->count < json_length(list) && !binding_failed(b); tapping->count++) {
+        json_object *item = json_object_array_get_idx(list, tapping->count);
+        int64_t depth = (int64_t)json_object_get_int(item) + 1 - first;
+        if (!json_object_is_type(item, json_type_int) || depth < 0)
+            settings_damaged(&b->settings, "%.20s is not a layer of its target",
+                             json_object_to_json_string(item));
+        if (depth > layers)
+            binding_mismatch(b, "it reads the state after %lld layers, and the model has %u",
+                             (long long)depth, layers);
+        tapping->depths[tapping->count] = (uint32_t)depth;
+    }
+}
+
+static json_object *setting(struct binding *b, const char *key, const char *gguf_key)
+{
+    return settings_find(binding_settings(b, key), key, gguf_key);
+}
+
+/* Block heads */
+
+struct habits {
+    bool from_anchor;    /* the anchor's own row makes the first guess */
+    bool causal_windows; /* sliding layers do not see ahead */
+};
+
+static void read_masks(struct binding *b, struct habits habits)
+{
+    struct description *d = b->description;
+    bool causal = binding_flag(b, "dflash_query_causal", false), slides = false;
+    for (uint32_t i = 0; i < d->layer_count; i++)
+        slides |= d->layers[i].reach == REACH_WINDOW;
+    if (binding_flag(b, "use_swa", causal && !slides))
+        describe_window(d, binding_count(b, "swa_window_size", d->window, UINT32_MAX), 0);
+
+    causal |= binding_flag(b, "causal", false) || binding_flag(b, "draft_block_causal", false);
+    for (uint32_t i = 0; i < d->layer_count; i++) {
+        bool usually = causal || (habits.causal_windows && d->layers[i].reach == REACH_WINDOW);
+        d->layers[i].sees_ahead =
+            !settings_flag(binding_settings(b, NULL), "is_causal", "attention.causal", usually);
+    }
+}
+
+static void read_block(struct binding *b, struct habits habits)
+{
+    static const char *const unknown[] = {"attention_value_scale", "pure_draft_prefix_len", "shift_label"};
+    struct head_design *design = b->design;
+    struct description *d = b->description;
+    for (size_t i = 0; i < COUNT_OF(unknown); i++)
+        settings_refuse(binding_settings(b, unknown[i]), unknown[i], NULL);
+    binding_expect(b, "projector_type", "dspark");
+    read_masks(b, habits);
+
+    design->block = binding_count(b, "block_size", habits.from_anchor ? REQUIRED : 16, BLOCK_LIMIT);
+    design->shift = !binding_flag(b, "sample_from_anchor", habits.from_anchor);
+    if (setting(b, "logits_start", NULL))
+        design->shift = binding_count(b, "logits_start", 0, 1);
+    if (design->block == design->shift)
+        settings_damaged(binding_settings(b, NULL), "a block_size of 1 leaves nothing to guess");
+
+    /* llama.cpp keeps it with the tokenizer. */
+    struct settings *s = binding_settings(b, "mask_token_id");
+    const char *architecture = s->architecture;
+    if (json_member(s->object, "tokenizer.ggml.mask_token_id"))
+        s->architecture = "tokenizer.ggml";
+    if (!settings_find(s, "mask_token_id", "mask_token_id"))
+        settings_damaged(s, "the setting mask_token_id is missing");
+    design->mask = (sl_token)settings_count(s, "mask_token_id", "mask_token_id", 0);
+    s->architecture = architecture;
+    if ((uint32_t)design->mask >= b->target->vocabulary)
+        binding_mismatch(b, "its mask token, %d, is not among the model's", design->mask);
+
+    d->embedding_scale =
+        (float)settings_positive(binding_settings(b, "input_embedding_scale"), "input_embedding_scale",
+                                 "embedding_scale", d->embedding_scale);
+    d->logit_scale = (float)settings_positive(binding_settings(b, "output_multiplier"), "output_multiplier",
+                                              "logit_scale", 1);
+    static const char cap[] = "final_logit_softcapping";
+    if (json_object_get_double(setting(b, cap, cap)) != 0)
+        d->logit_cap = (float)settings_positive(&b->settings, cap, cap, 0);
+    if (!binding_failed(b))
+        block_bind(b);
+}
+
+/* DeepSpec's, and after it SpecForge's, LFM2's, Ornith's, Nemotron's and Bonsai's. */
+static void read_dspark(struct binding *b)
+{
+    read_backbone(b, strncmp(settings_text(binding_settings(b, NULL), "model_type", NULL, ""), "gemma4", 6) ==
+                         0);
+    read_taps(b, setting(b, "target_layer_ids", NULL), 0);
+    read_block(b, (struct habits){.from_anchor = true});
+}
+
+static void read_dflash(struct binding *b)
+{
+    bool dspark = setting(b, "projector_type", NULL);
+    read_backbone(b, false);
+    read_taps(b, setting(b, "target_layer_ids", NULL), 0);
+    read_block(b, (struct habits){.from_anchor = dspark, .causal_windows = !dspark});
+}
+
+static void read_speculators_block(struct binding *b)
+{
+    json_object *methods = json_member(setting(b, "speculators_config", NULL), "proposal_methods");
+    json_object *method = json_length(methods) ? json_object_array_get_idx(methods, 0) : NULL;
+    bool whole = json_object_get_int64(json_member(method, "speculative_tokens")) ==
+                 binding_count(b, "block_size", REQUIRED, BLOCK_LIMIT);
+    if (whole && !binding_flag(b, "sample_from_anchor", true))
+        settings_damaged(&b->settings,
+                         "without sample_from_anchor, a block has fewer than its speculative_tokens");
+    bool second = setting(b, "selector_rank", NULL);
+    read_backbone(b, false);
+    read_taps(b, setting(b, "aux_hidden_state_layer_ids", NULL), 1);
+    read_block(b, (struct habits){whole, !binding_flag(b, "sliding_window_non_causal", second)});
+}
+
+static void read_llama_cpp_gguf(struct binding *b)
+{
+    settings_refuse(binding_settings(b, NULL), NULL, "hyper_connection.count");
+    read_backbone(b, false);
+    read_taps(b, setting(b, NULL, "target_layers"), 1);
+    read_block(b, (struct habits){.from_anchor = binding_find(b, "markov_w1")});
+}
+
+static void read_bonsai_gguf(struct binding *b)
+{
+    read_backbone(b, false);
+    b->settings.architecture = "dspark.dspark";
+    read_taps(b, setting(b, NULL, "target_layers"), 0);
+    read_block(b, (struct habits){.from_anchor = true});
+}
+
+/* Steppers */
+
+static void read_eagle(struct binding *b, const json_object *list, int64_t first)
+{
+    int64_t layers = b->target->description.layer_count;
+    json_object *usual = json_object_new_array();
+    const int64_t depths[] = {2, layers / 2, layers - 3};
+    for (size_t i = 0; i < COUNT_OF(depths) && !binding_failed(b); i++)
+        b->binder.failed = usual ? !json_add(usual, NULL, json_object_new_int64(depths[i]), b->binder.error)
+                                 : !FAIL_MEMORY(b->binder.error);
+    read_backbone(b, false);
+    read_taps(b, list ? list : usual, list ? first : 1);
+    json_object_put(usual);
+    if (b->description->layer_count > 1)
+        settings_unsupported(binding_settings(b, NULL), "an EAGLE-3 drafter of more than one layer");
+    if (!binding_failed(b))
+        eagle_bind(b);
+}
+
+static void read_deepspec_eagle(struct binding *b)
+{
+    read_eagle(b, setting(b, "target_layer_ids", NULL), 0);
+}
+
+/* Here norm_output is about the logits, and not about the next state. */
+static void read_specforge_eagle(struct binding *b)
+{
+    if (!binding_flag(b, "norm_output", true))
+        settings_unsupported(&b->settings, "a norm_output of false");
+    read_eagle(b, json_member(setting(b, "eagle_config", NULL), "eagle_aux_hidden_state_layer_ids"), 0);
+}
+
+static void read_speculators_eagle(struct binding *b)
+{
+    b->design->stepper.normed_residual = binding_flag(b, "norm_before_residual", false);
+    b->design->stepper.normed_state = binding_flag(b, "norm_output", false);
+    read_eagle(b, setting(b, "eagle_aux_hidden_state_layer_ids", NULL), 1);
+}
+
+static void read_assistant(struct binding *b)
+{
+    read_backbone(b, true);
+    check_width(b, binding_count(b, "backbone_hidden_size", REQUIRED, UINT32_MAX));
+    if (!binding_failed(b))
+        assistant_bind(b);
+}
+
+/* Telling them apart */
+
+enum marker { BY_GGUF, BY_SPECULATORS, BY_ARCHITECTURE };
+
+struct label {
+    enum marker marker;
+    const char *name; /* or NULL */
+};
+
+static const struct packaging {
+    struct label label;
+    void (*read)(struct binding *b);
+} packagings[] = {
+    {{BY_ARCHITECTURE, "Qwen3DSparkModel"}, read_dspark},
+    {{BY_ARCHITECTURE, "Qwen35DSparkModel"}, read_dspark},
+    {{BY_ARCHITECTURE, "Gemma4DSparkModel"}, read_dspark},
+    {{BY_ARCHITECTURE, "Lfm2DSparkDraftModel"}, read_dspark},
+    {{BY_ARCHITECTURE, "DSparkDraftModel"}, read_dspark},
+    {{BY_ARCHITECTURE, "DFlashDraftModel"}, read_dflash},
+    {{BY_ARCHITECTURE, "DFlash2DraftModel"}, read_dflash},
+    {{BY_ARCHITECTURE, "DSpineDraftModel"}, read_dflash},
+    {{BY_ARCHITECTURE, "Qwen3Eagle3Model"}, read_deepspec_eagle},
+    {{BY_ARCHITECTURE, "LlamaForCausalLMEagle3"}, read_specforge_eagle},
+    {{BY_ARCHITECTURE, "Gemma4AssistantForCausalLM"}, read_assistant},
+    {{BY_ARCHITECTURE, "Gemma4UnifiedAssistantForCausalLM"}, read_assistant},
+    {{BY_SPECULATORS, "dspark"}, read_speculators_block},
+    {{BY_SPECULATORS, "dflash"}, read_speculators_block},
+    {{BY_SPECULATORS, "dflash2"}, read_speculators_block},
+    {{BY_SPECULATORS, "eagle3"}, read_speculators_eagle},
+    {{BY_GGUF, "dflash"}, read_llama_cpp_gguf},
+    {{BY_GGUF, "dspark"}, read_bonsai_gguf},
+};
+
+static struct label label_of(const struct catalog *catalog)
+{
+    const char *algorithm = json_string(catalog->settings, "speculators_model_type");
+    json_object *names = json_member(catalog->settings, "architectures");
+    json_object *first = json_length(names) ? json_object_array_get_idx(names, 0) : NULL;
+    if (catalog->format == FORMAT_GGUF)
+        return (struct label){BY_GGUF, json_string(catalog->settings, "general.architecture")};
+    if (algorithm)
+        return (struct label){BY_SPECULATORS, algorithm};
+    /* The first EAGLE-3 heads call themselves plain Llamas. */
+    if (catalog_find(catalog, "midlayer.hidden_norm.weight"))
+        return (struct label){BY_ARCHITECTURE, "LlamaForCausalLMEagle3"};
+    return (struct label){BY_ARCHITECTURE, json_object_get_string(first)};
+}
+
+static const struct packaging *packaging_for(struct label label)
+{
+    for (const struct packaging *p = packagings; label.name && p < packagings + COUNT_OF(packagings); p++)
+        if (p->label.marker == label.marker && strcmp(p->label.name, label.name) == 0)
+            return p;
+    return NULL;
+}
+
+bool head_recognized(const struct catalog *catalog)
+{
+    static const char *const keys[] = {"speculators_model_type", "dflash_config", "target_layer_ids",
+                                       "draft_vocab_size"};
+    static const char *const words[] = {"dflash", "eagle", "assistant"};
+    struct label label = label_of(catalog);
+    bool found = packaging_for(label);
+    for (size_t i = 0; i < COUNT_OF(keys); i++)
+        found |= json_member(catalog->settings, keys[i]) != NULL;
+    for (size_t i = 0; label.name && i < COUNT_OF(words); i++)
+        found |= strcasestr(label.name, words[i]) != NULL;
+    return found;
+}
+
+void packaging_bind(struct binding *b, const struct catalog *catalog)
+{
+    if (!catalog) {
+        mtp_bind(b);
+        return;
+    }
+    struct label label = label_of(catalog);
+    const struct packaging *packaging = packaging_for(label);
+    if (!packaging) {
+        error_set(b->binder.error, SL_ERROR_UNSUPPORTED,
+                  "%s: a drafter of the kind '%.60s' is not supported%s; use a DSpark, DFlash, DSpine or "
+                  "EAGLE-3 head, or a Gemma 4 assistant",
+                  catalog->path, label.name ? label.name : "", label.marker == BY_GGUF ? " from GGUF" : "");
+        b->binder.failed = true;
+        return;
+    }
+    b->settings.architecture = label.marker == BY_GGUF ? label.name : NULL;
+    packaging->read(b);
+    binding_refuse_unclaimed(b);
+}

@@ -1,0 +1,124 @@
+#include "spec/latency_curve.h"
+
+#include "base/arith.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+static const uint32_t knots[CURVE_KNOTS] = {1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, CURVE_ROW_LIMIT};
+
+/* Standard deviations before any pass: of the level, and of a rise as a power of the rows. Errors in
+ * neighbouring rises go together. */
+static const double LEVEL_DOUBT = 0.3, RISE_DOUBT = 0.2, RISE_CORRELATION = 0.8;
+static const double FIRST_NOISE = 0.15, LEAST_NOISE = 0.03, DOUBT_A_PASS = 0.005;
+
+/* More rows are never faster, and hardly worse than one after another. */
+static const double STEEPEST = 1.2;
+
+double shape_seconds(struct shape shape, double rows)
+{
+    double busy = shape.busy * (1 + shape.row_share * (rows - 1));
+    return pow(pow(busy, 4) + pow(shape.sweep, 4), 0.25) + shape.misses * pow(rows, 0.9);
+}
+
+static double width_below(size_t knot)
+{
+    return log((double)knots[knot] / knots[knot - 1]);
+}
+
+void curve_doubt(struct curve *curve, double share)
+{
+    double deviations[CURVE_KNOTS] = {LEVEL_DOUBT}, correlations[CURVE_KNOTS] = {1};
+    for (size_t i = 1; i < CURVE_KNOTS; i++) {
+        deviations[i] = RISE_DOUBT * width_below(i);
+        correlations[i] = correlations[i - 1] * RISE_CORRELATION;
+    }
+    for (int i = 0; i < CURVE_KNOTS; i++)
+        for (int j = 0; j < CURVE_KNOTS; j++) {
+            double first = !i == !j ? deviations[i] * deviations[j] * correlations[abs(i - j)] : 0;
+            curve->covariance[i][j] += share * (first - curve->covariance[i][j]);
+        }
+}
+
+void curve_init(struct curve *curve, struct shape shape)
+{
+    *curve = (struct curve){shape, .noise = FIRST_NOISE * FIRST_NOISE};
+    for (size_t i = 0; i < CURVE_KNOTS; i++)
+        curve->mean[i] = log(shape_seconds(shape, knots[i]) / (i ? shape_seconds(shape, knots[i - 1]) : 1));
+    curve_doubt(curve, 1);
+}
+
+/* A pass shows how long it computed. It shows how long the disk took only if it had to wait. */
+static struct shape put_to_scale(struct shape shape, struct timing timing)
+{
+    double busy = fmax(timing.seconds - timing.waited, timing.seconds / 1000);
+    double disk = shape.sweep + shape.misses * pow(timing.rows, 0.9);
+    double took = shape.sweep > 0 ? timing.seconds : timing.waited;
+    double factor = disk > 0 ? took / disk : 1;
+    if (timing.waited < timing.seconds / 50)
+        factor = fmin(factor, 1);
+    return (struct shape){busy / (1 + shape.row_share * (timing.rows - 1)), shape.row_share,
+                          shape.sweep * factor, shape.misses * factor};
+}
+
+/* The logarithm of the time at some rows, with its variance and its covariance with each of the terms. */
+struct estimate {
+    double value, variance, covariance[CURVE_KNOTS];
+};
+
+static struct estimate estimate_at(const struct curve *curve, uint32_t rows)
+{
+    double parts[CURVE_KNOTS] = {1};
+    for (size_t i = 1; i < CURVE_KNOTS && rows > knots[i - 1]; i++)
+        parts[i] = rows >= knots[i] ? 1 : log((double)rows / knots[i - 1]) / width_below(i);
+    struct estimate estimate = {0};
+    for (size_t i = 0; i < CURVE_KNOTS; i++) {
+        for (size_t j = 0; j < CURVE_KNOTS; j++)
+            estimate.covariance[i] += curve->covariance[i][j] * parts[j];
+        estimate.value += curve->mean[i] * parts[i];
+        estimate.variance += estimate.covariance[i] * parts[i];
+    }
+    return estimate;
+}
+
+void curve_observe(struct curve *curve, struct timing timing)
+{
+    timing.seconds = fmax(timing.seconds, 1e-9);
+    if (!curve->passes)
+        curve_init(curve, put_to_scale(curve->shape, timing));
+    curve->passes += curve->passes < UINT32_MAX;
+    curve_doubt(curve, DOUBT_A_PASS);
+
+    struct estimate expected = estimate_at(curve, timing.rows);
+    double spread = expected.variance + curve->noise, most = 3 * sqrt(spread);
+    /* One pass that was interrupted must not undo what all the others have taught. */
+    double surprise = fmin(fmax(log(timing.seconds) - expected.value, -most), most);
+    for (size_t i = 0; i < CURVE_KNOTS; i++) {
+        curve->mean[i] += expected.covariance[i] / spread * surprise;
+        if (i)
+            curve->mean[i] = fmin(fmax(curve->mean[i], 0), STEEPEST * width_below(i));
+        for (size_t j = 0; j < CURVE_KNOTS; j++)
+            curve->covariance[i][j] -= expected.covariance[i] * expected.covariance[j] / spread;
+    }
+    curve->noise *= 0.95 + 0.05 * surprise * surprise / spread;
+    curve->noise = fmin(fmax(curve->noise, LEAST_NOISE * LEAST_NOISE), 1);
+}
+
+void curve_predict(const struct curve *curve, double optimism, double *seconds)
+{
+    double value = 0, variance = 0;
+    for (size_t i = 0; i < CURVE_KNOTS; i++) {
+        /* The estimate at a knot is that at the one below, plus one whole term. */
+        value += curve->mean[i];
+        variance += curve->covariance[i][i];
+        for (size_t j = 0; j < i; j++)
+            variance += 2 * curve->covariance[i][j];
+        double here = exp(value - optimism * sqrt(fmax(variance, 0)));
+        uint32_t below = i ? knots[i - 1] : 0;
+        /* Optimism is greatest where the doubt is, and must not make a row look free. */
+        here = i ? fmax(here, seconds[below] * (1 + 0.02 * width_below(i))) : here;
+        double slope = i ? (here - seconds[below]) / (knots[i] - below) : 0;
+        for (uint32_t rows = knots[i]; rows > below; rows--)
+            seconds[rows] = here - slope * (knots[i] - rows);
+    }
+}

@@ -1,0 +1,182 @@
+#include "store/expert_cache.h"
+
+#include "base/arith.h"
+#include "base/error.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* The chance of being chosen blends two running averages, over about 2 turns and about 20. On real routing
+ * the hit rate is flat around these values. */
+static const float LATELY_KEPT = 0.5F, OFTEN_KEPT = 0.95F, LATELY_SHARE = 0.3F;
+
+/* What is left over beside a newcomer is usually too small to use, so a snug place is worth a warmer victim.
+ */
+static const float WASTE_PENALTY = 4;
+
+/* Below another cache there is always a copy to replace for nothing, and soon every place would be of the
+ * largest size. So a loose fit costs as much as a lukewarm victim. */
+static const float MISFIT_COST = 0.05F;
+
+/* In a larger cache, each search takes the next so many sites. The best of them is nearly the best of all. */
+enum { SEARCH_LIMIT = 4096 };
+
+bool cache_init(struct cache *cache, uint32_t group_size, uint32_t group_count, sl_error *error)
+{
+    size_t count = (size_t)group_size * group_count;
+    *cache =
+        (struct cache){group_size, group_count, .entries = allocate(count, sizeof *cache->entries, error),
+                       .blocks = allocate(count, sizeof *cache->blocks, error)};
+    if (!cache->entries || !cache->blocks)
+        return false;
+    for (size_t i = 0; i < count; i++)
+        cache->entries[i].offset = CACHE_ABSENT;
+    return true;
+}
+
+void cache_free(struct cache *cache)
+{
+    free(cache->entries);
+    free(cache->blocks);
+}
+
+/* Evicts blocks `first` up to `end`, and leaves `room` places in the list where they were. */
+static void splice(struct cache *cache, uint32_t first, uint32_t end, uint32_t room)
+{
+    for (uint32_t i = first; i < end; i++)
+        cache->entries[cache->blocks[i].bundle].offset = CACHE_ABSENT;
+    memmove(cache->blocks + first + room, cache->blocks + end,
+            (cache->block_count - end) * sizeof *cache->blocks);
+    cache->block_count = cache->block_count + room - (end - first);
+}
+
+void cache_resize(struct cache *cache, uint64_t capacity)
+{
+    cache->capacity = capacity;
+    uint32_t staying = cache->block_count;
+    while (staying && cache->blocks[staying - 1].end > capacity)
+        staying--;
+    splice(cache, staying, cache->block_count, 0);
+}
+
+void cache_evict(struct cache *cache, uint32_t bundle)
+{
+    for (uint32_t i = 0; cache_has(cache, bundle); i++)
+        if (cache->blocks[i].bundle == bundle)
+            splice(cache, i, i + 1, 0);
+}
+
+/* Averages fade to zero and not into subnormals, which are slow. */
+static float fade(float average, float kept)
+{
+    return average > 1e-12F ? average * kept : 0;
+}
+
+void cache_note(struct cache *cache, uint32_t group, const uint32_t *choices, uint32_t steps, uint32_t each)
+{
+    struct cache_entry *entries = cache->entries + (size_t)group * cache->group_size;
+    cache->current_group = group;
+    for (uint32_t step = 0; step < steps; step++) {
+        for (uint32_t i = 0; i < cache->group_size; i++) {
+            entries[i].lately = fade(entries[i].lately, LATELY_KEPT);
+            entries[i].often = fade(entries[i].often, OFTEN_KEPT);
+        }
+        for (uint32_t i = 0; i < each; i++, choices++) {
+            entries[*choices].lately += 1 - LATELY_KEPT;
+            entries[*choices].often += 1 - OFTEN_KEPT;
+        }
+    }
+}
+
+/* Never zero, so that a gap is always cheaper than a block. */
+static float chance_of(const struct cache *cache, const struct cache_block *block)
+{
+    if (cache->above && cache_has(cache->above, block->bundle))
+        return 1e-7F;
+    const struct cache_entry *entry = &(cache->above ? cache->above : cache)->entries[block->bundle];
+    return LATELY_SHARE * entry->lately + (1 - LATELY_SHARE) * entry->often + 1e-6F;
+}
+
+/* One over the passes until the block's next use is expected. It is at least its chance. */
+static float eviction_cost(const struct cache *cache, const struct cache_block *block)
+{
+    if (cache->entries[block->bundle].pins)
+        return INFINITY;
+    float chance = chance_of(cache, block);
+    uint32_t current = (cache->above ? cache->above : cache)->current_group;
+    uint32_t turns = block->group - current + (block->group > current ? 0 : cache->group_count);
+    return chance / (1 - chance + chance * (float)turns / (float)cache->group_count);
+}
+
+static uint64_t gap_start(const struct cache *cache, uint32_t before_block)
+{
+    return before_block ? cache->blocks[before_block - 1].end : 0;
+}
+
+static uint64_t gap_end(const struct cache *cache, uint32_t before_block)
+{
+    return before_block < cache->block_count ? cache->blocks[before_block].start : cache->capacity;
+}
+
+/* The blocks from `first` up to `end`, with the gaps around them. */
+struct site {
+    uint32_t first, end;
+    float cost;
+};
+
+/* Among those that start from `first` up to `limit`. */
+static struct site search(const struct cache *cache, uint32_t first, uint32_t limit, uint64_t bytes)
+{
+    struct site best = {.cost = INFINITY};
+    for (; first < limit && best.cost > 0; first++) {
+        uint64_t start = gap_start(cache, first);
+        if (first < cache->block_count && chance_of(cache, &cache->blocks[first]) >= best.cost &&
+            cache->blocks[first].start - start < bytes)
+            continue;
+        uint32_t end = first;
+        float cost = 0;
+        while (gap_end(cache, end) - start < bytes && end < cache->block_count && cost < best.cost)
+            cost += eviction_cost(cache, &cache->blocks[end++]);
+        uint64_t room = gap_end(cache, end) - start;
+        if (room < bytes || cost >= best.cost)
+            continue;
+        cost *= 1 + WASTE_PENALTY * (float)(room - bytes) / (float)bytes;
+        if (cache->above && room - bytes > bytes / 16 && room - bytes < bytes / 2)
+            cost += MISFIT_COST;
+        if (cost < best.cost)
+            best = (struct site){first, end, cost};
+    }
+    return best;
+}
+
+static struct site find_site(struct cache *cache, uint64_t bytes)
+{
+    uint32_t count = cache->block_count;
+    if (count > SEARCH_LIMIT) {
+        if (cache->capacity - gap_start(cache, count) >= bytes)
+            return (struct site){count, count, 0};
+        uint32_t first = MIN(cache->hand, count - SEARCH_LIMIT);
+        cache->hand = first + SEARCH_LIMIT < count ? first + SEARCH_LIMIT : 0;
+        struct site site = search(cache, first, first + SEARCH_LIMIT, bytes);
+        if (site.cost < INFINITY)
+            return site;
+    }
+    return search(cache, 0, count + 1, bytes);
+}
+
+bool cache_place(struct cache *cache, uint32_t bundle, uint64_t bytes)
+{
+    struct site site = find_site(cache, bytes);
+    if (site.cost == INFINITY)
+        return false;
+
+    for (uint32_t i = site.first; cache->replacing && i < site.end; i++)
+        cache->replacing(cache->context, cache->blocks[i].bundle);
+    uint64_t start = gap_start(cache, site.first);
+    splice(cache, site.first, site.end, 1);
+    cache->blocks[site.first] =
+        (struct cache_block){start, start + bytes, bundle, bundle / cache->group_size};
+    cache->entries[bundle].offset = start;
+    return true;
+}

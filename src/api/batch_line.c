@@ -21,12 +21,12 @@ enum {
 
 /* A line that is being read, and the memory that the session holds for it. */
 struct reading {
-    struct ask ask;
+    struct api_request req;
     sl_session *session;
     uint64_t held;
 };
 
-static uint64_t parsing_bytes(struct json_span text)
+static uint64_t parsing_bytes(struct text_span text)
 {
     struct string json = {(char *)text.start, .count = span_length(text)};
     return json_tree_bytes(&json) + TEXT_COPIES * json.count;
@@ -34,7 +34,7 @@ static uint64_t parsing_bytes(struct json_span text)
 
 /* A line's id */
 
-static char *id_by_parsing(struct json_span line, const char *name, sl_error *error)
+static char *id_by_parsing(struct text_span line, const char *name, sl_error *error)
 {
     json_object *object = json_parse_object(line.start, span_length(line), name, error);
     const char *id = json_object_to_json_string_ext(json_member(object, "custom_id"), JSON_C_TO_STRING_PLAIN);
@@ -43,11 +43,11 @@ static char *id_by_parsing(struct json_span line, const char *name, sl_error *er
     return copy;
 }
 
-static char *id_by_scanning(struct json_span line, const char *name, sl_error *error)
+static char *id_by_scanning(struct text_span line, const char *name, sl_error *error)
 {
     struct json_scan scan = json_scan_start(line, '{');
-    struct json_span id = {0};
-    for (struct json_span key, value; json_scan_next(&scan, &key, &value);)
+    struct text_span id = {0};
+    for (struct text_span key, value; json_scan_next(&scan, &key, &value);)
         if (json_scan_is(key, "custom_id"))
             id = value;
     if (scan.failed)
@@ -65,7 +65,7 @@ static char *id_by_scanning(struct json_span line, const char *name, sl_error *e
 /* Only parsing checks the whole line, so it is preferred where its tree is small. */
 char *sl_batch_line_id(const char *line, size_t length, const char *name, sl_error *error)
 {
-    struct json_span text = {line, line + length};
+    struct text_span text = {line, line + length};
     return parsing_bytes(text) <= LIGHT_BYTES ? id_by_parsing(text, name, error)
                                               : id_by_scanning(text, name, error);
 }
@@ -75,7 +75,7 @@ char *sl_batch_line_id(const char *line, size_t length, const char *name, sl_err
 static bool hold(void *payer, uint64_t bytes)
 {
     struct reading *reading = payer;
-    sl_error *error = reading->ask.fields.error;
+    sl_error *error = reading->req.fields.error;
     if (session_hold(reading->session, bytes, error)) {
         reading->held += bytes;
         return true;
@@ -120,20 +120,20 @@ static bool check_model(sl_session *session, const char *name, sl_error *error)
     return ok;
 }
 
-static const struct dialect *dialect_of(const char *path, sl_error *error)
+static const struct protocol *dialect_of(const char *path, sl_error *error)
 {
-    const struct dialect *dialect = is(path, "/v1/chat/completions") ? &chat_dialect
-                                    : is(path, "/v1/completions")    ? &completions_dialect
-                                    : is(path, "/v1/responses")      ? &responses_dialect
-                                    : is(path, "/v1/messages")       ? &messages_dialect
-                                                                     : NULL;
-    if (!dialect)
+    const struct protocol *protocol = is(path, "/v1/chat/completions") ? &openai_chat_protocol
+                                      : is(path, "/v1/completions")    ? &openai_completions_protocol
+                                      : is(path, "/v1/responses")      ? &openai_responses_protocol
+                                      : is(path, "/v1/messages")       ? &anthropic_protocol
+                                                                       : NULL;
+    if (!protocol)
         error_set(
             error, SL_ERROR_ARGUMENT,
             "the url '%.60s' makes no text; give /v1/chat/completions, /v1/completions, /v1/responses or "
             "/v1/messages",
             path);
-    return dialect;
+    return protocol;
 }
 
 static json_object *parse(const char *line, size_t length, sl_error *error)
@@ -148,12 +148,12 @@ static json_object *parse(const char *line, size_t length, sl_error *error)
 }
 
 /* The dialects have defaults of their own for these, where the turn's are wanted. */
-static void keep_defaults(struct ask *ask, const sl_request *defaults)
+static void keep_defaults(struct api_request *req, const sl_request *defaults)
 {
-    sl_request *request = &ask->request;
-    if (!ask->sets_seed)
+    sl_request *request = &req->params;
+    if (!req->sets_seed)
         request->seed = defaults->seed;
-    if (ask->raw_prompt && defaults->max_tokens && !ask->sets_limit)
+    if (req->raw_prompt && defaults->max_tokens && !req->sets_limit)
         request->max_tokens = defaults->max_tokens;
     if (!request->stop_count) {
         request->stop = defaults->stop;
@@ -161,34 +161,35 @@ static void keep_defaults(struct ask *ask, const sl_request *defaults)
     }
 }
 
-static bool read_body(const struct dialect *dialect, struct ask *ask, struct task *task)
+static bool read_body(const struct protocol *protocol, struct api_request *req, struct task *task)
 {
-    ask->request = task->request;
-    ask->request.stop_count = 0;
-    dialect->read(ask);
-    ask_refuse_if(ask, json_object_is_type(ask->raw_prompt, json_type_array), "a prompt of token ids");
-    ask_refuse_if(ask, ask->rivals >= 0, "logprobs in a batch");
-    ask_refuse_if(ask, ask->hashes_logits, "logits_hash in a batch");
-    ask_refuse_if(ask, ask->wants_no_reply, "a max_tokens of 0 in a batch");
-    if (ask->fields.failed)
+    req->params = task->params;
+    req->params.stop_count = 0;
+    protocol->read(req);
+    api_request_refuse_if(req, json_object_is_type(req->raw_prompt, json_type_array),
+                          "a prompt of token ids");
+    api_request_refuse_if(req, req->top_logprobs >= 0, "logprobs in a batch");
+    api_request_refuse_if(req, req->hashes_logits, "logits_hash in a batch");
+    api_request_refuse_if(req, req->wants_no_reply, "a max_tokens of 0 in a batch");
+    if (req->fields.failed)
         return false;
-    keep_defaults(ask, &task->request);
-    ask_move_to_task(ask, task->conversation.thinking, task->conversation.effort, task);
+    keep_defaults(req, &task->params);
+    api_request_move_to_task(req, task->conversation.thinking, task->conversation.effort, task);
     return true;
 }
 
 static bool submit(struct reading *reading, const json_object *line, const sl_turn *turn, sl_error *error)
 {
-    struct ask *ask = &reading->ask;
-    const char *url = field_text(&ask->fields, line, "url", "/v1/chat/completions");
-    ask->body = field_needed(&ask->fields, line, "body", json_type_object);
-    const char *model = field_text(&ask->fields, ask->body, "model", "");
-    const struct dialect *dialect = ask->fields.failed ? NULL : dialect_of(url, error);
-    if (!dialect || !check_model(reading->session, model, error))
+    struct api_request *req = &reading->req;
+    const char *url = field_text(&req->fields, line, "url", "/v1/chat/completions");
+    req->body = field_needed(&req->fields, line, "body", json_type_object);
+    const char *model = field_text(&req->fields, req->body, "model", "");
+    const struct protocol *protocol = req->fields.failed ? NULL : dialect_of(url, error);
+    if (!protocol || !check_model(reading->session, model, error))
         return false;
     struct turn *queued = turn_create(reading->session, turn, error);
     /* But for its tools, a conversation takes no more than the tree that it is read from. */
-    if (queued && hold(reading, reading->held) && read_body(dialect, ask, &queued->task))
+    if (queued && hold(reading, reading->held) && read_body(protocol, req, &queued->task))
         return turn_queue(queued, error);
     turn_free(queued);
     return false;
@@ -197,15 +198,15 @@ static bool submit(struct reading *reading, const json_object *line, const sl_tu
 bool sl_session_submit_json(sl_session *session, const char *line, size_t length, const sl_turn *turn,
                             sl_error *error)
 {
-    struct journal journal = {PTHREAD_MUTEX_INITIALIZER, .observer = session->observer};
+    struct server_log log = {PTHREAD_MUTEX_INITIALIZER, .observer = session->observer};
     struct reading reading = {
-        {{.error = error}, .journal = &journal, .hold = hold, .payer = &reading, .rivals = -1},
+        {{.error = error}, .log = &log, .hold = hold, .payer = &reading, .top_logprobs = -1},
         .session = session};
-    json_object *object = hold(&reading, parsing_bytes((struct json_span){line, line + length}))
+    json_object *object = hold(&reading, parsing_bytes((struct text_span){line, line + length}))
                               ? parse(line, length, error)
                               : NULL;
     bool ok = object && submit(&reading, object, turn, error);
-    ask_free(&reading.ask);
+    api_request_free(&reading.req);
     json_object_put(object);
     session_let_go(session, reading.held);
     return ok;

@@ -67,24 +67,24 @@ static bool runs_on_gpu(const sl_model *model, sl_engine_options options)
 
 static bool measure_with_gpu(struct probe *probe, double seconds)
 {
-    struct card *card =
-        ledger_charge(&probe->ledger, CARD_HOST_BYTES, probe->error) ? card_open(probe->error) : NULL;
-    if (!card)
+    struct gpu_info *gpu =
+        ledger_charge(&probe->ledger, GPU_HOST_BYTES, probe->error) ? gpu_open(probe->error) : NULL;
+    if (!gpu)
         return false;
     uint64_t wanted = probe->options->gpu_budget;
-    struct ledger ledger = {.budget = MIN(wanted ? wanted : card->available / 2, card->available),
+    struct ledger ledger = {.budget = MIN(wanted ? wanted : gpu->available / 2, gpu->available),
                             .of_gpu = true};
-    if (card->integrated) {
+    if (gpu->integrated) {
         ledger.budget = MIN(ledger.budget, ledger_room(&probe->ledger) / 2);
         probe->ledger.used += ledger.budget;
     }
-    probe->ceilings->link = card->link_rate;
-    probe->gpu = card_device(card, &ledger, probe->error);
+    probe->ceilings->link = gpu->link_rate;
+    probe->gpu = gpu_device(gpu, &ledger, probe->error);
     bool ok = probe->gpu && ceilings_measure(probe, seconds);
     if (probe->gpu)
         probe->gpu->close(probe->gpu);
     probe->gpu = NULL;
-    card_close(card);
+    gpu_close(gpu);
     return ok;
 }
 

@@ -6,7 +6,7 @@ enum {
     USUAL_BATCH = 32,
     /* Set aside from the start, so that a short turn which the plan admits is sure to fit. */
     ALLOWANCE = 2 * MIB,
-    CACHE_BYTES = PREFIXES_BYTES - SHELF_BYTES, /* it keeps nothing on disk */
+    CACHE_BYTES = PREFIX_CACHE_BYTES - PREFIX_DISK_BYTES, /* it keeps nothing on disk */
 };
 
 /* Takes over the session, which may be NULL. */
@@ -76,7 +76,7 @@ void sl_engine_close(sl_engine *engine)
 
 uint64_t sl_session_budget(const sl_session *session)
 {
-    return session->budget.bytes;
+    return session->planner.budget;
 }
 
 bool sl_session_reserve(sl_session *session, uint64_t bytes, sl_error *error)

@@ -5,6 +5,6 @@
 #include "plan/memory_plan.h"
 
 /* The budget starts zeroed but for host_bytes, and needs design_free even after a failure. */
-bool design_budget(const sl_model *model, const sl_engine_options *options, struct budget *budget,
-                   sl_error *error);
-void design_free(struct budget *budget);
+bool design_planner(const sl_model *model, const sl_engine_options *options, struct planner *planner,
+                    sl_error *error);
+void design_free(struct planner *planner);

@@ -5,15 +5,15 @@
 
 sl_gpu *sl_gpu_probe(sl_error *error)
 {
-    struct card *card = card_open(error);
-    sl_gpu *gpu = card ? allocate(1, sizeof *gpu + strlen(card->name) + 1, error) : NULL;
-    if (gpu)
-        *gpu = (sl_gpu){memcpy(gpu + 1, card->name, strlen(card->name)),
-                        card->memory,
-                        card->available,
-                        card->major,
-                        card->minor,
-                        card->link_rate};
-    card_close(card);
-    return gpu;
+    struct gpu_info *gpu = gpu_open(error);
+    sl_gpu *out = gpu ? allocate(1, sizeof *out + strlen(gpu->name) + 1, error) : NULL;
+    if (out)
+        *out = (sl_gpu){memcpy(out + 1, gpu->name, strlen(gpu->name)),
+                        gpu->memory,
+                        gpu->available,
+                        gpu->major,
+                        gpu->minor,
+                        gpu->link_rate};
+    gpu_close(gpu);
+    return out;
 }

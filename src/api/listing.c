@@ -36,15 +36,15 @@ static bool describe_model(const struct catalog *catalog, sl_listing *listing, s
     if (catalog->tensor_count)
         count_weights(catalog, listing);
     listing->head = head_recognized(catalog);
-    struct blueprint *blueprint = listing->head ? NULL : blueprint_create(catalog, error);
-    if (!blueprint)
+    struct model_layout *layout = listing->head ? NULL : layout_create(catalog, error);
+    if (!layout)
         return listing->head;
-    const struct description *d = &blueprint->description;
-    listing->family = d->family;
-    listing->experts = d->experts;
-    listing->active_experts = d->active_experts;
-    listing->context_window = d->context;
-    blueprint_free(blueprint);
+    const struct model_config *cfg = &layout->config;
+    listing->family = cfg->family;
+    listing->experts = cfg->experts;
+    listing->active_experts = cfg->active_experts;
+    listing->context_window = cfg->max_positions;
+    layout_free(layout);
     return true;
 }
 

@@ -110,35 +110,35 @@ struct sweep {
     const sl_observer *observer;
     struct source *disk;
     buffer *slots;
-    struct arrival arrivals[DEPTH];
+    struct io_completion arrivals[DEPTH];
 };
 
-static struct range piece_of(const struct sweep *sweep, uint32_t file, uint64_t index)
+static struct file_range piece_of(const struct sweep *dense, uint32_t file, uint64_t index)
 {
     uint64_t offset = index * PIECE_BYTES;
-    return (struct range){file, offset, MIN(sweep->catalog->files[file].size - offset, PIECE_BYTES)};
+    return (struct file_range){file, offset, MIN(dense->catalog->files[file].size - offset, PIECE_BYTES)};
 }
 
-static buffer *slot_of(const struct sweep *sweep, uint64_t index)
+static buffer *slot_of(const struct sweep *dense, uint64_t index)
 {
-    return buffer_at(sweep->slots, index % DEPTH * PIECE_BYTES);
+    return buffer_at(dense->slots, index % DEPTH * PIECE_BYTES);
 }
 
-static bool sweep_file(struct sweep *sweep, uint32_t file, uint64_t *hash, sl_error *error)
+static bool sweep_file(struct sweep *dense, uint32_t file, uint64_t *hash, sl_error *error)
 {
-    const struct catalog_file *entry = &sweep->catalog->files[file];
+    const struct catalog_file *entry = &dense->catalog->files[file];
     uint64_t pieces = divide_up(entry->size, PIECE_BYTES), asked = 0;
     for (uint64_t i = 0; i < pieces; i++) {
         for (; asked < MIN(i + DEPTH, pieces); asked++)
-            sweep->disk->start(sweep->disk, piece_of(sweep, file, asked), slot_of(sweep, asked),
-                               &sweep->arrivals[asked % DEPTH]);
-        struct range piece = piece_of(sweep, file, i);
+            dense->disk->start(dense->disk, piece_of(dense, file, asked), slot_of(dense, asked),
+                               &dense->arrivals[asked % DEPTH]);
+        struct file_range piece = piece_of(dense, file, i);
         sl_progress progress = {SL_STAGE_VERIFY, path_name(entry->path), piece.offset + piece.bytes,
                                 entry->size};
-        if (!source_await(sweep->disk, &sweep->arrivals[i % DEPTH], error) ||
-            !observer_progress(sweep->observer, progress, error))
+        if (!source_await(dense->disk, &dense->arrivals[i % DEPTH], error) ||
+            !observer_progress(dense->observer, progress, error))
             return false;
-        mix(hash, cpu_memory(slot_of(sweep, i)), piece.bytes);
+        mix(hash, cpu_memory(slot_of(dense, i)), piece.bytes);
     }
     return true;
 }
@@ -148,20 +148,20 @@ static bool read_weights(const struct catalog *catalog, const sl_engine_options 
 {
     const uint64_t bytes = (uint64_t)DEPTH * PIECE_BYTES;
     struct ledger ledger = {.budget = ledger_cost(bytes)};
-    struct sweep sweep = {catalog, observer, .slots = ledger_map(&ledger, bytes, error)};
-    if (!sweep.slots)
+    struct sweep dense = {catalog, observer, .slots = ledger_map(&ledger, bytes, error)};
+    if (!dense.slots)
         return false;
-    sweep.disk = reader_open(catalog->files, catalog->file_count,
+    dense.disk = reader_open(catalog->files, catalog->file_count,
                              (struct reader_options){options->io, .rate = options->read_limit}, error);
-    bool ok = sweep.disk != NULL;
+    bool ok = dense.disk != NULL;
     for (uint32_t file = 0; ok && file < catalog->file_count; file++)
-        ok = sweep_file(&sweep, file, hash, error);
-    if (sweep.disk) {
+        ok = sweep_file(&dense, file, hash, error);
+    if (dense.disk) {
         for (size_t slot = 0; slot < DEPTH; slot++)
-            source_finish(sweep.disk, &sweep.arrivals[slot]);
-        sweep.disk->close(sweep.disk);
+            source_finish(dense.disk, &dense.arrivals[slot]);
+        dense.disk->close(dense.disk);
     }
-    ledger_unmap(&ledger, sweep.slots, bytes);
+    ledger_unmap(&ledger, dense.slots, bytes);
     return ok;
 }
 
@@ -179,16 +179,16 @@ static bool hash_weights(const sl_model *model, const sl_engine_options *given, 
     uint64_t sample;
     if (!catalog_sample(catalog, &sample, error))
         return false;
-    struct memo memo = {"weights", "SLWHASH", MEMO_VERSION, sizeof *hash,
-                        catalog_fingerprint(catalog, sample)};
-    if (memo_load(memo, hash))
+    struct cache_file spec = {"weights", "SLWHASH", MEMO_VERSION, sizeof *hash,
+                              catalog_fingerprint(catalog, sample)};
+    if (cache_file_load(spec, hash))
         return true;
     if (catalog_file_bytes(catalog) >= LONG_READ_BYTES)
         observer_notice(&observer, "reading all %s of the weights once, to hash them",
                         size_text(catalog_file_bytes(catalog)).text);
     if (!read_weights(catalog, &options, &observer, hash, error))
         return false;
-    memo_save(memo, hash);
+    cache_file_save(spec, hash);
     return true;
 }
 

@@ -81,15 +81,15 @@ struct catalog *api_peek(const char *name, uint64_t room, const sl_observer *obs
 
 /* Checking before a download */
 
-static bool has_room_for_tokenizer(const struct blueprint *blueprint, uint64_t room, sl_error *error)
+static bool has_room_for_tokenizer(const struct model_layout *layout, uint64_t room, sl_error *error)
 {
     struct stat json = {0};
-    char *path = path_join(blueprint->catalog->path, "tokenizer.json", error);
+    char *path = path_join(layout->catalog->path, "tokenizer.json", error);
     if (!path)
         return false;
     stat(path, &json);
     free(path);
-    uint64_t bytes = catalog_bytes(blueprint->catalog) + (uint64_t)blueprint->vocabulary * TOKEN_LOAD_BYTES +
+    uint64_t bytes = catalog_bytes(layout->catalog) + (uint64_t)layout->vocab_size * TOKEN_LOAD_BYTES +
                      (uint64_t)json.st_size;
     return !room || bytes <= room || FAIL(error, SL_ERROR_BUDGET, "the budget has no room for its tokenizer");
 }
@@ -99,9 +99,9 @@ static bool check_catalog(const struct catalog *catalog, enum want want, uint64_
 {
     if (head_recognized(catalog))
         return want != WANT_MODEL || api_refuse_head(catalog, error);
-    struct blueprint *blueprint = blueprint_create(catalog, error);
-    bool ok = blueprint && has_room_for_tokenizer(blueprint, room, error);
-    blueprint_free(blueprint);
+    struct model_layout *layout = layout_create(catalog, error);
+    bool ok = layout && has_room_for_tokenizer(layout, room, error);
+    layout_free(layout);
     struct tokenizer *tokenizer = ok ? tokenizer_load(catalog, error) : NULL;
     ok = tokenizer != NULL;
     tokenizer_free(tokenizer);
@@ -188,13 +188,12 @@ static bool can_run(const char *name, const char *path, uint64_t room, sl_error 
     struct catalog *catalog = api_catalog(name, path, NULL, room, error);
     if (!catalog)
         return error->status == SL_ERROR_BUDGET;
-    struct blueprint *blueprint = !head_recognized(catalog) || api_refuse_head(catalog, error)
-                                      ? blueprint_create(catalog, error)
-                                      : NULL;
-    bool ok = blueprint != NULL;
+    struct model_layout *layout =
+        !head_recognized(catalog) || api_refuse_head(catalog, error) ? layout_create(catalog, error) : NULL;
+    bool ok = layout != NULL;
     if (!ok)
         hub_retell(error, path, name);
-    blueprint_free(blueprint);
+    layout_free(layout);
     catalog_close(catalog);
     return ok;
 }

@@ -18,8 +18,8 @@ static bool open_engine(sl_session *session, const sl_engine_options *given, sl_
         return false;
     options.observer = &session->observer;
     options.budget = budget_within_limit(options.budget, options.observer);
-    if (design_budget(session->model, &options, &session->budget, error))
-        session->engine = engine_open(&session->budget, session->model->tokenizer, &options, error);
+    if (design_planner(session->model, &options, &session->planner, error))
+        session->engine = engine_open(&session->planner, session->model->tokenizer, &options, error);
     return session->engine != NULL;
 }
 
@@ -31,7 +31,7 @@ sl_session *session_create(const sl_model *model, const sl_engine_options *optio
         return NULL;
     *session = (sl_session){.model = model,
                             .observer = SL_OBSERVER_INIT,
-                            .budget.host_bytes = host_bytes,
+                            .planner.host_bytes = host_bytes,
                             .lock = PTHREAD_MUTEX_INITIALIZER,
                             .closed = PTHREAD_COND_INITIALIZER};
     if (open_engine(session, options, error))
@@ -45,8 +45,8 @@ bool session_start(sl_session *session, uint32_t max_batch, const struct prefix_
 {
     struct engine *engine = session->engine;
     engine->scheduler.max_batch = max_batch;
-    return budget_plan(&engine->budget, 0, plan, error) && engine_start(engine, plan, error) &&
-           (!prefixes || engine_cache_prefixes(engine, plan, *prefixes, error));
+    return planner_plan(&engine->planner, 0, plan, error) && engine_start(engine, plan, error) &&
+           (!prefixes || engine_open_prefix_cache(engine, plan, *prefixes, error));
 }
 
 static void *watch(void *context)
@@ -88,7 +88,7 @@ void session_free(sl_session *session)
     if (session->watched)
         stop_watching(session);
     engine_close(session->engine);
-    design_free(&session->budget);
+    design_free(&session->planner);
     pthread_cond_destroy(&session->closed);
     pthread_mutex_destroy(&session->lock);
     free(session);
@@ -116,7 +116,7 @@ bool session_step(sl_session *session)
 {
     struct engine *engine = session->engine;
     pthread_mutex_lock(&session->lock);
-    engine->scheduler.held_for_jobs = beyond_allowance(session, session->held) > 0;
+    engine->scheduler.held_for_requests = beyond_allowance(session, session->held) > 0;
     bool ran = engine_step(engine);
     bool short_of_memory = engine->ledger.withheld > 0;
     pthread_mutex_unlock(&session->lock);
@@ -145,7 +145,7 @@ bool session_charge(sl_session *session, uint64_t bytes, sl_error *error)
 bool session_hold(sl_session *session, uint64_t bytes, sl_error *error)
 {
     while (!session_charge(session, bytes, error)) {
-        if (!session->engine->scheduler.jobs || bytes > session->budget.bytes)
+        if (!session->engine->scheduler.requests || bytes > session->planner.budget)
             return false;
         session_step(session);
     }

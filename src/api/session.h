@@ -13,7 +13,7 @@
 struct sl_session {
     const sl_model *model;
     sl_observer observer;
-    struct budget budget;
+    struct planner planner;
     struct engine *engine;
 
     uint64_t held;      /* bytes outside the engine: the tasks' and the caller's */

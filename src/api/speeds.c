@@ -34,15 +34,14 @@ bool api_check_seconds(double seconds, sl_error *error)
                 seconds, MOST_SECONDS);
 }
 
-static struct blueprint *blueprint_for(const sl_model *model, const sl_engine_options *options,
+static struct model_layout *layout_for(const sl_model *model, const sl_engine_options *options,
                                        sl_error *error)
 {
-    struct blueprint *blueprint =
-        api_check_whole(model, error) ? blueprint_create(model->catalog, error) : NULL;
-    if (!blueprint ||
-        blueprint_choose_kv(blueprint, options->kv_bits ? options->kv_bits : 16, options->kv_budget, error))
-        return blueprint;
-    blueprint_free(blueprint);
+    struct model_layout *layout = api_check_whole(model, error) ? layout_create(model->catalog, error) : NULL;
+    if (!layout ||
+        layout_choose_kv(layout, options->kv_bits ? options->kv_bits : 16, options->kv_budget, error))
+        return layout;
+    layout_free(layout);
     return NULL;
 }
 
@@ -63,11 +62,11 @@ bool api_measure_all(struct speeds_order order, struct sl_speeds *out, sl_error 
 static bool measure_for(const sl_model *model, struct speeds_order order, struct sl_speeds *out,
                         sl_error *error)
 {
-    struct blueprint *blueprint = blueprint_for(model, order.options, error);
-    if (!blueprint)
+    struct model_layout *layout = layout_for(model, order.options, error);
+    if (!layout)
         return false;
-    prediction_order(blueprint, &order);
-    blueprint_free(blueprint);
+    prediction_order(layout, &order);
+    layout_free(layout);
     /* A model that is smaller than the pool gets help from the caches too. */
     order.memory = MIN(order.memory, catalog_file_bytes(model->catalog) + SPEEDS_LEAST_MEMORY);
     return speeds_measure(&order, out, error);
@@ -123,14 +122,13 @@ sl_prediction *sl_predict(const sl_model *model, const sl_engine_options *option
                           const sl_speeds *speeds, sl_error *error)
 {
     struct settled settled;
-    struct blueprint *blueprint =
-        api_settle(&settled, options, error) ? blueprint_for(model, &settled.options, error) : NULL;
-    sl_prediction *prediction = blueprint ? allocate(1, sizeof *prediction, error) : NULL;
-    if (prediction &&
-        !prediction_make(blueprint, plan, speeds, settled.options.read_limit, prediction, error)) {
+    struct model_layout *layout =
+        api_settle(&settled, options, error) ? layout_for(model, &settled.options, error) : NULL;
+    sl_prediction *prediction = layout ? allocate(1, sizeof *prediction, error) : NULL;
+    if (prediction && !prediction_make(layout, plan, speeds, settled.options.read_limit, prediction, error)) {
         free(prediction);
         prediction = NULL;
     }
-    blueprint_free(blueprint);
+    layout_free(layout);
     return prediction;
 }

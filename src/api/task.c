@@ -90,7 +90,7 @@ static bool keep_stops(struct task *task, const char *const *stops, size_t count
 
 static bool set_limits(struct task *task, const sl_model *model, sl_error *error)
 {
-    sl_request *request = &task->request;
+    sl_request *request = &task->params;
     if (!keep_stops(task, request->stop, request->stop_count, error) ||
         !keep_stops(task, model->stops, model->stop_count, error))
         return false;
@@ -102,7 +102,7 @@ static bool set_limits(struct task *task, const sl_model *model, sl_error *error
 
 bool task_prepare(struct task *task, const sl_model *model, sl_error *error)
 {
-    task->generation.request = &task->request;
+    task->generation.params = &task->params;
     if (!make_prompt(task, model, error))
         return false;
     conversation_drop_messages(&task->conversation);

@@ -5,7 +5,7 @@
 #include "engine/generation.h"
 
 struct task {
-    sl_request request; /* its settings; the prompt is in the members below */
+    sl_request params; /* its settings; the prompt is in the members below */
 
     /* Fill in a conversation, a raw text, or else the generation's tokens. */
     struct conversation conversation;

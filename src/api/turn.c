@@ -10,7 +10,7 @@
 
 static bool pass_on(struct turn *turn, enum part_kind kind, const char *text, size_t length)
 {
-    const sl_request *request = &turn->task.request;
+    const sl_request *request = &turn->task.params;
     bool reasons = kind == PART_REASONING;
     bool (*callback)(void *, const char *, size_t) = reasons ? turn->given.on_reasoning : request->on_text;
     return string_append(reasons ? &turn->reasoning : &turn->text, text, length, &turn->trouble) &&
@@ -50,7 +50,7 @@ static bool on_progress(void *context, const sl_progress *progress)
     const struct turn *turn = context;
     if (turn->session->closing)
         return false;
-    return turn->given.on_progress ? turn->given.on_progress(turn->task.request.context, progress)
+    return turn->given.on_progress ? turn->given.on_progress(turn->task.params.context, progress)
                                    : observer_progress(&turn->session->observer, *progress, &(sl_error){0});
 }
 
@@ -63,7 +63,7 @@ static void on_done(void *context)
         json_print(&turn->calls, "]");
     if (turn->calls.failed)
         error_set(&turn->trouble, SL_ERROR_MEMORY, OUT_OF_MEMORY);
-    turn->reply = (sl_reply){.context = turn->task.request.context,
+    turn->reply = (sl_reply){.context = turn->task.params.context,
                              .error = turn->trouble.status ? &turn->trouble
                                       : g->failed          ? &g->error
                                                            : NULL,
@@ -73,7 +73,7 @@ static void on_done(void *context)
                              .text_length = turn->text.count,
                              .reasoning_length = turn->reasoning.count,
                              .tool_calls = turn->calls.text.items,
-                             .seed = turn->task.request.seed};
+                             .seed = turn->task.params.seed};
     turn->done = true;
 }
 
@@ -87,7 +87,7 @@ struct turn *turn_create(sl_session *session, const sl_turn *given, sl_error *er
     *turn = (struct turn){
         .session = session,
         .given = SL_TURN_INIT,
-        .task = {.request = SL_REQUEST_INIT,
+        .task = {.params = SL_REQUEST_INIT,
                  .generation = {.observer = &turn->observer,
                                 .context = turn,
                                 .on_output = on_output,
@@ -96,10 +96,10 @@ struct turn *turn_create(sl_session *session, const sl_turn *given, sl_error *er
     };
     struct task *task = &turn->task;
     if (api_adopt(&turn->given, given, "sl_turn", error) &&
-        api_adopt(&task->request, turn->given.request, "sl_request", error) &&
+        api_adopt(&task->params, turn->given.request, "sl_request", error) &&
         (!turn->given.reasoning_effort ||
          effort_parse(turn->given.reasoning_effort, &task->conversation.effort, error))) {
-        task->conversation.thinking = task->request.no_thinking ? THINKING_OFF : THINKING_DEFAULT;
+        task->conversation.thinking = task->params.no_thinking ? THINKING_OFF : THINKING_DEFAULT;
         return turn;
     }
     free(turn);
@@ -129,7 +129,7 @@ static bool prepare(struct turn *turn, sl_error *error)
         return FAIL(error, SL_ERROR_BUDGET,
                     "the prompt takes %s to tokenize, and the budget of %s has no room for that; shorten the "
                     "prompt or raise the budget",
-                    size_text(work).text, size_text(session->budget.bytes).text);
+                    size_text(work).text, size_text(session->planner.budget).text);
     bool ok = task_prepare(&turn->task, session->model, error);
     turn->held = MIN(work, sizeof *turn + task_prompt_bytes(&turn->task));
     session_let_go(session, work - turn->held);
@@ -160,7 +160,7 @@ static struct message *say(struct turn *turn, enum role role, const char *text, 
 }
 
 /* The caller's messages may be shorter than ours, so their own size is the stride. */
-static bool recall(struct turn *turn, size_t index, sl_error *error)
+static bool kv_stream_attend(struct turn *turn, size_t index, sl_error *error)
 {
     static const enum role roles[] = {
         [SL_ROLE_SYSTEM] = ROLE_SYSTEM, [SL_ROLE_USER] = ROLE_USER, [SL_ROLE_ASSISTANT] = ROLE_ASSISTANT};
@@ -178,7 +178,7 @@ static bool recall(struct turn *turn, size_t index, sl_error *error)
 bool turn_read_conversation(struct turn *turn, sl_error *error)
 {
     struct task *task = &turn->task;
-    const sl_request *request = &task->request;
+    const sl_request *request = &task->params;
     size_t past = turn->given.history ? turn->given.history_count : 0;
     if (request->raw) {
         task->raw = request->prompt ? request->prompt : "";
@@ -189,6 +189,6 @@ bool turn_read_conversation(struct turn *turn, sl_error *error)
     }
     bool ok = !request->system || say(turn, ROLE_SYSTEM, request->system, strlen(request->system), error);
     for (size_t i = 0; ok && i < past; i++)
-        ok = recall(turn, i, error);
+        ok = kv_stream_attend(turn, i, error);
     return ok && (!request->prompt || say(turn, ROLE_USER, request->prompt, request->prompt_length, error));
 }

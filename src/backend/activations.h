@@ -19,4 +19,4 @@ enum activation {
 enum { XIELU_ABOVE, XIELU_BELOW, XIELU_SLOPE, XIELU_EDGE, XIELU_NUMBERS };
 
 /* How RoPE pairs the columns of a head. */
-enum pairing { PAIRING_HALVES, PAIRING_NEIGHBOURS };
+enum rope_style { ROPE_NEOX, ROPE_INTERLEAVED };

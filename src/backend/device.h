@@ -31,25 +31,25 @@ struct work_done {
 };
 
 /* The least that attending needs: each slot once for a sequence, and each once for a query that sees it. */
-void attention_count_work(const struct attention *attention, const struct stretch *stretch,
+void attention_count_work(const struct attention *attention, const struct kv_chunk *chunk,
                           struct work_done *done);
 
 /* The way between the host's memory and a device's own. Copies run in order, beside the operations and not
  * among them. */
-struct link {
+struct copy_queue {
     /* Pinned memory is copied faster and in the background. One copy may not span two such regions. */
-    void (*pin)(struct link *, void *memory, uint64_t bytes);
-    void (*unpin)(struct link *, void *memory);
-    void (*send)(struct link *, buffer *to, const void *from, uint64_t bytes);
-    void (*retrieve)(struct link *, void *to, const buffer *from, uint64_t bytes);
-    fence (*mark)(struct link *);
-    bool (*passed)(struct link *, fence mark);
+    void (*pin)(struct copy_queue *, void *memory, uint64_t bytes);
+    void (*unpin)(struct copy_queue *, void *memory);
+    void (*send)(struct copy_queue *, buffer *to, const void *from, uint64_t bytes);
+    void (*retrieve)(struct copy_queue *, void *to, const buffer *from, uint64_t bytes);
+    fence (*mark)(struct copy_queue *);
+    bool (*passed)(struct copy_queue *, fence mark);
 };
 
 struct device {
     const char *name;
     struct ledger *ledger;
-    struct link *link; /* NULL where its memory is the host's */
+    struct copy_queue *copies; /* NULL where its memory is the host's */
     struct work_done done;
     void (*close)(struct device *);
     /* Waits for all operations, and says whether all since the last check have worked. */
@@ -76,53 +76,53 @@ struct device {
     void (*wait)(struct device *, fence mark);
 
     /* Weights as floats. */
-    void (*decode)(struct device *, struct rows output, struct weights weights);
+    void (*dequantize)(struct device *, struct rows output, struct weights weights);
     /* Floats as BF16. */
-    void (*shorten)(struct device *, buffer *to, const buffer *from, uint32_t count);
+    void (*to_bf16)(struct device *, buffer *to, const buffer *from, uint32_t count);
     /* Optional: converts an operand for weights of this type ahead of its products. */
-    void (*prepare)(struct device *, struct operand *operand, enum dtype type);
-    /* Up to PRODUCT_BATCH that do not depend on each other. */
-    void (*multiply)(struct device *, const struct product *products, uint32_t count);
-    void (*multiply_transposed)(struct device *, const struct transposed_product *product);
+    void (*quantize_input)(struct device *, struct operand *operand, enum dtype type);
+    /* Up to MATMUL_BATCH that do not depend on each other. */
+    void (*matmul)(struct device *, const struct matmul *matmuls, uint32_t count);
+    void (*matmul_transposed)(struct device *, const struct transposed_matmul *matmul);
 
     /* In these, the output may be an input. `gain` may be NULL. */
-    void (*normalize)(struct device *, struct rows output, struct rows input, const buffer *gain,
-                      float epsilon);
+    void (*rms_norm)(struct device *, struct rows output, struct rows input, const buffer *gain,
+                     float epsilon);
     void (*scale)(struct device *, struct rows rows, float factor);
     /* The same, by one of a model's numbers. */
     void (*scale_by)(struct device *, struct rows rows, const buffer *factor);
     /* x = limit * tanh(x / limit) */
-    void (*cap)(struct device *, struct rows rows, float limit);
+    void (*softcap)(struct device *, struct rows rows, float limit);
     /* A stride of zero adds one row to all. */
     void (*add)(struct device *, struct rows sum, struct rows addend, float factor);
     /* output = activation(gate) * value. A gate of one column serves its whole row. */
-    void (*gate)(struct device *, struct rows output, struct rows gate, struct rows value,
-                 enum activation activation);
+    void (*glu)(struct device *, struct rows output, struct rows gate, struct rows value,
+                enum activation activation);
     void (*xielu)(struct device *, struct rows rows, const buffer *const numbers[XIELU_NUMBERS]);
     /* output = input * (gain + base). A gain serves an equal share of the columns. `base` may be NULL. */
     void (*modulate)(struct device *, struct rows output, struct rows input, struct rows gains,
                      const buffer *base);
     /* A row of `turns` has cosines and then sines, and serves an equal share of `heads`. */
-    void (*rotate)(struct device *, struct rows heads, struct rows turns, enum pairing pairing);
+    void (*rope)(struct device *, struct rows heads, struct rows turns, enum rope_style rope_style);
     /* Output row i is the sum, in order, of its `each` picks of `input` times their weights. */
-    void (*blend)(struct device *, struct rows output, struct rows input, const uint32_t *picks,
-                  const float *weights, uint32_t each);
+    void (*moe_combine)(struct device *, struct rows output, struct rows input, const uint32_t *picks,
+                        const float *weights, uint32_t each);
 
     /* Puts the spans' rows of keys and values in their slots. */
-    void (*remember)(struct device *, const struct attention *attention, struct rows keys,
+    void (*kv_store)(struct device *, const struct attention *attention, struct rows keys,
                      struct rows values);
     /* Adds a stretch to the carry of one sequence's spans. Where stretches are cut changes no result. */
-    void (*attend_stretch)(struct device *, const struct attention *attention, struct stretch stretch);
+    void (*attend_chunk)(struct device *, const struct attention *attention, struct kv_chunk chunk);
     void (*attend)(struct device *, const struct attention *attention);
-    void (*move_slot)(struct device *, buffer *const *pages, struct kv_shape kv, uint32_t to, uint32_t from);
+    void (*kv_move)(struct device *, buffer *const *pages, struct kv_shape kv, uint32_t to, uint32_t from);
 
-    void (*convolve)(struct device *, const struct convolution *convolution);
-    void (*recur)(struct device *, const struct recurrence *recurrence);
+    void (*conv1d)(struct device *, const struct conv1d *conv);
+    void (*ssm_scan)(struct device *, const struct ssm_scan *scan);
 
     /* Brings the host a row's largest values in the order of their columns: at least `wanted`, at most
-     * SIFT_CAPACITY, and none below one that is left out. Returns how many, or zero if it cannot. It is NULL
+     * TOP_K_CAPACITY, and none below one that is left out. Returns how many, or zero if it cannot. It is NULL
      * where the whole row is at hand anyway. */
-    uint32_t (*sift)(struct device *, struct rows row, uint32_t wanted, sl_token *columns, float *values);
+    uint32_t (*top_k)(struct device *, struct rows row, uint32_t wanted, sl_token *columns, float *values);
 };
 
 static inline void device_finish(struct device *device)

@@ -4,7 +4,7 @@
 #include "backend/device.h"
 #include "base/arith.h"
 
-struct card {
+struct gpu_info {
     struct driver *driver;
     const char *name;
     char kernels[128]; /* the name, and the generation that its code was built for: both decide the bits */
@@ -20,27 +20,27 @@ struct card {
 
 enum {
     /* What the driver's library holds of the host's memory, and the device's buffer for small transfers. */
-    CARD_HOST_BYTES = 224 * MIB,
-    /* What the library keeps after card_find alone. */
-    CARD_FINDING_BYTES = 128 * MIB,
+    GPU_HOST_BYTES = 224 * MIB,
+    /* What the library keeps after gpu_find alone. */
+    GPU_FINDING_BYTES = 128 * MIB,
     /* What the device charges to its ledger besides the context, and an allowance for the gaps in its heap.
      */
-    CARD_OWN_BYTES = 20 * MIB,
-    CARD_SLACK_BYTES = 12 * MIB,
+    GPU_OWN_BYTES = 20 * MIB,
+    GPU_SLACK_BYTES = 12 * MIB,
 };
 
 /* Describes the GPU, and takes none of its memory. It fails with SL_ERROR_NOT_FOUND if the build or the
  * system has no driver, which costs nothing to find out, and with SL_ERROR_UNSUPPORTED if there is no GPU
  * that suits. */
-struct card *card_find(sl_error *error);
+struct gpu_info *gpu_find(sl_error *error);
 
 /* Loads the kernels. It fails with SL_ERROR_MEMORY while other programs leave no room, and otherwise with
  * SL_ERROR_UNSUPPORTED. */
-bool card_start(struct card *card, sl_error *error);
+bool gpu_start(struct gpu_info *gpu, sl_error *error);
 
 /* Finds the card and starts it. */
-struct card *card_open(sl_error *error);
-void card_close(struct card *card);
+struct gpu_info *gpu_open(sl_error *error);
+void gpu_close(struct gpu_info *gpu);
 
 /* The ledger is for the GPU's memory. The card must have been started, and must outlive the device. */
-struct device *card_device(const struct card *card, struct ledger *ledger, sl_error *error);
+struct device *gpu_device(const struct gpu_info *gpu, struct ledger *ledger, sl_error *error);

@@ -76,23 +76,23 @@ static inline uint64_t operand_bytes(uint32_t width)
 }
 
 /* Output row i, column j is input row picks[i], or i without picks, times weight row j. */
-struct product {
+struct matmul {
     struct weights weights;
     struct operand *input;
-    const uint32_t *picks;
+    const uint32_t *input_rows;
     struct rows output;
     /* If not NULL, the columns are dealt out in turn to `output` and to rows like it that start here. */
     buffer *odd_output;
 };
 
-enum { PRODUCT_BATCH = 64 };
+enum { MATMUL_BATCH = 64 };
 
 /* The same for a matrix that is stored with a row for each column of the input. Its columns are dealt out in
  * turn to the first `ways` outputs. */
-struct transposed_product {
+struct transposed_matmul {
     struct weights weights;
     struct rows input;
-    const uint32_t *picks;
+    const uint32_t *input_rows;
     struct rows outputs[2];
     uint32_t ways;
 };

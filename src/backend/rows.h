@@ -35,4 +35,4 @@ static inline struct rows rows_split(struct rows rows, uint32_t width)
 }
 
 /* Limits of sifting a row for its largest values. */
-enum { SIFT_MOST_WANTED = 256, SIFT_CAPACITY = 511 };
+enum { TOP_K_LIMIT = 256, TOP_K_CAPACITY = 511 };

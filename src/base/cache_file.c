@@ -19,17 +19,17 @@ struct header {
     uint64_t key, checksum;
 };
 
-static struct header header_for(struct memo memo, const void *contents)
+static struct header header_for(struct cache_file spec, const void *contents)
 {
-    struct header header = {"", memo.version, sizeof header + memo.bytes, memo.key,
-                            XXH3_64bits(contents, memo.bytes)};
-    memcpy(header.magic, memo.magic, sizeof header.magic);
+    struct header header = {"", spec.version, sizeof header + spec.bytes, spec.key,
+                            XXH3_64bits(contents, spec.bytes)};
+    memcpy(header.magic, spec.magic, sizeof header.magic);
     return header;
 }
 
-static char *path_in(const char *folder, struct memo memo)
+static char *path_in(const char *folder, struct cache_file spec)
 {
-    return folder ? string_format(&(sl_error){0}, "%s/%s-%016" PRIx64, folder, memo.name, memo.key) : NULL;
+    return folder ? string_format(&(sl_error){0}, "%s/%s-%016" PRIx64, folder, spec.name, spec.key) : NULL;
 }
 
 static bool is_fresh(const char *path)
@@ -38,19 +38,19 @@ static bool is_fresh(const char *path)
     return stat(path, &status) == 0 && llabs((long long)(time(NULL) - status.st_mtime)) < STALE_SECONDS;
 }
 
-bool memo_load(struct memo memo, void *contents)
+bool cache_file_load(struct cache_file spec, void *contents)
 {
     sl_error ignored;
-    char *folder = path_user_cache(&ignored), *path = path_in(folder, memo);
+    char *folder = path_user_cache(&ignored), *path = path_in(folder, spec);
     struct string file = {0};
-    size_t file_bytes = sizeof(struct header) + memo.bytes;
+    size_t file_bytes = sizeof(struct header) + spec.bytes;
     bool ok =
         path && is_fresh(path) && file_read(path, file_bytes, &file, &ignored) && file.count == file_bytes;
     if (ok) {
-        struct header expected = header_for(memo, file.items + sizeof expected);
+        struct header expected = header_for(spec, file.items + sizeof expected);
         ok = memcmp(file.items, &expected, sizeof expected) == 0;
         if (ok)
-            memcpy(contents, file.items + sizeof expected, memo.bytes);
+            memcpy(contents, file.items + sizeof expected, spec.bytes);
     }
     free(file.items);
     free(path);
@@ -73,17 +73,17 @@ static void remove_stale(const char *folder, const char *name)
     names_free(&names);
 }
 
-void memo_save(struct memo memo, const void *contents)
+void cache_file_save(struct cache_file spec, const void *contents)
 {
     sl_error ignored;
-    char *folder = path_user_cache(&ignored), *path = path_in(folder, memo);
+    char *folder = path_user_cache(&ignored), *path = path_in(folder, spec);
     char *pattern = path ? string_format(&ignored, "%s.XXXXXX", path) : NULL;
-    struct header header = header_for(memo, contents);
+    struct header header = header_for(spec, contents);
     struct string file = {0};
     if (pattern && string_append(&file, &header, sizeof header, &ignored) &&
-        string_append(&file, contents, memo.bytes, &ignored)) {
+        string_append(&file, contents, spec.bytes, &ignored)) {
         path_make_parents(path, 0700);
-        remove_stale(folder, memo.name);
+        remove_stale(folder, spec.name);
         file_replace(path, pattern, file.items, file.count, 0600);
     }
     free(file.items);

@@ -5,7 +5,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-struct memo {
+struct cache_file {
     const char *name; /* the file's is this, a dash and the key */
     char magic[8];
     uint32_t version, bytes;
@@ -13,8 +13,8 @@ struct memo {
 };
 
 /* It also removes the stale files of this name, and with them any that a killed process left half written. */
-void memo_save(struct memo memo, const void *contents);
+void cache_file_save(struct cache_file spec, const void *contents);
 
 /* Leaves the contents alone and returns false if the file is missing, damaged, stale or of another version.
  */
-bool memo_load(struct memo memo, void *contents);
+bool cache_file_load(struct cache_file spec, void *contents);

@@ -47,10 +47,10 @@ bool shards_of(const char *path, struct names *out, sl_error *error)
         return names_add(out, path, error);
     bool ok = check_count(path, shard.count, error);
     for (uint32_t number = 1; ok && number <= shard.count; number++) {
-        char *sibling = string_format(error, "%.*s-%05u-of-%05u%s", (int)shard.stem_length, path, number,
-                                      shard.count, path + shard.stem_length + NUMBERING_LENGTH);
-        ok = sibling && names_add(out, sibling, error);
-        free(sibling);
+        char *draft_model = string_format(error, "%.*s-%05u-of-%05u%s", (int)shard.stem_length, path, number,
+                                          shard.count, path + shard.stem_length + NUMBERING_LENGTH);
+        ok = draft_model && names_add(out, draft_model, error);
+        free(draft_model);
     }
     return ok;
 }
@@ -100,7 +100,7 @@ static bool add_mapped_files(const char *path, struct json_scan *map, struct nam
 {
     struct string name = {0};
     bool ok = true;
-    for (struct json_span tensor, file; ok && json_scan_next(map, &tensor, &file); name.count = 0) {
+    for (struct text_span tensor, file; ok && json_scan_next(map, &tensor, &file); name.count = 0) {
         ok = json_scan_string(file, &name, error);
         if (!ok)
             error_prefix(error, "%s", path);

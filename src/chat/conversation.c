@@ -89,7 +89,7 @@ json_object *tool_at(const json_object *tools, size_t index)
     return json_member(json_object_array_get_idx(tools, index), "function");
 }
 
-json_object *tool_named(const json_object *tools, struct json_span name)
+json_object *tool_named(const json_object *tools, struct text_span name)
 {
     for (size_t i = 0; i < json_length(tools); i++)
         if (span_is(name, json_string(tool_at(tools, i), "name")))
@@ -99,7 +99,7 @@ json_object *tool_named(const json_object *tools, struct json_span name)
 
 json_object *tools_find(const json_object *tools, const char *name)
 {
-    return tool_named(tools, (struct json_span){name, name + strlen(name)});
+    return tool_named(tools, (struct text_span){name, name + strlen(name)});
 }
 
 /* Some templates fail on a tool that lacks a description or parameters. */

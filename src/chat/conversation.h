@@ -21,7 +21,7 @@ struct message {
     struct ARRAY_OF(struct call) calls; /* the assistant's; a tool's result has the one that it answers */
     struct string name;                 /* of the participant, or empty */
 
-    /* What may not spell control tokens in an assistant's message. Only chat_fit sets them. */
+    /* What may not spell control tokens in an assistant's message. Only normalize_messages sets them. */
     struct text_ranges literal_text, literal_reasoning;
 };
 
@@ -77,7 +77,7 @@ bool conversation_add_tool(struct conversation *conversation, const char *name, 
 
 /* A tool's name, description and parameters, or NULL. */
 json_object *tool_at(const json_object *tools, size_t index);
-json_object *tool_named(const json_object *tools, struct json_span name);
+json_object *tool_named(const json_object *tools, struct text_span name);
 json_object *tools_find(const json_object *tools, const char *name);
 
 /* The tools that the model is offered, or NULL. */

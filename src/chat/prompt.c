@@ -13,7 +13,7 @@ struct chat_template {
     const struct tokenizer *tokenizer;
     struct chat_source source;
     sl_error trouble; /* why there is no template to render, unless its status is SL_OK */
-    struct habits habits;
+    struct template_caps caps;
     bool adds_bos;
 };
 
@@ -44,8 +44,8 @@ struct chat_template *chat_template_load(const struct catalog *catalog, const st
         chat_template_free(chat);
         return NULL;
     }
-    chat->habits.terminator = NO_TOKEN;
-    if (chat->trouble.status != SL_OK || habits_learn(&chat->source, tokenizer, &chat->habits, error))
+    chat->caps.terminator = NO_TOKEN;
+    if (chat->trouble.status != SL_OK || template_caps_probe(&chat->source, tokenizer, &chat->caps, error))
         return chat;
     chat_template_free(chat);
     return NULL;
@@ -66,27 +66,27 @@ uint64_t chat_template_bytes(const struct chat_template *chat)
 
 sl_token chat_template_terminator(const struct chat_template *chat)
 {
-    return chat->habits.terminator;
+    return chat->caps.terminator;
 }
 
 /* Templates refuse in their own words, so the only way to learn what one wants is to try. */
 static bool render_bending(const struct chat_template *chat, const struct conversation *conversation,
                            struct jinja_output *out, sl_error *error)
 {
-    enum bending bending = BEND_NOTHING;
-    for (size_t i = 0; chat->habits.ignores_system && i < conversation->messages.count; i++)
+    enum rewrite_level level = REWRITE_NOTHING;
+    for (size_t i = 0; chat->caps.ignores_system && i < conversation->messages.count; i++)
         if (conversation->messages.items[i].role == ROLE_SYSTEM || conversation_tools(conversation))
-            bending = BEND_ALL_SYSTEM;
-    for (;; bending++) {
+            level = REWRITE_ALL_SYSTEM;
+    for (;; level++) {
         struct conversation fitted = {0};
-        json_object *variables = chat_fit(conversation, &chat->habits, bending, &fitted, error)
+        json_object *variables = normalize_messages(conversation, &chat->caps, level, &fitted, error)
                                      ? chat_variables(&fitted, error)
                                      : NULL;
         conversation_free(&fitted);
         bool ok =
             variables && chat_source_render(&chat->source, variables, 0, conversation->room, out, error);
         json_object_put(variables);
-        if (ok || !out->refused || bending == BEND_ALL_SYSTEM)
+        if (ok || !out->refused || level == REWRITE_ALL_SYSTEM)
             return ok;
         jinja_output_free(out);
     }
@@ -98,7 +98,7 @@ static bool render(const struct chat_template *chat, const struct conversation *
 {
     if (render_bending(chat, conversation, out, error))
         return true;
-    if (error->status != SL_ERROR_TEMPLATE || !chat->habits.shows_tools || !conversation_tools(conversation))
+    if (error->status != SL_ERROR_TEMPLATE || !chat->caps.shows_tools || !conversation_tools(conversation))
         return false;
     jinja_output_free(out);
     struct plain_tools plain;
@@ -138,16 +138,16 @@ static bool open_reply(const struct chat_template *chat, const struct conversati
                        struct jinja_output *prompt, struct parser *parser, sl_error *error)
 {
     size_t first = prompt->literal.count;
-    if (!opening_apply(chat->habits.syntax, conversation, prompt, parser, error))
+    if (!reply_prefix_apply(chat->caps.format, conversation, prompt, parser, error))
         return false;
     if (conversation->tool_choice == TOOLS_REQUIRED)
         return true;
-    const struct habits *habits = &chat->habits;
-    bool is_raw = markup_at(&habits->markup, conversation->opening.items, conversation->opening.count);
+    const struct template_caps *caps = &chat->caps;
+    bool is_raw = markup_at(&caps->markup, conversation->opening.items, conversation->opening.count);
     struct text_ranges words = {0};
     bool ok = true;
     for (size_t i = first; ok && i < prompt->literal.count; i++)
-        ok = markup_find_literal(is_raw ? &habits->markup : &habits->shown_markup, prompt->text.items,
+        ok = markup_find_literal(is_raw ? &caps->markup : &caps->shown_markup, prompt->text.items,
                                  prompt->literal.items[i], &words, error);
     prompt->literal.count = first;
     for (size_t i = 0; ok && i < words.count; i++)

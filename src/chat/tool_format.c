@@ -42,7 +42,7 @@ static const struct tags tags_atem = {"<atem:invoke", "</atem:invoke>", "<atem:p
         MARKUP("<answer></answer><tool_calls></tool_calls><tool_sep>")
 
 /* InternLM and some of Mistral's models have calls of their own, and templates that show no sign of them. */
-const struct syntax syntax_hermes = {
+const struct tool_format tool_format_hermes = {
     "hermes",
     {"<tool_call>"},
     &think_lines,
@@ -53,7 +53,7 @@ const struct syntax syntax_hermes = {
 };
 
 /* The first whose signs are found counts. */
-static const struct syntax others[] = {
+static const struct tool_format others[] = {
     {"harmony",
      {"<|channel|>"},
      MESSAGE("<|channel|>analysis<|message|>", "<|end|>"),
@@ -224,18 +224,18 @@ static const struct syntax others[] = {
      MARKUP("<|python_tag|>")},
 };
 
-const struct syntax *syntax_at(size_t index)
+const struct tool_format *tool_format_at(size_t index)
 {
-    return index < COUNT_OF(others) ? &others[index] : index == COUNT_OF(others) ? &syntax_hermes : NULL;
+    return index < COUNT_OF(others) ? &others[index] : index == COUNT_OF(others) ? &tool_format_hermes : NULL;
 }
 
-const struct syntax *syntax_find(const char *source)
+const struct tool_format *tool_format_find(const char *source)
 {
-    const struct syntax *syntax;
-    for (size_t i = 0; (syntax = syntax_at(i)); i++)
-        if (strstr(source, syntax->signs[0]) && (!syntax->signs[1] || strstr(source, syntax->signs[1])))
+    const struct tool_format *format;
+    for (size_t i = 0; (format = tool_format_at(i)); i++)
+        if (strstr(source, format->signs[0]) && (!format->signs[1] || strstr(source, format->signs[1])))
             break;
-    return syntax;
+    return format;
 }
 
 json_object *call_arguments(const struct call *call)

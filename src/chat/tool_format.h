@@ -18,18 +18,18 @@ struct tags {
     bool framed; /* a value has a newline of the format's own on each side */
 };
 
-enum { SYNTAX_LIST = 6 }; /* the room in each list below, which ends with NULL */
+enum { FORMAT_LIST = 6 }; /* the room in each list below, which ends with NULL */
 
-struct syntax {
+struct tool_format {
     const char *name;
     const char *signs[2]; /* its templates contain both, or the first if there is no second */
     const struct thinking_marks *thinking;
     const char *answer_open, *answer_close; /* around an answer that follows reasoning; or NULL */
     /* Marks that are dropped from an answer. If there are any, reasoning may also start within one. */
-    const char *strays[SYNTAX_LIST];
+    const char *strays[FORMAT_LIST];
 
     /* A run of openers starts a call or a list of them, and a run of closers ends it. */
-    const char *openers[SYNTAX_LIST], *closers[SYNTAX_LIST];
+    const char *openers[FORMAT_LIST], *closers[FORMAT_LIST];
     const struct tags *tags; /* if set, its `call_open` needs no opener before it */
     bool unmarked_calls;     /* a reply that starts with a call needs no opener */
 
@@ -48,16 +48,16 @@ struct syntax {
 };
 
 /* Also for templates of no known syntax. Every syntax without headers reads its marks too. */
-extern const struct syntax syntax_hermes;
+extern const struct tool_format tool_format_hermes;
 
 /* Those of Qwen3-Coder and of GLM. Other models slip into them, so they are read after any opener. */
 extern const struct tags tags_xml, tags_glm;
 
 /* NULL if the template's is none that we know. */
-const struct syntax *syntax_find(const char *source);
+const struct tool_format *tool_format_find(const char *source);
 
 /* Each syntax in turn, and then NULL. */
-const struct syntax *syntax_at(size_t index);
+const struct tool_format *tool_format_at(size_t index);
 
 /* A past call's arguments as a new object. Those that are not one are kept as text under "arguments", since
  * refusing them would break every later turn. NULL when memory runs out. */

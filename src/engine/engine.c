@@ -11,7 +11,7 @@ static void stop(struct engine *engine)
     if (engine->drafter)
         engine->drafter->close(engine->drafter);
     engine->drafter = NULL;
-    prefixes_close(engine->prefixes);
+    prefix_cache_close(engine->prefix_cache);
     model_close(engine->model);
     if (engine->device)
         engine->device->close(engine->device);
@@ -21,19 +21,18 @@ static void stop(struct engine *engine)
 
 static bool start_drafters(struct engine *engine, const sl_plan *plan, sl_error *error)
 {
-    const struct budget *budget = &engine->budget;
-    lessons_init(&engine->lessons);
-    if (!budget_drafts(budget))
+    const struct planner *planner = &engine->planner;
+    spec_stats_init(&engine->spec_stats);
+    if (!planner_drafts(planner))
         return true;
-    engine->lessons_key = forecast_key(budget, plan, engine->kernels, engine->reading);
-    lessons_load(&engine->lessons, engine->lessons_key);
-    struct premises premises = {engine->device, &engine->ledger, engine->reading,
-                                &engine->drafter_bytes_read};
-    if (budget->sibling)
-        engine->drafter = sibling_open(budget->sibling, premises, error);
-    if (budget->head)
-        engine->drafter = head_open(budget->head, premises, error);
-    return engine->drafter || !budget_has_drafter(budget);
+    engine->spec_stats_key = forecast_key(planner, plan, engine->kernels, engine->reading);
+    spec_stats_load(&engine->spec_stats, engine->spec_stats_key);
+    struct drafter_env env = {engine->device, &engine->ledger, engine->reading, &engine->drafter_bytes_read};
+    if (planner->draft_model)
+        engine->drafter = draft_model_open(planner->draft_model, env, error);
+    if (planner->head)
+        engine->drafter = head_open(planner->head, env, error);
+    return engine->drafter || !planner_has_drafter(planner);
 }
 
 bool engine_rest_drafter(struct engine *engine)
@@ -44,12 +43,12 @@ bool engine_rest_drafter(struct engine *engine)
     return !engine->drafter->awake;
 }
 
-void engine_keep_lessons(struct engine *engine, double seconds)
+void engine_save_spec_stats(struct engine *engine, double seconds)
 {
     engine->unsaved_seconds += seconds;
-    if (engine->unsaved_seconds < 1 || !budget_drafts(&engine->budget))
+    if (engine->unsaved_seconds < 1 || !planner_drafts(&engine->planner))
         return;
-    lessons_save(&engine->lessons, engine->lessons_key);
+    spec_stats_save(&engine->spec_stats, engine->spec_stats_key);
     engine->unsaved_seconds = 0;
 }
 
@@ -57,12 +56,12 @@ bool engine_start(struct engine *engine, const sl_plan *plan, sl_error *error)
 {
     if (engine->model)
         return true;
-    const struct budget *budget = &engine->budget;
-    engine->gpu_ledger = (struct ledger){.budget = budget->gpu_bytes, .of_gpu = true};
-    engine->device = budget->card ? card_device(budget->card, &engine->gpu_ledger, error)
-                                  : cpu_open(engine->kernels, budget->threads, &engine->ledger, error);
+    const struct planner *planner = &engine->planner;
+    engine->gpu_ledger = (struct ledger){.budget = planner->gpu_budget, .of_gpu = true};
+    engine->device = planner->gpu ? gpu_device(planner->gpu, &engine->gpu_ledger, error)
+                                  : cpu_open(engine->kernels, planner->threads, &engine->ledger, error);
     if (engine->device)
-        engine->model = model_open(budget->blueprint, engine->disk, engine->device, &engine->ledger, error);
+        engine->model = model_open(planner->layout, engine->disk, engine->device, &engine->ledger, error);
     if (!engine->model || !start_drafters(engine, plan, error)) {
         stop(engine);
         return false;
@@ -72,14 +71,14 @@ bool engine_start(struct engine *engine, const sl_plan *plan, sl_error *error)
 }
 
 /* Idle pages take their room from weights, so unless both fit they get a third of what is spare. */
-bool engine_cache_prefixes(struct engine *engine, const sl_plan *plan, struct prefix_options options,
-                           sl_error *error)
+bool engine_open_prefix_cache(struct engine *engine, const sl_plan *plan, struct prefix_options options,
+                              sl_error *error)
 {
     options.idle_limit =
         MAX((plan->budget - plan->smallest_budget) / 3, saturating_sub(plan->budget, plan->resident_budget));
     options.kernels = engine->kernels;
-    engine->prefixes = prefixes_open(engine->model, options, error);
-    return engine->prefixes != NULL;
+    engine->prefix_cache = prefix_cache_open(engine->model, options, error);
+    return engine->prefix_cache != NULL;
 }
 
 struct meters engine_meters(const struct engine *engine)
@@ -91,22 +90,22 @@ struct meters engine_meters(const struct engine *engine)
 
 static bool prepare(struct engine *engine, const sl_engine_options *options, sl_error *error)
 {
-    const struct blueprint *blueprint = engine->budget.blueprint;
-    const struct catalog *catalog = blueprint->catalog;
+    const struct model_layout *layout = engine->planner.layout;
+    const struct catalog *catalog = layout->catalog;
     engine->kernels =
-        engine->budget.card ? engine->budget.card->kernels : cpu_kernels(options->kernels, error);
+        engine->planner.gpu ? engine->planner.gpu->kernels : cpu_kernels(options->kernels, error);
     if (!engine->kernels || !sampling_defaults(catalog, &engine->defaults, error) ||
-        !suppression_load(catalog, blueprint->vocabulary, &engine->defaults.suppressed, error))
+        !suppression_load(catalog, layout->vocab_size, &engine->defaults.suppressed, error))
         return false;
-    engine->candidates = allocate(blueprint->vocabulary, sizeof *engine->candidates, error);
-    engine->penalized = allocate(blueprint->vocabulary, sizeof *engine->penalized, error);
+    engine->candidates = allocate(layout->vocab_size, sizeof *engine->candidates, error);
+    engine->penalized = allocate(layout->vocab_size, sizeof *engine->penalized, error);
     if (!engine->candidates || !engine->penalized)
         return false;
-    if (engine->budget.drafting.accept_top_k > 1)
+    if (engine->planner.spec.accept_top_k > 1)
         observer_notice(options->observer,
                         "lossy: drafts are accepted from the model's top %u, so the text is not what the "
                         "model alone would write",
-                        engine->budget.drafting.accept_top_k);
+                        engine->planner.spec.accept_top_k);
     struct reader_options reading = {options->io, options->read_limit, .observer = options->observer};
     engine->disk = reader_open(catalog->files, catalog->file_count, reading, error);
     if (!engine->disk)
@@ -115,18 +114,18 @@ static bool prepare(struct engine *engine, const sl_engine_options *options, sl_
     return true;
 }
 
-struct engine *engine_open(const struct budget *budget, const struct tokenizer *tokenizer,
+struct engine *engine_open(const struct planner *planner, const struct tokenizer *tokenizer,
                            const sl_engine_options *options, sl_error *error)
 {
     struct engine *engine = allocate(1, sizeof *engine, error);
     if (!engine)
         return NULL;
-    *engine = (struct engine){tokenizer, options->observer, .budget = *budget, .scheduler.max_batch = 1};
+    *engine = (struct engine){tokenizer, options->observer, .planner = *planner, .scheduler.max_batch = 1};
     /* A budget that does not cover even this is refused with the first plan, which names one that would do.
      */
-    uint64_t overhead = budget_overhead(budget) + budget->text_bytes;
-    engine->ledger = (struct ledger){budget->bytes, .used = MIN(overhead, budget->bytes)};
-    engine->pressure = pressure_create(budget_whole(budget), 0);
+    uint64_t overhead = planner_overhead(planner) + planner->text_bytes;
+    engine->ledger = (struct ledger){planner->budget, .used = MIN(overhead, planner->budget)};
+    engine->pressure = pressure_create(planner_host_budget(planner), 0);
     if (prepare(engine, options, error))
         return engine;
     engine_close(engine);

@@ -11,7 +11,7 @@
 struct engine {
     const struct tokenizer *tokenizer;
     const sl_observer *observer;
-    struct budget budget;
+    struct planner planner;
     const char *kernels; /* or the GPU's, since bits differ from one kind to the next */
     struct ledger ledger, gpu_ledger;
     struct pressure pressure;
@@ -24,19 +24,19 @@ struct engine {
     float *penalized;
 
     struct scheduler scheduler;
-    struct prefixes *prefixes; /* or NULL */
+    struct prefix_cache *prefix_cache; /* or NULL */
 
     struct drafter
         *drafter; /* or NULL; one job at a time borrows it, and the others get its twins if it has any */
     bool drafter_lent, mismatch_told;
     uint64_t drafter_bytes_read;
-    struct lessons lessons;
-    uint64_t lessons_key;
+    struct spec_stats spec_stats;
+    uint64_t spec_stats_key;
     double unsaved_seconds; /* of decoding since the lessons were last kept */
 };
 
 /* The budget's models, the tokenizer and the options' observer must outlive the engine. */
-struct engine *engine_open(const struct budget *budget, const struct tokenizer *tokenizer,
+struct engine *engine_open(const struct planner *planner, const struct tokenizer *tokenizer,
                            const sl_engine_options *options, sl_error *error);
 
 /* No request may be under way. */
@@ -46,21 +46,21 @@ void engine_close(struct engine *engine);
  * budget which is too small is refused with a figure that suits the request. */
 bool engine_start(struct engine *engine, const sl_plan *plan, sl_error *error);
 
-/* Gives a started engine a prefix cache. The budget's host_bytes must cover PREFIXES_BYTES. */
-bool engine_cache_prefixes(struct engine *engine, const sl_plan *plan, struct prefix_options options,
-                           sl_error *error);
+/* Gives a started engine a prefix cache. The budget's host_bytes must cover PREFIX_CACHE_BYTES. */
+bool engine_open_prefix_cache(struct engine *engine, const sl_plan *plan, struct prefix_options options,
+                              sl_error *error);
 
 /* Puts the drafter to sleep if it is awake and no job has it, and says whether it did. */
 bool engine_rest_drafter(struct engine *engine);
 
 /* Notes some time spent decoding, and writes the lessons to disk if that makes them worth it. */
-void engine_keep_lessons(struct engine *engine, double seconds);
+void engine_save_spec_stats(struct engine *engine, double seconds);
 
 /* Running totals. */
 struct meters {
     double seconds, waited; /* the second is for the disk or the link */
     uint64_t bytes_read;
-    struct fetch_counts experts;
+    struct expert_counts experts;
     struct work_done work;
 };
 

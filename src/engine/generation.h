@@ -7,7 +7,7 @@
 struct generation {
     /* The caller's. The engine calls the request's on_logits and on_pass, and leaves on_text to the caller.
      */
-    const sl_request *request;
+    const sl_request *params;
     const sl_observer *observer; /* is told of progress between layers, and may cancel */
     struct tokens prompt;
     sl_token terminator;  /* ends the reply, besides those that the tokenizer knows; or NO_TOKEN */
@@ -18,7 +18,7 @@ struct generation {
 
     /* Each callback may be NULL, and the first two return false to cancel. */
     void *context;
-    bool (*on_token)(void *context, sl_token token, const float *logits, uint32_t vocabulary);
+    bool (*on_token)(void *context, sl_token token, const float *logits, uint32_t vocab_size);
     bool (*on_output)(void *context); /* the parser has read a token, and the reply goes on */
     void (*on_done)(void *context);   /* the parser has it all; the engine touches nothing of this again */
 

@@ -4,133 +4,133 @@
 
 #include <string.h>
 
-uint32_t job_rank(const struct job *job, uint32_t depth, const float *logits, uint32_t vocabulary,
-                  struct option *options, uint32_t wanted)
+uint32_t request_rank(const struct engine_request *req, uint32_t depth, const float *logits,
+                      uint32_t vocab_size, struct scored_token *options, uint32_t wanted)
 {
-    struct history history = {&job->mentions, job->text.items, job->text.count, depth};
-    logits = penalties_apply(&job->sampling, history, logits, vocabulary, job->engine->penalized);
-    return sampler_rank(&job->sampling, logits, vocabulary, (uint32_t)job->text.count + depth,
-                        job->engine->candidates, options, wanted);
+    struct history history = {&req->token_counts, req->text.items, req->text.count, depth};
+    logits = penalties_apply(&req->sampling, history, logits, vocab_size, req->engine->penalized);
+    return sampler_rank(&req->sampling, logits, vocab_size, (uint32_t)req->text.count + depth,
+                        req->engine->candidates, options, wanted);
 }
 
-bool job_pick(const struct job *job, uint32_t row, const float **logits, struct option *options,
-              uint32_t *count)
+bool request_pick(const struct engine_request *req, uint32_t row, const float **logits,
+                  struct scored_token *options, uint32_t *count)
 {
-    const struct engine *engine = job->engine;
-    const struct blueprint *blueprint = engine->budget.blueprint;
-    bool shown = job->generation->request->on_logits || job->generation->on_token;
-    struct shortlist list = forward_shortlist(engine->model, job->first_logits + row,
-                                              shown ? 0 : sampler_needs(&job->sampling, *count));
+    const struct engine *engine = req->engine;
+    const struct model_layout *layout = engine->planner.layout;
+    bool shown = req->generation->params->on_logits || req->generation->on_token;
+    struct shortlist list = forward_shortlist(engine->model, req->first_logits + row,
+                                              shown ? 0 : sampler_needs(&req->sampling, *count));
     *logits = list.tokens ? NULL : list.logits;
-    *count = list.tokens ? sampler_rank_listed(&job->sampling, list, (uint32_t)job->text.count,
+    *count = list.tokens ? sampler_rank_listed(&req->sampling, list, (uint32_t)req->text.count,
                                                engine->candidates, options, *count)
-                         : job_rank(job, 0, list.logits, list.count, options, *count);
-    if (!engine->device->check(engine->device, job->error))
+                         : request_rank(req, 0, list.logits, list.count, options, *count);
+    if (!engine->device->check(engine->device, req->error))
         return false;
     return *count ||
-           FAIL(job->error, SL_ERROR_FORMAT, "%s gives logits that are not numbers; download the model again",
-                blueprint->catalog->path);
+           FAIL(req->error, SL_ERROR_FORMAT, "%s gives logits that are not numbers; download the model again",
+                layout->catalog->path);
 }
 
-static bool is_listed(const struct job *job, const char *spellings, sl_token token)
+static bool is_listed(const struct engine_request *req, const char *spellings, sl_token token)
 {
     size_t length = 0;
-    const char *piece = tokenizer_piece(job->engine->tokenizer, token, &length);
+    const char *piece = tokenizer_piece(req->engine->tokenizer, token, &length);
     return spellings && length && memmem(spellings, strlen(spellings), piece, length);
 }
 
-static bool is_markup(const struct job *job, sl_token token)
+static bool is_markup(const struct engine_request *req, sl_token token)
 {
-    const struct syntax *syntax = job->generation->parser.syntax;
-    return syntax && is_listed(job, syntax->markup, token);
+    const struct tool_format *format = req->generation->parser.format;
+    return format && is_listed(req, format->markup, token);
 }
 
 /* A hidden token never reaches the text in which stop strings are looked for. */
-static bool is_hidden_stop(const struct job *job, sl_token token)
+static bool is_hidden_stop(const struct engine_request *req, sl_token token)
 {
-    if (!tokenizer_is_hidden(job->engine->tokenizer, token))
+    if (!tokenizer_is_hidden(req->engine->tokenizer, token))
         return false;
-    const sl_request *request = job->generation->request;
+    const sl_request *request = req->generation->params;
     size_t length = 0;
-    const char *piece = tokenizer_piece(job->engine->tokenizer, token, &length);
+    const char *piece = tokenizer_piece(req->engine->tokenizer, token, &length);
     for (size_t i = 0; i < request->stop_count; i++)
         if (strlen(request->stop[i]) == length && memcmp(request->stop[i], piece, length) == 0)
             return true;
     return false;
 }
 
-bool job_ends_reply(const struct job *job, sl_token token)
+bool request_ends_reply(const struct engine_request *req, sl_token token)
 {
-    const struct tokenizer *tokenizer = job->engine->tokenizer;
-    const struct syntax *syntax = job->generation->parser.syntax;
-    if (token == job->generation->terminator || tokenizer_ends_reply(tokenizer, token) ||
-        is_hidden_stop(job, token))
-        return !is_markup(job, token);
-    return syntax && tokenizer_is_control(tokenizer, token) && is_listed(job, syntax->enders, token);
+    const struct tokenizer *tokenizer = req->engine->tokenizer;
+    const struct tool_format *format = req->generation->parser.format;
+    if (token == req->generation->terminator || tokenizer_ends_reply(tokenizer, token) ||
+        is_hidden_stop(req, token))
+        return !is_markup(req, token);
+    return format && tokenizer_is_control(tokenizer, token) && is_listed(req, format->enders, token);
 }
 
-static bool parse_characters(struct job *job)
+static bool parse_characters(struct engine_request *req)
 {
-    const struct string *text = &job->characters.text;
-    return !text->count || parser_add(&job->generation->parser, text->items, text->count, job->error);
+    const struct string *text = &req->characters.text;
+    return !text->count || parser_add(&req->generation->parser, text->items, text->count, req->error);
 }
 
-static void end_if_parsed(struct job *job)
+static void end_if_parsed(struct engine_request *req)
 {
-    const struct parser *parser = &job->generation->parser;
+    const struct parser *parser = &req->generation->parser;
     if (parser->satisfied || parser->stopped)
-        job_end(job, parser->satisfied ? SL_FINISH_END_OF_TEXT : SL_FINISH_STOP_STRING);
+        request_end(req, parser->satisfied ? SL_FINISH_END_OF_TEXT : SL_FINISH_STOP_STRING);
 }
 
-static bool add_text(struct job *job, sl_token token)
+static bool add_text(struct engine_request *req, sl_token token)
 {
-    const struct tokenizer *tokenizer = job->engine->tokenizer;
+    const struct tokenizer *tokenizer = req->engine->tokenizer;
     size_t length = 0;
-    bool hidden = tokenizer_is_hidden(tokenizer, token) && !is_markup(job, token);
+    bool hidden = tokenizer_is_hidden(tokenizer, token) && !is_markup(req, token);
     const char *piece = hidden ? "" : tokenizer_piece(tokenizer, token, &length);
-    size_t skip = job->generation->fresh_text && job->generation->tokens.count == 1 && length &&
+    size_t skip = req->generation->fresh_text && req->generation->tokens.count == 1 && length &&
                   *piece == ' ' && tokenizer_prefixes_space(tokenizer);
-    return utf8_stream_add(&job->characters, piece + skip, length - skip, job->error) &&
-           parse_characters(job);
+    return utf8_stream_add(&req->characters, piece + skip, length - skip, req->error) &&
+           parse_characters(req);
 }
 
-bool job_emit(struct job *job, sl_token token, const float *logits)
+bool request_emit(struct engine_request *req, sl_token token, const float *logits)
 {
-    const struct budget *budget = &job->engine->budget;
-    struct generation *g = job->generation;
-    const sl_request *request = g->request;
-    if (!ARRAY_PUSH(&g->tokens, token, job->error) || !ARRAY_PUSH(&job->text, token, job->error) ||
-        !penalties_note(&job->sampling, &job->mentions, token, true, job->error))
+    const struct planner *planner = &req->engine->planner;
+    struct generation *g = req->generation;
+    const sl_request *request = g->params;
+    if (!ARRAY_PUSH(&g->tokens, token, req->error) || !ARRAY_PUSH(&req->text, token, req->error) ||
+        !penalties_note(&req->sampling, &req->token_counts, token, true, req->error))
         return false;
     if (g->tokens.count == 1)
-        job->first_token = os_seconds();
-    if (request->on_logits && !request->on_logits(request->context, logits, budget->blueprint->vocabulary))
-        return job_end(job, SL_FINISH_CANCELLED);
-    if (job_ends_reply(job, token))
-        return job_end(job, SL_FINISH_END_OF_TEXT);
-    if (g->on_token && !g->on_token(g->context, token, logits, budget->blueprint->vocabulary))
-        return job_end(job, SL_FINISH_CANCELLED);
-    if (!add_text(job, token))
+        req->first_token = os_seconds();
+    if (request->on_logits && !request->on_logits(request->context, logits, planner->layout->vocab_size))
+        return request_end(req, SL_FINISH_CANCELLED);
+    if (request_ends_reply(req, token))
+        return request_end(req, SL_FINISH_END_OF_TEXT);
+    if (g->on_token && !g->on_token(g->context, token, logits, planner->layout->vocab_size))
+        return request_end(req, SL_FINISH_CANCELLED);
+    if (!add_text(req, token))
         return false;
-    end_if_parsed(job);
-    if (!job->ended && g->tokens.count == request->max_tokens)
-        job_end(job, SL_FINISH_MAX_TOKENS);
-    if (!job->ended && job->text.count >= budget->context_window)
-        job_end(job, SL_FINISH_CONTEXT_FULL);
-    if (!job->ended && g->on_output && !g->on_output(g->context))
-        job_end(job, SL_FINISH_CANCELLED);
+    end_if_parsed(req);
+    if (!req->ended && g->tokens.count == request->max_tokens)
+        request_end(req, SL_FINISH_MAX_TOKENS);
+    if (!req->ended && req->text.count >= planner->context_window)
+        request_end(req, SL_FINISH_CONTEXT_FULL);
+    if (!req->ended && g->on_output && !g->on_output(g->context))
+        request_end(req, SL_FINISH_CANCELLED);
     return true;
 }
 
-bool job_flush(struct job *job)
+bool request_flush(struct engine_request *req)
 {
-    struct generation *g = job->generation;
+    struct generation *g = req->generation;
     bool cancelled = g->result.finish == SL_FINISH_CANCELLED;
-    if (!cancelled && !(utf8_stream_finish(&job->characters, job->error) && parse_characters(job)))
+    if (!cancelled && !(utf8_stream_finish(&req->characters, req->error) && parse_characters(req)))
         return false;
-    if (!parser_finish(&g->parser, g->result.finish != SL_FINISH_END_OF_TEXT, job->error))
+    if (!parser_finish(&g->parser, g->result.finish != SL_FINISH_END_OF_TEXT, req->error))
         return false;
     if (!cancelled && !g->failed)
-        end_if_parsed(job);
+        end_if_parsed(req);
     return true;
 }

@@ -29,8 +29,8 @@ static void give_back(struct engine *engine, struct ledger *ledger, uint64_t byt
 {
     uint64_t target = saturating_sub(committed(ledger), bytes);
     ledger_withhold(ledger, bytes);
-    if (engine->prefixes && committed(ledger) > target) {
-        prefixes_drop_idle(engine->prefixes);
+    if (engine->prefix_cache && committed(ledger) > target) {
+        prefix_cache_drop_idle(engine->prefix_cache);
         ledger_withhold(ledger, saturating_sub(committed(ledger), target));
     }
     os_trim_heap();
@@ -39,13 +39,13 @@ static void give_back(struct engine *engine, struct ledger *ledger, uint64_t byt
 void pressure_relieve(struct engine *engine)
 {
     struct pressure *pressure = &engine->pressure;
-    bool shared = budget_is_shared(&engine->budget);
+    bool shared = planner_shares_memory(&engine->planner);
     struct ledger *ledger = shared ? &engine->gpu_ledger : &engine->ledger;
     double now = os_seconds();
     if (now < pressure->due)
         return;
-    if (engine->prefixes)
-        prefixes_yield_disk(engine->prefixes);
+    if (engine->prefix_cache)
+        prefix_cache_yield_disk(engine->prefix_cache);
     struct process_memory memory = os_process_memory();
     /* The system does not count what an integrated GPU holds as the process's. */
     memory.held += shared ? committed(ledger) : 0;

@@ -17,34 +17,35 @@ enum {
     CHECKPOINT_INTERVAL = 1024,
 };
 
-static bool plan_for(const struct budget *budget, size_t count, size_t reply, sl_plan *plan, sl_error *error)
+static bool plan_for(const struct planner *planner, size_t count, size_t reply, sl_plan *plan,
+                     sl_error *error)
 {
-    return budget_plan(budget, (uint32_t)MIN(count + MIN(reply, RESERVED_REPLY), budget->context_window),
-                       plan, error);
+    return planner_plan(planner, (uint32_t)MIN(count + MIN(reply, RESERVED_REPLY), planner->context_window),
+                        plan, error);
 }
 
 static size_t reply_left(const struct generation *g)
 {
-    return g->request->max_tokens ? g->request->max_tokens - g->tokens.count : SIZE_MAX;
+    return g->params->max_tokens ? g->params->max_tokens - g->tokens.count : SIZE_MAX;
 }
 
-bool job_plan(struct job *job)
+bool request_plan(struct engine_request *req)
 {
     sl_plan plan;
-    if (!plan_for(&job->engine->budget, job->text.count, reply_left(job->generation), &plan, job->error))
+    if (!plan_for(&req->engine->planner, req->text.count, reply_left(req->generation), &plan, req->error))
         return false;
-    if (job->generation->plain)
+    if (req->generation->plain)
         plan.drafter = plan.draft_size = 0;
-    job->plan = plan;
+    req->plan = plan;
     return true;
 }
 
 uint32_t engine_prompt_limit(const struct engine *engine)
 {
-    uint32_t fits = 0, too_many = engine->budget.context_window;
+    uint32_t fits = 0, too_many = engine->planner.context_window;
     while (fits + 1 < too_many) {
         uint32_t count = fits + (too_many - fits) / 2;
-        if (plan_for(&engine->budget, count, SIZE_MAX, &(sl_plan){0}, &(sl_error){0}))
+        if (plan_for(&engine->planner, count, SIZE_MAX, &(sl_plan){0}, &(sl_error){0}))
             fits = count;
         else
             too_many = count;
@@ -54,81 +55,82 @@ uint32_t engine_prompt_limit(const struct engine *engine)
 
 bool engine_check(const struct engine *engine, const struct generation *generation, sl_error *error)
 {
-    const struct budget *budget = &engine->budget;
-    const sl_request *request = generation->request;
+    const struct planner *planner = &engine->planner;
+    const sl_request *request = generation->params;
     size_t count = generation->prompt.count;
     if (!count)
         return FAIL(error, SL_ERROR_ARGUMENT, "the prompt is empty; give some text");
-    if (count >= budget->context_window)
+    if (count >= planner->context_window)
         return FAIL(
             error, SL_ERROR_CONTEXT,
             "the prompt has %zu tokens, which leaves no room for a reply in the context window of %u; "
             "shorten the prompt%s",
-            count, budget->context_window,
-            count < budget->blueprint->description.context ? " or widen the window" : "");
+            count, planner->context_window,
+            count < planner->layout->config.max_positions ? " or widen the window" : "");
     for (size_t i = 0; i < count; i++)
-        if (!forward_knows(budget->blueprint, generation->prompt.items[i], error))
+        if (!forward_check_token(planner->layout, generation->prompt.items[i], error))
             return false;
     for (size_t i = 0; i < request->stop_count; i++)
         if (!request->stop[i] || !*request->stop[i])
             return FAIL(error, SL_ERROR_ARGUMENT, "a stop string is empty; leave it out");
     struct sampling sampling = engine->defaults;
     return sampling_override(&sampling, request, error) &&
-           plan_for(budget, count, reply_left(generation), &(sl_plan){0}, error);
+           plan_for(planner, count, reply_left(generation), &(sl_plan){0}, error);
 }
 
-static void job_free(struct job *job)
+static void request_free(struct engine_request *req)
 {
-    free(job->text.items);
-    free(job->mentions.items);
-    free(job->characters.text.items);
-    free(job);
+    free(req->text.items);
+    free(req->token_counts.items);
+    free(req->characters.text.items);
+    free(req);
 }
 
-static bool take_prompt(struct job *job)
+static bool take_prompt(struct engine_request *req)
 {
-    const struct tokens *prompt = &job->generation->prompt;
-    bool ok = ARRAY_RESERVE(&job->text, prompt->count, job->error);
+    const struct tokens *prompt = &req->generation->prompt;
+    bool ok = ARRAY_RESERVE(&req->text, prompt->count, req->error);
     for (size_t i = 0; ok && i < prompt->count; i++) {
-        job->text.items[job->text.count++] = prompt->items[i];
-        ok = penalties_note(&job->sampling, &job->mentions, prompt->items[i], false, job->error);
+        req->text.items[req->text.count++] = prompt->items[i];
+        ok = penalties_note(&req->sampling, &req->token_counts, prompt->items[i], false, req->error);
     }
     return ok;
 }
 
-struct job *job_create(struct engine *engine, struct generation *generation, sl_error *error)
+struct engine_request *request_create(struct engine *engine, struct generation *generation, sl_error *error)
 {
-    struct job *job = engine_check(engine, generation, error) ? allocate(1, sizeof *job, error) : NULL;
-    if (!job)
+    struct engine_request *req =
+        engine_check(engine, generation, error) ? allocate(1, sizeof *req, error) : NULL;
+    if (!req)
         return NULL;
-    const sl_request *request = generation->request;
-    *job = (struct job){.engine = engine,
-                        .generation = generation,
-                        .error = error,
-                        .sampling = engine->defaults,
-                        .arrival = os_seconds()};
+    const sl_request *request = generation->params;
+    *req = (struct engine_request){.engine = engine,
+                                   .generation = generation,
+                                   .error = error,
+                                   .sampling = engine->defaults,
+                                   .arrival = os_seconds()};
     generation->parser.stops = request->stop;
     generation->parser.stop_count = request->stop_count;
-    if (sampling_override(&job->sampling, request, error) && take_prompt(job) && job_plan(job) &&
-        engine_start(engine, &job->plan, error)) {
-        job->error = &generation->error;
-        return job;
+    if (sampling_override(&req->sampling, request, error) && take_prompt(req) && request_plan(req) &&
+        engine_start(engine, &req->plan, error)) {
+        req->error = &generation->error;
+        return req;
     }
-    job_free(job);
+    request_free(req);
     return NULL;
 }
 
 /* The last token is always run, for its logits. */
-static struct sequence *resume(struct job *job, uint32_t draft_rows)
+static struct sequence *resume(struct engine_request *req, uint32_t draft_rows)
 {
-    struct generation *g = job->generation;
+    struct generation *g = req->generation;
     struct prefix_match match = {0};
-    struct sequence *sequence = prefixes_resume(job->engine->prefixes, job->text.items, job->text.count - 1,
-                                                draft_rows, &match, job->error);
+    struct sequence *sequence = prefix_cache_resume(req->engine->prefix_cache, req->text.items,
+                                                    req->text.count - 1, draft_rows, &match, req->error);
     if (!sequence)
         return NULL;
-    job->landmark = match.length;
-    job->checkpointed = sequence->length;
+    req->branch_point = match.length;
+    req->snapshot_length = sequence->length;
     if (!g->result.prefill_work.memory_bytes) {
         g->result.cached_tokens = sequence->length;
         g->fork = match.forks ? match.length : 0;
@@ -136,122 +138,124 @@ static struct sequence *resume(struct job *job, uint32_t draft_rows)
     return sequence;
 }
 
-bool job_start(struct job *job)
+bool request_start(struct engine_request *req)
 {
-    struct engine *engine = job->engine;
-    uint64_t heap = budget_request_bytes(job->text.count);
-    uint32_t draft_rows = budget_draft_rows(job->plan.draft_size);
-    if (!job->plan.drafter)
+    struct engine *engine = req->engine;
+    uint64_t heap = planner_request_bytes(req->text.count);
+    uint32_t draft_rows = planner_draft_rows(req->plan.draft_size);
+    if (!req->plan.drafter)
         engine_rest_drafter(engine);
-    if (!ledger_charge(&engine->ledger, heap, job->error))
+    if (!ledger_charge(&engine->ledger, heap, req->error))
         return false;
-    job->charged = heap;
-    job->sequence =
-        engine->prefixes ? resume(job, draft_rows) : sequence_create(engine->model, draft_rows, job->error);
-    if (!job->sequence)
-        job_suspend(job);
-    else if (!job->plan.drafter)
-        taps_stop(job->sequence);
-    return job->sequence != NULL;
+    req->charged = heap;
+    req->sequence = engine->prefix_cache ? resume(req, draft_rows)
+                                         : sequence_create(engine->model, draft_rows, req->error);
+    if (!req->sequence)
+        request_suspend(req);
+    else if (!req->plan.drafter)
+        aux_hidden_stop(req->sequence);
+    return req->sequence != NULL;
 }
 
-void job_suspend(struct job *job)
+void request_suspend(struct engine_request *req)
 {
-    struct prefixes *prefixes = job->engine->prefixes;
-    job_stop_decoding(job);
-    if (prefixes && job->sequence)
-        prefixes_keep(prefixes, job->sequence, job->text.items, true);
-    sequence_free(job->sequence);
-    if (prefixes)
-        prefixes_settle(prefixes);
-    ledger_credit(&job->engine->ledger, job->charged);
-    job->sequence = NULL;
-    job->charged = 0;
+    struct prefix_cache *prefix_cache = req->engine->prefix_cache;
+    request_stop_decoding(req);
+    if (prefix_cache && req->sequence)
+        prefix_cache_keep(prefix_cache, req->sequence, req->text.items, true);
+    sequence_free(req->sequence);
+    if (prefix_cache)
+        prefix_cache_settle(prefix_cache);
+    ledger_credit(&req->engine->ledger, req->charged);
+    req->sequence = NULL;
+    req->charged = 0;
 }
 
-size_t job_stride(const struct job *job)
+size_t request_stride(const struct engine_request *req)
 {
-    size_t length = job->sequence->length, end = job->text.count;
-    if (!job->engine->prefixes || !prefixes_need_checkpoints(job->engine->budget.blueprint))
+    size_t length = req->sequence->length, end = req->text.count;
+    if (!req->engine->prefix_cache || !prefix_cache_needs_snapshots(req->engine->planner.layout))
         return end - length;
-    const size_t stops[] = {job->landmark, saturating_sub(job->generation->prompt.count, UNSTABLE_ENDING)};
+    const size_t stops[] = {req->branch_point,
+                            saturating_sub(req->generation->prompt.count, UNSTABLE_ENDING)};
     for (size_t i = 0; i < COUNT_OF(stops); i++)
-        if (stops[i] > length && stops[i] >= job->checkpointed + WORTH_A_STOP)
+        if (stops[i] > length && stops[i] >= req->snapshot_length + WORTH_A_STOP)
             end = MIN(end, stops[i]);
     return end - length;
 }
 
-bool job_commit(struct job *job, int32_t last_row)
+bool request_commit(struct engine_request *req, int32_t last_row)
 {
-    struct prefixes *prefixes = job->engine->prefixes;
-    size_t before = job->sequence->length;
-    bool stopped_short = !job->verifies && job->rows < job_behind(job) && job->rows == job_stride(job);
-    if (!sequence_commit(job->sequence, last_row, job->error))
+    struct prefix_cache *prefix_cache = req->engine->prefix_cache;
+    size_t before = req->sequence->length;
+    bool stopped_short =
+        !req->verifies && req->rows < request_behind(req) && req->rows == request_stride(req);
+    if (!sequence_commit(req->sequence, last_row, req->error))
         return false;
-    size_t length = job->sequence->length;
-    bool checkpoint = prefixes_need_checkpoints(job->engine->budget.blueprint) &&
-                      (stopped_short || length >= job->checkpointed + CHECKPOINT_INTERVAL);
+    size_t length = req->sequence->length;
+    bool checkpoint = prefix_cache_needs_snapshots(req->engine->planner.layout) &&
+                      (stopped_short || length >= req->snapshot_length + CHECKPOINT_INTERVAL);
     if (checkpoint)
-        job->checkpointed = length;
-    if (prefixes && (checkpoint || before / PAGE_TOKENS != length / PAGE_TOKENS))
-        prefixes_keep(prefixes, job->sequence, job->text.items, checkpoint);
+        req->snapshot_length = length;
+    if (prefix_cache && (checkpoint || before / PAGE_TOKENS != length / PAGE_TOKENS))
+        prefix_cache_keep(prefix_cache, req->sequence, req->text.items, checkpoint);
     return true;
 }
 
-bool job_report(struct job *job, uint32_t layers_done)
+bool request_report(struct engine_request *req, uint32_t layers_done)
 {
-    const struct generation *g = job->generation;
-    uint64_t rows_done = (uint64_t)job->rows * layers_done / job->engine->model->description->layer_count;
-    sl_progress progress = {SL_STAGE_PREFILL, NULL, job->sequence ? job->sequence->length + rows_done : 0,
+    const struct generation *g = req->generation;
+    uint64_t rows_done = (uint64_t)req->rows * layers_done / req->engine->model->config->layer_count;
+    sl_progress progress = {SL_STAGE_PREFILL, NULL, req->sequence ? req->sequence->length + rows_done : 0,
                             g->prompt.count};
     if (g->tokens.count)
-        progress = (sl_progress){SL_STAGE_DECODE, NULL, g->tokens.count, g->request->max_tokens};
-    return observer_progress(g->observer, progress, job->error);
+        progress = (sl_progress){SL_STAGE_DECODE, NULL, g->tokens.count, g->params->max_tokens};
+    return observer_progress(g->observer, progress, req->error);
 }
 
-bool job_end(struct job *job, sl_finish finish)
+bool request_end(struct engine_request *req, sl_finish finish)
 {
-    job->ended = true;
-    job->generation->result.finish = finish;
+    req->ended = true;
+    req->generation->result.finish = finish;
     return true;
 }
 
-void job_fail(struct job *job)
+void request_fail(struct engine_request *req)
 {
-    job_end(job, SL_FINISH_CANCELLED);
-    job->generation->failed = job->error->status != SL_ERROR_CANCELLED;
+    request_end(req, SL_FINISH_CANCELLED);
+    req->generation->failed = req->error->status != SL_ERROR_CANCELLED;
 }
 
-static void complete_result(const struct job *job)
+static void complete_result(const struct engine_request *req)
 {
-    const struct engine *engine = job->engine;
-    struct generation *g = job->generation;
+    const struct engine *engine = req->engine;
+    struct generation *g = req->generation;
     sl_result *result = &g->result;
-    double now = os_seconds(), first = g->tokens.count ? job->first_token : now;
-    result->prefill_seconds = first - job->arrival;
+    double now = os_seconds(), first = g->tokens.count ? req->first_token : now;
+    result->prefill_seconds = first - req->arrival;
     result->decode_seconds = now - first;
     result->prompt_tokens = g->prompt.items;
     result->prompt_count = g->prompt.count;
     result->tokens = g->tokens.items;
     result->count = g->tokens.count;
-    result->budget = engine->budget.bytes;
-    result->gpu_budget = engine->budget.card ? engine->budget.gpu_bytes : 0;
+    result->budget = engine->planner.budget;
+    result->gpu_budget = engine->planner.gpu ? engine->planner.gpu_budget : 0;
     result->peak_rss = os_peak_rss();
-    result->threads = engine->budget.threads;
+    result->threads = engine->planner.threads;
     result->kernels = engine->device->name;
     result->io = engine->disk->name;
-    result->accept_top_k = engine->budget.drafting.accept_top_k;
+    result->accept_top_k = engine->planner.spec.accept_top_k;
 }
 
-void job_retire(struct job *job)
+void request_retire(struct engine_request *req)
 {
-    struct generation *g = job->generation;
-    if (!job_flush(job))
-        job_fail(job);
-    complete_result(job);
-    job_suspend(job);
-    engine_keep_lessons(job->engine, g->result.decode_seconds);
-    job_free(job);
+    struct generation *g = req->generation;
+    if (!request_flush(req))
+        request_fail(req);
+    complete_result(req);
+    request_suspend(req);
+    engine_save_spec_stats(req->engine, g->result.decode_seconds);
+    request_free(req);
     if (g->on_done)
         g->on_done(g->context);
 }

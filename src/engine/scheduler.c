@@ -13,134 +13,135 @@ static const double REPLIES_SHARE = 0.5;
 
 bool engine_submit(struct engine *engine, struct generation *generation, sl_error *error)
 {
-    struct job **link = &engine->scheduler.jobs;
+    struct engine_request **link = &engine->scheduler.requests;
     while (*link)
         link = &(*link)->next;
-    *link = job_create(engine, generation, error);
+    *link = request_create(engine, generation, error);
     return *link != NULL;
 }
 
 uint32_t engine_running(const struct engine *engine)
 {
     uint32_t count = 0;
-    for (const struct job *job = engine->scheduler.jobs; job; job = job->next)
-        count += job->sequence != NULL;
+    for (const struct engine_request *req = engine->scheduler.requests; req; req = req->next)
+        count += req->sequence != NULL;
     return count;
 }
 
-static bool runs(const struct job *job)
+static bool runs(const struct engine_request *req)
 {
-    return job->sequence && !job->ended && !job->generation->paused;
+    return req->sequence && !req->ended && !req->generation->paused;
 }
 
-static bool reads(const struct job *job)
+static bool reads(const struct engine_request *req)
 {
-    return runs(job) && !job_decodes(job);
+    return runs(req) && !request_decodes(req);
 }
 
 static void retire_ended(struct engine *engine)
 {
     struct scheduler *scheduler = &engine->scheduler;
-    for (struct job **link = &scheduler->jobs, *job; (job = *link);) {
-        if (!job->ended) {
-            link = &job->next;
+    for (struct engine_request **link = &scheduler->requests, *req; (req = *link);) {
+        if (!req->ended) {
+            link = &req->next;
             continue;
         }
-        *link = job->next;
-        if (job->sequence || !scheduler->jobs) {
+        *link = req->next;
+        if (req->sequence || !scheduler->requests) {
             scheduler->crowded = false;
             scheduler->squeezed_rows = 0;
         }
-        if (!scheduler->jobs)
+        if (!scheduler->requests)
             model_drop_scratch(engine->model);
-        job_retire(job);
+        request_retire(req);
     }
 }
 
 /* Starting */
 
 /* If another job is about to compute the start of this one's text, the prefix cache will soon have it. */
-static bool follows_another(const struct job *job)
+static bool follows_another(const struct engine_request *req)
 {
-    for (struct job *other = job->engine->scheduler.jobs; job->engine->prefixes && other;
+    for (struct engine_request *other = req->engine->scheduler.requests; req->engine->prefix_cache && other;
          other = other->next) {
         if (!reads(other))
             continue;
         size_t common =
-            common_tokens(job->text.items, other->text.items, MIN(job->text.count, other->text.count) - 1);
+            common_tokens(req->text.items, other->text.items, MIN(req->text.count, other->text.count) - 1);
         if (round_down(common, PAGE_TOKENS) <= other->sequence->length)
             continue;
-        if (other->landmark <= other->sequence->length && common + 1 < other->text.count)
-            other->landmark = common;
+        if (other->branch_point <= other->sequence->length && common + 1 < other->text.count)
+            other->branch_point = common;
         return true;
     }
     return false;
 }
 
-static bool has_room(const struct job *job)
+static bool has_room(const struct engine_request *req)
 {
-    const struct scheduler *scheduler = &job->engine->scheduler;
+    const struct scheduler *scheduler = &req->engine->scheduler;
     uint64_t held = 0;
-    for (const struct job *other = scheduler->jobs; other; other = other->next)
+    for (const struct engine_request *other = scheduler->requests; other; other = other->next)
         held += other->sequence ? other->plan.state : 0;
-    return !scheduler->crowded && engine_running(job->engine) < scheduler->max_batch &&
-           held <= job->plan.budget - job->plan.smallest_budget;
+    return !scheduler->crowded && engine_running(req->engine) < scheduler->max_batch &&
+           held <= req->plan.budget - req->plan.smallest_budget;
 }
 
-static bool room_may_return(const struct job *job)
+static bool room_may_return(const struct engine_request *req)
 {
-    const struct scheduler *scheduler = &job->engine->scheduler;
-    for (const struct job *other = scheduler->jobs; other && scheduler->held_for_jobs; other = other->next)
-        if (other != job && !other->stalled)
+    const struct scheduler *scheduler = &req->engine->scheduler;
+    for (const struct engine_request *other = scheduler->requests; other && scheduler->held_for_requests;
+         other = other->next)
+        if (other != req && !other->stalled)
             return true;
     return scheduler->held_for_while;
 }
 
 /* It reads its reply again as it did its prompt. A text that has outgrown every plan may still fit. */
-static void put_back(struct job *job)
+static void put_back(struct engine_request *req)
 {
-    job_suspend(job);
-    if (!job_plan(job))
-        job->plan.drafter = job->plan.draft_size = 0;
+    request_suspend(req);
+    if (!request_plan(req))
+        req->plan.drafter = req->plan.draft_size = 0;
 }
 
 /* For a job that has the engine to itself. A reply that has begun fails, but keeps what it has written. */
-static void run_out_of_room(struct job *job)
+static void run_out_of_room(struct engine_request *req)
 {
-    struct generation *g = job->generation;
-    if (room_may_return(job)) {
-        put_back(job);
-        job->stalled = true;
+    struct generation *g = req->generation;
+    if (room_may_return(req)) {
+        put_back(req);
+        req->stalled = true;
     } else if (g->tokens.count) {
-        error_set(job->error, SL_ERROR_BUDGET,
+        error_set(req->error, SL_ERROR_BUDGET,
                   "the reply was cut short after %zu tokens, since the budget is full; raise the budget, or "
                   "use --kv-budget or --kv-bits",
                   g->tokens.count);
-        job_end(job, SL_FINISH_BUDGET_FULL);
+        request_end(req, SL_FINISH_BUDGET_FULL);
         g->failed = true;
     } else {
-        job_fail(job);
+        request_fail(req);
     }
 }
 
 /* In order of arrival, so that a large request is not put off for ever by small ones. */
 static void start_waiting(struct engine *engine)
 {
-    for (struct job *job = engine->scheduler.jobs; job; job = job->next) {
-        job->stalled = job->stalled && room_may_return(job);
-        if (job->sequence || job->stalled || job->generation->paused || follows_another(job))
+    for (struct engine_request *req = engine->scheduler.requests; req; req = req->next) {
+        req->stalled = req->stalled && room_may_return(req);
+        if (req->sequence || req->stalled || req->generation->paused || follows_another(req))
             continue;
         bool alone = !engine_running(engine);
-        if (!alone && !has_room(job))
+        if (!alone && !has_room(req))
             return;
         if (alone)
             model_drop_scratch(engine->model);
-        if (job_start(job))
+        if (request_start(req))
             continue;
-        if (job->error->status != SL_ERROR_BUDGET)
-            job_fail(job);
+        if (req->error->status != SL_ERROR_BUDGET)
+            request_fail(req);
         else if (alone)
-            run_out_of_room(job);
+            run_out_of_room(req);
         else
             engine->scheduler.crowded = true;
     }
@@ -155,9 +156,9 @@ struct deal {
 static uint32_t prompt_room(const struct engine *engine)
 {
     const struct scheduler *scheduler = &engine->scheduler;
-    uint32_t room = engine->budget.chunk_limit ? 1 : FIRST_ROWS;
-    for (const struct job *job = scheduler->jobs; job; job = job->next)
-        room = MAX(room, reads(job) ? job->plan.prefill_chunk : 0);
+    uint32_t room = engine->planner.chunk_limit ? 1 : FIRST_ROWS;
+    for (const struct engine_request *req = scheduler->requests; req; req = req->next)
+        room = MAX(room, reads(req) ? req->plan.prefill_chunk : 0);
     if (scheduler->pass_seconds > 0) {
         double seconds = fmax(scheduler->pass_seconds, scheduler->sweep_seconds);
         double rows = scheduler->row_seconds > 0 ? seconds / scheduler->row_seconds : FIRST_ROWS;
@@ -167,10 +168,10 @@ static uint32_t prompt_room(const struct engine *engine)
 }
 
 /* Equal chunks: a short last one would read the weights again for little. */
-static uint32_t chunk_of(const struct job *job, uint32_t room)
+static uint32_t chunk_of(const struct engine_request *req, uint32_t room)
 {
-    size_t stride = job_stride(job);
-    return room ? (uint32_t)divide_up(stride, divide_up(stride, MIN(room, job->plan.prefill_chunk))) : 0;
+    size_t stride = request_stride(req);
+    return room ? (uint32_t)divide_up(stride, divide_up(stride, MIN(room, req->plan.prefill_chunk))) : 0;
 }
 
 /* Prompts that the pass can finish go first, in up to half of it. The rest go to the oldest. */
@@ -178,19 +179,19 @@ static struct deal deal_rows(struct engine *engine)
 {
     struct scheduler *scheduler = &engine->scheduler;
     struct deal deal = {0};
-    for (struct job *job = scheduler->jobs; job; job = job->next) {
-        job->rows = runs(job) && job_decodes(job);
-        deal.replies += job->rows;
+    for (struct engine_request *req = scheduler->requests; req; req = req->next) {
+        req->rows = runs(req) && request_decodes(req);
+        deal.replies += req->rows;
     }
     bool replies_turn = deal.replies && scheduler->owed_seconds > 0;
     uint32_t room = prompt_room(engine), short_room = replies_turn ? MIN(SHORT_PROMPT, room) : room / 2;
-    for (struct job *job = scheduler->jobs; job; job = job->next)
-        if (reads(job) && deal.prompt_rows + job_behind(job) <= short_room)
-            deal.prompt_rows += job->rows = chunk_of(job, room);
-    for (struct job *job = scheduler->jobs; job && !replies_turn; job = job->next)
-        if (reads(job) && !job->rows) {
-            deal.prompt_rows += job->rows = chunk_of(job, room - deal.prompt_rows);
-            if (job->rows < job_stride(job))
+    for (struct engine_request *req = scheduler->requests; req; req = req->next)
+        if (reads(req) && deal.prompt_rows + request_behind(req) <= short_room)
+            deal.prompt_rows += req->rows = chunk_of(req, room);
+    for (struct engine_request *req = scheduler->requests; req && !replies_turn; req = req->next)
+        if (reads(req) && !req->rows) {
+            deal.prompt_rows += req->rows = chunk_of(req, room - deal.prompt_rows);
+            if (req->rows < request_stride(req))
                 break;
         }
     return deal;
@@ -221,12 +222,12 @@ static void make_room(struct engine *engine, struct deal deal, const sl_error *e
         scheduler->squeezed_rows = MAX(deal.prompt_rows / 2, LEAST_ROWS);
         return;
     }
-    struct job *youngest = NULL;
+    struct engine_request *youngest = NULL;
     bool freed = false;
-    for (struct job *job = scheduler->jobs; job; job = job->next)
-        if (job->sequence) {
-            freed |= job_give_up_drafts(job);
-            youngest = job;
+    for (struct engine_request *req = scheduler->requests; req; req = req->next)
+        if (req->sequence) {
+            freed |= request_give_up_drafts(req);
+            youngest = req;
         }
     if (freed || !youngest)
         return;
@@ -241,18 +242,18 @@ static void make_room(struct engine *engine, struct deal deal, const sl_error *e
 
 static void fail_pass(struct engine *engine, const sl_error *error)
 {
-    for (struct job *job = engine->scheduler.jobs; job; job = job->next)
-        if (job->rows && !job->ended) {
-            *job->error = *error;
-            job_fail(job);
+    for (struct engine_request *req = engine->scheduler.requests; req; req = req->next)
+        if (req->rows && !req->ended) {
+            *req->error = *error;
+            request_fail(req);
         }
 }
 
 /* A prompt's scratch is large, and weights can use the room. */
 static void drop_prompt_scratch(struct engine *engine)
 {
-    for (const struct job *job = engine->scheduler.jobs; job; job = job->next)
-        if (reads(job))
+    for (const struct engine_request *req = engine->scheduler.requests; req; req = req->next)
+        if (reads(req))
             return;
     model_drop_scratch(engine->model);
 }
@@ -260,9 +261,9 @@ static void drop_prompt_scratch(struct engine *engine)
 bool engine_step(struct engine *engine)
 {
     pressure_relieve(engine);
-    for (struct job *job = engine->scheduler.jobs; job; job = job->next)
-        if (!job_report(job, 0))
-            job_fail(job);
+    for (struct engine_request *req = engine->scheduler.requests; req; req = req->next)
+        if (!request_report(req, 0))
+            request_fail(req);
     retire_ended(engine);
     start_waiting(engine);
 
@@ -275,7 +276,7 @@ bool engine_step(struct engine *engine)
     bool inherits_scratch = engine->model->device_scratch.size > 0;
     struct meters before = engine_meters(engine);
     sl_error error;
-    if (batch_run(engine, &error)) {
+    if (engine_run_pass(engine, &error)) {
         struct meters after = engine_meters(engine);
         note_time(&engine->scheduler, deal, after.seconds - before.seconds, after.waited - before.waited);
     } else if (error.status == SL_ERROR_BUDGET) {

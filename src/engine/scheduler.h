@@ -14,10 +14,10 @@ struct scheduler {
     double pass_seconds; /* to aim for while prompts are read; 0 for as long as the budget allows */
 
     /* The caller's memory in the ledger. A job that lacks room waits for this, and is not cut short. */
-    bool held_for_jobs;  /* some comes back as jobs end */
-    bool held_for_while; /* some comes back whatever the jobs do */
+    bool held_for_requests; /* some comes back as jobs end */
+    bool held_for_while;    /* some comes back whatever the jobs do */
 
-    struct job *jobs;                  /* running and waiting, oldest first */
+    struct engine_request *requests;   /* running and waiting, oldest first */
     double row_seconds, sweep_seconds; /* computing a prompt's row, and a pass that the disk held back */
     double owed_seconds;               /* to replies, for the prompts that have slowed them */
     /* After memory ran out, and until a job ends. */

@@ -9,44 +9,43 @@
 
 #include <stdlib.h>
 
-static uint32_t rank_for_drafter(void *context, const struct draft *draft, guess_id guess,
-                                 const float *logits, uint32_t vocabulary, struct option *options,
-                                 uint32_t wanted)
+static uint32_t rank_for_drafter(void *context, const struct draft *draft, node_id id, const float *logits,
+                                 uint32_t vocab_size, struct scored_token *options, uint32_t wanted)
 {
-    struct job *job = context;
-    draft_path(draft, guess, job->text.items + job->text.count);
-    return job_rank(job, draft->guesses[guess].depth, logits, vocabulary, options, wanted);
+    struct engine_request *req = context;
+    draft_path(draft, id, req->text.items + req->text.count);
+    return request_rank(req, draft->nodes[id].depth, logits, vocab_size, options, wanted);
 }
 
-static guess_id verified_child(const struct draft *draft, guess_id parent, sl_token token)
+static node_id verified_child(const struct draft *draft, node_id parent, sl_token token)
 {
-    guess_id child = draft_child(draft, parent, token);
-    return child != NO_GUESS && draft->guesses[child].row >= 0 ? child : NO_GUESS;
+    node_id child = draft_child(draft, parent, token);
+    return child != NO_NODE && draft->nodes[child].row >= 0 ? child : NO_NODE;
 }
 
 /* The target's own pick. The lossy mode takes a lesser one that was guessed, but never to put off the end. */
-static sl_token settle_for(const struct job *job, const struct draft *draft, guess_id parent,
-                           const struct option *options, uint32_t count)
+static sl_token settle_for(const struct engine_request *req, const struct draft *draft, node_id parent,
+                           const struct scored_token *options, uint32_t count)
 {
-    for (uint32_t i = 0; i < count && !job_ends_reply(job, options[i].token); i++)
-        if (verified_child(draft, parent, options[i].token) != NO_GUESS)
+    for (uint32_t i = 0; i < count && !request_ends_reply(req, options[i].token); i++)
+        if (verified_child(draft, parent, options[i].token) != NO_NODE)
             return options[i].token;
     return options->token;
 }
 
-bool job_follow(struct job *job)
+bool request_verify_draft(struct engine_request *req)
 {
-    const struct draft *draft = &job->speculator->draft;
-    for (guess_id id = ROOT; id != NO_GUESS && !job->ended;) {
+    const struct draft *draft = &req->spec->draft;
+    for (node_id id = ROOT; id != NO_NODE && !req->ended;) {
         const float *logits;
-        struct option options[ACCEPT_LIMIT];
-        uint32_t count = job->engine->budget.drafting.accept_top_k;
-        if (!job_pick(job, (uint32_t)draft->guesses[id].row, &logits, options, &count))
+        struct scored_token options[ACCEPT_LIMIT];
+        uint32_t count = req->engine->planner.spec.accept_top_k;
+        if (!request_pick(req, (uint32_t)draft->nodes[id].row, &logits, options, &count))
             return false;
-        sl_token token = settle_for(job, draft, id, options, count);
-        if (!job_emit(job, token, logits))
+        sl_token token = settle_for(req, draft, id, options, count);
+        if (!request_emit(req, token, logits))
             return false;
-        job->last = id;
+        req->last = id;
         id = verified_child(draft, id, token);
     }
     return true;
@@ -55,108 +54,107 @@ bool job_follow(struct job *job)
 static bool report_drafting(void *context, uint32_t layers_done, sl_error *error)
 {
     (void)layers_done, (void)error; /* it is the job's */
-    return job_report(context, 0);
+    return request_report(context, 0);
 }
 
-static bool start_decoding(struct job *job)
+static bool start_decoding(struct engine_request *req)
 {
-    struct engine *engine = job->engine;
-    const struct budget *budget = &engine->budget;
-    struct speculator *speculator = job->speculator = allocate(1, sizeof *speculator, job->error);
-    if (!speculator)
+    struct engine *engine = req->engine;
+    const struct planner *planner = &engine->planner;
+    struct spec_controller *spec = req->spec = allocate(1, sizeof *spec, req->error);
+    if (!spec)
         return false;
-    speculator->settings = budget->drafting;
-    speculator->clock = os_seconds;
-    speculator->lessons = &engine->lessons;
-    if (budget->drafting.lookup && !(speculator->lookup = lookup_open(job->error)))
+    spec->settings = planner->spec;
+    spec->clock = os_seconds;
+    spec->spec_stats = &engine->spec_stats;
+    if (planner->spec.lookup && !(spec->lookup = ngram_open(req->error)))
         return false;
-    job->checkpoint = (struct checkpoint){report_drafting, job};
-    job->client =
-        (struct client){job->sequence, job->plan.draft_size, &job->checkpoint, rank_for_drafter, job};
-    speculator_begin(speculator, &job->client, forecast_for(budget, &job->plan),
-                     job->sampling.temperature != 0);
+    req->on_layer = (struct layer_callback){report_drafting, req};
+    req->request =
+        (struct draft_request){req->sequence, req->plan.draft_size, &req->on_layer, rank_for_drafter, req};
+    spec_begin(spec, &req->request, forecast_for(planner, &req->plan), req->sampling.temperature != 0);
     return true;
 }
 
-static bool borrow_drafter(struct job *job)
+static bool borrow_drafter(struct engine_request *req)
 {
-    struct engine *engine = job->engine;
+    struct engine *engine = req->engine;
     struct drafter *drafter = engine->drafter;
-    if (!job->plan.drafter || job->speculator->model || (engine->drafter_lent && !drafter->twin))
+    if (!req->plan.drafter || req->spec->model || (engine->drafter_lent && !drafter->clone))
         return true;
-    if (engine->drafter_lent && !(drafter = drafter->twin(drafter, job->error)))
+    if (engine->drafter_lent && !(drafter = drafter->clone(drafter, req->error)))
         return false;
     engine->drafter_lent = true;
-    drafter->begin(drafter, &job->client);
-    job->speculator->model = drafter;
+    drafter->begin(drafter, &req->request);
+    req->spec->model = drafter;
     return true;
 }
 
-void job_stop_decoding(struct job *job)
+void request_stop_decoding(struct engine_request *req)
 {
-    struct speculator *speculator = job->speculator;
-    if (!speculator)
+    struct spec_controller *spec = req->spec;
+    if (!spec)
         return;
-    speculator_end(speculator);
-    if (speculator->model && speculator->model != job->engine->drafter)
-        speculator->model->close(speculator->model);
-    else if (speculator->model)
-        job->engine->drafter_lent = false;
-    if (speculator->lookup)
-        speculator->lookup->close(speculator->lookup);
-    free(speculator);
-    job->speculator = NULL;
+    spec_end(spec);
+    if (spec->model && spec->model != req->engine->drafter)
+        spec->model->close(spec->model);
+    else if (spec->model)
+        req->engine->drafter_lent = false;
+    if (spec->lookup)
+        spec->lookup->close(spec->lookup);
+    free(spec);
+    req->spec = NULL;
 }
 
-bool job_give_up_drafts(struct job *job)
+bool request_give_up_drafts(struct engine_request *req)
 {
-    struct engine *engine = job->engine;
-    bool held = engine_rest_drafter(engine) || job->plan.draft_size;
-    if (job->speculator)
-        speculator_give_up(job->speculator);
-    sequence_stop_drafting(job->sequence);
-    job->plan.draft_size = 0;
+    struct engine *engine = req->engine;
+    bool held = engine_rest_drafter(engine) || req->plan.draft_size;
+    if (req->spec)
+        spec_give_up(req->spec);
+    sequence_stop_drafting(req->sequence);
+    req->plan.draft_size = 0;
     return held;
 }
 
-bool job_draft(struct job *job, uint32_t batch)
+bool request_draft(struct engine_request *req, uint32_t batch)
 {
-    const struct generation *g = job->generation;
-    size_t remaining = batch ? job->engine->budget.context_window - job->text.count : 1;
-    if (g->request->max_tokens)
-        remaining = MIN(remaining, g->request->max_tokens - g->tokens.count);
+    const struct generation *g = req->generation;
+    size_t remaining = batch ? req->engine->planner.context_window - req->text.count : 1;
+    if (g->params->max_tokens)
+        remaining = MIN(remaining, g->params->max_tokens - g->tokens.count);
     /* With room for all that the round can add, the text stays where the draft points. */
-    if (!ARRAY_RESERVE(&job->text, DRAFT_DEPTH_LIMIT + 1, job->error) ||
-        (!job->speculator && !start_decoding(job)) || !borrow_drafter(job))
+    if (!ARRAY_RESERVE(&req->text, DRAFT_DEPTH_LIMIT + 1, req->error) ||
+        (!req->spec && !start_decoding(req)) || !borrow_drafter(req))
         return false;
-    job->speculator->batch = batch;
-    while (!speculator_propose(job->speculator, &job->text, g->tokens.count, remaining, job->error))
-        if (job->error->status != SL_ERROR_BUDGET || !job_give_up_drafts(job))
+    req->spec->batch = batch;
+    while (!spec_propose(req->spec, &req->text, g->tokens.count, remaining, req->error))
+        if (req->error->status != SL_ERROR_BUDGET || !request_give_up_drafts(req))
             return false;
-    job->rows = job->speculator->size + 1;
+    req->rows = req->spec->size + 1;
     return true;
 }
 
 /* Nothing else shows that a head is for another model of the same shape: the text is right all the same. */
-static void watch_for_mismatch(struct job *job)
+static void watch_for_mismatch(struct engine_request *req)
 {
-    struct engine *engine = job->engine;
-    if (!engine->budget.head || engine->mismatch_told || !speculator_hopeless(job->speculator))
+    struct engine *engine = req->engine;
+    if (!engine->planner.head || engine->mismatch_told || !spec_hopeless(req->spec))
         return;
     engine->mismatch_told = true;
     observer_notice(engine->observer, "the drafter is almost never right, so the pair looks mismatched; "
                                       "check that it was trained for this model");
 }
 
-bool job_settle(struct job *job)
+bool request_commit_accepted(struct engine_request *req)
 {
-    struct speculator *speculator = job->speculator;
+    struct spec_controller *spec = req->spec;
     /* One that was cancelled in the pass has emitted nothing. */
-    if (job->text.count == speculator->draft.length)
+    if (req->text.count == spec->draft.length)
         return true;
-    watch_for_mismatch(job);
+    watch_for_mismatch(req);
     /* Without drafts it reads again what it could not commit. */
-    return (speculator_settle(speculator, job->last, job->text.items[job->text.count - 1], job->error) &&
-            job_commit(job, speculator->draft.guesses[job->last].row)) ||
-           (job->error->status == SL_ERROR_BUDGET && job_give_up_drafts(job));
+    return (spec_accept(spec, req->last, req->text.items[req->text.count - 1], req->error) &&
+            request_commit(req, spec->draft.nodes[req->last].row)) ||
+           (req->error->status == SL_ERROR_BUDGET && request_give_up_drafts(req));
 }

@@ -24,7 +24,7 @@ static const struct element_type {
 /* The format gains types from time to time. Such a tensor still has a range to check. */
 static const struct element_type unknown_type = {"an unknown type", 0};
 
-static const struct element_type *find_type(struct json_span name)
+static const struct element_type *find_type(struct text_span name)
 {
     for (size_t i = 0; i < COUNT_OF(element_types); i++)
         if (json_scan_is(name, element_types[i].name))
@@ -33,24 +33,24 @@ static const struct element_type *find_type(struct json_span name)
 }
 
 /* False unless the value is an array of at most `limit` integers. */
-static bool scan_integers(struct json_span array, uint64_t *out, uint32_t limit, uint32_t *count)
+static bool scan_integers(struct text_span array, uint64_t *out, uint32_t limit, uint32_t *count)
 {
     struct json_scan scan = json_scan_start(array, '[');
     *count = 0;
-    for (struct json_span value; json_scan_next(&scan, NULL, &value); ++*count)
+    for (struct text_span value; json_scan_next(&scan, NULL, &value); ++*count)
         if (*count == limit || !json_scan_integer(value, &out[*count]))
             return false;
     return !scan.failed;
 }
 
-static bool scan_tensor(const char *path, struct json_span entry, struct tensor *tensor, sl_error *error)
+static bool scan_tensor(const char *path, struct text_span entry, struct tensor *tensor, sl_error *error)
 {
     const struct element_type *type = NULL;
     uint64_t range[2] = {0};
     uint32_t range_count = 0;
     bool has_shape = false, has_range = false;
     struct json_scan scan = json_scan_start(entry, '{');
-    for (struct json_span key, value; json_scan_next(&scan, &key, &value);) {
+    for (struct text_span key, value; json_scan_next(&scan, &key, &value);) {
         if (json_scan_is(key, "dtype"))
             type = find_type(value);
         else if (json_scan_is(key, "shape"))
@@ -78,12 +78,12 @@ static bool scan_tensor(const char *path, struct json_span entry, struct tensor 
     return true;
 }
 
-static bool scan_header(struct catalog *catalog, const char *path, struct json_span header, sl_error *error)
+static bool scan_header(struct catalog *catalog, const char *path, struct text_span header, sl_error *error)
 {
     struct json_scan scan = json_scan_start(header, '{');
     struct string name = {0};
     bool ok = true;
-    for (struct json_span key, entry; ok && json_scan_next(&scan, &key, &entry); name.count = 0) {
+    for (struct text_span key, entry; ok && json_scan_next(&scan, &key, &entry); name.count = 0) {
         if (json_scan_is(key, "__metadata__"))
             continue;
         ok = json_scan_string(key, &name, error);
@@ -120,7 +120,7 @@ bool safetensors_read(struct catalog *catalog, const char *path, sl_error *error
     char *header = room_take(room, length, error) ? allocate(length, 1, error) : NULL;
     bool ok = header && headers_reach(catalog->private->headers, path, data_start, error) &&
               file_read_at(file->fd, path, sizeof length, header, length, error) &&
-              scan_header(catalog, path, (struct json_span){header, header + length}, error);
+              scan_header(catalog, path, (struct text_span){header, header + length}, error);
     if (room && header)
         *room += length;
     free(header);

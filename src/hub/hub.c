@@ -128,7 +128,7 @@ static char *pull(struct lookup *lookup, sl_error *error)
 }
 
 /* Asks whether the snapshot that has the model at `path` is of the hub's newest commit. */
-static bool ask_if_newest(struct lookup *lookup, const char *path, bool *newest, sl_error *error)
+static bool api_request_if_newest(struct lookup *lookup, const char *path, bool *newest, sl_error *error)
 {
     const char *in_snapshot = path + strlen(lookup->cache.snapshot);
     struct remote remote = {.http = http_open(&lookup->environment, lookup->observer, error),
@@ -143,7 +143,7 @@ static bool ask_if_newest(struct lookup *lookup, const char *path, bool *newest,
 static char *peek(struct lookup *lookup, sl_error *error)
 {
     char *cached = lookup->flags & HUB_REFRESH ? find_cached(lookup) : NULL;
-    bool newest = false, ok = !cached || ask_if_newest(lookup, cached, &newest, error);
+    bool newest = false, ok = !cached || api_request_if_newest(lookup, cached, &newest, error);
     if (newest)
         return cached;
     free(cached);

@@ -139,7 +139,7 @@ void local_free(struct finds *finds)
     free(finds->items);
 }
 
-static const struct place *place_of(const char *name)
+static const struct place *kv_slot_of(const char *name)
 {
     for (const struct place *place = places; place < places + COUNT_OF(places); place++)
         if (*place->prefix && strncmp(name, place->prefix, strlen(place->prefix)) == 0)
@@ -171,7 +171,7 @@ static bool find_named(const struct place *place, const char *name, struct find 
 
 bool local_find(const char *name, char **path, sl_error *error)
 {
-    const struct place *place = place_of(name);
+    const struct place *place = kv_slot_of(name);
     struct find find = {0};
     bool ok = find_named(place, name, &find, error);
     *path = NULL;
@@ -188,6 +188,6 @@ bool local_find(const char *name, char **path, sl_error *error)
 
 bool local_find_ollama(const char *name, struct find *out, sl_error *error)
 {
-    const struct place *place = place_of(name);
+    const struct place *place = kv_slot_of(name);
     return place->search != search_ollama_stores || find_named(place, name, out, error);
 }

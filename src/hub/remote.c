@@ -52,8 +52,8 @@ static bool scan_listing(const char *repo, const struct string *text, struct nam
     struct json_scan scan = json_scan_start(json_scan_member(string_span(text), "siblings"), '[');
     struct string name = {0};
     bool ok = true;
-    for (struct json_span sibling; ok && json_scan_next(&scan, NULL, &sibling); name.count = 0) {
-        scan.failed = !json_scan_string(json_scan_member(sibling, "rfilename"), &name, error);
+    for (struct text_span draft_model; ok && json_scan_next(&scan, NULL, &draft_model); name.count = 0) {
+        scan.failed = !json_scan_string(json_scan_member(draft_model, "rfilename"), &name, error);
         if (!scan.failed && path_stays_inside(name.items, name.count) && choice_may_need(name.items))
             ok = names_add(out, name.items, error);
         if (out->count > FILE_LIMIT)

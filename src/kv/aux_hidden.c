@@ -2,35 +2,35 @@
 
 #include <stdlib.h>
 
-uint64_t taps_bytes(const struct blueprint *blueprint, uint64_t tokens, uint32_t rows)
+uint64_t aux_hidden_bytes(const struct model_layout *layout, uint64_t tokens, uint32_t rows)
 {
-    uint64_t held = MIN(tokens, (uint64_t)blueprint->tapping.window + rows + PAGE_TOKENS);
-    return divide_up(held, PAGE_TOKENS) * ledger_cost(page_bytes(blueprint, PAGE_TAPS));
+    uint64_t held = MIN(tokens, (uint64_t)layout->aux_layers.window + rows + PAGE_TOKENS);
+    return divide_up(held, PAGE_TOKENS) * ledger_cost(page_bytes(layout, PAGE_AUX_HIDDEN));
 }
 
 static uint32_t window_start(const struct sequence *sequence, uint32_t length)
 {
-    return (uint32_t)saturating_sub(length, sequence->model->blueprint->tapping.window);
+    return (uint32_t)saturating_sub(length, sequence->model->layout->aux_layers.window);
 }
 
-uint32_t taps_floor(const struct sequence *sequence)
+uint32_t aux_hidden_floor(const struct sequence *sequence)
 {
-    return sequence->taps.on ? MAX(sequence->taps.first, window_start(sequence, sequence->length))
-                             : sequence->length;
+    return sequence->aux.on ? MAX(sequence->aux.first, window_start(sequence, sequence->length))
+                            : sequence->length;
 }
 
 static buffer *slot_at(const struct sequence *sequence, size_t slot)
 {
-    return buffer_at(sequence->taps.pages.items[slot / PAGE_TOKENS]->data,
-                     slot % PAGE_TOKENS * taps_slot_bytes(sequence->model->blueprint));
+    return buffer_at(sequence->aux.pages.items[slot / PAGE_TOKENS]->data,
+                     slot % PAGE_TOKENS * aux_hidden_slot_bytes(sequence->model->layout));
 }
 
-void taps_read(const struct sequence *sequence, uint32_t first, struct rows output)
+void aux_hidden_read(const struct sequence *sequence, uint32_t first, struct rows output)
 {
     struct device *device = sequence->model->device;
     for (uint32_t row = 0, count; row < output.count; row += count) {
         count = MIN(output.count - row, PAGE_TOKENS - (first + row) % PAGE_TOKENS);
-        device->decode(
+        device->dequantize(
             device, rows_range(output, row, count),
             (struct weights){DTYPE_BF16, slot_at(sequence, first + row), count, .columns = output.width});
     }
@@ -38,86 +38,86 @@ void taps_read(const struct sequence *sequence, uint32_t first, struct rows outp
 
 static void release(struct sequence *sequence, size_t end)
 {
-    for (size_t i = sequence->taps.first / PAGE_TOKENS; i < end; i++) {
-        page_release(sequence->model, sequence->taps.pages.items[i]);
-        sequence->taps.pages.items[i] = NULL;
+    for (size_t i = sequence->aux.first / PAGE_TOKENS; i < end; i++) {
+        page_release(sequence->model, sequence->aux.pages.items[i]);
+        sequence->aux.pages.items[i] = NULL;
     }
 }
 
-void taps_stop(struct sequence *sequence)
+void aux_hidden_stop(struct sequence *sequence)
 {
-    release(sequence, sequence->taps.pages.count);
-    free(sequence->taps.pages.items);
-    sequence->taps = (struct taps){0};
+    release(sequence, sequence->aux.pages.count);
+    free(sequence->aux.pages.items);
+    sequence->aux = (struct aux_hidden){0};
 }
 
-bool taps_ensure(struct sequence *sequence, size_t slot, sl_error *error)
+bool aux_hidden_ensure(struct sequence *sequence, size_t slot, sl_error *error)
 {
-    struct taps *taps = &sequence->taps;
+    struct aux_hidden *taps = &sequence->aux;
     if (!taps->on)
         return true;
     if (slot / PAGE_TOKENS == taps->pages.count && !ARRAY_PUSH(&taps->pages, NULL, error))
         return false;
     struct page **page = &taps->pages.items[slot / PAGE_TOKENS];
     if (!*page)
-        *page = page_create(sequence->model, PAGE_TAPS, error);
+        *page = page_create(sequence->model, PAGE_AUX_HIDDEN, error);
     return *page != NULL;
 }
 
-void taps_take(struct pass *pass, uint32_t depth, struct rows hidden)
+void aux_hidden_capture(struct pass *pass, uint32_t depth, struct rows hidden)
 {
-    const struct tapping *tapping = &pass->blueprint->tapping;
-    for (uint32_t tap = 0; tap < tapping->count; tap++) {
-        if (tapping->depths[tap] != depth)
+    const struct aux_layers *aux_layers = &pass->layout->aux_layers;
+    for (uint32_t tap = 0; tap < aux_layers->count; tap++) {
+        if (aux_layers->depths[tap] != depth)
             continue;
         uint64_t offset = tap * dtype_bytes(DTYPE_BF16, hidden.width);
         for (const struct run *run = pass->runs; run < pass->runs + pass->run_count; run++)
-            for (uint32_t i = 0; i < run->count && run->sequence->taps.on; i++) {
+            for (uint32_t i = 0; i < run->count && run->sequence->aux.on; i++) {
                 buffer *slot = slot_at(run->sequence, run->sequence->length + (uint32_t)run->node + i);
-                pass->device->shorten(pass->device, buffer_at(slot, offset),
+                pass->device->to_bf16(pass->device, buffer_at(slot, offset),
                                       rows_range(hidden, run->row + i, 1).data, hidden.width);
             }
     }
 }
 
-bool taps_want_end(const struct pass *pass)
+bool aux_hidden_needs_final(const struct pass *pass)
 {
-    const struct tapping *tapping = &pass->blueprint->tapping;
+    const struct aux_layers *aux_layers = &pass->layout->aux_layers;
     bool tapped = false, taken = false;
-    for (uint32_t tap = 0; tap < tapping->count; tap++)
-        tapped |= tapping->depths[tap] == pass->description->layer_count;
+    for (uint32_t tap = 0; tap < aux_layers->count; tap++)
+        tapped |= aux_layers->depths[tap] == pass->config->layer_count;
     for (uint32_t run = 0; tapped && run < pass->run_count; run++)
-        taken |= pass->runs[run].sequence->taps.on;
+        taken |= pass->runs[run].sequence->aux.on;
     return taken;
 }
 
-void taps_commit(struct sequence *sequence, int32_t last)
+void aux_hidden_commit(struct sequence *sequence, int32_t last)
 {
     struct device *device = sequence->model->device;
     uint32_t depth = sequence_depth(sequence, last), slots[DRAFT_LIMIT];
-    if (!sequence->taps.on)
+    if (!sequence->aux.on)
         return;
     if (depth != (uint32_t)(last + 1)) {
         sequence_path(sequence, last, sequence->length, slots);
         for (uint32_t i = 0; i < depth; i++)
             if (slots[i] != sequence->length + i)
                 device->copy(device, slot_at(sequence, sequence->length + i), slot_at(sequence, slots[i]),
-                             taps_slot_bytes(sequence->model->blueprint));
+                             aux_hidden_slot_bytes(sequence->model->layout));
     }
     uint32_t start = (uint32_t)round_down(window_start(sequence, sequence->length + depth), PAGE_TOKENS);
     release(sequence, start / PAGE_TOKENS);
-    sequence->taps.first = MAX(sequence->taps.first, start);
+    sequence->aux.first = MAX(sequence->aux.first, start);
 }
 
-struct page *taps_page(const struct sequence *sequence, size_t index)
+struct page *aux_hidden_page(const struct sequence *sequence, size_t index)
 {
-    const struct taps *taps = &sequence->taps;
+    const struct aux_hidden *taps = &sequence->aux;
     return index < taps->pages.count && index * PAGE_TOKENS >= taps->first ? taps->pages.items[index] : NULL;
 }
 
-bool taps_resume(struct sequence *sequence, sl_error *error)
+bool aux_hidden_resume(struct sequence *sequence, sl_error *error)
 {
-    struct taps *taps = &sequence->taps;
+    struct aux_hidden *taps = &sequence->aux;
     taps->first = sequence->length;
     while (taps->on && taps->pages.count * PAGE_TOKENS < sequence->length)
         if (!ARRAY_PUSH(&taps->pages, NULL, error))
@@ -125,14 +125,14 @@ bool taps_resume(struct sequence *sequence, sl_error *error)
     return true;
 }
 
-bool taps_want_earlier(const struct sequence *sequence)
+bool aux_hidden_wants_earlier(const struct sequence *sequence)
 {
-    return taps_floor(sequence) > window_start(sequence, sequence->length) && sequence->taps.on;
+    return aux_hidden_floor(sequence) > window_start(sequence, sequence->length) && sequence->aux.on;
 }
 
-void taps_prepend(struct sequence *sequence, struct page *page)
+void aux_hidden_prepend(struct sequence *sequence, struct page *page)
 {
-    struct taps *taps = &sequence->taps;
+    struct aux_hidden *taps = &sequence->aux;
     taps->first = (uint32_t)round_down(taps->first - 1, PAGE_TOKENS);
     taps->pages.items[taps->first / PAGE_TOKENS] = page;
 }

@@ -5,24 +5,24 @@
 
 #include <stdlib.h>
 
-uint64_t page_bytes(const struct blueprint *blueprint, unsigned kind)
+uint64_t page_bytes(const struct model_layout *layout, unsigned kind)
 {
-    if (kind == PAGE_TAPS)
-        return PAGE_TOKENS * taps_slot_bytes(blueprint);
-    return kind == PAGE_STATE ? blueprint->recurrent_layers * recurrent_state_bytes(&blueprint->description)
-                              : blueprint->page_bytes[kind];
+    if (kind == PAGE_AUX_HIDDEN)
+        return PAGE_TOKENS * aux_hidden_slot_bytes(layout);
+    return kind == PAGE_STATE ? layout->recurrent_layers * recurrent_state_bytes(&layout->config)
+                              : layout->page_bytes[kind];
 }
 
 static uint64_t kv_cost(const struct model *model, unsigned kind)
 {
-    return kind >= REACHES ? 0 : ledger_cost(page_bytes(model->blueprint, kind));
+    return kind >= ATTN_KINDS ? 0 : ledger_cost(page_bytes(model->layout, kind));
 }
 
 struct page *page_create(struct model *model, unsigned kind, sl_error *error)
 {
     struct page *page = allocate(1, sizeof *page, error);
     buffer *data =
-        page ? model->device->allocate(model->device, page_bytes(model->blueprint, kind), error) : NULL;
+        page ? model->device->allocate(model->device, page_bytes(model->layout, kind), error) : NULL;
     if (!data) {
         free(page);
         return NULL;
@@ -36,7 +36,7 @@ void page_release(struct model *model, struct page *page)
 {
     if (!page || --page->holders)
         return;
-    model->device->release(model->device, page->data, page_bytes(model->blueprint, page->kind));
+    model->device->release(model->device, page->data, page_bytes(model->layout, page->kind));
     model->kv_bytes -= kv_cost(model, page->kind);
     free(page);
 }

@@ -6,7 +6,7 @@
 
 /* The first kinds are the reaches, and hold keys and values. The next is a copy of all recurrent state, and
  * the last has hidden states for a drafter. */
-enum { PAGE_STATE = REACHES, PAGE_TAPS, PAGE_KINDS };
+enum { PAGE_STATE = ATTN_KINDS, PAGE_AUX_HIDDEN, PAGE_KINDS };
 
 struct page {
     buffer *data;
@@ -15,7 +15,7 @@ struct page {
 };
 
 /* Zero for a kind that the model lacks. */
-uint64_t page_bytes(const struct blueprint *blueprint, unsigned kind);
+uint64_t page_bytes(const struct model_layout *layout, unsigned kind);
 
 /* It has one holder. Keys and values must fit the KV budget: see paging_make_room. */
 struct page *page_create(struct model *model, unsigned kind, sl_error *error);

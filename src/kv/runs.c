@@ -15,7 +15,8 @@ static bool add_row(struct runs *runs, const struct row *row, uint32_t index, sl
     const struct run *last = runs->count ? &runs->items[runs->count - 1] : NULL;
     if (!last || last->sequence != sequence || row->parent != last_node(last)) {
         struct run run = {
-            sequence, index, 0, (int32_t)sequence->nodes.count, row->parent, sequence->working_after, NULL};
+            sequence, index, 0, (int32_t)sequence->tentative.count, row->parent, sequence->working_after,
+            NULL};
         if (!ARRAY_PUSH(runs, run, error))
             return false;
     }
@@ -32,10 +33,10 @@ static bool find_detour(struct run *run, sl_error *error)
     uint32_t depth = sequence_depth(run->sequence, last_node(run));
     if (depth == (uint32_t)last_node(run) + 1)
         return true;
-    run->detour = allocate(depth, sizeof *run->detour, error);
-    if (run->detour)
-        sequence_path(run->sequence, last_node(run), run->sequence->length, run->detour);
-    return run->detour != NULL;
+    run->tree_slots = allocate(depth, sizeof *run->tree_slots, error);
+    if (run->tree_slots)
+        sequence_path(run->sequence, last_node(run), run->sequence->length, run->tree_slots);
+    return run->tree_slots != NULL;
 }
 
 bool runs_add(struct runs *runs, const struct row *rows, uint32_t count, sl_error *error)
@@ -54,14 +55,14 @@ void runs_undo(const struct runs *runs)
     for (size_t i = 0; i < runs->count; i++) {
         struct sequence *sequence = runs->items[i].sequence;
         sequence_truncate(sequence, (size_t)runs->items[i].node);
-        for (enum reach reach = 0; reach < REACHES && !sequence->nodes.count; reach++)
-            paging_trim(sequence, reach);
+        for (enum attn_kind attn_kind = 0; attn_kind < ATTN_KINDS && !sequence->tentative.count; attn_kind++)
+            paging_trim(sequence, attn_kind);
     }
 }
 
 void runs_free(struct runs *runs)
 {
     for (size_t i = 0; i < runs->count; i++)
-        free(runs->items[i].detour);
+        free(runs->items[i].tree_slots);
     free(runs->items);
 }

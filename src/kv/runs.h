@@ -10,7 +10,7 @@ struct run {
     uint32_t row, count;
     int32_t node, parent;  /* of the first row */
     int32_t working_after; /* what the sequence's working state holds when the run's turn comes */
-    uint32_t *detour;      /* the slots of its tentative path; NULL if each is at its position */
+    uint32_t *tree_slots;  /* the slots of its tentative path; NULL if each is at its position */
 };
 
 struct runs ARRAY_OF(struct run);

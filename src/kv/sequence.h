@@ -11,18 +11,18 @@
 /* As a parent, or as the row to commit: the end of the committed text. */
 enum { COMMITTED = -1 };
 
-struct node {
+struct tentative_row {
     int32_t parent;
     uint32_t position;
 };
 
-struct place {
+struct page_entry {
     struct page *page;
-    uint64_t home; /* in the spill file */
+    uint64_t spill_offset; /* in the spill file */
 };
 
 /* See taps.h. */
-struct taps {
+struct aux_hidden {
     bool on;
     uint32_t first;                       /* the first position that has them */
     struct ARRAY_OF(struct page *) pages; /* NULL below that */
@@ -33,12 +33,12 @@ struct sequence {
     struct sequence *next; /* in the model's list */
     uint32_t length;       /* committed */
     /* Tentative row i keeps its keys and values in slot length + i. */
-    struct ARRAY_OF(struct node) nodes;
+    struct ARRAY_OF(struct tentative_row) tentative;
     /* A window has passed the pages below `first_page`, and those from there to `first_resident` are in the
      * spill file. Both kinds are NULL here, and in their places. */
-    struct ARRAY_OF(buffer *) pages[REACHES];
-    struct ARRAY_OF(struct place) places[REACHES];
-    size_t first_page[REACHES], first_resident[REACHES];
+    struct ARRAY_OF(buffer *) pages[ATTN_KINDS];
+    struct ARRAY_OF(struct page_entry) entries[ATTN_KINDS];
+    size_t first_page[ATTN_KINDS], first_resident[ATTN_KINDS];
 
     /* A recurrence cannot be undone. `working` is the state after one tentative row, and that after another
      * is made again from `committed` and the log of the first `draft_limit` rows' inputs. */
@@ -46,7 +46,7 @@ struct sequence {
     int32_t working_after; /* COMMITTED when it holds nothing */
     uint32_t draft_limit;
 
-    struct taps taps;
+    struct aux_hidden aux;
     uint32_t floor, horizon; /* for a drafter's sequence: see struct span */
 };
 
@@ -59,7 +59,7 @@ void sequence_free(struct sequence *sequence);
 void sequence_stop_drafting(struct sequence *sequence);
 
 /* The most that a sequence charges to the ledger on its way to `tokens`, in passes of up to `pass_rows`. */
-uint64_t sequence_bytes(const struct blueprint *blueprint, uint64_t tokens, uint32_t pass_rows,
+uint64_t sequence_bytes(const struct model_layout *layout, uint64_t tokens, uint32_t pass_rows,
                         uint32_t draft_limit);
 
 /* Adds a tentative row, with a slot for it. */
@@ -74,7 +74,7 @@ bool sequence_commit(struct sequence *sequence, int32_t last, sl_error *error);
 /* The tentative rows from the first down to `last`; none for COMMITTED. */
 static inline uint32_t sequence_depth(const struct sequence *sequence, int32_t last)
 {
-    return last == COMMITTED ? 0 : sequence->nodes.items[last].position + 1 - sequence->length;
+    return last == COMMITTED ? 0 : sequence->tentative.items[last].position + 1 - sequence->length;
 }
 
 /* Writes out those rows' numbers, plus `offset`. */

@@ -10,7 +10,7 @@ struct hole {
 };
 
 struct spill_slot {
-    struct arrival arrival;
+    struct io_completion completion;
     uint64_t lead;
 };
 
@@ -125,9 +125,9 @@ bool spill_ask(struct spill *spill, uint64_t offset, uint64_t bytes)
     if (spill->asked == spill->slot_count)
         return false;
     uint32_t index = (spill->oldest + spill->asked++) % spill->slot_count;
-    struct range range = {0, offset, bytes};
+    struct file_range range = {0, offset, bytes};
     spill->slots[index] = (struct spill_slot){.lead = range_lead(range)};
-    spill->source->start(spill->source, range, slot_memory(spill, index), &spill->slots[index].arrival);
+    spill->source->start(spill->source, range, slot_memory(spill, index), &spill->slots[index].completion);
     *spill->bytes_read += range_span(range);
     return true;
 }
@@ -143,8 +143,8 @@ bool spill_take(struct spill *spill, const buffer **pieces, uint32_t *count, sl_
     *count = MIN(*count, (uint32_t)divide_up(spill->slot_count, 4));
     for (uint32_t i = 0; i < *count; i++) {
         const struct spill_slot *slot = &spill->slots[spill->oldest];
-        source_finish(spill->source, &slot->arrival);
-        int failure = slot->arrival.failure;
+        source_finish(spill->source, &slot->completion);
+        int failure = slot->completion.failure;
         if (failure)
             return FAIL(error, SL_ERROR_IO,
                         "cannot read the temporary file in %s: %s; check the disk and run again",

@@ -26,7 +26,7 @@ bool bind_has_taken(const struct binder *binder, const struct tensor *tensor)
 
 static const struct tensor *take(struct binder *binder, struct tensor_key key, char expected[NAME_LIMIT])
 {
-    const struct tensor *tensor = names_find(&binder->names, key, expected);
+    const struct tensor *tensor = tensor_names_find(&binder->names, key, expected);
     bind_take(binder, tensor);
     return tensor;
 }
@@ -40,7 +40,7 @@ void bind_take_role(struct binder *binder, enum tensor_role role)
 
 static const struct tensor *find(struct binder *binder, struct tensor_key key)
 {
-    const struct catalog *catalog = binder->blueprint->catalog;
+    const struct catalog *catalog = binder->layout->catalog;
     char expected[NAME_LIMIT];
     const struct tensor *tensor = take(binder, key, expected);
     if (!tensor && !binder->failed) {
@@ -56,7 +56,8 @@ static const struct tensor *find(struct binder *binder, struct tensor_key key)
 const struct tensor *bind_optional(const struct binder *binder, enum tensor_role role, uint32_t expert)
 {
     char expected[NAME_LIMIT];
-    return names_find(&binder->names, (struct tensor_key){role, binder->layer, expert, false}, expected);
+    return tensor_names_find(&binder->names, (struct tensor_key){role, binder->layer, expert, false},
+                             expected);
 }
 
 const struct tensor *bind_required(struct binder *binder, enum tensor_role role, uint32_t expert)
@@ -84,7 +85,7 @@ bool bind_check(struct binder *binder, const struct tensor *tensor, uint64_t sta
 {
     if (!tensor || binder->failed)
         return false;
-    const char *path = binder->blueprint->catalog->files[tensor->file].path;
+    const char *path = binder->layout->catalog->files[tensor->file].path;
     char actual[TENSOR_RANK_LIMIT * 24] = "", expected[sizeof actual] = "";
     format_shape(actual, sizeof actual, tensor->shape, tensor->rank);
     format_shape(expected, sizeof expected, (uint64_t[]){stack, rows, columns}, 3);
@@ -106,25 +107,25 @@ bool bind_check(struct binder *binder, const struct tensor *tensor, uint64_t sta
 
 static struct vector place_vector(struct binder *binder, struct vector_source source, uint32_t length)
 {
-    struct blueprint *blueprint = binder->blueprint;
-    source.vector = (struct vector){blueprint->vector_bytes, length};
-    blueprint->vector_bytes += round_up(sizeof(float) * length, VECTOR_ALIGNMENT);
-    binder->failed = binder->failed || !ARRAY_PUSH(&blueprint->vectors, source, binder->error);
+    struct model_layout *layout = binder->layout;
+    source.vector = (struct vector){layout->vector_bytes, length};
+    layout->vector_bytes += round_up(sizeof(float) * length, VECTOR_ALIGNMENT);
+    binder->failed = binder->failed || !ARRAY_PUSH(&layout->vectors, source, binder->error);
     return source.vector;
 }
 
 static struct vector add_vector(struct binder *binder, struct vector_source source, uint32_t rows,
                                 uint32_t columns)
 {
-    struct blueprint *blueprint = binder->blueprint;
+    struct model_layout *layout = binder->layout;
     /* MLX gives a convolution a last dimension of one, which changes no weight's place. */
-    bool upright = source.taps && source.tensor && source.tensor->shape[source.tensor->rank - 1] == 1;
+    bool upright = source.conv_kernel && source.tensor && source.tensor->shape[source.tensor->rank - 1] == 1;
     if (!(upright ? bind_check(binder, source.tensor, rows, columns, 1)
                   : bind_check(binder, source.tensor, 1, rows, columns)))
         return (struct vector){0};
     if ((uint64_t)rows * columns > VECTOR_LIMIT) {
         error_set(binder->error, SL_ERROR_UNSUPPORTED,
-                  "%s: %s is too large to keep in memory; use another model", blueprint->catalog->path,
+                  "%s: %s is too large to keep in memory; use another model", layout->catalog->path,
                   source.tensor->name);
         binder->failed = true;
         return (struct vector){0};
@@ -139,7 +140,7 @@ struct vector bind_vector(struct binder *binder, enum tensor_role role, uint32_t
 
 struct vector bind_groups(struct binder *binder, enum tensor_role role, uint32_t groups, uint32_t length)
 {
-    uint32_t rows = binder->blueprint->catalog->format == FORMAT_GGUF ? groups : 1;
+    uint32_t rows = binder->layout->catalog->format == FORMAT_GGUF ? groups : 1;
     return add_vector(binder, (struct vector_source){.tensor = bind_required(binder, role, 0)}, rows,
                       length / rows);
 }
@@ -152,14 +153,14 @@ struct vector bind_constant(struct binder *binder, float value, uint32_t length)
 struct vector bind_norm(struct binder *binder, enum tensor_role role, uint32_t length)
 {
     /* GGUF has the one added already. */
-    bool add_one = binder->description->norms_add_one && binder->blueprint->catalog->format != FORMAT_GGUF;
+    bool add_one = binder->config->norms_add_one && binder->layout->catalog->format != FORMAT_GGUF;
     struct vector_source source = {.tensor = bind_required(binder, role, 0), .add_one = add_one};
     return add_vector(binder, source, 1, length);
 }
 
 struct vector bind_convolution(struct binder *binder, enum tensor_role role, uint32_t columns, uint32_t taps)
 {
-    struct vector_source source = {.tensor = bind_required(binder, role, 0), .taps = taps};
+    struct vector_source source = {.tensor = bind_required(binder, role, 0), .conv_kernel = taps};
     return add_vector(binder, source, columns, taps);
 }
 
@@ -167,19 +168,20 @@ struct vector bind_biases(struct binder *binder, enum tensor_role role, uint32_t
                           uint32_t ways)
 {
     const struct tensor *tensor = find(binder, (struct tensor_key){role, binder->layer, .bias = true});
-    return add_vector(binder, (struct vector_source){.tensor = tensor, .taps = ways}, stack, rows * ways);
+    return add_vector(binder, (struct vector_source){.tensor = tensor, .conv_kernel = ways}, stack,
+                      rows * ways);
 }
 
 const struct tensor *bind_table(struct binder *binder, enum tensor_role role, uint32_t columns)
 {
     const struct tensor *tensor = bind_required(binder, role, 0);
-    if (!bind_check(binder, tensor, 1, binder->blueprint->vocabulary, columns))
+    if (!bind_check(binder, tensor, 1, binder->layout->vocab_size, columns))
         return NULL;
-    struct inventory *inventory = &binder->blueprint->inventory;
-    struct slab whole = tensor_rows(tensor, 0, binder->blueprint->vocabulary);
-    inventory_allow_snippets(inventory, tensor_rows(tensor, 0, 1));
+    struct weight_index *weight_index = &binder->layout->weight_index;
+    struct slab whole = tensor_rows(tensor, 0, binder->layout->vocab_size);
+    weight_index_allow_rows(weight_index, tensor_rows(tensor, 0, 1));
     for (size_t i = 0; i < SLAB_RANGES && whole.ranges[i].bytes && !binder->failed; i++)
-        binder->failed = !ARRAY_PUSH(&inventory->tables, whole.ranges[i], binder->error);
+        binder->failed = !ARRAY_PUSH(&weight_index->tables, whole.ranges[i], binder->error);
     return tensor;
 }
 
@@ -187,19 +189,19 @@ const struct tensor *bind_table(struct binder *binder, enum tensor_role role, ui
 static struct matrix add_slabs(struct binder *binder, const struct tensor *tensor, uint32_t total,
                                uint32_t first, uint32_t rows, uint32_t step)
 {
-    struct inventory *inventory = &binder->blueprint->inventory;
-    uint64_t slab_bytes = binder->blueprint->for_gpu ? GPU_SLAB_BYTES : SLAB_BYTES;
+    struct weight_index *weight_index = &binder->layout->weight_index;
+    uint64_t slab_bytes = binder->layout->for_gpu ? GPU_SLAB_BYTES : SLAB_BYTES;
     uint64_t most_rows = round_down(slab_bytes / divide_up(tensor_bytes(tensor), total), step);
     uint64_t slabs = divide_up(rows, MAX(most_rows, step));
     struct matrix matrix = {tensor->type,
                             rows,
                             (uint32_t)tensor->shape[tensor->rank - 1],
-                            (uint32_t)inventory->slabs.count,
+                            (uint32_t)weight_index->slabs.count,
                             .slab_rows = (uint32_t)round_up(divide_up(rows, slabs), step),
                             .grouping = tensor_grouping(tensor, first)};
     for (uint32_t row = 0; row < rows && !binder->failed; row += matrix.slab_rows)
         binder->failed =
-            !ARRAY_PUSH(&inventory->slabs,
+            !ARRAY_PUSH(&weight_index->slabs,
                         tensor_rows(tensor, first + row, MIN(matrix.slab_rows, rows - row)), binder->error);
     return matrix;
 }

@@ -7,9 +7,9 @@
 #include "model/tensors.h"
 
 struct binder {
-    struct blueprint *blueprint;
-    const struct description *description;
-    struct names names;
+    struct model_layout *layout;
+    const struct model_config *config;
+    struct tensor_names names;
     uint32_t layer;
     sl_error *error;
     bool failed;

@@ -59,158 +59,162 @@ static int64_t default_or(uint32_t family_default, int64_t otherwise)
     return family_default ? family_default : otherwise;
 }
 
-static void read_sizes(struct settings *s, struct description *d)
+static void read_sizes(struct settings *s, struct model_config *cfg)
 {
-    d->layer_count = settings_count(
+    cfg->layer_count = settings_count(
         s, "num_hidden_layers", "block_count",
         default_or((uint32_t)json_length(settings_find(s, "layers_block_type", NULL)), REQUIRED));
     /* GGUF counts the layers that predict later tokens, which do not run. */
-    d->layer_count -= MIN(settings_count(s, NULL, "nextn_predict_layers", 0), d->layer_count - 1);
-    if (d->layer_count > LAYER_LIMIT) {
-        settings_unsupported(s, "a depth of %u layers", d->layer_count);
-        d->layer_count = 1;
+    cfg->layer_count -= MIN(settings_count(s, NULL, "nextn_predict_layers", 0), cfg->layer_count - 1);
+    if (cfg->layer_count > LAYER_LIMIT) {
+        settings_unsupported(s, "a depth of %u layers", cfg->layer_count);
+        cfg->layer_count = 1;
     }
-    for (uint32_t i = 0; i < d->layer_count; i++)
-        d->layers[i] = (struct layer_description){{BLOCK_ATTENTION, BLOCK_MLP}, .reach = REACH_ALL};
-    d->width = settings_count(s, "hidden_size", "embedding_length", REQUIRED);
-    d->mlp_width = settings_layer_count(s, "intermediate_size", "feed_forward_length",
-                                        default_or(d->mlp_width, REQUIRED));
-    d->context = settings_count(s, "max_position_embeddings", "context_length", d->context);
-    d->heads = settings_layer_count(s, "num_attention_heads", "attention.head_count",
-                                    default_or(d->heads, REQUIRED));
-    d->kv_heads = settings_layer_count(s, "num_key_value_heads", "attention.head_count_kv",
-                                       default_or(d->kv_heads, d->heads));
-    d->head_size = settings_count(s, "head_dim", "attention.key_length",
-                                  default_or(s->architecture ? 0 : d->head_size, d->width / d->heads));
+    for (uint32_t i = 0; i < cfg->layer_count; i++)
+        cfg->layers[i] = (struct layer_config){{BLOCK_ATTENTION, BLOCK_MLP}, .attn_kind = ATTN_FULL};
+    cfg->hidden_size = settings_count(s, "hidden_size", "embedding_length", REQUIRED);
+    cfg->intermediate_size = settings_layer_count(s, "intermediate_size", "feed_forward_length",
+                                                  default_or(cfg->intermediate_size, REQUIRED));
+    cfg->max_positions = settings_count(s, "max_position_embeddings", "context_length", cfg->max_positions);
+    cfg->heads = settings_layer_count(s, "num_attention_heads", "attention.head_count",
+                                      default_or(cfg->heads, REQUIRED));
+    cfg->kv_heads = settings_layer_count(s, "num_key_value_heads", "attention.head_count_kv",
+                                         default_or(cfg->kv_heads, cfg->heads));
+    cfg->head_dim =
+        settings_count(s, "head_dim", "attention.key_length",
+                       default_or(s->architecture ? 0 : cfg->head_dim, cfg->hidden_size / cfg->heads));
 }
 
-static void read_activation(struct settings *s, struct description *d)
+static void read_activation(struct settings *s, struct model_config *cfg)
 {
     /* Gemma has both keys, and means the first. */
     const char *name = settings_text(
         s, "hidden_activation", NULL,
-        d->activation == ACTIVATION_GELU_TANH ? NULL : settings_text(s, "hidden_act", NULL, NULL));
+        cfg->activation == ACTIVATION_GELU_TANH ? NULL : settings_text(s, "hidden_act", NULL, NULL));
     /* gpt-oss names an activation that it does not use. */
-    if (!name || d->activation == ACTIVATION_CLAMPED_SILU ||
-        (d->mlp_form == MLP_XIELU && strcmp(name, "xielu") == 0))
+    if (!name || cfg->activation == ACTIVATION_CLAMPED_SILU ||
+        (cfg->mlp_form == MLP_XIELU && strcmp(name, "xielu") == 0))
         return;
-    if (d->mlp_form == MLP_XIELU)
+    if (cfg->mlp_form == MLP_XIELU)
         settings_unsupported(s, "the activation '%.40s' without a gate", name);
     else if (strcmp(name, "silu") == 0 || strcmp(name, "swish") == 0)
-        d->activation = ACTIVATION_SILU;
+        cfg->activation = ACTIVATION_SILU;
     else if (strcmp(name, "gelu_pytorch_tanh") == 0 || strcmp(name, "gelu_new") == 0)
-        d->activation = ACTIVATION_GELU_TANH;
+        cfg->activation = ACTIVATION_GELU_TANH;
     else
         settings_unsupported(s, "the activation '%.40s'", name);
 }
 
-static void read_rope(struct settings *s, struct description *d)
+static void read_rope(struct settings *s, struct model_config *cfg)
 {
-    struct rope *rope = &d->ropes[REACH_ALL];
-    rope->base = settings_positive(s, "rope_theta", "rope.freq_base", rope->base ? rope->base : 1e4);
-    double share =
-        fmin(settings_positive(s, "partial_rotary_factor", NULL, d->rope_share ? d->rope_share : 1), 2);
-    rope->columns = settings_count(s, NULL, "rope.dimension_count", (int64_t)(d->head_size * share));
-    rope->original_context = d->context;
+    struct rope *rope = &cfg->ropes[ATTN_FULL];
+    rope->theta = settings_positive(s, "rope_theta", "rope.freq_base", rope->theta ? rope->theta : 1e4);
+    double share = fmin(settings_positive(s, "partial_rotary_factor", NULL,
+                                          cfg->partial_rotary_factor ? cfg->partial_rotary_factor : 1),
+                        2);
+    rope->dims = settings_count(s, NULL, "rope.dimension_count", (int64_t)(cfg->head_dim * share));
+    rope->original_context = cfg->max_positions;
     json_object *scaling = settings_find(s, "rope_scaling", NULL);
-    describe_rope(s, scaling ? scaling : settings_find(s, "rope_parameters", NULL), d->head_size, rope);
-    struct rope *windowed = &d->ropes[REACH_WINDOW];
+    configure_rope(s, scaling ? scaling : settings_find(s, "rope_parameters", NULL), cfg->head_dim, rope);
+    struct rope *windowed = &cfg->ropes[ATTN_SLIDING];
     *windowed = *rope;
-    windowed->base = settings_positive(s, NULL, "rope.freq_base_swa", rope->base);
-    windowed->columns = settings_count(s, NULL, "rope.dimension_count_swa", rope->columns);
+    windowed->theta = settings_positive(s, NULL, "rope.freq_base_swa", rope->theta);
+    windowed->dims = settings_count(s, NULL, "rope.dimension_count_swa", rope->dims);
     /* YaRN is switched on by editing the config, and people leave the old limit in place. */
     if (rope->scaling == ROPE_YARN)
-        d->context = (uint32_t)fmax(d->context, fmin(rope->original_context * rope->factor, 1 << 28));
+        cfg->max_positions =
+            (uint32_t)fmax(cfg->max_positions, fmin(rope->original_context * rope->factor, 1 << 28));
 }
 
-static void read_shared(struct settings *s, struct description *d)
+static void read_shared(struct settings *s, struct model_config *cfg)
 {
-    read_sizes(s, d);
-    read_activation(s, d);
-    read_rope(s, d);
-    d->norm_epsilon = (float)settings_positive(s, "rms_norm_eps", "attention.layer_norm_rms_epsilon",
-                                               d->norm_epsilon ? d->norm_epsilon : 1e-6);
-    d->tied_output = settings_flag(s, "tie_word_embeddings", NULL, d->tied_output);
-    d->qkv_biases |= settings_flag(s, "attention_bias", NULL, false);
-    d->embedding_scale = d->residual_scale = d->logit_scale = 1;
-    d->attention_scale = (float)(1 / sqrt(d->head_size));
+    read_sizes(s, cfg);
+    read_activation(s, cfg);
+    read_rope(s, cfg);
+    cfg->rms_norm_eps = (float)settings_positive(s, "rms_norm_eps", "attention.layer_norm_rms_epsilon",
+                                                 cfg->rms_norm_eps ? cfg->rms_norm_eps : 1e-6);
+    cfg->tie_embeddings = settings_flag(s, "tie_word_embeddings", NULL, cfg->tie_embeddings);
+    cfg->qkv_biases |= settings_flag(s, "attention_bias", NULL, false);
+    cfg->embedding_scale = cfg->residual_scale = cfg->logit_scale = 1;
+    cfg->attention_scale = (float)(1 / sqrt(cfg->head_dim));
 }
 
 static void check_heads(struct settings *s, const char *kind, uint32_t heads, uint32_t shared, uint32_t size)
 {
     if (heads % shared || !size)
         settings_damaged(s, "%u %s heads of size %u cannot share %u key heads", heads, kind, size, shared);
-    if (heads > HEAD_LIMIT || size > HEAD_SIZE_LIMIT)
+    if (heads > HEAD_LIMIT || size > HEAD_DIM_LIMIT)
         settings_unsupported(s, "a layer with %u %s heads of size %u", heads, kind, size);
 }
 
-static void check_attention(struct settings *s, const struct description *d)
+static void check_attention(struct settings *s, const struct model_config *cfg)
 {
-    for (enum reach reach = 0; reach < REACHES; reach++) {
-        uint32_t size = head_size_of(d, reach), columns = d->ropes[reach].columns;
-        check_heads(s, "attention", d->heads, kv_heads_of(d, reach), size);
-        if ((!columns && d->ropes[reach].scaling != ROPE_NONE) || columns % 2 || columns > size)
+    for (enum attn_kind attn_kind = 0; attn_kind < ATTN_KINDS; attn_kind++) {
+        uint32_t size = head_dim_of(cfg, attn_kind), columns = cfg->ropes[attn_kind].dims;
+        check_heads(s, "attention", cfg->heads, kv_heads_of(cfg, attn_kind), size);
+        if ((!columns && cfg->ropes[attn_kind].scaling != ROPE_NONE) || columns % 2 || columns > size)
             settings_damaged(s, "RoPE cannot turn %u columns of %u", columns, size);
     }
-    bool lent[REACHES] = {0};
-    for (uint32_t i = 0; i < d->layer_count; i++) {
-        struct layer_description layer = d->layers[i];
-        if (layer.reach == REACH_WINDOW && !d->window)
+    bool lent[ATTN_KINDS] = {0};
+    for (uint32_t i = 0; i < cfg->layer_count; i++) {
+        struct layer_config layer = cfg->layers[i];
+        if (layer.attn_kind == ATTN_SLIDING && !cfg->window)
             settings_damaged(s, "layer %u slides, but there is no sliding_window", i);
-        if (layer.borrows && !lent[layer.reach])
+        if (layer.shares_kv && !lent[layer.attn_kind])
             settings_damaged(s, "layer %u shares keys and values, but no layer of its type has any", i);
-        lent[layer.reach] = true;
+        lent[layer.attn_kind] = true;
     }
-    if (!d->window_head_size)
+    if (!cfg->window_head_dim)
         settings_refuse(s, "per_layer_config", NULL);
 }
 
 /* The description has one count for all the layers of a kind, where GGUF may list each layer's. */
-static void check_layer_lists(struct settings *s, const struct description *d)
+static void check_layer_lists(struct settings *s, const struct model_config *cfg)
 {
-    for (uint32_t i = 0; i < stored_layer_count(d); i++) {
-        struct layer_description layer = d->layers[i];
+    for (uint32_t i = 0; i < stored_layer_count(cfg); i++) {
+        struct layer_config layer = cfg->layers[i];
         if (layer_attends(layer))
-            settings_expect_in_layer(s, "attention.head_count", i, d->heads);
-        if (layer.blocks[MIXER] == BLOCK_ATTENTION && !layer.borrows)
-            settings_expect_in_layer(s, "attention.head_count_kv", i, kv_heads_of(d, layer.reach));
+            settings_expect_in_layer(s, "attention.head_count", i, cfg->heads);
+        if (layer.blocks[MIXER] == BLOCK_ATTENTION && !layer.shares_kv)
+            settings_expect_in_layer(s, "attention.head_count_kv", i, kv_heads_of(cfg, layer.attn_kind));
         if (layer.blocks[FEED_FORWARD] == BLOCK_MLP)
             settings_expect_in_layer(s, "feed_forward_length", i,
-                                     layer.borrows ? d->borrower_mlp_width : d->mlp_width);
-        if (layer.blocks[FEED_FORWARD] == BLOCK_EXPERTS) {
-            settings_expect_in_layer(s, "expert_used_count", i, d->active_experts);
-            settings_expect_in_layer(s, "expert_feed_forward_length", i, d->expert_width);
+                                     layer.shares_kv ? cfg->shared_kv_intermediate_size
+                                                     : cfg->intermediate_size);
+        if (layer.blocks[FEED_FORWARD] == BLOCK_MOE) {
+            settings_expect_in_layer(s, "expert_used_count", i, cfg->active_experts);
+            settings_expect_in_layer(s, "expert_feed_forward_length", i, cfg->moe_intermediate_size);
         }
     }
 }
 
-static void check(struct settings *s, const struct description *d)
+static void check(struct settings *s, const struct model_config *cfg)
 {
-    check_attention(s, d);
-    check_layer_lists(s, d);
-    if (d->latent_width) {
-        check_heads(s, "latent", d->heads, 1, d->unturned_size);
-        check_heads(s, "latent", d->heads, 1, d->value_size);
+    check_attention(s, cfg);
+    check_layer_lists(s, cfg);
+    if (cfg->kv_lora_rank) {
+        check_heads(s, "latent", cfg->heads, 1, cfg->qk_nope_head_dim);
+        check_heads(s, "latent", cfg->heads, 1, cfg->v_head_dim);
     }
-    if (d->memory.value_heads) {
-        check_heads(s, "recurrent", d->memory.value_heads, d->memory.key_heads, d->memory.key_size);
-        check_heads(s, "recurrent", d->memory.value_heads, d->memory.key_heads, d->memory.value_size);
+    if (cfg->ssm.value_heads) {
+        check_heads(s, "recurrent", cfg->ssm.value_heads, cfg->ssm.key_heads, cfg->ssm.key_dim);
+        check_heads(s, "recurrent", cfg->ssm.value_heads, cfg->ssm.key_heads, cfg->ssm.value_dim);
     }
-    if (d->taps > CONVOLUTION_TAP_LIMIT)
-        settings_unsupported(s, "a convolution of %u taps", d->taps);
-    if (MAX(d->width, MAX(d->expert_width, d->shared_width)) > WIDTH_LIMIT ||
-        MAX(d->mlp_width, d->borrower_mlp_width) > WIDTH_LIMIT ||
-        MAX(d->query_rank, d->narrow_width) > WIDTH_LIMIT ||
-        (uint64_t)d->input_width * d->layer_count > WIDTH_LIMIT)
+    if (cfg->conv_kernel > CONV_KERNEL_LIMIT)
+        settings_unsupported(s, "a convolution of %u taps", cfg->conv_kernel);
+    if (MAX(cfg->hidden_size, MAX(cfg->moe_intermediate_size, cfg->shared_intermediate_size)) > WIDTH_LIMIT ||
+        MAX(cfg->intermediate_size, cfg->shared_kv_intermediate_size) > WIDTH_LIMIT ||
+        MAX(cfg->q_lora_rank, cfg->moe_latent_size) > WIDTH_LIMIT ||
+        (uint64_t)cfg->per_layer_embed_size * cfg->layer_count > WIDTH_LIMIT)
         settings_unsupported(s, "a width above %d", WIDTH_LIMIT);
-    if (d->active_experts > d->experts)
-        settings_damaged(s, "%u of only %u experts are to be active", d->active_experts, d->experts);
-    if (d->experts > EXPERT_LIMIT || d->active_experts > ACTIVE_EXPERT_LIMIT)
-        settings_unsupported(s, "a layer with %u of %u experts active", d->active_experts, d->experts);
-    if (!d->experts && settings_count(s, NULL, "expert_count", 0) > 1)
+    if (cfg->active_experts > cfg->experts)
+        settings_damaged(s, "%u of only %u experts are to be active", cfg->active_experts, cfg->experts);
+    if (cfg->experts > EXPERT_LIMIT || cfg->active_experts > ACTIVE_EXPERT_LIMIT)
+        settings_unsupported(s, "a layer with %u of %u experts active", cfg->active_experts, cfg->experts);
+    if (!cfg->experts && settings_count(s, NULL, "expert_count", 0) > 1)
         settings_refuse(s, NULL, "expert_count");
     /* llama.cpp groups the experts of any router, and Sluice only those of a sigmoid. */
-    if (d->experts && !d->sigmoid_weight && settings_count(s, NULL, "expert_group_count", 0) > 1)
+    if (cfg->experts && !cfg->sigmoid_weight && settings_count(s, NULL, "expert_group_count", 0) > 1)
         settings_refuse(s, NULL, "expert_group_count");
 }
 
@@ -223,10 +227,10 @@ static void refuse_quantization(struct settings *s)
     settings_refuse(s, "quantization", NULL);
 }
 
-bool describe_as(const struct family *family, struct settings settings, struct description *description)
+bool config_read_as(const struct family *family, struct settings settings, struct model_config *config)
 {
-    *description = family->defaults;
-    description->family = family->model_type;
+    *config = family->defaults;
+    config->family = family->model_type;
     refuse_quantization(&settings);
     /* A multimodal checkpoint runs its text model. */
     bool tied_outside = settings_flag(&settings, "tie_word_embeddings", NULL, settings.architecture != NULL);
@@ -234,11 +238,11 @@ bool describe_as(const struct family *family, struct settings settings, struct d
     if (text)
         settings.object = text;
 
-    read_shared(&settings, description);
-    description->tied_output |= tied_outside;
-    if (family->describe)
-        family->describe(&settings, description);
-    check(&settings, description);
+    read_shared(&settings, config);
+    config->tie_embeddings |= tied_outside;
+    if (family->configure)
+        family->configure(&settings, config);
+    check(&settings, config);
     return !settings.failed;
 }
 
@@ -262,7 +266,7 @@ static void refuse_encoder(struct settings *s)
                              s->architecture ? "attention.causal" : "is_causal");
 }
 
-bool describe(const struct catalog *catalog, struct description *description, sl_error *error)
+bool config_read(const struct catalog *catalog, struct model_config *config, sl_error *error)
 {
     const struct family *family = find_family(catalog, error);
     if (!family)
@@ -274,5 +278,5 @@ bool describe(const struct catalog *catalog, struct description *description, sl
     struct settings text = settings;
     text.object = settings_find(&settings, "text_config", NULL);
     refuse_encoder(&text);
-    return !text.failed && describe_as(family, settings, description);
+    return !text.failed && config_read_as(family, settings, config);
 }

@@ -9,57 +9,57 @@ enum { LAYER_LIMIT = 512, EXPERT_GROUP_LIMIT = 256 };
 
 enum block_kind {
     BLOCK_ATTENTION,
-    BLOCK_LATENT,
-    BLOCK_DELTA,
+    BLOCK_MLA,
+    BLOCK_GATED_DELTANET,
     BLOCK_MAMBA,
-    BLOCK_SHORT_CONVOLUTION,
+    BLOCK_SHORT_CONV,
     BLOCK_MLP,
-    BLOCK_EXPERTS,
+    BLOCK_MOE,
     BLOCK_NONE,
     BLOCK_KINDS,
 };
 
 /* A layer mixes positions with one block and then transforms each row with another. It may lack either. */
-enum half { MIXER, FEED_FORWARD, HALVES };
+enum sublayer { MIXER, FEED_FORWARD, SUBLAYERS };
 
 /* How far back an attention layer sees. Each reach has its own pages and its own RoPE. */
-enum reach { REACH_ALL, REACH_WINDOW, REACHES };
+enum attn_kind { ATTN_FULL, ATTN_SLIDING, ATTN_KINDS };
 
-struct layer_description {
-    uint8_t blocks[HALVES]; /* enum block_kind */
-    uint8_t reach;
-    bool borrows;    /* it has no keys and values, and reads those of the last layer of its reach that has */
-    bool sees_ahead; /* its rows attend up to their sequence's horizon */
+struct layer_config {
+    uint8_t blocks[SUBLAYERS]; /* enum block_kind */
+    uint8_t attn_kind;
+    bool shares_kv;  /* it has no keys and values, and reads those of the last layer of its reach that has */
+    bool non_causal; /* its rows attend up to their sequence's horizon */
 };
 
-static inline bool layer_attends(struct layer_description layer)
+static inline bool layer_attends(struct layer_config layer)
 {
-    return layer.blocks[MIXER] == BLOCK_ATTENTION || layer.blocks[MIXER] == BLOCK_LATENT;
+    return layer.blocks[MIXER] == BLOCK_ATTENTION || layer.blocks[MIXER] == BLOCK_MLA;
 }
 
-static inline bool layer_recurs(struct layer_description layer)
+static inline bool layer_recurs(struct layer_config layer)
 {
-    return layer.blocks[MIXER] >= BLOCK_DELTA && layer.blocks[MIXER] <= BLOCK_SHORT_CONVOLUTION;
+    return layer.blocks[MIXER] >= BLOCK_GATED_DELTANET && layer.blocks[MIXER] <= BLOCK_SHORT_CONV;
 }
 
 /* An MLP without a gate squares its ReLU, or has an xIELU. */
-enum mlp_form { MLP_GATED, MLP_SQUARED, MLP_XIELU };
+enum mlp_form { MLP_GATED, MLP_RELU_SQUARED, MLP_XIELU };
 
 /* Queries and keys are normalized head by head before RoPE, or after it, or with all heads as one row. */
-enum qk_norm_place { NORM_HEADS, NORM_TURNED_HEADS, NORM_ROWS };
+enum qk_norm_place { QK_NORM_PER_HEAD, QK_NORM_AFTER_ROPE, QK_NORM_ALL_HEADS };
 
 enum rope_scaling { ROPE_PLAIN, ROPE_LINEAR, ROPE_LLAMA3, ROPE_YARN, ROPE_LONG, ROPE_NONE };
 
 struct rope {
     enum rope_scaling scaling;
-    uint32_t columns;     /* of each head that turn */
-    uint32_t still_pairs; /* among those, the slowest, which turn by no angle */
-    bool undivided;       /* GGUF's tensor of divisors is not for this one */
-    double base, factor, original_context;
-    double fast_turns, slow_turns; /* over that context: where scaling starts, and where it is complete */
+    uint32_t dims;       /* of each head that turn */
+    uint32_t nope_pairs; /* among those, the slowest, which turn by no angle */
+    bool undivided;      /* GGUF's tensor of divisors is not for this one */
+    double theta, factor, original_context;
+    double beta_fast, beta_slow; /* over that context: where scaling starts, and where it is complete */
     bool whole_ramp;
-    double amplitude;
-    double sharpening; /* what YaRN adds to 1 for a factor on all the columns of latent queries and keys */
+    double attention_factor;
+    double yarn_mscale; /* what YaRN adds to 1 for a factor on all the columns of latent queries and keys */
     /* LongRoPE's divisors in config.json: for a context window within the original one, and beyond it. */
     const json_object *short_divisors, *long_divisors;
 };
@@ -72,9 +72,9 @@ struct rope {
 enum tensor_role {
     TENSOR_EMBEDDING,
     TENSOR_FINAL_NORM,
-    TENSOR_INPUTS_EMBEDDING,
-    TENSOR_INPUTS_PROJECTION,
-    TENSOR_INPUTS_NORM,
+    TENSOR_PER_LAYER_EMBEDDING,
+    TENSOR_PER_LAYER_PROJECTION,
+    TENSOR_PER_LAYER_NORM,
     /* From here up to the output, each layer has its own. */
     TENSOR_MIXER_NORM,
     TENSOR_MIXER_POST_NORM,
@@ -89,14 +89,14 @@ enum tensor_role {
     TENSOR_KEY_NORM,
     TENSOR_SINKS,
     TENSOR_ATTENTION_GATE,
-    TENSOR_LATENT_QUERY_DOWN,
-    TENSOR_LATENT_QUERY_NORM,
-    TENSOR_LATENT_QUERY_UP,
-    TENSOR_LATENT_DOWN,
-    TENSOR_LATENT_NORM,
-    TENSOR_LATENT_UP, /* fused, in place of the next two */
-    TENSOR_LATENT_KEYS,
-    TENSOR_LATENT_VALUES,
+    TENSOR_MLA_QUERY_DOWN,
+    TENSOR_MLA_QUERY_NORM,
+    TENSOR_MLA_QUERY_UP,
+    TENSOR_MLA_DOWN,
+    TENSOR_MLA_NORM,
+    TENSOR_MLA_UP, /* fused, in place of the next two */
+    TENSOR_MLA_KEYS,
+    TENSOR_MLA_VALUES,
     TENSOR_RECURRENT_INPUT,
     TENSOR_RECURRENT_DECAY,
     TENSOR_RECURRENT_STRENGTH,
@@ -118,11 +118,11 @@ enum tensor_role {
     TENSOR_SHARED_UP,
     TENSOR_SHARED_DOWN,
     TENSOR_SHARED_WEIGHT,
-    TENSOR_NARROWING,
-    TENSOR_WIDENING,
+    TENSOR_MOE_LATENT_IN,
+    TENSOR_MOE_LATENT_OUT,
     TENSOR_ROUTER,
     TENSOR_ROUTER_NORM,
-    TENSOR_CHOICE_BIAS,
+    TENSOR_SCORE_CORRECTION_BIAS,
     /* Experts come stacked, with gate and up fused or apart, or as a tensor each. */
     TENSOR_EXPERTS_GATE_UP,
     TENSOR_EXPERTS_GATE,
@@ -132,31 +132,31 @@ enum tensor_role {
     TENSOR_EXPERTS_NORM,
     TENSOR_EXPERTS_POST_NORM,
     TENSOR_SHARED_POST_NORM,
-    TENSOR_INPUT_GATE,
-    TENSOR_INPUT_OUTPUT,
-    TENSOR_INPUT_POST_NORM,
+    TENSOR_PER_LAYER_GATE,
+    TENSOR_PER_LAYER_OUTPUT,
+    TENSOR_PER_LAYER_POST_NORM,
     TENSOR_LAYER_SCALE,
     TENSOR_OUTPUT,
     TENSOR_ROLES,
 };
 
-struct description {
+struct model_config {
     const char *family;
-    uint32_t layer_count, width, context;
-    uint32_t loop_length;                  /* if not zero, layers this far apart have the same weights */
-    bool loop_norms;                       /* the final norm ends every loop */
-    float norm_epsilon, post_norm_epsilon; /* the second is 0 unless it differs */
-    bool plain_final_norm;                 /* even where the others add one */
+    uint32_t layer_count, hidden_size, max_positions;
+    uint32_t loop_length;              /* if not zero, layers this far apart have the same weights */
+    bool loop_norms;                   /* the final norm ends every loop */
+    float rms_norm_eps, post_norm_eps; /* the second is 0 unless it differs */
+    bool plain_final_norm;             /* even where the others add one */
     bool normed_embedding;
-    bool norms_add_one, post_norms, tied_output;
-    bool raw_inputs; /* blocks have no norm before them */
+    bool norms_add_one, post_norms, tie_embeddings;
+    bool no_pre_norms; /* blocks have no norm before them */
     float embedding_scale, residual_scale, logit_scale;
-    float logit_cap;      /* 0 for none */
-    bool layer_scales;    /* each layer ends by multiplying the hidden state by a number */
-    uint32_t input_width; /* of the embedding that each layer has of the token; 0 for none */
+    float logit_softcap;           /* 0 for none */
+    bool layer_scales;             /* each layer ends by multiplying the hidden state by a number */
+    uint32_t per_layer_embed_size; /* of the embedding that each layer has of the token; 0 for none */
 
-    uint32_t heads, kv_heads, head_size, window;
-    uint32_t window_kv_heads, window_head_size; /* 0 unless windowed layers have their own */
+    uint32_t heads, kv_heads, head_dim, window;
+    uint32_t window_kv_heads, window_head_dim; /* 0 unless windowed layers have their own */
     float attention_scale;
     bool qkv_biases, output_bias, qk_norms, sinks;
     enum qk_norm_place qk_norm_place;
@@ -165,73 +165,73 @@ struct description {
     bool attention_gate;  /* each head's query is followed by a gate for its output */
     bool gate_matrix;     /* or those gates have a matrix of their own */
     float query_gain; /* if not zero, the norms of queries and keys have no tensors, and this gain and 1 */
-    bool twin_inputs; /* queries, keys and values are made from rows of twice the width */
-    enum pairing pairing;
-    double rope_share; /* of a head that turns where the settings do not say; 0 for all */
-    struct rope ropes[REACHES];
+    bool double_width_input; /* queries, keys and values are made from rows of twice the width */
+    enum rope_style rope_style;
+    double partial_rotary_factor; /* of a head that turns where the settings do not say; 0 for all */
+    struct rope ropes[ATTN_KINDS];
 
-    /* Latent attention keeps one head: `latent_width` columns, and then those that RoPE turns. */
-    uint32_t latent_width, query_rank;  /* a rank of 0 for queries from one matrix */
-    uint32_t unturned_size, value_size; /* of the heads that the latent stands for */
+    /* Latent attention keeps one head: `kv_lora_rank` columns, and then those that RoPE turns. */
+    uint32_t kv_lora_rank, q_lora_rank;    /* a rank of 0 for queries from one matrix */
+    uint32_t qk_nope_head_dim, v_head_dim; /* of the heads that the latent stands for */
 
     /* A recurrent layer has a convolution, and unless the memory has no heads, that too. */
-    uint32_t taps;
+    uint32_t conv_kernel;
     bool convolution_bias;
-    struct memory_shape memory;
+    struct ssm_shape ssm;
 
     enum activation activation;
     enum mlp_form mlp_form;                        /* of the experts too */
     const json_object *xielu_lists[XIELU_NUMBERS]; /* or NULL where they are tensors */
-    uint32_t mlp_width, borrower_mlp_width;
+    uint32_t intermediate_size, shared_kv_intermediate_size;
     bool fused_gate_up;
-    uint32_t experts, active_experts, expert_width;
-    bool renormalize_experts;
+    uint32_t experts, active_experts, moe_intermediate_size;
+    bool norm_topk_prob;
     /* If not zero, an expert weighs this times the sigmoid of its score, and is chosen with a bias added. */
     float sigmoid_weight;
     bool unbiased_choice; /* but for the bias */
     /* If not zero, a row chooses only within the groups that have the best pairs of experts. */
     uint32_t expert_groups, active_groups;
-    uint32_t narrow_width; /* if not zero, the experts work on rows that are projected to this width */
-    bool expert_biases;    /* and one on the router */
+    uint32_t moe_latent_size; /* if not zero, the experts work on rows that are projected to this width */
+    bool expert_biases;       /* and one on the router */
     /* Each is stored with a row for each input, and the columns of its gate and up alternate. */
     bool transposed_experts;
-    uint32_t shared_width; /* of an MLP that every row takes beside its experts; 0 for none */
-    bool weighted_shared;  /* each row weighs that MLP by a sigmoid */
+    uint32_t shared_intermediate_size; /* of an MLP that every row takes beside its experts; 0 for none */
+    bool weighted_shared;              /* each row weighs that MLP by a sigmoid */
     /* The router, the experts and that MLP each have norms of their own, and each expert has a factor. */
     bool expert_norms;
 
     /* Where names differ from the usual ones in names.c. */
     const char *checkpoint_names[TENSOR_ROLES], *gguf_names[TENSOR_ROLES];
-    struct layer_description layers[LAYER_LIMIT];
+    struct layer_config layers[LAYER_LIMIT];
 };
 
 /* Picks the family and lets it read the settings. Whatever would change the arithmetic and is not
  * implemented is refused by name. */
-bool describe(const struct catalog *catalog, struct description *description, sl_error *error);
+bool config_read(const struct catalog *catalog, struct model_config *config, sl_error *error);
 
 /* The same for a family that the caller has picked, and settings that it has found. */
 struct family;
 struct settings;
-bool describe_as(const struct family *family, struct settings settings, struct description *description);
+bool config_read_as(const struct family *family, struct settings settings, struct model_config *config);
 
-static inline uint32_t kv_heads_of(const struct description *d, enum reach reach)
+static inline uint32_t kv_heads_of(const struct model_config *cfg, enum attn_kind attn_kind)
 {
-    return reach == REACH_WINDOW && d->window_kv_heads ? d->window_kv_heads : d->kv_heads;
+    return attn_kind == ATTN_SLIDING && cfg->window_kv_heads ? cfg->window_kv_heads : cfg->kv_heads;
 }
 
-static inline uint32_t head_size_of(const struct description *d, enum reach reach)
+static inline uint32_t head_dim_of(const struct model_config *cfg, enum attn_kind attn_kind)
 {
-    return reach == REACH_WINDOW && d->window_head_size ? d->window_head_size : d->head_size;
+    return attn_kind == ATTN_SLIDING && cfg->window_head_dim ? cfg->window_head_dim : cfg->head_dim;
 }
 
 /* The layers that have weights of their own. */
-static inline uint32_t stored_layer_count(const struct description *d)
+static inline uint32_t stored_layer_count(const struct model_config *cfg)
 {
-    return d->loop_length ? d->loop_length : d->layer_count;
+    return cfg->loop_length ? cfg->loop_length : cfg->layer_count;
 }
 
 /* Of the rows that experts take and give. */
-static inline uint32_t expert_row_width(const struct description *d)
+static inline uint32_t expert_row_width(const struct model_config *cfg)
 {
-    return d->narrow_width ? d->narrow_width : d->width;
+    return cfg->moe_latent_size ? cfg->moe_latent_size : cfg->hidden_size;
 }

@@ -12,17 +12,17 @@ struct row {
 };
 
 /* Asked before each layer. It sets the error if it returns false. */
-struct checkpoint {
+struct layer_callback {
     bool (*proceed)(void *context, uint32_t layers_done, sl_error *error);
     void *context;
 };
 
 /* Whether a row may have this token. */
-bool forward_knows(const struct blueprint *blueprint, sl_token token, sl_error *error);
+bool forward_check_token(const struct model_layout *layout, sl_token token, sl_error *error);
 
 /* Adds the rows to their sequences, tentatively; on failure it adds none. `checkpoint` may be NULL. */
-bool forward(struct model *model, const struct row *rows, uint32_t count, const struct checkpoint *checkpoint,
-             sl_error *error);
+bool forward(struct model *model, const struct row *rows, uint32_t count,
+             const struct layer_callback *on_layer, sl_error *error);
 
 /* The logits of one of the last pass's rows, numbered among those that wanted them. Ask before any commit.
  * They come to the host a row at a time, since most rows of a tree are never looked at, and last until the
@@ -40,5 +40,5 @@ struct shortlist {
 struct shortlist forward_shortlist(struct model *model, uint32_t index, uint32_t wanted);
 
 /* The scratch that such a pass charges to the ledger, and the host's part of that. */
-uint64_t forward_bytes(const struct blueprint *blueprint, uint32_t rows, uint32_t logit_rows);
-uint64_t forward_host_bytes(const struct blueprint *blueprint, uint32_t rows);
+uint64_t forward_bytes(const struct model_layout *layout, uint32_t rows, uint32_t logit_rows);
+uint64_t forward_host_bytes(const struct model_layout *layout, uint32_t rows);

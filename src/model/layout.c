@@ -8,82 +8,81 @@ enum { VOCABULARY_LIMIT = 1 << 24 };
 
 static void bind_embedding(struct binder *binder)
 {
-    struct blueprint *blueprint = binder->blueprint;
+    struct model_layout *layout = binder->layout;
     const struct tensor *tensor = bind_required(binder, TENSOR_EMBEDDING, 0);
     if (!tensor)
         return;
-    blueprint->vocabulary = (uint32_t)MIN(MAX(tensor->shape[0], 2), VOCABULARY_LIMIT);
-    blueprint->embedding = bind_table(binder, TENSOR_EMBEDDING, binder->description->width);
-    if (binder->description->input_width)
-        inputs_bind(binder);
+    layout->vocab_size = (uint32_t)MIN(MAX(tensor->shape[0], 2), VOCABULARY_LIMIT);
+    layout->embedding = bind_table(binder, TENSOR_EMBEDDING, binder->config->hidden_size);
+    if (binder->config->per_layer_embed_size)
+        per_layer_embed_bind(binder);
 }
 
 static void bind_layer(struct binder *binder, struct layer *layer)
 {
-    static const enum tensor_role norms[HALVES][2] = {
+    static const enum tensor_role norms[SUBLAYERS][2] = {
         {TENSOR_MIXER_NORM, TENSOR_MIXER_POST_NORM},
         {TENSOR_FEED_FORWARD_NORM, TENSOR_FEED_FORWARD_POST_NORM},
     };
-    const struct description *d = binder->description;
-    layer->is = d->layers[binder->layer];
-    for (size_t half = 0; half < HALVES; half++) {
-        if (layer->is.blocks[half] == BLOCK_NONE)
+    const struct model_config *cfg = binder->config;
+    layer->config = cfg->layers[binder->layer];
+    for (size_t half = 0; half < SUBLAYERS; half++) {
+        if (layer->config.blocks[half] == BLOCK_NONE)
             continue;
-        if (!d->raw_inputs)
-            layer->norms[half] = bind_norm(binder, norms[half][0], d->width);
-        blocks[layer->is.blocks[half]]->bind(binder, layer);
-        if (d->post_norms)
-            layer->post_norms[half] = bind_norm(binder, norms[half][1], d->width);
+        if (!cfg->no_pre_norms)
+            layer->norms[half] = bind_norm(binder, norms[half][0], cfg->hidden_size);
+        blocks[layer->config.blocks[half]]->bind(binder, layer);
+        if (cfg->post_norms)
+            layer->post_norms[half] = bind_norm(binder, norms[half][1], cfg->hidden_size);
     }
-    if (d->input_width)
-        input_block.bind(binder, layer);
-    if (d->layer_scales)
+    if (cfg->per_layer_embed_size)
+        per_layer_embed_block.bind(binder, layer);
+    if (cfg->layer_scales)
         layer->scale = bind_vector(binder, TENSOR_LAYER_SCALE, 1);
 }
 
-void blueprint_bind_layer(struct binder *binder)
+void layout_bind_layer(struct binder *binder)
 {
-    bind_layer(binder, &binder->blueprint->layers[binder->layer]);
+    bind_layer(binder, &binder->layout->layers[binder->layer]);
 }
 
 /* A layer that runs again has the same weights, and keys and values of its own. */
-static void repeat_loop(struct blueprint *blueprint)
+static void repeat_loop(struct model_layout *layout)
 {
-    const struct description *d = &blueprint->description;
-    for (uint32_t i = d->loop_length; d->loop_length && i < d->layer_count; i++) {
-        blueprint->layers[i] = blueprint->layers[i - d->loop_length];
-        blueprint->layers[i].loop_norm = (struct vector){0};
-        if (d->loop_norms && i % d->loop_length == 0)
-            blueprint->layers[i - 1].loop_norm = blueprint->final_norm;
+    const struct model_config *cfg = &layout->config;
+    for (uint32_t i = cfg->loop_length; cfg->loop_length && i < cfg->layer_count; i++) {
+        layout->layers[i] = layout->layers[i - cfg->loop_length];
+        layout->layers[i].loop_norm = (struct vector){0};
+        if (cfg->loop_norms && i % cfg->loop_length == 0)
+            layout->layers[i - 1].loop_norm = layout->final_norm;
     }
 }
 
 static void bind_divisors(struct binder *binder, const char *name)
 {
-    const struct tensor *tensor = catalog_find(binder->blueprint->catalog, name);
+    const struct tensor *tensor = catalog_find(binder->layout->catalog, name);
     bind_take(binder, tensor);
-    bind_check(binder, tensor, 1, 1, binder->description->ropes[REACH_ALL].columns / 2);
+    bind_check(binder, tensor, 1, 1, binder->config->ropes[ATTN_FULL].dims / 2);
 }
 
-static bool bind_all(struct blueprint *blueprint, sl_error *error)
+static bool bind_all(struct model_layout *layout, sl_error *error)
 {
-    const struct description *d = &blueprint->description;
-    struct binder binder = {blueprint, d, names_for(blueprint->catalog, d), .error = error,
-                            .taken = allocate(blueprint->catalog->tensor_count, sizeof(bool), error)};
+    const struct model_config *cfg = &layout->config;
+    struct binder binder = {layout, cfg, tensor_names_for(layout->catalog, cfg), .error = error,
+                            .taken = allocate(layout->catalog->tensor_count, sizeof(bool), error)};
     if (!binder.taken)
         return false;
     bind_embedding(&binder);
-    for (; binder.layer < stored_layer_count(d) && !binder.failed; binder.layer++)
-        bind_layer(&binder, &blueprint->layers[binder.layer]);
+    for (; binder.layer < stored_layer_count(cfg) && !binder.failed; binder.layer++)
+        bind_layer(&binder, &layout->layers[binder.layer]);
 
-    blueprint->final_norm =
-        (d->plain_final_norm ? bind_vector : bind_norm)(&binder, TENSOR_FINAL_NORM, d->width);
-    repeat_loop(blueprint);
-    blueprint->output_is_embedding = d->tied_output && !bind_optional(&binder, TENSOR_OUTPUT, 0);
-    blueprint->output =
-        bind_matrix(&binder, blueprint->output_is_embedding ? TENSOR_EMBEDDING : TENSOR_OUTPUT,
-                    blueprint->vocabulary, d->width);
-    if (d->ropes[REACH_ALL].scaling == ROPE_LONG) {
+    layout->final_norm =
+        (cfg->plain_final_norm ? bind_vector : bind_norm)(&binder, TENSOR_FINAL_NORM, cfg->hidden_size);
+    repeat_loop(layout);
+    layout->output_is_embedding = cfg->tie_embeddings && !bind_optional(&binder, TENSOR_OUTPUT, 0);
+    layout->output = bind_matrix(&binder, layout->output_is_embedding ? TENSOR_EMBEDDING : TENSOR_OUTPUT,
+                                 layout->vocab_size, cfg->hidden_size);
+    if (cfg->ropes[ATTN_FULL].scaling == ROPE_LONG) {
         bind_divisors(&binder, SHORT_DIVISORS);
         bind_divisors(&binder, LONG_DIVISORS);
     } else {
@@ -91,70 +90,69 @@ static bool bind_all(struct blueprint *blueprint, sl_error *error)
     }
     unbound_refuse(&binder);
     free(binder.taken);
-    blueprint_choose_window(blueprint, d->context);
+    layout_choose_window(layout, cfg->max_positions);
     return !binder.failed;
 }
 
-void blueprint_choose_window(struct blueprint *blueprint, uint32_t tokens)
+void layout_choose_window(struct model_layout *layout, uint32_t tokens)
 {
-    const struct rope *rope = &blueprint->description.ropes[REACH_ALL];
-    blueprint->short_rope = rope->scaling == ROPE_LONG && tokens <= rope->original_context;
-    const char *name = blueprint->short_rope ? SHORT_DIVISORS : LONG_DIVISORS;
-    blueprint->rope_divisors =
-        catalog_find(blueprint->catalog, rope->scaling == ROPE_LONG ? name : ROPE_DIVISORS);
+    const struct rope *rope = &layout->config.ropes[ATTN_FULL];
+    layout->short_rope = rope->scaling == ROPE_LONG && tokens <= rope->original_context;
+    const char *name = layout->short_rope ? SHORT_DIVISORS : LONG_DIVISORS;
+    layout->rope_divisors = catalog_find(layout->catalog, rope->scaling == ROPE_LONG ? name : ROPE_DIVISORS);
 }
 
-bool blueprint_choose_kv(struct blueprint *blueprint, uint32_t bits, uint64_t budget, sl_error *error)
+bool layout_choose_kv(struct model_layout *layout, uint32_t bits, uint64_t budget, sl_error *error)
 {
     if (bits != 16 && bits != 8 && bits != 4)
         return FAIL(error, SL_ERROR_ARGUMENT,
                     "keys and values cannot have %u bits; set --kv-bits to 16, 8 or 4", bits);
-    blueprint->kv_bits = bits;
-    blueprint->kv_budget = budget;
-    blueprint->page_bytes[REACH_ALL] = blueprint->page_bytes[REACH_WINDOW] = 0;
-    for (uint32_t i = 0; i < blueprint->description.layer_count; i++) {
-        struct layer *layer = &blueprint->layers[i];
-        if (!layer_attends(layer->is))
+    layout->kv_bits = bits;
+    layout->kv_budget = budget;
+    layout->page_bytes[ATTN_FULL] = layout->page_bytes[ATTN_SLIDING] = 0;
+    for (uint32_t i = 0; i < layout->config.layer_count; i++) {
+        struct layer *layer = &layout->layers[i];
+        if (!layer_attends(layer->config))
             continue;
-        uint64_t *bytes = &blueprint->page_bytes[layer->is.reach],
-                 share = blueprint_share_bytes(blueprint, layer->is.reach);
-        *bytes += layer->is.borrows ? 0 : share;
+        uint64_t *bytes = &layout->page_bytes[layer->config.attn_kind],
+                 share = layout_layer_page_bytes(layout, layer->config.attn_kind);
+        *bytes += layer->config.shares_kv ? 0 : share;
         layer->attention.page_offset = *bytes - share;
     }
     return true;
 }
 
-static struct blueprint *create(const struct catalog *catalog, bool for_gpu, sl_error *error)
+static struct model_layout *create(const struct catalog *catalog, bool for_gpu, sl_error *error)
 {
-    struct blueprint *blueprint = allocate(1, sizeof *blueprint, error);
-    if (!blueprint)
+    struct model_layout *layout = allocate(1, sizeof *layout, error);
+    if (!layout)
         return NULL;
-    blueprint->catalog = catalog;
-    blueprint->for_gpu = for_gpu;
-    if (describe(catalog, &blueprint->description, error))
-        blueprint->layers = allocate(blueprint->description.layer_count, sizeof *blueprint->layers, error);
-    if (blueprint->layers && bind_all(blueprint, error) && blueprint_choose_kv(blueprint, 16, 0, error))
-        return blueprint;
-    blueprint_free(blueprint);
+    layout->catalog = catalog;
+    layout->for_gpu = for_gpu;
+    if (config_read(catalog, &layout->config, error))
+        layout->layers = allocate(layout->config.layer_count, sizeof *layout->layers, error);
+    if (layout->layers && bind_all(layout, error) && layout_choose_kv(layout, 16, 0, error))
+        return layout;
+    layout_free(layout);
     return NULL;
 }
 
-struct blueprint *blueprint_create(const struct catalog *catalog, sl_error *error)
+struct model_layout *layout_create(const struct catalog *catalog, sl_error *error)
 {
     return create(catalog, false, error);
 }
 
-struct blueprint *blueprint_create_for_gpu(const struct catalog *catalog, sl_error *error)
+struct model_layout *layout_create_for_gpu(const struct catalog *catalog, sl_error *error)
 {
     return create(catalog, true, error);
 }
 
-void blueprint_free(struct blueprint *blueprint)
+void layout_free(struct model_layout *layout)
 {
-    if (!blueprint)
+    if (!layout)
         return;
-    inventory_free(&blueprint->inventory);
-    free(blueprint->vectors.items);
-    free(blueprint->layers);
-    free(blueprint);
+    weight_index_free(&layout->weight_index);
+    free(layout->vectors.items);
+    free(layout->layers);
+    free(layout);
 }

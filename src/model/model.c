@@ -6,23 +6,22 @@
 
 #include <stdlib.h>
 
-uint64_t model_heap_bytes(const struct blueprint *blueprint)
+uint64_t model_heap_bytes(const struct model_layout *layout)
 {
-    return sizeof *blueprint + blueprint->description.layer_count * sizeof *blueprint->layers +
-           blueprint->vectors.capacity * sizeof *blueprint->vectors.items +
-           store_heap_bytes(&blueprint->inventory);
+    return sizeof *layout + layout->config.layer_count * sizeof *layout->layers +
+           layout->vectors.capacity * sizeof *layout->vectors.items + store_heap_bytes(&layout->weight_index);
 }
 
-uint64_t model_bytes(const struct blueprint *blueprint)
+uint64_t model_bytes(const struct model_layout *layout)
 {
-    return model_heap_bytes(blueprint) + ledger_cost(blueprint->vector_bytes);
+    return model_heap_bytes(layout) + ledger_cost(layout->vector_bytes);
 }
 
 static bool read_source(const struct model *model, const struct vector_source *source, float *out,
                         uint32_t first, uint32_t count, sl_error *error)
 {
     if (source->tensor)
-        return tensor_read(model->blueprint->catalog, source->tensor, out, first, count, error);
+        return tensor_read(model->layout->catalog, source->tensor, out, first, count, error);
     for (uint32_t i = 0; i < count; i++)
         out[i] = source->constant;
     return true;
@@ -31,9 +30,9 @@ static bool read_source(const struct model *model, const struct vector_source *s
 /* In pieces, since the biases of a layer's experts take megabytes that the budget knows nothing of. */
 static bool load_vector(struct model *model, const struct vector_source *source, sl_error *error)
 {
-    enum { PIECE = 4 * CHUNK }; /* of each tap */
-    float stored[PIECE * CONVOLUTION_TAP_LIMIT] = {0}, values[PIECE];
-    uint32_t taps = MAX(source->taps, 1), length = source->vector.length / taps;
+    enum { PIECE = 4 * SUPER_BLOCK }; /* of each tap */
+    float stored[PIECE * CONV_KERNEL_LIMIT] = {0}, values[PIECE];
+    uint32_t taps = MAX(source->conv_kernel, 1), length = source->vector.length / taps;
     for (uint32_t first = 0; first < length; first += PIECE) {
         uint32_t count = MIN(length - first, PIECE);
         if (!read_source(model, source, stored, first * taps, count * taps, error))
@@ -51,45 +50,45 @@ static bool load_vector(struct model *model, const struct vector_source *source,
 
 static bool load_ropes(struct model *model, sl_error *error)
 {
-    const struct blueprint *blueprint = model->blueprint;
-    for (size_t reach = 0; reach < REACHES; reach++)
-        rope_frequencies(&model->description->ropes[reach], blueprint->short_rope, model->frequencies[reach]);
-    if (!blueprint->rope_divisors)
+    const struct model_layout *layout = model->layout;
+    for (size_t attn_kind = 0; attn_kind < ATTN_KINDS; attn_kind++)
+        rope_frequencies(&model->config->ropes[attn_kind], layout->short_rope, model->frequencies[attn_kind]);
+    if (!layout->rope_divisors)
         return true;
 
-    uint32_t pairs = model->description->ropes[REACH_ALL].columns / 2;
-    float divisors[HEAD_SIZE_LIMIT / 2];
-    if (!tensor_read(blueprint->catalog, blueprint->rope_divisors, divisors, 0, pairs, error))
+    uint32_t pairs = model->config->ropes[ATTN_FULL].dims / 2;
+    float divisors[HEAD_DIM_LIMIT / 2];
+    if (!tensor_read(layout->catalog, layout->rope_divisors, divisors, 0, pairs, error))
         return false;
-    for (size_t reach = 0; reach < REACHES; reach++)
-        for (uint32_t i = 0; i < pairs && !model->description->ropes[reach].undivided; i++)
-            model->frequencies[reach][i] /= divisors[i];
+    for (size_t attn_kind = 0; attn_kind < ATTN_KINDS; attn_kind++)
+        for (uint32_t i = 0; i < pairs && !model->config->ropes[attn_kind].undivided; i++)
+            model->frequencies[attn_kind][i] /= divisors[i];
     return true;
 }
 
 static bool load(struct model *model, struct source *source, sl_error *error)
 {
-    const struct blueprint *blueprint = model->blueprint;
-    model->vectors = model->device->allocate(model->device, blueprint->vector_bytes, error);
+    const struct model_layout *layout = model->layout;
+    model->vectors = model->device->allocate(model->device, layout->vector_bytes, error);
     if (!model->vectors)
         return false;
-    for (size_t i = 0; i < blueprint->vectors.count; i++)
-        if (!load_vector(model, &blueprint->vectors.items[i], error))
+    for (size_t i = 0; i < layout->vectors.count; i++)
+        if (!load_vector(model, &layout->vectors.items[i], error))
             return false;
     if (load_ropes(model, error))
-        model->store = store_open(&blueprint->inventory, source, model->device, model->ledger, error);
+        model->store = store_open(&layout->weight_index, source, model->device, model->ledger, error);
     return model->store != NULL;
 }
 
-struct model *model_open(const struct blueprint *blueprint, struct source *source, struct device *device,
+struct model *model_open(const struct model_layout *layout, struct source *source, struct device *device,
                          struct ledger *ledger, sl_error *error)
 {
     struct model *model = allocate(1, sizeof *model, error);
-    if (!model || !ledger_charge(ledger, model_heap_bytes(blueprint), error)) {
+    if (!model || !ledger_charge(ledger, model_heap_bytes(layout), error)) {
         free(model);
         return NULL;
     }
-    *model = (struct model){blueprint, &blueprint->description, device, .ledger = ledger,
+    *model = (struct model){layout, &layout->config, device, .ledger = ledger,
                             .spill_options.bytes_read = &source->bytes_requested};
     if (load(model, source, error))
         return model;
@@ -131,7 +130,7 @@ void model_close(struct model *model)
     spill_close(model->spill);
     store_close(model->store);
     model_drop_scratch(model);
-    model->device->release(model->device, model->vectors, model->blueprint->vector_bytes);
-    ledger_credit(model->ledger, model_heap_bytes(model->blueprint));
+    model->device->release(model->device, model->vectors, model->layout->vector_bytes);
+    ledger_credit(model->ledger, model_heap_bytes(model->layout));
     free(model);
 }

@@ -12,41 +12,41 @@ struct scratch {
 };
 
 /* The next spilled page that a pass has to ask for. */
-struct recall_cursor {
+struct kv_stream_cursor {
     uint32_t layer, run;
     size_t page; /* counted from the sequence's first */
 };
 
 struct model {
-    const struct blueprint *blueprint;
-    const struct description *description;
+    const struct model_layout *layout;
+    const struct model_config *config;
     struct device *device;
     struct ledger *ledger; /* the host's */
     struct store *store;
     buffer *vectors;
-    float frequencies[REACHES][HEAD_SIZE_LIMIT / 2];
+    float frequencies[ATTN_KINDS][HEAD_DIM_LIMIT / 2];
     struct scratch device_scratch, host_scratch;
     uint32_t roomy_passes; /* in a row that needed far less scratch than there is */
     struct rows logits;    /* in the scratch, as is the host's copy of one row */
     float *host_logits;
-    sl_token listed_tokens[SIFT_CAPACITY];
+    sl_token listed_tokens[TOP_K_CAPACITY];
 
     struct sequence *sequences; /* a list of all, since they share the KV budget */
     uint64_t kv_bytes;          /* of their pages in memory */
     struct evictor evictor;     /* frees pages that no sequence holds */
     struct spill_options spill_options;
     struct spill *spill; /* opened for the first page that goes to disk */
-    struct recall_cursor recall;
+    struct kv_stream_cursor kv_stream;
 };
 
 /* All the arguments must outlive the model. */
-struct model *model_open(const struct blueprint *blueprint, struct source *source, struct device *device,
+struct model *model_open(const struct model_layout *layout, struct source *source, struct device *device,
                          struct ledger *ledger, sl_error *error);
 void model_close(struct model *model);
 
 /* What model_open charges to the ledger besides the store's extents, and the host's part of that. */
-uint64_t model_bytes(const struct blueprint *blueprint);
-uint64_t model_heap_bytes(const struct blueprint *blueprint);
+uint64_t model_bytes(const struct model_layout *layout);
+uint64_t model_heap_bytes(const struct model_layout *layout);
 
 /* Makes each scratch at least this large, and gives back one that has been far larger for a while. */
 bool model_fit_scratch(struct model *model, uint64_t device_bytes, uint64_t host_bytes, sl_error *error);

@@ -12,9 +12,9 @@ static const struct {
 } usual[TENSOR_ROLES] = {
     [TENSOR_EMBEDDING] = {"token_embd", "embed_tokens"},
     [TENSOR_FINAL_NORM] = {"output_norm", "norm"},
-    [TENSOR_INPUTS_EMBEDDING] = {"per_layer_token_embd", "embed_tokens_per_layer"},
-    [TENSOR_INPUTS_PROJECTION] = {"per_layer_model_proj", "per_layer_model_projection"},
-    [TENSOR_INPUTS_NORM] = {"per_layer_proj_norm", "per_layer_projection_norm"},
+    [TENSOR_PER_LAYER_EMBEDDING] = {"per_layer_token_embd", "embed_tokens_per_layer"},
+    [TENSOR_PER_LAYER_PROJECTION] = {"per_layer_model_proj", "per_layer_model_projection"},
+    [TENSOR_PER_LAYER_NORM] = {"per_layer_proj_norm", "per_layer_projection_norm"},
     [TENSOR_MIXER_NORM] = {"attn_norm", "input_layernorm"},
     [TENSOR_MIXER_POST_NORM] = {"post_attention_norm", "post_self_attn_layernorm"},
     [TENSOR_FEED_FORWARD_NORM] = {"ffn_norm", "post_attention_layernorm"},
@@ -28,14 +28,14 @@ static const struct {
     [TENSOR_KEY_NORM] = {"attn_k_norm", "self_attn.k_norm"},
     [TENSOR_SINKS] = {"attn_sinks", "self_attn.sinks$"},
     [TENSOR_ATTENTION_GATE] = {"attn_gate", "self_attn.gate_proj"},
-    [TENSOR_LATENT_QUERY_DOWN] = {"attn_q_a", "self_attn.q_a_proj"},
-    [TENSOR_LATENT_QUERY_NORM] = {"attn_q_a_norm", "self_attn.q_a_layernorm"},
-    [TENSOR_LATENT_QUERY_UP] = {"attn_q_b", "self_attn.q_b_proj"},
-    [TENSOR_LATENT_DOWN] = {"attn_kv_a_mqa", "self_attn.kv_a_proj_with_mqa"},
-    [TENSOR_LATENT_NORM] = {"attn_kv_a_norm", "self_attn.kv_a_layernorm"},
-    [TENSOR_LATENT_UP] = {"attn_kv_b", "self_attn.kv_b_proj"},
-    [TENSOR_LATENT_KEYS] = {"attn_k_b", "self_attn.embed_q"},
-    [TENSOR_LATENT_VALUES] = {"attn_v_b", "self_attn.unembed_out"},
+    [TENSOR_MLA_QUERY_DOWN] = {"attn_q_a", "self_attn.q_a_proj"},
+    [TENSOR_MLA_QUERY_NORM] = {"attn_q_a_norm", "self_attn.q_a_layernorm"},
+    [TENSOR_MLA_QUERY_UP] = {"attn_q_b", "self_attn.q_b_proj"},
+    [TENSOR_MLA_DOWN] = {"attn_kv_a_mqa", "self_attn.kv_a_proj_with_mqa"},
+    [TENSOR_MLA_NORM] = {"attn_kv_a_norm", "self_attn.kv_a_layernorm"},
+    [TENSOR_MLA_UP] = {"attn_kv_b", "self_attn.kv_b_proj"},
+    [TENSOR_MLA_KEYS] = {"attn_k_b", "self_attn.embed_q"},
+    [TENSOR_MLA_VALUES] = {"attn_v_b", "self_attn.unembed_out"},
     [TENSOR_RECURRENT_INPUT] = {"attn_qkv", "linear_attn.in_proj_qkv"},
     [TENSOR_RECURRENT_DECAY] = {"ssm_alpha", "linear_attn.in_proj_a"},
     [TENSOR_RECURRENT_STRENGTH] = {"ssm_beta", "linear_attn.in_proj_b"},
@@ -60,11 +60,11 @@ static const struct {
     [TENSOR_SHARED_UP] = {"ffn_up_shexp", "mlp.shared_experts.up_proj"},
     [TENSOR_SHARED_DOWN] = {"ffn_down_shexp", "mlp.shared_experts.down_proj"},
     [TENSOR_SHARED_WEIGHT] = {"ffn_gate_inp_shexp", "mlp.shared_expert_gate"},
-    [TENSOR_NARROWING] = {"ffn_latent_down", "mixer.fc1_latent_proj"},
-    [TENSOR_WIDENING] = {"ffn_latent_up", "mixer.fc2_latent_proj"},
+    [TENSOR_MOE_LATENT_IN] = {"ffn_latent_down", "mixer.fc1_latent_proj"},
+    [TENSOR_MOE_LATENT_OUT] = {"ffn_latent_up", "mixer.fc2_latent_proj"},
     [TENSOR_ROUTER] = {"ffn_gate_inp", "mlp.gate"},
     [TENSOR_ROUTER_NORM] = {"ffn_gate_inp.scale$", "router.scale$"},
-    [TENSOR_CHOICE_BIAS] = {"exp_probs_b.bias$", "mlp.gate.e_score_correction_bias$"},
+    [TENSOR_SCORE_CORRECTION_BIAS] = {"exp_probs_b.bias$", "mlp.gate.e_score_correction_bias$"},
     [TENSOR_EXPERTS_GATE_UP] = {"ffn_gate_up_exps", "mlp.experts.gate_up_proj$"},
     [TENSOR_EXPERTS_GATE] = {"ffn_gate_exps", "mlp.experts.#.gate_proj|mlp.switch_mlp.gate_proj"},
     [TENSOR_EXPERTS_UP] = {"ffn_up_exps", "mlp.experts.#.up_proj|mlp.switch_mlp.up_proj"},
@@ -74,14 +74,14 @@ static const struct {
     [TENSOR_EXPERTS_NORM] = {"pre_ffw_norm_2", "pre_feedforward_layernorm_2"},
     [TENSOR_EXPERTS_POST_NORM] = {"post_ffw_norm_2", "post_feedforward_layernorm_2"},
     [TENSOR_SHARED_POST_NORM] = {"post_ffw_norm_1", "post_feedforward_layernorm_1"},
-    [TENSOR_INPUT_GATE] = {"inp_gate", "per_layer_input_gate"},
-    [TENSOR_INPUT_OUTPUT] = {"proj", "per_layer_projection"},
-    [TENSOR_INPUT_POST_NORM] = {"post_norm", "post_per_layer_input_norm"},
+    [TENSOR_PER_LAYER_GATE] = {"inp_gate", "per_layer_input_gate"},
+    [TENSOR_PER_LAYER_OUTPUT] = {"proj", "per_layer_projection"},
+    [TENSOR_PER_LAYER_POST_NORM] = {"post_norm", "post_per_layer_input_norm"},
     [TENSOR_LAYER_SCALE] = {"layer_output_scale", "layer_scalar$"},
     [TENSOR_OUTPUT] = {"output", "lm_head|language_model.lm_head"},
 };
 
-static void spell(const struct names *names, struct tensor_key key, const char *pattern, bool bare,
+static void spell(const struct tensor_names *names, struct tensor_key key, const char *pattern, bool bare,
                   char *name)
 {
     bool gguf = names->catalog->format == FORMAT_GGUF;
@@ -94,11 +94,11 @@ static void spell(const struct names *names, struct tensor_key key, const char *
     sprintf(name + length, "%s", bare ? (key.bias ? "_bias" : "") : (key.bias ? ".bias" : ".weight"));
 }
 
-const struct tensor *names_find(const struct names *names, struct tensor_key key, char expected[NAME_LIMIT])
+const struct tensor *tensor_names_find(const struct tensor_names *names, struct tensor_key key,
+                                       char expected[NAME_LIMIT])
 {
     bool gguf = names->catalog->format == FORMAT_GGUF;
-    const char *pattern =
-        (gguf ? names->description->gguf_names : names->description->checkpoint_names)[key.role];
+    const char *pattern = (gguf ? names->config->gguf_names : names->config->checkpoint_names)[key.role];
     if (!pattern)
         pattern = gguf ? usual[key.role].gguf : usual[key.role].checkpoint;
     *expected = '\0';
@@ -116,15 +116,15 @@ const struct tensor *names_find(const struct names *names, struct tensor_key key
     return NULL;
 }
 
-struct names names_for(const struct catalog *catalog, const struct description *description)
+struct tensor_names tensor_names_for(const struct catalog *catalog, const struct model_config *config)
 {
     static const char *const prefixes[] = {"model.", "model.language_model.", "language_model.model.",
                                            "backbone.", ""};
     char expected[NAME_LIMIT];
     for (size_t i = 0; i < COUNT_OF(prefixes); i++) {
-        struct names names = {catalog, description, prefixes[i]};
-        if (names_find(&names, (struct tensor_key){.role = TENSOR_EMBEDDING}, expected))
+        struct tensor_names names = {catalog, config, prefixes[i]};
+        if (tensor_names_find(&names, (struct tensor_key){.role = TENSOR_EMBEDDING}, expected))
             return names;
     }
-    return (struct names){catalog, description, catalog->format == FORMAT_GGUF ? "" : prefixes[0]};
+    return (struct tensor_names){catalog, config, catalog->format == FORMAT_GGUF ? "" : prefixes[0]};
 }

@@ -3,9 +3,9 @@
 
 #include "model/config.h"
 
-struct names {
+struct tensor_names {
     const struct catalog *catalog;
-    const struct description *description;
+    const struct model_config *config;
     const char *prefix; /* of the text model's tensors */
 };
 
@@ -17,7 +17,8 @@ struct tensor_key {
 
 enum { NAME_LIMIT = 160 };
 
-struct names names_for(const struct catalog *catalog, const struct description *description);
+struct tensor_names tensor_names_for(const struct catalog *catalog, const struct model_config *config);
 
 /* Returns NULL when there is none, and then `expected` holds the name that it would usually have. */
-const struct tensor *names_find(const struct names *names, struct tensor_key key, char expected[NAME_LIMIT]);
+const struct tensor *tensor_names_find(const struct tensor_names *names, struct tensor_key key,
+                                       char expected[NAME_LIMIT]);

@@ -7,4 +7,4 @@
 void rope_frequencies(const struct rope *rope, bool is_short, float *frequencies);
 
 /* One row for the `rotate` operation: the cosines, then the sines. */
-void rope_turns(const struct rope *rope, const float *frequencies, uint32_t position, float *turns);
+void rope_cos_sin(const struct rope *rope, const float *frequencies, uint32_t position, float *turns);

@@ -5,10 +5,10 @@
 
 #include <stdlib.h>
 
-static struct range stored_rows(const struct tensor *tensor, uint64_t row_bytes, uint64_t first,
-                                uint64_t count)
+static struct file_range stored_rows(const struct tensor *tensor, uint64_t row_bytes, uint64_t first,
+                                     uint64_t count)
 {
-    return (struct range){tensor->file, tensor->offset + first * row_bytes, count * row_bytes};
+    return (struct file_range){tensor->file, tensor->offset + first * row_bytes, count * row_bytes};
 }
 
 struct grouping tensor_grouping(const struct tensor *tensor, uint64_t first)
@@ -51,7 +51,7 @@ static bool read_columns(const struct catalog *catalog, struct slab slab, struct
     }
     row = weights_in(planes, 1, row.type, row.scales.grouping, 1, row.columns);
     if (ok)
-        reference_decode_row(out, &row, first, count);
+        reference_dequantize_row(out, &row, first, count);
     free(bytes);
     return ok;
 }
@@ -61,8 +61,8 @@ bool tensor_read(const struct catalog *catalog, const struct tensor *tensor, flo
 {
     struct weights row = {tensor->type, .columns = count, .scales.grouping = tensor->grouping};
     if (!tensor->scales) {
-        struct range range = {tensor->file, tensor->offset + dtype_bytes(tensor->type, first),
-                              dtype_bytes(tensor->type, count)};
+        struct file_range range = {tensor->file, tensor->offset + dtype_bytes(tensor->type, first),
+                                   dtype_bytes(tensor->type, count)};
         return read_columns(catalog, (struct slab){{range}}, row, out, 0, count, error);
     }
     row.columns = (uint32_t)tensor->shape[tensor->rank - 1];

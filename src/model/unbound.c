@@ -32,27 +32,27 @@ static bool is_beside_text_model(const char *name)
 
 static bool is_idle(const struct binder *binder, const char *name)
 {
-    const struct blueprint *blueprint = binder->blueprint;
+    const struct model_layout *layout = binder->layout;
     const char *inner = after(name, binder->names.prefix);
-    const char *layer = after(inner, blueprint->catalog->format == FORMAT_GGUF ? "blk." : "layers.");
+    const char *layer = after(inner, layout->catalog->format == FORMAT_GGUF ? "blk." : "layers.");
     if (has_any(name, idle_anywhere))
         return true;
     /* Layers that predict later tokens may be numbered on from the last that runs. */
     if (layer && isdigit((unsigned char)*layer))
-        return strtoull(layer, NULL, 10) >= stored_layer_count(binder->description);
-    return is_beside_text_model(name) || (blueprint->output_is_embedding && after(inner, "lm_head.weight"));
+        return strtoull(layer, NULL, 10) >= stored_layer_count(binder->config);
+    return is_beside_text_model(name) || (layout->output_is_embedding && after(inner, "lm_head.weight"));
 }
 
 void unbound_refuse(struct binder *binder)
 {
-    const struct catalog *catalog = binder->blueprint->catalog;
+    const struct catalog *catalog = binder->layout->catalog;
     for (size_t i = 0; i < catalog->tensor_count && !binder->failed; i++) {
         const struct tensor *tensor = &catalog->tensors[i];
         if (bind_has_taken(binder, tensor) || is_idle(binder, tensor->name))
             continue;
         error_set(binder->error, SL_ERROR_UNSUPPORTED,
                   "%s: the tensor %.100s is not supported in the family '%s'; use a model without it",
-                  catalog->path, tensor->name, binder->description->family);
+                  catalog->path, tensor->name, binder->config->family);
         binder->failed = true;
     }
 }

@@ -41,7 +41,7 @@ struct attention_weights {
 };
 
 struct recurrent_weights {
-    struct matrix input, decay, strength, gate, output;
+    struct matrix input, decay, beta, gate, output;
     struct vector convolution, convolution_bias, decay_bias, rates, skips, norm;
     uint32_t index; /* among the recurrent layers */
 };
@@ -54,19 +54,19 @@ struct mlp_weights {
 /* The parts of an expert's bundle. */
 enum { EXPERT_GATE, EXPERT_UP, EXPERT_DOWN };
 
-struct expert_weights {
-    struct matrix router, shared_weight, narrowing, widening;
-    enum dtype types[BUNDLE_PARTS];
-    struct grouping groupings[BUNDLE_PARTS];
+struct moe_weights {
+    struct matrix router, shared_weight, latent_in, latent_out;
+    enum dtype types[EXPERT_MATRICES];
+    struct grouping groupings[EXPERT_MATRICES];
     bool interleaved; /* the gate's part has the rows of gate and up in turn, and the up's is empty */
     uint32_t group;
-    struct vector biases[BUNDLE_PARTS], scales; /* expert by expert */
-    struct vector choice_bias, router_norm, norm, post_norm, shared_post_norm;
+    struct vector biases[EXPERT_MATRICES], scales; /* expert by expert */
+    struct vector e_score_correction_bias, router_norm, norm, post_norm, shared_post_norm;
     struct mlp_weights shared;
 };
 
 /* What a layer makes of its own embedding of the token. */
-struct input_weights {
+struct per_layer_embed_weights {
     struct matrix gate, output;
     struct vector post_norm;
 };
@@ -76,5 +76,5 @@ struct vector_source {
     const struct tensor *tensor; /* or NULL, where every element is the constant */
     float constant;
     bool add_one;
-    uint32_t taps; /* if not zero, the tensor is [columns][taps] and the vector [taps][columns] */
+    uint32_t conv_kernel; /* if not zero, the tensor is [columns][taps] and the vector [taps][columns] */
 };

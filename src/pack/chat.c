@@ -19,7 +19,7 @@ void pack_templates(const struct chat_source *source, struct gguf_writer *writer
     gguf_add_text(writer, tool_use, strlen(tool_use));
 }
 
-static bool mentions(const struct string *template, const char *name)
+static bool token_counts(const struct string *template, const char *name)
 {
     return template->items && strstr(template->items, name);
 }
@@ -28,7 +28,7 @@ static bool check_tokens(const struct chat_source *one, const struct chat_source
 {
     json_object_object_foreach(one->special_tokens, name, token)
     {
-        if ((mentions(&one->usual, name) || mentions(&one->with_tools, name)) &&
+        if ((token_counts(&one->usual, name) || token_counts(&one->with_tools, name)) &&
             !json_object_equal(token, json_member(other->special_tokens, name)))
             return UNWRITABLE(error, "the chat template's %.60s", name);
     }
@@ -41,11 +41,11 @@ bool pack_check_templates(const struct chat_source *original, const struct chat_
     return check_tokens(original, packed, error) && check_tokens(packed, original, error);
 }
 
-static bool pack_suppression(const struct catalog *catalog, uint32_t vocabulary, struct gguf_writer *writer,
+static bool pack_suppression(const struct catalog *catalog, uint32_t vocab_size, struct gguf_writer *writer,
                              sl_error *error)
 {
     struct tokens suppressed = {0};
-    bool ok = suppression_load(catalog, vocabulary, &suppressed, error);
+    bool ok = suppression_load(catalog, vocab_size, &suppressed, error);
     if (ok && suppressed.count) {
         writer->section = "tokenizer.ggml";
         gguf_put_array(writer, "suppress_tokens", CATALOG_INTEGERS, suppressed.count);
@@ -56,12 +56,12 @@ static bool pack_suppression(const struct catalog *catalog, uint32_t vocabulary,
     return ok;
 }
 
-bool pack_sampling(const struct catalog *catalog, uint32_t vocabulary, struct gguf_writer *writer,
+bool pack_sampling(const struct catalog *catalog, uint32_t vocab_size, struct gguf_writer *writer,
                    sl_error *error)
 {
     struct sampling sampling;
     if (!sampling_defaults(catalog, &sampling, error) ||
-        !pack_suppression(catalog, vocabulary, writer, error))
+        !pack_suppression(catalog, vocab_size, writer, error))
         return false;
     /* A reader takes llama.cpp's default for a setting that is left out. */
     writer->section = "general.sampling";

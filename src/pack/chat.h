@@ -10,5 +10,5 @@ void pack_templates(const struct chat_source *source, struct gguf_writer *writer
 bool pack_check_templates(const struct chat_source *original, const struct chat_source *packed,
                           sl_error *error);
 
-bool pack_sampling(const struct catalog *catalog, uint32_t vocabulary, struct gguf_writer *writer,
+bool pack_sampling(const struct catalog *catalog, uint32_t vocab_size, struct gguf_writer *writer,
                    sl_error *error);

@@ -64,10 +64,10 @@ const struct form *form_find(const char *model_type)
     return find(model_type, false);
 }
 
-const struct form *form_of(const struct description *description, sl_error *error)
+const struct form *form_of(const struct model_config *config, sl_error *error)
 {
-    const struct form *form = find(description->family, description->experts);
+    const struct form *form = find(config->family, config->experts);
     if (!form)
-        (void)UNWRITABLE(error, "the family '%s'", description->family);
+        (void)UNWRITABLE(error, "the family '%s'", config->family);
     return form;
 }

@@ -31,4 +31,4 @@ struct form {
 const struct form *form_find(const char *model_type);
 
 /* The same for a model, with the reason. */
-const struct form *form_of(const struct description *description, sl_error *error);
+const struct form *form_of(const struct model_config *config, sl_error *error);

@@ -4,7 +4,7 @@
 /* The roles of up and down follow that of the gate. */
 static void list_mlp(struct lister *l, const struct mlp_weights *w, enum tensor_role gate)
 {
-    if (l->description->fused_gate_up) {
+    if (l->config->fused_gate_up) {
         struct matrix both = w->gate;
         both.rows += w->up.rows;
         list_matrix(l, TENSOR_GATE_UP, both);
@@ -19,12 +19,12 @@ static void list_mlp(struct lister *l, const struct mlp_weights *w, enum tensor_
 static void list_stack(struct lister *l, enum tensor_role role, struct entry entry, uint32_t part,
                        uint32_t parts)
 {
-    const struct description *d = l->description;
+    const struct model_config *cfg = l->config;
     const struct tensor *first = list_find(l, entry.source.role);
     uint64_t weights = (uint64_t)entry.rows * entry.columns;
-    entry.stack = d->experts;
+    entry.stack = cfg->experts;
     entry.stride = first->rank == 3 ? parts * weights : 0;
-    if (d->transposed_experts) {
+    if (cfg->transposed_experts) {
         entry.ways = parts;
         entry.way = part;
         entry.transposed = first->type != DTYPE_FP4;
@@ -32,13 +32,13 @@ static void list_stack(struct lister *l, enum tensor_role role, struct entry ent
         entry.start = part * weights;
     }
     list_entry(l, role, entry, (uint32_t[]){entry.stack, entry.rows, entry.columns}, 3);
-    if (!d->expert_biases)
+    if (!cfg->expert_biases)
         return;
     /* Those of all the experts are one column, in which gate and up alternate as their matrices' columns do.
      */
     struct entry biases = entry;
     biases.source.bias = true;
-    biases.transposed = d->transposed_experts;
+    biases.transposed = cfg->transposed_experts;
     biases.rows *= biases.stack;
     biases.stack = biases.columns = 1;
     list_entry(l, role, biases, (uint32_t[]){entry.stack, entry.rows}, 2);
@@ -46,13 +46,14 @@ static void list_stack(struct lister *l, enum tensor_role role, struct entry ent
 
 static void list_stacks(struct lister *l)
 {
-    const struct description *d = l->description;
-    uint32_t inner = d->expert_width, outer = expert_row_width(d);
+    const struct model_config *cfg = l->config;
+    uint32_t inner = cfg->moe_intermediate_size, outer = expert_row_width(cfg);
     bool fused = list_find(l, TENSOR_EXPERTS_GATE_UP);
     if (fused && l->form->takes & FORM_FUSED_EXPERTS) {
         list_stack(l, TENSOR_EXPERTS_GATE_UP, entry_of(TENSOR_EXPERTS_GATE_UP, 2 * inner, outer), 0, 1);
     } else {
-        for (unsigned part = d->mlp_form == MLP_GATED ? EXPERT_GATE : EXPERT_UP; part <= EXPERT_UP; part++) {
+        for (unsigned part = cfg->mlp_form == MLP_GATED ? EXPERT_GATE : EXPERT_UP; part <= EXPERT_UP;
+             part++) {
             enum tensor_role role = TENSOR_EXPERTS_GATE + part;
             list_stack(l, role, entry_of(fused ? TENSOR_EXPERTS_GATE_UP : role, inner, outer),
                        fused ? part : 0, fused ? 2 : 1);
@@ -61,17 +62,17 @@ static void list_stacks(struct lister *l)
     list_stack(l, TENSOR_EXPERTS_DOWN, entry_of(TENSOR_EXPERTS_DOWN, outer, inner), 0, 1);
 }
 
-static void list_experts(struct lister *l, const struct expert_weights *w)
+static void list_experts(struct lister *l, const struct moe_weights *w)
 {
-    bool own_norms = l->description->expert_norms;
+    bool own_norms = l->config->expert_norms;
     list_matrix(l, TENSOR_ROUTER, w->router);
-    list_vector(l, TENSOR_CHOICE_BIAS, w->choice_bias);
+    list_vector(l, TENSOR_SCORE_CORRECTION_BIAS, w->e_score_correction_bias);
     list_mlp(l, &w->shared, own_norms ? TENSOR_GATE : TENSOR_SHARED_GATE);
     if (w->shared_weight.rows) /* a vector in GGUF */
         list_entry(l, TENSOR_SHARED_WEIGHT, entry_of(TENSOR_SHARED_WEIGHT, w->shared_weight.columns, 1),
                    &w->shared_weight.columns, 1);
-    list_matrix(l, TENSOR_NARROWING, w->narrowing);
-    list_matrix(l, TENSOR_WIDENING, w->widening);
+    list_matrix(l, TENSOR_MOE_LATENT_IN, w->latent_in);
+    list_matrix(l, TENSOR_MOE_LATENT_OUT, w->latent_out);
     if (own_norms) {
         list_vector(l, TENSOR_ROUTER_NORM, w->router_norm);
         list_vector(l, TENSOR_EXPERTS_NORM, w->norm);
@@ -84,8 +85,8 @@ static void list_experts(struct lister *l, const struct expert_weights *w)
 
 void list_feed_forward(struct lister *l, const struct layer *layer)
 {
-    if (layer->is.blocks[FEED_FORWARD] == BLOCK_EXPERTS)
-        list_experts(l, &layer->experts);
-    else if (layer->is.blocks[FEED_FORWARD] == BLOCK_MLP)
+    if (layer->config.blocks[FEED_FORWARD] == BLOCK_MOE)
+        list_experts(l, &layer->moe);
+    else if (layer->config.blocks[FEED_FORWARD] == BLOCK_MLP)
         list_mlp(l, &layer->mlp, TENSOR_GATE);
 }

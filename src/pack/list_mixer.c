@@ -26,13 +26,13 @@ static void list_attention(struct lister *l, const struct attention_weights *w)
 /* GGUF parts each head's keys from its values, and transposes the keys so that a query absorbs them. */
 static void list_latent_heads(struct lister *l)
 {
-    const struct description *d = l->description;
-    bool fused = !list_find(l, TENSOR_LATENT_KEYS);
+    const struct model_config *cfg = l->config;
+    bool fused = !list_find(l, TENSOR_MLA_KEYS);
     struct entry keys =
-        entry_of(fused ? TENSOR_LATENT_UP : TENSOR_LATENT_KEYS, d->latent_width, d->unturned_size);
+        entry_of(fused ? TENSOR_MLA_UP : TENSOR_MLA_KEYS, cfg->kv_lora_rank, cfg->qk_nope_head_dim);
     struct entry values =
-        entry_of(fused ? TENSOR_LATENT_UP : TENSOR_LATENT_VALUES, d->value_size, d->latent_width);
-    keys.stack = values.stack = d->heads;
+        entry_of(fused ? TENSOR_MLA_UP : TENSOR_MLA_VALUES, cfg->v_head_dim, cfg->kv_lora_rank);
+    keys.stack = values.stack = cfg->heads;
     keys.stride = (uint64_t)keys.rows * keys.columns;
     values.stride = (uint64_t)values.rows * values.columns;
     if (fused) {
@@ -41,17 +41,17 @@ static void list_latent_heads(struct lister *l)
         values.start = keys.stride;
         keys.stride = values.stride += keys.stride;
     }
-    list_entry(l, TENSOR_LATENT_KEYS, keys, (uint32_t[]){d->heads, keys.rows, keys.columns}, 3);
-    list_entry(l, TENSOR_LATENT_VALUES, values, (uint32_t[]){d->heads, values.rows, values.columns}, 3);
+    list_entry(l, TENSOR_MLA_KEYS, keys, (uint32_t[]){cfg->heads, keys.rows, keys.columns}, 3);
+    list_entry(l, TENSOR_MLA_VALUES, values, (uint32_t[]){cfg->heads, values.rows, values.columns}, 3);
 }
 
 static void list_latent(struct lister *l, const struct attention_weights *w)
 {
-    list_matrix(l, TENSOR_LATENT_DOWN, w->key);
-    list_vector(l, TENSOR_LATENT_NORM, w->key_norm);
-    list_matrix(l, TENSOR_LATENT_QUERY_DOWN, w->query_down);
-    list_vector(l, TENSOR_LATENT_QUERY_NORM, w->query_norm);
-    list_matrix(l, w->query_down.rows ? TENSOR_LATENT_QUERY_UP : TENSOR_QUERY, w->query);
+    list_matrix(l, TENSOR_MLA_DOWN, w->key);
+    list_vector(l, TENSOR_MLA_NORM, w->key_norm);
+    list_matrix(l, TENSOR_MLA_QUERY_DOWN, w->query_down);
+    list_vector(l, TENSOR_MLA_QUERY_NORM, w->query_norm);
+    list_matrix(l, w->query_down.rows ? TENSOR_MLA_QUERY_UP : TENSOR_QUERY, w->query);
     list_latent_heads(l);
     list_matrix(l, TENSOR_ATTENTION_OUTPUT, w->output);
 }
@@ -68,9 +68,9 @@ static void list_numbers(struct lister *l, enum tensor_role role, struct tiling 
 
 static void list_convolution(struct lister *l, const struct recurrent_weights *w, struct tiling columns)
 {
-    uint32_t taps = l->description->taps;
+    uint32_t taps = l->config->conv_kernel;
     columns.first *= taps;
-    columns.head_size *= taps;
+    columns.head_dim *= taps;
     list_numbers(l, TENSOR_RECURRENT_CONVOLUTION, columns, (uint32_t[]){w->convolution.length / taps, taps},
                  2);
     if (w->convolution_bias.length)
@@ -79,17 +79,17 @@ static void list_convolution(struct lister *l, const struct recurrent_weights *w
 
 static void list_delta(struct lister *l, const struct recurrent_weights *w)
 {
-    struct memory_shape m = l->description->memory;
-    struct tiling heads = {.head_size = 1, .key_heads = m.key_heads, .group = m.value_heads / m.key_heads};
+    struct ssm_shape m = l->config->ssm;
+    struct tiling heads = {.head_dim = 1, .key_heads = m.key_heads, .group = m.value_heads / m.key_heads};
     struct tiling values = heads;
-    values.head_size = m.value_size;
+    values.head_dim = m.value_dim;
     struct tiling inputs = values, outputs = values;
-    inputs.first = 2 * m.key_heads * m.key_size;
+    inputs.first = 2 * m.key_heads * m.key_dim;
     outputs.of_columns = true;
 
     list_tiled(l, TENSOR_RECURRENT_INPUT, w->input, inputs);
     list_tiled(l, TENSOR_RECURRENT_DECAY, w->decay, heads);
-    list_tiled(l, TENSOR_RECURRENT_STRENGTH, w->strength, heads);
+    list_tiled(l, TENSOR_RECURRENT_STRENGTH, w->beta, heads);
     list_tiled(l, TENSOR_RECURRENT_GATE, w->gate, values);
     list_convolution(l, w, inputs);
     list_numbers(l, TENSOR_RECURRENT_DECAY_BIAS, heads, &m.value_heads, 1);
@@ -102,7 +102,7 @@ static void list_delta(struct lister *l, const struct recurrent_weights *w)
 static void list_convolved(struct lister *l, const struct recurrent_weights *w)
 {
     struct matrix all = w->input;
-    all.rows += w->gate.rows + w->strength.rows;
+    all.rows += w->gate.rows + w->beta.rows;
     list_matrix(l, TENSOR_RECURRENT_INPUT, all);
     list_convolution(l, w, (struct tiling){0});
     list_matrix(l, TENSOR_RECURRENT_OUTPUT, w->output);
@@ -110,7 +110,7 @@ static void list_convolved(struct lister *l, const struct recurrent_weights *w)
 
 static void list_mamba(struct lister *l, const struct recurrent_weights *w)
 {
-    struct memory_shape m = l->description->memory;
+    struct ssm_shape m = l->config->ssm;
     struct tiling none = {0};
     list_convolved(l, w);
     list_vector(l, TENSOR_RECURRENT_DECAY_BIAS, w->decay_bias);
@@ -121,12 +121,12 @@ static void list_mamba(struct lister *l, const struct recurrent_weights *w)
 
 void list_mixer(struct lister *l, const struct layer *layer)
 {
-    switch (layer->is.blocks[MIXER]) {
+    switch (layer->config.blocks[MIXER]) {
     case BLOCK_ATTENTION: list_attention(l, &layer->attention); break;
-    case BLOCK_LATENT: list_latent(l, &layer->attention); break;
-    case BLOCK_DELTA: list_delta(l, &layer->recurrent); break;
+    case BLOCK_MLA: list_latent(l, &layer->attention); break;
+    case BLOCK_GATED_DELTANET: list_delta(l, &layer->recurrent); break;
     case BLOCK_MAMBA: list_mamba(l, &layer->recurrent); break;
-    case BLOCK_SHORT_CONVOLUTION: list_convolved(l, &layer->recurrent); break;
+    case BLOCK_SHORT_CONV: list_convolved(l, &layer->recurrent); break;
     default: break;
     }
 }

@@ -6,7 +6,8 @@
 static const struct tensor *find(const struct lister *l, enum tensor_role role, bool bias)
 {
     char expected[NAME_LIMIT];
-    return names_find(&l->manifest->source, (struct tensor_key){role, l->layer, .bias = bias}, expected);
+    return tensor_names_find(&l->manifest->source, (struct tensor_key){role, l->layer, .bias = bias},
+                             expected);
 }
 
 const struct tensor *list_find(const struct lister *l, enum tensor_role role)
@@ -18,7 +19,7 @@ static void name_in_gguf(const struct lister *l, struct tensor_key key, char nam
 {
     /* Looking a tensor up in an empty catalog gives the name that it should have. */
     static const struct catalog empty = {.format = FORMAT_GGUF};
-    names_find(&(struct names){&empty, l->description, ""}, key, name);
+    tensor_names_find(&(struct tensor_names){&empty, l->config, ""}, key, name);
 }
 
 void list_entry(struct lister *l, enum tensor_role role, struct entry entry, const uint32_t *shape,
@@ -33,26 +34,25 @@ void list_entry(struct lister *l, enum tensor_role role, struct entry entry, con
         return;
     }
     struct tensor_key key = {role, l->layer, .bias = entry.source.bias}, use = key;
-    if (role == TENSOR_EMBEDDING && l->blueprint->output_is_embedding)
+    if (role == TENSOR_EMBEDDING && l->layout->output_is_embedding)
         use.role = TENSOR_OUTPUT;
     entry.source.layer = l->layer;
 
     entry.from = tensor->type;
-    entry.to = in_mxfp4 ? DTYPE_MXFP4
-               : entry.columns == 1
-                   ? DTYPE_F32
-                   : mixture_choose(l->mixture, l->description, use, entry.from, entry.columns);
+    entry.to = in_mxfp4             ? DTYPE_MXFP4
+               : entry.columns == 1 ? DTYPE_F32
+                                    : mixture_choose(l->mixture, l->config, use, entry.from, entry.columns);
     char name[NAME_LIMIT];
     name_in_gguf(l, key, name);
     entry.offset = gguf_put_tensor(l->writer, name, entry.to, shape, rank);
     l->failed = !ARRAY_PUSH(&l->manifest->entries, entry, l->error);
 }
 
-static bool adds_one(const struct blueprint *blueprint, struct vector vector)
+static bool adds_one(const struct model_layout *layout, struct vector vector)
 {
-    for (size_t i = 0; i < blueprint->vectors.count; i++)
-        if (blueprint->vectors.items[i].vector.offset == vector.offset)
-            return blueprint->vectors.items[i].add_one;
+    for (size_t i = 0; i < layout->vectors.count; i++)
+        if (layout->vectors.items[i].vector.offset == vector.offset)
+            return layout->vectors.items[i].add_one;
     return false;
 }
 
@@ -61,7 +61,7 @@ void list_vector(struct lister *l, enum tensor_role role, struct vector vector)
     if (!vector.length)
         return;
     struct entry entry = entry_of(role, vector.length, 1);
-    entry.change = adds_one(l->blueprint, vector) ? CHANGE_ADD_ONE : CHANGE_NONE;
+    entry.change = adds_one(l->layout, vector) ? CHANGE_ADD_ONE : CHANGE_NONE;
     list_entry(l, role, entry, &vector.length, 1);
 }
 

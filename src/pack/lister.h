@@ -6,8 +6,8 @@
 
 struct lister {
     struct manifest *manifest;
-    const struct blueprint *blueprint;
-    const struct description *description;
+    const struct model_layout *layout;
+    const struct model_config *config;
     const struct form *form;
     const struct mixture *mixture;
     struct gguf_writer *writer;

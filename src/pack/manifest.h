@@ -7,7 +7,7 @@
 
 /* Value heads that the checkpoint groups by their key head, and that take the key heads in turn in GGUF. */
 struct tiling {
-    uint32_t first, head_size, key_heads, group; /* a size of 0 for no change */
+    uint32_t first, head_dim, key_heads, group; /* a size of 0 for no change */
     bool of_columns;
 };
 
@@ -29,7 +29,7 @@ struct entry {
 };
 
 struct manifest {
-    struct names source;
+    struct tensor_names source;
     struct ARRAY_OF(struct entry) entries;
     /* The tensors that the checkpoint does not hold. */
     struct divisors divisors[DIVISOR_LIST_LIMIT];
@@ -38,5 +38,5 @@ struct manifest {
 
 /* Fills in a zeroed manifest, which refers to the blueprint, and lists its tensors in the header. The caller
  * frees its entries, after a failure too. */
-bool manifest_make(struct manifest *manifest, const struct blueprint *blueprint, const struct form *form,
+bool manifest_make(struct manifest *manifest, const struct model_layout *layout, const struct form *form,
                    const struct mixture *mixture, struct gguf_writer *writer, sl_error *error);

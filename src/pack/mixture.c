@@ -32,25 +32,27 @@ uint32_t mixture_file_type(const struct mixture *mixture, enum dtype original)
 
 /* The output is, and so are values and down projections in the first and last eighth of the layers and in
  * every third between. */
-static bool is_sensitive(const struct description *d, struct tensor_key key)
+static bool is_sensitive(const struct model_config *cfg, struct tensor_key key)
 {
-    uint32_t layers = d->layer_count;
-    bool values = key.role == TENSOR_VALUE || key.role == TENSOR_QUERY_KEY_VALUE ||
-                  (key.role == TENSOR_RECURRENT_INPUT && d->layers[key.layer].blocks[MIXER] == BLOCK_DELTA);
+    uint32_t layers = cfg->layer_count;
+    bool values =
+        key.role == TENSOR_VALUE || key.role == TENSOR_QUERY_KEY_VALUE ||
+        (key.role == TENSOR_RECURRENT_INPUT && cfg->layers[key.layer].blocks[MIXER] == BLOCK_GATED_DELTANET);
     bool down = key.role == TENSOR_DOWN || key.role == TENSOR_SHARED_DOWN || key.role == TENSOR_EXPERTS_DOWN;
     if (!values && !down)
         return key.role == TENSOR_OUTPUT;
     return key.layer < layers / 8 || key.layer >= layers * 7 / 8 || (key.layer - layers / 8) % 3 == 2;
 }
 
-static enum dtype preferred(const struct mixture *mixture, const struct description *d, struct tensor_key key)
+static enum dtype preferred(const struct mixture *mixture, const struct model_config *cfg,
+                            struct tensor_key key)
 {
     /* Beside a few large experts, as Mixtral has, more bits for attention cost next to nothing. */
-    if (d->experts == 8 && (key.role == TENSOR_KEY || key.role == TENSOR_VALUE))
+    if (cfg->experts == 8 && (key.role == TENSOR_KEY || key.role == TENSOR_VALUE))
         return DTYPE_Q8_0;
-    if (d->experts == 8 && key.role == TENSOR_ATTENTION_OUTPUT)
+    if (cfg->experts == 8 && key.role == TENSOR_ATTENTION_OUTPUT)
         return mixture->finer;
-    return is_sensitive(d, key) ? mixture->finer : mixture->usual;
+    return is_sensitive(cfg, key) ? mixture->finer : mixture->usual;
 }
 
 static bool fits(enum dtype type, uint32_t columns)
@@ -58,14 +60,14 @@ static bool fits(enum dtype type, uint32_t columns)
     return columns % dtypes[type].block_length == 0;
 }
 
-enum dtype mixture_choose(const struct mixture *mixture, const struct description *description,
+enum dtype mixture_choose(const struct mixture *mixture, const struct model_config *config,
                           struct tensor_key key, enum dtype original, uint32_t columns)
 {
     if (key.role == TENSOR_ROUTER)
         return DTYPE_F32;
-    if (!mixture->name || key.role == TENSOR_INPUTS_PROJECTION || !fits(DTYPE_Q8_0, columns))
+    if (!mixture->name || key.role == TENSOR_PER_LAYER_PROJECTION || !fits(DTYPE_Q8_0, columns))
         return original;
-    enum dtype type = preferred(mixture, description, key);
+    enum dtype type = preferred(mixture, config, key);
     if (fits(type, columns))
         return type;
     return type == DTYPE_Q4_K ? DTYPE_Q5_0 : DTYPE_Q8_0;

@@ -15,5 +15,5 @@ const struct mixture *mixture_find(const char *name, sl_error *error);
 uint32_t mixture_file_type(const struct mixture *mixture, enum dtype original);
 
 /* A tied embedding counts as TENSOR_OUTPUT. */
-enum dtype mixture_choose(const struct mixture *mixture, const struct description *description,
+enum dtype mixture_choose(const struct mixture *mixture, const struct model_config *config,
                           struct tensor_key key, enum dtype original, uint32_t columns);

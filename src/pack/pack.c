@@ -15,39 +15,39 @@ struct packing {
     const struct catalog *catalog;
     const struct tokenizer *tokenizer;
     const struct mixture *mixture;
-    struct blueprint *blueprint;
+    struct model_layout *layout;
     const struct form *form;
     struct chat_source chat;
     struct manifest manifest;
     struct gguf_writer writer;
     struct staged file;
-    struct description packed; /* as the header gives it back */
+    struct model_config packed; /* as the header gives it back */
 };
 
 static bool compose_header(struct packing *p, sl_error *error)
 {
-    const struct blueprint *blueprint = p->blueprint;
-    const struct form *form = p->form = form_of(&blueprint->description, error);
+    const struct model_layout *layout = p->layout;
+    const struct form *form = p->form = form_of(&layout->config, error);
     if (!form)
         return false;
     struct gguf_writer *writer = &p->writer;
     gguf_start(writer, error);
     gguf_put_name(writer, "architecture", form->family->architecture);
     gguf_put_name(writer, "type", "model");
-    gguf_put_count(writer, "file_type", mixture_file_type(p->mixture, blueprint->output.type));
+    gguf_put_count(writer, "file_type", mixture_file_type(p->mixture, layout->output.type));
     gguf_put_count(writer, "quantization_version", QUANTIZATION_VERSION);
     pack_templates(&p->chat, writer);
-    return pack_settings(blueprint, form, writer, error) &&
-           pack_sampling(p->catalog, blueprint->vocabulary, writer, error) &&
-           tokenizer_save(p->tokenizer, blueprint->vocabulary, p->chat.special_tokens, writer, error) &&
-           manifest_make(&p->manifest, blueprint, form, p->mixture, writer, error) && gguf_finish(writer);
+    return pack_settings(layout, form, writer, error) &&
+           pack_sampling(p->catalog, layout->vocab_size, writer, error) &&
+           tokenizer_save(p->tokenizer, layout->vocab_size, p->chat.special_tokens, writer, error) &&
+           manifest_make(&p->manifest, layout, form, p->mixture, writer, error) && gguf_finish(writer);
 }
 
 static bool has_every_tensor(const struct catalog *catalog, sl_error *error)
 {
-    struct blueprint *blueprint = blueprint_create(catalog, error);
-    bool whole = blueprint != NULL;
-    blueprint_free(blueprint);
+    struct model_layout *layout = layout_create(catalog, error);
+    bool whole = layout != NULL;
+    layout_free(layout);
     return whole;
 }
 
@@ -56,8 +56,8 @@ static bool read_back(struct packing *p, sl_error *error)
     struct catalog *catalog = catalog_open(staged_path(&p->file), error);
     struct tokenizer *tokenizer = catalog ? tokenizer_load(catalog, error) : NULL;
     struct chat_source chat = {0};
-    bool ok = tokenizer && describe(catalog, &p->packed, error) &&
-              pack_check_settings(&p->blueprint->description, &p->packed, error) &&
+    bool ok = tokenizer && config_read(catalog, &p->packed, error) &&
+              pack_check_settings(&p->layout->config, &p->packed, error) &&
               has_every_tensor(catalog, error) && tokenizer_check_saved(p->tokenizer, tokenizer, error) &&
               chat_source_load(catalog, tokenizer, &chat, error) &&
               pack_check_templates(&p->chat, &chat, error);
@@ -76,11 +76,11 @@ static bool blame_model(const struct packing *p, sl_error *error)
 
 static void tell_differences(const struct packing *p, const sl_observer *observer)
 {
-    const struct description *d = &p->blueprint->description;
-    if (pack_window_is_ignored(d, p->form))
+    const struct model_config *cfg = &p->layout->config;
+    if (pack_window_is_ignored(cfg, p->form))
         observer_notice(observer,
                         "llama.cpp ignores this model's sliding window, and will differ beyond %u tokens",
-                        d->window);
+                        cfg->window);
     if (tokenizer_has_prepend_scheme(p->tokenizer))
         observer_notice(observer,
                         "llama.cpp ignores this tokenizer's prepend_scheme, and will put a space before all "
@@ -101,14 +101,14 @@ static bool write_file(struct packing *p, const char *path, const sl_pack_option
     if (p->catalog->headers_only)
         return true;
 
-    const struct description *d = &p->blueprint->description;
+    const struct model_config *cfg = &p->layout->config;
     tell_differences(p, options->observer);
     struct copy copy = {
         .catalog = p->catalog,
         .manifest = &p->manifest,
         .file = &p->file,
         .data_start = header->count,
-        .interleaved_head = p->packed.pairing == d->pairing ? 0 : d->head_size,
+        .interleaved_head = p->packed.rope_style == cfg->rope_style ? 0 : cfg->head_dim,
         .threads = options->threads,
         .observer = options->observer,
     };
@@ -124,13 +124,13 @@ bool pack(const struct catalog *catalog, const struct tokenizer *tokenizer, cons
                     catalog->path);
     struct packing p = {catalog, tokenizer, .mixture = mixture_find(options->quantize, error)};
     if (p.mixture && destination_check(path, options->replace, error))
-        p.blueprint = blueprint_create(catalog, error);
-    bool ok = p.blueprint && chat_source_load(catalog, tokenizer, &p.chat, error) &&
+        p.layout = layout_create(catalog, error);
+    bool ok = p.layout && chat_source_load(catalog, tokenizer, &p.chat, error) &&
               write_file(&p, path, options, error);
     staged_close(&p.file);
     free(p.writer.header.items);
     free(p.manifest.entries.items);
     chat_source_free(&p.chat);
-    blueprint_free(p.blueprint);
+    layout_free(p.layout);
     return ok;
 }

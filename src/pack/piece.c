@@ -70,7 +70,7 @@ static bool convert_row(const struct entry *entry, uint8_t *out, const uint8_t *
     if (entry->to == entry->from)
         memcpy(out, in, bytes_of(entry, entry->to, 1));
     else if (entry->to == DTYPE_F32)
-        reference_decode((float *)out, entry->from, in, entry->columns);
+        reference_dequantize((float *)out, entry->from, in, entry->columns);
     else
         return quantize(out, entry->to, in, entry->from, entry->columns);
     if (entry->change != CHANGE_NONE)
@@ -90,7 +90,7 @@ static struct origin origin_of(const struct copy *copy, const struct entry *entr
     struct tensor_key key = entry->source;
     key.expert = matrix;
     char expected[NAME_LIMIT];
-    const struct tensor *tensor = names_find(&copy->manifest->source, key, expected);
+    const struct tensor *tensor = tensor_names_find(&copy->manifest->source, key, expected);
     uint64_t before = entry->start + matrix * entry->stride;
     return (struct origin){tensor, &copy->catalog->files[tensor->file],
                            tensor->offset + dtype_bytes(entry->from, before)};
@@ -126,11 +126,11 @@ static bool read_transposed(struct origin origin, struct piece rows, struct work
 /* Where a row or a column comes from. */
 static uint32_t untiled(struct tiling tiling, uint32_t index)
 {
-    if (!tiling.head_size || index < tiling.first)
+    if (!tiling.head_dim || index < tiling.first)
         return index;
-    uint32_t head = (index - tiling.first) / tiling.head_size;
+    uint32_t head = (index - tiling.first) / tiling.head_dim;
     uint32_t source = head % tiling.key_heads * tiling.group + head / tiling.key_heads;
-    return index - head * tiling.head_size + source * tiling.head_size;
+    return index - head * tiling.head_dim + source * tiling.head_dim;
 }
 
 static void tile_columns(struct piece rows, struct worker *worker)
@@ -139,9 +139,9 @@ static void tile_columns(struct piece rows, struct worker *worker)
     uint64_t size = dtype_bytes(entry->from, 1), row_bytes = size * entry->columns;
     for (uint8_t *row = worker->in; row < worker->in + rows.count * row_bytes; row += row_bytes) {
         memcpy(worker->spare, row, row_bytes);
-        for (uint32_t column = 0; column < entry->columns; column += entry->tiling.head_size)
+        for (uint32_t column = 0; column < entry->columns; column += entry->tiling.head_dim)
             memcpy(row + column * size, worker->spare + untiled(entry->tiling, column) * size,
-                   entry->tiling.head_size * size);
+                   entry->tiling.head_dim * size);
     }
 }
 
@@ -206,7 +206,7 @@ static bool fill_tiled(const struct copy *copy, struct piece piece, struct worke
         run.row = untiled(tiling, row);
         run.count = MIN(piece.count - done, row < tiling.first
                                                 ? tiling.first - row
-                                                : tiling.head_size - (row - tiling.first) % tiling.head_size);
+                                                : tiling.head_dim - (row - tiling.first) % tiling.head_dim);
         if (!convert(copy, run, worker->out + bytes_of(entry, entry->to, done), 1, worker))
             return false;
     }
@@ -217,7 +217,7 @@ bool piece_fill(const struct copy *copy, struct piece piece, struct worker *work
 {
     if (piece.entry->from == DTYPE_FP4)
         return fill_mxfp4(copy, piece, worker);
-    if (piece.entry->tiling.head_size && !piece.entry->tiling.of_columns)
+    if (piece.entry->tiling.head_dim && !piece.entry->tiling.of_columns)
         return fill_tiled(copy, piece, worker);
     uint32_t head = head_of(copy, piece.entry);
     if (!head)

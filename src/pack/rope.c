@@ -10,24 +10,24 @@
 
 static bool is_divided(const struct rope *rope)
 {
-    return rope->scaling == ROPE_LLAMA3 || rope->still_pairs;
+    return rope->scaling == ROPE_LLAMA3 || rope->nope_pairs;
 }
 
-bool pack_rope(const struct description *d, const struct form *form, struct gguf_writer *writer,
+bool pack_rope(const struct model_config *cfg, const struct form *form, struct gguf_writer *writer,
                sl_error *error)
 {
-    const struct rope *rope = &d->ropes[REACH_ALL];
+    const struct rope *rope = &cfg->ropes[ATTN_FULL];
     if (rope->scaling == ROPE_NONE)
         return true;
     gguf_put_count(writer, "rope.dimension_count",
-                   form->takes & FORM_PARTIAL_ROPE ? rope->columns : d->head_size);
-    gguf_put_float(writer, "rope.freq_base", (float)rope->base);
-    if (d->ropes[REACH_WINDOW].undivided)
-        gguf_put_float(writer, "rope.freq_base_swa", (float)d->ropes[REACH_WINDOW].base);
+                   form->takes & FORM_PARTIAL_ROPE ? rope->dims : cfg->head_dim);
+    gguf_put_float(writer, "rope.freq_base", (float)rope->theta);
+    if (cfg->ropes[ATTN_SLIDING].undivided)
+        gguf_put_float(writer, "rope.freq_base_swa", (float)cfg->ropes[ATTN_SLIDING].theta);
     if (is_divided(rope))
         return form->takes & FORM_ROPE_DIVISORS ||
                UNWRITABLE(error, "RoPE scaling of type '%s' in this family",
-                          rope->still_pairs ? "proportional" : "llama3");
+                          rope->nope_pairs ? "proportional" : "llama3");
 
     if (rope->scaling == ROPE_LINEAR || rope->scaling == ROPE_YARN) {
         gguf_put_name(writer, "rope.scaling.type", rope->scaling == ROPE_YARN ? "yarn" : "linear");
@@ -38,7 +38,7 @@ bool pack_rope(const struct description *d, const struct form *form, struct gguf
                        (uint32_t)fmin(ceil(rope->original_context), UINT32_MAX));
     if (rope->scaling != ROPE_LONG)
         return true;
-    gguf_put_float(writer, "rope.scaling.attn_factor", (float)rope->amplitude);
+    gguf_put_float(writer, "rope.scaling.attn_factor", (float)rope->attention_factor);
     return form->takes & FORM_LONG_ROPE || UNWRITABLE(error, "LongRoPE in this family");
 }
 
@@ -52,10 +52,10 @@ static struct divisors listed(const char *name, const json_object *list)
 
 static struct divisors derived(const struct rope *rope)
 {
-    struct divisors divisors = {ROPE_DIVISORS, .count = rope->columns / 2};
-    float scaled[HEAD_SIZE_LIMIT / 2];
+    struct divisors divisors = {ROPE_DIVISORS, .count = rope->dims / 2};
+    float scaled[HEAD_DIM_LIMIT / 2];
     rope_frequencies(rope, false, scaled);
-    rope_frequencies(&(struct rope){.columns = rope->columns, .base = rope->base}, false, divisors.values);
+    rope_frequencies(&(struct rope){.dims = rope->dims, .theta = rope->theta}, false, divisors.values);
     for (uint32_t pair = 0; pair < divisors.count; pair++)
         divisors.values[pair] = scaled[pair] ? divisors.values[pair] / scaled[pair] : STILL;
     return divisors;
@@ -75,12 +75,12 @@ unsigned pack_rope_divisors(const struct rope *rope, struct divisors lists[DIVIS
 
 static bool turn_alike(const struct rope *original, const struct rope *packed)
 {
-    float expected[HEAD_SIZE_LIMIT / 2], actual[HEAD_SIZE_LIMIT / 2];
+    float expected[HEAD_DIM_LIMIT / 2], actual[HEAD_DIM_LIMIT / 2];
     rope_frequencies(original, false, expected);
     rope_frequencies(packed, false, actual);
     struct divisors lists[DIVISOR_LIST_LIMIT];
     bool divided = !packed->undivided && pack_rope_divisors(original, lists);
-    for (uint32_t pair = 0; pair < original->columns / 2; pair++) {
+    for (uint32_t pair = 0; pair < original->dims / 2; pair++) {
         float divisor = divided ? lists->values[pair] : 1;
         if (!nearly(expected[pair], divisor == STILL ? 0 : actual[pair] / divisor))
             return false;
@@ -90,9 +90,9 @@ static bool turn_alike(const struct rope *original, const struct rope *packed)
 
 const char *pack_rope_difference(const struct rope *original, const struct rope *packed)
 {
-    if (original->columns != packed->columns)
+    if (original->dims != packed->dims)
         return "a partial_rotary_factor";
-    if (!nearly(original->amplitude, packed->amplitude))
+    if (!nearly(original->attention_factor, packed->attention_factor))
         return "YaRN's attention_factor";
     return turn_alike(original, packed) ? NULL : "this RoPE scaling (factor, beta_fast, beta_slow, truncate)";
 }

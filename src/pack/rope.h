@@ -7,12 +7,12 @@
 struct divisors {
     const char *name; /* of their tensor */
     uint32_t count;
-    float values[HEAD_SIZE_LIMIT / 2];
+    float values[HEAD_DIM_LIMIT / 2];
 };
 
 enum { DIVISOR_LIST_LIMIT = 2 };
 
-bool pack_rope(const struct description *description, const struct form *form, struct gguf_writer *writer,
+bool pack_rope(const struct model_config *config, const struct form *form, struct gguf_writer *writer,
                sl_error *error);
 
 /* Returns how many lists there are. */

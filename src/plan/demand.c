@@ -11,55 +11,57 @@ static void add(double *weights, const struct matrix *const *matrices, size_t co
     add(weights, (const struct matrix *[]){__VA_ARGS__},                                                     \
         sizeof((const struct matrix *[]){__VA_ARGS__}) / sizeof(struct matrix *))
 
-static void add_attention(struct demand *demand, const struct description *d, const struct layer *layer)
+static void add_attention(struct model_work *demand, const struct model_config *cfg,
+                          const struct layer *layer)
 {
     const struct attention_weights *w = &layer->attention;
-    demand->attention_layers[layer->is.reach]++;
+    demand->attention_layers[layer->config.attn_kind]++;
     ADD(demand->dense, &w->query_down, &w->query, &w->key, &w->gate, &w->output);
-    if (layer->is.blocks[MIXER] != BLOCK_LATENT) {
+    if (layer->config.blocks[MIXER] != BLOCK_MLA) {
         ADD(demand->dense, &w->value);
         return;
     }
     /* The two may be one fused matrix, of which each uses its part. */
-    demand->dense[w->absorb.type] += (double)d->heads * d->unturned_size * d->latent_width;
-    demand->dense[w->value.type] += (double)d->heads * d->value_size * d->latent_width;
+    demand->dense[w->absorb.type] += (double)cfg->heads * cfg->qk_nope_head_dim * cfg->kv_lora_rank;
+    demand->dense[w->value.type] += (double)cfg->heads * cfg->v_head_dim * cfg->kv_lora_rank;
 }
 
-static void add_recurrence(struct demand *demand, const struct description *d,
+static void add_recurrence(struct model_work *demand, const struct model_config *cfg,
                            const struct recurrent_weights *w)
 {
-    ADD(demand->dense, &w->input, &w->decay, &w->strength, &w->gate, &w->output);
-    demand->state += (double)d->memory.value_heads * d->memory.value_size * d->memory.key_size;
+    ADD(demand->dense, &w->input, &w->decay, &w->beta, &w->gate, &w->output);
+    demand->state += (double)cfg->ssm.value_heads * cfg->ssm.value_dim * cfg->ssm.key_dim;
 }
 
-static void add_experts(struct demand *demand, const struct description *d, const struct expert_weights *w)
+static void add_experts(struct model_work *demand, const struct model_config *cfg,
+                        const struct moe_weights *w)
 {
-    double matrix = (double)d->expert_width * expert_row_width(d);
+    double matrix = (double)cfg->moe_intermediate_size * expert_row_width(cfg);
     demand->expert_layers++;
-    ADD(demand->dense, &w->router, &w->shared_weight, &w->narrowing, &w->widening, &w->shared.gate,
+    ADD(demand->dense, &w->router, &w->shared_weight, &w->latent_in, &w->latent_out, &w->shared.gate,
         &w->shared.up, &w->shared.down);
-    if (d->mlp_form == MLP_GATED)
+    if (cfg->mlp_form == MLP_GATED)
         demand->expert[w->types[EXPERT_GATE]] += matrix;
-    demand->expert[w->types[d->transposed_experts ? EXPERT_GATE : EXPERT_UP]] += matrix;
+    demand->expert[w->types[cfg->transposed_experts ? EXPERT_GATE : EXPERT_UP]] += matrix;
     demand->expert[w->types[EXPERT_DOWN]] += matrix;
 }
 
-struct demand demand_of(const struct blueprint *blueprint)
+struct model_work model_work_of(const struct model_layout *layout)
 {
-    const struct description *d = &blueprint->description;
-    struct demand demand = {0};
-    ADD(demand.dense, &blueprint->inputs_projection);
-    ADD(demand.output, &blueprint->output);
-    for (const struct layer *layer = blueprint->layers; layer < blueprint->layers + d->layer_count; layer++) {
-        if (layer_attends(layer->is))
-            add_attention(&demand, d, layer);
-        if (layer_recurs(layer->is))
-            add_recurrence(&demand, d, &layer->recurrent);
-        if (layer->is.blocks[FEED_FORWARD] == BLOCK_MLP)
+    const struct model_config *cfg = &layout->config;
+    struct model_work demand = {0};
+    ADD(demand.dense, &layout->per_layer_projection);
+    ADD(demand.output, &layout->output);
+    for (const struct layer *layer = layout->layers; layer < layout->layers + cfg->layer_count; layer++) {
+        if (layer_attends(layer->config))
+            add_attention(&demand, cfg, layer);
+        if (layer_recurs(layer->config))
+            add_recurrence(&demand, cfg, &layer->recurrent);
+        if (layer->config.blocks[FEED_FORWARD] == BLOCK_MLP)
             ADD(demand.dense, &layer->mlp.gate, &layer->mlp.up, &layer->mlp.down);
-        if (layer->is.blocks[FEED_FORWARD] == BLOCK_EXPERTS)
-            add_experts(&demand, d, &layer->experts);
-        ADD(demand.dense, &layer->input.gate, &layer->input.output);
+        if (layer->config.blocks[FEED_FORWARD] == BLOCK_MOE)
+            add_experts(&demand, cfg, &layer->moe);
+        ADD(demand.dense, &layer->per_layer.gate, &layer->per_layer.output);
     }
     return demand;
 }

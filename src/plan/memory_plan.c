@@ -23,28 +23,27 @@ enum {
     HOST_MARGIN = 128 * MIB,
 };
 
-uint64_t budget_overhead(const struct budget *budget)
+uint64_t planner_overhead(const struct planner *planner)
 {
-    return PROGRAM_BYTES + READER_BYTES + sampler_bytes(budget->blueprint->vocabulary) +
-           sizeof(struct lessons) + budget->host_bytes + (budget->card ? CARD_HOST_BYTES : 0);
+    return PROGRAM_BYTES + READER_BYTES + sampler_bytes(planner->layout->vocab_size) +
+           sizeof(struct spec_stats) + planner->host_bytes + (planner->gpu ? GPU_HOST_BYTES : 0);
 }
 
-uint64_t budget_request_bytes(uint64_t tokens)
+uint64_t planner_request_bytes(uint64_t tokens)
 {
-    return sizeof(struct speculator) + tokens * 128;
+    return sizeof(struct spec_controller) + tokens * 128;
 }
 
-static uint64_t runtime_bytes(const struct budget *budget)
+static uint64_t runtime_bytes(const struct planner *planner)
 {
-    if (budget->card)
-        return budget->card->context_bytes + CARD_OWN_BYTES + CARD_SLACK_BYTES +
-               budget->blueprint->vector_bytes;
-    return budget_overhead(budget) + cpu_bytes(budget->threads) + model_bytes(budget->blueprint);
+    if (planner->gpu)
+        return planner->gpu->context_bytes + GPU_OWN_BYTES + GPU_SLACK_BYTES + planner->layout->vector_bytes;
+    return planner_overhead(planner) + cpu_bytes(planner->threads) + model_bytes(planner->layout);
 }
 
-static uint64_t text_bytes(const struct budget *budget)
+static uint64_t text_bytes(const struct planner *planner)
 {
-    return budget->card ? 0 : budget->text_bytes;
+    return planner->gpu ? 0 : planner->text_bytes;
 }
 
 /* What a run holds at once. */
@@ -57,224 +56,227 @@ static uint32_t widest_pass(struct load load)
     return MAX(load.chunk, load.draft_size + 1);
 }
 
-static uint64_t head_state_bytes(const struct budget *budget, struct load load)
+static uint64_t head_state_bytes(const struct planner *planner, struct load load)
 {
-    return budget->head ? head_text_bytes(budget->head, load.tokens + budget_draft_rows(load.draft_size),
-                                          widest_pass(load))
-                        : 0;
+    return planner->head ? head_text_bytes(planner->head, load.tokens + planner_draft_rows(load.draft_size),
+                                           widest_pass(load))
+                         : 0;
 }
 
-static uint64_t state_bytes(const struct budget *budget, struct load load)
+static uint64_t state_bytes(const struct planner *planner, struct load load)
 {
-    return sequence_bytes(budget->blueprint, load.tokens, widest_pass(load),
-                          budget_draft_rows(load.draft_size)) +
-           budget_request_bytes(load.tokens) + head_state_bytes(budget, load);
+    return sequence_bytes(planner->layout, load.tokens, widest_pass(load),
+                          planner_draft_rows(load.draft_size)) +
+           planner_request_bytes(load.tokens) + head_state_bytes(planner, load);
 }
 
-static uint64_t scratch_bytes(const struct budget *budget, struct load load)
+static uint64_t scratch_bytes(const struct planner *planner, struct load load)
 {
-    uint64_t prefill = forward_bytes(budget->blueprint, load.chunk, 1);
-    uint64_t verify = forward_bytes(budget->blueprint, load.draft_size + 1, load.draft_size + 1);
+    uint64_t prefill = forward_bytes(planner->layout, load.chunk, 1);
+    uint64_t verify = forward_bytes(planner->layout, load.draft_size + 1, load.draft_size + 1);
     return MAX(prefill, verify);
 }
 
-static uint64_t drafter_bytes(const struct budget *budget, struct load load)
+static uint64_t drafter_bytes(const struct planner *planner, struct load load)
 {
-    if (budget->head)
-        return head_bytes(budget->head);
-    return budget->sibling ? sibling_bytes(budget->sibling, load.tokens, load.draft_size) : 0;
+    if (planner->head)
+        return head_bytes(planner->head);
+    return planner->draft_model ? draft_model_bytes(planner->draft_model, load.tokens, load.draft_size) : 0;
 }
 
 /* All but the store. */
-static uint64_t fixed_bytes(const struct budget *budget, struct load load)
+static uint64_t fixed_bytes(const struct planner *planner, struct load load)
 {
-    return runtime_bytes(budget) + text_bytes(budget) + scratch_bytes(budget, load) +
-           state_bytes(budget, load) + drafter_bytes(budget, load);
+    return runtime_bytes(planner) + text_bytes(planner) + scratch_bytes(planner, load) +
+           state_bytes(planner, load) + drafter_bytes(planner, load);
 }
 
-static uint64_t budget_for(const struct budget *budget, struct load load, uint64_t store_bytes)
+static uint64_t budget_for(const struct planner *planner, struct load load, uint64_t store_bytes)
 {
-    uint64_t running = fixed_bytes(budget, load) + ledger_cost(store_bytes);
-    return round_up(MAX(running, budget->card ? 0 : PROGRAM_BYTES + budget->text_load_bytes), MIB);
+    uint64_t running = fixed_bytes(planner, load) + ledger_cost(store_bytes);
+    return round_up(MAX(running, planner->gpu ? 0 : PROGRAM_BYTES + planner->text_load_bytes), MIB);
 }
 
 /* What a model on a GPU holds of the host's memory, besides its scratch. */
-static uint64_t attendant_bytes(const struct blueprint *blueprint)
+static uint64_t attendant_bytes(const struct model_layout *layout)
 {
-    uint64_t page = MAX(blueprint->page_bytes[REACH_ALL], blueprint->page_bytes[REACH_WINDOW]);
-    uint64_t spilling =
-        blueprint->kv_budget ? READER_BYTES + paging_ring_bytes(blueprint) + ledger_cost(page) : 0;
-    return model_heap_bytes(blueprint) + relay_bytes(&blueprint->inventory) + spilling;
+    uint64_t page = MAX(layout->page_bytes[ATTN_FULL], layout->page_bytes[ATTN_SLIDING]);
+    uint64_t spilling = layout->kv_budget ? READER_BYTES + paging_ring_bytes(layout) + ledger_cost(page) : 0;
+    return model_heap_bytes(layout) + host_cache_bytes(&layout->weight_index) + spilling;
 }
 
 /* All that the host needs beside a GPU. The rest of its budget caches weights. */
-static uint64_t host_bytes(const struct budget *budget, struct load load)
+static uint64_t host_bytes(const struct planner *planner, struct load load)
 {
-    uint64_t bytes = budget_overhead(budget) + budget->text_bytes + budget_request_bytes(load.tokens) +
-                     attendant_bytes(budget->blueprint) +
-                     forward_host_bytes(budget->blueprint, widest_pass(load));
-    if (budget_has_drafter(budget))
-        bytes += READER_BYTES + narrowing_source_bytes();
-    if (budget->sibling)
-        bytes += attendant_bytes(budget->sibling->blueprint) +
-                 forward_host_bytes(budget->sibling->blueprint, sibling_rows(load.draft_size));
-    if (budget->head)
-        bytes += attendant_bytes(head_summary(budget->head).blueprint) + head_host_bytes(budget->head);
-    return round_up(MAX(bytes, PROGRAM_BYTES + budget->text_load_bytes), MIB);
+    uint64_t bytes = planner_overhead(planner) + planner->text_bytes + planner_request_bytes(load.tokens) +
+                     attendant_bytes(planner->layout) +
+                     forward_host_bytes(planner->layout, widest_pass(load));
+    if (planner_has_drafter(planner))
+        bytes += READER_BYTES + quantized_view_source_bytes();
+    if (planner->draft_model)
+        bytes += attendant_bytes(planner->draft_model->layout) +
+                 forward_host_bytes(planner->draft_model->layout, draft_model_rows(load.draft_size));
+    if (planner->head)
+        bytes += attendant_bytes(head_summary(planner->head).layout) + head_host_bytes(planner->head);
+    return round_up(MAX(bytes, PROGRAM_BYTES + planner->text_load_bytes), MIB);
 }
 
 /* The pages that a pass writes to cannot be on disk. */
-static uint64_t smallest_kv_budget(const struct budget *budget, struct load load)
+static uint64_t smallest_kv_budget(const struct planner *planner, struct load load)
 {
-    uint32_t drafter_rows = sibling_rows(load.draft_size);
+    uint32_t drafter_rows = draft_model_rows(load.draft_size);
     uint64_t target =
-        paging_smallest_budget(budget->blueprint, load.tokens + load.draft_size, widest_pass(load));
-    uint64_t drafter = budget->sibling ? paging_smallest_budget(budget->sibling->blueprint,
-                                                                load.tokens + drafter_rows, drafter_rows)
-                                       : 0;
+        paging_smallest_budget(planner->layout, load.tokens + load.draft_size, widest_pass(load));
+    uint64_t drafter = planner->draft_model ? paging_smallest_budget(planner->draft_model->layout,
+                                                                     load.tokens + drafter_rows, drafter_rows)
+                                            : 0;
     return MAX(target, drafter);
 }
 
-static bool kv_budget_allows(const struct budget *budget, struct load load)
+static bool kv_budget_allows(const struct planner *planner, struct load load)
 {
-    return !budget->blueprint->kv_budget || budget->blueprint->kv_budget >= smallest_kv_budget(budget, load);
+    return !planner->layout->kv_budget || planner->layout->kv_budget >= smallest_kv_budget(planner, load);
 }
 
-static bool fits(const struct budget *budget, struct load load, uint64_t allowed)
+static bool fits(const struct planner *planner, struct load load, uint64_t allowed)
 {
-    return fixed_bytes(budget, load) <= allowed && kv_budget_allows(budget, load) &&
-           (!budget->card || host_bytes(budget, load) <= budget->bytes);
+    return fixed_bytes(planner, load) <= allowed && kv_budget_allows(planner, load) &&
+           (!planner->gpu || host_bytes(planner, load) <= planner->budget);
 }
 
 /* The least that the user's settings allow. A drafting model would be no use with no room for drafts. */
-static struct load least_load(const struct budget *budget, uint32_t tokens)
+static struct load least_load(const struct planner *planner, uint32_t tokens)
 {
-    uint32_t chunk = budget->chunk_limit ? MIN(budget->chunk_limit, NARROWEST_CHUNK) : NARROWEST_CHUNK;
-    uint32_t pinned = budget_drafts(budget) ? budget->drafting.pinned_size : 0;
+    uint32_t chunk = planner->chunk_limit ? MIN(planner->chunk_limit, NARROWEST_CHUNK) : NARROWEST_CHUNK;
+    uint32_t pinned = planner_drafts(planner) ? planner->spec.pinned_size : 0;
     return (struct load){tokens, MIN(chunk, tokens),
-                         pinned                       ? pinned
-                         : budget_has_drafter(budget) ? SMALLEST_DRAFT
-                                                      : 0};
+                         pinned                         ? pinned
+                         : planner_has_drafter(planner) ? SMALLEST_DRAFT
+                                                        : 0};
 }
 
 /* A wide chunk's scratch comes out of the weights' room, and may take up to half of what is spare. */
-static uint32_t choose_chunk(const struct budget *budget, const sl_plan *plan)
+static uint32_t choose_chunk(const struct planner *planner, const sl_plan *plan)
 {
-    struct load least = least_load(budget, plan->tokens), load = least;
+    struct load least = least_load(planner, plan->tokens), load = least;
     uint32_t limit = plan->budget >= plan->resident_budget ? RESIDENT_CHUNK : WIDEST_CHUNK;
-    load.chunk = MIN(budget->chunk_limit ? MIN(budget->chunk_limit, WIDEST_CHUNK) : limit, plan->tokens);
+    load.chunk = MIN(planner->chunk_limit ? MIN(planner->chunk_limit, WIDEST_CHUNK) : limit, plan->tokens);
     load.draft_size = plan->draft_size;
     uint64_t spare = plan->budget - plan->smallest_budget;
-    uint64_t allowed = fixed_bytes(budget, least) + (budget->chunk_limit ? spare : spare / 2);
-    while (load.chunk > least.chunk && !fits(budget, load, allowed))
+    uint64_t allowed = fixed_bytes(planner, least) + (planner->chunk_limit ? spare : spare / 2);
+    while (load.chunk > least.chunk && !fits(planner, load, allowed))
         load.chunk -= (uint32_t)divide_up(load.chunk, 16);
     return MAX(load.chunk, least.chunk);
 }
 
 /* Scratch is taken only by drafts that turn out that large. State is held whether they do or not. */
-static uint32_t choose_draft_size(const struct budget *budget, const sl_plan *plan)
+static uint32_t choose_draft_size(const struct planner *planner, const sl_plan *plan)
 {
-    struct load least = least_load(budget, plan->tokens), load = least;
-    if (!budget_drafts(budget) || budget->drafting.pinned_size)
+    struct load least = least_load(planner, plan->tokens), load = least;
+    if (!planner_drafts(planner) || planner->spec.pinned_size)
         return least.draft_size;
     uint64_t spare = plan->budget - plan->smallest_budget;
-    load.draft_size = budget->drafting.chain ? budget->drafting.depth_limit : DRAFT_SIZE_LIMIT;
+    load.draft_size = planner->spec.chain ? planner->spec.depth_limit : DRAFT_SIZE_LIMIT;
     while (load.draft_size > least.draft_size &&
-           (!fits(budget, load, fixed_bytes(budget, least) + spare / 3) ||
-            state_bytes(budget, load) - state_bytes(budget, least) > spare / 16))
+           (!fits(planner, load, fixed_bytes(planner, least) + spare / 3) ||
+            state_bytes(planner, load) - state_bytes(planner, least) > spare / 16))
         load.draft_size -= (uint32_t)divide_up(load.draft_size, 8);
     return MAX(load.draft_size, least.draft_size);
 }
 
-static void describe_model(const struct budget *budget, sl_plan *plan)
+static void describe_model(const struct planner *planner, sl_plan *plan)
 {
-    const struct blueprint *blueprint = budget->blueprint;
-    const struct inventory *inventory = &blueprint->inventory;
-    plan->family = blueprint->description.family;
-    plan->layers = blueprint->description.layer_count;
-    plan->experts = blueprint->description.experts;
-    plan->active_experts = blueprint->description.active_experts;
-    plan->context_window = budget->context_window;
-    plan->drafter_mode = budget->head ? head_summary(budget->head).mode : budget->sibling ? "draft" : NULL;
-    plan->embedding_bytes = blueprint->output_is_embedding ? 0 : tensor_bytes(blueprint->embedding);
-    plan->embedding_bytes += blueprint->inputs_embedding ? tensor_bytes(blueprint->inputs_embedding) : 0;
-    plan->dense_bytes = inventory_slab_bytes(inventory);
-    plan->expert_bytes = inventory_bundle_bytes(inventory);
+    const struct model_layout *layout = planner->layout;
+    const struct weight_index *weight_index = &layout->weight_index;
+    plan->family = layout->config.family;
+    plan->layers = layout->config.layer_count;
+    plan->experts = layout->config.experts;
+    plan->active_experts = layout->config.active_experts;
+    plan->context_window = planner->context_window;
+    plan->drafter_mode = planner->head          ? head_summary(planner->head).mode
+                         : planner->draft_model ? "draft"
+                                                : NULL;
+    plan->embedding_bytes = layout->output_is_embedding ? 0 : tensor_bytes(layout->embedding);
+    plan->embedding_bytes += layout->per_layer_embedding ? tensor_bytes(layout->per_layer_embedding) : 0;
+    plan->dense_bytes = weight_index_slab_bytes(weight_index);
+    plan->expert_bytes = weight_index_expert_bytes(weight_index);
 }
 
 /* The shares are those of decoding, where the time goes, with the smallest drafts that the settings allow. */
-static void share_out(const struct budget *budget, sl_plan *plan)
+static void share_out(const struct planner *planner, sl_plan *plan)
 {
-    const struct inventory *inventory = &budget->blueprint->inventory;
-    struct load load = least_load(budget, plan->tokens);
+    const struct weight_index *weight_index = &planner->layout->weight_index;
+    struct load load = least_load(planner, plan->tokens);
     load.chunk = 1;
-    uint64_t store = store_affordable(plan->budget - fixed_bytes(budget, load));
-    store = MIN(store, inventory_largest(inventory));
-    struct residency residency = inventory_share(inventory, store);
-    plan->runtime = runtime_bytes(budget) + (ledger_cost(store) - store);
-    plan->text = text_bytes(budget);
-    plan->scratch = scratch_bytes(budget, load) + residency.snippets;
-    plan->state = state_bytes(budget, load);
-    plan->drafter = drafter_bytes(budget, load);
+    uint64_t store = store_affordable(plan->budget - fixed_bytes(planner, load));
+    store = MIN(store, weight_index_largest(weight_index));
+    struct residency residency = weight_index_residency(weight_index, store);
+    plan->runtime = runtime_bytes(planner) + (ledger_cost(store) - store);
+    plan->text = text_bytes(planner);
+    plan->scratch = scratch_bytes(planner, load) + residency.embedding_rows;
+    plan->state = state_bytes(planner, load);
+    plan->drafter = drafter_bytes(planner, load);
     plan->kept = residency.kept;
     plan->ring = residency.ring;
     plan->expert_cache = residency.cache;
     plan->streamed_bytes = residency.streamed;
     plan->unused = plan->budget - plan->runtime - plan->text - plan->scratch - plan->state - plan->kept -
                    plan->ring - plan->expert_cache - plan->drafter;
-    if (!budget->card)
+    if (!planner->gpu)
         return;
-    struct host_pool pool =
-        relay_share(inventory, residency, saturating_sub(budget->bytes, host_bytes(budget, load)));
+    struct host_residency pool = host_cache_residency(
+        weight_index, residency, saturating_sub(planner->budget, host_bytes(planner, load)));
     plan->host_kept = MIN(pool.slabs, residency.streamed);
-    plan->host_expert_cache = pool.bundles;
+    plan->host_expert_cache = pool.experts;
     plan->host_embeddings = pool.tables;
 }
 
-static uint64_t smallest_budget(const struct budget *budget, uint32_t tokens)
+static uint64_t smallest_budget(const struct planner *planner, uint32_t tokens)
 {
-    return budget_for(budget, least_load(budget, tokens), inventory_smallest(&budget->blueprint->inventory));
+    return budget_for(planner, least_load(planner, tokens),
+                      weight_index_smallest(&planner->layout->weight_index));
 }
 
-static uint32_t tokens_or_usual(const struct budget *budget, uint32_t tokens)
+static uint32_t tokens_or_usual(const struct planner *planner, uint32_t tokens)
 {
-    return tokens ? tokens : MIN(SHORT_CONVERSATION, budget->context_window);
+    return tokens ? tokens : MIN(SHORT_CONVERSATION, planner->context_window);
 }
 
-static struct budget without_head(const struct budget *budget)
+static struct planner without_head(const struct planner *planner)
 {
-    struct budget lean = *budget;
+    struct planner lean = *planner;
     lean.head = NULL;
     lean.head_optional = false;
     return lean;
 }
 
-uint64_t budget_smallest_without_head(const struct budget *budget, uint32_t tokens)
+uint64_t planner_smallest_without_head(const struct planner *planner, uint32_t tokens)
 {
-    struct budget lean = without_head(budget);
-    return smallest_budget(&lean, tokens_or_usual(budget, tokens));
+    struct planner lean = without_head(planner);
+    return smallest_budget(&lean, tokens_or_usual(planner, tokens));
 }
 
 /* The host's part of a budget that it shares with the GPU. */
-static uint64_t shared_host_bytes(const struct budget *budget)
+static uint64_t shared_host_bytes(const struct planner *planner)
 {
-    return host_bytes(budget, least_load(budget, budget->context_window)) + HOST_MARGIN;
+    return host_bytes(planner, least_load(planner, planner->context_window)) + HOST_MARGIN;
 }
 
-static bool check_fit(const struct budget *budget, const sl_plan *plan, sl_error *error)
+static bool check_fit(const struct planner *planner, const sl_plan *plan, sl_error *error)
 {
-    const struct blueprint *blueprint = budget->blueprint;
-    struct load load = least_load(budget, plan->tokens);
-    if (!kv_budget_allows(budget, load))
+    const struct model_layout *layout = planner->layout;
+    struct load load = least_load(planner, plan->tokens);
+    if (!kv_budget_allows(planner, load))
         return FAIL(error, SL_ERROR_BUDGET,
                     "a --kv-budget of %s is too small for this model; the smallest that works is %s",
-                    size_text(blueprint->kv_budget).text, size_text(smallest_kv_budget(budget, load)).text);
-    if (budget_is_shared(budget) && budget_whole(budget) < shared_host_bytes(budget) + plan->smallest_budget)
+                    size_text(layout->kv_budget).text, size_text(smallest_kv_budget(planner, load)).text);
+    if (planner_shares_memory(planner) &&
+        planner_host_budget(planner) < shared_host_bytes(planner) + plan->smallest_budget)
         return FAIL(error, SL_ERROR_BUDGET,
                     "a budget of %s is too small for this model with %u tokens, since the %s shares it; use "
                     "--device cpu, or raise the budget: the smallest that works is %s",
-                    size_text(budget_whole(budget)).text, plan->tokens, budget->card->name,
-                    size_text(shared_host_bytes(budget) + plan->smallest_budget).text);
+                    size_text(planner_host_budget(planner)).text, plan->tokens, planner->gpu->name,
+                    size_text(shared_host_bytes(planner) + plan->smallest_budget).text);
     if (plan->host_budget < plan->smallest_host_budget)
         return FAIL(
             error, SL_ERROR_BUDGET,
@@ -283,8 +285,8 @@ static bool check_fit(const struct budget *budget, const sl_plan *plan, sl_error
             size_text(plan->host_budget).text, size_text(plan->smallest_host_budget).text);
     if (plan->budget >= plan->smallest_budget)
         return true;
-    const char *which = budget->card ? "GPU budget" : "budget";
-    uint64_t drafter = drafter_bytes(budget, load) + head_state_bytes(budget, load);
+    const char *which = planner->gpu ? "GPU budget" : "budget";
+    uint64_t drafter = drafter_bytes(planner, load) + head_state_bytes(planner, load);
     if (plan->smallest_budget - plan->budget <= drafter)
         return FAIL(error, SL_ERROR_BUDGET,
                     "a %s of %s has no room for the drafter, which must stay in memory and needs %s; "
@@ -292,58 +294,59 @@ static bool check_fit(const struct budget *budget, const sl_plan *plan, sl_error
                     which, size_text(plan->budget).text, size_text(drafter).text,
                     size_text(plan->smallest_budget).text);
     bool kv_is_the_cause =
-        plan->smallest_budget - plan->budget <= paging_most_saved(blueprint, plan->tokens, widest_pass(load));
+        plan->smallest_budget - plan->budget <= paging_most_saved(layout, plan->tokens, widest_pass(load));
     return FAIL(
         error, SL_ERROR_BUDGET,
         "a %s of %s is too small for this model with %u tokens; %sthe smallest that works is %s", which,
         size_text(plan->budget).text, plan->tokens,
         kv_is_the_cause
             ? "keep fewer bytes of keys and values with --kv-budget or --kv-bits, or raise the budget: "
-        : budget->card ? "use --device cpu, or raise --gpu-budget if the GPU has more free: "
+        : planner->gpu ? "use --device cpu, or raise --gpu-budget if the GPU has more free: "
                        : "",
         size_text(plan->smallest_budget).text);
 }
 
-static bool make_plan(const struct budget *budget, uint32_t tokens, sl_plan *plan, sl_error *error)
+static bool make_plan(const struct planner *planner, uint32_t tokens, sl_plan *plan, sl_error *error)
 {
-    if (tokens > budget->context_window)
+    if (tokens > planner->context_window)
         return FAIL(error, SL_ERROR_CONTEXT, "%u tokens exceed the context window of %u; ask for fewer",
-                    tokens, budget->context_window);
-    tokens = tokens_or_usual(budget, tokens);
-    struct load resident = least_load(budget, tokens);
+                    tokens, planner->context_window);
+    tokens = tokens_or_usual(planner, tokens);
+    struct load resident = least_load(planner, tokens);
     resident.chunk = MIN(RESIDENT_CHUNK, tokens);
     *plan = (sl_plan){
         .tokens = tokens,
-        .budget = budget->card ? budget->gpu_bytes : budget->bytes,
-        .smallest_budget = smallest_budget(budget, tokens),
-        .resident_budget = budget_for(budget, resident, inventory_largest(&budget->blueprint->inventory)),
-        .device = budget->card ? "cuda" : "cpu",
-        .link = budget->card ? budget->card->link_rate : 0,
-        .host_budget = budget->card ? budget->bytes : 0,
-        .smallest_host_budget = budget->card ? host_bytes(budget, least_load(budget, tokens)) : 0,
+        .budget = planner->gpu ? planner->gpu_budget : planner->budget,
+        .smallest_budget = smallest_budget(planner, tokens),
+        .resident_budget =
+            budget_for(planner, resident, weight_index_largest(&planner->layout->weight_index)),
+        .device = planner->gpu ? "cuda" : "cpu",
+        .link = planner->gpu ? planner->gpu->link_rate : 0,
+        .host_budget = planner->gpu ? planner->budget : 0,
+        .smallest_host_budget = planner->gpu ? host_bytes(planner, least_load(planner, tokens)) : 0,
     };
-    if (!check_fit(budget, plan, error))
+    if (!check_fit(planner, plan, error))
         return false;
-    plan->draft_size = choose_draft_size(budget, plan);
-    plan->prefill_chunk = choose_chunk(budget, plan);
-    describe_model(budget, plan);
-    share_out(budget, plan);
+    plan->draft_size = choose_draft_size(planner, plan);
+    plan->prefill_chunk = choose_chunk(planner, plan);
+    describe_model(planner, plan);
+    share_out(planner, plan);
     return true;
 }
 
-bool budget_plan(const struct budget *budget, uint32_t tokens, sl_plan *plan, sl_error *error)
+bool planner_plan(const struct planner *planner, uint32_t tokens, sl_plan *plan, sl_error *error)
 {
-    struct budget lean = without_head(budget);
-    return make_plan(budget, tokens, plan, error) ||
-           (budget->head_optional && make_plan(&lean, tokens, plan, error));
+    struct planner lean = without_head(planner);
+    return make_plan(planner, tokens, plan, error) ||
+           (planner->head_optional && make_plan(&lean, tokens, plan, error));
 }
 
 /* Leaves the rest of the system some room, unless that is the difference between running and not. */
-static uint64_t default_budget(const struct budget *budget)
+static uint64_t default_budget(const struct planner *planner)
 {
     uint64_t available = os_available_memory();
     uint64_t polite = available - MIN(available / 8, 2 * GIB);
-    uint64_t least = smallest_budget(budget, tokens_or_usual(budget, 0));
+    uint64_t least = smallest_budget(planner, tokens_or_usual(planner, 0));
     return round_down(MIN(available, MAX(polite, least)), MIB);
 }
 
@@ -359,9 +362,9 @@ uint64_t budget_within_limit(uint64_t asked, const sl_observer *observer)
     return 0;
 }
 
-bool budget_init(struct budget *budget, const sl_engine_options *options, sl_error *error)
+bool planner_init(struct planner *planner, const sl_engine_options *options, sl_error *error)
 {
-    uint32_t trained = budget->blueprint->description.context;
+    uint32_t trained = planner->layout->config.max_positions;
     if (options->threads > POOL_THREAD_LIMIT)
         return FAIL(error, SL_ERROR_ARGUMENT, "%u threads are too many; use at most %d", options->threads,
                     POOL_THREAD_LIMIT);
@@ -370,24 +373,25 @@ bool budget_init(struct budget *budget, const sl_engine_options *options, sl_err
                     "a context window of %u tokens is beyond what the model was made for; use at most %u",
                     options->context_window, trained);
     uint32_t kv_bits = options->kv_bits ? options->kv_bits : 16;
-    if (!blueprint_choose_kv(budget->blueprint, kv_bits, options->kv_budget, error) ||
-        (budget->sibling &&
-         !blueprint_choose_kv(budget->sibling->blueprint, kv_bits, options->kv_budget, error)) ||
-        (budget->head && !head_choose_kv(budget->head, error)))
+    if (!layout_choose_kv(planner->layout, kv_bits, options->kv_budget, error) ||
+        (planner->draft_model &&
+         !layout_choose_kv(planner->draft_model->layout, kv_bits, options->kv_budget, error)) ||
+        (planner->head && !head_choose_kv(planner->head, error)))
         return false;
-    if (!budget_drafts(budget))
-        budget->drafting.accept_top_k = 1;
+    if (!planner_drafts(planner))
+        planner->spec.accept_top_k = 1;
     unsigned cores = os_core_count();
-    budget->threads = options->threads ? options->threads : MIN(cores, POOL_THREAD_LIMIT);
-    budget->context_window = options->context_window ? options->context_window : trained;
-    blueprint_choose_window(budget->blueprint, budget->context_window);
-    if (budget->sibling)
-        blueprint_choose_window(budget->sibling->blueprint, budget->context_window);
-    budget->chunk_limit = options->prefill_chunk;
-    budget->bytes = options->budget ? options->budget : default_budget(budget);
-    if (budget_is_shared(budget)) {
-        budget->gpu_bytes = MIN(budget->gpu_bytes, saturating_sub(budget->bytes, shared_host_bytes(budget)));
-        budget->bytes -= budget->gpu_bytes;
+    planner->threads = options->threads ? options->threads : MIN(cores, POOL_THREAD_LIMIT);
+    planner->context_window = options->context_window ? options->context_window : trained;
+    layout_choose_window(planner->layout, planner->context_window);
+    if (planner->draft_model)
+        layout_choose_window(planner->draft_model->layout, planner->context_window);
+    planner->chunk_limit = options->prefill_chunk;
+    planner->budget = options->budget ? options->budget : default_budget(planner);
+    if (planner_shares_memory(planner)) {
+        planner->gpu_budget =
+            MIN(planner->gpu_budget, saturating_sub(planner->budget, shared_host_bytes(planner)));
+        planner->budget -= planner->gpu_budget;
     }
     return true;
 }

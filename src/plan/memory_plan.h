@@ -8,43 +8,43 @@
 #include "spec/draft_model/draft_model.h"
 
 /* All that decides how much memory a run needs. */
-struct budget {
-    struct blueprint *blueprint;
-    struct sibling_design *sibling; /* or NULL */
-    struct head_design *head;       /* or NULL; there is never one of each */
-    bool head_optional;             /* a request that has no room for it does without */
-    struct drafting drafting;
-    struct card *card; /* or NULL */
-    uint64_t bytes, gpu_bytes;
+struct planner {
+    struct model_layout *layout;
+    struct draft_model_design *draft_model; /* or NULL */
+    struct head_design *head;               /* or NULL; there is never one of each */
+    bool head_optional;                     /* a request that has no room for it does without */
+    struct spec_options spec;
+    struct gpu_info *gpu; /* or NULL */
+    uint64_t budget, gpu_budget;
     uint64_t text_bytes, text_load_bytes; /* catalogs, tokenizers and templates: now, and at their peak */
     uint64_t host_bytes;                  /* that a server keeps for itself */
     uint32_t threads, context_window, chunk_limit;
 };
 
 /* An integrated GPU's memory is the host's, so `bytes` and `gpu_bytes` are then two parts of one budget. */
-static inline bool budget_is_shared(const struct budget *budget)
+static inline bool planner_shares_memory(const struct planner *planner)
 {
-    return budget->card && budget->card->integrated;
+    return planner->gpu && planner->gpu->integrated;
 }
 
 /* All that a run may take of the host's memory. */
-static inline uint64_t budget_whole(const struct budget *budget)
+static inline uint64_t planner_host_budget(const struct planner *planner)
 {
-    return budget->bytes + (budget_is_shared(budget) ? budget->gpu_bytes : 0);
+    return planner->budget + (planner_shares_memory(planner) ? planner->gpu_budget : 0);
 }
 
-static inline bool budget_has_drafter(const struct budget *budget)
+static inline bool planner_has_drafter(const struct planner *planner)
 {
-    return budget->sibling || budget->head;
+    return planner->draft_model || planner->head;
 }
 
-static inline bool budget_drafts(const struct budget *budget)
+static inline bool planner_drafts(const struct planner *planner)
 {
-    return budget->drafting.lookup || budget_has_drafter(budget);
+    return planner->spec.lookup || planner_has_drafter(planner);
 }
 
 /* The tentative rows that a sequence must allow for drafts of this size. */
-static inline uint32_t budget_draft_rows(uint32_t size)
+static inline uint32_t planner_draft_rows(uint32_t size)
 {
     return size ? size + 1 : 0;
 }
@@ -54,16 +54,16 @@ static inline uint32_t budget_draft_rows(uint32_t size)
 uint64_t budget_within_limit(uint64_t asked, const sl_observer *observer);
 
 /* Fills in the defaults of the options, and tells the blueprints how to keep keys and values. */
-bool budget_init(struct budget *budget, const sl_engine_options *options, sl_error *error);
+bool planner_init(struct planner *planner, const sl_engine_options *options, sl_error *error);
 
 /* The program, its libraries, the reader and the sampler: what the engine charges to the ledger itself. */
-uint64_t budget_overhead(const struct budget *budget);
+uint64_t planner_overhead(const struct planner *planner);
 
 /* What a request of this many tokens holds on the heap. */
-uint64_t budget_request_bytes(uint64_t tokens);
+uint64_t planner_request_bytes(uint64_t tokens);
 
 /* The plan for holding `tokens`, or a short conversation for zero. Fails if even the least does not fit. */
-bool budget_plan(const struct budget *budget, uint32_t tokens, sl_plan *plan, sl_error *error);
+bool planner_plan(const struct planner *planner, uint32_t tokens, sl_plan *plan, sl_error *error);
 
 /* Zero tokens are a short conversation here too. */
-uint64_t budget_smallest_without_head(const struct budget *budget, uint32_t tokens);
+uint64_t planner_smallest_without_head(const struct planner *planner, uint32_t tokens);

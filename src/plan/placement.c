@@ -25,54 +25,54 @@ static uint64_t polite_share(uint64_t available)
 
 /* For a run that has the machine to itself and every setting at its default. It is infinite where the model
  * does not fit. */
-static double usual_seconds(struct blueprint *blueprint, struct card *card)
+static double usual_seconds(struct model_layout *layout, struct gpu_info *gpu)
 {
-    struct budget usual = {blueprint,
-                           .card = card,
-                           .bytes = polite_share(os_system_memory().total),
-                           .gpu_bytes = card ? polite_share(card->memory) : 0,
-                           .threads = USUAL_THREADS,
-                           .context_window = blueprint->description.context};
+    struct planner usual = {layout,
+                            .gpu = gpu,
+                            .budget = polite_share(os_system_memory().total),
+                            .gpu_budget = gpu ? polite_share(gpu->memory) : 0,
+                            .threads = USUAL_THREADS,
+                            .context_window = layout->config.max_positions};
     sl_plan plan;
-    return budget_plan(&usual, 0, &plan, &(sl_error){0}) ? forecast_usual_request(&usual, &plan) : INFINITY;
+    return planner_plan(&usual, 0, &plan, &(sl_error){0}) ? forecast_usual_request(&usual, &plan) : INFINITY;
 }
 
 /* An integrated GPU has all the memory that the CPU has, and does more with it. */
-static bool is_faster(struct blueprint *blueprint, struct card card)
+static bool is_faster(struct model_layout *layout, struct gpu_info gpu)
 {
-    card.link_rate = USUAL_LINK_RATE;
-    return card.integrated || usual_seconds(blueprint, &card) < usual_seconds(blueprint, NULL);
+    gpu.link_rate = USUAL_LINK_RATE;
+    return gpu.integrated || usual_seconds(layout, &gpu) < usual_seconds(layout, NULL);
 }
 
 /* Starting the card would break a budget that has no room for the driver. Such a one gets none of the card's
  * memory, and its first plan is refused with the smallest budget that works. */
-static bool take_card(struct budget *budget, const sl_engine_options *options, sl_error *error)
+static bool take_card(struct planner *planner, const sl_engine_options *options, sl_error *error)
 {
-    struct card *card = budget->card;
-    if ((options->budget ? options->budget : os_available_memory()) < CARD_HOST_BYTES)
+    struct gpu_info *gpu = planner->gpu;
+    if ((options->budget ? options->budget : os_available_memory()) < GPU_HOST_BYTES)
         return true;
-    if (!card_start(card, error))
+    if (!gpu_start(gpu, error))
         return false;
-    budget->gpu_bytes =
-        options->gpu_budget ? MIN(options->gpu_budget, card->available) : polite_share(card->available);
-    if (options->gpu_budget > card->available)
-        observer_notice(options->observer, "the %s has only %s free, so that is the GPU budget", card->name,
-                        size_text(card->available).text);
+    planner->gpu_budget =
+        options->gpu_budget ? MIN(options->gpu_budget, gpu->available) : polite_share(gpu->available);
+    if (options->gpu_budget > gpu->available)
+        observer_notice(options->observer, "the %s has only %s free, so that is the GPU budget", gpu->name,
+                        size_text(gpu->available).text);
     return true;
 }
 
 /* A card that could never run the model leaves it to the CPU. One that other programs occupy is an error,
  * since the bits would otherwise depend on them. */
-static bool take_card_if_faster(struct budget *budget, const sl_engine_options *options, sl_error *error)
+static bool take_card_if_faster(struct planner *planner, const sl_engine_options *options, sl_error *error)
 {
     sl_error cause = {0};
-    if (options->kernels || catalog_file_bytes(budget->blueprint->catalog) < WORTH_A_GPU)
+    if (options->kernels || catalog_file_bytes(planner->layout->catalog) < WORTH_A_GPU)
         return true;
-    struct card *card = budget->card = card_find(&cause);
+    struct gpu_info *gpu = planner->gpu = gpu_find(&cause);
     if (cause.status == SL_ERROR_NOT_FOUND)
         return true;
-    bool wanted = card && is_faster(budget->blueprint, *card);
-    if (wanted && take_card(budget, options, &cause))
+    bool wanted = gpu && is_faster(planner->layout, *gpu);
+    if (wanted && take_card(planner, options, &cause))
         return true;
     if (cause.status == SL_ERROR_MEMORY) {
         *error = cause;
@@ -80,23 +80,23 @@ static bool take_card_if_faster(struct budget *budget, const sl_engine_options *
     }
     if (cause.status)
         observer_notice(options->observer, "running on the CPU: %s", cause.message);
-    card_close(card);
-    budget->card = NULL;
-    budget->host_bytes += wanted ? CARD_HOST_BYTES : CARD_FINDING_BYTES;
+    gpu_close(gpu);
+    planner->gpu = NULL;
+    planner->host_bytes += wanted ? GPU_HOST_BYTES : GPU_FINDING_BYTES;
     return true;
 }
 
-bool placement_choose(struct budget *budget, const sl_engine_options *options, sl_error *error)
+bool placement_choose(struct planner *planner, const sl_engine_options *options, sl_error *error)
 {
     const char *device = options->device ? options->device : "auto";
     if (strcmp(device, "cpu") == 0)
         return true;
     if (strcmp(device, "auto") == 0)
-        return take_card_if_faster(budget, options, error);
+        return take_card_if_faster(planner, options, error);
     if (strcmp(device, "cuda") != 0)
         return FAIL(error, SL_ERROR_ARGUMENT, "there is no device '%s'; choose from auto, cpu, cuda", device);
     if (options->kernels)
         return FAIL(error, SL_ERROR_ARGUMENT, "--kernels is for the CPU; leave it out, or use --device cpu");
-    budget->card = card_find(error);
-    return budget->card && take_card(budget, options, error);
+    planner->gpu = gpu_find(error);
+    return planner->gpu && take_card(planner, options, error);
 }

@@ -3,9 +3,9 @@
 
 #include "plan/memory_plan.h"
 
-/* Sets the budget's card and its share of it, before budget_init. The caller closes the card, even after a
+/* Sets the budget's card and its share of it, before planner_init. The caller closes the card, even after a
  * failure.
  *
  * The device decides the bits. So "auto" goes only by the model and by what the machine is built of, and
  * never by a budget, a setting, a measurement or what is free. */
-bool placement_choose(struct budget *budget, const sl_engine_options *options, sl_error *error);
+bool placement_choose(struct planner *planner, const sl_engine_options *options, sl_error *error);

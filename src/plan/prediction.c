@@ -17,12 +17,12 @@ enum { MEETINGS = 6, STATE_STEPS = 3 };
 enum { ROWS_A_READING = 128, QUERIES_A_READING = 48 };
 
 struct situation {
-    const struct blueprint *blueprint;
-    const struct description *description;
+    const struct model_layout *layout;
+    const struct model_config *config;
     const sl_plan *plan;
     const struct sl_speeds *speeds;
     struct disk_speeds disk;
-    struct demand demand;
+    struct model_work demand;
     double cached;       /* the share of the experts */
     double expert_bytes; /* of one */
     double miss_bytes;   /* with its share of wrong guesses */
@@ -36,10 +36,11 @@ double prediction_miss_rate(double cached, double active)
 }
 
 /* The experts of a layer that consecutive rows choose. They agree far more than dice would. */
-static double experts_touched(const struct description *d, double rows)
+static double experts_touched(const struct model_config *cfg, double rows)
 {
-    return d->experts
-               ? d->experts * (1 - pow(1 - (double)d->active_experts / d->experts, pow(rows, TOUCH_POWER)))
+    return cfg->experts
+               ? cfg->experts *
+                     (1 - pow(1 - (double)cfg->active_experts / cfg->experts, pow(rows, TOUCH_POWER)))
                : 0;
 }
 
@@ -58,23 +59,24 @@ static double product_seconds(const struct situation *s, const double weights[DT
     return seconds;
 }
 
-static double positions_seen(const struct description *d, enum reach reach, double depth)
+static double positions_seen(const struct model_config *cfg, enum attn_kind attn_kind, double depth)
 {
-    return reach == REACH_WINDOW ? fmin(depth, d->window) : depth;
+    return attn_kind == ATTN_SLIDING ? fmin(depth, cfg->window) : depth;
 }
 
 /* For rows that have `depth` positions behind them, on average. */
 static double attention_seconds(const struct situation *s, double rows, double depth)
 {
-    const struct description *d = s->description;
-    struct cost cost = s->speeds->attention[kv_width_index(s->blueprint->kv_bits)];
+    const struct model_config *cfg = s->config;
+    struct cost cost = s->speeds->attention[kv_width_index(s->layout->kv_bits)];
     double seconds = 0;
-    for (enum reach reach = 0; reach < REACHES; reach++) {
-        if (!s->demand.attention_layers[reach])
+    for (enum attn_kind attn_kind = 0; attn_kind < ATTN_KINDS; attn_kind++) {
+        if (!s->demand.attention_layers[attn_kind])
             continue;
-        double heads = kv_heads_of(d, reach);
-        seconds += s->demand.attention_layers[reach] * positions_seen(d, reach, depth) * heads *
-                   head_size_of(d, reach) * shared_cost(cost, rows * d->heads / heads, QUERIES_A_READING);
+        double heads = kv_heads_of(cfg, attn_kind);
+        seconds += s->demand.attention_layers[attn_kind] * positions_seen(cfg, attn_kind, depth) * heads *
+                   head_dim_of(cfg, attn_kind) *
+                   shared_cost(cost, rows * cfg->heads / heads, QUERIES_A_READING);
     }
     return seconds;
 }
@@ -87,25 +89,25 @@ static double dense_seconds(const struct situation *s, double rows, double depth
     return product_seconds(s, s->demand.dense, rows) + product_seconds(s, s->demand.output, 1) +
            attention_seconds(s, rows, depth) +
            s->demand.state * (2 * floats.fixed + STATE_STEPS * rows * floats.a_row) +
-           MEETINGS * s->description->layer_count * s->speeds->meeting;
+           MEETINGS * s->config->layer_count * s->speeds->meeting;
 }
 
 static double expert_seconds(const struct situation *s, double rows)
 {
-    double touched = experts_touched(s->description, rows), uses = rows * s->description->active_experts;
+    double touched = experts_touched(s->config, rows), uses = rows * s->config->active_experts;
     return touched ? touched * product_seconds(s, s->demand.expert, uses / touched) : 0;
 }
 
 static double multiply_adds(const struct situation *s, double depth)
 {
-    const struct description *d = s->description;
-    const struct demand *demand = &s->demand;
+    const struct model_config *cfg = s->config;
+    const struct model_work *demand = &s->demand;
     double sum = 0;
     for (enum dtype type = 0; type < DTYPE_LIMIT; type++)
-        sum += demand->dense[type] + demand->output[type] + d->active_experts * demand->expert[type];
-    for (enum reach reach = 0; reach < REACHES; reach++)
-        sum += demand->attention_layers[reach] * positions_seen(d, reach, depth) * d->heads * 2 *
-               head_size_of(d, reach);
+        sum += demand->dense[type] + demand->output[type] + cfg->active_experts * demand->expert[type];
+    for (enum attn_kind attn_kind = 0; attn_kind < ATTN_KINDS; attn_kind++)
+        sum += demand->attention_layers[attn_kind] * positions_seen(cfg, attn_kind, depth) * cfg->heads * 2 *
+               head_dim_of(cfg, attn_kind);
     return sum;
 }
 
@@ -135,10 +137,10 @@ double prediction_overlap(struct disk_speeds disk, double compute_seconds, doubl
 /* What every pass reads again: dense weights, once for each loop, and keys and values that have spilled. */
 static double swept_bytes(const struct situation *s, double depth)
 {
-    const struct blueprint *b = s->blueprint;
-    const struct description *d = s->description;
-    double loops = d->loop_length ? (double)d->layer_count / d->loop_length : 1;
-    double kv = (double)b->page_bytes[REACH_ALL] * depth / PAGE_TOKENS;
+    const struct model_layout *b = s->layout;
+    const struct model_config *cfg = s->config;
+    double loops = cfg->loop_length ? (double)cfg->layer_count / cfg->loop_length : 1;
+    double kv = (double)b->page_bytes[ATTN_FULL] * depth / PAGE_TOKENS;
     return (double)s->plan->streamed_bytes * loops + (b->kv_budget ? fmax(kv - (double)b->kv_budget, 0) : 0);
 }
 
@@ -147,7 +149,7 @@ static double swept_bytes(const struct situation *s, double depth)
 static double routed_seconds(const struct situation *s, double compute, double swept, double miss_rate)
 {
     double layers = s->demand.expert_layers, last = product_seconds(s, s->demand.expert, 1) / layers;
-    uint32_t active = s->description->active_experts;
+    uint32_t active = s->config->active_experts;
     double seconds = 0, ways = 1;
     for (uint32_t misses = 0; misses <= active; misses++) {
         double chance = ways * pow(miss_rate, misses) * pow(1 - miss_rate, active - misses);
@@ -164,11 +166,11 @@ static double routed_seconds(const struct situation *s, double compute, double s
 
 static void predict_decoding(const struct situation *s, sl_prediction *out)
 {
-    const struct description *d = s->description;
+    const struct model_config *cfg = s->config;
     double depth = s->plan->tokens, swept = swept_bytes(s, depth);
     double compute = dense_seconds(s, 1, depth) + expert_seconds(s, 1);
-    double uses = (double)s->demand.expert_layers * d->active_experts;
-    double miss_rate = uses ? prediction_miss_rate(s->cached, (double)d->active_experts / d->experts) : 0;
+    double uses = (double)s->demand.expert_layers * cfg->active_experts;
+    double miss_rate = uses ? prediction_miss_rate(s->cached, (double)cfg->active_experts / cfg->experts) : 0;
     double bytes = swept + uses * miss_rate * s->miss_bytes;
     out->decode_tok_s = 1 / (uses ? routed_seconds(s, compute, swept, miss_rate)
                                   : prediction_overlap(s->disk, compute, swept));
@@ -191,50 +193,50 @@ static double prefill_seconds(const struct situation *s)
 {
     const sl_plan *plan = s->plan;
     double chunks = ceil((double)plan->tokens / plan->prefill_chunk), rows = plan->tokens / chunks;
-    double experts = experts_touched(s->description, rows) * s->demand.expert_layers * s->expert_bytes;
+    double experts = experts_touched(s->config, rows) * s->demand.expert_layers * s->expert_bytes;
     double fresh = (double)(plan->kept + plan->state) + fmin(experts, (double)plan->expert_cache);
     return fresh * s->speeds->fresh_byte + chunk_seconds(s, rows, (double)plan->dense_bytes, experts) +
            (chunks - 1) *
                chunk_seconds(s, rows, swept_bytes(s, plan->tokens / 2.0), experts * (1 - s->cached));
 }
 
-void prediction_order(const struct blueprint *blueprint, struct speeds_order *order)
+void prediction_order(const struct model_layout *layout, struct speeds_order *order)
 {
-    struct demand demand = demand_of(blueprint);
+    struct model_work demand = model_work_of(layout);
     for (enum dtype type = 0; type < DTYPE_LIMIT; type++)
         order->types[type] = demand.dense[type] || demand.output[type] || demand.expert[type];
     order->types[DTYPE_F32] |= demand.state > 0;
-    order->kv_widths[kv_width_index(blueprint->kv_bits)] = true;
+    order->kv_widths[kv_width_index(layout->kv_bits)] = true;
 }
 
-static bool speeds_suffice(const struct blueprint *blueprint, const struct sl_speeds *speeds)
+static bool speeds_suffice(const struct model_layout *layout, const struct sl_speeds *speeds)
 {
     struct speeds_order needed = {0};
-    prediction_order(blueprint, &needed);
+    prediction_order(layout, &needed);
     for (enum dtype type = 0; type < DTYPE_LIMIT; type++)
         if (needed.types[type] && !cost_of(speeds->products[type], 1))
             return false;
-    return cost_of(speeds->attention[kv_width_index(blueprint->kv_bits)], 1) > 0;
+    return cost_of(speeds->attention[kv_width_index(layout->kv_bits)], 1) > 0;
 }
 
-bool prediction_make(const struct blueprint *blueprint, const sl_plan *plan, const struct sl_speeds *speeds,
+bool prediction_make(const struct model_layout *layout, const sl_plan *plan, const struct sl_speeds *speeds,
                      uint64_t read_limit, sl_prediction *out, sl_error *error)
 {
     if (plan->host_budget)
         return FAIL(error, SL_ERROR_UNSUPPORTED,
                     "speed is not predicted for a GPU; plan for the device \"cpu\"");
-    if (!speeds_suffice(blueprint, speeds))
+    if (!speeds_suffice(layout, speeds))
         return FAIL(error, SL_ERROR_ARGUMENT,
                     "the speeds were measured for another model or --kv-bits; measure them for this one");
-    struct situation s = {blueprint,
-                          &blueprint->description,
+    struct situation s = {layout,
+                          &layout->config,
                           plan,
                           speeds,
                           limited(speeds->disk, (double)read_limit),
-                          .demand = demand_of(blueprint)};
+                          .demand = model_work_of(layout)};
     if (plan->expert_bytes) {
         s.cached = fmin((double)plan->expert_cache / (double)plan->expert_bytes, 1);
-        s.expert_bytes = (double)plan->expert_bytes / (double)blueprint->inventory.bundles.count;
+        s.expert_bytes = (double)plan->expert_bytes / (double)layout->weight_index.experts.count;
         s.miss_bytes = s.expert_bytes * (plan->streamed_bytes ? 1 : 1 + WRONG_GUESSES);
     }
     predict_decoding(&s, out);

@@ -6,22 +6,24 @@
 
 #define CUSTOM_PARAMETER "input"
 
-void alias_add(struct ask *ask, const char *flat, const char *space, const char *name, const char *type)
+void alias_add(struct api_request *req, const char *flat, const char *space, const char *name,
+               const char *type)
 {
-    sl_error *error = ask->fields.error;
-    ask->aliases = ask->aliases ? ask->aliases : json_object_new_object();
-    json_object *alias = ask->aliases ? json_object_new_object() : NULL;
-    fields_check(&ask->fields,
-                 json_add(ask->aliases, flat, alias, error) &&
+    sl_error *error = req->fields.error;
+    req->aliases = req->aliases ? req->aliases : json_object_new_object();
+    json_object *alias = req->aliases ? json_object_new_object() : NULL;
+    fields_check(&req->fields,
+                 json_add(req->aliases, flat, alias, error) &&
                      json_add(alias, "type", json_object_new_string(type), error) &&
                      json_add(alias, "name", json_object_new_string(name), error) &&
                      (!*space || json_add(alias, "namespace", json_object_new_string(space), error)));
 }
 
 /* Its grammar cannot be enforced, but the model can read it. */
-void custom_add_tool(struct ask *ask, const char *name, const json_object *tool, const json_object *grammar)
+void custom_add_tool(struct api_request *req, const char *name, const json_object *tool,
+                     const json_object *grammar)
 {
-    struct fields *f = &ask->fields;
+    struct fields *f = &req->fields;
     const char *rules = field_text(f, grammar, "definition", "");
     char *description =
         string_format(f->error, "%s%s%s", field_text(f, tool, "description", ""),
@@ -30,27 +32,27 @@ void custom_add_tool(struct ask *ask, const char *name, const json_object *tool,
         json_tokener_parse("{'type': 'object', 'properties': {'" CUSTOM_PARAMETER "': {'type': 'string', "
                            "'description': 'The whole text'}}, 'required': ['" CUSTOM_PARAMETER "']}");
     if (fields_check(f, description != NULL) && description &&
-        ask_hold_tool(ask, strlen(name) + strlen(description)))
-        fields_check(f, conversation_add_tool(&ask->conversation, name, description, schema, f->error));
+        api_request_hold_tool(req, strlen(name) + strlen(description)))
+        fields_check(f, conversation_add_tool(&req->conversation, name, description, schema, f->error));
     json_object_put(schema);
     free(description);
 }
 
-void custom_add_call(struct ask *ask, struct message *message, const char *id, const char *name,
+void custom_add_call(struct api_request *req, struct message *message, const char *id, const char *name,
                      const json_object *call)
 {
-    struct fields *f = &ask->fields;
+    struct fields *f = &req->fields;
     json_object *arguments = json_object_new_object(), *input = field(f, call, "input", json_type_string);
     if (input && arguments)
         fields_check(f, json_add(arguments, CUSTOM_PARAMETER, json_object_get(input), f->error));
-    ask_add_call(ask, message, id, name, arguments);
+    api_request_add_call(req, message, id, name, arguments);
     json_object_put(arguments);
 }
 
 bool custom_is_called(const struct exchange *x, const struct part *part)
 {
     const char *type =
-        part->kind == PART_CALL ? json_string(json_member(x->ask.aliases, part->name.items), "type") : NULL;
+        part->kind == PART_CALL ? json_string(json_member(x->req.aliases, part->name.items), "type") : NULL;
     return type && is(type, "custom");
 }
 

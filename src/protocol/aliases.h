@@ -6,13 +6,15 @@
 #include "server/response.h"
 
 /* `flat` is the name that the model sees. `space` may be empty. */
-void alias_add(struct ask *ask, const char *flat, const char *space, const char *name, const char *type);
+void alias_add(struct api_request *req, const char *flat, const char *space, const char *name,
+               const char *type);
 
 /* `grammar` is NULL, or an object with its "definition". */
-void custom_add_tool(struct ask *ask, const char *name, const json_object *tool, const json_object *grammar);
+void custom_add_tool(struct api_request *req, const char *name, const json_object *tool,
+                     const json_object *grammar);
 
 /* `call` is an object with its "input". */
-void custom_add_call(struct ask *ask, struct message *message, const char *id, const char *name,
+void custom_add_call(struct api_request *req, struct message *message, const char *id, const char *name,
                      const json_object *call);
 
 bool custom_is_called(const struct exchange *x, const struct part *part);

@@ -42,126 +42,127 @@ static void drop_token_count(struct string *text)
 
 /* A block may open with a billing line and end with a count of tokens. Both change with each request, and
  * would spoil the prefix cache. */
-static void read_system(struct ask *ask, json_object *content)
+static void read_system(struct api_request *req, json_object *content)
 {
-    struct message *message = ask_add_message(ask, ROLE_SYSTEM);
+    struct message *message = api_request_add_message(req, ROLE_SYSTEM);
     for (size_t i = 0; message && i < MAX(json_length(content), 1); i++) {
         size_t start = message->text.count;
-        json_object *block = field_item(&ask->fields, content, i, "system");
+        json_object *block = field_item(&req->fields, content, i, "system");
         if (block)
-            ask_add_part(ask, message, block);
+            api_request_add_part(req, message, block);
         else
-            ask_add_content(ask, message, content);
+            api_request_add_content(req, message, content);
         drop_billing_line(&message->text, start);
         drop_token_count(&message->text);
     }
 }
 
-static void read_assistant(struct ask *ask, json_object *blocks)
+static void read_assistant(struct api_request *req, json_object *blocks)
 {
-    struct fields *f = &ask->fields;
-    struct message *message = ask_add_message(ask, ROLE_ASSISTANT);
+    struct fields *f = &req->fields;
+    struct message *message = api_request_add_message(req, ROLE_ASSISTANT);
     json_object *block;
     for (size_t i = 0; (block = field_item(f, blocks, i, "content")); i++) {
         const char *type = field_needed_text(f, block, "type");
         if (is(type, "thinking"))
-            ask_add_reasoning(ask, message, field(f, block, "thinking", json_type_string));
+            api_request_add_reasoning(req, message, field(f, block, "thinking", json_type_string));
         else if (is(type, "tool_use"))
-            ask_add_call(ask, message, field_text(f, block, "id", ""), field_needed_text(f, block, "name"),
-                         json_member(block, "input"));
+            api_request_add_call(req, message, field_text(f, block, "id", ""),
+                                 field_needed_text(f, block, "name"), json_member(block, "input"));
         else if (!is(type, "redacted_thinking"))
-            ask_add_part(ask, message, block);
+            api_request_add_part(req, message, block);
     }
 }
 
 /* Templates have no place for the flag of a failure, so it becomes a word. */
-static void read_result(struct ask *ask, const json_object *block)
+static void read_result(struct api_request *req, const json_object *block)
 {
-    struct message *result = ask_add_result(ask, field_text(&ask->fields, block, "tool_use_id", ""));
-    if (result && field_flag(&ask->fields, block, "is_error", false))
-        ask_append(ask, &result->text, "Error: ");
-    ask_add_content(ask, result, json_member(block, "content"));
+    struct message *result = api_request_add_result(req, field_text(&req->fields, block, "tool_use_id", ""));
+    if (result && field_flag(&req->fields, block, "is_error", false))
+        api_request_append(req, &result->text, "Error: ");
+    api_request_add_content(req, result, json_member(block, "content"));
 }
 
 /* Results come as blocks of the user's message. */
-static void read_blocks(struct ask *ask, enum role role, json_object *blocks)
+static void read_blocks(struct api_request *req, enum role role, json_object *blocks)
 {
-    struct fields *f = &ask->fields;
+    struct fields *f = &req->fields;
     struct message *message = NULL;
     json_object *block;
     for (size_t i = 0; (block = field_item(f, blocks, i, "content")); i++)
         if (is(field_needed_text(f, block, "type"), "tool_result")) {
-            read_result(ask, block);
+            read_result(req, block);
             message = NULL;
         } else {
-            message = message ? message : ask_add_message(ask, role);
-            ask_add_part(ask, message, block);
+            message = message ? message : api_request_add_message(req, role);
+            api_request_add_part(req, message, block);
         }
 }
 
-static void read_message(struct ask *ask, const json_object *given)
+static void read_message(struct api_request *req, const json_object *given)
 {
-    enum role role = ask_read_role(ask, given);
-    json_object *content = ask_read_content(ask, given, role);
+    enum role role = api_request_read_role(req, given);
+    json_object *content = api_request_read_content(req, given, role);
     if (role == ROLE_SYSTEM)
-        read_system(ask, content);
+        read_system(req, content);
     else if (!json_length(content))
-        ask_add_content(ask, ask_add_message(ask, role), content);
+        api_request_add_content(req, api_request_add_message(req, role), content);
     else if (role == ROLE_ASSISTANT)
-        read_assistant(ask, content);
+        read_assistant(req, content);
     else
-        read_blocks(ask, role, content);
+        read_blocks(req, role, content);
 }
 
-static void read_tools(struct ask *ask)
+static void read_tools(struct api_request *req)
 {
-    struct fields *f = &ask->fields;
-    json_object *tools = field(f, ask->body, "tools", json_type_array), *tool;
+    struct fields *f = &req->fields;
+    json_object *tools = field(f, req->body, "tools", json_type_array), *tool;
     for (size_t i = 0; (tool = field_item(f, tools, i, "tools")); i++)
         if (is(field_text(f, tool, "type", "custom"), "custom"))
-            ask_add_tool(ask, field_needed_text(f, tool, "name"), tool, "input_schema");
+            api_request_add_tool(req, field_needed_text(f, tool, "name"), tool, "input_schema");
         else
-            ask_warn(ask, "a tool of the type", field_text(f, tool, "type", ""));
+            api_request_warn(req, "a tool of the type", field_text(f, tool, "type", ""));
 
-    json_object *choice = field(f, ask->body, "tool_choice", json_type_object);
+    json_object *choice = field(f, req->body, "tool_choice", json_type_object);
     const char *type = field_text(f, choice, "type", "auto");
-    ask->one_call = field_flag(f, choice, "disable_parallel_tool_use", false);
+    req->one_call = field_flag(f, choice, "disable_parallel_tool_use", false);
     if (is(type, "tool") || is(type, "any"))
-        ask_choose_tool(ask, is(type, "tool") ? field_needed_text(f, choice, "name") : "");
+        api_request_choose_tool(req, is(type, "tool") ? field_needed_text(f, choice, "name") : "");
     else if (is(type, "none"))
-        ask->conversation.tool_choice = TOOLS_NONE;
+        req->conversation.tool_choice = TOOLS_NONE;
     else if (!is(type, "auto"))
         fields_refuse(f, "tool_choice is of the type '%.40s'; give auto, any, tool or none", type);
 }
 
 /* The whole history is always read, which is what Claude Code's one edit asks for. */
-static void read_context_edits(struct ask *ask)
+static void read_context_edits(struct api_request *req)
 {
-    struct fields *f = &ask->fields;
-    json_object *edits = json_member(json_member(ask->body, "context_management"), "edits"), *edit;
+    struct fields *f = &req->fields;
+    json_object *edits = json_member(json_member(req->body, "context_management"), "edits"), *edit;
     for (size_t i = 0; (edit = field_item(f, edits, i, "edits")); i++)
         if (!json_string(edit, "keep") || !is(json_string(edit, "keep"), "all"))
-            ask_warn(ask, "a context edit of the type", field_text(f, edit, "type", ""));
+            api_request_warn(req, "a context edit of the type", field_text(f, edit, "type", ""));
 }
 
-static void read_request(struct ask *ask)
+static void read_request(struct api_request *req)
 {
-    struct fields *f = &ask->fields;
-    if (json_member(ask->body, "system"))
-        read_system(ask, json_member(ask->body, "system"));
-    json_object *messages = field_needed(f, ask->body, "messages", json_type_array), *message;
+    struct fields *f = &req->fields;
+    if (json_member(req->body, "system"))
+        read_system(req, json_member(req->body, "system"));
+    json_object *messages = field_needed(f, req->body, "messages", json_type_array), *message;
     for (size_t i = 0; (message = field_item(f, messages, i, "messages")); i++)
-        read_message(ask, message);
-    read_tools(ask);
-    read_context_edits(ask);
+        read_message(req, message);
+    read_tools(req);
+    read_context_edits(req);
 
     /* A limit of zero asks only that the prompt be cached. The engine always makes a token. */
-    ask->wants_no_reply = field_integer(f, ask->body, "max_tokens", BETWEEN(-1, 0x1p53), 1) == 0;
-    if (ask->wants_no_reply)
-        ask->request.max_tokens = 1;
-    ask->continues = true;
-    settings_read(ask);
-    ask_refuse_foreign(ask, (const char *[]){"prompt", "input", "instructions", NULL}, "system and messages");
+    req->wants_no_reply = field_integer(f, req->body, "max_tokens", BETWEEN(-1, 0x1p53), 1) == 0;
+    if (req->wants_no_reply)
+        req->params.max_tokens = 1;
+    req->continues = true;
+    settings_read(req);
+    api_request_refuse_foreign(req, (const char *[]){"prompt", "input", "instructions", NULL},
+                               "system and messages");
 }
 
 static const char *error_type(enum http_status status)
@@ -176,9 +177,9 @@ static const char *error_type(enum http_status status)
     }
 }
 
-static void write_error(const struct fault *fault, struct json_writer *out)
+static void write_error(const struct http_error *fault, struct json_writer *out)
 {
-    json_print(out, "{'type':'error','error':{'type':%s,'message':%s}}", error_type(fault_status(fault)),
+    json_print(out, "{'type':'error','error':{'type':%s,'message':%s}}", error_type(http_error_status(fault)),
                fault->error.message);
 }
 
@@ -309,14 +310,14 @@ static void end(struct exchange *x)
     exchange_close_event(x);
 }
 
-static void fail(struct exchange *x, const struct fault *fault)
+static void fail(struct exchange *x, const struct http_error *fault)
 {
     json_print(x->out, "event: error\ndata: ");
     write_error(fault, x->out);
     json_print(x->out, "\n\n");
 }
 
-const struct dialect messages_dialect = {
+const struct protocol anthropic_protocol = {
     read_request, write_error, write_reply, begin, open_part,     add,
     close_part,   beat,        end,         fail,  refuse_length, .busy_status = HTTP_OVERLOADED,
 };

@@ -9,30 +9,30 @@ static const float LEAST_LOGPROB = -9999;
 
 static void consider(struct logprob *out, uint32_t wanted, struct scored rival)
 {
-    uint32_t place = out->rival_count;
-    for (; place && out->rivals[place - 1].logprob < rival.logprob; place--)
+    uint32_t place = out->top_count;
+    for (; place && out->top[place - 1].logprob < rival.logprob; place--)
         if (place < wanted)
-            out->rivals[place] = out->rivals[place - 1];
+            out->top[place] = out->top[place - 1];
     if (place < wanted)
-        out->rivals[place] = rival;
-    out->rival_count = MIN(out->rival_count + 1, wanted);
+        out->top[place] = rival;
+    out->top_count = MIN(out->top_count + 1, wanted);
 }
 
-struct logprob logprob_of(sl_token token, const float *logits, uint32_t vocabulary, uint32_t rivals)
+struct logprob logprob_of(sl_token token, const float *logits, uint32_t vocab_size, uint32_t top_logprobs)
 {
     struct logprob out = {.chosen.token = token};
     float best = -INFINITY;
-    for (uint32_t i = 0; i < vocabulary; i++) {
+    for (uint32_t i = 0; i < vocab_size; i++) {
         best = fmaxf(best, logits[i]);
-        consider(&out, rivals, (struct scored){(sl_token)i, logits[i]});
+        consider(&out, top_logprobs, (struct scored){(sl_token)i, logits[i]});
     }
     double sum = 0;
-    for (uint32_t i = 0; i < vocabulary; i++)
+    for (uint32_t i = 0; i < vocab_size; i++)
         sum += expf(logits[i] - best);
     float total = best + (float)log(sum);
     out.chosen.logprob = fmaxf(logits[token] - total, LEAST_LOGPROB);
-    for (uint32_t i = 0; i < out.rival_count; i++)
-        out.rivals[i].logprob = fmaxf(out.rivals[i].logprob - total, LEAST_LOGPROB);
+    for (uint32_t i = 0; i < out.top_count; i++)
+        out.top[i].logprob = fmaxf(out.top[i].logprob - total, LEAST_LOGPROB);
     return out;
 }
 
@@ -65,8 +65,8 @@ void logprobs_write(const struct logprobs *logprobs, size_t first, const struct 
         const struct logprob *entry = &logprobs->items[i];
         write_scored(entry->chosen, tokenizer, out);
         json_print(out, ",'top_logprobs':[");
-        for (uint32_t rival = 0; rival < entry->rival_count; rival++) {
-            write_scored(entry->rivals[rival], tokenizer, out);
+        for (uint32_t rival = 0; rival < entry->top_count; rival++) {
+            write_scored(entry->top[rival], tokenizer, out);
             json_print(out, "}");
         }
         json_print(out, "]}");
@@ -89,10 +89,10 @@ void logprobs_write_columns(const struct logprobs *logprobs, size_t first, const
     for (size_t i = first; i < logprobs->count; i++) {
         const struct logprob *entry = &logprobs->items[i];
         json_print(out, i > first ? ",{" : "{");
-        for (uint32_t rival = 0; rival < entry->rival_count; rival++) {
+        for (uint32_t rival = 0; rival < entry->top_count; rival++) {
             json_next(out);
-            write_token(entry->rivals[rival].token, tokenizer, out);
-            json_print(out, ":%g", entry->rivals[rival].logprob);
+            write_token(entry->top[rival].token, tokenizer, out);
+            json_print(out, ":%g", entry->top[rival].logprob);
         }
         json_print(out, "}");
     }

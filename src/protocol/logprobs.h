@@ -4,7 +4,7 @@
 #include "base/json/write.h"
 #include "text/tokenizer.h"
 
-enum { RIVAL_LIMIT = 20 };
+enum { TOP_LOGPROB_LIMIT = 20 };
 
 struct scored {
     sl_token token;
@@ -12,13 +12,13 @@ struct scored {
 };
 
 struct logprob {
-    struct scored chosen, rivals[RIVAL_LIMIT]; /* best first */
-    uint32_t rival_count;
+    struct scored chosen, top[TOP_LOGPROB_LIMIT]; /* best first */
+    uint32_t top_count;
 };
 
 struct logprobs ARRAY_OF(struct logprob);
 
-struct logprob logprob_of(sl_token token, const float *logits, uint32_t vocabulary, uint32_t rivals);
+struct logprob logprob_of(sl_token token, const float *logits, uint32_t vocab_size, uint32_t top_logprobs);
 
 /* Those from `first` on, as an array in the form of Chat Completions and Responses. */
 void logprobs_write(const struct logprobs *logprobs, size_t first, const struct tokenizer *tokenizer,

@@ -43,12 +43,12 @@ void exchange_write_figures(struct exchange *x)
                r->prefill_seconds, (double)(r->prompt_count - r->cached_tokens) / r->prefill_seconds,
                decoded / (decoded > 0 ? r->decode_seconds : 0), r->cached_tokens,
                decoded / (double)r->decode_passes, (size_t)r->prefill_bytes_read,
-               (size_t)r->decode_bytes_read, (size_t)x->ask.request.seed, (size_t)r->accept_top_k);
+               (size_t)r->decode_bytes_read, (size_t)x->req.params.seed, (size_t)r->accept_top_k);
     json_print(x->out, r->accept_top_k > 1 ? "true" : "false");
     char hash[17];
     snprintf(hash, sizeof hash, "%016" PRIx64, x->ticket.logits_hash);
     json_print(x->out, ",'drafted_tokens':%zu,'logits_hash':%s,'warnings':[", (size_t)r->drafted,
-               json_nullable(x->ask.hashes_logits ? hash : NULL));
-    json_raw(x->out, x->ask.warnings.text.items, x->ask.warnings.text.count);
+               json_nullable(x->req.hashes_logits ? hash : NULL));
+    json_raw(x->out, x->req.warnings.text.items, x->req.warnings.text.count);
     json_print(x->out, "]}");
 }

@@ -12,246 +12,251 @@ enum {
     TOOL_COPIES = 3,
 };
 
-void ask_free(struct ask *ask)
+void api_request_free(struct api_request *req)
 {
-    conversation_free(&ask->conversation);
-    json_object_put(ask->aliases);
-    free(ask->warnings.text.items);
+    conversation_free(&req->conversation);
+    json_object_put(req->aliases);
+    free(req->warnings.text.items);
 }
 
-void ask_warn(struct ask *ask, const char *what, const char *name)
+void api_request_warn(struct api_request *req, const char *what, const char *name)
 {
-    if (ask->warning_count++ >= ASK_WARNING_LIMIT)
+    if (req->warning_count++ >= ASK_WARNING_LIMIT)
         return;
     char line[160];
     snprintf(line, sizeof line, "left out %s '%.60s', which is not supported", what, name);
-    json_next(&ask->warnings);
-    json_print(&ask->warnings, "%s", line);
-    journal_note(ask->journal, "%s", line);
+    json_next(&req->warnings);
+    json_print(&req->warnings, "%s", line);
+    log_note(req->log, "%s", line);
 }
 
-bool ask_hold_tool(struct ask *ask, size_t text_bytes)
+bool api_request_hold_tool(struct api_request *req, size_t text_bytes)
 {
     uint64_t bytes = TOOL_BYTES + TOOL_COPIES * text_bytes;
-    return !ask->fields.failed && fields_check(&ask->fields, !ask->hold || ask->hold(ask->payer, bytes));
+    return !req->fields.failed && fields_check(&req->fields, !req->hold || req->hold(req->payer, bytes));
 }
 
-void ask_move_to_task(struct ask *ask, enum thinking thinking, enum effort effort, struct task *task)
+void api_request_move_to_task(struct api_request *req, enum thinking thinking, enum effort effort,
+                              struct task *task)
 {
     struct conversation *conversation = &task->conversation;
-    *conversation = ask->conversation;
-    ask->conversation = (struct conversation){0};
+    *conversation = req->conversation;
+    req->conversation = (struct conversation){0};
     if (!conversation->thinking && !conversation->effort)
         conversation->thinking = thinking;
     if (!conversation->effort)
         conversation->effort = effort;
-    task->request = ask->request;
-    task->generation.plain = ask->plain;
-    task->generation.parser.one_call = ask->one_call;
-    task->is_tokenized = json_object_is_type(ask->raw_prompt, json_type_array);
-    task->raw = task->is_tokenized ? NULL : json_object_get_string(ask->raw_prompt);
-    task->raw_length = (size_t)json_object_get_string_len(ask->raw_prompt);
+    task->params = req->params;
+    task->generation.plain = req->plain;
+    task->generation.parser.one_call = req->one_call;
+    task->is_tokenized = json_object_is_type(req->raw_prompt, json_type_array);
+    task->raw = task->is_tokenized ? NULL : json_object_get_string(req->raw_prompt);
+    task->raw_length = (size_t)json_object_get_string_len(req->raw_prompt);
 }
 
-void ask_refuse_if(struct ask *ask, bool is_set, const char *name)
+void api_request_refuse_if(struct api_request *req, bool is_set, const char *name)
 {
     if (is_set)
-        fields_refuse(&ask->fields, "%s is not supported; leave it out", name);
+        fields_refuse(&req->fields, "%s is not supported; leave it out", name);
 }
 
-void ask_refuse_foreign(struct ask *ask, const char *const *keys, const char *own)
+void api_request_refuse_foreign(struct api_request *req, const char *const *keys, const char *own)
 {
     for (; *keys; keys++)
-        if (field_is_filled(ask->body, *keys))
-            fields_refuse(&ask->fields, "%s belongs to another API; this route takes %s", *keys, own);
+        if (field_is_filled(req->body, *keys))
+            fields_refuse(&req->fields, "%s belongs to another API; this route takes %s", *keys, own);
 }
 
-void ask_read_switch(struct fields *f, const json_object *object, const char *key, enum thinking *thinking)
+void api_request_read_switch(struct fields *f, const json_object *object, const char *key,
+                             enum thinking *thinking)
 {
     if (json_member(object, key))
         *thinking = field_flag(f, object, key, true) ? THINKING_ON : THINKING_OFF;
 }
 
-void ask_read_effort(struct fields *f, const json_object *object, const char *key, enum effort *effort)
+void api_request_read_effort(struct fields *f, const json_object *object, const char *key,
+                             enum effort *effort)
 {
     const char *name = field_text(f, object, key, NULL);
     if (name && !f->failed)
         fields_check(f, effort_parse(name, effort, f->error));
 }
 
-void ask_read_thinking(struct fields *f, const json_object *object, enum thinking *thinking,
-                       enum effort *effort)
+void api_request_read_thinking(struct fields *f, const json_object *object, enum thinking *thinking,
+                               enum effort *effort)
 {
-    ask_read_switch(f, object, "enable_thinking", thinking);
-    ask_read_effort(f, object, "reasoning_effort", effort);
+    api_request_read_switch(f, object, "enable_thinking", thinking);
+    api_request_read_effort(f, object, "reasoning_effort", effort);
 }
 
-void ask_append(struct ask *ask, struct string *to, const char *text)
+void api_request_append(struct api_request *req, struct string *to, const char *text)
 {
-    fields_check(&ask->fields, string_append(to, text, strlen(text), ask->fields.error));
+    fields_check(&req->fields, string_append(to, text, strlen(text), req->fields.error));
 }
 
-void ask_choose_tool(struct ask *ask, const char *name)
+void api_request_choose_tool(struct api_request *req, const char *name)
 {
-    ask->conversation.tool_choice = TOOLS_REQUIRED;
-    ask_append(ask, &ask->conversation.chosen_tool, name);
+    req->conversation.tool_choice = TOOLS_REQUIRED;
+    api_request_append(req, &req->conversation.chosen_tool, name);
 }
 
-void ask_read_tool_choice(struct ask *ask)
+void api_request_read_tool_choice(struct api_request *req)
 {
-    json_object *choice = json_member(ask->body, "tool_choice"), *function = json_member(choice, "function");
+    json_object *choice = json_member(req->body, "tool_choice"), *function = json_member(choice, "function");
     function = function ? function : json_member(choice, "custom");
     if (json_object_is_type(choice, json_type_object)) {
         const char *name = json_string(function ? function : choice, "name");
-        ask_refuse_if(ask, !name, "a tool_choice object that names no function");
-        ask_choose_tool(ask, name ? name : "");
+        api_request_refuse_if(req, !name, "a tool_choice object that names no function");
+        api_request_choose_tool(req, name ? name : "");
         return;
     }
-    const char *word = field_text(&ask->fields, ask->body, "tool_choice", "auto");
-    ask->conversation.tool_choice = is(word, "none")       ? TOOLS_NONE
+    const char *word = field_text(&req->fields, req->body, "tool_choice", "auto");
+    req->conversation.tool_choice = is(word, "none")       ? TOOLS_NONE
                                     : is(word, "required") ? TOOLS_REQUIRED
                                                            : TOOLS_AUTO;
-    if (!ask->conversation.tool_choice && !is(word, "auto"))
-        fields_refuse(&ask->fields, "tool_choice is '%.40s'; give auto, none, required or a function", word);
+    if (!req->conversation.tool_choice && !is(word, "auto"))
+        fields_refuse(&req->fields, "tool_choice is '%.40s'; give auto, none, required or a function", word);
 }
 
-enum role ask_read_role(struct ask *ask, const json_object *message)
+enum role api_request_read_role(struct api_request *req, const json_object *message)
 {
-    const char *role = field_needed_text(&ask->fields, message, "role");
+    const char *role = field_needed_text(&req->fields, message, "role");
     if (is(role, "system") || is(role, "developer"))
         return ROLE_SYSTEM;
     if (is(role, "tool") || is(role, "function"))
         return ROLE_TOOL;
     if (!is(role, "user") && !is(role, "assistant"))
-        fields_refuse(&ask->fields,
+        fields_refuse(&req->fields,
                       "a message's role is '%.40s'; give system, developer, user, assistant or tool", role);
     return is(role, "user") ? ROLE_USER : ROLE_ASSISTANT;
 }
 
-json_object *ask_read_content(struct ask *ask, const json_object *message, enum role role)
+json_object *api_request_read_content(struct api_request *req, const json_object *message, enum role role)
 {
     json_object *content = json_member(message, "content");
     bool no_parts = json_object_is_type(content, json_type_array) && !json_length(content);
     if (!content || (no_parts && role == ROLE_USER))
-        fields_refuse(&ask->fields, "a message of the role '%.40s' has no content; give its text as content",
-                      field_text(&ask->fields, message, "role", ""));
+        fields_refuse(&req->fields, "a message of the role '%.40s' has no content; give its text as content",
+                      field_text(&req->fields, message, "role", ""));
     return content;
 }
 
-struct message *ask_add_message(struct ask *ask, enum role role)
+struct message *api_request_add_message(struct api_request *req, enum role role)
 {
     struct message *message =
-        ask->fields.failed ? NULL : conversation_add(&ask->conversation, role, ask->fields.error);
-    fields_check(&ask->fields, message != NULL);
+        req->fields.failed ? NULL : conversation_add(&req->conversation, role, req->fields.error);
+    fields_check(&req->fields, message != NULL);
     return message;
 }
 
-void ask_add_tool(struct ask *ask, const char *name, const json_object *tool, const char *schema_key)
+void api_request_add_tool(struct api_request *req, const char *name, const json_object *tool,
+                          const char *schema_key)
 {
-    struct fields *f = &ask->fields;
+    struct fields *f = &req->fields;
     const char *description = field_text(f, tool, "description", NULL);
     json_object *schema = field(f, tool, schema_key, json_type_object);
     if (!*name)
         fields_refuse(f, "a tool's name is empty; give it one");
-    struct conversation *c = &ask->conversation;
-    if (ask_hold_tool(ask, strlen(name) + (description ? strlen(description) : 0)) &&
+    struct conversation *c = &req->conversation;
+    if (api_request_hold_tool(req, strlen(name) + (description ? strlen(description) : 0)) &&
         fields_check(f, conversation_add_tool(c, name, description, schema, f->error)) &&
         field_flag(f, tool, "strict", false))
         tool_make_strict(
             json_member(json_object_array_get_idx(c->tools, json_length(c->tools) - 1), "function"));
 }
 
-static void add_string(struct ask *ask, struct message *message, json_object *string)
+static void add_string(struct api_request *req, struct message *message, json_object *string)
 {
     if (message && string)
-        fields_check(&ask->fields,
+        fields_check(&req->fields,
                      string_append(&message->text, json_object_get_string(string),
-                                   (size_t)json_object_get_string_len(string), ask->fields.error));
+                                   (size_t)json_object_get_string_len(string), req->fields.error));
 }
 
 /* What a document or a search result says of itself, a line for each. */
-static void add_headings(struct ask *ask, struct message *message, const json_object *part)
+static void add_headings(struct api_request *req, struct message *message, const json_object *part)
 {
     static const char *const keys[] = {"title", "source", "context"};
     for (size_t i = 0; i < COUNT_OF(keys); i++)
         if (json_string(part, keys[i])) {
-            ask_append(ask, &message->text, json_string(part, keys[i]));
-            ask_append(ask, &message->text, "\n");
+            api_request_append(req, &message->text, json_string(part, keys[i]));
+            api_request_append(req, &message->text, "\n");
         }
 }
 
-void ask_add_part(struct ask *ask, struct message *message, json_object *part)
+void api_request_add_part(struct api_request *req, struct message *message, json_object *part)
 {
     if (!message)
         return;
-    struct fields *f = &ask->fields;
+    struct fields *f = &req->fields;
     const char *type = field_text(f, part, "type", "text");
     json_object *source = json_member(part, "source");
     if (is(type, "text") || is(type, "input_text") || is(type, "output_text")) {
-        add_string(ask, message, field_needed(f, part, "text", json_type_string));
+        add_string(req, message, field_needed(f, part, "text", json_type_string));
     } else if (is(type, "refusal")) {
-        add_string(ask, message, field(f, part, "refusal", json_type_string));
+        add_string(req, message, field(f, part, "refusal", json_type_string));
     } else if (is(type, "document") && is(field_text(f, source, "type", ""), "text")) {
-        add_headings(ask, message, part);
-        add_string(ask, message, field_needed(f, source, "data", json_type_string));
+        add_headings(req, message, part);
+        add_string(req, message, field_needed(f, source, "data", json_type_string));
     } else if (is(type, "document") && is(field_text(f, source, "type", ""), "content")) {
-        add_headings(ask, message, part);
-        ask_add_content(ask, message, json_member(source, "content"));
+        add_headings(req, message, part);
+        api_request_add_content(req, message, json_member(source, "content"));
     } else if (is(type, "search_result")) {
-        add_headings(ask, message, part);
-        ask_add_content(ask, message, json_member(part, "content"));
+        add_headings(req, message, part);
+        api_request_add_content(req, message, json_member(part, "content"));
     } else if (is(type, "tool_reference")) {
         /* Claude Code's search for a tool gives this. The model is shown deferred tools like any other. */
-        ask_append(ask, &message->text, "The tool ");
-        ask_append(ask, &message->text, field_needed_text(f, part, "tool_name"));
-        ask_append(ask, &message->text, " is now available.\n");
+        api_request_append(req, &message->text, "The tool ");
+        api_request_append(req, &message->text, field_needed_text(f, part, "tool_name"));
+        api_request_append(req, &message->text, " is now available.\n");
     } else {
-        ask_append(ask, &message->text,
-                   strstr(type, "image") ? "[An image was left out: this model reads only text.]"
-                                         : "[An attachment was left out: this model reads only text.]");
-        ask_warn(ask, "content of the type", type);
+        api_request_append(req, &message->text,
+                           strstr(type, "image")
+                               ? "[An image was left out: this model reads only text.]"
+                               : "[An attachment was left out: this model reads only text.]");
+        api_request_warn(req, "content of the type", type);
     }
 }
 
-void ask_add_content(struct ask *ask, struct message *message, json_object *content)
+void api_request_add_content(struct api_request *req, struct message *message, json_object *content)
 {
     if (json_object_is_type(content, json_type_string))
-        add_string(ask, message, content);
+        add_string(req, message, content);
     else if (content && !json_object_is_type(content, json_type_array))
-        fields_refuse(&ask->fields, "a message's content is malformed; give a string or an array of parts");
+        fields_refuse(&req->fields, "a message's content is malformed; give a string or an array of parts");
     json_object *part;
-    for (size_t i = 0; (part = field_item(&ask->fields, content, i, "content")); i++)
-        ask_add_part(ask, message, part);
+    for (size_t i = 0; (part = field_item(&req->fields, content, i, "content")); i++)
+        api_request_add_part(req, message, part);
 }
 
-void ask_add_reasoning(struct ask *ask, struct message *message, json_object *string)
+void api_request_add_reasoning(struct api_request *req, struct message *message, json_object *string)
 {
     if (message && string)
-        fields_check(&ask->fields,
+        fields_check(&req->fields,
                      string_append(&message->reasoning, json_object_get_string(string),
-                                   (size_t)json_object_get_string_len(string), ask->fields.error));
+                                   (size_t)json_object_get_string_len(string), req->fields.error));
 }
 
-void ask_add_call(struct ask *ask, struct message *message, const char *id, const char *name,
-                  json_object *arguments)
+void api_request_add_call(struct api_request *req, struct message *message, const char *id, const char *name,
+                          json_object *arguments)
 {
-    struct call *call = message && !ask->fields.failed ? message_add_call(message, ask->fields.error) : NULL;
-    if (!fields_check(&ask->fields, call != NULL) || !call)
+    struct call *call = message && !req->fields.failed ? message_add_call(message, req->fields.error) : NULL;
+    if (!fields_check(&req->fields, call != NULL) || !call)
         return;
-    ask_append(ask, &call->id, id);
-    ask_append(ask, &call->name, name);
+    api_request_append(req, &call->id, id);
+    api_request_append(req, &call->name, name);
     struct json_writer text = {0};
     if (json_object_is_type(arguments, json_type_string))
         json_raw(&text, json_object_get_string(arguments), (size_t)json_object_get_string_len(arguments));
     else if (arguments)
         json_write_value(&text, arguments);
     call->arguments = text.text;
-    fields_check(&ask->fields, !text.failed || FAIL_MEMORY(ask->fields.error));
+    fields_check(&req->fields, !text.failed || FAIL_MEMORY(req->fields.error));
 }
 
-struct message *ask_add_result(struct ask *ask, const char *id)
+struct message *api_request_add_result(struct api_request *req, const char *id)
 {
-    struct message *message = ask_add_message(ask, ROLE_TOOL);
-    ask_add_call(ask, message, id, "", NULL);
+    struct message *message = api_request_add_message(req, ROLE_TOOL);
+    api_request_add_call(req, message, id, "", NULL);
     return message;
 }

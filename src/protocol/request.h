@@ -10,10 +10,10 @@
 enum { STOP_LIMIT = 64 };
 
 /* It points into the body. */
-struct ask {
+struct api_request {
     struct fields fields;
     json_object *body;
-    struct journal *journal;
+    struct server_log *log;
     /* Holds memory for the tools, at the expense of `payer`. It may be NULL. */
     bool (*hold)(void *payer, uint64_t bytes);
     void *payer;
@@ -21,71 +21,75 @@ struct ask {
     struct conversation conversation;
     json_object *raw_prompt; /* in its place: a string, or an array of token ids */
     json_object *aliases;    /* the request's own tools, by the names that the model knows them by */
-    sl_request request;
+    sl_request params;
     const char *stops[STOP_LIMIT];
     bool streams, streams_usage, one_call, wants_no_reply;
     bool sets_seed, sets_limit; /* the request's own, under any of their names */
     bool continues;             /* a last message of the assistant's, unless the request says otherwise */
     bool plain, hashes_logits, streams_progress; /* from x_sluice */
-    int rivals;                                  /* see struct ticket */
+    int top_logprobs;                            /* see struct ticket */
 
     struct json_writer warnings; /* items of an array */
     size_t warning_count;
 };
 
-void ask_free(struct ask *ask);
+void api_request_free(struct api_request *req);
 
 /* Moves what was asked into a task, which then points into the ask and its body. `thinking` and `effort` are
  * for a request that sets neither. Token ids are left to the caller. */
-void ask_move_to_task(struct ask *ask, enum thinking thinking, enum effort effort, struct task *task);
+void api_request_move_to_task(struct api_request *req, enum thinking thinking, enum effort effort,
+                              struct task *task);
 
 /* For something that is left out. The reply and the log both say so. */
-void ask_warn(struct ask *ask, const char *what, const char *name);
+void api_request_warn(struct api_request *req, const char *what, const char *name);
 
 /* Holds memory for a tool that is about to be added, with that much text of its own. */
-bool ask_hold_tool(struct ask *ask, size_t text_bytes);
+bool api_request_hold_tool(struct api_request *req, size_t text_bytes);
 
 /* Refuses a member that is set and would change the reply. */
-void ask_refuse_if(struct ask *ask, bool is_set, const char *name);
+void api_request_refuse_if(struct api_request *req, bool is_set, const char *name);
 
 /* Refuses the members in which other APIs carry a conversation. The keys end with NULL. */
-void ask_refuse_foreign(struct ask *ask, const char *const *keys, const char *own);
+void api_request_refuse_foreign(struct api_request *req, const char *const *keys, const char *own);
 
 /* Each setting is left as it is unless the object has the key. The last reads enable_thinking and
  * reasoning_effort. */
-void ask_read_switch(struct fields *f, const json_object *object, const char *key, enum thinking *thinking);
-void ask_read_effort(struct fields *f, const json_object *object, const char *key, enum effort *effort);
-void ask_read_thinking(struct fields *f, const json_object *object, enum thinking *thinking,
-                       enum effort *effort);
+void api_request_read_switch(struct fields *f, const json_object *object, const char *key,
+                             enum thinking *thinking);
+void api_request_read_effort(struct fields *f, const json_object *object, const char *key,
+                             enum effort *effort);
+void api_request_read_thinking(struct fields *f, const json_object *object, enum thinking *thinking,
+                               enum effort *effort);
 
 /* "auto", "none", "required", or an object that names a tool. */
-void ask_read_tool_choice(struct ask *ask);
-void ask_choose_tool(struct ask *ask, const char *name);
+void api_request_read_tool_choice(struct api_request *req);
+void api_request_choose_tool(struct api_request *req, const char *name);
 
-enum role ask_read_role(struct ask *ask, const json_object *message);
+enum role api_request_read_role(struct api_request *req, const json_object *message);
 
 /* Refuses a message that has none, which would be answered as if it were empty. */
-json_object *ask_read_content(struct ask *ask, const json_object *message, enum role role);
+json_object *api_request_read_content(struct api_request *req, const json_object *message, enum role role);
 
-void ask_append(struct ask *ask, struct string *to, const char *text);
+void api_request_append(struct api_request *req, struct string *to, const char *text);
 
 /* These do nothing after a mistake, and then return NULL. A NULL argument is taken for one. */
-struct message *ask_add_message(struct ask *ask, enum role role);
-void ask_add_tool(struct ask *ask, const char *name, const json_object *tool, const char *schema_key);
+struct message *api_request_add_message(struct api_request *req, enum role role);
+void api_request_add_tool(struct api_request *req, const char *name, const json_object *tool,
+                          const char *schema_key);
 
 /* A string, or an array of parts. What is not text leaves a note in its place, since refusing it would break
  * every later turn. */
-void ask_add_content(struct ask *ask, struct message *message, json_object *content);
-void ask_add_part(struct ask *ask, struct message *message, json_object *part);
+void api_request_add_content(struct api_request *req, struct message *message, json_object *content);
+void api_request_add_part(struct api_request *req, struct message *message, json_object *part);
 
-void ask_add_reasoning(struct ask *ask, struct message *message, json_object *string);
+void api_request_add_reasoning(struct api_request *req, struct message *message, json_object *string);
 
 /* Arguments are a string of JSON, or JSON itself. */
-void ask_add_call(struct ask *ask, struct message *message, const char *id, const char *name,
-                  json_object *arguments);
+void api_request_add_call(struct api_request *req, struct message *message, const char *id, const char *name,
+                          json_object *arguments);
 
 /* An empty result of the call with that id. */
-struct message *ask_add_result(struct ask *ask, const char *id);
+struct message *api_request_add_result(struct api_request *req, const char *id);
 
 static inline bool is(const char *text, const char *word)
 {

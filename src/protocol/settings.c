@@ -8,10 +8,10 @@ enum { STOP_BYTES = 1024, NO_LIMIT = -1 };
 
 /* Sampling */
 
-static void read_sampling(struct ask *ask, const json_object *object)
+static void read_sampling(struct api_request *req, const json_object *object)
 {
-    struct fields *f = &ask->fields;
-    sl_request *r = &ask->request;
+    struct fields *f = &req->fields;
+    sl_request *r = &req->params;
     r->temperature = (float)field_number(f, object, "temperature", BETWEEN(0, 100), r->temperature);
     r->top_p = (float)field_number(f, object, "top_p", BETWEEN(0, 1), r->top_p);
     r->min_p = (float)field_number(f, object, "min_p", BETWEEN(0, 1), r->min_p);
@@ -30,7 +30,7 @@ static void read_sampling(struct ask *ask, const json_object *object)
     int64_t top_k = field_integer(f, object, "top_k", BETWEEN(-1, INT32_MAX), INT64_MIN);
     r->top_k = top_k == INT64_MIN ? r->top_k : (int32_t)MAX(top_k, 0);
     int64_t seed = field_integer(f, object, "seed", BETWEEN(-0x1p63, 0x1p63), -1);
-    ask->sets_seed |= seed != -1;
+    req->sets_seed |= seed != -1;
     r->seed = seed == -1 ? r->seed : (uint64_t)seed;
 }
 
@@ -40,15 +40,15 @@ static bool is_penalty(float penalty)
 }
 
 /* llama.cpp's window covers all three penalties, and ours only the repetition penalty. */
-static void read_penalty_window(struct ask *ask, const json_object *object)
+static void read_penalty_window(struct api_request *req, const json_object *object)
 {
-    sl_request *r = &ask->request;
+    sl_request *r = &req->params;
     if (!json_member(object, "repeat_last_n"))
         return;
-    int64_t window = field_integer(&ask->fields, object, "repeat_last_n", BETWEEN(-1, INT32_MAX), -1);
+    int64_t window = field_integer(&req->fields, object, "repeat_last_n", BETWEEN(-1, INT32_MAX), -1);
     r->repetition_window = MAX(window, 0);
     if (window > 0 && (is_penalty(r->presence_penalty) || is_penalty(r->frequency_penalty)))
-        fields_refuse(&ask->fields, "repeat_last_n is not supported with a presence or frequency penalty, "
+        fields_refuse(&req->fields, "repeat_last_n is not supported with a presence or frequency penalty, "
                                     "since those cover the whole reply; give -1");
     if (window == 0) {
         r->repetition_penalty = 1;
@@ -59,7 +59,7 @@ static void read_penalty_window(struct ask *ask, const json_object *object)
 /* Where the reply ends */
 
 /* A later name wins, but any limit wins over none. */
-static void read_limit(struct ask *ask, const json_object *object)
+static void read_limit(struct api_request *req, const json_object *object)
 {
     /* llama.cpp and Ollama take -2 for a reply that fills the context. */
     static const struct {
@@ -68,176 +68,177 @@ static void read_limit(struct ask *ask, const json_object *object)
     } names[] = {
         {"max_new_tokens", NO_LIMIT},        {"max_tokens", NO_LIMIT}, {"max_output_tokens", NO_LIMIT},
         {"max_completion_tokens", NO_LIMIT}, {"num_predict", -2},      {"n_predict", -2}};
-    for (size_t i = 0; i < COUNT_OF(names) && !ask->wants_no_reply; i++) {
+    for (size_t i = 0; i < COUNT_OF(names) && !req->wants_no_reply; i++) {
         if (!json_member(object, names[i].key))
             continue;
-        int64_t limit = field_integer(&ask->fields, object, names[i].key, BETWEEN(names[i].least, 0x1p53), 1);
+        int64_t limit = field_integer(&req->fields, object, names[i].key, BETWEEN(names[i].least, 0x1p53), 1);
         if (!limit)
-            fields_refuse(&ask->fields, "%s is 0; give a number of tokens, or -1 for no limit", names[i].key);
-        if (limit > 0 || !ask->sets_limit)
-            ask->request.max_tokens = (uint32_t)MIN(MAX(limit, 0), UINT32_MAX);
-        ask->sets_limit = true;
+            fields_refuse(&req->fields, "%s is 0; give a number of tokens, or -1 for no limit", names[i].key);
+        if (limit > 0 || !req->sets_limit)
+            req->params.max_tokens = (uint32_t)MIN(MAX(limit, 0), UINT32_MAX);
+        req->sets_limit = true;
     }
 }
 
-static void read_stops(struct ask *ask, const json_object *object, const char *key)
+static void read_stops(struct api_request *req, const json_object *object, const char *key)
 {
     json_object *given = json_member(object, key);
     bool many = json_object_is_type(given, json_type_array);
-    ask->request.stop = ask->stops;
+    req->params.stop = req->stops;
     for (size_t i = 0; i < (many ? json_length(given) : given != NULL); i++) {
         json_object *stop = many ? json_object_array_get_idx(given, i) : given;
-        if (!json_object_is_type(stop, json_type_string) || ask->request.stop_count == STOP_LIMIT ||
+        if (!json_object_is_type(stop, json_type_string) || req->params.stop_count == STOP_LIMIT ||
             json_object_get_string_len(stop) > STOP_BYTES) {
-            fields_refuse(&ask->fields, "%s is malformed; give up to %d strings of up to %d bytes", key,
+            fields_refuse(&req->fields, "%s is malformed; give up to %d strings of up to %d bytes", key,
                           STOP_LIMIT, STOP_BYTES);
             return;
         }
         if (*json_object_get_string(stop))
-            ask->stops[ask->request.stop_count++] = json_object_get_string(stop);
+            req->stops[req->params.stop_count++] = json_object_get_string(stop);
     }
 }
 
-static void read_decoding(struct ask *ask, const json_object *object)
+static void read_decoding(struct api_request *req, const json_object *object)
 {
-    read_sampling(ask, object);
-    read_penalty_window(ask, object);
-    read_limit(ask, object);
-    read_stops(ask, object, "stop");
-    read_stops(ask, object, "stop_sequences");
-    unsupported_refuse(&ask->fields, object);
+    read_sampling(req, object);
+    read_penalty_window(req, object);
+    read_limit(req, object);
+    read_stops(req, object, "stop");
+    read_stops(req, object, "stop_sequences");
+    unsupported_refuse(&req->fields, object);
 }
 
 /* Thinking */
 
 /* Agents send a budget by default, and Anthropic calls it a target, so it is not refused. It chooses an
  * effort, unless the reply's own limit holds the reasoning to it anyway. */
-static void read_thinking_budget(struct ask *ask, const json_object *object, const char *key)
+static void read_thinking_budget(struct api_request *req, const json_object *object, const char *key)
 {
     enum { MEDIUM_BUDGET = 4096, HIGH_BUDGET = 16384 };
-    int64_t budget = field_integer(&ask->fields, object, key, BETWEEN(NO_LIMIT, 0x1p53), NO_LIMIT);
-    if (budget == NO_LIMIT || (budget && ask->request.max_tokens && budget + 1 >= ask->request.max_tokens))
+    int64_t budget = field_integer(&req->fields, object, key, BETWEEN(NO_LIMIT, 0x1p53), NO_LIMIT);
+    if (budget == NO_LIMIT || (budget && req->params.max_tokens && budget + 1 >= req->params.max_tokens))
         return;
     if (!budget) {
-        ask->conversation.thinking = THINKING_OFF;
+        req->conversation.thinking = THINKING_OFF;
         return;
     }
-    ask->conversation.effort = budget >= HIGH_BUDGET     ? EFFORT_HIGH
+    req->conversation.effort = budget >= HIGH_BUDGET     ? EFFORT_HIGH
                                : budget >= MEDIUM_BUDGET ? EFFORT_MEDIUM
                                                          : EFFORT_LOW;
-    ask_warn(ask, "a hard limit from", key);
+    api_request_warn(req, "a hard limit from", key);
 }
 
-static void read_thinking(struct ask *ask)
+static void read_thinking(struct api_request *req)
 {
-    struct fields *f = &ask->fields;
-    const json_object *body = ask->body;
-    struct conversation *c = &ask->conversation;
+    struct fields *f = &req->fields;
+    const json_object *body = req->body;
+    struct conversation *c = &req->conversation;
     json_object *thinking = json_member(body, "thinking"),
                 *reasoning = field(f, body, "reasoning", json_type_object);
     if (!json_object_is_type(thinking, json_type_object))
-        ask_read_switch(f, body, "thinking", &c->thinking);
+        api_request_read_switch(f, body, "thinking", &c->thinking);
     else if (field_text(f, thinking, "type", NULL))
         c->thinking = is(json_string(thinking, "type"), "disabled") ? THINKING_OFF : THINKING_ON;
-    ask_read_switch(f, reasoning, "enabled", &c->thinking);
-    read_thinking_budget(ask, thinking, "budget_tokens");
-    read_thinking_budget(ask, reasoning, "max_tokens");
+    api_request_read_switch(f, reasoning, "enabled", &c->thinking);
+    read_thinking_budget(req, thinking, "budget_tokens");
+    read_thinking_budget(req, reasoning, "max_tokens");
     if (json_string(body, "think"))
-        ask_read_effort(f, body, "think", &c->effort);
+        api_request_read_effort(f, body, "think", &c->effort);
     else
-        ask_read_switch(f, body, "think", &c->thinking);
-    ask_read_thinking(f, body, &c->thinking, &c->effort);
-    ask_read_effort(f, reasoning, "effort", &c->effort);
-    ask_read_effort(f, field(f, body, "output_config", json_type_object), "effort", &c->effort);
+        api_request_read_switch(f, body, "think", &c->thinking);
+    api_request_read_thinking(f, body, &c->thinking, &c->effort);
+    api_request_read_effort(f, reasoning, "effort", &c->effort);
+    api_request_read_effort(f, field(f, body, "output_config", json_type_object), "effort", &c->effort);
 }
 
 /* The template */
 
-static void add_variable(struct ask *ask, const char *name, json_object *member)
+static void add_variable(struct api_request *req, const char *name, json_object *member)
 {
-    json_object **variables = &ask->conversation.variables;
+    json_object **variables = &req->conversation.variables;
     *variables = *variables ? *variables : json_object_new_object();
     bool added = *variables && json_object_object_add(*variables, name, member) == 0;
-    if (fields_check(&ask->fields, added || FAIL_MEMORY(ask->fields.error)))
+    if (fields_check(&req->fields, added || FAIL_MEMORY(req->fields.error)))
         json_object_get(member);
 }
 
 /* The thinking switch and the usual efforts mean what they do outside, and the rest are passed as they are.
  */
-static void read_variables(struct ask *ask, json_object *given)
+static void read_variables(struct api_request *req, json_object *given)
 {
-    struct conversation *c = &ask->conversation;
+    struct conversation *c = &req->conversation;
     json_object_object_foreach(given, name, member)
     {
         const char *word = json_string(given, name);
         enum effort effort;
         if (is(name, "enable_thinking") && member)
-            ask_read_switch(&ask->fields, given, name, &c->thinking);
+            api_request_read_switch(&req->fields, given, name, &c->thinking);
         else if (is(name, "reasoning_effort") && word && effort_parse(word, &effort, &(sl_error){0}))
             c->effort = effort;
         else if (!is(name, "add_generation_prompt") && !is(name, "continue_final_message"))
-            add_variable(ask, name, member);
+            add_variable(req, name, member);
     }
 }
 
 /* A flag of the template's may be in the request itself or among the variables. */
-static bool template_flag(struct ask *ask, const json_object *variables, const char *key, bool fallback)
+static bool template_flag(struct api_request *req, const json_object *variables, const char *key,
+                          bool fallback)
 {
-    return field_flag(&ask->fields, ask->body, key, field_flag(&ask->fields, variables, key, fallback));
+    return field_flag(&req->fields, req->body, key, field_flag(&req->fields, variables, key, fallback));
 }
 
-static void read_continuation(struct ask *ask, const json_object *variables)
+static void read_continuation(struct api_request *req, const json_object *variables)
 {
-    struct conversation *c = &ask->conversation;
+    struct conversation *c = &req->conversation;
     const struct message *last = conversation_last(c);
     bool can_continue = c->messages.count > 1 && last->role == ROLE_ASSISTANT && !last->calls.count;
-    bool asks_for_turn = template_flag(ask, variables, "add_generation_prompt", false);
-    if (!template_flag(ask, variables, "continue_final_message",
-                       ask->continues && can_continue && !asks_for_turn))
-        c->no_generation_prompt = !template_flag(ask, variables, "add_generation_prompt", true);
+    bool asks_for_turn = template_flag(req, variables, "add_generation_prompt", false);
+    if (!template_flag(req, variables, "continue_final_message",
+                       req->continues && can_continue && !asks_for_turn))
+        c->no_generation_prompt = !template_flag(req, variables, "add_generation_prompt", true);
     else if (asks_for_turn)
-        fields_refuse(&ask->fields,
+        fields_refuse(&req->fields,
                       "continue_final_message and add_generation_prompt are both true; set only one");
     else if (!can_continue)
-        fields_refuse(&ask->fields, "continue_final_message has nothing to continue; end the conversation "
+        fields_refuse(&req->fields, "continue_final_message has nothing to continue; end the conversation "
                                     "with an assistant's answer that calls no tool");
     else
         conversation_continue_last(c);
 }
 
-static void read_template_settings(struct ask *ask)
+static void read_template_settings(struct api_request *req)
 {
-    struct fields *f = &ask->fields;
-    json_object *variables = field(f, ask->body, "chat_template_kwargs", json_type_object),
-                *documents = field(f, ask->body, "documents", json_type_array);
+    struct fields *f = &req->fields;
+    json_object *variables = field(f, req->body, "chat_template_kwargs", json_type_object),
+                *documents = field(f, req->body, "documents", json_type_array);
     if (json_length(documents))
-        add_variable(ask, "documents", documents);
+        add_variable(req, "documents", documents);
     if (variables)
-        read_variables(ask, variables);
-    read_thinking(ask);
-    read_continuation(ask, variables);
+        read_variables(req, variables);
+    read_thinking(req);
+    read_continuation(req, variables);
 }
 
-void settings_read(struct ask *ask)
+void settings_read(struct api_request *req)
 {
-    struct fields *f = &ask->fields;
-    const json_object *body = ask->body, *own = field(f, body, "x_sluice", json_type_object);
-    ask->request.seed = (uint32_t)os_random();
-    read_decoding(ask, field(f, body, "options", json_type_object));
-    read_decoding(ask, body);
-    if (!ask->raw_prompt)
-        read_template_settings(ask);
+    struct fields *f = &req->fields;
+    const json_object *body = req->body, *own = field(f, body, "x_sluice", json_type_object);
+    req->params.seed = (uint32_t)os_random();
+    read_decoding(req, field(f, body, "options", json_type_object));
+    read_decoding(req, body);
+    if (!req->raw_prompt)
+        read_template_settings(req);
 
     /* vLLM's switch for BOS. Plain text gets what the model expects, and a template writes its own. */
-    bool adds_bos = json_object_is_type(ask->raw_prompt, json_type_string);
-    ask_refuse_if(
-        ask, !json_length(ask->raw_prompt) && field_flag(f, body, "add_special_tokens", adds_bos) != adds_bos,
+    bool adds_bos = json_object_is_type(req->raw_prompt, json_type_string);
+    api_request_refuse_if(
+        req, !json_length(req->raw_prompt) && field_flag(f, body, "add_special_tokens", adds_bos) != adds_bos,
         "add_special_tokens");
-    ask->streams = field_flag(f, body, "stream", false);
-    ask->streams_usage =
+    req->streams = field_flag(f, body, "stream", false);
+    req->streams_usage =
         field_flag(f, field(f, body, "stream_options", json_type_object), "include_usage", false);
-    ask->one_call |= !field_flag(f, body, "parallel_tool_calls", true);
-    ask->plain = !field_flag(f, own, "speculation", true);
-    ask->hashes_logits = field_flag(f, own, "logits_hash", false);
-    ask->streams_progress = field_flag(f, own, "progress", false);
+    req->one_call |= !field_flag(f, body, "parallel_tool_calls", true);
+    req->plain = !field_flag(f, own, "speculation", true);
+    req->hashes_logits = field_flag(f, own, "logits_hash", false);
+    req->streams_progress = field_flag(f, own, "progress", false);
 }

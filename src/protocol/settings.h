@@ -6,4 +6,4 @@
 #include "protocol/request.h"
 
 /* Call it after the messages or the raw prompt are read. */
-void settings_read(struct ask *ask);
+void settings_read(struct api_request *req);

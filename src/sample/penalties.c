@@ -10,12 +10,12 @@ static float discouraged(const struct sampling *sampling, float logit)
 }
 
 /* Where the token is, or belongs. */
-static size_t place_of(const struct mentions *mentions, sl_token token)
+static size_t kv_slot_of(const struct token_counts *token_counts, sl_token token)
 {
-    size_t low = 0, high = mentions->count;
+    size_t low = 0, high = token_counts->count;
     while (low < high) {
         size_t middle = low + (high - low) / 2;
-        if (mentions->items[middle].token < token)
+        if (token_counts->items[middle].token < token)
             low = middle + 1;
         else
             high = middle;
@@ -23,25 +23,25 @@ static size_t place_of(const struct mentions *mentions, sl_token token)
     return low;
 }
 
-static bool is_at(const struct mentions *mentions, size_t place, sl_token token)
+static bool is_at(const struct token_counts *token_counts, size_t place, sl_token token)
 {
-    return place < mentions->count && mentions->items[place].token == token;
+    return place < token_counts->count && token_counts->items[place].token == token;
 }
 
-bool penalties_note(const struct sampling *sampling, struct mentions *mentions, sl_token token, bool in_reply,
-                    sl_error *error)
+bool penalties_note(const struct sampling *sampling, struct token_counts *token_counts, sl_token token,
+                    bool in_reply, sl_error *error)
 {
     if (!penalties_are_set(sampling))
         return true;
-    size_t place = place_of(mentions, token);
-    if (!is_at(mentions, place, token)) {
-        if (!ARRAY_RESERVE(mentions, 1, error))
+    size_t place = kv_slot_of(token_counts, token);
+    if (!is_at(token_counts, place, token)) {
+        if (!ARRAY_RESERVE(token_counts, 1, error))
             return false;
-        memmove(mentions->items + place + 1, mentions->items + place,
-                (mentions->count++ - place) * sizeof *mentions->items);
-        mentions->items[place] = (struct mention){token, 0};
+        memmove(token_counts->items + place + 1, token_counts->items + place,
+                (token_counts->count++ - place) * sizeof *token_counts->items);
+        token_counts->items[place] = (struct token_count){token, 0};
     }
-    mentions->items[place].in_reply += in_reply;
+    token_counts->items[place].in_reply += in_reply;
     return true;
 }
 
@@ -53,23 +53,24 @@ static float reply_penalized(const struct sampling *sampling, float logit, uint3
 
 static uint32_t times_in_reply(struct history history, sl_token token)
 {
-    size_t place = place_of(history.mentions, token);
-    uint32_t times = is_at(history.mentions, place, token) ? history.mentions->items[place].in_reply : 0;
+    size_t place = kv_slot_of(history.token_counts, token);
+    uint32_t times =
+        is_at(history.token_counts, place, token) ? history.token_counts->items[place].in_reply : 0;
     for (size_t i = 0; i < history.depth; i++)
         times += history.tokens[history.length + i] == token;
     return times;
 }
 
 const float *penalties_apply(const struct sampling *sampling, struct history history, const float *logits,
-                             uint32_t vocabulary, float *out)
+                             uint32_t vocab_size, float *out)
 {
     if (!penalties_are_set(sampling))
         return logits;
-    memcpy(out, logits, vocabulary * sizeof *out);
+    memcpy(out, logits, vocab_size * sizeof *out);
     uint32_t window = sampling->repetition_window;
-    for (size_t i = 0; i < history.mentions->count; i++) {
-        struct mention mention = history.mentions->items[i];
-        if ((uint32_t)mention.token >= vocabulary)
+    for (size_t i = 0; i < history.token_counts->count; i++) {
+        struct token_count mention = history.token_counts->items[i];
+        if ((uint32_t)mention.token >= vocab_size)
             continue;
         float logit = logits[mention.token];
         out[mention.token] =
@@ -79,7 +80,7 @@ const float *penalties_apply(const struct sampling *sampling, struct history his
     size_t end = history.length + history.depth, start = window ? saturating_sub(end, window) : 0;
     for (size_t i = window ? MIN(start, history.length) : history.length; i < end; i++) {
         sl_token token = history.tokens[i];
-        if ((uint32_t)token < vocabulary)
+        if ((uint32_t)token < vocab_size)
             out[token] =
                 reply_penalized(sampling, i < start ? logits[token] : discouraged(sampling, logits[token]),
                                 times_in_reply(history, token));

@@ -5,25 +5,25 @@
 
 #include "sample/sampler.h"
 
-struct mention {
+struct token_count {
     sl_token token;
     uint32_t in_reply; /* times */
 };
 
 /* The different tokens of a text, in rising order. */
-struct mentions ARRAY_OF(struct mention);
+struct token_counts ARRAY_OF(struct token_count);
 
 /* Adds the text's next token, if any penalty is set. */
-bool penalties_note(const struct sampling *sampling, struct mentions *mentions, sl_token token, bool in_reply,
-                    sl_error *error);
+bool penalties_note(const struct sampling *sampling, struct token_counts *token_counts, sl_token token,
+                    bool in_reply, sl_error *error);
 
 /* A text, and the guesses that follow it. */
 struct history {
-    const struct mentions *mentions;
+    const struct token_counts *token_counts;
     const sl_token *tokens; /* [length + depth] */
     size_t length, depth;
 };
 
 /* Returns `out`, filled in, or `logits` itself if no penalty is set. */
 const float *penalties_apply(const struct sampling *sampling, struct history history, const float *logits,
-                             uint32_t vocabulary, float *out);
+                             uint32_t vocab_size, float *out);

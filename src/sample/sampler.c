@@ -60,17 +60,17 @@ static uint64_t mix(uint64_t x)
 
 /* The best options so far. One that scores no more than `floor` has no place among them. */
 struct podium {
-    struct option *options;
+    struct scored_token *options;
     uint32_t count, size;
     double floor;
 };
 
-static void place(struct podium *podium, struct option option)
+static void place(struct podium *podium, struct scored_token option)
 {
     if (option.score <= podium->floor)
         return;
     podium->count += podium->count < podium->size;
-    struct option *at = podium->options + podium->count - 1;
+    struct scored_token *at = podium->options + podium->count - 1;
     for (; at > podium->options && at[-1].score < option.score; at--)
         *at = at[-1];
     *at = option;
@@ -85,7 +85,7 @@ static void place_with_noise(struct podium *podium, const struct candidate *cand
         uint64_t bits = mix(key + (uint64_t)c->token * 0x9e3779b97f4a7c15U) >> 11 | 1;
         /* The noise is below minus the log of `bits` as a fraction, which rules most tokens out cheaply. */
         if (c->score >= min_score && c->score + (__builtin_clzll(bits) - 10) * M_LN2 >= podium->floor)
-            place(podium, (struct option){c->token, c->score - log(-log1p(-(double)bits * 0x1p-53))});
+            place(podium, (struct scored_token){c->token, c->score - log(-log1p(-(double)bits * 0x1p-53))});
     }
 }
 
@@ -124,7 +124,7 @@ static uint32_t filter(const struct sampling *sampling, struct shortlist list, f
 }
 
 uint32_t sampler_rank_listed(const struct sampling *sampling, struct shortlist list, uint32_t position,
-                             struct candidate *candidates, struct option *options, uint32_t wanted)
+                             struct candidate *candidates, struct scored_token *options, uint32_t wanted)
 {
     bool greedy = sampling->temperature == 0;
     struct podium podium = {options, 0, greedy ? wanted : 1, -INFINITY};
@@ -133,7 +133,7 @@ uint32_t sampler_rank_listed(const struct sampling *sampling, struct shortlist l
             if (!isfinite(list.logits[i]))
                 return 0;
             if (!suppression_covers(&sampling->suppressed, token_at(list, i)))
-                place(&podium, (struct option){token_at(list, i), list.logits[i]});
+                place(&podium, (struct scored_token){token_at(list, i), list.logits[i]});
         }
     if (greedy || !podium.count)
         return podium.count;
@@ -144,11 +144,11 @@ uint32_t sampler_rank_listed(const struct sampling *sampling, struct shortlist l
     return podium.count;
 }
 
-uint32_t sampler_rank(const struct sampling *sampling, const float *logits, uint32_t vocabulary,
-                      uint32_t position, struct candidate *candidates, struct option *options,
+uint32_t sampler_rank(const struct sampling *sampling, const float *logits, uint32_t vocab_size,
+                      uint32_t position, struct candidate *candidates, struct scored_token *options,
                       uint32_t wanted)
 {
-    return sampler_rank_listed(sampling, (struct shortlist){logits, NULL, vocabulary}, position, candidates,
+    return sampler_rank_listed(sampling, (struct shortlist){logits, NULL, vocab_size}, position, candidates,
                                options, wanted);
 }
 

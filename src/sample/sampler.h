@@ -33,7 +33,7 @@ bool sampling_defaults(const struct catalog *catalog, struct sampling *sampling,
 /* The ids in suppress_tokens that the model has, in rising order. The caller frees them, even after a
  * failure.
  */
-bool suppression_load(const struct catalog *catalog, uint32_t vocabulary, struct tokens *out,
+bool suppression_load(const struct catalog *catalog, uint32_t vocab_size, struct tokens *out,
                       sl_error *error);
 bool suppression_covers(const struct tokens *suppressed, sl_token token);
 
@@ -47,15 +47,15 @@ struct candidate {
 
 /* Ranking needs room for a candidate for each token, and qsort may take as much again. Penalties need a
  * logit. */
-static inline uint64_t sampler_bytes(uint32_t vocabulary)
+static inline uint64_t sampler_bytes(uint32_t vocab_size)
 {
-    return (2 * sizeof(struct candidate) + sizeof(float)) * vocabulary;
+    return (2 * sizeof(struct candidate) + sizeof(float)) * vocab_size;
 }
 
 /* Writes the pick and those that came closest to it, best first. Returns how many: at most `wanted`, and zero
  * if the logits are not finite. */
-uint32_t sampler_rank(const struct sampling *sampling, const float *logits, uint32_t vocabulary,
-                      uint32_t position, struct candidate *candidates, struct option *options,
+uint32_t sampler_rank(const struct sampling *sampling, const float *logits, uint32_t vocab_size,
+                      uint32_t position, struct candidate *candidates, struct scored_token *options,
                       uint32_t wanted);
 
 /* How many of the largest logits decide the `wanted` best options, or zero if all may. */
@@ -63,4 +63,4 @@ uint32_t sampler_needs(const struct sampling *sampling, uint32_t wanted);
 
 /* As sampler_rank, and with the same result, given at least those. */
 uint32_t sampler_rank_listed(const struct sampling *sampling, struct shortlist list, uint32_t position,
-                             struct candidate *candidates, struct option *options, uint32_t wanted);
+                             struct candidate *candidates, struct scored_token *options, uint32_t wanted);

@@ -26,7 +26,7 @@ static int compare(const void *left, const void *right)
     return (a > b) - (a < b);
 }
 
-bool suppression_load(const struct catalog *catalog, uint32_t vocabulary, struct tokens *out, sl_error *error)
+bool suppression_load(const struct catalog *catalog, uint32_t vocab_size, struct tokens *out, sl_error *error)
 {
     if (!read_ids(catalog, out, error))
         return false;
@@ -35,10 +35,10 @@ bool suppression_load(const struct catalog *catalog, uint32_t vocabulary, struct
     qsort(out->items, out->count, sizeof *out->items, compare);
     size_t kept = 0;
     for (size_t i = 0; i < out->count; i++)
-        if ((uint32_t)out->items[i] < vocabulary && (!kept || out->items[kept - 1] != out->items[i]))
+        if ((uint32_t)out->items[i] < vocab_size && (!kept || out->items[kept - 1] != out->items[i]))
             out->items[kept++] = out->items[i];
     out->count = kept;
-    return kept < vocabulary ||
+    return kept < vocab_size ||
            FAIL(error, SL_ERROR_FORMAT, "%s suppresses every token; download the model again", catalog->path);
 }
 

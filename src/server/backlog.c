@@ -19,16 +19,16 @@ static struct need need_of(const struct ticket *ticket)
     const struct generation *g = &ticket->task.generation;
     struct need need = {.text = TEXT_COPIES * MAX(g->parser.input.count, ticket->transcript.bytes) +
                                 2 * sizeof(sl_token) * g->tokens.capacity};
-    if (ticket->rivals < 0)
+    if (ticket->top_logprobs < 0)
         return need;
     size_t written_at_once = ticket->keeps_scores ? g->tokens.count : SLICE_SCORES;
     need.scores = sizeof(struct score) * (ticket->scores.capacity + 2 * written_at_once);
-    need.json = JSON_SCORE_BYTES * written_at_once * (size_t)(ticket->rivals + 2);
+    need.json = JSON_SCORE_BYTES * written_at_once * (size_t)(ticket->top_logprobs + 2);
     return need;
 }
 
 /* Requests keep the other half, for their keys and values. */
-static uint64_t most_borrowed(const struct loaded *loaded)
+static uint64_t most_borrowed(const struct loaded_model *loaded)
 {
     return loaded->spare_bytes / 2;
 }
@@ -36,7 +36,7 @@ static uint64_t most_borrowed(const struct loaded *loaded)
 /* A stream's backlog is left out, since it goes as the client reads. */
 static bool could_fit_alone(const struct ticket *ticket, struct need need)
 {
-    const struct host *host = ticket->host;
+    const struct worker *host = ticket->host;
     uint64_t lasting = need.text + need.json + (ticket->keeps_scores ? need.scores : 0);
     uint64_t for_request = *ticket->account - ticket->held;
     return for_request + lasting + GRAIN <= host->share.bytes + most_borrowed(host->loaded);
@@ -44,15 +44,15 @@ static bool could_fit_alone(const struct ticket *ticket, struct need need)
 
 static void take_from_share(struct ticket *ticket, uint64_t bytes, uint64_t share_limit)
 {
-    struct share *share = &ticket->host->share;
+    struct request_memory *share = &ticket->host->share;
     bytes = MIN(bytes, saturating_sub(share_limit, share->held));
-    if (bytes && share_hold(share, ticket->account, bytes, &(struct fault){0}))
+    if (bytes && share_hold(share, ticket->account, bytes, &(struct http_error){0}))
         ticket->held += bytes;
 }
 
 static void borrow(struct ticket *ticket, uint64_t bytes)
 {
-    struct loaded *loaded = ticket->host->loaded;
+    struct loaded_model *loaded = ticket->host->loaded;
     bytes = MIN(bytes, saturating_sub(most_borrowed(loaded), loaded->borrowed));
     if (!bytes || !session_charge(loaded->session, bytes, &(sl_error){0}))
         return;
@@ -113,7 +113,7 @@ static void provide_for(struct ticket *ticket)
 
 /* Clients that neither send nor read are cut off after the idle timeout. So if nothing has moved for longer,
  * the paused replies are waiting for each other. */
-static void break_deadlock(struct host *host)
+static void break_deadlock(struct worker *host)
 {
     struct ticket *youngest = NULL;
     for (struct ticket *ticket = host->admitted; ticket; ticket = ticket->next)
@@ -126,9 +126,9 @@ static void break_deadlock(struct host *host)
     host->moved_at = os_seconds();
 }
 
-void backlog_settle(struct host *host, bool ran)
+void backlog_settle(struct worker *host, bool ran)
 {
-    struct loaded *loaded = host->loaded;
+    struct loaded_model *loaded = host->loaded;
     sl_session *session = loaded->session;
     uint64_t borrowed_by_running = 0;
     session_let_go(session, session->held - loaded->borrowed);

@@ -9,7 +9,7 @@
 /* Finds memory for what the host's admitted tickets have made, pauses those that lack it, and finishes those
  * that have ended. For the engine's thread, between passes and with the lock. `ran` says whether there was a
  * pass. */
-void backlog_settle(struct host *host, bool ran);
+void backlog_settle(struct worker *host, bool ran);
 
 /* Gives back what a closed ticket borrowed, once its reply is sent. What it has of the share goes with the
  * request's account. */

@@ -32,10 +32,10 @@ static bool on_output(void *context)
     return kept;
 }
 
-static bool on_token(void *context, sl_token token, const float *logits, uint32_t vocabulary)
+static bool on_token(void *context, sl_token token, const float *logits, uint32_t vocab_size)
 {
     struct ticket *ticket = context;
-    struct score score = {logprob_of(token, logits, vocabulary, (uint32_t)ticket->rivals),
+    struct score score = {logprob_of(token, logits, vocab_size, (uint32_t)ticket->top_logprobs),
                           ticket->transcript.bytes};
     pthread_mutex_lock(&ticket->host->lock);
     bool kept = ARRAY_PUSH(&ticket->scores, score, &ticket->loss.error);
@@ -72,7 +72,7 @@ void ticket_admit(struct ticket *ticket, sl_session *session)
 
 void ticket_finish(struct ticket *ticket)
 {
-    struct host *host = ticket->host;
+    struct worker *host = ticket->host;
     const sl_result *result = &ticket->task.generation.result;
     if (result->count) {
         host->counts.generations++;
@@ -88,7 +88,7 @@ void ticket_finish(struct ticket *ticket)
 
 static void attach(struct ticket *ticket)
 {
-    sl_request *request = &ticket->task.request;
+    sl_request *request = &ticket->task.params;
     struct generation *generation = &ticket->task.generation;
     ticket->news = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
     ticket->observer = (sl_observer){sizeof ticket->observer, ticket, .progress = on_progress};
@@ -97,14 +97,14 @@ static void attach(struct ticket *ticket)
     request->on_pass = on_pass;
     generation->context = ticket;
     generation->observer = &ticket->observer;
-    generation->on_token = ticket->rivals >= 0 ? on_token : NULL;
+    generation->on_token = ticket->top_logprobs >= 0 ? on_token : NULL;
     generation->on_output = on_output;
     generation->on_done = on_done;
 }
 
-bool ticket_submit(struct ticket *ticket, struct fault *fault)
+bool ticket_submit(struct ticket *ticket, struct http_error *fault)
 {
-    struct host *host = ticket->host;
+    struct worker *host = ticket->host;
     attach(ticket);
     size_t limit = (size_t)host->options->max_batch + host->options->max_queue;
     pthread_mutex_lock(&host->lock);
@@ -151,9 +151,9 @@ static bool collect_slice(struct ticket *ticket, struct transcript *transcript, 
 }
 
 bool ticket_collect(struct ticket *ticket, double seconds, struct transcript *transcript,
-                    struct logprobs *logprobs, bool *done, struct fault *fault)
+                    struct logprobs *logprobs, bool *done, struct http_error *fault)
 {
-    struct host *host = ticket->host;
+    struct worker *host = ticket->host;
     pthread_mutex_lock(&host->lock);
     if (!transcript_is_behind(transcript, &ticket->transcript) && scores_waiting(ticket) < SLICE_SCORES &&
         !ticket->done)

@@ -17,10 +17,10 @@ struct score {
 
 struct ticket {
     /* Fill in these, and prepare the task. */
-    struct host *host;
+    struct worker *host;
     _Atomic uint64_t *account; /* the request's */
     struct task task;
-    int rivals;        /* for each token's log probability; negative for none at all */
+    int top_logprobs;  /* for each token's log probability; negative for none at all */
     bool keeps_scores; /* they are written all together at the end, and not as they come */
     bool hashes_logits;
     bool is_mute; /* only its prompt is wanted, for the prefix cache */
@@ -38,19 +38,19 @@ struct ticket {
     struct ARRAY_OF(struct score) scores;
     size_t scores_collected;
     uint64_t held, borrowed; /* for its reply: of the share, and of the weights' room */
-    struct fault loss;       /* why the reply could not be kept, if it has an error */
+    struct http_error loss;  /* why the reply could not be kept, if it has an error */
     bool done;               /* the engine's thread has let go of it */
 
     bool ended; /* the engine has let go of the task; for its thread alone */
 };
 
 /* The caller has acquired the model. It fails if the queue is full. */
-bool ticket_submit(struct ticket *ticket, struct fault *fault);
+bool ticket_submit(struct ticket *ticket, struct http_error *fault);
 
 /* Waits up to `seconds` for news, and appends a slice of it. Once *done, that was the last, and the task is
  * the caller's again. */
 bool ticket_collect(struct ticket *ticket, double seconds, struct transcript *transcript,
-                    struct logprobs *logprobs, bool *done, struct fault *fault);
+                    struct logprobs *logprobs, bool *done, struct http_error *fault);
 
 /* Cancels it unless it is done, and waits until the engine has let go, which takes at most a pass. The memory
  * for its reply stays held: see backlog_release. */

@@ -7,7 +7,7 @@
 #include <time.h>
 
 /* What to load. */
-struct order {
+struct load_options {
     char name[256];            /* that clients see */
     char *path, *drafter_path; /* as api_resolve gives them; the second may be NULL */
     char mode[16];             /* if not empty, in place of the engine's */
@@ -18,11 +18,11 @@ struct order {
 };
 
 /* Calls it as the model is called, without the folders: clients see none of the user's. */
-void order_name_after(struct order *order, const char *model);
+void load_options_name(struct load_options *order, const char *model);
 
-void order_free(struct order *order);
+void load_options_free(struct load_options *order);
 
-struct loaded {
+struct loaded_model {
     sl_model *model, *drafter;
     sl_session *session;
     struct engine *engine; /* the session's */
@@ -32,13 +32,13 @@ struct loaded {
     uint64_t borrowed;    /* of those, by replies; under the host's lock */
     time_t since;
     char fingerprint[17]; /* of all that a reply depends on, besides its request */
-    struct order order;
+    struct load_options order;
     struct monitor monitor;
 };
 
 /* Takes the order over if it succeeds. `host_bytes` of the budget are left to the server. */
-struct loaded *loaded_open(struct order *order, const sl_server_options *options, uint64_t host_bytes,
-                           const sl_observer *observer, sl_error *error);
+struct loaded_model *loaded_model_open(struct load_options *order, const sl_server_options *options,
+                                       uint64_t host_bytes, const sl_observer *observer, sl_error *error);
 
 /* Returns its order. */
-struct order loaded_close(struct loaded *loaded);
+struct load_options loaded_model_close(struct loaded_model *loaded);

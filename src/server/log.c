@@ -35,7 +35,7 @@ static void blank_controls(char *line)
     *out = '\0';
 }
 
-void journal_note(struct journal *journal, const char *format, ...)
+void log_note(struct server_log *log, const char *format, ...)
 {
     char line[sizeof(sl_error)];
     va_list values;
@@ -43,42 +43,42 @@ void journal_note(struct journal *journal, const char *format, ...)
     vsnprintf(line, sizeof line, format, values);
     va_end(values);
     blank_controls(line);
-    pthread_mutex_lock(&journal->lock);
-    observer_notice(&journal->observer, "%s", line);
-    pthread_mutex_unlock(&journal->lock);
+    pthread_mutex_lock(&log->lock);
+    observer_notice(&log->observer, "%s", line);
+    pthread_mutex_unlock(&log->lock);
 }
 
-void journal_warn(struct journal *journal, const char *line)
+void log_warn(struct server_log *log, const char *line)
 {
-    journal_note(journal, "%s", line);
-    pthread_mutex_lock(&journal->lock);
-    char *warning = journal->warnings[journal->warning_count++ % WARNING_LIMIT];
-    snprintf(warning, sizeof *journal->warnings, "%s", line);
+    log_note(log, "%s", line);
+    pthread_mutex_lock(&log->lock);
+    char *warning = log->warnings[log->warning_count++ % WARNING_LIMIT];
+    snprintf(warning, sizeof *log->warnings, "%s", line);
     redact_paths(warning);
-    pthread_mutex_unlock(&journal->lock);
+    pthread_mutex_unlock(&log->lock);
 }
 
-void journal_clear(struct journal *journal)
+void log_clear(struct server_log *log)
 {
-    pthread_mutex_lock(&journal->lock);
-    journal->warning_count = 0;
-    pthread_mutex_unlock(&journal->lock);
+    pthread_mutex_lock(&log->lock);
+    log->warning_count = 0;
+    pthread_mutex_unlock(&log->lock);
 }
 
-bool journal_progress(struct journal *journal, const sl_progress *progress)
+bool log_progress(struct server_log *log, const sl_progress *progress)
 {
-    pthread_mutex_lock(&journal->lock);
-    bool wanted = observer_progress(&journal->observer, *progress, &(sl_error){0});
-    pthread_mutex_unlock(&journal->lock);
+    pthread_mutex_lock(&log->lock);
+    bool wanted = observer_progress(&log->observer, *progress, &(sl_error){0});
+    pthread_mutex_unlock(&log->lock);
     return wanted;
 }
 
-void journal_write_warnings(struct journal *journal, struct json_writer *out)
+void log_write_warnings(struct server_log *log, struct json_writer *out)
 {
-    pthread_mutex_lock(&journal->lock);
-    for (size_t i = saturating_sub(journal->warning_count, WARNING_LIMIT); i < journal->warning_count; i++) {
+    pthread_mutex_lock(&log->lock);
+    for (size_t i = saturating_sub(log->warning_count, WARNING_LIMIT); i < log->warning_count; i++) {
         json_next(out);
-        json_print(out, "%s", journal->warnings[i % WARNING_LIMIT]);
+        json_print(out, "%s", log->warnings[i % WARNING_LIMIT]);
     }
-    pthread_mutex_unlock(&journal->lock);
+    pthread_mutex_unlock(&log->lock);
 }

@@ -8,20 +8,20 @@
 
 enum { WARNING_LIMIT = 8 };
 
-struct journal {
+struct server_log {
     pthread_mutex_t lock;
     sl_observer observer;
     char warnings[WARNING_LIMIT][sizeof(sl_error)]; /* the latest */
     size_t warning_count;
 };
 
-__attribute__((format(printf, 2, 3))) void journal_note(struct journal *journal, const char *format, ...);
+__attribute__((format(printf, 2, 3))) void log_note(struct server_log *log, const char *format, ...);
 
-/* Notes a line, and keeps it until journal_clear. Anyone may read what is kept, so that has no paths. */
-void journal_warn(struct journal *journal, const char *line);
-void journal_clear(struct journal *journal);
+/* Notes a line, and keeps it until log_clear. Anyone may read what is kept, so that has no paths. */
+void log_warn(struct server_log *log, const char *line);
+void log_clear(struct server_log *log);
 
-bool journal_progress(struct journal *journal, const sl_progress *progress);
+bool log_progress(struct server_log *log, const sl_progress *progress);
 
 /* As items of an array. */
-void journal_write_warnings(struct journal *journal, struct json_writer *out);
+void log_write_warnings(struct server_log *log, struct json_writer *out);

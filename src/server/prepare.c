@@ -28,9 +28,9 @@ static bool copy_token_ids(const json_object *ids, size_t vocabulary, struct tok
 static bool fill_task(struct exchange *x, sl_error *error)
 {
     struct task *task = &x->ticket.task;
-    ask_move_to_task(&x->ask, x->loaded->order.thinking, x->loaded->order.effort, task);
+    api_request_move_to_task(&x->req, x->loaded->order.thinking, x->loaded->order.effort, task);
     return !task->is_tokenized ||
-           copy_token_ids(x->ask.raw_prompt, x->loaded->engine->budget.blueprint->vocabulary,
+           copy_token_ids(x->req.raw_prompt, x->loaded->engine->planner.layout->vocab_size,
                           &task->generation.prompt, error);
 }
 
@@ -42,19 +42,19 @@ static bool hold_for_request(void *request, uint64_t bytes)
 /* But for its tools, a conversation takes no more than the tree that it is read from. */
 static bool read_ask(struct exchange *x)
 {
-    struct request *request = x->request;
+    struct http_request *request = x->request;
     uint64_t copy = request->held;
     if (!request_hold(request, copy))
         return false;
-    request->dialect->read(&x->ask);
+    request->protocol->read(&x->req);
     request_let_go(request, copy);
-    return !x->ask.fields.failed;
+    return !x->req.fields.failed;
 }
 
 /* A template may do anything, so one that runs out of room gets half as much again, while the share lasts. */
 static bool tokenize_within_share(struct exchange *x, uint64_t estimate)
 {
-    struct request *request = x->request;
+    struct http_request *request = x->request;
     uint64_t *room = &x->ticket.task.conversation.room;
     for (uint64_t more = estimate + TEMPLATE_BYTES; request_hold(request, more); more = *room / 2) {
         *room += more;
@@ -68,7 +68,7 @@ static bool tokenize_within_share(struct exchange *x, uint64_t estimate)
 
 static bool make_prompt(struct exchange *x)
 {
-    struct request *request = x->request;
+    struct http_request *request = x->request;
     if (!fill_task(x, &request->fault.error))
         return false;
     struct task_work work = task_estimate(&x->ticket.task, x->loaded->model);
@@ -78,7 +78,7 @@ static bool make_prompt(struct exchange *x)
     return ok && request_hold(request, sizeof *x + task_prompt_bytes(&x->ticket.task));
 }
 
-struct exchange *exchange_prepare(struct request *request)
+struct exchange *exchange_prepare(struct http_request *request)
 {
     sl_server *server = request->server;
     bool has_body = request->json || FAIL(&request->fault.error, SL_ERROR_ARGUMENT,
@@ -90,11 +90,11 @@ struct exchange *exchange_prepare(struct request *request)
                            switching_acquire(request, json_string(request->json, "model")),
                            {{.error = &request->fault.error},
                             request->json,
-                            &server->journal,
+                            &server->log,
                             hold_for_request,
                             request,
-                            .request = SL_REQUEST_INIT,
-                            .rivals = -1},
+                            .params = SL_REQUEST_INIT,
+                            .top_logprobs = -1},
                            .created = (size_t)time(NULL),
                            .out = &request->reply};
     snprintf(x->id, sizeof x->id, "%016" PRIx64, os_random());
@@ -104,7 +104,7 @@ struct exchange *exchange_prepare(struct request *request)
     return ok ? x : NULL;
 }
 
-bool route_count_tokens(struct request *request)
+bool route_count_tokens(struct http_request *request)
 {
     const struct exchange *x = exchange_prepare(request);
     if (x)
@@ -116,7 +116,7 @@ void exchange_settle(struct exchange *x)
 {
     ticket_close(&x->ticket);
     transcript_free(&x->transcript);
-    ask_free(&x->ask);
+    api_request_free(&x->req);
     free(x->logprobs.items);
 }
 

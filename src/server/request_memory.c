@@ -24,7 +24,8 @@ static bool add_within(_Atomic uint64_t *total, uint64_t bytes, uint64_t limit)
 }
 
 /* The account grows first and shrinks last, so a request that is alone never finds the share busy. */
-bool share_hold(struct share *share, _Atomic uint64_t *account, uint64_t bytes, struct fault *fault)
+bool share_hold(struct request_memory *share, _Atomic uint64_t *account, uint64_t bytes,
+                struct http_error *fault)
 {
     uint64_t room = share->bytes;
     if (!add_within(account, bytes, room))
@@ -40,7 +41,7 @@ bool share_hold(struct share *share, _Atomic uint64_t *account, uint64_t bytes, 
     return true;
 }
 
-void share_let_go(struct share *share, _Atomic uint64_t *account, uint64_t bytes)
+void share_let_go(struct request_memory *share, _Atomic uint64_t *account, uint64_t bytes)
 {
     share->held -= bytes;
     *account -= bytes;

@@ -3,7 +3,7 @@
 
 #include "server/http/error.h"
 
-struct share {
+struct request_memory {
     _Atomic uint64_t bytes; /* it follows the budget of each model */
     _Atomic uint64_t held;
 };
@@ -12,5 +12,6 @@ struct share {
 uint64_t share_of(uint64_t budget);
 
 /* Adds to an account, which is all that one request holds, or says whether to try again. */
-bool share_hold(struct share *share, _Atomic uint64_t *account, uint64_t bytes, struct fault *fault);
-void share_let_go(struct share *share, _Atomic uint64_t *account, uint64_t bytes);
+bool share_hold(struct request_memory *share, _Atomic uint64_t *account, uint64_t bytes,
+                struct http_error *fault);
+void share_let_go(struct request_memory *share, _Atomic uint64_t *account, uint64_t bytes);

@@ -10,18 +10,18 @@ static const double HANGUP_CHECK_SECONDS = 0.1;
 
 static bool submit(struct exchange *x)
 {
-    struct request *request = x->request;
+    struct http_request *request = x->request;
     struct ticket *ticket = &x->ticket;
     struct generation *generation = &ticket->task.generation;
     ticket->host = &request->server->host;
     ticket->account = &request->held;
-    ticket->rivals = x->ask.rivals;
-    ticket->keeps_scores = !x->ask.streams || request->dialect->repeats_scores;
-    ticket->is_mute = x->ask.wants_no_reply;
-    ticket->hashes_logits = x->ask.hashes_logits;
+    ticket->top_logprobs = x->req.top_logprobs;
+    ticket->keeps_scores = !x->req.streams || request->protocol->repeats_scores;
+    ticket->is_mute = x->req.wants_no_reply;
+    ticket->hashes_logits = x->req.hashes_logits;
     if (generation->prompt.count > x->loaded->prompt_limit) {
-        request->dialect->refuse_length(generation->prompt.count, x->loaded->prompt_limit,
-                                        &request->fault.error);
+        request->protocol->refuse_length(generation->prompt.count, x->loaded->prompt_limit,
+                                         &request->fault.error);
         return false;
     }
     return engine_check(x->loaded->engine, generation, &request->fault.error) &&
@@ -35,9 +35,9 @@ static void log_reply(const struct exchange *x)
     if (x->ticket.task.generation.fork)
         snprintf(fork, sizeof fork, ", differs from an earlier text after %zu",
                  x->ticket.task.generation.fork);
-    journal_note(&x->request->server->journal,
-                 "%s: %zu prompt tokens (%zu cached%s) in %.2f s, %zu generated in %.2f s", x->request->path,
-                 r->prompt_count, r->cached_tokens, fork, r->prefill_seconds, r->count, r->decode_seconds);
+    log_note(&x->request->server->log,
+             "%s: %zu prompt tokens (%zu cached%s) in %.2f s, %zu generated in %.2f s", x->request->path,
+             r->prompt_count, r->cached_tokens, fork, r->prefill_seconds, r->count, r->decode_seconds);
 }
 
 /* To a client, the budget's room is the context window. */
@@ -50,21 +50,21 @@ static enum ending ending_of(const struct exchange *x, sl_finish finish)
 
 static bool conclude(struct exchange *x)
 {
-    struct fault *fault = &x->request->fault;
+    struct http_error *fault = &x->request->fault;
     struct generation *g = &x->ticket.task.generation;
     sl_finish finish = g->result.finish;
     if (finish == SL_FINISH_BUDGET_FULL) {
-        json_next(&x->ask.warnings);
-        json_print(&x->ask.warnings, "%s", g->error.message);
-        journal_note(&x->request->server->journal, "%s: %s", x->request->path, g->error.message);
+        json_next(&x->req.warnings);
+        json_print(&x->req.warnings, "%s", g->error.message);
+        log_note(&x->request->server->log, "%s: %s", x->request->path, g->error.message);
     } else if (g->failed) {
-        *fault = (struct fault){HTTP_FAILED, g->error};
+        *fault = (struct http_error){HTTP_FAILED, g->error};
         return false;
     }
     if (finish == SL_FINISH_CANCELLED)
         return REFUSE(fault, HTTP_UNAVAILABLE,
                       "the server shut down before the reply was finished; try again when it is back");
-    if (x->ask.wants_no_reply) {
+    if (x->req.wants_no_reply) {
         finish = SL_FINISH_MAX_TOKENS;
         g->result.count = 0;
     }
@@ -78,7 +78,7 @@ static bool conclude(struct exchange *x)
 /* Takes in a slice of what the engine has made. When that is all, `result` is set. */
 static bool follow(struct exchange *x)
 {
-    struct fault *fault = &x->request->fault;
+    struct http_error *fault = &x->request->fault;
     if (request_abandoned(x->request))
         return REFUSE(fault, HTTP_BAD_REQUEST, "the client left, so its request was cancelled");
     bool done = false;
@@ -90,19 +90,19 @@ static bool follow(struct exchange *x)
 
 static void write_news(struct exchange *x)
 {
-    const struct dialect *dialect = x->request->dialect;
+    const struct protocol *protocol = x->request->protocol;
     for (; x->part < x->transcript.parts.count; x->part++) {
         const struct part *part = &x->transcript.parts.items[x->part];
-        if (!x->part_open && dialect->open_part)
-            dialect->open_part(x, part);
+        if (!x->part_open && protocol->open_part)
+            protocol->open_part(x, part);
         if (part->text.count > x->part_sent)
-            dialect->add(x, part, part->text.items + x->part_sent, part->text.count - x->part_sent);
+            protocol->add(x, part, part->text.items + x->part_sent, part->text.count - x->part_sent);
         x->part_open = part->state == PART_OPEN;
         x->part_sent = x->part_open ? part->text.count : 0;
         if (x->part_open)
             return;
-        if (dialect->close_part)
-            dialect->close_part(x, part);
+        if (protocol->close_part)
+            protocol->close_part(x, part);
     }
 }
 
@@ -119,21 +119,21 @@ static void write_progress(struct exchange *x)
 
 static void fail_stream(struct exchange *x)
 {
-    struct request *request = x->request;
-    journal_note(&request->server->journal, "%s: %s", request->path, request->fault.error.message);
+    struct http_request *request = x->request;
+    log_note(&request->server->log, "%s: %s", request->path, request->fault.error.message);
     request_redact(request);
-    request->dialect->fail(x, &request->fault);
+    request->protocol->fail(x, &request->fault);
     x->over = true;
 }
 
 static void advance_stream(struct exchange *x)
 {
-    const struct dialect *dialect = x->request->dialect;
+    const struct protocol *protocol = x->request->protocol;
     if (!follow(x)) {
         fail_stream(x);
         return;
     }
-    if (x->ask.streams_progress)
+    if (x->req.streams_progress)
         write_progress(x);
     write_news(x);
     x->over = x->result != NULL;
@@ -142,9 +142,9 @@ static void advance_stream(struct exchange *x)
     bool silent =
         !x->out->text.count && os_seconds() - x->written_at >= x->request->server->options.heartbeat_seconds;
     if (x->over)
-        dialect->end(x);
+        protocol->end(x);
     else if (owes_scores || silent)
-        dialect->beat(x);
+        protocol->beat(x);
     if (x->logprobs_sent == x->logprobs.count)
         x->logprobs_sent = x->logprobs.count = 0;
 }
@@ -164,18 +164,18 @@ size_t exchange_read(struct exchange *x, char *out, size_t size)
 }
 
 /* All is checked before the first byte, and the first event does not wait for the engine. */
-bool route_generate(struct request *request)
+bool route_generate(struct http_request *request)
 {
-    const struct dialect *dialect = request->dialect;
+    const struct protocol *protocol = request->protocol;
     struct exchange *x = exchange_prepare(request);
     if (!x)
         return false;
     bool ok = submit(x);
     request->streams =
-        x->ask.streams &&
-        (ok || (dialect->refuses_length_in_stream && request->fault.error.status == SL_ERROR_CONTEXT));
+        x->req.streams &&
+        (ok || (protocol->refuses_length_in_stream && request->fault.error.status == SL_ERROR_CONTEXT));
     if (request->streams) {
-        dialect->begin(x);
+        protocol->begin(x);
         if (!ok)
             fail_stream(x);
         return true;
@@ -183,6 +183,6 @@ bool route_generate(struct request *request)
     while (ok && !x->result)
         ok = follow(x);
     if (ok)
-        dialect->write_reply(x);
+        protocol->write_reply(x);
     return ok;
 }

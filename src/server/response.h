@@ -14,9 +14,9 @@ static inline bool ending_is_cut(enum ending ending)
 }
 
 struct exchange {
-    struct request *request;
-    struct loaded *loaded;
-    struct ask ask;
+    struct http_request *request;
+    struct loaded_model *loaded;
+    struct api_request req;
     struct ticket ticket;
     /* What has been collected from the ticket. A stream drops the log probabilities that it has sent. */
     struct transcript transcript;
@@ -38,9 +38,9 @@ struct exchange {
     double written_at;
 };
 
-struct dialect {
-    void (*read)(struct ask *ask);
-    void (*write_error)(const struct fault *fault, struct json_writer *out);
+struct protocol {
+    void (*read)(struct api_request *req);
+    void (*write_error)(const struct http_error *fault, struct json_writer *out);
     void (*write_reply)(struct exchange *x);
 
     void (*begin)(struct exchange *x);
@@ -51,7 +51,7 @@ struct dialect {
     /* Something that the client's timers count as life. */
     void (*beat)(struct exchange *x);
     void (*end)(struct exchange *x);
-    void (*fail)(struct exchange *x, const struct fault *fault);
+    void (*fail)(struct exchange *x, const struct http_error *fault);
 
     /* Clients know a prompt that is too long by these words, and then shorten it themselves. */
     void (*refuse_length)(size_t tokens, size_t limit, sl_error *error);
@@ -60,10 +60,11 @@ struct dialect {
     unsigned busy_status; /* in place of 429 */
 };
 
-extern const struct dialect chat_dialect, completions_dialect, responses_dialect, messages_dialect;
+extern const struct protocol openai_chat_protocol, openai_completions_protocol, openai_responses_protocol,
+    anthropic_protocol;
 
 /* Acquires the model and makes the prompt. Even if that fails, the request may have an exchange to free. */
-struct exchange *exchange_prepare(struct request *request);
+struct exchange *exchange_prepare(struct http_request *request);
 
 /* Waits for more of a stream. Zero is its end. */
 size_t exchange_read(struct exchange *x, char *out, size_t size);

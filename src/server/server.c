@@ -39,12 +39,12 @@ static void fill_in_defaults(sl_server_options *o)
 
 static void take_share(sl_server *server)
 {
-    server->engine.budget = budget_within_limit(server->engine.budget, &server->journal.observer);
+    server->engine.budget = budget_within_limit(server->engine.budget, &server->log.observer);
     uint64_t requests = share_of(server->engine.budget);
     server->connection_limit = (unsigned)MIN(requests / 2 / CONNECTION_BYTES, CONNECTION_LIMIT);
     server->host =
-        (struct host){&server->options, &server->journal, server->engine.budget,
-                      (uint64_t)server->connection_limit * CONNECTION_BYTES, .share.bytes = requests};
+        (struct worker){&server->options, &server->log, server->engine.budget,
+                        (uint64_t)server->connection_limit * CONNECTION_BYTES, .share.bytes = requests};
 }
 
 sl_server *sl_server_start(const sl_server_options *options, const sl_engine_options *engine, sl_error *error)
@@ -53,11 +53,11 @@ sl_server *sl_server_start(const sl_server_options *options, const sl_engine_opt
     if (!server)
         return NULL;
     *server = (sl_server){SL_SERVER_OPTIONS_INIT, SL_ENGINE_OPTIONS_INIT,
-                          .journal = {PTHREAD_MUTEX_INITIALIZER, .observer = SL_OBSERVER_INIT},
+                          .log = {PTHREAD_MUTEX_INITIALIZER, .observer = SL_OBSERVER_INIT},
                           .preparing = PTHREAD_MUTEX_INITIALIZER};
     bool ok = api_adopt(&server->options, options, "sl_server_options", error) &&
               api_adopt(&server->engine, engine, "sl_engine_options", error) &&
-              api_adopt(&server->journal.observer, server->engine.observer, "sl_observer", error) &&
+              api_adopt(&server->log.observer, server->engine.observer, "sl_observer", error) &&
               check(&server->options, error);
     if (ok) {
         fill_in_defaults(&server->options);
@@ -79,22 +79,22 @@ const char *sl_server_url(const sl_server *server)
     return server->url;
 }
 
-bool server_order(const sl_server *server, const char *model, struct order *order, sl_error *error)
+bool server_order(const sl_server *server, const char *model, struct load_options *order, sl_error *error)
 {
     const sl_server_options *options = &server->options;
-    *order = (struct order){.engine = server->engine,
-                            .thinking = options->no_thinking ? THINKING_OFF : THINKING_DEFAULT};
+    *order = (struct load_options){.engine = server->engine,
+                                   .thinking = options->no_thinking ? THINKING_OFF : THINKING_DEFAULT};
     if (options->model_name)
         snprintf(order->name, sizeof order->name, "%s", options->model_name);
     else
-        order_name_after(order, model);
+        load_options_name(order, model);
     return !options->reasoning_effort || effort_parse(options->reasoning_effort, &order->effort, error);
 }
 
 bool sl_server_load(sl_server *server, const char *model, const char *drafter, sl_error *error)
 {
-    struct order order;
-    struct fault fault = {0};
+    struct load_options order;
+    struct http_error fault = {0};
     bool ok = server_order(server, model, &order, &fault.error) &&
               host_change(&server->host, &order, model, drafter, &fault);
     if (!ok)

@@ -14,7 +14,7 @@ struct wish {
     char *address;    /* of the local model with that name, or NULL */
 };
 
-static bool grants(const struct order *order, struct wish wish)
+static bool grants(const struct load_options *order, struct wish wish)
 {
     if (!order->path || !wish.name)
         return false;
@@ -24,7 +24,7 @@ static bool grants(const struct order *order, struct wish wish)
            (strcmp(order->path, wish.address) == 0 || path_is_same_file(order->path, wish.address));
 }
 
-static bool is_known(struct host *host, const char *name)
+static bool is_known(struct worker *host, const char *name)
 {
     struct wish wish = {name, NULL};
     pthread_mutex_lock(&host->lock);
@@ -36,13 +36,13 @@ static bool is_known(struct host *host, const char *name)
 /* A server shows its own model without the folder or the organization, so a client may know any by such a
  * name.
  */
-static bool find_by_short_name(struct wish *wish, struct fault *fault)
+static bool find_by_short_name(struct wish *wish, struct http_error *fault)
 {
     struct finds finds = {0};
     bool ok = local_list(&finds, NULL, &fault->error);
     for (size_t i = 0; ok && i < finds.count; i++) {
-        struct order shown;
-        order_name_after(&shown, finds.items[i].name);
+        struct load_options shown;
+        load_options_name(&shown, finds.items[i].name);
         if (find_goes_by_path(&finds.items[i]) || strcmp(shown.name, wish->name) != 0)
             continue;
         ok = wish->address ? REFUSE(fault, HTTP_NOT_FOUND,
@@ -53,7 +53,7 @@ static bool find_by_short_name(struct wish *wish, struct fault *fault)
     return ok;
 }
 
-static bool find_local(struct wish *wish, struct fault *fault)
+static bool find_local(struct wish *wish, struct http_error *fault)
 {
     return api_resolve_local(wish->name, 0, &wish->address, &fault->error) &&
            (wish->address || find_by_short_name(wish, fault));
@@ -61,7 +61,7 @@ static bool find_local(struct wish *wish, struct fault *fault)
 
 /* A model to load, with paths of its own. */
 struct choice {
-    struct order order;
+    struct load_options order;
     char *path, *drafter_path;
 };
 
@@ -84,8 +84,8 @@ static bool invite(const sl_server *server, struct wish wish, struct choice *cho
 /* It leaves the choice's path NULL if no change is needed. The lock is held. */
 static bool choose(const sl_server *server, struct wish wish, struct choice *choice, sl_error *error)
 {
-    const struct host *host = &server->host;
-    const struct order *own = &host->absent.order;
+    const struct worker *host = &server->host;
+    const struct load_options *own = &host->absent.order;
     if (host->loaded && grants(&host->loaded->order, wish))
         return true;
     if (wish.address && !grants(own, wish))
@@ -97,7 +97,7 @@ static bool choose(const sl_server *server, struct wish wish, struct choice *cho
 }
 
 /* A model that cannot run must not cost the loaded one its caches. */
-static bool can_run(struct request *request, const char *name)
+static bool can_run(struct http_request *request, const char *name)
 {
     char *address = NULL;
     if (!request_hold(request, HEADER_BYTES))
@@ -108,30 +108,30 @@ static bool can_run(struct request *request, const char *name)
     return ok;
 }
 
-static bool bring(struct request *request, struct choice *choice)
+static bool bring(struct http_request *request, struct choice *choice)
 {
-    struct fault *fault = &request->fault;
+    struct http_error *fault = &request->fault;
     if (request_abandoned(request))
         return REFUSE(fault, HTTP_BAD_REQUEST, "the client left, so its request was cancelled");
     if (choice->order.is_guest && !can_run(request, choice->order.name))
         return false;
-    journal_note(&request->server->journal, "switching to %s", choice->order.name);
+    log_note(&request->server->log, "switching to %s", choice->order.name);
     if (host_change(&request->server->host, &choice->order, choice->path, choice->drafter_path, fault))
         return true;
-    if (fault_status(fault) == HTTP_CONFLICT)
+    if (http_error_status(fault) == HTTP_CONFLICT)
         return REFUSE(fault, HTTP_UNAVAILABLE, STILL_LOADING);
     return false;
 }
 
 /* /admin/load may come between any two steps, so the choice and the acquiring are one. */
-static struct loaded *acquire(struct request *request, struct wish wish)
+static struct loaded_model *acquire(struct http_request *request, struct wish wish)
 {
-    struct host *host = &request->server->host;
+    struct worker *host = &request->server->host;
     for (;;) {
         struct choice choice = {0};
         pthread_mutex_lock(&host->lock);
         bool ok = choose(request->server, wish, &choice, &request->fault.error);
-        struct loaded *loaded = ok && !choice.path ? host_acquire_locked(host, &request->fault) : NULL;
+        struct loaded_model *loaded = ok && !choice.path ? host_acquire_locked(host, &request->fault) : NULL;
         pthread_mutex_unlock(&host->lock);
         bool changed = ok && choice.path && bring(request, &choice);
         free(choice.path);
@@ -142,13 +142,13 @@ static struct loaded *acquire(struct request *request, struct wish wish)
 }
 
 /* Requests that come during a switch wait behind it, and are not told to try again. */
-struct loaded *switching_acquire(struct request *request, const char *name)
+struct loaded_model *switching_acquire(struct http_request *request, const char *name)
 {
-    struct host *host = &request->server->host;
+    struct worker *host = &request->server->host;
     struct wish wish = {name, NULL};
     pthread_mutex_lock(&host->choosing);
     bool ok = !name || is_known(host, name) || find_local(&wish, &request->fault);
-    struct loaded *loaded = ok ? acquire(request, wish) : NULL;
+    struct loaded_model *loaded = ok ? acquire(request, wish) : NULL;
     pthread_mutex_unlock(&host->choosing);
     free(wish.address);
     return loaded;

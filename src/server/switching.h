@@ -8,4 +8,4 @@
 #include "server/server.h"
 
 /* As host_acquire, but it waits for a change of model if one is needed. The name may be NULL. */
-struct loaded *switching_acquire(struct request *request, const char *name);
+struct loaded_model *switching_acquire(struct http_request *request, const char *name);

@@ -14,67 +14,67 @@ static const double TRIM_SECONDS = 1;
 
 static bool on_load_progress(void *context, const sl_progress *progress)
 {
-    struct host *host = context;
+    struct worker *host = context;
     pthread_mutex_lock(&host->lock);
     host->load = (sl_progress){progress->stage, NULL, progress->done, progress->total};
     if (progress->stage == SL_STAGE_DOWNLOAD && host->changing && !host->change)
         loan_cover_download(host, true);
     pthread_mutex_unlock(&host->lock);
-    return journal_progress(host->journal, progress) && !host->load_cancelled && !host->closing;
+    return log_progress(host->log, progress) && !host->load_cancelled && !host->closing;
 }
 
 static void on_notice(void *context, const char *line)
 {
-    journal_warn(((struct host *)context)->journal, line);
+    log_warn(((struct worker *)context)->log, line);
 }
 
 /* The engine's thread. Each of these is called with the lock, and lets go of it for its work. */
 
-static struct loaded *open_model(struct host *host, struct order *order, sl_error *error)
+static struct loaded_model *open_model(struct worker *host, struct load_options *order, sl_error *error)
 {
-    journal_clear(host->journal);
+    log_clear(host->log);
     order->engine.budget = budget_within_limit(order->engine.budget, &host->observer);
     host->share.bytes = share_of(order->engine.budget);
-    return loaded_open(order, host->options, host->connection_bytes + host->share.bytes, &host->observer,
-                       error);
+    return loaded_model_open(order, host->options, host->connection_bytes + host->share.bytes,
+                             &host->observer, error);
 }
 
 /* The lock is held. */
-static void note_absence(struct host *host, const struct order *arrived, struct absentee *left)
+static void note_absence(struct worker *host, const struct load_options *arrived, struct absentee *left)
 {
     bool is_guest = arrived && arrived->is_guest;
     if (is_guest && (!left->order.path || left->order.is_guest))
         return;
-    order_free(&host->absent.order);
+    load_options_free(&host->absent.order);
     if (!is_guest)
         return;
     host->absent = *left;
     *left = (struct absentee){0};
 }
 
-static void swap(struct host *host, struct change *change)
+static void swap(struct worker *host, struct change *change)
 {
-    struct loaded *old = host->loaded, *new = NULL;
+    struct loaded_model *old = host->loaded, *new = NULL;
     struct absentee left = {0};
     host->loaded = NULL;
     pthread_mutex_unlock(&host->lock);
     if (old) {
         left = (struct absentee){.prompt_limit = old->prompt_limit, .since = old->since};
-        left.order = loaded_close(old);
+        left.order = loaded_model_close(old);
     }
     change->ok = !change->order || (new = open_model(host, change->order, change->error));
     host->load_cancelled = false;
     sl_error error;
     if (!change->ok && left.order.path && !host->closing && !(new = open_model(host, &left.order, &error)))
-        journal_warn(host->journal, error.message);
+        log_warn(host->log, error.message);
     pthread_mutex_lock(&host->lock);
     host->loaded = new;
     if (change->ok)
         note_absence(host, change->order, &left);
-    order_free(&left.order);
+    load_options_free(&left.order);
 }
 
-static void carry_out(struct host *host, struct change *change)
+static void carry_out(struct worker *host, struct change *change)
 {
     if (host->load_cancelled || host->closing)
         error_set(change->error, SL_ERROR_CANCELLED, "cancelled");
@@ -85,7 +85,7 @@ static void carry_out(struct host *host, struct change *change)
     pthread_cond_broadcast(&host->changed);
 }
 
-static void admit(struct host *host, struct ticket *arrivals)
+static void admit(struct worker *host, struct ticket *arrivals)
 {
     struct ticket **link = &host->admitted;
     while (*link)
@@ -96,7 +96,7 @@ static void admit(struct host *host, struct ticket *arrivals)
 }
 
 /* Whether there was a pass to run. */
-static bool step(struct host *host, double *next_trim)
+static bool step(struct worker *host, double *next_trim)
 {
     struct engine *engine = host->loaded->engine;
     struct monitor *monitor = &host->loaded->monitor;
@@ -126,22 +126,22 @@ static bool step(struct host *host, double *next_trim)
     return ran;
 }
 
-static bool may_change(const struct host *host)
+static bool may_change(const struct worker *host)
 {
     return host->change && (!host->users || host->load_cancelled);
 }
 
-static bool is_finished(const struct host *host)
+static bool is_finished(const struct worker *host)
 {
     return host->closing && !host->users && !host->changing;
 }
 
-static bool has_work(const struct host *host)
+static bool has_work(const struct worker *host)
 {
     return host->inbox || host->loan.due || may_change(host) || is_finished(host);
 }
 
-static double pause_of(const struct host *host)
+static double pause_of(const struct worker *host)
 {
     if (!host->loaded)
         return IDLE_SECONDS;
@@ -150,7 +150,7 @@ static double pause_of(const struct host *host)
 
 static void *run(void *context)
 {
-    struct host *host = context;
+    struct worker *host = context;
     double next_trim = 0;
     pthread_mutex_lock(&host->lock);
     while (!is_finished(host)) {
@@ -171,7 +171,7 @@ static void *run(void *context)
 
 /* The other threads */
 
-bool host_start(struct host *host, sl_error *error)
+bool host_start(struct worker *host, sl_error *error)
 {
     host->observer = (sl_observer){sizeof host->observer, host, on_load_progress, on_notice};
     host->lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
@@ -180,7 +180,7 @@ bool host_start(struct host *host, sl_error *error)
     return thread_start_with_stack(&host->thread, SERVER_STACK_BYTES, run, host, error);
 }
 
-bool host_drain(struct host *host, double seconds)
+bool host_drain(struct worker *host, double seconds)
 {
     double until = os_seconds() + seconds;
     pthread_mutex_lock(&host->lock);
@@ -192,7 +192,7 @@ bool host_drain(struct host *host, double seconds)
     return drained;
 }
 
-void host_cancel(struct host *host)
+void host_cancel(struct worker *host)
 {
     pthread_mutex_lock(&host->lock);
     host->draining = true;
@@ -201,7 +201,7 @@ void host_cancel(struct host *host)
     pthread_mutex_unlock(&host->lock);
 }
 
-void host_stop(struct host *host)
+void host_stop(struct worker *host)
 {
     pthread_join(host->thread, NULL);
     pthread_cond_destroy(&host->changed);
@@ -211,7 +211,7 @@ void host_stop(struct host *host)
 
 /* Reading a model's headers before its download takes memory beside the model that still serves. */
 struct header_loan {
-    struct host *host;
+    struct worker *host;
     bool open;
 };
 
@@ -220,11 +220,11 @@ static uint64_t lend(void *context, uint64_t bytes)
     struct header_loan *loan = context;
     if (loan->open)
         loan_close(loan->host);
-    loan->open = bytes && loan_open(loan->host, &(struct fault){0});
+    loan->open = bytes && loan_open(loan->host, &(struct http_error){0});
     return loan->open ? loan_set(loan->host, bytes) : 0;
 }
 
-static bool resolve(struct host *host, const char *name, enum want want, char **path, sl_error *error)
+static bool resolve(struct worker *host, const char *name, enum want want, char **path, sl_error *error)
 {
     struct lender lender = {&(struct header_loan){host, false}, lend};
     *path = name ? api_resolve(name, want, &lender, &host->observer, error) : NULL;
@@ -234,7 +234,7 @@ static bool resolve(struct host *host, const char *name, enum want want, char **
     return *path || !name;
 }
 
-static bool begin_change(struct host *host, struct fault *fault)
+static bool begin_change(struct worker *host, struct http_error *fault)
 {
     pthread_mutex_lock(&host->lock);
     bool ok = host->draining ? REFUSE(fault, HTTP_UNAVAILABLE, SHUTTING_DOWN)
@@ -251,14 +251,14 @@ static bool begin_change(struct host *host, struct fault *fault)
 }
 
 /* The lock is held. */
-static void end_change(struct host *host)
+static void end_change(struct worker *host)
 {
     host->change = NULL;
     host->changing = false;
     pthread_cond_broadcast(&host->changed);
 }
 
-bool host_pull(struct host *host, const char *model, struct fault *fault)
+bool host_pull(struct worker *host, const char *model, struct http_error *fault)
 {
     if (!begin_change(host, fault))
         return false;
@@ -271,8 +271,8 @@ bool host_pull(struct host *host, const char *model, struct fault *fault)
     return found;
 }
 
-bool host_change(struct host *host, struct order *order, const char *model, const char *drafter,
-                 struct fault *fault)
+bool host_change(struct worker *host, struct load_options *order, const char *model, const char *drafter,
+                 struct http_error *fault)
 {
     if (!begin_change(host, fault))
         return false;
@@ -287,11 +287,11 @@ bool host_change(struct host *host, struct order *order, const char *model, cons
     end_change(host);
     pthread_mutex_unlock(&host->lock);
     if (order)
-        order_free(order);
+        load_options_free(order);
     return change.ok;
 }
 
-bool host_cancel_change(struct host *host)
+bool host_cancel_change(struct worker *host)
 {
     pthread_mutex_lock(&host->lock);
     bool changing = host->changing;
@@ -301,27 +301,27 @@ bool host_cancel_change(struct host *host)
     return changing;
 }
 
-struct loaded *host_acquire_locked(struct host *host, struct fault *fault)
+struct loaded_model *host_acquire_locked(struct worker *host, struct http_error *fault)
 {
     const char *obstacle = host->draining          ? SHUTTING_DOWN
                            : host_is_loading(host) ? STILL_LOADING
                            : !host->loaded         ? "no model is loaded; POST one to /admin/load"
                                                    : NULL;
-    struct loaded *loaded =
+    struct loaded_model *loaded =
         !obstacle || REFUSE(fault, HTTP_UNAVAILABLE, "%s", obstacle) ? host->loaded : NULL;
     host->users += loaded != NULL;
     return loaded;
 }
 
-struct loaded *host_acquire(struct host *host, struct fault *fault)
+struct loaded_model *host_acquire(struct worker *host, struct http_error *fault)
 {
     pthread_mutex_lock(&host->lock);
-    struct loaded *loaded = host_acquire_locked(host, fault);
+    struct loaded_model *loaded = host_acquire_locked(host, fault);
     pthread_mutex_unlock(&host->lock);
     return loaded;
 }
 
-void host_release(struct host *host)
+void host_release(struct worker *host)
 {
     pthread_mutex_lock(&host->lock);
     if (!--host->users)

@@ -23,24 +23,24 @@ struct host_counts {
 
 /* A request to swap the model. */
 struct change {
-    struct order *order; /* NULL unloads */
+    struct load_options *order; /* NULL unloads */
     sl_error *error;
     bool done, ok;
 };
 
 /* The server's own model, while a guest is loaded in its place. */
 struct absentee {
-    struct order order; /* its path is NULL if there is none */
+    struct load_options order; /* its path is NULL if there is none */
     uint32_t prompt_limit;
     time_t since;
 };
 
-struct host {
+struct worker {
     const sl_server_options *options;
-    struct journal *journal;
+    struct server_log *log;
     uint64_t budget;           /* while there is no model; 0 for the default */
     uint64_t connection_bytes; /* these two are the server's own parts of the budget */
-    struct share share;
+    struct request_memory share;
     sl_observer observer;
     pthread_t thread;
 
@@ -52,7 +52,7 @@ struct host {
 
     pthread_mutex_t lock;
     pthread_cond_t changed;
-    struct loaded *loaded;
+    struct loaded_model *loaded;
     struct absentee absent;
     size_t users;                    /* of `loaded`; it stays while there are any */
     size_t tickets;                  /* that are waiting or running */
@@ -67,33 +67,33 @@ struct host {
 };
 
 /* Fill in the first five members. */
-bool host_start(struct host *host, sl_error *error);
+bool host_start(struct worker *host, sl_error *error);
 
 /* Takes no more requests. Whether those that it has are answered within `seconds`. */
-bool host_drain(struct host *host, double seconds);
+bool host_drain(struct worker *host, double seconds);
 
 /* Cancels all work. Once no other thread can call the host, stop it. */
-void host_cancel(struct host *host);
-void host_stop(struct host *host);
+void host_cancel(struct worker *host);
+void host_stop(struct worker *host);
 
 /* Downloads the models if need be, lets running requests finish, and swaps. If the new model fails to load,
  * the old one comes back. A NULL order unloads. */
-bool host_change(struct host *host, struct order *order, const char *model, const char *drafter,
-                 struct fault *fault);
+bool host_change(struct worker *host, struct load_options *order, const char *model, const char *drafter,
+                 struct http_error *fault);
 
 /* The download alone. It counts as a change. */
-bool host_pull(struct host *host, const char *model, struct fault *fault);
+bool host_pull(struct worker *host, const char *model, struct http_error *fault);
 
 /* Whether a change was under way. */
-bool host_cancel_change(struct host *host);
+bool host_cancel_change(struct worker *host);
 
 /* Whether a change keeps requests out. The lock is held. */
-static inline bool host_is_loading(const struct host *host)
+static inline bool host_is_loading(const struct worker *host)
 {
     return host->change || (host->changing && !host->loaded);
 }
 
 /* The model stays until it is released. The second is for a caller that holds the lock. */
-struct loaded *host_acquire(struct host *host, struct fault *fault);
-struct loaded *host_acquire_locked(struct host *host, struct fault *fault);
-void host_release(struct host *host);
+struct loaded_model *host_acquire(struct worker *host, struct http_error *fault);
+struct loaded_model *host_acquire_locked(struct worker *host, struct http_error *fault);
+void host_release(struct worker *host);

@@ -19,33 +19,36 @@ struct term {
     float factor;
 };
 
-void odds_init(struct odds *odds)
+void acceptance_init(struct acceptance_model *acceptance_model)
 {
     for (size_t rank = 0; rank < RANKS; rank++) {
-        odds->shared[rank] = (struct weight){rank == RANK_UNNAMED ? 0 : AGREEMENT, SHARED_VARIANCE};
+        acceptance_model->shared[rank] =
+            (struct weight){rank == RANK_UNNAMED ? 0 : AGREEMENT, SHARED_VARIANCE};
         for (size_t origin = 0; origin < ORIGINS; origin++) {
-            odds->trust[origin] = (struct weight){1, TRUST_VARIANCE};
-            odds->by_rank[origin][rank] = (struct weight){0, RANK_VARIANCE};
-            for (size_t i = 0; i < COUNT_OF(odds->by_level[origin][rank]); i++)
-                odds->by_level[origin][rank][i] = (struct weight){0, LEVEL_VARIANCE};
+            acceptance_model->trust[origin] = (struct weight){1, TRUST_VARIANCE};
+            acceptance_model->by_rank[origin][rank] = (struct weight){0, RANK_VARIANCE};
+            for (size_t i = 0; i < COUNT_OF(acceptance_model->by_level[origin][rank]); i++)
+                acceptance_model->by_level[origin][rank][i] = (struct weight){0, LEVEL_VARIANCE};
         }
     }
 }
 
-static size_t list_terms(const struct odds *odds, const struct cue *cues, struct term *terms)
+static size_t list_terms(const struct acceptance_model *acceptance_model,
+                         const struct draft_features *by_origin, struct term *terms)
 {
     size_t count = 0;
     for (size_t origin = 0; origin < ORIGINS; origin++) {
-        struct cue cue = cues[origin];
-        if (!cue.given)
+        struct draft_features features = by_origin[origin];
+        if (!features.given)
             continue;
-        terms[count++] = (struct term){&odds->trust[origin], cue.log_odds};
-        terms[count++] = (struct term){&odds->by_rank[origin][cue.rank], 1};
+        terms[count++] = (struct term){&acceptance_model->trust[origin], features.log_odds};
+        terms[count++] = (struct term){&acceptance_model->by_rank[origin][features.rank], 1};
         for (size_t i = 0; i < WEIGHTS_A_LEVEL; i++)
-            terms[count++] = (struct term){&odds->by_level[origin][cue.rank][cue.level + i], 1};
+            terms[count++] =
+                (struct term){&acceptance_model->by_level[origin][features.rank][features.level + i], 1};
     }
-    if (cues[ORIGIN_LOOKUP].given && cues[ORIGIN_MODEL].given)
-        terms[count++] = (struct term){&odds->shared[cues[ORIGIN_MODEL].rank], 1};
+    if (by_origin[ORIGIN_NGRAM].given && by_origin[ORIGIN_MODEL].given)
+        terms[count++] = (struct term){&acceptance_model->shared[by_origin[ORIGIN_MODEL].rank], 1};
     return count;
 }
 
@@ -54,11 +57,12 @@ static float variance_of(struct term term)
     return term.weight->variance * term.factor * term.factor;
 }
 
-double odds_likelihood(const struct odds *odds, const struct cue cues[ORIGINS])
+double acceptance_probability(const struct acceptance_model *acceptance_model,
+                              const struct draft_features by_origin[ORIGINS])
 {
     struct term terms[TERM_LIMIT];
     double log_odds = 0, variance = 0;
-    for (size_t i = list_terms(odds, cues, terms); i--;) {
+    for (size_t i = list_terms(acceptance_model, by_origin, terms); i--;) {
         log_odds += terms[i].weight->value * terms[i].factor;
         variance += variance_of(terms[i]);
     }
@@ -67,11 +71,13 @@ double odds_likelihood(const struct odds *odds, const struct cue cues[ORIGINS])
 }
 
 /* A step of an extended Kalman filter that keeps only the diagonal. */
-void odds_learn(struct odds *odds, const struct cue cues[ORIGINS], bool right)
+void acceptance_learn(struct acceptance_model *acceptance_model,
+                      const struct draft_features by_origin[ORIGINS], bool right)
 {
     struct term terms[TERM_LIMIT];
-    size_t count = list_terms(odds, cues, terms);
-    float expected = (float)odds_likelihood(odds, cues), slope = expected * (1 - expected), damping = 1;
+    size_t count = list_terms(acceptance_model, by_origin, terms);
+    float expected = (float)acceptance_probability(acceptance_model, by_origin),
+          slope = expected * (1 - expected), damping = 1;
     for (size_t i = 0; i < count; i++)
         damping += slope * variance_of(terms[i]);
     for (size_t i = 0; i < count; i++) {

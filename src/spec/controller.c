@@ -21,35 +21,35 @@ static const double KEPT_A_REQUEST = 0.9;
 /* A reply with no limit is expected to go on for this long, or for as long again as it has. */
 enum { USUAL_REPLY = 256, FIRST_BAND_DEPTH = 1024, LOOKAHEAD_STEPS = 4 };
 
-static void tell_drafters(struct speculator *s, const struct client *client)
+static void tell_drafters(struct spec_controller *s, const struct draft_request *request)
 {
     if (s->lookup)
-        s->lookup->begin(s->lookup, client);
+        s->lookup->begin(s->lookup, request);
     if (s->model)
-        s->model->begin(s->model, client);
+        s->model->begin(s->model, request);
 }
 
-void speculator_begin(struct speculator *s, const struct client *client, struct forecast forecast,
-                      bool sampled)
+void spec_begin(struct spec_controller *s, const struct draft_request *request, struct spec_prior prior,
+                bool sampled)
 {
-    s->forecast = forecast;
-    s->acceptance = sampled ? &s->lessons->sampled : &s->lessons->greedy;
-    s->size_limit = client->size_limit;
+    s->prior = prior;
+    s->acceptance = sampled ? &s->spec_stats->sampled : &s->spec_stats->greedy;
+    s->size_limit = request->size_limit;
     s->past_tokens = s->past_seconds = 0;
     for (size_t band = 0; band < DEPTH_BANDS; band++) {
-        curve_doubt(&s->lessons->costs[band].target, 0.2);
-        curve_doubt(&s->lessons->costs[band].drafter, 0.2);
-        s->lessons->costs[band].opening *= KEPT_A_REQUEST;
+        curve_doubt(&s->spec_stats->costs[band].target, 0.2);
+        curve_doubt(&s->spec_stats->costs[band].drafter, 0.2);
+        s->spec_stats->costs[band].first_step *= KEPT_A_REQUEST;
     }
-    tell_drafters(s, client);
+    tell_drafters(s, request);
 }
 
-void speculator_end(struct speculator *s)
+void spec_end(struct spec_controller *s)
 {
     tell_drafters(s, NULL);
 }
 
-void speculator_give_up(struct speculator *s)
+void spec_give_up(struct spec_controller *s)
 {
     if (s->model)
         s->model->sleep(s->model);
@@ -57,7 +57,8 @@ void speculator_give_up(struct speculator *s)
 }
 
 /* A curve with no passes starts from the one for shallower contexts, or else from the forecast. */
-static void start_curve(struct curve *curve, const struct curve *shallower, struct shape shape)
+static void start_curve(struct latency_curve *curve, const struct latency_curve *shallower,
+                        struct latency_prior shape)
 {
     if (curve->passes)
         return;
@@ -70,87 +71,87 @@ static void start_curve(struct curve *curve, const struct curve *shallower, stru
 }
 
 /* The time of the pass against this request's rows. */
-static void predict_target(const struct speculator *s, double optimism, double *seconds)
+static void predict_target(const struct spec_controller *s, double optimism, double *seconds)
 {
     curve_predict(&s->costs->target, optimism, seconds);
     for (uint32_t rows = 1; s->batch > 1 && rows <= CURVE_ROW_LIMIT; rows++)
         seconds[rows] = rows * s->batch <= CURVE_ROW_LIMIT ? seconds[rows * s->batch] : INFINITY;
 }
 
-static bool is_head(const struct speculator *s)
+static bool is_head(const struct spec_controller *s)
 {
     return s->model->window;
 }
 
 /* Of the drafting model's guesses. */
-static uint32_t deepest(const struct speculator *s, uint32_t limit)
+static uint32_t deepest(const struct spec_controller *s, uint32_t limit)
 {
     return is_head(s) ? MIN(limit, s->model->depth) : limit;
 }
 
-static void price_passes(struct speculator *s)
+static void price_passes(struct spec_controller *s)
 {
     size_t band = 0;
     while (band + 1 < DEPTH_BANDS && s->draft.length >= (size_t)FIRST_BAND_DEPTH << 2 * band)
         band++;
-    s->costs = &s->lessons->costs[band];
-    start_curve(&s->costs->target, band ? &s->costs[-1].target : NULL, s->forecast.target);
+    s->costs = &s->spec_stats->costs[band];
+    start_curve(&s->costs->target, band ? &s->costs[-1].target : NULL, s->prior.target);
     predict_target(s, OPTIMISM, s->target_seconds);
     if (!s->model)
         return;
-    struct shape drafter = s->forecast.drafter, opening = s->forecast.opening;
-    double scale = s->costs->target.shape.busy / s->forecast.target.busy;
+    struct latency_prior drafter = s->prior.drafter, opening = s->prior.first_step;
+    double scale = s->costs->target.shape.busy / s->prior.target.busy;
     drafter.busy *= scale;
     opening.busy *= scale;
     start_curve(&s->costs->drafter, band ? &s->costs[-1].drafter : NULL, drafter);
     curve_predict(&s->costs->drafter, 0, s->drafter_seconds);
-    s->opening_seconds = !is_head(s)         ? s->drafter_seconds[1]
-                         : s->costs->opening ? s->costs->opening
-                                             : shape_seconds(opening, s->forecast.opening_rows);
-    s->token_seconds = is_head(s) ? s->forecast.token_seconds * scale : s->drafter_seconds[64] / 64;
+    s->first_step_seconds = !is_head(s)            ? s->drafter_seconds[1]
+                            : s->costs->first_step ? s->costs->first_step
+                                                   : latency_prior_seconds(opening, s->prior.first_step_rows);
+    s->token_seconds = is_head(s) ? s->prior.token_seconds * scale : s->drafter_seconds[64] / 64;
 }
 
-static double rate_if(const struct speculator *s, double prior)
+static double rate_if(const struct spec_controller *s, double prior)
 {
     return (s->acceptance->hits + prior * HOPED_TRIALS) / (s->acceptance->trials + HOPED_TRIALS);
 }
 
-static double first_choice_rate(const struct speculator *s)
+static double first_choice_rate(const struct spec_controller *s)
 {
     return rate_if(s, HOPED_RATE);
 }
 
 /* The share of a plain pass that is due to the drafter's memory, which the weights could have had. */
-static double rent(const struct speculator *s)
+static double rent(const struct spec_controller *s)
 {
-    struct shape crowded = s->costs->target.shape, roomy = crowded;
-    roomy.sweep *= 1 - s->forecast.crowding;
-    roomy.misses *= 1 - s->forecast.crowding;
-    return 1 - shape_seconds(roomy, 1) / shape_seconds(crowded, 1);
+    struct latency_prior crowded = s->costs->target.shape, roomy = crowded;
+    roomy.dense_reads *= 1 - s->prior.crowding;
+    roomy.misses *= 1 - s->prior.crowding;
+    return 1 - latency_prior_seconds(roomy, 1) / latency_prior_seconds(crowded, 1);
 }
 
-double speculator_plain_seconds(const struct speculator *s)
+double spec_plain_seconds(const struct spec_controller *s)
 {
     return exp(s->costs->target.mean[0]) * (s->model && s->model->awake ? 1 - rent(s) : 1);
 }
 
 /* Whether some chain of the drafting model's would beat plain decoding, once it has paid for its memory and
  * for catching up. Waking it is dear, so that takes more than optimism. */
-static bool model_pays(const struct speculator *s, double horizon)
+static bool model_pays(const struct spec_controller *s, double horizon)
 {
     const struct drafter *model = s->model;
     double seconds[CURVE_ROW_LIMIT + 1];
     predict_target(s, model->awake ? OPTIMISM : 0, seconds);
     size_t behind = MIN(s->draft.length - model->seen, is_head(s) ? model->window : SIZE_MAX);
-    double catching_up = (double)behind * s->token_seconds + (model->awake ? 0 : s->forecast.load_seconds);
+    double catching_up = (double)behind * s->token_seconds + (model->awake ? 0 : s->prior.load_seconds);
     double allowed = seconds[1] * (1 + (model->awake ? HYSTERESIS : -HYSTERESIS)) - catching_up / horizon;
     double overhead = seconds[1] * rent(s), chance = 1, tokens = 1;
-    double trial = catching_up + FAIR_TRIAL * (overhead + s->opening_seconds);
+    double trial = catching_up + FAIR_TRIAL * (overhead + s->first_step_seconds);
     double rate =
         rate_if(s, model->seen || trial <= TRIAL_SHARE * horizon * seconds[1] ? HOPED_RATE : USUAL_RATE);
     for (uint32_t depth = 1; depth <= deepest(s, MIN(s->size_limit, s->settings.depth_limit)); depth++) {
         tokens += chance *= rate;
-        overhead += depth == 1 ? s->opening_seconds : s->drafter_seconds[1];
+        overhead += depth == 1 ? s->first_step_seconds : s->drafter_seconds[1];
         if ((seconds[depth + 1] + overhead) / tokens < allowed)
             return true;
     }
@@ -158,11 +159,11 @@ static bool model_pays(const struct speculator *s, double horizon)
 }
 
 /* A head's trial is no use if it would lose time even by being always right. */
-static bool could_pay(const struct speculator *s)
+static bool could_pay(const struct spec_controller *s)
 {
     bool could = !is_head(s);
     for (uint32_t rows = 2; !could && rows <= deepest(s, s->size_limit) + 1; rows++)
-        could = s->opening_seconds + s->target_seconds[rows] < rows * s->target_seconds[1];
+        could = s->first_step_seconds + s->target_seconds[rows] < rows * s->target_seconds[1];
     return could;
 }
 
@@ -174,7 +175,7 @@ struct choice {
 
 /* How many of these chances, best first, to verify. What counts is the rate over many rounds and not this
  * one's own, or a round with good guesses would stop short and one with poor guesses go too far. */
-static struct choice choose(const struct speculator *s, const struct ranked *best, uint32_t count,
+static struct choice choose(const struct spec_controller *s, const struct ranked *best, uint32_t count,
                             double spent)
 {
     struct choice choice = {0};
@@ -189,38 +190,38 @@ static struct choice choose(const struct speculator *s, const struct ranked *bes
     return choice;
 }
 
-static struct choice choose_from_draft(const struct speculator *s)
+static struct choice choose_from_draft(const struct spec_controller *s)
 {
     return choose(s, s->draft.ranking + 1, s->draft.ranked_count - 1, s->step_seconds);
 }
 
 /* The best guesses that the drafting model has yet to go on from. */
 struct frontier {
-    guess_id ids[PROPOSAL_WIDTH];
+    node_id ids[PROPOSAL_WIDTH];
     uint32_t count;
 };
 
-static struct frontier find_frontier(const struct speculator *s)
+static struct frontier find_frontier(const struct spec_controller *s)
 {
     const struct draft *draft = &s->draft;
     struct frontier frontier = {.count = 0};
     for (uint32_t i = 0; i < MIN(draft->ranked_count, s->size_limit) && frontier.count < PROPOSAL_WIDTH;
          i++) {
-        const struct guess *guess = &draft->guesses[draft->ranking[i].id];
-        bool ready = !s->model->stepwise || !guess->depth || draft->guesses[guess->parent].expanded;
-        if (!guess->expanded && ready && guess->depth < deepest(s, draft->depth_limit))
+        const struct draft_node *node = &draft->nodes[draft->ranking[i].id];
+        bool ready = !s->model->stepwise || !node->depth || draft->nodes[node->parent].expanded;
+        if (!node->expanded && ready && node->depth < deepest(s, draft->depth_limit))
             frontier.ids[frontier.count++] = draft->ranking[i].id;
     }
     return frontier;
 }
 
 /* The chance of reaching a guess and finding none of its children right. */
-static double open_chance(const struct draft *draft, guess_id id)
+static double open_chance(const struct draft *draft, node_id id)
 {
-    double chance = draft->guesses[id].chance;
-    for (guess_id child = draft->guesses[id].first_child; child != NO_GUESS;
-         child = draft->guesses[child].next_sibling)
-        chance -= draft->guesses[child].chance;
+    double chance = draft->nodes[id].chance;
+    for (node_id child = draft->nodes[id].first_child; child != NO_NODE;
+         child = draft->nodes[child].next_sibling)
+        chance -= draft->nodes[child].chance;
     return chance;
 }
 
@@ -235,7 +236,7 @@ static void insert(struct ranked *best, uint32_t *count, uint32_t limit, double 
 
 /* The best rate in reach of a few more steps of this width, if they went as steps usually do. More than one
  * is imagined because the first may not pay by itself. */
-static double imagine_steps(const struct speculator *s, const struct frontier *frontier, uint32_t width)
+static double imagine_steps(const struct spec_controller *s, const struct frontier *frontier, uint32_t width)
 {
     struct ranked best[DRAFT_SIZE_LIMIT + 1];
     uint32_t count = MIN(s->draft.ranked_count - 1, s->size_limit);
@@ -243,8 +244,8 @@ static double imagine_steps(const struct speculator *s, const struct frontier *f
         best[i] = s->draft.ranking[i + 1];
     double first = first_choice_rate(s), reach = 1, rate = 0;
     for (uint32_t step = 1; step <= LOOKAHEAD_STEPS; step++) {
-        for (const guess_id *id = frontier->ids; id < frontier->ids + width; id++) {
-            if (s->draft.guesses[*id].depth + step > deepest(s, s->draft.depth_limit))
+        for (const node_id *id = frontier->ids; id < frontier->ids + width; id++) {
+            if (s->draft.nodes[*id].depth + step > deepest(s, s->draft.depth_limit))
                 continue;
             double chance = open_chance(&s->draft, *id) * reach;
             insert(best, &count, s->size_limit, chance * first);
@@ -257,7 +258,7 @@ static double imagine_steps(const struct speculator *s, const struct frontier *f
     return rate;
 }
 
-static uint32_t width_by_cost(const struct speculator *s, const struct frontier *frontier)
+static uint32_t width_by_cost(const struct spec_controller *s, const struct frontier *frontier)
 {
     uint32_t best = 0;
     double best_rate = choose_from_draft(s).rate;
@@ -273,18 +274,17 @@ static uint32_t width_by_cost(const struct speculator *s, const struct frontier 
 }
 
 /* Time is no object: every guess whose child would probably be among the best. */
-static uint32_t width_when_pinned(const struct speculator *s, const struct frontier *frontier)
+static uint32_t width_when_pinned(const struct spec_controller *s, const struct frontier *frontier)
 {
     const struct draft *draft = &s->draft;
     double last = draft->ranked_count > s->size_limit ? draft->ranking[s->size_limit].chance : 0;
     uint32_t width = 0;
-    while (width < frontier->count &&
-           draft->guesses[frontier->ids[width]].chance * first_choice_rate(s) > last)
+    while (width < frontier->count && draft->nodes[frontier->ids[width]].chance * first_choice_rate(s) > last)
         width++;
     return width;
 }
 
-static bool step(struct speculator *s, const guess_id *ids, uint32_t width, sl_error *error)
+static bool step(struct spec_controller *s, const node_id *ids, uint32_t width, sl_error *error)
 {
     if (!s->steps && !s->model->wake(s->model, &s->draft, error))
         return false;
@@ -295,31 +295,32 @@ static bool step(struct speculator *s, const guess_id *ids, uint32_t width, sl_e
         return false;
     double seconds = s->clock() - start;
     if (s->steps || !is_head(s))
-        curve_observe(&s->costs->drafter, (struct timing){rows, seconds, 0});
+        curve_observe(&s->costs->drafter, (struct pass_timing){rows, seconds, 0});
     else
-        s->costs->opening =
-            s->costs->opening ? KEPT_A_ROUND * s->costs->opening + (1 - KEPT_A_ROUND) * seconds : seconds;
+        s->costs->first_step = s->costs->first_step
+                                   ? KEPT_A_ROUND * s->costs->first_step + (1 - KEPT_A_ROUND) * seconds
+                                   : seconds;
     curve_predict(&s->costs->drafter, 0, s->drafter_seconds);
     s->step_seconds += seconds;
     s->steps++;
     for (uint32_t i = 0; i < width; i++)
-        s->draft.guesses[ids[i]].expanded = true;
-    draft_rank(&s->draft, &s->acceptance->odds, s->settings.chain);
+        s->draft.nodes[ids[i]].expanded = true;
+    draft_rank(&s->draft, &s->acceptance->acceptance_model, s->settings.chain);
     return true;
 }
 
-static bool consult_model(struct speculator *s, double horizon, sl_error *error)
+static bool consult_model(struct spec_controller *s, double horizon, sl_error *error)
 {
     if (!s->settings.pinned_size && !model_pays(s, horizon)) {
         /* A guess that is not verified still shows whether it was right, for the price of one step. */
         if (s->model->seen && s->acceptance->trials < FAIR_TRIAL && could_pay(s))
-            return step(s, &(guess_id){ROOT}, 1, error);
-        if (s->model->awake && s->forecast.crowding > 0 && horizon >= FAIR_TRIAL)
+            return step(s, &(node_id){ROOT}, 1, error);
+        if (s->model->awake && s->prior.crowding > 0 && horizon >= FAIR_TRIAL)
             s->model->sleep(s->model);
         return true;
     }
     /* A head's first step is the dear one, and pays only with those that follow. */
-    if (is_head(s) && !step(s, &(guess_id){ROOT}, 1, error))
+    if (is_head(s) && !step(s, &(node_id){ROOT}, 1, error))
         return false;
     while (s->steps < DRAFT_DEPTH_LIMIT) {
         struct frontier frontier = find_frontier(s);
@@ -332,8 +333,8 @@ static bool consult_model(struct speculator *s, double horizon, sl_error *error)
     return true;
 }
 
-bool speculator_propose(struct speculator *s, const struct tokens *text, size_t generated, size_t remaining,
-                        sl_error *error)
+bool spec_propose(struct spec_controller *s, const struct tokens *text, size_t generated, size_t remaining,
+                  sl_error *error)
 {
     /* The target adds a token of its own to those that it accepts. */
     uint32_t depth = (uint32_t)MIN(MIN(s->settings.depth_limit, s->size_limit), remaining - 1);
@@ -341,9 +342,9 @@ bool speculator_propose(struct speculator *s, const struct tokens *text, size_t 
     s->steps = 0;
     s->step_seconds = 0;
     price_passes(s);
-    if (depth && s->lookup && !s->lookup->propose(s->lookup, &s->draft, &(guess_id){ROOT}, 1, error))
+    if (depth && s->lookup && !s->lookup->propose(s->lookup, &s->draft, &(node_id){ROOT}, 1, error))
         return false;
-    draft_rank(&s->draft, &s->acceptance->odds, s->settings.chain);
+    draft_rank(&s->draft, &s->acceptance->acceptance_model, s->settings.chain);
     double horizon = (double)MIN(remaining, MAX(generated, USUAL_REPLY));
     if (depth && s->model && text->count + depth <= s->model->context && !consult_model(s, horizon, error))
         return false;
@@ -359,16 +360,16 @@ bool speculator_propose(struct speculator *s, const struct tokens *text, size_t 
 }
 
 /* Now it is known which token follows this guess, so each of its children was right or wrong. */
-static void judge_children(struct speculator *s, guess_id id, sl_token truth)
+static void judge_children(struct spec_controller *s, node_id id, sl_token truth)
 {
     struct acceptance *acceptance = s->acceptance;
-    const struct guess *guesses = s->draft.guesses;
+    const struct draft_node *guesses = s->draft.nodes;
     acceptance->hits *= KEPT_A_TOKEN;
     acceptance->trials *= KEPT_A_TOKEN;
-    for (guess_id child = guesses[id].first_child; child != NO_GUESS; child = guesses[child].next_sibling) {
-        const struct cue *model = &guesses[child].cues[ORIGIN_MODEL];
+    for (node_id child = guesses[id].first_child; child != NO_NODE; child = guesses[child].next_sibling) {
+        const struct draft_features *model = &guesses[child].by_origin[ORIGIN_MODEL];
         bool right = guesses[child].token == truth;
-        odds_learn(&acceptance->odds, guesses[child].cues, right);
+        acceptance_learn(&acceptance->acceptance_model, guesses[child].by_origin, right);
         if (model->given && model->rank == RANK_FIRST) {
             acceptance->hits = KEPT_A_TRIAL * acceptance->hits + right;
             acceptance->trials = KEPT_A_TRIAL * acceptance->trials + 1;
@@ -376,22 +377,22 @@ static void judge_children(struct speculator *s, guess_id id, sl_token truth)
     }
 }
 
-bool speculator_hopeless(const struct speculator *s)
+bool spec_hopeless(const struct spec_controller *s)
 {
     return s->acceptance->trials >= FAIR_TRIAL && s->acceptance->hits < HOPELESS_RATE * s->acceptance->trials;
 }
 
-void speculator_time(struct speculator *s, struct timing timing)
+void spec_time(struct spec_controller *s, struct pass_timing timing)
 {
     if (timing.rows <= CURVE_ROW_LIMIT)
         curve_observe(&s->costs->target, timing);
 }
 
-bool speculator_settle(struct speculator *s, guess_id last, sl_token next, sl_error *error)
+bool spec_accept(struct spec_controller *s, node_id last, sl_token next, sl_error *error)
 {
-    for (guess_id id = last; id != NO_GUESS; id = s->draft.guesses[id].parent) {
+    for (node_id id = last; id != NO_NODE; id = s->draft.nodes[id].parent) {
         judge_children(s, id, next);
-        next = s->draft.guesses[id].token;
+        next = s->draft.nodes[id].token;
     }
     return (!s->lookup || s->lookup->accept(s->lookup, &s->draft, last, error)) &&
            (!s->model || s->model->accept(s->model, &s->draft, last, error));

@@ -7,24 +7,24 @@
 #include "spec/stats.h"
 
 /* What the plan says of the costs, before any pass. */
-struct forecast {
-    struct shape target, drafter;
+struct spec_prior {
+    struct latency_prior target, drafter;
     double crowding; /* the share of the target's reads that are due to the drafter's memory */
     double load_seconds;
     /* For a trained head: its first step in a round, and reading a token of the text. */
-    struct shape opening;
-    uint32_t opening_rows;
+    struct latency_prior first_step;
+    uint32_t first_step_rows;
     double token_seconds;
 };
 
-struct speculator {
-    struct drafting settings;
+struct spec_controller {
+    struct spec_options settings;
     struct drafter *lookup, *model; /* either may be NULL */
     double (*clock)(void);
-    struct lessons *lessons; /* which all requests share */
+    struct spec_stats *spec_stats; /* which all requests share */
 
     /* The request. */
-    struct forecast forecast;
+    struct spec_prior prior;
     struct acceptance *acceptance;
     uint32_t size_limit;
     double past_tokens, past_seconds; /* that recent rounds were expected to give and take */
@@ -35,31 +35,31 @@ struct speculator {
     struct pass_costs *costs;
     uint32_t size, steps;
     double step_seconds;
-    double opening_seconds, token_seconds; /* expected of the drafter's first step, and for catching up */
+    double first_step_seconds, token_seconds; /* expected of the drafter's first step, and for catching up */
     double target_seconds[CURVE_ROW_LIMIT + 1], drafter_seconds[CURVE_ROW_LIMIT + 1];
 };
 
-/* Fill in the first five members, and then call this. The client must last until speculator_end. */
-void speculator_begin(struct speculator *speculator, const struct client *client, struct forecast forecast,
-                      bool sampled);
-void speculator_end(struct speculator *speculator);
+/* Fill in the first five members, and then call this. The client must last until spec_end. */
+void spec_begin(struct spec_controller *spec, const struct draft_request *request, struct spec_prior prior,
+                bool sampled);
+void spec_end(struct spec_controller *spec);
 
 /* Sets `draft` and `size`. The reply may have `remaining` more tokens, at least one, and has had `generated`.
  */
-bool speculator_propose(struct speculator *speculator, const struct tokens *text, size_t generated,
-                        size_t remaining, sl_error *error);
+bool spec_propose(struct spec_controller *spec, const struct tokens *text, size_t generated, size_t remaining,
+                  sl_error *error);
 
 /* Learns the time of a pass, over the rows of all the requests in it. */
-void speculator_time(struct speculator *speculator, struct timing timing);
+void spec_time(struct spec_controller *spec, struct pass_timing timing);
 
 /* Learns from the round: the target accepted the path down to `last`, and then picked `next`. */
-bool speculator_settle(struct speculator *speculator, guess_id last, sl_token next, sl_error *error);
+bool spec_accept(struct spec_controller *spec, node_id last, sl_token next, sl_error *error);
 
 /* Whether the drafting model has had a fair trial, and was almost never right. */
-bool speculator_hopeless(const struct speculator *speculator);
+bool spec_hopeless(const struct spec_controller *spec);
 
 /* Gives back the drafter's memory, and drafts no more for this request. */
-void speculator_give_up(struct speculator *speculator);
+void spec_give_up(struct spec_controller *spec);
 
 /* What a token would take at present with no speculation, going by the cost model. */
-double speculator_plain_seconds(const struct speculator *speculator);
+double spec_plain_seconds(const struct spec_controller *spec);

@@ -5,20 +5,20 @@
 #include "spec/tree.h"
 
 /* A token, and its score with the sampler's noise added. */
-struct option {
+struct scored_token {
     sl_token token;
     double score;
 };
 
 /* What a drafter knows of the request. */
-struct client {
+struct draft_request {
     const struct sequence *target; /* which holds the hidden states that a trained head reads */
     uint32_t size_limit;
-    const struct checkpoint *checkpoint;
+    const struct layer_callback *on_layer;
     /* Ranks the tokens that may follow a guess as the target's sampler would, with the same penalties,
      * filters and noise, so that like logits give like picks. Returns how many it wrote, best first. */
-    uint32_t (*rank)(void *context, const struct draft *draft, guess_id guess, const float *logits,
-                     uint32_t vocabulary, struct option *options, uint32_t wanted);
+    uint32_t (*rank)(void *context, const struct draft *draft, node_id id, const float *logits,
+                     uint32_t vocab_size, struct scored_token *options, uint32_t wanted);
     void *context;
 };
 
@@ -36,21 +36,21 @@ struct drafter {
     bool stepwise;   /* a guess must come in a later call than its parent */
 
     /* Starts on a new text, or for NULL lets go of the last. The client outlives the text. */
-    void (*begin)(struct drafter *, const struct client *client);
+    void (*begin)(struct drafter *, const struct draft_request *request);
     /* Offers what may follow these guesses, as deep as it likes. Each comes after its parent, in this call or
      * an earlier one, and the first of a round is the root. */
-    bool (*propose)(struct drafter *, struct draft *draft, const guess_id *guesses, uint32_t count,
+    bool (*propose)(struct drafter *, struct draft *draft, const node_id *ids, uint32_t count,
                     sl_error *error);
     /* The path down to `last` is now text. The target has run it and has yet to commit it. */
-    bool (*accept)(struct drafter *, const struct draft *draft, guess_id last, sl_error *error);
+    bool (*accept)(struct drafter *, const struct draft *draft, node_id last, sl_error *error);
     /* Loads the weights and reads all but the end of the text. Call it before a round's first `propose`. */
     bool (*wake)(struct drafter *, const struct draft *draft, sl_error *error);
     /* Gives back all its memory. It is also the way to recover from a failure. */
     void (*sleep)(struct drafter *);
     /* Another that shares its weights, for another text at the same time. Close it first. May be NULL. */
-    struct drafter *(*twin)(struct drafter *, sl_error *error);
+    struct drafter *(*clone)(struct drafter *, sl_error *error);
     void (*close)(struct drafter *);
 };
 
 /* Guesses that the text will go on as it did after an earlier passage like its end. */
-struct drafter *lookup_open(sl_error *error);
+struct drafter *ngram_open(sl_error *error);

@@ -15,10 +15,10 @@ static const double FIRST_NOISE = 0.15, LEAST_NOISE = 0.03, DOUBT_A_PASS = 0.005
 /* More rows are never faster, and hardly worse than one after another. */
 static const double STEEPEST = 1.2;
 
-double shape_seconds(struct shape shape, double rows)
+double latency_prior_seconds(struct latency_prior shape, double rows)
 {
     double busy = shape.busy * (1 + shape.row_share * (rows - 1));
-    return pow(pow(busy, 4) + pow(shape.sweep, 4), 0.25) + shape.misses * pow(rows, 0.9);
+    return pow(pow(busy, 4) + pow(shape.dense_reads, 4), 0.25) + shape.misses * pow(rows, 0.9);
 }
 
 static double width_below(size_t knot)
@@ -26,7 +26,7 @@ static double width_below(size_t knot)
     return log((double)knots[knot] / knots[knot - 1]);
 }
 
-void curve_doubt(struct curve *curve, double share)
+void curve_doubt(struct latency_curve *curve, double share)
 {
     double deviations[CURVE_KNOTS] = {LEVEL_DOUBT}, correlations[CURVE_KNOTS] = {1};
     for (size_t i = 1; i < CURVE_KNOTS; i++) {
@@ -40,25 +40,26 @@ void curve_doubt(struct curve *curve, double share)
         }
 }
 
-void curve_init(struct curve *curve, struct shape shape)
+void curve_init(struct latency_curve *curve, struct latency_prior shape)
 {
-    *curve = (struct curve){shape, .noise = FIRST_NOISE * FIRST_NOISE};
+    *curve = (struct latency_curve){shape, .noise = FIRST_NOISE * FIRST_NOISE};
     for (size_t i = 0; i < CURVE_KNOTS; i++)
-        curve->mean[i] = log(shape_seconds(shape, knots[i]) / (i ? shape_seconds(shape, knots[i - 1]) : 1));
+        curve->mean[i] = log(latency_prior_seconds(shape, knots[i]) /
+                             (i ? latency_prior_seconds(shape, knots[i - 1]) : 1));
     curve_doubt(curve, 1);
 }
 
 /* A pass shows how long it computed. It shows how long the disk took only if it had to wait. */
-static struct shape put_to_scale(struct shape shape, struct timing timing)
+static struct latency_prior put_to_scale(struct latency_prior shape, struct pass_timing timing)
 {
     double busy = fmax(timing.seconds - timing.waited, timing.seconds / 1000);
-    double disk = shape.sweep + shape.misses * pow(timing.rows, 0.9);
-    double took = shape.sweep > 0 ? timing.seconds : timing.waited;
+    double disk = shape.dense_reads + shape.misses * pow(timing.rows, 0.9);
+    double took = shape.dense_reads > 0 ? timing.seconds : timing.waited;
     double factor = disk > 0 ? took / disk : 1;
     if (timing.waited < timing.seconds / 50)
         factor = fmin(factor, 1);
-    return (struct shape){busy / (1 + shape.row_share * (timing.rows - 1)), shape.row_share,
-                          shape.sweep * factor, shape.misses * factor};
+    return (struct latency_prior){busy / (1 + shape.row_share * (timing.rows - 1)), shape.row_share,
+                                  shape.dense_reads * factor, shape.misses * factor};
 }
 
 /* The logarithm of the time at some rows, with its variance and its covariance with each of the terms. */
@@ -66,7 +67,7 @@ struct estimate {
     double value, variance, covariance[CURVE_KNOTS];
 };
 
-static struct estimate estimate_at(const struct curve *curve, uint32_t rows)
+static struct estimate estimate_at(const struct latency_curve *curve, uint32_t rows)
 {
     double parts[CURVE_KNOTS] = {1};
     for (size_t i = 1; i < CURVE_KNOTS && rows > knots[i - 1]; i++)
@@ -81,7 +82,7 @@ static struct estimate estimate_at(const struct curve *curve, uint32_t rows)
     return estimate;
 }
 
-void curve_observe(struct curve *curve, struct timing timing)
+void curve_observe(struct latency_curve *curve, struct pass_timing timing)
 {
     timing.seconds = fmax(timing.seconds, 1e-9);
     if (!curve->passes)
@@ -104,7 +105,7 @@ void curve_observe(struct curve *curve, struct timing timing)
     curve->noise = fmin(fmax(curve->noise, LEAST_NOISE * LEAST_NOISE), 1);
 }
 
-void curve_predict(const struct curve *curve, double optimism, double *seconds)
+void curve_predict(const struct latency_curve *curve, double optimism, double *seconds)
 {
     double value = 0, variance = 0;
     for (size_t i = 0; i < CURVE_KNOTS; i++) {

@@ -9,35 +9,35 @@
 #include <stdint.h>
 
 /* What physics expects of a pass of one row, in seconds. */
-struct shape {
-    double busy;      /* computing */
-    double row_share; /* of that, which each further row adds */
-    double sweep;     /* reading streamed dense weights: the same for any rows, and hidden by computing */
-    double misses;    /* reading experts, of which further rows want more */
+struct latency_prior {
+    double busy;        /* computing */
+    double row_share;   /* of that, which each further row adds */
+    double dense_reads; /* reading streamed dense weights: the same for any rows, and hidden by computing */
+    double misses;      /* reading experts, of which further rows want more */
 };
 
-double shape_seconds(struct shape shape, double rows);
+double latency_prior_seconds(struct latency_prior shape, double rows);
 
-struct timing {
+struct pass_timing {
     uint32_t rows;
     double seconds, waited; /* the second is for the disk */
 };
 
 enum { CURVE_KNOTS = 14, CURVE_ROW_LIMIT = 129 };
 
-struct curve {
-    struct shape shape;
+struct latency_curve {
+    struct latency_prior shape;
     uint32_t passes;
     double noise; /* the variance of a pass about the curve */
     double mean[CURVE_KNOTS], covariance[CURVE_KNOTS][CURVE_KNOTS];
 };
 
 /* The shape need only be roughly right: the first pass puts it to scale. */
-void curve_init(struct curve *curve, struct shape shape);
-void curve_observe(struct curve *curve, struct timing timing);
+void curve_init(struct latency_curve *curve, struct latency_prior shape);
+void curve_observe(struct latency_curve *curve, struct pass_timing timing);
 
 /* For when conditions have changed: it keeps its estimates and trusts them less. `share` 1 is not at all. */
-void curve_doubt(struct curve *curve, double share);
+void curve_doubt(struct latency_curve *curve, double share);
 
 /* Fills in seconds[1] to seconds[CURVE_ROW_LIMIT], lower by `optimism` standard deviations. */
-void curve_predict(const struct curve *curve, double optimism, double *seconds);
+void curve_predict(const struct latency_curve *curve, double optimism, double *seconds);

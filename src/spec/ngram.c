@@ -60,18 +60,18 @@ static void find_matches(const struct lookup *lookup, const struct draft *draft,
             consider(best, draft->text, (struct match){next, match_before(draft, next)});
 }
 
-static struct cue cue_for(uint32_t length, enum rank rank)
+static struct draft_features cue_for(uint32_t length, enum rank rank)
 {
     float octaves = log2f((float)MIN(length, MATCH_LIMIT));
-    return (struct cue){.rank = rank,
-                        .level = (uint8_t)(octaves * 1.8F),
-                        .log_odds = 0.95F * octaves - (rank == RANK_FIRST ? 1.7F : 2.7F)};
+    return (struct draft_features){.rank = rank,
+                                   .level = (uint8_t)(octaves * 1.8F),
+                                   .log_odds = 0.95F * octaves - (rank == RANK_FIRST ? 1.7F : 2.7F)};
 }
 
-static bool propose(struct drafter *drafter, struct draft *draft, const guess_id *guesses, uint32_t count,
+static bool propose(struct drafter *drafter, struct draft *draft, const node_id *ids, uint32_t count,
                     sl_error *error)
 {
-    (void)guesses, (void)count, (void)error;
+    (void)ids, (void)count, (void)error;
     struct lookup *lookup = (struct lookup *)drafter;
     struct match best[BRANCHES] = {0};
     find_matches(lookup, draft, best);
@@ -81,26 +81,26 @@ static bool propose(struct drafter *drafter, struct draft *draft, const guess_id
     for (enum rank rank = RANK_FIRST; rank < (enum rank)BRANCHES && best[rank].length; rank++) {
         /* A passage that runs into the end of the text repeats from there on. */
         size_t period = draft->length - best[rank].next;
-        guess_id id = ROOT;
-        for (uint32_t i = 0; id != NO_GUESS; i++)
-            id = draft_offer(draft, id, draft->text[best[rank].next + i % period], ORIGIN_LOOKUP,
+        node_id id = ROOT;
+        for (uint32_t i = 0; id != NO_NODE; i++)
+            id = draft_offer(draft, id, draft->text[best[rank].next + i % period], ORIGIN_NGRAM,
                              cue_for(best[rank].length + i, i ? RANK_FIRST : rank));
     }
     return true;
 }
 
-static bool accept_path(struct drafter *drafter, const struct draft *draft, guess_id last, sl_error *error)
+static bool accept_path(struct drafter *drafter, const struct draft *draft, node_id last, sl_error *error)
 {
     (void)error;
     struct lookup *lookup = (struct lookup *)drafter;
     if (lookup->copied_to && match_before(draft, lookup->copied_to) >= COPYING - RESUME_BONUS)
-        lookup->copied_to = MIN(lookup->copied_to + draft->guesses[last].depth, draft->length - 1);
+        lookup->copied_to = MIN(lookup->copied_to + draft->nodes[last].depth, draft->length - 1);
     return true;
 }
 
-static void begin(struct drafter *drafter, const struct client *client)
+static void begin(struct drafter *drafter, const struct draft_request *request)
 {
-    (void)client;
+    (void)request;
     ((struct lookup *)drafter)->copied_to = 0;
 }
 
@@ -109,7 +109,7 @@ static void close_lookup(struct drafter *drafter)
     free(drafter);
 }
 
-struct drafter *lookup_open(sl_error *error)
+struct drafter *ngram_open(sl_error *error)
 {
     struct lookup *lookup = allocate(1, sizeof *lookup, error);
     if (lookup)

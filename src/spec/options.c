@@ -49,13 +49,13 @@ static bool check(const sl_engine_options *options, sl_error *error)
            check_range("accept_top_k", options->accept_top_k, ACCEPT_LIMIT, error);
 }
 
-bool drafting_init(struct drafting *drafting, const sl_engine_options *options, sl_error *error)
+bool spec_options_init(struct spec_options *spec, const sl_engine_options *options, sl_error *error)
 {
     if (!check(options, error))
         return false;
     bool wanted = !is_mode(options, "baseline") && options->max_draft != SL_OFF;
     uint32_t depth = (uint32_t)MAX(options->max_draft, 0);
-    *drafting = (struct drafting){
+    *spec = (struct spec_options){
         .lookup = wanted && !options->no_lookup_drafts,
         .model = wanted && !is_mode(options, "lookup"),
         .kind = kind_of_head(options),

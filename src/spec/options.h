@@ -5,7 +5,7 @@
 
 enum { ACCEPT_LIMIT = 64 };
 
-struct drafting {
+struct spec_options {
     bool lookup,
         model; /* the drafters to use; without one of its own, the second is for the target's MTP layer */
     const char *kind; /* of head that the mode insists on, or NULL */
@@ -16,4 +16,4 @@ struct drafting {
     uint32_t accept_top_k; /* 1 is lossless */
 };
 
-bool drafting_init(struct drafting *drafting, const sl_engine_options *options, sl_error *error);
+bool spec_options_init(struct spec_options *spec, const sl_engine_options *options, sl_error *error);

@@ -19,12 +19,12 @@ static bool is_float_matrix(const struct tensor *tensor)
            tensor->shape[tensor->rank - 2] >= BLOCK;
 }
 
-bool narrowing_init(struct narrowing *narrowing, const struct catalog *original, enum dtype tall_type,
-                    sl_error *error)
+bool quantized_view_init(struct quantized_view *quantized, const struct catalog *original,
+                         enum dtype tall_type, sl_error *error)
 {
     struct tensor *tensors = allocate(original->tensor_count, sizeof *tensors, error);
-    *narrowing = (struct narrowing){*original, original};
-    narrowing->catalog.tensors = tensors;
+    *quantized = (struct quantized_view){*original, original};
+    quantized->catalog.tensors = tensors;
     uint64_t offset = 0;
     for (size_t i = 0; i < original->file_count; i++)
         offset = MAX(offset, round_up(original->files[i].size, ALIGNMENT));
@@ -42,24 +42,24 @@ bool narrowing_init(struct narrowing *narrowing, const struct catalog *original,
     return tensors != NULL;
 }
 
-void narrowing_free(struct narrowing *narrowing)
+void quantized_view_free(struct quantized_view *quantized)
 {
-    free(narrowing->catalog.tensors);
+    free(quantized->catalog.tensors);
 }
 
-uint64_t narrowing_source_bytes(void)
+uint64_t quantized_view_source_bytes(void)
 {
     return ledger_cost((uint64_t)PIECES * PIECE_BYTES);
 }
 
-uint64_t narrowing_bytes(const struct narrowing *narrowing)
+uint64_t quantized_view_bytes(const struct quantized_view *quantized)
 {
-    return narrowing->catalog.tensor_count * sizeof(struct tensor);
+    return quantized->catalog.tensor_count * sizeof(struct tensor);
 }
 
 struct narrower {
     struct source source;
-    const struct narrowing *narrowing;
+    const struct quantized_view *quantized;
     struct source *disk;
     struct ledger *ledger;
     uint8_t *pieces;
@@ -72,28 +72,29 @@ struct conversion {
     uint64_t first, count;
 };
 
-static struct range piece_of(struct conversion c, uint64_t piece)
+static struct file_range piece_of(struct conversion c, uint64_t piece)
 {
     uint64_t done = piece * PIECE_WEIGHTS;
-    return (struct range){c.tensor->file, c.tensor->offset + dtype_bytes(c.tensor->type, c.first + done),
-                          dtype_bytes(c.tensor->type, MIN(c.count - done, PIECE_WEIGHTS))};
+    return (struct file_range){c.tensor->file, c.tensor->offset + dtype_bytes(c.tensor->type, c.first + done),
+                               dtype_bytes(c.tensor->type, MIN(c.count - done, PIECE_WEIGHTS))};
 }
 
-static void convert(struct narrower *self, struct conversion c, uint8_t *out, struct arrival *arrival)
+static void convert(struct narrower *self, struct conversion c, uint8_t *out,
+                    struct io_completion *completion)
 {
-    struct arrival reads[PIECES] = {0};
+    struct io_completion reads[PIECES] = {0};
     uint64_t pieces = divide_up(c.count, PIECE_WEIGHTS);
     for (uint64_t piece = 0, asked = 0; piece < pieces; piece++) {
         for (; asked < MIN(piece + PIECES, pieces); asked++)
             self->disk->start(self->disk, piece_of(c, asked),
                               cpu_buffer(self->pieces + asked % PIECES * PIECE_BYTES),
                               &reads[asked % PIECES]);
-        struct arrival *read = &reads[piece % PIECES];
+        struct io_completion *read = &reads[piece % PIECES];
         self->disk->poll(self->disk);
         source_finish(self->disk, read);
-        struct range range = piece_of(c, piece);
+        struct file_range range = piece_of(c, piece);
         if (read->failure)
-            *arrival = (struct arrival){arrival->pending, read->failure, read->failed_file};
+            *completion = (struct io_completion){completion->pending, read->failure, read->failed_file};
         else
             quantize_quickly(out + dtype_bytes(c.to, piece * PIECE_WEIGHTS), c.to,
                              self->pieces + piece % PIECES * PIECE_BYTES + range_lead(range), c.tensor->type,
@@ -108,21 +109,22 @@ static void copy_meters(struct narrower *self)
     self->source.seconds_waited = self->disk->seconds_waited;
 }
 
-static void start(struct source *source, struct range range, buffer *to, struct arrival *arrival)
+static void start(struct source *source, struct file_range range, buffer *to,
+                  struct io_completion *completion)
 {
     struct narrower *self = (struct narrower *)source;
-    const struct catalog *narrow = &self->narrowing->catalog;
+    const struct catalog *narrow = &self->quantized->catalog;
     if (range.offset < narrow->files[range.file].size) {
-        self->disk->start(self->disk, range, to, arrival);
+        self->disk->start(self->disk, range, to, completion);
     } else {
         const struct tensor *tensor = narrow->tensors;
         while (range.offset - tensor->offset >= tensor->bytes)
             tensor++;
         uint64_t block_bytes = dtype_bytes(tensor->type, BLOCK);
-        struct conversion conversion = {&self->narrowing->original->tensors[tensor - narrow->tensors],
+        struct conversion conversion = {&self->quantized->original->tensors[tensor - narrow->tensors],
                                         tensor->type, (range.offset - tensor->offset) / block_bytes * BLOCK,
                                         range.bytes / block_bytes * BLOCK};
-        convert(self, conversion, cpu_memory(to) + range_lead(range), arrival);
+        convert(self, conversion, cpu_memory(to) + range_lead(range), completion);
     }
     copy_meters(self);
 }
@@ -141,7 +143,7 @@ static void wait_for_disk(struct source *source)
     copy_meters(self);
 }
 
-static void explain(struct source *source, const struct arrival *failed, sl_error *error)
+static void explain(struct source *source, const struct io_completion *failed, sl_error *error)
 {
     struct source *disk = ((struct narrower *)source)->disk;
     disk->explain(disk, failed, error);
@@ -154,15 +156,15 @@ static void close_narrower(struct source *source)
     free(self);
 }
 
-struct source *narrowing_open(const struct narrowing *narrowing, struct source *disk, struct ledger *ledger,
-                              sl_error *error)
+struct source *quantized_view_open(const struct quantized_view *quantized, struct source *disk,
+                                   struct ledger *ledger, sl_error *error)
 {
     struct narrower *self = allocate(1, sizeof *self, error);
     if (!self)
         return NULL;
     *self = (struct narrower){{disk->name, .start = start, .poll = poll_disk, .wait = wait_for_disk,
                                .explain = explain, .close = close_narrower},
-                              narrowing,
+                              quantized,
                               disk,
                               ledger,
                               ledger_map(ledger, (uint64_t)PIECES * PIECE_BYTES, error)};

@@ -6,20 +6,20 @@
 #include "format/catalog.h"
 #include "store/io/source.h"
 
-struct narrowing {
+struct quantized_view {
     struct catalog catalog; /* the original's, but for `tensors` */
     const struct catalog *original;
 };
 
 /* Tall matrices become `tall_type`, which is Q8_0 or Q5_0, and the others Q8_0. */
-bool narrowing_init(struct narrowing *narrowing, const struct catalog *original, enum dtype tall_type,
-                    sl_error *error);
-void narrowing_free(struct narrowing *narrowing);
+bool quantized_view_init(struct quantized_view *quantized, const struct catalog *original,
+                         enum dtype tall_type, sl_error *error);
+void quantized_view_free(struct quantized_view *quantized);
 
 /* What the source charges to the ledger, and the heap that the narrowing holds. */
-uint64_t narrowing_source_bytes(void);
-uint64_t narrowing_bytes(const struct narrowing *narrowing);
+uint64_t quantized_view_source_bytes(void);
+uint64_t quantized_view_bytes(const struct quantized_view *quantized);
 
 /* Serves the narrowed catalog's ranges from `disk`, which it does not close. */
-struct source *narrowing_open(const struct narrowing *narrowing, struct source *disk, struct ledger *ledger,
-                              sl_error *error);
+struct source *quantized_view_open(const struct quantized_view *quantized, struct source *disk,
+                                   struct ledger *ledger, sl_error *error);

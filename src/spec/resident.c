@@ -1,39 +1,39 @@
 #include "spec/resident.h"
 
-void resident_adopt(struct blueprint *blueprint, const struct narrowing *narrowing)
+void resident_adopt(struct model_layout *layout, const struct quantized_view *quantized)
 {
-    blueprint->inventory.resident = true;
+    layout->weight_index.resident = true;
     /* Vectors are read from the files as they are, even a stack of biases that looks like a matrix. */
-    for (size_t i = 0; i < blueprint->vectors.count; i++) {
-        const struct tensor **tensor = &blueprint->vectors.items[i].tensor;
-        *tensor = *tensor ? catalog_find(narrowing->original, (*tensor)->name) : NULL;
+    for (size_t i = 0; i < layout->vectors.count; i++) {
+        const struct tensor **tensor = &layout->vectors.items[i].tensor;
+        *tensor = *tensor ? catalog_find(quantized->original, (*tensor)->name) : NULL;
     }
 }
 
-uint64_t resident_bytes(const struct blueprint *blueprint)
+uint64_t resident_bytes(const struct model_layout *layout)
 {
-    return READER_BYTES + narrowing_source_bytes() + model_bytes(blueprint) +
-           ledger_cost(inventory_smallest(&blueprint->inventory));
+    return READER_BYTES + quantized_view_source_bytes() + model_bytes(layout) +
+           ledger_cost(weight_index_smallest(&layout->weight_index));
 }
 
 bool resident_load(struct resident *self, sl_error *error)
 {
-    const struct catalog *catalog = self->blueprint->catalog;
-    struct premises *premises = &self->premises;
-    if (!ledger_charge(premises->ledger, READER_BYTES, error))
+    const struct catalog *catalog = self->layout->catalog;
+    struct drafter_env *env = &self->env;
+    if (!ledger_charge(env->ledger, READER_BYTES, error))
         return false;
-    self->disk = reader_open(catalog->files, catalog->file_count, premises->reading, error);
+    self->disk = reader_open(catalog->files, catalog->file_count, env->reading, error);
     if (!self->disk) {
-        ledger_credit(premises->ledger, READER_BYTES);
+        ledger_credit(env->ledger, READER_BYTES);
         return false;
     }
-    self->source = narrowing_open(self->narrowing, self->disk, premises->ledger, error);
+    self->source = quantized_view_open(self->quantized, self->disk, env->ledger, error);
     if (self->source)
-        self->model = model_open(self->blueprint, self->source, premises->device, premises->ledger, error);
+        self->model = model_open(self->layout, self->source, env->device, env->ledger, error);
     if (!self->model)
         return false;
     self->model->spill_options =
-        (struct spill_options){.reading = premises->reading, .bytes_read = &self->disk->bytes_requested};
+        (struct spill_options){.reading = env->reading, .bytes_read = &self->disk->bytes_requested};
     return true;
 }
 
@@ -44,13 +44,13 @@ void resident_unload(struct resident *self)
         self->source->close(self->source);
     if (self->disk) {
         self->disk->close(self->disk);
-        ledger_credit(self->premises.ledger, READER_BYTES);
+        ledger_credit(self->env.ledger, READER_BYTES);
     }
-    *self = (struct resident){self->narrowing, self->blueprint, .premises = self->premises};
+    *self = (struct resident){self->quantized, self->layout, .env = self->env};
 }
 
 void resident_count_reads(struct resident *self)
 {
-    *self->premises.bytes_read += self->disk->bytes_requested - self->counted;
+    *self->env.bytes_read += self->disk->bytes_requested - self->counted;
     self->counted = self->disk->bytes_requested;
 }

@@ -6,7 +6,7 @@
 #include "store/io/reader.h"
 
 /* What a drafter is given to run on. All of it must outlive the drafter. */
-struct premises {
+struct drafter_env {
     struct device *device;
     struct ledger *ledger;
     struct reader_options reading;
@@ -15,9 +15,9 @@ struct premises {
 
 /* A zeroed one with its first three members set is not loaded. */
 struct resident {
-    const struct narrowing *narrowing;
-    const struct blueprint *blueprint;
-    struct premises premises;
+    const struct quantized_view *quantized;
+    const struct model_layout *layout;
+    struct drafter_env env;
 
     struct source *disk, *source;
     struct model *model;
@@ -25,10 +25,10 @@ struct resident {
 };
 
 /* Makes a blueprint that was bound to the narrowing's catalog fit for this. */
-void resident_adopt(struct blueprint *blueprint, const struct narrowing *narrowing);
+void resident_adopt(struct model_layout *layout, const struct quantized_view *quantized);
 
 /* What loading charges to the ledger. */
-uint64_t resident_bytes(const struct blueprint *blueprint);
+uint64_t resident_bytes(const struct model_layout *layout);
 
 /* Matrices are read at their first use. Unload even after a failure. */
 bool resident_load(struct resident *self, sl_error *error);

@@ -6,24 +6,24 @@
 
 enum { LESSONS_VERSION = 3 };
 
-void lessons_init(struct lessons *lessons)
+void spec_stats_init(struct spec_stats *spec_stats)
 {
-    memset(lessons, 0, sizeof *lessons);
-    odds_init(&lessons->greedy.odds);
-    odds_init(&lessons->sampled.odds);
+    memset(spec_stats, 0, sizeof *spec_stats);
+    acceptance_init(&spec_stats->greedy.acceptance_model);
+    acceptance_init(&spec_stats->sampled.acceptance_model);
 }
 
-static struct memo memo_for(uint64_t key)
+static struct cache_file cache_file_for(uint64_t key)
 {
-    return (struct memo){"costs", "SLCOSTS", LESSONS_VERSION, sizeof(struct lessons), key};
+    return (struct cache_file){"costs", "SLCOSTS", LESSONS_VERSION, sizeof(struct spec_stats), key};
 }
 
-bool lessons_load(struct lessons *lessons, uint64_t key)
+bool spec_stats_load(struct spec_stats *spec_stats, uint64_t key)
 {
-    return memo_load(memo_for(key), lessons);
+    return cache_file_load(cache_file_for(key), spec_stats);
 }
 
-void lessons_save(const struct lessons *lessons, uint64_t key)
+void spec_stats_save(const struct spec_stats *spec_stats, uint64_t key)
 {
-    memo_save(memo_for(key), lessons);
+    cache_file_save(cache_file_for(key), spec_stats);
 }

@@ -9,23 +9,23 @@
 enum { DEPTH_BANDS = 4 };
 
 struct pass_costs {
-    struct curve target, drafter;
-    double opening; /* the seconds of a head's first step in a round, or zero before any */
+    struct latency_curve target, drafter;
+    double first_step; /* the seconds of a head's first step in a round, or zero before any */
 };
 
 struct acceptance {
-    struct odds odds;
+    struct acceptance_model acceptance_model;
     double hits, trials; /* of the drafting model's first choice; they fade */
 };
 
-struct lessons {
+struct spec_stats {
     struct pass_costs costs[DEPTH_BANDS];
     struct acceptance greedy, sampled;
 };
 
-void lessons_init(struct lessons *lessons);
+void spec_stats_init(struct spec_stats *spec_stats);
 
 /* `key` stands for the machine, the models and the settings. Loading leaves `lessons` alone and returns false
  * if the file is missing, damaged, stale or of another version. */
-bool lessons_load(struct lessons *lessons, uint64_t key);
-void lessons_save(const struct lessons *lessons, uint64_t key);
+bool spec_stats_load(struct spec_stats *spec_stats, uint64_t key);
+void spec_stats_save(const struct spec_stats *spec_stats, uint64_t key);

@@ -7,17 +7,17 @@
 struct slab_home {
     uint32_t rank; /* in the order of keeping */
     bool requested;
-    struct arrival arrival;
+    struct io_completion completion;
     uint64_t offset;
 };
 
 struct ring_slot {
     uint32_t slab;
-    struct arrival arrival;
+    struct io_completion completion;
 };
 
-struct sweep {
-    const struct inventory *inventory;
+struct dense_stream {
+    const struct weight_index *weight_index;
     struct source *source;
     struct device *device;
     buffer *memory;
@@ -32,18 +32,19 @@ struct sweep {
     struct ring_slot slots[RING_SLOT_LIMIT];
 };
 
-bool sweep_init(struct sweep *sweep, const struct inventory *inventory, struct source *source,
-                struct device *device, buffer *memory, sl_error *error);
-void sweep_free(struct sweep *sweep);
+bool dense_stream_init(struct dense_stream *dense, const struct weight_index *weight_index,
+                       struct source *source, struct device *device, buffer *memory, sl_error *error);
+void dense_stream_free(struct dense_stream *dense);
 
 /* Nothing may be in flight or lent. Slabs that stay kept stay loaded. */
-void sweep_resize(struct sweep *sweep, struct residency residency);
+void dense_stream_resize(struct dense_stream *dense, struct residency residency);
 
 /* As store_take, but *place is the start of the slab's span. */
-bool sweep_take(struct sweep *sweep, uint32_t slab, bool wait, const buffer **place, sl_error *error);
+bool dense_stream_take(struct dense_stream *dense, uint32_t slab, bool wait, const buffer **place,
+                       sl_error *error);
 
 /* Takes back the lent slots and refills them. The device must be done with them. */
-void sweep_recycle(struct sweep *sweep);
+void dense_stream_recycle(struct dense_stream *dense);
 
 /* The place of a slab that is kept and has arrived, or NULL. */
-const buffer *sweep_peek(const struct sweep *sweep, uint32_t slab);
+const buffer *dense_stream_peek(const struct dense_stream *dense, uint32_t slab);

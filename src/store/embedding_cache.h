@@ -4,23 +4,24 @@
 
 #include "store/pinned.h"
 
-struct mirror {
-    const struct inventory *inventory;
+struct embedding_cache {
+    const struct weight_index *weight_index;
     struct source *disk;
     struct pinned memory;
     bool *loaded; /* for each piece */
 };
 
 /* The memory that holds all the tables. */
-uint64_t mirror_bytes(const struct inventory *inventory);
+uint64_t embedding_cache_bytes(const struct weight_index *weight_index);
 
 /* It starts with no memory. */
-bool mirror_init(struct mirror *mirror, const struct inventory *inventory, struct source *disk,
-                 struct link *link, struct ledger *ledger, sl_error *error);
-void mirror_free(struct mirror *mirror);
+bool embedding_cache_init(struct embedding_cache *embeddings, const struct weight_index *weight_index,
+                          struct source *disk, struct copy_queue *copies, struct ledger *ledger,
+                          sl_error *error);
+void embedding_cache_free(struct embedding_cache *embeddings);
 
-/* To nothing or to mirror_bytes, as pinned_resize. */
-void mirror_resize(struct mirror *mirror, uint64_t size);
+/* To nothing or to embedding_cache_bytes, as pinned_resize. */
+void embedding_cache_resize(struct embedding_cache *embeddings, uint64_t size);
 
 /* Sends a snippet over the link. False, with nothing sent, if it is of no table or cannot be read. */
-bool mirror_send(struct mirror *mirror, struct item snippet, buffer *to);
+bool embedding_cache_send(struct embedding_cache *embeddings, struct io_item embedding_row, buffer *to);

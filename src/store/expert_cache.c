@@ -22,12 +22,12 @@ static const float MISFIT_COST = 0.05F;
 /* In a larger cache, each search takes the next so many sites. The best of them is nearly the best of all. */
 enum { SEARCH_LIMIT = 4096 };
 
-bool cache_init(struct cache *cache, uint32_t group_size, uint32_t group_count, sl_error *error)
+bool expert_cache_init(struct expert_cache *cache, uint32_t group_size, uint32_t group_count, sl_error *error)
 {
     size_t count = (size_t)group_size * group_count;
-    *cache =
-        (struct cache){group_size, group_count, .entries = allocate(count, sizeof *cache->entries, error),
-                       .blocks = allocate(count, sizeof *cache->blocks, error)};
+    *cache = (struct expert_cache){group_size, group_count,
+                                   .entries = allocate(count, sizeof *cache->entries, error),
+                                   .blocks = allocate(count, sizeof *cache->blocks, error)};
     if (!cache->entries || !cache->blocks)
         return false;
     for (size_t i = 0; i < count; i++)
@@ -35,23 +35,23 @@ bool cache_init(struct cache *cache, uint32_t group_size, uint32_t group_count, 
     return true;
 }
 
-void cache_free(struct cache *cache)
+void expert_cache_free(struct expert_cache *cache)
 {
     free(cache->entries);
     free(cache->blocks);
 }
 
 /* Evicts blocks `first` up to `end`, and leaves `room` places in the list where they were. */
-static void splice(struct cache *cache, uint32_t first, uint32_t end, uint32_t room)
+static void splice(struct expert_cache *cache, uint32_t first, uint32_t end, uint32_t room)
 {
     for (uint32_t i = first; i < end; i++)
-        cache->entries[cache->blocks[i].bundle].offset = CACHE_ABSENT;
+        cache->entries[cache->blocks[i].expert].offset = CACHE_ABSENT;
     memmove(cache->blocks + first + room, cache->blocks + end,
             (cache->block_count - end) * sizeof *cache->blocks);
     cache->block_count = cache->block_count + room - (end - first);
 }
 
-void cache_resize(struct cache *cache, uint64_t capacity)
+void expert_cache_resize(struct expert_cache *cache, uint64_t capacity)
 {
     cache->capacity = capacity;
     uint32_t staying = cache->block_count;
@@ -60,10 +60,10 @@ void cache_resize(struct cache *cache, uint64_t capacity)
     splice(cache, staying, cache->block_count, 0);
 }
 
-void cache_evict(struct cache *cache, uint32_t bundle)
+void expert_cache_evict(struct expert_cache *cache, uint32_t expert)
 {
-    for (uint32_t i = 0; cache_has(cache, bundle); i++)
-        if (cache->blocks[i].bundle == bundle)
+    for (uint32_t i = 0; expert_cache_has(cache, expert); i++)
+        if (cache->blocks[i].expert == expert)
             splice(cache, i, i + 1, 0);
 }
 
@@ -73,35 +73,36 @@ static float fade(float average, float kept)
     return average > 1e-12F ? average * kept : 0;
 }
 
-void cache_note(struct cache *cache, uint32_t group, const uint32_t *choices, uint32_t steps, uint32_t each)
+void expert_cache_note(struct expert_cache *cache, uint32_t group, const uint32_t *choices, uint32_t steps,
+                       uint32_t each)
 {
     struct cache_entry *entries = cache->entries + (size_t)group * cache->group_size;
     cache->current_group = group;
     for (uint32_t step = 0; step < steps; step++) {
         for (uint32_t i = 0; i < cache->group_size; i++) {
-            entries[i].lately = fade(entries[i].lately, LATELY_KEPT);
-            entries[i].often = fade(entries[i].often, OFTEN_KEPT);
+            entries[i].recency = fade(entries[i].recency, LATELY_KEPT);
+            entries[i].frequency = fade(entries[i].frequency, OFTEN_KEPT);
         }
         for (uint32_t i = 0; i < each; i++, choices++) {
-            entries[*choices].lately += 1 - LATELY_KEPT;
-            entries[*choices].often += 1 - OFTEN_KEPT;
+            entries[*choices].recency += 1 - LATELY_KEPT;
+            entries[*choices].frequency += 1 - OFTEN_KEPT;
         }
     }
 }
 
 /* Never zero, so that a gap is always cheaper than a block. */
-static float chance_of(const struct cache *cache, const struct cache_block *block)
+static float chance_of(const struct expert_cache *cache, const struct cache_block *block)
 {
-    if (cache->above && cache_has(cache->above, block->bundle))
+    if (cache->above && expert_cache_has(cache->above, block->expert))
         return 1e-7F;
-    const struct cache_entry *entry = &(cache->above ? cache->above : cache)->entries[block->bundle];
-    return LATELY_SHARE * entry->lately + (1 - LATELY_SHARE) * entry->often + 1e-6F;
+    const struct cache_entry *entry = &(cache->above ? cache->above : cache)->entries[block->expert];
+    return LATELY_SHARE * entry->recency + (1 - LATELY_SHARE) * entry->frequency + 1e-6F;
 }
 
 /* One over the passes until the block's next use is expected. It is at least its chance. */
-static float eviction_cost(const struct cache *cache, const struct cache_block *block)
+static float eviction_cost(const struct expert_cache *cache, const struct cache_block *block)
 {
-    if (cache->entries[block->bundle].pins)
+    if (cache->entries[block->expert].pins)
         return INFINITY;
     float chance = chance_of(cache, block);
     uint32_t current = (cache->above ? cache->above : cache)->current_group;
@@ -109,12 +110,12 @@ static float eviction_cost(const struct cache *cache, const struct cache_block *
     return chance / (1 - chance + chance * (float)turns / (float)cache->group_count);
 }
 
-static uint64_t gap_start(const struct cache *cache, uint32_t before_block)
+static uint64_t gap_start(const struct expert_cache *cache, uint32_t before_block)
 {
     return before_block ? cache->blocks[before_block - 1].end : 0;
 }
 
-static uint64_t gap_end(const struct cache *cache, uint32_t before_block)
+static uint64_t gap_end(const struct expert_cache *cache, uint32_t before_block)
 {
     return before_block < cache->block_count ? cache->blocks[before_block].start : cache->capacity;
 }
@@ -126,7 +127,7 @@ struct site {
 };
 
 /* Among those that start from `first` up to `limit`. */
-static struct site search(const struct cache *cache, uint32_t first, uint32_t limit, uint64_t bytes)
+static struct site search(const struct expert_cache *cache, uint32_t first, uint32_t limit, uint64_t bytes)
 {
     struct site best = {.cost = INFINITY};
     for (; first < limit && best.cost > 0; first++) {
@@ -150,7 +151,7 @@ static struct site search(const struct cache *cache, uint32_t first, uint32_t li
     return best;
 }
 
-static struct site find_site(struct cache *cache, uint64_t bytes)
+static struct site find_site(struct expert_cache *cache, uint64_t bytes)
 {
     uint32_t count = cache->block_count;
     if (count > SEARCH_LIMIT) {
@@ -165,18 +166,18 @@ static struct site find_site(struct cache *cache, uint64_t bytes)
     return search(cache, 0, count + 1, bytes);
 }
 
-bool cache_place(struct cache *cache, uint32_t bundle, uint64_t bytes)
+bool expert_cache_place(struct expert_cache *cache, uint32_t expert, uint64_t bytes)
 {
     struct site site = find_site(cache, bytes);
     if (site.cost == INFINITY)
         return false;
 
     for (uint32_t i = site.first; cache->replacing && i < site.end; i++)
-        cache->replacing(cache->context, cache->blocks[i].bundle);
+        cache->replacing(cache->context, cache->blocks[i].expert);
     uint64_t start = gap_start(cache, site.first);
     splice(cache, site.first, site.end, 1);
     cache->blocks[site.first] =
-        (struct cache_block){start, start + bytes, bundle, bundle / cache->group_size};
-    cache->entries[bundle].offset = start;
+        (struct cache_block){start, start + bytes, expert, expert / cache->group_size};
+    cache->entries[expert].offset = start;
     return true;
 }

@@ -11,17 +11,17 @@
 #define CACHE_ABSENT UINT64_MAX
 
 struct cache_entry {
-    float lately, often;
+    float recency, frequency;
     uint64_t offset; /* or CACHE_ABSENT */
     uint32_t pins;
 };
 
 struct cache_block {
     uint64_t start, end;
-    uint32_t bundle, group;
+    uint32_t expert, group;
 };
 
-struct cache {
+struct expert_cache {
     uint32_t group_size, group_count;
     uint32_t current_group;
     uint64_t capacity;
@@ -30,26 +30,28 @@ struct cache {
     uint32_t block_count;
     uint32_t hand; /* the block at which the last search for a place ended */
     /* If not NULL, a cache that this one feeds. Its estimates count here, and what it holds is not needed. */
-    const struct cache *above;
+    const struct expert_cache *above;
     /* If not NULL, it is told of each bundle that a newcomer is about to replace. */
-    void (*replacing)(void *context, uint32_t bundle);
+    void (*replacing)(void *context, uint32_t expert);
     void *context;
 };
 
-bool cache_init(struct cache *cache, uint32_t group_size, uint32_t group_count, sl_error *error);
-void cache_free(struct cache *cache);
+bool expert_cache_init(struct expert_cache *cache, uint32_t group_size, uint32_t group_count,
+                       sl_error *error);
+void expert_cache_free(struct expert_cache *cache);
 
 /* Evicts whatever lies beyond the new capacity. */
-void cache_resize(struct cache *cache, uint64_t capacity);
+void expert_cache_resize(struct expert_cache *cache, uint64_t capacity);
 
 /* Notes a group's turn: `steps` rounds, oldest first, of `each` choices numbered within the group. */
-void cache_note(struct cache *cache, uint32_t group, const uint32_t *choices, uint32_t steps, uint32_t each);
+void expert_cache_note(struct expert_cache *cache, uint32_t group, const uint32_t *choices, uint32_t steps,
+                       uint32_t each);
 
 /* Gives an absent bundle an offset. False when pinned bundles leave no room. */
-bool cache_place(struct cache *cache, uint32_t bundle, uint64_t bytes);
-void cache_evict(struct cache *cache, uint32_t bundle);
+bool expert_cache_place(struct expert_cache *cache, uint32_t expert, uint64_t bytes);
+void expert_cache_evict(struct expert_cache *cache, uint32_t expert);
 
-static inline bool cache_has(const struct cache *cache, uint32_t bundle)
+static inline bool expert_cache_has(const struct expert_cache *cache, uint32_t expert)
 {
-    return cache->entries[bundle].offset != CACHE_ABSENT;
+    return cache->entries[expert].offset != CACHE_ABSENT;
 }

@@ -7,46 +7,46 @@
 enum { MISSES_AT_ONCE = 32 };
 
 struct transfer {
-    struct arrival arrival;
+    struct io_completion completion;
     bool wanted;
     bool fresh; /* read, and not delivered since */
 };
 
 _Static_assert(sizeof(struct transfer) + sizeof(struct cache_entry) + sizeof(struct cache_block) + 16 <=
-                   FETCH_BYTES_A_BUNDLE,
+                   LOADER_BYTES_PER_EXPERT,
                "the plan counts on this");
 
-static void hand_back(void *context, uint32_t bundle)
+static void hand_back(void *context, uint32_t expert)
 {
-    struct fetch *fetch = context;
-    fetch->source->take_back(fetch->source, bundle,
-                             buffer_at(fetch->memory, fetch->cache.entries[bundle].offset));
+    struct expert_loader *loader = context;
+    loader->source->take_back(loader->source, expert,
+                              buffer_at(loader->memory, loader->cache.entries[expert].offset));
 }
 
-bool fetch_init(struct fetch *fetch, const struct inventory *inventory, struct source *source,
-                struct device *device, sl_error *error)
+bool loader_init(struct expert_loader *loader, const struct weight_index *weight_index, struct source *source,
+                 struct device *device, sl_error *error)
 {
-    uint32_t size = inventory->group_size, count = (uint32_t)inventory->bundles.count;
-    *fetch = (struct fetch){inventory,
-                            source,
-                            device,
-                            .transfers = allocate(count, sizeof *fetch->transfers, error),
-                            .wanted = allocate(size, sizeof *fetch->wanted, error),
-                            .lent = allocate(size, sizeof *fetch->lent, error)};
-    if (!fetch->transfers || !fetch->wanted || !fetch->lent ||
-        !cache_init(&fetch->cache, size, inventory_groups(inventory), error))
+    uint32_t size = weight_index->group_size, count = (uint32_t)weight_index->experts.count;
+    *loader = (struct expert_loader){weight_index,
+                                     source,
+                                     device,
+                                     .transfers = allocate(count, sizeof *loader->transfers, error),
+                                     .wanted = allocate(size, sizeof *loader->wanted, error),
+                                     .lent = allocate(size, sizeof *loader->lent, error)};
+    if (!loader->transfers || !loader->wanted || !loader->lent ||
+        !expert_cache_init(&loader->cache, size, weight_index_groups(weight_index), error))
         return false;
-    fetch->cache.replacing = source->take_back ? hand_back : NULL;
-    fetch->cache.context = fetch;
+    loader->cache.replacing = source->take_back ? hand_back : NULL;
+    loader->cache.context = loader;
     return true;
 }
 
-void fetch_free(struct fetch *fetch)
+void loader_free(struct expert_loader *loader)
 {
-    cache_free(&fetch->cache);
-    free(fetch->transfers);
-    free(fetch->wanted);
-    free(fetch->lent);
+    expert_cache_free(&loader->cache);
+    free(loader->transfers);
+    free(loader->wanted);
+    free(loader->lent);
 }
 
 static void remove_at(uint32_t *list, uint32_t *count, uint32_t index)
@@ -54,211 +54,213 @@ static void remove_at(uint32_t *list, uint32_t *count, uint32_t index)
     memmove(list + index, list + index + 1, (--*count - index) * sizeof *list);
 }
 
-static void unpin(struct fetch *fetch, uint32_t bundle)
+static void unpin(struct expert_loader *loader, uint32_t expert)
 {
-    if (--fetch->cache.entries[bundle].pins == 0 && fetch->transfers[bundle].arrival.failure)
-        cache_evict(&fetch->cache, bundle);
+    if (--loader->cache.entries[expert].pins == 0 && loader->transfers[expert].completion.failure)
+        expert_cache_evict(&loader->cache, expert);
 }
 
-static void populate_next(struct fetch *fetch)
+static void populate_next(struct expert_loader *loader)
 {
     struct region regions[POPULATE_BATCH];
     uint32_t count = 0;
-    while (count < POPULATE_BATCH && fetch->populated < fetch->cache.capacity) {
-        uint64_t bytes = MIN(EXTENT, fetch->cache.capacity - fetch->populated);
-        regions[count++] = (struct region){buffer_at(fetch->memory, fetch->populated), bytes};
-        fetch->populated += bytes;
+    while (count < POPULATE_BATCH && loader->populated < loader->cache.capacity) {
+        uint64_t bytes = MIN(EXTENT, loader->cache.capacity - loader->populated);
+        regions[count++] = (struct region){buffer_at(loader->memory, loader->populated), bytes};
+        loader->populated += bytes;
     }
-    fetch->device->populate(fetch->device, regions, count);
+    loader->device->populate(loader->device, regions, count);
 }
 
 /* Pins a bundle, and reads it if it is absent. False when there is no room for now. */
-static bool bring_in(struct fetch *fetch, uint32_t index)
+static bool bring_in(struct expert_loader *loader, uint32_t index)
 {
-    if (!cache_has(&fetch->cache, index)) {
-        const struct bundle *bundle = &fetch->inventory->bundles.items[index];
-        if (!cache_place(&fetch->cache, index, bundle_span(bundle)))
+    if (!expert_cache_has(&loader->cache, index)) {
+        const struct expert_ranges *expert = &loader->weight_index->experts.items[index];
+        if (!expert_cache_place(&loader->cache, index, expert_span(expert)))
             return false;
-        struct transfer *transfer = &fetch->transfers[index];
-        transfer->arrival = (struct arrival){0};
+        struct transfer *transfer = &loader->transfers[index];
+        transfer->completion = (struct io_completion){0};
         transfer->fresh = true;
-        uint64_t offset = fetch->cache.entries[index].offset;
-        while (fetch->populated < offset + bundle_span(bundle))
-            populate_next(fetch);
-        source_start_item(fetch->source, (struct item){bundle->ranges, BUNDLE_RANGES, ITEM_BUNDLE, index},
-                          buffer_at(fetch->memory, offset), &transfer->arrival);
-        fetch->source->poll(fetch->source);
+        uint64_t offset = loader->cache.entries[index].offset;
+        while (loader->populated < offset + expert_span(expert))
+            populate_next(loader);
+        source_start_item(loader->source, (struct io_item){expert->ranges, EXPERT_RANGES, ITEM_EXPERT, index},
+                          buffer_at(loader->memory, offset), &transfer->completion);
+        loader->source->poll(loader->source);
     }
-    fetch->cache.entries[index].pins++;
+    loader->cache.entries[index].pins++;
     return true;
 }
 
-static void start_misses(struct fetch *fetch)
+static void start_misses(struct expert_loader *loader)
 {
     uint32_t misses = 0;
-    for (uint32_t i = 0; i < fetch->placed; i++)
-        misses += fetch->transfers[fetch->wanted[i]].fresh;
-    for (; fetch->placed < fetch->wanted_count && misses < MISSES_AT_ONCE; misses++, fetch->placed++)
-        if (!bring_in(fetch, fetch->wanted[fetch->placed]))
+    for (uint32_t i = 0; i < loader->placed; i++)
+        misses += loader->transfers[loader->wanted[i]].fresh;
+    for (; loader->placed < loader->wanted_count && misses < MISSES_AT_ONCE; misses++, loader->placed++)
+        if (!bring_in(loader, loader->wanted[loader->placed]))
             return;
 }
 
-static void release_guesses(struct fetch *fetch)
+static void release_guesses(struct expert_loader *loader)
 {
-    for (uint32_t i = fetch->guessed_count; fetch->certainty == HINTS_NONE && i--;)
-        if (!fetch->transfers[fetch->guessed[i]].arrival.pending) {
-            unpin(fetch, fetch->guessed[i]);
-            remove_at(fetch->guessed, &fetch->guessed_count, i);
+    for (uint32_t i = loader->guessed_count; loader->level == PREFETCH_NONE && i--;)
+        if (!loader->transfers[loader->guessed[i]].completion.pending) {
+            unpin(loader, loader->guessed[i]);
+            remove_at(loader->guessed, &loader->guessed_count, i);
         }
 }
 
 /* Whether no more is in flight than the reads of one bundle like this. */
-static bool is_running_dry(const struct fetch *fetch, uint32_t bundle)
+static bool is_running_dry(const struct expert_loader *loader, uint32_t expert)
 {
     uint32_t reads = 0;
-    for (size_t i = 0; i < BUNDLE_RANGES; i++)
-        reads += fetch->inventory->bundles.items[bundle].ranges[i].bytes > 0;
-    return fetch->source->in_flight <= reads;
+    for (size_t i = 0; i < EXPERT_RANGES; i++)
+        reads += loader->weight_index->experts.items[expert].ranges[i].bytes > 0;
+    return loader->source->in_flight <= reads;
 }
 
-static void start_guesses(struct fetch *fetch)
+static void start_guesses(struct expert_loader *loader)
 {
-    while (fetch->hint_count && fetch->placed == fetch->wanted_count && fetch->guessed_count < HINT_LIMIT &&
-           (fetch->certainty == HINTS_SURE || is_running_dry(fetch, fetch->hints[0])) &&
-           bring_in(fetch, fetch->hints[0])) {
-        fetch->guessed[fetch->guessed_count++] = fetch->hints[0];
-        remove_at(fetch->hints, &fetch->hint_count, 0);
+    while (loader->hint_count && loader->placed == loader->wanted_count &&
+           loader->guessed_count < PREFETCH_LIMIT &&
+           (loader->level == PREFETCH_SURE || is_running_dry(loader, loader->hints[0])) &&
+           bring_in(loader, loader->hints[0])) {
+        loader->guessed[loader->guessed_count++] = loader->hints[0];
+        remove_at(loader->hints, &loader->hint_count, 0);
     }
 }
 
-void fetch_advance(struct fetch *fetch)
+void loader_advance(struct expert_loader *loader)
 {
-    fetch->source->poll(fetch->source);
-    release_guesses(fetch);
-    start_misses(fetch);
-    start_guesses(fetch);
+    loader->source->poll(loader->source);
+    release_guesses(loader);
+    start_misses(loader);
+    start_guesses(loader);
 }
 
-void fetch_choose(struct fetch *fetch, uint32_t group, const uint32_t *choices, uint32_t steps, uint32_t each)
+void loader_request(struct expert_loader *loader, uint32_t group, const uint32_t *choices, uint32_t steps,
+                    uint32_t each)
 {
-    uint32_t first = group * fetch->inventory->group_size, end = first + fetch->inventory->group_size;
-    fetch_recycle(fetch);
-    cache_note(&fetch->cache, group, choices, steps, each);
-    fetch->hint_count = 0;
-    fetch->certainty = HINTS_NONE;
+    uint32_t first = group * loader->weight_index->group_size, end = first + loader->weight_index->group_size;
+    loader_recycle(loader);
+    expert_cache_note(&loader->cache, group, choices, steps, each);
+    loader->hint_count = 0;
+    loader->level = PREFETCH_NONE;
     for (size_t i = 0; i < (size_t)steps * each; i++)
-        fetch->transfers[first + choices[i]].wanted = true;
+        loader->transfers[first + choices[i]].wanted = true;
 
     /* Pin all that are present before any miss looks for a victim. */
-    for (uint32_t bundle = first; bundle < end; bundle++)
-        if (fetch->transfers[bundle].wanted && cache_has(&fetch->cache, bundle)) {
-            fetch->transfers[bundle].wanted = false;
-            fetch->cache.entries[bundle].pins++;
-            fetch->wanted[fetch->wanted_count++] = bundle;
-            fetch->counts.hits += !fetch->transfers[bundle].fresh;
+    for (uint32_t expert = first; expert < end; expert++)
+        if (loader->transfers[expert].wanted && expert_cache_has(&loader->cache, expert)) {
+            loader->transfers[expert].wanted = false;
+            loader->cache.entries[expert].pins++;
+            loader->wanted[loader->wanted_count++] = expert;
+            loader->counts.hits += !loader->transfers[expert].fresh;
         }
-    fetch->placed = fetch->wanted_count;
-    for (uint32_t bundle = first; bundle < end; bundle++)
-        if (fetch->transfers[bundle].wanted) {
-            fetch->transfers[bundle].wanted = false;
-            fetch->wanted[fetch->wanted_count++] = bundle;
+    loader->placed = loader->wanted_count;
+    for (uint32_t expert = first; expert < end; expert++)
+        if (loader->transfers[expert].wanted) {
+            loader->transfers[expert].wanted = false;
+            loader->wanted[loader->wanted_count++] = expert;
         }
-    fetch->counts.uses += fetch->wanted_count;
-    fetch_advance(fetch);
+    loader->counts.uses += loader->wanted_count;
+    loader_advance(loader);
 }
 
-static bool is_hinted(const struct fetch *fetch, uint32_t bundle)
+static bool is_hinted(const struct expert_loader *loader, uint32_t expert)
 {
-    for (uint32_t i = 0; i < fetch->hint_count; i++)
-        if (fetch->hints[i] == bundle)
+    for (uint32_t i = 0; i < loader->hint_count; i++)
+        if (loader->hints[i] == expert)
             return true;
     return false;
 }
 
-void fetch_hint(struct fetch *fetch, uint32_t group, const uint32_t *choices, uint32_t count,
-                enum certainty certainty)
+void loader_prefetch(struct expert_loader *loader, uint32_t group, const uint32_t *choices, uint32_t count,
+                     enum prefetch_level level)
 {
     /* Pinned guesses must not keep a miss from finding room. */
-    if (fetch->placed < fetch->wanted_count)
+    if (loader->placed < loader->wanted_count)
         return;
-    fetch->certainty = certainty;
-    fetch->hint_count = 0;
-    for (uint32_t i = 0; i < count && fetch->hint_count < HINT_LIMIT; i++) {
-        uint32_t bundle = group * fetch->inventory->group_size + choices[i];
-        if (!cache_has(&fetch->cache, bundle) && !is_hinted(fetch, bundle))
-            fetch->hints[fetch->hint_count++] = bundle;
+    loader->level = level;
+    loader->hint_count = 0;
+    for (uint32_t i = 0; i < count && loader->hint_count < PREFETCH_LIMIT; i++) {
+        uint32_t expert = group * loader->weight_index->group_size + choices[i];
+        if (!expert_cache_has(&loader->cache, expert) && !is_hinted(loader, expert))
+            loader->hints[loader->hint_count++] = expert;
     }
-    fetch_advance(fetch);
+    loader_advance(loader);
 }
 
-static struct delivery deliver(struct fetch *fetch, uint32_t wanted_index)
+static struct loaded_expert deliver(struct expert_loader *loader, uint32_t wanted_index)
 {
-    uint32_t bundle = fetch->wanted[wanted_index];
-    remove_at(fetch->wanted, &fetch->wanted_count, wanted_index);
-    fetch->placed--;
-    fetch->lent[fetch->lent_count++] = bundle;
-    fetch->transfers[bundle].fresh = false;
+    uint32_t expert = loader->wanted[wanted_index];
+    remove_at(loader->wanted, &loader->wanted_count, wanted_index);
+    loader->placed--;
+    loader->lent[loader->lent_count++] = expert;
+    loader->transfers[expert].fresh = false;
 
-    struct delivery delivery = {.choice = bundle % fetch->inventory->group_size};
-    ranges_locate(fetch->inventory->bundles.items[bundle].ranges, BUNDLE_RANGES,
-                  buffer_at(fetch->memory, fetch->cache.entries[bundle].offset), delivery.data);
-    return delivery;
+    struct loaded_expert loaded = {.expert = expert % loader->weight_index->group_size};
+    ranges_locate(loader->weight_index->experts.items[expert].ranges, EXPERT_RANGES,
+                  buffer_at(loader->memory, loader->cache.entries[expert].offset), loaded.data);
+    return loaded;
 }
 
-bool fetch_collect(struct fetch *fetch, struct delivery *out, uint32_t *count, sl_error *error)
+bool loader_collect(struct expert_loader *loader, struct loaded_expert *out, uint32_t *count, sl_error *error)
 {
     *count = 0;
-    while (fetch->wanted_count) {
-        if (fetch->placed < fetch->wanted_count)
-            fetch_recycle(fetch);
-        fetch_advance(fetch);
+    while (loader->wanted_count) {
+        if (loader->placed < loader->wanted_count)
+            loader_recycle(loader);
+        loader_advance(loader);
         /* From the back, where the misses are: using those lets the next ones start. */
-        for (uint32_t i = fetch->placed; i-- && *count < DELIVERY_LIMIT;) {
-            const struct arrival *arrival = &fetch->transfers[fetch->wanted[i]].arrival;
-            if (arrival->pending)
+        for (uint32_t i = loader->placed; i-- && *count < COLLECT_LIMIT;) {
+            const struct io_completion *completion = &loader->transfers[loader->wanted[i]].completion;
+            if (completion->pending)
                 continue;
-            if (!source_await(fetch->source, arrival, error))
+            if (!source_await(loader->source, completion, error))
                 return false;
-            out[(*count)++] = deliver(fetch, i);
+            out[(*count)++] = deliver(loader, i);
         }
         if (*count)
             break;
-        if (fetch->source->in_flight)
-            fetch->source->wait(fetch->source);
+        if (loader->source->in_flight)
+            loader->source->wait(loader->source);
     }
     return true;
 }
 
-void fetch_recycle(struct fetch *fetch)
+void loader_recycle(struct expert_loader *loader)
 {
-    if (fetch->lent_count)
-        device_finish(fetch->device);
-    while (fetch->lent_count)
-        unpin(fetch, fetch->lent[--fetch->lent_count]);
+    if (loader->lent_count)
+        device_finish(loader->device);
+    while (loader->lent_count)
+        unpin(loader, loader->lent[--loader->lent_count]);
 }
 
-static void abandon(struct fetch *fetch, const uint32_t *bundles, uint32_t count)
+static void abandon(struct expert_loader *loader, const uint32_t *experts, uint32_t count)
 {
     for (uint32_t i = 0; i < count; i++) {
-        source_finish(fetch->source, &fetch->transfers[bundles[i]].arrival);
-        unpin(fetch, bundles[i]);
+        source_finish(loader->source, &loader->transfers[experts[i]].completion);
+        unpin(loader, experts[i]);
     }
 }
 
-void fetch_settle(struct fetch *fetch)
+void loader_drain(struct expert_loader *loader)
 {
-    fetch_recycle(fetch);
-    abandon(fetch, fetch->wanted, fetch->placed);
-    abandon(fetch, fetch->guessed, fetch->guessed_count);
-    fetch->wanted_count = fetch->placed = fetch->hint_count = fetch->guessed_count = 0;
-    fetch->certainty = HINTS_NONE;
+    loader_recycle(loader);
+    abandon(loader, loader->wanted, loader->placed);
+    abandon(loader, loader->guessed, loader->guessed_count);
+    loader->wanted_count = loader->placed = loader->hint_count = loader->guessed_count = 0;
+    loader->level = PREFETCH_NONE;
 }
 
-void fetch_resize(struct fetch *fetch, buffer *memory, uint64_t bytes)
+void loader_resize(struct expert_loader *loader, buffer *memory, uint64_t bytes)
 {
-    if (memory != fetch->memory)
-        cache_resize(&fetch->cache, 0);
-    fetch->populated = MIN(fetch->populated, MIN(fetch->cache.capacity, bytes));
-    fetch->memory = memory;
-    cache_resize(&fetch->cache, bytes);
+    if (memory != loader->memory)
+        expert_cache_resize(&loader->cache, 0);
+    loader->populated = MIN(loader->populated, MIN(loader->cache.capacity, bytes));
+    loader->memory = memory;
+    expert_cache_resize(&loader->cache, bytes);
 }

@@ -8,7 +8,7 @@
 enum { TRIP_LIMIT = 192, TRANSIT_BYTES = 24 * MIB, FEWEST_SLOTS = 2, MOST_SLOTS = 32 };
 
 /* What is not kept passes through a slot. */
-enum area { AREA_TRANSIT, AREA_SLABS, AREA_BUNDLES, AREAS, AREA_MIRROR };
+enum area { AREA_TRANSIT, AREA_SLABS, AREA_EXPERTS, AREAS, AREA_MIRROR };
 
 /* An item on its way: from the disk if the host lacks it, and then over the link. */
 struct trip {
@@ -17,8 +17,8 @@ struct trip {
     uint32_t number; /* of the slot, the slab or the bundle */
     uint64_t offset, bytes;
     buffer *to;
-    struct arrival *arrival; /* NULL for a bundle that is coming back */
-    struct arrival read;
+    struct io_completion *completion; /* NULL for a bundle that is coming back */
+    struct io_completion read;
     fence copied;
 };
 
@@ -27,19 +27,19 @@ struct slab_place {
     bool loaded;
 };
 
-struct relay {
+struct host_cache {
     struct source source;
-    const struct inventory *inventory;
+    const struct weight_index *weight_index;
     struct source *disk;
-    struct link *link;
+    struct copy_queue *copies;
     struct ledger *ledger;
 
     struct pinned areas[AREAS];
     uint64_t slot_bytes;
     uint32_t free_slots; /* a bit for each */
     struct slab_place *slabs;
-    struct cache bundles;
-    struct mirror mirror;
+    struct expert_cache experts;
+    struct embedding_cache embeddings;
 
     struct trip *unused, *reading, *copying, **last_copying;
     struct trip trips[TRIP_LIMIT];
@@ -50,324 +50,332 @@ struct transit {
     uint32_t slots;
 };
 
-static struct transit transit_for(const struct inventory *inventory)
+static struct transit transit_for(const struct weight_index *weight_index)
 {
-    struct totals totals = inventory_totals(inventory);
-    uint64_t slot = MAX(MAX(totals.slot, totals.bundle), MAX(inventory->snippet_span, ALIGNMENT));
+    struct weight_totals totals = weight_index_totals(weight_index);
+    uint64_t slot = MAX(MAX(totals.slot, totals.expert), MAX(weight_index->embedding_row_span, ALIGNMENT));
     uint32_t slots = (uint32_t)MAX(MIN(TRANSIT_BYTES / slot, MOST_SLOTS), FEWEST_SLOTS);
     return (struct transit){slot, pinned_affordable(slots * slot, slots * slot, UINT64_MAX), slots};
 }
 
-static uint64_t heap_bytes(const struct inventory *inventory)
+static uint64_t heap_bytes(const struct weight_index *weight_index)
 {
-    return sizeof(struct relay) + inventory->slabs.count * sizeof(struct slab_place) +
-           inventory->bundles.count * (sizeof(struct cache_entry) + sizeof(struct cache_block));
+    return sizeof(struct host_cache) + weight_index->slabs.count * sizeof(struct slab_place) +
+           weight_index->experts.count * (sizeof(struct cache_entry) + sizeof(struct cache_block));
 }
 
-uint64_t relay_bytes(const struct inventory *inventory)
+uint64_t host_cache_bytes(const struct weight_index *weight_index)
 {
-    return heap_bytes(inventory) + ledger_cost(transit_for(inventory).bytes);
+    return heap_bytes(weight_index) + ledger_cost(transit_for(weight_index).bytes);
 }
 
 /* A kept slab saves a read on every pass, so slabs come first here too. */
-struct host_pool relay_share(const struct inventory *inventory, struct residency residency, uint64_t room)
+struct host_residency host_cache_residency(const struct weight_index *weight_index,
+                                           struct residency residency, uint64_t room)
 {
-    struct totals totals = inventory_totals(inventory);
-    struct host_pool pool = {.slabs = pinned_affordable(totals.slabs, residency.streamed, room)};
-    if (residency.cache < totals.bundles)
-        pool.bundles = pinned_affordable(totals.bundles, totals.bundles, room - ledger_cost(pool.slabs));
-    if (ledger_cost(pool.slabs) + ledger_cost(pool.bundles) + ledger_cost(mirror_bytes(inventory)) <= room)
-        pool.tables = mirror_bytes(inventory);
+    struct weight_totals totals = weight_index_totals(weight_index);
+    struct host_residency pool = {.slabs = pinned_affordable(totals.slabs, residency.streamed, room)};
+    if (residency.cache < totals.experts)
+        pool.experts = pinned_affordable(totals.experts, totals.experts, room - ledger_cost(pool.slabs));
+    if (ledger_cost(pool.slabs) + ledger_cost(pool.experts) +
+            ledger_cost(embedding_cache_bytes(weight_index)) <=
+        room)
+        pool.tables = embedding_cache_bytes(weight_index);
     return pool;
 }
 
-static void end_trip(struct relay *relay, struct trip *trip)
+static void end_trip(struct host_cache *host, struct trip *trip)
 {
     bool failed = trip->read.failure;
     if (trip->area == AREA_TRANSIT)
-        relay->free_slots |= 1U << trip->number;
-    if (trip->area == AREA_BUNDLES && --relay->bundles.entries[trip->number].pins == 0 && failed)
-        cache_evict(&relay->bundles, trip->number);
-    if (trip->arrival) {
+        host->free_slots |= 1U << trip->number;
+    if (trip->area == AREA_EXPERTS && --host->experts.entries[trip->number].pins == 0 && failed)
+        expert_cache_evict(&host->experts, trip->number);
+    if (trip->completion) {
         if (failed)
-            *trip->arrival =
-                (struct arrival){trip->arrival->pending, trip->read.failure, trip->read.failed_file};
-        trip->arrival->pending--;
-        relay->source.in_flight--;
+            *trip->completion =
+                (struct io_completion){trip->completion->pending, trip->read.failure, trip->read.failed_file};
+        trip->completion->pending--;
+        host->source.in_flight--;
     }
-    trip->next = relay->unused;
-    relay->unused = trip;
+    trip->next = host->unused;
+    host->unused = trip;
 }
 
-static void await_copy(struct relay *relay, struct trip *trip)
+static void await_copy(struct host_cache *host, struct trip *trip)
 {
-    trip->copied = relay->link->mark(relay->link);
+    trip->copied = host->copies->mark(host->copies);
     trip->next = NULL;
-    *relay->last_copying = trip;
-    relay->last_copying = &trip->next;
+    *host->last_copying = trip;
+    host->last_copying = &trip->next;
 }
 
-static void send_on(struct relay *relay, struct trip *trip)
+static void send_on(struct host_cache *host, struct trip *trip)
 {
     if (trip->area == AREA_SLABS)
-        relay->slabs[trip->number].loaded = true;
-    pinned_send(&relay->areas[trip->area], trip->to, trip->offset, trip->bytes);
-    await_copy(relay, trip);
+        host->slabs[trip->number].loaded = true;
+    pinned_send(&host->areas[trip->area], trip->to, trip->offset, trip->bytes);
+    await_copy(host, trip);
 }
 
 /* Returns whether any trip has ended. */
-static bool advance(struct relay *relay)
+static bool advance(struct host_cache *host)
 {
-    struct trip *unused = relay->unused;
-    if (relay->reading)
-        relay->disk->poll(relay->disk);
-    for (struct trip **link = &relay->reading, *trip; (trip = *link);)
+    struct trip *unused = host->unused;
+    if (host->reading)
+        host->disk->poll(host->disk);
+    for (struct trip **link = &host->reading, *trip; (trip = *link);)
         if (trip->read.pending) {
             link = &trip->next;
         } else {
             *link = trip->next;
-            (trip->read.failure ? end_trip : send_on)(relay, trip);
+            (trip->read.failure ? end_trip : send_on)(host, trip);
         }
-    for (struct trip *trip; (trip = relay->copying) && relay->link->passed(relay->link, trip->copied);) {
-        if (!(relay->copying = trip->next))
-            relay->last_copying = &relay->copying;
-        end_trip(relay, trip);
+    for (struct trip *trip; (trip = host->copying) && host->copies->passed(host->copies, trip->copied);) {
+        if (!(host->copying = trip->next))
+            host->last_copying = &host->copying;
+        end_trip(host, trip);
     }
-    return relay->unused != unused;
+    return host->unused != unused;
 }
 
 /* Copies are too short to sleep through. */
-static void wait_for_trip(struct relay *relay)
+static void wait_for_trip(struct host_cache *host)
 {
     double start = os_seconds();
-    while (!advance(relay))
-        if (!relay->copying)
-            relay->disk->wait(relay->disk);
-    relay->source.seconds_waited += os_seconds() - start;
+    while (!advance(host))
+        if (!host->copying)
+            host->disk->wait(host->disk);
+    host->source.seconds_waited += os_seconds() - start;
 }
 
-static void settle(struct relay *relay)
+static void settle(struct host_cache *host)
 {
-    while (relay->reading || relay->copying)
-        wait_for_trip(relay);
+    while (host->reading || host->copying)
+        wait_for_trip(host);
 }
 
-static struct trip *new_trip(struct relay *relay, uint64_t bytes)
+static struct trip *new_trip(struct host_cache *host, uint64_t bytes)
 {
-    while (!relay->unused)
-        wait_for_trip(relay);
-    struct trip *trip = relay->unused;
-    relay->unused = trip->next;
+    while (!host->unused)
+        wait_for_trip(host);
+    struct trip *trip = host->unused;
+    host->unused = trip->next;
     *trip = (struct trip){.bytes = bytes};
     return trip;
 }
 
-static bool place_bundle(struct relay *relay, struct trip *trip, uint32_t bundle)
+static bool place_expert(struct host_cache *host, struct trip *trip, uint32_t expert)
 {
-    if (!cache_has(&relay->bundles, bundle) && !cache_place(&relay->bundles, bundle, trip->bytes))
+    if (!expert_cache_has(&host->experts, expert) && !expert_cache_place(&host->experts, expert, trip->bytes))
         return false;
-    relay->bundles.entries[bundle].pins++;
-    trip->area = AREA_BUNDLES;
-    trip->number = bundle;
-    trip->offset = relay->bundles.entries[bundle].offset;
+    host->experts.entries[expert].pins++;
+    trip->area = AREA_EXPERTS;
+    trip->number = expert;
+    trip->offset = host->experts.entries[expert].offset;
     return true;
 }
 
 /* Returns whether the item is there already. */
-static bool find_place(struct relay *relay, struct trip *trip, struct item item)
+static bool find_place(struct host_cache *host, struct trip *trip, struct io_item item)
 {
     if (item.kind == ITEM_SLAB &&
-        relay->slabs[item.number].offset + trip->bytes <= relay->areas[AREA_SLABS].size) {
+        host->slabs[item.number].offset + trip->bytes <= host->areas[AREA_SLABS].size) {
         trip->area = AREA_SLABS;
         trip->number = item.number;
-        trip->offset = relay->slabs[item.number].offset;
-        return relay->slabs[item.number].loaded;
+        trip->offset = host->slabs[item.number].offset;
+        return host->slabs[item.number].loaded;
     }
-    if (item.kind == ITEM_BUNDLE) {
-        bool present = cache_has(&relay->bundles, item.number);
-        if (place_bundle(relay, trip, item.number))
+    if (item.kind == ITEM_EXPERT) {
+        bool present = expert_cache_has(&host->experts, item.number);
+        if (place_expert(host, trip, item.number))
             return present;
     }
-    while (!relay->free_slots)
-        wait_for_trip(relay);
-    trip->number = (uint32_t)__builtin_ctz(relay->free_slots);
-    trip->offset = trip->number * relay->slot_bytes;
-    relay->free_slots &= relay->free_slots - 1;
+    while (!host->free_slots)
+        wait_for_trip(host);
+    trip->number = (uint32_t)__builtin_ctz(host->free_slots);
+    trip->offset = trip->number * host->slot_bytes;
+    host->free_slots &= host->free_slots - 1;
     return false;
 }
 
-static void start_item(struct source *source, struct item item, buffer *to, struct arrival *arrival)
+static void start_item(struct source *source, struct io_item item, buffer *to,
+                       struct io_completion *completion)
 {
-    struct relay *relay = (struct relay *)source;
-    struct trip *trip = new_trip(relay, ranges_span(item.ranges, item.count));
+    struct host_cache *host = (struct host_cache *)source;
+    struct trip *trip = new_trip(host, ranges_span(item.ranges, item.count));
     trip->to = to;
-    trip->arrival = arrival;
-    arrival->pending++;
+    trip->completion = completion;
+    completion->pending++;
     source->in_flight++;
     source->bytes_requested += trip->bytes;
-    if (item.kind == ITEM_SNIPPET && mirror_send(&relay->mirror, item, to)) {
+    if (item.kind == ITEM_EMBEDDING_ROW && embedding_cache_send(&host->embeddings, item, to)) {
         trip->area = AREA_MIRROR;
-        await_copy(relay, trip);
+        await_copy(host, trip);
         return;
     }
-    if (find_place(relay, trip, item)) {
-        send_on(relay, trip);
+    if (find_place(host, trip, item)) {
+        send_on(host, trip);
         return;
     }
-    source_start_item(relay->disk, item,
-                      cpu_buffer(pinned_at(&relay->areas[trip->area], trip->offset, trip->bytes)),
+    source_start_item(host->disk, item,
+                      cpu_buffer(pinned_at(&host->areas[trip->area], trip->offset, trip->bytes)),
                       &trip->read);
     trip->next = NULL;
-    struct trip **end = &relay->reading;
+    struct trip **end = &host->reading;
     while (*end)
         end = &(*end)->next;
     *end = trip;
 }
 
 /* Copies run in order, so this one is done before the newcomer is written over its source. */
-static void take_back(struct source *source, uint32_t bundle, const buffer *from)
+static void take_back(struct source *source, uint32_t expert, const buffer *from)
 {
-    struct relay *relay = (struct relay *)source;
-    if (cache_has(&relay->bundles, bundle))
+    struct host_cache *host = (struct host_cache *)source;
+    if (expert_cache_has(&host->experts, expert))
         return;
-    struct trip *trip = new_trip(relay, bundle_span(&relay->inventory->bundles.items[bundle]));
-    if (place_bundle(relay, trip, bundle)) {
-        pinned_retrieve(&relay->areas[AREA_BUNDLES], trip->offset, from, trip->bytes);
-        await_copy(relay, trip);
+    struct trip *trip = new_trip(host, expert_span(&host->weight_index->experts.items[expert]));
+    if (place_expert(host, trip, expert)) {
+        pinned_retrieve(&host->areas[AREA_EXPERTS], trip->offset, from, trip->bytes);
+        await_copy(host, trip);
     } else {
-        trip->next = relay->unused;
-        relay->unused = trip;
+        trip->next = host->unused;
+        host->unused = trip;
     }
 }
 
 static void poll_trips(struct source *source)
 {
-    advance((struct relay *)source);
+    advance((struct host_cache *)source);
 }
 
 static void wait_for_arrival(struct source *source)
 {
     for (uint32_t before = source->in_flight; source->in_flight == before;)
-        wait_for_trip((struct relay *)source);
+        wait_for_trip((struct host_cache *)source);
 }
 
-static void explain(struct source *source, const struct arrival *failed, sl_error *error)
+static void explain(struct source *source, const struct io_completion *failed, sl_error *error)
 {
-    struct source *disk = ((struct relay *)source)->disk;
+    struct source *disk = ((struct host_cache *)source)->disk;
     disk->explain(disk, failed, error);
 }
 
-static uint64_t pool_cost(struct host_pool pool)
+static uint64_t pool_cost(struct host_residency pool)
 {
-    return ledger_cost(pool.slabs) + ledger_cost(pool.bundles) + ledger_cost(pool.tables);
+    return ledger_cost(pool.slabs) + ledger_cost(pool.experts) + ledger_cost(pool.tables);
 }
 
-static struct host_pool pool_of(const struct relay *relay)
+static struct host_residency pool_of(const struct host_cache *host)
 {
-    return (struct host_pool){relay->areas[AREA_SLABS].size, relay->areas[AREA_BUNDLES].size,
-                              relay->mirror.memory.size};
+    return (struct host_residency){host->areas[AREA_SLABS].size, host->areas[AREA_EXPERTS].size,
+                                   host->embeddings.memory.size};
 }
 
-static void resize(struct relay *relay, struct host_pool pool)
+static void resize(struct host_cache *host, struct host_residency pool)
 {
-    struct host_pool before = pool_of(relay);
-    if (pool.slabs < before.slabs || pool.bundles < before.bundles || pool.tables < before.tables)
-        settle(relay);
-    for (size_t i = 0; pool.slabs < before.slabs && i < relay->inventory->slabs.count; i++)
-        relay->slabs[i].loaded &=
-            relay->slabs[i].offset + slab_span(&relay->inventory->slabs.items[i]) <= pool.slabs;
-    mirror_resize(&relay->mirror, pool.tables);
-    cache_resize(&relay->bundles, pool.bundles);
-    pinned_resize(&relay->areas[AREA_BUNDLES], pool.bundles);
-    pinned_resize(&relay->areas[AREA_SLABS], pool.slabs);
+    struct host_residency before = pool_of(host);
+    if (pool.slabs < before.slabs || pool.experts < before.experts || pool.tables < before.tables)
+        settle(host);
+    for (size_t i = 0; pool.slabs < before.slabs && i < host->weight_index->slabs.count; i++)
+        host->slabs[i].loaded &=
+            host->slabs[i].offset + slab_span(&host->weight_index->slabs.items[i]) <= pool.slabs;
+    embedding_cache_resize(&host->embeddings, pool.tables);
+    expert_cache_resize(&host->experts, pool.experts);
+    pinned_resize(&host->areas[AREA_EXPERTS], pool.experts);
+    pinned_resize(&host->areas[AREA_SLABS], pool.slabs);
 }
 
 /* The store's share changes with every prefill, so nothing is given up that there is still room for. */
-void relay_follow(struct source *source, struct residency residency)
+void host_cache_follow(struct source *source, struct residency residency)
 {
-    struct relay *relay = (struct relay *)source;
-    struct host_pool now = pool_of(relay);
+    struct host_cache *host = (struct host_cache *)source;
+    struct host_residency now = pool_of(host);
     residency.streamed = MAX(residency.streamed, now.slabs);
-    residency.cache = now.bundles ? 0 : residency.cache;
-    resize(relay, relay_share(relay->inventory, residency, pool_cost(now) + ledger_room(relay->ledger)));
+    residency.cache = now.experts ? 0 : residency.cache;
+    resize(host,
+           host_cache_residency(host->weight_index, residency, pool_cost(now) + ledger_room(host->ledger)));
 }
 
 static void reclaim(void *context, uint64_t bytes)
 {
-    struct relay *relay = context;
-    struct host_pool now = pool_of(relay);
-    struct residency needs = {.streamed = now.slabs, .cache = now.bundles ? 0 : UINT64_MAX};
+    struct host_cache *host = context;
+    struct host_residency now = pool_of(host);
+    struct residency needs = {.streamed = now.slabs, .cache = now.experts ? 0 : UINT64_MAX};
     if (bytes <= pool_cost(now))
-        resize(relay, relay_share(relay->inventory, needs, pool_cost(now) - bytes));
+        resize(host, host_cache_residency(host->weight_index, needs, pool_cost(now) - bytes));
 }
 
 static void close_relay(struct source *source)
 {
-    struct relay *relay = (struct relay *)source;
-    settle(relay);
-    if (relay->ledger->reclaim_context == relay)
-        relay->ledger->reclaim = NULL;
+    struct host_cache *host = (struct host_cache *)source;
+    settle(host);
+    if (host->ledger->reclaim_context == host)
+        host->ledger->reclaim = NULL;
     for (size_t area = 0; area < AREAS; area++)
-        pinned_free(&relay->areas[area]);
-    ledger_credit(relay->ledger, heap_bytes(relay->inventory));
-    mirror_free(&relay->mirror);
-    cache_free(&relay->bundles);
-    free(relay->slabs);
-    free(relay);
+        pinned_free(&host->areas[area]);
+    ledger_credit(host->ledger, heap_bytes(host->weight_index));
+    embedding_cache_free(&host->embeddings);
+    expert_cache_free(&host->experts);
+    free(host->slabs);
+    free(host);
 }
 
-static bool prepare(struct relay *relay, sl_error *error)
+static bool prepare(struct host_cache *host, sl_error *error)
 {
-    const struct inventory *inventory = relay->inventory;
-    struct totals totals = inventory_totals(inventory);
-    struct transit transit = transit_for(inventory);
-    const uint64_t most[AREAS] = {transit.slots * transit.slot_bytes, totals.slabs, totals.bundles};
+    const struct weight_index *weight_index = host->weight_index;
+    struct weight_totals totals = weight_index_totals(weight_index);
+    struct transit transit = transit_for(weight_index);
+    const uint64_t most[AREAS] = {transit.slots * transit.slot_bytes, totals.slabs, totals.experts};
     for (size_t area = 0; area < AREAS; area++)
-        if (!pinned_init(&relay->areas[area], most[area], relay->link, relay->ledger, error))
+        if (!pinned_init(&host->areas[area], most[area], host->copies, host->ledger, error))
             return false;
-    pinned_resize(&relay->areas[AREA_TRANSIT], transit.bytes);
-    relay->slot_bytes = transit.slot_bytes;
-    relay->free_slots = UINT32_MAX >> (32 - transit.slots);
+    pinned_resize(&host->areas[AREA_TRANSIT], transit.bytes);
+    host->slot_bytes = transit.slot_bytes;
+    host->free_slots = UINT32_MAX >> (32 - transit.slots);
 
-    relay->slabs = allocate(inventory->slabs.count, sizeof *relay->slabs, error);
+    host->slabs = allocate(weight_index->slabs.count, sizeof *host->slabs, error);
     uint64_t offset = totals.slabs;
-    for (uint32_t rank = 0, state = 0; relay->slabs && rank < inventory->slabs.count; rank++) {
-        uint32_t slab = inventory_keep_order(inventory, &state);
-        relay->slabs[slab].offset = offset -= slab_span(&inventory->slabs.items[slab]);
+    for (uint32_t rank = 0, state = 0; host->slabs && rank < weight_index->slabs.count; rank++) {
+        uint32_t slab = weight_index_keep_order(weight_index, &state);
+        host->slabs[slab].offset = offset -= slab_span(&weight_index->slabs.items[slab]);
     }
-    return relay->slabs &&
-           mirror_init(&relay->mirror, inventory, relay->disk, relay->link, relay->ledger, error) &&
-           cache_init(&relay->bundles, inventory->group_size, inventory_groups(inventory), error);
+    return host->slabs &&
+           embedding_cache_init(&host->embeddings, weight_index, host->disk, host->copies, host->ledger,
+                                error) &&
+           expert_cache_init(&host->experts, weight_index->group_size, weight_index_groups(weight_index),
+                             error);
 }
 
-struct source *relay_open(const struct inventory *inventory, struct source *disk, struct link *link,
-                          const struct cache *above, struct ledger *ledger, sl_error *error)
+struct source *host_cache_open(const struct weight_index *weight_index, struct source *disk,
+                               struct copy_queue *copies, const struct expert_cache *above,
+                               struct ledger *ledger, sl_error *error)
 {
-    struct relay *relay = allocate(1, sizeof *relay, error);
-    if (!relay || !ledger_charge(ledger, relay_bytes(inventory), error)) {
-        free(relay);
+    struct host_cache *host = allocate(1, sizeof *host, error);
+    if (!host || !ledger_charge(ledger, host_cache_bytes(weight_index), error)) {
+        free(host);
         return NULL;
     }
     /* The slots charge for themselves, now that there is room. */
-    ledger_credit(ledger, relay_bytes(inventory) - heap_bytes(inventory));
-    relay->source = (struct source){disk->name,          .start_item = start_item, .take_back = take_back,
-                                    .poll = poll_trips,  .wait = wait_for_arrival, .explain = explain,
-                                    .close = close_relay};
-    relay->inventory = inventory;
-    relay->disk = disk;
-    relay->link = link;
-    relay->ledger = ledger;
-    relay->last_copying = &relay->copying;
-    for (struct trip *trip = relay->trips; trip < relay->trips + TRIP_LIMIT; relay->unused = trip++)
-        trip->next = relay->unused;
-    if (!prepare(relay, error)) {
-        close_relay(&relay->source);
+    ledger_credit(ledger, host_cache_bytes(weight_index) - heap_bytes(weight_index));
+    host->source = (struct source){disk->name,          .start_item = start_item, .take_back = take_back,
+                                   .poll = poll_trips,  .wait = wait_for_arrival, .explain = explain,
+                                   .close = close_relay};
+    host->weight_index = weight_index;
+    host->disk = disk;
+    host->copies = copies;
+    host->ledger = ledger;
+    host->last_copying = &host->copying;
+    for (struct trip *trip = host->trips; trip < host->trips + TRIP_LIMIT; host->unused = trip++)
+        trip->next = host->unused;
+    if (!prepare(host, error)) {
+        close_relay(&host->source);
         return NULL;
     }
-    relay->bundles.above = above;
-    if (!inventory->resident) {
+    host->experts.above = above;
+    if (!weight_index->resident) {
         ledger->reclaim = reclaim;
-        ledger->reclaim_context = relay;
+        ledger->reclaim_context = host;
     }
-    return &relay->source;
+    return &host->source;
 }

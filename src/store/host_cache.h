@@ -11,17 +11,19 @@
 #include "store/weight_index.h"
 
 /* All the arguments must outlive it, and it does not close `disk`. `above` is the store's cache. */
-struct source *relay_open(const struct inventory *inventory, struct source *disk, struct link *link,
-                          const struct cache *above, struct ledger *ledger, sl_error *error);
+struct source *host_cache_open(const struct weight_index *weight_index, struct source *disk,
+                               struct copy_queue *copies, const struct expert_cache *above,
+                               struct ledger *ledger, sl_error *error);
 
 /* Grows to hold what a store that is shared out like this does not. */
-void relay_follow(struct source *source, struct residency residency);
+void host_cache_follow(struct source *source, struct residency residency);
 
 /* What opening charges to the ledger. */
-uint64_t relay_bytes(const struct inventory *inventory);
+uint64_t host_cache_bytes(const struct weight_index *weight_index);
 
 /* What it keeps beside such a store, given `room` in the ledger. */
-struct host_pool {
-    uint64_t slabs, bundles, tables;
+struct host_residency {
+    uint64_t slabs, experts, tables;
 };
-struct host_pool relay_share(const struct inventory *inventory, struct residency residency, uint64_t room);
+struct host_residency host_cache_residency(const struct weight_index *weight_index,
+                                           struct residency residency, uint64_t room);

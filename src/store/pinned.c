@@ -7,11 +7,11 @@ static uint64_t step_for(uint64_t most)
     return round_up(divide_up(MAX(most, 1), PINNED_STEPS), EXTENT);
 }
 
-bool pinned_init(struct pinned *pinned, uint64_t most, struct link *link, struct ledger *ledger,
+bool pinned_init(struct pinned *pinned, uint64_t most, struct copy_queue *copies, struct ledger *ledger,
                  sl_error *error)
 {
     *pinned =
-        (struct pinned){link, ledger, .step = step_for(most), .reserved = round_up(most, step_for(most))};
+        (struct pinned){copies, ledger, .step = step_for(most), .reserved = round_up(most, step_for(most))};
     pinned->memory = most ? os_map(pinned->reserved) : NULL;
     return pinned->memory || !most || FAIL_MEMORY(error);
 }
@@ -35,7 +35,7 @@ void pinned_resize(struct pinned *pinned, uint64_t size)
     /* Copies would go on finding the old pages of memory that is discarded while pinned. */
     for (uint64_t at = size; at < pinned->size; at += pinned->step) {
         if (pinned->ready[at / pinned->step])
-            pinned->link->unpin(pinned->link, pinned->memory + at);
+            pinned->copies->unpin(pinned->copies, pinned->memory + at);
         pinned->ready[at / pinned->step] = false;
     }
     if (size < pinned->size)
@@ -49,7 +49,7 @@ uint8_t *pinned_at(struct pinned *pinned, uint64_t offset, uint64_t bytes)
     for (uint64_t step = offset / pinned->step; step * pinned->step < offset + bytes; step++)
         if (!pinned->ready[step]) {
             os_populate(pinned->memory + step * pinned->step, pinned->step);
-            pinned->link->pin(pinned->link, pinned->memory + step * pinned->step, pinned->step);
+            pinned->copies->pin(pinned->copies, pinned->memory + step * pinned->step, pinned->step);
             pinned->ready[step] = true;
         }
     return pinned->memory + offset;
@@ -66,7 +66,7 @@ void pinned_send(struct pinned *pinned, buffer *to, uint64_t offset, uint64_t by
     const uint8_t *from = pinned_at(pinned, offset, bytes);
     for (uint64_t done = 0, length; done < bytes; done += length) {
         length = within_step(pinned, offset + done, bytes - done);
-        pinned->link->send(pinned->link, buffer_at(to, done), from + done, length);
+        pinned->copies->send(pinned->copies, buffer_at(to, done), from + done, length);
     }
 }
 
@@ -75,6 +75,6 @@ void pinned_retrieve(struct pinned *pinned, uint64_t offset, const buffer *from,
     uint8_t *to = pinned_at(pinned, offset, bytes);
     for (uint64_t done = 0, length; done < bytes; done += length) {
         length = within_step(pinned, offset + done, bytes - done);
-        pinned->link->retrieve(pinned->link, to + done, buffer_at(from, done), length);
+        pinned->copies->retrieve(pinned->copies, to + done, buffer_at(from, done), length);
     }
 }

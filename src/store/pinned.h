@@ -7,7 +7,7 @@
 enum { PINNED_STEPS = 1024 };
 
 struct pinned {
-    struct link *link;
+    struct copy_queue *copies;
     struct ledger *ledger;
     uint8_t *memory;
     uint64_t step, reserved, size;
@@ -15,7 +15,7 @@ struct pinned {
 };
 
 /* It starts empty, and can grow to hold `most` bytes. */
-bool pinned_init(struct pinned *pinned, uint64_t most, struct link *link, struct ledger *ledger,
+bool pinned_init(struct pinned *pinned, uint64_t most, struct copy_queue *copies, struct ledger *ledger,
                  sl_error *error);
 void pinned_free(struct pinned *pinned);
 

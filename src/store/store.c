@@ -7,7 +7,7 @@
 #include <stdlib.h>
 
 struct store {
-    const struct inventory *inventory;
+    const struct weight_index *weight_index;
     struct source *source, *disk, *relay; /* the first is the last, unless that is NULL */
     struct device *device;
     struct ledger *ledger;
@@ -15,19 +15,19 @@ struct store {
     buffer *memory;
     uint64_t smallest, largest, reserved, size;
     struct residency residency;
-    struct sweep sweep;
-    struct fetch fetch;
+    struct dense_stream dense;
+    struct expert_loader loader;
 
     /* Running averages over passes, and the readings at the start of this one. */
     double hit_share, waiting_share;
-    struct fetch_counts counts_before;
+    struct expert_counts counts_before;
     double seconds_before, waited_before;
 };
 
-uint64_t store_heap_bytes(const struct inventory *inventory)
+uint64_t store_heap_bytes(const struct weight_index *weight_index)
 {
-    return inventory->slabs.capacity * (sizeof(struct slab) + sizeof(struct slab_home)) +
-           inventory->bundles.capacity * (sizeof(struct bundle) + FETCH_BYTES_A_BUNDLE);
+    return weight_index->slabs.capacity * (sizeof(struct slab) + sizeof(struct slab_home)) +
+           weight_index->experts.capacity * (sizeof(struct expert_ranges) + LOADER_BYTES_PER_EXPERT);
 }
 
 uint64_t store_affordable(uint64_t room)
@@ -44,13 +44,14 @@ static void finish_reads(struct store *store)
 /* Any growth must be committed, and the ledger must have room for it. */
 static void resize(struct store *store, uint64_t size)
 {
-    struct residency now = inventory_share(store->inventory, size);
-    fetch_settle(&store->fetch);
+    struct residency now = weight_index_residency(store->weight_index, size);
+    loader_drain(&store->loader);
     if (now.kept_slabs != store->residency.kept_slabs || now.ring_slots != store->residency.ring_slots) {
         finish_reads(store);
-        sweep_resize(&store->sweep, now);
+        dense_stream_resize(&store->dense, now);
     }
-    fetch_resize(&store->fetch, buffer_at(store->memory, now.snippets + now.kept + now.ring), now.cache);
+    loader_resize(&store->loader, buffer_at(store->memory, now.embedding_rows + now.kept + now.ring),
+                  now.cache);
     if (size < store->size)
         store->device->discard(store->device, buffer_at(store->memory, size), store->size - size);
     store->ledger->used = store->ledger->used - ledger_cost(store->size) + ledger_cost(size);
@@ -81,9 +82,9 @@ void store_begin_pass(struct store *store)
     uint64_t size = MIN(store->size + store_affordable(ledger_room(store->ledger)), store->largest);
     if (size > store->size)
         grow(store, size);
-    if (store->relay && !store->inventory->resident)
-        relay_follow(store->relay, store->residency);
-    store->counts_before = store->fetch.counts;
+    if (store->relay && !store->weight_index->resident)
+        host_cache_follow(store->relay, store->residency);
+    store->counts_before = store->loader.counts;
     store->seconds_before = os_seconds();
     store->waited_before = store->disk->seconds_waited;
 }
@@ -96,26 +97,26 @@ static void blend(double *average, double part, double whole)
 
 void store_end_pass(struct store *store)
 {
-    struct fetch_counts now = store->fetch.counts, before = store->counts_before;
+    struct expert_counts now = store->loader.counts, before = store->counts_before;
     blend(&store->hit_share, (double)(now.hits - before.hits), (double)(now.uses - before.uses));
     blend(&store->waiting_share, store->disk->seconds_waited - store->waited_before,
           os_seconds() - store->seconds_before);
     store_return(store);
-    fetch_settle(&store->fetch);
+    loader_drain(&store->loader);
 }
 
 static bool prepare(struct store *store, struct ledger *host, sl_error *error)
 {
     struct device *device = store->device;
-    if (device->link) {
-        store->relay =
-            relay_open(store->inventory, store->source, device->link, &store->fetch.cache, host, error);
+    if (device->copies) {
+        store->relay = host_cache_open(store->weight_index, store->source, device->copies,
+                                       &store->loader.cache, host, error);
         if (!store->relay)
             return false;
         store->source = store->relay;
     }
-    store->smallest = inventory_smallest(store->inventory);
-    store->largest = MIN(inventory_largest(store->inventory), round_up(store->ledger->budget, EXTENT));
+    store->smallest = weight_index_smallest(store->weight_index);
+    store->largest = MIN(weight_index_largest(store->weight_index), round_up(store->ledger->budget, EXTENT));
     if (!ledger_charge(store->ledger, ledger_cost(store->smallest), error))
         return false;
     store->reserved = store->largest;
@@ -125,25 +126,25 @@ static bool prepare(struct store *store, struct ledger *host, sl_error *error)
         return false;
     }
     store->size = store->smallest;
-    uint64_t snippets = inventory_share(store->inventory, store->size).snippets;
-    return sweep_init(&store->sweep, store->inventory, store->source, store->device,
-                      buffer_at(store->memory, snippets), error) &&
-           fetch_init(&store->fetch, store->inventory, store->source, store->device, error);
+    uint64_t embedding_rows = weight_index_residency(store->weight_index, store->size).embedding_rows;
+    return dense_stream_init(&store->dense, store->weight_index, store->source, store->device,
+                             buffer_at(store->memory, embedding_rows), error) &&
+           loader_init(&store->loader, store->weight_index, store->source, store->device, error);
 }
 
-struct store *store_open(const struct inventory *inventory, struct source *source, struct device *device,
-                         struct ledger *host, sl_error *error)
+struct store *store_open(const struct weight_index *weight_index, struct source *source,
+                         struct device *device, struct ledger *host, sl_error *error)
 {
     struct store *store = allocate(1, sizeof *store, error);
     if (!store)
         return NULL;
-    *store = (struct store){inventory, source, source, .device = device, .ledger = device->ledger};
+    *store = (struct store){weight_index, source, source, .device = device, .ledger = device->ledger};
     if (!prepare(store, host, error)) {
         store_close(store);
         return NULL;
     }
     resize(store, store->size);
-    if (!inventory->resident) {
+    if (!weight_index->resident) {
         store->ledger->reclaim = reclaim;
         store->ledger->reclaim_context = store;
     }
@@ -157,15 +158,15 @@ void store_close(struct store *store)
     finish_reads(store);
     if (store->relay)
         store->relay->close(store->relay);
-    if (!store->inventory->resident)
+    if (!store->weight_index->resident)
         store->ledger->reclaim = NULL;
     ledger_credit(store->ledger, ledger_cost(store->size));
     if (store->size)
         store->device->discard(store->device, store->memory, store->size);
     if (store->memory)
         store->device->unreserve(store->device, store->memory, store->reserved);
-    fetch_free(&store->fetch);
-    sweep_free(&store->sweep);
+    loader_free(&store->loader);
+    dense_stream_free(&store->dense);
     free(store);
 }
 
@@ -180,10 +181,10 @@ static struct slab_data locate(const struct slab *slab, const buffer *place)
 bool store_take(struct store *store, uint32_t slab, bool wait, struct slab_data *data, sl_error *error)
 {
     if (wait)
-        fetch_advance(&store->fetch);
+        loader_advance(&store->loader);
     const buffer *place;
-    bool ok = sweep_take(&store->sweep, slab, wait, &place, error);
-    *data = locate(&store->inventory->slabs.items[slab], place);
+    bool ok = dense_stream_take(&store->dense, slab, wait, &place, error);
+    *data = locate(&store->weight_index->slabs.items[slab], place);
     return ok;
 }
 
@@ -192,63 +193,65 @@ void store_return(struct store *store)
     /* Kept slabs are never written over, and a device that works in the background keeps its bundles until it
      * has to be waited for anyway. */
     if (!store->relay)
-        fetch_recycle(&store->fetch);
-    if (!store->sweep.lent)
+        loader_recycle(&store->loader);
+    if (!store->dense.lent)
         return;
     device_finish(store->device);
-    sweep_recycle(&store->sweep);
+    dense_stream_recycle(&store->dense);
 }
 
 struct slab_data store_peek(const struct store *store, uint32_t slab)
 {
-    return locate(&store->inventory->slabs.items[slab], sweep_peek(&store->sweep, slab));
+    return locate(&store->weight_index->slabs.items[slab], dense_stream_peek(&store->dense, slab));
 }
 
-void store_choose(struct store *store, uint32_t group, const uint32_t *choices, uint32_t steps, uint32_t each)
+void store_request_experts(struct store *store, uint32_t group, const uint32_t *choices, uint32_t steps,
+                           uint32_t each)
 {
-    fetch_choose(&store->fetch, group, choices, steps, each);
+    loader_request(&store->loader, group, choices, steps, each);
 }
 
-bool store_collect(struct store *store, struct delivery *out, uint32_t *count, sl_error *error)
+bool store_collect(struct store *store, struct loaded_expert *out, uint32_t *count, sl_error *error)
 {
-    return fetch_collect(&store->fetch, out, count, error);
+    return loader_collect(&store->loader, out, count, error);
 }
 
-void store_hint(struct store *store, uint32_t group, const uint32_t *choices, uint32_t count,
-                enum certainty certainty)
+void store_prefetch(struct store *store, uint32_t group, const uint32_t *choices, uint32_t count,
+                    enum prefetch_level level)
 {
-    fetch_hint(&store->fetch, group, choices, count, certainty);
+    loader_prefetch(&store->loader, group, choices, count, level);
 }
 
 /* Hints cost a few percent in arithmetic, which rare misses do not repay; and wrong ones cost reads, which a
  * disk that is never idle does not have to spare. For a GPU each costs a round trip, which only a disk
  * repays. */
-enum certainty store_hints_wanted(const struct store *store)
+enum prefetch_level store_prefetch_level(const struct store *store)
 {
     if (store->residency.streamed || store->hit_share > 0.97)
-        return HINTS_NONE;
+        return PREFETCH_NONE;
     if (store->relay)
-        return store->waiting_share > 0.3 ? HINTS_LIKELY : HINTS_NONE;
-    return store->waiting_share > 0.67 || store->hit_share > 0.93 ? HINTS_SURE : HINTS_LIKELY;
+        return store->waiting_share > 0.3 ? PREFETCH_LIKELY : PREFETCH_NONE;
+    return store->waiting_share > 0.67 || store->hit_share > 0.93 ? PREFETCH_SURE : PREFETCH_LIKELY;
 }
 
-bool store_read_snippets(struct store *store, const struct slab *slabs, uint32_t count,
-                         struct slab_data *data, sl_error *error)
+bool store_read_embedding_rows(struct store *store, const struct slab *slabs, uint32_t count,
+                               struct slab_data *data, sl_error *error)
 {
     device_finish(store->device);
-    struct arrival arrival = {0};
+    struct io_completion completion = {0};
     for (uint32_t i = 0; i < count; i++) {
-        buffer *place = buffer_at(store->memory, store->residency.snippets / SNIPPET_BATCH * i);
-        source_start_item(store->source, (struct item){slabs[i].ranges, SLAB_RANGES, ITEM_SNIPPET, 0}, place,
-                          &arrival);
+        buffer *place = buffer_at(store->memory, store->residency.embedding_rows / EMBEDDING_BATCH * i);
+        source_start_item(store->source,
+                          (struct io_item){slabs[i].ranges, SLAB_RANGES, ITEM_EMBEDDING_ROW, 0}, place,
+                          &completion);
         data[i] = locate(&slabs[i], place);
     }
-    return source_await(store->source, &arrival, error);
+    return source_await(store->source, &completion, error);
 }
 
-struct fetch_counts store_counts(const struct store *store)
+struct expert_counts store_counts(const struct store *store)
 {
-    return store->fetch.counts;
+    return store->loader.counts;
 }
 
 double store_seconds_waited(const struct store *store)
@@ -258,5 +261,5 @@ double store_seconds_waited(const struct store *store)
 
 struct store_view store_view(const struct store *store)
 {
-    return (struct store_view){store->residency, &store->fetch.cache};
+    return (struct store_view){store->residency, &store->loader.cache};
 }

@@ -11,12 +11,12 @@
 struct store;
 
 /* All the arguments must outlive the store. `host` is the host's ledger. */
-struct store *store_open(const struct inventory *inventory, struct source *source, struct device *device,
-                         struct ledger *host, sl_error *error);
+struct store *store_open(const struct weight_index *weight_index, struct source *source,
+                         struct device *device, struct ledger *host, sl_error *error);
 void store_close(struct store *store);
 
 /* The heap that the inventory and a store for it hold. */
-uint64_t store_heap_bytes(const struct inventory *inventory);
+uint64_t store_heap_bytes(const struct weight_index *weight_index);
 
 /* The whole extents that `room` in the ledger pays for. */
 uint64_t store_affordable(uint64_t room);
@@ -40,25 +40,25 @@ void store_return(struct store *store);
 struct slab_data store_peek(const struct store *store, uint32_t slab);
 
 /* Asks for a group's bundles: `steps` rounds, oldest first, of `each` choices. */
-void store_choose(struct store *store, uint32_t group, const uint32_t *choices, uint32_t steps,
-                  uint32_t each);
+void store_request_experts(struct store *store, uint32_t group, const uint32_t *choices, uint32_t steps,
+                           uint32_t each);
 
-/* Lends up to DELIVERY_LIMIT of the chosen bundles, in any order, waiting if none has arrived. A count of
+/* Lends up to COLLECT_LIMIT of the chosen bundles, in any order, waiting if none has arrived. A count of
  * zero means that all were delivered. Return the last ones first. */
-bool store_collect(struct store *store, struct delivery *out, uint32_t *count, sl_error *error);
+bool store_collect(struct store *store, struct loaded_expert *out, uint32_t *count, sl_error *error);
 
 /* Names bundles that the next group will probably choose, best first, in place of any named before. */
-void store_hint(struct store *store, uint32_t group, const uint32_t *choices, uint32_t count,
-                enum certainty certainty);
+void store_prefetch(struct store *store, uint32_t group, const uint32_t *choices, uint32_t count,
+                    enum prefetch_level level);
 
 /* The least certain hints that pay, going by the last few passes. */
-enum certainty store_hints_wanted(const struct store *store);
+enum prefetch_level store_prefetch_level(const struct store *store);
 
-/* Reads up to SNIPPET_BATCH short slabs. They stay until the next call. */
-bool store_read_snippets(struct store *store, const struct slab *slabs, uint32_t count,
-                         struct slab_data *data, sl_error *error);
+/* Reads up to EMBEDDING_BATCH short slabs. They stay until the next call. */
+bool store_read_embedding_rows(struct store *store, const struct slab *slabs, uint32_t count,
+                               struct slab_data *data, sl_error *error);
 
-struct fetch_counts store_counts(const struct store *store);
+struct expert_counts store_counts(const struct store *store);
 
 /* For the disk or the link, in all. */
 double store_seconds_waited(const struct store *store);
@@ -66,7 +66,7 @@ double store_seconds_waited(const struct store *store);
 /* What is where, until the next pass or charge. */
 struct store_view {
     struct residency residency;
-    const struct cache *cache;
+    const struct expert_cache *cache;
 };
 
 struct store_view store_view(const struct store *store);

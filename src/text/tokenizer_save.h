@@ -6,7 +6,7 @@
 
 /* Pads the tokens to the model's `vocabulary`, or drops added ones that lie beyond it. `named` is an object
  * of spellings under names such as "pad_token". What GGUF has no way to say is refused by name. */
-bool tokenizer_save(const struct tokenizer *tokenizer, uint32_t vocabulary, const json_object *named,
+bool tokenizer_save(const struct tokenizer *tokenizer, uint32_t vocab_size, const json_object *named,
                     struct gguf_writer *writer, sl_error *error);
 
 /* Metaspace spares text that starts with a space, and maybe text after an added token, the mark that

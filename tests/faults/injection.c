@@ -147,7 +147,7 @@ WRAP(pread64, ssize_t, (int fd, void *to, size_t bytes, off_t offset))
 }
 
 /* io_uring's answers come through memory, so this is the first call that sees them. */
-WRAP(read_advance, bool, (struct read * read, int64_t result))
+WRAP(read_advance, bool, (struct io_read * read, int64_t result))
 {
     int64_t told = strikes(FAULT_READ) || strikes(FAULT_SIGNAL) ? -errno
                    : result > 1 && strikes(FAULT_SHORT)         ? result / 2

@@ -201,7 +201,7 @@ static void run_engine(struct trial *t, size_t first, size_t end)
     const struct model *model = rig.engine->model;
     struct residency residency = store_view(model->store).residency;
     assert_true(!t->streams || residency.streamed ||
-                residency.cache < inventory_bundle_bytes(&model->blueprint->inventory));
+                residency.cache < weight_index_expert_bytes(&model->layout->weight_index));
     assert_true(!t->options.engine.kv_budget || model->spill || first);
     /* A fault that failed nothing may still have left something wrong behind. */
     if (fault_heal())
@@ -253,10 +253,10 @@ static void experts_by_threads(void **state)
                (struct rig_options){.engine = {.budget = MIB / 2, .threads = 2, .io = "threads"}});
 }
 
-static void a_recurrence_with_a_sibling_and_a_shelf(void **state)
+static void a_recurrence_with_a_draft_model_and_a_shelf(void **state)
 {
     struct stable *stable = *state;
-    try_engine(stable, (struct tiny_recipe){.kind = TINY_RECURRENT}, RIG_SIBLING,
+    try_engine(stable, (struct tiny_recipe){.kind = TINY_RECURRENT}, RIG_DRAFT_MODEL,
                (struct rig_options){{.budget = 8 * MIB, .io = "uring"}, .shelf = stable->shelf});
 }
 
@@ -277,7 +277,7 @@ static void experts_that_spill_through_the_page_cache_with_a_head(void **state)
 /* Costs and speeds are kept like this. A save that goes wrong leaves the earlier one. */
 static void save_a_memo(struct trial *t)
 {
-    struct memo memo = {"costs", "TEST", 1, sizeof(uint64_t[KIB]), 0};
+    struct cache_file spec = {"costs", "TEST", 1, sizeof(uint64_t[KIB]), 0};
     uint64_t saved[KIB], loaded[KIB];
     bool first = !t->expected.items;
     for (size_t i = 0; i < KIB; i++)
@@ -285,9 +285,9 @@ static void save_a_memo(struct trial *t)
     /* Before the save, for what a kill has left, and after it. */
     for (int turn = first; turn < 2; turn++) {
         if (turn)
-            memo_save(memo, saved);
-        assert_true(memo_load(memo, loaded) ||
-                    (faults[t->fault].cause && fault_heal() && memo_load(memo, loaded)));
+            cache_file_save(spec, saved);
+        assert_true(cache_file_load(spec, loaded) ||
+                    (faults[t->fault].cause && fault_heal() && cache_file_load(spec, loaded)));
         expect(t, loaded, sizeof loaded);
     }
 }
@@ -475,7 +475,7 @@ int main(int count, char **arguments)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_teardown(dense_weights_by_uring, disarm),
         cmocka_unit_test_teardown(experts_by_threads, disarm),
-        cmocka_unit_test_teardown(a_recurrence_with_a_sibling_and_a_shelf, disarm),
+        cmocka_unit_test_teardown(a_recurrence_with_a_draft_model_and_a_shelf, disarm),
         cmocka_unit_test_teardown(windows_that_spill_with_a_head_and_a_shelf, disarm),
         cmocka_unit_test_teardown(experts_that_spill_through_the_page_cache_with_a_head, disarm),
         cmocka_unit_test_teardown(memos, disarm),

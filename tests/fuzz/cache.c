@@ -64,23 +64,24 @@ static bool same_bytes(const void *a, const void *b, size_t size)
 
 static bool try_costs(const json_object *input, const char *folder)
 {
-    struct lessons saved, loaded;
-    lessons_init(&saved);
-    curve_init(&saved.costs->target, (struct shape){0.1, 0.1, 0.2, 0.05});
+    struct spec_stats saved, loaded;
+    spec_stats_init(&saved);
+    curve_init(&saved.costs->target, (struct latency_prior){0.1, 0.1, 0.2, 0.05});
     set_values(input, &saved, sizeof saved);
-    lessons_save(&saved, KEY);
+    spec_stats_save(&saved, KEY);
     damage(input, folder);
-    if (!lessons_load(&loaded, KEY))
+    if (!spec_stats_load(&loaded, KEY))
         return false;
     REQUIRE(same_bytes(&saved, &loaded, sizeof saved));
     double seconds[CURVE_ROW_LIMIT + 1];
-    curve_observe(&loaded.costs->target, (struct timing){5, 0.3, 0.1});
+    curve_observe(&loaded.costs->target, (struct pass_timing){5, 0.3, 0.1});
     curve_predict(&loaded.costs->target, 1, seconds);
-    odds_learn(&loaded.greedy.odds, (struct cue[ORIGINS]){{.given = true}, {.given = true}}, true);
+    acceptance_learn(&loaded.greedy.acceptance_model,
+                     (struct draft_features[ORIGINS]){{.given = true}, {.given = true}}, true);
     return true;
 }
 
-static bool try_speeds(const json_object *input, const char *folder, const struct blueprint *blueprint)
+static bool try_speeds(const json_object *input, const char *folder, const struct model_layout *layout)
 {
     sl_engine_options options = {sizeof options, .threads = 1};
     struct sl_speeds saved = {{[DTYPE_F32] = {1e-9, 1e-10}}, {[2] = {1e-9, 1e-10}}, .disk = {1e9, 1e9, 1, 0}},
@@ -93,11 +94,11 @@ static bool try_speeds(const json_object *input, const char *folder, const struc
     REQUIRE(same_bytes(&saved, &loaded, sizeof saved));
     sl_error error = {0};
     sl_plan plan = {.tokens = 100, .prefill_chunk = 32};
-    return explained(prediction_make(blueprint, &plan, &loaded, 0, &(sl_prediction){0}, &error), &error);
+    return explained(prediction_make(layout, &plan, &loaded, 0, &(sl_prediction){0}, &error), &error);
 }
 
 /* "pages": [[earlier page, depth, tokens, token, kind], ...]. A page is filled with its token. */
-static void write_pages(const json_object *rows, struct shelf *shelf, struct model *model)
+static void write_pages(const json_object *rows, struct prefix_disk *disk, struct model *model)
 {
     struct page_id ids[PAGE_LIMIT + 1] = {0};
     for (size_t i = 0; i < MIN(json_length(rows), PAGE_LIMIT); i++) {
@@ -107,34 +108,34 @@ static void write_pages(const json_object *rows, struct shelf *shelf, struct mod
                                    {(sl_token)number(rows, i, 3)}};
         unsigned kind = number(rows, i, 4) % PAGE_KINDS;
         ids[i + 1] = page_label_id(&label);
-        if (!page_bytes(model->blueprint, kind))
+        if (!page_bytes(model->layout, kind))
             continue;
         sl_error error;
         struct page *page = page_create(model, kind, &error);
         REQUIRE(page);
-        memset(page->data, *label.tokens, page_bytes(model->blueprint, kind));
-        REQUIRE(shelf->write(shelf, &label, page, i, &error));
+        memset(page->data, *label.tokens, page_bytes(model->layout, kind));
+        REQUIRE(disk->write(disk, &label, page, i, &error));
         page_release(model, page);
     }
 }
 
-static size_t read_pages(struct trie *trie, const struct trie_node *parent)
+static size_t read_pages(struct prefix_tree *tree, const struct prefix_node *parent)
 {
     size_t read = 0;
-    for (const struct trie_node *node = parent->first_child; node; node = node->next_sibling) {
-        REQUIRE(trie_start(node) == trie_start(parent) + parent->label.count);
+    for (const struct prefix_node *node = parent->first_child; node; node = node->next_sibling) {
+        REQUIRE(prefix_tree_start(node) == prefix_tree_start(parent) + parent->label.count);
         for (unsigned kind = 0; kind < PAGE_KINDS; kind++) {
             sl_error error = {0};
-            struct page *page = node->shelved[kind] ? page_create(trie->model, kind, &error) : NULL;
-            if (page && explained(trie->shelf->read(trie->shelf, &node->label, page, &error), &error)) {
+            struct page *page = node->on_disk[kind] ? page_create(tree->model, kind, &error) : NULL;
+            if (page && explained(tree->disk->read(tree->disk, &node->label, page, &error), &error)) {
                 const uint8_t *bytes = (const uint8_t *)page->data;
                 REQUIRE(*bytes == (uint8_t)*node->label.tokens &&
-                        same_bytes(bytes, bytes + 1, page_bytes(trie->model->blueprint, kind) - 1));
+                        same_bytes(bytes, bytes + 1, page_bytes(tree->model->layout, kind) - 1));
                 read++;
             }
-            page_release(trie->model, page);
+            page_release(tree->model, page);
         }
-        read += read_pages(trie, node);
+        read += read_pages(tree, node);
     }
     return read;
 }
@@ -142,21 +143,21 @@ static size_t read_pages(struct trie *trie, const struct trie_node *parent)
 static bool try_pages(const json_object *input, const char *folder, struct model *model)
 {
     sl_error error;
-    struct trie *trie = allocate(1, sizeof *trie, &error);
-    REQUIRE(trie);
-    trie->model = model;
-    trie->shelf = shelf_folder_open(folder, MIB, KEY, model, &error);
-    assert_ok(trie->shelf, &error);
-    write_pages(json_member(input, "pages"), trie->shelf, model);
+    struct prefix_tree *tree = allocate(1, sizeof *tree, &error);
+    REQUIRE(tree);
+    tree->model = model;
+    tree->disk = prefix_disk_folder_open(folder, MIB, KEY, model, &error);
+    assert_ok(tree->disk, &error);
+    write_pages(json_member(input, "pages"), tree->disk, model);
     damage(input, folder);
-    trie_load(trie);
-    size_t read = read_pages(trie, &trie->root);
-    trie->shelf->close(trie->shelf);
-    free(trie);
+    prefix_tree_load(tree);
+    size_t read = read_pages(tree, &tree->root);
+    tree->disk->close(tree->disk);
+    free(tree);
     return read > 0;
 }
 
-bool fuzz_cache(struct json_span text)
+bool fuzz_cache(struct text_span text)
 {
     static struct tiny_model *tiny;
     if (!tiny)
@@ -171,7 +172,7 @@ bool fuzz_cache(struct json_span text)
         path_make_parents(folder, 0700);
         ok = strcmp(kind, "costs") == 0 ? try_costs(input, folder)
              : strcmp(kind, "speeds") == 0
-                 ? try_speeds(input, folder, tiny->blueprint)
+                 ? try_speeds(input, folder, tiny->layout)
                  : strcmp(kind, "pages") == 0 && try_pages(input, folder, tiny->model);
         free(folder);
     }

@@ -38,7 +38,7 @@ const sl_model *chat_model(size_t index)
     char *files =
         string_format(&error, "tokenizer.json\n%s\fchat_template.jinja\n%s", tokenizer, templates[index]);
     REQUIRE(files);
-    models[index] = sl_model_open(unpack((struct json_span){files, files + strlen(files)}), NULL, &error);
+    models[index] = sl_model_open(unpack((struct text_span){files, files + strlen(files)}), NULL, &error);
     REQUIRE(models[index]);
     free(files);
     return models[index];

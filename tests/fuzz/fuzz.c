@@ -25,15 +25,15 @@ bool explained(bool ok, const sl_error *error)
     return ok;
 }
 
-struct json_span take_until(struct json_span *input, char end)
+struct text_span take_until(struct text_span *input, char end)
 {
     const char *found = memchr(input->start, end, span_length(*input));
-    struct json_span taken = {input->start, found ? found : input->end};
+    struct text_span taken = {input->start, found ? found : input->end};
     input->start = found ? found + 1 : input->end;
     return taken;
 }
 
-json_object *object_of(struct json_span text)
+json_object *object_of(struct text_span text)
 {
     return json_parse_object(text.start, span_length(text), "the input", &(sl_error){0});
 }

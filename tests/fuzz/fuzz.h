@@ -8,19 +8,19 @@
 struct target {
     const char *name; /* also of its folder of seeds */
     /* Aborts if a promise is broken. Returns whether the input was taken, and not refused. */
-    bool (*run)(struct json_span input);
+    bool (*run)(struct text_span input);
 };
 
 /* Ends with a zeroed one. */
 extern const struct target targets[];
 
-bool fuzz_cache(struct json_span input);
-bool fuzz_go_template(struct json_span input);
-bool fuzz_jinja(struct json_span input);
-bool fuzz_model(struct json_span input);
-bool fuzz_request(struct json_span input);
-bool fuzz_tokenizer(struct json_span input);
-bool fuzz_reply(struct json_span input);
+bool fuzz_cache(struct text_span input);
+bool fuzz_go_template(struct text_span input);
+bool fuzz_jinja(struct text_span input);
+bool fuzz_model(struct text_span input);
+bool fuzz_request(struct text_span input);
+bool fuzz_tokenizer(struct text_span input);
+bool fuzz_reply(struct text_span input);
 
 #define REQUIRE(condition) ((condition) ? (void)0 : fuzz_fail(__FILE__, __LINE__, #condition))
 _Noreturn void fuzz_fail(const char *file, int line, const char *condition);
@@ -29,17 +29,17 @@ _Noreturn void fuzz_fail(const char *file, int line, const char *condition);
 bool explained(bool ok, const sl_error *error);
 
 /* Passes the text up to the next `end`, or all of it, and returns that. */
-struct json_span take_until(struct json_span *input, char end);
+struct text_span take_until(struct text_span *input, char end);
 
 /* NULL unless the text is a JSON object. */
-json_object *object_of(struct json_span text);
+json_object *object_of(struct text_span text);
 
 /* An empty folder in TMPDIR, which is emptied again by the next call and removed at exit. */
 const char *fresh_folder(void);
 
 /* Writes each section as a file in that folder, under the name on its first line. Returns the folder, or its
  * file "m.gguf" if there is one. The result lasts until the next call. */
-const char *unpack(struct json_span input);
+const char *unpack(struct text_span input);
 
 /* Models with no weights, whose templates differ in their habits. Call it before `unpack`. */
 enum { CHAT_MODELS = 5 };

@@ -8,7 +8,7 @@
 
 enum { STEP_LIMIT = 50 * 1000 };
 
-bool fuzz_go_template(struct json_span input)
+bool fuzz_go_template(struct text_span input)
 {
     static json_object *variables;
     if (!variables)

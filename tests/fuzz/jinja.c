@@ -14,14 +14,14 @@ static const char usual_variables[] =
     "'Al', 'age': 25, 'at': {'city': 'Rome'}, 'pet': 'cat'}], 'tree': [{'v': 1, 'kids': [{'v': 2}]}], "
     "'bounds': [18446744073709551615, -9223372036854775808, 1e300]}";
 
-bool fuzz_jinja(struct json_span input)
+bool fuzz_jinja(struct text_span input)
 {
     static json_object *usual;
     if (!usual) {
         usual = json_tokener_parse(usual_variables);
         REQUIRE(jinja_literal(json_member(usual, "s")) && jinja_literal(json_member(usual, "people")));
     }
-    struct json_span source = take_until(&input, '\f');
+    struct text_span source = take_until(&input, '\f');
     struct jinja_job job = {source.start, span_length(source), object_of(input), usual,
                             .step_limit = STEP_LIMIT};
     struct jinja_output output;

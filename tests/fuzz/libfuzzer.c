@@ -15,7 +15,7 @@ int LLVMFuzzerTestOneInput(const char *bytes, size_t size)
     while (name && target->name && strcmp(target->name, name) != 0)
         target++;
     REQUIRE(name && target->name);
-    target->run((struct json_span){bytes, bytes + size});
+    target->run((struct text_span){bytes, bytes + size});
     return 0;
 }
 

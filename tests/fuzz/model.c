@@ -70,7 +70,7 @@ static bool plan(const sl_model *model, const sl_model *head, bool runs)
     return ok;
 }
 
-bool fuzz_model(struct json_span input)
+bool fuzz_model(struct text_span input)
 {
     sl_model model = *chat_model(0), head = {0};
     const char *path = unpack(input);

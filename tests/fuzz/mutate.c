@@ -44,7 +44,7 @@ static const char *end_of_value(const char *at, const char *end)
 }
 
 /* One that follows a colon, a comma, an opening or a space, unless there is none near. */
-static struct json_span pick_value(struct json_span text, uint64_t *seed)
+static struct text_span pick_value(struct text_span text, uint64_t *seed)
 {
     const char *at = text.start + draw(seed, span_length(text)), *stops = draw(seed, 2) ? ":" : ":,[({ =";
     for (const char *c = at; c + 1 < text.end && c < at + 64; c++)
@@ -52,22 +52,22 @@ static struct json_span pick_value(struct json_span text, uint64_t *seed)
             at = c + 1 + (c[1] == ' ' && c + 2 < text.end);
             break;
         }
-    return (struct json_span){at, end_of_value(at, text.end)};
+    return (struct text_span){at, end_of_value(at, text.end)};
 }
 
 /* With its key's value, if it is a key, and the comma after it. */
-static struct json_span whole_member(struct json_span value, const char *end)
+static struct text_span whole_member(struct text_span value, const char *end)
 {
     while (value.end < end && !strchr("}])", *value.end) && value.end[-1] != ',')
         value.end = end_of_value(value.end, end);
     return value;
 }
 
-static struct json_span pick_odd_value(uint64_t *seed)
+static struct text_span pick_odd_value(uint64_t *seed)
 {
-    struct json_span all = {odd_values, odd_values + strlen(odd_values)}, picked = all;
+    struct text_span all = {odd_values, odd_values + strlen(odd_values)}, picked = all;
     for (uint64_t count = 1; all.start < all.end; count++) {
-        struct json_span value = take_until(&all, ' ');
+        struct text_span value = take_until(&all, ' ');
         picked = draw(seed, count) ? picked : value;
     }
     return picked;
@@ -78,11 +78,11 @@ size_t mutate(char *bytes, size_t size, size_t capacity, uint64_t seed)
     char *copy = size ? malloc(size) : NULL, byte = (char)draw(&seed, 256);
     if (!copy)
         return size;
-    struct json_span text = {memcpy(copy, bytes, size), copy + size}, old = pick_value(text, &seed), new;
+    struct text_span text = {memcpy(copy, bytes, size), copy + size}, old = pick_value(text, &seed), new;
     switch (draw(&seed, 8)) {
-    case 0: old = whole_member(old, text.end), new = (struct json_span){copy, copy}; break;
+    case 0: old = whole_member(old, text.end), new = (struct text_span){copy, copy}; break;
     case 1: new = whole_member(pick_value(text, &seed), text.end), old.end = old.start; break;
-    case 2: new = (struct json_span){&byte, &byte + 1}, old.end = old.start + 1; break;
+    case 2: new = (struct text_span){&byte, &byte + 1}, old.end = old.start + 1; break;
     case 3:
     case 4: new = pick_value(text, &seed); break;
     default: new = pick_odd_value(&seed);

@@ -16,16 +16,16 @@ static void check_same(struct string pieces, const struct string *whole)
     free(pieces.items);
 }
 
-bool fuzz_reply(struct json_span input)
+bool fuzz_reply(struct text_span input)
 {
     static const char *const stops[] = {"END", "\n\n", "a\na"};
     static json_object *tools;
     if (!tools)
         tools = json_tokener_parse(tools_text);
-    struct json_span line = take_until(&input, '\n');
+    struct text_span line = take_until(&input, '\n');
     char *options = strndup(line.start, span_length(line));
     REQUIRE(options && tools);
-    struct parser start = {syntax_find(options),
+    struct parser start = {tool_format_find(options),
                            strstr(options, "toolless") ? NULL : tools,
                            strstr(options, "once") != NULL,
                            strstr(options, "thinking") ? PARSE_REASONING : PARSE_START,
@@ -33,7 +33,7 @@ bool fuzz_reply(struct json_span input)
                            .stop_count = strstr(options, "stops") ? 3 : 0};
     bool cut = strstr(options, "cut") != NULL;
     /* The first line of the reply is then the client's. */
-    if (start.syntax && strstr(options, "continued")) {
+    if (start.format && strstr(options, "continued")) {
         line = take_until(&input, '\n');
         start.input = (struct string){(char *)line.start, .count = span_length(line)};
         start.dictated = start.input.count;

@@ -9,12 +9,12 @@
 
 #include <stdlib.h>
 
-static bool make_prompt(const struct ask *ask, const sl_model *model)
+static bool make_prompt(const struct api_request *req, const sl_model *model)
 {
     struct tokens prompt = {0};
-    struct parser parser = {.one_call = ask->one_call};
+    struct parser parser = {.one_call = req->one_call};
     sl_error error = {0};
-    bool ok = explained(chat_prompt(model->chat, &ask->conversation, &prompt, &parser, &error), &error);
+    bool ok = explained(chat_prompt(model->chat, &req->conversation, &prompt, &parser, &error), &error);
     REQUIRE(!ok || parser_finish(&parser, false, &error));
     parser_free(&parser);
     free(prompt.items);
@@ -33,25 +33,25 @@ static void check_calls(const struct conversation *conversation)
         }
 }
 
-static bool read_as(const struct dialect *dialect, json_object *body)
+static bool read_as(const struct protocol *protocol, json_object *body)
 {
     sl_error error = {0};
-    struct journal journal = {.lock = PTHREAD_MUTEX_INITIALIZER};
-    struct ask ask = {{.error = &error}, body, &journal, .request = SL_REQUEST_INIT, .rivals = -1};
-    dialect->read(&ask);
-    bool read = explained(!ask.fields.failed, &error), taken = read && ask.raw_prompt;
-    for (size_t i = 0; read && ask.conversation.messages.count && i < CHAT_MODELS; i++)
-        taken |= make_prompt(&ask, chat_model(i));
+    struct server_log log = {.lock = PTHREAD_MUTEX_INITIALIZER};
+    struct api_request req = {{.error = &error}, body, &log, .params = SL_REQUEST_INIT, .top_logprobs = -1};
+    protocol->read(&req);
+    bool read = explained(!req.fields.failed, &error), taken = read && req.raw_prompt;
+    for (size_t i = 0; read && req.conversation.messages.count && i < CHAT_MODELS; i++)
+        taken |= make_prompt(&req, chat_model(i));
     if (read)
-        check_calls(&ask.conversation);
-    ask_free(&ask);
+        check_calls(&req.conversation);
+    api_request_free(&req);
     return taken;
 }
 
-bool fuzz_request(struct json_span input)
+bool fuzz_request(struct text_span input)
 {
-    static const struct dialect *const dialects[] = {&chat_dialect, &responses_dialect, &messages_dialect,
-                                                     &completions_dialect};
+    static const struct protocol *const dialects[] = {&openai_chat_protocol, &openai_responses_protocol,
+                                                      &anthropic_protocol, &openai_completions_protocol};
     sl_error error = {0};
     struct string text = {0};
     REQUIRE(string_append(&text, input.start, span_length(input), &error));

@@ -20,7 +20,7 @@ static bool run(const struct target *target, const char *bytes, size_t size)
 {
     char *copy = malloc(size + !size);
     REQUIRE(copy);
-    bool taken = target->run((struct json_span){memcpy(copy, bytes, size), copy + size});
+    bool taken = target->run((struct text_span){memcpy(copy, bytes, size), copy + size});
     free(copy);
     return taken;
 }

@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-static void encode(const struct tokenizer *tokenizer, struct json_span text, size_t literal_start)
+static void encode(const struct tokenizer *tokenizer, struct text_span text, size_t literal_start)
 {
     struct text_range literal = {literal_start, span_length(text)};
     struct marked_text marked = {text.start, span_length(text), &literal, literal.start < literal.end};
@@ -33,9 +33,9 @@ static void save(const struct tokenizer *tokenizer)
     free(writer.header.items);
 }
 
-bool fuzz_tokenizer(struct json_span input)
+bool fuzz_tokenizer(struct text_span input)
 {
-    struct json_span text = take_until(&input, '\f');
+    struct text_span text = take_until(&input, '\f');
     sl_error error = {0};
     sl_model *model = sl_model_open(unpack(input), NULL, &error);
     if (!explained(model, &error))

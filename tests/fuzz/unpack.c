@@ -162,7 +162,7 @@ static uint64_t put_safetensors(struct json_writer *out, json_object *tensors)
     return end + KIB;
 }
 
-static void write_section(const char *path, struct json_span text)
+static void write_section(const char *path, struct text_span text)
 {
     bool gguf = path_ends_with(path, ".gguf"), weights = gguf || path_ends_with(path, ".safetensors");
     json_object *described = weights ? object_of(text) : NULL;
@@ -183,15 +183,15 @@ static void write_section(const char *path, struct json_span text)
     json_object_put(described);
 }
 
-const char *unpack(struct json_span input)
+const char *unpack(struct text_span input)
 {
     static char *gguf;
     const char *folder = fresh_folder();
     while (input.start < input.end) {
-        struct json_span name = take_until(&input, '\n');
+        struct text_span name = take_until(&input, '\n');
         /* Binary files are full of form feeds, so one of those takes all the rest. */
         bool binary = memchr(input.start, 0, MIN(span_length(input), 8));
-        struct json_span section = binary ? input : take_until(&input, '\f');
+        struct text_span section = binary ? input : take_until(&input, '\f');
         input.start = binary ? input.end : input.start;
         char *path =
             string_format(&(sl_error){0}, "%s%.*s", folder, (int)MIN(span_length(name), 80), name.start);

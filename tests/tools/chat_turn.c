@@ -76,21 +76,21 @@ static void print_prompt(const sl_model *model, const struct tokens *prompt)
 int main(int count, char **arguments)
 {
     sl_model *model = count == 2 ? sl_model_open(arguments[1], NULL, &error) : NULL;
-    struct journal journal = {.lock = PTHREAD_MUTEX_INITIALIZER};
-    struct ask ask = {{.error = &error}, json_object_from_fd(0), .journal = &journal};
+    struct server_log log = {.lock = PTHREAD_MUTEX_INITIALIZER};
+    struct api_request req = {{.error = &error}, json_object_from_fd(0), .log = &log};
     struct tokens prompt = {0};
     struct parser parser = {0};
     check(model != NULL);
-    chat_dialect.read(&ask);
-    check(!ask.fields.failed && chat_prompt(model->chat, &ask.conversation, &prompt, &parser, &error));
+    openai_chat_protocol.read(&req);
+    check(!req.fields.failed && chat_prompt(model->chat, &req.conversation, &prompt, &parser, &error));
     print_prompt(model, &prompt);
-    if (json_string(ask.body, "reply"))
-        print_parts(&parser, ask.body);
-    printf(",\"syntax\":\"%s\"}\n", parser.syntax->name);
+    if (json_string(req.body, "reply"))
+        print_parts(&parser, req.body);
+    printf(",\"syntax\":\"%s\"}\n", parser.format->name);
     parser_free(&parser);
     free(prompt.items);
-    ask_free(&ask);
-    json_object_put(ask.body);
+    api_request_free(&req);
+    json_object_put(req.body);
     sl_model_close(model);
     return 0;
 }

@@ -1,15 +1,15 @@
 /* chosen_experts MODEL TOKEN... runs the tokens in one pass, and prints the experts that each chose.
  *
  * The first line has the number of experts. Each further line is a layer: the tokens' choices, in order. The
- * linker sends the library's calls of store_choose here, so the library has no hook for this. */
+ * linker sends the library's calls of store_request_experts here, so the library has no hook for this. */
 #include "model/forward.h"
 #include "store/io/reader.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 
-__typeof__(store_choose) record_choices __asm__("__wrap_store_choose"), real_store_choose
-    __asm__("__real_store_choose");
+__typeof__(store_request_experts) record_choices __asm__("__wrap_store_request_experts"), real_request
+    __asm__("__real_store_request_experts");
 
 void record_choices(struct store *store, uint32_t group, const uint32_t *choices, uint32_t steps,
                     uint32_t each)
@@ -17,7 +17,7 @@ void record_choices(struct store *store, uint32_t group, const uint32_t *choices
     for (uint32_t i = 0; i < steps * each; i++)
         printf("%u ", choices[i]);
     putchar('\n');
-    real_store_choose(store, group, choices, steps, each);
+    real_request(store, group, choices, steps, each);
 }
 
 static bool run(struct model *model, char **tokens, uint32_t count, sl_error *error)
@@ -27,7 +27,7 @@ static bool run(struct model *model, char **tokens, uint32_t count, sl_error *er
     /* The last layer routes only the rows that want logits. */
     for (uint32_t i = 0; rows && i < count; i++)
         rows[i] = (struct row){sequence, (sl_token)strtol(tokens[i], NULL, 10), (int32_t)i - 1, true};
-    printf("%u\n", model->description->experts);
+    printf("%u\n", model->config->experts);
     bool ok = rows && forward(model, rows, count, NULL, error);
     free(rows);
     sequence_free(sequence);
@@ -41,11 +41,11 @@ int main(int count, char **arguments)
     sl_error error;
     struct ledger ledger = {.budget = 64 * GIB};
     struct catalog *catalog = catalog_open(arguments[1], &error);
-    struct blueprint *blueprint = catalog ? blueprint_create(catalog, &error) : NULL;
-    struct device *device = blueprint ? cpu_open(NULL, 1, &ledger, &error) : NULL;
+    struct model_layout *layout = catalog ? layout_create(catalog, &error) : NULL;
+    struct device *device = layout ? cpu_open(NULL, 1, &ledger, &error) : NULL;
     struct source *disk =
         device ? reader_open(catalog->files, catalog->file_count, (struct reader_options){0}, &error) : NULL;
-    struct model *model = disk ? model_open(blueprint, disk, device, &ledger, &error) : NULL;
+    struct model *model = disk ? model_open(layout, disk, device, &ledger, &error) : NULL;
     if (!model || !run(model, arguments + 2, (uint32_t)count - 2, &error)) {
         fprintf(stderr, "%s\n", error.message);
         exit(1);
@@ -53,7 +53,7 @@ int main(int count, char **arguments)
     model_close(model);
     disk->close(disk);
     device->close(device);
-    blueprint_free(blueprint);
+    layout_free(layout);
     catalog_close(catalog);
     return 0;
 }

@@ -9,10 +9,10 @@ int main(int argc, char **argv)
     for (enum dtype type = 0; argc == 2 && type < DTYPE_COUNT; type++) {
         if (strcmp(argv[1], dtypes[type].name) != 0)
             continue;
-        uint8_t block[CHUNK];
-        float values[CHUNK];
+        uint8_t block[SUPER_BLOCK];
+        float values[SUPER_BLOCK];
         while (fread(block, dtypes[type].block_bytes, 1, stdin)) {
-            reference_decode(values, type, block, dtypes[type].block_length);
+            reference_dequantize(values, type, block, dtypes[type].block_length);
             fwrite(values, sizeof *values, dtypes[type].block_length, stdout);
         }
         return 0;

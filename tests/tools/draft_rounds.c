@@ -27,13 +27,13 @@ static void require(bool ok)
     exit(1);
 }
 
-static uint32_t write_logits(void *context, const struct draft *d, guess_id id, const float *logits,
-                             uint32_t vocabulary, struct option *options, uint32_t wanted)
+static uint32_t write_logits(void *context, const struct draft *d, node_id id, const float *logits,
+                             uint32_t vocab_size, struct scored_token *options, uint32_t wanted)
 {
     (void)context, (void)options, (void)wanted;
-    const int32_t label[] = {(int32_t)d->length - 1, d->guesses[id].depth, d->guesses[id].token};
+    const int32_t label[] = {(int32_t)d->length - 1, d->nodes[id].depth, d->nodes[id].token};
     fwrite(label, sizeof label, 1, stdout);
-    fwrite(logits, sizeof *logits, vocabulary, stdout);
+    fwrite(logits, sizeof *logits, vocab_size, stdout);
     return 0;
 }
 
@@ -54,19 +54,19 @@ static void play_round(struct sequence *sequence, struct drafter *drafter, uint3
 {
     draft_begin(&draft, text, sequence->length + 1, DEPTH);
     require(drafter->wake(drafter, &draft, &error) &&
-            drafter->propose(drafter, &draft, &(guess_id){ROOT}, 1, &error));
+            drafter->propose(drafter, &draft, &(node_id){ROOT}, 1, &error));
     struct row rows[1 + 2 * DEPTH] = {{sequence, text[sequence->length], COMMITTED, true}};
     for (uint32_t depth = 1; depth <= DEPTH; depth++) {
-        guess_id parent = (guess_id)(2 * depth - 2), ids[2];
+        node_id parent = (node_id)(2 * depth - 2), ids[2];
         for (uint32_t right = 0; right < 2; right++) {
             sl_token token =
-                (text[sequence->length + depth] + !right) % (sl_token)sequence->model->blueprint->vocabulary;
-            ids[right] = draft_offer(&draft, parent, token, ORIGIN_LOOKUP, (struct cue){0});
+                (text[sequence->length + depth] + !right) % (sl_token)sequence->model->layout->vocab_size;
+            ids[right] = draft_offer(&draft, parent, token, ORIGIN_NGRAM, (struct draft_features){0});
             rows[ids[right]] = (struct row){sequence, token, parent, true};
         }
         require(drafter->propose(drafter, &draft, ids, 2, &error));
     }
-    guess_id last = (guess_id)(2 * MIN(accepted, DEPTH));
+    node_id last = (node_id)(2 * MIN(accepted, DEPTH));
     require(forward(sequence->model, rows, COUNT_OF(rows), NULL, &error) &&
             drafter->accept(drafter, &draft, last, &error) && sequence_commit(sequence, last, &error));
 }
@@ -83,10 +83,10 @@ int main(int count, char **arguments)
     struct catalog *files = catalog_open(arguments[1], &error);
     struct catalog *head_files = built_in ? NULL : catalog_open(arguments[2], &error);
     require(files && (built_in || head_files));
-    struct blueprint *blueprint = blueprint_create(files, &error);
-    require(blueprint);
+    struct model_layout *layout = layout_create(files, &error);
+    require(layout);
     struct head_options options = {(uint32_t)strtoul(arguments[3], NULL, 10), strtof(arguments[4], NULL)};
-    struct head_design *design = head_design(head_files, blueprint, options, &error);
+    struct head_design *design = head_design(head_files, layout, options, &error);
     require(design);
 
     struct ledger ledger = {.budget = 64 * GIB};
@@ -94,15 +94,15 @@ int main(int count, char **arguments)
     struct device *device = cpu_open(NULL, 1, &ledger, &error);
     struct source *disk = reader_open(files->files, files->file_count, (struct reader_options){0}, &error);
     require(device && disk);
-    struct model *model = model_open(blueprint, disk, device, &ledger, &error);
+    struct model *model = model_open(layout, disk, device, &ledger, &error);
     require(model);
     struct sequence *sequence = sequence_create(model, 1 + 2 * DEPTH, &error);
     struct drafter *drafter =
-        head_open(design, (struct premises){device, &ledger, .bytes_read = &bytes_read}, &error);
+        head_open(design, (struct drafter_env){device, &ledger, .bytes_read = &bytes_read}, &error);
     require(sequence && drafter);
 
-    struct client client = {sequence, .rank = write_logits};
-    drafter->begin(drafter, &client);
+    struct draft_request request = {sequence, .rank = write_logits};
+    drafter->begin(drafter, &request);
     read_prompt(sequence, (uint32_t)strtoul(arguments[5], NULL, 10));
     for (int i = 6; i < count; i++)
         play_round(sequence, drafter, (uint32_t)strtoul(arguments[i], NULL, 10));
@@ -113,7 +113,7 @@ int main(int count, char **arguments)
     disk->close(disk);
     device->close(device);
     head_design_free(design);
-    blueprint_free(blueprint);
+    layout_free(layout);
     catalog_close(head_files);
     catalog_close(files);
     return ledger.used != 0;

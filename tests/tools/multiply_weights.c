@@ -22,11 +22,11 @@ static bool multiply(struct device *device, enum dtype type, uint32_t rows, uint
         fread(cpu_memory(weights), weight_bytes, 1, stdin) && fread(cpu_memory(input), input_bytes, 1, stdin);
     if (ok) {
         struct operand operand = {{input, count, columns, columns}, workspace, 0};
-        device->multiply(device,
-                         &(struct product){{type, weights, rows, .columns = columns},
-                                           &operand,
-                                           .output = {output, count, rows, rows}},
-                         1);
+        device->matmul(device,
+                       &(struct matmul){{type, weights, rows, .columns = columns},
+                                        &operand,
+                                        .output = {output, count, rows, rows}},
+                       1);
         ok = fwrite(cpu_memory(output), output_bytes, 1, stdout);
     }
     device->release(device, workspace, bytes);

@@ -9,17 +9,17 @@
 
 enum { EACH_LIMIT = 64 };
 
-static unsigned take_turn(struct cache *cache, uint32_t layer, uint64_t bytes, const uint32_t *choices,
+static unsigned take_turn(struct expert_cache *cache, uint32_t layer, uint64_t bytes, const uint32_t *choices,
                           uint32_t each)
 {
     uint32_t first = layer * cache->group_size;
     unsigned misses = 0;
-    cache_note(cache, layer, choices, 1, each);
+    expert_cache_note(cache, layer, choices, 1, each);
     for (uint32_t i = 0; i < each; i++)
         cache->entries[first + choices[i]].pins = 1;
     for (uint32_t i = 0; i < each; i++)
-        if (!cache_has(cache, first + choices[i])) {
-            cache_place(cache, first + choices[i], bytes);
+        if (!expert_cache_has(cache, first + choices[i])) {
+            expert_cache_place(cache, first + choices[i], bytes);
             misses++;
         }
     for (uint32_t i = 0; i < each; i++)
@@ -33,11 +33,11 @@ int main(int argc, char **argv)
         return 2;
     uint32_t experts = strtoul(argv[1], NULL, 10), layers = strtoul(argv[2], NULL, 10);
     uint32_t each = strtoul(argv[3], NULL, 10);
-    struct cache cache;
+    struct expert_cache cache;
     sl_error error;
-    if (each > EACH_LIMIT || !cache_init(&cache, experts, layers, &error))
+    if (each > EACH_LIMIT || !expert_cache_init(&cache, experts, layers, &error))
         return 1;
-    cache_resize(&cache, strtoull(argv[4], NULL, 10));
+    expert_cache_resize(&cache, strtoull(argv[4], NULL, 10));
     for (char line[1024], *rest; fgets(line, sizeof line, stdin);) {
         uint32_t layer = strtoul(line, &rest, 10), choices[EACH_LIMIT];
         uint64_t bytes = strtoull(rest, &rest, 10);
@@ -45,6 +45,6 @@ int main(int argc, char **argv)
             choices[i] = strtoul(rest, &rest, 10);
         printf("%u\n", take_turn(&cache, layer, bytes, choices, each));
     }
-    cache_free(&cache);
+    expert_cache_free(&cache);
     return 0;
 }

@@ -20,7 +20,7 @@ struct recording {
 };
 
 static struct recording recording;
-static struct timing passes[PASS_LIMIT];
+static struct pass_timing passes[PASS_LIMIT];
 static size_t pass_count;
 static double recorded_seconds[CURVE_ROW_LIMIT + 1], mean_seconds[CURVE_ROW_LIMIT + 1], now;
 static uint64_t trial_seed, draws;
@@ -77,11 +77,11 @@ static void average_passes(void)
 }
 
 /* One of the recorded passes nearest in size, scaled, so that the noise is the machine's own. */
-static struct timing draw_pass(uint32_t rows, bool awake)
+static struct pass_timing draw_pass(uint32_t rows, bool awake)
 {
     uint32_t wanted = awake ? rows : 0, distance = UINT32_MAX, seen = 0;
-    struct timing drawn = {0};
-    for (const struct timing *pass = passes; pass < passes + pass_count; pass++) {
+    struct pass_timing drawn = {0};
+    for (const struct pass_timing *pass = passes; pass < passes + pass_count; pass++) {
         uint32_t off = (uint32_t)abs((int)pass->rows - (int)wanted);
         seen = off < distance ? 0 : seen;
         distance = MIN(distance, off);
@@ -89,27 +89,28 @@ static struct timing draw_pass(uint32_t rows, bool awake)
             drawn = *pass;
     }
     double scale = mean_seconds[wanted] / recorded_seconds[drawn.rows];
-    return (struct timing){rows, drawn.seconds * scale, drawn.waited * scale};
+    return (struct pass_timing){rows, drawn.seconds * scale, drawn.waited * scale};
 }
 
 /* The true text is all zeros. Whether the drafter knows a place in it does not depend on the policy. */
-static bool propose(struct drafter *drafter, struct draft *draft, const guess_id *guesses, uint32_t count,
+static bool propose(struct drafter *drafter, struct draft *draft, const node_id *ids, uint32_t count,
                     sl_error *error)
 {
     (void)count, (void)error;
     now += recording.step_seconds +
            recording.token_seconds * (double)(draft->length - MIN(drafter->seen + 1, draft->length));
     drafter->seen = draft->length;
-    bool right = uniform(draft->length + draft->guesses[*guesses].depth) < recording.agreement;
-    draft_offer(draft, *guesses, !right, ORIGIN_MODEL, (struct cue){.level = CUE_LEVELS - 1, .log_odds = 3});
+    bool right = uniform(draft->length + draft->nodes[*ids].depth) < recording.agreement;
+    draft_offer(draft, *ids, !right, ORIGIN_MODEL,
+                (struct draft_features){.level = FEATURE_LEVELS - 1, .log_odds = 3});
     return true;
 }
 
-static bool accept_path(struct drafter *drafter, const struct draft *draft, guess_id last, sl_error *error)
+static bool accept_path(struct drafter *drafter, const struct draft *draft, node_id last, sl_error *error)
 {
     (void)error;
-    for (guess_id id = last; id != ROOT; id = draft->guesses[id].parent)
-        drafter->seen += draft->guesses[id].expanded;
+    for (node_id id = last; id != ROOT; id = draft->nodes[id].parent)
+        drafter->seen += draft->nodes[id].expanded;
     return true;
 }
 
@@ -125,9 +126,9 @@ static bool wake(struct drafter *drafter, const struct draft *draft, sl_error *e
     return true;
 }
 
-static void begin(struct drafter *drafter, const struct client *client)
+static void begin(struct drafter *drafter, const struct draft_request *request)
 {
-    (void)client;
+    (void)request;
     drafter->seen = 0;
 }
 
@@ -137,34 +138,34 @@ static void fall_asleep(struct drafter *drafter)
     drafter->awake = false;
 }
 
-static void run_request(struct speculator *s)
+static void run_request(struct spec_controller *s)
 {
     static sl_token zeros[TEXT_LIMIT];
     const struct recording *r = &recording;
     sl_plan plan = {.streamed_bytes = (uint64_t)r->streamed,
                     .expert_cache = (uint64_t)r->expert_cache,
                     .drafter = (uint64_t)r->drafter_share};
-    struct client client = {.size_limit =
-                                s->settings.pinned_size ? s->settings.pinned_size : DRAFT_DEPTH_LIMIT};
-    speculator_begin(
-        s, &client,
-        forecast_costs(&plan, (struct footprint){r->dense, r->experts, r->active_experts, r->floats > 0},
-                       (struct footprint){.dense = r->drafter_dense}),
-        false);
+    struct draft_request request = {.size_limit = s->settings.pinned_size ? s->settings.pinned_size
+                                                                          : DRAFT_DEPTH_LIMIT};
+    spec_begin(s, &request,
+               forecast_costs(&plan,
+                              (struct footprint){r->dense, r->experts, r->active_experts, r->floats > 0},
+                              (struct footprint){.dense = r->drafter_dense}),
+               false);
     sl_error error;
     for (size_t made = 1; made < (size_t)r->tokens;) {
-        speculator_propose(s, &(struct tokens){zeros, .count = (size_t)r->prompt + made}, made,
-                           (size_t)r->tokens - made, &error);
-        struct timing timing = draw_pass(s->size + 1, s->model->awake);
+        spec_propose(s, &(struct tokens){zeros, .count = (size_t)r->prompt + made}, made,
+                     (size_t)r->tokens - made, &error);
+        struct pass_timing timing = draw_pass(s->size + 1, s->model->awake);
         now += timing.seconds;
-        guess_id last = ROOT;
-        while (s->draft.guesses[last].depth < s->size && draft_child(&s->draft, last, 0) != NO_GUESS)
+        node_id last = ROOT;
+        while (s->draft.nodes[last].depth < s->size && draft_child(&s->draft, last, 0) != NO_NODE)
             last = draft_child(&s->draft, last, 0);
-        speculator_time(s, timing);
-        speculator_settle(s, last, 0, &error);
-        made += s->draft.guesses[last].depth + 1U;
+        spec_time(s, timing);
+        spec_accept(s, last, 0, &error);
+        made += s->draft.nodes[last].depth + 1U;
     }
-    speculator_end(s);
+    spec_end(s);
 }
 
 static bool read_number(double *number)
@@ -187,8 +188,8 @@ int main(int count, char **arguments)
         return 2;
     average_passes();
 
-    static struct speculator speculator;
-    static struct lessons lessons;
+    static struct spec_controller spec;
+    static struct spec_stats spec_stats;
     double total = 0;
     for (uint64_t trial = 0; trial < TRIALS; trial++) {
         struct drafter drafter = {.context = TEXT_LIMIT,
@@ -197,18 +198,18 @@ int main(int count, char **arguments)
                                   .accept = accept_path,
                                   .wake = wake,
                                   .sleep = fall_asleep};
-        struct drafting settings = {.chain = true,
-                                    .pinned_size = (uint32_t)strtol(arguments[1], NULL, 10),
-                                    .depth_limit = DRAFT_DEPTH_LIMIT};
-        speculator =
-            (struct speculator){settings, .model = &drafter, .clock = read_clock, .lessons = &lessons};
-        lessons_init(&lessons);
+        struct spec_options settings = {.chain = true,
+                                        .pinned_size = (uint32_t)strtol(arguments[1], NULL, 10),
+                                        .depth_limit = DRAFT_DEPTH_LIMIT};
+        spec = (struct spec_controller){settings, .model = &drafter, .clock = read_clock,
+                                        .spec_stats = &spec_stats};
+        spec_stats_init(&spec_stats);
         /* Each request is a process of its own, which has only the lessons from the one before. */
         for (long request = strtol(arguments[2], NULL, 10); request > 0; request--) {
             trial_seed = trial << 8 | (uint64_t)request;
             fall_asleep(&drafter);
             now = 0;
-            run_request(&speculator);
+            run_request(&spec);
         }
         total += now;
     }

@@ -60,11 +60,11 @@ static double bytes_a_second(struct bench *bench, enum dtype type)
     uint32_t rows = (uint32_t)(TURN_BYTES / row_bytes(bench, type)) / bench->inputs;
     struct operand operand = {{bench->input, bench->inputs, COLUMNS, COLUMNS}, bench->workspace, 0};
     uint64_t start = bench->turns++ * (TURN_BYTES / bench->inputs) % (POOL_BYTES - 2 * TURN_BYTES);
-    struct product product = {weights_at(bench, type, buffer_at(bench->pool, round_down(start, 64)), rows),
-                              &operand, .output = {bench->output, bench->inputs, rows, rows}};
+    struct matmul matmul = {weights_at(bench, type, buffer_at(bench->pool, round_down(start, 64)), rows),
+                            &operand, .output = {bench->output, bench->inputs, rows, rows}};
     clock_t began = clock();
-    bench->device->multiply(bench->device, &product, 1);
-    return (double)weights_bytes(product.weights) * CLOCKS_PER_SEC / (double)(clock() - began);
+    bench->device->matmul(bench->device, &matmul, 1);
+    return (double)weights_bytes(matmul.weights) * CLOCKS_PER_SEC / (double)(clock() - began);
 }
 
 static int ascending(const void *a, const void *b)
@@ -104,10 +104,10 @@ int main(int argc, char **argv)
         chosen[type] = named || argc == first || type == DTYPE_Q4_K;
         known += named;
     }
-    if (inputs < 1 || inputs > PRODUCT_INPUT_LIMIT || known != argc - first ||
+    if (inputs < 1 || inputs > MATMUL_INPUT_LIMIT || known != argc - first ||
         (group != 32 && group != 64 && group != 128)) {
         fprintf(stderr, "usage: time_products INPUTS [-g 32|64|128] [TYPE...], with 1 to %d inputs\n",
-                PRODUCT_INPUT_LIMIT);
+                MATMUL_INPUT_LIMIT);
         return 2;
     }
 

@@ -4,14 +4,14 @@
 #include "backend/device.h"
 
 struct mock_link {
-    struct link link;
+    struct copy_queue copies;
     uint64_t seed, count, done;
     int pins;
     struct {
         void *to;
         const void *from;
         uint64_t bytes;
-    } copies[1024];
+    } transfers[1024];
 };
 
 void mock_link_init(struct mock_link *mock);

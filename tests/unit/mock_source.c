@@ -5,7 +5,8 @@
 
 #include <string.h>
 
-static void start(struct source *source, struct range range, buffer *to, struct arrival *arrival)
+static void start(struct source *source, struct file_range range, buffer *to,
+                  struct io_completion *completion)
 {
     struct mock_source *mock = (struct mock_source *)source;
     assert_true(source->in_flight < COUNT_OF(mock->transfers));
@@ -13,10 +14,10 @@ static void start(struct source *source, struct range range, buffer *to, struct 
     memset(to, 0xff, range_span(range));
     mock->transfers[source->in_flight].range = range;
     mock->transfers[source->in_flight].to = cpu_memory(to);
-    mock->transfers[source->in_flight].arrival = arrival;
+    mock->transfers[source->in_flight].completion = completion;
     mock->transfers[source->in_flight++].fails = ++mock->started == mock->failing;
     source->bytes_requested += range_span(range);
-    arrival->pending++;
+    completion->pending++;
 }
 
 static void end_one(struct source *source)
@@ -24,10 +25,10 @@ static void end_one(struct source *source)
     struct mock_source *mock = (struct mock_source *)source;
     assert_int_not_equal(source->in_flight, 0);
     size_t i = random_next(&mock->seed) % MAX(source->in_flight, 1);
-    struct range range = mock->transfers[i].range;
-    mock->transfers[i].arrival->pending--;
+    struct file_range range = mock->transfers[i].range;
+    mock->transfers[i].completion->pending--;
     if (mock->transfers[i].fails)
-        mock->transfers[i].arrival->failure = 1;
+        mock->transfers[i].completion->failure = 1;
     else
         memcpy(mock->transfers[i].to + range_lead(range), mock->file + range.offset, range.bytes);
     mock->transfers[i] = mock->transfers[--source->in_flight];
@@ -39,7 +40,7 @@ static void end_some(struct source *source)
         end_one(source);
 }
 
-static void explain(struct source *source, const struct arrival *failed, sl_error *error)
+static void explain(struct source *source, const struct io_completion *failed, sl_error *error)
 {
     (void)source, (void)failed;
     error_set(error, SL_ERROR_IO, "injected");

@@ -10,9 +10,9 @@ struct mock_source {
     uint64_t file_size, seed;
     uint64_t started, failing; /* the transfer with this number, counted from one, fails */
     struct {
-        struct range range;
+        struct file_range range;
         uint8_t *to;
-        struct arrival *arrival;
+        struct io_completion *completion;
         bool fails;
     } transfers[512];
 };

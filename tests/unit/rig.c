@@ -39,7 +39,7 @@ const sl_model *stable_model(struct stable *stable, struct tiny_recipe recipe, e
         string_format(&error, "%s/%d-%d-%d", (char *)stable->folder, recipe.kind, recipe.large, drafter);
     assert_int_equal(mkdir(folder, 0700), 0);
     recipe.noise = drafter ? 0.02F : 0;
-    if (drafter > RIG_SIBLING)
+    if (drafter > RIG_DRAFT_MODEL)
         tiny_write_head(folder, drafter == RIG_EAGLE);
     else
         tiny_write(folder, recipe);
@@ -53,7 +53,7 @@ const sl_model *stable_model(struct stable *stable, struct tiny_recipe recipe, e
 
 static uint64_t host_bytes(const struct rig_options *options)
 {
-    return options->caches ? round_up(PREFIXES_BYTES, MIB) : 0;
+    return options->caches ? round_up(PREFIX_CACHE_BYTES, MIB) : 0;
 }
 
 void rig_settle(const sl_model *model, struct rig_options *options)
@@ -85,8 +85,9 @@ bool rig_open(struct rig *rig, const sl_model *model, const struct rig_options *
     struct prefix_options prefixes = {options->shelf, .disk_limit = 64 * MIB};
     sl_plan plan;
     engine->scheduler.max_batch = options->max_batch;
-    if (!budget_plan(&engine->budget, options->tokens, &plan, error) || !engine_start(engine, &plan, error) ||
-        (options->caches && !engine_cache_prefixes(engine, &plan, prefixes, error))) {
+    if (!planner_plan(&engine->planner, options->tokens, &plan, error) ||
+        !engine_start(engine, &plan, error) ||
+        (options->caches && !engine_open_prefix_cache(engine, &plan, prefixes, error))) {
         session_free(rig->handle);
         return false;
     }
@@ -98,8 +99,8 @@ void rig_close(struct rig *rig)
 {
     struct engine *engine = rig->engine;
     engine_rest_drafter(engine);
-    if (engine->prefixes)
-        prefixes_drop_idle(engine->prefixes);
+    if (engine->prefix_cache)
+        prefix_cache_drop_idle(engine->prefix_cache);
     spill_close(engine->model->spill);
     engine->model->spill = NULL;
     for (uint64_t before = UINT64_MAX; engine->ledger.withheld != before;) {
@@ -150,7 +151,7 @@ void rig_submit(struct rig *rig, struct errand *errand)
 
 void rig_drain(struct rig *rig)
 {
-    while (rig->engine->scheduler.jobs)
+    while (rig->engine->scheduler.requests)
         engine_step(rig->engine);
 }
 

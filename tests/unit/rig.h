@@ -7,7 +7,7 @@
 
 enum { ERRAND_PROMPT = 400, ERRAND_REPLY = 48 };
 
-enum rig_drafter { RIG_NO_DRAFTER, RIG_SIBLING, RIG_DFLASH, RIG_EAGLE, RIG_DRAFTERS };
+enum rig_drafter { RIG_NO_DRAFTER, RIG_DRAFT_MODEL, RIG_DFLASH, RIG_EAGLE, RIG_DRAFTERS };
 
 /* Models that are written and opened when they are first wanted. */
 struct stable {

@@ -11,7 +11,7 @@
 enum { TOKENS = 140, FORK = 112, PAGES = 3, KV_HEADS = 2 };
 
 struct shape {
-    uint32_t head_size, group, window;
+    uint32_t head_dim, group, window;
     bool sinks, latent;
 };
 
@@ -33,7 +33,7 @@ struct route {
     const char *kernels;
     unsigned threads;
     uint32_t chunk;
-    bool detour, stretches;
+    bool tree_slots, stretches;
 };
 
 static float *at(struct rows rows, size_t row)
@@ -52,10 +52,10 @@ static struct rows random_rows(uint32_t width, uint64_t *seed)
 
 static struct problem problem_of(struct shape shape, uint32_t bits)
 {
-    uint64_t seed = shape.head_size;
-    struct problem p = {shape, bits, .queries = random_rows(KV_HEADS * shape.group * shape.head_size, &seed)};
-    p.keys = random_rows(KV_HEADS * shape.head_size, &seed);
-    p.values = shape.latent ? p.keys : random_rows(KV_HEADS * shape.head_size, &seed);
+    uint64_t seed = shape.head_dim;
+    struct problem p = {shape, bits, .queries = random_rows(KV_HEADS * shape.group * shape.head_dim, &seed)};
+    p.keys = random_rows(KV_HEADS * shape.head_dim, &seed);
+    p.values = shape.latent ? p.keys : random_rows(KV_HEADS * shape.head_dim, &seed);
     return p;
 }
 
@@ -74,7 +74,7 @@ static size_t answer_bytes(const struct problem *p)
 
 static void expect_head(const struct problem *p, uint32_t token, uint32_t head, double *out)
 {
-    uint32_t size = p->shape.head_size, column = head / p->shape.group * size;
+    uint32_t size = p->shape.head_dim, column = head / p->shape.group * size;
     double total = p->shape.sinks ? exp((double)sinks[head]) : 0;
     memset(out, 0, size * sizeof *out);
     for (uint32_t seen = 0; seen <= token; seen++) {
@@ -96,7 +96,7 @@ static double *truth_of(const struct problem *p)
 {
     double *truth = calloc((size_t)TOKENS * p->queries.width, sizeof *truth), *out = truth;
     for (uint32_t token = 0; token < TOKENS; token++)
-        for (uint32_t head = 0; head < KV_HEADS * p->shape.group; head++, out += p->shape.head_size)
+        for (uint32_t head = 0; head < KV_HEADS * p->shape.group; head++, out += p->shape.head_dim)
             expect_head(p, token, head, out);
     return truth;
 }
@@ -113,11 +113,11 @@ static double error_of(const struct problem *p, const float *answer, const doubl
 }
 
 /* Takes the pages before the span's rows and its fork one at a time. */
-static void carry_old_pages(struct device *device, const struct attention *attention, struct span *span)
+static void carry_old_pages(struct device *device, const struct attention *attention, struct attn_span *span)
 {
-    for (; span->carried + PAGE_TOKENS <= MIN(span->position, FORK); span->carried += PAGE_TOKENS) {
-        const buffer *share = buffer_at(span->pages[span->carried / PAGE_TOKENS], attention->kv.offset);
-        device->attend_stretch(device, attention, (struct stretch){&share, span->carried, 1});
+    for (; span->streamed + PAGE_TOKENS <= MIN(span->position, FORK); span->streamed += PAGE_TOKENS) {
+        const buffer *share = buffer_at(span->pages[span->streamed / PAGE_TOKENS], attention->kv.offset);
+        device->attend_chunk(device, attention, (struct kv_chunk){&share, span->streamed, 1});
     }
 }
 
@@ -127,17 +127,17 @@ static float *solve(const struct problem *p, struct route route, struct work_don
     struct ledger ledger = {.budget = GIB};
     struct device *device = cpu_open(route.kernels, route.threads, &ledger, &error);
     assert_ok(device, &error);
-    uint32_t size = p->shape.head_size, heads = KV_HEADS * p->shape.group, detour[TOKENS - FORK];
+    uint32_t size = p->shape.head_dim, heads = KV_HEADS * p->shape.group, tree_slots[TOKENS - FORK];
     struct kv_shape kv = {KV_HEADS, size, p->bits, 128, p->shape.latent};
     buffer *pages[PAGES];
     for (size_t i = 0; i < PAGES; i++)
         pages[i] = calloc(1, kv.offset + KV_HEADS * kv_head_bytes(kv));
-    for (uint32_t i = 0; i < COUNT_OF(detour); i++)
-        detour[i] = FORK + 2 * i + 1;
+    for (uint32_t i = 0; i < COUNT_OF(tree_slots); i++)
+        tree_slots[i] = FORK + 2 * i + 1;
 
     float *answer = calloc(1, answer_bytes(p));
-    buffer *carry = cpu_buffer(calloc((size_t)TOKENS * heads * kv_carry_width(kv), sizeof(float)));
-    struct span span;
+    buffer *carry = cpu_buffer(calloc((size_t)TOKENS * heads * softmax_state_width(kv), sizeof(float)));
+    struct attn_span span;
     struct attention attention = {kv,
                                   heads,
                                   p->shape.window,
@@ -146,14 +146,15 @@ static float *solve(const struct problem *p, struct route route, struct work_don
                                   1,
                                   rows_split(p->queries, size),
                                   {cpu_buffer(answer), TOKENS * heads, size, size},
-                                  {carry, TOKENS * heads, kv_carry_width(kv), kv_carry_width(kv)},
+                                  {carry, TOKENS * heads, softmax_state_width(kv), softmax_state_width(kv)},
                                   p->shape.sinks ? cpu_buffer(sinks) : NULL};
     for (uint32_t token = 0; token < TOKENS; token += span.count) {
-        uint32_t count = MIN(route.chunk, (route.detour ? FORK : TOKENS) - token);
-        span = (struct span){pages, token, count, token, .slot = token};
-        if (route.detour && token >= FORK)
-            span = (struct span){pages, token, 1, token, detour[token - FORK], FORK, .detour = detour};
-        device->remember(device, &attention, p->keys, p->values);
+        uint32_t count = MIN(route.chunk, (route.tree_slots ? FORK : TOKENS) - token);
+        span = (struct attn_span){pages, token, count, token, .slot = token};
+        if (route.tree_slots && token >= FORK)
+            span = (struct attn_span){
+                pages, token, 1, token, tree_slots[token - FORK], FORK, .tree_slots = tree_slots};
+        device->kv_store(device, &attention, p->keys, p->values);
         if (route.stretches)
             carry_old_pages(device, &attention, &span);
         device->attend(device, &attention);
@@ -184,7 +185,7 @@ static void close_to_the_oracle(void **state)
             float *answer = solve(&p, plain, NULL);
             double error = error_of(&p, answer, truth);
             if (!(error < types[type].error))
-                fail_msg("%u bits, head size %u: an error of %g", p.bits, shapes[i].head_size, error);
+                fail_msg("%u bits, head size %u: an error of %g", p.bits, shapes[i].head_dim, error);
             free(answer);
         }
         free(truth);

@@ -26,11 +26,10 @@ static struct twins twins_open(const char *folder, enum tiny_kind kind, uint32_t
     setenv("XDG_CACHE_HOME", folder, 1);
     for (size_t twin = 0; twin < TWINS; twin++) {
         t.tiny[twin] = tiny_open(folder, kind);
-        struct blueprint *blueprint = t.tiny[twin]->blueprint;
-        assert_ok(blueprint_choose_kv(blueprint, bits, 0, &t.error), &t.error);
+        struct model_layout *layout = t.tiny[twin]->layout;
+        assert_ok(layout_choose_kv(layout, bits, 0, &t.error), &t.error);
         if (twin == TIGHT)
-            blueprint->kv_budget =
-                paging_smallest_budget(blueprint, TOKENS, (2 * SEQUENCES - 1) * PAGE_TOKENS + 1);
+            layout->kv_budget = paging_smallest_budget(layout, TOKENS, (2 * SEQUENCES - 1) * PAGE_TOKENS + 1);
         for (size_t i = 0; i < SEQUENCES; i++) {
             t.sequences[twin][i] = sequence_create(t.tiny[twin]->model, TREE_ROWS, &t.error);
             assert_ok(t.sequences[twin][i], &t.error);
@@ -70,7 +69,7 @@ static bool step(struct twins *t, uint32_t count, bool tree)
     for (uint32_t row = 0; row < SEQUENCES * count; row++)
         assert_memory_equal(forward_logits(t->tiny[TIGHT]->model, row),
                             forward_logits(t->tiny[ROOMY]->model, row), sizeof(float) * TINY_VOCABULARY);
-    assert_true(t->tiny[TIGHT]->model->kv_bytes < t->tiny[TIGHT]->blueprint->kv_budget);
+    assert_true(t->tiny[TIGHT]->model->kv_bytes < t->tiny[TIGHT]->layout->kv_budget);
     for (size_t twin = 0; twin < TWINS; twin++)
         for (size_t i = 0; i < SEQUENCES; i++)
             assert_ok(sequence_commit(t->sequences[twin][i], (int32_t)count - 1, &t->error), &t->error);
@@ -83,7 +82,7 @@ static void fill(struct twins *t)
         assert_ok(step(t, CHUNK_ROWS, false), &t->error);
         assert_ok(step(t, TREE_ROWS, true), &t->error);
     }
-    assert_true(t->sequences[TIGHT][0]->first_resident[REACH_ALL] > 2);
+    assert_true(t->sequences[TIGHT][0]->first_resident[ATTN_FULL] > 2);
 }
 
 static void spilling_changes_no_bit(void **state)
@@ -105,8 +104,8 @@ static void a_pass_reads_each_page_once(void **state)
     bytes_read = 0;
     assert_ok(step(&t, TREE_ROWS, true), &t.error);
     for (size_t i = 0; i < SEQUENCES; i++)
-        pages += t.sequences[TIGHT][i]->first_resident[REACH_ALL];
-    assert_int_equal(bytes_read, pages * t.tiny[TIGHT]->blueprint->page_bytes[REACH_ALL]);
+        pages += t.sequences[TIGHT][i]->first_resident[ATTN_FULL];
+    assert_int_equal(bytes_read, pages * t.tiny[TIGHT]->layout->page_bytes[ATTN_FULL]);
     twins_close(&t);
 }
 
@@ -152,7 +151,7 @@ static void a_read_error_commits_nothing(void **state)
     cut_spill_file();
     assert_failed(step(&t, 1, false), &t.error, SL_ERROR_IO, "cannot read");
     assert_int_equal(sequence->length, length);
-    assert_int_equal(sequence->nodes.count, 0);
+    assert_int_equal(sequence->tentative.count, 0);
     twins_close(&t);
 }
 

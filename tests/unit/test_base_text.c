@@ -12,12 +12,12 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-static struct json_span span(const char *text)
+static struct text_span span(const char *text)
 {
-    return (struct json_span){text, text + strlen(text)};
+    return (struct text_span){text, text + strlen(text)};
 }
 
-static void assert_span(struct json_span actual, const char *expected)
+static void assert_span(struct text_span actual, const char *expected)
 {
     assert_int_equal(actual.end - actual.start, strlen(expected));
     assert_memory_equal(actual.start, expected, strlen(expected));
@@ -142,7 +142,7 @@ static void scan_delimits_members(void **state)
         {"\"a\\\"\"", "[1, {\"]\": \"}\\\\\"}]"}, {"\"\"", "-1.5e3"}, {"\"c\"", "\"x, y\""}};
     struct json_scan scan = json_scan_start(
         span(" {\"a\\\"\" : [1, {\"]\": \"}\\\\\"}],\n\"\":-1.5e3 ,\"c\":\"x, y\"},\"d\":1}"), '{');
-    struct json_span key, value;
+    struct text_span key, value;
     for (size_t i = 0; i < COUNT_OF(members); i++) {
         assert_true(json_scan_next(&scan, &key, &value));
         assert_span(key, members[i][0]);
@@ -157,8 +157,8 @@ static bool scans_to_its_end(const char *text, size_t length, char opener)
 {
     char *copy = malloc(MAX(length, 1));
     memcpy(copy, text, length);
-    struct json_scan scan = json_scan_start((struct json_span){copy, copy + length}, opener);
-    for (struct json_span key, value; json_scan_next(&scan, &key, &value);)
+    struct json_scan scan = json_scan_start((struct text_span){copy, copy + length}, opener);
+    for (struct text_span key, value; json_scan_next(&scan, &key, &value);)
         assert_true(copy < value.start && value.start < value.end && value.end <= copy + length);
     free(copy);
     return !scan.failed;

@@ -8,13 +8,13 @@
 #include <string.h>
 
 static struct draft draft;
-static struct odds odds;
+static struct acceptance_model acceptance_model;
 
-static guess_id offer(guess_id parent, sl_token token, double likelihood)
+static node_id offer(node_id parent, sl_token token, double likelihood)
 {
     return draft_offer(
         &draft, parent, token, ORIGIN_MODEL,
-        (struct cue){.rank = RANK_LATER, .log_odds = (float)log(likelihood / (1 - likelihood))});
+        (struct draft_features){.rank = RANK_LATER, .log_odds = (float)log(likelihood / (1 - likelihood))});
 }
 
 static void assert_rows(uint32_t size, const char *tokens, const int32_t *parents)
@@ -30,19 +30,19 @@ static void assert_rows(uint32_t size, const char *tokens, const int32_t *parent
 static void rows_are_the_likeliest_paths_depth_first(void **state)
 {
     (void)state;
-    odds_init(&odds);
+    acceptance_init(&acceptance_model);
     draft_begin(&draft, &(sl_token){'r'}, 1, 3);
-    guess_id b = offer(ROOT, 'b', 0.3), a = offer(ROOT, 'a', 0.6);
+    node_id b = offer(ROOT, 'b', 0.3), a = offer(ROOT, 'a', 0.6);
     offer(ROOT, 'c', 0.05);
     offer(b, 'd', 0.9);
-    guess_id deepest = offer(offer(a, 'e', 0.4), 'f', 0.5);
-    assert_int_equal(offer(deepest, 'g', 0.99), NO_GUESS);
+    node_id deepest = offer(offer(a, 'e', 0.4), 'f', 0.5);
+    assert_int_equal(offer(deepest, 'g', 0.99), NO_NODE);
     assert_int_equal(offer(ROOT, 'a', 0.6), a);
 
-    draft_rank(&draft, &odds, false);
+    draft_rank(&draft, &acceptance_model, false);
     assert_rows(3, "rabd", (int32_t[]){COMMITTED, 0, 0, 2});
     assert_rows(5, "raefbd", (int32_t[]){COMMITTED, 0, 1, 2, 0, 4});
-    draft_rank(&draft, &odds, true);
+    draft_rank(&draft, &acceptance_model, true);
     assert_int_equal(draft.ranked_count, 4);
     assert_rows(3, "raef", (int32_t[]){COMMITTED, 0, 1, 2});
 }
@@ -50,35 +50,36 @@ static void rows_are_the_likeliest_paths_depth_first(void **state)
 static void only_a_lookup_puts_a_later_choice_before_the_first(void **state)
 {
     (void)state;
-    odds_init(&odds);
+    acceptance_init(&acceptance_model);
     draft_begin(&draft, &(sl_token){'r'}, 1, 1);
-    guess_id first = draft_offer(&draft, ROOT, 'a', ORIGIN_MODEL, (struct cue){.rank = RANK_FIRST});
-    guess_id second = draft_offer(&draft, ROOT, 'b', ORIGIN_MODEL, (struct cue){.rank = RANK_SECOND});
+    node_id first = draft_offer(&draft, ROOT, 'a', ORIGIN_MODEL, (struct draft_features){.rank = RANK_FIRST});
+    node_id second =
+        draft_offer(&draft, ROOT, 'b', ORIGIN_MODEL, (struct draft_features){.rank = RANK_SECOND});
     for (int i = 0; i < 20; i++) {
-        odds_learn(&odds, draft.guesses[first].cues, false);
-        odds_learn(&odds, draft.guesses[second].cues, true);
+        acceptance_learn(&acceptance_model, draft.nodes[first].by_origin, false);
+        acceptance_learn(&acceptance_model, draft.nodes[second].by_origin, true);
     }
-    draft_rank(&draft, &odds, true);
+    draft_rank(&draft, &acceptance_model, true);
     assert_rows(1, "ra", (int32_t[]){COMMITTED, 0});
-    draft_offer(&draft, ROOT, 'b', ORIGIN_LOOKUP, (struct cue){0});
-    draft_rank(&draft, &odds, true);
+    draft_offer(&draft, ROOT, 'b', ORIGIN_NGRAM, (struct draft_features){0});
+    draft_rank(&draft, &acceptance_model, true);
     assert_rows(1, "rb", (int32_t[]){COMMITTED, 0});
 }
 
 /* Returns the likeliest chain, and the tokens that it should yield. */
-static double look_up(struct drafter *lookup, const char *text, char *chain, uint32_t depth)
+static double embedding_lookup(struct drafter *lookup, const char *text, char *chain, uint32_t depth)
 {
     sl_token tokens[256];
     sl_error error;
     for (size_t i = 0; text[i]; i++)
         tokens[i] = (unsigned char)text[i];
-    odds_init(&odds);
+    acceptance_init(&acceptance_model);
     draft_begin(&draft, tokens, strlen(text), depth);
-    assert_ok(lookup->propose(lookup, &draft, &(guess_id){ROOT}, 1, &error), &error);
-    draft_rank(&draft, &odds, true);
+    assert_ok(lookup->propose(lookup, &draft, &(node_id){ROOT}, 1, &error), &error);
+    draft_rank(&draft, &acceptance_model, true);
     double expected = 0;
     for (uint32_t i = 1; i < draft.ranked_count; i++) {
-        *chain++ = (char)draft.guesses[draft.ranking[i].id].token;
+        *chain++ = (char)draft.nodes[draft.ranking[i].id].token;
         expected += draft.ranking[i].chance;
     }
     *chain = '\0';
@@ -89,23 +90,24 @@ static void lookup_follows_the_longest_match(void **state)
 {
     (void)state;
     sl_error error;
-    struct drafter *lookup = lookup_open(&error);
+    struct drafter *lookup = ngram_open(&error);
     char chain[DRAFT_DEPTH_LIMIT + 1];
-    assert_true(look_up(lookup, "abcdef", chain, 4) == 0);
-    double brief = look_up(lookup, "abc123 bc456 c789 abc", chain, 3);
+    assert_true(embedding_lookup(lookup, "abcdef", chain, 4) == 0);
+    double brief = embedding_lookup(lookup, "abc123 bc456 c789 abc", chain, 3);
     assert_string_equal(chain, "123");
-    assert_int_not_equal(draft_child(&draft, ROOT, '4'), NO_GUESS);
-    look_up(lookup, "xabab", chain, 5);
+    assert_int_not_equal(draft_child(&draft, ROOT, '4'), NO_NODE);
+    embedding_lookup(lookup, "xabab", chain, 5);
     assert_string_equal(chain, "ababa");
 
-    double lengthy = look_up(lookup, "the quick brown fox jumps over; up; the quick brown fox ", chain, 3);
+    double lengthy =
+        embedding_lookup(lookup, "the quick brown fox jumps over; up; the quick brown fox ", chain, 3);
     assert_string_equal(chain, "jum");
     assert_true(lengthy > 2 * brief);
     /* After an edit it prefers the passage that was being copied to the latest one. */
-    look_up(lookup, "the quick brown fox jumps over; up; the quick brown fox Lu", chain, 3);
+    embedding_lookup(lookup, "the quick brown fox jumps over; up; the quick brown fox Lu", chain, 3);
     assert_string_equal(chain, "mps");
     lookup->begin(lookup, NULL);
-    look_up(lookup, "the quick brown fox jumps over; up; the quick brown fox Lu", chain, 3);
+    embedding_lookup(lookup, "the quick brown fox jumps over; up; the quick brown fox Lu", chain, 3);
     assert_string_equal(chain, "ick");
     lookup->close(lookup);
 }
@@ -114,40 +116,40 @@ static void odds_correct_a_drafter_that_is_too_sure(void **state)
 {
     (void)state;
     static const double truths[] = {0.1, 0.75};
-    struct cue cues[2][ORIGINS] = {{[ORIGIN_MODEL] = {true, RANK_FIRST, 8, 3}},
-                                   {[ORIGIN_MODEL] = {true, RANK_FIRST, 11, 3}}};
+    struct draft_features by_origin[2][ORIGINS] = {{[ORIGIN_MODEL] = {true, RANK_FIRST, 8, 3}},
+                                                   {[ORIGIN_MODEL] = {true, RANK_FIRST, 11, 3}}};
     uint64_t seed = 1;
-    odds_init(&odds);
+    acceptance_init(&acceptance_model);
     for (int i = 0; i < 400; i++)
-        odds_learn(&odds, cues[i % 2], (random_float(&seed) + 1) / 2 < truths[i % 2]);
+        acceptance_learn(&acceptance_model, by_origin[i % 2], (random_float(&seed) + 1) / 2 < truths[i % 2]);
     for (size_t i = 0; i < 2; i++)
-        assert_true(fabs(odds_likelihood(&odds, cues[i]) - truths[i]) < 0.1);
+        assert_true(fabs(acceptance_probability(&acceptance_model, by_origin[i]) - truths[i]) < 0.1);
 }
 
-static void assert_curve(const struct curve *curve, struct shape truth, double factor)
+static void assert_curve(const struct latency_curve *curve, struct latency_prior truth, double factor)
 {
     double seconds[CURVE_ROW_LIMIT + 1];
     curve_predict(curve, 0, seconds);
     for (uint32_t rows = 1; rows <= 32; rows++)
-        assert_true(fabs(seconds[rows] / (factor * shape_seconds(truth, rows)) - 1) < 0.12);
+        assert_true(fabs(seconds[rows] / (factor * latency_prior_seconds(truth, rows)) - 1) < 0.12);
 }
 
 static void a_curve_learns_another_shape_and_follows_drift(void **state)
 {
     (void)state;
-    struct shape truth = {.busy = 0.5, .row_share = 0.6, .sweep = 3};
-    struct curve curve;
-    curve_init(&curve, (struct shape){.busy = 0.01, .row_share = 0.2, .sweep = 0.5});
+    struct latency_prior truth = {.busy = 0.5, .row_share = 0.6, .dense_reads = 3};
+    struct latency_curve curve;
+    curve_init(&curve, (struct latency_prior){.busy = 0.01, .row_share = 0.2, .dense_reads = 0.5});
     uint64_t seed = 1;
     for (int factor = 1; factor <= 2; factor++) {
         for (int pass = 0; pass < 100; pass++) {
             uint32_t rows = 1 + (uint32_t)(random_next(&seed) % (pass % 2 ? 32 : 6));
-            double seconds = factor * shape_seconds(truth, rows) * (1 + 0.1 * random_float(&seed));
-            curve_observe(&curve, (struct timing){rows, seconds, seconds / 2});
+            double seconds = factor * latency_prior_seconds(truth, rows) * (1 + 0.1 * random_float(&seed));
+            curve_observe(&curve, (struct pass_timing){rows, seconds, seconds / 2});
         }
         assert_curve(&curve, truth, factor);
     }
-    curve_observe(&curve, (struct timing){4, 1000, 0});
+    curve_observe(&curve, (struct pass_timing){4, 1000, 0});
     assert_curve(&curve, truth, 2);
 }
 

@@ -28,12 +28,12 @@ static struct sequence *new_sequence(struct model *model, uint32_t draft_limit)
 }
 
 static bool run_chain(struct sequence *sequence, const sl_token *tokens, uint32_t count,
-                      const struct checkpoint *checkpoint, float *last_logits, sl_error *error)
+                      const struct layer_callback *on_layer, float *last_logits, sl_error *error)
 {
     struct row rows[TEXT_LIMIT];
     for (uint32_t i = 0; i < count; i++)
         rows[i] = (struct row){sequence, tokens[i], (int32_t)i - 1, i + 1 == count};
-    if (!forward(sequence->model, rows, count, checkpoint, error))
+    if (!forward(sequence->model, rows, count, on_layer, error))
         return false;
     memcpy(last_logits, forward_logits(sequence->model, 0), LOGIT_BYTES);
     return sequence_commit(sequence, (int32_t)count - 1, error);
@@ -126,10 +126,10 @@ static void failed_passes_commit_nothing(void **state)
         }
         assert_true(failures > 3);
         tiny->mock.failing = 0;
-        for (uint32_t layer = 0; layer < tiny->model->description->layer_count; layer++)
-            assert_failed(
-                run_chain(sequence, text.tokens, 7, &(struct checkpoint){stop_at, &layer}, logits, &error),
-                &error, SL_ERROR_CANCELLED, "cancelled");
+        for (uint32_t layer = 0; layer < tiny->model->config->layer_count; layer++)
+            assert_failed(run_chain(sequence, text.tokens, 7, &(struct layer_callback){stop_at, &layer},
+                                    logits, &error),
+                          &error, SL_ERROR_CANCELLED, "cancelled");
         assert_ok(run_chain(sequence, text.tokens + 10, 6, NULL, logits, &error), &error);
         assert_logits_of(tiny->model, &text, logits);
         sequence_free(sequence);
@@ -146,7 +146,7 @@ static void bad_rows_are_refused(void **state)
     assert_failed(forward(tiny->model, orphan, 2, NULL, &error), &error, SL_ERROR_ARGUMENT, "parent");
     struct row bush[] = {{s, 1, COMMITTED, true}, {s, 1, 0, true}, {s, 1, 0, true}};
     assert_failed(forward(tiny->model, bush, 3, NULL, &error), &error, SL_ERROR_ARGUMENT, "tree");
-    assert_int_equal(s->nodes.count, 0);
+    assert_int_equal(s->tentative.count, 0);
     bush[2].parent = 1;
     assert_ok(forward(tiny->model, bush, 3, NULL, &error), &error);
     assert_failed(sequence_commit(s, 1, &error), &error, SL_ERROR_ARGUMENT, "cannot be committed");
@@ -159,8 +159,8 @@ static void sequences_stay_within_their_plan(void **state)
     static const struct text text = {{0}, 100};
     for (enum tiny_kind kind = 0; kind < TINY_KINDS; kind++) {
         struct tiny_model *tiny = tiny_open(*state, kind);
-        tiny->ledger.budget = tiny->ledger.used + forward_bytes(tiny->blueprint, text.length, 1) +
-                              sequence_bytes(tiny->blueprint, 8 * text.length, text.length, 0);
+        tiny->ledger.budget = tiny->ledger.used + forward_bytes(tiny->layout, text.length, 1) +
+                              sequence_bytes(tiny->layout, 8 * text.length, text.length, 0);
         struct sequence *sequence = new_sequence(tiny->model, 0);
         sl_error error;
         float logits[TINY_VOCABULARY];

@@ -19,23 +19,23 @@ struct bench {
     uint64_t used;
 };
 
-static struct card *card;
+static struct gpu_info *gpu;
 static struct bench benches[DEVICES];
 
 static int open_devices(void **state)
 {
     (void)state;
     sl_error error;
-    card = card_open(&error);
-    for (struct bench *b = benches; card && b < benches + DEVICES; b++) {
+    gpu = gpu_open(&error);
+    for (struct bench *b = benches; gpu && b < benches + DEVICES; b++) {
         b->ledger.budget = 2 * GIB;
         b->device =
-            b == benches ? cpu_open(NULL, 1, &b->ledger, &error) : card_device(card, &b->ledger, &error);
+            b == benches ? cpu_open(NULL, 1, &b->ledger, &error) : gpu_device(gpu, &b->ledger, &error);
         assert_ok(b->device, &error);
         b->arena = b->device->allocate(b->device, ARENA_BYTES, &error);
         assert_ok(b->arena, &error);
     }
-    if (!card)
+    if (!gpu)
         print_message("%s\n", error.message);
     return 0;
 }
@@ -43,18 +43,18 @@ static int open_devices(void **state)
 static int close_devices(void **state)
 {
     (void)state;
-    for (struct bench *b = benches; card && b < benches + DEVICES; b++) {
+    for (struct bench *b = benches; gpu && b < benches + DEVICES; b++) {
         b->device->release(b->device, b->arena, ARENA_BYTES);
         b->device->close(b->device);
         assert_int_equal(b->ledger.used, 0);
     }
-    card_close(card);
+    gpu_close(gpu);
     return 0;
 }
 
 static struct bench *fresh(unsigned which)
 {
-    if (!card)
+    if (!gpu)
         skip();
     benches[which].used = 0;
     return &benches[which];
@@ -146,10 +146,9 @@ static float *multiply(unsigned which, struct weights host, uint32_t count, unsi
     struct operand input = {random_rows(b, INPUTS, host.columns, 1),
                             take(b, INPUTS * operand_bytes(host.columns)), 0};
     struct rows output = random_rows(b, count, ROWS, 2);
-    struct product product = {put_weights(b, host, misalignment), &input, picks,
-                              rows_columns(output, 0, ROWS / 2),
-                              rows_columns(output, ROWS / 2, ROWS / 2).data};
-    b->device->multiply(b->device, &product, 1);
+    struct matmul matmul = {put_weights(b, host, misalignment), &input, picks,
+                            rows_columns(output, 0, ROWS / 2), rows_columns(output, ROWS / 2, ROWS / 2).data};
+    b->device->matmul(b->device, &matmul, 1);
     return get(b, output);
 }
 
@@ -184,14 +183,13 @@ static void test_decoding_and_transposed_products(void **state)
             struct bench *b = fresh(which);
             struct weights weights = put_weights(b, host, type % 2);
             struct rows rows = random_rows(b, 11, columns, 1), outputs = random_rows(b, 10, columns / 2, 2);
-            b->device->decode(b->device, rows, weights);
-            b->device->multiply_transposed(
-                b->device,
-                &(struct transposed_product){weights,
-                                             random_rows(b, 3, 11, 3),
-                                             (uint32_t[]){2, 0, 1, 1, 2},
-                                             {rows_range(outputs, 0, 5), rows_range(outputs, 5, 5)},
-                                             2});
+            b->device->dequantize(b->device, rows, weights);
+            b->device->matmul_transposed(
+                b->device, &(struct transposed_matmul){weights,
+                                                       random_rows(b, 3, 11, 3),
+                                                       (uint32_t[]){2, 0, 1, 1, 2},
+                                                       {rows_range(outputs, 0, 5), rows_range(outputs, 5, 5)},
+                                                       2});
             decoded[which] = get(b, rows);
             products[which] = get(b, outputs);
         }
@@ -210,18 +208,18 @@ static float *run_row_operations(unsigned which, uint32_t count, uint32_t width)
     struct device *d = b->device;
     struct rows x = random_rows(b, count, width, 1), y = random_rows(b, count, width, 2);
     const buffer *vector = random_rows(b, 1, width, 3).data;
-    d->normalize(d, x, x, vector, 1e-5F);
+    d->rms_norm(d, x, x, vector, 1e-5F);
     d->add(d, y, x, 0.5F);
     d->add(d, x, (struct rows){(buffer *)vector, 1, width, 0}, 1);
-    d->rotate(d, rows_split(x, width / 2), random_rows(b, count, 8, 4), PAIRING_HALVES);
-    d->rotate(d, y, random_rows(b, count, 70, 5), PAIRING_NEIGHBOURS);
+    d->rope(d, rows_split(x, width / 2), random_rows(b, count, 8, 4), ROPE_NEOX);
+    d->rope(d, y, random_rows(b, count, 70, 5), ROPE_INTERLEAVED);
     for (enum activation activation = 0; activation <= ACTIVATION_NONE; activation++) {
         struct rows gated = random_rows(b, count, width, 6);
-        d->gate(d, gated, activation == ACTIVATION_SIGMOID ? rows_columns(x, 0, 1) : x, y, activation);
+        d->glu(d, gated, activation == ACTIVATION_SIGMOID ? rows_columns(x, 0, 1) : x, y, activation);
         d->add(d, y, gated, 0.05F);
         d->scale(d, x, 1.2F);
     }
-    d->cap(d, x, 5);
+    d->softcap(d, x, 5);
     d->xielu(d, x,
              (const buffer *[]){vector, buffer_at(vector, 4), buffer_at(vector, 8), buffer_at(vector, 12)});
     d->modulate(d, x, x, rows_columns(y, 0, 4), vector);
@@ -233,7 +231,7 @@ static float *run_row_operations(unsigned which, uint32_t count, uint32_t width)
         picks[i] = i % 2 * (i / 2);
         weights[i] = i % 2 ? 0.75F : -0.5F;
     }
-    d->blend(d, y, x, picks, weights, 2);
+    d->moe_combine(d, y, x, picks, weights, 2);
     free(picks);
     free(weights);
     return get(b, y);
@@ -259,9 +257,9 @@ static void test_sifting(void **state)
     enum { WIDTH = 5000, WANTED = 41 };
     struct bench *b = fresh(GPU);
     struct rows row = random_rows(b, 1, WIDTH, 1);
-    sl_token columns[SIFT_CAPACITY];
-    float values[SIFT_CAPACITY], *all = get(b, row), least = INFINITY;
-    uint32_t count = b->device->sift(b->device, row, WANTED, columns, values), listed = 0;
+    sl_token columns[TOP_K_CAPACITY];
+    float values[TOP_K_CAPACITY], *all = get(b, row), least = INFINITY;
+    uint32_t count = b->device->top_k(b->device, row, WANTED, columns, values), listed = 0;
     assert_in_range(count, WANTED, 2 * WANTED);
     for (uint32_t i = 0; i < count; i++)
         least = fminf(least, values[i]);
@@ -271,11 +269,11 @@ static void test_sifting(void **state)
             assert_true(values[listed++] == all[column]);
         }
     assert_int_equal(listed, count);
-    assert_int_equal(b->device->sift(b->device, rows_columns(row, 0, 7), WANTED, columns, values), 7);
+    assert_int_equal(b->device->top_k(b->device, rows_columns(row, 0, 7), WANTED, columns, values), 7);
     b->device->write(b->device, rows_columns(row, 4321, 1).data, &(float){NAN}, sizeof(float));
-    assert_int_equal(b->device->sift(b->device, row, WANTED, columns, values), 0);
+    assert_int_equal(b->device->top_k(b->device, row, WANTED, columns, values), 0);
     b->device->scale(b->device, rows_columns(row, 0, 1000), 0);
-    assert_int_equal(b->device->sift(b->device, rows_columns(row, 0, 1000), 1, columns, values), 0);
+    assert_int_equal(b->device->top_k(b->device, rows_columns(row, 0, 1000), 1, columns, values), 0);
     free(all);
 }
 
@@ -287,7 +285,7 @@ struct scene {
     struct bench *bench;
     struct attention attention;
     buffer *pages[PAGES];
-    struct span span;
+    struct attn_span span;
 };
 
 /* TOKENS are remembered, and the last ASKING of them have queries. */
@@ -303,14 +301,14 @@ static void set_scene(struct scene *s, unsigned which, struct attention shape)
         free(zeros);
     }
     struct attention *a = &s->attention;
-    a->scale = 1 / sqrtf((float)kv.head_size);
+    a->scale = 1 / sqrtf((float)kv.head_dim);
     a->spans = &s->span;
     a->span_count = 1;
-    b->device->remember(b->device, a, random_rows(b, TOKENS, kv.heads * kv.head_size, 1),
-                        random_rows(b, TOKENS, kv.heads * kv.head_size, 2));
-    a->queries = random_rows(b, ASKING * a->heads, kv.head_size, 3);
-    a->output = random_rows(b, ASKING * a->heads, kv.head_size, 4);
-    a->carry = random_rows(b, ASKING * a->heads, kv_carry_width(kv), 5);
+    b->device->kv_store(b->device, a, random_rows(b, TOKENS, kv.heads * kv.head_dim, 1),
+                        random_rows(b, TOKENS, kv.heads * kv.head_dim, 2));
+    a->queries = random_rows(b, ASKING * a->heads, kv.head_dim, 3);
+    a->output = random_rows(b, ASKING * a->heads, kv.head_dim, 4);
+    a->softmax_state = random_rows(b, ASKING * a->heads, softmax_state_width(kv), 5);
     a->sinks = a->window ? random_rows(b, 1, a->heads, 6).data : NULL;
 }
 
@@ -333,26 +331,26 @@ static void carry_two_pages(struct scene *s)
     for (uint32_t page = 0; page < 2; page++) {
         uint32_t width = (uint32_t)(kv.heads * kv_head_bytes(kv) / sizeof(float));
         float *share = get(s->bench, (struct rows){buffer_at(s->pages[page], kv.offset), 1, width, width});
-        device->attend_stretch(device, &s->attention,
-                               (struct stretch){&(const buffer *){cpu_buffer(share)}, page * PAGE_TOKENS, 1});
-        s->span.carried = (page + 1) * PAGE_TOKENS;
+        device->attend_chunk(device, &s->attention,
+                             (struct kv_chunk){&(const buffer *){cpu_buffer(share)}, page * PAGE_TOKENS, 1});
+        s->span.streamed = (page + 1) * PAGE_TOKENS;
         free(share);
     }
 }
 
 /* The last token's slot is moved elsewhere, and another's takes its place. */
-static void make_a_branch(struct scene *s, uint32_t *detour)
+static void make_a_branch(struct scene *s, uint32_t *tree_slots)
 {
-    *detour = TOKENS + 5;
-    s->bench->device->move_slot(s->bench->device, s->pages, s->attention.kv, *detour, TOKENS - 1);
-    s->bench->device->move_slot(s->bench->device, s->pages, s->attention.kv, TOKENS - 1, 3);
+    *tree_slots = TOKENS + 5;
+    s->bench->device->kv_move(s->bench->device, s->pages, s->attention.kv, *tree_slots, TOKENS - 1);
+    s->bench->device->kv_move(s->bench->device, s->pages, s->attention.kv, TOKENS - 1, 3);
     s->span.fork = TOKENS - 1;
-    s->span.detour = detour;
+    s->span.tree_slots = tree_slots;
 }
 
 static void assert_same_ending(struct scene *s, uint32_t count, const float *all)
 {
-    size_t row = (size_t)s->attention.heads * s->attention.kv.head_size;
+    size_t row = (size_t)s->attention.heads * s->attention.kv.head_dim;
     float *some = attend_last(s, count);
     assert_memory_equal(some, all + (ASKING - count) * row, sizeof(float) * count * row);
     free(some);
@@ -362,9 +360,9 @@ static void test_attention(void **state)
 {
     (void)state;
     static const struct attention shapes[] = {
-        {{2, 128, 16, 256, false}, .heads = 8},          {{3, 24, 16, 0, false}, 3, .window = 70},
-        {{1, 256, 8, 64, false}, 3, .window = 150},      {{2, 80, 4, 0, false}, .heads = 4},
-        {{1, HEAD_SIZE_LIMIT, 16, 0, true}, .heads = 2}, {{1, 512, 8, 0, false}, .heads = 1},
+        {{2, 128, 16, 256, false}, .heads = 8},         {{3, 24, 16, 0, false}, 3, .window = 70},
+        {{1, 256, 8, 64, false}, 3, .window = 150},     {{2, 80, 4, 0, false}, .heads = 4},
+        {{1, HEAD_DIM_LIMIT, 16, 0, true}, .heads = 2}, {{1, 512, 8, 0, false}, .heads = 1},
     };
     for (size_t i = 0; i < COUNT_OF(shapes); i++) {
         struct scene scene;
@@ -376,12 +374,12 @@ static void test_attention(void **state)
         carry_two_pages(&scene);
         assert_same_ending(&scene, ASKING, all[GPU]);
         assert_same_ending(&scene, 1, all[GPU]);
-        scene.span.carried = 0;
+        scene.span.streamed = 0;
         assert_same_ending(&scene, 1, all[GPU]);
-        uint32_t detour;
-        make_a_branch(&scene, &detour);
+        uint32_t tree_slots;
+        make_a_branch(&scene, &tree_slots);
         assert_same_ending(&scene, 1, all[GPU]);
-        assert_close(all, (size_t)ASKING * shapes[i].heads * shapes[i].kv.head_size,
+        assert_close(all, (size_t)ASKING * shapes[i].heads * shapes[i].kv.head_dim,
                      shapes[i].kv.bits == 16 ? 1e-5 : 2e-3, "attention");
     }
 }
@@ -392,12 +390,12 @@ static void test_attention_of_a_prefill(void **state)
     (void)state;
     fresh(GPU);
     struct scene scene;
-    uint32_t heads = (uint32_t)divide_up(4 * card->processors, ASKING) * 16;
+    uint32_t heads = (uint32_t)divide_up(4 * gpu->processors, ASKING) * 16;
     set_scene(&scene, GPU, (struct attention){{1, 64, 16, 0, false}, .heads = heads});
     float *all = attend_last(&scene, ASKING);
     carry_two_pages(&scene);
     assert_same_ending(&scene, ASKING, all);
-    scene.span.carried = 0;
+    scene.span.streamed = 0;
     assert_same_ending(&scene, 1, all);
     free(all);
 }

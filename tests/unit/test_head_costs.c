@@ -4,14 +4,14 @@
 
 enum { REPLY = 1000, DEPTH = 7 };
 
-static const struct shape TARGET = {.busy = 1, .row_share = 0.05};
+static const struct latency_prior TARGET = {.busy = 1, .row_share = 0.05};
 static const double STEP_SECONDS = 0.005;
 
 static double now;
 
 struct fake_head {
     struct drafter drafter;
-    double opening_seconds;
+    double first_step_seconds;
     uint32_t wrong_every, openings;
 };
 
@@ -20,9 +20,9 @@ static double read_clock(void)
     return now;
 }
 
-static void begin(struct drafter *drafter, const struct client *client)
+static void begin(struct drafter *drafter, const struct draft_request *request)
 {
-    (void)drafter, (void)client;
+    (void)drafter, (void)request;
 }
 
 static bool wake(struct drafter *drafter, const struct draft *draft, sl_error *error)
@@ -33,22 +33,23 @@ static bool wake(struct drafter *drafter, const struct draft *draft, sl_error *e
 }
 
 /* The true text is all zeros. */
-static bool propose(struct drafter *drafter, struct draft *draft, const guess_id *ids, uint32_t count,
+static bool propose(struct drafter *drafter, struct draft *draft, const node_id *ids, uint32_t count,
                     sl_error *error)
 {
     (void)error;
     struct fake_head *head = (struct fake_head *)drafter;
     head->openings += *ids == ROOT;
-    now += *ids == ROOT ? head->opening_seconds : STEP_SECONDS;
-    for (const guess_id *id = ids; id < ids + count; id++) {
-        assert_in_range(draft->guesses[*id].depth, 0, DEPTH - 1);
-        sl_token token = (draft->length + draft->guesses[*id].depth) % head->wrong_every == 0;
-        draft_offer(draft, *id, token, ORIGIN_MODEL, (struct cue){.level = CUE_LEVELS / 2, .log_odds = 1});
+    now += *ids == ROOT ? head->first_step_seconds : STEP_SECONDS;
+    for (const node_id *id = ids; id < ids + count; id++) {
+        assert_in_range(draft->nodes[*id].depth, 0, DEPTH - 1);
+        sl_token token = (draft->length + draft->nodes[*id].depth) % head->wrong_every == 0;
+        draft_offer(draft, *id, token, ORIGIN_MODEL,
+                    (struct draft_features){.level = FEATURE_LEVELS / 2, .log_odds = 1});
     }
     return true;
 }
 
-static bool accept_path(struct drafter *drafter, const struct draft *draft, guess_id last, sl_error *error)
+static bool accept_path(struct drafter *drafter, const struct draft *draft, node_id last, sl_error *error)
 {
     (void)drafter, (void)draft, (void)last, (void)error;
     return true;
@@ -60,11 +61,11 @@ struct outcome {
 };
 
 /* The forecast always expects a cheap head. */
-static struct outcome play(double opening_seconds, uint32_t wrong_every)
+static struct outcome play(double first_step_seconds, uint32_t wrong_every)
 {
     static sl_token zeros[REPLY + 2];
-    static struct lessons lessons;
-    static struct speculator s;
+    static struct spec_stats spec_stats;
+    static struct spec_controller s;
     struct fake_head head = {{.context = SIZE_MAX,
                               .window = 4096,
                               .depth = DEPTH,
@@ -72,33 +73,35 @@ static struct outcome play(double opening_seconds, uint32_t wrong_every)
                               .propose = propose,
                               .accept = accept_path,
                               .wake = wake},
-                             opening_seconds,
+                             first_step_seconds,
                              wrong_every,
                              0};
-    struct forecast forecast = {
-        TARGET, {.busy = STEP_SECONDS}, .opening = {.busy = 0.2}, .opening_rows = DEPTH};
+    struct spec_prior prior = {
+        TARGET, {.busy = STEP_SECONDS}, .first_step = {.busy = 0.2}, .first_step_rows = DEPTH};
     sl_error error;
-    lessons_init(&lessons);
-    s = (struct speculator){
-        {.depth_limit = DRAFT_DEPTH_LIMIT}, .model = &head.drafter, .clock = read_clock, .lessons = &lessons};
-    const struct client client = {.size_limit = 32};
-    speculator_begin(&s, &client, forecast, false);
+    spec_stats_init(&spec_stats);
+    s = (struct spec_controller){{.depth_limit = DRAFT_DEPTH_LIMIT},
+                                 .model = &head.drafter,
+                                 .clock = read_clock,
+                                 .spec_stats = &spec_stats};
+    const struct draft_request request = {.size_limit = 32};
+    spec_begin(&s, &request, prior, false);
     now = 0;
     for (struct tokens text = {zeros, .count = 1}; text.count <= REPLY;) {
-        assert_ok(speculator_propose(&s, &text, text.count, REPLY + 1 - text.count, &error), &error);
+        assert_ok(spec_propose(&s, &text, text.count, REPLY + 1 - text.count, &error), &error);
         struct row rows[DRAFT_SIZE_LIMIT + 1];
         draft_rows(&s.draft, s.size, NULL, rows);
-        struct timing timing = {s.size + 1, shape_seconds(TARGET, s.size + 1), 0};
+        struct pass_timing timing = {s.size + 1, latency_prior_seconds(TARGET, s.size + 1), 0};
         now += timing.seconds;
-        speculator_time(&s, timing);
-        guess_id last = ROOT;
-        for (guess_id next;
-             (next = draft_child(&s.draft, last, 0)) != NO_GUESS && s.draft.guesses[next].row >= 0;)
+        spec_time(&s, timing);
+        node_id last = ROOT;
+        for (node_id next;
+             (next = draft_child(&s.draft, last, 0)) != NO_NODE && s.draft.nodes[next].row >= 0;)
             last = next;
-        assert_ok(speculator_settle(&s, last, 0, &error), &error);
-        text.count += s.draft.guesses[last].depth + 1U;
+        assert_ok(spec_accept(&s, last, 0, &error), &error);
+        text.count += s.draft.nodes[last].depth + 1U;
     }
-    speculator_end(&s);
+    spec_end(&s);
     s.model = NULL;
     return (struct outcome){REPLY / now, head.openings};
 }

@@ -29,9 +29,9 @@ static float *multiply(const struct kernel_set *set, unsigned threads, struct we
     struct device *device = open_cpu(set, threads, &ledger);
     struct operand operand = {input, aligned_alloc(64, input.count * operand_bytes(input.width)), 0};
     float *output = calloc((size_t)count * weights.rows, sizeof *output);
-    device->multiply(
-        device, &(struct product){weights, &operand, picks, .output = rows_of(output, count, weights.rows)},
-        1);
+    device->matmul(device,
+                   &(struct matmul){weights, &operand, picks, .output = rows_of(output, count, weights.rows)},
+                   1);
     for (size_t i = 0; i < (size_t)count * weights.rows; i++)
         if (isnan(output[i])) /* which NaN an operation gives is up to the CPU */
             output[i] = NAN;
@@ -47,7 +47,7 @@ static void assert_near_exact(const float *actual, struct weights weights, const
     double error = 0, size = 0;
     for (size_t r = 0; r < weights.rows; r++) {
         struct weights line = weights_range(weights, (uint32_t)r, 1);
-        reference_decode_row(row, &line, 0, weights.columns);
+        reference_dequantize_row(row, &line, 0, weights.columns);
         double exact = 0;
         for (size_t c = 0; c < weights.columns; c++)
             exact += (double)row[c] * input[c];
@@ -117,7 +117,7 @@ static void products_have_the_same_bits(void **state)
         check_product(type, 53, 256, 3, ORDINARY);
         if (block > 1) /* so wide that even one input leaves a last task of fewer rows than lanes */
             check_product(type, 35, 4096, 2, ORDINARY);
-        check_product(type, 33, block * 3, PRODUCT_INPUT_LIMIT + 3, ORDINARY);
+        check_product(type, 33, block * 3, MATMUL_INPUT_LIMIT + 3, ORDINARY);
     }
 }
 
@@ -143,7 +143,7 @@ static void products_of_bare_codes_have_the_same_bits(void **state)
     } cases[] = {
         {35, 4096, 2, ORDINARY}, {256, 256, 4, EXTREME}, {53, 1152, 13, ORDINARY},
         {512, 64, 2, HOSTILE},   {512, 128, 2, HOSTILE}, {71, 352, 5, ORDINARY},
-        {15, 384, 3, ORDINARY},  {512, 64, 2, HOSTILE},  {33, 128, PRODUCT_INPUT_LIMIT + 3, ORDINARY},
+        {15, 384, 3, ORDINARY},  {512, 64, 2, HOSTILE},  {33, 128, MATMUL_INPUT_LIMIT + 3, ORDINARY},
     };
     for (enum dtype type = DTYPE_COUNT; type < DTYPE_LIMIT; type++)
         for (unsigned i = 0; i < COUNT_OF(cases); i++)
@@ -158,10 +158,10 @@ static void products_in_one_batch_are_as_each_alone(void **state)
     (void)state;
     enum { HEIGHT = 70, COUNT = 3, BATCH = 3 };
     uint64_t seed = 1;
-    struct rows input = rows_of(random_floats((size_t)COUNT * CHUNK, 3, &seed), COUNT, CHUNK);
+    struct rows input = rows_of(random_floats((size_t)COUNT * SUPER_BLOCK, 3, &seed), COUNT, SUPER_BLOCK);
     struct weights weights[2] = {
-        {DTYPE_FP4, NULL, HEIGHT, CHUNK, .scales.grouping = some_grouping(DTYPE_FP4, 0)},
-        {DTYPE_Q4_K, NULL, HEIGHT, .columns = CHUNK}};
+        {DTYPE_FP4, NULL, HEIGHT, SUPER_BLOCK, .scales.grouping = some_grouping(DTYPE_FP4, 0)},
+        {DTYPE_Q4_K, NULL, HEIGHT, .columns = SUPER_BLOCK}};
     float *expected[2];
     for (size_t i = 0; i < 2; i++) {
         weights[i] = random_weights(weights[i], ORDINARY, &seed);
@@ -170,14 +170,13 @@ static void products_in_one_batch_are_as_each_alone(void **state)
     for (size_t set = 0; kernel_set_at(set); set++) {
         struct ledger ledger;
         struct device *device = open_cpu(kernel_set_at(set), 2, &ledger);
-        struct operand operand = {input, aligned_alloc(64, COUNT * operand_bytes(CHUNK)), 0};
+        struct operand operand = {input, aligned_alloc(64, COUNT * operand_bytes(SUPER_BLOCK)), 0};
         float outputs[BATCH][COUNT][HEIGHT];
-        struct product products[BATCH];
+        struct matmul matmuls[BATCH];
         for (size_t p = 0; p < BATCH; p++)
-            products[p] =
-                (struct product){weights[p % 2], &operand, NULL, rows_of(*outputs[p], COUNT, HEIGHT),
-                                 p % 2 ? NULL : cpu_buffer(*outputs[p] + HEIGHT / 2)};
-        device->multiply(device, products, BATCH);
+            matmuls[p] = (struct matmul){weights[p % 2], &operand, NULL, rows_of(*outputs[p], COUNT, HEIGHT),
+                                         p % 2 ? NULL : cpu_buffer(*outputs[p] + HEIGHT / 2)};
+        device->matmul(device, matmuls, BATCH);
         for (size_t p = 0; p < BATCH; p++)
             for (size_t i = 0; i < (size_t)COUNT * HEIGHT; i++) {
                 size_t row = i % HEIGHT, column = p % 2 ? row : row % 2 * (HEIGHT / 2) + row / 2;
@@ -208,33 +207,33 @@ static float *run_row_operations(const struct kernel_set *set, unsigned threads,
     struct rows a = rows_of(x, ROWS, width), b = rows_of(y, ROWS, width);
 
     for (enum activation activation = 0; activation <= ACTIVATION_NONE; activation++) {
-        device->gate(device, b, a, b, activation);
-        device->normalize(device, b, b, NULL, 1e-5F);
+        device->glu(device, b, a, b, activation);
+        device->rms_norm(device, b, b, NULL, 1e-5F);
         device->add(device, a, b, 0.3F);
     }
-    device->normalize(device, a, a, b.data, 1e-5F);
+    device->rms_norm(device, a, a, b.data, 1e-5F);
     device->scale(device, b, 0.01F);
-    for (enum pairing pairing = 0; pairing <= PAIRING_NEIGHBOURS; pairing++)
-        device->rotate(device, rows_split(a, size), rows_columns(b, 0, size / 2 * 2), pairing);
-    device->gate(device, a, rows_columns(b, 1, 1), a, ACTIVATION_SIGMOID);
+    for (enum rope_style rope_style = 0; rope_style <= ROPE_INTERLEAVED; rope_style++)
+        device->rope(device, rows_split(a, size), rows_columns(b, 0, size / 2 * 2), rope_style);
+    device->glu(device, a, rows_columns(b, 1, 1), a, ACTIVATION_SIGMOID);
     device->xielu(device, a, (const buffer *[]){b.data, a.data, b.data, cpu_buffer(&(float){-1e-6F})});
     float *output = calloc((size_t)ROWS * value_width, sizeof *output);
-    for (enum rule rule = RULE_DELTA; rule <= RULE_MAMBA; rule++) {
+    for (enum ssm_rule rule = SSM_GATED_DELTA; rule <= SSM_MAMBA2; rule++) {
         buffer *state = cpu_buffer(memory);
-        device->convolve(device,
-                         &(struct convolution){a, a, TAPS, b.data, b.data, rule == RULE_DELTA, state, state});
-        device->recur(device, &(struct recurrence){{rule, KEY_HEADS, VALUE_HEADS, size, .value_size = size},
-                                                   a,
-                                                   b,
-                                                   a,
-                                                   b,
-                                                   b,
-                                                   b.data,
-                                                   b.data,
-                                                   b.data,
-                                                   rows_of(output, ROWS, value_width),
-                                                   state,
-                                                   state});
+        device->conv1d(device,
+                       &(struct conv1d){a, a, TAPS, b.data, b.data, rule == SSM_GATED_DELTA, state, state});
+        device->ssm_scan(device, &(struct ssm_scan){{rule, KEY_HEADS, VALUE_HEADS, size, .value_dim = size},
+                                                    a,
+                                                    b,
+                                                    a,
+                                                    b,
+                                                    b,
+                                                    b.data,
+                                                    b.data,
+                                                    b.data,
+                                                    rows_of(output, ROWS, value_width),
+                                                    state,
+                                                    state});
         device->add(device, rows_columns(a, 0, value_width), rows_of(output, ROWS, value_width), 1);
     }
     *bytes = sizeof *output * ROWS * value_width;
@@ -268,8 +267,8 @@ static void activations_match_the_maths_library(void **state)
     (void)state;
     for (int i = -2000; i <= 2000; i++) {
         float x = (float)i / 20, one = 1, silu, gelu;
-        reference_kernels.gate(&silu, &x, &one, 1, ACTIVATION_SILU);
-        reference_kernels.gate(&gelu, &x, &one, 1, ACTIVATION_GELU_TANH);
+        reference_kernels.glu(&silu, &x, &one, 1, ACTIVATION_SILU);
+        reference_kernels.glu(&gelu, &x, &one, 1, ACTIVATION_GELU_TANH);
         assert_true(fabs(silu - x / (1 + exp(-(double)x))) <= 3e-7 * fabsf(silu) + 1e-20);
         double exact = x * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))) / 2;
         assert_true(fabs(gelu - exact) <= 3e-7 * fabsf(gelu) + 1e-7);

@@ -150,8 +150,8 @@ static void meddle(struct mix *mix)
         ledger_withhold(&engine->ledger, 2 * MIB);
     if (one_in(mix, 8))
         ledger_restore(&engine->ledger, GIB);
-    if (one_in(mix, 3) && engine->prefixes)
-        prefixes_drop_idle(engine->prefixes);
+    if (one_in(mix, 3) && engine->prefix_cache)
+        prefix_cache_drop_idle(engine->prefix_cache);
     if (one_in(mix, 4))
         damage_a_page(mix);
 }
@@ -180,7 +180,7 @@ static void run_errands(struct mix *mix, bool cancels)
         errand->squeezes = (errand - mix->errands) % 3 == 0;
         rig_submit(&mix->rig, errand);
         for (uint32_t steps = PICK(mix, uint32_t, 0, 0, 1, 4, 12, UINT32_MAX);
-             steps && mix->rig.engine->scheduler.jobs; steps--) {
+             steps && mix->rig.engine->scheduler.requests; steps--) {
             engine_step(mix->rig.engine);
             mix->tally->shared_passes += engine_running(mix->rig.engine) > 1;
         }
@@ -191,11 +191,11 @@ static void run_errands(struct mix *mix, bool cancels)
     }
     rig_drain(&mix->rig);
     for (struct errand *errand = mix->errands; errand < mix->errands + ERRANDS; errand++)
-        if (errand->generation.request) {
+        if (errand->generation.params) {
             const sl_error *failure = errand_check(errand);
             assert_ok(!failure, failure);
             count(mix->tally, errand);
-            errand->generation.request = NULL;
+            errand->generation.params = NULL;
         }
 }
 
@@ -205,7 +205,7 @@ static void run_seed(struct stable *stable, uint64_t seed, struct tally *tally)
     mix.recipe.large = one_in(&mix, 4);
     mix.kv_bits = PICK(&mix, uint32_t, 16, 16, 8, 4);
     mix.drafter =
-        PICK(&mix, enum rig_drafter, RIG_NO_DRAFTER, RIG_SIBLING, RIG_SIBLING, RIG_DFLASH, RIG_EAGLE);
+        PICK(&mix, enum rig_drafter, RIG_NO_DRAFTER, RIG_DRAFT_MODEL, RIG_DRAFT_MODEL, RIG_DFLASH, RIG_EAGLE);
     errands_learn(stable_model(stable, mix.recipe, RIG_NO_DRAFTER), mix.kv_bits, mix.errands, ERRANDS,
                   compose, &mix);
     open_engine(&mix);

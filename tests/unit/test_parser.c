@@ -51,17 +51,17 @@ static int teardown(void **tools)
     return 0;
 }
 
-static const struct syntax *syntax_named(const char *name)
+static const struct tool_format *syntax_named(const char *name)
 {
     size_t i = 0;
-    while (strcmp(syntax_at(i)->name, name) != 0)
+    while (strcmp(tool_format_at(i)->name, name) != 0)
         i++;
-    return syntax_at(i);
+    return tool_format_at(i);
 }
 
-static struct json_span span_of(const char *text)
+static struct text_span span_of(const char *text)
 {
-    return (struct json_span){text, text + strlen(text)};
+    return (struct text_span){text, text + strlen(text)};
 }
 
 static struct string parse_every_way(const struct parser *start, const char *reply, bool cut)
@@ -71,7 +71,7 @@ static struct string parse_every_way(const struct parser *start, const char *rep
         struct pieces pieces = split ? (struct pieces){split, SIZE_MAX} : (struct pieces){1, 1};
         struct string streamed = reply_stream(start, span_of(reply), pieces, cut);
         if (strcmp(streamed.items, whole.items) != 0)
-            fail_msg("%s, split at %zu%s:\n%s\ngives\n%s\nand not\n%s", start->syntax->name, split,
+            fail_msg("%s, split at %zu%s:\n%s\ngives\n%s\nand not\n%s", start->format->name, split,
                      cut ? " and cut" : "", reply, streamed.items, whole.items);
         free(streamed.items);
     }
@@ -83,7 +83,7 @@ static void assert_parts(const struct parser *start, const char *reply, bool cut
     struct string parts = parse_every_way(start, reply, cut);
     if (expected ? strcmp(parts.items, expected) != 0
                  : strncmp(parts.items, "T:", 2) != 0 || strcmp(parts.items + 2, reply) != 0)
-        fail_msg("%s:\n%s\ngives\n%s", start->syntax->name, reply, parts.items);
+        fail_msg("%s:\n%s\ngives\n%s", start->format->name, reply, parts.items);
     free(parts.items);
 }
 
@@ -163,9 +163,9 @@ static void each_family_has_its_own_marks(void **tools)
 
 static void every_syntax_without_headers_reads_the_fallback_too(void **tools)
 {
-    for (size_t i = 0; syntax_at(i); i++)
-        if (!syntax_at(i)->header_close)
-            assert_parts(&(struct parser){syntax_at(i), .tools = *tools},
+    for (size_t i = 0; tool_format_at(i); i++)
+        if (!tool_format_at(i)->header_close)
+            assert_parts(&(struct parser){tool_format_at(i), .tools = *tools},
                          "<think>\nHm.\n</think>\n\nWait.\n" HERMES "\n" HERMES, false,
                          "R:Hm.|T:Wait.|" TIDE "|" TIDE);
 }
@@ -321,7 +321,7 @@ static void calls_of_no_declared_tool_or_of_no_sense_are_text(void **tools)
         {"harmony", " to=python<|channel|>analysis<|message|>print(4)<|end|>", "T:to=python print(4)"},
     };
     assert_examples(tools, examples, COUNT_OF(examples), false);
-    assert_parts(&(struct parser){.syntax = &syntax_hermes}, HERMES, false, NULL);
+    assert_parts(&(struct parser){.format = &tool_format_hermes}, HERMES, false, NULL);
 }
 
 static void a_call_in_reasoning_counts_only_if_it_ends_the_reply(void **tools)
@@ -377,7 +377,7 @@ static void long_arguments_stream_and_are_withdrawn_if_they_break_off(void **too
 {
 #define START "<tool_call>{\"name\": \"note\", \"arguments\": {\"title\": \"Tides\", \"body\": [\"" LONG
     sl_error error;
-    struct parser parser = {&syntax_hermes, .tools = *tools};
+    struct parser parser = {&tool_format_hermes, .tools = *tools};
     assert_parts(&parser, START, false,
                  "note{\"title\": \"Tides\", \"body\": [\"" LONG "\"], \"title\": null, \"body\": null, "
                  "\"error\": \"the call was malformed, so its arguments were dropped\"}|T:" START);
@@ -411,7 +411,8 @@ static void assert_continues(const struct continuation *example, struct conversa
     conversation->opening_reasoning = string_of(example->reasoning);
     conversation->opening = string_of(example->words);
     assert_ok(string_append(&prompt.text, example->prompt, strlen(example->prompt), &error), &error);
-    assert_ok(opening_apply(syntax_named(example->syntax), conversation, &prompt, &parser, &error), &error);
+    assert_ok(reply_prefix_apply(syntax_named(example->syntax), conversation, &prompt, &parser, &error),
+              &error);
     if (example->expected_prompt)
         assert_string_equal(prompt.text.items, example->expected_prompt);
     parser.stops = &(const char *){"is"};
@@ -469,10 +470,10 @@ static void the_parser_starts_in_the_state_that_the_prompt_leaves(void **tools)
 /* Properties of all syntaxes */
 
 /* What completes a call after the words that force it. */
-static const char *rest_of_call(const struct syntax *syntax)
+static const char *rest_of_call(const struct tool_format *format)
 {
-    const char *after = syntax->after_name;
-    if (syntax->header_close && syntax->tags)
+    const char *after = format->after_name;
+    if (format->header_close && format->tags)
         return ATEM("tide");
     if (strcmp(after, ">\n") == 0)
         return "<parameter=port>Hull</parameter>\n</function>";
@@ -486,14 +487,14 @@ static const char *rest_of_call(const struct syntax *syntax)
 
 static void every_syntax_reads_the_call_that_it_forces(void **tools)
 {
-    for (size_t i = 0; syntax_at(i); i++) {
+    for (size_t i = 0; tool_format_at(i); i++) {
         sl_error error;
         struct jinja_output prompt = {0};
         struct parser parser = {0};
         struct conversation conversation = {
             .tools = *tools, .tool_choice = TOOLS_REQUIRED, .chosen_tool = string_of("tide")};
-        assert_ok(opening_apply(syntax_at(i), &conversation, &prompt, &parser, &error), &error);
-        assert_parts(&parser, rest_of_call(syntax_at(i)), false, TIDE);
+        assert_ok(reply_prefix_apply(tool_format_at(i), &conversation, &prompt, &parser, &error), &error);
+        assert_parts(&parser, rest_of_call(tool_format_at(i)), false, TIDE);
         parser_free(&parser);
         free(prompt.text.items);
         free(prompt.literal.items);
@@ -507,7 +508,7 @@ static const char *pick(const char *const *list, size_t count, uint64_t *seed)
 }
 
 /* Well-formed pieces, single marks and words in any order, with some bytes dropped. */
-static struct string random_reply(const struct syntax *syntax, uint64_t *seed)
+static struct string random_reply(const struct tool_format *format, uint64_t *seed)
 {
     static const char *const words[] = {"\n",
                                         " ",
@@ -529,17 +530,17 @@ static struct string random_reply(const struct syntax *syntax, uint64_t *seed)
                                         HERMES,
                                         (OBJECT),
                                         REMOVAL};
-    const char *marks[] = {syntax->thinking->before, syntax->thinking->after, syntax->answer_open,
-                           syntax->answer_close,     syntax->answer_header,   syntax->strays[0],
-                           syntax->openers[0],       syntax->openers[1],      syntax->closers[0],
-                           syntax->closers[1]};
+    const char *marks[] = {format->thinking->before, format->thinking->after, format->answer_open,
+                           format->answer_close,     format->answer_header,   format->strays[0],
+                           format->openers[0],       format->openers[1],      format->closers[0],
+                           format->closers[1]};
     sl_error error;
     struct json_writer reply = {0};
     for (uint64_t count = 1 + random_next(seed) % 6; count--;) {
         uint64_t kind = random_next(seed) % 12;
-        const char *rest = rest_of_call(syntax), *value = strstr(rest, "Hull");
-        char *piece = kind < 4 ? string_format(&error, "%stide%s%.*s%s%s", syntax->before_name,
-                                               syntax->after_name, (int)(value - rest), rest,
+        const char *rest = rest_of_call(format), *value = strstr(rest, "Hull");
+        char *piece = kind < 4 ? string_format(&error, "%stide%s%.*s%s%s", format->before_name,
+                                               format->after_name, (int)(value - rest), rest,
                                                kind ? pick(words, COUNT_OF(words), seed) : LONG, value)
                                : strdup(kind < 8 ? pick(marks, COUNT_OF(marks), seed)
                                                  : pick(words, COUNT_OF(words), seed));
@@ -559,12 +560,15 @@ static void streamed_and_whole_replies_agree_at_every_split(void **tools)
     static const char *const stops[] = {"END", "a\n"};
     size_t replies = 0, with_calls = 0, withdrawn = 0;
     uint64_t seed = 1;
-    for (size_t i = 0; syntax_at(i); i++)
+    for (size_t i = 0; tool_format_at(i); i++)
         for (unsigned round = 0; round < 30; round++, replies++) {
-            struct parser start = {syntax_at(i),   .tools = *tools,
-                                   round % 7 == 0, round % 5 ? PARSE_START : PARSE_REASONING,
-                                   stops,          round % 3};
-            struct string reply = random_reply(start.syntax, &seed);
+            struct parser start = {tool_format_at(i),
+                                   .tools = *tools,
+                                   round % 7 == 0,
+                                   round % 5 ? PARSE_START : PARSE_REASONING,
+                                   stops,
+                                   round % 3};
+            struct string reply = random_reply(start.format, &seed);
             struct string parts = parse_every_way(&start, reply.items, round % 4 == 0);
             with_calls += strncmp(parts.items, "tide{", 5) == 0 || strstr(parts.items, "|tide{");
             withdrawn += strstr(parts.items, "malformed") != NULL;
@@ -608,15 +612,15 @@ static void degenerate_replies_take_linear_time(void **tools)
 static void every_mark_is_in_the_markup(void **state)
 {
     (void)state;
-    for (size_t i = 0; syntax_at(i); i++) {
-        const struct syntax *syntax = syntax_at(i);
-        const char *marks[] = {syntax->thinking->close, syntax->answer_open, syntax->answer_close,
-                               syntax->header_close,    syntax->openers[0],  syntax->openers[1],
-                               syntax->closers[0],      syntax->closers[1],  syntax->closers[2]};
+    for (size_t i = 0; tool_format_at(i); i++) {
+        const struct tool_format *format = tool_format_at(i);
+        const char *marks[] = {format->thinking->close, format->answer_open, format->answer_close,
+                               format->header_close,    format->openers[0],  format->openers[1],
+                               format->closers[0],      format->closers[1],  format->closers[2]};
         for (size_t m = 0; m < COUNT_OF(marks); m++)
-            if (marks[m] && *marks[m] != '`' && !strstr(syntax->markup, marks[m]) &&
-                !(syntax->enders && strstr(syntax->enders, marks[m])))
-                fail_msg("%s lacks %s", syntax->name, marks[m]);
+            if (marks[m] && *marks[m] != '`' && !strstr(format->markup, marks[m]) &&
+                !(format->enders && strstr(format->enders, marks[m])))
+                fail_msg("%s lacks %s", format->name, marks[m]);
     }
 }
 

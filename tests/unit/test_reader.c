@@ -45,25 +45,25 @@ static const char *check_reader(const char *folder, struct reader_options option
     assert_ok(reader, &error);
 
     /* More than the reader holds at once. The first runs to the file's ragged end. */
-    struct range ranges[READS];
-    struct arrival arrival = {0};
+    struct file_range ranges[READS];
+    struct io_completion completion = {0};
     uint64_t seed = 2, used = 0;
     for (size_t i = 0; i < READS; i++) {
         ranges[i] =
-            i ? (struct range){0, random_next(&seed) % (3 * MIB - 9000), 1 + random_next(&seed) % 9000}
-              : (struct range){0, 5, FILE_BYTES - 5};
+            i ? (struct file_range){0, random_next(&seed) % (3 * MIB - 9000), 1 + random_next(&seed) % 9000}
+              : (struct file_range){0, 5, FILE_BYTES - 5};
         to[i] = memory + used;
         used += range_span(ranges[i]);
-        reader->start(reader, ranges[i], cpu_buffer(to[i]), &arrival);
+        reader->start(reader, ranges[i], cpu_buffer(to[i]), &completion);
     }
-    assert_ok(source_await(reader, &arrival, &error), &error);
+    assert_ok(source_await(reader, &completion, &error), &error);
     for (size_t i = 0; i < READS; i++)
         assert_int_equal(memcmp(to[i] + range_lead(ranges[i]), bytes + ranges[i].offset, ranges[i].bytes), 0);
     assert_int_equal(reader->bytes_requested - used, strncmp(reader->name, "uring", 5) == 0 ? ALIGNMENT : 0);
 
     assert_int_equal(truncate(file.path, FILE_BYTES - 1), 0);
-    reader->start(reader, ranges[0], cpu_buffer(memory), &arrival);
-    assert_failed(source_await(reader, &arrival, &error), &error, SL_ERROR_IO, "weights became shorter");
+    reader->start(reader, ranges[0], cpu_buffer(memory), &completion);
+    assert_failed(source_await(reader, &completion, &error), &error, SL_ERROR_IO, "weights became shorter");
 
     const char *name = reader->name;
     reader->close(reader);
@@ -86,7 +86,7 @@ static void every_method_reads_the_same(void **state)
 static void short_and_interrupted_reads_go_on(void **state)
 {
     (void)state;
-    struct read read = {.span = 4 * ALIGNMENT, .needed = 3 * ALIGNMENT + 1};
+    struct io_read read = {.span = 4 * ALIGNMENT, .needed = 3 * ALIGNMENT + 1};
     assert_false(read_advance(&read, -EINTR));
     assert_false(read_advance(&read, ALIGNMENT + 5));
     assert_int_equal(read_length(&read), 3 * ALIGNMENT);
@@ -101,14 +101,15 @@ static void short_and_interrupted_reads_go_on(void **state)
 struct handover {
     struct source *reader;
     uint8_t *memory;
-    struct arrival arrival;
+    struct io_completion completion;
 };
 
 static void *start_and_exit(void *argument)
 {
     struct handover *h = argument;
     for (uint64_t at = 0; at < 3 * MIB; at += 64 * KIB)
-        h->reader->start(h->reader, (struct range){0, at, 64 * KIB}, cpu_buffer(h->memory + at), &h->arrival);
+        h->reader->start(h->reader, (struct file_range){0, at, 64 * KIB}, cpu_buffer(h->memory + at),
+                         &h->completion);
     h->reader->poll(h->reader);
     return NULL;
 }
@@ -128,7 +129,7 @@ static void reads_outlive_the_thread_that_started_them(void **state)
         pthread_t thread;
         assert_int_equal(pthread_create(&thread, NULL, start_and_exit, &h), 0);
         pthread_join(thread, NULL);
-        assert_ok(source_await(h.reader, &h.arrival, &error), &error);
+        assert_ok(source_await(h.reader, &h.completion, &error), &error);
         assert_int_equal(memcmp(h.memory, bytes, 3 * MIB), 0);
         h.reader->close(h.reader);
         os_unmap(h.memory, 3 * MIB);

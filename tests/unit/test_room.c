@@ -91,7 +91,7 @@ static void a_reply_waits_for_memory_that_is_lent(void **state)
     engine->scheduler.held_for_while = true;
     while (engine_step(engine)) {
     }
-    assert_non_null(engine->scheduler.jobs);
+    assert_non_null(engine->scheduler.requests);
     give_room_back(scene);
     engine->scheduler.held_for_while = false;
     rig_drain(&scene->rig);
@@ -112,7 +112,7 @@ static void a_reply_lets_those_pass_that_hold_its_memory(void **state)
     queued->context = scene;
     queued->on_done = release_with_the_job;
     take_all_room(scene);
-    scene->rig.engine->scheduler.held_for_jobs = true;
+    scene->rig.engine->scheduler.held_for_requests = true;
     /* The room that the first leaves has scratch for one row. */
     scene->rig.engine->scheduler.squeezed_rows = 1;
     rig_drain(&scene->rig);

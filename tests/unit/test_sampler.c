@@ -12,11 +12,11 @@
 enum { TOKENS = 8, DRAWS = 40000 };
 static const double chances[TOKENS] = {0.05, 0.3, 0.02, 0.2, 0.13, 0.01, 0.25, 0.04};
 
-static sl_token pick(const struct sampling *sampling, const float *logits, uint32_t vocabulary,
+static sl_token pick(const struct sampling *sampling, const float *logits, uint32_t vocab_size,
                      uint32_t position, struct candidate *candidates)
 {
-    struct option best;
-    return sampler_rank(sampling, logits, vocabulary, position, candidates, &best, 1) ? best.token : -1;
+    struct scored_token best;
+    return sampler_rank(sampling, logits, vocab_size, position, candidates, &best, 1) ? best.token : -1;
 }
 
 /* `allowed` has a bit for each token that the filters should leave. */
@@ -81,7 +81,7 @@ static void suppressed_tokens_are_passed_over_in_a_shortlist_too(void **state)
                         strict = plain;
         strict.suppressed = (struct tokens){(sl_token[]){1, 3}, .count = 2};
         struct candidate candidates[COUNT_OF(row)];
-        struct option listed;
+        struct scored_token listed;
         assert_int_equal(sampler_needs(&strict, 1), position ? COUNT_OF(largest) : 3);
         sampler_rank_listed(&strict, (struct shortlist){largest, their_tokens, COUNT_OF(largest)}, position,
                             candidates, &listed, 1);

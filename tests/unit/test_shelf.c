@@ -15,7 +15,7 @@
 #include <unistd.h>
 
 enum { DISK_BYTES = 2 * MIB, RESERVE = DISK_BYTES / 4, KEY = 7, TEXTS = 40 };
-enum shelf_kind { TEMPORARY, FOLDER, SHELF_KINDS };
+enum prefix_disk_kind { TEMPORARY, FOLDER, PREFIX_DISK_KINDS };
 
 /* The disk holds the pages in a folder, this process's nameless files and the neighbour's bytes. */
 static struct {
@@ -81,74 +81,77 @@ static void start_with_an_empty_disk(const struct stable *stable)
     disk.neighbour = disk.hidden = 0;
 }
 
-static struct shelf *open_shelf(enum shelf_kind kind, uint64_t limit, struct model *model)
+static struct prefix_disk *open_shelf(enum prefix_disk_kind kind, uint64_t limit, struct model *model)
 {
     sl_error error;
-    struct shelf *shelf = kind == FOLDER ? shelf_folder_open(disk.folder, limit, KEY, model, &error)
-                                         : shelf_temporary_open(limit, model, &error);
-    assert_ok(shelf, &error);
-    return shelf;
+    struct prefix_disk *pages_disk = kind == FOLDER
+                                         ? prefix_disk_folder_open(disk.folder, limit, KEY, model, &error)
+                                         : prefix_disk_temporary_open(limit, model, &error);
+    assert_ok(pages_disk, &error);
+    return pages_disk;
 }
 
 /* Each text has one page, filled with its number. A recurrence gives pages of two sizes. */
 static unsigned kind_of(sl_token text)
 {
-    return text % 3 ? REACH_ALL : PAGE_STATE;
+    return text % 3 ? ATTN_FULL : PAGE_STATE;
 }
 
-static bool put(struct shelf *shelf, sl_token text, uint64_t stamp, sl_error *error)
+static bool put(struct prefix_disk *pages_disk, sl_token text, uint64_t stamp, sl_error *error)
 {
-    struct page *page = page_create(shelf->model, kind_of(text), error);
+    struct page *page = page_create(pages_disk->model, kind_of(text), error);
     assert_ok(page, error);
-    memset(page->data, text, page_bytes(shelf->model->blueprint, page->kind));
-    bool ok = shelf->write(shelf, &(struct page_label){.count = 1, .tokens = {text}}, page, stamp, error);
-    page_release(shelf->model, page);
+    memset(page->data, text, page_bytes(pages_disk->model->layout, page->kind));
+    bool ok =
+        pages_disk->write(pages_disk, &(struct page_label){.count = 1, .tokens = {text}}, page, stamp, error);
+    page_release(pages_disk->model, page);
     return ok;
 }
 
 /* Fails the test if the shelf gives anything but the text's own page. */
-static bool has(struct shelf *shelf, sl_token text)
+static bool has(struct prefix_disk *pages_disk, sl_token text)
 {
     sl_error error;
-    struct page *page = page_create(shelf->model, kind_of(text), &error);
+    struct page *page = page_create(pages_disk->model, kind_of(text), &error);
     assert_ok(page, &error);
     const uint8_t *bytes = (const uint8_t *)page->data;
-    bool found = shelf->read(shelf, &(struct page_label){.count = 1, .tokens = {text}}, page, &error);
+    bool found =
+        pages_disk->read(pages_disk, &(struct page_label){.count = 1, .tokens = {text}}, page, &error);
     if (found) {
         assert_int_equal(*bytes, text);
-        assert_memory_equal(bytes, bytes + 1, page_bytes(shelf->model->blueprint, page->kind) - 1);
+        assert_memory_equal(bytes, bytes + 1, page_bytes(pages_disk->model->layout, page->kind) - 1);
     }
-    page_release(shelf->model, page);
+    page_release(pages_disk->model, page);
     return found;
 }
 
-static void on_each_kind(const struct stable *stable, void (*check)(enum shelf_kind, struct model *))
+static void on_each_kind(const struct stable *stable, void (*check)(enum prefix_disk_kind, struct model *))
 {
     start_with_an_empty_disk(stable);
     struct tiny_model *tiny = tiny_open(stable->folder, TINY_RECURRENT);
-    for (enum shelf_kind kind = 0; kind < SHELF_KINDS; kind++) {
+    for (enum prefix_disk_kind kind = 0; kind < PREFIX_DISK_KINDS; kind++) {
         start_with_an_empty_disk(stable);
         check(kind, tiny->model);
     }
     tiny_close(tiny);
 }
 
-static void use_at_random(enum shelf_kind kind, struct model *model)
+static void use_at_random(enum prefix_disk_kind kind, struct model *model)
 {
     enum { LIMIT = 200 * KIB, STEPS = 400, ROOM = DISK_BYTES - RESERVE };
-    struct shelf *shelf = open_shelf(kind, LIMIT, model);
+    struct prefix_disk *pages_disk = open_shelf(kind, LIMIT, model);
     uint64_t random = 1, most = 0, refusals = 0;
     for (uint64_t step = 1; step <= STEPS; step++) {
         sl_error error;
         sl_token text = (sl_token)(random_next(&random) % TEXTS);
         if (step % 25 == 0) {
             disk.neighbour = ROOM + LIMIT / 2 - random_next(&random) % (2 * (uint64_t)LIMIT);
-            shelf_restore_reserve(shelf);
-        } else if (has(shelf, text)) {
-            shelf->remove(shelf, &(struct page_label){.count = 1, .tokens = {text}}, kind_of(text));
-            assert_false(has(shelf, text));
-        } else if (put(shelf, text, step, &error)) {
-            assert_true(has(shelf, text));
+            prefix_disk_restore_reserve(pages_disk);
+        } else if (has(pages_disk, text)) {
+            pages_disk->remove(pages_disk, &(struct page_label){.count = 1, .tokens = {text}}, kind_of(text));
+            assert_false(has(pages_disk, text));
+        } else if (put(pages_disk, text, step, &error)) {
+            assert_true(has(pages_disk, text));
         } else {
             assert_failed(false, &error, SL_ERROR_IO, "nearly full, and its last 512K are left free");
             assert_true(disk.neighbour > ROOM - LIMIT / 2);
@@ -159,7 +162,7 @@ static void use_at_random(enum shelf_kind kind, struct model *model)
     }
     assert_in_range(most, LIMIT * 3 / 4, LIMIT);
     assert_in_range(refusals, 1, STEPS / 2);
-    shelf->close(shelf);
+    pages_disk->close(pages_disk);
 }
 
 static void the_limit_and_the_reserve_hold(void **state)
@@ -167,17 +170,17 @@ static void the_limit_and_the_reserve_hold(void **state)
     on_each_kind(*state, use_at_random);
 }
 
-static void keep_one_text_in_use(enum shelf_kind kind, struct model *model)
+static void keep_one_text_in_use(enum prefix_disk_kind kind, struct model *model)
 {
     sl_error error;
-    struct shelf *shelf = open_shelf(kind, 100 * KIB, model);
+    struct prefix_disk *pages_disk = open_shelf(kind, 100 * KIB, model);
     for (sl_token text = 1; text < TEXTS; text++) {
-        assert_ok(put(shelf, text, 2 * (uint64_t)text, &error), &error);
-        assert_true(shelf->touch(shelf, &(struct page_label){.count = 1, .tokens = {1}}, kind_of(1),
-                                 2 * (uint64_t)text + 1));
+        assert_ok(put(pages_disk, text, 2 * (uint64_t)text, &error), &error);
+        assert_true(pages_disk->touch(pages_disk, &(struct page_label){.count = 1, .tokens = {1}}, kind_of(1),
+                                      2 * (uint64_t)text + 1));
     }
-    assert_true(has(shelf, 1) && has(shelf, TEXTS - 1) && !has(shelf, 2));
-    shelf->close(shelf);
+    assert_true(has(pages_disk, 1) && has(pages_disk, TEXTS - 1) && !has(pages_disk, 2));
+    pages_disk->close(pages_disk);
 }
 
 static void the_least_recently_used_pages_go_first(void **state)
@@ -185,17 +188,17 @@ static void the_least_recently_used_pages_go_first(void **state)
     on_each_kind(*state, keep_one_text_in_use);
 }
 
-static void reach_a_quota(enum shelf_kind kind, struct model *model)
+static void reach_a_quota(enum prefix_disk_kind kind, struct model *model)
 {
     sl_error error;
-    struct shelf *shelf = open_shelf(kind, GIB, model);
+    struct prefix_disk *pages_disk = open_shelf(kind, GIB, model);
     disk.hidden = DISK_BYTES - 100 * KIB;
     sl_token text = 1;
-    while (text < TEXTS && put(shelf, text, (uint64_t)text, &error))
+    while (text < TEXTS && put(pages_disk, text, (uint64_t)text, &error))
         text++;
     assert_failed(text == TEXTS, &error, SL_ERROR_IO, "quota");
     assert_true(text > 2 && held_bytes() <= TEMPORARY_BLOCK);
-    shelf->close(shelf);
+    pages_disk->close(pages_disk);
 }
 
 static void a_write_that_finds_no_room_gives_space_back(void **state)
@@ -210,9 +213,10 @@ static void one_limit_holds_for_all_who_share_a_folder(void **state)
     sl_error error;
     start_with_an_empty_disk(stable);
     struct tiny_model *tiny = tiny_open(stable->folder, TINY_RECURRENT);
-    struct shelf *shelves[3];
+    struct prefix_disk *shelves[3];
     for (size_t i = 0; i < COUNT_OF(shelves); i++)
-        assert_ok((shelves[i] = shelf_folder_open(disk.folder, LIMIT, KEY + i, tiny->model, &error)), &error);
+        assert_ok((shelves[i] = prefix_disk_folder_open(disk.folder, LIMIT, KEY + i, tiny->model, &error)),
+                  &error);
     for (sl_token text = 0; text < 2 * TEXTS; text++) {
         assert_ok(put(shelves[text / 2 % 3], text, (uint64_t)text, &error), &error);
         assert_in_range(held_bytes(), text < TEXTS ? 1 : LIMIT / 2, LIMIT);
@@ -230,7 +234,7 @@ static void compose(void *context, struct errand *errands, size_t index)
 }
 
 /* Opens an engine, and has it shelve some pages. Then the neighbour takes all that is left. */
-static void fill_the_disk(struct stable *stable, enum shelf_kind kind, struct rig *rig)
+static void fill_the_disk(struct stable *stable, enum prefix_disk_kind kind, struct rig *rig)
 {
     sl_error error;
     struct errand errand;
@@ -246,13 +250,13 @@ static void fill_the_disk(struct stable *stable, enum shelf_kind kind, struct ri
     rig_submit(rig, &errand);
     rig_drain(rig);
     assert_null(errand_check(&errand));
-    assert_true(held_bytes() > 6 * page_bytes(rig->engine->model->blueprint, REACH_ALL));
+    assert_true(held_bytes() > 6 * page_bytes(rig->engine->model->layout, ATTN_FULL));
     disk.neighbour = free_bytes();
 }
 
 static void the_spill_file_takes_the_room_of_cached_pages(void **state)
 {
-    for (enum shelf_kind kind = 0; kind < SHELF_KINDS; kind++) {
+    for (enum prefix_disk_kind kind = 0; kind < PREFIX_DISK_KINDS; kind++) {
         sl_error error;
         struct rig rig;
         fill_the_disk(*state, kind, &rig);
@@ -272,11 +276,11 @@ static void the_spill_file_takes_the_room_of_cached_pages(void **state)
 
 static void an_idle_cache_gives_way(void **state)
 {
-    for (enum shelf_kind kind = 0; kind < SHELF_KINDS; kind++) {
+    for (enum prefix_disk_kind kind = 0; kind < PREFIX_DISK_KINDS; kind++) {
         struct rig rig;
         fill_the_disk(*state, kind, &rig);
         for (double deadline = os_seconds() + 60; !free_bytes() && os_seconds() < deadline; usleep(10000))
-            prefixes_yield_disk(rig.engine->prefixes);
+            prefix_cache_yield_disk(rig.engine->prefix_cache);
         assert_true(held_bytes() <= TEMPORARY_BLOCK);
         rig_close(&rig);
     }

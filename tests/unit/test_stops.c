@@ -13,11 +13,11 @@ struct example {
     const char *rest; /* of the reply, which the parser does not need in order to stop; NULL if it does not */
 };
 
-static void assert_stops(const struct example *example, const struct syntax *syntax, size_t step)
+static void assert_stops(const struct example *example, const struct tool_format *format, size_t step)
 {
     sl_error error;
     json_object *tools = json_tokener_parse("[{'function': {'name': 'f'}}]");
-    struct parser parser = {syntax, tools, .stops = example->stops, .stop_count = example->stops[1] ? 2 : 1};
+    struct parser parser = {format, tools, .stops = example->stops, .stop_count = example->stops[1] ? 2 : 1};
     for (size_t at = 0, length = strlen(example->reply); at < length; at += step) {
         size_t end = MIN(at + step, length);
         assert_ok(parser_add(&parser, example->reply + at, end - at, &error), &error);
@@ -37,10 +37,10 @@ static void assert_stops(const struct example *example, const struct syntax *syn
     json_object_put(tools);
 }
 
-static void assert_stops_in_any_pieces(const struct example *example, const struct syntax *syntax)
+static void assert_stops_in_any_pieces(const struct example *example, const struct tool_format *format)
 {
     for (size_t step = 1; step <= strlen(example->reply); step++)
-        assert_stops(example, syntax, step);
+        assert_stops(example, format, step);
 }
 
 static void with_no_syntax_they_apply_to_all(void **state)
@@ -77,7 +77,7 @@ static void with_a_syntax_they_apply_to_the_answer_alone(void **state)
         {"No EN \n", {"EN \n\n"}, "No EN \n", NULL},
     };
     for (size_t i = 0; i < COUNT_OF(examples); i++)
-        assert_stops_in_any_pieces(&examples[i], &syntax_hermes);
+        assert_stops_in_any_pieces(&examples[i], &tool_format_hermes);
 }
 
 int main(void)

@@ -14,7 +14,7 @@ enum { FILE_BYTES = 4 * MIB, SLABS = 48, GROUPS = 6, GROUP_SIZE = 24, EACH = 4, 
 struct fixture {
     uint8_t *file;
     uint64_t seed, reads; /* one for each range that was made */
-    struct inventory inventory;
+    struct weight_index weight_index;
     struct mock_source mock;
     struct mock_link link;
     struct ledger ledger, host; /* the second only with the link */
@@ -23,9 +23,9 @@ struct fixture {
     sl_error error;
 };
 
-static struct range random_range(struct fixture *f, uint64_t bytes)
+static struct file_range random_range(struct fixture *f, uint64_t bytes)
 {
-    return (struct range){0, random_next(&f->seed) % (FILE_BYTES - bytes), bytes};
+    return (struct file_range){0, random_next(&f->seed) % (FILE_BYTES - bytes), bytes};
 }
 
 static struct slab random_slab(struct fixture *f, uint64_t bytes, size_t ranges)
@@ -43,23 +43,24 @@ static struct fixture *make_fixture(void)
     f->file = malloc(FILE_BYTES);
     for (size_t i = 0; i < FILE_BYTES; i++)
         f->file[i] = (uint8_t)random_next(&f->seed);
-    f->inventory = (struct inventory){.group_size = GROUP_SIZE};
-    inventory_allow_snippets(&f->inventory, random_slab(f, 100, SLAB_RANGES));
+    f->weight_index = (struct weight_index){.group_size = GROUP_SIZE};
+    weight_index_allow_rows(&f->weight_index, random_slab(f, 100, SLAB_RANGES));
     f->reads = 0;
     for (size_t i = 0; i < SLABS; i++)
-        assert_true(
-            ARRAY_PUSH(&f->inventory.slabs, random_slab(f, 90000 + i % 3 * 50000, 1 + i / 3 % 3), &f->error));
+        assert_true(ARRAY_PUSH(&f->weight_index.slabs, random_slab(f, 90000 + i % 3 * 50000, 1 + i / 3 % 3),
+                               &f->error));
     for (size_t i = 0; i < GROUPS * GROUP_SIZE; i++) {
         /* In each group, one of the parts has from none to three ranges. */
         size_t group = i / GROUP_SIZE;
-        struct bundle bundle;
-        for (unsigned part = 0; part < BUNDLE_PARTS; part++)
-            bundle_put(&bundle, part,
-                       random_slab(f, 9000 << (part == 2) * group % 3, part == group % 3 ? group % 4 : 1));
-        assert_true(ARRAY_PUSH(&f->inventory.bundles, bundle, &f->error));
+        struct expert_ranges expert;
+        for (unsigned part = 0; part < EXPERT_MATRICES; part++)
+            expert_ranges_set(
+                &expert, part,
+                random_slab(f, 9000 << (part == 2) * group % 3, part == group % 3 ? group % 4 : 1));
+        assert_true(ARRAY_PUSH(&f->weight_index.experts, expert, &f->error));
     }
     mock_source_init(&f->mock, f->file, FILE_BYTES);
-    f->ledger.budget = cpu_bytes(1) + ledger_cost(inventory_largest(&f->inventory));
+    f->ledger.budget = cpu_bytes(1) + ledger_cost(weight_index_largest(&f->weight_index));
     f->device = cpu_open(NULL, 1, &f->ledger, &f->error);
     return f;
 }
@@ -67,23 +68,23 @@ static struct fixture *make_fixture(void)
 static int setup(void **state)
 {
     struct fixture *f = *state = make_fixture();
-    f->store = store_open(&f->inventory, &f->mock.source, f->device, &f->ledger, &f->error);
+    f->store = store_open(&f->weight_index, &f->mock.source, f->device, &f->ledger, &f->error);
     return f->store ? 0 : -1;
 }
 
 /* For all the slabs and bundles, which are each kept in whole extents. */
 static uint64_t host_spare_bytes(const struct fixture *f)
 {
-    return ledger_cost(inventory_largest(&f->inventory) + EXTENT);
+    return ledger_cost(weight_index_largest(&f->weight_index) + EXTENT);
 }
 
 /* The CPU plays a device with memory of its own. */
 static int open_with_link(struct fixture *f)
 {
     mock_link_init(&f->link);
-    f->device->link = &f->link.link;
-    f->host.budget = relay_bytes(&f->inventory) + host_spare_bytes(f);
-    f->store = store_open(&f->inventory, &f->mock.source, f->device, &f->host, &f->error);
+    f->device->copies = &f->link.copies;
+    f->host.budget = host_cache_bytes(&f->weight_index) + host_spare_bytes(f);
+    f->store = store_open(&f->weight_index, &f->mock.source, f->device, &f->host, &f->error);
     return f->store ? 0 : -1;
 }
 
@@ -95,8 +96,8 @@ static int setup_with_link(void **state)
 static int setup_with_table(void **state)
 {
     struct fixture *f = *state = make_fixture();
-    assert_true(
-        ARRAY_PUSH(&f->inventory.tables, ((struct range){0, 12345, FILE_BYTES - FILE_BYTES / 8}), &f->error));
+    assert_true(ARRAY_PUSH(&f->weight_index.tables,
+                           ((struct file_range){0, 12345, FILE_BYTES - FILE_BYTES / 8}), &f->error));
     return open_with_link(f);
 }
 
@@ -107,13 +108,13 @@ static int teardown(void **state)
     f->device->close(f->device);
     bool balanced = f->ledger.used == 0 && f->host.used == 0 && f->link.pins == 0 &&
                     f->link.done == f->link.count && f->mock.source.in_flight == 0;
-    inventory_free(&f->inventory);
+    weight_index_free(&f->weight_index);
     free(f->file);
     free(f);
     return balanced ? 0 : -1;
 }
 
-static void assert_holds(const struct fixture *f, const buffer *const *data, const struct range *ranges,
+static void assert_holds(const struct fixture *f, const buffer *const *data, const struct file_range *ranges,
                          size_t count)
 {
     for (size_t i = 0; i < count; i++)
@@ -134,32 +135,32 @@ static bool use_slabs(struct fixture *f, uint32_t slab, uint32_t end)
         while (*data[count].ranges && slab + ++count < end);
         assert_int_not_equal(count, 0);
         for (uint32_t i = 0; i < count; i++, slab++)
-            assert_holds(f, data[i].ranges, f->inventory.slabs.items[slab].ranges, SLAB_RANGES);
+            assert_holds(f, data[i].ranges, f->weight_index.slabs.items[slab].ranges, SLAB_RANGES);
         store_return(f->store);
     }
     return true;
 }
 
-static bool use_bundles(struct fixture *f, uint32_t group, uint32_t steps, bool guess)
+static bool use_experts(struct fixture *f, uint32_t group, uint32_t steps, bool guess)
 {
     uint32_t choices[STEP_LIMIT * EACH] = {0}, wanted = 0, count;
     for (uint32_t i = 0; i < steps * EACH; i++) {
         choices[i] = i % EACH ? (choices[i - 1] + 5) % GROUP_SIZE : random_next(&f->seed) % GROUP_SIZE;
         wanted |= 1U << choices[i];
     }
-    store_choose(f->store, group, choices, steps, EACH);
+    store_request_experts(f->store, group, choices, steps, EACH);
     if (guess)
-        store_hint(f->store, (group + 1) % GROUPS, choices, steps * EACH,
-                   group % 2 ? HINTS_SURE : HINTS_LIKELY);
+        store_prefetch(f->store, (group + 1) % GROUPS, choices, steps * EACH,
+                       group % 2 ? PREFETCH_SURE : PREFETCH_LIKELY);
     do {
-        struct delivery deliveries[DELIVERY_LIMIT];
-        if (!store_collect(f->store, deliveries, &count, &f->error))
+        struct loaded_expert loaded[COLLECT_LIMIT];
+        if (!store_collect(f->store, loaded, &count, &f->error))
             return false;
-        for (const struct delivery *d = deliveries; d < deliveries + count; d++) {
-            assert_true(wanted >> d->choice & 1);
-            wanted ^= 1U << d->choice;
-            assert_holds(f, d->data, f->inventory.bundles.items[group * GROUP_SIZE + d->choice].ranges,
-                         BUNDLE_RANGES);
+        for (const struct loaded_expert *d = loaded; d < loaded + count; d++) {
+            assert_true(wanted >> d->expert & 1);
+            wanted ^= 1U << d->expert;
+            assert_holds(f, d->data, f->weight_index.experts.items[group * GROUP_SIZE + d->expert].ranges,
+                         EXPERT_RANGES);
         }
         store_return(f->store);
     } while (count);
@@ -170,13 +171,13 @@ static bool use_bundles(struct fixture *f, uint32_t group, uint32_t steps, bool 
 static bool run_pass(struct fixture *f, uint32_t groups, uint32_t steps, bool guess)
 {
     store_begin_pass(f->store);
-    struct slab snippet = random_slab(f, 100, SLAB_RANGES);
+    struct slab embedding_row = random_slab(f, 100, SLAB_RANGES);
     struct slab_data data;
-    bool ok = store_read_snippets(f->store, &snippet, 1, &data, &f->error);
+    bool ok = store_read_embedding_rows(f->store, &embedding_row, 1, &data, &f->error);
     if (ok)
-        assert_holds(f, data.ranges, snippet.ranges, SLAB_RANGES);
+        assert_holds(f, data.ranges, embedding_row.ranges, SLAB_RANGES);
     for (uint32_t g = 0; ok && g < groups; g++)
-        ok = use_slabs(f, g * SLABS / GROUPS, (g + 1) * SLABS / GROUPS) && use_bundles(f, g, steps, guess);
+        ok = use_slabs(f, g * SLABS / GROUPS, (g + 1) * SLABS / GROUPS) && use_experts(f, g, steps, guess);
     store_end_pass(f->store);
     assert_true(f->ledger.used <= f->ledger.budget && f->host.used <= f->host.budget);
     return ok;
@@ -184,7 +185,7 @@ static bool run_pass(struct fixture *f, uint32_t groups, uint32_t steps, bool gu
 
 static uint64_t spare_bytes(const struct fixture *f)
 {
-    return ledger_cost(inventory_largest(&f->inventory) - inventory_smallest(&f->inventory));
+    return ledger_cost(weight_index_largest(&f->weight_index) - weight_index_smallest(&f->weight_index));
 }
 
 static void survives_resizing_early_ends_and_failed_reads(void **state)
@@ -216,7 +217,7 @@ static void reads_nothing_twice_when_all_fits(void **state)
     for (int pass = 0; pass < 20; pass++)
         assert_ok(run_pass(f, GROUPS, STEP_LIMIT, false), &f->error);
     assert_int_equal(f->mock.started, f->reads);
-    struct fetch_counts counts = store_counts(f->store);
+    struct expert_counts counts = store_counts(f->store);
     assert_int_equal(counts.uses - counts.hits, GROUPS * GROUP_SIZE);
 }
 
@@ -247,7 +248,7 @@ static uint64_t settled_reads(struct fixture *f, uint64_t taken, uint64_t taken_
     return f->mock.started - before - PASSES * SLAB_RANGES;
 }
 
-static void snippets_come_from_the_host_once_read(void **state)
+static void embedding_rows_come_from_the_host_once_read(void **state)
 {
     struct fixture *f = *state;
     for (int pass = 0; pass < 100; pass++)
@@ -267,10 +268,10 @@ static void the_host_spares_the_disk(void **state)
 static void the_two_caches_add_up(void **state)
 {
     struct fixture *f = *state;
-    struct totals totals = inventory_totals(&f->inventory);
-    uint64_t size = inventory_largest(&f->inventory) - EXTENT, host = 2 * EXTENT;
-    struct residency residency = inventory_share(&f->inventory, size);
-    assert_true(!residency.streamed && residency.cache < totals.bundles && host < totals.bundles);
+    struct weight_totals totals = weight_index_totals(&f->weight_index);
+    uint64_t size = weight_index_largest(&f->weight_index) - EXTENT, host = 2 * EXTENT;
+    struct residency residency = weight_index_residency(&f->weight_index, size);
+    assert_true(!residency.streamed && residency.cache < totals.experts && host < totals.experts);
     uint64_t alone = settled_reads(f, ledger_cost(EXTENT), host_spare_bytes(f));
     uint64_t together = settled_reads(f, ledger_cost(EXTENT), host_spare_bytes(f) - ledger_cost(host));
     assert_in_range(together, 0, alone / 20 - 1);
@@ -281,7 +282,7 @@ static void kept_slabs_are_spread_evenly(void **state)
     const struct fixture *f = *state;
     bool kept[SLABS] = {0};
     for (uint32_t count = 1, order = 0; count <= SLABS; count++) {
-        uint32_t slab = inventory_keep_order(&f->inventory, &order);
+        uint32_t slab = weight_index_keep_order(&f->weight_index, &order);
         assert_false(kept[slab]);
         kept[slab] = true;
         for (uint32_t i = 0, gap = 0; i < SLABS; i++) {
@@ -296,20 +297,20 @@ static void a_large_cache_fills_up_and_finds_the_last_free_place(void **state)
 {
     (void)state;
     enum { PLACES = 10000, FREE = 5000 };
-    struct cache cache;
-    assert_true(cache_init(&cache, 2 * PLACES, 1, &(sl_error){0}));
-    cache_resize(&cache, PLACES);
+    struct expert_cache cache;
+    assert_true(expert_cache_init(&cache, 2 * PLACES, 1, &(sl_error){0}));
+    expert_cache_resize(&cache, PLACES);
     for (uint32_t i = 0; i < PLACES; i++) {
-        assert_true(cache_place(&cache, i, 1));
+        assert_true(expert_cache_place(&cache, i, 1));
         cache.entries[i].pins = i != FREE;
     }
     assert_int_equal(cache.block_count, PLACES);
     for (uint32_t i = PLACES; i < PLACES + 4; i++) {
-        assert_true(cache_place(&cache, i, 1));
+        assert_true(expert_cache_place(&cache, i, 1));
         assert_int_equal(cache.entries[i].offset, FREE);
     }
-    assert_false(cache_place(&cache, FREE, 2));
-    cache_free(&cache);
+    assert_false(expert_cache_place(&cache, FREE, 2));
+    expert_cache_free(&cache);
 }
 
 int main(void)
@@ -323,7 +324,8 @@ int main(void)
         cmocka_unit_test_setup_teardown(survives_resizing_early_ends_and_failed_reads, setup_with_table,
                                         teardown),
         cmocka_unit_test_setup_teardown(reads_nothing_twice_when_all_fits, setup_with_link, teardown),
-        cmocka_unit_test_setup_teardown(snippets_come_from_the_host_once_read, setup_with_table, teardown),
+        cmocka_unit_test_setup_teardown(embedding_rows_come_from_the_host_once_read, setup_with_table,
+                                        teardown),
         cmocka_unit_test_setup_teardown(the_host_spares_the_disk, setup_with_link, teardown),
         cmocka_unit_test_setup_teardown(the_two_caches_add_up, setup_with_link, teardown),
     };

@@ -8,7 +8,7 @@
 #include <string.h>
 
 /* None is a whole number of tiles, bands, vectors or blocks of inputs. */
-enum { DEPTH = 37, COLUMNS = 2 * CHUNK + 22, INPUTS = 5, PICKS = 35 };
+enum { DEPTH = 37, COLUMNS = 2 * SUPER_BLOCK + 22, INPUTS = 5, PICKS = 35 };
 
 static void check(const struct kernel_set *set, enum dtype type, uint32_t ways)
 {
@@ -19,7 +19,7 @@ static void check(const struct kernel_set *set, enum dtype type, uint32_t ways)
     uint32_t picks[PICKS], width = COLUMNS / ways;
     for (size_t i = 0; i < (size_t)DEPTH * COLUMNS; i++)
         stored[i] = (uint16_t)((random_next(&seed) & 0x83ff) | 0x3c00);
-    reference_decode(weights, type, (const uint8_t *)stored, DEPTH * COLUMNS);
+    reference_dequantize(weights, type, (const uint8_t *)stored, DEPTH * COLUMNS);
     for (size_t i = 0; i < (size_t)INPUTS * DEPTH; i++)
         inputs[i / DEPTH][i % DEPTH] = random_float(&seed);
     for (size_t i = 0; i < PICKS; i++)
@@ -30,12 +30,12 @@ static void check(const struct kernel_set *set, enum dtype type, uint32_t ways)
     struct device *device = cpu_open(set->name, 2, &ledger, &error);
     assert_ok(device, &error);
     struct rows all = {cpu_buffer(outputs), PICKS, COLUMNS, COLUMNS};
-    struct transposed_product product = {{type, cpu_buffer(stored), DEPTH, .columns = COLUMNS},
-                                         {cpu_buffer(inputs), INPUTS, DEPTH, DEPTH},
-                                         picks,
-                                         {rows_columns(all, 0, width), rows_columns(all, width, width)},
-                                         ways};
-    device->multiply_transposed(device, &product);
+    struct transposed_matmul matmul = {{type, cpu_buffer(stored), DEPTH, .columns = COLUMNS},
+                                       {cpu_buffer(inputs), INPUTS, DEPTH, DEPTH},
+                                       picks,
+                                       {rows_columns(all, 0, width), rows_columns(all, width, width)},
+                                       ways};
+    device->matmul_transposed(device, &matmul);
     device->close(device);
 
     for (size_t row = 0; row < PICKS; row++)
@@ -79,7 +79,7 @@ static void scales_that_lie_apart_follow_their_weights(void **state)
     struct ledger ledger = {.budget = GIB};
     struct device *device = cpu_open(NULL, 1, &ledger, &error);
     assert_ok(device, &error);
-    struct transposed_product product = {
+    struct transposed_matmul matmul = {
         {DTYPE_FP8,
          cpu_buffer(codes),
          DEPTH,
@@ -88,7 +88,7 @@ static void scales_that_lie_apart_follow_their_weights(void **state)
         {cpu_buffer(identity), DEPTH, DEPTH, DEPTH},
         .outputs = {{cpu_buffer(outputs), DEPTH, COLUMNS, COLUMNS}},
         .ways = 1};
-    device->multiply_transposed(device, &product);
+    device->matmul_transposed(device, &matmul);
     device->close(device);
     for (size_t row = 0; row < DEPTH; row++)
         for (size_t column = 0; column < COLUMNS; column++)

@@ -6,17 +6,17 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-static struct trie_node *add_text(struct trie *trie, sl_token first, size_t pages)
+static struct prefix_node *add_text(struct prefix_tree *tree, sl_token first, size_t pages)
 {
-    struct trie_node *node = &trie->root;
+    struct prefix_node *node = &tree->root;
     for (size_t i = 0; node && i < pages; i++)
-        node = trie_child(trie, node, (sl_token[PAGE_TOKENS]){first}, PAGE_TOKENS);
+        node = prefix_tree_child(tree, node, (sl_token[PAGE_TOKENS]){first}, PAGE_TOKENS);
     return node;
 }
 
-static size_t pages_of(const struct trie *trie, sl_token first)
+static size_t pages_of(const struct prefix_tree *tree, sl_token first)
 {
-    const struct trie_node *node = trie->root.first_child;
+    const struct prefix_node *node = tree->root.first_child;
     while (node && *node->label.tokens != first)
         node = node->next_sibling;
     size_t count = 0;
@@ -28,18 +28,18 @@ static size_t pages_of(const struct trie *trie, sl_token first)
 static void the_least_wanted_text_goes_from_its_end(void **state)
 {
     (void)state;
-    enum { HALF = TRIE_LIMIT / 2 };
-    struct trie *trie = calloc(1, sizeof *trie);
-    struct trie_node *first = add_text(trie, 1, HALF);
-    add_text(trie, 2, HALF);
+    enum { HALF = PREFIX_NODE_LIMIT / 2 };
+    struct prefix_tree *tree = calloc(1, sizeof *tree);
+    struct prefix_node *first = add_text(tree, 1, HALF);
+    add_text(tree, 2, HALF);
     usleep(1000);
-    trie_touch(trie, first);
-    assert_non_null(add_text(trie, 3, 10));
-    assert_int_equal(pages_of(trie, 1), HALF);
-    assert_int_equal(pages_of(trie, 2), HALF - 10);
-    assert_null(add_text(trie, 3, TRIE_LIMIT + 1));
-    assert_int_equal(pages_of(trie, 3), TRIE_LIMIT);
-    free(trie);
+    prefix_tree_touch(tree, first);
+    assert_non_null(add_text(tree, 3, 10));
+    assert_int_equal(pages_of(tree, 1), HALF);
+    assert_int_equal(pages_of(tree, 2), HALF - 10);
+    assert_null(add_text(tree, 3, PREFIX_NODE_LIMIT + 1));
+    assert_int_equal(pages_of(tree, 3), PREFIX_NODE_LIMIT);
+    free(tree);
 }
 
 int main(void)

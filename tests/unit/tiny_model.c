@@ -196,13 +196,13 @@ struct tiny_model *tiny_open(const char *folder, enum tiny_kind kind)
     tiny_write(folder, (struct tiny_recipe){.kind = kind});
     tiny->catalog = catalog_open(folder, &error);
     assert_ok(tiny->catalog && file_read(tiny->catalog->files->path, GIB, &tiny->file, &error), &error);
-    tiny->blueprint = blueprint_create(tiny->catalog, &error);
-    assert_ok(tiny->blueprint, &error);
+    tiny->layout = layout_create(tiny->catalog, &error);
+    assert_ok(tiny->layout, &error);
     mock_source_init(&tiny->mock, tiny->file.items, tiny->file.count);
     tiny->ledger.budget = 64 * MIB;
     tiny->device = cpu_open(NULL, 2, &tiny->ledger, &error);
     assert_ok(tiny->device, &error);
-    tiny->model = model_open(tiny->blueprint, &tiny->mock.source, tiny->device, &tiny->ledger, &error);
+    tiny->model = model_open(tiny->layout, &tiny->mock.source, tiny->device, &tiny->ledger, &error);
     assert_ok(tiny->model, &error);
     return tiny;
 }
@@ -212,7 +212,7 @@ void tiny_close(struct tiny_model *tiny)
     model_close(tiny->model);
     tiny->device->close(tiny->device);
     assert_int_equal(tiny->ledger.used, 0);
-    blueprint_free(tiny->blueprint);
+    layout_free(tiny->layout);
     catalog_close(tiny->catalog);
     free(tiny->file.items);
     free(tiny);

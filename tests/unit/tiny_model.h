@@ -21,7 +21,7 @@ void tiny_write_head(const char *folder, bool stepwise);
 
 struct tiny_model {
     struct catalog *catalog;
-    struct blueprint *blueprint;
+    struct model_layout *layout;
     struct string file;
     struct mock_source mock;
     struct ledger ledger;

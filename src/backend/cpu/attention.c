@@ -9,18 +9,18 @@
 struct job {
     struct cpu *cpu;
     const struct attention *attention;
-    const struct stretch *stretch; /* NULL for the pages in memory, which end the softmax */
-    uint32_t block;                /* queries to a task */
+    const struct kv_chunk *chunk; /* NULL for the pages in memory, which end the softmax */
+    uint32_t block;               /* queries to a task */
 };
 
 /* Neighbouring spans of one sequence. Their queries for one key head are numbered row by row. */
 struct kin {
-    const struct span *first, *end;
+    const struct attn_span *first, *end;
     uint32_t queries;
 };
 
 struct query {
-    const struct span *span;
+    const struct attn_span *span;
     uint32_t position;
     size_t row; /* among the queries, the output and the carry */
 };
@@ -38,7 +38,7 @@ static uint32_t group_size(const struct attention *a)
 }
 
 /* Past the last span it has no queries. */
-static struct kin kin_at(const struct attention *a, const struct span *first)
+static struct kin kin_at(const struct attention *a, const struct attn_span *first)
 {
     struct kin kin = {first, first, 0};
     for (; kin.end < a->spans + a->span_count && kin.end->pages == first->pages; kin.end++)
@@ -53,37 +53,37 @@ static uint8_t slot_within(uint32_t position, uint32_t page_start)
 
 static const uint8_t *page_at(const struct block *block, uint32_t start)
 {
-    const struct stretch *stretch = block->job->stretch;
+    const struct kv_chunk *chunk = block->job->chunk;
     struct kv_shape kv = block->job->attention->kv;
-    if (!stretch)
-        return place_of(block->queries->span->pages, kv, block->head, start).page;
-    return cpu_memory(stretch->shares[(start - stretch->position) / PAGE_TOKENS]) +
+    if (!chunk)
+        return kv_slot_of(block->queries->span->pages, kv, block->head, start).page;
+    return cpu_memory(chunk->layer_pages[(start - chunk->position) / PAGE_TOKENS]) +
            block->head * kv_head_bytes(kv);
 }
 
-static bool detours_in(const struct span *span, uint32_t page_start)
+static bool detours_in(const struct attn_span *span, uint32_t page_start)
 {
-    return span->detour && page_start + PAGE_TOKENS > span->fork;
+    return span->tree_slots && page_start + PAGE_TOKENS > span->fork;
 }
 
 /* A copy of a page with a branch's own rows gathered into their places. */
-static const uint8_t *gather(const struct block *block, const struct span *span, uint32_t start)
+static const uint8_t *gather(const struct block *block, const struct attn_span *span, uint32_t start)
 {
     struct kv_shape kv = block->job->attention->kv;
     uint8_t *spare = block->work->gathered_page;
     memcpy(spare, page_at(block, start), kv_head_bytes(kv));
     uint32_t end = MIN(start + PAGE_TOKENS, span->position + span->count);
     for (uint32_t p = MAX(start, span->fork); p < end; p++)
-        if (span->detour[p - span->fork] != p)
-            slot_copy((struct place){spare, p - start},
-                      place_of(span->pages, kv, block->head, span->detour[p - span->fork]), kv);
+        if (span->tree_slots[p - span->fork] != p)
+            slot_copy((struct kv_slot){spare, p - start},
+                      kv_slot_of(span->pages, kv, block->head, span->tree_slots[p - span->fork]), kv);
     return spare;
 }
 
 static const uint8_t *values_of(const struct block *block, const uint8_t *keys)
 {
     struct kv_shape kv = block->job->attention->kv;
-    if (!kv.latent)
+    if (!kv.mla)
         return keys + kv_side_offset(kv, KV_VALUES);
     uint8_t *spare = block->work->gathered_page + kv_side_offset(kv, KV_VALUES);
     keys_as_values(spare, keys, kv);
@@ -94,7 +94,7 @@ static const uint8_t *values_of(const struct block *block, const uint8_t *keys)
 static void visit_page(const struct block *block, uint32_t start, const uint8_t *next_page)
 {
     for (uint32_t first = 0, end; first < block->count; first = end) {
-        const struct span *span = block->queries[first].span;
+        const struct attn_span *span = block->queries[first].span;
         bool own = detours_in(span, start);
         for (end = first + 1; end < block->count; end++)
             if (block->queries[end].span != span && (own || detours_in(block->queries[end].span, start)))
@@ -108,11 +108,11 @@ static void visit_page(const struct block *block, uint32_t start, const uint8_t 
 static void visit_pages(const struct block *block)
 {
     struct attention_state *state = &block->work->state;
-    struct sight sights[QUERY_LIMIT], all = {UINT32_MAX, 0};
+    struct visible_range sights[QUERY_LIMIT], all = {UINT32_MAX, 0};
     for (uint32_t q = 0; q < block->count; q++) {
-        sights[q] = attention_sight(block->job->attention, block->job->stretch, block->queries[q].span,
-                                    block->queries[q].position);
-        all = sight_joined(all, sights[q]);
+        sights[q] = attention_visible(block->job->attention, block->job->chunk, block->queries[q].span,
+                                      block->queries[q].position);
+        all = visible_union(all, sights[q]);
     }
     for (uint32_t start = (uint32_t)round_down(all.start, PAGE_TOKENS); start < all.end;
          start += PAGE_TOKENS) {
@@ -129,13 +129,13 @@ static void begin_query(const struct block *block, uint32_t q)
 {
     const struct attention *a = block->job->attention;
     struct attention_state *state = &block->work->state;
-    uint32_t size = a->kv.head_size, width = kv_width(a->kv);
+    uint32_t size = a->kv.head_dim, width = kv_padded_dim(a->kv);
     float *query = state->queries + q * width, *sums = state->sums + q * width;
     block->job->cpu->kernels->scale(query, row_at(a->queries, block->queries[q].row), a->scale, NULL, size);
     memset(query + size, 0, (width - size) * sizeof *query);
     slot_rotate(query, a->kv);
-    if (block->queries[q].span->carried) {
-        const float *carry = row_at(a->carry, block->queries[q].row);
+    if (block->queries[q].span->streamed) {
+        const float *carry = row_at(a->softmax_state, block->queries[q].row);
         memcpy(sums, carry, width * sizeof *sums);
         memcpy(state->totals[q], carry + width, sizeof *state->totals);
         state->peaks[q] = carry[width + SUM_LANES];
@@ -152,22 +152,22 @@ static void end_query(const struct block *block, uint32_t q)
 {
     const struct attention *a = block->job->attention;
     struct attention_state *state = &block->work->state;
-    uint32_t width = kv_width(a->kv);
+    uint32_t width = kv_padded_dim(a->kv);
     float *sums = state->sums + q * width;
-    if (block->job->stretch) {
-        float *carry = row_at(a->carry, block->queries[q].row);
+    if (block->job->chunk) {
+        float *carry = row_at(a->softmax_state, block->queries[q].row);
         memcpy(carry, sums, width * sizeof *sums);
         memcpy(carry + width, state->totals[q], sizeof *state->totals);
         carry[width + SUM_LANES] = state->peaks[q];
     } else {
         slot_rotate(sums, a->kv);
         block->job->cpu->kernels->scale(row_at(a->output, block->queries[q].row), sums,
-                                        1 / join_lanes(state->totals[q]), NULL, a->kv.head_size);
+                                        1 / join_lanes(state->totals[q]), NULL, a->kv.head_dim);
     }
 }
 
 /* Fills the block with the queries from number `index` on, counted from the start of `span`. */
-static void list_queries(struct block *block, const struct span *span, uint32_t index)
+static void list_queries(struct block *block, const struct attn_span *span, uint32_t index)
 {
     const struct attention *a = block->job->attention;
     uint32_t group = group_size(a);
@@ -216,18 +216,18 @@ static uint32_t count_tasks(const struct job *job)
     return blocks * a->kv.heads;
 }
 
-static void run(struct device *device, const struct attention *attention, const struct stretch *stretch)
+static void run(struct device *device, const struct attention *attention, const struct kv_chunk *chunk)
 {
-    struct job job = {cpu_of(device), attention, stretch, QUERY_LIMIT};
+    struct job job = {cpu_of(device), attention, chunk, QUERY_LIMIT};
     while (job.block > 1 && count_tasks(&job) < job.cpu->threads)
         job.block = job.block > 4 ? (uint32_t)round_up(job.block / 2, 4) : job.block / 2;
     pool_run(job.cpu->pool, count_tasks(&job), attend_task, &job);
-    attention_count_work(attention, stretch, &device->done);
+    attention_count_work(attention, chunk, &device->done);
 }
 
-void cpu_attend_stretch(struct device *device, const struct attention *attention, struct stretch stretch)
+void cpu_attend_chunk(struct device *device, const struct attention *attention, struct kv_chunk chunk)
 {
-    run(device, attention, &stretch);
+    run(device, attention, &chunk);
 }
 
 void cpu_attend(struct device *device, const struct attention *attention)

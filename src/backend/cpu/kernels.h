@@ -10,11 +10,11 @@
 #include <stdalign.h>
 
 enum {
-    CHUNK = 256, /* columns that are quantized and multiplied together */
-    CENTRE = 32, /* of unsigned weights of 6 bits */
+    SUPER_BLOCK = 256, /* columns that are quantized and multiplied together */
+    CENTRE = 32,       /* of unsigned weights of 6 bits */
     SUM_LANES = 16,
-    PRODUCT_ROW_STEP = 32, /* vector kernels do best with weight rows in multiples of this */
-    PRODUCT_INPUT_LIMIT = 128,
+    MATMUL_ROW_STEP = 32, /* vector kernels do best with weight rows in multiples of this */
+    MATMUL_INPUT_LIMIT = 128,
     QUERY_LIMIT = 48,
 };
 
@@ -41,26 +41,26 @@ static inline unsigned paired_slot(unsigned column)
 static inline enum input_form input_form(enum dtype type)
 {
     uint32_t length = dtypes[type].block_length;
-    return length == 1       ? FORM_FLOAT
-           : length == CHUNK ? FORM_SUPER
-           : is_paired(type) ? FORM_PAIRED
-                             : FORM_SMALL;
+    return length == 1             ? FORM_FLOAT
+           : length == SUPER_BLOCK ? FORM_SUPER
+           : is_paired(type)       ? FORM_PAIRED
+                                   : FORM_SMALL;
 }
 
-/* CHUNK columns of a quantized input row. The sums of its values let weights be taken as unsigned. */
-struct chunk {
-    alignas(64) int8_t values[CHUNK];
+/* SUPER_BLOCK columns of a quantized input row. The sums of its values let weights be taken as unsigned. */
+struct q8_block {
+    alignas(64) int8_t values[SUPER_BLOCK];
     union {
         struct {
-            float scales[CHUNK / 32];
-            int32_t sums[CHUNK / 32];
+            float scales[SUPER_BLOCK / 32];
+            int32_t sums[SUPER_BLOCK / 32];
         } small;
         struct {
             float scale;
-            int16_t sums_of_32[CHUNK / 32], sums_of_16[CHUNK / 16]; /* in the order of sum_slot */
+            int16_t sums_of_32[SUPER_BLOCK / 32], sums_of_16[SUPER_BLOCK / 16]; /* in the order of sum_slot */
             /* Minus CENTRE times the sum of each 16, in two parts: columns 0 and 1 of every four, and 2
              * and 3. */
-            int16_t centres[CHUNK / 16][2];
+            int16_t centres[SUPER_BLOCK / 16][2];
         } super;
     };
 };
@@ -72,7 +72,7 @@ static inline unsigned sum_slot(unsigned group)
 }
 
 /* A piece of a product. Each input is a row of floats or of chunks, by the type's form. */
-struct product_part {
+struct matmul_part {
     struct weights weights;
     const void *const *inputs;
     uint32_t input_count;
@@ -81,7 +81,7 @@ struct product_part {
     const uint8_t *upcoming; /* the weights that this thread will probably take next */
 };
 
-static inline float *product_output(const struct product_part *part, size_t input, size_t row)
+static inline float *matmul_output(const struct matmul_part *part, size_t input, size_t row)
 {
     if (!part->odd_output)
         return part->output + input * part->output_stride + row;
@@ -101,13 +101,13 @@ static inline size_t kv_side_offset(struct kv_shape kv, enum kv_side side)
 
 static inline size_t kv_code_bytes(struct kv_shape kv)
 {
-    return (size_t)PAGE_TOKENS * kv_width(kv) * kv.bits / 8;
+    return (size_t)PAGE_TOKENS * kv_padded_dim(kv) * kv.bits / 8;
 }
 
 /* The running softmax of up to QUERY_LIMIT queries that share a key and value head. */
 struct attention_state {
     struct kv_shape kv;
-    float *queries, *sums; /* rows of kv_width */
+    float *queries, *sums; /* rows of kv_padded_dim */
     float peaks[QUERY_LIMIT];
     alignas(64) float totals[QUERY_LIMIT][SUM_LANES];
     alignas(64) float scores[QUERY_LIMIT][PAGE_TOKENS];
@@ -116,34 +116,34 @@ struct attention_state {
 };
 
 /* One head, for one row. `state` becomes (decay * from) with `value` written at `key`, by the rule. */
-struct memory_step {
-    enum rule rule;
-    uint32_t key_size, value_size;
+struct ssm_step {
+    enum ssm_rule rule;
+    uint32_t key_dim, value_dim;
     const float *query, *key, *value, *from;
-    float decay, strength;
+    float decay, beta;
     float *state, *output;
 };
 
 struct kernel_set {
     const char *name;
-    void (*quantize)(struct chunk *out, const float *row, uint32_t width, enum input_form form);
-    void (*multiply)(const struct product_part *part);
-    /* As reference_decode_row, for CHUNK weights or fewer. */
-    void (*widen)(float *out, const struct weights *row, uint32_t first, uint32_t count);
-    /* Adds `depth` rows of CHUNK floats to `sums`, in order, each times its factor. */
+    void (*quantize)(struct q8_block *out, const float *row, uint32_t width, enum input_form form);
+    void (*matmul)(const struct matmul_part *part);
+    /* As reference_dequantize_row, for SUPER_BLOCK weights or fewer. */
+    void (*dequantize)(float *out, const struct weights *row, uint32_t first, uint32_t count);
+    /* Adds `depth` rows of SUPER_BLOCK floats to `sums`, in order, each times its factor. */
     void (*combine)(float *sums, const float *rows, const float *factors, uint32_t depth);
     float (*sum_of_squares)(const float *row, uint32_t width);
     /* out = in * factor * gain; `gain` may be NULL */
     void (*scale)(float *out, const float *in, float factor, const float *gain, uint32_t width);
     /* sum += addend * factor */
     void (*add)(float *sum, const float *addend, float factor, uint32_t width);
-    void (*cap)(float *row, float limit, uint32_t width);
-    void (*gate)(float *out, const float *gate, const float *value, uint32_t width,
-                 enum activation activation);
+    void (*softcap)(float *row, float limit, uint32_t width);
+    void (*glu)(float *out, const float *gate, const float *value, uint32_t width,
+                enum activation activation);
     /* The first two factors are given as they multiply. */
     void (*xielu)(float *row, const float *factors, uint32_t width);
     /* Turns column i of `x` and of `y` as a pair. */
-    void (*rotate)(float *x, float *y, const float *cosines, const float *sines, uint32_t width);
+    void (*rope)(float *x, float *y, const float *cosines, const float *sines, uint32_t width);
     /* Saturates, so that a page never holds an infinity or a NaN. */
     void (*to_halves)(uint16_t *out, const float *in, uint32_t width);
     /* Whole groups of KV_GROUP, each with the scale that suits it best. It saturates too. */
@@ -152,8 +152,8 @@ struct kernel_set {
     void (*attend_page)(struct attention_state *state, uint32_t first, uint32_t end, const uint8_t *keys,
                         const uint8_t *values, const uint8_t *next_page);
     /* Takes the columns from `first` up to `end`. */
-    void (*convolve)(const struct convolution *convolution, uint32_t first, uint32_t end);
-    void (*memory_step)(const struct memory_step *step);
+    void (*conv1d)(const struct conv1d *conv, uint32_t first, uint32_t end);
+    void (*ssm_step)(const struct ssm_step *step);
 };
 
 extern const struct kernel_set reference_kernels, avx2_kernels, avx512_kernels, neon_kernels;
@@ -165,11 +165,11 @@ const struct kernel_set *kernel_set_at(size_t index);
 const struct kernel_set *kernel_set_find(const char *name, sl_error *error);
 
 /* The definition of every product, for any number of rows. */
-void reference_multiply(const struct product_part *part);
+void reference_matmul(const struct matmul_part *part);
 /* Some columns of the first row, as floats. */
-void reference_decode_row(float *out, const struct weights *row, uint32_t first, uint32_t count);
+void reference_dequantize_row(float *out, const struct weights *row, uint32_t first, uint32_t count);
 /* The same for a type whose codes are not bare. */
-void reference_decode(float *out, enum dtype type, const uint8_t *weights, uint32_t count);
+void reference_dequantize(float *out, enum dtype type, const uint8_t *weights, uint32_t count);
 
 /* Joins SUM_LANES partial sums in a fixed tree. */
 static inline float join_lanes(float *lanes)

@@ -9,7 +9,7 @@ void slot_rotate(float *row, struct kv_shape kv)
 {
     if (kv.bits == 16)
         return;
-    uint32_t width = kv_width(kv), order = width & -width;
+    uint32_t width = kv_padded_dim(kv), order = width & -width;
     float norm = 1 / sqrtf((float)order);
     quad *quads = (quad *)row;
     for (uint32_t i = 0; i < width / 4; i++) {
@@ -28,13 +28,13 @@ void slot_rotate(float *row, struct kv_shape kv)
 
 static enum kv_side last_side(struct kv_shape kv)
 {
-    return kv.latent ? KV_KEYS : KV_VALUES;
+    return kv.mla ? KV_KEYS : KV_VALUES;
 }
 
 /* One slot's key or value, out of its page. */
 struct entry {
-    uint16_t halves[HEAD_SIZE_LIMIT]; /* the columns, or else the scales of the codes */
-    int8_t codes[HEAD_SIZE_LIMIT];
+    uint16_t halves[HEAD_DIM_LIMIT]; /* the columns, or else the scales of the codes */
+    int8_t codes[HEAD_DIM_LIMIT];
 };
 
 /* An entry's halves within a page. */
@@ -43,10 +43,10 @@ struct halves {
     size_t count, stride;
 };
 
-static struct halves halves_of(struct place place, struct kv_shape kv, enum kv_side side)
+static struct halves halves_of(struct kv_slot place, struct kv_shape kv, enum kv_side side)
 {
     uint8_t *matrix = place.page + kv_side_offset(kv, side);
-    uint32_t width = kv_width(kv);
+    uint32_t width = kv_padded_dim(kv);
     if (kv.bits < 16)
         return (struct halves){(uint16_t *)(matrix + kv_code_bytes(kv)) + place.slot, width / KV_GROUP,
                                PAGE_TOKENS};
@@ -57,25 +57,25 @@ static struct halves halves_of(struct place place, struct kv_shape kv, enum kv_s
 
 /* A key's codes fill whole words, a page's width apart. A value's have the same bits of each word of a row.
  */
-static uint32_t *first_word(struct place place, struct kv_shape kv, enum kv_side side)
+static uint32_t *first_word(struct kv_slot place, struct kv_shape kv, enum kv_side side)
 {
     uint32_t *words = (uint32_t *)(place.page + kv_side_offset(kv, side));
-    return words + (side == KV_KEYS ? place.slot : place.slot * kv.bits / 32 * kv_width(kv));
+    return words + (side == KV_KEYS ? place.slot : place.slot * kv.bits / 32 * kv_padded_dim(kv));
 }
 
-static void read_codes(int8_t *codes, struct place place, struct kv_shape kv, enum kv_side side)
+static void read_codes(int8_t *codes, struct kv_slot place, struct kv_shape kv, enum kv_side side)
 {
     const uint32_t *words = first_word(place, kv, side);
-    for (uint32_t i = 0; i < kv_width(kv); i++) {
+    for (uint32_t i = 0; i < kv_padded_dim(kv); i++) {
         uint32_t top = side == KV_KEYS ? words[i * kv.bits / 32 * PAGE_TOKENS] << i * kv.bits % 32
                                        : words[i] << place.slot * kv.bits % 32;
         codes[i] = (int8_t)((int32_t)top >> (32 - kv.bits));
     }
 }
 
-static void write_codes(const int8_t *codes, struct place place, struct kv_shape kv, enum kv_side side)
+static void write_codes(const int8_t *codes, struct kv_slot place, struct kv_shape kv, enum kv_side side)
 {
-    uint32_t *words = first_word(place, kv, side), mask = (1U << kv.bits) - 1, width = kv_width(kv);
+    uint32_t *words = first_word(place, kv, side), mask = (1U << kv.bits) - 1, width = kv_padded_dim(kv);
     if (side == KV_KEYS) {
         for (const int8_t *end = codes + width; codes < end; words += PAGE_TOKENS) {
             uint32_t word = 0;
@@ -90,7 +90,7 @@ static void write_codes(const int8_t *codes, struct place place, struct kv_shape
         words[i] = (words[i] & ~(mask << shift)) | ((uint8_t)codes[i] & mask) << shift;
 }
 
-static void entry_read(struct entry *entry, struct place place, struct kv_shape kv, enum kv_side side)
+static void entry_read(struct entry *entry, struct kv_slot place, struct kv_shape kv, enum kv_side side)
 {
     struct halves halves = halves_of(place, kv, side);
     for (size_t i = 0; i < halves.count; i++)
@@ -99,7 +99,8 @@ static void entry_read(struct entry *entry, struct place place, struct kv_shape 
         read_codes(entry->codes, place, kv, side);
 }
 
-static void entry_write(const struct entry *entry, struct place place, struct kv_shape kv, enum kv_side side)
+static void entry_write(const struct entry *entry, struct kv_slot place, struct kv_shape kv,
+                        enum kv_side side)
 {
     struct halves halves = halves_of(place, kv, side);
     for (size_t i = 0; i < halves.count; i++)
@@ -108,7 +109,7 @@ static void entry_write(const struct entry *entry, struct place place, struct kv
         write_codes(entry->codes, place, kv, side);
 }
 
-void slot_copy(struct place to, struct place from, struct kv_shape kv)
+void slot_copy(struct kv_slot to, struct kv_slot from, struct kv_shape kv)
 {
     struct entry entry = {0};
     for (enum kv_side side = KV_KEYS; side <= last_side(kv); side++) {
@@ -117,21 +118,20 @@ void slot_copy(struct place to, struct place from, struct kv_shape kv)
     }
 }
 
-void cpu_move_slot(struct device *device, buffer *const *pages, struct kv_shape kv, uint32_t to,
-                   uint32_t from)
+void cpu_kv_move(struct device *device, buffer *const *pages, struct kv_shape kv, uint32_t to, uint32_t from)
 {
     (void)device;
     for (uint32_t head = 0; head < kv.heads; head++)
-        slot_copy(place_of(pages, kv, head, to), place_of(pages, kv, head, from), kv);
+        slot_copy(kv_slot_of(pages, kv, head, to), kv_slot_of(pages, kv, head, from), kv);
 }
 
 static void encode(const struct kernel_set *kernels, struct entry *entry, const float *head,
                    struct kv_shape kv)
 {
-    float row[HEAD_SIZE_LIMIT];
-    uint32_t width = kv_width(kv);
-    memcpy(row, head, kv.head_size * sizeof *row);
-    memset(row + kv.head_size, 0, (width - kv.head_size) * sizeof *row);
+    float row[HEAD_DIM_LIMIT];
+    uint32_t width = kv_padded_dim(kv);
+    memcpy(row, head, kv.head_dim * sizeof *row);
+    memset(row + kv.head_dim, 0, (width - kv.head_dim) * sizeof *row);
     slot_rotate(row, kv);
     if (kv.bits == 16)
         kernels->to_halves(entry->halves, row, width);
@@ -152,16 +152,16 @@ static void remember_head(void *context, uint32_t head, unsigned thread)
     const struct job *job = context;
     const struct attention *a = job->attention;
     struct entry entry = {0};
-    for (const struct span *span = a->spans; span < a->spans + a->span_count; span++)
+    for (const struct attn_span *span = a->spans; span < a->spans + a->span_count; span++)
         for (uint32_t i = 0; i < span->count; i++)
             for (enum kv_side side = KV_KEYS; side <= last_side(a->kv); side++) {
-                encode(job->kernels, &entry, row_at(job->sides[side], span->row + i) + head * a->kv.head_size,
+                encode(job->kernels, &entry, row_at(job->sides[side], span->row + i) + head * a->kv.head_dim,
                        a->kv);
-                entry_write(&entry, place_of(span->pages, a->kv, head, span->slot + i), a->kv, side);
+                entry_write(&entry, kv_slot_of(span->pages, a->kv, head, span->slot + i), a->kv, side);
             }
 }
 
-void cpu_remember(struct device *device, const struct attention *attention, struct rows keys,
+void cpu_kv_store(struct device *device, const struct attention *attention, struct rows keys,
                   struct rows values)
 {
     struct job job = {cpu_of(device)->kernels, attention, {keys, values}};

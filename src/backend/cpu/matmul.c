@@ -4,14 +4,14 @@
 /* Enough weights to pay for claiming a task, and few enough that the threads finish together. */
 enum { TASK_BYTES = 64 * KIB };
 
-_Static_assert(2 * sizeof(struct chunk) == 768, "operand_bytes holds a chunk in each of two forms");
+_Static_assert(2 * sizeof(struct q8_block) == 768, "operand_bytes holds a chunk in each of two forms");
 
-void cpu_decode(struct device *device, struct rows output, struct weights weights)
+void cpu_dequantize(struct device *device, struct rows output, struct weights weights)
 {
     (void)device;
     for (uint32_t row = 0; row < weights.rows; row++) {
         struct weights line = weights_range(weights, row, 1);
-        reference_decode_row(row_at(output, row), &line, 0, weights.columns);
+        reference_dequantize_row(row_at(output, row), &line, 0, weights.columns);
     }
 }
 
@@ -26,7 +26,7 @@ static void *input_row(const struct operand *operand, enum input_form form, size
     if (form == FORM_FLOAT)
         return row_at(operand->rows, row);
     size_t index = form == FORM_SMALL ? row : operand->rows.count + row;
-    return (struct chunk *)operand->workspace + index * divide_up(operand->rows.width, CHUNK);
+    return (struct q8_block *)operand->workspace + index * divide_up(operand->rows.width, SUPER_BLOCK);
 }
 
 struct conversion {
@@ -50,7 +50,7 @@ static void prepare(struct cpu *cpu, struct operand *operand, enum input_form fo
     operand->prepared = (operand->prepared & ~rivals_of(form)) | 1U << form;
 }
 
-void cpu_prepare(struct device *device, struct operand *operand, enum dtype type)
+void cpu_quantize_input(struct device *device, struct operand *operand, enum dtype type)
 {
     prepare(cpu_of(device), operand, input_form(type));
 }
@@ -63,9 +63,9 @@ struct cut {
 
 struct batch {
     struct cpu *cpu;
-    const struct product *products;
+    const struct matmul *matmuls;
     uint32_t count;
-    struct cut cuts[PRODUCT_BATCH + 1];
+    struct cut cuts[MATMUL_BATCH + 1];
 };
 
 static void prefetch_weights(struct weights weights)
@@ -82,55 +82,55 @@ static void run_task(void *context, uint32_t task, unsigned thread)
     const struct cut *cut = batch->cuts;
     while (cut[1].first_task <= task)
         cut++;
-    const struct product *product = &batch->products[cut - batch->cuts];
-    struct weights weights = product->weights;
+    const struct matmul *matmul = &batch->matmuls[cut - batch->cuts];
+    struct weights weights = matmul->weights;
 
     /* Consecutive tasks share their inputs, which then stay in the thread's cache. */
     uint32_t row = (task - cut->first_task) % cut->bands * cut->band_rows;
     uint32_t first = (task - cut->first_task) / cut->bands * cut->block_inputs;
-    uint32_t count = MIN(cut->block_inputs, product->output.count - first);
-    const void *inputs[PRODUCT_INPUT_LIMIT];
+    uint32_t count = MIN(cut->block_inputs, matmul->output.count - first);
+    const void *inputs[MATMUL_INPUT_LIMIT];
     for (uint32_t i = 0; i < count; i++)
-        inputs[i] = input_row(product->input, input_form(weights.type),
-                              product->picks ? product->picks[first + i] : first + i);
+        inputs[i] = input_row(matmul->input, input_form(weights.type),
+                              matmul->input_rows ? matmul->input_rows[first + i] : first + i);
 
     const uint8_t *start = cpu_memory(weights.data);
     uint64_t stride = dtype_bytes(weights.type, weights.columns);
     const uint8_t *upcoming = start;
     if (row + cut->band_rows < weights.rows)
         upcoming += (row + cut->band_rows) * stride;
-    else if (task + 1 == cut[1].first_task && product + 1 < batch->products + batch->count)
-        upcoming = cpu_memory(product[1].weights.data);
+    else if (task + 1 == cut[1].first_task && matmul + 1 < batch->matmuls + batch->count)
+        upcoming = cpu_memory(matmul[1].weights.data);
 
     /* Kernels prefetch each band during the one before it. With none before it, that is left to do. */
     const uint8_t **prefetched = &batch->cpu->workspaces[thread].prefetched;
     if (*prefetched != start + row * stride)
-        prefetch_weights(weights_range(weights, row, MIN(PRODUCT_ROW_STEP, weights.rows - row)));
+        prefetch_weights(weights_range(weights, row, MIN(MATMUL_ROW_STEP, weights.rows - row)));
     *prefetched = upcoming;
 
-    size_t at = (size_t)first * product->output.stride + (product->odd_output ? row / 2 : row);
-    batch->cpu->kernels->multiply(&(struct product_part){
+    size_t at = (size_t)first * matmul->output.stride + (matmul->odd_output ? row / 2 : row);
+    batch->cpu->kernels->matmul(&(struct matmul_part){
         .weights = weights_range(weights, row, MIN(cut->band_rows, weights.rows - row)),
         .inputs = inputs,
         .input_count = count,
-        .output = (float *)product->output.data + at,
-        .odd_output = product->odd_output ? (float *)product->odd_output + at : NULL,
-        .output_stride = product->output.stride,
+        .output = (float *)matmul->output.data + at,
+        .odd_output = matmul->odd_output ? (float *)matmul->odd_output + at : NULL,
+        .output_stride = matmul->output.stride,
         .upcoming = upcoming,
     });
 }
 
 /* Stops before a product that would displace a form that earlier ones may need. Returns how many ran. */
-static uint32_t multiply_some(struct device *device, const struct product *products, uint32_t count)
+static uint32_t multiply_some(struct device *device, const struct matmul *matmuls, uint32_t count)
 {
     struct cpu *cpu = cpu_of(device);
-    struct batch batch = {.cpu = cpu, .products = products};
+    struct batch batch = {.cpu = cpu, .matmuls = matmuls};
     for (uint32_t i = 0; i < count; batch.count = ++i) {
-        struct weights weights = products[i].weights;
-        if (i && products[i].input->prepared & rivals_of(input_form(weights.type)))
+        struct weights weights = matmuls[i].weights;
+        if (i && matmuls[i].input->prepared & rivals_of(input_form(weights.type)))
             break;
-        uint32_t inputs = products[i].output.count;
-        prepare(cpu, products[i].input, input_form(weights.type));
+        uint32_t inputs = matmuls[i].output.count;
+        prepare(cpu, matmuls[i].input, input_form(weights.type));
 
         struct cut *cut = &batch.cuts[i];
         uint64_t row_work = dtype_bytes(weights.type, weights.columns) * inputs;
@@ -138,9 +138,9 @@ static uint32_t multiply_some(struct device *device, const struct product *produ
         *(input_form(weights.type) == FORM_FLOAT ? &device->done.float_multiply_adds
                                                  : &device->done.integer_multiply_adds) +=
             (uint64_t)weights.rows * weights.columns * inputs;
-        cut->band_rows = (uint32_t)round_up(divide_up(TASK_BYTES, row_work), PRODUCT_ROW_STEP);
+        cut->band_rows = (uint32_t)round_up(divide_up(TASK_BYTES, row_work), MATMUL_ROW_STEP);
         cut->bands = (uint32_t)divide_up(weights.rows, cut->band_rows);
-        uint32_t blocks = (uint32_t)divide_up(inputs, PRODUCT_INPUT_LIMIT);
+        uint32_t blocks = (uint32_t)divide_up(inputs, MATMUL_INPUT_LIMIT);
         cut->block_inputs = (uint32_t)divide_up(inputs, blocks);
         cut[1].first_task = cut->first_task + cut->bands * (uint32_t)divide_up(inputs, cut->block_inputs);
     }
@@ -148,8 +148,8 @@ static uint32_t multiply_some(struct device *device, const struct product *produ
     return batch.count;
 }
 
-void cpu_multiply(struct device *device, const struct product *products, uint32_t count)
+void cpu_matmul(struct device *device, const struct matmul *matmuls, uint32_t count)
 {
     for (uint32_t done = 0; done < count;)
-        done += multiply_some(device, products + done, count - done);
+        done += multiply_some(device, matmuls + done, count - done);
 }

@@ -72,11 +72,11 @@ static inline void turn_codes(uint32_t *values, const uint32_t *keys, size_t wid
 void keys_as_values(uint8_t *values, const uint8_t *keys, struct kv_shape kv)
 {
     if (kv.bits == 16)
-        turn_halves((uint16_t *)values, (const uint16_t *)keys, kv_width(kv));
+        turn_halves((uint16_t *)values, (const uint16_t *)keys, kv_padded_dim(kv));
     else if (kv.bits == 8)
-        turn_codes((uint32_t *)values, (const uint32_t *)keys, kv_width(kv), 8);
+        turn_codes((uint32_t *)values, (const uint32_t *)keys, kv_padded_dim(kv), 8);
     else
-        turn_codes((uint32_t *)values, (const uint32_t *)keys, kv_width(kv), 4);
+        turn_codes((uint32_t *)values, (const uint32_t *)keys, kv_padded_dim(kv), 4);
     size_t scales = kv_code_bytes(kv);
     memcpy(values + scales, keys + scales, kv_side_bytes(kv) - scales);
 }

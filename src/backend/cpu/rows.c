@@ -63,8 +63,8 @@ static void normalize_row(const struct kernel_set *kernels, const void *context,
     kernels->scale(row_at(a->output, row), input, 1 / sqrtf(mean + a->number), a->vector, a->input.width);
 }
 
-void cpu_normalize(struct device *device, struct rows output, struct rows input, const buffer *gain,
-                   float epsilon)
+void cpu_rms_norm(struct device *device, struct rows output, struct rows input, const buffer *gain,
+                  float epsilon)
 {
     run(device, normalize_row,
         (struct arguments){output, input, .vector = (const float *)gain, .number = epsilon});
@@ -89,10 +89,10 @@ void cpu_scale_by(struct device *device, struct rows rows, const buffer *factor)
 static void cap_row(const struct kernel_set *kernels, const void *context, uint32_t row)
 {
     const struct arguments *a = context;
-    kernels->cap(row_at(a->output, row), a->number, a->output.width);
+    kernels->softcap(row_at(a->output, row), a->number, a->output.width);
 }
 
-void cpu_cap(struct device *device, struct rows rows, float limit)
+void cpu_softcap(struct device *device, struct rows rows, float limit)
 {
     run(device, cap_row, (struct arguments){rows, .number = limit});
 }
@@ -111,20 +111,20 @@ void cpu_add(struct device *device, struct rows sum, struct rows addend, float f
 static void gate_row(const struct kernel_set *kernels, const void *context, uint32_t row)
 {
     const struct arguments *a = context;
-    kernels->gate(row_at(a->output, row), row_at(a->input, row), row_at(a->other, row), a->output.width,
-                  (enum activation)a->choice);
+    kernels->glu(row_at(a->output, row), row_at(a->input, row), row_at(a->other, row), a->output.width,
+                 (enum activation)a->choice);
 }
 
 static void gate_whole_row(const struct kernel_set *kernels, const void *context, uint32_t row)
 {
     const struct arguments *a = context;
     float factor = 1;
-    kernels->gate(&factor, row_at(a->input, row), &factor, 1, (enum activation)a->choice);
+    kernels->glu(&factor, row_at(a->input, row), &factor, 1, (enum activation)a->choice);
     kernels->scale(row_at(a->output, row), row_at(a->other, row), factor, NULL, a->output.width);
 }
 
-void cpu_gate(struct device *device, struct rows output, struct rows gate, struct rows value,
-              enum activation activation)
+void cpu_glu(struct device *device, struct rows output, struct rows gate, struct rows value,
+             enum activation activation)
 {
     run(device, gate.width < output.width ? gate_whole_row : gate_row,
         (struct arguments){output, gate, value, .choice = activation});
@@ -165,7 +165,7 @@ void cpu_modulate(struct device *device, struct rows output, struct rows input, 
 }
 
 /* To the nearest, and to even on a tie. */
-void cpu_shorten(struct device *device, buffer *to, const buffer *from, uint32_t count)
+void cpu_to_bf16(struct device *device, buffer *to, const buffer *from, uint32_t count)
 {
     (void)device;
     for (size_t i = 0; i < count; i++) {
@@ -182,8 +182,8 @@ static void rotate_row(const struct kernel_set *kernels, const void *context, ui
     float *head = row_at(a->output, row);
     const float *cosines = row_at(a->input, row / (a->output.count / a->input.count));
     const float *sines = cosines + pairs;
-    if (a->choice == PAIRING_HALVES) {
-        kernels->rotate(head, head + pairs, cosines, sines, pairs);
+    if (a->choice == ROPE_NEOX) {
+        kernels->rope(head, head + pairs, cosines, sines, pairs);
         return;
     }
     for (size_t i = 0; i < pairs; i++) {
@@ -193,9 +193,9 @@ static void rotate_row(const struct kernel_set *kernels, const void *context, ui
     }
 }
 
-void cpu_rotate(struct device *device, struct rows heads, struct rows turns, enum pairing pairing)
+void cpu_rope(struct device *device, struct rows heads, struct rows turns, enum rope_style rope_style)
 {
-    run(device, rotate_row, (struct arguments){heads, turns, .choice = pairing});
+    run(device, rotate_row, (struct arguments){heads, turns, .choice = rope_style});
 }
 
 static void blend_row(const struct kernel_set *kernels, const void *context, uint32_t row)
@@ -207,8 +207,8 @@ static void blend_row(const struct kernel_set *kernels, const void *context, uin
         kernels->add(output, row_at(a->input, a->picks[i]), a->vector[i], a->output.width);
 }
 
-void cpu_blend(struct device *device, struct rows output, struct rows input, const uint32_t *picks,
-               const float *weights, uint32_t each)
+void cpu_moe_combine(struct device *device, struct rows output, struct rows input, const uint32_t *picks,
+                     const float *weights, uint32_t each)
 {
     run(device, blend_row,
         (struct arguments){output, input, .vector = weights, .picks = picks, .choice = each});

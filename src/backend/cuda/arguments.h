@@ -20,8 +20,8 @@
     X(attend_wide, 128, attention_job)                                                                       \
     X(attend_widest, 128, attention_job)                                                                     \
     X(join_attention, 128, attention_job)                                                                    \
-    X(convolve, 128, convolution)                                                                            \
-    X(recur, 256, recurrence)                                                                                \
+    X(convolve, 128, conv1d)                                                                                 \
+    X(recur, 256, ssm_scan)                                                                                  \
     X(sift, 1024, sifting)
 
 #define NAME_KERNEL(name, threads, type) KERNEL_##name,
@@ -59,7 +59,7 @@ enum step_kind {
  * their scales, as halves, slot by slot. */
 struct slot_layout {
     uint32_t side_bytes;
-    uint16_t head_size, width, heads;
+    uint16_t head_dim, width, heads;
     uint8_t bits, sides;
 };
 
@@ -105,7 +105,7 @@ enum {
     TILE_INPUTS = 64,
     TRANSPOSED_COLUMNS = 256,
     TRANSPOSED_INPUTS = 4,
-    PRODUCT_LIMIT = 16,
+    MATMUL_LIMIT = 16,
 };
 
 /* GROUP columns of a quantized input. Its halves are interleaved word by word, as tensor cores take them. */
@@ -140,7 +140,7 @@ struct product_job {
 
 struct product_list {
     uint32_t rows; /* that a block takes */
-    struct product_job jobs[PRODUCT_LIMIT];
+    struct product_job jobs[MATMUL_LIMIT];
 };
 
 struct transposed_job {
@@ -164,7 +164,7 @@ enum { TILE_QUERIES = 16, NARROW_HEAD = 128, WIDE_HEAD = 256, STATE_EXTRA = 4 };
 struct span_view {
     uint32_t row, count, position, fork, carried, floor, horizon;
     uint32_t first_tile;
-    uint32_t pages, detour; /* where its own start in the job's arrays */
+    uint32_t pages, tree_slots; /* where its own start in the job's arrays */
 };
 
 struct attention_job {
@@ -190,7 +190,7 @@ struct attention_job {
 
 /* Finds the largest values of a row: at least `wanted` of them, and none that is below one left out. */
 
-enum { SIFT_BUCKETS = SIFT_MOST_WANTED };
+enum { SIFT_BUCKETS = TOP_K_LIMIT };
 
 struct found {
     uint32_t column;
@@ -198,9 +198,9 @@ struct found {
 };
 
 struct sifted {
-    uint32_t count; /* beyond SIFT_CAPACITY, the list is of no use */
+    uint32_t count; /* beyond TOP_K_CAPACITY, the list is of no use */
     uint32_t padding;
-    struct found found[SIFT_CAPACITY];
+    struct found found[TOP_K_CAPACITY];
 };
 
 struct sifting {

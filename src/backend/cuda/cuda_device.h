@@ -22,7 +22,7 @@ struct pending_read {
     uint64_t offset, bytes;
 };
 
-struct queue {
+struct cuda_queue {
     struct step_list list;
     /* The steps since the last that waits. None of them touches what another writes. */
     uint32_t phase_start, phase_items;
@@ -49,50 +49,50 @@ struct span_table {
     uint64_t listed;
 };
 
-struct gpu {
+struct cuda_device {
     struct device device;
-    struct link link;
+    struct copy_queue copies;
     struct driver *driver;
-    const struct card *card;
+    const struct gpu_info *gpu;
     sl_error failure; /* of the host's side */
 
-    buffer *own; /* CARD_OWN_BYTES, for the next three */
+    buffer *own; /* GPU_OWN_BYTES, for the next three */
     buffer *workspace, *lists;
     const struct book *books; /* for each type */
-    struct queue queue;
+    struct cuda_queue queue;
     struct heap heap;
     struct span_table table;
     struct string next_table;
 };
 
-static inline struct gpu *gpu_of(struct device *device)
+static inline struct cuda_device *cuda_of(struct device *device)
 {
-    return (struct gpu *)device;
+    return (struct cuda_device *)device;
 }
 
 /* queue.c */
 
-bool queue_open(struct gpu *gpu, sl_error *error);
-void queue_close(struct gpu *gpu);
+bool queue_open(struct cuda_device *cuda, sl_error *error);
+void queue_close(struct cuda_device *cuda);
 
 /* Its output, input and other must cover all that it touches, but for a model's vectors. Unless they are set,
  * it has an item for each piece of each row of its output. */
-void queue_step(struct gpu *gpu, struct step step);
-void queue_launch(struct gpu *gpu, enum kernel kernel, struct grid grid, const void *argument);
+void queue_step(struct cuda_device *cuda, struct step step);
+void queue_launch(struct cuda_device *cuda, enum kernel kernel, struct grid grid, const void *argument);
 
 /* A copy on the GPU, for the operation that is being enqueued. */
-buffer *queue_list(struct gpu *gpu, const void *array, uint64_t bytes);
+buffer *queue_list(struct cuda_device *cuda, const void *array, uint64_t bytes);
 
 /* Copies, or with no `from` zeroes. */
-void gpu_copy(struct device *device, buffer *to, const buffer *from, uint64_t bytes);
-void gpu_write(struct device *device, buffer *to, const void *from, uint64_t bytes);
-void gpu_read(struct device *device, void *to, const buffer *from, uint64_t bytes);
-fence gpu_mark(struct device *device);
-void gpu_wait(struct device *device, fence mark);
+void cuda_copy(struct device *device, buffer *to, const buffer *from, uint64_t bytes);
+void cuda_write(struct device *device, buffer *to, const void *from, uint64_t bytes);
+void cuda_read(struct device *device, void *to, const buffer *from, uint64_t bytes);
+fence cuda_mark(struct device *device);
+void cuda_wait(struct device *device, fence mark);
 
-static inline void gpu_finish(struct gpu *gpu)
+static inline void cuda_finish(struct cuda_device *cuda)
 {
-    gpu_wait(&gpu->device, gpu_mark(&gpu->device));
+    cuda_wait(&cuda->device, cuda_mark(&cuda->device));
 }
 
 /* Bytes as one row, for a step that only needs their extent. */
@@ -102,9 +102,9 @@ static inline struct rows rows_over(const buffer *start, uint64_t bytes)
 }
 
 /* Each of these fills in its part of the device. */
-void gpu_provide_memory(struct device *device);
-void gpu_provide_rows(struct device *device);
-void gpu_provide_products(struct device *device);
-void gpu_provide_attention(struct device *device);
+void cuda_provide_memory(struct device *device);
+void cuda_provide_rows(struct device *device);
+void cuda_provide_matmul(struct device *device);
+void cuda_provide_attention(struct device *device);
 
-void gpu_load_books(struct gpu *gpu);
+void cuda_load_codebooks(struct cuda_device *cuda);

@@ -2,125 +2,126 @@
 
 #include <stdlib.h>
 
-_Static_assert(WORKSPACE_BYTES + LIST_BYTES + sizeof(struct book[DTYPE_LIMIT]) <= CARD_OWN_BYTES,
+_Static_assert(WORKSPACE_BYTES + LIST_BYTES + sizeof(struct book[DTYPE_LIMIT]) <= GPU_OWN_BYTES,
                "the plan counts on this");
 
-static struct gpu *owner_of(struct link *link)
+static struct cuda_device *owner_of(struct copy_queue *copies)
 {
-    return (struct gpu *)((char *)link - offsetof(struct gpu, link));
+    return (struct cuda_device *)((char *)copies - offsetof(struct cuda_device, copies));
 }
 
-static struct driver *driver_of(struct link *link)
+static struct driver *driver_of(struct copy_queue *copies)
 {
-    return owner_of(link)->driver;
+    return owner_of(copies)->driver;
 }
 
 /* Memory that the system will not pin is still copied, only more slowly. */
-static void link_pin(struct link *link, void *memory, uint64_t bytes)
+static void link_pin(struct copy_queue *copies, void *memory, uint64_t bytes)
 {
-    driver_of(link)->pin(driver_of(link), memory, bytes);
+    driver_of(copies)->pin(driver_of(copies), memory, bytes);
 }
 
-static void link_unpin(struct link *link, void *memory)
+static void link_unpin(struct copy_queue *copies, void *memory)
 {
-    driver_of(link)->unpin(driver_of(link), memory);
+    driver_of(copies)->unpin(driver_of(copies), memory);
 }
 
-static void link_send(struct link *link, buffer *to, const void *from, uint64_t bytes)
+static void link_send(struct copy_queue *copies, buffer *to, const void *from, uint64_t bytes)
 {
-    owner_of(link)->device.done.link_bytes += bytes;
-    driver_of(link)->send(driver_of(link), to, from, bytes);
+    owner_of(copies)->device.done.link_bytes += bytes;
+    driver_of(copies)->send(driver_of(copies), to, from, bytes);
 }
 
-static void link_retrieve(struct link *link, void *to, const buffer *from, uint64_t bytes)
+static void link_retrieve(struct copy_queue *copies, void *to, const buffer *from, uint64_t bytes)
 {
-    driver_of(link)->retrieve(driver_of(link), to, from, bytes);
+    driver_of(copies)->retrieve(driver_of(copies), to, from, bytes);
 }
 
-static fence link_mark(struct link *link)
+static fence link_mark(struct copy_queue *copies)
 {
-    return driver_of(link)->mark(driver_of(link));
+    return driver_of(copies)->mark(driver_of(copies));
 }
 
-static bool link_passed(struct link *link, fence mark)
+static bool link_passed(struct copy_queue *copies, fence mark)
 {
-    return driver_of(link)->passed(driver_of(link), mark);
+    return driver_of(copies)->passed(driver_of(copies), mark);
 }
 
-static bool gpu_check(struct device *device, sl_error *error)
+static bool cuda_check(struct device *device, sl_error *error)
 {
-    struct gpu *gpu = gpu_of(device);
-    gpu_finish(gpu);
-    if (gpu->driver->failure)
+    struct cuda_device *cuda = cuda_of(device);
+    cuda_finish(cuda);
+    if (cuda->driver->failure)
         return FAIL(error, SL_ERROR_IO, "the %s has failed: %s; start Sluice again, or use --device cpu",
-                    gpu->card->name, gpu->driver->failure);
-    if (!gpu->failure.status)
+                    cuda->gpu->name, cuda->driver->failure);
+    if (!cuda->failure.status)
         return true;
-    *error = gpu->failure;
-    gpu->failure.status = SL_OK;
-    gpu->table.bytes.count = 0;
+    *error = cuda->failure;
+    cuda->failure.status = SL_OK;
+    cuda->table.bytes.count = 0;
     return false;
 }
 
-static void gpu_close(struct device *device)
+static void cuda_close(struct device *device)
 {
-    struct gpu *gpu = gpu_of(device);
-    if (gpu->workspace)
-        device->discard(device, gpu->own, CARD_OWN_BYTES);
-    queue_close(gpu);
-    if (gpu->own)
-        device->unreserve(device, gpu->own, CARD_OWN_BYTES);
-    if (gpu->heap.start)
-        device->unreserve(device, gpu->heap.start, gpu->heap.bytes);
-    ledger_credit(device->ledger, gpu->card->context_bytes + CARD_OWN_BYTES);
-    free(gpu->heap.blocks.items);
-    free(gpu->table.bytes.items);
-    free(gpu->next_table.items);
-    free(gpu);
+    struct cuda_device *cuda = cuda_of(device);
+    if (cuda->workspace)
+        device->discard(device, cuda->own, GPU_OWN_BYTES);
+    queue_close(cuda);
+    if (cuda->own)
+        device->unreserve(device, cuda->own, GPU_OWN_BYTES);
+    if (cuda->heap.start)
+        device->unreserve(device, cuda->heap.start, cuda->heap.bytes);
+    ledger_credit(device->ledger, cuda->gpu->context_bytes + GPU_OWN_BYTES);
+    free(cuda->heap.blocks.items);
+    free(cuda->table.bytes.items);
+    free(cuda->next_table.items);
+    free(cuda);
 }
 
-static bool start(struct gpu *gpu, sl_error *error)
+static bool start(struct cuda_device *cuda, sl_error *error)
 {
-    struct device *device = &gpu->device;
+    struct device *device = &cuda->device;
     /* Addresses cost nothing, and gaps may take as many as blocks do. */
-    gpu->heap.bytes = 2 * device->ledger->budget;
-    if (!queue_open(gpu, error) || !(gpu->heap.start = device->reserve(device, gpu->heap.bytes, error)) ||
-        !(gpu->own = device->reserve(device, CARD_OWN_BYTES, error)) ||
-        !device->commit(device, gpu->own, CARD_OWN_BYTES, error))
+    cuda->heap.bytes = 2 * device->ledger->budget;
+    if (!queue_open(cuda, error) || !(cuda->heap.start = device->reserve(device, cuda->heap.bytes, error)) ||
+        !(cuda->own = device->reserve(device, GPU_OWN_BYTES, error)) ||
+        !device->commit(device, cuda->own, GPU_OWN_BYTES, error))
         return false;
-    gpu->workspace = gpu->own;
-    gpu->lists = buffer_at(gpu->workspace, WORKSPACE_BYTES);
-    gpu->books = (const struct book *)buffer_at(gpu->lists, LIST_BYTES);
-    gpu_load_books(gpu);
-    return gpu_check(device, error);
+    cuda->workspace = cuda->own;
+    cuda->lists = buffer_at(cuda->workspace, WORKSPACE_BYTES);
+    cuda->books = (const struct book *)buffer_at(cuda->lists, LIST_BYTES);
+    cuda_load_codebooks(cuda);
+    return cuda_check(device, error);
 }
 
-struct device *card_device(const struct card *card, struct ledger *ledger, sl_error *error)
+struct device *gpu_device(const struct gpu_info *gpu, struct ledger *ledger, sl_error *error)
 {
-    struct gpu *gpu = allocate(1, sizeof *gpu, error);
-    if (!gpu || !ledger_charge(ledger, card->context_bytes + CARD_OWN_BYTES, error)) {
-        free(gpu);
+    struct cuda_device *cuda = allocate(1, sizeof *cuda, error);
+    if (!cuda || !ledger_charge(ledger, gpu->context_bytes + GPU_OWN_BYTES, error)) {
+        free(cuda);
         return NULL;
     }
-    gpu->card = card;
-    gpu->driver = card->driver;
-    gpu->link = (struct link){link_pin, link_unpin, link_send, link_retrieve, link_mark, link_passed};
-    gpu->device = (struct device){"cuda",
-                                  ledger,
-                                  &gpu->link,
-                                  .close = gpu_close,
-                                  .check = gpu_check,
-                                  .write = gpu_write,
-                                  .read = gpu_read,
-                                  .copy = gpu_copy,
-                                  .mark = gpu_mark,
-                                  .wait = gpu_wait};
-    gpu_provide_memory(&gpu->device);
-    gpu_provide_rows(&gpu->device);
-    gpu_provide_products(&gpu->device);
-    gpu_provide_attention(&gpu->device);
-    if (start(gpu, error))
-        return &gpu->device;
-    gpu_close(&gpu->device);
+    cuda->gpu = gpu;
+    cuda->driver = gpu->driver;
+    cuda->copies =
+        (struct copy_queue){link_pin, link_unpin, link_send, link_retrieve, link_mark, link_passed};
+    cuda->device = (struct device){"cuda",
+                                   ledger,
+                                   &cuda->copies,
+                                   .close = cuda_close,
+                                   .check = cuda_check,
+                                   .write = cuda_write,
+                                   .read = cuda_read,
+                                   .copy = cuda_copy,
+                                   .mark = cuda_mark,
+                                   .wait = cuda_wait};
+    cuda_provide_memory(&cuda->device);
+    cuda_provide_rows(&cuda->device);
+    cuda_provide_matmul(&cuda->device);
+    cuda_provide_attention(&cuda->device);
+    if (start(cuda, error))
+        return &cuda->device;
+    cuda_close(&cuda->device);
     return NULL;
 }

@@ -23,7 +23,7 @@ struct driver {
         code; /* the compute capability, times ten, that the kernels were built for, once they are loaded */
     const char *failure;
 
-    /* Makes the context and loads the kernels. Only `close` may come before it. It fails as card_start does.
+    /* Makes the context and loads the kernels. Only `close` may come before it. It fails as gpu_start does.
      */
     bool (*start)(struct driver *, sl_error *error);
     void (*close)(struct driver *);
@@ -50,5 +50,5 @@ struct driver {
     bool (*passed)(struct driver *, uint64_t mark);
 };
 
-/* The first GPU that CUDA_VISIBLE_DEVICES allows. It fails as card_find does. */
+/* The first GPU that CUDA_VISIBLE_DEVICES allows. It fails as gpu_find does. */
 struct driver *driver_open(sl_error *error);

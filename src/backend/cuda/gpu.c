@@ -50,59 +50,58 @@ static double measure_link(struct driver *driver)
     return rate;
 }
 
-struct card *card_find(sl_error *error)
+struct gpu_info *gpu_find(sl_error *error)
 {
-    struct card *card = allocate(1, sizeof *card, error);
-    struct driver *driver = card ? driver_open(error) : NULL;
+    struct gpu_info *gpu = allocate(1, sizeof *gpu, error);
+    struct driver *driver = gpu ? driver_open(error) : NULL;
     if (!driver) {
-        free(card);
+        free(gpu);
         return NULL;
     }
-    *card = (struct card){.driver = driver,
-                          .name = driver->name,
-                          .major = driver->major,
-                          .minor = driver->minor,
-                          .processors = driver->processors,
-                          .memory = driver->memory,
-                          .integrated = driver->integrated,
-                          .context_bytes = round_up(context_allowance(driver), MIB),
-                          .available = round_down(driver->memory, MIB)};
-    return card;
+    *gpu = (struct gpu_info){.driver = driver,
+                             .name = driver->name,
+                             .major = driver->major,
+                             .minor = driver->minor,
+                             .processors = driver->processors,
+                             .memory = driver->memory,
+                             .integrated = driver->integrated,
+                             .context_bytes = round_up(context_allowance(driver), MIB),
+                             .available = round_down(driver->memory, MIB)};
+    return gpu;
 }
 
-bool card_start(struct card *card, sl_error *error)
+bool gpu_start(struct gpu_info *gpu, sl_error *error)
 {
-    struct driver *driver = card->driver;
+    struct driver *driver = gpu->driver;
     if (!driver->start(driver, error))
         return false;
-    snprintf(card->kernels, sizeof card->kernels, "%s, code for %u.%u", card->name, driver->code / 10,
+    snprintf(gpu->kernels, sizeof gpu->kernels, "%s, code for %u.%u", gpu->name, driver->code / 10,
              driver->code % 10);
-    card->link_rate = measure_link(driver);
+    gpu->link_rate = measure_link(driver);
     uint64_t free_memory = driver->free_memory(driver);
     /* Of shared memory, the driver counts the page cache as taken. The host's budget knows better. */
-    if (!card->integrated) {
-        card->context_bytes =
-            MIN(round_up(saturating_sub(card->memory, free_memory), MIB), card->context_bytes);
-        card->available = round_down(free_memory + card->context_bytes, MIB);
+    if (!gpu->integrated) {
+        gpu->context_bytes = MIN(round_up(saturating_sub(gpu->memory, free_memory), MIB), gpu->context_bytes);
+        gpu->available = round_down(free_memory + gpu->context_bytes, MIB);
     }
-    return (card->link_rate > 0 && !driver->failure) ||
+    return (gpu->link_rate > 0 && !driver->failure) ||
            FAIL(error, driver->failure ? SL_ERROR_UNSUPPORTED : SL_ERROR_MEMORY,
-                "cannot use the %s: %s; close programs that use it, or use --device cpu", card->name,
+                "cannot use the %s: %s; close programs that use it, or use --device cpu", gpu->name,
                 driver->failure ? driver->failure : "its memory is full");
 }
 
-struct card *card_open(sl_error *error)
+struct gpu_info *gpu_open(sl_error *error)
 {
-    struct card *card = card_find(error);
-    if (!card || card_start(card, error))
-        return card;
-    card_close(card);
+    struct gpu_info *gpu = gpu_find(error);
+    if (!gpu || gpu_start(gpu, error))
+        return gpu;
+    gpu_close(gpu);
     return NULL;
 }
 
-void card_close(struct card *card)
+void gpu_close(struct gpu_info *gpu)
 {
-    if (card)
-        card->driver->close(card->driver);
-    free(card);
+    if (gpu)
+        gpu->driver->close(gpu->driver);
+    free(gpu);
 }

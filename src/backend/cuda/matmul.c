@@ -4,7 +4,7 @@
 
 #include <string.h>
 
-_Static_assert(2 * sizeof(struct input_group) * CHUNK / GROUP == 768, "operand_bytes holds two forms");
+_Static_assert(2 * sizeof(struct input_group) * SUPER_BLOCK / GROUP == 768, "operand_bytes holds two forms");
 
 enum { WARPS_A_PROCESSOR = 32 };
 
@@ -18,29 +18,29 @@ static const struct {
     {DTYPE_IQ1_M, COUNT_OF(iq1_grid)},
 };
 
-static void load_book(struct gpu *gpu, enum dtype type, struct codebook from, size_t entries)
+static void load_book(struct cuda_device *cuda, enum dtype type, struct codebook from, size_t entries)
 {
     struct book book = {.unit = from.unit};
     memcpy(book.levels, from.levels, sizeof book.levels);
     if (entries)
         memcpy(book.grid, from.grid, entries * sizeof *from.grid);
-    gpu_write(&gpu->device, (buffer *)&gpu->books[type], &book, sizeof book);
+    cuda_write(&cuda->device, (buffer *)&cuda->books[type], &book, sizeof book);
 }
 
-void gpu_load_books(struct gpu *gpu)
+void cuda_load_codebooks(struct cuda_device *cuda)
 {
     for (size_t i = 0; i < COUNT_OF(grids); i++)
-        load_book(gpu, grids[i].type, codebook_of(grids[i].type), grids[i].entries);
-    load_book(gpu, DTYPE_IQ4_NL, (struct codebook){.levels = iq4_levels}, 0);
-    load_book(gpu, DTYPE_IQ4_XS, (struct codebook){.levels = iq4_levels}, 0);
-    load_book(gpu, DTYPE_MXFP4, (struct codebook){.levels = mxfp4_levels}, 0);
-    load_book(gpu, DTYPE_FP4, (struct codebook){.levels = mxfp4_levels}, 0);
+        load_book(cuda, grids[i].type, codebook_of(grids[i].type), grids[i].entries);
+    load_book(cuda, DTYPE_IQ4_NL, (struct codebook){.levels = iq4_levels}, 0);
+    load_book(cuda, DTYPE_IQ4_XS, (struct codebook){.levels = iq4_levels}, 0);
+    load_book(cuda, DTYPE_MXFP4, (struct codebook){.levels = mxfp4_levels}, 0);
+    load_book(cuda, DTYPE_FP4, (struct codebook){.levels = mxfp4_levels}, 0);
 }
 
-static struct matrix_view view_of(const struct gpu *gpu, const struct weights *w)
+static struct matrix_view view_of(const struct cuda_device *cuda, const struct weights *w)
 {
     struct matrix_view view = {(const uint8_t *)w->data,
-                               .book = &gpu->books[w->type],
+                               .book = &cuda->books[w->type],
                                .rows = w->rows,
                                .columns = w->columns,
                                .row_bytes = (uint32_t)dtype_bytes(w->type, w->columns),
@@ -66,13 +66,13 @@ static void count_work(struct device *device, const struct weights *w, uint32_t 
         (uint64_t)w->rows * w->columns * inputs;
 }
 
-static const uint32_t *list_picks(struct gpu *gpu, const uint32_t *picks, uint32_t count)
+static const uint32_t *list_picks(struct cuda_device *cuda, const uint32_t *picks, uint32_t count)
 {
-    return picks ? (const uint32_t *)queue_list(gpu, picks, count * sizeof *picks) : NULL;
+    return picks ? (const uint32_t *)queue_list(cuda, picks, count * sizeof *picks) : NULL;
 }
 
 /* The operand as weights of this type take it: floats, or integers with the scales that the CPU would use. */
-static struct rows prepare(struct gpu *gpu, struct operand *operand, enum dtype type)
+static struct rows prepare(struct cuda_device *cuda, struct operand *operand, enum dtype type)
 {
     struct rows input = operand->rows;
     if (input_form(type) == FORM_FLOAT)
@@ -82,21 +82,22 @@ static struct rows prepare(struct gpu *gpu, struct operand *operand, enum dtype 
     struct rows groups =
         rows_range((struct rows){operand->workspace, 0, width, width}, form * input.count, input.count);
     if (!(operand->prepared & 1U << form))
-        queue_step(gpu, (struct step){STEP_QUANTIZE, .pieces = (uint32_t)divide_up(input.width, 2 * PIECE),
-                                      .choice = form ? CHUNK : GROUP, .output = groups, .input = input});
+        queue_step(cuda,
+                   (struct step){STEP_QUANTIZE, .pieces = (uint32_t)divide_up(input.width, 2 * PIECE),
+                                 .choice = form ? SUPER_BLOCK : GROUP, .output = groups, .input = input});
     operand->prepared |= 1U << form;
     return groups;
 }
 
 static void prepare_early(struct device *device, struct operand *operand, enum dtype type)
 {
-    prepare(gpu_of(device), operand, type);
+    prepare(cuda_of(device), operand, type);
 }
 
-static struct product_job job_for(struct gpu *gpu, const struct product *p)
+static struct product_job job_for(struct cuda_device *cuda, const struct matmul *p)
 {
-    struct rows input = prepare(gpu, p->input, p->weights.type);
-    struct product_job job = {view_of(gpu, &p->weights),
+    struct rows input = prepare(cuda, p->input, p->weights.type);
+    struct product_job job = {view_of(cuda, &p->weights),
                               (const uint8_t *)input.data,
                               .output = (float *)p->output.data,
                               .odd_output = (float *)p->odd_output,
@@ -127,8 +128,8 @@ static const struct tiling *tiling_for(const struct product_job *job, bool is_sm
     return &tilings[job->inputs > FEW_INPUTS ? 2 : !(is_small && job->weights.columns > WARP * GROUP)];
 }
 
-static void launch_those_of(struct gpu *gpu, const struct tiling *tiling, const struct product_job *jobs,
-                            uint32_t count, bool is_small)
+static void launch_those_of(struct cuda_device *cuda, const struct tiling *tiling,
+                            const struct product_job *jobs, uint32_t count, bool is_small)
 {
     struct product_list list;
     list.rows = tiling->rows;
@@ -139,60 +140,61 @@ static void launch_those_of(struct gpu *gpu, const struct tiling *tiling, const 
         list.jobs[grid.z++] = *job;
         grid.x = MAX(grid.x, (uint32_t)divide_up(job->weights.rows, tiling->rows));
         grid.y = MAX(grid.y, (uint32_t)divide_up(job->inputs, tiling->inputs));
-        if (grid.z == PRODUCT_LIMIT) {
-            queue_launch(gpu, tiling->kernel, grid, &list);
+        if (grid.z == MATMUL_LIMIT) {
+            queue_launch(cuda, tiling->kernel, grid, &list);
             grid = (struct grid){0};
         }
     }
-    queue_launch(gpu, tiling->kernel, grid, &list);
+    queue_launch(cuda, tiling->kernel, grid, &list);
 }
 
-static void multiply(struct device *device, const struct product *products, uint32_t count)
+static void multiply(struct device *device, const struct matmul *matmuls, uint32_t count)
 {
-    struct gpu *gpu = gpu_of(device);
-    struct product_job jobs[PRODUCT_BATCH];
+    struct cuda_device *cuda = cuda_of(device);
+    struct product_job jobs[MATMUL_BATCH];
     uint64_t rows = 0;
     for (uint32_t i = 0; i < count; i++) {
-        const struct product *p = &products[i];
-        jobs[i] = job_for(gpu, p);
+        const struct matmul *p = &matmuls[i];
+        jobs[i] = job_for(cuda, p);
         rows += (uint64_t)p->weights.rows * p->output.count;
-        if (i && p->picks == p[-1].picks && p->input == p[-1].input && p->output.count == p[-1].output.count)
+        if (i && p->input_rows == p[-1].input_rows && p->input == p[-1].input &&
+            p->output.count == p[-1].output.count)
             jobs[i].picks = jobs[i - 1].picks;
         else if (p->input->rows.count > 1)
-            jobs[i].picks = list_picks(gpu, p->picks, p->output.count);
+            jobs[i].picks = list_picks(cuda, p->input_rows, p->output.count);
         count_work(device, &p->weights, p->output.count, input_form(p->weights.type) == FORM_FLOAT);
     }
     for (size_t i = 0; i < COUNT_OF(tilings); i++)
-        launch_those_of(gpu, &tilings[i], jobs, count,
-                        rows <= (uint64_t)WARPS_A_PROCESSOR * gpu->card->processors);
+        launch_those_of(cuda, &tilings[i], jobs, count,
+                        rows <= (uint64_t)WARPS_A_PROCESSOR * cuda->gpu->processors);
 }
 
-static void multiply_transposed(struct device *device, const struct transposed_product *p)
+static void multiply_transposed(struct device *device, const struct transposed_matmul *p)
 {
-    struct gpu *gpu = gpu_of(device);
+    struct cuda_device *cuda = cuda_of(device);
     uint32_t inputs = p->outputs->count;
-    struct transposed_job job = {view_of(gpu, &p->weights),
+    struct transposed_job job = {view_of(cuda, &p->weights),
                                  p->input,
                                  {p->outputs[0], p->outputs[1]},
-                                 list_picks(gpu, p->picks, inputs),
+                                 list_picks(cuda, p->input_rows, inputs),
                                  p->ways};
     struct grid grid = {(uint32_t)divide_up(p->weights.columns, TRANSPOSED_COLUMNS),
                         (uint32_t)divide_up(inputs, TRANSPOSED_INPUTS), 1};
-    queue_launch(gpu, KERNEL_multiply_transposed, grid, &job);
+    queue_launch(cuda, KERNEL_multiply_transposed, grid, &job);
     count_work(device, &p->weights, inputs, true);
 }
 
 static void decode(struct device *device, struct rows output, struct weights weights)
 {
-    struct gpu *gpu = gpu_of(device);
-    queue_launch(gpu, KERNEL_decode_rows, (struct grid){weights.rows, 1, 1},
-                 &(struct decoding){view_of(gpu, &weights), output});
+    struct cuda_device *cuda = cuda_of(device);
+    queue_launch(cuda, KERNEL_decode_rows, (struct grid){weights.rows, 1, 1},
+                 &(struct decoding){view_of(cuda, &weights), output});
 }
 
-void gpu_provide_products(struct device *device)
+void cuda_provide_matmul(struct device *device)
 {
-    device->prepare = prepare_early;
-    device->decode = decode;
-    device->multiply = multiply;
-    device->multiply_transposed = multiply_transposed;
+    device->quantize_input = prepare_early;
+    device->dequantize = decode;
+    device->matmul = multiply;
+    device->matmul_transposed = multiply_transposed;
 }

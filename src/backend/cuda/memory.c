@@ -6,26 +6,26 @@
 
 enum { ALIGNMENT = 256 };
 
-static bool fail_for_memory(const struct gpu *gpu, sl_error *error)
+static bool fail_for_memory(const struct cuda_device *cuda, sl_error *error)
 {
     return FAIL(error, SL_ERROR_MEMORY,
                 "the %s is out of memory; close other programs that use it, or lower --gpu-budget",
-                gpu->card->name);
+                cuda->gpu->name);
 }
 
 static buffer *gpu_reserve(struct device *device, uint64_t bytes, sl_error *error)
 {
-    struct gpu *gpu = gpu_of(device);
-    buffer *memory = gpu->driver->reserve(gpu->driver, round_up(bytes, GRANULE));
+    struct cuda_device *cuda = cuda_of(device);
+    buffer *memory = cuda->driver->reserve(cuda->driver, round_up(bytes, GRANULE));
     if (!memory)
-        fail_for_memory(gpu, error);
+        fail_for_memory(cuda, error);
     return memory;
 }
 
 static bool gpu_commit(struct device *device, buffer *memory, uint64_t bytes, sl_error *error)
 {
-    struct gpu *gpu = gpu_of(device);
-    return gpu->driver->map(gpu->driver, memory, bytes) || fail_for_memory(gpu, error);
+    struct cuda_device *cuda = cuda_of(device);
+    return cuda->driver->map(cuda->driver, memory, bytes) || fail_for_memory(cuda, error);
 }
 
 static void gpu_populate(struct device *device, const struct region *regions, uint32_t count)
@@ -35,16 +35,16 @@ static void gpu_populate(struct device *device, const struct region *regions, ui
 
 static void gpu_discard(struct device *device, buffer *memory, uint64_t bytes)
 {
-    struct gpu *gpu = gpu_of(device);
+    struct cuda_device *cuda = cuda_of(device);
     if (!bytes)
         return;
-    gpu_finish(gpu);
-    gpu->driver->unmap(gpu->driver, memory, bytes);
+    cuda_finish(cuda);
+    cuda->driver->unmap(cuda->driver, memory, bytes);
 }
 
 static void gpu_unreserve(struct device *device, buffer *memory, uint64_t bytes)
 {
-    struct driver *driver = gpu_of(device)->driver;
+    struct driver *driver = cuda_of(device)->driver;
     driver->unreserve(driver, memory, round_up(bytes, GRANULE));
 }
 
@@ -76,11 +76,11 @@ static struct spot first_gap(const struct heap *heap, uint64_t bytes)
 }
 
 /* Finding room in the ledger may free other blocks, and so move the gap. */
-static bool pay_for_gap(struct gpu *gpu, uint64_t bytes, struct spot *spot, sl_error *error)
+static bool pay_for_gap(struct cuda_device *cuda, uint64_t bytes, struct spot *spot, sl_error *error)
 {
-    struct ledger *ledger = gpu->device.ledger;
+    struct ledger *ledger = cuda->device.ledger;
     for (uint64_t paid = 0;; paid = spot->own.bytes) {
-        *spot = first_gap(&gpu->heap, bytes);
+        *spot = first_gap(&cuda->heap, bytes);
         if (spot->own.bytes <= paid) {
             ledger_credit(ledger, paid - spot->own.bytes);
             return true;
@@ -94,13 +94,13 @@ static bool pay_for_gap(struct gpu *gpu, uint64_t bytes, struct spot *spot, sl_e
 
 static buffer *gpu_allocate(struct device *device, uint64_t bytes, sl_error *error)
 {
-    struct gpu *gpu = gpu_of(device);
-    struct heap *heap = &gpu->heap;
+    struct cuda_device *cuda = cuda_of(device);
+    struct heap *heap = &cuda->heap;
     struct spot spot;
     bytes = round_up(MAX(bytes, 1), ALIGNMENT);
-    if (!ARRAY_RESERVE(&heap->blocks, 1, error) || !pay_for_gap(gpu, bytes, &spot, error))
+    if (!ARRAY_RESERVE(&heap->blocks, 1, error) || !pay_for_gap(cuda, bytes, &spot, error))
         return NULL;
-    if (!(spot.block.end <= heap->bytes || fail_for_memory(gpu, error)) ||
+    if (!(spot.block.end <= heap->bytes || fail_for_memory(cuda, error)) ||
         !gpu_commit(device, spot.own.start, spot.own.bytes, error)) {
         ledger_credit(device->ledger, spot.own.bytes);
         return NULL;
@@ -109,14 +109,14 @@ static buffer *gpu_allocate(struct device *device, uint64_t bytes, sl_error *err
     memmove(at + 1, at, (heap->blocks.count++ - spot.index) * sizeof *at);
     *at = spot.block;
     buffer *memory = buffer_at(heap->start, spot.block.start);
-    gpu_copy(device, memory, NULL, bytes);
+    cuda_copy(device, memory, NULL, bytes);
     return memory;
 }
 
 static void gpu_release(struct device *device, buffer *memory, uint64_t bytes)
 {
     (void)bytes;
-    struct heap *heap = &gpu_of(device)->heap;
+    struct heap *heap = &cuda_of(device)->heap;
     if (!memory)
         return;
     struct extent *at = heap->blocks.items;
@@ -130,7 +130,7 @@ static void gpu_release(struct device *device, buffer *memory, uint64_t bytes)
     ledger_credit(device->ledger, own.bytes);
 }
 
-void gpu_provide_memory(struct device *device)
+void cuda_provide_memory(struct device *device)
 {
     device->allocate = gpu_allocate;
     device->release = gpu_release;

@@ -20,48 +20,48 @@ enum {
 /* A wait that has gone on this long is worth no core. */
 static const double SPIN_SECONDS = 2e-3;
 
-bool queue_open(struct gpu *gpu, sl_error *error)
+bool queue_open(struct cuda_device *cuda, sl_error *error)
 {
-    struct queue *q = &gpu->queue;
+    struct cuda_queue *q = &cuda->queue;
     q->staged = SIGNAL_BYTES;
     q->staging = os_map(STAGING_BYTES);
     if (q->staging)
-        q->staging_as_seen = gpu->driver->pin(gpu->driver, q->staging, STAGING_BYTES);
+        q->staging_as_seen = cuda->driver->pin(cuda->driver, q->staging, STAGING_BYTES);
     return q->staging_as_seen ||
            FAIL(error, SL_ERROR_MEMORY, "the system will not pin memory for the GPU; use --device cpu");
 }
 
-void queue_close(struct gpu *gpu)
+void queue_close(struct cuda_device *cuda)
 {
-    struct queue *q = &gpu->queue;
+    struct cuda_queue *q = &cuda->queue;
     if (q->staging_as_seen) {
-        gpu_finish(gpu);
-        while (!gpu->driver->is_idle(gpu->driver))
+        cuda_finish(cuda);
+        while (!cuda->driver->is_idle(cuda->driver))
             ;
-        gpu->driver->unpin(gpu->driver, q->staging);
+        cuda->driver->unpin(cuda->driver, q->staging);
     }
     if (q->staging)
         os_unmap(q->staging, STAGING_BYTES);
 }
 
-static void launch_steps(struct gpu *gpu)
+static void launch_steps(struct cuda_device *cuda)
 {
-    struct queue *q = &gpu->queue;
+    struct cuda_queue *q = &cuda->queue;
     uint64_t blocks = q->phase_items > LONE_ITEMS ? divide_up(q->phase_items, STEP_WARPS) : 1;
     if (q->list.count || q->list.signal)
-        gpu->driver->launch(gpu->driver, KERNEL_run_steps,
-                            (struct grid){(uint32_t)MIN(blocks, gpu->card->processors), 1, 1}, &q->list);
+        cuda->driver->launch(cuda->driver, KERNEL_run_steps,
+                             (struct grid){(uint32_t)MIN(blocks, cuda->gpu->processors), 1, 1}, &q->list);
     q->list.count = q->list.phases = q->phase_start = q->phase_items = 0;
     q->list.signal = NULL;
 }
 
-void queue_launch(struct gpu *gpu, enum kernel kernel, struct grid grid, const void *argument)
+void queue_launch(struct cuda_device *cuda, enum kernel kernel, struct grid grid, const void *argument)
 {
-    if (!grid.x || !grid.y || !grid.z || gpu->failure.status)
+    if (!grid.x || !grid.y || !grid.z || cuda->failure.status)
         return;
-    launch_steps(gpu);
-    gpu->driver->launch(gpu->driver, kernel, grid, argument);
-    gpu->queue.enqueued++;
+    launch_steps(cuda);
+    cuda->driver->launch(cuda->driver, kernel, grid, argument);
+    cuda->queue.enqueued++;
 }
 
 static struct extent extent_of(struct rows rows)
@@ -81,7 +81,7 @@ static bool touches(const struct step *step, struct rows rows)
            (step->kind != STEP_WRITE && (overlap(step->input, rows) || overlap(step->other, rows)));
 }
 
-static bool must_wait(const struct queue *q, const struct step *step)
+static bool must_wait(const struct cuda_queue *q, const struct step *step)
 {
     for (const struct step *other = q->list.steps + q->phase_start; other < q->list.steps + q->list.count;
          other++)
@@ -105,7 +105,7 @@ static bool extend(struct rows *rows, struct rows row, bool in_front)
 }
 
 /* Experts come one by one with a row each, and the time of a launch grows with its list. */
-static bool join_last(struct queue *q, const struct step *step)
+static bool join_last(struct cuda_queue *q, const struct step *step)
 {
     if (!q->list.count || (step->kind != STEP_GATE && step->kind != STEP_QUANTIZE && step->kind != STEP_COPY))
         return false;
@@ -120,14 +120,14 @@ static bool join_last(struct queue *q, const struct step *step)
     return true;
 }
 
-void queue_step(struct gpu *gpu, struct step step)
+void queue_step(struct cuda_device *cuda, struct step step)
 {
-    struct queue *q = &gpu->queue;
+    struct cuda_queue *q = &cuda->queue;
     if (!step.pieces)
         step.pieces = (uint32_t)divide_up(step.output.width, PIECE);
     if (!step.items)
         step.items = step.output.count * step.pieces;
-    if (!step.items || gpu->failure.status)
+    if (!step.items || cuda->failure.status)
         return;
     bool waits = must_wait(q, &step);
     bool needs_lone_block = waits || q->phase_start;
@@ -139,7 +139,7 @@ void queue_step(struct gpu *gpu, struct step step)
         return;
     }
     if (!fits || q->list.count == STEP_LIMIT) {
-        launch_steps(gpu);
+        launch_steps(cuda);
     } else if (waits) {
         q->phase_start = q->list.count;
         q->phase_items = 0;
@@ -151,52 +151,52 @@ void queue_step(struct gpu *gpu, struct step step)
     q->phase_items += step.items;
 }
 
-fence gpu_mark(struct device *device)
+fence cuda_mark(struct device *device)
 {
-    return gpu_of(device)->queue.enqueued;
+    return cuda_of(device)->queue.enqueued;
 }
 
-static bool has_signalled(const struct queue *q, fence mark)
+static bool has_signalled(const struct cuda_queue *q, fence mark)
 {
     return atomic_load_explicit((const _Atomic uint64_t *)q->staging, memory_order_acquire) >= mark;
 }
 
 /* The signal comes sooner than the driver's answer, which is only for failures. */
-static void await_signal(struct gpu *gpu, fence mark)
+static void await_signal(struct cuda_device *cuda, fence mark)
 {
     for (uint32_t looks = 0; looks < LOOKS; looks++)
-        if (has_signalled(&gpu->queue, mark))
+        if (has_signalled(&cuda->queue, mark))
             return;
     for (double start = os_seconds();
-         !has_signalled(&gpu->queue, mark) && !gpu->driver->is_idle(gpu->driver);)
+         !has_signalled(&cuda->queue, mark) && !cuda->driver->is_idle(cuda->driver);)
         if (os_seconds() - start > SPIN_SECONDS)
             usleep(20);
 }
 
-void gpu_wait(struct device *device, fence mark)
+void cuda_wait(struct device *device, fence mark)
 {
-    struct gpu *gpu = gpu_of(device);
-    struct queue *q = &gpu->queue;
+    struct cuda_device *cuda = cuda_of(device);
+    struct cuda_queue *q = &cuda->queue;
     if (has_signalled(q, mark))
         return;
     if (q->phase_items > LONE_ITEMS)
-        launch_steps(gpu);
+        launch_steps(cuda);
     q->list.signal = (uint64_t *)q->staging_as_seen;
     q->list.serial = q->enqueued;
-    launch_steps(gpu);
-    await_signal(gpu, q->enqueued);
+    launch_steps(cuda);
+    await_signal(cuda, q->enqueued);
     for (const struct pending_read *read = q->reads; read < q->reads + q->read_count; read++)
         memcpy(read->to, q->staging + read->offset, read->bytes);
     q->read_count = 0;
     q->staged = SIGNAL_BYTES;
 }
 
-void gpu_copy(struct device *device, buffer *to, const buffer *from, uint64_t bytes)
+void cuda_copy(struct device *device, buffer *to, const buffer *from, uint64_t bytes)
 {
     bool words = ((uintptr_t)to | (uintptr_t)from | bytes) % sizeof(float) == 0;
     for (uint64_t done = 0; done < bytes; done += COPY_LIMIT) {
         uint32_t width = (uint32_t)(MIN(bytes - done, COPY_LIMIT) / (words ? sizeof(float) : 1));
-        queue_step(gpu_of(device),
+        queue_step(cuda_of(device),
                    (struct step){words ? STEP_COPY : STEP_COPY_BYTES,
                                  .output = {buffer_at(to, done), 1, width, 0},
                                  .input = {from ? buffer_at(from, done) : NULL, !!from, width, 0}});
@@ -204,11 +204,11 @@ void gpu_copy(struct device *device, buffer *to, const buffer *from, uint64_t by
 }
 
 /* Returns an offset in the staging buffer. */
-static uint64_t stage(struct gpu *gpu, uint64_t bytes)
+static uint64_t stage(struct cuda_device *cuda, uint64_t bytes)
 {
-    struct queue *q = &gpu->queue;
+    struct cuda_queue *q = &cuda->queue;
     if (q->staged + bytes > STAGING_BYTES || q->read_count == READ_LIMIT) {
-        gpu_finish(gpu);
+        cuda_finish(cuda);
         q->staged = SIGNAL_BYTES;
         q->read_count = 0;
     }
@@ -217,44 +217,44 @@ static uint64_t stage(struct gpu *gpu, uint64_t bytes)
     return offset;
 }
 
-void gpu_write(struct device *device, buffer *to, const void *from, uint64_t bytes)
+void cuda_write(struct device *device, buffer *to, const void *from, uint64_t bytes)
 {
-    struct gpu *gpu = gpu_of(device);
+    struct cuda_device *cuda = cuda_of(device);
     if (bytes <= sizeof(uint32_t[STEP_WORDS]) && ((uintptr_t)to | bytes) % sizeof(uint32_t) == 0) {
         struct step step = {STEP_WRITE, .output = rows_over(to, bytes)};
         memcpy(step.words, from, bytes);
-        queue_step(gpu, step);
+        queue_step(cuda, step);
         return;
     }
     for (uint64_t done = 0; done < bytes; done += TRANSFER_LIMIT) {
-        uint64_t length = MIN(bytes - done, TRANSFER_LIMIT), offset = stage(gpu, length);
-        memcpy(gpu->queue.staging + offset, (const char *)from + done, length);
-        gpu_copy(device, buffer_at(to, done), buffer_at(gpu->queue.staging_as_seen, offset), length);
+        uint64_t length = MIN(bytes - done, TRANSFER_LIMIT), offset = stage(cuda, length);
+        memcpy(cuda->queue.staging + offset, (const char *)from + done, length);
+        cuda_copy(device, buffer_at(to, done), buffer_at(cuda->queue.staging_as_seen, offset), length);
     }
 }
 
-void gpu_read(struct device *device, void *to, const buffer *from, uint64_t bytes)
+void cuda_read(struct device *device, void *to, const buffer *from, uint64_t bytes)
 {
-    struct gpu *gpu = gpu_of(device);
-    struct queue *q = &gpu->queue;
+    struct cuda_device *cuda = cuda_of(device);
+    struct cuda_queue *q = &cuda->queue;
     for (uint64_t done = 0; done < bytes; done += TRANSFER_LIMIT) {
-        uint64_t length = MIN(bytes - done, TRANSFER_LIMIT), offset = stage(gpu, length);
-        gpu_copy(device, buffer_at(q->staging_as_seen, offset), buffer_at(from, done), length);
+        uint64_t length = MIN(bytes - done, TRANSFER_LIMIT), offset = stage(cuda, length);
+        cuda_copy(device, buffer_at(q->staging_as_seen, offset), buffer_at(from, done), length);
         q->reads[q->read_count++] = (struct pending_read){(char *)to + done, offset, length};
     }
 }
 
-buffer *queue_list(struct gpu *gpu, const void *array, uint64_t bytes)
+buffer *queue_list(struct cuda_device *cuda, const void *array, uint64_t bytes)
 {
-    struct queue *q = &gpu->queue;
+    struct cuda_queue *q = &cuda->queue;
     if (bytes > LIST_BYTES / 3) {
-        error_set(&gpu->failure, SL_ERROR_UNSUPPORTED, "a pass is too large for the GPU; lower --max-batch");
-        return gpu->lists;
+        error_set(&cuda->failure, SL_ERROR_UNSUPPORTED, "a pass is too large for the GPU; lower --max-batch");
+        return cuda->lists;
     }
     if (q->listed % LIST_BYTES + bytes > LIST_BYTES)
         q->listed = round_up(q->listed, LIST_BYTES);
-    buffer *copy = buffer_at(gpu->lists, q->listed % LIST_BYTES);
+    buffer *copy = buffer_at(cuda->lists, q->listed % LIST_BYTES);
     q->listed += round_up(bytes, 16);
-    gpu_write(&gpu->device, copy, array, bytes);
+    cuda_write(&cuda->device, copy, array, bytes);
     return copy;
 }

@@ -27,7 +27,7 @@ static void put_nibbles(uint8_t *out, const uint8_t *codes, unsigned count, unsi
 /* Products round their inputs in just this way, and with 8 bits a search gains next to nothing. */
 static void put_q8_0(uint8_t *out, const float *weights, uint32_t count)
 {
-    struct chunk chunk;
+    struct q8_block chunk;
     kernel_set_at(0)->quantize(&chunk, weights, count, FORM_SMALL);
     for (size_t block = 0; block < count / SMALL; block++, out += dtypes[DTYPE_Q8_0].block_bytes) {
         put_half(out, chunk.small.scales[block]);
@@ -58,7 +58,7 @@ static void put_q5_0(uint8_t *out, const float *weights)
 /* Drops three of the eight bits. The largest weight goes on the side that has a level more. */
 static void round_q5_0(uint8_t *out, const float *weights, uint32_t count)
 {
-    struct chunk chunk;
+    struct q8_block chunk;
     kernel_set_at(0)->quantize(&chunk, weights, count, FORM_SMALL);
     for (size_t block = 0; block < count / SMALL; block++, out += dtypes[DTYPE_Q5_0].block_bytes) {
         const int8_t *values = chunk.values + block * SMALL;
@@ -104,7 +104,7 @@ static struct multiples settle(const struct group *group, struct grid ideal, str
 
 static void put_q4_k(uint8_t *out, const float *weights)
 {
-    enum { LENGTH = 32, GROUPS = CHUNK / LENGTH, MOST = 63 };
+    enum { LENGTH = 32, GROUPS = SUPER_BLOCK / LENGTH, MOST = 63 };
     struct group groups[GROUPS];
     struct grid ideals[GROUPS], largest = {0};
     for (size_t g = 0; g < GROUPS; g++) {
@@ -114,7 +114,7 @@ static void put_q4_k(uint8_t *out, const float *weights)
     }
     struct grid unit = {put_half(out, largest.step / MOST), put_half(out + 2, largest.base / MOST)};
     struct multiples chosen[GROUPS];
-    uint8_t codes[CHUNK];
+    uint8_t codes[SUPER_BLOCK];
     for (size_t g = 0; g < GROUPS; g++)
         chosen[g] = settle(&groups[g], ideals[g], unit, 0, MOST, codes + g * LENGTH);
     for (size_t g = 0; g < GROUPS / 2; g++) {
@@ -123,12 +123,12 @@ static void put_q4_k(uint8_t *out, const float *weights)
         out[8 + g] = (uint8_t)(early.base | late.base >> 4 << 6);
         out[12 + g] = (uint8_t)((late.step & 15) | late.base << 4);
     }
-    put_nibbles(out + 16, codes, CHUNK, LENGTH);
+    put_nibbles(out + 16, codes, SUPER_BLOCK, LENGTH);
 }
 
 static void put_q6_k(uint8_t *out, const float *weights)
 {
-    enum { LENGTH = 16, GROUPS = CHUNK / LENGTH, HIGH_BITS = 128, MULTIPLES = 192, STEP = 208 };
+    enum { LENGTH = 16, GROUPS = SUPER_BLOCK / LENGTH, HIGH_BITS = 128, MULTIPLES = 192, STEP = 208 };
     struct group groups[GROUPS];
     struct grid ideals[GROUPS];
     float largest = 0;
@@ -138,13 +138,13 @@ static void put_q6_k(uint8_t *out, const float *weights)
         largest = fabsf(ideals[g].step) > fabsf(largest) ? ideals[g].step : largest;
     }
     struct grid unit = {put_half(out + STEP, largest / INT8_MIN), 0};
-    uint8_t codes[CHUNK];
+    uint8_t codes[SUPER_BLOCK];
     for (size_t g = 0; g < GROUPS; g++)
         out[MULTIPLES + g] =
             (uint8_t)settle(&groups[g], ideals[g], unit, INT8_MIN, INT8_MAX, codes + g * LENGTH).step;
-    put_nibbles(out, codes, CHUNK, 64);
-    memset(out + HIGH_BITS, 0, CHUNK / 4);
-    for (unsigned c = 0; c < CHUNK; c++)
+    put_nibbles(out, codes, SUPER_BLOCK, 64);
+    memset(out + HIGH_BITS, 0, SUPER_BLOCK / 4);
+    for (unsigned c = 0; c < SUPER_BLOCK; c++)
         out[HIGH_BITS + c / 128 * 32 + c % 32] |= (uint8_t)(codes[c] >> 4 << c % 128 / 32 * 2);
 }
 
@@ -165,10 +165,10 @@ static bool convert(uint8_t *out, enum dtype to, const uint8_t *weights, enum dt
                     bool searching)
 {
     bool sound = true;
-    float values[CHUNK] = {0};
-    for (uint64_t done = 0; done < count; done += CHUNK) {
-        uint32_t length = (uint32_t)MIN(count - done, CHUNK);
-        reference_decode(values, from, weights + dtype_bytes(from, done), length);
+    float values[SUPER_BLOCK] = {0};
+    for (uint64_t done = 0; done < count; done += SUPER_BLOCK) {
+        uint32_t length = (uint32_t)MIN(count - done, SUPER_BLOCK);
+        reference_dequantize(values, from, weights + dtype_bytes(from, done), length);
         for (uint32_t i = 0; i < length; i++) {
             if (!(fabsf(values[i]) <= LARGEST_HALF)) {
                 values[i] = 0;

@@ -1,5 +1,5 @@
-/* Turning float weights into blocks: the inverse of reference_decode. The same weights give the same bytes on
- * any CPU. */
+/* Turning float weights into blocks: the inverse of reference_dequantize. The same weights give the same
+ * bytes on any CPU. */
 #pragma once
 
 #include "base/dtype.h"

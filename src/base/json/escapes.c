@@ -3,14 +3,14 @@
 #include <ctype.h>
 #include <utf8proc.h>
 
-static bool colon_follows(struct json_span rest)
+static bool colon_follows(struct text_span rest)
 {
     while (rest.start < rest.end && isspace((unsigned char)*rest.start))
         rest.start++;
     return rest.start < rest.end && *rest.start == ':';
 }
 
-struct json_escapes json_find_escapes(struct json_span text)
+struct json_escapes json_find_escapes(struct text_span text)
 {
     struct json_escapes found = {0};
     for (const char *zero = NULL, *at; (at = text.start) < text.end && !found.zero_key;) {
@@ -29,7 +29,7 @@ struct json_escapes json_find_escapes(struct json_span text)
 void json_unescape_wide(struct string *text)
 {
     char *to = text->items;
-    for (struct json_span rest = string_span(text); rest.start < rest.end;) {
+    for (struct text_span rest = string_span(text); rest.start < rest.end;) {
         const char *from = rest.start;
         int32_t code_point = 0;
         if (!json_scan_escape(&rest, &code_point))

@@ -8,7 +8,7 @@ struct json_escapes {
     const char *zero_key; /* the first \u0000 that is in a key, or NULL */
 };
 
-struct json_escapes json_find_escapes(struct json_span text);
+struct json_escapes json_find_escapes(struct text_span text);
 
 /* Writes the wide ones as UTF-8, in place, and half a surrogate pair as U+FFFD. */
 void json_unescape_wide(struct string *text);

@@ -41,7 +41,7 @@ static json_object *parse(const char *text, size_t length, const char *what, sl_
 
 json_object *json_parse_object(const char *text, size_t length, const char *what, sl_error *error)
 {
-    struct json_escapes escapes = json_find_escapes((struct json_span){text, text + length});
+    struct json_escapes escapes = json_find_escapes((struct text_span){text, text + length});
     if (escapes.zero_key) {
         error_set(error, SL_ERROR_FORMAT, "%s has \\u0000 in a key, at byte %zu; take it out", what,
                   (size_t)(escapes.zero_key - text));

@@ -11,13 +11,13 @@ static bool is_space(char c)
     return c == ' ' || c == '\n' || c == '\r' || c == '\t';
 }
 
-static void skip_space(struct json_span *text)
+static void skip_space(struct text_span *text)
 {
     while (text->start < text->end && is_space(*text->start))
         text->start++;
 }
 
-static bool take_char(struct json_span *text, char expected)
+static bool take_char(struct text_span *text, char expected)
 {
     skip_space(text);
     if (text->start == text->end || *text->start != expected)
@@ -26,7 +26,7 @@ static bool take_char(struct json_span *text, char expected)
     return true;
 }
 
-static bool take_value(struct json_span *text, struct json_span *value)
+static bool take_value(struct text_span *text, struct text_span *value)
 {
     skip_space(text);
     size_t depth = 0;
@@ -46,20 +46,20 @@ static bool take_value(struct json_span *text, struct json_span *value)
         else if (!depth && (*at == ',' || *at == ':' || *at == '}' || *at == ']' || is_space(*at)))
             break;
     }
-    *value = (struct json_span){text->start, at};
+    *value = (struct text_span){text->start, at};
     text->start = at;
     return !quoted && !depth && at > value->start;
 }
 
-struct json_scan json_scan_start(struct json_span value, char opener)
+struct json_scan json_scan_start(struct text_span value, char opener)
 {
     bool opened = take_char(&value, opener);
     return (struct json_scan){value, opener == '{' ? '}' : ']', .first = true, .failed = !opened};
 }
 
-bool json_scan_next(struct json_scan *scan, struct json_span *key, struct json_span *value)
+bool json_scan_next(struct json_scan *scan, struct text_span *key, struct text_span *value)
 {
-    struct json_span *rest = &scan->rest;
+    struct text_span *rest = &scan->rest;
     skip_space(rest);
     if (scan->failed || (rest->start < rest->end && *rest->start == scan->closer))
         return false;
@@ -72,7 +72,7 @@ bool json_scan_next(struct json_scan *scan, struct json_span *key, struct json_s
 }
 
 /* Takes \uXXXX. */
-static bool take_code_unit(struct json_span *text, int32_t *unit)
+static bool take_code_unit(struct text_span *text, int32_t *unit)
 {
     char digits[5] = "";
     if (text->end - text->start < 6 || memcmp(text->start, "\\u", 2) != 0)
@@ -85,7 +85,7 @@ static bool take_code_unit(struct json_span *text, int32_t *unit)
     return true;
 }
 
-bool json_scan_escape(struct json_span *text, int32_t *code_point)
+bool json_scan_escape(struct text_span *text, int32_t *code_point)
 {
     static const char letters[] = "\"\\/bfnrt", meanings[] = "\"\\/\b\f\n\r\t";
     if (text->end - text->start < 2 || *text->start != '\\')
@@ -98,7 +98,7 @@ bool json_scan_escape(struct json_span *text, int32_t *code_point)
     }
     if (!take_code_unit(text, code_point))
         return false;
-    struct json_span after = *text;
+    struct text_span after = *text;
     int32_t low;
     if ((*code_point & 0xfc00) == 0xd800 && take_code_unit(&after, &low) && (low & 0xfc00) == 0xdc00) {
         *code_point = 0x10000 + (*code_point - 0xd800) * 0x400 + (low - 0xdc00);
@@ -110,11 +110,11 @@ bool json_scan_escape(struct json_span *text, int32_t *code_point)
 }
 
 /* Not by json-c, whose version 0.16 takes U+1D800 and its like for halves of surrogate pairs. */
-bool json_scan_string(struct json_span value, struct string *out, sl_error *error)
+bool json_scan_string(struct text_span value, struct string *out, sl_error *error)
 {
     if (value.end - value.start < 2 || *value.start != '"' || value.end[-1] != '"')
         return FAIL(error, SL_ERROR_FORMAT, "a JSON string was expected; download the file again");
-    for (struct json_span text = {value.start + 1, value.end - 1};;) {
+    for (struct text_span text = {value.start + 1, value.end - 1};;) {
         const char *plain = text.start;
         while (text.start < text.end && *text.start != '\\' && *text.start != '"')
             text.start++;
@@ -132,24 +132,24 @@ bool json_scan_string(struct json_span value, struct string *out, sl_error *erro
     }
 }
 
-bool json_scan_is(struct json_span value, const char *text)
+bool json_scan_is(struct text_span value, const char *text)
 {
     size_t length = strlen(text);
     return (size_t)(value.end - value.start) == length + 2 && *value.start == '"' && value.end[-1] == '"' &&
            memcmp(value.start + 1, text, length) == 0;
 }
 
-struct json_span json_scan_member(struct json_span object, const char *name)
+struct text_span json_scan_member(struct text_span object, const char *name)
 {
-    struct json_span none = {object.start, object.start}, found = none;
+    struct text_span none = {object.start, object.start}, found = none;
     struct json_scan scan = json_scan_start(object, '{');
-    for (struct json_span key = none, value; json_scan_next(&scan, &key, &value);)
+    for (struct text_span key = none, value; json_scan_next(&scan, &key, &value);)
         if (json_scan_is(key, name))
             found = value;
     return scan.failed ? none : found;
 }
 
-bool json_scan_integer(struct json_span value, uint64_t *out)
+bool json_scan_integer(struct text_span value, uint64_t *out)
 {
     *out = 0;
     for (const char *at = value.start; at < value.end; at++)

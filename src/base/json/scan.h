@@ -5,44 +5,44 @@
 #include "base/array.h"
 
 /* The text of one value, or what remains of a container that is being walked. */
-struct json_span {
+struct text_span {
     const char *start, *end;
 };
 
-static inline struct json_span string_span(const struct string *text)
+static inline struct text_span string_span(const struct string *text)
 {
-    return (struct json_span){text->items, text->items + text->count};
+    return (struct text_span){text->items, text->items + text->count};
 }
 
-static inline size_t span_length(struct json_span span)
+static inline size_t span_length(struct text_span span)
 {
     return (size_t)(span.end - span.start);
 }
 
 struct json_scan {
-    struct json_span rest;
+    struct text_span rest;
     char closer;
     bool first, failed;
 };
 
 /* Starts on an object ('{') or an array ('['). If the value is something else, the scan has failed. */
-struct json_scan json_scan_start(struct json_span value, char opener);
+struct json_scan json_scan_start(struct text_span value, char opener);
 
 /* The next member; `key` is not set for arrays. False at the end, and when `failed`. A value is only
  * delimited here: whoever decodes it checks it. */
-bool json_scan_next(struct json_scan *scan, struct json_span *key, struct json_span *value);
+bool json_scan_next(struct json_scan *scan, struct text_span *key, struct text_span *value);
 
 /* An object's last member of that name. It is empty if there is none or the object is malformed. */
-struct json_span json_scan_member(struct json_span object, const char *name);
+struct text_span json_scan_member(struct text_span object, const char *name);
 
 /* Appends a string value, unescaped. Half a surrogate pair becomes U+FFFD. */
-bool json_scan_string(struct json_span value, struct string *out, sl_error *error);
+bool json_scan_string(struct text_span value, struct string *out, sl_error *error);
 
 /* Passes one escape sequence, or a surrogate pair of two. False, with nothing passed, if it is not one. */
-bool json_scan_escape(struct json_span *text, int32_t *code_point);
+bool json_scan_escape(struct text_span *text, int32_t *code_point);
 
 /* Whether a string value is spelled exactly as `text`. */
-bool json_scan_is(struct json_span value, const char *text);
+bool json_scan_is(struct text_span value, const char *text);
 
 /* False unless the value is a plain non-negative integer. */
-bool json_scan_integer(struct json_span value, uint64_t *out);
+bool json_scan_integer(struct text_span value, uint64_t *out);

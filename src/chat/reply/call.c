@@ -10,13 +10,13 @@
 #define NAME_ENDS " \t\r\n\"'`<>(){}[],"
 #define FENCE "```"
 
-bool call_starts(struct scanner *s, const struct syntax *syntax)
+bool call_starts(struct scanner *s, const struct tool_format *format)
 {
-    return scan_sees_any(s, syntax->openers) || (syntax->tags && scan_sees(s, syntax->tags->call_open));
+    return scan_sees_any(s, format->openers) || (format->tags && scan_sees(s, format->tags->call_open));
 }
 
 /* Harmony writes functions.NAME, and Kimi functions.NAME:INDEX. */
-void call_name(struct scanner *s, struct json_span name)
+void call_name(struct scanner *s, struct text_span name)
 {
     if (s->state)
         return;
@@ -29,7 +29,7 @@ void call_name(struct scanner *s, struct json_span name)
     while (index > bare.at && isdigit((unsigned char)index[-1]))
         index--;
     bool numbered = index > bare.at && index[-1] == ':';
-    s->tool = tool_named(s->tools, (struct json_span){bare.at, numbered ? index - 1 : name.end});
+    s->tool = tool_named(s->tools, (struct text_span){bare.at, numbered ? index - 1 : name.end});
 }
 
 static void skip_value(struct scanner *s)
@@ -60,7 +60,7 @@ static void read_quoted_arguments(struct scanner *s)
     struct string text = {0};
     const char *start = s->at;
     skip_value(s);
-    bool decoded = !s->state && scan_text((struct json_span){start, s->at}, &quoted) &&
+    bool decoded = !s->state && scan_text((struct text_span){start, s->at}, &quoted) &&
                    json_scan_string(string_span(&quoted.text), &text, &(sl_error){0});
     if (decoded && !text.count)
         scan_emit(s, "{}");
@@ -99,10 +99,10 @@ static bool accept_quote(struct scanner *s)
     return scan_accept(s, "\"") || scan_accept(s, "'");
 }
 
-static struct json_span read_key(struct scanner *s)
+static struct text_span read_key(struct scanner *s)
 {
     accept_quote(s);
-    struct json_span key = scan_word(s, "\"':<\n");
+    struct text_span key = scan_word(s, "\"':<\n");
     accept_quote(s);
     scan_space(s);
     scan_expect(s, ":");
@@ -110,20 +110,20 @@ static struct json_span read_key(struct scanner *s)
     return key;
 }
 
-static bool names_arguments(struct json_span key)
+static bool names_arguments(struct text_span key)
 {
     return span_is(key, "arguments") || span_is(key, "parameters") || span_is(key, "args");
 }
 
 /* The APIs' calls have these members, so some models write them. */
-static bool is_from_api(struct json_span key)
+static bool is_from_api(struct text_span key)
 {
     return span_is(key, "id") || span_is(key, "type");
 }
 
 static void read_json_members(struct scanner *s, struct json_call *call);
 
-static void read_json_member(struct scanner *s, struct json_call *call, struct json_span key)
+static void read_json_member(struct scanner *s, struct json_call *call, struct text_span key)
 {
     bool named = s->name.start != NULL;
     if (!named && (span_is(key, "name") || span_is(key, "function")) && accept_quote(s)) {
@@ -151,7 +151,7 @@ static void read_json_member(struct scanner *s, struct json_call *call, struct j
 }
 
 /* Whether the arguments stand beside the name, with no object of their own. */
-static bool is_flattened(const struct scanner *s, const struct json_call *call, struct json_span key)
+static bool is_flattened(const struct scanner *s, const struct json_call *call, struct text_span key)
 {
     return !call->exact && !call->has_arguments && !call->skipped && tool_has_parameter(s->tool, key) &&
            !is_from_api(key) && !names_arguments(key);
@@ -165,7 +165,7 @@ static void read_json_members(struct scanner *s, struct json_call *call)
         const char *member = s->at;
         if (scan_sees(s, "}"))
             break;
-        struct json_span key = read_key(s);
+        struct text_span key = read_key(s);
         if (!s->state && is_flattened(s, call, key)) {
             s->at = member;
             call->has_arguments = true;
@@ -194,13 +194,13 @@ static void read_json(struct scanner *s, bool exact)
 
 /* Calls that start with the name */
 
-static void read_tagged(struct scanner *s, const struct syntax *syntax, const struct tags *tags)
+static void read_tagged(struct scanner *s, const struct tool_format *format, const struct tags *tags)
 {
     call_name(s, scan_tag_name(s));
     struct scanner ahead = *s;
     scan_space(&ahead);
     if (!scan_looked(s, &ahead, scan_accept(&ahead, "{"))) {
-        scan_tagged(s, syntax, tags);
+        scan_xml_args(s, format, tags);
         return;
     }
     s->at = ahead.at;
@@ -209,7 +209,7 @@ static void read_tagged(struct scanner *s, const struct syntax *syntax, const st
     scan_accept(s, tags->call_close);
 }
 
-static void read_named(struct scanner *s, const struct syntax *syntax, bool exact, bool listed)
+static void read_named(struct scanner *s, const struct tool_format *format, bool exact, bool listed)
 {
     static const char *const separators[] = {"[ARGS]", "<｜tool▁sep｜>", "<|tool_call_argument_begin|>",
                                              "<tool_sep>", NULL};
@@ -221,7 +221,7 @@ static void read_named(struct scanner *s, const struct syntax *syntax, bool exac
                     scan_accept(&ahead, "function") && scan_accept_any(&ahead, separators) &&
                         !scan_sees(&ahead, "{")))
         s->at = ahead.at;
-    struct json_span name = scan_word(s, NAME_ENDS);
+    struct text_span name = scan_word(s, NAME_ENDS);
     call_name(s, name);
     /* An answer must not wait for the end of its first word, which in Chinese is a paragraph. */
     if (exact && (!tools_start_with(s->tools, name) || (!s->state && !s->tool)))
@@ -246,20 +246,20 @@ static void read_named(struct scanner *s, const struct syntax *syntax, bool exac
     accept_fence(s);
     if (scan_sees(s, tags_glm.key_open) || scan_sees_any(s, s->closers)) {
         s->at = name_end;
-        scan_tagged(s, syntax, &tags_glm);
+        scan_xml_args(s, format, &tags_glm);
     } else {
         read_arguments(s);
     }
 }
 
-void call_read(struct scanner *s, const struct syntax *syntax, enum call_place place)
+void call_read(struct scanner *s, const struct tool_format *format, enum call_place place)
 {
-    const struct tags *tags = syntax->tags ? syntax->tags : &tags_xml;
+    const struct tags *tags = format->tags ? format->tags : &tags_xml;
     do
         scan_space(s);
-    while (scan_accept_any(s, syntax->openers));
+    while (scan_accept_any(s, format->openers));
     if (scan_accept(s, tags->call_open)) {
-        read_tagged(s, syntax, tags);
+        read_tagged(s, format, tags);
         return;
     }
     bool exact = place == CALL_UNMARKED;
@@ -274,7 +274,7 @@ void call_read(struct scanner *s, const struct syntax *syntax, enum call_place p
     if (scan_sees(s, "{"))
         read_json(s, exact);
     else
-        read_named(s, syntax, exact, listed);
+        read_named(s, format, exact, listed);
 }
 
 /* Passes the end of a fenced block of JSON, if that is all that is left of the call. */
@@ -290,7 +290,7 @@ static bool accept_fence_end(struct scanner *s)
     return true;
 }
 
-bool call_pass_end(struct scanner *s, const struct syntax *syntax, enum call_place *place)
+bool call_pass_end(struct scanner *s, const struct tool_format *format, enum call_place *place)
 {
     bool closed = false, separated = false;
     const char *end;
@@ -298,7 +298,7 @@ bool call_pass_end(struct scanner *s, const struct syntax *syntax, enum call_pla
     for (;;) {
         end = s->at;
         scan_space(s);
-        if (call_starts(s, syntax))
+        if (call_starts(s, format))
             return true;
         /* One syntax has a fence for a closer, but a fence after any closer opens a block of code. */
         if (!(closed && scan_sees(s, FENCE)) && scan_accept_any(s, s->closers))
@@ -308,7 +308,7 @@ bool call_pass_end(struct scanner *s, const struct syntax *syntax, enum call_pla
         else if (closed || !(scan_accept(s, "]") || scan_accept(s, "}") || accept_fence_end(s)))
             break;
     }
-    bool another = !syntax->header_close && (scan_sees(s, "{") || (separated && !closed && !scan_ended(s)));
+    bool another = !format->header_close && (scan_sees(s, "{") || (separated && !closed && !scan_ended(s)));
     *place = closed ? CALL_UNMARKED : CALL_MARKED;
     s->at = another ? s->at : end;
     return another;

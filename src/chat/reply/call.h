@@ -12,13 +12,13 @@ enum call_place {
 };
 
 /* Whether an opener comes next, or a tag that needs none. */
-bool call_starts(struct scanner *s, const struct syntax *syntax);
+bool call_starts(struct scanner *s, const struct tool_format *format);
 
 /* Sets the scanner's `name` and `tool`. */
-void call_name(struct scanner *s, struct json_span name);
+void call_name(struct scanner *s, struct text_span name);
 
 /* Passes the openers and one call, and writes out its arguments. The scanner must have an `out`. */
-void call_read(struct scanner *s, const struct syntax *syntax, enum call_place place);
+void call_read(struct scanner *s, const struct tool_format *format, enum call_place place);
 
 /* Passes the marks after a call. Returns whether another may follow, and then sets its place. */
-bool call_pass_end(struct scanner *s, const struct syntax *syntax, enum call_place *place);
+bool call_pass_end(struct scanner *s, const struct tool_format *format, enum call_place *place);

@@ -49,7 +49,7 @@ static void add_types(struct typing *typing, const json_object *schema)
     add_types(typing, schema_referent(typing->root, schema));
 }
 
-bool tools_start_with(const json_object *tools, struct json_span start)
+bool tools_start_with(const json_object *tools, struct text_span start)
 {
     size_t length = span_length(start);
     for (size_t i = 0; i < json_length(tools); i++) {
@@ -67,7 +67,7 @@ static const struct lh_entry *first_parameter(const json_object *tool)
                                                              : NULL;
 }
 
-static const struct lh_entry *find_parameter(const json_object *tool, struct json_span key)
+static const struct lh_entry *find_parameter(const json_object *tool, struct text_span key)
 {
     const struct lh_entry *entry = first_parameter(tool);
     while (entry && !span_is(key, lh_entry_k(entry)))
@@ -80,12 +80,12 @@ bool tool_lists_parameters(const json_object *tool)
     return first_parameter(tool) != NULL;
 }
 
-bool tool_has_parameter(const json_object *tool, struct json_span key)
+bool tool_has_parameter(const json_object *tool, struct text_span key)
 {
     return find_parameter(tool, key) != NULL;
 }
 
-unsigned tool_parameter_types(const json_object *tool, struct json_span key)
+unsigned tool_parameter_types(const json_object *tool, struct text_span key)
 {
     const struct lh_entry *entry = find_parameter(tool, key);
     struct typing typing = {.root = json_member(tool, "parameters")};

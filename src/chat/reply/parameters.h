@@ -12,10 +12,10 @@ enum {
 };
 
 /* Whether the name of any starts so. */
-bool tools_start_with(const json_object *tools, struct json_span start);
+bool tools_start_with(const json_object *tools, struct text_span start);
 
 bool tool_lists_parameters(const json_object *tool);
-bool tool_has_parameter(const json_object *tool, struct json_span key);
+bool tool_has_parameter(const json_object *tool, struct text_span key);
 
 /* Zero if the schema does not say. */
-unsigned tool_parameter_types(const json_object *tool, struct json_span key);
+unsigned tool_parameter_types(const json_object *tool, struct text_span key);

@@ -27,13 +27,13 @@ enum {
 /* One move of the parser. If the scanner stops short, its place is still taken as far as the move got. */
 struct move {
     struct parser *parser;
-    const struct syntax *syntax;
+    const struct tool_format *format;
     struct scanner s;
     bool cut;
     sl_error *error;
 };
 
-static const char *place_of(const struct move *m, size_t offset)
+static const char *kv_slot_of(const struct move *m, size_t offset)
 {
     return m->parser->input.items + offset;
 }
@@ -45,7 +45,7 @@ static size_t offset_of(const struct move *m, const char *place)
 
 static const struct thinking_marks *thinking_of(const struct move *m)
 {
-    return m->parser->thinking ? m->parser->thinking : m->syntax->thinking;
+    return m->parser->thinking ? m->parser->thinking : m->format->thinking;
 }
 
 static bool go_to(struct move *m, enum parser_state state)
@@ -59,7 +59,7 @@ static bool go_to(struct move *m, enum parser_state state)
 
 static bool pass_words(struct move *m, enum part_kind kind, const char *end)
 {
-    struct json_span words = {m->s.at, end};
+    struct text_span words = {m->s.at, end};
     m->s.at = end;
     return parts_add(m->parser, kind, words, m->error);
 }
@@ -79,7 +79,7 @@ static bool begin_call(struct move *m, enum call_place place)
 static bool end_reasoning(struct move *m)
 {
     m->parser->reasoned = true;
-    return go_to(m, m->syntax->header_close ? PARSE_HEADER : PARSE_START);
+    return go_to(m, m->format->header_close ? PARSE_HEADER : PARSE_START);
 }
 
 static bool begin_reasoning(struct move *m, const struct thinking_marks *thinking)
@@ -91,45 +91,45 @@ static bool begin_reasoning(struct move *m, const struct thinking_marks *thinkin
 static bool parse_start(struct move *m)
 {
     struct parser *parser = m->parser;
-    if (m->syntax->header_close)
+    if (m->format->header_close)
         return go_to(m, PARSE_HEADER);
     const char *start = m->s.at;
     scan_space(&m->s);
-    const struct thinking_marks *known[] = {m->syntax->thinking, syntax_hermes.thinking};
+    const struct thinking_marks *known[] = {m->format->thinking, tool_format_hermes.thinking};
     for (size_t i = 0; i < COUNT_OF(known); i++) {
         if (scan_accept(&m->s, known[i]->open))
             return begin_reasoning(m, known[i]);
         if (scan_accept(&m->s, known[i]->close))
             return end_reasoning(m);
     }
-    if (parser->reasoned && scan_accept(&m->s, m->syntax->answer_open))
+    if (parser->reasoned && scan_accept(&m->s, m->format->answer_open))
         return go_to(m, PARSE_START);
-    bool marked = parser->tools && call_starts(&m->s, m->syntax);
+    bool marked = parser->tools && call_starts(&m->s, m->format);
     m->s.at = start;
     if (m->s.state)
         return true;
     parser->state = PARSE_TEXT;
-    if (marked || (parser->tools && m->syntax->unmarked_calls))
+    if (marked || (parser->tools && m->format->unmarked_calls))
         begin_call(m, marked ? CALL_MARKED : CALL_UNMARKED);
     return true;
 }
 
-static const char *find(struct json_span text, const char *words)
+static const char *find(struct text_span text, const char *words)
 {
     return memmem(text.start, span_length(text), words, strlen(words));
 }
 
 /* Empty if the header has none. */
-static struct json_span recipient_of(struct json_span header)
+static struct text_span recipient_of(struct text_span header)
 {
     const char *to = find(header, "to=");
     struct scanner s = {to ? to + strlen("to=") : header.end, header.end, .whole = true};
     return scan_word(&s, " <\n");
 }
 
-static bool begin_message(struct move *m, struct json_span header, const char *body)
+static bool begin_message(struct move *m, struct text_span header, const char *body)
 {
-    struct json_span to = recipient_of(header);
+    struct text_span to = recipient_of(header);
     bool for_self = span_is(to, "self");
     bool for_tool = to.end > to.start && !for_self && !span_is(to, "user") && !span_is(to, "assistant");
     bool reasons = for_self || find(header, CHANNEL "analysis");
@@ -138,7 +138,7 @@ static bool begin_message(struct move *m, struct json_span header, const char *b
     scan_space(&ahead);
     bool calls =
         m->parser->tools &&
-        (for_tool || scan_looked(&m->s, &ahead, to.end == to.start && call_starts(&ahead, m->syntax)));
+        (for_tool || scan_looked(&m->s, &ahead, to.end == to.start && call_starts(&ahead, m->format)));
     if (m->s.state)
         return true;
     m->s.at = body;
@@ -158,13 +158,13 @@ static bool parse_header(struct move *m)
     scan_space(&ahead);
     scan_accept(&ahead, thinking_of(m)->close);
     scan_accept(&ahead, HEADER_START "assistant");
-    struct json_span header = {ahead.at, ahead.at + MIN(HEADER_LIMIT, ahead.end - ahead.at)};
+    struct text_span header = {ahead.at, ahead.at + MIN(HEADER_LIMIT, ahead.end - ahead.at)};
     scan_space(&ahead);
     bool headed = scan_sees(&ahead, "<|") || scan_sees(&ahead, "to=");
-    const char *close = headed ? find(header, m->syntax->header_close) : NULL;
+    const char *close = headed ? find(header, m->format->header_close) : NULL;
     if (close)
-        return begin_message(m, (struct json_span){header.start, close},
-                             close + strlen(m->syntax->header_close));
+        return begin_message(m, (struct text_span){header.start, close},
+                             close + strlen(m->format->header_close));
     if (ahead.state || (headed && span_length(header) < HEADER_LIMIT && (!ahead.whole || m->cut))) {
         m->s.state = SCAN_SHORT;
         return true;
@@ -191,23 +191,23 @@ enum mark {
 static enum mark mark_in_text(struct move *m)
 {
     struct scanner *s = &m->s;
-    if (m->syntax->strays[0] && scan_sees(s, m->syntax->thinking->open))
+    if (m->format->strays[0] && scan_sees(s, m->format->thinking->open))
         return MARK_REASONING;
-    if (scan_sees_any(s, m->syntax->strays))
+    if (scan_sees_any(s, m->format->strays))
         return MARK_STRAY;
-    return m->parser->reasoned && scan_sees(s, m->syntax->answer_close) ? MARK_ANSWER_END : MARK_NONE;
+    return m->parser->reasoned && scan_sees(s, m->format->answer_close) ? MARK_ANSWER_END : MARK_NONE;
 }
 
 static enum mark mark_seen(struct move *m, enum part_kind kind)
 {
     struct scanner *s = &m->s;
-    if ((kind == PART_REASONING || m->syntax->header_close) && scan_sees(s, thinking_of(m)->close))
+    if ((kind == PART_REASONING || m->format->header_close) && scan_sees(s, thinking_of(m)->close))
         return MARK_CLOSE;
-    if (m->syntax->header_close)
+    if (m->format->header_close)
         return scan_sees(s, HEADER_START) || scan_sees(s, CHANNEL) ? MARK_HEADER : MARK_NONE;
     if (m->parser->in_broken_call)
         return scan_sees_any(s, s->closers) ? MARK_BROKEN_CALL_END : MARK_NONE;
-    if (m->parser->tools && !quoting_in_indent(&m->parser->quoting) && call_starts(s, m->syntax))
+    if (m->parser->tools && !quoting_in_indent(&m->parser->quoting) && call_starts(s, m->format))
         return MARK_CALL;
     return kind == PART_TEXT ? mark_in_text(m) : MARK_NONE;
 }
@@ -246,7 +246,7 @@ static enum mark find_mark(struct move *m, enum part_kind kind)
 }
 
 /* Passes calls with no effect, and says whether one of them names a tool. */
-static bool skip_calls(struct scanner *s, const struct syntax *syntax)
+static bool skip_calls(struct scanner *s, const struct tool_format *format)
 {
     struct json_writer unused = {0};
     enum call_place place = CALL_MARKED;
@@ -254,11 +254,11 @@ static bool skip_calls(struct scanner *s, const struct syntax *syntax)
     do {
         struct scanner call = *s;
         call.out = &unused;
-        call_read(&call, syntax, place);
+        call_read(&call, format, place);
         s->at = call.at;
         s->state = call.state;
         declared |= call.tool != NULL;
-    } while (!s->state && call_pass_end(s, syntax, &place));
+    } while (!s->state && call_pass_end(s, format, &place));
     free(unused.text.items);
     return declared;
 }
@@ -270,12 +270,12 @@ static bool weigh_calls(struct move *m)
     struct parser *parser = m->parser;
     parser->close_search = MAX(parser->close_search, offset_of(m, m->s.at));
     if (stops_search(&thinking_of(m)->close, 1, &parser->input, &parser->close_search))
-        return pass_words(m, PART_REASONING, place_of(m, parser->close_search));
+        return pass_words(m, PART_REASONING, kv_slot_of(m, parser->close_search));
     if (m->cut)
         return pass_words(m, PART_REASONING, m->s.end);
     struct scanner ahead = m->s;
-    ahead.end = ahead.whole ? ahead.end : place_of(m, parser->close_search);
-    bool declared = skip_calls(&ahead, m->syntax);
+    ahead.end = ahead.whole ? ahead.end : kv_slot_of(m, parser->close_search);
+    bool declared = skip_calls(&ahead, m->format);
     const char *end = ahead.at;
     scan_space(&ahead);
     if (scan_looked(&m->s, &ahead, declared && scan_ended(&ahead)))
@@ -291,13 +291,13 @@ static bool take_mark(struct move *m, enum part_kind kind, enum mark mark)
     case MARK_NONE: return true;
     case MARK_CALL: return kind == PART_REASONING ? weigh_calls(m) : begin_call(m, CALL_MARKED);
     case MARK_BROKEN_CALL_END: parser->in_broken_call = false; return true;
-    case MARK_STRAY: return scan_accept_any(&m->s, m->syntax->strays);
+    case MARK_STRAY: return scan_accept_any(&m->s, m->format->strays);
     case MARK_ANSWER_END:
-        scan_accept(&m->s, m->syntax->answer_close);
+        scan_accept(&m->s, m->format->answer_close);
         return parts_end_words(parser, kind, m->error) && go_to(m, PARSE_TEXT);
     case MARK_REASONING:
-        scan_accept(&m->s, m->syntax->thinking->open);
-        return parts_end_text(parser, m->error) && begin_reasoning(m, m->syntax->thinking);
+        scan_accept(&m->s, m->format->thinking->open);
+        return parts_end_text(parser, m->error) && begin_reasoning(m, m->format->thinking);
     default:
         scan_accept(&m->s, thinking_of(m)->close);
         bool ok = parts_end_words(parser, kind, m->error);
@@ -322,7 +322,7 @@ static bool parse_words(struct move *m, enum part_kind kind)
         return true;
     const char *start = m->s.at;
     enum mark mark = find_mark(m, kind);
-    return parts_add(m->parser, kind, (struct json_span){start, m->s.at}, m->error) &&
+    return parts_add(m->parser, kind, (struct text_span){start, m->s.at}, m->error) &&
            (m->parser->stopped || take_mark(m, kind, mark));
 }
 
@@ -363,12 +363,12 @@ static bool show_call(struct move *m, const struct scanner *call, struct string 
 static bool show_as_text(struct move *m, const char *end)
 {
     const struct pending_call *call = &m->parser->call;
-    struct json_span to = {place_of(m, call->recipient), place_of(m, call->recipient_end)};
+    struct text_span to = {kv_slot_of(m, call->recipient), kv_slot_of(m, call->recipient_end)};
     static const char space[] = " ";
     m->parser->state = PARSE_TEXT;
     if (call->place == CALL_ADDRESSED &&
-        !(parts_add(m->parser, PART_TEXT, (struct json_span){to.start - strlen("to="), to.end}, m->error) &&
-          parts_hold(m->parser, PART_TEXT, (struct json_span){space, space + 1}, true, m->error)))
+        !(parts_add(m->parser, PART_TEXT, (struct text_span){to.start - strlen("to="), to.end}, m->error) &&
+          parts_hold(m->parser, PART_TEXT, (struct text_span){space, space + 1}, true, m->error)))
         return false;
     return pass_words(m, PART_TEXT, end);
 }
@@ -440,9 +440,9 @@ static bool parse_call(struct move *m)
     call.out = &written;
     call.bookmarks = &pending->bookmarks;
     if (pending->place == CALL_ADDRESSED)
-        call_name(&call,
-                  (struct json_span){place_of(m, pending->recipient), place_of(m, pending->recipient_end)});
-    call_read(&call, m->syntax, pending->place);
+        call_name(&call, (struct text_span){kv_slot_of(m, pending->recipient),
+                                            kv_slot_of(m, pending->recipient_end)});
+    call_read(&call, m->format, pending->place);
     bool ok = (!written.failed || FAIL_MEMORY(m->error)) &&
               catch_up(&pending->arguments, written.text, call.skipped, m->error);
     free(written.text.items);
@@ -455,7 +455,7 @@ static bool parse_after_call(struct move *m)
 {
     struct scanner ahead = m->s;
     enum call_place place;
-    bool another = call_pass_end(&ahead, m->syntax, &place);
+    bool another = call_pass_end(&ahead, m->format, &place);
     m->s.state = ahead.state;
     if (m->s.state)
         return true;
@@ -465,7 +465,7 @@ static bool parse_after_call(struct move *m)
         ok = pass_words(m, PART_TEXT, ahead.at);
     } else {
         m->s.at = ahead.at;
-        go_to(m, m->syntax->header_close ? PARSE_HEADER : PARSE_TEXT);
+        go_to(m, m->format->header_close ? PARSE_HEADER : PARSE_TEXT);
     }
     return ok && (!another || begin_call(m, place));
 }
@@ -489,9 +489,9 @@ static bool advance(struct parser *parser, bool whole, bool cut, sl_error *error
     const char *text = parser->input.items;
     unsigned searches = SEARCH_LIMIT;
     struct move m = {parser,
-                     parser->syntax,
+                     parser->format,
                      {text + parser->at, text + parser->input.count, whole,
-                      .closers = parser->syntax->closers, .tools = parser->tools, .searches = &searches,
+                      .closers = parser->format->closers, .tools = parser->tools, .searches = &searches,
                       .origin = text},
                      cut,
                      error};
@@ -506,8 +506,8 @@ static bool advance(struct parser *parser, bool whole, bool cut, sl_error *error
 
 bool parser_add(struct parser *parser, const char *bytes, size_t length, sl_error *error)
 {
-    if (!parser->syntax)
-        return parts_hold(parser, PART_TEXT, (struct json_span){bytes, bytes + length}, true, error);
+    if (!parser->format)
+        return parts_hold(parser, PART_TEXT, (struct text_span){bytes, bytes + length}, true, error);
     return string_append(&parser->input, bytes, length, error) &&
            (parser->input.count < parser->due || advance(parser, false, false, error));
 }
@@ -530,7 +530,7 @@ bool parser_finish(struct parser *parser, bool cut, sl_error *error)
 {
     /* The first run catches up with input that was not yet due, so that the last does not depend on the
      * pieces. */
-    bool ok = !parser->syntax || (string_append(&parser->input, "", 0, error) &&
+    bool ok = !parser->format || (string_append(&parser->input, "", 0, error) &&
                                   advance(parser, false, false, error) && advance(parser, true, cut, error));
     if (ok && parser->state == PARSE_REASONING)
         ok = parts_end_words(parser, PART_REASONING, error) && (cut || answer_with_reasoning(parser, error));

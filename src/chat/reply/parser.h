@@ -42,8 +42,8 @@ struct pending_call {
 
 /* The caller sets `one_call` and the stops. chat_prompt sets up the rest, and without it all is text. */
 struct parser {
-    const struct syntax *syntax; /* NULL: all is text */
-    const json_object *tools;    /* NULL: nothing is a call */
+    const struct tool_format *format; /* NULL: all is text */
+    const json_object *tools;         /* NULL: nothing is a call */
     bool one_call;
     enum parser_state state;
     /* They end the answer's text, and mean nothing in reasoning, calls or dictated words. None is empty. */

@@ -14,7 +14,7 @@ static bool is_one_of(char c, const char *set)
     return c && strchr(set, c);
 }
 
-bool span_is(struct json_span span, const char *text)
+bool span_is(struct text_span span, const char *text)
 {
     return span_length(span) == strlen(text) && memcmp(span.start, text, strlen(text)) == 0;
 }
@@ -125,7 +125,7 @@ bool scan_looked(struct scanner *s, const struct scanner *ahead, bool found)
     return found && !ahead->state;
 }
 
-struct json_span scan_word(struct scanner *s, const char *stops)
+struct text_span scan_word(struct scanner *s, const char *stops)
 {
     const char *start = s->at;
     while (!s->state && s->at < s->end && !is_one_of(*s->at, stops))
@@ -134,7 +134,7 @@ struct json_span scan_word(struct scanner *s, const char *stops)
         s->state = SCAN_SHORT;
     if (s->at == start)
         scan_fail(s);
-    return (struct json_span){start, s->at};
+    return (struct text_span){start, s->at};
 }
 
 /* An escape that means nothing is kept as it is, as Python does. */
@@ -146,7 +146,7 @@ static void scan_escape(struct scanner *s)
         s->state = SCAN_SHORT;
         return;
     }
-    struct json_span rest = {s->at, s->end};
+    struct text_span rest = {s->at, s->end};
     int32_t code_point;
     if (json_scan_escape(&rest, &code_point)) {
         s->at = rest.start;
@@ -259,7 +259,7 @@ static bool scan_string(struct scanner *s)
     return true;
 }
 
-static bool pass_digits(struct json_span *text)
+static bool pass_digits(struct text_span *text)
 {
     const char *start = text->start;
     while (text->start < text->end && is_one_of(*text->start, "0123456789"))
@@ -267,14 +267,14 @@ static bool pass_digits(struct json_span *text)
     return text->start > start;
 }
 
-static bool pass_one_of(struct json_span *text, const char *set)
+static bool pass_one_of(struct text_span *text, const char *set)
 {
     bool found = text->start < text->end && is_one_of(*text->start, set);
     text->start += found;
     return found;
 }
 
-static bool is_number(struct json_span text)
+static bool is_number(struct text_span text)
 {
     pass_one_of(&text, "-");
     if (!(pass_one_of(&text, "0") || pass_digits(&text)) || (pass_one_of(&text, ".") && !pass_digits(&text)))
@@ -288,7 +288,7 @@ static bool is_number(struct json_span text)
 static void scan_atom(struct scanner *s)
 {
     static const char *const constants[][2] = {{"true", "True"}, {"false", "False"}, {"null", "None"}};
-    struct json_span word = scan_word(s, SPACES ",}])<");
+    struct text_span word = scan_word(s, SPACES ",}])<");
     for (size_t i = 0; i < COUNT_OF(constants); i++)
         if (span_is(word, constants[i][0]) || span_is(word, constants[i][1])) {
             scan_emit(s, constants[i][0]);
@@ -342,7 +342,7 @@ static void scan_key(struct scanner *s)
 {
     if (scan_string(s))
         return;
-    struct json_span key = scan_word(s, ":={}[](),<\n");
+    struct text_span key = scan_word(s, ":={}[](),<\n");
     while (key.end > key.start && key.end[-1] == ' ')
         key.end--;
     scan_emit(s, "\"");
@@ -389,7 +389,7 @@ void scan_value(struct scanner *s)
         scan_atom(s);
 }
 
-bool scan_text(struct json_span text, struct json_writer *json)
+bool scan_text(struct text_span text, struct json_writer *json)
 {
     struct scanner s = {text.start, text.end, .whole = true, .out = json};
     scan_value(&s);

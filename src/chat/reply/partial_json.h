@@ -41,7 +41,7 @@ struct scanner {
     const char *const *closers; /* the tags that end a call, and with it any brackets that were left open */
 
     const json_object *tools;
-    struct json_span name;   /* that the call gives, once it is known */
+    struct text_span name;   /* that the call gives, once it is known */
     const json_object *tool; /* of that name, or NULL */
     unsigned *searches;      /* how many more times a reader may look through all the rest of the text */
 
@@ -90,7 +90,7 @@ static inline bool scan_ended(const struct scanner *s)
 }
 
 /* Passes all up to one of these characters. It must not be empty. */
-struct json_span scan_word(struct scanner *s, const char *stops);
+struct text_span scan_word(struct scanner *s, const char *stops);
 
 void scan_value(struct scanner *s);
 
@@ -98,6 +98,6 @@ void scan_value(struct scanner *s);
 void scan_members(struct scanner *s, const char *close);
 
 /* Whether a whole text is one value. If so, *json has it. The caller frees that either way. */
-bool scan_text(struct json_span text, struct json_writer *json);
+bool scan_text(struct text_span text, struct json_writer *json);
 
-bool span_is(struct json_span span, const char *text);
+bool span_is(struct text_span span, const char *text);

@@ -65,7 +65,7 @@ static bool release_all_but(struct parser *parser, enum part_kind kind, const ch
 }
 
 /* A stop that starts a line of an answer takes the newlines before it, as markup does. */
-bool parts_hold(struct parser *parser, enum part_kind kind, struct json_span words, bool may_stop,
+bool parts_hold(struct parser *parser, enum part_kind kind, struct text_span words, bool may_stop,
                 sl_error *error)
 {
     size_t searched = parser->stop_start;
@@ -77,13 +77,13 @@ bool parts_hold(struct parser *parser, enum part_kind kind, struct json_span wor
         stops_search(parser->stops, may_stop ? parser->stop_count : 0, &parser->held, &parser->stop_start);
     if (parser->stopped) {
         parser->held.count = parser->stop_start;
-        return release_all_but(parser, kind, parser->syntax ? "\n" : "", error);
+        return release_all_but(parser, kind, parser->format ? "\n" : "", error);
     }
-    size_t end = trim(&parser->held, searched, parser->stop_start, parser->syntax ? SPACES : "");
+    size_t end = trim(&parser->held, searched, parser->stop_start, parser->format ? SPACES : "");
     return release(parser, kind, end > searched ? end : 0, error);
 }
 
-bool parts_add(struct parser *parser, enum part_kind kind, struct json_span words, sl_error *error)
+bool parts_add(struct parser *parser, enum part_kind kind, struct text_span words, sl_error *error)
 {
     while (parser->after_markup && words.start < words.end && *words.start == '\n')
         words.start++;
@@ -92,8 +92,8 @@ bool parts_add(struct parser *parser, enum part_kind kind, struct json_span word
     parser->after_markup = false;
     const char *own = MAX(words.start, MIN(parser->input.items + parser->dictated, words.end));
     return (own == words.start || parser->continues ||
-            parts_hold(parser, kind, (struct json_span){words.start, own}, false, error)) &&
-           parts_hold(parser, kind, (struct json_span){own, words.end}, kind == PART_TEXT, error);
+            parts_hold(parser, kind, (struct text_span){words.start, own}, false, error)) &&
+           parts_hold(parser, kind, (struct text_span){own, words.end}, kind == PART_TEXT, error);
 }
 
 bool parts_end_words(struct parser *parser, enum part_kind kind, sl_error *error)

@@ -13,11 +13,11 @@ struct part *parts_open(struct parser *parser, enum part_kind kind, sl_error *er
 void parts_close(struct parser *parser, enum part_state state);
 
 /* Adds words, which a stop string may end if `may_stop`. */
-bool parts_hold(struct parser *parser, enum part_kind kind, struct json_span words, bool may_stop,
+bool parts_hold(struct parser *parser, enum part_kind kind, struct text_span words, bool may_stop,
                 sl_error *error);
 
 /* The same for words of the input, of which some may be dictated, or be newlines that follow markup. */
-bool parts_add(struct parser *parser, enum part_kind kind, struct json_span words, sl_error *error);
+bool parts_add(struct parser *parser, enum part_kind kind, struct text_span words, sl_error *error);
 
 /* Releases what is held, because markup follows. */
 bool parts_end_words(struct parser *parser, enum part_kind kind, sl_error *error);

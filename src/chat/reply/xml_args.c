@@ -10,7 +10,7 @@
 enum { LEVEL_ARGUMENTS, LEVEL_SEARCH, LEVEL_TEXT };
 
 struct reading {
-    const struct syntax *syntax;
+    const struct tool_format *format;
     const struct tags *tags;
     const char *arguments; /* where they start */
     const char *value;     /* where the present one does */
@@ -28,12 +28,12 @@ enum tag {
 };
 
 /* A name that lacks its > ends with its line. */
-struct json_span scan_tag_name(struct scanner *s)
+struct text_span scan_tag_name(struct scanner *s)
 {
     if (!scan_accept(s, " name="))
         scan_accept(s, "=");
     scan_accept(s, "\"");
-    struct json_span name = scan_word(s, "<>\"\r\n");
+    struct text_span name = scan_word(s, "<>\"\r\n");
     scan_accept(s, "\"");
     if (!scan_accept(s, ">") && !scan_sees(s, "\n"))
         scan_fail(s);
@@ -41,18 +41,18 @@ struct json_span scan_tag_name(struct scanner *s)
 }
 
 /* Passes all that comes before the value. */
-static struct json_span scan_key(struct scanner *s, const struct tags *tags)
+static struct text_span scan_key(struct scanner *s, const struct tags *tags)
 {
     scan_expect(s, tags->key_open);
     if (!tags->value_open) {
         if (!scan_sees(s, "=") && !scan_sees(s, " name="))
             scan_fail(s);
-        struct json_span key = scan_tag_name(s);
+        struct text_span key = scan_tag_name(s);
         if (tags->framed || s->at[-1] != '>')
             scan_accept(s, "\n");
         return key;
     }
-    struct json_span key = scan_word(s, "<>\"\n");
+    struct text_span key = scan_word(s, "<>\"\n");
     bool closed = scan_accept(s, tags->key_close);
     scan_space(s);
     if (!scan_accept(s, tags->value_open) && !closed)
@@ -68,12 +68,12 @@ static bool sees_call_end(struct scanner *s, const struct reading *r)
     scan_space(&ahead);
     bool ends =
         scan_sees_any(&ahead, s->closers) || scan_ended(&ahead) ||
-        (closed && (scan_sees(&ahead, r->tags->call_open) || scan_sees_any(&ahead, r->syntax->openers)));
+        (closed && (scan_sees(&ahead, r->tags->call_open) || scan_sees_any(&ahead, r->format->openers)));
     return scan_looked(s, &ahead, ends);
 }
 
 /* Passes nothing. *key is set for TAG_KEY. */
-static enum tag next_tag(struct scanner *s, const struct reading *r, struct json_span *key)
+static enum tag next_tag(struct scanner *s, const struct reading *r, struct text_span *key)
 {
     struct scanner ahead = *s;
     enum tag tag;
@@ -115,10 +115,10 @@ static bool starts_line(const struct reading *r, const char *tag)
 }
 
 /* Whether the key has a tag of its own in the call, between the scanner's place and `end`. */
-static bool gives_key(struct scanner s, const char *end, const struct reading *r, struct json_span key)
+static bool gives_key(struct scanner s, const char *end, const struct reading *r, struct text_span key)
 {
     for (; find_angle(&s) && s.at < end; s.at++) {
-        struct json_span other;
+        struct text_span other;
         enum tag tag = next_tag(&s, r, &other);
         if (tag == TAG_CALL_END)
             return false;
@@ -131,7 +131,7 @@ static bool gives_key(struct scanner s, const char *end, const struct reading *r
 
 /* Whether a key within a value is the next argument's, and the model dropped the closing tag before it. It
  * must be laid out as the last was, and name a parameter that the call gives nowhere else. */
-static bool is_next_key(struct scanner *s, const struct reading *r, struct json_span key)
+static bool is_next_key(struct scanner *s, const struct reading *r, struct text_span key)
 {
     if ((r->on_lines && !starts_line(r, s->at)) ||
         (tool_lists_parameters(s->tool) && !tool_has_parameter(s->tool, key)) || !may_search(s))
@@ -153,7 +153,7 @@ static void find_value_end(struct scanner *s, const struct reading *r)
     if (!may_search(s))
         return;
     for (s->at = r->value; s->at < s->end && !s->state; quoting_add(&quoting, *s->at++)) {
-        struct json_span key;
+        struct text_span key;
         enum tag tag = *s->at == '<' ? next_tag(s, r, &key) : TAG_NONE;
         if (tag == TAG_NONE)
             continue;
@@ -175,7 +175,7 @@ static void find_value_end(struct scanner *s, const struct reading *r)
     s->at = s->state ? doubt : unpaired ? unpaired : first;
 }
 
-static bool ends_in_code(struct json_span text)
+static bool ends_in_code(struct text_span text)
 {
     struct quoting quoting = {0};
     while (text.start < text.end)
@@ -189,7 +189,7 @@ static void pass_value(struct scanner *s, const struct reading *r)
 {
     struct scan_loop loop = scan_resume(s, LEVEL_SEARCH);
     enum tag tag = TAG_NONE;
-    for (struct json_span key; find_angle(s); s->at++) {
+    for (struct text_span key; find_angle(s); s->at++) {
         scan_mark(s, loop);
         tag = next_tag(s, r, &key);
         if (s->state || (tag != TAG_NONE && tag != TAG_STRAY_CLOSE))
@@ -198,7 +198,7 @@ static void pass_value(struct scanner *s, const struct reading *r)
     scan_mark(s, loop);
     if (s->at == s->end)
         scan_run_out(s);
-    if (s->state || (tag == TAG_CLOSE && !ends_in_code((struct json_span){r->value, s->at})))
+    if (s->state || (tag == TAG_CLOSE && !ends_in_code((struct text_span){r->value, s->at})))
         return;
     if (s->whole) {
         find_value_end(s, r);
@@ -221,7 +221,7 @@ static unsigned type_starting_with(char first)
     }
 }
 
-static void emit_typed(struct scanner *s, struct json_span text, unsigned allowed)
+static void emit_typed(struct scanner *s, struct text_span text, unsigned allowed)
 {
     struct json_writer json = {0};
     unsigned type = scan_text(text, &json) ? type_starting_with(*json.text.items) : TYPES_STRING;
@@ -233,7 +233,7 @@ static void emit_typed(struct scanner *s, struct json_span text, unsigned allowe
 }
 
 /* The text is final as far as it goes, even if the scanner has stopped after it. */
-static void emit_text(struct scanner *s, struct json_span text)
+static void emit_text(struct scanner *s, struct text_span text)
 {
     struct scanner copier = *s;
     copier.state = SCAN_OK;
@@ -250,7 +250,7 @@ static void emit_text(struct scanner *s, struct json_span text)
 static void scan_bare_value(struct scanner *s, const struct reading *r, unsigned types)
 {
     pass_value(s, r);
-    struct json_span text = {r->value, s->at};
+    struct text_span text = {r->value, s->at};
     bool closed = scan_accept(s, r->tags->value_close);
     if ((r->tags->framed || !closed) && text.end > text.start && text.end[-1] == '\n')
         text.end--;
@@ -262,9 +262,9 @@ static void scan_bare_value(struct scanner *s, const struct reading *r, unsigned
 }
 
 /* A call with no arguments needs a closing tag, or any mention of a tool in a tag would be one. */
-void scan_tagged(struct scanner *s, const struct syntax *syntax, const struct tags *tags)
+void scan_xml_args(struct scanner *s, const struct tool_format *format, const struct tags *tags)
 {
-    struct reading r = {syntax, tags, .arguments = s->at};
+    struct reading r = {format, tags, .arguments = s->at};
     scan_emit(s, "{");
     struct scan_loop loop = scan_resume(s, LEVEL_ARGUMENTS);
     for (bool first = s->at == loop.start;; first = false) {
@@ -272,7 +272,7 @@ void scan_tagged(struct scanner *s, const struct syntax *syntax, const struct ta
         if (scan_accept(s, tags->call_close) || scan_sees_any(s, s->closers) || (!first && scan_ended(s)))
             break;
         r.on_lines = starts_line(&r, s->at);
-        struct json_span key = scan_key(s, tags);
+        struct text_span key = scan_key(s, tags);
         if (s->state)
             return;
         json_print(s->out, first ? "%.*s: " : ", %.*s: ", (int)span_length(key), key.start);

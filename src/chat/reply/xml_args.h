@@ -6,7 +6,7 @@
 #include "chat/tool_format.h"
 
 /* Reads the rest of a tag that names something: =NAME> or name="NAME">, or just the NAME> of those. */
-struct json_span scan_tag_name(struct scanner *s);
+struct text_span scan_tag_name(struct scanner *s);
 
 /* Reads all of a call's arguments, after its name. */
-void scan_tagged(struct scanner *s, const struct syntax *syntax, const struct tags *tags);
+void scan_xml_args(struct scanner *s, const struct tool_format *format, const struct tags *tags);

@@ -120,44 +120,43 @@ static struct sample with_tools(const char *messages)
     return (struct sample){messages, .tools = TOOLS};
 }
 
-static void learn_tools(struct habits *habits, struct probe *probe)
+static void learn_tools(struct template_caps *caps, struct probe *probe)
 {
-    const struct syntax *syntax = syntax_find(
+    const struct tool_format *format = tool_format_find(
         (probe->source->with_tools.items ? probe->source->with_tools : probe->source->usual).items);
-    habits->syntax = syntax ? syntax : &syntax_hermes;
-    if (!syntax || !shows(probe, with_tools(HI), "Probe3", ""))
+    caps->format = format ? format : &tool_format_hermes;
+    if (!format || !shows(probe, with_tools(HI), "Probe3", ""))
         return;
     struct sample one = with_tools(CALLS("'content': 'Probe4'", CALL("Probe1")) RESULT);
-    habits->shows_tools = true;
-    habits->shows_calls = shows(probe, one, "Probe1", "");
-    habits->shows_results = shows(probe, one, "Probe2", "");
-    habits->shows_stray_results = shows(probe, with_tools(HI RESULT), "Probe2", "");
-    habits->needs_user |= !shows(probe, with_tools(SAYS("system", "Probe1")), "Probe3", "");
-    habits->one_call =
+    caps->shows_tools = true;
+    caps->shows_calls = shows(probe, one, "Probe1", "");
+    caps->shows_results = shows(probe, one, "Probe2", "");
+    caps->shows_stray_results = shows(probe, with_tools(HI RESULT), "Probe2", "");
+    caps->needs_user |= !shows(probe, with_tools(SAYS("system", "Probe1")), "Probe3", "");
+    caps->one_call =
         !shows(probe, with_tools(CALLS("'content': ''", CALL("f") "," CALL("Probe1"))), "Probe1", "");
     if (shows(probe, one, "Probe2", "Probe4"))
-        habits->preamble = PREAMBLE_APART;
+        caps->preamble = PREAMBLE_APART;
     if (!renders(probe, with_tools(CALLS("'content': 'a', 'thinking': 'b'", CALL("f")))))
-        habits->preamble = PREAMBLE_AS_REASONING;
+        caps->preamble = PREAMBLE_AS_REASONING;
 }
 
-bool habits_learn(const struct chat_source *source, const struct tokenizer *tokenizer, struct habits *habits,
-                  sl_error *error)
+bool template_caps_probe(const struct chat_source *source, const struct tokenizer *tokenizer,
+                         struct template_caps *caps, sl_error *error)
 {
     struct probe probe = {source, tokenizer, "null", false};
     bool needs_tool_list = !renders(&probe, (struct sample){.messages = HI});
     probe.no_tools = needs_tool_list ? "[]" : "null";
     struct sample opening = {.messages = SAYS("system", "Probe1") "," HI};
     struct sample late = {.messages = HI "," SAYS("assistant", "Probe1") "," SAYS("system", "Probe2") "," HI};
-    *habits = (struct habits){
+    *caps = (struct template_caps){
         .terminator = find_terminator(&probe),
         .ignores_system = renders(&probe, opening) && !shows(&probe, opening, "Probe1", ""),
         .keeps_late_system = shows(&probe, late, "Probe1", "Probe2"),
         .needs_user = !shows(&probe, (struct sample){.messages = SAYS("system", "Probe1")}, "Probe1", ""),
         .needs_tool_list = needs_tool_list,
         .efforts = find_efforts(&probe)};
-    learn_tools(habits, &probe);
-    return probe.starved
-               ? FAIL_MEMORY(error)
-               : markup_learn(habits->syntax, tokenizer, &habits->markup, &habits->shown_markup, error);
+    learn_tools(caps, &probe);
+    return probe.starved ? FAIL_MEMORY(error)
+                         : markup_learn(caps->format, tokenizer, &caps->markup, &caps->shown_markup, error);
 }

@@ -11,7 +11,7 @@ enum preamble {
     PREAMBLE_AS_REASONING, /* it refuses to have both */
 };
 
-struct habits {
+struct template_caps {
     sl_token terminator; /* the control token that closes an assistant's turn, or NO_TOKEN */
     bool ignores_system;
     bool keeps_late_system; /* in its place */
@@ -22,9 +22,9 @@ struct habits {
     bool one_call;            /* in a message */
     enum preamble preamble;
     unsigned efforts; /* a bit for each enum effort that it knows */
-    const struct syntax *syntax;
+    const struct tool_format *format;
     struct markup markup, shown_markup;
 };
 
-bool habits_learn(const struct chat_source *source, const struct tokenizer *tokenizer, struct habits *habits,
-                  sl_error *error);
+bool template_caps_probe(const struct chat_source *source, const struct tokenizer *tokenizer,
+                         struct template_caps *caps, sl_error *error);

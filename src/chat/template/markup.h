@@ -10,12 +10,12 @@ enum { MARKUP_LIMIT = 16 };
 
 /* The spellings are the tokenizer's. */
 struct markup {
-    struct json_span spellings[MARKUP_LIMIT];
+    struct text_span spellings[MARKUP_LIMIT];
     size_t count;
 };
 
 /* Finds the syntax's marks that are control tokens: all, and those that a reply can show. */
-bool markup_learn(const struct syntax *syntax, const struct tokenizer *tokenizer, struct markup *all,
+bool markup_learn(const struct tool_format *format, const struct tokenizer *tokenizer, struct markup *all,
                   struct markup *shown, sl_error *error);
 
 /* The length of the mark that the text starts with, or zero. */

@@ -13,8 +13,8 @@
 
 struct fitting {
     const struct conversation *given;
-    const struct habits *habits;
-    enum bending bending;
+    const struct template_caps *caps;
+    enum rewrite_level level;
     struct conversation *out;
     sl_error *error;
     size_t calls; /* in the messages that are done */
@@ -38,7 +38,7 @@ static bool append_paragraph(struct fitting *f, struct string *to, const struct 
 /* gpt-oss's template takes a header in a message for the caller's mistake. */
 static bool append_unquoted(struct fitting *f, struct string *to, const struct string *text)
 {
-    const char *header = f->bending >= BEND_QUOTES ? f->habits->syntax->header_close : NULL;
+    const char *header = f->level >= REWRITE_QUOTES ? f->caps->format->header_close : NULL;
     size_t at = 0;
     for (const char *found;
          header && (found = memmem(text->items + at, text->count - at, header, strlen(header)));) {
@@ -56,7 +56,7 @@ static bool append_reply(struct fitting *f, struct string *to, struct text_range
 {
     size_t start = to->count;
     return !text->count || (append_words(f, to, start ? "\n\n" : "") && append_unquoted(f, to, text) &&
-                            markup_find_literal(&f->habits->shown_markup, to->items,
+                            markup_find_literal(&f->caps->shown_markup, to->items,
                                                 (struct text_range){start, to->count}, literal, f->error));
 }
 
@@ -78,14 +78,14 @@ static bool keep_turns(struct fitting *f, enum role next)
 
 static struct message *add_turn(struct fitting *f, enum role role)
 {
-    return f->bending < BEND_TURNS || keep_turns(f, role) ? conversation_add(f->out, role, f->error) : NULL;
+    return f->level < REWRITE_TURNS || keep_turns(f, role) ? conversation_add(f->out, role, f->error) : NULL;
 }
 
 /* The message that the next words of this role go in. */
 static struct message *turn_of(struct fitting *f, enum role role, bool joins)
 {
     struct message *last = conversation_last(f->out);
-    if (last && last->role == role && !last->calls.count && (joins || f->bending >= BEND_MERGE))
+    if (last && last->role == role && !last->calls.count && (joins || f->level >= REWRITE_MERGE))
         return last;
     return add_turn(f, role);
 }
@@ -121,10 +121,10 @@ static bool fit_opening(struct fitting *f, size_t count)
     bool ok = true;
     for (size_t i = 0; ok && i < count; i++)
         ok = append_paragraph(f, &text, &f->given->messages.items[i].text);
-    if (ok && conversation_tools(f->given) && !f->habits->shows_tools)
+    if (ok && conversation_tools(f->given) && !f->caps->shows_tools)
         ok = append_words(f, &text, text.count ? "\n\n" : "") && describe_tools(f, &text);
     if (ok && (count || text.count))
-        ok = say(f, f->bending >= BEND_ALL_SYSTEM ? ROLE_USER : ROLE_SYSTEM, &text, &(struct string){0});
+        ok = say(f, f->level >= REWRITE_ALL_SYSTEM ? ROLE_USER : ROLE_SYSTEM, &text, &(struct string){0});
     free(text.items);
     return ok;
 }
@@ -132,7 +132,7 @@ static bool fit_opening(struct fitting *f, size_t count)
 static bool copy_id(struct fitting *f, struct string *to, const struct string *id)
 {
     static const char digits[] = "0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ";
-    size_t length = f->habits->syntax->id_length;
+    size_t length = f->caps->format->id_length;
     if (!length || (id->count == length && strspn(id->items, digits) == length))
         return append(f, to, id);
     bool ok = true;
@@ -152,7 +152,7 @@ static bool number_id(struct fitting *f, struct string *to, const struct string 
 static bool copy_call(struct fitting *f, struct message *to, const struct message *caller, size_t index)
 {
     const struct call *call = &caller->calls.items[index];
-    bool numbered = f->habits->syntax->numbers_ids && caller->role == ROLE_ASSISTANT;
+    bool numbered = f->caps->format->numbers_ids && caller->role == ROLE_ASSISTANT;
     struct call *copy = message_add_call(to, f->error);
     return copy &&
            (numbered ? number_id(f, &copy->id, &call->name, f->calls + index)
@@ -171,7 +171,7 @@ static bool answers(const struct message *result, const struct call *call)
 static bool fit_result(struct fitting *f, const struct message *result, const struct message *caller,
                        size_t index, bool joins)
 {
-    if (f->habits->shows_results && (caller || (f->habits->shows_stray_results && f->bending < BEND_MERGE))) {
+    if (f->caps->shows_results && (caller || (f->caps->shows_stray_results && f->level < REWRITE_MERGE))) {
         struct message *message = add_turn(f, ROLE_TOOL);
         caller = caller ? caller : result;
         return message && append(f, &message->text, &result->text) &&
@@ -187,7 +187,7 @@ static bool fit_result(struct fitting *f, const struct message *result, const st
  * follows the results because, in the system turn, it makes the model answer before it has any. */
 static bool hint_at_answer(struct fitting *f)
 {
-    return f->habits->shows_tools || f->habits->shows_results ||
+    return f->caps->shows_tools || f->caps->shows_results ||
            append_words(f, &conversation_last(f->out)->text, "\nIf that is enough, answer in plain words.");
 }
 
@@ -206,16 +206,16 @@ static bool fit_words(struct fitting *f, struct message *to, const struct messag
 /* The assistant's message with some of its calls. Its words go with the first. */
 static bool fit_calls(struct fitting *f, const struct message *given, size_t first, size_t count)
 {
-    enum preamble preamble = count && given->text.count && !first ? f->habits->preamble : PREAMBLE_WITH_CALLS;
+    enum preamble preamble = count && given->text.count && !first ? f->caps->preamble : PREAMBLE_WITH_CALLS;
     if (preamble == PREAMBLE_APART && !say(f, ROLE_ASSISTANT, &given->text, &given->name))
         return false;
     struct message *message =
         preamble == PREAMBLE_APART ? add_turn(f, ROLE_ASSISTANT) : turn_of(f, ROLE_ASSISTANT, false);
     bool ok = message && (first || fit_words(f, message, given, preamble));
     /* The history must use the form that the prompt describes. */
-    const struct syntax *syntax = f->habits->shows_tools ? f->habits->syntax : &syntax_hermes;
-    if (ok && count && !f->habits->shows_calls)
-        return past_calls_write(syntax, given->calls.items + first, count, message, f->error);
+    const struct tool_format *format = f->caps->shows_tools ? f->caps->format : &tool_format_hermes;
+    if (ok && count && !f->caps->shows_calls)
+        return past_calls_write(format, given->calls.items + first, count, message, f->error);
     for (size_t i = first; ok && i < first + count; i++)
         ok = copy_call(f, message, given, i);
     return ok;
@@ -225,7 +225,7 @@ static bool fit_calls(struct fitting *f, const struct message *given, size_t fir
 static bool fit_assistant(struct fitting *f, const struct message *given, size_t result_count)
 {
     const struct message *results = given + 1;
-    bool singly = f->habits->shows_calls && f->habits->one_call && given->calls.count;
+    bool singly = f->caps->shows_calls && f->caps->one_call && given->calls.count;
     bool *placed = allocate(result_count, sizeof *placed, f->error);
     bool ok = placed && (singly || fit_calls(f, given, 0, given->calls.count));
     for (size_t c = 0; ok && c < given->calls.count; c++) {
@@ -279,10 +279,10 @@ static bool fill_empty_answers(struct fitting *f)
 
 static bool fit_messages(struct fitting *f)
 {
-    bool late_system = f->habits->keeps_late_system && f->bending < BEND_LATE_SYSTEM;
+    bool late_system = f->caps->keeps_late_system && f->level < REWRITE_LATE_SYSTEM;
     size_t opening = run_of(f->given, 0, ROLE_SYSTEM);
     bool ok = fit_opening(f, opening);
-    if (ok && f->habits->needs_user && !has_question(f->given) && !has_question(f->out))
+    if (ok && f->caps->needs_user && !has_question(f->given) && !has_question(f->out))
         ok = add_stand_in(f, ROLE_USER, STAND_IN_USER);
     for (size_t i = opening; ok && i < f->given->messages.count; i++) {
         const struct message *message = &f->given->messages.items[i];
@@ -296,7 +296,7 @@ static bool fit_messages(struct fitting *f)
             ok = say(f, late_system ? message->role : ROLE_USER, &message->text, &message->name);
         }
     }
-    return ok && (f->bending < BEND_TURNS || fill_empty_answers(f));
+    return ok && (f->level < REWRITE_TURNS || fill_empty_answers(f));
 }
 
 /* Of two that are as near, the higher. */
@@ -311,11 +311,11 @@ static enum effort nearest_effort(unsigned known, enum effort wanted)
     return EFFORT_DEFAULT;
 }
 
-bool chat_fit(const struct conversation *given, const struct habits *habits, enum bending bending,
-              struct conversation *out, sl_error *error)
+bool normalize_messages(const struct conversation *given, const struct template_caps *caps,
+                        enum rewrite_level level, struct conversation *out, sl_error *error)
 {
-    out->tools = habits->shows_tools ? json_object_get(conversation_tools(given)) : NULL;
-    if (!out->tools && habits->needs_tool_list && !(out->tools = json_object_new_array()))
+    out->tools = caps->shows_tools ? json_object_get(conversation_tools(given)) : NULL;
+    if (!out->tools && caps->needs_tool_list && !(out->tools = json_object_new_array()))
         return FAIL_MEMORY(error);
     out->variables = json_object_get(given->variables);
     out->no_generation_prompt = given->no_generation_prompt;
@@ -323,7 +323,6 @@ bool chat_fit(const struct conversation *given, const struct habits *habits, enu
     if (given->effort && !given->thinking)
         out->thinking = given->effort == EFFORT_NONE ? THINKING_OFF : THINKING_ON;
     /* A model that cannot stop thinking can think least. */
-    out->effort =
-        nearest_effort(habits->efforts, out->thinking == THINKING_OFF ? EFFORT_NONE : given->effort);
-    return fit_messages(&(struct fitting){given, habits, bending, out, error, 0});
+    out->effort = nearest_effort(caps->efforts, out->thinking == THINKING_OFF ? EFFORT_NONE : given->effort);
+    return fit_messages(&(struct fitting){given, caps, level, out, error, 0});
 }

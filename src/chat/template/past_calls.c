@@ -52,18 +52,18 @@ static const struct form {
     {"lfm2", "", "<|tool_call_start|>[", ", ", "]<|tool_call_end|>", write_python},
 };
 
-static const struct form *form_of(const struct syntax *syntax)
+static const struct form *form_of(const struct tool_format *format)
 {
     for (size_t i = 0; i < COUNT_OF(forms); i++)
-        if (strcmp(forms[i].syntax, syntax->name) == 0)
+        if (strcmp(forms[i].syntax, format->name) == 0)
             return &forms[i];
     return forms;
 }
 
-bool past_calls_write(const struct syntax *syntax, const struct call *calls, size_t count,
+bool past_calls_write(const struct tool_format *format, const struct call *calls, size_t count,
                       struct message *message, sl_error *error)
 {
-    const struct form *form = form_of(syntax);
+    const struct form *form = form_of(format);
     struct json_writer writer = {.text = message->text};
     write_words(&writer, writer.text.count ? form->after_text : "");
     for (size_t i = 0; i < count && !writer.failed; i++) {

@@ -4,5 +4,5 @@
 #include "chat/tool_format.h"
 
 /* Appends them to the message's text. Their names and arguments are literal, and only their tags are not. */
-bool past_calls_write(const struct syntax *syntax, const struct call *calls, size_t count,
+bool past_calls_write(const struct tool_format *format, const struct call *calls, size_t count,
                       struct message *message, sl_error *error);

@@ -5,7 +5,7 @@
 #include <string.h>
 
 struct opening {
-    const struct syntax *syntax;
+    const struct tool_format *format;
     struct jinja_output *prompt;
     struct parser *parser;
     sl_error *error;
@@ -28,9 +28,9 @@ static size_t before_mark(const struct jinja_output *prompt, const char *mark)
 /* Reads off the prompt whether it has opened reasoning, or closed it. */
 static void start_parser(struct opening *o)
 {
-    const struct thinking_marks *known[] = {syntax_hermes.thinking, o->syntax->thinking};
-    o->parser->thinking = o->syntax->thinking;
-    for (size_t i = o->syntax->header_close != NULL; i < COUNT_OF(known); i++) {
+    const struct thinking_marks *known[] = {tool_format_hermes.thinking, o->format->thinking};
+    o->parser->thinking = o->format->thinking;
+    for (size_t i = o->format->header_close != NULL; i < COUNT_OF(known); i++) {
         bool opened = before_mark(o->prompt, known[i]->open),
              closed = before_mark(o->prompt, known[i]->close);
         if (!opened && !closed)
@@ -47,7 +47,7 @@ static bool write_mark(struct opening *o, const char *mark)
     return !mark || string_append(&o->prompt->text, mark, strlen(mark), o->error);
 }
 
-static bool write_literal(struct opening *o, struct json_span words)
+static bool write_literal(struct opening *o, struct text_span words)
 {
     size_t start = o->prompt->text.count;
     return words.start == words.end ||
@@ -89,7 +89,7 @@ static bool close_reasoning(struct opening *o)
 
 static bool force_call(struct opening *o, const struct conversation *conversation)
 {
-    const struct syntax *syntax = o->syntax;
+    const struct tool_format *format = o->format;
     struct parser *parser = o->parser;
     const char *name = conversation->chosen_tool.count ? conversation->chosen_tool.items : NULL;
     if (!parser->tools || (name && !tools_find(parser->tools, name)))
@@ -99,15 +99,15 @@ static bool force_call(struct opening *o, const struct conversation *conversatio
     if (json_length(parser->tools) == 1)
         name = json_string(tool_at(parser->tools, 0), "name");
     size_t start = o->prompt->text.count;
-    bool ok = name ? write_mark(o, syntax->before_name) &&
-                         write_literal(o, (struct json_span){name, name + strlen(name)}) &&
-                         write_mark(o, syntax->after_name)
-                   : write_mark(o, syntax->before_choice ? syntax->before_choice : syntax->before_name);
+    bool ok = name ? write_mark(o, format->before_name) &&
+                         write_literal(o, (struct text_span){name, name + strlen(name)}) &&
+                         write_mark(o, format->after_name)
+                   : write_mark(o, format->before_choice ? format->before_choice : format->before_name);
     return ok && dictate(o, start);
 }
 
 /* Words that spell marks of reasoning say for themselves where it is open. */
-static bool continue_words(struct opening *o, struct json_span words)
+static bool continue_words(struct opening *o, struct text_span words)
 {
     const struct thinking_marks *thinking = o->parser->thinking;
     bool reasons = o->parser->state == PARSE_REASONING;
@@ -124,11 +124,11 @@ static bool continue_words(struct opening *o, struct json_span words)
     }
     size_t start = o->prompt->text.count;
     o->parser->continues = true;
-    return (headed || o->parser->state == PARSE_REASONING || write_mark(o, o->syntax->answer_header)) &&
+    return (headed || o->parser->state == PARSE_REASONING || write_mark(o, o->format->answer_header)) &&
            write_literal(o, words) && dictate(o, start);
 }
 
-static bool continue_reasoning(struct opening *o, struct json_span reasoning)
+static bool continue_reasoning(struct opening *o, struct text_span reasoning)
 {
     if (!open_reasoning(o) || !write_literal(o, reasoning))
         return false;
@@ -137,19 +137,19 @@ static bool continue_reasoning(struct opening *o, struct json_span reasoning)
 }
 
 /* Words that a forced call follows. */
-static bool write_message(struct opening *o, struct json_span words)
+static bool write_message(struct opening *o, struct text_span words)
 {
-    return write_mark(o, o->syntax->answer_header) && write_literal(o, words) &&
-           write_mark(o, o->syntax->header_close ? o->syntax->thinking->after : "\n");
+    return write_mark(o, o->format->answer_header) && write_literal(o, words) &&
+           write_mark(o, o->format->header_close ? o->format->thinking->after : "\n");
 }
 
-bool opening_apply(const struct syntax *syntax, const struct conversation *conversation,
-                   struct jinja_output *prompt, struct parser *parser, sl_error *error)
+bool reply_prefix_apply(const struct tool_format *format, const struct conversation *conversation,
+                        struct jinja_output *prompt, struct parser *parser, sl_error *error)
 {
-    struct opening o = {syntax, prompt, parser, error};
+    struct opening o = {format, prompt, parser, error};
     const struct string *reasoning = &conversation->opening_reasoning, *words = &conversation->opening;
     bool forced = conversation->tool_choice == TOOLS_REQUIRED;
-    parser->syntax = syntax;
+    parser->format = format;
     parser->tools = conversation_tools(conversation);
     start_parser(&o);
     if (!forced && !words->count)

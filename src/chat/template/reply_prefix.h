@@ -7,5 +7,5 @@
 
 /* Appends the conversation's opening reasoning and words, and the start of a forced call, to a rendered
  * prompt. It sets up a parser that has had no input for what follows them. */
-bool opening_apply(const struct syntax *syntax, const struct conversation *conversation,
-                   struct jinja_output *prompt, struct parser *parser, sl_error *error);
+bool reply_prefix_apply(const struct tool_format *format, const struct conversation *conversation,
+                        struct jinja_output *prompt, struct parser *parser, sl_error *error);

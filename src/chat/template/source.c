@@ -101,24 +101,24 @@ static bool load_gguf(const struct catalog *catalog, const struct tokenizer *tok
            apply_modelfile(catalog, out, error);
 }
 
-static bool starts_with(struct json_span span, char first)
+static bool starts_with(struct text_span span, char first)
 {
     return span.start != span.end && *span.start == first;
 }
 
 /* A template that is already there stays. */
-static bool take_template(struct json_span text, struct string *out, sl_error *error)
+static bool take_template(struct text_span text, struct string *out, sl_error *error)
 {
     return out->items || !starts_with(text, '"') || json_scan_string(text, out, error);
 }
 
 /* One string, or a list of {"name": ..., "template": ...}. */
-static bool take_templates(struct json_span member, struct chat_source *out, sl_error *error)
+static bool take_templates(struct text_span member, struct chat_source *out, sl_error *error)
 {
     bool ok = take_template(member, &out->usual, error);
     struct json_scan scan = json_scan_start(member, '[');
-    for (struct json_span unused, item; ok && json_scan_next(&scan, &unused, &item);) {
-        struct json_span name = json_scan_member(item, "name"), text = json_scan_member(item, "template");
+    for (struct text_span unused, item; ok && json_scan_next(&scan, &unused, &item);) {
+        struct text_span name = json_scan_member(item, "name"), text = json_scan_member(item, "template");
         if (json_scan_is(name, "default"))
             ok = take_template(text, &out->usual, error);
         else if (json_scan_is(name, "tool_use"))
@@ -128,7 +128,7 @@ static bool take_templates(struct json_span member, struct chat_source *out, sl_
 }
 
 /* A token is a string or {"content": ...}. Null is kept, since it says that the model has no such token. */
-static bool take_token(struct json_span key, struct json_span token, json_object *tokens, sl_error *error)
+static bool take_token(struct text_span key, struct text_span token, json_object *tokens, sl_error *error)
 {
     static const char suffix[] = "_token\"";
     if (starts_with(token, '{'))
@@ -153,10 +153,10 @@ static bool take_token(struct json_span key, struct json_span token, json_object
     return ok;
 }
 
-static bool take_extra_tokens(struct json_span object, json_object *tokens, sl_error *error)
+static bool take_extra_tokens(struct text_span object, json_object *tokens, sl_error *error)
 {
     struct json_scan scan = json_scan_start(object, '{');
-    for (struct json_span key, token; json_scan_next(&scan, &key, &token);)
+    for (struct text_span key, token; json_scan_next(&scan, &key, &token);)
         if (!take_token(key, token, tokens, error))
             return false;
     return true;
@@ -170,8 +170,8 @@ static bool read_settings(const struct catalog *catalog, const char *name, struc
     bool ok = catalog_read_text(catalog, name, &text, error);
     if (ok && text.items) {
         const char *start = text.items + (strncmp(text.items, "\xef\xbb\xbf", 3) == 0 ? 3 : 0);
-        struct json_scan scan = json_scan_start((struct json_span){start, text.items + text.count}, '{');
-        for (struct json_span key, member; ok && json_scan_next(&scan, &key, &member);) {
+        struct json_scan scan = json_scan_start((struct text_span){start, text.items + text.count}, '{');
+        for (struct text_span key, member; ok && json_scan_next(&scan, &key, &member);) {
             if (json_scan_is(key, "chat_template"))
                 ok = take_templates(member, out, error);
             else if (json_scan_is(key, "extra_special_tokens"))

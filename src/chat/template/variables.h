@@ -1,5 +1,5 @@
-/* A conversation that chat_fit made, as the variables that transformers gives a template. The request's text
- * is marked literal. */
+/* A conversation that normalize_messages made, as the variables that transformers gives a template. The
+ * request's text is marked literal. */
 #pragma once
 
 #include "chat/conversation.h"

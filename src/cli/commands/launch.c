@@ -26,7 +26,7 @@ bool launch_check(const struct arguments *arguments, sl_error *error)
            FAIL_USAGE(error, "--url cannot be '%s'; start it with http:// or https://", url);
 }
 
-static bool ask_for_models(const struct target *target, struct answer *answer, sl_error *error)
+static bool api_request_for_models(const struct target *target, struct answer *answer, sl_error *error)
 {
     char url[sizeof target->url + 16];
     snprintf(url, sizeof url, "%s/v1/models", target->url);
@@ -85,7 +85,7 @@ bool target_find(const struct arguments *arguments, long least, struct target *t
     drop_ending(target->url, "/");
     drop_ending(target->url, "/v1"); /* as OpenAI's clients write it */
     struct answer answer = {.length = 0};
-    bool answered = ask_for_models(target, &answer, error);
+    bool answered = api_request_for_models(target, &answer, error);
     json_object *json = answered ? json_tokener_parse(answer.text) : NULL;
     free(answer.text);
     if (!answered)

@@ -20,69 +20,72 @@ static uint64_t reserve_of(struct disk_space space)
     return MIN(space.total / 4, 4 * GIB);
 }
 
-bool shelf_restore_reserve(struct shelf *shelf)
+bool prefix_disk_restore_reserve(struct prefix_disk *disk)
 {
-    struct disk_space space = file_disk_space(shelf->fd);
-    return space.free < reserve_of(space) && shelf->shrink(shelf, reserve_of(space) - space.free);
+    struct disk_space space = file_disk_space(disk->fd);
+    return space.free < reserve_of(space) && disk->shrink(disk, reserve_of(space) - space.free);
 }
 
-bool shelf_give_reserve(struct shelf *shelf)
+bool prefix_disk_give_reserve(struct prefix_disk *disk)
 {
-    return shelf->shrink(shelf, reserve_of(file_disk_space(shelf->fd)));
+    return disk->shrink(disk, reserve_of(file_disk_space(disk->fd)));
 }
 
-uint64_t shelf_allowance(const struct shelf *shelf, uint64_t held)
+uint64_t prefix_disk_allowance(const struct prefix_disk *disk, uint64_t held)
 {
-    struct disk_space space = file_disk_space(shelf->fd);
-    return MIN(shelf->limit, saturating_sub(held + space.free, reserve_of(space)));
+    struct disk_space space = file_disk_space(disk->fd);
+    return MIN(disk->limit, saturating_sub(held + space.free, reserve_of(space)));
 }
 
-bool shelf_check_room(const struct shelf *shelf, uint64_t bytes, uint64_t allowance, sl_error *error)
+bool prefix_disk_check_room(const struct prefix_disk *disk, uint64_t bytes, uint64_t allowance,
+                            sl_error *error)
 {
-    if (bytes > shelf->limit)
+    if (bytes > disk->limit)
         return FAIL(error, SL_ERROR_IO, "one page of this model takes %s on disk; raise --cache-size",
                     size_text(bytes).text);
     return bytes <= allowance ||
            FAIL(error, SL_ERROR_IO, "the disk of %s is nearly full, and its last %s are left free; " REMEDY,
-                shelf->path, size_text(reserve_of(file_disk_space(shelf->fd))).text);
+                disk->path, size_text(reserve_of(file_disk_space(disk->fd))).text);
 }
 
-bool shelf_fail_write(struct shelf *shelf, int cause, sl_error *error)
+bool prefix_disk_fail_write(struct prefix_disk *disk, int cause, sl_error *error)
 {
     if (cause == ENOSPC || cause == EDQUOT)
-        shelf_give_reserve(shelf);
-    return FAIL(error, SL_ERROR_IO, "cannot write to %s: %s; " REMEDY, shelf->path, strerror(cause));
+        prefix_disk_give_reserve(disk);
+    return FAIL(error, SL_ERROR_IO, "cannot write to %s: %s; " REMEDY, disk->path, strerror(cause));
 }
 
-bool shelf_copy_out(struct shelf *shelf, const struct page *page, int fd, uint64_t offset, uint64_t *checksum)
+bool prefix_disk_copy_out(struct prefix_disk *disk, const struct page *page, int fd, uint64_t offset,
+                          uint64_t *checksum)
 {
-    struct device *device = shelf->model->device;
-    uint64_t bytes = page_bytes(shelf->model->blueprint, page->kind);
+    struct device *device = disk->model->device;
+    uint64_t bytes = page_bytes(disk->model->layout, page->kind);
     *checksum = 0;
-    for (uint64_t done = 0; done < bytes; done += SHELF_PIECE) {
-        uint64_t length = MIN(bytes - done, SHELF_PIECE);
-        device->read(device, shelf->piece, buffer_at(page->data, done), length);
+    for (uint64_t done = 0; done < bytes; done += PREFIX_DISK_PIECE) {
+        uint64_t length = MIN(bytes - done, PREFIX_DISK_PIECE);
+        device->read(device, disk->piece, buffer_at(page->data, done), length);
         if (!device->check(device, &(sl_error){0})) {
             errno = EIO;
             return false;
         }
-        *checksum = XXH3_64bits_withSeed(shelf->piece, length, *checksum);
-        if (!file_write_at(fd, offset + done, shelf->piece, length))
+        *checksum = XXH3_64bits_withSeed(disk->piece, length, *checksum);
+        if (!file_write_at(fd, offset + done, disk->piece, length))
             return false;
     }
     return true;
 }
 
-bool shelf_copy_in(struct shelf *shelf, struct page *page, int fd, uint64_t offset, uint64_t checksum)
+bool prefix_disk_copy_in(struct prefix_disk *disk, struct page *page, int fd, uint64_t offset,
+                         uint64_t checksum)
 {
-    struct device *device = shelf->model->device;
-    uint64_t bytes = page_bytes(shelf->model->blueprint, page->kind), found = 0;
-    for (uint64_t done = 0; done < bytes; done += SHELF_PIECE) {
-        uint64_t length = MIN(bytes - done, SHELF_PIECE);
-        if (!file_read_at(fd, shelf->path, offset + done, shelf->piece, length, &(sl_error){0}))
+    struct device *device = disk->model->device;
+    uint64_t bytes = page_bytes(disk->model->layout, page->kind), found = 0;
+    for (uint64_t done = 0; done < bytes; done += PREFIX_DISK_PIECE) {
+        uint64_t length = MIN(bytes - done, PREFIX_DISK_PIECE);
+        if (!file_read_at(fd, disk->path, offset + done, disk->piece, length, &(sl_error){0}))
             return false;
-        found = XXH3_64bits_withSeed(shelf->piece, length, found);
-        device->write(device, buffer_at(page->data, done), shelf->piece, length);
+        found = XXH3_64bits_withSeed(disk->piece, length, found);
+        device->write(device, buffer_at(page->data, done), disk->piece, length);
     }
     return found == checksum;
 }

@@ -36,12 +36,12 @@ struct header {
 };
 
 struct folder_shelf {
-    struct shelf shelf;
+    struct prefix_disk disk;
     char *path;
     DIR *folder;
     uint64_t key;
     bool counted; /* a tally that a crash left may be too low, so each process counts the files once */
-    uint8_t piece[SHELF_PIECE];
+    uint8_t piece[PREFIX_DISK_PIECE];
 };
 
 struct name {
@@ -141,9 +141,9 @@ static uint64_t trim(DIR *folder, uint64_t bytes)
     return freed;
 }
 
-static bool shrink(struct shelf *shelf, uint64_t bytes)
+static bool shrink(struct prefix_disk *disk, uint64_t bytes)
 {
-    return trim(((struct folder_shelf *)shelf)->folder, bytes) > 0;
+    return trim(((struct folder_shelf *)disk)->folder, bytes) > 0;
 }
 
 /* Reading */
@@ -155,7 +155,7 @@ static struct header header_for(const struct folder_shelf *self, const struct pa
                             FOLDER_VERSION,
                             kind,
                             self->key,
-                            page_bytes(self->shelf.model->blueprint, kind),
+                            page_bytes(self->disk.model->layout, kind),
                             .label = {label->parent, label->depth, .count = label->count}};
     memcpy(header.label.tokens, label->tokens, label->count * sizeof *label->tokens);
     return header;
@@ -164,7 +164,7 @@ static struct header header_for(const struct folder_shelf *self, const struct pa
 /* Returns the descriptor, or -1 unless the header is the very one that we would write under this name. */
 static int open_page(struct folder_shelf *self, const struct name *name, struct header *header)
 {
-    int fd = openat(self->shelf.fd, name->text, O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK);
+    int fd = openat(self->disk.fd, name->text, O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK);
     if (fd < 0)
         return -1;
     disk_cache_sparingly(fd);
@@ -179,9 +179,9 @@ static int open_page(struct folder_shelf *self, const struct name *name, struct 
     return -1;
 }
 
-static void list_pages(struct shelf *shelf, shelf_visitor *visit, void *context)
+static void list_pages(struct prefix_disk *disk, prefix_disk_visitor *visit, void *context)
 {
-    struct folder_shelf *self = (struct folder_shelf *)shelf;
+    struct folder_shelf *self = (struct folder_shelf *)disk;
     struct entries entries = list_entries(self->folder, by_name);
     for (const struct entry *entry = entries.items; entry && entry < entries.items + entries.count; entry++) {
         struct header header;
@@ -195,48 +195,50 @@ static void list_pages(struct shelf *shelf, shelf_visitor *visit, void *context)
     free(entries.items);
 }
 
-static void remove_page(struct shelf *shelf, const struct page_label *label, unsigned kind)
+static void remove_page(struct prefix_disk *disk, const struct page_label *label, unsigned kind)
 {
-    unlinkat(shelf->fd, name_for((struct folder_shelf *)shelf, label, kind).text, 0);
+    unlinkat(disk->fd, name_for((struct folder_shelf *)disk, label, kind).text, 0);
 }
 
-static bool read_page(struct shelf *shelf, const struct page_label *label, struct page *page, sl_error *error)
+static bool read_page(struct prefix_disk *disk, const struct page_label *label, struct page *page,
+                      sl_error *error)
 {
-    struct folder_shelf *self = (struct folder_shelf *)shelf;
+    struct folder_shelf *self = (struct folder_shelf *)disk;
     struct name name = name_for(self, label, page->kind);
     struct header header;
     int fd = open_page(self, &name, &header);
-    bool ok = fd >= 0 && shelf_copy_in(shelf, page, fd, sizeof header, header.checksum);
+    bool ok = fd >= 0 && prefix_disk_copy_in(disk, page, fd, sizeof header, header.checksum);
     if (fd >= 0)
         close(fd);
     if (!ok)
-        remove_page(shelf, label, page->kind);
+        remove_page(disk, label, page->kind);
     return ok || FAIL(error, SL_ERROR_FORMAT, "%s/%s is damaged or gone; its tokens are computed again",
-                      shelf->path, name.text);
+                      disk->path, name.text);
 }
 
 /* Writing */
 
-static bool set_stamp(const struct shelf *shelf, const char *name, uint64_t stamp)
+static bool set_stamp(const struct prefix_disk *disk, const char *name, uint64_t stamp)
 {
     struct timespec when = {(time_t)(stamp / 1000000), (long)(stamp % 1000000 * 1000)};
-    return utimensat(shelf->fd, name, (struct timespec[]){when, when}, AT_SYMLINK_NOFOLLOW) == 0;
+    return utimensat(disk->fd, name, (struct timespec[]){when, when}, AT_SYMLINK_NOFOLLOW) == 0;
 }
 
-static bool touch_page(struct shelf *shelf, const struct page_label *label, unsigned kind, uint64_t stamp)
+static bool touch_page(struct prefix_disk *disk, const struct page_label *label, unsigned kind,
+                       uint64_t stamp)
 {
-    return set_stamp(shelf, name_for((struct folder_shelf *)shelf, label, kind).text, stamp);
+    return set_stamp(disk, name_for((struct folder_shelf *)disk, label, kind).text, stamp);
 }
 
 /* The wait has an end, since the holder may be a process that was stopped. */
-static bool take_lock(const struct shelf *shelf, int lock, sl_error *error)
+static bool take_lock(const struct prefix_disk *disk, int lock, sl_error *error)
 {
     double deadline = os_seconds() + LOCK_WAIT_SECONDS;
     while (flock(lock, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
         if (os_seconds() > deadline)
             return FAIL(error, SL_ERROR_IO,
                         "another process keeps %s locked; resume or end it, or choose another --cache-dir",
-                        shelf->path);
+                        disk->path);
         usleep(1000);
     }
     return true;
@@ -245,54 +247,54 @@ static bool take_lock(const struct shelf *shelf, int lock, sl_error *error)
 /* Makes room for a file of `bytes`, and adds it to the tally. */
 static bool claim_room(struct folder_shelf *self, int lock, uint64_t bytes, sl_error *error)
 {
-    struct shelf *shelf = &self->shelf;
+    struct prefix_disk *disk = &self->disk;
     uint64_t held;
     if (!self->counted || pread(lock, &held, sizeof held, 0) != sizeof held ||
-        held > saturating_sub(shelf_allowance(shelf, held), bytes))
+        held > saturating_sub(prefix_disk_allowance(disk, held), bytes))
         held = count_bytes(self->folder);
-    uint64_t allowance = shelf_allowance(shelf, held);
-    if (!shelf_check_room(shelf, bytes, allowance, error))
+    uint64_t allowance = prefix_disk_allowance(disk, held);
+    if (!prefix_disk_check_room(disk, bytes, allowance, error))
         return false;
     /* It frees a tenth more than is needed, so that the folder is seldom listed. */
     if (held + bytes > allowance)
         held = saturating_sub(held, trim(self->folder, held + bytes - allowance + allowance / 10));
     held += bytes;
     self->counted = pwrite(lock, &held, sizeof held, 0) == sizeof held;
-    return self->counted || shelf_fail_write(shelf, errno, error);
+    return self->counted || prefix_disk_fail_write(disk, errno, error);
 }
 
 static bool write_file(struct folder_shelf *self, struct header header, const struct page *page,
                        uint64_t stamp, sl_error *error)
 {
-    struct shelf *shelf = &self->shelf;
+    struct prefix_disk *disk = &self->disk;
     /* What a killed process leaves half written is named so that trimming finds it. */
-    char *draft = string_format(error, "%s/%016" PRIx64 "-XXXXXX" SUFFIX, shelf->path, self->key);
+    char *draft = string_format(error, "%s/%016" PRIx64 "-XXXXXX" SUFFIX, disk->path, self->key);
     if (!draft)
         return false;
     int fd = mkostemps(draft, (int)strlen(SUFFIX), O_CLOEXEC);
     if (fd >= 0)
         disk_cache_sparingly(fd);
-    bool ok = fd >= 0 && shelf_copy_out(shelf, page, fd, sizeof header, &header.checksum) &&
-              file_write_at(fd, 0, &header, sizeof header) && set_stamp(shelf, path_name(draft), stamp) &&
-              renameat(AT_FDCWD, draft, shelf->fd, name_for(self, &header.label, header.kind).text) == 0;
+    bool ok = fd >= 0 && prefix_disk_copy_out(disk, page, fd, sizeof header, &header.checksum) &&
+              file_write_at(fd, 0, &header, sizeof header) && set_stamp(disk, path_name(draft), stamp) &&
+              renameat(AT_FDCWD, draft, disk->fd, name_for(self, &header.label, header.kind).text) == 0;
     int cause = errno;
     if (fd >= 0 && !ok)
         unlink(draft);
     if (fd >= 0)
         close(fd);
     free(draft);
-    return ok || shelf_fail_write(shelf, cause, error);
+    return ok || prefix_disk_fail_write(disk, cause, error);
 }
 
-static bool write_page(struct shelf *shelf, const struct page_label *label, const struct page *page,
+static bool write_page(struct prefix_disk *disk, const struct page_label *label, const struct page *page,
                        uint64_t stamp, sl_error *error)
 {
-    struct folder_shelf *self = (struct folder_shelf *)shelf;
+    struct folder_shelf *self = (struct folder_shelf *)disk;
     struct header header = header_for(self, label, page->kind);
-    int lock = openat(shelf->fd, lock_name().text, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600);
+    int lock = openat(disk->fd, lock_name().text, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600);
     if (lock < 0)
-        return shelf_fail_write(shelf, errno, error);
-    bool ok = take_lock(shelf, lock, error) && claim_room(self, lock, sizeof header + header.bytes, error) &&
+        return prefix_disk_fail_write(disk, errno, error);
+    bool ok = take_lock(disk, lock, error) && claim_room(self, lock, sizeof header + header.bytes, error) &&
               write_file(self, header, page, stamp, error);
     close(lock);
     return ok;
@@ -300,17 +302,17 @@ static bool write_page(struct shelf *shelf, const struct page_label *label, cons
 
 /* Opening */
 
-static void close_shelf(struct shelf *shelf)
+static void close_shelf(struct prefix_disk *disk)
 {
-    struct folder_shelf *self = (struct folder_shelf *)shelf;
+    struct folder_shelf *self = (struct folder_shelf *)disk;
     if (self->folder)
         closedir(self->folder);
     free(self->path);
     free(self);
 }
 
-struct shelf *shelf_folder_open(const char *path, uint64_t limit, uint64_t key, struct model *model,
-                                sl_error *error)
+struct prefix_disk *prefix_disk_folder_open(const char *path, uint64_t limit, uint64_t key,
+                                            struct model *model, sl_error *error)
 {
     struct folder_shelf *self = allocate(1, sizeof *self, error);
     if (!self)
@@ -324,28 +326,28 @@ struct shelf *shelf_folder_open(const char *path, uint64_t limit, uint64_t key, 
                       strerror(errno));
     }
     if (!self->folder) {
-        close_shelf(&self->shelf);
+        close_shelf(&self->disk);
         return NULL;
     }
-    self->shelf = (struct shelf){.model = model,
-                                 .path = self->path,
-                                 .fd = dirfd(self->folder),
-                                 .limit = limit,
-                                 .piece = self->piece,
-                                 .list = list_pages,
-                                 .write = write_page,
-                                 .read = read_page,
-                                 .touch = touch_page,
-                                 .remove = remove_page,
-                                 .shrink = shrink,
-                                 .close = close_shelf};
+    self->disk = (struct prefix_disk){.model = model,
+                                      .path = self->path,
+                                      .fd = dirfd(self->folder),
+                                      .limit = limit,
+                                      .piece = self->piece,
+                                      .list = list_pages,
+                                      .write = write_page,
+                                      .read = read_page,
+                                      .touch = touch_page,
+                                      .remove = remove_page,
+                                      .shrink = shrink,
+                                      .close = close_shelf};
     uint64_t held = count_bytes(self->folder);
-    trim(self->folder, saturating_sub(held, shelf_allowance(&self->shelf, held)));
-    return &self->shelf;
+    trim(self->folder, saturating_sub(held, prefix_disk_allowance(&self->disk, held)));
+    return &self->disk;
 }
 
 /* The first version had no lock file. If there is one, the user has named the folder as a --cache-dir. */
-void shelf_remove_obsolete(const sl_observer *observer)
+void prefix_disk_remove_obsolete(const sl_observer *observer)
 {
     sl_error ignored;
     char *caches = path_user_cache(&ignored), *path = caches ? path_join(caches, "prefixes", &ignored) : NULL;

@@ -19,19 +19,20 @@ struct record {
 };
 
 struct temporary_shelf {
-    struct shelf shelf;
+    struct prefix_disk disk;
     struct temporary file;
     uint64_t file_bytes;
     size_t count;
     struct record records[RECORD_LIMIT]; /* in the order of their offsets */
-    uint8_t piece[SHELF_PIECE];
+    uint8_t piece[PREFIX_DISK_PIECE];
 };
 
-_Static_assert(sizeof(struct temporary_shelf) + SHELF_PIECE <= SHELF_BYTES, "the plan counts on this");
+_Static_assert(sizeof(struct temporary_shelf) + PREFIX_DISK_PIECE <= PREFIX_DISK_BYTES,
+               "the plan counts on this");
 
 static uint64_t span_of(const struct temporary_shelf *self, unsigned kind)
 {
-    return round_up(page_bytes(self->shelf.model->blueprint, kind), TEMPORARY_BLOCK);
+    return round_up(page_bytes(self->disk.model->layout, kind), TEMPORARY_BLOCK);
 }
 
 /* Where the records before number `index` end. */
@@ -72,25 +73,25 @@ static void forget_oldest(struct temporary_shelf *self)
     forget(self, oldest);
 }
 
-static bool shrink(struct shelf *shelf, uint64_t bytes)
+static bool shrink(struct prefix_disk *disk, uint64_t bytes)
 {
-    struct temporary_shelf *self = (struct temporary_shelf *)shelf;
+    struct temporary_shelf *self = (struct temporary_shelf *)disk;
     while (self->count && end_before(self, self->count) + bytes > self->file_bytes)
         self->count--;
     uint64_t end = end_before(self, self->count);
-    if (end == self->file_bytes || ftruncate(shelf->fd, (off_t)end) != 0)
+    if (end == self->file_bytes || ftruncate(disk->fd, (off_t)end) != 0)
         return false;
     self->file_bytes = end;
     return true;
 }
 
-static bool write_page(struct shelf *shelf, const struct page_label *label, const struct page *page,
+static bool write_page(struct prefix_disk *disk, const struct page_label *label, const struct page *page,
                        uint64_t stamp, sl_error *error)
 {
-    struct temporary_shelf *self = (struct temporary_shelf *)shelf;
-    shelf_restore_reserve(shelf);
-    uint64_t span = span_of(self, page->kind), allowance = shelf_allowance(shelf, self->file_bytes);
-    if (!shelf_check_room(shelf, TEMPORARY_BLOCK + span, allowance, error))
+    struct temporary_shelf *self = (struct temporary_shelf *)disk;
+    prefix_disk_restore_reserve(disk);
+    uint64_t span = span_of(self, page->kind), allowance = prefix_disk_allowance(disk, self->file_bytes);
+    if (!prefix_disk_check_room(disk, TEMPORARY_BLOCK + span, allowance, error))
         return false;
     size_t index = first_gap(self, span);
     for (; self->count == RECORD_LIMIT || end_before(self, index) + span > allowance;
@@ -99,69 +100,71 @@ static bool write_page(struct shelf *shelf, const struct page_label *label, cons
 
     struct record record = {page_label_id(label), end_before(self, index), stamp, .kind = page->kind};
     self->file_bytes = MAX(self->file_bytes, record.offset + span);
-    if (!shelf_copy_out(shelf, page, shelf->fd, record.offset, &record.checksum))
-        return shelf_fail_write(shelf, errno, error);
+    if (!prefix_disk_copy_out(disk, page, disk->fd, record.offset, &record.checksum))
+        return prefix_disk_fail_write(disk, errno, error);
     struct record *at = self->records + index;
     memmove(at + 1, at, (self->count++ - index) * sizeof *at);
     *at = record;
     return true;
 }
 
-static bool read_page(struct shelf *shelf, const struct page_label *label, struct page *page, sl_error *error)
+static bool read_page(struct prefix_disk *disk, const struct page_label *label, struct page *page,
+                      sl_error *error)
 {
-    struct temporary_shelf *self = (struct temporary_shelf *)shelf;
+    struct temporary_shelf *self = (struct temporary_shelf *)disk;
     struct record *record = find(self, label, page->kind);
-    if (record && shelf_copy_in(shelf, page, shelf->fd, record->offset, record->checksum))
+    if (record && prefix_disk_copy_in(disk, page, disk->fd, record->offset, record->checksum))
         return true;
     if (record)
         forget(self, record);
     return FAIL(error, SL_ERROR_FORMAT,
                 "a page of the temporary file in %s is damaged or gone; its tokens are computed again",
-                shelf->path);
+                disk->path);
 }
 
-static bool touch_page(struct shelf *shelf, const struct page_label *label, unsigned kind, uint64_t stamp)
+static bool touch_page(struct prefix_disk *disk, const struct page_label *label, unsigned kind,
+                       uint64_t stamp)
 {
-    struct record *record = find((struct temporary_shelf *)shelf, label, kind);
+    struct record *record = find((struct temporary_shelf *)disk, label, kind);
     if (record)
         record->stamp = stamp;
     return record != NULL;
 }
 
-static void remove_page(struct shelf *shelf, const struct page_label *label, unsigned kind)
+static void remove_page(struct prefix_disk *disk, const struct page_label *label, unsigned kind)
 {
-    struct temporary_shelf *self = (struct temporary_shelf *)shelf;
+    struct temporary_shelf *self = (struct temporary_shelf *)disk;
     struct record *record = find(self, label, kind);
     if (record)
         forget(self, record);
 }
 
-static void close_shelf(struct shelf *shelf)
+static void close_shelf(struct prefix_disk *disk)
 {
-    temporary_close(&((struct temporary_shelf *)shelf)->file);
-    free(shelf);
+    temporary_close(&((struct temporary_shelf *)disk)->file);
+    free(disk);
 }
 
-struct shelf *shelf_temporary_open(uint64_t limit, struct model *model, sl_error *error)
+struct prefix_disk *prefix_disk_temporary_open(uint64_t limit, struct model *model, sl_error *error)
 {
     struct temporary_shelf *self = allocate(1, sizeof *self, error);
     if (!self)
         return NULL;
     if (!temporary_create(&self->file, (struct disk_rival){0}, error)) {
-        close_shelf(&self->shelf);
+        close_shelf(&self->disk);
         return NULL;
     }
     self->file_bytes = TEMPORARY_BLOCK;
-    self->shelf = (struct shelf){.model = model,
-                                 .path = self->file.folder,
-                                 .fd = self->file.fd,
-                                 .limit = limit,
-                                 .piece = self->piece,
-                                 .write = write_page,
-                                 .read = read_page,
-                                 .touch = touch_page,
-                                 .remove = remove_page,
-                                 .shrink = shrink,
-                                 .close = close_shelf};
-    return &self->shelf;
+    self->disk = (struct prefix_disk){.model = model,
+                                      .path = self->file.folder,
+                                      .fd = self->file.fd,
+                                      .limit = limit,
+                                      .piece = self->piece,
+                                      .write = write_page,
+                                      .read = read_page,
+                                      .touch = touch_page,
+                                      .remove = remove_page,
+                                      .shrink = shrink,
+                                      .close = close_shelf};
+    return &self->disk;
 }

@@ -13,16 +13,16 @@
 
 enum { RETRY_WRITE_SECONDS = 60 };
 
-struct prefixes {
+struct prefix_cache {
     struct prefix_options options;
     double next_write; /* after a failure, the shelf is left alone until then */
     double next_yield;
-    struct trie trie;
+    struct prefix_tree tree;
 };
 
-bool prefixes_need_checkpoints(const struct blueprint *blueprint)
+bool prefix_cache_needs_snapshots(const struct model_layout *layout)
 {
-    return page_bytes(blueprint, PAGE_STATE) || page_bytes(blueprint, REACH_WINDOW);
+    return page_bytes(layout, PAGE_STATE) || page_bytes(layout, ATTN_SLIDING);
 }
 
 /* Stands for all that decides what a page holds, but for its text. The files' identity shows any edit, and
@@ -30,112 +30,115 @@ bool prefixes_need_checkpoints(const struct blueprint *blueprint)
  */
 static bool find_key(const struct model *model, const char *kernels, uint64_t *key, sl_error *error)
 {
-    const struct blueprint *blueprint = model->blueprint;
-    const struct tapping *tapping = &blueprint->tapping;
-    const uint32_t settings[] = {ARITHMETIC_REVISION, blueprint->kv_bits, blueprint->short_rope};
-    if (!catalog_sample(blueprint->catalog, key, error))
+    const struct model_layout *layout = model->layout;
+    const struct aux_layers *aux_layers = &layout->aux_layers;
+    const uint32_t settings[] = {ARITHMETIC_REVISION, layout->kv_bits, layout->short_rope};
+    if (!catalog_sample(layout->catalog, key, error))
         return false;
-    *key = catalog_fingerprint(blueprint->catalog, *key);
+    *key = catalog_fingerprint(layout->catalog, *key);
     *key = XXH3_64bits_withSeed(SLUICE_VERSION, sizeof SLUICE_VERSION, *key);
     *key = XXH3_64bits_withSeed(kernels, strlen(kernels), *key);
     *key = XXH3_64bits_withSeed(settings, sizeof settings, *key);
     *key = XXH3_64bits_withSeed(model->frequencies, sizeof model->frequencies, *key);
-    *key = XXH3_64bits_withSeed(tapping->depths, tapping->count * sizeof *tapping->depths, *key);
+    *key = XXH3_64bits_withSeed(aux_layers->depths, aux_layers->count * sizeof *aux_layers->depths, *key);
     return true;
 }
 
-static bool open_folder(struct trie *trie, const struct prefix_options *options, sl_error *error)
+static bool open_folder(struct prefix_tree *tree, const struct prefix_options *options, sl_error *error)
 {
     uint64_t key;
-    if (find_key(trie->model, options->kernels, &key, error))
-        trie->shelf = shelf_folder_open(options->folder, options->disk_limit, key, trie->model, error);
-    if (trie->shelf)
-        trie_load(trie);
-    return trie->shelf != NULL;
+    if (find_key(tree->model, options->kernels, &key, error))
+        tree->disk = prefix_disk_folder_open(options->folder, options->disk_limit, key, tree->model, error);
+    if (tree->disk)
+        prefix_tree_load(tree);
+    return tree->disk != NULL;
 }
 
-static void open_temporary(struct trie *trie, const struct prefix_options *options)
+static void open_temporary(struct prefix_tree *tree, const struct prefix_options *options)
 {
     sl_error error;
-    shelf_remove_obsolete(options->observer);
-    trie->shelf = shelf_temporary_open(options->disk_limit, trie->model, &error);
-    if (!trie->shelf)
+    prefix_disk_remove_obsolete(options->observer);
+    tree->disk = prefix_disk_temporary_open(options->disk_limit, tree->model, &error);
+    if (!tree->disk)
         observer_notice(options->observer, "the prefix cache is in memory only: %s", error.message);
 }
 
 static bool evict(void *context)
 {
-    return trie_evict(context) > 0;
+    return prefix_tree_evict(context) > 0;
 }
 
 /* A shelf on another disk than the spill file still has its reserve, and so keeps its pages. */
 static bool give_way_to_spill(void *shelf, int cause)
 {
-    return cause == EDQUOT ? shelf_give_reserve(shelf) : cause == ENOSPC && shelf_restore_reserve(shelf);
+    return cause == EDQUOT ? prefix_disk_give_reserve(shelf)
+                           : cause == ENOSPC && prefix_disk_restore_reserve(shelf);
 }
 
-struct prefixes *prefixes_open(struct model *model, struct prefix_options options, sl_error *error)
+struct prefix_cache *prefix_cache_open(struct model *model, struct prefix_options options, sl_error *error)
 {
-    struct prefixes *prefixes = allocate(1, sizeof *prefixes, error);
-    if (!prefixes)
+    struct prefix_cache *prefix_cache = allocate(1, sizeof *prefix_cache, error);
+    if (!prefix_cache)
         return NULL;
-    struct trie *trie = &prefixes->trie;
-    prefixes->options = options;
-    trie->model = model;
+    struct prefix_tree *tree = &prefix_cache->tree;
+    prefix_cache->options = options;
+    tree->model = model;
     if (options.disk_limit && !options.folder) {
-        open_temporary(trie, &options);
-    } else if (options.disk_limit && !open_folder(trie, &options, error)) {
-        free(prefixes);
+        open_temporary(tree, &options);
+    } else if (options.disk_limit && !open_folder(tree, &options, error)) {
+        free(prefix_cache);
         return NULL;
     }
-    model->evictor = model->device->ledger->evictor = (struct evictor){evict, trie};
-    if (trie->shelf)
-        model->spill_options.rival = (struct disk_rival){give_way_to_spill, trie->shelf};
-    return prefixes;
+    model->evictor = model->device->ledger->evictor = (struct evictor){evict, tree};
+    if (tree->disk)
+        model->spill_options.rival = (struct disk_rival){give_way_to_spill, tree->disk};
+    return prefix_cache;
 }
 
-void prefixes_close(struct prefixes *prefixes)
+void prefix_cache_close(struct prefix_cache *prefix_cache)
 {
-    if (!prefixes)
+    if (!prefix_cache)
         return;
-    struct model *model = prefixes->trie.model;
-    struct shelf *shelf = prefixes->trie.shelf;
-    prefixes_drop_idle(prefixes);
+    struct model *model = prefix_cache->tree.model;
+    struct prefix_disk *disk = prefix_cache->tree.disk;
+    prefix_cache_drop_idle(prefix_cache);
     model->evictor = model->device->ledger->evictor = (struct evictor){0};
-    if (shelf)
-        shelf->close(shelf);
-    free(prefixes);
+    if (disk)
+        disk->close(disk);
+    free(prefix_cache);
 }
 
-void prefixes_yield_disk(struct prefixes *prefixes)
+void prefix_cache_yield_disk(struct prefix_cache *prefix_cache)
 {
-    if (!prefixes->trie.shelf || os_seconds() < prefixes->next_yield)
+    if (!prefix_cache->tree.disk || os_seconds() < prefix_cache->next_yield)
         return;
-    shelf_restore_reserve(prefixes->trie.shelf);
-    prefixes->next_yield = os_seconds() + 1;
+    prefix_disk_restore_reserve(prefix_cache->tree.disk);
+    prefix_cache->next_yield = os_seconds() + 1;
 }
 
-void prefixes_settle(struct prefixes *prefixes)
+void prefix_cache_settle(struct prefix_cache *prefix_cache)
 {
-    for (uint64_t idle = trie_idle_bytes(&prefixes->trie); idle > prefixes->options.idle_limit;)
-        idle -= trie_evict(&prefixes->trie);
+    for (uint64_t idle = prefix_tree_idle_bytes(&prefix_cache->tree);
+         idle > prefix_cache->options.idle_limit;)
+        idle -= prefix_tree_evict(&prefix_cache->tree);
 }
 
-void prefixes_drop_idle(struct prefixes *prefixes)
+void prefix_cache_drop_idle(struct prefix_cache *prefix_cache)
 {
-    trie_evict_all(&prefixes->trie);
+    prefix_tree_evict_all(&prefix_cache->tree);
 }
 
 static struct page *new_page(struct model *model, unsigned kind, sl_error *error)
 {
-    return kind >= REACHES || paging_make_room(model, kind, error) ? page_create(model, kind, error) : NULL;
+    return kind >= ATTN_KINDS || paging_make_room(model, kind, error) ? page_create(model, kind, error)
+                                                                      : NULL;
 }
 
 static struct page *copy_of(struct model *model, unsigned kind, const buffer *data, sl_error *error)
 {
     struct page *copy = new_page(model, kind, error);
     if (copy)
-        model->device->copy(model->device, copy->data, data, page_bytes(model->blueprint, kind));
+        model->device->copy(model->device, copy->data, data, page_bytes(model->layout, kind));
     return copy;
 }
 
@@ -143,147 +146,149 @@ static struct page *copy_of(struct model *model, unsigned kind, const buffer *da
 
 /* The first `length` tokens of a text, the last of which are in `node`. */
 struct resumption {
-    struct trie_node *node;
+    struct prefix_node *node;
     size_t length;
 };
 
 /* `window_from` is the first page of an unbroken run of window pages that leads up to the node. */
-static bool resumes_at(const struct blueprint *blueprint, const struct trie_node *node, size_t length,
+static bool resumes_at(const struct model_layout *layout, const struct prefix_node *node, size_t length,
                        size_t window_from)
 {
     for (unsigned kind = 0; kind <= PAGE_STATE; kind++)
-        if (page_bytes(blueprint, kind) && !trie_has(node, kind))
+        if (page_bytes(layout, kind) && !prefix_tree_has(node, kind))
             return false;
-    return (!page_bytes(blueprint, PAGE_STATE) || length == trie_start(node) + node->label.count) &&
-           (!page_bytes(blueprint, REACH_WINDOW) || paging_first_seen(blueprint, length) >= window_from);
+    return (!page_bytes(layout, PAGE_STATE) || length == prefix_tree_start(node) + node->label.count) &&
+           (!page_bytes(layout, ATTN_SLIDING) || paging_first_seen(layout, length) >= window_from);
 }
 
-static struct resumption find(struct trie *trie, const sl_token *text, size_t count,
+static struct resumption find(struct prefix_tree *tree, const sl_token *text, size_t count,
                               struct prefix_match *match)
 {
-    const struct blueprint *blueprint = trie->model->blueprint;
-    struct resumption best = {&trie->root, 0};
+    const struct model_layout *layout = tree->model->layout;
+    struct resumption best = {&tree->root, 0};
     size_t window_from = 0;
-    for (struct trie_node *parent = &trie->root, *next; parent; parent = next) {
+    for (struct prefix_node *parent = &tree->root, *next; parent; parent = next) {
         next = NULL;
-        for (struct trie_node *node = parent->first_child; node; node = node->next_sibling) {
-            size_t start = trie_start(node);
+        for (struct prefix_node *node = parent->first_child; node; node = node->next_sibling) {
+            size_t start = prefix_tree_start(node);
             size_t same =
                 common_tokens(node->label.tokens, text + start, MIN(node->label.count, count - start));
             if (start + same > match->length)
                 *match = (struct prefix_match){start + same, false};
             match->forks |= start + same == match->length && same < node->label.count && start + same < count;
-            if (!same || (page_bytes(blueprint, REACH_ALL) && !trie_has(node, REACH_ALL)))
+            if (!same || (page_bytes(layout, ATTN_FULL) && !prefix_tree_has(node, ATTN_FULL)))
                 continue;
-            if (start + same > best.length && resumes_at(blueprint, node, start + same, window_from))
+            if (start + same > best.length && resumes_at(layout, node, start + same, window_from))
                 best = (struct resumption){node, start + same};
             next = same == PAGE_TOKENS ? node : next;
         }
-        if (next && !trie_has(next, REACH_WINDOW))
+        if (next && !prefix_tree_has(next, ATTN_SLIDING))
             window_from = next->label.depth + 1;
     }
     return best;
 }
 
 /* The caller holds the result. One that is lost is SL_ERROR_FORMAT. */
-static struct page *fetch(struct prefixes *prefixes, struct trie_node *node, unsigned kind, sl_error *error)
+static struct page *fetch(struct prefix_cache *prefix_cache, struct prefix_node *node, unsigned kind,
+                          sl_error *error)
 {
-    struct trie *trie = &prefixes->trie;
+    struct prefix_tree *tree = &prefix_cache->tree;
     if (node->pages[kind])
         return page_hold(node->pages[kind]);
-    if (!node->shelved[kind]) {
+    if (!node->on_disk[kind]) {
         error_set(error, SL_ERROR_FORMAT, "a cached page was evicted");
         return NULL;
     }
-    struct page *page = new_page(trie->model, kind, error);
+    struct page *page = new_page(tree->model, kind, error);
     if (!page)
         return NULL;
-    if (trie->shelf->read(trie->shelf, &node->label, page, error))
+    if (tree->disk->read(tree->disk, &node->label, page, error))
         return page_hold(node->pages[kind] = page);
-    observer_notice(prefixes->options.observer, "%s", error->message);
-    node->shelved[kind] = false;
-    page_release(trie->model, page);
+    observer_notice(prefix_cache->options.observer, "%s", error->message);
+    node->on_disk[kind] = false;
+    page_release(tree->model, page);
     return NULL;
 }
 
 /* The sequence will write to a page that it has not filled, so of that one it gets a copy. */
-static struct page *fetch_for(struct prefixes *prefixes, struct trie_node *node, unsigned kind, size_t length,
-                              sl_error *error)
+static struct page *fetch_for(struct prefix_cache *prefix_cache, struct prefix_node *node, unsigned kind,
+                              size_t length, sl_error *error)
 {
-    struct page *page = fetch(prefixes, node, kind, error);
-    if (!page || length >= trie_start(node) + PAGE_TOKENS)
+    struct page *page = fetch(prefix_cache, node, kind, error);
+    if (!page || length >= prefix_tree_start(node) + PAGE_TOKENS)
         return page;
-    struct page *copy = copy_of(prefixes->trie.model, kind, page->data, error);
-    page_release(prefixes->trie.model, page);
+    struct page *copy = copy_of(prefix_cache->tree.model, kind, page->data, error);
+    page_release(prefix_cache->tree.model, page);
     return copy;
 }
 
-static bool attach(struct prefixes *prefixes, struct trie_node *node, enum reach reach, size_t length,
-                   struct sequence *sequence, sl_error *error)
+static bool attach(struct prefix_cache *prefix_cache, struct prefix_node *node, enum attn_kind attn_kind,
+                   size_t length, struct sequence *sequence, sl_error *error)
 {
     struct model *model = sequence->model;
-    if (!page_bytes(model->blueprint, reach))
+    if (!page_bytes(model->layout, attn_kind))
         return true;
-    if (reach == REACH_WINDOW && node->label.depth < paging_first_seen(model->blueprint, length))
-        return paging_append(sequence, reach, NULL, error);
-    struct page *page = fetch_for(prefixes, node, reach, length, error);
-    return page && paging_append(sequence, reach, page, error);
+    if (attn_kind == ATTN_SLIDING && node->label.depth < paging_first_seen(model->layout, length))
+        return paging_append(sequence, attn_kind, NULL, error);
+    struct page *page = fetch_for(prefix_cache, node, attn_kind, length, error);
+    return page && paging_append(sequence, attn_kind, page, error);
 }
 
 /* A drafter makes do with as many of the latest as can be had. */
-static bool attach_taps(struct prefixes *prefixes, struct resumption at, struct sequence *sequence,
+static bool attach_taps(struct prefix_cache *prefix_cache, struct resumption at, struct sequence *sequence,
                         sl_error *error)
 {
-    if (!taps_resume(sequence, error))
+    if (!aux_hidden_resume(sequence, error))
         return false;
-    for (struct trie_node *node = at.node; node->parent && taps_want_earlier(sequence); node = node->parent) {
-        struct page *page = fetch_for(prefixes, node, PAGE_TAPS, at.length, &(sl_error){0});
+    for (struct prefix_node *node = at.node; node->parent && aux_hidden_wants_earlier(sequence);
+         node = node->parent) {
+        struct page *page = fetch_for(prefix_cache, node, PAGE_AUX_HIDDEN, at.length, &(sl_error){0});
         if (!page)
             break;
-        taps_prepend(sequence, page);
+        aux_hidden_prepend(sequence, page);
     }
     return true;
 }
 
-static bool restore(struct prefixes *prefixes, struct resumption at, struct sequence *sequence,
+static bool restore(struct prefix_cache *prefix_cache, struct resumption at, struct sequence *sequence,
                     sl_error *error)
 {
     size_t depth = divide_up(at.length, PAGE_TOKENS);
-    struct trie_node **path = allocate(depth, sizeof(struct trie_node *), error);
+    struct prefix_node **path = allocate(depth, sizeof(struct prefix_node *), error);
     bool ok = path != NULL;
-    for (struct trie_node *node = at.node; ok && node->parent; node = node->parent)
+    for (struct prefix_node *node = at.node; ok && node->parent; node = node->parent)
         path[node->label.depth] = node;
     for (size_t i = 0; ok && i < depth; i++) {
-        ok = attach(prefixes, path[i], REACH_ALL, at.length, sequence, error) &&
-             attach(prefixes, path[i], REACH_WINDOW, at.length, sequence, error);
+        ok = attach(prefix_cache, path[i], ATTN_FULL, at.length, sequence, error) &&
+             attach(prefix_cache, path[i], ATTN_SLIDING, at.length, sequence, error);
         sequence->length = (uint32_t)MIN(at.length, (i + 1) * PAGE_TOKENS);
     }
     free(path);
-    ok = ok && attach_taps(prefixes, at, sequence, error);
+    ok = ok && attach_taps(prefix_cache, at, sequence, error);
     if (!ok || !at.length || !sequence->committed)
         return ok;
 
     struct model *model = sequence->model;
-    struct page *state = fetch(prefixes, at.node, PAGE_STATE, error);
+    struct page *state = fetch(prefix_cache, at.node, PAGE_STATE, error);
     if (!state)
         return false;
     model->device->copy(model->device, sequence->committed, state->data,
-                        page_bytes(model->blueprint, PAGE_STATE));
+                        page_bytes(model->layout, PAGE_STATE));
     page_release(model, state);
     return true;
 }
 
-struct sequence *prefixes_resume(struct prefixes *prefixes, const sl_token *text, size_t count,
-                                 uint32_t draft_limit, struct prefix_match *match, sl_error *error)
+struct sequence *prefix_cache_resume(struct prefix_cache *prefix_cache, const sl_token *text, size_t count,
+                                     uint32_t draft_limit, struct prefix_match *match, sl_error *error)
 {
     /* Each failure leaves the cache with a page less, or else ends the tries. */
     for (;;) {
-        struct sequence *sequence = sequence_create(prefixes->trie.model, draft_limit, error);
+        struct sequence *sequence = sequence_create(prefix_cache->tree.model, draft_limit, error);
         if (!sequence)
             return NULL;
-        struct resumption at = find(&prefixes->trie, text, count, match);
-        trie_touch(&prefixes->trie, at.node);
-        if (restore(prefixes, at, sequence, error))
+        struct resumption at = find(&prefix_cache->tree, text, count, match);
+        prefix_tree_touch(&prefix_cache->tree, at.node);
+        if (restore(prefix_cache, at, sequence, error))
             return sequence;
         sequence_free(sequence);
         if (!at.length)
@@ -295,87 +300,91 @@ struct sequence *prefixes_resume(struct prefixes *prefixes, const sl_token *text
 
 /* Keeping */
 
-static void shelve(struct prefixes *prefixes, struct trie_node *node, unsigned kind)
+static void shelve(struct prefix_cache *prefix_cache, struct prefix_node *node, unsigned kind)
 {
-    struct shelf *shelf = prefixes->trie.shelf;
-    if (!shelf || !node->pages[kind] || node->shelved[kind] || os_seconds() < prefixes->next_write)
+    struct prefix_disk *disk = prefix_cache->tree.disk;
+    if (!disk || !node->pages[kind] || node->on_disk[kind] || os_seconds() < prefix_cache->next_write)
         return;
     sl_error error;
-    node->shelved[kind] = shelf->write(shelf, &node->label, node->pages[kind], node->stamp, &error);
-    if (node->shelved[kind])
+    node->on_disk[kind] = disk->write(disk, &node->label, node->pages[kind], node->stamp, &error);
+    if (node->on_disk[kind])
         return;
-    observer_notice(prefixes->options.observer, "the prefix cache is in memory only: %s", error.message);
-    prefixes->next_write = os_seconds() + RETRY_WRITE_SECONDS;
+    observer_notice(prefix_cache->options.observer, "the prefix cache is in memory only: %s", error.message);
+    prefix_cache->next_write = os_seconds() + RETRY_WRITE_SECONDS;
 }
 
-static void keep_page(struct prefixes *prefixes, struct trie_node *node, unsigned kind, struct page *page)
+static void keep_page(struct prefix_cache *prefix_cache, struct prefix_node *node, unsigned kind,
+                      struct page *page)
 {
     if (page && !node->pages[kind])
         node->pages[kind] = node->label.count == PAGE_TOKENS
                                 ? page_hold(page)
-                                : copy_of(prefixes->trie.model, kind, page->data, &(sl_error){0});
-    shelve(prefixes, node, kind);
+                                : copy_of(prefix_cache->tree.model, kind, page->data, &(sl_error){0});
+    shelve(prefix_cache, node, kind);
 }
 
-static void keep_pages(struct prefixes *prefixes, struct trie_node *node, const struct sequence *sequence)
+static void keep_pages(struct prefix_cache *prefix_cache, struct prefix_node *node,
+                       const struct sequence *sequence)
 {
-    for (enum reach reach = 0; reach < REACHES; reach++)
-        keep_page(prefixes, node, reach, paging_page(sequence, reach, node->label.depth));
-    keep_page(prefixes, node, PAGE_TAPS, taps_page(sequence, node->label.depth));
+    for (enum attn_kind attn_kind = 0; attn_kind < ATTN_KINDS; attn_kind++)
+        keep_page(prefix_cache, node, attn_kind, paging_page(sequence, attn_kind, node->label.depth));
+    keep_page(prefix_cache, node, PAGE_AUX_HIDDEN, aux_hidden_page(sequence, node->label.depth));
 }
 
 /* Whether `node` serves every text that would resume from these tokens, when there is no recurrence. */
-static bool covers(const struct trie_node *node, const sl_token *tokens, uint32_t count,
-                   const struct blueprint *blueprint)
+static bool covers(const struct prefix_node *node, const sl_token *tokens, uint32_t count,
+                   const struct model_layout *layout)
 {
-    for (enum reach reach = 0; reach < REACHES; reach++)
-        if (page_bytes(blueprint, reach) && !trie_has(node, reach))
+    for (enum attn_kind attn_kind = 0; attn_kind < ATTN_KINDS; attn_kind++)
+        if (page_bytes(layout, attn_kind) && !prefix_tree_has(node, attn_kind))
             return false;
-    return !page_bytes(blueprint, PAGE_STATE) && node->label.count >= count &&
+    return !page_bytes(layout, PAGE_STATE) && node->label.count >= count &&
            common_tokens(node->label.tokens, tokens, count) == count;
 }
 
-static void remove_covered_siblings(struct trie *trie, const struct trie_node *node)
+static void remove_covered_siblings(struct prefix_tree *tree, const struct prefix_node *node)
 {
-    for (struct trie_node *sibling = node->parent->first_child, *next; sibling; sibling = next) {
-        next = sibling->next_sibling;
-        if (sibling->label.count < node->label.count &&
-            covers(node, sibling->label.tokens, sibling->label.count, trie->model->blueprint))
-            trie_remove(trie, sibling);
+    for (struct prefix_node *draft_model = node->parent->first_child, *next; draft_model;
+         draft_model = next) {
+        next = draft_model->next_sibling;
+        if (draft_model->label.count < node->label.count &&
+            covers(node, draft_model->label.tokens, draft_model->label.count, tree->model->layout))
+            prefix_tree_remove(tree, draft_model);
     }
 }
 
-static struct trie_node *keep_node(struct prefixes *prefixes, struct trie_node *parent,
-                                   const struct sequence *sequence, const sl_token *tokens, uint32_t count)
+static struct prefix_node *keep_node(struct prefix_cache *prefix_cache, struct prefix_node *parent,
+                                     const struct sequence *sequence, const sl_token *tokens, uint32_t count)
 {
-    struct trie *trie = &prefixes->trie;
-    for (struct trie_node *node = parent->first_child; node && count < PAGE_TOKENS; node = node->next_sibling)
-        if (covers(node, tokens, count, trie->model->blueprint))
+    struct prefix_tree *tree = &prefix_cache->tree;
+    for (struct prefix_node *node = parent->first_child; node && count < PAGE_TOKENS;
+         node = node->next_sibling)
+        if (covers(node, tokens, count, tree->model->layout))
             return node;
-    struct trie_node *node = trie_child(trie, parent, tokens, count);
+    struct prefix_node *node = prefix_tree_child(tree, parent, tokens, count);
     if (node) {
-        keep_pages(prefixes, node, sequence);
-        remove_covered_siblings(trie, node);
+        keep_pages(prefix_cache, node, sequence);
+        remove_covered_siblings(tree, node);
     }
     return node;
 }
 
-void prefixes_keep(struct prefixes *prefixes, const struct sequence *sequence, const sl_token *text,
-                   bool checkpoint)
+void prefix_cache_keep(struct prefix_cache *prefix_cache, const struct sequence *sequence,
+                       const sl_token *text, bool checkpoint)
 {
-    struct trie *trie = &prefixes->trie;
-    struct trie_node *node = &trie->root;
+    struct prefix_tree *tree = &prefix_cache->tree;
+    struct prefix_node *node = &tree->root;
     size_t end = checkpoint ? sequence->length : round_down(sequence->length, PAGE_TOKENS);
     for (size_t start = 0; start < end; start += PAGE_TOKENS) {
-        node = keep_node(prefixes, node, sequence, text + start, (uint32_t)MIN(end - start, PAGE_TOKENS));
+        node = keep_node(prefix_cache, node, sequence, text + start, (uint32_t)MIN(end - start, PAGE_TOKENS));
         if (!node)
             break;
     }
     if (end && node && checkpoint) {
-        trie_touch(trie, node);
-        if (sequence->committed && !trie_has(node, PAGE_STATE))
-            node->pages[PAGE_STATE] = copy_of(trie->model, PAGE_STATE, sequence->committed, &(sl_error){0});
-        shelve(prefixes, node, PAGE_STATE);
+        prefix_tree_touch(tree, node);
+        if (sequence->committed && !prefix_tree_has(node, PAGE_STATE))
+            node->pages[PAGE_STATE] = copy_of(tree->model, PAGE_STATE, sequence->committed, &(sl_error){0});
+        shelve(prefix_cache, node, PAGE_STATE);
     }
-    prefixes_settle(prefixes);
+    prefix_cache_settle(prefix_cache);
 }

@@ -18,13 +18,13 @@ struct prefix_options {
 };
 
 /* What it holds besides pages. The caller charges this to the ledger. */
-enum { PREFIXES_BYTES = sizeof(struct trie) + SHELF_BYTES };
+enum { PREFIX_CACHE_BYTES = sizeof(struct prefix_tree) + PREFIX_DISK_BYTES };
 
-struct prefixes;
+struct prefix_cache;
 
 /* A folder must work. Without one, a disk that cannot be used leaves the cache in memory, with a notice. */
-struct prefixes *prefixes_open(struct model *model, struct prefix_options options, sl_error *error);
-void prefixes_close(struct prefixes *prefixes);
+struct prefix_cache *prefix_cache_open(struct model *model, struct prefix_options options, sl_error *error);
+void prefix_cache_close(struct prefix_cache *prefix_cache);
 
 /* How much of a text the cache has seen, which is more than can be resumed where it lacks a checkpoint. */
 struct prefix_match {
@@ -33,21 +33,21 @@ struct prefix_match {
 };
 
 /* A new sequence that holds as many of the first `count` tokens as can be resumed. *match starts zeroed. */
-struct sequence *prefixes_resume(struct prefixes *prefixes, const sl_token *text, size_t count,
-                                 uint32_t draft_limit, struct prefix_match *match, sl_error *error);
+struct sequence *prefix_cache_resume(struct prefix_cache *prefix_cache, const sl_token *text, size_t count,
+                                     uint32_t draft_limit, struct prefix_match *match, sl_error *error);
 
 /* Keeps the full pages of a sequence's committed text. A checkpoint is all that it takes to resume at its
  * end. */
-void prefixes_keep(struct prefixes *prefixes, const struct sequence *sequence, const sl_token *text,
-                   bool checkpoint);
+void prefix_cache_keep(struct prefix_cache *prefix_cache, const struct sequence *sequence,
+                       const sl_token *text, bool checkpoint);
 
 /* Frees idle pages until they are within their limit, or until there are none. */
-void prefixes_settle(struct prefixes *prefixes);
-void prefixes_drop_idle(struct prefixes *prefixes);
+void prefix_cache_settle(struct prefix_cache *prefix_cache);
+void prefix_cache_drop_idle(struct prefix_cache *prefix_cache);
 
 /* Gives disk space back if other files have taken from the reserve. Call it often, also while idle: it looks
  * at most once a second. */
-void prefixes_yield_disk(struct prefixes *prefixes);
+void prefix_cache_yield_disk(struct prefix_cache *prefix_cache);
 
 /* Whether this model's texts can resume only at checkpoints, or near them. */
-bool prefixes_need_checkpoints(const struct blueprint *blueprint);
+bool prefix_cache_needs_snapshots(const struct model_layout *layout);

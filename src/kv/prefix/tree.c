@@ -12,88 +12,88 @@ size_t common_tokens(const sl_token *a, const sl_token *b, size_t most)
     return count;
 }
 
-void trie_remove(struct trie *trie, struct trie_node *leaf)
+void prefix_tree_remove(struct prefix_tree *tree, struct prefix_node *leaf)
 {
     for (unsigned kind = 0; kind < PAGE_KINDS; kind++) {
-        page_release(trie->model, leaf->pages[kind]);
-        if (leaf->shelved[kind])
-            trie->shelf->remove(trie->shelf, &leaf->label, kind);
+        page_release(tree->model, leaf->pages[kind]);
+        if (leaf->on_disk[kind])
+            tree->disk->remove(tree->disk, &leaf->label, kind);
     }
-    struct trie_node **link = &leaf->parent->first_child;
+    struct prefix_node **link = &leaf->parent->first_child;
     while (*link != leaf)
         link = &(*link)->next_sibling;
     *link = leaf->next_sibling;
-    *leaf = (struct trie_node){0};
+    *leaf = (struct prefix_node){0};
 }
 
-static struct trie_node *take_node(struct trie *trie, const struct trie_node *spared)
+static struct prefix_node *take_node(struct prefix_tree *tree, const struct prefix_node *spared)
 {
-    if (trie->count < TRIE_LIMIT)
-        return &trie->nodes[trie->count++];
-    struct trie_node *oldest = NULL;
-    for (struct trie_node *node = trie->nodes; node < trie->nodes + trie->count; node++)
+    if (tree->count < PREFIX_NODE_LIMIT)
+        return &tree->nodes[tree->count++];
+    struct prefix_node *oldest = NULL;
+    for (struct prefix_node *node = tree->nodes; node < tree->nodes + tree->count; node++)
         if (!node->first_child && node != spared && (!oldest || node->stamp < oldest->stamp))
             oldest = node;
     if (oldest && oldest->parent)
-        trie_remove(trie, oldest);
+        prefix_tree_remove(tree, oldest);
     return oldest;
 }
 
-struct trie_node *trie_child(struct trie *trie, struct trie_node *parent, const sl_token *tokens,
-                             uint32_t count)
+struct prefix_node *prefix_tree_child(struct prefix_tree *tree, struct prefix_node *parent,
+                                      const sl_token *tokens, uint32_t count)
 {
-    for (struct trie_node *child = parent->first_child; child; child = child->next_sibling)
+    for (struct prefix_node *child = parent->first_child; child; child = child->next_sibling)
         if (child->label.count == count && common_tokens(child->label.tokens, tokens, count) == count)
             return child;
 
-    struct trie_node *child = take_node(trie, parent);
+    struct prefix_node *child = take_node(tree, parent);
     if (!child)
         return NULL;
-    bool first = parent == &trie->root;
-    *child = (struct trie_node){{parent->id, first ? 0 : parent->label.depth + 1, .count = count},
-                                .parent = parent,
-                                .next_sibling = parent->first_child,
-                                .stamp = first ? os_microseconds() : parent->stamp - 1};
+    bool first = parent == &tree->root;
+    *child = (struct prefix_node){{parent->id, first ? 0 : parent->label.depth + 1, .count = count},
+                                  .parent = parent,
+                                  .next_sibling = parent->first_child,
+                                  .stamp = first ? os_microseconds() : parent->stamp - 1};
     memcpy(child->label.tokens, tokens, count * sizeof *tokens);
     child->id = page_label_id(&child->label);
     return parent->first_child = child;
 }
 
-void trie_touch(struct trie *trie, struct trie_node *node)
+void prefix_tree_touch(struct prefix_tree *tree, struct prefix_node *node)
 {
-    for (uint64_t now = os_microseconds(); node != &trie->root; node = node->parent) {
+    for (uint64_t now = os_microseconds(); node != &tree->root; node = node->parent) {
         node->stamp = now - node->label.depth;
         for (unsigned kind = 0; kind < PAGE_KINDS; kind++)
-            node->shelved[kind] =
-                node->shelved[kind] && trie->shelf->touch(trie->shelf, &node->label, kind, node->stamp);
+            node->on_disk[kind] =
+                node->on_disk[kind] && tree->disk->touch(tree->disk, &node->label, kind, node->stamp);
     }
 }
 
-static struct trie_node *find_parent(struct trie *trie, const struct page_label *label)
+static struct prefix_node *find_parent(struct prefix_tree *tree, const struct page_label *label)
 {
     if (!label->depth)
-        return &trie->root;
+        return &tree->root;
     /* Files come in order of depth, so it is near the end. */
-    for (size_t i = trie->count; i-- && trie->nodes[i].label.depth + 1 >= label->depth;)
-        if (memcmp(&trie->nodes[i].id, &label->parent, sizeof label->parent) == 0)
-            return trie->nodes[i].label.count == PAGE_TOKENS ? &trie->nodes[i] : NULL;
+    for (size_t i = tree->count; i-- && tree->nodes[i].label.depth + 1 >= label->depth;)
+        if (memcmp(&tree->nodes[i].id, &label->parent, sizeof label->parent) == 0)
+            return tree->nodes[i].label.count == PAGE_TOKENS ? &tree->nodes[i] : NULL;
     return NULL;
 }
 
 static void add_shelved(void *context, const struct page_label *label, unsigned kind, uint64_t stamp)
 {
-    struct trie *trie = context;
-    struct trie_node *parent = trie->count < TRIE_LIMIT ? find_parent(trie, label) : NULL;
-    struct trie_node *node = parent ? trie_child(trie, parent, label->tokens, label->count) : NULL;
+    struct prefix_tree *tree = context;
+    struct prefix_node *parent = tree->count < PREFIX_NODE_LIMIT ? find_parent(tree, label) : NULL;
+    struct prefix_node *node = parent ? prefix_tree_child(tree, parent, label->tokens, label->count) : NULL;
     if (node) {
-        node->shelved[kind] = true;
+        node->on_disk[kind] = true;
         node->stamp = MIN(node->stamp, stamp);
     }
 }
 
-void trie_load(struct trie *trie)
+void prefix_tree_load(struct prefix_tree *tree)
 {
-    trie->shelf->list(trie->shelf, add_shelved, trie);
+    tree->disk->list(tree->disk, add_shelved, tree);
 }
 
 static bool is_idle(const struct page *page)
@@ -101,30 +101,30 @@ static bool is_idle(const struct page *page)
     return page && page->holders == 1;
 }
 
-uint64_t trie_idle_bytes(const struct trie *trie)
+uint64_t prefix_tree_idle_bytes(const struct prefix_tree *tree)
 {
     uint64_t bytes = 0;
-    for (const struct trie_node *node = trie->nodes; node < trie->nodes + trie->count; node++)
+    for (const struct prefix_node *node = tree->nodes; node < tree->nodes + tree->count; node++)
         for (unsigned kind = 0; kind < PAGE_KINDS; kind++)
-            bytes += is_idle(node->pages[kind]) ? page_bytes(trie->model->blueprint, kind) : 0;
+            bytes += is_idle(node->pages[kind]) ? page_bytes(tree->model->layout, kind) : 0;
     return bytes;
 }
 
-void trie_evict_all(struct trie *trie)
+void prefix_tree_evict_all(struct prefix_tree *tree)
 {
-    for (struct trie_node *node = trie->nodes; node < trie->nodes + trie->count; node++)
+    for (struct prefix_node *node = tree->nodes; node < tree->nodes + tree->count; node++)
         for (unsigned kind = 0; kind < PAGE_KINDS; kind++)
             if (is_idle(node->pages[kind])) {
-                page_release(trie->model, node->pages[kind]);
+                page_release(tree->model, node->pages[kind]);
                 node->pages[kind] = NULL;
             }
 }
 
-uint64_t trie_evict(struct trie *trie)
+uint64_t prefix_tree_evict(struct prefix_tree *tree)
 {
     struct page **victim = NULL;
     uint64_t lowest = UINT64_MAX;
-    for (struct trie_node *node = trie->nodes; node < trie->nodes + trie->count; node++)
+    for (struct prefix_node *node = tree->nodes; node < tree->nodes + tree->count; node++)
         for (unsigned kind = 0; kind < PAGE_KINDS; kind++)
             if (is_idle(node->pages[kind]) && node->stamp <= lowest) {
                 victim = &node->pages[kind];
@@ -132,8 +132,8 @@ uint64_t trie_evict(struct trie *trie)
             }
     if (!victim)
         return 0;
-    uint64_t bytes = page_bytes(trie->model->blueprint, (*victim)->kind);
-    page_release(trie->model, *victim);
+    uint64_t bytes = page_bytes(tree->model->layout, (*victim)->kind);
+    page_release(tree->model, *victim);
     *victim = NULL;
     return bytes;
 }

@@ -4,34 +4,34 @@
 
 #include "kv/prefix/disk.h"
 
-enum { TRIE_LIMIT = 8192 };
+enum { PREFIX_NODE_LIMIT = 8192 };
 
-struct trie_node {
+struct prefix_node {
     struct page_label label;
     struct page_id id;
-    struct trie_node *parent, *first_child, *next_sibling; /* a node that is not in use has no parent */
+    struct prefix_node *parent, *first_child, *next_sibling; /* a node that is not in use has no parent */
     /* When it was last wanted. It is lower than its parent's, so a text is forgotten from its end. */
     uint64_t stamp;
     struct page *pages[PAGE_KINDS]; /* the state is that after its last token */
-    bool shelved[PAGE_KINDS];
+    bool on_disk[PAGE_KINDS];
 };
 
 /* A zeroed one with these two set is empty. */
-struct trie {
+struct prefix_tree {
     struct model *model;
-    struct shelf *shelf; /* or NULL */
-    struct trie_node root;
+    struct prefix_disk *disk; /* or NULL */
+    struct prefix_node root;
     size_t count; /* of nodes that have ever been in use */
-    struct trie_node nodes[TRIE_LIMIT];
+    struct prefix_node nodes[PREFIX_NODE_LIMIT];
 };
 
-static inline bool trie_has(const struct trie_node *node, unsigned kind)
+static inline bool prefix_tree_has(const struct prefix_node *node, unsigned kind)
 {
-    return node->pages[kind] || node->shelved[kind];
+    return node->pages[kind] || node->on_disk[kind];
 }
 
 /* The tokens before a node's own. */
-static inline size_t trie_start(const struct trie_node *node)
+static inline size_t prefix_tree_start(const struct prefix_node *node)
 {
     return (size_t)node->label.depth * PAGE_TOKENS;
 }
@@ -40,19 +40,19 @@ size_t common_tokens(const sl_token *a, const sl_token *b, size_t most);
 
 /* Finds or adds the child with just these tokens. To make room it may remove any leaf but `parent`. NULL if
  * there is none. */
-struct trie_node *trie_child(struct trie *trie, struct trie_node *parent, const sl_token *tokens,
-                             uint32_t count);
+struct prefix_node *prefix_tree_child(struct prefix_tree *tree, struct prefix_node *parent,
+                                      const sl_token *tokens, uint32_t count);
 
 /* Removes a leaf, with its pages and its files. */
-void trie_remove(struct trie *trie, struct trie_node *leaf);
+void prefix_tree_remove(struct prefix_tree *tree, struct prefix_node *leaf);
 
 /* Marks the path to a node as wanted now. */
-void trie_touch(struct trie *trie, struct trie_node *node);
+void prefix_tree_touch(struct prefix_tree *tree, struct prefix_node *node);
 
 /* Adds what earlier processes left on the shelf, which must be a folder. */
-void trie_load(struct trie *trie);
+void prefix_tree_load(struct prefix_tree *tree);
 
 /* Idle pages are those that no sequence holds. Eviction frees the least wanted, and never removes a node. */
-uint64_t trie_idle_bytes(const struct trie *trie);
-uint64_t trie_evict(struct trie *trie); /* returns its bytes, or zero if there is none */
-void trie_evict_all(struct trie *trie);
+uint64_t prefix_tree_idle_bytes(const struct prefix_tree *tree);
+uint64_t prefix_tree_evict(struct prefix_tree *tree); /* returns its bytes, or zero if there is none */
+void prefix_tree_evict_all(struct prefix_tree *tree);

@@ -4,52 +4,53 @@
 #include "model/blocks/kv_stream.h"
 
 /* Binds the first `count` of queries, keys and values. */
-static void bind_inputs(struct binder *binder, struct attention_weights *w, enum reach reach, unsigned count)
+static void bind_inputs(struct binder *binder, struct attention_weights *w, enum attn_kind attn_kind,
+                        unsigned count)
 {
-    const struct description *d = binder->description;
-    uint32_t size = head_size_of(d, reach), queries = d->heads * size * (d->attention_gate ? 2 : 1);
-    uint32_t keys = kv_heads_of(d, reach) * size;
+    const struct model_config *cfg = binder->config;
+    uint32_t size = head_dim_of(cfg, attn_kind), queries = cfg->heads * size * (cfg->attention_gate ? 2 : 1);
+    uint32_t keys = kv_heads_of(cfg, attn_kind) * size;
     bool fused = bind_optional(binder, TENSOR_QUERY_KEY_VALUE, 0);
     struct matrix *matrices[] = {&w->query, &w->key, &w->value};
     for (uint32_t i = 0, first = 0; i < count; first += matrices[i++]->rows) {
         enum tensor_role role = fused ? TENSOR_QUERY_KEY_VALUE : TENSOR_QUERY + i;
         uint32_t rows = i ? keys : queries;
-        *matrices[i] = fused ? bind_rows(binder, role, queries + 2 * keys, first, rows, d->width)
-                             : bind_matrix(binder, role, rows, d->width << d->twin_inputs);
-        if (d->qkv_biases)
+        *matrices[i] = fused ? bind_rows(binder, role, queries + 2 * keys, first, rows, cfg->hidden_size)
+                             : bind_matrix(binder, role, rows, cfg->hidden_size << cfg->double_width_input);
+        if (cfg->qkv_biases)
             bind_require_bias(binder, role);
     }
 }
 
 static void bind(struct binder *binder, struct layer *layer)
 {
-    const struct description *d = binder->description;
+    const struct model_config *cfg = binder->config;
     struct attention_weights *w = &layer->attention;
-    uint32_t size = head_size_of(d, layer->is.reach);
-    bool has_values = !d->keys_are_values || layer->is.reach == REACH_WINDOW;
-    bind_inputs(binder, w, layer->is.reach, layer->is.borrows ? 1 : has_values ? 3 : 2);
-    if (d->gate_matrix)
-        w->gate = bind_matrix(binder, TENSOR_ATTENTION_GATE, d->heads * size, d->width);
-    w->output = bind_matrix(binder, TENSOR_ATTENTION_OUTPUT, d->width, d->heads * size);
-    if (d->output_bias)
+    uint32_t size = head_dim_of(cfg, layer->config.attn_kind);
+    bool has_values = !cfg->keys_are_values || layer->config.attn_kind == ATTN_SLIDING;
+    bind_inputs(binder, w, layer->config.attn_kind, layer->config.shares_kv ? 1 : has_values ? 3 : 2);
+    if (cfg->gate_matrix)
+        w->gate = bind_matrix(binder, TENSOR_ATTENTION_GATE, cfg->heads * size, cfg->hidden_size);
+    w->output = bind_matrix(binder, TENSOR_ATTENTION_OUTPUT, cfg->hidden_size, cfg->heads * size);
+    if (cfg->output_bias)
         bind_require_bias(binder, TENSOR_ATTENTION_OUTPUT);
-    bool whole = d->qk_norm_place == NORM_ROWS;
-    if (d->qk_norms)
+    bool whole = cfg->qk_norm_place == QK_NORM_ALL_HEADS;
+    if (cfg->qk_norms)
         w->query_norm = bind_norm(binder, TENSOR_QUERY_NORM, whole ? w->query.rows : size);
-    if (d->qk_norms && !layer->is.borrows)
+    if (cfg->qk_norms && !layer->config.shares_kv)
         w->key_norm = bind_norm(binder, TENSOR_KEY_NORM, whole ? w->key.rows : size);
     /* Gemma 4 was first published with weights for the keys and values that these layers borrow. */
-    if (layer->is.borrows) {
+    if (layer->config.shares_kv) {
         bind_take_role(binder, TENSOR_KEY);
         bind_take_role(binder, TENSOR_VALUE);
         bind_take_role(binder, TENSOR_KEY_NORM);
     }
-    if (d->query_gain) {
-        w->query_norm = bind_constant(binder, d->query_gain, size);
+    if (cfg->query_gain) {
+        w->query_norm = bind_constant(binder, cfg->query_gain, size);
         w->key_norm = bind_constant(binder, 1, size);
     }
-    if (d->sinks)
-        w->sinks = bind_vector(binder, TENSOR_SINKS, d->heads);
+    if (cfg->sinks)
+        w->sinks = bind_vector(binder, TENSOR_SINKS, cfg->heads);
 }
 
 struct work {
@@ -58,11 +59,11 @@ struct work {
     struct attention_scratch shared;
 };
 
-struct attention_scratch attention_scratch(struct pass *pass, enum reach reach)
+struct attention_scratch attention_scratch(struct pass *pass, enum attn_kind attn_kind)
 {
     struct attention_scratch scratch;
-    scratch.carry = pass_rows(pass, pass->blueprint->kv_budget ? pass->count * pass->description->heads : 0,
-                              kv_carry_width(blueprint_kv(pass->blueprint, reach, 0)));
+    scratch.softmax_state = pass_rows(pass, pass->layout->kv_budget ? pass->count * pass->config->heads : 0,
+                                      softmax_state_width(layout_kv(pass->layout, attn_kind, 0)));
     scratch.spans = pass_host(pass, pass->count, sizeof *scratch.spans);
     return scratch;
 }
@@ -76,7 +77,7 @@ static struct work take_scratch(struct pass *pass, const struct layer *layer)
     work.values = pass_rows(pass, pass->count, w->key.rows);
     work.mixed = pass_operand(pass, pass->count, w->output.columns);
     work.gates = pass_rows(pass, pass->count, w->gate.rows);
-    work.shared = attention_scratch(pass, layer->is.reach);
+    work.shared = attention_scratch(pass, layer->config.attn_kind);
     return work;
 }
 
@@ -89,38 +90,39 @@ static void measure(struct pass *pass, const struct layer *layer)
 static void position_heads(struct pass *pass, const struct layer *layer, struct rows rows, struct rows heads,
                            struct vector norm)
 {
-    enum qk_norm_place place = pass->description->qk_norm_place;
-    struct rows normed = place == NORM_ROWS ? rows : heads;
-    if (norm.length && place != NORM_TURNED_HEADS)
-        pass_normalize(pass, normed, normed, norm);
-    if (pass->turns[layer->is.reach].width)
-        pass->device->rotate(pass->device, heads, pass->turns[layer->is.reach], pass->description->pairing);
-    if (norm.length && place == NORM_TURNED_HEADS)
-        pass_normalize(pass, normed, normed, norm);
+    enum qk_norm_place place = pass->config->qk_norm_place;
+    struct rows normed = place == QK_NORM_ALL_HEADS ? rows : heads;
+    if (norm.length && place != QK_NORM_AFTER_ROPE)
+        pass_rms_norm(pass, normed, normed, norm);
+    if (pass->rope_cos_sin[layer->config.attn_kind].width)
+        pass->device->rope(pass->device, heads, pass->rope_cos_sin[layer->config.attn_kind],
+                           pass->config->rope_style);
+    if (norm.length && place == QK_NORM_AFTER_ROPE)
+        pass_rms_norm(pass, normed, normed, norm);
 }
 
-static struct span span_of(const struct run *run, const struct layer *layer)
+static struct attn_span span_of(const struct run *run, const struct layer *layer)
 {
-    enum reach reach = layer->is.reach;
+    enum attn_kind attn_kind = layer->config.attn_kind;
     const struct sequence *sequence = run->sequence;
-    return (struct span){
-        .pages = sequence->pages[reach].items,
+    return (struct attn_span){
+        .pages = sequence->pages[attn_kind].items,
         .row = run->row,
         .count = run->count,
-        .position = sequence->nodes.items[run->node].position,
+        .position = sequence->tentative.items[run->node].position,
         .slot = sequence->length + (uint32_t)run->node,
         .fork = sequence->length,
-        .detour = run->detour,
+        .tree_slots = run->tree_slots,
         .floor = sequence->floor,
-        .horizon = layer->is.sees_ahead ? sequence->horizon : 0,
+        .horizon = layer->config.non_causal ? sequence->horizon : 0,
     };
 }
 
 /* The spans of each sequence come together, so that they share the reading of its pages. */
-static void list_spans(const struct pass *pass, const struct layer *layer, struct span *spans)
+static void list_spans(const struct pass *pass, const struct layer *layer, struct attn_span *spans)
 {
     for (uint32_t first = 0; first < pass->run_count; first++) {
-        if (!recall_leads(pass, first))
+        if (!run_is_first(pass, first))
             continue;
         for (uint32_t i = first; i < pass->run_count; i++)
             if (pass->runs[i].sequence == pass->runs[first].sequence)
@@ -131,20 +133,20 @@ static void list_spans(const struct pass *pass, const struct layer *layer, struc
 struct attention attention_plan(struct pass *pass, const struct layer *layer,
                                 struct attention_scratch scratch, struct rows queries, struct rows output)
 {
-    const struct description *d = pass->description;
+    const struct model_config *cfg = pass->config;
     const struct attention_weights *w = &layer->attention;
     list_spans(pass, layer, scratch.spans);
     return (struct attention){
-        .kv = blueprint_kv(pass->blueprint, layer->is.reach, w->page_offset),
-        .heads = d->heads,
-        .window = layer->is.reach == REACH_WINDOW ? d->window : 0,
-        .scale = d->attention_scale,
+        .kv = layout_kv(pass->layout, layer->config.attn_kind, w->page_offset),
+        .heads = cfg->heads,
+        .window = layer->config.attn_kind == ATTN_SLIDING ? cfg->window : 0,
+        .scale = cfg->attention_scale,
         .sinks = w->sinks.length ? model_vector(pass->model, w->sinks) : NULL,
         .spans = scratch.spans,
         .span_count = pass->run_count,
         .queries = queries,
         .output = output,
-        .carry = scratch.carry,
+        .softmax_state = scratch.softmax_state,
     };
 }
 
@@ -152,15 +154,15 @@ static void remember(struct pass *pass, const struct layer *layer, const struct 
                      const struct work *work)
 {
     const struct attention_weights *w = &layer->attention;
-    struct rows keys = rows_split(work->keys, attention->kv.head_size);
-    struct rows values = rows_split(work->values, attention->kv.head_size);
-    if (pass->description->value_norms)
-        pass_normalize(pass, values, w->value.rows ? values : keys, (struct vector){0});
+    struct rows keys = rows_split(work->keys, attention->kv.head_dim);
+    struct rows values = rows_split(work->values, attention->kv.head_dim);
+    if (pass->config->value_norms)
+        pass_rms_norm(pass, values, w->value.rows ? values : keys, (struct vector){0});
     position_heads(pass, layer, work->keys, keys, w->key_norm);
-    pass->device->remember(pass->device, attention, work->keys, work->values);
+    pass->device->kv_store(pass->device, attention, work->keys, work->values);
 }
 
-bool attention_remember(struct pass *pass, const struct layer *layer)
+bool attention_store_kv(struct pass *pass, const struct layer *layer)
 {
     const struct attention_weights *w = &layer->attention;
     struct work work = take_scratch(pass, layer);
@@ -174,7 +176,7 @@ bool attention_remember(struct pass *pass, const struct layer *layer)
 
 static bool run(struct pass *pass, const struct layer *layer)
 {
-    const struct description *d = pass->description;
+    const struct model_config *cfg = pass->config;
     const struct attention_weights *w = &layer->attention;
     struct device *device = pass->device;
     struct work work = take_scratch(pass, layer);
@@ -184,21 +186,21 @@ static bool run(struct pass *pass, const struct layer *layer)
     if (!project(pass, &pass->normed, inputs, COUNT_OF(inputs)))
         return false;
 
-    uint32_t size = head_size_of(d, layer->is.reach);
-    struct rows heads = rows_split(work.queries, w->query.rows / d->heads);
+    uint32_t size = head_dim_of(cfg, layer->config.attn_kind);
+    struct rows heads = rows_split(work.queries, w->query.rows / cfg->heads);
     struct attention attention = attention_plan(pass, layer, work.shared, rows_columns(heads, 0, size),
                                                 rows_split(work.mixed.rows, size));
     position_heads(pass, layer, work.queries, attention.queries, w->query_norm);
-    if (!layer->is.borrows)
+    if (!layer->config.shares_kv)
         remember(pass, layer, &attention, &work);
-    if (!recall(pass, layer, &attention, work.shared.spans))
+    if (!kv_stream_attend(pass, layer, &attention, work.shared.spans))
         return false;
     device->attend(device, &attention);
-    if (d->attention_gate)
-        device->gate(device, attention.output, rows_columns(heads, size, size), attention.output,
-                     ACTIVATION_SIGMOID);
-    if (d->gate_matrix)
-        device->gate(device, work.mixed.rows, work.gates, work.mixed.rows, ACTIVATION_SIGMOID);
+    if (cfg->attention_gate)
+        device->glu(device, attention.output, rows_columns(heads, size, size), attention.output,
+                    ACTIVATION_SIGMOID);
+    if (cfg->gate_matrix)
+        device->glu(device, work.mixed.rows, work.gates, work.mixed.rows, ACTIVATION_SIGMOID);
     return project(pass, &work.mixed, &(struct projection){&w->output, pass->update}, 1);
 }
 

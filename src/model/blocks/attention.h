@@ -4,15 +4,15 @@
 #include "model/blocks/block.h"
 
 struct attention_scratch {
-    struct rows carry;
-    struct span *spans;
+    struct rows softmax_state;
+    struct attn_span *spans;
 };
 
-struct attention_scratch attention_scratch(struct pass *pass, enum reach reach);
+struct attention_scratch attention_scratch(struct pass *pass, enum attn_kind attn_kind);
 
 /* What the device is told of a layer's attention in this pass. */
 struct attention attention_plan(struct pass *pass, const struct layer *layer,
                                 struct attention_scratch scratch, struct rows queries, struct rows output);
 
 /* Caches the keys and values of `normed`, and attends to nothing. It leaves its scratch taken. */
-bool attention_remember(struct pass *pass, const struct layer *layer);
+bool attention_store_kv(struct pass *pass, const struct layer *layer);

@@ -4,12 +4,12 @@ enum { SCRATCH_ALIGNMENT = 64 };
 
 const struct block *const blocks[BLOCK_KINDS] = {
     [BLOCK_ATTENTION] = &attention_block,
-    [BLOCK_LATENT] = &latent_block,
-    [BLOCK_DELTA] = &delta_block,
+    [BLOCK_MLA] = &mla_block,
+    [BLOCK_GATED_DELTANET] = &gated_deltanet_block,
     [BLOCK_MAMBA] = &mamba_block,
-    [BLOCK_SHORT_CONVOLUTION] = &short_convolution_block,
+    [BLOCK_SHORT_CONV] = &short_conv_block,
     [BLOCK_MLP] = &mlp_block,
-    [BLOCK_EXPERTS] = &experts_block,
+    [BLOCK_MOE] = &moe_block,
 };
 
 static buffer *take(struct scratch *scratch, uint64_t bytes)
@@ -43,8 +43,8 @@ struct operand pass_operand(struct pass *pass, uint32_t count, uint32_t width)
 
 const struct layer *pass_next_feed_forward(const struct pass *pass, const struct layer *layer)
 {
-    for (; layer < pass->blueprint->layers + pass->description->layer_count; layer++)
-        if (layer->is.blocks[FEED_FORWARD] != BLOCK_NONE)
+    for (; layer < pass->layout->layers + pass->config->layer_count; layer++)
+        if (layer->config.blocks[FEED_FORWARD] != BLOCK_NONE)
             return layer;
     return NULL;
 }
@@ -56,16 +56,16 @@ void pass_read(struct pass *pass, float *to, struct rows rows)
     device_finish(device);
 }
 
-void pass_normalize(struct pass *pass, struct rows output, struct rows input, struct vector gain)
+void pass_rms_norm(struct pass *pass, struct rows output, struct rows input, struct vector gain)
 {
-    pass->device->normalize(pass->device, output, input, gain.length ? model_vector(pass->model, gain) : NULL,
-                            pass->description->norm_epsilon);
+    pass->device->rms_norm(pass->device, output, input, gain.length ? model_vector(pass->model, gain) : NULL,
+                           pass->config->rms_norm_eps);
 }
 
-void pass_normalize_input(struct pass *pass, struct vector gain)
+void pass_norm_input(struct pass *pass, struct vector gain)
 {
     if (gain.length)
-        pass_normalize(pass, pass->normed.rows, pass->hidden, gain);
+        pass_rms_norm(pass, pass->normed.rows, pass->hidden, gain);
     else
         pass->device->copy(pass->device, pass->normed.rows.data, pass->hidden.data,
                            sizeof(float) * pass->count * pass->hidden.width);

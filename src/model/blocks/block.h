@@ -6,8 +6,8 @@
 #include "model/binder.h"
 
 struct pass {
-    const struct blueprint *blueprint;
-    const struct description *description;
+    const struct model_layout *layout;
+    const struct model_config *config;
     struct model *model; /* NULL while the pass is only measured */
     struct device *device;
     sl_error *error;
@@ -16,9 +16,9 @@ struct pass {
     uint32_t count;
     const struct run *runs;
     uint32_t run_count;
-    struct rows hidden, update, turns[REACHES];
+    struct rows hidden, update, rope_cos_sin[ATTN_KINDS];
     struct operand normed;
-    struct rows inputs; /* each layer's own embedding of the tokens, side by side */
+    struct rows per_layer_inputs; /* each layer's own embedding of the tokens, side by side */
 };
 
 struct block {
@@ -27,11 +27,11 @@ struct block {
     void (*measure)(struct pass *pass, const struct layer *layer);
     bool (*run)(struct pass *pass, const struct layer *layer);
     /* Tells the store what `run` will probably need, while the mixer has yet to run. May be NULL. */
-    void (*anticipate)(struct pass *pass, const struct layer *layer);
+    void (*prefetch)(struct pass *pass, const struct layer *layer);
 };
 
-extern const struct block attention_block, latent_block, delta_block, mamba_block, short_convolution_block,
-    mlp_block, experts_block;
+extern const struct block attention_block, mla_block, gated_deltanet_block, mamba_block, short_conv_block,
+    mlp_block, moe_block;
 extern const struct block *const blocks[BLOCK_KINDS];
 
 /* Scratch. What a block takes is taken back when it returns. */
@@ -47,10 +47,10 @@ const struct layer *pass_next_feed_forward(const struct pass *pass, const struct
 void pass_read(struct pass *pass, float *to, struct rows rows);
 
 /* `gain` may be empty. */
-void pass_normalize(struct pass *pass, struct rows output, struct rows input, struct vector gain);
+void pass_rms_norm(struct pass *pass, struct rows output, struct rows input, struct vector gain);
 
 /* Makes `normed` anew from `hidden`. With an empty gain it is a plain copy. */
-void pass_normalize_input(struct pass *pass, struct vector gain);
+void pass_norm_input(struct pass *pass, struct vector gain);
 
 /* Adds as many floats of `biases` as a row has, from number `first` on, to each row. */
 void pass_add_bias(struct pass *pass, struct rows rows, struct vector biases, uint64_t first);
@@ -64,10 +64,10 @@ struct projection {
 bool project(struct pass *pass, struct operand *input, const struct projection *projections, size_t count);
 
 /* The same out of turn. It does nothing and returns false unless the matrix is kept. */
-bool project_at_hand(struct pass *pass, struct operand *input, struct projection projection);
+bool project_if_resident(struct pass *pass, struct operand *input, struct projection projection);
 
 /* Which rows of each matrix of a stack are used, and whether they stand for the input's columns. */
-struct share {
+struct head_rows {
     uint32_t first, rows;
     bool transposed;
 };
@@ -75,10 +75,12 @@ struct share {
 /* For a stack with a matrix for each head: the heads' rows are interleaved in `input` and `output`. The
  * workspace holds operands for HEAD_BATCH heads. */
 enum { HEAD_BATCH = 16 };
-bool project_heads(struct pass *pass, struct operand input, struct projection projection, struct share share);
+bool project_heads(struct pass *pass, struct operand input, struct projection projection,
+                   struct head_rows share);
 
 /* Fills `output` with the table's row for each token. */
-bool look_up(struct pass *pass, const struct tensor *table, const struct row *rows, struct rows output);
+bool embedding_lookup(struct pass *pass, const struct tensor *table, const struct row *rows,
+                      struct rows output);
 
 /* Fills `hidden` with the tokens' embeddings. */
 bool embed(struct pass *pass, const struct row *rows);

@@ -5,7 +5,7 @@
 static struct matrix bind_part(struct binder *binder, enum tensor_role own, enum tensor_role fused,
                                uint32_t before, uint32_t rows, uint32_t behind)
 {
-    uint32_t width = binder->description->width;
+    uint32_t width = binder->config->hidden_size;
     return bind_optional(binder, fused, 0)
                ? bind_rows(binder, fused, before + rows + behind, before, rows, width)
                : bind_matrix(binder, own, rows, width);
@@ -13,39 +13,38 @@ static struct matrix bind_part(struct binder *binder, enum tensor_role own, enum
 
 static void bind(struct binder *binder, struct layer *layer)
 {
-    const struct description *d = binder->description;
+    const struct model_config *cfg = binder->config;
     struct recurrent_weights *w = &layer->recurrent;
-    uint32_t heads = d->memory.value_heads, inputs = recurrent_width(d), gates = recurrent_value_width(d);
+    uint32_t heads = cfg->ssm.value_heads, inputs = recurrent_width(cfg), gates = recurrent_value_width(cfg);
     w->input = bind_part(binder, TENSOR_RECURRENT_INPUT, TENSOR_RECURRENT_INPUT_GATE, 0, inputs, gates);
     w->decay = bind_part(binder, TENSOR_RECURRENT_DECAY, TENSOR_RECURRENT_STRENGTH_DECAY, heads, heads, 0);
-    w->strength =
-        bind_part(binder, TENSOR_RECURRENT_STRENGTH, TENSOR_RECURRENT_STRENGTH_DECAY, 0, heads, heads);
+    w->beta = bind_part(binder, TENSOR_RECURRENT_STRENGTH, TENSOR_RECURRENT_STRENGTH_DECAY, 0, heads, heads);
     w->gate = bind_part(binder, TENSOR_RECURRENT_GATE, TENSOR_RECURRENT_INPUT_GATE, inputs, gates, 0);
-    w->output = bind_matrix(binder, TENSOR_RECURRENT_OUTPUT, d->width, recurrent_value_width(d));
+    w->output = bind_matrix(binder, TENSOR_RECURRENT_OUTPUT, cfg->hidden_size, recurrent_value_width(cfg));
     w->decay_bias = bind_vector(binder, TENSOR_RECURRENT_DECAY_BIAS, heads);
     w->rates = bind_vector(binder, TENSOR_RECURRENT_RATES, heads);
-    w->norm = bind_vector(binder, TENSOR_RECURRENT_NORM, d->memory.value_size);
+    w->norm = bind_vector(binder, TENSOR_RECURRENT_NORM, cfg->ssm.value_dim);
     recurrent_bind(binder, w);
 }
 
 static bool run(struct pass *pass, const struct layer *layer)
 {
-    const struct description *d = pass->description;
+    const struct model_config *cfg = pass->config;
     const struct recurrent_weights *w = &layer->recurrent;
     struct recurrent_work work = recurrent_scratch(pass);
     struct projection inputs[] = {
-        {&w->input, rows_columns(work.inputs, 0, recurrent_width(d))},
-        {&w->decay, recurrent_head_columns(d, work.inputs, false)},
-        {&w->strength, recurrent_head_columns(d, work.inputs, true)},
+        {&w->input, rows_columns(work.inputs, 0, recurrent_width(cfg))},
+        {&w->decay, recurrent_head_columns(cfg, work.inputs, false)},
+        {&w->beta, recurrent_head_columns(cfg, work.inputs, true)},
         {&w->gate, work.gates},
     };
     if (!project(pass, &pass->normed, inputs, COUNT_OF(inputs)) || !recurrent_scan(pass, w, &work))
         return false;
 
-    struct rows heads = rows_split(work.outputs.rows, d->memory.value_size);
-    pass_normalize(pass, heads, heads, w->norm);
-    pass->device->gate(pass->device, work.outputs.rows, work.gates, work.outputs.rows, ACTIVATION_SILU);
+    struct rows heads = rows_split(work.outputs.rows, cfg->ssm.value_dim);
+    pass_rms_norm(pass, heads, heads, w->norm);
+    pass->device->glu(pass->device, work.outputs.rows, work.gates, work.outputs.rows, ACTIVATION_SILU);
     return project(pass, &work.outputs, &(struct projection){&w->output, pass->update}, 1);
 }
 
-const struct block delta_block = {.bind = bind, .measure = recurrent_measure, .run = run};
+const struct block gated_deltanet_block = {.bind = bind, .measure = recurrent_measure, .run = run};

@@ -6,9 +6,9 @@
 #include "model/blocks/block.h"
 
 /* Whether a run is the first in the pass of its sequence. Sequences take their turns in that order. */
-bool recall_leads(const struct pass *pass, uint32_t run);
+bool run_is_first(const struct pass *pass, uint32_t run);
 
 /* Brings the spilled pages into the carry, and notes that in the attention's own `spans`. A pass calls it
  * for each attention layer in turn. */
-bool recall(struct pass *pass, const struct layer *layer, const struct attention *attention,
-            struct span *spans);
+bool kv_stream_attend(struct pass *pass, const struct layer *layer, const struct attention *attention,
+                      struct attn_span *spans);

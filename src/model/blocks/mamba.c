@@ -3,16 +3,17 @@
 
 static void bind(struct binder *binder, struct layer *layer)
 {
-    const struct description *d = binder->description;
+    const struct model_config *cfg = binder->config;
     struct recurrent_weights *w = &layer->recurrent;
-    uint32_t heads = d->memory.value_heads, gates = recurrent_value_width(d), inputs = recurrent_log_width(d);
-    w->gate = bind_rows(binder, TENSOR_RECURRENT_INPUT, gates + inputs, 0, gates, d->width);
-    w->input = bind_rows(binder, TENSOR_RECURRENT_INPUT, gates + inputs, gates, inputs, d->width);
-    w->output = bind_matrix(binder, TENSOR_RECURRENT_OUTPUT, d->width, gates);
+    uint32_t heads = cfg->ssm.value_heads, gates = recurrent_value_width(cfg),
+             inputs = recurrent_log_width(cfg);
+    w->gate = bind_rows(binder, TENSOR_RECURRENT_INPUT, gates + inputs, 0, gates, cfg->hidden_size);
+    w->input = bind_rows(binder, TENSOR_RECURRENT_INPUT, gates + inputs, gates, inputs, cfg->hidden_size);
+    w->output = bind_matrix(binder, TENSOR_RECURRENT_OUTPUT, cfg->hidden_size, gates);
     w->decay_bias = bind_vector(binder, TENSOR_RECURRENT_DECAY_BIAS, heads);
     w->rates = bind_groups(binder, TENSOR_RECURRENT_RATES, heads, heads);
     w->skips = bind_groups(binder, TENSOR_RECURRENT_SKIPS, heads, heads);
-    w->norm = bind_groups(binder, TENSOR_RECURRENT_NORM, d->memory.key_heads, gates);
+    w->norm = bind_groups(binder, TENSOR_RECURRENT_NORM, cfg->ssm.key_heads, gates);
     recurrent_bind(binder, w);
 }
 
@@ -26,11 +27,11 @@ static bool run(struct pass *pass, const struct layer *layer)
         return false;
 
     struct rows outputs = work.outputs.rows,
-                groups = rows_split(outputs, outputs.width / pass->description->memory.key_heads);
+                groups = rows_split(outputs, outputs.width / pass->config->ssm.key_heads);
     struct rows gains = {(buffer *)model_vector(pass->model, w->norm), 1, outputs.width, 0};
-    device->gate(device, outputs, work.gates, outputs, ACTIVATION_SILU);
-    pass_normalize(pass, groups, groups, (struct vector){0});
-    device->gate(device, outputs, gains, outputs, ACTIVATION_NONE);
+    device->glu(device, outputs, work.gates, outputs, ACTIVATION_SILU);
+    pass_rms_norm(pass, groups, groups, (struct vector){0});
+    device->glu(device, outputs, gains, outputs, ACTIVATION_NONE);
     return project(pass, &work.outputs, &(struct projection){&w->output, pass->update}, 1);
 }
 

@@ -7,44 +7,44 @@
 /* These two norms do not follow the model's setting. */
 #define LATENT_EPSILON 1e-6F
 
-static uint32_t query_size(const struct description *d)
+static uint32_t query_size(const struct model_config *cfg)
 {
-    return d->unturned_size + d->ropes[REACH_ALL].columns;
+    return cfg->qk_nope_head_dim + cfg->ropes[ATTN_FULL].dims;
 }
 
 /* A fused matrix is needed before attention and after it, so the store lists it twice. */
 static void bind_heads(struct binder *binder, struct attention_weights *w)
 {
-    const struct description *d = binder->description;
-    if (bind_optional(binder, TENSOR_LATENT_KEYS, 0)) {
-        w->absorb = bind_stack(binder, TENSOR_LATENT_KEYS, d->heads, d->latent_width, d->unturned_size);
-        w->value = bind_stack(binder, TENSOR_LATENT_VALUES, d->heads, d->value_size, d->latent_width);
-        bind_take(binder, bind_optional(binder, TENSOR_LATENT_UP, 0)); /* some files keep both forms */
+    const struct model_config *cfg = binder->config;
+    if (bind_optional(binder, TENSOR_MLA_KEYS, 0)) {
+        w->absorb = bind_stack(binder, TENSOR_MLA_KEYS, cfg->heads, cfg->kv_lora_rank, cfg->qk_nope_head_dim);
+        w->value = bind_stack(binder, TENSOR_MLA_VALUES, cfg->heads, cfg->v_head_dim, cfg->kv_lora_rank);
+        bind_take(binder, bind_optional(binder, TENSOR_MLA_UP, 0)); /* some files keep both forms */
     } else {
-        w->absorb =
-            bind_stack(binder, TENSOR_LATENT_UP, d->heads, d->unturned_size + d->value_size, d->latent_width);
-        w->value =
-            bind_stack(binder, TENSOR_LATENT_UP, d->heads, d->unturned_size + d->value_size, d->latent_width);
+        w->absorb = bind_stack(binder, TENSOR_MLA_UP, cfg->heads, cfg->qk_nope_head_dim + cfg->v_head_dim,
+                               cfg->kv_lora_rank);
+        w->value = bind_stack(binder, TENSOR_MLA_UP, cfg->heads, cfg->qk_nope_head_dim + cfg->v_head_dim,
+                              cfg->kv_lora_rank);
     }
 }
 
 static void bind(struct binder *binder, struct layer *layer)
 {
-    const struct description *d = binder->description;
+    const struct model_config *cfg = binder->config;
     struct attention_weights *w = &layer->attention;
-    w->key = bind_matrix(binder, TENSOR_LATENT_DOWN, d->head_size, d->width);
-    w->key_norm = bind_norm(binder, TENSOR_LATENT_NORM, d->latent_width);
-    if (d->qkv_biases)
-        bind_require_bias(binder, TENSOR_LATENT_DOWN);
-    if (d->query_rank) {
-        w->query_down = bind_matrix(binder, TENSOR_LATENT_QUERY_DOWN, d->query_rank, d->width);
-        w->query_norm = bind_norm(binder, TENSOR_LATENT_QUERY_NORM, d->query_rank);
-        w->query = bind_matrix(binder, TENSOR_LATENT_QUERY_UP, d->heads * query_size(d), d->query_rank);
+    w->key = bind_matrix(binder, TENSOR_MLA_DOWN, cfg->head_dim, cfg->hidden_size);
+    w->key_norm = bind_norm(binder, TENSOR_MLA_NORM, cfg->kv_lora_rank);
+    if (cfg->qkv_biases)
+        bind_require_bias(binder, TENSOR_MLA_DOWN);
+    if (cfg->q_lora_rank) {
+        w->query_down = bind_matrix(binder, TENSOR_MLA_QUERY_DOWN, cfg->q_lora_rank, cfg->hidden_size);
+        w->query_norm = bind_norm(binder, TENSOR_MLA_QUERY_NORM, cfg->q_lora_rank);
+        w->query = bind_matrix(binder, TENSOR_MLA_QUERY_UP, cfg->heads * query_size(cfg), cfg->q_lora_rank);
     } else {
-        w->query = bind_matrix(binder, TENSOR_QUERY, d->heads * query_size(d), d->width);
+        w->query = bind_matrix(binder, TENSOR_QUERY, cfg->heads * query_size(cfg), cfg->hidden_size);
     }
     bind_heads(binder, w);
-    w->output = bind_matrix(binder, TENSOR_ATTENTION_OUTPUT, d->width, d->heads * d->value_size);
+    w->output = bind_matrix(binder, TENSOR_ATTENTION_OUTPUT, cfg->hidden_size, cfg->heads * cfg->v_head_dim);
 }
 
 struct work {
@@ -57,16 +57,16 @@ struct work {
 
 static struct work take_scratch(struct pass *pass)
 {
-    const struct description *d = pass->description;
+    const struct model_config *cfg = pass->config;
     struct work work;
-    work.latents = pass_rows(pass, pass->count, d->head_size);
-    work.queries = pass_rows(pass, pass->count, d->heads * query_size(d));
-    work.absorbed = pass_rows(pass, pass->count * d->heads, d->head_size);
-    work.low_queries = pass_operand(pass, pass->count, d->query_rank);
-    work.mixed = pass_operand(pass, pass->count, d->heads * d->value_size);
-    work.head_workspace =
-        pass_workspace(pass, pass->count * MIN(d->heads, HEAD_BATCH), MAX(d->latent_width, d->unturned_size));
-    work.shared = attention_scratch(pass, REACH_ALL);
+    work.latents = pass_rows(pass, pass->count, cfg->head_dim);
+    work.queries = pass_rows(pass, pass->count, cfg->heads * query_size(cfg));
+    work.absorbed = pass_rows(pass, pass->count * cfg->heads, cfg->head_dim);
+    work.low_queries = pass_operand(pass, pass->count, cfg->q_lora_rank);
+    work.mixed = pass_operand(pass, pass->count, cfg->heads * cfg->v_head_dim);
+    work.head_workspace = pass_workspace(pass, pass->count * MIN(cfg->heads, HEAD_BATCH),
+                                         MAX(cfg->kv_lora_rank, cfg->qk_nope_head_dim));
+    work.shared = attention_scratch(pass, ATTN_FULL);
     return work;
 }
 
@@ -78,13 +78,13 @@ static void measure(struct pass *pass, const struct layer *layer)
 
 static void normalize(struct pass *pass, struct rows rows, struct vector gain)
 {
-    pass->device->normalize(pass->device, rows, rows, model_vector(pass->model, gain), LATENT_EPSILON);
+    pass->device->rms_norm(pass->device, rows, rows, model_vector(pass->model, gain), LATENT_EPSILON);
 }
 
 /* The columns after the latent's. */
-static struct rows turned_part(const struct description *d, struct rows rows)
+static struct rows turned_part(const struct model_config *cfg, struct rows rows)
 {
-    return rows_columns(rows, rows.width - d->ropes[REACH_ALL].columns, d->ropes[REACH_ALL].columns);
+    return rows_columns(rows, rows.width - cfg->ropes[ATTN_FULL].dims, cfg->ropes[ATTN_FULL].dims);
 }
 
 static bool project_inputs(struct pass *pass, const struct attention_weights *w, struct work *work)
@@ -93,7 +93,7 @@ static bool project_inputs(struct pass *pass, const struct attention_weights *w,
     struct projection inputs[] = {{&w->key, work->latents}, w->query_down.rows ? low : query};
     if (!project(pass, &pass->normed, inputs, COUNT_OF(inputs)))
         return false;
-    normalize(pass, rows_columns(work->latents, 0, pass->description->latent_width), w->key_norm);
+    normalize(pass, rows_columns(work->latents, 0, pass->config->kv_lora_rank), w->key_norm);
     if (!w->query_down.rows)
         return true;
     normalize(pass, low.output, w->query_norm);
@@ -102,43 +102,43 @@ static bool project_inputs(struct pass *pass, const struct attention_weights *w,
 
 static bool absorb(struct pass *pass, const struct attention_weights *w, const struct work *work)
 {
-    const struct description *d = pass->description;
-    struct rows heads = rows_split(work->queries, query_size(d));
-    struct operand unturned = {rows_columns(heads, 0, d->unturned_size), work->head_workspace, 0};
-    bool fused = w->value.rows > d->heads * d->value_size;
-    pass->device->copy_rows(pass->device, turned_part(d, work->absorbed), turned_part(d, heads));
+    const struct model_config *cfg = pass->config;
+    struct rows heads = rows_split(work->queries, query_size(cfg));
+    struct operand unturned = {rows_columns(heads, 0, cfg->qk_nope_head_dim), work->head_workspace, 0};
+    bool fused = w->value.rows > cfg->heads * cfg->v_head_dim;
+    pass->device->copy_rows(pass->device, turned_part(cfg, work->absorbed), turned_part(cfg, heads));
     return project_heads(pass, unturned,
-                         (struct projection){&w->absorb, rows_columns(work->absorbed, 0, d->latent_width)},
-                         (struct share){0, fused ? d->unturned_size : d->latent_width, fused});
+                         (struct projection){&w->absorb, rows_columns(work->absorbed, 0, cfg->kv_lora_rank)},
+                         (struct head_rows){0, fused ? cfg->qk_nope_head_dim : cfg->kv_lora_rank, fused});
 }
 
 static bool expand(struct pass *pass, const struct attention_weights *w, const struct work *work)
 {
-    const struct description *d = pass->description;
-    struct operand latents = {rows_columns(work->absorbed, 0, d->latent_width), work->head_workspace, 0};
-    return project_heads(pass, latents,
-                         (struct projection){&w->value, rows_split(work->mixed.rows, d->value_size)},
-                         (struct share){w->value.rows / d->heads - d->value_size, d->value_size, false});
+    const struct model_config *cfg = pass->config;
+    struct operand latents = {rows_columns(work->absorbed, 0, cfg->kv_lora_rank), work->head_workspace, 0};
+    return project_heads(
+        pass, latents, (struct projection){&w->value, rows_split(work->mixed.rows, cfg->v_head_dim)},
+        (struct head_rows){w->value.rows / cfg->heads - cfg->v_head_dim, cfg->v_head_dim, false});
 }
 
 static bool run(struct pass *pass, const struct layer *layer)
 {
-    const struct description *d = pass->description;
+    const struct model_config *cfg = pass->config;
     const struct attention_weights *w = &layer->attention;
     struct device *device = pass->device;
     struct work work = take_scratch(pass);
     if (!project_inputs(pass, w, &work) || !absorb(pass, w, &work))
         return false;
-    device->rotate(device, turned_part(d, work.latents), pass->turns[REACH_ALL], d->pairing);
-    device->rotate(device, turned_part(d, work.absorbed), pass->turns[REACH_ALL], d->pairing);
+    device->rope(device, turned_part(cfg, work.latents), pass->rope_cos_sin[ATTN_FULL], cfg->rope_style);
+    device->rope(device, turned_part(cfg, work.absorbed), pass->rope_cos_sin[ATTN_FULL], cfg->rope_style);
 
     struct attention attention = attention_plan(pass, layer, work.shared, work.absorbed, work.absorbed);
-    device->remember(device, &attention, work.latents, work.latents);
-    if (!recall(pass, layer, &attention, work.shared.spans))
+    device->kv_store(device, &attention, work.latents, work.latents);
+    if (!kv_stream_attend(pass, layer, &attention, work.shared.spans))
         return false;
     device->attend(device, &attention);
     return expand(pass, w, &work) &&
            project(pass, &work.mixed, &(struct projection){&w->output, pass->update}, 1);
 }
 
-const struct block latent_block = {.bind = bind, .measure = measure, .run = run};
+const struct block mla_block = {.bind = bind, .measure = measure, .run = run};

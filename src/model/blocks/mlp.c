@@ -4,7 +4,7 @@
 static void bind_xielu(struct binder *binder, struct vector *numbers)
 {
     for (size_t i = 0; i < XIELU_NUMBERS; i++) {
-        const json_object *list = binder->description->xielu_lists[i];
+        const json_object *list = binder->config->xielu_lists[i];
         numbers[i] =
             list
                 ? bind_constant(binder,
@@ -17,20 +17,20 @@ static void bind_xielu(struct binder *binder, struct vector *numbers)
 struct mlp_weights mlp_bind(struct binder *binder, const struct layer *layer, enum tensor_role gate,
                             uint32_t width)
 {
-    const struct description *d = binder->description;
-    if (layer->is.borrows)
-        width = d->borrower_mlp_width;
+    const struct model_config *cfg = binder->config;
+    if (layer->config.shares_kv)
+        width = cfg->shared_kv_intermediate_size;
     struct mlp_weights w = {0};
-    if (d->fused_gate_up) {
-        w.gate = bind_rows(binder, TENSOR_GATE_UP, 2 * width, 0, width, d->width);
-        w.up = bind_rows(binder, TENSOR_GATE_UP, 2 * width, width, width, d->width);
+    if (cfg->fused_gate_up) {
+        w.gate = bind_rows(binder, TENSOR_GATE_UP, 2 * width, 0, width, cfg->hidden_size);
+        w.up = bind_rows(binder, TENSOR_GATE_UP, 2 * width, width, width, cfg->hidden_size);
     } else {
-        if (d->mlp_form == MLP_GATED)
-            w.gate = bind_matrix(binder, gate, width, d->width);
-        w.up = bind_matrix(binder, gate + 1, width, d->width);
+        if (cfg->mlp_form == MLP_GATED)
+            w.gate = bind_matrix(binder, gate, width, cfg->hidden_size);
+        w.up = bind_matrix(binder, gate + 1, width, cfg->hidden_size);
     }
-    w.down = bind_matrix(binder, gate + 2, d->width, width);
-    if (d->mlp_form == MLP_XIELU)
+    w.down = bind_matrix(binder, gate + 2, cfg->hidden_size, width);
+    if (cfg->mlp_form == MLP_XIELU)
         bind_xielu(binder, w.xielu);
     return w;
 }
@@ -55,9 +55,9 @@ void mlp_measure(struct pass *pass, const struct mlp_weights *w)
 
 void mlp_activate(struct pass *pass, struct rows gates, struct rows inner)
 {
-    bool gated = pass->description->mlp_form == MLP_GATED;
-    pass->device->gate(pass->device, inner, gated ? gates : inner, inner,
-                       gated ? pass->description->activation : ACTIVATION_RELU);
+    bool gated = pass->config->mlp_form == MLP_GATED;
+    pass->device->glu(pass->device, inner, gated ? gates : inner, inner,
+                      gated ? pass->config->activation : ACTIVATION_RELU);
 }
 
 static void apply_xielu(struct pass *pass, const struct mlp_weights *w, struct rows inner)
@@ -74,7 +74,7 @@ bool mlp_run(struct pass *pass, const struct mlp_weights *w)
     struct projection inputs[] = {{&w->gate, work.gates}, {&w->up, work.inner.rows}};
     if (!project(pass, &pass->normed, inputs, COUNT_OF(inputs)))
         return false;
-    if (pass->description->mlp_form == MLP_XIELU)
+    if (pass->config->mlp_form == MLP_XIELU)
         apply_xielu(pass, w, work.inner.rows);
     else
         mlp_activate(pass, work.gates, work.inner.rows);
@@ -83,7 +83,7 @@ bool mlp_run(struct pass *pass, const struct mlp_weights *w)
 
 static void bind(struct binder *binder, struct layer *layer)
 {
-    layer->mlp = mlp_bind(binder, layer, TENSOR_GATE, binder->description->mlp_width);
+    layer->mlp = mlp_bind(binder, layer, TENSOR_GATE, binder->config->intermediate_size);
 }
 
 static void measure(struct pass *pass, const struct layer *layer)

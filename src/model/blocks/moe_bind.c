@@ -5,7 +5,7 @@
 #include <string.h>
 
 /* A part is of one kind for all the experts, and the first sets that. */
-static bool match_kind(struct expert_weights *w, uint32_t expert, unsigned part, const struct tensor *tensor,
+static bool match_kind(struct moe_weights *w, uint32_t expert, unsigned part, const struct tensor *tensor,
                        uint64_t first_row)
 {
     struct grouping grouping = tensor_grouping(tensor, first_row);
@@ -20,17 +20,17 @@ static void refuse_mismatch(struct binder *binder, const struct tensor *tensor)
 {
     error_set(binder->error, SL_ERROR_FORMAT,
               "%s: %s does not match the layer's other experts; download the model again",
-              binder->blueprint->catalog->path, tensor->name);
+              binder->layout->catalog->path, tensor->name);
     binder->failed = true;
 }
 
-static struct slab bind_part(struct binder *binder, struct expert_weights *w, uint32_t expert, unsigned part)
+static struct slab bind_part(struct binder *binder, struct moe_weights *w, uint32_t expert, unsigned part)
 {
-    const struct description *d = binder->description;
-    if (part == EXPERT_GATE && d->mlp_form != MLP_GATED)
+    const struct model_config *cfg = binder->config;
+    if (part == EXPERT_GATE && cfg->mlp_form != MLP_GATED)
         return (struct slab){0};
-    uint32_t rows = part == EXPERT_DOWN ? expert_row_width(d) : d->expert_width;
-    uint32_t columns = part == EXPERT_DOWN ? d->expert_width : expert_row_width(d);
+    uint32_t rows = part == EXPERT_DOWN ? expert_row_width(cfg) : cfg->moe_intermediate_size;
+    uint32_t columns = part == EXPERT_DOWN ? cfg->moe_intermediate_size : expert_row_width(cfg);
     bool fused = part != EXPERT_DOWN && bind_optional(binder, TENSOR_EXPERTS_GATE_UP, 0);
     const struct tensor *tensor =
         bind_required(binder, fused ? TENSOR_EXPERTS_GATE_UP : TENSOR_EXPERTS_GATE + part, expert);
@@ -38,26 +38,27 @@ static struct slab bind_part(struct binder *binder, struct expert_weights *w, ui
         return (struct slab){0};
     bool stacked = tensor->rank == 3;
     uint64_t stored_rows = fused ? 2 * rows : rows;
-    if (!bind_check(binder, tensor, stacked ? d->experts : 1, stored_rows, columns))
+    if (!bind_check(binder, tensor, stacked ? cfg->experts : 1, stored_rows, columns))
         return (struct slab){0};
 
     uint64_t first = (stacked ? expert * stored_rows : 0) + (fused ? part * rows : 0);
     /* One matrix under a name that all the experts share is a stack with experts missing. */
     if (!match_kind(w, expert, part, tensor, first) ||
         (!stacked && expert && tensor == bind_optional(binder, TENSOR_EXPERTS_GATE + part, 0)) ||
-        (!stacked && fused && d->experts > 1))
+        (!stacked && fused && cfg->experts > 1))
         refuse_mismatch(binder, tensor);
     return tensor_rows(tensor, first, rows);
 }
 
 /* Gate and up cannot be read apart, so the first part has both and the second is empty. In MXFP4 the
  * matrices are not transposed after all, and it is their rows that alternate. */
-static struct slab bind_transposed_part(struct binder *binder, struct expert_weights *w, uint32_t expert,
+static struct slab bind_transposed_part(struct binder *binder, struct moe_weights *w, uint32_t expert,
                                         unsigned part)
 {
-    const struct description *d = binder->description;
+    const struct model_config *cfg = binder->config;
     bool down = part == EXPERT_DOWN;
-    uint32_t inputs = down ? d->expert_width : d->width, outputs = down ? d->width : 2 * d->expert_width;
+    uint32_t inputs = down ? cfg->moe_intermediate_size : cfg->hidden_size,
+             outputs = down ? cfg->hidden_size : 2 * cfg->moe_intermediate_size;
     const struct tensor *tensor =
         bind_required(binder, down ? TENSOR_EXPERTS_DOWN : TENSOR_EXPERTS_GATE_UP, 0);
     if (!tensor || part == EXPERT_UP)
@@ -65,7 +66,7 @@ static struct slab bind_transposed_part(struct binder *binder, struct expert_wei
     if (!down)
         w->interleaved = tensor->type == DTYPE_FP4;
     uint64_t rows = w->interleaved ? outputs : inputs;
-    if (!bind_check(binder, tensor, d->experts, rows, w->interleaved ? inputs : outputs))
+    if (!bind_check(binder, tensor, cfg->experts, rows, w->interleaved ? inputs : outputs))
         return (struct slab){0};
     if (!match_kind(w, expert, part, tensor, expert * rows) || w->interleaved != (tensor->type == DTYPE_FP4))
         refuse_mismatch(binder, tensor);
@@ -74,59 +75,62 @@ static struct slab bind_transposed_part(struct binder *binder, struct expert_wei
 
 static void bind_expert_biases(struct binder *binder, struct vector *biases)
 {
-    const struct description *d = binder->description;
+    const struct model_config *cfg = binder->config;
     bind_require_bias(binder, TENSOR_ROUTER);
-    if (d->transposed_experts) {
-        struct vector both = bind_biases(binder, TENSOR_EXPERTS_GATE_UP, d->experts, d->expert_width, 2);
+    if (cfg->transposed_experts) {
+        struct vector both =
+            bind_biases(binder, TENSOR_EXPERTS_GATE_UP, cfg->experts, cfg->moe_intermediate_size, 2);
         for (unsigned part = EXPERT_GATE; part <= EXPERT_UP; part++)
             biases[part] =
                 (struct vector){both.offset + sizeof(float) * part * (both.length / 2), both.length / 2};
     } else {
         for (unsigned part = EXPERT_GATE; part <= EXPERT_UP; part++)
-            biases[part] = bind_biases(binder, TENSOR_EXPERTS_GATE + part, d->experts, d->expert_width, 1);
+            biases[part] =
+                bind_biases(binder, TENSOR_EXPERTS_GATE + part, cfg->experts, cfg->moe_intermediate_size, 1);
     }
-    biases[EXPERT_DOWN] = bind_biases(binder, TENSOR_EXPERTS_DOWN, d->experts, d->width, 1);
+    biases[EXPERT_DOWN] = bind_biases(binder, TENSOR_EXPERTS_DOWN, cfg->experts, cfg->hidden_size, 1);
 }
 
-static void bind_expert_norms(struct binder *binder, struct expert_weights *w)
+static void bind_expert_norms(struct binder *binder, struct moe_weights *w)
 {
-    const struct description *d = binder->description;
-    w->router_norm = bind_norm(binder, TENSOR_ROUTER_NORM, d->width);
-    w->norm = bind_norm(binder, TENSOR_EXPERTS_NORM, d->width);
-    w->post_norm = bind_norm(binder, TENSOR_EXPERTS_POST_NORM, d->width);
-    w->shared_post_norm = bind_norm(binder, TENSOR_SHARED_POST_NORM, d->width);
-    w->scales = bind_vector(binder, TENSOR_EXPERTS_SCALE, d->experts);
+    const struct model_config *cfg = binder->config;
+    w->router_norm = bind_norm(binder, TENSOR_ROUTER_NORM, cfg->hidden_size);
+    w->norm = bind_norm(binder, TENSOR_EXPERTS_NORM, cfg->hidden_size);
+    w->post_norm = bind_norm(binder, TENSOR_EXPERTS_POST_NORM, cfg->hidden_size);
+    w->shared_post_norm = bind_norm(binder, TENSOR_SHARED_POST_NORM, cfg->hidden_size);
+    w->scales = bind_vector(binder, TENSOR_EXPERTS_SCALE, cfg->experts);
 }
 
-void experts_bind(struct binder *binder, struct layer *layer)
+void moe_bind(struct binder *binder, struct layer *layer)
 {
-    const struct description *d = binder->description;
-    struct inventory *inventory = &binder->blueprint->inventory;
-    struct expert_weights *w = &layer->experts;
-    w->router = bind_matrix(binder, TENSOR_ROUTER, d->experts, d->width);
-    if (d->weighted_shared)
-        w->shared_weight = bind_matrix(binder, TENSOR_SHARED_WEIGHT, 1, d->width);
+    const struct model_config *cfg = binder->config;
+    struct weight_index *weight_index = &binder->layout->weight_index;
+    struct moe_weights *w = &layer->moe;
+    w->router = bind_matrix(binder, TENSOR_ROUTER, cfg->experts, cfg->hidden_size);
+    if (cfg->weighted_shared)
+        w->shared_weight = bind_matrix(binder, TENSOR_SHARED_WEIGHT, 1, cfg->hidden_size);
     w->router_norm = layer->norms[FEED_FORWARD];
-    if (d->shared_width)
-        w->shared =
-            mlp_bind(binder, layer, d->expert_norms ? TENSOR_GATE : TENSOR_SHARED_GATE, d->shared_width);
-    if (d->narrow_width) {
-        w->narrowing = bind_matrix(binder, TENSOR_NARROWING, d->narrow_width, d->width);
-        w->widening = bind_matrix(binder, TENSOR_WIDENING, d->width, d->narrow_width);
+    if (cfg->shared_intermediate_size)
+        w->shared = mlp_bind(binder, layer, cfg->expert_norms ? TENSOR_GATE : TENSOR_SHARED_GATE,
+                             cfg->shared_intermediate_size);
+    if (cfg->moe_latent_size) {
+        w->latent_in = bind_matrix(binder, TENSOR_MOE_LATENT_IN, cfg->moe_latent_size, cfg->hidden_size);
+        w->latent_out = bind_matrix(binder, TENSOR_MOE_LATENT_OUT, cfg->hidden_size, cfg->moe_latent_size);
     }
-    if (d->sigmoid_weight && !d->unbiased_choice)
-        w->choice_bias = bind_vector(binder, TENSOR_CHOICE_BIAS, d->experts);
-    if (d->expert_norms)
+    if (cfg->sigmoid_weight && !cfg->unbiased_choice)
+        w->e_score_correction_bias = bind_vector(binder, TENSOR_SCORE_CORRECTION_BIAS, cfg->experts);
+    if (cfg->expert_norms)
         bind_expert_norms(binder, w);
-    if (d->expert_biases)
+    if (cfg->expert_biases)
         bind_expert_biases(binder, w->biases);
-    w->group = (uint32_t)(inventory->bundles.count / d->experts);
-    inventory->group_size = d->experts;
-    for (uint32_t expert = 0; expert < d->experts && !binder->failed; expert++) {
-        struct bundle bundle;
-        for (unsigned part = 0; part < BUNDLE_PARTS; part++)
-            bundle_put(&bundle, part,
-                       (d->transposed_experts ? bind_transposed_part : bind_part)(binder, w, expert, part));
-        binder->failed = binder->failed || !ARRAY_PUSH(&inventory->bundles, bundle, binder->error);
+    w->group = (uint32_t)(weight_index->experts.count / cfg->experts);
+    weight_index->group_size = cfg->experts;
+    for (uint32_t expert = 0; expert < cfg->experts && !binder->failed; expert++) {
+        struct expert_ranges ranges;
+        for (unsigned part = 0; part < EXPERT_MATRICES; part++)
+            expert_ranges_set(
+                &ranges, part,
+                (cfg->transposed_experts ? bind_transposed_part : bind_part)(binder, w, expert, part));
+        binder->failed = binder->failed || !ARRAY_PUSH(&weight_index->experts, ranges, binder->error);
     }
 }

@@ -3,4 +3,4 @@
 
 #include "model/binder.h"
 
-void experts_bind(struct binder *binder, struct layer *layer);
+void moe_bind(struct binder *binder, struct layer *layer);

@@ -2,28 +2,30 @@
 
 #include <math.h>
 
-void inputs_bind(struct binder *binder)
+void per_layer_embed_bind(struct binder *binder)
 {
-    const struct description *d = binder->description;
-    struct blueprint *blueprint = binder->blueprint;
-    uint32_t width = d->layer_count * d->input_width;
-    blueprint->inputs_embedding = bind_table(binder, TENSOR_INPUTS_EMBEDDING, width);
-    blueprint->inputs_projection = bind_matrix(binder, TENSOR_INPUTS_PROJECTION, width, d->width);
-    blueprint->inputs_norm = bind_norm(binder, TENSOR_INPUTS_NORM, d->input_width);
+    const struct model_config *cfg = binder->config;
+    struct model_layout *layout = binder->layout;
+    uint32_t width = cfg->layer_count * cfg->per_layer_embed_size;
+    layout->per_layer_embedding = bind_table(binder, TENSOR_PER_LAYER_EMBEDDING, width);
+    layout->per_layer_projection = bind_matrix(binder, TENSOR_PER_LAYER_PROJECTION, width, cfg->hidden_size);
+    layout->per_layer_norm = bind_norm(binder, TENSOR_PER_LAYER_NORM, cfg->per_layer_embed_size);
 }
 
 static void bind(struct binder *binder, struct layer *layer)
 {
-    const struct description *d = binder->description;
-    layer->input.gate = bind_matrix(binder, TENSOR_INPUT_GATE, d->input_width, d->width);
-    layer->input.output = bind_matrix(binder, TENSOR_INPUT_OUTPUT, d->width, d->input_width);
-    layer->input.post_norm = bind_norm(binder, TENSOR_INPUT_POST_NORM, d->width);
+    const struct model_config *cfg = binder->config;
+    layer->per_layer.gate =
+        bind_matrix(binder, TENSOR_PER_LAYER_GATE, cfg->per_layer_embed_size, cfg->hidden_size);
+    layer->per_layer.output =
+        bind_matrix(binder, TENSOR_PER_LAYER_OUTPUT, cfg->hidden_size, cfg->per_layer_embed_size);
+    layer->per_layer.post_norm = bind_norm(binder, TENSOR_PER_LAYER_POST_NORM, cfg->hidden_size);
 }
 
 static void measure(struct pass *pass, const struct layer *layer)
 {
     (void)layer;
-    pass_operand(pass, pass->count, pass->inputs.width);
+    pass_operand(pass, pass->count, pass->per_layer_inputs.width);
 }
 
 static bool project_hidden(struct pass *pass, const struct matrix *matrix, struct rows output)
@@ -32,34 +34,34 @@ static bool project_hidden(struct pass *pass, const struct matrix *matrix, struc
     return project(pass, &hidden, &(struct projection){matrix, output}, 1);
 }
 
-bool inputs_embed(struct pass *pass, const struct row *rows)
+bool per_layer_embed(struct pass *pass, const struct row *rows)
 {
-    const struct description *d = pass->description;
-    const struct blueprint *blueprint = pass->blueprint;
+    const struct model_config *cfg = pass->config;
+    const struct model_layout *layout = pass->layout;
     struct device *device = pass->device;
     uint64_t used = pass->device_scratch.used;
-    struct rows stored = pass_rows(pass, pass->count, pass->inputs.width),
-                each = rows_split(pass->inputs, d->input_width);
-    if (!look_up(pass, blueprint->inputs_embedding, rows, stored) ||
-        !project_hidden(pass, &blueprint->inputs_projection, pass->inputs))
+    struct rows stored = pass_rows(pass, pass->count, pass->per_layer_inputs.width),
+                each = rows_split(pass->per_layer_inputs, cfg->per_layer_embed_size);
+    if (!embedding_lookup(pass, layout->per_layer_embedding, rows, stored) ||
+        !project_hidden(pass, &layout->per_layer_projection, pass->per_layer_inputs))
         return false;
-    device->scale(device, pass->inputs, 1 / sqrtf((float)d->width));
-    pass_normalize(pass, each, each, blueprint->inputs_norm);
-    device->add(device, pass->inputs, stored, sqrtf((float)d->input_width));
-    device->scale(device, pass->inputs, (float)M_SQRT1_2);
+    device->scale(device, pass->per_layer_inputs, 1 / sqrtf((float)cfg->hidden_size));
+    pass_rms_norm(pass, each, each, layout->per_layer_norm);
+    device->add(device, pass->per_layer_inputs, stored, sqrtf((float)cfg->per_layer_embed_size));
+    device->scale(device, pass->per_layer_inputs, (float)M_SQRT1_2);
     pass->device_scratch.used = used;
     return true;
 }
 
 static bool run(struct pass *pass, const struct layer *layer)
 {
-    uint32_t width = pass->description->input_width, index = (uint32_t)(layer - pass->blueprint->layers);
+    uint32_t width = pass->config->per_layer_embed_size, index = (uint32_t)(layer - pass->layout->layers);
     struct operand inner = pass_operand(pass, pass->count, width);
-    if (!project_hidden(pass, &layer->input.gate, inner.rows))
+    if (!project_hidden(pass, &layer->per_layer.gate, inner.rows))
         return false;
-    pass->device->gate(pass->device, inner.rows, inner.rows, rows_columns(pass->inputs, index * width, width),
-                       pass->description->activation);
-    return project(pass, &inner, &(struct projection){&layer->input.output, pass->update}, 1);
+    pass->device->glu(pass->device, inner.rows, inner.rows,
+                      rows_columns(pass->per_layer_inputs, index * width, width), pass->config->activation);
+    return project(pass, &inner, &(struct projection){&layer->per_layer.output, pass->update}, 1);
 }
 
-const struct block input_block = {.bind = bind, .measure = measure, .run = run};
+const struct block per_layer_embed_block = {.bind = bind, .measure = measure, .run = run};

@@ -3,11 +3,11 @@
 
 #include "model/blocks/block.h"
 
-/* It reads `hidden` as it is. Its measure covers inputs_embed too. */
-extern const struct block input_block;
+/* It reads `hidden` as it is. Its measure covers per_layer_embed too. */
+extern const struct block per_layer_embed_block;
 
 /* What all the layers share. */
-void inputs_bind(struct binder *binder);
+void per_layer_embed_bind(struct binder *binder);
 
 /* Fills `inputs`, while `hidden` holds the tokens' embeddings. */
-bool inputs_embed(struct pass *pass, const struct row *rows);
+bool per_layer_embed(struct pass *pass, const struct row *rows);

@@ -1,54 +1,54 @@
 #include "model/blocks/recurrent.h"
 
-uint32_t recurrent_value_width(const struct description *d)
+uint32_t recurrent_value_width(const struct model_config *cfg)
 {
-    return d->memory.value_heads ? d->memory.value_heads * d->memory.value_size : d->width;
+    return cfg->ssm.value_heads ? cfg->ssm.value_heads * cfg->ssm.value_dim : cfg->hidden_size;
 }
 
-uint32_t recurrent_width(const struct description *d)
+uint32_t recurrent_width(const struct model_config *cfg)
 {
-    return 2 * d->memory.key_heads * d->memory.key_size + recurrent_value_width(d);
+    return 2 * cfg->ssm.key_heads * cfg->ssm.key_dim + recurrent_value_width(cfg);
 }
 
-uint32_t recurrent_log_width(const struct description *d)
+uint32_t recurrent_log_width(const struct model_config *cfg)
 {
-    return recurrent_width(d) + (d->memory.rule == RULE_DELTA ? 2 : 1) * d->memory.value_heads;
+    return recurrent_width(cfg) + (cfg->ssm.rule == SSM_GATED_DELTA ? 2 : 1) * cfg->ssm.value_heads;
 }
 
-static uint64_t window_bytes(const struct description *d)
+static uint64_t window_bytes(const struct model_config *cfg)
 {
-    return sizeof(float) * saturating_sub(d->taps, 1) * recurrent_width(d);
+    return sizeof(float) * saturating_sub(cfg->conv_kernel, 1) * recurrent_width(cfg);
 }
 
-uint64_t recurrent_state_bytes(const struct description *d)
+uint64_t recurrent_state_bytes(const struct model_config *cfg)
 {
-    return window_bytes(d) + sizeof(float) * d->memory.key_size * recurrent_value_width(d);
+    return window_bytes(cfg) + sizeof(float) * cfg->ssm.key_dim * recurrent_value_width(cfg);
 }
 
-struct rows recurrent_head_columns(const struct description *d, struct rows inputs, bool strengths)
+struct rows recurrent_head_columns(const struct model_config *cfg, struct rows inputs, bool betas)
 {
-    return rows_columns(inputs, recurrent_width(d) + strengths * d->memory.value_heads,
-                        d->memory.value_heads);
+    return rows_columns(inputs, recurrent_width(cfg) + betas * cfg->ssm.value_heads, cfg->ssm.value_heads);
 }
 
 void recurrent_bind(struct binder *binder, struct recurrent_weights *w)
 {
-    const struct description *d = binder->description;
-    w->convolution = bind_convolution(binder, TENSOR_RECURRENT_CONVOLUTION, recurrent_width(d), d->taps);
-    if (d->convolution_bias)
-        w->convolution_bias = bind_biases(binder, TENSOR_RECURRENT_CONVOLUTION, 1, recurrent_width(d), 1);
-    w->index = binder->blueprint->recurrent_layers++;
+    const struct model_config *cfg = binder->config;
+    w->convolution =
+        bind_convolution(binder, TENSOR_RECURRENT_CONVOLUTION, recurrent_width(cfg), cfg->conv_kernel);
+    if (cfg->convolution_bias)
+        w->convolution_bias = bind_biases(binder, TENSOR_RECURRENT_CONVOLUTION, 1, recurrent_width(cfg), 1);
+    w->index = binder->layout->recurrent_layers++;
 }
 
 struct recurrent_work recurrent_scratch(struct pass *pass)
 {
-    const struct description *d = pass->description;
+    const struct model_config *cfg = pass->config;
     struct recurrent_work work;
-    work.inputs = pass_rows(pass, pass->count, recurrent_log_width(d));
-    work.gates = pass_rows(pass, pass->count, recurrent_value_width(d));
-    work.outputs = pass_operand(pass, pass->count, recurrent_value_width(d));
+    work.inputs = pass_rows(pass, pass->count, recurrent_log_width(cfg));
+    work.gates = pass_rows(pass, pass->count, recurrent_value_width(cfg));
+    work.outputs = pass_operand(pass, pass->count, recurrent_value_width(cfg));
     work.convolved =
-        d->memory.value_heads ? pass_rows(pass, pass->count, recurrent_width(d)) : work.outputs.rows;
+        cfg->ssm.value_heads ? pass_rows(pass, pass->count, recurrent_width(cfg)) : work.outputs.rows;
     return work;
 }
 
@@ -59,19 +59,19 @@ void recurrent_measure(struct pass *pass, const struct layer *layer)
 }
 
 /* The delta rule's columns are queries, keys and values, and Mamba's are the other way round. */
-static struct recurrence memory_of(const struct model *model, const struct recurrent_weights *w,
-                                   struct rows inputs, struct rows convolved)
+static struct ssm_scan memory_of(const struct model *model, const struct recurrent_weights *w,
+                                 struct rows inputs, struct rows convolved)
 {
-    const struct description *d = model->description;
-    uint32_t keys = d->memory.key_heads * d->memory.key_size, values = recurrent_value_width(d);
-    bool delta = d->memory.rule == RULE_DELTA;
-    return (struct recurrence){
-        .shape = d->memory,
+    const struct model_config *cfg = model->config;
+    uint32_t keys = cfg->ssm.key_heads * cfg->ssm.key_dim, values = recurrent_value_width(cfg);
+    bool delta = cfg->ssm.rule == SSM_GATED_DELTA;
+    return (struct ssm_scan){
+        .shape = cfg->ssm,
         .queries = rows_columns(convolved, delta ? 0 : values + keys, keys),
         .keys = rows_columns(convolved, delta ? keys : values, keys),
         .values = rows_columns(convolved, delta ? 2 * keys : 0, values),
-        .decay = recurrent_head_columns(d, inputs, false),
-        .strength = recurrent_head_columns(d, inputs, delta),
+        .decay = recurrent_head_columns(cfg, inputs, false),
+        .beta = recurrent_head_columns(cfg, inputs, delta),
         .decay_bias = model_vector(model, w->decay_bias),
         .rates = model_vector(model, w->rates),
         .skips = model_vector(model, w->skips),
@@ -84,31 +84,31 @@ static void scan(const struct sequence *sequence, const struct recurrent_weights
                  bool from_committed, const struct recurrent_work *work, uint32_t row)
 {
     const struct model *model = sequence->model;
-    const struct description *d = model->description;
-    uint64_t offset = w->index * recurrent_state_bytes(d);
-    struct convolution convolution = {
-        .input = rows_columns(inputs, 0, recurrent_width(d)),
+    const struct model_config *cfg = model->config;
+    uint64_t offset = w->index * recurrent_state_bytes(cfg);
+    struct conv1d conv = {
+        .input = rows_columns(inputs, 0, recurrent_width(cfg)),
         .output = rows_range(work->convolved, row, inputs.count),
-        .taps = d->taps,
+        .kernel_size = cfg->conv_kernel,
         .weights = model_vector(model, w->convolution),
-        .bias = d->convolution_bias ? model_vector(model, w->convolution_bias) : NULL,
-        .then_silu = d->memory.value_heads != 0,
+        .bias = cfg->convolution_bias ? model_vector(model, w->convolution_bias) : NULL,
+        .then_silu = cfg->ssm.value_heads != 0,
         .from = buffer_at(from_committed ? sequence->committed : sequence->working, offset),
         .to = buffer_at(sequence->working, offset),
     };
-    model->device->convolve(model->device, &convolution);
-    if (!d->memory.value_heads)
+    model->device->conv1d(model->device, &conv);
+    if (!cfg->ssm.value_heads)
         return;
-    struct recurrence memory = memory_of(model, w, inputs, convolution.output);
+    struct ssm_scan memory = memory_of(model, w, inputs, conv.output);
     memory.output = rows_range(work->outputs.rows, row, inputs.count);
-    memory.from = buffer_at(convolution.from, window_bytes(d));
-    memory.to = buffer_at(convolution.to, window_bytes(d));
-    model->device->recur(model->device, &memory);
+    memory.from = buffer_at(conv.from, window_bytes(cfg));
+    memory.to = buffer_at(conv.to, window_bytes(cfg));
+    model->device->ssm_scan(model->device, &memory);
 }
 
 static struct rows log_row(const struct sequence *sequence, const struct recurrent_weights *w, uint32_t node)
 {
-    uint32_t width = recurrent_log_width(sequence->model->description);
+    uint32_t width = recurrent_log_width(sequence->model->config);
     return rows_range((struct rows){sequence->log, 0, width, width}, w->index * sequence->draft_limit + node,
                       1);
 }
@@ -160,15 +160,15 @@ bool recurrent_replay(struct sequence *sequence, int32_t last, sl_error *error)
     if (!has_log(sequence, last, error))
         return false;
     struct model *model = sequence->model;
-    struct pass pass = {model->blueprint, model->description, .count = 1};
+    struct pass pass = {model->layout, model->config, .count = 1};
     recurrent_scratch(&pass);
     if (!model_fit_scratch(model, MAX(pass.device_scratch.peak, model->device_scratch.size),
                            MAX(model->host_scratch.size, 1), error))
         return false;
     pass.device_scratch = model->device_scratch;
     struct recurrent_work work = recurrent_scratch(&pass);
-    for (uint32_t i = 0; i < model->description->layer_count; i++)
-        if (layer_recurs(model->blueprint->layers[i].is))
-            replay(sequence, &model->blueprint->layers[i].recurrent, last, &work, 0);
+    for (uint32_t i = 0; i < model->config->layer_count; i++)
+        if (layer_recurs(model->layout->layers[i].config))
+            replay(sequence, &model->layout->layers[i].recurrent, last, &work, 0);
     return true;
 }

@@ -5,18 +5,18 @@
 #include "model/blocks/block.h"
 
 /* For one layer: the convolution's last inputs, then a matrix for each value head. */
-uint64_t recurrent_state_bytes(const struct description *description);
+uint64_t recurrent_state_bytes(const struct model_config *config);
 
 /* The columns that are convolved: all queries, keys and values, or without a memory, the model's width. */
-uint32_t recurrent_width(const struct description *description);
-uint32_t recurrent_value_width(const struct description *description);
+uint32_t recurrent_width(const struct model_config *config);
+uint32_t recurrent_value_width(const struct model_config *config);
 
 /* All that a row's step depends on: those columns, then a decay for each head, then for the delta rule a
  * strength. */
-uint32_t recurrent_log_width(const struct description *description);
+uint32_t recurrent_log_width(const struct model_config *config);
 
 /* The decays among such inputs, or the strengths. */
-struct rows recurrent_head_columns(const struct description *description, struct rows inputs, bool strengths);
+struct rows recurrent_head_columns(const struct model_config *config, struct rows inputs, bool betas);
 
 /* Binds the convolution, and gives the layer its place in the state. */
 void recurrent_bind(struct binder *binder, struct recurrent_weights *w);

@@ -1,14 +1,14 @@
 /* Apertus: norms on queries and keys, and an MLP with an xIELU in place of a gate. */
 #include "model/families/family.h"
 
-static void describe_apertus(struct settings *s, struct description *d)
+static void configure_apertus(struct settings *s, struct model_config *cfg)
 {
     static const char *const keys[XIELU_NUMBERS] = {"xielu.alpha_p", "xielu.alpha_n", "xielu.beta",
                                                     "xielu.eps"};
     for (size_t i = 0; s->architecture && i < XIELU_NUMBERS; i++) {
-        d->xielu_lists[i] = json_member(s->object, keys[i]);
-        if (json_length(d->xielu_lists[i]) != d->layer_count)
-            settings_damaged(s, "%s does not list %u layers", keys[i], d->layer_count);
+        cfg->xielu_lists[i] = json_member(s->object, keys[i]);
+        if (json_length(cfg->xielu_lists[i]) != cfg->layer_count)
+            settings_damaged(s, "%s does not list %u layers", keys[i], cfg->layer_count);
     }
     if (!s->architecture && !settings_find(s, "rope_scaling", NULL) &&
         !settings_find(s, "rope_parameters", NULL))
@@ -20,16 +20,16 @@ const struct family apertus_family = {
     "apertus",
     "apertus",
     {
-        .context = 65536,
-        .norm_epsilon = 1e-5F,
+        .max_positions = 65536,
+        .rms_norm_eps = 1e-5F,
         .qk_norms = true,
         .mlp_form = MLP_XIELU,
-        .ropes[REACH_ALL].base = 1.2e7,
+        .ropes[ATTN_FULL].theta = 1.2e7,
         .checkpoint_names =
             {
                 [TENSOR_MIXER_NORM] = "attention_layernorm",
                 [TENSOR_FEED_FORWARD_NORM] = "feedforward_layernorm",
             },
     },
-    describe_apertus,
+    configure_apertus,
 };

@@ -5,43 +5,43 @@
 
 #include <string.h>
 
-void describe_names(struct description *d, const struct renaming *names, size_t count)
+void configure_names(struct model_config *cfg, const struct renaming *names, size_t count)
 {
     for (size_t i = 0; i < count; i++) {
-        d->gguf_names[names[i].role] = names[i].gguf;
-        d->checkpoint_names[names[i].role] = names[i].checkpoint;
+        cfg->gguf_names[names[i].role] = names[i].gguf;
+        cfg->checkpoint_names[names[i].role] = names[i].checkpoint;
     }
 }
 
-void describe_layer_types(struct settings *settings, struct description *d, const char *usual,
-                          uint32_t period)
+void configure_layer_types(struct settings *settings, struct model_config *cfg, const char *usual,
+                           uint32_t period)
 {
     json_object *types = settings_find(settings, "layer_types", "attention.sliding_window_pattern");
     if (settings->architecture && !json_length(types)) {
         period = settings_count(settings, NULL, "attention.sliding_window_pattern", period);
         types = NULL;
     }
-    if (types && json_length(types) != d->layer_count) {
+    if (types && json_length(types) != cfg->layer_count) {
         settings_damaged(settings, "%s does not list %u layers",
-                         settings->architecture ? "sliding_window_pattern" : "layer_types", d->layer_count);
+                         settings->architecture ? "sliding_window_pattern" : "layer_types", cfg->layer_count);
         return;
     }
-    for (uint32_t i = 0; i < d->layer_count; i++) {
+    for (uint32_t i = 0; i < cfg->layer_count; i++) {
         json_object *entry = types ? json_object_array_get_idx(types, i) : NULL;
         bool full = types ? !json_object_get_boolean(entry) : (i + 1) % period == 0;
         const char *type = full ? "full_attention" : usual;
         if (types && !settings->architecture)
             type = entry ? json_object_get_string(entry) : "null";
         if (strcmp(type, "full_attention") == 0)
-            d->layers[i].reach = REACH_ALL;
+            cfg->layers[i].attn_kind = ATTN_FULL;
         else if (strcmp(type, usual) != 0)
             settings_unsupported(settings, "a layer of type '%.40s'", type);
         else if (strcmp(type, "linear_attention") == 0)
-            d->layers[i].blocks[MIXER] = BLOCK_DELTA;
+            cfg->layers[i].blocks[MIXER] = BLOCK_GATED_DELTANET;
         else if (strcmp(type, "conv") == 0)
-            d->layers[i].blocks[MIXER] = BLOCK_SHORT_CONVOLUTION;
+            cfg->layers[i].blocks[MIXER] = BLOCK_SHORT_CONV;
         else
-            d->layers[i].reach = REACH_WINDOW;
+            cfg->layers[i].attn_kind = ATTN_SLIDING;
     }
 }
 
@@ -53,67 +53,67 @@ static const char *name_in_use(const struct settings *settings, const char *cons
     return *names;
 }
 
-void describe_experts(struct settings *settings, struct description *d, uint32_t width)
+void configure_experts(struct settings *settings, struct model_config *cfg, uint32_t width)
 {
     static const char *const all[] = {"num_experts", "n_routed_experts", "num_local_experts", NULL};
     static const char *const active[] = {"top_k_experts", "num_experts_per_tok", NULL};
-    d->experts = settings_count(settings, name_in_use(settings, all), "expert_count", REQUIRED);
-    d->active_experts =
+    cfg->experts = settings_count(settings, name_in_use(settings, all), "expert_count", REQUIRED);
+    cfg->active_experts =
         settings_layer_count(settings, name_in_use(settings, active), "expert_used_count", REQUIRED);
-    d->expert_width = width;
-    for (uint32_t i = 0; i < d->layer_count; i++)
-        d->layers[i].blocks[FEED_FORWARD] = BLOCK_EXPERTS;
+    cfg->moe_intermediate_size = width;
+    for (uint32_t i = 0; i < cfg->layer_count; i++)
+        cfg->layers[i].blocks[FEED_FORWARD] = BLOCK_MOE;
 }
 
-void describe_dense_layers(struct description *d, uint32_t count)
+void configure_dense_layers(struct model_config *cfg, uint32_t count)
 {
-    for (uint32_t i = 0; i < MIN(count, d->layer_count); i++)
-        d->layers[i].blocks[FEED_FORWARD] = BLOCK_MLP;
+    for (uint32_t i = 0; i < MIN(count, cfg->layer_count); i++)
+        cfg->layers[i].blocks[FEED_FORWARD] = BLOCK_MLP;
 }
 
-static void describe_groups(struct settings *s, struct description *d)
+static void configure_groups(struct settings *s, struct model_config *cfg)
 {
-    uint32_t groups = settings_count(s, "n_group", "expert_group_count", d->expert_groups);
-    d->active_groups = settings_count(s, "topk_group", "expert_group_used_count", d->active_groups);
-    d->expert_groups = groups > 1 && d->active_groups != groups ? groups : 0;
-    if (!d->expert_groups)
+    uint32_t groups = settings_count(s, "n_group", "expert_group_count", cfg->expert_groups);
+    cfg->active_groups = settings_count(s, "topk_group", "expert_group_used_count", cfg->active_groups);
+    cfg->expert_groups = groups > 1 && cfg->active_groups != groups ? groups : 0;
+    if (!cfg->expert_groups)
         return;
-    uint64_t size = d->experts / groups;
-    if (d->experts % groups || size < 2 || d->active_groups > groups ||
-        d->active_groups * size < d->active_experts)
-        settings_damaged(s, "%u of %u experts cannot be chosen from %u of %u groups", d->active_experts,
-                         d->experts, d->active_groups, groups);
+    uint64_t size = cfg->experts / groups;
+    if (cfg->experts % groups || size < 2 || cfg->active_groups > groups ||
+        cfg->active_groups * size < cfg->active_experts)
+        settings_damaged(s, "%u of %u experts cannot be chosen from %u of %u groups", cfg->active_experts,
+                         cfg->experts, cfg->active_groups, groups);
     if (groups > EXPERT_GROUP_LIMIT)
         settings_unsupported(s, "a router with %u groups", groups);
 }
 
-void describe_sigmoid_router(struct settings *s, struct description *d)
+void configure_sigmoid_router(struct settings *s, struct model_config *cfg)
 {
-    d->sigmoid_weight = (float)settings_positive(s, "routed_scaling_factor", "expert_weights_scale",
-                                                 d->sigmoid_weight ? d->sigmoid_weight : 1);
-    d->renormalize_experts =
-        settings_flag(s, "norm_topk_prob", "expert_weights_norm", !s->architecture || d->renormalize_experts);
+    cfg->sigmoid_weight = (float)settings_positive(s, "routed_scaling_factor", "expert_weights_scale",
+                                                   cfg->sigmoid_weight ? cfg->sigmoid_weight : 1);
+    cfg->norm_topk_prob =
+        settings_flag(s, "norm_topk_prob", "expert_weights_norm", !s->architecture || cfg->norm_topk_prob);
     if (settings_count(s, NULL, "expert_gating_func", GGUF_SIGMOID) != GGUF_SIGMOID ||
         strcmp(settings_text(s, "scoring_func", NULL, "sigmoid"), "sigmoid") != 0)
         settings_unsupported(s, "%s other than the sigmoid",
                              s->architecture ? "an expert_gating_func" : "a scoring_func");
-    describe_groups(s, d);
+    configure_groups(s, cfg);
 }
 
-void describe_shared_experts(struct settings *s, struct description *d)
+void configure_shared_experts(struct settings *s, struct model_config *cfg)
 {
     uint64_t shared = settings_count_or_zero(s, "n_shared_experts", "expert_shared_count", 1);
-    d->shared_width = (uint32_t)MIN(shared * d->expert_width, UINT32_MAX);
+    cfg->shared_intermediate_size = (uint32_t)MIN(shared * cfg->moe_intermediate_size, UINT32_MAX);
 }
 
-uint32_t expert_width_of(struct settings *settings)
+uint32_t moe_intermediate_size_of(struct settings *settings)
 {
     return settings_layer_count(settings, "moe_intermediate_size", "expert_feed_forward_length", REQUIRED);
 }
 
-void describe_window(struct description *d, uint32_t width, uint32_t first)
+void configure_window(struct model_config *cfg, uint32_t width, uint32_t first)
 {
-    d->window = width;
-    for (uint32_t i = first; width && i < d->layer_count; i++)
-        d->layers[i].reach = REACH_WINDOW;
+    cfg->window = width;
+    for (uint32_t i = first; width && i < cfg->layer_count; i++)
+        cfg->layers[i].attn_kind = ATTN_SLIDING;
 }

@@ -8,9 +8,9 @@ struct family {
     const char *model_type;   /* in config.json, with or without "_text" after it */
     const char *architecture; /* in GGUF, or NULL; the first family that names one reads its files */
     /* A size that is not zero here may be left out of the settings. */
-    struct description defaults;
+    struct model_config defaults;
     /* Runs after the settings that all families share. May be NULL. */
-    void (*describe)(struct settings *settings, struct description *description);
+    void (*configure)(struct settings *settings, struct model_config *config);
 };
 
 extern const struct family apertus_family, deepseek_v2_family, deepseek_v3_family, ernie4_5_family,
@@ -37,26 +37,26 @@ struct renaming {
     const char *gguf, *checkpoint;
 };
 
-void describe_names(struct description *description, const struct renaming *names, size_t count);
+void configure_names(struct model_config *config, const struct renaming *names, size_t count);
 
 /* Reads how a RoPE is scaled from `parameters`, an object in config.json or NULL. GGUF has one set of keys.
  */
-void describe_rope(struct settings *settings, json_object *parameters, uint32_t head_size, struct rope *rope);
+void configure_rope(struct settings *settings, json_object *parameters, uint32_t head_dim, struct rope *rope);
 
 /* Applies `layer_types`, or GGUF's list of the layers that slide. Without it, every `period`th layer has full
  * attention and the others are `usual`. */
-void describe_layer_types(struct settings *settings, struct description *description, const char *usual,
-                          uint32_t period);
+void configure_layer_types(struct settings *settings, struct model_config *config, const char *usual,
+                           uint32_t period);
 
 /* Makes every layer's feed-forward block one of experts. */
-void describe_experts(struct settings *settings, struct description *description, uint32_t width);
+void configure_experts(struct settings *settings, struct model_config *config, uint32_t width);
 
-uint32_t expert_width_of(struct settings *settings);
+uint32_t moe_intermediate_size_of(struct settings *settings);
 
 /* These three come after it. The first gives so many of the first layers their MLP back. */
-void describe_dense_layers(struct description *description, uint32_t count);
-void describe_sigmoid_router(struct settings *settings, struct description *description);
-void describe_shared_experts(struct settings *settings, struct description *description);
+void configure_dense_layers(struct model_config *config, uint32_t count);
+void configure_sigmoid_router(struct settings *settings, struct model_config *config);
+void configure_shared_experts(struct settings *settings, struct model_config *config);
 
 /* Gives the layers from `first` on a sliding window, unless its width is zero. */
-void describe_window(struct description *description, uint32_t width, uint32_t first);
+void configure_window(struct model_config *config, uint32_t width, uint32_t first);

@@ -7,21 +7,21 @@ static void require_value(struct settings *s, const char *key, float value)
         settings_unsupported(s, "a %s other than %g", key, value);
 }
 
-static void describe_gpt_oss(struct settings *s, struct description *d)
+static void configure_gpt_oss(struct settings *s, struct model_config *cfg)
 {
-    d->window = settings_count(s, "sliding_window", "attention.sliding_window", 128);
-    describe_layer_types(s, d, "sliding_attention", 2);
-    d->qkv_biases = d->output_bias = settings_flag(s, "attention_bias", NULL, true);
+    cfg->window = settings_count(s, "sliding_window", "attention.sliding_window", 128);
+    configure_layer_types(s, cfg, "sliding_attention", 2);
+    cfg->qkv_biases = cfg->output_bias = settings_flag(s, "attention_bias", NULL, true);
     if (s->architecture) /* most files have no key for it */
-        d->ropes[REACH_ALL].whole_ramp = d->ropes[REACH_WINDOW].whole_ramp =
+        cfg->ropes[ATTN_FULL].whole_ramp = cfg->ropes[ATTN_SLIDING].whole_ramp =
             settings_flag(s, NULL, "rope.scaling.yarn_truncate", false);
     else if (!settings_find(s, "rope_scaling", NULL) && !settings_find(s, "rope_parameters", NULL))
         settings_damaged(s, "the setting rope_scaling is missing");
 
-    describe_experts(s, d,
-                     settings_layer_count(s, "intermediate_size", "expert_feed_forward_length", REQUIRED));
+    configure_experts(s, cfg,
+                      settings_layer_count(s, "intermediate_size", "expert_feed_forward_length", REQUIRED));
     /* MLX takes gate and up apart, as GGUF does. */
-    d->transposed_experts =
+    cfg->transposed_experts =
         !s->architecture && !catalog_find(s->catalog, "model.layers.0.mlp.experts.gate_proj.weight");
     require_value(s, "swiglu_alpha", CLAMPED_SLOPE);
     require_value(s, "swiglu_limit", CLAMPED_LIMIT);
@@ -31,13 +31,13 @@ const struct family gpt_oss_family = {
     "gpt_oss",
     "gpt-oss",
     {
-        .context = 131072,
-        .norm_epsilon = 1e-5F,
-        .head_size = 64,
+        .max_positions = 131072,
+        .rms_norm_eps = 1e-5F,
+        .head_dim = 64,
         .sinks = true,
-        .ropes[REACH_ALL].base = 150000,
+        .ropes[ATTN_FULL].theta = 150000,
         .activation = ACTIVATION_CLAMPED_SILU,
-        .renormalize_experts = true,
+        .norm_topk_prob = true,
         .expert_biases = true,
         .checkpoint_names[TENSOR_ROUTER] = "mlp.router",
         .checkpoint_names[TENSOR_EXPERTS_GATE_UP] =
@@ -47,5 +47,5 @@ const struct family gpt_oss_family = {
         .checkpoint_names[TENSOR_EXPERTS_DOWN] = "mlp.experts.down_proj$|mlp.experts.down_proj_blocks",
         .gguf_names[TENSOR_FEED_FORWARD_NORM] = "post_attention_norm",
     },
-    describe_gpt_oss,
+    configure_gpt_oss,
 };

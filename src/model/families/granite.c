@@ -1,15 +1,15 @@
 /* Granite MoE: Llama with experts and four multipliers. */
 #include "model/families/family.h"
 
-static void describe_granite(struct settings *s, struct description *d)
+static void configure_granite(struct settings *s, struct model_config *cfg)
 {
-    llama_family.describe(s, d);
-    describe_experts(s, d, d->mlp_width);
-    d->embedding_scale = (float)settings_positive(s, "embedding_multiplier", "embedding_scale", 1);
-    d->residual_scale = (float)settings_positive(s, "residual_multiplier", "residual_scale", 1);
-    d->attention_scale = (float)settings_positive(s, "attention_multiplier", "attention.scale",
-                                                  s->architecture ? d->attention_scale : 1);
-    d->logit_scale = (float)(1 / settings_positive(s, "logits_scaling", "logit_scale", 1));
+    llama_family.configure(s, cfg);
+    configure_experts(s, cfg, cfg->intermediate_size);
+    cfg->embedding_scale = (float)settings_positive(s, "embedding_multiplier", "embedding_scale", 1);
+    cfg->residual_scale = (float)settings_positive(s, "residual_multiplier", "residual_scale", 1);
+    cfg->attention_scale = (float)settings_positive(s, "attention_multiplier", "attention.scale",
+                                                    s->architecture ? cfg->attention_scale : 1);
+    cfg->logit_scale = (float)(1 / settings_positive(s, "logits_scaling", "logit_scale", 1));
     settings_refuse(s, "shared_intermediate_size", "expert_shared_feed_forward_length");
 }
 
@@ -17,8 +17,8 @@ const struct family granitemoe_family = {
     "granitemoe",
     "granitemoe",
     {
-        .context = 2048,
-        .renormalize_experts = true,
+        .max_positions = 2048,
+        .norm_topk_prob = true,
         .checkpoint_names =
             {
                 [TENSOR_ROUTER] = "block_sparse_moe.router.layer|block_sparse_moe.router",
@@ -30,5 +30,5 @@ const struct family granitemoe_family = {
                                          "block_sparse_moe.switch_mlp.down_proj"),
             },
     },
-    describe_granite,
+    configure_granite,
 };

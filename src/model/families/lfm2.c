@@ -6,8 +6,8 @@
 #include <math.h>
 
 #define LFM2_DEFAULTS                                                                                        \
-    .context = 128000, .norm_epsilon = 1e-5F, .kv_heads = 8, .mlp_width = 12288, .tied_output = true,        \
-    .qk_norms = true, .ropes[REACH_ALL].base = 1e6
+    .max_positions = 128000, .rms_norm_eps = 1e-5F, .kv_heads = 8, .intermediate_size = 12288,               \
+    .tie_embeddings = true, .qk_norms = true, .ropes[ATTN_FULL].theta = 1e6
 
 /* MLX calls the mixture's matrices by their usual names. */
 static const struct renaming names[] = {
@@ -24,64 +24,65 @@ static const struct renaming names[] = {
     {TENSOR_UP, NULL, "feed_forward.w3|feed_forward.up_proj"},
     {TENSOR_DOWN, NULL, "feed_forward.w2|feed_forward.down_proj"},
     {TENSOR_ROUTER, NULL, "feed_forward.gate"},
-    {TENSOR_CHOICE_BIAS, NULL, "feed_forward.expert_bias$"},
+    {TENSOR_SCORE_CORRECTION_BIAS, NULL, "feed_forward.expert_bias$"},
     {TENSOR_EXPERTS_GATE, NULL, "feed_forward.experts.#.w1|feed_forward.switch_mlp.gate_proj"},
     {TENSOR_EXPERTS_UP, NULL, "feed_forward.experts.#.w3|feed_forward.switch_mlp.up_proj"},
     {TENSOR_EXPERTS_DOWN, NULL, "feed_forward.experts.#.w2|feed_forward.switch_mlp.down_proj"},
 };
 
-static void describe_mixers(struct settings *s, struct description *d)
+static void configure_mixers(struct settings *s, struct model_config *cfg)
 {
     json_object *attending = settings_find(s, "full_attn_idxs", NULL);
     if (!s->architecture && (settings_find(s, "layer_types", NULL) || !attending)) {
-        describe_layer_types(s, d, "conv", 1);
+        configure_layer_types(s, cfg, "conv", 1);
         return;
     }
-    for (uint32_t i = 0; i < d->layer_count; i++)
+    for (uint32_t i = 0; i < cfg->layer_count; i++)
         if (!settings_layer_has(s, "attention.head_count_kv", i))
-            d->layers[i].blocks[MIXER] = BLOCK_SHORT_CONVOLUTION;
+            cfg->layers[i].blocks[MIXER] = BLOCK_SHORT_CONV;
     for (size_t i = 0; i < json_length(attending); i++) {
         uint64_t layer = (uint64_t)json_object_get_int64(json_object_array_get_idx(attending, i));
-        if (layer < d->layer_count)
-            d->layers[layer].blocks[MIXER] = BLOCK_ATTENTION;
+        if (layer < cfg->layer_count)
+            cfg->layers[layer].blocks[MIXER] = BLOCK_ATTENTION;
     }
 }
 
-static void describe_shared(struct settings *s, struct description *d)
+static void configure_shared(struct settings *s, struct model_config *cfg)
 {
-    describe_names(d, names, COUNT_OF(names));
-    describe_mixers(s, d);
-    d->taps = settings_count(s, "conv_L_cache", "shortconv.l_cache", 3);
-    d->convolution_bias = settings_flag(s, "conv_bias", NULL, false);
-    d->norm_epsilon = (float)settings_positive(s, "norm_eps", NULL, d->norm_epsilon);
-    d->tied_output = settings_flag(s, "tie_embedding", NULL, d->tied_output);
+    configure_names(cfg, names, COUNT_OF(names));
+    configure_mixers(s, cfg);
+    cfg->conv_kernel = settings_count(s, "conv_L_cache", "shortconv.l_cache", 3);
+    cfg->convolution_bias = settings_flag(s, "conv_bias", NULL, false);
+    cfg->rms_norm_eps = (float)settings_positive(s, "norm_eps", NULL, cfg->rms_norm_eps);
+    cfg->tie_embeddings = settings_flag(s, "tie_embedding", NULL, cfg->tie_embeddings);
     settings_refuse(s, NULL, "attention.sliding_window");
 }
 
 /* The width in config.json is usually that of an ungated MLP with as many weights. */
-static void describe_dense(struct settings *s, struct description *d)
+static void configure_dense(struct settings *s, struct model_config *cfg)
 {
-    describe_shared(s, d);
-    d->mlp_width = settings_count(s, "block_ff_dim", NULL, d->mlp_width);
+    configure_shared(s, cfg);
+    cfg->intermediate_size = settings_count(s, "block_ff_dim", NULL, cfg->intermediate_size);
     if (!settings_flag(s, "block_auto_adjust_ff_dim", NULL, !s->architecture))
         return;
-    double width = floor(2.0 * d->mlp_width / 3) * settings_positive(s, "block_ffn_dim_multiplier", NULL, 1);
-    d->mlp_width = (uint32_t)round_up((uint64_t)fmin(fmax(width, 1), 1 << 28),
-                                      settings_count(s, "block_multiple_of", NULL, 256));
+    double width =
+        floor(2.0 * cfg->intermediate_size / 3) * settings_positive(s, "block_ffn_dim_multiplier", NULL, 1);
+    cfg->intermediate_size = (uint32_t)round_up((uint64_t)fmin(fmax(width, 1), 1 << 28),
+                                                settings_count(s, "block_multiple_of", NULL, 256));
 }
 
-const struct family lfm2_family = {"lfm2", "lfm2", {LFM2_DEFAULTS}, describe_dense};
-const struct family lfm2_vl_family = {"lfm2_vl", "lfm2", {LFM2_DEFAULTS}, describe_dense};
+const struct family lfm2_family = {"lfm2", "lfm2", {LFM2_DEFAULTS}, configure_dense};
+const struct family lfm2_vl_family = {"lfm2_vl", "lfm2", {LFM2_DEFAULTS}, configure_dense};
 
-static void describe_moe(struct settings *s, struct description *d)
+static void configure_moe(struct settings *s, struct model_config *cfg)
 {
-    describe_shared(s, d);
-    describe_experts(s, d, expert_width_of(s));
-    describe_sigmoid_router(s, d);
-    describe_dense_layers(d, settings_count_or_zero(s, "num_dense_layers", "leading_dense_block_count",
-                                                    s->architecture ? 0 : 2));
-    d->unbiased_choice = !settings_flag(s, "use_expert_bias", NULL, true);
+    configure_shared(s, cfg);
+    configure_experts(s, cfg, moe_intermediate_size_of(s));
+    configure_sigmoid_router(s, cfg);
+    configure_dense_layers(cfg, settings_count_or_zero(s, "num_dense_layers", "leading_dense_block_count",
+                                                       s->architecture ? 0 : 2));
+    cfg->unbiased_choice = !settings_flag(s, "use_expert_bias", NULL, true);
 }
 
 const struct family lfm2_moe_family = {
-    "lfm2_moe", "lfm2moe", {LFM2_DEFAULTS, .renormalize_experts = true}, describe_moe};
+    "lfm2_moe", "lfm2moe", {LFM2_DEFAULTS, .norm_topk_prob = true}, configure_moe};

@@ -3,22 +3,22 @@
 
 #include <string.h>
 
-static void describe_mixtral(struct settings *settings, struct description *d)
+static void configure_mixtral(struct settings *settings, struct model_config *cfg)
 {
-    d->family = "mixtral";
-    describe_window(d, settings_count(settings, "sliding_window", "attention.sliding_window", 0), 0);
-    describe_experts(settings, d, d->mlp_width);
-    d->renormalize_experts = true;
+    cfg->family = "mixtral";
+    configure_window(cfg, settings_count(settings, "sliding_window", "attention.sliding_window", 0), 0);
+    configure_experts(settings, cfg, cfg->intermediate_size);
+    cfg->norm_topk_prob = true;
 }
 
 const struct family mixtral_family = {
     "mixtral",
     "llama",
     {
-        .context = 131072,
-        .norm_epsilon = 1e-5F,
+        .max_positions = 131072,
+        .rms_norm_eps = 1e-5F,
         .kv_heads = 8,
-        .ropes[REACH_ALL].base = 1e6,
+        .ropes[ATTN_FULL].theta = 1e6,
         .checkpoint_names =
             {
                 [TENSOR_ROUTER] = "block_sparse_moe.gate|mlp.gate",
@@ -28,32 +28,32 @@ const struct family mixtral_family = {
                                          "block_sparse_moe.switch_mlp.down_proj"),
             },
     },
-    describe_mixtral,
+    configure_mixtral,
 };
 
-static void describe_llama(struct settings *settings, struct description *d)
+static void configure_llama(struct settings *settings, struct model_config *cfg)
 {
     /* The converter reorders each head's rows so that RoPE pairs neighbours. */
     if (settings->architecture)
-        d->pairing = PAIRING_NEIGHBOURS;
-    if (settings->architecture && d->ropes[REACH_ALL].columns != d->head_size)
+        cfg->rope_style = ROPE_INTERLEAVED;
+    if (settings->architecture && cfg->ropes[ATTN_FULL].dims != cfg->head_dim)
         settings_unsupported(settings, "a rope.dimension_count of %u in heads of size %u",
-                             d->ropes[REACH_ALL].columns, d->head_size);
-    describe_window(d, settings_count(settings, NULL, "attention.sliding_window", 0), 0);
-    if (strcmp(d->family, "llama") == 0 && settings_count(settings, NULL, "expert_count", 0))
-        describe_mixtral(settings, d);
+                             cfg->ropes[ATTN_FULL].dims, cfg->head_dim);
+    configure_window(cfg, settings_count(settings, NULL, "attention.sliding_window", 0), 0);
+    if (strcmp(cfg->family, "llama") == 0 && settings_count(settings, NULL, "expert_count", 0))
+        configure_mixtral(settings, cfg);
 }
 
-const struct family llama_family = {"llama", "llama", {.context = 2048}, describe_llama};
+const struct family llama_family = {"llama", "llama", {.max_positions = 2048}, configure_llama};
 
-static void describe_mistral(struct settings *settings, struct description *d)
+static void configure_mistral(struct settings *settings, struct model_config *cfg)
 {
     /* Null switches the window off, but leaving it out does not. */
     bool given = json_object_object_get_ex(settings->object, "sliding_window", NULL);
-    describe_window(d, given ? settings_count(settings, "sliding_window", NULL, 0) : 4096, 0);
-    if (d->window)
-        describe_layer_types(settings, d, "sliding_attention", UINT32_MAX);
+    configure_window(cfg, given ? settings_count(settings, "sliding_window", NULL, 0) : 4096, 0);
+    if (cfg->window)
+        configure_layer_types(settings, cfg, "sliding_attention", UINT32_MAX);
 }
 
 const struct family mistral_family = {
-    "mistral", "llama", {.context = 131072, .kv_heads = 8}, describe_mistral};
+    "mistral", "llama", {.max_positions = 131072, .kv_heads = 8}, configure_mistral};

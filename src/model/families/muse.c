@@ -2,37 +2,38 @@
  */
 #include "model/families/family.h"
 
-static void describe_layers(struct settings *s, struct description *d)
+static void configure_layers(struct settings *s, struct model_config *cfg)
 {
-    d->window = settings_count(s, "sliding_window", "attention.sliding_window", 2048);
-    describe_layer_types(s, d, "sliding_attention", 4);
+    cfg->window = settings_count(s, "sliding_window", "attention.sliding_window", 2048);
+    configure_layer_types(s, cfg, "sliding_attention", 4);
     /* Unless they are listed, the global layers are counted from the last. */
-    for (uint32_t i = 0; !s->architecture && !settings_find(s, "layer_types", NULL) && i < d->layer_count;
+    for (uint32_t i = 0; !s->architecture && !settings_find(s, "layer_types", NULL) && i < cfg->layer_count;
          i++)
-        d->layers[i].reach = (d->layer_count - 1 - i) % 4 ? REACH_WINDOW : REACH_ALL;
+        cfg->layers[i].attn_kind = (cfg->layer_count - 1 - i) % 4 ? ATTN_SLIDING : ATTN_FULL;
 
     json_object *bases = settings_find(s, "layer_rope_theta", NULL);
-    for (uint32_t i = 0; !s->architecture && i < d->layer_count; i++) {
+    for (uint32_t i = 0; !s->architecture && i < cfg->layer_count; i++) {
         bool turns = i < json_length(bases) ? json_object_get_boolean(json_object_array_get_idx(bases, i))
-                                            : (d->layer_count - 1 - i) % 4 != 0;
-        if (turns != (d->layers[i].reach == REACH_WINDOW))
+                                            : (cfg->layer_count - 1 - i) % 4 != 0;
+        if (turns != (cfg->layers[i].attn_kind == ATTN_SLIDING))
             settings_unsupported(s, "a layer_rope_theta that does not follow layer_types");
     }
-    d->ropes[REACH_ALL] = (struct rope){.scaling = ROPE_NONE};
+    cfg->ropes[ATTN_FULL] = (struct rope){.scaling = ROPE_NONE};
 }
 
-static void describe_muse(struct settings *s, struct description *d)
+static void configure_muse(struct settings *s, struct model_config *cfg)
 {
-    describe_layers(s, d);
-    d->post_norm_epsilon = (float)settings_positive(s, "post_norm_eps", NULL, 1e-8);
-    d->logit_scale = (float)settings_positive(s, "output_multiplier", "logit_scale", 0.19611613513818404);
-    d->logit_cap = (float)settings_positive(s, "final_logit_softcapping", "final_logit_softcapping", 20);
+    configure_layers(s, cfg);
+    cfg->post_norm_eps = (float)settings_positive(s, "post_norm_eps", NULL, 1e-8);
+    cfg->logit_scale = (float)settings_positive(s, "output_multiplier", "logit_scale", 0.19611613513818404);
+    cfg->logit_softcap =
+        (float)settings_positive(s, "final_logit_softcapping", "final_logit_softcapping", 20);
     /* The converter reorders each head's rows, and writes the gains out as tensors. */
     if (s->architecture) {
-        d->pairing = PAIRING_NEIGHBOURS;
-        d->qk_norms = true;
+        cfg->rope_style = ROPE_INTERLEAVED;
+        cfg->qk_norms = true;
     } else {
-        d->query_gain = (float)settings_positive(s, "qk_scale_factor", NULL, 3.87);
+        cfg->query_gain = (float)settings_positive(s, "qk_scale_factor", NULL, 3.87);
     }
 }
 
@@ -40,10 +41,10 @@ const struct family muse_glimmer_family = {
     "muse_glimmer",
     "muse-glimmer",
     {
-        .context = 131072,
-        .norm_epsilon = 1e-5F,
+        .max_positions = 131072,
+        .rms_norm_eps = 1e-5F,
         .kv_heads = 2,
-        .head_size = 128,
+        .head_dim = 128,
         .norms_add_one = true,
         .plain_final_norm = true,
         .normed_embedding = true,
@@ -55,5 +56,5 @@ const struct family muse_glimmer_family = {
                 [TENSOR_FEED_FORWARD_NORM] = "pre_feedforward_layernorm",
             },
     },
-    describe_muse,
+    configure_muse,
 };

@@ -27,7 +27,7 @@ static const struct renaming names[] = {
     {TENSOR_SHARED_UP, NULL, "mixer.shared_experts.up_proj"},
     {TENSOR_SHARED_DOWN, NULL, "mixer.shared_experts.down_proj"},
     {TENSOR_ROUTER, NULL, "mixer.gate"},
-    {TENSOR_CHOICE_BIAS, NULL, "mixer.gate.e_score_correction_bias$"},
+    {TENSOR_SCORE_CORRECTION_BIAS, NULL, "mixer.gate.e_score_correction_bias$"},
     {TENSOR_EXPERTS_UP, NULL, "mixer.experts.#.up_proj|mixer.experts.up_proj|mixer.switch_mlp.fc1"},
     {TENSOR_EXPERTS_DOWN, NULL, "mixer.experts.#.down_proj|mixer.experts.down_proj|mixer.switch_mlp.fc2"},
 };
@@ -39,7 +39,7 @@ static enum block_kind block_named(struct settings *s, const char *name)
         [BLOCK_ATTENTION] = {"*", "attention", "full_attention"},
         [BLOCK_MAMBA] = {"M", "mamba", "linear_attention"},
         [BLOCK_MLP] = {"-", "mlp"},
-        [BLOCK_EXPERTS] = {"E", "moe"},
+        [BLOCK_MOE] = {"E", "moe"},
     };
     for (enum block_kind kind = 0; kind < BLOCK_KINDS; kind++)
         for (size_t i = 0; i < COUNT_OF(*spellings) && spellings[kind][i]; i++)
@@ -49,17 +49,17 @@ static enum block_kind block_named(struct settings *s, const char *name)
     return BLOCK_NONE;
 }
 
-static enum block_kind block_of(struct settings *s, const struct description *d, uint32_t layer)
+static enum block_kind block_of(struct settings *s, const struct model_config *cfg, uint32_t layer)
 {
     if (s->architecture && settings_layer_has(s, "feed_forward_length", layer))
-        return d->experts ? BLOCK_EXPERTS : BLOCK_MLP;
+        return cfg->experts ? BLOCK_MOE : BLOCK_MLP;
     if (s->architecture)
         return settings_layer_has(s, "attention.head_count_kv", layer) ? BLOCK_ATTENTION : BLOCK_MAMBA;
     json_object *types = settings_find(s, "layers_block_type", NULL);
     const char *pattern = settings_text(s, "hybrid_override_pattern", NULL, "");
-    if ((types ? json_length(types) : strlen(pattern)) != d->layer_count) {
+    if ((types ? json_length(types) : strlen(pattern)) != cfg->layer_count) {
         settings_damaged(s, "%s does not list %u layers",
-                         types ? "layers_block_type" : "hybrid_override_pattern", d->layer_count);
+                         types ? "layers_block_type" : "hybrid_override_pattern", cfg->layer_count);
         return BLOCK_NONE;
     }
     json_object *type = types ? json_object_array_get_idx(types, layer) : NULL;
@@ -68,29 +68,29 @@ static enum block_kind block_of(struct settings *s, const struct description *d,
                                  : "null");
 }
 
-static void describe_mixture(struct settings *s, struct description *d)
+static void configure_mixture(struct settings *s, struct model_config *cfg)
 {
-    describe_experts(s, d, expert_width_of(s));
-    describe_sigmoid_router(s, d);
-    d->shared_width = settings_count(s, "moe_shared_expert_intermediate_size",
-                                     "expert_shared_feed_forward_length", REQUIRED);
-    d->narrow_width = settings_count(s, "moe_latent_size", "moe_latent_size", 0);
+    configure_experts(s, cfg, moe_intermediate_size_of(s));
+    configure_sigmoid_router(s, cfg);
+    cfg->shared_intermediate_size = settings_count(s, "moe_shared_expert_intermediate_size",
+                                                   "expert_shared_feed_forward_length", REQUIRED);
+    cfg->moe_latent_size = settings_count(s, "moe_latent_size", "moe_latent_size", 0);
 }
 
-static void describe_mamba(struct settings *s, struct description *d)
+static void configure_mamba(struct settings *s, struct model_config *cfg)
 {
     uint32_t heads = settings_count(s, "mamba_num_heads", "ssm.time_step_rank", 128);
-    d->memory = (struct memory_shape){
-        .rule = RULE_MAMBA,
+    cfg->ssm = (struct ssm_shape){
+        .rule = SSM_MAMBA2,
         .key_heads = settings_count(s, "n_groups", "ssm.group_count", 8),
         .value_heads = heads,
-        .key_size = settings_count(s, "ssm_state_size", "ssm.state_size", 128),
-        .value_size = s->architecture ? settings_count(s, NULL, "ssm.inner_size", REQUIRED) / heads
-                                      : settings_count(s, "mamba_head_dim", NULL, 64),
+        .key_dim = settings_count(s, "ssm_state_size", "ssm.state_size", 128),
+        .value_dim = s->architecture ? settings_count(s, NULL, "ssm.inner_size", REQUIRED) / heads
+                                     : settings_count(s, "mamba_head_dim", NULL, 64),
         .negative_rates = s->architecture != NULL,
     };
-    d->taps = settings_count(s, "conv_kernel", "ssm.conv_kernel", 4);
-    d->convolution_bias = settings_flag(s, "use_conv_bias", NULL, true);
+    cfg->conv_kernel = settings_count(s, "conv_kernel", "ssm.conv_kernel", 4);
+    cfg->convolution_bias = settings_flag(s, "use_conv_bias", NULL, true);
 
     /* transformers writes an infinity as an object, which counts as zero here. */
     json_object *limits = settings_find(s, "time_step_limit", NULL);
@@ -106,36 +106,36 @@ static void require_activation(struct settings *s, const char *key, const char *
         settings_unsupported(s, "the activation '%.40s' as %s", name, key);
 }
 
-static void describe_nemotron(struct settings *s, struct description *d)
+static void configure_nemotron(struct settings *s, struct model_config *cfg)
 {
-    describe_names(d, names, COUNT_OF(names));
-    describe_mamba(s, d);
+    configure_names(cfg, names, COUNT_OF(names));
+    configure_mamba(s, cfg);
     settings_refuse(s, "block_configs", NULL); /* Puzzle's experts, which differ between layers */
     require_activation(s, "mamba_hidden_act", "silu");
     require_activation(s, "mlp_hidden_act", "relu2");
     if (!settings_find(s, NULL, "attention.layer_norm_rms_epsilon"))
-        d->norm_epsilon = (float)settings_positive(s, "layer_norm_epsilon", "attention.layer_norm_epsilon",
-                                                   d->norm_epsilon);
-    d->ropes[REACH_ALL] = d->ropes[REACH_WINDOW] = (struct rope){.scaling = ROPE_NONE};
+        cfg->rms_norm_eps = (float)settings_positive(s, "layer_norm_epsilon", "attention.layer_norm_epsilon",
+                                                     cfg->rms_norm_eps);
+    cfg->ropes[ATTN_FULL] = cfg->ropes[ATTN_SLIDING] = (struct rope){.scaling = ROPE_NONE};
     if (settings_count(s, "n_routed_experts", "expert_count", 0))
-        describe_mixture(s, d);
+        configure_mixture(s, cfg);
     bool mixture = false;
-    for (uint32_t i = 0; i < d->layer_count; i++) {
-        enum block_kind kind = block_of(s, d, i);
-        if (kind == BLOCK_EXPERTS && !d->experts)
+    for (uint32_t i = 0; i < cfg->layer_count; i++) {
+        enum block_kind kind = block_of(s, cfg, i);
+        if (kind == BLOCK_MOE && !cfg->experts)
             settings_damaged(s, "layer %u has experts, but there is no n_routed_experts", i);
-        d->layers[i].blocks[MIXER] = kind < BLOCK_MLP ? kind : BLOCK_NONE;
-        d->layers[i].blocks[FEED_FORWARD] = kind < BLOCK_MLP ? BLOCK_NONE : kind;
-        mixture |= kind == BLOCK_EXPERTS;
+        cfg->layers[i].blocks[MIXER] = kind < BLOCK_MLP ? kind : BLOCK_NONE;
+        cfg->layers[i].blocks[FEED_FORWARD] = kind < BLOCK_MLP ? BLOCK_NONE : kind;
+        mixture |= kind == BLOCK_MOE;
     }
     /* transformers writes the settings of experts for the dense models too. */
     if (!mixture)
-        d->experts = d->active_experts = 0;
+        cfg->experts = cfg->active_experts = 0;
 }
 
 #define NEMOTRON_DEFAULTS                                                                                    \
-    .context = 4096, .norm_epsilon = 1e-5F, .kv_heads = 8, .head_size = 128, .mlp_form = MLP_SQUARED
+    .max_positions = 4096, .rms_norm_eps = 1e-5F, .kv_heads = 8, .head_dim = 128, .mlp_form = MLP_RELU_SQUARED
 
-const struct family nemotron_h_family = {"nemotron_h", "nemotron_h", {NEMOTRON_DEFAULTS}, describe_nemotron};
+const struct family nemotron_h_family = {"nemotron_h", "nemotron_h", {NEMOTRON_DEFAULTS}, configure_nemotron};
 const struct family nemotron_h_moe_family = {
-    "nemotron_h", "nemotron_h_moe", {NEMOTRON_DEFAULTS}, describe_nemotron};
+    "nemotron_h", "nemotron_h_moe", {NEMOTRON_DEFAULTS}, configure_nemotron};

@@ -5,13 +5,13 @@ const struct family ernie4_5_family = {
     "ernie4_5",
     "ernie4_5",
     {
-        .context = 131072,
-        .norm_epsilon = 1e-5F,
-        .tied_output = true,
+        .max_positions = 131072,
+        .rms_norm_eps = 1e-5F,
+        .tie_embeddings = true,
         .kv_heads = 2,
-        .head_size = 128,
-        .pairing = PAIRING_NEIGHBOURS,
-        .ropes[REACH_ALL].base = 5e5,
+        .head_dim = 128,
+        .rope_style = ROPE_INTERLEAVED,
+        .ropes[ATTN_FULL].theta = 5e5,
     },
     NULL,
 };
@@ -20,11 +20,11 @@ const struct family helium_family = {
     "helium",
     NULL,
     {
-        .context = 4096,
-        .norm_epsilon = 1e-8F,
-        .head_size = 128,
-        .pairing = PAIRING_NEIGHBOURS,
-        .ropes[REACH_ALL].base = 1e5,
+        .max_positions = 4096,
+        .rms_norm_eps = 1e-8F,
+        .head_dim = 128,
+        .rope_style = ROPE_INTERLEAVED,
+        .ropes[ATTN_FULL].theta = 1e5,
     },
     NULL,
 };
@@ -33,10 +33,10 @@ const struct family hunyuan_family = {
     "hunyuan_v1_dense",
     "hunyuan-dense",
     {
-        .context = 2048,
-        .norm_epsilon = 1e-5F,
+        .max_positions = 2048,
+        .rms_norm_eps = 1e-5F,
         .qk_norms = true,
-        .qk_norm_place = NORM_TURNED_HEADS,
+        .qk_norm_place = QK_NORM_AFTER_ROPE,
         .checkpoint_names =
             {
                 [TENSOR_QUERY_NORM] = "self_attn.query_layernorm",
@@ -47,17 +47,17 @@ const struct family hunyuan_family = {
 };
 
 const struct family internlm3_family = {
-    "internlm3", "llama", {.context = 32768, .norm_epsilon = 1e-5F}, NULL};
+    "internlm3", "llama", {.max_positions = 32768, .rms_norm_eps = 1e-5F}, NULL};
 
-const struct family telechat3_family = {"telechat3", NULL, {.context = 2048}, NULL};
+const struct family telechat3_family = {"telechat3", NULL, {.max_positions = 2048}, NULL};
 
 const struct family seed_oss_family = {
     "seed_oss",
     "seed_oss",
     {
-        .context = 524288,
+        .max_positions = 524288,
         .kv_heads = 8,
-        .head_size = 128,
+        .head_dim = 128,
         .gguf_names[TENSOR_FEED_FORWARD_NORM] = "post_attention_norm",
     },
     NULL,

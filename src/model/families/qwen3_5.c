@@ -14,52 +14,53 @@ static bool is_from_mlx(const struct catalog *catalog)
     return false;
 }
 
-static void describe_mixers(struct settings *s, struct description *d)
+static void configure_mixers(struct settings *s, struct model_config *cfg)
 {
     static const char listed[] = "attention.recurrent_layers";
-    describe_layer_types(s, d, "linear_attention",
-                         settings_count(s, "full_attention_interval", "full_attention_interval", 4));
-    for (uint32_t i = 0; settings_find(s, NULL, listed) && i < d->layer_count; i++)
-        d->layers[i].blocks[MIXER] = settings_layer_has(s, listed, i) ? BLOCK_DELTA : BLOCK_ATTENTION;
+    configure_layer_types(s, cfg, "linear_attention",
+                          settings_count(s, "full_attention_interval", "full_attention_interval", 4));
+    for (uint32_t i = 0; settings_find(s, NULL, listed) && i < cfg->layer_count; i++)
+        cfg->layers[i].blocks[MIXER] =
+            settings_layer_has(s, listed, i) ? BLOCK_GATED_DELTANET : BLOCK_ATTENTION;
 }
 
-static void describe_qwen3_5(struct settings *s, struct description *d)
+static void configure_qwen3_5(struct settings *s, struct model_config *cfg)
 {
-    describe_mixers(s, d);
+    configure_mixers(s, cfg);
     uint32_t value_heads = settings_count(s, "linear_num_value_heads", "ssm.time_step_rank", 32);
-    d->memory = (struct memory_shape){
-        .rule = RULE_DELTA,
+    cfg->ssm = (struct ssm_shape){
+        .rule = SSM_GATED_DELTA,
         .key_heads = settings_count(s, "linear_num_key_heads", "ssm.group_count", 16),
         .value_heads = value_heads,
-        .key_size = settings_count(s, "linear_key_head_dim", "ssm.state_size", 128),
-        .value_size = s->architecture ? settings_count(s, NULL, "ssm.inner_size", REQUIRED) / value_heads
-                                      : settings_count(s, "linear_value_head_dim", NULL, 128),
+        .key_dim = settings_count(s, "linear_key_head_dim", "ssm.state_size", 128),
+        .value_dim = s->architecture ? settings_count(s, NULL, "ssm.inner_size", REQUIRED) / value_heads
+                                     : settings_count(s, "linear_value_head_dim", NULL, 128),
         /* The converter reorders the value heads. */
         .tiled = settings_flag(s, NULL, "ssm.v_head_reordered", s->architecture != NULL),
         .negative_rates = s->architecture != NULL,
     };
-    d->taps = settings_count(s, "linear_conv_kernel_dim", "ssm.conv_kernel", 4);
-    d->gguf_names[TENSOR_FEED_FORWARD_NORM] = "post_attention_norm";
-    d->norms_add_one = !is_from_mlx(s->catalog);
+    cfg->conv_kernel = settings_count(s, "linear_conv_kernel_dim", "ssm.conv_kernel", 4);
+    cfg->gguf_names[TENSOR_FEED_FORWARD_NORM] = "post_attention_norm";
+    cfg->norms_add_one = !is_from_mlx(s->catalog);
 }
 
 #define QWEN3_5_DEFAULTS                                                                                     \
-    .context = 32768, .head_size = 256, .rope_share = 0.25, .norms_add_one = true, .qk_norms = true,         \
-    .attention_gate = true
+    .max_positions = 32768, .head_dim = 256, .partial_rotary_factor = 0.25, .norms_add_one = true,           \
+    .qk_norms = true, .attention_gate = true
 
-const struct family qwen3_5_family = {"qwen3_5", "qwen35", {QWEN3_5_DEFAULTS}, describe_qwen3_5};
+const struct family qwen3_5_family = {"qwen3_5", "qwen35", {QWEN3_5_DEFAULTS}, configure_qwen3_5};
 
-static void describe_moe(struct settings *s, struct description *d)
+static void configure_moe(struct settings *s, struct model_config *cfg)
 {
-    describe_qwen3_5(s, d);
-    describe_experts(s, d, expert_width_of(s));
-    d->shared_width =
+    configure_qwen3_5(s, cfg);
+    configure_experts(s, cfg, moe_intermediate_size_of(s));
+    cfg->shared_intermediate_size =
         settings_count(s, "shared_expert_intermediate_size", "expert_shared_feed_forward_length", REQUIRED);
-    d->renormalize_experts = d->weighted_shared = true;
-    d->checkpoint_names[TENSOR_SHARED_GATE] = "mlp.shared_expert.gate_proj";
-    d->checkpoint_names[TENSOR_SHARED_UP] = "mlp.shared_expert.up_proj";
-    d->checkpoint_names[TENSOR_SHARED_DOWN] = "mlp.shared_expert.down_proj";
+    cfg->norm_topk_prob = cfg->weighted_shared = true;
+    cfg->checkpoint_names[TENSOR_SHARED_GATE] = "mlp.shared_expert.gate_proj";
+    cfg->checkpoint_names[TENSOR_SHARED_UP] = "mlp.shared_expert.up_proj";
+    cfg->checkpoint_names[TENSOR_SHARED_DOWN] = "mlp.shared_expert.down_proj";
 }
 
 const struct family qwen3_5_moe_family = {
-    "qwen3_5_moe", "qwen35moe", {QWEN3_5_DEFAULTS, .mlp_width = NO_MLP}, describe_moe};
+    "qwen3_5_moe", "qwen35moe", {QWEN3_5_DEFAULTS, .intermediate_size = NO_MLP}, configure_moe};

@@ -44,11 +44,11 @@ static struct shape largest_shape(const struct probe *probe, const struct device
 }
 
 /* The device's own counters say which kind of arithmetic the type needs. */
-static void time_product(struct device *device, const struct product *product, sl_ceilings *ceilings)
+static void time_product(struct device *device, const struct matmul *matmul, sl_ceilings *ceilings)
 {
     struct work_done before = device->done;
     double start = os_seconds();
-    device->multiply(device, product, 1);
+    device->matmul(device, matmul, 1);
     device_finish(device);
     double seconds = os_seconds() - start;
     double integers = (double)(device->done.integer_multiply_adds - before.integer_multiply_adds) / seconds;
@@ -65,12 +65,12 @@ static void time_type(const struct bench *bench, enum dtype type, double seconds
     do {
         struct operand operand = {.rows = {bench->inputs, shape.inputs, COLUMNS, COLUMNS},
                                   .workspace = bench->workspace};
-        struct product product = {.weights = {type, bench->weights, shape.rows, .columns = COLUMNS},
-                                  .input = &operand,
-                                  .output = {bench->outputs, shape.inputs, shape.rows, shape.rows}};
+        struct matmul matmul = {.weights = {type, bench->weights, shape.rows, .columns = COLUMNS},
+                                .input = &operand,
+                                .output = {bench->outputs, shape.inputs, shape.rows, shape.rows}};
         /* The second time, the inputs are converted already and the weights are in the cache. */
         for (int i = 0; i < 2; i++)
-            time_product(bench->device, &product, ceilings);
+            time_product(bench->device, &matmul, ceilings);
         shape = (struct shape){MIN(2 * shape.inputs, bench->largest.inputs),
                                MIN(2 * shape.rows, bench->largest.rows)};
     } while (os_seconds() < deadline);

@@ -11,11 +11,11 @@ enum { DEPTH = 16, PIECE_BYTES = 2 * MIB, TRIALS = 3, SAMPLE_LIMIT = 512 * MIB }
 
 struct stream {
     struct source *disk;
-    struct range next;
+    struct file_range next;
     uint64_t file_size, slot_bytes;
     uint32_t depth;
     buffer *slots;
-    struct arrival arrivals[DEPTH];
+    struct io_completion arrivals[DEPTH];
 };
 
 static void request(struct stream *stream, uint32_t slot)

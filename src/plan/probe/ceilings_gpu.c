@@ -18,11 +18,11 @@ static double time_copy(struct device *device, buffer *memory, uint64_t bytes)
     return (double)bytes / (os_seconds() - start);
 }
 
-static double time_sending(struct link *link, buffer *to, const void *from, uint64_t bytes)
+static double time_sending(struct copy_queue *copies, buffer *to, const void *from, uint64_t bytes)
 {
     double start = os_seconds();
-    link->send(link, to, from, bytes);
-    for (fence mark = link->mark(link); !link->passed(link, mark);)
+    copies->send(copies, to, from, bytes);
+    for (fence mark = copies->mark(copies); !copies->passed(copies, mark);)
         ;
     return (double)bytes / (os_seconds() - start);
 }
@@ -37,13 +37,13 @@ bool ceilings_measure_gpu_memory(struct probe *probe, double seconds)
     buffer *memory = device->allocate(device, bytes, probe->error);
     void *host = memory ? ledger_map(&probe->ledger, sent, probe->error) : NULL;
     if (host) {
-        device->link->pin(device->link, host, sent);
+        device->copies->pin(device->copies, host, sent);
         double deadline = os_seconds() + seconds;
         do {
             ceilings->memory = fmax(ceilings->memory, time_copy(device, memory, bytes));
-            ceilings->link = fmax(ceilings->link, time_sending(device->link, memory, host, sent));
+            ceilings->link = fmax(ceilings->link, time_sending(device->copies, memory, host, sent));
         } while (os_seconds() < deadline);
-        device->link->unpin(device->link, host);
+        device->copies->unpin(device->copies, host);
     }
     ledger_unmap(&probe->ledger, host, sent);
     device->release(device, memory, bytes);

@@ -55,8 +55,8 @@ double rig_multiply(struct rig *rig, enum dtype type, uint32_t rows, uint32_t in
     weights.scales.steps = buffer_at(weights.data, weights_plane_bytes(weights, PLANE_VALUES));
     weights.scales.biases = buffer_at(weights.scales.steps, weights_plane_bytes(weights, PLANE_SCALES));
     struct operand input = {{rig->inputs, inputs, COLUMNS, COLUMNS}, .workspace = rig->workspace};
-    rig->device->multiply(
-        rig->device, &(struct product){weights, &input, .output = {rig->outputs, inputs, rows, rows}}, 1);
+    rig->device->matmul(rig->device,
+                        &(struct matmul){weights, &input, .output = {rig->outputs, inputs, rows, rows}}, 1);
     finish(rig->device);
     return (double)rows * COLUMNS;
 }
@@ -74,7 +74,7 @@ static double rig_attend(struct rig *rig, uint32_t bits, uint32_t pages, uint32_
                                          .kv = kv,
                                          .heads = heads,
                                          .scale = 1,
-                                         .spans = &(struct span){table, 0, 1, last, last, .fork = last},
+                                         .spans = &(struct attn_span){table, 0, 1, last, last, .fork = last},
                                          .span_count = 1,
                                          .queries = {rig->inputs, heads, HEAD_SIZE, HEAD_SIZE},
                                          .output = {rig->outputs, heads, HEAD_SIZE, HEAD_SIZE},

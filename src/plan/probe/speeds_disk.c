@@ -16,7 +16,7 @@ struct flow {
     struct source *disk;
     uint64_t piece, pieces, dice;
     uint32_t depth;
-    struct arrival arrivals[DEPTH_LIMIT];
+    struct io_completion arrivals[DEPTH_LIMIT];
     struct tally reads_alone, reads_together, compute_alone, compute_together, bursts;
     sl_error *error;
 };
@@ -25,7 +25,7 @@ struct flow {
 static void request(struct flow *flow, uint32_t slot)
 {
     flow->dice = flow->dice * 6364136223846793005U + 1442695040888963407U;
-    struct range range = {0, (flow->dice >> 32) % flow->pieces * flow->piece, flow->piece};
+    struct file_range range = {0, (flow->dice >> 32) % flow->pieces * flow->piece, flow->piece};
     flow->disk->start(flow->disk, range, buffer_at(flow->rig->landing, slot * PIECE_BYTES),
                       &flow->arrivals[slot]);
 }

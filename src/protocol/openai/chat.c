@@ -5,98 +5,101 @@
 
 static const struct envelope envelope = {"chatcmpl-", "chat.completion", "chat.completion.chunk"};
 
-static void read_calls(struct ask *ask, struct message *message, const json_object *given)
+static void read_calls(struct api_request *req, struct message *message, const json_object *given)
 {
-    struct fields *f = &ask->fields;
+    struct fields *f = &req->fields;
     json_object *calls = field(f, given, "tool_calls", json_type_array), *call;
     for (size_t i = 0; (call = field_item(f, calls, i, "tool_calls")); i++) {
         bool custom = is(field_text(f, call, "type", ""), "custom");
         json_object *callee = field_needed(f, call, custom ? "custom" : "function", json_type_object);
         const char *id = field_text(f, call, "id", ""), *name = field_text(f, callee, "name", "");
         if (custom)
-            custom_add_call(ask, message, id, name, callee);
+            custom_add_call(req, message, id, name, callee);
         else
-            ask_add_call(ask, message, id, name, json_member(callee, "arguments"));
+            api_request_add_call(req, message, id, name, json_member(callee, "arguments"));
     }
     json_object *older = field(f, given, "function_call", json_type_object);
     if (older)
-        ask_add_call(ask, message, "", field_text(f, older, "name", ""), json_member(older, "arguments"));
+        api_request_add_call(req, message, "", field_text(f, older, "name", ""),
+                             json_member(older, "arguments"));
 }
 
-static void read_assistant(struct ask *ask, struct message *message, const json_object *given)
+static void read_assistant(struct api_request *req, struct message *message, const json_object *given)
 {
-    struct fields *f = &ask->fields;
-    ask_add_content(ask, message, json_member(given, "content"));
-    ask_add_content(ask, message, field(f, given, "refusal", json_type_string));
+    struct fields *f = &req->fields;
+    api_request_add_content(req, message, json_member(given, "content"));
+    api_request_add_content(req, message, field(f, given, "refusal", json_type_string));
     const char *reasoning = json_string(given, "reasoning") && !json_string(given, "reasoning_content")
                                 ? "reasoning"
                                 : "reasoning_content";
-    ask_add_reasoning(ask, message, field(f, given, reasoning, json_type_string));
-    read_calls(ask, message, given);
+    api_request_add_reasoning(req, message, field(f, given, reasoning, json_type_string));
+    read_calls(req, message, given);
     if (!message->text.count && !message->reasoning.count && !message->calls.count)
-        ask_read_content(ask, given, ROLE_ASSISTANT);
+        api_request_read_content(req, given, ROLE_ASSISTANT);
     /* Mistral's and DeepSeek's APIs ask in the first way for a message to be continued, Kimi's in the second.
      */
-    ask->continues = field_flag(f, given, "prefix", false) || field_flag(f, given, "partial", false);
+    req->continues = field_flag(f, given, "prefix", false) || field_flag(f, given, "partial", false);
 }
 
-static void read_message(struct ask *ask, const json_object *given)
+static void read_message(struct api_request *req, const json_object *given)
 {
-    struct fields *f = &ask->fields;
-    enum role role = ask_read_role(ask, given);
+    struct fields *f = &req->fields;
+    enum role role = api_request_read_role(req, given);
     struct message *message = role == ROLE_TOOL
-                                  ? ask_add_result(ask, field_text(f, given, "tool_call_id", ""))
-                                  : ask_add_message(ask, role);
+                                  ? api_request_add_result(req, field_text(f, given, "tool_call_id", ""))
+                                  : api_request_add_message(req, role);
     if (!message)
         return;
     if (role != ROLE_TOOL)
-        ask_append(ask, &message->name, field_text(f, given, "name", ""));
+        api_request_append(req, &message->name, field_text(f, given, "name", ""));
     if (role == ROLE_ASSISTANT)
-        read_assistant(ask, message, given);
+        read_assistant(req, message, given);
     else
-        ask_add_content(ask, message, ask_read_content(ask, given, role));
+        api_request_add_content(req, message, api_request_read_content(req, given, role));
 }
 
-static void read_tool(struct ask *ask, const json_object *tool)
+static void read_tool(struct api_request *req, const json_object *tool)
 {
-    struct fields *f = &ask->fields;
+    struct fields *f = &req->fields;
     const char *type = field_text(f, tool, "type", "function");
     if (!is(type, "function") && !is(type, "custom")) {
-        ask_warn(ask, "a tool of the type", type);
+        api_request_warn(req, "a tool of the type", type);
         return;
     }
     json_object *callee = field_needed(f, tool, type, json_type_object);
     const char *name = field_needed_text(f, callee, "name");
     if (is(type, "custom")) {
-        alias_add(ask, name, "", name, type);
-        custom_add_tool(ask, name, callee, json_member(json_member(callee, "format"), "grammar"));
+        alias_add(req, name, "", name, type);
+        custom_add_tool(req, name, callee, json_member(json_member(callee, "format"), "grammar"));
     } else {
-        ask_add_tool(ask, name, callee, "parameters");
+        api_request_add_tool(req, name, callee, "parameters");
     }
 }
 
-static void read_request(struct ask *ask)
+static void read_request(struct api_request *req)
 {
-    struct fields *f = &ask->fields;
-    json_object *messages = field_needed(f, ask->body, "messages", json_type_array), *item;
+    struct fields *f = &req->fields;
+    json_object *messages = field_needed(f, req->body, "messages", json_type_array), *item;
     for (size_t i = 0; (item = field_item(f, messages, i, "messages")); i++)
-        read_message(ask, item);
-    json_object *tools = field(f, ask->body, "tools", json_type_array);
+        read_message(req, item);
+    json_object *tools = field(f, req->body, "tools", json_type_array);
     for (size_t i = 0; (item = field_item(f, tools, i, "tools")); i++)
-        read_tool(ask, item);
-    ask_read_tool_choice(ask);
-    settings_read(ask);
-    if (field_flag(f, ask->body, "logprobs", false))
-        ask->rivals = (int)field_integer(f, ask->body, "top_logprobs", BETWEEN(0, RIVAL_LIMIT), 0);
-    if (!is(field_text(f, ask->body, "verbosity", "medium"), "medium"))
-        ask_warn(ask, "the hint", "verbosity");
-    ask_refuse_foreign(ask, (const char *[]){"prompt", "input", "system", "instructions", NULL}, "messages");
+        read_tool(req, item);
+    api_request_read_tool_choice(req);
+    settings_read(req);
+    if (field_flag(f, req->body, "logprobs", false))
+        req->top_logprobs =
+            (int)field_integer(f, req->body, "top_logprobs", BETWEEN(0, TOP_LOGPROB_LIMIT), 0);
+    if (!is(field_text(f, req->body, "verbosity", "medium"), "medium"))
+        api_request_warn(req, "the hint", "verbosity");
+    api_request_refuse_foreign(req, (const char *[]){"prompt", "input", "system", "instructions", NULL},
+                               "messages");
 }
 
 static void close_choice(struct exchange *x, bool last)
 {
     json_print(x->out, "},'logprobs':");
-    if (x->ask.rivals >= 0 && (x->logprobs_sent < x->logprobs.count || !x->ask.streams)) {
+    if (x->req.top_logprobs >= 0 && (x->logprobs_sent < x->logprobs.count || !x->req.streams)) {
         json_print(x->out, "{'content':");
         logprobs_write(&x->logprobs, x->logprobs_sent, x->loaded->model->tokenizer, x->out);
         json_print(x->out, "}");
@@ -235,7 +238,7 @@ static void end(struct exchange *x)
     close_choice(x, true);
 }
 
-const struct dialect chat_dialect = {
+const struct protocol openai_chat_protocol = {
     read_request,
     openai_write_error,
     write_reply,

@@ -6,23 +6,23 @@ enum { USUAL_LIMIT = 16 };
 
 static const struct envelope envelope = {"cmpl-", "text_completion", "text_completion"};
 
-static void read_request(struct ask *ask)
+static void read_request(struct api_request *req)
 {
-    struct fields *f = &ask->fields;
-    json_object *prompt = json_member(ask->body, "prompt");
+    struct fields *f = &req->fields;
+    json_object *prompt = json_member(req->body, "prompt");
     json_object *first = json_length(prompt) ? json_object_array_get_idx(prompt, 0) : NULL;
     bool listed = first && !json_object_is_type(first, json_type_int);
-    ask_refuse_if(ask, listed && json_length(prompt) > 1, "more than one prompt");
-    ask->raw_prompt = listed ? first : prompt;
-    if (!json_object_is_type(ask->raw_prompt, json_type_string) &&
-        !json_object_is_type(ask->raw_prompt, json_type_array))
+    api_request_refuse_if(req, listed && json_length(prompt) > 1, "more than one prompt");
+    req->raw_prompt = listed ? first : prompt;
+    if (!json_object_is_type(req->raw_prompt, json_type_string) &&
+        !json_object_is_type(req->raw_prompt, json_type_array))
         fields_refuse(f, "prompt is missing or malformed; give a string or an array of token ids");
 
-    ask->request.max_tokens = USUAL_LIMIT;
-    settings_read(ask);
-    ask->rivals = (int)field_integer(f, ask->body, "logprobs", BETWEEN(0, RIVAL_LIMIT), -1);
-    ask_refuse_foreign(
-        ask, (const char *[]){"messages", "input", "system", "instructions", "tools", "documents", NULL},
+    req->params.max_tokens = USUAL_LIMIT;
+    settings_read(req);
+    req->top_logprobs = (int)field_integer(f, req->body, "logprobs", BETWEEN(0, TOP_LOGPROB_LIMIT), -1);
+    api_request_refuse_foreign(
+        req, (const char *[]){"messages", "input", "system", "instructions", "tools", "documents", NULL},
         "prompt");
 }
 
@@ -30,7 +30,7 @@ static void write_text(struct exchange *x, const char *text, size_t length, bool
 {
     envelope_open(x, &envelope);
     json_print(x->out, "'text':%.*s,'logprobs':", (int)length, text);
-    if (x->ask.rivals >= 0)
+    if (x->req.top_logprobs >= 0)
         logprobs_write_columns(&x->logprobs, x->logprobs_sent, x->loaded->model->tokenizer, x->out);
     else
         json_print(x->out, "null");
@@ -60,7 +60,7 @@ static void end(struct exchange *x)
     write_text(x, "", 0, true);
 }
 
-const struct dialect completions_dialect = {
+const struct protocol openai_completions_protocol = {
     read_request,
     openai_write_error,
     write_reply,

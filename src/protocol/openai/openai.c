@@ -1,8 +1,8 @@
 #include "protocol/openai/openai.h"
 
-const char *openai_error_code(const struct fault *fault)
+const char *openai_error_code(const struct http_error *fault)
 {
-    switch (fault_status(fault)) {
+    switch (http_error_status(fault)) {
     case HTTP_UNAUTHORIZED: return "invalid_api_key";
     case HTTP_BUSY: return "rate_limit_exceeded";
     case HTTP_FAILED:
@@ -11,9 +11,9 @@ const char *openai_error_code(const struct fault *fault)
     }
 }
 
-void openai_write_error(const struct fault *fault, struct json_writer *out)
+void openai_write_error(const struct http_error *fault, struct json_writer *out)
 {
-    enum http_status status = fault_status(fault);
+    enum http_status status = http_error_status(fault);
     const char *type = status >= HTTP_FAILED ? "server_error"
                        : status == HTTP_BUSY ? "rate_limit_error"
                                              : "invalid_request_error";
@@ -30,10 +30,10 @@ void openai_refuse_length(size_t tokens, size_t limit, sl_error *error)
 
 static void open_object(struct exchange *x, const struct envelope *envelope)
 {
-    json_print(x->out, x->ask.streams ? "data: {" : "{");
+    json_print(x->out, x->req.streams ? "data: {" : "{");
     json_print(x->out, "'id':%s,'object':%s,'created':%zu,'model':%s,'choices':[",
                exchange_id(x, envelope->id_prefix, NULL).text,
-               x->ask.streams ? envelope->chunk : envelope->whole, x->created, x->loaded->order.name);
+               x->req.streams ? envelope->chunk : envelope->whole, x->created, x->loaded->order.name);
 }
 
 void envelope_open(struct exchange *x, const struct envelope *envelope)
@@ -61,13 +61,13 @@ void envelope_close(struct exchange *x, const struct envelope *envelope, bool la
     json_print(x->out, ",'finish_reason':%s}]", json_nullable(last ? reasons[x->ending] : NULL));
     if (last)
         exchange_write_figures(x);
-    if (!x->ask.streams) {
+    if (!x->req.streams) {
         write_usage(x);
         json_print(x->out, "}");
         return;
     }
     exchange_close_event(x);
-    if (last && x->ask.streams_usage) {
+    if (last && x->req.streams_usage) {
         open_object(x, envelope);
         json_print(x->out, "]");
         write_usage(x);
@@ -77,7 +77,7 @@ void envelope_close(struct exchange *x, const struct envelope *envelope, bool la
         json_print(x->out, "data: [DONE]\n\n");
 }
 
-void envelope_fail(struct exchange *x, const struct fault *fault)
+void envelope_fail(struct exchange *x, const struct http_error *fault)
 {
     json_print(x->out, "data: ");
     openai_write_error(fault, x->out);

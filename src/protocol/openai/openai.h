@@ -3,8 +3,8 @@
 
 #include "server/response.h"
 
-const char *openai_error_code(const struct fault *fault);
-void openai_write_error(const struct fault *fault, struct json_writer *out);
+const char *openai_error_code(const struct http_error *fault);
+void openai_write_error(const struct http_error *fault, struct json_writer *out);
 void openai_refuse_length(size_t tokens, size_t limit, sl_error *error);
 
 /* The envelope of Completions and Chat Completions: one choice in an object, whole or in chunks. */
@@ -16,4 +16,4 @@ struct envelope {
 void envelope_open(struct exchange *x, const struct envelope *envelope);
 void envelope_close(struct exchange *x, const struct envelope *envelope, bool last);
 
-void envelope_fail(struct exchange *x, const struct fault *fault);
+void envelope_fail(struct exchange *x, const struct http_error *fault);

@@ -4,4 +4,4 @@
 #include "protocol/aliases.h"
 #include "protocol/openai/openai.h"
 
-void responses_read(struct ask *ask);
+void responses_read(struct api_request *req);

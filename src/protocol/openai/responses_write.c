@@ -18,7 +18,7 @@ static struct content content_from(const struct exchange *x, const struct part *
 {
     size_t rest = part->text.count - start, width = 0;
     return (struct content){
-        index, start, start + (x->ask.streams ? event_piece(part->text.items + start, rest, &width) : rest)};
+        index, start, start + (x->req.streams ? event_piece(part->text.items + start, rest, &width) : rest)};
 }
 
 /* The one that a stream has open, with the text that it has so far. */
@@ -69,13 +69,13 @@ static void write_contents(struct exchange *x, const struct part *part)
 /* As the client knows it. */
 static const char *name_of(const struct exchange *x, const struct part *part)
 {
-    const char *name = json_string(json_member(x->ask.aliases, part->name.items), "name");
+    const char *name = json_string(json_member(x->req.aliases, part->name.items), "name");
     return name ? name : part->name.items;
 }
 
 static void write_call(struct exchange *x, const struct part *part, bool whole)
 {
-    const json_object *alias = json_member(x->ask.aliases, part->name.items);
+    const json_object *alias = json_member(x->req.aliases, part->name.items);
     bool custom = custom_is_called(x, part);
     json_print(x->out, ",'type':%s,'call_id':%s,'name':%s", custom ? "custom_tool_call" : "function_call",
                exchange_id(x, "call_", part).text, name_of(x, part));
@@ -117,9 +117,9 @@ static void write_usage(struct exchange *x)
 /* Opening events are also the heartbeat, so only the last repeats the request's tools. */
 static void write_settings(struct exchange *x)
 {
-    json_object *choice = json_member(x->ask.body, "tool_choice"),
-                *tools = x->result ? json_member(x->ask.body, "tools") : NULL;
-    json_print(x->out, x->ask.one_call ? ",'parallel_tool_calls':false" : ",'parallel_tool_calls':true");
+    json_object *choice = json_member(x->req.body, "tool_choice"),
+                *tools = x->result ? json_member(x->req.body, "tools") : NULL;
+    json_print(x->out, x->req.one_call ? ",'parallel_tool_calls':false" : ",'parallel_tool_calls':true");
     json_print(x->out, choice ? ",'tool_choice':" : ",'tool_choice':'auto'");
     if (choice)
         json_write_value(x->out, choice);
@@ -128,7 +128,7 @@ static void write_settings(struct exchange *x)
         json_write_value(x->out, tools);
 }
 
-static void write_response(struct exchange *x, const struct fault *fault)
+static void write_response(struct exchange *x, const struct http_error *fault)
 {
     bool cut = x->result && ending_is_cut(x->ending);
     json_print(x->out, "{'id':%s,'object':'response','created_at':%zu,'model':%s,'status':%s,'output':[",
@@ -174,7 +174,7 @@ static void close_event(struct exchange *x)
     exchange_close_event(x);
 }
 
-static void response_event(struct exchange *x, const char *type, const struct fault *fault)
+static void response_event(struct exchange *x, const char *type, const struct http_error *fault)
 {
     open_event(x, type);
     json_print(x->out, ",'response':");
@@ -306,12 +306,12 @@ static void end(struct exchange *x)
     response_event(x, ending_is_cut(x->ending) ? "response.incomplete" : "response.completed", NULL);
 }
 
-static void fail(struct exchange *x, const struct fault *fault)
+static void fail(struct exchange *x, const struct http_error *fault)
 {
     response_event(x, "response.failed", fault);
 }
 
-const struct dialect responses_dialect = {
+const struct protocol openai_responses_protocol = {
     responses_read,
     openai_write_error,
     write_reply,

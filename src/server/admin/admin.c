@@ -52,7 +52,7 @@ static const char *read_device(struct fields *f, const json_object *body, const 
     return fallback;
 }
 
-static void read_overrides(struct fields *f, const json_object *body, struct order *order)
+static void read_overrides(struct fields *f, const json_object *body, struct load_options *order)
 {
     sl_engine_options *o = &order->engine;
     o->budget = read_size(f, body, "budget", o->budget);
@@ -71,12 +71,12 @@ static void read_overrides(struct fields *f, const json_object *body, struct ord
     snprintf(order->mode, sizeof order->mode, "%s", field_text(f, body, "mode", o->mode ? o->mode : "auto"));
     if (json_member(body, "model_name"))
         snprintf(order->name, sizeof order->name, "%s", field_needed_text(f, body, "model_name"));
-    ask_read_thinking(f, body, &order->thinking, &order->effort);
+    api_request_read_thinking(f, body, &order->thinking, &order->effort);
 }
 
 /* What to open for the model that /admin/models lists by this name. The name is never tried as a path or on
  * the hub, so any client may choose it. */
-static char *find_listed(const char *name, struct fault *fault)
+static char *find_listed(const char *name, struct http_error *fault)
 {
     struct finds finds = {0};
     bool ok = local_list(&finds, NULL, &fault->error);
@@ -96,13 +96,13 @@ static char *find_listed(const char *name, struct fault *fault)
 }
 
 /* What to resolve for a name that the client gave. The caller frees it. */
-static char *locate(struct request *request, const char *name)
+static char *locate(struct http_request *request, const char *name)
 {
     return request->trusted ? string_format(&request->fault.error, "%s", name)
                             : find_listed(name, &request->fault);
 }
 
-char *admin_read_order(struct request *request, struct order *order)
+char *admin_read_order(struct http_request *request, struct load_options *order)
 {
     struct fields f = {.error = &request->fault.error};
     const char *model = field_needed_text(&f, request->json, "model");
@@ -118,21 +118,21 @@ static bool is_raised(uint64_t asked, uint64_t own)
     return own && asked > own;
 }
 
-static bool check_budget(struct request *request, const char *key, uint64_t asked, uint64_t own)
+static bool check_budget(struct http_request *request, const char *key, uint64_t asked, uint64_t own)
 {
     return request->trusted || !is_raised(asked, own) ||
            REFUSE(&request->fault, HTTP_FORBIDDEN, "a %s above the server's own of %s " NEEDS_TRUST, key,
                   size_text(own).text);
 }
 
-static void warn_of_budget(struct journal *journal, const char *key, uint64_t asked, uint64_t own)
+static void warn_of_budget(struct server_log *log, const char *key, uint64_t asked, uint64_t own)
 {
     if (!is_raised(asked, own))
         return;
     char line[160];
     snprintf(line, sizeof line, "this model was loaded with a %s of %s, above the server's own of %s", key,
              size_text(asked).text, size_text(own).text);
-    journal_warn(journal, line);
+    log_warn(log, line);
 }
 
 /* With no drafter, a mode such as dflash has the library download the head that is published for the model.
@@ -150,7 +150,8 @@ static bool would_download_head(const char *path, const char *mode)
     return missing;
 }
 
-static bool load(struct request *request, struct order *order, const char *model, const char *drafter)
+static bool load(struct http_request *request, struct load_options *order, const char *model,
+                 const char *drafter)
 {
     sl_server *server = request->server;
     const sl_engine_options asked = order->engine, *own = &server->engine;
@@ -161,15 +162,15 @@ static bool load(struct request *request, struct order *order, const char *model
         !check_budget(request, "gpu_budget", asked.gpu_budget, own->gpu_budget) ||
         !host_change(&server->host, order, model, drafter, &request->fault))
         return false;
-    warn_of_budget(&server->journal, "budget", asked.budget, own->budget);
-    warn_of_budget(&server->journal, "gpu_budget", asked.gpu_budget, own->gpu_budget);
+    warn_of_budget(&server->log, "budget", asked.budget, own->budget);
+    warn_of_budget(&server->log, "gpu_budget", asked.gpu_budget, own->gpu_budget);
     return true;
 }
 
-bool route_load(struct request *request)
+bool route_load(struct http_request *request)
 {
     struct fields f = {.error = &request->fault.error};
-    struct order order;
+    struct load_options order;
     const char *drafter_name = field_text(&f, request->json, "drafter", NULL);
     char *model = f.failed ? NULL : admin_read_order(request, &order);
     char *drafter = model && drafter_name ? locate(request, drafter_name) : NULL;
@@ -179,7 +180,7 @@ bool route_load(struct request *request)
     return ok && route_health(request);
 }
 
-bool route_pull(struct request *request)
+bool route_pull(struct http_request *request)
 {
     if (!request->trusted)
         return REFUSE(&request->fault, HTTP_FORBIDDEN, "a download " NEEDS_TRUST);
@@ -191,14 +192,14 @@ bool route_pull(struct request *request)
     return true;
 }
 
-bool route_cancel_load(struct request *request)
+bool route_cancel_load(struct http_request *request)
 {
     json_print(&request->reply,
                host_cancel_change(&request->server->host) ? "{'cancelled':true}" : "{'cancelled':false}");
     return true;
 }
 
-bool route_unload(struct request *request)
+bool route_unload(struct http_request *request)
 {
     return host_change(&request->server->host, NULL, NULL, NULL, &request->fault) && route_health(request);
 }

@@ -21,16 +21,16 @@ static const double MEASURING_SECONDS = 1.5;
 static bool is_wanted(void *context, const sl_progress *progress)
 {
     (void)progress;
-    const struct request *request = context;
+    const struct http_request *request = context;
     return !request->server->host.closing && !request_abandoned(request);
 }
 
-static sl_observer observer_of(struct request *request)
+static sl_observer observer_of(struct http_request *request)
 {
     return (sl_observer){sizeof(sl_observer), request, .progress = is_wanted};
 }
 
-static bool begin(struct request *request)
+static bool begin(struct http_request *request)
 {
     return request_hold(request, HEADER_BYTES) && loan_open(&request->server->host, &request->fault);
 }
@@ -38,7 +38,7 @@ static bool begin(struct request *request)
 /* A model goes by its path when another has its name. */
 static void write_listing(void *context, const sl_listing *model)
 {
-    struct request *request = context;
+    struct http_request *request = context;
     struct json_writer *out = &request->reply;
     char problem[sizeof(sl_error)];
     snprintf(problem, sizeof problem, "%s", model->problem ? model->problem : "");
@@ -58,9 +58,9 @@ static void write_listing(void *context, const sl_listing *model)
     json_print(out, model->head ? "true}" : "false}");
 }
 
-bool route_local_models(struct request *request)
+bool route_local_models(struct http_request *request)
 {
-    struct host *host = &request->server->host;
+    struct worker *host = &request->server->host;
     sl_observer observer = observer_of(request);
     if (!begin(request))
         return false;
@@ -75,7 +75,7 @@ bool route_local_models(struct request *request)
 /* The saved ones, or else those that this server measures once. The loan keeps other threads away. */
 static const sl_speeds *find_speeds(sl_server *server, const sl_engine_options *options, sl_error *why_not)
 {
-    struct host *host = &server->host;
+    struct worker *host = &server->host;
     sl_speeds *saved = sl_speeds_recall(options, why_not);
     if (saved) {
         free(server->speeds);
@@ -122,7 +122,8 @@ static void write_preview(const sl_preview *preview, uint64_t budget, struct jso
                (size_t)plan->context_window, (size_t)plan->tokens);
     uint64_t other = plan->runtime + plan->text + plan->scratch + plan->drafter;
     monitor_write_memory(
-        (struct holdings){plan->kept, plan->ring, plan->expert_cache, plan->state, other, plan->unused}, out);
+        (struct memory_report){plan->kept, plan->ring, plan->expert_cache, plan->state, other, plan->unused},
+        out);
 }
 
 static void write_speed(const sl_prediction *speed, const sl_error *why_not, struct json_writer *out)
@@ -137,12 +138,12 @@ static void write_speed(const sl_prediction *speed, const sl_error *why_not, str
         json_print(out, ",'speed':null,'speed_unknown':%s}", why_not->message);
 }
 
-bool route_plan(struct request *request)
+bool route_plan(struct http_request *request)
 {
     sl_server *server = request->server;
     struct fields f = {.error = &request->fault.error};
     uint32_t tokens = (uint32_t)field_integer(&f, request->json, "tokens", BETWEEN(1, INT32_MAX), 0);
-    struct order order;
+    struct load_options order;
     char *model = f.failed ? NULL : admin_read_order(request, &order);
     if (!model || !begin(request)) {
         free(model);
@@ -155,7 +156,7 @@ bool route_plan(struct request *request)
     const sl_speeds *speeds = find_speeds(server, options, &why_not);
     uint64_t room = HEADER_BYTES + loan_set(&server->host, HEADER_LOAN);
     uint64_t set_aside = server->host.connection_bytes + share_of(options->budget) +
-                         (server->options.no_prefix_cache ? 0 : PREFIXES_BYTES);
+                         (server->options.no_prefix_cache ? 0 : PREFIX_CACHE_BYTES);
     sl_preview *preview = sl_model_preview(model, options, tokens, set_aside, room, speeds, f.error);
     loan_close(&server->host);
     free(model);

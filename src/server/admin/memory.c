@@ -8,7 +8,7 @@ enum {
     DOWNLOAD_BYTES = 16 * MIB, /* pages on their way to the disk, TLS, and buffers */
 };
 
-bool loan_open(struct host *host, struct fault *fault)
+bool loan_open(struct worker *host, struct http_error *fault)
 {
     pthread_mutex_lock(&host->lock);
     while (host->loan.out)
@@ -20,7 +20,7 @@ bool loan_open(struct host *host, struct fault *fault)
     return !obstacle || REFUSE(fault, HTTP_UNAVAILABLE, "%s", obstacle);
 }
 
-uint64_t loan_set(struct host *host, uint64_t bytes)
+uint64_t loan_set(struct worker *host, uint64_t bytes)
 {
     struct loan *loan = &host->loan;
     pthread_mutex_lock(&host->lock);
@@ -34,7 +34,7 @@ uint64_t loan_set(struct host *host, uint64_t bytes)
     return lent;
 }
 
-void loan_close(struct host *host)
+void loan_close(struct worker *host)
 {
     os_trim_heap();
     loan_set(host, 0);
@@ -45,7 +45,7 @@ void loan_close(struct host *host)
     pthread_mutex_unlock(&host->lock);
 }
 
-void loan_cover_download(struct host *host, bool downloading)
+void loan_cover_download(struct worker *host, bool downloading)
 {
     uint64_t bytes = downloading ? DOWNLOAD_BYTES : 0;
     if (host->loan.download == bytes)
@@ -66,16 +66,16 @@ static uint64_t take(struct ledger *ledger, uint64_t wanted)
     return ledger_charge(ledger, bytes, &(sl_error){0}) ? bytes : 0;
 }
 
-static uint64_t room_with_no_model(const struct host *host)
+static uint64_t room_with_no_model(const struct worker *host)
 {
     uint64_t budget = host->budget ? host->budget : os_available_memory() / 2;
     return saturating_sub(budget, PROGRAM_BYTES + host->connection_bytes + host->share.bytes);
 }
 
-void loan_settle(struct host *host)
+void loan_settle(struct worker *host)
 {
     struct loan *loan = &host->loan;
-    const struct loaded *loaded = host->loaded;
+    const struct loaded_model *loaded = host->loaded;
     uint64_t wanted = loan->wanted + loan->download;
     if (loaded) {
         ledger_credit(&loaded->engine->ledger, loan->lent);

@@ -5,7 +5,7 @@
 
 #include "server/http/error.h"
 
-struct host;
+struct worker;
 
 /* Under the host's lock. */
 struct loan {
@@ -16,14 +16,14 @@ struct loan {
 };
 
 /* Waits for its turn. After a success, call loan_close. */
-bool loan_open(struct host *host, struct fault *fault);
-void loan_close(struct host *host);
+bool loan_open(struct worker *host, struct http_error *fault);
+void loan_close(struct worker *host);
 
 /* Asks for up to `bytes` in all, and returns what it got. It waits for the end of a pass. */
-uint64_t loan_set(struct host *host, uint64_t bytes);
+uint64_t loan_set(struct worker *host, uint64_t bytes);
 
 /* Has the same done for a download, without waiting for a turn or a pass. The lock is held. */
-void loan_cover_download(struct host *host, bool downloading);
+void loan_cover_download(struct worker *host, bool downloading);
 
 /* For the engine's thread, between passes and with the lock. */
-void loan_settle(struct host *host);
+void loan_settle(struct worker *host);

@@ -29,14 +29,14 @@ static void write_metric(struct json_writer *out, const char *name, uint64_t val
     write_sample(out, name, "", (double)value);
 }
 
-bool route_metrics(struct request *request)
+bool route_metrics(struct http_request *request)
 {
     sl_server *server = request->server;
-    struct host *host = &server->host;
+    struct worker *host = &server->host;
     struct json_writer *out = &request->reply;
     pthread_mutex_lock(&host->lock);
     struct host_counts c = host->counts;
-    uint64_t tickets = host->tickets, budget = host->loaded ? host->loaded->engine->budget.bytes : 0;
+    uint64_t tickets = host->tickets, budget = host->loaded ? host->loaded->engine->planner.budget : 0;
     pthread_mutex_unlock(&host->lock);
 
     write_family(out, "responses_total", "counter", "HTTP responses, by class of status.");

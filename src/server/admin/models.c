@@ -5,7 +5,7 @@
 #include <string.h>
 
 struct entry {
-    char name[sizeof((struct order *)0)->name];
+    char name[sizeof((struct load_options *)0)->name];
     time_t since;
     uint32_t prompt_limit; /* known only of a model that has been loaded */
 };
@@ -43,17 +43,17 @@ static void write_local(void *context, const char *name)
         write_entry(listing, name, 0, 0);
 }
 
-static struct entry entry_of(const struct order *order, time_t since, uint32_t prompt_limit)
+static struct entry entry_of(const struct load_options *order, time_t since, uint32_t prompt_limit)
 {
     struct entry entry = {.since = since, .prompt_limit = prompt_limit};
     memcpy(entry.name, order->name, sizeof entry.name);
     return entry;
 }
 
-static void write_loaded(struct host *host, struct listing *listing)
+static void write_loaded(struct worker *host, struct listing *listing)
 {
     pthread_mutex_lock(&host->lock);
-    const struct loaded *loaded = host->loaded;
+    const struct loaded_model *loaded = host->loaded;
     if (host->absent.order.path)
         listing->own = entry_of(&host->absent.order, host->absent.since, host->absent.prompt_limit);
     if (loaded) {
@@ -66,7 +66,7 @@ static void write_loaded(struct host *host, struct listing *listing)
 }
 
 /* One request at a time reads headers, so that many which ask at once do not fill the share. */
-static bool write_others(struct request *request, struct listing *listing)
+static bool write_others(struct http_request *request, struct listing *listing)
 {
     pthread_mutex_lock(&request->server->preparing);
     bool ok = request_hold(request, HEADER_BYTES);
@@ -78,7 +78,7 @@ static bool write_others(struct request *request, struct listing *listing)
     return ok;
 }
 
-bool route_models(struct request *request)
+bool route_models(struct http_request *request)
 {
     const char *name = request->path + strlen("/v1/models");
     name += *name == '/';

@@ -7,13 +7,13 @@ static const double SURVEY_SECONDS = 0.1;
 
 static void survey(struct monitor *monitor, const struct engine *engine)
 {
-    monitor->memory = survey_memory(engine);
-    survey_map(engine, monitor->map);
+    monitor->memory = memory_report_take(engine);
+    residency_map(engine, monitor->map);
 }
 
 bool monitor_init(struct monitor *monitor, const struct engine *engine, sl_error *error)
 {
-    monitor->map_size = survey_map_size(engine);
+    monitor->map_size = residency_map_size(engine);
     monitor->map = allocate(monitor->map_size, 1, error);
     if (monitor->map)
         survey(monitor, engine);
@@ -66,7 +66,7 @@ void monitor_end_step(struct monitor *monitor, const struct engine *engine)
     struct pass_history *history = prompt_rows ? &monitor->prefill : &monitor->decode;
     if (step.tokens)
         history->latest[history->count++ % PASSES_KEPT] = step;
-    if (!engine->scheduler.jobs || now.seconds - monitor->surveyed_at >= SURVEY_SECONDS) {
+    if (!engine->scheduler.requests || now.seconds - monitor->surveyed_at >= SURVEY_SECONDS) {
         survey(monitor, engine);
         monitor->surveyed_at = now.seconds;
     }
@@ -132,7 +132,7 @@ static void write_stage(const struct pass_history *history, const sl_ceilings *c
     json_print(out, "]}");
 }
 
-void monitor_write_memory(struct holdings memory, struct json_writer *out)
+void monitor_write_memory(struct memory_report memory, struct json_writer *out)
 {
     json_print(out, "'memory':{'kept':%zu,'ring':%zu,'expert_cache':%zu,'kv':%zu,'other':%zu,'unused':%zu}",
                (size_t)memory.kept, (size_t)memory.ring, (size_t)memory.expert_cache, (size_t)memory.kv,

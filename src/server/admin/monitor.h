@@ -29,7 +29,7 @@ struct monitor {
     double surveyed_at;
 
     struct pass_history prefill, decode;
-    struct holdings memory;
+    struct memory_report memory;
     char *map;
     size_t map_size;
 };
@@ -44,7 +44,7 @@ void monitor_end_step(struct monitor *monitor, const struct engine *engine);
 
 /* As members of an object. The ceilings may be NULL. */
 void monitor_write(const struct monitor *monitor, const sl_ceilings *ceilings, struct json_writer *out);
-void monitor_write_memory(struct holdings memory, struct json_writer *out);
+void monitor_write_memory(struct memory_report memory, struct json_writer *out);
 
 /* The most that the first writes. */
 uint64_t monitor_text_bytes(const struct monitor *monitor);

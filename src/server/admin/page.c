@@ -13,7 +13,7 @@ static const char *type_of(const char *name)
                                           : "image/svg+xml";
 }
 
-bool route_page(struct request *request)
+bool route_page(struct http_request *request)
 {
     const char *name = request->path[1] ? request->path + strlen("/web/") : "index.html";
     for (const struct page_file *file = page_files; file->name; file++)

@@ -15,7 +15,7 @@ static bool has_changed(const sl_model *model)
     return model && !api_check_weights(model, &(sl_error){0});
 }
 
-static const char *state_of(const struct host *host)
+static const char *state_of(const struct worker *host)
 {
     if (host->tickets && os_seconds() - host->progress_at > STALL_BEATS * host->options->heartbeat_seconds)
         return "stalled";
@@ -28,7 +28,7 @@ static const char *state_of(const struct host *host)
     return has_changed(host->loaded->model) || has_changed(host->loaded->drafter) ? "changed" : "ready";
 }
 
-static void write_load(const struct host *host, struct json_writer *out)
+static void write_load(const struct worker *host, struct json_writer *out)
 {
     const char *stage = host->change && host->users           ? "waiting"
                         : host->change                        ? "opening"
@@ -41,9 +41,9 @@ static void write_load(const struct host *host, struct json_writer *out)
         json_print(out, ",'load':null");
 }
 
-bool route_health(struct request *request)
+bool route_health(struct http_request *request)
 {
-    struct host *host = &request->server->host;
+    struct worker *host = &request->server->host;
     struct json_writer *out = &request->reply;
     pthread_mutex_lock(&host->lock);
     const char *state = state_of(host);
@@ -63,16 +63,16 @@ bool route_health(struct request *request)
         json_print(out, "%s", "the system is short of memory, so caches were given back");
     }
     pthread_mutex_unlock(&host->lock);
-    journal_write_warnings(host->journal, out);
+    log_write_warnings(host->log, out);
     json_print(out, "]}");
     request->status =
         strcmp(state, "ready") == 0 || strcmp(state, "no_model") == 0 ? HTTP_OK : HTTP_UNAVAILABLE;
     return true;
 }
 
-bool route_machine(struct request *request)
+bool route_machine(struct http_request *request)
 {
-    const struct loaded *loaded = host_acquire(&request->server->host, &request->fault);
+    const struct loaded_model *loaded = host_acquire(&request->server->host, &request->fault);
     if (!loaded)
         return false;
     const sl_ceilings *c = loaded->ceilings;
@@ -83,35 +83,36 @@ bool route_machine(struct request *request)
             "'float_ceiling_multiply_adds_s':%g,'link_ceiling_bytes_s':%g,'threads':%zu,'kernels':%s,'io':%s,"
             "'budget_bytes':%zu}",
             c->disk, c->memory, c->integer_multiply_adds, c->float_multiply_adds, c->link > 0 ? c->link : NAN,
-            (size_t)c->threads, c->kernels, c->io, (size_t)loaded->engine->budget.bytes);
+            (size_t)c->threads, c->kernels, c->io, (size_t)loaded->engine->planner.budget);
     host_release(&request->server->host);
     return c || REFUSE(&request->fault, HTTP_UNAVAILABLE,
                        "the machine could not be measured; see the warnings of /health");
 }
 
-static void write_engine(const struct host *host, const struct loaded *loaded, struct json_writer *out)
+static void write_engine(const struct worker *host, const struct loaded_model *loaded,
+                         struct json_writer *out)
 {
-    const struct budget *budget = &loaded->engine->budget;
-    const struct description *description = &budget->blueprint->description;
-    const char *drafter = budget->head              ? head_summary(budget->head).mode
-                          : budget->sibling         ? "draft"
-                          : budget->drafting.lookup ? "lookup"
-                                                    : NULL;
+    const struct planner *planner = &loaded->engine->planner;
+    const struct model_config *config = &planner->layout->config;
+    const char *drafter = planner->head          ? head_summary(planner->head).mode
+                          : planner->draft_model ? "draft"
+                          : planner->spec.lookup ? "lookup"
+                                                 : NULL;
     json_print(out,
                "{'model':%s,'family':%s,'experts':%zu,'active_experts':%zu,'drafter':%s,'max_batch':%zu,"
                "'requests':%zu,'device':%s,",
-               loaded->order.name, description->family, (size_t)description->experts,
-               (size_t)description->active_experts, json_nullable(drafter), (size_t)host->options->max_batch,
-               host->tickets, budget->card ? "cuda" : "cpu");
+               loaded->order.name, config->family, (size_t)config->experts, (size_t)config->active_experts,
+               json_nullable(drafter), (size_t)host->options->max_batch, host->tickets,
+               planner->gpu ? "cuda" : "cpu");
     monitor_write(&loaded->monitor, loaded->ceilings, out);
     json_print(out, "}");
 }
 
-bool route_engine(struct request *request)
+bool route_engine(struct http_request *request)
 {
     enum { COPIES = 2 }; /* as the text grows */
-    struct host *host = &request->server->host;
-    const struct loaded *loaded = host_acquire(host, &request->fault);
+    struct worker *host = &request->server->host;
+    const struct loaded_model *loaded = host_acquire(host, &request->fault);
     if (!loaded)
         return false;
     bool ok = request_hold(request, COPIES * monitor_text_bytes(&loaded->monitor));

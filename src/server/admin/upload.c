@@ -19,7 +19,7 @@ static bool refuse(sl_error *error)
                 (int)strcspn(cause.message, ";"), cause.message);
 }
 
-bool route_decode(struct request *request)
+bool route_decode(struct http_request *request)
 {
     const struct string *body = &request->body;
     sl_error *error = &request->fault.error;

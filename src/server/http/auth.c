@@ -14,7 +14,7 @@ static const char *find(const char *const *list, size_t count, const char *name)
     return NULL;
 }
 
-const char *guard_find_origin(const sl_server_options *options, const char *origin)
+const char *auth_find_origin(const sl_server_options *options, const char *origin)
 {
     return find(options->allowed_origins, options->allowed_origin_count, origin);
 }
@@ -38,12 +38,12 @@ static bool is_own_origin(struct credentials given)
     return given.host && authority && strcasecmp(authority + strlen("://"), given.host) == 0;
 }
 
-bool guard_check_source(const sl_server_options *options, struct credentials given, struct fault *fault)
+bool auth_check_source(const sl_server_options *options, struct credentials given, struct http_error *fault)
 {
     if (!options->api_key && given.host && !is_known_host(options, given.host))
         return REFUSE(fault, HTTP_FORBIDDEN,
                       "the server does not answer to that Host; name it with --allow-host, or set --api-key");
-    if (given.origin && !is_own_origin(given) && !guard_find_origin(options, given.origin))
+    if (given.origin && !is_own_origin(given) && !auth_find_origin(options, given.origin))
         return REFUSE(fault, HTTP_FORBIDDEN,
                       "pages from that Origin may not use the server; name it with --allow-origin");
     return true;
@@ -58,7 +58,7 @@ static bool is_key(const char *given, const char *key)
            CRYPTO_memcmp(digests[0], digests[1], sizeof *digests) == 0;
 }
 
-bool guard_has_secret(struct credentials given, const char *secret)
+bool auth_has_secret(struct credentials given, const char *secret)
 {
     static const char scheme[] = "Bearer ";
     bool bearer = given.authorization && strncasecmp(given.authorization, scheme, strlen(scheme)) == 0;
@@ -66,9 +66,9 @@ bool guard_has_secret(struct credentials given, const char *secret)
                       (bearer && is_key(given.authorization + strlen(scheme), secret)));
 }
 
-bool guard_check_key(const sl_server_options *options, struct credentials given, struct fault *fault)
+bool auth_check_key(const sl_server_options *options, struct credentials given, struct http_error *fault)
 {
-    return !options->api_key || guard_has_secret(given, options->api_key) ||
+    return !options->api_key || auth_has_secret(given, options->api_key) ||
            REFUSE(fault, HTTP_UNAUTHORIZED,
                   "the API key is missing or wrong; send it as a Bearer token or as x-api-key");
 }

@@ -8,11 +8,11 @@ struct credentials {
     const char *host, *origin, *authorization, *api_key;
 };
 
-bool guard_check_source(const sl_server_options *options, struct credentials given, struct fault *fault);
-bool guard_check_key(const sl_server_options *options, struct credentials given, struct fault *fault);
+bool auth_check_source(const sl_server_options *options, struct credentials given, struct http_error *fault);
+bool auth_check_key(const sl_server_options *options, struct credentials given, struct http_error *fault);
 
 /* Whether the request has this secret, as a Bearer token or as x-api-key. None has a NULL one. */
-bool guard_has_secret(struct credentials given, const char *secret);
+bool auth_has_secret(struct credentials given, const char *secret);
 
 /* The allowed origin that this one is, or NULL. */
-const char *guard_find_origin(const sl_server_options *options, const char *origin);
+const char *auth_find_origin(const sl_server_options *options, const char *origin);

@@ -17,7 +17,7 @@ enum http_status {
     HTTP_UNAVAILABLE = 503,
 };
 
-struct fault {
+struct http_error {
     enum http_status status; /* 0: it follows from the error */
     sl_error error;
 };
@@ -26,7 +26,7 @@ struct fault {
 #define REFUSE(fault, http, ...)                                                                             \
     ((fault)->status = (http), FAIL(&(fault)->error, SL_ERROR_ARGUMENT, __VA_ARGS__))
 
-static inline enum http_status fault_status(const struct fault *fault)
+static inline enum http_status http_error_status(const struct http_error *fault)
 {
     if (fault->status)
         return fault->status;

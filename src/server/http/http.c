@@ -27,17 +27,17 @@ static const double CROWD_NOTE_SECONDS = 60;
 
 struct route {
     const char *method, *path; /* a slash after a name takes another name after it */
-    bool (*run)(struct request *request);
-    const struct dialect *dialect;  /* default: Chat Completions, for the form of errors */
-    bool needs_no_key, takes_bytes; /* the second: its body is not JSON */
+    bool (*run)(struct http_request *request);
+    const struct protocol *protocol; /* default: Chat Completions, for the form of errors */
+    bool needs_no_key, takes_bytes;  /* the second: its body is not JSON */
 };
 
 static const struct route routes[] = {
-    {"POST", "/v1/chat/completions", route_generate, .dialect = &chat_dialect},
-    {"POST", "/v1/completions", route_generate, .dialect = &completions_dialect},
-    {"POST", "/v1/responses", route_generate, .dialect = &responses_dialect},
-    {"POST", "/v1/messages", route_generate, .dialect = &messages_dialect},
-    {"POST", "/v1/messages/count_tokens", route_count_tokens, .dialect = &messages_dialect},
+    {"POST", "/v1/chat/completions", route_generate, .protocol = &openai_chat_protocol},
+    {"POST", "/v1/completions", route_generate, .protocol = &openai_completions_protocol},
+    {"POST", "/v1/responses", route_generate, .protocol = &openai_responses_protocol},
+    {"POST", "/v1/messages", route_generate, .protocol = &anthropic_protocol},
+    {"POST", "/v1/messages/count_tokens", route_count_tokens, .protocol = &anthropic_protocol},
     {"GET", "/v1/models", .run = route_models},
     {"GET", "/v1/models/", .run = route_models},
     {"GET", "/health", route_health, .needs_no_key = true},
@@ -56,7 +56,7 @@ static const struct route routes[] = {
 };
 
 struct visit {
-    struct request request;
+    struct http_request request;
     struct MHD_Connection *mhd;
     struct connection *connection;
     const struct route *route;
@@ -93,7 +93,7 @@ static const struct route *find_route(const char *path)
 }
 
 /* Refuses a body that would not fit even with no other request running. */
-static bool check_size(struct request *request, uint64_t bytes)
+static bool check_size(struct http_request *request, uint64_t bytes)
 {
     uint64_t share = request->server->host.share.bytes;
     if (bytes > BODY_LIMIT)
@@ -118,18 +118,18 @@ static bool is_admin(const struct route *route)
 
 static bool admit(struct visit *visit, const char *method)
 {
-    struct request *request = &visit->request;
+    struct http_request *request = &visit->request;
     const sl_server_options *options = &request->server->options;
     const struct route *route = visit->route = find_route(request->path);
     struct credentials given = {header(visit, MHD_HTTP_HEADER_HOST), header(visit, "Origin"),
                                 header(visit, MHD_HTTP_HEADER_AUTHORIZATION), header(visit, "x-api-key")};
-    request->dialect = route && route->dialect ? route->dialect : &chat_dialect;
+    request->protocol = route && route->protocol ? route->protocol : &openai_chat_protocol;
     visit->preflight = route && strcmp(method, "OPTIONS") == 0;
-    bool has_token = guard_has_secret(given, options->admin_token);
-    request->trusted = has_token || guard_has_secret(given, options->api_key);
+    bool has_token = auth_has_secret(given, options->admin_token);
+    request->trusted = has_token || auth_has_secret(given, options->api_key);
     bool open = route && (visit->preflight || route->needs_no_key || (has_token && is_admin(route)));
-    if (!guard_check_source(options, given, &request->fault) ||
-        (!open && !guard_check_key(options, given, &request->fault)))
+    if (!auth_check_source(options, given, &request->fault) ||
+        (!open && !auth_check_key(options, given, &request->fault)))
         return false;
     if (!route)
         return REFUSE(&request->fault, HTTP_NOT_FOUND,
@@ -153,7 +153,7 @@ static void count_upload(struct visit *visit, size_t length)
  */
 static void receive(struct visit *visit, const char *bytes, size_t length)
 {
-    struct request *request = &visit->request;
+    struct http_request *request = &visit->request;
     count_upload(visit, length);
     bool may_fit = !visit->refused || request->fault.status == HTTP_BUSY;
     visit->refused = !may_fit || !check_size(request, visit->received) || visit->refused ||
@@ -189,7 +189,7 @@ static ssize_t read_stream(void *context, uint64_t position, char *out, size_t s
 
 static void add_cors_headers(const struct visit *visit, struct MHD_Response *response)
 {
-    const char *origin = guard_find_origin(&visit->request.server->options, header(visit, "Origin"));
+    const char *origin = auth_find_origin(&visit->request.server->options, header(visit, "Origin"));
     const char *wanted = header(visit, "Access-Control-Request-Headers");
     if (!origin)
         return;
@@ -199,7 +199,7 @@ static void add_cors_headers(const struct visit *visit, struct MHD_Response *res
         MHD_add_response_header(response, "Access-Control-Allow-Headers", wanted);
 }
 
-static struct MHD_Response *create_response(const struct request *request)
+static struct MHD_Response *create_response(const struct http_request *request)
 {
     if (request->streams)
         return MHD_create_response_from_callback(MHD_SIZE_UNKNOWN, STREAM_BLOCK, read_stream,
@@ -215,7 +215,7 @@ static struct MHD_Response *create_response(const struct request *request)
 
 static enum MHD_Result respond(struct visit *visit)
 {
-    struct request *request = &visit->request;
+    struct http_request *request = &visit->request;
     if (!request->streams)
         request_settle(request);
     struct MHD_Response *response = create_response(request);
@@ -234,8 +234,8 @@ static enum MHD_Result respond(struct visit *visit)
     if (visit->route && request->status == HTTP_WRONG_METHOD)
         MHD_add_response_header(response, MHD_HTTP_HEADER_ALLOW, visit->route->method);
     add_cors_headers(visit, response);
-    unsigned status = request->status == HTTP_BUSY && request->dialect->busy_status
-                          ? request->dialect->busy_status
+    unsigned status = request->status == HTTP_BUSY && request->protocol->busy_status
+                          ? request->protocol->busy_status
                           : request->status;
     request->server->answers[status / 100 - 2]++;
     enum MHD_Result result = MHD_queue_response(visit->mhd, status, response);
@@ -243,7 +243,7 @@ static enum MHD_Result respond(struct visit *visit)
     return result;
 }
 
-void request_redact(struct request *request)
+void request_redact(struct http_request *request)
 {
     if (!request->trusted)
         redact_paths(request->fault.error.message);
@@ -251,17 +251,17 @@ void request_redact(struct request *request)
 
 static enum MHD_Result refuse(struct visit *visit)
 {
-    struct request *request = &visit->request;
-    request->status = fault_status(&request->fault);
+    struct http_request *request = &visit->request;
+    request->status = http_error_status(&request->fault);
     request->reply.text.count = 0;
     request->reply.failed = request->streams = false;
     if (visit->route) {
         if (request->status != HTTP_UNAVAILABLE)
-            journal_note(&request->server->journal, "%s: %u, %s", visit->route->path, request->status,
-                         request->fault.error.message);
+            log_note(&request->server->log, "%s: %u, %s", visit->route->path, request->status,
+                     request->fault.error.message);
         request_redact(request);
     }
-    request->dialect->write_error(&request->fault, &request->reply);
+    request->protocol->write_error(&request->fault, &request->reply);
     return respond(visit);
 }
 
@@ -277,15 +277,15 @@ static enum MHD_Result begin(sl_server *server, struct MHD_Connection *mhd, cons
     visit->connection = connection;
     connection->due = next_due(server);
     connection->idle_since = INFINITY;
-    visit->request = (struct request){server, connection->socket, path, .status = HTTP_OK,
-                                      .content_type = "application/json"};
+    visit->request = (struct http_request){server, connection->socket, path, .status = HTTP_OK,
+                                           .content_type = "application/json"};
     visit->request.encoding = MHD_lookup_connection_value(mhd, MHD_GET_ARGUMENT_KIND, "encoding");
     visit->refused = !admit(visit, method);
     visit->body_unread = visit->refused && (declared_length(visit) || header(visit, MHD_HTTP_HEADER_EXPECT));
     return visit->body_unread ? refuse(visit) : MHD_YES;
 }
 
-static bool run(const struct route *route, struct request *request)
+static bool run(const struct route *route, struct http_request *request)
 {
     return (route->takes_bytes || request_parse(request)) && route->run(request);
 }
@@ -331,10 +331,10 @@ static void note_crowd(sl_server *server)
     if (server->crowd_noted_at && now - server->crowd_noted_at < CROWD_NOTE_SECONDS)
         return;
     server->crowd_noted_at = now;
-    journal_note(&server->journal,
-                 "turning connections away, since all %u have a request under way; a larger budget allows "
-                 "more, up to %d",
-                 server->connection_limit, CONNECTION_LIMIT);
+    log_note(&server->log,
+             "turning connections away, since all %u have a request under way; a larger budget allows "
+             "more, up to %d",
+             server->connection_limit, CONNECTION_LIMIT);
 }
 
 static void on_connection(void *context, struct MHD_Connection *mhd, void **connection,

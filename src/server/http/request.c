@@ -14,22 +14,22 @@ enum { TEXT_COPIES = 3 };
 /* This much of a reply goes straight to the socket, and each connection has its own part of the budget. */
 enum { SHORT_REPLY_BYTES = 8 * KIB };
 
-bool request_hold(struct request *request, uint64_t bytes)
+bool request_hold(struct http_request *request, uint64_t bytes)
 {
     return share_hold(&request->server->host.share, &request->held, bytes, &request->fault);
 }
 
-void request_let_go(struct request *request, uint64_t bytes)
+void request_let_go(struct http_request *request, uint64_t bytes)
 {
     share_let_go(&request->server->host.share, &request->held, bytes);
 }
 
-bool request_abandoned(const struct request *request)
+bool request_abandoned(const struct http_request *request)
 {
     return os_peer_has_left(request->socket);
 }
 
-bool request_parse(struct request *request)
+bool request_parse(struct http_request *request)
 {
     struct string *body = &request->body;
     uint64_t uploaded = request->held;
@@ -45,14 +45,14 @@ bool request_parse(struct request *request)
     return request->json != NULL;
 }
 
-void request_drop_body(struct request *request)
+void request_drop_body(struct http_request *request)
 {
     free(request->body.items);
     request->body = (struct string){0};
     request_let_go(request, request->held);
 }
 
-void request_settle(struct request *request)
+void request_settle(struct http_request *request)
 {
     if (request->settled)
         return;
@@ -65,7 +65,7 @@ void request_settle(struct request *request)
     request_let_go(request, saturating_sub(request->held, kept));
 }
 
-void request_free(struct request *request)
+void request_free(struct http_request *request)
 {
     request_settle(request);
     free(request->reply.text.items);

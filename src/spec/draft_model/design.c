@@ -34,26 +34,26 @@ static bool check_tokenizer(const struct tokenizer *own, const struct tokenizer 
                 tokenizer_size(own), tokenizer_size(target));
 }
 
-struct sibling_design *sibling_design(const struct catalog *catalog, const struct tokenizer *own,
-                                      const struct tokenizer *target, sl_error *error)
+struct draft_model_design *draft_model_design(const struct catalog *catalog, const struct tokenizer *own,
+                                              const struct tokenizer *target, sl_error *error)
 {
-    struct sibling_design *design =
+    struct draft_model_design *design =
         check_tokenizer(own, target, error) ? allocate(1, sizeof *design, error) : NULL;
-    if (design && narrowing_init(&design->narrowing, catalog, DTYPE_Q8_0, error))
-        design->blueprint = blueprint_create(&design->narrowing.catalog, error);
-    if (!design || !design->blueprint) {
-        sibling_design_free(design);
+    if (design && quantized_view_init(&design->quantized, catalog, DTYPE_Q8_0, error))
+        design->layout = layout_create(&design->quantized.catalog, error);
+    if (!design || !design->layout) {
+        draft_model_design_free(design);
         return NULL;
     }
-    resident_adopt(design->blueprint, &design->narrowing);
+    resident_adopt(design->layout, &design->quantized);
     return design;
 }
 
-void sibling_design_free(struct sibling_design *design)
+void draft_model_design_free(struct draft_model_design *design)
 {
     if (!design)
         return;
-    blueprint_free(design->blueprint);
-    narrowing_free(&design->narrowing);
+    layout_free(design->layout);
+    quantized_view_free(&design->quantized);
     free(design);
 }

@@ -10,64 +10,64 @@ enum {
     NOT_RUN = -2,
 };
 
-struct sibling {
+struct draft_model {
     struct drafter drafter;
     struct resident weights;
-    const struct client *client;
+    const struct draft_request *request;
 
     struct sequence *sequence;
     /* This round's guesses as tentative rows of the sequence. The root is COMMITTED. */
-    int16_t nodes[GUESS_LIMIT];
+    int16_t nodes[DRAFT_NODE_LIMIT];
     bool proposed;
 };
 
-uint32_t sibling_rows(uint32_t size)
+uint32_t draft_model_rows(uint32_t size)
 {
     return MAX(MIN(2 * size, size + 2 * PROPOSAL_WIDTH), READING_ROWS);
 }
 
-uint64_t sibling_bytes(const struct sibling_design *design, uint32_t tokens, uint32_t size)
+uint64_t draft_model_bytes(const struct draft_model_design *design, uint32_t tokens, uint32_t size)
 {
-    const struct blueprint *blueprint = design->blueprint;
-    return resident_bytes(blueprint) + forward_bytes(blueprint, READING_ROWS, PROPOSAL_WIDTH) +
-           sequence_bytes(blueprint, MIN(tokens, blueprint->description.context), sibling_rows(size),
-                          sibling_rows(size));
+    const struct model_layout *layout = design->layout;
+    return resident_bytes(layout) + forward_bytes(layout, READING_ROWS, PROPOSAL_WIDTH) +
+           sequence_bytes(layout, MIN(tokens, layout->config.max_positions), draft_model_rows(size),
+                          draft_model_rows(size));
 }
 
-static void begin(struct drafter *drafter, const struct client *client)
+static void begin(struct drafter *drafter, const struct draft_request *request)
 {
-    struct sibling *self = (struct sibling *)drafter;
+    struct draft_model *self = (struct draft_model *)drafter;
     sequence_free(self->sequence);
     self->sequence = NULL;
-    self->client = client;
+    self->request = request;
     self->proposed = false;
     drafter->seen = 0;
 }
 
 static void fall_asleep(struct drafter *drafter)
 {
-    struct sibling *self = (struct sibling *)drafter;
-    begin(drafter, self->client);
+    struct draft_model *self = (struct draft_model *)drafter;
+    begin(drafter, self->request);
     resident_unload(&self->weights);
     drafter->awake = false;
 }
 
 /* The target's vocabulary may be padded further. Any token will do in place of one from there. */
-static struct row row_for(const struct sibling *self, sl_token token, int32_t parent, bool wants_logits)
+static struct row row_for(const struct draft_model *self, sl_token token, int32_t parent, bool wants_logits)
 {
-    bool known = (uint32_t)token < self->weights.model->blueprint->vocabulary;
+    bool known = (uint32_t)token < self->weights.model->layout->vocab_size;
     return (struct row){self->sequence, known ? token : 0, parent, wants_logits};
 }
 
-static bool run(struct sibling *self, const struct row *rows, uint32_t count, sl_error *error)
+static bool run(struct draft_model *self, const struct row *rows, uint32_t count, sl_error *error)
 {
-    bool ok = forward(self->weights.model, rows, count, self->client->checkpoint, error);
+    bool ok = forward(self->weights.model, rows, count, self->request->on_layer, error);
     resident_count_reads(&self->weights);
     return ok;
 }
 
 /* Runs the text's next tokens, tentatively. */
-static bool read_on(struct sibling *self, const struct draft *draft, uint32_t count, bool wants_logits,
+static bool read_on(struct draft_model *self, const struct draft *draft, uint32_t count, bool wants_logits,
                     sl_error *error)
 {
     struct row rows[READING_ROWS];
@@ -77,7 +77,7 @@ static bool read_on(struct sibling *self, const struct draft *draft, uint32_t co
     return run(self, rows, count, error);
 }
 
-static bool commit(struct sibling *self, int32_t last, sl_error *error)
+static bool commit(struct draft_model *self, int32_t last, sl_error *error)
 {
     bool ok = sequence_commit(self->sequence, last, error);
     self->drafter.seen = self->sequence->length;
@@ -86,7 +86,7 @@ static bool commit(struct sibling *self, int32_t last, sl_error *error)
 
 static bool wake(struct drafter *drafter, const struct draft *draft, sl_error *error)
 {
-    struct sibling *self = (struct sibling *)drafter;
+    struct draft_model *self = (struct draft_model *)drafter;
     bool cold = !drafter->awake;
     if (cold && !resident_load(&self->weights, error)) {
         resident_unload(&self->weights);
@@ -94,7 +94,8 @@ static bool wake(struct drafter *drafter, const struct draft *draft, sl_error *e
     }
     drafter->awake = true;
     if (!self->sequence)
-        self->sequence = sequence_create(self->weights.model, sibling_rows(self->client->size_limit), error);
+        self->sequence =
+            sequence_create(self->weights.model, draft_model_rows(self->request->size_limit), error);
     if (!self->sequence)
         return false;
     /* A few tokens ride along with the root for less than a pass of their own. The first pass also loads the
@@ -108,81 +109,82 @@ static bool wake(struct drafter *drafter, const struct draft *draft, sl_error *e
     return true;
 }
 
-static void offer(struct sibling *self, struct draft *draft, guess_id id, uint32_t logit_row)
+static void offer(struct draft_model *self, struct draft *draft, node_id id, uint32_t logit_row)
 {
-    const struct client *client = self->client;
-    uint32_t vocabulary =
-        MIN(self->weights.model->blueprint->vocabulary, client->target->model->blueprint->vocabulary);
-    opinion_offer((struct opinion){forward_logits(self->weights.model, logit_row), vocabulary, NAN}, client,
-                  draft, id);
+    const struct draft_request *request = self->request;
+    uint32_t vocab_size =
+        MIN(self->weights.model->layout->vocab_size, request->target->model->layout->vocab_size);
+    draft_expand((struct draft_logits){forward_logits(self->weights.model, logit_row), vocab_size, NAN},
+                 request, draft, id);
 }
 
-static bool propose_at_root(struct sibling *self, struct draft *draft, sl_error *error)
+static bool propose_at_root(struct draft_model *self, struct draft *draft, sl_error *error)
 {
     uint32_t count = (uint32_t)(draft->length - self->drafter.seen);
     if (!read_on(self, draft, count, true, error))
         return false;
     offer(self, draft, ROOT, 0);
-    for (size_t id = 0; id < GUESS_LIMIT; id++)
+    for (size_t id = 0; id < DRAFT_NODE_LIMIT; id++)
         self->nodes[id] = id == ROOT ? COMMITTED : NOT_RUN;
     self->proposed = true;
     return commit(self, (int32_t)count - 1, error);
 }
 
-static bool propose(struct drafter *drafter, struct draft *draft, const guess_id *guesses, uint32_t count,
+static bool propose(struct drafter *drafter, struct draft *draft, const node_id *ids, uint32_t count,
                     sl_error *error)
 {
-    struct sibling *self = (struct sibling *)drafter;
-    if (*guesses == ROOT) {
+    struct draft_model *self = (struct draft_model *)drafter;
+    if (*ids == ROOT) {
         if (!propose_at_root(self, draft, error))
             return false;
-        guesses++;
+        ids++;
         count--;
     }
-    size_t held = self->sequence->nodes.count;
+    size_t held = self->sequence->tentative.count;
     count = (uint32_t)MIN(count, self->sequence->draft_limit - held);
     struct row rows[PROPOSAL_WIDTH];
     for (uint32_t i = 0; i < count; i++) {
-        const struct guess *guess = &draft->guesses[guesses[i]];
-        rows[i] = row_for(self, guess->token, self->nodes[guess->parent], true);
-        self->nodes[guesses[i]] = (int16_t)(held + i);
+        const struct draft_node *node = &draft->nodes[ids[i]];
+        rows[i] = row_for(self, node->token, self->nodes[node->parent], true);
+        self->nodes[ids[i]] = (int16_t)(held + i);
     }
     if (count && !run(self, rows, count, error))
         return false;
     for (uint32_t i = 0; i < count; i++)
-        offer(self, draft, guesses[i], i);
+        offer(self, draft, ids[i], i);
     return true;
 }
 
-static bool accept_path(struct drafter *drafter, const struct draft *draft, guess_id last, sl_error *error)
+static bool accept_path(struct drafter *drafter, const struct draft *draft, node_id last, sl_error *error)
 {
-    struct sibling *self = (struct sibling *)drafter;
+    struct draft_model *self = (struct draft_model *)drafter;
     if (!self->proposed)
         return true;
     self->proposed = false;
     while (self->nodes[last] == NOT_RUN)
-        last = draft->guesses[last].parent;
+        last = draft->nodes[last].parent;
     return commit(self, self->nodes[last], error);
 }
 
-static void close_sibling(struct drafter *drafter)
+static void close_draft_model(struct drafter *drafter)
 {
     fall_asleep(drafter);
     free(drafter);
 }
 
-struct drafter *sibling_open(const struct sibling_design *design, struct premises premises, sl_error *error)
+struct drafter *draft_model_open(const struct draft_model_design *design, struct drafter_env env,
+                                 sl_error *error)
 {
-    struct sibling *self = allocate(1, sizeof *self, error);
+    struct draft_model *self = allocate(1, sizeof *self, error);
     if (!self)
         return NULL;
-    *self = (struct sibling){{.context = design->blueprint->description.context,
-                              .begin = begin,
-                              .propose = propose,
-                              .accept = accept_path,
-                              .wake = wake,
-                              .sleep = fall_asleep,
-                              .close = close_sibling},
-                             .weights = {&design->narrowing, design->blueprint, .premises = premises}};
+    *self = (struct draft_model){{.context = design->layout->config.max_positions,
+                                  .begin = begin,
+                                  .propose = propose,
+                                  .accept = accept_path,
+                                  .wake = wake,
+                                  .sleep = fall_asleep,
+                                  .close = close_draft_model},
+                                 .weights = {&design->quantized, design->layout, .env = env}};
     return &self->drafter;
 }

@@ -58,7 +58,7 @@ void binding_mismatch(struct binding *b, const char *format, ...)
 /* The binder goes by roles, and the output's is the one whose name is taken as it stands. */
 static enum tensor_role role_for(struct binding *b, const char *name)
 {
-    b->description->checkpoint_names[TENSOR_OUTPUT] = b->description->gguf_names[TENSOR_OUTPUT] = name;
+    b->config->checkpoint_names[TENSOR_OUTPUT] = b->config->gguf_names[TENSOR_OUTPUT] = name;
     binding_failed(b);
     bind_take_role(&b->binder, TENSOR_OUTPUT);
     return TENSOR_OUTPUT;
@@ -83,7 +83,7 @@ struct table binding_table(struct binding *b, const char *name, uint32_t columns
 {
     struct table table;
     table.tensor = bind_table(&b->binder, role_for(b, name), columns);
-    table.matrix = binding_matrix(b, name, b->target->vocabulary, columns);
+    table.matrix = binding_matrix(b, name, b->target->vocab_size, columns);
     b->design->table_bytes += head_matrix_bytes(&table.matrix);
     return table;
 }
@@ -125,10 +125,10 @@ const struct tensor *binding_integers(struct binding *b, const char *name, uint3
 
 void binding_layers(struct binding *b, const char *norm)
 {
-    for (b->binder.layer = 0; b->binder.layer < b->description->layer_count && !binding_failed(b);
+    for (b->binder.layer = 0; b->binder.layer < b->config->layer_count && !binding_failed(b);
          b->binder.layer++)
-        blueprint_bind_layer(&b->binder);
-    b->design->blueprint->final_norm = binding_norm(b, norm, b->description->width);
+        layout_bind_layer(&b->binder);
+    b->design->layout->final_norm = binding_norm(b, norm, b->config->hidden_size);
 }
 
 bool binding_read_row(struct binding *b, const struct catalog *catalog, const struct tensor *tensor,
@@ -151,7 +151,7 @@ static bool is_copy(struct binding *b, const struct tensor *narrowed, const stru
 {
     enum { SAMPLES = 8 };
     const struct tensor *own = catalog_find(&b->design->view, narrowed->name);
-    uint32_t width = b->target->description.width, rows = b->target->vocabulary;
+    uint32_t width = b->target->config.hidden_size, rows = b->target->vocab_size;
     if (own->rank != 2 || own->shape[0] != rows || own->shape[1] != width || binding_failed(b))
         return false;
     /* Bonsai's repeats the target's in a type of its own. A plan from headers expects a copy too. */
@@ -179,16 +179,16 @@ void binding_embedding(struct binding *b)
     static const char name[] = "embed_tokens|token_embd";
     const struct tensor *own = binding_find(b, name);
     if (own && !is_copy(b, own, b->target->embedding))
-        b->design->blueprint->embedding = bind_table(&b->binder, role_for(b, name), b->description->width);
+        b->design->layout->embedding = bind_table(&b->binder, role_for(b, name), b->config->hidden_size);
 }
 
-static const struct tensor *output_of(const struct blueprint *target)
+static const struct tensor *output_of(const struct model_layout *target)
 {
     char expected[NAME_LIMIT];
-    struct names names = names_for(target->catalog, &target->description);
+    struct tensor_names names = tensor_names_for(target->catalog, &target->config);
     return target->output_is_embedding
                ? target->embedding
-               : names_find(&names, (struct tensor_key){.role = TENSOR_OUTPUT}, expected);
+               : tensor_names_find(&names, (struct tensor_key){.role = TENSOR_OUTPUT}, expected);
 }
 
 void binding_output(struct binding *b)
@@ -196,17 +196,17 @@ void binding_output(struct binding *b)
     static const char name[] = "lm_head|output";
     struct head_design *design = b->design;
     const struct tensor *own = binding_find(b, name), *list = binding_find(b, "d2t");
-    uint32_t all = b->target->vocabulary;
-    design->vocabulary =
+    uint32_t all = b->target->vocab_size;
+    design->vocab_size =
         binding_count(b, "draft_vocab_size", list ? (int64_t)MIN(list->shape[0], all) : all, all);
-    if (design->vocabulary < all) {
-        design->token_list = binding_integers(b, "d2t", design->vocabulary);
+    if (design->vocab_size < all) {
+        design->token_list = binding_integers(b, "d2t", design->vocab_size);
         design->list_of_offsets = design->view.format != FORMAT_GGUF;
     }
     design->output = output_of(b->target);
-    if (design->vocabulary < all || (own && !is_copy(b, own, design->output))) {
+    if (design->vocab_size < all || (own && !is_copy(b, own, design->output))) {
         design->output = own;
-        design->blueprint->output = binding_matrix(b, name, design->vocabulary, b->description->width);
+        design->layout->output = binding_matrix(b, name, design->vocab_size, b->config->hidden_size);
     }
 }
 

@@ -13,8 +13,8 @@
 struct binding {
     struct binder binder;
     struct head_design *design;
-    struct description *description;
-    struct blueprint *target;
+    struct model_config *config;
+    struct model_layout *target;
     struct settings settings;
 };
 
@@ -64,7 +64,7 @@ bool binding_read_row(struct binding *b, const struct catalog *catalog, const st
 /* The parts */
 
 /* Fills in the description and binds everything. A NULL catalog is the target's own layer. */
-void packaging_bind(struct binding *b, const struct catalog *catalog);
+void head_format_bind(struct binding *b, const struct catalog *catalog);
 
 void block_bind(struct binding *b);
 void convolutions_bind(struct binding *b);

@@ -19,13 +19,13 @@ static bool read_context(struct head_pass *p, const sl_token *tokens)
     (void)tokens;
     struct pass *pass = &p->pass;
     struct operand taps = take_taps(p);
-    taps_read(p->client->target, p->context->length, taps.rows);
+    aux_hidden_read(p->request->target, p->context->length, taps.rows);
     if (!head_project(p, &taps, &p->design->fusion, pass->hidden))
         return false;
-    pass_normalize_input(pass, p->design->backbone.context_norm);
+    pass_norm_input(pass, p->design->backbone.context_norm);
     const struct scratch device_scratch = pass->device_scratch, host_scratch = pass->host_scratch;
-    for (uint32_t i = 0; i < pass->description->layer_count; i++) {
-        if (!attention_remember(pass, &pass->blueprint->layers[i]))
+    for (uint32_t i = 0; i < pass->config->layer_count; i++) {
+        if (!attention_store_kv(pass, &pass->layout->layers[i]))
             return false;
         pass->device_scratch = device_scratch;
         pass->host_scratch = host_scratch;
@@ -43,10 +43,10 @@ static struct work take_scratch(struct head_pass *p)
 {
     struct pass *pass = &p->pass;
     struct work work;
-    work.embeddings = pass_rows(pass, 2, pass->description->width);
-    work.noise = pass_rows(pass, 2, pass->description->width);
+    work.embeddings = pass_rows(pass, 2, pass->config->hidden_size);
+    work.noise = pass_rows(pass, 2, pass->config->hidden_size);
     work.features = pass_operand(pass, 2, NOISE_FEATURES);
-    work.inner = pass_operand(pass, 2, pass->description->width);
+    work.inner = pass_operand(pass, 2, pass->config->hidden_size);
     return work;
 }
 
@@ -65,7 +65,7 @@ static bool add_noise_levels(struct head_pass *p, struct work *work)
     device->write(device, work->features.rows.data, features, sizeof features);
     if (!head_project(p, &work->features, &p->design->backbone.noise_in, work->inner.rows))
         return false;
-    device->gate(device, work->inner.rows, work->inner.rows, work->inner.rows, ACTIVATION_SIGMOID);
+    device->glu(device, work->inner.rows, work->inner.rows, work->inner.rows, ACTIVATION_SIGMOID);
     if (!head_project(p, &work->inner, &p->design->backbone.noise_out, work->noise))
         return false;
     device->add(device, work->embeddings, work->noise, 1);
@@ -75,7 +75,7 @@ static bool add_noise_levels(struct head_pass *p, struct work *work)
 static bool embed_block(struct head_pass *p)
 {
     struct work work = take_scratch(p);
-    const sl_token tokens[] = {p->draft->guesses[ROOT].token, p->design->mask};
+    const sl_token tokens[] = {p->draft->nodes[ROOT].token, p->design->mask};
     if (!head_embed(p, tokens, work.embeddings) ||
         (p->design->backbone.noise_in.rows && !add_noise_levels(p, &work)))
         return false;
@@ -87,9 +87,9 @@ static bool embed_block(struct head_pass *p)
 /* A block can be cut short only if no row sees those after it. */
 static uint32_t rows_needed(const struct head_design *design, uint32_t guesses)
 {
-    const struct description *d = &design->blueprint->description;
-    for (uint32_t i = 0; i < d->layer_count; i++)
-        if (d->layers[i].sees_ahead)
+    const struct model_config *cfg = &design->layout->config;
+    for (uint32_t i = 0; i < cfg->layer_count; i++)
+        if (cfg->layers[i].non_causal)
             return design->block;
     return design->shift + guesses;
 }
@@ -104,15 +104,15 @@ static bool run_block(struct head_pass *p)
     round->hidden.count = round->logits.count = round->notes.count = guesses;
     if (!head_enter(p, NULL, rows_needed(design, guesses)) || !embed_block(p))
         return false;
-    for (uint32_t i = 0; i < pass->description->layer_count; i++) {
-        const struct layer *layer = &pass->blueprint->layers[i];
-        pass_normalize_input(pass, layer->norms[MIXER]);
-        if (!head_run_layer(p, layer, design->backbone.taps ? convolved_blocks : NULL) ||
+    for (uint32_t i = 0; i < pass->config->layer_count; i++) {
+        const struct layer *layer = &pass->layout->layers[i];
+        pass_norm_input(pass, layer->norms[MIXER]);
+        if (!head_run_layer(p, layer, design->backbone.conv_kernel ? convolved_blocks : NULL) ||
             (design->scorer->after_layer && !design->scorer->after_layer(p, i)))
             return false;
     }
-    pass_normalize(pass, round->hidden, rows_range(pass->hidden, design->shift, guesses),
-                   pass->blueprint->final_norm);
+    pass_rms_norm(pass, round->hidden, rows_range(pass->hidden, design->shift, guesses),
+                  pass->layout->final_norm);
     return head_logits(p, &(struct operand){round->hidden, pass->normed.workspace, 0}, round->logits) &&
            (!design->scorer->after_block || design->scorer->after_block(p));
 }
@@ -131,7 +131,7 @@ static void measure(struct head_pass *p)
         p->design->scorer->measure(p);
 }
 
-static const struct course block_course = {0, measure, read_context, run_block, score};
+static const struct head_method block_course = {0, measure, read_context, run_block, score};
 
 /* DFlash's guesses do not depend on each other. */
 static bool score_alone(struct head_pass *p, const struct query *queries, uint32_t count)
@@ -147,11 +147,11 @@ void block_bind(struct binding *b)
     static const char noise_in[] = "log_snr_embed.fc1|log_snr_fc1";
     struct head_design *design = b->design;
     struct block_weights *w = &design->backbone;
-    uint32_t width = b->description->width;
+    uint32_t width = b->config->hidden_size;
     design->mode = "dflash";
-    design->course = &block_course;
+    design->method = &block_course;
     design->scorer = &plain;
-    design->fusion = binding_matrix(b, "fc", width, design->tapping.count * width);
+    design->fusion = binding_matrix(b, "fc", width, design->aux_layers.count * width);
     w->context_norm = binding_norm(b, "hidden_norm|enc.output_norm", width);
     binding_embedding(b);
     if (binding_flag(b, "log_snr_conditioning", false)) {

@@ -29,9 +29,9 @@ static struct work take_scratch(struct head_pass *p, uint32_t count)
     work.messages = pass_operand(pass, count, gate->rows);
     work.gates = pass_rows(pass, count, gate->rows);
     work.sums = pass_rows(pass, count, gate->rows);
-    work.states = pass_rows(pass, count, pass->description->width);
-    work.updates = pass_rows(pass, count, pass->description->width);
-    work.listing = head_take_listing(p, pass->description->width);
+    work.states = pass_rows(pass, count, pass->config->hidden_size);
+    work.updates = pass_rows(pass, count, pass->config->hidden_size);
+    work.listing = head_take_listing(p, pass->config->hidden_size);
     return work;
 }
 
@@ -53,7 +53,7 @@ static bool send(struct head_pass *p, const struct work *work, uint32_t layer, s
     if (!project(&p->pass, &codes, inputs, COUNT_OF(inputs)))
         return false;
     device->add(device, sums, gates, 1);
-    device->gate(device, messages.rows, sums, messages.rows, ACTIVATION_SIGMOID);
+    device->glu(device, messages.rows, sums, messages.rows, ACTIVATION_SIGMOID);
     if (!head_project(p, &messages, &w->writes[layer], rows_range(work->updates, 0, states.count)))
         return false;
     for (uint32_t i = 0; i < states.count; i++)
@@ -87,8 +87,8 @@ static bool after_layer(struct head_pass *p, uint32_t layer)
     if (!head_project(p, &(struct operand){pass->hidden, pass->normed.workspace, 0}, &w->reads[layer],
                       work.codes.rows))
         return false;
-    device->normalize(device, work.codes.rows, work.codes.rows, NULL, EPSILON);
-    if (!head_look_up(p, &w->codes, &p->draft->guesses[ROOT].token, anchor))
+    device->rms_norm(device, work.codes.rows, work.codes.rows, NULL, EPSILON);
+    if (!head_look_up(p, &w->codes, &p->draft->nodes[ROOT].token, anchor))
         return false;
     device->scale(device, anchor, sqrtf((float)anchor.width));
     if (!head_project(p, &work.codes, &w->gate, work.gates))
@@ -121,9 +121,9 @@ static bool score(struct head_pass *p, const struct query *queries, uint32_t cou
     if (!head_look_up_queries(p, &p->design->bridge.codes, queries, work.codes.rows))
         return false;
     pass->device->scale(pass->device, work.codes.rows, sqrtf((float)work.codes.rows.width));
-    if (!send(p, &work, pass->description->layer_count - 1, work.states, work.gates, sizes))
+    if (!send(p, &work, pass->config->layer_count - 1, work.states, work.gates, sizes))
         return false;
-    pass_normalize(pass, work.states, work.states, pass->blueprint->final_norm);
+    pass_rms_norm(pass, work.states, work.states, pass->layout->final_norm);
     for (uint32_t i = 0; i < count; i++) {
         const sl_token *tokens = p->round->shortlists + queries[i].depth * p->design->shortlist;
         if (!head_score_listed(p, work.listing, NULL, tokens, rows_range(work.states, i, 1)))
@@ -144,7 +144,7 @@ static void check_options(struct binding *b)
     binding_expect(b, "selected_prefix_feature_write_mode", "independent");
     json_object *list = settings_find(binding_settings(b, layers), layers, NULL);
     if (!binding_flag(b, "selected_prefix_feature_writes", true) ||
-        (list && json_length(list) != b->description->layer_count))
+        (list && json_length(list) != b->config->layer_count))
         settings_unsupported(&b->settings, "a code bridge that skips layers");
     if (b->design->shift != 1)
         settings_unsupported(&b->settings, "a code bridge with sample_from_anchor");
@@ -203,13 +203,13 @@ void bridge_bind(struct binding *b)
     if (!open_object(b, "selected_prefix_last_write_refine"))
         open_object(b, "code_bridge_second_pass");
     design->shortlist = settings_count(s, "head_topk", NULL, REQUIRED);
-    if (MAX(size, rank) > CODE_LIMIT || design->shortlist > MIN(SHORTLIST_LIMIT, design->vocabulary))
+    if (MAX(size, rank) > CODE_LIMIT || design->shortlist > MIN(SHORTLIST_LIMIT, design->vocab_size))
         settings_unsupported(s, "a code bridge of this size");
     check_options(b);
     check_versions(b);
     check_terminal(b, size, rank);
 
-    uint32_t width = b->description->width, layers = b->description->layer_count;
+    uint32_t width = b->config->hidden_size, layers = b->config->layer_count;
     design->scorer = &scorer;
     design->note_width = width + rank;
     w->codes = binding_table(b, BRIDGE "codebook", size);
@@ -223,6 +223,6 @@ void bridge_bind(struct binding *b)
 
     /* Where the target's output is streamed, the rows for a shortlist are read like those of its embedding.
      */
-    if (!design->blueprint->output.rows && !binding_failed(b))
-        inventory_allow_snippets(&b->target->inventory, tensor_rows(design->output, 0, 1));
+    if (!design->layout->output.rows && !binding_failed(b))
+        weight_index_allow_rows(&b->target->weight_index, tensor_rows(design->output, 0, 1));
 }

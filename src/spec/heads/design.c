@@ -42,20 +42,20 @@ static bool make_view(struct head_design *design, const struct catalog *catalog,
             return FAIL(error, SL_ERROR_FORMAT, "%s has the tensor %s twice; download the drafter again",
                         catalog->path, view->tensors[i].name);
     /* A block has several rows, and without VNNI, 8-bit weights take twice the multiplications for them. */
-    return narrowing_init(&design->narrowing, view, DTYPE_Q5_0, error);
+    return quantized_view_init(&design->quantized, view, DTYPE_Q5_0, error);
 }
 
 /* GGUF numbers the layer on from the model's last. */
-static struct prefix built_in_prefix(const struct blueprint *target)
+static struct prefix built_in_prefix(const struct model_layout *target)
 {
     if (target->catalog->format != FORMAT_GGUF)
         return (struct prefix){"mtp.", ""};
     struct prefix prefix = {.to = "blk.0."};
-    snprintf(prefix.from, sizeof prefix.from, "blk.%u.", target->description.layer_count);
+    snprintf(prefix.from, sizeof prefix.from, "blk.%u.", target->config.layer_count);
     return prefix;
 }
 
-bool head_built_in(const struct blueprint *target)
+bool head_built_in(const struct model_layout *target)
 {
     char name[NAME_LIMIT];
     snprintf(name, sizeof name, "%s%s.weight", built_in_prefix(target).from,
@@ -63,57 +63,57 @@ bool head_built_in(const struct blueprint *target)
     return catalog_find(target->catalog, name);
 }
 
-const struct layer *head_lender(const struct blueprint *target, enum reach reach)
+const struct layer *head_lender(const struct model_layout *target, enum attn_kind attn_kind)
 {
-    for (const struct layer *layer = target->layers + target->description.layer_count;
-         layer-- > target->layers;)
-        if (layer->is.blocks[MIXER] == BLOCK_ATTENTION && layer->is.reach == reach && !layer->is.borrows)
+    for (const struct layer *layer = target->layers + target->config.layer_count; layer-- > target->layers;)
+        if (layer->config.blocks[MIXER] == BLOCK_ATTENTION && layer->config.attn_kind == attn_kind &&
+            !layer->config.shares_kv)
             return layer;
     return NULL;
 }
 
 bool head_choose_kv(struct head_design *design, sl_error *error)
 {
-    struct blueprint *blueprint = design->blueprint;
-    const struct blueprint *target = design->target;
-    if (!blueprint_choose_kv(blueprint, target->kv_bits, 0, error))
+    struct model_layout *layout = design->layout;
+    const struct model_layout *target = design->target;
+    if (!layout_choose_kv(layout, target->kv_bits, 0, error))
         return false;
-    for (uint32_t i = 0; head_borrows_kv(design) && i < blueprint->description.layer_count; i++) {
-        enum reach reach = blueprint->layers[i].is.reach;
-        blueprint->layers[i].attention.page_offset = head_lender(target, reach)->attention.page_offset;
-        blueprint->page_bytes[reach] = target->page_bytes[reach];
+    for (uint32_t i = 0; head_shares_kv(design) && i < layout->config.layer_count; i++) {
+        enum attn_kind attn_kind = layout->layers[i].config.attn_kind;
+        layout->layers[i].attention.page_offset = head_lender(target, attn_kind)->attention.page_offset;
+        layout->page_bytes[attn_kind] = target->page_bytes[attn_kind];
     }
     return true;
 }
 
 static uint32_t window_of(const struct head_design *design, uint32_t wanted)
 {
-    const struct description *d = &design->blueprint->description;
-    if (head_borrows_kv(design))
+    const struct model_config *cfg = &design->layout->config;
+    if (head_shares_kv(design))
         return 1;
-    return MIN(wanted, design->blueprint->page_bytes[REACH_ALL] ? d->context : d->window);
+    return MIN(wanted, design->layout->page_bytes[ATTN_FULL] ? cfg->max_positions : cfg->window);
 }
 
-static bool bind_head(struct head_design *design, const struct catalog *catalog, struct blueprint *target,
+static bool bind_head(struct head_design *design, const struct catalog *catalog, struct model_layout *target,
                       sl_error *error)
 {
-    struct blueprint *blueprint = design->blueprint = allocate(1, sizeof *blueprint, error);
-    if (!blueprint)
+    struct model_layout *layout = design->layout = allocate(1, sizeof *layout, error);
+    if (!layout)
         return false;
-    blueprint->catalog = &design->narrowing.catalog;
-    blueprint->vocabulary = target->vocabulary;
-    blueprint->layers = allocate(HEAD_LAYER_LIMIT, sizeof *blueprint->layers, error);
-    struct description *d = &blueprint->description;
-    struct binding b = {{blueprint, d, {blueprint->catalog, d, ""}, .error = error},
+    layout->catalog = &design->quantized.catalog;
+    layout->vocab_size = target->vocab_size;
+    layout->layers = allocate(HEAD_LAYER_LIMIT, sizeof *layout->layers, error);
+    struct model_config *cfg = &layout->config;
+    struct binding b = {{layout, cfg, {layout->catalog, cfg, ""}, .error = error},
                         design,
-                        d,
+                        cfg,
                         target,
-                        {blueprint->catalog, .error = error}};
+                        {layout->catalog, .error = error}};
     b.binder.taken = allocate(design->view.tensor_count, sizeof(bool), error);
-    b.binder.failed = !blueprint->layers || !b.binder.taken;
+    b.binder.failed = !layout->layers || !b.binder.taken;
     if (!b.binder.failed)
-        packaging_bind(&b, catalog);
-    d->checkpoint_names[TENSOR_OUTPUT] = d->gguf_names[TENSOR_OUTPUT] = NULL;
+        head_format_bind(&b, catalog);
+    cfg->checkpoint_names[TENSOR_OUTPUT] = cfg->gguf_names[TENSOR_OUTPUT] = NULL;
     free(b.binder.taken);
     return !binding_failed(&b);
 }
@@ -125,7 +125,7 @@ static bool check_threshold(const struct head_design *design, sl_error *error)
                 design->view.path);
 }
 
-struct head_design *head_design(const struct catalog *catalog, struct blueprint *target,
+struct head_design *head_design(const struct catalog *catalog, struct model_layout *target,
                                 struct head_options options, sl_error *error)
 {
     static const struct prefix usual[] = {
@@ -142,9 +142,9 @@ struct head_design *head_design(const struct catalog *catalog, struct blueprint 
         head_design_free(design);
         return NULL;
     }
-    resident_adopt(design->blueprint, &design->narrowing);
-    design->tapping.window = window_of(design, options.window);
-    target->tapping = design->tapping;
+    resident_adopt(design->layout, &design->quantized);
+    design->aux_layers.window = window_of(design, options.window);
+    target->aux_layers = design->aux_layers;
     return design;
 }
 
@@ -152,8 +152,8 @@ void head_design_free(struct head_design *design)
 {
     if (!design)
         return;
-    blueprint_free(design->blueprint);
-    narrowing_free(&design->narrowing);
+    layout_free(design->layout);
+    quantized_view_free(&design->quantized);
     free(design->view.tensors);
     free(design->names);
     free(design);
@@ -161,24 +161,24 @@ void head_design_free(struct head_design *design)
 
 struct head_summary head_summary(const struct head_design *design)
 {
-    const struct blueprint *blueprint = design->blueprint;
-    const struct description *d = &blueprint->description;
+    const struct model_layout *layout = design->layout;
+    const struct model_config *cfg = &layout->config;
     struct head_summary summary = {
         design->mode,
-        blueprint,
+        layout,
         sizeof *design + design->view.tensor_count * (2 * sizeof(struct tensor) + NAME_LIMIT),
         .token_bytes = head_matrix_bytes(&design->fusion),
-        .borrowed_bytes = blueprint->output.rows ? 0 : head_matrix_bytes(&design->target->output),
+        .borrowed_bytes = layout->output.rows ? 0 : head_matrix_bytes(&design->target->output),
         .block = MAX(design->block, 1),
     };
-    for (const struct layer *layer = blueprint->layers; layer < blueprint->layers + d->layer_count; layer++)
+    for (const struct layer *layer = layout->layers; layer < layout->layers + cfg->layer_count; layer++)
         summary.token_bytes +=
             head_matrix_bytes(&layer->attention.key) + head_matrix_bytes(&layer->attention.value);
-    summary.opening_bytes =
-        inventory_slab_bytes(&blueprint->inventory) - design->table_bytes + summary.borrowed_bytes +
-        inventory_bundle_bytes(&blueprint->inventory) / MAX(d->experts, 1) * d->active_experts;
-    summary.step_bytes =
-        design->block ? head_matrix_bytes(&design->markov.output) + sizeof(float) * blueprint->vocabulary
-                      : summary.opening_bytes - head_matrix_bytes(&design->fusion);
+    summary.first_step_bytes =
+        weight_index_slab_bytes(&layout->weight_index) - design->table_bytes + summary.borrowed_bytes +
+        weight_index_expert_bytes(&layout->weight_index) / MAX(cfg->experts, 1) * cfg->active_experts;
+    summary.step_bytes = design->block
+                             ? head_matrix_bytes(&design->markov.output) + sizeof(float) * layout->vocab_size
+                             : summary.first_step_bytes - head_matrix_bytes(&design->fusion);
     return summary;
 }

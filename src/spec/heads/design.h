@@ -25,8 +25,8 @@ struct head_convolution {
 struct block_weights {
     struct vector context_norm;
     struct matrix noise_in, noise_out; /* Bonsai's, which tell the anchor from the masks */
-    uint32_t taps, groups;
-    struct head_convolution convolutions[HEAD_LAYER_LIMIT][HALVES];
+    uint32_t conv_kernel, groups;
+    struct head_convolution convolutions[HEAD_LAYER_LIMIT][SUBLAYERS];
 };
 
 struct markov_weights {
@@ -47,7 +47,7 @@ struct bridge_weights {
 };
 
 struct stepper_weights {
-    struct vector taps_norm, tap_norms[TAP_LIMIT], token_norm, state_norm;
+    struct vector aux_norm, aux_layer_norms[AUX_LAYER_LIMIT], token_norm, state_norm;
     struct matrix inward;  /* from a token and a state to the layers; without it, attention takes both */
     struct matrix outward; /* from the layers to the next state */
     bool normed_residual, normed_state;
@@ -58,19 +58,19 @@ struct stepper_weights {
 struct head_design {
     struct catalog view; /* the head's own tensors, with their prefixes made uniform */
     char (*names)[NAME_LIMIT];
-    struct narrowing narrowing;
-    struct blueprint *blueprint; /* a NULL embedding or an empty output is the target's */
-    const struct blueprint *target;
+    struct quantized_view quantized;
+    struct model_layout *layout; /* a NULL embedding or an empty output is the target's */
+    const struct model_layout *target;
     const struct tensor *output; /* whichever of the two it is */
 
     const char *mode;
-    const struct course *course;
+    const struct head_method *method;
     const struct scorer *scorer;
-    struct tapping tapping;
+    struct aux_layers aux_layers;
     float threshold;
     uint32_t block, shift; /* row j of the block guesses at depth j + 1 - shift */
     sl_token mask;
-    uint32_t vocabulary; /* of its logits */
+    uint32_t vocab_size; /* of its logits */
     uint32_t shortlist;  /* the tokens that are scored for a guess, if not all */
     /* 64-bit integers: the token for each logit, or the members of the clusters. It may be NULL. */
     const struct tensor *token_list;
@@ -87,14 +87,14 @@ struct head_design {
 };
 
 /* Whether its layers attend to the target's keys and values, and have none of their own. */
-static inline bool head_borrows_kv(const struct head_design *design)
+static inline bool head_shares_kv(const struct head_design *design)
 {
-    return design->blueprint->description.layers->borrows;
+    return design->layout->config.layers->shares_kv;
 }
 
 static inline const struct matrix *head_output(const struct head_design *design)
 {
-    return design->blueprint->output.rows ? &design->blueprint->output : &design->target->output;
+    return design->layout->output.rows ? &design->layout->output : &design->target->output;
 }
 
 static inline uint64_t head_matrix_bytes(const struct matrix *matrix)
@@ -103,4 +103,4 @@ static inline uint64_t head_matrix_bytes(const struct matrix *matrix)
 }
 
 /* The last layer of the target that keeps keys and values of this reach, or NULL. */
-const struct layer *head_lender(const struct blueprint *target, enum reach reach);
+const struct layer *head_lender(const struct model_layout *target, enum attn_kind attn_kind);

@@ -28,14 +28,14 @@ struct head_drafter {
     struct drafter drafter;
     struct head *head;
     struct head_drafter *next;
-    const struct client *client;
+    const struct draft_request *request;
 
     /* The context outlasts its text, and is kept up to the mark if the next starts with the same tokens. */
     struct sequence *context;
     uint32_t mark;
     uint64_t mark_hash;
 
-    int16_t nodes[GUESS_LIMIT];
+    int16_t nodes[DRAFT_NODE_LIMIT];
     int32_t node_count;
 };
 
@@ -43,33 +43,33 @@ struct head_drafter {
 
 static struct round take_round(struct pass *pass, const struct head_design *design)
 {
-    uint32_t guesses = design->block - design->shift, vocabulary = design->target->vocabulary;
+    uint32_t guesses = design->block - design->shift, vocab_size = design->target->vocab_size;
     struct round round = {0};
-    round.hidden = pass_rows(pass, guesses, pass->description->width);
-    round.logits = pass_rows(pass, guesses, design->vocabulary);
+    round.hidden = pass_rows(pass, guesses, pass->config->hidden_size);
+    round.logits = pass_rows(pass, guesses, design->vocab_size);
     round.notes = pass_rows(pass, guesses, design->note_width);
     round.states = pass_rows(pass, NODE_LIMIT + 1, design->state_width);
     round.shortlists = pass_host(pass, (uint64_t)MAX(guesses, 1) * design->shortlist, sizeof(sl_token));
-    round.token_list = pass_host(pass, design->token_list ? design->vocabulary : 0, sizeof(sl_token));
-    round.row = pass_host(pass, MAX(vocabulary, pass->description->width), sizeof(float));
-    round.spread = pass_host(pass, vocabulary, sizeof(float));
+    round.token_list = pass_host(pass, design->token_list ? design->vocab_size : 0, sizeof(sl_token));
+    round.row = pass_host(pass, MAX(vocab_size, pass->config->hidden_size), sizeof(float));
+    round.spread = pass_host(pass, vocab_size, sizeof(float));
     return round;
 }
 
 static struct pass measure(const struct head_design *design)
 {
-    struct head_pass p = {forward_measure(design->blueprint, HEAD_ROWS), .design = design};
+    struct head_pass p = {forward_measure(design->layout, HEAD_ROWS), .design = design};
     p.pass.device_scratch.used = p.pass.device_scratch.peak;
     p.pass.host_scratch.used = p.pass.host_scratch.peak;
     take_round(&p.pass, design);
-    design->course->measure(&p);
+    design->method->measure(&p);
     return p.pass;
 }
 
 uint64_t head_bytes(const struct head_design *design)
 {
     struct pass needs = measure(design);
-    return resident_bytes(design->blueprint) + ledger_cost(needs.device_scratch.peak) +
+    return resident_bytes(design->layout) + ledger_cost(needs.device_scratch.peak) +
            ledger_cost(needs.host_scratch.peak);
 }
 
@@ -80,9 +80,9 @@ uint64_t head_host_bytes(const struct head_design *design)
 
 uint64_t head_text_bytes(const struct head_design *design, uint32_t tokens, uint32_t rows)
 {
-    uint32_t held = MIN(tokens, design->tapping.window + PAGE_TOKENS);
-    return taps_bytes(design->target, tokens, rows) +
-           (design->course->read ? sequence_bytes(design->blueprint, held, NODE_LIMIT, NODE_LIMIT) : 0);
+    uint32_t held = MIN(tokens, design->aux_layers.window + PAGE_TOKENS);
+    return aux_hidden_bytes(design->target, tokens, rows) +
+           (design->method->read ? sequence_bytes(design->layout, held, NODE_LIMIT, NODE_LIMIT) : 0);
 }
 
 /* Loading */
@@ -94,12 +94,12 @@ static bool load_token_list(struct head *head, sl_error *error)
     const struct tensor *tensor = design->token_list;
     const struct catalog_file *file = &design->view.files[tensor->file];
     uint64_t piece[PIECE];
-    for (uint32_t i = 0; i < design->vocabulary; i++) {
+    for (uint32_t i = 0; i < design->vocab_size; i++) {
         if (i % PIECE == 0 && !file_read_at(file->fd, file->path, tensor->offset + i * sizeof *piece, piece,
-                                            MIN(design->vocabulary - i, PIECE) * sizeof *piece, error))
+                                            MIN(design->vocab_size - i, PIECE) * sizeof *piece, error))
             return false;
         uint64_t token = piece[i % PIECE] + (design->list_of_offsets ? i : 0);
-        if (token >= design->target->vocabulary)
+        if (token >= design->target->vocab_size)
             return FAIL(error, SL_ERROR_FORMAT,
                         "%s: %s names a token that the model lacks; download the drafter again", file->path,
                         tensor->name);
@@ -109,18 +109,18 @@ static bool load_token_list(struct head *head, sl_error *error)
 }
 
 /* All at once, so that no proposal's time includes it. */
-static bool load_matrices(struct head *head, const struct checkpoint *checkpoint, sl_error *error)
+static bool load_matrices(struct head *head, const struct layer_callback *on_layer, sl_error *error)
 {
-    for (uint32_t slab = 0; slab < head->design->blueprint->inventory.slabs.count; slab++) {
+    for (uint32_t slab = 0; slab < head->design->layout->weight_index.slabs.count; slab++) {
         struct slab_data data;
-        if ((checkpoint && !checkpoint->proceed(checkpoint->context, 0, error)) ||
+        if ((on_layer && !on_layer->proceed(on_layer->context, 0, error)) ||
             !store_take(head->weights.model->store, slab, true, &data, error))
             return false;
     }
     return true;
 }
 
-static bool load(struct head *head, const struct checkpoint *checkpoint, sl_error *error)
+static bool load(struct head *head, const struct layer_callback *on_layer, sl_error *error)
 {
     const struct head_design *design = head->design;
     struct pass pass = measure(design);
@@ -132,9 +132,9 @@ static bool load(struct head *head, const struct checkpoint *checkpoint, sl_erro
     head->round = take_round(&pass, design);
     head->device_scratch = pass.device_scratch;
     head->host_scratch = pass.host_scratch;
-    for (uint32_t token = 0; token < design->target->vocabulary; token++)
+    for (uint32_t token = 0; token < design->target->vocab_size; token++)
         head->round.spread[token] = NO_LOGIT;
-    return (!design->token_list || load_token_list(head, error)) && load_matrices(head, checkpoint, error);
+    return (!design->token_list || load_token_list(head, error)) && load_matrices(head, on_layer, error);
 }
 
 static void drop_context(struct head_drafter *self)
@@ -171,11 +171,11 @@ static struct head_pass begin_pass(struct head_drafter *self, struct draft *draf
     struct head *head = self->head;
     struct model *model = head->weights.model;
     store_begin_pass(model->store);
-    return (struct head_pass){{model->blueprint, model->description, model, model->device, error,
+    return (struct head_pass){{model->layout, model->config, model, model->device, error,
                                head->device_scratch, .host_scratch = head->host_scratch},
                               head->design,
                               &head->round,
-                              self->client,
+                              self->request,
                               draft,
                               .context = self->context};
 }
@@ -198,10 +198,10 @@ static uint64_t hash_to_mark(const struct head_drafter *self, const struct draft
 static bool can_rewind(const struct head_drafter *self, const struct draft *draft, uint32_t floor)
 {
     const struct sequence *context = self->context;
-    size_t first_seen = paging_first_seen(context->model->blueprint, draft->length - 2);
+    size_t first_seen = paging_first_seen(context->model->layout, draft->length - 2);
     return self->mark + 2 <= draft->length && self->mark <= context->length && self->mark >= floor &&
            context->floor <= floor &&
-           context->first_page[REACH_WINDOW] <= MIN(self->mark / PAGE_TOKENS, first_seen) &&
+           context->first_page[ATTN_SLIDING] <= MIN(self->mark / PAGE_TOKENS, first_seen) &&
            hash_to_mark(self, draft) == self->mark_hash;
 }
 
@@ -211,8 +211,8 @@ static void meet_text(struct head_drafter *self, const struct draft *draft, uint
         drop_context(self);
     if (self->context) {
         self->context->length = self->mark;
-        for (enum reach reach = 0; reach < REACHES; reach++)
-            paging_trim(self->context, reach);
+        for (enum attn_kind attn_kind = 0; attn_kind < ATTN_KINDS; attn_kind++)
+            paging_trim(self->context, attn_kind);
     }
     self->mark = (uint32_t)saturating_sub(draft->length, UNSTABLE_ENDING);
     self->mark_hash = hash_to_mark(self, draft);
@@ -223,10 +223,10 @@ static bool start_context(struct head_drafter *self, uint32_t floor, sl_error *e
     drop_context(self);
     struct sequence *context = self->context = sequence_create(self->head->weights.model, NODE_LIMIT, error);
     bool ok = context != NULL;
-    for (enum reach reach = 0; ok && reach < REACHES; reach++)
-        while (ok && context->model->blueprint->page_bytes[reach] &&
-               context->pages[reach].count < floor / PAGE_TOKENS)
-            ok = paging_append(context, reach, NULL, error);
+    for (enum attn_kind attn_kind = 0; ok && attn_kind < ATTN_KINDS; attn_kind++)
+        while (ok && context->model->layout->page_bytes[attn_kind] &&
+               context->pages[attn_kind].count < floor / PAGE_TOKENS)
+            ok = paging_append(context, attn_kind, NULL, error);
     if (ok)
         context->length = floor;
     else
@@ -237,27 +237,27 @@ static bool start_context(struct head_drafter *self, uint32_t floor, sl_error *e
 /* Lets go of what the window has passed, and reads the target's taps but for up to `arrears`. */
 static bool catch_up(struct head_drafter *self, const struct draft *draft, uint32_t arrears, sl_error *error)
 {
-    const struct course *course = self->head->design->course;
-    const struct client *client = self->client;
-    uint32_t floor = taps_floor(client->target), end = client->target->length - course->lag;
+    const struct head_method *method = self->head->design->method;
+    const struct draft_request *request = self->request;
+    uint32_t floor = aux_hidden_floor(request->target), end = request->target->length - method->lag;
     if (!self->drafter.seen)
         meet_text(self, draft, floor);
-    self->drafter.seen = client->target->length;
-    if (!course->read)
+    self->drafter.seen = request->target->length;
+    if (!method->read)
         return true;
     if ((!self->context || self->context->length < floor) && !start_context(self, floor, error))
         return false;
     struct sequence *context = self->context;
     sequence_truncate(context, 0);
     context->floor = floor;
-    paging_release(context, REACH_ALL, floor / PAGE_TOKENS);
+    paging_release(context, ATTN_FULL, floor / PAGE_TOKENS);
     while (context->length + arrears < end) {
-        if (client->checkpoint && !client->checkpoint->proceed(client->checkpoint->context, 0, error))
+        if (request->on_layer && !request->on_layer->proceed(request->on_layer->context, 0, error))
             return false;
         uint32_t count = MIN(end - context->length, HEAD_ROWS);
         struct head_pass p = begin_pass(self, NULL, error);
         if (!end_pass(self, &p,
-                      head_enter(&p, NULL, count) && course->read(&p, draft->text + context->length + 1)) ||
+                      head_enter(&p, NULL, count) && method->read(&p, draft->text + context->length + 1)) ||
             !sequence_commit(context, (int32_t)count - 1, error))
             return false;
     }
@@ -266,9 +266,9 @@ static bool catch_up(struct head_drafter *self, const struct draft *draft, uint3
 
 /* The drafter */
 
-static void begin(struct drafter *drafter, const struct client *client)
+static void begin(struct drafter *drafter, const struct draft_request *request)
 {
-    ((struct head_drafter *)drafter)->client = client;
+    ((struct head_drafter *)drafter)->request = request;
     drafter->seen = 0;
 }
 
@@ -276,7 +276,7 @@ static bool wake(struct drafter *drafter, const struct draft *draft, sl_error *e
 {
     struct head_drafter *self = (struct head_drafter *)drafter;
     struct head *head = self->head;
-    if (!drafter->awake && !load(head, self->client->checkpoint, error)) {
+    if (!drafter->awake && !load(head, self->request->on_layer, error)) {
         unload(head);
         return false;
     }
@@ -288,42 +288,42 @@ static bool wake(struct drafter *drafter, const struct draft *draft, sl_error *e
 /* A text that was resumed without taps has none until the target has run a token. Then it has no nodes. */
 static bool open_round(struct head_drafter *self, struct draft *draft, sl_error *error)
 {
-    const struct sequence *target = self->client->target;
-    for (size_t id = 0; id < GUESS_LIMIT; id++)
+    const struct sequence *target = self->request->target;
+    for (size_t id = 0; id < DRAFT_NODE_LIMIT; id++)
         self->nodes[id] = NOT_RUN;
-    self->node_count = taps_floor(target) < target->length ? 0 : NODE_LIMIT;
+    self->node_count = aux_hidden_floor(target) < target->length ? 0 : NODE_LIMIT;
     if (self->node_count)
         return true;
     if (!catch_up(self, draft, 0, error))
         return false;
     struct head_pass p = begin_pass(self, draft, error);
-    return end_pass(self, &p, p.design->course->open(&p));
+    return end_pass(self, &p, p.design->method->open(&p));
 }
 
-static bool propose(struct drafter *drafter, struct draft *draft, const guess_id *guesses, uint32_t count,
+static bool propose(struct drafter *drafter, struct draft *draft, const node_id *ids, uint32_t count,
                     sl_error *error)
 {
     struct head_drafter *self = (struct head_drafter *)drafter;
-    if (*guesses == ROOT && !open_round(self, draft, error))
+    if (*ids == ROOT && !open_round(self, draft, error))
         return false;
     struct query queries[PROPOSAL_WIDTH];
     uint32_t asked = 0;
-    for (const guess_id *id = guesses; id < guesses + count && self->node_count < NODE_LIMIT; id++) {
-        const struct guess *guess = &draft->guesses[*id];
-        int32_t parent = *id == ROOT ? COMMITTED : self->nodes[guess->parent];
-        if (parent == NOT_RUN || guess->depth >= MIN(drafter->depth, draft->depth_limit))
+    for (const node_id *id = ids; id < ids + count && self->node_count < NODE_LIMIT; id++) {
+        const struct draft_node *node = &draft->nodes[*id];
+        int32_t parent = *id == ROOT ? COMMITTED : self->nodes[node->parent];
+        if (parent == NOT_RUN || node->depth >= MIN(drafter->depth, draft->depth_limit))
             continue;
-        queries[asked++] = (struct query){*id, guess->token, guess->depth, self->node_count, parent};
+        queries[asked++] = (struct query){*id, node->token, node->depth, self->node_count, parent};
         self->nodes[*id] = (int16_t)self->node_count++;
     }
     if (!asked)
         return true;
     struct head_pass p = begin_pass(self, draft, error);
-    return end_pass(self, &p, p.design->course->score(&p, queries, asked));
+    return end_pass(self, &p, p.design->method->score(&p, queries, asked));
 }
 
 /* What is accepted is read from the target's taps in the next round. */
-static bool accept_path(struct drafter *drafter, const struct draft *draft, guess_id last, sl_error *error)
+static bool accept_path(struct drafter *drafter, const struct draft *draft, node_id last, sl_error *error)
 {
     (void)drafter, (void)draft, (void)last, (void)error;
     return true;
@@ -354,7 +354,7 @@ static struct drafter *add_drafter(struct head *head, sl_error *error)
         return NULL;
     *self = (struct head_drafter){{.awake = head->weights.model,
                                    .context = SIZE_MAX,
-                                   .window = design->tapping.window,
+                                   .window = design->aux_layers.window,
                                    .depth = design->block ? design->block - design->shift : DRAFT_DEPTH_LIMIT,
                                    .stepwise = design->state_width,
                                    .begin = begin,
@@ -362,7 +362,7 @@ static struct drafter *add_drafter(struct head *head, sl_error *error)
                                    .accept = accept_path,
                                    .wake = wake,
                                    .sleep = fall_asleep,
-                                   .twin = twin,
+                                   .clone = twin,
                                    .close = close_drafter},
                                   head,
                                   .next = head->drafters};
@@ -375,12 +375,12 @@ static struct drafter *twin(struct drafter *drafter, sl_error *error)
     return add_drafter(((struct head_drafter *)drafter)->head, error);
 }
 
-struct drafter *head_open(const struct head_design *design, struct premises premises, sl_error *error)
+struct drafter *head_open(const struct head_design *design, struct drafter_env env, sl_error *error)
 {
     struct head *head = allocate(1, sizeof *head, error);
     if (!head)
         return NULL;
-    *head = (struct head){design, .weights = {&design->narrowing, design->blueprint, .premises = premises}};
+    *head = (struct head){design, .weights = {&design->quantized, design->layout, .env = env}};
     struct drafter *drafter = add_drafter(head, error);
     if (!drafter)
         free(head);

@@ -28,19 +28,19 @@ static struct work take_scratch(struct head_pass *p, uint32_t count)
 static void normalize_if(struct head_pass *p, struct rows rows, struct vector gain)
 {
     if (gain.length)
-        pass_normalize(&p->pass, rows, rows, gain);
+        pass_rms_norm(&p->pass, rows, rows, gain);
 }
 
 static bool states_from_taps(struct head_pass *p, struct work *work, uint32_t first, struct rows states)
 {
     const struct head_design *design = p->design;
-    taps_read(p->client->target, first, design->fusion.rows ? work->taps.rows : states);
+    aux_hidden_read(p->request->target, first, design->fusion.rows ? work->taps.rows : states);
     if (!design->fusion.rows)
         return true;
-    normalize_if(p, work->taps.rows, design->stepper.taps_norm);
-    for (uint32_t i = 0; i < design->tapping.count; i++)
+    normalize_if(p, work->taps.rows, design->stepper.aux_norm);
+    for (uint32_t i = 0; i < design->aux_layers.count; i++)
         normalize_if(p, rows_columns(work->taps.rows, i * states.width, states.width),
-                     design->stepper.tap_norms[i]);
+                     design->stepper.aux_layer_norms[i]);
     return head_project(p, &work->taps, &design->fusion, states);
 }
 
@@ -64,7 +64,7 @@ static bool join(struct head_pass *p, struct work *work, const sl_token *tokens)
     }
     if (!head_project(p, &work->joined, &w->inward, pass->hidden))
         return false;
-    pass_normalize_input(pass, pass->blueprint->layers->norms[MIXER]);
+    pass_norm_input(pass, pass->layout->layers->norms[MIXER]);
     return true;
 }
 
@@ -73,13 +73,13 @@ static bool read_context(struct head_pass *p, const sl_token *tokens)
 {
     struct work work = take_scratch(p, p->pass.count);
     return states_from_taps(p, &work, p->context->length, work.states) && join(p, &work, tokens) &&
-           attention_remember(&p->pass, p->pass.blueprint->layers);
+           attention_store_kv(&p->pass, p->pass.layout->layers);
 }
 
 static bool open_round(struct head_pass *p)
 {
     struct work work = take_scratch(p, 1);
-    return states_from_taps(p, &work, p->client->target->length - 1, rows_range(p->round->states, 0, 1));
+    return states_from_taps(p, &work, p->request->target->length - 1, rows_range(p->round->states, 0, 1));
 }
 
 /* Attention that took both halves of the join hands `normed` back at its usual width. */
@@ -93,12 +93,12 @@ static bool attend_to_join(struct pass *pass, const struct layer *layer)
 
 static bool feed_forward(struct pass *pass, const struct layer *layer)
 {
-    return blocks[layer->is.blocks[FEED_FORWARD]]->run(pass, layer);
+    return blocks[layer->config.blocks[FEED_FORWARD]]->run(pass, layer);
 }
 
 static bool step(struct head_pass *p, const struct query *queries)
 {
-    static const struct block twin_input[HALVES] = {{.run = attend_to_join}, {.run = feed_forward}};
+    static const struct block twin_input[SUBLAYERS] = {{.run = attend_to_join}, {.run = feed_forward}};
     const struct stepper_weights *w = &p->design->stepper;
     struct pass *pass = &p->pass;
     struct work work = take_scratch(p, pass->count);
@@ -108,13 +108,13 @@ static bool step(struct head_pass *p, const struct query *queries)
     head_recall_states(p, work.states, queries);
     if (!join(p, &work, tokens))
         return false;
-    for (uint32_t i = 0; i < pass->description->layer_count; i++) {
+    for (uint32_t i = 0; i < pass->config->layer_count; i++) {
         if (i)
-            pass_normalize_input(pass, pass->blueprint->layers[i].norms[MIXER]);
-        if (!head_run_layer(p, &pass->blueprint->layers[i], w->inward.rows ? NULL : twin_input))
+            pass_norm_input(pass, pass->layout->layers[i].norms[MIXER]);
+        if (!head_run_layer(p, &pass->layout->layers[i], w->inward.rows ? NULL : twin_input))
             return false;
     }
-    pass_normalize_input(pass, pass->blueprint->final_norm);
+    pass_norm_input(pass, pass->layout->final_norm);
     struct rows states = head_states(p, queries, pass->count);
     if (w->outward.rows)
         return head_project(p, &pass->normed, &w->outward, states);
@@ -132,8 +132,8 @@ static struct scores take_scores(struct head_pass *p, uint32_t count)
     const struct head_design *design = p->design;
     struct scores scores;
     scores.rows =
-        pass_rows(&p->pass, count, design->shortlist ? design->stepper.clusters.rows : design->vocabulary);
-    scores.listing = head_take_listing(p, p->pass.description->width);
+        pass_rows(&p->pass, count, design->shortlist ? design->stepper.clusters.rows : design->vocab_size);
+    scores.listing = head_take_listing(p, p->pass.config->hidden_size);
     return scores;
 }
 
@@ -178,12 +178,12 @@ static bool score(struct head_pass *p, const struct query *queries, uint32_t cou
 /* Every row stands at the root's place in the target's sequence, and sees what of that is in memory. */
 static bool score_in_target(struct head_pass *p, const struct query *queries, uint32_t count)
 {
-    struct sequence view = *p->client->target;
-    view.nodes.items = &(struct node){COMMITTED, view.length};
+    struct sequence view = *p->request->target;
+    view.tentative.items = &(struct tentative_row){COMMITTED, view.length};
     view.horizon = view.length;
-    for (enum reach reach = 0; reach < REACHES; reach++)
-        if (view.first_resident[reach] > view.first_page[reach])
-            view.floor = MAX(view.floor, (uint32_t)view.first_resident[reach] * PAGE_TOKENS);
+    for (enum attn_kind attn_kind = 0; attn_kind < ATTN_KINDS; attn_kind++)
+        if (view.first_resident[attn_kind] > view.first_page[attn_kind])
+            view.floor = MAX(view.floor, (uint32_t)view.first_resident[attn_kind] * PAGE_TOKENS);
     if (view.floor >= view.horizon)
         return true;
     struct run runs[PROPOSAL_WIDTH];
@@ -204,77 +204,78 @@ static void measure(struct head_pass *p)
 }
 
 /* A row of context pairs a state with the token after it, so the last state is left for the root. */
-static const struct course stepping = {1, measure, read_context, open_round, score};
-static const struct course borrowing = {0, measure, NULL, open_round, score_in_target};
+static const struct head_method stepping = {1, measure, read_context, open_round, score};
+static const struct head_method borrowing = {0, measure, NULL, open_round, score_in_target};
 
 void eagle_bind(struct binding *b)
 {
     struct head_design *design = b->design;
     struct stepper_weights *w = &design->stepper;
-    uint32_t width = b->description->width, taps = design->tapping.count;
+    uint32_t width = b->config->hidden_size, taps = design->aux_layers.count;
     design->mode = "eagle";
-    design->course = &stepping;
+    design->method = &stepping;
     design->state_width = width;
     if (binding_flag(b, "norm_before_fc", false))
-        w->taps_norm = binding_norm(b, "input_norm", taps * width);
+        w->aux_norm = binding_norm(b, "input_norm", taps * width);
     for (uint32_t i = 0; i < taps && binding_flag(b, "fc_norm", false); i++) {
         char name[NAME_LIMIT];
         snprintf(name, sizeof name, "fc_norm.%u", i);
-        w->tap_norms[i] = binding_norm(b, name, width);
+        w->aux_layer_norms[i] = binding_norm(b, name, width);
     }
     design->fusion = binding_matrix(b, "fc", width, taps * width);
     binding_embedding(b);
-    b->description->twin_inputs = true;
+    b->config->double_width_input = true;
     binding_layers(b, "norm");
-    w->token_norm = design->blueprint->layers->norms[MIXER];
+    w->token_norm = design->layout->layers->norms[MIXER];
     w->state_norm = binding_norm(b, "layers.0.hidden_norm", width);
     binding_output(b);
 }
 
 /* The next two read the target's last state, and embed tokens as it does. */
-static void follow_target(struct binding *b, const struct course *course)
+static void follow_target(struct binding *b, const struct head_method *method)
 {
-    const struct description *target = &b->target->description;
+    const struct model_config *target = &b->target->config;
     b->design->mode = "mtp";
-    b->design->course = course;
-    b->design->state_width = target->width;
-    b->design->tapping = (struct tapping){1, .depths = {target->layer_count}};
-    b->description->embedding_scale = target->embedding_scale;
+    b->design->method = method;
+    b->design->state_width = target->hidden_size;
+    b->design->aux_layers = (struct aux_layers){1, .depths = {target->layer_count}};
+    b->config->embedding_scale = target->embedding_scale;
 }
 
 void mtp_bind(struct binding *b)
 {
     struct stepper_weights *w = &b->design->stepper;
-    struct description *d = b->description;
-    const struct layer *model = head_lender(b->target, REACH_ALL);
-    *d = b->target->description;
-    if (!model || model->is.blocks[FEED_FORWARD] == BLOCK_NONE || d->input_width || d->normed_embedding) {
+    struct model_config *cfg = b->config;
+    const struct layer *model = head_lender(b->target, ATTN_FULL);
+    *cfg = b->target->config;
+    if (!model || model->config.blocks[FEED_FORWARD] == BLOCK_NONE || cfg->per_layer_embed_size ||
+        cfg->normed_embedding) {
         settings_unsupported(&b->settings, "an MTP layer in a model of this family");
         return;
     }
-    d->layer_count = 1;
-    *d->layers = model->is;
+    cfg->layer_count = 1;
+    *cfg->layers = model->config;
     follow_target(b, &stepping);
     w->normed_state = true;
-    w->token_norm = binding_norm(b, "pre_fc_norm_embedding|blk.0.nextn.enorm", d->width);
-    w->state_norm = binding_norm(b, "pre_fc_norm_hidden|blk.0.nextn.hnorm", d->width);
-    w->inward = binding_matrix(b, "fc|blk.0.nextn.eh_proj", d->width, 2 * d->width);
+    w->token_norm = binding_norm(b, "pre_fc_norm_embedding|blk.0.nextn.enorm", cfg->hidden_size);
+    w->state_norm = binding_norm(b, "pre_fc_norm_hidden|blk.0.nextn.hnorm", cfg->hidden_size);
+    w->inward = binding_matrix(b, "fc|blk.0.nextn.eh_proj", cfg->hidden_size, 2 * cfg->hidden_size);
     binding_layers(b, "norm|blk.0.nextn.shared_head_norm");
     binding_output(b);
 }
 
 static void borrow_kv(struct binding *b)
 {
-    const struct description *target = &b->target->description;
-    struct description *d = b->description;
-    d->window = MIN(d->window, target->window);
-    for (struct layer_description *layer = d->layers; layer < d->layers + d->layer_count; layer++) {
-        layer->borrows = layer->sees_ahead = true;
-        if (!head_lender(b->target, layer->reach) ||
-            kv_heads_of(d, layer->reach) != kv_heads_of(target, layer->reach) ||
-            head_size_of(d, layer->reach) != head_size_of(target, layer->reach))
+    const struct model_config *target = &b->target->config;
+    struct model_config *cfg = b->config;
+    cfg->window = MIN(cfg->window, target->window);
+    for (struct layer_config *layer = cfg->layers; layer < cfg->layers + cfg->layer_count; layer++) {
+        layer->shares_kv = layer->non_causal = true;
+        if (!head_lender(b->target, layer->attn_kind) ||
+            kv_heads_of(cfg, layer->attn_kind) != kv_heads_of(target, layer->attn_kind) ||
+            head_dim_of(cfg, layer->attn_kind) != head_dim_of(target, layer->attn_kind))
             binding_mismatch(b, "the model has no keys and values of the shape that its %s layers read",
-                             layer->reach == REACH_WINDOW ? "sliding" : "full");
+                             layer->attn_kind == ATTN_SLIDING ? "sliding" : "full");
     }
 }
 
@@ -282,30 +283,30 @@ static void bind_clusters(struct binding *b)
 {
     struct head_design *design = b->design;
     struct stepper_weights *w = &design->stepper;
-    uint32_t clusters = binding_count(b, "num_centroids", 2048, design->vocabulary);
-    if (design->vocabulary % clusters)
+    uint32_t clusters = binding_count(b, "num_centroids", 2048, design->vocab_size);
+    if (design->vocab_size % clusters)
         settings_damaged(&b->settings, "%u centroids do not divide the vocabulary", clusters);
     w->best_clusters = binding_count(b, "centroid_intermediate_top_k", 32, MIN(clusters, CLUSTER_LIMIT));
-    w->clusters = binding_matrix(b, "masked_embedding.centroids", clusters, b->description->width);
-    design->token_list = binding_integers(b, "masked_embedding.token_ordering", design->vocabulary);
-    design->shortlist = design->vocabulary / clusters * w->best_clusters;
-    design->table_bytes += head_matrix_bytes(&design->blueprint->output);
+    w->clusters = binding_matrix(b, "masked_embedding.centroids", clusters, b->config->hidden_size);
+    design->token_list = binding_integers(b, "masked_embedding.token_ordering", design->vocab_size);
+    design->shortlist = design->vocab_size / clusters * w->best_clusters;
+    design->table_bytes += head_matrix_bytes(&design->layout->output);
 }
 
 void assistant_bind(struct binding *b)
 {
     struct head_design *design = b->design;
-    struct description *d = b->description;
+    struct model_config *cfg = b->config;
     follow_target(b, &borrowing);
     borrow_kv(b);
-    d->logit_cap = 0;
-    design->stepper.inward = binding_matrix(b, "pre_projection", d->width, 2 * design->state_width);
+    cfg->logit_softcap = 0;
+    design->stepper.inward = binding_matrix(b, "pre_projection", cfg->hidden_size, 2 * design->state_width);
     binding_layers(b, "norm");
-    design->stepper.outward = binding_matrix(b, "post_projection", design->state_width, d->width);
-    design->vocabulary = b->target->vocabulary;
+    design->stepper.outward = binding_matrix(b, "post_projection", design->state_width, cfg->hidden_size);
+    design->vocab_size = b->target->vocab_size;
     binding_find(b, "embed_tokens");
     design->output = binding_find(b, "lm_head|embed_tokens");
-    design->blueprint->output = binding_matrix(b, "lm_head|embed_tokens", design->vocabulary, d->width);
+    design->layout->output = binding_matrix(b, "lm_head|embed_tokens", design->vocab_size, cfg->hidden_size);
     if (binding_flag(b, "use_ordered_embeddings", false))
         bind_clusters(b);
 }

@@ -8,82 +8,82 @@
 /* Backbones */
 
 /* Most configs start as copies of the target's, and keep settings that the head's layers never read. */
-static void describe_qwen_backbone(struct settings *s, struct description *d)
+static void configure_qwen_backbone(struct settings *s, struct model_config *cfg)
 {
-    struct rope *rope = &d->ropes[REACH_ALL];
+    struct rope *rope = &cfg->ropes[ATTN_FULL];
     json_object *nested = json_member(settings_find(s, "rope_parameters", NULL), "sliding_attention");
     if (nested)
-        describe_rope(s, nested, d->head_size, rope);
-    d->norms_add_one = strcmp(settings_text(s, "model_type", NULL, ""), "qwen3_5") == 0;
-    d->attention_gate = settings_flag(s, "enable_qwen35_gated_q_proj", NULL, false);
-    if (!d->norms_add_one && !d->attention_gate && !s->architecture)
-        rope->columns = d->head_size;
-    d->ropes[REACH_WINDOW] = *rope;
-    d->pairing = settings_flag(s, "rope_is_neox_style", NULL, true) ? PAIRING_HALVES : PAIRING_NEIGHBOURS;
+        configure_rope(s, nested, cfg->head_dim, rope);
+    cfg->norms_add_one = strcmp(settings_text(s, "model_type", NULL, ""), "qwen3_5") == 0;
+    cfg->attention_gate = settings_flag(s, "enable_qwen35_gated_q_proj", NULL, false);
+    if (!cfg->norms_add_one && !cfg->attention_gate && !s->architecture)
+        rope->dims = cfg->head_dim;
+    cfg->ropes[ATTN_SLIDING] = *rope;
+    cfg->rope_style = settings_flag(s, "rope_is_neox_style", NULL, true) ? ROPE_NEOX : ROPE_INTERLEAVED;
 
-    d->window = settings_count(s, "sliding_window", "attention.sliding_window", 0);
+    cfg->window = settings_count(s, "sliding_window", "attention.sliding_window", 0);
     if (settings_find(s, "layer_types", "attention.sliding_window_pattern"))
-        describe_layer_types(s, d, "sliding_attention", 1);
+        configure_layer_types(s, cfg, "sliding_attention", 1);
     else if (s->architecture)
-        describe_window(d, d->window, 0);
-    d->checkpoint_names[TENSOR_SINKS] = "self_attn.attention_sink_bias";
+        configure_window(cfg, cfg->window, 0);
+    cfg->checkpoint_names[TENSOR_SINKS] = "self_attn.attention_sink_bias";
 }
 
-static void describe_gemma_backbone(struct settings *s, struct description *d)
+static void configure_gemma_backbone(struct settings *s, struct model_config *cfg)
 {
-    gemma4_unified_family.describe(s, d);
-    d->input_width = 0;
-    for (uint32_t i = 0; i < d->layer_count; i++)
-        d->layers[i].borrows = false;
+    gemma4_unified_family.configure(s, cfg);
+    cfg->per_layer_embed_size = 0;
+    for (uint32_t i = 0; i < cfg->layer_count; i++)
+        cfg->layers[i].shares_kv = false;
 }
 
 static void read_backbone(struct binding *b, bool gemma)
 {
-    struct family family = {"qwen3", NULL, {.context = 1 << 20}, describe_qwen_backbone};
+    struct family family = {"qwen3", NULL, {.max_positions = 1 << 20}, configure_qwen_backbone};
     if (gemma)
-        family = (struct family){"gemma4", NULL, gemma4_unified_family.defaults, describe_gemma_backbone};
-    struct description *d = b->description;
+        family = (struct family){"gemma4", NULL, gemma4_unified_family.defaults, configure_gemma_backbone};
+    struct model_config *cfg = b->config;
     struct settings settings = *binding_settings(b, NULL);
     json_object *nested = settings_find(&settings, "transformer_layer_config", NULL);
     if (nested)
         settings.object = nested;
-    b->settings.failed = !describe_as(&family, settings, d);
-    if (d->layer_count > HEAD_LAYER_LIMIT)
+    b->settings.failed = !config_read_as(&family, settings, cfg);
+    if (cfg->layer_count > HEAD_LAYER_LIMIT)
         settings_unsupported(&b->settings, "a drafter of more than %d layers", HEAD_LAYER_LIMIT);
-    d->qk_norms |=
+    cfg->qk_norms |=
         bind_optional(&b->binder, TENSOR_QUERY_NORM, 0) || bind_optional(&b->binder, TENSOR_KEY_NORM, 0);
-    d->sinks = binding_flag(b, "attention_sink_bias", false) || bind_optional(&b->binder, TENSOR_SINKS, 0);
+    cfg->sinks = binding_flag(b, "attention_sink_bias", false) || bind_optional(&b->binder, TENSOR_SINKS, 0);
 
     nested = json_member(settings.object, "text_config");
     b->settings.object = nested ? nested : settings.object;
-    uint32_t vocabulary = settings_count(&b->settings, "vocab_size", "vocab_size", b->target->vocabulary);
-    if (vocabulary != b->target->vocabulary)
-        binding_mismatch(b, "it knows %u tokens, and the model %u", vocabulary, b->target->vocabulary);
+    uint32_t vocab_size = settings_count(&b->settings, "vocab_size", "vocab_size", b->target->vocab_size);
+    if (vocab_size != b->target->vocab_size)
+        binding_mismatch(b, "it knows %u tokens, and the model %u", vocab_size, b->target->vocab_size);
 }
 
 static void check_width(struct binding *b, uint32_t width)
 {
-    if (width != b->target->description.width)
+    if (width != b->target->config.hidden_size)
         binding_mismatch(b, "it reads hidden states of width %u, and the model's have %u", width,
-                         b->target->description.width);
+                         b->target->config.hidden_size);
 }
 
 /* `first` is the number that the list gives to the state after the first layer. */
 static void read_taps(struct binding *b, const json_object *list, int64_t first)
 {
-    struct tapping *tapping = &b->design->tapping;
-    uint32_t layers = b->target->description.layer_count;
+    struct aux_layers *aux_layers = &b->design->aux_layers;
+    uint32_t layers = b->target->config.layer_count;
     uint32_t expected = binding_count(b, "num_target_layers", layers, UINT32_MAX);
-    if (expected != layers && expected != b->target->description.loop_length)
+    if (expected != layers && expected != b->target->config.loop_length)
         binding_mismatch(b, "it is for %u layers, and the model has %u", expected, layers);
-    check_width(b, binding_count(b, "target_hidden_size", b->description->width, UINT32_MAX));
-    if (b->description->width != b->target->description.width)
+    check_width(b, binding_count(b, "target_hidden_size", b->config->hidden_size, UINT32_MAX));
+    if (b->config->hidden_size != b->target->config.hidden_size)
         settings_unsupported(binding_settings(b, NULL), "a target_hidden_size that is not the hidden_size");
-    if (!json_length(list) || json_length(list) > TAP_LIMIT)
+    if (!json_length(list) || json_length(list) > AUX_LAYER_LIMIT)
         settings_damaged(binding_settings(b, NULL), "it does not list 1 to %d layers of its target",
-                         TAP_LIMIT);
-    for (; tapping->count < json_length(list) && !binding_failed(b); tapping->count++) {
-        json_object *item = json_object_array_get_idx(list, tapping->count);
+                         AUX_LAYER_LIMIT);
+    for (; aux_layers->count < json_length(list) && !binding_failed(b); aux_layers->count++) {
+        json_object *item = json_object_array_get_idx(list, aux_layers->count);
         int64_t depth = (int64_t)json_object_get_int(item) + 1 - first;
         if (!json_object_is_type(item, json_type_int) || depth < 0)
             settings_damaged(&b->settings, "%.20s is not a layer of its target",
@@ -91,7 +91,7 @@ static void read_taps(struct binding *b, const json_object *list, int64_t first)
         if (depth > layers)
             binding_mismatch(b, "it reads the state after %lld layers, and the model has %u",
                              (long long)depth, layers);
-        tapping->depths[tapping->count] = (uint32_t)depth;
+        aux_layers->depths[aux_layers->count] = (uint32_t)depth;
     }
 }
 
@@ -102,40 +102,40 @@ static json_object *setting(struct binding *b, const char *key, const char *gguf
 
 /* Block heads */
 
-struct habits {
+struct template_caps {
     bool from_anchor;    /* the anchor's own row makes the first guess */
     bool causal_windows; /* sliding layers do not see ahead */
 };
 
-static void read_masks(struct binding *b, struct habits habits)
+static void read_masks(struct binding *b, struct template_caps caps)
 {
-    struct description *d = b->description;
+    struct model_config *cfg = b->config;
     bool causal = binding_flag(b, "dflash_query_causal", false), slides = false;
-    for (uint32_t i = 0; i < d->layer_count; i++)
-        slides |= d->layers[i].reach == REACH_WINDOW;
+    for (uint32_t i = 0; i < cfg->layer_count; i++)
+        slides |= cfg->layers[i].attn_kind == ATTN_SLIDING;
     if (binding_flag(b, "use_swa", causal && !slides))
-        describe_window(d, binding_count(b, "swa_window_size", d->window, UINT32_MAX), 0);
+        configure_window(cfg, binding_count(b, "swa_window_size", cfg->window, UINT32_MAX), 0);
 
     causal |= binding_flag(b, "causal", false) || binding_flag(b, "draft_block_causal", false);
-    for (uint32_t i = 0; i < d->layer_count; i++) {
-        bool usually = causal || (habits.causal_windows && d->layers[i].reach == REACH_WINDOW);
-        d->layers[i].sees_ahead =
+    for (uint32_t i = 0; i < cfg->layer_count; i++) {
+        bool usually = causal || (caps.causal_windows && cfg->layers[i].attn_kind == ATTN_SLIDING);
+        cfg->layers[i].non_causal =
             !settings_flag(binding_settings(b, NULL), "is_causal", "attention.causal", usually);
     }
 }
 
-static void read_block(struct binding *b, struct habits habits)
+static void read_block(struct binding *b, struct template_caps caps)
 {
     static const char *const unknown[] = {"attention_value_scale", "pure_draft_prefix_len", "shift_label"};
     struct head_design *design = b->design;
-    struct description *d = b->description;
+    struct model_config *cfg = b->config;
     for (size_t i = 0; i < COUNT_OF(unknown); i++)
         settings_refuse(binding_settings(b, unknown[i]), unknown[i], NULL);
     binding_expect(b, "projector_type", "dspark");
-    read_masks(b, habits);
+    read_masks(b, caps);
 
-    design->block = binding_count(b, "block_size", habits.from_anchor ? REQUIRED : 16, BLOCK_LIMIT);
-    design->shift = !binding_flag(b, "sample_from_anchor", habits.from_anchor);
+    design->block = binding_count(b, "block_size", caps.from_anchor ? REQUIRED : 16, BLOCK_LIMIT);
+    design->shift = !binding_flag(b, "sample_from_anchor", caps.from_anchor);
     if (setting(b, "logits_start", NULL))
         design->shift = binding_count(b, "logits_start", 0, 1);
     if (design->block == design->shift)
@@ -150,17 +150,17 @@ static void read_block(struct binding *b, struct habits habits)
         settings_damaged(s, "the setting mask_token_id is missing");
     design->mask = (sl_token)settings_count(s, "mask_token_id", "mask_token_id", 0);
     s->architecture = architecture;
-    if ((uint32_t)design->mask >= b->target->vocabulary)
+    if ((uint32_t)design->mask >= b->target->vocab_size)
         binding_mismatch(b, "its mask token, %d, is not among the model's", design->mask);
 
-    d->embedding_scale =
+    cfg->embedding_scale =
         (float)settings_positive(binding_settings(b, "input_embedding_scale"), "input_embedding_scale",
-                                 "embedding_scale", d->embedding_scale);
-    d->logit_scale = (float)settings_positive(binding_settings(b, "output_multiplier"), "output_multiplier",
-                                              "logit_scale", 1);
+                                 "embedding_scale", cfg->embedding_scale);
+    cfg->logit_scale = (float)settings_positive(binding_settings(b, "output_multiplier"), "output_multiplier",
+                                                "logit_scale", 1);
     static const char cap[] = "final_logit_softcapping";
     if (json_object_get_double(setting(b, cap, cap)) != 0)
-        d->logit_cap = (float)settings_positive(&b->settings, cap, cap, 0);
+        cfg->logit_softcap = (float)settings_positive(&b->settings, cap, cap, 0);
     if (!binding_failed(b))
         block_bind(b);
 }
@@ -171,7 +171,7 @@ static void read_dspark(struct binding *b)
     read_backbone(b, strncmp(settings_text(binding_settings(b, NULL), "model_type", NULL, ""), "gemma4", 6) ==
                          0);
     read_taps(b, setting(b, "target_layer_ids", NULL), 0);
-    read_block(b, (struct habits){.from_anchor = true});
+    read_block(b, (struct template_caps){.from_anchor = true});
 }
 
 static void read_dflash(struct binding *b)
@@ -179,7 +179,7 @@ static void read_dflash(struct binding *b)
     bool dspark = setting(b, "projector_type", NULL);
     read_backbone(b, false);
     read_taps(b, setting(b, "target_layer_ids", NULL), 0);
-    read_block(b, (struct habits){.from_anchor = dspark, .causal_windows = !dspark});
+    read_block(b, (struct template_caps){.from_anchor = dspark, .causal_windows = !dspark});
 }
 
 static void read_speculators_block(struct binding *b)
@@ -194,7 +194,7 @@ static void read_speculators_block(struct binding *b)
     bool second = setting(b, "selector_rank", NULL);
     read_backbone(b, false);
     read_taps(b, setting(b, "aux_hidden_state_layer_ids", NULL), 1);
-    read_block(b, (struct habits){whole, !binding_flag(b, "sliding_window_non_causal", second)});
+    read_block(b, (struct template_caps){whole, !binding_flag(b, "sliding_window_non_causal", second)});
 }
 
 static void read_llama_cpp_gguf(struct binding *b)
@@ -202,7 +202,7 @@ static void read_llama_cpp_gguf(struct binding *b)
     settings_refuse(binding_settings(b, NULL), NULL, "hyper_connection.count");
     read_backbone(b, false);
     read_taps(b, setting(b, NULL, "target_layers"), 1);
-    read_block(b, (struct habits){.from_anchor = binding_find(b, "markov_w1")});
+    read_block(b, (struct template_caps){.from_anchor = binding_find(b, "markov_w1")});
 }
 
 static void read_bonsai_gguf(struct binding *b)
@@ -210,14 +210,14 @@ static void read_bonsai_gguf(struct binding *b)
     read_backbone(b, false);
     b->settings.architecture = "dspark.dspark";
     read_taps(b, setting(b, NULL, "target_layers"), 0);
-    read_block(b, (struct habits){.from_anchor = true});
+    read_block(b, (struct template_caps){.from_anchor = true});
 }
 
 /* Steppers */
 
 static void read_eagle(struct binding *b, const json_object *list, int64_t first)
 {
-    int64_t layers = b->target->description.layer_count;
+    int64_t layers = b->target->config.layer_count;
     json_object *usual = json_object_new_array();
     const int64_t depths[] = {2, layers / 2, layers - 3};
     for (size_t i = 0; i < COUNT_OF(depths) && !binding_failed(b); i++)
@@ -226,7 +226,7 @@ static void read_eagle(struct binding *b, const json_object *list, int64_t first
     read_backbone(b, false);
     read_taps(b, list ? list : usual, list ? first : 1);
     json_object_put(usual);
-    if (b->description->layer_count > 1)
+    if (b->config->layer_count > 1)
         settings_unsupported(binding_settings(b, NULL), "an EAGLE-3 drafter of more than one layer");
     if (!binding_failed(b))
         eagle_bind(b);
@@ -330,7 +330,7 @@ bool head_recognized(const struct catalog *catalog)
     return found;
 }
 
-void packaging_bind(struct binding *b, const struct catalog *catalog)
+void head_format_bind(struct binding *b, const struct catalog *catalog)
 {
     if (!catalog) {
         mtp_bind(b);

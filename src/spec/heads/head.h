@@ -16,11 +16,11 @@ struct head_options {
 bool head_recognized(const struct catalog *catalog);
 
 /* Whether the model's own files have a layer that predicts the token after next. */
-bool head_built_in(const struct blueprint *target);
+bool head_built_in(const struct model_layout *target);
 
 /* A NULL catalog stands for that layer. It has the target keep the taps that the head reads. Both must
  * outlive the design. */
-struct head_design *head_design(const struct catalog *catalog, struct blueprint *target,
+struct head_design *head_design(const struct catalog *catalog, struct model_layout *target,
                                 struct head_options options, sl_error *error);
 void head_design_free(struct head_design *design);
 
@@ -29,10 +29,10 @@ bool head_choose_kv(struct head_design *design, sl_error *error);
 
 struct head_summary {
     const char *mode; /* its name to the user */
-    const struct blueprint *blueprint;
+    const struct model_layout *layout;
     uint64_t heap_bytes;
     /* Bytes of weights: for a round's first proposal, for each later one, and for a token of context. */
-    uint64_t opening_bytes, step_bytes, token_bytes;
+    uint64_t first_step_bytes, step_bytes, token_bytes;
     uint64_t borrowed_bytes; /* of the target's output matrix, which the first two include if they use it */
     uint32_t block;          /* rows of that first proposal */
 };
@@ -46,4 +46,4 @@ uint64_t head_host_bytes(const struct head_design *design); /* the host's scratc
 uint64_t head_text_bytes(const struct head_design *design, uint32_t tokens, uint32_t rows);
 
 /* It starts asleep. The design must outlive it. */
-struct drafter *head_open(const struct head_design *design, struct premises premises, sl_error *error);
+struct drafter *head_open(const struct head_design *design, struct drafter_env env, sl_error *error);

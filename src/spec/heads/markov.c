@@ -21,8 +21,8 @@ static struct work take_scratch(struct head_pass *p, uint32_t count)
     struct pass *pass = &p->pass;
     uint32_t rank = w->output.columns;
     struct work work;
-    work.pair = pass_operand(pass, count, pass->description->width + rank);
-    work.triple = pass_operand(pass, count, pass->description->width + 2 * rank);
+    work.pair = pass_operand(pass, count, pass->config->hidden_size + rank);
+    work.triple = pass_operand(pass, count, pass->config->hidden_size + 2 * rank);
     work.latent = pass_operand(pass, count, rank);
     work.mixed = pass_rows(pass, count, w->mixer.rows);
     work.confidences = pass_rows(pass, count, 1);
@@ -39,13 +39,13 @@ static bool recur(struct head_pass *p, struct work *work, const struct query *qu
 {
     struct device *device = p->pass.device;
     struct rows latent = work->latent.rows, triple = work->triple.rows;
-    uint32_t rank = latent.width, width = p->pass.description->width;
+    uint32_t rank = latent.width, width = p->pass.config->hidden_size;
     head_recall_states(p, rows_columns(triple, 0, rank), queries);
     head_copy(p, rows_columns(triple, rank, rank), latent);
     head_copy(p, rows_columns(triple, 2 * rank, width), work->pair.rows);
     if (!head_project(p, &work->triple, &p->design->markov.mixer, work->mixed))
         return false;
-    device->cap(device, rows_columns(work->mixed, rank, 2 * rank), 1);
+    device->softcap(device, rows_columns(work->mixed, rank, 2 * rank), 1);
     head_copy(p, latent, rows_columns(work->mixed, 2 * rank, rank));
 
     /* The state moves toward the candidate by as much as the gate is shut. */
@@ -53,7 +53,7 @@ static bool recur(struct head_pass *p, struct work *work, const struct query *qu
                 candidates = rows_columns(work->mixed, rank, rank);
     head_copy(p, states, triple);
     device->add(device, states, candidates, -1);
-    device->gate(device, states, rows_columns(work->mixed, 0, rank), states, ACTIVATION_SIGMOID);
+    device->glu(device, states, rows_columns(work->mixed, 0, rank), states, ACTIVATION_SIGMOID);
     device->add(device, states, candidates, 1);
     return true;
 }
@@ -62,8 +62,8 @@ static bool gate(struct head_pass *p, struct work *work)
 {
     if (!head_project(p, &work->pair, &p->design->markov.mixer, work->mixed))
         return false;
-    p->pass.device->gate(p->pass.device, work->latent.rows, work->mixed, work->latent.rows,
-                         ACTIVATION_SIGMOID);
+    p->pass.device->glu(p->pass.device, work->latent.rows, work->mixed, work->latent.rows,
+                        ACTIVATION_SIGMOID);
     return true;
 }
 
@@ -81,7 +81,7 @@ static bool score(struct head_pass *p, const struct query *queries, uint32_t cou
 {
     const struct markov_weights *w = &p->design->markov;
     struct work work = take_scratch(p, count);
-    uint32_t width = p->pass.description->width;
+    uint32_t width = p->pass.config->hidden_size;
     float confidences[PROPOSAL_WIDTH] = {0};
     if (!head_look_up_queries(p, &w->embedding, queries, work.latent.rows))
         return false;
@@ -106,7 +106,7 @@ static bool score(struct head_pass *p, const struct query *queries, uint32_t cou
 static void bind_mixer(struct binding *b, uint32_t rank)
 {
     struct markov_weights *w = &b->design->markov;
-    uint32_t width = b->description->width;
+    uint32_t width = b->config->hidden_size;
     const char *type =
         settings_text(binding_settings(b, "markov_head_type"), "markov_head_type", NULL, "vanilla");
     if (strcasecmp(type, "gated") == 0) {
@@ -129,7 +129,7 @@ void markov_bind(struct binding *b)
     struct head_design *design = b->design;
     struct markov_weights *w = &design->markov;
     const struct tensor *tensor = binding_find(b, first);
-    uint32_t width = b->description->width;
+    uint32_t width = b->config->hidden_size;
     uint32_t rank = binding_count(
         b, "markov_rank", tensor ? (int64_t)MIN(tensor->shape[tensor->rank - 1], RANK_LIMIT) : 0, RANK_LIMIT);
     if (!rank)
@@ -137,7 +137,7 @@ void markov_bind(struct binding *b)
     design->mode = "dspark";
     design->scorer = &scorer;
     w->embedding = binding_table(b, first, rank);
-    w->output = binding_matrix(b, "markov_head.markov_w2|markov_w2|markov_head_b", design->vocabulary, rank);
+    w->output = binding_matrix(b, "markov_head.markov_w2|markov_w2|markov_head_b", design->vocab_size, rank);
     design->table_bytes += head_matrix_bytes(&w->output);
     bind_mixer(b, rank);
     tensor = binding_find(b, confidence);

@@ -19,10 +19,11 @@ bool head_enter(struct head_pass *p, const int32_t *parents, uint32_t count)
 bool head_run_layer(struct head_pass *p, const struct layer *layer, const struct block *wrappers)
 {
     struct pass *pass = &p->pass;
-    for (enum half half = 0; half < HALVES; half++) {
-        if (half != MIXER)
-            pass_normalize_input(pass, layer->norms[half]);
-        if (!forward_block(pass, layer, half, wrappers ? &wrappers[half] : blocks[layer->is.blocks[half]]))
+    for (enum sublayer sublayer = 0; sublayer < SUBLAYERS; sublayer++) {
+        if (sublayer != MIXER)
+            pass_norm_input(pass, layer->norms[sublayer]);
+        if (!forward_block(pass, layer, sublayer,
+                           wrappers ? &wrappers[sublayer] : blocks[layer->config.blocks[sublayer]]))
             return false;
     }
     if (layer->scale.length)
@@ -55,8 +56,8 @@ static struct pass pass_on(const struct head_pass *p, bool own)
 {
     struct pass pass = p->pass;
     if (!own) {
-        pass.model = p->client->target->model;
-        pass.blueprint = pass.model->blueprint;
+        pass.model = p->request->target->model;
+        pass.layout = pass.model->layout;
     }
     return pass;
 }
@@ -64,11 +65,11 @@ static struct pass pass_on(const struct head_pass *p, bool own)
 static bool look_up_embedding(struct pass *pass, const sl_token *tokens, struct rows output)
 {
     for (uint32_t first = 0; first < output.count; first += pass->count) {
-        struct row rows[SNIPPET_BATCH];
-        pass->count = MIN(output.count - first, SNIPPET_BATCH);
+        struct row rows[EMBEDDING_BATCH];
+        pass->count = MIN(output.count - first, EMBEDDING_BATCH);
         for (uint32_t i = 0; i < pass->count; i++)
             rows[i] = (struct row){.token = tokens[first + i]};
-        if (!look_up(pass, pass->blueprint->embedding, rows, rows_range(output, first, pass->count)))
+        if (!embedding_lookup(pass, pass->layout->embedding, rows, rows_range(output, first, pass->count)))
             return false;
     }
     return true;
@@ -76,10 +77,10 @@ static bool look_up_embedding(struct pass *pass, const sl_token *tokens, struct 
 
 bool head_embed(struct head_pass *p, const sl_token *tokens, struct rows output)
 {
-    struct pass pass = pass_on(p, p->design->blueprint->embedding);
+    struct pass pass = pass_on(p, p->design->layout->embedding);
     if (!look_up_embedding(&pass, tokens, output))
         return false;
-    pass.device->scale(pass.device, output, p->pass.description->embedding_scale);
+    pass.device->scale(pass.device, output, p->pass.config->embedding_scale);
     return true;
 }
 
@@ -88,10 +89,10 @@ bool head_embed(struct head_pass *p, const sl_token *tokens, struct rows output)
 static bool look_up_table(struct pass pass, const struct table *table, const sl_token *tokens,
                           struct rows output)
 {
-    struct blueprint tied = {
+    struct model_layout tied = {
         .embedding = table->tensor, .output = table->matrix, .output_is_embedding = true};
-    tied.catalog = pass.blueprint->catalog;
-    pass.blueprint = &tied;
+    tied.catalog = pass.layout->catalog;
+    pass.layout = &tied;
     return look_up_embedding(&pass, tokens, output);
 }
 
@@ -111,16 +112,16 @@ bool head_look_up_queries(struct head_pass *p, const struct table *table, const 
 
 static void finish_logits(struct head_pass *p, struct rows logits)
 {
-    const struct description *d = p->pass.description;
-    if (d->logit_scale != 1)
-        p->pass.device->scale(p->pass.device, logits, d->logit_scale);
-    if (d->logit_cap)
-        p->pass.device->cap(p->pass.device, logits, d->logit_cap);
+    const struct model_config *cfg = p->pass.config;
+    if (cfg->logit_scale != 1)
+        p->pass.device->scale(p->pass.device, logits, cfg->logit_scale);
+    if (cfg->logit_softcap)
+        p->pass.device->softcap(p->pass.device, logits, cfg->logit_softcap);
 }
 
 bool head_logits(struct head_pass *p, struct operand *hidden, struct rows logits)
 {
-    struct pass pass = pass_on(p, p->design->blueprint->output.rows);
+    struct pass pass = pass_on(p, p->design->layout->output.rows);
     if (!project(&pass, hidden, &(struct projection){head_output(p->design), logits}, 1))
         return false;
     finish_logits(p, logits);
@@ -140,14 +141,13 @@ bool head_score_listed(struct head_pass *p, struct listing listing, const struct
 {
     const struct head_design *design = p->design;
     struct table output = {design->output, *head_output(design)};
-    if (!look_up_table(pass_on(p, table || design->blueprint->output.rows), table ? table : &output, tokens,
+    if (!look_up_table(pass_on(p, table || design->layout->output.rows), table ? table : &output, tokens,
                        listing.rows))
         return false;
-    struct product product = {
-        {DTYPE_F32, listing.rows.data, listing.rows.count, .columns = listing.rows.width},
-        &(struct operand){.rows = row},
-        .output = listing.scores};
-    p->pass.device->multiply(p->pass.device, &product, 1);
+    struct matmul matmul = {{DTYPE_F32, listing.rows.data, listing.rows.count, .columns = listing.rows.width},
+                            &(struct operand){.rows = row},
+                            .output = listing.scores};
+    p->pass.device->matmul(p->pass.device, &matmul, 1);
     if (!table)
         finish_logits(p, listing.scores);
     return true;
@@ -171,14 +171,14 @@ void head_tell(struct head_pass *p, const struct query *query, struct rows logit
                float confidence)
 {
     struct round *round = p->round;
-    uint32_t vocabulary = p->design->target->vocabulary;
-    if (!tokens && logits.width < vocabulary)
+    uint32_t vocab_size = p->design->target->vocab_size;
+    if (!tokens && logits.width < vocab_size)
         tokens = round->token_list;
     pass_read(&p->pass, round->row, logits);
     for (uint32_t i = 0; tokens && i < logits.width; i++)
         round->spread[tokens[i]] = round->row[i];
-    opinion_offer((struct opinion){tokens ? round->spread : round->row, vocabulary, confidence}, p->client,
-                  p->draft, query->id);
+    draft_expand((struct draft_logits){tokens ? round->spread : round->row, vocab_size, confidence},
+                 p->request, p->draft, query->id);
     for (uint32_t i = 0; tokens && i < logits.width; i++)
         round->spread[tokens[i]] = NO_LOGIT;
 }

@@ -24,7 +24,7 @@ struct round {
 
 /* A guess to go on from. Nodes are numbered in the order in which they come, from the root. */
 struct query {
-    guess_id id;
+    node_id id;
     sl_token token;
     uint32_t depth;
     int32_t node, parent; /* the root's parent is COMMITTED */
@@ -34,13 +34,13 @@ struct head_pass {
     struct pass pass; /* first, so that a block can find the rest */
     const struct head_design *design;
     struct round *round;
-    const struct client *client;
+    const struct draft_request *request;
     struct draft *draft;
     struct sequence *context; /* the head's own keys and values */
     struct runs runs;
 };
 
-struct course {
+struct head_method {
     uint32_t lag; /* tokens by which its context stays behind the target's */
     /* Takes at least the scratch that the others take, besides that of the blocks. */
     void (*measure)(struct head_pass *p);
@@ -60,7 +60,7 @@ struct scorer {
     bool (*score)(struct head_pass *p, const struct query *queries, uint32_t count); /* the only one needed */
 };
 
-extern const struct block convolved_blocks[HALVES];
+extern const struct block convolved_blocks[SUBLAYERS];
 void convolutions_measure(struct head_pass *p);
 
 /* Adds tentative rows to the context, under these parents or for NULL as a chain, and makes them the pass's.

@@ -77,10 +77,10 @@ void selector_bind(struct binding *b)
         return;
     design->scorer = &scorer;
     design->shortlist =
-        binding_count(b, "selector_top_k", REQUIRED, MIN(SHORTLIST_LIMIT, design->vocabulary));
+        binding_count(b, "selector_top_k", REQUIRED, MIN(SHORTLIST_LIMIT, design->vocab_size));
     design->note_width = rank + design->shortlist;
     w->projection = binding_matrix(b, "candidate_selector.hidden_projection|selector_hidden", rank,
-                                   b->description->width);
+                                   b->config->hidden_size);
     w->predecessors = binding_table(b, "candidate_selector.predecessor_codebook|selector_predecessor", rank);
     w->successors = binding_table(b, "candidate_selector.successor_codebook|selector_successor", rank);
 }

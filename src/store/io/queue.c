@@ -6,21 +6,21 @@
 
 enum { STALL_LIMIT = 64 };
 
-uint32_t read_length(const struct read *read)
+uint32_t read_length(const struct io_read *read)
 {
     uint64_t limit = read->drop_pages ? BUFFERED_PIECE : GIB;
     return (uint32_t)MIN(read->span - read->done, limit);
 }
 
 /* Tries again, unless it has got nowhere too often. */
-static bool stall(struct read *read, int failure)
+static bool stall(struct io_read *read, int failure)
 {
     if (++read->stalls == STALL_LIMIT)
         read->failure = failure;
     return read->failure;
 }
 
-bool read_advance(struct read *read, int64_t result)
+bool read_advance(struct io_read *read, int64_t result)
 {
     if (result == -EINTR || result == -EAGAIN)
         return false;

@@ -11,7 +11,7 @@
 enum { THREADS = QUEUE_BUFFERED_DEPTH };
 
 struct thread_queue {
-    struct queue queue;
+    struct io_queue queue;
     pthread_mutex_t lock;
     pthread_cond_t has_work, has_results;
     struct read_list waiting, ended;
@@ -20,7 +20,7 @@ struct thread_queue {
     pthread_t threads[THREADS];
 };
 
-static void perform(struct read *read)
+static void perform(struct io_read *read)
 {
     ssize_t result;
     do
@@ -34,7 +34,7 @@ static void *serve(void *argument)
     struct thread_queue *self = argument;
     pthread_mutex_lock(&self->lock);
     while (!self->stopping) {
-        struct read *read = read_list_pop(&self->waiting);
+        struct io_read *read = read_list_pop(&self->waiting);
         if (!read) {
             pthread_cond_wait(&self->has_work, &self->lock);
             continue;
@@ -49,7 +49,7 @@ static void *serve(void *argument)
     return NULL;
 }
 
-static void push(struct queue *queue, struct read *read)
+static void push(struct io_queue *queue, struct io_read *read)
 {
     struct thread_queue *self = (struct thread_queue *)queue;
     pthread_mutex_lock(&self->lock);
@@ -58,18 +58,18 @@ static void push(struct queue *queue, struct read *read)
     pthread_cond_signal(&self->has_work);
 }
 
-static struct read *pop(struct queue *queue, bool wait)
+static struct io_read *pop(struct io_queue *queue, bool wait)
 {
     struct thread_queue *self = (struct thread_queue *)queue;
     pthread_mutex_lock(&self->lock);
     while (wait && !self->ended.first)
         pthread_cond_wait(&self->has_results, &self->lock);
-    struct read *read = read_list_pop(&self->ended);
+    struct io_read *read = read_list_pop(&self->ended);
     pthread_mutex_unlock(&self->lock);
     return read;
 }
 
-static void close_queue(struct queue *queue)
+static void close_queue(struct io_queue *queue)
 {
     struct thread_queue *self = (struct thread_queue *)queue;
     pthread_mutex_lock(&self->lock);
@@ -84,12 +84,12 @@ static void close_queue(struct queue *queue)
     free(self);
 }
 
-struct queue *thread_queue_open(sl_error *error)
+struct io_queue *thread_queue_open(sl_error *error)
 {
     struct thread_queue *self = allocate(1, sizeof *self, error);
     if (!self)
         return NULL;
-    self->queue = (struct queue){push, pop, close_queue};
+    self->queue = (struct io_queue){push, pop, close_queue};
     pthread_mutex_init(&self->lock, NULL);
     pthread_cond_init(&self->has_work, NULL);
     pthread_cond_init(&self->has_results, NULL);

@@ -12,13 +12,13 @@
 enum { DEPTH = 128 };
 
 struct uring_queue {
-    struct queue queue;
+    struct io_queue queue;
     struct io_uring ring;
     unsigned depth, in_ring;
     struct read_list waiting;
 };
 
-static void push(struct queue *queue, struct read *read)
+static void push(struct io_queue *queue, struct io_read *read)
 {
     read_list_push(&((struct uring_queue *)queue)->waiting, read);
 }
@@ -26,7 +26,7 @@ static void push(struct queue *queue, struct read *read)
 static void submit(struct uring_queue *self)
 {
     for (; self->waiting.first && self->in_ring < self->depth; self->in_ring++) {
-        struct read *read = read_list_pop(&self->waiting);
+        struct io_read *read = read_list_pop(&self->waiting);
         struct io_uring_sqe *entry = io_uring_get_sqe(&self->ring);
         io_uring_prep_read(entry, read->fd, read->to + read->done, read_length(read),
                            read->offset + read->done);
@@ -37,7 +37,7 @@ static void submit(struct uring_queue *self)
         io_uring_submit(&self->ring);
 }
 
-static struct read *pop(struct queue *queue, bool wait)
+static struct io_read *pop(struct io_queue *queue, bool wait)
 {
     struct uring_queue *self = (struct uring_queue *)queue;
     for (;;) {
@@ -49,7 +49,7 @@ static struct read *pop(struct queue *queue, bool wait)
             io_uring_submit_and_wait(&self->ring, 1);
             continue;
         }
-        struct read *read = io_uring_cqe_get_data(completion);
+        struct io_read *read = io_uring_cqe_get_data(completion);
         int result = completion->res;
         io_uring_cqe_seen(&self->ring, completion);
         self->in_ring--;
@@ -61,18 +61,18 @@ static struct read *pop(struct queue *queue, bool wait)
     }
 }
 
-static void close_queue(struct queue *queue)
+static void close_queue(struct io_queue *queue)
 {
     io_uring_queue_exit(&((struct uring_queue *)queue)->ring);
     free(queue);
 }
 
-struct queue *uring_queue_open(bool buffered, sl_error *error)
+struct io_queue *uring_queue_open(bool buffered, sl_error *error)
 {
     struct uring_queue *self = allocate(1, sizeof *self, error);
     if (!self)
         return NULL;
-    self->queue = (struct queue){push, pop, close_queue};
+    self->queue = (struct io_queue){push, pop, close_queue};
     self->depth = buffered ? QUEUE_BUFFERED_DEPTH : DEPTH;
     int status = io_uring_queue_init(self->depth, &self->ring, 0);
     if (status == 0)

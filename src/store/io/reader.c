@@ -43,18 +43,18 @@ struct reader {
     struct open_file *opened;
     bool own_files, drop_pages;
     uint64_t polls;
-    struct queue *queue;
+    struct io_queue *queue;
     struct spin spin;
     bool reads_are_long; /* going by the last */
 
     double seconds_a_byte, last_due;
     struct read_list unused, early; /* early reads have ended, sooner than the rate allows */
-    struct read reads[READ_LIMIT];
+    struct io_read reads[READ_LIMIT];
 };
 
 /* A file that is written over in place reads as well as ever. One look serves all the reads that have ended.
  * A change is for good, since nothing shows that the old bytes have come back. */
-static int find_change(struct reader *reader, const struct read *read)
+static int find_change(struct reader *reader, const struct io_read *read)
 {
     static const int failures[] = {[FILE_SHORTER] = FAILURE_END_OF_FILE, [FILE_CHANGED] = FAILURE_CHANGED};
     const struct catalog_file *named = &reader->files[read->file];
@@ -65,14 +65,14 @@ static int find_change(struct reader *reader, const struct read *read)
     return failures[file->change];
 }
 
-static void finish(struct reader *reader, struct read *read)
+static void finish(struct reader *reader, struct io_read *read)
 {
     int change = find_change(reader, read);
     read->failure = change ? change : read->failure;
-    read->arrival->pending--;
+    read->completion->pending--;
     if (read->failure) {
-        read->arrival->failure = read->failure;
-        read->arrival->failed_file = read->file;
+        read->completion->failure = read->failure;
+        read->completion->failed_file = read->file;
     }
     reader->source.in_flight--;
     read_list_push(&reader->unused, read);
@@ -86,9 +86,9 @@ static void poll_reads(struct source *source)
     reader->polls++;
     struct read_list ended = reader->early;
     reader->early = (struct read_list){0};
-    for (struct read *read; (read = reader->queue->pop(reader->queue, false));)
+    for (struct io_read *read; (read = reader->queue->pop(reader->queue, false));)
         read_list_push(&ended, read);
-    for (struct read *read; (read = read_list_pop(&ended));)
+    for (struct io_read *read; (read = read_list_pop(&ended));)
         if (read->due && read->due > os_seconds())
             read_list_push(&reader->early, read);
         else
@@ -112,21 +112,22 @@ static void wait_for_read(struct source *source)
     source->seconds_waited += os_seconds() - reader->spin.start;
 }
 
-static void start_read(struct source *source, struct range range, buffer *to, struct arrival *arrival)
+static void start_read(struct source *source, struct file_range range, buffer *to,
+                       struct io_completion *completion)
 {
     struct reader *reader = (struct reader *)source;
     if (!reader->unused.first)
         wait_for_read(source);
     int direct_fd = reader->opened[range.file].direct_fd;
-    struct read *read = read_list_pop(&reader->unused);
-    *read = (struct read){
+    struct io_read *read = read_list_pop(&reader->unused);
+    *read = (struct io_read){
         .fd = direct_fd >= 0 ? direct_fd : reader->files[range.file].fd,
         .drop_pages = reader->drop_pages,
         .to = cpu_memory(to),
         .offset = range.offset - range_lead(range),
         .span = range_span(range),
         .needed = range_lead(range) + range.bytes,
-        .arrival = arrival,
+        .completion = completion,
         .file = range.file,
     };
     if (reader->seconds_a_byte) {
@@ -135,13 +136,13 @@ static void start_read(struct source *source, struct range range, buffer *to, st
         reader->last_due = read->due;
     }
     reader->reads_are_long = read->span >= LONG_READ_BYTES;
-    arrival->pending++;
+    completion->pending++;
     source->in_flight++;
     source->bytes_requested += read->span;
     reader->queue->push(reader->queue, read);
 }
 
-static void explain(struct source *source, const struct arrival *failed, sl_error *error)
+static void explain(struct source *source, const struct io_completion *failed, sl_error *error)
 {
     const char *path = ((struct reader *)source)->files[failed->failed_file].path;
     if (failed->failure == FAILURE_END_OF_FILE)
@@ -195,9 +196,9 @@ static bool open_uring(struct reader *reader, sl_error *error)
     if (!reader->queue)
         return false;
     alignas(ALIGNMENT) uint8_t block[ALIGNMENT];
-    struct arrival probe = {0};
+    struct io_completion probe = {0};
     if (reader->file_count)
-        start_read(&reader->source, (struct range){.bytes = 1}, cpu_buffer(block), &probe);
+        start_read(&reader->source, (struct file_range){.bytes = 1}, cpu_buffer(block), &probe);
     source_finish(&reader->source, &probe);
     if (!probe.failure)
         return true;

@@ -1,6 +1,6 @@
 #include "text/jinja/interpret.h"
 
-static value look_up(struct vm *vm, value scope, value name)
+static value embedding_lookup(struct vm *vm, value scope, value name)
 {
     for (; is_given(scope); scope = items_of(scope)[SCOPE_PARENT]) {
         vm_spend(vm, 1);
@@ -121,7 +121,7 @@ static value evaluate_on(struct vm *vm, value scope, const struct node *node, va
 static value evaluate(struct vm *vm, value scope, const struct node *node)
 {
     switch (node->type) {
-    case NODE_NAME: return look_up(vm, scope, node->name);
+    case NODE_NAME: return embedding_lookup(vm, scope, node->name);
     case NODE_LIST: return evaluate_list(vm, scope, node->operands, KIND_LIST);
     case NODE_TUPLE: return evaluate_list(vm, scope, node->operands, KIND_TUPLE);
     case NODE_DICT: return evaluate_dict(vm, scope, node->operands);

@@ -6,30 +6,30 @@
 
 #include <inttypes.h>
 
-static struct slice span_text(struct json_span span)
+static struct slice span_text(struct text_span span)
 {
     return (struct slice){span.start, span.start ? span.end - span.start : 0};
 }
 
-bool json_load_fields(struct json_load *load, struct json_span object, const char *what,
+bool json_load_fields(struct json_load *load, struct text_span object, const char *what,
                       const struct json_field *fields, size_t count)
 {
     for (size_t i = 0; i < count; i++)
-        *fields[i].value = (struct json_span){0};
+        *fields[i].value = (struct text_span){0};
     struct json_scan scan = json_scan_start(object, '{');
-    for (struct json_span key, value; json_scan_next(&scan, &key, &value);)
+    for (struct text_span key, value; json_scan_next(&scan, &key, &value);)
         for (size_t i = 0; i < count; i++)
             if (json_scan_is(key, fields[i].key) && !slice_equals(span_text(value), SLICE("null")))
                 *fields[i].value = value;
     return !scan.failed || FAIL_DAMAGED(load->error, "%s is not a whole JSON object", what);
 }
 
-bool json_load_is_true(struct json_span value)
+bool json_load_is_true(struct text_span value)
 {
     return slice_equals(span_text(value), SLICE("true"));
 }
 
-bool json_load_string(struct json_load *load, struct json_span value, struct slice *out)
+bool json_load_string(struct json_load *load, struct text_span value, struct slice *out)
 {
     load->spelling.count = 0;
     bool ok = json_scan_string(value, &load->spelling, load->error);
@@ -37,19 +37,19 @@ bool json_load_string(struct json_load *load, struct json_span value, struct sli
     return ok;
 }
 
-bool json_load_file(struct json_load *load, const char *name, struct string *text, struct json_span *root)
+bool json_load_file(struct json_load *load, const char *name, struct string *text, struct text_span *root)
 {
     if (!catalog_read_text(load->catalog, name, text, load->error))
         return false;
     load->tokenizer->transient_bytes += text->capacity;
     struct slice all = text->items ? (struct slice){text->items, text->count} : SLICE("{}");
-    *root = (struct json_span){all.bytes + (slice_starts_with(all, SLICE("\xef\xbb\xbf")) ? 3 : 0),
+    *root = (struct text_span){all.bytes + (slice_starts_with(all, SLICE("\xef\xbb\xbf")) ? 3 : 0),
                                all.bytes + all.length};
     return true;
 }
 
 /* At least as many as there are, and much quicker to count than by scanning. */
-static size_t count_strings(struct json_span value)
+static size_t count_strings(struct text_span value)
 {
     struct slice text = span_text(value);
     size_t quotes = 0;
@@ -58,20 +58,20 @@ static size_t count_strings(struct json_span value)
     return quotes / 2;
 }
 
-static bool read_id(struct json_load *load, struct json_span value, uint64_t *id)
+static bool read_id(struct json_load *load, struct text_span value, uint64_t *id)
 {
     struct slice text = span_text(value);
     return json_scan_integer(value, id) ||
            FAIL_DAMAGED(load->error, "token id \"%.*s\" is out of range", QUOTED(text));
 }
 
-static bool read_vocab(struct json_load *load, struct json_span object, size_t added_count)
+static bool read_vocab(struct json_load *load, struct text_span object, size_t added_count)
 {
     struct vocab *vocab = &load->tokenizer->vocab;
     if (!ARRAY_RESERVE(&vocab->entries, MIN(count_strings(object) + added_count, VOCAB_LIMIT), load->error))
         return false;
     struct json_scan scan = json_scan_start(object, '{');
-    for (struct json_span key, value; json_scan_next(&scan, &key, &value);) {
+    for (struct text_span key, value; json_scan_next(&scan, &key, &value);) {
         size_t start = vocab->text.count;
         uint64_t id;
         if (!json_scan_string(key, &vocab->text, load->error) || !read_id(load, value, &id) ||
@@ -117,9 +117,9 @@ static bool define_added(struct json_load *load, struct slice spelling, uint64_t
                         load->error);
 }
 
-bool json_load_added(struct json_load *load, struct json_span entry, const uint64_t *config_id)
+bool json_load_added(struct json_load *load, struct text_span entry, const uint64_t *config_id)
 {
-    struct json_span id, content, special, normalized, single_word, lstrip, rstrip;
+    struct text_span id, content, special, normalized, single_word, lstrip, rstrip;
     struct slice spelling;
     uint64_t token = config_id ? *config_id : 0;
     if (!JSON_LOAD_FIELDS(load, entry, "an added token", {"id", &id}, {"content", &content},
@@ -139,18 +139,18 @@ bool json_load_added(struct json_load *load, struct json_span entry, const uint6
            add_token(load, token, addition, json_load_is_true(normalized));
 }
 
-static bool read_added_tokens(struct json_load *load, struct json_span array)
+static bool read_added_tokens(struct json_load *load, struct text_span array)
 {
     if (!array.start)
         return true;
     struct json_scan scan = json_scan_start(array, '[');
-    for (struct json_span entry; json_scan_next(&scan, NULL, &entry);)
+    for (struct text_span entry; json_scan_next(&scan, NULL, &entry);)
         if (!json_load_added(load, entry, NULL))
             return false;
     return !scan.failed || FAIL_DAMAGED(load->error, "its added_tokens are not a whole JSON array");
 }
 
-static bool read_merge_line(struct json_load *load, struct json_span value)
+static bool read_merge_line(struct json_load *load, struct text_span value)
 {
     struct slice line;
     if (!json_load_string(load, value, &line))
@@ -159,10 +159,10 @@ static bool read_merge_line(struct json_load *load, struct json_span value)
            bpe_add_merge_line(&load->tokenizer->bpe, load->spelling.items, line.length, load->error);
 }
 
-static bool read_merge_pair(struct json_load *load, struct json_span value)
+static bool read_merge_pair(struct json_load *load, struct text_span value)
 {
     struct json_scan scan = json_scan_start(value, '[');
-    struct json_span left, right, extra;
+    struct text_span left, right, extra;
     if (!json_scan_next(&scan, NULL, &left) || !json_scan_next(&scan, NULL, &right) ||
         json_scan_next(&scan, NULL, &extra) || scan.failed) {
         struct slice text = span_text(value);
@@ -175,10 +175,10 @@ static bool read_merge_pair(struct json_load *load, struct json_span value)
 }
 
 /* Merges are all spelled "a b", or all ["a", "b"]. */
-static bool read_merges(struct json_load *load, struct json_span array)
+static bool read_merges(struct json_load *load, struct text_span array)
 {
     struct json_scan scan = json_scan_start(array, '[');
-    struct json_span merge;
+    struct text_span merge;
     bool more = json_scan_next(&scan, NULL, &merge), pairs = more && *merge.start == '[';
     if (!bpe_reserve_merges(&load->tokenizer->bpe, count_strings(array) / (pairs ? 2 : 1), load->error))
         return false;
@@ -188,7 +188,7 @@ static bool read_merges(struct json_load *load, struct json_span array)
     return !scan.failed || FAIL_DAMAGED(load->error, "its merges are not a whole JSON array");
 }
 
-static bool read_unknown(struct json_load *load, struct json_span value)
+static bool read_unknown(struct json_load *load, struct text_span value)
 {
     struct slice spelling;
     if (!value.start)
@@ -205,12 +205,12 @@ static bool read_unknown(struct json_load *load, struct json_span value)
 }
 
 struct model {
-    struct json_span vocab, merges, unknown;
+    struct text_span vocab, merges, unknown;
 };
 
-static bool read_model(struct json_load *load, struct json_span object, struct model *model)
+static bool read_model(struct json_load *load, struct text_span object, struct model *model)
 {
-    struct json_span type, dropout, prefix, suffix, fuse_unknown, byte_fallback, ignore_merges;
+    struct text_span type, dropout, prefix, suffix, fuse_unknown, byte_fallback, ignore_merges;
     if (!JSON_LOAD_FIELDS(load, object, "its model", {"type", &type}, {"vocab", &model->vocab},
                           {"merges", &model->merges}, {"unk_token", &model->unknown}, {"dropout", &dropout},
                           {"continuing_subword_prefix", &prefix}, {"end_of_word_suffix", &suffix},
@@ -235,10 +235,10 @@ static bool read_model(struct json_load *load, struct json_span object, struct m
     return true;
 }
 
-static bool read_root(struct json_load *load, struct json_span root)
+static bool read_root(struct json_load *load, struct text_span root)
 {
     enum { STRINGS_PER_ADDED_TOKEN = 8 };
-    struct json_span object, added;
+    struct text_span object, added;
     struct json_sections sections;
     struct model model;
     return JSON_LOAD_FIELDS(load, root, "tokenizer.json", {"model", &object}, {"added_tokens", &added},
@@ -268,7 +268,7 @@ bool tokenizer_load_json(struct tokenizer *tokenizer, const struct catalog *cata
 {
     struct json_load load = {.tokenizer = tokenizer, .catalog = catalog, .error = error};
     struct string text = {0};
-    struct json_span root;
+    struct text_span root;
     bool ok = json_load_file(&load, "tokenizer.json", &text, &root);
     if (ok && !text.items)
         ok = refuse_absence(catalog, error);

@@ -7,7 +7,7 @@ static bool is_token(const struct tokenizer *tokenizer, uint64_t id)
 }
 
 /* A token is named by its spelling, or by an object with that as its content. Fills *token if it is unset. */
-static bool read_name(struct json_load *load, struct json_span value, bool ends_reply, sl_token *token)
+static bool read_name(struct json_load *load, struct text_span value, bool ends_reply, sl_token *token)
 {
     if (value.start && *value.start == '{' &&
         !JSON_LOAD_FIELDS(load, value, "a special token", {"content", &value}))
@@ -24,12 +24,12 @@ static bool read_name(struct json_load *load, struct json_span value, bool ends_
 }
 
 /* transformers adds the tokens that only this list has. */
-static bool read_late_additions(struct json_load *load, struct json_span object)
+static bool read_late_additions(struct json_load *load, struct text_span object)
 {
     struct json_scan scan = json_scan_start(object, '{');
-    for (struct json_span key, entry; json_scan_next(&scan, &key, &entry);) {
+    for (struct text_span key, entry; json_scan_next(&scan, &key, &entry);) {
         uint64_t id;
-        if (json_scan_integer((struct json_span){key.start + 1, key.end - 1}, &id) &&
+        if (json_scan_integer((struct text_span){key.start + 1, key.end - 1}, &id) &&
             id == tokenizer_size(load->tokenizer) && !json_load_added(load, entry, &id))
             return false;
     }
@@ -40,7 +40,7 @@ static bool read_tokenizer_config(struct json_load *load, const char *name)
 {
     struct tokenizer *tokenizer = load->tokenizer;
     struct string text = {0};
-    struct json_span root, bos, eos, add_bos = {0}, added;
+    struct text_span root, bos, eos, add_bos = {0}, added;
     bool ok = json_load_file(load, name, &text, &root) &&
               JSON_LOAD_FIELDS(load, root, name, {"bos_token", &bos}, {"eos_token", &eos},
                                {"add_bos_token", &add_bos}, {"added_tokens_decoder", &added}) &&
@@ -64,7 +64,7 @@ static bool take_id(struct json_load *load, uint64_t id, bool ends_reply)
 }
 
 /* The value is an id or an array of them. */
-static bool read_ids(struct json_load *load, struct json_span value, bool ends_reply)
+static bool read_ids(struct json_load *load, struct text_span value, bool ends_reply)
 {
     uint64_t id;
     if (json_scan_integer(value, &id))
@@ -80,7 +80,7 @@ static bool read_ids(struct json_load *load, struct json_span value, bool ends_r
 static bool read_config(struct json_load *load, const char *name)
 {
     struct string text = {0};
-    struct json_span object, bos, eos;
+    struct text_span object, bos, eos;
     bool ok = json_load_file(load, name, &text, &object);
     for (int depth = 0; ok && depth < 2 && object.start; depth++)
         ok = JSON_LOAD_FIELDS(load, object, name, {"bos_token_id", &bos}, {"eos_token_id", &eos},

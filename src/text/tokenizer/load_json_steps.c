@@ -247,7 +247,7 @@ static bool read_step(struct json_load *load, const struct section *section, jso
     return true;
 }
 
-static bool read_section(struct json_load *load, struct json_span text, struct section section)
+static bool read_section(struct json_load *load, struct text_span text, struct section section)
 {
     if (!text.start)
         return true;

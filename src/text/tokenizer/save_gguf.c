@@ -158,20 +158,20 @@ static bool put_space_prefix(const struct tokenizer *tokenizer, struct gguf_writ
     return true;
 }
 
-static bool put_scores(const struct bpe *bpe, uint32_t vocabulary, struct gguf_writer *writer,
+static bool put_scores(const struct bpe *bpe, uint32_t vocab_size, struct gguf_writer *writer,
                        sl_error *error)
 {
     float *scores = scores_from_merges(bpe, error);
     if (!scores)
         return false;
-    gguf_put_array(writer, "scores", CATALOG_FLOATS, vocabulary);
-    for (size_t token = 0; token < vocabulary; token++)
+    gguf_put_array(writer, "scores", CATALOG_FLOATS, vocab_size);
+    for (size_t token = 0; token < vocab_size; token++)
         gguf_add_float(writer, token < bpe->vocab->entries.count ? scores[token] : 0);
     free(scores);
     return true;
 }
 
-static bool put_marked_spaces(const struct tokenizer *tokenizer, uint32_t vocabulary,
+static bool put_marked_spaces(const struct tokenizer *tokenizer, uint32_t vocab_size,
                               struct gguf_writer *writer, sl_error *error)
 {
     const struct bpe *bpe = &tokenizer->bpe;
@@ -184,7 +184,7 @@ static bool put_marked_spaces(const struct tokenizer *tokenizer, uint32_t vocabu
         return UNWRITABLE(error, "a tokenizer with both byte_fallback and ignore_merges");
     bool gemma = splits_at_spaces(&tokenizer->splitter);
     gguf_put_name(writer, "model", gemma ? "gemma4" : "llama");
-    return gemma ? put_merges(bpe, writer, error) : put_scores(bpe, vocabulary, writer, error);
+    return gemma ? put_merges(bpe, writer, error) : put_scores(bpe, vocab_size, writer, error);
 }
 
 /* Only by the model's name does llama.cpp know that added tokens take in the white space after them. */
@@ -261,26 +261,26 @@ static void put_names(const struct tokenizer *tokenizer, sl_token vocabulary, co
 }
 
 /* An added token that has no embedding cannot be used, so it may go. */
-static bool fits(const struct tokenizer *tokenizer, uint32_t vocabulary)
+static bool fits(const struct tokenizer *tokenizer, uint32_t vocab_size)
 {
-    for (size_t token = vocabulary; token < tokenizer_size(tokenizer); token++)
+    for (size_t token = vocab_size; token < tokenizer_size(tokenizer); token++)
         if (!vocab_is(&tokenizer->vocab, (sl_token)token, TOKEN_ADDED))
             return false;
-    return vocabulary <= VOCAB_LIMIT && MAX(tokenizer->bos, tokenizer->eos) < (sl_token)vocabulary;
+    return vocab_size <= VOCAB_LIMIT && MAX(tokenizer->bos, tokenizer->eos) < (sl_token)vocab_size;
 }
 
-bool tokenizer_save(const struct tokenizer *tokenizer, uint32_t vocabulary, const json_object *named,
+bool tokenizer_save(const struct tokenizer *tokenizer, uint32_t vocab_size, const json_object *named,
                     struct gguf_writer *writer, sl_error *error)
 {
-    if (!fits(tokenizer, vocabulary))
+    if (!fits(tokenizer, vocab_size))
         return UNWRITABLE(error, "a tokenizer of %zu tokens for %u embeddings", tokenizer_size(tokenizer),
-                          vocabulary);
+                          vocab_size);
     put_stripping(&tokenizer->added, writer);
     writer->section = "tokenizer.ggml";
-    put_tokens(tokenizer, (sl_token)vocabulary, writer);
-    put_names(tokenizer, (sl_token)vocabulary, named, writer);
+    put_tokens(tokenizer, (sl_token)vocab_size, writer);
+    put_names(tokenizer, (sl_token)vocab_size, named, writer);
     if (!tokenizer->pieces.byte_level)
-        return put_marked_spaces(tokenizer, vocabulary, writer, error);
+        return put_marked_spaces(tokenizer, vocab_size, writer, error);
     gguf_put_name(writer, "model", "gpt2");
     return put_preset(tokenizer, writer, error) && put_merges(&tokenizer->bpe, writer, error);
 }

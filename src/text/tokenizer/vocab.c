@@ -22,7 +22,7 @@ bool vocab_define(struct vocab *vocab, uint64_t id, struct text_range spelling, 
     return true;
 }
 
-static sl_token look_up(const struct vocab *vocab, struct slice spelling, struct probe *probe)
+static sl_token embedding_lookup(const struct vocab *vocab, struct slice spelling, struct probe *probe)
 {
     *probe =
         slots_probe(&vocab->index, XXH3_64bits_withSeed(spelling.bytes, spelling.length, vocab->index.seed));
@@ -43,7 +43,7 @@ bool vocab_index(struct vocab *vocab, sl_error *error)
         if (!vocab_is(vocab, token, TOKEN_IN_MODEL) || !spelling.length)
             continue;
         struct probe probe;
-        sl_token twin = look_up(vocab, spelling, &probe);
+        sl_token twin = embedding_lookup(vocab, spelling, &probe);
         if (twin != NO_TOKEN)
             return FAIL_DAMAGED(error, "tokens %d and %d are both \"%.*s\"", twin, token, QUOTED(spelling));
         slots_put(&vocab->index, probe, token);
@@ -54,7 +54,7 @@ bool vocab_index(struct vocab *vocab, sl_error *error)
 sl_token vocab_find(const struct vocab *vocab, struct slice spelling)
 {
     struct probe probe;
-    return look_up(vocab, spelling, &probe);
+    return embedding_lookup(vocab, spelling, &probe);
 }
 
 void vocab_free(struct vocab *vocab)

@@ -102,7 +102,7 @@ INLINE void load_8_words(words *out, struct source rows, size_t offset)
 /* Below 8 bits a partial is a pair of 16-bit sums. Each step adds at most 2 * 127 * (2^bits - 1) to one. */
 INLINE unsigned dot_run(unsigned bits)
 {
-    return bits == 8 ? CHUNK / 4 : 128U >> bits;
+    return bits == 8 ? SUPER_BLOCK / 4 : 128U >> bits;
 }
 
 INLINE words add_pair_products(words sum, words a, words b)
@@ -142,4 +142,4 @@ INLINE words dot_value(words partial, unsigned bits)
     return bits == 8 ? partial : dot_scaled(partial, (words)_mm256_set1_epi16(1), bits);
 }
 
-const struct kernel_set avx2_kernels = {"avx2", .multiply = multiply, SHARED_LOOPS};
+const struct kernel_set avx2_kernels = {"avx2", .matmul = multiply, SHARED_LOOPS};

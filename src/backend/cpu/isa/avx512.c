@@ -120,4 +120,4 @@ INLINE words add_pair_products(words sum, words a, words b)
 
 #include "backend/cpu/simd/wide_dots.h"
 
-const struct kernel_set avx512_kernels = {"avx512", .multiply = multiply, SHARED_LOOPS};
+const struct kernel_set avx512_kernels = {"avx512", .matmul = multiply, SHARED_LOOPS};

@@ -98,4 +98,4 @@ INLINE words add_pair_products(words sum, words a, words b)
 
 #include "backend/cpu/simd/wide_dots.h"
 
-const struct kernel_set neon_kernels = {"neon", .multiply = multiply, SHARED_LOOPS};
+const struct kernel_set neon_kernels = {"neon", .matmul = multiply, SHARED_LOOPS};

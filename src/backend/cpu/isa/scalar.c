@@ -47,4 +47,4 @@ INLINE void store_bytes(int8_t *to, integers values)
 
 #include "backend/cpu/simd/loops.h"
 
-const struct kernel_set reference_kernels = {"reference", .multiply = reference_multiply, SHARED_LOOPS};
+const struct kernel_set reference_kernels = {"reference", .matmul = reference_matmul, SHARED_LOOPS};

@@ -102,7 +102,7 @@ static void read_q2_k(struct block *block, const uint8_t *bytes)
         block->scales[g] = bytes[g] & 15;
         block->mins[g] = bytes[g] >> 4;
     }
-    for (unsigned c = 0; c < CHUNK; c++)
+    for (unsigned c = 0; c < SUPER_BLOCK; c++)
         block->values[c] = (int16_t)striped(bytes + 16, c, 2, 32);
 }
 
@@ -112,7 +112,7 @@ static void read_q3_k(struct block *block, const uint8_t *bytes)
     block->group_length = 16;
     for (unsigned g = 0; g < 16; g++)
         block->scales[g] = (striped(bytes + 96, g, 4, 8) | striped(bytes + 104, g, 2, 4) << 4) - 32;
-    for (unsigned c = 0; c < CHUNK; c++)
+    for (unsigned c = 0; c < SUPER_BLOCK; c++)
         block->values[c] = (int16_t)(striped(bytes + 32, c, 2, 32) | striped(bytes, c, 1, 32) << 2);
     lower_by(block, 4);
 }
@@ -128,7 +128,7 @@ static void read_q4_k_or_q5_k(struct block *block, enum dtype type, const uint8_
         block->scales[g + 4] = (packed[g + 8] & 15) | packed[g] >> 6 << 4;
         block->mins[g + 4] = packed[g + 8] >> 4 | packed[g + 4] >> 6 << 4;
     }
-    for (unsigned c = 0; c < CHUNK; c++)
+    for (unsigned c = 0; c < SUPER_BLOCK; c++)
         if (type == DTYPE_Q4_K)
             block->values[c] = (int16_t)striped(bytes + 16, c, 4, 32);
         else
@@ -141,7 +141,7 @@ static void read_q6_k(struct block *block, const uint8_t *bytes)
     block->group_length = 16;
     for (unsigned g = 0; g < 16; g++)
         block->scales[g] = (bytes[192 + g] ^ 128) - 128;
-    for (unsigned c = 0; c < CHUNK; c++)
+    for (unsigned c = 0; c < SUPER_BLOCK; c++)
         block->values[c] = (int16_t)((striped(bytes, c, 4, 64) | striped(bytes + 128, c, 2, 32) << 4) - 32);
 }
 
@@ -150,7 +150,7 @@ static void read_iq4_xs(struct block *block, const uint8_t *bytes)
     block->step = load_half(bytes);
     for (unsigned g = 0; g < 8; g++)
         block->scales[g] = (bits_at(bytes + 4, 4 * g, 4) | bits_at(bytes + 2, 2 * g, 2) << 4) - 32;
-    for (unsigned c = 0; c < CHUNK; c++)
+    for (unsigned c = 0; c < SUPER_BLOCK; c++)
         block->values[c] = (int16_t)iq4_levels[striped(bytes + 8, c, 4, 16)];
 }
 
@@ -214,7 +214,7 @@ static void read_grid(struct block *block, enum dtype type, const uint8_t *bytes
     struct codebook book = codebook_of(type);
     block->step = book.unit * (type == DTYPE_IQ1_M ? iq1_m_step(bytes) : load_half(bytes));
     block->group_length = 16;
-    for (unsigned i = 0; i < CHUNK / 8; i++) {
+    for (unsigned i = 0; i < SUPER_BLOCK / 8; i++) {
         struct octet octet = read_octet(type, bytes, i);
         block->scales[i / 2] = 2 * octet.scale + 1;
         for (unsigned c = 0; c < 8; c++) {

@@ -10,7 +10,7 @@ struct block {
     float step, base;
     unsigned group_length;
     int scales[16], mins[16];
-    int16_t values[CHUNK];
+    int16_t values[SUPER_BLOCK];
 };
 
 static inline uint16_t load_16(const uint8_t *bytes)

@@ -1,7 +1,7 @@
 /* The order of arithmetic that every kernel set follows. */
 #include "backend/cpu/reference/block.h"
 
-void reference_decode_row(float *out, const struct weights *row, uint32_t first, uint32_t count)
+void reference_dequantize_row(float *out, const struct weights *row, uint32_t first, uint32_t count)
 {
     uint32_t length = dtypes[row->type].block_length;
     if (length == 1) {
@@ -19,12 +19,13 @@ void reference_decode_row(float *out, const struct weights *row, uint32_t first,
     }
 }
 
-void reference_decode(float *out, enum dtype type, const uint8_t *weights, uint32_t count)
+void reference_dequantize(float *out, enum dtype type, const uint8_t *weights, uint32_t count)
 {
-    reference_decode_row(out, &(struct weights){type, cpu_buffer(weights), 1, .columns = count}, 0, count);
+    reference_dequantize_row(out, &(struct weights){type, cpu_buffer(weights), 1, .columns = count}, 0,
+                             count);
 }
 
-static float add_small(float sum, const struct block *block, const struct chunk *input, uint32_t index,
+static float add_small(float sum, const struct block *block, const struct q8_block *input, uint32_t index,
                        enum input_form form)
 {
     input += index / 8;
@@ -38,10 +39,10 @@ static float add_small(float sum, const struct block *block, const struct chunk 
                 sum);
 }
 
-static float add_super(float sum, const struct block *block, const struct chunk *input)
+static float add_super(float sum, const struct block *block, const struct q8_block *input)
 {
     int32_t dot = 0, offset = 0;
-    for (unsigned g = 0, c = 0; c < CHUNK; g++)
+    for (unsigned g = 0, c = 0; c < SUPER_BLOCK; g++)
         for (unsigned end = c + block->group_length; c < end; c++) {
             dot += block->scales[g] * block->values[c] * input->values[c];
             offset += block->mins[g] * input->values[c];
@@ -49,7 +50,7 @@ static float add_super(float sum, const struct block *block, const struct chunk 
     return fmaf(fmaf((float)dot, block->step, (float)offset * -block->base), input->super.scale, sum);
 }
 
-static void multiply_row(const struct product_part *part, struct weights row, float *sums)
+static void multiply_row(const struct matmul_part *part, struct weights row, float *sums)
 {
     enum input_form form = input_form(row.type);
     struct block block = {0};
@@ -60,7 +61,7 @@ static void multiply_row(const struct product_part *part, struct weights row, fl
             block_read(&block, &row, b);
         for (uint32_t i = 0; i < part->input_count; i++) {
             const float *floats = part->inputs[i];
-            const struct chunk *chunks = part->inputs[i];
+            const struct q8_block *chunks = part->inputs[i];
             sums[i] = form == FORM_FLOAT   ? fmaf(block.step, floats[b], sums[i])
                       : form == FORM_SUPER ? add_super(sums[i], &block, chunks + b)
                                            : add_small(sums[i], &block, chunks, b, form);
@@ -68,12 +69,12 @@ static void multiply_row(const struct product_part *part, struct weights row, fl
     }
 }
 
-void reference_multiply(const struct product_part *part)
+void reference_matmul(const struct matmul_part *part)
 {
     for (uint32_t r = 0; r < part->weights.rows; r++) {
-        float sums[PRODUCT_INPUT_LIMIT] = {0};
+        float sums[MATMUL_INPUT_LIMIT] = {0};
         multiply_row(part, weights_range(part->weights, r, 1), sums);
         for (uint32_t i = 0; i < part->input_count; i++)
-            *product_output(part, i, r) = sums[i];
+            *matmul_output(part, i, r) = sums[i];
     }
 }

@@ -171,7 +171,7 @@ INLINE void accumulate_coded(struct panel all, struct coding coding, uint32_t qu
 
 INLINE void accumulate(struct panel all, struct kv_shape kv, enum kv_side side, uint32_t queries)
 {
-    alignas(64) float unpacked[PANEL_DEPTH * PANEL_WIDTH], scales[HEAD_SIZE_LIMIT / KV_GROUP * PAGE_TOKENS];
+    alignas(64) float unpacked[PANEL_DEPTH * PANEL_WIDTH], scales[HEAD_DIM_LIMIT / KV_GROUP * PAGE_TOKENS];
     all.unpacked = queries > UNPACKING_QUERIES ? unpacked : NULL;
     all.scales = scales;
     if (kv.bits == 16) {
@@ -179,7 +179,7 @@ INLINE void accumulate(struct panel all, struct kv_shape kv, enum kv_side side, 
         return;
     }
     size_t start = kv_code_bytes(kv);
-    for (size_t i = 0; i < kv_width(kv) / KV_GROUP * PAGE_TOKENS; i += LANES) {
+    for (size_t i = 0; i < kv_padded_dim(kv) / KV_GROUP * PAGE_TOKENS; i += LANES) {
         store(scales + i, load_halves((const uint16_t *)(all.packed + start) + i));
         __builtin_prefetch(all.prefetch + start + i * sizeof(uint16_t));
     }
@@ -209,7 +209,7 @@ INLINE void weigh_scores(struct attention_state *state, uint32_t q, float peak)
 {
     float *scores = state->scores[q], *totals = state->totals[q];
     if (peak > state->peaks[q]) {
-        uint32_t width = kv_width(state->kv);
+        uint32_t width = kv_padded_dim(state->kv);
         floats shrink = exponential(splat(state->peaks[q] - peak));
         for (float *sum = state->sums + q * width, *end = sum + width; sum < end; sum += LANES)
             store(sum, load(sum) * shrink);
@@ -228,7 +228,7 @@ INLINE void weigh_scores(struct attention_state *state, uint32_t q, float peak)
 static void attend_page(struct attention_state *state, uint32_t first, uint32_t end, const uint8_t *keys,
                         const uint8_t *values, const uint8_t *next_page)
 {
-    uint32_t width = kv_width(state->kv), seen = 0;
+    uint32_t width = kv_padded_dim(state->kv), seen = 0;
     float *scores = (float *)state->scores + first * PAGE_TOKENS, peaks[QUERY_LIMIT];
 
     accumulate((struct panel){scores, state->queries + first * width, PAGE_TOKENS, width, width, true, keys,

@@ -59,7 +59,7 @@ INLINE words centred(words bytes)
 /* These take a byte for each group. */
 INLINE void set_scales(struct tile *tile, const words *scales, const words *mins, struct layout layout)
 {
-    unsigned groups = CHUNK / 4 / layout.group_words;
+    unsigned groups = SUPER_BLOCK / 4 / layout.group_words;
     UNROLL
     for (unsigned g = 0; g < groups; g++)
         tile->scales[g] = dot_factor(scales[g / 4] >> g % 4 * 8 & 255, layout.bits);
@@ -71,7 +71,7 @@ INLINE void set_scales(struct tile *tile, const words *scales, const words *mins
 /* Signed scales are the mins as well. */
 INLINE void set_signed_scales(struct tile *tile, const words *scales, struct layout layout)
 {
-    unsigned groups = CHUNK / 4 / layout.group_words;
+    unsigned groups = SUPER_BLOCK / 4 / layout.group_words;
     UNROLL
     for (unsigned g = 0; g < groups; g++)
         tile->scales[g] =

@@ -17,33 +17,34 @@ struct layout {
 INLINE struct layout layout_of(enum dtype type)
 {
     switch (type) {
-    case DTYPE_Q8_0: return (struct layout){FORM_SMALL, 8, CHUNK, 8 * 34, 8, .raise = RAISE_8_BITS};
-    case DTYPE_IQ4_NL: return (struct layout){FORM_SMALL, 8, CHUNK, 8 * 18, 8, .raise = RAISE_8_BITS};
-    case DTYPE_Q4_0: return (struct layout){FORM_SMALL, 4, CHUNK, 8 * 18, 8, .raise = 8};
-    case DTYPE_Q5_0: return (struct layout){FORM_SMALL, 5, CHUNK, 8 * 22, 8, .raise = 16};
-    case DTYPE_MXFP4: return (struct layout){FORM_SMALL, 5, CHUNK, 8 * 17, 8, .raise = 16};
-    case DTYPE_Q4_1: return (struct layout){FORM_SMALL, 4, CHUNK, 8 * 20, 8, .mins = true};
-    case DTYPE_Q5_1: return (struct layout){FORM_SMALL, 5, CHUNK, 8 * 24, 8, .mins = true};
-    case DTYPE_Q2_K: return (struct layout){FORM_SUPER, 2, CHUNK, 84, 4, .mins = true};
-    case DTYPE_Q3_K: return (struct layout){FORM_SUPER, 5, CHUNK, 110, 4, .mins = true};
-    case DTYPE_Q4_K: return (struct layout){FORM_SUPER, 4, CHUNK, 144, 8, .mins = true};
-    case DTYPE_Q5_K: return (struct layout){FORM_SUPER, 5, CHUNK, 176, 8, .mins = true};
-    case DTYPE_Q6_K: return (struct layout){FORM_SUPER, 6, CHUNK, 210, 4, .raise = CENTRE};
-    case DTYPE_IQ4_XS: return (struct layout){FORM_SUPER, 8, CHUNK, 136, 8, .raise = RAISE_8_BITS};
-    case DTYPE_IQ3_S: return (struct layout){FORM_SUPER, 5, CHUNK, 110, 8, .mins = true};
-    case DTYPE_IQ3_XXS: return (struct layout){FORM_SUPER, 7, CHUNK, 98, 4, .mins = true};
-    case DTYPE_IQ2_S: return (struct layout){FORM_SUPER, 7, CHUNK, 82, 4, .mins = true};
-    case DTYPE_IQ2_XS: return (struct layout){FORM_SUPER, 7, CHUNK, 74, 4, .mins = true};
-    case DTYPE_IQ2_XXS: return (struct layout){FORM_SUPER, 7, CHUNK, 66, 4, .mins = true};
-    case DTYPE_IQ1_M: return (struct layout){FORM_SUPER, 5, CHUNK, 56, 4, .mins = true};
-    case DTYPE_IQ1_S: return (struct layout){FORM_SUPER, 5, CHUNK, 50, 8, .mins = true};
-    case DTYPE_AFFINE_2: return (struct layout){FORM_SMALL, 2, CHUNK, 8 * 8, 8, .mins = true};
-    case DTYPE_AFFINE_3: return (struct layout){FORM_SMALL, 3, CHUNK, 8 * 12, 8, .mins = true};
-    case DTYPE_AFFINE_4: return (struct layout){FORM_SMALL, 4, CHUNK, 8 * 16, 8, .mins = true};
-    case DTYPE_AFFINE_5: return (struct layout){FORM_SMALL, 5, CHUNK, 8 * 20, 8, .mins = true};
-    case DTYPE_AFFINE_6: return (struct layout){FORM_SMALL, 6, CHUNK, 8 * 24, 8, .mins = true};
-    case DTYPE_AFFINE_8: return (struct layout){FORM_SMALL, 8, CHUNK, 8 * 32, 8, RAISE_8_BITS - 128U, true};
-    case DTYPE_FP4: return (struct layout){FORM_SMALL, 5, CHUNK, 8 * 16, 8, .raise = 16};
+    case DTYPE_Q8_0: return (struct layout){FORM_SMALL, 8, SUPER_BLOCK, 8 * 34, 8, .raise = RAISE_8_BITS};
+    case DTYPE_IQ4_NL: return (struct layout){FORM_SMALL, 8, SUPER_BLOCK, 8 * 18, 8, .raise = RAISE_8_BITS};
+    case DTYPE_Q4_0: return (struct layout){FORM_SMALL, 4, SUPER_BLOCK, 8 * 18, 8, .raise = 8};
+    case DTYPE_Q5_0: return (struct layout){FORM_SMALL, 5, SUPER_BLOCK, 8 * 22, 8, .raise = 16};
+    case DTYPE_MXFP4: return (struct layout){FORM_SMALL, 5, SUPER_BLOCK, 8 * 17, 8, .raise = 16};
+    case DTYPE_Q4_1: return (struct layout){FORM_SMALL, 4, SUPER_BLOCK, 8 * 20, 8, .mins = true};
+    case DTYPE_Q5_1: return (struct layout){FORM_SMALL, 5, SUPER_BLOCK, 8 * 24, 8, .mins = true};
+    case DTYPE_Q2_K: return (struct layout){FORM_SUPER, 2, SUPER_BLOCK, 84, 4, .mins = true};
+    case DTYPE_Q3_K: return (struct layout){FORM_SUPER, 5, SUPER_BLOCK, 110, 4, .mins = true};
+    case DTYPE_Q4_K: return (struct layout){FORM_SUPER, 4, SUPER_BLOCK, 144, 8, .mins = true};
+    case DTYPE_Q5_K: return (struct layout){FORM_SUPER, 5, SUPER_BLOCK, 176, 8, .mins = true};
+    case DTYPE_Q6_K: return (struct layout){FORM_SUPER, 6, SUPER_BLOCK, 210, 4, .raise = CENTRE};
+    case DTYPE_IQ4_XS: return (struct layout){FORM_SUPER, 8, SUPER_BLOCK, 136, 8, .raise = RAISE_8_BITS};
+    case DTYPE_IQ3_S: return (struct layout){FORM_SUPER, 5, SUPER_BLOCK, 110, 8, .mins = true};
+    case DTYPE_IQ3_XXS: return (struct layout){FORM_SUPER, 7, SUPER_BLOCK, 98, 4, .mins = true};
+    case DTYPE_IQ2_S: return (struct layout){FORM_SUPER, 7, SUPER_BLOCK, 82, 4, .mins = true};
+    case DTYPE_IQ2_XS: return (struct layout){FORM_SUPER, 7, SUPER_BLOCK, 74, 4, .mins = true};
+    case DTYPE_IQ2_XXS: return (struct layout){FORM_SUPER, 7, SUPER_BLOCK, 66, 4, .mins = true};
+    case DTYPE_IQ1_M: return (struct layout){FORM_SUPER, 5, SUPER_BLOCK, 56, 4, .mins = true};
+    case DTYPE_IQ1_S: return (struct layout){FORM_SUPER, 5, SUPER_BLOCK, 50, 8, .mins = true};
+    case DTYPE_AFFINE_2: return (struct layout){FORM_SMALL, 2, SUPER_BLOCK, 8 * 8, 8, .mins = true};
+    case DTYPE_AFFINE_3: return (struct layout){FORM_SMALL, 3, SUPER_BLOCK, 8 * 12, 8, .mins = true};
+    case DTYPE_AFFINE_4: return (struct layout){FORM_SMALL, 4, SUPER_BLOCK, 8 * 16, 8, .mins = true};
+    case DTYPE_AFFINE_5: return (struct layout){FORM_SMALL, 5, SUPER_BLOCK, 8 * 20, 8, .mins = true};
+    case DTYPE_AFFINE_6: return (struct layout){FORM_SMALL, 6, SUPER_BLOCK, 8 * 24, 8, .mins = true};
+    case DTYPE_AFFINE_8:
+        return (struct layout){FORM_SMALL, 8, SUPER_BLOCK, 8 * 32, 8, RAISE_8_BITS - 128U, true};
+    case DTYPE_FP4: return (struct layout){FORM_SMALL, 5, SUPER_BLOCK, 8 * 16, 8, .raise = 16};
     case DTYPE_FP8:
         return (struct layout){FORM_FLOAT, 8, FLOAT_TILE_COLUMNS, .tile_bytes = FLOAT_TILE_COLUMNS};
     case DTYPE_F32:

@@ -8,7 +8,7 @@
 #include "backend/cpu/simd/rows.h"
 
 #define SHARED_LOOPS                                                                                         \
-    .quantize = quantize, .sum_of_squares = sum_of_squares, .scale = scale, .add = add, .gate = gate,        \
-    .rotate = rotate, .to_halves = to_halves, .to_codes = to_codes, .attend_page = attend_page,              \
-    .convolve = convolve, .memory_step = memory_step, .cap = cap, .xielu = xielu, .widen = widen,            \
+    .quantize = quantize, .sum_of_squares = sum_of_squares, .scale = scale, .add = add, .glu = glu,          \
+    .rope = rope, .to_halves = to_halves, .to_codes = to_codes, .attend_page = attend_page,                  \
+    .conv1d = conv1d, .ssm_step = ssm_step, .softcap = softcap, .xielu = xielu, .dequantize = dequantize,    \
     .combine = combine

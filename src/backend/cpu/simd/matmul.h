@@ -21,9 +21,9 @@ struct step {
     for (unsigned t = 0; (t) < TILES; (t)++)
 // NOLINTEND(bugprone-macro-parentheses)
 
-INLINE const struct chunk *chunk_of(struct step step, unsigned input)
+INLINE const struct q8_block *chunk_of(struct step step, unsigned input)
 {
-    return (const struct chunk *)step.inputs[input] + step.column / CHUNK;
+    return (const struct q8_block *)step.inputs[input] + step.column / SUPER_BLOCK;
 }
 
 INLINE void dot_words(words (*partial)[TILES], struct step step, size_t first, struct layout layout,
@@ -47,7 +47,7 @@ INLINE void multiply_super(struct step step, struct layout layout, unsigned coun
     EACH_INPUT(i)
         EACH_TILE(t)
             dots[i][t] = (words){0};
-    for (size_t word = 0; word < CHUNK / 4; word += partial_words(layout)) {
+    for (size_t word = 0; word < SUPER_BLOCK / 4; word += partial_words(layout)) {
         if (word % 8 == 0)
             prefetch(&step.ahead, divide_up(layout.tile_bytes, 8), TILES);
         dot_words(partial, step, word, layout, count);
@@ -137,7 +137,7 @@ struct band {
     floats (*sums)[TILES]; /* the results, for each input */
 };
 
-INLINE void multiply_band_by_many(const struct product_part *part, enum dtype type, const struct band *band,
+INLINE void multiply_band_by_many(const struct matmul_part *part, enum dtype type, const struct band *band,
                                   void (*loops)(const struct step *, uint32_t))
 {
     struct layout layout = layout_of(type);
@@ -163,7 +163,7 @@ INLINE void multiply_band_by_many(const struct product_part *part, enum dtype ty
     }
 }
 
-INLINE void multiply_band_by_few(const struct product_part *part, enum dtype type, const struct band *band,
+INLINE void multiply_band_by_few(const struct matmul_part *part, enum dtype type, const struct band *band,
                                  unsigned count)
 {
     struct layout layout = layout_of(type);
@@ -175,10 +175,10 @@ INLINE void multiply_band_by_few(const struct product_part *part, enum dtype typ
             sink.inputs[i] = part->inputs[i];
         struct source rows = {cpu_memory(part->weights.data) + band->rows[t] * band->stride,
                               band->tile_rows == 1 ? 0 : band->stride, &ahead, 4, band->strips + t};
-        for (uint32_t column = 0; column < part->weights.columns; column += CHUNK) {
+        for (uint32_t column = 0; column < part->weights.columns; column += SUPER_BLOCK) {
             EACH_INPUT(i)
                 sink.dots[i] = (words){0};
-            unpack(&sink, rows, type, column, MIN(part->weights.columns - column, CHUNK));
+            unpack(&sink, rows, type, column, MIN(part->weights.columns - column, SUPER_BLOCK));
             EACH_INPUT(i) {
                 if (layout.form == FORM_SUPER)
                     sink.sums[i] = add_super_block(sink.sums[i], sink.dots[i], &tile, sink.inputs[i], layout);
@@ -200,7 +200,7 @@ INLINE unsigned few_inputs(enum dtype type)
                : layout_of(type).form != FORM_FLOAT;
 }
 
-INLINE void multiply_band(const struct product_part *part, enum dtype type, const struct band *band,
+INLINE void multiply_band(const struct matmul_part *part, enum dtype type, const struct band *band,
                           void (*loops)(const struct step *, uint32_t))
 {
     unsigned few = few_inputs(type), count = part->input_count;
@@ -225,38 +225,38 @@ INLINE void multiply_band(const struct product_part *part, enum dtype type, cons
 EACH_TYPE(LOOPS_OF)
 
 #define MULTIPLY_AS(type, owner)                                                                             \
-    static void multiply_##type(const struct product_part *part, const struct band *band)                    \
+    static void multiply_##type(const struct matmul_part *part, const struct band *band)                     \
     {                                                                                                        \
         multiply_band(part, DTYPE_##type, band, loops_of_##owner);                                           \
     }
 #define TABLE_ENTRY(type, owner) [DTYPE_##type] = multiply_##type,
 EACH_TYPE(MULTIPLY_AS)
 
-static void put_sums(const struct product_part *part, const struct band *band)
+static void put_sums(const struct matmul_part *part, const struct band *band)
 {
     for (uint32_t i = 0; i < part->input_count; i++)
         EACH_TILE(t) {
             if (band->tile_rows == LANES && !part->odd_output) {
-                store(product_output(part, i, band->rows[t]), band->sums[i][t]);
+                store(matmul_output(part, i, band->rows[t]), band->sums[i][t]);
                 continue;
             }
             for (uint32_t lane = 0; lane < band->tile_rows; lane++)
-                *product_output(part, i, band->rows[t] + lane) = band->sums[i][t][lane];
+                *matmul_output(part, i, band->rows[t] + lane) = band->sums[i][t][lane];
         }
 }
 
-static void multiply(const struct product_part *part)
+static void multiply(const struct matmul_part *part)
 {
-    static void (*const by_type[DTYPE_LIMIT])(const struct product_part *,
+    static void (*const by_type[DTYPE_LIMIT])(const struct matmul_part *,
                                               const struct band *) = {EACH_TYPE(TABLE_ENTRY)};
     const struct weights *weights = &part->weights;
     /* No real model has such rows, and the reference gives the same bits. */
     if (weights->columns % column_step(weights->type)) {
-        reference_multiply(part);
+        reference_matmul(part);
         return;
     }
     struct strip strips[TILES];
-    floats sums[PRODUCT_INPUT_LIMIT][TILES];
+    floats sums[MATMUL_INPUT_LIMIT][TILES];
     struct band band = {.tile_rows = weights->rows < LANES ? 1 : LANES,
                         .stride = dtype_bytes(weights->type, weights->columns),
                         .strips = strips,

@@ -36,7 +36,7 @@ static void add(float *sum, const float *addend, float factor, uint32_t width)
     }
 }
 
-static void cap(float *row, float limit, uint32_t width)
+static void softcap(float *row, float limit, uint32_t width)
 {
     for (uint32_t i = 0; i < width; i += LANES) {
         floats x = load_some(row + i, width - i);
@@ -63,8 +63,8 @@ INLINE floats gated(floats x, floats value, enum activation activation)
     return x * sigmoid(CLAMPED_SLOPE * x) * (larger(-limit, smaller(limit, value)) + 1.0F);
 }
 
-static void gate(float *out, const float *gates, const float *value, uint32_t width,
-                 enum activation activation)
+static void glu(float *out, const float *gates, const float *value, uint32_t width,
+                enum activation activation)
 {
     for (uint32_t i = 0; i < width; i += LANES) {
         uint32_t left = width - i;
@@ -85,7 +85,7 @@ static void xielu(float *row, const float *factors, uint32_t width)
     }
 }
 
-static void rotate(float *x, float *y, const float *cosines, const float *sines, uint32_t width)
+static void rope(float *x, float *y, const float *cosines, const float *sines, uint32_t width)
 {
     for (uint32_t i = 0; i < width; i += LANES) {
         uint32_t left = width - i;
@@ -148,13 +148,13 @@ INLINE void pair_up(int8_t *values)
     }
 }
 
-static void quantize(struct chunk *out, const float *row, uint32_t width, enum input_form form)
+static void quantize(struct q8_block *out, const float *row, uint32_t width, enum input_form form)
 {
-    int32_t sums[CHUNK / 16];
+    int32_t sums[SUPER_BLOCK / 16];
     if (form != FORM_SUPER) {
         for (uint32_t i = 0; i < width; i += 32) {
-            struct chunk *chunk = out + i / CHUNK;
-            uint32_t at = i % CHUNK;
+            struct q8_block *chunk = out + i / SUPER_BLOCK;
+            uint32_t at = i % SUPER_BLOCK;
             chunk->small.scales[at / 32] = quantize_group(chunk->values + at, sums, row + i, 32);
             chunk->small.sums[at / 32] = sums[0] + sums[1];
             if (form == FORM_PAIRED)
@@ -162,9 +162,9 @@ static void quantize(struct chunk *out, const float *row, uint32_t width, enum i
         }
         return;
     }
-    for (uint32_t i = 0; i < width; i += CHUNK, out++) {
-        out->super.scale = quantize_group(out->values, sums, row + i, CHUNK);
-        for (unsigned g = 0; g < CHUNK / 16; g++) {
+    for (uint32_t i = 0; i < width; i += SUPER_BLOCK, out++) {
+        out->super.scale = quantize_group(out->values, sums, row + i, SUPER_BLOCK);
+        for (unsigned g = 0; g < SUPER_BLOCK / 16; g++) {
             int32_t first_pairs = 0;
             UNROLL
             for (unsigned c = 16 * g; c < 16 * g + 16; c += 4)
@@ -173,7 +173,7 @@ static void quantize(struct chunk *out, const float *row, uint32_t width, enum i
             out->super.centres[g][1] = (int16_t)(-CENTRE * (sums[g] - first_pairs));
             out->super.sums_of_16[sum_slot(g)] = (int16_t)sums[g];
         }
-        for (unsigned g = 0; g < CHUNK / 32; g++)
+        for (unsigned g = 0; g < SUPER_BLOCK / 32; g++)
             out->super.sums_of_32[sum_slot(g)] = (int16_t)(sums[2 * g] + sums[2 * g + 1]);
     }
 }

@@ -21,16 +21,16 @@ enum { TILES = 2 }; /* that go through the columns together */
 
 struct tile {
     union {
-        words values[CHUNK / 4]; /* four columns to a lane */
+        words values[SUPER_BLOCK / 4]; /* four columns to a lane */
         floats columns[FLOAT_TILE_COLUMNS];
     };
-    floats steps[CHUNK / 32]; /* one for each small block, or one in all */
+    floats steps[SUPER_BLOCK / 32]; /* one for each small block, or one in all */
     floats negated_base;
     union {
-        floats small_mins[CHUNK / 32];
-        words scales[CHUNK / 16];
+        floats small_mins[SUPER_BLOCK / 32];
+        words scales[SUPER_BLOCK / 16];
     };
-    words mins[CHUNK / 32]; /* 16-bit pairs, in the order of sum_slot */
+    words mins[SUPER_BLOCK / 32]; /* 16-bit pairs, in the order of sum_slot */
 };
 
 INLINE words splat_word(const void *from)
@@ -53,17 +53,17 @@ INLINE unsigned partial_words(struct layout layout)
     return is_centred(layout) ? layout.group_words : MIN(dot_run(layout.bits), layout.group_words);
 }
 
-INLINE words partial_start(const struct chunk *input, size_t word, struct layout layout)
+INLINE words partial_start(const struct q8_block *input, size_t word, struct layout layout)
 {
     return is_centred(layout) ? splat_word(input->super.centres[word / 4]) : (words){0};
 }
 
 /* Adds a super-block to `sum`. `dots` are its groups' dot products, scaled and added. */
-INLINE floats add_super_block(floats sum, words dots, const struct tile *tile, const struct chunk *input,
+INLINE floats add_super_block(floats sum, words dots, const struct tile *tile, const struct q8_block *input,
                               struct layout layout)
 {
     const int16_t *sums = layout.group_words == 8 ? input->super.sums_of_32 : input->super.sums_of_16;
-    unsigned pairs = is_centred(layout) ? 0 : CHUNK / 8 / layout.group_words;
+    unsigned pairs = is_centred(layout) ? 0 : SUPER_BLOCK / 8 / layout.group_words;
     words offset = {0};
     UNROLL
     for (unsigned pair = 0; pair < pairs; pair++)
@@ -74,7 +74,7 @@ INLINE floats add_super_block(floats sum, words dots, const struct tile *tile, c
     return multiply_add(block, splat(input->super.scale), sum);
 }
 
-INLINE floats add_small_block(floats sum, words dots, const struct tile *tile, const struct chunk *input,
+INLINE floats add_small_block(floats sum, words dots, const struct tile *tile, const struct q8_block *input,
                               size_t block, struct layout layout)
 {
     words total = splat_word(input->small.sums + block);
@@ -99,7 +99,7 @@ enum { SINK_INPUT_LIMIT = 4 };
 struct sink {
     struct tile *tile;
     unsigned count; /* of those few: a constant, so that each loop is compiled for one case */
-    const struct chunk *inputs[SINK_INPUT_LIMIT];
+    const struct q8_block *inputs[SINK_INPUT_LIMIT];
     words dots[SINK_INPUT_LIMIT];
     floats sums[SINK_INPUT_LIMIT];
 };

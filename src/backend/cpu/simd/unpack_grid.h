@@ -7,11 +7,11 @@
 
 struct grid_block {
     union {
-        words entries[CHUNK / 4]; /* indices at first */
-        uint32_t entry_lanes[CHUNK / 4 * LANES];
+        words entries[SUPER_BLOCK / 4]; /* indices at first */
+        uint32_t entry_lanes[SUPER_BLOCK / 4 * LANES];
     };
-    words signs[CHUNK / 32];  /* a bit for each column */
-    words scales[CHUNK / 64]; /* a byte for each of the layout's groups */
+    words signs[SUPER_BLOCK / 32];  /* a bit for each column */
+    words scales[SUPER_BLOCK / 64]; /* a byte for each of the layout's groups */
     words step;
 };
 
@@ -168,13 +168,13 @@ INLINE void unpack_grid(struct sink *sink, struct source rows, enum dtype type)
     struct codebook book = codebook_of(type);
     struct grid_block block;
     read_grid_block(&block, rows, type);
-    fetch_entries(block.entry_lanes, book.grid, CHUNK / book.entry_columns * LANES);
+    fetch_entries(block.entry_lanes, book.grid, SUPER_BLOCK / book.entry_columns * LANES);
 
     struct tile *tile = sink->tile;
     tile->steps[0] = low_halves(block.step) * book.unit;
     tile->negated_base = -(tile->steps[0] * (float)book.raise);
     UNROLL
-    for (unsigned i = 0; i < CHUNK / 16 / layout.group_words; i++)
+    for (unsigned i = 0; i < SUPER_BLOCK / 16 / layout.group_words; i++)
         block.scales[i] = 2 * block.scales[i] + BYTES(1);
     set_scales(tile, block.scales, block.scales, layout);
 

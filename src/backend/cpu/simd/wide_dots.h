@@ -6,7 +6,7 @@
 INLINE unsigned dot_run(unsigned bits)
 {
     (void)bits;
-    return CHUNK / 4;
+    return SUPER_BLOCK / 4;
 }
 
 INLINE words dot_value(words partial, unsigned bits)

@@ -36,10 +36,10 @@ DEVICE softmax &softmax_in(float *state, slot_layout kv)
 struct unit {
     span_view span;
     uint32_t head, first, count; /* its queries, numbered row by row within the span */
-    sight all;
+    visible_range all;
 };
 
-DEVICE sight sight_of(const attention_job &job, const unit &u, uint32_t query)
+DEVICE visible_range sight_of(const attention_job &job, const unit &u, uint32_t query)
 {
     uint32_t position = u.span.position + (u.first + least(query, u.count - 1)) / job.group;
     uint32_t first = job.window && position >= job.window ? position + 1 - job.window : 0;
@@ -74,7 +74,7 @@ DEVICE unit find_unit(const attention_job &job)
     return u;
 }
 
-DEVICE uint32_t pages_of(sight s)
+DEVICE uint32_t pages_of(visible_range s)
 {
     return s.start < s.end ? (s.end - 1) / PAGE_TOKENS - s.start / PAGE_TOKENS + 1 : 0;
 }
@@ -101,8 +101,8 @@ DEVICE entry key_at(const attention_job &job, const unit &u, uint32_t position)
         return entry_at(job.stretch + (slot - job.stretch_start) / PAGE_TOKENS * share_bytes, job.kv, u.head,
                         0, slot % PAGE_TOKENS);
     }
-    if (u.span.detour != NO_DETOUR && slot >= u.span.fork && slot < u.span.position + u.span.count)
-        slot = load_fresh(&job.detours[u.span.detour + slot - u.span.fork]);
+    if (u.span.tree_slots != NO_DETOUR && slot >= u.span.fork && slot < u.span.position + u.span.count)
+        slot = load_fresh(&job.detours[u.span.tree_slots + slot - u.span.fork]);
     return entry_at(load_fresh(&job.pages[u.span.pages + slot / PAGE_TOKENS]) + job.offset, job.kv, u.head, 0,
                     slot % PAGE_TOKENS);
 }
@@ -140,7 +140,7 @@ template <unsigned widest> DEVICE void load_queries(desk<widest> &d, const atten
         UNROLL
         for (uint32_t i = 0, q = first; i < together; i++, q += warps)
             heads[i] =
-                load_head<widest>(row_at(job.queries, row_of(job, u, q)), q < u.count ? job.kv.head_size : 0);
+                load_head<widest>(row_at(job.queries, row_of(job, u, q)), q < u.count ? job.kv.head_dim : 0);
         UNROLL
         for (uint32_t i = 0, q = first; i < together; i++, q += warps) {
             each_column(heads[i], widest, [&](float &x, uint32_t) { x *= job.scale; });
@@ -177,7 +177,7 @@ template <bool quantized, unsigned widest> DEVICE void score_page(desk<widest> &
 }
 
 /* Eight threads take a query. */
-template <unsigned widest> DEVICE void weigh_page(desk<widest> &d, sight seen, uint32_t start)
+template <unsigned widest> DEVICE void weigh_page(desk<widest> &d, visible_range seen, uint32_t start)
 {
     unsigned query = threadIdx.x / 8, first = threadIdx.x % 8 * 8;
     auto sees = [&](unsigned i) { return start + first + i >= seen.start && start + first + i < seen.end; };
@@ -243,7 +243,7 @@ DEVICE void each_sum(progress<widest> &p, const unit &u, slot_layout kv, F visit
 }
 
 template <bool quantized, unsigned widest>
-DEVICE void add_page(progress<widest> &p, desk<widest> &d, const attention_job &job, sight seen,
+DEVICE void add_page(progress<widest> &p, desk<widest> &d, const attention_job &job, visible_range seen,
                      uint32_t start)
 {
     __syncthreads();
@@ -276,7 +276,7 @@ template <unsigned widest> DEVICE void attend(const attention_job &job)
         return key;
     };
     entry next = find_entry(part);
-    sight seen = sight_of(job, u, threadIdx.x / 8);
+    visible_range seen = sight_of(job, u, threadIdx.x / 8);
     await_earlier_kernels();
     if (job.parts > 1 && part >= pages)
         return;
@@ -319,7 +319,7 @@ DEVICE void attend_wide(const attention_job &job)
 
 DEVICE void attend_widest(const attention_job &job)
 {
-    attend<HEAD_SIZE_LIMIT>(job);
+    attend<HEAD_DIM_LIMIT>(job);
 }
 
 /* What a query's sums are multiplied by in the end. A sink is one more key, whose value is zero. */
@@ -358,7 +358,7 @@ DEVICE float fold_parts(const attention_job &job, uint32_t parts, uint32_t colum
 /* A block takes a query, and folds its parts into the output, or for a stretch into the carry. */
 DEVICE void join_attention(const attention_job &job)
 {
-    __shared__ float sums[HEAD_SIZE_LIMIT];
+    __shared__ float sums[HEAD_DIM_LIMIT];
     unit u = find_unit(job);
     size_t row = row_of(job, u, blockIdx.y);
     uint32_t parts = job.parts > 1 ? pages_of(u.all) : 1;
@@ -373,7 +373,7 @@ DEVICE void join_attention(const attention_job &job)
         uint32_t own = start + threadIdx.x, column = least(own, job.kv.width - 1U);
         running = resumes ? softmax_in(carry, job.kv) : softmax{-FLT_MAX, 0};
         float sum = fold_parts(job, parts, column, resumes ? carry[column] : 0, running);
-        if (is_final && own < job.kv.head_size)
+        if (is_final && own < job.kv.head_dim)
             output[own] = sum * final_factor(job, row, running);
         else if (own < job.kv.width)
             sums[own] = sum;
@@ -391,7 +391,7 @@ DEVICE void join_attention(const attention_job &job)
         float factor = final_factor(job, row, running);
         rotate_slot(head, job.kv);
         each_column(head, job.kv.width, [&](float x, uint32_t column) {
-            if (column < job.kv.head_size)
+            if (column < job.kv.head_dim)
                 output[column] = x * factor;
         });
     }

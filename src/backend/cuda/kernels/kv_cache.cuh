@@ -17,7 +17,7 @@ template <unsigned widest, class F> DEVICE void each_column(head_row<widest> &ro
             visit(row.at[j], j * WARP + lane_index());
 }
 
-template <unsigned widest = HEAD_SIZE_LIMIT>
+template <unsigned widest = HEAD_DIM_LIMIT>
 DEVICE head_row<widest> load_head(const float *from, uint32_t size)
 {
     head_row<widest> row;
@@ -93,7 +93,7 @@ static __device__ __noinline__ float choose_scale(float x, float limit)
 
 DEVICE void write_codes(entry to, const float *head, slot_layout kv)
 {
-    auto row = load_head(head, kv.head_size);
+    auto row = load_head(head, kv.head_dim);
     rotate_slot(row, kv);
     float limit = 1 << (kv.bits - 1);
     each_column(row, kv.width, [&](float x, uint32_t column) {

@@ -145,7 +145,7 @@ DEVICE void shorten(const step &s, piece p)
 DEVICE void rotate(const step &s, piece p)
 {
     uint32_t pairs = s.input.width / 2, start = p.index * (PIECE / 2) + lane_index();
-    uint32_t spacing = s.choice == PAIRING_HALVES ? 1 : 2, partner = s.choice == PAIRING_HALVES ? pairs : 1;
+    uint32_t spacing = s.choice == ROPE_NEOX ? 1 : 2, partner = s.choice == ROPE_NEOX ? pairs : 1;
     float *head = row_at(s.output, p.row);
     const float *turns = row_at(s.input, s.input.count == 1 ? 0 : p.row / (s.output.count / s.input.count));
     quad q[2];
@@ -229,7 +229,7 @@ DEVICE entry entry_for(const step &s, const rows &share, piece p, uint32_t slot)
 
 DEVICE void remember(const step &s, piece p)
 {
-    uint32_t both = s.kv.sides - 1, size = s.kv.head_size;
+    uint32_t both = s.kv.sides - 1, size = s.kv.head_dim;
     const float *head = row_at(p.index & both ? s.other : s.input, p.row) + (p.index >> both) * size;
     entry to = entry_for(s, s.output, p, s.choice + p.row);
     if (s.kv.bits < 16)
@@ -242,7 +242,7 @@ DEVICE void remember(const step &s, piece p)
     }
 }
 
-DEVICE void move_slot(const step &s, piece p)
+DEVICE void kv_move(const step &s, piece p)
 {
     copy_entry(entry_for(s, s.output, p, s.choice / PAGE_TOKENS),
                entry_for(s, s.input, p, s.choice % PAGE_TOKENS), s.kv);
@@ -288,7 +288,7 @@ DEVICE void run_piece(const step &s, piece p)
     case STEP_BLEND: return blend(s, p);
     case STEP_QUANTIZE: return quantize(s, p);
     case STEP_REMEMBER: return remember(s, p);
-    case STEP_MOVE_SLOT: return move_slot(s, p);
+    case STEP_MOVE_SLOT: return kv_move(s, p);
     default: return run_plain(s, p);
     }
 }

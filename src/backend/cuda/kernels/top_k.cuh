@@ -47,12 +47,12 @@ DEVICE void sift(const sifting &job)
     __syncthreads();
 
     if (!sound)
-        atomicAdd(&count, SIFT_CAPACITY + 1U);
+        atomicAdd(&count, TOP_K_CAPACITY + 1U);
     float lowest = bar;
     if (own >= lowest)
         each_value(job, [&](float value, uint32_t column) {
-            uint32_t place = value >= lowest ? atomicAdd(&count, 1U) : (uint32_t)SIFT_CAPACITY;
-            if (place < SIFT_CAPACITY)
+            uint32_t place = value >= lowest ? atomicAdd(&count, 1U) : (uint32_t)TOP_K_CAPACITY;
+            if (place < TOP_K_CAPACITY)
                 job.result->found[place] = {column, value};
         });
     __syncthreads();

@@ -24,9 +24,9 @@ static unsigned count_cores(const cpu_set_t *allowed)
             continue;
         char folder[64];
         snprintf(folder, sizeof folder, "/sys/devices/system/cpu/cpu%u/topology", cpu);
-        uint64_t first_sibling = cpu;
-        status_number(folder, "thread_siblings_list", "", &first_sibling);
-        CPU_SET(first_sibling, &cores);
+        uint64_t first_draft_model = cpu;
+        status_number(folder, "thread_siblings_list", "", &first_draft_model);
+        CPU_SET(first_draft_model, &cores);
     }
     return (unsigned)CPU_COUNT(&cores);
 }

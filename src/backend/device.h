@@ -46,10 +46,21 @@ struct copy_queue {
     bool (*passed)(struct copy_queue *, fence mark);
 };
 
+/* What callers may ask of a device. They never ask what kind it is. */
+struct device_caps {
+    /* Its memory is apart from the host's, so weights reach it through `copies` and not straight from disk.
+     */
+    bool own_memory;
+    /* Operations run in the background. Waiting for a result costs a round trip, and a buffer is in use until
+     * a later fence has passed. */
+    bool asynchronous;
+};
+
 struct device {
     const char *name;
     struct ledger *ledger;
-    struct copy_queue *copies; /* NULL where its memory is the host's */
+    struct device_caps caps;
+    struct copy_queue *copies; /* only with caps.own_memory */
     struct work_done done;
     void (*close)(struct device *);
     /* Waits for all operations, and says whether all since the last check have worked. */

@@ -92,7 +92,7 @@ void paging_release(struct sequence *sequence, enum attn_kind attn_kind, size_t 
 static bool put_page(struct model *model, const buffer *page, uint64_t bytes, uint64_t *home, sl_error *error)
 {
     struct device *device = model->device;
-    if (!device->copies)
+    if (!device->caps.own_memory)
         return spill_put(model->spill, page, bytes, home, error);
     void *copy = ledger_map(model->ledger, bytes, error);
     if (copy)

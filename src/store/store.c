@@ -108,7 +108,7 @@ void store_end_pass(struct store *store)
 static bool prepare(struct store *store, struct ledger *host, sl_error *error)
 {
     struct device *device = store->device;
-    if (device->copies) {
+    if (device->caps.own_memory) {
         store->relay = host_cache_open(store->weight_index, store->source, device->copies,
                                        &store->loader.cache, host, error);
         if (!store->relay)
@@ -192,7 +192,7 @@ void store_return(struct store *store)
 {
     /* Kept slabs are never written over, and a device that works in the background keeps its bundles until it
      * has to be waited for anyway. */
-    if (!store->relay)
+    if (!store->device->caps.asynchronous)
         loader_recycle(&store->loader);
     if (!store->dense.lent)
         return;
@@ -229,7 +229,7 @@ enum prefetch_level store_prefetch_level(const struct store *store)
 {
     if (store->residency.streamed || store->hit_share > 0.97)
         return PREFETCH_NONE;
-    if (store->relay)
+    if (store->device->caps.asynchronous)
         return store->waiting_share > 0.3 ? PREFETCH_LIKELY : PREFETCH_NONE;
     return store->waiting_share > 0.67 || store->hit_share > 0.93 ? PREFETCH_SURE : PREFETCH_LIKELY;
 }

@@ -1,5 +1,6 @@
-"""A folder includes only the folders below it, and the program sees the library only through sluice.h."""
+"""The shape of src/: a folder includes only those below it, and none is crowded."""
 
+import functools
 import os
 import re
 from pathlib import Path
@@ -8,29 +9,57 @@ import pytest
 from harness import ROOT
 
 SOURCE = ROOT / "src"
-TOP_DOWN = "cli server api pack engine draft chat model text store quantize kernels format hub base"
+TOP_DOWN = (
+    "cli server api protocol pack engine plan spec sample chat model kv text store backend format hub base"
+)
 DEPTH = {folder: depth for depth, folder in enumerate(TOP_DOWN.split())}
+# The front ends may use only these, even by way of another header. The program's API is include/ itself.
+FRONT_ENDS = {"cli": {"cli", "base"}, "server": {"server", "api", "protocol", "chat", "text", "base"}}
+SUFFIXES = (".c", ".h", ".cu", ".cuh", ".def")
+MOST_FILES = 22
+
+
+def sources(root):
+    return sorted(path for path in root.rglob("*") if path.suffix in SUFFIXES)
+
+
+@functools.cache
+def includes(root, path):
+    """Whatever is in neither place is a public or a system header."""
+    names = re.findall(r'^\s*#\s*include\s*["<](.+?)[">]', path.read_text(encoding="utf-8"), re.M)
+    places = (Path(os.path.normpath(folder / name)) for name in names for folder in (path.parent, root))
+    return {place for place in places if place.is_file()}
+
+
+def reached(root, path):
+    found, queue = set(), [path]
+    while queue:
+        new = includes(root, queue.pop()) - found
+        found |= new
+        queue += new
+    return found
 
 
 def violations(root):
-    for path in sorted(root.rglob("*")):
-        if path.suffix not in (".c", ".h", ".cu", ".cuh", ".inc"):
-            continue
+    for path in sources(root):
         user = path.relative_to(root).parts[0]
-        for name in re.findall(r'^\s*#\s*include\s*["<](.+?)[">]', path.read_text(encoding="utf-8"), re.M):
-            # Whatever is in neither place is sluice.h or a system header.
-            for header in filter(Path.is_file, (path.parent / name, root / name)):
-                used = Path(os.path.relpath(header, root)).parts[0]
-                if used != user and (user == "cli" or DEPTH[used] < DEPTH[user]):
-                    yield f"{path.relative_to(root)} includes {name}"
+        allowed = FRONT_ENDS.get(user) or {folder for folder in DEPTH if DEPTH[folder] >= DEPTH[user]}
+        for header in sorted(reached(root, path) if user in FRONT_ENDS else includes(root, path)):
+            if header.relative_to(root).parts[0] not in allowed:
+                yield f"{path.relative_to(root)} includes {header.relative_to(root)}"
 
 
 def test_every_folder_has_its_place():
-    assert {path.name for path in SOURCE.iterdir()} <= set(DEPTH)
+    assert {path.name for path in SOURCE.iterdir()} == set(DEPTH)
 
 
 def test_includes_point_down():
     assert list(violations(SOURCE)) == []
+
+
+def test_no_folder_is_crowded():
+    folders = [path.parent.relative_to(SOURCE) for path in sources(SOURCE)]
+    assert {str(f): folders.count(f) for f in folders if folders.count(f) > MOST_FILES} == {}
 
 
 @pytest.mark.parametrize(
@@ -41,10 +70,14 @@ def test_includes_point_down():
         ("base", "<store/a.h>", False),
         ("base", '"../store/a.h"', False),
         ("cli", '"store/a.h"', False),
+        ("cli", '"api/opaque.h"', False),
+        ("server", '"api/opaque.h"', True),
+        ("server", '"api/leaky.h"', False),
     ],
 )
 def test_the_check_itself(tmp_path, user, include, allowed):
-    for name, text in (("store/a.h", ""), (f"{user}/b.c", f"#include {include}\n")):
-        (tmp_path / name).parent.mkdir(parents=True)
+    files = {"store/a.h": "", "api/opaque.h": "", "api/leaky.h": '#include "store/a.h"\n'}
+    for name, text in (files | {f"{user}/b.c": f"#include {include}\n"}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert len(list(violations(tmp_path))) == (0 if allowed else 1)

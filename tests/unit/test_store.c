@@ -82,6 +82,7 @@ static uint64_t host_spare_bytes(const struct fixture *f)
 static int open_with_link(struct fixture *f)
 {
     mock_link_init(&f->link);
+    f->device->caps = (struct device_caps){.own_memory = true, .asynchronous = true};
     f->device->copies = &f->link.copies;
     f->host.budget = host_cache_bytes(&f->weight_index) + host_spare_bytes(f);
     f->store = store_open(&f->weight_index, &f->mock.source, f->device, &f->host, &f->error);

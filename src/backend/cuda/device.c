@@ -106,9 +106,10 @@ struct device *gpu_device(const struct gpu_info *gpu, struct ledger *ledger, sl_
     cuda->driver = gpu->driver;
     cuda->copies =
         (struct copy_queue){link_pin, link_unpin, link_send, link_retrieve, link_mark, link_passed};
-    cuda->device = (struct device){"cuda",
-                                   ledger,
-                                   &cuda->copies,
+    cuda->device = (struct device){.name = "cuda",
+                                   .ledger = ledger,
+                                   .caps = {.own_memory = true, .asynchronous = true},
+                                   .copies = &cuda->copies,
                                    .close = cuda_close,
                                    .check = cuda_check,
                                    .write = cuda_write,

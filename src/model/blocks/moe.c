@@ -87,7 +87,7 @@ static bool route(struct pass *pass, const struct layer *layer, const struct wor
     if (cfg->expert_norms)
         pass->device->scale(pass->device, work->scores, 1 / sqrtf((float)cfg->hidden_size));
     /* A GPU then has it ready by the time that the host has chosen. */
-    if (pass->device->copies && !cfg->expert_norms && !cfg->moe_latent_size)
+    if (pass->device->caps.asynchronous && !cfg->expert_norms && !cfg->moe_latent_size)
         pass->device->quantize_input(pass->device, &pass->normed, layer->moe.types[EXPERT_UP]);
     read_scores(pass, &layer->moe, work);
     for (size_t row = 0; row < pass->count; row++) {
@@ -123,7 +123,7 @@ static void prefetch(struct pass *pass, const struct layer *layer)
     enum prefetch_level wanted = store_prefetch_level(pass->model->store);
     uint32_t active = pass->config->active_experts;
     /* A GPU is through the mixer too soon. */
-    if (wanted == PREFETCH_NONE || pass->device->copies)
+    if (wanted == PREFETCH_NONE || pass->device->caps.asynchronous)
         return;
     struct work work = take_scratch(pass);
     guess(pass, layer, &work, pass->normed, PREFETCH_SURE,

@@ -1,4 +1,4 @@
-/* Integer helpers. Sizes that come from a file go through the checked ones. */
+/* Integer helpers. Use checked_add and checked_mul on any size that comes from a file or a request. */
 #pragma once
 
 #include <stdbool.h>
@@ -13,7 +13,7 @@
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 
-/* These return false on overflow. */
+/* checked_add and checked_mul return false on overflow. */
 static inline bool checked_add(uint64_t a, uint64_t b, uint64_t *sum)
 {
     return !__builtin_add_overflow(a, b, sum);

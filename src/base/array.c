@@ -42,9 +42,9 @@ bool string_append(struct string *string, const void *bytes, size_t length, sl_e
     return true;
 }
 
-bool text_ends_with(const char *text, size_t length, const char *suffix)
+bool string_append_text(struct string *string, const char *text, sl_error *error)
 {
-    return length >= strlen(suffix) && memcmp(text + length - strlen(suffix), suffix, strlen(suffix)) == 0;
+    return string_append(string, text, strlen(text), error);
 }
 
 char *string_format(sl_error *error, const char *format, ...)
@@ -58,4 +58,19 @@ char *string_format(sl_error *error, const char *format, ...)
         return text;
     error_set(error, SL_ERROR_MEMORY, OUT_OF_MEMORY);
     return NULL;
+}
+
+bool text_equals(const char *text, const char *other)
+{
+    return text && strcmp(text, other) == 0;
+}
+
+bool text_starts_with(const char *text, const char *prefix)
+{
+    return strncmp(text, prefix, strlen(prefix)) == 0;
+}
+
+bool text_ends_with(const char *text, size_t length, const char *suffix)
+{
+    return length >= strlen(suffix) && memcmp(text + length - strlen(suffix), suffix, strlen(suffix)) == 0;
 }

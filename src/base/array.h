@@ -1,9 +1,9 @@
-/* Growable arrays, and the growable string made from one. A zeroed one is empty. */
+/* Growable arrays, growable strings, and helpers for C strings. A zeroed array or string is empty. */
 #pragma once
 
 #include "base/error.h"
 
-/* Declares one, as in `struct tokens ARRAY_OF(sl_token);`. Release it with free(array.items). */
+/* Declares an array type, as in `struct tokens ARRAY_OF(sl_token);`. Release it with free(array.items). */
 #define ARRAY_OF(type)                                                                                       \
     {                                                                                                        \
         type *items; /* NOLINT(bugprone-macro-parentheses): a type */                                        \
@@ -22,12 +22,16 @@ bool array_reserve(void *items_pointer, size_t *capacity, size_t count, size_t e
 
 struct tokens ARRAY_OF(sl_token);
 
-/* May hold zero bytes. After any append, items[count] is a terminator. */
+/* A string may contain NUL bytes. After any append, items[count] is a NUL. */
 struct string ARRAY_OF(char);
 
 bool string_append(struct string *string, const void *bytes, size_t length, sl_error *error);
+bool string_append_text(struct string *string, const char *text, sl_error *error);
 
-bool text_ends_with(const char *text, size_t length, const char *suffix);
-
-/* A new formatted string for the caller to free, or NULL. */
+/* Returns a formatted C string that the caller frees, or NULL. */
 __attribute__((format(printf, 2, 3))) char *string_format(sl_error *error, const char *format, ...);
+
+/* `text` may be NULL, which equals nothing. */
+bool text_equals(const char *text, const char *other);
+bool text_starts_with(const char *text, const char *prefix);
+bool text_ends_with(const char *text, size_t length, const char *suffix);

@@ -1,7 +1,7 @@
 #include "base/cache_file.h"
 
 #include "base/file.h"
-#include "base/path.h"
+#include "base/staged.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -13,16 +13,18 @@
 
 enum { STALE_SECONDS = 30 * 24 * 3600 };
 
-struct header {
+struct cache_header {
     char magic[8];
     uint32_t version, file_bytes;
     uint64_t key, checksum;
 };
 
-static struct header header_for(struct cache_file spec, const void *contents)
+static struct cache_header header_for(struct cache_file spec, const void *contents)
 {
-    struct header header = {"", spec.version, sizeof header + spec.bytes, spec.key,
-                            XXH3_64bits(contents, spec.bytes)};
+    struct cache_header header = {.version = spec.version,
+                                  .file_bytes = sizeof header + spec.bytes,
+                                  .key = spec.key,
+                                  .checksum = XXH3_64bits(contents, spec.bytes)};
     memcpy(header.magic, spec.magic, sizeof header.magic);
     return header;
 }
@@ -43,11 +45,11 @@ bool cache_file_load(struct cache_file spec, void *contents)
     sl_error ignored;
     char *folder = path_user_cache(&ignored), *path = path_in(folder, spec);
     struct string file = {0};
-    size_t file_bytes = sizeof(struct header) + spec.bytes;
+    size_t file_bytes = sizeof(struct cache_header) + spec.bytes;
     bool ok =
         path && is_fresh(path) && file_read(path, file_bytes, &file, &ignored) && file.count == file_bytes;
     if (ok) {
-        struct header expected = header_for(spec, file.items + sizeof expected);
+        struct cache_header expected = header_for(spec, file.items + sizeof expected);
         ok = memcmp(file.items, &expected, sizeof expected) == 0;
         if (ok)
             memcpy(contents, file.items + sizeof expected, spec.bytes);
@@ -64,7 +66,7 @@ static void remove_stale(const char *folder, const char *name)
     struct names names = {0};
     path_list(folder, &names, &ignored);
     for (size_t i = 0; i < names.count; i++) {
-        bool ours = strncmp(names.items[i], name, strlen(name)) == 0 && names.items[i][strlen(name)] == '-';
+        bool ours = text_starts_with(names.items[i], name) && names.items[i][strlen(name)] == '-';
         char *path = ours ? path_join(folder, names.items[i], &ignored) : NULL;
         if (path && !is_fresh(path))
             unlink(path);
@@ -77,17 +79,18 @@ void cache_file_save(struct cache_file spec, const void *contents)
 {
     sl_error ignored;
     char *folder = path_user_cache(&ignored), *path = path_in(folder, spec);
-    char *pattern = path ? string_format(&ignored, "%s.XXXXXX", path) : NULL;
-    struct header header = header_for(spec, contents);
+    char *temp_prefix = path ? string_format(&ignored, "%s.", path) : NULL;
+    struct cache_header header = header_for(spec, contents);
     struct string file = {0};
-    if (pattern && string_append(&file, &header, sizeof header, &ignored) &&
+    if (temp_prefix && string_append(&file, &header, sizeof header, &ignored) &&
         string_append(&file, contents, spec.bytes, &ignored)) {
         path_make_parents(path, 0700);
         remove_stale(folder, spec.name);
-        file_replace(path, pattern, file.items, file.count, 0600);
+        staged_save(path, file.items, file.count,
+                    (struct staged_options){.mode = 0600, .temp_prefix = temp_prefix}, &ignored);
     }
     free(file.items);
-    free(pattern);
+    free(temp_prefix);
     free(path);
     free(folder);
 }

@@ -1,4 +1,4 @@
-/* The element types of weights. Formats name them and kernels compute on them; both need their sizes. */
+/* The data types of weights, and their block sizes. File formats and kernels share these definitions. */
 #pragma once
 
 #include <stdbool.h>
@@ -28,15 +28,16 @@ enum dtype {
     DTYPE_IQ2_XXS,
     DTYPE_IQ1_S,
     DTYPE_IQ1_M,
-    DTYPE_COUNT, /* of the types whose bytes are all that it takes to decode them */
-    /* The rest are bare codes, whose scales lie apart. A row is one little-endian stream of bits. */
-    DTYPE_AFFINE_2 = DTYPE_COUNT, /* MLX's: scale * code + bias */
+    DTYPE_COUNT, /* the number of self-contained types: floats, and blocks that hold their own scales */
+    /* "Bare" types hold only codes, with the scales in a separate tensor. A row is a little-endian bit
+       stream. */
+    DTYPE_AFFINE_2 = DTYPE_COUNT, /* MLX: weight = scale * code + bias */
     DTYPE_AFFINE_3,
     DTYPE_AFFINE_4,
     DTYPE_AFFINE_5,
     DTYPE_AFFINE_6,
     DTYPE_AFFINE_8,
-    DTYPE_FP4, /* E2M1: MXFP4 as checkpoints have it */
+    DTYPE_FP4, /* E2M1, the MXFP4 of safetensors checkpoints */
     DTYPE_FP8, /* E4M3 */
     DTYPE_LIMIT,
     DTYPE_UNSUPPORTED = DTYPE_LIMIT,
@@ -50,7 +51,7 @@ struct dtype_info {
 
 extern const struct dtype_info dtypes[DTYPE_LIMIT];
 
-/* `length` is a whole number of blocks. */
+/* `length` counts elements, and must be a multiple of the block length. */
 static inline uint64_t dtype_bytes(enum dtype type, uint64_t length)
 {
     return length / dtypes[type].block_length * dtypes[type].block_bytes;
@@ -66,31 +67,35 @@ static inline bool dtype_is_affine(enum dtype type)
     return type >= DTYPE_AFFINE_2 && type <= DTYPE_AFFINE_8;
 }
 
-/* A matrix is up to three arrays. Bare codes have scales, and affine ones have as many biases too. */
+/* A matrix is up to three arrays: its values, scales for a bare type, and a bias per scale for an affine
+ * type. */
 enum plane { PLANE_VALUES, PLANE_SCALES, PLANE_BIASES, PLANES };
 
-/* FP4's scales are exponents. The others' are floats, which are numbered as in dtype. */
+/* FP4 has E8M0 exponents as scales. Other bare types have float scales, numbered as in enum dtype. */
 enum scale_type { SCALE_F32 = DTYPE_F32, SCALE_F16 = DTYPE_F16, SCALE_BF16 = DTYPE_BF16, SCALE_E8M0 };
 
-/* The weights that share a scale. Those at an edge may be fewer. All zero unless codes are bare. */
+/* A group of [rows, columns] weights shares one scale. Groups at the edge of a matrix may be smaller. The
+ * struct is all zero unless the type is bare. */
 struct grouping {
     enum scale_type type;
-    uint32_t rows, columns; /* the second is a power of two, and at least 32 */
-    uint32_t skipped_rows;  /* of the first groups, where the matrix is a part of another */
+    uint32_t rows, columns; /* `columns` is a power of two, and at least 32 */
+    uint32_t skipped_rows;  /* rows of the first group that precede a matrix sliced from a larger one */
 };
 
 static inline uint32_t scale_size(enum scale_type type)
 {
-    return type == SCALE_F32 ? 4 : type == SCALE_E8M0 ? 1 : 2;
+    if (type == SCALE_E8M0)
+        return 1;
+    return type == SCALE_F32 ? 4 : 2;
 }
 
-/* Of one row of scales, for a matrix of `columns`. */
+/* The bytes in one row of scales, for a matrix that is `columns` wide. */
 static inline uint64_t grouping_stride(struct grouping grouping, uint64_t columns)
 {
     return (columns + grouping.columns - 1) / grouping.columns * scale_size(grouping.type);
 }
 
-/* The row of scales that a row of weights has. */
+/* The row of scales that applies to a row of weights. */
 static inline uint64_t grouping_row(struct grouping grouping, uint64_t row)
 {
     return (grouping.skipped_rows + row) / grouping.rows;

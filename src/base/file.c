@@ -3,10 +3,12 @@
 #include "base/arith.h"
 #include "base/os/disk.h"
 
+#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
 #include <limits.h>
+#include <stdalign.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -15,6 +17,8 @@
 #include <unistd.h>
 
 enum { CHUNK_BYTES = 1 * MIB, RENAME_MICROSECONDS = 20000 };
+
+/* Reading and writing */
 
 static void explain_open_failure(const char *path, int cause, sl_error *error)
 {
@@ -48,50 +52,27 @@ int file_open(const char *path, uint64_t *size, sl_error *error)
     return fd;
 }
 
-struct file_stamp file_stamp(int fd)
+static bool same_inode(const struct stat *a, const struct stat *b)
 {
-    struct stat status;
-    if (fstat(fd, &status) != 0)
-        return (struct file_stamp){0};
-    return (struct file_stamp){(uint64_t)status.st_size, (uint64_t)status.st_mtim.tv_sec * 1000000000 +
-                                                             (uint64_t)status.st_mtim.tv_nsec};
+    return a->st_dev == b->st_dev && a->st_ino == b->st_ino;
 }
 
-static uint64_t nanoseconds(struct timespec time)
+struct direct_file direct_open(const char *path, int fd)
 {
-    return (uint64_t)time.tv_sec * 1000000000 + (uint64_t)time.tv_nsec;
-}
-
-struct file_watch file_watch(int fd, const char *path)
-{
-    struct stat file, named;
-    if (fstat(fd, &file) != 0)
-        return (struct file_watch){0};
-    return (struct file_watch){(uint64_t)file.st_size, nanoseconds(file.st_mtim), nanoseconds(file.st_ctim),
-                               file.st_nlink,
-                               .moved = stat(path, &named) != 0 || named.st_ino != file.st_ino};
-}
-
-/* No program can put the change time back, but it also moves whenever the file gains or loses a name. */
-enum file_change file_watch_check(struct file_watch *watch, int fd, const char *path)
-{
-    struct stat file;
-    if (fstat(fd, &file) != 0)
-        return FILE_CHANGED;
-    if ((uint64_t)file.st_size < watch->size)
-        return FILE_SHORTER;
-    if ((uint64_t)file.st_size != watch->size || nanoseconds(file.st_mtim) != watch->modified)
-        return FILE_CHANGED;
-    if (nanoseconds(file.st_ctim) == watch->changed)
-        return FILE_SAME;
-    /* A rename that is under way has set the time, and may not have moved the name yet. */
-    usleep(RENAME_MICROSECONDS);
-    struct file_watch now = file_watch(fd, path);
-    if (now.size != watch->size || now.modified != watch->modified ||
-        (now.links == watch->links && !now.moved && !watch->moved))
-        return FILE_CHANGED;
-    *watch = now;
-    return FILE_SAME;
+    struct file_system system = disk_file_system(fd);
+    struct direct_file file = {open(path, O_RDONLY | O_CLOEXEC), system.may_cache, system.is_remote};
+    if (file.fd < 0)
+        return file;
+    /* If reads go through the page cache after all, they must not read ahead. */
+    disk_cache_sparingly(file.fd);
+    struct stat old, reopened;
+    alignas(DISK_BLOCK) char probe[DISK_BLOCK];
+    if (fstat(fd, &old) != 0 || fstat(file.fd, &reopened) != 0 || !same_inode(&old, &reopened) ||
+        !disk_go_direct(file.fd) || pread(file.fd, probe, sizeof probe, 0) <= 0) {
+        close(file.fd);
+        file.fd = -1;
+    }
+    return file;
 }
 
 bool file_read_at(int fd, const char *path, uint64_t offset, void *out, size_t length, sl_error *error)
@@ -123,7 +104,7 @@ static bool write_back(int fd, uint64_t offset, size_t length)
 bool file_write_at(int fd, uint64_t offset, const void *bytes, uint64_t length)
 {
     for (uint64_t done = 0; done < length;) {
-        errno = ENOSPC; /* for a write of nothing */
+        errno = ENOSPC; /* reported if pwrite returns 0 */
         ssize_t written =
             pwrite(fd, (const char *)bytes + done, MIN(length - done, CHUNK_BYTES), (off_t)(offset + done));
         if (written < 0 && errno == EINTR)
@@ -170,22 +151,6 @@ bool file_replace(const char *path, char *pattern, const void *bytes, size_t len
     return ok;
 }
 
-int file_create_nameless(const char *folder)
-{
-    char path[PATH_MAX];
-    int fd = disk_open_unnamed(folder);
-    if (fd < 0) {
-        snprintf(path, sizeof path, "%s/sluice-XXXXXX", folder);
-        fd = mkostemp(path, O_CLOEXEC);
-        if (fd < 0)
-            return -1;
-        unlink(path);
-    }
-    fchmod(fd, 0600);
-    disk_cache_sparingly(fd);
-    return fd;
-}
-
 struct disk_space file_disk_space(int fd)
 {
     struct statvfs disk;
@@ -204,4 +169,230 @@ bool file_is_folder(const char *path)
 {
     struct stat status;
     return stat(path, &status) == 0 && S_ISDIR(status.st_mode);
+}
+
+/* Detecting changes */
+
+static uint64_t nanoseconds(struct timespec time)
+{
+    return (uint64_t)time.tv_sec * 1000000000 + (uint64_t)time.tv_nsec;
+}
+
+struct file_stamp file_stamp(int fd)
+{
+    struct stat status;
+    if (fstat(fd, &status) != 0)
+        return (struct file_stamp){0};
+    return (struct file_stamp){(uint64_t)status.st_size, nanoseconds(status.st_mtim)};
+}
+
+struct file_watch file_watch(int fd, const char *path)
+{
+    struct stat file, named;
+    if (fstat(fd, &file) != 0)
+        return (struct file_watch){0};
+    return (struct file_watch){.size = (uint64_t)file.st_size,
+                               .modified = nanoseconds(file.st_mtim),
+                               .changed = nanoseconds(file.st_ctim),
+                               .links = file.st_nlink,
+                               .moved = stat(path, &named) != 0 || named.st_ino != file.st_ino};
+}
+
+/* No program can restore ctime, so it reveals every write. But link, unlink and rename advance it too. */
+enum file_change file_watch_check(struct file_watch *watch, int fd, const char *path)
+{
+    struct stat file;
+    if (fstat(fd, &file) != 0)
+        return FILE_CHANGED;
+    if ((uint64_t)file.st_size < watch->size)
+        return FILE_SHORTER;
+    if ((uint64_t)file.st_size != watch->size || nanoseconds(file.st_mtim) != watch->modified)
+        return FILE_CHANGED;
+    if (nanoseconds(file.st_ctim) == watch->changed)
+        return FILE_SAME;
+    /* A rename in progress has set ctime, but may not have moved the name yet. */
+    usleep(RENAME_MICROSECONDS);
+    struct file_watch now = file_watch(fd, path);
+    if (now.size != watch->size || now.modified != watch->modified ||
+        (now.links == watch->links && !now.moved && !watch->moved))
+        return FILE_CHANGED;
+    *watch = now;
+    return FILE_SAME;
+}
+
+/* Sets of names */
+
+/* Returns whether the set has the name. *position is its index, or the index at which to insert it. */
+static bool names_search(const struct names *names, const char *name, size_t *position)
+{
+    size_t low = 0, high = names->count;
+    while (low < high) {
+        size_t middle = low + (high - low) / 2;
+        if (strcmp(names->items[middle], name) < 0)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    *position = low;
+    return low < names->count && strcmp(names->items[low], name) == 0;
+}
+
+bool names_add(struct names *names, const char *name, sl_error *error)
+{
+    size_t at;
+    if (names_search(names, name, &at))
+        return true;
+    if (!ARRAY_RESERVE(names, 1, error))
+        return false;
+    char *copy = string_format(error, "%s", name);
+    if (!copy)
+        return false;
+    memmove(names->items + at + 1, names->items + at, (names->count - at) * sizeof *names->items);
+    names->items[at] = copy;
+    names->count++;
+    return true;
+}
+
+bool names_contain(const struct names *names, const char *name)
+{
+    size_t at;
+    return names_search(names, name, &at);
+}
+
+void names_free(struct names *names)
+{
+    for (size_t i = 0; i < names->count; i++)
+        free(names->items[i]);
+    free(names->items);
+    *names = (struct names){0};
+}
+
+struct names_summary names_summarize(const struct names *names)
+{
+    enum { LONGEST_NAME = 160, LONGEST_TAIL = 32 };
+    struct names_summary summary = {""};
+    size_t used = 0, i = 0;
+    for (; i < names->count && used + 2 + LONGEST_NAME + LONGEST_TAIL < sizeof summary.text; i++)
+        used += snprintf(summary.text + used, sizeof summary.text - used, "%s%.*s", i ? ", " : "",
+                         LONGEST_NAME, names->items[i]);
+    if (i < names->count)
+        snprintf(summary.text + used, sizeof summary.text - used, " and %zu more", names->count - i);
+    return summary;
+}
+
+/* Paths */
+
+bool path_list(const char *folder, struct names *out, sl_error *error)
+{
+    DIR *entries = opendir(folder);
+    if (!entries)
+        return FAIL(error, errno == ENOENT ? SL_ERROR_NOT_FOUND : SL_ERROR_IO,
+                    "cannot list %s: %s; check the path and its permissions", folder, strerror(errno));
+    bool ok = true;
+    for (struct dirent *entry; ok && (entry = readdir(entries));)
+        ok = entry->d_name[0] == '.' || names_add(out, entry->d_name, error);
+    closedir(entries);
+    return ok;
+}
+
+char *path_join(const char *folder, const char *name, sl_error *error)
+{
+    return string_format(error, "%s%s%s", folder, path_ends_with(folder, "/") ? "" : "/", name);
+}
+
+char *path_parent(const char *path, sl_error *error)
+{
+    const char *slash = strrchr(path, '/');
+    if (!slash)
+        return string_format(error, ".");
+    return string_format(error, "%.*s", slash == path ? 1 : (int)(slash - path), path);
+}
+
+char *path_user_cache(sl_error *error)
+{
+    const char *caches = getenv("XDG_CACHE_HOME"), *home = getenv("HOME");
+    if (caches && *caches)
+        return path_join(caches, "sluice", error);
+    if (home && *home)
+        return path_join(home, ".cache/sluice", error);
+    error_set(
+        error, SL_ERROR_ARGUMENT,
+        "HOME is not set, so a temporary file has no place; point XDG_CACHE_HOME at a disk with free space");
+    return NULL;
+}
+
+int path_make_parents(const char *path, unsigned mode)
+{
+    char parent[PATH_MAX];
+    int cause = 0;
+    for (const char *slash = strchr(path + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
+        snprintf(parent, sizeof parent, "%.*s", (int)(slash - path), path);
+        if (mkdir(parent, mode) == 0 || errno == EEXIST)
+            cause = 0;
+        else if (!cause)
+            cause = errno;
+    }
+    return cause;
+}
+
+bool path_make_private_folder(const char *folder, const char *remedy, sl_error *error)
+{
+    path_make_parents(folder, 0700);
+    int fd =
+        mkdir(folder, 0700) == 0 || errno == EEXIST ? open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC) : -1;
+    if (fd < 0)
+        return FAIL(error, SL_ERROR_IO, "cannot make %s: %s; %s", folder, strerror(errno), remedy);
+    bool in_memory = disk_file_system(fd).in_memory;
+    close(fd);
+    if (in_memory)
+        return FAIL(error, SL_ERROR_IO, "%s is in memory, so a file there would break the budget; %s", folder,
+                    remedy);
+    return true;
+}
+
+const char *path_name(const char *path)
+{
+    const char *slash = strrchr(path, '/');
+    return slash ? slash + 1 : path;
+}
+
+bool path_ends_with(const char *path, const char *suffix)
+{
+    size_t length = strlen(path), suffix_length = strlen(suffix);
+    return length >= suffix_length && strcasecmp(path + length - suffix_length, suffix) == 0;
+}
+
+bool path_is_same_file(const char *path, const char *other)
+{
+    struct stat a, b;
+    return stat(path, &a) == 0 && stat(other, &b) == 0 && same_inode(&a, &b);
+}
+
+bool path_is_descriptor(const char *path, int fd)
+{
+    struct stat a, b;
+    return stat(path, &a) == 0 && fstat(fd, &b) == 0 && same_inode(&a, &b);
+}
+
+bool path_is_in(const char *folder, const char *name)
+{
+    char path[PATH_MAX];
+    struct stat status;
+    return snprintf(path, sizeof path, "%s/%s", folder, name) < PATH_MAX && lstat(path, &status) == 0;
+}
+
+bool path_stays_inside(const char *name, size_t length)
+{
+    size_t start = 0;
+    for (size_t at = 0; at <= length; at++) {
+        if (at < length && ((unsigned char)name[at] < ' ' || name[at] == '\\'))
+            return false;
+        if (at < length && name[at] != '/')
+            continue;
+        /* A component may not be "", "." or "..". */
+        if (at - start <= 2 && memcmp(name + start, "..", at - start) == 0)
+            return false;
+        start = at + 1;
+    }
+    return length < PATH_MAX;
 }

@@ -1,7 +1,6 @@
 #include "base/shards.h"
 
 #include "base/arith.h"
-#include "base/file.h"
 #include "base/json/scan.h"
 
 #include <ctype.h>
@@ -47,15 +46,16 @@ bool shards_of(const char *path, struct names *out, sl_error *error)
         return names_add(out, path, error);
     bool ok = check_count(path, shard.count, error);
     for (uint32_t number = 1; ok && number <= shard.count; number++) {
-        char *draft_model = string_format(error, "%.*s-%05u-of-%05u%s", (int)shard.stem_length, path, number,
-                                          shard.count, path + shard.stem_length + NUMBERING_LENGTH);
-        ok = draft_model && names_add(out, draft_model, error);
-        free(draft_model);
+        char *sibling = string_format(error, "%.*s-%05u-of-%05u%s", (int)shard.stem_length, path, number,
+                                      shard.count, path + shard.stem_length + NUMBERING_LENGTH);
+        ok = sibling && names_add(out, sibling, error);
+        free(sibling);
     }
     return ok;
 }
 
-/* Some models have the word in their name to say how they were quantized, and those say to what. */
+/* A model that was quantized with an importance matrix may have "imatrix" in its name too. Such a name also
+ * has a quantization type, such as Q4, and does not start with the word. */
 static bool is_importance_matrix(const char *name)
 {
     if (!strcasestr(name, "imatrix"))
@@ -84,7 +84,8 @@ void shards_drop_heads(struct names *models)
 {
     size_t heads = 0, kept = 0;
     for (size_t i = 0; i < models->count; i++)
-        heads += shards_is_head(models->items[i]);
+        if (shards_is_head(models->items[i]))
+            heads++;
     if (heads == models->count)
         return;
     for (size_t i = 0; i < models->count; i++) {
@@ -135,8 +136,8 @@ static bool read_index(const char *folder, struct names *out, sl_error *error)
     return ok;
 }
 
-/* MLX conversions often keep the original's index. It names none of their files, and they have other shards.
- */
+/* MLX conversions often keep the original's index. It is stale if none of its files exists and other shards
+ * do. */
 static bool is_stale(const struct names *indexed, const struct names *entries)
 {
     bool other_shards = false;
@@ -144,7 +145,7 @@ static bool is_stale(const struct names *indexed, const struct names *entries)
         const char *name = entries->items[i];
         if (names_contain(indexed, name))
             return false;
-        other_shards |= strstr(name, "model-") == name && path_ends_with(name, ".safetensors");
+        other_shards |= text_starts_with(name, "model-") && path_ends_with(name, ".safetensors");
     }
     return other_shards;
 }

@@ -1,7 +1,7 @@
 /* Which files hold a model's weights. Opening a model and downloading one must agree on that. */
 #pragma once
 
-#include "base/path.h"
+#include "base/file.h"
 
 #define SAFETENSORS_SINGLE "model.safetensors"
 #define SAFETENSORS_INDEX "model.safetensors.index.json"
@@ -19,18 +19,19 @@ struct shard shards_parse(const char *path);
 /* Adds the path of every shard of the model that `path` is part of, whether it exists or not. */
 bool shards_of(const char *path, struct names *out, sl_error *error);
 
-/* Whether this names the first or only file of a GGUF language model or trained head. A vision projector or
- * an importance matrix is neither. */
+/* Whether the path names the first or only file of a GGUF language model or draft head, as opposed to a later
+ * shard, a vision projector or an importance matrix. */
 bool shards_starts_gguf(const char *path);
 
-/* Whether it is named as the trained heads are that repositories keep beside their models. */
+/* Whether the file is named like a draft head (DFlash, DSpark or EAGLE-3), which repositories keep beside
+ * models. */
 bool shards_is_head(const char *path);
 
-/* Removes the heads from a list of GGUF files, unless it has nothing else. */
+/* Removes the draft heads from a list of GGUF files, unless the list has nothing else. */
 void shards_drop_heads(struct names *models);
 
 /* Adds the safetensors files of a checkpoint whose folder lists `entries`; there may be none. As in
- * transformers, model.safetensors comes before the index, and either makes other files strays, unless the
- * index names none that is there. Only the index is read from the folder. */
+ * transformers, model.safetensors wins over the index, and the index over a search by extension. A stale
+ * index is ignored. No file but the index is read. */
 bool shards_of_checkpoint(const char *folder, const struct names *entries, struct names *out,
                           sl_error *error);

@@ -3,7 +3,6 @@
 #include "base/file.h"
 #include "base/ledger.h"
 #include "base/os/os.h"
-#include "base/path.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -11,6 +10,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 static bool fail(const struct staged *file, sl_error *error)
@@ -24,16 +24,32 @@ static bool fail_for_room(const struct staged *file, uint64_t bytes, sl_error *e
                 size_text(bytes).text, file->path, strerror(errno));
 }
 
-/* A file with no name vanishes however the program ends. Not every file system can make one. */
-static bool create(struct staged *file, const char *folder)
+static char *make_temp_path(const char *path, struct staged_options options, sl_error *error)
 {
-    file->fd = disk_open_unnamed(folder);
-    if (file->fd < 0) {
-        file->fd = open(file->hidden, O_CREAT | O_EXCL | O_RDWR | O_CLOEXEC, 0666);
-        file->named = file->fd >= 0;
-    }
-    if (file->fd < 0)
+    if (options.temp_prefix)
+        return string_format(error, "%s%016" PRIx64 "%s", options.temp_prefix, os_random(),
+                             options.temp_suffix ? options.temp_suffix : "");
+    return string_format(error, "%.*s.sluice-%016" PRIx64, (int)(path_name(path) - path), path, os_random());
+}
+
+bool staged_create(struct staged *file, const char *path, struct staged_options options, sl_error *error)
+{
+    *file = (struct staged){path, options, make_temp_path(path, options, error), .fd = -1};
+    char *folder = file->temp_path ? path_parent(file->temp_path, error) : NULL;
+    if (!folder)
         return false;
+    file->fd = disk_open_unnamed(folder);
+    free(folder);
+    mode_t mode = options.mode ? options.mode & 0777 : 0666;
+    if (file->fd < 0) {
+        file->fd = open(file->temp_path, O_CREAT | O_EXCL | O_RDWR | O_CLOEXEC, mode);
+        if (file->fd < 0)
+            return fail(file, error);
+        file->has_temp_path = true;
+    }
+    /* A failure is ignored, since some file systems have no permissions. */
+    if (options.mode)
+        fchmod(file->fd, mode);
     disk_cache_sparingly(file->fd);
     disk_alias(file->fd, file->alias);
     return true;
@@ -41,18 +57,13 @@ static bool create(struct staged *file, const char *folder)
 
 bool staged_open(struct staged *file, const char *path, uint64_t bytes, sl_error *error)
 {
-    *file = (struct staged){path, .fd = -1};
-    char *folder = path_parent(path, error);
-    file->hidden = folder ? string_format(error, "%s/.sluice-%016" PRIx64, folder, os_random()) : NULL;
-    bool ok = file->hidden && (create(file, folder) || fail(file, error)) &&
-              (ftruncate(file->fd, (off_t)bytes) == 0 || fail_for_room(file, bytes, error));
-    free(folder);
-    return ok;
+    return staged_create(file, path, (struct staged_options){0}, error) &&
+           (ftruncate(file->fd, (off_t)bytes) == 0 || fail_for_room(file, bytes, error));
 }
 
 const char *staged_path(const struct staged *file)
 {
-    return file->named ? file->hidden : file->alias;
+    return file->has_temp_path ? file->temp_path : file->alias;
 }
 
 bool staged_reserve(const struct staged *file, uint64_t bytes, sl_error *error)
@@ -78,25 +89,45 @@ static bool rename_if_free(const char *from, const char *to)
     return !taken && rename(from, to) == 0;
 }
 
+static bool set_modified(int fd, uint64_t microseconds)
+{
+    struct timespec time = {(time_t)(microseconds / 1000000), (long)(microseconds % 1000000 * 1000)};
+    return futimens(fd, (struct timespec[]){time, time}) == 0;
+}
+
 bool staged_commit(struct staged *file, bool replace, sl_error *error)
 {
-    if (fsync(file->fd) != 0)
+    if (file->options.modified_us && !set_modified(file->fd, file->options.modified_us))
         return fail(file, error);
-    file->named =
-        file->named || linkat(AT_FDCWD, file->alias, AT_FDCWD, file->hidden, AT_SYMLINK_FOLLOW) == 0;
-    if (!file->named ||
-        !(replace ? rename(file->hidden, file->path) == 0 : rename_if_free(file->hidden, file->path)))
+    if (!file->options.skip_sync && fsync(file->fd) != 0)
         return fail(file, error);
-    file->named = false;
-    return true;
+    if (!file->has_temp_path &&
+        linkat(AT_FDCWD, file->alias, AT_FDCWD, file->temp_path, AT_SYMLINK_FOLLOW) != 0)
+        return fail(file, error);
+    bool renamed =
+        replace ? rename(file->temp_path, file->path) == 0 : rename_if_free(file->temp_path, file->path);
+    file->has_temp_path = !renamed;
+    return renamed || fail(file, error);
 }
 
 void staged_close(struct staged *file)
 {
+    int saved_errno = errno;
     if (file->path && file->fd >= 0)
         close(file->fd);
-    if (file->named)
-        unlink(file->hidden);
-    free(file->hidden);
+    if (file->has_temp_path)
+        unlink(file->temp_path);
+    free(file->temp_path);
     *file = (struct staged){0};
+    errno = saved_errno;
+}
+
+bool staged_save(const char *path, const void *bytes, size_t length, struct staged_options options,
+                 sl_error *error)
+{
+    struct staged file;
+    bool ok = staged_create(&file, path, options, error) && staged_write(&file, 0, bytes, length, error) &&
+              staged_commit(&file, true, error);
+    staged_close(&file);
+    return ok;
 }

@@ -1,26 +1,27 @@
-/* A file for this process alone, on the disk that holds the user's cache folder. /tmp would not do: it is
- * often memory. Writes leave nothing in the page cache, which counts against the budget. */
+/* Temporary files, which only this process can reach. They have no name, so they vanish when they are closed,
+ * however the process ends. They are never put in /tmp, which is often memory. Writes leave nothing in the
+ * page cache. */
 #pragma once
 
 #include "base/os/disk.h"
 #include "sluice.h"
 
-/* Writes are aligned to this. The file starts with one such block, so that a reader has something to try. */
+/* Writes are aligned to this. A new file holds one such block, so that a reader can probe it. */
 enum { TEMPORARY_BLOCK = 4096 };
 
-/* A cache that may be on the same disk. It is told the errno of a failed write, and returns whether it has
- * given space back. A zeroed one is none. */
+/* A cache that may share the disk. `give_way` gets the errno of a failed write, and returns whether it has
+ * freed any space. It may be NULL. */
 struct disk_rival {
     bool (*give_way)(void *context, int cause);
     void *context;
 };
 
-/* A zeroed one is closed. */
+/* A file in the user's cache folder, for data that does not fit in memory. A zeroed struct is closed. */
 struct temporary {
     char *folder;
     int fd;
     struct disk_rival rival;
-    char alias[DISK_ALIAS_BYTES]; /* opens it again, for it has no name */
+    char alias[DISK_ALIAS_BYTES]; /* a path that reopens the file */
 };
 
 /* Call temporary_close even after a failure. */
@@ -30,5 +31,16 @@ void temporary_close(struct temporary *file);
 bool temporary_write(const struct temporary *file, uint64_t offset, const void *bytes, uint64_t length,
                      sl_error *error);
 
-/* Gives back all the disk space but the first block. */
+/* Frees all of the file's disk space but the first block. */
 void temporary_empty(const struct temporary *file);
+
+/* A file of random bytes, for timing a disk. */
+struct sample_file {
+    int fd;
+    char path[DISK_ALIAS_BYTES]; /* reopens the file while `fd` is open */
+    uint64_t size;
+};
+
+/* Writes about `bytes` under TMPDIR, or else /var/tmp. On success the caller closes file->fd. */
+bool sample_file_create(struct sample_file *file, uint64_t bytes, const sl_observer *observer,
+                        sl_error *error);

@@ -1,12 +1,16 @@
-/* Arrays, files, paths and the two JSON readers. */
+/* Arrays, files, paths, shard names, and reading and writing JSON. */
 #include "support.h"
 
 #include "base/arith.h"
 #include "base/file.h"
 #include "base/json/json.h"
 #include "base/json/scan.h"
+#include "base/json/write.h"
 #include "base/shards.h"
+#include "base/staged.h"
 
+#include <errno.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -97,6 +101,94 @@ static void file_open_says_what_is_there_instead(void **state)
     assert_int_equal(unlink(path) | mkfifo(path, 0600), 0);
     assert_failed(file_open(path, &size, &error) >= 0, &error, SL_ERROR_IO, "not a regular file");
     free(path);
+}
+
+static void assert_holds(const char *path, const char *expected)
+{
+    sl_error error;
+    struct string text = {0};
+    assert_ok(file_read(path, KIB, &text, &error), &error);
+    assert_string_equal(text.items, expected);
+    free(text.items);
+}
+
+static void staged_file_appears_only_when_committed(void **state)
+{
+    sl_error error;
+    struct staged file;
+    char *path = write_file(*state, "staged", "old", 3);
+    for (int replace = 0; replace < 2; replace++) {
+        assert_ok(staged_open(&file, path, 3, &error) && staged_write(&file, 0, "new", 3, &error), &error);
+        assert_holds(path, "old");
+        assert_int_equal(staged_commit(&file, replace, &error), replace);
+        staged_close(&file);
+        assert_true(replace || errno == EEXIST);
+    }
+    assert_holds(path, "new");
+    free(path);
+}
+
+static void staged_save_takes_a_mode_a_time_and_a_temporary_name(void **state)
+{
+    sl_error error;
+    char *path = path_join(*state, "saved", &error), *prefix = path_join(*state, "drafts/page-", &error);
+    struct staged_options options = {.mode = 0600,
+                                     .temp_prefix = prefix,
+                                     .temp_suffix = ".tmp",
+                                     .skip_sync = true,
+                                     .modified_us = 5000000};
+    assert_false(staged_save(path, "abc", 3, options, &error));
+    assert_int_equal(errno, ENOENT);
+
+    assert_int_equal(path_make_parents(prefix, 0700), 0);
+    assert_ok(staged_save(path, "abc", 3, options, &error), &error);
+    struct stat status;
+    assert_int_equal(stat(path, &status), 0);
+    assert_int_equal(status.st_mode & 0777, 0600);
+    assert_int_equal(status.st_mtime, 5);
+    assert_holds(path, "abc");
+    *strrchr(prefix, '/') = '\0';
+    assert_int_equal(rmdir(prefix), 0); /* so nothing was left there */
+    free(prefix);
+    free(path);
+}
+
+static void write_fields(struct json_writer *json)
+{
+    json_print(json, "{");
+    json_field_text(json, "text", "\"\n\033\xc2\x9b\xff\xc3\xa9");
+    json_field_text(json, "none", NULL);
+    json_field_count(json, "count", UINT64_MAX);
+    json_field_number(json, "nan", NAN);
+    json_print(json, ", 'list': [");
+    for (int i = 0; i < 2; i++) {
+        json_next(json);
+        json_print(json, "{");
+        json_field_bool(json, "last", i);
+        json_print(json, "}");
+    }
+    json_print(json, "]}");
+}
+
+#define FIELDS(csi)                                                                                          \
+    "{\"text\": \"\\\"\\n\\u001b" csi                                                                        \
+    "\xef\xbf\xbd\xc3\xa9\", \"none\": null, \"count\": 18446744073709551615, \"nan\": null, \"list\": "     \
+    "[{\"last\": false},{\"last\": true}]}"
+
+static void json_goes_to_a_string_or_safely_to_a_stream(void **state)
+{
+    (void)state;
+    struct json_writer held = {0};
+    write_fields(&held);
+    assert_string_equal(held.text.items, FIELDS("\xc2\x9b"));
+    free(held.text.items);
+
+    char printed[256] = "";
+    struct json_writer streamed = {.stream = fmemopen(printed, sizeof printed, "w")};
+    write_fields(&streamed);
+    fclose(streamed.stream);
+    assert_string_equal(printed, FIELDS("\\u009b"));
+    assert_null(streamed.text.items);
 }
 
 static void json_object_is_parsed_with_its_members(void **state)
@@ -266,6 +358,9 @@ int main(void)
         cmocka_unit_test(string_is_always_terminated),
         cmocka_unit_test(file_is_appended_whole_or_refused),
         cmocka_unit_test(file_open_says_what_is_there_instead),
+        cmocka_unit_test(staged_file_appears_only_when_committed),
+        cmocka_unit_test(staged_save_takes_a_mode_a_time_and_a_temporary_name),
+        cmocka_unit_test(json_goes_to_a_string_or_safely_to_a_stream),
         cmocka_unit_test(json_object_is_parsed_with_its_members),
         cmocka_unit_test(json_that_is_not_one_object_is_refused),
         cmocka_unit_test(scan_delimits_members),

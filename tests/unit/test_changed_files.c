@@ -3,7 +3,6 @@
 #include "support.h"
 
 #include "base/file.h"
-#include "base/path.h"
 #include "format/sample.h"
 
 #include <fcntl.h>

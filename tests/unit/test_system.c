@@ -5,7 +5,7 @@
 #include "base/array.h"
 #include "base/ledger.h"
 #include "base/os/cgroup.h"
-#include "base/pool.h"
+#include "base/os/thread.h"
 
 #include <stdlib.h>
 #include <string.h>

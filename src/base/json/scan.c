@@ -71,7 +71,7 @@ bool json_scan_next(struct json_scan *scan, struct text_span *key, struct text_s
     return !scan->failed;
 }
 
-/* Takes \uXXXX. */
+/* Consumes \uXXXX. */
 static bool take_code_unit(struct text_span *text, int32_t *unit)
 {
     char digits[5] = "";
@@ -109,7 +109,7 @@ bool json_scan_escape(struct text_span *text, int32_t *code_point)
     return true;
 }
 
-/* Not by json-c, whose version 0.16 takes U+1D800 and its like for halves of surrogate pairs. */
+/* This avoids json-c, whose version 0.16 mistakes code points such as U+1D800 for surrogates. */
 bool json_scan_string(struct text_span value, struct string *out, sl_error *error)
 {
     if (value.end - value.start < 2 || *value.start != '"' || value.end[-1] != '"')

@@ -28,17 +28,18 @@ struct json_scan {
 /* Starts on an object ('{') or an array ('['). If the value is something else, the scan has failed. */
 struct json_scan json_scan_start(struct text_span value, char opener);
 
-/* The next member; `key` is not set for arrays. False at the end, and when `failed`. A value is only
- * delimited here: whoever decodes it checks it. */
+/* Gets the next member or item; `key` is not set for arrays. Returns false at the end, or with `failed` set.
+ * The value is only delimited, not validated: whoever decodes it must check it. */
 bool json_scan_next(struct json_scan *scan, struct text_span *key, struct text_span *value);
 
-/* An object's last member of that name. It is empty if there is none or the object is malformed. */
+/* An object's last member of that name. The span is empty if there is none or the object is malformed. */
 struct text_span json_scan_member(struct text_span object, const char *name);
 
-/* Appends a string value, unescaped. Half a surrogate pair becomes U+FFFD. */
+/* Appends a string value, unescaped. An unpaired surrogate becomes U+FFFD. */
 bool json_scan_string(struct text_span value, struct string *out, sl_error *error);
 
-/* Passes one escape sequence, or a surrogate pair of two. False, with nothing passed, if it is not one. */
+/* Consumes one escape, or two that form a surrogate pair. Returns false, and consumes nothing, at any other
+ * text. */
 bool json_scan_escape(struct text_span *text, int32_t *code_point);
 
 /* Whether a string value is spelled exactly as `text`. */

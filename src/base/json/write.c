@@ -1,15 +1,20 @@
 #include "base/json/write.h"
 
+#include <inttypes.h>
 #include <math.h>
 #include <stdarg.h>
-#include <stdio.h>
 #include <string.h>
 #include <utf8proc.h>
 
 void json_raw(struct json_writer *writer, const char *bytes, size_t length)
 {
     sl_error ignored;
-    writer->failed = writer->failed || !string_append(&writer->text, bytes, length, &ignored);
+    if (!writer->stream) {
+        writer->failed = writer->failed || !string_append(&writer->text, bytes, length, &ignored);
+    } else if (length) {
+        fwrite(bytes, 1, length, writer->stream);
+        writer->last_printed = bytes[length - 1];
+    }
 }
 
 void json_escape(struct json_writer *writer, const char *bytes, size_t length)
@@ -32,7 +37,7 @@ void json_escape(struct json_writer *writer, const char *bytes, size_t length)
         json_raw(writer, bytes + plain, length - plain);
 }
 
-/* Its address is what counts. */
+/* write_string recognizes this by its address. */
 static const char null_mark[] = "";
 
 const char *json_nullable(const char *text)
@@ -47,20 +52,30 @@ static void write_string(struct json_writer *writer, const char *bytes, size_t l
         return;
     }
     json_raw(writer, "\"", 1);
-    size_t sound = 0;
+    size_t written = 0;
     for (size_t at = 0; at < length;) {
         int32_t code_point;
         ptrdiff_t size = utf8proc_iterate((const uint8_t *)bytes + at, (ptrdiff_t)(length - at), &code_point);
-        if (size > 0) {
+        if (size > 0 && !(writer->stream && code_point >= 0x7f && code_point < 0xa0)) {
             at += (size_t)size;
             continue;
         }
-        json_escape(writer, bytes + sound, at - sound);
-        json_raw(writer, "\xef\xbf\xbd", 3);
-        sound = ++at;
+        char replacement[16] = "\xef\xbf\xbd";
+        if (size > 0)
+            snprintf(replacement, sizeof replacement, "\\u%04x", (unsigned)code_point);
+        json_escape(writer, bytes + written, at - written);
+        json_raw(writer, replacement, strlen(replacement));
+        at += size > 0 ? (size_t)size : 1;
+        written = at;
     }
-    json_escape(writer, bytes + sound, length - sound);
+    json_escape(writer, bytes + written, length - written);
     json_raw(writer, "\"", 1);
+}
+
+static void write_count(struct json_writer *writer, uint64_t count)
+{
+    char text[24];
+    json_raw(writer, text, (size_t)snprintf(text, sizeof text, "%" PRIu64, count));
 }
 
 static void write_number(struct json_writer *writer, double number)
@@ -75,7 +90,7 @@ static void write_number(struct json_writer *writer, double number)
     json_raw(writer, text, strlen(text));
 }
 
-/* Returns the rest of the format. */
+/* Writes one conversion, and returns the rest of the format. */
 static const char *convert(struct json_writer *writer, const char *format, va_list *values)
 {
     if (*format == 'g') {
@@ -83,8 +98,7 @@ static const char *convert(struct json_writer *writer, const char *format, va_li
         return format + 1;
     }
     if (*format == 'z') {
-        char text[24];
-        json_raw(writer, text, (size_t)snprintf(text, sizeof text, "%zu", va_arg(*values, size_t)));
+        write_count(writer, va_arg(*values, size_t));
         return format + 2;
     }
     int length = *format == '.' ? va_arg(*values, int) : -1;
@@ -111,27 +125,70 @@ void json_print(struct json_writer *writer, const char *format, ...)
     va_end(values);
 }
 
-static void write_container(struct json_writer *writer, json_object *value, bool array)
+static bool needs_comma(const struct json_writer *writer)
 {
-    json_raw(writer, array ? "[" : "{", 1);
-    for (size_t i = 0; i < json_length(value); i++) {
-        json_raw(writer, ", ", i ? 2 : 0);
-        json_write_value(writer, json_object_array_get_idx(value, i));
-    }
-    for (struct lh_entry *entry = array ? NULL : json_object_get_object(value)->head; entry;
-         entry = entry->next) {
-        json_print(writer, entry == json_object_get_object(value)->head ? "%s: " : ", %s: ",
-                   (const char *)lh_entry_k(entry));
-        json_write_value(writer, lh_entry_v(entry));
-    }
-    json_raw(writer, array ? "]" : "}", 1);
+    const struct string *text = &writer->text;
+    char last = text->count ? text->items[text->count - 1] : writer->last_printed;
+    return last && last != '[' && last != '{';
+}
+
+void json_next(struct json_writer *writer)
+{
+    if (needs_comma(writer))
+        json_raw(writer, ",", 1);
+}
+
+static void write_key(struct json_writer *writer, const char *key)
+{
+    json_print(writer, needs_comma(writer) ? ", %s: " : "%s: ", key);
+}
+
+void json_field_text(struct json_writer *writer, const char *key, const char *text)
+{
+    write_key(writer, key);
+    json_print(writer, "%s", json_nullable(text));
+}
+
+void json_field_count(struct json_writer *writer, const char *key, uint64_t count)
+{
+    write_key(writer, key);
+    write_count(writer, count);
+}
+
+void json_field_number(struct json_writer *writer, const char *key, double number)
+{
+    write_key(writer, key);
+    write_number(writer, number);
+}
+
+void json_field_bool(struct json_writer *writer, const char *key, bool truth)
+{
+    write_key(writer, key);
+    json_print(writer, truth ? "true" : "false");
+}
+
+void json_field_value(struct json_writer *writer, const char *key, json_object *value)
+{
+    write_key(writer, key);
+    json_write_value(writer, value);
 }
 
 void json_write_value(struct json_writer *writer, json_object *value)
 {
     json_type type = json_object_get_type(value);
-    if (type == json_type_array || type == json_type_object) {
-        write_container(writer, value, type == json_type_array);
+    if (type == json_type_array) {
+        json_raw(writer, "[", 1);
+        for (size_t i = 0; i < json_length(value); i++) {
+            if (i)
+                json_raw(writer, ", ", 2);
+            json_write_value(writer, json_object_array_get_idx(value, i));
+        }
+        json_raw(writer, "]", 1);
+    } else if (type == json_type_object) {
+        json_raw(writer, "{", 1);
+        for (struct lh_entry *entry = json_object_get_object(value)->head; entry; entry = entry->next)
+            json_field_value(writer, lh_entry_k(entry), lh_entry_v(entry));
+        json_raw(writer, "}", 1);
     } else if (type == json_type_string) {
         write_string(writer, json_object_get_string(value), (size_t)json_object_get_string_len(value));
     } else {
@@ -139,10 +196,4 @@ void json_write_value(struct json_writer *writer, json_object *value)
         writer->failed |= !text;
         json_raw(writer, text, text ? strlen(text) : 0);
     }
-}
-
-void json_next(struct json_writer *writer)
-{
-    if (writer->text.count && !strchr("[{", writer->text.items[writer->text.count - 1]))
-        json_raw(writer, ",", 1);
 }

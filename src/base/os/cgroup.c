@@ -16,7 +16,8 @@ static FILE *open_in(const char *folder, const char *name)
     return snprintf(path, sizeof path, "%s/%s", folder, name) < (int)sizeof path ? fopen(path, "re") : NULL;
 }
 
-/* The text after `label`, in `line`; NULL unless it starts with a digit. "max" and "-1" mean no limit. */
+/* Returns the text after `label`, read into `line`, or NULL unless it is a number. "max" and "-1" mean no
+ * limit. */
 static const char *find_digits(const char *folder, const char *name, const char *label, char *line)
 {
     FILE *file = open_in(folder, name);
@@ -31,7 +32,7 @@ static const char *find_digits(const char *folder, const char *name, const char 
     return isdigit((unsigned char)*text) ? text : NULL;
 }
 
-bool status_number(const char *folder, const char *name, const char *label, uint64_t *out)
+bool proc_read_number(const char *folder, const char *name, const char *label, uint64_t *out)
 {
     char line[LINE_LIMIT];
     const char *digits = find_digits(folder, name, label, line);
@@ -48,17 +49,17 @@ static void limit_memory(struct cgroup_limits *limits, const char *group)
         {"memory.max", "", "memory.current", "active_file ", "inactive_file "},
         {"memory.high", "", "memory.current", "active_file ", "inactive_file "},
         {"memory.limit_in_bytes", "", "memory.usage_in_bytes", "total_active_file ", "total_inactive_file "},
-        /* That of the ancestors too, which a container cannot see. */
+        /* This limit includes those of the ancestors that a container cannot see. */
         {"memory.stat", "hierarchical_memory_limit ", "memory.usage_in_bytes", "total_active_file ",
          "total_inactive_file "},
     };
     for (size_t i = 0; i < COUNT_OF(files); i++) {
         uint64_t limit, usage = 0, active = 0, inactive = 0;
-        if (!status_number(group, files[i].limit, files[i].label, &limit))
+        if (!proc_read_number(group, files[i].limit, files[i].label, &limit))
             continue;
-        status_number(group, files[i].usage, "", &usage);
-        status_number(group, "memory.stat", files[i].active_cache, &active);
-        status_number(group, "memory.stat", files[i].inactive_cache, &inactive);
+        proc_read_number(group, files[i].usage, "", &usage);
+        proc_read_number(group, "memory.stat", files[i].active_cache, &active);
+        proc_read_number(group, "memory.stat", files[i].inactive_cache, &inactive);
         uint64_t room = saturating_sub(limit, saturating_sub(usage, active + inactive));
         limits->memory = MIN(limits->memory, limit);
         limits->memory_room = MIN(limits->memory_room, room);
@@ -73,28 +74,28 @@ static void limit_cores(struct cgroup_limits *limits, const char *group)
     if (both) {
         quota = strtoull(both, &rest, 10);
         period = strtoull(rest, NULL, 10);
-    } else if (status_number(group, "cpu.cfs_quota_us", "", &quota)) {
-        status_number(group, "cpu.cfs_period_us", "", &period);
+    } else if (proc_read_number(group, "cpu.cfs_quota_us", "", &quota)) {
+        proc_read_number(group, "cpu.cfs_period_us", "", &period);
     }
     /* Round down: a thread that is throttled holds up all the others. */
     if (period)
         limits->cores = MIN(limits->cores, MAX(quota / period, 1));
 }
 
-/* In a list with commas. */
+/* Whether a comma-separated list has the name. */
 static bool is_listed(const char *list, const char *name)
 {
-    for (size_t length; *list; list += length + (list[length] == ',')) {
-        length = strcspn(list, ",");
+    while (*list) {
+        size_t length = strcspn(list, ",");
         if (length == strlen(name) && memcmp(list, name, length) == 0)
             return true;
+        list += length + strspn(list + length, ",");
     }
     return false;
 }
 
-/* This process's group in the hierarchy of a version 1 controller, or for NULL in version 2's. It is in
- * `line`.
- */
+/* Returns this process's group, read into `line`. `controller` names a version 1 hierarchy, or is NULL for
+ * version 2. */
 static const char *find_group(const char *root, const char *controller, char *line)
 {
     FILE *file = open_in(root, "proc/self/cgroup");
@@ -112,12 +113,12 @@ static const char *find_group(const char *root, const char *controller, char *li
     return group;
 }
 
-struct mount {
+struct cgroup_mount {
     const char *top; /* the group that is at the mount point: in a container, often its own */
     const char *point, *type, *options;
 };
 
-static bool parse_mount(char *line, struct mount *mount)
+static bool parse_mount(char *line, struct cgroup_mount *mount)
 {
     char *system = strstr(line, " - ");
     if (!system)
@@ -134,7 +135,7 @@ static bool parse_mount(char *line, struct mount *mount)
     return mount->point && mount->options;
 }
 
-static void visit_ancestors(struct cgroup_limits *limits, const char *root, struct mount mount,
+static void visit_ancestors(struct cgroup_limits *limits, const char *root, struct cgroup_mount mount,
                             const char *controller)
 {
     char line[LINE_LIMIT], folder[PATH_MAX];
@@ -161,7 +162,7 @@ struct cgroup_limits cgroup_limits(const char *root)
     if (!file)
         return limits;
     for (char line[LINE_LIMIT]; fgets(line, sizeof line, file);) {
-        struct mount mount;
+        struct cgroup_mount mount;
         if (!parse_mount(line, &mount))
             continue;
         if (strcmp(mount.type, "cgroup2") == 0)

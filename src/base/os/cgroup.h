@@ -4,7 +4,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-/* The tightest over all ancestors; UINT64_MAX where there is none. */
+/* Each is the tightest limit of the group and its ancestors, or UINT64_MAX where there is none. */
 struct cgroup_limits {
     uint64_t cores;
     uint64_t memory;
@@ -14,6 +14,6 @@ struct cgroup_limits {
 /* `root` goes before /proc and /sys, so that tests can supply their own. */
 struct cgroup_limits cgroup_limits(const char *root);
 
-/* The number after `label` on the first line of a kernel status file that starts with it. Leaves *out alone
- * when there is none. */
-bool status_number(const char *folder, const char *name, const char *label, uint64_t *out);
+/* Reads the number after `label`, from the first line that starts with the label in a file of /proc or /sys.
+ * Leaves *out alone when there is none. */
+bool proc_read_number(const char *folder, const char *name, const char *label, uint64_t *out);

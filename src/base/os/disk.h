@@ -10,8 +10,8 @@ enum { DISK_BLOCK = 4096 };
 
 struct file_system {
     bool in_memory;
-    bool may_cache; /* it accepts direct reads and may cache all the same */
-    bool is_remote; /* reads go through a slow bridge, as to Windows drives under WSL */
+    bool may_cache; /* it accepts direct reads, but may cache them anyway */
+    bool is_remote; /* reads cross a slow bridge, as to a Windows drive under WSL */
 };
 
 struct file_system disk_file_system(int fd);
@@ -20,27 +20,29 @@ struct file_system disk_file_system(int fd);
  * when it is opened, and to disk_drop_pages after each use: Linux needs both, and macOS only the first. */
 void disk_cache_sparingly(int fd);
 
-/* All that a read of the range may have cached. Written pages stay until they have reached the disk. A length
- * of 0 reaches to the end. */
+/* Drops every page that a read of the range may have cached, except dirty ones. A length of 0 means to the
+ * end. */
 void disk_drop_pages(int fd, uint64_t offset, uint64_t length);
 
-/* Waits for written pages to reach the disk: some, so that they can be dropped, or all, to survive a crash.
- */
+/* disk_write_back cleans a range of pages, so that they can be dropped. disk_sync makes the whole file
+ * durable. */
 bool disk_write_back(int fd, uint64_t offset, uint64_t length);
 bool disk_sync(int fd);
 
-/* From now on, aligned reads and writes bypass the page cache. False where they would not. */
+/* Turns on direct I/O: aligned reads and writes then bypass the page cache. Returns false where they would
+ * not. */
 bool disk_go_direct(int fd);
 
-/* Claims space for the file's first `bytes`. */
+/* Allocates disk space for the file's first `bytes`. */
 bool disk_reserve(int fd, uint64_t bytes);
 
-/* A new file in the folder, with no name until its alias is linked to one. -1 where there are none such. */
+/* Creates a file in the folder that has no name until its alias is linked (O_TMPFILE). Returns -1 if
+ * unsupported. */
 int disk_open_unnamed(const char *folder);
 
-/* A path that opens the same file for as long as `fd` is open. */
+/* An alias is a path, such as /proc/self/fd/3, that opens the same file for as long as `fd` is open. */
 enum { DISK_ALIAS_BYTES = 32 };
 void disk_alias(int fd, char path[DISK_ALIAS_BYTES]);
 
-/* Fails with EEXIST if `to` is taken, and ENOTSUP if the file system cannot look and rename in one step. */
+/* Fails with EEXIST if `to` exists, and ENOTSUP if the file system cannot check and rename in one step. */
 bool disk_rename_exclusively(const char *from, const char *to);

@@ -1,4 +1,3 @@
-/* What every system does alike. The rest is in linux/ and darwin/. */
 #include "base/os/os.h"
 
 #include <sys/mman.h>

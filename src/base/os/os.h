@@ -1,4 +1,5 @@
-/* What the process may use and does use, as the operating system sees it. */
+/* Cores, memory, clocks and sockets, as the operating system provides them. os.c has the portable part, and
+ * linux/ and darwin/ have the rest. */
 #pragma once
 
 #include <stdbool.h>
@@ -13,23 +14,23 @@ bool os_has_arm_dot_products(void);
 /* The CPU that this thread is on, or a negative number. */
 int os_current_cpu(void);
 
-/* Moves this thread to any other CPU that it may use, without tying it there. */
+/* Moves this thread to any other CPU that it may use, without pinning it there. */
 void os_leave_cpu(int cpu);
 
-/* Within the machine's memory and every cgroup limit. */
+/* Memory as limited by both the machine and every cgroup that the process is in. */
 struct process_memory {
-    uint64_t limit; /* for it and its neighbours together */
-    uint64_t held;  /* by it, that the kernel cannot drop */
-    uint64_t room;  /* that is free, or that the kernel can drop */
+    uint64_t limit; /* for this process and the others that share the limit */
+    uint64_t held;  /* this process's anonymous pages */
+    uint64_t room;  /* free memory, and caches that the kernel can drop */
 };
 struct process_memory os_process_memory(void);
 
-/* What the process could hold in all. */
+/* The most that the process could hold now: held + room. */
 uint64_t os_available_memory(void);
 
 uint64_t os_peak_rss(void);
 
-/* The whole system's, whatever this process's limits are. */
+/* The whole machine's memory, ignoring cgroups. */
 struct system_memory {
     uint64_t total, available;
 };
@@ -38,29 +39,29 @@ struct system_memory os_system_memory(void);
 /* For seeds and names, and not for secrets. */
 uint64_t os_random(void);
 
-/* Since 1970. */
+/* Wall-clock time since 1970. */
 uint64_t os_microseconds(void);
 
 /* Seconds on a monotonic clock. */
 double os_seconds(void);
 
-/* Zeroed pages, huge where they can be, that cost nothing until touched. NULL on failure. */
+/* Maps zeroed pages, huge ones where possible, that cost nothing until touched. Returns NULL on failure. */
 void *os_map(size_t bytes);
 void os_unmap(void *memory, size_t bytes);
 
-/* Gets the pages now, if the system can, and leaves their contents alone. */
+/* Faults the pages in now, if the system can, without changing their contents. */
 void os_populate(void *memory, size_t bytes);
 
-/* Gives the pages back and keeps the addresses. */
+/* Returns the pages to the system, and keeps the addresses mapped. */
 void os_discard(void *memory, size_t bytes);
 
-/* Gives back what the C library holds of freed memory. */
+/* Returns the freed memory that malloc still holds to the system. */
 void os_trim_heap(void);
 
-/* Has all threads use one heap, since each heap of their own would keep its peak. */
+/* Makes all threads use one malloc arena. With an arena for each thread, each would stay at its peak size. */
 void os_share_heap(void);
 
-/* A stream socket that neither blocks nor passes to child programs, or -1. */
+/* A non-blocking, close-on-exec stream socket, or -1. */
 int os_socket(int family);
 
 /* Whether the other end has closed, even if some of what it sent is unread. */

@@ -1,18 +1,53 @@
-/* Starting the library's own threads. */
+/* Threads: starting them, waiting on them, and the pool that runs parallel loops. */
 #pragma once
 
+#include "base/os/os.h"
 #include "sluice.h"
 
 #include <pthread.h>
 #include <signal.h>
 
-/* Their stacks are small, so that they can be counted in the budget. */
+/* The library's threads have small stacks, so that the budget can count them. */
 enum { THREAD_STACK_BYTES = 256 * 1024 };
 
-/* The thread takes no signals: those belong to the program. */
+/* The new thread blocks all signals, since those belong to the host program. */
 bool thread_start(pthread_t *thread, void *(*run)(void *), void *argument, sl_error *error);
 bool thread_start_with_stack(pthread_t *thread, size_t stack_bytes, void *(*run)(void *), void *argument,
                              sl_error *error);
 
-/* For threads that others start, which inherit the caller's mask. Returns the mask to put back. */
+/* Call this before another library starts threads, which inherit the mask. Returns the mask to restore. */
 sigset_t thread_block_signals(void);
+
+/* pthread_cond_timedwait with a relative timeout. The caller holds the lock. */
+void timed_wait(pthread_cond_t *condition, pthread_mutex_t *lock, double seconds);
+
+/* Decides how long to spin before sleeping. Spinning saves a wake-up while the core has nothing else to do.
+ * But a spin that gets preempted shows that something else wants the core, and on a small virtual machine
+ * that is often the host thread that serves the awaited read. Spins are then kept short for a while.
+ *
+ * Each thread has its own, which starts zeroed and is kept from wait to wait. */
+struct spin {
+    double start, last, contended_until;
+};
+
+void spin_begin(struct spin *spin);
+
+/* Call it every few microseconds. */
+bool spin_may_continue(struct spin *spin, double max_seconds);
+
+/* A work-stealing thread pool that runs one parallel loop at a time. The caller of pool_run is thread 0.
+ *
+ * Each thread starts on its own range of consecutive tasks, which keeps its memory reads sequential, and then
+ * steals from the far ends of the other ranges. A loop ends when its tasks have, so a thread that is asleep
+ * or preempted between tasks delays nobody. */
+struct pool;
+
+enum { POOL_THREAD_LIMIT = 256 };
+
+typedef void pool_task(void *context, uint32_t task, unsigned thread);
+
+struct pool *pool_create(unsigned threads, sl_error *error);
+void pool_destroy(struct pool *pool);
+
+/* Runs tasks 0 to count - 1, and returns when all are done. */
+void pool_run(struct pool *pool, uint32_t count, pool_task *task, void *context);

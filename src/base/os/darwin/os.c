@@ -10,8 +10,8 @@
 #include <sys/socket.h>
 #include <sys/sysctl.h>
 
-/* Zero if there is no such setting. One of 32 bits fills the low half, since every Mac is little-endian. */
-static uint64_t setting(const char *name)
+/* Returns 0 for an unknown name. A 32-bit value fills the low half, since every Mac is little-endian. */
+static uint64_t read_sysctl(const char *name)
 {
     uint64_t value = 0;
     return sysctlbyname(name, &value, &(size_t){sizeof value}, NULL, 0) == 0 ? value : 0;
@@ -28,18 +28,18 @@ static task_vm_info_data_t own_memory(void)
 /* Every operation would wait for an efficiency core, so only the performance cores count. */
 unsigned os_core_count(void)
 {
-    uint64_t cores = setting("hw.perflevel0.physicalcpu");
+    uint64_t cores = read_sysctl("hw.perflevel0.physicalcpu");
     if (!cores)
-        cores = setting("hw.physicalcpu");
+        cores = read_sysctl("hw.physicalcpu");
     return (unsigned)MAX(cores, 1);
 }
 
 bool os_has_arm_dot_products(void)
 {
-    return setting("hw.optional.arm.FEAT_DotProd");
+    return read_sysctl("hw.optional.arm.FEAT_DotProd");
 }
 
-/* A thread has no say in where it runs. */
+/* macOS has no thread affinity. */
 int os_current_cpu(void)
 {
     return -1;
@@ -50,8 +50,8 @@ void os_leave_cpu(int cpu)
     (void)cpu;
 }
 
-/* Free pages, and those that can be had without compressing or swapping: files' and purgeable ones. The
- * speculative ones are counted among both the free and the files'. */
+/* Available pages are those that need no compressing or swapping: free, file-backed and purgeable ones. The
+ * kernel counts speculative pages as both free and file-backed, so they are subtracted once. */
 struct system_memory os_system_memory(void)
 {
     vm_statistics64_data_t pages = {0};
@@ -63,7 +63,7 @@ struct system_memory os_system_memory(void)
     mach_port_deallocate(mach_task_self(), host);
     uint64_t count = saturating_sub(pages.free_count, pages.speculative_count) + pages.external_page_count +
                      pages.purgeable_count;
-    return (struct system_memory){setting("hw.memsize"), count * page};
+    return (struct system_memory){read_sysctl("hw.memsize"), count * page};
 }
 
 struct process_memory os_process_memory(void)
@@ -100,7 +100,7 @@ void os_trim_heap(void)
     malloc_zone_pressure_relief(NULL, 0);
 }
 
-/* The heaps belong to cores here, and not to threads. */
+/* On macOS, malloc has a heap for each core and not for each thread. */
 void os_share_heap(void)
 {
 }
@@ -115,7 +115,7 @@ int os_socket(int family)
     return fd;
 }
 
-/* The end of the peer's stream is reported as a hang-up, but only to one who asks about reading. */
+/* poll reports the end of the peer's stream as POLLHUP, but only if POLLIN was requested. */
 bool os_peer_has_left(int socket)
 {
     struct pollfd watch = {socket, .events = POLLIN};

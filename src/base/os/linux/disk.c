@@ -22,18 +22,18 @@ static enum direct_support direct_support(int fd)
 {
 #ifdef STATX_DIOALIGN
     struct statx status;
-    if (statx(fd, "", AT_EMPTY_PATH, STATX_DIOALIGN, &status) == 0 && status.stx_mask & STATX_DIOALIGN)
-        return status.stx_dio_offset_align && status.stx_dio_offset_align <= DISK_BLOCK &&
-                       status.stx_dio_mem_align <= DISK_BLOCK
-                   ? DIRECT_WORKS
-                   : DIRECT_IS_BUFFERED;
+    if (statx(fd, "", AT_EMPTY_PATH, STATX_DIOALIGN, &status) == 0 && status.stx_mask & STATX_DIOALIGN) {
+        bool works = status.stx_dio_offset_align && status.stx_dio_offset_align <= DISK_BLOCK &&
+                     status.stx_dio_mem_align <= DISK_BLOCK;
+        return works ? DIRECT_WORKS : DIRECT_IS_BUFFERED;
+    }
 #endif
     (void)fd;
     return DIRECT_UNKNOWN;
 }
 
-/* btrfs reads compressed extents through the page cache. Any file system that is not listed may do the like,
- * or lie on one that does, as a container's overlay can, so it is trusted only where statx vouches for it. */
+/* btrfs reads compressed extents through the page cache. An unlisted file system may also cache, or may sit
+ * on one that does, as a container's overlay can. So it is trusted only if statx reports direct I/O. */
 static bool may_cache(int fd, uint32_t type)
 {
     switch (type) {
@@ -66,8 +66,8 @@ void disk_cache_sparingly(int fd)
     posix_fadvise(fd, 0, 0, POSIX_FADV_RANDOM);
 }
 
-/* The kernel spares a page that is named only in part, and its pages may be larger than a block. A read
- * on btrfs also caches the rest of the compressed extent that it ends in. */
+/* The range is widened twice. The kernel keeps a page that the range covers only in part, and a read on btrfs
+ * also caches the rest of the compressed extent that it ends in. */
 void disk_drop_pages(int fd, uint64_t offset, uint64_t length)
 {
     uint64_t page = (uint64_t)sysconf(_SC_PAGESIZE), start = round_down(offset, page);

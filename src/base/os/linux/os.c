@@ -24,9 +24,9 @@ static unsigned count_cores(const cpu_set_t *allowed)
             continue;
         char folder[64];
         snprintf(folder, sizeof folder, "/sys/devices/system/cpu/cpu%u/topology", cpu);
-        uint64_t first_draft_model = cpu;
-        status_number(folder, "thread_siblings_list", "", &first_draft_model);
-        CPU_SET(first_draft_model, &cores);
+        uint64_t first_sibling = cpu;
+        proc_read_number(folder, "thread_siblings_list", "", &first_sibling);
+        CPU_SET(first_sibling, &cores);
     }
     return (unsigned)CPU_COUNT(&cores);
 }
@@ -70,14 +70,14 @@ struct system_memory os_system_memory(void)
 {
     uint64_t page = (uint64_t)sysconf(_SC_PAGESIZE);
     uint64_t available_kib = (uint64_t)sysconf(_SC_AVPHYS_PAGES) * page / KIB;
-    status_number("/proc", "meminfo", "MemAvailable:", &available_kib);
+    proc_read_number("/proc", "meminfo", "MemAvailable:", &available_kib);
     return (struct system_memory){(uint64_t)sysconf(_SC_PHYS_PAGES) * page, available_kib * KIB};
 }
 
 struct process_memory os_process_memory(void)
 {
     uint64_t own_kib = 0;
-    status_number("/proc/self", "status", "RssAnon:", &own_kib);
+    proc_read_number("/proc/self", "status", "RssAnon:", &own_kib);
     struct system_memory system = os_system_memory();
     struct cgroup_limits cgroup = cgroup_limits("");
     return (struct process_memory){.limit = MIN(system.total, cgroup.memory),
@@ -89,7 +89,7 @@ uint64_t os_peak_rss(void)
 {
     /* getrusage would also count the program that started this one. */
     uint64_t kib = 0;
-    status_number("/proc/self", "status", "VmHWM:", &kib);
+    proc_read_number("/proc/self", "status", "VmHWM:", &kib);
     return kib * KIB;
 }
 
@@ -106,6 +106,7 @@ void *os_map(size_t bytes)
     if (!slack)
         return start;
 
+    /* Trim the slack, so that the mapping starts at a huge page boundary. */
     size_t head = -(uintptr_t)start % HUGE_PAGE;
     if (head)
         munmap(start, head);
@@ -116,7 +117,7 @@ void *os_map(size_t bytes)
 
 void os_populate(void *memory, size_t bytes)
 {
-    const int populate_write = 23; /* Linux 5.14 has it, and older headers do not */
+    const int populate_write = 23; /* MADV_POPULATE_WRITE, which headers before Linux 5.14 lack */
     size_t lead = (uintptr_t)memory % (size_t)sysconf(_SC_PAGESIZE);
     madvise((char *)memory - lead, lead + bytes, populate_write);
 }

@@ -8,7 +8,7 @@
 #include <stdio.h>
 #include <unistd.h>
 
-static bool make_room(struct ledger *ledger, uint64_t bytes)
+static bool reclaim_room(struct ledger *ledger, uint64_t bytes)
 {
     if (bytes > ledger_room(ledger) && ledger->reclaim)
         ledger->reclaim(ledger->reclaim_context, bytes - ledger_room(ledger));
@@ -17,7 +17,7 @@ static bool make_room(struct ledger *ledger, uint64_t bytes)
 
 void ledger_withhold(struct ledger *ledger, uint64_t bytes)
 {
-    while (!make_room(ledger, ledger_room(ledger) + bytes))
+    while (!reclaim_room(ledger, ledger_room(ledger) + bytes))
         bytes /= 2;
     ledger->withheld += ledger_room(ledger);
     ledger->used = ledger->budget;
@@ -32,11 +32,12 @@ void ledger_restore(struct ledger *ledger, uint64_t bytes)
 
 static bool find_room(struct ledger *ledger, uint64_t bytes)
 {
-    while (!make_room(ledger, bytes))
+    while (!reclaim_room(ledger, bytes)) {
         if (ledger->withheld)
             ledger_restore(ledger, bytes - ledger_room(ledger));
         else if (!evict_one(ledger->evictor))
             return false;
+    }
     return true;
 }
 
@@ -58,7 +59,7 @@ void ledger_credit(struct ledger *ledger, uint64_t bytes)
 uint64_t ledger_cost(uint64_t bytes)
 {
     uint64_t pages = round_up(bytes, (uint64_t)sysconf(_SC_PAGESIZE));
-    return pages + pages / 512;
+    return pages + pages / 512; /* an 8-byte page table entry for each 4 KiB */
 }
 
 void *ledger_map(struct ledger *ledger, uint64_t bytes, sl_error *error)
@@ -91,5 +92,17 @@ struct size_text size_text(uint64_t bytes)
         snprintf(out.text, sizeof out.text, "%" PRIu64 "M", divide_up(bytes, MIB));
     else
         snprintf(out.text, sizeof out.text, "%" PRIu64 "K", divide_up(bytes, KIB));
+    return out;
+}
+
+struct size_text size_format(uint64_t bytes)
+{
+    static const char *const units[] = {"B", "KiB", "MiB", "GiB", "TiB"};
+    double value = (double)bytes;
+    size_t power = 0;
+    for (; value >= 1024 && power + 1 < COUNT_OF(units); power++)
+        value /= 1024;
+    struct size_text out;
+    snprintf(out.text, sizeof out.text, "%.*f %s", power ? 1 : 0, value, units[power]);
     return out;
 }

@@ -1,12 +1,14 @@
-/* The account of a memory budget: the host's, or a GPU's. Whatever holds memory charges it here first.
+/* Accounting for a memory budget, the host's or a GPU's. Code charges the ledger before it allocates.
  *
- * Weights take all that nobody else wants, and give it back through `reclaim` when a charge would not fit.
- * One thread uses a ledger. */
+ * The weight cache takes all the memory that nothing else has charged. When a charge does not fit, the ledger
+ * first reclaims from the weight cache, then releases what it has withheld, and last asks the evictor.
+ *
+ * A ledger has no lock: only one thread may use it. */
 #pragma once
 
 #include "sluice.h"
 
-/* Frees one thing that is only cached, and says whether there was one. */
+/* `evict` frees one cached item, and returns false if there is none. */
 struct evictor {
     bool (*evict)(void *context);
     void *context;
@@ -19,10 +21,9 @@ static inline bool evict_one(struct evictor evictor)
 
 struct ledger {
     uint64_t budget, used;
-    /* Asked to credit at least `bytes`. It credits nothing if it cannot. */
+    /* Shrinks the weight cache and credits at least `bytes`, or else credits nothing. */
     void (*reclaim)(void *context, uint64_t bytes);
     void *reclaim_context;
-    /* When the weights have no more to give, these two are tried. */
     struct evictor evictor;
     uint64_t withheld; /* the part of `used` that is left to other programs */
     bool of_gpu;
@@ -32,7 +33,8 @@ struct ledger {
 bool ledger_charge(struct ledger *ledger, uint64_t bytes, sl_error *error);
 void ledger_credit(struct ledger *ledger, uint64_t bytes);
 
-/* Takes up to `bytes` from the weights and keeps it from them, or lets them have that much again. */
+/* Under memory pressure, ledger_withhold shrinks the weight cache by up to `bytes`, and withholds that and
+ * all free room. ledger_restore releases up to `bytes` of what is withheld. */
 void ledger_withhold(struct ledger *ledger, uint64_t bytes);
 void ledger_restore(struct ledger *ledger, uint64_t bytes);
 
@@ -41,15 +43,20 @@ static inline uint64_t ledger_room(const struct ledger *ledger)
     return ledger->budget - ledger->used;
 }
 
-/* Charged, zeroed pages of their own, so that unmapping them really lowers the process's size. */
+/* Charges and maps zeroed pages. Unlike free(), unmapping is sure to lower the resident size. */
 void *ledger_map(struct ledger *ledger, uint64_t bytes, sl_error *error);
 void ledger_unmap(struct ledger *ledger, void *memory, uint64_t bytes);
 
 /* What ledger_map charges for `bytes`: whole pages, and their share of the kernel's page tables. */
 uint64_t ledger_cost(uint64_t bytes);
 
-/* Sizes for messages, rounded up, in the form that --budget takes: "1.21G". */
+/* A size as text. It is returned by value, so that `size_text(n).text` can be an argument of printf. */
 struct size_text {
     char text[24];
 };
+
+/* For messages: rounded up, in the form that --budget takes, such as "1.21G". */
 struct size_text size_text(uint64_t bytes);
+
+/* For reports: rounded to the nearest tenth, such as "1.2 GiB". */
+struct size_text size_format(uint64_t bytes);

@@ -1,8 +1,7 @@
 #include "cli/input.h"
 
-#include "cli/failure.h"
-#include "cli/size.h"
-#include "cli/system.h"
+#include "base/ledger.h"
+#include "base/os/disk.h"
 #include "sluice_text.h"
 
 #include <errno.h>
@@ -99,9 +98,9 @@ static bool read_start(const char *path, size_t limit, struct input *out, sl_err
     int fd = open(path, O_RDONLY | O_CLOEXEC);
     if (fd < 0)
         return fail_read(path, error);
-    system_cache_sparingly(fd);
+    disk_cache_sparingly(fd);
     bool ok = drain(fd, path, limit, out, error);
-    system_drop_pages(fd);
+    disk_drop_pages(fd, 0, 0);
     close(fd);
     return ok;
 }

@@ -1,7 +1,6 @@
 #include "cli/args/command.h"
 #include "cli/args/help.h"
 #include "cli/args/suggestion.h"
-#include "cli/failure.h"
 #include "cli/term/console.h"
 
 #include <stdio.h>
@@ -27,8 +26,8 @@ const struct command *command_find(const char *name, sl_error *error)
         suggestion_consider(&suggestion, (*command)->name);
     }
     suggestion_consider(&suggestion, "--version");
-    failure_set(error, SL_ERROR_ARGUMENT, "'%s' is not a command; %ssee 'sluice --help'", name,
-                suggestion_text(&suggestion).text);
+    error_set(error, SL_ERROR_ARGUMENT, "'%s' is not a command; %ssee 'sluice --help'", name,
+              suggestion_text(&suggestion).text);
     return NULL;
 }
 
@@ -52,7 +51,7 @@ static enum status run_command(const struct command *command, char *const *words
 static enum status dispatch(char *const *words, struct console *console, sl_error *error)
 {
     if (!words[0]) {
-        failure_set(error, SL_ERROR_ARGUMENT, "no command was given; see 'sluice --help'");
+        error_set(error, SL_ERROR_ARGUMENT, "no command was given; see 'sluice --help'");
         return STATUS_USAGE;
     }
     if (strcmp(words[0], "--help") == 0 || strcmp(words[0], "-h") == 0)

@@ -2,7 +2,6 @@
 
 #include "cli/args/help.h"
 #include "cli/args/suggestion.h"
-#include "cli/failure.h"
 #include "sluice_text.h"
 
 #include <errno.h>
@@ -28,7 +27,7 @@ static bool parse_whole(const struct flag *flag, const char *value, uint64_t lea
 static bool parse_integer(const struct flag *flag, const char *value, uint32_t *out, sl_error *error)
 {
     uint64_t whole;
-    if (!parse_whole(flag, value, (uint64_t)flag->least, (uint64_t)flag->most, &whole, error))
+    if (!parse_whole(flag, value, (uint64_t)flag->min, (uint64_t)flag->max, &whole, error))
         return false;
     *out = (uint32_t)whole;
     return true;
@@ -40,7 +39,7 @@ static bool parse_amount(const struct flag *flag, const char *value, int32_t *ou
     bool automatic = strcasecmp(value, "auto") == 0;
     if (!automatic && strcasecmp(value, "off") != 0 && !parse_integer(flag, value, &count, error))
         return FAIL_USAGE(error, "%s cannot be '%s'; give auto, off or a whole number up to %.0f", flag->name,
-                          value, flag->most);
+                          value, flag->max);
     *out = automatic ? 0 : count ? (int32_t)count : SL_OFF;
     return true;
 }
@@ -49,10 +48,10 @@ static bool parse_real(const struct flag *flag, const char *value, float *out, s
 {
     char *end;
     *out = strtof(value, &end);
-    if (end != value && !*end && *out >= (float)flag->least && *out <= (float)flag->most)
+    if (end != value && !*end && *out >= (float)flag->min && *out <= (float)flag->max)
         return true;
     return FAIL_USAGE(error, "%s cannot be '%s'; give a number from %g to %g, such as 0.5", flag->name, value,
-                      flag->least, flag->most);
+                      flag->min, flag->max);
 }
 
 static bool parse_choice(const char *name, const char *const *choices, const char *value, const char **out,
@@ -146,8 +145,8 @@ static const struct flag *find_flag(const struct command *command, const char *w
         suggestion_consider(&suggestion, flag->name);
         suggestion_consider(&suggestion, flag->alias);
     }
-    failure_set(error, SL_ERROR_ARGUMENT, "%s has no flag %.*s; %ssee 'sluice %s --help'", command->name,
-                (int)length, word, suggestion_text(&suggestion).text, command->name);
+    error_set(error, SL_ERROR_ARGUMENT, "%s has no flag %.*s; %ssee 'sluice %s --help'", command->name,
+              (int)length, word, suggestion_text(&suggestion).text, command->name);
     return NULL;
 }
 

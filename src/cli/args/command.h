@@ -2,7 +2,10 @@
  * a flag is declared in one place and cannot go undocumented. */
 #pragma once
 
-#include "sluice.h"
+#include "base/arith.h"
+#include "base/array.h"
+#include "base/os/thread.h"
+#include "cli/term/console.h"
 
 struct text_list {
     const char **items;
@@ -53,10 +56,10 @@ enum flag_kind {
     FLAG_ENCODING, /* const char *, a name that iconv knows */
     FLAG_CHOICE,   /* const char *, one of `choices` */
     FLAG_LIST,     /* struct text_list; each use adds an item that is not empty */
-    FLAG_INTEGER,  /* uint32_t or int32_t, from `least` to `most`, and among any `choices` */
-    FLAG_AMOUNT,   /* int32_t: up to `most`, 0 for "auto", and SL_OFF for "off" or 0 */
+    FLAG_INTEGER,  /* uint32_t or int32_t, from `min` to `max`, and among any `choices` */
+    FLAG_AMOUNT,   /* int32_t: up to `max`, 0 for "auto", and SL_OFF for "off" or 0 */
     FLAG_SEED,     /* uint64_t */
-    FLAG_REAL,     /* float, from `least` to `most` */
+    FLAG_REAL,     /* float, from `min` to `max` */
     FLAG_SIZE,     /* uint64_t, in bytes */
     FLAG_SHARD,    /* struct shard, from I/N */
 };
@@ -68,27 +71,31 @@ struct flag {
     size_t member; /* ARGUMENT(...) */
     const char *help;
     const char *alias;
-    double least, most;
+    double min, max;
     const char *const *choices; /* ends with NULL */
 };
 
 #define ARGUMENT(member) offsetof(struct arguments, member)
 
 /* The library's limits, so that a flag beyond them is refused before a model is downloaded. */
-enum { MOST_THREADS = 256, MOST_BATCH = 64 };
+enum { MAX_THREADS = POOL_THREAD_LIMIT, MAX_BATCH = 64 };
 
 struct flag_group {
     const char *title;
     const struct flag *flags;
 };
 
+/* For a command's `groups`: a group of its own flags, and the list of all its groups. */
+#define FLAG_GROUP(title, flags) (&(const struct flag_group){title, flags})
+#define FLAG_GROUPS(...) ((const struct flag_group *const[]){__VA_ARGS__, NULL})
+
+#define FAIL_USAGE(error, ...) FAIL(error, SL_ERROR_ARGUMENT, __VA_ARGS__)
+
 struct example {
     const char
         *line; /* as typed in a shell, in at most 78 columns or with \n between lines; NULL ends a table */
     const char *purpose;
 };
-
-struct console;
 
 struct command {
     const char *name, *operand; /* an operand in brackets may be left out; NULL for none */
@@ -125,7 +132,7 @@ extern const struct flag_group input_flags;
 
 /* For those that generate text. */
 extern const struct flag_group conversation_flags, sampling_flags;
-extern const char *const efforts[];
+extern const char *const reasoning_efforts[];
 bool text_check(const struct arguments *arguments, sl_error *error); /* it includes speculation_check */
 
 /* Every command ends with one of these: the first if it names a model. */

@@ -239,7 +239,7 @@ const struct command completion_command = {
     .description =
         "Prints a script with which the Tab key completes commands, flags and their values. SHELL is "
         "bash, zsh or fish.",
-    .groups = (const struct flag_group *const[]){&help_flags, NULL},
+    .groups = FLAG_GROUPS(&help_flags),
     .examples = examples,
     .choices = (const char *const[]){"bash", "zsh", "fish", NULL},
     .run = print_script,

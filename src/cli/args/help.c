@@ -1,6 +1,5 @@
 #include "cli/args/help.h"
 
-#include "cli/failure.h"
 #include "cli/term/console.h"
 
 #include <stdio.h>
@@ -161,8 +160,7 @@ const struct command help_command = {
     .operand = "[COMMAND]",
     .summary = "Describe a command, or print the man page",
     .description = "Lists the commands, or one command's flags and examples.",
-    .groups =
-        (const struct flag_group *const[]){&(const struct flag_group){"Form", flags}, &help_flags, NULL},
+    .groups = FLAG_GROUPS(FLAG_GROUP("Form", flags), &help_flags),
     .examples = examples,
     .check = check,
     .run = help,

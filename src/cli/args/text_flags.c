@@ -1,11 +1,10 @@
 /* The flags of the commands that read or generate text. */
 #include "cli/args/command.h"
-#include "cli/failure.h"
 #include "sluice_text.h"
 
 #include <string.h>
 
-const char *const efforts[] = {"none", "minimal", "low", "medium", "high", "xhigh", "max", NULL};
+const char *const reasoning_efforts[] = {"none", "minimal", "low", "medium", "high", "xhigh", "max", NULL};
 
 static const struct flag input[] = {
     {"--encoding", "NAME", FLAG_ENCODING, ARGUMENT(encoding),
@@ -17,28 +16,28 @@ static const struct flag conversation[] = {
     {"--system", "TEXT", FLAG_TEXT, ARGUMENT(request.system), .help = "A system message before the rest."},
     {"--no-thinking", NULL, FLAG_SWITCH, ARGUMENT(request.no_thinking),
      .help = "Ask the chat template to switch reasoning off."},
-    {"--reasoning-effort", "E", FLAG_CHOICE, ARGUMENT(reasoning_effort), .choices = efforts,
+    {"--reasoning-effort", "E", FLAG_CHOICE, ARGUMENT(reasoning_effort), .choices = reasoning_efforts,
      .help = "How long to reason, if the template lets one choose. Default: the template's."},
     {0},
 };
 
 static const struct flag sampling[] = {
-    {"--max-tokens", "N", FLAG_INTEGER, ARGUMENT(request.max_tokens), .least = 1, .most = INT32_MAX,
+    {"--max-tokens", "N", FLAG_INTEGER, ARGUMENT(request.max_tokens), .min = 1, .max = INT32_MAX,
      .help = "Most tokens to generate. Default: until the model stops.", .alias = "--max-new-tokens"},
-    {"--temperature", "T", FLAG_REAL, ARGUMENT(request.temperature), .most = 100,
+    {"--temperature", "T", FLAG_REAL, ARGUMENT(request.temperature), .max = 100,
      .help = "0 always picks the likeliest token. Default: the model's, or else 0.8."},
-    {"--top-k", "N", FLAG_INTEGER, ARGUMENT(request.top_k), .most = INT32_MAX,
+    {"--top-k", "N", FLAG_INTEGER, ARGUMENT(request.top_k), .max = INT32_MAX,
      .help = "Keep the N likeliest tokens; 0 keeps all. Default: the model's, or else 40."},
-    {"--top-p", "P", FLAG_REAL, ARGUMENT(request.top_p), .most = 1,
+    {"--top-p", "P", FLAG_REAL, ARGUMENT(request.top_p), .max = 1,
      .help =
          "Keep the likeliest tokens whose probabilities add up to P. Default: the model's, or else 0.95."},
-    {"--min-p", "P", FLAG_REAL, ARGUMENT(request.min_p), .most = 1,
+    {"--min-p", "P", FLAG_REAL, ARGUMENT(request.min_p), .max = 1,
      .help = "Drop tokens less than P times as likely as the best. Default: the model's, or else 0.05."},
-    {"--repetition-penalty", "X", FLAG_REAL, ARGUMENT(request.repetition_penalty), .least = 0.1, .most = 10,
+    {"--repetition-penalty", "X", FLAG_REAL, ARGUMENT(request.repetition_penalty), .min = 0.1, .max = 10,
      .help = "Above 1, discourage tokens of the prompt and the answer. Default: the model's, or else 1."},
-    {"--presence-penalty", "X", FLAG_REAL, ARGUMENT(request.presence_penalty), .least = -2, .most = 2,
+    {"--presence-penalty", "X", FLAG_REAL, ARGUMENT(request.presence_penalty), .min = -2, .max = 2,
      .help = "Take X off the logit of each token that the answer has. Default: the model's, or else 0."},
-    {"--frequency-penalty", "X", FLAG_REAL, ARGUMENT(request.frequency_penalty), .least = -2, .most = 2,
+    {"--frequency-penalty", "X", FLAG_REAL, ARGUMENT(request.frequency_penalty), .min = -2, .max = 2,
      .help = "Take X off for each time that the answer has it. Default: the model's, or else 0."},
     {"--seed", "N", FLAG_SEED, ARGUMENT(request.seed),
      .help = "The same seed gives the same text. Default: a random one, or 0 in a batch."},

@@ -1,6 +1,5 @@
 #include "cli/batch/pace.h"
 #include "cli/batch/records.h"
-#include "cli/failure.h"
 #include "cli/models.h"
 #include "cli/output.h"
 
@@ -32,7 +31,7 @@ struct batch {
     struct records records;
     sl_ceilings *ceilings;
     sl_session *session;
-    struct slot slots[MOST_BATCH];
+    struct slot slots[MAX_BATCH];
     uint32_t width, running;
     size_t total, earlier, done, failed; /* the second were done before this run */
     struct pace pace;
@@ -59,7 +58,7 @@ static struct tally tally(const struct batch *batch)
 static void show_progress(struct batch *batch)
 {
     struct console *console = batch->console;
-    double now = console_seconds();
+    double now = os_seconds();
     if (console->draws_bars ? !console_bar_is_due(console) : now - batch->logged_at < LOG_SECONDS)
         return;
     double left = pace_seconds_left(&batch->pace), rate = pace_tokens_a_second(&batch->pace);
@@ -85,7 +84,7 @@ static void show_progress(struct batch *batch)
 static bool on_progress(void *context, const sl_progress *progress)
 {
     struct slot *slot = context;
-    pace_note(&slot->batch->pace, &slot->stride, progress, console_seconds());
+    pace_note(&slot->batch->pace, &slot->stride, progress, os_seconds());
     show_progress(slot->batch);
     return !console_interrupted();
 }
@@ -178,7 +177,7 @@ static void end_job(struct batch *batch, const sl_reply *reply)
         return;
     }
     batch->done++;
-    batch->logged_at = console_seconds();
+    batch->logged_at = os_seconds();
     console_notice(
         batch->console, "%zu of %zu: %s" OUT_SUFFIX ", %zu tokens%s%s", batch->earlier + batch->done,
         batch->total, job->name, reply->result->count, shortfall(reply),
@@ -190,7 +189,7 @@ static void end_job(struct batch *batch, const sl_reply *reply)
 static void run_jobs(struct batch *batch)
 {
     struct jobs *jobs = &batch->jobs;
-    batch->logged_at = batch->started_at = console_seconds();
+    batch->logged_at = batch->started_at = os_seconds();
     batch->pace = (struct pace){batch->arguments->request.max_tokens, jobs->count, .at = batch->started_at};
     for (size_t i = 0; i < jobs->count; i++)
         batch->pace.bytes_waiting += jobs->items[i].bytes;
@@ -354,7 +353,7 @@ static bool conclude(struct batch *batch, sl_error *error)
 
 static bool run(const struct arguments *arguments, struct console *console, sl_error *error)
 {
-    struct batch batch = {.arguments = arguments, .console = console, .opened_at = console_seconds()};
+    struct batch batch = {.arguments = arguments, .console = console, .opened_at = os_seconds()};
     bool ok = read_prompt(&batch, error) && output_make_folder(arguments->output, 0777, error) &&
               open_model(&batch, error) && find_work(&batch, error) &&
               (!batch.jobs.count || open_session(&batch, error));
@@ -388,7 +387,7 @@ static const struct flag work[] = {
      .help = "The folder for the results. It is made if need be."},
     {"--shard", "I/N", FLAG_SHARD, ARGUMENT(shard),
      .help = "Do only every Nth job, starting with job I. 0/N is the same as N/N."},
-    {"--max-batch", "N", FLAG_INTEGER, ARGUMENT(max_batch), .least = 1, .most = MOST_BATCH,
+    {"--max-batch", "N", FLAG_INTEGER, ARGUMENT(max_batch), .min = 1, .max = MAX_BATCH,
      .help = "Most jobs that share a pass. Default: 32."},
     {"--force", NULL, FLAG_SWITCH, ARGUMENT(force), .help = "Replace results that came from other settings."},
     {0},
@@ -421,10 +420,9 @@ const struct command batch_command = {
         "Runs a job for each text file, or for each line of an OpenAI batch file. The jobs share "
         "their passes, and so every read of the weights. Each leaves NAME.out.txt and "
         "NAME.meta.json. The same command resumes after any interruption, and a bad file fails alone.",
-    .groups = (const struct flag_group *const[]){&(const struct flag_group){"Batch", work},
-                                                 &(const struct flag_group){"Prompt", prompt}, &input_flags,
-                                                 &conversation_flags, &sampling_flags, &engine_flags,
-                                                 &speculation_flags, &common_flags, NULL},
+    .groups =
+        FLAG_GROUPS(FLAG_GROUP("Batch", work), FLAG_GROUP("Prompt", prompt), &input_flags,
+                    &conversation_flags, &sampling_flags, &engine_flags, &speculation_flags, &common_flags),
     .examples = examples,
     .takes_files = true,
     .repeatable = true,

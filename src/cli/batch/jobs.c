@@ -1,19 +1,18 @@
 #include "cli/batch/jobs.h"
 
-#include "cli/batch/names.h"
-#include "cli/failure.h"
-#include "cli/file_name.h"
-#include "cli/output.h"
-#include "cli/size.h"
+#include "base/file.h"
+#include "base/ledger.h"
 #include "sluice_batch.h"
 
 #include <errno.h>
 #include <json-c/json.h>
+#include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <xxhash.h>
 
+enum { NAME_BYTES = 200 }; /* leaves room in a file name for two hashes and a suffix */
 enum { JOB_BYTES = 2 * sizeof(struct job) + NAME_BYTES, JSON_DEPTH = 128 };
 
 #define SPACES " \t\r\n"
@@ -51,32 +50,152 @@ void jobs_free(struct jobs *jobs)
     free(jobs->items);
 }
 
-/* It takes over the job's id. `name` and `trouble` may be NULL. */
-static bool add(struct jobs *jobs, struct job job, const char *name, const char *trouble, sl_error *error)
-{
-    if (jobs->count == jobs->capacity) {
-        struct job *items = realloc(jobs->items, (2 * jobs->capacity + 16) * sizeof *items);
-        if (!items) {
-            free(job.id);
-            return FAIL_MEMORY(error);
-        }
-        jobs->items = items;
-        jobs->capacity = 2 * jobs->capacity + 16;
-    }
-    struct job *added = &jobs->items[jobs->count++];
-    *added = job;
-    jobs->bytes += JOB_BYTES + (job.id ? strlen(job.id) : 0) + (trouble ? strlen(trouble) : 0);
-    if (trouble && !(added->trouble = strdup(trouble)))
-        return FAIL_MEMORY(error);
-    return job_name(added, name, error);
-}
-
 static void keep_shard(struct jobs *jobs, struct shard shard)
 {
     for (size_t i = 0; shard.count && i < jobs->count; i++)
         if (i % shard.count != shard.index)
             job_strike(&jobs->items[i]);
     jobs_tidy(jobs);
+}
+
+/* Names. A later run finds a job's results by its name, so these rules must not change. */
+
+/* The extension with its dot, or an empty string. */
+static const char *file_extension(const char *path)
+{
+    const char *name = path_name(path), *dot = strrchr(name, '.');
+    return dot && dot > name ? dot : name + strlen(name);
+}
+
+/* Whatever the words, the name stays in its folder, and in view. */
+__attribute__((format(printf, 3, 4))) static bool set_name(struct job *job, sl_error *error,
+                                                           const char *format, ...)
+{
+    char name[NAME_BYTES + 2];
+    va_list values;
+    va_start(values, format);
+    vsnprintf(name, sizeof name, format, values);
+    va_end(values);
+    size_t length = strnlen(name, NAME_BYTES);
+    while (length && (name[length] & 0xc0) == 0x80)
+        length--;
+    name[length] = '\0';
+    for (char *c = name; *c; c++)
+        if (*c == '/' || (unsigned char)*c < ' ' || (*c == '.' && c == name))
+            *c = '_';
+    free(job->name);
+    return (job->name = strdup(name)) || FAIL_MEMORY(error);
+}
+
+/* Names a job after its custom_id, which may be NULL or empty, or else after its file and line. */
+static bool job_name(struct job *job, const char *id, sl_error *error)
+{
+    if (id && *id)
+        return set_name(job, error, "%s", id);
+    const char *name = path_name(job->path);
+    int stem = (int)(file_extension(name) - name);
+    return job->line ? set_name(job, error, "%.*s-%zu", stem, name, job->line)
+                     : set_name(job, error, "%.*s", stem, name);
+}
+
+bool job_mark_name(struct job *job, const char *origin, sl_error *error)
+{
+    char *marked;
+    if (asprintf(&marked, "%s-%08x", job->name, XXH32(origin, strlen(origin), (uint32_t)job->line)) < 0)
+        return FAIL_MEMORY(error);
+    free(job->name);
+    job->name = marked;
+    return true;
+}
+
+/* The length of the folders that all their paths start with. */
+static size_t common_folder(const struct job *twins, size_t count)
+{
+    size_t length = (size_t)(path_name(twins->path) - twins->path);
+    for (size_t i = 1; i < count; i++)
+        while (length && (twins->path[length - 1] != '/' || strncmp(twins->path, twins[i].path, length) != 0))
+            length--;
+    return length;
+}
+
+static bool name_by_path(struct job *twins, size_t count, sl_error *error)
+{
+    size_t common = common_folder(twins, count);
+    for (struct job *job = twins; job < twins + count; job++)
+        if (job->line ? !set_name(job, error, "%s-%s-%zu", job->name, job->path + common, job->line)
+                      : !set_name(job, error, "%s", job->path + common))
+            return false;
+    return true;
+}
+
+static bool name_by_mark(struct job *twins, size_t count, sl_error *error)
+{
+    for (struct job *job = twins; job < twins + count; job++)
+        if (!job_mark_name(job, job->path, error))
+            return false;
+    return true;
+}
+
+static int compare_lines(const struct job *a, const struct job *b)
+{
+    return (a->line > b->line) - (a->line < b->line);
+}
+
+static int by_path(const void *left, const void *right)
+{
+    const struct job *a = left, *b = right;
+    int order = strcmp(a->path, b->path);
+    return order ? order : compare_lines(a, b);
+}
+
+static int compare_origins(const struct job *a, const struct job *b)
+{
+    /* Some file systems ignore letter case. */
+    int order = strcasecmp(a->name, b->name);
+    order = order ? order : strcmp(a->source, b->source);
+    return order ? order : compare_lines(a, b);
+}
+
+static int by_name(const void *left, const void *right)
+{
+    int order = compare_origins(left, right);
+    return order ? order : by_path(left, right);
+}
+
+static void sort(struct jobs *jobs, int (*order)(const void *, const void *))
+{
+    if (jobs->count)
+        qsort(jobs->items, jobs->count, sizeof *jobs->items, order);
+}
+
+static bool part_twins(struct jobs *jobs, bool (*part)(struct job *, size_t, sl_error *), sl_error *error)
+{
+    sort(jobs, by_name);
+    for (size_t first = 0, end = 0; first < jobs->count; first = end) {
+        while (end < jobs->count && strcasecmp(jobs->items[first].name, jobs->items[end].name) == 0)
+            end++;
+        if (end - first > 1 && !part(jobs->items + first, end - first, error))
+            return false;
+    }
+    return true;
+}
+
+static void drop_repeats(struct jobs *jobs)
+{
+    sort(jobs, by_name);
+    for (size_t i = jobs->count; i > 1; i--)
+        if (compare_origins(&jobs->items[i - 2], &jobs->items[i - 1]) == 0)
+            job_strike(&jobs->items[i - 1]);
+    jobs_tidy(jobs);
+}
+
+/* Drops repeated jobs, makes the remaining names unique, and sorts the jobs by path and line. */
+static bool jobs_settle_names(struct jobs *jobs, sl_error *error)
+{
+    drop_repeats(jobs);
+    bool ok = part_twins(jobs, name_by_path, error) && part_twins(jobs, name_by_mark, error);
+    sort(jobs, by_path);
+    return ok;
 }
 
 /* Reading */
@@ -98,6 +217,26 @@ json_object *job_parse(const char *json)
     if (parser)
         json_tokener_free(parser);
     return value;
+}
+
+/* It takes over the job's id. `name` and `trouble` may be NULL. */
+static bool add(struct jobs *jobs, struct job job, const char *name, const char *trouble, sl_error *error)
+{
+    if (jobs->count == jobs->capacity) {
+        struct job *items = realloc(jobs->items, (2 * jobs->capacity + 16) * sizeof *items);
+        if (!items) {
+            free(job.id);
+            return FAIL_MEMORY(error);
+        }
+        jobs->items = items;
+        jobs->capacity = 2 * jobs->capacity + 16;
+    }
+    struct job *added = &jobs->items[jobs->count++];
+    *added = job;
+    jobs->bytes += JOB_BYTES + (job.id ? strlen(job.id) : 0) + (trouble ? strlen(trouble) : 0);
+    if (trouble && !(added->trouble = strdup(trouble)))
+        return FAIL_MEMORY(error);
+    return job_name(added, name, error);
 }
 
 static bool add_line(struct jobs *jobs, struct job job, sl_error *error)
@@ -201,15 +340,15 @@ static bool add_file(struct jobs *jobs, const char *path, const struct arguments
     return add_lines(jobs, job, operand->requests.bytes, room, error);
 }
 
-static bool ends_with(const char *text, const char *end)
+/* If the results lie among the inputs, a shell pattern matches them too on the second run. */
+static bool is_result(const char *path, const char *out_folder)
 {
-    return strlen(text) >= strlen(end) && strcmp(text + strlen(text) - strlen(end), end) == 0;
-}
-
-/* The same pattern matches more on the second run, if the results lie among the inputs. */
-static bool is_result(const char *path, const char *folder)
-{
-    return (ends_with(path, OUT_SUFFIX) || ends_with(path, META_SUFFIX)) && output_is_in_folder(path, folder);
+    if (!text_ends_with(path, strlen(path), OUT_SUFFIX) && !text_ends_with(path, strlen(path), META_SUFFIX))
+        return false;
+    char *folder = path_parent(path, &(sl_error){0});
+    bool inside = folder && path_is_same_file(folder, out_folder);
+    free(folder);
+    return inside;
 }
 
 bool jobs_find(struct jobs *jobs, const struct arguments *arguments, uint64_t room, struct console *console,

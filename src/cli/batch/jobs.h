@@ -42,6 +42,9 @@ void jobs_free(struct jobs *jobs);
 void job_strike(struct job *job);
 void jobs_tidy(struct jobs *jobs);
 
+/* Appends a hash of `origin` and the job's line number to a name that another job has too. */
+bool job_mark_name(struct job *job, const char *origin, sl_error *error);
+
 /* Reads a whole file's text, and hashes it anew. */
 bool job_read(struct job *job, const char *encoding, struct input *out, sl_error *error);
 

@@ -1,8 +1,6 @@
 #include "cli/batch/records.h"
 
-#include "cli/batch/names.h"
-#include "cli/failure.h"
-#include "cli/json_line.h"
+#include "base/file.h"
 #include "cli/output.h"
 #include "sluice_batch.h"
 #include "sluice_discovery.h"
@@ -10,175 +8,150 @@
 
 #include <errno.h>
 #include <inttypes.h>
-#include <json-c/json.h>
 #include <limits.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-/* Of the pair of files. The metrics' keys are part of it. */
+/* The version covers both files, including the keys that come from the metrics. */
 enum { RECORD_VERSION = 1 };
 
-/* The last two members of a record, which a later run has no need of. */
+/* A record ends with two lists of token ids, which start here. Resuming does not need them. */
 #define TOKEN_IDS ", \"prompt_token_ids\": ["
 
 #define HOW_TO_REPLACE "give --out another folder, or replace such results with --force"
 
-/* Values. NULL is JSON's null. */
+/* Values */
 
-/* A path may be any bytes, and JSON is UTF-8. Latin-1 has a character for every byte. */
-static json_object *text_value(const char *text)
+/* Returns a UTF-8 copy of text that may be any bytes, such as a path, or NULL. Other bytes are read as
+ * Latin-1, so that different paths stay different. */
+static char *to_utf8(const char *text)
 {
-    if (!text)
-        return NULL;
     size_t length;
     sl_error ignored;
     char *decoded = sl_text_decode_as(text, strlen(text), NULL, "", &length, &ignored);
     if (!decoded)
         decoded = sl_text_decode_as(text, strlen(text), "ISO-8859-1", "", &length, &ignored);
-    json_object *value = json_object_new_string(decoded ? decoded : text);
-    sl_free(decoded);
-    return value;
+    return decoded ? decoded : strdup(text);
 }
 
-static json_object *hash_value(uint64_t hash)
+/* Writes a member, or an array item if `key` is NULL. NULL text is null. */
+static void write_text(struct json_writer *json, const char *key, const char *text)
 {
-    char digits[17];
-    snprintf(digits, sizeof digits, "%016" PRIx64, hash);
-    return json_object_new_string(digits);
+    char *utf8 = text ? to_utf8(text) : NULL;
+    json->failed |= text && !utf8;
+    if (key) {
+        json_field_text(json, key, utf8);
+    } else {
+        json_next(json);
+        json_print(json, "%s", json_nullable(utf8));
+    }
+    free(utf8);
 }
 
-static json_object *real_value(float number)
-{
-    char digits[32];
-    snprintf(digits, sizeof digits, "%.7g", number);
-    return json_tokener_parse(digits);
-}
-
-static json_object *sampling_value(float number)
-{
-    return number == SL_MODEL_DEFAULT ? NULL : real_value(number);
-}
-
-/* One that was not given is recorded as 0. */
-static json_object *penalty_value(float penalty)
-{
-    return real_value(penalty == SL_MODEL_PENALTY ? 0 : penalty);
-}
-
-static json_object *limit_value(uint32_t limit)
-{
-    return limit ? json_object_new_int64(limit) : NULL;
-}
-
-static json_object *list_value(const struct text_list *list)
-{
-    json_object *array = json_object_new_array();
-    for (size_t i = 0; array && i < list->count; i++)
-        json_object_array_add(array, text_value(list->items[i]));
-    return array;
-}
-
-static const char *spelled(json_object *value)
-{
-    return json_object_to_json_string_ext(value, JSON_C_TO_STRING_SPACED | JSON_C_TO_STRING_NOSLASHESCAPE);
-}
-
-struct member {
-    const char *key;
-    json_object *value;
+struct hash_text {
+    char text[17];
 };
 
-/* It takes the values over. */
-static json_object *object_value(const struct member *members, size_t count)
+static struct hash_text hash_text(uint64_t hash)
 {
-    json_object *object = json_object_new_object();
-    for (size_t i = 0; i < count; i++)
-        if (!object || json_object_object_add(object, members[i].key, members[i].value) != 0)
-            json_object_put(members[i].value);
-    return object;
+    struct hash_text out;
+    snprintf(out.text, sizeof out.text, "%016" PRIx64, hash);
+    return out;
 }
 
-/* The settings */
-
-/* What the model and the machine add to the flags. */
-struct identity {
-    uint64_t fingerprint, template, metadata, weights;
-    sl_request sampling;
-    const char *device;
-    sl_gpu *gpu; /* or NULL; two kinds of GPU need not give the same bits */
-};
-
-static bool identify(const struct models *models, struct identity *out, sl_error *error)
+/* Writes null for a flag that was not given, and so still has the value `unset`. */
+static void write_number(struct json_writer *json, const char *key, float number, float unset)
 {
-    const sl_model *model = models->model;
-    return sl_model_sampling(model, &out->sampling, error) &&
-           sl_model_fingerprint(model, &out->fingerprint, error) &&
-           sl_model_hash(model, SL_PART_TEMPLATE, NULL, &out->template, error) &&
-           sl_model_hash(model, SL_PART_METADATA, NULL, &out->metadata, error) &&
-           sl_model_hash(model, SL_PART_WEIGHTS, &models->options, &out->weights, error) &&
-           (strcmp(out->device, "cuda") != 0 || (out->gpu = sl_gpu_probe(error)));
+    json_field_number(json, key, number == unset ? NAN : number);
 }
 
-static json_object *sampling_in_force(const sl_request *request)
+static void write_count(struct json_writer *json, const char *key, int64_t count, int64_t unset)
 {
-    const struct member members[] = {
-        {"temperature", real_value(request->temperature)},
-        {"top_k", json_object_new_int(request->top_k)},
-        {"top_p", real_value(request->top_p)},
-        {"min_p", real_value(request->min_p)},
-        {"repetition_penalty", real_value(request->repetition_penalty)},
-        {"repetition_window", json_object_new_int64(request->repetition_window)},
-        {"presence_penalty", real_value(request->presence_penalty)},
-        {"frequency_penalty", real_value(request->frequency_penalty)},
-    };
-    return object_value(members, sizeof members / sizeof *members);
+    if (count == unset)
+        json_field_text(json, key, NULL);
+    else
+        json_field_count(json, key, (uint64_t)count);
 }
 
-/* A refusal names the first that differs, so each comes before those that would change with it. */
-static json_object *make_settings(const struct arguments *arguments, const char *prompt,
-                                  const struct identity *identity)
+/* Settings. A refusal names the first setting that differs, so each is written before those that depend on
+ * it. */
+
+static void write_flags(struct json_writer *json, const struct arguments *arguments, const char *prompt)
 {
     const sl_request *request = &arguments->request;
     const sl_engine_options *engine = &arguments->engine;
-    const struct member members[] = {
-        {"model_fingerprint", hash_value(identity->fingerprint)},
-        {"prompt", text_value(prompt)},
-        {"system", text_value(request->system)},
-        {"raw", json_object_new_boolean(request->raw)},
-        {"no_thinking", json_object_new_boolean(request->no_thinking)},
-        {"reasoning_effort", text_value(arguments->reasoning_effort)},
-        {"max_tokens", limit_value(request->max_tokens)},
-        {"temperature", sampling_value(request->temperature)},
-        {"top_k", request->top_k == SL_MODEL_DEFAULT ? NULL : json_object_new_int(request->top_k)},
-        {"top_p", sampling_value(request->top_p)},
-        {"min_p", sampling_value(request->min_p)},
-        {"repetition_penalty", sampling_value(request->repetition_penalty)},
-        {"presence_penalty", penalty_value(request->presence_penalty)},
-        {"frequency_penalty", penalty_value(request->frequency_penalty)},
-        {"seed", json_object_new_uint64(request->seed)},
-        {"stop", list_value(&arguments->stop)},
-        {"context_window", limit_value(engine->context_window)},
-        {"kv_bits", limit_value(engine->kv_bits ? engine->kv_bits : 16)},
-        {"accept_top_k", limit_value(engine->accept_top_k ? engine->accept_top_k : 1)},
-        {"sampling", sampling_in_force(&identity->sampling)},
-        {"template_hash", hash_value(identity->template)},
-        {"metadata_hash", hash_value(identity->metadata)},
-        {"weights_hash", hash_value(identity->weights)},
-        {"device", text_value(identity->device)},
-        {"gpu", text_value(identity->gpu ? identity->gpu->name : NULL)},
-    };
-    return object_value(members, sizeof members / sizeof *members);
+    write_text(json, "prompt", prompt);
+    write_text(json, "system", request->system);
+    json_field_bool(json, "raw", request->raw);
+    json_field_bool(json, "no_thinking", request->no_thinking);
+    json_field_text(json, "reasoning_effort", arguments->reasoning_effort);
+    write_count(json, "max_tokens", request->max_tokens, 0);
+    write_number(json, "temperature", request->temperature, SL_MODEL_DEFAULT);
+    write_count(json, "top_k", request->top_k, SL_MODEL_DEFAULT);
+    write_number(json, "top_p", request->top_p, SL_MODEL_DEFAULT);
+    write_number(json, "min_p", request->min_p, SL_MODEL_DEFAULT);
+    write_number(json, "repetition_penalty", request->repetition_penalty, SL_MODEL_DEFAULT);
+    /* These two are recorded as 0 when they are not given. */
+    float presence = request->presence_penalty, frequency = request->frequency_penalty;
+    json_field_number(json, "presence_penalty", presence == SL_MODEL_PENALTY ? 0 : presence);
+    json_field_number(json, "frequency_penalty", frequency == SL_MODEL_PENALTY ? 0 : frequency);
+    json_field_count(json, "seed", request->seed);
+    json_print(json, ", 'stop': [");
+    for (size_t i = 0; i < request->stop_count; i++)
+        write_text(json, NULL, request->stop[i]);
+    json_print(json, "]");
+    write_count(json, "context_window", engine->context_window, 0);
+    json_field_count(json, "kv_bits", engine->kv_bits ? engine->kv_bits : 16);
+    json_field_count(json, "accept_top_k", engine->accept_top_k ? engine->accept_top_k : 1);
 }
 
+static void write_sampling(struct json_writer *json, const sl_request *in_force)
+{
+    json_print(json, ", 'sampling': {");
+    json_field_number(json, "temperature", in_force->temperature);
+    json_field_count(json, "top_k", (uint64_t)in_force->top_k);
+    json_field_number(json, "top_p", in_force->top_p);
+    json_field_number(json, "min_p", in_force->min_p);
+    json_field_number(json, "repetition_penalty", in_force->repetition_penalty);
+    json_field_count(json, "repetition_window", in_force->repetition_window);
+    json_field_number(json, "presence_penalty", in_force->presence_penalty);
+    json_field_number(json, "frequency_penalty", in_force->frequency_penalty);
+    json_print(json, "}");
+}
+
+/* The settings are written as text and parsed back, so that they compare equal to those read from a record.
+ */
 bool records_open(struct records *records, const struct arguments *arguments, const char *prompt,
                   const struct models *models, const char *device, sl_error *error)
 {
-    struct identity identity = {.sampling = arguments->request, .device = device};
-    if (!identify(models, &identity, error))
+    const sl_model *model = models->model;
+    sl_request sampling = arguments->request;
+    uint64_t fingerprint, template, metadata, weights;
+    if (!sl_model_sampling(model, &sampling, error) || !sl_model_fingerprint(model, &fingerprint, error) ||
+        !sl_model_hash(model, SL_PART_TEMPLATE, NULL, &template, error) ||
+        !sl_model_hash(model, SL_PART_METADATA, NULL, &metadata, error) ||
+        !sl_model_hash(model, SL_PART_WEIGHTS, &models->options, &weights, error))
         return false;
-    *records = (struct records){arguments, .settings = make_settings(arguments, prompt, &identity)};
-    sl_free(identity.gpu);
+    /* Two kinds of GPU need not give the same bits. */
+    bool on_gpu = text_equals(device, "cuda");
+    sl_gpu *gpu = on_gpu ? sl_gpu_probe(error) : NULL;
+    if (on_gpu && !gpu)
+        return false;
+
+    struct json_writer json = {0};
+    json_print(&json, "{'model_fingerprint': %s", hash_text(fingerprint).text);
+    write_flags(&json, arguments, prompt);
+    write_sampling(&json, &sampling);
+    json_print(&json, ", 'template_hash': %s, 'metadata_hash': %s, 'weights_hash': %s",
+               hash_text(template).text, hash_text(metadata).text, hash_text(weights).text);
+    json_field_text(&json, "device", device);
+    write_text(&json, "gpu", gpu ? gpu->name : NULL);
+    json_print(&json, "}");
+    *records = (struct records){arguments, .settings = json.failed ? NULL : job_parse(json.text.items)};
+    free(json.text.items);
+    sl_free(gpu);
     return records->settings || FAIL_MEMORY(error);
 }
 
@@ -195,14 +168,14 @@ static struct record_path path_of(const struct records *records, const struct jo
 {
     struct record_path path;
     const char *folder = records->arguments->output;
-    snprintf(path.text, sizeof path.text, "%s%s%s%s", folder, folder[strlen(folder) - 1] == '/' ? "" : "/",
+    snprintf(path.text, sizeof path.text, "%s%s%s%s", folder, path_ends_with(folder, "/") ? "" : "/",
              job->name, suffix);
     return path;
 }
 
 /* Reading */
 
-/* A tool call's arguments may spell the same key, and come before it. */
+/* Cuts at the last match, since a tool call's arguments, which come earlier, may have the same key. */
 static void drop_token_ids(char *record)
 {
     char *last = NULL;
@@ -212,7 +185,8 @@ static void drop_token_ids(char *record)
         memcpy(last, "}", sizeof "}");
 }
 
-/* NULL if it is missing or damaged. The token ids are left out, since a tree of them would be large. */
+/* Returns NULL if the record is missing or damaged. The token ids are left out, since a tree of them would be
+ * large. */
 static json_object *read_record(const char *path)
 {
     struct input file;
@@ -225,57 +199,39 @@ static json_object *read_record(const char *path)
     return record;
 }
 
-static json_object *member(json_object *object, const char *key)
-{
-    json_object *value = NULL;
-    json_object_object_get_ex(object, key, &value);
-    return value;
-}
-
-/* It takes the value over. */
-static bool has(json_object *object, const char *key, json_object *value)
-{
-    bool equal = json_object_equal(member(object, key), value);
-    json_object_put(value);
-    return equal;
-}
-
-static bool is(const char *key, const char *name)
-{
-    return strcmp(key, name) == 0;
-}
-
 static bool refuse_setting(json_object *record, const char *key, const char *path, sl_error *error)
 {
-    json_object *theirs = member(member(record, "settings"), key);
-    if (is(key, "model_fingerprint") || is(key, "weights_hash"))
-        return FAIL(error, SL_ERROR_ARGUMENT, "%s was made with another model, %.200s; " HOW_TO_REPLACE, path,
-                    spelled(member(record, "model")));
-    if (is(key, "template_hash") || is(key, "metadata_hash"))
-        return FAIL(error, SL_ERROR_ARGUMENT, "%s was made when the model had another %s; " HOW_TO_REPLACE,
-                    path, is(key, "template_hash") ? "chat template" : "tokenizer or configuration");
-    if (is(key, "device"))
-        return FAIL(error, SL_ERROR_ARGUMENT,
-                    "%s was made on another device; go on with --device %.20s, " HOW_TO_REPLACE, path,
-                    json_object_is_type(theirs, json_type_string) ? json_object_get_string(theirs) : "NAME");
-    return FAIL(error, SL_ERROR_ARGUMENT, "%s was made with another %s, %.200s; " HOW_TO_REPLACE, path, key,
-                spelled(theirs));
+    json_object *settings = json_member(record, "settings");
+    if (text_equals(key, "template_hash") || text_equals(key, "metadata_hash"))
+        return FAIL_USAGE(error, "%s was made when the model had another %s; " HOW_TO_REPLACE, path,
+                          text_equals(key, "template_hash") ? "chat template" : "tokenizer or configuration");
+    if (text_equals(key, "device"))
+        return FAIL_USAGE(error, "%s was made on another device; go on with --device %.20s, " HOW_TO_REPLACE,
+                          path, json_string(settings, key) ? json_string(settings, key) : "NAME");
+    bool of_model = text_equals(key, "model_fingerprint") || text_equals(key, "weights_hash");
+    struct json_writer theirs = {0};
+    json_write_value(&theirs, of_model ? json_member(record, "model") : json_member(settings, key));
+    error_set(error, SL_ERROR_ARGUMENT, "%s was made with another %s, %.200s; " HOW_TO_REPLACE, path,
+              of_model ? "model" : key, theirs.failed ? "?" : theirs.text.items);
+    free(theirs.text.items);
+    return false;
 }
 
-/* A record that was written before a setting was added lacks it, and is judged by the rest. Its figures still
- * tell the device. */
+/* A record from before a setting was added lacks it, and is judged by the others. If it lacks the device, its
+ * metrics tell which one it was. */
 static bool check_settings(const struct records *records, json_object *record, const char *path,
                            sl_error *error)
 {
-    json_object *settings = member(record, "settings"), *theirs;
-    if (!member(settings, "model_fingerprint") ||
-        !has(record, "version", json_object_new_int(RECORD_VERSION)))
+    json_object *settings = json_member(record, "settings"), *version = json_member(record, "version"),
+                *theirs;
+    if (!json_member(settings, "model_fingerprint") || !json_object_is_type(version, json_type_int) ||
+        json_object_get_int(version) != RECORD_VERSION)
         return FAIL(error, SL_ERROR_FORMAT, "%s is not from this version of sluice batch; " HOW_TO_REPLACE,
                     path);
-    if (!member(settings, "device"))
-        json_object_object_add(
-            settings, "device",
-            text_value(json_object_get_uint64(member(record, "gpu_budget_bytes")) ? "cuda" : "cpu"));
+    const char *device = json_object_get_uint64(json_member(record, "gpu_budget_bytes")) ? "cuda" : "cpu";
+    if (!json_member(settings, "device") &&
+        !json_add(settings, "device", json_object_new_string(device), error))
+        return false;
     json_object_object_foreach(records->settings, key, ours)
     {
         if (json_object_object_get_ex(settings, key, &theirs) && !json_object_equal(theirs, ours))
@@ -286,14 +242,18 @@ static bool check_settings(const struct records *records, json_object *record, c
 
 static bool has_same_text(json_object *record, const struct job *job)
 {
-    return has(record, "input_hash", hash_value(job->hash));
+    return text_equals(json_string(record, "input_hash"), hash_text(job->hash).text);
 }
 
-/* An input that has moved is known by its text, and one that was edited by its place. */
+/* An input that has moved is recognized by its text, and one that was edited by its path. */
 static bool is_of_another_input(json_object *record, const struct job *job)
 {
-    return member(record, "input_hash") && !has_same_text(record, job) &&
-           !has(record, "input", text_value(job->source));
+    if (!json_member(record, "input_hash") || has_same_text(record, job))
+        return false;
+    char *source = to_utf8(job->source);
+    bool same_path = source && text_equals(json_string(record, "input"), source);
+    free(source);
+    return !same_path;
 }
 
 bool records_find(struct records *records, struct job *job, bool *finished, sl_error *error)
@@ -307,49 +267,50 @@ bool records_find(struct records *records, struct job *job, bool *finished, sl_e
     }
     bool agrees = !record || check_settings(records, record, path_of(records, job, META_SUFFIX).text, error);
     *finished = agrees && has_same_text(record, job) &&
-                !has(record, "finish_reason", text_value("budget_full")) &&
-                access(path_of(records, job, OUT_SUFFIX).text, F_OK) == 0;
-    records->unhashed += *finished && !member(member(record, "settings"), "weights_hash");
+                !text_equals(json_string(record, "finish_reason"), "budget_full") &&
+                file_exists(path_of(records, job, OUT_SUFFIX).text);
+    if (*finished && !json_member(json_member(record, "settings"), "weights_hash"))
+        records->unhashed++;
     json_object_put(record);
     return agrees || records->arguments->force;
 }
 
 /* Writing */
 
-/* It takes the value over. */
-static void print_member(FILE *stream, const char *key, json_object *value)
+/* Returns false if memory ran out. */
+static bool write_record(const struct records *records, const struct job *job, const sl_reply *reply,
+                         double load_seconds, const sl_ceilings *ceilings, FILE *stream)
 {
-    fprintf(stream, ", \"%s\": %s", key, spelled(value));
-    json_object_put(value);
+    struct json_writer *json = &(struct json_writer){.stream = stream};
+    json_object *id = job_parse(job->id), *calls = job_parse(reply->tool_calls ? reply->tool_calls : "[]");
+    json_print(json, "{'version': %zu", (size_t)RECORD_VERSION);
+    write_text(json, "input", job->source);
+    write_count(json, "line", (int64_t)job->line, 0);
+    json_field_text(json, "input_hash", hash_text(job->hash).text);
+    write_text(json, "model", records->arguments->model);
+    json_field_value(json, "settings", records->settings);
+    json_field_count(json, "cached_tokens", reply->result->cached_tokens);
+    json_field_value(json, "custom_id", id);
+    json_print(json, ", 'reasoning': %.*s", (int)reply->reasoning_length, reply->reasoning);
+    json_field_value(json, "tool_calls", calls);
+    metrics_write_ceilings(json, ceilings);
+    metrics_write_fields(
+        json, &(struct metrics){.seed = reply->seed, .load_seconds = load_seconds, .result = *reply->result},
+        ceilings);
+    json_print(json, "}\n");
+    json_object_put(id);
+    json_object_put(calls);
+    return !json->failed;
 }
 
-static void print_head(const struct records *records, const struct job *job, FILE *stream)
-{
-    json_line_open(stream, RECORD_VERSION);
-    print_member(stream, "input", text_value(job->source));
-    print_member(stream, "line", job->line ? json_object_new_uint64(job->line) : NULL);
-    print_member(stream, "input_hash", hash_value(job->hash));
-    print_member(stream, "model", text_value(records->arguments->model));
-    print_member(stream, "settings", json_object_get(records->settings));
-}
-
-static void print_reply(const struct job *job, const sl_reply *reply, FILE *stream)
-{
-    json_line_count(stream, "cached_tokens", reply->result->cached_tokens);
-    print_member(stream, "custom_id", job_parse(job->id));
-    print_member(stream, "reasoning",
-                 json_object_new_string_len(reply->reasoning, (int)reply->reasoning_length));
-    print_member(stream, "tool_calls", job_parse(reply->tool_calls ? reply->tool_calls : "[]"));
-}
-
-/* An older record must never be taken for that of the new text. */
-static bool forget(const char *path, sl_error *error)
+/* The old record goes before the text is replaced, so that a crash never pairs it with the new text. */
+static bool remove_old_record(const char *path, sl_error *error)
 {
     return unlink(path) == 0 || errno == ENOENT ||
            FAIL(error, SL_ERROR_IO, "cannot replace %s: %s; remove it", path, strerror(errno));
 }
 
-/* Other failures may be due to one job's name or size. */
+/* Whether every other job would fail too. Other errors may be due to one job's name or size. */
 static bool affects_all(int cause)
 {
     return cause == ENOSPC || cause == EDQUOT || cause == EROFS || cause == EIO || cause == ENOENT ||
@@ -367,16 +328,11 @@ bool records_save(struct records *records, const struct job *job, const sl_reply
         fwrite(reply->text, 1, reply->text_length, text.stream);
         if (!reply->text_length || reply->text[reply->text_length - 1] != '\n')
             fputc('\n', text.stream);
-        print_head(records, job, meta.stream);
-        print_reply(job, reply, meta.stream);
-        metrics_print_ceiling_members(ceilings, meta.stream);
-        metrics_print_members(
-            &(struct metrics){.seed = reply->seed, .load_seconds = load_seconds, .result = *reply->result},
-            ceilings, meta.stream);
-        json_line_close(meta.stream);
+        ok = write_record(records, job, reply, load_seconds, ceilings, meta.stream) || FAIL_MEMORY(error);
     }
-    ok = ok && output_flush(&text, error) && output_flush(&meta, error) && forget(meta_path.text, error) &&
-         output_commit(&text, error) && output_commit(&meta, error);
+    ok = ok && output_flush(&text, error) && output_flush(&meta, error) &&
+         remove_old_record(meta_path.text, error) && output_commit(&text, error) &&
+         output_commit(&meta, error);
     records->unwritable = affects_all(text.cause) || affects_all(meta.cause);
     output_close(&meta);
     output_close(&text);

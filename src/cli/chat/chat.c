@@ -1,11 +1,9 @@
+#include "base/ledger.h"
 #include "cli/args/suggestion.h"
 #include "cli/chat/settings.h"
-#include "cli/failure.h"
 #include "cli/models.h"
-#include "cli/size.h"
+#include "cli/term/console.h"
 #include "cli/term/editor.h"
-#include "cli/term/sanitize.h"
-#include "cli/term/screen.h"
 #include "sluice_discovery.h"
 
 #include <limits.h>
@@ -58,24 +56,24 @@ static void report(struct chat *chat, const sl_result *result)
  * changes. */
 static bool converse(struct chat *chat, size_t past, const char *question, sl_error *error)
 {
-    struct screen screen = {.console = chat->console};
+    struct reply_view screen = {.console = chat->console};
     sl_request request = chat->settings.values.request;
     request.system = chat->dialogue.system;
     request.prompt = question;
     request.prompt_length = strlen(question);
     request.context = &screen;
-    request.on_text = screen_text;
+    request.on_text = reply_view_text;
     sl_turn turn = {sizeof turn,
                     &request,
                     chat->dialogue.messages,
                     past,
                     chat->settings.values.reasoning_effort,
-                    .on_reasoning = screen_reasoning};
+                    .on_reasoning = reply_view_reasoning};
     const sl_reply *reply =
         leave_room(chat, request.prompt_length, error) ? sl_chat(chat->session, &turn, error) : NULL;
-    screen_end(&screen);
-    if (screen.stopped.status && !console_interrupted()) {
-        *error = screen.stopped;
+    reply_view_end(&screen);
+    if (screen.write_error.status && !console_interrupted()) {
+        *error = screen.write_error;
         chat->over = true;
         return false;
     }
@@ -318,7 +316,7 @@ static void greet(const struct chat *chat)
 {
     struct styles styles = console_styles(STDERR_FILENO);
     fputs(styles.dim, stderr);
-    foreign_print(stderr, chat->arguments->model, 0);
+    console_print_padded(stderr, chat->arguments->model, 0);
     fprintf(stderr,
             ", in a budget of %s.\nCtrl-C stops a reply, Ctrl-D leaves, and /help lists the rest.%s\n",
             size_format(sl_session_budget(chat->session)).text, styles.plain);
@@ -332,10 +330,10 @@ static bool talk(struct chat *chat, sl_error *error)
         greet(chat);
     while (!chat->over && !console_interrupted()) {
         if (interactive)
-            console_carry_on();
+            console_clear_interrupt();
         bool ok = take_turn(chat, error);
         if (interactive)
-            console_carry_on();
+            console_clear_interrupt();
         if (!ok && (chat->over || !interactive))
             return false;
         if (!ok && error->status != SL_ERROR_CANCELLED)
@@ -395,9 +393,8 @@ const struct command chat_command = {
     .description =
         "Holds a conversation, with line editing and history. Each turn computes only what is new. Ctrl-C "
         "stops a reply and keeps the conversation, Ctrl-D leaves, and /help lists the rest.",
-    .groups = (const struct flag_group *const[]){&(const struct flag_group){"Chat", flags}, &input_flags,
-                                                 &conversation_flags, &sampling_flags, &engine_flags,
-                                                 &speculation_flags, &common_flags, NULL},
+    .groups = FLAG_GROUPS(FLAG_GROUP("Chat", flags), &input_flags, &conversation_flags, &sampling_flags,
+                          &engine_flags, &speculation_flags, &common_flags),
     .examples = examples,
     .check = text_check,
     .run = run,

@@ -1,6 +1,5 @@
 #include "cli/chat/dialogue.h"
 
-#include "cli/failure.h"
 #include "cli/input.h"
 #include "cli/output.h"
 

@@ -1,8 +1,7 @@
 #include "cli/chat/settings.h"
 
 #include "cli/args/suggestion.h"
-#include "cli/failure.h"
-#include "cli/term/sanitize.h"
+#include "cli/term/console.h"
 #include "sluice_discovery.h"
 
 #include <inttypes.h>
@@ -48,7 +47,7 @@ static bool set_stop(struct settings *settings, const char *text, sl_error *erro
 static const struct flag *find_flag(const char *name, struct suggestion *suggestion)
 {
     const struct flag_group *const groups[] = {&sampling_flags, &conversation_flags};
-    for (size_t i = 0; i < sizeof groups / sizeof *groups; i++)
+    for (size_t i = 0; i < COUNT_OF(groups); i++)
         for (const struct flag *flag = groups[i]->flags; flag->name; flag++) {
             if (flag->kind == FLAG_SWITCH)
                 continue;
@@ -101,7 +100,7 @@ bool settings_set(struct settings *settings, struct dialogue *dialogue, const ch
 static void print_text(FILE *stream, const char *name, const char *text)
 {
     fprintf(stream, "  %-19s ", name);
-    foreign_write(stream, text, strlen(text));
+    console_write(stream, text, strlen(text));
     fputc('\n', stream);
 }
 

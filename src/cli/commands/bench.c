@@ -1,6 +1,5 @@
 #include "cli/args/command.h"
 #include "cli/commands/bench_report.h"
-#include "cli/failure.h"
 #include "cli/input.h"
 #include "cli/models.h"
 
@@ -85,8 +84,8 @@ static bool has_time_left(void *context, const sl_pass *pass)
 {
     struct bench *bench = context;
     if (!bench->first_token_at)
-        bench->first_token_at = console_seconds() - pass->seconds - pass->draft_seconds;
-    return console_seconds() - bench->first_token_at < bench->effort.decode_seconds;
+        bench->first_token_at = os_seconds() - pass->seconds - pass->draft_seconds;
+    return os_seconds() - bench->first_token_at < bench->effort.decode_seconds;
 }
 
 static bool is_baseline(const struct bench *bench)
@@ -134,10 +133,10 @@ static bool run_prompts(struct bench *bench, sl_error *error)
     const struct arguments *arguments = bench->arguments;
     if (arguments->prompt_file && !input_read_prompt(arguments->prompt_file, arguments, &bench->file, error))
         return false;
-    double start = console_seconds();
+    double start = os_seconds();
     if (models_open(&bench->models, arguments, bench->console, error))
         bench->engine = sl_engine_open(bench->models.model, &bench->models.options, error);
-    bench->load_seconds = console_seconds() - start;
+    bench->load_seconds = os_seconds() - start;
 
     bool ok = bench->engine != NULL;
     bench->run_count = arguments->prompt_file ? 1 : PROMPT_COUNT;
@@ -242,9 +241,9 @@ static const struct flag prompt_flags[] = {
     {"--prompt-file", "FILE", FLAG_PATH, ARGUMENT(prompt_file),
      .help = "Run this prompt and not the built-in ones."},
     {"--raw", NULL, FLAG_SWITCH, ARGUMENT(request.raw), .help = "Use no chat template."},
-    {"--max-tokens", "N", FLAG_INTEGER, ARGUMENT(request.max_tokens), .least = 1, .most = INT32_MAX,
+    {"--max-tokens", "N", FLAG_INTEGER, ARGUMENT(request.max_tokens), .min = 1, .max = INT32_MAX,
      .help = "Most tokens to generate for a prompt. Default: 128, or 16 with --quick."},
-    {"--max-seconds", "S", FLAG_REAL, ARGUMENT(decode_seconds), .most = 86400,
+    {"--max-seconds", "S", FLAG_REAL, ARGUMENT(decode_seconds), .max = 86400,
      .help = "Stop a reply this long after its first token. Default: 60, or 5 with --quick."},
     {"--warm-up", NULL, FLAG_SWITCH, ARGUMENT(warm_up),
      .help = "Run each prompt once before timing it, which loads the weights that it needs."},
@@ -265,10 +264,8 @@ const struct command bench_command = {
         "Measures the ceilings of the disk, the memory and the arithmetic. With a model, it also runs "
         "chat, code and maths prompts, and says which limit binds and how much of it they reach. If anything "
         "was drafted, it runs them again without speculation, and compares speed and output.",
-    .groups =
-        (const struct flag_group *const[]){&(const struct flag_group){"Report", report_flags},
-                                           &(const struct flag_group){"Prompts", prompt_flags}, &input_flags,
-                                           &engine_flags, &speculation_flags, &common_flags, NULL},
+    .groups = FLAG_GROUPS(FLAG_GROUP("Report", report_flags), FLAG_GROUP("Prompts", prompt_flags),
+                          &input_flags, &engine_flags, &speculation_flags, &common_flags),
     .check = check,
     .examples = examples,
     .run = run_bench,

@@ -1,7 +1,7 @@
 #include "cli/commands/bench_report.h"
 
-#include "cli/json_line.h"
-#include "cli/size.h"
+#include "base/json/write.h"
+#include "base/ledger.h"
 
 #include <ctype.h>
 #include <inttypes.h>
@@ -142,28 +142,30 @@ void bench_report_markdown(const struct bench_report *report)
 void bench_report_json(const struct bench_report *report)
 {
     const sl_ceilings *ceilings = report->ceilings;
-    json_line_open(stdout, BENCH_VERSION);
-    json_line_text(stdout, "sluice", sl_version());
-    json_line_text(stdout, "cpu", cpu_label().text);
-    json_line_text(stdout, "model", report->model ? model_label(report->model).text : NULL);
-    json_line_count(stdout, "threads", ceilings->threads);
-    json_line_text(stdout, "kernels", ceilings->kernels);
-    json_line_text(stdout, "io", ceilings->io);
-    json_line_count(stdout, "budget_bytes", ceilings->budget);
-    metrics_print_ceiling_members(ceilings, stdout);
-    json_line_count(stdout, "memory_span_bytes", ceilings->memory_span);
-    json_line_open_list(stdout, "runs");
+    struct json_writer *json = &(struct json_writer){.stream = stdout};
+    json_print(json, "{'version': %zu", (size_t)BENCH_VERSION);
+    json_field_text(json, "sluice", sl_version());
+    json_field_text(json, "cpu", cpu_label().text);
+    json_field_text(json, "model", report->model ? model_label(report->model).text : NULL);
+    json_field_count(json, "threads", ceilings->threads);
+    json_field_text(json, "kernels", ceilings->kernels);
+    json_field_text(json, "io", ceilings->io);
+    json_field_count(json, "budget_bytes", ceilings->budget);
+    metrics_write_ceilings(json, ceilings);
+    json_field_count(json, "memory_span_bytes", ceilings->memory_span);
+    json_print(json, ", 'runs': [");
     for (size_t i = 0; i < report->run_count; i++) {
         const struct bench_run *run = &report->runs[i];
-        json_line_item(stdout, i, run->name);
-        metrics_print_members(&run->metrics, ceilings, stdout);
-        json_line_real(stdout, "plain_decode_tok_s", decode_rate(&run->plain.result));
-        json_line_real(stdout, "speedup", speedup(run));
+        json_next(json);
+        json_print(json, "{'name': %s", run->name);
+        metrics_write_fields(json, &run->metrics, ceilings);
+        json_field_number(json, "plain_decode_tok_s", decode_rate(&run->plain.result));
+        json_field_number(json, "speedup", speedup(run));
         if (run->plain.result.count)
-            json_line_truth(stdout, "identical", run->identical);
+            json_field_bool(json, "identical", run->identical);
         else
-            json_line_text(stdout, "identical", NULL);
+            json_field_text(json, "identical", NULL);
+        json_print(json, "}");
     }
-    json_line_close_list(stdout, report->run_count);
-    json_line_close(stdout);
+    json_print(json, "]}\n");
 }

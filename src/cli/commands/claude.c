@@ -1,5 +1,4 @@
 #include "cli/commands/launch.h"
-#include "cli/failure.h"
 
 #include <json-c/json.h>
 #include <stdio.h>
@@ -98,7 +97,7 @@ const struct command claude_command = {
     .description =
         "Starts Claude Code with an environment that points it at 'sluice serve'. No file is changed. "
         "What follows -- goes to the client.",
-    .groups = (const struct flag_group *const[]){&launch_flags, &help_flags, NULL},
+    .groups = FLAG_GROUPS(&launch_flags, &help_flags),
     .passes_on = true,
     .examples = examples,
     .check = launch_check,

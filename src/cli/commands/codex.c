@@ -42,7 +42,7 @@ static bool run(const struct arguments *arguments, struct console *console, sl_e
         "model_providers.sluice.wire_api = \"responses\"",
         "model_providers.sluice.env_key = \"SLUICE_API_KEY\"",
     };
-    enum { COUNT = sizeof settings / sizeof *settings };
+    enum { COUNT = COUNT_OF(settings) };
     const struct setting environment[] = {{"SLUICE_API_KEY", target.key}, {0}};
     const char *words[2 * COUNT + 1] = {NULL};
     for (size_t i = 0; i < COUNT; i++) {
@@ -69,7 +69,7 @@ const struct command codex_command = {
     .summary = "Start Codex against the running server",
     .description = "Starts the Codex CLI with arguments that point it at 'sluice serve'. No file is changed. "
                    "What follows -- goes to the client.",
-    .groups = (const struct flag_group *const[]){&launch_flags, &help_flags, NULL},
+    .groups = FLAG_GROUPS(&launch_flags, &help_flags),
     .passes_on = true,
     .examples = examples,
     .check = launch_check,

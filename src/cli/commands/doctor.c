@@ -1,7 +1,6 @@
+#include "base/json/write.h"
 #include "cli/args/command.h"
-#include "cli/json_line.h"
 #include "cli/term/console.h"
-#include "cli/term/sanitize.h"
 #include "sluice_discovery.h"
 
 enum { DOCTOR_VERSION = 1, TOPIC_WIDTH = 12 };
@@ -10,6 +9,7 @@ static const double SECONDS = 3, QUICK_SECONDS = 0.1;
 
 struct tally {
     struct console *console;
+    struct json_writer json;
     size_t findings, to_change;
 };
 
@@ -18,10 +18,10 @@ static void print_line(void *context, const sl_finding *finding)
     struct tally *tally = context;
     console_clear_bar(tally->console);
     printf("%-7s%-*s", finding->advice ? "CHANGE" : "ok", TOPIC_WIDTH, finding->topic);
-    foreign_print(stdout, finding->summary, 0);
+    console_print_padded(stdout, finding->summary, 0);
     if (finding->advice) {
         printf("\n%-7s%*s", "", TOPIC_WIDTH, "-> ");
-        foreign_print(stdout, finding->advice, 0);
+        console_print_padded(stdout, finding->advice, 0);
         tally->to_change++;
     }
     putchar('\n');
@@ -32,25 +32,24 @@ static void print_item(void *context, const sl_finding *finding)
 {
     struct tally *tally = context;
     console_clear_bar(tally->console);
-    if (!tally->findings) {
-        json_line_open(stdout, DOCTOR_VERSION);
-        json_line_text(stdout, "sluice", sl_version());
-        json_line_open_list(stdout, "checks");
-    }
-    json_line_item(stdout, tally->findings++, finding->topic);
-    json_line_truth(stdout, "ok", !finding->advice);
-    json_line_text(stdout, "summary", finding->summary);
-    json_line_text(stdout, "advice", finding->advice);
-    json_line_real(stdout, "figure", finding->figure);
+    struct json_writer *json = &tally->json;
+    if (!tally->findings)
+        json_print(json, "{'version': %zu, 'sluice': %s, 'checks': [", (size_t)DOCTOR_VERSION, sl_version());
+    tally->findings++;
+    json_next(json);
+    json_print(json, "{'name': %s", finding->topic);
+    json_field_bool(json, "ok", !finding->advice);
+    json_field_text(json, "summary", finding->summary);
+    json_field_text(json, "advice", finding->advice);
+    json_field_number(json, "figure", finding->figure);
+    json_print(json, "}");
     tally->to_change += finding->advice != NULL;
 }
 
-static void conclude(const struct tally *tally, bool json)
+static void conclude(struct tally *tally, bool json)
 {
     if (json) {
-        json_line_close_list(stdout, tally->findings);
-        json_line_truth(stdout, "ok", !tally->to_change);
-        json_line_close(stdout);
+        json_print(&tally->json, tally->to_change ? "], 'ok': false}\n" : "], 'ok': true}\n");
     } else if (tally->to_change) {
         printf("\n%zu thing%s worth changing.\n", tally->to_change, tally->to_change == 1 ? " is" : "s are");
     } else {
@@ -60,7 +59,7 @@ static void conclude(const struct tally *tally, bool json)
 
 static bool examine(const struct arguments *arguments, struct console *console, sl_error *error)
 {
-    struct tally tally = {.console = console};
+    struct tally tally = {.console = console, .json.stream = stdout};
     sl_model *model = arguments->model ? sl_model_peek(arguments->model, &console->observer, error) : NULL;
     bool ok = (model || !arguments->model) &&
               sl_doctor(model, &arguments->engine, arguments->quick ? QUICK_SECONDS : SECONDS,
@@ -74,7 +73,7 @@ static bool examine(const struct arguments *arguments, struct console *console, 
 static const struct flag flags[] = {
     {"--json", NULL, FLAG_SWITCH, ARGUMENT(json), .help = "Print JSON."},
     {"--quick", NULL, FLAG_SWITCH, ARGUMENT(quick), .help = "Measure only roughly, and save nothing."},
-    {"--threads", "N", FLAG_INTEGER, ARGUMENT(engine.threads), .least = 1, .most = MOST_THREADS,
+    {"--threads", "N", FLAG_INTEGER, ARGUMENT(engine.threads), .min = 1, .max = MAX_THREADS,
      .help = "Threads to measure with. Default: the cores that the CPU quota allows."},
     {0},
 };
@@ -92,8 +91,7 @@ const struct command doctor_command = {
     .description =
         "Checks the CPU, the memory and its limits, the disk, direct I/O, io_uring and the GPU, in about "
         "3 seconds. The disk is the model's, or else the one that downloads go to.",
-    .groups =
-        (const struct flag_group *const[]){&(const struct flag_group){"Doctor", flags}, &common_flags, NULL},
+    .groups = FLAG_GROUPS(FLAG_GROUP("Doctor", flags), &common_flags),
     .examples = examples,
     .run = examine,
 };

@@ -1,17 +1,17 @@
+#include "base/file.h"
 #include "cli/args/command.h"
-#include "cli/failure.h"
 #include "cli/input.h"
 #include "cli/models.h"
 #include "cli/output.h"
-#include "cli/system.h"
+#include "cli/term/console.h"
 #include "cli/term/metrics.h"
-#include "cli/term/screen.h"
 #include "sluice_chat.h"
 #include "sluice_discovery.h"
 
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #define HOW_TO_PROMPT "give the prompt with --prompt TEXT, with --prompt-file FILE or through a pipe"
@@ -26,7 +26,7 @@ struct generation {
     struct metrics figures;
     sl_ceilings *ceilings;
     sl_request sampling; /* the settings in force */
-    struct screen screen;
+    struct reply_view screen;
     sl_error cut; /* why the reply is not whole, if the budget ended it */
 };
 
@@ -37,7 +37,7 @@ static bool check(const struct arguments *arguments, sl_error *error)
     if (!arguments->request.prompt && !arguments->prompt_file && isatty(STDIN_FILENO))
         return FAIL_USAGE(error, "there is no prompt; " HOW_TO_PROMPT);
     const char *outputs[] = {arguments->logits_out, arguments->metrics_json, arguments->passes_out};
-    for (size_t i = 0; i < sizeof outputs / sizeof *outputs; i++)
+    for (size_t i = 0; i < COUNT_OF(outputs); i++)
         if (!output_check(outputs[i], arguments->model, arguments->prompt_file, error) ||
             (arguments->drafter && !output_check(outputs[i], arguments->drafter, NULL, error)))
             return false;
@@ -52,7 +52,10 @@ static bool check_apart(const struct output *a, const struct output *b, const ch
 
 static bool check_on_disk(const struct output *logits, sl_error *error)
 {
-    return !logits->stream || !system_file_is_in_memory(fileno(logits->stream)) ||
+    struct stat status;
+    if (!logits->stream || fstat(fileno(logits->stream), &status) != 0 || !S_ISREG(status.st_mode))
+        return true;
+    return !disk_file_system(fileno(logits->stream)).in_memory ||
            FAIL(error, SL_ERROR_ARGUMENT,
                 "%s is kept in memory, where logits would break the budget; give --logits-out a file on a "
                 "disk, or a pipe",
@@ -63,8 +66,8 @@ static bool open_outputs(struct generation *run, sl_error *error)
 {
     const char *logits = run->arguments->logits_out;
     /* Text between the rows would ruin both. */
-    run->screen =
-        (struct screen){run->console, .hides_answer = logits && output_is_descriptor(logits, STDOUT_FILENO)};
+    run->screen = (struct reply_view){run->console,
+                                      .hides_answer = logits && path_is_descriptor(logits, STDOUT_FILENO)};
     return output_open(&run->logits, logits, error) && check_on_disk(&run->logits, error) &&
            output_open(&run->metrics, run->arguments->metrics_json, error) &&
            output_open(&run->passes, run->arguments->passes_out, error) &&
@@ -89,7 +92,7 @@ static bool read_prompt(struct generation *run, sl_error *error)
 static void mention_unread_input(const struct generation *run)
 {
     const char *typed = run->arguments->request.prompt, *path = run->arguments->prompt_file;
-    bool was_read = path ? input_is_standard(path) || output_is_descriptor(path, STDIN_FILENO) : !typed;
+    bool was_read = path ? input_is_standard(path) || path_is_descriptor(path, STDIN_FILENO) : !typed;
     if (!was_read && input_is_waiting())
         console_notice(run->console, "standard input is not part of the prompt; %s",
                        path ? "put its text in the prompt's file" : "add it with --prompt-file -");
@@ -97,18 +100,18 @@ static void mention_unread_input(const struct generation *run)
 
 static bool on_text(void *context, const char *text, size_t length)
 {
-    return screen_text(&((struct generation *)context)->screen, text, length);
+    return reply_view_text(&((struct generation *)context)->screen, text, length);
 }
 
 static bool on_reasoning(void *context, const char *text, size_t length)
 {
-    return screen_reasoning(&((struct generation *)context)->screen, text, length);
+    return reply_view_reasoning(&((struct generation *)context)->screen, text, length);
 }
 
 static bool on_logits(void *context, const float *logits, size_t count)
 {
     struct generation *run = context;
-    return output_write(&run->logits, logits, count * sizeof *logits, &run->screen.stopped);
+    return output_write(&run->logits, logits, count * sizeof *logits, &run->screen.write_error);
 }
 
 static bool on_pass(void *context, const sl_pass *pass)
@@ -131,13 +134,13 @@ static sl_request make_request(struct generation *run)
 }
 
 /* Even an empty answer is a line. */
-static void end_text(struct screen *screen, bool succeeded)
+static void end_text(struct reply_view *screen, bool succeeded)
 {
-    screen_end(screen);
-    if (succeeded && !screen->has_answer && !screen->hides_answer && !screen->stopped.status &&
+    reply_view_end(screen);
+    if (succeeded && !screen->has_answer && !screen->hides_answer && !screen->write_error.status &&
         !console_interrupted()) {
         putchar('\n');
-        console_flush(&screen->stopped);
+        console_flush(&screen->write_error);
     }
 }
 
@@ -165,7 +168,7 @@ static bool report(struct generation *run, sl_error *error)
             "stopped at %zu tokens because the context window is full; shorten the prompt or raise "
             "--context-window",
             held);
-    if (result->finish == SL_FINISH_MAX_TOKENS && run->screen.reasons && !run->screen.has_answer)
+    if (result->finish == SL_FINISH_MAX_TOKENS && run->screen.in_reasoning && !run->screen.has_answer)
         console_notice(run->console, "the reasoning used up --max-tokens before any answer; raise it");
     if ((run->arguments->metrics || run->metrics.stream) && !run->arguments->no_ceilings &&
         !console_interrupted())
@@ -187,7 +190,7 @@ static bool report(struct generation *run, sl_error *error)
 
 static bool answer(struct generation *run, sl_error *error)
 {
-    double start = console_seconds();
+    double start = os_seconds();
     if (models_open(&run->models, run->arguments, run->console, error))
         run->engine = sl_engine_open(run->models.model, &run->models.options, error);
     if (!run->engine)
@@ -196,15 +199,15 @@ static bool answer(struct generation *run, sl_error *error)
     sl_request request = run->sampling = make_request(run);
     sl_turn turn = {sizeof turn, &request, .reasoning_effort = run->arguments->reasoning_effort,
                     .on_reasoning = on_reasoning};
-    run->figures = (struct metrics){.seed = request.seed, .load_seconds = console_seconds() - start};
+    run->figures = (struct metrics){.seed = request.seed, .load_seconds = os_seconds() - start};
     mention_unread_input(run);
     if (!sl_model_sampling(run->models.model, &run->sampling, error) ||
         !sl_session_submit(run->engine, &turn, error))
         return false;
     const sl_reply *reply = sl_session_next(run->engine);
     end_text(&run->screen, !reply->error);
-    if (run->screen.stopped.status && run->screen.stopped.status != SL_ERROR_CANCELLED) {
-        *error = run->screen.stopped;
+    if (run->screen.write_error.status && run->screen.write_error.status != SL_ERROR_CANCELLED) {
+        *error = run->screen.write_error;
         return false;
     }
     if (reply->error)
@@ -270,18 +273,8 @@ const struct command generate_command = {
     .summary = "Answer a prompt",
     .description = "Answers a prompt within a memory budget, and writes the text to standard output as it "
                    "comes. Reasoning goes to standard error.",
-    .groups =
-        (const struct flag_group *const[]){
-            &(const struct flag_group){"Prompt", prompt},
-            &input_flags,
-            &conversation_flags,
-            &sampling_flags,
-            &engine_flags,
-            &speculation_flags,
-            &(const struct flag_group){"Reports", reports},
-            &common_flags,
-            NULL,
-        },
+    .groups = FLAG_GROUPS(FLAG_GROUP("Prompt", prompt), &input_flags, &conversation_flags, &sampling_flags,
+                          &engine_flags, &speculation_flags, FLAG_GROUP("Reports", reports), &common_flags),
     .takes_prompt = true,
     .check = check,
     .examples = examples,

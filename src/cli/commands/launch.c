@@ -1,7 +1,5 @@
 #include "cli/commands/launch.h"
 
-#include "cli/failure.h"
-
 #include <curl/curl.h>
 #include <errno.h>
 #include <json-c/json.h>
@@ -99,14 +97,14 @@ bool target_find(const struct arguments *arguments, long least, struct target *t
         snprintf(target->model, sizeof target->model, "%s", model);
         target->window = strtol(context, NULL, 10);
     } else if (answer.status == 401) {
-        failure_set(error, SL_ERROR_NETWORK,
-                    "the server at %s wants its key; give --api-key or set SLUICE_API_KEY", target->url);
+        error_set(error, SL_ERROR_NETWORK,
+                  "the server at %s wants its key; give --api-key or set SLUICE_API_KEY", target->url);
     } else if (answer.status == 403 && refusal) {
-        failure_set(error, SL_ERROR_NETWORK, "the server at %s refuses: %.400s", target->url, refusal);
+        error_set(error, SL_ERROR_NETWORK, "the server at %s refuses: %.400s", target->url, refusal);
     } else {
-        failure_set(error, SL_ERROR_NETWORK,
-                    "the server at %s has no model, or is not Sluice; wait until its /health says ready",
-                    target->url);
+        error_set(error, SL_ERROR_NETWORK,
+                  "the server at %s has no model, or is not Sluice; wait until its /health says ready",
+                  target->url);
     }
     json_object_put(json);
     return found && check_window(target, least, error);
@@ -150,14 +148,14 @@ bool launch(const char *program, const char *const *words, const struct setting 
     signal(SIGXFSZ, SIG_DFL);
     if (ok)
         execvp(program, (char *const *)all);
-    failure_set(error, SL_ERROR_NOT_FOUND, "cannot start %s: %s; install it, or put it on PATH", program,
-                strerror(errno));
+    error_set(error, SL_ERROR_NOT_FOUND, "cannot start %s: %s; install it, or put it on PATH", program,
+              strerror(errno));
     free(all);
     return false;
 }
 
 static const struct flag flags[] = {
-    {"--port", "N", FLAG_INTEGER, ARGUMENT(server.port), .least = 1, .most = 65535,
+    {"--port", "N", FLAG_INTEGER, ARGUMENT(server.port), .min = 1, .max = 65535,
      .help = "The server's port on this machine. Default: 8080."},
     {"--url", "URL", FLAG_PATH, ARGUMENT(url), .help = "The server's address, in place of that."},
     {"--api-key", "KEY", FLAG_PATH, ARGUMENT(server.api_key),

@@ -1,10 +1,8 @@
 /* sluice models */
+#include "base/json/write.h"
+#include "base/ledger.h"
 #include "cli/args/command.h"
-#include "cli/failure.h"
-#include "cli/json_line.h"
-#include "cli/size.h"
 #include "cli/term/console.h"
-#include "cli/term/sanitize.h"
 #include "sluice_discovery.h"
 
 #include <stdlib.h>
@@ -26,31 +24,31 @@ static void print_family(void *context, const sl_family *family)
 
 /* JSON */
 
-static void print_item(void *count, const sl_listing *listing)
+static void print_item(void *json, const sl_listing *listing)
 {
-    json_line_item(stdout, (*(size_t *)count)++, listing->name);
-    json_line_text(stdout, "source", listing->source);
-    json_line_text(stdout, "path", listing->path);
-    json_line_text(stdout, "problem", listing->problem);
-    json_line_text(stdout, "family", listing->family);
-    json_line_text(stdout, "type", listing->type);
-    json_line_count(stdout, "bytes", listing->bytes);
-    json_line_count(stdout, "parameters", listing->parameters);
-    json_line_count(stdout, "experts", listing->experts);
-    json_line_count(stdout, "active_experts", listing->active_experts);
-    json_line_count(stdout, "context_window", listing->context_window);
-    json_line_truth(stdout, "head", listing->head);
+    json_next(json);
+    json_print(json, "{'name': %s", listing->name);
+    json_field_text(json, "source", listing->source);
+    json_field_text(json, "path", listing->path);
+    json_field_text(json, "problem", listing->problem);
+    json_field_text(json, "family", listing->family);
+    json_field_text(json, "type", listing->type);
+    json_field_count(json, "bytes", listing->bytes);
+    json_field_count(json, "parameters", listing->parameters);
+    json_field_count(json, "experts", listing->experts);
+    json_field_count(json, "active_experts", listing->active_experts);
+    json_field_count(json, "context_window", listing->context_window);
+    json_field_bool(json, "head", listing->head);
+    json_print(json, "}");
 }
 
 static bool print_json(struct console *console, sl_error *error)
 {
-    size_t count = 0;
-    json_line_open(stdout, LISTING_VERSION);
-    json_line_open_list(stdout, "models");
-    if (!sl_models(print_item, &count, &console->observer, error))
+    struct json_writer json = {.stream = stdout};
+    json_print(&json, "{'version': %zu, 'models': [", (size_t)LISTING_VERSION);
+    if (!sl_models(print_item, &json, &console->observer, error))
         return false;
-    json_line_close_list(stdout, count);
-    json_line_close(stdout);
+    json_print(&json, "]}\n");
     return true;
 }
 
@@ -82,7 +80,7 @@ static struct size_text count_format(uint64_t count)
 static void add_row(void *context, const sl_listing *listing)
 {
     struct table *table = context;
-    size_t bytes = strlen(listing->name) + 1, width = foreign_width(listing->name);
+    size_t bytes = strlen(listing->name) + 1, width = console_text_width(listing->name);
     struct row *row = calloc(1, sizeof *row + bytes);
     table->out_of_memory |= !row;
     if (!row)
@@ -112,8 +110,8 @@ static void print_rows(const struct table *table, bool runs)
                    "FAMILY");
         if (!runs)
             printf("%s  ", count ? "" : "\nThese cannot run:\n");
-        foreign_print(stdout, row->name, runs ? table->name_width : 0);
-        foreign_print(stdout, row->rest, 0);
+        console_print_padded(stdout, row->name, runs ? table->name_width : 0);
+        console_print_padded(stdout, row->rest, 0);
         putchar('\n');
         count++;
     }
@@ -175,8 +173,7 @@ const struct command models_command = {
         "LM Studio, Ollama and llama.cpp. Each name works as MODEL. With --families, prints a line for "
         "each family: its model_type in config.json, the architecture under which it loads from GGUF, "
         "if any, and whether pack converts it.",
-    .groups =
-        (const struct flag_group *const[]){&(const struct flag_group){"Listing", flags}, &help_flags, NULL},
+    .groups = FLAG_GROUPS(FLAG_GROUP("Listing", flags), &help_flags),
     .check = check,
     .examples = examples,
     .run = list,

@@ -1,5 +1,4 @@
 #include "cli/args/command.h"
-#include "cli/failure.h"
 #include "cli/models.h"
 #include "cli/term/console.h"
 
@@ -25,7 +24,7 @@ static const struct flag flags[] = {
     {"--quantize", "NAME", FLAG_CHOICE, ARGUMENT(pack.quantize), .choices = quantizations,
      .help = "Lossy: store matrices in fewer bits. Default: the checkpoint's own type."},
     {"--force", NULL, FLAG_SWITCH, ARGUMENT(pack.replace), .help = "Replace a GGUF file that is there."},
-    {"--threads", "N", FLAG_INTEGER, ARGUMENT(pack.threads), .least = 1, .most = MOST_THREADS,
+    {"--threads", "N", FLAG_INTEGER, ARGUMENT(pack.threads), .min = 1, .max = MAX_THREADS,
      .help = "Threads that convert. Default: the cores that the CPU quota allows."},
     {0},
 };
@@ -44,8 +43,7 @@ const struct command pack_command = {
         "Writes a Hugging Face checkpoint, with its tokenizer, chat template and sampling defaults, "
         "as one GGUF file, which appears whole or not at all. It takes under 512M of memory. "
         "Sluice also runs the checkpoint as it is.",
-    .groups =
-        (const struct flag_group *const[]){&(const struct flag_group){"Output", flags}, &common_flags, NULL},
+    .groups = FLAG_GROUPS(FLAG_GROUP("Output", flags), &common_flags),
     .takes_output = true,
     .check = check,
     .examples = examples,

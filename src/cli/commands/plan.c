@@ -1,7 +1,7 @@
+#include "base/json/write.h"
+#include "base/ledger.h"
 #include "cli/args/command.h"
-#include "cli/json_line.h"
 #include "cli/models.h"
-#include "cli/size.h"
 #include "cli/term/console.h"
 #include "sluice_discovery.h"
 
@@ -122,56 +122,57 @@ static void print_table(const struct report *report)
         printf("The weights are still on the hub: %s to download.\n",
                size_format(report->download_bytes).text);
     if (plan->host_budget)
-        printf("The host needs a budget of at least %s. The rest is of the GPU's.\n",
-               size_format_flag(plan->smallest_host_budget).text);
+        printf("The host needs a budget of at least %" PRIu64 "M. The rest is of the GPU's.\n",
+               divide_up(plan->smallest_host_budget, MIB));
     if (plan->streamed_bytes)
         printf("Each pass reads %s of dense weights.\n", size_format(plan->streamed_bytes).text);
-    printf("The smallest budget is %s. With %s, no weight is read twice.\n",
-           size_format_flag(plan->smallest_budget).text, size_format_flag(plan->resident_budget).text);
+    printf("The smallest budget is %" PRIu64 "M. With %" PRIu64 "M, no weight is read twice.\n",
+           divide_up(plan->smallest_budget, MIB), divide_up(plan->resident_budget, MIB));
 }
 
-static void print_prediction_json(const sl_prediction *p)
+static void print_prediction_json(struct json_writer *json, const sl_prediction *p)
 {
-    json_line_real(stdout, "decode_tok_s", p->decode_tok_s);
-    json_line_real(stdout, "prefill_tok_s", p->prefill_tok_s);
-    json_line_real(stdout, "decode_compute_s", p->compute_seconds);
-    json_line_real(stdout, "decode_read_s", p->read_seconds);
-    json_line_count(stdout, "decode_multiply_adds_per_token", p->multiply_adds);
-    json_line_count(stdout, "decode_bytes_read_per_token", p->bytes_read);
-    json_line_real(stdout, "expert_hit_rate", p->expert_hit_rate);
-    json_line_real(stdout, "disk_bytes_s", p->disk);
+    json_field_number(json, "decode_tok_s", p->decode_tok_s);
+    json_field_number(json, "prefill_tok_s", p->prefill_tok_s);
+    json_field_number(json, "decode_compute_s", p->compute_seconds);
+    json_field_number(json, "decode_read_s", p->read_seconds);
+    json_field_count(json, "decode_multiply_adds_per_token", p->multiply_adds);
+    json_field_count(json, "decode_bytes_read_per_token", p->bytes_read);
+    json_field_number(json, "expert_hit_rate", p->expert_hit_rate);
+    json_field_number(json, "disk_bytes_s", p->disk);
 }
 
 static void print_json(const struct report *report)
 {
     const sl_plan *plan = report->plan;
-    json_line_open(stdout, PLAN_VERSION);
-    json_line_text(stdout, "family", plan->family);
-    json_line_count(stdout, "layers", plan->layers);
-    json_line_count(stdout, "experts", plan->experts);
-    json_line_count(stdout, "active_experts", plan->active_experts);
-    json_line_count(stdout, "context_window", plan->context_window);
-    json_line_count(stdout, "tokens", plan->tokens);
-    json_line_count(stdout, "prefill_chunk", plan->prefill_chunk);
-    json_line_count(stdout, "draft_size", plan->draft_size);
-    json_line_text(stdout, "drafter_mode", plan->drafter_mode ? plan->drafter_mode : "none");
-    json_line_count(stdout, "budget", plan->budget);
-    json_line_count(stdout, "smallest_budget", plan->smallest_budget);
-    json_line_count(stdout, "resident_budget", plan->resident_budget);
-    json_line_text(stdout, "device", plan->device);
-    json_line_count(stdout, "host_budget", plan->host_budget);
-    json_line_count(stdout, "smallest_host_budget", plan->smallest_host_budget);
+    struct json_writer *json = &(struct json_writer){.stream = stdout};
+    json_print(json, "{'version': %zu", (size_t)PLAN_VERSION);
+    json_field_text(json, "family", plan->family);
+    json_field_count(json, "layers", plan->layers);
+    json_field_count(json, "experts", plan->experts);
+    json_field_count(json, "active_experts", plan->active_experts);
+    json_field_count(json, "context_window", plan->context_window);
+    json_field_count(json, "tokens", plan->tokens);
+    json_field_count(json, "prefill_chunk", plan->prefill_chunk);
+    json_field_count(json, "draft_size", plan->draft_size);
+    json_field_text(json, "drafter_mode", plan->drafter_mode ? plan->drafter_mode : "none");
+    json_field_count(json, "budget", plan->budget);
+    json_field_count(json, "smallest_budget", plan->smallest_budget);
+    json_field_count(json, "resident_budget", plan->resident_budget);
+    json_field_text(json, "device", plan->device);
+    json_field_count(json, "host_budget", plan->host_budget);
+    json_field_count(json, "smallest_host_budget", plan->smallest_host_budget);
     for (const struct row *row = host_shares; row->key; row++)
-        json_line_count(stdout, row->key, bytes_of(plan, row));
-    json_line_count(stdout, "streamed_bytes", plan->streamed_bytes);
+        json_field_count(json, row->key, bytes_of(plan, row));
+    json_field_count(json, "streamed_bytes", plan->streamed_bytes);
     for (const struct row *row = weights; row->key; row++)
-        json_line_count(stdout, row->key, bytes_of(plan, row));
+        json_field_count(json, row->key, bytes_of(plan, row));
     for (const struct row *row = shares; row->key; row++)
-        json_line_count(stdout, row->key, bytes_of(plan, row));
-    json_line_count(stdout, "download_bytes", report->download_bytes);
+        json_field_count(json, row->key, bytes_of(plan, row));
+    json_field_count(json, "download_bytes", report->download_bytes);
     if (report->prediction)
-        print_prediction_json(report->prediction);
-    json_line_close(stdout);
+        print_prediction_json(json, report->prediction);
+    json_print(json, "}\n");
 }
 
 /* The trials take the memory that the plan has for a run. */
@@ -209,7 +210,7 @@ static bool show_plan(const struct arguments *arguments, struct console *console
 }
 
 static const struct flag flags[] = {
-    {"--tokens", "N", FLAG_INTEGER, ARGUMENT(tokens), .least = 1, .most = INT32_MAX,
+    {"--tokens", "N", FLAG_INTEGER, ARGUMENT(tokens), .min = 1, .max = INT32_MAX,
      .help = "Tokens to hold, prompt and answer together. Default: a short conversation."},
     {"--quick", NULL, FLAG_SWITCH, ARGUMENT(quick), .help = "Measure nothing, and leave out the speed."},
     {"--json", NULL, FLAG_SWITCH, ARGUMENT(json), .help = "Print JSON, with sizes in bytes."},
@@ -232,8 +233,7 @@ const struct command plan_command = {
         "Shows where each byte of a budget would go, and the smallest budget that runs the model. It "
         "then measures this machine for up to 4 seconds, and predicts the speed. Of a model on the hub it "
         "fetches only the headers and the tokenizer.",
-    .groups = (const struct flag_group *const[]){&(const struct flag_group){"Plan", flags}, &engine_flags,
-                                                 &speculation_flags, &common_flags, NULL},
+    .groups = FLAG_GROUPS(FLAG_GROUP("Plan", flags), &engine_flags, &speculation_flags, &common_flags),
     .check = speculation_check,
     .examples = examples,
     .run = show_plan,

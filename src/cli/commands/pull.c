@@ -36,8 +36,7 @@ const struct command pull_command = {
         "Downloads org/repo[:QUANT] into the Hugging Face cache, or brings the cached copy up to "
         "date, and prints its path. A model that cannot run is refused before its weights are fetched. An "
         "interrupted download resumes. HF_TOKEN, HF_ENDPOINT, HF_HOME and HF_HUB_OFFLINE apply.",
-    .groups = (const struct flag_group *const[]){&(const struct flag_group){"Download", flags}, &common_flags,
-                                                 NULL},
+    .groups = FLAG_GROUPS(FLAG_GROUP("Download", flags), &common_flags),
     .examples = examples,
     .run = pull,
 };

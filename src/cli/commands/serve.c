@@ -1,6 +1,5 @@
 #include "cli/commands/serve.h"
 
-#include "cli/failure.h"
 #include "cli/term/console.h"
 
 #include <signal.h>
@@ -100,7 +99,7 @@ static bool serve(const struct arguments *arguments, struct console *console, sl
 static const struct flag network[] = {
     {"--host", "ADDRESS", FLAG_PATH, ARGUMENT(server.host),
      .help = "Where to listen. Default: 127.0.0.1, for this machine alone."},
-    {"--port", "N", FLAG_INTEGER, ARGUMENT(server.port), .most = 65535,
+    {"--port", "N", FLAG_INTEGER, ARGUMENT(server.port), .max = 65535,
      .help = "0 takes any that is free. Default: 8080."},
     {"--api-key", "KEY", FLAG_PATH, ARGUMENT(server.api_key),
      .help = "Guards all but /health and the page's files, and allows loading by path and downloading. "
@@ -111,9 +110,9 @@ static const struct flag network[] = {
      .help = "Answer to this name without a key. May be repeated."},
     {"--allow-origin", "URL", FLAG_LIST, ARGUMENT(allowed_origins),
      .help = "Let web pages from there use the server. May be repeated."},
-    {"--heartbeat", "SECONDS", FLAG_REAL, ARGUMENT(server.heartbeat_seconds), .most = 3600,
+    {"--heartbeat", "SECONDS", FLAG_REAL, ARGUMENT(server.heartbeat_seconds), .max = 3600,
      .help = "The longest that a stream stays silent. Default: 10."},
-    {"--idle-timeout", "N", FLAG_INTEGER, ARGUMENT(server.idle_seconds), .least = 1, .most = 86400,
+    {"--idle-timeout", "N", FLAG_INTEGER, ARGUMENT(server.idle_seconds), .min = 1, .max = 86400,
      .help = "Seconds after which a silent connection is closed. Default: 120."},
     {0},
 };
@@ -122,13 +121,13 @@ static const struct flag requests[] = {
     {"--no-model", NULL, FLAG_SWITCH, ARGUMENT(no_model), .help = "Start empty, and wait for /admin/load."},
     {"--model-name", "NAME", FLAG_PATH, ARGUMENT(server.model_name),
      .help = "The name that clients see. Default: the file's."},
-    {"--max-batch", "N", FLAG_INTEGER, ARGUMENT(server.max_batch), .least = 1, .most = MOST_BATCH,
+    {"--max-batch", "N", FLAG_INTEGER, ARGUMENT(server.max_batch), .min = 1, .max = MAX_BATCH,
      .help = "Most requests that share a pass. Default: 4."},
-    {"--max-queue", "N", FLAG_INTEGER, ARGUMENT(server.max_queue), .most = 4096,
+    {"--max-queue", "N", FLAG_INTEGER, ARGUMENT(server.max_queue), .max = 4096,
      .help = "Most that wait beyond those. Default: 32."},
     {"--no-thinking", NULL, FLAG_SWITCH, ARGUMENT(server.no_thinking),
      .help = "Switch reasoning off, unless a request asks for it."},
-    {"--reasoning-effort", "E", FLAG_CHOICE, ARGUMENT(server.reasoning_effort), .choices = efforts,
+    {"--reasoning-effort", "E", FLAG_CHOICE, ARGUMENT(server.reasoning_effort), .choices = reasoning_efforts,
      .help = "For requests that name none. Default: the template's."},
     {0},
 };
@@ -165,7 +164,7 @@ const struct command serve_command = {
     .summary = "Serve the OpenAI and Anthropic APIs",
     .description = "Serves a model to chat apps, coding agents and its own web page, within a memory budget. "
                    "SIGTERM or Ctrl-C lets the requests finish and then exits; a second one cancels them.",
-    .groups = (const struct flag_group *const[]){SERVE_FLAGS, NULL},
+    .groups = FLAG_GROUPS(SERVE_FLAGS),
     .check = check,
     .examples = examples,
     .run = serve,

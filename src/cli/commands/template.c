@@ -1,11 +1,10 @@
+#include "base/file.h"
 #include "cli/args/command.h"
-#include "cli/file_name.h"
 #include "cli/input.h"
 #include "sluice_discovery.h"
 
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/stat.h>
 
 /* A file that is named like weights but is not, such as a Git LFS pointer, is for the library to explain. */
@@ -13,8 +12,7 @@ static bool is_source(const char *path)
 {
     struct stat status;
     return stat(path, &status) == 0 && !S_ISDIR(status.st_mode) && !input_holds_weights(path) &&
-           strcasecmp(file_extension(path), ".gguf") != 0 &&
-           strcasecmp(file_extension(path), ".safetensors") != 0;
+           !path_ends_with(path, ".gguf") && !path_ends_with(path, ".safetensors");
 }
 
 static bool render(const struct arguments *arguments, struct console *console, sl_error *error)
@@ -60,7 +58,7 @@ const struct command template_command = {
         "Renders a Jinja file, or a model's chat template, and prints the result exactly. Standard "
         "input is a JSON object of variables, such as {\"messages\": [{\"role\": \"user\", "
         "\"content\": \"Hi\"}], \"add_generation_prompt\": true}.",
-    .groups = (const struct flag_group *const[]){&input_flags, &common_flags, NULL},
+    .groups = FLAG_GROUPS(&input_flags, &common_flags),
     .examples = examples,
     .run = render,
 };

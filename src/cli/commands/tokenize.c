@@ -60,8 +60,7 @@ const struct command tokenize_command = {
     .description = "Reads standard input as plain text, byte for byte if it is UTF-8, and prints its token "
                    "ids, separated by "
                    "spaces. A GGUF file that holds only a vocabulary will do.",
-    .groups = (const struct flag_group *const[]){&(const struct flag_group){"Tokens", flags}, &input_flags,
-                                                 &common_flags, NULL},
+    .groups = FLAG_GROUPS(FLAG_GROUP("Tokens", flags), &input_flags, &common_flags),
     .examples = examples,
     .run = tokenize,
 };

@@ -1,6 +1,5 @@
 #include "cli/commands/serve.h"
 #include "cli/commands/web_token.h"
-#include "cli/failure.h"
 
 #include <curl/curl.h>
 #include <signal.h>
@@ -186,8 +185,7 @@ const struct command web_command = {
     .description =
         "Starts the server, unless one runs on that port, and opens its page with the program in BROWSER "
         "or else the desktop's. With no model, pick one on the page.",
-    .groups =
-        (const struct flag_group *const[]){&(const struct flag_group){"Browser", flags}, SERVE_FLAGS, NULL},
+    .groups = FLAG_GROUPS(FLAG_GROUP("Browser", flags), SERVE_FLAGS),
     .check = check,
     .examples = examples,
     .run = web,

@@ -1,6 +1,6 @@
 #include "cli/commands/web_token.h"
 
-#include "cli/failure.h"
+#include "base/error.h"
 #include "cli/output.h"
 
 #include <errno.h>

@@ -1,6 +1,5 @@
 #include "cli/term/editor.h"
 
-#include "cli/failure.h"
 #include "cli/output.h"
 
 #include <histedit.h>
@@ -95,7 +94,7 @@ static void remember(struct editor *editor, const char *message)
 static void choose_utf8(void)
 {
     static const char *const locales[] = {"", "C.UTF-8", "en_US.UTF-8"};
-    for (size_t i = 0; i < sizeof locales / sizeof *locales; i++)
+    for (size_t i = 0; i < COUNT_OF(locales); i++)
         if (setlocale(LC_CTYPE, locales[i]) && strcmp(nl_langinfo(CODESET), "UTF-8") == 0)
             return;
 }
@@ -169,7 +168,7 @@ static bool read_typed(struct editor *editor, struct input *out, sl_error *error
         fputs(console_interrupted() ? "^C (Ctrl-D leaves)\n" : "\n", stderr);
         return true;
     }
-    console_carry_on(); /* one from before the prompt must not cost what was typed after it */
+    console_clear_interrupt(); /* one from before the prompt must not cost what was typed after it */
     *out = (struct input){strdup(line), strlen(line)};
     return out->bytes || FAIL_MEMORY(error);
 }

@@ -1,8 +1,6 @@
 #include "cli/term/metrics.h"
 
-#include "cli/failure.h"
-#include "cli/json_line.h"
-#include "cli/size.h"
+#include "base/ledger.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -151,100 +149,112 @@ void metrics_print_summary(const struct metrics *metrics, const sl_request *samp
             result->kernels, result->io, result->threads, metrics->seed, finishes[result->finish]);
 }
 
-struct key {
+/* JSON */
+
+struct json_key {
     char text[48];
 };
 
-static struct key stage_key(const struct stage *stage, const char *name)
+static struct json_key stage_key(const struct stage *stage, const char *name)
 {
-    struct key key;
+    struct json_key key;
     snprintf(key.text, sizeof key.text, "%s_%s", stage->name, name);
     return key;
 }
 
-static void print_stage_members(FILE *stream, const sl_result *result, const sl_ceilings *ceilings,
-                                sl_stage which)
+static void write_stage_fields(struct json_writer *json, const sl_result *result, const sl_ceilings *ceilings,
+                               sl_stage which)
 {
     struct stage stage = metrics_stage(result, ceilings, which);
-    json_line_count(stream, stage_key(&stage, "bytes_read").text, stage.bytes_read);
-    json_line_count(stream, stage_key(&stage, "memory_bytes").text, stage.work.memory_bytes);
-    json_line_count(stream, stage_key(&stage, "link_bytes").text, stage.work.link_bytes);
-    json_line_count(stream, stage_key(&stage, "integer_multiply_adds").text,
-                    stage.work.integer_multiply_adds);
-    json_line_count(stream, stage_key(&stage, "float_multiply_adds").text, stage.work.float_multiply_adds);
-    json_line_real(stream, stage_key(&stage, "bytes_read_per_token").text,
-                   ratio(stage.bytes_read, (double)stage.tokens));
-    json_line_real(stream, stage_key(&stage, "disk_bytes_s").text,
-                   stage.tokens ? ratio(stage.bytes_read, stage.seconds) : NAN);
-    json_line_text(stream, stage_key(&stage, "limit").text, stage.limit);
-    json_line_real(stream, stage_key(&stage, "limit_share").text, stage.share);
+    json_field_count(json, stage_key(&stage, "bytes_read").text, stage.bytes_read);
+    json_field_count(json, stage_key(&stage, "memory_bytes").text, stage.work.memory_bytes);
+    json_field_count(json, stage_key(&stage, "link_bytes").text, stage.work.link_bytes);
+    json_field_count(json, stage_key(&stage, "integer_multiply_adds").text, stage.work.integer_multiply_adds);
+    json_field_count(json, stage_key(&stage, "float_multiply_adds").text, stage.work.float_multiply_adds);
+    json_field_number(json, stage_key(&stage, "bytes_read_per_token").text,
+                      ratio(stage.bytes_read, (double)stage.tokens));
+    json_field_number(json, stage_key(&stage, "disk_bytes_s").text,
+                      stage.tokens ? ratio(stage.bytes_read, stage.seconds) : NAN);
+    json_field_text(json, stage_key(&stage, "limit").text, stage.limit);
+    json_field_number(json, stage_key(&stage, "limit_share").text, stage.share);
     for (sl_limit limit = SL_LIMIT_DISK; limit <= SL_LIMIT_LINK; limit++) {
-        struct key key;
+        struct json_key key;
         snprintf(key.text, sizeof key.text, "%s_%s_share", stage.name, limits[limit]);
-        json_line_real(stream, key.text, ceilings ? sl_share(ceilings, result, which, limit) : NAN);
+        json_field_number(json, key.text, ceilings ? sl_share(ceilings, result, which, limit) : NAN);
     }
 }
 
-void metrics_print_ceiling_members(const sl_ceilings *ceilings, FILE *stream)
+static void write_tokens(struct json_writer *json, const char *key, const sl_token *tokens, size_t count)
 {
-    json_line_real(stream, "disk_ceiling_bytes_s", ceilings ? ceilings->disk : NAN);
-    json_line_real(stream, "link_ceiling_bytes_s", ceilings && ceilings->link > 0 ? ceilings->link : NAN);
-    json_line_real(stream, "memory_ceiling_bytes_s", ceilings ? ceilings->memory : NAN);
-    json_line_real(stream, "integer_ceiling_multiply_adds_s",
-                   ceilings ? ceilings->integer_multiply_adds : NAN);
-    json_line_real(stream, "float_ceiling_multiply_adds_s", ceilings ? ceilings->float_multiply_adds : NAN);
+    json_print(json, ", %s: [", key);
+    for (size_t i = 0; i < count; i++)
+        json_print(json, i ? ", %zu" : "%zu", (size_t)tokens[i]);
+    json_print(json, "]");
 }
 
-void metrics_print_members(const struct metrics *metrics, const sl_ceilings *ceilings, FILE *stream)
+void metrics_write_ceilings(struct json_writer *json, const sl_ceilings *ceilings)
+{
+    json_field_number(json, "disk_ceiling_bytes_s", ceilings ? ceilings->disk : NAN);
+    json_field_number(json, "link_ceiling_bytes_s", ceilings && ceilings->link > 0 ? ceilings->link : NAN);
+    json_field_number(json, "memory_ceiling_bytes_s", ceilings ? ceilings->memory : NAN);
+    json_field_number(json, "integer_ceiling_multiply_adds_s",
+                      ceilings ? ceilings->integer_multiply_adds : NAN);
+    json_field_number(json, "float_ceiling_multiply_adds_s", ceilings ? ceilings->float_multiply_adds : NAN);
+}
+
+void metrics_write_fields(struct json_writer *json, const struct metrics *metrics,
+                          const sl_ceilings *ceilings)
 {
     const sl_result *result = &metrics->result;
-    json_line_text(stream, "finish_reason", finishes[result->finish]);
-    json_line_count(stream, "prompt_tokens", result->prompt_count);
-    json_line_real(stream, "load_s", metrics->load_seconds);
-    json_line_real(stream, "ttft_s", result->prefill_seconds);
-    json_line_real(stream, "prefill_tok_s",
-                   ratio(result->prompt_count - result->cached_tokens, result->prefill_seconds));
-    json_line_real(stream, "decode_tok_s",
-                   decoded(result) ? ratio(decoded(result), result->decode_seconds) : NAN);
-    print_stage_members(stream, result, ceilings, SL_STAGE_PREFILL);
-    print_stage_members(stream, result, ceilings, SL_STAGE_DECODE);
-    json_line_real(stream, "expert_hit_rate", ratio(result->expert_hits, (double)result->expert_uses));
-    json_line_real(stream, "tokens_per_pass", metrics_tokens_per_pass(result));
-    json_line_count(stream, "drafted_tokens", result->drafted);
-    json_line_real(stream, "draft_s", result->draft_seconds);
-    json_line_real(stream, "estimated_speedup", estimated_speedup(result));
-    json_line_count(stream, "accept_top_k", result->accept_top_k);
-    json_line_truth(stream, "lossy_drafts", result->accept_top_k > 1);
-    json_line_count(stream, "peak_rss_bytes", result->peak_rss);
-    json_line_count(stream, "budget_bytes", result->budget);
-    json_line_count(stream, "gpu_budget_bytes", result->gpu_budget);
-    json_line_text(stream, "kernels", result->kernels);
-    json_line_text(stream, "io", result->io);
-    json_line_count(stream, "threads", result->threads);
-    json_line_count(stream, "seed", metrics->seed);
-    json_line_tokens(stream, "prompt_token_ids", result->prompt_tokens, result->prompt_count);
-    json_line_tokens(stream, "token_ids", result->tokens, result->count);
+    json_field_text(json, "finish_reason", finishes[result->finish]);
+    json_field_count(json, "prompt_tokens", result->prompt_count);
+    json_field_number(json, "load_s", metrics->load_seconds);
+    json_field_number(json, "ttft_s", result->prefill_seconds);
+    json_field_number(json, "prefill_tok_s",
+                      ratio(result->prompt_count - result->cached_tokens, result->prefill_seconds));
+    json_field_number(json, "decode_tok_s",
+                      decoded(result) ? ratio(decoded(result), result->decode_seconds) : NAN);
+    write_stage_fields(json, result, ceilings, SL_STAGE_PREFILL);
+    write_stage_fields(json, result, ceilings, SL_STAGE_DECODE);
+    json_field_number(json, "expert_hit_rate", ratio(result->expert_hits, (double)result->expert_uses));
+    json_field_number(json, "tokens_per_pass", metrics_tokens_per_pass(result));
+    json_field_count(json, "drafted_tokens", result->drafted);
+    json_field_number(json, "draft_s", result->draft_seconds);
+    json_field_number(json, "estimated_speedup", estimated_speedup(result));
+    json_field_count(json, "accept_top_k", result->accept_top_k);
+    json_field_bool(json, "lossy_drafts", result->accept_top_k > 1);
+    json_field_count(json, "peak_rss_bytes", result->peak_rss);
+    json_field_count(json, "budget_bytes", result->budget);
+    json_field_count(json, "gpu_budget_bytes", result->gpu_budget);
+    json_field_text(json, "kernels", result->kernels);
+    json_field_text(json, "io", result->io);
+    json_field_count(json, "threads", result->threads);
+    json_field_count(json, "seed", metrics->seed);
+    write_tokens(json, "prompt_token_ids", result->prompt_tokens, result->prompt_count);
+    write_tokens(json, "token_ids", result->tokens, result->count);
 }
 
 void metrics_print_json(const struct metrics *metrics, const sl_ceilings *ceilings, FILE *stream)
 {
-    json_line_open(stream, METRICS_VERSION);
-    metrics_print_ceiling_members(ceilings, stream);
-    metrics_print_members(metrics, ceilings, stream);
-    json_line_close(stream);
+    struct json_writer *json = &(struct json_writer){.stream = stream};
+    json_print(json, "{'version': %zu", (size_t)METRICS_VERSION);
+    metrics_write_ceilings(json, ceilings);
+    metrics_write_fields(json, metrics, ceilings);
+    json_print(json, "}\n");
 }
 
 void metrics_print_pass(const sl_pass *pass, FILE *stream)
 {
-    json_line_open(stream, PASS_VERSION);
-    json_line_count(stream, "context", pass->context);
-    json_line_count(stream, "rows", pass->rows);
-    json_line_count(stream, "tokens", pass->tokens);
-    json_line_real(stream, "pass_s", pass->seconds);
-    json_line_real(stream, "disk_wait_s", pass->disk_wait_seconds);
-    json_line_count(stream, "bytes_read", pass->bytes_read);
-    json_line_count(stream, "draft_steps", pass->draft_steps);
-    json_line_real(stream, "draft_steps_s", pass->draft_step_seconds);
-    json_line_real(stream, "draft_s", pass->draft_seconds);
-    json_line_close(stream);
+    struct json_writer *json = &(struct json_writer){.stream = stream};
+    json_print(json, "{'version': %zu", (size_t)PASS_VERSION);
+    json_field_count(json, "context", pass->context);
+    json_field_count(json, "rows", pass->rows);
+    json_field_count(json, "tokens", pass->tokens);
+    json_field_number(json, "pass_s", pass->seconds);
+    json_field_number(json, "disk_wait_s", pass->disk_wait_seconds);
+    json_field_count(json, "bytes_read", pass->bytes_read);
+    json_field_count(json, "draft_steps", pass->draft_steps);
+    json_field_number(json, "draft_steps_s", pass->draft_step_seconds);
+    json_field_number(json, "draft_s", pass->draft_seconds);
+    json_print(json, "}\n");
 }

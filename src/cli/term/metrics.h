@@ -2,9 +2,7 @@
  * out. */
 #pragma once
 
-#include "sluice.h"
-
-#include <stdio.h>
+#include "base/json/write.h"
 
 struct metrics {
     uint64_t seed;
@@ -47,5 +45,6 @@ void metrics_print_json(const struct metrics *metrics, const sl_ceilings *ceilin
 void metrics_print_pass(const sl_pass *pass, FILE *stream);
 
 /* The first one's two parts, for an object that is already open. */
-void metrics_print_ceiling_members(const sl_ceilings *ceilings, FILE *stream);
-void metrics_print_members(const struct metrics *metrics, const sl_ceilings *ceilings, FILE *stream);
+void metrics_write_ceilings(struct json_writer *json, const sl_ceilings *ceilings);
+void metrics_write_fields(struct json_writer *json, const struct metrics *metrics,
+                          const sl_ceilings *ceilings);

@@ -41,8 +41,8 @@ static bool describe_model(const struct catalog *catalog, sl_listing *listing, s
         return listing->head;
     const struct model_config *cfg = &layout->config;
     listing->family = cfg->family;
-    listing->experts = cfg->experts;
-    listing->active_experts = cfg->active_experts;
+    listing->experts = cfg->moe.experts;
+    listing->active_experts = cfg->moe.active_experts;
     listing->context_window = cfg->max_positions;
     layout_free(layout);
     return true;

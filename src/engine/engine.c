@@ -66,7 +66,7 @@ bool engine_start(struct engine *engine, const sl_plan *plan, sl_error *error)
         stop(engine);
         return false;
     }
-    engine->model->spill_options.reading = engine->reading;
+    engine->model->kv.spill_options.reading = engine->reading;
     return true;
 }
 
@@ -76,8 +76,10 @@ bool engine_open_prefix_cache(struct engine *engine, const sl_plan *plan, struct
 {
     options.idle_limit =
         MAX((plan->budget - plan->smallest_budget) / 3, saturating_sub(plan->budget, plan->resident_budget));
-    options.kernels = engine->kernels;
-    engine->prefix_cache = prefix_cache_open(engine->model, options, error);
+    if (options.folder && options.disk_limit &&
+        !model_fingerprint(engine->model, engine->kernels, &options.key, error))
+        return false;
+    engine->prefix_cache = prefix_cache_open(&engine->model->kv, options, error);
     return engine->prefix_cache != NULL;
 }
 

@@ -9,7 +9,8 @@ struct memory_report memory_report_take(const struct engine *engine)
 {
     struct residency residency = store_view(engine->model->store).residency;
     const struct ledger *ledger = engine->device->ledger;
-    struct memory_report held = {residency.kept, residency.ring, residency.cache, engine->model->kv_bytes,
+    struct memory_report held = {residency.kept, residency.ring, residency.cache,
+                                 engine->model->kv.resident_bytes,
                                  .unused = ledger_room(ledger) + ledger->withheld};
     held.other =
         saturating_sub(ledger->budget, held.kept + held.ring + held.expert_cache + held.kv + held.unused);

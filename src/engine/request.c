@@ -149,7 +149,7 @@ bool request_start(struct engine_request *req)
         return false;
     req->charged = heap;
     req->sequence = engine->prefix_cache ? resume(req, draft_rows)
-                                         : sequence_create(engine->model, draft_rows, req->error);
+                                         : sequence_create(&engine->model->kv, draft_rows, req->error);
     if (!req->sequence)
         request_suspend(req);
     else if (!req->plan.drafter)
@@ -174,7 +174,7 @@ void request_suspend(struct engine_request *req)
 size_t request_stride(const struct engine_request *req)
 {
     size_t length = req->sequence->length, end = req->text.count;
-    if (!req->engine->prefix_cache || !prefix_cache_needs_snapshots(req->engine->planner.layout))
+    if (!req->engine->prefix_cache || !prefix_cache_needs_snapshots(&req->engine->planner.layout->kv))
         return end - length;
     const size_t stops[] = {req->branch_point,
                             saturating_sub(req->generation->prompt.count, UNSTABLE_ENDING)};
@@ -190,10 +190,10 @@ bool request_commit(struct engine_request *req, int32_t last_row)
     size_t before = req->sequence->length;
     bool stopped_short =
         !req->verifies && req->rows < request_behind(req) && req->rows == request_stride(req);
-    if (!sequence_commit(req->sequence, last_row, req->error))
+    if (!forward_commit(req->engine->model, req->sequence, last_row, req->error))
         return false;
     size_t length = req->sequence->length;
-    bool checkpoint = prefix_cache_needs_snapshots(req->engine->planner.layout) &&
+    bool checkpoint = prefix_cache_needs_snapshots(&req->engine->planner.layout->kv) &&
                       (stopped_short || length >= req->snapshot_length + CHECKPOINT_INTERVAL);
     if (checkpoint)
         req->snapshot_length = length;

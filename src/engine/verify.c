@@ -70,8 +70,12 @@ static bool start_decoding(struct engine_request *req)
     if (planner->spec.lookup && !(spec->lookup = ngram_open(req->error)))
         return false;
     req->on_layer = (struct layer_callback){report_drafting, req};
-    req->request =
-        (struct draft_request){req->sequence, req->plan.draft_size, &req->on_layer, rank_for_drafter, req};
+    req->request = (struct draft_request){.model = req->engine->model,
+                                          .target = req->sequence,
+                                          .size_limit = req->plan.draft_size,
+                                          .on_layer = &req->on_layer,
+                                          .rank = rank_for_drafter,
+                                          .context = req};
     spec_begin(spec, &req->request, forecast_for(planner, &req->plan), req->sampling.temperature != 0);
     return true;
 }

@@ -2,15 +2,15 @@
 
 #include <stdlib.h>
 
-uint64_t aux_hidden_bytes(const struct model_layout *layout, uint64_t tokens, uint32_t rows)
+uint64_t aux_hidden_bytes(const struct kv_layout *layout, uint64_t tokens, uint32_t rows)
 {
-    uint64_t held = MIN(tokens, (uint64_t)layout->aux_layers.window + rows + PAGE_TOKENS);
+    uint64_t held = MIN(tokens, (uint64_t)layout->aux_window + rows + PAGE_TOKENS);
     return divide_up(held, PAGE_TOKENS) * ledger_cost(page_bytes(layout, PAGE_AUX_HIDDEN));
 }
 
 static uint32_t window_start(const struct sequence *sequence, uint32_t length)
 {
-    return (uint32_t)saturating_sub(length, sequence->model->layout->aux_layers.window);
+    return (uint32_t)saturating_sub(length, sequence->cache->layout->aux_window);
 }
 
 uint32_t aux_hidden_floor(const struct sequence *sequence)
@@ -22,12 +22,12 @@ uint32_t aux_hidden_floor(const struct sequence *sequence)
 static buffer *slot_at(const struct sequence *sequence, size_t slot)
 {
     return buffer_at(sequence->aux.pages.items[slot / PAGE_TOKENS]->data,
-                     slot % PAGE_TOKENS * aux_hidden_slot_bytes(sequence->model->layout));
+                     slot % PAGE_TOKENS * sequence->cache->layout->aux_slot_bytes);
 }
 
 void aux_hidden_read(const struct sequence *sequence, uint32_t first, struct rows output)
 {
-    struct device *device = sequence->model->device;
+    struct device *device = sequence->cache->device;
     for (uint32_t row = 0, count; row < output.count; row += count) {
         count = MIN(output.count - row, PAGE_TOKENS - (first + row) % PAGE_TOKENS);
         device->dequantize(
@@ -39,7 +39,7 @@ void aux_hidden_read(const struct sequence *sequence, uint32_t first, struct row
 static void release(struct sequence *sequence, size_t end)
 {
     for (size_t i = sequence->aux.first / PAGE_TOKENS; i < end; i++) {
-        page_release(sequence->model, sequence->aux.pages.items[i]);
+        page_release(sequence->cache, sequence->aux.pages.items[i]);
         sequence->aux.pages.items[i] = NULL;
     }
 }
@@ -60,49 +60,30 @@ bool aux_hidden_ensure(struct sequence *sequence, size_t slot, sl_error *error)
         return false;
     struct page **page = &taps->pages.items[slot / PAGE_TOKENS];
     if (!*page)
-        *page = page_create(sequence->model, PAGE_AUX_HIDDEN, error);
+        *page = page_create(sequence->cache, PAGE_AUX_HIDDEN, error);
     return *page != NULL;
 }
 
-void aux_hidden_capture(struct pass *pass, uint32_t depth, struct rows hidden)
+void aux_hidden_write(const struct sequence *sequence, uint32_t row, uint32_t index, struct rows hidden)
 {
-    const struct aux_layers *aux_layers = &pass->layout->aux_layers;
-    for (uint32_t tap = 0; tap < aux_layers->count; tap++) {
-        if (aux_layers->depths[tap] != depth)
-            continue;
-        uint64_t offset = tap * dtype_bytes(DTYPE_BF16, hidden.width);
-        for (const struct run *run = pass->runs; run < pass->runs + pass->run_count; run++)
-            for (uint32_t i = 0; i < run->count && run->sequence->aux.on; i++) {
-                buffer *slot = slot_at(run->sequence, run->sequence->length + (uint32_t)run->node + i);
-                pass->device->to_bf16(pass->device, buffer_at(slot, offset),
-                                      rows_range(hidden, run->row + i, 1).data, hidden.width);
-            }
-    }
-}
-
-bool aux_hidden_needs_final(const struct pass *pass)
-{
-    const struct aux_layers *aux_layers = &pass->layout->aux_layers;
-    bool tapped = false, taken = false;
-    for (uint32_t tap = 0; tap < aux_layers->count; tap++)
-        tapped |= aux_layers->depths[tap] == pass->config->layer_count;
-    for (uint32_t run = 0; tapped && run < pass->run_count; run++)
-        taken |= pass->runs[run].sequence->aux.on;
-    return taken;
+    struct device *device = sequence->cache->device;
+    buffer *to =
+        buffer_at(slot_at(sequence, sequence->length + row), index * dtype_bytes(DTYPE_BF16, hidden.width));
+    device->to_bf16(device, to, hidden.data, hidden.width);
 }
 
 void aux_hidden_commit(struct sequence *sequence, int32_t last)
 {
-    struct device *device = sequence->model->device;
+    struct device *device = sequence->cache->device;
     uint32_t depth = sequence_depth(sequence, last), slots[DRAFT_LIMIT];
     if (!sequence->aux.on)
         return;
-    if (depth != (uint32_t)(last + 1)) {
+    if (sequence_path_branches(sequence, last)) {
         sequence_path(sequence, last, sequence->length, slots);
         for (uint32_t i = 0; i < depth; i++)
             if (slots[i] != sequence->length + i)
                 device->copy(device, slot_at(sequence, sequence->length + i), slot_at(sequence, slots[i]),
-                             aux_hidden_slot_bytes(sequence->model->layout));
+                             sequence->cache->layout->aux_slot_bytes);
     }
     uint32_t start = (uint32_t)round_down(window_start(sequence, sequence->length + depth), PAGE_TOKENS);
     release(sequence, start / PAGE_TOKENS);

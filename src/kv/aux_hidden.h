@@ -5,20 +5,10 @@
  * A slot has a token's taps side by side in BF16, which is what drafters are trained on. */
 #pragma once
 
-#include "model/blocks/block.h"
-
-static inline uint32_t aux_hidden_width(const struct model_layout *layout)
-{
-    return layout->aux_layers.count * layout->config.hidden_size;
-}
-
-static inline uint64_t aux_hidden_slot_bytes(const struct model_layout *layout)
-{
-    return dtype_bytes(DTYPE_BF16, aux_hidden_width(layout));
-}
+#include "kv/sequence.h"
 
 /* The most that they charge to the ledger on the way to `tokens`, with up to `rows` tentative at a time. */
-uint64_t aux_hidden_bytes(const struct model_layout *layout, uint64_t tokens, uint32_t rows);
+uint64_t aux_hidden_bytes(const struct kv_layout *layout, uint64_t tokens, uint32_t rows);
 
 /* The first position that a drafter may read. */
 uint32_t aux_hidden_floor(const struct sequence *sequence);
@@ -34,11 +24,8 @@ void aux_hidden_stop(struct sequence *sequence);
 /* Makes sure that `slot`, which is at most one past the last so far, has a page. */
 bool aux_hidden_ensure(struct sequence *sequence, size_t slot, sl_error *error);
 
-/* Keeps the pass's hidden states, if they are tapped after so many layers. */
-void aux_hidden_capture(struct pass *pass, uint32_t depth, struct rows hidden);
-
-/* Whether all of the pass's rows must go on to the final norm. */
-bool aux_hidden_needs_final(const struct pass *pass);
+/* Keeps a tentative row's hidden state, which is the `index`th of those in its slot. */
+void aux_hidden_write(const struct sequence *sequence, uint32_t row, uint32_t index, struct rows hidden);
 
 /* Call it while the path down to `last` is still tentative. */
 void aux_hidden_commit(struct sequence *sequence, int32_t last);

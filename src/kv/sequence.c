@@ -1,85 +1,149 @@
 #include "kv/sequence.h"
 
 #include "kv/aux_hidden.h"
-#include "kv/paging.h"
-#include "model/blocks/recurrent.h"
 
 #include <stdlib.h>
 
-static uint64_t state_bytes(const struct model_layout *layout)
+/* Page tables */
+
+static void release_entry(struct kv_cache *cache, struct page_table *table, size_t index)
 {
-    return page_bytes(layout, PAGE_STATE);
+    page_release(cache, table->entries.items[index].page);
+    table->entries.items[index].page = NULL;
+    table->buffers.items[index] = NULL;
 }
 
-static uint64_t log_bytes(const struct model_layout *layout, uint32_t draft_limit)
+void page_table_release_oldest(struct kv_cache *cache, struct page_table *table)
 {
-    return sizeof(float) * layout->recurrent_layers * draft_limit * recurrent_log_width(&layout->config);
+    release_entry(cache, table, table->first_resident++);
 }
 
-uint64_t sequence_bytes(const struct model_layout *layout, uint64_t tokens, uint32_t pass_rows,
+bool sequence_append_page(struct sequence *sequence, unsigned group, struct page *page, sl_error *error)
+{
+    struct page_table *table = &sequence->tables[group];
+    if (!ARRAY_RESERVE(&table->buffers, 1, error) || !ARRAY_RESERVE(&table->entries, 1, error)) {
+        page_release(sequence->cache, page);
+        return false;
+    }
+    table->buffers.items[table->buffers.count++] = page ? page->data : NULL;
+    table->entries.items[table->entries.count++] = (struct page_entry){.page = page};
+    if (!page)
+        table->first_page = table->first_resident = table->entries.count;
+    return true;
+}
+
+void sequence_release_pages(struct sequence *sequence, unsigned group, size_t end)
+{
+    struct kv_cache *cache = sequence->cache;
+    struct page_table *table = &sequence->tables[group];
+    for (; table->first_page < MIN(end, table->entries.count); table->first_page++) {
+        if (table->first_page < table->first_resident)
+            spill_drop(cache->spill, table->entries.items[table->first_page].spill_offset,
+                       page_bytes(cache->layout, group));
+        else
+            page_table_release_oldest(cache, table);
+    }
+}
+
+void sequence_trim_pages(struct sequence *sequence)
+{
+    for (unsigned group = 0; group < sequence->cache->layout->group_count; group++) {
+        struct page_table *table = &sequence->tables[group];
+        while (table->entries.count > sequence->length / PAGE_TOKENS + 1) {
+            release_entry(sequence->cache, table, table->entries.count - 1);
+            table->entries.count--;
+            table->buffers.count--;
+        }
+    }
+}
+
+/* Makes sure that `slot`, which is at most one past the last so far, has a page in every group. */
+static bool ensure_pages(struct sequence *sequence, size_t slot, sl_error *error)
+{
+    for (unsigned group = 0; group < sequence->cache->layout->group_count; group++) {
+        if (slot / PAGE_TOKENS < sequence->tables[group].entries.count)
+            continue;
+        struct page *page = page_create(sequence->cache, group, error);
+        if (!page || !sequence_append_page(sequence, group, page, error))
+            return false;
+    }
+    return aux_hidden_ensure(sequence, slot, error);
+}
+
+/* A sequence's life */
+
+uint64_t sequence_bytes(const struct kv_layout *layout, uint64_t tokens, uint32_t pass_rows,
                         uint32_t draft_limit)
 {
-    return paging_bytes(layout, tokens + draft_limit, pass_rows) + 2 * ledger_cost(state_bytes(layout)) +
-           ledger_cost(log_bytes(layout, draft_limit));
+    return kv_cache_bytes(layout, tokens + draft_limit, pass_rows) + 2 * ledger_cost(layout->state_bytes) +
+           ledger_cost(draft_limit * layout->log_row_bytes);
 }
 
-static bool take(struct device *device, buffer **memory, uint64_t bytes, sl_error *error)
+static bool allocate_unless_empty(struct device *device, buffer **memory, uint64_t bytes, sl_error *error)
 {
     *memory = bytes ? device->allocate(device, bytes, error) : NULL;
     return *memory || !bytes;
 }
 
-struct sequence *sequence_create(struct model *model, uint32_t draft_limit, sl_error *error)
+struct sequence *sequence_create(struct kv_cache *cache, uint32_t draft_limit, sl_error *error)
 {
+    const struct kv_layout *layout = cache->layout;
     struct sequence *sequence = allocate(1, sizeof *sequence, error);
     if (!sequence)
         return NULL;
-    *sequence = (struct sequence){model, model->sequences, .working_after = COMMITTED,
-                                  .draft_limit = MIN(draft_limit, DRAFT_LIMIT)};
-    model->sequences = sequence;
-    sequence->aux.on = draft_limit && model->layout->aux_layers.count;
-    if (take(model->device, &sequence->committed, state_bytes(model->layout), error) &&
-        take(model->device, &sequence->working, state_bytes(model->layout), error) &&
-        take(model->device, &sequence->log, log_bytes(model->layout, sequence->draft_limit), error))
+    *sequence = (struct sequence){
+        .cache = cache,
+        .next = cache->sequences,
+        .working_after = COMMITTED,
+        .draft_limit = MIN(draft_limit, DRAFT_LIMIT),
+        .aux.on = draft_limit && layout->aux_slot_bytes,
+    };
+    cache->sequences = sequence;
+    if (allocate_unless_empty(cache->device, &sequence->committed, layout->state_bytes, error) &&
+        allocate_unless_empty(cache->device, &sequence->working, layout->state_bytes, error) &&
+        allocate_unless_empty(cache->device, &sequence->log, sequence->draft_limit * layout->log_row_bytes,
+                              error))
         return sequence;
     sequence_free(sequence);
     return NULL;
+}
+
+void sequence_stop_drafting(struct sequence *sequence)
+{
+    struct kv_cache *cache = sequence->cache;
+    sequence_truncate(sequence, 0);
+    cache->device->release(cache->device, sequence->log,
+                           sequence->draft_limit * cache->layout->log_row_bytes);
+    sequence->log = NULL;
+    sequence->draft_limit = 0;
+    aux_hidden_stop(sequence);
+    sequence_trim_pages(sequence);
 }
 
 void sequence_free(struct sequence *sequence)
 {
     if (!sequence)
         return;
-    struct device *device = sequence->model->device;
-    const struct model_layout *layout = sequence->model->layout;
-    for (enum attn_kind attn_kind = 0; attn_kind < ATTN_KINDS; attn_kind++) {
-        paging_release(sequence, attn_kind, SIZE_MAX);
-        free(sequence->pages[attn_kind].items);
-        free(sequence->entries[attn_kind].items);
-    }
+    struct kv_cache *cache = sequence->cache;
     aux_hidden_stop(sequence);
-    struct sequence **link = &sequence->model->sequences;
+    for (unsigned group = 0; group < cache->layout->group_count; group++) {
+        sequence_release_pages(sequence, group, SIZE_MAX);
+        free(sequence->tables[group].buffers.items);
+        free(sequence->tables[group].entries.items);
+    }
+    struct sequence **link = &cache->sequences;
     while (*link != sequence)
         link = &(*link)->next;
     *link = sequence->next;
-    device->release(device, sequence->committed, state_bytes(layout));
-    device->release(device, sequence->working, state_bytes(layout));
-    device->release(device, sequence->log, log_bytes(layout, sequence->draft_limit));
+    cache->device->release(cache->device, sequence->committed, cache->layout->state_bytes);
+    cache->device->release(cache->device, sequence->working, cache->layout->state_bytes);
+    cache->device->release(cache->device, sequence->log,
+                           sequence->draft_limit * cache->layout->log_row_bytes);
     free(sequence->tentative.items);
     free(sequence);
 }
 
-void sequence_stop_drafting(struct sequence *sequence)
-{
-    struct model *model = sequence->model;
-    sequence_truncate(sequence, 0);
-    model->device->release(model->device, sequence->log, log_bytes(model->layout, sequence->draft_limit));
-    sequence->log = NULL;
-    sequence->draft_limit = 0;
-    aux_hidden_stop(sequence);
-    for (enum attn_kind attn_kind = 0; attn_kind < ATTN_KINDS; attn_kind++)
-        paging_trim(sequence, attn_kind);
-}
+/* Tentative rows */
 
 bool sequence_add(struct sequence *sequence, int32_t parent, sl_error *error)
 {
@@ -90,9 +154,7 @@ bool sequence_add(struct sequence *sequence, int32_t parent, sl_error *error)
     if (count >= sequence->draft_limit && depth != count)
         return FAIL(error, SL_ERROR_ARGUMENT, "a tree has more than the %u rows that its sequence allows",
                     sequence->draft_limit);
-    return paging_ensure(sequence, ATTN_FULL, sequence->length + count, error) &&
-           paging_ensure(sequence, ATTN_SLIDING, sequence->length + count, error) &&
-           aux_hidden_ensure(sequence, sequence->length + count, error) &&
+    return ensure_pages(sequence, sequence->length + count, error) &&
            ARRAY_PUSH(&sequence->tentative, ((struct tentative_row){parent, sequence->length + depth}),
                       error);
 }
@@ -110,51 +172,17 @@ void sequence_path(const struct sequence *sequence, int32_t last, uint32_t offse
         path[sequence_depth(sequence, row) - 1] = (uint32_t)row + offset;
 }
 
-/* A slot is never below its position, so moving from the top of the path down overwrites nothing needed. */
-static void straighten(struct sequence *sequence, int32_t last)
+void sequence_advance(struct sequence *sequence, int32_t last)
 {
-    struct model *model = sequence->model;
-    const struct model_config *cfg = model->config;
-    uint32_t slots[DRAFT_LIMIT] = {0};
-    sequence_path(sequence, last, sequence->length, slots);
-    for (const struct layer *layer = model->layout->layers; layer < model->layout->layers + cfg->layer_count;
-         layer++) {
-        if (!layer_attends(layer->config) || layer->config.shares_kv)
-            continue;
-        struct kv_shape kv = layout_kv(model->layout, layer->config.attn_kind, layer->attention.page_offset);
-        for (uint32_t i = 0; i < sequence_depth(sequence, last); i++)
-            if (slots[i] != sequence->length + i)
-                model->device->kv_move(model->device, sequence->pages[layer->config.attn_kind].items, kv,
-                                       sequence->length + i, slots[i]);
+    const struct kv_layout *layout = sequence->cache->layout;
+    if (last != COMMITTED) {
+        buffer *before = sequence->committed;
+        sequence->committed = sequence->working;
+        sequence->working = before;
     }
-}
-
-static bool commit_recurrences(struct sequence *sequence, int32_t last, sl_error *error)
-{
-    if (last == COMMITTED || !sequence->committed)
-        return true;
-    if (last != sequence->working_after && !recurrent_replay(sequence, last, error))
-        return false;
-    buffer *before = sequence->committed;
-    sequence->committed = sequence->working;
-    sequence->working = before;
-    return true;
-}
-
-bool sequence_commit(struct sequence *sequence, int32_t last, sl_error *error)
-{
-    int64_t count = (int64_t)sequence->tentative.count;
-    bool partial = last != COMMITTED && last != count - 1;
-    if (last < COMMITTED || last >= count || (partial && count > sequence->draft_limit))
-        return FAIL(error, SL_ERROR_ARGUMENT, "row %d of this sequence cannot be committed", last);
-    if (!commit_recurrences(sequence, last, error))
-        return false;
-    uint32_t depth = sequence_depth(sequence, last);
-    if (depth != (uint32_t)(last + 1))
-        straighten(sequence, last);
     aux_hidden_commit(sequence, last);
-    sequence->length += depth;
+    sequence->length += sequence_depth(sequence, last);
     sequence_truncate(sequence, 0);
-    paging_release(sequence, ATTN_SLIDING, paging_first_seen(sequence->model->layout, sequence->length));
-    return true;
+    for (unsigned group = 0; group < layout->group_count; group++)
+        sequence_release_pages(sequence, group, first_visible_page(&layout->groups[group], sequence->length));
 }

@@ -6,10 +6,13 @@
  * committed state is never written to, so a pass that fails or is cancelled loses nothing. */
 #pragma once
 
-#include "kv/page.h"
+#include "kv/kv_cache.h"
 
 /* As a parent, or as the row to commit: the end of the committed text. */
 enum { COMMITTED = -1 };
+
+/* The most tentative rows that may branch. */
+enum { DRAFT_LIMIT = 1024 };
 
 struct tentative_row {
     int32_t parent;
@@ -17,11 +20,19 @@ struct tentative_row {
 };
 
 struct page_entry {
-    struct page *page;
-    uint64_t spill_offset; /* in the spill file */
+    struct page *page;     /* NULL unless it is in memory */
+    uint64_t spill_offset; /* where it is in the spill file */
 };
 
-/* See taps.h. */
+/* A sequence's pages of one cache group. A window has passed those below `first_page`, and those from there
+ * to `first_resident` are in the spill file. */
+struct page_table {
+    struct ARRAY_OF(struct page_entry) entries;
+    struct ARRAY_OF(buffer *) buffers; /* each entry's data, in the form that the device takes */
+    size_t first_page, first_resident;
+};
+
+/* See aux_hidden.h. */
 struct aux_hidden {
     bool on;
     uint32_t first;                       /* the first position that has them */
@@ -29,56 +40,77 @@ struct aux_hidden {
 };
 
 struct sequence {
-    struct model *model;
-    struct sequence *next; /* in the model's list */
-    uint32_t length;       /* committed */
+    struct kv_cache *cache;
+    struct sequence *next; /* in the cache's list */
+    uint32_t length;       /* committed tokens */
     /* Tentative row i keeps its keys and values in slot length + i. */
     struct ARRAY_OF(struct tentative_row) tentative;
-    /* A window has passed the pages below `first_page`, and those from there to `first_resident` are in the
-     * spill file. Both kinds are NULL here, and in their places. */
-    struct ARRAY_OF(buffer *) pages[ATTN_KINDS];
-    struct ARRAY_OF(struct page_entry) entries[ATTN_KINDS];
-    size_t first_page[ATTN_KINDS], first_resident[ATTN_KINDS];
+    struct page_table tables[CACHE_GROUP_LIMIT];
 
-    /* A recurrence cannot be undone. `working` is the state after one tentative row, and that after another
-     * is made again from `committed` and the log of the first `draft_limit` rows' inputs. */
+    /* A recurrence cannot be undone. `working` is the state after one tentative row. The state after any
+     * other is replayed from `committed` and from `log`, which has the inputs of the first `draft_limit`
+     * rows. */
     buffer *committed, *working, *log;
-    int32_t working_after; /* COMMITTED when it holds nothing */
+    int32_t working_after; /* that row, or COMMITTED when `working` holds nothing */
     uint32_t draft_limit;
 
     struct aux_hidden aux;
-    uint32_t floor, horizon; /* for a drafter's sequence: see struct span */
+    uint32_t floor, horizon; /* for a drafter's sequence: see struct attn_span */
 };
 
 /* While there are more than `draft_limit` tentative rows, they must be one chain, committed whole or not at
  * all. That spares a prefill the log. */
-struct sequence *sequence_create(struct model *model, uint32_t draft_limit, sl_error *error);
+struct sequence *sequence_create(struct kv_cache *cache, uint32_t draft_limit, sl_error *error);
 void sequence_free(struct sequence *sequence);
 
 /* Forgets the tentative rows, and gives back all that was held for drafts: from now on the limit is zero. */
 void sequence_stop_drafting(struct sequence *sequence);
 
 /* The most that a sequence charges to the ledger on its way to `tokens`, in passes of up to `pass_rows`. */
-uint64_t sequence_bytes(const struct model_layout *layout, uint64_t tokens, uint32_t pass_rows,
+uint64_t sequence_bytes(const struct kv_layout *layout, uint64_t tokens, uint32_t pass_rows,
                         uint32_t draft_limit);
 
-/* Adds a tentative row, with a slot for it. */
-bool sequence_add(struct sequence *sequence, int32_t parent, sl_error *error);
+/* Tentative rows */
 
-/* Forgets the tentative rows from `count` on. */
+/* Adds one, with a slot for it. */
+bool sequence_add(struct sequence *sequence, int32_t parent, sl_error *error);
+/* Forgets those from `count` on. */
 void sequence_truncate(struct sequence *sequence, size_t count);
 
-/* It reads no weights. If it fails, nothing has changed. */
-bool sequence_commit(struct sequence *sequence, int32_t last, sl_error *error);
-
-/* The tentative rows from the first down to `last`; none for COMMITTED. */
+/* The number of tentative rows on the path from the committed text down to `last`. */
 static inline uint32_t sequence_depth(const struct sequence *sequence, int32_t last)
 {
     return last == COMMITTED ? 0 : sequence->tentative.items[last].position + 1 - sequence->length;
 }
 
-/* Writes out those rows' numbers, plus `offset`. */
+/* Whether that path leaves out earlier rows, so that its slots are not at their positions. */
+static inline bool sequence_path_branches(const struct sequence *sequence, int32_t last)
+{
+    return sequence_depth(sequence, last) != (uint32_t)(last + 1);
+}
+
+/* Writes out the numbers of that path's rows, plus `offset`. */
 void sequence_path(const struct sequence *sequence, int32_t last, uint32_t offset, uint32_t *path);
 
-/* The most tentative rows that may branch. */
-enum { DRAFT_LIMIT = 1024 };
+/* The last step of forward_commit, once the path's keys and values are at their positions and `working` is
+ * the state after `last`. It makes the path part of the text. */
+void sequence_advance(struct sequence *sequence, int32_t last);
+
+/* Page tables */
+
+/* Takes over a hold on the group's next page, even if it fails. NULL stands for one that a window has passed.
+ */
+bool sequence_append_page(struct sequence *sequence, unsigned group, struct page *page, sl_error *error);
+/* Forgets the group's pages below page `end`. */
+void sequence_release_pages(struct sequence *sequence, unsigned group, size_t end);
+/* Forgets the pages past the one for the next token, which only tentative rows have used. */
+void sequence_trim_pages(struct sequence *sequence);
+
+/* NULL unless the page is in memory. */
+static inline struct page *page_table_get(const struct page_table *table, size_t index)
+{
+    return index < table->entries.count ? table->entries.items[index].page : NULL;
+}
+
+/* Lets go of the table's first page in memory. */
+void page_table_release_oldest(struct kv_cache *cache, struct page_table *table);

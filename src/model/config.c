@@ -2,6 +2,7 @@
 #include "model/families/family.h"
 
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
 
 static const struct family *const families[] = {
@@ -70,19 +71,18 @@ static void read_sizes(struct settings *s, struct model_config *cfg)
         settings_unsupported(s, "a depth of %u layers", cfg->layer_count);
         cfg->layer_count = 1;
     }
-    for (uint32_t i = 0; i < cfg->layer_count; i++)
-        cfg->layers[i] = (struct layer_config){{BLOCK_ATTENTION, BLOCK_MLP}, .attn_kind = ATTN_FULL};
+
     cfg->hidden_size = settings_count(s, "hidden_size", "embedding_length", REQUIRED);
-    cfg->intermediate_size = settings_layer_count(s, "intermediate_size", "feed_forward_length",
-                                                  default_or(cfg->intermediate_size, REQUIRED));
+    cfg->mlp.intermediate_size = settings_layer_count(s, "intermediate_size", "feed_forward_length",
+                                                      default_or(cfg->mlp.intermediate_size, REQUIRED));
     cfg->max_positions = settings_count(s, "max_position_embeddings", "context_length", cfg->max_positions);
-    cfg->heads = settings_layer_count(s, "num_attention_heads", "attention.head_count",
-                                      default_or(cfg->heads, REQUIRED));
-    cfg->kv_heads = settings_layer_count(s, "num_key_value_heads", "attention.head_count_kv",
-                                         default_or(cfg->kv_heads, cfg->heads));
-    cfg->head_dim =
-        settings_count(s, "head_dim", "attention.key_length",
-                       default_or(s->architecture ? 0 : cfg->head_dim, cfg->hidden_size / cfg->heads));
+    cfg->attention.heads = settings_layer_count(s, "num_attention_heads", "attention.head_count",
+                                                default_or(cfg->attention.heads, REQUIRED));
+    cfg->attention.kv_heads = settings_layer_count(s, "num_key_value_heads", "attention.head_count_kv",
+                                                   default_or(cfg->attention.kv_heads, cfg->attention.heads));
+    cfg->attention.head_dim = settings_count(
+        s, "head_dim", "attention.key_length",
+        default_or(s->architecture ? 0 : cfg->attention.head_dim, cfg->hidden_size / cfg->attention.heads));
 }
 
 static void read_activation(struct settings *s, struct model_config *cfg)
@@ -90,33 +90,34 @@ static void read_activation(struct settings *s, struct model_config *cfg)
     /* Gemma has both keys, and means the first. */
     const char *name = settings_text(
         s, "hidden_activation", NULL,
-        cfg->activation == ACTIVATION_GELU_TANH ? NULL : settings_text(s, "hidden_act", NULL, NULL));
+        cfg->mlp.activation == ACTIVATION_GELU_TANH ? NULL : settings_text(s, "hidden_act", NULL, NULL));
     /* gpt-oss names an activation that it does not use. */
-    if (!name || cfg->activation == ACTIVATION_CLAMPED_SILU ||
-        (cfg->mlp_form == MLP_XIELU && strcmp(name, "xielu") == 0))
+    if (!name || cfg->mlp.activation == ACTIVATION_CLAMPED_SILU ||
+        (cfg->mlp.form == MLP_XIELU && strcmp(name, "xielu") == 0))
         return;
-    if (cfg->mlp_form == MLP_XIELU)
+    if (cfg->mlp.form == MLP_XIELU)
         settings_unsupported(s, "the activation '%.40s' without a gate", name);
     else if (strcmp(name, "silu") == 0 || strcmp(name, "swish") == 0)
-        cfg->activation = ACTIVATION_SILU;
+        cfg->mlp.activation = ACTIVATION_SILU;
     else if (strcmp(name, "gelu_pytorch_tanh") == 0 || strcmp(name, "gelu_new") == 0)
-        cfg->activation = ACTIVATION_GELU_TANH;
+        cfg->mlp.activation = ACTIVATION_GELU_TANH;
     else
         settings_unsupported(s, "the activation '%.40s'", name);
 }
 
 static void read_rope(struct settings *s, struct model_config *cfg)
 {
-    struct rope *rope = &cfg->ropes[ATTN_FULL];
+    struct rope *rope = &cfg->attention.rope;
     rope->theta = settings_positive(s, "rope_theta", "rope.freq_base", rope->theta ? rope->theta : 1e4);
     double share = fmin(settings_positive(s, "partial_rotary_factor", NULL,
                                           cfg->partial_rotary_factor ? cfg->partial_rotary_factor : 1),
                         2);
-    rope->dims = settings_count(s, NULL, "rope.dimension_count", (int64_t)(cfg->head_dim * share));
+    rope->dims = settings_count(s, NULL, "rope.dimension_count", (int64_t)(cfg->attention.head_dim * share));
     rope->original_context = cfg->max_positions;
     json_object *scaling = settings_find(s, "rope_scaling", NULL);
-    configure_rope(s, scaling ? scaling : settings_find(s, "rope_parameters", NULL), cfg->head_dim, rope);
-    struct rope *windowed = &cfg->ropes[ATTN_SLIDING];
+    configure_rope(s, scaling ? scaling : settings_find(s, "rope_parameters", NULL), cfg->attention.head_dim,
+                   rope);
+    struct rope *windowed = &cfg->sliding.rope;
     *windowed = *rope;
     windowed->theta = settings_positive(s, NULL, "rope.freq_base_swa", rope->theta);
     windowed->dims = settings_count(s, NULL, "rope.dimension_count_swa", rope->dims);
@@ -134,9 +135,9 @@ static void read_shared(struct settings *s, struct model_config *cfg)
     cfg->rms_norm_eps = (float)settings_positive(s, "rms_norm_eps", "attention.layer_norm_rms_epsilon",
                                                  cfg->rms_norm_eps ? cfg->rms_norm_eps : 1e-6);
     cfg->tie_embeddings = settings_flag(s, "tie_word_embeddings", NULL, cfg->tie_embeddings);
-    cfg->qkv_biases |= settings_flag(s, "attention_bias", NULL, false);
+    cfg->attention.qkv_biases |= settings_flag(s, "attention_bias", NULL, false);
     cfg->embedding_scale = cfg->residual_scale = cfg->logit_scale = 1;
-    cfg->attention_scale = (float)(1 / sqrt(cfg->head_dim));
+    cfg->attention.scale = (float)(1 / sqrt(cfg->attention.head_dim));
 }
 
 static void check_heads(struct settings *s, const char *kind, uint32_t heads, uint32_t shared, uint32_t size)
@@ -147,75 +148,146 @@ static void check_heads(struct settings *s, const char *kind, uint32_t heads, ui
         settings_unsupported(s, "a layer with %u %s heads of size %u", heads, kind, size);
 }
 
-static void check_attention(struct settings *s, const struct model_config *cfg)
+static void check_attention(struct settings *s, const struct attention_config *attention)
 {
-    for (enum attn_kind attn_kind = 0; attn_kind < ATTN_KINDS; attn_kind++) {
-        uint32_t size = head_dim_of(cfg, attn_kind), columns = cfg->ropes[attn_kind].dims;
-        check_heads(s, "attention", cfg->heads, kv_heads_of(cfg, attn_kind), size);
-        if ((!columns && cfg->ropes[attn_kind].scaling != ROPE_NONE) || columns % 2 || columns > size)
-            settings_damaged(s, "RoPE cannot turn %u columns of %u", columns, size);
-    }
-    bool lent[ATTN_KINDS] = {0};
-    for (uint32_t i = 0; i < cfg->layer_count; i++) {
-        struct layer_config layer = cfg->layers[i];
-        if (layer.attn_kind == ATTN_SLIDING && !cfg->window)
-            settings_damaged(s, "layer %u slides, but there is no sliding_window", i);
-        if (layer.shares_kv && !lent[layer.attn_kind])
-            settings_damaged(s, "layer %u shares keys and values, but no layer of its type has any", i);
-        lent[layer.attn_kind] = true;
-    }
-    if (!cfg->window_head_dim)
-        settings_refuse(s, "per_layer_config", NULL);
-}
-
-/* The description has one count for all the layers of a kind, where GGUF may list each layer's. */
-static void check_layer_lists(struct settings *s, const struct model_config *cfg)
-{
-    for (uint32_t i = 0; i < stored_layer_count(cfg); i++) {
-        struct layer_config layer = cfg->layers[i];
-        if (layer_attends(layer))
-            settings_expect_in_layer(s, "attention.head_count", i, cfg->heads);
-        if (layer.blocks[MIXER] == BLOCK_ATTENTION && !layer.shares_kv)
-            settings_expect_in_layer(s, "attention.head_count_kv", i, kv_heads_of(cfg, layer.attn_kind));
-        if (layer.blocks[FEED_FORWARD] == BLOCK_MLP)
-            settings_expect_in_layer(s, "feed_forward_length", i,
-                                     layer.shares_kv ? cfg->shared_kv_intermediate_size
-                                                     : cfg->intermediate_size);
-        if (layer.blocks[FEED_FORWARD] == BLOCK_MOE) {
-            settings_expect_in_layer(s, "expert_used_count", i, cfg->active_experts);
-            settings_expect_in_layer(s, "expert_feed_forward_length", i, cfg->moe_intermediate_size);
-        }
+    const struct rope *rope = &attention->rope;
+    check_heads(s, "attention", attention->heads, attention->kv_heads, attention->head_dim);
+    if ((!rope->dims && rope->scaling != ROPE_NONE) || rope->dims % 2 || rope->dims > attention->head_dim)
+        settings_damaged(s, "RoPE cannot turn %u columns of %u", rope->dims, attention->head_dim);
+    if (attention->kv_lora_rank) {
+        check_heads(s, "latent", attention->heads, 1, attention->qk_nope_head_dim);
+        check_heads(s, "latent", attention->heads, 1, attention->v_head_dim);
     }
 }
 
-static void check(struct settings *s, const struct model_config *cfg)
+static void check_recurrent(struct settings *s, const struct recurrent_config *recurrent)
 {
-    check_attention(s, cfg);
-    check_layer_lists(s, cfg);
-    if (cfg->kv_lora_rank) {
-        check_heads(s, "latent", cfg->heads, 1, cfg->qk_nope_head_dim);
-        check_heads(s, "latent", cfg->heads, 1, cfg->v_head_dim);
+    const struct ssm_shape *ssm = &recurrent->ssm;
+    if (ssm->value_heads) {
+        check_heads(s, "recurrent", ssm->value_heads, ssm->key_heads, ssm->key_dim);
+        check_heads(s, "recurrent", ssm->value_heads, ssm->key_heads, ssm->value_dim);
     }
-    if (cfg->ssm.value_heads) {
-        check_heads(s, "recurrent", cfg->ssm.value_heads, cfg->ssm.key_heads, cfg->ssm.key_dim);
-        check_heads(s, "recurrent", cfg->ssm.value_heads, cfg->ssm.key_heads, cfg->ssm.value_dim);
-    }
-    if (cfg->conv_kernel > CONV_KERNEL_LIMIT)
-        settings_unsupported(s, "a convolution of %u taps", cfg->conv_kernel);
-    if (MAX(cfg->hidden_size, MAX(cfg->moe_intermediate_size, cfg->shared_intermediate_size)) > WIDTH_LIMIT ||
-        MAX(cfg->intermediate_size, cfg->shared_kv_intermediate_size) > WIDTH_LIMIT ||
-        MAX(cfg->q_lora_rank, cfg->moe_latent_size) > WIDTH_LIMIT ||
-        (uint64_t)cfg->per_layer_embed_size * cfg->layer_count > WIDTH_LIMIT)
-        settings_unsupported(s, "a width above %d", WIDTH_LIMIT);
-    if (cfg->active_experts > cfg->experts)
-        settings_damaged(s, "%u of only %u experts are to be active", cfg->active_experts, cfg->experts);
-    if (cfg->experts > EXPERT_LIMIT || cfg->active_experts > ACTIVE_EXPERT_LIMIT)
-        settings_unsupported(s, "a layer with %u of %u experts active", cfg->active_experts, cfg->experts);
-    if (!cfg->experts && settings_count(s, NULL, "expert_count", 0) > 1)
+    if (recurrent->conv_kernel > CONV_KERNEL_LIMIT)
+        settings_unsupported(s, "a convolution of %u taps", recurrent->conv_kernel);
+}
+
+static void check_moe(struct settings *s, const struct moe_config *moe)
+{
+    if (moe->active_experts > moe->experts)
+        settings_damaged(s, "%u of only %u experts are to be active", moe->active_experts, moe->experts);
+    if (moe->experts > EXPERT_LIMIT || moe->active_experts > ACTIVE_EXPERT_LIMIT)
+        settings_unsupported(s, "a layer with %u of %u experts active", moe->active_experts, moe->experts);
+    if (!moe->experts && settings_count(s, NULL, "expert_count", 0) > 1)
         settings_refuse(s, NULL, "expert_count");
     /* llama.cpp groups the experts of any router, and Sluice only those of a sigmoid. */
-    if (cfg->experts && !cfg->sigmoid_weight && settings_count(s, NULL, "expert_group_count", 0) > 1)
+    if (moe->experts && moe->router != ROUTER_SIGMOID && settings_count(s, NULL, "expert_group_count", 0) > 1)
         settings_refuse(s, NULL, "expert_group_count");
+}
+
+static void check_widths(struct settings *s, const struct model_config *cfg, const struct layer_config *layer)
+{
+    const uint64_t widths[] = {cfg->hidden_size,
+                               (uint64_t)cfg->per_layer_embed_size * cfg->layer_count,
+                               layer->attention.q_lora_rank,
+                               layer->mlp.intermediate_size,
+                               layer->moe.intermediate_size,
+                               layer->moe.shared_intermediate_size,
+                               layer->moe.latent_size};
+    for (size_t i = 0; i < COUNT_OF(widths); i++)
+        if (widths[i] > WIDTH_LIMIT)
+            settings_unsupported(s, "a width above %d", WIDTH_LIMIT);
+}
+
+/* A count that GGUF lists by layer must be the one that the layer runs with. */
+static void check_listed_counts(struct settings *s, const struct layer_config *layer)
+{
+    if (layer_attends(layer))
+        settings_expect_in_layer(s, "attention.head_count", layer->attention.heads);
+    if (layer->blocks[MIXER] == BLOCK_ATTENTION && !layer->attention.shares_kv)
+        settings_expect_in_layer(s, "attention.head_count_kv", layer->attention.kv_heads);
+    if (layer->blocks[FEED_FORWARD] == BLOCK_MLP)
+        settings_expect_in_layer(s, "feed_forward_length", layer->mlp.intermediate_size);
+    if (layer->blocks[FEED_FORWARD] == BLOCK_MOE) {
+        settings_expect_in_layer(s, "expert_used_count", layer->moe.active_experts);
+        settings_expect_in_layer(s, "expert_feed_forward_length", layer->moe.intermediate_size);
+    }
+}
+
+/* A layer has a zero in the list of a block that it lacks. */
+static void take_listed_count(struct settings *s, const char *gguf_key, uint32_t *count)
+{
+    if (json_length(settings_find(s, NULL, gguf_key)) && settings_layer_has(s, gguf_key))
+        *count = settings_layer_count(s, NULL, gguf_key, REQUIRED);
+}
+
+int config_kv_owner(const struct model_config *cfg, uint32_t count, bool sliding)
+{
+    for (int i = (int)count - 1; i >= 0; i--) {
+        const struct attention_config *attention = &cfg->layers[i].attention;
+        if (layer_attends(&cfg->layers[i]) && !attention->shares_kv && (attention->window != 0) == sliding)
+            return i;
+    }
+    return -1;
+}
+
+static void share_kv(struct settings *s, const struct model_config *cfg, struct attention_config *attention)
+{
+    int owner = config_kv_owner(cfg, s->layer, attention->window != 0);
+    if (owner < 0)
+        settings_damaged(s, "layer %u shares keys and values, but no layer of its type has any", s->layer);
+    else
+        attention->kv_heads = cfg->layers[owner].attention.kv_heads;
+}
+
+/* Fills in the layer that the settings stand at. */
+static void read_layer(const struct family *family, struct settings *s, const struct model_config *cfg)
+{
+    struct layer_config *layer = &cfg->layers[s->layer];
+    bool is_moe = cfg->moe.experts && s->layer >= cfg->dense_layers;
+    *layer = (struct layer_config){
+        .blocks[MIXER] = cfg->attention.kv_lora_rank ? BLOCK_MLA : BLOCK_ATTENTION,
+        .blocks[FEED_FORWARD] = is_moe ? BLOCK_MOE : BLOCK_MLP,
+        .attention = cfg->attention,
+        .recurrent = cfg->recurrent,
+        .mlp = cfg->mlp,
+        .moe = cfg->moe,
+    };
+    take_listed_count(s, "attention.head_count", &layer->attention.heads);
+    if (layer->blocks[MIXER] == BLOCK_ATTENTION)
+        take_listed_count(s, "attention.head_count_kv", &layer->attention.kv_heads);
+    take_listed_count(s, "feed_forward_length", &layer->mlp.intermediate_size);
+    if (family->configure_layer)
+        family->configure_layer(s, cfg, layer);
+    if (layer->attention.shares_kv)
+        share_kv(s, cfg, &layer->attention);
+
+    check_attention(s, &layer->attention);
+    check_listed_counts(s, layer);
+    check_recurrent(s, &layer->recurrent);
+    check_widths(s, cfg, layer);
+    check_moe(s, &layer->moe);
+}
+
+static bool read_layers(const struct family *family, struct settings *s, struct model_config *cfg)
+{
+    cfg->layers = allocate(cfg->layer_count, sizeof *cfg->layers, s->error);
+    if (!cfg->layers) {
+        cfg->layer_count = 0;
+        return false;
+    }
+    check_attention(s, &cfg->attention);
+    bool has_experts = false;
+    for (s->layer = 0; s->layer < cfg->layer_count; s->layer++) {
+        if (s->layer < stored_layer_count(cfg))
+            read_layer(family, s, cfg);
+        else
+            cfg->layers[s->layer] = cfg->layers[s->layer - cfg->loop_length];
+        has_experts |= cfg->layers[s->layer].blocks[FEED_FORWARD] == BLOCK_MOE;
+    }
+    /* transformers writes the settings of experts for some dense models too. */
+    if (!has_experts)
+        cfg->moe = (struct moe_config){0};
+    return !s->failed;
 }
 
 static void refuse_quantization(struct settings *s)
@@ -242,8 +314,14 @@ bool config_read_as(const struct family *family, struct settings settings, struc
     config->tie_embeddings |= tied_outside;
     if (family->configure)
         family->configure(&settings, config);
-    check(&settings, config);
-    return !settings.failed;
+    if (!config->sliding.head_dim)
+        settings_refuse(&settings, "per_layer_config", NULL);
+    return read_layers(family, &settings, config);
+}
+
+void config_free(struct model_config *config)
+{
+    free(config->layers);
 }
 
 /* Such weights need each product's input rotated too, and nothing in their names or shapes shows it. */

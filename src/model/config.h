@@ -1,5 +1,9 @@
-/* A model's architecture as data: which blocks, with which sizes and options, under which tensor names.
- * A family fills one in, and the one forward pass runs it. */
+/* A model's architecture as data: which blocks each layer has, with which sizes and options, under which
+ * tensor names. A family fills it in from config.json or GGUF's metadata, and the one forward pass runs it.
+ *
+ * It is read in two stages. The first fills in the model_config, which holds the usual config of each block.
+ * In the second, each layer starts as a copy of those, and the family changes what sets that layer apart.
+ * Blocks read only their own layer's config, so layers may differ in any of it. */
 #pragma once
 
 #include "backend/device.h"
@@ -20,54 +24,120 @@ enum block_kind {
 };
 
 /* A layer mixes positions with one block and then transforms each row with another. It may lack either. */
-enum sublayer { MIXER, FEED_FORWARD, SUBLAYERS };
-
-/* How far back an attention layer sees. Each reach has its own pages and its own RoPE. */
-enum attn_kind { ATTN_FULL, ATTN_SLIDING, ATTN_KINDS };
-
-struct layer_config {
-    uint8_t blocks[SUBLAYERS]; /* enum block_kind */
-    uint8_t attn_kind;
-    bool shares_kv;  /* it has no keys and values, and reads those of the last layer of its reach that has */
-    bool non_causal; /* its rows attend up to their sequence's horizon */
-};
-
-static inline bool layer_attends(struct layer_config layer)
-{
-    return layer.blocks[MIXER] == BLOCK_ATTENTION || layer.blocks[MIXER] == BLOCK_MLA;
-}
-
-static inline bool layer_recurs(struct layer_config layer)
-{
-    return layer.blocks[MIXER] >= BLOCK_GATED_DELTANET && layer.blocks[MIXER] <= BLOCK_SHORT_CONV;
-}
-
-/* An MLP without a gate squares its ReLU, or has an xIELU. */
-enum mlp_form { MLP_GATED, MLP_RELU_SQUARED, MLP_XIELU };
-
-/* Queries and keys are normalized head by head before RoPE, or after it, or with all heads as one row. */
-enum qk_norm_place { QK_NORM_PER_HEAD, QK_NORM_AFTER_ROPE, QK_NORM_ALL_HEADS };
+enum sublayer_kind { MIXER, FEED_FORWARD, SUBLAYERS };
 
 enum rope_scaling { ROPE_PLAIN, ROPE_LINEAR, ROPE_LLAMA3, ROPE_YARN, ROPE_LONG, ROPE_NONE };
 
 struct rope {
     enum rope_scaling scaling;
-    uint32_t dims;       /* of each head that turn */
-    uint32_t nope_pairs; /* among those, the slowest, which turn by no angle */
-    bool undivided;      /* GGUF's tensor of divisors is not for this one */
+    uint32_t dims;       /* the columns of each head that are rotated */
+    uint32_t nope_pairs; /* so many of the slowest pairs have a frequency of zero */
+    bool undivided;      /* GGUF's tensor of divisors does not apply to this RoPE */
     double theta, factor, original_context;
-    double beta_fast, beta_slow; /* over that context: where scaling starts, and where it is complete */
-    bool whole_ramp;
-    double attention_factor;
-    double yarn_mscale; /* what YaRN adds to 1 for a factor on all the columns of latent queries and keys */
+    /* Scaling starts at pairs that make beta_fast turns over the original context, and is complete at
+     * beta_slow. */
+    double beta_fast, beta_slow;
+    bool whole_ramp;         /* YaRN's `truncate`: both ends of that ramp are rounded to whole pairs */
+    double attention_factor; /* multiplies the cosines and sines */
+    double yarn_mscale;      /* MLA multiplies its whole queries and keys by 1 plus this */
     /* LongRoPE's divisors in config.json: for a context window within the original one, and beyond it. */
     const json_object *short_divisors, *long_divisors;
 };
 
-/* GGUF keeps divisors of RoPE's speeds as tensors: one list, or LongRoPE's two. */
+/* GGUF keeps divisors of RoPE's frequencies as tensors: one list, or LongRoPE's two. */
 #define ROPE_DIVISORS "rope_freqs.weight"
 #define SHORT_DIVISORS "rope_factors_short.weight"
 #define LONG_DIVISORS "rope_factors_long.weight"
+
+/* Queries and keys are normalized head by head before RoPE, or after it, or with all heads as one row. */
+enum qk_norm_place { QK_NORM_PER_HEAD, QK_NORM_AFTER_ROPE, QK_NORM_ALL_HEADS };
+
+/* For BLOCK_ATTENTION and BLOCK_MLA. */
+struct attention_config {
+    uint32_t heads, kv_heads, head_dim;
+    uint32_t window; /* the positions that a row sees, its own included; 0 for all */
+    float scale;     /* of the scores */
+    struct rope rope;
+    enum rope_style rope_style;
+    bool qkv_biases, output_bias, sinks;
+    bool qk_norms;
+    enum qk_norm_place qk_norm_place;
+    float query_gain; /* if not zero, QK norms have no tensors: this is the queries' gain, and 1 the keys' */
+    bool value_norms; /* values get an RMSNorm with no gain */
+    bool keys_are_values;    /* there is no value matrix, and values are the keys before their norm */
+    bool fused_gate;         /* each head's query is followed by a sigmoid gate for its output */
+    bool gate_matrix;        /* such gates come from a matrix of their own */
+    bool double_width_input; /* the input has twice the hidden size, as in EAGLE-3 */
+    bool shares_kv;  /* it reads the KV cache of the last earlier layer with its window, and has none */
+    bool non_causal; /* rows attend up to their sequence's horizon */
+
+    /* MLA caches one head of `head_dim` columns: `kv_lora_rank` for the latent, then those that RoPE rotates.
+     */
+    uint32_t kv_lora_rank, q_lora_rank;    /* the second is 0 where queries come from one matrix */
+    uint32_t qk_nope_head_dim, v_head_dim; /* of the heads that the latent expands to */
+};
+
+/* For the recurrent blocks: a short causal convolution, then a state-space scan if `ssm` has any heads. */
+struct recurrent_config {
+    uint32_t conv_kernel;
+    bool conv_bias;
+    struct ssm_shape ssm;
+};
+
+/* MLP_GATED is SwiGLU or GeGLU, by the activation. The other two have no gate matrix. */
+enum mlp_form { MLP_GATED, MLP_RELU_SQUARED, MLP_XIELU };
+
+/* For BLOCK_MLP. A layer's experts have the same form and activation. */
+struct mlp_config {
+    uint32_t intermediate_size;
+    enum mlp_form form;
+    enum activation activation;
+    bool fused_gate_up;
+    const json_object *xielu_lists[XIELU_NUMBERS]; /* by layer, in GGUF; NULL where they are tensors */
+};
+
+enum router_kind { ROUTER_SOFTMAX, ROUTER_SIGMOID };
+
+/* For BLOCK_MOE. */
+struct moe_config {
+    uint32_t experts, active_experts, intermediate_size;
+    enum router_kind router;
+    bool norm_topk_prob; /* the chosen experts' weights are scaled to a sum of one */
+
+    /* These apply to ROUTER_SIGMOID alone. */
+    float routed_scaling_factor;
+    bool score_bias; /* experts are chosen by their score plus e_score_correction_bias */
+    /* If not zero, a row chooses only within the `active_groups` groups that have the best pairs of experts.
+     */
+    uint32_t groups, active_groups;
+
+    uint32_t latent_size; /* if not zero, the experts work on rows that are projected to this width */
+    bool biases;          /* on the router and on each expert's matrices */
+    bool transposed; /* an expert has a row for each input, and the columns of its gate and up alternate */
+    uint32_t shared_intermediate_size; /* of the shared expert, which every row takes; 0 for none */
+    bool shared_gate;                  /* a sigmoid gate weighs the shared expert */
+    /* The router, the experts and the shared expert each have norms of their own, and each expert a factor.
+     */
+    bool own_norms;
+};
+
+struct layer_config {
+    enum block_kind blocks[SUBLAYERS];
+    struct attention_config attention;
+    struct recurrent_config recurrent;
+    struct mlp_config mlp;
+    struct moe_config moe;
+};
+
+static inline bool layer_attends(const struct layer_config *layer)
+{
+    return layer->blocks[MIXER] == BLOCK_ATTENTION || layer->blocks[MIXER] == BLOCK_MLA;
+}
+
+static inline bool layer_recurs(const struct layer_config *layer)
+{
+    return layer->blocks[MIXER] >= BLOCK_GATED_DELTANET && layer->blocks[MIXER] <= BLOCK_SHORT_CONV;
+}
 
 enum tensor_role {
     TENSOR_EMBEDDING,
@@ -146,92 +216,56 @@ struct model_config {
     uint32_t loop_length;              /* if not zero, layers this far apart have the same weights */
     bool loop_norms;                   /* the final norm ends every loop */
     float rms_norm_eps, post_norm_eps; /* the second is 0 unless it differs */
-    bool plain_final_norm;             /* even where the others add one */
-    bool normed_embedding;
-    bool norms_add_one, post_norms, tie_embeddings;
-    bool no_pre_norms; /* blocks have no norm before them */
+    bool norms_add_one;                /* a norm's gain is 1 plus its tensor, as in Gemma */
+    bool plain_final_norm;             /* the final norm does not add that one */
+    bool no_pre_norms, post_norms;     /* around each block */
+    bool normed_embedding, tie_embeddings;
     float embedding_scale, residual_scale, logit_scale;
     float logit_softcap;           /* 0 for none */
     bool layer_scales;             /* each layer ends by multiplying the hidden state by a number */
     uint32_t per_layer_embed_size; /* of the embedding that each layer has of the token; 0 for none */
 
-    uint32_t heads, kv_heads, head_dim, window;
-    uint32_t window_kv_heads, window_head_dim; /* 0 unless windowed layers have their own */
-    float attention_scale;
-    bool qkv_biases, output_bias, qk_norms, sinks;
-    enum qk_norm_place qk_norm_place;
-    bool value_norms;     /* which have no gains */
-    bool keys_are_values; /* in layers with no window, up to their norms */
-    bool attention_gate;  /* each head's query is followed by a gate for its output */
-    bool gate_matrix;     /* or those gates have a matrix of their own */
-    float query_gain; /* if not zero, the norms of queries and keys have no tensors, and this gain and 1 */
-    bool double_width_input; /* queries, keys and values are made from rows of twice the width */
-    enum rope_style rope_style;
-    double partial_rotary_factor; /* of a head that turns where the settings do not say; 0 for all */
-    struct rope ropes[ATTN_KINDS];
-
-    /* Latent attention keeps one head: `kv_lora_rank` columns, and then those that RoPE turns. */
-    uint32_t kv_lora_rank, q_lora_rank;    /* a rank of 0 for queries from one matrix */
-    uint32_t qk_nope_head_dim, v_head_dim; /* of the heads that the latent stands for */
-
-    /* A recurrent layer has a convolution, and unless the memory has no heads, that too. */
-    uint32_t conv_kernel;
-    bool convolution_bias;
-    struct ssm_shape ssm;
-
-    enum activation activation;
-    enum mlp_form mlp_form;                        /* of the experts too */
-    const json_object *xielu_lists[XIELU_NUMBERS]; /* or NULL where they are tensors */
-    uint32_t intermediate_size, shared_kv_intermediate_size;
-    bool fused_gate_up;
-    uint32_t experts, active_experts, moe_intermediate_size;
-    bool norm_topk_prob;
-    /* If not zero, an expert weighs this times the sigmoid of its score, and is chosen with a bias added. */
-    float sigmoid_weight;
-    bool unbiased_choice; /* but for the bias */
-    /* If not zero, a row chooses only within the groups that have the best pairs of experts. */
-    uint32_t expert_groups, active_groups;
-    uint32_t moe_latent_size; /* if not zero, the experts work on rows that are projected to this width */
-    bool expert_biases;       /* and one on the router */
-    /* Each is stored with a row for each input, and the columns of its gate and up alternate. */
-    bool transposed_experts;
-    uint32_t shared_intermediate_size; /* of an MLP that every row takes beside its experts; 0 for none */
-    bool weighted_shared;              /* each row weighs that MLP by a sigmoid */
-    /* The router, the experts and that MLP each have norms of their own, and each expert has a factor. */
-    bool expert_norms;
+    /* What each layer starts from. */
+    struct attention_config attention;
+    struct recurrent_config recurrent;
+    struct mlp_config mlp;
+    struct moe_config moe;
+    uint32_t dense_layers; /* so many of the first layers have an MLP in place of experts */
+    double
+        partial_rotary_factor; /* the share of a head that RoPE rotates, unless the settings say; 0 for all */
+    /* What layer_slide changes in a layer. Sizes of zero stay as they are. */
+    struct {
+        uint32_t window, kv_heads, head_dim;
+        struct rope rope;
+    } sliding;
 
     /* Where names differ from the usual ones in names.c. */
     const char *checkpoint_names[TENSOR_ROLES], *gguf_names[TENSOR_ROLES];
-    struct layer_config layers[LAYER_LIMIT];
+    struct layer_config *layers; /* [layer_count] */
 };
 
 /* Picks the family and lets it read the settings. Whatever would change the arithmetic and is not
- * implemented is refused by name. */
+ * implemented is refused by name. The config starts zeroed, and needs config_free even after a failure. */
 bool config_read(const struct catalog *catalog, struct model_config *config, sl_error *error);
+void config_free(struct model_config *config);
 
-/* The same for a family that the caller has picked, and settings that it has found. */
+/* As config_read, for a family that the caller has picked and settings that it has found. */
 struct family;
 struct settings;
 bool config_read_as(const struct family *family, struct settings settings, struct model_config *config);
 
-static inline uint32_t kv_heads_of(const struct model_config *cfg, enum attn_kind attn_kind)
-{
-    return attn_kind == ATTN_SLIDING && cfg->window_kv_heads ? cfg->window_kv_heads : cfg->kv_heads;
-}
-
-static inline uint32_t head_dim_of(const struct model_config *cfg, enum attn_kind attn_kind)
-{
-    return attn_kind == ATTN_SLIDING && cfg->window_head_dim ? cfg->window_head_dim : cfg->head_dim;
-}
+/* The last of the first `count` layers that keeps a KV cache of its own, with a window or with none. It
+ * returns that layer's index, or -1. */
+int config_kv_owner(const struct model_config *config, uint32_t count, bool sliding);
 
 /* The layers that have weights of their own. */
-static inline uint32_t stored_layer_count(const struct model_config *cfg)
+static inline uint32_t stored_layer_count(const struct model_config *config)
 {
-    return cfg->loop_length ? cfg->loop_length : cfg->layer_count;
+    return config->loop_length ? config->loop_length : config->layer_count;
 }
 
-/* Of the rows that experts take and give. */
-static inline uint32_t expert_row_width(const struct model_config *cfg)
+/* The width of the rows that experts take and give. */
+static inline uint32_t expert_row_width(const struct moe_config *moe, uint32_t hidden_size)
 {
-    return cfg->moe_latent_size ? cfg->moe_latent_size : cfg->hidden_size;
+    return moe->latent_size ? moe->latent_size : hidden_size;
 }

@@ -1,5 +1,6 @@
 #include "kv/aux_hidden.h"
 #include "model/blocks/per_layer_embed.h"
+#include "model/blocks/recurrent.h"
 #include "model/rope.h"
 #include "model/steps.h"
 
@@ -13,9 +14,8 @@ static void take_scratch(struct pass *pass)
     pass->update = pass_rows(pass, pass->count, cfg->hidden_size);
     pass->normed = pass_operand(pass, pass->count, cfg->hidden_size);
     pass->per_layer_inputs = pass_rows(pass, pass->count, cfg->layer_count * cfg->per_layer_embed_size);
-    for (size_t attn_kind = 0; attn_kind < ATTN_KINDS; attn_kind++)
-        if (pass->layout->page_bytes[attn_kind])
-            pass->rope_cos_sin[attn_kind] = pass_rows(pass, pass->count, cfg->ropes[attn_kind].dims);
+    for (unsigned rope = 0; rope < pass->layout->rope_count; rope++)
+        pass->rope_cos_sin[rope] = pass_rows(pass, pass->count, pass->layout->ropes[rope]->dims);
 }
 
 static struct rows take_logits(struct pass *pass, uint32_t count, float **host)
@@ -36,20 +36,15 @@ static struct pass measure(const struct model_layout *layout, uint32_t rows, uin
     struct pass pass = {layout, &layout->config, .count = rows};
     take_scratch(&pass);
     const struct pass before = pass;
-    uint64_t measured = 0;
-    for (const struct layer *layer = layout->layers; layer < layout->layers + pass.config->layer_count;
-         layer++)
-        for (size_t half = 0; half < SUBLAYERS; half++) {
-            unsigned kind = layer->config.blocks[half];
-            unsigned shape = (kind * ATTN_KINDS + layer->config.attn_kind) * 2 + layer->config.shares_kv;
-            if (kind != BLOCK_NONE && !(measured >> shape & 1))
-                blocks[kind]->measure(&pass, layer);
-            measured |= UINT64_C(1) << shape;
+    for (const struct layer *layer = layout->layers; layer < layout->layers + layout->config.layer_count;
+         layer++) {
+        const struct block *steps[] = {layer->sublayers[MIXER].block, layer->sublayers[FEED_FORWARD].block,
+                                       layer->per_layer_step.block};
+        for (size_t i = 0; i < COUNT_OF(steps); i++) {
+            if (steps[i])
+                steps[i]->measure(&pass, layer);
             rewind_scratch(&pass, &before);
         }
-    if (pass.config->per_layer_embed_size) {
-        per_layer_embed_block.measure(&pass, layout->layers);
-        rewind_scratch(&pass, &before);
     }
     float *host;
     take_logits(&pass, MAX(logit_rows, 1), &host);
@@ -67,47 +62,43 @@ uint64_t forward_host_bytes(const struct model_layout *layout, uint32_t rows)
     return ledger_cost(measure(layout, rows, 1).host_scratch.peak);
 }
 
-static void write_rope_table(struct pass *pass, enum attn_kind attn_kind)
+static void write_rope_table(struct pass *pass, unsigned index)
 {
-    const struct rope *rope = &pass->config->ropes[attn_kind];
+    const struct rope *rope = pass->layout->ropes[index];
     float turns[HEAD_DIM_LIMIT];
     for (const struct run *run = pass->runs; run < pass->runs + pass->run_count; run++)
         for (uint32_t i = 0; i < run->count; i++) {
-            rope_cos_sin(rope, pass->model->frequencies[attn_kind],
+            rope_cos_sin(rope, pass->model->frequencies[index],
                          run->sequence->tentative.items[run->node].position + i, turns);
-            pass->device->write(pass->device, rows_range(pass->rope_cos_sin[attn_kind], run->row + i, 1).data,
+            pass->device->write(pass->device, rows_range(pass->rope_cos_sin[index], run->row + i, 1).data,
                                 turns, rope->dims * sizeof *turns);
         }
 }
 
-static bool run_block(struct pass *pass, const struct layer *layer, const struct block *block,
-                      struct vector post_norm)
+bool forward_block(struct pass *pass, const struct layer *layer, const struct sublayer *sublayer,
+                   const struct block *block)
 {
-    const struct model_config *cfg = pass->config;
     const struct pass before = *pass;
     if (!block->run(pass, layer))
         return false;
     rewind_scratch(pass, &before);
-    if (post_norm.length)
-        pass->device->rms_norm(pass->device, pass->update, pass->update, model_vector(pass->model, post_norm),
-                               cfg->post_norm_eps ? cfg->post_norm_eps : cfg->rms_norm_eps);
-    pass->device->add(pass->device, pass->hidden, pass->update, cfg->residual_scale);
+    sublayer->residual->write(pass, sublayer);
     return true;
 }
 
-static bool run_sublayer(struct pass *pass, const struct layer *layer, enum sublayer sublayer)
+static bool run_sublayer(struct pass *pass, const struct layer *layer, const struct sublayer *sublayer)
 {
-    if (layer->config.blocks[sublayer] == BLOCK_NONE)
+    if (!sublayer->block)
         return true;
-    pass_norm_input(pass, layer->norms[sublayer]);
-    return run_block(pass, layer, blocks[layer->config.blocks[sublayer]], layer->post_norms[sublayer]);
+    if (sublayer->residual->read)
+        sublayer->residual->read(pass, sublayer);
+    return forward_block(pass, layer, sublayer, sublayer->block);
 }
 
 static bool finish_layer(struct pass *pass, const struct layer *layer)
 {
-    if (!run_sublayer(pass, layer, FEED_FORWARD) ||
-        (pass->config->per_layer_embed_size &&
-         !run_block(pass, layer, &per_layer_embed_block, layer->per_layer.post_norm)))
+    if (!run_sublayer(pass, layer, &layer->sublayers[FEED_FORWARD]) ||
+        !run_sublayer(pass, layer, &layer->per_layer_step))
         return false;
     if (layer->scale.length)
         pass->device->scale_by(pass->device, pass->hidden, model_vector(pass->model, layer->scale));
@@ -119,9 +110,9 @@ static bool finish_layer(struct pass *pass, const struct layer *layer)
 static void prefetch(struct pass *pass, const struct layer *layer)
 {
     const struct layer *next = pass_next_feed_forward(pass, layer);
-    if (!next || layer->config.blocks[MIXER] == BLOCK_NONE)
+    if (!next || layer->config->blocks[MIXER] == BLOCK_NONE)
         return;
-    const struct block *block = blocks[next->config.blocks[FEED_FORWARD]];
+    const struct block *block = next->sublayers[FEED_FORWARD].block;
     const struct pass before = *pass;
     if (block->prefetch)
         block->prefetch(pass, next);
@@ -183,9 +174,8 @@ struct shortlist forward_shortlist(struct model *model, uint32_t index, uint32_t
 void forward_prepare(struct pass *pass)
 {
     take_scratch(pass);
-    for (enum attn_kind attn_kind = 0; attn_kind < ATTN_KINDS; attn_kind++)
-        if (pass->layout->page_bytes[attn_kind])
-            write_rope_table(pass, attn_kind);
+    for (unsigned rope = 0; rope < pass->layout->rope_count; rope++)
+        write_rope_table(pass, rope);
 }
 
 struct pass forward_measure(const struct model_layout *layout, uint32_t rows)
@@ -193,10 +183,30 @@ struct pass forward_measure(const struct model_layout *layout, uint32_t rows)
     return measure(layout, rows, 0);
 }
 
-bool forward_block(struct pass *pass, const struct layer *layer, enum sublayer sublayer,
-                   const struct block *block)
+/* Keeps the pass's hidden states for a trained head, if it reads those after so many layers. */
+static void aux_hidden_capture(const struct pass *pass, uint32_t depth, struct rows hidden)
 {
-    return run_block(pass, layer, block, layer->post_norms[sublayer]);
+    const struct aux_layers *layers = &pass->layout->aux_layers;
+    for (uint32_t index = 0; index < layers->count; index++) {
+        if (layers->depths[index] != depth)
+            continue;
+        for (const struct run *run = pass->runs; run < pass->runs + pass->run_count; run++)
+            for (uint32_t i = 0; i < run->count && run->sequence->aux.on; i++)
+                aux_hidden_write(run->sequence, (uint32_t)run->node + i, index,
+                                 rows_range(hidden, run->row + i, 1));
+    }
+}
+
+/* Whether a head reads the state after the final norm, which all rows must then reach. */
+static bool aux_hidden_needs_final(const struct pass *pass)
+{
+    const struct aux_layers *layers = &pass->layout->aux_layers;
+    bool read = false, kept = false;
+    for (uint32_t index = 0; index < layers->count; index++)
+        read |= layers->depths[index] == pass->config->layer_count;
+    for (uint32_t run = 0; read && run < pass->run_count; run++)
+        kept |= pass->runs[run].sequence->aux.on;
+    return kept;
 }
 
 static bool run_layers(struct pass *pass, const struct row *rows, const struct layer_callback *on_layer)
@@ -213,7 +223,7 @@ static bool run_layers(struct pass *pass, const struct row *rows, const struct l
         bool last = i + 1 == pass->config->layer_count && !aux_hidden_needs_final(pass);
         if (!last || pass->count == 1)
             prefetch(pass, layer);
-        if (!run_sublayer(pass, layer, MIXER))
+        if (!run_sublayer(pass, layer, &layer->sublayers[MIXER]))
             return false;
         if (last)
             keep_wanted(pass, rows);
@@ -254,16 +264,18 @@ bool forward(struct model *model, const struct row *rows, uint32_t count,
     bool ok = model_fit_scratch(model, needs.device_scratch.peak, needs.host_scratch.peak, error) &&
               runs_add(&runs, rows, count, error);
     if (ok && count) {
-        struct pass pass = {model->layout,
-                            model->config,
-                            model,
-                            model->device,
-                            error,
-                            model->device_scratch,
-                            model->host_scratch,
-                            count,
-                            runs.items,
-                            .run_count = (uint32_t)runs.count};
+        struct pass pass = {
+            .layout = model->layout,
+            .config = model->config,
+            .model = model,
+            .device = model->device,
+            .error = error,
+            .device_scratch = model->device_scratch,
+            .host_scratch = model->host_scratch,
+            .count = count,
+            .runs = runs.items,
+            .run_count = (uint32_t)runs.count,
+        };
         store_begin_pass(model->store);
         ok = run_layers(&pass, rows, on_layer);
         store_end_pass(model->store);
@@ -273,4 +285,37 @@ bool forward(struct model *model, const struct row *rows, uint32_t count,
         runs_undo(&runs);
     runs_free(&runs);
     return ok;
+}
+
+/* Moves a branch's keys and values to their positions. A slot is never below its position, so moving from the
+ * top of the path down overwrites nothing that is needed. */
+static void move_path(struct model *model, const struct sequence *sequence, int32_t last)
+{
+    uint32_t slots[DRAFT_LIMIT] = {0};
+    sequence_path(sequence, last, sequence->length, slots);
+    const struct layer *layers = model->layout->layers;
+    for (const struct layer *layer = layers; layer < layers + model->config->layer_count; layer++) {
+        if (!layer_attends(layer->config) || layer->config->attention.shares_kv)
+            continue;
+        const struct attention_weights *w = &layer->attention;
+        for (uint32_t i = 0; i < sequence_depth(sequence, last); i++)
+            if (slots[i] != sequence->length + i)
+                model->device->kv_move(model->device, sequence->tables[w->group].buffers.items, w->kv,
+                                       sequence->length + i, slots[i]);
+    }
+}
+
+bool forward_commit(struct model *model, struct sequence *sequence, int32_t last, sl_error *error)
+{
+    int64_t count = (int64_t)sequence->tentative.count;
+    bool partial = last != COMMITTED && last != count - 1;
+    if (last < COMMITTED || last >= count || (partial && count > sequence->draft_limit))
+        return FAIL(error, SL_ERROR_ARGUMENT, "row %d of this sequence cannot be committed", last);
+    bool state_is_elsewhere = sequence->working && last != COMMITTED && last != sequence->working_after;
+    if (state_is_elsewhere && !recurrent_replay(model, sequence, last, error))
+        return false;
+    if (sequence_path_branches(sequence, last))
+        move_path(model, sequence, last);
+    sequence_advance(sequence, last);
+    return true;
 }

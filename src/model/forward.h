@@ -2,7 +2,7 @@
  * call. It goes layer by layer over all the rows, so each weight is read once however many rows there are. */
 #pragma once
 
-#include "kv/sequence.h"
+#include "model/model.h"
 
 struct row {
     struct sequence *sequence;
@@ -23,6 +23,10 @@ bool forward_check_token(const struct model_layout *layout, sl_token token, sl_e
 /* Adds the rows to their sequences, tentatively; on failure it adds none. `checkpoint` may be NULL. */
 bool forward(struct model *model, const struct row *rows, uint32_t count,
              const struct layer_callback *on_layer, sl_error *error);
+
+/* Makes the path down to tentative row `last` part of the sequence's text, and forgets the other rows. It
+ * reads no weights. If it fails, nothing has changed. */
+bool forward_commit(struct model *model, struct sequence *sequence, int32_t last, sl_error *error);
 
 /* The logits of one of the last pass's rows, numbered among those that wanted them. Ask before any commit.
  * They come to the host a row at a time, since most rows of a tree are never looked at, and last until the

@@ -1,5 +1,6 @@
 #include "model/binder.h"
 #include "model/blocks/per_layer_embed.h"
+#include "model/rope.h"
 #include "model/unbound.h"
 
 #include <stdlib.h>
@@ -18,6 +19,40 @@ static void bind_embedding(struct binder *binder)
         per_layer_embed_bind(binder);
 }
 
+static unsigned refuse_variety(struct binder *binder, const char *what, int limit)
+{
+    error_set(binder->error, SL_ERROR_UNSUPPORTED,
+              "%s: a model with more than %d kinds of %s is not supported; use another",
+              binder->layout->catalog->path, limit, what);
+    binder->failed = true;
+    return 0;
+}
+
+/* Layers with equal RoPEs share a pass's table of cosines and sines. */
+static unsigned find_rope(struct binder *binder, const struct rope *rope)
+{
+    struct model_layout *layout = binder->layout;
+    for (unsigned i = 0; i < layout->rope_count; i++)
+        if (rope_equal(layout->ropes[i], rope))
+            return i;
+    if (layout->rope_count == ROPE_LIMIT)
+        return refuse_variety(binder, "RoPE", ROPE_LIMIT);
+    layout->ropes[layout->rope_count] = rope;
+    return layout->rope_count++;
+}
+
+static unsigned find_cache_group(struct binder *binder, uint32_t window)
+{
+    struct kv_layout *kv = &binder->layout->kv;
+    for (unsigned i = 0; i < kv->group_count; i++)
+        if (kv->groups[i].window == window)
+            return i;
+    if (kv->group_count == CACHE_GROUP_LIMIT)
+        return refuse_variety(binder, "attention window", CACHE_GROUP_LIMIT);
+    kv->groups[kv->group_count].window = window;
+    return kv->group_count++;
+}
+
 static void bind_layer(struct binder *binder, struct layer *layer)
 {
     static const enum tensor_role norms[SUBLAYERS][2] = {
@@ -25,15 +60,21 @@ static void bind_layer(struct binder *binder, struct layer *layer)
         {TENSOR_FEED_FORWARD_NORM, TENSOR_FEED_FORWARD_POST_NORM},
     };
     const struct model_config *cfg = binder->config;
-    layer->config = cfg->layers[binder->layer];
-    for (size_t half = 0; half < SUBLAYERS; half++) {
-        if (layer->config.blocks[half] == BLOCK_NONE)
+    layer->config = &cfg->layers[binder->layer];
+    for (enum sublayer_kind kind = 0; kind < SUBLAYERS; kind++) {
+        struct sublayer *sublayer = &layer->sublayers[kind];
+        *sublayer = (struct sublayer){blocks[layer->config->blocks[kind]], .residual = &additive_residual};
+        if (!sublayer->block)
             continue;
         if (!cfg->no_pre_norms)
-            layer->norms[half] = bind_norm(binder, norms[half][0], cfg->hidden_size);
-        blocks[layer->config.blocks[half]]->bind(binder, layer);
+            sublayer->norm = bind_norm(binder, norms[kind][0], cfg->hidden_size);
+        sublayer->block->bind(binder, layer);
         if (cfg->post_norms)
-            layer->post_norms[half] = bind_norm(binder, norms[half][1], cfg->hidden_size);
+            sublayer->post_norm = bind_norm(binder, norms[kind][1], cfg->hidden_size);
+    }
+    if (layer_attends(layer->config) && !binder->failed) {
+        layer->attention.rope = find_rope(binder, &layer->config->attention.rope);
+        layer->attention.group = find_cache_group(binder, layer->config->attention.window);
     }
     if (cfg->per_layer_embed_size)
         per_layer_embed_block.bind(binder, layer);
@@ -62,7 +103,7 @@ static void bind_divisors(struct binder *binder, const char *name)
 {
     const struct tensor *tensor = catalog_find(binder->layout->catalog, name);
     bind_take(binder, tensor);
-    bind_check(binder, tensor, 1, 1, binder->config->ropes[ATTN_FULL].dims / 2);
+    bind_check(binder, tensor, 1, 1, binder->config->attention.rope.dims / 2);
 }
 
 static bool bind_all(struct model_layout *layout, sl_error *error)
@@ -82,7 +123,7 @@ static bool bind_all(struct model_layout *layout, sl_error *error)
     layout->output_is_embedding = cfg->tie_embeddings && !bind_optional(&binder, TENSOR_OUTPUT, 0);
     layout->output = bind_matrix(&binder, layout->output_is_embedding ? TENSOR_EMBEDDING : TENSOR_OUTPUT,
                                  layout->vocab_size, cfg->hidden_size);
-    if (cfg->ropes[ATTN_FULL].scaling == ROPE_LONG) {
+    if (cfg->attention.rope.scaling == ROPE_LONG) {
         bind_divisors(&binder, SHORT_DIVISORS);
         bind_divisors(&binder, LONG_DIVISORS);
     } else {
@@ -96,10 +137,27 @@ static bool bind_all(struct model_layout *layout, sl_error *error)
 
 void layout_choose_window(struct model_layout *layout, uint32_t tokens)
 {
-    const struct rope *rope = &layout->config.ropes[ATTN_FULL];
+    const struct rope *rope = &layout->config.attention.rope;
     layout->short_rope = rope->scaling == ROPE_LONG && tokens <= rope->original_context;
     const char *name = layout->short_rope ? SHORT_DIVISORS : LONG_DIVISORS;
     layout->rope_divisors = catalog_find(layout->catalog, rope->scaling == ROPE_LONG ? name : ROPE_DIVISORS);
+}
+
+/* Gives the layer the next part of its group's pages. */
+static void place_kv(struct kv_layout *kv, struct layer *layer)
+{
+    const struct attention_config *cfg = &layer->config->attention;
+    struct cache_group *group = &kv->groups[layer->attention.group];
+    struct kv_shape shape = {.heads = cfg->kv_heads,
+                             .head_dim = cfg->head_dim,
+                             .bits = kv->bits,
+                             .offset = group->page_bytes,
+                             .mla = cfg->kv_lora_rank != 0};
+    layer->attention.kv = shape;
+    group->page_bytes += layer_page_bytes(shape);
+    kv->layer_page_bytes = MAX(kv->layer_page_bytes, layer_page_bytes(shape));
+    shape.bits = 4;
+    group->smallest_page_bytes += layer_page_bytes(shape);
 }
 
 bool layout_choose_kv(struct model_layout *layout, uint32_t bits, uint64_t budget, sl_error *error)
@@ -107,19 +165,59 @@ bool layout_choose_kv(struct model_layout *layout, uint32_t bits, uint64_t budge
     if (bits != 16 && bits != 8 && bits != 4)
         return FAIL(error, SL_ERROR_ARGUMENT,
                     "keys and values cannot have %u bits; set --kv-bits to 16, 8 or 4", bits);
-    layout->kv_bits = bits;
-    layout->kv_budget = budget;
-    layout->page_bytes[ATTN_FULL] = layout->page_bytes[ATTN_SLIDING] = 0;
+    struct kv_layout *kv = &layout->kv;
+    kv->bits = bits;
+    kv->budget = budget;
+    kv->layer_page_bytes = 0;
+    for (unsigned i = 0; i < kv->group_count; i++)
+        kv->groups[i] = (struct cache_group){.window = kv->groups[i].window};
     for (uint32_t i = 0; i < layout->config.layer_count; i++) {
         struct layer *layer = &layout->layers[i];
         if (!layer_attends(layer->config))
             continue;
-        uint64_t *bytes = &layout->page_bytes[layer->config.attn_kind],
-                 share = layout_layer_page_bytes(layout, layer->config.attn_kind);
-        *bytes += layer->config.shares_kv ? 0 : share;
-        layer->attention.page_offset = *bytes - share;
+        const struct attention_config *cfg = &layer->config->attention;
+        if (!cfg->shares_kv) {
+            place_kv(kv, layer);
+            continue;
+        }
+        layer->attention.kv =
+            layout->layers[config_kv_owner(&layout->config, i, cfg->window != 0)].attention.kv;
     }
     return true;
+}
+
+void layout_borrow_kv(struct model_layout *layout, const struct model_layout *target)
+{
+    layout->kv.group_count = 0;
+    for (struct layer *layer = layout->layers; layer < layout->layers + layout->config.layer_count; layer++) {
+        int owner = config_kv_owner(&target->config, target->config.layer_count,
+                                    layer->config->attention.window != 0);
+        layer->attention.group = target->layers[owner].attention.group;
+        layer->attention.kv = target->layers[owner].attention.kv;
+    }
+}
+
+void layout_keep_aux_hidden(struct model_layout *layout, struct aux_layers layers, uint32_t window)
+{
+    layout->aux_layers = layers;
+    layout->kv.aux_slot_bytes = dtype_bytes(DTYPE_BF16, (uint64_t)layers.count * layout->config.hidden_size);
+    layout->kv.aux_window = window;
+}
+
+struct model_work layout_work(const struct model_layout *layout)
+{
+    struct model_work work = {0};
+    COUNT_WEIGHTS(work.dense, &layout->per_layer_projection);
+    COUNT_WEIGHTS(work.output, &layout->output);
+    for (const struct layer *layer = layout->layers; layer < layout->layers + layout->config.layer_count;
+         layer++) {
+        for (enum sublayer_kind kind = 0; kind < SUBLAYERS; kind++)
+            if (layer->sublayers[kind].block)
+                layer->sublayers[kind].block->count_work(layer, &work);
+        if (layer->per_layer_step.block)
+            layer->per_layer_step.block->count_work(layer, &work);
+    }
+    return work;
 }
 
 static struct model_layout *create(const struct catalog *catalog, bool for_gpu, sl_error *error)
@@ -154,5 +252,6 @@ void layout_free(struct model_layout *layout)
     weight_index_free(&layout->weight_index);
     free(layout->vectors.items);
     free(layout->layers);
+    config_free(&layout->config);
     free(layout);
 }

@@ -3,12 +3,20 @@
 #pragma once
 
 #include "base/arith.h"
+#include "kv/kv_cache.h"
 #include "model/config.h"
 #include "model/weights.h"
 
+/* One block of a layer, with the norms around it and its connection to the residual stream. */
+struct sublayer {
+    const struct block *block; /* NULL where the layer lacks it */
+    const struct residual *residual;
+    struct vector norm, post_norm;
+};
+
 struct layer {
-    struct layer_config config;
-    struct vector norms[SUBLAYERS], post_norms[SUBLAYERS];
+    const struct layer_config *config;
+    struct sublayer sublayers[SUBLAYERS];
     union {
         struct attention_weights attention;
         struct recurrent_weights recurrent;
@@ -18,17 +26,17 @@ struct layer {
         struct moe_weights moe;
     };
     struct per_layer_embed_weights per_layer;
+    struct sublayer per_layer_step; /* lets that embedding in, after the other two */
     struct vector scale, loop_norm;
 };
 
-enum { AUX_LAYER_LIMIT = 16 };
+enum { AUX_LAYER_LIMIT = 16, ROPE_LIMIT = 4 };
 
 /* The hidden states that sequences keep for a drafter. See taps.h. */
 struct aux_layers {
     uint32_t count;
     /* Each is taken after so many layers. After all of them, it is taken after the final norm too. */
     uint32_t depths[AUX_LAYER_LIMIT];
-    uint32_t window; /* the latest tokens that they are kept for */
 };
 
 struct model_layout {
@@ -44,6 +52,8 @@ struct model_layout {
     struct vector final_norm;
     struct matrix output;
     bool output_is_embedding;
+    const struct rope *ropes[ROPE_LIMIT]; /* the different ones that layers have */
+    uint32_t rope_count;
     const struct tensor *rope_divisors; /* how GGUF stores Llama 3's scaling, or NULL */
     bool short_rope;                    /* the context window lets LongRoPE take its short divisors */
 
@@ -52,10 +62,7 @@ struct model_layout {
     struct weight_index weight_index;
     struct ARRAY_OF(struct vector_source) vectors;
     uint64_t vector_bytes;
-    uint64_t page_bytes[ATTN_KINDS]; /* a page of keys and values spans all the layers of one reach */
-    uint32_t kv_bits;
-    uint64_t kv_budget; /* for all of a model's sequences together; 0 for no limit */
-    uint32_t recurrent_layers;
+    struct kv_layout kv;
 };
 
 /* The catalog must outlive the blueprint. */
@@ -71,26 +78,30 @@ void layout_bind_layer(struct binder *binder);
 /* Changes how keys and values are kept, from 16 bits and no limit. Only before the first sequence. */
 bool layout_choose_kv(struct model_layout *layout, uint32_t bits, uint64_t budget, sl_error *error);
 
+/* For a head that has no KV cache of its own: each of its layers reads the target's last of the same kind. */
+void layout_borrow_kv(struct model_layout *layout, const struct model_layout *target);
+
 /* The context window starts as the longest that the model allows. Only before model_open. */
 void layout_choose_window(struct model_layout *layout, uint32_t tokens);
 
-static inline struct kv_shape layout_kv(const struct model_layout *layout, enum attn_kind attn_kind,
-                                        uint64_t page_offset)
+/* One layer's part of a page. */
+static inline uint64_t layer_page_bytes(struct kv_shape kv)
 {
-    const struct model_config *cfg = &layout->config;
-    return (struct kv_shape){kv_heads_of(cfg, attn_kind), head_dim_of(cfg, attn_kind), layout->kv_bits,
-                             page_offset, cfg->kv_lora_rank != 0};
-}
-
-/* One layer's share of a page. */
-static inline uint64_t layout_layer_page_bytes(const struct model_layout *layout, enum attn_kind attn_kind)
-{
-    struct kv_shape kv = layout_kv(layout, attn_kind, 0);
     return kv.heads * kv_head_bytes(kv);
 }
 
-/* The spill file is read in pieces of one size, which hold a share of either reach. */
-static inline uint64_t layout_piece_bytes(const struct model_layout *layout)
-{
-    return MAX(layout_layer_page_bytes(layout, ATTN_FULL), layout_layer_page_bytes(layout, ATTN_SLIDING));
-}
+/* Has sequences keep these hidden states of their latest `window` tokens. Only before the first sequence. */
+void layout_keep_aux_hidden(struct model_layout *layout, struct aux_layers layers, uint32_t window);
+
+/* What one token asks of the kernels. The cost model works from this. */
+struct model_work {
+    /* Weights by type: that every row meets, that a row with logits does, and of one expert in each MoE
+     * layer. */
+    double dense[DTYPE_LIMIT], output[DTYPE_LIMIT], expert[DTYPE_LIMIT];
+    uint32_t expert_layers;
+    /* For each cache group, heads times head_dim over all the layers that read it. */
+    double query_columns[CACHE_GROUP_LIMIT], key_columns[CACHE_GROUP_LIMIT];
+    double state; /* floats that recurrences read and write */
+};
+
+struct model_work layout_work(const struct model_layout *layout);

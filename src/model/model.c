@@ -1,14 +1,18 @@
 #include "model/model.h"
 
 #include "backend/cpu/kernels.h"
+#include "format/sample.h"
 #include "model/rope.h"
 #include "model/tensors.h"
 
 #include <stdlib.h>
+#include <string.h>
+#include <xxhash.h>
 
 uint64_t model_heap_bytes(const struct model_layout *layout)
 {
-    return sizeof *layout + layout->config.layer_count * sizeof *layout->layers +
+    return sizeof *layout +
+           layout->config.layer_count * (sizeof *layout->layers + sizeof *layout->config.layers) +
            layout->vectors.capacity * sizeof *layout->vectors.items + store_heap_bytes(&layout->weight_index);
 }
 
@@ -51,18 +55,18 @@ static bool load_vector(struct model *model, const struct vector_source *source,
 static bool load_ropes(struct model *model, sl_error *error)
 {
     const struct model_layout *layout = model->layout;
-    for (size_t attn_kind = 0; attn_kind < ATTN_KINDS; attn_kind++)
-        rope_frequencies(&model->config->ropes[attn_kind], layout->short_rope, model->frequencies[attn_kind]);
+    for (unsigned rope = 0; rope < layout->rope_count; rope++)
+        rope_frequencies(layout->ropes[rope], layout->short_rope, model->frequencies[rope]);
     if (!layout->rope_divisors)
         return true;
 
-    uint32_t pairs = model->config->ropes[ATTN_FULL].dims / 2;
+    uint32_t pairs = model->config->attention.rope.dims / 2;
     float divisors[HEAD_DIM_LIMIT / 2];
     if (!tensor_read(layout->catalog, layout->rope_divisors, divisors, 0, pairs, error))
         return false;
-    for (size_t attn_kind = 0; attn_kind < ATTN_KINDS; attn_kind++)
-        for (uint32_t i = 0; i < pairs && !model->config->ropes[attn_kind].undivided; i++)
-            model->frequencies[attn_kind][i] /= divisors[i];
+    for (unsigned rope = 0; rope < layout->rope_count; rope++)
+        for (uint32_t i = 0; i < pairs && !layout->ropes[rope]->undivided; i++)
+            model->frequencies[rope][i] /= divisors[i];
     return true;
 }
 
@@ -88,12 +92,33 @@ struct model *model_open(const struct model_layout *layout, struct source *sourc
         free(model);
         return NULL;
     }
-    *model = (struct model){layout, &layout->config, device, .ledger = ledger,
-                            .spill_options.bytes_read = &source->bytes_requested};
+    *model = (struct model){.layout = layout, .config = &layout->config, .device = device, .ledger = ledger};
+    model->kv = (struct kv_cache){.layout = &layout->kv,
+                                  .device = device,
+                                  .host_ledger = ledger,
+                                  .spill_options.bytes_read = &source->bytes_requested};
     if (load(model, source, error))
         return model;
     model_close(model);
     return NULL;
+}
+
+/* The files' identity shows any edit. The sample of weights tells models apart on a read-only image, whose
+ * inodes and times are the same for all. */
+bool model_fingerprint(const struct model *model, const char *kernels, uint64_t *key, sl_error *error)
+{
+    const struct model_layout *layout = model->layout;
+    const struct aux_layers *aux_layers = &layout->aux_layers;
+    const uint32_t settings[] = {ARITHMETIC_REVISION, layout->kv.bits, layout->short_rope};
+    if (!catalog_sample(layout->catalog, key, error))
+        return false;
+    *key = catalog_fingerprint(layout->catalog, *key);
+    *key = XXH3_64bits_withSeed(SLUICE_VERSION, sizeof SLUICE_VERSION, *key);
+    *key = XXH3_64bits_withSeed(kernels, strlen(kernels), *key);
+    *key = XXH3_64bits_withSeed(settings, sizeof settings, *key);
+    *key = XXH3_64bits_withSeed(model->frequencies, sizeof model->frequencies, *key);
+    *key = XXH3_64bits_withSeed(aux_layers->depths, aux_layers->count * sizeof *aux_layers->depths, *key);
+    return true;
 }
 
 void model_drop_scratch(struct model *model)
@@ -127,7 +152,7 @@ void model_close(struct model *model)
 {
     if (!model)
         return;
-    spill_close(model->spill);
+    spill_close(model->kv.spill);
     store_close(model->store);
     model_drop_scratch(model);
     model->device->release(model->device, model->vectors, model->layout->vector_bytes);

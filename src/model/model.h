@@ -1,7 +1,7 @@
 /* A model that is ready to run: a blueprint with a device and a store. One thread uses it at a time. */
 #pragma once
 
-#include "kv/spill.h"
+#include "kv/sequence.h"
 #include "model/layout.h"
 #include "store/store.h"
 
@@ -24,18 +24,14 @@ struct model {
     struct ledger *ledger; /* the host's */
     struct store *store;
     buffer *vectors;
-    float frequencies[ATTN_KINDS][HEAD_DIM_LIMIT / 2];
+    float frequencies[ROPE_LIMIT][HEAD_DIM_LIMIT / 2];
     struct scratch device_scratch, host_scratch;
     uint32_t roomy_passes; /* in a row that needed far less scratch than there is */
     struct rows logits;    /* in the scratch, as is the host's copy of one row */
     float *host_logits;
     sl_token listed_tokens[TOP_K_CAPACITY];
 
-    struct sequence *sequences; /* a list of all, since they share the KV budget */
-    uint64_t kv_bytes;          /* of their pages in memory */
-    struct evictor evictor;     /* frees pages that no sequence holds */
-    struct spill_options spill_options;
-    struct spill *spill; /* opened for the first page that goes to disk */
+    struct kv_cache kv;
     struct kv_stream_cursor kv_stream;
 };
 
@@ -47,6 +43,9 @@ void model_close(struct model *model);
 /* What model_open charges to the ledger besides the store's extents, and the host's part of that. */
 uint64_t model_bytes(const struct model_layout *layout);
 uint64_t model_heap_bytes(const struct model_layout *layout);
+
+/* Stands for all that decides what the model's KV pages hold, but for their text. */
+bool model_fingerprint(const struct model *model, const char *kernels, uint64_t *key, sl_error *error);
 
 /* Makes each scratch at least this large, and gives back one that has been far larger for a while. */
 bool model_fit_scratch(struct model *model, uint64_t device_bytes, uint64_t host_bytes, sl_error *error);

@@ -2,6 +2,16 @@
 
 #include <math.h>
 
+bool rope_equal(const struct rope *a, const struct rope *b)
+{
+    return a->scaling == b->scaling && a->dims == b->dims && a->nope_pairs == b->nope_pairs &&
+           a->undivided == b->undivided && a->theta == b->theta && a->factor == b->factor &&
+           a->original_context == b->original_context && a->beta_fast == b->beta_fast &&
+           a->beta_slow == b->beta_slow && a->whole_ramp == b->whole_ramp &&
+           a->attention_factor == b->attention_factor && a->short_divisors == b->short_divisors &&
+           a->long_divisors == b->long_divisors;
+}
+
 static double ramp(double value, double from, double to)
 {
     return fmin(fmax((value - from) / (to == from ? 1e-3 : to - from), 0), 1);

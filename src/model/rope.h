@@ -3,6 +3,8 @@
 
 #include "model/config.h"
 
+bool rope_equal(const struct rope *a, const struct rope *b);
+
 /* Radians a position, for each of rope->columns / 2 pairs. `is_short` picks among LongRoPE's lists. */
 void rope_frequencies(const struct rope *rope, bool is_short, float *frequencies);
 

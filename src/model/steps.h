@@ -10,5 +10,5 @@ struct pass forward_measure(const struct model_layout *layout, uint32_t rows);
 void forward_prepare(struct pass *pass);
 
 /* Runs a block on `normed` as one half of the layer, and adds its update to `hidden`. */
-bool forward_block(struct pass *pass, const struct layer *layer, enum sublayer sublayer,
+bool forward_block(struct pass *pass, const struct layer *layer, const struct sublayer *sublayer,
                    const struct block *block);

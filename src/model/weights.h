@@ -37,13 +37,20 @@ struct attention_weights {
      * head. */
     struct matrix query_down, absorb;
     struct vector query_norm, key_norm, sinks;
-    uint64_t page_offset;
+
+    unsigned rope;      /* its place among the layout's */
+    unsigned group;     /* of the KV cache */
+    struct kv_shape kv; /* its part of that group's pages */
 };
 
 struct recurrent_weights {
     struct matrix input, decay, beta, gate, output;
     struct vector convolution, convolution_bias, decay_bias, rates, skips, norm;
-    uint32_t index; /* among the recurrent layers */
+    /* Columns of a row: that are convolved (queries, keys and values, or with no scan the hidden size), that
+     * come out, and that its step depends on (the convolved ones, then a decay for each head, then for
+     * DeltaNet a beta). */
+    uint32_t conv_width, output_width, input_width;
+    uint64_t state_offset, log_offset; /* in a sequence's state, and in bytes for each row of its log */
 };
 
 struct mlp_weights {
@@ -68,7 +75,6 @@ struct moe_weights {
 /* What a layer makes of its own embedding of the token. */
 struct per_layer_embed_weights {
     struct matrix gate, output;
-    struct vector post_norm;
 };
 
 struct vector_source {

@@ -66,7 +66,7 @@ const struct form *form_find(const char *model_type)
 
 const struct form *form_of(const struct model_config *config, sl_error *error)
 {
-    const struct form *form = find(config->family, config->experts);
+    const struct form *form = find(config->family, config->moe.experts);
     if (!form)
         (void)UNWRITABLE(error, "the family '%s'", config->family);
     return form;

@@ -4,7 +4,7 @@
 /* The roles of up and down follow that of the gate. */
 static void list_mlp(struct lister *l, const struct mlp_weights *w, enum tensor_role gate)
 {
-    if (l->config->fused_gate_up) {
+    if (l->config->mlp.fused_gate_up) {
         struct matrix both = w->gate;
         both.rows += w->up.rows;
         list_matrix(l, TENSOR_GATE_UP, both);
@@ -22,9 +22,9 @@ static void list_stack(struct lister *l, enum tensor_role role, struct entry ent
     const struct model_config *cfg = l->config;
     const struct tensor *first = list_find(l, entry.source.role);
     uint64_t weights = (uint64_t)entry.rows * entry.columns;
-    entry.stack = cfg->experts;
+    entry.stack = cfg->moe.experts;
     entry.stride = first->rank == 3 ? parts * weights : 0;
-    if (cfg->transposed_experts) {
+    if (cfg->moe.transposed) {
         entry.ways = parts;
         entry.way = part;
         entry.transposed = first->type != DTYPE_FP4;
@@ -32,13 +32,13 @@ static void list_stack(struct lister *l, enum tensor_role role, struct entry ent
         entry.start = part * weights;
     }
     list_entry(l, role, entry, (uint32_t[]){entry.stack, entry.rows, entry.columns}, 3);
-    if (!cfg->expert_biases)
+    if (!cfg->moe.biases)
         return;
     /* Those of all the experts are one column, in which gate and up alternate as their matrices' columns do.
      */
     struct entry biases = entry;
     biases.source.bias = true;
-    biases.transposed = cfg->transposed_experts;
+    biases.transposed = cfg->moe.transposed;
     biases.rows *= biases.stack;
     biases.stack = biases.columns = 1;
     list_entry(l, role, biases, (uint32_t[]){entry.stack, entry.rows}, 2);
@@ -47,12 +47,12 @@ static void list_stack(struct lister *l, enum tensor_role role, struct entry ent
 static void list_stacks(struct lister *l)
 {
     const struct model_config *cfg = l->config;
-    uint32_t inner = cfg->moe_intermediate_size, outer = expert_row_width(cfg);
+    uint32_t inner = cfg->moe.intermediate_size, outer = expert_row_width(&cfg->moe, cfg->hidden_size);
     bool fused = list_find(l, TENSOR_EXPERTS_GATE_UP);
     if (fused && l->form->takes & FORM_FUSED_EXPERTS) {
         list_stack(l, TENSOR_EXPERTS_GATE_UP, entry_of(TENSOR_EXPERTS_GATE_UP, 2 * inner, outer), 0, 1);
     } else {
-        for (unsigned part = cfg->mlp_form == MLP_GATED ? EXPERT_GATE : EXPERT_UP; part <= EXPERT_UP;
+        for (unsigned part = cfg->mlp.form == MLP_GATED ? EXPERT_GATE : EXPERT_UP; part <= EXPERT_UP;
              part++) {
             enum tensor_role role = TENSOR_EXPERTS_GATE + part;
             list_stack(l, role, entry_of(fused ? TENSOR_EXPERTS_GATE_UP : role, inner, outer),
@@ -64,7 +64,7 @@ static void list_stacks(struct lister *l)
 
 static void list_experts(struct lister *l, const struct moe_weights *w)
 {
-    bool own_norms = l->config->expert_norms;
+    bool own_norms = l->config->moe.own_norms;
     list_matrix(l, TENSOR_ROUTER, w->router);
     list_vector(l, TENSOR_SCORE_CORRECTION_BIAS, w->e_score_correction_bias);
     list_mlp(l, &w->shared, own_norms ? TENSOR_GATE : TENSOR_SHARED_GATE);
@@ -85,8 +85,8 @@ static void list_experts(struct lister *l, const struct moe_weights *w)
 
 void list_feed_forward(struct lister *l, const struct layer *layer)
 {
-    if (layer->config.blocks[FEED_FORWARD] == BLOCK_MOE)
+    if (layer->config->blocks[FEED_FORWARD] == BLOCK_MOE)
         list_experts(l, &layer->moe);
-    else if (layer->config.blocks[FEED_FORWARD] == BLOCK_MLP)
+    else if (layer->config->blocks[FEED_FORWARD] == BLOCK_MLP)
         list_mlp(l, &layer->mlp, TENSOR_GATE);
 }

@@ -28,11 +28,11 @@ static void list_latent_heads(struct lister *l)
 {
     const struct model_config *cfg = l->config;
     bool fused = !list_find(l, TENSOR_MLA_KEYS);
-    struct entry keys =
-        entry_of(fused ? TENSOR_MLA_UP : TENSOR_MLA_KEYS, cfg->kv_lora_rank, cfg->qk_nope_head_dim);
-    struct entry values =
-        entry_of(fused ? TENSOR_MLA_UP : TENSOR_MLA_VALUES, cfg->v_head_dim, cfg->kv_lora_rank);
-    keys.stack = values.stack = cfg->heads;
+    struct entry keys = entry_of(fused ? TENSOR_MLA_UP : TENSOR_MLA_KEYS, cfg->attention.kv_lora_rank,
+                                 cfg->attention.qk_nope_head_dim);
+    struct entry values = entry_of(fused ? TENSOR_MLA_UP : TENSOR_MLA_VALUES, cfg->attention.v_head_dim,
+                                   cfg->attention.kv_lora_rank);
+    keys.stack = values.stack = cfg->attention.heads;
     keys.stride = (uint64_t)keys.rows * keys.columns;
     values.stride = (uint64_t)values.rows * values.columns;
     if (fused) {
@@ -41,8 +41,9 @@ static void list_latent_heads(struct lister *l)
         values.start = keys.stride;
         keys.stride = values.stride += keys.stride;
     }
-    list_entry(l, TENSOR_MLA_KEYS, keys, (uint32_t[]){cfg->heads, keys.rows, keys.columns}, 3);
-    list_entry(l, TENSOR_MLA_VALUES, values, (uint32_t[]){cfg->heads, values.rows, values.columns}, 3);
+    list_entry(l, TENSOR_MLA_KEYS, keys, (uint32_t[]){cfg->attention.heads, keys.rows, keys.columns}, 3);
+    list_entry(l, TENSOR_MLA_VALUES, values, (uint32_t[]){cfg->attention.heads, values.rows, values.columns},
+               3);
 }
 
 static void list_latent(struct lister *l, const struct attention_weights *w)
@@ -68,7 +69,7 @@ static void list_numbers(struct lister *l, enum tensor_role role, struct tiling 
 
 static void list_convolution(struct lister *l, const struct recurrent_weights *w, struct tiling columns)
 {
-    uint32_t taps = l->config->conv_kernel;
+    uint32_t taps = l->config->recurrent.conv_kernel;
     columns.first *= taps;
     columns.head_dim *= taps;
     list_numbers(l, TENSOR_RECURRENT_CONVOLUTION, columns, (uint32_t[]){w->convolution.length / taps, taps},
@@ -79,7 +80,7 @@ static void list_convolution(struct lister *l, const struct recurrent_weights *w
 
 static void list_delta(struct lister *l, const struct recurrent_weights *w)
 {
-    struct ssm_shape m = l->config->ssm;
+    struct ssm_shape m = l->config->recurrent.ssm;
     struct tiling heads = {.head_dim = 1, .key_heads = m.key_heads, .group = m.value_heads / m.key_heads};
     struct tiling values = heads;
     values.head_dim = m.value_dim;
@@ -110,7 +111,7 @@ static void list_convolved(struct lister *l, const struct recurrent_weights *w)
 
 static void list_mamba(struct lister *l, const struct recurrent_weights *w)
 {
-    struct ssm_shape m = l->config->ssm;
+    struct ssm_shape m = l->config->recurrent.ssm;
     struct tiling none = {0};
     list_convolved(l, w);
     list_vector(l, TENSOR_RECURRENT_DECAY_BIAS, w->decay_bias);
@@ -121,7 +122,7 @@ static void list_mamba(struct lister *l, const struct recurrent_weights *w)
 
 void list_mixer(struct lister *l, const struct layer *layer)
 {
-    switch (layer->config.blocks[MIXER]) {
+    switch (layer->config->blocks[MIXER]) {
     case BLOCK_ATTENTION: list_attention(l, &layer->attention); break;
     case BLOCK_MLA: list_latent(l, &layer->attention); break;
     case BLOCK_GATED_DELTANET: list_delta(l, &layer->recurrent); break;

@@ -4,17 +4,17 @@
 
 static void list_layer(struct lister *l, const struct layer *layer)
 {
-    list_vector(l, TENSOR_MIXER_NORM, layer->norms[MIXER]);
+    list_vector(l, TENSOR_MIXER_NORM, layer->sublayers[MIXER].norm);
     list_mixer(l, layer);
-    list_vector(l, TENSOR_MIXER_POST_NORM, layer->post_norms[MIXER]);
+    list_vector(l, TENSOR_MIXER_POST_NORM, layer->sublayers[MIXER].post_norm);
 
-    list_vector(l, TENSOR_FEED_FORWARD_NORM, layer->norms[FEED_FORWARD]);
+    list_vector(l, TENSOR_FEED_FORWARD_NORM, layer->sublayers[FEED_FORWARD].norm);
     list_feed_forward(l, layer);
-    list_vector(l, TENSOR_FEED_FORWARD_POST_NORM, layer->post_norms[FEED_FORWARD]);
+    list_vector(l, TENSOR_FEED_FORWARD_POST_NORM, layer->sublayers[FEED_FORWARD].post_norm);
 
     list_matrix(l, TENSOR_PER_LAYER_GATE, layer->per_layer.gate);
     list_matrix(l, TENSOR_PER_LAYER_OUTPUT, layer->per_layer.output);
-    list_vector(l, TENSOR_PER_LAYER_POST_NORM, layer->per_layer.post_norm);
+    list_vector(l, TENSOR_PER_LAYER_POST_NORM, layer->per_layer_step.post_norm);
     list_vector(l, TENSOR_LAYER_SCALE, layer->scale);
 }
 
@@ -52,6 +52,6 @@ bool manifest_make(struct manifest *manifest, const struct model_layout *layout,
         list_matrix(&l, TENSOR_OUTPUT, layout->output);
     else if (form->takes & FORM_OWN_OUTPUT)
         list_table(&l, TENSOR_OUTPUT, TENSOR_EMBEDDING, cfg->hidden_size);
-    list_divisors(manifest, &cfg->ropes[ATTN_FULL], writer);
+    list_divisors(manifest, &cfg->attention.rope, writer);
     return !l.failed;
 }

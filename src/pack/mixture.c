@@ -48,9 +48,9 @@ static enum dtype preferred(const struct mixture *mixture, const struct model_co
                             struct tensor_key key)
 {
     /* Beside a few large experts, as Mixtral has, more bits for attention cost next to nothing. */
-    if (cfg->experts == 8 && (key.role == TENSOR_KEY || key.role == TENSOR_VALUE))
+    if (cfg->moe.experts == 8 && (key.role == TENSOR_KEY || key.role == TENSOR_VALUE))
         return DTYPE_Q8_0;
-    if (cfg->experts == 8 && key.role == TENSOR_ATTENTION_OUTPUT)
+    if (cfg->moe.experts == 8 && key.role == TENSOR_ATTENTION_OUTPUT)
         return mixture->finer;
     return is_sensitive(cfg, key) ? mixture->finer : mixture->usual;
 }

@@ -80,7 +80,7 @@ static void tell_differences(const struct packing *p, const sl_observer *observe
     if (pack_window_is_ignored(cfg, p->form))
         observer_notice(observer,
                         "llama.cpp ignores this model's sliding window, and will differ beyond %u tokens",
-                        cfg->window);
+                        cfg->sliding.window);
     if (tokenizer_has_prepend_scheme(p->tokenizer))
         observer_notice(observer,
                         "llama.cpp ignores this tokenizer's prepend_scheme, and will put a space before all "
@@ -108,7 +108,8 @@ static bool write_file(struct packing *p, const char *path, const sl_pack_option
         .manifest = &p->manifest,
         .file = &p->file,
         .data_start = header->count,
-        .interleaved_head = p->packed.rope_style == cfg->rope_style ? 0 : cfg->head_dim,
+        .interleaved_head =
+            p->packed.attention.rope_style == cfg->attention.rope_style ? 0 : cfg->attention.head_dim,
         .threads = options->threads,
         .observer = options->observer,
     };
@@ -131,6 +132,7 @@ bool pack(const struct catalog *catalog, const struct tokenizer *tokenizer, cons
     free(p.writer.header.items);
     free(p.manifest.entries.items);
     chat_source_free(&p.chat);
+    config_free(&p.packed);
     layout_free(p.layout);
     return ok;
 }

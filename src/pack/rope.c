@@ -16,14 +16,14 @@ static bool is_divided(const struct rope *rope)
 bool pack_rope(const struct model_config *cfg, const struct form *form, struct gguf_writer *writer,
                sl_error *error)
 {
-    const struct rope *rope = &cfg->ropes[ATTN_FULL];
+    const struct rope *rope = &cfg->attention.rope;
     if (rope->scaling == ROPE_NONE)
         return true;
     gguf_put_count(writer, "rope.dimension_count",
-                   form->takes & FORM_PARTIAL_ROPE ? rope->dims : cfg->head_dim);
+                   form->takes & FORM_PARTIAL_ROPE ? rope->dims : cfg->attention.head_dim);
     gguf_put_float(writer, "rope.freq_base", (float)rope->theta);
-    if (cfg->ropes[ATTN_SLIDING].undivided)
-        gguf_put_float(writer, "rope.freq_base_swa", (float)cfg->ropes[ATTN_SLIDING].theta);
+    if (cfg->sliding.rope.undivided)
+        gguf_put_float(writer, "rope.freq_base_swa", (float)cfg->sliding.rope.theta);
     if (is_divided(rope))
         return form->takes & FORM_ROPE_DIVISORS ||
                UNWRITABLE(error, "RoPE scaling of type '%s' in this family",

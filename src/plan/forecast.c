@@ -24,7 +24,7 @@ static struct footprint footprint_of(const struct model_layout *layout)
     const struct model_config *cfg = &layout->config;
     double experts = (double)weight_index_expert_bytes(&layout->weight_index);
     return (struct footprint){(double)weight_index_slab_bytes(&layout->weight_index), experts,
-                              experts * cfg->active_experts / MAX(cfg->experts, 1),
+                              experts * cfg->moe.active_experts / MAX(cfg->moe.experts, 1),
                               dtypes[layout->output.type].block_length == 1};
 }
 
@@ -123,11 +123,11 @@ uint64_t forecast_key(const struct planner *planner, const sl_plan *plan, const 
     if (planner->gpu)
         room += 1000 * round(8 * log2((double)(plan->host_kept + plan->host_expert_cache + 1)));
     snprintf(text, sizeof text, "%s %s %s %s %g %u %g %u %g %u", SLUICE_VERSION, host, kernels,
-             reading.method, (double)reading.rate, planner->threads, room, planner->layout->kv_bits,
-             (double)planner->layout->kv_budget, planner->spec.accept_top_k);
+             reading.method, (double)reading.rate, planner->threads, room, planner->layout->kv.bits,
+             (double)planner->layout->kv.budget, planner->spec.accept_top_k);
     uint64_t key = catalog_fingerprint(planner->layout->catalog, XXH3_64bits(text, strlen(text)));
     if (planner->head)
         return catalog_fingerprint(head_summary(planner->head).layout->catalog,
-                                   key + planner->layout->aux_layers.window);
+                                   key + planner->layout->kv.aux_window);
     return planner->draft_model ? catalog_fingerprint(planner->draft_model->layout->catalog, key) : key;
 }

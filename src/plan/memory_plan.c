@@ -3,7 +3,7 @@
 #include "base/observer.h"
 #include "base/os/os.h"
 #include "base/pool.h"
-#include "kv/paging.h"
+#include "kv/sequence.h"
 #include "model/forward.h"
 #include "sample/sampler.h"
 #include "store/host_cache.h"
@@ -65,7 +65,7 @@ static uint64_t head_state_bytes(const struct planner *planner, struct load load
 
 static uint64_t state_bytes(const struct planner *planner, struct load load)
 {
-    return sequence_bytes(planner->layout, load.tokens, widest_pass(load),
+    return sequence_bytes(&planner->layout->kv, load.tokens, widest_pass(load),
                           planner_draft_rows(load.draft_size)) +
            planner_request_bytes(load.tokens) + head_state_bytes(planner, load);
 }
@@ -100,9 +100,9 @@ static uint64_t budget_for(const struct planner *planner, struct load load, uint
 /* What a model on a GPU holds of the host's memory, besides its scratch. */
 static uint64_t attendant_bytes(const struct model_layout *layout)
 {
-    uint64_t page = MAX(layout->page_bytes[ATTN_FULL], layout->page_bytes[ATTN_SLIDING]);
-    uint64_t spilling = layout->kv_budget ? READER_BYTES + paging_ring_bytes(layout) + ledger_cost(page) : 0;
-    return model_heap_bytes(layout) + host_cache_bytes(&layout->weight_index) + spilling;
+
+    return model_heap_bytes(layout) + host_cache_bytes(&layout->weight_index) +
+           kv_cache_host_bytes(&layout->kv);
 }
 
 /* All that the host needs beside a GPU. The rest of its budget caches weights. */
@@ -126,16 +126,17 @@ static uint64_t smallest_kv_budget(const struct planner *planner, struct load lo
 {
     uint32_t drafter_rows = draft_model_rows(load.draft_size);
     uint64_t target =
-        paging_smallest_budget(planner->layout, load.tokens + load.draft_size, widest_pass(load));
-    uint64_t drafter = planner->draft_model ? paging_smallest_budget(planner->draft_model->layout,
-                                                                     load.tokens + drafter_rows, drafter_rows)
-                                            : 0;
+        kv_cache_smallest_budget(&planner->layout->kv, load.tokens + load.draft_size, widest_pass(load));
+    uint64_t drafter = planner->draft_model
+                           ? kv_cache_smallest_budget(&planner->draft_model->layout->kv,
+                                                      load.tokens + drafter_rows, drafter_rows)
+                           : 0;
     return MAX(target, drafter);
 }
 
 static bool kv_budget_allows(const struct planner *planner, struct load load)
 {
-    return !planner->layout->kv_budget || planner->layout->kv_budget >= smallest_kv_budget(planner, load);
+    return !planner->layout->kv.budget || planner->layout->kv.budget >= smallest_kv_budget(planner, load);
 }
 
 static bool fits(const struct planner *planner, struct load load, uint64_t allowed)
@@ -190,8 +191,8 @@ static void describe_model(const struct planner *planner, sl_plan *plan)
     const struct weight_index *weight_index = &layout->weight_index;
     plan->family = layout->config.family;
     plan->layers = layout->config.layer_count;
-    plan->experts = layout->config.experts;
-    plan->active_experts = layout->config.active_experts;
+    plan->experts = layout->config.moe.experts;
+    plan->active_experts = layout->config.moe.active_experts;
     plan->context_window = planner->context_window;
     plan->drafter_mode = planner->head          ? head_summary(planner->head).mode
                          : planner->draft_model ? "draft"
@@ -269,7 +270,7 @@ static bool check_fit(const struct planner *planner, const sl_plan *plan, sl_err
     if (!kv_budget_allows(planner, load))
         return FAIL(error, SL_ERROR_BUDGET,
                     "a --kv-budget of %s is too small for this model; the smallest that works is %s",
-                    size_text(layout->kv_budget).text, size_text(smallest_kv_budget(planner, load)).text);
+                    size_text(layout->kv.budget).text, size_text(smallest_kv_budget(planner, load)).text);
     if (planner_shares_memory(planner) &&
         planner_host_budget(planner) < shared_host_bytes(planner) + plan->smallest_budget)
         return FAIL(error, SL_ERROR_BUDGET,
@@ -293,8 +294,8 @@ static bool check_fit(const struct planner *planner, const sl_plan *plan, sl_err
                     "choose a smaller one or none, or raise the budget: the smallest that works is %s",
                     which, size_text(plan->budget).text, size_text(drafter).text,
                     size_text(plan->smallest_budget).text);
-    bool kv_is_the_cause =
-        plan->smallest_budget - plan->budget <= paging_most_saved(layout, plan->tokens, widest_pass(load));
+    bool kv_is_the_cause = plan->smallest_budget - plan->budget <=
+                           kv_cache_most_saved(&layout->kv, plan->tokens, widest_pass(load));
     return FAIL(
         error, SL_ERROR_BUDGET,
         "a %s of %s is too small for this model with %u tokens; %sthe smallest that works is %s", which,

@@ -1,6 +1,6 @@
 #include "plan/prediction.h"
 
-#include "plan/demand.h"
+#include "model/layout.h"
 
 #include <math.h>
 
@@ -38,9 +38,9 @@ double prediction_miss_rate(double cached, double active)
 /* The experts of a layer that consecutive rows choose. They agree far more than dice would. */
 static double experts_touched(const struct model_config *cfg, double rows)
 {
-    return cfg->experts
-               ? cfg->experts *
-                     (1 - pow(1 - (double)cfg->active_experts / cfg->experts, pow(rows, TOUCH_POWER)))
+    return cfg->moe.experts
+               ? cfg->moe.experts *
+                     (1 - pow(1 - (double)cfg->moe.active_experts / cfg->moe.experts, pow(rows, TOUCH_POWER)))
                : 0;
 }
 
@@ -59,24 +59,21 @@ static double product_seconds(const struct situation *s, const double weights[DT
     return seconds;
 }
 
-static double positions_seen(const struct model_config *cfg, enum attn_kind attn_kind, double depth)
+static double positions_seen(const struct situation *s, unsigned group, double depth)
 {
-    return attn_kind == ATTN_SLIDING ? fmin(depth, cfg->window) : depth;
+    uint32_t window = s->layout->kv.groups[group].window;
+    return window ? fmin(depth, window) : depth;
 }
 
 /* For rows that have `depth` positions behind them, on average. */
 static double attention_seconds(const struct situation *s, double rows, double depth)
 {
-    const struct model_config *cfg = s->config;
-    struct cost cost = s->speeds->attention[kv_width_index(s->layout->kv_bits)];
+    struct cost cost = s->speeds->attention[kv_width_index(s->layout->kv.bits)];
     double seconds = 0;
-    for (enum attn_kind attn_kind = 0; attn_kind < ATTN_KINDS; attn_kind++) {
-        if (!s->demand.attention_layers[attn_kind])
-            continue;
-        double heads = kv_heads_of(cfg, attn_kind);
-        seconds += s->demand.attention_layers[attn_kind] * positions_seen(cfg, attn_kind, depth) * heads *
-                   head_dim_of(cfg, attn_kind) *
-                   shared_cost(cost, rows * cfg->heads / heads, QUERIES_A_READING);
+    for (unsigned group = 0; group < s->layout->kv.group_count; group++) {
+        double keys = s->demand.key_columns[group], queries = s->demand.query_columns[group];
+        seconds += positions_seen(s, group, depth) * keys *
+                   shared_cost(cost, rows * queries / keys, QUERIES_A_READING);
     }
     return seconds;
 }
@@ -94,7 +91,7 @@ static double dense_seconds(const struct situation *s, double rows, double depth
 
 static double expert_seconds(const struct situation *s, double rows)
 {
-    double touched = experts_touched(s->config, rows), uses = rows * s->config->active_experts;
+    double touched = experts_touched(s->config, rows), uses = rows * s->config->moe.active_experts;
     return touched ? touched * product_seconds(s, s->demand.expert, uses / touched) : 0;
 }
 
@@ -104,10 +101,9 @@ static double multiply_adds(const struct situation *s, double depth)
     const struct model_work *demand = &s->demand;
     double sum = 0;
     for (enum dtype type = 0; type < DTYPE_LIMIT; type++)
-        sum += demand->dense[type] + demand->output[type] + cfg->active_experts * demand->expert[type];
-    for (enum attn_kind attn_kind = 0; attn_kind < ATTN_KINDS; attn_kind++)
-        sum += demand->attention_layers[attn_kind] * positions_seen(cfg, attn_kind, depth) * cfg->heads * 2 *
-               head_dim_of(cfg, attn_kind);
+        sum += demand->dense[type] + demand->output[type] + cfg->moe.active_experts * demand->expert[type];
+    for (unsigned group = 0; group < s->layout->kv.group_count; group++)
+        sum += 2 * positions_seen(s, group, depth) * demand->query_columns[group];
     return sum;
 }
 
@@ -140,8 +136,10 @@ static double swept_bytes(const struct situation *s, double depth)
     const struct model_layout *b = s->layout;
     const struct model_config *cfg = s->config;
     double loops = cfg->loop_length ? (double)cfg->layer_count / cfg->loop_length : 1;
-    double kv = (double)b->page_bytes[ATTN_FULL] * depth / PAGE_TOKENS;
-    return (double)s->plan->streamed_bytes * loops + (b->kv_budget ? fmax(kv - (double)b->kv_budget, 0) : 0);
+    double kv = 0;
+    for (unsigned group = 0; group < b->kv.group_count; group++)
+        kv += (double)b->kv.groups[group].page_bytes * positions_seen(s, group, depth) / PAGE_TOKENS;
+    return (double)s->plan->streamed_bytes * loops + (b->kv.budget ? fmax(kv - (double)b->kv.budget, 0) : 0);
 }
 
 /* Each layer's misses are known only a little ahead, so they overlap with that layer's arithmetic alone, and
@@ -149,7 +147,7 @@ static double swept_bytes(const struct situation *s, double depth)
 static double routed_seconds(const struct situation *s, double compute, double swept, double miss_rate)
 {
     double layers = s->demand.expert_layers, last = product_seconds(s, s->demand.expert, 1) / layers;
-    uint32_t active = s->config->active_experts;
+    uint32_t active = s->config->moe.active_experts;
     double seconds = 0, ways = 1;
     for (uint32_t misses = 0; misses <= active; misses++) {
         double chance = ways * pow(miss_rate, misses) * pow(1 - miss_rate, active - misses);
@@ -169,8 +167,9 @@ static void predict_decoding(const struct situation *s, sl_prediction *out)
     const struct model_config *cfg = s->config;
     double depth = s->plan->tokens, swept = swept_bytes(s, depth);
     double compute = dense_seconds(s, 1, depth) + expert_seconds(s, 1);
-    double uses = (double)s->demand.expert_layers * cfg->active_experts;
-    double miss_rate = uses ? prediction_miss_rate(s->cached, (double)cfg->active_experts / cfg->experts) : 0;
+    double uses = (double)s->demand.expert_layers * cfg->moe.active_experts;
+    double miss_rate =
+        uses ? prediction_miss_rate(s->cached, (double)cfg->moe.active_experts / cfg->moe.experts) : 0;
     double bytes = swept + uses * miss_rate * s->miss_bytes;
     out->decode_tok_s = 1 / (uses ? routed_seconds(s, compute, swept, miss_rate)
                                   : prediction_overlap(s->disk, compute, swept));
@@ -202,11 +201,11 @@ static double prefill_seconds(const struct situation *s)
 
 void prediction_order(const struct model_layout *layout, struct speeds_order *order)
 {
-    struct model_work demand = model_work_of(layout);
+    struct model_work demand = layout_work(layout);
     for (enum dtype type = 0; type < DTYPE_LIMIT; type++)
         order->types[type] = demand.dense[type] || demand.output[type] || demand.expert[type];
     order->types[DTYPE_F32] |= demand.state > 0;
-    order->kv_widths[kv_width_index(layout->kv_bits)] = true;
+    order->kv_widths[kv_width_index(layout->kv.bits)] = true;
 }
 
 static bool speeds_suffice(const struct model_layout *layout, const struct sl_speeds *speeds)
@@ -216,7 +215,7 @@ static bool speeds_suffice(const struct model_layout *layout, const struct sl_sp
     for (enum dtype type = 0; type < DTYPE_LIMIT; type++)
         if (needed.types[type] && !cost_of(speeds->products[type], 1))
             return false;
-    return cost_of(speeds->attention[kv_width_index(layout->kv_bits)], 1) > 0;
+    return cost_of(speeds->attention[kv_width_index(layout->kv.bits)], 1) > 0;
 }
 
 bool prediction_make(const struct model_layout *layout, const sl_plan *plan, const struct sl_speeds *speeds,
@@ -233,7 +232,7 @@ bool prediction_make(const struct model_layout *layout, const sl_plan *plan, con
                           plan,
                           speeds,
                           limited(speeds->disk, (double)read_limit),
-                          .demand = model_work_of(layout)};
+                          .demand = layout_work(layout)};
     if (plan->expert_bytes) {
         s.cached = fmin((double)plan->expert_cache / (double)plan->expert_bytes, 1);
         s.expert_bytes = (double)plan->expert_bytes / (double)layout->weight_index.experts.count;

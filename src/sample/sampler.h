@@ -6,7 +6,6 @@
 
 #include "format/catalog.h"
 #include "model/forward.h"
-#include "spec/drafter.h"
 
 struct sampling {
     float temperature; /* 0: greedy */
@@ -39,6 +38,12 @@ bool suppression_covers(const struct tokens *suppressed, sl_token token);
 
 /* Puts what the request sets over those. */
 bool sampling_override(struct sampling *sampling, const sl_request *request, sl_error *error);
+
+/* A token, and its score with the sampler's noise added. */
+struct scored_token {
+    sl_token token;
+    double score;
+};
 
 struct candidate {
     float score;

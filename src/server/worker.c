@@ -121,7 +121,7 @@ static bool step(struct worker *host, double *next_trim)
     host->counts.passes += engine->scheduler.passes - passes;
     host->counts.bytes_read += engine_meters(engine).bytes_read - bytes_read;
     host->counts.running = engine_running(engine);
-    host->counts.kv_bytes = engine->model->kv_bytes;
+    host->counts.kv_bytes = engine->model->kv.resident_bytes;
     host->counts.withheld_bytes = engine->ledger.withheld;
     return ran;
 }

@@ -2,16 +2,13 @@
  * and `accept`. A drafter cannot change the text, only how soon it comes. */
 #pragma once
 
-#include "spec/tree.h"
+#include "sample/sampler.h"
 
-/* A token, and its score with the sampler's noise added. */
-struct scored_token {
-    sl_token token;
-    double score;
-};
+#include "spec/tree.h"
 
 /* What a drafter knows of the request. */
 struct draft_request {
+    struct model *model;           /* the target */
     const struct sequence *target; /* which holds the hidden states that a trained head reads */
     uint32_t size_limit;
     const struct layer_callback *on_layer;

@@ -32,7 +32,7 @@ bool resident_load(struct resident *self, sl_error *error)
         self->model = model_open(self->layout, self->source, env->device, env->ledger, error);
     if (!self->model)
         return false;
-    self->model->spill_options =
+    self->model->kv.spill_options =
         (struct spill_options){.reading = env->reading, .bytes_read = &self->disk->bytes_requested};
     return true;
 }

@@ -53,6 +53,32 @@ def test_prompt_far_longer_than_windows(saved, name):
     check(saved(name), saved(name), prompt=prompt_of(700))
 
 
+def test_layers_of_different_sizes(checkpoint, tmp_path):
+    """The first layer loses half of its heads and some of its MLP. The oracle has zeros in their place."""
+    whole = checkpoint("llama")
+    kept_rows = {"attn_q": 64, "attn_k": 32, "attn_v": 32, "ffn_gate": 96, "ffn_up": 96}
+    kept_columns = {"attn_output": 64, "ffn_down": 96}
+
+    def prune(writer):
+        for key, counts in (("attention.head_count", [2, 4]), ("attention.head_count_kv", [1, 2])):
+            del writer.kv_data[0][f"llama.{key}"]
+            writer.add_array(f"llama.{key}", counts)
+        del writer.kv_data[0]["llama.feed_forward_length"]
+        writer.add_array("llama.feed_forward_length", [96, 160])
+        writer.kv_data[0].pop("llama.attention.key_length", None)
+        writer.add_key_length(32)
+        for role in kept_rows | kept_columns:
+            name = f"blk.0.{role}.weight"
+            matrix = writer.tensors[0].pop(name).tensor
+            writer.add_tensor(name, matrix[: kept_rows.get(role), : kept_columns.get(role)].copy())
+
+    tensors = {name: tensor.clone() for name, tensor in whole.tensors.items()}
+    tensors["model.layers.0.self_attn.o_proj.weight"][:, 64:] = 0
+    tensors["model.layers.0.mlp.down_proj.weight"][:, 96:] = 0
+    pruned = write_gguf(whole, tmp_path / "pruned.gguf", edit=prune)[0]
+    check(pruned, whole.edited(tensors=tensors).save(tmp_path / "zeroed"))
+
+
 @pytest.mark.parametrize(("kind", "shards"), [("F32", 1), ("F16", 3), ("BF16", 1)])
 @pytest.mark.parametrize("name", GGUF_VARIANTS)
 def test_gguf(checkpoint, tmp_path, name, kind, shards):

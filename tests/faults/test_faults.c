@@ -202,7 +202,7 @@ static void run_engine(struct trial *t, size_t first, size_t end)
     struct residency residency = store_view(model->store).residency;
     assert_true(!t->streams || residency.streamed ||
                 residency.cache < weight_index_expert_bytes(&model->layout->weight_index));
-    assert_true(!t->options.engine.kv_budget || model->spill || first);
+    assert_true(!t->options.engine.kv_budget || model->kv.spill || first);
     /* A fault that failed nothing may still have left something wrong behind. */
     if (fault_heal())
         assert_null(run_errands(t, &rig, 0, 1));

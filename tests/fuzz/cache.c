@@ -108,14 +108,14 @@ static void write_pages(const json_object *rows, struct prefix_disk *disk, struc
                                    {(sl_token)number(rows, i, 3)}};
         unsigned kind = number(rows, i, 4) % PAGE_KINDS;
         ids[i + 1] = page_label_id(&label);
-        if (!page_bytes(model->layout, kind))
+        if (!page_bytes(model->kv.layout, kind))
             continue;
         sl_error error;
-        struct page *page = page_create(model, kind, &error);
+        struct page *page = page_create(&model->kv, kind, &error);
         REQUIRE(page);
-        memset(page->data, *label.tokens, page_bytes(model->layout, kind));
+        memset(page->data, *label.tokens, page_bytes(model->kv.layout, kind));
         REQUIRE(disk->write(disk, &label, page, i, &error));
-        page_release(model, page);
+        page_release(&model->kv, page);
     }
 }
 
@@ -126,14 +126,14 @@ static size_t read_pages(struct prefix_tree *tree, const struct prefix_node *par
         REQUIRE(prefix_tree_start(node) == prefix_tree_start(parent) + parent->label.count);
         for (unsigned kind = 0; kind < PAGE_KINDS; kind++) {
             sl_error error = {0};
-            struct page *page = node->on_disk[kind] ? page_create(tree->model, kind, &error) : NULL;
+            struct page *page = node->on_disk[kind] ? page_create(tree->kv, kind, &error) : NULL;
             if (page && explained(tree->disk->read(tree->disk, &node->label, page, &error), &error)) {
                 const uint8_t *bytes = (const uint8_t *)page->data;
                 REQUIRE(*bytes == (uint8_t)*node->label.tokens &&
-                        same_bytes(bytes, bytes + 1, page_bytes(tree->model->layout, kind) - 1));
+                        same_bytes(bytes, bytes + 1, page_bytes(tree->kv->layout, kind) - 1));
                 read++;
             }
-            page_release(tree->model, page);
+            page_release(tree->kv, page);
         }
         read += read_pages(tree, node);
     }
@@ -145,8 +145,8 @@ static bool try_pages(const json_object *input, const char *folder, struct model
     sl_error error;
     struct prefix_tree *tree = allocate(1, sizeof *tree, &error);
     REQUIRE(tree);
-    tree->model = model;
-    tree->disk = prefix_disk_folder_open(folder, MIB, KEY, model, &error);
+    tree->kv = &model->kv;
+    tree->disk = prefix_disk_folder_open(folder, MIB, KEY, &model->kv, &error);
     assert_ok(tree->disk, &error);
     write_pages(json_member(input, "pages"), tree->disk, model);
     damage(input, folder);

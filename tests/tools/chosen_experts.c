@@ -22,12 +22,12 @@ void record_choices(struct store *store, uint32_t group, const uint32_t *choices
 
 static bool run(struct model *model, char **tokens, uint32_t count, sl_error *error)
 {
-    struct sequence *sequence = sequence_create(model, 0, error);
+    struct sequence *sequence = sequence_create(&model->kv, 0, error);
     struct row *rows = sequence ? allocate(count, sizeof *rows, error) : NULL;
     /* The last layer routes only the rows that want logits. */
     for (uint32_t i = 0; rows && i < count; i++)
         rows[i] = (struct row){sequence, (sl_token)strtol(tokens[i], NULL, 10), (int32_t)i - 1, true};
-    printf("%u\n", model->config->experts);
+    printf("%u\n", model->config->moe.experts);
     bool ok = rows && forward(model, rows, count, NULL, error);
     free(rows);
     sequence_free(sequence);

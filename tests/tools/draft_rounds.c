@@ -16,6 +16,7 @@
 enum { TEXT_LIMIT = 1 << 16, DEPTH = 16, CHUNK_ROWS = 50 };
 
 static sl_error error;
+static struct model *model;
 static sl_token text[TEXT_LIMIT + DEPTH];
 static struct draft draft;
 
@@ -44,8 +45,8 @@ static void read_prompt(struct sequence *sequence, uint32_t length)
         uint32_t count = MIN(length - sequence->length, CHUNK_ROWS);
         for (uint32_t i = 0; i < count; i++)
             rows[i] = (struct row){sequence, text[sequence->length + i], (int32_t)i - 1, false};
-        require(forward(sequence->model, rows, count, NULL, &error) &&
-                sequence_commit(sequence, (int32_t)count - 1, &error));
+        require(forward(model, rows, count, NULL, &error) &&
+                forward_commit(model, sequence, (int32_t)count - 1, &error));
     }
 }
 
@@ -59,16 +60,15 @@ static void play_round(struct sequence *sequence, struct drafter *drafter, uint3
     for (uint32_t depth = 1; depth <= DEPTH; depth++) {
         node_id parent = (node_id)(2 * depth - 2), ids[2];
         for (uint32_t right = 0; right < 2; right++) {
-            sl_token token =
-                (text[sequence->length + depth] + !right) % (sl_token)sequence->model->layout->vocab_size;
+            sl_token token = (text[sequence->length + depth] + !right) % (sl_token)model->layout->vocab_size;
             ids[right] = draft_offer(&draft, parent, token, ORIGIN_NGRAM, (struct draft_features){0});
             rows[ids[right]] = (struct row){sequence, token, parent, true};
         }
         require(drafter->propose(drafter, &draft, ids, 2, &error));
     }
     node_id last = (node_id)(2 * MIN(accepted, DEPTH));
-    require(forward(sequence->model, rows, COUNT_OF(rows), NULL, &error) &&
-            drafter->accept(drafter, &draft, last, &error) && sequence_commit(sequence, last, &error));
+    require(forward(model, rows, COUNT_OF(rows), NULL, &error) &&
+            drafter->accept(drafter, &draft, last, &error) && forward_commit(model, sequence, last, &error));
 }
 
 int main(int count, char **arguments)
@@ -94,14 +94,14 @@ int main(int count, char **arguments)
     struct device *device = cpu_open(NULL, 1, &ledger, &error);
     struct source *disk = reader_open(files->files, files->file_count, (struct reader_options){0}, &error);
     require(device && disk);
-    struct model *model = model_open(layout, disk, device, &ledger, &error);
+    model = model_open(layout, disk, device, &ledger, &error);
     require(model);
-    struct sequence *sequence = sequence_create(model, 1 + 2 * DEPTH, &error);
+    struct sequence *sequence = sequence_create(&model->kv, 1 + 2 * DEPTH, &error);
     struct drafter *drafter =
         head_open(design, (struct drafter_env){device, &ledger, .bytes_read = &bytes_read}, &error);
     require(sequence && drafter);
 
-    struct draft_request request = {sequence, .rank = write_logits};
+    struct draft_request request = {.model = model, .target = sequence, .rank = write_logits};
     drafter->begin(drafter, &request);
     read_prompt(sequence, (uint32_t)strtoul(arguments[5], NULL, 10));
     for (int i = 6; i < count; i++)

@@ -101,14 +101,14 @@ void rig_close(struct rig *rig)
     engine_rest_drafter(engine);
     if (engine->prefix_cache)
         prefix_cache_drop_idle(engine->prefix_cache);
-    spill_close(engine->model->spill);
-    engine->model->spill = NULL;
+    spill_close(engine->model->kv.spill);
+    engine->model->kv.spill = NULL;
     for (uint64_t before = UINT64_MAX; engine->ledger.withheld != before;) {
         before = engine->ledger.withheld;
         ledger_withhold(&engine->ledger, GIB);
     }
     assert_int_equal(engine->ledger.used - engine->ledger.withheld, rig->charged);
-    assert_int_equal(engine->model->kv_bytes, 0);
+    assert_int_equal(engine->model->kv.resident_bytes, 0);
     session_free(rig->handle);
 }
 

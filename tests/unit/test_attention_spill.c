@@ -1,6 +1,6 @@
 /* A model under its smallest KV budget, beside a twin that has none. */
 #include "base/path.h"
-#include "kv/paging.h"
+#include "kv/sequence.h"
 #include "support.h"
 #include "tiny_model.h"
 
@@ -29,9 +29,10 @@ static struct twins twins_open(const char *folder, enum tiny_kind kind, uint32_t
         struct model_layout *layout = t.tiny[twin]->layout;
         assert_ok(layout_choose_kv(layout, bits, 0, &t.error), &t.error);
         if (twin == TIGHT)
-            layout->kv_budget = paging_smallest_budget(layout, TOKENS, (2 * SEQUENCES - 1) * PAGE_TOKENS + 1);
+            layout->kv.budget =
+                kv_cache_smallest_budget(&layout->kv, TOKENS, (2 * SEQUENCES - 1) * PAGE_TOKENS + 1);
         for (size_t i = 0; i < SEQUENCES; i++) {
-            t.sequences[twin][i] = sequence_create(t.tiny[twin]->model, TREE_ROWS, &t.error);
+            t.sequences[twin][i] = sequence_create(&t.tiny[twin]->model->kv, TREE_ROWS, &t.error);
             assert_ok(t.sequences[twin][i], &t.error);
         }
     }
@@ -43,7 +44,7 @@ static void twins_close(struct twins *t)
     for (size_t twin = 0; twin < TWINS; twin++) {
         for (size_t i = 0; i < SEQUENCES; i++)
             sequence_free(t->sequences[twin][i]);
-        assert_int_equal(t->tiny[twin]->model->kv_bytes, 0);
+        assert_int_equal(t->tiny[twin]->model->kv.resident_bytes, 0);
         tiny_close(t->tiny[twin]);
     }
 }
@@ -69,10 +70,12 @@ static bool step(struct twins *t, uint32_t count, bool tree)
     for (uint32_t row = 0; row < SEQUENCES * count; row++)
         assert_memory_equal(forward_logits(t->tiny[TIGHT]->model, row),
                             forward_logits(t->tiny[ROOMY]->model, row), sizeof(float) * TINY_VOCABULARY);
-    assert_true(t->tiny[TIGHT]->model->kv_bytes < t->tiny[TIGHT]->layout->kv_budget);
+    assert_true(t->tiny[TIGHT]->model->kv.resident_bytes < t->tiny[TIGHT]->layout->kv.budget);
     for (size_t twin = 0; twin < TWINS; twin++)
         for (size_t i = 0; i < SEQUENCES; i++)
-            assert_ok(sequence_commit(t->sequences[twin][i], (int32_t)count - 1, &t->error), &t->error);
+            assert_ok(
+                forward_commit(t->tiny[twin]->model, t->sequences[twin][i], (int32_t)count - 1, &t->error),
+                &t->error);
     return true;
 }
 
@@ -82,7 +85,7 @@ static void fill(struct twins *t)
         assert_ok(step(t, CHUNK_ROWS, false), &t->error);
         assert_ok(step(t, TREE_ROWS, true), &t->error);
     }
-    assert_true(t->sequences[TIGHT][0]->first_resident[ATTN_FULL] > 2);
+    assert_true(t->sequences[TIGHT][0]->tables[0].first_resident > 2);
 }
 
 static void spilling_changes_no_bit(void **state)
@@ -99,13 +102,13 @@ static void a_pass_reads_each_page_once(void **state)
 {
     struct twins t = twins_open(*state, TINY_EXPERTS, 16);
     uint64_t bytes_read = 0, pages = 0;
-    t.tiny[TIGHT]->model->spill_options.bytes_read = &bytes_read;
+    t.tiny[TIGHT]->model->kv.spill_options.bytes_read = &bytes_read;
     fill(&t);
     bytes_read = 0;
     assert_ok(step(&t, TREE_ROWS, true), &t.error);
     for (size_t i = 0; i < SEQUENCES; i++)
-        pages += t.sequences[TIGHT][i]->first_resident[ATTN_FULL];
-    assert_int_equal(bytes_read, pages * t.tiny[TIGHT]->layout->page_bytes[ATTN_FULL]);
+        pages += t.sequences[TIGHT][i]->tables[0].first_resident;
+    assert_int_equal(bytes_read, pages * t.tiny[TIGHT]->layout->kv.groups[0].page_bytes);
     twins_close(&t);
 }
 

@@ -22,21 +22,21 @@ struct subject {
 static struct sequence *new_sequence(struct model *model, uint32_t draft_limit)
 {
     sl_error error;
-    struct sequence *sequence = sequence_create(model, draft_limit, &error);
+    struct sequence *sequence = sequence_create(&model->kv, draft_limit, &error);
     assert_ok(sequence, &error);
     return sequence;
 }
 
-static bool run_chain(struct sequence *sequence, const sl_token *tokens, uint32_t count,
+static bool run_chain(struct model *model, struct sequence *sequence, const sl_token *tokens, uint32_t count,
                       const struct layer_callback *on_layer, float *last_logits, sl_error *error)
 {
     struct row rows[TEXT_LIMIT];
     for (uint32_t i = 0; i < count; i++)
         rows[i] = (struct row){sequence, tokens[i], (int32_t)i - 1, i + 1 == count};
-    if (!forward(sequence->model, rows, count, on_layer, error))
+    if (!forward(model, rows, count, on_layer, error))
         return false;
-    memcpy(last_logits, forward_logits(sequence->model, 0), LOGIT_BYTES);
-    return sequence_commit(sequence, (int32_t)count - 1, error);
+    memcpy(last_logits, forward_logits(model, 0), LOGIT_BYTES);
+    return forward_commit(model, sequence, (int32_t)count - 1, error);
 }
 
 static void assert_logits_of(struct model *model, const struct text *text, const float *actual)
@@ -44,7 +44,7 @@ static void assert_logits_of(struct model *model, const struct text *text, const
     sl_error error;
     float expected[TINY_VOCABULARY];
     struct sequence *plain = new_sequence(model, 0);
-    assert_ok(run_chain(plain, text->tokens, text->length, NULL, expected, &error), &error);
+    assert_ok(run_chain(model, plain, text->tokens, text->length, NULL, expected, &error), &error);
     assert_memory_equal(actual, expected, LOGIT_BYTES);
     sequence_free(plain);
 }
@@ -90,7 +90,7 @@ static void trees_and_batches_match_plain_runs(void **state)
             for (struct subject *s = subjects; s < subjects + 2; s++) {
                 sl_error error;
                 int32_t last = (int32_t)(random_next(&seed) % (s->tentative + 1U)) - 1;
-                assert_ok(sequence_commit(s->sequence, last, &error), &error);
+                assert_ok(forward_commit(tiny->model, s->sequence, last, &error), &error);
                 if (last != COMMITTED)
                     s->committed = s->paths[last];
                 s->tentative = 0;
@@ -120,17 +120,17 @@ static void failed_passes_commit_nothing(void **state)
         unsigned failures = 0;
         for (;; failures++) {
             tiny->mock.failing = tiny->mock.started + 1 + 3 * failures;
-            if (run_chain(sequence, text.tokens, 10, NULL, logits, &error))
+            if (run_chain(tiny->model, sequence, text.tokens, 10, NULL, logits, &error))
                 break;
             assert_failed(false, &error, SL_ERROR_IO, "injected");
         }
         assert_true(failures > 3);
         tiny->mock.failing = 0;
         for (uint32_t layer = 0; layer < tiny->model->config->layer_count; layer++)
-            assert_failed(run_chain(sequence, text.tokens, 7, &(struct layer_callback){stop_at, &layer},
-                                    logits, &error),
+            assert_failed(run_chain(tiny->model, sequence, text.tokens, 7,
+                                    &(struct layer_callback){stop_at, &layer}, logits, &error),
                           &error, SL_ERROR_CANCELLED, "cancelled");
-        assert_ok(run_chain(sequence, text.tokens + 10, 6, NULL, logits, &error), &error);
+        assert_ok(run_chain(tiny->model, sequence, text.tokens + 10, 6, NULL, logits, &error), &error);
         assert_logits_of(tiny->model, &text, logits);
         sequence_free(sequence);
         tiny_close(tiny);
@@ -149,7 +149,8 @@ static void bad_rows_are_refused(void **state)
     assert_int_equal(s->tentative.count, 0);
     bush[2].parent = 1;
     assert_ok(forward(tiny->model, bush, 3, NULL, &error), &error);
-    assert_failed(sequence_commit(s, 1, &error), &error, SL_ERROR_ARGUMENT, "cannot be committed");
+    assert_failed(forward_commit(tiny->model, s, 1, &error), &error, SL_ERROR_ARGUMENT,
+                  "cannot be committed");
     sequence_free(s);
     tiny_close(tiny);
 }
@@ -160,11 +161,11 @@ static void sequences_stay_within_their_plan(void **state)
     for (enum tiny_kind kind = 0; kind < TINY_KINDS; kind++) {
         struct tiny_model *tiny = tiny_open(*state, kind);
         tiny->ledger.budget = tiny->ledger.used + forward_bytes(tiny->layout, text.length, 1) +
-                              sequence_bytes(tiny->layout, 8 * text.length, text.length, 0);
+                              sequence_bytes(&tiny->layout->kv, 8 * text.length, text.length, 0);
         struct sequence *sequence = new_sequence(tiny->model, 0);
         sl_error error;
         float logits[TINY_VOCABULARY];
-        while (run_chain(sequence, text.tokens, text.length, NULL, logits, &error))
+        while (run_chain(tiny->model, sequence, text.tokens, text.length, NULL, logits, &error))
             continue;
         assert_failed(false, &error, SL_ERROR_BUDGET, "no room");
         assert_in_range(sequence->length, 8 * text.length, 9 * text.length);

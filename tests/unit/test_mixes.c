@@ -117,7 +117,7 @@ static void open_engine(struct mix *mix)
 static void close_engine(struct mix *mix)
 {
     rig_drain(&mix->rig);
-    mix->tally->spills += mix->rig.engine->model->spill != NULL;
+    mix->tally->spills += mix->rig.engine->model->kv.spill != NULL;
     rig_close(&mix->rig);
 }
 

@@ -84,9 +84,9 @@ static void start_with_an_empty_disk(const struct stable *stable)
 static struct prefix_disk *open_shelf(enum prefix_disk_kind kind, uint64_t limit, struct model *model)
 {
     sl_error error;
-    struct prefix_disk *pages_disk = kind == FOLDER
-                                         ? prefix_disk_folder_open(disk.folder, limit, KEY, model, &error)
-                                         : prefix_disk_temporary_open(limit, model, &error);
+    struct prefix_disk *pages_disk =
+        kind == FOLDER ? prefix_disk_folder_open(disk.folder, limit, KEY, &model->kv, &error)
+                       : prefix_disk_temporary_open(limit, &model->kv, &error);
     assert_ok(pages_disk, &error);
     return pages_disk;
 }
@@ -94,17 +94,17 @@ static struct prefix_disk *open_shelf(enum prefix_disk_kind kind, uint64_t limit
 /* Each text has one page, filled with its number. A recurrence gives pages of two sizes. */
 static unsigned kind_of(sl_token text)
 {
-    return text % 3 ? ATTN_FULL : PAGE_STATE;
+    return text % 3 ? 0 : PAGE_STATE;
 }
 
 static bool put(struct prefix_disk *pages_disk, sl_token text, uint64_t stamp, sl_error *error)
 {
-    struct page *page = page_create(pages_disk->model, kind_of(text), error);
+    struct page *page = page_create(pages_disk->kv, kind_of(text), error);
     assert_ok(page, error);
-    memset(page->data, text, page_bytes(pages_disk->model->layout, page->kind));
+    memset(page->data, text, page_bytes(pages_disk->kv->layout, page->kind));
     bool ok =
         pages_disk->write(pages_disk, &(struct page_label){.count = 1, .tokens = {text}}, page, stamp, error);
-    page_release(pages_disk->model, page);
+    page_release(pages_disk->kv, page);
     return ok;
 }
 
@@ -112,16 +112,16 @@ static bool put(struct prefix_disk *pages_disk, sl_token text, uint64_t stamp, s
 static bool has(struct prefix_disk *pages_disk, sl_token text)
 {
     sl_error error;
-    struct page *page = page_create(pages_disk->model, kind_of(text), &error);
+    struct page *page = page_create(pages_disk->kv, kind_of(text), &error);
     assert_ok(page, &error);
     const uint8_t *bytes = (const uint8_t *)page->data;
     bool found =
         pages_disk->read(pages_disk, &(struct page_label){.count = 1, .tokens = {text}}, page, &error);
     if (found) {
         assert_int_equal(*bytes, text);
-        assert_memory_equal(bytes, bytes + 1, page_bytes(pages_disk->model->layout, page->kind) - 1);
+        assert_memory_equal(bytes, bytes + 1, page_bytes(pages_disk->kv->layout, page->kind) - 1);
     }
-    page_release(pages_disk->model, page);
+    page_release(pages_disk->kv, page);
     return found;
 }
 
@@ -215,8 +215,9 @@ static void one_limit_holds_for_all_who_share_a_folder(void **state)
     struct tiny_model *tiny = tiny_open(stable->folder, TINY_RECURRENT);
     struct prefix_disk *shelves[3];
     for (size_t i = 0; i < COUNT_OF(shelves); i++)
-        assert_ok((shelves[i] = prefix_disk_folder_open(disk.folder, LIMIT, KEY + i, tiny->model, &error)),
-                  &error);
+        assert_ok(
+            (shelves[i] = prefix_disk_folder_open(disk.folder, LIMIT, KEY + i, &tiny->model->kv, &error)),
+            &error);
     for (sl_token text = 0; text < 2 * TEXTS; text++) {
         assert_ok(put(shelves[text / 2 % 3], text, (uint64_t)text, &error), &error);
         assert_in_range(held_bytes(), text < TEXTS ? 1 : LIMIT / 2, LIMIT);
@@ -250,7 +251,7 @@ static void fill_the_disk(struct stable *stable, enum prefix_disk_kind kind, str
     rig_submit(rig, &errand);
     rig_drain(rig);
     assert_null(errand_check(&errand));
-    assert_true(held_bytes() > 6 * page_bytes(rig->engine->model->layout, ATTN_FULL));
+    assert_true(held_bytes() > 6 * page_bytes(rig->engine->model->kv.layout, 0));
     disk.neighbour = free_bytes();
 }
 
@@ -261,11 +262,12 @@ static void the_spill_file_takes_the_room_of_cached_pages(void **state)
         struct rig rig;
         fill_the_disk(*state, kind, &rig);
         struct model *model = rig.engine->model;
-        model->spill = spill_open(model->spill_options, ALIGNMENT, SPILL_SLOT_LEAST, model->ledger, &error);
-        assert_ok(model->spill, &error);
+        model->kv.spill =
+            spill_open(model->kv.spill_options, ALIGNMENT, SPILL_SLOT_LEAST, model->ledger, &error);
+        assert_ok(model->kv.spill, &error);
         void *record = os_map(ALIGNMENT);
         uint64_t records = 0;
-        while (spill_put(model->spill, cpu_buffer(record), ALIGNMENT, &(uint64_t){0}, &error))
+        while (spill_put(model->kv.spill, cpu_buffer(record), ALIGNMENT, &(uint64_t){0}, &error))
             records++;
         assert_failed(false, &error, SL_ERROR_IO, "No space left");
         assert_true((records + 3) * ALIGNMENT > DISK_BYTES - disk.neighbour);

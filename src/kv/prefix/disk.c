@@ -58,8 +58,8 @@ bool prefix_disk_fail_write(struct prefix_disk *disk, int cause, sl_error *error
 bool prefix_disk_copy_out(struct prefix_disk *disk, const struct page *page, int fd, uint64_t offset,
                           uint64_t *checksum)
 {
-    struct device *device = disk->model->device;
-    uint64_t bytes = page_bytes(disk->model->layout, page->kind);
+    struct device *device = disk->kv->device;
+    uint64_t bytes = page_bytes(disk->kv->layout, page->kind);
     *checksum = 0;
     for (uint64_t done = 0; done < bytes; done += PREFIX_DISK_PIECE) {
         uint64_t length = MIN(bytes - done, PREFIX_DISK_PIECE);
@@ -78,8 +78,8 @@ bool prefix_disk_copy_out(struct prefix_disk *disk, const struct page *page, int
 bool prefix_disk_copy_in(struct prefix_disk *disk, struct page *page, int fd, uint64_t offset,
                          uint64_t checksum)
 {
-    struct device *device = disk->model->device;
-    uint64_t bytes = page_bytes(disk->model->layout, page->kind), found = 0;
+    struct device *device = disk->kv->device;
+    uint64_t bytes = page_bytes(disk->kv->layout, page->kind), found = 0;
     for (uint64_t done = 0; done < bytes; done += PREFIX_DISK_PIECE) {
         uint64_t length = MIN(bytes - done, PREFIX_DISK_PIECE);
         if (!file_read_at(fd, disk->path, offset + done, disk->piece, length, &(sl_error){0}))

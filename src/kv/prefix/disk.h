@@ -3,7 +3,7 @@
  * file among them. */
 #pragma once
 
-#include "kv/page.h"
+#include "kv/kv_cache.h"
 
 struct page_id {
     uint64_t low, high;
@@ -28,7 +28,7 @@ typedef void prefix_disk_visitor(void *context, const struct page_label *label, 
                                  uint64_t stamp);
 
 struct prefix_disk {
-    struct model *model;
+    struct kv_cache *kv;
     const char *path; /* of the folder that it is in */
     int fd;           /* of anything on its disk */
     uint64_t limit;
@@ -49,12 +49,12 @@ struct prefix_disk {
 };
 
 /* A file with no name in the user's cache folder. */
-struct prefix_disk *prefix_disk_temporary_open(uint64_t limit, struct model *model, sl_error *error);
+struct prefix_disk *prefix_disk_temporary_open(uint64_t limit, struct kv_cache *kv, sl_error *error);
 
 /* `key` stands for the model and all that changes its pages. The files of other keys and other processes
  * count towards `limit`. */
 struct prefix_disk *prefix_disk_folder_open(const char *path, uint64_t limit, uint64_t key,
-                                            struct model *model, sl_error *error);
+                                            struct kv_cache *kv, sl_error *error);
 
 /* Removes the pages that the first version of the format kept among the user's caches unasked. Nothing reads
  * or trims them. */

@@ -25,7 +25,7 @@
 #define SUFFIX ".slpage"
 
 /* Raise the version when a file's layout changes, or a page's. */
-enum { FOLDER_VERSION = 2, KEY_DIGITS = 16, LOCK_WAIT_SECONDS = 5 };
+enum { FOLDER_VERSION = 3, KEY_DIGITS = 16, LOCK_WAIT_SECONDS = 5 };
 
 struct header {
     char magic[8];
@@ -155,7 +155,7 @@ static struct header header_for(const struct folder_shelf *self, const struct pa
                             FOLDER_VERSION,
                             kind,
                             self->key,
-                            page_bytes(self->disk.model->layout, kind),
+                            page_bytes(self->disk.kv->layout, kind),
                             .label = {label->parent, label->depth, .count = label->count}};
     memcpy(header.label.tokens, label->tokens, label->count * sizeof *label->tokens);
     return header;
@@ -312,7 +312,7 @@ static void close_shelf(struct prefix_disk *disk)
 }
 
 struct prefix_disk *prefix_disk_folder_open(const char *path, uint64_t limit, uint64_t key,
-                                            struct model *model, sl_error *error)
+                                            struct kv_cache *kv, sl_error *error)
 {
     struct folder_shelf *self = allocate(1, sizeof *self, error);
     if (!self)
@@ -329,7 +329,7 @@ struct prefix_disk *prefix_disk_folder_open(const char *path, uint64_t limit, ui
         close_shelf(&self->disk);
         return NULL;
     }
-    self->disk = (struct prefix_disk){.model = model,
+    self->disk = (struct prefix_disk){.kv = kv,
                                       .path = self->path,
                                       .fd = dirfd(self->folder),
                                       .limit = limit,

@@ -32,7 +32,7 @@ _Static_assert(sizeof(struct temporary_shelf) + PREFIX_DISK_PIECE <= PREFIX_DISK
 
 static uint64_t span_of(const struct temporary_shelf *self, unsigned kind)
 {
-    return round_up(page_bytes(self->disk.model->layout, kind), TEMPORARY_BLOCK);
+    return round_up(page_bytes(self->disk.kv->layout, kind), TEMPORARY_BLOCK);
 }
 
 /* Where the records before number `index` end. */
@@ -145,7 +145,7 @@ static void close_shelf(struct prefix_disk *disk)
     free(disk);
 }
 
-struct prefix_disk *prefix_disk_temporary_open(uint64_t limit, struct model *model, sl_error *error)
+struct prefix_disk *prefix_disk_temporary_open(uint64_t limit, struct kv_cache *kv, sl_error *error)
 {
     struct temporary_shelf *self = allocate(1, sizeof *self, error);
     if (!self)
@@ -155,7 +155,7 @@ struct prefix_disk *prefix_disk_temporary_open(uint64_t limit, struct model *mod
         return NULL;
     }
     self->file_bytes = TEMPORARY_BLOCK;
-    self->disk = (struct prefix_disk){.model = model,
+    self->disk = (struct prefix_disk){.kv = kv,
                                       .path = self->file.folder,
                                       .fd = self->file.fd,
                                       .limit = limit,

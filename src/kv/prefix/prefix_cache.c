@@ -2,14 +2,13 @@
 
 #include "base/observer.h"
 #include "base/os/os.h"
-#include "format/sample.h"
+
 #include "kv/aux_hidden.h"
-#include "kv/paging.h"
+#include "kv/sequence.h"
 
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
-#include <xxhash.h>
 
 enum { RETRY_WRITE_SECONDS = 60 };
 
@@ -20,35 +19,26 @@ struct prefix_cache {
     struct prefix_tree tree;
 };
 
-bool prefix_cache_needs_snapshots(const struct model_layout *layout)
+bool prefix_cache_needs_snapshots(const struct kv_layout *layout)
 {
-    return page_bytes(layout, PAGE_STATE) || page_bytes(layout, ATTN_SLIDING);
+    bool slides = false;
+    for (unsigned group = 0; group < layout->group_count; group++)
+        slides |= layout->groups[group].window != 0;
+    return slides || layout->state_bytes;
 }
 
-/* Stands for all that decides what a page holds, but for its text. The files' identity shows any edit, and
- * the sample tells weights apart on a read-only image, whose inodes and times are the same for every model.
- */
-static bool find_key(const struct model *model, const char *kernels, uint64_t *key, sl_error *error)
+static bool has_every_group(const struct kv_layout *layout, const struct prefix_node *node)
 {
-    const struct model_layout *layout = model->layout;
-    const struct aux_layers *aux_layers = &layout->aux_layers;
-    const uint32_t settings[] = {ARITHMETIC_REVISION, layout->kv_bits, layout->short_rope};
-    if (!catalog_sample(layout->catalog, key, error))
-        return false;
-    *key = catalog_fingerprint(layout->catalog, *key);
-    *key = XXH3_64bits_withSeed(SLUICE_VERSION, sizeof SLUICE_VERSION, *key);
-    *key = XXH3_64bits_withSeed(kernels, strlen(kernels), *key);
-    *key = XXH3_64bits_withSeed(settings, sizeof settings, *key);
-    *key = XXH3_64bits_withSeed(model->frequencies, sizeof model->frequencies, *key);
-    *key = XXH3_64bits_withSeed(aux_layers->depths, aux_layers->count * sizeof *aux_layers->depths, *key);
+    for (unsigned group = 0; group < layout->group_count; group++)
+        if (!prefix_tree_has(node, group))
+            return false;
     return true;
 }
 
 static bool open_folder(struct prefix_tree *tree, const struct prefix_options *options, sl_error *error)
 {
-    uint64_t key;
-    if (find_key(tree->model, options->kernels, &key, error))
-        tree->disk = prefix_disk_folder_open(options->folder, options->disk_limit, key, tree->model, error);
+
+    tree->disk = prefix_disk_folder_open(options->folder, options->disk_limit, options->key, tree->kv, error);
     if (tree->disk)
         prefix_tree_load(tree);
     return tree->disk != NULL;
@@ -58,7 +48,7 @@ static void open_temporary(struct prefix_tree *tree, const struct prefix_options
 {
     sl_error error;
     prefix_disk_remove_obsolete(options->observer);
-    tree->disk = prefix_disk_temporary_open(options->disk_limit, tree->model, &error);
+    tree->disk = prefix_disk_temporary_open(options->disk_limit, tree->kv, &error);
     if (!tree->disk)
         observer_notice(options->observer, "the prefix cache is in memory only: %s", error.message);
 }
@@ -75,23 +65,23 @@ static bool give_way_to_spill(void *shelf, int cause)
                            : cause == ENOSPC && prefix_disk_restore_reserve(shelf);
 }
 
-struct prefix_cache *prefix_cache_open(struct model *model, struct prefix_options options, sl_error *error)
+struct prefix_cache *prefix_cache_open(struct kv_cache *kv, struct prefix_options options, sl_error *error)
 {
     struct prefix_cache *prefix_cache = allocate(1, sizeof *prefix_cache, error);
     if (!prefix_cache)
         return NULL;
     struct prefix_tree *tree = &prefix_cache->tree;
     prefix_cache->options = options;
-    tree->model = model;
+    tree->kv = kv;
     if (options.disk_limit && !options.folder) {
         open_temporary(tree, &options);
     } else if (options.disk_limit && !open_folder(tree, &options, error)) {
         free(prefix_cache);
         return NULL;
     }
-    model->evictor = model->device->ledger->evictor = (struct evictor){evict, tree};
+    kv->evictor = kv->device->ledger->evictor = (struct evictor){evict, tree};
     if (tree->disk)
-        model->spill_options.rival = (struct disk_rival){give_way_to_spill, tree->disk};
+        kv->spill_options.rival = (struct disk_rival){give_way_to_spill, tree->disk};
     return prefix_cache;
 }
 
@@ -99,10 +89,10 @@ void prefix_cache_close(struct prefix_cache *prefix_cache)
 {
     if (!prefix_cache)
         return;
-    struct model *model = prefix_cache->tree.model;
+    struct kv_cache *kv = prefix_cache->tree.kv;
     struct prefix_disk *disk = prefix_cache->tree.disk;
     prefix_cache_drop_idle(prefix_cache);
-    model->evictor = model->device->ledger->evictor = (struct evictor){0};
+    kv->evictor = kv->device->ledger->evictor = (struct evictor){0};
     if (disk)
         disk->close(disk);
     free(prefix_cache);
@@ -128,17 +118,11 @@ void prefix_cache_drop_idle(struct prefix_cache *prefix_cache)
     prefix_tree_evict_all(&prefix_cache->tree);
 }
 
-static struct page *new_page(struct model *model, unsigned kind, sl_error *error)
+static struct page *copy_of(struct kv_cache *kv, unsigned kind, const buffer *data, sl_error *error)
 {
-    return kind >= ATTN_KINDS || paging_make_room(model, kind, error) ? page_create(model, kind, error)
-                                                                      : NULL;
-}
-
-static struct page *copy_of(struct model *model, unsigned kind, const buffer *data, sl_error *error)
-{
-    struct page *copy = new_page(model, kind, error);
+    struct page *copy = page_create(kv, kind, error);
     if (copy)
-        model->device->copy(model->device, copy->data, data, page_bytes(model->layout, kind));
+        kv->device->copy(kv->device, copy->data, data, page_bytes(kv->layout, kind));
     return copy;
 }
 
@@ -150,23 +134,34 @@ struct resumption {
     size_t length;
 };
 
-/* `window_from` is the first page of an unbroken run of window pages that leads up to the node. */
-static bool resumes_at(const struct model_layout *layout, const struct prefix_node *node, size_t length,
-                       size_t window_from)
+/* For each group, `unbroken_from` is the first page of the unbroken run of pages that leads up to the node.
+ */
+static bool resumes_at(const struct kv_layout *layout, const struct prefix_node *node, size_t length,
+                       const size_t *unbroken_from)
 {
-    for (unsigned kind = 0; kind <= PAGE_STATE; kind++)
-        if (page_bytes(layout, kind) && !prefix_tree_has(node, kind))
+    for (unsigned group = 0; group < layout->group_count; group++)
+        if (first_visible_page(&layout->groups[group], length) < unbroken_from[group])
             return false;
-    return (!page_bytes(layout, PAGE_STATE) || length == prefix_tree_start(node) + node->label.count) &&
-           (!page_bytes(layout, ATTN_SLIDING) || paging_first_seen(layout, length) >= window_from);
+    bool has_state =
+        prefix_tree_has(node, PAGE_STATE) && length == prefix_tree_start(node) + node->label.count;
+    return has_every_group(layout, node) && (has_state || !layout->state_bytes);
+}
+
+/* Nothing resumes at or after a node that lacks a page of full attention. */
+static bool lacks_full_attention(const struct kv_layout *layout, const struct prefix_node *node)
+{
+    for (unsigned group = 0; group < layout->group_count; group++)
+        if (!layout->groups[group].window && !prefix_tree_has(node, group))
+            return true;
+    return false;
 }
 
 static struct resumption find(struct prefix_tree *tree, const sl_token *text, size_t count,
                               struct prefix_match *match)
 {
-    const struct model_layout *layout = tree->model->layout;
+    const struct kv_layout *layout = tree->kv->layout;
     struct resumption best = {&tree->root, 0};
-    size_t window_from = 0;
+    size_t unbroken_from[CACHE_GROUP_LIMIT] = {0};
     for (struct prefix_node *parent = &tree->root, *next; parent; parent = next) {
         next = NULL;
         for (struct prefix_node *node = parent->first_child; node; node = node->next_sibling) {
@@ -176,14 +171,15 @@ static struct resumption find(struct prefix_tree *tree, const sl_token *text, si
             if (start + same > match->length)
                 *match = (struct prefix_match){start + same, false};
             match->forks |= start + same == match->length && same < node->label.count && start + same < count;
-            if (!same || (page_bytes(layout, ATTN_FULL) && !prefix_tree_has(node, ATTN_FULL)))
+            if (!same || lacks_full_attention(layout, node))
                 continue;
-            if (start + same > best.length && resumes_at(layout, node, start + same, window_from))
+            if (start + same > best.length && resumes_at(layout, node, start + same, unbroken_from))
                 best = (struct resumption){node, start + same};
             next = same == PAGE_TOKENS ? node : next;
         }
-        if (next && !prefix_tree_has(next, ATTN_SLIDING))
-            window_from = next->label.depth + 1;
+        for (unsigned group = 0; next && group < layout->group_count; group++)
+            if (!prefix_tree_has(next, group))
+                unbroken_from[group] = next->label.depth + 1;
     }
     return best;
 }
@@ -199,14 +195,14 @@ static struct page *fetch(struct prefix_cache *prefix_cache, struct prefix_node 
         error_set(error, SL_ERROR_FORMAT, "a cached page was evicted");
         return NULL;
     }
-    struct page *page = new_page(tree->model, kind, error);
+    struct page *page = page_create(tree->kv, kind, error);
     if (!page)
         return NULL;
     if (tree->disk->read(tree->disk, &node->label, page, error))
         return page_hold(node->pages[kind] = page);
     observer_notice(prefix_cache->options.observer, "%s", error->message);
     node->on_disk[kind] = false;
-    page_release(tree->model, page);
+    page_release(tree->kv, page);
     return NULL;
 }
 
@@ -217,21 +213,23 @@ static struct page *fetch_for(struct prefix_cache *prefix_cache, struct prefix_n
     struct page *page = fetch(prefix_cache, node, kind, error);
     if (!page || length >= prefix_tree_start(node) + PAGE_TOKENS)
         return page;
-    struct page *copy = copy_of(prefix_cache->tree.model, kind, page->data, error);
-    page_release(prefix_cache->tree.model, page);
+    struct page *copy = copy_of(prefix_cache->tree.kv, kind, page->data, error);
+    page_release(prefix_cache->tree.kv, page);
     return copy;
 }
 
-static bool attach(struct prefix_cache *prefix_cache, struct prefix_node *node, enum attn_kind attn_kind,
-                   size_t length, struct sequence *sequence, sl_error *error)
+/* Gives the sequence the node's page of each group, but for those that a window has passed at `length`. */
+static bool attach(struct prefix_cache *prefix_cache, struct prefix_node *node, size_t length,
+                   struct sequence *sequence, sl_error *error)
 {
-    struct model *model = sequence->model;
-    if (!page_bytes(model->layout, attn_kind))
-        return true;
-    if (attn_kind == ATTN_SLIDING && node->label.depth < paging_first_seen(model->layout, length))
-        return paging_append(sequence, attn_kind, NULL, error);
-    struct page *page = fetch_for(prefix_cache, node, attn_kind, length, error);
-    return page && paging_append(sequence, attn_kind, page, error);
+    const struct kv_layout *layout = sequence->cache->layout;
+    for (unsigned group = 0; group < layout->group_count; group++) {
+        bool visible = node->label.depth >= first_visible_page(&layout->groups[group], length);
+        struct page *page = visible ? fetch_for(prefix_cache, node, group, length, error) : NULL;
+        if ((visible && !page) || !sequence_append_page(sequence, group, page, error))
+            return false;
+    }
+    return true;
 }
 
 /* A drafter makes do with as many of the latest as can be had. */
@@ -259,8 +257,7 @@ static bool restore(struct prefix_cache *prefix_cache, struct resumption at, str
     for (struct prefix_node *node = at.node; ok && node->parent; node = node->parent)
         path[node->label.depth] = node;
     for (size_t i = 0; ok && i < depth; i++) {
-        ok = attach(prefix_cache, path[i], ATTN_FULL, at.length, sequence, error) &&
-             attach(prefix_cache, path[i], ATTN_SLIDING, at.length, sequence, error);
+        ok = attach(prefix_cache, path[i], at.length, sequence, error);
         sequence->length = (uint32_t)MIN(at.length, (i + 1) * PAGE_TOKENS);
     }
     free(path);
@@ -268,13 +265,12 @@ static bool restore(struct prefix_cache *prefix_cache, struct resumption at, str
     if (!ok || !at.length || !sequence->committed)
         return ok;
 
-    struct model *model = sequence->model;
+    struct kv_cache *kv = sequence->cache;
     struct page *state = fetch(prefix_cache, at.node, PAGE_STATE, error);
     if (!state)
         return false;
-    model->device->copy(model->device, sequence->committed, state->data,
-                        page_bytes(model->layout, PAGE_STATE));
-    page_release(model, state);
+    kv->device->copy(kv->device, sequence->committed, state->data, page_bytes(kv->layout, PAGE_STATE));
+    page_release(kv, state);
     return true;
 }
 
@@ -283,7 +279,7 @@ struct sequence *prefix_cache_resume(struct prefix_cache *prefix_cache, const sl
 {
     /* Each failure leaves the cache with a page less, or else ends the tries. */
     for (;;) {
-        struct sequence *sequence = sequence_create(prefix_cache->tree.model, draft_limit, error);
+        struct sequence *sequence = sequence_create(prefix_cache->tree.kv, draft_limit, error);
         if (!sequence)
             return NULL;
         struct resumption at = find(&prefix_cache->tree, text, count, match);
@@ -319,37 +315,33 @@ static void keep_page(struct prefix_cache *prefix_cache, struct prefix_node *nod
     if (page && !node->pages[kind])
         node->pages[kind] = node->label.count == PAGE_TOKENS
                                 ? page_hold(page)
-                                : copy_of(prefix_cache->tree.model, kind, page->data, &(sl_error){0});
+                                : copy_of(prefix_cache->tree.kv, kind, page->data, &(sl_error){0});
     shelve(prefix_cache, node, kind);
 }
 
 static void keep_pages(struct prefix_cache *prefix_cache, struct prefix_node *node,
                        const struct sequence *sequence)
 {
-    for (enum attn_kind attn_kind = 0; attn_kind < ATTN_KINDS; attn_kind++)
-        keep_page(prefix_cache, node, attn_kind, paging_page(sequence, attn_kind, node->label.depth));
+    for (unsigned group = 0; group < sequence->cache->layout->group_count; group++)
+        keep_page(prefix_cache, node, group, page_table_get(&sequence->tables[group], node->label.depth));
     keep_page(prefix_cache, node, PAGE_AUX_HIDDEN, aux_hidden_page(sequence, node->label.depth));
 }
 
 /* Whether `node` serves every text that would resume from these tokens, when there is no recurrence. */
 static bool covers(const struct prefix_node *node, const sl_token *tokens, uint32_t count,
-                   const struct model_layout *layout)
+                   const struct kv_layout *layout)
 {
-    for (enum attn_kind attn_kind = 0; attn_kind < ATTN_KINDS; attn_kind++)
-        if (page_bytes(layout, attn_kind) && !prefix_tree_has(node, attn_kind))
-            return false;
-    return !page_bytes(layout, PAGE_STATE) && node->label.count >= count &&
+    return has_every_group(layout, node) && !layout->state_bytes && node->label.count >= count &&
            common_tokens(node->label.tokens, tokens, count) == count;
 }
 
 static void remove_covered_siblings(struct prefix_tree *tree, const struct prefix_node *node)
 {
-    for (struct prefix_node *draft_model = node->parent->first_child, *next; draft_model;
-         draft_model = next) {
-        next = draft_model->next_sibling;
-        if (draft_model->label.count < node->label.count &&
-            covers(node, draft_model->label.tokens, draft_model->label.count, tree->model->layout))
-            prefix_tree_remove(tree, draft_model);
+    for (struct prefix_node *sibling = node->parent->first_child, *next; sibling; sibling = next) {
+        next = sibling->next_sibling;
+        if (sibling->label.count < node->label.count &&
+            covers(node, sibling->label.tokens, sibling->label.count, tree->kv->layout))
+            prefix_tree_remove(tree, sibling);
     }
 }
 
@@ -359,7 +351,7 @@ static struct prefix_node *keep_node(struct prefix_cache *prefix_cache, struct p
     struct prefix_tree *tree = &prefix_cache->tree;
     for (struct prefix_node *node = parent->first_child; node && count < PAGE_TOKENS;
          node = node->next_sibling)
-        if (covers(node, tokens, count, tree->model->layout))
+        if (covers(node, tokens, count, tree->kv->layout))
             return node;
     struct prefix_node *node = prefix_tree_child(tree, parent, tokens, count);
     if (node) {
@@ -383,7 +375,7 @@ void prefix_cache_keep(struct prefix_cache *prefix_cache, const struct sequence 
     if (end && node && checkpoint) {
         prefix_tree_touch(tree, node);
         if (sequence->committed && !prefix_tree_has(node, PAGE_STATE))
-            node->pages[PAGE_STATE] = copy_of(tree->model, PAGE_STATE, sequence->committed, &(sl_error){0});
+            node->pages[PAGE_STATE] = copy_of(tree->kv, PAGE_STATE, sequence->committed, &(sl_error){0});
         shelve(prefix_cache, node, PAGE_STATE);
     }
     prefix_cache_settle(prefix_cache);

@@ -13,7 +13,7 @@ struct prefix_options {
     const char *folder;  /* where pages outlive the process, or NULL for a file that vanishes with it */
     uint64_t disk_limit; /* zero to keep nothing on disk */
     uint64_t idle_limit; /* the most memory for pages that no sequence holds */
-    const char *kernels;
+    uint64_t key;        /* for a folder: stands for all that decides what a page holds, but for its text */
     const sl_observer *observer;
 };
 
@@ -23,7 +23,7 @@ enum { PREFIX_CACHE_BYTES = sizeof(struct prefix_tree) + PREFIX_DISK_BYTES };
 struct prefix_cache;
 
 /* A folder must work. Without one, a disk that cannot be used leaves the cache in memory, with a notice. */
-struct prefix_cache *prefix_cache_open(struct model *model, struct prefix_options options, sl_error *error);
+struct prefix_cache *prefix_cache_open(struct kv_cache *kv, struct prefix_options options, sl_error *error);
 void prefix_cache_close(struct prefix_cache *prefix_cache);
 
 /* How much of a text the cache has seen, which is more than can be resumed where it lacks a checkpoint. */
@@ -50,4 +50,4 @@ void prefix_cache_drop_idle(struct prefix_cache *prefix_cache);
 void prefix_cache_yield_disk(struct prefix_cache *prefix_cache);
 
 /* Whether this model's texts can resume only at checkpoints, or near them. */
-bool prefix_cache_needs_snapshots(const struct model_layout *layout);
+bool prefix_cache_needs_snapshots(const struct kv_layout *layout);

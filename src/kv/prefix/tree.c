@@ -15,7 +15,7 @@ size_t common_tokens(const sl_token *a, const sl_token *b, size_t most)
 void prefix_tree_remove(struct prefix_tree *tree, struct prefix_node *leaf)
 {
     for (unsigned kind = 0; kind < PAGE_KINDS; kind++) {
-        page_release(tree->model, leaf->pages[kind]);
+        page_release(tree->kv, leaf->pages[kind]);
         if (leaf->on_disk[kind])
             tree->disk->remove(tree->disk, &leaf->label, kind);
     }
@@ -106,7 +106,7 @@ uint64_t prefix_tree_idle_bytes(const struct prefix_tree *tree)
     uint64_t bytes = 0;
     for (const struct prefix_node *node = tree->nodes; node < tree->nodes + tree->count; node++)
         for (unsigned kind = 0; kind < PAGE_KINDS; kind++)
-            bytes += is_idle(node->pages[kind]) ? page_bytes(tree->model->layout, kind) : 0;
+            bytes += is_idle(node->pages[kind]) ? page_bytes(tree->kv->layout, kind) : 0;
     return bytes;
 }
 
@@ -115,7 +115,7 @@ void prefix_tree_evict_all(struct prefix_tree *tree)
     for (struct prefix_node *node = tree->nodes; node < tree->nodes + tree->count; node++)
         for (unsigned kind = 0; kind < PAGE_KINDS; kind++)
             if (is_idle(node->pages[kind])) {
-                page_release(tree->model, node->pages[kind]);
+                page_release(tree->kv, node->pages[kind]);
                 node->pages[kind] = NULL;
             }
 }
@@ -132,8 +132,8 @@ uint64_t prefix_tree_evict(struct prefix_tree *tree)
             }
     if (!victim)
         return 0;
-    uint64_t bytes = page_bytes(tree->model->layout, (*victim)->kind);
-    page_release(tree->model, *victim);
+    uint64_t bytes = page_bytes(tree->kv->layout, (*victim)->kind);
+    page_release(tree->kv, *victim);
     *victim = NULL;
     return bytes;
 }

@@ -18,7 +18,7 @@ struct prefix_node {
 
 /* A zeroed one with these two set is empty. */
 struct prefix_tree {
-    struct model *model;
+    struct kv_cache *kv;
     struct prefix_disk *disk; /* or NULL */
     struct prefix_node root;
     size_t count; /* of nodes that have ever been in use */

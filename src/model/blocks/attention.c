@@ -4,43 +4,47 @@
 #include "model/blocks/kv_stream.h"
 
 /* Binds the first `count` of queries, keys and values. */
-static void bind_inputs(struct binder *binder, struct attention_weights *w, enum attn_kind attn_kind,
-                        unsigned count)
+static void bind_inputs(struct binder *binder, struct layer *layer, unsigned count)
 {
-    const struct model_config *cfg = binder->config;
-    uint32_t size = head_dim_of(cfg, attn_kind), queries = cfg->heads * size * (cfg->attention_gate ? 2 : 1);
-    uint32_t keys = kv_heads_of(cfg, attn_kind) * size;
+    const struct attention_config *cfg = &layer->config->attention;
+    struct attention_weights *w = &layer->attention;
+    uint32_t queries = cfg->heads * cfg->head_dim * (cfg->fused_gate ? 2 : 1),
+             keys = cfg->kv_heads * cfg->head_dim;
+    uint32_t hidden_size = binder->config->hidden_size, first = 0;
     bool fused = bind_optional(binder, TENSOR_QUERY_KEY_VALUE, 0);
     struct matrix *matrices[] = {&w->query, &w->key, &w->value};
-    for (uint32_t i = 0, first = 0; i < count; first += matrices[i++]->rows) {
+    for (unsigned i = 0; i < count; i++) {
         enum tensor_role role = fused ? TENSOR_QUERY_KEY_VALUE : TENSOR_QUERY + i;
-        uint32_t rows = i ? keys : queries;
-        *matrices[i] = fused ? bind_rows(binder, role, queries + 2 * keys, first, rows, cfg->hidden_size)
-                             : bind_matrix(binder, role, rows, cfg->hidden_size << cfg->double_width_input);
+        uint32_t rows = i == 0 ? queries : keys;
+        if (fused)
+            *matrices[i] = bind_rows(binder, role, queries + 2 * keys, first, rows, hidden_size);
+        else
+            *matrices[i] = bind_matrix(binder, role, rows, hidden_size * (cfg->double_width_input ? 2 : 1));
         if (cfg->qkv_biases)
             bind_require_bias(binder, role);
+        first += rows;
     }
 }
 
 static void bind(struct binder *binder, struct layer *layer)
 {
-    const struct model_config *cfg = binder->config;
+    const struct attention_config *cfg = &layer->config->attention;
     struct attention_weights *w = &layer->attention;
-    uint32_t size = head_dim_of(cfg, layer->config.attn_kind);
-    bool has_values = !cfg->keys_are_values || layer->config.attn_kind == ATTN_SLIDING;
-    bind_inputs(binder, w, layer->config.attn_kind, layer->config.shares_kv ? 1 : has_values ? 3 : 2);
+    uint32_t size = cfg->head_dim, hidden_size = binder->config->hidden_size;
+    unsigned own_inputs = cfg->keys_are_values ? 2 : 3;
+    bind_inputs(binder, layer, cfg->shares_kv ? 1 : own_inputs);
     if (cfg->gate_matrix)
-        w->gate = bind_matrix(binder, TENSOR_ATTENTION_GATE, cfg->heads * size, cfg->hidden_size);
-    w->output = bind_matrix(binder, TENSOR_ATTENTION_OUTPUT, cfg->hidden_size, cfg->heads * size);
+        w->gate = bind_matrix(binder, TENSOR_ATTENTION_GATE, cfg->heads * size, hidden_size);
+    w->output = bind_matrix(binder, TENSOR_ATTENTION_OUTPUT, hidden_size, cfg->heads * size);
     if (cfg->output_bias)
         bind_require_bias(binder, TENSOR_ATTENTION_OUTPUT);
     bool whole = cfg->qk_norm_place == QK_NORM_ALL_HEADS;
     if (cfg->qk_norms)
         w->query_norm = bind_norm(binder, TENSOR_QUERY_NORM, whole ? w->query.rows : size);
-    if (cfg->qk_norms && !layer->config.shares_kv)
+    if (cfg->qk_norms && !layer->config->attention.shares_kv)
         w->key_norm = bind_norm(binder, TENSOR_KEY_NORM, whole ? w->key.rows : size);
     /* Gemma 4 was first published with weights for the keys and values that these layers borrow. */
-    if (layer->config.shares_kv) {
+    if (layer->config->attention.shares_kv) {
         bind_take_role(binder, TENSOR_KEY);
         bind_take_role(binder, TENSOR_VALUE);
         bind_take_role(binder, TENSOR_KEY_NORM);
@@ -59,11 +63,12 @@ struct work {
     struct attention_scratch shared;
 };
 
-struct attention_scratch attention_scratch(struct pass *pass, enum attn_kind attn_kind)
+struct attention_scratch attention_scratch(struct pass *pass, const struct layer *layer)
 {
     struct attention_scratch scratch;
-    scratch.softmax_state = pass_rows(pass, pass->layout->kv_budget ? pass->count * pass->config->heads : 0,
-                                      softmax_state_width(layout_kv(pass->layout, attn_kind, 0)));
+    scratch.softmax_state =
+        pass_rows(pass, pass->layout->kv.budget ? pass->count * layer->config->attention.heads : 0,
+                  softmax_state_width(layer->attention.kv));
     scratch.spans = pass_host(pass, pass->count, sizeof *scratch.spans);
     return scratch;
 }
@@ -77,7 +82,7 @@ static struct work take_scratch(struct pass *pass, const struct layer *layer)
     work.values = pass_rows(pass, pass->count, w->key.rows);
     work.mixed = pass_operand(pass, pass->count, w->output.columns);
     work.gates = pass_rows(pass, pass->count, w->gate.rows);
-    work.shared = attention_scratch(pass, layer->config.attn_kind);
+    work.shared = attention_scratch(pass, layer);
     return work;
 }
 
@@ -90,23 +95,23 @@ static void measure(struct pass *pass, const struct layer *layer)
 static void position_heads(struct pass *pass, const struct layer *layer, struct rows rows, struct rows heads,
                            struct vector norm)
 {
-    enum qk_norm_place place = pass->config->qk_norm_place;
+    enum qk_norm_place place = layer->config->attention.qk_norm_place;
     struct rows normed = place == QK_NORM_ALL_HEADS ? rows : heads;
     if (norm.length && place != QK_NORM_AFTER_ROPE)
         pass_rms_norm(pass, normed, normed, norm);
-    if (pass->rope_cos_sin[layer->config.attn_kind].width)
-        pass->device->rope(pass->device, heads, pass->rope_cos_sin[layer->config.attn_kind],
-                           pass->config->rope_style);
+    if (pass->rope_cos_sin[layer->attention.rope].width)
+        pass->device->rope(pass->device, heads, pass->rope_cos_sin[layer->attention.rope],
+                           layer->config->attention.rope_style);
     if (norm.length && place == QK_NORM_AFTER_ROPE)
         pass_rms_norm(pass, normed, normed, norm);
 }
 
 static struct attn_span span_of(const struct run *run, const struct layer *layer)
 {
-    enum attn_kind attn_kind = layer->config.attn_kind;
+
     const struct sequence *sequence = run->sequence;
     return (struct attn_span){
-        .pages = sequence->pages[attn_kind].items,
+        .pages = sequence->tables[layer->attention.group].buffers.items,
         .row = run->row,
         .count = run->count,
         .position = sequence->tentative.items[run->node].position,
@@ -114,7 +119,7 @@ static struct attn_span span_of(const struct run *run, const struct layer *layer
         .fork = sequence->length,
         .tree_slots = run->tree_slots,
         .floor = sequence->floor,
-        .horizon = layer->config.non_causal ? sequence->horizon : 0,
+        .horizon = layer->config->attention.non_causal ? sequence->horizon : 0,
     };
 }
 
@@ -133,14 +138,14 @@ static void list_spans(const struct pass *pass, const struct layer *layer, struc
 struct attention attention_plan(struct pass *pass, const struct layer *layer,
                                 struct attention_scratch scratch, struct rows queries, struct rows output)
 {
-    const struct model_config *cfg = pass->config;
+    const struct attention_config *cfg = &layer->config->attention;
     const struct attention_weights *w = &layer->attention;
     list_spans(pass, layer, scratch.spans);
     return (struct attention){
-        .kv = layout_kv(pass->layout, layer->config.attn_kind, w->page_offset),
+        .kv = w->kv,
         .heads = cfg->heads,
-        .window = layer->config.attn_kind == ATTN_SLIDING ? cfg->window : 0,
-        .scale = cfg->attention_scale,
+        .window = cfg->window,
+        .scale = cfg->scale,
         .sinks = w->sinks.length ? model_vector(pass->model, w->sinks) : NULL,
         .spans = scratch.spans,
         .span_count = pass->run_count,
@@ -156,7 +161,7 @@ static void remember(struct pass *pass, const struct layer *layer, const struct 
     const struct attention_weights *w = &layer->attention;
     struct rows keys = rows_split(work->keys, attention->kv.head_dim);
     struct rows values = rows_split(work->values, attention->kv.head_dim);
-    if (pass->config->value_norms)
+    if (layer->config->attention.value_norms)
         pass_rms_norm(pass, values, w->value.rows ? values : keys, (struct vector){0});
     position_heads(pass, layer, work->keys, keys, w->key_norm);
     pass->device->kv_store(pass->device, attention, work->keys, work->values);
@@ -176,7 +181,7 @@ bool attention_store_kv(struct pass *pass, const struct layer *layer)
 
 static bool run(struct pass *pass, const struct layer *layer)
 {
-    const struct model_config *cfg = pass->config;
+    const struct attention_config *cfg = &layer->config->attention;
     const struct attention_weights *w = &layer->attention;
     struct device *device = pass->device;
     struct work work = take_scratch(pass, layer);
@@ -186,17 +191,17 @@ static bool run(struct pass *pass, const struct layer *layer)
     if (!project(pass, &pass->normed, inputs, COUNT_OF(inputs)))
         return false;
 
-    uint32_t size = head_dim_of(cfg, layer->config.attn_kind);
+    uint32_t size = cfg->head_dim;
     struct rows heads = rows_split(work.queries, w->query.rows / cfg->heads);
     struct attention attention = attention_plan(pass, layer, work.shared, rows_columns(heads, 0, size),
                                                 rows_split(work.mixed.rows, size));
     position_heads(pass, layer, work.queries, attention.queries, w->query_norm);
-    if (!layer->config.shares_kv)
+    if (!layer->config->attention.shares_kv)
         remember(pass, layer, &attention, &work);
     if (!kv_stream_attend(pass, layer, &attention, work.shared.spans))
         return false;
     device->attend(device, &attention);
-    if (cfg->attention_gate)
+    if (cfg->fused_gate)
         device->glu(device, attention.output, rows_columns(heads, size, size), attention.output,
                     ACTIVATION_SIGMOID);
     if (cfg->gate_matrix)
@@ -204,4 +209,18 @@ static bool run(struct pass *pass, const struct layer *layer)
     return project(pass, &work.mixed, &(struct projection){&w->output, pass->update}, 1);
 }
 
-const struct block attention_block = {.bind = bind, .measure = measure, .run = run};
+void attention_count_columns(const struct layer *layer, struct model_work *work)
+{
+    const struct attention_weights *w = &layer->attention;
+    work->query_columns[w->group] += layer->config->attention.heads * w->kv.head_dim;
+    work->key_columns[w->group] += w->kv.heads * w->kv.head_dim;
+}
+
+static void count_work(const struct layer *layer, struct model_work *work)
+{
+    const struct attention_weights *w = &layer->attention;
+    COUNT_WEIGHTS(work->dense, &w->query, &w->key, &w->value, &w->gate, &w->output);
+    attention_count_columns(layer, work);
+}
+
+const struct block attention_block = {.bind = bind, .measure = measure, .run = run, .count_work = count_work};

@@ -44,7 +44,7 @@ struct operand pass_operand(struct pass *pass, uint32_t count, uint32_t width)
 const struct layer *pass_next_feed_forward(const struct pass *pass, const struct layer *layer)
 {
     for (; layer < pass->layout->layers + pass->config->layer_count; layer++)
-        if (layer->config.blocks[FEED_FORWARD] != BLOCK_NONE)
+        if (layer->config->blocks[FEED_FORWARD] != BLOCK_NONE)
             return layer;
     return NULL;
 }
@@ -78,4 +78,28 @@ void pass_add_bias(struct pass *pass, struct rows rows, struct vector biases, ui
         return;
     buffer *bias = buffer_at(model_vector(pass->model, biases), first * sizeof(float));
     pass->device->add(pass->device, rows, (struct rows){bias, 1, rows.width, 0}, 1);
+}
+
+static void read_normed(struct pass *pass, const struct sublayer *sublayer)
+{
+    pass_norm_input(pass, sublayer->norm);
+}
+
+static void add_update(struct pass *pass, const struct sublayer *sublayer)
+{
+    const struct model_config *cfg = pass->config;
+    if (sublayer->post_norm.length)
+        pass->device->rms_norm(pass->device, pass->update, pass->update,
+                               model_vector(pass->model, sublayer->post_norm),
+                               cfg->post_norm_eps ? cfg->post_norm_eps : cfg->rms_norm_eps);
+    pass->device->add(pass->device, pass->hidden, pass->update, cfg->residual_scale);
+}
+
+const struct residual additive_residual = {.read = read_normed, .write = add_update};
+const struct residual unnormed_residual = {.write = add_update};
+
+void count_weights(double by_type[DTYPE_LIMIT], const struct matrix *const *matrices)
+{
+    for (; *matrices; matrices++)
+        by_type[(*matrices)->type] += (double)(*matrices)->rows * (*matrices)->columns;
 }

@@ -2,8 +2,8 @@
  * on the device. It never sees a family, a file or an instruction set. */
 #pragma once
 
-#include "kv/runs.h"
 #include "model/binder.h"
+#include "model/runs.h"
 
 struct pass {
     const struct model_layout *layout;
@@ -16,7 +16,7 @@ struct pass {
     uint32_t count;
     const struct run *runs;
     uint32_t run_count;
-    struct rows hidden, update, rope_cos_sin[ATTN_KINDS];
+    struct rows hidden, update, rope_cos_sin[ROPE_LIMIT];
     struct operand normed;
     struct rows per_layer_inputs; /* each layer's own embedding of the tokens, side by side */
 };
@@ -26,6 +26,8 @@ struct block {
     /* Takes the scratch that `run` takes, and does nothing with it. */
     void (*measure)(struct pass *pass, const struct layer *layer);
     bool (*run)(struct pass *pass, const struct layer *layer);
+    /* Adds what `run` does for one row. */
+    void (*count_work)(const struct layer *layer, struct model_work *work);
     /* Tells the store what `run` will probably need, while the mixer has yet to run. May be NULL. */
     void (*prefetch)(struct pass *pass, const struct layer *layer);
 };
@@ -33,6 +35,23 @@ struct block {
 extern const struct block attention_block, mla_block, gated_deltanet_block, mamba_block, short_conv_block,
     mlp_block, moe_block;
 extern const struct block *const blocks[BLOCK_KINDS];
+
+/* How a sublayer meets the residual stream. The forward pass does nothing else to `hidden` around a block, so
+ * a model with another kind of connection, such as several streams, needs only another of these. */
+struct residual {
+    /* Makes the block's input, `normed`, from the stream. NULL for a block that reads `hidden` itself. */
+    void (*read)(struct pass *pass, const struct sublayer *sublayer);
+    /* Puts the block's `update` into the stream. */
+    void (*write)(struct pass *pass, const struct sublayer *sublayer);
+};
+
+/* hidden += residual_scale * post_norm(block(norm(hidden))). The second has no norm before the block. */
+extern const struct residual additive_residual, unnormed_residual;
+
+/* For count_work: adds the matrices' weights to their types' counts. A matrix that a layer lacks has no rows.
+ */
+void count_weights(double by_type[DTYPE_LIMIT], const struct matrix *const *matrices);
+#define COUNT_WEIGHTS(by_type, ...) count_weights(by_type, (const struct matrix *[]){__VA_ARGS__, NULL})
 
 /* Scratch. What a block takes is taken back when it returns. */
 void *pass_host(struct pass *pass, uint64_t count, size_t size);
@@ -75,7 +94,7 @@ struct head_rows {
 /* For a stack with a matrix for each head: the heads' rows are interleaved in `input` and `output`. The
  * workspace holds operands for HEAD_BATCH heads. */
 enum { HEAD_BATCH = 16 };
-bool project_heads(struct pass *pass, struct operand input, struct projection projection,
+bool project_heads(struct pass *pass, struct operand input, struct projection projection, uint32_t heads,
                    struct head_rows share);
 
 /* Fills `output` with the table's row for each token. */

@@ -9,30 +9,28 @@ bool run_is_first(const struct pass *pass, uint32_t run)
 }
 
 /* Asks for the rest of one run's pages in one layer. False if the ring filled up first. */
-static bool api_request_for_run(const struct pass *pass, struct kv_stream_cursor *at)
+static bool request_run_pages(const struct pass *pass, struct kv_stream_cursor *at)
 {
     const struct layer *layer = &pass->layout->layers[at->layer];
-    const struct sequence *sequence = pass->runs[at->run].sequence;
-    enum attn_kind attn_kind = layer->config.attn_kind;
     if (!layer_attends(layer->config) || !run_is_first(pass, at->run))
         return true;
-    for (size_t page;
-         (page = sequence->first_page[attn_kind] + at->page) < sequence->first_resident[attn_kind];
-         at->page++)
-        if (!spill_ask(pass->model->spill,
-                       sequence->entries[attn_kind].items[page].spill_offset + layer->attention.page_offset,
-                       layout_layer_page_bytes(pass->layout, attn_kind)))
+    const struct attention_weights *w = &layer->attention;
+    const struct page_table *table = &pass->runs[at->run].sequence->tables[w->group];
+    for (; table->first_page + at->page < table->first_resident; at->page++) {
+        uint64_t page_offset = table->entries.items[table->first_page + at->page].spill_offset;
+        if (!spill_ask(pass->model->kv.spill, page_offset + w->kv.offset, layer_page_bytes(w->kv)))
             return false;
+    }
     return true;
 }
 
 static void read_ahead(const struct pass *pass)
 {
     struct kv_stream_cursor *at = &pass->model->kv_stream;
-    while (at->layer < pass->config->layer_count && api_request_for_run(pass, at))
+    while (at->layer < pass->config->layer_count && request_run_pages(pass, at))
         *at = at->run + 1 < pass->run_count ? (struct kv_stream_cursor){at->layer, .run = at->run + 1}
                                             : (struct kv_stream_cursor){.layer = at->layer + 1};
-    spill_advance(pass->model->spill);
+    spill_advance(pass->model->kv.spill);
 }
 
 /* A pass that failed may have left reads behind. */
@@ -41,7 +39,7 @@ static void begin_if_first(const struct pass *pass, const struct layer *layer)
     for (const struct layer *earlier = pass->layout->layers; earlier < layer; earlier++)
         if (layer_attends(earlier->config))
             return;
-    spill_reset(pass->model->spill);
+    spill_reset(pass->model->kv.spill);
     pass->model->kv_stream = (struct kv_stream_cursor){0};
     read_ahead(pass);
 }
@@ -54,7 +52,7 @@ static bool recall_pages(struct pass *pass, const struct attention *attention, s
         const buffer *shares[SPILL_SLOT_LIMIT];
         struct kv_chunk chunk = {shares, (uint32_t)page * PAGE_TOKENS,
                                  (uint32_t)MIN(end - page, COUNT_OF(shares))};
-        if (!spill_take(pass->model->spill, shares, &chunk.count, pass->error))
+        if (!spill_take(pass->model->kv.spill, shares, &chunk.count, pass->error))
             return false;
         device->attend_chunk(device, attention, chunk);
         page += chunk.count;
@@ -68,23 +66,21 @@ static bool recall_pages(struct pass *pass, const struct attention *attention, s
 bool kv_stream_attend(struct pass *pass, const struct layer *layer, const struct attention *attention,
                       struct attn_span *spans)
 {
-    if (!pass->model->spill)
+    if (!pass->model->kv.spill)
         return true;
     begin_if_first(pass, layer);
-    enum attn_kind attn_kind = layer->config.attn_kind;
+
     const struct attn_span *end = spans + attention->span_count;
     for (uint32_t run = 0; run < pass->run_count; run++) {
         if (!run_is_first(pass, run))
             continue;
-        const struct sequence *sequence = pass->runs[run].sequence;
+        const struct page_table *table = &pass->runs[run].sequence->tables[layer->attention.group];
         struct attention own = *attention;
         own.spans = spans;
         own.span_count = 0;
-        while (spans + own.span_count < end &&
-               spans[own.span_count].pages == sequence->pages[attn_kind].items)
+        while (spans + own.span_count < end && spans[own.span_count].pages == table->buffers.items)
             own.span_count++;
-        if (!recall_pages(pass, &own, spans, sequence->first_page[attn_kind],
-                          sequence->first_resident[attn_kind]))
+        if (!recall_pages(pass, &own, spans, table->first_page, table->first_resident))
             return false;
         spans += own.span_count;
     }

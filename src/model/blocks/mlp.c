@@ -1,10 +1,10 @@
 #include "model/blocks/mlp.h"
 
 /* GGUF lists them among the settings, with an entry for each layer. */
-static void bind_xielu(struct binder *binder, struct vector *numbers)
+static void bind_xielu(struct binder *binder, const struct mlp_config *cfg, struct vector *numbers)
 {
     for (size_t i = 0; i < XIELU_NUMBERS; i++) {
-        const json_object *list = binder->config->xielu_lists[i];
+        const json_object *list = cfg->xielu_lists[i];
         numbers[i] =
             list
                 ? bind_constant(binder,
@@ -17,21 +17,20 @@ static void bind_xielu(struct binder *binder, struct vector *numbers)
 struct mlp_weights mlp_bind(struct binder *binder, const struct layer *layer, enum tensor_role gate,
                             uint32_t width)
 {
-    const struct model_config *cfg = binder->config;
-    if (layer->config.shares_kv)
-        width = cfg->shared_kv_intermediate_size;
+    const struct mlp_config *cfg = &layer->config->mlp;
+    uint32_t hidden_size = binder->config->hidden_size;
     struct mlp_weights w = {0};
     if (cfg->fused_gate_up) {
-        w.gate = bind_rows(binder, TENSOR_GATE_UP, 2 * width, 0, width, cfg->hidden_size);
-        w.up = bind_rows(binder, TENSOR_GATE_UP, 2 * width, width, width, cfg->hidden_size);
+        w.gate = bind_rows(binder, TENSOR_GATE_UP, 2 * width, 0, width, hidden_size);
+        w.up = bind_rows(binder, TENSOR_GATE_UP, 2 * width, width, width, hidden_size);
     } else {
-        if (cfg->mlp_form == MLP_GATED)
-            w.gate = bind_matrix(binder, gate, width, cfg->hidden_size);
-        w.up = bind_matrix(binder, gate + 1, width, cfg->hidden_size);
+        if (cfg->form == MLP_GATED)
+            w.gate = bind_matrix(binder, gate, width, hidden_size);
+        w.up = bind_matrix(binder, gate + 1, width, hidden_size);
     }
-    w.down = bind_matrix(binder, gate + 2, cfg->hidden_size, width);
-    if (cfg->mlp_form == MLP_XIELU)
-        bind_xielu(binder, w.xielu);
+    w.down = bind_matrix(binder, gate + 2, hidden_size, width);
+    if (cfg->form == MLP_XIELU)
+        bind_xielu(binder, cfg, w.xielu);
     return w;
 }
 
@@ -53,11 +52,11 @@ void mlp_measure(struct pass *pass, const struct mlp_weights *w)
     take_scratch(pass, w);
 }
 
-void mlp_activate(struct pass *pass, struct rows gates, struct rows inner)
+void mlp_activate(struct pass *pass, const struct mlp_config *cfg, struct rows gates, struct rows inner)
 {
-    bool gated = pass->config->mlp_form == MLP_GATED;
+    bool gated = cfg->form == MLP_GATED;
     pass->device->glu(pass->device, inner, gated ? gates : inner, inner,
-                      gated ? pass->config->activation : ACTIVATION_RELU);
+                      gated ? cfg->activation : ACTIVATION_RELU);
 }
 
 static void apply_xielu(struct pass *pass, const struct mlp_weights *w, struct rows inner)
@@ -68,22 +67,22 @@ static void apply_xielu(struct pass *pass, const struct mlp_weights *w, struct r
     pass->device->xielu(pass->device, inner, numbers);
 }
 
-bool mlp_run(struct pass *pass, const struct mlp_weights *w)
+bool mlp_run(struct pass *pass, const struct mlp_config *cfg, const struct mlp_weights *w)
 {
     struct work work = take_scratch(pass, w);
     struct projection inputs[] = {{&w->gate, work.gates}, {&w->up, work.inner.rows}};
     if (!project(pass, &pass->normed, inputs, COUNT_OF(inputs)))
         return false;
-    if (pass->config->mlp_form == MLP_XIELU)
+    if (cfg->form == MLP_XIELU)
         apply_xielu(pass, w, work.inner.rows);
     else
-        mlp_activate(pass, work.gates, work.inner.rows);
+        mlp_activate(pass, cfg, work.gates, work.inner.rows);
     return project(pass, &work.inner, &(struct projection){&w->down, pass->update}, 1);
 }
 
 static void bind(struct binder *binder, struct layer *layer)
 {
-    layer->mlp = mlp_bind(binder, layer, TENSOR_GATE, binder->config->intermediate_size);
+    layer->mlp = mlp_bind(binder, layer, TENSOR_GATE, layer->config->mlp.intermediate_size);
 }
 
 static void measure(struct pass *pass, const struct layer *layer)
@@ -93,7 +92,12 @@ static void measure(struct pass *pass, const struct layer *layer)
 
 static bool run(struct pass *pass, const struct layer *layer)
 {
-    return mlp_run(pass, &layer->mlp);
+    return mlp_run(pass, &layer->config->mlp, &layer->mlp);
 }
 
-const struct block mlp_block = {.bind = bind, .measure = measure, .run = run};
+static void count_work(const struct layer *layer, struct model_work *work)
+{
+    COUNT_WEIGHTS(work->dense, &layer->mlp.gate, &layer->mlp.up, &layer->mlp.down);
+}
+
+const struct block mlp_block = {.bind = bind, .measure = measure, .run = run, .count_work = count_work};

@@ -18,22 +18,24 @@ struct work {
     uint32_t *first_place; /* of each expert, and one past the last */
 };
 
-static struct work take_scratch(struct pass *pass)
+static struct work take_scratch(struct pass *pass, const struct layer *layer)
 {
-    const struct model_config *cfg = pass->config;
+    const struct moe_config *cfg = &layer->config->moe;
     uint32_t uses = pass->count * cfg->active_experts;
     struct work work;
     work.scores = pass_rows(pass, pass->count, cfg->experts);
-    work.shared_weights = pass_rows(pass, pass->count, cfg->weighted_shared);
-    work.narrowed = pass_operand(pass, pass->count, cfg->moe_latent_size);
-    work.gates = pass_rows(pass, uses, cfg->mlp_form == MLP_GATED ? cfg->moe_intermediate_size : 0);
-    work.outputs = pass_rows(pass, uses, expert_row_width(cfg));
-    work.inner = pass_operand(pass, uses, cfg->moe_intermediate_size);
-    work.early_input = pass_operand(pass, 1, cfg->hidden_size);
+    work.shared_weights = pass_rows(pass, pass->count, cfg->shared_gate);
+    work.narrowed = pass_operand(pass, pass->count, cfg->latent_size);
+    work.gates = pass_rows(pass, uses, layer->config->mlp.form == MLP_GATED ? cfg->intermediate_size : 0);
+    work.outputs = pass_rows(pass, uses, expert_row_width(cfg, pass->config->hidden_size));
+    work.inner = pass_operand(pass, uses, cfg->intermediate_size);
+    work.early_input = pass_operand(pass, 1, pass->config->hidden_size);
     work.host_scores = pass_host(pass, (uint64_t)pass->count * cfg->experts, sizeof(float));
-    work.ranks = cfg->sigmoid_weight ? pass_host(pass, (uint64_t)pass->count * cfg->experts, sizeof(float))
-                                     : work.host_scores;
-    work.e_score_correction_bias = pass_host(pass, cfg->sigmoid_weight ? cfg->experts : 0, sizeof(float));
+    work.ranks = cfg->router == ROUTER_SIGMOID
+                     ? pass_host(pass, (uint64_t)pass->count * cfg->experts, sizeof(float))
+                     : work.host_scores;
+    work.e_score_correction_bias =
+        pass_host(pass, cfg->router == ROUTER_SIGMOID ? cfg->experts : 0, sizeof(float));
     work.choices = pass_host(pass, uses, sizeof(uint32_t));
     work.places = pass_host(pass, uses, sizeof(uint32_t));
     work.weights = pass_host(pass, uses, sizeof(float));
@@ -44,24 +46,25 @@ static struct work take_scratch(struct pass *pass)
 
 static void measure(struct pass *pass, const struct layer *layer)
 {
-    take_scratch(pass);
+    take_scratch(pass, layer);
     mlp_measure(pass, &layer->moe.shared);
 }
 
-static void read_scores(struct pass *pass, const struct moe_weights *w, const struct work *work)
+static void read_scores(struct pass *pass, const struct layer *layer, const struct work *work)
 {
-    const struct model_config *cfg = pass->config;
+    const struct moe_weights *w = &layer->moe;
+    const struct moe_config *cfg = &layer->config->moe;
     if (w->e_score_correction_bias.length)
         pass->device->read(pass->device, work->e_score_correction_bias,
                            model_vector(pass->model, w->e_score_correction_bias),
                            cfg->experts * sizeof(float));
     pass_read(pass, work->host_scores, work->scores);
-    for (size_t row = 0; cfg->sigmoid_weight && row < pass->count; row++)
+    for (size_t row = 0; cfg->router == ROUTER_SIGMOID && row < pass->count; row++)
         routing_rank(cfg, work->host_scores + row * cfg->experts, work->e_score_correction_bias,
                      work->ranks + row * cfg->experts);
 }
 
-static void assign_places(const struct model_config *cfg, const struct work *work, uint32_t uses)
+static void assign_places(const struct moe_config *cfg, const struct work *work, uint32_t uses)
 {
     uint32_t *first = work->first_place;
     memset(first, 0, (cfg->experts + 1) * sizeof *first);
@@ -77,19 +80,19 @@ static void assign_places(const struct model_config *cfg, const struct work *wor
 
 static bool route(struct pass *pass, const struct layer *layer, const struct work *work)
 {
-    const struct model_config *cfg = pass->config;
-    if (cfg->expert_norms)
+    const struct moe_config *cfg = &layer->config->moe;
+    if (cfg->own_norms)
         pass_norm_input(pass, layer->moe.router_norm);
     struct projection scores[] = {{&layer->moe.router, work->scores},
                                   {&layer->moe.shared_weight, work->shared_weights}};
     if (!project(pass, &pass->normed, scores, COUNT_OF(scores)))
         return false;
-    if (cfg->expert_norms)
-        pass->device->scale(pass->device, work->scores, 1 / sqrtf((float)cfg->hidden_size));
+    if (cfg->own_norms)
+        pass->device->scale(pass->device, work->scores, 1 / sqrtf((float)pass->config->hidden_size));
     /* A GPU then has it ready by the time that the host has chosen. */
-    if (pass->device->caps.asynchronous && !cfg->expert_norms && !cfg->moe_latent_size)
+    if (pass->device->caps.asynchronous && !cfg->own_norms && !cfg->latent_size)
         pass->device->quantize_input(pass->device, &pass->normed, layer->moe.types[EXPERT_UP]);
-    read_scores(pass, &layer->moe, work);
+    read_scores(pass, layer, work);
     for (size_t row = 0; row < pass->count; row++) {
         uint32_t *choices = work->choices + row * cfg->active_experts;
         routing_choose(work->ranks + row * cfg->experts, cfg->experts, choices, cfg->active_experts);
@@ -106,12 +109,12 @@ static bool route(struct pass *pass, const struct layer *layer, const struct wor
 static void guess(struct pass *pass, const struct layer *layer, const struct work *work, struct operand input,
                   enum prefetch_level level, uint32_t each)
 {
-    const struct model_config *cfg = pass->config;
+    const struct moe_config *cfg = &layer->config->moe;
     pass_rms_norm(pass, input.rows, pass->hidden, layer->moe.router_norm);
     input.prepared = 0;
     if (!each || !project_if_resident(pass, &input, (struct projection){&layer->moe.router, work->scores}))
         return;
-    read_scores(pass, &layer->moe, work);
+    read_scores(pass, layer, work);
     for (size_t row = 0; row < pass->count; row++)
         routing_choose(work->ranks + row * cfg->experts, cfg->experts, work->choices + row * each, each);
     store_prefetch(pass->model->store, layer->moe.group, work->choices, pass->count * each, level);
@@ -121,30 +124,38 @@ static void guess(struct pass *pass, const struct layer *layer, const struct wor
 static void prefetch(struct pass *pass, const struct layer *layer)
 {
     enum prefetch_level wanted = store_prefetch_level(pass->model->store);
-    uint32_t active = pass->config->active_experts;
+    uint32_t active = layer->config->moe.active_experts;
     /* A GPU is through the mixer too soon. */
     if (wanted == PREFETCH_NONE || pass->device->caps.asynchronous)
         return;
-    struct work work = take_scratch(pass);
+    struct work work = take_scratch(pass, layer);
     guess(pass, layer, &work, pass->normed, PREFETCH_SURE,
           active - active / (wanted == PREFETCH_SURE ? 4 : 8));
+}
+
+static bool routes_alike(const struct layer *a, const struct layer *b)
+{
+    const struct moe_config *x = &a->config->moe, *y = &b->config->moe;
+    return x->experts == y->experts && x->active_experts == y->active_experts && x->router == y->router;
 }
 
 /* A whole layer early, only the first choices are worth a read, and only a single row has time to spare. */
 static void look_ahead(struct pass *pass, const struct layer *layer, const struct work *work)
 {
     const struct layer *next = pass_next_feed_forward(pass, layer + 1);
-    if (pass->count == 1 && next && next->config.blocks[FEED_FORWARD] == BLOCK_MOE &&
-        store_prefetch_level(pass->model->store) == PREFETCH_LIKELY)
-        guess(pass, next, work, work->early_input, PREFETCH_LIKELY, pass->config->active_experts / 2);
+    /* It routes in this layer's scratch. */
+    if (pass->count == 1 && next && next->config->blocks[FEED_FORWARD] == BLOCK_MOE &&
+        routes_alike(layer, next) && store_prefetch_level(pass->model->store) == PREFETCH_LIKELY)
+        guess(pass, next, work, work->early_input, PREFETCH_LIKELY, next->config->moe.active_experts / 2);
 }
 
-static void activate(struct pass *pass, const struct moe_weights *w, uint64_t expert, struct rows gates,
+static void activate(struct pass *pass, const struct layer *layer, uint64_t expert, struct rows gates,
                      struct rows inner)
 {
+    const struct moe_weights *w = &layer->moe;
     pass_add_bias(pass, gates, w->biases[EXPERT_GATE], expert * gates.width);
     pass_add_bias(pass, inner, w->biases[EXPERT_UP], expert * inner.width);
-    mlp_activate(pass, gates, inner);
+    mlp_activate(pass, &layer->config->mlp, gates, inner);
 }
 
 static void finish_expert(struct pass *pass, const struct moe_weights *w, uint64_t expert,
@@ -163,42 +174,44 @@ static struct weights part_of(const struct moe_weights *w, const struct loaded_e
                       columns);
 }
 
-static void run_transposed(struct pass *pass, const struct moe_weights *w, struct work *work,
+static void run_transposed(struct pass *pass, const struct layer *layer, struct work *work,
                            const struct loaded_expert *experts, uint32_t count)
 {
-    const struct model_config *cfg = pass->config;
+    const struct moe_weights *w = &layer->moe;
+    const struct moe_config *cfg = &layer->config->moe;
     for (const struct loaded_expert *expert = experts; expert < experts + count; expert++) {
         uint32_t first = work->first_place[expert->expert],
                  uses = work->first_place[expert->expert + 1] - first;
         struct rows gates = rows_range(work->gates, first, uses),
                     inner = rows_range(work->inner.rows, first, uses);
         struct transposed_matmul inward = {
-            part_of(w, expert, EXPERT_GATE, cfg->hidden_size, 2 * cfg->moe_intermediate_size),
+            part_of(w, expert, EXPERT_GATE, pass->config->hidden_size, 2 * cfg->intermediate_size),
             pass->normed.rows,
             work->rows_by_place + first,
             {gates, inner},
             2};
         struct transposed_matmul outward = {
-            part_of(w, expert, EXPERT_DOWN, cfg->moe_intermediate_size, cfg->hidden_size),
+            part_of(w, expert, EXPERT_DOWN, cfg->intermediate_size, pass->config->hidden_size),
             inner,
             NULL,
             {rows_range(work->outputs, first, uses)},
             1};
         pass->device->matmul_transposed(pass->device, &inward);
-        activate(pass, w, expert->expert, gates, inner);
+        activate(pass, layer, expert->expert, gates, inner);
         pass->device->matmul_transposed(pass->device, &outward);
         finish_expert(pass, w, expert->expert, *outward.outputs);
     }
 }
 
-static void run_experts(struct pass *pass, const struct moe_weights *w, struct work *work,
+static void run_experts(struct pass *pass, const struct layer *layer, struct work *work,
                         const struct loaded_expert *experts, uint32_t count)
 {
-    const struct model_config *cfg = pass->config;
+    const struct moe_weights *w = &layer->moe;
+    const struct moe_config *cfg = &layer->config->moe;
     struct matmul inward[2 * COLLECT_LIMIT], outward[COLLECT_LIMIT];
     struct operand inner[COLLECT_LIMIT];
     struct rows gates[COLLECT_LIMIT];
-    uint32_t products = 0, width = expert_row_width(cfg);
+    uint32_t products = 0, width = expert_row_width(cfg, pass->config->hidden_size);
     if (!count)
         return;
     for (size_t i = 0; i < count; i++) {
@@ -207,19 +220,19 @@ static void run_experts(struct pass *pass, const struct moe_weights *w, struct w
         gates[i] = rows_range(work->gates, first, uses);
         inner[i] = (struct operand){
             rows_range(work->inner.rows, first, uses),
-            buffer_at(work->inner.workspace, first * operand_bytes(cfg->moe_intermediate_size)), 0};
+            buffer_at(work->inner.workspace, first * operand_bytes(cfg->intermediate_size)), 0};
         for (size_t part = EXPERT_GATE; part <= EXPERT_UP; part++)
             if (experts[i].data[part])
                 inward[products++] = (struct matmul){
-                    part_of(w, &experts[i], part, cfg->moe_intermediate_size << w->interleaved, width),
-                    cfg->moe_latent_size ? &work->narrowed : &pass->normed, work->rows_by_place + first,
+                    part_of(w, &experts[i], part, cfg->intermediate_size << w->interleaved, width),
+                    cfg->latent_size ? &work->narrowed : &pass->normed, work->rows_by_place + first,
                     part == EXPERT_UP ? inner[i].rows : gates[i], w->interleaved ? inner[i].rows.data : NULL};
-        outward[i] = (struct matmul){part_of(w, &experts[i], EXPERT_DOWN, width, cfg->moe_intermediate_size),
+        outward[i] = (struct matmul){part_of(w, &experts[i], EXPERT_DOWN, width, cfg->intermediate_size),
                                      &inner[i], .output = rows_range(work->outputs, first, uses)};
     }
     pass->device->matmul(pass->device, inward, products);
     for (size_t i = 0; i < count; i++)
-        activate(pass, w, experts[i].expert, gates[i], inner[i].rows);
+        activate(pass, layer, experts[i].expert, gates[i], inner[i].rows);
     pass->device->matmul(pass->device, outward, count);
     for (size_t i = 0; i < count; i++)
         finish_expert(pass, w, experts[i].expert, outward[i].output);
@@ -229,10 +242,10 @@ static void run_experts(struct pass *pass, const struct moe_weights *w, struct w
 static bool run_shared(struct pass *pass, const struct layer *layer, const struct work *work)
 {
     const struct moe_weights *w = &layer->moe;
-    bool own_norms = pass->config->expert_norms;
+    bool own_norms = layer->config->moe.own_norms;
     if (own_norms)
-        pass_norm_input(pass, layer->norms[FEED_FORWARD]);
-    if (!mlp_run(pass, &w->shared))
+        pass_norm_input(pass, layer->sublayers[FEED_FORWARD].norm);
+    if (!mlp_run(pass, &layer->config->mlp, &w->shared))
         return false;
     if (w->shared_weight.rows)
         pass->device->glu(pass->device, pass->update, work->shared_weights, pass->update, ACTIVATION_SIGMOID);
@@ -243,16 +256,17 @@ static bool run_shared(struct pass *pass, const struct layer *layer, const struc
     return true;
 }
 
-static bool blend(struct pass *pass, const struct moe_weights *w, const struct work *work)
+static bool blend(struct pass *pass, const struct layer *layer, const struct work *work)
 {
-    const struct model_config *cfg = pass->config;
+    const struct moe_weights *w = &layer->moe;
+    const struct moe_config *cfg = &layer->config->moe;
     struct rows sum = cfg->shared_intermediate_size ? pass->normed.rows : pass->update;
     struct operand narrow = {work->narrowed.rows, work->narrowed.workspace, 0};
-    pass->device->moe_combine(pass->device, cfg->moe_latent_size ? narrow.rows : sum, work->outputs,
-                              work->places, work->weights, cfg->active_experts);
-    if (cfg->moe_latent_size && !project(pass, &narrow, &(struct projection){&w->latent_out, sum}, 1))
+    pass->device->moe_combine(pass->device, cfg->latent_size ? narrow.rows : sum, work->outputs, work->places,
+                              work->weights, cfg->active_experts);
+    if (cfg->latent_size && !project(pass, &narrow, &(struct projection){&w->latent_out, sum}, 1))
         return false;
-    if (cfg->expert_norms)
+    if (cfg->own_norms)
         pass_rms_norm(pass, sum, sum, w->post_norm);
     if (cfg->shared_intermediate_size)
         pass->device->add(pass->device, pass->update, sum, 1);
@@ -262,13 +276,13 @@ static bool blend(struct pass *pass, const struct moe_weights *w, const struct w
 static bool run(struct pass *pass, const struct layer *layer)
 {
     struct store *store = pass->model->store;
-    struct work work = take_scratch(pass);
+    struct work work = take_scratch(pass, layer);
     if (!route(pass, layer, &work))
         return false;
     look_ahead(pass, layer, &work);
-    if (pass->config->shared_intermediate_size && !run_shared(pass, layer, &work))
+    if (layer->config->moe.shared_intermediate_size && !run_shared(pass, layer, &work))
         return false;
-    if (pass->config->moe_latent_size &&
+    if (layer->config->moe.latent_size &&
         !project(pass, &pass->normed, &(struct projection){&layer->moe.latent_in, work.narrowed.rows}, 1))
         return false;
     for (;;) {
@@ -278,11 +292,28 @@ static bool run(struct pass *pass, const struct layer *layer)
             return false;
         if (!count)
             break;
-        bool transposed = pass->config->transposed_experts && !layer->moe.interleaved;
-        (transposed ? run_transposed : run_experts)(pass, &layer->moe, &work, experts, count);
+        if (layer->config->moe.transposed && !layer->moe.interleaved)
+            run_transposed(pass, layer, &work, experts, count);
+        else
+            run_experts(pass, layer, &work, experts, count);
         store_return(store);
     }
-    return blend(pass, &layer->moe, &work);
+    return blend(pass, layer, &work);
 }
 
-const struct block moe_block = {moe_bind, measure, run, prefetch};
+static void count_work(const struct layer *layer, struct model_work *work)
+{
+    const struct moe_config *cfg = &layer->config->moe;
+    const struct moe_weights *w = &layer->moe;
+    COUNT_WEIGHTS(work->dense, &w->router, &w->shared_weight, &w->latent_in, &w->latent_out, &w->shared.gate,
+                  &w->shared.up, &w->shared.down);
+    double matrix = (double)cfg->intermediate_size * expert_row_width(cfg, w->router.columns);
+    if (layer->config->mlp.form == MLP_GATED)
+        work->expert[w->types[EXPERT_GATE]] += matrix;
+    work->expert[w->types[cfg->transposed ? EXPERT_GATE : EXPERT_UP]] += matrix;
+    work->expert[w->types[EXPERT_DOWN]] += matrix;
+    work->expert_layers++;
+}
+
+const struct block moe_block = {
+    .bind = moe_bind, .measure = measure, .run = run, .count_work = count_work, .prefetch = prefetch};

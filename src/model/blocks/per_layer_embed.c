@@ -19,7 +19,9 @@ static void bind(struct binder *binder, struct layer *layer)
         bind_matrix(binder, TENSOR_PER_LAYER_GATE, cfg->per_layer_embed_size, cfg->hidden_size);
     layer->per_layer.output =
         bind_matrix(binder, TENSOR_PER_LAYER_OUTPUT, cfg->hidden_size, cfg->per_layer_embed_size);
-    layer->per_layer.post_norm = bind_norm(binder, TENSOR_PER_LAYER_POST_NORM, cfg->hidden_size);
+    layer->per_layer_step =
+        (struct sublayer){&per_layer_embed_block, &unnormed_residual,
+                          .post_norm = bind_norm(binder, TENSOR_PER_LAYER_POST_NORM, cfg->hidden_size)};
 }
 
 static void measure(struct pass *pass, const struct layer *layer)
@@ -60,8 +62,15 @@ static bool run(struct pass *pass, const struct layer *layer)
     if (!project_hidden(pass, &layer->per_layer.gate, inner.rows))
         return false;
     pass->device->glu(pass->device, inner.rows, inner.rows,
-                      rows_columns(pass->per_layer_inputs, index * width, width), pass->config->activation);
+                      rows_columns(pass->per_layer_inputs, index * width, width),
+                      layer->config->mlp.activation);
     return project(pass, &inner, &(struct projection){&layer->per_layer.output, pass->update}, 1);
 }
 
-const struct block per_layer_embed_block = {.bind = bind, .measure = measure, .run = run};
+static void count_work(const struct layer *layer, struct model_work *work)
+{
+    COUNT_WEIGHTS(work->dense, &layer->per_layer.gate, &layer->per_layer.output);
+}
+
+const struct block per_layer_embed_block = {
+    .bind = bind, .measure = measure, .run = run, .count_work = count_work};

@@ -73,11 +73,11 @@ static struct rows rows_of_head(struct rows all, uint32_t heads, uint32_t head)
 }
 
 /* The heads from `first` on, up to HEAD_BATCH of them, that lie in `slab`. */
-static void multiply_heads(struct pass *pass, struct operand input, struct projection p,
+static void multiply_heads(struct pass *pass, struct operand input, struct projection p, uint32_t heads,
                            struct head_rows share, struct weights slab, uint32_t first, uint32_t count)
 {
     const struct matrix *stack = p.matrix;
-    uint32_t heads = pass->config->heads;
+
     struct operand operands[HEAD_BATCH];
     struct matmul matmuls[HEAD_BATCH];
     for (uint32_t i = 0; i < count; i++) {
@@ -96,18 +96,18 @@ static void multiply_heads(struct pass *pass, struct operand input, struct proje
         pass->device->matmul(pass->device, matmuls, count);
 }
 
-bool project_heads(struct pass *pass, struct operand input, struct projection projection,
+bool project_heads(struct pass *pass, struct operand input, struct projection projection, uint32_t heads,
                    struct head_rows share)
 {
     const struct matrix *stack = projection.matrix;
-    uint32_t heads = pass->config->heads, in_slab = stack->slab_rows / (stack->rows / heads);
+    uint32_t in_slab = stack->slab_rows / (stack->rows / heads);
     for (uint32_t first = 0; first < heads; first += in_slab) {
         struct slab_data data;
         if (!store_take(pass->model->store, stack->first_slab + first / in_slab, true, &data, pass->error))
             return false;
         struct weights slab = matrix_slab(stack, first / in_slab * stack->slab_rows, data.ranges);
         for (uint32_t head = first, end = MIN(first + in_slab, heads); head < end; head += HEAD_BATCH)
-            multiply_heads(pass, input, projection, share, slab, head, MIN(end - head, HEAD_BATCH));
+            multiply_heads(pass, input, projection, heads, share, slab, head, MIN(end - head, HEAD_BATCH));
         store_return(pass->model->store);
     }
     return true;

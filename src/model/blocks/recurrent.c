@@ -1,125 +1,143 @@
 #include "model/blocks/recurrent.h"
 
-uint32_t recurrent_value_width(const struct model_config *cfg)
+static uint64_t conv_state_bytes(const struct layer *layer)
 {
-    return cfg->ssm.value_heads ? cfg->ssm.value_heads * cfg->ssm.value_dim : cfg->hidden_size;
+    return sizeof(float) * saturating_sub(layer->config->recurrent.conv_kernel, 1) *
+           layer->recurrent.conv_width;
 }
 
-uint32_t recurrent_width(const struct model_config *cfg)
+static uint64_t ssm_state_floats(const struct layer *layer)
 {
-    return 2 * cfg->ssm.key_heads * cfg->ssm.key_dim + recurrent_value_width(cfg);
+    return (uint64_t)layer->config->recurrent.ssm.key_dim * layer->recurrent.output_width;
 }
 
-uint32_t recurrent_log_width(const struct model_config *cfg)
+void recurrent_bind(struct binder *binder, struct layer *layer)
 {
-    return recurrent_width(cfg) + (cfg->ssm.rule == SSM_GATED_DELTA ? 2 : 1) * cfg->ssm.value_heads;
+    const struct recurrent_config *cfg = &layer->config->recurrent;
+    const struct ssm_shape *ssm = &cfg->ssm;
+    struct recurrent_weights *w = &layer->recurrent;
+    w->output_width = ssm->value_heads ? ssm->value_heads * ssm->value_dim : binder->config->hidden_size;
+    w->conv_width = 2 * ssm->key_heads * ssm->key_dim + w->output_width;
+    w->input_width = w->conv_width + (ssm->rule == SSM_GATED_DELTA ? 2 : 1) * ssm->value_heads;
+
+    w->convolution = bind_convolution(binder, TENSOR_RECURRENT_CONVOLUTION, w->conv_width, cfg->conv_kernel);
+    if (cfg->conv_bias)
+        w->convolution_bias = bind_biases(binder, TENSOR_RECURRENT_CONVOLUTION, 1, w->conv_width, 1);
+
+    struct kv_layout *kv = &binder->layout->kv;
+    w->state_offset = kv->state_bytes;
+    w->log_offset = kv->log_row_bytes;
+    kv->state_bytes += conv_state_bytes(layer) + sizeof(float) * ssm_state_floats(layer);
+    kv->log_row_bytes += sizeof(float) * w->input_width;
 }
 
-static uint64_t window_bytes(const struct model_config *cfg)
+struct rows recurrent_decays(const struct layer *layer, struct rows inputs)
 {
-    return sizeof(float) * saturating_sub(cfg->conv_kernel, 1) * recurrent_width(cfg);
+    return rows_columns(inputs, layer->recurrent.conv_width, layer->config->recurrent.ssm.value_heads);
 }
 
-uint64_t recurrent_state_bytes(const struct model_config *cfg)
+/* Mamba has no betas, and its scan never reads these. */
+struct rows recurrent_betas(const struct layer *layer, struct rows inputs)
 {
-    return window_bytes(cfg) + sizeof(float) * cfg->ssm.key_dim * recurrent_value_width(cfg);
+    uint32_t heads = layer->config->recurrent.ssm.value_heads;
+    return rows_columns(inputs, layer->recurrent.input_width - heads, heads);
 }
 
-struct rows recurrent_head_columns(const struct model_config *cfg, struct rows inputs, bool betas)
+struct recurrent_work recurrent_scratch(struct pass *pass, const struct layer *layer)
 {
-    return rows_columns(inputs, recurrent_width(cfg) + betas * cfg->ssm.value_heads, cfg->ssm.value_heads);
-}
-
-void recurrent_bind(struct binder *binder, struct recurrent_weights *w)
-{
-    const struct model_config *cfg = binder->config;
-    w->convolution =
-        bind_convolution(binder, TENSOR_RECURRENT_CONVOLUTION, recurrent_width(cfg), cfg->conv_kernel);
-    if (cfg->convolution_bias)
-        w->convolution_bias = bind_biases(binder, TENSOR_RECURRENT_CONVOLUTION, 1, recurrent_width(cfg), 1);
-    w->index = binder->layout->recurrent_layers++;
-}
-
-struct recurrent_work recurrent_scratch(struct pass *pass)
-{
-    const struct model_config *cfg = pass->config;
+    const struct recurrent_weights *w = &layer->recurrent;
     struct recurrent_work work;
-    work.inputs = pass_rows(pass, pass->count, recurrent_log_width(cfg));
-    work.gates = pass_rows(pass, pass->count, recurrent_value_width(cfg));
-    work.outputs = pass_operand(pass, pass->count, recurrent_value_width(cfg));
-    work.convolved =
-        cfg->ssm.value_heads ? pass_rows(pass, pass->count, recurrent_width(cfg)) : work.outputs.rows;
+    work.inputs = pass_rows(pass, pass->count, w->input_width);
+    work.gates = pass_rows(pass, pass->count, w->output_width);
+    work.outputs = pass_operand(pass, pass->count, w->output_width);
+    work.convolved = layer->config->recurrent.ssm.value_heads ? pass_rows(pass, pass->count, w->conv_width)
+                                                              : work.outputs.rows;
     return work;
 }
 
 void recurrent_measure(struct pass *pass, const struct layer *layer)
 {
-    (void)layer;
-    recurrent_scratch(pass);
+    recurrent_scratch(pass, layer);
 }
 
-/* The delta rule's columns are queries, keys and values, and Mamba's are the other way round. */
-static struct ssm_scan memory_of(const struct model *model, const struct recurrent_weights *w,
-                                 struct rows inputs, struct rows convolved)
+void recurrent_count_work(const struct layer *layer, struct model_work *work)
 {
-    const struct model_config *cfg = model->config;
-    uint32_t keys = cfg->ssm.key_heads * cfg->ssm.key_dim, values = recurrent_value_width(cfg);
-    bool delta = cfg->ssm.rule == SSM_GATED_DELTA;
+    const struct recurrent_weights *w = &layer->recurrent;
+    COUNT_WEIGHTS(work->dense, &w->input, &w->decay, &w->beta, &w->gate, &w->output);
+    work->state += (double)ssm_state_floats(layer);
+}
+
+/* DeltaNet's columns are queries, keys and values, and Mamba's are the other way round. */
+static struct ssm_scan ssm_scan_of(const struct model *model, const struct layer *layer, struct rows inputs,
+                                   struct rows convolved)
+{
+    const struct ssm_shape *ssm = &layer->config->recurrent.ssm;
+    const struct recurrent_weights *w = &layer->recurrent;
+    uint32_t keys = ssm->key_heads * ssm->key_dim, values = w->output_width;
+    bool delta = ssm->rule == SSM_GATED_DELTA;
     return (struct ssm_scan){
-        .shape = cfg->ssm,
+        .shape = *ssm,
         .queries = rows_columns(convolved, delta ? 0 : values + keys, keys),
         .keys = rows_columns(convolved, delta ? keys : values, keys),
         .values = rows_columns(convolved, delta ? 2 * keys : 0, values),
-        .decay = recurrent_head_columns(cfg, inputs, false),
-        .beta = recurrent_head_columns(cfg, inputs, delta),
+        .decay = recurrent_decays(layer, inputs),
+        .beta = recurrent_betas(layer, inputs),
         .decay_bias = model_vector(model, w->decay_bias),
         .rates = model_vector(model, w->rates),
         .skips = model_vector(model, w->skips),
     };
 }
 
-/* Advances the working state, or the committed one into it, over `inputs`. Works in the rows from `row` on.
- */
-static void scan(const struct sequence *sequence, const struct recurrent_weights *w, struct rows inputs,
-                 bool from_committed, const struct recurrent_work *work, uint32_t row)
+/* One layer's recurrence for one sequence. It works in the scratch's rows from `row` on. */
+struct recurrence {
+    const struct model *model;
+    const struct layer *layer;
+    const struct sequence *sequence;
+    const struct recurrent_work *work;
+    uint32_t row;
+};
+
+/* Advances the working state over `inputs`, or the committed one into it. */
+static void advance(const struct recurrence *r, struct rows inputs, bool from_committed)
 {
-    const struct model *model = sequence->model;
-    const struct model_config *cfg = model->config;
-    uint64_t offset = w->index * recurrent_state_bytes(cfg);
+    const struct recurrent_config *cfg = &r->layer->config->recurrent;
+    const struct recurrent_weights *w = &r->layer->recurrent;
+    struct device *device = r->model->device;
     struct conv1d conv = {
-        .input = rows_columns(inputs, 0, recurrent_width(cfg)),
-        .output = rows_range(work->convolved, row, inputs.count),
+        .input = rows_columns(inputs, 0, w->conv_width),
+        .output = rows_range(r->work->convolved, r->row, inputs.count),
         .kernel_size = cfg->conv_kernel,
-        .weights = model_vector(model, w->convolution),
-        .bias = cfg->convolution_bias ? model_vector(model, w->convolution_bias) : NULL,
+        .weights = model_vector(r->model, w->convolution),
+        .bias = cfg->conv_bias ? model_vector(r->model, w->convolution_bias) : NULL,
         .then_silu = cfg->ssm.value_heads != 0,
-        .from = buffer_at(from_committed ? sequence->committed : sequence->working, offset),
-        .to = buffer_at(sequence->working, offset),
+        .from = buffer_at(from_committed ? r->sequence->committed : r->sequence->working, w->state_offset),
+        .to = buffer_at(r->sequence->working, w->state_offset),
     };
-    model->device->conv1d(model->device, &conv);
+    device->conv1d(device, &conv);
     if (!cfg->ssm.value_heads)
         return;
-    struct ssm_scan memory = memory_of(model, w, inputs, conv.output);
-    memory.output = rows_range(work->outputs.rows, row, inputs.count);
-    memory.from = buffer_at(conv.from, window_bytes(cfg));
-    memory.to = buffer_at(conv.to, window_bytes(cfg));
-    model->device->ssm_scan(model->device, &memory);
+    struct ssm_scan scan = ssm_scan_of(r->model, r->layer, inputs, conv.output);
+    scan.output = rows_range(r->work->outputs.rows, r->row, inputs.count);
+    scan.from = buffer_at(conv.from, conv_state_bytes(r->layer));
+    scan.to = buffer_at(conv.to, conv_state_bytes(r->layer));
+    device->ssm_scan(device, &scan);
 }
 
-static struct rows log_row(const struct sequence *sequence, const struct recurrent_weights *w, uint32_t node)
+/* A layer's part of the log is [draft_limit, input_width]. */
+static struct rows log_row(const struct recurrence *r, uint32_t node)
 {
-    uint32_t width = recurrent_log_width(sequence->model->config);
-    return rows_range((struct rows){sequence->log, 0, width, width}, w->index * sequence->draft_limit + node,
-                      1);
+    const struct recurrent_weights *w = &r->layer->recurrent;
+    struct rows log = {buffer_at(r->sequence->log, w->log_offset * r->sequence->draft_limit),
+                       .width = w->input_width, .stride = w->input_width};
+    return rows_range(log, node, 1);
 }
 
-static void replay(const struct sequence *sequence, const struct recurrent_weights *w, int32_t last,
-                   const struct recurrent_work *work, uint32_t row)
+static void replay(const struct recurrence *r, int32_t last)
 {
     uint32_t path[DRAFT_LIMIT];
-    sequence_path(sequence, last, 0, path);
-    for (uint32_t i = 0; i < sequence_depth(sequence, last); i++)
-        scan(sequence, w, log_row(sequence, w, path[i]), i == 0, work, row);
+    sequence_path(r->sequence, last, 0, path);
+    for (uint32_t i = 0; i < sequence_depth(r->sequence, last); i++)
+        advance(r, log_row(r, path[i]), i == 0);
 }
 
 static bool has_log(const struct sequence *sequence, int32_t last, sl_error *error)
@@ -129,46 +147,47 @@ static bool has_log(const struct sequence *sequence, int32_t last, sl_error *err
                 "a failed pass lost the state after row %d; commit none and start again", last);
 }
 
-static bool scan_run(struct pass *pass, const struct recurrent_weights *w, const struct recurrent_work *work,
-                     const struct run *run)
+bool recurrent_scan(struct pass *pass, const struct layer *layer, const struct recurrent_work *work)
 {
-    const struct sequence *sequence = run->sequence;
-    struct rows inputs = rows_range(work->inputs, run->row, run->count);
-    uint64_t logged = MIN(run->count, saturating_sub(sequence->draft_limit, (uint64_t)run->node));
-    if (logged)
-        pass->device->copy(pass->device, log_row(sequence, w, (uint32_t)run->node).data, inputs.data,
-                           sizeof(float) * logged * inputs.width);
-    if (run->parent != run->working_after) {
-        if (!has_log(sequence, run->parent, pass->error))
-            return false;
-        replay(sequence, w, run->parent, work, run->row);
+    for (const struct run *run = pass->runs; run < pass->runs + pass->run_count; run++) {
+        struct recurrence r = {
+            .model = pass->model, .layer = layer, .sequence = run->sequence, .work = work, .row = run->row};
+        struct rows inputs = rows_range(work->inputs, run->row, run->count);
+        uint64_t logged = MIN(run->count, saturating_sub(run->sequence->draft_limit, (uint64_t)run->node));
+        if (logged)
+            pass->device->copy(pass->device, log_row(&r, (uint32_t)run->node).data, inputs.data,
+                               sizeof(float) * logged * inputs.width);
+        if (run->parent != run->working_after) {
+            if (!has_log(run->sequence, run->parent, pass->error))
+                return false;
+            replay(&r, run->parent);
+        }
+        advance(&r, inputs, run->parent == COMMITTED);
     }
-    scan(sequence, w, inputs, run->parent == COMMITTED, work, run->row);
     return true;
 }
 
-bool recurrent_scan(struct pass *pass, const struct recurrent_weights *w, const struct recurrent_work *work)
-{
-    for (uint32_t i = 0; i < pass->run_count; i++)
-        if (!scan_run(pass, w, work, &pass->runs[i]))
-            return false;
-    return true;
-}
-
-bool recurrent_replay(struct sequence *sequence, int32_t last, sl_error *error)
+bool recurrent_replay(struct model *model, struct sequence *sequence, int32_t last, sl_error *error)
 {
     if (!has_log(sequence, last, error))
         return false;
-    struct model *model = sequence->model;
-    struct pass pass = {model->layout, model->config, .count = 1};
-    recurrent_scratch(&pass);
+    const struct layer *layers = model->layout->layers, *end = layers + model->config->layer_count;
+    struct pass pass = {.count = 1};
+    for (const struct layer *layer = layers; layer < end; layer++) {
+        pass.device_scratch.used = 0;
+        if (layer_recurs(layer->config))
+            recurrent_measure(&pass, layer);
+    }
     if (!model_fit_scratch(model, MAX(pass.device_scratch.peak, model->device_scratch.size),
                            MAX(model->host_scratch.size, 1), error))
         return false;
-    pass.device_scratch = model->device_scratch;
-    struct recurrent_work work = recurrent_scratch(&pass);
-    for (uint32_t i = 0; i < model->config->layer_count; i++)
-        if (layer_recurs(model->layout->layers[i].config))
-            replay(sequence, &model->layout->layers[i].recurrent, last, &work, 0);
+    for (const struct layer *layer = layers; layer < end; layer++) {
+        if (!layer_recurs(layer->config))
+            continue;
+        pass.device_scratch = model->device_scratch;
+        struct recurrent_work work = recurrent_scratch(&pass, layer);
+        replay(&(struct recurrence){.model = model, .layer = layer, .sequence = sequence, .work = &work},
+               last);
+    }
     return true;
 }

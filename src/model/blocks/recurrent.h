@@ -4,33 +4,26 @@
 
 #include "model/blocks/block.h"
 
-/* For one layer: the convolution's last inputs, then a matrix for each value head. */
-uint64_t recurrent_state_bytes(const struct model_config *config);
+/* Sets the layer's widths, binds its convolution, and gives it its place in a sequence's state. That place
+ * holds the convolution's last inputs, [conv_kernel - 1, conv_width], and then [value_heads, key_dim,
+ * value_dim]. */
+void recurrent_bind(struct binder *binder, struct layer *layer);
 
-/* The columns that are convolved: all queries, keys and values, or without a memory, the model's width. */
-uint32_t recurrent_width(const struct model_config *config);
-uint32_t recurrent_value_width(const struct model_config *config);
-
-/* All that a row's step depends on: those columns, then a decay for each head, then for the delta rule a
- * strength. */
-uint32_t recurrent_log_width(const struct model_config *config);
-
-/* The decays among such inputs, or the strengths. */
-struct rows recurrent_head_columns(const struct model_config *config, struct rows inputs, bool betas);
-
-/* Binds the convolution, and gives the layer its place in the state. */
-void recurrent_bind(struct binder *binder, struct recurrent_weights *w);
+/* The decays among a layer's inputs, or the betas. */
+struct rows recurrent_decays(const struct layer *layer, struct rows inputs);
+struct rows recurrent_betas(const struct layer *layer, struct rows inputs);
 
 struct recurrent_work {
     struct rows inputs, convolved, gates;
     struct operand outputs;
 };
 
-struct recurrent_work recurrent_scratch(struct pass *pass);
+struct recurrent_work recurrent_scratch(struct pass *pass, const struct layer *layer);
 void recurrent_measure(struct pass *pass, const struct layer *layer);
+void recurrent_count_work(const struct layer *layer, struct model_work *work);
 
 /* From `inputs` to `outputs`, for each run of the pass. */
-bool recurrent_scan(struct pass *pass, const struct recurrent_weights *w, const struct recurrent_work *work);
+bool recurrent_scan(struct pass *pass, const struct layer *layer, const struct recurrent_work *work);
 
 /* Makes the working state that after tentative row `last`, from the log. */
-bool recurrent_replay(struct sequence *sequence, int32_t last, sl_error *error);
+bool recurrent_replay(struct model *model, struct sequence *sequence, int32_t last, sl_error *error);

@@ -4,10 +4,10 @@
 #include "model/config.h"
 
 /* For a sigmoid router: replaces the scores with their sigmoids, and writes what experts are chosen by. */
-void routing_rank(const struct model_config *config, float *scores, const float *bias, float *ranks);
+void routing_rank(const struct moe_config *config, float *scores, const float *bias, float *ranks);
 
 /* Best first; the lower number wins a tie. */
 void routing_choose(const float *ranks, uint32_t count, uint32_t *best, uint32_t wanted);
 
-void routing_weigh(const struct model_config *config, const float *scores, const uint32_t *choices,
+void routing_weigh(const struct moe_config *config, const float *scores, const uint32_t *choices,
                    float *weights);

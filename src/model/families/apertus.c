@@ -6,8 +6,8 @@ static void configure_apertus(struct settings *s, struct model_config *cfg)
     static const char *const keys[XIELU_NUMBERS] = {"xielu.alpha_p", "xielu.alpha_n", "xielu.beta",
                                                     "xielu.eps"};
     for (size_t i = 0; s->architecture && i < XIELU_NUMBERS; i++) {
-        cfg->xielu_lists[i] = json_member(s->object, keys[i]);
-        if (json_length(cfg->xielu_lists[i]) != cfg->layer_count)
+        cfg->mlp.xielu_lists[i] = json_member(s->object, keys[i]);
+        if (json_length(cfg->mlp.xielu_lists[i]) != cfg->layer_count)
             settings_damaged(s, "%s does not list %u layers", keys[i], cfg->layer_count);
     }
     if (!s->architecture && !settings_find(s, "rope_scaling", NULL) &&
@@ -19,17 +19,18 @@ static void configure_apertus(struct settings *s, struct model_config *cfg)
 const struct family apertus_family = {
     "apertus",
     "apertus",
-    {
-        .max_positions = 65536,
-        .rms_norm_eps = 1e-5F,
-        .qk_norms = true,
-        .mlp_form = MLP_XIELU,
-        .ropes[ATTN_FULL].theta = 1.2e7,
-        .checkpoint_names =
-            {
-                [TENSOR_MIXER_NORM] = "attention_layernorm",
-                [TENSOR_FEED_FORWARD_NORM] = "feedforward_layernorm",
-            },
-    },
-    configure_apertus,
+    .defaults =
+        {
+            .max_positions = 65536,
+            .rms_norm_eps = 1e-5F,
+            .attention.qk_norms = true,
+            .mlp.form = MLP_XIELU,
+            .attention.rope.theta = 1.2e7,
+            .checkpoint_names =
+                {
+                    [TENSOR_MIXER_NORM] = "attention_layernorm",
+                    [TENSOR_FEED_FORWARD_NORM] = "feedforward_layernorm",
+                },
+        },
+    .configure = configure_apertus,
 };

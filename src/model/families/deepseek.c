@@ -13,24 +13,26 @@ static uint32_t gguf_size(struct settings *s, const char *key, const char *old_k
 
 static void configure_latent(struct settings *s, struct model_config *cfg)
 {
-    struct rope *rope = &cfg->ropes[ATTN_FULL];
+    struct rope *rope = &cfg->attention.rope;
     rope->dims = settings_count(s, "qk_rope_head_dim", "rope.dimension_count", REQUIRED);
-    cfg->ropes[ATTN_SLIDING] = *rope;
-    cfg->kv_lora_rank = settings_count(s, "kv_lora_rank", "attention.kv_lora_rank", REQUIRED);
-    cfg->q_lora_rank = settings_count(s, "q_lora_rank", "attention.q_lora_rank", 0);
+
+    cfg->attention.kv_lora_rank = settings_count(s, "kv_lora_rank", "attention.kv_lora_rank", REQUIRED);
+    cfg->attention.q_lora_rank = settings_count(s, "q_lora_rank", "attention.q_lora_rank", 0);
     if (s->architecture) {
-        cfg->qk_nope_head_dim = gguf_size(s, "attention.key_length_mla", "attention.key_length") - rope->dims;
-        cfg->v_head_dim = gguf_size(s, "attention.value_length_mla", "attention.value_length");
+        cfg->attention.qk_nope_head_dim =
+            gguf_size(s, "attention.key_length_mla", "attention.key_length") - rope->dims;
+        cfg->attention.v_head_dim = gguf_size(s, "attention.value_length_mla", "attention.value_length");
     } else {
-        cfg->qk_nope_head_dim = settings_count(s, "qk_nope_head_dim", NULL, REQUIRED);
-        cfg->v_head_dim = settings_count(s, "v_head_dim", NULL, REQUIRED);
+        cfg->attention.qk_nope_head_dim = settings_count(s, "qk_nope_head_dim", NULL, REQUIRED);
+        cfg->attention.v_head_dim = settings_count(s, "v_head_dim", NULL, REQUIRED);
     }
-    cfg->kv_heads = 1;
-    cfg->head_dim = cfg->kv_lora_rank + rope->dims;
-    cfg->attention_scale = (float)(pow(1 + rope->yarn_mscale, 2) / sqrt(cfg->qk_nope_head_dim + rope->dims));
-    cfg->rope_style = settings_flag(s, "rope_interleave", NULL, true) ? ROPE_INTERLEAVED : ROPE_NEOX;
-    for (uint32_t i = 0; i < cfg->layer_count; i++)
-        cfg->layers[i].blocks[MIXER] = BLOCK_MLA;
+    cfg->attention.kv_heads = 1;
+    cfg->attention.head_dim = cfg->attention.kv_lora_rank + rope->dims;
+    cfg->attention.scale =
+        (float)(pow(1 + rope->yarn_mscale, 2) / sqrt(cfg->attention.qk_nope_head_dim + rope->dims));
+    cfg->attention.rope_style =
+        settings_flag(s, "rope_interleave", NULL, true) ? ROPE_INTERLEAVED : ROPE_NEOX;
+
     settings_refuse(s, NULL, "attention.temperature_scale");
     /* llama.cpp puts it into the scale of the scores as well. */
     if (settings_positive(s, NULL, "rope.scaling.attn_factor", 1) != 1)
@@ -44,8 +46,8 @@ static void configure_mixture(struct settings *s, struct model_config *cfg, uint
     if (dense >= cfg->layer_count)
         return;
     configure_experts(s, cfg, moe_intermediate_size_of(s));
-    configure_shared_experts(s, cfg);
-    configure_dense_layers(cfg, dense);
+    configure_shared_experts(s, &cfg->moe);
+    cfg->dense_layers = dense;
     if (settings_count(s, "moe_layer_freq", NULL, 1) != 1)
         settings_refuse(s, "moe_layer_freq", NULL);
 }
@@ -53,7 +55,7 @@ static void configure_mixture(struct settings *s, struct model_config *cfg, uint
 /* Only the Lite model's router, which is a plain softmax. */
 static void configure_softmax_router(struct settings *s, struct model_config *cfg)
 {
-    cfg->norm_topk_prob = settings_flag(s, NULL, "expert_weights_norm", false);
+    cfg->moe.norm_topk_prob = settings_flag(s, NULL, "expert_weights_norm", false);
     settings_refuse(s, "norm_topk_prob", NULL);
     if (settings_positive(s, "routed_scaling_factor", "expert_weights_scale", 1) != 1)
         settings_refuse(s, "routed_scaling_factor", "expert_weights_scale");
@@ -80,37 +82,52 @@ static bool has_softmax(struct settings *s, const struct model_config *cfg)
 static void configure_v3(struct settings *s, struct model_config *cfg)
 {
     configure_mixture(s, cfg, s->architecture ? 0 : 3);
-    if (!cfg->experts)
+    if (!cfg->moe.experts)
         return;
     /* The class's defaults. GGUF leaves these out where they do nothing. */
     if (!s->architecture) {
-        cfg->sigmoid_weight = 2.5F;
-        cfg->expert_groups = 8;
-        cfg->active_groups = 4;
+        cfg->moe.routed_scaling_factor = 2.5F;
+        cfg->moe.groups = 8;
+        cfg->moe.active_groups = 4;
     }
-    (has_softmax(s, cfg) ? configure_softmax_router : configure_sigmoid_router)(s, cfg);
+    if (has_softmax(s, cfg))
+        configure_softmax_router(s, cfg);
+    else
+        configure_sigmoid_router(s, &cfg->moe);
 }
 
 /* GLM-4.7-Flash. */
 static void configure_lite(struct settings *s, struct model_config *cfg)
 {
     configure_mixture(s, cfg, 1);
-    cfg->sigmoid_weight = 1.8F;
-    configure_sigmoid_router(s, cfg);
-    json_object *types = settings_find(s, "mlp_layer_types", NULL);
-    for (uint32_t i = 0; cfg->experts && i < cfg->layer_count && i < json_length(types); i++) {
-        const char *type = json_object_get_string(json_object_array_get_idx(types, i));
-        cfg->layers[i].blocks[FEED_FORWARD] = type && strcmp(type, "sparse") == 0 ? BLOCK_MOE : BLOCK_MLP;
-    }
+    cfg->moe.routed_scaling_factor = 1.8F;
+    configure_sigmoid_router(s, &cfg->moe);
 }
 
-const struct family deepseek_v3_family = {"deepseek_v3", "deepseek2", {.max_positions = 4096}, configure_v3};
-const struct family deepseek_v2_family = {"deepseek_v2", "deepseek2", {.max_positions = 2048}, configure_v2};
-const struct family kimi_k2_family = {"kimi_k2", "deepseek2", {.max_positions = 4096}, configure_v3};
-const struct family kimi_k25_family = {"kimi_k25", "deepseek2", {.max_positions = 4096}, configure_v3};
+static void configure_lite_layer(struct settings *s, const struct model_config *cfg,
+                                 struct layer_config *layer)
+{
+    json_object *types = settings_find(s, "mlp_layer_types", NULL);
+    if (!cfg->moe.experts || s->layer >= json_length(types))
+        return;
+    const char *type = json_object_get_string(json_object_array_get_idx(types, s->layer));
+    layer->blocks[FEED_FORWARD] = type && strcmp(type, "sparse") == 0 ? BLOCK_MOE : BLOCK_MLP;
+}
+
+const struct family deepseek_v3_family = {"deepseek_v3", "deepseek2", .defaults = {.max_positions = 4096},
+                                          .configure = configure_v3};
+const struct family deepseek_v2_family = {"deepseek_v2", "deepseek2", .defaults = {.max_positions = 2048},
+                                          .configure = configure_v2};
+const struct family kimi_k2_family = {"kimi_k2", "deepseek2", .defaults = {.max_positions = 4096},
+                                      .configure = configure_v3};
+const struct family kimi_k25_family = {"kimi_k25", "deepseek2", .defaults = {.max_positions = 4096},
+                                       .configure = configure_v3};
 const struct family glm4_moe_lite_family = {
-    "glm4_moe_lite", "deepseek2", {.max_positions = 202752, .rms_norm_eps = 1e-5F}, configure_lite};
-const struct family youtu_family = {
-    "youtu", "deepseek2", {.max_positions = 131072, .tie_embeddings = true}, configure_latent};
-const struct family youtu_llm_family = {
-    "youtu_llm", "deepseek2", {.max_positions = 131072, .tie_embeddings = true}, configure_latent};
+    "glm4_moe_lite", "deepseek2", .defaults = {.max_positions = 202752, .rms_norm_eps = 1e-5F},
+    .configure = configure_lite, .configure_layer = configure_lite_layer};
+const struct family youtu_family = {"youtu", "deepseek2",
+                                    .defaults = {.max_positions = 131072, .tie_embeddings = true},
+                                    .configure = configure_latent};
+const struct family youtu_llm_family = {"youtu_llm", "deepseek2",
+                                        .defaults = {.max_positions = 131072, .tie_embeddings = true},
+                                        .configure = configure_latent};

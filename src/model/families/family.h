@@ -1,4 +1,5 @@
-/* A family is its defaults, and a function that reads what sets it apart from Llama. */
+/* A family is its defaults, and up to two functions that read what sets it apart from Llama. config.h
+ * explains the two stages. */
 #pragma once
 
 #include "model/config.h"
@@ -9,8 +10,11 @@ struct family {
     const char *architecture; /* in GGUF, or NULL; the first family that names one reads its files */
     /* A size that is not zero here may be left out of the settings. */
     struct model_config defaults;
-    /* Runs after the settings that all families share. May be NULL. */
+    /* Runs after the settings that all families share are read. May be NULL. */
     void (*configure)(struct settings *settings, struct model_config *config);
+    /* Then runs for each layer in turn, with its index in settings->layer. May be NULL. */
+    void (*configure_layer)(struct settings *settings, const struct model_config *config,
+                            struct layer_config *layer);
 };
 
 extern const struct family apertus_family, deepseek_v2_family, deepseek_v3_family, ernie4_5_family,
@@ -43,20 +47,19 @@ void configure_names(struct model_config *config, const struct renaming *names, 
  */
 void configure_rope(struct settings *settings, json_object *parameters, uint32_t head_dim, struct rope *rope);
 
-/* Applies `layer_types`, or GGUF's list of the layers that slide. Without it, every `period`th layer has full
- * attention and the others are `usual`. */
-void configure_layer_types(struct settings *settings, struct model_config *config, const char *usual,
-                           uint32_t period);
-
-/* Makes every layer's feed-forward block one of experts. */
-void configure_experts(struct settings *settings, struct model_config *config, uint32_t width);
-
+/* Gives the layers experts of that intermediate size. The other two come after it. */
+void configure_experts(struct settings *settings, struct model_config *config, uint32_t intermediate_size);
+void configure_sigmoid_router(struct settings *settings, struct moe_config *moe);
+void configure_shared_experts(struct settings *settings, struct moe_config *moe);
 uint32_t moe_intermediate_size_of(struct settings *settings);
 
-/* These three come after it. The first gives so many of the first layers their MLP back. */
-void configure_dense_layers(struct model_config *config, uint32_t count);
-void configure_sigmoid_router(struct settings *settings, struct model_config *config);
-void configure_shared_experts(struct settings *settings, struct model_config *config);
+/* Whether the layer at settings->layer is of `type` and not "full_attention", by `layer_types` or GGUF's list
+ * of the layers that slide. With no list, every `period`th layer has full attention. Other types are refused.
+ */
+bool layer_has_type(struct settings *settings, const struct model_config *config, const char *type,
+                    uint32_t period);
 
-/* Gives the layers from `first` on a sliding window, unless its width is zero. */
-void configure_window(struct model_config *config, uint32_t width, uint32_t first);
+/* Gives a layer the model's sliding window. The second is a configure_layer that does so if there is one. */
+void layer_slide(struct settings *settings, const struct model_config *config, struct layer_config *layer);
+void layer_slide_if_windowed(struct settings *settings, const struct model_config *config,
+                             struct layer_config *layer);

@@ -4,11 +4,11 @@
 static void configure_granite(struct settings *s, struct model_config *cfg)
 {
     llama_family.configure(s, cfg);
-    configure_experts(s, cfg, cfg->intermediate_size);
+    configure_experts(s, cfg, cfg->mlp.intermediate_size);
     cfg->embedding_scale = (float)settings_positive(s, "embedding_multiplier", "embedding_scale", 1);
     cfg->residual_scale = (float)settings_positive(s, "residual_multiplier", "residual_scale", 1);
-    cfg->attention_scale = (float)settings_positive(s, "attention_multiplier", "attention.scale",
-                                                    s->architecture ? cfg->attention_scale : 1);
+    cfg->attention.scale = (float)settings_positive(s, "attention_multiplier", "attention.scale",
+                                                    s->architecture ? cfg->attention.scale : 1);
     cfg->logit_scale = (float)(1 / settings_positive(s, "logits_scaling", "logit_scale", 1));
     settings_refuse(s, "shared_intermediate_size", "expert_shared_feed_forward_length");
 }
@@ -16,19 +16,22 @@ static void configure_granite(struct settings *s, struct model_config *cfg)
 const struct family granitemoe_family = {
     "granitemoe",
     "granitemoe",
-    {
-        .max_positions = 2048,
-        .norm_topk_prob = true,
-        .checkpoint_names =
-            {
-                [TENSOR_ROUTER] = "block_sparse_moe.router.layer|block_sparse_moe.router",
-                [TENSOR_EXPERTS_GATE_UP] =
-                    "block_sparse_moe.input_linear|block_sparse_moe.experts.gate_up_proj",
-                [TENSOR_EXPERTS_GATE] = "block_sparse_moe.switch_mlp.gate_proj",
-                [TENSOR_EXPERTS_UP] = "block_sparse_moe.switch_mlp.up_proj",
-                [TENSOR_EXPERTS_DOWN] = ("block_sparse_moe.output_linear|block_sparse_moe.experts.down_proj|"
-                                         "block_sparse_moe.switch_mlp.down_proj"),
-            },
-    },
-    configure_granite,
+    .defaults =
+        {
+            .max_positions = 2048,
+            .moe.norm_topk_prob = true,
+            .checkpoint_names =
+                {
+                    [TENSOR_ROUTER] = "block_sparse_moe.router.layer|block_sparse_moe.router",
+                    [TENSOR_EXPERTS_GATE_UP] =
+                        "block_sparse_moe.input_linear|block_sparse_moe.experts.gate_up_proj",
+                    [TENSOR_EXPERTS_GATE] = "block_sparse_moe.switch_mlp.gate_proj",
+                    [TENSOR_EXPERTS_UP] = "block_sparse_moe.switch_mlp.up_proj",
+                    [TENSOR_EXPERTS_DOWN] =
+                        ("block_sparse_moe.output_linear|block_sparse_moe.experts.down_proj|"
+                         "block_sparse_moe.switch_mlp.down_proj"),
+                },
+        },
+    .configure = configure_granite,
+    .configure_layer = layer_slide_if_windowed,
 };

@@ -6,8 +6,8 @@
 #include <math.h>
 
 #define LFM2_DEFAULTS                                                                                        \
-    .max_positions = 128000, .rms_norm_eps = 1e-5F, .kv_heads = 8, .intermediate_size = 12288,               \
-    .tie_embeddings = true, .qk_norms = true, .ropes[ATTN_FULL].theta = 1e6
+    .max_positions = 128000, .rms_norm_eps = 1e-5F, .attention.kv_heads = 8, .mlp.intermediate_size = 12288, \
+    .tie_embeddings = true, .attention.qk_norms = true, .attention.rope.theta = 1e6
 
 /* MLX calls the mixture's matrices by their usual names. */
 static const struct renaming names[] = {
@@ -30,29 +30,28 @@ static const struct renaming names[] = {
     {TENSOR_EXPERTS_DOWN, NULL, "feed_forward.experts.#.w2|feed_forward.switch_mlp.down_proj"},
 };
 
-static void configure_mixers(struct settings *s, struct model_config *cfg)
+static bool attends(struct settings *s, const struct model_config *cfg)
 {
-    json_object *attending = settings_find(s, "full_attn_idxs", NULL);
-    if (!s->architecture && (settings_find(s, "layer_types", NULL) || !attending)) {
-        configure_layer_types(s, cfg, "conv", 1);
-        return;
-    }
-    for (uint32_t i = 0; i < cfg->layer_count; i++)
-        if (!settings_layer_has(s, "attention.head_count_kv", i))
-            cfg->layers[i].blocks[MIXER] = BLOCK_SHORT_CONV;
-    for (size_t i = 0; i < json_length(attending); i++) {
-        uint64_t layer = (uint64_t)json_object_get_int64(json_object_array_get_idx(attending, i));
-        if (layer < cfg->layer_count)
-            cfg->layers[layer].blocks[MIXER] = BLOCK_ATTENTION;
-    }
+
+    if (s->architecture)
+        return settings_layer_has(s, "attention.head_count_kv");
+    if (settings_find(s, "layer_types", NULL) || !settings_find(s, "full_attn_idxs", NULL))
+        return !layer_has_type(s, cfg, "conv", 1);
+    return settings_lists_layer(s, "full_attn_idxs");
+}
+
+static void configure_layer(struct settings *s, const struct model_config *cfg, struct layer_config *layer)
+{
+    if (!attends(s, cfg))
+        layer->blocks[MIXER] = BLOCK_SHORT_CONV;
 }
 
 static void configure_shared(struct settings *s, struct model_config *cfg)
 {
     configure_names(cfg, names, COUNT_OF(names));
-    configure_mixers(s, cfg);
-    cfg->conv_kernel = settings_count(s, "conv_L_cache", "shortconv.l_cache", 3);
-    cfg->convolution_bias = settings_flag(s, "conv_bias", NULL, false);
+
+    cfg->recurrent.conv_kernel = settings_count(s, "conv_L_cache", "shortconv.l_cache", 3);
+    cfg->recurrent.conv_bias = settings_flag(s, "conv_bias", NULL, false);
     cfg->rms_norm_eps = (float)settings_positive(s, "norm_eps", NULL, cfg->rms_norm_eps);
     cfg->tie_embeddings = settings_flag(s, "tie_embedding", NULL, cfg->tie_embeddings);
     settings_refuse(s, NULL, "attention.sliding_window");
@@ -62,27 +61,30 @@ static void configure_shared(struct settings *s, struct model_config *cfg)
 static void configure_dense(struct settings *s, struct model_config *cfg)
 {
     configure_shared(s, cfg);
-    cfg->intermediate_size = settings_count(s, "block_ff_dim", NULL, cfg->intermediate_size);
+    cfg->mlp.intermediate_size = settings_count(s, "block_ff_dim", NULL, cfg->mlp.intermediate_size);
     if (!settings_flag(s, "block_auto_adjust_ff_dim", NULL, !s->architecture))
         return;
-    double width =
-        floor(2.0 * cfg->intermediate_size / 3) * settings_positive(s, "block_ffn_dim_multiplier", NULL, 1);
-    cfg->intermediate_size = (uint32_t)round_up((uint64_t)fmin(fmax(width, 1), 1 << 28),
-                                                settings_count(s, "block_multiple_of", NULL, 256));
+    double width = floor(2.0 * cfg->mlp.intermediate_size / 3) *
+                   settings_positive(s, "block_ffn_dim_multiplier", NULL, 1);
+    cfg->mlp.intermediate_size = (uint32_t)round_up((uint64_t)fmin(fmax(width, 1), 1 << 28),
+                                                    settings_count(s, "block_multiple_of", NULL, 256));
 }
 
-const struct family lfm2_family = {"lfm2", "lfm2", {LFM2_DEFAULTS}, configure_dense};
-const struct family lfm2_vl_family = {"lfm2_vl", "lfm2", {LFM2_DEFAULTS}, configure_dense};
+const struct family lfm2_family = {"lfm2", "lfm2", .defaults = {LFM2_DEFAULTS}, .configure = configure_dense,
+                                   .configure_layer = configure_layer};
+const struct family lfm2_vl_family = {"lfm2_vl", "lfm2", .defaults = {LFM2_DEFAULTS},
+                                      .configure = configure_dense, .configure_layer = configure_layer};
 
 static void configure_moe(struct settings *s, struct model_config *cfg)
 {
     configure_shared(s, cfg);
     configure_experts(s, cfg, moe_intermediate_size_of(s));
-    configure_sigmoid_router(s, cfg);
-    configure_dense_layers(cfg, settings_count_or_zero(s, "num_dense_layers", "leading_dense_block_count",
-                                                       s->architecture ? 0 : 2));
-    cfg->unbiased_choice = !settings_flag(s, "use_expert_bias", NULL, true);
+    configure_sigmoid_router(s, &cfg->moe);
+    cfg->dense_layers =
+        settings_count_or_zero(s, "num_dense_layers", "leading_dense_block_count", s->architecture ? 0 : 2);
+    cfg->moe.score_bias = settings_flag(s, "use_expert_bias", NULL, true);
 }
 
-const struct family lfm2_moe_family = {
-    "lfm2_moe", "lfm2moe", {LFM2_DEFAULTS, .norm_topk_prob = true}, configure_moe};
+const struct family lfm2_moe_family = {"lfm2_moe", "lfm2moe",
+                                       .defaults = {LFM2_DEFAULTS, .moe.norm_topk_prob = true},
+                                       .configure = configure_moe, .configure_layer = configure_layer};

@@ -11,13 +11,13 @@ static void configure_nanbeige(struct settings *s, struct model_config *cfg)
     }
     cfg->loop_length = cfg->layer_count;
     cfg->layer_count *= (uint32_t)loops;
-    for (uint32_t i = cfg->loop_length; i < cfg->layer_count; i++)
-        cfg->layers[i] = cfg->layers[i - cfg->loop_length];
+
     cfg->loop_norms = !settings_flag(s, "skip_loop_final_norm", "skip_loop_final_norm", false);
-    cfg->rope_style = s->architecture ? ROPE_INTERLEAVED : ROPE_NEOX;
+    cfg->attention.rope_style = s->architecture ? ROPE_INTERLEAVED : ROPE_NEOX;
     settings_refuse(s, "enable_double_loop_split", NULL);
     settings_refuse(s, "loop_share_kv", NULL);
     settings_refuse(s, "enable_depth_attention", NULL);
 }
 
-const struct family nanbeige_family = {"nanbeige", "nanbeige", {.max_positions = 2048}, configure_nanbeige};
+const struct family nanbeige_family = {"nanbeige", "nanbeige", .defaults = {.max_positions = 2048},
+                                       .configure = configure_nanbeige};

@@ -49,12 +49,13 @@ static enum block_kind block_named(struct settings *s, const char *name)
     return BLOCK_NONE;
 }
 
-static enum block_kind block_of(struct settings *s, const struct model_config *cfg, uint32_t layer)
+static enum block_kind block_of(struct settings *s, const struct model_config *cfg)
 {
-    if (s->architecture && settings_layer_has(s, "feed_forward_length", layer))
-        return cfg->experts ? BLOCK_MOE : BLOCK_MLP;
+    uint32_t layer = s->layer;
+    if (s->architecture && settings_layer_has(s, "feed_forward_length"))
+        return cfg->moe.experts ? BLOCK_MOE : BLOCK_MLP;
     if (s->architecture)
-        return settings_layer_has(s, "attention.head_count_kv", layer) ? BLOCK_ATTENTION : BLOCK_MAMBA;
+        return settings_layer_has(s, "attention.head_count_kv") ? BLOCK_ATTENTION : BLOCK_MAMBA;
     json_object *types = settings_find(s, "layers_block_type", NULL);
     const char *pattern = settings_text(s, "hybrid_override_pattern", NULL, "");
     if ((types ? json_length(types) : strlen(pattern)) != cfg->layer_count) {
@@ -71,16 +72,16 @@ static enum block_kind block_of(struct settings *s, const struct model_config *c
 static void configure_mixture(struct settings *s, struct model_config *cfg)
 {
     configure_experts(s, cfg, moe_intermediate_size_of(s));
-    configure_sigmoid_router(s, cfg);
-    cfg->shared_intermediate_size = settings_count(s, "moe_shared_expert_intermediate_size",
-                                                   "expert_shared_feed_forward_length", REQUIRED);
-    cfg->moe_latent_size = settings_count(s, "moe_latent_size", "moe_latent_size", 0);
+    configure_sigmoid_router(s, &cfg->moe);
+    cfg->moe.shared_intermediate_size = settings_count(s, "moe_shared_expert_intermediate_size",
+                                                       "expert_shared_feed_forward_length", REQUIRED);
+    cfg->moe.latent_size = settings_count(s, "moe_latent_size", "moe_latent_size", 0);
 }
 
 static void configure_mamba(struct settings *s, struct model_config *cfg)
 {
     uint32_t heads = settings_count(s, "mamba_num_heads", "ssm.time_step_rank", 128);
-    cfg->ssm = (struct ssm_shape){
+    cfg->recurrent.ssm = (struct ssm_shape){
         .rule = SSM_MAMBA2,
         .key_heads = settings_count(s, "n_groups", "ssm.group_count", 8),
         .value_heads = heads,
@@ -89,8 +90,8 @@ static void configure_mamba(struct settings *s, struct model_config *cfg)
                                      : settings_count(s, "mamba_head_dim", NULL, 64),
         .negative_rates = s->architecture != NULL,
     };
-    cfg->conv_kernel = settings_count(s, "conv_kernel", "ssm.conv_kernel", 4);
-    cfg->convolution_bias = settings_flag(s, "use_conv_bias", NULL, true);
+    cfg->recurrent.conv_kernel = settings_count(s, "conv_kernel", "ssm.conv_kernel", 4);
+    cfg->recurrent.conv_bias = settings_flag(s, "use_conv_bias", NULL, true);
 
     /* transformers writes an infinity as an object, which counts as zero here. */
     json_object *limits = settings_find(s, "time_step_limit", NULL);
@@ -116,26 +117,26 @@ static void configure_nemotron(struct settings *s, struct model_config *cfg)
     if (!settings_find(s, NULL, "attention.layer_norm_rms_epsilon"))
         cfg->rms_norm_eps = (float)settings_positive(s, "layer_norm_epsilon", "attention.layer_norm_epsilon",
                                                      cfg->rms_norm_eps);
-    cfg->ropes[ATTN_FULL] = cfg->ropes[ATTN_SLIDING] = (struct rope){.scaling = ROPE_NONE};
+    cfg->attention.rope = (struct rope){.scaling = ROPE_NONE};
     if (settings_count(s, "n_routed_experts", "expert_count", 0))
         configure_mixture(s, cfg);
-    bool mixture = false;
-    for (uint32_t i = 0; i < cfg->layer_count; i++) {
-        enum block_kind kind = block_of(s, cfg, i);
-        if (kind == BLOCK_MOE && !cfg->experts)
-            settings_damaged(s, "layer %u has experts, but there is no n_routed_experts", i);
-        cfg->layers[i].blocks[MIXER] = kind < BLOCK_MLP ? kind : BLOCK_NONE;
-        cfg->layers[i].blocks[FEED_FORWARD] = kind < BLOCK_MLP ? BLOCK_NONE : kind;
-        mixture |= kind == BLOCK_MOE;
-    }
-    /* transformers writes the settings of experts for the dense models too. */
-    if (!mixture)
-        cfg->experts = cfg->active_experts = 0;
+}
+
+static void configure_layer(struct settings *s, const struct model_config *cfg, struct layer_config *layer)
+{
+    enum block_kind kind = block_of(s, cfg);
+    if (kind == BLOCK_MOE && !cfg->moe.experts)
+        settings_damaged(s, "layer %u has experts, but there is no n_routed_experts", s->layer);
+    layer->blocks[MIXER] = kind < BLOCK_MLP ? kind : BLOCK_NONE;
+    layer->blocks[FEED_FORWARD] = kind < BLOCK_MLP ? BLOCK_NONE : kind;
 }
 
 #define NEMOTRON_DEFAULTS                                                                                    \
-    .max_positions = 4096, .rms_norm_eps = 1e-5F, .kv_heads = 8, .head_dim = 128, .mlp_form = MLP_RELU_SQUARED
+    .max_positions = 4096, .rms_norm_eps = 1e-5F, .attention.kv_heads = 8, .attention.head_dim = 128,        \
+    .mlp.form = MLP_RELU_SQUARED
 
-const struct family nemotron_h_family = {"nemotron_h", "nemotron_h", {NEMOTRON_DEFAULTS}, configure_nemotron};
-const struct family nemotron_h_moe_family = {
-    "nemotron_h", "nemotron_h_moe", {NEMOTRON_DEFAULTS}, configure_nemotron};
+const struct family nemotron_h_family = {"nemotron_h", "nemotron_h", .defaults = {NEMOTRON_DEFAULTS},
+                                         .configure = configure_nemotron, .configure_layer = configure_layer};
+const struct family nemotron_h_moe_family = {"nemotron_h", "nemotron_h_moe", .defaults = {NEMOTRON_DEFAULTS},
+                                             .configure = configure_nemotron,
+                                             .configure_layer = configure_layer};

@@ -5,8 +5,9 @@ static void configure_phi3(struct settings *s, struct model_config *cfg)
 {
     /* The long models name a window that is wider than their context. */
     uint32_t window = settings_count(s, "sliding_window", "attention.sliding_window", 0);
-    configure_window(cfg, window < cfg->max_positions ? window : 0, 0);
+    cfg->sliding.window = window < cfg->max_positions ? window : 0;
 }
 
 const struct family phi3_family = {
-    "phi3", "phi3", {.max_positions = 4096, .rms_norm_eps = 1e-5F, .fused_gate_up = true}, configure_phi3};
+    "phi3", "phi3", .defaults = {.max_positions = 4096, .rms_norm_eps = 1e-5F, .mlp.fused_gate_up = true},
+    .configure = configure_phi3, .configure_layer = layer_slide_if_windowed};

@@ -4,61 +4,61 @@
 const struct family ernie4_5_family = {
     "ernie4_5",
     "ernie4_5",
-    {
-        .max_positions = 131072,
-        .rms_norm_eps = 1e-5F,
-        .tie_embeddings = true,
-        .kv_heads = 2,
-        .head_dim = 128,
-        .rope_style = ROPE_INTERLEAVED,
-        .ropes[ATTN_FULL].theta = 5e5,
-    },
-    NULL,
+    .defaults =
+        {
+            .max_positions = 131072,
+            .rms_norm_eps = 1e-5F,
+            .tie_embeddings = true,
+            .attention.kv_heads = 2,
+            .attention.head_dim = 128,
+            .attention.rope_style = ROPE_INTERLEAVED,
+            .attention.rope.theta = 5e5,
+        },
 };
 
 const struct family helium_family = {
     "helium",
     NULL,
-    {
-        .max_positions = 4096,
-        .rms_norm_eps = 1e-8F,
-        .head_dim = 128,
-        .rope_style = ROPE_INTERLEAVED,
-        .ropes[ATTN_FULL].theta = 1e5,
-    },
-    NULL,
+    .defaults =
+        {
+            .max_positions = 4096,
+            .rms_norm_eps = 1e-8F,
+            .attention.head_dim = 128,
+            .attention.rope_style = ROPE_INTERLEAVED,
+            .attention.rope.theta = 1e5,
+        },
 };
 
 const struct family hunyuan_family = {
     "hunyuan_v1_dense",
     "hunyuan-dense",
-    {
-        .max_positions = 2048,
-        .rms_norm_eps = 1e-5F,
-        .qk_norms = true,
-        .qk_norm_place = QK_NORM_AFTER_ROPE,
-        .checkpoint_names =
-            {
-                [TENSOR_QUERY_NORM] = "self_attn.query_layernorm",
-                [TENSOR_KEY_NORM] = "self_attn.key_layernorm",
-            },
-    },
-    NULL,
+    .defaults =
+        {
+            .max_positions = 2048,
+            .rms_norm_eps = 1e-5F,
+            .attention.qk_norms = true,
+            .attention.qk_norm_place = QK_NORM_AFTER_ROPE,
+            .checkpoint_names =
+                {
+                    [TENSOR_QUERY_NORM] = "self_attn.query_layernorm",
+                    [TENSOR_KEY_NORM] = "self_attn.key_layernorm",
+                },
+        },
 };
 
-const struct family internlm3_family = {
-    "internlm3", "llama", {.max_positions = 32768, .rms_norm_eps = 1e-5F}, NULL};
+const struct family internlm3_family = {"internlm3", "llama",
+                                        .defaults = {.max_positions = 32768, .rms_norm_eps = 1e-5F}};
 
-const struct family telechat3_family = {"telechat3", NULL, {.max_positions = 2048}, NULL};
+const struct family telechat3_family = {"telechat3", NULL, .defaults = {.max_positions = 2048}};
 
 const struct family seed_oss_family = {
     "seed_oss",
     "seed_oss",
-    {
-        .max_positions = 524288,
-        .kv_heads = 8,
-        .head_dim = 128,
-        .gguf_names[TENSOR_FEED_FORWARD_NORM] = "post_attention_norm",
-    },
-    NULL,
+    .defaults =
+        {
+            .max_positions = 524288,
+            .attention.kv_heads = 8,
+            .attention.head_dim = 128,
+            .gguf_names[TENSOR_FEED_FORWARD_NORM] = "post_attention_norm",
+        },
 };

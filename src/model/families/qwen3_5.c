@@ -14,21 +14,20 @@ static bool is_from_mlx(const struct catalog *catalog)
     return false;
 }
 
-static void configure_mixers(struct settings *s, struct model_config *cfg)
+static void configure_layer(struct settings *s, const struct model_config *cfg, struct layer_config *layer)
 {
     static const char listed[] = "attention.recurrent_layers";
-    configure_layer_types(s, cfg, "linear_attention",
-                          settings_count(s, "full_attention_interval", "full_attention_interval", 4));
-    for (uint32_t i = 0; settings_find(s, NULL, listed) && i < cfg->layer_count; i++)
-        cfg->layers[i].blocks[MIXER] =
-            settings_layer_has(s, listed, i) ? BLOCK_GATED_DELTANET : BLOCK_ATTENTION;
+    uint32_t period = settings_count(s, "full_attention_interval", "full_attention_interval", 4);
+    if (settings_find(s, NULL, listed) ? settings_layer_has(s, listed)
+                                       : layer_has_type(s, cfg, "linear_attention", period))
+        layer->blocks[MIXER] = BLOCK_GATED_DELTANET;
 }
 
 static void configure_qwen3_5(struct settings *s, struct model_config *cfg)
 {
-    configure_mixers(s, cfg);
+
     uint32_t value_heads = settings_count(s, "linear_num_value_heads", "ssm.time_step_rank", 32);
-    cfg->ssm = (struct ssm_shape){
+    cfg->recurrent.ssm = (struct ssm_shape){
         .rule = SSM_GATED_DELTA,
         .key_heads = settings_count(s, "linear_num_key_heads", "ssm.group_count", 16),
         .value_heads = value_heads,
@@ -39,28 +38,30 @@ static void configure_qwen3_5(struct settings *s, struct model_config *cfg)
         .tiled = settings_flag(s, NULL, "ssm.v_head_reordered", s->architecture != NULL),
         .negative_rates = s->architecture != NULL,
     };
-    cfg->conv_kernel = settings_count(s, "linear_conv_kernel_dim", "ssm.conv_kernel", 4);
+    cfg->recurrent.conv_kernel = settings_count(s, "linear_conv_kernel_dim", "ssm.conv_kernel", 4);
     cfg->gguf_names[TENSOR_FEED_FORWARD_NORM] = "post_attention_norm";
     cfg->norms_add_one = !is_from_mlx(s->catalog);
 }
 
 #define QWEN3_5_DEFAULTS                                                                                     \
-    .max_positions = 32768, .head_dim = 256, .partial_rotary_factor = 0.25, .norms_add_one = true,           \
-    .qk_norms = true, .attention_gate = true
+    .max_positions = 32768, .attention.head_dim = 256, .partial_rotary_factor = 0.25, .norms_add_one = true, \
+    .attention.qk_norms = true, .attention.fused_gate = true
 
-const struct family qwen3_5_family = {"qwen3_5", "qwen35", {QWEN3_5_DEFAULTS}, configure_qwen3_5};
+const struct family qwen3_5_family = {"qwen3_5", "qwen35", .defaults = {QWEN3_5_DEFAULTS},
+                                      .configure = configure_qwen3_5, .configure_layer = configure_layer};
 
 static void configure_moe(struct settings *s, struct model_config *cfg)
 {
     configure_qwen3_5(s, cfg);
     configure_experts(s, cfg, moe_intermediate_size_of(s));
-    cfg->shared_intermediate_size =
+    cfg->moe.shared_intermediate_size =
         settings_count(s, "shared_expert_intermediate_size", "expert_shared_feed_forward_length", REQUIRED);
-    cfg->norm_topk_prob = cfg->weighted_shared = true;
+    cfg->moe.norm_topk_prob = cfg->moe.shared_gate = true;
     cfg->checkpoint_names[TENSOR_SHARED_GATE] = "mlp.shared_expert.gate_proj";
     cfg->checkpoint_names[TENSOR_SHARED_UP] = "mlp.shared_expert.up_proj";
     cfg->checkpoint_names[TENSOR_SHARED_DOWN] = "mlp.shared_expert.down_proj";
 }
 
-const struct family qwen3_5_moe_family = {
-    "qwen3_5_moe", "qwen35moe", {QWEN3_5_DEFAULTS, .intermediate_size = NO_MLP}, configure_moe};
+const struct family qwen3_5_moe_family = {"qwen3_5_moe", "qwen35moe",
+                                          .defaults = {QWEN3_5_DEFAULTS, .mlp.intermediate_size = NO_MLP},
+                                          .configure = configure_moe, .configure_layer = configure_layer};

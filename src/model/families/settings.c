@@ -72,11 +72,21 @@ static json_object *first_not_zero(const json_object *list, size_t layer)
     return json_object_array_get_idx(list, layer);
 }
 
-bool settings_layer_has(const struct settings *settings, const char *gguf_key, uint32_t layer)
+bool settings_layer_has(const struct settings *settings, const char *gguf_key)
 {
+    uint32_t layer = settings->layer;
     json_object *value = settings_find(settings, NULL, gguf_key);
     return json_object_get_double(layer < json_length(value) ? json_object_array_get_idx(value, layer)
                                                              : value) > 0;
+}
+
+bool settings_lists_layer(const struct settings *settings, const char *json_key)
+{
+    json_object *list = settings_find(settings, json_key, NULL);
+    for (size_t i = 0; i < json_length(list); i++)
+        if (json_object_get_int64(json_object_array_get_idx(list, i)) == settings->layer)
+            return true;
+    return false;
 }
 
 static uint32_t count_of(struct settings *settings, const json_object *value, const char *json_key,
@@ -106,8 +116,9 @@ uint32_t settings_layer_count(struct settings *settings, const char *json_key, c
     return count_of(settings, value, json_key, gguf_key, fallback);
 }
 
-void settings_expect_in_layer(struct settings *settings, const char *gguf_key, uint32_t layer, uint32_t count)
+void settings_expect_in_layer(struct settings *settings, const char *gguf_key, uint32_t count)
 {
+    uint32_t layer = settings->layer;
     json_object *list = settings_find(settings, NULL, gguf_key);
     if (!json_object_is_type(list, json_type_array))
         return;

@@ -10,7 +10,7 @@ struct settings {
     const char *architecture; /* NULL for config.json */
     sl_error *error;
     bool failed;
-    uint32_t layer; /* see settings_layer_count */
+    uint32_t layer; /* the one that is being configured */
 };
 
 /* As a fallback, makes a missing setting an error. */
@@ -29,10 +29,12 @@ uint32_t settings_count_or_zero(struct settings *settings, const char *json_key,
 uint32_t settings_layer_count(struct settings *settings, const char *json_key, const char *gguf_key,
                               int64_t fallback);
 /* Fails if there is such a list, and it does not give this layer the count that it runs with. */
-void settings_expect_in_layer(struct settings *settings, const char *gguf_key, uint32_t layer,
-                              uint32_t count);
+void settings_expect_in_layer(struct settings *settings, const char *gguf_key, uint32_t count);
 /* Whether GGUF's count for this layer is above zero, or its flag is true. */
-bool settings_layer_has(const struct settings *settings, const char *gguf_key, uint32_t layer);
+bool settings_layer_has(const struct settings *settings, const char *gguf_key);
+/* Whether config.json has a list of layers under this key, with this layer in it. */
+bool settings_lists_layer(const struct settings *settings, const char *json_key);
+
 double settings_positive(struct settings *settings, const char *json_key, const char *gguf_key,
                          double fallback);
 bool settings_flag(struct settings *settings, const char *json_key, const char *gguf_key, bool fallback);

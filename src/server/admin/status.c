@@ -101,9 +101,9 @@ static void write_engine(const struct worker *host, const struct loaded_model *l
     json_print(out,
                "{'model':%s,'family':%s,'experts':%zu,'active_experts':%zu,'drafter':%s,'max_batch':%zu,"
                "'requests':%zu,'device':%s,",
-               loaded->order.name, config->family, (size_t)config->experts, (size_t)config->active_experts,
-               json_nullable(drafter), (size_t)host->options->max_batch, host->tickets,
-               planner->gpu ? "cuda" : "cpu");
+               loaded->order.name, config->family, (size_t)config->moe.experts,
+               (size_t)config->moe.active_experts, json_nullable(drafter), (size_t)host->options->max_batch,
+               host->tickets, planner->gpu ? "cuda" : "cpu");
     monitor_write(&loaded->monitor, loaded->ceilings, out);
     json_print(out, "}");
 }

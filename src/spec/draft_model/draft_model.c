@@ -30,7 +30,7 @@ uint64_t draft_model_bytes(const struct draft_model_design *design, uint32_t tok
 {
     const struct model_layout *layout = design->layout;
     return resident_bytes(layout) + forward_bytes(layout, READING_ROWS, PROPOSAL_WIDTH) +
-           sequence_bytes(layout, MIN(tokens, layout->config.max_positions), draft_model_rows(size),
+           sequence_bytes(&layout->kv, MIN(tokens, layout->config.max_positions), draft_model_rows(size),
                           draft_model_rows(size));
 }
 
@@ -79,7 +79,7 @@ static bool read_on(struct draft_model *self, const struct draft *draft, uint32_
 
 static bool commit(struct draft_model *self, int32_t last, sl_error *error)
 {
-    bool ok = sequence_commit(self->sequence, last, error);
+    bool ok = forward_commit(self->weights.model, self->sequence, last, error);
     self->drafter.seen = self->sequence->length;
     return ok;
 }
@@ -95,7 +95,7 @@ static bool wake(struct drafter *drafter, const struct draft *draft, sl_error *e
     drafter->awake = true;
     if (!self->sequence)
         self->sequence =
-            sequence_create(self->weights.model, draft_model_rows(self->request->size_limit), error);
+            sequence_create(&self->weights.model->kv, draft_model_rows(self->request->size_limit), error);
     if (!self->sequence)
         return false;
     /* A few tokens ride along with the root for less than a pass of their own. The first pass also loads the
@@ -112,8 +112,7 @@ static bool wake(struct drafter *drafter, const struct draft *draft, sl_error *e
 static void offer(struct draft_model *self, struct draft *draft, node_id id, uint32_t logit_row)
 {
     const struct draft_request *request = self->request;
-    uint32_t vocab_size =
-        MIN(self->weights.model->layout->vocab_size, request->target->model->layout->vocab_size);
+    uint32_t vocab_size = MIN(self->weights.model->layout->vocab_size, request->model->layout->vocab_size);
     draft_expand((struct draft_logits){forward_logits(self->weights.model, logit_row), vocab_size, NAN},
                  request, draft, id);
 }

@@ -89,7 +89,7 @@ static uint32_t rows_needed(const struct head_design *design, uint32_t guesses)
 {
     const struct model_config *cfg = &design->layout->config;
     for (uint32_t i = 0; i < cfg->layer_count; i++)
-        if (cfg->layers[i].non_causal)
+        if (cfg->layers[i].attention.non_causal)
             return design->block;
     return design->shift + guesses;
 }
@@ -106,7 +106,7 @@ static bool run_block(struct head_pass *p)
         return false;
     for (uint32_t i = 0; i < pass->config->layer_count; i++) {
         const struct layer *layer = &pass->layout->layers[i];
-        pass_norm_input(pass, layer->norms[MIXER]);
+        pass_norm_input(pass, layer->sublayers[MIXER].norm);
         if (!head_run_layer(p, layer, design->backbone.conv_kernel ? convolved_blocks : NULL) ||
             (design->scorer->after_layer && !design->scorer->after_layer(p, i)))
             return false;

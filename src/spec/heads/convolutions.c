@@ -45,7 +45,7 @@ static void convolve(struct head_pass *p, const struct work *work, struct vector
     head_copy(p, rows, work->sum);
 }
 
-static bool run(struct pass *pass, const struct layer *layer, enum sublayer sublayer)
+static bool run(struct pass *pass, const struct layer *layer, enum sublayer_kind sublayer)
 {
     struct head_pass *p = (struct head_pass *)pass;
     const struct head_convolution *w =
@@ -55,7 +55,7 @@ static bool run(struct pass *pass, const struct layer *layer, enum sublayer subl
         return false;
     convolve(p, &work, w->base, 0, pass->normed.rows);
     pass->normed.prepared = 0;
-    if (!blocks[layer->config.blocks[sublayer]]->run(pass, layer))
+    if (!layer->sublayers[sublayer].block->run(pass, layer))
         return false;
     convolve(p, &work, w->base, 1, pass->update);
     return true;

@@ -63,26 +63,11 @@ bool head_built_in(const struct model_layout *target)
     return catalog_find(target->catalog, name);
 }
 
-const struct layer *head_lender(const struct model_layout *target, enum attn_kind attn_kind)
-{
-    for (const struct layer *layer = target->layers + target->config.layer_count; layer-- > target->layers;)
-        if (layer->config.blocks[MIXER] == BLOCK_ATTENTION && layer->config.attn_kind == attn_kind &&
-            !layer->config.shares_kv)
-            return layer;
-    return NULL;
-}
-
 bool head_choose_kv(struct head_design *design, sl_error *error)
 {
-    struct model_layout *layout = design->layout;
-    const struct model_layout *target = design->target;
-    if (!layout_choose_kv(layout, target->kv_bits, 0, error))
-        return false;
-    for (uint32_t i = 0; head_shares_kv(design) && i < layout->config.layer_count; i++) {
-        enum attn_kind attn_kind = layout->layers[i].config.attn_kind;
-        layout->layers[i].attention.page_offset = head_lender(target, attn_kind)->attention.page_offset;
-        layout->page_bytes[attn_kind] = target->page_bytes[attn_kind];
-    }
+    if (!head_shares_kv(design))
+        return layout_choose_kv(design->layout, design->target->kv.bits, 0, error);
+    layout_borrow_kv(design->layout, design->target);
     return true;
 }
 
@@ -91,7 +76,8 @@ static uint32_t window_of(const struct head_design *design, uint32_t wanted)
     const struct model_config *cfg = &design->layout->config;
     if (head_shares_kv(design))
         return 1;
-    return MIN(wanted, design->layout->page_bytes[ATTN_FULL] ? cfg->max_positions : cfg->window);
+    bool sees_all = config_kv_owner(cfg, cfg->layer_count, false) >= 0;
+    return MIN(wanted, sees_all ? cfg->max_positions : cfg->sliding.window);
 }
 
 static bool bind_head(struct head_design *design, const struct catalog *catalog, struct model_layout *target,
@@ -143,8 +129,7 @@ struct head_design *head_design(const struct catalog *catalog, struct model_layo
         return NULL;
     }
     resident_adopt(design->layout, &design->quantized);
-    design->aux_layers.window = window_of(design, options.window);
-    target->aux_layers = design->aux_layers;
+    layout_keep_aux_hidden(target, design->aux_layers, window_of(design, options.window));
     return design;
 }
 
@@ -176,7 +161,7 @@ struct head_summary head_summary(const struct head_design *design)
             head_matrix_bytes(&layer->attention.key) + head_matrix_bytes(&layer->attention.value);
     summary.first_step_bytes =
         weight_index_slab_bytes(&layout->weight_index) - design->table_bytes + summary.borrowed_bytes +
-        weight_index_expert_bytes(&layout->weight_index) / MAX(cfg->experts, 1) * cfg->active_experts;
+        weight_index_expert_bytes(&layout->weight_index) / MAX(cfg->moe.experts, 1) * cfg->moe.active_experts;
     summary.step_bytes = design->block
                              ? head_matrix_bytes(&design->markov.output) + sizeof(float) * layout->vocab_size
                              : summary.first_step_bytes - head_matrix_bytes(&design->fusion);

@@ -89,7 +89,7 @@ struct head_design {
 /* Whether its layers attend to the target's keys and values, and have none of their own. */
 static inline bool head_shares_kv(const struct head_design *design)
 {
-    return design->layout->config.layers->shares_kv;
+    return design->layout->config.layers->attention.shares_kv;
 }
 
 static inline const struct matrix *head_output(const struct head_design *design)
@@ -101,6 +101,3 @@ static inline uint64_t head_matrix_bytes(const struct matrix *matrix)
 {
     return matrix->rows * dtype_bytes(matrix->type, matrix->columns);
 }
-
-/* The last layer of the target that keeps keys and values of this reach, or NULL. */
-const struct layer *head_lender(const struct model_layout *target, enum attn_kind attn_kind);

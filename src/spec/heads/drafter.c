@@ -1,7 +1,7 @@
 /* A head as a drafter. Each text that it drafts for has a context of its own, and all share the weights. */
 #include "base/file.h"
 #include "kv/aux_hidden.h"
-#include "kv/paging.h"
+#include "kv/sequence.h"
 #include "spec/expand.h"
 #include "spec/heads/pass.h"
 
@@ -80,9 +80,9 @@ uint64_t head_host_bytes(const struct head_design *design)
 
 uint64_t head_text_bytes(const struct head_design *design, uint32_t tokens, uint32_t rows)
 {
-    uint32_t held = MIN(tokens, design->aux_layers.window + PAGE_TOKENS);
-    return aux_hidden_bytes(design->target, tokens, rows) +
-           (design->method->read ? sequence_bytes(design->layout, held, NODE_LIMIT, NODE_LIMIT) : 0);
+    uint32_t held = MIN(tokens, design->target->kv.aux_window + PAGE_TOKENS);
+    return aux_hidden_bytes(&design->target->kv, tokens, rows) +
+           (design->method->read ? sequence_bytes(&design->layout->kv, held, NODE_LIMIT, NODE_LIMIT) : 0);
 }
 
 /* Loading */
@@ -198,10 +198,16 @@ static uint64_t hash_to_mark(const struct head_drafter *self, const struct draft
 static bool can_rewind(const struct head_drafter *self, const struct draft *draft, uint32_t floor)
 {
     const struct sequence *context = self->context;
-    size_t first_seen = paging_first_seen(context->model->layout, draft->length - 2);
+    const struct kv_layout *kv = context->cache->layout;
+    for (unsigned group = 0; group < kv->group_count; group++) {
+        size_t needed =
+            MIN(self->mark / PAGE_TOKENS, first_visible_page(&kv->groups[group], draft->length - 2));
+        if (kv->groups[group].window && context->tables[group].first_page > needed)
+            return false;
+    }
     return self->mark + 2 <= draft->length && self->mark <= context->length && self->mark >= floor &&
            context->floor <= floor &&
-           context->first_page[ATTN_SLIDING] <= MIN(self->mark / PAGE_TOKENS, first_seen) &&
+
            hash_to_mark(self, draft) == self->mark_hash;
 }
 
@@ -211,8 +217,7 @@ static void meet_text(struct head_drafter *self, const struct draft *draft, uint
         drop_context(self);
     if (self->context) {
         self->context->length = self->mark;
-        for (enum attn_kind attn_kind = 0; attn_kind < ATTN_KINDS; attn_kind++)
-            paging_trim(self->context, attn_kind);
+        sequence_trim_pages(self->context);
     }
     self->mark = (uint32_t)saturating_sub(draft->length, UNSTABLE_ENDING);
     self->mark_hash = hash_to_mark(self, draft);
@@ -221,12 +226,12 @@ static void meet_text(struct head_drafter *self, const struct draft *draft, uint
 static bool start_context(struct head_drafter *self, uint32_t floor, sl_error *error)
 {
     drop_context(self);
-    struct sequence *context = self->context = sequence_create(self->head->weights.model, NODE_LIMIT, error);
+    struct sequence *context = self->context =
+        sequence_create(&self->head->weights.model->kv, NODE_LIMIT, error);
     bool ok = context != NULL;
-    for (enum attn_kind attn_kind = 0; ok && attn_kind < ATTN_KINDS; attn_kind++)
-        while (ok && context->model->layout->page_bytes[attn_kind] &&
-               context->pages[attn_kind].count < floor / PAGE_TOKENS)
-            ok = paging_append(context, attn_kind, NULL, error);
+    for (unsigned group = 0; ok && group < context->cache->layout->group_count; group++)
+        while (ok && context->tables[group].entries.count < floor / PAGE_TOKENS)
+            ok = sequence_append_page(context, group, NULL, error);
     if (ok)
         context->length = floor;
     else
@@ -250,7 +255,9 @@ static bool catch_up(struct head_drafter *self, const struct draft *draft, uint3
     struct sequence *context = self->context;
     sequence_truncate(context, 0);
     context->floor = floor;
-    paging_release(context, ATTN_FULL, floor / PAGE_TOKENS);
+    for (unsigned group = 0; group < context->cache->layout->group_count; group++)
+        if (!context->cache->layout->groups[group].window)
+            sequence_release_pages(context, group, floor / PAGE_TOKENS);
     while (context->length + arrears < end) {
         if (request->on_layer && !request->on_layer->proceed(request->on_layer->context, 0, error))
             return false;
@@ -258,7 +265,7 @@ static bool catch_up(struct head_drafter *self, const struct draft *draft, uint3
         struct head_pass p = begin_pass(self, NULL, error);
         if (!end_pass(self, &p,
                       head_enter(&p, NULL, count) && method->read(&p, draft->text + context->length + 1)) ||
-            !sequence_commit(context, (int32_t)count - 1, error))
+            !forward_commit(self->head->weights.model, context, (int32_t)count - 1, error))
             return false;
     }
     return true;
@@ -354,7 +361,7 @@ static struct drafter *add_drafter(struct head *head, sl_error *error)
         return NULL;
     *self = (struct head_drafter){{.awake = head->weights.model,
                                    .context = SIZE_MAX,
-                                   .window = design->aux_layers.window,
+                                   .window = design->target->kv.aux_window,
                                    .depth = design->block ? design->block - design->shift : DRAFT_DEPTH_LIMIT,
                                    .stepwise = design->state_width,
                                    .begin = begin,

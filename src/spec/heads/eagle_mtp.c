@@ -64,7 +64,7 @@ static bool join(struct head_pass *p, struct work *work, const sl_token *tokens)
     }
     if (!head_project(p, &work->joined, &w->inward, pass->hidden))
         return false;
-    pass_norm_input(pass, pass->layout->layers->norms[MIXER]);
+    pass_norm_input(pass, pass->layout->layers->sublayers[MIXER].norm);
     return true;
 }
 
@@ -93,7 +93,7 @@ static bool attend_to_join(struct pass *pass, const struct layer *layer)
 
 static bool feed_forward(struct pass *pass, const struct layer *layer)
 {
-    return blocks[layer->config.blocks[FEED_FORWARD]]->run(pass, layer);
+    return layer->sublayers[FEED_FORWARD].block->run(pass, layer);
 }
 
 static bool step(struct head_pass *p, const struct query *queries)
@@ -110,7 +110,7 @@ static bool step(struct head_pass *p, const struct query *queries)
         return false;
     for (uint32_t i = 0; i < pass->config->layer_count; i++) {
         if (i)
-            pass_norm_input(pass, pass->layout->layers[i].norms[MIXER]);
+            pass_norm_input(pass, pass->layout->layers[i].sublayers[MIXER].norm);
         if (!head_run_layer(p, &pass->layout->layers[i], w->inward.rows ? NULL : twin_input))
             return false;
     }
@@ -181,9 +181,9 @@ static bool score_in_target(struct head_pass *p, const struct query *queries, ui
     struct sequence view = *p->request->target;
     view.tentative.items = &(struct tentative_row){COMMITTED, view.length};
     view.horizon = view.length;
-    for (enum attn_kind attn_kind = 0; attn_kind < ATTN_KINDS; attn_kind++)
-        if (view.first_resident[attn_kind] > view.first_page[attn_kind])
-            view.floor = MAX(view.floor, (uint32_t)view.first_resident[attn_kind] * PAGE_TOKENS);
+    for (const struct page_table *table = view.tables; table < view.tables + CACHE_GROUP_LIMIT; table++)
+        if (table->first_resident > table->first_page)
+            view.floor = MAX(view.floor, (uint32_t)table->first_resident * PAGE_TOKENS);
     if (view.floor >= view.horizon)
         return true;
     struct run runs[PROPOSAL_WIDTH];
@@ -224,9 +224,9 @@ void eagle_bind(struct binding *b)
     }
     design->fusion = binding_matrix(b, "fc", width, taps * width);
     binding_embedding(b);
-    b->config->double_width_input = true;
+    b->config->layers->attention.double_width_input = true;
     binding_layers(b, "norm");
-    w->token_norm = design->layout->layers->norms[MIXER];
+    w->token_norm = design->layout->layers->sublayers[MIXER].norm;
     w->state_norm = binding_norm(b, "layers.0.hidden_norm", width);
     binding_output(b);
 }
@@ -246,15 +246,23 @@ void mtp_bind(struct binding *b)
 {
     struct stepper_weights *w = &b->design->stepper;
     struct model_config *cfg = b->config;
-    const struct layer *model = head_lender(b->target, ATTN_FULL);
-    *cfg = b->target->config;
-    if (!model || model->config.blocks[FEED_FORWARD] == BLOCK_NONE || cfg->per_layer_embed_size ||
-        cfg->normed_embedding) {
+    const struct model_config *target = &b->target->config;
+    /* The MTP layer is like the model's last layer of full attention. */
+    int like = config_kv_owner(target, target->layer_count, false);
+    if (like < 0 || target->layers[like].blocks[MIXER] != BLOCK_ATTENTION ||
+        target->layers[like].blocks[FEED_FORWARD] == BLOCK_NONE || target->per_layer_embed_size ||
+        target->normed_embedding) {
         settings_unsupported(&b->settings, "an MTP layer in a model of this family");
         return;
     }
+    *cfg = *target;
     cfg->layer_count = 1;
-    *cfg->layers = model->config;
+    cfg->layers = allocate(1, sizeof *cfg->layers, b->binder.error);
+    if (!cfg->layers) {
+        b->binder.failed = true;
+        return;
+    }
+    *cfg->layers = target->layers[like];
     follow_target(b, &stepping);
     w->normed_state = true;
     w->token_norm = binding_norm(b, "pre_fc_norm_embedding|blk.0.nextn.enorm", cfg->hidden_size);
@@ -268,14 +276,16 @@ static void borrow_kv(struct binding *b)
 {
     const struct model_config *target = &b->target->config;
     struct model_config *cfg = b->config;
-    cfg->window = MIN(cfg->window, target->window);
-    for (struct layer_config *layer = cfg->layers; layer < cfg->layers + cfg->layer_count; layer++) {
-        layer->shares_kv = layer->non_causal = true;
-        if (!head_lender(b->target, layer->attn_kind) ||
-            kv_heads_of(cfg, layer->attn_kind) != kv_heads_of(target, layer->attn_kind) ||
-            head_dim_of(cfg, layer->attn_kind) != head_dim_of(target, layer->attn_kind))
+    for (uint32_t i = 0; i < cfg->layer_count; i++) {
+        struct attention_config *own = &cfg->layers[i].attention;
+        int owner = config_kv_owner(target, target->layer_count, own->window != 0);
+        const struct attention_config *lent = owner < 0 ? NULL : &target->layers[owner].attention;
+        own->shares_kv = own->non_causal = true;
+        if (lent && !lent->kv_lora_rank && own->kv_heads == lent->kv_heads && own->head_dim == lent->head_dim)
+            own->window = MIN(own->window, lent->window);
+        else
             binding_mismatch(b, "the model has no keys and values of the shape that its %s layers read",
-                             layer->attn_kind == ATTN_SLIDING ? "sliding" : "full");
+                             own->window ? "sliding" : "full");
     }
 }
 

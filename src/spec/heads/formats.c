@@ -10,38 +10,50 @@
 /* Most configs start as copies of the target's, and keep settings that the head's layers never read. */
 static void configure_qwen_backbone(struct settings *s, struct model_config *cfg)
 {
-    struct rope *rope = &cfg->ropes[ATTN_FULL];
+    struct rope *rope = &cfg->attention.rope;
     json_object *nested = json_member(settings_find(s, "rope_parameters", NULL), "sliding_attention");
     if (nested)
-        configure_rope(s, nested, cfg->head_dim, rope);
+        configure_rope(s, nested, cfg->attention.head_dim, rope);
     cfg->norms_add_one = strcmp(settings_text(s, "model_type", NULL, ""), "qwen3_5") == 0;
-    cfg->attention_gate = settings_flag(s, "enable_qwen35_gated_q_proj", NULL, false);
-    if (!cfg->norms_add_one && !cfg->attention_gate && !s->architecture)
-        rope->dims = cfg->head_dim;
-    cfg->ropes[ATTN_SLIDING] = *rope;
-    cfg->rope_style = settings_flag(s, "rope_is_neox_style", NULL, true) ? ROPE_NEOX : ROPE_INTERLEAVED;
+    cfg->attention.fused_gate = settings_flag(s, "enable_qwen35_gated_q_proj", NULL, false);
+    if (!cfg->norms_add_one && !cfg->attention.fused_gate && !s->architecture)
+        rope->dims = cfg->attention.head_dim;
+    cfg->sliding.rope = *rope;
+    cfg->attention.rope_style =
+        settings_flag(s, "rope_is_neox_style", NULL, true) ? ROPE_NEOX : ROPE_INTERLEAVED;
 
-    cfg->window = settings_count(s, "sliding_window", "attention.sliding_window", 0);
-    if (settings_find(s, "layer_types", "attention.sliding_window_pattern"))
-        configure_layer_types(s, cfg, "sliding_attention", 1);
-    else if (s->architecture)
-        configure_window(cfg, cfg->window, 0);
+    cfg->sliding.window = settings_count(s, "sliding_window", "attention.sliding_window", 0);
     cfg->checkpoint_names[TENSOR_SINKS] = "self_attn.attention_sink_bias";
+}
+
+static void configure_qwen_layer(struct settings *s, const struct model_config *cfg,
+                                 struct layer_config *layer)
+{
+    bool listed = settings_find(s, "layer_types", "attention.sliding_window_pattern");
+    if (listed ? layer_has_type(s, cfg, "sliding_attention", 1) : s->architecture && cfg->sliding.window)
+        layer_slide(s, cfg, layer);
 }
 
 static void configure_gemma_backbone(struct settings *s, struct model_config *cfg)
 {
     gemma4_unified_family.configure(s, cfg);
     cfg->per_layer_embed_size = 0;
-    for (uint32_t i = 0; i < cfg->layer_count; i++)
-        cfg->layers[i].shares_kv = false;
+}
+
+static void configure_gemma_layer(struct settings *s, const struct model_config *cfg,
+                                  struct layer_config *layer)
+{
+    gemma4_unified_family.configure_layer(s, cfg, layer);
+    layer->attention.shares_kv = false;
 }
 
 static void read_backbone(struct binding *b, bool gemma)
 {
-    struct family family = {"qwen3", NULL, {.max_positions = 1 << 20}, configure_qwen_backbone};
+    struct family family = {
+        "qwen3", NULL, {.max_positions = 1 << 20}, configure_qwen_backbone, configure_qwen_layer};
     if (gemma)
-        family = (struct family){"gemma4", NULL, gemma4_unified_family.defaults, configure_gemma_backbone};
+        family = (struct family){"gemma4", NULL, gemma4_unified_family.defaults, configure_gemma_backbone,
+                                 configure_gemma_layer};
     struct model_config *cfg = b->config;
     struct settings settings = *binding_settings(b, NULL);
     json_object *nested = settings_find(&settings, "transformer_layer_config", NULL);
@@ -50,9 +62,13 @@ static void read_backbone(struct binding *b, bool gemma)
     b->settings.failed = !config_read_as(&family, settings, cfg);
     if (cfg->layer_count > HEAD_LAYER_LIMIT)
         settings_unsupported(&b->settings, "a drafter of more than %d layers", HEAD_LAYER_LIMIT);
-    cfg->qk_norms |=
+    bool qk_norms =
         bind_optional(&b->binder, TENSOR_QUERY_NORM, 0) || bind_optional(&b->binder, TENSOR_KEY_NORM, 0);
-    cfg->sinks = binding_flag(b, "attention_sink_bias", false) || bind_optional(&b->binder, TENSOR_SINKS, 0);
+    bool sinks = binding_flag(b, "attention_sink_bias", false) || bind_optional(&b->binder, TENSOR_SINKS, 0);
+    for (uint32_t i = 0; i < cfg->layer_count; i++) {
+        cfg->layers[i].attention.qk_norms |= qk_norms;
+        cfg->layers[i].attention.sinks = sinks;
+    }
 
     nested = json_member(settings.object, "text_config");
     b->settings.object = nested ? nested : settings.object;
@@ -102,29 +118,33 @@ static json_object *setting(struct binding *b, const char *key, const char *gguf
 
 /* Block heads */
 
-struct template_caps {
+struct block_style {
     bool from_anchor;    /* the anchor's own row makes the first guess */
     bool causal_windows; /* sliding layers do not see ahead */
 };
 
-static void read_masks(struct binding *b, struct template_caps caps)
+static void read_masks(struct binding *b, struct block_style style)
 {
     struct model_config *cfg = b->config;
     bool causal = binding_flag(b, "dflash_query_causal", false), slides = false;
     for (uint32_t i = 0; i < cfg->layer_count; i++)
-        slides |= cfg->layers[i].attn_kind == ATTN_SLIDING;
-    if (binding_flag(b, "use_swa", causal && !slides))
-        configure_window(cfg, binding_count(b, "swa_window_size", cfg->window, UINT32_MAX), 0);
+        slides |= cfg->layers[i].attention.window != 0;
+    if (binding_flag(b, "use_swa", causal && !slides)) {
+        cfg->sliding.window = binding_count(b, "swa_window_size", cfg->sliding.window, UINT32_MAX);
+
+        for (uint32_t i = 0; i < cfg->layer_count; i++)
+            layer_slide_if_windowed(&b->settings, cfg, &cfg->layers[i]);
+    }
 
     causal |= binding_flag(b, "causal", false) || binding_flag(b, "draft_block_causal", false);
     for (uint32_t i = 0; i < cfg->layer_count; i++) {
-        bool usually = causal || (caps.causal_windows && cfg->layers[i].attn_kind == ATTN_SLIDING);
-        cfg->layers[i].non_causal =
+        bool usually = causal || (style.causal_windows && cfg->layers[i].attention.window != 0);
+        cfg->layers[i].attention.non_causal =
             !settings_flag(binding_settings(b, NULL), "is_causal", "attention.causal", usually);
     }
 }
 
-static void read_block(struct binding *b, struct template_caps caps)
+static void read_block(struct binding *b, struct block_style style)
 {
     static const char *const unknown[] = {"attention_value_scale", "pure_draft_prefix_len", "shift_label"};
     struct head_design *design = b->design;
@@ -132,10 +152,10 @@ static void read_block(struct binding *b, struct template_caps caps)
     for (size_t i = 0; i < COUNT_OF(unknown); i++)
         settings_refuse(binding_settings(b, unknown[i]), unknown[i], NULL);
     binding_expect(b, "projector_type", "dspark");
-    read_masks(b, caps);
+    read_masks(b, style);
 
-    design->block = binding_count(b, "block_size", caps.from_anchor ? REQUIRED : 16, BLOCK_LIMIT);
-    design->shift = !binding_flag(b, "sample_from_anchor", caps.from_anchor);
+    design->block = binding_count(b, "block_size", style.from_anchor ? REQUIRED : 16, BLOCK_LIMIT);
+    design->shift = !binding_flag(b, "sample_from_anchor", style.from_anchor);
     if (setting(b, "logits_start", NULL))
         design->shift = binding_count(b, "logits_start", 0, 1);
     if (design->block == design->shift)
@@ -171,7 +191,7 @@ static void read_dspark(struct binding *b)
     read_backbone(b, strncmp(settings_text(binding_settings(b, NULL), "model_type", NULL, ""), "gemma4", 6) ==
                          0);
     read_taps(b, setting(b, "target_layer_ids", NULL), 0);
-    read_block(b, (struct template_caps){.from_anchor = true});
+    read_block(b, (struct block_style){.from_anchor = true});
 }
 
 static void read_dflash(struct binding *b)
@@ -179,7 +199,7 @@ static void read_dflash(struct binding *b)
     bool dspark = setting(b, "projector_type", NULL);
     read_backbone(b, false);
     read_taps(b, setting(b, "target_layer_ids", NULL), 0);
-    read_block(b, (struct template_caps){.from_anchor = dspark, .causal_windows = !dspark});
+    read_block(b, (struct block_style){.from_anchor = dspark, .causal_windows = !dspark});
 }
 
 static void read_speculators_block(struct binding *b)
@@ -194,7 +214,7 @@ static void read_speculators_block(struct binding *b)
     bool second = setting(b, "selector_rank", NULL);
     read_backbone(b, false);
     read_taps(b, setting(b, "aux_hidden_state_layer_ids", NULL), 1);
-    read_block(b, (struct template_caps){whole, !binding_flag(b, "sliding_window_non_causal", second)});
+    read_block(b, (struct block_style){whole, !binding_flag(b, "sliding_window_non_causal", second)});
 }
 
 static void read_llama_cpp_gguf(struct binding *b)
@@ -202,7 +222,7 @@ static void read_llama_cpp_gguf(struct binding *b)
     settings_refuse(binding_settings(b, NULL), NULL, "hyper_connection.count");
     read_backbone(b, false);
     read_taps(b, setting(b, NULL, "target_layers"), 1);
-    read_block(b, (struct template_caps){.from_anchor = binding_find(b, "markov_w1")});
+    read_block(b, (struct block_style){.from_anchor = binding_find(b, "markov_w1")});
 }
 
 static void read_bonsai_gguf(struct binding *b)
@@ -210,7 +230,7 @@ static void read_bonsai_gguf(struct binding *b)
     read_backbone(b, false);
     b->settings.architecture = "dspark.dspark";
     read_taps(b, setting(b, NULL, "target_layers"), 0);
-    read_block(b, (struct template_caps){.from_anchor = true});
+    read_block(b, (struct block_style){.from_anchor = true});
 }
 
 /* Steppers */

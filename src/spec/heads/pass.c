@@ -19,11 +19,11 @@ bool head_enter(struct head_pass *p, const int32_t *parents, uint32_t count)
 bool head_run_layer(struct head_pass *p, const struct layer *layer, const struct block *wrappers)
 {
     struct pass *pass = &p->pass;
-    for (enum sublayer sublayer = 0; sublayer < SUBLAYERS; sublayer++) {
+    for (enum sublayer_kind sublayer = 0; sublayer < SUBLAYERS; sublayer++) {
         if (sublayer != MIXER)
-            pass_norm_input(pass, layer->norms[sublayer]);
-        if (!forward_block(pass, layer, sublayer,
-                           wrappers ? &wrappers[sublayer] : blocks[layer->config.blocks[sublayer]]))
+            pass_norm_input(pass, layer->sublayers[sublayer].norm);
+        if (!forward_block(pass, layer, &layer->sublayers[sublayer],
+                           wrappers ? &wrappers[sublayer] : layer->sublayers[sublayer].block))
             return false;
     }
     if (layer->scale.length)
@@ -56,7 +56,7 @@ static struct pass pass_on(const struct head_pass *p, bool own)
 {
     struct pass pass = p->pass;
     if (!own) {
-        pass.model = p->request->target->model;
+        pass.model = p->request->model;
         pass.layout = pass.model->layout;
     }
     return pass;

@@ -1,6 +1,6 @@
-#include "kv/runs.h"
+#include "model/runs.h"
 
-#include "kv/paging.h"
+#include "kv/sequence.h"
 
 #include <stdlib.h>
 
@@ -30,10 +30,9 @@ static bool add_row(struct runs *runs, const struct row *row, uint32_t index, sl
 
 static bool find_detour(struct run *run, sl_error *error)
 {
-    uint32_t depth = sequence_depth(run->sequence, last_node(run));
-    if (depth == (uint32_t)last_node(run) + 1)
+    if (!sequence_path_branches(run->sequence, last_node(run)))
         return true;
-    run->tree_slots = allocate(depth, sizeof *run->tree_slots, error);
+    run->tree_slots = allocate(sequence_depth(run->sequence, last_node(run)), sizeof *run->tree_slots, error);
     if (run->tree_slots)
         sequence_path(run->sequence, last_node(run), run->sequence->length, run->tree_slots);
     return run->tree_slots != NULL;
@@ -55,8 +54,8 @@ void runs_undo(const struct runs *runs)
     for (size_t i = 0; i < runs->count; i++) {
         struct sequence *sequence = runs->items[i].sequence;
         sequence_truncate(sequence, (size_t)runs->items[i].node);
-        for (enum attn_kind attn_kind = 0; attn_kind < ATTN_KINDS && !sequence->tentative.count; attn_kind++)
-            paging_trim(sequence, attn_kind);
+        if (!sequence->tentative.count)
+            sequence_trim_pages(sequence);
     }
 }
 

@@ -1,7 +1,5 @@
 #include "chat/conversation.h"
 
-#include "chat/reply/partial_json.h"
-
 #include <stdlib.h>
 #include <string.h>
 
@@ -55,24 +53,24 @@ void conversation_free(struct conversation *conversation)
 
 struct message *conversation_last(const struct conversation *conversation)
 {
-    return conversation->messages.count ? &conversation->messages.items[conversation->messages.count - 1]
-                                        : NULL;
+    size_t count = conversation->messages.count;
+    return count ? &conversation->messages.items[count - 1] : NULL;
 }
 
 struct message *conversation_add(struct conversation *conversation, enum role role, sl_error *error)
 {
-    return ARRAY_PUSH(&conversation->messages, (struct message){.role = role}, error)
-               ? conversation_last(conversation)
-               : NULL;
+    if (!ARRAY_PUSH(&conversation->messages, (struct message){.role = role}, error))
+        return NULL;
+    return conversation_last(conversation);
 }
 
 struct call *message_add_call(struct message *message, sl_error *error)
 {
     bool ok = message->calls.count < CALL_LIMIT ||
               FAIL(error, SL_ERROR_ARGUMENT, "a message has more than %d tool calls; split it", CALL_LIMIT);
-    return ok && ARRAY_PUSH(&message->calls, (struct call){0}, error)
-               ? &message->calls.items[message->calls.count - 1]
-               : NULL;
+    if (!ok || !ARRAY_PUSH(&message->calls, (struct call){0}, error))
+        return NULL;
+    return &message->calls.items[message->calls.count - 1];
 }
 
 void conversation_continue_last(struct conversation *conversation)
@@ -84,29 +82,30 @@ void conversation_continue_last(struct conversation *conversation)
     message_free(last);
 }
 
-json_object *tool_at(const json_object *tools, size_t index)
+json_object *call_arguments(const struct call *call)
 {
-    return json_member(json_object_array_get_idx(tools, index), "function");
-}
-
-json_object *tool_named(const json_object *tools, struct text_span name)
-{
-    for (size_t i = 0; i < json_length(tools); i++)
-        if (span_is(name, json_string(tool_at(tools, i), "name")))
-            return tool_at(tools, i);
+    const struct string *text = &call->arguments;
+    if (!text->count)
+        return json_object_new_object();
+    sl_error cause;
+    json_object *object = json_parse_object(text->items, text->count, "", &cause);
+    if (object || cause.status == SL_ERROR_MEMORY)
+        return object;
+    object = json_object_new_object();
+    if (object &&
+        json_add(object, "arguments", json_object_new_string_len(text->items, (int)text->count), &cause))
+        return object;
+    json_object_put(object);
     return NULL;
 }
 
-json_object *tools_find(const json_object *tools, const char *name)
-{
-    return tool_named(tools, (struct text_span){name, name + strlen(name)});
-}
-
-/* Some templates fail on a tool that lacks a description or parameters. */
+/* Some templates fail on a tool that lacks a description or parameters, so both get defaults. */
 bool conversation_add_tool(struct conversation *conversation, const char *name, const char *description,
                            json_object *schema, sl_error *error)
 {
-    if (!conversation->tools && !(conversation->tools = json_object_new_array()))
+    if (!conversation->tools)
+        conversation->tools = json_object_new_array();
+    if (!conversation->tools)
         return FAIL_MEMORY(error);
     if (json_object_array_length(conversation->tools) == TOOL_LIMIT)
         return FAIL(error, SL_ERROR_ARGUMENT, "there are more than %d tools; offer fewer", TOOL_LIMIT);

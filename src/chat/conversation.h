@@ -1,10 +1,7 @@
-/* The one conversation type, whatever API it came by. A zeroed one is empty, and it owns all that it holds.
- */
+/* The conversation type that every API is read into. A zeroed one is empty, and it owns all that it holds. */
 #pragma once
 
-#include "base/array.h"
-#include "base/json/json.h"
-#include "base/json/scan.h"
+#include "chat/tools.h"
 #include "text/marked.h"
 
 enum role { ROLE_SYSTEM, ROLE_USER, ROLE_ASSISTANT, ROLE_TOOL };
@@ -18,10 +15,10 @@ struct message {
     enum role role;
     struct string text;
     struct string reasoning;
-    struct ARRAY_OF(struct call) calls; /* the assistant's; a tool's result has the one that it answers */
+    struct ARRAY_OF(struct call) calls; /* an assistant's calls, or the call that a tool's result answers */
     struct string name;                 /* of the participant, or empty */
 
-    /* What may not spell control tokens in an assistant's message. Only normalize_messages sets them. */
+    /* The ranges of an assistant's text that must not become control tokens. Only normalize.c sets them. */
     struct text_ranges literal_text, literal_reasoning;
 };
 
@@ -44,41 +41,40 @@ enum tool_choice { TOOLS_AUTO, TOOLS_NONE, TOOLS_REQUIRED };
 
 struct conversation {
     struct ARRAY_OF(struct message) messages;
-    struct string opening;           /* words that the reply must go on from */
-    struct string opening_reasoning; /* the reasoning before them, which is still open if there are none */
-    json_object *tools;              /* an array, as templates take it, or NULL */
-    json_object *variables;          /* more for the template, as an object, or NULL */
+    struct string opening;           /* the reply's prefix, which the model continues (Anthropic's prefill) */
+    struct string opening_reasoning; /* the reasoning before it; left open if that prefix is empty */
+    json_object *tools;              /* see tools.h; or NULL */
+    json_object *variables;          /* chat_template_kwargs, or NULL */
     bool no_generation_prompt;       /* the prompt ends with the last message */
     enum tool_choice tool_choice;
     struct string chosen_tool; /* with TOOLS_REQUIRED; empty for any */
     enum thinking thinking;
     enum effort effort;
-    uint64_t room; /* for making its prompt, as in jinja_job */
+    uint64_t room; /* bytes that rendering may use; 0 for no limit */
 };
 
 void conversation_free(struct conversation *conversation);
 
-/* Frees all but its tools and settings. */
+/* Frees the messages, and keeps the tools and settings. */
 void conversation_drop_messages(struct conversation *conversation);
 
-/* These return an empty one, which stays in place until the next is added, or NULL. */
+/* Each appends an empty item and returns it, or NULL. The pointer is valid until the next item is added. */
 struct message *conversation_add(struct conversation *conversation, enum role role, sl_error *error);
 struct call *message_add_call(struct message *message, sl_error *error);
 
-/* NULL if there is none. */
+/* NULL if there are no messages. */
 struct message *conversation_last(const struct conversation *conversation);
 
-/* Makes the last message the start of the reply. */
+/* Turns the last message into the reply's prefix. */
 void conversation_continue_last(struct conversation *conversation);
 
-/* The description and the schema may be NULL. The schema is shared, and not taken over. */
+/* The description and the schema may be NULL. The caller keeps its reference to the schema. */
 bool conversation_add_tool(struct conversation *conversation, const char *name, const char *description,
                            json_object *schema, sl_error *error);
 
-/* A tool's name, description and parameters, or NULL. */
-json_object *tool_at(const json_object *tools, size_t index);
-json_object *tool_named(const json_object *tools, struct text_span name);
-json_object *tools_find(const json_object *tools, const char *name);
+/* A past call's arguments as a new object, or NULL when memory runs out. Text that is not a JSON object is
+ * kept as a string under "arguments", since refusing it would break every later turn. */
+json_object *call_arguments(const struct call *call);
 
 /* The tools that the model is offered, or NULL. */
 static inline json_object *conversation_tools(const struct conversation *conversation)

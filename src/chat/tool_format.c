@@ -11,17 +11,20 @@ static const struct thinking_marks think_tight = {"<think>", "</think>", "<think
 #define TIGHT(open, close) THINKING(open, close, open, close)
 #define MESSAGE(header, end) THINKING(header, end, header, end "<|start|>assistant")
 
-const struct tags tags_xml = {"<function=", "</function>", "<parameter", .value_close = "</parameter>",
-                              .framed = true};
-const struct tags tags_glm = {.key_open = "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"};
-static const struct tags tags_seed = {"<function=", "</function>", "<parameter",
-                                      .value_close = "</parameter>"};
-static const struct tags tags_atem = {"<atem:invoke", "</atem:invoke>", "<atem:parameter",
-                                      .value_close = "</atem:parameter>"};
+#define FUNCTION_TAGS .call_open = "<function=", .call_close = "</function>", .key_open = "<parameter", .value_close = "</parameter>"
 
+const struct xml_tags xml_tags_qwen = {FUNCTION_TAGS, .newlines_around_value = true};
+const struct xml_tags xml_tags_glm = {.key_open = "<arg_key>", .key_close = "</arg_key>", .value_open = "<arg_value>", .value_close = "</arg_value>"};
+static const struct xml_tags xml_tags_seed = {FUNCTION_TAGS};
+static const struct xml_tags xml_tags_atem = {.call_open = "<atem:invoke", .call_close = "</atem:invoke>", .key_open = "<atem:parameter", .value_close = "</atem:parameter>"};
+
+/* Each of these includes the marks of Hermes. */
 #define OPENERS(...) .openers = {"<tool_call>", __VA_ARGS__}
 #define CLOSERS(...) .closers = {"</tool_call>", __VA_ARGS__}
 #define MARKUP(own) .markup = "<think></think><tool_call></tool_call>" own
+
+#define ANSWER(open, close) .answer_open = open, .answer_close = close
+#define PAST_CALLS(...) .past_calls = (&(const struct call_layout){__VA_ARGS__})
 #define JSON_CALL(start) .before_name = start "{\"name\": \"", .after_name = "\", \"arguments\":"
 
 #define DEEPSEEK_CALLS "<｜tool▁calls▁begin｜>"
@@ -38,10 +41,10 @@ static const struct tags tags_atem = {"<atem:invoke", "</atem:invoke>", "<atem:p
         MARKUP("[THINK][/THINK][TOOL_CALLS][CALL_ID][ARGS]"), .id_length = 9
 
 #define HUNYUAN                                                                                              \
-    &think_lines, "<answer>", "</answer>", OPENERS("<tool_calls>"), CLOSERS("</tool_calls>"),                \
+    &think_lines, ANSWER("<answer>", "</answer>"), OPENERS("<tool_calls>"), CLOSERS("</tool_calls>"),                \
         MARKUP("<answer></answer><tool_calls></tool_calls><tool_sep>")
 
-/* InternLM and some of Mistral's models have calls of their own, and templates that show no sign of them. */
+/* The extra marks are for InternLM and some Mistral models, whose templates do not mention their calls. */
 const struct tool_format tool_format_hermes = {
     "hermes",
     {"<tool_call>"},
@@ -50,10 +53,11 @@ const struct tool_format tool_format_hermes = {
     CLOSERS("<|action_end|>"),
     JSON_CALL("<tool_call>\n"),
     MARKUP("<|action_start|><|plugin|><|action_end|>[TOOL_CALLS][CALL_ID][ARGS]"),
+    PAST_CALLS(CALL_STYLE_JSON, .after_text = "\n", .open = "<tool_call>\n", .between = "\n</tool_call>\n<tool_call>\n", .close = "\n</tool_call>"),
 };
 
-/* The first whose signs are found counts. */
-static const struct tool_format others[] = {
+/* Each entry starts with `name`, `detect` and `thinking`. The first that matches a template is used. */
+static const struct tool_format formats[] = {
     {"harmony",
      {"<|channel|>"},
      MESSAGE("<|channel|>analysis<|message|>", "<|end|>"),
@@ -67,18 +71,18 @@ static const struct tool_format others[] = {
      MESSAGE(" to=self<|message|>", "<|eom|>"),
      .openers = {"<atem:function_calls>"},
      .closers = {"</atem:function_calls>"},
-     .tags = &tags_atem,
+     .tags = &xml_tags_atem,
      .header_close = "<|message|>",
      .answer_header = " to=user<|message|>",
      .before_name = " to=",
      .after_name = "<|message|><atem:function_calls>\n",
-     .before_choice = "<|message|><atem:function_calls>\n<atem:invoke name=\"",
+     .before_any_name = "<|message|><atem:function_calls>\n<atem:invoke name=\"",
      .markup = "<|start|><|message|><|eom|><atem:function_calls></atem:function_calls><atem:invoke></"
                "atem:invoke><atem:parameter></atem:parameter>"},
     {"gemma4",
      {"<|tool_call>"},
      THINKING("<|channel>thought", "<channel|>", "<|channel>thought\n", "\n<channel|>"),
-     .strays = {"<|channel>", "<channel|>"},
+     .ignored_marks = {"<|channel>", "<channel|>"},
      OPENERS("<|tool_call>"),
      CLOSERS("<tool_call|>"),
      .before_name = "<|tool_call>call:",
@@ -97,7 +101,7 @@ static const struct tool_format others[] = {
      THINKING("<seed:think>", "</seed:think>", "<seed:think>", "</seed:think>\n"),
      OPENERS("<seed:tool_call>"),
      CLOSERS("</seed:tool_call>"),
-     .tags = &tags_seed,
+     .tags = &xml_tags_seed,
      .before_name = "<seed:tool_call>\n<function=",
      .after_name = ">\n",
      MARKUP("<seed:think></seed:think><seed:tool_call></seed:tool_call>")},
@@ -106,7 +110,7 @@ static const struct tool_format others[] = {
      &think_lines,
      OPENERS(),
      CLOSERS(),
-     .tags = &tags_xml,
+     .tags = &xml_tags_qwen,
      .before_name = "<tool_call>\n<function=",
      .after_name = ">\n",
      MARKUP()},
@@ -127,8 +131,9 @@ static const struct tool_format others[] = {
      .unmarked_calls = true,
      .before_name = "",
      .after_name = "\n{",
-     .before_choice = "<tool_call>\n{\"name\": \"",
+     .before_any_name = "<tool_call>\n{\"name\": \"",
      MARKUP("<|assistant|>"),
+ PAST_CALLS(CALL_STYLE_LINES, .after_text = "<|assistant|>", .between = "<|assistant|>"),
      .enders = "<|observation|>"},
     {"kimi",
      {"<|tool_call_begin|>"},
@@ -139,7 +144,7 @@ static const struct tool_format others[] = {
      .after_name = ":",
      MARKUP("<|tool_calls_section_begin|><|tool_call_begin|><|tool_call_argument_begin|><|tool_call_end|><|"
             "tool_calls_section_end|>"),
-     .numbers_ids = true},
+     .numbered_ids = true},
     {"deepseek-v3",
      {DEEPSEEK_SEPARATOR, "```json"},
      &think_lines,
@@ -160,7 +165,8 @@ static const struct tool_format others[] = {
      .unmarked_calls = true,
      .before_name = "<|tool_call_start|>[",
      .after_name = "(",
-     MARKUP("<|tool_call_start|><|tool_call_end|>")},
+     MARKUP("<|tool_call_start|><|tool_call_end|>"),
+ PAST_CALLS(CALL_STYLE_PYTHON, .open = "<|tool_call_start|>[", .between = ", ", .close = "]<|tool_call_end|>")},
     {"mistral", {"[ARGS]"}, MISTRAL, .before_name = "[TOOL_CALLS]", .after_name = "[ARGS]"},
     {"mistral", {"[TOOL_CALLS]"}, MISTRAL, JSON_CALL("[TOOL_CALLS][")},
     {"nemotron",
@@ -188,8 +194,7 @@ static const struct tool_format others[] = {
     {"ernie",
      {"<global_setting>"},
      &think_lines,
-     "<response>",
-     "</response>",
+     ANSWER("<response>", "</response>"),
      OPENERS(),
      CLOSERS(),
      JSON_CALL("<tool_call>\n"),
@@ -205,19 +210,19 @@ static const struct tool_format others[] = {
     {"granite",
      {"<|tool_call|>"},
      &think_tight,
-     "<response>",
-     "</response>",
+     ANSWER("<response>", "</response>"),
      OPENERS("<|tool_call|>"),
      CLOSERS(),
      .unmarked_calls = true,
      JSON_CALL("<|tool_call|>["),
-     MARKUP("<response></response><|tool_call|>")},
+     MARKUP("<response></response><|tool_call|>"),
+ PAST_CALLS(CALL_STYLE_JSON, .open = "<|tool_call|>[", .between = ", ", .close = "]")},
     {"llama3",
      {"ipython"},
      &think_lines,
      OPENERS("<|python_tag|>"),
      CLOSERS(),
-     .tags = &tags_xml,
+     .tags = &xml_tags_qwen,
      .unmarked_calls = true,
      .before_name = "{\"name\": \"",
      .after_name = "\", \"parameters\":",
@@ -226,31 +231,17 @@ static const struct tool_format others[] = {
 
 const struct tool_format *tool_format_at(size_t index)
 {
-    return index < COUNT_OF(others) ? &others[index] : index == COUNT_OF(others) ? &tool_format_hermes : NULL;
+    if (index < COUNT_OF(formats))
+        return &formats[index];
+    return index == COUNT_OF(formats) ? &tool_format_hermes : NULL;
 }
 
 const struct tool_format *tool_format_find(const char *source)
 {
-    const struct tool_format *format;
-    for (size_t i = 0; (format = tool_format_at(i)); i++)
-        if (strstr(source, format->signs[0]) && (!format->signs[1] || strstr(source, format->signs[1])))
-            break;
-    return format;
-}
-
-json_object *call_arguments(const struct call *call)
-{
-    const struct string *text = &call->arguments;
-    if (!text->count)
-        return json_object_new_object();
-    sl_error cause;
-    json_object *object = json_parse_object(text->items, text->count, "", &cause);
-    if (object || cause.status == SL_ERROR_MEMORY)
-        return object;
-    object = json_object_new_object();
-    if (object &&
-        json_add(object, "arguments", json_object_new_string_len(text->items, (int)text->count), &cause))
-        return object;
-    json_object_put(object);
+    for (size_t i = 0; tool_format_at(i); i++) {
+        const char *const *detect = tool_format_at(i)->detect;
+        if (strstr(source, detect[0]) && (!detect[1] || strstr(source, detect[1])))
+            return tool_format_at(i);
+    }
     return NULL;
 }

@@ -1,3 +1,4 @@
+/* Models with no weights, whose chat templates differ in their capabilities. */
 #include "fuzz.h"
 
 #include "base/array.h"

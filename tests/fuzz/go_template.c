@@ -1,4 +1,4 @@
-/* One of Ollama's templates. */
+/* The input is an Ollama template, which is translated and then rendered. */
 #include "fuzz.h"
 
 #include "chat/template/go_template.h"
@@ -21,7 +21,7 @@ bool fuzz_go_template(struct text_span input)
     struct string jinja = {0};
     struct jinja_output output = {0};
     bool ok = explained(go_template_translate(input.start, span_length(input), &jinja, &error), &error);
-    struct jinja_job job = {jinja.items, jinja.count, variables, .step_limit = STEP_LIMIT};
+    struct jinja_job job = {.source = jinja.items, .length = jinja.count, .variables = variables, .step_limit = STEP_LIMIT};
     ok = ok && explained(jinja_render(&job, &output, &error), &error);
     jinja_output_free(&output);
     free(jinja.items);

@@ -1,4 +1,4 @@
-/* A line of options, which is also what the syntax is found by, then a model's reply. */
+/* A line of options, from which the tool-call format is also detected, and then a model's reply. */
 #include "fuzz.h"
 #include "replies.h"
 
@@ -25,19 +25,19 @@ bool fuzz_reply(struct text_span input)
     struct text_span line = take_until(&input, '\n');
     char *options = strndup(line.start, span_length(line));
     REQUIRE(options && tools);
-    struct parser start = {tool_format_find(options),
-                           strstr(options, "toolless") ? NULL : tools,
-                           strstr(options, "once") != NULL,
-                           strstr(options, "thinking") ? PARSE_REASONING : PARSE_START,
+    struct parser start = {.format = tool_format_find(options),
+                           .tools = strstr(options, "toolless") ? NULL : tools,
+                           .one_call = strstr(options, "once") != NULL,
+                           .state = strstr(options, "thinking") ? PARSE_REASONING : PARSE_START,
                            .stops = stops,
                            .stop_count = strstr(options, "stops") ? 3 : 0};
     bool cut = strstr(options, "cut") != NULL;
-    /* The first line of the reply is then the client's. */
+    /* The first line of the reply is then the client's prefix. */
     if (start.format && strstr(options, "continued")) {
         line = take_until(&input, '\n');
         start.input = (struct string){(char *)line.start, .count = span_length(line)};
-        start.dictated = start.input.count;
-        start.continues = true;
+        start.prefix_length = start.input.count;
+        start.hides_prefix = true;
     }
     free(options);
 

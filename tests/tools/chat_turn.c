@@ -1,8 +1,8 @@
 /* Runs one turn of chat with no model: chat_turn MODEL < REQUEST.
  *
  * The request is one for Chat Completions, with the model's text as "reply", and "cut" if a limit ended that.
- * It prints the prompt and the reply's parts. It fails unless they are the same wherever the reply is split,
- * or given a "step", in pieces of that many bytes. */
+ * It prints the prompt and the reply's parts. It fails unless the parts are the same wherever the reply is
+ * split. With a "step", it tries only pieces of that many bytes. */
 #include "api/model.h"
 #include "server/response.h"
 
@@ -86,7 +86,7 @@ int main(int count, char **arguments)
     print_prompt(model, &prompt);
     if (json_string(req.body, "reply"))
         print_parts(&parser, req.body);
-    printf(",\"syntax\":\"%s\"}\n", parser.format->name);
+    printf(",\"format\":\"%s\"}\n", parser.format->name);
     parser_free(&parser);
     free(prompt.items);
     api_request_free(&req);

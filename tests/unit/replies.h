@@ -1,4 +1,4 @@
-/* What must hold for any reply that the parser is given. The unit tests and the fuzzer share it. */
+/* Streams a reply through the parser and checks its invariants. The unit tests and the fuzzer share this. */
 #pragma once
 
 #include "chat/reply/parser.h"
@@ -10,7 +10,7 @@ struct pieces {
 
 #define IN_ONE_PIECE ((struct pieces){SIZE_MAX, SIZE_MAX})
 
-/* Parses a reply with a copy of `start`, which has had no input but what was dictated. The result, for the
+/* Parses a reply with a copy of `start`, which has had no input but the reply's prefix. The result, for the
  * caller to free, is what a client would have been streamed: the parts with a bar between them, as
  * `R:reasoning`, `T:text`, `NAME{arguments}` or `NAME{argu cut`, and then `|stopped` if a stop ended it.
  *

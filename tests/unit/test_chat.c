@@ -19,7 +19,7 @@
 #define REFUSE_IF(condition)                                                                                 \
     "{% for m in messages %}{% if " condition " %}{{ raise_exception('No way') }}{% endif %}{% endfor %}"
 
-/* Every other byte is a token of its own. */
+/* Apart from these, each byte is one token. */
 static const char *const control_tokens[] = {"<s>", "<|end|>", "<|system|>", "<|user|>", "<|assistant|>"};
 enum { FIRST_CONTROL = 256, END = FIRST_CONTROL + 1, USER = FIRST_CONTROL + 3 };
 
@@ -119,7 +119,7 @@ static void only_the_template_spells_control_tokens(void **folder)
     assert_prompt(folder, "<|{{ messages[0].content }}|>", CONVERSATION(SAYS(USER, "end")), "<|end|>");
 }
 
-static void a_conversation_bends_no_further_than_its_template_needs(void **folder)
+static void a_conversation_is_rewritten_no_more_than_its_template_needs(void **folder)
 {
     const struct conversation *conversation =
         CONVERSATION(SAYS(SYSTEM, "1"), SAYS(USER, "2"), SAYS(USER, "<s>"), SAYS(ASSISTANT, "4"),
@@ -198,7 +198,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         IN_FOLDER(only_the_template_spells_control_tokens),
-        IN_FOLDER(a_conversation_bends_no_further_than_its_template_needs),
+        IN_FOLDER(a_conversation_is_rewritten_no_more_than_its_template_needs),
         IN_FOLDER(thinking_is_undefined_unless_switched_off),
         IN_FOLDER(each_place_for_a_template_beats_the_one_before),
         IN_FOLDER(special_tokens_are_strings_or_objects),

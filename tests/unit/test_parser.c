@@ -3,6 +3,7 @@
 #include "support.h"
 
 #include "base/arith.h"
+#include "chat/span.h"
 #include "chat/template/reply_prefix.h"
 
 #include <stdlib.h>
@@ -36,7 +37,7 @@ static const char tools_text[] = "[" TOOL("note", "'title': " STRING ", 'body': 
 #define LONG TIMES_8(TIMES_8("tide "))
 
 struct example {
-    const char *syntax, *reply;
+    const char *format, *reply;
     const char *parts; /* as reply_stream gives them; NULL if all is text */
 };
 
@@ -51,17 +52,12 @@ static int teardown(void **tools)
     return 0;
 }
 
-static const struct tool_format *syntax_named(const char *name)
+static const struct tool_format *format_named(const char *name)
 {
     size_t i = 0;
     while (strcmp(tool_format_at(i)->name, name) != 0)
         i++;
     return tool_format_at(i);
-}
-
-static struct text_span span_of(const char *text)
-{
-    return (struct text_span){text, text + strlen(text)};
 }
 
 static struct string parse_every_way(const struct parser *start, const char *reply, bool cut)
@@ -90,7 +86,7 @@ static void assert_parts(const struct parser *start, const char *reply, bool cut
 static void assert_examples(void **tools, const struct example *examples, size_t count, bool cut)
 {
     for (size_t i = 0; i < count; i++)
-        assert_parts(&(struct parser){syntax_named(examples[i].syntax), .tools = *tools}, examples[i].reply,
+        assert_parts(&(struct parser){format_named(examples[i].format), .tools = *tools}, examples[i].reply,
                      cut, examples[i].parts);
 }
 
@@ -161,7 +157,7 @@ static void each_family_has_its_own_marks(void **tools)
     assert_examples(tools, examples, COUNT_OF(examples), false);
 }
 
-static void every_syntax_without_headers_reads_the_fallback_too(void **tools)
+static void every_format_without_headers_reads_hermes_too(void **tools)
 {
     for (size_t i = 0; tool_format_at(i); i++)
         if (!tool_format_at(i)->header_close)
@@ -254,7 +250,7 @@ static void a_value_keeps_the_tags_that_it_quotes(void **tools)
                    first ? "note{'body': %s, 'title': '```'}|clock{}"
                          : "note{'title': '```', 'body': %s}|clock{}",
                    value);
-        assert_parts(&(struct parser){syntax_named("xml"), .tools = *tools}, reply, false, parts.text.items);
+        assert_parts(&(struct parser){format_named("xml"), .tools = *tools}, reply, false, parts.text.items);
         free(parts.text.items);
         free(reply);
     }
@@ -299,7 +295,7 @@ static void quoted_calls_are_text(void **tools)
     assert_examples(tools, examples, COUNT_OF(examples), false);
 }
 
-static void calls_of_no_declared_tool_or_of_no_sense_are_text(void **tools)
+static void undeclared_or_unreadable_calls_are_text(void **tools)
 {
     static const struct example examples[] = {
         {"xml", "Calls open with <function=example> and then list parameters.", NULL},
@@ -343,7 +339,7 @@ static void a_call_in_reasoning_counts_only_if_it_ends_the_reply(void **tools)
     assert_examples(tools, examples, COUNT_OF(examples), false);
 }
 
-static void stray_marks_of_reasoning_are_dropped(void **tools)
+static void misplaced_marks_of_reasoning_are_dropped(void **tools)
 {
     static const struct example examples[] = {
         {"gemma4", "Four.<|channel>thought\n<channel|>", "T:Four."},
@@ -373,7 +369,7 @@ static void a_limit_finishes_no_call(void **tools)
     assert_examples(tools, examples, COUNT_OF(examples), true);
 }
 
-static void long_arguments_stream_and_are_withdrawn_if_they_break_off(void **tools)
+static void long_arguments_stream_and_are_cancelled_if_they_break_off(void **tools)
 {
 #define START "<tool_call>{\"name\": \"note\", \"arguments\": {\"title\": \"Tides\", \"body\": [\"" LONG
     sl_error error;
@@ -389,10 +385,10 @@ static void long_arguments_stream_and_are_withdrawn_if_they_break_off(void **too
     parser_free(&parser);
 }
 
-/* What a prompt leaves open */
+/* The reply's prefix */
 
 struct continuation {
-    const char *syntax, *prompt;
+    const char *format, *prompt;
     const char *reasoning, *words; /* of the message that is continued */
     const char *expected_prompt;
     const char *reply, *parts;
@@ -408,10 +404,11 @@ static void assert_continues(const struct continuation *example, struct conversa
     sl_error error;
     struct jinja_output prompt = {0};
     struct parser parser = {0};
+    struct template_caps caps = {.format = format_named(example->format)};
     conversation->opening_reasoning = string_of(example->reasoning);
     conversation->opening = string_of(example->words);
     assert_ok(string_append(&prompt.text, example->prompt, strlen(example->prompt), &error), &error);
-    assert_ok(reply_prefix_apply(syntax_named(example->syntax), conversation, &prompt, &parser, &error),
+    assert_ok(reply_prefix_apply(&caps, conversation, &prompt, &parser, &error),
               &error);
     if (example->expected_prompt)
         assert_string_equal(prompt.text.items, example->expected_prompt);
@@ -467,9 +464,9 @@ static void the_parser_starts_in_the_state_that_the_prompt_leaves(void **tools)
         assert_continues(&forced[i], &(struct conversation){.tools = *tools, .tool_choice = TOOLS_REQUIRED});
 }
 
-/* Properties of all syntaxes */
+/* Properties of all formats */
 
-/* What completes a call after the words that force it. */
+/* What completes a call after the prefix that forces it. */
 static const char *rest_of_call(const struct tool_format *format)
 {
     const char *after = format->after_name;
@@ -477,15 +474,18 @@ static const char *rest_of_call(const struct tool_format *format)
         return ATEM("tide");
     if (strcmp(after, ">\n") == 0)
         return "<parameter=port>Hull</parameter>\n</function>";
-    return strcmp(after, "\n") == 0  ? "<arg_key>port</arg_key><arg_value>Hull</arg_value></tool_call>"
-           : strcmp(after, "(") == 0 ? "port=\"Hull\")]"
-           : strcmp(after, ":") == 0 ? "0<|tool_call_argument_begin|>" HULL
-           : strchr(after, '{')      ? "\"port\": \"Hull\"}"
-           : *after == '"'           ? HULL "}"
-                                     : HULL;
+    if (strcmp(after, "\n") == 0)
+        return "<arg_key>port</arg_key><arg_value>Hull</arg_value></tool_call>";
+    if (strcmp(after, "(") == 0)
+        return "port=\"Hull\")]";
+    if (strcmp(after, ":") == 0)
+        return "0<|tool_call_argument_begin|>" HULL;
+    if (strchr(after, '{'))
+        return "\"port\": \"Hull\"}";
+    return *after == '"' ? HULL "}" : HULL;
 }
 
-static void every_syntax_reads_the_call_that_it_forces(void **tools)
+static void every_format_reads_the_call_that_it_forces(void **tools)
 {
     for (size_t i = 0; tool_format_at(i); i++) {
         sl_error error;
@@ -493,7 +493,8 @@ static void every_syntax_reads_the_call_that_it_forces(void **tools)
         struct parser parser = {0};
         struct conversation conversation = {
             .tools = *tools, .tool_choice = TOOLS_REQUIRED, .chosen_tool = string_of("tide")};
-        assert_ok(reply_prefix_apply(tool_format_at(i), &conversation, &prompt, &parser, &error), &error);
+        struct template_caps caps = {.format = tool_format_at(i)};
+        assert_ok(reply_prefix_apply(&caps, &conversation, &prompt, &parser, &error), &error);
         assert_parts(&parser, rest_of_call(tool_format_at(i)), false, TIDE);
         parser_free(&parser);
         free(prompt.text.items);
@@ -531,7 +532,7 @@ static struct string random_reply(const struct tool_format *format, uint64_t *se
                                         (OBJECT),
                                         REMOVAL};
     const char *marks[] = {format->thinking->before, format->thinking->after, format->answer_open,
-                           format->answer_close,     format->answer_header,   format->strays[0],
+                           format->answer_close,     format->answer_header,   format->ignored_marks[0],
                            format->openers[0],       format->openers[1],      format->closers[0],
                            format->closers[1]};
     sl_error error;
@@ -558,24 +559,19 @@ static struct string random_reply(const struct tool_format *format, uint64_t *se
 static void streamed_and_whole_replies_agree_at_every_split(void **tools)
 {
     static const char *const stops[] = {"END", "a\n"};
-    size_t replies = 0, with_calls = 0, withdrawn = 0;
+    size_t replies = 0, with_calls = 0, cancelled = 0;
     uint64_t seed = 1;
     for (size_t i = 0; tool_format_at(i); i++)
         for (unsigned round = 0; round < 30; round++, replies++) {
-            struct parser start = {tool_format_at(i),
-                                   .tools = *tools,
-                                   round % 7 == 0,
-                                   round % 5 ? PARSE_START : PARSE_REASONING,
-                                   stops,
-                                   round % 3};
+            struct parser start = {.format = tool_format_at(i), .tools = *tools, .one_call = round % 7 == 0, .state = round % 5 ? PARSE_START : PARSE_REASONING, .stops = stops, .stop_count = round % 3};
             struct string reply = random_reply(start.format, &seed);
             struct string parts = parse_every_way(&start, reply.items, round % 4 == 0);
             with_calls += strncmp(parts.items, "tide{", 5) == 0 || strstr(parts.items, "|tide{");
-            withdrawn += strstr(parts.items, "malformed") != NULL;
+            cancelled += strstr(parts.items, "malformed") != NULL;
             free(parts.items);
             free(reply.items);
         }
-    assert_true(with_calls > replies / 5 && withdrawn > 5);
+    assert_true(with_calls > replies / 5 && cancelled > 5);
 }
 
 /* To read any of these again at each byte would take many minutes. */
@@ -598,7 +594,7 @@ static void degenerate_replies_take_linear_time(void **tools)
         json_raw(&reply, replies[i][1], strlen(replies[i][1]));
         while (reply.text.count < 100 * KIB)
             json_raw(&reply, replies[i][2], strlen(replies[i][2]));
-        struct parser start = {syntax_named(replies[i][0]), .tools = *tools};
+        struct parser start = {format_named(replies[i][0]), .tools = *tools};
         struct string whole = reply_stream(&start, string_span(&reply.text), IN_ONE_PIECE, false);
         struct string streamed = reply_stream(&start, string_span(&reply.text), (struct pieces){1, 1}, false);
         assert_true(strcmp(streamed.items, whole.items) == 0);
@@ -608,7 +604,7 @@ static void degenerate_replies_take_linear_time(void **tools)
     }
 }
 
-/* A mark that is a control token would be hidden from the parser. */
+/* The engine would hide from the parser any mark that is a control token and is not in `markup`. */
 static void every_mark_is_in_the_markup(void **state)
 {
     (void)state;
@@ -628,17 +624,17 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(each_family_has_its_own_marks),
-        cmocka_unit_test(every_syntax_without_headers_reads_the_fallback_too),
+        cmocka_unit_test(every_format_without_headers_reads_hermes_too),
         cmocka_unit_test(slips_are_forgiven),
         cmocka_unit_test(a_value_keeps_the_tags_that_it_quotes),
         cmocka_unit_test(quoted_calls_are_text),
-        cmocka_unit_test(calls_of_no_declared_tool_or_of_no_sense_are_text),
+        cmocka_unit_test(undeclared_or_unreadable_calls_are_text),
         cmocka_unit_test(a_call_in_reasoning_counts_only_if_it_ends_the_reply),
-        cmocka_unit_test(stray_marks_of_reasoning_are_dropped),
+        cmocka_unit_test(misplaced_marks_of_reasoning_are_dropped),
         cmocka_unit_test(a_limit_finishes_no_call),
-        cmocka_unit_test(long_arguments_stream_and_are_withdrawn_if_they_break_off),
+        cmocka_unit_test(long_arguments_stream_and_are_cancelled_if_they_break_off),
         cmocka_unit_test(the_parser_starts_in_the_state_that_the_prompt_leaves),
-        cmocka_unit_test(every_syntax_reads_the_call_that_it_forces),
+        cmocka_unit_test(every_format_reads_the_call_that_it_forces),
         cmocka_unit_test(streamed_and_whole_replies_agree_at_every_split),
         cmocka_unit_test(degenerate_replies_take_linear_time),
         cmocka_unit_test(every_mark_is_in_the_markup),

@@ -10,14 +10,14 @@
 struct example {
     const char *reply, *stops[2];
     const char *parts; /* joined by bars */
-    const char *rest; /* of the reply, which the parser does not need in order to stop; NULL if it does not */
+    const char *rest; /* the reply's text after the stop string; NULL if no stop string ends it */
 };
 
 static void assert_stops(const struct example *example, const struct tool_format *format, size_t step)
 {
     sl_error error;
     json_object *tools = json_tokener_parse("[{'function': {'name': 'f'}}]");
-    struct parser parser = {format, tools, .stops = example->stops, .stop_count = example->stops[1] ? 2 : 1};
+    struct parser parser = {.format = format, .tools = tools, .stops = example->stops, .stop_count = example->stops[1] ? 2 : 1};
     for (size_t at = 0, length = strlen(example->reply); at < length; at += step) {
         size_t end = MIN(at + step, length);
         assert_ok(parser_add(&parser, example->reply + at, end - at, &error), &error);
@@ -43,7 +43,7 @@ static void assert_stops_in_any_pieces(const struct example *example, const stru
         assert_stops(example, format, step);
 }
 
-static void with_no_syntax_they_apply_to_all(void **state)
+static void stops_apply_to_all_of_a_raw_reply(void **state)
 {
     (void)state;
     static const struct example examples[] = {
@@ -58,7 +58,7 @@ static void with_no_syntax_they_apply_to_all(void **state)
         assert_stops_in_any_pieces(&examples[i], NULL);
 }
 
-static void with_a_syntax_they_apply_to_the_answer_alone(void **state)
+static void stops_apply_only_to_the_answer_of_a_chat_reply(void **state)
 {
     (void)state;
     static const struct example examples[] = {
@@ -83,8 +83,8 @@ static void with_a_syntax_they_apply_to_the_answer_alone(void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(with_no_syntax_they_apply_to_all),
-        cmocka_unit_test(with_a_syntax_they_apply_to_the_answer_alone),
+        cmocka_unit_test(stops_apply_to_all_of_a_raw_reply),
+        cmocka_unit_test(stops_apply_only_to_the_answer_of_a_chat_reply),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,5 +1,5 @@
-/* Reads a tool call. Families differ in the marks around one far more than in what is between them, and
- * models borrow each other's forms, so every form is read after any opener. */
+/* Reads a tool call in any family's form: a JSON object, a name and arguments, or XML-like tags. Models borrow
+ * each other's forms, so every form is accepted after any opener. */
 #pragma once
 
 #include "chat/reply/partial_json.h"
@@ -7,18 +7,18 @@
 
 enum call_place {
     CALL_MARKED,    /* at an opener, or in a list after one */
-    CALL_UNMARKED,  /* it may as well be an answer, so it must be exact */
-    CALL_ADDRESSED, /* after a header, which gave the scanner its name */
+    CALL_UNMARKED,  /* with no opener; it may be a plain answer, so no slips are forgiven */
+    CALL_ADDRESSED, /* after a header that named the tool; pass that name to call_set_name first */
 };
 
-/* Whether an opener comes next, or a tag that needs none. */
-bool call_starts(struct scanner *s, const struct tool_format *format);
+/* Whether an opener comes next, or a tag that needs no opener. */
+bool call_starts(struct partial_reader *r, const struct tool_format *format);
 
-/* Sets the scanner's `name` and `tool`. */
-void call_name(struct scanner *s, struct text_span name);
+/* Sets the reader's `name`, and looks up its `tool`. */
+void call_set_name(struct partial_reader *r, struct text_span name);
 
-/* Passes the openers and one call, and writes out its arguments. The scanner must have an `out`. */
-void call_read(struct scanner *s, const struct tool_format *format, enum call_place place);
+/* Reads the openers and one call, and writes the call's arguments to r->out, which must not be NULL. */
+void call_read(struct partial_reader *r, const struct tool_format *format, enum call_place place);
 
-/* Passes the marks after a call. Returns whether another may follow, and then sets its place. */
-bool call_pass_end(struct scanner *s, const struct tool_format *format, enum call_place *place);
+/* Reads the marks after a call. Returns whether another call may follow, and then sets *place for it. */
+bool call_read_end(struct partial_reader *r, const struct tool_format *format, enum call_place *place);

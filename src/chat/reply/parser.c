@@ -1,541 +1,668 @@
+/* A state machine over the text received so far. Each step consumes some input or changes the state. A step
+ * that cannot decide yet stops the reader with PARTIAL_NEED_MORE, and is repeated when more text has come. */
 #include "chat/reply/parser.h"
 
 #include "base/arith.h"
-#include "chat/reply/parts.h"
-#include "chat/reply/schema.h"
-#include "chat/reply/stops.h"
-#include "chat/reply/withdrawal.h"
+#include "chat/span.h"
 
 #include <stdlib.h>
-#include <string.h>
 
+#define SPACES " \n"
 #define HEADER_START "<|start|>"
 #define CHANNEL "<|channel|>"
 
 enum {
-    /* A call gets its part when it is whole, or once its arguments are this long and a client should not
+    /* A call gets its part when it is complete, or once its arguments are this long and a client should not
      * wait. Until then it can still become text. */
     STREAMED_ARGUMENTS = 256,
     HEADER_LIMIT = 512,
-    SEARCH_LIMIT = 256, /* see struct scanner */
-    /* A move that stops short is made again. If it read more than this, the input must first grow by a share
-     * of that, which keeps the total work linear. */
-    CHEAP_MOVE = 1024,
-    RETRY_SHARE = 16,
+    SEARCH_LIMIT = 256, /* for `searches_left` in the reader */
+    /* A step that read more than CHEAP_STEP bytes and then stopped is repeated only after the input has grown
+     * by 1 / RETRY_DIVISOR of what it read. That keeps the total work linear. */
+    CHEAP_STEP = 1024,
+    RETRY_DIVISOR = 16,
 };
 
-/* One move of the parser. If the scanner stops short, its place is still taken as far as the move got. */
-struct move {
+/* One run of the state machine over the available input. */
+struct parse_run {
     struct parser *parser;
     const struct tool_format *format;
-    struct scanner s;
+    struct partial_reader r; /* what it has moved past is consumed, even if it then stops */
     bool cut;
     sl_error *error;
 };
 
-static const char *kv_slot_of(const struct move *m, size_t offset)
+/* Output
+ *
+ * Text is held back while it may still turn out to be a stop string, or the white space before a mark, which
+ * belongs to the format and is dropped. */
+
+/* Searches a growing text from *start. The stop that is complete first wins, and the longer of two that end
+ * together, so the result does not depend on how the text was split. Returns that stop and moves *start to it.
+ * Otherwise returns NULL, and moves *start to the first incomplete match or to the end of the text. */
+static const char *find_stop(const char *const *stops, size_t count, const struct string *text, size_t *start)
 {
-    return m->parser->input.items + offset;
+    const char *found = NULL;
+    size_t from = *start, end = text->count;
+    *start = end;
+    for (size_t at = from; count && at < end; at++)
+        for (size_t i = 0; i < count; i++) {
+            if (*stops[i] != text->items[at])
+                continue;
+            size_t length = strlen(stops[i]), left = end - at;
+            if (memcmp(text->items + at, stops[i], MIN(length, left)) != 0)
+                continue;
+            if (length <= left) {
+                found = stops[i];
+                *start = at;
+                end = at + length - 1; /* only a stop that ends sooner can replace this one */
+            } else if (!found) {
+                *start = MIN(*start, at);
+            }
+        }
+    return found;
 }
 
-static size_t offset_of(const struct move *m, const char *place)
+/* The last part, if it is open and of this kind; or NULL. */
+static struct part *growing_part(const struct parser *parser, enum part_kind kind)
 {
-    return (size_t)(place - m->parser->input.items);
+    struct part *last = parser->parts.count ? &parser->parts.items[parser->parts.count - 1] : NULL;
+    return last && last->state == PART_OPEN && last->kind == kind ? last : NULL;
 }
 
-static const struct thinking_marks *thinking_of(const struct move *m)
+static void close_part(struct parser *parser)
 {
-    return m->parser->thinking ? m->parser->thinking : m->format->thinking;
+    if (parser->parts.count && parser->parts.items[parser->parts.count - 1].state == PART_OPEN)
+        parser->parts.items[parser->parts.count - 1].state = PART_DONE;
 }
 
-static bool go_to(struct move *m, enum parser_state state)
+/* The growing part of this kind, which is started if there is none. */
+static struct part *open_part(struct parser *parser, enum part_kind kind, sl_error *error)
 {
-    m->parser->state = state;
-    m->parser->after_markup = true;
-    m->parser->in_broken_call = false;
-    m->parser->quoting = (struct quoting){0};
-    return true;
-}
-
-static bool pass_words(struct move *m, enum part_kind kind, const char *end)
-{
-    struct text_span words = {m->s.at, end};
-    m->s.at = end;
-    return parts_add(m->parser, kind, words, m->error);
-}
-
-/* The text before it stays open, since the call may turn out to be more of it. */
-static bool begin_call(struct move *m, enum call_place place)
-{
-    struct pending_call *call = &m->parser->call;
-    *call = (struct pending_call){place, offset_of(m, m->s.at), .arguments = call->arguments};
-    call->arguments.count = 0;
-    m->parser->state = PARSE_CALL;
-    return true;
-}
-
-/* Where messages and answers start */
-
-static bool end_reasoning(struct move *m)
-{
-    m->parser->reasoned = true;
-    return go_to(m, m->format->header_close ? PARSE_HEADER : PARSE_START);
-}
-
-static bool begin_reasoning(struct move *m, const struct thinking_marks *thinking)
-{
-    m->parser->thinking = thinking;
-    return go_to(m, PARSE_REASONING);
-}
-
-static bool parse_start(struct move *m)
-{
-    struct parser *parser = m->parser;
-    if (m->format->header_close)
-        return go_to(m, PARSE_HEADER);
-    const char *start = m->s.at;
-    scan_space(&m->s);
-    const struct thinking_marks *known[] = {m->format->thinking, tool_format_hermes.thinking};
-    for (size_t i = 0; i < COUNT_OF(known); i++) {
-        if (scan_accept(&m->s, known[i]->open))
-            return begin_reasoning(m, known[i]);
-        if (scan_accept(&m->s, known[i]->close))
-            return end_reasoning(m);
+    if (!growing_part(parser, kind)) {
+        close_part(parser);
+        if (!ARRAY_PUSH(&parser->parts, (struct part){.kind = kind}, error))
+            return NULL;
     }
-    if (parser->reasoned && scan_accept(&m->s, m->format->answer_open))
-        return go_to(m, PARSE_START);
-    bool marked = parser->tools && call_starts(&m->s, m->format);
-    m->s.at = start;
-    if (m->s.state)
+    return &parser->parts.items[parser->parts.count - 1];
+}
+
+/* Moves the first `count` held bytes into a part. */
+static bool release(struct parser *parser, enum part_kind kind, size_t count, sl_error *error)
+{
+    struct string *held = &parser->held;
+    if (!count)
+        return true;
+    struct part *part = open_part(parser, kind, error);
+    if (!part || !string_append(&part->text, held->items, count, error))
+        return false;
+    held->count -= count;
+    memmove(held->items, held->items + count, held->count);
+    parser->stop_start = saturating_sub(parser->stop_start, count);
+    return true;
+}
+
+/* Moves `end` back over any of these characters, as far as `start`. */
+static size_t trim(const struct string *text, size_t start, size_t end, const char *spaces)
+{
+    while (end > start && text->items[end - 1] && strchr(spaces, text->items[end - 1]))
+        end--;
+    return end;
+}
+
+/* Releases all the held text, but drops any of these characters at its end. */
+static bool flush(struct parser *parser, enum part_kind kind, const char *spaces, sl_error *error)
+{
+    bool ok = release(parser, kind, trim(&parser->held, 0, parser->held.count, spaces), error);
+    parser->held.count = parser->stop_start = 0;
+    return ok;
+}
+
+/* An answer keeps its trailing white space, unless nothing else has come since the last mark. */
+static bool flush_answer(struct parser *parser, sl_error *error)
+{
+    bool has_text = !parser->parts.count || growing_part(parser, PART_TEXT);
+    return flush(parser, PART_TEXT, has_text ? "" : SPACES, error);
+}
+
+/* Adds text, and releases all that is certain. In a chat answer a stop string takes the newlines before it. */
+static bool hold(struct parser *parser, enum part_kind kind, struct text_span text, bool may_stop, sl_error *error)
+{
+    size_t searched = parser->stop_start;
+    if (parser->stopped)
+        return true;
+    if (!string_append(&parser->held, text.start, span_length(text), error))
+        return false;
+    parser->stopped = find_stop(parser->stops, may_stop ? parser->stop_count : 0, &parser->held, &parser->stop_start);
+    if (parser->stopped) {
+        parser->held.count = parser->stop_start;
+        return flush(parser, kind, parser->format ? "\n" : "", error);
+    }
+    size_t end = trim(&parser->held, searched, parser->stop_start, parser->format ? SPACES : "");
+    return release(parser, kind, end > searched ? end : 0, error);
+}
+
+/* Adds a span of the input, without the newlines after a mark. Stop strings do not apply to the prefix. */
+static bool add_text(struct parser *parser, enum part_kind kind, struct text_span text, sl_error *error)
+{
+    while (parser->after_mark && text.start < text.end && *text.start == '\n')
+        text.start++;
+    if (text.start == text.end)
+        return true;
+    parser->after_mark = false;
+    const char *generated = MAX(text.start, MIN(parser->input.items + parser->prefix_length, text.end));
+    return (generated == text.start || parser->hides_prefix ||
+            hold(parser, kind, (struct text_span){text.start, generated}, false, error)) &&
+           hold(parser, kind, (struct text_span){generated, text.end}, kind == PART_TEXT, error);
+}
+
+/* Steps */
+
+static const char *input_at(const struct parse_run *p, size_t offset)
+{
+    return p->parser->input.items + offset;
+}
+
+static size_t offset_of(const struct parse_run *p, const char *position)
+{
+    return (size_t)(position - p->parser->input.items);
+}
+
+static struct text_span call_recipient(const struct parse_run *p)
+{
+    struct text_range range = p->parser->call.recipient;
+    return (struct text_span){input_at(p, range.start), input_at(p, range.end)};
+}
+
+static const struct thinking_marks *thinking_of(const struct parse_run *p)
+{
+    return p->parser->thinking ? p->parser->thinking : p->format->thinking;
+}
+
+static bool go_to(struct parse_run *p, enum parser_state state)
+{
+    p->parser->state = state;
+    p->parser->after_mark = true;
+    p->parser->in_broken_call = false;
+    p->parser->markdown = (struct markdown_state){0};
+    return true;
+}
+
+/* Consumes the input up to `end` as text of this kind. */
+static bool consume(struct parse_run *p, enum part_kind kind, const char *end)
+{
+    struct text_span text = {p->r.at, end};
+    p->r.at = end;
+    return add_text(p->parser, kind, text, p->error);
+}
+
+/* The text part before the call stays open, since the call may turn out to be more text. */
+static bool begin_call(struct parse_run *p, enum call_place place)
+{
+    struct pending_call *call = &p->parser->call;
+    *call = (struct pending_call){place, offset_of(p, p->r.at), .arguments = call->arguments};
+    call->arguments.count = 0;
+    p->parser->state = PARSE_CALL;
+    return true;
+}
+
+/* The start of a reply, an answer or a message */
+
+static bool end_reasoning(struct parse_run *p)
+{
+    p->parser->reasoning_closed = true;
+    return go_to(p, p->format->header_close ? PARSE_HEADER : PARSE_START);
+}
+
+static bool begin_reasoning(struct parse_run *p, const struct thinking_marks *thinking)
+{
+    p->parser->thinking = thinking;
+    return go_to(p, PARSE_REASONING);
+}
+
+static bool parse_start(struct parse_run *p)
+{
+    struct parser *parser = p->parser;
+    if (p->format->header_close)
+        return go_to(p, PARSE_HEADER);
+    const char *start = p->r.at;
+    partial_skip_space(&p->r);
+    const struct thinking_marks *known[] = {p->format->thinking, tool_format_hermes.thinking};
+    for (size_t i = 0; i < COUNT_OF(known); i++) {
+        if (partial_accept(&p->r, known[i]->open))
+            return begin_reasoning(p, known[i]);
+        if (partial_accept(&p->r, known[i]->close))
+            return end_reasoning(p);
+    }
+    if (parser->reasoning_closed && partial_accept(&p->r, p->format->answer_open))
+        return go_to(p, PARSE_START);
+    bool marked = parser->tools && call_starts(&p->r, p->format);
+    p->r.at = start;
+    if (p->r.status)
         return true;
     parser->state = PARSE_TEXT;
-    if (marked || (parser->tools && m->format->unmarked_calls))
-        begin_call(m, marked ? CALL_MARKED : CALL_UNMARKED);
+    if (marked || (parser->tools && p->format->unmarked_calls))
+        begin_call(p, marked ? CALL_MARKED : CALL_UNMARKED);
     return true;
 }
 
-static const char *find(struct text_span text, const char *words)
-{
-    return memmem(text.start, span_length(text), words, strlen(words));
-}
-
-/* Empty if the header has none. */
+/* The name after "to=" in a header. It is empty if there is none. */
 static struct text_span recipient_of(struct text_span header)
 {
-    const char *to = find(header, "to=");
-    struct scanner s = {to ? to + strlen("to=") : header.end, header.end, .whole = true};
-    return scan_word(&s, " <\n");
+    const char *to = span_find(header, "to=");
+    struct partial_reader r = {to ? to + strlen("to=") : header.end, header.end, .is_final = true};
+    return partial_word(&r, " <\n");
 }
 
-static bool begin_message(struct move *m, struct text_span header, const char *body)
+static bool begin_message(struct parse_run *p, struct text_span header, const char *body)
 {
     struct text_span to = recipient_of(header);
     bool for_self = span_is(to, "self");
     bool for_tool = to.end > to.start && !for_self && !span_is(to, "user") && !span_is(to, "assistant");
-    bool reasons = for_self || find(header, CHANNEL "analysis");
-    struct scanner ahead = m->s;
+    bool is_reasoning = for_self || span_find(header, CHANNEL "analysis");
+    struct partial_reader ahead = p->r;
     ahead.at = body;
-    scan_space(&ahead);
-    bool calls =
-        m->parser->tools &&
-        (for_tool || scan_looked(&m->s, &ahead, to.end == to.start && call_starts(&ahead, m->format)));
-    if (m->s.state)
+    partial_skip_space(&ahead);
+    bool calls = p->parser->tools && for_tool;
+    if (p->parser->tools && to.end == to.start)
+        calls = partial_confirm(&p->r, &ahead, call_starts(&ahead, p->format));
+    if (p->r.status)
         return true;
-    m->s.at = body;
-    go_to(m, reasons ? PARSE_REASONING : PARSE_TEXT);
+    p->r.at = body;
+    go_to(p, is_reasoning ? PARSE_REASONING : PARSE_TEXT);
     if (calls) {
-        begin_call(m, for_tool ? CALL_ADDRESSED : CALL_MARKED);
-        m->parser->call.recipient = offset_of(m, to.start);
-        m->parser->call.recipient_end = offset_of(m, to.end);
+        begin_call(p, for_tool ? CALL_ADDRESSED : CALL_MARKED);
+        p->parser->call.recipient = (struct text_range){offset_of(p, to.start), offset_of(p, to.end)};
     }
     return true;
 }
 
-/* Words with no header are an answer. */
-static bool parse_header(struct move *m)
+/* Reads a message's header. Text with no header is an answer. */
+static bool parse_header(struct parse_run *p)
 {
-    struct scanner ahead = m->s;
-    scan_space(&ahead);
-    scan_accept(&ahead, thinking_of(m)->close);
-    scan_accept(&ahead, HEADER_START "assistant");
+    struct partial_reader ahead = p->r;
+    partial_skip_space(&ahead);
+    partial_accept(&ahead, thinking_of(p)->close);
+    partial_accept(&ahead, HEADER_START "assistant");
     struct text_span header = {ahead.at, ahead.at + MIN(HEADER_LIMIT, ahead.end - ahead.at)};
-    scan_space(&ahead);
-    bool headed = scan_sees(&ahead, "<|") || scan_sees(&ahead, "to=");
-    const char *close = headed ? find(header, m->format->header_close) : NULL;
+    partial_skip_space(&ahead);
+    bool has_header = partial_sees(&ahead, "<|") || partial_sees(&ahead, "to=");
+    const char *close = has_header ? span_find(header, p->format->header_close) : NULL;
     if (close)
-        return begin_message(m, (struct text_span){header.start, close},
-                             close + strlen(m->format->header_close));
-    if (ahead.state || (headed && span_length(header) < HEADER_LIMIT && (!ahead.whole || m->cut))) {
-        m->s.state = SCAN_SHORT;
+        return begin_message(p, (struct text_span){header.start, close},
+                             close + strlen(p->format->header_close));
+    if (ahead.status || (has_header && span_length(header) < HEADER_LIMIT && (!ahead.is_final || p->cut))) {
+        p->r.status = PARTIAL_NEED_MORE;
         return true;
     }
-    m->s.at = header.start;
-    go_to(m, PARSE_TEXT);
-    /* The text would end at once at a broken header's first mark. */
-    return pass_words(m, PART_TEXT, headed ? ahead.at + strlen("<|") : header.start);
+    p->r.at = header.start;
+    go_to(p, PARSE_TEXT);
+    /* Consume the start of a broken header as text, or it would be found as a header again without end. */
+    return consume(p, PART_TEXT, has_header ? ahead.at + strlen("<|") : header.start);
 }
 
-/* Words */
+/* Text and reasoning */
 
-enum mark {
+enum reply_mark {
     MARK_NONE,
     MARK_CLOSE,  /* of reasoning, or of a message */
-    MARK_HEADER, /* with no close before it */
+    MARK_HEADER, /* a new message, though the last was not closed */
     MARK_CALL,
     MARK_BROKEN_CALL_END,
     MARK_REASONING,
-    MARK_STRAY,
+    MARK_IGNORED,
     MARK_ANSWER_END,
 };
 
-static enum mark mark_in_text(struct move *m)
+/* The mark that comes next, among those that mean something in the current state. */
+static enum reply_mark next_mark(struct parse_run *p, enum part_kind kind)
 {
-    struct scanner *s = &m->s;
-    if (m->format->strays[0] && scan_sees(s, m->format->thinking->open))
-        return MARK_REASONING;
-    if (scan_sees_any(s, m->format->strays))
-        return MARK_STRAY;
-    return m->parser->reasoned && scan_sees(s, m->format->answer_close) ? MARK_ANSWER_END : MARK_NONE;
-}
-
-static enum mark mark_seen(struct move *m, enum part_kind kind)
-{
-    struct scanner *s = &m->s;
-    if ((kind == PART_REASONING || m->format->header_close) && scan_sees(s, thinking_of(m)->close))
+    struct partial_reader *r = &p->r;
+    if ((kind == PART_REASONING || p->format->header_close) && partial_sees(r, thinking_of(p)->close))
         return MARK_CLOSE;
-    if (m->format->header_close)
-        return scan_sees(s, HEADER_START) || scan_sees(s, CHANNEL) ? MARK_HEADER : MARK_NONE;
-    if (m->parser->in_broken_call)
-        return scan_sees_any(s, s->closers) ? MARK_BROKEN_CALL_END : MARK_NONE;
-    if (m->parser->tools && !quoting_in_indent(&m->parser->quoting) && call_starts(s, m->format))
+    if (p->format->header_close)
+        return partial_sees(r, HEADER_START) || partial_sees(r, CHANNEL) ? MARK_HEADER : MARK_NONE;
+    if (p->parser->in_broken_call)
+        return partial_sees_any(r, r->closers) ? MARK_BROKEN_CALL_END : MARK_NONE;
+    if (p->parser->tools && !markdown_in_indent(&p->parser->markdown) && call_starts(r, p->format))
         return MARK_CALL;
-    return kind == PART_TEXT ? mark_in_text(m) : MARK_NONE;
+    if (kind != PART_TEXT)
+        return MARK_NONE;
+    if (p->format->ignored_marks[0] && partial_sees(r, p->format->thinking->open))
+        return MARK_REASONING;
+    if (partial_sees_any(r, p->format->ignored_marks))
+        return MARK_IGNORED;
+    return p->parser->reasoning_closed && partial_sees(r, p->format->answer_close) ? MARK_ANSWER_END : MARK_NONE;
 }
 
-/* A backtick that nothing closes quotes nothing, so a mark after one waits for the next or for the end. */
-static bool is_quoted(struct move *m)
+/* Whether the mark that comes next is in code. A backtick that is never closed quotes nothing, so a mark after
+ * an open backtick waits for another backtick or for the end of the reply. */
+static bool is_quoted(struct parse_run *p)
 {
-    struct quoting *quoting = &m->parser->quoting;
-    enum quoted quoted = quoting_in_code(quoting, *m->s.at);
-    if (quoted == QUOTED_IF_CLOSED && !m->cut && !memchr(m->s.at, '`', (size_t)(m->s.end - m->s.at))) {
-        if (m->s.whole)
-            *quoting = (struct quoting){.line_has_words = true};
+    struct markdown_state *markdown = &p->parser->markdown;
+    enum in_code quoted = markdown_in_code(markdown, *p->r.at);
+    if (quoted == IN_CODE_IF_CLOSED && !p->cut && !memchr(p->r.at, '`', (size_t)(p->r.end - p->r.at))) {
+        if (p->r.is_final)
+            *markdown = (struct markdown_state){.line_has_text = true};
         else
-            m->s.state = SCAN_SHORT;
+            p->r.status = PARTIAL_NEED_MORE;
         return false;
     }
-    return quoted != QUOTED_NO;
+    return quoted != IN_CODE_NO;
 }
 
-/* Passes words up to the next mark that is not quoted. The close of reasoning counts even if it is. */
-static enum mark find_mark(struct move *m, enum part_kind kind)
+/* Moves the reader to the next mark that is not quoted. The close of reasoning counts even in code. */
+static enum reply_mark find_mark(struct parse_run *p, enum part_kind kind)
 {
-    struct scanner *s = &m->s;
-    struct parser *parser = m->parser;
-    for (; s->at < s->end; s->at++) {
-        enum mark mark = mark_seen(m, kind);
-        bool quoted = mark && !(mark == MARK_CLOSE && kind == PART_REASONING) && is_quoted(m);
-        if (s->state || (mark && !quoted))
-            return s->state ? MARK_NONE : mark;
+    struct partial_reader *r = &p->r;
+    struct parser *parser = p->parser;
+    for (; r->at < r->end; r->at++) {
+        enum reply_mark mark = next_mark(p, kind);
+        bool quoted = mark && !(mark == MARK_CLOSE && kind == PART_REASONING) && is_quoted(p);
+        if (r->status || (mark && !quoted))
+            return r->status ? MARK_NONE : mark;
         if (!parser->in_broken_call)
-            quoting_add(&parser->quoting, *s->at);
-        parser->quoting.holds_markup |= quoted;
+            markdown_add(&parser->markdown, *r->at);
+        parser->markdown.holds_mark |= quoted;
     }
-    s->state = SCAN_SHORT;
+    r->status = PARTIAL_NEED_MORE;
     return MARK_NONE;
 }
 
-/* Passes calls with no effect, and says whether one of them names a tool. */
-static bool skip_calls(struct scanner *s, const struct tool_format *format)
+/* Skips a run of calls, and returns whether any of them names a declared tool. */
+static bool skip_calls(struct partial_reader *r, const struct tool_format *format)
 {
     struct json_writer unused = {0};
     enum call_place place = CALL_MARKED;
     bool declared = false;
     do {
-        struct scanner call = *s;
+        struct partial_reader call = *r;
         call.out = &unused;
         call_read(&call, format, place);
-        s->at = call.at;
-        s->state = call.state;
+        r->at = call.at;
+        r->status = call.status;
         declared |= call.tool != NULL;
-    } while (!s->state && call_pass_end(s, format, &place));
+    } while (!r->status && call_read_end(r, format, &place));
     free(unused.text.items);
     return declared;
 }
 
-/* Models weigh calls in their reasoning, and they also forget to close it before a call that they mean. So
- * calls there count only if the model ends its reply with them. */
-static bool weigh_calls(struct move *m)
+/* Models draft calls in their reasoning, but they also forget to close it before a call that they mean. So
+ * calls in reasoning count only if the model ends its reply with them. */
+static bool parse_calls_in_reasoning(struct parse_run *p)
 {
-    struct parser *parser = m->parser;
-    parser->close_search = MAX(parser->close_search, offset_of(m, m->s.at));
-    if (stops_search(&thinking_of(m)->close, 1, &parser->input, &parser->close_search))
-        return pass_words(m, PART_REASONING, kv_slot_of(m, parser->close_search));
-    if (m->cut)
-        return pass_words(m, PART_REASONING, m->s.end);
-    struct scanner ahead = m->s;
-    ahead.end = ahead.whole ? ahead.end : kv_slot_of(m, parser->close_search);
-    bool declared = skip_calls(&ahead, m->format);
+    struct parser *parser = p->parser;
+    parser->close_search = MAX(parser->close_search, offset_of(p, p->r.at));
+    if (find_stop(&thinking_of(p)->close, 1, &parser->input, &parser->close_search))
+        return consume(p, PART_REASONING, input_at(p, parser->close_search));
+    if (p->cut)
+        return consume(p, PART_REASONING, p->r.end);
+    struct partial_reader ahead = p->r;
+    if (!ahead.is_final)
+        ahead.end = input_at(p, parser->close_search);
+    bool declared = skip_calls(&ahead, p->format);
     const char *end = ahead.at;
-    scan_space(&ahead);
-    if (scan_looked(&m->s, &ahead, declared && scan_ended(&ahead)))
-        return parts_end_words(parser, PART_REASONING, m->error) && go_to(m, PARSE_TEXT) &&
-               begin_call(m, CALL_MARKED);
-    return m->s.state || pass_words(m, PART_REASONING, end);
+    partial_skip_space(&ahead);
+    if (partial_confirm(&p->r, &ahead, declared && partial_ended(&ahead)))
+        return flush(parser, PART_REASONING, SPACES, p->error) && go_to(p, PARSE_TEXT) &&
+               begin_call(p, CALL_MARKED);
+    return p->r.status || consume(p, PART_REASONING, end);
 }
 
-static bool take_mark(struct move *m, enum part_kind kind, enum mark mark)
+static bool take_mark(struct parse_run *p, enum part_kind kind, enum reply_mark mark)
 {
-    struct parser *parser = m->parser;
+    struct parser *parser = p->parser;
     switch (mark) {
     case MARK_NONE: return true;
-    case MARK_CALL: return kind == PART_REASONING ? weigh_calls(m) : begin_call(m, CALL_MARKED);
+    case MARK_CALL: return kind == PART_REASONING ? parse_calls_in_reasoning(p) : begin_call(p, CALL_MARKED);
     case MARK_BROKEN_CALL_END: parser->in_broken_call = false; return true;
-    case MARK_STRAY: return scan_accept_any(&m->s, m->format->strays);
+    case MARK_IGNORED: return partial_accept_any(&p->r, p->format->ignored_marks);
     case MARK_ANSWER_END:
-        scan_accept(&m->s, m->format->answer_close);
-        return parts_end_words(parser, kind, m->error) && go_to(m, PARSE_TEXT);
+        partial_accept(&p->r, p->format->answer_close);
+        return flush(parser, kind, SPACES, p->error) && go_to(p, PARSE_TEXT);
     case MARK_REASONING:
-        scan_accept(&m->s, m->format->thinking->open);
-        return parts_end_text(parser, m->error) && begin_reasoning(m, m->format->thinking);
-    default:
-        scan_accept(&m->s, thinking_of(m)->close);
-        bool ok = parts_end_words(parser, kind, m->error);
-        parts_close(parser, PART_DONE);
-        return ok && end_reasoning(m);
+        partial_accept(&p->r, p->format->thinking->open);
+        return flush_answer(parser, p->error) && begin_reasoning(p, p->format->thinking);
+    default: /* MARK_CLOSE or MARK_HEADER */
+        partial_accept(&p->r, thinking_of(p)->close);
+        bool ok = flush(parser, kind, SPACES, p->error);
+        close_part(parser);
+        return ok && end_reasoning(p);
     }
 }
 
-/* A model may open the reasoning that its prompt has opened already. */
-static bool pass_second_open(struct move *m)
+static bool parse_text(struct parse_run *p, enum part_kind kind)
 {
-    struct scanner ahead = m->s;
-    scan_space(&ahead);
-    bool opens = scan_looked(&m->s, &ahead, scan_accept(&ahead, thinking_of(m)->open));
-    m->s.at = opens ? ahead.at : m->s.at;
-    return opens;
-}
-
-static bool parse_words(struct move *m, enum part_kind kind)
-{
-    if (kind == PART_REASONING && m->parser->after_markup && (pass_second_open(m) || m->s.state))
-        return true;
-    const char *start = m->s.at;
-    enum mark mark = find_mark(m, kind);
-    return parts_add(m->parser, kind, (struct text_span){start, m->s.at}, m->error) &&
-           (m->parser->stopped || take_mark(m, kind, mark));
+    /* A model may repeat the mark with which its prompt has already opened the reasoning. */
+    if (kind == PART_REASONING && p->parser->after_mark) {
+        struct partial_reader ahead = p->r;
+        partial_skip_space(&ahead);
+        if (partial_confirm(&p->r, &ahead, partial_accept(&ahead, thinking_of(p)->open))) {
+            p->r.at = ahead.at;
+            return true;
+        }
+        if (p->r.status)
+            return true;
+    }
+    const char *start = p->r.at;
+    enum reply_mark mark = find_mark(p, kind);
+    return add_text(p->parser, kind, (struct text_span){start, p->r.at}, p->error) &&
+           (p->parser->stopped || take_mark(p, kind, mark));
 }
 
 /* Calls */
 
-/* `to` starts with the same bytes as `from` would, if that had `skipped` more before it. */
-static bool catch_up(struct string *to, struct string from, size_t skipped, sl_error *error)
+/* Appends the end of `from` that `to` lacks. `from` is a later version of `to`, less `skipped` earlier bytes. */
+static bool append_new(struct string *to, struct string from, size_t skipped, sl_error *error)
 {
     size_t known = to->count - skipped;
     return from.count <= known || string_append(to, from.items + known, from.count - known, error);
 }
 
-/* A last brace may be the object's own, which stays open to withdraw_arguments until the call is done. */
+/* The object's closing brace is held back until the call is done, since cancelling the call adds members. */
 static struct string without_last_brace(struct string arguments)
 {
-    arguments.count -= text_ends_with(arguments.items, arguments.count, "}");
+    if (text_ends_with(arguments.items, arguments.count, "}"))
+        arguments.count--;
     return arguments;
 }
 
-static bool show_call(struct move *m, const struct scanner *call, struct string arguments,
+static bool emit_call(struct parse_run *p, const struct partial_reader *call, struct string arguments,
                       enum part_state state)
 {
-    struct parser *parser = m->parser;
+    struct parser *parser = p->parser;
     const char *name = json_string(call->tool, "name");
-    struct part *part =
-        parts_end_words(parser, PART_TEXT, m->error) ? parts_open(parser, PART_CALL, m->error) : NULL;
-    if (!part || !catch_up(&part->text, arguments, 0, m->error) ||
-        (!part->name.count && !string_append(&part->name, name, strlen(name), m->error)))
+    if (!flush(parser, PART_TEXT, SPACES, p->error))
+        return false;
+    struct part *part = open_part(parser, PART_CALL, p->error);
+    if (!part || !append_new(&part->text, arguments, 0, p->error) ||
+        (!part->name.count && !string_append(&part->name, name, strlen(name), p->error)))
         return false;
     part->state = state;
-    parser->calls += state == PART_DONE;
-    parser->satisfied = state == PART_DONE && parser->one_call;
+    if (state == PART_DONE) {
+        parser->calls++;
+        parser->satisfied = parser->one_call;
+    }
     return true;
 }
 
-/* The reader is shown what the model wrote, so that the turn is not an empty success. Of a header it gets
- * only the recipient, since templates refuse a history whose text has more. */
-static bool show_as_text(struct move *m, const char *end)
+/* Turns a failed call into text, so that the turn is not an empty success. Only the recipient of its header is
+ * kept, since templates refuse a history whose text has a whole header. */
+static bool emit_as_text(struct parse_run *p, const char *end)
 {
-    const struct pending_call *call = &m->parser->call;
-    struct text_span to = {kv_slot_of(m, call->recipient), kv_slot_of(m, call->recipient_end)};
-    static const char space[] = " ";
-    m->parser->state = PARSE_TEXT;
-    if (call->place == CALL_ADDRESSED &&
-        !(parts_add(m->parser, PART_TEXT, (struct text_span){to.start - strlen("to="), to.end}, m->error) &&
-          parts_hold(m->parser, PART_TEXT, (struct text_span){space, space + 1}, true, m->error)))
+    struct text_span to = call_recipient(p);
+    p->parser->state = PARSE_TEXT;
+    if (p->parser->call.place == CALL_ADDRESSED &&
+        !(add_text(p->parser, PART_TEXT, (struct text_span){to.start - strlen("to="), to.end}, p->error) &&
+          hold(p->parser, PART_TEXT, span_of(" "), true, p->error)))
         return false;
-    return pass_words(m, PART_TEXT, end);
+    return consume(p, PART_TEXT, end);
 }
 
-/* A call that the client began may end within its words, and a strict tool's must be checked first. */
-static bool streams(const struct move *m, const struct scanner *call)
+/* Whether to send an unfinished call. A call of a strict tool must be validated first, and a call that starts
+ * in the client's prefix may also end there. */
+static bool may_stream(const struct parse_run *p, const struct partial_reader *call)
 {
-    const struct parser *parser = m->parser;
+    const struct parser *parser = p->parser;
     return call->tool && parser->call.arguments.count >= STREAMED_ARGUMENTS &&
-           !(parser->continues && parser->call.start < parser->dictated) && !tool_is_strict(call->tool);
+           !(parser->hides_prefix && parser->call.start < parser->prefix_length) && !tool_is_strict(call->tool);
 }
 
-static bool give_up_call(struct move *m, const struct scanner *call)
+static bool abandon_call(struct parse_run *p, const struct partial_reader *call)
 {
-    struct parser *parser = m->parser;
+    struct parser *parser = p->parser;
     struct string *arguments = &parser->call.arguments;
-    if (streams(m, call)) {
+    if (may_stream(p, call)) {
         *arguments = without_last_brace(*arguments);
         parser->warning = "a tool call was malformed after it had begun to stream, so its arguments are null";
-        if (!withdraw_arguments(arguments, m->error) || !show_call(m, call, *arguments, PART_DONE))
+        if (!partial_cancel_arguments(arguments, p->error) || !emit_call(p, call, *arguments, PART_DONE))
             return false;
     }
-    /* Words that came to nothing before any argument were no call, so they are read like other text. */
+    /* Unmarked text that fails before any argument was never a call, so it is parsed again as text. */
     if (parser->call.place == CALL_UNMARKED && arguments->count <= strlen("{")) {
         parser->state = PARSE_TEXT;
         return true;
     }
     parser->in_broken_call = arguments->count > strlen("{");
-    for (const char *at = m->s.at; !parser->in_broken_call && at < call->at; at++)
-        quoting_add(&parser->quoting, *at);
-    return show_as_text(m, call->at);
+    for (const char *at = p->r.at; !parser->in_broken_call && at < call->at; at++)
+        markdown_add(&parser->markdown, *at);
+    return emit_as_text(p, call->at);
 }
 
-static bool end_call(struct move *m, const struct scanner *call)
+static bool end_call(struct parse_run *p, const struct partial_reader *call)
 {
-    struct parser *parser = m->parser;
-    parser->call.refused = !call->tool || !tool_admits(call->tool, &parser->call.arguments);
-    if (parser->call.refused)
+    struct parser *parser = p->parser;
+    parser->call.rejected = !call->tool || !tool_admits(call->tool, &parser->call.arguments);
+    bool ok = true;
+    if (parser->call.rejected) {
         parser->warning = call->tool
                               ? "the model's call breaks a strict tool's schema, so it is shown as text"
                               : "the model called a tool that was not declared, so that is shown as text";
-    bool is_clients = parser->continues && offset_of(m, call->at) <= parser->dictated;
-    bool ok = parser->call.refused ? show_as_text(m, call->at)
-                                   : is_clients || show_call(m, call, parser->call.arguments, PART_DONE);
-    m->s.at = call->at;
+        ok = emit_as_text(p, call->at);
+    } else if (!parser->hides_prefix || offset_of(p, call->at) > parser->prefix_length) {
+        ok = emit_call(p, call, parser->call.arguments, PART_DONE);
+    }
+    p->r.at = call->at;
     parser->state = PARSE_AFTER_CALL;
     return ok;
 }
 
-static bool pause_call(struct move *m, const struct scanner *call)
+/* The input has ended within the call. */
+static bool pause_call(struct parse_run *p, const struct partial_reader *call)
 {
-    const struct pending_call *pending = &m->parser->call;
+    const struct pending_call *pending = &p->parser->call;
     struct string arguments = without_last_brace(pending->arguments);
-    m->s.state = SCAN_SHORT;
-    m->s.jumped = call->jumped;
-    if (!m->cut)
-        return !streams(m, call) || show_call(m, call, arguments, PART_OPEN);
+    p->r.status = PARTIAL_NEED_MORE;
+    p->r.skipped_input = call->skipped_input;
+    if (!p->cut)
+        return !may_stream(p, call) || emit_call(p, call, arguments, PART_OPEN);
     if (call->tool && (arguments.count || pending->place != CALL_UNMARKED))
-        return show_call(m, call, arguments, PART_CUT);
-    return show_as_text(m, m->s.end);
+        return emit_call(p, call, arguments, PART_CUT);
+    return emit_as_text(p, p->r.end);
 }
 
-static bool parse_call(struct move *m)
+/* Runs a reader over the call from its start. Only a call that has ended consumes any input. */
+static bool parse_call(struct parse_run *p)
 {
-    struct pending_call *pending = &m->parser->call;
+    struct pending_call *pending = &p->parser->call;
     struct json_writer written = {0};
-    struct scanner call = m->s;
-    call.whole &= !m->cut;
+    struct partial_reader call = p->r;
+    call.is_final &= !p->cut;
     call.out = &written;
-    call.bookmarks = &pending->bookmarks;
+    call.bookmarks = pending->bookmarks;
     if (pending->place == CALL_ADDRESSED)
-        call_name(&call, (struct text_span){kv_slot_of(m, pending->recipient),
-                                            kv_slot_of(m, pending->recipient_end)});
-    call_read(&call, m->format, pending->place);
-    bool ok = (!written.failed || FAIL_MEMORY(m->error)) &&
-              catch_up(&pending->arguments, written.text, call.skipped, m->error);
+        call_set_name(&call, call_recipient(p));
+    call_read(&call, p->format, pending->place);
+    bool ok = (!written.failed || FAIL_MEMORY(p->error)) &&
+              append_new(&pending->arguments, written.text, call.skipped_output, p->error);
     free(written.text.items);
-    return ok && (call.state == SCAN_SHORT ? pause_call
-                  : call.state == SCAN_BAD ? give_up_call
-                                           : end_call)(m, &call);
+    if (!ok)
+        return false;
+    if (call.status == PARTIAL_NEED_MORE)
+        return pause_call(p, &call);
+    return call.status == PARTIAL_INVALID ? abandon_call(p, &call) : end_call(p, &call);
 }
 
-static bool parse_after_call(struct move *m)
+static bool parse_after_call(struct parse_run *p)
 {
-    struct scanner ahead = m->s;
+    struct partial_reader ahead = p->r;
     enum call_place place;
-    bool another = call_pass_end(&ahead, m->format, &place);
-    m->s.state = ahead.state;
-    if (m->s.state)
+    bool another = call_read_end(&ahead, p->format, &place);
+    p->r.status = ahead.status;
+    if (p->r.status)
         return true;
     bool ok = true;
-    if (m->parser->call.refused) {
-        m->parser->state = PARSE_TEXT;
-        ok = pass_words(m, PART_TEXT, ahead.at);
+    if (p->parser->call.rejected) {
+        p->parser->state = PARSE_TEXT;
+        ok = consume(p, PART_TEXT, ahead.at);
     } else {
-        m->s.at = ahead.at;
-        go_to(m, m->format->header_close ? PARSE_HEADER : PARSE_TEXT);
+        p->r.at = ahead.at;
+        go_to(p, p->format->header_close ? PARSE_HEADER : PARSE_TEXT);
     }
-    return ok && (!another || begin_call(m, place));
+    return ok && (!another || begin_call(p, place));
 }
 
-/* The whole */
+/* The state machine */
 
-static bool make_move(struct move *m)
+static bool step(struct parse_run *p)
 {
-    switch (m->parser->state) {
-    case PARSE_START: return parse_start(m);
-    case PARSE_HEADER: return parse_header(m);
-    case PARSE_REASONING: return parse_words(m, PART_REASONING);
-    case PARSE_TEXT: return parse_words(m, PART_TEXT);
-    case PARSE_CALL: return parse_call(m);
-    default: return parse_after_call(m);
+    switch (p->parser->state) {
+    case PARSE_START: return parse_start(p);
+    case PARSE_HEADER: return parse_header(p);
+    case PARSE_REASONING: return parse_text(p, PART_REASONING);
+    case PARSE_TEXT: return parse_text(p, PART_TEXT);
+    case PARSE_CALL: return parse_call(p);
+    default: return parse_after_call(p);
     }
 }
 
-static bool advance(struct parser *parser, bool whole, bool cut, sl_error *error)
+static bool advance(struct parser *parser, bool is_final, bool cut, sl_error *error)
 {
     const char *text = parser->input.items;
-    unsigned searches = SEARCH_LIMIT;
-    struct move m = {parser,
-                     parser->format,
-                     {text + parser->at, text + parser->input.count, whole,
-                      .closers = parser->format->closers, .tools = parser->tools, .searches = &searches,
-                      .origin = text},
-                     cut,
-                     error};
+    unsigned searches_left = SEARCH_LIMIT;
+    struct parse_run p = {.parser = parser, .format = parser->format, .cut = cut, .error = error};
+    p.r = (struct partial_reader){.at = text + parser->at, .end = text + parser->input.count, .is_final = is_final, .closers = parser->format->closers, .tools = parser->tools, .searches_left = &searches_left, .origin = text};
     bool ok = true;
-    while (ok && !m.s.state && !parser->satisfied && !parser->stopped)
-        ok = make_move(&m);
-    parser->at = offset_of(&m, m.s.at);
-    size_t read = saturating_sub(parser->input.count - parser->at, m.s.jumped);
-    parser->due = parser->input.count + (read > CHEAP_MOVE ? read / RETRY_SHARE : 0);
+    while (ok && !p.r.status && !parser->satisfied && !parser->stopped)
+        ok = step(&p);
+    parser->at = offset_of(&p, p.r.at);
+    size_t read = saturating_sub(parser->input.count - parser->at, p.r.skipped_input);
+    parser->retry_length = parser->input.count + (read > CHEAP_STEP ? read / RETRY_DIVISOR : 0);
     return ok;
 }
 
 bool parser_add(struct parser *parser, const char *bytes, size_t length, sl_error *error)
 {
     if (!parser->format)
-        return parts_hold(parser, PART_TEXT, (struct text_span){bytes, bytes + length}, true, error);
+        return hold(parser, PART_TEXT, (struct text_span){bytes, bytes + length}, true, error);
     return string_append(&parser->input, bytes, length, error) &&
-           (parser->input.count < parser->due || advance(parser, false, false, error));
+           (parser->input.count < parser->retry_length || advance(parser, false, false, error));
 }
 
-/* A model that ends in its reasoning has usually answered there. It was streamed as reasoning, so the only
- * way not to leave the answer empty is to repeat it. */
+/* A model that ends within its reasoning has usually answered there. That text has already been streamed as
+ * reasoning, so it is repeated as the answer, which would otherwise be empty. */
 static bool answer_with_reasoning(struct parser *parser, sl_error *error)
 {
-    const struct part *reasoning = parts_growing(parser, PART_REASONING);
+    const struct part *reasoning = growing_part(parser, PART_REASONING);
     if (!reasoning)
         return true;
     for (size_t i = 0; i < parser->parts.count; i++)
         if (parser->parts.items[i].kind != PART_REASONING)
             return true;
     parser->warning = "the model never closed its reasoning, so that is also its answer";
-    return parts_hold(parser, PART_TEXT, string_span(&reasoning->text), true, error);
+    return hold(parser, PART_TEXT, string_span(&reasoning->text), true, error);
 }
 
 bool parser_finish(struct parser *parser, bool cut, sl_error *error)
 {
-    /* The first run catches up with input that was not yet due, so that the last does not depend on the
-     * pieces. */
+    /* The first run parses any input that was waiting for `retry_length`, so that the final run starts from the
+     * same state however the text was split. */
     bool ok = !parser->format || (string_append(&parser->input, "", 0, error) &&
                                   advance(parser, false, false, error) && advance(parser, true, cut, error));
     if (ok && parser->state == PARSE_REASONING)
-        ok = parts_end_words(parser, PART_REASONING, error) && (cut || answer_with_reasoning(parser, error));
-    ok = ok && parts_end_text(parser, error);
-    parts_close(parser, PART_DONE);
+        ok = flush(parser, PART_REASONING, SPACES, error) && (cut || answer_with_reasoning(parser, error));
+    ok = ok && flush_answer(parser, error);
+    close_part(parser);
     return ok;
 }
 

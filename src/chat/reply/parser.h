@@ -1,10 +1,11 @@
-/* Sorts a reply into reasoning, text and tool calls as it streams. However the reply is cut up, the parts are
- * the same. Parts are only ever added, and the last only ever grows, so what has been sent need never be
- * taken back. docs/tool-calls.md has the rules. */
+/* The reply parser, which sorts a model's text into reasoning, answer and tool calls as it streams, and finds
+ * stop strings. The parts do not depend on how the text is split into pieces. Parts are only appended, and only
+ * the last one grows, so nothing that a client has been sent is ever taken back. docs/tool-calls.md has the
+ * rules. A parser belongs to one thread at a time. */
 #pragma once
 
 #include "chat/reply/call.h"
-#include "chat/reply/quoting.h"
+#include "chat/reply/markdown.h"
 
 enum part_kind { PART_REASONING, PART_TEXT, PART_CALL };
 
@@ -17,8 +18,8 @@ enum part_state {
 struct part {
     enum part_kind kind;
     enum part_state state;
-    struct string name; /* of the tool */
-    struct string text; /* of a call, its arguments as a JSON object */
+    struct string name; /* for a call, the tool's name */
+    struct string text; /* for a call, its arguments as a JSON object */
 };
 
 enum parser_state {
@@ -30,54 +31,55 @@ enum parser_state {
     PARSE_AFTER_CALL,
 };
 
-/* The call that is being read. Places are offsets in the input. */
+/* The call that is being read. Positions are offsets in the parser's input. */
 struct pending_call {
     enum call_place place;
     size_t start;
-    size_t recipient, recipient_end; /* the name in its header, if it has one */
-    struct bookmarks bookmarks;
-    struct string arguments; /* which may come before the name that opens its part */
-    bool refused;            /* it was read to its end, and became text */
+    struct text_range recipient; /* the name in its header, for CALL_ADDRESSED */
+    struct partial_bookmark bookmarks[PARTIAL_BOOKMARKS];
+    struct string arguments; /* kept here, since a model may write them before the name */
+    bool rejected;           /* it was read to its end, and became text */
 };
 
-/* The caller sets `one_call` and the stops. chat_prompt sets up the rest, and without it all is text. */
+/* The caller sets `one_call` and the stops, and chat_prompt the rest. A zeroed parser takes all as text. */
 struct parser {
-    const struct tool_format *format; /* NULL: all is text */
+    const struct tool_format *format; /* NULL: everything is text */
     const json_object *tools;         /* NULL: nothing is a call */
-    bool one_call;
+    bool one_call;                    /* the reply ends at its first call */
     enum parser_state state;
-    /* They end the answer's text, and mean nothing in reasoning, calls or dictated words. None is empty. */
+    /* Stop strings, none empty. They apply to the answer, and not to reasoning, calls or the prefix. */
     const char *const *stops;
     size_t stop_count;
 
+    /* Results. After `satisfied` or `stopped` is set, further input is ignored. */
     struct ARRAY_OF(struct part) parts;
-    size_t calls;        /* that are done */
-    bool satisfied;      /* it has its one call, and ignores the rest */
-    const char *stopped; /* the stop string that ended it, after which it ignores the rest; or NULL */
-    const char *warning; /* for the client, if a faulty reply had to be mended; or NULL */
+    size_t calls;        /* the number of finished calls */
+    bool satisfied;      /* `one_call` is set, and that call is finished */
+    const char *stopped; /* the stop string that ended the reply, or NULL */
+    const char *warning; /* for the client, if a faulty reply had to be repaired; or NULL */
 
     struct string input;
-    size_t dictated; /* bytes at its start that are the prompt's */
-    bool continues;  /* those are the client's own words, which no part repeats */
-    size_t at;
-    size_t due; /* the length at which the input is worth reading again */
+    size_t prefix_length; /* bytes at the start of the input that came from the prompt */
+    bool hides_prefix;    /* the client wrote those bytes, so no part repeats them */
+    size_t at;            /* the input before this offset is parsed */
+    size_t retry_length;  /* parsing waits until the input is this long */
 
-    const struct thinking_marks *thinking; /* of the reasoning, or NULL for the syntax's own */
-    size_t close_search;                   /* the reasoning does not close before this */
-    bool reasoned;                         /* it has closed */
-    bool after_markup;
-    bool in_broken_call; /* the text is the rest of one, whose values may quote other calls */
-    struct quoting quoting;
+    const struct thinking_marks *thinking; /* the marks in use, or NULL for the format's own */
+    size_t close_search;                   /* the reasoning does not close before this offset */
+    bool reasoning_closed;
+    bool after_mark;     /* only newlines have followed the last mark, and they are dropped */
+    bool in_broken_call; /* the text is the rest of an unreadable call, whose values may quote other calls */
+    struct markdown_state markdown;
     struct pending_call call;
 
-    /* Words that no part has yet: white space, and from `stop_start` on, what may become a stop. */
+    /* Text that is in no part yet: white space, and from `stop_start` on, what may become a stop string. */
     struct string held;
     size_t stop_start;
 };
 
 bool parser_add(struct parser *parser, const char *bytes, size_t length, sl_error *error);
 
-/* Closes every part. A reply is `cut` unless the model itself ended it. */
+/* Parses what is left and closes every part. A reply is `cut` unless the model itself ended it. */
 bool parser_finish(struct parser *parser, bool cut, sl_error *error);
 
 void parser_free(struct parser *parser);

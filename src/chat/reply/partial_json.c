@@ -1,9 +1,10 @@
 #include "chat/reply/partial_json.h"
 
 #include "base/arith.h"
-#include "chat/reply/parameters.h"
+#include "chat/span.h"
+#include "chat/tools.h"
 
-#include <string.h>
+#include <stdlib.h>
 #include <utf8proc.h>
 
 #define SPACES " \t\r\n"
@@ -14,252 +15,266 @@ static bool is_one_of(char c, const char *set)
     return c && strchr(set, c);
 }
 
-bool span_is(struct text_span span, const char *text)
+void partial_fail(struct partial_reader *r)
 {
-    return span_length(span) == strlen(text) && memcmp(span.start, text, strlen(text)) == 0;
+    if (!r->status)
+        r->status = PARTIAL_INVALID;
 }
 
-void scan_fail(struct scanner *s)
+void partial_run_out(struct partial_reader *r)
 {
-    s->state = s->state ? s->state : SCAN_BAD;
+    if (!r->status)
+        r->status = r->is_final ? PARTIAL_INVALID : PARTIAL_NEED_MORE;
 }
 
-void scan_run_out(struct scanner *s)
+void partial_emit(struct partial_reader *r, const char *json)
 {
-    s->state = s->state ? s->state : s->whole ? SCAN_BAD : SCAN_SHORT;
+    if (!r->status && r->out)
+        json_raw(r->out, json, strlen(json));
 }
 
-void scan_emit(struct scanner *s, const char *json)
+static void emit_escaped(struct partial_reader *r, const char *bytes, size_t length)
 {
-    if (!s->state && s->out)
-        json_raw(s->out, json, strlen(json));
+    if (!r->status && r->out)
+        json_escape(r->out, bytes, length);
 }
 
-static void emit_escaped(struct scanner *s, const char *bytes, size_t length)
+static size_t written(const struct partial_reader *r)
 {
-    if (!s->state && s->out)
-        json_escape(s->out, bytes, length);
+    return r->out ? r->skipped_output + r->out->text.count : 0;
 }
 
-static size_t written(const struct scanner *s)
+struct partial_loop partial_resume(struct partial_reader *r, unsigned level)
 {
-    return s->out ? s->skipped + s->out->text.count : 0;
-}
-
-struct scan_loop scan_resume(struct scanner *s, unsigned level)
-{
-    struct scan_loop loop = {NULL, s->at, written(s)};
-    if (s->state || !s->bookmarks)
+    struct partial_loop loop = {NULL, r->at, written(r)};
+    if (r->status || !r->bookmarks)
         return loop;
-    struct bookmark *bookmark = &s->bookmarks->levels[level];
-    size_t start = (size_t)(s->at - s->origin);
-    /* A key is read again on the way to its value, whose bookmark must outlast it. */
+    struct partial_bookmark *bookmark = &r->bookmarks[level];
+    size_t start = (size_t)(r->at - r->origin);
+    /* A key is read again on the way to its value, and must not replace that value's bookmark. */
     if (start < bookmark->start)
         return loop;
     if (start > bookmark->start)
-        *bookmark = (struct bookmark){.start = start};
-    s->at += bookmark->passed;
-    s->jumped += bookmark->passed;
-    s->skipped += bookmark->written;
+        *bookmark = (struct partial_bookmark){.start = start};
+    r->at += bookmark->read;
+    r->skipped_input += bookmark->read;
+    r->skipped_output += bookmark->written;
     loop.bookmark = bookmark;
     return loop;
 }
 
-void scan_mark(const struct scanner *s, struct scan_loop loop)
+void partial_save(const struct partial_reader *r, struct partial_loop loop)
 {
-    if (s->state || !loop.bookmark)
+    if (r->status || !loop.bookmark)
         return;
-    loop.bookmark->passed = (size_t)(s->at - loop.start);
-    loop.bookmark->written = written(s) - loop.written;
+    loop.bookmark->read = (size_t)(r->at - loop.start);
+    loop.bookmark->written = written(r) - loop.written;
 }
 
-void scan_space(struct scanner *s)
+void partial_skip_space(struct partial_reader *r)
 {
-    while (!s->state && s->at < s->end && is_one_of(*s->at, SPACES))
-        s->at++;
+    while (!r->status && r->at < r->end && is_one_of(*r->at, SPACES))
+        r->at++;
 }
 
-bool scan_sees(struct scanner *s, const char *text)
+bool partial_sees(struct partial_reader *r, const char *text)
 {
-    if (s->state || !text || (s->at < s->end && *s->at != *text))
+    if (r->status || !text || (r->at < r->end && *r->at != *text))
         return false;
-    size_t length = strlen(text), left = (size_t)(s->end - s->at);
-    if (memcmp(s->at, text, MIN(length, left)) != 0)
+    size_t length = strlen(text), left = (size_t)(r->end - r->at);
+    if (memcmp(r->at, text, MIN(length, left)) != 0)
         return false;
-    if (left < length && !s->whole)
-        s->state = SCAN_SHORT;
+    if (left < length && !r->is_final)
+        r->status = PARTIAL_NEED_MORE;
     return left >= length;
 }
 
-bool scan_accept(struct scanner *s, const char *text)
+bool partial_accept(struct partial_reader *r, const char *text)
 {
-    bool seen = scan_sees(s, text);
-    s->at += seen ? strlen(text) : 0;
-    return seen;
-}
-
-void scan_expect(struct scanner *s, const char *text)
-{
-    if (!scan_accept(s, text))
-        scan_fail(s);
-}
-
-bool scan_sees_any(struct scanner *s, const char *const *texts)
-{
-    while (texts && *texts && !scan_sees(s, *texts))
-        texts++;
-    return texts && *texts;
-}
-
-bool scan_accept_any(struct scanner *s, const char *const *texts)
-{
-    while (texts && *texts && !scan_accept(s, *texts))
-        texts++;
-    return texts && *texts;
-}
-
-bool scan_looked(struct scanner *s, const struct scanner *ahead, bool found)
-{
-    if (ahead->state == SCAN_SHORT)
-        s->state = SCAN_SHORT;
-    return found && !ahead->state;
-}
-
-struct text_span scan_word(struct scanner *s, const char *stops)
-{
-    const char *start = s->at;
-    while (!s->state && s->at < s->end && !is_one_of(*s->at, stops))
-        s->at++;
-    if (!s->state && s->at == s->end && !s->whole)
-        s->state = SCAN_SHORT;
-    if (s->at == start)
-        scan_fail(s);
-    return (struct text_span){start, s->at};
-}
-
-/* An escape that means nothing is kept as it is, as Python does. */
-static void scan_escape(struct scanner *s)
-{
-    ptrdiff_t left = s->end - s->at;
-    bool coded = left > 1 && s->at[1] == 'u', paired = coded && left > 2 && is_one_of(s->at[2], "dD");
-    if (!s->whole && left < (paired ? 12 : coded ? 6 : 2)) {
-        s->state = SCAN_SHORT;
-        return;
-    }
-    struct text_span rest = {s->at, s->end};
-    int32_t code_point;
-    if (json_scan_escape(&rest, &code_point)) {
-        s->at = rest.start;
-    } else {
-        s->at += left > 1 && s->at[1] == '\'';
-        code_point = (unsigned char)*s->at++;
-    }
-    uint8_t bytes[4];
-    emit_escaped(s, (const char *)bytes, (size_t)utf8proc_encode_char(code_point, bytes));
-}
-
-/* Whether the next argument or the end of the call follows, which alone tells a closing quote from one
- * inside. */
-static bool argument_ends(struct scanner *s)
-{
-    struct scanner ahead = *s;
-    scan_space(&ahead);
-    bool closes = scan_accept(&ahead, ")"), goes_on = !closes && scan_accept(&ahead, ",");
-    scan_space(&ahead);
-    bool ends = closes ? scan_sees(&ahead, "]") || scan_sees(&ahead, ",") ||
-                             scan_sees_any(&ahead, s->closers) || scan_ended(&ahead)
-                       : goes_on && scan_sees(&ahead, ")");
-    if (goes_on && !ends) {
-        scan_word(&ahead, SPACES "=,'\"()");
-        ends = scan_sees(&ahead, "=");
-    }
-    return scan_looked(s, &ahead, ends);
-}
-
-static bool sees_value_end(struct scanner *s)
-{
-    return scan_sees_any(s, (const char *const[]){",", "}", "]", ")", NULL});
-}
-
-/* Whether an argument of Gemma's ends here with no quote: before the end of the call, or before another of
- * the tool's parameters. If it began with a quote, so must the next, or this is text that it holds. */
-static bool gemma_argument_ends(struct scanner *s, bool opened)
-{
-    struct scanner ahead = *s;
-    bool ends;
-    if (scan_accept(&ahead, ",")) {
-        scan_space(&ahead);
-        ends = tool_has_parameter(s->tool, scan_word(&ahead, SPACES ":=,<")) &&
-               (scan_accept(&ahead, ":") || scan_accept(&ahead, "=")) &&
-               (!opened || (scan_accept(&ahead, GEMMA_QUOTE) && !sees_value_end(&ahead)));
-    } else {
-        ahead.at++;
-        bool closed = scan_accept_any(&ahead, s->closers);
-        ends = (closed && (!opened || scan_sees(&ahead, "<|tool_call>"))) ||
-               ((closed || !opened) && scan_ended(&ahead));
-    }
-    return scan_looked(s, &ahead, ends);
-}
-
-/* A string of Gemma's, after its first quote if it is `opened` by one. It has no escapes. */
-static void scan_gemma_string(struct scanner *s, bool opened)
-{
-    const char *stops = s->depth == 1 ? "<,})" : "<";
-    scan_emit(s, "\"");
-    struct scan_loop loop = scan_resume(s, s->depth + 1);
-    while (!s->state) {
-        const char *start = s->at;
-        while (s->at < s->end && !is_one_of(*s->at, stops))
-            s->at++;
-        emit_escaped(s, start, (size_t)(s->at - start));
-        scan_mark(s, loop);
-        if (s->at == s->end)
-            scan_run_out(s);
-        else if (*s->at == '<' ? scan_accept(s, GEMMA_QUOTE) : gemma_argument_ends(s, opened))
-            break;
-        else
-            emit_escaped(s, s->at++, 1);
-    }
-    scan_emit(s, "\"");
-}
-
-static bool scan_string(struct scanner *s)
-{
-    static const char *const quotes[] = {"\"\"\"", "'''", "\"", "'"};
-    if (scan_accept(s, GEMMA_QUOTE)) {
-        scan_gemma_string(s, true);
-        return true;
-    }
-    const char *quote = NULL;
-    for (size_t i = 0; !quote && i < COUNT_OF(quotes); i++)
-        quote = scan_accept(s, quotes[i]) ? quotes[i] : NULL;
-    if (!quote)
+    if (!partial_sees(r, text))
         return false;
-    bool doubtful = s->notation == NOTATION_PYTHON && s->depth == 1 && !quote[1];
-    scan_emit(s, "\"");
-    struct scan_loop loop = scan_resume(s, s->depth + 1);
-    while (!s->state) {
-        const char *start = s->at;
-        while (s->at < s->end && *s->at != *quote && *s->at != '\\')
-            s->at++;
-        emit_escaped(s, start, (size_t)(s->at - start));
-        scan_mark(s, loop);
-        if (s->at == s->end)
-            scan_run_out(s);
-        else if (*s->at == '\\')
-            scan_escape(s);
-        else if (!scan_accept(s, quote))
-            emit_escaped(s, s->at++, 1);
-        else if (doubtful && !argument_ends(s))
-            emit_escaped(s, quote, 1);
-        else
-            break;
-    }
-    scan_emit(s, "\"");
+    r->at += strlen(text);
     return true;
 }
 
-static bool pass_digits(struct text_span *text)
+void partial_expect(struct partial_reader *r, const char *text)
+{
+    if (!partial_accept(r, text))
+        partial_fail(r);
+}
+
+/* The first text of the list that comes next, or NULL. */
+static const char *first_seen(struct partial_reader *r, const char *const *texts)
+{
+    while (texts && *texts && !partial_sees(r, *texts))
+        texts++;
+    return texts ? *texts : NULL;
+}
+
+bool partial_sees_any(struct partial_reader *r, const char *const *texts)
+{
+    return first_seen(r, texts) != NULL;
+}
+
+bool partial_accept_any(struct partial_reader *r, const char *const *texts)
+{
+    return partial_accept(r, first_seen(r, texts));
+}
+
+bool partial_confirm(struct partial_reader *r, const struct partial_reader *ahead, bool found)
+{
+    if (ahead->status == PARTIAL_NEED_MORE)
+        r->status = PARTIAL_NEED_MORE;
+    return found && !ahead->status;
+}
+
+struct text_span partial_word(struct partial_reader *r, const char *delimiters)
+{
+    const char *start = r->at;
+    while (!r->status && r->at < r->end && !is_one_of(*r->at, delimiters))
+        r->at++;
+    if (!r->status && r->at == r->end && !r->is_final)
+        r->status = PARTIAL_NEED_MORE;
+    if (r->at == start)
+        partial_fail(r);
+    return (struct text_span){start, r->at};
+}
+
+/* Strings */
+
+/* An unknown escape is kept as it is, as in Python. */
+static void read_escape(struct partial_reader *r)
+{
+    ptrdiff_t left = r->end - r->at, needed = 2;
+    if (left > 1 && r->at[1] == 'u')
+        needed = left > 2 && is_one_of(r->at[2], "dD") ? 12 : 6; /* a surrogate pair is two escapes */
+    if (!r->is_final && left < needed) {
+        r->status = PARTIAL_NEED_MORE;
+        return;
+    }
+    struct text_span rest = {r->at, r->end};
+    int32_t code_point;
+    if (json_scan_escape(&rest, &code_point)) {
+        r->at = rest.start;
+    } else {
+        if (left > 1 && r->at[1] == '\'')
+            r->at++;
+        code_point = (unsigned char)*r->at++;
+    }
+    uint8_t bytes[4];
+    emit_escaped(r, (const char *)bytes, (size_t)utf8proc_encode_char(code_point, bytes));
+}
+
+/* In Python's notation a quote closes its string only if the next argument or the call's end follows. */
+static bool python_argument_ends(struct partial_reader *r)
+{
+    struct partial_reader ahead = *r;
+    bool ends = false;
+    partial_skip_space(&ahead);
+    if (partial_accept(&ahead, ")")) {
+        partial_skip_space(&ahead);
+        ends = partial_sees(&ahead, "]") || partial_sees(&ahead, ",") || partial_sees_any(&ahead, r->closers) || partial_ended(&ahead);
+    } else if (partial_accept(&ahead, ",")) {
+        partial_skip_space(&ahead);
+        ends = partial_sees(&ahead, ")");
+        if (!ends) {
+            partial_word(&ahead, SPACES "=,'\"()");
+            ends = partial_sees(&ahead, "=");
+        }
+    }
+    return partial_confirm(r, &ahead, ends);
+}
+
+static bool sees_value_end(struct partial_reader *r)
+{
+    return partial_sees_any(r, (const char *const[]){",", "}", "]", ")", NULL});
+}
+
+/* Whether a Gemma string ends here without its closing quote: before the call's end, or before another of the
+ * tool's parameters. If the string was `opened` by a quote, the next value must be too. */
+static bool gemma_argument_ends(struct partial_reader *r, bool opened)
+{
+    struct partial_reader ahead = *r;
+    bool ends;
+    if (partial_accept(&ahead, ",")) {
+        partial_skip_space(&ahead);
+        ends = tool_has_parameter(r->tool, partial_word(&ahead, SPACES ":=,<")) &&
+               (partial_accept(&ahead, ":") || partial_accept(&ahead, "=")) &&
+               (!opened || (partial_accept(&ahead, GEMMA_QUOTE) && !sees_value_end(&ahead)));
+    } else {
+        ahead.at++;
+        bool closed = partial_accept_any(&ahead, r->closers);
+        ends = (closed && (!opened || partial_sees(&ahead, "<|tool_call>"))) ||
+               ((closed || !opened) && partial_ended(&ahead));
+    }
+    return partial_confirm(r, &ahead, ends);
+}
+
+/* Copies a string's text up to one of the `special` characters. Returns false if the reader has stopped. */
+static bool copy_plain(struct partial_reader *r, struct partial_loop loop, const char *special)
+{
+    const char *start = r->at;
+    while (!r->status && r->at < r->end && !is_one_of(*r->at, special))
+        r->at++;
+    emit_escaped(r, start, (size_t)(r->at - start));
+    partial_save(r, loop);
+    if (r->at == r->end)
+        partial_run_out(r);
+    return !r->status;
+}
+
+/* Reads a Gemma string, after its first quote if it was `opened` by one. These strings have no escapes. */
+static void read_gemma_string(struct partial_reader *r, bool opened)
+{
+    partial_emit(r, "\"");
+    struct partial_loop loop = partial_resume(r, r->depth + 1);
+    while (copy_plain(r, loop, r->depth == 1 ? "<,})" : "<")) {
+        if (*r->at == '<' ? partial_accept(r, GEMMA_QUOTE) : gemma_argument_ends(r, opened))
+            break;
+        emit_escaped(r, r->at++, 1);
+    }
+    partial_emit(r, "\"");
+}
+
+/* Returns false if no string starts here. */
+static bool read_string(struct partial_reader *r)
+{
+    if (partial_accept(r, GEMMA_QUOTE)) {
+        read_gemma_string(r, true);
+        return true;
+    }
+    const char *quote = first_seen(r, (const char *const[]){"\"\"\"", "'''", "\"", "'", NULL});
+    if (!partial_accept(r, quote))
+        return false;
+    bool may_hold_quote = r->notation == NOTATION_PYTHON && r->depth == 1 && !quote[1];
+    const char special[] = {*quote, '\\', '\0'};
+    partial_emit(r, "\"");
+    struct partial_loop loop = partial_resume(r, r->depth + 1);
+    while (copy_plain(r, loop, special)) {
+        if (*r->at == '\\')
+            read_escape(r);
+        else if (!partial_accept(r, quote))
+            emit_escaped(r, r->at++, 1);
+        else if (may_hold_quote && !python_argument_ends(r))
+            emit_escaped(r, quote, 1);
+        else
+            break;
+    }
+    partial_emit(r, "\"");
+    return true;
+}
+
+/* Numbers, constants and containers */
+
+static bool skip_one_of(struct text_span *text, const char *set)
+{
+    if (text->start == text->end || !is_one_of(*text->start, set))
+        return false;
+    text->start++;
+    return true;
+}
+
+static bool skip_digits(struct text_span *text)
 {
     const char *start = text->start;
     while (text->start < text->end && is_one_of(*text->start, "0123456789"))
@@ -267,132 +282,197 @@ static bool pass_digits(struct text_span *text)
     return text->start > start;
 }
 
-static bool pass_one_of(struct text_span *text, const char *set)
-{
-    bool found = text->start < text->end && is_one_of(*text->start, set);
-    text->start += found;
-    return found;
-}
-
 static bool is_number(struct text_span text)
 {
-    pass_one_of(&text, "-");
-    if (!(pass_one_of(&text, "0") || pass_digits(&text)) || (pass_one_of(&text, ".") && !pass_digits(&text)))
+    skip_one_of(&text, "-");
+    if (!(skip_one_of(&text, "0") || skip_digits(&text)) || (skip_one_of(&text, ".") && !skip_digits(&text)))
         return false;
-    if (!pass_one_of(&text, "eE"))
+    if (!skip_one_of(&text, "eE"))
         return text.start == text.end;
-    pass_one_of(&text, "+-");
-    return pass_digits(&text) && text.start == text.end;
+    skip_one_of(&text, "+-");
+    return skip_digits(&text) && text.start == text.end;
 }
 
-static void scan_atom(struct scanner *s)
+static void read_atom(struct partial_reader *r)
 {
     static const char *const constants[][2] = {{"true", "True"}, {"false", "False"}, {"null", "None"}};
-    struct text_span word = scan_word(s, SPACES ",}])<");
+    struct text_span word = partial_word(r, SPACES ",}])<");
     for (size_t i = 0; i < COUNT_OF(constants); i++)
         if (span_is(word, constants[i][0]) || span_is(word, constants[i][1])) {
-            scan_emit(s, constants[i][0]);
+            partial_emit(r, constants[i][0]);
             return;
         }
     if (!is_number(word))
-        scan_fail(s);
-    emit_escaped(s, word.start, span_length(word));
+        partial_fail(r);
+    emit_escaped(r, word.start, span_length(word));
 }
 
-static bool sees_atom(struct scanner *s)
+static bool sees_atom(struct partial_reader *r)
 {
-    struct scanner ahead = *s;
+    struct partial_reader ahead = *r;
     ahead.out = NULL;
-    scan_atom(&ahead);
-    scan_space(&ahead);
-    return scan_looked(s, &ahead, sees_value_end(&ahead) || scan_sees_any(&ahead, s->closers));
+    read_atom(&ahead);
+    partial_skip_space(&ahead);
+    return partial_confirm(r, &ahead, sees_value_end(&ahead) || partial_sees_any(&ahead, r->closers));
 }
 
-/* Passes to the next member or item, or out of their container. A comma may follow the last. */
-static bool has_next(struct scanner *s, const char *close, struct scan_loop loop)
+/* Moves to a container's next member or item, or else past its end. A trailing comma is allowed. */
+static bool has_next(struct partial_reader *r, const char *close, struct partial_loop loop)
 {
-    bool first = s->at == loop.start;
-    scan_mark(s, loop);
-    scan_space(s);
-    if (!first && scan_sees_any(s, s->closers))
+    bool first = r->at == loop.start;
+    partial_save(r, loop);
+    partial_skip_space(r);
+    if (!first && partial_sees_any(r, r->closers))
         return false;
-    if (!first && !scan_sees(s, close))
-        scan_expect(s, ",");
-    scan_space(s);
-    if (scan_accept(s, close))
+    if (!first && !partial_sees(r, close))
+        partial_expect(r, ",");
+    partial_skip_space(r);
+    if (partial_accept(r, close))
         return false;
-    scan_emit(s, first ? "" : ", ");
-    return !s->state;
+    partial_emit(r, first ? "" : ", ");
+    return !r->status;
 }
 
-static void enter(struct scanner *s, const char *opening)
+static void enter(struct partial_reader *r, const char *bracket)
 {
-    if (++s->depth > SCAN_DEPTH_LIMIT)
-        scan_fail(s);
-    scan_emit(s, opening);
+    if (++r->depth > PARTIAL_DEPTH_LIMIT)
+        partial_fail(r);
+    partial_emit(r, bracket);
 }
 
-static void leave(struct scanner *s, const char *closing)
+static void leave(struct partial_reader *r, const char *bracket)
 {
-    s->depth--;
-    scan_emit(s, closing);
+    r->depth--;
+    partial_emit(r, bracket);
 }
 
-static void scan_key(struct scanner *s)
+static void read_key(struct partial_reader *r)
 {
-    if (scan_string(s))
+    if (read_string(r))
         return;
-    struct text_span key = scan_word(s, ":={}[](),<\n");
+    struct text_span key = partial_word(r, ":={}[](),<\n");
     while (key.end > key.start && key.end[-1] == ' ')
         key.end--;
-    scan_emit(s, "\"");
-    emit_escaped(s, key.start, span_length(key));
-    scan_emit(s, "\"");
+    partial_emit(r, "\"");
+    emit_escaped(r, key.start, span_length(key));
+    partial_emit(r, "\"");
 }
 
-void scan_members(struct scanner *s, const char *close)
+void partial_members(struct partial_reader *r, const char *close)
 {
-    enter(s, "{");
-    for (struct scan_loop loop = scan_resume(s, s->depth); has_next(s, close, loop);) {
-        scan_key(s);
-        scan_space(s);
-        if (!scan_accept(s, "="))
-            scan_expect(s, ":");
-        scan_emit(s, ": ");
-        scan_value(s);
+    enter(r, "{");
+    for (struct partial_loop loop = partial_resume(r, r->depth); has_next(r, close, loop);) {
+        read_key(r);
+        partial_skip_space(r);
+        if (!partial_accept(r, "="))
+            partial_expect(r, ":");
+        partial_emit(r, ": ");
+        partial_value(r);
     }
-    leave(s, "}");
+    leave(r, "}");
 }
 
-static void scan_items(struct scanner *s, const char *close)
+static void read_items(struct partial_reader *r, const char *close)
 {
-    enter(s, "[");
-    for (struct scan_loop loop = scan_resume(s, s->depth); has_next(s, close, loop);)
-        scan_value(s);
-    leave(s, "]");
+    enter(r, "[");
+    for (struct partial_loop loop = partial_resume(r, r->depth); has_next(r, close, loop);)
+        partial_value(r);
+    leave(r, "]");
 }
 
-void scan_value(struct scanner *s)
+void partial_value(struct partial_reader *r)
 {
-    scan_space(s);
-    if (scan_string(s))
+    partial_skip_space(r);
+    if (read_string(r))
         return;
-    if (scan_accept(s, "{"))
-        scan_members(s, "}");
-    else if (scan_accept(s, "["))
-        scan_items(s, "]");
-    else if (scan_accept(s, "("))
-        scan_items(s, ")");
-    else if (s->notation == NOTATION_GEMMA && s->depth == 1 && !sees_atom(s))
-        scan_gemma_string(s, false);
+    if (partial_accept(r, "{"))
+        partial_members(r, "}");
+    else if (partial_accept(r, "["))
+        read_items(r, "]");
+    else if (partial_accept(r, "("))
+        read_items(r, ")");
+    else if (r->notation == NOTATION_GEMMA && r->depth == 1 && !sees_atom(r))
+        read_gemma_string(r, false);
     else
-        scan_atom(s);
+        read_atom(r);
 }
 
-bool scan_text(struct text_span text, struct json_writer *json)
+bool partial_convert(struct text_span text, struct json_writer *json)
 {
-    struct scanner s = {text.start, text.end, .whole = true, .out = json};
-    scan_value(&s);
-    scan_space(&s);
-    return !s.state && scan_ended(&s) && !json->failed;
+    struct partial_reader r = {text.start, text.end, .is_final = true, .out = json};
+    partial_value(&r);
+    partial_skip_space(&r);
+    return !r.status && partial_ended(&r) && !json->failed;
+}
+
+/* Cancelling a call. The input here is a reader's own output, so it is a prefix of valid JSON. */
+
+struct json_prefix {
+    char closers[PARTIAL_DEPTH_LIMIT + 2]; /* of the containers that are open */
+    size_t depth;
+    bool in_string;
+    enum { AFTER_BRACKET, AFTER_COMMA, AFTER_KEY, AFTER_COLON, AFTER_VALUE } place;
+    struct json_writer nulls; /* a null member for each argument so far */
+};
+
+static bool wants_key(const struct json_prefix *p)
+{
+    return p->depth && p->closers[p->depth - 1] == '}' && (p->place == AFTER_BRACKET || p->place == AFTER_COMMA);
+}
+
+/* Follows the string that starts at `start`. Returns the position after it. */
+static const char *follow_string(struct json_prefix *p, const char *start, const char *end)
+{
+    const char *at = start + 1;
+    while (at < end && *at != '"')
+        at += *at == '\\' ? 2 : 1;
+    p->in_string = at == end;
+    p->place = wants_key(p) ? AFTER_KEY : AFTER_VALUE;
+    if (p->place == AFTER_KEY && p->depth == 1) {
+        json_print(&p->nulls, ", ");
+        json_raw(&p->nulls, start, (size_t)(at - start));
+        json_print(&p->nulls, "': null");
+    }
+    return p->in_string ? end : at + 1;
+}
+
+static void follow_character(struct json_prefix *p, char character)
+{
+    if (character == '{' || character == '[') {
+        p->closers[p->depth++] = character == '{' ? '}' : ']';
+        p->place = AFTER_BRACKET;
+    } else if (character == ',' || character == ':') {
+        p->place = character == ',' ? AFTER_COMMA : AFTER_COLON;
+    } else if (character != ' ') {
+        if (character == '}' || character == ']')
+            p->depth--;
+        p->place = AFTER_VALUE;
+    }
+}
+
+bool partial_cancel_arguments(struct string *arguments, sl_error *error)
+{
+    struct json_prefix p = {0};
+    for (const char *at = arguments->items, *end = at + arguments->count; at < end;)
+        if (*at == '"')
+            at = follow_string(&p, at, end);
+        else
+            follow_character(&p, *at++);
+
+    struct json_writer out = {.text = *arguments};
+    if (p.in_string)
+        json_print(&out, "'");
+    if (p.place == AFTER_COMMA && wants_key(&p))
+        json_print(&out, "'': null");
+    else if (p.place == AFTER_KEY)
+        json_print(&out, ": null");
+    else if (p.place == AFTER_COMMA || p.place == AFTER_COLON)
+        json_print(&out, "null");
+    while (p.depth > 1)
+        json_raw(&out, &p.closers[--p.depth], 1);
+    json_raw(&out, p.nulls.text.items, p.nulls.text.count);
+    json_print(&out, ", 'error': 'the call was malformed, so its arguments were dropped'}");
+    *arguments = out.text;
+    free(p.nulls.text.items);
+    return !(out.failed || p.nulls.failed) || FAIL_MEMORY(error);
 }

@@ -1,103 +1,104 @@
-/* Reads what a model writes for a tool call, and writes its arguments out as JSON. One lenient grammar covers
- * JSON, Python's literals and Gemma's.
+/* Reads a tool call's arguments while they are still being generated, and writes them out as strict JSON. One
+ * lenient grammar covers JSON, Python's literals and Gemma's notation.
  *
- * The text may break off anywhere. The scanner then stops short, and is run again from the start when there
- * is more. It writes only what no continuation can change, so each run's output starts with the last one's.
- * Bookmarks let it jump over most of what it has read. Once it has stopped, every function here does nothing.
- */
+ * The text may break off anywhere. The reader then stops with PARTIAL_NEED_MORE, and is run again from the
+ * call's start when more has come. It writes only what no continuation can change, so each run's output
+ * extends the last. Bookmarks let a run jump over what earlier runs read, which keeps the work linear. Once
+ * the status is not PARTIAL_OK, the reader neither moves nor writes, so callers need not check each step. */
 #pragma once
 
-#include "base/json/json.h"
 #include "base/json/scan.h"
 #include "base/json/write.h"
 
-enum scan_state { SCAN_OK, SCAN_SHORT, SCAN_BAD };
+enum partial_status { PARTIAL_OK, PARTIAL_NEED_MORE, PARTIAL_INVALID };
 
-enum notation {
+enum value_notation {
     NOTATION_JSON,
     NOTATION_PYTHON, /* a string may hold its own quote, unescaped */
     NOTATION_GEMMA,  /* a string may lack either of its quotes */
 };
 
-enum { SCAN_DEPTH_LIMIT = 64 };
+enum { PARTIAL_DEPTH_LIMIT = 64 };
 
-/* How far an earlier run got in the loop that began at `start`: the bytes that it passed, and wrote. */
-struct bookmark {
-    size_t start, passed, written;
+/* A call needs a bookmark for each level of nesting, and one for a string in the deepest. */
+enum { PARTIAL_BOOKMARKS = PARTIAL_DEPTH_LIMIT + 2 };
+
+/* How many bytes an earlier run read and wrote in the loop that began at offset `start` of the text. */
+struct partial_bookmark {
+    size_t start, read, written;
 };
 
-/* One for each level of nesting, and one for a string in the deepest. Zeroed before a call's first run. */
-struct bookmarks {
-    struct bookmark levels[SCAN_DEPTH_LIMIT + 2];
-};
-
-struct scanner {
+struct partial_reader {
     const char *at, *end;
-    bool whole; /* no more text will come */
-    enum scan_state state;
+    bool is_final; /* no more text will come */
+    enum partial_status status;
     struct json_writer *out; /* or NULL */
     unsigned depth;
-    enum notation notation;
-    const char *const *closers; /* the tags that end a call, and with it any brackets that were left open */
+    enum value_notation notation;
+    const char *const *closers; /* the marks that end a call, and with it any brackets that were left open */
 
     const json_object *tools;
-    struct text_span name;   /* that the call gives, once it is known */
-    const json_object *tool; /* of that name, or NULL */
-    unsigned *searches;      /* how many more times a reader may look through all the rest of the text */
+    struct text_span name;   /* the name in the call, once it is known */
+    const json_object *tool; /* the tool of that name, or NULL */
+    unsigned *searches_left; /* how many more times the whole rest of the text may be searched */
 
-    struct bookmarks *bookmarks; /* or NULL */
-    const char *origin;          /* that they count from */
-    size_t skipped;              /* bytes of output that were jumped over, and that `out` lacks */
-    size_t jumped;               /* bytes of the text that were */
+    struct partial_bookmark *bookmarks; /* [PARTIAL_BOOKMARKS], zeroed before a call's first run; or NULL */
+    const char *origin;                 /* the start of the text, for their offsets */
+    size_t skipped_input;               /* bytes of text that this run jumped over */
+    size_t skipped_output;              /* bytes of JSON that it jumped over, which `out` lacks */
 };
 
-struct scan_loop {
-    struct bookmark *bookmark; /* or NULL */
+struct partial_loop {
+    struct partial_bookmark *bookmark; /* or NULL */
     const char *start;
-    size_t written; /* before it */
+    size_t written; /* bytes of JSON before the loop */
 };
 
-/* Begins a loop, and jumps to where the last run marked it. Loops inside it need a higher level. */
-struct scan_loop scan_resume(struct scanner *s, unsigned level);
+/* Begins a loop, and jumps to where the last run saved it. Loops inside it need a higher level. */
+struct partial_loop partial_resume(struct partial_reader *r, unsigned level);
 
-/* Says that no continuation can change what the loop has done so far. */
-void scan_mark(const struct scanner *s, struct scan_loop loop);
+/* Moves the loop's bookmark here. No continuation of the text may change what the loop has done so far. */
+void partial_save(const struct partial_reader *r, struct partial_loop loop);
 
-void scan_fail(struct scanner *s);
+void partial_fail(struct partial_reader *r);
 
-/* For the end of the text, where more is needed. */
-void scan_run_out(struct scanner *s);
+/* Stops at the end of the text, where the grammar needs more. That is a failure if the text is final. */
+void partial_run_out(struct partial_reader *r);
 
-void scan_emit(struct scanner *s, const char *json);
-void scan_space(struct scanner *s);
+void partial_emit(struct partial_reader *r, const char *json);
+void partial_skip_space(struct partial_reader *r);
 
-/* Whether this text, which may be NULL, comes next. The second also passes it, and the third fails without
- * it. */
-bool scan_sees(struct scanner *s, const char *text);
-bool scan_accept(struct scanner *s, const char *text);
-void scan_expect(struct scanner *s, const char *text);
+/* Whether `text` comes next; NULL never does. If the input ends within it, the reader stops for more.
+ * partial_accept also moves past it, and partial_expect fails without it. */
+bool partial_sees(struct partial_reader *r, const char *text);
+bool partial_accept(struct partial_reader *r, const char *text);
+void partial_expect(struct partial_reader *r, const char *text);
 
-/* The same for any text of a list that ends with NULL. The list itself may be NULL. */
-bool scan_sees_any(struct scanner *s, const char *const *texts);
-bool scan_accept_any(struct scanner *s, const char *const *texts);
+/* These try each text of a list that ends with NULL. The list itself may be NULL. */
+bool partial_sees_any(struct partial_reader *r, const char *const *texts);
+bool partial_accept_any(struct partial_reader *r, const char *const *texts);
 
-/* Ends a look ahead by a copy. If that stopped short, so does `s`, and nothing was `found`. */
-bool scan_looked(struct scanner *s, const struct scanner *ahead, bool found);
+/* Ends a lookahead by the copy `ahead`, and returns `found` unless the copy stopped. If the copy needs more
+ * text, so does `r`. */
+bool partial_confirm(struct partial_reader *r, const struct partial_reader *ahead, bool found);
 
-static inline bool scan_ended(const struct scanner *s)
+static inline bool partial_ended(const struct partial_reader *r)
 {
-    return s->whole && s->at == s->end;
+    return r->is_final && r->at == r->end;
 }
 
-/* Passes all up to one of these characters. It must not be empty. */
-struct text_span scan_word(struct scanner *s, const char *stops);
+/* Reads up to the first of the characters in `delimiters`. Fails if the word is empty. */
+struct text_span partial_word(struct partial_reader *r, const char *delimiters);
 
-void scan_value(struct scanner *s);
+void partial_value(struct partial_reader *r);
 
-/* An object whose opening has been passed. */
-void scan_members(struct scanner *s, const char *close);
+/* Reads the rest of an object, after its opening bracket. */
+void partial_members(struct partial_reader *r, const char *close);
 
-/* Whether a whole text is one value. If so, *json has it. The caller frees that either way. */
-bool scan_text(struct text_span text, struct json_writer *json);
+/* Converts a complete text, and returns whether it is exactly one value. The caller frees *json either way. */
+bool partial_convert(struct text_span text, struct json_writer *json);
 
-bool span_is(struct text_span span, const char *text);
+/* Finishes the arguments of a call that broke off after they began to stream. A stream cannot take a call
+ * back, and a tool must not run on half a value. So this completes the JSON and repeats every argument as
+ * null: parsers keep the last member of a name. `arguments` is a reader's output, without any last brace. */
+bool partial_cancel_arguments(struct string *arguments, sl_error *error);

@@ -1,7 +1,6 @@
 #include "chat/template/caps.h"
 
 #include "base/arith.h"
-#include "chat/conversation.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -9,6 +8,7 @@
 /* A real template takes a few thousand steps over a sample. */
 enum { STEP_LIMIT = 1000 * 1000 };
 
+/* Samples are JSON. They hold the words Probe1 to Probe4, which are then looked for in the output. */
 #define SAYS(role, text) "{'role': '" role "', 'content': '" text "'}"
 #define HI SAYS("user", "Hi")
 #define CALL(name)                                                                                           \
@@ -19,56 +19,57 @@ enum { STEP_LIMIT = 1000 * 1000 };
     "[{'type': 'function', 'function': {'name': 'Probe3', 'description': 'd', 'parameters': "                \
     "{'type': 'object', 'properties': {}}}}]"
 
-struct sample {
-    const char *messages, *tools, *effort;
+struct probe_sample {
+    const char *messages, *tools, *effort; /* the last two may be NULL */
 };
 
-struct probe {
+struct template_probe {
     const struct chat_source *source;
     const struct tokenizer *tokenizer;
-    const char *no_tools; /* as JSON */
-    bool starved;         /* a sample failed for lack of memory, which says nothing of the template */
+    const char *no_tools;       /* the JSON for `tools` in a sample that has none */
+    struct jinja_output output; /* of the last sample */
+    bool out_of_memory;         /* such a failure says nothing about the template, so the probe fails */
 };
 
-/* NULL if the template fails. The caller frees it. */
-static char *render(struct probe *probe, struct sample sample)
+/* The sample's text, which is valid until the next call; or NULL if the template fails. */
+static const char *render(struct template_probe *probe, struct probe_sample sample)
 {
     sl_error cause = {.status = SL_ERROR_MEMORY};
-    char *text = string_format(
+    char *json = string_format(
         &cause,
         "{'messages': [%s], 'tools': %s, 'documents': null, 'add_generation_prompt': false, "
         "'reasoning_effort': '%s'}",
         sample.messages, sample.tools ? sample.tools : probe->no_tools, sample.effort ? sample.effort : "");
-    json_object *variables = text ? json_tokener_parse(text) : NULL;
+    json_object *variables = json ? json_tokener_parse(json) : NULL;
     if (variables && !sample.effort)
         json_object_object_del(variables, "reasoning_effort");
-    struct jinja_output output = {0};
-    char *rendered = variables && chat_source_render(probe->source, variables, STEP_LIMIT, 0, &output, &cause)
-                         ? string_format(&cause, "%s", output.text.items)
-                         : NULL;
-    probe->starved |= !rendered && cause.status == SL_ERROR_MEMORY;
-    jinja_output_free(&output);
+    jinja_output_free(&probe->output);
+    bool ok = variables && chat_source_render(probe->source, variables, STEP_LIMIT, 0, &probe->output, &cause);
+    probe->out_of_memory |= !ok && cause.status == SL_ERROR_MEMORY;
     json_object_put(variables);
-    free(text);
-    return rendered;
+    free(json);
+    return ok ? probe->output.text.items : NULL;
 }
 
-/* Whether the sample renders, with these two in this order. */
-static bool shows(struct probe *probe, struct sample sample, const char *first, const char *second)
+/* Whether the sample renders, and its text has `first` and later `second`. */
+static bool shows(struct template_probe *probe, struct probe_sample sample, const char *first, const char *second)
 {
-    char *text = render(probe, sample);
+    const char *text = render(probe, sample);
     const char *found = text ? strstr(text, first) : NULL;
-    bool shown = found && strstr(found, second);
-    free(text);
-    return shown;
+    return found && strstr(found, second);
 }
 
-static bool renders(struct probe *probe, struct sample sample)
+static struct probe_sample without_tools(const char *messages)
 {
-    return shows(probe, sample, "", "");
+    return (struct probe_sample){.messages = messages};
 }
 
-static sl_token leading_control_token(struct probe *probe, const char *text)
+static struct probe_sample with_tools(const char *messages)
+{
+    return (struct probe_sample){.messages = messages, .tools = TOOLS};
+}
+
+static sl_token leading_control_token(struct template_probe *probe, const char *text)
 {
     sl_error cause = {0};
     struct tokens tokens = {0};
@@ -76,32 +77,29 @@ static sl_token leading_control_token(struct probe *probe, const char *text)
     bool found = tokenizer_encode(probe->tokenizer, marked, &tokens, &cause) && tokens.count &&
                  tokenizer_is_hidden(probe->tokenizer, tokens.items[0]);
     sl_token token = found ? tokens.items[0] : NO_TOKEN;
-    probe->starved |= cause.status == SL_ERROR_MEMORY;
+    probe->out_of_memory |= cause.status == SL_ERROR_MEMORY;
     free(tokens.items);
     return token;
 }
 
-/* What follows an assistant's last words. Where nothing does, as with GLM, the next turn's opener ends it. */
-static sl_token find_terminator(struct probe *probe)
+/* The token after an assistant's text. If nothing follows the text, as with GLM, the next turn's start does. */
+static sl_token find_terminator(struct template_probe *probe)
 {
     static const char *const samples[] = {HI "," SAYS("assistant", "Probe1"),
                                           HI "," SAYS("assistant", "Probe1") "," HI};
-    sl_token token = NO_TOKEN;
-    bool open = true;
-    for (size_t i = 0; open && i < COUNT_OF(samples); i++) {
-        char *text = render(probe, (struct sample){.messages = samples[i]});
-        const char *after = text ? strstr(text, "Probe1") : NULL;
-        after = after ? after + strlen("Probe1") : "";
+    const char *after = "";
+    for (size_t i = 0; !*after && i < COUNT_OF(samples); i++) {
+        const char *text = render(probe, without_tools(samples[i]));
+        const char *found = text ? strstr(text, "Probe1") : NULL;
+        after = found ? found + strlen("Probe1") : "";
         after += strspn(after, " \n");
-        open = !*after;
-        token = leading_control_token(probe, after);
-        free(text);
     }
-    return token;
+    return leading_control_token(probe, after);
 }
 
-/* A template may pass any word on to a model that knows only the usual three. */
-static unsigned find_efforts(struct probe *probe)
+/* A template may pass any word on to a model that knows only low, medium and high. So another effort counts
+ * only if the template's source names it. */
+static unsigned find_efforts(struct template_probe *probe)
 {
     const char *source = probe->source->usual.items;
     bool has_levels = strstr(source, "reasoning_effort") || strstr(source, "reasoning_strength");
@@ -109,54 +107,92 @@ static unsigned find_efforts(struct probe *probe)
     for (enum effort effort = EFFORT_MINIMAL; has_levels && effort < EFFORTS; effort++) {
         const char *name = effort_names[effort];
         bool usual = effort >= EFFORT_LOW && effort <= EFFORT_HIGH;
-        if ((usual || strstr(source, name)) && renders(probe, (struct sample){HI, .effort = name}))
+        if ((usual || strstr(source, name)) && render(probe, (struct probe_sample){HI, .effort = name}))
             efforts |= 1U << effort;
     }
     return efforts;
 }
 
-static struct sample with_tools(const char *messages)
-{
-    return (struct sample){messages, .tools = TOOLS};
-}
-
-static void learn_tools(struct template_caps *caps, struct probe *probe)
+static void probe_tools(struct template_caps *caps, struct template_probe *probe)
 {
     const struct tool_format *format = tool_format_find(
         (probe->source->with_tools.items ? probe->source->with_tools : probe->source->usual).items);
     caps->format = format ? format : &tool_format_hermes;
     if (!format || !shows(probe, with_tools(HI), "Probe3", ""))
         return;
-    struct sample one = with_tools(CALLS("'content': 'Probe4'", CALL("Probe1")) RESULT);
-    caps->shows_tools = true;
-    caps->shows_calls = shows(probe, one, "Probe1", "");
-    caps->shows_results = shows(probe, one, "Probe2", "");
-    caps->shows_stray_results = shows(probe, with_tools(HI RESULT), "Probe2", "");
-    caps->needs_user |= !shows(probe, with_tools(SAYS("system", "Probe1")), "Probe3", "");
-    caps->one_call =
+    struct probe_sample one = with_tools(CALLS("'content': 'Probe4'", CALL("Probe1")) RESULT);
+    caps->supports_tools = true;
+    caps->supports_calls = shows(probe, one, "Probe1", "");
+    caps->supports_results = shows(probe, one, "Probe2", "");
+    caps->supports_orphan_results = shows(probe, with_tools(HI RESULT), "Probe2", "");
+    caps->needs_user_message |= !shows(probe, with_tools(SAYS("system", "Probe1")), "Probe3", "");
+    caps->single_call =
         !shows(probe, with_tools(CALLS("'content': ''", CALL("f") "," CALL("Probe1"))), "Probe1", "");
     if (shows(probe, one, "Probe2", "Probe4"))
-        caps->preamble = PREAMBLE_APART;
-    if (!renders(probe, with_tools(CALLS("'content': 'a', 'thinking': 'b'", CALL("f")))))
+        caps->preamble = PREAMBLE_OWN_MESSAGE;
+    if (!render(probe, with_tools(CALLS("'content': 'a', 'thinking': 'b'", CALL("f")))))
         caps->preamble = PREAMBLE_AS_REASONING;
+}
+
+/* Finds which of the format's marks are control tokens. */
+static bool find_marks(struct template_caps *caps, const struct tokenizer *tokenizer, sl_error *error)
+{
+    struct mark_set *all = &caps->all_marks, *visible = &caps->visible_marks;
+    struct tokens tokens = {0};
+    struct marked_text markup = {.bytes = caps->format->markup, .length = strlen(caps->format->markup)};
+    bool ok = tokenizer_encode(tokenizer, markup, &tokens, error);
+    for (size_t i = 0; ok && i < tokens.count && all->count < MARK_SET_LIMIT; i++) {
+        size_t length;
+        const char *piece = tokenizer_piece(tokenizer, tokens.items[i], &length);
+        if (!length || !tokenizer_is_control(tokenizer, tokens.items[i]))
+            continue;
+        struct text_span spelling = {piece, piece + length};
+        all->spellings[all->count++] = spelling;
+        if (!tokenizer_is_hidden(tokenizer, tokens.items[i]))
+            visible->spellings[visible->count++] = spelling;
+    }
+    free(tokens.items);
+    return ok;
 }
 
 bool template_caps_probe(const struct chat_source *source, const struct tokenizer *tokenizer,
                          struct template_caps *caps, sl_error *error)
 {
-    struct probe probe = {source, tokenizer, "null", false};
-    bool needs_tool_list = !renders(&probe, (struct sample){.messages = HI});
-    probe.no_tools = needs_tool_list ? "[]" : "null";
-    struct sample opening = {.messages = SAYS("system", "Probe1") "," HI};
-    struct sample late = {.messages = HI "," SAYS("assistant", "Probe1") "," SAYS("system", "Probe2") "," HI};
-    *caps = (struct template_caps){
-        .terminator = find_terminator(&probe),
-        .ignores_system = renders(&probe, opening) && !shows(&probe, opening, "Probe1", ""),
-        .keeps_late_system = shows(&probe, late, "Probe1", "Probe2"),
-        .needs_user = !shows(&probe, (struct sample){.messages = SAYS("system", "Probe1")}, "Probe1", ""),
-        .needs_tool_list = needs_tool_list,
-        .efforts = find_efforts(&probe)};
-    learn_tools(caps, &probe);
-    return probe.starved ? FAIL_MEMORY(error)
-                         : markup_learn(caps->format, tokenizer, &caps->markup, &caps->shown_markup, error);
+    struct template_probe probe = {.source = source, .tokenizer = tokenizer, .no_tools = "null"};
+    *caps = (struct template_caps){.needs_tool_list = !render(&probe, without_tools(HI))};
+    if (caps->needs_tool_list)
+        probe.no_tools = "[]";
+    const char *text = render(&probe, without_tools(SAYS("system", "Probe1") "," HI));
+    caps->drops_system = text && !strstr(text, "Probe1");
+    const char *late = HI "," SAYS("assistant", "Probe1") "," SAYS("system", "Probe2") "," HI;
+    caps->supports_late_system = shows(&probe, without_tools(late), "Probe1", "Probe2");
+    caps->needs_user_message = !shows(&probe, without_tools(SAYS("system", "Probe1")), "Probe1", "");
+    caps->terminator = find_terminator(&probe);
+    caps->efforts = find_efforts(&probe);
+    probe_tools(caps, &probe);
+    jinja_output_free(&probe.output);
+    return probe.out_of_memory ? FAIL_MEMORY(error) : find_marks(caps, tokenizer, error);
+}
+
+size_t mark_set_match(const struct mark_set *marks, const char *text, size_t length)
+{
+    for (const struct text_span *mark = marks->spellings; mark < marks->spellings + marks->count; mark++)
+        if (span_length(*mark) <= length && *text == *mark->start &&
+            memcmp(text, mark->start, span_length(*mark)) == 0)
+            return span_length(*mark);
+    return 0;
+}
+
+bool mark_set_find_literal(const struct mark_set *marks, const char *text, struct text_range range,
+                           struct text_ranges *literal, sl_error *error)
+{
+    for (size_t at = range.start; at < range.end;) {
+        struct text_range plain = {at, at};
+        while (plain.end < range.end && !mark_set_match(marks, text + plain.end, range.end - plain.end))
+            plain.end++;
+        if (plain.end > plain.start && !ARRAY_PUSH(literal, plain, error))
+            return false;
+        at = plain.end + mark_set_match(marks, text + plain.end, range.end - plain.end);
+    }
+    return true;
 }

@@ -1,23 +1,23 @@
-/* Each pipeline's value goes into a slot of a Jinja namespace, v.n1, v.n2 and so on. Go's variables and its
- * dot are names for slots, and are resolved here, since the two languages scope variables differently. */
+/* A recursive-descent translator. The value of each Go pipeline goes into a slot of a Jinja namespace: v.n1,
+ * v.n2 and so on. Go's variables and its dot are resolved to slots here, since Jinja's scopes differ. */
 #include "chat/template/go_template.h"
 
 #include "base/arith.h"
+#include "chat/span.h"
 
 #include <ctype.h>
 #include <limits.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
 enum { SOURCE_LIMIT = 64 * KIB, DEPTH_LIMIT = 48, VARIABLE_LIMIT = 128, ROOT_SLOT = 0 };
 
 #define SPACES " \t\r\n"
 #define AS_JSON "|tojson(separators=(',', ':'))"
 
-/* The fields of what Ollama passes. Those at the top level have the Jinja for their value. */
-static const struct field {
+/* The fields that Ollama passes: the Go name, the Jinja key, and for a top-level field its value in Jinja. */
+static const struct go_field {
     const char *name, *key, *value;
 } fields[] = {
     {"Messages", "messages", "v.messages"},
@@ -48,13 +48,13 @@ static const struct field {
     {"Enum", "enum", NULL},
     {"Items", "items", NULL},
 };
-enum { MESSAGES, RESPONSE, THINKING }; /* their places in that table */
+enum { MESSAGES, RESPONSE, THINKING }; /* indexes into `fields` */
 
-/* A call is `open`, the arguments, and `close`. `second` goes before the second argument, and `later` before
- * the rest. */
-static const struct function {
+/* Go's functions. A call becomes `open`, the arguments, and `close`. `second` goes before the second argument,
+ * and `later` before each of the rest. */
+static const struct go_function {
     const char *name;
-    unsigned least, most;
+    unsigned min_arguments, max_arguments;
     const char *open, *second, *later, *close;
 } functions[] = {
     {"and", 1, UINT_MAX, "(", " and ", " and ", ")"},
@@ -93,7 +93,7 @@ static const char collation[] =
 /* A template that reads .Messages runs once. */
 static const char one_turn[] = "{% for turn in [dict(blank, system=v.system|join('\\n\\n'))] %}";
 
-/* Any other runs for each exchange, and the last time its text ends at .Response. */
+/* Any other template runs once for each exchange. In the last run, its text is cut after .Response. */
 static const char each_turn[] =
     "{% set v.turn = blank %}"
     "{% for m in v.messages %}"
@@ -104,58 +104,53 @@ static const char each_turn[] =
     "{% endfor %}"
     "{% for turn in v.turns + [v.turn] %}{% set v.cut = loop.last and add_generation_prompt %}";
 
-struct word {
-    const char *start;
-    int length;
-};
-
-/* The first failure sticks. The cursor then moves to the end, so that every loop stops. */
-struct translator {
+/* The first error is kept. It moves `at` to the end, so that every loop stops. */
+struct go_translator {
     const char *at, *end;
     struct string out;
-    struct variable {
-        struct word name;
+    struct go_variable {
+        struct text_span name;
         unsigned slot;
     } variables[VARIABLE_LIMIT];
     unsigned variable_count, slots, dot, depth, loops;
     bool used[COUNT_OF(fields)];
-    bool read_response; /* in the pipeline at hand */
-    bool past_response; /* an earlier action has printed it */
+    bool read_response; /* the current pipeline reads .Response */
+    bool past_response; /* an earlier action has printed .Response */
     bool failed;
     sl_error *error;
 };
 
-static void give_up(struct translator *t)
+static void stop(struct go_translator *t)
 {
     t->failed = true;
     t->at = t->end;
 }
 
-static void refuse(struct translator *t, const char *what, struct word word)
+static void refuse(struct go_translator *t, const char *what, struct text_span word)
 {
     if (!t->failed)
-        error_set(t->error, SL_ERROR_TEMPLATE, "%s '%.*s'", what, MIN(word.length, 40), word.start);
-    give_up(t);
+        error_set(t->error, SL_ERROR_TEMPLATE, "%s '%.*s'", what, (int)MIN(span_length(word), 40), word.start);
+    stop(t);
 }
 
-static void refuse_here(struct translator *t, const char *what)
+static void refuse_here(struct go_translator *t, const char *what)
 {
-    refuse(t, what, (struct word){t->at, (int)(t->end - t->at)});
+    refuse(t, what, (struct text_span){t->at, t->end});
 }
 
-static void put(struct translator *t, const char *bytes, size_t length)
+static void put(struct go_translator *t, const char *bytes, size_t length)
 {
     if (!t->failed && !string_append(&t->out, bytes, length, t->error))
-        give_up(t);
+        stop(t);
 }
 
-static void put_text(struct translator *t, const char *text)
+static void put_text(struct go_translator *t, const char *text)
 {
     put(t, text, strlen(text));
 }
 
 /* Writes the pattern with a slot in place of each '@'. The arguments are those slots, as unsigned. */
-static void put_slots(struct translator *t, const char *pattern, ...)
+static void put_slots(struct go_translator *t, const char *pattern, ...)
 {
     va_list slots;
     va_start(slots, pattern);
@@ -168,7 +163,7 @@ static void put_slots(struct translator *t, const char *pattern, ...)
     put_text(t, pattern);
 }
 
-static void put_quoted(struct translator *t, const char *start, const char *end)
+static void put_quoted(struct go_translator *t, const char *start, const char *end)
 {
     put_text(t, "'");
     for (const char *c = start; c < end; c++) {
@@ -186,49 +181,45 @@ static bool is_space(char c)
     return c && strchr(SPACES, c);
 }
 
-static bool sees(const struct translator *t, const char *text)
+static bool sees(const struct go_translator *t, const char *text)
 {
-    return (size_t)(t->end - t->at) >= strlen(text) && memcmp(t->at, text, strlen(text)) == 0;
+    return span_starts_with((struct text_span){t->at, t->end}, text);
 }
 
-static void skip_spaces(struct translator *t)
+static void skip_spaces(struct go_translator *t)
 {
     while (t->at < t->end && is_space(*t->at))
         t->at++;
 }
 
-static bool take(struct translator *t, const char *text)
+static bool take(struct go_translator *t, const char *text)
 {
     skip_spaces(t);
-    bool seen = sees(t, text);
-    t->at += seen ? strlen(text) : 0;
-    return seen;
+    if (!sees(t, text))
+        return false;
+    t->at += strlen(text);
+    return true;
 }
 
-static struct word take_word(struct translator *t)
+static struct text_span take_word(struct go_translator *t)
 {
     const char *start = t->at;
     while (t->at < t->end && (isalnum((unsigned char)*t->at) || *t->at == '_'))
         t->at++;
-    return (struct word){start, (int)(t->at - start)};
+    return (struct text_span){start, t->at};
 }
 
-static bool is_word(struct word word, const char *text)
-{
-    return (size_t)word.length == strlen(text) && memcmp(word.start, text, strlen(text)) == 0;
-}
-
-static bool take_keyword(struct translator *t, const char *keyword)
+static bool take_keyword(struct go_translator *t, const char *keyword)
 {
     skip_spaces(t);
     const char *start = t->at;
-    if (is_word(take_word(t), keyword))
+    if (span_is(take_word(t), keyword))
         return true;
     t->at = start;
     return false;
 }
 
-static void close_action(struct translator *t)
+static void close_action(struct go_translator *t)
 {
     if (take(t, "-}}"))
         skip_spaces(t);
@@ -236,8 +227,8 @@ static void close_action(struct translator *t)
         refuse_here(t, "an action is not closed at");
 }
 
-/* Whether there is room for one more level. The caller restores the depth. */
-static bool descend(struct translator *t)
+/* Enters one more level of nesting, and returns false after a failure. The caller restores the depth. */
+static bool descend(struct go_translator *t)
 {
     if (++t->depth > DEPTH_LIMIT)
         refuse_here(t, "it nests too deeply at");
@@ -246,39 +237,36 @@ static bool descend(struct translator *t)
 
 /* Variables */
 
-static unsigned declare(struct translator *t, struct word name)
+static unsigned declare(struct go_translator *t, struct text_span name)
 {
     if (t->variable_count == VARIABLE_LIMIT)
         refuse(t, "it has too many variables at", name);
     else
-        t->variables[t->variable_count++] = (struct variable){name, ++t->slots};
+        t->variables[t->variable_count++] = (struct go_variable){name, ++t->slots};
     return t->slots;
 }
 
-static unsigned slot_of(struct translator *t, struct word name)
+static unsigned slot_of(struct go_translator *t, struct text_span name)
 {
-    for (unsigned i = t->variable_count; i-- > 0;) {
-        const struct variable *variable = &t->variables[i];
-        if (variable->name.length == name.length &&
-            memcmp(variable->name.start, name.start, name.length) == 0)
-            return variable->slot;
-    }
-    if (name.length)
+    for (unsigned i = t->variable_count; i-- > 0;)
+        if (span_equals(t->variables[i].name, name))
+            return t->variables[i].slot;
+    if (span_length(name)) /* a bare $ is the root */
         refuse(t, "it has not declared the variable", name);
     return ROOT_SLOT;
 }
 
 /* Expressions */
 
-static void translate_pipeline(struct translator *t);
+static void translate_pipeline(struct go_translator *t);
 
-static void translate_fields(struct translator *t)
+static void translate_fields(struct go_translator *t)
 {
     while (sees(t, ".")) {
         t->at++;
-        struct word name = take_word(t);
+        struct text_span name = take_word(t);
         size_t i = 0;
-        while (i < COUNT_OF(fields) && !is_word(name, fields[i].name))
+        while (i < COUNT_OF(fields) && !span_is(name, fields[i].name))
             i++;
         if (i == COUNT_OF(fields)) {
             refuse(t, "it uses the unknown field", name);
@@ -292,8 +280,8 @@ static void translate_fields(struct translator *t)
     }
 }
 
-/* A quoted string's escapes mean the same in Jinja. A raw one has none. */
-static void translate_string(struct translator *t)
+/* The escapes of a quoted string mean the same in Jinja. A raw string, in backticks, has none. */
+static void translate_string(struct go_translator *t)
 {
     const char *start = t->at, *c = start + 1;
     while (c < t->end && *c != *start)
@@ -309,36 +297,36 @@ static void translate_string(struct translator *t)
         put_quoted(t, start + 1, c);
 }
 
-static const struct function *function_named(struct word name)
+static const struct go_function *find_function(struct text_span name)
 {
     for (size_t i = 0; i < COUNT_OF(functions); i++)
-        if (is_word(name, functions[i].name))
+        if (span_is(name, functions[i].name))
             return &functions[i];
     return NULL;
 }
 
 /* A number, a constant, or a function that takes no arguments. */
-static void translate_word(struct translator *t)
+static void translate_word(struct go_translator *t)
 {
     bool negative = take(t, "-");
-    struct word word = take_word(t);
-    const struct function *function = function_named(word);
-    if (!word.length) {
+    struct text_span word = take_word(t);
+    const struct go_function *function = find_function(word);
+    if (!span_length(word)) {
         refuse_here(t, "it cannot be read at");
-    } else if (isdigit((unsigned char)*word.start) || is_word(word, "true") || is_word(word, "false")) {
+    } else if (isdigit((unsigned char)*word.start) || span_is(word, "true") || span_is(word, "false")) {
         put_text(t, negative ? "(-" : "(");
-        put(t, word.start, (size_t)word.length);
+        put(t, word.start, span_length(word));
         put_text(t, ")");
-    } else if (is_word(word, "nil")) {
+    } else if (span_is(word, "nil")) {
         put_text(t, "none");
-    } else if (function && !function->most) {
+    } else if (function && !function->max_arguments) {
         put_text(t, function->open);
     } else {
         refuse(t, "it uses the unsupported word", word);
     }
 }
 
-static void translate_operand(struct translator *t)
+static void translate_operand(struct go_translator *t)
 {
     if (take(t, "(")) {
         translate_pipeline(t);
@@ -348,7 +336,8 @@ static void translate_operand(struct translator *t)
         put_slots(t, "@", slot_of(t, take_word(t)));
     } else if (sees(t, ".")) {
         put_slots(t, "@", t->dot);
-        t->at += t->at + 1 >= t->end || !isalpha((unsigned char)t->at[1]); /* the dot by itself */
+        if (t->at + 1 >= t->end || !isalpha((unsigned char)t->at[1]))
+            t->at++; /* the dot has no field after it */
     } else if (sees(t, "\"") || sees(t, "`")) {
         translate_string(t);
     } else {
@@ -357,24 +346,25 @@ static void translate_operand(struct translator *t)
     translate_fields(t);
 }
 
-static bool ends_command(struct translator *t)
+static bool ends_command(struct go_translator *t)
 {
     skip_spaces(t);
     return t->at == t->end || sees(t, "|") || sees(t, ")") || sees(t, "}}") || sees(t, "-}}");
 }
 
-static void start_argument(struct translator *t, const struct function *function, unsigned index)
+static void start_argument(struct go_translator *t, const struct go_function *function, unsigned index)
 {
-    put_text(t, index == 0 ? "" : index == 1 ? function->second : function->later);
+    if (index > 0)
+        put_text(t, index == 1 ? function->second : function->later);
 }
 
 /* `piped` is the Jinja for the last argument, or NULL. */
-static void translate_command(struct translator *t, const char *piped)
+static void translate_command(struct go_translator *t, const char *piped)
 {
     skip_spaces(t);
     const char *start = t->at;
-    struct word name = take_word(t);
-    const struct function *function = function_named(name);
+    struct text_span name = take_word(t);
+    const struct go_function *function = find_function(name);
     if (!function) {
         t->at = start;
         if (piped)
@@ -393,11 +383,11 @@ static void translate_command(struct translator *t, const char *piped)
         put_text(t, piped);
     }
     put_text(t, function->close);
-    if (count < function->least || count > function->most)
+    if (count < function->min_arguments || count > function->max_arguments)
         refuse(t, "it has the wrong number of arguments for", name);
 }
 
-static void translate_pipeline(struct translator *t)
+static void translate_pipeline(struct go_translator *t)
 {
     unsigned depth = t->depth;
     size_t start = t->out.count;
@@ -409,7 +399,7 @@ static void translate_pipeline(struct translator *t)
         if (piped)
             translate_command(t, piped);
         else
-            give_up(t);
+            stop(t);
         free(piped);
     }
     t->depth = depth;
@@ -418,33 +408,33 @@ static void translate_pipeline(struct translator *t)
 /* Actions */
 
 /* The variables before a pipeline, as in `$i, $message := .Messages`. */
-struct targets {
-    struct word names[2];
+struct go_targets {
+    struct text_span names[2];
     unsigned count;
     bool declares;
 };
 
-static struct targets take_targets(struct translator *t)
+static struct go_targets take_targets(struct go_translator *t)
 {
     const char *start = t->at;
-    struct targets targets = {0};
+    struct go_targets targets = {0};
     while (targets.count < 2 && (!targets.count || take(t, ",")) && take(t, "$"))
         targets.names[targets.count++] = take_word(t);
     targets.declares = targets.count && take(t, ":=");
     if (targets.declares || (targets.count && take(t, "=")))
         return targets;
     t->at = start;
-    return (struct targets){0};
+    return (struct go_targets){0};
 }
 
-static void assign(struct translator *t, const struct targets *targets, unsigned index, unsigned from)
+static void assign(struct go_translator *t, const struct go_targets *targets, unsigned index, unsigned from)
 {
-    struct word name = targets->names[index];
+    struct text_span name = targets->names[index];
     put_slots(t, "{% set @ = @ %}", targets->declares ? declare(t, name) : slot_of(t, name), from);
 }
 
 /* Translates the rest of an action, and returns the slot of its value. */
-static unsigned evaluate(struct translator *t)
+static unsigned evaluate(struct go_translator *t)
 {
     unsigned slot = ++t->slots;
     t->read_response = false;
@@ -456,7 +446,7 @@ static unsigned evaluate(struct translator *t)
 }
 
 /* Go prints Ollama's tools and arguments as JSON. */
-static void print_slot(struct translator *t, unsigned slot)
+static void print_slot(struct go_translator *t, unsigned slot)
 {
     put_text(t, t->past_response ? "{% if not v.cut %}" : "");
     put_slots(t, "{% if @ is string %}{{ @ }}{% elif @ is defined %}{{ @" AS_JSON " }}{% endif %}", slot,
@@ -464,9 +454,9 @@ static void print_slot(struct translator *t, unsigned slot)
     put_text(t, t->past_response ? "{% endif %}" : "");
 }
 
-static void translate_value(struct translator *t)
+static void translate_value(struct go_translator *t)
 {
-    struct targets targets = take_targets(t);
+    struct go_targets targets = take_targets(t);
     unsigned slot = evaluate(t);
     if (targets.count)
         assign(t, &targets, targets.count - 1, slot);
@@ -475,20 +465,22 @@ static void translate_value(struct translator *t)
     t->past_response |= t->read_response;
 }
 
-enum ending { AT_END_OF_TEXT, AT_ELSE, AT_END };
+enum go_list_end { AT_END_OF_TEXT, AT_ELSE, AT_END };
 
-static enum ending translate_list(struct translator *t);
+static enum go_list_end translate_list(struct go_translator *t);
 
-static void translate_block(struct translator *t, bool with);
+enum go_block { BLOCK_IF, BLOCK_WITH, BLOCK_RANGE };
 
-/* Translates what follows a block's first list, up to and with its {{ end }}. */
-static void finish_block(struct translator *t, enum ending ending)
+static void translate_block(struct go_translator *t, enum go_block kind);
+
+/* Translates what follows a block's first list, through its {{ end }}. */
+static void finish_block(struct go_translator *t, enum go_list_end ending)
 {
     if (ending == AT_ELSE) {
         put_text(t, "{% else %}");
         bool with = take_keyword(t, "with");
         if (with || take_keyword(t, "if")) {
-            translate_block(t, with);
+            translate_block(t, with ? BLOCK_WITH : BLOCK_IF);
             return;
         }
         close_action(t);
@@ -499,61 +491,57 @@ static void finish_block(struct translator *t, enum ending ending)
     close_action(t);
 }
 
-/* An `if`, or a `with`, which also moves the dot. */
-static void translate_block(struct translator *t, bool with)
+/* Starts a loop over a list, or over a map in the order of its keys. Returns the slot of the current item. */
+static unsigned open_loop(struct go_translator *t, const struct go_targets *targets, unsigned items)
 {
-    unsigned dot = t->dot, variable_count = t->variable_count;
-    descend(t);
-    struct targets targets = take_targets(t);
-    unsigned slot = evaluate(t);
-    if (targets.count)
-        assign(t, &targets, targets.count - 1, slot);
-    put_slots(t, "{% if @ %}", slot);
-    t->dot = with ? slot : dot;
-    enum ending ending = translate_list(t);
-    t->dot = dot;
-    finish_block(t, ending);
-    put_text(t, "{% endif %}");
-    t->variable_count = variable_count;
-    t->depth--;
-}
-
-static void translate_range(struct translator *t)
-{
-    unsigned dot = t->dot, variable_count = t->variable_count;
-    descend(t);
-    struct targets targets = take_targets(t);
-    unsigned items = evaluate(t), key = ++t->slots, item = ++t->slots;
+    unsigned key = ++t->slots, item = ++t->slots;
     put_slots(t,
               "{% if @ %}{% for key in (@|sort(case_sensitive=true) if @ is mapping else range(@|length)) %}",
               items, items, items, items);
     put_slots(t, "{% set @ = key %}{% set @ = @[key] %}", key, item, items);
-    for (unsigned i = 0; i < targets.count; i++)
-        assign(t, &targets, i, i + 1 == targets.count ? item : key);
-    t->dot = item;
-    t->loops++;
-    enum ending ending = translate_list(t);
-    t->loops--;
+    for (unsigned i = 0; i < targets->count; i++)
+        assign(t, targets, i, i + 1 == targets->count ? item : key);
+    return item;
+}
+
+/* `with` and `range` move the dot until their {{ else }} or {{ end }}. */
+static void translate_block(struct go_translator *t, enum go_block kind)
+{
+    unsigned dot = t->dot, loops = t->loops, variable_count = t->variable_count;
+    descend(t);
+    struct go_targets targets = take_targets(t);
+    unsigned slot = evaluate(t);
+    if (kind == BLOCK_RANGE) {
+        t->dot = open_loop(t, &targets, slot);
+        t->loops++;
+    } else {
+        if (targets.count)
+            assign(t, &targets, targets.count - 1, slot);
+        put_slots(t, "{% if @ %}", slot);
+        t->dot = kind == BLOCK_WITH ? slot : dot;
+    }
+    enum go_list_end ending = translate_list(t);
     t->dot = dot;
-    put_text(t, "{% endfor %}");
+    t->loops = loops;
+    put_text(t, kind == BLOCK_RANGE ? "{% endfor %}" : "");
     finish_block(t, ending);
     put_text(t, "{% endif %}");
     t->variable_count = variable_count;
     t->depth--;
 }
 
-static void translate_action(struct translator *t)
+static void translate_action(struct go_translator *t)
 {
     if (take(t, "/*")) {
         const char *end = memmem(t->at, (size_t)(t->end - t->at), "*/", 2);
         t->at = end ? end + 2 : t->end;
         close_action(t);
     } else if (take_keyword(t, "if")) {
-        translate_block(t, false);
+        translate_block(t, BLOCK_IF);
     } else if (take_keyword(t, "with")) {
-        translate_block(t, true);
+        translate_block(t, BLOCK_WITH);
     } else if (take_keyword(t, "range")) {
-        translate_range(t);
+        translate_block(t, BLOCK_RANGE);
     } else if (t->loops && take_keyword(t, "break")) {
         put_text(t, "{% break %}");
         close_action(t);
@@ -566,7 +554,7 @@ static void translate_action(struct translator *t)
 }
 
 /* Translates the text up to the next action, and says whether there is one. */
-static bool translate_text(struct translator *t)
+static bool translate_text(struct go_translator *t)
 {
     const char *start = t->at, *action = memmem(start, (size_t)(t->end - start), "{{", 2);
     const char *end = action ? action : t->end;
@@ -584,8 +572,8 @@ static bool translate_text(struct translator *t)
     return action && !t->failed;
 }
 
-/* It stops within the action that ends the list. */
-static enum ending translate_list(struct translator *t)
+/* Translates text and actions up to the keyword of an {{ else }} or {{ end }}, or to the end of the source. */
+static enum go_list_end translate_list(struct go_translator *t)
 {
     while (translate_text(t)) {
         if (take_keyword(t, "else"))
@@ -597,8 +585,8 @@ static enum ending translate_list(struct translator *t)
     return AT_END_OF_TEXT;
 }
 
-/* Ollama has a model think, unless told otherwise, if its template shows thinking. */
-static void put_opening(struct translator *t)
+/* Sets up Ollama's variables. Ollama turns thinking on by default if the template reads .Thinking. */
+static void put_prologue(struct go_translator *t)
 {
     put_text(t, collation);
     put_text(t, t->used[THINKING] ? "{% set v.thinks = true %}" : "{% set v.thinks = false %}");
@@ -618,14 +606,14 @@ bool go_template_translate(const char *source, size_t length, struct string *out
 {
     if (length > SOURCE_LIMIT)
         return FAIL(error, SL_ERROR_TEMPLATE, "it is over %d KiB", (int)(SOURCE_LIMIT / KIB));
-    struct translator t = {source, source + length, .error = error};
+    struct go_translator t = {source, source + length, .error = error};
     if (translate_list(&t) != AT_END_OF_TEXT)
         refuse_here(&t, "an {{ else }} or {{ end }} has no block, before");
 
-    /* The opening depends on the fields that the body uses. */
+    /* The prologue depends on the fields that the body uses. */
     struct string body = t.out;
     t.out = *out;
-    put_opening(&t);
+    put_prologue(&t);
     put(&t, body.count ? body.items : "", body.count);
     put_text(&t, t.used[RESPONSE] ? "{% endfor %}" : "{{ turn.assistant }}{% endfor %}");
     *out = t.out;

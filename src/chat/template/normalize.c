@@ -1,108 +1,113 @@
 #include "chat/template/normalize.h"
 
-#include "chat/template/past_calls.h"
+#include "base/json/write.h"
+#include "chat/span.h"
 
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <xxhash.h>
 
-/* The words of stand-in turns. Some templates refuse an empty one. */
-#define STAND_IN_USER "Begin."
-#define STAND_IN_ASSISTANT "OK."
+/* The text of placeholder turns. Some templates refuse an empty turn. */
+#define PLACEHOLDER_USER "Begin."
+#define PLACEHOLDER_ASSISTANT "OK."
 
-struct fitting {
+struct normalizer {
     const struct conversation *given;
     const struct template_caps *caps;
     enum rewrite_level level;
-    struct conversation *out;
+    struct conversation out; /* only its messages are used */
+    size_t call_count;       /* in the messages before the current one */
     sl_error *error;
-    size_t calls; /* in the messages that are done */
 };
 
-static bool append(struct fitting *f, struct string *to, const struct string *text)
+static bool append(struct normalizer *n, struct string *to, const struct string *text)
 {
-    return string_append(to, text->items, text->count, f->error);
+    return string_append(to, text->items, text->count, n->error);
 }
 
-static bool append_words(struct fitting *f, struct string *to, const char *words)
+static bool append_str(struct normalizer *n, struct string *to, const char *text)
 {
-    return string_append(to, words, strlen(words), f->error);
+    return string_append(to, text, strlen(text), n->error);
 }
 
-static bool append_paragraph(struct fitting *f, struct string *to, const struct string *text)
+static bool append_paragraph(struct normalizer *n, struct string *to, const struct string *text)
 {
-    return append_words(f, to, to->count && text->count ? "\n\n" : "") && append(f, to, text);
+    return append_str(n, to, to->count && text->count ? "\n\n" : "") && append(n, to, text);
 }
 
-/* gpt-oss's template takes a header in a message for the caller's mistake. */
-static bool append_unquoted(struct fitting *f, struct string *to, const struct string *text)
+/* gpt-oss's template refuses a message that contains a header, so this writes "< |message|>" for the mark. */
+static bool append_breaking_headers(struct normalizer *n, struct string *to, struct text_span text)
 {
-    const char *header = f->level >= REWRITE_QUOTES ? f->caps->format->header_close : NULL;
-    size_t at = 0;
-    for (const char *found;
-         header && (found = memmem(text->items + at, text->count - at, header, strlen(header)));) {
-        size_t end = (size_t)(found - text->items) + 1;
-        if (!string_append(to, text->items + at, end - at, f->error) || !append_words(f, to, " "))
+    const char *mark = n->level >= REWRITE_QUOTES ? n->caps->format->header_close : NULL;
+    for (const char *found; mark && (found = span_find(text, mark)); text.start = found + 1)
+        if (!string_append(to, text.start, (size_t)(found + 1 - text.start), n->error) ||
+            !append_str(n, to, " "))
             return false;
-        at = end;
-    }
-    return string_append(to, text->items + at, text->count - at, f->error);
+    return string_append(to, text.start, span_length(text), n->error);
 }
 
-/* Adds a paragraph to an assistant's text or reasoning. */
-static bool append_reply(struct fitting *f, struct string *to, struct text_ranges *literal,
+/* Adds a paragraph to an assistant's text or reasoning, and records which of it is literal. */
+static bool append_reply(struct normalizer *n, struct string *to, struct text_ranges *literal,
                          const struct string *text)
 {
+    if (!text->count)
+        return true;
     size_t start = to->count;
-    return !text->count || (append_words(f, to, start ? "\n\n" : "") && append_unquoted(f, to, text) &&
-                            markup_find_literal(&f->caps->shown_markup, to->items,
-                                                (struct text_range){start, to->count}, literal, f->error));
+    return append_str(n, to, start ? "\n\n" : "") && append_breaking_headers(n, to, string_span(text)) &&
+           mark_set_find_literal(&n->caps->visible_marks, to->items, (struct text_range){start, to->count},
+                                 literal, n->error);
 }
 
-static bool add_stand_in(struct fitting *f, enum role role, const char *words)
+/* Turns */
+
+static bool add_placeholder(struct normalizer *n, enum role role)
 {
-    struct message *message = conversation_add(f->out, role, f->error);
-    return message && append_words(f, &message->text, words);
+    struct message *message = conversation_add(&n->out, role, n->error);
+    return message && append_str(n, &message->text, role == ROLE_USER ? PLACEHOLDER_USER : PLACEHOLDER_ASSISTANT);
 }
 
-/* Templates that want roles to alternate start with the user's. Mistral's do not count calls and results. */
-static bool keep_turns(struct fitting *f, enum role next)
+/* Some templates need user and assistant to alternate, user first. Mistral's count no calls or results. */
+static bool keep_alternation(struct normalizer *n, enum role next)
 {
-    const struct message *last = conversation_last(f->out);
+    const struct message *last = conversation_last(&n->out);
     if (!last || last->role == ROLE_SYSTEM)
-        return next == ROLE_SYSTEM || next == ROLE_USER || add_stand_in(f, ROLE_USER, STAND_IN_USER);
+        return next == ROLE_SYSTEM || next == ROLE_USER || add_placeholder(n, ROLE_USER);
     bool unanswered = last->role == ROLE_TOOL || last->calls.count;
-    return next != ROLE_USER || !unanswered || add_stand_in(f, ROLE_ASSISTANT, STAND_IN_ASSISTANT);
+    return next != ROLE_USER || !unanswered || add_placeholder(n, ROLE_ASSISTANT);
 }
 
-static struct message *add_turn(struct fitting *f, enum role role)
+static struct message *new_turn(struct normalizer *n, enum role role)
 {
-    return f->level < REWRITE_TURNS || keep_turns(f, role) ? conversation_add(f->out, role, f->error) : NULL;
+    if (n->level >= REWRITE_TURNS && !keep_alternation(n, role))
+        return NULL;
+    return conversation_add(&n->out, role, n->error);
 }
 
-/* The message that the next words of this role go in. */
-static struct message *turn_of(struct fitting *f, enum role role, bool joins)
+/* The message for this role's next text: the last one if they are to be merged, or else a new one. */
+static struct message *turn_for(struct normalizer *n, enum role role, bool always_merge)
 {
-    struct message *last = conversation_last(f->out);
-    if (last && last->role == role && !last->calls.count && (joins || f->level >= REWRITE_MERGE))
+    struct message *last = conversation_last(&n->out);
+    if (last && last->role == role && !last->calls.count && (always_merge || n->level >= REWRITE_MERGE))
         return last;
-    return add_turn(f, role);
+    return new_turn(n, role);
 }
 
-/* Merged messages have the first name among them. */
-static bool say(struct fitting *f, enum role role, const struct string *text, const struct string *name)
+/* Adds a message's text under this role. A merged message keeps the first participant's name. */
+static bool add_text(struct normalizer *n, enum role role, const struct message *given)
 {
-    struct message *message = turn_of(f, role, false);
-    return message && (message->name.count || append(f, &message->name, name)) &&
-           (role == ROLE_ASSISTANT ? append_reply(f, &message->text, &message->literal_text, text)
-                                   : append_paragraph(f, &message->text, text));
+    struct message *message = turn_for(n, role, false);
+    if (!message || (!message->name.count && !append(n, &message->name, &given->name)))
+        return false;
+    if (role == ROLE_ASSISTANT)
+        return append_reply(n, &message->text, &message->literal_text, &given->text);
+    return append_paragraph(n, &message->text, &given->text);
 }
 
-/* For a template with no place for tools. Most models have seen this form. */
-static bool describe_tools(struct fitting *f, struct string *text)
+/* For a template with no place for tools. This is the Hermes form, which most models have seen. */
+static bool describe_tools(struct normalizer *n, struct string *text)
 {
-    const json_object *tools = conversation_tools(f->given);
+    const json_object *tools = conversation_tools(n->given);
     struct json_writer writer = {.text = *text};
     json_print(&writer, "# Tools\n\nYou can call these functions:\n<tools>\n");
     for (size_t i = 0; i < json_length(tools); i++) {
@@ -112,139 +117,193 @@ static bool describe_tools(struct fitting *f, struct string *text)
     json_print(&writer, "</tools>\n\nWrite each call like this, and then wait for its result:\n<tool_call>\n"
                         "{'name': 'function name', 'arguments': {'parameter': 'value'}}\n</tool_call>");
     *text = writer.text;
-    return !writer.failed || FAIL_MEMORY(f->error);
+    return !writer.failed || FAIL_MEMORY(n->error);
 }
 
-static bool fit_opening(struct fitting *f, size_t count)
+/* Joins the first `count` messages, which are system messages, and the tools if the template drops them. */
+static bool add_system_prompt(struct normalizer *n, size_t count)
 {
-    struct string text = {0};
+    struct message joined = {0};
+    struct string *text = &joined.text;
     bool ok = true;
     for (size_t i = 0; ok && i < count; i++)
-        ok = append_paragraph(f, &text, &f->given->messages.items[i].text);
-    if (ok && conversation_tools(f->given) && !f->caps->shows_tools)
-        ok = append_words(f, &text, text.count ? "\n\n" : "") && describe_tools(f, &text);
-    if (ok && (count || text.count))
-        ok = say(f, f->level >= REWRITE_ALL_SYSTEM ? ROLE_USER : ROLE_SYSTEM, &text, &(struct string){0});
-    free(text.items);
+        ok = append_paragraph(n, text, &n->given->messages.items[i].text);
+    if (ok && conversation_tools(n->given) && !n->caps->supports_tools)
+        ok = append_str(n, text, text->count ? "\n\n" : "") && describe_tools(n, text);
+    if (ok && (count || text->count))
+        ok = add_text(n, n->level >= REWRITE_ALL_SYSTEM ? ROLE_USER : ROLE_SYSTEM, &joined);
+    free(text->items);
     return ok;
 }
 
-static bool copy_id(struct fitting *f, struct string *to, const struct string *id)
+/* Calls and results */
+
+/* An id that the template would refuse is replaced by its hash, so a call and its result still agree. */
+static bool copy_id(struct normalizer *n, struct string *to, const struct string *id)
 {
     static const char digits[] = "0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ";
-    size_t length = f->caps->format->id_length;
+    size_t length = n->caps->format->id_length;
     if (!length || (id->count == length && strspn(id->items, digits) == length))
-        return append(f, to, id);
+        return append(n, to, id);
     bool ok = true;
     for (uint64_t hash = XXH3_64bits(id->items, id->count); ok && to->count < length; hash /= strlen(digits))
-        ok = string_append(to, &digits[hash % strlen(digits)], 1, f->error);
+        ok = string_append(to, &digits[hash % strlen(digits)], 1, n->error);
     return ok;
 }
 
-static bool number_id(struct fitting *f, struct string *to, const struct string *name, size_t number)
+static bool number_id(struct normalizer *n, struct string *to, const struct string *name, size_t number)
 {
     char suffix[24];
     snprintf(suffix, sizeof suffix, ":%zu", number);
-    return append_words(f, to, "functions.") && append(f, to, name) && append_words(f, to, suffix);
+    return append_str(n, to, "functions.") && append(n, to, name) && append_str(n, to, suffix);
 }
 
-/* Gives the message one of the calls of `caller`. A result gets it without the arguments. */
-static bool copy_call(struct fitting *f, struct message *to, const struct message *caller, size_t index)
+/* Copies one of the calls of `from`. A tool's result gets only the id and the name. */
+static bool copy_call(struct normalizer *n, struct message *to, const struct message *from, size_t index)
 {
-    const struct call *call = &caller->calls.items[index];
-    bool numbered = f->caps->format->numbers_ids && caller->role == ROLE_ASSISTANT;
-    struct call *copy = message_add_call(to, f->error);
-    return copy &&
-           (numbered ? number_id(f, &copy->id, &call->name, f->calls + index)
-                     : copy_id(f, &copy->id, &call->id)) &&
-           append(f, &copy->name, &call->name) &&
-           (to->role == ROLE_TOOL || append(f, &copy->arguments, &call->arguments));
+    const struct call *call = &from->calls.items[index];
+    struct call *copy = message_add_call(to, n->error);
+    if (!copy || !append(n, &copy->name, &call->name) ||
+        (to->role != ROLE_TOOL && !append(n, &copy->arguments, &call->arguments)))
+        return false;
+    if (n->caps->format->numbered_ids && from->role == ROLE_ASSISTANT)
+        return number_id(n, &copy->id, &call->name, n->call_count + index);
+    return copy_id(n, &copy->id, &call->id);
 }
 
-static bool answers(const struct message *result, const struct call *call)
+static void write_str(struct json_writer *out, const char *text)
+{
+    json_raw(out, text, text ? strlen(text) : 0);
+}
+
+static void write_call(struct json_writer *out, enum call_style style, const struct string *name,
+                       json_object *arguments)
+{
+    if (style == CALL_STYLE_JSON) {
+        json_print(out, "{'name': %.*s, 'arguments': ", JSON_TEXT(*name));
+        json_write_value(out, arguments);
+        write_str(out, "}");
+        return;
+    }
+    json_raw(out, name->items, name->count);
+    if (style == CALL_STYLE_LINES) {
+        write_str(out, "\n");
+        json_write_value(out, arguments);
+        return;
+    }
+    write_str(out, "(");
+    for (const struct lh_entry *entry = json_first_member(arguments); entry; entry = entry->next) {
+        write_str(out, lh_entry_k(entry));
+        write_str(out, "=");
+        json_write_value(out, lh_entry_v(entry));
+        write_str(out, entry->next ? ", " : "");
+    }
+    write_str(out, ")");
+}
+
+/* For a template that drops past calls: appends them to the message's text, in the format that the prompt
+ * describes. Their names and arguments are literal, and the marks around them are not. */
+static bool write_calls_as_text(struct normalizer *n, struct message *to, const struct call *calls, size_t count)
+{
+    const struct call_layout *layout = n->caps->format->past_calls;
+    if (!layout || !n->caps->supports_tools)
+        layout = tool_format_hermes.past_calls;
+    struct json_writer out = {.text = to->text};
+    write_str(&out, out.text.count ? layout->after_text : "");
+    for (size_t i = 0; i < count && !out.failed; i++) {
+        write_str(&out, i ? layout->between : layout->open);
+        size_t start = out.text.count;
+        json_object *arguments = call_arguments(&calls[i]);
+        write_call(&out, layout->style, &calls[i].name, arguments);
+        struct text_range written = {start, out.text.count};
+        out.failed |= !arguments || !ARRAY_PUSH(&to->literal_text, written, n->error);
+        json_object_put(arguments);
+    }
+    write_str(&out, layout->close);
+    to->text = out.text;
+    return !out.failed || FAIL_MEMORY(n->error);
+}
+
+static bool is_result_of(const struct message *result, const struct call *call)
 {
     const struct string *id = result->calls.count ? &result->calls.items->id : NULL;
     return id && id->count == call->id.count && (!id->count || !memcmp(id->items, call->id.items, id->count));
 }
 
-/* It answers the call of `caller` at that index. `caller` is NULL if the history has lost the call. */
-static bool fit_result(struct fitting *f, const struct message *result, const struct message *caller,
-                       size_t index, bool joins)
+/* Adds the result of the call of `caller` at that index. `caller` is NULL for an orphan result. */
+static bool add_result(struct normalizer *n, const struct message *result, const struct message *caller,
+                       size_t index, bool always_merge)
 {
-    if (f->caps->shows_results && (caller || (f->caps->shows_stray_results && f->level < REWRITE_MERGE))) {
-        struct message *message = add_turn(f, ROLE_TOOL);
-        caller = caller ? caller : result;
-        return message && append(f, &message->text, &result->text) &&
-               (!caller->calls.count || copy_call(f, message, caller, index));
+    bool keeps_orphans = n->caps->supports_orphan_results && n->level < REWRITE_MERGE;
+    if (n->caps->supports_results && (caller || keeps_orphans)) {
+        const struct message *from = caller ? caller : result;
+        struct message *message = new_turn(n, ROLE_TOOL);
+        return message && append(n, &message->text, &result->text) &&
+               (!from->calls.count || copy_call(n, message, from, index));
     }
-    struct message *message = turn_of(f, ROLE_USER, joins);
-    return message && append_words(f, &message->text, message->text.count ? "\n" : "") &&
-           append_words(f, &message->text, "<tool_response>\n") && append(f, &message->text, &result->text) &&
-           append_words(f, &message->text, "\n</tool_response>");
+    struct message *message = turn_for(n, ROLE_USER, always_merge);
+    return message && append_str(n, &message->text, message->text.count ? "\n" : "") &&
+           append_str(n, &message->text, "<tool_response>\n") && append(n, &message->text, &result->text) &&
+           append_str(n, &message->text, "\n</tool_response>");
 }
 
-/* A model that was not trained on results tends to repeat its call, unless it is told what to do. The hint
- * follows the results because, in the system turn, it makes the model answer before it has any. */
-static bool hint_at_answer(struct fitting *f)
+/* Adds an assistant's message with `count` of its calls. Its text and reasoning go with the first call. */
+static bool add_calls(struct normalizer *n, const struct message *given, size_t first, size_t count)
 {
-    return f->caps->shows_tools || f->caps->shows_results ||
-           append_words(f, &conversation_last(f->out)->text, "\nIf that is enough, answer in plain words.");
-}
-
-/* The assistant's reasoning and text. */
-static bool fit_words(struct fitting *f, struct message *to, const struct message *given,
-                      enum preamble preamble)
-{
-    if (!append_reply(f, &to->reasoning, &to->literal_reasoning, &given->reasoning) ||
-        (!to->name.count && !append(f, &to->name, &given->name)))
+    enum preamble_place place = count && given->text.count && !first ? n->caps->preamble : PREAMBLE_WITH_CALLS;
+    if (place == PREAMBLE_OWN_MESSAGE && !add_text(n, ROLE_ASSISTANT, given))
         return false;
-    if (preamble == PREAMBLE_AS_REASONING)
-        return append_reply(f, &to->reasoning, &to->literal_reasoning, &given->text);
-    return preamble == PREAMBLE_APART || append_reply(f, &to->text, &to->literal_text, &given->text);
-}
-
-/* The assistant's message with some of its calls. Its words go with the first. */
-static bool fit_calls(struct fitting *f, const struct message *given, size_t first, size_t count)
-{
-    enum preamble preamble = count && given->text.count && !first ? f->caps->preamble : PREAMBLE_WITH_CALLS;
-    if (preamble == PREAMBLE_APART && !say(f, ROLE_ASSISTANT, &given->text, &given->name))
-        return false;
-    struct message *message =
-        preamble == PREAMBLE_APART ? add_turn(f, ROLE_ASSISTANT) : turn_of(f, ROLE_ASSISTANT, false);
-    bool ok = message && (first || fit_words(f, message, given, preamble));
-    /* The history must use the form that the prompt describes. */
-    const struct tool_format *format = f->caps->shows_tools ? f->caps->format : &tool_format_hermes;
-    if (ok && count && !f->caps->shows_calls)
-        return past_calls_write(format, given->calls.items + first, count, message, f->error);
+    struct message *to = place == PREAMBLE_OWN_MESSAGE ? new_turn(n, ROLE_ASSISTANT) : turn_for(n, ROLE_ASSISTANT, false);
+    bool ok = to != NULL;
+    if (ok && !first) {
+        ok = append_reply(n, &to->reasoning, &to->literal_reasoning, &given->reasoning) &&
+             (to->name.count || append(n, &to->name, &given->name));
+        if (ok && place == PREAMBLE_AS_REASONING)
+            ok = append_reply(n, &to->reasoning, &to->literal_reasoning, &given->text);
+        if (ok && place == PREAMBLE_WITH_CALLS)
+            ok = append_reply(n, &to->text, &to->literal_text, &given->text);
+    }
+    if (ok && count && !n->caps->supports_calls)
+        return write_calls_as_text(n, to, given->calls.items + first, count);
     for (size_t i = first; ok && i < first + count; i++)
-        ok = copy_call(f, message, given, i);
+        ok = copy_call(n, to, given, i);
     return ok;
 }
 
-/* Most templates show no ids, so results must come in the order of their calls. */
-static bool fit_assistant(struct fitting *f, const struct message *given, size_t result_count)
+/* Adds an assistant's message and the results that follow it. Most templates show no ids, so the results are
+ * put in the order of their calls. */
+static bool add_assistant(struct normalizer *n, const struct message *given, size_t result_count)
 {
+    const struct template_caps *caps = n->caps;
     const struct message *results = given + 1;
-    bool singly = f->caps->shows_calls && f->caps->one_call && given->calls.count;
-    bool *placed = allocate(result_count, sizeof *placed, f->error);
-    bool ok = placed && (singly || fit_calls(f, given, 0, given->calls.count));
+    bool singly = caps->supports_calls && caps->single_call && given->calls.count;
+    bool *placed = allocate(result_count, sizeof *placed, n->error);
+    bool ok = placed && (singly || add_calls(n, given, 0, given->calls.count));
     for (size_t c = 0; ok && c < given->calls.count; c++) {
-        const struct call *call = &given->calls.items[c];
         size_t r = 0;
-        while (r < result_count && (placed[r] || !answers(&results[r], call)))
+        while (r < result_count && (placed[r] || !is_result_of(&results[r], &given->calls.items[c])))
             r++;
-        ok = !singly || fit_calls(f, given, c, 1);
-        if (ok && r < result_count)
-            ok = placed[r] = fit_result(f, &results[r], given, c, true);
+        ok = !singly || add_calls(n, given, c, 1);
+        if (ok && r < result_count) {
+            placed[r] = true;
+            ok = add_result(n, &results[r], given, c, true);
+        }
     }
     for (size_t r = 0; ok && r < result_count; r++)
-        ok = placed[r] || fit_result(f, &results[r], NULL, 0, true);
-    f->calls += given->calls.count;
+        ok = placed[r] || add_result(n, &results[r], NULL, 0, true);
+    n->call_count += given->calls.count;
     free(placed);
-    return ok && (!result_count || hint_at_answer(f));
+
+    /* A model that was not trained on results tends to repeat its call unless it is told to answer. In the
+     * system turn this hint would make it answer before it has any results. */
+    if (ok && result_count && !caps->supports_tools && !caps->supports_results)
+        ok = append_str(n, &conversation_last(&n->out)->text, "\nIf that is enough, answer in plain words.");
+    return ok;
 }
 
-static size_t run_of(const struct conversation *conversation, size_t first, enum role role)
+/* The whole conversation */
+
+static size_t run_length(const struct conversation *conversation, size_t first, enum role role)
 {
     size_t end = first;
     while (end < conversation->messages.count && conversation->messages.items[end].role == role)
@@ -252,77 +311,154 @@ static size_t run_of(const struct conversation *conversation, size_t first, enum
     return end - first;
 }
 
-/* Qwen's templates do not take a user's message in the form of a tool's result for a question. */
-static bool has_question(const struct conversation *conversation)
+/* Qwen's templates do not count a user's message that has the form of a tool's result. */
+static bool has_user_message(const struct conversation *conversation)
 {
-    static const char result[] = "<tool_response>";
     for (size_t i = 0; i < conversation->messages.count; i++) {
         const struct message *message = &conversation->messages.items[i];
         const char *text = message->text.count ? message->text.items : "";
-        if (message->role == ROLE_USER &&
-            strncmp(text + strspn(text, " \t\r\n"), result, strlen(result)) != 0)
+        if (message->role == ROLE_USER && !span_starts_with(span_of(text + strspn(text, " \t\r\n")), "<tool_response>"))
             return true;
     }
     return false;
 }
 
-static bool fill_empty_answers(struct fitting *f)
+static bool rewrite_messages(struct normalizer *n)
 {
-    for (size_t i = 0; i < f->out->messages.count; i++) {
-        struct message *message = &f->out->messages.items[i];
-        if (message->role == ROLE_ASSISTANT && !message->text.count && !message->calls.count &&
-            !append_words(f, &message->text, STAND_IN_ASSISTANT))
-            return false;
-    }
-    return true;
-}
-
-static bool fit_messages(struct fitting *f)
-{
-    bool late_system = f->caps->keeps_late_system && f->level < REWRITE_LATE_SYSTEM;
-    size_t opening = run_of(f->given, 0, ROLE_SYSTEM);
-    bool ok = fit_opening(f, opening);
-    if (ok && f->caps->needs_user && !has_question(f->given) && !has_question(f->out))
-        ok = add_stand_in(f, ROLE_USER, STAND_IN_USER);
-    for (size_t i = opening; ok && i < f->given->messages.count; i++) {
-        const struct message *message = &f->given->messages.items[i];
+    bool keeps_late_system = n->caps->supports_late_system && n->level < REWRITE_LATE_SYSTEM;
+    size_t system_count = run_length(n->given, 0, ROLE_SYSTEM);
+    bool ok = add_system_prompt(n, system_count);
+    if (ok && n->caps->needs_user_message && !has_user_message(n->given) && !has_user_message(&n->out))
+        ok = add_placeholder(n, ROLE_USER);
+    for (size_t i = system_count; ok && i < n->given->messages.count; i++) {
+        const struct message *message = &n->given->messages.items[i];
         if (message->role == ROLE_ASSISTANT) {
-            size_t results = run_of(f->given, i + 1, ROLE_TOOL);
-            ok = fit_assistant(f, message, results);
-            i += results;
+            size_t result_count = run_length(n->given, i + 1, ROLE_TOOL);
+            ok = add_assistant(n, message, result_count);
+            i += result_count;
         } else if (message->role == ROLE_TOOL) {
-            ok = fit_result(f, message, NULL, 0, false);
+            ok = add_result(n, message, NULL, 0, false);
         } else if (message->role == ROLE_USER || message->text.count) {
-            ok = say(f, late_system ? message->role : ROLE_USER, &message->text, &message->name);
+            ok = add_text(n, keeps_late_system ? message->role : ROLE_USER, message);
         }
     }
-    return ok && (f->level < REWRITE_TURNS || fill_empty_answers(f));
+    for (size_t i = 0; ok && n->level >= REWRITE_TURNS && i < n->out.messages.count; i++) {
+        struct message *message = &n->out.messages.items[i];
+        if (message->role == ROLE_ASSISTANT && !message->text.count && !message->calls.count)
+            ok = append_str(n, &message->text, PLACEHOLDER_ASSISTANT);
+    }
+    return ok;
 }
 
-/* Of two that are as near, the higher. */
-static enum effort nearest_effort(unsigned known, enum effort wanted)
+/* The template's variables */
+
+/* `literal` is NULL if the whole text is literal. */
+static bool put_text(json_object *object, const char *key, const struct string *text,
+                     const struct text_ranges *literal, sl_error *error)
+{
+    if (text->count >= INT_MAX)
+        return FAIL(error, SL_ERROR_ARGUMENT, "a message is longer than 2 GiB; shorten it");
+    json_object *string = json_object_new_string_len(text->count ? text->items : "", (int)text->count);
+    return json_add(object, key, literal ? jinja_literal_ranges(string, literal) : jinja_literal(string),
+                    error);
+}
+
+static bool put_calls(json_object *object, const struct message *message, sl_error *error)
+{
+    const struct call *calls = message->calls.items;
+    if (message->role == ROLE_TOOL)
+        return put_text(object, "tool_call_id", &calls->id, NULL, error) &&
+               put_text(object, "name", &calls->name, NULL, error);
+    json_object *list = json_object_new_array();
+    bool ok = json_add(object, "tool_calls", list, error);
+    for (size_t i = 0; ok && i < message->calls.count; i++) {
+        json_object *item = jinja_literal(json_tokener_parse("{'type': 'function', 'function': {}}"));
+        json_object *function = json_member(item, "function");
+        ok = json_add(list, NULL, item, error) && put_text(item, "id", &calls[i].id, NULL, error) &&
+             put_text(function, "name", &calls[i].name, NULL, error) &&
+             json_add(function, "arguments", call_arguments(&calls[i]), error);
+    }
+    return ok;
+}
+
+static bool put_message(json_object *messages, const struct message *message, sl_error *error)
+{
+    static const char *const roles[] = {
+        [ROLE_SYSTEM] = "system", [ROLE_USER] = "user", [ROLE_ASSISTANT] = "assistant", [ROLE_TOOL] = "tool"};
+    const struct text_ranges *literal = message->role == ROLE_ASSISTANT ? &message->literal_text : NULL;
+    json_object *object = json_object_new_object();
+    bool ok = json_add(messages, NULL, object, error) &&
+              json_add(object, "role", json_object_new_string(roles[message->role]), error) &&
+              put_text(object, "content", &message->text, literal, error) &&
+              (!message->name.count || put_text(object, "name", &message->name, NULL, error));
+    /* Most templates read the first name, gpt-oss's and LFM's the second. */
+    if (ok && message->reasoning.count)
+        ok = put_text(object, "reasoning_content", &message->reasoning, &message->literal_reasoning, error) &&
+             put_text(object, "thinking", &message->reasoning, &message->literal_reasoning, error);
+    return ok && (!message->calls.count || put_calls(object, message, error));
+}
+
+/* The supported effort that is nearest to the wanted one. A tie goes to the higher. */
+static enum effort nearest_effort(unsigned supported, enum effort wanted)
 {
     for (unsigned distance = 0; wanted && distance < EFFORTS; distance++) {
-        if (known >> (wanted + distance) & 1)
+        if (supported & (1U << (wanted + distance)))
             return wanted + distance;
-        if (distance < wanted && known >> (wanted - distance) & 1)
+        if (distance < wanted && supported & (1U << (wanted - distance)))
             return wanted - distance;
     }
     return EFFORT_DEFAULT;
 }
 
-bool normalize_messages(const struct conversation *given, const struct template_caps *caps,
-                        enum rewrite_level level, struct conversation *out, sl_error *error)
+/* Each setting has two names. DeepSeek and Granite read `thinking`, and Muse reads `reasoning_strength`. */
+static bool put_thinking(const struct normalizer *n, json_object *variables)
 {
-    out->tools = caps->shows_tools ? json_object_get(conversation_tools(given)) : NULL;
-    if (!out->tools && caps->needs_tool_list && !(out->tools = json_object_new_array()))
-        return FAIL_MEMORY(error);
-    out->variables = json_object_get(given->variables);
-    out->no_generation_prompt = given->no_generation_prompt;
-    out->thinking = given->thinking;
-    if (given->effort && !given->thinking)
-        out->thinking = given->effort == EFFORT_NONE ? THINKING_OFF : THINKING_ON;
-    /* A model that cannot stop thinking can think least. */
-    out->effort = nearest_effort(caps->efforts, out->thinking == THINKING_OFF ? EFFORT_NONE : given->effort);
-    return fit_messages(&(struct fitting){given, caps, level, out, error, 0});
+    enum thinking thinking = n->given->thinking;
+    if (!thinking && n->given->effort)
+        thinking = n->given->effort == EFFORT_NONE ? THINKING_OFF : THINKING_ON;
+    bool on = thinking == THINKING_ON;
+    if (thinking && !(json_add(variables, "enable_thinking", json_object_new_boolean(on), n->error) &&
+                      json_add(variables, "thinking", json_object_new_boolean(on), n->error)))
+        return false;
+    /* With thinking off, a model that cannot stop thinking gets its lowest effort. */
+    enum effort effort = nearest_effort(n->caps->efforts, thinking == THINKING_OFF ? EFFORT_NONE : n->given->effort);
+    const char *name = effort_names[effort];
+    return !effort || (json_add(variables, "reasoning_effort", json_object_new_string(name), n->error) &&
+                       json_add(variables, "reasoning_strength", json_object_new_string(name), n->error));
+}
+
+static bool put_settings(const struct normalizer *n, json_object *variables)
+{
+    json_object *tools = n->caps->supports_tools ? conversation_tools(n->given) : NULL;
+    if (tools || n->caps->needs_tool_list) {
+        tools = tools ? json_object_get(tools) : json_object_new_array();
+        if (!json_add(variables, "tools", jinja_literal(tools), n->error))
+            return false;
+    }
+    bool generates = !n->given->no_generation_prompt;
+    if (!json_add(variables, "add_generation_prompt", json_object_new_boolean(generates), n->error) ||
+        !put_thinking(n, variables))
+        return false;
+    /* A value of chat_template_kwargs may be null, which json_add would take for a failure. */
+    for (const struct lh_entry *entry = json_first_member(n->given->variables); entry; entry = entry->next) {
+        if (json_object_object_add(variables, lh_entry_k(entry), jinja_literal(lh_entry_v(entry))) != 0)
+            return FAIL_MEMORY(n->error);
+        json_object_get(lh_entry_v(entry));
+    }
+    return true;
+}
+
+json_object *normalize_messages(const struct conversation *given, const struct template_caps *caps,
+                                enum rewrite_level level, sl_error *error)
+{
+    struct normalizer n = {.given = given, .caps = caps, .level = level, .error = error};
+    json_object *variables = json_tokener_parse("{'messages': [], 'tools': null, 'documents': null}");
+    bool ok = variables ? rewrite_messages(&n) : FAIL_MEMORY(error);
+    for (size_t i = 0; ok && i < n.out.messages.count; i++)
+        ok = put_message(json_member(variables, "messages"), &n.out.messages.items[i], error);
+    conversation_free(&n.out);
+    if (ok && put_settings(&n, variables))
+        return variables;
+    json_object_put(variables);
+    return NULL;
 }

@@ -7,17 +7,13 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* For trying all the tools. A real template takes a few thousand steps over one. */
+/* For all the trial renders together. A real template takes a few thousand steps over one tool. */
 enum { STEP_LIMIT = 100 * 1000 * 1000 };
 
-/* The name of a type that every template knows, or NULL. */
+/* The name of a type that every template knows, which is any but "null"; or NULL. */
 static const char *known_type(json_object *type)
 {
-    static const char *const names[] = {"string", "number", "integer", "boolean", "array", "object"};
-    for (size_t i = 0; type && i < COUNT_OF(names); i++)
-        if (strcmp(json_object_get_string(type), names[i]) == 0)
-            return names[i];
-    return NULL;
+    return schema_type_bit(type) & ~TYPES_NULL ? json_object_get_string(type) : NULL;
 }
 
 static const char *first_known_type(const json_object *schema)
@@ -37,6 +33,7 @@ static bool is_list_of_strings(const json_object *list)
     return json_object_is_type(list, json_type_array);
 }
 
+/* Whether every template can render this member of a schema. */
 static bool is_plain_member(const char *key, json_object *member)
 {
     if (strcmp(key, "type") == 0)
@@ -54,17 +51,19 @@ static json_object *plain_member(const json_object *schema, const char *key)
     return is_plain_member(key, member) ? member : NULL;
 }
 
-static void write_description(struct json_writer *out, const char *words, json_object *schema)
+/* Writes a description, followed by the schema's members that are not plain. */
+static void write_description(struct json_writer *out, const char *description, json_object *schema)
 {
     struct json_writer text = {0};
-    json_raw(&text, words, strlen(words));
+    json_raw(&text, description, strlen(description));
+    const char *open = *description ? " {" : "{";
     bool has_rest = false;
-    for (struct lh_entry *entry =
-             json_object_is_type(schema, json_type_object) ? json_object_get_object(schema)->head : NULL;
-         entry; entry = entry->next) {
+    for (const struct lh_entry *entry = json_first_member(schema); entry; entry = entry->next) {
         if (is_plain_member(lh_entry_k(entry), lh_entry_v(entry)))
             continue;
-        json_print(&text, has_rest ? ", %s: " : *words ? " {%s: " : "{%s: ", (const char *)lh_entry_k(entry));
+        const char *separator = has_rest ? ", " : open;
+        json_raw(&text, separator, strlen(separator));
+        json_print(&text, "%s: ", (const char *)lh_entry_k(entry));
         json_write_value(&text, lh_entry_v(entry));
         has_rest = true;
     }
@@ -78,11 +77,9 @@ static void write_schema(struct json_writer *out, json_object *schema);
 
 static void write_properties(struct json_writer *out, const json_object *schema)
 {
-    json_object *properties = plain_member(schema, "properties"),
-                *required = plain_member(schema, "required");
+    json_object *properties = json_member(schema, "properties"), *required = plain_member(schema, "required");
     json_print(out, ",'properties':{");
-    for (struct lh_entry *entry = properties ? json_object_get_object(properties)->head : NULL; entry;
-         entry = entry->next) {
+    for (const struct lh_entry *entry = json_first_member(properties); entry; entry = entry->next) {
         json_next(out);
         json_print(out, "%s:", (const char *)lh_entry_k(entry));
         write_schema(out, lh_entry_v(entry));
@@ -94,11 +91,11 @@ static void write_properties(struct json_writer *out, const json_object *schema)
 
 static void write_schema(struct json_writer *out, json_object *schema)
 {
-    const char *type = first_known_type(schema), *words = json_string(schema, "description");
+    const char *type = first_known_type(schema), *description = json_string(schema, "description");
     json_print(out, "{");
     if (type)
         json_print(out, "'type':%s,", type);
-    write_description(out, words ? words : "", schema);
+    write_description(out, description ? description : "", schema);
     if (plain_member(schema, "enum")) {
         json_print(out, ",'enum':");
         json_write_value(out, json_member(schema, "enum"));
@@ -131,19 +128,19 @@ static bool add_plain(const json_object *function, uint64_t room, struct plain_t
     return parsed && json_add(out->tools, NULL, parsed, error);
 }
 
-/* Renders a greeting with this tool alone. `cause` says why that failed. */
+/* Renders a greeting with only this tool, and adds the steps that it took to *steps. */
 static bool renders_alone(const struct chat_source *source, json_object *tool, uint64_t room, uint64_t *steps,
-                          sl_error *cause)
+                          sl_error *error)
 {
     if (*steps >= STEP_LIMIT)
-        return FAIL(cause, SL_ERROR_TEMPLATE, "the template is too slow to try each tool");
+        return FAIL(error, SL_ERROR_TEMPLATE, "the template is too slow to try each tool");
     json_object *variables =
         json_tokener_parse("{'messages': [{'role': 'user', 'content': 'Hi'}], 'tools': [], "
                            "'documents': null, 'add_generation_prompt': true}");
     struct jinja_output output = {0};
-    bool ok = (variables ? json_add(json_member(variables, "tools"), NULL, json_object_get(tool), cause)
-                         : FAIL_MEMORY(cause)) &&
-              chat_source_render(source, variables, STEP_LIMIT - *steps, room, &output, cause);
+    bool ok = (variables ? json_add(json_member(variables, "tools"), NULL, json_object_get(tool), error)
+                         : FAIL_MEMORY(error)) &&
+              chat_source_render(source, variables, STEP_LIMIT - *steps, room, &output, error);
     *steps += output.steps;
     jinja_output_free(&output);
     json_object_put(variables);

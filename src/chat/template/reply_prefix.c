@@ -1,19 +1,18 @@
 #include "chat/template/reply_prefix.h"
 
 #include "base/arith.h"
+#include "chat/span.h"
 
-#include <string.h>
-
-struct opening {
+struct prefix_writer {
     const struct tool_format *format;
+    const struct mark_set *allowed; /* the control tokens that the client's text may spell */
     struct jinja_output *prompt;
     struct parser *parser;
     sl_error *error;
 };
 
-/* Where the prompt would end without its last white space and this mark of the template's; or 0 if it does
- * not end with them. */
-static size_t before_mark(const struct jinja_output *prompt, const char *mark)
+/* The offset of this mark, if the template ended the prompt with it and any white space; or else 0. */
+static size_t find_last_mark(const struct jinja_output *prompt, const char *mark)
 {
     size_t end = prompt->text.count;
     while (end && (prompt->text.items[end - 1] == '\n' || prompt->text.items[end - 1] == ' '))
@@ -25,140 +24,135 @@ static size_t before_mark(const struct jinja_output *prompt, const char *mark)
     return literal ? 0 : end;
 }
 
-/* Reads off the prompt whether it has opened reasoning, or closed it. */
-static void start_parser(struct opening *o)
+/* Tells the parser if the template ended the prompt by opening or closing reasoning with these marks. */
+static void detect_reasoning(struct prefix_writer *w, const struct thinking_marks *thinking)
 {
-    const struct thinking_marks *known[] = {tool_format_hermes.thinking, o->format->thinking};
-    o->parser->thinking = o->format->thinking;
-    for (size_t i = o->format->header_close != NULL; i < COUNT_OF(known); i++) {
-        bool opened = before_mark(o->prompt, known[i]->open),
-             closed = before_mark(o->prompt, known[i]->close);
-        if (!opened && !closed)
-            continue;
-        o->parser->thinking = known[i];
-        o->parser->state = opened ? PARSE_REASONING : PARSE_START;
-        o->parser->reasoned = closed;
-        o->parser->after_markup = true;
-    }
+    bool opened = find_last_mark(w->prompt, thinking->open), closed = find_last_mark(w->prompt, thinking->close);
+    if (!opened && !closed)
+        return;
+    w->parser->thinking = thinking;
+    w->parser->state = opened ? PARSE_REASONING : PARSE_START;
+    w->parser->reasoning_closed = closed;
+    w->parser->after_mark = true;
 }
 
-static bool write_mark(struct opening *o, const char *mark)
+static bool write_mark(struct prefix_writer *w, const char *mark)
 {
-    return !mark || string_append(&o->prompt->text, mark, strlen(mark), o->error);
+    return !mark || string_append(&w->prompt->text, mark, strlen(mark), w->error);
 }
 
-static bool write_literal(struct opening *o, struct text_span words)
+static bool write_text(struct prefix_writer *w, struct text_span text)
 {
-    size_t start = o->prompt->text.count;
-    return words.start == words.end ||
-           (ARRAY_PUSH(&o->prompt->literal, ((struct text_range){start, start + span_length(words)}),
-                       o->error) &&
-            string_append(&o->prompt->text, words.start, span_length(words), o->error));
+    struct string *prompt = &w->prompt->text;
+    struct text_range range = {prompt->count, prompt->count + span_length(text)};
+    return string_append(prompt, text.start, span_length(text), w->error) &&
+           mark_set_find_literal(w->allowed, prompt->items, range, &w->prompt->literal, w->error);
 }
 
-/* The parser reads the prompt from `start` on as if the model had written it. */
-static bool dictate(struct opening *o, size_t start)
+/* Gives the parser the prompt from `start` on, to read as if the model had written it. */
+static bool feed_parser(struct prefix_writer *w, size_t start)
 {
-    const struct string *text = &o->prompt->text;
-    o->parser->dictated = text->count - start;
-    return string_append(&o->parser->input, text->items + start, text->count - start, o->error);
+    const struct string *text = &w->prompt->text;
+    w->parser->prefix_length = text->count - start;
+    return string_append(&w->parser->input, text->items + start, text->count - start, w->error);
 }
 
-/* A template that switches thinking off has written an empty thought, or only its close. That goes. */
-static bool open_reasoning(struct opening *o)
+/* A template that switches thinking off writes an empty thought, or only its close. This removes that. */
+static bool open_reasoning(struct prefix_writer *w)
 {
-    const struct thinking_marks *thinking = o->parser->thinking;
-    if (o->parser->state == PARSE_REASONING)
+    const struct thinking_marks *thinking = w->parser->thinking;
+    if (w->parser->state == PARSE_REASONING)
         return true;
     const char *const marks[] = {thinking->close, thinking->open};
-    for (size_t i = 0, end; i < COUNT_OF(marks) && (end = before_mark(o->prompt, marks[i])); i++)
-        o->prompt->text.count = end;
-    o->parser->state = PARSE_REASONING;
-    o->parser->after_markup = true;
-    return write_mark(o, thinking->before);
+    for (size_t i = 0; i < COUNT_OF(marks) && find_last_mark(w->prompt, marks[i]); i++)
+        w->prompt->text.count = find_last_mark(w->prompt, marks[i]);
+    w->parser->state = PARSE_REASONING;
+    w->parser->after_mark = true;
+    return write_mark(w, thinking->before);
 }
 
-static bool close_reasoning(struct opening *o)
+static bool close_reasoning(struct prefix_writer *w)
 {
-    if (o->parser->state != PARSE_REASONING)
+    if (w->parser->state != PARSE_REASONING)
         return true;
-    o->parser->state = PARSE_START;
-    o->parser->reasoned = true;
-    return write_mark(o, o->parser->thinking->after);
+    w->parser->state = PARSE_START;
+    w->parser->reasoning_closed = true;
+    return write_mark(w, w->parser->thinking->after);
 }
 
-static bool force_call(struct opening *o, const struct conversation *conversation)
+/* Writes any text of the client's as a finished message, and then the start of a call. */
+static bool force_call(struct prefix_writer *w, const struct string *text, const struct string *chosen_tool)
 {
-    const struct tool_format *format = o->format;
-    struct parser *parser = o->parser;
-    const char *name = conversation->chosen_tool.count ? conversation->chosen_tool.items : NULL;
+    const struct tool_format *format = w->format;
+    struct parser *parser = w->parser;
+    const char *name = chosen_tool->count ? chosen_tool->items : NULL;
     if (!parser->tools || (name && !tools_find(parser->tools, name)))
-        return FAIL(o->error, SL_ERROR_ARGUMENT,
+        return FAIL(w->error, SL_ERROR_ARGUMENT,
                     "tool_choice asks for a tool that is not in tools; offer it there");
     parser->one_call |= name != NULL;
     if (json_length(parser->tools) == 1)
-        name = json_string(tool_at(parser->tools, 0), "name");
-    size_t start = o->prompt->text.count;
-    bool ok = name ? write_mark(o, format->before_name) &&
-                         write_literal(o, (struct text_span){name, name + strlen(name)}) &&
-                         write_mark(o, format->after_name)
-                   : write_mark(o, format->before_choice ? format->before_choice : format->before_name);
-    return ok && dictate(o, start);
+        name = json_string(tools_at(parser->tools, 0), "name");
+
+    if (text->count && !(write_mark(w, format->answer_header) && write_text(w, string_span(text)) &&
+                         write_mark(w, format->header_close ? format->thinking->after : "\n")))
+        return false;
+    size_t start = w->prompt->text.count;
+    bool ok = write_mark(w, !name && format->before_any_name ? format->before_any_name : format->before_name);
+    if (ok && name)
+        ok = write_text(w, span_of(name)) && write_mark(w, format->after_name);
+    return ok && feed_parser(w, start);
 }
 
-/* Words that spell marks of reasoning say for themselves where it is open. */
-static bool continue_words(struct opening *o, struct text_span words)
+/* Reasoning that the template opened is closed before the text, unless the text opens or closes it itself. */
+static bool continue_text(struct prefix_writer *w, struct text_span text)
 {
-    const struct thinking_marks *thinking = o->parser->thinking;
-    bool reasons = o->parser->state == PARSE_REASONING;
-    struct scanner s = {words.start, words.end, .whole = true};
-    bool headed = scan_sees(&s, "<|") || scan_sees(&s, " to=");
-    scan_space(&s);
-    if (reasons && scan_accept(&s, thinking->open)) {
-        o->prompt->text.count = before_mark(o->prompt, thinking->open);
-        o->parser->state = PARSE_START;
-        words.start = s.at - strlen(thinking->open);
-    } else if (!memmem(words.start, span_length(words), thinking->close, strlen(thinking->close)) &&
-               !close_reasoning(o)) {
+    const struct thinking_marks *thinking = w->parser->thinking;
+    bool has_header = span_starts_with(text, "<|") || span_starts_with(text, " to=");
+    struct text_span trimmed = {text.start + strspn(text.start, " \t\r\n"), text.end};
+    if (w->parser->state == PARSE_REASONING && span_starts_with(trimmed, thinking->open)) {
+        w->prompt->text.count = find_last_mark(w->prompt, thinking->open);
+        w->parser->state = PARSE_START;
+        text = trimmed;
+    } else if (!span_find(text, thinking->close) && !close_reasoning(w)) {
         return false;
     }
-    size_t start = o->prompt->text.count;
-    o->parser->continues = true;
-    return (headed || o->parser->state == PARSE_REASONING || write_mark(o, o->format->answer_header)) &&
-           write_literal(o, words) && dictate(o, start);
+    size_t start = w->prompt->text.count;
+    return (has_header || w->parser->state == PARSE_REASONING || write_mark(w, w->format->answer_header)) &&
+           write_text(w, text) && feed_parser(w, start);
 }
 
-static bool continue_reasoning(struct opening *o, struct text_span reasoning)
+/* A prefix is the assistant's text, so it may spell the marks that earlier turns may. If it starts with a
+ * mark, the client is writing the model's own format, and may spell the hidden marks too. */
+static const struct mark_set *allowed_marks(const struct template_caps *caps, const struct string *text)
 {
-    if (!open_reasoning(o) || !write_literal(o, reasoning))
-        return false;
-    o->parser->continues = true;
-    return dictate(o, o->prompt->text.count - span_length(reasoning));
+    return mark_set_match(&caps->all_marks, text->items, text->count) ? &caps->all_marks : &caps->visible_marks;
 }
 
-/* Words that a forced call follows. */
-static bool write_message(struct opening *o, struct text_span words)
-{
-    return write_mark(o, o->format->answer_header) && write_literal(o, words) &&
-           write_mark(o, o->format->header_close ? o->format->thinking->after : "\n");
-}
-
-bool reply_prefix_apply(const struct tool_format *format, const struct conversation *conversation,
+bool reply_prefix_apply(const struct template_caps *caps, const struct conversation *conversation,
                         struct jinja_output *prompt, struct parser *parser, sl_error *error)
 {
-    struct opening o = {format, prompt, parser, error};
-    const struct string *reasoning = &conversation->opening_reasoning, *words = &conversation->opening;
+    static const struct mark_set no_marks;
+    const struct string *reasoning = &conversation->opening_reasoning, *text = &conversation->opening;
     bool forced = conversation->tool_choice == TOOLS_REQUIRED;
-    parser->format = format;
+    struct prefix_writer w = {.format = caps->format, .prompt = prompt, .parser = parser, .error = error};
+    w.allowed = forced ? &no_marks : allowed_marks(caps, text);
+    parser->format = caps->format;
     parser->tools = conversation_tools(conversation);
-    start_parser(&o);
-    if (!forced && !words->count)
-        return !reasoning->count || continue_reasoning(&o, string_span(reasoning));
-    if (reasoning->count &&
-        !(open_reasoning(&o) && write_literal(&o, string_span(reasoning)) && close_reasoning(&o)))
-        return false;
-    if (!forced)
-        return continue_words(&o, string_span(words));
-    return close_reasoning(&o) && (!words->count || write_message(&o, string_span(words))) &&
-           force_call(&o, conversation);
+    parser->thinking = caps->format->thinking;
+    parser->hides_prefix = !forced && (text->count || reasoning->count);
+    if (!caps->format->header_close)
+        detect_reasoning(&w, tool_format_hermes.thinking);
+    detect_reasoning(&w, caps->format->thinking);
+
+    if (reasoning->count) {
+        if (!open_reasoning(&w) || !write_text(&w, string_span(reasoning)))
+            return false;
+        if (!forced && !text->count)
+            return feed_parser(&w, prompt->text.count - reasoning->count);
+        if (!close_reasoning(&w))
+            return false;
+    }
+    if (forced)
+        return close_reasoning(&w) && force_call(&w, text, &conversation->chosen_tool);
+    return !text->count || continue_text(&w, string_span(text));
 }

@@ -1,11 +1,11 @@
-/* Where a prompt ends and its reply begins: the words that are put in the model's mouth, and the state in
- * which they leave the parser. */
+/* The seam between a prompt and its reply. A request can supply the start of the reply, by continuing the
+ * assistant's last message (Anthropic's prefill) or by forcing a call with tool_choice. That prefix goes at
+ * the end of the prompt, and the parser starts in the state that it leaves. */
 #pragma once
 
 #include "chat/reply/parser.h"
-#include "text/jinja.h"
+#include "chat/template/caps.h"
 
-/* Appends the conversation's opening reasoning and words, and the start of a forced call, to a rendered
- * prompt. It sets up a parser that has had no input for what follows them. */
-bool reply_prefix_apply(const struct tool_format *format, const struct conversation *conversation,
+/* Appends the reply's prefix, if any, to a rendered prompt. Sets up a parser that has had no input. */
+bool reply_prefix_apply(const struct template_caps *caps, const struct conversation *conversation,
                         struct jinja_output *prompt, struct parser *parser, sl_error *error);

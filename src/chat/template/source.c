@@ -1,18 +1,17 @@
 #include "chat/template/source.h"
 
 #include "base/arith.h"
-#include "base/json/scan.h"
+#include "chat/span.h"
 #include "chat/template/go_template.h"
 #include "hub/modelfile.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 enum { SPECIAL_TOKEN_LIMIT = 256 };
 
 #define HUB_COPY "name a GGUF copy of the model on the hub, as org/repo"
 
-static bool add_piece(struct chat_source *out, const char *name, const struct tokenizer *tokenizer,
+static bool add_token_by_id(struct chat_source *out, const char *name, const struct tokenizer *tokenizer,
                       int64_t token, sl_error *error)
 {
     if (token < 0 || (uint64_t)token >= tokenizer_size(tokenizer) ||
@@ -30,7 +29,7 @@ static bool copy_setting(const struct catalog *catalog, const char *key, struct 
            string_append(out, json_object_get_string(text), json_object_get_string_len(text), error);
 }
 
-/* Ollama shows this for a model that has no TEMPLATE, and Modelfiles copy it. */
+/* Ollama shows this placeholder for a model that has no TEMPLATE, and Modelfiles copy it. */
 static bool is_placeholder(const char *template)
 {
     static const char placeholder[] = "{{ .Prompt }}";
@@ -39,9 +38,8 @@ static bool is_placeholder(const char *template)
            !template[strlen(placeholder) + strspn(template + strlen(placeholder), " \r\n")];
 }
 
-/* The file's own template stays for tools, since its form of call is the one that the model was trained on.
- */
-static bool take_go_template(const struct catalog *catalog, json_object *template, struct chat_source *out,
+/* The GGUF file's own template is kept for requests with tools, since the model was trained on its calls. */
+static bool use_go_template(const struct catalog *catalog, json_object *template, struct chat_source *out,
                              sl_error *error)
 {
     bool has_own = out->usual.count > 0;
@@ -62,7 +60,7 @@ static bool take_go_template(const struct catalog *catalog, json_object *templat
                 has_own ? catalog->path : "");
 }
 
-/* Ollama has code of its own for some families, which writes what their Jinja templates do. */
+/* For some families Ollama uses built-in code, named by RENDERER, that writes what the Jinja template does. */
 static bool apply_modelfile(const struct catalog *catalog, struct chat_source *out, sl_error *error)
 {
     const json_object *modelfile = json_member(catalog->settings, MODELFILE_KEY);
@@ -73,12 +71,11 @@ static bool apply_modelfile(const struct catalog *catalog, struct chat_source *o
                     "the model's chat format is built into Ollama (RENDERER %.60s), and its file has no "
                     "template; use --raw, or " HUB_COPY,
                     renderer);
-    /* Ollama parses Harmony with code of its own too, and writes its tools in a way that has no translation.
-     */
-    bool own_is_meant =
+    /* Ollama has built-in code for Harmony too, and that TEMPLATE's way of writing tools has no translation. */
+    bool keeps_own =
         template && out->usual.count && (is_placeholder(template) || strstr(template, "<|channel|>"));
-    return !template || !*template || own_is_meant ||
-           take_go_template(catalog, json_member(modelfile, "template"), out, error);
+    return !template || !*template || keeps_own ||
+           use_go_template(catalog, json_member(modelfile, "template"), out, error);
 }
 
 static bool load_gguf(const struct catalog *catalog, const struct tokenizer *tokenizer,
@@ -93,7 +90,7 @@ static bool load_gguf(const struct catalog *catalog, const struct tokenizer *tok
     };
     for (size_t i = 0; i < COUNT_OF(tokens); i++) {
         json_object *id = json_member(catalog->settings, tokens[i][1]);
-        if (id && !add_piece(out, tokens[i][0], tokenizer, json_object_get_int64(id), error))
+        if (id && !add_token_by_id(out, tokens[i][0], tokenizer, json_object_get_int64(id), error))
             return false;
     }
     return copy_setting(catalog, "tokenizer.chat_template", &out->usual, error) &&
@@ -101,48 +98,42 @@ static bool load_gguf(const struct catalog *catalog, const struct tokenizer *tok
            apply_modelfile(catalog, out, error);
 }
 
-static bool starts_with(struct text_span span, char first)
+/* The first template found is kept. */
+static bool read_template(struct text_span text, struct string *out, sl_error *error)
 {
-    return span.start != span.end && *span.start == first;
+    return out->items || !span_starts_with(text, "\"") || json_scan_string(text, out, error);
 }
 
-/* A template that is already there stays. */
-static bool take_template(struct text_span text, struct string *out, sl_error *error)
+/* "chat_template" is one string, or a list of {"name": ..., "template": ...}. */
+static bool read_templates(struct text_span member, struct chat_source *out, sl_error *error)
 {
-    return out->items || !starts_with(text, '"') || json_scan_string(text, out, error);
-}
-
-/* One string, or a list of {"name": ..., "template": ...}. */
-static bool take_templates(struct text_span member, struct chat_source *out, sl_error *error)
-{
-    bool ok = take_template(member, &out->usual, error);
+    bool ok = read_template(member, &out->usual, error);
     struct json_scan scan = json_scan_start(member, '[');
     for (struct text_span unused, item; ok && json_scan_next(&scan, &unused, &item);) {
         struct text_span name = json_scan_member(item, "name"), text = json_scan_member(item, "template");
         if (json_scan_is(name, "default"))
-            ok = take_template(text, &out->usual, error);
+            ok = read_template(text, &out->usual, error);
         else if (json_scan_is(name, "tool_use"))
-            ok = take_template(text, &out->with_tools, error);
+            ok = read_template(text, &out->with_tools, error);
     }
     return ok;
 }
 
 /* A token is a string or {"content": ...}. Null is kept, since it says that the model has no such token. */
-static bool take_token(struct text_span key, struct text_span token, json_object *tokens, sl_error *error)
+static bool read_token(struct text_span key, struct text_span token, json_object *tokens, sl_error *error)
 {
     static const char suffix[] = "_token\"";
-    if (starts_with(token, '{'))
+    if (span_starts_with(token, "{"))
         token = json_scan_member(token, "content");
-    if ((size_t)(key.end - key.start) < sizeof suffix ||
-        !(starts_with(token, '"') || starts_with(token, 'n')) ||
-        memcmp(key.end - strlen(suffix), suffix, strlen(suffix)) != 0 ||
-        json_object_object_length(tokens) >= SPECIAL_TOKEN_LIMIT)
+    bool is_null = span_starts_with(token, "n");
+    if (span_length(key) <= strlen(suffix) || !text_ends_with(key.start, span_length(key), suffix) ||
+        !(is_null || span_starts_with(token, "\"")) || json_object_object_length(tokens) >= SPECIAL_TOKEN_LIMIT)
         return true;
 
     struct string name = {0}, text = {0};
     bool ok = json_scan_string(key, &name, error);
     if (ok && !json_member(tokens, name.items)) {
-        if (starts_with(token, 'n'))
+        if (is_null)
             ok = json_object_object_add(tokens, name.items, NULL) == 0 || FAIL_MEMORY(error);
         else
             ok = json_scan_string(token, &text, error) &&
@@ -153,16 +144,16 @@ static bool take_token(struct text_span key, struct text_span token, json_object
     return ok;
 }
 
-static bool take_extra_tokens(struct text_span object, json_object *tokens, sl_error *error)
+static bool read_extra_tokens(struct text_span object, json_object *tokens, sl_error *error)
 {
     struct json_scan scan = json_scan_start(object, '{');
     for (struct text_span key, token; json_scan_next(&scan, &key, &token);)
-        if (!take_token(key, token, tokens, error))
+        if (!read_token(key, token, tokens, error))
             return false;
     return true;
 }
 
-/* Scanned and not parsed, since tokenizer_config.json can list thousands of added tokens. */
+/* The file is scanned and not parsed to a tree, since tokenizer_config.json can list thousands of added tokens. */
 static bool read_settings(const struct catalog *catalog, const char *name, struct chat_source *out,
                           sl_error *error)
 {
@@ -173,11 +164,11 @@ static bool read_settings(const struct catalog *catalog, const char *name, struc
         struct json_scan scan = json_scan_start((struct text_span){start, text.items + text.count}, '{');
         for (struct text_span key, member; ok && json_scan_next(&scan, &key, &member);) {
             if (json_scan_is(key, "chat_template"))
-                ok = take_templates(member, out, error);
+                ok = read_templates(member, out, error);
             else if (json_scan_is(key, "extra_special_tokens"))
-                ok = take_extra_tokens(member, out->special_tokens, error);
+                ok = read_extra_tokens(member, out->special_tokens, error);
             else
-                ok = take_token(key, member, out->special_tokens, error);
+                ok = read_token(key, member, out->special_tokens, error);
         }
         if (ok && scan.failed)
             ok = FAIL(error, SL_ERROR_FORMAT, "it is not a JSON object; download it again");
@@ -197,7 +188,7 @@ static bool load_checkpoint(const struct catalog *catalog, struct chat_source *o
            (out->usual.items || read_settings(catalog, "chat_template.json", out, error));
 }
 
-/* To a template, a token that the model lacks is undefined and not none. */
+/* A template must see a token that the model lacks as undefined, and not as none. */
 static void drop_nulls(json_object *object)
 {
     json_object_object_foreach(object, name, member)
@@ -215,8 +206,8 @@ bool chat_source_load(const struct catalog *catalog, const struct tokenizer *tok
         return FAIL_MEMORY(error);
     bool ok = catalog->format == FORMAT_GGUF ? load_gguf(catalog, tokenizer, out, error)
                                              : load_checkpoint(catalog, out, error);
-    ok = ok && add_piece(out, "bos_token", tokenizer, tokenizer_bos(tokenizer), error) &&
-         add_piece(out, "eos_token", tokenizer, tokenizer_eos(tokenizer), error);
+    ok = ok && add_token_by_id(out, "bos_token", tokenizer, tokenizer_bos(tokenizer), error) &&
+         add_token_by_id(out, "eos_token", tokenizer, tokenizer_eos(tokenizer), error);
     drop_nulls(out->special_tokens);
     return ok;
 }
@@ -230,7 +221,7 @@ void chat_source_free(struct chat_source *source)
 
 uint64_t chat_source_bytes(const struct chat_source *source)
 {
-    enum { OBJECT_BYTES = 1024, MEMBER_BYTES = 256 }; /* json-c's own, generously */
+    enum { OBJECT_BYTES = 1024, MEMBER_BYTES = 256 }; /* upper bounds on json-c's overhead */
     uint64_t bytes = source->usual.capacity + source->with_tools.capacity + OBJECT_BYTES;
     json_object_object_foreach(source->special_tokens, name, token)
     {
@@ -244,6 +235,6 @@ bool chat_source_render(const struct chat_source *source, json_object *variables
 {
     const struct string *text =
         source->with_tools.items && json_member(variables, "tools") ? &source->with_tools : &source->usual;
-    struct jinja_job job = {text->items, text->count, variables, source->special_tokens, step_limit, room};
+    struct jinja_job job = {.source = text->items, .length = text->count, .variables = variables, .defaults = source->special_tokens, .step_limit = step_limit, .room = room};
     return jinja_render(&job, out, error);
 }

@@ -1,5 +1,5 @@
-/* Finds a model's chat template and the special tokens that it may mention, where transformers looks. An
- * Ollama model's Modelfile comes first. */
+/* Loads a model's chat template and its special tokens, from the places where transformers looks for them. An
+ * Ollama model's Modelfile takes precedence. */
 #pragma once
 
 #include "text/jinja.h"
@@ -7,7 +7,7 @@
 
 struct chat_source {
     struct string usual;         /* items is NULL if the model has no template */
-    struct string with_tools;    /* the one named "tool_use", which few models have */
+    struct string with_tools;    /* the template named "tool_use", which few models have */
     json_object *special_tokens; /* bos_token and the like, as strings */
 };
 
@@ -18,6 +18,6 @@ void chat_source_free(struct chat_source *source);
 
 uint64_t chat_source_bytes(const struct chat_source *source);
 
-/* As jinja_render, with the template that suits the variables. The special tokens are defaults. */
+/* Calls jinja_render, with the tool template if there are tools. The special tokens are default variables. */
 bool chat_source_render(const struct chat_source *source, json_object *variables, uint64_t step_limit,
                         uint64_t room, struct jinja_output *out, sl_error *error);

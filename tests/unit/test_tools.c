@@ -1,8 +1,8 @@
-/* Checking a strict tool's arguments. */
+/* Validating a strict tool's arguments against its JSON Schema. */
 #include "support.h"
 
 #include "base/arith.h"
-#include "chat/reply/schema.h"
+#include "chat/conversation.h"
 
 #include <stdlib.h>
 #include <string.h>

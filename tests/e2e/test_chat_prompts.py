@@ -1,4 +1,4 @@
-"""From a request to the prompt of a real template: variables, and what templates do not expect."""
+"""From a request to the prompt of a real template: its variables, and normalizing odd conversations."""
 
 import functools
 import json
@@ -74,7 +74,7 @@ def test_every_odd_schema_renders(prompt):
         assert all(each["function"]["name"] in text for each in tools), path.stem
 
 
-def test_only_the_tool_that_fails_is_restated(prompt):
+def test_only_the_tool_that_fails_is_simplified(prompt):
     def with_value(name, **value):
         return tool(name, {"type": "object", "properties": {"value": {"type": "integer"} | value}})
 
@@ -108,7 +108,7 @@ def test_templates_that_expect_more_of_a_schema_and_always_a_list(prompt, start,
     assert prompt(source) == "<tool_call>Question1"
 
 
-def test_stand_in_turns(prompt):
+def test_placeholder_turns(prompt):
     call = calls(1)
     call["tool_calls"][0]["id"] = "abcdefgh1"
     answer = result(1) | {"tool_call_id": "abcdefgh1"}

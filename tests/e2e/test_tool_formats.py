@@ -12,7 +12,7 @@ from harness import BUILD, data
 from jinja_oracle import EPOCH, FAILED, expected
 from serving import CHAT, MESSAGES, serve
 
-SYNTAXES = {
+FORMATS = {
     "hermes": ["Qwen2.5", "Qwen3", "Qwen3-Instruct-2507"],
     "xml": ["Qwen3-Coder", "Qwen3.5", "Qwen3.6", "Qwen3.8-27B", "Nemotron-3-Nano"],
     "llama3": ["Llama-3.1"],
@@ -23,7 +23,7 @@ SYNTAXES = {
     "harmony": ["gpt-oss"],
     "muse": ["Muse-Glimmer"],
 }
-NATIVE = [(syntax, name) for syntax, names in SYNTAXES.items() for name in names]
+NATIVE = [(tool_format, name) for tool_format, names in FORMATS.items() for name in names]
 DEEPSEEK = ["DeepSeek-R1-Distill-Qwen", "DeepSeek-V3", "DeepSeek-V3.1"]
 OTHERS = ["LFM2", "Phi-3.5", "SmolLM3", "gemma-2", "gemma-3", "granite-3.3"]
 ALL = [name for _, name in NATIVE] + DEEPSEEK + OTHERS
@@ -152,21 +152,21 @@ def test_a_long_call_streams_in_linear_time(turn, name, reply):
     assert parts_of(turn(name, reply=text, step=1)) == [("edit_file", LONG)]
 
 
-@pytest.mark.parametrize(("syntax", "name"), NATIVE)
-def test_calls_come_back_as_they_were(turn, syntax, name):
-    calls = [("edit_file", ARGUMENTS), ("clock", {})][: 1 if syntax in ("llama3", "harmony") else 2]
+@pytest.mark.parametrize(("tool_format", "name"), NATIVE)
+def test_calls_come_back_as_they_were(turn, tool_format, name):
+    calls = [("edit_file", ARGUMENTS), ("clock", {})][: 1 if tool_format in ("llama3", "harmony") else 2]
     reply = written(
-        name, assistant(calls, "" if syntax in ("harmony", "gemma4") else "Some words.", "A thought.")
+        name, assistant(calls, "" if tool_format in ("harmony", "gemma4") else "Some words.", "A thought.")
     )
     said = [
         (kind, text) for kind, text in (("reasoning", "A thought."), ("text", "Some words.")) if text in reply
     ]
     result = turn(name, reply=reply, enable_thinking=True)
-    assert (result["syntax"], parts_of(result)) == (syntax, said + calls)
+    assert (result["format"], parts_of(result)) == (tool_format, said + calls)
 
 
-@pytest.mark.parametrize(("syntax", "name"), NATIVE)
-def test_an_answer_comes_back_as_it_was(turn, syntax, name):
+@pytest.mark.parametrize(("tool_format", "name"), NATIVE)
+def test_an_answer_comes_back_as_it_was(turn, tool_format, name):
     text = 'Use {"a": [1]} if x <tool y.\n\n  Done.'
     reply = written(name, assistant([], text, "A thought."))
     assert parts_of(turn(name, reply=reply, enable_thinking=True)) == [("reasoning", "A thought.")] * (
@@ -174,8 +174,8 @@ def test_an_answer_comes_back_as_it_was(turn, syntax, name):
     ) + [("text", text)]
 
 
-@pytest.mark.parametrize(("syntax", "name"), NATIVE)
-def test_a_call_that_is_cut_is_not_finished_but_has_streamed(turn, syntax, name):
+@pytest.mark.parametrize(("tool_format", "name"), NATIVE)
+def test_a_call_that_is_cut_is_not_finished_but_has_streamed(turn, tool_format, name):
     reply = written(
         name, assistant([("edit_file", {"text": "first line, second line"})], reasoning="A thought.")
     )
@@ -183,22 +183,22 @@ def test_a_call_that_is_cut_is_not_finished_but_has_streamed(turn, syntax, name)
     assert result["parts"][-1] == ["call", "cut", "edit_file", '{"text": "first line, second ']
 
 
-@pytest.mark.parametrize(("syntax", "name"), NATIVE)
-def test_a_forced_call_starts_as_the_template_would(turn, syntax, name):
+@pytest.mark.parametrize(("tool_format", "name"), NATIVE)
+def test_a_forced_call_starts_as_the_template_would(turn, tool_format, name):
     reply = written(name, assistant([("edit_file", {"count": 3})], reasoning="A thought."))
     plain, forced = (
         turn(name, tool_choice=choice)["prompt"] for choice in ("auto", {"function": {"name": "edit_file"}})
     )
     assert forced.startswith(plain) and "edit_file" in forced[len(plain) :]
-    rest = reply.partition("<|message|>{" if syntax == "harmony" else "edit_file")[2]
-    rest = "{" + rest if syntax == "harmony" else rest.removeprefix(forced.rpartition("edit_file")[2])
+    rest = reply.partition("<|message|>{" if tool_format == "harmony" else "edit_file")[2]
+    rest = "{" + rest if tool_format == "harmony" else rest.removeprefix(forced.rpartition("edit_file")[2])
     assert parts_of(turn(name, tool_choice={"function": {"name": "edit_file"}}, reply=rest)) == [
         ("edit_file", {"count": 3})
     ]
 
 
-@pytest.mark.parametrize(("syntax", "name"), NATIVE)
-def test_history_renders_as_jinja2_has_it(turn, syntax, name):
+@pytest.mark.parametrize(("tool_format", "name"), NATIVE)
+def test_history_renders_as_jinja2_has_it(turn, tool_format, name):
     result = {"role": "tool", "tool_call_id": "abcdefgh0", "name": "edit_file", "content": "Result"}
     given, native = (
         [USER, assistant([("edit_file", ARGUMENTS)], reasoning="A thought.", quoted=q), result]
@@ -306,25 +306,25 @@ CLOCK = '{"name": "clock", "arguments": {}}'
         ("gpt-oss", "no header", [("text", "no header")]),
     ],
 )
-def test_what_models_write_besides(turn, name, reply, parts):
+def test_replies_that_differ_from_the_template(turn, name, reply, parts):
     assert parts_of(turn(name, reply=reply)) == parts
 
 
 @pytest.mark.parametrize(
-    ("syntax", "name"), list(zip(["deepseek-v3", "deepseek-v3", "deepseek-v3.1"], DEEPSEEK, strict=True))
+    ("tool_format", "name"), list(zip(["deepseek-v3", "deepseek-v3", "deepseek-v3.1"], DEEPSEEK, strict=True))
 )
-def test_a_template_with_no_place_for_tools_has_its_own_calls_and_the_fallback(turn, syntax, name):
+def test_a_template_with_no_place_for_tools_has_its_own_calls_and_the_fallback(turn, tool_format, name):
     calls = [("edit_file", ARGUMENTS), ("clock", {})]
     message = assistant(calls, None, quoted=name == "DeepSeek-V3")
     whole = render(name, [USER, message], add_generation_prompt=False)
     own = whole[whole.index("<｜tool▁calls▁begin｜>") :].partition("<｜end▁of▁sentence｜>")[0]
     for reply in own, "\n".join(scripted.call(tool, **arguments) for tool, arguments in calls):
         result = turn(name, reply="</think>" + reply)
-        assert (result["syntax"], parts_of(result)) == (syntax, calls)
+        assert (result["format"], parts_of(result)) == (tool_format, calls)
 
 
-@pytest.mark.parametrize(("syntax", "name"), NATIVE)
-def test_a_call_that_the_answer_quotes_is_text(turn, syntax, name):
+@pytest.mark.parametrize(("tool_format", "name"), NATIVE)
+def test_a_call_that_the_answer_quotes_is_text(turn, tool_format, name):
     call = written(name, assistant([("clock", {})])).rpartition("</think>")[2].strip()
     text = f"I would write\n```\n{call}\n```\nShall I?"
     assert parts_of(turn(name, reply=written(name, assistant([], "@", "Hm.")).replace("@", text)))[-1:] == [
@@ -349,9 +349,9 @@ def test_types_follow_references_and_unions(turn):
     ]
 
 
-def with_signs(*signs):
-    """For a family whose template the tests lack: one that has the same signs of its syntax."""
-    return "{# " + " ".join(signs) + " #}{{ tools | tojson }}{{ messages[-1].content }}\n?"
+def template_with(*marks):
+    """A small template that is detected as the format of a family whose own template the tests lack."""
+    return "{# " + " ".join(marks) + " #}{{ tools | tojson }}{{ messages[-1].content }}\n?"
 
 
 CLOCK_CALL = {"name": "clock", "arguments": "{}"}
@@ -417,7 +417,7 @@ CLOCK_CALL = {"name": "clock", "arguments": "{}"}
             (None, None, [CLOCK_CALL]),
         ),
         (
-            with_signs("<|tool_call_begin|>"),
+            template_with("<|tool_call_begin|>"),
             "?",
             [
                 "<|tool_calls_section_begin|>",
@@ -431,13 +431,13 @@ CLOCK_CALL = {"name": "clock", "arguments": "{}"}
             (None, None, [CLOCK_CALL]),
         ),
         (
-            with_signs("<seed:think>", "<function="),
+            template_with("<seed:think>", "<function="),
             "?",
             ["<seed:think>", b"Two and two make four.", "</seed:think>", b"It is 4."],
             ("Two and two make four.", "It is 4.", []),
         ),
         (
-            with_signs("<|tools_prefix|>"),
+            template_with("<|tools_prefix|>"),
             "?",
             [
                 "<|inner_prefix|>",

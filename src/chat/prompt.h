@@ -1,9 +1,9 @@
-/* Turns a conversation into the tokens of a prompt, with the model's own chat template. The steps are in
- * template/: normalize the messages to the template's capabilities, render, and append the reply's prefix. */
+/* Turns a conversation into the tokens of a prompt: normalizes the messages to the capabilities of the
+ * model's chat template, renders it, appends the reply's prefix, and tokenizes. */
 #pragma once
 
 #include "chat/reply/parser.h"
-#include "text/tokenizer.h"
+#include "chat/template/caps.h"
 
 /* A model's template with its special tokens. It is read-only once loaded, so any thread may use it. */
 struct chat_template;
@@ -22,6 +22,12 @@ uint64_t chat_template_bytes(const struct chat_template *chat);
  * reply. It then points to the conversation's tools, and needs parser_free even after a failure. */
 bool chat_prompt(const struct chat_template *chat, const struct conversation *conversation,
                  struct tokens *out, struct parser *parser, sl_error *error);
+
+/* The step of chat_prompt between rendering and tokenizing. A request can supply the start of the reply, by
+ * continuing the assistant's last message (Anthropic's prefill) or by forcing a call with tool_choice. This
+ * appends that prefix to the prompt, and starts a fresh parser in the state that the prompt leaves. */
+bool reply_prefix_apply(const struct template_caps *caps, const struct conversation *conversation,
+                        struct jinja_output *prompt, struct parser *parser, sl_error *error);
 
 /* The control token with which the template closes an assistant's turn, or NO_TOKEN. */
 sl_token chat_template_terminator(const struct chat_template *chat);

@@ -11,19 +11,27 @@ static const struct thinking_marks think_tight = {"<think>", "</think>", "<think
 #define TIGHT(open, close) THINKING(open, close, open, close)
 #define MESSAGE(header, end) THINKING(header, end, header, end "<|start|>assistant")
 
-#define FUNCTION_TAGS .call_open = "<function=", .call_close = "</function>", .key_open = "<parameter", .value_close = "</parameter>"
+#define FUNCTION_TAGS                                                                                        \
+    .call_open = "<function=", .call_close = "</function>", .key_open = "<parameter",                        \
+    .value_close = "</parameter>"
 
 const struct xml_tags xml_tags_qwen = {FUNCTION_TAGS, .newlines_around_value = true};
-const struct xml_tags xml_tags_glm = {.key_open = "<arg_key>", .key_close = "</arg_key>", .value_open = "<arg_value>", .value_close = "</arg_value>"};
+const struct xml_tags xml_tags_glm = {.key_open = "<arg_key>",
+                                      .key_close = "</arg_key>",
+                                      .value_open = "<arg_value>",
+                                      .value_close = "</arg_value>"};
 static const struct xml_tags xml_tags_seed = {FUNCTION_TAGS};
-static const struct xml_tags xml_tags_atem = {.call_open = "<atem:invoke", .call_close = "</atem:invoke>", .key_open = "<atem:parameter", .value_close = "</atem:parameter>"};
+static const struct xml_tags xml_tags_atem = {.call_open = "<atem:invoke",
+                                              .call_close = "</atem:invoke>",
+                                              .key_open = "<atem:parameter",
+                                              .value_close = "</atem:parameter>"};
 
 /* Each of these includes the marks of Hermes. */
 #define OPENERS(...) .openers = {"<tool_call>", __VA_ARGS__}
 #define CLOSERS(...) .closers = {"</tool_call>", __VA_ARGS__}
 #define MARKUP(own) .markup = "<think></think><tool_call></tool_call>" own
 
-#define ANSWER(open, close) .answer_open = open, .answer_close = close
+#define ANSWER(open, close) .answer_open = (open), .answer_close = (close)
 #define PAST_CALLS(...) .past_calls = (&(const struct call_layout){__VA_ARGS__})
 #define JSON_CALL(start) .before_name = start "{\"name\": \"", .after_name = "\", \"arguments\":"
 
@@ -41,7 +49,7 @@ static const struct xml_tags xml_tags_atem = {.call_open = "<atem:invoke", .call
         MARKUP("[THINK][/THINK][TOOL_CALLS][CALL_ID][ARGS]"), .id_length = 9
 
 #define HUNYUAN                                                                                              \
-    &think_lines, ANSWER("<answer>", "</answer>"), OPENERS("<tool_calls>"), CLOSERS("</tool_calls>"),                \
+    &think_lines, ANSWER("<answer>", "</answer>"), OPENERS("<tool_calls>"), CLOSERS("</tool_calls>"),        \
         MARKUP("<answer></answer><tool_calls></tool_calls><tool_sep>")
 
 /* The extra marks are for InternLM and some Mistral models, whose templates do not mention their calls. */
@@ -53,7 +61,8 @@ const struct tool_format tool_format_hermes = {
     CLOSERS("<|action_end|>"),
     JSON_CALL("<tool_call>\n"),
     MARKUP("<|action_start|><|plugin|><|action_end|>[TOOL_CALLS][CALL_ID][ARGS]"),
-    PAST_CALLS(CALL_STYLE_JSON, .after_text = "\n", .open = "<tool_call>\n", .between = "\n</tool_call>\n<tool_call>\n", .close = "\n</tool_call>"),
+    PAST_CALLS(CALL_STYLE_JSON, .after_text = "\n", .open = "<tool_call>\n",
+               .between = "\n</tool_call>\n<tool_call>\n", .close = "\n</tool_call>"),
 };
 
 /* Each entry starts with `name`, `detect` and `thinking`. The first that matches a template is used. */
@@ -133,7 +142,7 @@ static const struct tool_format formats[] = {
      .after_name = "\n{",
      .before_any_name = "<tool_call>\n{\"name\": \"",
      MARKUP("<|assistant|>"),
- PAST_CALLS(CALL_STYLE_LINES, .after_text = "<|assistant|>", .between = "<|assistant|>"),
+     PAST_CALLS(CALL_STYLE_LINES, .after_text = "<|assistant|>", .between = "<|assistant|>"),
      .enders = "<|observation|>"},
     {"kimi",
      {"<|tool_call_begin|>"},
@@ -166,7 +175,8 @@ static const struct tool_format formats[] = {
      .before_name = "<|tool_call_start|>[",
      .after_name = "(",
      MARKUP("<|tool_call_start|><|tool_call_end|>"),
- PAST_CALLS(CALL_STYLE_PYTHON, .open = "<|tool_call_start|>[", .between = ", ", .close = "]<|tool_call_end|>")},
+     PAST_CALLS(CALL_STYLE_PYTHON, .open = "<|tool_call_start|>[", .between = ", ",
+                .close = "]<|tool_call_end|>")},
     {"mistral", {"[ARGS]"}, MISTRAL, .before_name = "[TOOL_CALLS]", .after_name = "[ARGS]"},
     {"mistral", {"[TOOL_CALLS]"}, MISTRAL, JSON_CALL("[TOOL_CALLS][")},
     {"nemotron",
@@ -216,7 +226,7 @@ static const struct tool_format formats[] = {
      .unmarked_calls = true,
      JSON_CALL("<|tool_call|>["),
      MARKUP("<response></response><|tool_call|>"),
- PAST_CALLS(CALL_STYLE_JSON, .open = "<|tool_call|>[", .between = ", ", .close = "]")},
+     PAST_CALLS(CALL_STYLE_JSON, .open = "<|tool_call|>[", .between = ", ", .close = "]")},
     {"llama3",
      {"ipython"},
      &think_lines,

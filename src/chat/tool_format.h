@@ -1,5 +1,5 @@
-/* Tool-call formats: the marks that each family of models puts around its calls and its reasoning. A mark is a
- * string such as <tool_call>, and may or may not be one token. docs/tool-calls.md has examples. */
+/* Tool-call formats: the marks that each family of models puts around its calls and its reasoning. A mark is
+ * a string such as <tool_call>, and may or may not be one token. docs/tool-calls.md has examples. */
 #pragma once
 
 #include "chat/conversation.h"

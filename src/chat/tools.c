@@ -313,7 +313,8 @@ static bool is_valid(struct schema_walk *walk, json_object *schema, json_object 
     if (!json_object_is_type(schema, json_type_object))
         return !json_object_is_type(schema, json_type_boolean) || json_object_get_boolean(schema);
     walk->depth++;
-    bool ok = check_type(walk, schema, value) && check_by_type(walk, schema, value) && check_subschemas(walk, schema, value);
+    bool ok = check_type(walk, schema, value) && check_by_type(walk, schema, value) &&
+              check_subschemas(walk, schema, value);
     walk->depth--;
     return ok;
 }

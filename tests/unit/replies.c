@@ -47,7 +47,8 @@ static void read_new_output(struct stream_client *client, const struct parser *p
     for (; client->part < parser->parts.count; client->part++) {
         const struct part *part = &parser->parts.items[client->part];
         if (!client->part_open) {
-            const char *const labels[] = {[PART_REASONING] = "R:", [PART_TEXT] = "T:", [PART_CALL] = part->name.items};
+            const char *const labels[] = {
+                [PART_REASONING] = "R:", [PART_TEXT] = "T:", [PART_CALL] = part->name.items};
             const char *label = labels[part->kind];
             require(part->kind != PART_CALL || tools_find(parser->tools, label), "an undeclared tool",
                     parser);
@@ -56,8 +57,7 @@ static void read_new_output(struct stream_client *client, const struct parser *p
         }
         require(part->text.count >= client->part_seen, "a part shrank", parser);
         if (part->text.count > client->part_seen)
-            see(client, parser, part->text.items + client->part_seen,
-                part->text.count - client->part_seen);
+            see(client, parser, part->text.items + client->part_seen, part->text.count - client->part_seen);
         client->part_open = part->state == PART_OPEN;
         client->part_seen = client->part_open ? part->text.count : 0;
         if (client->part_open)

@@ -3,8 +3,8 @@
 #include "support.h"
 
 #include "base/arith.h"
+#include "chat/prompt.h"
 #include "chat/span.h"
-#include "chat/template/reply_prefix.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -408,8 +408,7 @@ static void assert_continues(const struct continuation *example, struct conversa
     conversation->opening_reasoning = string_of(example->reasoning);
     conversation->opening = string_of(example->words);
     assert_ok(string_append(&prompt.text, example->prompt, strlen(example->prompt), &error), &error);
-    assert_ok(reply_prefix_apply(&caps, conversation, &prompt, &parser, &error),
-              &error);
+    assert_ok(reply_prefix_apply(&caps, conversation, &prompt, &parser, &error), &error);
     if (example->expected_prompt)
         assert_string_equal(prompt.text.items, example->expected_prompt);
     parser.stops = &(const char *){"is"};
@@ -563,7 +562,12 @@ static void streamed_and_whole_replies_agree_at_every_split(void **tools)
     uint64_t seed = 1;
     for (size_t i = 0; tool_format_at(i); i++)
         for (unsigned round = 0; round < 30; round++, replies++) {
-            struct parser start = {.format = tool_format_at(i), .tools = *tools, .one_call = round % 7 == 0, .state = round % 5 ? PARSE_START : PARSE_REASONING, .stops = stops, .stop_count = round % 3};
+            struct parser start = {.format = tool_format_at(i),
+                                   .tools = *tools,
+                                   .one_call = round % 7 == 0,
+                                   .state = round % 5 ? PARSE_START : PARSE_REASONING,
+                                   .stops = stops,
+                                   .stop_count = round % 3};
             struct string reply = random_reply(start.format, &seed);
             struct string parts = parse_every_way(&start, reply.items, round % 4 == 0);
             with_calls += strncmp(parts.items, "tide{", 5) == 0 || strstr(parts.items, "|tide{");

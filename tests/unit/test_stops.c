@@ -10,14 +10,15 @@
 struct example {
     const char *reply, *stops[2];
     const char *parts; /* joined by bars */
-    const char *rest; /* the reply's text after the stop string; NULL if no stop string ends it */
+    const char *rest;  /* the reply's text after the stop string; NULL if no stop string ends it */
 };
 
 static void assert_stops(const struct example *example, const struct tool_format *format, size_t step)
 {
     sl_error error;
     json_object *tools = json_tokener_parse("[{'function': {'name': 'f'}}]");
-    struct parser parser = {.format = format, .tools = tools, .stops = example->stops, .stop_count = example->stops[1] ? 2 : 1};
+    struct parser parser = {
+        .format = format, .tools = tools, .stops = example->stops, .stop_count = example->stops[1] ? 2 : 1};
     for (size_t at = 0, length = strlen(example->reply); at < length; at += step) {
         size_t end = MIN(at + step, length);
         assert_ok(parser_add(&parser, example->reply + at, end - at, &error), &error);

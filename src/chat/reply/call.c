@@ -89,7 +89,7 @@ static void read_arguments(struct partial_reader *r)
 /* Calls that are a JSON object */
 
 struct json_call {
-    bool exact; /* no slips are forgiven */
+    bool exact;   /* no slips are forgiven */
     bool wrapped; /* its members are inside "function", as in OpenAI's API */
     bool has_arguments;
     bool skipped; /* a member after the name was skipped, and may have been meant as an argument */
@@ -176,7 +176,8 @@ static void read_json_members(struct partial_reader *r, struct json_call *call)
         read_json_member(r, call, key);
         partial_skip_space(r);
     } while (partial_accept(r, ","));
-    bool at_boundary = partial_sees(r, "<") || partial_sees(r, "]") || partial_sees(r, FENCE) || partial_ended(r);
+    bool at_boundary =
+        partial_sees(r, "<") || partial_sees(r, "]") || partial_sees(r, FENCE) || partial_ended(r);
     if (!partial_accept(r, "}") && !(call->has_arguments && at_boundary))
         partial_fail(r);
 }
@@ -195,8 +196,8 @@ static void read_json(struct partial_reader *r, bool exact)
 
 /* Arguments between tags
  *
- * The values are bare text, so only the tool's schema tells 30 from "30". Nothing is escaped: a value may quote
- * tags, and a model may leave a tag out. Most of this code decides where a value ends. */
+ * The values are bare text, so only the tool's schema tells 30 from "30". Nothing is escaped: a value may
+ * quote tags, and a model may leave a tag out. Most of this code decides where a value ends. */
 
 enum { LEVEL_ARGUMENTS, LEVEL_SEARCH, LEVEL_TEXT }; /* of bookmarks */
 
@@ -205,7 +206,7 @@ struct xml_call {
     const struct xml_tags *tags;
     const char *arguments; /* where the arguments start */
     const char *value;     /* where the current value starts */
-    bool key_starts_line;  /* the current key's tag does */
+    bool key_starts_line;  /* the current key's tag is the first thing on its line */
 };
 
 /* What a tag within a value appears to be, given what follows it. */
@@ -257,9 +258,9 @@ static bool sees_call_end(struct partial_reader *r, const struct xml_call *xml)
     struct partial_reader ahead = *r;
     bool closed = partial_accept(&ahead, xml->tags->call_close);
     partial_skip_space(&ahead);
-    bool ends =
-        partial_sees_any(&ahead, r->closers) || partial_ended(&ahead) ||
-        (closed && (partial_sees(&ahead, xml->tags->call_open) || partial_sees_any(&ahead, xml->format->openers)));
+    bool ends = partial_sees_any(&ahead, r->closers) || partial_ended(&ahead) ||
+                (closed && (partial_sees(&ahead, xml->tags->call_open) ||
+                            partial_sees_any(&ahead, xml->format->openers)));
     return partial_confirm(r, &ahead, ends);
 }
 
@@ -309,7 +310,8 @@ static bool starts_line(const struct xml_call *xml, const char *tag)
 }
 
 /* Whether the key has a tag of its own in the call, between the reader's position and `end`. */
-static bool has_key_tag(struct partial_reader r, const char *end, const struct xml_call *xml, struct text_span key)
+static bool has_key_tag(struct partial_reader r, const char *end, const struct xml_call *xml,
+                        struct text_span key)
 {
     for (; find_angle(&r) && r.at < end; r.at++) {
         struct text_span other;
@@ -322,8 +324,8 @@ static bool has_key_tag(struct partial_reader r, const char *end, const struct x
     return false;
 }
 
-/* Whether a key's tag within a value starts the next argument, after a closing tag that the model left out. It
- * must be laid out like the previous key, and name a parameter that the call gives nowhere else. */
+/* Whether a key's tag within a value starts the next argument, after a closing tag that the model left out.
+ * It must be laid out like the previous key, and name a parameter that the call gives nowhere else. */
 static bool is_next_key(struct partial_reader *r, const struct xml_call *xml, struct text_span key)
 {
     if ((xml->key_starts_line && !starts_line(xml, r->at)) ||
@@ -335,8 +337,8 @@ static bool is_next_key(struct partial_reader *r, const struct xml_call *xml, st
     return !has_key_tag(before, xml->value, xml, key) && !has_key_tag(after, r->end, xml, key);
 }
 
-/* Moves to the end of a value that holds tags. The reply must be complete. Quoted tags mostly come in pairs, so
- * the value ends at a closing tag that has no opening tag, or else at the first tag that could end it. */
+/* Moves to the end of a value that holds tags. The reply must be complete. Quoted tags mostly come in pairs,
+ * so the value ends at a closing tag that has no opening tag, or else at the first tag that could end it. */
 static void find_value_end(struct partial_reader *r, const struct xml_call *xml)
 {
     const char *start = r->at, *first = NULL, *previous = NULL, *unpaired = NULL;
@@ -420,7 +422,7 @@ static unsigned type_starting_with(char first)
     }
 }
 
-/* Writes a value as JSON if it reads as JSON and the schema does not call for a string, and else as a string. */
+/* Writes a value that reads as JSON as such, unless the schema calls for a string. Any other is a string. */
 static void emit_typed(struct partial_reader *r, struct text_span text, unsigned allowed)
 {
     struct json_writer json = {0};
@@ -463,14 +465,16 @@ static void read_xml_value(struct partial_reader *r, const struct xml_call *xml,
 
 /* Reads all the arguments after a call's name. A call with no arguments needs a closing tag, or else any
  * mention of a tool in a tag would be a call. */
-static void read_xml_arguments(struct partial_reader *r, const struct tool_format *format, const struct xml_tags *tags)
+static void read_xml_arguments(struct partial_reader *r, const struct tool_format *format,
+                               const struct xml_tags *tags)
 {
     struct xml_call xml = {format, tags, .arguments = r->at};
     partial_emit(r, "{");
     struct partial_loop loop = partial_resume(r, LEVEL_ARGUMENTS);
     for (bool first = r->at == loop.start;; first = false) {
         partial_skip_space(r);
-        if (partial_accept(r, tags->call_close) || partial_sees_any(r, r->closers) || (!first && partial_ended(r)))
+        if (partial_accept(r, tags->call_close) || partial_sees_any(r, r->closers) ||
+            (!first && partial_ended(r)))
             break;
         xml.key_starts_line = starts_line(&xml, r->at);
         struct text_span key = read_xml_key(r, tags);
@@ -486,7 +490,9 @@ static void read_xml_arguments(struct partial_reader *r, const struct tool_forma
 
 /* Calls that start with the name */
 
-static void read_tagged(struct partial_reader *r, const struct tool_format *format, const struct xml_tags *tags)
+/* Reads a call after its opening tag. Its arguments are tags too, or a JSON object. */
+static void read_tagged(struct partial_reader *r, const struct tool_format *format,
+                        const struct xml_tags *tags)
 {
     call_set_name(r, read_tag_name(r));
     struct partial_reader ahead = *r;
@@ -501,6 +507,7 @@ static void read_tagged(struct partial_reader *r, const struct tool_format *form
     partial_accept(r, tags->call_close);
 }
 
+/* Reads NAME, any separator, and arguments in JSON, Python's notation, Gemma's, or GLM's tags. */
 static void read_named(struct partial_reader *r, const struct tool_format *format, bool exact, bool in_list)
 {
     static const char *const separators[] = {"[ARGS]", "<｜tool▁sep｜>", "<|tool_call_argument_begin|>",
@@ -510,8 +517,8 @@ static void read_named(struct partial_reader *r, const struct tool_format *forma
     /* DeepSeek-V3 gives the tool's type first. */
     struct partial_reader ahead = *r;
     if (partial_confirm(r, &ahead,
-                    partial_accept(&ahead, "function") && partial_accept_any(&ahead, separators) &&
-                        !partial_sees(&ahead, "{")))
+                        partial_accept(&ahead, "function") && partial_accept_any(&ahead, separators) &&
+                            !partial_sees(&ahead, "{")))
         r->at = ahead.at;
     struct text_span name = partial_word(r, NAME_ENDS);
     call_set_name(r, name);
@@ -578,7 +585,8 @@ static bool accept_fence_end(struct partial_reader *r)
     bool fenced = partial_accept(&ahead, FENCE);
     const char *end = ahead.at;
     partial_skip_space(&ahead);
-    if (!partial_confirm(r, &ahead, fenced && (partial_sees_any(&ahead, r->closers) || partial_ended(&ahead))))
+    if (!partial_confirm(r, &ahead,
+                         fenced && (partial_sees_any(&ahead, r->closers) || partial_ended(&ahead))))
         return false;
     r->at = end;
     return true;
@@ -602,7 +610,8 @@ bool call_read_end(struct partial_reader *r, const struct tool_format *format, e
         else if (closed || !(partial_accept(r, "]") || partial_accept(r, "}") || accept_fence_end(r)))
             break;
     }
-    bool another = !format->header_close && (partial_sees(r, "{") || (separated && !closed && !partial_ended(r)));
+    bool another =
+        !format->header_close && (partial_sees(r, "{") || (separated && !closed && !partial_ended(r)));
     *place = closed ? CALL_UNMARKED : CALL_MARKED;
     if (!another)
         r->at = end;

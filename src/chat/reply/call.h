@@ -1,5 +1,5 @@
-/* Reads a tool call in any family's form: a JSON object, a name and arguments, or XML-like tags. Models borrow
- * each other's forms, so every form is accepted after any opener. */
+/* Reads a tool call in any family's form: a JSON object, a name and arguments, or XML-like tags. Models
+ * borrow each other's forms, so every form is accepted after any opener. */
 #pragma once
 
 #include "chat/reply/partial_json.h"

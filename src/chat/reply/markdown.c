@@ -64,7 +64,7 @@ enum in_code markdown_in_code(const struct markdown_state *md, char next)
     end_run(&after, next);
     if (!after.open.length)
         return after.run.length ? IN_CODE_YES : IN_CODE_NO;
-    /* A model that quotes a call often ends its turn there, as after a real one, and never closes the code. */
+    /* A model that quotes a call often ends its turn there, as after a real call, with the code unclosed. */
     bool just_opened = !md->open.length, fenced = is_fence(after.open) && after.open.starts_line;
     return just_opened || fenced || after.holds_mark ? IN_CODE_YES : IN_CODE_IF_CLOSED;
 }

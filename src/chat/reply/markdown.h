@@ -1,5 +1,5 @@
-/* Follows the Markdown of a text just far enough to know whether it is in code. That tells a call that a model
- * quotes from a call that it makes. A zeroed state is at the start of a text. */
+/* Follows the Markdown of a text just far enough to know whether it is in code. That tells a call that a
+ * model quotes from a call that it makes. A zeroed state is at the start of a text. */
 #pragma once
 
 #include <stdbool.h>

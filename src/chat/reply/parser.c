@@ -38,8 +38,8 @@ struct parse_run {
  * belongs to the format and is dropped. */
 
 /* Searches a growing text from *start. The stop that is complete first wins, and the longer of two that end
- * together, so the result does not depend on how the text was split. Returns that stop and moves *start to it.
- * Otherwise returns NULL, and moves *start to the first incomplete match or to the end of the text. */
+ * together, so the result does not depend on how the text was split. Returns that stop and moves *start to
+ * it. Otherwise returns NULL, and moves *start to the first incomplete match or to the end of the text. */
 static const char *find_stop(const char *const *stops, size_t count, const struct string *text, size_t *start)
 {
     const char *found = NULL;
@@ -125,15 +125,17 @@ static bool flush_answer(struct parser *parser, sl_error *error)
     return flush(parser, PART_TEXT, has_text ? "" : SPACES, error);
 }
 
-/* Adds text, and releases all that is certain. In a chat answer a stop string takes the newlines before it. */
-static bool hold(struct parser *parser, enum part_kind kind, struct text_span text, bool may_stop, sl_error *error)
+/* Adds text, and releases all that is certain. In a chat answer, a stop takes the newlines before it. */
+static bool hold(struct parser *parser, enum part_kind kind, struct text_span text, bool may_stop,
+                 sl_error *error)
 {
     size_t searched = parser->stop_start;
     if (parser->stopped)
         return true;
     if (!string_append(&parser->held, text.start, span_length(text), error))
         return false;
-    parser->stopped = find_stop(parser->stops, may_stop ? parser->stop_count : 0, &parser->held, &parser->stop_start);
+    parser->stopped =
+        find_stop(parser->stops, may_stop ? parser->stop_count : 0, &parser->held, &parser->stop_start);
     if (parser->stopped) {
         parser->held.count = parser->stop_start;
         return flush(parser, kind, parser->format ? "\n" : "", error);
@@ -332,11 +334,12 @@ static enum reply_mark next_mark(struct parse_run *p, enum part_kind kind)
         return MARK_REASONING;
     if (partial_sees_any(r, p->format->ignored_marks))
         return MARK_IGNORED;
-    return p->parser->reasoning_closed && partial_sees(r, p->format->answer_close) ? MARK_ANSWER_END : MARK_NONE;
+    return p->parser->reasoning_closed && partial_sees(r, p->format->answer_close) ? MARK_ANSWER_END
+                                                                                   : MARK_NONE;
 }
 
-/* Whether the mark that comes next is in code. A backtick that is never closed quotes nothing, so a mark after
- * an open backtick waits for another backtick or for the end of the reply. */
+/* Whether the mark that comes next is in code. A backtick that is never closed quotes nothing, so a mark
+ * after an open backtick waits for another backtick or for the end of the reply. */
 static bool is_quoted(struct parse_run *p)
 {
     struct markdown_state *markdown = &p->parser->markdown;
@@ -359,8 +362,10 @@ static enum reply_mark find_mark(struct parse_run *p, enum part_kind kind)
     for (; r->at < r->end; r->at++) {
         enum reply_mark mark = next_mark(p, kind);
         bool quoted = mark && !(mark == MARK_CLOSE && kind == PART_REASONING) && is_quoted(p);
-        if (r->status || (mark && !quoted))
-            return r->status ? MARK_NONE : mark;
+        if (r->status)
+            return MARK_NONE;
+        if (mark && !quoted)
+            return mark;
         if (!parser->in_broken_call)
             markdown_add(&parser->markdown, *r->at);
         parser->markdown.holds_mark |= quoted;
@@ -452,7 +457,7 @@ static bool parse_text(struct parse_run *p, enum part_kind kind)
 
 /* Calls */
 
-/* Appends the end of `from` that `to` lacks. `from` is a later version of `to`, less `skipped` earlier bytes. */
+/* Appends the bytes of `from` that `to` lacks. `from` is a later version of `to`, less `skipped` bytes. */
 static bool append_new(struct string *to, struct string from, size_t skipped, sl_error *error)
 {
     size_t known = to->count - skipped;
@@ -486,8 +491,8 @@ static bool emit_call(struct parse_run *p, const struct partial_reader *call, st
     return true;
 }
 
-/* Turns a failed call into text, so that the turn is not an empty success. Only the recipient of its header is
- * kept, since templates refuse a history whose text has a whole header. */
+/* Turns a failed call into text, so that the turn is not an empty success. Only the recipient of its header
+ * is kept, since templates refuse a history whose text has a whole header. */
 static bool emit_as_text(struct parse_run *p, const char *end)
 {
     struct text_span to = call_recipient(p);
@@ -505,7 +510,8 @@ static bool may_stream(const struct parse_run *p, const struct partial_reader *c
 {
     const struct parser *parser = p->parser;
     return call->tool && parser->call.arguments.count >= STREAMED_ARGUMENTS &&
-           !(parser->hides_prefix && parser->call.start < parser->prefix_length) && !tool_is_strict(call->tool);
+           !(parser->hides_prefix && parser->call.start < parser->prefix_length) &&
+           !tool_is_strict(call->tool);
 }
 
 static bool abandon_call(struct parse_run *p, const struct partial_reader *call)
@@ -561,7 +567,7 @@ static bool pause_call(struct parse_run *p, const struct partial_reader *call)
     return emit_as_text(p, p->r.end);
 }
 
-/* Runs a reader over the call from its start. Only a call that has ended consumes any input. */
+/* Runs a reader over the call from its start. The call's input is consumed only once the call has ended. */
 static bool parse_call(struct parse_run *p)
 {
     struct pending_call *pending = &p->parser->call;
@@ -621,7 +627,13 @@ static bool advance(struct parser *parser, bool is_final, bool cut, sl_error *er
     const char *text = parser->input.items;
     unsigned searches_left = SEARCH_LIMIT;
     struct parse_run p = {.parser = parser, .format = parser->format, .cut = cut, .error = error};
-    p.r = (struct partial_reader){.at = text + parser->at, .end = text + parser->input.count, .is_final = is_final, .closers = parser->format->closers, .tools = parser->tools, .searches_left = &searches_left, .origin = text};
+    p.r = (struct partial_reader){.at = text + parser->at,
+                                  .end = text + parser->input.count,
+                                  .is_final = is_final,
+                                  .closers = parser->format->closers,
+                                  .tools = parser->tools,
+                                  .searches_left = &searches_left,
+                                  .origin = text};
     bool ok = true;
     while (ok && !p.r.status && !parser->satisfied && !parser->stopped)
         ok = step(&p);
@@ -655,8 +667,8 @@ static bool answer_with_reasoning(struct parser *parser, sl_error *error)
 
 bool parser_finish(struct parser *parser, bool cut, sl_error *error)
 {
-    /* The first run parses any input that was waiting for `retry_length`, so that the final run starts from the
-     * same state however the text was split. */
+    /* The first run parses any input that was waiting for `retry_length`, so that the final run starts from
+     * the same state however the text was split. */
     bool ok = !parser->format || (string_append(&parser->input, "", 0, error) &&
                                   advance(parser, false, false, error) && advance(parser, true, cut, error));
     if (ok && parser->state == PARSE_REASONING)

@@ -1,7 +1,7 @@
 /* The reply parser, which sorts a model's text into reasoning, answer and tool calls as it streams, and finds
- * stop strings. The parts do not depend on how the text is split into pieces. Parts are only appended, and only
- * the last one grows, so nothing that a client has been sent is ever taken back. docs/tool-calls.md has the
- * rules. A parser belongs to one thread at a time. */
+ * stop strings. The parts do not depend on how the text is split into pieces. Parts are only appended, and
+ * only the last one grows, so nothing that a client has been sent is ever taken back. docs/tool-calls.md has
+ * the rules. A parser belongs to one thread at a time. */
 #pragma once
 
 #include "chat/reply/call.h"

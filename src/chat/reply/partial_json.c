@@ -173,7 +173,8 @@ static bool python_argument_ends(struct partial_reader *r)
     partial_skip_space(&ahead);
     if (partial_accept(&ahead, ")")) {
         partial_skip_space(&ahead);
-        ends = partial_sees(&ahead, "]") || partial_sees(&ahead, ",") || partial_sees_any(&ahead, r->closers) || partial_ended(&ahead);
+        ends = partial_sees(&ahead, "]") || partial_sees(&ahead, ",") ||
+               partial_sees_any(&ahead, r->closers) || partial_ended(&ahead);
     } else if (partial_accept(&ahead, ",")) {
         partial_skip_space(&ahead);
         ends = partial_sees(&ahead, ")");
@@ -417,7 +418,8 @@ struct json_prefix {
 
 static bool wants_key(const struct json_prefix *p)
 {
-    return p->depth && p->closers[p->depth - 1] == '}' && (p->place == AFTER_BRACKET || p->place == AFTER_COMMA);
+    return p->depth && p->closers[p->depth - 1] == '}' &&
+           (p->place == AFTER_BRACKET || p->place == AFTER_COMMA);
 }
 
 /* Follows the string that starts at `start`. Returns the position after it. */

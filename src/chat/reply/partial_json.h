@@ -95,7 +95,7 @@ void partial_value(struct partial_reader *r);
 /* Reads the rest of an object, after its opening bracket. */
 void partial_members(struct partial_reader *r, const char *close);
 
-/* Converts a complete text, and returns whether it is exactly one value. The caller frees *json either way. */
+/* Converts a complete text, and returns whether it is exactly one value. The caller always frees *json. */
 bool partial_convert(struct text_span text, struct json_writer *json);
 
 /* Finishes the arguments of a call that broke off after they began to stream. A stream cannot take a call

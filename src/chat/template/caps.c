@@ -44,7 +44,8 @@ static const char *render(struct template_probe *probe, struct probe_sample samp
     if (variables && !sample.effort)
         json_object_object_del(variables, "reasoning_effort");
     jinja_output_free(&probe->output);
-    bool ok = variables && chat_source_render(probe->source, variables, STEP_LIMIT, 0, &probe->output, &cause);
+    bool ok =
+        variables && chat_source_render(probe->source, variables, STEP_LIMIT, 0, &probe->output, &cause);
     probe->out_of_memory |= !ok && cause.status == SL_ERROR_MEMORY;
     json_object_put(variables);
     free(json);
@@ -52,7 +53,8 @@ static const char *render(struct template_probe *probe, struct probe_sample samp
 }
 
 /* Whether the sample renders, and its text has `first` and later `second`. */
-static bool shows(struct template_probe *probe, struct probe_sample sample, const char *first, const char *second)
+static bool shows(struct template_probe *probe, struct probe_sample sample, const char *first,
+                  const char *second)
 {
     const char *text = render(probe, sample);
     const char *found = text ? strstr(text, first) : NULL;
@@ -82,7 +84,7 @@ static sl_token leading_control_token(struct template_probe *probe, const char *
     return token;
 }
 
-/* The token after an assistant's text. If nothing follows the text, as with GLM, the next turn's start does. */
+/* The token after an assistant's text. Where nothing follows it, as with GLM, the next turn's first. */
 static sl_token find_terminator(struct template_probe *probe)
 {
     static const char *const samples[] = {HI "," SAYS("assistant", "Probe1"),

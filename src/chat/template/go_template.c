@@ -50,8 +50,8 @@ static const struct go_field {
 };
 enum { MESSAGES, RESPONSE, THINKING }; /* indexes into `fields` */
 
-/* Go's functions. A call becomes `open`, the arguments, and `close`. `second` goes before the second argument,
- * and `later` before each of the rest. */
+/* Go's functions. A call becomes `open`, the arguments, and `close`. `second` goes before the second
+ * argument, and `later` before each of the rest. */
 static const struct go_function {
     const char *name;
     unsigned min_arguments, max_arguments;
@@ -129,7 +129,8 @@ static void stop(struct go_translator *t)
 static void refuse(struct go_translator *t, const char *what, struct text_span word)
 {
     if (!t->failed)
-        error_set(t->error, SL_ERROR_TEMPLATE, "%s '%.*s'", what, (int)MIN(span_length(word), 40), word.start);
+        error_set(t->error, SL_ERROR_TEMPLATE, "%s '%.*s'", what, (int)MIN(span_length(word), 40),
+                  word.start);
     stop(t);
 }
 
@@ -572,7 +573,7 @@ static bool translate_text(struct go_translator *t)
     return action && !t->failed;
 }
 
-/* Translates text and actions up to the keyword of an {{ else }} or {{ end }}, or to the end of the source. */
+/* Translates text and actions through the keyword of an {{ else }} or {{ end }}, or to the end. */
 static enum go_list_end translate_list(struct go_translator *t)
 {
     while (translate_text(t)) {

@@ -1,5 +1,7 @@
 #include "chat/template/normalize.h"
 
+#include "base/arith.h"
+#include "base/json/size.h"
 #include "base/json/write.h"
 #include "chat/span.h"
 
@@ -64,7 +66,8 @@ static bool append_reply(struct normalizer *n, struct string *to, struct text_ra
 static bool add_placeholder(struct normalizer *n, enum role role)
 {
     struct message *message = conversation_add(&n->out, role, n->error);
-    return message && append_str(n, &message->text, role == ROLE_USER ? PLACEHOLDER_USER : PLACEHOLDER_ASSISTANT);
+    return message &&
+           append_str(n, &message->text, role == ROLE_USER ? PLACEHOLDER_USER : PLACEHOLDER_ASSISTANT);
 }
 
 /* Some templates need user and assistant to alternate, user first. Mistral's count no calls or results. */
@@ -203,7 +206,8 @@ static void write_call(struct json_writer *out, enum call_style style, const str
 
 /* For a template that drops past calls: appends them to the message's text, in the format that the prompt
  * describes. Their names and arguments are literal, and the marks around them are not. */
-static bool write_calls_as_text(struct normalizer *n, struct message *to, const struct call *calls, size_t count)
+static bool write_calls_as_text(struct normalizer *n, struct message *to, const struct call *calls,
+                                size_t count)
 {
     const struct call_layout *layout = n->caps->format->past_calls;
     if (!layout || !n->caps->supports_tools)
@@ -250,10 +254,12 @@ static bool add_result(struct normalizer *n, const struct message *result, const
 /* Adds an assistant's message with `count` of its calls. Its text and reasoning go with the first call. */
 static bool add_calls(struct normalizer *n, const struct message *given, size_t first, size_t count)
 {
-    enum preamble_place place = count && given->text.count && !first ? n->caps->preamble : PREAMBLE_WITH_CALLS;
+    enum preamble_place place =
+        count && given->text.count && !first ? n->caps->preamble : PREAMBLE_WITH_CALLS;
     if (place == PREAMBLE_OWN_MESSAGE && !add_text(n, ROLE_ASSISTANT, given))
         return false;
-    struct message *to = place == PREAMBLE_OWN_MESSAGE ? new_turn(n, ROLE_ASSISTANT) : turn_for(n, ROLE_ASSISTANT, false);
+    struct message *to =
+        place == PREAMBLE_OWN_MESSAGE ? new_turn(n, ROLE_ASSISTANT) : turn_for(n, ROLE_ASSISTANT, false);
     bool ok = to != NULL;
     if (ok && !first) {
         ok = append_reply(n, &to->reasoning, &to->literal_reasoning, &given->reasoning) &&
@@ -317,7 +323,8 @@ static bool has_user_message(const struct conversation *conversation)
     for (size_t i = 0; i < conversation->messages.count; i++) {
         const struct message *message = &conversation->messages.items[i];
         const char *text = message->text.count ? message->text.items : "";
-        if (message->role == ROLE_USER && !span_starts_with(span_of(text + strspn(text, " \t\r\n")), "<tool_response>"))
+        if (message->role == ROLE_USER &&
+            !span_starts_with(span_of(text + strspn(text, " \t\r\n")), "<tool_response>"))
             return true;
     }
     return false;
@@ -421,7 +428,8 @@ static bool put_thinking(const struct normalizer *n, json_object *variables)
                       json_add(variables, "thinking", json_object_new_boolean(on), n->error)))
         return false;
     /* With thinking off, a model that cannot stop thinking gets its lowest effort. */
-    enum effort effort = nearest_effort(n->caps->efforts, thinking == THINKING_OFF ? EFFORT_NONE : n->given->effort);
+    enum effort effort =
+        nearest_effort(n->caps->efforts, thinking == THINKING_OFF ? EFFORT_NONE : n->given->effort);
     const char *name = effort_names[effort];
     return !effort || (json_add(variables, "reasoning_effort", json_object_new_string(name), n->error) &&
                        json_add(variables, "reasoning_strength", json_object_new_string(name), n->error));
@@ -461,4 +469,163 @@ json_object *normalize_messages(const struct conversation *given, const struct t
         return variables;
     json_object_put(variables);
     return NULL;
+}
+
+/* Tools with plain schemas */
+
+/* For all the trial renders together. A real template takes a few thousand steps over one tool. */
+enum { TRIAL_STEP_LIMIT = 100 * 1000 * 1000 };
+
+/* The name of a type that every template knows, which is any but "null"; or NULL. */
+static const char *known_type(json_object *type)
+{
+    return schema_type_bit(type) & ~TYPES_NULL ? json_object_get_string(type) : NULL;
+}
+
+static const char *first_known_type(const json_object *schema)
+{
+    json_object *types = json_member(schema, "type");
+    const char *type = known_type(types);
+    for (size_t i = 0; !type && i < json_length(types); i++)
+        type = known_type(json_object_array_get_idx(types, i));
+    return type;
+}
+
+static bool is_list_of_strings(const json_object *list)
+{
+    for (size_t i = 0; i < json_length(list); i++)
+        if (!json_object_is_type(json_object_array_get_idx(list, i), json_type_string))
+            return false;
+    return json_object_is_type(list, json_type_array);
+}
+
+/* Whether every template can render this member of a schema. */
+static bool is_plain_member(const char *key, json_object *member)
+{
+    if (strcmp(key, "type") == 0)
+        return known_type(member) != NULL;
+    if (strcmp(key, "enum") == 0 || strcmp(key, "required") == 0)
+        return is_list_of_strings(member);
+    if (strcmp(key, "properties") == 0 || strcmp(key, "items") == 0)
+        return json_object_is_type(member, json_type_object);
+    return strcmp(key, "description") == 0 && json_object_is_type(member, json_type_string);
+}
+
+static json_object *plain_member(const json_object *schema, const char *key)
+{
+    json_object *member = json_member(schema, key);
+    return is_plain_member(key, member) ? member : NULL;
+}
+
+/* Writes a description, followed by the schema's members that are not plain. */
+static void write_description(struct json_writer *out, const char *description, json_object *schema)
+{
+    struct json_writer text = {0};
+    write_str(&text, description);
+    const char *open = *description ? " {" : "{";
+    bool has_rest = false;
+    for (const struct lh_entry *entry = json_first_member(schema); entry; entry = entry->next) {
+        if (is_plain_member(lh_entry_k(entry), lh_entry_v(entry)))
+            continue;
+        write_str(&text, has_rest ? ", " : open);
+        json_print(&text, "%s: ", (const char *)lh_entry_k(entry));
+        json_write_value(&text, lh_entry_v(entry));
+        has_rest = true;
+    }
+    json_print(&text, has_rest ? "}" : "");
+    json_print(out, "'description':%.*s", JSON_TEXT(text.text));
+    out->failed |= text.failed;
+    free(text.text.items);
+}
+
+static void write_schema(struct json_writer *out, json_object *schema);
+
+static void write_properties(struct json_writer *out, const json_object *schema)
+{
+    json_object *properties = json_member(schema, "properties"), *required = plain_member(schema, "required");
+    json_print(out, ",'properties':{");
+    for (const struct lh_entry *entry = json_first_member(properties); entry; entry = entry->next) {
+        json_next(out);
+        json_print(out, "%s:", (const char *)lh_entry_k(entry));
+        write_schema(out, lh_entry_v(entry));
+    }
+    json_print(out, required ? "},'required':" : "},'required':[]");
+    if (required)
+        json_write_value(out, required);
+}
+
+static void write_schema(struct json_writer *out, json_object *schema)
+{
+    const char *type = first_known_type(schema), *description = json_string(schema, "description");
+    json_print(out, "{");
+    if (type)
+        json_print(out, "'type':%s,", type);
+    write_description(out, description ? description : "", schema);
+    if (plain_member(schema, "enum")) {
+        json_print(out, ",'enum':");
+        json_write_value(out, json_member(schema, "enum"));
+    }
+    if (plain_member(schema, "items")) {
+        json_print(out, ",'items':");
+        write_schema(out, json_member(schema, "items"));
+    }
+    if (plain_member(schema, "properties") || (type && strcmp(type, "object") == 0))
+        write_properties(out, schema);
+    json_print(out, "}");
+}
+
+static bool add_plain_tool(const json_object *function, uint64_t room, struct plain_tools *out,
+                           sl_error *error)
+{
+    json_object *schema = json_member(function, "parameters");
+    struct json_writer tool = {0};
+    json_print(&tool, "{'type':'function','function':{'name':%s,", json_string(function, "name"));
+    write_description(&tool, json_string(function, "description"), schema);
+    json_print(&tool, ",'parameters':{'type':'object'");
+    write_properties(&tool, schema);
+    json_print(&tool, "}}}");
+    out->bytes += tool.text.count + json_tree_bytes(&tool.text);
+    bool ok =
+        (!tool.failed || FAIL_MEMORY(error)) &&
+        (!room || out->bytes < room ||
+         FAIL(error, SL_ERROR_BUDGET, "the tools need more memory than they may have; raise the budget"));
+    json_object *parsed = ok ? json_parse_object(tool.text.items, tool.text.count, "a tool", error) : NULL;
+    free(tool.text.items);
+    return parsed && json_add(out->tools, NULL, parsed, error);
+}
+
+/* Renders a greeting with only this tool, and adds the steps that it took to *steps. */
+static bool renders_alone(const struct chat_source *source, json_object *tool, uint64_t room, uint64_t *steps,
+                          sl_error *error)
+{
+    if (*steps >= TRIAL_STEP_LIMIT)
+        return FAIL(error, SL_ERROR_TEMPLATE, "the template is too slow to try each tool");
+    json_object *variables =
+        json_tokener_parse("{'messages': [{'role': 'user', 'content': 'Hi'}], 'tools': [], "
+                           "'documents': null, 'add_generation_prompt': true}");
+    struct jinja_output output = {0};
+    bool ok = (variables ? json_add(json_member(variables, "tools"), NULL, json_object_get(tool), error)
+                         : FAIL_MEMORY(error)) &&
+              chat_source_render(source, variables, TRIAL_STEP_LIMIT - *steps, room, &output, error);
+    *steps += output.steps;
+    jinja_output_free(&output);
+    json_object_put(variables);
+    return ok;
+}
+
+bool normalize_tools(const struct chat_source *source, const struct conversation *conversation,
+                     struct plain_tools *out, sl_error *error)
+{
+    *out = (struct plain_tools){.tools = json_object_new_array()};
+    bool ok = out->tools || FAIL_MEMORY(error);
+    uint64_t steps = 0, room = conversation->room;
+    for (size_t i = 0; ok && i < json_length(conversation->tools); i++) {
+        json_object *tool = json_object_array_get_idx(conversation->tools, i);
+        if (renders_alone(source, tool, saturating_sub(room, out->bytes), &steps, error))
+            ok = json_add(out->tools, NULL, json_object_get(tool), error);
+        else
+            ok = error->status == SL_ERROR_TEMPLATE &&
+                 add_plain_tool(json_member(tool, "function"), room, out, error);
+    }
+    return ok;
 }

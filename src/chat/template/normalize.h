@@ -19,3 +19,14 @@ enum rewrite_level {
  * NULL. The caller releases them with json_object_put. */
 json_object *normalize_messages(const struct conversation *given, const struct template_caps *caps,
                                 enum rewrite_level level, sl_error *error);
+
+struct plain_tools {
+    json_object *tools; /* the caller releases them, even after a failure */
+    uint64_t bytes;     /* the memory that the simplified tools take; zero if none had to change */
+};
+
+/* Some templates print a schema in a notation of their own, and fail on all but its commonest shapes. This
+ * copies the conversation's tools, and simplifies each that the template fails on: every value gets one type
+ * and a description, and the rest of its schema is appended to that description as JSON. */
+bool normalize_tools(const struct chat_source *source, const struct conversation *conversation,
+                     struct plain_tools *out, sl_error *error);

@@ -12,7 +12,7 @@ enum { SPECIAL_TOKEN_LIMIT = 256 };
 #define HUB_COPY "name a GGUF copy of the model on the hub, as org/repo"
 
 static bool add_token_by_id(struct chat_source *out, const char *name, const struct tokenizer *tokenizer,
-                      int64_t token, sl_error *error)
+                            int64_t token, sl_error *error)
 {
     if (token < 0 || (uint64_t)token >= tokenizer_size(tokenizer) ||
         json_object_object_get_ex(out->special_tokens, name, NULL))
@@ -40,7 +40,7 @@ static bool is_placeholder(const char *template)
 
 /* The GGUF file's own template is kept for requests with tools, since the model was trained on its calls. */
 static bool use_go_template(const struct catalog *catalog, json_object *template, struct chat_source *out,
-                             sl_error *error)
+                            sl_error *error)
 {
     bool has_own = out->usual.count > 0;
     if (has_own && !out->with_tools.items && strstr(out->usual.items, "tools"))
@@ -60,7 +60,7 @@ static bool use_go_template(const struct catalog *catalog, json_object *template
                 has_own ? catalog->path : "");
 }
 
-/* For some families Ollama uses built-in code, named by RENDERER, that writes what the Jinja template does. */
+/* RENDERER names code built into Ollama, which writes what the family's Jinja template does. */
 static bool apply_modelfile(const struct catalog *catalog, struct chat_source *out, sl_error *error)
 {
     const json_object *modelfile = json_member(catalog->settings, MODELFILE_KEY);
@@ -71,7 +71,7 @@ static bool apply_modelfile(const struct catalog *catalog, struct chat_source *o
                     "the model's chat format is built into Ollama (RENDERER %.60s), and its file has no "
                     "template; use --raw, or " HUB_COPY,
                     renderer);
-    /* Ollama has built-in code for Harmony too, and that TEMPLATE's way of writing tools has no translation. */
+    /* A Harmony TEMPLATE relies on Ollama's built-in code, and its tool section has no translation. */
     bool keeps_own =
         template && out->usual.count && (is_placeholder(template) || strstr(template, "<|channel|>"));
     return !template || !*template || keeps_own ||
@@ -127,7 +127,8 @@ static bool read_token(struct text_span key, struct text_span token, json_object
         token = json_scan_member(token, "content");
     bool is_null = span_starts_with(token, "n");
     if (span_length(key) <= strlen(suffix) || !text_ends_with(key.start, span_length(key), suffix) ||
-        !(is_null || span_starts_with(token, "\"")) || json_object_object_length(tokens) >= SPECIAL_TOKEN_LIMIT)
+        !(is_null || span_starts_with(token, "\"")) ||
+        json_object_object_length(tokens) >= SPECIAL_TOKEN_LIMIT)
         return true;
 
     struct string name = {0}, text = {0};
@@ -153,7 +154,7 @@ static bool read_extra_tokens(struct text_span object, json_object *tokens, sl_e
     return true;
 }
 
-/* The file is scanned and not parsed to a tree, since tokenizer_config.json can list thousands of added tokens. */
+/* Scans the file without building a tree, since tokenizer_config.json can list thousands of tokens. */
 static bool read_settings(const struct catalog *catalog, const char *name, struct chat_source *out,
                           sl_error *error)
 {
@@ -235,6 +236,11 @@ bool chat_source_render(const struct chat_source *source, json_object *variables
 {
     const struct string *text =
         source->with_tools.items && json_member(variables, "tools") ? &source->with_tools : &source->usual;
-    struct jinja_job job = {.source = text->items, .length = text->count, .variables = variables, .defaults = source->special_tokens, .step_limit = step_limit, .room = room};
+    struct jinja_job job = {.source = text->items,
+                            .length = text->count,
+                            .variables = variables,
+                            .defaults = source->special_tokens,
+                            .step_limit = step_limit,
+                            .room = room};
     return jinja_render(&job, out, error);
 }

@@ -164,7 +164,7 @@ static void detect_reasoning(struct prefix_writer *w, const struct thinking_mark
 
 static bool write_mark(struct prefix_writer *w, const char *mark)
 {
-    return !mark || string_append(&w->prompt->text, mark, strlen(mark), w->error);
+    return !mark || string_append_text(&w->prompt->text, mark, w->error);
 }
 
 static bool write_text(struct prefix_writer *w, struct text_span text)

@@ -3,7 +3,6 @@
 #pragma once
 
 #include "base/json/json.h"
-#include "base/json/scan.h"
 
 /* Each returns NULL if there is no such tool. */
 json_object *tools_at(const json_object *tools, size_t index);

@@ -481,7 +481,7 @@ static bool emit_call(struct parse_run *p, const struct partial_reader *call, st
         return false;
     struct part *part = open_part(parser, PART_CALL, p->error);
     if (!part || !append_new(&part->text, arguments, 0, p->error) ||
-        (!part->name.count && !string_append(&part->name, name, strlen(name), p->error)))
+        (!part->name.count && !string_append_text(&part->name, name, p->error)))
         return false;
     part->state = state;
     if (state == PART_DONE) {

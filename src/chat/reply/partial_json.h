@@ -7,7 +7,6 @@
  * the status is not PARTIAL_OK, the reader neither moves nor writes, so callers need not check each step. */
 #pragma once
 
-#include "base/json/scan.h"
 #include "base/json/write.h"
 
 enum partial_status { PARTIAL_OK, PARTIAL_NEED_MORE, PARTIAL_INVALID };

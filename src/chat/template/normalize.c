@@ -1,7 +1,6 @@
 #include "chat/template/normalize.h"
 
 #include "base/arith.h"
-#include "base/json/size.h"
 #include "base/json/write.h"
 #include "chat/span.h"
 
@@ -14,7 +13,7 @@
 #define PLACEHOLDER_USER "Begin."
 #define PLACEHOLDER_ASSISTANT "OK."
 
-struct normalizer {
+struct chat_normalizer {
     const struct conversation *given;
     const struct template_caps *caps;
     enum rewrite_level level;
@@ -23,23 +22,23 @@ struct normalizer {
     sl_error *error;
 };
 
-static bool append(struct normalizer *n, struct string *to, const struct string *text)
+static bool append(struct chat_normalizer *n, struct string *to, const struct string *text)
 {
     return string_append(to, text->items, text->count, n->error);
 }
 
-static bool append_str(struct normalizer *n, struct string *to, const char *text)
+static bool append_str(struct chat_normalizer *n, struct string *to, const char *text)
 {
-    return string_append(to, text, strlen(text), n->error);
+    return string_append_text(to, text, n->error);
 }
 
-static bool append_paragraph(struct normalizer *n, struct string *to, const struct string *text)
+static bool append_paragraph(struct chat_normalizer *n, struct string *to, const struct string *text)
 {
     return append_str(n, to, to->count && text->count ? "\n\n" : "") && append(n, to, text);
 }
 
 /* gpt-oss's template refuses a message that contains a header, so this writes "< |message|>" for the mark. */
-static bool append_breaking_headers(struct normalizer *n, struct string *to, struct text_span text)
+static bool append_breaking_headers(struct chat_normalizer *n, struct string *to, struct text_span text)
 {
     const char *mark = n->level >= REWRITE_QUOTES ? n->caps->format->header_close : NULL;
     for (const char *found; mark && (found = span_find(text, mark)); text.start = found + 1)
@@ -50,7 +49,7 @@ static bool append_breaking_headers(struct normalizer *n, struct string *to, str
 }
 
 /* Adds a paragraph to an assistant's text or reasoning, and records which of it is literal. */
-static bool append_reply(struct normalizer *n, struct string *to, struct text_ranges *literal,
+static bool append_reply(struct chat_normalizer *n, struct string *to, struct text_ranges *literal,
                          const struct string *text)
 {
     if (!text->count)
@@ -63,7 +62,7 @@ static bool append_reply(struct normalizer *n, struct string *to, struct text_ra
 
 /* Turns */
 
-static bool add_placeholder(struct normalizer *n, enum role role)
+static bool add_placeholder(struct chat_normalizer *n, enum role role)
 {
     struct message *message = conversation_add(&n->out, role, n->error);
     return message &&
@@ -71,7 +70,7 @@ static bool add_placeholder(struct normalizer *n, enum role role)
 }
 
 /* Some templates need user and assistant to alternate, user first. Mistral's count no calls or results. */
-static bool keep_alternation(struct normalizer *n, enum role next)
+static bool keep_alternation(struct chat_normalizer *n, enum role next)
 {
     const struct message *last = conversation_last(&n->out);
     if (!last || last->role == ROLE_SYSTEM)
@@ -80,7 +79,7 @@ static bool keep_alternation(struct normalizer *n, enum role next)
     return next != ROLE_USER || !unanswered || add_placeholder(n, ROLE_ASSISTANT);
 }
 
-static struct message *new_turn(struct normalizer *n, enum role role)
+static struct message *new_turn(struct chat_normalizer *n, enum role role)
 {
     if (n->level >= REWRITE_TURNS && !keep_alternation(n, role))
         return NULL;
@@ -88,7 +87,7 @@ static struct message *new_turn(struct normalizer *n, enum role role)
 }
 
 /* The message for this role's next text: the last one if they are to be merged, or else a new one. */
-static struct message *turn_for(struct normalizer *n, enum role role, bool always_merge)
+static struct message *turn_for(struct chat_normalizer *n, enum role role, bool always_merge)
 {
     struct message *last = conversation_last(&n->out);
     if (last && last->role == role && !last->calls.count && (always_merge || n->level >= REWRITE_MERGE))
@@ -97,7 +96,7 @@ static struct message *turn_for(struct normalizer *n, enum role role, bool alway
 }
 
 /* Adds a message's text under this role. A merged message keeps the first participant's name. */
-static bool add_text(struct normalizer *n, enum role role, const struct message *given)
+static bool add_text(struct chat_normalizer *n, enum role role, const struct message *given)
 {
     struct message *message = turn_for(n, role, false);
     if (!message || (!message->name.count && !append(n, &message->name, &given->name)))
@@ -108,7 +107,7 @@ static bool add_text(struct normalizer *n, enum role role, const struct message 
 }
 
 /* For a template with no place for tools. This is the Hermes form, which most models have seen. */
-static bool describe_tools(struct normalizer *n, struct string *text)
+static bool describe_tools(struct chat_normalizer *n, struct string *text)
 {
     const json_object *tools = conversation_tools(n->given);
     struct json_writer writer = {.text = *text};
@@ -124,7 +123,7 @@ static bool describe_tools(struct normalizer *n, struct string *text)
 }
 
 /* Joins the first `count` messages, which are system messages, and the tools if the template drops them. */
-static bool add_system_prompt(struct normalizer *n, size_t count)
+static bool add_system_prompt(struct chat_normalizer *n, size_t count)
 {
     struct message joined = {0};
     struct string *text = &joined.text;
@@ -142,7 +141,7 @@ static bool add_system_prompt(struct normalizer *n, size_t count)
 /* Calls and results */
 
 /* An id that the template would refuse is replaced by its hash, so a call and its result still agree. */
-static bool copy_id(struct normalizer *n, struct string *to, const struct string *id)
+static bool copy_id(struct chat_normalizer *n, struct string *to, const struct string *id)
 {
     static const char digits[] = "0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ";
     size_t length = n->caps->format->id_length;
@@ -154,7 +153,7 @@ static bool copy_id(struct normalizer *n, struct string *to, const struct string
     return ok;
 }
 
-static bool number_id(struct normalizer *n, struct string *to, const struct string *name, size_t number)
+static bool number_id(struct chat_normalizer *n, struct string *to, const struct string *name, size_t number)
 {
     char suffix[24];
     snprintf(suffix, sizeof suffix, ":%zu", number);
@@ -162,7 +161,7 @@ static bool number_id(struct normalizer *n, struct string *to, const struct stri
 }
 
 /* Copies one of the calls of `from`. A tool's result gets only the id and the name. */
-static bool copy_call(struct normalizer *n, struct message *to, const struct message *from, size_t index)
+static bool copy_call(struct chat_normalizer *n, struct message *to, const struct message *from, size_t index)
 {
     const struct call *call = &from->calls.items[index];
     struct call *copy = message_add_call(to, n->error);
@@ -206,7 +205,7 @@ static void write_call(struct json_writer *out, enum call_style style, const str
 
 /* For a template that drops past calls: appends them to the message's text, in the format that the prompt
  * describes. Their names and arguments are literal, and the marks around them are not. */
-static bool write_calls_as_text(struct normalizer *n, struct message *to, const struct call *calls,
+static bool write_calls_as_text(struct chat_normalizer *n, struct message *to, const struct call *calls,
                                 size_t count)
 {
     const struct call_layout *layout = n->caps->format->past_calls;
@@ -235,7 +234,7 @@ static bool is_result_of(const struct message *result, const struct call *call)
 }
 
 /* Adds the result of the call of `caller` at that index. `caller` is NULL for an orphan result. */
-static bool add_result(struct normalizer *n, const struct message *result, const struct message *caller,
+static bool add_result(struct chat_normalizer *n, const struct message *result, const struct message *caller,
                        size_t index, bool always_merge)
 {
     bool keeps_orphans = n->caps->supports_orphan_results && n->level < REWRITE_MERGE;
@@ -252,7 +251,7 @@ static bool add_result(struct normalizer *n, const struct message *result, const
 }
 
 /* Adds an assistant's message with `count` of its calls. Its text and reasoning go with the first call. */
-static bool add_calls(struct normalizer *n, const struct message *given, size_t first, size_t count)
+static bool add_calls(struct chat_normalizer *n, const struct message *given, size_t first, size_t count)
 {
     enum preamble_place place =
         count && given->text.count && !first ? n->caps->preamble : PREAMBLE_WITH_CALLS;
@@ -278,7 +277,7 @@ static bool add_calls(struct normalizer *n, const struct message *given, size_t 
 
 /* Adds an assistant's message and the results that follow it. Most templates show no ids, so the results are
  * put in the order of their calls. */
-static bool add_assistant(struct normalizer *n, const struct message *given, size_t result_count)
+static bool add_assistant(struct chat_normalizer *n, const struct message *given, size_t result_count)
 {
     const struct template_caps *caps = n->caps;
     const struct message *results = given + 1;
@@ -324,13 +323,13 @@ static bool has_user_message(const struct conversation *conversation)
         const struct message *message = &conversation->messages.items[i];
         const char *text = message->text.count ? message->text.items : "";
         if (message->role == ROLE_USER &&
-            !span_starts_with(span_of(text + strspn(text, " \t\r\n")), "<tool_response>"))
+            !text_starts_with(text + strspn(text, " \t\r\n"), "<tool_response>"))
             return true;
     }
     return false;
 }
 
-static bool rewrite_messages(struct normalizer *n)
+static bool rewrite_messages(struct chat_normalizer *n)
 {
     bool keeps_late_system = n->caps->supports_late_system && n->level < REWRITE_LATE_SYSTEM;
     size_t system_count = run_length(n->given, 0, ROLE_SYSTEM);
@@ -418,7 +417,7 @@ static enum effort nearest_effort(unsigned supported, enum effort wanted)
 }
 
 /* Each setting has two names. DeepSeek and Granite read `thinking`, and Muse reads `reasoning_strength`. */
-static bool put_thinking(const struct normalizer *n, json_object *variables)
+static bool put_thinking(const struct chat_normalizer *n, json_object *variables)
 {
     enum thinking thinking = n->given->thinking;
     if (!thinking && n->given->effort)
@@ -435,7 +434,7 @@ static bool put_thinking(const struct normalizer *n, json_object *variables)
                        json_add(variables, "reasoning_strength", json_object_new_string(name), n->error));
 }
 
-static bool put_settings(const struct normalizer *n, json_object *variables)
+static bool put_settings(const struct chat_normalizer *n, json_object *variables)
 {
     json_object *tools = n->caps->supports_tools ? conversation_tools(n->given) : NULL;
     if (tools || n->caps->needs_tool_list) {
@@ -459,7 +458,7 @@ static bool put_settings(const struct normalizer *n, json_object *variables)
 json_object *normalize_messages(const struct conversation *given, const struct template_caps *caps,
                                 enum rewrite_level level, sl_error *error)
 {
-    struct normalizer n = {.given = given, .caps = caps, .level = level, .error = error};
+    struct chat_normalizer n = {.given = given, .caps = caps, .level = level, .error = error};
     json_object *variables = json_tokener_parse("{'messages': [], 'tools': null, 'documents': null}");
     bool ok = variables ? rewrite_messages(&n) : FAIL_MEMORY(error);
     for (size_t i = 0; ok && i < n.out.messages.count; i++)

@@ -34,7 +34,7 @@ static bool is_placeholder(const char *template)
 {
     static const char placeholder[] = "{{ .Prompt }}";
     template += strspn(template, " \r\n");
-    return strncmp(template, placeholder, strlen(placeholder)) == 0 &&
+    return text_starts_with(template, placeholder) &&
            !template[strlen(placeholder) + strspn(template + strlen(placeholder), " \r\n")];
 }
 
@@ -161,7 +161,7 @@ static bool read_settings(const struct catalog *catalog, const char *name, struc
     struct string text = {0};
     bool ok = catalog_read_text(catalog, name, &text, error);
     if (ok && text.items) {
-        const char *start = text.items + (strncmp(text.items, "\xef\xbb\xbf", 3) == 0 ? 3 : 0);
+        const char *start = text.items + (text_starts_with(text.items, "\xef\xbb\xbf") ? 3 : 0);
         struct json_scan scan = json_scan_start((struct text_span){start, text.items + text.count}, '{');
         for (struct text_span key, member; ok && json_scan_next(&scan, &key, &member);) {
             if (json_scan_is(key, "chat_template"))

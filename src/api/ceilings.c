@@ -1,6 +1,5 @@
 #include "plan/probe/ceilings.h"
 #include "api/model.h"
-#include "api/sized.h"
 #include "backend/gpu.h"
 #include "base/os/os.h"
 #include "base/pool.h"
@@ -91,13 +90,9 @@ static bool measure_with_gpu(struct probe *probe, double seconds)
 sl_ceilings *sl_measure(const sl_model *model, const sl_engine_options *options, double seconds,
                         sl_error *error)
 {
-    sl_engine_options settled = SL_ENGINE_OPTIONS_INIT;
-    sl_observer observer = SL_OBSERVER_INIT;
-    if (!api_adopt(&settled, options, "sl_engine_options", error) ||
-        !api_adopt(&observer, settled.observer, "sl_observer", error) ||
-        !settle_options(&settled, model, seconds, error))
+    sl_engine_options settled = options ? *options : (sl_engine_options){0};
+    if (!settle_options(&settled, model, seconds, error))
         return NULL;
-    settled.observer = &observer;
     bool on_gpu = runs_on_gpu(model, settled);
     os_trim_heap();
     struct probe probe = {&settled, model ? model->catalog : NULL,

@@ -1,6 +1,5 @@
 #include "api/design.h"
 
-#include "api/sized.h"
 #include "base/observer.h"
 #include "plan/placement.h"
 
@@ -62,10 +61,9 @@ static bool design_unasked(struct planner *planner, const sl_model *head, const 
                            sl_error *error)
 {
     sl_error cause;
-    sl_observer observer = SL_OBSERVER_INIT;
     planner->head_optional = design_head(planner, head->catalog, &cause);
-    if (!planner->head_optional && api_adopt(&observer, options->observer, "sl_observer", error))
-        observer_notice(&observer, "not drafting with the published head: %s", cause.message);
+    if (!planner->head_optional)
+        observer_notice(options->observer, "not drafting with the published head: %s", cause.message);
     return planner->head_optional || design_built_in(planner, error);
 }
 
@@ -89,10 +87,6 @@ static bool design_drafter(struct planner *planner, const sl_model *model, const
 
 static bool place(struct planner *planner, sl_engine_options options, sl_error *error)
 {
-    sl_observer observer = SL_OBSERVER_INIT;
-    if (!api_adopt(&observer, options.observer, "sl_observer", error))
-        return false;
-    options.observer = &observer;
     if (!placement_choose(planner, &options, error))
         return false;
     if (planner->gpu) {
@@ -127,10 +121,9 @@ void design_free(struct planner *planner)
 sl_plan *sl_model_plan(const sl_model *model, const sl_engine_options *options, uint32_t tokens,
                        sl_error *error)
 {
-    sl_engine_options adopted = SL_ENGINE_OPTIONS_INIT;
+    sl_engine_options copy = options ? *options : (sl_engine_options){0};
     struct planner planner = {0};
-    bool designed = api_adopt(&adopted, options, "sl_engine_options", error) &&
-                    design_planner(model, &adopted, &planner, error);
+    bool designed = design_planner(model, &copy, &planner, error);
     sl_plan *plan = designed ? allocate(1, sizeof *plan, error) : NULL;
     if (plan && !planner_plan(&planner, tokens, plan, error)) {
         free(plan);

@@ -1,7 +1,10 @@
 /* A plan and a prediction from the headers alone, without the memory that loading a tokenizer takes. */
+#include "api/plan/preview.h"
+
 #include "api/resolve.h"
 #include "api/speeds.h"
 #include "hub/hub.h"
+#include "kv/prefix/prefix_cache.h"
 #include "plan/memory_plan.h"
 #include "plan/prediction.h"
 
@@ -60,4 +63,9 @@ sl_preview *sl_model_preview(const char *name, const sl_engine_options *options,
     layout_free(planner.layout);
     catalog_close(catalog);
     return whole ? &whole->preview : NULL;
+}
+
+uint64_t preview_prefix_cache_bytes(void)
+{
+    return PREFIX_CACHE_BYTES;
 }

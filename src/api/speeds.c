@@ -1,7 +1,6 @@
 /* Measuring speeds, and predicting from them. */
 #include "api/speeds.h"
 
-#include "api/sized.h"
 #include "api/specimen.h"
 #include "base/observer.h"
 #include "base/os/os.h"
@@ -14,11 +13,10 @@ enum { MOST_SECONDS = 3600, WORTH_SAVING_BYTES = 256 * MIB, WORTH_SAVING_SECONDS
 
 bool api_settle(struct settled *settled, const sl_engine_options *given, sl_error *error)
 {
-    *settled = (struct settled){SL_ENGINE_OPTIONS_INIT, SL_OBSERVER_INIT};
+    *settled = (struct settled){.options = given ? *given : (sl_engine_options){0}};
     sl_engine_options *options = &settled->options;
-    if (!api_adopt(options, given, "sl_engine_options", error) ||
-        !api_adopt(&settled->observer, options->observer, "sl_observer", error))
-        return false;
+    if (options->observer)
+        settled->observer = *options->observer;
     options->observer = &settled->observer;
     if (!options->threads)
         options->threads = MIN(os_core_count(), POOL_THREAD_LIMIT);

@@ -1,4 +1,5 @@
 /* The routes that tell of models which are not loaded: those on this machine, and how one would run. */
+#include "api/plan/preview.h"
 #include "base/os/os.h"
 #include "protocol/fields.h"
 #include "server/http/redact.h"
@@ -121,9 +122,9 @@ static void write_preview(const sl_preview *preview, uint64_t budget, struct jso
                (size_t)plan->layers, (size_t)plan->experts, (size_t)plan->active_experts,
                (size_t)plan->context_window, (size_t)plan->tokens);
     uint64_t other = plan->runtime + plan->text + plan->scratch + plan->drafter;
-    monitor_write_memory(
-        (struct memory_report){plan->kept, plan->ring, plan->expert_cache, plan->state, other, plan->unused},
-        out);
+    json_print(out, "'memory':{'kept':%zu,'ring':%zu,'expert_cache':%zu,'kv':%zu,'other':%zu,'unused':%zu}",
+               (size_t)plan->kept, (size_t)plan->ring, (size_t)plan->expert_cache, (size_t)plan->state,
+               (size_t)other, (size_t)plan->unused);
 }
 
 static void write_speed(const sl_prediction *speed, const sl_error *why_not, struct json_writer *out)
@@ -156,7 +157,7 @@ bool route_plan(struct http_request *request)
     const sl_speeds *speeds = find_speeds(server, options, &why_not);
     uint64_t room = HEADER_BYTES + loan_set(&server->host, HEADER_LOAN);
     uint64_t set_aside = server->host.connection_bytes + share_of(options->budget) +
-                         (server->options.no_prefix_cache ? 0 : PREFIX_CACHE_BYTES);
+                         (server->options.no_prefix_cache ? 0 : preview_prefix_cache_bytes());
     sl_preview *preview = sl_model_preview(model, options, tokens, set_aside, room, speeds, f.error);
     loan_close(&server->host);
     free(model);

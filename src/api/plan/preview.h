@@ -1,0 +1,7 @@
+/* What the server needs for a preview besides the public calls. It includes nothing of the engine. */
+#pragma once
+
+#include "sluice_discovery.h"
+
+/* What a prefix cache sets aside of a budget. */
+uint64_t preview_prefix_cache_bytes(void);

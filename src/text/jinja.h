@@ -1,6 +1,7 @@
-/* Runs Jinja chat templates as transformers does, with Python's semantics, and remembers which bytes of the
- * result are literal. Templates and variables are untrusted, so steps, depth and memory are bounded. Parsing
- * is cheap and is part of every render: nothing is shared, and any thread may call. See docs/templates.md. */
+/* Renders Jinja chat templates as transformers does, with Python's semantics, and tracks which bytes of the
+ * result are literal (see marked.h). Templates and variables are untrusted, so steps, depth and memory are
+ * bounded. Parsing is cheap and is part of every render, so nothing is shared and any thread may call. See
+ * docs/templates.md. */
 #pragma once
 
 #include "base/array.h"
@@ -11,8 +12,8 @@ struct jinja_job {
     const char *source;
     size_t length;
     json_object *variables, *defaults; /* objects, or NULL; a variable hides a default */
-    uint64_t step_limit;               /* 0: a few seconds' worth */
-    uint64_t room;                     /* if not 0, needing more bytes than this is SL_ERROR_BUDGET */
+    uint64_t step_limit;               /* 0 for the default, a few seconds' worth */
+    uint64_t room;                     /* in bytes, or 0; needing more memory is SL_ERROR_BUDGET */
 };
 
 struct jinja_output {
@@ -22,11 +23,11 @@ struct jinja_output {
     uint64_t steps, peak_bytes;
 };
 
-/* Declares a JSON string literal, or every string and key inside an array or object. Returns `json`. */
+/* Marks a JSON string as literal, or every string and key inside an array or object. Returns `json`. */
 json_object *jinja_literal(json_object *json);
 
-/* Declares these ascending ranges of a JSON string literal. Returns `string`, or releases it and returns NULL
- * when memory runs out. */
+/* Marks these ascending ranges of a JSON string as literal. Returns `string`, or releases it and returns NULL
+ * if memory runs out. */
 json_object *jinja_literal_ranges(json_object *string, const struct text_ranges *ranges);
 
 /* Fills in *out, which needs jinja_output_free even after a failure. */
@@ -35,6 +36,8 @@ void jinja_output_free(struct jinja_output *output);
 
 static inline struct marked_text jinja_marked(const struct jinja_output *output)
 {
-    return (struct marked_text){output->text.items, output->text.count, output->literal.items,
-                                output->literal.count};
+    return (struct marked_text){.bytes = output->text.items,
+                                .length = output->text.count,
+                                .literal = output->literal.items,
+                                .literal_count = output->literal.count};
 }

@@ -1,5 +1,5 @@
-/* Text that knows which of its bytes are literal: written by a user or a tool, and so never to be read as a
- * control token. Templates produce it and tokenizers consume it. */
+/* Text with its literal ranges. Literal bytes came from a user or a tool, so they must never be tokenized as
+ * a control token. Templates produce marked text, and tokenizers consume it. */
 #pragma once
 
 #include "base/array.h"

@@ -1,4 +1,4 @@
-/* A template, then maybe its variables. */
+/* The input is a template and, after a form feed, optional variables as JSON. */
 #include "fuzz.h"
 
 #include "text/jinja.h"
@@ -22,7 +22,10 @@ bool fuzz_jinja(struct text_span input)
         REQUIRE(jinja_literal(json_member(usual, "s")) && jinja_literal(json_member(usual, "people")));
     }
     struct text_span source = take_until(&input, '\f');
-    struct jinja_job job = {source.start, span_length(source), object_of(input), usual,
+    struct jinja_job job = {.source = source.start,
+                            .length = span_length(source),
+                            .variables = object_of(input),
+                            .defaults = usual,
                             .step_limit = STEP_LIMIT};
     struct jinja_output output;
     sl_error error = {0};

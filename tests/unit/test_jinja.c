@@ -1,4 +1,4 @@
-/* What Jinja2 cannot be the oracle for: where text came from, the limits, and damaged templates. */
+/* What a comparison with Jinja2 cannot check: literal marks, limits and damaged templates. */
 #include "support.h"
 
 #include "base/arith.h"
@@ -43,7 +43,8 @@ static int free_variables(void **state)
 static bool render(void **state, const char *source, uint64_t step_limit, struct jinja_output *out,
                    sl_error *error)
 {
-    struct jinja_job job = {source, strlen(source), *state, NULL, step_limit, 0};
+    struct jinja_job job = {
+        .source = source, .length = strlen(source), .variables = *state, .step_limit = step_limit};
     return jinja_render(&job, out, error);
 }
 
@@ -53,7 +54,7 @@ static void append(struct string *text, const char *bytes, size_t length)
     assert_ok(string_append(text, bytes, length, &error), &error);
 }
 
-/* In `expected`, what is literal stands between backticks. */
+/* In `expected`, backticks enclose the literal text. */
 static void assert_marks(void **state, const char *source, const char *expected)
 {
     sl_error error;
@@ -99,7 +100,7 @@ static void marks_follow_text(void **state)
         assert_marks(state, cases[i][0], cases[i][1]);
 }
 
-/* Marks are bits, so copy runs of every length from and to every position in a byte. */
+/* Marks are packed bits, so copy runs of every length between all bit positions. */
 static void marks_survive_any_alignment(void **state)
 {
     sl_error error;
@@ -153,6 +154,7 @@ static void runaway_templates_are_stopped(void **state)
         assert_stopped(state, cases[i][0], cases[i][1]);
 }
 
+/* 50,000 levels exceed the stack limit even where a level is a single 32-byte frame. */
 static void deep_syntax_is_stopped(void **state)
 {
     static const char *const cases[][3] = {
@@ -164,7 +166,7 @@ static void deep_syntax_is_stopped(void **state)
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         struct string source = {0};
         append(&source, cases[i][0], strlen(cases[i][0]));
-        for (int level = 0; level < 20000; level++)
+        for (int level = 0; level < 50000; level++)
             append(&source, cases[i][1], strlen(cases[i][1]));
         append(&source, cases[i][2], strlen(cases[i][2]));
         assert_stopped(state, source.items, "deeply");
@@ -225,7 +227,7 @@ static void growing_a_string_takes_linear_time_and_memory(void **state)
     jinja_output_free(&out);
 }
 
-/* The macro drops the last variable that holds a value in use, and makes enough garbage for a collection. */
+/* churn() drops the last variable that refers to a value still in use, then forces a collection. */
 static void values_in_use_outlive_collections(void **state)
 {
     assert_marks(
@@ -237,7 +239,7 @@ static void values_in_use_outlive_collections(void **state)
         "[['`a`x'], 'ab', '-']`a`1False-`a`2True-");
 }
 
-/* Overwrites a stretch with another from the same text, so that most of the damage still parses as tags. */
+/* Overwrites part of the source with another part, so that most of the damage still parses as tags. */
 static void mutate(struct string *source, uint64_t *seed)
 {
     size_t to = random_next(seed) % source->count, from = random_next(seed) % source->count;
@@ -270,8 +272,9 @@ static void damaged_templates_render_or_fail_cleanly(void **state)
         for (uint64_t count = 1 + random_next(&seed) % 3; count; count--)
             mutate(&source, &seed);
         struct jinja_output out;
-        bool ok =
-            jinja_render(&(struct jinja_job){source.items, source.count, *state, NULL, MIB, 0}, &out, &error);
+        struct jinja_job job = {
+            .source = source.items, .length = source.count, .variables = *state, .step_limit = MIB};
+        bool ok = jinja_render(&job, &out, &error);
         if (!ok)
             assert_failed(ok, &error, SL_ERROR_TEMPLATE, "template line ");
         rendered += ok;

@@ -3,54 +3,51 @@
 
 #include "text/jinja/str.h"
 
-struct arguments {
+struct jinja_args {
     value positional, keywords; /* a list and a dict */
 };
 
 enum { PARAMETER_LIMIT = 4 };
 
-struct call {
-    value self;                      /* what is filtered or tested, or whose method it is */
-    value argument[PARAMETER_LIMIT]; /* by parameter; missing if not given */
-    struct arguments rest;           /* all of them, if the parameters are "*" */
+struct jinja_call {
+    value self;                      /* the filter's or test's subject, or the method's object */
+    value argument[PARAMETER_LIMIT]; /* in parameter order; MISSING if not given */
+    struct jinja_args rest;          /* every argument, unbound, for parameters of "*" */
     int variant;
 };
 
 struct builtin {
     const char *name;
-    const char *parameters; /* names with spaces between; "?" before each optional one */
-    value (*run)(struct vm *vm, const struct call *call); /* NULL if Python has it and we do not */
-    int variant;                                          /* for rows that share a function */
+    const char *parameters; /* as in "old new ?count", where ? means optional; or "*" for any */
+    value (*run)(struct vm *vm, const struct jinja_call *call); /* NULL if it is not supported */
+    int variant; /* tells apart the rows that share a function */
 };
 
 /* Tables end with a row of zeros. */
-extern const struct builtin builtin_globals[], builtin_tests[], builtin_scalar_filters[],
-    builtin_list_filters[], builtin_string_methods[];
+extern const struct builtin builtin_globals[], builtin_tests[], builtin_filters[];
 
-/* These give NULL for an unknown name. */
+/* Returns NULL for an unknown name. */
 const struct builtin *builtin_find(const struct builtin *table, value name);
-const struct builtin *builtin_filter(value name);
-const struct builtin *builtin_test(value name);
-_Noreturn void builtin_unknown(struct vm *vm, const char *sort, value name);
+_Noreturn void builtin_unknown(struct vm *vm, const char *category, value name);
 
-/* A KIND_FUNCTION value. */
+/* The fields of the KIND_FUNCTION record that builtin_bind makes. */
 enum { FUNCTION_BUILTIN, FUNCTION_SELF };
 value builtin_bind(struct vm *vm, const struct builtin *builtin, value self);
 
-/* A method bound to `self`. Missing if there is none. */
+/* Returns the method bound to `self`, or MISSING. */
 value builtin_method(struct vm *vm, value self, value name);
 
-value builtin_call(struct vm *vm, const struct builtin *builtin, value self, struct arguments arguments);
+value builtin_call(struct vm *vm, const struct builtin *builtin, value self, struct jinja_args arguments);
 
 void builtin_namespace_set(struct vm *vm, value namespace, value name, value v);
 
-/* Optional arguments. */
-static inline value value_or(value argument, value absent)
+/* These give the default of an optional argument. */
+static inline value value_or(value argument, value fallback)
 {
-    return argument.kind == KIND_MISSING ? absent : argument;
+    return argument.kind == KIND_MISSING ? fallback : argument;
 }
 
-static inline int64_t integer_or(struct vm *vm, value argument, int64_t absent)
+static inline int64_t integer_or(struct vm *vm, value argument, int64_t fallback)
 {
-    return is_given(argument) ? need_integer(vm, argument) : absent;
+    return is_given(argument) ? need_integer(vm, argument) : fallback;
 }

@@ -1,60 +1,60 @@
 #include "text/jinja/lexer.h"
 
-#include "text/jinja/edit.h"
-
 #include <stdlib.h>
 #include <string.h>
 
 #define DIGITS "0123456789"
 
-struct lexer lexer_start(struct vm *vm, const char *source, size_t length)
+struct jinja_lexer lexer_start(struct vm *vm, const char *source, size_t length)
 {
     value text = EMPTY_STRING, newline = str_new(vm, "\n");
     str_write(vm, &text, source, length, false);
-    text = edit_replace(vm, text, str_new(vm, "\r\n"), newline, -1);
-    text = edit_replace(vm, text, str_new(vm, "\r"), newline, -1);
-    text.count -= text.count && str_at(text, text.count - 1) == '\n';
-    return (struct lexer){.vm = vm, .source = text, .line = 1};
+    text = str_replace(vm, text, str_new(vm, "\r\n"), newline, -1);
+    text = str_replace(vm, text, str_new(vm, "\r"), newline, -1);
+    if (text.count && str_at(text, text.count - 1) == '\n') /* Jinja drops one trailing newline */
+        text.count--;
+    return (struct jinja_lexer){.vm = vm, .source = text, .line = 1};
 }
 
-static char peek(const struct lexer *lexer, size_t ahead)
+static char peek(const struct jinja_lexer *lexer, size_t ahead)
 {
     return str_at(lexer->source, lexer->at + ahead);
 }
 
-static void move_to(struct lexer *lexer, size_t at)
+static void move_to(struct jinja_lexer *lexer, size_t at)
 {
     for (; lexer->at < at; lexer->at++)
         lexer->line += peek(lexer, 0) == '\n';
 }
 
-static size_t after_space(const struct lexer *lexer, size_t at)
+static size_t after_space(const struct jinja_lexer *lexer, size_t at)
 {
     value rest = cut(lexer->source, at, lexer->source.count);
-    return lexer->source.count - edit_strip(lexer->vm, rest, NONE, SIDE_LEFT).count;
+    return lexer->source.count - str_strip(lexer->vm, rest, NONE, SIDE_LEFT).count;
 }
 
-/* If a tag ends at `at`, where the text after it starts; otherwise 0. */
-static size_t after_closer(const struct lexer *lexer, size_t at, char closer)
+/* If a tag closes at `at`, returns the offset of the text that is kept after it. Otherwise returns 0. */
+static size_t after_closer(const struct jinja_lexer *lexer, size_t at, char closer)
 {
     bool block = closer != '}';
     char sign = str_at(lexer->source, at);
-    at += sign == '-' || (block && sign == '+');
+    if (sign == '-' || (block && sign == '+'))
+        at++;
     if (!str_has_at(lexer->source, at, (char[]){closer, '}', 0}))
         return 0;
     at += 2;
     if (sign == '-')
         return after_space(lexer, at);
-    return at + (block && sign != '+' && str_at(lexer->source, at) == '\n');
+    return block && sign != '+' && str_at(lexer->source, at) == '\n' ? at + 1 : at; /* trim_blocks */
 }
 
-static size_t after_opener(const struct lexer *lexer, size_t at)
+static size_t after_opener(const struct jinja_lexer *lexer, size_t at)
 {
-    return at + 2 + str_at_any(lexer->source, at + 2, "+-");
+    return str_at_any(lexer->source, at + 2, "+-") ? at + 3 : at + 2;
 }
 
-/* The same for a whole tag that holds just one word. */
-static size_t after_word_tag(const struct lexer *lexer, size_t at, const char *word)
+/* If the tag {% word %} starts at `at`, returns the offset after it. Otherwise returns 0. */
+static size_t after_word_tag(const struct jinja_lexer *lexer, size_t at, const char *word)
 {
     if (!str_has_at(lexer->source, at, "{%"))
         return 0;
@@ -64,14 +64,14 @@ static size_t after_word_tag(const struct lexer *lexer, size_t at, const char *w
     return after_closer(lexer, after_space(lexer, at + strlen(word)), '%');
 }
 
-/* The text from here to the tag at `end`, less the white space that the tag swallows. */
-static value data_before(const struct lexer *lexer, size_t end)
+/* The text up to the tag at `end`, less the white space that a - sign or lstrip_blocks removes. */
+static value data_before(const struct jinja_lexer *lexer, size_t end)
 {
     value source = lexer->source, data = cut(source, lexer->at, end);
     char sign = str_at(source, end + 2);
     if (end == source.count || sign == '+' || (sign != '-' && str_at(source, end + 1) == '{'))
         return data;
-    value stripped = edit_strip(lexer->vm, data, NONE, SIDE_RIGHT);
+    value stripped = str_strip(lexer->vm, data, NONE, SIDE_RIGHT);
     if (sign == '-')
         return stripped;
     for (size_t at = end + 1; at-- > lexer->at + stripped.count;)
@@ -80,9 +80,9 @@ static value data_before(const struct lexer *lexer, size_t end)
     return data;
 }
 
-static value read_raw(struct lexer *lexer, size_t start)
+static value read_raw(struct jinja_lexer *lexer, size_t start)
 {
-    /* trim_blocks does not apply to this one tag. */
+    /* trim_blocks does not apply to {% raw %}, so take back the newline. */
     if (str_has_at(lexer->source, start - 3, "%}\n") && str_at(lexer->source, start - 4) != '-')
         start--;
     move_to(lexer, start);
@@ -97,7 +97,7 @@ static value read_raw(struct lexer *lexer, size_t start)
     vm_fail(lexer->vm, "'raw' is never closed");
 }
 
-static void skip_comment(struct lexer *lexer)
+static void skip_comment(struct jinja_lexer *lexer)
 {
     for (size_t end = after_opener(lexer, lexer->at); end < lexer->source.count; end++) {
         size_t after = after_closer(lexer, end, '#');
@@ -109,7 +109,7 @@ static void skip_comment(struct lexer *lexer)
     vm_fail(lexer->vm, "a comment is never closed");
 }
 
-static enum lexeme_type read_outside_tag(struct lexer *lexer, value *data)
+static enum lexeme_type read_outside_tag(struct jinja_lexer *lexer, value *data)
 {
     value source = lexer->source;
     *data = EMPTY_STRING;
@@ -134,13 +134,12 @@ static enum lexeme_type read_outside_tag(struct lexer *lexer, value *data)
 }
 
 /* Reads up to `most` digits, and fails on fewer than `least`. */
-static int32_t read_code(struct lexer *lexer, unsigned base, int least, int most)
+static int32_t read_code(struct jinja_lexer *lexer, unsigned base, int least, int most)
 {
     uint32_t code = 0;
     int count = 0;
-    for (;
-         count < most && str_at_any(lexer->source, lexer->at, base == 8 ? "01234567" : DIGITS "abcdefABCDEF");
-         count++) {
+    const char *digits = base == 8 ? "01234567" : DIGITS "abcdefABCDEF";
+    for (; count < most && str_at_any(lexer->source, lexer->at, digits); count++) {
         char digit = str_at(lexer->source, lexer->at++);
         code = code * base + (uint32_t)(digit <= '9' ? digit - '0' : (digit | 0x20) - 'a' + 10);
     }
@@ -150,7 +149,7 @@ static int32_t read_code(struct lexer *lexer, unsigned base, int least, int most
 }
 
 /* Starts after the backslash. */
-static void read_escape(struct lexer *lexer, value *out)
+static void read_escape(struct jinja_lexer *lexer, value *out)
 {
     static const char letters[] = "\\'\"abfnrtv", meanings[] = "\\'\"\a\b\f\n\r\t\v";
     char letter = peek(lexer, 0);
@@ -165,16 +164,16 @@ static void read_escape(struct lexer *lexer, value *out)
         c = (uint8_t)meanings[strchr(letters, letter) - letters];
         lexer->at++;
     } else if (str_at_any(lexer->source, lexer->at, "xuU")) {
-        int digits = letter == 'x' ? 2 : letter == 'u' ? 4 : 8;
+        static const int lengths[] = {['x'] = 2, ['u'] = 4, ['U'] = 8};
         lexer->at++;
-        c = read_code(lexer, 16, digits, digits);
+        c = read_code(lexer, 16, lengths[(int)letter], lengths[(int)letter]);
     } else if (letter >= '0' && letter <= '7') {
         c = read_code(lexer, 8, 1, 3);
     }
     str_put_char(lexer->vm, out, c, false);
 }
 
-static value read_string(struct lexer *lexer)
+static value read_string(struct jinja_lexer *lexer)
 {
     char stops[] = {str_at(lexer->source, lexer->at++), '\\', 0};
     value out = EMPTY_STRING;
@@ -191,22 +190,22 @@ static value read_string(struct lexer *lexer)
     }
 }
 
-/* Appends `skip` bytes and the digits after them, without underscores, if there are any such digits. */
-static bool read_digits(struct lexer *lexer, size_t skip, const char *digits, value *out)
+/* If digits follow the next `skip` bytes, consumes and appends both, without underscores between digits. */
+static bool read_digits(struct jinja_lexer *lexer, size_t skip, const char *digits, value *out)
 {
     if (!str_at_any(lexer->source, lexer->at + skip, digits))
         return false;
     for (size_t end = lexer->at + skip; lexer->at < end || str_at_any(lexer->source, lexer->at, digits);) {
         str_put_char(lexer->vm, out, str_at(lexer->source, lexer->at++), false);
-        lexer->at += peek(lexer, 0) == '_' && str_at_any(lexer->source, lexer->at + 1, digits);
+        if (peek(lexer, 0) == '_' && str_at_any(lexer->source, lexer->at + 1, digits))
+            lexer->at++;
     }
     return true;
 }
 
-static value read_number(struct lexer *lexer)
+static value read_number(struct jinja_lexer *lexer)
 {
-    int letter = peek(lexer, 0) == '0' ? peek(lexer, 1) | 0x20 : 0;
-    int base = letter == 'x' ? 16 : letter == 'o' ? 8 : letter == 'b' ? 2 : 10;
+    int base = peek(lexer, 0) == '0' ? char_radix(peek(lexer, 1)) : 10;
     /* In `pairs.0.1` both numbers are indexes. */
     bool may_be_real = base == 10 && str_at(lexer->source, lexer->at - 1) != '.', real = false;
     lexer->at += base == 10 ? 0 : 2;
@@ -215,7 +214,7 @@ static value read_number(struct lexer *lexer)
     if (may_be_real && peek(lexer, 0) == '.')
         real = read_digits(lexer, 1, DIGITS, &text);
     if (may_be_real && (peek(lexer, 0) | 0x20) == 'e')
-        real |= read_digits(lexer, 1 + str_at_any(lexer->source, lexer->at + 1, "+-"), DIGITS, &text);
+        real |= read_digits(lexer, str_at_any(lexer->source, lexer->at + 1, "+-") ? 2 : 1, DIGITS, &text);
     str_put_char(lexer->vm, &text, '\0', false);
     if (real)
         return float_value(strtod(str_bytes(text), NULL));
@@ -229,18 +228,18 @@ static value read_number(struct lexer *lexer)
     return integer_value((int64_t)integer);
 }
 
-static bool read_name(struct lexer *lexer)
+static bool read_name(struct jinja_lexer *lexer)
 {
     size_t start = lexer->at;
     for (size_t next = start; next < lexer->source.count; lexer->at = next) {
         int32_t c = str_next(lexer->source, &next);
-        if (c != '_' && !char_is_letter(c) && !char_is_digit(c))
+        if (c != '_' && !char_is(c, CHAR_LETTER) && !char_is(c, CHAR_DIGIT))
             break;
     }
     return lexer->at > start;
 }
 
-static void read_symbol(struct lexer *lexer)
+static void read_symbol(struct jinja_lexer *lexer)
 {
     char c = peek(lexer, 0);
     bool doubled = (c == '/' || c == '*') && peek(lexer, 1) == c;
@@ -248,11 +247,13 @@ static void read_symbol(struct lexer *lexer)
         lexer->at += 2;
     else
         str_next(lexer->source, &lexer->at);
-    lexer->braces += c == '{';
-    lexer->braces -= c == '}' && lexer->braces;
+    if (c == '{')
+        lexer->braces++;
+    else if (c == '}' && lexer->braces)
+        lexer->braces--;
 }
 
-static enum lexeme_type read_inside_tag(struct lexer *lexer, value *constant)
+static enum lexeme_type read_inside_tag(struct jinja_lexer *lexer, value *constant)
 {
     if (lexer->at == lexer->source.count)
         return LEXEME_END;
@@ -272,7 +273,7 @@ static enum lexeme_type read_inside_tag(struct lexer *lexer, value *constant)
     return LEXEME_SYMBOL;
 }
 
-struct lexeme lexer_next(struct lexer *lexer)
+struct lexeme lexer_next(struct jinja_lexer *lexer)
 {
     struct lexeme lexeme = {0};
     do {
@@ -280,7 +281,8 @@ struct lexeme lexer_next(struct lexer *lexer)
             move_to(lexer, after_space(lexer, lexer->at));
         size_t start = lexer->at;
         lexer->vm->line = lexeme.line = lexer->line;
-        lexeme.type = (lexer->closer ? read_inside_tag : read_outside_tag)(lexer, &lexeme.constant);
+        lexeme.type = lexer->closer ? read_inside_tag(lexer, &lexeme.constant)
+                                    : read_outside_tag(lexer, &lexeme.constant);
         lexeme.spelling = cut(lexer->source, start, lexer->at);
     } while (lexeme.type == LEXEME_DATA && !lexeme.constant.count);
     return lexeme;

@@ -6,10 +6,10 @@
 
 enum lexeme_type {
     LEXEME_END,
-    LEXEME_DATA,
+    LEXEME_DATA,      /* text outside tags */
     LEXEME_PRINT,     /* {{ */
     LEXEME_STATEMENT, /* {% */
-    LEXEME_CLOSE,     /* the end of either */
+    LEXEME_CLOSE,     /* }} or %} */
     LEXEME_NAME,
     LEXEME_SYMBOL,
     LEXEME_CONSTANT,
@@ -19,18 +19,18 @@ struct lexeme {
     enum lexeme_type type;
     int line;
     value spelling;
-    value constant; /* of data too */
+    value constant; /* for LEXEME_CONSTANT and LEXEME_DATA */
 };
 
 /* May be copied to look ahead. */
-struct lexer {
+struct jinja_lexer {
     struct vm *vm;
     value source;
     size_t at;
     int line;
     char closer;     /* '}' or '%' inside a tag, 0 outside */
-    unsigned braces; /* open in this tag: until they close, }} does not end it */
+    unsigned braces; /* open braces in this tag; until they close, }} does not end it */
 };
 
-struct lexer lexer_start(struct vm *vm, const char *source, size_t length);
-struct lexeme lexer_next(struct lexer *lexer);
+struct jinja_lexer lexer_start(struct vm *vm, const char *source, size_t length);
+struct lexeme lexer_next(struct jinja_lexer *lexer);

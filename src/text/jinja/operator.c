@@ -1,7 +1,6 @@
 #include "text/jinja/operator.h"
 
-#include "text/jinja/edit.h"
-#include "text/jinja/interpret.h"
+#include "text/jinja/ast.h"
 #include "text/jinja/print.h"
 
 #include <math.h>
@@ -34,8 +33,8 @@ static bool power_overflow(int64_t base, int64_t exponent, int64_t *result)
     return false;
 }
 
-/* Python's quotients round down, so a remainder has the divisor's sign. */
-static value integer_arithmetic(struct vm *vm, enum operation operation, int64_t a, int64_t b)
+/* Python's division rounds toward minus infinity, so a remainder has the divisor's sign. */
+static value integer_arithmetic(struct vm *vm, enum binary_op operation, int64_t a, int64_t b)
 {
     int64_t result = 0;
     bool overflow;
@@ -48,7 +47,7 @@ static value integer_arithmetic(struct vm *vm, enum operation operation, int64_t
         overflow = a == INT64_MIN && b == -1;
         if (!overflow) {
             bool rounded_up = a % b != 0 && (a < 0) != (b < 0);
-            result = operation == OP_MODULO ? a % b + (rounded_up ? b : 0) : a / b - rounded_up;
+            result = operation == OP_MODULO ? a % b + (rounded_up ? b : 0) : a / b - (rounded_up ? 1 : 0);
         }
     }
     if (overflow)
@@ -56,7 +55,7 @@ static value integer_arithmetic(struct vm *vm, enum operation operation, int64_t
     return integer_value(result);
 }
 
-static double float_arithmetic(struct vm *vm, enum operation operation, double a, double b)
+static double float_arithmetic(struct vm *vm, enum binary_op operation, double a, double b)
 {
     switch (operation) {
     case OP_ADD: return a + b;
@@ -69,15 +68,15 @@ static double float_arithmetic(struct vm *vm, enum operation operation, double a
         return pow(a, b);
     default: break;
     }
-    vm_spend(vm, 32); /* fmod takes as long as the exponents are far apart */
+    vm_spend(vm, 32); /* fmod's time grows with the difference between the exponents */
     double remainder = fmod(a, b);
     bool rounded_up = remainder != 0 && (remainder < 0) != (b < 0);
     if (operation == OP_MODULO)
         return rounded_up ? remainder + b : copysign(remainder, b);
-    return copysign(round((a - remainder) / b) - rounded_up, a / b);
+    return copysign(round((a - remainder) / b) - (rounded_up ? 1 : 0), a / b);
 }
 
-static value arithmetic(struct vm *vm, enum operation operation, value a, value b)
+static value arithmetic(struct vm *vm, enum binary_op operation, value a, value b)
 {
     if (operation >= OP_DIVIDE && operation <= OP_MODULO && !value_truth(b))
         vm_fail(vm, "division by zero");
@@ -86,12 +85,12 @@ static value arithmetic(struct vm *vm, enum operation operation, value a, value 
     return float_value(float_arithmetic(vm, operation, need_number(vm, a), need_number(vm, b)));
 }
 
-static bool is_joinable(value v)
+static bool is_sequence(value v)
 {
     return v.kind == KIND_STRING || v.kind == KIND_LIST || v.kind == KIND_TUPLE;
 }
 
-static value join(struct vm *vm, value a, value b)
+static value concatenate(struct vm *vm, value a, value b)
 {
     if (a.kind != KIND_STRING) {
         a.group = false;
@@ -99,8 +98,8 @@ static value join(struct vm *vm, value a, value b)
         return a;
     }
     if (a.safe || b.safe) {
-        a = edit_escape(vm, a);
-        b = edit_escape(vm, b);
+        a = str_escape_html(vm, a);
+        b = str_escape_html(vm, b);
     }
     str_append(vm, &a, b);
     return a;
@@ -117,7 +116,7 @@ static value repeat(struct vm *vm, value v, int64_t times)
     return out;
 }
 
-static bool compare(struct vm *vm, enum operation operation, value a, value b)
+static bool compare(struct vm *vm, enum binary_op operation, value a, value b)
 {
     switch (operation) {
     case OP_EQUAL: return value_equal(vm, a, b);
@@ -131,7 +130,7 @@ static bool compare(struct vm *vm, enum operation operation, value a, value b)
     }
 }
 
-value operator_apply(struct vm *vm, enum operation operation, value a, value b)
+value operator_apply(struct vm *vm, enum binary_op operation, value a, value b)
 {
     if (operation >= OP_EQUAL)
         return boolean_value(compare(vm, operation, a, b));
@@ -142,31 +141,31 @@ value operator_apply(struct vm *vm, enum operation operation, value a, value b)
     }
     if (is_number(a) && is_number(b))
         return arithmetic(vm, operation, a, b);
-    if (operation == OP_ADD && a.kind == b.kind && is_joinable(a))
-        return join(vm, a, b);
-    if (operation == OP_MULTIPLY && is_joinable(a) && is_integer(b))
+    if (operation == OP_ADD && a.kind == b.kind && is_sequence(a))
+        return concatenate(vm, a, b);
+    if (operation == OP_MULTIPLY && is_sequence(a) && is_integer(b))
         return repeat(vm, a, need_integer(vm, b));
-    if (operation == OP_MULTIPLY && is_integer(a) && is_joinable(b))
+    if (operation == OP_MULTIPLY && is_integer(a) && is_sequence(b))
         return repeat(vm, b, need_integer(vm, a));
     if (operation == OP_MODULO && a.kind == KIND_STRING)
-        return format_percent(vm, a, b);
+        return print_percent_format(vm, a, b);
     need_defined(vm, a);
     need_defined(vm, b);
     vm_fail(vm, "cannot apply %s to %s and %s", operator_symbols[operation], value_type(a), value_type(b));
 }
 
-static value own_item(struct vm *vm, value v, value key)
+static value get_item(struct vm *vm, value v, value key)
 {
     if (v.kind == KIND_DICT) {
         const value *item = dict_find(vm, v, key);
-        return item ? *item : (value){0};
+        return item ? *item : MISSING;
     }
     if (!is_indexable(v) || !is_integer(key) || key.huge)
-        return (value){0};
+        return MISSING;
     int64_t index = key.integer < 0 ? key.integer + (int64_t)value_length(vm, v) : key.integer;
     size_t at = v.kind == KIND_STRING ? str_offset(vm, v, (size_t)index) : (size_t)index, end = at;
     if (at >= v.count)
-        return (value){0};
+        return MISSING;
     if (v.kind != KIND_STRING)
         return items_of(v)[at];
     str_next(v, &end);
@@ -176,13 +175,13 @@ static value own_item(struct vm *vm, value v, value key)
 value operator_own_attribute(struct vm *vm, value v, value name)
 {
     if (v.kind == KIND_NAMESPACE)
-        return own_item(vm, items_of(v)[NAMESPACE_DICT], name);
+        return get_item(vm, items_of(v)[NAMESPACE_DICT], name);
     if (v.kind == KIND_LOOP)
         return interpret_loop_attribute(vm, v, name);
     if (v.kind == KIND_CYCLER && str_is(name, "current"))
-        return own_item(vm, items_of(v)[CYCLER_ITEMS], items_of(v)[CYCLER_POSITION]);
+        return get_item(vm, items_of(v)[CYCLER_ITEMS], items_of(v)[CYCLER_POSITION]);
     if (v.group && (str_is(name, "grouper") || str_is(name, "list")))
-        return items_of(v)[str_is(name, "list")];
+        return items_of(v)[str_is(name, "grouper") ? 0 : 1];
     return builtin_method(vm, v, name);
 }
 
@@ -196,12 +195,12 @@ static value or_undefined(value found, value key)
 value operator_attribute(struct vm *vm, value v, value name)
 {
     value found = operator_own_attribute(vm, need_defined(vm, v), name);
-    return or_undefined(found.kind == KIND_MISSING ? own_item(vm, v, name) : found, name);
+    return or_undefined(found.kind == KIND_MISSING ? get_item(vm, v, name) : found, name);
 }
 
 value operator_item(struct vm *vm, value v, value key)
 {
-    value found = own_item(vm, need_defined(vm, v), key);
+    value found = get_item(vm, need_defined(vm, v), key);
     if (found.kind == KIND_MISSING && key.kind == KIND_STRING)
         found = operator_own_attribute(vm, v, key);
     return or_undefined(found, key);
@@ -212,7 +211,8 @@ static int64_t slice_bound(struct vm *vm, value bound, int64_t length, bool back
     if (!is_given(bound))
         return absent;
     int64_t index = need_integer(vm, bound);
-    return index < 0 ? MAX(index + length, -backward) : MIN(index, length - backward);
+    int64_t lowest = backward ? -1 : 0;
+    return index < 0 ? MAX(index + length, lowest) : MIN(index, length + lowest);
 }
 
 value operator_slice(struct vm *vm, value v, value start, value stop, value step)
@@ -233,6 +233,9 @@ value operator_slice(struct vm *vm, value v, value start, value stop, value step
     }
     value items = value_items(vm, v), out = {.kind = v.kind, .safe = v.safe};
     for (int64_t i = from; backward ? i > to : i < to; i += stride)
-        (text ? str_append : list_push)(vm, &out, items_of(items)[i]);
+        if (text)
+            str_append(vm, &out, items_of(items)[i]);
+        else
+            list_push(vm, &out, items_of(items)[i]);
     return out;
 }

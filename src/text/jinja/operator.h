@@ -1,9 +1,9 @@
-/* What Jinja's operators, subscripts and dots do to values. */
+/* Jinja's operators, subscripts and attribute access, with Python's semantics. */
 #pragma once
 
 #include "text/jinja/value.h"
 
-enum operation {
+enum binary_op {
     OP_ADD,
     OP_SUBTRACT,
     OP_MULTIPLY,
@@ -22,20 +22,20 @@ enum operation {
     OP_NOT_IN,
 };
 
-/* As templates spell them. */
+/* The operators as templates write them. */
 extern const char *const operator_symbols[OP_NOT_IN + 1];
 
-value operator_apply(struct vm *vm, enum operation operation, value a, value b);
+value operator_apply(struct vm *vm, enum binary_op operation, value a, value b);
 
 /* Python's int() of a float. */
 value operator_truncate(struct vm *vm, double real);
 
-/* `v.name` tries attributes and then items, `v[key]` the other way round. Both give undefined if neither is
- * there, and fail if `v` is undefined itself. */
+/* `v.name` tries attributes and then items, and `v[key]` tries items first. Both return undefined if nothing
+ * is found, and fail if `v` itself is undefined. */
 value operator_attribute(struct vm *vm, value v, value name);
 value operator_item(struct vm *vm, value v, value key);
 
-/* Attributes alone. Missing if there is none. */
+/* Python's getattr, which does not try items. Returns MISSING if there is no such attribute. */
 value operator_own_attribute(struct vm *vm, value v, value name);
 
 /* `v[start:stop:step]` */

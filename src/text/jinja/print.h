@@ -1,10 +1,10 @@
-/* Values as text: Python's str, repr, json.dumps and its two formatting languages. An escape is literal if
- * the character that it stands for is. Numbers, quotes and punctuation are not. */
+/* Values as text: Python's str, repr, json.dumps, the % operator and str.format. An escape sequence is
+ * literal if the character that it stands for is. Numbers, quotes and punctuation are never literal. */
 #pragma once
 
 #include "text/jinja/str.h"
 
-/* A string comes back as it is, safe or not. */
+/* Python's str(). A string is returned as it is, so Markup stays Markup. */
 value print_str(struct vm *vm, value v);
 value print_repr(struct vm *vm, value v);
 
@@ -16,7 +16,7 @@ struct json_style {
 value print_json(struct vm *vm, value v, const struct json_style *style);
 
 /* `format % operand` */
-value format_percent(struct vm *vm, value format, value operand);
+value print_percent_format(struct vm *vm, value format, value operand);
 
 /* `format.format(*positional, **keywords)` */
-value format_braces(struct vm *vm, value format, value positional, value keywords);
+value print_brace_format(struct vm *vm, value format, value positional, value keywords);

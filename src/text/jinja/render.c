@@ -1,6 +1,8 @@
-/* The way in and out: JSON to values, and the output to text and ranges. */
+/* The entry to the interpreter: converts the JSON variables to values, and the output to text and literal
+ * ranges. */
 #include "text/jinja.h"
-#include "text/jinja/interpret.h"
+
+#include "text/jinja/ast.h"
 
 #include <locale.h>
 #include <stdlib.h>
@@ -9,24 +11,24 @@
 enum {
     SOURCE_LIMIT = 1 * MIB,
     STEP_LIMIT = 250 * 1000 * 1000,
-    /* A template may use this much, and this many times what its variables take. */
+    /* A render may use BYTE_ALLOWANCE, plus BYTES_PER_INPUT_BYTE times the size of its variables. */
     BYTE_ALLOWANCE = 32 * MIB,
     BYTES_PER_INPUT_BYTE = 16,
-    BYTES_PER_OUTPUT_BYTE = 32, /* of a job's room, which has to last until the output is tokenized */
+    BYTES_PER_OUTPUT_BYTE = 32, /* the caller's memory limit must also cover tokenizing the output */
 };
 
-/* Its address is the mark on a JSON value. */
+/* A JSON value whose json-c userdata is this address is wholly literal. */
 static const char literal_tag;
 
 json_object *jinja_literal(json_object *json)
 {
-    /* A float keeps its spelling in the same place, and has no text to mark. */
+    /* json-c keeps a float's source text in the userdata, and a float has no text to mark anyway. */
     if (json && !json_object_is_type(json, json_type_double))
         json_object_set_userdata(json, (void *)&literal_tag, NULL);
     return json;
 }
 
-/* The mark on a string that is literal only in places. */
+/* The userdata of a string that is literal only in places. */
 struct literal_ranges {
     size_t count;
     struct text_range items[];
@@ -45,14 +47,7 @@ json_object *jinja_literal_ranges(json_object *string, const struct text_ranges 
     return string;
 }
 
-static value import(struct vm *vm, json_object *json, bool literal);
-
-static value import_key(struct vm *vm, const char *key, bool literal)
-{
-    value s = EMPTY_STRING;
-    str_write(vm, &s, key, strlen(key), literal);
-    return s;
-}
+static value import_json(struct vm *vm, json_object *json, bool literal);
 
 static value import_text(struct vm *vm, json_object *string, bool literal)
 {
@@ -76,8 +71,10 @@ static void import_members(struct vm *vm, json_object *object, bool literal, val
     json_object_iter member;
     json_object_object_foreachC(object, member)
     {
-        list_push(vm, dict, import_key(vm, member.key, literal));
-        list_push(vm, dict, import(vm, member.val, literal));
+        value key = EMPTY_STRING;
+        str_write(vm, &key, member.key, strlen(member.key), literal);
+        list_push(vm, dict, key);
+        list_push(vm, dict, import_json(vm, member.val, literal));
     }
 }
 
@@ -89,14 +86,14 @@ static value import_container(struct vm *vm, json_object *json, bool literal)
         v = EMPTY_LIST;
         list_reserve(vm, &v, json_object_array_length(json));
         for (size_t i = 0; i < json_object_array_length(json); i++)
-            list_push(vm, &v, import(vm, json_object_array_get_idx(json, i), literal));
+            list_push(vm, &v, import_json(vm, json_object_array_get_idx(json, i), literal));
     } else {
         import_members(vm, json, literal, &v);
     }
     return v;
 }
 
-static value import(struct vm *vm, json_object *json, bool literal)
+static value import_json(struct vm *vm, json_object *json, bool literal)
 {
     literal |= json_object_get_userdata(json) == &literal_tag;
     switch (json_object_get_type(json)) {
@@ -113,12 +110,13 @@ static value import(struct vm *vm, json_object *json, bool literal)
     }
 }
 
-static bool export(value s, struct jinja_output *out, sl_error *error)
+static bool export_output(value s, struct jinja_output *out, sl_error *error)
 {
     for (size_t at = 0; s.block && s.block->any_literal && at < s.count; at++) {
         struct text_range range = {at, at};
-        while (at < s.count && str_is_literal(s, at))
-            range.end = ++at;
+        while (range.end < s.count && str_is_literal(s, range.end))
+            range.end++;
+        at = range.end;
         if (range.start < range.end && !ARRAY_PUSH(&out->literal, range, error))
             return false;
     }
@@ -134,14 +132,14 @@ static void run(struct vm *vm, const struct jinja_job *job)
     vm->byte_limit = MIN(vm->byte_limit, BYTE_ALLOWANCE + BYTES_PER_INPUT_BYTE * vm->bytes);
     interpret_template(vm, parse_template(vm, job->source, job->length), variables);
 
-    /* Make room for the copy that goes out. */
+    /* Free everything but the output, to make room for the copy that the caller gets. */
     vm->collect_at = 0;
     vm_unpin(vm, 0);
 }
 
 static bool run_guarded(struct vm *vm, const struct jinja_job *job)
 {
-    if (setjmp(vm->escape))
+    if (setjmp(vm->on_failure))
         return false;
     run(vm, job);
     return true;
@@ -172,7 +170,7 @@ bool jinja_render(const struct jinja_job *job, struct jinja_output *out, sl_erro
     if (job->room && MAX(vm.bytes, (uint64_t)BYTES_PER_OUTPUT_BYTE * vm.output.count) > job->room)
         ok =
             FAIL(error, SL_ERROR_BUDGET, "the template needs more memory than it may have; raise the budget");
-    ok = ok && export(vm.output, out, error);
+    ok = ok && export_output(vm.output, out, error);
     out->refused = vm.refused;
     out->steps = vm.steps;
     out->peak_bytes = vm.peak_bytes;

@@ -2,6 +2,7 @@
 
 #include "text/jinja/str.h"
 
+#include <math.h>
 #include <string.h>
 
 static void copy_items(value *list, value more)
@@ -35,7 +36,7 @@ void list_extend(struct vm *vm, value *list, value more)
     copy_items(list, more);
 }
 
-value list_new(struct vm *vm, enum kind kind, const value *items, size_t count)
+value list_new(struct vm *vm, enum value_kind kind, const value *items, size_t count)
 {
     value list = {.kind = kind, .block = vm_allocate(vm, count, true)};
     memcpy(list.block->data, items, count * sizeof *items);
@@ -58,9 +59,9 @@ value *dict_find(struct vm *vm, value dict, value key)
 
 void dict_set(struct vm *vm, value *dict, value key, value item)
 {
-    value *place = dict_find(vm, *dict, need_hashable(vm, key));
-    if (place) {
-        *place = item;
+    value *existing = dict_find(vm, *dict, need_hashable(vm, key));
+    if (existing) {
+        *existing = item;
         return;
     }
     list_reserve(vm, dict, 2);
@@ -68,14 +69,14 @@ void dict_set(struct vm *vm, value *dict, value key, value item)
     list_push(vm, dict, item);
 }
 
-value dict_view(struct vm *vm, value dict, enum kind kind)
+value dict_view(struct vm *vm, value dict, enum value_kind kind)
 {
     value view = {.kind = kind};
     list_reserve(vm, &view, dict.count / 2);
-    for (size_t i = 0; i < dict.count; i += 2)
-        list_push(vm, &view,
-                  kind == KIND_ITEMS ? as_kind(cut(dict, i, i + 2), KIND_TUPLE)
-                                     : items_of(dict)[i + (kind == KIND_VALUES)]);
+    for (size_t i = 0; i < dict.count; i += 2) {
+        value pair = as_kind(cut(dict, i, i + 2), KIND_TUPLE);
+        list_push(vm, &view, kind == KIND_ITEMS ? pair : items_of(pair)[kind == KIND_KEYS ? 0 : 1]);
+    }
     return view;
 }
 
@@ -102,7 +103,7 @@ bool value_truth(value v)
     return v.kind != KIND_UNDEFINED && v.count > 0;
 }
 
-/* Wide enough for every integer and every float. */
+/* A long double holds every 64-bit integer and every double exactly, so mixed comparisons are exact. */
 static long double exact_number(value v)
 {
     if (v.kind == KIND_FLOAT)
@@ -110,8 +111,8 @@ static long double exact_number(value v)
     return v.huge ? (long double)(uint64_t)v.integer : (long double)v.integer;
 }
 
-/* The length of the run of equal items that two lists start with. */
-static size_t common_items(struct vm *vm, value a, value b)
+/* The length of the common prefix of two lists. */
+static size_t common_prefix(struct vm *vm, value a, value b)
 {
     vm_enter(vm);
     size_t i = 0;
@@ -124,10 +125,10 @@ static bool is_subset(struct vm *vm, value a, value b)
 {
     vm_enter(vm);
     bool subset = true;
-    for (size_t i = 0; subset && i < a.count; i++) {
+    for (size_t i = 0; subset && i < a.count; i += a.kind == KIND_DICT ? 2 : 1) {
         if (a.kind == KIND_DICT) {
-            const value *other = dict_find(vm, b, items_of(a)[i++]);
-            subset = other && value_equal(vm, items_of(a)[i], *other);
+            const value *other = dict_find(vm, b, items_of(a)[i]);
+            subset = other && value_equal(vm, items_of(a)[i + 1], *other);
         } else {
             subset = value_contains(vm, b, items_of(a)[i]);
         }
@@ -154,7 +155,7 @@ bool value_equal(struct vm *vm, value a, value b)
         return memcmp(str_bytes(a), str_bytes(b), a.count) == 0;
     case KIND_LIST:
     case KIND_TUPLE:
-    case KIND_RANGE: return common_items(vm, a, b) == a.count;
+    case KIND_RANGE: return common_prefix(vm, a, b) == a.count;
     case KIND_KEYS:
     case KIND_ITEMS:
     case KIND_DICT: return is_subset(vm, a, b);
@@ -162,12 +163,16 @@ bool value_equal(struct vm *vm, value a, value b)
     }
 }
 
-static enum order order_numbers(long double a, long double b)
+static enum value_ordering order_numbers(long double a, long double b)
 {
-    return a < b ? ORDER_LESS : a > b ? ORDER_MORE : a == b ? ORDER_SAME : ORDER_NONE;
+    if (isunordered(a, b))
+        return ORDER_NONE;
+    if (a == b)
+        return ORDER_SAME;
+    return a < b ? ORDER_LESS : ORDER_MORE;
 }
 
-enum order value_order(struct vm *vm, value a, value b)
+enum value_ordering value_order(struct vm *vm, value a, value b)
 {
     vm_spend(vm, 1);
     if (is_number(a) && is_number(b))
@@ -183,7 +188,7 @@ enum order value_order(struct vm *vm, value a, value b)
         int sign = memcmp(str_bytes(a), str_bytes(b), shorter);
         return sign ? order_numbers(sign, 0) : order_numbers(a.count, b.count);
     }
-    size_t i = common_items(vm, a, b);
+    size_t i = common_prefix(vm, a, b);
     if (i == shorter)
         return order_numbers(a.count, b.count);
     vm_enter(vm);
@@ -241,19 +246,19 @@ value value_items(struct vm *vm, value v)
     return as_kind(list, KIND_LIST);
 }
 
-/* A merge sort, since qsort is not stable and cannot be left by longjmp. */
-static void sort_places(struct vm *vm, const value *keys, enum order misplaced, uint32_t *places,
-                        uint32_t *spare, size_t count)
+/* A merge sort of indexes. qsort is not stable, and a failed comparison must not longjmp out of it. */
+static void sort_indexes(struct vm *vm, const value *keys, enum value_ordering misplaced, uint32_t *indexes,
+                         uint32_t *spare, size_t count)
 {
     if (count < 2)
         return;
     size_t half = count / 2;
-    sort_places(vm, keys, misplaced, places, spare, half);
-    sort_places(vm, keys, misplaced, places + half, spare, count - half);
-    memcpy(spare, places, half * sizeof *places);
+    sort_indexes(vm, keys, misplaced, indexes, spare, half);
+    sort_indexes(vm, keys, misplaced, indexes + half, spare, count - half);
+    memcpy(spare, indexes, half * sizeof *indexes);
     for (size_t left = 0, right = half, out = 0; left < half; out++) {
-        bool swap = right < count && value_order(vm, keys[spare[left]], keys[places[right]]) == misplaced;
-        places[out] = swap ? places[right++] : spare[left++];
+        bool swap = right < count && value_order(vm, keys[spare[left]], keys[indexes[right]]) == misplaced;
+        indexes[out] = swap ? indexes[right++] : spare[left++];
     }
 }
 
@@ -262,14 +267,14 @@ value value_sort(struct vm *vm, value items, value keys, bool reverse)
     value sorted = EMPTY_LIST;
     if (!items.count)
         return sorted;
-    uint32_t *places = (uint32_t *)vm_allocate(vm, 2 * sizeof *places * items.count, false)->data;
+    uint32_t *indexes = (uint32_t *)vm_allocate(vm, 2 * sizeof *indexes * items.count, false)->data;
     for (uint32_t i = 0; i < items.count; i++)
-        places[i] = i;
-    sort_places(vm, items_of(keys), reverse ? ORDER_LESS : ORDER_MORE, places, places + items.count,
-                items.count);
+        indexes[i] = i;
+    sort_indexes(vm, items_of(keys), reverse ? ORDER_LESS : ORDER_MORE, indexes, indexes + items.count,
+                 items.count);
     list_reserve(vm, &sorted, items.count);
     for (size_t i = 0; i < items.count; i++)
-        list_push(vm, &sorted, items_of(items)[places[i]]);
+        list_push(vm, &sorted, items_of(items)[indexes[i]]);
     return sorted;
 }
 

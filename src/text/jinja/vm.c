@@ -16,9 +16,9 @@ enum {
     GARBAGE_ALLOWANCE = 256 * KIB,
 };
 
-void vm_escape(struct vm *vm)
+void vm_abort(struct vm *vm)
 {
-    longjmp(vm->escape, 1);
+    longjmp(vm->on_failure, 1);
 }
 
 void vm_fail(struct vm *vm, const char *format, ...)
@@ -30,7 +30,7 @@ void vm_fail(struct vm *vm, const char *format, ...)
     va_end(arguments);
     error_set(vm->error, SL_ERROR_TEMPLATE, "template line %d: %s; correct the template or its input",
               vm->line, cause);
-    vm_escape(vm);
+    vm_abort(vm);
 }
 
 void vm_enter(struct vm *vm)
@@ -40,7 +40,7 @@ void vm_enter(struct vm *vm)
         vm_fail(vm, "the template nests too deeply");
 }
 
-static void take_bytes(struct vm *vm, uint64_t bytes)
+static void charge_bytes(struct vm *vm, uint64_t bytes)
 {
     vm->bytes += bytes;
     if (vm->bytes > vm->byte_limit)
@@ -48,18 +48,18 @@ static void take_bytes(struct vm *vm, uint64_t bytes)
     vm->peak_bytes = MAX(vm->peak_bytes, vm->bytes);
 }
 
-static void pin_block(struct vm *vm, struct block *block)
+static void pin_block(struct vm *vm, struct heap_block *block)
 {
     size_t capacity = vm->pins.capacity;
     if (vm->pins.count == capacity) {
         if (!ARRAY_RESERVE(&vm->pins, 1, vm->error))
-            vm_escape(vm);
-        take_bytes(vm, (vm->pins.capacity - capacity) * sizeof *vm->pins.items);
+            vm_abort(vm);
+        charge_bytes(vm, (vm->pins.capacity - capacity) * sizeof *vm->pins.items);
     }
     vm->pins.items[vm->pins.count++] = block;
 }
 
-static struct block *block_of(value v)
+static struct heap_block *block_of(value v)
 {
     return v.kind >= KIND_UNDEFINED ? v.block : NULL;
 }
@@ -73,8 +73,9 @@ value vm_pin(struct vm *vm, value v)
 
 static uint64_t block_size(uint64_t capacity, bool holds_values)
 {
-    /* Bits are moved a byte at a time from any position, which may touch one byte more. */
-    return sizeof(struct block) + (holds_values ? capacity * sizeof(value) : capacity + capacity / 8 + 2);
+    /* Marks are copied eight at a time from any bit position, which may touch one byte past the last. */
+    return sizeof(struct heap_block) +
+           (holds_values ? capacity * sizeof(value) : capacity + capacity / 8 + 2);
 }
 
 static void check_length(struct vm *vm, uint64_t length)
@@ -83,15 +84,15 @@ static void check_length(struct vm *vm, uint64_t length)
         vm_fail(vm, "a string or list is too long");
 }
 
-struct block *vm_allocate(struct vm *vm, uint64_t capacity, bool holds_values)
+struct heap_block *vm_allocate(struct vm *vm, uint64_t capacity, bool holds_values)
 {
     check_length(vm, capacity);
     uint64_t size = block_size(capacity, holds_values);
     vm_spend(vm, 4 + size / BYTES_PER_STEP);
-    take_bytes(vm, size);
-    struct block *block = allocate(1, size, vm->error);
+    charge_bytes(vm, size);
+    struct heap_block *block = allocate(1, size, vm->error);
     if (!block)
-        vm_escape(vm);
+        vm_abort(vm);
     block->next = vm->blocks;
     block->capacity = (uint32_t)capacity;
     block->holds_values = holds_values;
@@ -100,22 +101,22 @@ struct block *vm_allocate(struct vm *vm, uint64_t capacity, bool holds_values)
     return block;
 }
 
-bool vm_make_room(struct vm *vm, value *window, uint64_t extra)
+bool vm_make_room(struct vm *vm, value *slice, uint64_t extra)
 {
-    const struct block *block = window->block;
-    if (block && window->start + window->count == block->used && extra <= block->capacity - block->used)
+    const struct heap_block *block = slice->block;
+    if (block && slice->start + slice->count == block->used && extra <= block->capacity - block->used)
         return true;
     check_length(vm, extra);
-    uint64_t needed = window->count + extra;
+    uint64_t needed = slice->count + extra;
     check_length(vm, needed);
-    bool holds_values = window->kind > KIND_STRING;
-    uint64_t spare = window->count ? MAX(needed / 2, holds_values ? 4 : 32) : 0;
-    window->block = vm_allocate(vm, MIN(needed + spare, LENGTH_LIMIT), holds_values);
-    window->start = window->count = 0;
+    bool holds_values = slice->kind > KIND_STRING;
+    uint64_t spare = slice->count ? MAX(needed / 2, holds_values ? 4 : 32) : 0;
+    slice->block = vm_allocate(vm, MIN(needed + spare, LENGTH_LIMIT), holds_values);
+    slice->start = slice->count = 0;
     return false;
 }
 
-static void reach(struct block *block, struct block **pending)
+static void mark_block(struct heap_block *block, struct heap_block **pending)
 {
     if (!block || block->reached)
         return;
@@ -126,22 +127,22 @@ static void reach(struct block *block, struct block **pending)
 
 static void mark(struct vm *vm)
 {
-    struct block *pending = NULL;
-    reach(vm->output.block, &pending);
+    struct heap_block *pending = NULL;
+    mark_block(vm->output.block, &pending);
     for (size_t i = 0; i < vm->pins.count; i++)
-        reach(vm->pins.items[i], &pending);
+        mark_block(vm->pins.items[i], &pending);
     while (pending) {
-        const struct block *block = pending;
+        const struct heap_block *block = pending;
         pending = block->pending;
         for (size_t i = 0; block->holds_values && i < block->used; i++)
-            reach(block_of(((const value *)block->data)[i]), &pending);
+            mark_block(block_of(((const value *)block->data)[i]), &pending);
     }
 }
 
 static void sweep(struct vm *vm)
 {
-    for (struct block **link = &vm->blocks; *link;) {
-        struct block *block = *link;
+    for (struct heap_block **link = &vm->blocks; *link;) {
+        struct heap_block *block = *link;
         if (block->reached) {
             block->reached = false;
             link = &block->next;

@@ -195,7 +195,7 @@ def test_literal_text_spells_only_ordinary_tokens(form, tmp_path):
 
 @pytest.fixture(scope="module")
 def every_character():
-    """All of the planes' assigned parts."""
+    """The assigned parts of every Unicode plane."""
     codes = [
         *range(0xD800),
         *range(0xF900, 0x20100),
@@ -215,7 +215,7 @@ def bytes_only(**parts):
 
 
 def test_every_character_has_its_category(every_character, tmp_path):
-    """Each character becomes a letter for its class."""
+    """A normalizer replaces each character with a control code that names its class."""
     classes = [
         r"\s",
         *(rf"\p{{{name}}}" for name in ["Han", "Lu", "Ll", "Lt", "Lm", "Lo", "Mn", "M", "Nd", "N", "P", "S"]),
@@ -227,7 +227,7 @@ def test_every_character_has_its_category(every_character, tmp_path):
 
 @pytest.mark.parametrize("step", [pre.Punctuation(), pre.Digits(True), pre.Whitespace()], ids=str)
 def test_every_character_splits_alike(step, every_character, tmp_path):
-    """A space comes before each word, which shows where the words are."""
+    """ByteLevel puts a space before each word, which makes the splits visible."""
     oracle = bytes_only(pre_tokenizer=pre.Sequence([step, pre.ByteLevel(True, use_regex=False)]))
     assert_agrees(
         write_checkpoint(tmp_path, oracle), oracle, ["a".join(c for c in every_character if c < "\U00020000")]
@@ -236,7 +236,7 @@ def test_every_character_splits_alike(step, every_character, tmp_path):
 
 @pytest.mark.parametrize("form", [norm.NFC, norm.NFKD])
 def test_every_character_normalizes_alike(form, every_character, tmp_path):
-    """The accent after each one moves if the character has a combining class."""
+    """An accent follows each character, and is reordered if the character has a combining class."""
     oracle = bytes_only(normalizer=form())
     assert_agrees(
         write_checkpoint(tmp_path, oracle), oracle, ["\u0334".join(every_character) + "\U00011935\U00011930"]

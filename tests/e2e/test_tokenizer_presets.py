@@ -115,7 +115,7 @@ def test_the_file_may_say_whether_to_normalize(name, nfc, tmp_path):
     ],
 )
 def test_long_runs_take_linear_time(name, tmp_path):
-    """With no merges each byte is a token, so the time is the patterns' and the normal form's."""
+    """With no merges each byte is a token, so only the regexes and the normalizer take time."""
     tokens = small().pre_tokenizer[0].alphabet()
     model = write_gguf(tmp_path, {"model": "gpt2", "pre": name, "tokens": tokens})
     text = "".join(unit * ((1 << 18) // len(unit.encode())) + "x." for unit in RUNS) + "7" * (1 << 18) + "."

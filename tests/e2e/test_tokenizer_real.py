@@ -119,7 +119,7 @@ def test_phi_3_strips_after_its_tokens():
 @pytest.mark.parametrize("name", ["gpt-2", "llama-spm"])
 @pytest.mark.parametrize("unit", ["a", " ", "7"])
 def test_a_megabyte_of_one_character(name, unit):
-    """A run repeats the tokens of a short run, and takes nothing like quadratic time."""
+    """A long run repeats the tokens of a short one, and does not take quadratic time."""
     model = data(f"tokenizers/ggml-vocab-{name}.gguf")
     short, double, long = (tokenize(model, unit * length, timeout=30) for length in (256, 512, 1 << 20))
     assert set(long) == set(short)

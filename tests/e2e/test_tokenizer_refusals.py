@@ -101,7 +101,7 @@ GGUF_CASES = [
 
 
 def refusal(path):
-    """The line, less the path, which holds the test's name."""
+    """The error line without the path, where the test's own name could match."""
     return failure("tokenize", path, stdin="a" * 60).replace(str(path), "")
 
 

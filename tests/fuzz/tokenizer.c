@@ -1,8 +1,10 @@
-/* Text to encode, then the files of a tokenizer and its chat template, in either format. */
+/* The input is text to encode and, after a form feed, a model's files in either format. */
 #include "fuzz.h"
 
 #include "api/model.h"
-#include "text/tokenizer_save.h"
+#include "format/catalog.h"
+#include "format/gguf_writer.h"
+#include "text/tokenizer.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -10,7 +12,10 @@
 static void encode(const struct tokenizer *tokenizer, struct text_span text, size_t literal_start)
 {
     struct text_range literal = {literal_start, span_length(text)};
-    struct marked_text marked = {text.start, span_length(text), &literal, literal.start < literal.end};
+    struct marked_text marked = {.bytes = text.start,
+                                 .length = span_length(text),
+                                 .literal = &literal,
+                                 .literal_count = literal.start < literal.end ? 1 : 0};
     struct tokens tokens = {0};
     struct string decoded = {0};
     sl_error error = {0};

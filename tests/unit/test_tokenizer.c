@@ -1,7 +1,9 @@
-/* What the command line does not show of a tokenizer: literal ranges, pieces, named tokens and memory. */
+/* The parts of a tokenizer that the command line does not show: literal ranges, pieces, BOS and EOS, and
+ * memory accounting. */
 #include "support.h"
 
 #include "base/arith.h"
+#include "format/catalog.h"
 #include "text/tokenizer.h"
 
 #include <stdio.h>
@@ -37,7 +39,7 @@ enum {
     LATE
 };
 
-/* JSON here has single quotes. The control token <á> is one that the merges could also make. */
+/* write_json turns the single quotes into double ones. The merges could also make the control token <á>. */
 static const char small[] =
     "{'normalizer': {'type': 'Sequence', 'normalizers': [{'type': 'NFKC'}, {'type': 'Prepend', 'prepend': "
     "'▁'},"
@@ -103,7 +105,7 @@ static struct catalog *shared_vocabulary(const char *name)
     return open_catalog(path);
 }
 
-/* In a script, what stands in braces is literal. */
+/* In `script`, braces enclose the literal text. */
 static void assert_tokens(const struct tokenizer *tokenizer, const char *script, const sl_token *expected)
 {
     char bytes[64];
@@ -134,7 +136,7 @@ static void assert_piece(const struct tokenizer *tokenizer, sl_token token, cons
     assert_memory_equal(piece, expected, length);
 }
 
-static void test_one_literal_byte_disarms_a_control_token(void **state)
+static void test_one_literal_byte_prevents_a_control_token(void **state)
 {
     struct tokenizer *tokenizer = load(checkpoint(*state, small, "{}"));
     ASSERT_TOKENS(tokenizer, "<á>", TAG_A);
@@ -153,12 +155,12 @@ static void test_literal_marks_survive_normalizing(void **state)
     ASSERT_TOKENS(tokenizer, "{＜}ab＞", SPACE, OPEN, AB, CLOSE);
     ASSERT_TOKENS(tokenizer, "{＜á＞}", SPACE, OPEN_A, CLOSE);
     ASSERT_TOKENS(tokenizer, "{á} <ab>{á}", SPACE, ACUTE_A, THINK, ACUTE_A);
-    /* Nor does a word that is exactly a control token, under ignore_merges. */
+    /* ignore_merges must not turn a literal word into the control token that it spells. */
     ASSERT_TOKENS(tokenizer, "<ab>{<á>}", THINK, OPEN_A, CLOSE);
     tokenizer_free(tokenizer);
 }
 
-static void test_range_edges_change_nothing_else(void **state)
+static void test_literal_ranges_change_nothing_else(void **state)
 {
     struct tokenizer *tokenizer = load(checkpoint(*state, small, "{}"));
     ASSERT_TOKENS(tokenizer, "a{b} {a}b", SPACE_AB, SPACE_AB);
@@ -188,7 +190,7 @@ static void test_pieces(void **state)
     tokenizer_free(tokenizer);
 }
 
-static void test_every_file_can_name_an_ending(void **state)
+static void test_every_config_file_can_name_an_eos(void **state)
 {
     write_json(*state, "generation_config.json", "{'eos_token_id': [2, 99999]}");
     write_json(*state, "special_tokens_map.json", "{'eos_token': 'ab'}");
@@ -221,7 +223,7 @@ static void test_byte_level_checkpoint(void **state)
     tokenizer_free(tokenizer);
 }
 
-/* Random bytes are mostly not UTF-8; the fragments are. */
+/* Mixes random bytes, which are mostly invalid UTF-8, with valid fragments. */
 static void assert_round_trip(const struct tokenizer *tokenizer, uint64_t seed)
 {
     static const char *const fragments[] = {" ",    "  ",  "the",           "\n", "é", "中",
@@ -237,9 +239,9 @@ static void assert_round_trip(const struct tokenizer *tokenizer, uint64_t seed)
     }
     struct text_range all = {0, text.count};
     struct tokens tokens = {0};
-    assert_ok(
-        tokenizer_encode(tokenizer, (struct marked_text){text.items, text.count, &all, 1}, &tokens, &error),
-        &error);
+    struct marked_text marked = {
+        .bytes = text.items, .length = text.count, .literal = &all, .literal_count = 1};
+    assert_ok(tokenizer_encode(tokenizer, marked, &tokens, &error), &error);
     for (size_t i = 0, length; i < tokens.count; i++) {
         assert_false(tokenizer_is_hidden(tokenizer, tokens.items[i]));
         const char *piece = tokenizer_piece(tokenizer, tokens.items[i], &length);
@@ -273,7 +275,7 @@ static void test_real_vocabularies(void **state)
     }
 }
 
-/* Only AddressSanitizer can report every allocation, the libraries' too. */
+/* Only AddressSanitizer can report every allocation, including those of libraries. */
 #ifdef __SANITIZE_ADDRESS__
 static int64_t held, peak;
 
@@ -289,7 +291,7 @@ static void on_free(const void *memory)
     held -= __sanitizer_get_allocated_size(memory);
 }
 
-static void assert_figures_hold(struct catalog *catalog)
+static void assert_bytes_are_bounds(struct catalog *catalog)
 {
     sl_error error;
     held = peak = 0;
@@ -322,15 +324,15 @@ static char *numbers_json(void)
     return text;
 }
 
-static void test_memory_figures(void **state)
+static void test_memory_accounting(void **state)
 {
     assert_true(__sanitizer_install_malloc_and_free_hooks(on_allocate, on_free));
     char *json = numbers_json();
-    assert_figures_hold(checkpoint(*state, json, "{}"));
+    assert_bytes_are_bounds(checkpoint(*state, json, "{}"));
     free(json);
-    assert_figures_hold(checkpoint(*state, small, "{}"));
-    assert_figures_hold(shared_vocabulary("gpt-2"));
-    assert_figures_hold(shared_vocabulary("phi-3"));
+    assert_bytes_are_bounds(checkpoint(*state, small, "{}"));
+    assert_bytes_are_bounds(shared_vocabulary("gpt-2"));
+    assert_bytes_are_bounds(shared_vocabulary("phi-3"));
 }
 #endif
 
@@ -339,15 +341,15 @@ static void test_memory_figures(void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        IN_FOLDER(test_one_literal_byte_disarms_a_control_token),
+        IN_FOLDER(test_one_literal_byte_prevents_a_control_token),
         IN_FOLDER(test_literal_marks_survive_normalizing),
-        IN_FOLDER(test_range_edges_change_nothing_else),
+        IN_FOLDER(test_literal_ranges_change_nothing_else),
         IN_FOLDER(test_pieces),
-        IN_FOLDER(test_every_file_can_name_an_ending),
+        IN_FOLDER(test_every_config_file_can_name_an_eos),
         IN_FOLDER(test_byte_level_checkpoint),
         cmocka_unit_test(test_real_vocabularies),
 #ifdef __SANITIZE_ADDRESS__
-        IN_FOLDER(test_memory_figures),
+        IN_FOLDER(test_memory_accounting),
 #endif
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -1,7 +1,6 @@
-#include "text/tokenizer/added.h"
-
-#include "base/arith.h"
-#include "text/tokenizer/refuse.h"
+/* Added tokens: spellings that are matched in the text before it is split into words. The leftmost match
+ * wins, and then the longest. This is the only place where text becomes a control token. */
+#include "text/tokenizer/internal.h"
 
 enum {
     SPELLING_LIMIT = 1024, /* bounds the work at each byte of a text */
@@ -12,7 +11,7 @@ static const struct {
     const char *open, *close;
 } brackets[] = {{"<", ">"}, {"[", "]"}, {"｜", "｜"}, {"◁", "▷"}};
 
-/* Gemma adds such tags as ordinary tokens. Its <s> is left out, since other models begin a text with that. */
+/* Gemma adds these HTML tags as ordinary tokens. Its <s> is not listed: other models use that as BOS. */
 static const char *const html_tags[] = {
     "a",      "b",     "bbox", "blockquote", "body",   "caption", "code", "div",   "em",
     "footer", "h1",    "h2",   "h3",         "h4",     "h5",      "h6",   "html",  "i",
@@ -20,11 +19,11 @@ static const char *const html_tags[] = {
     "td",     "tfoot", "th",   "thead",      "tr",     "u",       "ul",
 };
 
-static size_t lead_length(struct slice spelling)
+static size_t leading_space(struct slice spelling)
 {
     size_t at = unicode_skip_spaces(spelling, 0);
-    if (slice_starts_with(slice_between(spelling, at, spelling.length), SLICE(SPACE_MARK)))
-        at += strlen(SPACE_MARK);
+    if (slice_starts_with(slice_between(spelling, at, spelling.length), SLICE(METASPACE)))
+        at += strlen(METASPACE);
     return at < spelling.length ? at : 0;
 }
 
@@ -40,7 +39,7 @@ static bool is_html(struct slice tag)
 bool added_is_markup(struct slice spelling)
 {
     spelling.length = unicode_skip_spaces_back(spelling, spelling.length);
-    spelling = slice_between(spelling, lead_length(spelling), spelling.length);
+    spelling = slice_between(spelling, leading_space(spelling), spelling.length);
     for (size_t i = 0; i < COUNT_OF(brackets); i++) {
         struct slice open = slice_of(brackets[i].open), close = slice_of(brackets[i].close);
         if (spelling.length > open.length + close.length && slice_starts_with(spelling, open) &&
@@ -50,20 +49,31 @@ bool added_is_markup(struct slice spelling)
     return false;
 }
 
-bool added_insert(struct added_set *set, struct slice spelling, sl_token token, struct added_rules rules,
-                  sl_error *error)
+bool added_insert(struct tokenizer *tokenizer, sl_token token, struct added_options options,
+                  const struct slice *normalized, sl_error *error)
 {
-    if (!spelling.length)
+    struct slice spelling = vocab_spelling(&tokenizer->vocab, token);
+    bool control = options.special || added_is_markup(spelling);
+    tokenizer->vocab.entries.items[token].flags |=
+        TOKEN_ADDED | (options.special ? TOKEN_HIDDEN : 0) | (control ? TOKEN_CONTROL | TOKEN_VERBATIM : 0);
+
+    struct added_set *set = normalized ? &tokenizer->added_normalized : &tokenizer->added;
+    struct slice text = normalized ? *normalized : spelling;
+    if (!text.length)
         return true;
-    if (spelling.length > SPELLING_LIMIT)
+    if (text.length > SPELLING_LIMIT)
         return FAIL_UNSUPPORTED(error, "an added token of more than %d bytes", SPELLING_LIMIT);
-    char *copy = ARRAY_RESERVE(&set->tokens, 1, error) ? allocate(spelling.length, 1, error) : NULL;
+    char *copy = ARRAY_RESERVE(&set->tokens, 1, error) ? allocate(text.length, 1, error) : NULL;
     if (!copy)
         return false;
-    memcpy(copy, spelling.bytes, spelling.length);
-    set->tokens.items[set->tokens.count++] =
-        (struct added_token){copy, spelling.length, lead_length(spelling), token, rules};
-    set->starts[(uint8_t)*copy] = true;
+    memcpy(copy, text.bytes, text.length);
+    set->tokens.items[set->tokens.count++] = (struct added_token){.spelling = copy,
+                                                                  .length = text.length,
+                                                                  .leading_space = leading_space(text),
+                                                                  .token = token,
+                                                                  .options = options,
+                                                                  .control = control};
+    set->first_bytes[(uint8_t)*copy] = true;
     return true;
 }
 
@@ -71,10 +81,12 @@ static int compare_tokens(const void *left, const void *right)
 {
     const struct added_token *a = left, *b = right;
     int order = memcmp(a->spelling, b->spelling, MIN(a->length, b->length));
-    return order ? order : a->length != b->length ? a->length - b->length : a->token - b->token;
+    if (order)
+        return order;
+    return a->length != b->length ? a->length - b->length : a->token - b->token;
 }
 
-void added_finish(struct added_set *set)
+void added_sort(struct added_set *set)
 {
     if (set->tokens.count)
         qsort(set->tokens.items, set->tokens.count, sizeof *set->tokens.items, compare_tokens);
@@ -95,9 +107,9 @@ uint64_t added_bytes(const struct added_set *set)
     return bytes;
 }
 
-/* The first of these tokens, which agree before `depth`, to have at least `byte` there. */
-static const struct added_token *first_with(const struct added_token *low, const struct added_token *high,
-                                            size_t depth, int byte)
+/* Of sorted tokens that share `depth` bytes, finds the first whose next byte is at least `byte`. */
+static const struct added_token *lower_bound(const struct added_token *low, const struct added_token *high,
+                                             size_t depth, int byte)
 {
     while (low < high) {
         const struct added_token *middle = low + (high - low) / 2;
@@ -109,24 +121,23 @@ static const struct added_token *first_with(const struct added_token *low, const
     return low;
 }
 
-/* The sorted tokens serve as a trie: each byte of the text narrows the range that still agrees with it. */
-static const struct added_token *longest_at(const struct added_walk *walk)
+/* The longest token that the text starts with, or NULL. A control token does not match literal bytes. The
+ * sorted tokens serve as a trie: each byte of the text narrows the range [low, high) of candidates. */
+static const struct added_token *longest_prefix(const struct added_set *set, struct traced in)
 {
-    struct traced rest = traced_between(walk->text, walk->at, walk->text.text.length);
-    if (!walk->set->starts[(uint8_t)*rest.text.bytes])
+    if (!set->first_bytes[(uint8_t)*in.text.bytes])
         return NULL;
-    const struct added_token *low = walk->set->tokens.items, *high = low + walk->set->tokens.count,
-                             *longest = NULL;
+    const struct added_token *low = set->tokens.items, *high = low + set->tokens.count, *longest = NULL;
     size_t literal_end = 0;
-    for (size_t depth = 0; depth < rest.text.length; depth++) {
-        uint8_t byte = rest.text.bytes[depth];
-        low = first_with(low, high, depth, byte);
-        high = first_with(low, high, depth, byte + 1);
+    for (size_t depth = 0; depth < in.text.length; depth++) {
+        uint8_t byte = in.text.bytes[depth];
+        low = lower_bound(low, high, depth, byte);
+        high = lower_bound(low, high, depth, byte + 1);
         if (low == high)
             break;
-        if (rest.marks[depth] & MARK_LITERAL)
+        if (in.marks[depth] & MARK_LITERAL)
             literal_end = depth + 1;
-        if (low->length == depth + 1 && (!low->rules.control || literal_end <= low->lead))
+        if (low->length == depth + 1 && (!low->control || literal_end <= low->leading_space))
             longest = low;
     }
     return longest;
@@ -138,41 +149,33 @@ static bool touches_word(struct slice text, struct text_range range)
            (range.end < text.length && unicode_is_word(unicode_at(text, range.end).code));
 }
 
-static struct text_range take_in_spaces(struct added_walk *walk, struct text_range range,
-                                        struct added_rules rules)
+bool added_encode(struct text_encoder *encoder, const struct added_set *set, struct traced in,
+                  encode_stage *next_stage, sl_error *error)
 {
-    struct slice text = walk->text.text;
-    if (rules.strip_left) {
-        struct slice before = slice_between(text, walk->done, MAX(walk->done, range.start));
-        range.start = walk->done + unicode_skip_spaces_back(before, before.length);
-    }
-    /* The search goes on inside stripped space, so a run of it may come here many times. */
-    if (rules.strip_right)
-        range.end = walk->spaces_end = unicode_skip_spaces(text, MAX(range.end, walk->spaces_end));
-    return range;
-}
-
-bool added_next(struct added_walk *walk, struct traced *plain, sl_token *token)
-{
-    if (walk->finished)
-        return false;
-    size_t length = walk->text.text.length;
-    while (walk->at < length) {
-        const struct added_token *found = longest_at(walk);
-        struct text_range range = {walk->at, walk->at + (found ? found->length : 1)};
-        walk->at = range.end;
-        if (!found || (found->rules.single_word && touches_word(walk->text.text, range)))
+    struct slice text = in.text;
+    size_t done = 0, spaces_end = 0;
+    for (size_t at = 0; at < text.length;) {
+        const struct added_token *found = longest_prefix(set, traced_between(in, at, text.length));
+        struct text_range range = {at, at + (found ? found->length : 1)};
+        at = range.end;
+        if (!found || (found->options.single_word && touches_word(text, range)))
             continue;
-        range = take_in_spaces(walk, range, found->rules);
+        if (found->options.lstrip) {
+            struct slice before = slice_between(text, done, MAX(done, range.start));
+            range.start = done + unicode_skip_spaces_back(before, before.length);
+        }
+        /* Matching resumes inside the stripped space, so remember where it ends rather than rescan it. */
+        if (found->options.rstrip) {
+            spaces_end = unicode_skip_spaces(text, MAX(range.end, spaces_end));
+            range.end = spaces_end;
+        }
         if (range.start >= range.end)
             continue;
-        *plain = traced_between(walk->text, walk->done, MAX(walk->done, range.start));
-        *token = found->token;
-        walk->done = range.end;
-        return true;
+        if (done < range.start && !next_stage(encoder, traced_between(in, done, range.start), error))
+            return false;
+        if (!ARRAY_PUSH(encoder->out, found->token, error))
+            return false;
+        done = range.end;
     }
-    *plain = traced_between(walk->text, walk->done, length);
-    *token = NO_TOKEN;
-    walk->finished = true;
-    return true;
+    return done == text.length || next_stage(encoder, traced_between(in, done, text.length), error);
 }

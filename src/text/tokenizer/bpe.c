@@ -1,65 +1,65 @@
-#include "text/tokenizer/bpe.h"
-
-#include "text/tokenizer/refuse.h"
+/* Byte-pair encoding of one word. Start from its characters, then keep merging the best-ranked pair of
+ * neighbours, the leftmost among equals. A pair's rank is its place in the list of merges or, in
+ * SentencePiece, the score of the token that it makes. BPE never yields a control token, except the unknown
+ * token. */
+#include "text/tokenizer/internal.h"
 
 #include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 #include <utf8proc.h>
-#include <xxhash.h>
 
 enum { NO_SYMBOL = -1 };
 
-/* A token of the word so far, in a doubly linked list. One that was merged away has NO_TOKEN. */
-struct symbol {
+/* One token of the word being merged, in a doubly linked list. A symbol that was merged away has NO_TOKEN. */
+struct bpe_symbol {
     sl_token token;
     int32_t previous, next;
 };
 
-/* What a pair makes: NO_TOKEN if nothing. Lower ranks go first. */
-struct join {
+/* The token that two neighbours merge into, or NO_TOKEN. Lower ranks merge first. */
+struct bpe_pair {
     sl_token result;
     uint32_t rank;
 };
 
-static struct join find_merge(const struct bpe *bpe, sl_token left, sl_token right, struct probe *probe)
+static struct bpe_pair find_merge(const struct bpe *bpe, sl_token left, sl_token right,
+                                  struct hash_probe *probe)
 {
     uint64_t key = (uint64_t)left << 32 | (uint32_t)right;
-    *probe = slots_probe(&bpe->index, XXH3_64bits_withSeed(&key, sizeof key, bpe->index.seed));
-    for (uint32_t rank; slots_next(&bpe->index, probe, &rank);) {
-        const struct merge *merge = &bpe->merges.items[rank];
+    *probe = hash_index_probe(&bpe->index, &key, sizeof key);
+    for (uint32_t rank; hash_index_next(&bpe->index, probe, &rank);) {
+        const struct bpe_merge *merge = &bpe->merges.items[rank];
         if (merge->left == left && merge->right == right)
-            return (struct join){merge->result, rank};
+            return (struct bpe_pair){merge->result, rank};
     }
-    return (struct join){NO_TOKEN, 0};
+    return (struct bpe_pair){NO_TOKEN, 0};
 }
 
 bool bpe_reserve_merges(struct bpe *bpe, size_t count, sl_error *error)
 {
-    if (count > SLOTS_LIMIT)
-        return FAIL_UNSUPPORTED(error, "a tokenizer with more than %d merges", SLOTS_LIMIT);
-    return ARRAY_RESERVE(&bpe->merges, count, error) && slots_create(&bpe->index, count, error);
+    if (count > HASH_INDEX_LIMIT)
+        return FAIL_UNSUPPORTED(error, "a tokenizer with more than %d merges", HASH_INDEX_LIMIT);
+    return ARRAY_RESERVE(&bpe->merges, count, error) && hash_index_create(&bpe->index, count, error);
 }
 
 bool bpe_add_merge(struct bpe *bpe, struct slice pair, size_t middle, sl_error *error)
 {
     struct slice left = slice_between(pair, 0, middle), right = slice_between(pair, middle, pair.length);
-    struct merge merge = {vocab_find(bpe->vocab, left), vocab_find(bpe->vocab, right),
-                          vocab_find(bpe->vocab, pair)};
+    struct bpe_merge merge = {vocab_find(bpe->vocab, left), vocab_find(bpe->vocab, right),
+                              vocab_find(bpe->vocab, pair)};
     if (merge.left == NO_TOKEN || merge.right == NO_TOKEN || merge.result == NO_TOKEN)
         return FAIL_DAMAGED(error, "the merge of \"%.*s\" and \"%.*s\" needs a token that is missing",
                             QUOTED(left), QUOTED(right));
     if (vocab_is(bpe->vocab, merge.result, TOKEN_CONTROL))
         return true;
 
-    /* Of two merges of one pair, the later counts. */
-    struct probe probe;
-    struct join twin = find_merge(bpe, merge.left, merge.right, &probe);
-    if (twin.result == NO_TOKEN) {
-        slots_put(&bpe->index, probe, bpe->merges.count);
+    /* If the file lists a pair twice, the later rank counts. */
+    struct hash_probe probe;
+    struct bpe_pair earlier = find_merge(bpe, merge.left, merge.right, &probe);
+    if (earlier.result == NO_TOKEN) {
+        hash_index_put(&bpe->index, probe, bpe->merges.count);
     } else {
-        bpe->merges.items[twin.rank].left = NO_TOKEN;
-        slots_replace(&bpe->index, probe, bpe->merges.count);
+        bpe->merges.items[earlier.rank].left = NO_TOKEN;
+        hash_index_replace(&bpe->index, probe, bpe->merges.count);
     }
     return ARRAY_PUSH(&bpe->merges, merge, error);
 }
@@ -76,6 +76,7 @@ bool bpe_add_merge_line(struct bpe *bpe, char *line, size_t length, sl_error *er
     return bpe_add_merge(bpe, (struct slice){line + 1, length - 1}, middle, error);
 }
 
+/* Like vocab_find, but never returns a control token. */
 static sl_token find_ordinary(const struct vocab *vocab, struct slice spelling)
 {
     sl_token token = vocab_find(vocab, spelling);
@@ -86,34 +87,34 @@ void bpe_finish(struct bpe *bpe)
 {
     char text[8];
     for (int32_t code = 0; code < BYTE_LEVEL_CODES; code++)
-        bpe->characters[code] =
+        bpe->char_tokens[code] =
             find_ordinary(bpe->vocab, (struct slice){text, utf8proc_encode_char(code, (uint8_t *)text)});
     for (unsigned byte = 0; byte < 256; byte++) {
         snprintf(text, sizeof text, "<0x%02X>", byte);
-        bpe->bytes[byte] = bpe->byte_fallback ? vocab_find(bpe->vocab, slice_of(text)) : NO_TOKEN;
+        bpe->byte_tokens[byte] = bpe->byte_fallback ? vocab_find(bpe->vocab, slice_of(text)) : NO_TOKEN;
     }
     for (size_t token = 0; token < bpe->vocab->entries.count; token++) {
         struct slice spelling = vocab_spelling(bpe->vocab, token);
         const uint8_t *bytes = (const uint8_t *)spelling.bytes;
         for (size_t i = 1; i < spelling.length; i++)
-            bpe->neighbours[bytes[i - 1]][bytes[i] / 8] |= 1 << bytes[i] % 8;
+            bpe->adjacent[bytes[i - 1]][bytes[i] / 8] |= 1 << bytes[i] % 8;
     }
 }
 
 void bpe_free(struct bpe *bpe)
 {
     free(bpe->merges.items);
-    free(bpe->index.items);
+    free(bpe->index.slots);
     free(bpe->scores);
 }
 
 uint64_t bpe_bytes(const struct bpe *bpe)
 {
-    return bpe->merges.capacity * sizeof *bpe->merges.items + bpe->index.count * sizeof *bpe->index.items +
+    return bpe->merges.capacity * sizeof *bpe->merges.items + bpe->index.count * sizeof *bpe->index.slots +
            (bpe->scores ? bpe->vocab->entries.count * sizeof *bpe->scores : 0);
 }
 
-/* The queue is a binary heap of rank and position in one number, least first. */
+/* The queue is a binary min-heap of `rank << 32 | position`, so the leftmost of equal ranks comes first. */
 static bool queue_push(struct bpe_scratch *scratch, uint64_t item, sl_error *error)
 {
     if (!ARRAY_RESERVE(&scratch->queue, 1, error))
@@ -132,7 +133,8 @@ static uint64_t queue_pop(struct bpe_scratch *scratch)
     size_t count = --scratch->queue.count, at = 0;
     uint64_t least = heap[0], moved = heap[count];
     for (size_t child = 1; child < count; child = 2 * at + 1) {
-        child += child + 1 < count && heap[child + 1] < heap[child];
+        if (child + 1 < count && heap[child + 1] < heap[child])
+            child++;
         if (heap[child] >= moved)
             break;
         heap[at] = heap[child];
@@ -142,7 +144,7 @@ static uint64_t queue_pop(struct bpe_scratch *scratch)
     return least;
 }
 
-/* Higher scores give lower ranks. */
+/* Maps a float's bits to a rank, such that a higher score has a lower rank. */
 static uint32_t score_rank(float score)
 {
     uint32_t bits;
@@ -150,18 +152,18 @@ static uint32_t score_rank(float score)
     return score < 0 ? bits : INT32_MAX - (bits & INT32_MAX);
 }
 
-/* What the symbol at `at` makes with the next one. */
-static bool find_join(const struct bpe *bpe, struct bpe_scratch *scratch, int32_t at, struct join *join,
+/* Finds what the symbol at `at` and the next one merge into. */
+static bool find_pair(const struct bpe *bpe, struct bpe_scratch *scratch, int32_t at, struct bpe_pair *found,
                       sl_error *error)
 {
-    const struct symbol *symbols = scratch->symbols.items;
-    *join = (struct join){NO_TOKEN, 0};
+    const struct bpe_symbol *symbols = scratch->symbols.items;
+    *found = (struct bpe_pair){NO_TOKEN, 0};
     if (at == NO_SYMBOL || symbols[at].token == NO_TOKEN || symbols[at].next == NO_SYMBOL)
         return true;
     sl_token left = symbols[at].token, right = symbols[symbols[at].next].token;
     if (!bpe->scores) {
-        struct probe probe;
-        *join = find_merge(bpe, left, right, &probe);
+        struct hash_probe probe;
+        *found = find_merge(bpe, left, right, &probe);
         return true;
     }
     struct slice first = vocab_spelling(bpe->vocab, left), second = vocab_spelling(bpe->vocab, right);
@@ -170,48 +172,49 @@ static bool find_join(const struct bpe *bpe, struct bpe_scratch *scratch, int32_
     if (!string_append(pair, first.bytes, first.length, error) ||
         !string_append(pair, second.bytes, second.length, error))
         return false;
-    join->result = find_ordinary(bpe->vocab, (struct slice){pair->items, pair->count});
-    if (join->result != NO_TOKEN)
-        join->rank = score_rank(bpe->scores[join->result]);
+    found->result = find_ordinary(bpe->vocab, (struct slice){pair->items, pair->count});
+    if (found->result != NO_TOKEN)
+        found->rank = score_rank(bpe->scores[found->result]);
     return true;
 }
 
-static bool offer(const struct bpe *bpe, struct bpe_scratch *scratch, int32_t at, sl_error *error)
+static bool queue_pair(const struct bpe *bpe, struct bpe_scratch *scratch, int32_t at, sl_error *error)
 {
-    struct join join;
-    return find_join(bpe, scratch, at, &join, error) &&
-           (join.result == NO_TOKEN || queue_push(scratch, (uint64_t)join.rank << 32 | at, error));
+    struct bpe_pair found;
+    return find_pair(bpe, scratch, at, &found, error) &&
+           (found.result == NO_TOKEN || queue_push(scratch, (uint64_t)found.rank << 32 | at, error));
 }
 
-static bool join_best(const struct bpe *bpe, struct bpe_scratch *scratch, sl_error *error)
+static bool merge_best_pair(const struct bpe *bpe, struct bpe_scratch *scratch, sl_error *error)
 {
     uint64_t best = queue_pop(scratch);
     int32_t at = best & INT32_MAX;
-    struct join join;
-    if (!find_join(bpe, scratch, at, &join, error))
+    struct bpe_pair found;
+    if (!find_pair(bpe, scratch, at, &found, error))
         return false;
     /* Either symbol may have changed since the pair was queued. */
-    if (join.result == NO_TOKEN || join.rank != best >> 32)
+    if (found.result == NO_TOKEN || found.rank != best >> 32)
         return true;
-    struct symbol *symbols = scratch->symbols.items, *left = &symbols[at], *right = &symbols[left->next];
-    left->token = join.result;
+    struct bpe_symbol *symbols = scratch->symbols.items, *left = &symbols[at], *right = &symbols[left->next];
+    left->token = found.result;
     left->next = right->next;
     right->token = NO_TOKEN;
     if (left->next != NO_SYMBOL)
         symbols[left->next].previous = at;
-    return offer(bpe, scratch, left->previous, error) && offer(bpe, scratch, at, error);
+    return queue_pair(bpe, scratch, left->previous, error) && queue_pair(bpe, scratch, at, error);
 }
 
-/* Merges the symbols and moves what is left of them to `out`. */
-static bool drain(const struct bpe *bpe, struct bpe_scratch *scratch, struct tokens *out, sl_error *error)
+/* Merges the symbols as far as they go, and moves the resulting tokens to `out`. */
+static bool merge_and_emit(const struct bpe *bpe, struct bpe_scratch *scratch, struct tokens *out,
+                           sl_error *error)
 {
     if (!scratch->symbols.count)
         return true;
     for (size_t at = 0; at + 1 < scratch->symbols.count; at++)
-        if (!offer(bpe, scratch, at, error))
+        if (!queue_pair(bpe, scratch, at, error))
             return false;
     while (scratch->queue.count)
-        if (!join_best(bpe, scratch, error))
+        if (!merge_best_pair(bpe, scratch, error))
             return false;
     for (int32_t at = 0; at != NO_SYMBOL; at = scratch->symbols.items[at].next)
         if (!ARRAY_PUSH(out, scratch->symbols.items[at].token, error))
@@ -225,40 +228,42 @@ static bool add_symbol(struct bpe_scratch *scratch, sl_token token, sl_error *er
     int32_t at = scratch->symbols.count;
     if (at)
         scratch->symbols.items[at - 1].next = at;
-    struct symbol symbol = {token, at - 1, NO_SYMBOL};
+    struct bpe_symbol symbol = {token, at - 1, NO_SYMBOL};
     return ARRAY_PUSH(&scratch->symbols, symbol, error);
 }
 
-/* An unknown token is owed until the next known character, so that a run of them can fuse. */
-static bool settle_unknown(const struct bpe *bpe, struct bpe_scratch *scratch, bool *owed, sl_error *error)
+/* The unknown token stays pending until the next known character, so that a run of unknown characters can
+ * share one. */
+static bool flush_unknown(const struct bpe *bpe, struct bpe_scratch *scratch, bool *pending, sl_error *error)
 {
-    bool ok = !*owed || add_symbol(scratch, bpe->unknown, error);
-    *owed = false;
+    bool ok = !*pending || add_symbol(scratch, bpe->unknown, error);
+    *pending = false;
     return ok;
 }
 
-static bool add_missing(const struct bpe *bpe, struct bpe_scratch *scratch, struct slice character,
-                        bool *owed, sl_error *error)
+/* Adds a character that has no token: as byte tokens if there are any, else as the unknown token. */
+static bool add_unknown(const struct bpe *bpe, struct bpe_scratch *scratch, struct slice character,
+                        bool *pending, sl_error *error)
 {
-    bool spelled = true, ok = true;
+    bool has_bytes = true, ok = true;
     for (size_t i = 0; i < character.length; i++)
-        spelled &= bpe->bytes[(uint8_t)character.bytes[i]] != NO_TOKEN;
-    if (spelled) {
+        has_bytes &= bpe->byte_tokens[(uint8_t)character.bytes[i]] != NO_TOKEN;
+    if (has_bytes) {
         for (size_t i = 0; ok && i < character.length; i++)
-            ok = add_symbol(scratch, bpe->bytes[(uint8_t)character.bytes[i]], error);
+            ok = add_symbol(scratch, bpe->byte_tokens[(uint8_t)character.bytes[i]], error);
     } else if (bpe->unknown != NO_TOKEN) {
-        ok = bpe->fuse_unknown || settle_unknown(bpe, scratch, owed, error);
-        *owed = true;
+        ok = bpe->fuse_unknown || flush_unknown(bpe, scratch, pending, error);
+        *pending = true;
     }
     return ok;
 }
 
-/* No merge crosses two bytes that no token has side by side. Merging up to each such place keeps the queue
- * short where the word is a whole prompt. */
-static bool may_cross(const struct bpe *bpe, const char *boundary)
+/* A merge cannot cross two bytes that are adjacent in no token. Merging up to each such boundary keeps the
+ * queue short for SentencePiece, where the word is the whole prompt. */
+static bool can_merge_across(const struct bpe *bpe, const char *boundary)
 {
     uint8_t before = boundary[-1], after = boundary[0];
-    return bpe->neighbours[before][after / 8] >> after % 8 & 1;
+    return bpe->adjacent[before][after / 8] >> after % 8 & 1;
 }
 
 bool bpe_encode(const struct bpe *bpe, struct bpe_scratch *scratch, struct slice word, struct tokens *out,
@@ -270,22 +275,22 @@ bool bpe_encode(const struct bpe *bpe, struct bpe_scratch *scratch, struct slice
     if (whole != NO_TOKEN)
         return ARRAY_PUSH(out, whole, error);
 
-    bool ok = true, owed = false, after_known = false;
+    bool ok = true, pending = false, after_known = false;
     for (size_t at = 0; ok && at < word.length;) {
-        struct character next = unicode_at(word, at);
+        struct utf8_char next = unicode_at(word, at);
         struct slice spelling = slice_between(word, at, at + next.length);
-        sl_token token = (uint32_t)next.code < BYTE_LEVEL_CODES ? bpe->characters[next.code]
+        sl_token token = (uint32_t)next.code < BYTE_LEVEL_CODES ? bpe->char_tokens[next.code]
                                                                 : find_ordinary(bpe->vocab, spelling);
         if (token == NO_TOKEN)
-            ok = add_missing(bpe, scratch, spelling, &owed, error);
-        else if (after_known && !may_cross(bpe, spelling.bytes))
-            ok = drain(bpe, scratch, out, error) && add_symbol(scratch, token, error);
+            ok = add_unknown(bpe, scratch, spelling, &pending, error);
+        else if (after_known && !can_merge_across(bpe, spelling.bytes))
+            ok = merge_and_emit(bpe, scratch, out, error) && add_symbol(scratch, token, error);
         else
-            ok = settle_unknown(bpe, scratch, &owed, error) && add_symbol(scratch, token, error);
+            ok = flush_unknown(bpe, scratch, &pending, error) && add_symbol(scratch, token, error);
         after_known = token != NO_TOKEN;
         at += next.length;
     }
-    return ok && settle_unknown(bpe, scratch, &owed, error) && drain(bpe, scratch, out, error);
+    return ok && flush_unknown(bpe, scratch, &pending, error) && merge_and_emit(bpe, scratch, out, error);
 }
 
 void bpe_scratch_free(struct bpe_scratch *scratch)

@@ -1,10 +1,8 @@
-/* A tokenizer from GGUF metadata. */
-#include "text/tokenizer/parts.h"
+/* Loads a tokenizer from the tokenizer.ggml.* metadata of a GGUF file. */
+#include "text/tokenizer/internal.h"
 
-#include "base/arith.h"
-#include "text/tokenizer/gguf_types.h"
+#include "format/catalog.h"
 #include "text/tokenizer/presets.h"
-#include "text/tokenizer/refuse.h"
 
 #include <math.h>
 
@@ -15,125 +13,104 @@ enum { READER_BYTES = 256 * KIB }; /* what the catalog may hold while it reads a
 struct gguf_load {
     struct tokenizer *tokenizer;
     const struct catalog *catalog;
-    bool scored; /* SentencePiece: scores instead of merges */
+    const json_object *settings; /* the catalog's metadata, without the large arrays */
+    bool has_scores;             /* SentencePiece: scores instead of merges */
     const char *prepend_scheme;
     sl_error *error;
 };
 
-static bool setting_flag(const struct gguf_load *load, const char *key, bool otherwise)
-{
-    json_object *value = json_member(load->catalog->settings, key);
-    return value ? json_object_get_boolean(value) : otherwise;
-}
-
 static bool architecture_is(const struct gguf_load *load, const char *name)
 {
-    const char *architecture = json_string(load->catalog->settings, "general.architecture");
+    const char *architecture = json_string(load->settings, "general.architecture");
     return architecture && !strcmp(architecture, name);
 }
 
-static bool add_nfc(struct gguf_load *load)
-{
-    struct edit *edit =
-        normalizer_add(&load->tokenizer->normalizer, EDIT_NORMAL_FORM, SLICE(""), load->error);
-    if (edit)
-        edit->form = FORM_NFC;
-    return edit != NULL;
-}
-
-/* `pack` once wrote no key for NFC, and named "seed-coder" only for a tokenizer that has it. Those files
- * alone are aligned to pages. */
+/* Some files from `pack` have no key for NFC, and name "seed-coder" only if the tokenizer uses NFC. They are
+ * the only files aligned to 4096 bytes. */
 static bool was_packed_with_nfc(const struct gguf_load *load, const char *name)
 {
-    json_object *alignment = json_member(load->catalog->settings, "general.alignment");
+    json_object *alignment = json_member(load->settings, "general.alignment");
     return !strcmp(name, "seed-coder") && json_object_get_int64(alignment) == 4096;
 }
 
 static bool set_up_byte_level(struct gguf_load *load)
 {
     struct tokenizer *tokenizer = load->tokenizer;
-    const char *name = json_string(load->catalog->settings, KEY("pre"));
+    const char *name = json_string(load->settings, KEY("pre"));
     if (!name)
         return FAIL(load->error, SL_ERROR_UNSUPPORTED,
-                    "the file does not name its pre-tokenizer in " KEY(
-                        "pre") "; use a newer conversion of the model");
-    /* Converters take Granite's for Refact's, though it does not split digits first. */
+                    "the file does not name its pre-tokenizer in tokenizer.ggml.pre; use a newer conversion "
+                    "of the model");
+    /* Converters name Granite's pre-tokenizer "refact", though it does not split digits first. */
     if (!strcmp(name, "refact") && (architecture_is(load, "granite") || architecture_is(load, "granitemoe")))
         name = "gpt-2";
-    const struct preset *preset = preset_find(name);
+    const struct pre_preset *preset = preset_find(name);
     if (!preset)
         return FAIL_UNSUPPORTED(load->error, "the pre-tokenizer \"%.80s\"", name);
 
     if (strcmp(load->prepend_scheme, "never") != 0)
         return FAIL_UNSUPPORTED(load->error, "a byte-level tokenizer with a metaspace.prepend_scheme");
 
-    tokenizer->pieces.byte_level = true;
+    tokenizer->decoder.byte_level = true;
     tokenizer->bpe.ignore_merges = preset->options & PRESET_IGNORE_MERGES;
     tokenizer->wants_bos = preset->options & PRESET_BOS;
     bool usually_nfc = preset->options & PRESET_NFC || was_packed_with_nfc(load, name);
-    if (setting_flag(load, KEY("normalizer.nfc"), usually_nfc) && !add_nfc(load))
+    if (setting_flag(load->settings, KEY("normalizer.nfc"), usually_nfc) &&
+        !normalizer_add(&tokenizer->normalizer, NORMALIZE_NFC, SLICE(""), load->error))
         return false;
     for (size_t i = 0; i < PRESET_PATTERN_LIMIT && preset->patterns[i]; i++)
-        if (!splitter_add_pattern(&tokenizer->splitter, preset->patterns[i], load->error))
+        if (!pre_tokenizer_add_regex(&tokenizer->pre_tokenizer, preset->patterns[i], load->error))
             return false;
-    return splitter_add(&tokenizer->splitter, STEP_BYTE_LEVEL, "", load->error) != NULL;
+    return pre_tokenizer_add(&tokenizer->pre_tokenizer, PRE_BYTE_LEVEL, "", load->error) != NULL;
 }
 
-/* The same steps as the Metaspace of the tokenizer.json that the file was made from. */
-static bool set_up_metaspace(struct gguf_load *load)
-{
-    struct splitter *splitter = &load->tokenizer->splitter;
-    bool first = !strcmp(load->prepend_scheme, "first");
-    if (!first && strcmp(load->prepend_scheme, "always") != 0)
-        return FAIL_UNSUPPORTED(load->error, "the metaspace.prepend_scheme \"%.80s\"", load->prepend_scheme);
-    return splitter_add(splitter, STEP_MARK_SPACES, SPACE_MARK, load->error) &&
-           splitter_add(splitter, first ? STEP_PREFIX_FIRST : STEP_PREFIX, SPACE_MARK, load->error);
-}
-
-static bool set_up_marked_spaces(struct gguf_load *load)
+static bool set_up_sentencepiece(struct gguf_load *load)
 {
     struct tokenizer *tokenizer = load->tokenizer;
-    if (setting_flag(load, KEY("remove_extra_whitespaces"), false))
+    if (setting_flag(load->settings, KEY("remove_extra_whitespaces"), false))
         return FAIL_UNSUPPORTED(load->error, KEY("remove_extra_whitespaces"));
-    tokenizer->wants_bos = tokenizer->bpe.byte_fallback = tokenizer->bpe.fuse_unknown =
-        tokenizer->pieces.byte_tokens = true;
-    memcpy(tokenizer->pieces.space_mark, SPACE_MARK, sizeof SPACE_MARK);
-    if (setting_flag(load, KEY("normalizer.nfc"), false) && !add_nfc(load))
+    tokenizer->wants_bos = true;
+    tokenizer->bpe.byte_fallback = tokenizer->bpe.fuse_unknown = true;
+    tokenizer->decoder = (struct token_decoder){.byte_fallback = true, .metaspace = METASPACE};
+    if (setting_flag(load->settings, KEY("normalizer.nfc"), false) &&
+        !normalizer_add(&tokenizer->normalizer, NORMALIZE_NFC, SLICE(""), load->error))
         return false;
     if (strcmp(load->prepend_scheme, "never") != 0)
-        return set_up_metaspace(load);
-    bool has_scheme = json_member(load->catalog->settings, KEY("metaspace.prepend_scheme"));
-    if (setting_flag(load, KEY("add_space_prefix"), load->scored && !has_scheme) &&
-        !normalizer_add(&tokenizer->normalizer, EDIT_PREPEND, SLICE(SPACE_MARK), load->error))
+        return pre_tokenizer_add_metaspace(&tokenizer->pre_tokenizer, METASPACE, load->prepend_scheme,
+                                           load->error);
+    bool has_scheme = json_member(load->settings, KEY("metaspace.prepend_scheme"));
+    if (setting_flag(load->settings, KEY("add_space_prefix"), load->has_scores && !has_scheme) &&
+        !normalizer_add(&tokenizer->normalizer, NORMALIZE_PREPEND, SLICE(METASPACE), load->error))
         return false;
-    struct edit *edit = normalizer_add(&tokenizer->normalizer, EDIT_REPLACE, SLICE(SPACE_MARK), load->error);
-    return edit && matcher_for_text(&edit->matcher, SLICE(" "), load->error);
+    struct normalizer_step *step =
+        normalizer_add(&tokenizer->normalizer, NORMALIZE_REPLACE, SLICE(METASPACE), load->error);
+    return step && matcher_init_text(&step->matcher, SLICE(" "), load->error);
 }
 
 static bool set_up(struct gguf_load *load)
 {
-    const char *model = json_string(load->catalog->settings, KEY("model"));
+    const char *model = json_string(load->settings, KEY("model"));
     if (!model || !strcmp(model, "none") || !strcmp(model, "no_vocab"))
         return FAIL(load->error, SL_ERROR_FORMAT,
                     "the file holds no tokenizer; use a complete conversion of the model");
     static const char *const refused[] = {KEY("normalizer.lowercase"), KEY("normalizer.strip_accents")};
     for (size_t i = 0; i < COUNT_OF(refused); i++)
-        if (setting_flag(load, refused[i], false))
+        if (setting_flag(load->settings, refused[i], false))
             return FAIL_UNSUPPORTED(load->error, "%s", refused[i]);
-    const char *scheme = json_string(load->catalog->settings, KEY("metaspace.prepend_scheme"));
+    const char *scheme = json_string(load->settings, KEY("metaspace.prepend_scheme"));
     load->prepend_scheme = scheme ? scheme : "never";
-    load->scored = !strcmp(model, "llama");
-    if (load->scored || !strcmp(model, "gemma4"))
-        return set_up_marked_spaces(load);
+    load->has_scores = !strcmp(model, "llama");
+    if (load->has_scores || !strcmp(model, "gemma4"))
+        return set_up_sentencepiece(load);
     if (!strcmp(model, "gpt2"))
         return set_up_byte_level(load);
     return FAIL_UNSUPPORTED(load->error, "the tokenizer model \"%.80s\"", model);
 }
 
-/* The file has no place to say so, but Phi-3's added tokens take in the white space after them. */
-static bool strips_right(const struct gguf_load *load, struct slice spelling)
+/* Phi-3's added tokens have rstrip, for which GGUF has no key. */
+static bool has_rstrip(const struct gguf_load *load, struct slice spelling)
 {
-    return load->scored && architecture_is(load, "phi3") && !slice_equals(spelling, SLICE("<unk>")) &&
+    return load->has_scores && architecture_is(load, "phi3") && !slice_equals(spelling, SLICE("<unk>")) &&
            !slice_equals(spelling, SLICE("<s>")) && !slice_equals(spelling, SLICE("<|endoftext|>"));
 }
 
@@ -143,21 +120,20 @@ static bool define_token(struct gguf_load *load, sl_token token, struct text_ran
     if (type < TYPE_UNDEFINED || type > TYPE_BYTE)
         return FAIL_DAMAGED(load->error, "token %d has the unknown type %d", token, type);
     unsigned flags = type == TYPE_UNUSED ? TOKEN_HIDDEN | TOKEN_VERBATIM : TOKEN_IN_MODEL;
-    if (type == TYPE_USER_DEFINED && tokenizer->pieces.byte_level)
+    if (type == TYPE_USER_DEFINED && tokenizer->decoder.byte_level)
         flags |= TOKEN_VERBATIM;
     if (!vocab_define(&tokenizer->vocab, token, range, flags, load->error))
         return false;
     if (type != TYPE_UNKNOWN && type != TYPE_CONTROL && type != TYPE_USER_DEFINED)
         return true;
 
-    if (type == TYPE_UNKNOWN && !tokenizer->pieces.byte_level)
+    if (type == TYPE_UNKNOWN && !tokenizer->decoder.byte_level)
         tokenizer->bpe.unknown = token;
     struct slice spelling = vocab_spelling(&tokenizer->vocab, token);
-    struct addition addition = {.special = type != TYPE_USER_DEFINED,
-                                .rules.strip_right = strips_right(load, spelling)};
-    if (load->scored && slice_starts_with(spelling, SLICE(SPACE_MARK)))
-        addition.normalized = &spelling;
-    return tokenizer_add(tokenizer, token, addition, load->error);
+    struct added_options options = {.special = type != TYPE_USER_DEFINED,
+                                    .rstrip = has_rstrip(load, spelling)};
+    bool normalized = load->has_scores && slice_starts_with(spelling, SLICE(METASPACE));
+    return added_insert(tokenizer, token, options, normalized ? &spelling : NULL, load->error);
 }
 
 static bool define_tokens(struct gguf_load *load, struct catalog_array *tokens,
@@ -195,9 +171,9 @@ static bool read_tokens(struct gguf_load *load)
 }
 
 /* Leaves *token as it is when the file does not have the key. */
-static bool read_named(struct gguf_load *load, const char *key, bool ends_reply, sl_token *token)
+static bool read_token_id(struct gguf_load *load, const char *key, bool ends_reply, sl_token *token)
 {
-    json_object *value = json_member(load->catalog->settings, key);
+    json_object *value = json_member(load->settings, key);
     int64_t id = value ? json_object_get_int64(value) : *token;
     if (value && !json_object_is_type(value, json_type_int))
         return FAIL_DAMAGED(load->error, "%s is not a number", key);
@@ -207,36 +183,36 @@ static bool read_named(struct gguf_load *load, const char *key, bool ends_reply,
     if (id < NO_TOKEN || id >= (int64_t)tokenizer_size(load->tokenizer))
         return FAIL_DAMAGED(load->error, "%s is out of range", key);
     *token = id;
-    return tokenizer_name(load->tokenizer, *token, ends_reply, load->error);
+    return tokenizer_flag_named(load->tokenizer, *token, ends_reply, load->error);
 }
 
-/* Ollama lists them, and may leave the one that ends a turn out of the other keys. */
-static bool read_listed_ends(struct gguf_load *load)
+/* Ollama's files list the EOS tokens, and may name the end-of-turn token nowhere else. */
+static bool read_eos_list(struct gguf_load *load)
 {
     struct catalog_array ends;
     bool ok = catalog_read_array(load->catalog, KEY("eos_token_ids"), CATALOG_INTEGERS, &ends, load->error);
     for (size_t i = 0; ok && i < ends.count; i++)
         if (ends.integers[i] >= 0 && (size_t)ends.integers[i] < tokenizer_size(load->tokenizer))
-            ok = tokenizer_name(load->tokenizer, ends.integers[i], true, load->error);
+            ok = tokenizer_flag_named(load->tokenizer, ends.integers[i], true, load->error);
     catalog_array_free(&ends);
     return ok;
 }
 
-static bool read_names(struct gguf_load *load)
+static bool read_special_tokens(struct gguf_load *load)
 {
     struct tokenizer *tokenizer = load->tokenizer;
-    if (load->scored) {
+    if (load->has_scores) {
         tokenizer->bos = vocab_find(&tokenizer->vocab, SLICE("<s>"));
         tokenizer->eos = vocab_find(&tokenizer->vocab, SLICE("</s>"));
     }
-    tokenizer->wants_bos = setting_flag(load, KEY("add_bos_token"), tokenizer->wants_bos);
+    tokenizer->wants_bos = setting_flag(load->settings, KEY("add_bos_token"), tokenizer->wants_bos);
     sl_token end_of_turn = NO_TOKEN, end_of_message = NO_TOKEN;
-    return read_named(load, KEY("bos_token_id"), false, &tokenizer->bos) &&
-           read_named(load, KEY("eos_token_id"), true, &tokenizer->eos) &&
-           read_named(load, KEY("eot_token_id"), true, &end_of_turn) &&
-           read_named(load, KEY("eom_token_id"), true, &end_of_message) && read_listed_ends(load) &&
-           (tokenizer->pieces.byte_level ||
-            read_named(load, KEY("unknown_token_id"), false, &tokenizer->bpe.unknown));
+    return read_token_id(load, KEY("bos_token_id"), false, &tokenizer->bos) &&
+           read_token_id(load, KEY("eos_token_id"), true, &tokenizer->eos) &&
+           read_token_id(load, KEY("eot_token_id"), true, &end_of_turn) &&
+           read_token_id(load, KEY("eom_token_id"), true, &end_of_message) && read_eos_list(load) &&
+           (tokenizer->decoder.byte_level ||
+            read_token_id(load, KEY("unknown_token_id"), false, &tokenizer->bpe.unknown));
 }
 
 static bool take_scores(struct gguf_load *load, struct catalog_array *scores)
@@ -252,7 +228,8 @@ static bool take_scores(struct gguf_load *load, struct catalog_array *scores)
     return true;
 }
 
-static bool has_joined_tokens(const struct vocab *vocab)
+/* Whether some ordinary token has several characters, which only a merge could produce. */
+static bool needs_merges(const struct vocab *vocab)
 {
     for (size_t token = 0; token < vocab->entries.count; token++) {
         struct slice spelling = vocab_spelling(vocab, token);
@@ -266,7 +243,7 @@ static bool has_joined_tokens(const struct vocab *vocab)
 static bool add_merges(struct gguf_load *load, struct catalog_array *merges)
 {
     struct tokenizer *tokenizer = load->tokenizer;
-    if (!merges->count && has_joined_tokens(&tokenizer->vocab))
+    if (!merges->count && needs_merges(&tokenizer->vocab))
         return FAIL_DAMAGED(load->error, "it has no merges");
     if (!bpe_reserve_merges(&tokenizer->bpe, merges->count, load->error))
         return false;
@@ -274,7 +251,7 @@ static bool add_merges(struct gguf_load *load, struct catalog_array *merges)
         if (!bpe_add_merge_line(&tokenizer->bpe, merges->text + merges->starts[i],
                                 merges->starts[i + 1] - merges->starts[i], load->error))
             return false;
-    /* The arrays of tokens are gone by now. */
+    /* The token arrays have been freed, so only the larger of the two peaks counts. */
     uint64_t held =
         merges->count ? merges->starts[merges->count] + merges->count * sizeof *merges->starts : 0;
     tokenizer->transient_bytes = MAX(tokenizer->transient_bytes, held);
@@ -284,7 +261,7 @@ static bool add_merges(struct gguf_load *load, struct catalog_array *merges)
 static bool read_ranks(struct gguf_load *load)
 {
     struct catalog_array array = {0};
-    bool ok = load->scored
+    bool ok = load->has_scores
                   ? catalog_read_array(load->catalog, KEY("scores"), CATALOG_FLOATS, &array, load->error) &&
                         take_scores(load, &array)
                   : catalog_read_array(load->catalog, KEY("merges"), CATALOG_STRINGS, &array, load->error) &&
@@ -295,8 +272,9 @@ static bool read_ranks(struct gguf_load *load)
 
 bool tokenizer_load_gguf(struct tokenizer *tokenizer, const struct catalog *catalog, sl_error *error)
 {
-    struct gguf_load load = {.tokenizer = tokenizer, .catalog = catalog, .error = error};
-    bool ok = set_up(&load) && read_tokens(&load) && read_names(&load) && read_ranks(&load);
+    struct gguf_load load = {
+        .tokenizer = tokenizer, .catalog = catalog, .settings = catalog->settings, .error = error};
+    bool ok = set_up(&load) && read_tokens(&load) && read_special_tokens(&load) && read_ranks(&load);
     tokenizer->transient_bytes += READER_BYTES;
     return ok;
 }

@@ -1,18 +1,36 @@
-/* A tokenizer from tokenizer.json: its vocabulary, added tokens and merges. */
-#include "text/tokenizer/load_json.h"
+/* Loads a tokenizer from a checkpoint's tokenizer.json and the config files beside it.
+ *
+ * The vocabulary and the merges are many megabytes, so they are scanned in place. Only the small sections
+ * that describe the pipeline are parsed into json-c trees. */
+#include "text/tokenizer/internal.h"
 
-#include "base/arith.h"
-#include "text/tokenizer/refuse.h"
+#include "base/json/scan.h"
+#include "format/catalog.h"
+#include "text/tokenizer/presets.h"
 
 #include <inttypes.h>
+
+struct json_load {
+    struct tokenizer *tokenizer;
+    const struct catalog *catalog;
+    struct string spelling; /* the last string that was read */
+    struct normalizer_scratch normalizing;
+    sl_error *error;
+};
+
+struct wanted_field {
+    const char *key;
+    struct text_span *value; /* zeroed if the member is absent or null */
+};
 
 static struct slice span_text(struct text_span span)
 {
     return (struct slice){span.start, span.start ? span.end - span.start : 0};
 }
 
-bool json_load_fields(struct json_load *load, struct text_span object, const char *what,
-                      const struct json_field *fields, size_t count)
+/* Finds the given members in one scan of an object. `what` names the object in messages. */
+static bool find_fields(struct json_load *load, struct text_span object, const char *what,
+                        const struct wanted_field *fields, size_t count)
 {
     for (size_t i = 0; i < count; i++)
         *fields[i].value = (struct text_span){0};
@@ -24,31 +42,296 @@ bool json_load_fields(struct json_load *load, struct text_span object, const cha
     return !scan.failed || FAIL_DAMAGED(load->error, "%s is not a whole JSON object", what);
 }
 
-bool json_load_is_true(struct text_span value)
+#define FIND_FIELDS(load, object, what, ...)                                                                 \
+    find_fields(load, object, what, (struct wanted_field[]){__VA_ARGS__},                                    \
+                COUNT_OF(((struct wanted_field[]){__VA_ARGS__})))
+
+static bool is_true(struct text_span value)
 {
     return slice_equals(span_text(value), SLICE("true"));
 }
 
-bool json_load_string(struct json_load *load, struct text_span value, struct slice *out)
+/* Unescapes a string. The result is valid until the next call. */
+static bool read_string(struct json_load *load, struct text_span value, struct slice *out)
 {
     load->spelling.count = 0;
     bool ok = json_scan_string(value, &load->spelling, load->error);
-    *out = (struct slice){load->spelling.items, load->spelling.count};
+    *out = slice_of_string(&load->spelling);
     return ok;
 }
 
-bool json_load_file(struct json_load *load, const char *name, struct string *text, struct text_span *root)
+/* Reads one of the checkpoint's files into `text`, for the caller to free. A missing file reads as {}. */
+static bool read_file(struct json_load *load, const char *name, struct string *text, struct text_span *root)
 {
     if (!catalog_read_text(load->catalog, name, text, load->error))
         return false;
     load->tokenizer->transient_bytes += text->capacity;
-    struct slice all = text->items ? (struct slice){text->items, text->count} : SLICE("{}");
+    struct slice all = text->items ? slice_of_string(text) : SLICE("{}");
     *root = (struct text_span){all.bytes + (slice_starts_with(all, SLICE("\xef\xbb\xbf")) ? 3 : 0),
                                all.bytes + all.length};
     return true;
 }
 
-/* At least as many as there are, and much quicker to count than by scanning. */
+/* ---- The normalizer, pre-tokenizer, post-processor and decoder ---- */
+
+enum { SECTION_LIMIT = MIB, SECTION_VALUE_LIMIT = 4096, TREE_BYTES_PER_VALUE = 1024 };
+
+/* Reads one step of a section. A section is a single step, or a Sequence of steps. */
+typedef bool step_reader(struct json_load *load, const char *type, json_object *step);
+
+/* A string member, which may hold zero bytes. The slice is NULL if there is no such string. */
+static struct slice text_member(json_object *step, const char *key)
+{
+    const char *text = json_string(step, key);
+    return (struct slice){text, text ? json_object_get_string_len(json_member(step, key)) : 0};
+}
+
+static json_object *array_item(json_object *array, size_t index)
+{
+    return json_object_is_type(array, json_type_array) ? json_object_array_get_idx(array, index) : NULL;
+}
+
+static bool fail_member(struct json_load *load, const char *key)
+{
+    return FAIL_DAMAGED(load->error, "one of its steps has no valid \"%s\"", key);
+}
+
+/* Returns -1 if the name is not in the list. */
+static int index_of(const char *name, const char *const *names, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        if (!strcmp(name, names[i]))
+            return i;
+    return -1;
+}
+
+static bool is_one_character(struct slice text)
+{
+    return text.length && unicode_at(text, 0).code > 0 && unicode_at(text, 0).length == text.length;
+}
+
+static bool read_pattern(struct json_load *load, json_object *step, struct matcher *matcher)
+{
+    json_object *pattern = json_member(step, "pattern");
+    struct slice regex = text_member(pattern, "Regex"), text = text_member(pattern, "String");
+    if (regex.bytes)
+        return matcher_init_regex(matcher, regex, load->error);
+    return text.bytes ? matcher_init_text(matcher, text, load->error) : fail_member(load, "pattern");
+}
+
+static bool read_normalizer(struct json_load *load, const char *type, json_object *step)
+{
+    static const char *const types[] = {
+        [NORMALIZE_NFD] = "NFD",    [NORMALIZE_NFC] = "NFC",         [NORMALIZE_NFKD] = "NFKD",
+        [NORMALIZE_NFKC] = "NFKC",  [NORMALIZE_PREPEND] = "Prepend", [NORMALIZE_REPLACE] = "Replace",
+        [NORMALIZE_STRIP] = "Strip"};
+    int kind = index_of(type, types, COUNT_OF(types));
+    if (kind < 0)
+        return FAIL_UNSUPPORTED(load->error, "the normalizer \"%.80s\"", type);
+    const char *key = kind == NORMALIZE_PREPEND ? "prepend" : "content";
+    struct slice text =
+        kind == NORMALIZE_PREPEND || kind == NORMALIZE_REPLACE ? text_member(step, key) : SLICE("");
+    if (!text.bytes)
+        return fail_member(load, key);
+    struct normalizer_step *added = normalizer_add(&load->tokenizer->normalizer, kind, text, load->error);
+    if (!added)
+        return false;
+    added->strip_left = setting_flag(step, "strip_left", false);
+    added->strip_right = setting_flag(step, "strip_right", false);
+    return kind != NORMALIZE_REPLACE || read_pattern(load, step, &added->matcher);
+}
+
+static struct pre_step *add_split(struct json_load *load, enum split_behavior behavior,
+                                  bool (*is_member)(int32_t))
+{
+    struct pre_step *split = pre_tokenizer_add(&load->tokenizer->pre_tokenizer, PRE_SPLIT, "", load->error);
+    if (split) {
+        split->behavior = behavior;
+        split->matcher.is_member = is_member;
+    }
+    return split;
+}
+
+/* Reads a Split step or, given a character class in place of its pattern, a Punctuation step. */
+static bool read_split(struct json_load *load, json_object *step, bool (*is_member)(int32_t))
+{
+    static const char *const behaviors[] = {
+        [SPLIT_ISOLATED] = "Isolated",
+        [SPLIT_REMOVED] = "Removed",
+        [SPLIT_WITH_PREVIOUS] = "MergedWithPrevious",
+        [SPLIT_WITH_NEXT] = "MergedWithNext",
+        [SPLIT_CONTIGUOUS] = "Contiguous",
+    };
+    const char *name = json_string(step, "behavior");
+    int behavior = name ? index_of(name, behaviors, COUNT_OF(behaviors)) : SPLIT_ISOLATED;
+    if (behavior < 0)
+        return FAIL_UNSUPPORTED(load->error, "the split behavior \"%.80s\"", name);
+    struct pre_step *split = add_split(load, behavior, is_member);
+    if (!split || is_member)
+        return split != NULL;
+    split->invert = setting_flag(step, "invert", false);
+    return read_pattern(load, step, &split->matcher);
+}
+
+static bool add_character_split(struct json_load *load, enum split_behavior behavior, json_object *step,
+                                const char *key)
+{
+    struct slice character = text_member(step, key);
+    if (!is_one_character(character))
+        return fail_member(load, key);
+    struct pre_step *split = add_split(load, behavior, NULL);
+    return split && matcher_init_text(&split->matcher, character, load->error);
+}
+
+static bool read_byte_level(struct json_load *load, json_object *step)
+{
+    struct pre_tokenizer *pre = &load->tokenizer->pre_tokenizer;
+    return (!setting_flag(step, "add_prefix_space", true) ||
+            pre_tokenizer_add(pre, PRE_PREFIX, " ", load->error)) &&
+           (!setting_flag(step, "use_regex", true) ||
+            pre_tokenizer_add_regex(pre, PATTERN_GPT2, load->error)) &&
+           pre_tokenizer_add(pre, PRE_BYTE_LEVEL, "", load->error);
+}
+
+static bool read_metaspace(struct json_load *load, json_object *step)
+{
+    struct slice metaspace = text_member(step, "replacement");
+    if (!is_one_character(metaspace))
+        return fail_member(load, "replacement");
+    const char *scheme =
+        setting_flag(step, "add_prefix_space", true) ? json_string(step, "prepend_scheme") : "never";
+    return pre_tokenizer_add_metaspace(&load->tokenizer->pre_tokenizer, metaspace.bytes,
+                                       scheme ? scheme : "always", load->error) &&
+           (!setting_flag(step, "split", true) ||
+            add_character_split(load, SPLIT_WITH_NEXT, step, "replacement"));
+}
+
+static bool read_pre_tokenizer(struct json_load *load, const char *type, json_object *step)
+{
+    if (!strcmp(type, "Split"))
+        return read_split(load, step, NULL);
+    if (!strcmp(type, "ByteLevel"))
+        return read_byte_level(load, step);
+    if (!strcmp(type, "Metaspace"))
+        return read_metaspace(load, step);
+    if (!strcmp(type, "Punctuation"))
+        return read_split(load, step, unicode_is_punctuation);
+    bool individual = setting_flag(step, "individual_digits", false);
+    if (!strcmp(type, "Digits"))
+        return add_split(load, individual ? SPLIT_ISOLATED : SPLIT_CONTIGUOUS, unicode_is_number);
+    if (!strcmp(type, "CharDelimiterSplit"))
+        return add_character_split(load, SPLIT_REMOVED, step, "delimiter");
+    if (!strcmp(type, "WhitespaceSplit"))
+        return add_split(load, SPLIT_REMOVED, unicode_is_space);
+    if (!strcmp(type, "Whitespace"))
+        return add_split(load, SPLIT_REMOVED, unicode_is_space) &&
+               add_split(load, SPLIT_CONTIGUOUS, unicode_is_word);
+    return FAIL_UNSUPPORTED(load->error, "the pre-tokenizer \"%.80s\"", type);
+}
+
+/* A post-processor does not change the text's own tokens. It matters only if it puts a BOS first. */
+static bool read_post_processor(struct json_load *load, const char *type, json_object *step)
+{
+    if (strcmp(type, "TemplateProcessing") != 0)
+        return true;
+    json_object *first = array_item(json_member(step, "single"), 0);
+    const char *name = json_string(json_member(first, "SpecialToken"), "id");
+    json_object *special = name ? json_member(json_member(step, "special_tokens"), name) : NULL;
+    json_object *id = array_item(json_member(special, "ids"), 0);
+    if (id) {
+        load->tokenizer->bos = json_object_get_int(id);
+        load->tokenizer->wants_bos = true;
+    }
+    return true;
+}
+
+static bool set_metaspace(struct json_load *load, const char *type, struct slice character)
+{
+    struct token_decoder *decoder = &load->tokenizer->decoder;
+    if (!is_one_character(character) || *decoder->metaspace)
+        return FAIL_UNSUPPORTED(load->error, "this use of the decoder \"%s\"", type);
+    memcpy(decoder->metaspace, character.bytes, character.length);
+    return true;
+}
+
+static bool read_decoder(struct json_load *load, const char *type, json_object *step)
+{
+    struct token_decoder *decoder = &load->tokenizer->decoder;
+    bool of_space = slice_equals(text_member(step, "content"), SLICE(" "));
+    if (!strcmp(type, "Metaspace"))
+        return set_metaspace(load, type, text_member(step, "replacement"));
+    if (!strcmp(type, "Replace"))
+        return set_metaspace(load, type,
+                             of_space ? text_member(json_member(step, "pattern"), "String") : SLICE(""));
+    /* This Strip drops the space that encoding put first. Callers do that: see tokenizer_prefixes_space. */
+    if (!strcmp(type, "Strip") && of_space && json_object_get_int(json_member(step, "start")) <= 1 &&
+        !json_object_get_int(json_member(step, "stop")))
+        return true;
+    if (!strcmp(type, "ByteLevel"))
+        decoder->byte_level = true;
+    else if (!strcmp(type, "ByteFallback"))
+        decoder->byte_fallback = true;
+    else if (strcmp(type, "Fuse") != 0)
+        return FAIL_UNSUPPORTED(load->error, "the decoder \"%.80s\"", type);
+    return true;
+}
+
+/* Recurses for nested Sequences, whose depth the JSON parser has bounded. */
+static bool read_step(struct json_load *load, json_object *step, const char *sequence_key, step_reader *read)
+{
+    const char *type = json_string(step, "type");
+    if (!type)
+        return fail_member(load, "type");
+    if (strcmp(type, "Sequence") != 0)
+        return read(load, type, step);
+    json_object *steps = json_member(step, sequence_key);
+    if (!json_object_is_type(steps, json_type_array))
+        return fail_member(load, sequence_key);
+    for (size_t i = 0; i < json_object_array_length(steps); i++)
+        if (!read_step(load, array_item(steps, i), sequence_key, read))
+            return false;
+    return true;
+}
+
+static bool read_section(struct json_load *load, struct text_span text, const char *what,
+                         const char *sequence_key, step_reader *read)
+{
+    if (!text.start)
+        return true;
+    size_t length = span_length(text), values = 1;
+    for (size_t i = 0; i < length; i++)
+        values += text.start[i] == ',' || text.start[i] == '{' || text.start[i] == '[';
+    if (length > SECTION_LIMIT || values > SECTION_VALUE_LIMIT)
+        return FAIL_UNSUPPORTED(load->error, "%s of %zu bytes", what, length);
+    load->tokenizer->transient_bytes += 4 * length + values * TREE_BYTES_PER_VALUE;
+    json_object *step = json_parse_object(text.start, length, what, load->error);
+    bool ok = step && read_step(load, step, sequence_key, read);
+    json_object_put(step);
+    return ok;
+}
+
+/* Without a decoder section, decoding undoes what encoding does. */
+static bool read_or_infer_decoder(struct json_load *load, struct text_span text)
+{
+    struct tokenizer *tokenizer = load->tokenizer;
+    if (!text.start) {
+        tokenizer->decoder = (struct token_decoder){
+            .byte_level = pre_tokenizer_has(&tokenizer->pre_tokenizer, PRE_BYTE_LEVEL),
+            .byte_fallback = tokenizer->bpe.byte_fallback,
+            .metaspace = METASPACE,
+        };
+        return true;
+    }
+    if (!read_section(load, text, "a decoder", "decoders", read_decoder))
+        return false;
+    if (tokenizer->decoder.byte_level && *tokenizer->decoder.metaspace)
+        return FAIL_UNSUPPORTED(load->error, "a ByteLevel decoder with a mark for spaces");
+    return true;
+}
+
+/* ---- The model and the added tokens ---- */
+
+/* An upper bound on the number of strings in a value. Counting quotes is much faster than scanning. */
 static size_t count_strings(struct text_span value)
 {
     struct slice text = span_text(value);
@@ -84,23 +367,20 @@ static bool read_vocab(struct json_load *load, struct text_span object, size_t a
     return vocab_index(vocab, load->error);
 }
 
-static bool add_token(struct json_load *load, sl_token token, struct addition addition, bool normalized)
+static bool add_normalized(struct json_load *load, sl_token token, struct added_options options)
 {
     struct tokenizer *tokenizer = load->tokenizer;
-    if (!normalized)
-        return tokenizer_add(tokenizer, token, addition, load->error);
     struct slice spelling = vocab_spelling(&tokenizer->vocab, token);
     char *marks = allocate(spelling.length, 1, load->error);
     struct traced text = {spelling, marks};
-    addition.normalized = &text.text;
     bool ok = marks && normalizer_apply(&tokenizer->normalizer, &load->normalizing, &text, load->error) &&
-              tokenizer_add(tokenizer, token, addition, load->error);
+              added_insert(tokenizer, token, options, &text.text, load->error);
     free(marks);
     return ok;
 }
 
-/* The tokenizers package ignores the id that the file gives: a token keeps its id in the vocabulary, or takes
- * the next one. Where the two differ, there is no telling which the model was trained with. */
+/* The `tokenizers` package ignores the id in the file: an added token keeps its id in the vocabulary, or
+ * takes the next free one. A file that disagrees is refused, since either id may be the trained one. */
 static bool define_added(struct json_load *load, struct slice spelling, uint64_t id)
 {
     struct vocab *vocab = &load->tokenizer->vocab;
@@ -113,30 +393,33 @@ static bool define_added(struct json_load *load, struct slice spelling, uint64_t
         return true;
     struct text_range range = {vocab->text.count, vocab->text.count + spelling.length};
     return string_append(&vocab->text, spelling.bytes, spelling.length, load->error) &&
-           vocab_define(vocab, id, range, load->tokenizer->pieces.byte_level ? TOKEN_VERBATIM : 0,
+           vocab_define(vocab, id, range, load->tokenizer->decoder.byte_level ? TOKEN_VERBATIM : 0,
                         load->error);
 }
 
-bool json_load_added(struct json_load *load, struct text_span entry, const uint64_t *config_id)
+/* Reads an entry of added_tokens in tokenizer.json or, given `config_id`, of added_tokens_decoder in
+ * tokenizer_config.json. */
+static bool read_added_token(struct json_load *load, struct text_span entry, const uint64_t *config_id)
 {
     struct text_span id, content, special, normalized, single_word, lstrip, rstrip;
     struct slice spelling;
     uint64_t token = config_id ? *config_id : 0;
-    if (!JSON_LOAD_FIELDS(load, entry, "an added token", {"id", &id}, {"content", &content},
-                          {"special", &special}, {"normalized", &normalized}, {"single_word", &single_word},
-                          {"lstrip", &lstrip}, {"rstrip", &rstrip}) ||
-        !json_load_string(load, content, &spelling) || (!config_id && !read_id(load, id, &token)))
+    if (!FIND_FIELDS(load, entry, "an added token", {"id", &id}, {"content", &content}, {"special", &special},
+                     {"normalized", &normalized}, {"single_word", &single_word}, {"lstrip", &lstrip},
+                     {"rstrip", &rstrip}) ||
+        !read_string(load, content, &spelling) || (!config_id && !read_id(load, id, &token)))
         return false;
     if (!spelling.length || (config_id && vocab_find(&load->tokenizer->vocab, spelling) != NO_TOKEN))
         return true;
-    struct addition addition = {
-        .special = json_load_is_true(special),
-        .rules = {.single_word = json_load_is_true(single_word),
-                  .strip_left = json_load_is_true(lstrip),
-                  .strip_right = json_load_is_true(rstrip)},
-    };
-    return define_added(load, spelling, token) &&
-           add_token(load, token, addition, json_load_is_true(normalized));
+    if (!define_added(load, spelling, token))
+        return false;
+    struct added_options options = {.special = is_true(special),
+                                    .single_word = is_true(single_word),
+                                    .lstrip = is_true(lstrip),
+                                    .rstrip = is_true(rstrip)};
+    if (is_true(normalized))
+        return add_normalized(load, token, options);
+    return added_insert(load->tokenizer, token, options, NULL, load->error);
 }
 
 static bool read_added_tokens(struct json_load *load, struct text_span array)
@@ -145,7 +428,7 @@ static bool read_added_tokens(struct json_load *load, struct text_span array)
         return true;
     struct json_scan scan = json_scan_start(array, '[');
     for (struct text_span entry; json_scan_next(&scan, NULL, &entry);)
-        if (!json_load_added(load, entry, NULL))
+        if (!read_added_token(load, entry, NULL))
             return false;
     return !scan.failed || FAIL_DAMAGED(load->error, "its added_tokens are not a whole JSON array");
 }
@@ -153,7 +436,7 @@ static bool read_added_tokens(struct json_load *load, struct text_span array)
 static bool read_merge_line(struct json_load *load, struct text_span value)
 {
     struct slice line;
-    if (!json_load_string(load, value, &line))
+    if (!read_string(load, value, &line))
         return false;
     return slice_starts_with(line, SLICE("#version")) ||
            bpe_add_merge_line(&load->tokenizer->bpe, load->spelling.items, line.length, load->error);
@@ -169,9 +452,8 @@ static bool read_merge_pair(struct json_load *load, struct text_span value)
         return FAIL_DAMAGED(load->error, "the merge %.*s is not a pair", QUOTED(text));
     }
     struct slice first;
-    return json_load_string(load, left, &first) && json_scan_string(right, &load->spelling, load->error) &&
-           bpe_add_merge(&load->tokenizer->bpe, (struct slice){load->spelling.items, load->spelling.count},
-                         first.length, load->error);
+    return read_string(load, left, &first) && json_scan_string(right, &load->spelling, load->error) &&
+           bpe_add_merge(&load->tokenizer->bpe, slice_of_string(&load->spelling), first.length, load->error);
 }
 
 /* Merges are all spelled "a b", or all ["a", "b"]. */
@@ -179,7 +461,8 @@ static bool read_merges(struct json_load *load, struct text_span array)
 {
     struct json_scan scan = json_scan_start(array, '[');
     struct text_span merge;
-    bool more = json_scan_next(&scan, NULL, &merge), pairs = more && *merge.start == '[';
+    bool more = json_scan_next(&scan, NULL, &merge);
+    bool pairs = more && *merge.start == '[';
     if (!bpe_reserve_merges(&load->tokenizer->bpe, count_strings(array) / (pairs ? 2 : 1), load->error))
         return false;
     for (; more; more = json_scan_next(&scan, NULL, &merge))
@@ -193,29 +476,29 @@ static bool read_unknown(struct json_load *load, struct text_span value)
     struct slice spelling;
     if (!value.start)
         return true;
-    if (!json_load_string(load, value, &spelling))
+    if (!read_string(load, value, &spelling))
         return false;
-    /* Byte-level vocabularies may name one that they lack, and never need. */
+    /* A tokenizer that can spell every byte never needs its unk_token, and may name one that it lacks. */
     struct tokenizer *tokenizer = load->tokenizer;
     tokenizer->bpe.unknown = vocab_find(&tokenizer->vocab, spelling);
     if (tokenizer->bpe.unknown == NO_TOKEN && !tokenizer->bpe.byte_fallback &&
-        !splitter_has(&tokenizer->splitter, STEP_BYTE_LEVEL))
+        !pre_tokenizer_has(&tokenizer->pre_tokenizer, PRE_BYTE_LEVEL))
         return FAIL_DAMAGED(load->error, "its unk_token \"%.*s\" is not in its vocab", QUOTED(spelling));
     return true;
 }
 
-struct model {
+struct model_members {
     struct text_span vocab, merges, unknown;
 };
 
-static bool read_model(struct json_load *load, struct text_span object, struct model *model)
+static bool read_model(struct json_load *load, struct text_span object, struct model_members *model)
 {
     struct text_span type, dropout, prefix, suffix, fuse_unknown, byte_fallback, ignore_merges;
-    if (!JSON_LOAD_FIELDS(load, object, "its model", {"type", &type}, {"vocab", &model->vocab},
-                          {"merges", &model->merges}, {"unk_token", &model->unknown}, {"dropout", &dropout},
-                          {"continuing_subword_prefix", &prefix}, {"end_of_word_suffix", &suffix},
-                          {"fuse_unk", &fuse_unknown}, {"byte_fallback", &byte_fallback},
-                          {"ignore_merges", &ignore_merges}))
+    if (!FIND_FIELDS(load, object, "its model", {"type", &type}, {"vocab", &model->vocab},
+                     {"merges", &model->merges}, {"unk_token", &model->unknown}, {"dropout", &dropout},
+                     {"continuing_subword_prefix", &prefix}, {"end_of_word_suffix", &suffix},
+                     {"fuse_unk", &fuse_unknown}, {"byte_fallback", &byte_fallback},
+                     {"ignore_merges", &ignore_merges}))
         return false;
     struct slice name = span_text(type);
     if (type.start && !json_scan_is(type, "BPE"))
@@ -229,29 +512,126 @@ static bool read_model(struct json_load *load, struct text_span object, struct m
     if (suffix.start && !json_scan_is(suffix, ""))
         return FAIL_UNSUPPORTED(load->error, "a tokenizer with an end_of_word_suffix");
     struct bpe *bpe = &load->tokenizer->bpe;
-    bpe->fuse_unknown = json_load_is_true(fuse_unknown);
-    bpe->byte_fallback = json_load_is_true(byte_fallback);
-    bpe->ignore_merges = json_load_is_true(ignore_merges);
+    bpe->fuse_unknown = is_true(fuse_unknown);
+    bpe->byte_fallback = is_true(byte_fallback);
+    bpe->ignore_merges = is_true(ignore_merges);
     return true;
 }
 
+/* ---- BOS and EOS, from the config files ---- */
+
+/* The first file to name a BOS or an EOS decides which token that is, but every EOS named ends a reply. */
+static bool set_bos_or_eos(struct json_load *load, sl_token token, bool is_eos)
+{
+    sl_token *chosen = is_eos ? &load->tokenizer->eos : &load->tokenizer->bos;
+    if (*chosen == NO_TOKEN)
+        *chosen = token;
+    return tokenizer_flag_named(load->tokenizer, token, is_eos, load->error);
+}
+
+/* The value is a spelling, or an object with the spelling as its "content". */
+static bool read_spelling(struct json_load *load, struct text_span value, bool is_eos)
+{
+    if (value.start && *value.start == '{' &&
+        !FIND_FIELDS(load, value, "a special token", {"content", &value}))
+        return false;
+    if (!value.start)
+        return true;
+    struct slice spelling;
+    return read_string(load, value, &spelling) &&
+           set_bos_or_eos(load, tokenizer_find(load->tokenizer, spelling), is_eos);
+}
+
+/* transformers also adds the tokens that are in added_tokens_decoder but not in tokenizer.json. */
+static bool read_extra_added_tokens(struct json_load *load, struct text_span object)
+{
+    struct json_scan scan = json_scan_start(object, '{');
+    for (struct text_span key, entry; json_scan_next(&scan, &key, &entry);) {
+        uint64_t id;
+        if (json_scan_integer((struct text_span){key.start + 1, key.end - 1}, &id) &&
+            id == tokenizer_size(load->tokenizer) && !read_added_token(load, entry, &id))
+            return false;
+    }
+    return true;
+}
+
+static bool read_tokenizer_config(struct json_load *load, const char *name)
+{
+    struct string text = {0};
+    struct text_span root, bos, eos, add_bos = {0}, added;
+    bool ok = read_file(load, name, &text, &root) &&
+              FIND_FIELDS(load, root, name, {"bos_token", &bos}, {"eos_token", &eos},
+                          {"add_bos_token", &add_bos}, {"added_tokens_decoder", &added}) &&
+              read_extra_added_tokens(load, added) && read_spelling(load, bos, false) &&
+              read_spelling(load, eos, true);
+    load->tokenizer->wants_bos |= is_true(add_bos);
+    free(text.items);
+    return ok;
+}
+
+/* The value is an id or an array of ids. One beyond the vocabulary is ignored, because configs often keep the
+ * default ids of their model class. */
+static bool read_ids(struct json_load *load, struct text_span value, bool is_eos)
+{
+    uint64_t id, vocab_size = tokenizer_size(load->tokenizer);
+    if (json_scan_integer(value, &id))
+        return id >= vocab_size || set_bos_or_eos(load, id, is_eos);
+    struct json_scan scan = json_scan_start(value, '[');
+    while (json_scan_next(&scan, NULL, &value))
+        if (json_scan_integer(value, &id) && id < vocab_size && !set_bos_or_eos(load, id, is_eos))
+            return false;
+    return true;
+}
+
+/* A multimodal model keeps its ids in a text_config. */
+static bool read_config(struct json_load *load, const char *name)
+{
+    struct string text = {0};
+    struct text_span object, bos, eos;
+    bool ok = read_file(load, name, &text, &object);
+    for (int depth = 0; ok && depth < 2 && object.start; depth++)
+        ok = FIND_FIELDS(load, object, name, {"bos_token_id", &bos}, {"eos_token_id", &eos},
+                         {"text_config", &object}) &&
+             read_ids(load, bos, false) && read_ids(load, eos, true);
+    free(text.items);
+    return ok;
+}
+
+static bool read_special_tokens(struct json_load *load)
+{
+    struct tokenizer *tokenizer = load->tokenizer;
+    /* The post-processor set the BOS before the vocabulary's size was known. */
+    if ((size_t)tokenizer->bos >= tokenizer_size(tokenizer))
+        tokenizer->bos = NO_TOKEN;
+    return read_tokenizer_config(load, "tokenizer_config.json") &&
+           read_tokenizer_config(load, "special_tokens_map.json") &&
+           read_config(load, "generation_config.json") && read_config(load, "config.json");
+}
+
+/* ---- The whole file ---- */
+
+/* The order matters. Added tokens need the normalizer, and merges need to know the control tokens. */
 static bool read_root(struct json_load *load, struct text_span root)
 {
     enum { STRINGS_PER_ADDED_TOKEN = 8 };
-    struct text_span object, added;
-    struct json_sections sections;
-    struct model model;
-    return JSON_LOAD_FIELDS(load, root, "tokenizer.json", {"model", &object}, {"added_tokens", &added},
-                            {"normalizer", &sections.normalizer}, {"pre_tokenizer", &sections.pre_tokenizer},
-                            {"post_processor", &sections.post_processor}, {"decoder", &sections.decoder}) &&
-           read_model(load, object, &model) && json_load_steps(load, &sections) &&
+    struct text_span object, added, normalizer, pre, post, decoder;
+    struct model_members model;
+    return FIND_FIELDS(load, root, "tokenizer.json", {"model", &object}, {"added_tokens", &added},
+                       {"normalizer", &normalizer}, {"pre_tokenizer", &pre}, {"post_processor", &post},
+                       {"decoder", &decoder}) &&
+           read_model(load, object, &model) &&
+           read_section(load, normalizer, "a normalizer", "normalizers", read_normalizer) &&
+           read_section(load, pre, "a pre-tokenizer", "pretokenizers", read_pre_tokenizer) &&
+           read_section(load, post, "a post-processor", "processors", read_post_processor) &&
+           read_or_infer_decoder(load, decoder) &&
            read_vocab(load, model.vocab, count_strings(added) / STRINGS_PER_ADDED_TOKEN) &&
-           read_unknown(load, model.unknown) && read_added_tokens(load, added) && json_load_names(load) &&
+           read_unknown(load, model.unknown) && read_added_tokens(load, added) && read_special_tokens(load) &&
            read_merges(load, model.merges);
 }
 
-/* Kimi's repositories have only tiktoken's list, and transformers cannot save a tokenizer.json from it. */
-static bool refuse_absence(const struct catalog *catalog, sl_error *error)
+/* Kimi's repositories have only tiktoken.model, from which transformers cannot save a tokenizer.json, so they
+ * need another remedy. */
+static bool refuse_missing_file(const struct catalog *catalog, sl_error *error)
 {
     const char *family = json_string(catalog->settings, "model_type");
     if (catalog_has_file(catalog, "tiktoken.model") || (family && !strncmp(family, "kimi", strlen("kimi"))))
@@ -269,12 +649,12 @@ bool tokenizer_load_json(struct tokenizer *tokenizer, const struct catalog *cata
     struct json_load load = {.tokenizer = tokenizer, .catalog = catalog, .error = error};
     struct string text = {0};
     struct text_span root;
-    bool ok = json_load_file(&load, "tokenizer.json", &text, &root);
+    bool ok = read_file(&load, "tokenizer.json", &text, &root);
     if (ok && !text.items)
-        ok = refuse_absence(catalog, error);
+        ok = refuse_missing_file(catalog, error);
     ok = ok && read_root(&load, root);
-    /* An array that grows is there twice for a moment. The vocabulary's are done before the pieces take their
-     * room, so only what exceeds that counts. */
+    /* realloc briefly holds two copies of a growing array. The vocabulary's arrays stop growing before the
+     * pieces are allocated, so a copy adds to the peak only by what exceeds the pieces. */
     const struct vocab *vocab = &tokenizer->vocab;
     uint64_t grown = MAX(vocab->text.capacity, vocab->entries.capacity * sizeof *vocab->entries.items);
     tokenizer->transient_bytes += saturating_sub(grown, vocab->text.count) + 2 * load.spelling.capacity;

@@ -1,7 +1,6 @@
 #include "text/tokenizer/presets.h"
 
 #include "base/arith.h"
-#include "text/tokenizer/patterns.h"
 
 #include <string.h>
 
@@ -9,11 +8,11 @@
 #define THREE_DIGITS "\\p{N}{1,3}"
 #define SPACES "\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
 
-/* The pattern of GPT-4's cl100k vocabulary, which many vary only in how they group digits. */
+/* The pattern of GPT-4's cl100k vocabulary. Many models change only how it groups digits. */
 #define CL100K(number)                                                                                       \
     PATTERN_CONTRACTION "|" PATTERN_WORD_LEAD "\\p{L}+|" number "|" PATTERN_SYMBOLS "[\\r\\n]*|" SPACES
 
-/* That of GPT-4o's o200k, which also splits where the case changes. */
+/* The pattern of GPT-4o's o200k vocabulary, which also splits where the case changes. */
 #define CASED_WORDS(upper, lower, suffix)                                                                    \
     PATTERN_WORD_LEAD upper "*" lower "+" suffix "|" PATTERN_WORD_LEAD upper "+" lower "*" suffix
 #define UPPER "[\\p{Lu}\\p{Lt}\\p{Lm}\\p{Lo}\\p{M}]"
@@ -22,7 +21,8 @@
     CASED_WORDS(UPPER, LOWER, suffix) "|" number "|" PATTERN_SYMBOLS "[\\r\\n/]*|" SPACES
 #define SUFFIX PATTERN_CONTRACTION "?"
 
-/* Kimi takes Han out of those classes. PCRE2 has no intersections, so these list what is not in them. */
+/* Kimi removes Han from UPPER and LOWER. PCRE2 has no class intersection, so its classes are written as
+ * complements. */
 #define NOT_HAN_OR(categories) "[^\\p{Han}\\p{N}\\p{P}\\p{S}\\p{Z}\\p{C}" categories "]"
 #define KIMI                                                                                                 \
     "\\p{Han}+|" CASED_WORDS(NOT_HAN_OR("\\p{Ll}"), NOT_HAN_OR("\\p{Lu}\\p{Lt}"),                            \
@@ -62,14 +62,13 @@
 #define YOUTU_ASIAN                                                                                          \
     "[\\uac00-\\ud7a3\\u3131-\\u318e]+|"                                                                     \
     "[\\uff01\\u2026\\u201c\\u201d\\u2018\\u2019\\u2014\\uff1a\\uff1b\\uff0c\\u3001-\\u303f\\ufe30-\\ufe4f]" \
-    "+|"                                                                                                     \
-    "[\\u3105-\\u312f]+|" HAN_AND_KANA
+    "+|[\\u3105-\\u312f]+|" HAN_AND_KANA
 #define AFMOE_ASIAN                                                                                          \
-    "[\\u4e00-\\u9fff\\u3400-\\u4dbf\\uf900-\\ufaff\\u3040-\\u30ff\\uff65-\\uff9f\\u2f00-\\u2fdf\\u0e40-"    \
-    "\\u0eff"                                                                                                \
-    "\\u1780-\\u17ff\\u1000-\\u109f\\uaa60-\\uaa7f\\ua9e0-\\ua9ff\\uac00-\\ud7af\\u1100-\\u11ff]+"
+    "[\\u4e00-\\u9fff\\u3400-\\u4dbf\\uf900-\\ufaff\\u3040-\\u30ff\\uff65-\\uff9f\\u2f00-\\u2fdf"            \
+    "\\u0e40-\\u0eff\\u1780-\\u17ff\\u1000-\\u109f\\uaa60-\\uaa7f\\ua9e0-\\ua9ff\\uac00-\\ud7af\\u1100-"     \
+    "\\u11ff]+"
 
-static const struct preset presets[] = {
+static const struct pre_preset presets[] = {
     {"gpt-2 phi-2 jais gigachat a.x-4.0 mellum exaone4 trillion granite-docling", 0, {PATTERN_GPT2}},
     {"mpt olmo", PRESET_NFC, {PATTERN_GPT2}},
     {"smollm starcoder refact codeshell exaone minerva-7b mellum2", 0, {DIGIT, PATTERN_GPT2}},
@@ -111,15 +110,16 @@ static const struct preset presets[] = {
 
 static bool is_listed(const char *names, const char *name)
 {
-    for (size_t length; *names; names += length + (names[length] == ' ')) {
-        length = strcspn(names, " ");
+    while (*names) {
+        size_t length = strcspn(names, " ");
         if (length == strlen(name) && memcmp(names, name, length) == 0)
             return true;
+        names += length + strspn(names + length, " ");
     }
     return false;
 }
 
-const struct preset *preset_find(const char *name)
+const struct pre_preset *preset_find(const char *name)
 {
     for (size_t i = 0; i < COUNT_OF(presets); i++)
         if (is_listed(presets[i].names, name))

@@ -1,12 +1,13 @@
-#include "text/tokenizer/parts.h"
+/* A tokenizer as a whole: loading, memory accounting, queries, and the entry to the encoding pipeline. */
+#include "text/tokenizer/internal.h"
 
-#include "base/arith.h"
+#include "format/catalog.h"
 
-/* What the allocator adds to the few dozen arrays of a tokenizer, and what compiling a pattern needs. */
+/* Bounds on malloc's overhead for a tokenizer's few dozen arrays, and on PCRE2's heap while it compiles. */
 enum { ALLOCATOR_BYTES = 64 * KIB, COMPILER_BYTES = 256 * KIB };
 
-/* </s> is not here: Gemma has it as an HTML tag, and models that end with it name it. */
-static const char *const turn_endings[] = {
+/* </s> is not listed: Gemma has it as an HTML tag, and the models that end with it name it as their EOS. */
+static const char *const end_of_turn_spellings[] = {
     "<|im_end|>",
     "<|endoftext|>",
     "<|end_of_text|>",
@@ -30,19 +31,7 @@ static const char *const turn_endings[] = {
     "<｜end▁of▁sentence｜>",
 };
 
-bool tokenizer_add(struct tokenizer *tokenizer, sl_token token, struct addition addition, sl_error *error)
-{
-    struct slice spelling = vocab_spelling(&tokenizer->vocab, token);
-    addition.rules.control = addition.special || added_is_markup(spelling);
-    tokenizer->vocab.entries.items[token].flags |=
-        TOKEN_ADDED | (addition.special ? TOKEN_HIDDEN : 0) |
-        (addition.rules.control ? TOKEN_CONTROL | TOKEN_VERBATIM : 0);
-    if (addition.normalized)
-        return added_insert(&tokenizer->added_normalized, *addition.normalized, token, addition.rules, error);
-    return added_insert(&tokenizer->added, spelling, token, addition.rules, error);
-}
-
-bool tokenizer_name(struct tokenizer *tokenizer, sl_token token, bool ends_reply, sl_error *error)
+bool tokenizer_flag_named(struct tokenizer *tokenizer, sl_token token, bool ends_reply, sl_error *error)
 {
     if (token == NO_TOKEN)
         return true;
@@ -51,7 +40,7 @@ bool tokenizer_name(struct tokenizer *tokenizer, sl_token token, bool ends_reply
         vocab->entries.items[token].flags |= TOKEN_ENDS_REPLY;
     if (vocab_is(vocab, token, TOKEN_ADDED) || !added_is_markup(vocab_spelling(vocab, token)))
         return true;
-    return tokenizer_add(tokenizer, token, (struct addition){.special = true}, error);
+    return added_insert(tokenizer, token, (struct added_options){.special = true}, NULL, error);
 }
 
 sl_token tokenizer_find(const struct tokenizer *tokenizer, struct slice spelling)
@@ -64,24 +53,24 @@ sl_token tokenizer_find(const struct tokenizer *tokenizer, struct slice spelling
     return token;
 }
 
-bool tokenizer_is_turn_ending(const struct tokenizer *tokenizer, sl_token token)
+bool tokenizer_is_end_of_turn(const struct tokenizer *tokenizer, sl_token token)
 {
     const struct vocab *vocab = &tokenizer->vocab;
-    for (size_t i = 0; vocab_is(vocab, token, TOKEN_CONTROL) && i < COUNT_OF(turn_endings); i++)
-        if (slice_equals(vocab_spelling(vocab, token), slice_of(turn_endings[i])))
+    for (size_t i = 0; vocab_is(vocab, token, TOKEN_CONTROL) && i < COUNT_OF(end_of_turn_spellings); i++)
+        if (slice_equals(vocab_spelling(vocab, token), slice_of(end_of_turn_spellings[i])))
             return true;
     return false;
 }
 
-static void mark_turn_endings(struct tokenizer *tokenizer)
+static void flag_ends_of_turn(struct tokenizer *tokenizer)
 {
     struct vocab *vocab = &tokenizer->vocab;
-    /* Where one of these ends the reply, <|end|> only closes a message within it. */
+    /* In a model that has <|return|> or <|flush|>, <|end|> only closes one message of the reply. */
     bool end_is_final = tokenizer_find(tokenizer, SLICE("<|return|>")) == NO_TOKEN &&
                         tokenizer_find(tokenizer, SLICE("<|flush|>")) == NO_TOKEN;
     for (size_t token = 0; token < vocab->entries.count; token++) {
         struct slice spelling = vocab_spelling(vocab, token);
-        if (tokenizer_is_turn_ending(tokenizer, token) ||
+        if (tokenizer_is_end_of_turn(tokenizer, token) ||
             (end_is_final && vocab_is(vocab, token, TOKEN_CONTROL) &&
              slice_equals(spelling, SLICE("<|end|>"))))
             vocab->entries.items[token].flags |= TOKEN_ENDS_REPLY;
@@ -92,15 +81,16 @@ static bool load(struct tokenizer *tokenizer, const struct catalog *catalog, sl_
 {
     tokenizer->bos = tokenizer->eos = tokenizer->bpe.unknown = NO_TOKEN;
     tokenizer->bpe.vocab = &tokenizer->vocab;
-    if (!(catalog->format == FORMAT_GGUF ? tokenizer_load_gguf : tokenizer_load_json)(tokenizer, catalog,
-                                                                                      error))
+    bool ok = catalog->format == FORMAT_GGUF ? tokenizer_load_gguf(tokenizer, catalog, error)
+                                             : tokenizer_load_json(tokenizer, catalog, error);
+    if (!ok)
         return false;
     tokenizer->wants_bos &= tokenizer->bos != NO_TOKEN;
-    mark_turn_endings(tokenizer);
-    added_finish(&tokenizer->added);
-    added_finish(&tokenizer->added_normalized);
+    flag_ends_of_turn(tokenizer);
+    added_sort(&tokenizer->added);
+    added_sort(&tokenizer->added_normalized);
     bpe_finish(&tokenizer->bpe);
-    return pieces_decode(&tokenizer->pieces, &tokenizer->vocab, error);
+    return vocab_decode_pieces(&tokenizer->vocab, &tokenizer->decoder, error);
 }
 
 struct tokenizer *tokenizer_load(const struct catalog *catalog, sl_error *error)
@@ -122,9 +112,8 @@ void tokenizer_free(struct tokenizer *tokenizer)
     added_free(&tokenizer->added);
     added_free(&tokenizer->added_normalized);
     normalizer_free(&tokenizer->normalizer);
-    splitter_free(&tokenizer->splitter);
+    pre_tokenizer_free(&tokenizer->pre_tokenizer);
     bpe_free(&tokenizer->bpe);
-    pieces_free(&tokenizer->pieces);
     free(tokenizer);
 }
 
@@ -137,12 +126,12 @@ uint64_t tokenizer_bytes(const struct tokenizer *tokenizer)
 {
     return sizeof *tokenizer + ALLOCATOR_BYTES + vocab_bytes(&tokenizer->vocab) +
            added_sets_bytes(tokenizer) + normalizer_bytes(&tokenizer->normalizer) +
-           splitter_bytes(&tokenizer->splitter) + bpe_bytes(&tokenizer->bpe) + tokenizer->pieces.allocated;
+           pre_tokenizer_bytes(&tokenizer->pre_tokenizer) + bpe_bytes(&tokenizer->bpe);
 }
 
 uint64_t tokenizer_load_bytes(const struct tokenizer *tokenizer)
 {
-    /* The added tokens' arrays are there twice while they grow and while they are sorted. */
+    /* The arrays of added tokens exist twice while they grow and while qsort runs. */
     return tokenizer_bytes(tokenizer) + tokenizer->transient_bytes + added_sets_bytes(tokenizer) +
            COMPILER_BYTES;
 }
@@ -186,20 +175,66 @@ bool tokenizer_is_hidden(const struct tokenizer *tokenizer, sl_token token)
 
 const char *tokenizer_piece(const struct tokenizer *tokenizer, sl_token token, size_t *length)
 {
-    const struct pieces *pieces = &tokenizer->pieces;
-    bool known = token >= 0 && (size_t)token < tokenizer_size(tokenizer);
-    *length = known ? pieces->starts[token + 1] - pieces->starts[token] : 0;
-    return known ? pieces->bytes + pieces->starts[token] : "";
+    const struct vocab *vocab = &tokenizer->vocab;
+    bool known = token >= 0 && (size_t)token < vocab->entries.count;
+    *length = known ? vocab->piece_starts[token + 1] - vocab->piece_starts[token] : 0;
+    return known ? vocab->pieces + vocab->piece_starts[token] : "";
 }
 
 bool tokenizer_prefixes_space(const struct tokenizer *tokenizer)
 {
     for (size_t i = 0; i < tokenizer->normalizer.count; i++) {
-        const struct edit *edit = &tokenizer->normalizer.edits[i];
-        if (edit->kind == EDIT_PREPEND &&
-            (!strcmp(edit->text.items, " ") || !strcmp(edit->text.items, SPACE_MARK)))
+        const struct normalizer_step *step = &tokenizer->normalizer.steps[i];
+        if (step->kind == NORMALIZE_PREPEND &&
+            (!strcmp(step->text.items, " ") || !strcmp(step->text.items, METASPACE)))
             return true;
     }
-    return splitter_has(&tokenizer->splitter, STEP_PREFIX) ||
-           splitter_has(&tokenizer->splitter, STEP_PREFIX_FIRST);
+    return tokenizer_has_prepend_scheme(tokenizer);
+}
+
+bool tokenizer_has_prepend_scheme(const struct tokenizer *tokenizer)
+{
+    return pre_tokenizer_has(&tokenizer->pre_tokenizer, PRE_PREFIX) ||
+           pre_tokenizer_has(&tokenizer->pre_tokenizer, PRE_PREFIX_FIRST);
+}
+
+static bool normalize_and_encode(struct text_encoder *encoder, struct traced text, sl_error *error)
+{
+    const struct tokenizer *tokenizer = encoder->tokenizer;
+    return normalizer_apply(&tokenizer->normalizer, &encoder->normalizer, &text, error) &&
+           added_encode(encoder, &tokenizer->added_normalized, text, pre_tokenizer_encode, error);
+}
+
+/* Only the search for added tokens reads MARK_LITERAL, so the edge of a literal range never splits a word. */
+static void set_marks(struct marked_text text, char *marks)
+{
+    for (size_t i = 0; i < text.literal_count; i++)
+        for (size_t at = text.literal[i].start; at < MIN(text.literal[i].end, text.length); at++)
+            marks[at] = MARK_LITERAL;
+    struct utf8_char first = unicode_at((struct slice){text.bytes, text.length}, 0);
+    for (size_t at = 0; at < first.length; at++)
+        marks[at] |= MARK_FIRST;
+}
+
+bool tokenizer_encode(const struct tokenizer *tokenizer, struct marked_text text, struct tokens *out,
+                      sl_error *error)
+{
+    if (!text.length)
+        return true;
+    char *marks = allocate(text.length, 1, error);
+    if (!marks)
+        return false;
+    set_marks(text, marks);
+
+    struct text_encoder encoder = {.tokenizer = tokenizer, .out = out};
+    struct traced whole = {{text.bytes, text.length}, marks};
+    bool ok = added_encode(&encoder, &tokenizer->added, whole, normalize_and_encode, error);
+    normalizer_scratch_free(&encoder.normalizer);
+    for (size_t i = 0; i < tokenizer->pre_tokenizer.count; i++) {
+        match_iter_free(&encoder.splits[i]);
+        free(encoder.words[i].items);
+    }
+    bpe_scratch_free(&encoder.bpe);
+    free(marks);
+    return ok;
 }

@@ -3,21 +3,19 @@
 #include "base/arith.h"
 
 #include <stdlib.h>
-#include <string.h>
 #include <utf8proc.h>
 
-struct range {
+struct code_range {
     int32_t first, last;
 };
 
-struct stand_in {
-    struct range range;
+struct stand_in_row {
+    struct code_range range;
     int32_t code;
 };
 
-/* What Unicode 15 and 16 added or moved to another category, and U+180E, which only PCRE2 takes for a space.
- */
-static const struct stand_in stand_ins[] = {
+/* What Unicode 15 and 16 added or recategorized, and U+180E, which only PCRE2 treats as a space. */
+static const struct stand_in_row stand_ins[] = {
     {{0x897, 0x897}, 0x898},       {{0xcf3, 0xcf3}, 0xd02},       {{0xece, 0xece}, 0xecd},
     {{0x180e, 0x180e}, 0x200b},    {{0x1b4e, 0x1b4f}, 0x1b5a},    {{0x1b7f, 0x1b7f}, 0x1b7e},
     {{0x1c89, 0x1c89}, 0x1c90},    {{0x1c8a, 0x1c8a}, 0x1c88},    {{0x2427, 0x2429}, 0x2426},
@@ -63,17 +61,17 @@ static const struct stand_in stand_ins[] = {
     {{0x2ebf0, 0x2ee5d}, 0x2ebe0}, {{0x31350, 0x323af}, 0x3134a},
 };
 
-/* Punctuation from Unicode 9 to 14. */
-static const struct range late_punctuation[] = {
+/* Punctuation added in Unicode 9 to 14, which the Punctuation pre-tokenizer does not know. */
+static const struct code_range late_punctuation[] = {
     {0x61d, 0x61d},     {0x9fd, 0x9fd},     {0xa76, 0xa76},     {0xc77, 0xc77},
     {0xc84, 0xc84},     {0x1b7d, 0x1b7e},   {0x2e43, 0x2e5d},   {0x10ead, 0x10ead},
     {0x10f55, 0x10f89}, {0x1144b, 0x1145d}, {0x11660, 0x116b9}, {0x1183b, 0x11c71},
     {0x11ef7, 0x11fff}, {0x12ff1, 0x12ff2}, {0x16e97, 0x16fe2}, {0x1e95e, 0x1e95f},
 };
 
-/* What Unicode 10 to 14 added that reorders, decomposes or composes, and U+11A7, which some versions of
- * utf8proc swallow after a Hangul syllable. */
-static const struct range late_normalizing[] = {
+/* Characters added in Unicode 10 to 14 that reorder, decompose or compose. Also U+11A7, which some versions
+ * of utf8proc drop after a Hangul syllable. */
+static const struct code_range late_normalizing[] = {
     {0x7fd, 0x7fd},     {0x898, 0x89f},     {0x8ca, 0x8d3},     {0x9fe, 0x9fe},     {0xc3c, 0xc3c},
     {0xd3b, 0xd3c},     {0xeba, 0xeba},     {0x11a7, 0x11a7},   {0x1715, 0x1715},   {0x1abf, 0x1ace},
     {0x1df6, 0x1dfa},   {0x32ff, 0x32ff},   {0xa7f2, 0xa7f4},   {0xa82c, 0xa82c},   {0xab69, 0xab69},
@@ -82,44 +80,28 @@ static const struct range late_normalizing[] = {
     {0x1fbf0, 0x1fbf9},
 };
 
-/* Joiners and enclosed letters, which belong to words though their categories do not. */
-static const struct range other_word_characters[] = {
+/* Joiners and enclosed letters, which are word characters although their categories are not. */
+static const struct code_range other_word_characters[] = {
     {0x200c, 0x200d}, {0x24b6, 0x24e9}, {0x1f130, 0x1f149}, {0x1f150, 0x1f169}, {0x1f170, 0x1f189},
 };
 
 /* Numbers from Unicode 17, which the Digits pre-tokenizer knows. */
-static const struct range late_numbers[] = {{0x11de0, 0x11de9}, {0x16ff4, 0x16ff6}};
+static const struct code_range late_numbers[] = {{0x11de0, 0x11de9}, {0x16ff4, 0x16ff6}};
 
-struct slice slice_of(const char *text)
-{
-    return (struct slice){text, strlen(text)};
-}
-
-bool slice_equals(struct slice a, struct slice b)
-{
-    return a.length == b.length && slice_starts_with(a, b);
-}
-
-bool slice_starts_with(struct slice text, struct slice prefix)
-{
-    return text.length >= prefix.length &&
-           (!prefix.length || memcmp(text.bytes, prefix.bytes, prefix.length) == 0);
-}
-
-struct character unicode_decode(struct slice text)
+struct utf8_char unicode_decode(struct slice text)
 {
     int32_t code;
     utf8proc_ssize_t length = utf8proc_iterate((const uint8_t *)text.bytes, MIN(text.length, 4), &code);
-    return length > 0 ? (struct character){code, length} : (struct character){NOT_UTF8, 1};
+    return length > 0 ? (struct utf8_char){code, length} : (struct utf8_char){NOT_UTF8, 1};
 }
 
-struct character unicode_before(struct slice text, size_t at)
+struct utf8_char unicode_before(struct slice text, size_t at)
 {
     size_t start = at - 1;
     while (start && at - start < 4 && (text.bytes[start] & 0xc0) == 0x80)
         start--;
-    struct character last = unicode_decode(slice_between(text, start, at));
-    return last.length == at - start ? last : (struct character){NOT_UTF8, 1};
+    struct utf8_char last = unicode_decode(slice_between(text, start, at));
+    return last.length == at - start ? last : (struct utf8_char){NOT_UTF8, 1};
 }
 
 size_t unicode_skip_spaces(struct slice text, size_t at)
@@ -136,19 +118,21 @@ size_t unicode_skip_spaces_back(struct slice text, size_t at)
     return at;
 }
 
-/* Both kinds of table start each row with a range. */
+/* The rows of every table above start with a struct code_range. */
 static int compare_with_row(const void *key, const void *row)
 {
     const int32_t *code = key;
-    const struct range *range = row;
-    return (*code > range->last) - (*code < range->first);
+    const struct code_range *range = row;
+    if (*code < range->first)
+        return -1;
+    return *code > range->last;
 }
 
 #define FIND_ROW(table, code) bsearch(&(code), table, COUNT_OF(table), sizeof *(table), compare_with_row)
 
 int32_t unicode_stand_in(int32_t code)
 {
-    const struct stand_in *row = code < stand_ins[0].range.first ? NULL : FIND_ROW(stand_ins, code);
+    const struct stand_in_row *row = code < stand_ins[0].range.first ? NULL : FIND_ROW(stand_ins, code);
     return row ? row->code : code;
 }
 

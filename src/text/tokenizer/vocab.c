@@ -1,10 +1,8 @@
-#include "text/tokenizer/vocab.h"
+/* The vocabulary: each token's spelling, flags and piece, and the index from spellings to tokens. */
+#include "text/tokenizer/internal.h"
 
-#include "text/tokenizer/refuse.h"
-
+#include <ctype.h>
 #include <inttypes.h>
-#include <stdlib.h>
-#include <xxhash.h>
 
 bool vocab_define(struct vocab *vocab, uint64_t id, struct text_range spelling, unsigned flags,
                   sl_error *error)
@@ -22,11 +20,10 @@ bool vocab_define(struct vocab *vocab, uint64_t id, struct text_range spelling, 
     return true;
 }
 
-static sl_token embedding_lookup(const struct vocab *vocab, struct slice spelling, struct probe *probe)
+static sl_token probe_for(const struct vocab *vocab, struct slice spelling, struct hash_probe *probe)
 {
-    *probe =
-        slots_probe(&vocab->index, XXH3_64bits_withSeed(spelling.bytes, spelling.length, vocab->index.seed));
-    for (uint32_t token; slots_next(&vocab->index, probe, &token);)
+    *probe = hash_index_probe(&vocab->index, spelling.bytes, spelling.length);
+    for (uint32_t token; hash_index_next(&vocab->index, probe, &token);)
         if (slice_equals(vocab_spelling(vocab, token), spelling))
             return token;
     return NO_TOKEN;
@@ -36,36 +33,110 @@ bool vocab_index(struct vocab *vocab, sl_error *error)
 {
     if (!vocab->entries.count)
         return FAIL_DAMAGED(error, "it has no tokens");
-    if (!slots_create(&vocab->index, vocab->entries.count, error))
+    if (!hash_index_create(&vocab->index, vocab->entries.count, error))
         return false;
     for (sl_token token = 0; token < (sl_token)vocab->entries.count; token++) {
         struct slice spelling = vocab_spelling(vocab, token);
         if (!vocab_is(vocab, token, TOKEN_IN_MODEL) || !spelling.length)
             continue;
-        struct probe probe;
-        sl_token twin = embedding_lookup(vocab, spelling, &probe);
-        if (twin != NO_TOKEN)
-            return FAIL_DAMAGED(error, "tokens %d and %d are both \"%.*s\"", twin, token, QUOTED(spelling));
-        slots_put(&vocab->index, probe, token);
+        struct hash_probe probe;
+        sl_token earlier = probe_for(vocab, spelling, &probe);
+        if (earlier != NO_TOKEN)
+            return FAIL_DAMAGED(error, "tokens %d and %d are both \"%.*s\"", earlier, token,
+                                QUOTED(spelling));
+        hash_index_put(&vocab->index, probe, token);
     }
     return true;
 }
 
 sl_token vocab_find(const struct vocab *vocab, struct slice spelling)
 {
-    struct probe probe;
-    return embedding_lookup(vocab, spelling, &probe);
+    struct hash_probe probe;
+    return probe_for(vocab, spelling, &probe);
+}
+
+/* Each decode function writes a piece no longer than the spelling, and returns the piece's length. */
+static size_t decode_verbatim(struct slice spelling, char *out)
+{
+    memcpy(out, spelling.bytes, spelling.length);
+    return spelling.length;
+}
+
+static size_t decode_byte_level(struct slice spelling, char *out)
+{
+    size_t length = 0;
+    for (size_t at = 0; at < spelling.length;) {
+        struct utf8_char next = unicode_at(spelling, at);
+        int byte = byte_level_byte(next.code);
+        if (byte < 0)
+            return decode_verbatim(spelling, out);
+        out[length++] = byte;
+        at += next.length;
+    }
+    return length;
+}
+
+static size_t decode_metaspace(struct slice spelling, struct slice metaspace, char *out)
+{
+    size_t length = 0;
+    for (size_t at = 0; at < spelling.length;) {
+        bool space = spelling.bytes[at] == *metaspace.bytes &&
+                     slice_starts_with(slice_between(spelling, at, spelling.length), metaspace);
+        out[length++] = space ? ' ' : spelling.bytes[at];
+        at += space ? metaspace.length : 1;
+    }
+    return length;
+}
+
+static bool is_byte_token(struct slice spelling)
+{
+    return spelling.length == 6 && slice_starts_with(spelling, SLICE("<0x")) &&
+           isxdigit((uint8_t)spelling.bytes[3]) && isxdigit((uint8_t)spelling.bytes[4]) &&
+           spelling.bytes[5] == '>';
+}
+
+static size_t decode_token(const struct vocab *vocab, const struct token_decoder *decoder, sl_token token,
+                           char *out)
+{
+    struct slice spelling = vocab_spelling(vocab, token);
+    if (decoder->byte_fallback && is_byte_token(spelling)) {
+        *out = strtol(spelling.bytes + 3, NULL, 16);
+        return 1;
+    }
+    if (vocab_is(vocab, token, TOKEN_VERBATIM))
+        return decode_verbatim(spelling, out);
+    if (decoder->byte_level)
+        return decode_byte_level(spelling, out);
+    if (*decoder->metaspace)
+        return decode_metaspace(spelling, slice_of(decoder->metaspace), out);
+    return decode_verbatim(spelling, out);
+}
+
+bool vocab_decode_pieces(struct vocab *vocab, const struct token_decoder *decoder, sl_error *error)
+{
+    vocab->pieces = allocate(vocab->text.count, 1, error);
+    vocab->piece_starts = allocate(vocab->entries.count + 1, sizeof *vocab->piece_starts, error);
+    if (!vocab->pieces || !vocab->piece_starts)
+        return false;
+    for (size_t token = 0; token < vocab->entries.count; token++) {
+        uint32_t start = vocab->piece_starts[token];
+        vocab->piece_starts[token + 1] = start + decode_token(vocab, decoder, token, vocab->pieces + start);
+    }
+    return true;
 }
 
 void vocab_free(struct vocab *vocab)
 {
     free(vocab->text.items);
     free(vocab->entries.items);
-    free(vocab->index.items);
+    free(vocab->index.slots);
+    free(vocab->pieces);
+    free(vocab->piece_starts);
 }
 
 uint64_t vocab_bytes(const struct vocab *vocab)
 {
+    uint64_t piece_bytes = vocab->text.count + (vocab->entries.count + 1) * sizeof *vocab->piece_starts;
     return vocab->text.capacity + vocab->entries.capacity * sizeof *vocab->entries.items +
-           vocab->index.count * sizeof *vocab->index.items;
+           vocab->index.count * sizeof *vocab->index.slots + piece_bytes;
 }

@@ -1,13 +1,13 @@
 #include "format/builder.h"
 
 #include "base/file.h"
+#include "hub/hub.h"
 
 #include <inttypes.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
 
 void builder_damaged(sl_error *error, const char *path, const char *format, ...)
 {
@@ -19,44 +19,53 @@ void builder_damaged(sl_error *error, const char *path, const char *format, ...)
     error_set(error, SL_ERROR_FORMAT, "%s is damaged: %s; download it again", path, cause);
 }
 
-bool builder_check_present(const char *model, const char *folder, const struct names *files, sl_error *error)
+bool builder_check_room(uint64_t room, uint64_t bytes, sl_error *error)
+{
+    return bytes <= room ||
+           FAIL(error, SL_ERROR_BUDGET,
+                "the model's headers need more memory than the budget can spare; unload the running model, "
+                "or raise the budget");
+}
+
+bool builder_charge(struct builder *b, uint64_t bytes)
+{
+    if (!builder_check_room(b->room, bytes, b->error))
+        return false;
+    b->room -= bytes;
+    return true;
+}
+
+bool builder_check_shards(const char *model, const char *folder, const struct names *shards, sl_error *error)
 {
     struct names missing = {0};
     bool ok = true;
-    for (size_t i = 0; ok && i < files->count; i++) {
-        const char *file = files->items[i];
+    for (size_t i = 0; ok && i < shards->count; i++) {
+        const char *file = shards->items[i];
         if (!(folder ? path_is_in(folder, file) : file_exists(file)))
             ok = names_add(&missing, folder ? file : path_name(file), error);
     }
     if (ok && missing.count)
         ok = FAIL(error, SL_ERROR_NOT_FOUND,
                   "%s is missing %zu of its %zu shards: %s; download them to the same folder", model,
-                  missing.count, files->count, names_summarize(&missing).text);
+                  missing.count, shards->count, names_summarize(&missing).text);
     names_free(&missing);
     return ok;
 }
 
-bool builder_can_read(const struct catalog *catalog, const char *folder, const char *name, sl_error *error)
+const struct catalog_file *builder_add_file(struct builder *b, const char *path, struct file_head *head)
 {
-    struct stat status;
-    char *path = path_join(folder, name, error);
-    bool ok = path &&
-              (stat(path, &status) != 0 || room_has(catalog->private->room, (uint64_t)status.st_size, error));
-    free(path);
-    return ok;
-}
-
-const struct catalog_file *builder_add_file(struct catalog *catalog, const char *path, sl_error *error)
-{
-    if (!array_reserve(&catalog->files, &catalog->private->file_capacity, catalog->file_count, 1,
-                       sizeof *catalog->files, error))
+    struct catalog *catalog = b->catalog;
+    if (!array_reserve(&catalog->files, &b->file_capacity, catalog->file_count, 1, sizeof *catalog->files,
+                       b->error))
         return NULL;
     struct catalog_file *file = &catalog->files[catalog->file_count++];
-    file->path = string_format(error, "%s", path);
-    file->fd = file->path ? file_open(path, &file->size, error) : -1;
-    if (file->fd >= 0)
-        file->size = headers_whole_size(catalog->private->headers, path, file->size);
-    return file->fd < 0 ? NULL : file;
+    file->path = string_format(b->error, "%s", path);
+    file->fd = file->path ? file_open(path, &file->size, b->error) : -1;
+    if (file->fd < 0)
+        return NULL;
+    file->size = headers_full_size(b->headers, path, file->size);
+    bool ok = sniff_read(file, head, b->error) && sniff_expect(path, head, catalog->format, b->error);
+    return ok ? file : NULL;
 }
 
 static enum dtype find_dtype(const char *name)
@@ -67,26 +76,30 @@ static enum dtype find_dtype(const char *name)
     return DTYPE_UNSUPPORTED;
 }
 
-bool builder_add_tensor(struct catalog *catalog, struct tensor tensor, size_t name_length, sl_error *error)
+bool builder_add_tensor(struct builder *b, struct tensor tensor, size_t name_length)
 {
+    struct catalog *catalog = b->catalog;
     tensor.file = catalog->file_count - 1;
     const char *path = catalog->files[tensor.file].path;
     if (name_length > TENSOR_NAME_LIMIT || strlen(tensor.name) != name_length)
-        return DAMAGED(error, path, "the name of tensor %.100s is too long or has a zero byte", tensor.name);
+        return DAMAGED(b->error, path, "the name of tensor %.100s is too long or has a zero byte",
+                       tensor.name);
     if (catalog->tensor_count == TENSOR_LIMIT)
-        return DAMAGED(error, path, "the model has over %d tensors", TENSOR_LIMIT);
-    /* Twice, for the array's growth and for what is built on it. */
-    if (!room_take(catalog->private->room, 2 * sizeof tensor + name_length, error) ||
-        !array_reserve(&catalog->tensors, &catalog->private->tensor_capacity, catalog->tensor_count, 1,
-                       sizeof tensor, error))
+        return DAMAGED(b->error, path, "the model has over %d tensors", TENSOR_LIMIT);
+    /* The struct is charged twice, to cover the array's growth and what callers build for each tensor. */
+    if (!builder_charge(b, 2 * sizeof tensor + name_length) ||
+        !array_reserve(&catalog->tensors, &b->tensor_capacity, catalog->tensor_count, 1, sizeof tensor,
+                       b->error))
         return false;
 
     tensor.type = find_dtype(tensor.type_name);
-    if (tensor.rank == 0)
-        tensor.shape[tensor.rank++] = 1;
+    if (tensor.rank == 0) {
+        tensor.rank = 1;
+        tensor.shape[0] = 1;
+    }
     tensor.name = strdup(tensor.name);
     if (!tensor.name)
-        return FAIL_MEMORY(error);
+        return FAIL_MEMORY(b->error);
     catalog->tensors[catalog->tensor_count++] = tensor;
     return true;
 }
@@ -97,8 +110,9 @@ static int compare_offsets(const void *left, const void *right)
     return (a->offset > b->offset) - (a->offset < b->offset);
 }
 
-bool builder_place_tensors(struct catalog *catalog, uint64_t data_start, sl_error *error)
+bool builder_end_file(struct builder *b, uint64_t data_start)
 {
+    struct catalog *catalog = b->catalog;
     const struct catalog_file *file = &catalog->files[catalog->file_count - 1];
     size_t first = catalog->tensor_count;
     while (first > 0 && catalog->tensors[first - 1].file == catalog->file_count - 1)
@@ -113,13 +127,14 @@ bool builder_place_tensors(struct catalog *catalog, uint64_t data_start, sl_erro
         uint64_t previous_end = end;
         if (!checked_add(tensor->offset, data_start, &tensor->offset) ||
             !checked_add(tensor->offset, tensor->bytes, &end) || end > INT64_MAX)
-            return DAMAGED(error, file->path, "tensor %.100s lies beyond the end of any file", tensor->name);
+            return DAMAGED(b->error, file->path, "tensor %.100s lies beyond the end of any file",
+                           tensor->name);
         if (tensor->offset < previous_end)
-            return DAMAGED(error, file->path, "tensors %.100s and %.100s overlap", tensor[-1].name,
+            return DAMAGED(b->error, file->path, "tensors %.100s and %.100s overlap", tensor[-1].name,
                            tensor->name);
     }
     return end <= file->size ||
-           FAIL(error, SL_ERROR_FORMAT,
+           FAIL(b->error, SL_ERROR_FORMAT,
                 "%s is truncated: %" PRIu64 " of its %" PRIu64 " bytes are missing; download it again",
                 file->path, end - file->size, end);
 }
@@ -130,25 +145,26 @@ static int compare_names(const void *left, const void *right)
     return strcmp(a->name, b->name);
 }
 
-bool builder_finish(struct catalog *catalog, sl_error *error)
+bool builder_finish(struct builder *b)
 {
+    struct catalog *catalog = b->catalog;
+    /* catalog_bytes counts no spare capacity, so the array is shrunk to fit. */
     struct tensor *fitted = realloc(catalog->tensors, MAX(catalog->tensor_count, 1) * sizeof *fitted);
     if (!fitted)
-        return FAIL_MEMORY(error);
+        return FAIL_MEMORY(b->error);
     catalog->tensors = fitted;
-    catalog->private->tensor_capacity = catalog->tensor_count;
 
     qsort(catalog->tensors, catalog->tensor_count, sizeof(struct tensor), compare_names);
     for (size_t i = 1; i < catalog->tensor_count; i++) {
-        const struct tensor *a = &catalog->tensors[i - 1], *b = a + 1;
-        if (strcmp(a->name, b->name) != 0)
+        const struct tensor *one = &catalog->tensors[i - 1], *other = one + 1;
+        if (strcmp(one->name, other->name) != 0)
             continue;
-        const char *path = catalog->files[MIN(a->file, b->file)].path;
-        if (a->file == b->file)
-            return DAMAGED(error, path, "tensor %.100s is listed twice", a->name);
-        return FAIL(error, SL_ERROR_FORMAT,
+        const char *path = catalog->files[MIN(one->file, other->file)].path;
+        if (one->file == other->file)
+            return DAMAGED(b->error, path, "tensor %.100s is listed twice", one->name);
+        return FAIL(b->error, SL_ERROR_FORMAT,
                     "tensor %.100s is in both %s and %s; keep each model's files in a folder of their own",
-                    a->name, path, path_name(catalog->files[MAX(a->file, b->file)].path));
+                    one->name, path, path_name(catalog->files[MAX(one->file, other->file)].path));
     }
     return true;
 }

@@ -1,53 +1,67 @@
-/* Filling in a catalog: what the readers of all formats share. */
+/* Filling in a catalog: what the readers of all formats share. Only format/ uses this header.
+ *
+ * For each file, a reader calls builder_add_file, then builder_add_tensor for each tensor, then
+ * builder_end_file. Model files are untrusted, so these check every name, count and range. */
 #pragma once
 
 #include "base/arith.h"
 #include "base/path.h"
 #include "format/catalog.h"
-#include "format/room.h"
-#include "hub/headers.h"
+#include "format/sniff.h"
 
 enum { TENSOR_LIMIT = 1 << 20, TENSOR_NAME_LIMIT = 1024 };
 
-/* A GGUF array that stays in the first file until it is asked for. */
-struct deferred_array {
-    char *key;
-    uint32_t type;
-    uint64_t count, offset, bytes;
-};
+#define UNLIMITED_ROOM UINT64_MAX
 
-struct deferred_arrays ARRAY_OF(struct deferred_array);
-
-struct catalog_private {
+struct builder {
+    struct catalog *catalog;
+    struct headers *headers; /* fetches the files from the hub as they are read; or NULL */
+    uint64_t room;           /* the bytes of memory that opening may still take */
     size_t file_capacity, tensor_capacity;
-    struct deferred_arrays arrays;
-    struct headers *headers; /* that fetch the files while they are opened, or NULL */
-    uint64_t *room;          /* likewise only while they are opened */
+    sl_error *error;
 };
 
-/* Reports damage to a file, with the remedy that all damage has. */
+/* Sets the error "PATH is damaged: CAUSE; download it again". */
 __attribute__((format(printf, 3, 4))) void builder_damaged(sl_error *error, const char *path,
                                                            const char *format, ...);
 #define DAMAGED(...) (builder_damaged(__VA_ARGS__), false)
 
-/* Fails, with a list, unless all the files of a model are there. `folder` is NULL if they are paths. */
-bool builder_check_present(const char *model, const char *folder, const struct names *files, sl_error *error);
+/* These fail with SL_ERROR_BUDGET if `bytes` is more than the room. builder_charge also subtracts it. */
+bool builder_check_room(uint64_t room, uint64_t bytes, sl_error *error);
+bool builder_charge(struct builder *b, uint64_t bytes);
 
-/* Whether there is room to read one of a folder's files, if it has that. */
-bool builder_can_read(const struct catalog *catalog, const char *folder, const char *name, sl_error *error);
+/* Fails, listing what is missing, unless every shard exists. `folder` is NULL if `shards` are paths. */
+bool builder_check_shards(const char *model, const char *folder, const struct names *shards, sl_error *error);
 
-/* Opens the next file. The result is valid until another is added. */
-const struct catalog_file *builder_add_file(struct catalog *catalog, const char *path, sl_error *error);
+/* Opens the next file, reads its first bytes into `head`, and checks that they are of the catalog's format.
+ * The result is valid until another file is added. */
+const struct catalog_file *builder_add_file(struct builder *b, const char *path, struct file_head *head);
 
-/* Adds a tensor of the latest file. Its name is copied and its type follows from its type_name. Its offset
- * counts from the file's data section until builder_place_tensors. */
-bool builder_add_tensor(struct catalog *catalog, struct tensor tensor, size_t name_length, sl_error *error);
+/* Adds a tensor of the latest file. The name is copied, and `type` is looked up from `type_name`. The offset
+ * is relative to the file's data section. */
+bool builder_add_tensor(struct builder *b, struct tensor tensor, size_t name_length);
 
-/* Ends the latest file: checks that its tensors lie inside it and apart. */
-bool builder_place_tensors(struct catalog *catalog, uint64_t data_start, sl_error *error);
+/* Makes the offsets of the latest file's tensors absolute, and checks that the tensors lie inside the file
+ * and do not overlap. */
+bool builder_end_file(struct builder *b, uint64_t data_start);
 
-/* Sorts the tensors and checks that their names differ. */
-bool builder_finish(struct catalog *catalog, sl_error *error);
+/* Sorts the tensors by name, and checks that no name is repeated. */
+bool builder_finish(struct builder *b);
 
-/* The product of the dimensions. False on overflow. */
+/* Multiplies the dimensions. Returns false on overflow. */
 bool builder_count_elements(const struct tensor *tensor, uint64_t *count);
+
+/* gguf.c: fills in an empty catalog from a GGUF model. `path` is its only file, or any of its shards. */
+bool gguf_read(struct builder *b, const char *path);
+
+/* ollama_compat.c: translates a GGUF catalog from Ollama's conventions to llama.cpp's, and leaves any other
+ * unchanged. It renames tensors, so it must run before builder_finish. */
+bool ollama_translate(struct catalog *catalog, sl_error *error);
+
+/* safetensors.c: adds one file and its tensors. */
+bool safetensors_read(struct builder *b, const char *path);
+
+/* quantized.c: gives each quantized tensor of a checkpoint its real type and shape, and its scales and
+ * biases. It must run after builder_finish. An unknown quantization method stays in the settings, and is
+ * refused only when the weights are needed. */
+bool quantized_attach_scales(struct catalog *catalog, sl_error *error);

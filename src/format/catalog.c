@@ -1,12 +1,11 @@
+/* Works out what a path holds and hands it to that format's reader; then answers queries on the result. */
 #include "format/catalog.h"
 
 #include "base/file.h"
 #include "base/json/size.h"
-#include "format/folder.h"
+#include "base/shards.h"
+#include "format/builder.h"
 #include "format/gguf.h"
-#include "format/gguf_arrays.h"
-#include "format/quantized.h"
-#include "format/sniff.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -16,39 +15,185 @@
 
 enum { TEXT_FILE_LIMIT = 128 * MIB, JSON_FILE_LIMIT = 8 * MIB };
 
-/* Goes by content, since some tools store models under their hash. */
-static bool read_file(struct catalog *catalog, const char *path, sl_error *error)
-{
-    struct catalog_file file = {.path = (char *)path};
-    file.fd = file_open(path, &file.size, error);
-    if (file.fd < 0)
-        return false;
-    struct file_head head;
-    bool ok = sniff_read(&file, &head, error);
-    close(file.fd);
-    if (!ok)
-        return false;
-    if (sniff_is(&head, FORMAT_GGUF) ||
-        !(sniff_is(&head, FORMAT_SAFETENSORS) || path_ends_with(path, ".safetensors")))
-        return gguf_read(catalog, path, error);
+/* A checkpoint's small files */
 
-    char *folder = path_parent(path, error);
-    ok = folder && folder_read(catalog, folder, path_name(path), error);
-    free(folder);
+bool catalog_has_file(const struct catalog *catalog, const char *name)
+{
+    return catalog->format == FORMAT_SAFETENSORS && path_is_in(catalog->path, name);
+}
+
+/* Fails if the folder has a file of this name that is larger than `room`. */
+static bool check_file_fits(const char *folder, const char *name, uint64_t room, sl_error *error)
+{
+    struct stat status;
+    char *path = path_join(folder, name, error);
+    bool ok = path && (stat(path, &status) != 0 || builder_check_room(room, (uint64_t)status.st_size, error));
+    free(path);
     return ok;
 }
 
-static bool fill(struct catalog *catalog, const char *path, struct headers *headers, uint64_t room,
-                 sl_error *error)
+static bool read_small_file(const char *path, uint64_t limit, struct string *out, sl_error *error)
 {
-    catalog->headers_only = headers != NULL;
-    catalog->private->headers = headers;
-    catalog->private->room = room ? &room : NULL;
-    bool ok =
-        file_is_folder(path) ? folder_read(catalog, path, NULL, error) : read_file(catalog, path, error);
-    catalog->private->headers = NULL;
-    catalog->private->room = NULL;
-    return ok && builder_finish(catalog, error) && quantized_join(catalog, error);
+    size_t start = out->count;
+    return file_read(path, limit, out, error) &&
+           sniff_check_download(path, out->items + start, out->count - start, error);
+}
+
+bool catalog_read_text(const struct catalog *catalog, const char *name, struct string *out, sl_error *error)
+{
+    if (!catalog_has_file(catalog, name))
+        return true;
+    char *path = path_join(catalog->path, name, error);
+    bool ok = path && read_small_file(path, TEXT_FILE_LIMIT, out, error);
+    free(path);
+    return ok;
+}
+
+static json_object *read_json(const char *folder, const char *name, uint64_t room, sl_error *error)
+{
+    json_object *object = NULL;
+    struct string text = {0};
+    char *path = path_join(folder, name, error);
+    if (path && check_file_fits(folder, name, room, error) &&
+        read_small_file(path, JSON_FILE_LIMIT, &text, error) &&
+        builder_check_room(room, json_tree_bytes(&text) + 4 * text.count, error))
+        object = json_parse_object(text.items, text.count, path, error);
+    free(text.items);
+    free(path);
+    return object;
+}
+
+bool catalog_read_json(const struct catalog *catalog, const char *name, json_object **out, sl_error *error)
+{
+    bool present = catalog_has_file(catalog, name);
+    *out = present ? read_json(catalog->path, name, UNLIMITED_ROOM, error) : NULL;
+    return *out || !present;
+}
+
+/* Opening */
+
+static bool read_checkpoint(struct builder *b, const char *folder, const struct names *shards)
+{
+    struct catalog *catalog = b->catalog;
+    catalog->format = FORMAT_SAFETENSORS;
+    catalog->path = string_format(b->error, "%s", folder);
+    if (!catalog->path || !builder_check_shards(folder, folder, shards, b->error))
+        return false;
+    for (size_t i = 0; i < shards->count; i++) {
+        char *path = path_join(folder, shards->items[i], b->error);
+        bool ok = path && safetensors_read(b, path);
+        free(path);
+        if (!ok)
+            return false;
+    }
+    if (path_is_in(folder, "config.json")) {
+        catalog->settings = read_json(folder, "config.json", b->room, b->error);
+        return catalog->settings != NULL;
+    }
+    if (shards->count)
+        return FAIL(b->error, SL_ERROR_NOT_FOUND,
+                    "%s has weights but no config.json; download the model's other files too", folder);
+    catalog->settings = json_object_new_object();
+    return catalog->settings || FAIL_MEMORY(b->error);
+}
+
+/* Adds the name of the first shard of each GGUF model, even if the folder has only a later shard. */
+static bool find_gguf_models(const struct names *entries, struct names *models, sl_error *error)
+{
+    bool ok = true;
+    for (size_t i = 0; ok && i < entries->count; i++) {
+        if (!path_ends_with(entries->items[i], ".gguf"))
+            continue;
+        struct names shards = {0};
+        ok = shards_of(entries->items[i], &shards, error) &&
+             (!shards_starts_gguf(shards.items[0]) || names_add(models, shards.items[0], error));
+        names_free(&shards);
+    }
+    shards_drop_heads(models);
+    return ok;
+}
+
+static bool read_only_gguf(struct builder *b, const char *folder, const struct names *models)
+{
+    if (models->count > 1)
+        return FAIL(b->error, SL_ERROR_ARGUMENT, "%s holds %zu GGUF models: %s; name one of the files",
+                    folder, models->count, names_summarize(models).text);
+    char *path = path_join(folder, models->items[0], b->error);
+    bool ok = path && gguf_read(b, path);
+    free(path);
+    return ok;
+}
+
+static bool is_pytorch(const char *name)
+{
+    return (strstr(name, "pytorch_model") == name && path_ends_with(name, ".bin")) ||
+           (strstr(name, "consolidated") == name && path_ends_with(name, ".pth"));
+}
+
+/* A folder with no weights may open, because its tokenizer and chat template can be used alone. */
+static bool check_weightless(const char *folder, const struct names *entries, sl_error *error)
+{
+    static const char *const useful[] = {"config.json", "tokenizer.json", "tokenizer.model",
+                                         "tokenizer_config.json", "vocab.json"};
+    for (size_t i = 0; i < entries->count; i++)
+        if (is_pytorch(entries->items[i]))
+            return FAIL(error, SL_ERROR_UNSUPPORTED,
+                        "%s has its weights only in PyTorch's format (%s); download the model as "
+                        "safetensors or GGUF",
+                        folder, entries->items[i]);
+    for (size_t i = 0; i < COUNT_OF(useful); i++)
+        if (names_contain(entries, useful[i]))
+            return true;
+    return FAIL(error, SL_ERROR_NOT_FOUND,
+                "%s holds no model; name a GGUF file, or a folder with config.json and safetensors files",
+                folder);
+}
+
+/* Safetensors files take precedence over a GGUF model. `named` is the safetensors file that the user named,
+ * or NULL. If it is not one of the checkpoint's shards, it is opened in their place. */
+static bool read_folder(struct builder *b, const char *folder, const char *named)
+{
+    struct names entries = {0}, shards = {0}, gguf_models = {0};
+    bool ok = path_list(folder, &entries, b->error) &&
+              check_file_fits(folder, SAFETENSORS_INDEX, b->room, b->error) &&
+              shards_of_checkpoint(folder, &entries, &shards, b->error);
+    if (ok && named && !names_contain(&shards, named)) {
+        names_free(&shards);
+        ok = shards_of(named, &shards, b->error);
+    }
+    ok = ok && (shards.count || find_gguf_models(&entries, &gguf_models, b->error));
+    if (ok && gguf_models.count)
+        ok = read_only_gguf(b, folder, &gguf_models);
+    else if (ok)
+        ok = (shards.count || check_weightless(folder, &entries, b->error)) &&
+             read_checkpoint(b, folder, &shards);
+    names_free(&entries);
+    names_free(&shards);
+    names_free(&gguf_models);
+    return ok;
+}
+
+/* The content decides the format, because some tools name a model by its hash. For a file of neither format,
+ * the extension decides which reader reports the error. */
+static bool read_file(struct builder *b, const char *path)
+{
+    struct catalog_file file = {.path = (char *)path};
+    file.fd = file_open(path, &file.size, b->error);
+    if (file.fd < 0)
+        return false;
+    struct file_head head;
+    bool ok = sniff_read(&file, &head, b->error);
+    close(file.fd);
+    if (!ok)
+        return false;
+    bool safetensors = sniff_is(&head, FORMAT_SAFETENSORS) || path_ends_with(path, ".safetensors");
+    if (sniff_is(&head, FORMAT_GGUF) || !safetensors)
+        return gguf_read(b, path);
+
+    char *folder = path_parent(path, b->error);
+    ok = folder && read_folder(b, folder, path_name(path));
+    free(folder);
+    return ok;
 }
 
 struct catalog *catalog_peek(const char *path, struct headers *headers, uint64_t room, sl_error *error)
@@ -56,8 +201,11 @@ struct catalog *catalog_peek(const char *path, struct headers *headers, uint64_t
     struct catalog *catalog = allocate(1, sizeof *catalog, error);
     if (!catalog)
         return NULL;
-    catalog->private = allocate(1, sizeof *catalog->private, error);
-    if (catalog->private && fill(catalog, path, headers, room, error))
+    catalog->headers_only = headers != NULL;
+    struct builder b = {
+        .catalog = catalog, .headers = headers, .room = room ? room : UNLIMITED_ROOM, .error = error};
+    bool ok = file_is_folder(path) ? read_folder(&b, path, NULL) : read_file(&b, path);
+    if (ok && builder_finish(&b) && quantized_attach_scales(catalog, error))
         return catalog;
     catalog_close(catalog);
     return NULL;
@@ -79,18 +227,17 @@ void catalog_close(struct catalog *catalog)
     }
     for (size_t i = 0; i < catalog->tensor_count; i++)
         free((char *)catalog->tensors[i].name);
-    if (catalog->private) {
-        for (size_t i = 0; i < catalog->private->arrays.count; i++)
-            free(catalog->private->arrays.items[i].key);
-        free(catalog->private->arrays.items);
-    }
+    for (size_t i = 0; i < catalog->arrays.count; i++)
+        free(catalog->arrays.items[i].key);
     json_object_put(catalog->settings);
-    free(catalog->private);
+    free(catalog->arrays.items);
     free(catalog->tensors);
     free(catalog->files);
     free(catalog->path);
     free(catalog);
 }
+
+/* Queries */
 
 static int compare_to_tensor(const void *name, const void *tensor)
 {
@@ -104,97 +251,17 @@ const struct tensor *catalog_find(const struct catalog *catalog, const char *nam
     return bsearch(name, catalog->tensors, catalog->tensor_count, sizeof(struct tensor), compare_to_tensor);
 }
 
-/* Upper estimates of what malloc and json-c take. Paths count as fixed, so that moving a model does not
- * change its plan. */
-enum {
-    BLOCK_OVERHEAD = 32,
-    FILE_BYTES = 512,
-    JSON_VALUE_BYTES = 96,
-    JSON_ARRAY_BYTES = 320,
-    JSON_OBJECT_BYTES = 768,
-    JSON_MEMBER_BYTES = 128,
-};
-
-static uint64_t json_bytes(json_object *value)
-{
-    uint64_t bytes = JSON_VALUE_BYTES + json_object_get_string_len(value);
-    if (json_object_is_type(value, json_type_array)) {
-        bytes += JSON_ARRAY_BYTES;
-        for (size_t i = 0; i < json_object_array_length(value); i++)
-            bytes += json_bytes(json_object_array_get_idx(value, i));
-    } else if (json_object_is_type(value, json_type_object)) {
-        bytes += JSON_OBJECT_BYTES;
-        json_object_iter member;
-        json_object_object_foreachC(value, member)
-        {
-            bytes += JSON_MEMBER_BYTES + BLOCK_OVERHEAD + strlen(member.key) + json_bytes(member.val);
-        }
-    }
-    return bytes;
-}
-
-uint64_t catalog_bytes(const struct catalog *catalog)
-{
-    const struct deferred_arrays *arrays = &catalog->private->arrays;
-    uint64_t bytes = (catalog->file_count + 2) * FILE_BYTES + json_bytes(catalog->settings) +
-                     arrays->capacity * sizeof *arrays->items;
-    for (size_t i = 0; i < arrays->count; i++)
-        bytes += BLOCK_OVERHEAD + strlen(arrays->items[i].key);
-    for (size_t i = 0; i < catalog->tensor_count; i++)
-        bytes += sizeof(struct tensor) + BLOCK_OVERHEAD + strlen(catalog->tensors[i].name);
-    return bytes;
-}
-
-bool catalog_has_file(const struct catalog *catalog, const char *name)
-{
-    return catalog->format == FORMAT_SAFETENSORS && path_is_in(catalog->path, name);
-}
-
-static bool read_downloaded(const char *path, uint64_t limit, struct string *out, sl_error *error)
-{
-    size_t start = out->count;
-    return file_read(path, limit, out, error) &&
-           sniff_check_downloaded(path, out->items + start, out->count - start, error);
-}
-
-bool catalog_read_text(const struct catalog *catalog, const char *name, struct string *out, sl_error *error)
-{
-    if (!catalog_has_file(catalog, name))
-        return true;
-    char *path = path_join(catalog->path, name, error);
-    bool ok = path && read_downloaded(path, TEXT_FILE_LIMIT, out, error);
-    free(path);
-    return ok;
-}
-
-bool catalog_read_json(const struct catalog *catalog, const char *name, json_object **out, sl_error *error)
-{
-    *out = NULL;
-    if (!catalog_has_file(catalog, name))
-        return true;
-    struct string text = {0};
-    char *path = path_join(catalog->path, name, error);
-    if (path && builder_can_read(catalog, catalog->path, name, error) &&
-        read_downloaded(path, JSON_FILE_LIMIT, &text, error) &&
-        room_has(catalog->private->room, json_tree_bytes(&text) + 4 * text.count, error))
-        *out = json_parse_object(text.items, text.count, path, error);
-    free(text.items);
-    free(path);
-    return *out != NULL;
-}
-
 bool catalog_read_array(const struct catalog *catalog, const char *key, enum catalog_element element,
                         struct catalog_array *out, sl_error *error)
 {
     *out = (struct catalog_array){0};
-    const struct deferred_arrays *arrays = &catalog->private->arrays;
-    for (size_t i = 0; i < arrays->count; i++) {
-        if (strcmp(arrays->items[i].key, key) != 0 || arrays->items[i].count == 0)
-            continue;
-        if (gguf_array_load(&catalog->files[0], &arrays->items[i], element, out, error))
-            return true;
-        catalog_array_free(out);
-        return false;
+    for (size_t i = 0; i < catalog->arrays.count; i++) {
+        const struct gguf_array *array = &catalog->arrays.items[i];
+        if (array->count && strcmp(array->key, key) == 0 &&
+            !gguf_load_array(&catalog->files[0], array, element, out, error)) {
+            catalog_array_free(out);
+            return false;
+        }
     }
     return true;
 }
@@ -216,26 +283,60 @@ uint64_t catalog_file_bytes(const struct catalog *catalog)
     return bytes;
 }
 
-static uint64_t add_file(uint64_t seed, const struct stat *status)
+/* Upper estimates of what malloc and json-c take. A path counts as a fixed size, so that moving a model does
+ * not change its memory plan. */
+enum {
+    MALLOC_OVERHEAD = 32,
+    FILE_BYTES = 512,
+    JSON_VALUE_BYTES = 96,
+    JSON_ARRAY_BYTES = 320,
+    JSON_OBJECT_BYTES = 768,
+    JSON_MEMBER_BYTES = 128,
+};
+
+static uint64_t json_bytes(json_object *value)
 {
-    /* The device is left out, since its number can change at a reboot. Tools such as tar and cp -p set the
-     * modification time back, but none can set the change time. */
-    uint64_t facts[] = {status->st_ino,
-                        (uint64_t)status->st_size,
-                        (uint64_t)status->st_mtim.tv_sec,
-                        (uint64_t)status->st_mtim.tv_nsec,
-                        (uint64_t)status->st_ctim.tv_sec,
-                        (uint64_t)status->st_ctim.tv_nsec};
-    return XXH3_64bits_withSeed(facts, sizeof facts, seed);
+    uint64_t bytes = JSON_VALUE_BYTES + json_object_get_string_len(value);
+    if (json_object_is_type(value, json_type_array)) {
+        bytes += JSON_ARRAY_BYTES;
+        for (size_t i = 0; i < json_object_array_length(value); i++)
+            bytes += json_bytes(json_object_array_get_idx(value, i));
+    } else if (json_object_is_type(value, json_type_object)) {
+        bytes += JSON_OBJECT_BYTES;
+        json_object_iter member;
+        json_object_object_foreachC(value, member)
+        {
+            bytes += JSON_MEMBER_BYTES + MALLOC_OVERHEAD + strlen(member.key) + json_bytes(member.val);
+        }
+    }
+    return bytes;
 }
+
+uint64_t catalog_bytes(const struct catalog *catalog)
+{
+    uint64_t bytes = (catalog->file_count + 2) * FILE_BYTES + json_bytes(catalog->settings) +
+                     catalog->arrays.capacity * sizeof(struct gguf_array);
+    for (size_t i = 0; i < catalog->arrays.count; i++)
+        bytes += MALLOC_OVERHEAD + strlen(catalog->arrays.items[i].key);
+    for (size_t i = 0; i < catalog->tensor_count; i++)
+        bytes += sizeof(struct tensor) + MALLOC_OVERHEAD + strlen(catalog->tensors[i].name);
+    return bytes;
+}
+
+/* Telling models apart */
 
 uint64_t catalog_fingerprint(const struct catalog *catalog, uint64_t seed)
 {
     for (size_t i = 0; i < catalog->file_count; i++) {
         struct stat status = {0};
         fstat(catalog->files[i].fd, &status);
-        seed = add_file(seed, &status);
+        /* The device number is left out, since it can change at a reboot. The change time is included because
+         * tools such as tar and cp -p set the modification time back, but none can set the change time. */
+        uint64_t facts[] = {status.st_ino,          status.st_size,        status.st_mtim.tv_sec,
+                            status.st_mtim.tv_nsec, status.st_ctim.tv_sec, status.st_ctim.tv_nsec};
+        seed = XXH3_64bits_withSeed(facts, sizeof facts, seed);
     }
+    /* These quantization settings are no longer in catalog->settings. */
     for (size_t i = 0; i < catalog->tensor_count; i++) {
         const struct tensor *tensor = &catalog->tensors[i];
         uint32_t facts[] = {tensor->type, tensor->grouping.rows, tensor->grouping.columns};
@@ -245,4 +346,26 @@ uint64_t catalog_fingerprint(const struct catalog *catalog, uint64_t seed)
     const char *settings =
         catalog->format == FORMAT_GGUF ? NULL : json_object_to_json_string(catalog->settings);
     return settings ? XXH3_64bits_withSeed(settings, strlen(settings), seed) : seed;
+}
+
+bool catalog_sample(const struct catalog *catalog, uint64_t *hash, sl_error *error)
+{
+    enum { SAMPLES = 128, SAMPLE_BYTES = 512 };
+    *hash = 0;
+    for (size_t i = 0; i < catalog->tensor_count; i++) {
+        const struct tensor *tensor = &catalog->tensors[i];
+        const struct catalog_file *file = &catalog->files[tensor->file];
+        *hash = XXH3_64bits_withSeed(tensor->name, strlen(tensor->name), *hash + tensor->bytes);
+        *hash = XXH3_64bits_withSeed(tensor->type_name, strlen(tensor->type_name), *hash);
+        /* The hash picks the tensors to sample. A fixed stride could miss every change of a fine-tune that
+         * touches one matrix in each layer. */
+        if (*hash % catalog->tensor_count >= SAMPLES)
+            continue;
+        char sample[SAMPLE_BYTES];
+        size_t length = MIN(tensor->bytes / 2, sizeof sample);
+        if (!file_read_at(file->fd, file->path, tensor->offset + tensor->bytes / 2, sample, length, error))
+            return false;
+        *hash = XXH3_64bits_withSeed(sample, length, *hash);
+    }
+    return true;
 }

@@ -1,12 +1,15 @@
-/* One view of a model's files, whatever their format: tensors as byte ranges, settings as JSON.
+/* The catalog is one view of a model's files, whatever their format: tensors as byte ranges, and settings as
+ * JSON. It reads GGUF files, and checkpoints, which are folders with config.json and safetensors files.
  *
- * Opening reads headers only, and checks every range against its file. A catalog never changes once open, so
- * any thread may read it. */
+ * Opening reads only the headers, and checks every range against its file. A catalog never changes once it is
+ * open, so any thread may read it. */
 #pragma once
 
 #include "base/array.h"
 #include "base/dtype.h"
 #include "base/json/json.h"
+
+struct headers;
 
 enum format { FORMAT_GGUF, FORMAT_SAFETENSORS };
 
@@ -14,19 +17,20 @@ enum { TENSOR_RANK_LIMIT = 6 };
 
 struct tensor {
     const char *name;
-    enum dtype type;                   /* DTYPE_UNSUPPORTED is an error only for whoever needs the tensor */
-    const char *type_name;             /* as the format calls it */
+    enum dtype type;                   /* DTYPE_UNSUPPORTED is an error only if the tensor is needed */
+    const char *type_name;             /* the format's own name for the type */
     uint32_t rank;                     /* at least 1: a scalar has the shape [1] */
-    uint64_t shape[TENSOR_RANK_LIMIT]; /* outermost first; the last is the length of a row; none is 0 */
+    uint64_t shape[TENSOR_RANK_LIMIT]; /* [..., rows, columns]; no dimension is 0 */
     uint32_t file;
-    uint64_t offset, bytes; /* from the start of the file; safetensors need not align them */
-    /* For bare codes. The shape is then that of the weights, and `bytes` are those of the codes alone. */
+    uint64_t offset, bytes; /* the offset is from the start of the file; safetensors need not align it */
+    /* A quantized checkpoint stores scales and biases as tensors of their own. `shape` is then that of the
+     * dequantized weights, and `bytes` counts only the quantized codes. */
     const struct tensor *scales, *biases;
     struct grouping grouping;
-    bool is_plane; /* it holds another tensor's scales or biases */
+    bool is_plane; /* this tensor holds another's scales or biases */
 };
 
-/* With its scales and biases. */
+/* The size of a tensor with its scales and biases. */
 static inline uint64_t tensor_bytes(const struct tensor *tensor)
 {
     return tensor->bytes + (tensor->scales ? tensor->scales->bytes : 0) +
@@ -46,46 +50,49 @@ struct catalog {
     size_t file_count;
     struct tensor *tensors; /* sorted by name; not NULL even if there are none */
     size_t tensor_count;
-    /* config.json, or GGUF metadata under its own dotted keys. GGUF arrays whose keys start with
-     * "tokenizer.ggml." are too big for JSON: see catalog_read_array. What config.json says of a
-     * quantization that the tensors now describe is taken out, and Ollama's names become llama.cpp's. */
+    /* config.json, or GGUF metadata under its dotted keys. Quantization settings are removed once they have
+     * been applied to the tensors, and Ollama's keys are translated to llama.cpp's. */
     json_object *settings;
-    bool headers_only; /* the weights are still on the hub: the files have their sizes there, and end early */
-    struct catalog_private *private;
+    struct ARRAY_OF(struct gguf_array) arrays; /* left out of the settings; see catalog_read_array */
+    bool headers_only; /* the weights are still on the hub: files end early, but `size` is the full one */
 };
 
 /* `path` is a GGUF file (any shard), a checkpoint folder, or a safetensors file in one. A folder may also
  * hold one GGUF model, or only a tokenizer. */
 struct catalog *catalog_open(const char *path, sl_error *error);
 
-/* The same for a path that hub_peek gave. `headers` may be NULL, and is not used afterwards. Unless
- * `room` is 0, needing more bytes of memory than that is SL_ERROR_BUDGET. */
-struct headers;
+/* Like catalog_open, for the path and the headers that hub_peek gave. `headers` may be NULL, and is not used
+ * after the call. Fails with SL_ERROR_BUDGET if it needs over `room` bytes of memory; 0 is no limit. */
 struct catalog *catalog_peek(const char *path, struct headers *headers, uint64_t room, sl_error *error);
 void catalog_close(struct catalog *catalog);
 
-/* NULL when there is no such tensor. */
+/* Returns NULL if there is no such tensor. */
 const struct tensor *catalog_find(const struct catalog *catalog, const char *name);
 
-/* The heap that the catalog holds. The same files always give the same figure. */
+/* An upper bound on the heap that the catalog holds. The same files always give the same figure. */
 uint64_t catalog_bytes(const struct catalog *catalog);
 
 uint64_t catalog_file_bytes(const struct catalog *catalog);
 
-/* Mixes `seed` with what changes when the model's files or settings do. It reads no weights. */
+/* Hashes the files' inodes, sizes and times, and a checkpoint's settings, so that the result changes when the
+ * model is modified. It reads no weights. */
 uint64_t catalog_fingerprint(const struct catalog *catalog, uint64_t seed);
 
-/* Whether a checkpoint's folder has this file. */
+/* Hashes the name, type and size of every tensor, and a sample of the bytes of about 128 of them. Batch
+ * records store the result, so the same files must give the same one in every release. */
+bool catalog_sample(const struct catalog *catalog, uint64_t *hash, sl_error *error);
+
+/* Whether a checkpoint's folder has a file of this name. Always false for GGUF. */
 bool catalog_has_file(const struct catalog *catalog, const char *name);
 
-/* A checkpoint's other files, such as "tokenizer.json". One that is missing, as all are for GGUF, is no
- * error: it leaves out->items or *out NULL. */
+/* These read a file of a checkpoint's folder, such as "tokenizer.json". A missing file is not an error:
+ * out->items or *out is then NULL. */
 bool catalog_read_text(const struct catalog *catalog, const char *name, struct string *out, sl_error *error);
 bool catalog_read_json(const struct catalog *catalog, const char *name, json_object **out, sl_error *error);
 
 enum catalog_element { CATALOG_STRINGS, CATALOG_INTEGERS, CATALOG_FLOATS };
 
-/* A GGUF array. Only the members for the kind that was asked for are set. */
+/* The contents of a GGUF array. Only the members for the requested kind of element are set. */
 struct catalog_array {
     size_t count;
     char *text; /* string i is text[starts[i]] up to text[starts[i + 1]], with no terminator */
@@ -94,7 +101,8 @@ struct catalog_array {
     float *floats;
 };
 
-/* Reads one of the "tokenizer.ggml." arrays from the file. One that is missing has a count of zero. */
+/* Reads a "tokenizer.ggml." array from the file. These arrays are too large to keep as JSON. A missing one
+ * has a count of zero. */
 bool catalog_read_array(const struct catalog *catalog, const char *key, enum catalog_element element,
                         struct catalog_array *out, sl_error *error);
 void catalog_array_free(struct catalog_array *array);

@@ -1,8 +1,7 @@
 #include "format/gguf_writer.h"
 
 #include "base/arith.h"
-#include "format/ggml_types.h"
-#include "format/gguf_values.h"
+#include "format/gguf.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -54,7 +53,7 @@ void gguf_start(struct gguf_writer *writer, sl_error *error)
     *writer = (struct gguf_writer){.section = "general", .error = error};
     add(writer, "GGUF", 4);
     add_32(writer, VERSION);
-    add_64(writer, 0);
+    add_64(writer, 0); /* gguf_finish fills in these two counts */
     add_64(writer, 0);
 }
 
@@ -102,7 +101,7 @@ void gguf_put_array(struct gguf_writer *writer, const char *key, enum catalog_el
     add_64(writer, count);
 }
 
-static uint32_t number_of(enum dtype type)
+static uint32_t ggml_type_number(enum dtype type)
 {
     uint32_t number = 0;
     while (strcmp(ggml_types_find(number)->name, dtypes[type].name) != 0)
@@ -120,7 +119,7 @@ uint64_t gguf_put_tensor(struct gguf_writer *writer, const char *name, enum dtyp
         add_64(writer, shape[i]);
         length *= shape[i];
     }
-    add_32(writer, number_of(type));
+    add_32(writer, ggml_type_number(type));
     add_64(writer, offset);
     writer->tensor_count++;
     writer->data_bytes += round_up(dtype_bytes(type, length), GGUF_ALIGNMENT);
@@ -136,4 +135,11 @@ bool gguf_finish(struct gguf_writer *writer)
     memcpy(writer->header.items + TENSOR_COUNT_AT, &writer->tensor_count, sizeof writer->tensor_count);
     memcpy(writer->header.items + KEY_COUNT_AT, &writer->key_count, sizeof writer->key_count);
     return true;
+}
+
+void gguf_explain_unwritable(sl_error *error)
+{
+    sl_error cause = *error;
+    error_set(error, cause.status, "%s cannot be written to GGUF; run the checkpoint as it is",
+              cause.message);
 }

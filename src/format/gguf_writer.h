@@ -1,16 +1,16 @@
-/* Builds a GGUF header in memory: first the keys, then the tensors. Running out of memory sticks, so a caller
- * writes on without checking until gguf_finish. */
+/* Builds a GGUF header in memory: first the keys, then the tensors. If memory runs out, later calls do
+ * nothing and gguf_finish fails, so a caller checks only once. */
 #pragma once
 
 #include "format/catalog.h"
 
-/* Of the header's end and of every tensor. It is the format's default, and llama.cpp's tools write damaged
- * copies of a file that has another. */
+/* The header and every tensor are padded to this, the format's default. llama.cpp's tools write damaged
+ * copies of a file with any other alignment. */
 enum { GGUF_ALIGNMENT = 32 };
 
 struct gguf_writer {
     struct string header; /* the caller frees it */
-    const char *section;  /* goes before each key, with a dot; the caller changes it at will */
+    const char *section;  /* keys are written as "section.key"; the caller may change it at any time */
     uint64_t key_count, tensor_count, data_bytes;
     sl_error *error;
     bool failed;
@@ -26,16 +26,21 @@ void gguf_put_flag(struct gguf_writer *writer, const char *key, bool value);
 void gguf_put_text(struct gguf_writer *writer, const char *key, const char *text, size_t length);
 void gguf_put_name(struct gguf_writer *writer, const char *key, const char *name);
 
-/* Exactly `count` items must follow. */
+/* Starts an array. Exactly `count` calls of the matching gguf_add function must follow. */
 void gguf_put_array(struct gguf_writer *writer, const char *key, enum catalog_element element,
                     uint64_t count);
 void gguf_add_text(struct gguf_writer *writer, const char *text, size_t length);
 void gguf_add_integer(struct gguf_writer *writer, int32_t value);
 void gguf_add_float(struct gguf_writer *writer, float value);
 
-/* The shape is outermost first. Returns where the tensor's bytes go, counted from the header's end. */
+/* `shape` is [..., rows, columns]. Returns the offset of the tensor's bytes from the end of the header. */
 uint64_t gguf_put_tensor(struct gguf_writer *writer, const char *name, enum dtype type, const uint32_t *shape,
                          uint32_t rank);
 
-/* Completes and pads the header. The file is that and `data_bytes` more. */
+/* Completes and pads the header. The file is the header followed by `data_bytes` of tensors. */
 bool gguf_finish(struct gguf_writer *writer);
+
+/* Refuses a model that Sluice can run but cannot write. The printf-style arguments name the obstacle. */
+#define UNWRITABLE(error, ...)                                                                               \
+    (error_set(error, SL_ERROR_UNSUPPORTED, __VA_ARGS__), gguf_explain_unwritable(error), false)
+void gguf_explain_unwritable(sl_error *error);

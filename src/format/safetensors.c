@@ -1,17 +1,18 @@
-#include "format/safetensors.h"
-
+/* Reads the header of a safetensors file. The file is a u64 length, a JSON object of that length with an
+ * entry for each tensor, and then the tensors' bytes. The JSON is scanned in place, because a parsed tree of
+ * a large header would not fit a small budget. */
 #include "base/file.h"
 #include "base/json/scan.h"
 #include "format/builder.h"
-#include "format/sniff.h"
+#include "hub/hub.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { HEADER_LIMIT = 100 * 1000 * 1000 }; /* the format's own */
+enum { HEADER_LIMIT = 100 * 1000 * 1000 }; /* set by the format */
 
-static const struct element_type {
+static const struct safetensors_type {
     const char *name;
     uint32_t bits;
 } element_types[] = {
@@ -21,10 +22,10 @@ static const struct element_type {
     {"F8_E5M2", 8}, {"F8_E8M0", 8}, {"F8_E4M3FNUZ", 8}, {"F8_E5M2FNUZ", 8},
 };
 
-/* The format gains types from time to time. Such a tensor still has a range to check. */
-static const struct element_type unknown_type = {"an unknown type", 0};
+/* The format gains types from time to time. A tensor of a new type is listed, and its range is checked. */
+static const struct safetensors_type unknown_type = {"an unknown type", 0};
 
-static const struct element_type *find_type(struct text_span name)
+static const struct safetensors_type *find_type(struct text_span name)
 {
     for (size_t i = 0; i < COUNT_OF(element_types); i++)
         if (json_scan_is(name, element_types[i].name))
@@ -32,7 +33,7 @@ static const struct element_type *find_type(struct text_span name)
     return &unknown_type;
 }
 
-/* False unless the value is an array of at most `limit` integers. */
+/* Returns false unless the value is an array of at most `limit` integers. */
 static bool scan_integers(struct text_span array, uint64_t *out, uint32_t limit, uint32_t *count)
 {
     struct json_scan scan = json_scan_start(array, '[');
@@ -45,7 +46,7 @@ static bool scan_integers(struct text_span array, uint64_t *out, uint32_t limit,
 
 static bool scan_tensor(const char *path, struct text_span entry, struct tensor *tensor, sl_error *error)
 {
-    const struct element_type *type = NULL;
+    const struct safetensors_type *type = NULL;
     uint64_t range[2] = {0};
     uint32_t range_count = 0;
     bool has_shape = false, has_range = false;
@@ -72,14 +73,18 @@ static bool scan_tensor(const char *path, struct text_span entry, struct tensor 
     uint64_t elements, bits;
     if (!builder_count_elements(tensor, &elements) || !checked_mul(elements, type->bits, &bits))
         return DAMAGED(error, path, "the dimensions of tensor %.100s overflow", tensor->name);
-    if (type == &unknown_type ? !elements != !tensor->bytes : bits % 8 || bits / 8 != tensor->bytes)
+    bool size_fits = bits % 8 == 0 && bits / 8 == tensor->bytes;
+    if (type == &unknown_type)
+        size_fits = (elements == 0) == (tensor->bytes == 0);
+    if (!size_fits)
         return DAMAGED(error, path, "tensor %.100s has %" PRIu64 " bytes for %" PRIu64 " elements of %s",
                        tensor->name, tensor->bytes, elements, type->name);
     return true;
 }
 
-static bool scan_header(struct catalog *catalog, const char *path, struct text_span header, sl_error *error)
+static bool scan_header(struct builder *b, const char *path, struct text_span header)
 {
+    sl_error *error = b->error;
     struct json_scan scan = json_scan_start(header, '{');
     struct string name = {0};
     bool ok = true;
@@ -89,40 +94,40 @@ static bool scan_header(struct catalog *catalog, const char *path, struct text_s
         ok = json_scan_string(key, &name, error);
         if (!ok)
             error_prefix(error, "%s", path);
-        /* The format allows a tensor with no elements. Leaving it out spares every user that case. */
+        /* The format allows an empty tensor. It is left out, so that no other code has to handle one. */
         struct tensor tensor = {.name = name.items};
         ok = ok && scan_tensor(path, entry, &tensor, error) &&
-             (tensor.bytes == 0 || builder_add_tensor(catalog, tensor, name.count, error));
+             (tensor.bytes == 0 || builder_add_tensor(b, tensor, name.count));
     }
     free(name.items);
     return ok && (!scan.failed || DAMAGED(error, path, "its header is not a JSON object"));
 }
 
-bool safetensors_read(struct catalog *catalog, const char *path, sl_error *error)
+bool safetensors_read(struct builder *b, const char *path)
 {
-    const struct catalog_file *file = builder_add_file(catalog, path, error);
     struct file_head head;
-    if (!file || !sniff_read(file, &head, error) || !sniff_expect(path, &head, FORMAT_SAFETENSORS, error))
+    const struct catalog_file *file = builder_add_file(b, path, &head);
+    if (!file)
         return false;
 
     uint64_t length;
     memcpy(&length, head.bytes, sizeof length);
     uint64_t data_start = sizeof length + length;
     if (length > HEADER_LIMIT)
-        return DAMAGED(error, path, "its header has %" PRIu64 " bytes, over the limit of %d", length,
+        return DAMAGED(b->error, path, "its header has %" PRIu64 " bytes, over the limit of %d", length,
                        HEADER_LIMIT);
     if (data_start > file->size)
-        return FAIL(error, SL_ERROR_FORMAT,
+        return FAIL(b->error, SL_ERROR_FORMAT,
                     "%s is truncated: %" PRIu64 " bytes of its header are missing; download it again", path,
                     data_start - file->size);
+    if (!builder_charge(b, length))
+        return false;
 
-    uint64_t *room = catalog->private->room;
-    char *header = room_take(room, length, error) ? allocate(length, 1, error) : NULL;
-    bool ok = header && headers_reach(catalog->private->headers, path, data_start, error) &&
-              file_read_at(file->fd, path, sizeof length, header, length, error) &&
-              scan_header(catalog, path, (struct text_span){header, header + length}, error);
-    if (room && header)
-        *room += length;
+    char *header = allocate(length, 1, b->error);
+    bool ok = header && headers_extend(b->headers, path, data_start, b->error) &&
+              file_read_at(file->fd, path, sizeof length, header, length, b->error) &&
+              scan_header(b, path, (struct text_span){header, header + length});
     free(header);
-    return ok && builder_place_tensors(catalog, data_start, error);
+    b->room += length;
+    return ok && builder_end_file(b, data_start);
 }

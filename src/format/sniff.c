@@ -10,7 +10,7 @@
 #define PYTORCH "as PyTorch saves; download the model as safetensors or GGUF"
 
 static const struct {
-    const char *magic, *verdict;
+    const char *magic, *message;
 } other_formats[] = {
     {"lmgg", OLD_GGML},
     {"fmgg", OLD_GGML},
@@ -33,7 +33,7 @@ bool sniff_is(const struct file_head *head, enum format format)
 {
     if (format == FORMAT_GGUF)
         return memcmp(head->bytes, "GGUF", 4) == 0;
-    /* Safetensors has no magic number, only a length of far less than 2^32 and then a JSON object. */
+    /* Safetensors has no magic number. It starts with a u64 length below 2^32, and then a JSON object. */
     return memcmp(head->bytes + 4, "\0\0\0\0{", 5) == 0;
 }
 
@@ -42,7 +42,7 @@ static bool starts_with(const char *text, size_t length, const char *prefix)
     return length >= strlen(prefix) && strncasecmp(text, prefix, strlen(prefix)) == 0;
 }
 
-bool sniff_check_downloaded(const char *path, const char *text, size_t length, sl_error *error)
+bool sniff_check_download(const char *path, const char *text, size_t length, sl_error *error)
 {
     for (; length && isspace((unsigned char)*text); length--)
         text++;
@@ -63,11 +63,11 @@ bool sniff_expect(const char *path, const struct file_head *head, enum format fo
         return true;
     if (head->length == 0)
         return FAIL(error, SL_ERROR_FORMAT, "%s is empty; download it again", path);
-    if (!sniff_check_downloaded(path, head->bytes, head->length, error))
+    if (!sniff_check_download(path, head->bytes, head->length, error))
         return false;
     for (size_t i = 0; i < COUNT_OF(other_formats); i++)
         if (memcmp(head->bytes, other_formats[i].magic, strlen(other_formats[i].magic)) == 0)
-            return FAIL(error, SL_ERROR_UNSUPPORTED, "%s %s", path, other_formats[i].verdict);
+            return FAIL(error, SL_ERROR_UNSUPPORTED, "%s %s", path, other_formats[i].message);
     if (format == FORMAT_SAFETENSORS)
         return FAIL(error, SL_ERROR_FORMAT, "%s is not a safetensors file; download it again", path);
     return FAIL(error, SL_ERROR_FORMAT,

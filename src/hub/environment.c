@@ -27,29 +27,24 @@ static bool is_true(const char *value)
     return false;
 }
 
-static double seconds(const char *name)
+static double timeout_variable(const char *name)
 {
     const char *text = environment_variable(name, NULL);
     long value = text ? strtol(text, NULL, 10) : 0;
     return value > 0 ? MIN(value, LONGEST_SECONDS) : DEFAULT_SECONDS;
 }
 
-/* `given` if there is one, or else `name` in `folder`. */
+/* Returns `given` if that is set, or else folder/name, for the caller to free. A leading "~/" is expanded,
+ * since container and service files set variables without a shell to do it. */
 static char *locate(const char *given, const char *folder, const char *name, sl_error *error)
 {
-    return given ? string_format(error, "%s", given) : path_join(folder, name, error);
-}
-
-/* Container and service files set variables without a shell to expand the tilde. */
-static bool expand_home(char **path, sl_error *error)
-{
     const char *home = environment_variable("HOME", NULL);
-    if (!home || strncmp(*path, "~/", 2) != 0)
-        return true;
-    char *expanded = path_join(home, *path + 2, error);
-    free(*path);
-    *path = expanded;
-    return expanded != NULL;
+    char *path = given ? string_format(error, "%s", given) : path_join(folder, name, error);
+    if (!path || !home || strncmp(path, "~/", 2) != 0)
+        return path;
+    char *expanded = path_join(home, path + 2, error);
+    free(path);
+    return expanded;
 }
 
 static bool read_paths(struct environment *environment, sl_error *error)
@@ -62,12 +57,12 @@ static bool read_paths(struct environment *environment, sl_error *error)
     environment->cache =
         locate(environment_variable("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"), home, "hub", error);
     environment->token_path = locate(environment_variable("HF_TOKEN_PATH", NULL), home, "token", error);
-    environment->assets =
+    char *assets =
         locate(environment_variable("HF_ASSETS_CACHE", "HUGGINGFACE_ASSETS_CACHE"), home, "assets", error);
+    environment->header_cache = assets ? path_join(assets, "sluice/headers", error) : NULL;
+    free(assets);
     free(home);
-    if (!environment->cache || !environment->token_path || !environment->assets ||
-        !expand_home(&environment->cache, error) || !expand_home(&environment->assets, error) ||
-        !expand_home(&environment->token_path, error))
+    if (!environment->cache || !environment->token_path || !environment->header_cache)
         return false;
     return strncmp(environment->cache, "~/", 2) != 0 ||
            FAIL(error, SL_ERROR_ARGUMENT, "HOME is not set, so the cache has no place; set HF_HOME");
@@ -78,8 +73,8 @@ bool environment_read(struct environment *environment, sl_error *error)
     environment->token = environment_variable("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN");
     environment->certificates = environment_variable("SSL_CERT_FILE", "CURL_CA_BUNDLE");
     environment->certificate_folder = environment_variable("SSL_CERT_DIR", NULL);
-    environment->metadata_seconds = seconds("HF_HUB_ETAG_TIMEOUT");
-    environment->stall_seconds = seconds("HF_HUB_DOWNLOAD_TIMEOUT");
+    environment->metadata_seconds = timeout_variable("HF_HUB_ETAG_TIMEOUT");
+    environment->stall_seconds = timeout_variable("HF_HUB_DOWNLOAD_TIMEOUT");
     environment->offline = is_true(environment_variable("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"));
 
     const char *endpoint = environment_variable("HF_ENDPOINT", NULL);
@@ -96,11 +91,11 @@ void environment_free(struct environment *environment)
 {
     free(environment->endpoint);
     free(environment->cache);
-    free(environment->assets);
+    free(environment->header_cache);
     free(environment->token_path);
 }
 
-/* The token goes into a header, where a line break would start another. */
+/* Trims the token, and refuses all but printable ASCII, since a line break would inject an HTTP header. */
 static bool append_token(const char *source, const char *text, size_t length, struct string *out,
                          sl_error *error)
 {

@@ -1,10 +1,10 @@
-#include "hub/heads.h"
+/* Finds the published drafter heads for a model by matching its name against heads.def. */
+#include "hub/hub.h"
 
 #include "base/arith.h"
 #include "base/file.h"
 #include "base/os/os.h"
 #include "base/path.h"
-#include "hub/hub.h"
 
 #include <ctype.h>
 #include <inttypes.h>
@@ -23,25 +23,27 @@ static const struct published_head heads[] = {
 
 enum { LONGEST_NAME = 256, PATIENCE_SECONDS = 4, RETRY_SECONDS = 24 * 3600 };
 
-/* What may stand around a target's name. Any other word may mean other weights, as in Qwen3-4B-Base. */
+/* The words that may come before and after a target's name. Any other word may mean different weights, as in
+ * Qwen3-4B-Base. */
 #define MAKER "^((qwen|google|nvidia|liquidai|openbmb|nanbeige|meta)-)*"
 #define FORMAT                                                                                               \
     "(-(gguf|mlx|ud|dwq|i1|i?q[0-9]|[0-9]bit|b?fp?(8|16|32)|mxfp4|moe|k|nl|x*[sml]|[01]|[0-9]{5}|of))*$"
 
-/* In lower case, with hyphens between its words. */
-static void simplify(char simple[LONGEST_NAME], const char *name, size_t length)
+/* Copies a name in lower case, with a hyphen for each character that is not a letter or a digit. */
+static void normalize_name(char normalized[LONGEST_NAME], const char *name, size_t length)
 {
-    snprintf(simple, LONGEST_NAME, "%.*s", (int)length, name);
-    for (char *c = simple; *c; c++)
+    snprintf(normalized, LONGEST_NAME, "%.*s", (int)length, name);
+    for (char *c = normalized; *c; c++)
         *c = isalnum((unsigned char)*c) ? (char)tolower((unsigned char)*c) : '-';
 }
 
-/* The repository's name if the path is in the hub's cache, or else the last part of the path. */
-static void name_of(const char *path, char name[LONGEST_NAME])
+/* A model's name is its repository's if the path is in the Hugging Face cache, or else the path's last part.
+ */
+static void model_name(const char *path, char name[LONGEST_NAME])
 {
     const char *cached = strstr(path, "/models--"), *start = cached ? strstr(cached + 9, "--") : NULL;
     if (start) {
-        simplify(name, start + 2, strcspn(start + 2, "/"));
+        normalize_name(name, start + 2, strcspn(start + 2, "/"));
         return;
     }
     const char *end = path + strlen(path);
@@ -49,16 +51,16 @@ static void name_of(const char *path, char name[LONGEST_NAME])
         end--;
     for (start = end; start > path && start[-1] != '/';)
         start--;
-    simplify(name, start, (size_t)(end - start));
+    normalize_name(name, start, (size_t)(end - start));
 }
 
 static bool is_named(const char *name, const char *target)
 {
-    char simple[LONGEST_NAME], pattern[sizeof MAKER + LONGEST_NAME + sizeof FORMAT];
-    simplify(simple, target, strlen(target));
-    snprintf(pattern, sizeof pattern, MAKER "%s" FORMAT, simple);
+    char normalized[LONGEST_NAME], pattern[sizeof MAKER + LONGEST_NAME + sizeof FORMAT];
+    normalize_name(normalized, target, strlen(target));
+    snprintf(pattern, sizeof pattern, MAKER "%s" FORMAT, normalized);
     regex_t regex;
-    if (!strstr(name, simple) || regcomp(&regex, pattern, REG_EXTENDED | REG_NOSUB) != 0)
+    if (!strstr(name, normalized) || regcomp(&regex, pattern, REG_EXTENDED | REG_NOSUB) != 0)
         return false;
     bool matches = regexec(&regex, name, 0, NULL, 0) == 0;
     regfree(&regex);
@@ -68,7 +70,7 @@ static bool is_named(const char *name, const char *target)
 const struct published_head *heads_next(const char *path, const struct published_head *after)
 {
     char name[LONGEST_NAME];
-    name_of(path, name);
+    model_name(path, name);
     for (const struct published_head *head = after ? after + 1 : heads; head < heads + COUNT_OF(heads);
          head++)
         if (is_named(name, head->target))
@@ -111,7 +113,7 @@ uint64_t heads_size(const struct published_head *head)
 {
     sl_error ignored;
     char name[LONGEST_NAME], *folder = path_user_cache(&ignored);
-    simplify(name, head->repo, strlen(head->repo));
+    normalize_name(name, head->repo, strlen(head->repo));
     char *path = folder ? string_format(&ignored, "%s/size-%s", folder, name) : NULL;
     uint64_t size = 0;
     if (path && !recall_size(path, &size)) {

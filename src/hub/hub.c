@@ -1,213 +1,54 @@
 #include "hub/hub.h"
 
+#include "base/arith.h"
 #include "base/shards.h"
-#include "hub/choice.h"
-#include "hub/download.h"
-#include "hub/headers.h"
 #include "hub/local.h"
+#include "hub/repo.h"
 
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
-enum { PART_LIMIT = 96, PULL_TRIES = 3 };
+/* Names */
 
-struct lookup {
-    char repo[2 * PART_LIMIT + 2];
-    const char *quant; /* or NULL */
-    unsigned flags;
-    const sl_observer *observer;
-    struct environment environment;
-    struct cache cache;
-    struct headers **headers; /* where to put them, if they will do; or NULL */
+enum { PART_LIMIT = 96 };
+
+struct hub_name {
+    char repo[2 * PART_LIMIT + 2]; /* org/repo */
+    const char *quant;             /* or NULL */
 };
 
-/* The length of the organisation or repository that the text starts with, or 0. */
+/* Returns the length of the organization or repository name that the text starts with, or 0. */
 static size_t part_length(const char *text)
 {
     size_t length = strspn(text, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-.");
     return length <= PART_LIMIT && text[0] != '.' && text[0] != '-' ? length : 0;
 }
 
-/* False unless the name is org/repo[:QUANT], and does not look like a model file in a folder. */
-static bool parse_name(const char *name, struct lookup *lookup)
+/* Fills in a zeroed `out`. Returns false unless the name is org/repo[:QUANT]. A name like folder/model.gguf
+ * is taken for a mistyped path. */
+static bool parse_name(const char *name, struct hub_name *out)
 {
     size_t org = part_length(name);
     size_t repo = org && name[org] == '/' ? part_length(name + org + 1) : 0;
     if (!repo)
         return false;
     const char *rest = name + org + 1 + repo;
-    memcpy(lookup->repo, name, rest - name);
-    if (strstr(lookup->repo, "--")) /* the cache's separator */
+    memcpy(out->repo, name, rest - name);
+    if (strstr(out->repo, "--")) /* the cache uses this as a separator */
         return false;
     if (!*rest)
         return !path_ends_with(name, ".gguf") && !path_ends_with(name, ".safetensors");
-    lookup->quant = rest + 1;
+    out->quant = rest + 1;
     return rest[0] == ':' && rest[1];
-}
-
-static bool has_all(const struct cache *cache, const struct names *files)
-{
-    for (size_t i = 0; i < files->count; i++)
-        if (cache_file_size(cache, files->items[i]) == SIZE_UNKNOWN)
-            return false;
-    return true;
-}
-
-/* NULL unless the snapshot has every file of the model. Whatever is wrong with it, the hub is the remedy. */
-static char *find_in_snapshot(const struct lookup *lookup)
-{
-    const struct cache *cache = &lookup->cache;
-    struct names files = {0}, weights = {0};
-    struct choice choice = {0};
-    sl_error ignored;
-    bool recorded = false;
-    bool found = cache_list(cache, &files, &recorded, &ignored);
-
-    /* Another program's snapshot may be any part of the repository. Its only GGUF file need not be the
-     * repository's only one, and a checkpoint without a tokenizer probably has one on the hub. */
-    const char *quant = lookup->quant;
-    if (!recorded && !quant &&
-        !(choice_is_checkpoint(&files) && (lookup->flags & HUB_MAYBE_HEAD || choice_has_tokenizer(&files))))
-        quant = DEFAULT_QUANT;
-
-    found = found && choice_make(lookup->repo, &files, quant, &choice, &ignored) &&
-            (!choice.checkpoint || shards_of_checkpoint(cache->snapshot, &files, &weights, &ignored)) &&
-            has_all(cache, &choice.files) && has_all(cache, &weights);
-    char *path = found ? choice_path(&choice, cache->snapshot, &ignored) : NULL;
-    names_free(&files);
-    names_free(&weights);
-    names_free(&choice.files);
-    return path;
-}
-
-/* A snapshot has only the files that were asked for while it was main, so the model may be in an earlier one.
- */
-static char *find_cached(struct lookup *lookup)
-{
-    char *path = NULL;
-    for (size_t age = 0; !path && age < lookup->cache.history.count; age++)
-        if (cache_turn_back(&lookup->cache, age, &(sl_error){0}))
-            path = find_in_snapshot(lookup);
-    return path;
-}
-
-/* refs/main moves last, so that an update that fails leaves the old snapshot in use. */
-static char *pull_once(struct lookup *lookup, struct remote *remote, sl_error *error)
-{
-    struct names listing = {0}, weights = {0};
-    struct choice choice = {0};
-    bool ok = remote_list(remote, &listing, error) &&
-              choice_make(lookup->repo, &listing, lookup->quant, &choice, error) &&
-              download_files(remote, &lookup->cache, &listing, &choice.files, lookup->observer, error);
-    if (ok && choice.checkpoint)
-        ok = shards_of_checkpoint(lookup->cache.snapshot, &listing, &weights, error) &&
-             download_files(remote, &lookup->cache, &listing, &weights, lookup->observer, error);
-    char *path = ok && cache_publish(&lookup->cache, error)
-                     ? choice_path(&choice, lookup->cache.snapshot, error)
-                     : NULL;
-    names_free(&listing);
-    names_free(&weights);
-    names_free(&choice.files);
-    return path;
-}
-
-static char *pull(struct lookup *lookup, sl_error *error)
-{
-    struct http *http = http_open(&lookup->environment, lookup->observer, error);
-    char *path = NULL;
-    for (int tries = 0; http && tries < PULL_TRIES; tries++) {
-        struct remote remote = {.http = http, .repo = lookup->repo};
-        path = pull_once(lookup, &remote, error);
-        if (!remote.moved)
-            break;
-    }
-    http_close(http);
-    return path;
-}
-
-/* Asks whether the snapshot that has the model at `path` is of the hub's newest commit. */
-static bool api_request_if_newest(struct lookup *lookup, const char *path, bool *newest, sl_error *error)
-{
-    const char *in_snapshot = path + strlen(lookup->cache.snapshot);
-    struct remote remote = {.http = http_open(&lookup->environment, lookup->observer, error),
-                            .repo = lookup->repo};
-    bool answered = remote.http && remote_describe(&remote, *in_snapshot ? in_snapshot + 1 : "config.json",
-                                                   &(struct remote_file){0}, error);
-    *newest = answered && strcmp(remote.commit, lookup->cache.commit) == 0;
-    http_close(remote.http);
-    return answered || error->status == SL_ERROR_NOT_FOUND;
-}
-
-static char *peek(struct lookup *lookup, sl_error *error)
-{
-    char *cached = lookup->flags & HUB_REFRESH ? find_cached(lookup) : NULL;
-    bool newest = false, ok = !cached || api_request_if_newest(lookup, cached, &newest, error);
-    if (newest)
-        return cached;
-    free(cached);
-    if (!ok || !(*lookup->headers = headers_open(lookup->repo, lookup->quant, lookup->observer, error)))
-        return NULL;
-    return string_format(error, "%s", headers_path(*lookup->headers));
-}
-
-static char *find_or_pull(struct lookup *lookup, const char *name, sl_error *error)
-{
-    bool offline = lookup->environment.offline || lookup->flags & HUB_CACHE_ONLY;
-    char *path = !(lookup->flags & HUB_REFRESH) || offline ? find_cached(lookup) : NULL;
-    if (path)
-        return path;
-    if (!offline)
-        return lookup->headers ? peek(lookup, error) : pull(lookup, error);
-    error_set(error, SL_ERROR_NOT_FOUND,
-              "%s is neither a local path nor whole in the cache at %s; unset HF_HUB_OFFLINE to download it",
-              name, lookup->environment.cache);
-    return NULL;
-}
-
-static char *resolve(struct lookup *lookup, const char *name, sl_error *error)
-{
-    struct stat status;
-    bool may_be_path = !(lookup->flags & HUB_NO_PATH);
-    if (may_be_path && lstat(name, &status) == 0)
-        return string_format(error, "%s", name);
-    int cause = may_be_path ? errno : ENOENT;
-
-    char *path = NULL;
-    bool on_hub = parse_name(name, lookup);
-    if (!(on_hub && lookup->flags & HUB_REFRESH) && (!local_find(name, &path, error) || path))
-        return path;
-    if (!on_hub)
-        error_set(
-            error, cause == EACCES ? SL_ERROR_IO : SL_ERROR_NOT_FOUND,
-            "cannot open %.700s: %s; check the path, or name a model from 'sluice models', or one on the "
-            "hub as org/repo[:QUANT]",
-            name, strerror(cause));
-    else if (environment_read(&lookup->environment, error) &&
-             cache_open(&lookup->cache, lookup->environment.cache, lookup->repo, error))
-        path = find_or_pull(lookup, name, error);
-    cache_close(&lookup->cache);
-    environment_free(&lookup->environment);
-    return path;
-}
-
-char *hub_resolve(const char *name, unsigned flags, const sl_observer *observer, sl_error *error)
-{
-    return resolve(&(struct lookup){.flags = flags, .observer = observer}, name, error);
-}
-
-char *hub_peek(const char *name, unsigned flags, const sl_observer *observer, struct headers **headers,
-               sl_error *error)
-{
-    *headers = NULL;
-    return resolve(&(struct lookup){.flags = flags, .observer = observer, .headers = headers}, name, error);
 }
 
 bool hub_is_repository(const char *name)
 {
     struct stat status;
-    return lstat(name, &status) != 0 && parse_name(name, &(struct lookup){0});
+    return lstat(name, &status) != 0 && parse_name(name, &(struct hub_name){0});
 }
 
 void hub_retell(sl_error *error, const char *path, const char *name)
@@ -225,35 +66,259 @@ void hub_retell(sl_error *error, const char *path, const char *name)
     }
 }
 
-/* A checkpoint's index is not at hand, so all its safetensors files count. */
-static uint64_t add_sizes(struct remote *remote, sl_error *error)
+/* Headers without weights */
+
+struct headers {
+    struct hub_repo repo;
+    struct hub_selection selection;
+    struct hub_file *files; /* one for each of selection.weights */
+    char *path;
+};
+
+static bool fetch_headers(struct headers *headers, const char *quant, sl_error *error)
 {
-    struct names listing = {0};
-    struct choice choice = {0};
-    uint64_t total = 0;
-    bool ok =
-        remote_list(remote, &listing, error) && choice_make(remote->repo, &listing, NULL, &choice, error);
-    for (size_t i = 0; ok && i < listing.count; i++) {
-        const char *name = listing.items[i];
-        struct remote_file file = {0};
-        if (names_contain(&choice.files, name) ||
-            (choice.checkpoint && !strchr(name, '/') && path_ends_with(name, ".safetensors")))
-            ok = remote_describe(remote, name, &file, error);
-        total += file.size;
-    }
-    names_free(&listing);
-    names_free(&choice.files);
-    return ok ? total : 0;
+    struct hub_repo *repo = &headers->repo;
+    if (!repo_select(repo, quant, &headers->selection, error))
+        return false;
+    headers->files = repo_describe_all(repo, &headers->selection.weights, error);
+    if (!headers->files)
+        return false;
+    for (size_t i = 0; i < headers->selection.weights.count; i++)
+        if (!repo_fetch_start(repo, &headers->files[i], 1, error))
+            return false;
+    headers->path = selection_path(&headers->selection, repo->cache.snapshot, error);
+    return headers->path != NULL;
 }
 
-uint64_t hub_size(const char *repo, const sl_observer *observer)
+static struct headers *headers_open(const struct hub_name *name, const sl_observer *observer, sl_error *error)
+{
+    struct headers *headers = allocate(1, sizeof *headers, error);
+    if (headers && repo_open(&headers->repo, name->repo, REPO_HEADERS, observer, error) &&
+        fetch_headers(headers, name->quant, error))
+        return headers;
+    headers_retell(headers, error);
+    headers_close(headers, true);
+    return NULL;
+}
+
+void headers_close(struct headers *headers, bool keep)
+{
+    if (!headers)
+        return;
+    for (size_t i = 0; !keep && i < headers->selection.weights.count; i++) {
+        char *path = path_join(headers->repo.cache.snapshot, headers->files[i].name, &(sl_error){0});
+        if (path)
+            unlink(path);
+        free(path);
+    }
+    repo_close(&headers->repo);
+    selection_free(&headers->selection);
+    free(headers->files);
+    free(headers->path);
+    free(headers);
+}
+
+const char *headers_path(const struct headers *headers)
+{
+    return headers->path;
+}
+
+void headers_retell(const struct headers *headers, sl_error *error)
+{
+    if (headers && headers->repo.cache.snapshot)
+        hub_retell(error, headers->repo.cache.snapshot, headers->repo.name);
+}
+
+static const struct hub_file *find_weight_file(const struct headers *headers, const char *path)
+{
+    if (!headers)
+        return NULL;
+    size_t length = strlen(headers->repo.cache.snapshot);
+    if (strncmp(path, headers->repo.cache.snapshot, length) != 0 || path[length] != '/')
+        return NULL;
+    for (size_t i = 0; i < headers->selection.weights.count; i++)
+        if (strcmp(path + length + 1, headers->files[i].name) == 0)
+            return &headers->files[i];
+    return NULL;
+}
+
+uint64_t headers_full_size(const struct headers *headers, const char *path, uint64_t size)
+{
+    const struct hub_file *file = find_weight_file(headers, path);
+    return file ? file->size : size;
+}
+
+bool headers_extend(struct headers *headers, const char *path, uint64_t end, sl_error *error)
+{
+    /* No real header comes near this limit. It keeps a damaged one from causing a download of the weights. */
+    enum { HEADER_LIMIT = 256 * MIB };
+    const struct hub_file *file = find_weight_file(headers, path);
+    if (file && end > HEADER_LIMIT)
+        return FAIL(error, SL_ERROR_FORMAT, "the header of %s is over %d MiB; try another repository",
+                    path_name(path), (int)(HEADER_LIMIT / MIB));
+    return !file || repo_fetch_start(&headers->repo, file, end, error);
+}
+
+/* Resolving */
+
+static bool has_all(const struct hf_cache *cache, const struct names *files)
+{
+    for (size_t i = 0; i < files->count; i++)
+        if (hf_cache_file_size(cache, files->items[i]) == SIZE_UNKNOWN)
+            return false;
+    return true;
+}
+
+/* Returns the model's path, or NULL unless the current snapshot has all its files. Errors are dropped, since
+ * a download repairs whatever is wrong with a snapshot. */
+static char *find_in_snapshot(const struct hf_cache *cache, const struct hub_name *name, unsigned flags)
+{
+    struct names files = {0};
+    struct hub_selection selection = {0};
+    sl_error ignored;
+    bool recorded = false;
+    bool found = hf_cache_list(cache, &files, &recorded, &ignored);
+
+    /* A snapshot that another program made may hold any subset of the repository. Its only GGUF file need not
+     * be the repository's only one, and a checkpoint without a tokenizer probably has one on the hub. So for
+     * a name with no QUANT, only a complete checkpoint or the default quantization will do. */
+    bool complete_checkpoint =
+        selection_is_checkpoint(&files) && (flags & HUB_MAYBE_HEAD || selection_has_tokenizer(&files));
+    const char *quant = name->quant || recorded || complete_checkpoint ? name->quant : DEFAULT_QUANT;
+
+    found = found && selection_make(name->repo, &files, quant, &selection, &ignored) &&
+            (!selection.checkpoint ||
+             shards_of_checkpoint(cache->snapshot, &files, &selection.weights, &ignored)) &&
+            has_all(cache, &selection.companions) && has_all(cache, &selection.weights);
+    char *path = found ? selection_path(&selection, cache->snapshot, &ignored) : NULL;
+    names_free(&files);
+    selection_free(&selection);
+    return path;
+}
+
+/* A snapshot has only the files that were requested while it was main, so older ones are searched too. */
+static char *find_cached(struct hf_cache *cache, const struct hub_name *name, unsigned flags)
+{
+    char *path = NULL;
+    for (size_t age = 0; !path && age < cache->history.count; age++)
+        if (hf_cache_use_snapshot(cache, age, &(sl_error){0}))
+            path = find_in_snapshot(cache, name, flags);
+    return path;
+}
+
+/* Frees and clears the *path that find_cached gave, unless its snapshot is of the hub's newest commit. */
+static bool drop_if_outdated(struct hub_repo *repo, char **path, sl_error *error)
+{
+    const char *in_snapshot = *path + strlen(repo->cache.snapshot);
+    const char *file = *in_snapshot ? in_snapshot + 1 : "config.json";
+    bool answered = repo_describe(repo, file, &(struct hub_file){0}, error);
+    if (!answered || strcmp(repo->commit, repo->cache.commit) != 0) {
+        free(*path);
+        *path = NULL;
+    }
+    return answered || error->status == SL_ERROR_NOT_FOUND;
+}
+
+/* Starts over if the branch moves meanwhile. refs/main is written last, so that a failed update leaves the
+ * old snapshot in use. */
+static char *pull(struct hub_repo *repo, const char *quant, sl_error *error)
+{
+    enum { TRIES = 3 };
+    char *path = NULL;
+    for (int tries = 0; tries < TRIES; tries++) {
+        struct hub_selection selection = {0};
+        if (repo_select(repo, quant, &selection, error) && repo_download(repo, &selection.weights, error) &&
+            hf_cache_publish(&repo->cache, error))
+            path = selection_path(&selection, repo->cache.snapshot, error);
+        selection_free(&selection);
+        if (!repo->moved)
+            break;
+    }
+    return path;
+}
+
+/* If `headers` is not NULL, a model that is not cached has its headers fetched in place of a download. */
+static char *resolve_on_hub(const char *text, const struct hub_name *name, unsigned flags,
+                            const sl_observer *observer, struct headers **headers, sl_error *error)
+{
+    struct hub_repo repo = {0};
+    bool ok = repo_open(&repo, name->repo, REPO_FILES, observer, error);
+    bool offline = repo.environment.offline || flags & HUB_CACHE_ONLY;
+    bool refresh = flags & HUB_REFRESH && !offline;
+    /* A refresh that downloads need not search the cache, because pull skips the files that are there. */
+    char *path = ok && (!refresh || headers) ? find_cached(&repo.cache, name, flags) : NULL;
+    if (path && refresh)
+        ok = drop_if_outdated(&repo, &path, error);
+    if (ok && !path && offline)
+        ok = FAIL(
+            error, SL_ERROR_NOT_FOUND,
+            "%s is neither a local path nor whole in the cache at %s; unset HF_HUB_OFFLINE to download it",
+            text, repo.environment.cache);
+    if (ok && !path && !headers)
+        path = pull(&repo, name->quant, error);
+    repo_close(&repo);
+    if (!ok || path || !headers)
+        return path;
+    *headers = headers_open(name, observer, error);
+    return *headers ? string_format(error, "%s", (*headers)->path) : NULL;
+}
+
+/* Tries the name as a path, then as a model on this machine, then as a repository. */
+static char *resolve(const char *name, unsigned flags, const sl_observer *observer, struct headers **headers,
+                     sl_error *error)
+{
+    struct stat status;
+    bool may_be_path = !(flags & HUB_NO_PATH);
+    if (may_be_path && lstat(name, &status) == 0)
+        return string_format(error, "%s", name);
+    int cause = may_be_path ? errno : ENOENT;
+
+    struct hub_name parsed = {0};
+    bool on_hub = parse_name(name, &parsed);
+    if (!on_hub || !(flags & HUB_REFRESH)) {
+        char *path = NULL;
+        if (!local_find(name, &path, error) || path)
+            return path;
+    }
+    if (on_hub)
+        return resolve_on_hub(name, &parsed, flags, observer, headers, error);
+    error_set(error, cause == EACCES ? SL_ERROR_IO : SL_ERROR_NOT_FOUND,
+              "cannot open %.700s: %s; check the path, or name a model from 'sluice models', or one on the "
+              "hub as org/repo[:QUANT]",
+              name, strerror(cause));
+    return NULL;
+}
+
+char *hub_resolve(const char *name, unsigned flags, const sl_observer *observer, sl_error *error)
+{
+    return resolve(name, flags, observer, NULL, error);
+}
+
+char *hub_peek(const char *name, unsigned flags, const sl_observer *observer, struct headers **headers,
+               sl_error *error)
+{
+    *headers = NULL;
+    return resolve(name, flags, observer, headers, error);
+}
+
+/* A checkpoint's index is not fetched, so all its safetensors files count. */
+uint64_t hub_size(const char *name, const sl_observer *observer)
 {
     sl_error ignored;
-    struct environment environment = {0};
-    bool online = environment_read(&environment, &ignored) && !environment.offline;
-    struct http *http = online ? http_open(&environment, observer, &ignored) : NULL;
-    uint64_t size = http ? add_sizes(&(struct remote){.http = http, .repo = repo}, &ignored) : 0;
-    http_close(http);
-    environment_free(&environment);
-    return size;
+    struct hub_repo repo = {0};
+    struct hub_selection selection = {0};
+    uint64_t total = 0;
+    bool ok = repo_open(&repo, name, REPO_FILES, observer, &ignored) && !repo.environment.offline &&
+              repo_list(&repo, &ignored) && selection_make(name, &repo.files, NULL, &selection, &ignored);
+    for (size_t i = 0; ok && i < repo.files.count; i++) {
+        const char *file = repo.files.items[i];
+        struct hub_file described = {0};
+        if (names_contain(&selection.companions, file) || names_contain(&selection.weights, file) ||
+            (selection.checkpoint && !strchr(file, '/') && path_ends_with(file, ".safetensors")))
+            ok = repo_describe(&repo, file, &described, &ignored);
+        total += described.size;
+    }
+    selection_free(&selection);
+    repo_close(&repo);
+    return ok ? total : 0;
 }

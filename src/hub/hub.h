@@ -1,32 +1,67 @@
-/* Turns a model's name into local files: a path as given, a model that is on this machine, or a download into
- * the Hugging Face cache. */
+/* Turns a model's name into local files. A name is a path, a model that a program keeps on this machine (see
+ * local.h), or org/repo[:QUANT] on the Hugging Face hub, which is downloaded into the Hugging Face cache.
+ *
+ * Any thread may call these functions. Those that use the network block until they are done. */
 #pragma once
 
 #include "sluice.h"
 
 enum hub_flags {
-    HUB_CACHE_FIRST = 0, /* touch the network only when the cache lacks the model */
+    HUB_CACHE_FIRST = 0, /* use the network only if the cache lacks the model */
     HUB_REFRESH = 1,     /* ask the hub for the newest revision */
-    HUB_CACHE_ONLY = 2,
-    HUB_MAYBE_HEAD = 4, /* a checkpoint in the cache is whole without a tokenizer */
-    HUB_NO_PATH = 8,    /* the name is not looked for among the files */
+    HUB_CACHE_ONLY = 2,  /* never use the network */
+    HUB_MAYBE_HEAD = 4,  /* a cached checkpoint is complete without a tokenizer, as a drafter head is */
+    HUB_NO_PATH = 8,     /* do not try the name as a path */
 };
 
 /* Returns the path of a GGUF file or a checkpoint folder, for the caller to free. Symbolic links are left
- * unresolved, so that sibling shards are found beside it. */
+ * unresolved, so that the other shards are found beside the first. */
 char *hub_resolve(const char *name, unsigned flags, const sl_observer *observer, sl_error *error);
 
-/* The same, but of a model that would be downloaded it fetches the headers, and sets *headers for the caller
- * to close. */
+/* Whether the name has the form org/repo[:QUANT], and no file has that path. */
+bool hub_is_repository(const char *name);
+
+/* Replaces a model's path with its name in an error's message. An I/O error keeps the path. */
+void hub_retell(sl_error *error, const char *path, const char *name);
+
+/* Returns the bytes that a download of the repository would take, or 0 if the hub does not say. */
+uint64_t hub_size(const char *name, const sl_observer *observer);
+
+/* The headers of a model on the hub, fetched without its weights so that it can be checked or planned first.
+ *
+ * They are kept in the Hugging Face assets folder, in the layout of the cache. A checkpoint's small files are
+ * complete there. Each weight file has only its start, which grows by range requests as it is read. */
 struct headers;
+
+/* Like hub_resolve, but where that would download the model, this fetches only the headers, and sets *headers
+ * for the caller to close. Otherwise *headers is NULL. The observer must outlive the headers. */
 char *hub_peek(const char *name, unsigned flags, const sl_observer *observer, struct headers **headers,
                sl_error *error);
 
-/* Whether the name is org/repo[:QUANT], and no file's. */
-bool hub_is_repository(const char *name);
+/* Returns the path of the GGUF file or the checkpoint folder. */
+const char *headers_path(const struct headers *headers);
 
-/* Puts a model's name in place of its path in a message, unless that is about the disk. */
-void hub_retell(sl_error *error, const char *path, const char *name);
+/* The start of a file has no hash to verify it, so if the headers did not parse, set `keep` to false to
+ * delete them. In this function and the next three, `headers` may be NULL. */
+void headers_close(struct headers *headers, bool keep);
 
-/* What a download of the repository would take; 0 if the hub does not tell. */
-uint64_t hub_size(const char *repo, const sl_observer *observer);
+/* Replaces the headers' folder with the repository's name in an error's message. */
+void headers_retell(const struct headers *headers, sl_error *error);
+
+/* Returns the size on the hub of the weight file at `path`, or `size` for any other file. */
+uint64_t headers_full_size(const struct headers *headers, const char *path, uint64_t size);
+
+/* Fetches the weight file at `path` up to byte `end` at least, or to its end. Ignores any other file. */
+bool headers_extend(struct headers *headers, const char *path, uint64_t end, sl_error *error);
+
+/* A drafter head that is published for a well-known model. heads.def lists them. */
+struct published_head {
+    const char *target, *mode, *repo;
+};
+
+/* Iterates over the heads for the model at `path`, best first, going by the model's name. Start with `after`
+ * NULL. Returns NULL after the last. */
+const struct published_head *heads_next(const char *path, const struct published_head *after);
+
+/* Returns the bytes to download, or 0 if the hub does not say. It asks briefly, and caches the answer. */
+uint64_t heads_size(const struct published_head *head);

@@ -2,120 +2,361 @@
 
 #include "base/arith.h"
 #include "base/file.h"
-#include "base/json/json.h"
 #include "base/observer.h"
+#include "base/shards.h"
 #include "hub/environment.h"
-#include "hub/search.h"
+#include "hub/hf_cache.h"
+#include "hub/modelfile.h"
+#include "hub/selection.h"
 
+#include <limits.h>
+#include <stdarg.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-/* With a leading tilde expanded. Without a home, such a path is that of nothing. */
-static struct path_text expanded(const char *path)
+/* A search of one program's folders. Whatever cannot be read is skipped, since most machines lack most of
+ * these folders. Only running out of memory fails a search, and that is checked once, at the end. */
+struct model_search {
+    const char *source;
+    const char *prefix; /* goes before each name */
+    struct finds *finds;
+    const sl_observer *observer;
+    bool superseded; /* an older snapshot is being searched: skip a model whose name is taken */
+    bool out_of_memory;
+    sl_error error; /* the latest failure */
+};
+
+/* Returns `ok`. If that is false, it records whether the cause was a lack of memory. */
+static bool check(struct model_search *search, bool ok)
+{
+    if (!ok && search->error.status == SL_ERROR_MEMORY)
+        search->out_of_memory = true;
+    return ok;
+}
+
+struct path_text {
+    char text[PATH_MAX];
+};
+
+/* A path that would be too long comes out empty, and so names no file. */
+__attribute__((format(printf, 1, 2))) static struct path_text format_path(const char *format, ...)
+{
+    struct path_text path;
+    va_list arguments;
+    va_start(arguments, format);
+    if (vsnprintf(path.text, sizeof path.text, format, arguments) >= (int)sizeof path.text)
+        path.text[0] = '\0';
+    va_end(arguments);
+    return path;
+}
+
+static struct names list_folder(struct model_search *search, const char *folder)
+{
+    struct names entries = {0};
+    check(search, search->out_of_memory || path_list(folder, &entries, &search->error));
+    return entries;
+}
+
+static bool is_taken(const struct finds *finds, const char *name)
+{
+    for (size_t i = 0; i < finds->count; i++)
+        if (strcmp(finds->items[i].name, name) == 0)
+            return true;
+    return false;
+}
+
+/* A name belongs to the first model that has it. A later model is listed under its path, unless that path is
+ * already listed. The strings are copied, but for `problem`. */
+static void add_model(struct model_search *search, const char *name, const char *path, const char *manifest,
+                      const char *problem)
+{
+    struct finds *finds = search->finds;
+    struct path_text prefixed = format_path("%s%s", search->prefix, name);
+    bool by_path = !*prefixed.text || is_taken(finds, prefixed.text);
+    for (size_t i = 0; by_path && i < finds->count; i++)
+        if (search->superseded || strcmp(finds->items[i].path, path) == 0)
+            return;
+    struct find find = {.source = search->source,
+                        .name = strdup(by_path ? path : prefixed.text),
+                        .path = strdup(path),
+                        .manifest = manifest ? strdup(manifest) : NULL,
+                        .problem = problem};
+    if (find.name && find.path && (find.manifest || !manifest) && ARRAY_PUSH(finds, find, &search->error))
+        return;
+    find_free(&find);
+    search->out_of_memory = true;
+}
+
+/* Hugging Face caches */
+
+#define CACHED "models--"
+
+/* Adds those of a repository's GGUF models that are in `folder`, as repo:QUANT. `files` should list the whole
+ * repository, because the QUANT that selects a model depends on the others. */
+static void add_quants(struct model_search *search, const char *repo, const char *folder,
+                       const struct names *files)
+{
+    struct names models = {0};
+    check(search, selection_gguf_models(files, &models, &search->error));
+    for (size_t i = 0; i < models.count; i++) {
+        struct path_text path = format_path("%s/%s", folder, models.items[i]);
+        if (file_exists(path.text))
+            add_model(search, format_path("%s:%s", repo, selection_label(&models, models.items[i]).text).text,
+                      path.text, NULL, NULL);
+    }
+    names_free(&models);
+}
+
+static void add_snapshot(struct model_search *search, const char *repo, const struct hf_cache *cache)
+{
+    struct names files = {0}, entries = list_folder(search, cache->snapshot);
+    bool recorded;
+    if (check(search, hf_cache_list(cache, &files, &recorded, &search->error))) {
+        if (selection_is_checkpoint(&entries))
+            add_model(search, repo, cache->snapshot, NULL, NULL);
+        add_quants(search, repo, cache->snapshot, &files);
+    }
+    names_free(&entries);
+    names_free(&files);
+}
+
+static bool is_cached(const char *entry)
+{
+    return strncmp(entry, CACHED, strlen(CACHED)) == 0;
+}
+
+/* `entry` is the name of a repository's folder in the cache: models--org--repo. */
+static void add_cached(struct model_search *search, const char *root, const char *entry)
+{
+    const char *org = entry + strlen(CACHED), *split = strstr(org, "--");
+    if (!split)
+        return;
+    struct path_text repo = format_path("%.*s/%s", (int)(split - org), org, split + 2);
+    struct hf_cache cache = {0};
+    check(search, hf_cache_open(&cache, root, repo.text, &search->error));
+    for (size_t age = 0; age < cache.history.count; age++) {
+        search->superseded = age > 0;
+        if (check(search, hf_cache_use_snapshot(&cache, age, &search->error)))
+            add_snapshot(search, repo.text, &cache);
+    }
+    search->superseded = false;
+    hf_cache_close(&cache);
+}
+
+static void search_hugging_face(struct model_search *search)
+{
+    struct environment environment = {0};
+    struct names entries = {0};
+    if (environment_read(&environment, &search->error))
+        entries = list_folder(search, environment.cache);
+    for (size_t i = 0; i < entries.count; i++)
+        if (is_cached(entries.items[i]))
+            add_cached(search, environment.cache, entries.items[i]);
+    names_free(&entries);
+    environment_free(&environment);
+}
+
+/* Plain folders */
+
+struct folder_walk {
+    size_t top_length;    /* the length of the top folder's path, with its slash */
+    bool as_repositories; /* name GGUF models as folder:QUANT, and not by their paths from the top */
+};
+
+static void walk_folder(struct model_search *search, struct folder_walk walk, const char *folder, int depth)
+{
+    enum { DEPTH_LIMIT = 4 }; /* this also ends a loop of symbolic links */
+    struct names entries = list_folder(search, folder);
+    const char *name = depth ? folder + walk.top_length : path_name(folder);
+    bool repository = walk.as_repositories && depth;
+    if (selection_is_checkpoint(&entries))
+        add_model(search, name, folder, NULL, NULL);
+    if (repository)
+        add_quants(search, name, folder, &entries);
+    for (size_t i = 0; i < entries.count; i++) {
+        char *path = path_join(folder, entries.items[i], &search->error);
+        if (!path) {
+            search->out_of_memory = true;
+        } else if (!file_is_folder(path)) {
+            const char *file = path + walk.top_length;
+            if (!repository && shards_starts_gguf(entries.items[i]))
+                add_model(search, format_path("%.*s", (int)shards_parse(file).stem_length, file).text, path,
+                          NULL, NULL);
+        } else if (is_cached(entries.items[i])) {
+            add_cached(search, folder, entries.items[i]);
+        } else if (depth < DEPTH_LIMIT) {
+            walk_folder(search, walk, path, depth + 1);
+        }
+        free(path);
+    }
+    names_free(&entries);
+}
+
+/* Adds the GGUF models and checkpoints in and below a folder. */
+static void search_folder(struct model_search *search, const char *folder, bool as_repositories)
+{
+    int length = (int)strlen(folder);
+    while (length > 1 && folder[length - 1] == '/')
+        length--;
+    struct path_text top = format_path("%.*s", length, folder);
+    struct folder_walk walk = {path_ends_with(top.text, "/") ? length : length + 1, as_repositories};
+    walk_folder(search, walk, top.text, 0);
+}
+
+/* Expands a leading "~/". If HOME is not set, such a path comes out empty. */
+static struct path_text expand_home(const char *path)
 {
     const char *home = environment_variable("HOME", NULL);
     if (strncmp(path, "~/", 2) != 0)
-        return search_path("%s", path);
-    return home ? search_path("%s/%s", home, path + 2) : (struct path_text){""};
+        return format_path("%s", path);
+    return home ? format_path("%s/%s", home, path + 2) : (struct path_text){""};
 }
 
-static void search_own_folders(struct search *search)
+static void search_model_dirs(struct model_search *search)
 {
     const char *rest = environment_variable("SLUICE_MODEL_DIRS", NULL);
-    for (size_t length; rest && *rest; rest += length + (rest[length] == ':')) {
-        length = strcspn(rest, ":");
-        struct path_text folder = expanded(search_path("%.*s", (int)length, rest).text);
+    while (rest && *rest) {
+        size_t length = strcspn(rest, ":");
+        struct path_text folder = expand_home(format_path("%.*s", (int)length, rest).text);
         if (file_is_folder(folder.text))
             search_folder(search, folder.text, false);
         else if (length)
             observer_notice(search->observer, "%.*s, in SLUICE_MODEL_DIRS, is not a folder", (int)length,
                             rest);
+        rest += length + strspn(rest + length, ":");
     }
-}
-
-static void search_hugging_face(struct search *search)
-{
-    struct environment environment = {0};
-    if (environment_read(&environment, &(sl_error){0}))
-        search_cache(search, environment.cache);
-    environment_free(&environment);
 }
 
 static struct path_text lm_studio_home(void)
 {
     const char *given = environment_variable("LMSTUDIO_HOME", NULL);
     if (given)
-        return expanded(given);
-    struct path_text home = expanded("~/.cache/lm-studio");
+        return expand_home(given);
+    struct path_text home = expand_home("~/.cache/lm-studio");
     struct string pointer = {0};
-    if (file_read(expanded("~/.lmstudio-home-pointer").text, PATH_MAX, &pointer, &(sl_error){0}))
-        home = search_path("%.*s", (int)strcspn(pointer.items, "\r\n"), pointer.items);
+    if (file_read(expand_home("~/.lmstudio-home-pointer").text, PATH_MAX, &pointer, &(sl_error){0}))
+        home = format_path("%.*s", (int)strcspn(pointer.items, "\r\n"), pointer.items);
     else if (!file_is_folder(home.text))
-        home = expanded("~/.lmstudio");
+        home = expand_home("~/.lmstudio");
     free(pointer.items);
     return home;
 }
 
-static void search_lm_studio(struct search *search)
+static void search_lm_studio(struct model_search *search)
 {
     struct path_text home = lm_studio_home();
     if (!file_is_folder(home.text))
         return;
-    json_object *settings = json_read_object(search_path("%s/settings.json", home.text).text, &(sl_error){0});
+    json_object *settings = json_read_object(format_path("%s/settings.json", home.text).text, &(sl_error){0});
     const char *moved = json_string(settings, "downloadsFolder");
-    search_folder(search, (moved && *moved ? expanded(moved) : search_path("%s/models", home.text)).text,
+    search_folder(search, (moved && *moved ? expand_home(moved) : format_path("%s/models", home.text)).text,
                   true);
     json_object_put(settings);
 }
 
-/* On Linux its installer makes a service, with a home of its own. */
-static void search_ollama_stores(struct search *search)
-{
-    const char *given = environment_variable("OLLAMA_MODELS", NULL);
-    search_ollama(search, expanded(given ? given : "~/.ollama/models").text);
-    if (!given)
-        search_ollama(search, "/usr/share/ollama/.ollama/models");
-}
-
-/* Older releases keep files named org_repo_file.gguf. Newer ones share the Hugging Face cache, or with
- * LLAMA_CACHE keep another like it. */
-static void search_llama_cpp(struct search *search)
+/* Older releases of llama.cpp keep files named org_repo_file.gguf. Newer ones share the Hugging Face cache,
+ * or keep a cache of the same layout in LLAMA_CACHE. */
+static void search_llama_cpp(struct model_search *search)
 {
     const char *given = environment_variable("LLAMA_CACHE", NULL);
     const char *caches = environment_variable("XDG_CACHE_HOME", NULL);
     if (given) {
-        search_folder(search, expanded(given).text, false);
+        search_folder(search, expand_home(given).text, false);
         return;
     }
-    search_folder(search, expanded(search_path("%s/llama.cpp", caches ? caches : "~/.cache").text).text,
+    search_folder(search, expand_home(format_path("%s/llama.cpp", caches ? caches : "~/.cache").text).text,
                   false);
-    search_folder(search, expanded("~/Library/Caches/llama.cpp").text, false);
+    search_folder(search, expand_home("~/Library/Caches/llama.cpp").text, false);
 }
 
-static const struct place {
+/* Ollama's store. A manifest lists a model's layers, one of which is a GGUF file that is named by its hash:
+ *
+ *     manifests/HOST/NAMESPACE/MODEL/TAG     or the same under manifests-v2
+ *     blobs/sha256-HASH */
+
+enum manifest_part { HOST, NAMESPACE, MODEL, TAG, PARTS };
+
+/* Returns the name that `ollama list` shows. */
+static struct path_text ollama_name(const char *const parts[PARTS])
+{
+    if (strcmp(parts[HOST], "registry.ollama.ai") != 0 && strcmp(parts[HOST], "ollama.com") != 0)
+        return format_path("%s/%s/%s:%s", parts[HOST], parts[NAMESPACE], parts[MODEL], parts[TAG]);
+    if (strcmp(parts[NAMESPACE], "library") != 0)
+        return format_path("%s/%s:%s", parts[NAMESPACE], parts[MODEL], parts[TAG]);
+    return format_path("%s:%s", parts[MODEL], parts[TAG]);
+}
+
+static void add_manifest(struct model_search *search, const char *root, const char *path, const char *name)
+{
+    json_object *manifest = modelfile_manifest(path, &search->error);
+    const char *hash = modelfile_layer(manifest, "model");
+    if (hash)
+        add_model(search, name, format_path("%s/blobs/sha256-%s", root, hash).text, path, NULL);
+    else
+        add_model(search, name, path, path,
+                  manifest ? "its manifest names no GGUF file, as for a cloud model; pull another tag"
+                           : "its manifest cannot be read; pull it again with Ollama");
+    json_object_put(manifest);
+}
+
+static void walk_manifests(struct model_search *search, const char *root, const char *folder,
+                           const char *parts[PARTS], enum manifest_part part)
+{
+    struct names entries = list_folder(search, folder);
+    for (size_t i = 0; i < entries.count; i++) {
+        struct path_text path = format_path("%s/%s", folder, entries.items[i]);
+        parts[part] = entries.items[i];
+        if (part == TAG)
+            add_manifest(search, root, path.text, ollama_name(parts).text);
+        else
+            walk_manifests(search, root, path.text, parts, part + 1);
+    }
+    names_free(&entries);
+}
+
+static void search_ollama_store(struct model_search *search, const char *root)
+{
+    const char *parts[PARTS];
+    walk_manifests(search, root, format_path("%s/manifests-v2", root).text, parts, HOST);
+    walk_manifests(search, root, format_path("%s/manifests", root).text, parts, HOST);
+}
+
+static void search_ollama(struct model_search *search)
+{
+    const char *given = environment_variable("OLLAMA_MODELS", NULL);
+    search_ollama_store(search, expand_home(given ? given : "~/.ollama/models").text);
+    if (!given) /* on Linux, Ollama's installer makes a service with a home of its own */
+        search_ollama_store(search, "/usr/share/ollama/.ollama/models");
+}
+
+/* Listing and finding */
+
+static const struct search_place {
     const char *source, *prefix;
-    void (*search)(struct search *);
-    const char *usual_tag; /* that a name may leave out */
+    void (*search)(struct model_search *);
+    const char *default_tag; /* a suffix that a name may leave out */
 } places[] = {
-    {"folder", "", search_own_folders, ""},
+    {"folder", "", search_model_dirs, ""},
     {"huggingface", "", search_hugging_face, ""},
     {"lmstudio", "lmstudio:", search_lm_studio, ""},
-    {"ollama", "ollama:", search_ollama_stores, ":latest"},
+    {"ollama", "ollama:", search_ollama, ":latest"},
     {"llama.cpp", "llama.cpp:", search_llama_cpp, ""},
 };
 
-static bool search_place(const struct place *place, struct finds *out, const sl_observer *observer,
-                         sl_error *error)
+static bool run_search(const struct search_place *place, struct finds *out, const sl_observer *observer,
+                       sl_error *error)
 {
-    struct search search = {place->source, place->prefix, out, observer, .error = error};
+    struct model_search search = {
+        .source = place->source, .prefix = place->prefix, .finds = out, .observer = observer};
     place->search(&search);
-    return !search.failed;
+    return !search.out_of_memory || FAIL_MEMORY(error);
 }
 
 bool local_list(struct finds *out, const sl_observer *observer, sl_error *error)
 {
     for (size_t i = 0; i < COUNT_OF(places); i++)
-        if (!search_place(&places[i], out, observer, error))
+        if (!run_search(&places[i], out, observer, error))
             return false;
     return true;
 }
@@ -139,28 +380,29 @@ void local_free(struct finds *finds)
     free(finds->items);
 }
 
-static const struct place *kv_slot_of(const char *name)
+/* A name with no program's prefix is looked for in SLUICE_MODEL_DIRS. */
+static const struct search_place *place_of(const char *name)
 {
-    for (const struct place *place = places; place < places + COUNT_OF(places); place++)
+    for (const struct search_place *place = places; place < places + COUNT_OF(places); place++)
         if (*place->prefix && strncmp(name, place->prefix, strlen(place->prefix)) == 0)
             return place;
     return places;
 }
 
-static bool is_named(const struct find *find, const char *name, const char *usual_tag)
+static bool is_named(const struct find *find, const char *name, const char *default_tag)
 {
     size_t length = strlen(name);
     return !find_goes_by_path(find) && strncmp(find->name, name, length) == 0 &&
-           (!find->name[length] || strcmp(find->name + length, usual_tag) == 0);
+           (!find->name[length] || strcmp(find->name + length, default_tag) == 0);
 }
 
-/* Leaves a zeroed *out so if the place has no such model. */
-static bool find_named(const struct place *place, const char *name, struct find *out, sl_error *error)
+/* Leaves *out zeroed if the place has no such model. */
+static bool find_named(const struct search_place *place, const char *name, struct find *out, sl_error *error)
 {
     struct finds finds = {0};
-    bool ok = search_place(place, &finds, NULL, error);
+    bool ok = run_search(place, &finds, NULL, error);
     for (size_t i = 0; ok && !out->name && i < finds.count; i++) {
-        if (is_named(&finds.items[i], name, place->usual_tag)) {
+        if (is_named(&finds.items[i], name, place->default_tag)) {
             *out = finds.items[i];
             finds.items[i] = (struct find){0};
         }
@@ -171,23 +413,25 @@ static bool find_named(const struct place *place, const char *name, struct find 
 
 bool local_find(const char *name, char **path, sl_error *error)
 {
-    const struct place *place = kv_slot_of(name);
+    const struct search_place *place = place_of(name);
     struct find find = {0};
     bool ok = find_named(place, name, &find, error);
     *path = NULL;
-    if (find.problem)
+    if (find.problem) {
         ok = FAIL(error, SL_ERROR_UNSUPPORTED, "%.700s: %s", name, find.problem);
-    else if (find.name)
-        ok = (*path = string_format(error, "%s", find.path)) != NULL;
-    else if (ok && *place->prefix)
+    } else if (find.name) {
+        *path = find.path;
+        find.path = NULL;
+    } else if (ok && *place->prefix) {
         ok = FAIL(error, SL_ERROR_NOT_FOUND, "%.700s is not on this machine; 'sluice models' lists what is",
                   name);
+    }
     find_free(&find);
     return ok;
 }
 
 bool local_find_ollama(const char *name, struct find *out, sl_error *error)
 {
-    const struct place *place = kv_slot_of(name);
-    return place->search != search_ollama_stores || find_named(place, name, out, error);
+    const struct search_place *place = place_of(name);
+    return place->search != search_ollama || find_named(place, name, out, error);
 }

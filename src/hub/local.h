@@ -1,29 +1,30 @@
-/* The models that are on this machine already, wherever the usual programs keep them, and their names. */
+/* Finds the models that are already on this machine, and names them. It searches SLUICE_MODEL_DIRS, the
+ * Hugging Face cache, and the folders of LM Studio, Ollama and llama.cpp. It opens no weights. */
 #pragma once
 
 #include "base/array.h"
 
 struct find {
-    const char *source;
+    const char *source; /* the program that keeps the model, or "folder" */
     char *name, *path;
-    char *manifest;      /* the path of an Ollama model's, or NULL */
-    const char *problem; /* that shows before the model is opened, or NULL */
+    char *manifest;      /* the path of an Ollama model's manifest, or NULL */
+    const char *problem; /* why the model cannot run, if that is known without opening it; or NULL */
 };
 
 void find_free(struct find *find);
 
-/* Whether its name was taken. */
+/* Whether the model has its path for a name, because an earlier model took the name. */
 bool find_goes_by_path(const struct find *find);
 
 struct finds ARRAY_OF(struct find);
 
-/* Fills in a zeroed list, place by place. Free it after a failure too. No two have the same name. */
+/* Fills in a zeroed list, in the order above. The names are unique. Free the list after a failure too. */
 bool local_list(struct finds *out, const sl_observer *observer, sl_error *error);
 void local_free(struct finds *finds);
 
-/* Sets *path, for the caller to free, to that of the model with this name outside the Hugging Face cache, or
- * to NULL. A name that starts with a program's prefix is an error unless that program has the model. */
+/* Sets *path, for the caller to free, to the model of this name outside the Hugging Face cache, or to NULL. A
+ * name with a program's prefix, such as "ollama:", is an error unless that program has the model. */
 bool local_find(const char *name, char **path, sl_error *error);
 
-/* Fills in a zeroed one if the name is an Ollama model's. The caller frees it. */
+/* Fills in a zeroed `out` if the name is that of an Ollama model. The caller frees it. */
 bool local_find_ollama(const char *name, struct find *out, sl_error *error);

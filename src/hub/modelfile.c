@@ -2,8 +2,7 @@
 
 #include "base/arith.h"
 #include "base/file.h"
-#include "base/path.h"
-#include "hub/reply.h"
+#include "hub/hf_cache.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -26,9 +25,9 @@ static const char *hash_of(const json_object *layer)
 {
     static const char algorithm[] = "sha256:";
     const char *digest = json_string(layer, "digest");
-    bool sound = digest && strncmp(digest, algorithm, strlen(algorithm)) == 0 &&
-                 reply_is_hash(digest + strlen(algorithm), SHA256_DIGITS);
-    return sound ? digest + strlen(algorithm) : NULL;
+    bool valid = digest && strncmp(digest, algorithm, strlen(algorithm)) == 0 &&
+                 is_hex_hash(digest + strlen(algorithm), SHA256_DIGITS);
+    return valid ? digest + strlen(algorithm) : NULL;
 }
 
 const char *modelfile_layer(const json_object *manifest, const char *kind)
@@ -44,13 +43,13 @@ const char *modelfile_layer(const json_object *manifest, const char *kind)
     return NULL;
 }
 
-struct reading {
+struct modelfile_reader {
     const char *weights;
     json_object *manifest, *modelfile;
     sl_error *error;
 };
 
-static bool read_blob(const struct reading *r, const char *hash, struct string *out, sl_error *error)
+static bool read_blob(const struct modelfile_reader *r, const char *hash, struct string *out, sl_error *error)
 {
     int folder_length = (int)(path_name(r->weights) - r->weights);
     char *path = string_format(error, "%.*ssha256-%s", folder_length, r->weights, hash);
@@ -59,7 +58,7 @@ static bool read_blob(const struct reading *r, const char *hash, struct string *
     return ok;
 }
 
-static bool take_text(const struct reading *r, const char *kind, const char *key)
+static bool read_text_layer(const struct modelfile_reader *r, const char *kind, const char *key)
 {
     const char *hash = modelfile_layer(r->manifest, kind);
     struct string text = {0};
@@ -70,8 +69,8 @@ static bool take_text(const struct reading *r, const char *kind, const char *key
     return ok;
 }
 
-/* The layer is parsed as the member of an object, since it may be a list. */
-static bool take_json(const struct reading *r, const char *kind, json_type type)
+/* The layer may be an array, so it is wrapped in an object for json_parse_object. */
+static bool read_json_layer(const struct modelfile_reader *r, const char *kind, json_type type)
 {
     const char *hash = modelfile_layer(r->manifest, kind);
     if (!hash)
@@ -89,8 +88,8 @@ static bool take_json(const struct reading *r, const char *kind, json_type type)
     return ok;
 }
 
-/* The config is otherwise only a description, so a model whose config is lost still runs. */
-static bool take_renderer(const struct reading *r)
+/* Only the renderer is read from the config blob, and a model still runs if that blob is missing. */
+static bool read_renderer(const struct modelfile_reader *r)
 {
     sl_error ignored;
     const char *hash = hash_of(json_member(r->manifest, "config"));
@@ -105,7 +104,7 @@ static bool take_renderer(const struct reading *r)
     return ok;
 }
 
-static bool check_messages(const struct reading *r)
+static bool check_messages(const struct modelfile_reader *r)
 {
     const json_object *messages = json_member(r->modelfile, "messages");
     for (size_t i = 0; i < json_length(messages); i++) {
@@ -118,27 +117,34 @@ static bool check_messages(const struct reading *r)
     return true;
 }
 
-/* Ollama itself passes over parameters that it no longer has, such as mirostat and tfs_z. */
-static bool check_support(const struct reading *r)
+/* Parameters that Ollama has dropped, such as mirostat and tfs_z, are ignored here as they are there. */
+static bool check_support(const struct modelfile_reader *r)
 {
     json_object *typical_p = json_member(json_member(r->modelfile, "params"), "typical_p");
-    const char *lacking = modelfile_layer(r->manifest, "adapter")              ? "an ADAPTER"
-                          : typical_p && json_object_get_double(typical_p) < 1 ? "the PARAMETER typical_p"
-                                                                               : NULL;
-    return !lacking || FAIL(r->error, SL_ERROR_UNSUPPORTED,
-                            "its Modelfile has %s, which is not supported; to run the weights without the "
-                            "Modelfile, name %s",
-                            lacking, r->weights);
+    const char *unsupported = NULL;
+    if (modelfile_layer(r->manifest, "adapter"))
+        unsupported = "an ADAPTER";
+    else if (typical_p && json_object_get_double(typical_p) < 1)
+        unsupported = "the PARAMETER typical_p";
+    return !unsupported ||
+           FAIL(r->error, SL_ERROR_UNSUPPORTED,
+                "its Modelfile has %s, which is not supported; to run the weights without the "
+                "Modelfile, name %s",
+                unsupported, r->weights);
 }
 
 json_object *modelfile_read(const char *manifest, const char *weights, sl_error *error)
 {
-    struct reading r = {weights, modelfile_manifest(manifest, error), json_object_new_object(), error};
+    struct modelfile_reader r = {.weights = weights,
+                                 .manifest = modelfile_manifest(manifest, error),
+                                 .modelfile = json_object_new_object(),
+                                 .error = error};
     bool ok = r.manifest && (r.modelfile || FAIL_MEMORY(error)) &&
-              take_text(&r, "prompt", "template") && /* as older releases call it */
-              take_text(&r, "template", "template") && take_text(&r, "system", "system") &&
-              take_json(&r, "params", json_type_object) && take_json(&r, "messages", json_type_array) &&
-              take_renderer(&r) && check_messages(&r) && check_support(&r);
+              read_text_layer(&r, "prompt", "template") && /* older releases call the template "prompt" */
+              read_text_layer(&r, "template", "template") && read_text_layer(&r, "system", "system") &&
+              read_json_layer(&r, "params", json_type_object) &&
+              read_json_layer(&r, "messages", json_type_array) && read_renderer(&r) && check_messages(&r) &&
+              check_support(&r);
     json_object_put(r.manifest);
     if (ok)
         return r.modelfile;

@@ -1,19 +1,20 @@
-/* What an Ollama model has beside its weights: the parts of its Modelfile, which are layers of its manifest.
- */
+/* Reads an Ollama model's Modelfile. Ollama stores each part of it as a blob, which the model's manifest
+ * lists as a layer beside the weights. */
 #pragma once
 
 #include "base/json/json.h"
 
-/* The manifest at `path`, or NULL. */
+/* Returns the manifest at `path`, or NULL. */
 json_object *modelfile_manifest(const char *path, sl_error *error);
 
-/* The hash of a manifest's layer of one kind, such as "model"; or NULL. */
+/* Returns the hash of the manifest's layer of one kind, such as "model", or NULL. */
 const char *modelfile_layer(const json_object *manifest, const char *kind);
 
-/* An object with those that the model has of "template", "renderer" and "system", which are strings, "params"
- * and "messages". It refuses what Sluice cannot honour. `weights` is the path of the GGUF blob. */
+/* Returns an object with the parts that the model has: the strings "template", "renderer" and "system", the
+ * object "params" and the array "messages". Fails if a part is not supported. `weights` is the path of the
+ * GGUF blob. */
 json_object *modelfile_read(const char *manifest, const char *weights, sl_error *error);
 
-/* A catalog has that object among its settings under this key. No value in a GGUF file is an object, so a
- * file cannot pose as one. */
+/* The key of that object in a catalog's settings. GGUF metadata cannot hold an object, so a model file cannot
+ * forge it. */
 #define MODELFILE_KEY "modelfile"

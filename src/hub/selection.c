@@ -1,4 +1,4 @@
-#include "hub/choice.h"
+#include "hub/selection.h"
 
 #include "base/arith.h"
 #include "base/shards.h"
@@ -9,7 +9,7 @@
 
 /* Checkpoints */
 
-bool choice_is_companion(const char *name)
+bool selection_is_companion(const char *name)
 {
     static const char *const companions[] = {
         "config.json",
@@ -39,12 +39,12 @@ static bool is_weights(const char *name)
            (path_ends_with(name, ".safetensors") || strcmp(name, SAFETENSORS_INDEX) == 0);
 }
 
-bool choice_may_need(const char *name)
+bool selection_may_need(const char *name)
 {
-    return choice_is_companion(name) || is_weights(name) || path_ends_with(name, ".gguf");
+    return selection_is_companion(name) || is_weights(name) || path_ends_with(name, ".gguf");
 }
 
-bool choice_is_checkpoint(const struct names *files)
+bool selection_is_checkpoint(const struct names *files)
 {
     for (size_t i = 0; i < files->count; i++)
         if (is_weights(files->items[i]))
@@ -52,7 +52,7 @@ bool choice_is_checkpoint(const struct names *files)
     return false;
 }
 
-bool choice_has_tokenizer(const struct names *files)
+bool selection_has_tokenizer(const struct names *files)
 {
     return names_contain(files, "tokenizer.json") || names_contain(files, "tokenizer.model") ||
            (names_contain(files, "vocab.json") && names_contain(files, "merges.txt"));
@@ -60,9 +60,10 @@ bool choice_has_tokenizer(const struct names *files)
 
 /* GGUF */
 
-/* How well a file answers to a QUANT; 0 is not at all. It must stand as a word, so that Q2_K is not Q2_K_L
- * and F16 is not BF16. At the end of the name is better, and so is Q4_K_M before Unsloth's UD-Q4_K_M. */
-static int fit(const char *name, const char *quant)
+/* Scores how well a file's name matches a QUANT; 0 is no match. The QUANT must be a whole word, so that Q2_K
+ * does not match Q2_K_L, nor F16 BF16. A match at the end of the name scores higher, and a plain Q4_K_M
+ * scores higher than Unsloth's UD-Q4_K_M. */
+static int match_score(const char *name, const char *quant)
 {
     enum { AS_WORD = 1, NOT_UD = 1, AT_END = 2, AS_FILE = 8, AS_PATH = 9 };
     if (strcasecmp(name, quant) == 0)
@@ -71,7 +72,7 @@ static int fit(const char *name, const char *quant)
         return AS_FILE;
     const char *stem_end = name + shards_parse(name).stem_length;
     int best = 0;
-    for (const char *at = name; (at = strcasestr(at, quant)); at++) {
+    for (const char *at = strcasestr(name, quant); at; at = strcasestr(at + 1, quant)) {
         const char *end = at + strlen(quant);
         if (end > stem_end || (at > name && !strchr("-._/", at[-1])) || !strchr("-./", *end))
             continue;
@@ -81,7 +82,7 @@ static int fit(const char *name, const char *quant)
     return best;
 }
 
-/* Some repositories have a model both whole and split. */
+/* Some repositories have a model both as one file and as shards. The single file is the one to use. */
 static bool is_split_copy(const char *name, const struct names *files)
 {
     char whole[1024];
@@ -90,7 +91,7 @@ static bool is_split_copy(const char *name, const struct names *files)
     return shard.count > 1 && names_contain(files, whole);
 }
 
-bool choice_gguf_models(const struct names *files, struct names *models, sl_error *error)
+bool selection_gguf_models(const struct names *files, struct names *models, sl_error *error)
 {
     for (size_t i = 0; i < files->count; i++) {
         const char *name = files->items[i];
@@ -102,28 +103,28 @@ bool choice_gguf_models(const struct names *files, struct names *models, sl_erro
 
 static bool find_best(const struct names *models, const char *quant, struct names *best, sl_error *error)
 {
-    int best_fit = 1;
+    int best_score = 1;
     for (size_t i = 0; i < models->count; i++) {
-        int this_fit = fit(models->items[i], quant);
-        if (this_fit > best_fit) {
-            best_fit = this_fit;
+        int score = match_score(models->items[i], quant);
+        if (score > best_score) {
+            best_score = score;
             names_free(best);
         }
-        if (this_fit == best_fit && !names_add(best, models->items[i], error))
+        if (score == best_score && !names_add(best, models->items[i], error))
             return false;
     }
     return true;
 }
 
-/* Such as Q8_0, IQ4_XS, BF16 and MXFP4. */
+/* Whether the word is like Q8_0, IQ4_XS, BF16 or MXFP4. */
 static bool looks_like_quant(const char *word)
 {
     size_t letters = strspn(word, "BFIMNPQTVXbfimnpqtvx");
     return letters && strchr("FPQfpq", word[letters - 1]) && isdigit((unsigned char)word[letters]);
 }
 
-/* The QUANT that the file's name ends with, or failing that the name. */
-static struct choice_quant label_of(const char *name)
+/* Returns the QUANT that the file's name ends with, or else the whole name. */
+static struct quant_label label_of(const char *name)
 {
     const char *end = name + shards_parse(name).stem_length, *start = end;
     while (start > name && !strchr("-./", start[-1]))
@@ -134,22 +135,22 @@ static struct choice_quant label_of(const char *name)
     } else if (start - name >= 3 && strncasecmp(start - 3, "UD-", 3) == 0) {
         start -= 3;
     }
-    struct choice_quant label;
+    struct quant_label label;
     snprintf(label.text, sizeof label.text, "%.*s", (int)(end - start), start);
     return label;
 }
 
-struct choice_quant choice_quant(const struct names *models, const char *model)
+struct quant_label selection_label(const struct names *models, const char *model)
 {
-    struct choice_quant label = label_of(model);
-    int own_fit = fit(model, label.text);
+    struct quant_label label = label_of(model);
+    int own_score = match_score(model, label.text);
     bool head = shards_is_head(model);
     for (size_t i = 0; i < models->count; i++) {
         const char *other = models->items[i];
-        bool rival = head == shards_is_head(other)
-                         ? strcmp(other, model) != 0 && fit(other, label.text) >= own_fit
-                         : head;
-        if (rival)
+        bool ambiguous = strcmp(other, model) != 0 && match_score(other, label.text) >= own_score;
+        if (head != shards_is_head(other)) /* beside a model, a head is selected only by its file name */
+            ambiguous = head;
+        if (ambiguous)
             snprintf(label.text, sizeof label.text, "%s", model);
     }
     return label;
@@ -171,18 +172,19 @@ static bool fail_unknown(const char *repo, const struct names *models, const cha
 static bool has_quant(const struct names *models, const char *quant)
 {
     for (size_t i = 0; i < models->count; i++)
-        if (fit(models->items[i], quant))
+        if (match_score(models->items[i], quant))
             return true;
     return false;
 }
 
-/* As in llama.cpp, except that it then takes the first file, which may be several times the size. */
-static const char *usual_quant(const struct names *models)
+/* The default is Q4_K_M and then Q8_0, as in llama.cpp. With neither, llama.cpp takes the first file. Sluice
+ * fails instead, since that file may be several times the size. */
+static const char *default_quant(const struct names *models)
 {
     return !has_quant(models, DEFAULT_QUANT) && has_quant(models, "Q8_0") ? "Q8_0" : DEFAULT_QUANT;
 }
 
-static bool choose_gguf(const char *repo, const struct names *models, const char *quant, struct names *out,
+static bool select_gguf(const char *repo, const struct names *models, const char *quant, struct names *out,
                         sl_error *error)
 {
     if (models->count == 0 && quant)
@@ -196,7 +198,7 @@ static bool choose_gguf(const char *repo, const struct names *models, const char
     if (models->count == 1 && !quant)
         return shards_of(models->items[0], out, error);
 
-    quant = quant ? quant : usual_quant(models);
+    quant = quant ? quant : default_quant(models);
     struct names best = {0};
     bool ok =
         find_best(models, quant, &best, error) && (best.count || fail_unknown(repo, models, quant, error));
@@ -208,27 +210,34 @@ static bool choose_gguf(const char *repo, const struct names *models, const char
     return ok;
 }
 
-bool choice_make(const char *repo, const struct names *files, const char *quant, struct choice *out,
-                 sl_error *error)
+bool selection_make(const char *repo, const struct names *files, const char *quant, struct hub_selection *out,
+                    sl_error *error)
 {
-    out->checkpoint = !quant && choice_is_checkpoint(files);
+    out->checkpoint = !quant && selection_is_checkpoint(files);
     if (out->checkpoint) {
         for (size_t i = 0; i < files->count; i++)
-            if (choice_is_companion(files->items[i]) && !names_add(&out->files, files->items[i], error))
+            if (selection_is_companion(files->items[i]) &&
+                !names_add(&out->companions, files->items[i], error))
                 return false;
         return true;
     }
     struct names models = {0};
-    bool ok = choice_gguf_models(files, &models, error);
+    bool ok = selection_gguf_models(files, &models, error);
     if (!quant || !path_ends_with(quant, ".gguf"))
         shards_drop_heads(&models);
-    ok = ok && choose_gguf(repo, &models, quant, &out->files, error);
+    ok = ok && select_gguf(repo, &models, quant, &out->weights, error);
     names_free(&models);
     return ok;
 }
 
-char *choice_path(const struct choice *choice, const char *snapshot, sl_error *error)
+void selection_free(struct hub_selection *selection)
 {
-    return choice->checkpoint ? string_format(error, "%s", snapshot)
-                              : path_join(snapshot, choice->files.items[0], error);
+    names_free(&selection->companions);
+    names_free(&selection->weights);
+}
+
+char *selection_path(const struct hub_selection *selection, const char *snapshot, sl_error *error)
+{
+    return selection->checkpoint ? string_format(error, "%s", snapshot)
+                                 : path_join(snapshot, selection->weights.items[0], error);
 }

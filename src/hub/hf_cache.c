@@ -1,12 +1,10 @@
-#include "hub/cache.h"
+#include "hub/hf_cache.h"
 
 #include "base/arith.h"
 #include "base/file.h"
-#include "base/path.h"
 
 #include <errno.h>
 #include <fcntl.h>
-#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -17,23 +15,23 @@ enum { RECORD_LIMIT = 16 * MIB, HISTORY_LIMIT = 256, DEPTH_LIMIT = 4 };
 
 /* Writing */
 
-bool cache_fail(const char *path, sl_error *error)
+bool hf_cache_fail(const char *path, sl_error *error)
 {
     return FAIL(error, SL_ERROR_IO,
                 "cannot write %s: %s; make room or allow it, or set HF_HOME to another place", path,
                 strerror(errno));
 }
 
-int cache_create(const char *path, sl_error *error)
+int hf_cache_create(const char *path, sl_error *error)
 {
     path_make_parents(path, 0777);
     int fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
     if (fd < 0)
-        cache_fail(path, error);
+        hf_cache_fail(path, error);
     return fd;
 }
 
-static bool holds(const char *path, const char *text, size_t length)
+static bool has_content(const char *path, const char *text, size_t length)
 {
     struct string old = {0};
     bool same = file_read(path, length, &old, &(sl_error){0}) && old.count == length &&
@@ -46,23 +44,24 @@ static bool write_and_rename(char *pattern, const char *path, const char *text, 
                              sl_error *error)
 {
     path_make_parents(path, 0777);
-    return file_replace(path, pattern, text, length, 0644) || cache_fail(path, error);
+    return file_replace(path, pattern, text, length, 0644) || hf_cache_fail(path, error);
 }
 
-/* Replaces a small file whole. One that is already right is left alone, as the cache may be read-only. */
-static bool save(const struct cache *cache, const char *folder, const char *name, const char *text,
+/* Replaces a small file atomically. If it already has this content it is left alone, since the cache may be
+ * read-only. */
+static bool save(const struct hf_cache *cache, const char *folder, const char *name, const char *text,
                  size_t length, sl_error *error)
 {
     char *path = string_format(error, "%s/%s/%s", cache->folder, folder, name);
     char *pattern = string_format(error, "%s/.new-XXXXXX", cache->folder);
     bool ok = path && pattern &&
-              (holds(path, text, length) || write_and_rename(pattern, path, text, length, error));
+              (has_content(path, text, length) || write_and_rename(pattern, path, text, length, error));
     free(path);
     free(pattern);
     return ok;
 }
 
-static bool set_commit(struct cache *cache, const char *commit, sl_error *error)
+static bool set_commit(struct hf_cache *cache, const char *commit, sl_error *error)
 {
     memcpy(cache->commit, commit, sizeof cache->commit);
     free(cache->snapshot);
@@ -70,24 +69,23 @@ static bool set_commit(struct cache *cache, const char *commit, sl_error *error)
     return cache->snapshot != NULL;
 }
 
-bool cache_begin(struct cache *cache, const char *commit, const struct names *files, sl_error *error)
+static bool add_line(struct string *text, const char *line, sl_error *error)
+{
+    return string_append(text, line, strlen(line), error) && string_append(text, "\n", 1, error);
+}
+
+bool hf_cache_begin(struct hf_cache *cache, const char *commit, const struct names *files, sl_error *error)
 {
     struct string text = {0};
     bool ok = set_commit(cache, commit, error) && string_append(&text, "", 0, error);
     for (size_t i = 0; ok && i < files->count; i++)
-        ok = string_append(&text, files->items[i], strlen(files->items[i]), error) &&
-             string_append(&text, "\n", 1, error);
+        ok = add_line(&text, files->items[i], error);
     ok = ok && save(cache, ".sluice", commit, text.items, text.count, error);
     free(text.items);
     return ok;
 }
 
-static bool add_line(struct string *text, const char *commit, sl_error *error)
-{
-    return string_append(text, commit, SHA1_DIGITS, error) && string_append(text, "\n", 1, error);
-}
-
-static bool extend_history(const struct cache *cache, sl_error *error)
+static bool extend_history(const struct hf_cache *cache, sl_error *error)
 {
     struct string text = {0};
     bool ok = add_line(&text, cache->commit, error);
@@ -98,7 +96,7 @@ static bool extend_history(const struct cache *cache, sl_error *error)
     return ok;
 }
 
-bool cache_publish(const struct cache *cache, sl_error *error)
+bool hf_cache_publish(const struct hf_cache *cache, sl_error *error)
 {
     bool same = cache->history.count && strcmp(cache->history.items[0].text, cache->commit) == 0;
     return (same || extend_history(cache, error)) &&
@@ -106,10 +104,10 @@ bool cache_publish(const struct cache *cache, sl_error *error)
 }
 
 /* Links are relative, so that the cache can be moved. */
-static bool spell_link(const char *hash, const char *name, struct string *target, sl_error *error)
+static bool link_target(const char *hash, const char *name, struct string *target, sl_error *error)
 {
-    for (const char *slash = name; (slash = strchr(slash, '/')); slash++)
-        if (!string_append(target, "../", 3, error))
+    for (const char *c = name; *c; c++)
+        if (*c == '/' && !string_append(target, "../", 3, error))
             return false;
     static const char blobs[] = "../../blobs/";
     return string_append(target, blobs, strlen(blobs), error) &&
@@ -124,15 +122,15 @@ static bool make_link(const char *target, const char *blob, const char *path, sl
         return true;
     /* On a file system without links, such as exFAT, the snapshot holds the file itself. */
     bool no_links = errno == EPERM || errno == EOPNOTSUPP || errno == ENOSYS;
-    return (no_links && rename(blob, path) == 0) || cache_fail(path, error);
+    return (no_links && rename(blob, path) == 0) || hf_cache_fail(path, error);
 }
 
-bool cache_link(const struct cache *cache, const char *hash, const char *name, sl_error *error)
+bool hf_cache_link(const struct hf_cache *cache, const char *hash, const char *name, sl_error *error)
 {
     struct string target = {0};
-    char *blob = cache_blob_path(cache, hash, "", error), *path = path_join(cache->snapshot, name, error);
+    char *blob = hf_cache_blob_path(cache, hash, "", error), *path = path_join(cache->snapshot, name, error);
     bool ok =
-        blob && path && spell_link(hash, name, &target, error) && make_link(target.items, blob, path, error);
+        blob && path && link_target(hash, name, &target, error) && make_link(target.items, blob, path, error);
     free(target.items);
     free(blob);
     free(path);
@@ -141,38 +139,40 @@ bool cache_link(const struct cache *cache, const char *hash, const char *name, s
 
 /* Reading */
 
-static bool remember(struct cache *cache, const char *hash, sl_error *error)
+static bool add_to_history(struct hf_cache *cache, const char *hash, sl_error *error)
 {
     for (size_t i = 0; i < cache->history.count; i++)
         if (strcmp(cache->history.items[i].text, hash) == 0)
             return true;
-    struct commit commit;
+    struct hf_commit commit;
     memcpy(commit.text, hash, sizeof commit.text);
     return ARRAY_PUSH(&cache->history, commit, error);
 }
 
-/* A file that cannot be read, or a line that is no commit, only means that less is cached. */
-static bool read_commits(struct cache *cache, const char *name, sl_error *error)
+/* Adds the commits in a file to the history. An unreadable file or a bad line is skipped, as if not cached.
+ */
+static bool read_commits(struct hf_cache *cache, const char *name, sl_error *error)
 {
     struct string text = {0};
     char *path = path_join(cache->folder, name, error);
     bool ok = path != NULL;
-    if (ok && file_read(path, (uint64_t)HISTORY_LIMIT * sizeof(struct commit), &text, &(sl_error){0})) {
-        char *rest = text.items;
-        for (char *line; ok && (line = strsep(&rest, "\r\n"));)
-            ok = !reply_is_hash(line, SHA1_DIGITS) || remember(cache, line, error);
+    if (ok && file_read(path, (uint64_t)HISTORY_LIMIT * sizeof(struct hf_commit), &text, &(sl_error){0})) {
+        for (char *rest = text.items; ok && rest;) {
+            const char *line = strsep(&rest, "\r\n");
+            ok = !is_hex_hash(line, SHA1_DIGITS) || add_to_history(cache, line, error);
+        }
     }
     free(text.items);
     free(path);
     return ok;
 }
 
-bool cache_turn_back(struct cache *cache, size_t age, sl_error *error)
+bool hf_cache_use_snapshot(struct hf_cache *cache, size_t age, sl_error *error)
 {
     return set_commit(cache, cache->history.items[age].text, error);
 }
 
-bool cache_open(struct cache *cache, const char *root, const char *repo, sl_error *error)
+bool hf_cache_open(struct hf_cache *cache, const char *root, const char *repo, sl_error *error)
 {
     const char *name = path_name(repo);
     char *folder = string_format(error, "models--%.*s--%s", (int)(name - 1 - repo), repo, name);
@@ -185,7 +185,7 @@ bool cache_open(struct cache *cache, const char *root, const char *repo, sl_erro
            (!cache->history.count || read_commits(cache, ".sluice/history", error));
 }
 
-void cache_close(struct cache *cache)
+void hf_cache_close(struct hf_cache *cache)
 {
     free(cache->folder);
     free(cache->locks);
@@ -193,8 +193,9 @@ void cache_close(struct cache *cache)
     free(cache->history.items);
 }
 
-/* `skipped` is the length of the snapshot's path with its slash. */
-static bool list_folder(const char *folder, size_t skipped, int depth, struct names *out, sl_error *error)
+/* Adds the files in and below a folder, with the first `prefix_length` bytes cut from each path. */
+static bool list_folder(const char *folder, size_t prefix_length, int depth, struct names *out,
+                        sl_error *error)
 {
     struct names entries = {0};
     bool ok = path_list(folder, &entries, error);
@@ -203,9 +204,9 @@ static bool list_folder(const char *folder, size_t skipped, int depth, struct na
         if (!path)
             ok = false;
         else if (file_is_folder(path))
-            ok = depth == DEPTH_LIMIT || list_folder(path, skipped, depth + 1, out, error);
+            ok = depth == DEPTH_LIMIT || list_folder(path, prefix_length, depth + 1, out, error);
         else
-            ok = names_add(out, path + skipped, error);
+            ok = names_add(out, path + prefix_length, error);
         free(path);
     }
     names_free(&entries);
@@ -216,14 +217,15 @@ static bool read_record(const char *path, struct names *out, sl_error *error)
 {
     struct string text = {0};
     bool ok = file_read(path, RECORD_LIMIT, &text, error);
-    char *rest = text.items;
-    for (char *line; ok && (line = strsep(&rest, "\n"));)
+    for (char *rest = text.items; ok && rest;) {
+        const char *line = strsep(&rest, "\n");
         ok = !path_stays_inside(line, strlen(line)) || names_add(out, line, error);
+    }
     free(text.items);
     return ok;
 }
 
-bool cache_list(const struct cache *cache, struct names *out, bool *recorded, sl_error *error)
+bool hf_cache_list(const struct hf_cache *cache, struct names *out, bool *recorded, sl_error *error)
 {
     char *record = string_format(error, "%s/.sluice/%s", cache->folder, cache->commit);
     if (!record)
@@ -235,7 +237,7 @@ bool cache_list(const struct cache *cache, struct names *out, bool *recorded, sl
     return ok;
 }
 
-/* Frees the path, which may be NULL. */
+/* Returns the size of a regular file, and frees `path`, which may be NULL. */
 static uint64_t take_size(char *path)
 {
     struct stat status;
@@ -244,17 +246,17 @@ static uint64_t take_size(char *path)
     return found ? (uint64_t)status.st_size : SIZE_UNKNOWN;
 }
 
-uint64_t cache_file_size(const struct cache *cache, const char *name)
+uint64_t hf_cache_file_size(const struct hf_cache *cache, const char *name)
 {
     return take_size(path_join(cache->snapshot, name, &(sl_error){0}));
 }
 
-uint64_t cache_blob_size(const struct cache *cache, const char *hash, const char *suffix)
+uint64_t hf_cache_blob_size(const struct hf_cache *cache, const char *hash, const char *suffix)
 {
-    return take_size(cache_blob_path(cache, hash, suffix, &(sl_error){0}));
+    return take_size(hf_cache_blob_path(cache, hash, suffix, &(sl_error){0}));
 }
 
-char *cache_blob_path(const struct cache *cache, const char *hash, const char *suffix, sl_error *error)
+char *hf_cache_blob_path(const struct hf_cache *cache, const char *hash, const char *suffix, sl_error *error)
 {
     return string_format(error, "%s/blobs/%s%s", cache->folder, hash, suffix);
 }

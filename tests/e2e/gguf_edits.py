@@ -43,6 +43,6 @@ def edited_gguf(source, path, keys=None, tensors=None, renames=None, architectur
 
 
 def logits_of(model):
-    """After a prompt that is longer than the tiny models' windows."""
+    """Returns the logits after a prompt that is longer than the tiny models' sliding windows."""
     flags = ("--raw", "--prompt", prompt_of(50), "--max-tokens", 1, "--context-window", 256)
     return generate(model, *flags).logits

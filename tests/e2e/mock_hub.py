@@ -18,7 +18,7 @@ from harness import output
 
 REPO = "org/repo"
 OFFLINE = {"HF_HUB_OFFLINE": "1"}
-# Tests of the transfer use files that are no models.
+# Tests of the transfer use files that are not real models, so they skip the check.
 PULL = ("pull", "--force")
 
 
@@ -54,10 +54,10 @@ class MockHub:
         self.files = {}
         self.direct = False
         self.token = None  # if set, the repository is gated
-        self.headers = {}  # replace those that describe a file; None leaves one out
+        self.headers = {}  # override the response headers that describe a file; None omits one
         self.listing = None  # replaces the body of the listing
         self.faults = []  # each takes over one GET of an LFS file's bytes: fault(handler, name)
-        self.intrusions = {}  # the same for any request, by its place among `requests`
+        self.intrusions = {}  # like faults, but for any request; the key is its index in `requests`
         self.requests = []
         self.closing = threading.Event()
         self.hub, self.storage = self.serve(certificate), self.serve(None)

@@ -1,4 +1,4 @@
-"""Hugging Face's MXFP4 and block FP8, with the floats that they stand for; and what MLX's tests share."""
+"""Makes MXFP4 and block FP8 checkpoints, each with its dequantized copy. The MLX tests share some helpers."""
 
 import json
 import subprocess
@@ -23,7 +23,7 @@ def save(checkpoint, folder):
 
 
 def save_bare(tensors, config, folder):
-    """A folder with no model in it, only these tensors."""
+    """Saves only these tensors and this config, which need not make a model."""
     save_file(tensors, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(config))
     return folder
@@ -40,13 +40,13 @@ def fp8_config(block):
 
 
 def spread(scales, block, shape):
-    """Each weight's scale."""
+    """Expands block scales to one scale for each weight."""
     wide = scales.float().repeat_interleave(block[0], -2).repeat_interleave(block[1], -1)
     return wide[..., : shape[-2], : shape[-1]]
 
 
 def in_fp8(checkpoint, block):
-    """The quantized checkpoint and its floats. Scales differ widely, so that a neighbour's would not do."""
+    """Returns the quantized and the dequantized checkpoint. Scales vary widely, so a wrong one shows."""
     generator, codes, floats = torch.Generator().manual_seed(0), {}, {}
     for name, tensor in checkpoint.tensors.items():
         if tensor.ndim >= 2 and ("proj" in name or "put_linear" in name):
@@ -65,7 +65,7 @@ MXFP4_CONFIG = {"quantization_config": {"quant_method": "mxfp4", "modules_to_not
 
 
 def in_mxfp4(checkpoint):
-    """The same for gpt-oss, whose experts get random codes of about the size that they had."""
+    """Like in_fp8, for gpt-oss. The experts get random codes of about their original magnitude."""
     generator, codes, floats = torch.Generator().manual_seed(0), {}, {}
     for name, tensor in checkpoint.tensors.items():
         if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
@@ -79,7 +79,7 @@ def in_mxfp4(checkpoint):
 
 
 def check_same_bits(folder):
-    """Returns the metrics of the run with the smallest budget."""
+    """Checks that budget, chunking and I/O leave the logits alone. Returns the smallest budget's metrics."""
 
     def run(*flags):
         prompt = ("--raw", "--prompt", prompt_of(12), "--max-tokens", 8)
@@ -92,7 +92,7 @@ def check_same_bits(folder):
 
 
 def check_streaming(folder):
-    """The same for a model that is large enough to be read again and again, all of which the plan counts."""
+    """Like check_same_bits, and checks that weights are reread. Returns their size in the plan."""
     metrics, figures = check_same_bits(folder), plan(folder)
     weights = figures["dense_bytes"] + figures["expert_bytes"]
     assert metrics["decode_bytes_read"] > weights

@@ -252,7 +252,7 @@ def test_bad_gguf_is_explained(tmp_path, words):
     assert words in message and str(tmp_path / "m.gguf") in message
 
 
-def test_other_things_in_a_model_s_place(tmp_path):
+def test_big_endian_files_archives_and_dangling_links_are_explained(tmp_path):
     assert "big-endian" in refusal(write_gguf(tmp_path / "big.gguf", endianess=gguf.GGUFEndian.BIG))
     with zipfile.ZipFile(tmp_path / "m.pt", "w") as archive:
         archive.writestr("data.pkl", "")
@@ -294,7 +294,7 @@ def test_safetensors_types_shapes_and_names(folder):
     assert (found["template"], found["tokenizer"]) == ("{{ x }}", None)
 
 
-def test_strays_are_ignored_unless_named(folder):
+def test_safetensors_files_outside_the_index_open_only_when_named(folder):
     arrays, stray, single = random_arrays(3), random_arrays(1), random_arrays(2)
     shards = write_sharded(folder, arrays)
     safetensors.numpy.save_file(stray, folder / "consolidated.safetensors")
@@ -363,13 +363,13 @@ def raw_safetensors(**changes):
     return text(json.dumps({"t": {key: v for key, v in tensor.items() if v is not None}}).encode()) + bytes(8)
 
 
-def test_unknown_dtype_is_an_error_only_for_its_user(folder):
+def test_a_tensor_of_an_unknown_dtype_is_listed_as_unsupported(folder):
     (folder / "model.safetensors").write_bytes(raw_safetensors(dtype="F3"))
     tensor = catalog(folder)["tensors"]["t"]
     assert (tensor["supported"], tensor["bytes"]) == (False, 8)
 
 
-SOUND_ENTRY = b'{"dtype":"U8","shape":[1],"data_offsets":[%d,%d]}'
+VALID_ENTRY = b'{"dtype":"U8","shape":[1],"data_offsets":[%d,%d]}'
 BAD_SAFETENSORS = {
     "is empty": b"",
     "Git LFS pointer": LFS_POINTER,
@@ -387,8 +387,8 @@ BAD_SAFETENSORS = {
     "8 bytes for 3 elements of BF16": raw_safetensors(dtype="BF16", shape=[3]),
     "bad data_offsets": raw_safetensors(data_offsets=[8, 0]),
     "beyond the end of any file": raw_safetensors(data_offsets=[2**64 - 9, 2**64 - 1]),
-    "overlap": text(b'{"a":%s,"b":%s}' % (SOUND_ENTRY % (0, 1), SOUND_ENTRY % (0, 1))) + bytes(2),
-    "listed twice": text(b'{"a":%s,"a":%s}' % (SOUND_ENTRY % (0, 1), SOUND_ENTRY % (1, 2))) + bytes(2),
+    "overlap": text(b'{"a":%s,"b":%s}' % (VALID_ENTRY % (0, 1), VALID_ENTRY % (0, 1))) + bytes(2),
+    "listed twice": text(b'{"a":%s,"a":%s}' % (VALID_ENTRY % (0, 1), VALID_ENTRY % (1, 2))) + bytes(2),
 }
 
 
@@ -399,7 +399,7 @@ def test_bad_safetensors_is_explained(folder, words):
     assert words in message and str(folder / "model.safetensors") in message
 
 
-# Limits that need large files, which are mostly holes
+# Limits that need large files, which are written as sparse files
 
 MIB = 1 << 20
 
@@ -412,7 +412,7 @@ def vocabulary(count):
     return raw_gguf([pair(b"tokenizer.ggml.other", Value.ARRAY, "IQ", Value.UINT8, count)], padding=0)
 
 
-def write_hollow(path, start, size):
+def write_sparse(path, start, size):
     with path.open("wb") as file:
         file.write(start)
         file.truncate(size)
@@ -426,9 +426,9 @@ def write_hollow(path, start, size):
     ],
 )
 def test_gguf_limits_are_exact(tmp_path, make, limit, words):
-    write_hollow(tmp_path / "m.gguf", make(limit), 300 * MIB)
+    write_sparse(tmp_path / "m.gguf", make(limit), 300 * MIB)
     assert catalog(tmp_path / "m.gguf")["tensors"] == {}
-    write_hollow(tmp_path / "m.gguf", make(limit + 1), 300 * MIB)
+    write_sparse(tmp_path / "m.gguf", make(limit + 1), 300 * MIB)
     assert words in refusal(tmp_path / "m.gguf")
 
 
@@ -436,7 +436,7 @@ def test_gguf_limits_are_exact(tmp_path, make, limit, words):
     ("name", "limit"), [("config.json", 8 * MIB), (INDEX, 128 * MIB), ("chat_template.jinja", 128 * MIB)]
 )
 def test_a_companion_file_over_its_limit_is_not_read(folder, name, limit):
-    write_hollow(folder / name, b"{}", limit + 1)
+    write_sparse(folder / name, b"{}", limit + 1)
     assert f"over the limit of {limit} " in refusal(folder)
 
 
@@ -449,6 +449,6 @@ def test_too_many_files(folder):
 
 def test_too_many_tensors_in_a_checkpoint(folder):
     count = MIB + 1
-    entries = b",".join([b'"":' + SOUND_ENTRY % (0, 1)] * count)
+    entries = b",".join([b'"":' + VALID_ENTRY % (0, 1)] * count)
     (folder / "model.safetensors").write_bytes(text(b"{" + entries + b"}"))
     assert "over 1048576 tensors" in refusal(folder)

@@ -56,7 +56,7 @@ def start_pull():
 
 
 def official(expression):
-    """Evaluates it with huggingface_hub, in a new process since that reads the environment only once."""
+    """Evaluates an expression in a new process, since huggingface_hub reads the environment only once."""
     code = (
         f"from huggingface_hub import hf_hub_download, scan_cache_dir, snapshot_download; print({expression})"
     )
@@ -103,14 +103,14 @@ def test_paths_never_reach_the_hub(hub, tmp_path, monkeypatch):
         (":b-Q6_K.gguf", ["b-Q6_K.gguf"]),
     ],
 )
-def test_quant_picks_files(hub, quant, expected):
+def test_quant_selects_files(hub, quant, expected):
     hub.files = {name: name.encode() for name in [*QUANTS, "config.json"]}
     snapshot = hub.folder / "snapshots" / hub.commit
     assert pull(REPO + quant) == pull(REPO + quant, env=OFFLINE) == snapshot / expected[0]
     assert files_in(snapshot) == {name: name.encode() for name in expected}
 
 
-def test_quant_that_picks_nothing_lists_the_choices(hub):
+def test_quant_that_selects_nothing_lists_the_choices(hub):
     hub.files = {name: name.encode() for name in QUANTS}
     choices = "one of IQ1_S, Q2_K_L, Q4_K_M, Q6_K, Q8_0, UD-Q4_K_M, UD-Q4_K_XL, bf16"
     for quant in "Q2_K", "F16":
@@ -122,7 +122,7 @@ def test_quant_that_picks_nothing_lists_the_choices(hub):
     assert "neither GGUF files nor safetensors" in failure(*PULL, REPO)
 
 
-# As ggml-org publishes them.
+# File names as in the repositories of ggml-org.
 GPT_OSS = ["gpt-oss-120b-MXFP4.gguf", "eagle3-gpt-oss-120b-Q8_0.gguf", "eagle3-gpt-oss-120b-BF16.gguf"]
 GEMMA = [
     *(f"{kind}g-{quant}.gguf" for kind in ("", "dflash-", "mtp-", "mmproj-") for quant in ("BF16", "Q8_0")),
@@ -180,7 +180,9 @@ def test_official_cache_is_used(hub, links):
             path.resolve().replace(path)
     hub.requests.clear()
     assert pull(env=OFFLINE) == snapshot
-    assert "is not a safetensors file" in failure("tokenize", REPO)  # found, though no real model
+    assert "is not a safetensors file" in failure(
+        "tokenize", REPO
+    )  # the cache was used, but its weights are fake
     assert not hub.requests
     assert pull() == snapshot
     assert [r.path for r in hub.requests if r.method == "GET"] == [f"/api/models/{REPO}/revision/main"]
@@ -281,7 +283,7 @@ def test_dropped_connections_resume_for_as_long_as_they_get_further(hub):
         (WEIGHTS[:500], lambda handler, _: handler.answer(416), ["bytes=500-", None]),
         (WEIGHTS[:500], lambda handler, _: handler.answer(503, body=b"busy"), ["bytes=500-"] * 2),
     ],
-    ids=["sound", "whole", "too long", "corrupt", "200", "other range", "416", "503"],
+    ids=["valid", "complete", "too long", "corrupt", "200", "other range", "416", "503"],
 )
 def test_partial_blob(hub, partial, fault, ranges):
     leave_partial(hub, partial)
@@ -328,7 +330,7 @@ def test_stalled_connection_is_retried(hub):
     assert hub.ranges() == [None, "bytes=1000-"]
 
 
-def test_retries_end(hub):
+def test_retries_stop_when_they_get_no_further(hub):
     hub.faults = [drop_after(1000, start=0)] * 100
     assert "try again later" in failure(*PULL, REPO)
     assert len(hub.ranges()) == 6
@@ -413,7 +415,7 @@ def test_refusals_say_what_to_do(hub):
     assert "more than an access token" in failure(*PULL, REPO, env={"HF_TOKEN": "a\r\nX-Other: b"})
 
 
-def test_things_that_are_not_a_hub(hub, tmp_path):
+def test_servers_that_are_not_a_hub_are_refused(hub, tmp_path):
     for listing in b"<html>Log in to the network</html>", b'{"siblings": [{"rfilename": 1}]}':
         hub.listing = listing
         assert "did not send the list of files" in failure(*PULL, REPO)

@@ -12,20 +12,20 @@ from harness import failure, output, run
 from mock_hub import OFFLINE, REPO, files_in
 from tiny_configs import CONFIGS
 
-# Its weights are many times the part that is fetched as its header.
+# This model's weights are many times larger than the part that is fetched for the header.
 LARGE = "dense-large"
 UP = "model.layers.1.mlp.up_proj.weight"
 REQUEST = ("--raw", "--prompt", "the", "--max-tokens", 2)
 
 
 @pytest.fixture(scope="module")
-def sound(saved):
+def valid_files(saved):
     return files_in(saved(LARGE, "BF16"))
 
 
 @pytest.fixture
-def hub(empty_hub, sound):
-    empty_hub.files = dict(sound)
+def hub(empty_hub, valid_files):
+    empty_hub.files = dict(valid_files)
     return empty_hub
 
 
@@ -37,7 +37,7 @@ def unknown(hub):
 
 
 def assert_no_weights(hub):
-    """Of a file of megabytes, only the start was asked for."""
+    """Only the start of each weight file was requested, and nothing entered the cache."""
     assert hub.ranges() and all(span and int(span.split("-")[1]) < 1 << 18 for span in hub.ranges())
     assert not hub.cache.exists()
 
@@ -47,7 +47,7 @@ def assert_refusal(message, cause):
 
 
 @pytest.mark.parametrize("command", ["pull", "plan", "generate", "chat", "batch", "pack", "drafter"])
-def test_by_every_command(unknown, tiny, tmp_path, command):
+def test_every_command_refuses_before_downloading(unknown, tiny, tmp_path, command):
     (tmp_path / "a.txt").write_text("the gate")
     arguments = {
         "generate": ("generate", REPO, *REQUEST),
@@ -60,7 +60,7 @@ def test_by_every_command(unknown, tiny, tmp_path, command):
 
 
 @pytest.mark.parametrize("fault", ["tensor", "tokenizer", "type", "pre-tokenizer"])
-def test_for_every_cause(empty_hub, checkpoint, tmp_path, fault):
+def test_every_cause_of_refusal_is_found_in_the_headers(empty_hub, checkpoint, tmp_path, fault):
     source, folder = checkpoint(LARGE), tmp_path / "model"
     if fault == "tensor":
         cause = UP
@@ -79,13 +79,13 @@ def test_for_every_cause(empty_hub, checkpoint, tmp_path, fault):
     assert_no_weights(empty_hub)
 
 
-def test_force_downloads_it_anyway(unknown):
+def test_force_downloads_an_unsupported_model(unknown):
     output("pull", "--force", REPO)
     assert files_in(unknown.folder / "snapshots" / unknown.commit) == unknown.files
     assert_refusal(failure("plan", REPO), "gpt2")
 
 
-def test_its_tokenizer_and_template_need_no_weights(unknown, tiny):
+def test_tokenize_and_template_need_no_weights(unknown, tiny):
     for command, text in ("tokenize", "the gate"), ("template", '{"messages": []}'):
         assert output(command, REPO, stdin=text) == output(command, tiny, stdin=text)
     assert_no_weights(unknown)
@@ -110,13 +110,13 @@ def test_a_head_is_pulled_but_not_run_alone(empty_hub, tmp_path):
     assert files_in(empty_hub.folder / "snapshots" / empty_hub.commit) == empty_hub.files
 
 
-def test_a_header_that_was_garbled_on_the_way_is_not_held_against_it(hub):
+def test_a_header_that_was_corrupted_in_transit_is_fetched_again(hub):
     hub.faults = [lambda h, name: h.send_content(name, hub.files[name].replace(b"up_proj", b"up_prod"))]
     assert "up_pro" in failure("pull", REPO)
     assert len(generate(REPO, *REQUEST).tokens) == 2
 
 
-def test_with_no_room_for_headers_it_downloads_unchecked(hub, tmp_path):
+def test_download_is_unchecked_if_the_headers_cannot_be_stored(hub, tmp_path):
     (tmp_path / "file").touch()
     result = run("pull", REPO, env={"HF_ASSETS_CACHE": str(tmp_path / "file")})
     assert (result.returncode, b"without checking" in result.stderr) == (0, True)

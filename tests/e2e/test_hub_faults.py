@@ -32,13 +32,13 @@ def hub(empty_hub):
 
 
 def usable_files():
-    """What a run with no network would load, or None."""
+    """Returns the files that an offline run would load, or None."""
     result = run(*PULL, REPO, env=OFFLINE)
     return files_in(Path(result.stdout.decode().rstrip("\n"))) if result.returncode == 0 else None
 
 
 def assert_recovers(hub, old=None):
-    """After a pull of a checkpoint, however it ended."""
+    """However a pull of a checkpoint ended, the cache holds no damaged file and the next pull works."""
     assert usable_files() in (old, hub.files)
     contents = {hub.etag(name, content): content for name, content in (*OLD.items(), *NEW.items())}
     for blob in hub.folder.glob("blobs/*"):
@@ -84,7 +84,7 @@ FATAL = {
     "storage that refuses": (answer(403), "to a host that refuses it (HTTP 403)"),
     "a day's wait": (answer(429, {"Retry-After": 86400}), "HTTP 429"),
 }
-PASSING = {
+TRANSIENT = {
     "nothing": raw(b""),
     "no HTTP": raw(b"SSH-2.0\r\n"),
     "half the headers": raw(OK + b"Content-Le"),
@@ -100,15 +100,15 @@ PASSING = {
 
 
 @pytest.mark.parametrize(("fault", "named"), FATAL.values(), ids=FATAL)
-def test_an_answer_that_ends_the_download(hub, fault, named):
+def test_a_fatal_response_ends_the_download(hub, fault, named):
     hub.faults = [fault]
     assert named in failure(*PULL, REPO, timeout=20)
     assert run(*PULL, REPO, env=OFFLINE).returncode == 1
     assert pull().read_bytes() == WEIGHTS
 
 
-@pytest.mark.parametrize("fault", PASSING.values(), ids=PASSING)
-def test_an_answer_that_is_asked_for_again(hub, fault):
+@pytest.mark.parametrize("fault", TRANSIENT.values(), ids=TRANSIENT)
+def test_a_transient_fault_is_retried(hub, fault):
     hub.faults = [fault]
     assert pull().read_bytes() == WEIGHTS
     assert len(hub.ranges()) > 1
@@ -142,7 +142,7 @@ def test_listings_and_small_files_are_bounded(hub):
     assert "config.json of org/repo is over 128 MiB" in failure(*PULL, REPO)
 
 
-def test_a_listing_that_trickles_is_asked_for_again(hub):
+def test_a_listing_that_trickles_is_retried(hub):
     hub.intrusions = {0: endless(OK + b"\r\n", b" ", pause=0.1)}
     assert pull(env={"HF_HUB_ETAG_TIMEOUT": "1"}, timeout=20).read_bytes() == WEIGHTS
 
@@ -168,8 +168,8 @@ def test_a_file_over_50_gb_comes_in_ranges(hub):
 
 
 def test_wrong_answers_at_random_moments(hub):
-    """SLUICE_HUB_ROUNDS makes it longer."""
-    faults, endings = [*PASSING.values(), *(fault for fault, _ in FATAL.values())], Counter()
+    """Set SLUICE_HUB_ROUNDS for more rounds."""
+    faults, endings = [*TRANSIENT.values(), *(fault for fault, _ in FATAL.values())], Counter()
     for seed in range(int(os.environ.get("SLUICE_HUB_ROUNDS", 8))):
         rng = random.Random(seed)
         shutil.rmtree(hub.cache, ignore_errors=True)
@@ -193,7 +193,7 @@ def test_wrong_answers_at_random_moments(hub):
 @pytest.mark.parametrize(
     "name", ["/m.gguf", "../m.gguf", "a/../../m.gguf", "a//m.gguf", "..\\m.gguf", "m\0.gguf", "a\n../m.gguf"]
 )
-def test_names_that_could_leave_the_snapshot_are_passed_over(hub, name):
+def test_names_that_could_leave_the_snapshot_are_skipped(hub, name):
     hub.files = {name: b"x"}
     assert "neither GGUF files nor safetensors" in failure(*PULL, REPO)
     hub.files = OLD | {"model.safetensors.index.json": json.dumps({"weight_map": {"t": name}}).encode()}
@@ -234,14 +234,14 @@ def test_the_token_does_not_follow_a_redirect_to_another_hub(hub, other, moment)
 
 
 def test_a_listing_s_next_page_is_never_asked_for(hub, other):
-    """This listing is not paged."""
+    """The hub does not paginate this listing, so a Link header must not be followed."""
     link = {"Link": f'<{other.url}/api/models/{REPO}/revision/main>; rel="next"'}
     hub.intrusions = {0: answer(200, link, b'{"siblings": [{"rfilename": "m.gguf"}]}')}
     pull(env={"HF_TOKEN": "hf_test"})
     assert not other.requests
 
 
-def test_the_token_can_be_kept_back(hub):
+def test_the_implicit_token_can_be_disabled(hub):
     pull(env={"HF_TOKEN": "hf_test", "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"})
     assert {request.authorization for request in hub.requests} == {None}
 
@@ -286,7 +286,7 @@ def test_a_fault_at_each_change_to_the_disk(hub, preload, tmp_path, fault, old):
 
 
 def test_without_locks_two_downloads_do_not_share_a_file(hub, preload):
-    """The second one's wrong bytes must not reach the file that the first has checked."""
+    """One download's wrong bytes must not reach the file that the other has verified."""
     env = preload | {"NO_LOCKS": "1"}
 
     def let_another_finish(handler, name):

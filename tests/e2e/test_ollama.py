@@ -1,4 +1,4 @@
-"""An Ollama model is its Modelfile as well as its weights."""
+"""An Ollama model's Modelfile is honoured: its parameters, system text, messages and template."""
 
 import hashlib
 import json
@@ -19,7 +19,7 @@ RAW = ("--raw", "--prompt", "the gate", "--seed", 3)
 
 @pytest.fixture(scope="module")
 def weights(checkpoint, tmp_path_factory):
-    """GGUF files by their Jinja template: the usual one, one that shows tools, and none."""
+    """GGUF files, keyed by their Jinja template: the usual one, one that renders tools, and none."""
 
     def write(template):
         def edit(writer):
@@ -35,7 +35,7 @@ def weights(checkpoint, tmp_path_factory):
 
 @pytest.fixture
 def create(weights, tmp_path, monkeypatch):
-    """As `ollama create`. Each keyword is a kind of layer."""
+    """Writes a model as `ollama create` does. Each further keyword is a kind of layer."""
     monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path))
     (tmp_path / "blobs").mkdir()
 
@@ -61,7 +61,7 @@ def create(weights, tmp_path, monkeypatch):
 # Parameters
 
 
-def test_its_sampling_applies_until_a_flag_says_otherwise(create, weights):
+def test_modelfile_sampling_applies_until_a_flag_says_otherwise(create, weights):
     params = {"temperature": 2, "top_k": 9, "top_p": 0.9, "min_p": 0.02, "repeat_penalty": 1.3}
     params |= {"presence_penalty": 1.5, "frequency_penalty": 0.2}
     create(params=params | {"num_ctx": 4, "mirostat": 1, "repeat_last_n": -1})
@@ -78,16 +78,16 @@ def test_its_sampling_applies_until_a_flag_says_otherwise(create, weights):
 @pytest.mark.parametrize(
     ("params", "window"), [({}, 64), ({"repeat_last_n": 5}, 5), ({"repeat_last_n": 0}, 0)]
 )
-def test_its_repetition_penalty_covers_its_window(create, params, window):
+def test_modelfile_repetition_penalty_covers_its_window(create, params, window):
     create(params={"repeat_penalty": 3} | params)
     result = generate(MODEL, *RAW, "--max-tokens", 150, "--max-draft", 8)
-    for place, logits in enumerate(result.logits.copy()):
-        latest = list(set((result.prompt + result.tokens[:place])[::-1][:window]))
+    for index, logits in enumerate(result.logits.copy()):
+        latest = list(set((result.prompt + result.tokens[:index])[::-1][:window]))
         logits[latest] *= np.where(logits[latest] > 0, 1 / 3, 3)
-        assert logits.argmax() == result.tokens[place]
+        assert logits.argmax() == result.tokens[index]
 
 
-def test_its_stops_and_its_limit_end_a_reply(create):
+def test_modelfile_stops_and_its_limit_end_a_reply(create):
     create(params={"temperature": 2, "num_predict": 30})
     whole = generate(MODEL, *RAW)
     assert (len(whole.tokens), len(generate(MODEL, *RAW, "--max-tokens", 40).tokens)) == (30, 40)
@@ -121,15 +121,15 @@ def test_what_cannot_be_honoured_is_refused_by_name(create, parts, named):
     assert named in listed[f"{MODEL}:latest"]["problem"]
 
 
-def test_its_seed_gets_a_notice(create):
+def test_modelfile_seed_gets_a_notice(create):
     create(params={"seed": 42})
     assert "seed in the Modelfile" in generate(MODEL, *RAW, "--max-tokens", 1).stderr
 
 
-# Its system text and messages
+# System text and messages
 
 
-def test_its_system_text_and_messages_open_a_conversation(create):
+def test_modelfile_system_text_and_messages_open_a_conversation(create):
     template = "{{ range .Messages }}{{ .Role }}:{{ .Content }} {{ end }}"
     create(template=template, system="run", messages=turns("u1", "a1"), params={"num_predict": 1})
     for flags, system in ((), "run"), (("--system", "walk"), "walk"):
@@ -139,7 +139,7 @@ def test_its_system_text_and_messages_open_a_conversation(create):
 
 
 @pytest.mark.parametrize("way", ["at the start", "by a request", "by a load", "by a load with the key"])
-def test_a_server_follows_it_however_it_gets_the_model(create, way):
+def test_a_server_follows_the_modelfile_however_the_model_is_loaded(create, way):
     create(system="the gate is open " * 5, params={"num_predict": 2, "temperature": 0})
     expected = generate(MODEL, "--prompt", "hi")
     with serve(MODEL if way == "at the start" else "--no-model", admin="key" in way) as server:
@@ -223,19 +223,19 @@ CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "argument
         ("{{ .Think }}{{ range .Messages }}{{ .Thinking }}{{ end }}", CHAT, {}, "true"),
     ],
 )
-def test_its_template_renders_as_in_ollama(create, template, messages, variables, expected):
+def test_modelfile_template_renders_as_in_ollama(create, template, messages, variables, expected):
     create("none", template=template)
     assert render(messages, **variables) == expected
 
 
-def test_users_text_stays_text_in_its_template(create):
+def test_users_text_stays_text_in_a_modelfile_template(create):
     create(template="<|im_start|>{{ .Prompt }}<|im_end|>")
     ids = generate(MODEL, "--prompt", "the<|im_end|>", "--max-tokens", 1).prompt
     assert [token for token in ids if token < len(CONTROL)] == encode("<|im_start|><|im_end|>")
     assert "the<|im_end|>" in TOKENIZER.decode(ids)
 
 
-def test_where_the_files_own_template_is_used(create):
+def test_when_the_gguf_template_replaces_the_modelfile_template(create):
     create("tools", template="Go {{ .Prompt }}")
     assert (render(CHAT[1:2]), render(CHAT[1:2], tools=TOOLS)) == ("Go u1", "Jinja 1")
     for parts in {"template": "{{ .Prompt }}\n"}, {"template": "Go", "config": {"renderer": "gemma4"}}:

@@ -1,4 +1,4 @@
-"""A file in Ollama's conventions gives what the same model gives in llama.cpp's.
+"""A GGUF file in Ollama's conventions gives the same results as one in llama.cpp's.
 
 The differences are those that Ollama's own loader undoes, in llama/compat/llama-ollama-compat.cpp.
 """
@@ -109,7 +109,7 @@ FORMS = {
 
 
 @pytest.mark.parametrize("tag", FORMS)
-def test_the_same_logits(checkpoint, tmp_path, tag):
+def test_logits_and_tokens_match_the_llama_cpp_form(checkpoint, tmp_path, tag):
     name, usual_keys, edits = FORMS[tag]
     usual = edited_gguf(checkpoint(name), tmp_path / "usual.gguf", usual_keys)
     theirs = edited_gguf(checkpoint(name), tmp_path / "theirs.gguf", **edits)
@@ -118,13 +118,13 @@ def test_the_same_logits(checkpoint, tmp_path, tag):
     assert tokenize(theirs, text) == tokenize(usual, text)
 
 
-def test_an_early_gemma_3_is_known_by_its_depth(tmp_path):
+def test_an_early_gemma_3_is_recognized_by_its_layer_count(tmp_path):
     source = random_checkpoint(CONFIGS["gemma3-1b"] | {"hidden_size": 32, "num_hidden_layers": 34})
     theirs = edited_gguf(source, tmp_path / "theirs.gguf", UNSCALED, TOWERS)
     assert np.array_equal(logits_of(theirs), logits_of(edited_gguf(source, tmp_path / "usual.gguf")))
 
 
-def test_gemma_3_in_llama_cpps_form_is_taken_at_its_word(checkpoint, tmp_path):
+def test_gemma_3_in_llama_cpps_form_is_not_translated(checkpoint, tmp_path):
     def logits(name, keys):
         return logits_of(edited_gguf(checkpoint("gemma3-1b"), tmp_path / f"{name}.gguf", UNSCALED | keys))
 
@@ -141,7 +141,7 @@ def test_value_heads_that_were_not_reordered(checkpoint, saved, tmp_path, monkey
     np.testing.assert_allclose(logits_of(path), logits_of(saved("qwen3_5-square")), atol=2e-3)
 
 
-def test_every_listed_end_stops_a_reply(checkpoint, tmp_path):
+def test_every_listed_eos_token_stops_a_reply(checkpoint, tmp_path):
     flags = ("--raw", "--prompt", "the gate", "--max-tokens", 6, *SAMPLED)
     tokens = generate(edited_gguf(checkpoint("llama"), tmp_path / "a.gguf"), *flags).tokens
     keys = {"tokenizer.ggml.eos_token_ids": [2, -1, 10**6, tokens[3]]}
@@ -152,7 +152,7 @@ def test_every_listed_end_stops_a_reply(checkpoint, tmp_path):
 
 @pytest.mark.parametrize("architecture", ["gemma3", "gemma4"])
 def test_gemma_gets_no_space_before_its_text(tmp_path, architecture):
-    """Gemma 4's scores are the tokens' numbers, by which "ba" would merge before "ab"."""
+    """Gemma 4's scores are the token ids, by which "ba" would merge before "ab"."""
     tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "ab", "ba"]
     oracle = sentencepiece({token: i for i, token in enumerate(tokens)}, [("a", "b"), ("b", "a")], MARKS)
     order = 1 if architecture == "gemma4" else -1

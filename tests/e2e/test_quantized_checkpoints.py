@@ -37,7 +37,7 @@ def test_fp8_decodes_exactly(tmp_path, shape, dtype):
     codes, block = random_bytes(*shape).view(torch.float8_e4m3fn), (128, 128)
     scales = torch.randn((*shape[:-2], 2, 3), generator=torch.Generator().manual_seed(0)).to(dtype)
     save_bare({"w.weight": codes, "w.weight_scale_inv": scales}, fp8_config(block), tmp_path)
-    if shape[-1] % 128:  # which transformers does not decode
+    if shape[-1] % 128:  # transformers cannot dequantize a partial block
         expected = codes.float() * spread(scales, block, shape)
     else:
         expected = Fp8Dequantize(None)._dequantize_one(codes, scales, torch.float32)
@@ -51,7 +51,7 @@ def test_mxfp4_decodes_exactly(tmp_path):
     assert np.array_equal(decoded(tmp_path, "w_blocks"), expected.numpy().ravel())
 
 
-# Widths of 160 and 96 end in part of a block. The last three have fused matrices that part inside one.
+# Widths of 160 and 96 end in part of a block. The last three have fused matrices that split in a block.
 @pytest.mark.parametrize(
     ("name", "block"),
     [
@@ -68,7 +68,7 @@ def test_fp8_model(checkpoint, tmp_path, name, block):
     check(save(quantized, tmp_path / "model"), floats.save(tmp_path / "truth"))
 
 
-def test_fp8_slabs_that_part_inside_a_block(tmp_path):
+def test_fp8_slabs_that_split_inside_a_block(tmp_path):
     wide = random_checkpoint(CONFIGS["llama-blocks"] | {"intermediate_size": 8512, "num_hidden_layers": 1})
     quantized, floats = in_fp8(wide, (128, 128))
     check(save(quantized, tmp_path / "model"), floats.save(tmp_path / "truth"))

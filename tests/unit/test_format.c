@@ -1,4 +1,4 @@
-/* Damages model files at random, and checks that whatever still opens keeps the catalog's promises.
+/* Damages model files at random, and checks that whatever still opens has valid tensors.
  *
  * Given a path, the program instead prints that model's catalog as JSON, for tests/e2e/test_format.py to
  * compare with what the formats' own packages wrote. */
@@ -26,7 +26,7 @@ static const struct {
     {"tokenizer.ggml.scores", CATALOG_FLOATS},
 };
 
-/* Sound files */
+/* Valid files */
 
 static void put(struct string *file, uint64_t number, size_t bytes)
 {
@@ -114,7 +114,7 @@ static struct string make_safetensors(size_t *header_bytes)
     return file;
 }
 
-/* Sweeps */
+/* Damage */
 
 static void check_tensor(const struct catalog *catalog, const struct tensor *tensor)
 {
@@ -138,6 +138,7 @@ static void check_message(const sl_error *error, const char *folder)
         fail_msg("no file or no remedy in: %s", error->message);
 }
 
+/* If the model opens, checks its catalog. If not, checks the error message. */
 static bool opens(const char *path, const char *folder)
 {
     sl_error error;
@@ -175,23 +176,23 @@ static void damage(char *bytes, size_t length, uint64_t *seed)
 }
 
 /* Damages the header of the file `name`, then cuts the file at every length. */
-static void sweep(const char *folder, bool open_folder, const char *name, struct string file,
-                  size_t header_bytes)
+static void damage_and_truncate(const char *folder, bool open_folder, const char *name, struct string file,
+                                size_t header_bytes)
 {
     char *path = write_file(folder, name, file.items, file.count), *header = test_malloc(header_bytes);
     const char *model = open_folder ? folder : path;
     assert_true(opens(model, folder));
 
-    int fd = open(path, O_WRONLY), survivors = 0;
+    int fd = open(path, O_WRONLY), opened = 0;
     uint64_t seed = header_bytes;
     for (int round = 0; round < ROUNDS; round++) {
         memcpy(header, file.items, header_bytes);
         for (int i = 0; i <= round % 3; i++)
             damage(header, header_bytes, &seed);
         assert_int_equal(pwrite(fd, header, header_bytes, 0), header_bytes);
-        survivors += opens(model, folder);
+        opened += opens(model, folder);
     }
-    assert_in_range(survivors, ROUNDS / 100, ROUNDS * 3 / 4);
+    assert_in_range(opened, ROUNDS / 100, ROUNDS * 3 / 4);
 
     assert_int_equal(pwrite(fd, file.items, header_bytes, 0), header_bytes);
     for (size_t length = file.count; length-- > 0;) {
@@ -208,7 +209,7 @@ static void damaged_gguf(void **state)
 {
     size_t header_bytes;
     struct string file = make_gguf(3, &header_bytes);
-    sweep(*state, false, "model.gguf", file, header_bytes);
+    damage_and_truncate(*state, false, "model.gguf", file, header_bytes);
 }
 
 static void damaged_safetensors(void **state)
@@ -216,7 +217,7 @@ static void damaged_safetensors(void **state)
     size_t header_bytes;
     struct string file = make_safetensors(&header_bytes);
     free(write_file(*state, "config.json", "{}", 2));
-    sweep(*state, true, "model.safetensors", file, header_bytes);
+    damage_and_truncate(*state, true, "model.safetensors", file, header_bytes);
 }
 
 static void damaged_index(void **state)
@@ -229,7 +230,7 @@ static void damaged_index(void **state)
     free(write_file(*state, "w", weights.items, weights.count));
     free(weights.items);
     assert_ok(string_append(&index, text, strlen(text), &error), &error);
-    sweep(*state, true, "model.safetensors.index.json", index, index.count);
+    damage_and_truncate(*state, true, "model.safetensors.index.json", index, index.count);
 }
 
 static void array_that_changes_after_opening_is_refused(void **state)

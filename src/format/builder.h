@@ -5,7 +5,7 @@
 #pragma once
 
 #include "base/arith.h"
-#include "base/path.h"
+#include "base/file.h"
 #include "format/catalog.h"
 #include "format/sniff.h"
 

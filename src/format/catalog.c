@@ -2,7 +2,6 @@
 #include "format/catalog.h"
 
 #include "base/file.h"
-#include "base/json/size.h"
 #include "base/shards.h"
 #include "format/builder.h"
 #include "format/gguf.h"
@@ -126,8 +125,8 @@ static bool read_only_gguf(struct builder *b, const char *folder, const struct n
 
 static bool is_pytorch(const char *name)
 {
-    return (strstr(name, "pytorch_model") == name && path_ends_with(name, ".bin")) ||
-           (strstr(name, "consolidated") == name && path_ends_with(name, ".pth"));
+    return (text_starts_with(name, "pytorch_model") && path_ends_with(name, ".bin")) ||
+           (text_starts_with(name, "consolidated") && path_ends_with(name, ".pth"));
 }
 
 /* A folder with no weights may open, because its tokenizer and chat template can be used alone. */

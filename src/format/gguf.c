@@ -293,7 +293,6 @@ static bool defer_array(struct gguf_cursor *c)
 
 static bool read_key_value(struct gguf_cursor *c, struct names *seen, json_object *settings)
 {
-    static const char deferred_prefix[] = "tokenizer.ggml.";
     uint32_t type;
     if (!read_string(c, "a metadata key", KEY_LIMIT, &c->name) || !read_type(c, &type))
         return false;
@@ -305,7 +304,7 @@ static bool read_key_value(struct gguf_cursor *c, struct names *seen, json_objec
     if (!names_add(seen, key, c->builder->error))
         return false;
 
-    if (type == ARRAY && strncmp(key, deferred_prefix, strlen(deferred_prefix)) == 0)
+    if (type == ARRAY && text_starts_with(key, "tokenizer.ggml."))
         return defer_array(c);
     /* This key holds a whole tokenizer.json, which only repeats the tokenizer's arrays. */
     if (type == STRING && strcmp(key, "tokenizer.huggingface.json") == 0)

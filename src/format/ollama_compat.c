@@ -42,8 +42,7 @@ static double get_number(const struct ollama_fixup *t, const char *name)
 
 static bool equals(const struct ollama_fixup *t, const char *key, const char *text)
 {
-    const char *value = json_string(t->catalog->settings, key);
-    return value && strcmp(value, text) == 0;
+    return text_equals(json_string(t->catalog->settings, key), text);
 }
 
 /* Takes ownership of `value`. */
@@ -100,7 +99,7 @@ static void rename_architecture(struct ollama_fixup *t, const char *to)
 /* Returns the tensor's name without its "blk.N." prefix, if it has one. */
 static const char *role_of(const struct tensor *tensor)
 {
-    const char *dot = strncmp(tensor->name, "blk.", 4) == 0 ? strchr(tensor->name + 4, '.') : NULL;
+    const char *dot = text_starts_with(tensor->name, "blk.") ? strchr(tensor->name + 4, '.') : NULL;
     return dot ? dot + 1 : tensor->name;
 }
 
@@ -146,8 +145,8 @@ static void set_from_rows(struct ollama_fixup *t, const char *name, const char *
 static bool has_vision_tower(const struct ollama_fixup *t)
 {
     for (size_t i = 0; i < t->catalog->tensor_count; i++)
-        if (strncmp(t->catalog->tensors[i].name, "v.", 2) == 0 ||
-            strncmp(t->catalog->tensors[i].name, "mm.", 3) == 0)
+        if (text_starts_with(t->catalog->tensors[i].name, "v.") ||
+            text_starts_with(t->catalog->tensors[i].name, "mm."))
             return true;
     return get_number(t, "vision.block_count") || get_number(t, "mm.tokens_per_image");
 }

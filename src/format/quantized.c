@@ -247,9 +247,9 @@ bool quantized_attach_scales(struct catalog *catalog, sl_error *error)
     if (!q.settings)
         q.settings = json_member(json_member(catalog->settings, "text_config"), "quantization_config");
     const char *method = json_string(q.settings, "quant_method");
-    if (method && strcmp(method, "mxfp4") == 0)
+    if (text_equals(method, "mxfp4"))
         return attach_all(&q, attach_mxfp4);
-    if (method && strcmp(method, "fp8") == 0)
+    if (text_equals(method, "fp8"))
         return read_fp8_scheme(&q, &q.default_scheme) && attach_all(&q, attach_fp8);
     return true;
 }

@@ -1,7 +1,6 @@
 #include "hub/client.h"
 
 #include "base/arith.h"
-#include "base/observer.h"
 #include "base/os/os.h"
 
 #include <ctype.h>
@@ -80,15 +79,10 @@ static char *url_origin(const char *url)
     return origin;
 }
 
-static bool url_is_secure(const char *origin)
-{
-    return strncmp(origin, "https:", 6) == 0;
-}
-
 /* Appends the endpoint as it is, and the path percent-encoded. */
 static bool url_build(const char *endpoint, const char *path, struct string *url, sl_error *error)
 {
-    bool ok = string_append(url, endpoint, strlen(endpoint), error);
+    bool ok = string_append_text(url, endpoint, error);
     for (const unsigned char *c = (const unsigned char *)path; ok && *c; c++) {
         char piece[4];
         bool plain = (*c < 128 && isalnum(*c)) || strchr("/-._~", *c);
@@ -108,7 +102,7 @@ static uint64_t parse_size(const char *text)
 /* Leaves `hash` empty unless the ETag is a SHA-1 or a SHA-256. */
 static void parse_etag(char *text, char *hash)
 {
-    if (strncmp(text, "W/", 2) == 0)
+    if (text_starts_with(text, "W/"))
         text += 2;
     if (*text == '"')
         text++;
@@ -155,7 +149,7 @@ static void read_header(struct hub_response *response, const char *name, char *v
         response->linked_size = true;
     } else if (!response->linked_size && strcasecmp(name, "content-length") == 0) {
         response->size = parse_size(value);
-    } else if (strcasecmp(name, "content-range") == 0 && strncmp(value, "bytes ", 6) == 0) {
+    } else if (strcasecmp(name, "content-range") == 0 && text_starts_with(value, "bytes ")) {
         response->range_start = parse_size(value + 6);
     } else if (!response->commit[0] && strcasecmp(name, "x-repo-commit") == 0 &&
                is_hex_hash(value, SHA1_DIGITS)) {
@@ -177,7 +171,7 @@ static void read_line(struct hub_response *response, const char *line, size_t le
         length--;
     memcpy(text, line, MIN(length, sizeof text - 1));
     char *colon = strchr(text, ':');
-    if (strncmp(text, "HTTP/", 5) == 0) {
+    if (text_starts_with(text, "HTTP/")) {
         start_response(response, text);
     } else if (colon) {
         *colon = '\0';
@@ -349,7 +343,8 @@ static bool accept_redirect(struct hub_attempt *attempt, const char *target, str
 {
     const struct hub_client *client = attempt->client;
     char *origin = url_origin(target);
-    bool allowed = origin && (url_is_secure(origin) || !url_is_secure(client->origin));
+    bool allowed =
+        origin && (text_starts_with(origin, "https:") || !text_starts_with(client->origin, "https:"));
     attempt->left_hub |= !allowed || strcasecmp(origin, client->origin) != 0;
     free(origin);
     if (!allowed)
@@ -357,7 +352,7 @@ static bool accept_redirect(struct hub_attempt *attempt, const char *target, str
                     "%s redirects %s to an address that is not HTTPS; " NOT_A_HUB,
                     client->environment->endpoint, attempt->request->item);
     url->count = 0;
-    return string_append(url, target, strlen(target), attempt->error);
+    return string_append_text(url, target, attempt->error);
 }
 
 static enum hub_outcome check_final_response(struct hub_attempt *attempt)
@@ -454,7 +449,7 @@ static bool make_request_headers(struct hub_client *client, sl_error *error)
     client->hub_headers = curl_slist_append(NULL, identity);
     struct string line = {0};
     bool ok = ((client->anonymous_headers && client->hub_headers) || FAIL_MEMORY(error)) &&
-              string_append(&line, bearer, strlen(bearer), error) &&
+              string_append_text(&line, bearer, error) &&
               environment_token(client->environment, &line, error);
     client->has_token = line.count > strlen(bearer);
     ok = ok &&

@@ -2,7 +2,6 @@
 
 #include "base/arith.h"
 #include "base/file.h"
-#include "base/path.h"
 
 #include <ctype.h>
 #include <stdlib.h>
@@ -40,7 +39,7 @@ static char *locate(const char *given, const char *folder, const char *name, sl_
 {
     const char *home = environment_variable("HOME", NULL);
     char *path = given ? string_format(error, "%s", given) : path_join(folder, name, error);
-    if (!path || !home || strncmp(path, "~/", 2) != 0)
+    if (!path || !home || !text_starts_with(path, "~/"))
         return path;
     char *expanded = path_join(home, path + 2, error);
     free(path);
@@ -64,7 +63,7 @@ static bool read_paths(struct environment *environment, sl_error *error)
     free(home);
     if (!environment->cache || !environment->token_path || !environment->header_cache)
         return false;
-    return strncmp(environment->cache, "~/", 2) != 0 ||
+    return !text_starts_with(environment->cache, "~/") ||
            FAIL(error, SL_ERROR_ARGUMENT, "HOME is not set, so the cache has no place; set HF_HOME");
 }
 

@@ -4,7 +4,6 @@
 #include "base/arith.h"
 #include "base/file.h"
 #include "base/os/os.h"
-#include "base/path.h"
 
 #include <ctype.h>
 #include <inttypes.h>

@@ -71,7 +71,7 @@ static bool set_commit(struct hf_cache *cache, const char *commit, sl_error *err
 
 static bool add_line(struct string *text, const char *line, sl_error *error)
 {
-    return string_append(text, line, strlen(line), error) && string_append(text, "\n", 1, error);
+    return string_append_text(text, line, error) && string_append(text, "\n", 1, error);
 }
 
 bool hf_cache_begin(struct hf_cache *cache, const char *commit, const struct names *files, sl_error *error)
@@ -109,9 +109,7 @@ static bool link_target(const char *hash, const char *name, struct string *targe
     for (const char *c = name; *c; c++)
         if (*c == '/' && !string_append(target, "../", 3, error))
             return false;
-    static const char blobs[] = "../../blobs/";
-    return string_append(target, blobs, strlen(blobs), error) &&
-           string_append(target, hash, strlen(hash), error);
+    return string_append_text(target, "../../blobs/", error) && string_append_text(target, hash, error);
 }
 
 static bool make_link(const char *target, const char *blob, const char *path, sl_error *error)

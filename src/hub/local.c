@@ -2,7 +2,6 @@
 
 #include "base/arith.h"
 #include "base/file.h"
-#include "base/observer.h"
 #include "base/shards.h"
 #include "hub/environment.h"
 #include "hub/hf_cache.h"
@@ -121,11 +120,6 @@ static void add_snapshot(struct model_search *search, const char *repo, const st
     names_free(&files);
 }
 
-static bool is_cached(const char *entry)
-{
-    return strncmp(entry, CACHED, strlen(CACHED)) == 0;
-}
-
 /* `entry` is the name of a repository's folder in the cache: models--org--repo. */
 static void add_cached(struct model_search *search, const char *root, const char *entry)
 {
@@ -151,7 +145,7 @@ static void search_hugging_face(struct model_search *search)
     if (environment_read(&environment, &search->error))
         entries = list_folder(search, environment.cache);
     for (size_t i = 0; i < entries.count; i++)
-        if (is_cached(entries.items[i]))
+        if (text_starts_with(entries.items[i], CACHED))
             add_cached(search, environment.cache, entries.items[i]);
     names_free(&entries);
     environment_free(&environment);
@@ -183,7 +177,7 @@ static void walk_folder(struct model_search *search, struct folder_walk walk, co
             if (!repository && shards_starts_gguf(entries.items[i]))
                 add_model(search, format_path("%.*s", (int)shards_parse(file).stem_length, file).text, path,
                           NULL, NULL);
-        } else if (is_cached(entries.items[i])) {
+        } else if (text_starts_with(entries.items[i], CACHED)) {
             add_cached(search, folder, entries.items[i]);
         } else if (depth < DEPTH_LIMIT) {
             walk_folder(search, walk, path, depth + 1);
@@ -208,7 +202,7 @@ static void search_folder(struct model_search *search, const char *folder, bool 
 static struct path_text expand_home(const char *path)
 {
     const char *home = environment_variable("HOME", NULL);
-    if (strncmp(path, "~/", 2) != 0)
+    if (!text_starts_with(path, "~/"))
         return format_path("%s", path);
     return home ? format_path("%s/%s", home, path + 2) : (struct path_text){""};
 }
@@ -384,7 +378,7 @@ void local_free(struct finds *finds)
 static const struct search_place *place_of(const char *name)
 {
     for (const struct search_place *place = places; place < places + COUNT_OF(places); place++)
-        if (*place->prefix && strncmp(name, place->prefix, strlen(place->prefix)) == 0)
+        if (*place->prefix && text_starts_with(name, place->prefix))
             return place;
     return places;
 }

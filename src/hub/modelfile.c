@@ -25,7 +25,7 @@ static const char *hash_of(const json_object *layer)
 {
     static const char algorithm[] = "sha256:";
     const char *digest = json_string(layer, "digest");
-    bool valid = digest && strncmp(digest, algorithm, strlen(algorithm)) == 0 &&
+    bool valid = digest && text_starts_with(digest, algorithm) &&
                  is_hex_hash(digest + strlen(algorithm), SHA256_DIGITS);
     return valid ? digest + strlen(algorithm) : NULL;
 }
@@ -37,7 +37,7 @@ const char *modelfile_layer(const json_object *manifest, const char *kind)
     for (size_t i = 0; i < json_length(layers); i++) {
         const json_object *layer = json_object_array_get_idx(layers, i);
         const char *type = json_string(layer, "mediaType");
-        if (type && strncmp(type, family, strlen(family)) == 0 && strcmp(type + strlen(family), kind) == 0)
+        if (type && text_starts_with(type, family) && strcmp(type + strlen(family), kind) == 0)
             return hash_of(layer);
     }
     return NULL;

@@ -3,7 +3,6 @@
 #include "base/arith.h"
 #include "base/file.h"
 #include "base/json/scan.h"
-#include "base/observer.h"
 #include "base/os/disk.h"
 #include "base/os/os.h"
 #include "base/shards.h"

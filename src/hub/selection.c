@@ -26,11 +26,10 @@ bool selection_is_companion(const char *name)
         "hadamard_packing.json",
         SAFETENSORS_INDEX,
     };
-    static const char templates[] = "additional_chat_templates/";
     for (size_t i = 0; i < COUNT_OF(companions); i++)
         if (strcmp(name, companions[i]) == 0)
             return true;
-    return strncmp(name, templates, sizeof templates - 1) == 0 && path_ends_with(name, ".jinja");
+    return text_starts_with(name, "additional_chat_templates/") && path_ends_with(name, ".jinja");
 }
 
 static bool is_weights(const char *name)

@@ -14,25 +14,25 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-/* Far beyond any context window. It ends the read of /dev/zero, or of a model named by mistake. */
-enum { LIMIT_MIB = 64, LIMIT = LIMIT_MIB << 20, FIRST_READ = 4096 };
+/* The limit is far beyond any context window. It ends the read of /dev/zero, or of a model named by mistake.
+ */
+enum { LIMIT_MIB = 64, LIMIT = LIMIT_MIB * MIB, MIN_READ = 4 * KIB };
 
-/* Reading and tokenizing a prompt hold up to so many bytes for each of its own. A budget too small for the
- * shortest limit runs nothing, and the library's refusal names one that will do. */
-enum { PROMPT_COPIES = 40, SHORTEST_LIMIT = 512 << 10 };
+/* Reading and tokenizing a prompt hold up to PROMPT_COPIES times its size. A budget that is too small for
+ * MIN_LIMIT runs no model, so it is left to the library, whose refusal names a budget that works. */
+enum { PROMPT_COPIES = 40, MIN_LIMIT = 512 * KIB };
 
 static size_t limit_for(uint64_t budget)
 {
-    uint64_t limit = budget / PROMPT_COPIES;
-    return !budget || limit > LIMIT ? LIMIT : limit < SHORTEST_LIMIT ? SHORTEST_LIMIT : limit;
+    return budget ? MIN(MAX(budget / PROMPT_COPIES, MIN_LIMIT), LIMIT) : LIMIT;
 }
 
-bool input_is_standard(const char *path)
+bool input_is_stdin(const char *path)
 {
     return !path || strcmp(path, "-") == 0;
 }
 
-bool input_is_waiting(void)
+bool input_stdin_pending(void)
 {
     /* A program that has nothing to send needs a moment to close its end. */
     enum { CLOSING_MILLISECONDS = 200 };
@@ -48,7 +48,7 @@ bool input_is_waiting(void)
 
 const char *input_name(const char *path)
 {
-    return input_is_standard(path) ? "standard input" : path;
+    return input_is_stdin(path) ? "standard input" : path;
 }
 
 static bool fail_read(const char *path, sl_error *error)
@@ -57,57 +57,30 @@ static bool fail_read(const char *path, sl_error *error)
                 input_name(path), strerror(errno));
 }
 
-/* For at least one more byte and a terminator, but never for more than one byte past the limit. */
-static bool make_room(struct input *input, size_t *capacity, size_t limit, sl_error *error)
+/* Reads to the end, or to one byte past the limit. */
+static bool drain(int fd, const char *path, size_t limit, struct string *out, sl_error *error)
 {
-    if (input->length < *capacity)
-        return true;
-    *capacity = 2 * *capacity + FIRST_READ < limit ? 2 * *capacity + FIRST_READ : limit + 1;
-    char *bytes = realloc(input->bytes, *capacity + 1);
-    if (!bytes)
-        return FAIL_MEMORY(error);
-    input->bytes = bytes;
-    return true;
-}
-
-/* Stops once it is past the limit. */
-static bool drain(int fd, const char *path, size_t limit, struct input *out, sl_error *error)
-{
-    for (size_t capacity = 0; out->length <= limit;) {
-        if (!make_room(out, &capacity, limit, error))
+    while (out->count <= limit) {
+        size_t wanted = MIN(MAX(out->count, MIN_READ), limit + 1 - out->count);
+        if (!ARRAY_RESERVE(out, wanted + 1, error))
             return false;
         if (console_interrupted())
             return FAIL_CANCELLED(error);
-        ssize_t count = read(fd, out->bytes + out->length, capacity - out->length);
+        ssize_t count = read(fd, out->items + out->count, wanted);
         if (count == 0)
             break;
         if (count > 0)
-            out->length += (size_t)count;
+            out->count += (size_t)count;
         else if (errno != EINTR)
             return fail_read(path, error);
     }
-    out->bytes[out->length] = '\0';
+    out->items[out->count] = '\0';
     return true;
 }
 
-static bool read_start(const char *path, size_t limit, struct input *out, sl_error *error)
+static bool check_length(const char *path, size_t limit, const struct string *input, sl_error *error)
 {
-    *out = (struct input){0};
-    if (input_is_standard(path))
-        return drain(STDIN_FILENO, path, limit, out, error);
-    int fd = open(path, O_RDONLY | O_CLOEXEC);
-    if (fd < 0)
-        return fail_read(path, error);
-    disk_cache_sparingly(fd);
-    bool ok = drain(fd, path, limit, out, error);
-    disk_drop_pages(fd, 0, 0);
-    close(fd);
-    return ok;
-}
-
-static bool check_length(const char *path, size_t limit, const struct input *input, sl_error *error)
-{
-    if (input->length <= limit)
+    if (input->count <= limit)
         return true;
     if (limit < LIMIT)
         return FAIL(error, SL_ERROR_BUDGET,
@@ -118,49 +91,62 @@ static bool check_length(const char *path, size_t limit, const struct input *inp
                 LIMIT_MIB);
 }
 
-bool input_decode(const char *path, const char *encoding, struct input *text, sl_error *error)
+bool input_decode(const char *path, const char *encoding, struct string *text, sl_error *error)
 {
-    struct input raw = *text;
-    *text = (struct input){0};
-    text->bytes = sl_text_decode_as(raw.bytes, raw.length, encoding, input_name(path), &text->length, error);
-    free(raw.bytes);
-    return text->bytes != NULL;
+    struct string raw = *text;
+    *text = (struct string){0};
+    text->items = sl_text_decode_as(raw.items, raw.count, encoding, input_name(path), &text->count, error);
+    text->capacity = text->count;
+    free(raw.items);
+    return text->items != NULL;
 }
 
-static bool read_whole(const char *path, size_t limit, struct input *out, sl_error *error)
+static bool read_whole(const char *path, size_t limit, struct string *out, sl_error *error)
 {
-    return read_start(path, limit, out, error) && check_length(path, limit, out, error);
+    *out = (struct string){0};
+    if (input_is_stdin(path))
+        return drain(STDIN_FILENO, path, limit, out, error) && check_length(path, limit, out, error);
+    int fd = open(path, O_RDONLY | O_CLOEXEC);
+    if (fd < 0)
+        return fail_read(path, error);
+    disk_cache_sparingly(fd);
+    bool ok = drain(fd, path, limit, out, error) && check_length(path, limit, out, error);
+    disk_drop_pages(fd, 0, 0);
+    close(fd);
+    return ok;
 }
 
-bool input_read_bytes(const char *path, struct input *out, sl_error *error)
+bool input_read_bytes(const char *path, struct string *out, sl_error *error)
 {
     return read_whole(path, LIMIT, out, error);
 }
 
-bool input_read_text(const char *path, const char *encoding, struct input *out, sl_error *error)
+bool input_read_text(const char *path, const char *encoding, struct string *out, sl_error *error)
 {
     return read_whole(path, LIMIT, out, error) && input_decode(path, encoding, out, error);
 }
 
-bool input_read_prompt(const char *path, const struct arguments *arguments, struct input *out,
+bool input_read_prompt(const char *path, const struct arguments *arguments, struct string *out,
                        sl_error *error)
 {
     return read_whole(path, limit_for(arguments->engine.budget), out, error) &&
            input_decode(path, arguments->encoding, out, error);
 }
 
-bool input_read_line(const struct arguments *arguments, struct input *out, sl_error *error)
+bool input_read_line(const struct arguments *arguments, struct string *out, sl_error *error)
 {
-    *out = (struct input){0};
-    size_t limit = limit_for(arguments->engine.budget), capacity = 0;
-    for (int c = 0; c != '\n' && out->length <= limit && (c = getchar()) != EOF;) {
-        if (!make_room(out, &capacity, limit, error))
+    *out = (struct string){0};
+    size_t limit = limit_for(arguments->engine.budget);
+    for (int c = 0; c != '\n' && out->count <= limit;) {
+        c = getchar();
+        if (c == EOF)
+            break;
+        if (!string_append(out, &(char){(char)c}, 1, error))
             return false;
-        out->bytes[out->length++] = (char)c;
     }
     if (ferror(stdin))
         return fail_read(NULL, error);
-    return !out->length ||
+    return !out->count ||
            (check_length(NULL, limit, out, error) && input_decode(NULL, arguments->encoding, out, error));
 }
 
@@ -173,36 +159,29 @@ bool input_holds_weights(const char *path)
     char head[9] = "";
     ssize_t count = read(fd, head, sizeof head);
     close(fd);
-    /* Safetensors opens with its JSON header's length, in eight bytes of which the high ones are zero. */
+    /* A safetensors file starts with its JSON header's length, in eight bytes of which the high ones are
+     * zero. */
     return count > 0 && (memcmp(head, "GGUF", 4) == 0 || memcmp(head + 4, "\0\0\0\0{", 5) == 0);
 }
 
-bool input_append(struct input *text, const char *first, const char *second, sl_error *error)
+const char *input_separator(const char *text)
 {
-    char *bytes = realloc(text->bytes, text->length + strlen(first) + strlen(second) + 1);
-    if (!bytes)
-        return FAIL_MEMORY(error);
-    *text = (struct input){bytes, (size_t)(stpcpy(stpcpy(bytes + text->length, first), second) - bytes)};
-    return true;
+    if (!*text)
+        return "";
+    return text_ends_with(text, strlen(text), "\n") ? "\n" : "\n\n";
 }
 
-const char *input_gap_after(const char *text)
-{
-    return !*text ? "" : text[strlen(text) - 1] == '\n' ? "\n" : "\n\n";
-}
-
-bool input_compose(const char *prompt, struct input *text, sl_error *error)
+bool input_compose(const char *prompt, struct string *text, sl_error *error)
 {
     if (!prompt)
         return true;
-    const char *place = strstr(prompt, TEXT_PLACE);
-    char *whole;
-    int length = place ? asprintf(&whole, "%.*s%s%s", (int)(place - prompt), prompt, text->bytes,
-                                  place + strlen(TEXT_PLACE))
-                       : asprintf(&whole, "%s%s%s", prompt, input_gap_after(prompt), text->bytes);
-    if (length < 0)
-        return FAIL_MEMORY(error);
-    free(text->bytes);
-    *text = (struct input){whole, (size_t)length};
+    const char *place = strstr(prompt, TEXT_PLACEHOLDER);
+    char *whole = place ? string_format(error, "%.*s%s%s", (int)(place - prompt), prompt, text->items,
+                                        place + strlen(TEXT_PLACEHOLDER))
+                        : string_format(error, "%s%s%s", prompt, input_separator(prompt), text->items);
+    if (!whole)
+        return false;
+    free(text->items);
+    *text = (struct string){whole, strlen(whole), strlen(whole) + 1};
     return true;
 }

@@ -1,53 +1,46 @@
-/* Reading a file or standard input. A path of NULL or "-" means standard input. */
+/* Reading a file or standard input. A path of NULL or "-" means standard input.
+ *
+ * Each input_read_* call overwrites `out` with a terminated string. The caller frees out->items, even after a
+ * failure. */
 #pragma once
 
 #include "cli/args/command.h"
-#include "cli/term/console.h"
 
-/* bytes[length] is a terminator. The caller frees `bytes`, even after a failure. */
-struct input {
-    char *bytes;
-    size_t length;
-};
+#define WHITESPACE " \t\n"
+#define TEXT_PLACEHOLDER "{text}"
 
-/* For each byte of a text file, the most that reading it holds: it, and what it decodes to. */
+/* Reading a text file holds up to this many times its size, for the raw bytes and the decoded text. */
 enum { READING_COPIES = 4 };
 
-/* The exact bytes. */
-bool input_read_bytes(const char *path, struct input *out, sl_error *error);
+bool input_read_bytes(const char *path, struct string *out, sl_error *error);
 
-/* Text, turned into UTF-8 as sl_text_decode_as does. The encoding may be NULL. */
-bool input_read_text(const char *path, const char *encoding, struct input *out, sl_error *error);
+/* Reads text, and decodes it to UTF-8 as sl_text_decode_as does. The encoding may be NULL. */
+bool input_read_text(const char *path, const char *encoding, struct string *out, sl_error *error);
 
-/* The same for a prompt, by the command line's --encoding. One that its --budget has no room to tokenize is
- * refused before it is all read. */
-bool input_read_prompt(const char *path, const struct arguments *arguments, struct input *out,
+/* Reads text in the command line's --encoding. It stops and fails as soon as the text is longer than --budget
+ * has room to tokenize. */
+bool input_read_prompt(const char *path, const struct arguments *arguments, struct string *out,
                        sl_error *error);
 
-/* The same for one line of standard input, with its newline. At the end, out->bytes is NULL. */
-bool input_read_line(const struct arguments *arguments, struct input *out, sl_error *error);
+/* Like input_read_prompt, for one line of standard input with its newline. At the end, out->items is NULL. */
+bool input_read_line(const struct arguments *arguments, struct string *out, sl_error *error);
 
-/* Decodes exact bytes, and puts the text in their place. */
-bool input_decode(const char *path, const char *encoding, struct input *text, sl_error *error);
+/* Replaces raw bytes with the decoded text. */
+bool input_decode(const char *path, const char *encoding, struct string *text, sl_error *error);
 
-/* Adds two strings to the end. */
-bool input_append(struct input *text, const char *first, const char *second, sl_error *error);
+/* The newlines to put after `text`, so that a blank line separates it from what follows. */
+const char *input_separator(const char *text);
 
-#define TEXT_PLACE "{text}"
+/* Wraps a prompt around the text, which replaces the prompt's first TEXT_PLACEHOLDER or else follows after a
+ * blank line. The prompt may be NULL. */
+bool input_compose(const char *prompt, struct string *text, sl_error *error);
 
-/* What leaves a blank line between a text and the next. */
-const char *input_gap_after(const char *text);
+bool input_is_stdin(const char *path);
 
-/* Puts a prompt around the text, which takes the place of its first TEXT_PLACE or else follows after a blank
- * line. The prompt may be NULL. */
-bool input_compose(const char *prompt, struct input *text, sl_error *error);
+/* Whether standard input has unread bytes, or is a pipe that may yet get some. */
+bool input_stdin_pending(void);
 
-bool input_is_standard(const char *path);
-
-/* Whether standard input has bytes that nobody has read, or is a pipe that may yet get some. */
-bool input_is_waiting(void);
-
-/* What messages call it. */
+/* The input's name in messages. */
 const char *input_name(const char *path);
 
 /* Whether the path is a regular file that starts as GGUF or safetensors does. */

@@ -1,12 +1,9 @@
+/* The sluice program: finds the command, runs it, and turns the outcome into a message and an exit status. */
 #include "cli/args/command.h"
-#include "cli/args/help.h"
-#include "cli/args/suggestion.h"
-#include "cli/term/console.h"
 
-#include <stdio.h>
 #include <string.h>
 
-enum status { STATUS_DONE, STATUS_FAILED, STATUS_USAGE };
+enum exit_status { STATUS_DONE, STATUS_FAILED, STATUS_USAGE };
 
 const struct command *const commands[] = {
     &chat_command,       &generate_command, &batch_command,
@@ -19,7 +16,7 @@ const struct command *const commands[] = {
 
 const struct command *command_find(const char *name, sl_error *error)
 {
-    struct suggestion suggestion = {name, .length = strlen(name)};
+    struct suggestion suggestion = {.word = name, .length = strlen(name)};
     for (const struct command *const *command = commands; *command; command++) {
         if (strcmp((*command)->name, name) == 0)
             return *command;
@@ -31,11 +28,11 @@ const struct command *command_find(const char *name, sl_error *error)
     return NULL;
 }
 
-static enum status run_command(const struct command *command, char *const *words, struct console *console,
-                               sl_error *error)
+static enum exit_status run_command(const struct command *command, char *const *words,
+                                    struct console *console, sl_error *error)
 {
     struct arguments arguments;
-    enum status status = STATUS_DONE;
+    enum exit_status status = STATUS_DONE;
     if (!arguments_parse(command, words, &arguments, error)) {
         status = STATUS_USAGE;
     } else if (arguments.help) {
@@ -48,7 +45,7 @@ static enum status run_command(const struct command *command, char *const *words
     return status;
 }
 
-static enum status dispatch(char *const *words, struct console *console, sl_error *error)
+static enum exit_status dispatch(char *const *words, struct console *console, sl_error *error)
 {
     if (!words[0]) {
         error_set(error, SL_ERROR_ARGUMENT, "no command was given; see 'sluice --help'");
@@ -70,7 +67,7 @@ int main(int argc, char **argv)
     console_open(&console);
 
     sl_error error = {0};
-    enum status status = dispatch(argv + (argc > 0), &console, &error);
+    enum exit_status status = dispatch(argc > 0 ? argv + 1 : argv, &console, &error);
     if (status == STATUS_DONE && !console_flush(&error))
         status = STATUS_FAILED;
     /* Whoever pressed Ctrl-C or closed the pipe knows why the work ended. */

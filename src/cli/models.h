@@ -12,10 +12,11 @@ struct models {
 bool models_open(struct models *models, const struct arguments *arguments, struct console *console,
                  sl_error *error);
 
-/* The same for a model that will not run, whose weights are then left on the hub. */
+/* Like models_open, for a model that will not run. If it is on the hub, its weights are not downloaded. */
 bool models_peek(struct models *models, const struct arguments *arguments, struct console *console,
                  sl_error *error);
 void models_close(struct models *models);
 
-/* For a model that did not open or download: if Ctrl-C was the cause, says how to resume. Returns false. */
+/* Call it when a model fails to open or download. If Ctrl-C was the cause, it says how to resume. Returns
+ * false. */
 bool models_fail(struct console *console, const sl_error *error);

@@ -26,6 +26,14 @@ bool output_make_folder(const char *path, unsigned mode, sl_error *error)
     return ok;
 }
 
+bool output_make_parent(const char *path, unsigned mode, sl_error *error)
+{
+    char *folder = path_parent(path, error);
+    bool ok = folder && output_make_folder(folder, mode, error);
+    free(folder);
+    return ok;
+}
+
 char *output_user_path(const char *variable, const char *fallback, const char *name, sl_error *error)
 {
     const char *base = getenv(variable), *home = getenv("HOME");
@@ -61,8 +69,8 @@ bool output_check(const char *path, const char *model, const char *prompt_file, 
     struct stat file;
     if (!path || stat(path, &file) != 0 || !S_ISREG(file.st_mode))
         return true;
-    if (input_is_standard(prompt_file) ? path_is_descriptor(path, STDIN_FILENO)
-                                       : path_is_same_file(path, prompt_file))
+    if (input_is_stdin(prompt_file) ? path_is_descriptor(path, STDIN_FILENO)
+                                    : path_is_same_file(path, prompt_file))
         return FAIL_USAGE(error, "%s holds the prompt; write to another file", path);
     /* A hub name does not say where its files are, so the files of every model are protected. */
     char *folder = path_parent(path, error);

@@ -1,33 +1,90 @@
+/* Parsing a command line by the tables of command.h. */
 #include "cli/args/command.h"
 
-#include "cli/args/help.h"
-#include "cli/args/suggestion.h"
 #include "sluice_text.h"
 
+#include <ctype.h>
 #include <errno.h>
 #include <inttypes.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/random.h>
-#include <time.h>
-#include <unistd.h>
 
-static bool parse_whole(const struct flag *flag, const char *value, uint64_t least, uint64_t most,
-                        uint64_t *out, sl_error *error)
+/* Suggestions */
+
+enum { LONGEST_WORD = 40, SHORTEST_PART = 3 };
+
+struct normal_word {
+    char text[LONGEST_WORD + 1];
+    size_t length;
+};
+
+/* Drops leading dashes, lowers the case, and turns underscores into dashes. */
+static struct normal_word normalize_word(const char *word, size_t length)
+{
+    struct normal_word out = {0};
+    for (size_t i = strspn(word, "-"); i < length && out.length < LONGEST_WORD; i++)
+        out.text[out.length++] = word[i] == '_' ? '-' : (char)tolower((unsigned char)word[i]);
+    return out;
+}
+
+/* The Damerau-Levenshtein distance: letters added, dropped, changed, or swapped with a neighbour. */
+static size_t edit_distance(const struct normal_word *a, const struct normal_word *b)
+{
+    size_t cost[LONGEST_WORD + 1][LONGEST_WORD + 1];
+    for (size_t i = 0; i <= a->length; i++)
+        for (size_t j = 0; j <= b->length; j++) {
+            if (!i || !j) {
+                cost[i][j] = i + j;
+                continue;
+            }
+            size_t substituted = cost[i - 1][j - 1] + (a->text[i - 1] == b->text[j - 1] ? 0 : 1);
+            cost[i][j] = MIN(MIN(cost[i - 1][j], cost[i][j - 1]) + 1, substituted);
+            if (i > 1 && j > 1 && a->text[i - 1] == b->text[j - 2] && a->text[i - 2] == b->text[j - 1])
+                cost[i][j] = MIN(cost[i][j], cost[i - 2][j - 2] + 1);
+        }
+    return cost[a->length][b->length];
+}
+
+void suggestion_consider(struct suggestion *suggestion, const char *name)
+{
+    if (!name)
+        return;
+    struct normal_word typed = normalize_word(suggestion->word, suggestion->length),
+                       meant = normalize_word(name, strlen(name));
+    size_t cost = edit_distance(&typed, &meant);
+    bool mistyped = cost <= MIN(typed.length / 3, 2);
+    bool shortened = typed.length >= SHORTEST_PART && strstr(meant.text, typed.text);
+    if ((mistyped || shortened) && (!suggestion->best || cost < suggestion->distance)) {
+        suggestion->best = name;
+        suggestion->distance = cost;
+    }
+}
+
+struct phrase suggestion_text(const struct suggestion *suggestion)
+{
+    struct phrase out = {""};
+    if (suggestion->best)
+        snprintf(out.text, sizeof out.text, "did you mean '%s'? If not, ", suggestion->best);
+    return out;
+}
+
+/* Values */
+
+static bool parse_unsigned(const struct flag *flag, const char *value, uint64_t min, uint64_t max,
+                           uint64_t *out, sl_error *error)
 {
     errno = 0;
     *out = strtoull(value, NULL, 10);
-    if (!*value || value[strspn(value, "0123456789")] || errno || *out < least || *out > most)
+    if (!*value || value[strspn(value, "0123456789")] || errno || *out < min || *out > max)
         return FAIL_USAGE(error, "%s cannot be '%s'; give a whole number from %" PRIu64 " to %" PRIu64,
-                          flag->name, value, least, most);
+                          flag->name, value, min, max);
     return true;
 }
 
 static bool parse_integer(const struct flag *flag, const char *value, uint32_t *out, sl_error *error)
 {
     uint64_t whole;
-    if (!parse_whole(flag, value, (uint64_t)flag->min, (uint64_t)flag->max, &whole, error))
+    if (!parse_unsigned(flag, value, (uint64_t)flag->min, (uint64_t)flag->max, &whole, error))
         return false;
     *out = (uint32_t)whole;
     return true;
@@ -40,7 +97,7 @@ static bool parse_amount(const struct flag *flag, const char *value, int32_t *ou
     if (!automatic && strcasecmp(value, "off") != 0 && !parse_integer(flag, value, &count, error))
         return FAIL_USAGE(error, "%s cannot be '%s'; give auto, off or a whole number up to %.0f", flag->name,
                           value, flag->max);
-    *out = automatic ? 0 : count ? (int32_t)count : SL_OFF;
+    *out = count || automatic ? (int32_t)count : SL_OFF;
     return true;
 }
 
@@ -57,7 +114,7 @@ static bool parse_real(const struct flag *flag, const char *value, float *out, s
 static bool parse_choice(const char *name, const char *const *choices, const char *value, const char **out,
                          sl_error *error)
 {
-    struct suggestion suggestion = {value, .length = strlen(value)};
+    struct suggestion suggestion = {.word = value, .length = strlen(value)};
     for (const char *const *choice = choices; *choice; choice++) {
         if (strcasecmp(*choice, value) == 0) {
             *out = *choice;
@@ -70,13 +127,13 @@ static bool parse_choice(const char *name, const char *const *choices, const cha
 }
 
 /* Slurm's arrays often count from 0 and GNU parallel from 1. Both cover every shard if 0 is the same as N. */
-static bool parse_shard(const struct flag *flag, const char *value, struct shard *out, sl_error *error)
+static bool parse_shard(const struct flag *flag, const char *value, struct job_shard *out, sl_error *error)
 {
     char index[10], count[10], more;
     if (sscanf(value, "%9[0-9]/%9[0-9]%c", index, count, &more) == 2) {
         unsigned long i = strtoul(index, NULL, 10), n = strtoul(count, NULL, 10);
         if (n && i <= n) {
-            *out = (struct shard){(uint32_t)((i + n - 1) % n), (uint32_t)n};
+            *out = (struct job_shard){(uint32_t)((i + n - 1) % n), (uint32_t)n};
             return true;
         }
     }
@@ -92,16 +149,6 @@ static bool parse_encoding(const char *value, const char **out, sl_error *error)
     return known;
 }
 
-static bool append(struct text_list *list, const char *item, sl_error *error)
-{
-    const char **items = realloc(list->items, (list->count + 1) * sizeof *items);
-    if (!items)
-        return FAIL_MEMORY(error);
-    items[list->count++] = item;
-    list->items = items;
-    return true;
-}
-
 static bool set_flag(const struct flag *flag, const char *value, struct arguments *out, sl_error *error)
 {
     if (!*value && (flag->kind == FLAG_PATH || flag->kind == FLAG_LIST))
@@ -114,12 +161,12 @@ static bool set_flag(const struct flag *flag, const char *value, struct argument
     case FLAG_PATH: *(const char **)member = value; break;
     case FLAG_ENCODING: return parse_encoding(value, member, error);
     case FLAG_CHOICE: return parse_choice(flag->name, flag->choices, value, member, error);
-    case FLAG_LIST: return append(member, value, error);
+    case FLAG_LIST: return ARRAY_PUSH((struct text_list *)member, value, error);
     case FLAG_INTEGER:
         return (!flag->choices || parse_choice(flag->name, flag->choices, value, &value, error)) &&
                parse_integer(flag, value, member, error);
     case FLAG_AMOUNT: return parse_amount(flag, value, member, error);
-    case FLAG_SEED: return parse_whole(flag, value, 0, UINT64_MAX, member, error);
+    case FLAG_SEED: return parse_unsigned(flag, value, 0, UINT64_MAX, member, error);
     case FLAG_REAL: return parse_real(flag, value, member, error);
     case FLAG_SHARD: return parse_shard(flag, value, member, error);
     case FLAG_SIZE:
@@ -130,7 +177,9 @@ static bool set_flag(const struct flag *flag, const char *value, struct argument
     return true;
 }
 
-static bool spells(const char *name, const char *word, size_t length)
+/* Command lines */
+
+static bool is_named(const char *name, const char *word, size_t length)
 {
     return name && strlen(name) == length && memcmp(name, word, length) == 0;
 }
@@ -138,9 +187,9 @@ static bool spells(const char *name, const char *word, size_t length)
 static const struct flag *find_flag(const struct command *command, const char *word, size_t length,
                                     sl_error *error)
 {
-    struct suggestion suggestion = {word, .length = length};
+    struct suggestion suggestion = {.word = word, .length = length};
     EACH_FLAG(command) {
-        if (spells(flag->name, word, length) || spells(flag->alias, word, length))
+        if (is_named(flag->name, word, length) || is_named(flag->alias, word, length))
             return flag;
         suggestion_consider(&suggestion, flag->name);
         suggestion_consider(&suggestion, flag->alias);
@@ -165,29 +214,32 @@ static bool parse_flag(const struct command *command, const char *word, char *co
                      : set_flag(flag, "", out, error);
     if (!value && !**rest)
         return FAIL_USAGE(error, "%s needs a value; write %s %s", flag->name, flag->name, flag->placeholder);
-    return set_flag(flag, value ? value : *(*rest)++, out, error);
+    if (!value)
+        value = *(*rest)++;
+    return set_flag(flag, value, out, error);
 }
 
 static bool parse_operand(const struct command *command, const char *word, struct arguments *out,
                           sl_error *error)
 {
-    if (command->passes_on)
+    if (command->forwards_rest)
         return FAIL_USAGE(error, "'%s' is not a flag of sluice %s; put what is for the client after --", word,
                           command->name);
-    return append(&out->files, word, error);
+    return ARRAY_PUSH(&out->files, word, error);
 }
 
-/* NULL if there is none. */
+/* Removes and returns the first item, or NULL. */
 static const char *take_first(struct text_list *list)
 {
     if (!list->count)
         return NULL;
     const char *first = *list->items;
-    memmove(list->items, list->items + 1, --list->count * sizeof *list->items);
+    list->count--;
+    memmove(list->items, list->items + 1, list->count * sizeof *list->items);
     return first;
 }
 
-/* After the flags, since only then is it known whether --model names the model. */
+/* Operands are placed last, since the first is the model only if no --model was given. */
 static bool place_operands(const struct command *command, struct arguments *out, sl_error *error)
 {
     if (command->operand && !out->model)
@@ -205,18 +257,20 @@ static bool place_operands(const struct command *command, struct arguments *out,
 
 static bool check_operand(const struct command *command, struct arguments *out, sl_error *error)
 {
+    if (command->choices && !out->model)
+        return FAIL_USAGE(error, "%s needs a %s; give %s", command->name, command->operand,
+                          help_choices(command->choices).text);
     if (command->choices)
-        return out->model ? parse_choice(command->operand, command->choices, out->model, &out->model, error)
-                          : FAIL_USAGE(error, "%s needs a %s; give %s", command->name, command->operand,
-                                       help_choices(command->choices).text);
-    if (out->model ? !*out->model : command->operand && command->operand[0] != '[')
+        return parse_choice(command->operand, command->choices, out->model, &out->model, error);
+    bool required = command->operand && command->operand[0] != '[';
+    if (out->model ? !*out->model : required)
         return FAIL_USAGE(error,
                           "%s needs a model; name a GGUF file, a checkpoint folder or org/repo[:QUANT]",
                           command->name);
     return true;
 }
 
-static void hand_on_lists(struct arguments *out)
+static void link_lists(struct arguments *out)
 {
     out->request.stop = out->stop.items;
     out->request.stop_count = out->stop.count;
@@ -226,20 +280,14 @@ static void hand_on_lists(struct arguments *out)
     out->server.allowed_origin_count = out->allowed_origins.count;
 }
 
-/* 32 bits, so that it is short to retype and exact in every JSON reader. */
-static uint32_t random_seed(void)
-{
-    uint32_t seed;
-    return getentropy(&seed, sizeof seed) == 0 ? seed : (uint32_t)time(NULL) ^ (uint32_t)getpid() << 16;
-}
-
-static struct arguments default_arguments(bool repeatable)
+static struct arguments default_arguments(bool fixed_seed)
 {
     struct arguments defaults = {.engine = SL_ENGINE_OPTIONS_INIT,
                                  .request = SL_REQUEST_INIT,
                                  .server = SL_SERVER_OPTIONS_INIT,
                                  .pack = SL_PACK_OPTIONS_INIT};
-    defaults.request.seed = repeatable ? 0 : random_seed();
+    /* A seed of 32 bits is short to retype, and exact in every JSON reader. */
+    defaults.request.seed = fixed_seed ? 0 : (uint32_t)os_random();
     return defaults;
 }
 
@@ -248,9 +296,9 @@ bool arguments_set(struct arguments *arguments, const struct flag *flag, const c
     if (value)
         return set_flag(flag, value, arguments, error);
     struct arguments defaults = default_arguments(false);
-    size_t size = flag->kind == FLAG_CHOICE ? sizeof(const char *)
-                  : flag->kind == FLAG_SEED ? sizeof(uint64_t)
-                                            : sizeof(uint32_t);
+    size_t size = flag->kind == FLAG_SEED ? sizeof(uint64_t) : sizeof(uint32_t);
+    if (flag->kind == FLAG_CHOICE)
+        size = sizeof(const char *);
     memcpy((char *)arguments + flag->member, (char *)&defaults + flag->member, size);
     return true;
 }
@@ -258,9 +306,9 @@ bool arguments_set(struct arguments *arguments, const struct flag *flag, const c
 bool arguments_parse(const struct command *command, char *const *words, struct arguments *out,
                      sl_error *error)
 {
-    *out = default_arguments(command->repeatable);
+    *out = default_arguments(command->fixed_seed);
     bool flags_ended = false;
-    while (*words && !out->help && !(flags_ended && command->passes_on)) {
+    while (*words && !out->help && !(flags_ended && command->forwards_rest)) {
         const char *word = *words++;
         bool is_flag = !flags_ended && word[0] == '-' && word[1];
         if (is_flag && strcmp(word, "--") == 0)
@@ -270,7 +318,7 @@ bool arguments_parse(const struct command *command, char *const *words, struct a
             return false;
     }
     out->rest = (const char *const *)words;
-    hand_on_lists(out);
+    link_lists(out);
     return out->help || (place_operands(command, out, error) && check_operand(command, out, error) &&
                          (!command->check || command->check(out, error)));
 }

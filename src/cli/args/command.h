@@ -7,14 +7,11 @@
 #include "base/os/thread.h"
 #include "cli/term/console.h"
 
-struct text_list {
-    const char **items;
-    size_t count;
-};
+struct text_list ARRAY_OF(const char *);
 
-/* One part in so many; both zero for the whole. */
-struct shard {
-    uint32_t index, count; /* the index is from 0 */
+/* Part `index` of `count`, from --shard. Both are zero for the whole. */
+struct job_shard {
+    uint32_t index, count; /* the index counts from 0 */
 };
 
 /* Everything that a command line can say. Strings point into argv. */
@@ -24,14 +21,14 @@ struct arguments {
     const char *drafter;
     bool help, man;
     struct text_list files; /* the operands after the model */
-    struct shard shard;
+    struct job_shard shard;
     uint32_t max_batch;
     bool force, no_history;
     const char *reasoning_effort, *encoding;
     sl_engine_options engine;
     sl_request request;
     const char *prompt_file, *metrics_json, *logits_out, *passes_out;
-    struct text_list stop; /* `request` has it too */
+    struct text_list stop; /* request.stop points to it */
     bool metrics, no_ceilings;
     bool bos, control;
     uint32_t tokens;
@@ -39,13 +36,13 @@ struct arguments {
     bool quick, warm_up;
     float decode_seconds;
     sl_server_options server;
-    struct text_list allowed_hosts, allowed_origins; /* `server` has them too */
+    struct text_list allowed_hosts, allowed_origins; /* `server` points to them */
     bool no_model, no_open;
     const char *url;
     bool print_env, print_settings;
     sl_pack_options pack;
     bool families;
-    const char *const *rest; /* what follows --, for a command that passes it on; ends with NULL */
+    const char *const *rest; /* what follows --, if the command forwards it; ends with NULL */
 };
 
 /* What a flag's value is, and the type of the member that it sets. */
@@ -61,7 +58,7 @@ enum flag_kind {
     FLAG_SEED,     /* uint64_t */
     FLAG_REAL,     /* float, from `min` to `max` */
     FLAG_SIZE,     /* uint64_t, in bytes */
-    FLAG_SHARD,    /* struct shard, from I/N */
+    FLAG_SHARD,    /* struct job_shard, from I/N */
 };
 
 struct flag {
@@ -92,8 +89,8 @@ struct flag_group {
 #define FAIL_USAGE(error, ...) FAIL(error, SL_ERROR_ARGUMENT, __VA_ARGS__)
 
 struct example {
-    const char
-        *line; /* as typed in a shell, in at most 78 columns or with \n between lines; NULL ends a table */
+    /* As typed in a shell, in lines of at most 78 columns. NULL ends a table. */
+    const char *line;
     const char *purpose;
 };
 
@@ -102,11 +99,11 @@ struct command {
     const char *summary, *description;
     const struct flag_group *const *groups; /* ends with NULL */
     const struct example *examples;
-    const char *const *choices; /* for an operand that is no model; ends with NULL */
+    const char *const *choices; /* for an operand that is not a model; ends with NULL */
     bool takes_files;           /* as further operands */
     bool takes_prompt;          /* with --prompt, where other programs take an operand */
-    bool repeatable;            /* the seed is 0 unless one is given */
-    bool passes_on;             /* it has no operand, and what follows -- is another program's */
+    bool fixed_seed;            /* the seed is 0 unless one is given */
+    bool forwards_rest;         /* it has no operand, and what follows -- is another program's */
     bool takes_output;          /* as a second operand */
     /* Refuses flags that make no sense together, as wrong usage. May be NULL. */
     bool (*check)(const struct arguments *arguments, sl_error *error);
@@ -117,28 +114,28 @@ extern const struct command batch_command, bench_command, chat_command, claude_c
     completion_command, doctor_command, generate_command, help_command, models_command, pack_command,
     plan_command, pull_command, serve_command, template_command, tokenize_command, web_command;
 
-/* In the order of the help. It ends with NULL. */
+/* All commands, in the order of the help. The list ends with NULL. */
 extern const struct command *const commands[];
 
 const struct command *command_find(const char *name, sl_error *error);
 
-/* For `EACH_FLAG(command) statement`, in which `flag` is each in turn. */
+/* `EACH_FLAG(command) statement` runs the statement with `flag` pointing to each flag in turn. */
 #define EACH_FLAG(command)                                                                                   \
     for (const struct flag_group *const *group = (command)->groups; *group; group++)                         \
         for (const struct flag *flag = (*group)->flags; flag->name; flag++)
 
-/* For those that read text files. */
+/* For commands that read text files. */
 extern const struct flag_group input_flags;
 
-/* For those that generate text. */
+/* For commands that generate text. */
 extern const struct flag_group conversation_flags, sampling_flags;
 extern const char *const reasoning_efforts[];
-bool text_check(const struct arguments *arguments, sl_error *error); /* it includes speculation_check */
+bool generation_check(const struct arguments *arguments, sl_error *error); /* includes speculation_check */
 
-/* Every command ends with one of these: the first if it names a model. */
+/* A command's last group: common_flags if it takes a model, and help_flags if not. */
 extern const struct flag_group common_flags, help_flags;
 
-/* For those that run or plan a model, with their `check`. */
+/* For commands that run or plan a model. */
 extern const struct flag_group engine_flags, speculation_flags;
 bool speculation_check(const struct arguments *arguments, sl_error *error);
 
@@ -147,8 +144,31 @@ bool arguments_parse(const struct command *command, char *const *words, struct a
                      sl_error *error);
 void arguments_free(struct arguments *arguments);
 
-/* Gives a flag of a number or a choice another value, or for NULL its default. */
+/* Sets a flag that takes a number or a choice. A NULL value restores its default. */
 bool arguments_set(struct arguments *arguments, const struct flag *flag, const char *value, sl_error *error);
 
-/* From --api-key or the environment, or NULL. */
+/* The key from --api-key or SLUICE_API_KEY, or NULL. */
 const char *arguments_api_key(const struct arguments *arguments);
+
+void help_describe(const struct command *command);
+
+/* A short text, returned by value so that it can be an argument of printf. */
+struct phrase {
+    char text[160];
+};
+
+/* Such as "a, b or c". `choices` ends with NULL. */
+struct phrase help_choices(const char *const *choices);
+
+/* "Did you mean": finds the name that is nearest to a mistyped word. Set `word` and `length`, and then pass
+ * each name, which may be NULL, to suggestion_consider. On a tie, the earlier name wins. */
+struct suggestion {
+    const char *word;
+    size_t length;
+    const char *best; /* NULL while no name is near */
+    size_t distance;
+};
+void suggestion_consider(struct suggestion *suggestion, const char *name);
+
+/* Goes before a remedy: "did you mean 'NAME'? If not, ", or nothing. */
+struct phrase suggestion_text(const struct suggestion *suggestion);

@@ -1,41 +1,49 @@
 /* sluice completion: a script for each shell, from the tables of commands and flags. */
-#include "cli/args/help.h"
+#include "cli/args/command.h"
 
-#include <stdio.h>
 #include <string.h>
 
 /* What a shell offers for an operand or for a flag's value. */
 enum offer { OFFER_NOTHING, OFFER_FILES, OFFER_FOLDERS, OFFER_CHOICES, OFFER_COMMANDS };
 
-struct value {
-    enum offer offer;
-    const char *const *choices;
+/* How a shell spells each offer. Choices and commands are a list of words between `open` and `close`. */
+struct shell_syntax {
+    const char *offers[OFFER_CHOICES], *open, *close;
 };
 
-static struct value value_of(const char *placeholder, const char *const *choices)
+static const struct shell_syntax bash = {{":", "paths=-f", "paths=-d"}, "words='", "'"};
+static const struct shell_syntax zsh = {{" ", "_files", "_files -/"}, "(", ")"};
+static const struct shell_syntax fish = {{"", " -F", " -a '(__fish_complete_directories)'"}, " -a '", "'"};
+
+static enum offer offer_for(const char *placeholder, const char *const *choices)
 {
-    enum offer offer = choices                                                       ? OFFER_CHOICES
-                       : !placeholder                                                ? OFFER_NOTHING
-                       : strstr(placeholder, "FILE") || strstr(placeholder, "MODEL") ? OFFER_FILES
-                       : strstr(placeholder, "DIR")                                  ? OFFER_FOLDERS
-                       : strstr(placeholder, "COMMAND")                              ? OFFER_COMMANDS
-                                                                                     : OFFER_NOTHING;
-    return (struct value){offer, choices};
+    if (choices)
+        return OFFER_CHOICES;
+    if (!placeholder)
+        return OFFER_NOTHING;
+    if (strstr(placeholder, "FILE") || strstr(placeholder, "MODEL"))
+        return OFFER_FILES;
+    if (strstr(placeholder, "DIR"))
+        return OFFER_FOLDERS;
+    return strstr(placeholder, "COMMAND") ? OFFER_COMMANDS : OFFER_NOTHING;
 }
 
-static bool has_words(struct value value)
+static void print_offer(const struct shell_syntax *shell, const char *placeholder, const char *const *choices)
 {
-    return value.offer == OFFER_CHOICES || value.offer == OFFER_COMMANDS;
+    enum offer offer = offer_for(placeholder, choices);
+    if (offer < OFFER_CHOICES) {
+        fputs(shell->offers[offer], stdout);
+        return;
+    }
+    fputs(shell->open, stdout);
+    for (size_t i = 0; choices ? choices[i] != NULL : commands[i] != NULL; i++)
+        printf("%s%s", i ? " " : "", choices ? choices[i] : commands[i]->name);
+    fputs(shell->close, stdout);
 }
 
-static void print_words(struct value value)
-{
-    for (size_t i = 0; value.choices ? value.choices[i] != NULL : commands[i] != NULL; i++)
-        printf("%s%s", i ? " " : "", value.choices ? value.choices[i] : commands[i]->name);
-}
-
-/* The first sentence, inside single quotes. Those of `special` get a backslash. */
-static void print_gist(const char *text, const char *quote, const char *special)
+/* Prints a text's first sentence for use inside single quotes. `quote` replaces each single quote, and the
+ * characters in `special` get a backslash. */
+static void print_first_sentence(const char *text, const char *quote, const char *special)
 {
     for (; *text && !(text[0] == '.' && (!text[1] || text[1] == ' ')); text++)
         if (*text == '\'')
@@ -46,20 +54,6 @@ static void print_gist(const char *text, const char *quote, const char *special)
 
 /* Bash */
 
-static void print_bash_offer(struct value value)
-{
-    if (!has_words(value)) {
-        fputs(value.offer == OFFER_FILES     ? "paths=-f"
-              : value.offer == OFFER_FOLDERS ? "paths=-d"
-                                             : ":",
-              stdout);
-        return;
-    }
-    fputs("words='", stdout);
-    print_words(value);
-    putchar('\'');
-}
-
 static void print_bash_command(const struct command *command)
 {
     printf("    %s)\n        case $previous in\n", command->name);
@@ -67,18 +61,18 @@ static void print_bash_command(const struct command *command)
         if (flag->kind == FLAG_SWITCH)
             continue;
         printf("        %s%s%s) ", flag->name, flag->alias ? " | " : "", flag->alias ? flag->alias : "");
-        print_bash_offer(value_of(flag->placeholder, flag->choices));
+        print_offer(&bash, flag->placeholder, flag->choices);
         puts(" ;;");
     }
     fputs("        *)\n            if [[ $word == -* ]]; then\n                words='", stdout);
     EACH_FLAG(command)
         printf("%s ", flag->name);
     fputs("'\n            else\n                ", stdout);
-    print_bash_offer(value_of(command->operand, command->choices));
+    print_offer(&bash, command->operand, command->choices);
     puts("\n            fi\n            ;;\n        esac\n        ;;");
 }
 
-/* It needs neither the bash-completion package nor a bash newer than that of macOS. */
+/* The script needs neither the bash-completion package nor a bash newer than that of macOS. */
 static void print_bash(void)
 {
     puts("# shellcheck shell=bash\n"
@@ -106,36 +100,22 @@ static void print_bash(void)
 
 #define ZSH_QUOTE "'\\''"
 
-static void print_zsh_offer(struct value value)
-{
-    if (!has_words(value)) {
-        fputs(value.offer == OFFER_FILES     ? "_files"
-              : value.offer == OFFER_FOLDERS ? "_files -/"
-                                             : " ",
-              stdout);
-        return;
-    }
-    putchar('(');
-    print_words(value);
-    putchar(')');
-}
-
 static void print_zsh_command(const struct command *command)
 {
     printf("    %s)\n        _arguments -S \\\n", command->name);
     EACH_FLAG(command) {
         printf("            '%s%s%s[", flag->kind == FLAG_LIST ? "*" : "", flag->name,
                flag->placeholder ? "=" : "");
-        print_gist(flag->help, ZSH_QUOTE, "[]:\\");
+        print_first_sentence(flag->help, ZSH_QUOTE, "[]:\\");
         putchar(']');
         if (flag->placeholder) {
             printf(":%s:", flag->placeholder);
-            print_zsh_offer(value_of(flag->placeholder, flag->choices));
+            print_offer(&zsh, flag->placeholder, flag->choices);
         }
         puts("' \\");
     }
     fputs("            '*:argument:", stdout);
-    print_zsh_offer(value_of(command->operand, command->choices));
+    print_offer(&zsh, command->operand, command->choices);
     puts("'\n        ;;");
 }
 
@@ -144,7 +124,7 @@ static void print_zsh(void)
     puts("#compdef sluice\n_sluice() {\n    local -a summaries=(");
     for (const struct command *const *command = commands; *command; command++) {
         printf("        '%s:", (*command)->name);
-        print_gist((*command)->summary, ZSH_QUOTE, "\\");
+        print_first_sentence((*command)->summary, ZSH_QUOTE, "\\");
         puts("'");
     }
     puts("    )\n"
@@ -165,43 +145,27 @@ static void print_zsh(void)
 
 /* Fish */
 
-static void print_fish_offer(struct value value)
-{
-    if (!has_words(value)) {
-        fputs(value.offer == OFFER_FILES     ? " -F"
-              : value.offer == OFFER_FOLDERS ? " -a '(__fish_complete_directories)'"
-                                             : "",
-              stdout);
-        return;
-    }
-    fputs(" -a '", stdout);
-    print_words(value);
-    putchar('\'');
-}
-
 static void end_fish_line(const char *description)
 {
     fputs(" -d '", stdout);
-    print_gist(description, "\\'", "\\");
+    print_first_sentence(description, "\\'", "\\");
     puts("'");
 }
 
 static void print_fish_command(const struct command *command)
 {
-    struct value operand = value_of(command->operand, command->choices);
     printf("\ncomplete -c sluice -n __fish_use_subcommand -a %s", command->name);
     end_fish_line(command->summary);
-    if (operand.offer) {
+    if (offer_for(command->operand, command->choices) != OFFER_NOTHING) {
         printf("complete -c sluice -n '__sluice_runs %s'", command->name);
-        print_fish_offer(operand);
+        print_offer(&fish, command->operand, command->choices);
         putchar('\n');
     }
     EACH_FLAG(command) {
-        struct value value = value_of(flag->placeholder, flag->choices);
         printf("complete -c sluice -n '__sluice_runs %s' -l %s", command->name, flag->name + strlen("--"));
         if (flag->placeholder)
-            fputs(value.offer == OFFER_FILES ? " -r" : " -x", stdout);
-        print_fish_offer(value);
+            fputs(offer_for(flag->placeholder, flag->choices) == OFFER_FILES ? " -r" : " -x", stdout);
+        print_offer(&fish, flag->placeholder, flag->choices);
         end_fish_line(flag->help);
     }
 }
@@ -220,8 +184,12 @@ static void print_fish(void)
 static bool print_script(const struct arguments *arguments, struct console *console, sl_error *error)
 {
     (void)console, (void)error;
-    const char *shell = arguments->model;
-    (strcmp(shell, "bash") == 0 ? print_bash : strcmp(shell, "zsh") == 0 ? print_zsh : print_fish)();
+    if (text_equals(arguments->model, "bash"))
+        print_bash();
+    else if (text_equals(arguments->model, "zsh"))
+        print_zsh();
+    else
+        print_fish();
     return true;
 }
 

@@ -1,15 +1,18 @@
-#include "cli/args/help.h"
+/* The help text and the man page, both generated from the tables of commands and flags. */
+#include "cli/args/command.h"
 
-#include "cli/term/console.h"
-
-#include <stdio.h>
+#include <ctype.h>
 #include <string.h>
 #include <unistd.h>
 
+#define HELP_PURPOSE "Sluice runs language models that are larger than memory."
+#define HELP_MODEL                                                                                           \
+    "MODEL is a GGUF file (any shard), a checkpoint folder, or org/repo[:QUANT] on the Hugging Face hub."
+
 enum { PAGE_WIDTH = 80, FLAG_COLUMN = 24 };
 
-/* Fills lines from `indent` to the page's edge. Takes the cursor's column and returns the new one. */
-static int flow(const char *text, int indent, int column)
+/* Word-wraps text between `indent` and the page's edge. Takes the cursor's column and returns the new one. */
+static int wrap_text(const char *text, int indent, int column)
 {
     while (*text) {
         int length = (int)strcspn(text, " ");
@@ -27,7 +30,7 @@ static int flow(const char *text, int indent, int column)
 static void paragraph(const char *text)
 {
     putchar('\n');
-    flow(text, 0, 0);
+    wrap_text(text, 0, 0);
     putchar('\n');
 }
 
@@ -48,16 +51,18 @@ struct phrase help_choices(const char *const *choices)
     return out;
 }
 
-struct phrase help_usage(const struct command *command)
+/* What follows a command's name in its usage line. */
+static struct phrase help_usage(const struct command *command)
 {
     struct phrase out = {"[FLAGS]"};
     if (command->operand)
-        snprintf(out.text, sizeof out.text, command->passes_on ? "[FLAGS] %s" : "%s [FLAGS]",
+        snprintf(out.text, sizeof out.text, command->forwards_rest ? "[FLAGS] %s" : "%s [FLAGS]",
                  command->operand);
     return out;
 }
 
-struct phrase help_note(const struct flag *flag)
+/* A sentence to follow a flag's help, with its choices or its alias. */
+static struct phrase help_note(const struct flag *flag)
 {
     struct phrase out = {""};
     if (flag->choices)
@@ -75,7 +80,7 @@ static void describe_flag(const struct flag *flag)
         putchar('\n');
         column = 0;
     }
-    flow(help_note(flag).text, FLAG_COLUMN, flow(flag->help, FLAG_COLUMN, column));
+    wrap_text(help_note(flag).text, FLAG_COLUMN, wrap_text(flag->help, FLAG_COLUMN, column));
     putchar('\n');
 }
 
@@ -124,6 +129,148 @@ static void describe_program(void)
         "'sluice COMMAND --help' has a command's flags and examples. 'sluice --version' shows the version.");
     show_examples(first_steps);
 }
+
+/* The man page, in roff */
+
+struct man_definition {
+    const char *term, *meaning;
+};
+
+static const struct man_definition statuses[] = {
+    {"0", "Done."},
+    {"1", "Failed. One line on standard error gives the cause and the remedy."},
+    {"2", "Wrong usage."},
+    {0},
+};
+
+static const struct man_definition variables[] = {
+    {"BROWSER", "The program with which web opens its page."},
+    {"HF_HOME, HF_HUB_CACHE", "Where models from the hub are kept."},
+    {"HF_TOKEN, HF_ENDPOINT, HF_HUB_OFFLINE", "How the hub is reached, and whether it is."},
+    {"NO_COLOR", "Unless it is empty, no text is bold or dim."},
+    {"SLUICE_API_KEY", "The default for --api-key."},
+    {"SLUICE_MODEL_DIRS", "More folders that hold models, with colons between them."},
+    {"TMPDIR", "Where a temporary file is written to measure the disk. Default: /var/tmp."},
+    {"XDG_CACHE_HOME", "Holds the folder sluice, with caches that may be deleted. Default: ~/.cache."},
+    {"XDG_STATE_HOME", "Holds sluice/history, the lines typed in chat. Default: ~/.local/state."},
+    {0},
+};
+
+/* Dashes and quotes must stay as typed, so that they can be searched for and copied. */
+static void roff_escape(const char *text)
+{
+    for (; *text; text++)
+        switch (*text) {
+        case '\\': fputs("\\e", stdout); break;
+        case '-': fputs("\\-", stdout); break;
+        case '\'': fputs("\\(aq", stdout); break;
+        case '"': fputs("\\(dq", stdout); break;
+        case '~': fputs("\\(ti", stdout); break;
+        case '\n': fputs("\n    ", stdout); break;
+        default: putchar(*text);
+        }
+}
+
+/* The \& keeps roff from taking a line that starts with a dot for a request. */
+static void roff_line(const char *text)
+{
+    if (!*text)
+        return;
+    fputs("\\&", stdout);
+    roff_escape(text);
+    putchar('\n');
+}
+
+static void roff_term(const char *term, const char *placeholder)
+{
+    fputs(".TP\n\\fB", stdout);
+    roff_escape(term);
+    fputs(placeholder ? "\\fR \\fI" : "", stdout);
+    roff_escape(placeholder ? placeholder : "");
+    puts("\\fR");
+}
+
+static void man_definitions(const char *title, const struct man_definition *definition)
+{
+    printf(".SH %s\n", title);
+    for (; definition->term; definition++) {
+        roff_term(definition->term, NULL);
+        roff_line(definition->meaning);
+    }
+}
+
+static void man_flags(const struct flag_group *group)
+{
+    for (const struct flag *flag = group->flags; flag->name; flag++) {
+        roff_term(flag->name, flag->placeholder);
+        roff_line(flag->help);
+        roff_line(help_note(flag).text);
+    }
+}
+
+static bool takes_group(const struct command *command, const struct flag_group *wanted)
+{
+    for (const struct flag_group *const *group = command->groups; *group; group++)
+        if (*group == wanted)
+            return true;
+    return false;
+}
+
+/* A long group is printed once, under the first command that takes it. */
+static void man_group(const struct command *command, const struct flag_group *group)
+{
+    const struct command *const *first = commands;
+    while (!takes_group(*first, group))
+        first++;
+    printf(".SS %s\n", group->title);
+    if (*first == command || !group->flags[1].name || !group->flags[2].name)
+        man_flags(group);
+    else
+        printf("As for \\fBsluice %s\\fR.\n", (*first)->name);
+}
+
+static void man_command(const struct command *command)
+{
+    fputs(".SH SLUICE ", stdout);
+    for (const char *c = command->name; *c; c++)
+        putchar(toupper((unsigned char)*c));
+    printf("\n.B sluice %s\n", command->name);
+    roff_line(help_usage(command).text);
+    puts(".PP");
+    roff_line(command->description);
+    for (const struct flag_group *const *group = command->groups; *group; group++)
+        man_group(command, *group);
+    for (const struct example *example = command->examples; example && example->line; example++) {
+        puts(example == command->examples ? ".SS Examples" : ".PP");
+        roff_line(example->purpose);
+        puts(".RS 2\n.nf");
+        roff_line(example->line);
+        puts(".fi\n.RE");
+    }
+}
+
+static void man_print(void)
+{
+    printf(".TH SLUICE 1 \"\" \"sluice %s\" \"User Commands\"\n.nh\n.ad l\n", sl_version());
+    puts(".SH NAME\nsluice \\- run language models that are larger than memory");
+    puts(".SH SYNOPSIS\n.B sluice\n.I COMMAND MODEL\n.RI [ FLAGS ]\n.SH DESCRIPTION");
+    roff_line(HELP_PURPOSE);
+    roff_line("It streams their weights from the disk, within a memory budget.");
+    roff_line(HELP_MODEL);
+    roff_line("Sizes are binary and need a unit, as in 512M or 1.5G.");
+    roff_line("Results go to standard output, and progress and notices to standard error.");
+    puts(".SH COMMANDS");
+    for (const struct command *const *command = commands; *command; command++) {
+        roff_term((*command)->name, NULL);
+        roff_line((*command)->summary);
+    }
+    for (const struct command *const *command = commands; *command; command++)
+        man_command(*command);
+    man_definitions("ENVIRONMENT", variables);
+    man_definitions("EXIT STATUS", statuses);
+}
+
+/* sluice help */
 
 static bool check(const struct arguments *arguments, sl_error *error)
 {

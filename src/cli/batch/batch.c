@@ -1,6 +1,7 @@
+/* sluice batch: runs many jobs in one session, so that they share their passes and every read of the weights.
+ */
 #include "cli/batch/pace.h"
 #include "cli/batch/records.h"
-#include "cli/models.h"
 #include "cli/output.h"
 
 #include <math.h>
@@ -8,74 +9,71 @@
 #include <string.h>
 
 enum {
-    USUAL_BATCH = 32,
-    /* A shorter start than this, in common to all prompts, would not fill a page of the prefix cache. */
-    SHARED_BYTES = 256,
+    DEFAULT_MAX_BATCH = 32,
+    /* A shorter common prefix would not fill a page of the prefix cache. */
+    MIN_SHARED_PREFIX_BYTES = 256,
     LOG_SECONDS = 60,
 };
 
-/* A job that is under way, or a free place for one. */
-struct slot {
-    struct batch *batch;
-    struct job *job;
-    struct stride stride;
+/* A running job, or a free slot if `job` is NULL. */
+struct batch_slot {
+    struct batch_run *batch;
+    struct batch_job *job;
+    struct job_progress progress;
 };
 
-struct batch {
+struct batch_run {
     const struct arguments *arguments;
     struct console *console;
-    struct input prompt; /* its bytes are NULL if there is none */
+    struct string prompt; /* `items` is NULL if there is no prompt */
     struct models models;
     sl_plan *plan;
-    struct jobs jobs;
+    struct batch_jobs jobs;
     struct records records;
     sl_ceilings *ceilings;
     sl_session *session;
-    struct slot slots[MAX_BATCH];
-    uint32_t width, running;
-    size_t total, earlier, done, failed; /* the second were done before this run */
+    struct batch_slot slots[MAX_BATCH];
+    uint32_t max_running, running;
+    size_t total, done_before, done, failed;
     struct pace pace;
     double opened_at, started_at, logged_at;
 };
 
 /* Progress */
 
-struct tally {
-    char text[96];
-};
-
-/* Every line that counts jobs counts them this way. */
-static struct tally tally(const struct batch *batch)
+/* Such as "3 of 20 jobs done, 1 failed". */
+static struct phrase count_text(const struct batch_run *batch)
 {
-    struct tally out;
-    int length = snprintf(out.text, sizeof out.text, "%zu of %zu jobs done", batch->earlier + batch->done,
+    struct phrase out;
+    int length = snprintf(out.text, sizeof out.text, "%zu of %zu jobs done", batch->done_before + batch->done,
                           batch->total);
     if (batch->failed)
         snprintf(out.text + length, sizeof out.text - (size_t)length, ", %zu failed", batch->failed);
     return out;
 }
 
-static void show_progress(struct batch *batch)
+static void show_progress(struct batch_run *batch)
 {
     struct console *console = batch->console;
     double now = os_seconds();
     if (console->draws_bars ? !console_bar_is_due(console) : now - batch->logged_at < LOG_SECONDS)
         return;
-    double left = pace_seconds_left(&batch->pace), rate = pace_tokens_a_second(&batch->pace);
-    size_t over = batch->earlier + batch->done + batch->failed;
+    double left = pace_seconds_left(&batch->pace), rate = pace_tokens_per_second(&batch->pace);
+    size_t ended = batch->done_before + batch->done + batch->failed;
     char line[224], speed[64] = "";
-    /* Fewer than the width run where the budget is short, and that is what to mend if it is slow. */
+    /* The line shows how many jobs run, since a tight budget admits fewer than --max-batch, which is slower.
+     */
     size_t running = 0;
-    for (size_t i = 0; i < batch->width; i++)
-        running += batch->slots[i].stride.read > 0;
+    for (size_t i = 0; i < batch->max_running; i++)
+        if (batch->slots[i].progress.prefilled)
+            running++;
     if (isfinite(rate))
         snprintf(speed, sizeof speed, ", %zu running at %.1f tok/s", running, rate);
-    snprintf(line, sizeof line, "%s%s%s", tally(batch).text, speed, console_time_left(left).text);
+    snprintf(line, sizeof line, "%s%s%s", count_text(batch).text, speed, console_time_left(left).text);
+    double fraction =
+        isfinite(left) ? 1 - left / (now - batch->started_at + left) : (double)ended / (double)batch->total;
     if (console->draws_bars)
-        console_draw_bar(console, "batch",
-                         isfinite(left) ? 1 - left / (now - batch->started_at + left)
-                                        : (double)over / (double)batch->total,
-                         line);
+        console_draw_bar(console, "batch", fraction, line);
     else
         console_notice(console, "%s", line);
     batch->logged_at = now;
@@ -83,13 +81,13 @@ static void show_progress(struct batch *batch)
 
 static bool on_progress(void *context, const sl_progress *progress)
 {
-    struct slot *slot = context;
-    pace_note(&slot->batch->pace, &slot->stride, progress, os_seconds());
+    struct batch_slot *slot = context;
+    pace_update(&slot->batch->pace, &slot->progress, progress, os_seconds());
     show_progress(slot->batch);
     return !console_interrupted();
 }
 
-static void report_failure(struct batch *batch, const struct job *job, const sl_error *error)
+static void report_failure(struct batch_run *batch, const struct batch_job *job, const sl_error *error)
 {
     if (console_interrupted())
         return;
@@ -100,7 +98,7 @@ static void report_failure(struct batch *batch, const struct job *job, const sl_
     batch->failed++;
 }
 
-static const char *shortfall(const sl_reply *reply)
+static const char *truncation_note(const sl_reply *reply)
 {
     switch (reply->result->finish) {
     case SL_FINISH_MAX_TOKENS:
@@ -112,62 +110,63 @@ static const char *shortfall(const sl_reply *reply)
 
 /* Running */
 
-static bool leave_room(struct batch *batch, uint64_t bytes, sl_error *error)
+/* Charges the session for the list of jobs, the prompt and `bytes` more. */
+static bool reserve_memory(struct batch_run *batch, uint64_t bytes, sl_error *error)
 {
-    return sl_session_reserve(batch->session, batch->jobs.bytes + batch->prompt.length + bytes, error);
+    return sl_session_reserve(batch->session, batch->jobs.bytes + batch->prompt.count + bytes, error);
 }
 
-static bool submit(struct batch *batch, struct slot *slot, sl_error *error)
+static bool submit(struct batch_run *batch, struct batch_slot *slot, sl_error *error)
 {
     const struct arguments *arguments = batch->arguments;
-    struct job *job = slot->job;
+    struct batch_job *job = slot->job;
     sl_request request = arguments->request;
     request.context = slot;
     sl_turn turn = {sizeof turn, &request, .reasoning_effort = arguments->reasoning_effort,
                     .on_progress = on_progress};
     if (job->request) {
         /* Lines that differ only in their custom_id are there to get different samples. */
-        request.seed ^= job->salt;
+        request.seed ^= job->seed_salt;
         return sl_session_submit_json(batch->session, job->request, job->bytes, &turn, error);
     }
-    struct input text = {0};
-    bool ok = leave_room(batch, READING_COPIES * job->bytes, error) &&
+    struct string text = {0};
+    bool ok = reserve_memory(batch, READING_COPIES * job->bytes, error) &&
               job_read(job, arguments->encoding, &text, error) &&
-              input_compose(batch->prompt.bytes, &text, error);
-    request.prompt = text.bytes;
-    request.prompt_length = text.length;
+              input_compose(batch->prompt.items, &text, error);
+    request.prompt = text.items;
+    request.prompt_length = text.count;
     ok = ok && sl_session_submit(batch->session, &turn, error);
-    free(text.bytes);
-    leave_room(batch, 0, error);
+    free(text.items);
+    reserve_memory(batch, 0, error);
     return ok;
 }
 
-static void vacate(struct batch *batch, struct slot *slot, bool replied)
+static void free_slot(struct batch_run *batch, struct batch_slot *slot, bool replied)
 {
-    pace_end(&batch->pace, &slot->stride, replied);
+    pace_end(&batch->pace, &slot->progress, replied);
     slot->job = NULL;
     batch->running--;
 }
 
-static void start_job(struct batch *batch, struct job *job)
+static void start_job(struct batch_run *batch, struct batch_job *job)
 {
-    struct slot *slot = batch->slots;
+    struct batch_slot *slot = batch->slots;
     while (slot->job)
         slot++;
-    *slot = (struct slot){batch, job, {.bytes = job->bytes}};
+    *slot = (struct batch_slot){batch, job, {.bytes = job->bytes}};
     batch->running++;
     sl_error error;
     if (submit(batch, slot, &error))
         return;
     report_failure(batch, job, &error);
-    vacate(batch, slot, false);
+    free_slot(batch, slot, false);
 }
 
-static void end_job(struct batch *batch, const sl_reply *reply)
+static void end_job(struct batch_run *batch, const sl_reply *reply)
 {
-    struct slot *slot = reply->context;
-    const struct job *job = slot->job;
-    vacate(batch, slot, !reply->error);
+    struct batch_slot *slot = reply->context;
+    const struct batch_job *job = slot->job;
+    free_slot(batch, slot, !reply->error);
     if (!reply->error && reply->result->finish == SL_FINISH_CANCELLED)
         return;
     sl_error error;
@@ -178,23 +177,24 @@ static void end_job(struct batch *batch, const sl_reply *reply)
     }
     batch->done++;
     batch->logged_at = os_seconds();
-    console_notice(
-        batch->console, "%zu of %zu: %s" OUT_SUFFIX ", %zu tokens%s%s", batch->earlier + batch->done,
-        batch->total, job->name, reply->result->count, shortfall(reply),
-        console_time_left(
-            batch->pace.jobs_left && !batch->console->draws_bars ? pace_seconds_left(&batch->pace) : NAN)
-            .text);
+    bool shows_time = batch->pace.jobs_left && !batch->console->draws_bars;
+    console_notice(batch->console, "%zu of %zu: %s" OUT_SUFFIX ", %zu tokens%s%s",
+                   batch->done_before + batch->done, batch->total, job->name, reply->result->count,
+                   truncation_note(reply),
+                   console_time_left(shows_time ? pace_seconds_left(&batch->pace) : NAN).text);
 }
 
-static void run_jobs(struct batch *batch)
+static void run_jobs(struct batch_run *batch)
 {
-    struct jobs *jobs = &batch->jobs;
+    struct batch_jobs *jobs = &batch->jobs;
     batch->logged_at = batch->started_at = os_seconds();
-    batch->pace = (struct pace){batch->arguments->request.max_tokens, jobs->count, .at = batch->started_at};
+    batch->pace = (struct pace){.max_tokens = batch->arguments->request.max_tokens,
+                                .jobs_left = jobs->count,
+                                .updated_at = batch->started_at};
     for (size_t i = 0; i < jobs->count; i++)
         batch->pace.bytes_waiting += jobs->items[i].bytes;
     for (size_t next = 0;;) {
-        while (next < jobs->count && batch->running < batch->width && !console_interrupted())
+        while (next < jobs->count && batch->running < batch->max_running && !console_interrupted())
             start_job(batch, &jobs->items[next++]);
         const sl_reply *reply = sl_session_next(batch->session);
         if (!reply)
@@ -207,21 +207,24 @@ static void run_jobs(struct batch *batch)
 
 /* Getting ready */
 
-/* The file follows --prompt, whose place for a text is kept for each job's. */
-static bool read_prompt(struct batch *batch, sl_error *error)
+/* The prompt file is appended to --prompt. Any {text} stays, to be replaced by each job's text. */
+static bool read_prompt(struct batch_run *batch, sl_error *error)
 {
     const char *typed = batch->arguments->request.prompt, *path = batch->arguments->prompt_file;
-    struct input file = {0};
+    struct string file = {0};
     bool ok = !path || (input_read_prompt(path, batch->arguments, &file, error) &&
-                        (file.length || FAIL(error, SL_ERROR_ARGUMENT, "%s is empty; write the prompt in it",
-                                             input_name(path))));
-    ok = ok && (!typed || input_append(&batch->prompt, typed, path ? input_gap_after(typed) : "", error)) &&
-         (!path || input_append(&batch->prompt, file.bytes, "", error));
-    free(file.bytes);
+                        (file.count || FAIL(error, SL_ERROR_ARGUMENT, "%s is empty; write the prompt in it",
+                                            input_name(path))));
+    if (ok && typed)
+        ok = string_append_text(&batch->prompt, typed, error) &&
+             string_append_text(&batch->prompt, path ? input_separator(typed) : "", error);
+    ok = ok && (!path || string_append_text(&batch->prompt, file.items, error));
+    free(file.items);
     return ok;
 }
 
-/* Of the budget that a session will have, which may be lower than the flag's. The session gives the notices.
+/* Plans for the budget that the session will have. Opening an engine lowers a budget that the machine cannot
+ * meet, and sl_model_plan does not. The observer is left out, since the session will give the same notices.
  */
 static sl_plan *make_plan(const struct models *models, sl_error *error)
 {
@@ -235,16 +238,17 @@ static sl_plan *make_plan(const struct models *models, sl_error *error)
     return sl_model_plan(models->model, &options, 0, error);
 }
 
-static bool open_model(struct batch *batch, sl_error *error)
+static bool open_model(struct batch_run *batch, sl_error *error)
 {
     const struct models *models = &batch->models;
     if (!models_open(&batch->models, batch->arguments, batch->console, error))
         return false;
     batch->plan = make_plan(models, error);
-    /* A session needs a little more than the plan, and its refusal has the figure that will do. */
+    /* A session needs a little more than the plan, so only the session's refusal names a budget that works.
+     */
     if (!batch->plan && error->status == SL_ERROR_BUDGET)
         sl_session_close(sl_session_open(models->model, &models->options, NULL, error));
-    return batch->plan && records_open(&batch->records, batch->arguments, batch->prompt.bytes, models,
+    return batch->plan && records_open(&batch->records, batch->arguments, batch->prompt.items, models,
                                        batch->plan->device, error);
 }
 
@@ -259,27 +263,30 @@ static uint64_t room_to_read(const sl_plan *plan)
     return host_budget(plan) - (plan->host_budget ? plan->smallest_host_budget : plan->runtime + plan->text);
 }
 
-/* Bad files are named now, while somebody is still looking. */
-static bool find_work(struct batch *batch, sl_error *error)
+/* Drops the finished jobs and the bad ones. Bad files are reported at the start, while the user is still
+ * watching. */
+static bool find_work(struct batch_run *batch, sl_error *error)
 {
-    struct jobs *jobs = &batch->jobs;
+    struct batch_jobs *jobs = &batch->jobs;
     if (!jobs_find(jobs, batch->arguments, room_to_read(batch->plan), batch->console, error))
         return false;
     batch->total = jobs->count;
-    for (struct job *job = jobs->items; job < jobs->items + jobs->count; job++) {
+    for (struct batch_job *job = jobs->items; job < jobs->items + jobs->count; job++) {
         bool finished = false;
-        if (job->trouble)
-            console_notice(batch->console, "%s", job->trouble);
-        else if (!records_find(&batch->records, job, &finished, error))
+        if (job->problem) {
+            console_notice(batch->console, "%s", job->problem);
+            batch->failed++;
+        } else if (!records_find(&batch->records, job, &finished, error)) {
             return false;
-        batch->failed += job->trouble != NULL;
-        batch->earlier += finished;
-        if (finished || job->trouble)
-            job_strike(job);
+        }
+        if (finished)
+            batch->done_before++;
+        if (finished || job->problem)
+            job_drop(job);
     }
-    jobs_tidy(jobs);
-    if (batch->earlier && jobs->count)
-        console_notice(batch->console, "resuming: %zu of %zu jobs are done already", batch->earlier,
+    jobs_compact(jobs);
+    if (batch->done_before && jobs->count)
+        console_notice(batch->console, "resuming: %zu of %zu jobs are done already", batch->done_before,
                        batch->total);
     if (batch->records.unhashed && jobs->count)
         console_notice(batch->console,
@@ -288,9 +295,9 @@ static bool find_work(struct batch *batch, sl_error *error)
     return true;
 }
 
-/* Each record has the machine's limits, and only before the session does the budget have room to find them.
- */
-static void measure_machine(struct batch *batch)
+/* Each record has the machine's limits. They are measured before the session opens, while the budget has
+ * room. */
+static void measure_machine(struct batch_run *batch)
 {
     const sl_plan *plan = batch->plan;
     sl_engine_options options = batch->models.options;
@@ -303,41 +310,41 @@ static void measure_machine(struct batch *batch)
         console_notice(batch->console, "the records lack the machine's limits: %s", error.message);
 }
 
-static bool prompts_start_alike(const struct batch *batch)
+static bool prompts_share_prefix(const struct batch_run *batch)
 {
     const char *system = batch->arguments->request.system,
-               *prompt = batch->prompt.bytes ? batch->prompt.bytes : "";
-    const char *place = strstr(prompt, TEXT_PLACE);
+               *prompt = batch->prompt.items ? batch->prompt.items : "";
+    const char *place = strstr(prompt, TEXT_PLACEHOLDER);
     for (size_t i = 0; i < batch->jobs.count; i++)
         if (batch->jobs.items[i].request)
             return true;
     return (system ? strlen(system) : 0) + (place ? (size_t)(place - prompt) : strlen(prompt)) >=
-           SHARED_BYTES;
+           MIN_SHARED_PREFIX_BYTES;
 }
 
-static bool open_session(struct batch *batch, sl_error *error)
+static bool open_session(struct batch_run *batch, sl_error *error)
 {
-    batch->width = batch->arguments->max_batch ? batch->arguments->max_batch : USUAL_BATCH;
-    sl_session_options options = {sizeof options, .max_batch = batch->width,
-                                  .no_prefix_cache = !prompts_start_alike(batch)};
+    batch->max_running = batch->arguments->max_batch ? batch->arguments->max_batch : DEFAULT_MAX_BATCH;
+    sl_session_options options = {sizeof options, .max_batch = batch->max_running,
+                                  .no_prefix_cache = !prompts_share_prefix(batch)};
     measure_machine(batch);
     batch->session = sl_session_open(batch->models.model, &batch->models.options, &options, error);
-    return batch->session && leave_room(batch, 0, error);
+    return batch->session && reserve_memory(batch, 0, error);
 }
 
-static bool conclude(struct batch *batch, sl_error *error)
+static bool summarize(struct batch_run *batch, sl_error *error)
 {
     const char *folder = batch->arguments->output;
-    size_t done = batch->earlier + batch->done;
+    size_t done = batch->done_before + batch->done;
     if (console_interrupted()) {
-        console_notice(batch->console, "stopped with %s; the same command resumes", tally(batch).text);
+        console_notice(batch->console, "stopped with %s; the same command resumes", count_text(batch).text);
         return FAIL_CANCELLED(error);
     }
     if (batch->records.unwritable)
         return FAIL(
             error, SL_ERROR_IO,
             "stopped with %s, since %s takes no more results; mend that, and the same command resumes",
-            tally(batch).text, folder);
+            count_text(batch).text, folder);
     if (batch->failed)
         return FAIL(
             error, SL_ERROR_ARGUMENT,
@@ -353,20 +360,20 @@ static bool conclude(struct batch *batch, sl_error *error)
 
 static bool run(const struct arguments *arguments, struct console *console, sl_error *error)
 {
-    struct batch batch = {.arguments = arguments, .console = console, .opened_at = os_seconds()};
+    struct batch_run batch = {.arguments = arguments, .console = console, .opened_at = os_seconds()};
     bool ok = read_prompt(&batch, error) && output_make_folder(arguments->output, 0777, error) &&
               open_model(&batch, error) && find_work(&batch, error) &&
               (!batch.jobs.count || open_session(&batch, error));
     if (ok && batch.session)
         run_jobs(&batch);
-    ok = ok && conclude(&batch, error);
+    ok = ok && summarize(&batch, error);
     sl_session_close(batch.session);
     sl_free(batch.ceilings);
     records_close(&batch.records);
     jobs_free(&batch.jobs);
     sl_free(batch.plan);
     models_close(&batch.models);
-    free(batch.prompt.bytes);
+    free(batch.prompt.items);
     return ok;
 }
 
@@ -375,11 +382,11 @@ static bool check(const struct arguments *arguments, sl_error *error)
     if (!arguments->files.count)
         return FAIL_USAGE(error, "batch needs files; name them after the model");
     for (size_t i = 0; i < arguments->files.count; i++)
-        if (input_is_standard(arguments->files.items[i]))
+        if (input_is_stdin(arguments->files.items[i]))
             return FAIL_USAGE(error, "batch cannot resume from standard input; save the text in a file");
     if (!arguments->output)
         return FAIL_USAGE(error, "batch needs a folder for its results; give --out DIR");
-    return text_check(arguments, error);
+    return generation_check(arguments, error);
 }
 
 static const struct flag work[] = {
@@ -425,7 +432,7 @@ const struct command batch_command = {
                     &conversation_flags, &sampling_flags, &engine_flags, &speculation_flags, &common_flags),
     .examples = examples,
     .takes_files = true,
-    .repeatable = true,
+    .fixed_seed = true,
     .check = check,
     .run = run,
 };

@@ -1,34 +1,36 @@
-/* How fast a batch goes, and so how long it has left. A prompt's token and a reply's cost differently, so
- * passes that read prompts and passes that only decode are timed apart. */
+/* Estimates a batch's speed and the time that it has left. A prompt token and a generated token cost
+ * differently, so passes with any prefill and passes that only decode are timed apart. */
 #pragma once
 
 #include "sluice.h"
 
-/* One job that is under way. A zeroed one has not begun. */
-struct stride {
-    uint64_t bytes, prompt, read, generated;
+/* A running job's progress. All but `bytes` count tokens, and start at zero. */
+struct job_progress {
+    uint64_t bytes, prompt, prefilled, generated;
 };
 
-/* Recent seconds, and the tokens that they made. */
-struct rate {
+/* Exponentially decaying sums of seconds, and of the tokens computed in them. */
+struct token_rate {
     double seconds, tokens;
 };
 
-/* Fill in the first three members, and `at`. */
 struct pace {
-    uint32_t max_tokens;               /* or 0 */
-    uint64_t jobs_left, bytes_waiting; /* the second is of jobs whose tokens are not counted yet */
-    double at;
-    uint64_t bytes_counted, prompt_tokens, unread, readers;
+    /* The caller sets these at the start. */
+    uint32_t max_tokens;               /* for each job, or 0 */
+    uint64_t jobs_left, bytes_waiting; /* the bytes are those of prompts that are not tokenized yet */
+    double updated_at;
+
+    uint64_t bytes_counted, prompt_tokens; /* of the tokenized prompts, which give the tokens per byte */
+    uint64_t prefill_left, prefilling;     /* tokens, and jobs */
     uint64_t generated, generated_by_running, replies;
-    struct rate reading, decoding;
+    struct token_rate prefill, decode;
 };
 
-void pace_note(struct pace *pace, struct stride *stride, const sl_progress *progress, double now);
+void pace_update(struct pace *pace, struct job_progress *job, const sl_progress *progress, double now);
 
-/* `replied` unless it failed. */
-void pace_end(struct pace *pace, struct stride *stride, bool replied);
+/* `replied` is false for a job that failed. */
+void pace_end(struct pace *pace, struct job_progress *job, bool replied);
 
-/* NaN until there is something to go by. */
+/* Both are NaN until enough has been measured. */
 double pace_seconds_left(const struct pace *pace);
-double pace_tokens_a_second(const struct pace *pace);
+double pace_tokens_per_second(const struct pace *pace);

@@ -149,7 +149,8 @@ bool records_open(struct records *records, const struct arguments *arguments, co
     json_field_text(&json, "device", device);
     write_text(&json, "gpu", gpu ? gpu->name : NULL);
     json_print(&json, "}");
-    *records = (struct records){arguments, .settings = json.failed ? NULL : job_parse(json.text.items)};
+    *records =
+        (struct records){arguments, .settings = json.failed ? NULL : batch_parse_json(json.text.items)};
     free(json.text.items);
     sl_free(gpu);
     return records->settings || FAIL_MEMORY(error);
@@ -164,7 +165,8 @@ struct record_path {
     char text[PATH_MAX + NAME_MAX];
 };
 
-static struct record_path path_of(const struct records *records, const struct job *job, const char *suffix)
+static struct record_path path_of(const struct records *records, const struct batch_job *job,
+                                  const char *suffix)
 {
     struct record_path path;
     const char *folder = records->arguments->output;
@@ -189,13 +191,13 @@ static void drop_token_ids(char *record)
  * large. */
 static json_object *read_record(const char *path)
 {
-    struct input file;
+    struct string file;
     json_object *record = NULL;
     if (input_read_text(path, NULL, &file, &(sl_error){0})) {
-        drop_token_ids(file.bytes);
-        record = job_parse(file.bytes);
+        drop_token_ids(file.items);
+        record = batch_parse_json(file.items);
     }
-    free(file.bytes);
+    free(file.items);
     return record;
 }
 
@@ -240,13 +242,13 @@ static bool check_settings(const struct records *records, json_object *record, c
     return true;
 }
 
-static bool has_same_text(json_object *record, const struct job *job)
+static bool has_same_text(json_object *record, const struct batch_job *job)
 {
     return text_equals(json_string(record, "input_hash"), hash_text(job->hash).text);
 }
 
 /* An input that has moved is recognized by its text, and one that was edited by its path. */
-static bool is_of_another_input(json_object *record, const struct job *job)
+static bool is_of_another_input(json_object *record, const struct batch_job *job)
 {
     if (!json_member(record, "input_hash") || has_same_text(record, job))
         return false;
@@ -256,12 +258,12 @@ static bool is_of_another_input(json_object *record, const struct job *job)
     return !same_path;
 }
 
-bool records_find(struct records *records, struct job *job, bool *finished, sl_error *error)
+bool records_find(struct records *records, struct batch_job *job, bool *finished, sl_error *error)
 {
     json_object *record = read_record(path_of(records, job, META_SUFFIX).text);
     if (is_of_another_input(record, job)) {
         json_object_put(record);
-        if (!job_mark_name(job, job->source, error))
+        if (!job_append_hash(job, job->source, error))
             return false;
         record = read_record(path_of(records, job, META_SUFFIX).text);
     }
@@ -278,11 +280,12 @@ bool records_find(struct records *records, struct job *job, bool *finished, sl_e
 /* Writing */
 
 /* Returns false if memory ran out. */
-static bool write_record(const struct records *records, const struct job *job, const sl_reply *reply,
+static bool write_record(const struct records *records, const struct batch_job *job, const sl_reply *reply,
                          double load_seconds, const sl_ceilings *ceilings, FILE *stream)
 {
     struct json_writer *json = &(struct json_writer){.stream = stream};
-    json_object *id = job_parse(job->id), *calls = job_parse(reply->tool_calls ? reply->tool_calls : "[]");
+    json_object *id = batch_parse_json(job->id),
+                *calls = batch_parse_json(reply->tool_calls ? reply->tool_calls : "[]");
     json_print(json, "{'version': %zu", (size_t)RECORD_VERSION);
     write_text(json, "input", job->source);
     write_count(json, "line", (int64_t)job->line, 0);
@@ -317,8 +320,8 @@ static bool affects_all(int cause)
            cause == ESTALE;
 }
 
-bool records_save(struct records *records, const struct job *job, const sl_reply *reply, double load_seconds,
-                  const sl_ceilings *ceilings, sl_error *error)
+bool records_save(struct records *records, const struct batch_job *job, const sl_reply *reply,
+                  double load_seconds, const sl_ceilings *ceilings, sl_error *error)
 {
     struct record_path text_path = path_of(records, job, OUT_SUFFIX),
                        meta_path = path_of(records, job, META_SUFFIX);

@@ -1,18 +1,18 @@
+/* sluice chat: a conversation in one session, with slash commands. */
+#include "base/file.h"
 #include "base/ledger.h"
-#include "cli/args/suggestion.h"
-#include "cli/chat/settings.h"
+#include "cli/chat/dialogue.h"
 #include "cli/models.h"
-#include "cli/term/console.h"
 #include "cli/term/editor.h"
 #include "sluice_discovery.h"
 
+#include <inttypes.h>
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-#define SPACES " \t\n"
 #define HOW_TO_SHORTEN "take messages back with /undo, or start afresh with /clear"
 
 struct chat {
@@ -21,17 +21,19 @@ struct chat {
     struct editor *editor;
     struct models models;
     sl_session *session;
-    struct settings settings;
+    struct arguments settings; /* a copy of the command line's, which /set changes */
+    char *stop;                /* the stop string from /set */
     struct dialogue dialogue;
-    struct input attached; /* files for the next message */
-    bool over;
+    struct string attached; /* files for the next message */
+    bool finished;
 };
 
 /* The conversation */
 
-static bool leave_room(struct chat *chat, uint64_t bytes, sl_error *error)
+/* Charges the session for the conversation, the attached files and `bytes` more. */
+static bool reserve_memory(struct chat *chat, uint64_t bytes, sl_error *error)
 {
-    return sl_session_reserve(chat->session, dialogue_bytes(&chat->dialogue) + chat->attached.length + bytes,
+    return sl_session_reserve(chat->session, dialogue_bytes(&chat->dialogue) + chat->attached.count + bytes,
                               error);
 }
 
@@ -52,58 +54,175 @@ static void report(struct chat *chat, const sl_result *result)
     fprintf(stderr, "%s\n", styles.plain);
 }
 
-/* Asks a question after the first `past` messages. If it fails, or is stopped before any answer, nothing
- * changes. */
-static bool converse(struct chat *chat, size_t past, const char *question, sl_error *error)
+/* Asks a question after the first `kept` messages. If it fails, or is stopped before any answer, the
+ * conversation stays as it was. */
+static bool run_turn(struct chat *chat, size_t kept, const char *question, sl_error *error)
 {
-    struct reply_view screen = {.console = chat->console};
-    sl_request request = chat->settings.values.request;
+    struct reply_view view = {.console = chat->console};
+    sl_request request = chat->settings.request;
     request.system = chat->dialogue.system;
     request.prompt = question;
     request.prompt_length = strlen(question);
-    request.context = &screen;
+    request.context = &view;
     request.on_text = reply_view_text;
     sl_turn turn = {sizeof turn,
                     &request,
-                    chat->dialogue.messages,
-                    past,
-                    chat->settings.values.reasoning_effort,
+                    .history = chat->dialogue.items,
+                    .history_count = kept,
+                    .reasoning_effort = chat->settings.reasoning_effort,
                     .on_reasoning = reply_view_reasoning};
     const sl_reply *reply =
-        leave_room(chat, request.prompt_length, error) ? sl_chat(chat->session, &turn, error) : NULL;
-    reply_view_end(&screen);
-    if (screen.write_error.status && !console_interrupted()) {
-        *error = screen.write_error;
-        chat->over = true;
+        reserve_memory(chat, request.prompt_length, error) ? sl_chat(chat->session, &turn, error) : NULL;
+    reply_view_end(&view);
+    if (view.write_error.status && !console_interrupted()) {
+        *error = view.write_error;
+        chat->finished = true;
         return false;
     }
-    if (!reply && error->status == SL_ERROR_CONTEXT && past)
+    if (!reply && error->status == SL_ERROR_CONTEXT && kept)
         return FAIL(error, SL_ERROR_CONTEXT,
                     "with that message the conversation would not fit the context window; " HOW_TO_SHORTEN);
     if (!reply)
         return false;
     report(chat, reply->result);
     if (reply->result->finish != SL_FINISH_CANCELLED || reply->text_length)
-        return dialogue_put(&chat->dialogue, past, question, reply->text, reply->reasoning, error);
+        return dialogue_put(&chat->dialogue, kept, question, reply->text, reply->reasoning, error);
     console_notice(chat->console, "stopped before any answer, so the conversation is as it was");
     return true;
 }
 
-static void detach(struct chat *chat)
+static void clear_attached(struct chat *chat)
 {
-    free(chat->attached.bytes);
-    chat->attached = (struct input){0};
+    free(chat->attached.items);
+    chat->attached = (struct string){0};
 }
 
-static bool say(struct chat *chat, const char *message, sl_error *error)
+static bool send_message(struct chat *chat, const char *message, sl_error *error)
 {
-    bool ok = input_append(&chat->attached, "", message, error) &&
-              converse(chat, chat->dialogue.count, chat->attached.bytes, error);
-    detach(chat);
+    bool ok = string_append_text(&chat->attached, message, error) &&
+              run_turn(chat, chat->dialogue.count, chat->attached.items, error);
+    clear_attached(chat);
     return ok;
 }
 
-/* Actions */
+/* Settings. They have the names and the values of the flags. */
+
+static bool settings_think(struct chat *chat, const char *word, sl_error *error)
+{
+    struct arguments *values = &chat->settings;
+    if (!text_equals(word, "on") && !text_equals(word, "off"))
+        return FAIL_USAGE(error, "thinking cannot be '%s'; give on or off", word);
+    values->request.no_thinking = text_equals(word, "off");
+    if (text_equals(word, "on") && text_equals(values->reasoning_effort, "none"))
+        values->reasoning_effort = NULL;
+    return true;
+}
+
+/* Replaces all the stop strings with one, or for NULL with none. */
+static bool set_stop(struct chat *chat, const char *text, sl_error *error)
+{
+    char *copy = text ? strdup(text) : NULL;
+    if (text && !copy)
+        return FAIL_MEMORY(error);
+    free(chat->stop);
+    chat->stop = copy;
+    chat->settings.request.stop = (const char *const *)&chat->stop;
+    chat->settings.request.stop_count = copy ? 1 : 0;
+    return true;
+}
+
+static const struct flag *find_flag(const char *name, struct suggestion *suggestion)
+{
+    const struct flag_group *const groups[] = {&sampling_flags, &conversation_flags};
+    for (size_t i = 0; i < COUNT_OF(groups); i++)
+        for (const struct flag *flag = groups[i]->flags; flag->name; flag++) {
+            if (flag->kind == FLAG_SWITCH)
+                continue;
+            if (text_equals(flag->name + strlen("--"), name))
+                return flag;
+            suggestion_consider(suggestion, flag->name + strlen("--"));
+        }
+    return NULL;
+}
+
+static bool set_flag(struct chat *chat, const char *name, const char *value, sl_error *error)
+{
+    struct suggestion suggestion = {.word = name, .length = strlen(name)};
+    suggestion_consider(&suggestion, "thinking");
+    const struct flag *found = find_flag(name, &suggestion);
+    if (!found)
+        return FAIL_USAGE(error, "there is no setting '%s'; %ssee /set", name,
+                          suggestion_text(&suggestion).text);
+    if (!*value)
+        return FAIL_USAGE(error, "%s needs a value; write /set %s %s, or /set %s default", name, name,
+                          found->placeholder, name);
+    value = text_equals(value, "default") ? NULL : value;
+    if (text_equals(name, "stop"))
+        return set_stop(chat, value, error);
+    struct flag flag = *found;
+    flag.name = name;
+    /* arguments_set may store a value before it refuses it, so it works on a copy. */
+    struct arguments changed = chat->settings;
+    if (!arguments_set(&changed, &flag, value, error))
+        return false;
+    chat->settings = changed;
+    return true;
+}
+
+/* `words` are a name and a value, which may be "default". */
+static bool settings_set(struct chat *chat, const char *words, sl_error *error)
+{
+    size_t length = strcspn(words, WHITESPACE);
+    const char *value = words + length + strspn(words + length, WHITESPACE);
+    char name[32];
+    snprintf(name, sizeof name, "%.*s", (int)length, words);
+    /* Ollama and the APIs write top_k. */
+    for (char *c = strchr(name, '_'); c; c = strchr(c, '_'))
+        *c = '-';
+    if (text_equals(name, "system"))
+        return dialogue_set_system(&chat->dialogue, *value && !text_equals(value, "default") ? value : NULL,
+                                   error);
+    return text_equals(name, "thinking") ? settings_think(chat, value, error)
+                                         : set_flag(chat, name, value, error);
+}
+
+static void print_setting(const char *name, const char *text)
+{
+    fprintf(stderr, "  %-19s ", name);
+    console_write(stderr, text, strlen(text));
+    fputc('\n', stderr);
+}
+
+static bool settings_print(const struct chat *chat, sl_error *error)
+{
+    sl_request request = chat->settings.request;
+    const char *effort = chat->settings.reasoning_effort;
+    if (!sl_model_sampling(chat->models.model, &request, error))
+        return false;
+    fprintf(stderr,
+            "  temperature         %g\n"
+            "  top-k               %" PRId32 "\n"
+            "  top-p               %g\n"
+            "  min-p               %g\n"
+            "  repetition-penalty  %g\n"
+            "  presence-penalty    %g\n"
+            "  frequency-penalty   %g\n"
+            "  seed                %" PRIu64 "\n",
+            request.temperature, request.top_k, request.top_p, request.min_p, request.repetition_penalty,
+            request.presence_penalty, request.frequency_penalty, request.seed);
+    char limit[16];
+    snprintf(limit, sizeof limit, "%" PRIu32, request.max_tokens);
+    print_setting("max-tokens", request.max_tokens ? limit : "(no limit)");
+    print_setting("stop", request.stop_count ? request.stop[0] : "(none)");
+    for (size_t i = 1; i < request.stop_count; i++)
+        print_setting("stop", request.stop[i]);
+    print_setting("thinking", request.no_thinking || text_equals(effort, "none") ? "off" : "on");
+    print_setting("reasoning-effort", effort ? effort : "(the template's)");
+    print_setting("system", chat->dialogue.system ? chat->dialogue.system : "(none)");
+    return true;
+}
+
+/* Slash commands */
 
 static bool has_exchange(const struct chat *chat, sl_error *error)
 {
@@ -114,8 +233,8 @@ static bool has_exchange(const struct chat *chat, sl_error *error)
 static bool clear(struct chat *chat, const char *operand, sl_error *error)
 {
     (void)operand, (void)error;
-    dialogue_cut(&chat->dialogue, 0);
-    detach(chat);
+    dialogue_truncate(&chat->dialogue, 0);
+    clear_attached(chat);
     console_notice(chat->console, "the conversation starts afresh");
     return true;
 }
@@ -125,7 +244,7 @@ static bool undo(struct chat *chat, const char *operand, sl_error *error)
     (void)operand;
     if (!has_exchange(chat, error))
         return false;
-    dialogue_cut(&chat->dialogue, chat->dialogue.count - 2);
+    dialogue_truncate(&chat->dialogue, chat->dialogue.count - 2);
     console_notice(chat->console, "the last message and its reply are taken back");
     return true;
 }
@@ -133,21 +252,21 @@ static bool undo(struct chat *chat, const char *operand, sl_error *error)
 static bool retry(struct chat *chat, const char *operand, sl_error *error)
 {
     (void)operand;
-    sl_request sampling = chat->settings.values.request;
+    sl_request sampling = chat->settings.request;
     if (!has_exchange(chat, error) || !sl_model_sampling(chat->models.model, &sampling, error))
         return false;
     if (sampling.temperature == 0)
         console_notice(chat->console, "at temperature 0 the seed changes nothing; try /set temperature 0.8");
-    chat->settings.values.request.seed++;
-    size_t past = chat->dialogue.count - 2;
-    return converse(chat, past, chat->dialogue.messages[past].text, error);
+    chat->settings.request.seed++;
+    size_t kept = chat->dialogue.count - 2;
+    return run_turn(chat, kept, chat->dialogue.items[kept].text, error);
 }
 
 static bool set(struct chat *chat, const char *words, sl_error *error)
 {
     if (!*words)
-        return settings_print(&chat->settings, &chat->dialogue, chat->models.model, stderr, error);
-    if (!settings_set(&chat->settings, &chat->dialogue, words, error))
+        return settings_print(chat, error);
+    if (!settings_set(chat, words, error))
         return false;
     console_notice(chat->console, "that holds from the next reply on; /set shows all the settings");
     return true;
@@ -163,7 +282,7 @@ static bool set_system(struct chat *chat, const char *text, sl_error *error)
 
 static bool set_thinking(struct chat *chat, const char *word, sl_error *error)
 {
-    if (!settings_think(&chat->settings, word, error))
+    if (!settings_think(chat, word, error))
         return false;
     console_notice(chat->console, "reasoning is %s, if the model's template has that choice", word);
     return true;
@@ -173,34 +292,41 @@ struct typed_path {
     char text[PATH_MAX];
 };
 
-/* As it is typed, or as a terminal quotes a file that is dropped on it. */
+/* Expands ~/, and removes the quotes that a terminal puts around a file that is dropped on it. */
 static struct typed_path path_from(const char *words)
 {
     struct typed_path path;
     int length = (int)strlen(words);
-    bool quoted = length > 1 && strchr("'\"", *words) && words[length - 1] == *words;
-    const char *start = words + quoted, *home = strncmp(start, "~/", 2) == 0 ? getenv("HOME") : NULL;
-    snprintf(path.text, sizeof path.text, "%s%.*s", home ? home : "", length - 2 * quoted - (home != NULL),
-             start + (home != NULL));
+    if (length > 1 && strchr("'\"", *words) && words[length - 1] == *words) {
+        words++;
+        length -= 2;
+    }
+    const char *home = text_starts_with(words, "~/") ? getenv("HOME") : NULL;
+    if (home)
+        snprintf(path.text, sizeof path.text, "%s%.*s", home, length - 1, words + 1);
+    else
+        snprintf(path.text, sizeof path.text, "%.*s", length, words);
     return path;
 }
 
-static bool make_room_for(struct chat *chat, const char *action, const char *path, sl_error *error)
+static bool reserve_for_file(struct chat *chat, const char *command, const char *path, sl_error *error)
 {
     struct stat status;
-    if (input_is_standard(path) || !*path)
-        return FAIL(error, SL_ERROR_ARGUMENT, "%s needs a file; write %s PATH", action, action);
-    return leave_room(chat, stat(path, &status) == 0 ? READING_COPIES * (uint64_t)status.st_size : 0, error);
+    if (input_is_stdin(path) || !*path)
+        return FAIL(error, SL_ERROR_ARGUMENT, "%s needs a file; write %s PATH", command, command);
+    return reserve_memory(chat, stat(path, &status) == 0 ? READING_COPIES * (uint64_t)status.st_size : 0,
+                          error);
 }
 
 static bool attach(struct chat *chat, const char *words, sl_error *error)
 {
     struct typed_path path = path_from(words);
-    struct input text = {0};
-    bool ok = make_room_for(chat, "/file", path.text, error) &&
+    struct string text = {0};
+    bool ok = reserve_for_file(chat, "/file", path.text, error) &&
               input_read_text(path.text, chat->arguments->encoding, &text, error) &&
-              input_append(&chat->attached, text.bytes, input_gap_after(text.bytes), error);
-    free(text.bytes);
+              string_append_text(&chat->attached, text.items, error) &&
+              string_append_text(&chat->attached, input_separator(text.items), error);
+    free(text.items);
     if (ok)
         console_notice(chat->console, "%s goes before your next message", path.text);
     return ok;
@@ -211,7 +337,7 @@ static bool save(struct chat *chat, const char *words, sl_error *error)
     struct typed_path path = path_from(words);
     if (!*path.text)
         return FAIL(error, SL_ERROR_ARGUMENT, "/save needs a file; write /save PATH");
-    if (access(path.text, F_OK) == 0)
+    if (file_exists(path.text))
         return FAIL(error, SL_ERROR_ARGUMENT, "%s is there already; choose another name", path.text);
     if (!dialogue_save(&chat->dialogue, path.text, error))
         return false;
@@ -222,7 +348,8 @@ static bool save(struct chat *chat, const char *words, sl_error *error)
 static bool load(struct chat *chat, const char *words, sl_error *error)
 {
     struct typed_path path = path_from(words);
-    if (!make_room_for(chat, "/load", path.text, error) || !dialogue_load(&chat->dialogue, path.text, error))
+    if (!reserve_for_file(chat, "/load", path.text, error) ||
+        !dialogue_load(&chat->dialogue, path.text, error))
         return false;
     console_notice(chat->console, "the conversation is now the %zu messages of %s, with %s system message",
                    chat->dialogue.count, path.text, chat->dialogue.system ? "its" : "no");
@@ -232,16 +359,16 @@ static bool load(struct chat *chat, const char *words, sl_error *error)
 static bool leave(struct chat *chat, const char *operand, sl_error *error)
 {
     (void)operand, (void)error;
-    chat->over = true;
+    chat->finished = true;
     return true;
 }
 
-static bool list_actions(struct chat *chat, const char *operand, sl_error *error);
+static bool list_commands(struct chat *chat, const char *operand, sl_error *error);
 
-static const struct action {
-    const char *name, *placeholder, *help; /* one with no help is not listed */
+static const struct slash_command {
+    const char *name, *placeholder, *help; /* an alias has no help, and is not listed */
     bool (*run)(struct chat *chat, const char *operand, sl_error *error);
-} actions[] = {
+} slash_commands[] = {
     {"/file", "PATH", "Put a text file before the next message.", attach},
     {"/retry", NULL, "Answer the last message again, with the next seed.", retry},
     {"/undo", NULL, "Take back the last message and its reply.", undo},
@@ -251,45 +378,46 @@ static const struct action {
     {"/think", "on|off", "Let the model reason, or ask it not to.", set_thinking},
     {"/save", "PATH", "Write the conversation as Markdown.", save},
     {"/load", "PATH", "Go on with a saved conversation, in place of this one.", load},
-    {"/help", NULL, "Show this list.", list_actions},
+    {"/help", NULL, "Show this list.", list_commands},
     {"/exit", NULL, "Leave, as Ctrl-D does.", leave},
     {"/quit", .run = leave},
     {"/bye", .run = leave},
     {0},
 };
 
-static bool list_actions(struct chat *chat, const char *operand, sl_error *error)
+static bool list_commands(struct chat *chat, const char *operand, sl_error *error)
 {
     (void)chat, (void)operand, (void)error;
-    for (const struct action *action = actions; action->help; action++)
-        fprintf(stderr, "  %-7s %-12s %s\n", action->name, action->placeholder ? action->placeholder : "",
-                action->help);
+    for (const struct slash_command *command = slash_commands; command->help; command++)
+        fprintf(stderr, "  %-7s %-12s %s\n", command->name, command->placeholder ? command->placeholder : "",
+                command->help);
     fputs("Ctrl-C stops a reply. A line that ends with \\ goes on in the next.\n"
           "Up and Ctrl-R find earlier messages. Start with a space to send a word like /this.\n",
           stderr);
     return true;
 }
 
-/* A message may well start with a path or a comment, which are more than a slash and letters. */
-static size_t action_length(const char *line)
+/* A command is a slash and letters only, so that a message can start with a path or a comment. Returns 0
+ * otherwise. */
+static size_t slash_command_length(const char *line)
 {
     size_t length = *line == '/' ? 1 + strspn(line + 1, "abcdefghijklmnopqrstuvwxyz") : 0;
-    return length > 1 && length == strcspn(line, SPACES) ? length : 0;
+    return length > 1 && length == strcspn(line, WHITESPACE) ? length : 0;
 }
 
-static bool act(struct chat *chat, struct input *line, size_t length, sl_error *error)
+static bool run_slash_command(struct chat *chat, struct string *line, size_t length, sl_error *error)
 {
-    while (strchr(SPACES, line->bytes[line->length - 1]))
-        line->bytes[--line->length] = '\0';
-    const char *name = line->bytes, *operand = name + length + strspn(name + length, SPACES);
-    struct suggestion suggestion = {name, .length = length};
-    for (const struct action *action = actions; action->name; action++) {
-        if (strlen(action->name) != length || strncmp(action->name, name, length) != 0)
-            suggestion_consider(&suggestion, action->name);
-        else if (*operand && !action->placeholder)
-            return FAIL(error, SL_ERROR_ARGUMENT, "%s takes nothing after it; give it alone", action->name);
+    while (strchr(WHITESPACE, line->items[line->count - 1]))
+        line->items[--line->count] = '\0';
+    const char *name = line->items, *operand = name + length + strspn(name + length, WHITESPACE);
+    struct suggestion suggestion = {.word = name, .length = length};
+    for (const struct slash_command *command = slash_commands; command->name; command++) {
+        if (strlen(command->name) != length || strncmp(command->name, name, length) != 0)
+            suggestion_consider(&suggestion, command->name);
+        else if (*operand && !command->placeholder)
+            return FAIL(error, SL_ERROR_ARGUMENT, "%s takes nothing after it; give it alone", command->name);
         else
-            return action->run(chat, operand, error);
+            return command->run(chat, operand, error);
     }
     return FAIL(error, SL_ERROR_ARGUMENT, "there is no %.*s; %ssee /help", (int)length, name,
                 suggestion_text(&suggestion).text);
@@ -297,18 +425,18 @@ static bool act(struct chat *chat, struct input *line, size_t length, sl_error *
 
 /* The loop */
 
-static bool take_turn(struct chat *chat, sl_error *error)
+static bool handle_input(struct chat *chat, sl_error *error)
 {
-    struct input line;
+    struct string line;
     bool ok = editor_read(chat->editor, &line, error);
-    chat->over = ok && !line.bytes;
-    if (ok && line.bytes && line.bytes[strspn(line.bytes, SPACES)]) {
-        size_t length = action_length(line.bytes);
-        ok = length ? act(chat, &line, length, error) : say(chat, line.bytes, error);
-        if (ok && !chat->over && editor_is_interactive(chat->editor))
+    chat->finished = ok && !line.items;
+    if (ok && line.items && line.items[strspn(line.items, WHITESPACE)]) {
+        size_t length = slash_command_length(line.items);
+        ok = length ? run_slash_command(chat, &line, length, error) : send_message(chat, line.items, error);
+        if (ok && !chat->finished && editor_is_interactive(chat->editor))
             fputc('\n', stderr);
     }
-    free(line.bytes);
+    free(line.items);
     return ok;
 }
 
@@ -322,19 +450,20 @@ static void greet(const struct chat *chat)
             size_format(sl_session_budget(chat->session)).text, styles.plain);
 }
 
-/* A script must not go on as if a message had been answered. A person can try again. */
-static bool talk(struct chat *chat, sl_error *error)
+/* At a terminal, a failure is reported and the user can try again. With piped input it ends the chat, so that
+ * a script does not go on as if its message had been answered. */
+static bool chat_loop(struct chat *chat, sl_error *error)
 {
     bool interactive = editor_is_interactive(chat->editor);
     if (interactive)
         greet(chat);
-    while (!chat->over && !console_interrupted()) {
+    while (!chat->finished && !console_interrupted()) {
         if (interactive)
             console_clear_interrupt();
-        bool ok = take_turn(chat, error);
+        bool ok = handle_input(chat, error);
         if (interactive)
             console_clear_interrupt();
-        if (!ok && (chat->over || !interactive))
+        if (!ok && (chat->finished || !interactive))
             return false;
         if (!ok && error->status != SL_ERROR_CANCELLED)
             console_notice(chat->console, "%s", error->message);
@@ -342,33 +471,33 @@ static bool talk(struct chat *chat, sl_error *error)
     return true;
 }
 
-/* Nobody should type a message only to learn that there is no template. The library's remedy for that is a
- * flag that chat lacks. Any other trouble may depend on the conversation, and waits for it. */
+/* A missing template is reported before the first message, and reworded, since the library suggests a flag
+ * that chat lacks. Other template errors may depend on the conversation, so they are left for later. */
 static bool check_template(const sl_model *model, sl_error *error)
 {
-    sl_error trouble = {0};
-    sl_free(sl_model_render(model, "{}", &(size_t){0}, &trouble));
-    return !strstr(trouble.message, "no chat template") ||
-           FAIL(error, trouble.status,
+    sl_error cause = {0};
+    sl_free(sl_model_render(model, "{}", &(size_t){0}, &cause));
+    return !strstr(cause.message, "no chat template") ||
+           FAIL(error, cause.status,
                 "the model has no chat template; choose a chat model, or use 'sluice generate --raw'");
 }
 
 static bool run(const struct arguments *arguments, struct console *console, sl_error *error)
 {
-    struct chat chat = {.arguments = arguments, .console = console, .settings.values = *arguments};
+    struct chat chat = {.arguments = arguments, .console = console, .settings = *arguments};
     if (dialogue_set_system(&chat.dialogue, arguments->request.system, error) &&
         models_open(&chat.models, arguments, console, error) && check_template(chat.models.model, error))
         chat.session = sl_session_open(chat.models.model, &chat.models.options, NULL, error);
     console_clear_bar(console);
     if (chat.session)
         chat.editor = editor_open(arguments, console, error);
-    bool ok = chat.editor && talk(&chat, error);
+    bool ok = chat.editor && chat_loop(&chat, error);
     editor_close(chat.editor);
     sl_session_close(chat.session);
     models_close(&chat.models);
-    detach(&chat);
+    clear_attached(&chat);
     dialogue_free(&chat.dialogue);
-    settings_free(&chat.settings);
+    free(chat.stop);
     return ok;
 }
 
@@ -396,6 +525,6 @@ const struct command chat_command = {
     .groups = FLAG_GROUPS(FLAG_GROUP("Chat", flags), &input_flags, &conversation_flags, &sampling_flags,
                           &engine_flags, &speculation_flags, &common_flags),
     .examples = examples,
-    .check = text_check,
+    .check = generation_check,
     .run = run,
 };

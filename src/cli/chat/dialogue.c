@@ -6,10 +6,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-void dialogue_cut(struct dialogue *dialogue, size_t count)
+void dialogue_truncate(struct dialogue *dialogue, size_t count)
 {
     while (dialogue->count > count) {
-        const sl_message *message = &dialogue->messages[--dialogue->count];
+        const sl_message *message = &dialogue->items[--dialogue->count];
         free((char *)message->text);
         free((char *)message->reasoning);
     }
@@ -17,15 +17,15 @@ void dialogue_cut(struct dialogue *dialogue, size_t count)
 
 void dialogue_free(struct dialogue *dialogue)
 {
-    dialogue_cut(dialogue, 0);
-    free(dialogue->messages);
+    dialogue_truncate(dialogue, 0);
+    free(dialogue->items);
     free(dialogue->system);
 }
 
 bool dialogue_set_system(struct dialogue *dialogue, const char *text, sl_error *error)
 {
-    char *copy = NULL;
-    if (text && !(copy = strdup(text)))
+    char *copy = text ? strdup(text) : NULL;
+    if (text && !copy)
         return FAIL_MEMORY(error);
     free(dialogue->system);
     dialogue->system = copy;
@@ -36,18 +36,17 @@ bool dialogue_put(struct dialogue *dialogue, size_t at, const char *question, co
                   const char *reasoning, sl_error *error)
 {
     sl_message asked = {sizeof asked, SL_ROLE_USER, .text = strdup(question)};
-    sl_message answered = {sizeof answered, SL_ROLE_ASSISTANT, strdup(answer), strdup(reasoning)};
-    sl_message *messages = realloc(dialogue->messages, (dialogue->count + 2) * sizeof *messages);
-    dialogue->messages = messages ? messages : dialogue->messages;
-    if (!messages || !asked.text || !answered.text || !answered.reasoning) {
+    sl_message answered = {sizeof answered, SL_ROLE_ASSISTANT, .text = strdup(answer),
+                           .reasoning = strdup(reasoning)};
+    if (!ARRAY_RESERVE(dialogue, 2, error) || !asked.text || !answered.text || !answered.reasoning) {
         free((char *)asked.text);
         free((char *)answered.text);
         free((char *)answered.reasoning);
         return FAIL_MEMORY(error);
     }
-    dialogue_cut(dialogue, at);
-    messages[dialogue->count++] = asked;
-    messages[dialogue->count++] = answered;
+    dialogue_truncate(dialogue, at);
+    dialogue->items[dialogue->count++] = asked;
+    dialogue->items[dialogue->count++] = answered;
     return true;
 }
 
@@ -55,14 +54,14 @@ uint64_t dialogue_bytes(const struct dialogue *dialogue)
 {
     uint64_t bytes = dialogue->system ? strlen(dialogue->system) : 0;
     for (size_t i = 0; i < dialogue->count; i++) {
-        const sl_message *message = &dialogue->messages[i];
+        const sl_message *message = &dialogue->items[i];
         bytes += strlen(message->text) + (message->reasoning ? strlen(message->reasoning) : 0);
     }
     return bytes;
 }
 
 /* The file. Each message is a heading, a blank line, its text and another blank line. A line of text that
- * would pass for a heading gets a backslash before it, as does one that has some there already. */
+ * looks like a heading, after any number of backslashes, is escaped with one more backslash. */
 
 static const char *const headings[] = {
     [SL_ROLE_SYSTEM] = "## System", [SL_ROLE_USER] = "## User", [SL_ROLE_ASSISTANT] = "## Assistant"};
@@ -70,7 +69,7 @@ static const char *const headings[] = {
 static size_t line_length(const char *line)
 {
     size_t length = strcspn(line, "\n");
-    return length + (line[length] == '\n');
+    return line[length] ? length + 1 : length;
 }
 
 static bool is_heading(const char *line, sl_role role)
@@ -101,23 +100,25 @@ bool dialogue_save(const struct dialogue *dialogue, const char *path, sl_error *
     if (ok && dialogue->system)
         print_message(file.stream, SL_ROLE_SYSTEM, dialogue->system);
     for (size_t i = 0; ok && i < dialogue->count; i++)
-        print_message(file.stream, dialogue->messages[i].role, dialogue->messages[i].text);
+        print_message(file.stream, dialogue->items[i].role, dialogue->items[i].text);
     ok = ok && output_commit(&file, error);
     output_close(&file);
     return ok;
 }
 
-/* Takes the message that *rest starts with, up to the heading that must follow it, and unescapes it in place.
- * NULL if it is not of that role. */
+/* Consumes the message that *rest starts with, up to the heading that must follow it, and unescapes it in
+ * place. Returns NULL if the message has another role. */
 static const char *take_message(char **rest, sl_role role)
 {
     if (!is_heading(*rest, role))
         return NULL;
     sl_role next = role == SL_ROLE_USER ? SL_ROLE_ASSISTANT : SL_ROLE_USER;
     char *text = *rest, *end = text, *line = text + line_length(text);
-    line += *line == '\n';
+    if (*line == '\n')
+        line++;
     for (bool after_blank = false; *line && !(after_blank && is_heading(line, next));) {
-        line += *line == '\\' && resembles_heading(line);
+        if (*line == '\\' && resembles_heading(line))
+            line++;
         size_t length = line_length(line);
         after_blank = *line == '\n';
         memmove(end, line, length);
@@ -152,10 +153,10 @@ static bool parse(char *rest, const char *path, struct dialogue *out, sl_error *
 
 bool dialogue_load(struct dialogue *dialogue, const char *path, sl_error *error)
 {
-    struct input file;
+    struct string file;
     struct dialogue loaded = {0};
-    bool ok = input_read_text(path, NULL, &file, error) && parse(file.bytes, path, &loaded, error);
-    free(file.bytes);
+    bool ok = input_read_text(path, NULL, &file, error) && parse(file.items, path, &loaded, error);
+    free(file.items);
     dialogue_free(ok ? dialogue : &loaded);
     if (ok)
         *dialogue = loaded;

@@ -1,15 +1,21 @@
-#include "cli/args/command.h"
-#include "cli/commands/bench_report.h"
+/* sluice bench: measures the machine's ceilings, times a model against them, and checks that speculative
+ * decoding changes no logit. */
+#include "base/ledger.h"
 #include "cli/input.h"
 #include "cli/models.h"
+#include "cli/term/metrics.h"
 
+#include <ctype.h>
+#include <inttypes.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/utsname.h>
 #include <xxhash.h>
 
-enum { PROMPT_COUNT = 3 };
+enum { BENCH_VERSION = 1, PROMPT_COUNT = 3 };
 
-static const struct prompt {
+static const struct bench_prompt {
     const char *name, *text;
 } prompts[PROMPT_COUNT] = {
     {"chat",
@@ -25,31 +31,37 @@ static const struct prompt {
      "out 150. When is the reservoir one quarter full? Work step by step, and check the answer.\n"},
 };
 
-struct effort {
+struct bench_effort {
     uint32_t tokens;
     double decode_seconds, measure_seconds;
 };
 
-static const struct effort full = {128, 60, 3}, quick = {16, 5, 0.6};
+static const struct bench_effort full = {128, 60, 3}, quick = {16, 5, 0.6};
 
 /* A hash of each token's logits. */
-struct prints {
-    uint64_t *hashes;
-    size_t count, capacity;
+struct logit_hashes ARRAY_OF(uint64_t);
+
+struct bench_run {
+    const char *name;
+    struct metrics metrics;
+    struct logit_hashes hashes;
+    struct metrics plain; /* the same prompt without speculation; zeroed if nothing was drafted */
+    bool identical;       /* in tokens and in logits, as far as both went */
 };
 
 struct bench {
     const struct arguments *arguments;
     struct console *console;
-    struct effort effort;
-    struct input file;
+    struct bench_effort effort;
+    struct string file;
     struct models models;
     sl_engine *engine;
     bool raw;
     double load_seconds, first_token_at;
     struct bench_run runs[PROMPT_COUNT];
     size_t run_count;
-    struct prints drafted[PROMPT_COUNT], latest;
+    struct logit_hashes latest;
+    sl_ceilings *ceilings;
 };
 
 static bool check(const struct arguments *arguments, sl_error *error)
@@ -61,25 +73,14 @@ static bool check(const struct arguments *arguments, sl_error *error)
     return speculation_check(arguments, error);
 }
 
-static bool add_print(struct prints *prints, uint64_t hash)
-{
-    if (prints->count == prints->capacity) {
-        uint64_t *grown = realloc(prints->hashes, (2 * prints->capacity + 256) * sizeof *grown);
-        if (!grown)
-            return false;
-        *prints = (struct prints){grown, prints->count, 2 * prints->capacity + 256};
-    }
-    prints->hashes[prints->count++] = hash;
-    return true;
-}
-
 static bool on_logits(void *context, const float *logits, size_t count)
 {
     struct bench *bench = context;
-    return add_print(&bench->latest, XXH3_64bits(logits, count * sizeof *logits));
+    return ARRAY_PUSH(&bench->latest, XXH3_64bits(logits, count * sizeof *logits), &(sl_error){0});
 }
 
-/* Asked only between passes, since stopping inside one would throw away tokens that it has paid for. */
+/* The time is checked only between passes, since cancelling a pass would count its time but not its tokens.
+ */
 static bool has_time_left(void *context, const sl_pass *pass)
 {
     struct bench *bench = context;
@@ -90,8 +91,7 @@ static bool has_time_left(void *context, const sl_pass *pass)
 
 static bool is_baseline(const struct bench *bench)
 {
-    const char *mode = bench->arguments->engine.mode;
-    return mode && strcmp(mode, "baseline") == 0;
+    return text_equals(bench->arguments->engine.mode, "baseline");
 }
 
 static const sl_result *generate(struct bench *bench, const char *text, size_t length, sl_error *error)
@@ -119,13 +119,13 @@ static const sl_result *generate(struct bench *bench, const char *text, size_t l
 
 static bool run_prompt(struct bench *bench, size_t index, struct metrics *metrics, sl_error *error)
 {
-    const char *text = bench->arguments->prompt_file ? bench->file.bytes : prompts[index].text;
-    size_t length = bench->arguments->prompt_file ? bench->file.length : strlen(text);
+    const char *text = bench->arguments->prompt_file ? bench->file.items : prompts[index].text;
+    size_t length = bench->arguments->prompt_file ? bench->file.count : strlen(text);
     if (bench->arguments->warm_up && !generate(bench, text, length, error))
         return false;
     const sl_result *result = generate(bench, text, length, error);
     metrics->load_seconds = bench->load_seconds;
-    return result && metrics_keep(metrics, result, error);
+    return result && metrics_copy_result(metrics, result, error);
 }
 
 static bool run_prompts(struct bench *bench, sl_error *error)
@@ -143,25 +143,25 @@ static bool run_prompts(struct bench *bench, sl_error *error)
     for (size_t i = 0; ok && i < bench->run_count; i++) {
         bench->runs[i].name = arguments->prompt_file ? "file" : prompts[i].name;
         ok = run_prompt(bench, i, &bench->runs[i].metrics, error);
-        bench->drafted[i] = bench->latest;
-        bench->latest = (struct prints){0};
+        bench->runs[i].hashes = bench->latest;
+        bench->latest = (struct logit_hashes){0};
     }
     sl_engine_close(bench->engine);
     return ok;
 }
 
-static bool are_identical(const struct bench_run *run, const struct prints *drafted,
-                          const struct prints *plain)
+static bool are_identical(const struct bench_run *run, const struct logit_hashes *plain)
 {
     const sl_result *a = &run->metrics.result, *b = &run->plain.result;
-    size_t count = drafted->count < plain->count ? drafted->count : plain->count;
+    size_t count = MIN(run->hashes.count, plain->count);
     bool cut_short = a->finish == SL_FINISH_CANCELLED || b->finish == SL_FINISH_CANCELLED;
     return (cut_short || a->count == b->count) &&
            memcmp(a->tokens, b->tokens, count * sizeof *a->tokens) == 0 &&
-           memcmp(drafted->hashes, plain->hashes, count * sizeof *plain->hashes) == 0;
+           memcmp(run->hashes.items, plain->items, count * sizeof *plain->items) == 0;
 }
 
-/* In an engine of its own, so that the weights have the memory that the drafter took. */
+/* Repeats the prompts without speculation. They get a new engine, in which the weights have the memory that
+ * the drafter took. */
 static bool run_plain_prompts(struct bench *bench, sl_error *error)
 {
     bool drafted = bench->models.drafter != NULL;
@@ -176,7 +176,7 @@ static bool run_plain_prompts(struct bench *bench, sl_error *error)
     bool ok = bench->engine != NULL;
     for (size_t i = 0; ok && i < bench->run_count; i++) {
         ok = run_prompt(bench, i, &bench->runs[i].plain, error);
-        bench->runs[i].identical = ok && are_identical(&bench->runs[i], &bench->drafted[i], &bench->latest);
+        bench->runs[i].identical = ok && are_identical(&bench->runs[i], &bench->latest);
     }
     sl_engine_close(bench->engine);
     return ok;
@@ -193,27 +193,190 @@ static bool check_identical(const struct bench *bench, sl_error *error)
     return true;
 }
 
-/* The ceilings come after the prompts, so that their memory is no part of the prompts' peak. */
-static bool report(const struct bench *bench, sl_error *error)
+/* The report. It is meant to be shared, so it names no folder, user or host. */
+
+/* Text that needs no escaping in a Markdown table. */
+struct report_label {
+    char text[128];
+};
+
+static struct report_label make_label(const char *text, size_t length)
+{
+    struct report_label label = {0};
+    for (size_t i = 0; i < length && i + 1 < sizeof label.text; i++)
+        label.text[i] =
+            (char)(isalnum((unsigned char)text[i]) || strchr(" ._:+-@()", text[i]) ? text[i] : '?');
+    return label;
+}
+
+static struct report_label model_label(const char *name)
+{
+    size_t end = strlen(name);
+    while (end && name[end - 1] == '/')
+        end--;
+    size_t start = end;
+    while (start && name[start - 1] != '/')
+        start--;
+    return make_label(name + start, end - start);
+}
+
+static struct report_label cpu_label(void)
+{
+    struct utsname system;
+    const char *machine = uname(&system) == 0 ? system.machine : "unknown";
+    struct report_label label = make_label(machine, strlen(machine));
+    FILE *file = fopen("/proc/cpuinfo", "re");
+    if (!file)
+        return label;
+    char line[256], name[sizeof line];
+    while (fgets(line, sizeof line, file)) {
+        if (sscanf(line, "model name : %255[^\n]", name) == 1) {
+            label = make_label(name, strlen(name));
+            break;
+        }
+    }
+    fclose(file);
+    return label;
+}
+
+static void print_machine(const struct bench *bench)
+{
+    const sl_ceilings *ceilings = bench->ceilings;
+    printf("## Sluice %s on %s\n\n", sl_version(), cpu_label().text);
+    printf("Threads: %" PRIu32 ". Kernels: %s. I/O: %s. Budget: %s.", ceilings->threads, ceilings->kernels,
+           ceilings->io, size_format(ceilings->budget).text);
+    if (bench->arguments->engine.read_limit)
+        printf(" Read limit: %s a second.", size_format(bench->arguments->engine.read_limit).text);
+    puts("\n\n| Ceiling | Rate | Measured by |\n| --- | ---: | --- |");
+    printf("| Disk | %.2f GB/s | Reading %s |\n", ceilings->disk / 1e9,
+           bench->arguments->model ? "the model's file" : "a temporary file");
+    if (ceilings->link > 0)
+        printf("| Link | %.1f GB/s | Sending to the GPU from pinned memory |\n", ceilings->link / 1e9);
+    printf("| Memory | %.1f GB/s | Reading %s with all threads |\n", ceilings->memory / 1e9,
+           size_format(ceilings->memory_span).text);
+    const char *kernel = "The best of Sluice's kernels, on data in the cache";
+    printf("| Integer multiply-adds | %.1f G/s | %s |\n", ceilings->integer_multiply_adds / 1e9, kernel);
+    printf("| Float multiply-adds | %.1f G/s | %s |\n", ceilings->float_multiply_adds / 1e9, kernel);
+}
+
+static void print_stage(const struct bench_run *run, const sl_ceilings *ceilings, sl_stage which)
+{
+    const sl_result *result = &run->metrics.result;
+    struct stage_metrics stage = metrics_stage(result, ceilings, which);
+    if (!stage.tokens || !stage.limit)
+        return;
+    printf("| %s | %s | %zu | %.2f | %s | %.2f | ", run->name, stage.name, stage.tokens,
+           (double)stage.tokens / stage.seconds, size_format(stage.bytes_read / stage.tokens).text,
+           (double)stage.bytes_read / stage.seconds / 1e9);
+    if (which == SL_STAGE_DECODE && result->expert_uses)
+        printf("%.1f%% ", 100 * (double)result->expert_hits / (double)result->expert_uses);
+    printf("| %s | %.0f%% |\n", stage.limit, 100 * stage.share);
+}
+
+static double decode_rate(const sl_result *result)
+{
+    struct stage_metrics stage = metrics_stage(result, NULL, SL_STAGE_DECODE);
+    return stage.tokens ? (double)stage.tokens / stage.seconds : NAN;
+}
+
+static double speedup(const struct bench_run *run)
+{
+    return decode_rate(&run->metrics.result) / decode_rate(&run->plain.result);
+}
+
+static void print_speculation(const struct bench *bench)
+{
+    uint32_t top_k = bench->runs->metrics.result.accept_top_k;
+    if (top_k > 1)
+        printf("\n**Lossy:** drafts were accepted from the model's top %" PRIu32 ".\n", top_k);
+    const char *heading = "\n| Speculation on | Tokens a pass | Plain tok/s | Speed-up | Output |\n| --- | "
+                          "---: | ---: | ---: | --- |\n";
+    for (const struct bench_run *run = bench->runs; run < bench->runs + bench->run_count; run++) {
+        if (!isfinite(speedup(run)))
+            continue;
+        const char *difference = top_k > 1 ? "lossy" : "DIFFERENT";
+        printf("%s| %s | %.2f | %.2f | %.2fx | %s |\n", heading, run->name,
+               metrics_tokens_per_pass(&run->metrics.result), decode_rate(&run->plain.result), speedup(run),
+               run->identical ? "identical" : difference);
+        heading = "";
+    }
+}
+
+static void print_markdown(const struct bench *bench)
+{
+    print_machine(bench);
+    if (!bench->run_count)
+        return;
+    printf("\n### %s\n\n", model_label(bench->arguments->model).text);
+    puts(
+        "| Prompt | Stage | Tokens | tok/s | Read a token | Disk GB/s | Expert hits | Limit | Share of it |\n"
+        "| --- | --- | ---: | ---: | ---: | ---: | ---: | --- | ---: |");
+    for (size_t i = 0; i < bench->run_count; i++) {
+        print_stage(&bench->runs[i], bench->ceilings, SL_STAGE_PREFILL);
+        print_stage(&bench->runs[i], bench->ceilings, SL_STAGE_DECODE);
+    }
+    print_speculation(bench);
+    printf("\nPeak memory: %s. %s\n",
+           size_format(bench->runs[bench->run_count - 1].metrics.result.peak_rss).text,
+           bench->arguments->warm_up ? "Each prompt ran once before it was timed."
+                                     : "The first prompt started with no weights in memory.");
+}
+
+static void print_json(const struct bench *bench)
+{
+    const sl_ceilings *ceilings = bench->ceilings;
+    struct json_writer *json = &(struct json_writer){.stream = stdout};
+    json_print(json, "{'version': %zu", (size_t)BENCH_VERSION);
+    json_field_text(json, "sluice", sl_version());
+    json_field_text(json, "cpu", cpu_label().text);
+    json_field_text(json, "model",
+                    bench->arguments->model ? model_label(bench->arguments->model).text : NULL);
+    json_field_count(json, "threads", ceilings->threads);
+    json_field_text(json, "kernels", ceilings->kernels);
+    json_field_text(json, "io", ceilings->io);
+    json_field_count(json, "budget_bytes", ceilings->budget);
+    metrics_write_ceilings(json, ceilings);
+    json_field_count(json, "memory_span_bytes", ceilings->memory_span);
+    json_print(json, ", 'runs': [");
+    for (size_t i = 0; i < bench->run_count; i++) {
+        const struct bench_run *run = &bench->runs[i];
+        json_next(json);
+        json_print(json, "{'name': %s", run->name);
+        metrics_write_fields(json, &run->metrics, ceilings);
+        json_field_number(json, "plain_decode_tok_s", decode_rate(&run->plain.result));
+        json_field_number(json, "speedup", speedup(run));
+        if (run->plain.result.count)
+            json_field_bool(json, "identical", run->identical);
+        else
+            json_field_text(json, "identical", NULL);
+        json_print(json, "}");
+    }
+    json_print(json, "]}\n");
+}
+
+/* The ceilings are measured after the prompts, so that their memory is no part of the prompts' peak. */
+static bool report(struct bench *bench, sl_error *error)
 {
     const struct arguments *arguments = bench->arguments;
-    sl_engine_options options = bench->run_count
-                                    ? metrics_options(&bench->runs[0].metrics.result, &arguments->engine)
-                                    : arguments->engine;
-    sl_ceilings *ceilings = sl_measure(bench->models.model, &options, bench->effort.measure_seconds, error);
-    bool ok = ceilings && (!console_interrupted() || FAIL_CANCELLED(error));
+    sl_engine_options options = arguments->engine;
+    if (bench->run_count)
+        options = metrics_options(&bench->runs[0].metrics.result, &options);
+    bench->ceilings = sl_measure(bench->models.model, &options, bench->effort.measure_seconds, error);
+    bool ok = bench->ceilings && (!console_interrupted() || FAIL_CANCELLED(error));
     console_clear_bar(bench->console);
-    if (ok)
-        (arguments->json ? bench_report_json : bench_report_markdown)(
-            &(struct bench_report){arguments->model, ceilings, options.read_limit, arguments->warm_up,
-                                   bench->runs, bench->run_count});
-    sl_free(ceilings);
+    if (ok && arguments->json)
+        print_json(bench);
+    else if (ok)
+        print_markdown(bench);
     return ok;
 }
 
 static bool run_bench(const struct arguments *arguments, struct console *console, sl_error *error)
 {
-    struct bench bench = {arguments, console, arguments->quick ? quick : full, .raw = arguments->request.raw};
+    struct bench bench = {.arguments = arguments,
+                          .console = console,
+                          .effort = arguments->quick ? quick : full,
+                          .raw = arguments->request.raw};
     if (arguments->request.max_tokens)
         bench.effort.tokens = arguments->request.max_tokens;
     if (arguments->decode_seconds > 0)
@@ -223,11 +386,12 @@ static bool run_bench(const struct arguments *arguments, struct console *console
     for (size_t i = 0; i < bench.run_count; i++) {
         metrics_free(&bench.runs[i].metrics);
         metrics_free(&bench.runs[i].plain);
-        free(bench.drafted[i].hashes);
+        free(bench.runs[i].hashes.items);
     }
-    free(bench.latest.hashes);
+    free(bench.latest.items);
+    sl_free(bench.ceilings);
     models_close(&bench.models);
-    free(bench.file.bytes);
+    free(bench.file.items);
     return ok;
 }
 

@@ -1,9 +1,8 @@
+/* sluice generate: answers one prompt, and writes the reports that its flags ask for. */
 #include "base/file.h"
-#include "cli/args/command.h"
 #include "cli/input.h"
 #include "cli/models.h"
 #include "cli/output.h"
-#include "cli/term/console.h"
 #include "cli/term/metrics.h"
 #include "sluice_chat.h"
 #include "sluice_discovery.h"
@@ -16,23 +15,23 @@
 
 #define HOW_TO_PROMPT "give the prompt with --prompt TEXT, with --prompt-file FILE or through a pipe"
 
-struct generation {
+struct generate_run {
     const struct arguments *arguments;
     struct console *console;
-    struct input prompt;
+    struct string prompt;
     struct output logits, metrics, passes;
     struct models models;
     sl_engine *engine;
-    struct metrics figures;
+    struct metrics measured;
     sl_ceilings *ceilings;
     sl_request sampling; /* the settings in force */
-    struct reply_view screen;
-    sl_error cut; /* why the reply is not whole, if the budget ended it */
+    struct reply_view view;
+    sl_error cut; /* set if the budget cut the reply short */
 };
 
 static bool check(const struct arguments *arguments, sl_error *error)
 {
-    if (!text_check(arguments, error))
+    if (!generation_check(arguments, error))
         return false;
     if (!arguments->request.prompt && !arguments->prompt_file && isatty(STDIN_FILENO))
         return FAIL_USAGE(error, "there is no prompt; " HOW_TO_PROMPT);
@@ -44,7 +43,7 @@ static bool check(const struct arguments *arguments, sl_error *error)
     return true;
 }
 
-static bool check_apart(const struct output *a, const struct output *b, const char *flags, sl_error *error)
+static bool check_distinct(const struct output *a, const struct output *b, const char *flags, sl_error *error)
 {
     return !a->target || !b->target || strcmp(a->target, b->target) != 0 ||
            FAIL(error, SL_ERROR_ARGUMENT, "%s both name %s; change one", flags, a->path);
@@ -62,70 +61,71 @@ static bool check_on_disk(const struct output *logits, sl_error *error)
                 logits->path);
 }
 
-static bool open_outputs(struct generation *run, sl_error *error)
+static bool open_outputs(struct generate_run *run, sl_error *error)
 {
     const char *logits = run->arguments->logits_out;
-    /* Text between the rows would ruin both. */
-    run->screen = (struct reply_view){run->console,
-                                      .hides_answer = logits && path_is_descriptor(logits, STDOUT_FILENO)};
+    /* If the logits go to stdout, the answer must not be mixed in with them. */
+    run->view = (struct reply_view){run->console,
+                                    .hides_answer = logits && path_is_descriptor(logits, STDOUT_FILENO)};
     return output_open(&run->logits, logits, error) && check_on_disk(&run->logits, error) &&
            output_open(&run->metrics, run->arguments->metrics_json, error) &&
            output_open(&run->passes, run->arguments->passes_out, error) &&
-           check_apart(&run->logits, &run->metrics, "--logits-out and --metrics-json", error) &&
-           check_apart(&run->logits, &run->passes, "--logits-out and --passes-out", error) &&
-           check_apart(&run->metrics, &run->passes, "--metrics-json and --passes-out", error);
+           check_distinct(&run->logits, &run->metrics, "--logits-out and --metrics-json", error) &&
+           check_distinct(&run->logits, &run->passes, "--logits-out and --passes-out", error) &&
+           check_distinct(&run->metrics, &run->passes, "--metrics-json and --passes-out", error);
 }
 
-static bool read_prompt(struct generation *run, sl_error *error)
+static bool read_prompt(struct generate_run *run, sl_error *error)
 {
     const char *typed = run->arguments->request.prompt, *path = run->arguments->prompt_file;
     if (typed && !path)
-        return input_append(&run->prompt, typed, "", error);
+        return string_append_text(&run->prompt, typed, error);
     if (!input_read_prompt(path, run->arguments, &run->prompt, error))
         return false;
-    if (!run->prompt.length)
+    if (!run->prompt.count)
         return FAIL(error, SL_ERROR_ARGUMENT, "%s is empty; " HOW_TO_PROMPT, input_name(path));
     return input_compose(typed, &run->prompt, error);
 }
 
-/* Reading it unasked would hang a script whose pipe stays open, and eat the input of a `while read` loop. */
-static void mention_unread_input(const struct generation *run)
+/* Beside --prompt, standard input is not read. That would hang a script whose pipe stays open, and eat the
+ * input of a `while read` loop. */
+static void mention_unread_input(const struct generate_run *run)
 {
     const char *typed = run->arguments->request.prompt, *path = run->arguments->prompt_file;
-    bool was_read = path ? input_is_standard(path) || path_is_descriptor(path, STDIN_FILENO) : !typed;
-    if (!was_read && input_is_waiting())
+    bool was_read = path ? input_is_stdin(path) || path_is_descriptor(path, STDIN_FILENO) : !typed;
+    if (!was_read && input_stdin_pending())
         console_notice(run->console, "standard input is not part of the prompt; %s",
                        path ? "put its text in the prompt's file" : "add it with --prompt-file -");
 }
 
 static bool on_text(void *context, const char *text, size_t length)
 {
-    return reply_view_text(&((struct generation *)context)->screen, text, length);
+    return reply_view_text(&((struct generate_run *)context)->view, text, length);
 }
 
 static bool on_reasoning(void *context, const char *text, size_t length)
 {
-    return reply_view_reasoning(&((struct generation *)context)->screen, text, length);
+    return reply_view_reasoning(&((struct generate_run *)context)->view, text, length);
 }
 
 static bool on_logits(void *context, const float *logits, size_t count)
 {
-    struct generation *run = context;
-    return output_write(&run->logits, logits, count * sizeof *logits, &run->screen.write_error);
+    struct generate_run *run = context;
+    return output_write(&run->logits, logits, count * sizeof *logits, &run->view.write_error);
 }
 
 static bool on_pass(void *context, const sl_pass *pass)
 {
-    struct generation *run = context;
+    struct generate_run *run = context;
     metrics_print_pass(pass, run->passes.stream);
     return true;
 }
 
-static sl_request make_request(struct generation *run)
+static sl_request make_request(struct generate_run *run)
 {
     sl_request request = run->arguments->request;
-    request.prompt = run->prompt.bytes;
-    request.prompt_length = run->prompt.length;
+    request.prompt = run->prompt.items;
+    request.prompt_length = run->prompt.count;
     request.context = run;
     request.on_text = on_text;
     request.on_logits = run->logits.stream ? on_logits : NULL;
@@ -134,21 +134,21 @@ static sl_request make_request(struct generation *run)
 }
 
 /* Even an empty answer is a line. */
-static void end_text(struct reply_view *screen, bool succeeded)
+static void end_text(struct reply_view *view, bool succeeded)
 {
-    reply_view_end(screen);
-    if (succeeded && !screen->has_answer && !screen->hides_answer && !screen->write_error.status &&
+    reply_view_end(view);
+    if (succeeded && !view->has_answer && !view->hides_answer && !view->write_error.status &&
         !console_interrupted()) {
         putchar('\n');
-        console_flush(&screen->write_error);
+        console_flush(&view->write_error);
     }
 }
 
-/* After the engine has closed, so that neither its timings nor its budget are disturbed; and never for much
- * longer than it ran. The answer is out, so a failure here costs only the verdict. */
-static void measure_machine(struct generation *run)
+/* This runs after the engine has closed, so that it disturbs neither the timings nor the budget, and never
+ * for much longer than the generation took. The answer is already out, so a failure is only a notice. */
+static void measure_machine(struct generate_run *run)
 {
-    const sl_result *result = &run->figures.result;
+    const sl_result *result = &run->measured.result;
     sl_engine_options options = metrics_options(result, &run->arguments->engine);
     double seconds = (result->prefill_seconds + result->decode_seconds) / 2;
     sl_error error;
@@ -157,9 +157,9 @@ static void measure_machine(struct generation *run)
         console_notice(run->console, "the metrics lack the machine's limits: %s", error.message);
 }
 
-static bool report(struct generation *run, sl_error *error)
+static bool report(struct generate_run *run, sl_error *error)
 {
-    const sl_result *result = &run->figures.result;
+    const sl_result *result = &run->measured.result;
     size_t held = result->prompt_count + result->count;
     console_clear_bar(run->console);
     if (result->finish == SL_FINISH_CONTEXT_FULL)
@@ -168,27 +168,27 @@ static bool report(struct generation *run, sl_error *error)
             "stopped at %zu tokens because the context window is full; shorten the prompt or raise "
             "--context-window",
             held);
-    if (result->finish == SL_FINISH_MAX_TOKENS && run->screen.in_reasoning && !run->screen.has_answer)
+    if (result->finish == SL_FINISH_MAX_TOKENS && run->view.in_reasoning && !run->view.has_answer)
         console_notice(run->console, "the reasoning used up --max-tokens before any answer; raise it");
     if ((run->arguments->metrics || run->metrics.stream) && !run->arguments->no_ceilings &&
         !console_interrupted())
         measure_machine(run);
     if (run->arguments->metrics)
-        metrics_print_summary(&run->figures, &run->sampling, run->ceilings, stderr);
+        metrics_print_summary(&run->measured, &run->sampling, run->ceilings, stderr);
 
     if (console_interrupted())
         return FAIL_CANCELLED(error);
     if (!output_commit(&run->logits, error) || !output_commit(&run->passes, error))
         return false;
     if (run->metrics.stream)
-        metrics_print_json(&run->figures, run->ceilings, run->metrics.stream);
+        metrics_print_json(&run->measured, run->ceilings, run->metrics.stream);
     if (!output_commit(&run->metrics, error))
         return false;
     *error = run->cut;
     return !run->cut.status;
 }
 
-static bool answer(struct generation *run, sl_error *error)
+static bool answer(struct generate_run *run, sl_error *error)
 {
     double start = os_seconds();
     if (models_open(&run->models, run->arguments, run->console, error))
@@ -196,40 +196,43 @@ static bool answer(struct generation *run, sl_error *error)
     if (!run->engine)
         return false;
 
-    sl_request request = run->sampling = make_request(run);
+    sl_request request = make_request(run);
+    run->sampling = request;
     sl_turn turn = {sizeof turn, &request, .reasoning_effort = run->arguments->reasoning_effort,
                     .on_reasoning = on_reasoning};
-    run->figures = (struct metrics){.seed = request.seed, .load_seconds = os_seconds() - start};
+    run->measured = (struct metrics){.seed = request.seed, .load_seconds = os_seconds() - start};
     mention_unread_input(run);
     if (!sl_model_sampling(run->models.model, &run->sampling, error) ||
         !sl_session_submit(run->engine, &turn, error))
         return false;
     const sl_reply *reply = sl_session_next(run->engine);
-    end_text(&run->screen, !reply->error);
-    if (run->screen.write_error.status && run->screen.write_error.status != SL_ERROR_CANCELLED) {
-        *error = run->screen.write_error;
+    end_text(&run->view, !reply->error);
+    if (run->view.write_error.status && run->view.write_error.status != SL_ERROR_CANCELLED) {
+        *error = run->view.write_error;
         return false;
     }
-    if (reply->error)
-        *error = run->cut = *reply->error;
+    if (reply->error) {
+        run->cut = *reply->error;
+        *error = run->cut;
+    }
     /* The reports of a reply that was cut are still wanted. */
     return (!reply->error || reply->result->finish == SL_FINISH_BUDGET_FULL) &&
-           metrics_keep(&run->figures, reply->result, error);
+           metrics_copy_result(&run->measured, reply->result, error);
 }
 
 static bool generate(const struct arguments *arguments, struct console *console, sl_error *error)
 {
-    struct generation run = {.arguments = arguments, .console = console};
+    struct generate_run run = {.arguments = arguments, .console = console};
     bool ok = open_outputs(&run, error) && read_prompt(&run, error) && answer(&run, error);
     sl_engine_close(run.engine);
     ok = ok && report(&run, error);
     sl_free(run.ceilings);
-    metrics_free(&run.figures);
+    metrics_free(&run.measured);
     models_close(&run.models);
     output_close(&run.passes);
     output_close(&run.metrics);
     output_close(&run.logits);
-    free(run.prompt.bytes);
+    free(run.prompt.items);
     return ok;
 }
 

@@ -1,22 +1,27 @@
-#include "cli/commands/launch.h"
+/* sluice claude and sluice codex: start a coding agent against a running server. Only the agent's environment
+ * and arguments are set; no file is changed. */
+#include "base/json/write.h"
+#include "cli/args/command.h"
 
 #include <curl/curl.h>
 #include <errno.h>
-#include <json-c/json.h>
 #include <signal.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-struct answer {
-    char *text;
-    size_t length;
-    long status;
+struct environment_variable {
+    const char *name, *value; /* a NULL name ends a list */
 };
 
-/* curl would guess a scheme, and the clients do not. */
-bool launch_check(const struct arguments *arguments, sl_error *error)
+struct agent_server {
+    char url[512], model[256];
+    long window;     /* the context window, in tokens */
+    const char *key; /* a placeholder if there is none, since the agents insist on one */
+};
+
+/* curl would guess a missing scheme, but the agents do not. */
+static bool launch_check(const struct arguments *arguments, sl_error *error)
 {
     const char *url = arguments->url;
     return !url || strncasecmp(url, "http://", strlen("http://")) == 0 ||
@@ -24,12 +29,14 @@ bool launch_check(const struct arguments *arguments, sl_error *error)
            FAIL_USAGE(error, "--url cannot be '%s'; start it with http:// or https://", url);
 }
 
-static bool api_request_for_models(const struct target *target, struct answer *answer, sl_error *error)
+/* The caller frees *body. */
+static bool get_models(const struct agent_server *server, char **body, long *status, sl_error *error)
 {
-    char url[sizeof target->url + 16];
-    snprintf(url, sizeof url, "%s/v1/models", target->url);
+    char url[sizeof server->url + 16];
+    snprintf(url, sizeof url, "%s/v1/models", server->url);
+    size_t length;
     CURL *curl = curl_easy_init();
-    FILE *stream = curl ? open_memstream(&answer->text, &answer->length) : NULL;
+    FILE *stream = curl ? open_memstream(body, &length) : NULL;
     if (!stream) {
         curl_easy_cleanup(curl);
         return FAIL_MEMORY(error);
@@ -38,17 +45,16 @@ static bool api_request_for_models(const struct target *target, struct answer *a
     curl_easy_setopt(curl, CURLOPT_PROXY, "");
     curl_easy_setopt(curl, CURLOPT_TIMEOUT, 10L);
     curl_easy_setopt(curl, CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
-    curl_easy_setopt(curl, CURLOPT_XOAUTH2_BEARER, target->key);
+    curl_easy_setopt(curl, CURLOPT_XOAUTH2_BEARER, server->key);
     curl_easy_setopt(curl, CURLOPT_WRITEDATA, stream);
     CURLcode code = curl_easy_perform(curl);
-    curl_easy_getinfo(curl, CURLINFO_RESPONSE_CODE, &answer->status);
+    curl_easy_getinfo(curl, CURLINFO_RESPONSE_CODE, status);
     curl_easy_cleanup(curl);
     if (fclose(stream) != 0)
         return FAIL_MEMORY(error);
-    return answer->status ||
-           FAIL(error, SL_ERROR_NETWORK,
-                "no server answers at %s: %s; start one with 'sluice serve MODEL', or give --url",
-                target->url, curl_easy_strerror(code));
+    return *status || FAIL(error, SL_ERROR_NETWORK,
+                           "no server answers at %s: %s; start one with 'sluice serve MODEL', or give --url",
+                           server->url, curl_easy_strerror(code));
 }
 
 static const char *text_at(json_object *json, const char *pointer)
@@ -59,33 +65,36 @@ static const char *text_at(json_object *json, const char *pointer)
 
 static void drop_ending(char *text, const char *ending)
 {
-    size_t length = strlen(text), dropped = strlen(ending);
-    if (length >= dropped && strcmp(text + length - dropped, ending) == 0)
-        text[length - dropped] = '\0';
+    if (text_ends_with(text, strlen(text), ending))
+        text[strlen(text) - strlen(ending)] = '\0';
 }
 
-static bool check_window(const struct target *target, long least, sl_error *error)
+/* In too small a window, an agent would compact its conversation at every turn. */
+static bool check_window(const struct agent_server *server, long min_window, sl_error *error)
 {
-    return target->window >= least ||
+    return server->window >= min_window ||
            FAIL(error, SL_ERROR_CONTEXT,
                 "%s has room for %ld tokens, and this agent needs %ld; start the server with a larger "
                 "--budget or --context-window, with --kv-bits 8, or with another model",
-                target->model, target->window, least);
+                server->model, server->window, min_window);
 }
 
-bool target_find(const struct arguments *arguments, long least, struct target *target, sl_error *error)
+static bool find_server(const struct arguments *arguments, long min_window, struct agent_server *server,
+                        sl_error *error)
 {
-    *target = (struct target){.key = arguments_api_key(arguments) ? arguments_api_key(arguments) : "none"};
+    *server =
+        (struct agent_server){.key = arguments_api_key(arguments) ? arguments_api_key(arguments) : "none"};
     if (arguments->url)
-        snprintf(target->url, sizeof target->url, "%s", arguments->url);
+        snprintf(server->url, sizeof server->url, "%s", arguments->url);
     else
-        snprintf(target->url, sizeof target->url, "http://127.0.0.1:%u", arguments->server.port);
-    drop_ending(target->url, "/");
-    drop_ending(target->url, "/v1"); /* as OpenAI's clients write it */
-    struct answer answer = {.length = 0};
-    bool answered = api_request_for_models(target, &answer, error);
-    json_object *json = answered ? json_tokener_parse(answer.text) : NULL;
-    free(answer.text);
+        snprintf(server->url, sizeof server->url, "http://127.0.0.1:%u", arguments->server.port);
+    drop_ending(server->url, "/");
+    drop_ending(server->url, "/v1"); /* as OpenAI's clients write it */
+    char *body = NULL;
+    long status = 0;
+    bool answered = get_models(server, &body, &status, error);
+    json_object *json = answered ? json_tokener_parse(body) : NULL;
+    free(body);
     if (!answered)
         return false;
 
@@ -94,23 +103,23 @@ bool target_find(const struct arguments *arguments, long least, struct target *t
     const char *refusal = text_at(json, "/error/message");
     bool found = model && context;
     if (found) {
-        snprintf(target->model, sizeof target->model, "%s", model);
-        target->window = strtol(context, NULL, 10);
-    } else if (answer.status == 401) {
+        snprintf(server->model, sizeof server->model, "%s", model);
+        server->window = strtol(context, NULL, 10);
+    } else if (status == 401) {
         error_set(error, SL_ERROR_NETWORK,
-                  "the server at %s wants its key; give --api-key or set SLUICE_API_KEY", target->url);
-    } else if (answer.status == 403 && refusal) {
-        error_set(error, SL_ERROR_NETWORK, "the server at %s refuses: %.400s", target->url, refusal);
+                  "the server at %s wants its key; give --api-key or set SLUICE_API_KEY", server->url);
+    } else if (status == 403 && refusal) {
+        error_set(error, SL_ERROR_NETWORK, "the server at %s refuses: %.400s", server->url, refusal);
     } else {
         error_set(error, SL_ERROR_NETWORK,
                   "the server at %s has no model, or is not Sluice; wait until its /health says ready",
-                  target->url);
+                  server->url);
     }
     json_object_put(json);
-    return found && check_window(target, least, error);
+    return found && check_window(server, min_window, error);
 }
 
-void launch_print_environment(const struct setting *environment)
+static void print_environment(const struct environment_variable *environment)
 {
     for (; environment->name; environment++) {
         printf("export %s='", environment->name);
@@ -123,35 +132,25 @@ void launch_print_environment(const struct setting *environment)
     }
 }
 
-static size_t count_words(const char *const *words)
+/* Replaces this process with the agent, and returns only if that fails. `words` has the program and our
+ * arguments for it, and the user's are added. */
+static bool launch(struct text_list *words, const struct environment_variable *environment,
+                   const struct arguments *arguments, sl_error *error)
 {
-    size_t count = 0;
-    while (words && words[count])
-        count++;
-    return count;
-}
-
-bool launch(const char *program, const char *const *words, const struct setting *environment,
-            const struct arguments *arguments, sl_error *error)
-{
-    size_t ours = count_words(words), theirs = count_words(arguments->rest);
-    const char **all = calloc(ours + theirs + 2, sizeof *all);
-    bool ok = all != NULL;
-    if (ok)
-        *all = program;
-    for (size_t i = 0; ok && i < ours + theirs; i++)
-        all[i + 1] = i < ours ? words[i] : arguments->rest[i - ours];
-    for (; ok && environment->name; environment++)
-        ok = setenv(environment->name, environment->value, true) == 0;
-    /* These were ignored for our own sake, and that would be inherited. */
+    for (const char *const *word = arguments->rest; *word; word++)
+        if (!ARRAY_PUSH(words, *word, error))
+            return false;
+    if (!ARRAY_PUSH(words, NULL, error))
+        return false;
+    for (; environment->name; environment++)
+        if (setenv(environment->name, environment->value, true) != 0)
+            return FAIL_MEMORY(error);
+    /* The console ignores these signals, and the agent would inherit that. */
     signal(SIGPIPE, SIG_DFL);
     signal(SIGXFSZ, SIG_DFL);
-    if (ok)
-        execvp(program, (char *const *)all);
-    error_set(error, SL_ERROR_NOT_FOUND, "cannot start %s: %s; install it, or put it on PATH", program,
-              strerror(errno));
-    free(all);
-    return false;
+    execvp(words->items[0], (char *const *)words->items);
+    return FAIL(error, SL_ERROR_NOT_FOUND, "cannot start %s: %s; install it, or put it on PATH",
+                words->items[0], strerror(errno));
 }
 
 static const struct flag flags[] = {
@@ -167,4 +166,161 @@ static const struct flag flags[] = {
     {0},
 };
 
-const struct flag_group launch_flags = {"Server", flags};
+static const struct flag_group launch_flags = {"Server", flags};
+
+/* Claude Code */
+
+/* A prompt can take this long to read on a slow disk, and the client's timers do not count pings. */
+#define SIX_HOURS_IN_MS "21600000"
+
+enum {
+    /* Claude Code's own prompt takes up to half of this, and a quarter is kept for the reply. */
+    CLAUDE_MIN_WINDOW = 32768,
+    /* It compacts a conversation that comes within this margin, and its output limit, of the window. */
+    COMPACTION_MARGIN = 13000,
+    MAX_OUTPUT_RESERVED = 20000,
+    DEFAULT_OUTPUT_LIMIT = 32000,
+    DEFAULT_RESULT_LIMIT = 25000, /* of a file that it reads, or an MCP tool's result */
+};
+
+static struct phrase number_text(long value)
+{
+    struct phrase out;
+    snprintf(out.text, sizeof out.text, "%ld", value);
+    return out;
+}
+
+static void print_claude_settings(const struct environment_variable *environment)
+{
+    struct json_writer json = {.stream = stdout};
+    json_print(&json, "{\n  'env': {");
+    for (; environment->name; environment++) {
+        json_next(&json);
+        json_print(&json, "\n    %s: %s", environment->name, environment->value);
+    }
+    json_print(&json, "\n  }\n}\n");
+}
+
+static bool run_claude(const struct arguments *arguments, struct console *console, sl_error *error)
+{
+    (void)console;
+    struct agent_server server;
+    if (!find_server(arguments, CLAUDE_MIN_WINDOW, &server, error))
+        return false;
+    /* Claude Code's reserve is sized for a window of 200,000 tokens. In one of 40,960, what remains is less
+     * than its own prompt. So it is told of a larger window, which puts compaction at three quarters of the
+     * real one. */
+    long quarter = server.window / 4, output = MIN(quarter, DEFAULT_OUTPUT_LIMIT);
+    long reserve = COMPACTION_MARGIN + MIN(output, MAX_OUTPUT_RESERVED);
+    struct phrase window = number_text(server.window + reserve - MIN(reserve, quarter));
+    struct phrase output_limit = number_text(output),
+                  result_limit = number_text(MIN(quarter, DEFAULT_RESULT_LIMIT));
+    const struct environment_variable environment[] = {
+        {"ANTHROPIC_BASE_URL", server.url},
+        {"ANTHROPIC_AUTH_TOKEN", server.key},
+        {"ANTHROPIC_API_KEY", ""}, /* the user's own must not be sent here */
+        {"ANTHROPIC_MODEL", server.model},
+        {"ANTHROPIC_DEFAULT_OPUS_MODEL", server.model},
+        {"ANTHROPIC_DEFAULT_SONNET_MODEL", server.model},
+        {"ANTHROPIC_DEFAULT_HAIKU_MODEL", server.model},
+        {"CLAUDE_CODE_MAX_CONTEXT_TOKENS", window.text},
+        {"CLAUDE_CODE_MAX_OUTPUT_TOKENS", output_limit.text},
+        {"CLAUDE_CODE_FILE_READ_MAX_OUTPUT_TOKENS", result_limit.text},
+        {"MAX_MCP_OUTPUT_TOKENS", result_limit.text},
+        {"CLAUDE_CODE_ATTRIBUTION_HEADER", "0"},
+        {"CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "1"},
+        {"API_TIMEOUT_MS", SIX_HOURS_IN_MS},
+        {"CLAUDE_STREAM_IDLE_TIMEOUT_MS", SIX_HOURS_IN_MS},
+        {0},
+    };
+    if (arguments->print_env)
+        print_environment(environment);
+    if (arguments->print_settings)
+        print_claude_settings(environment);
+    if (arguments->print_env || arguments->print_settings)
+        return true;
+    struct text_list words = {0};
+    bool ok = ARRAY_PUSH(&words, "claude", error) && launch(&words, environment, arguments, error);
+    free(words.items);
+    return ok;
+}
+
+static const struct example claude_examples[] = {
+    {"sluice claude", "Start it against 'sluice serve' on this machine."},
+    {"sluice claude --port 9000 -- -p \"Explain main.c\"", "Ask one question of a server on another port."},
+    {0},
+};
+
+const struct command claude_command = {
+    .name = "claude",
+    .operand = "[-- ARGUMENT...]",
+    .summary = "Start Claude Code against the running server",
+    .description =
+        "Starts Claude Code with an environment that points it at 'sluice serve'. No file is changed. "
+        "What follows -- goes to the client.",
+    .groups = FLAG_GROUPS(&launch_flags, &help_flags),
+    .forwards_rest = true,
+    .examples = claude_examples,
+    .check = launch_check,
+    .run = run_claude,
+};
+
+/* Codex */
+
+enum { CODEX_MIN_WINDOW = 16384 }; /* Codex's own prompt takes up to half of this */
+
+static bool run_codex(const struct arguments *arguments, struct console *console, sl_error *error)
+{
+    (void)console;
+    struct agent_server server;
+    if (!find_server(arguments, CODEX_MIN_WINDOW, &server, error))
+        return false;
+    /* The settings are lines of TOML, whose strings are escaped as in JSON. By default Codex compacts at nine
+     * tenths of the window, which in a small one leaves no room to write the summary. */
+    char url[sizeof server.url + sizeof "/v1"];
+    snprintf(url, sizeof url, "%s/v1", server.url);
+    struct json_writer toml = {0};
+    json_print(&toml,
+               "model = %s\n"
+               "model_context_window = %zu\n"
+               "model_auto_compact_token_limit = %zu\n"
+               "model_provider = 'sluice'\n"
+               "model_providers.sluice.name = 'Sluice'\n"
+               "model_providers.sluice.base_url = %s\n"
+               "model_providers.sluice.wire_api = 'responses'\n"
+               "model_providers.sluice.env_key = 'SLUICE_API_KEY'",
+               server.model, (size_t)server.window, (size_t)(server.window - server.window / 4), url);
+    const struct environment_variable environment[] = {{"SLUICE_API_KEY", server.key}, {0}};
+    struct text_list words = {0};
+    bool ok = (!toml.failed || FAIL_MEMORY(error)) && ARRAY_PUSH(&words, "codex", error);
+    if (ok && arguments->print_settings)
+        puts(toml.text.items);
+    if (ok && arguments->print_env)
+        print_environment(environment);
+    for (char *rest = toml.text.items; ok && rest;)
+        ok = ARRAY_PUSH(&words, "-c", error) && ARRAY_PUSH(&words, strsep(&rest, "\n"), error);
+    ok = ok &&
+         (arguments->print_env || arguments->print_settings || launch(&words, environment, arguments, error));
+    free(words.items);
+    free(toml.text.items);
+    return ok;
+}
+
+static const struct example codex_examples[] = {
+    {"sluice codex", "Start it against 'sluice serve' on this machine."},
+    {"sluice codex -- exec \"Explain main.c\"", "Run one task."},
+    {0},
+};
+
+const struct command codex_command = {
+    .name = "codex",
+    .operand = "[-- ARGUMENT...]",
+    .summary = "Start Codex against the running server",
+    .description = "Starts the Codex CLI with arguments that point it at 'sluice serve'. No file is changed. "
+                   "What follows -- goes to the client.",
+    .groups = FLAG_GROUPS(&launch_flags, &help_flags),
+    .forwards_rest = true,
+    .examples = codex_examples,
+    .check = launch_check,
+    .run = run_codex,
+};

@@ -1,8 +1,7 @@
-/* sluice models */
+/* sluice models: lists the models on this machine, or the families that Sluice runs. */
 #include "base/json/write.h"
 #include "base/ledger.h"
 #include "cli/args/command.h"
-#include "cli/term/console.h"
 #include "sluice_discovery.h"
 
 #include <stdlib.h>
@@ -52,19 +51,18 @@ static bool print_json(struct console *console, sl_error *error)
     return true;
 }
 
-/* The table. Its rows wait until the longest name is known. */
+/* The table. Its rows are held until the widest name is known. */
 
-struct row {
-    struct row *next;
+struct model_row {
     bool runs;
+    char *name;
     char rest[sizeof(sl_error)];
-    char name[];
 };
 
-struct table {
-    struct row *first, **last;
-    size_t name_width;
-    bool out_of_memory;
+struct model_table {
+    struct model_row *items;
+    size_t count, capacity, name_width;
+    sl_error error; /* set if memory ran out */
 };
 
 static struct size_text count_format(uint64_t count)
@@ -73,56 +71,53 @@ static struct size_text count_format(uint64_t count)
     if (count >= 999500000)
         snprintf(out.text, sizeof out.text, "%.1fB", (double)count / 1e9);
     else
-        snprintf(out.text, sizeof out.text, "%.*fM", count < 10000000, (double)count / 1e6);
+        snprintf(out.text, sizeof out.text, "%.*fM", count < 10000000 ? 1 : 0, (double)count / 1e6);
     return out;
 }
 
 static void add_row(void *context, const sl_listing *listing)
 {
-    struct table *table = context;
-    size_t bytes = strlen(listing->name) + 1, width = console_text_width(listing->name);
-    struct row *row = calloc(1, sizeof *row + bytes);
-    table->out_of_memory |= !row;
-    if (!row)
-        return;
-    memcpy(row->name, listing->name, bytes);
-    row->runs = !listing->problem;
-    if (row->runs)
-        snprintf(row->rest, sizeof row->rest, MODEL_COLUMNS, size_format(listing->bytes).text,
+    struct model_table *table = context;
+    struct model_row row = {.runs = !listing->problem,
+                            .name = string_format(&table->error, "%s", listing->name)};
+    if (row.runs)
+        snprintf(row.rest, sizeof row.rest, MODEL_COLUMNS, size_format(listing->bytes).text,
                  count_format(listing->parameters).text, listing->type ? listing->type : "-",
                  listing->head ? "a drafter's head" : listing->family);
     else
-        snprintf(row->rest, sizeof row->rest, ": %s", listing->problem);
-    if (row->runs && width > table->name_width && width <= WIDEST_NAME)
-        table->name_width = width;
-    *table->last = row;
-    table->last = &row->next;
+        snprintf(row.rest, sizeof row.rest, ": %s", listing->problem);
+    size_t width = console_text_width(listing->name);
+    if (row.runs && width <= WIDEST_NAME)
+        table->name_width = MAX(table->name_width, width);
+    if (!row.name || !ARRAY_PUSH(table, row, &table->error))
+        free(row.name);
 }
 
-static void print_rows(const struct table *table, bool runs)
+static void print_rows(const struct model_table *table, bool runs)
 {
-    size_t count = 0;
-    for (const struct row *row = table->first; row; row = row->next) {
+    bool first = true;
+    for (size_t i = 0; i < table->count; i++) {
+        const struct model_row *row = &table->items[i];
         if (row->runs != runs)
             continue;
-        if (runs && !count)
+        if (runs && first)
             printf("%-*s" MODEL_COLUMNS "\n", (int)table->name_width, "NAME", "SIZE", "WEIGHTS", "TYPE",
                    "FAMILY");
         if (!runs)
-            printf("%s  ", count ? "" : "\nThese cannot run:\n");
+            printf("%s  ", first ? "\nThese cannot run:\n" : "");
         console_print_padded(stdout, row->name, runs ? table->name_width : 0);
         console_print_padded(stdout, row->rest, 0);
         putchar('\n');
-        count++;
+        first = false;
     }
 }
 
 static bool print_table(struct console *console, sl_error *error)
 {
-    struct table table = {.last = &table.first, .name_width = strlen("NAME")};
+    struct model_table table = {.name_width = strlen("NAME")};
     bool ok =
-        sl_models(add_row, &table, &console->observer, error) && (!table.out_of_memory || FAIL_MEMORY(error));
-    if (ok && !table.first)
+        sl_models(add_row, &table, &console->observer, error) && (!table.error.status || FAIL_MEMORY(error));
+    if (ok && !table.count)
         console_notice(console,
                        "found no models; get one with 'sluice pull org/repo', or name their folders in "
                        "SLUICE_MODEL_DIRS");
@@ -130,10 +125,9 @@ static bool print_table(struct console *console, sl_error *error)
         print_rows(&table, true);
         print_rows(&table, false);
     }
-    for (struct row *next; table.first; table.first = next) {
-        next = table.first->next;
-        free(table.first);
-    }
+    for (size_t i = 0; i < table.count; i++)
+        free(table.items[i].name);
+    free(table.items);
     return ok;
 }
 
@@ -146,7 +140,7 @@ static bool check(const struct arguments *arguments, sl_error *error)
 static bool list(const struct arguments *arguments, struct console *console, sl_error *error)
 {
     if (!arguments->families)
-        return (arguments->json ? print_json : print_table)(console, error);
+        return arguments->json ? print_json(console, error) : print_table(console, error);
     printf(FAMILY_ROW, "FAMILY", "GGUF", "PACK");
     sl_families(print_family, NULL);
     return true;

@@ -1,6 +1,5 @@
-#include "cli/args/command.h"
+/* sluice pack: converts a checkpoint to GGUF. */
 #include "cli/models.h"
-#include "cli/term/console.h"
 
 static bool check(const struct arguments *arguments, sl_error *error)
 {

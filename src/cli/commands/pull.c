@@ -1,14 +1,11 @@
-#include "cli/args/command.h"
+/* sluice pull: downloads a model from the hub. */
 #include "cli/models.h"
-#include "cli/term/console.h"
 #include "sluice_discovery.h"
-
-#include <stdio.h>
 
 static bool pull(const struct arguments *arguments, struct console *console, sl_error *error)
 {
-    char *path =
-        (arguments->force ? sl_pull_unchecked : sl_pull)(arguments->model, &console->observer, error);
+    char *path = arguments->force ? sl_pull_unchecked(arguments->model, &console->observer, error)
+                                  : sl_pull(arguments->model, &console->observer, error);
     if (!path)
         return models_fail(console, error);
     console_clear_bar(console);

@@ -1,11 +1,17 @@
-#include "cli/commands/serve.h"
+/* sluice serve and sluice web: run the server until a signal comes. */
+#include "cli/args/command.h"
+#include "cli/output.h"
 
-#include "cli/term/console.h"
-
+#include <curl/curl.h>
+#include <errno.h>
 #include <signal.h>
+#include <spawn.h>
 #include <stdatomic.h>
-#include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
+#include <sys/random.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 enum { WAKE_MICROSECONDS = 100 * 1000 };
@@ -24,12 +30,12 @@ static bool on_progress(void *context, const sl_progress *progress)
     return console->observer.progress(context, progress) && !signals;
 }
 
-bool serve_check(const struct arguments *arguments, sl_error *error)
+static bool check_server_flags(const struct arguments *arguments, sl_error *error)
 {
     const sl_server_options *server = &arguments->server;
     if (arguments->no_model && (arguments->model || arguments->drafter))
         return FAIL_USAGE(error, "--no-model is given with a model; keep one");
-    /* An unset shell variable gives this, and its user means the server to have a key. */
+    /* An empty key usually comes from an unset shell variable, so the user meant the server to have a key. */
     if (getenv("SLUICE_API_KEY") && !arguments_api_key(arguments) && !server->allow_no_key)
         return FAIL_USAGE(error,
                           "SLUICE_API_KEY is empty; set it to the key, or unset it to serve without one");
@@ -38,11 +44,11 @@ bool serve_check(const struct arguments *arguments, sl_error *error)
     return !arguments->model || speculation_check(arguments, error);
 }
 
-static bool check(const struct arguments *arguments, sl_error *error)
+static bool serve_check(const struct arguments *arguments, sl_error *error)
 {
     if (!arguments->model && !arguments->no_model)
         return FAIL_USAGE(error, "serve needs a model; name one, or start with --no-model");
-    return serve_check(arguments, error);
+    return check_server_flags(arguments, error);
 }
 
 /* The first signal lets the requests finish, and a second does not. */
@@ -54,7 +60,7 @@ static void wait_for_signals(sl_server *server)
     }
 }
 
-static void tell_of_cache(const sl_server_options *options)
+static void print_cache_notice(const sl_server_options *options)
 {
     if (options->cache_dir)
         fprintf(stderr, "sluice: cached conversations are kept in %s, and outlive the server\n",
@@ -64,8 +70,15 @@ static void tell_of_cache(const sl_server_options *options)
                 options->no_disk_cache ? "memory" : "memory and a temporary file");
 }
 
-bool serve_run(const struct arguments *arguments, struct console *console, const struct serve_hook *hook,
-               sl_error *error)
+/* Called once the server listens and has its model. */
+struct serve_hook {
+    void (*ready)(void *context, const char *url);
+    void *context;
+};
+
+/* Serves until a signal comes. The hook may be NULL. */
+static bool serve_run(const struct arguments *arguments, struct console *console,
+                      const struct serve_hook *hook, sl_error *error)
 {
     sl_server_options options = arguments->server;
     options.api_key = arguments_api_key(arguments);
@@ -80,8 +93,8 @@ bool serve_run(const struct arguments *arguments, struct console *console, const
     bool ok =
         server && (!arguments->model || sl_server_load(server, arguments->model, arguments->drafter, error));
     if (ok) {
-        /* Not through the console, which is now the server's threads'. */
-        tell_of_cache(&options);
+        /* These lines bypass the console, which the server's threads are now using. */
+        print_cache_notice(&options);
         fprintf(stderr, "sluice: listening on %s\n", sl_server_url(server));
         if (hook)
             hook->ready(hook->context, sl_server_url(server));
@@ -148,10 +161,13 @@ static const struct flag caches[] = {
     {0},
 };
 
-const struct flag_group network_flags = {"Network", network}, request_flags = {"Requests", requests},
-                        cache_flags = {"Caches", caches};
+static const struct flag_group network_flags = {"Network", network}, request_flags = {"Requests", requests},
+                               cache_flags = {"Caches", caches};
 
-static const struct example examples[] = {
+#define SERVE_FLAGS                                                                                          \
+    &network_flags, &request_flags, &cache_flags, &engine_flags, &speculation_flags, &common_flags
+
+static const struct example serve_examples[] = {
     {"sluice serve model.gguf --budget 8G", "Serve this machine, on port 8080."},
     {"sluice serve model.gguf --host 0.0.0.0 --api-key \"$KEY\"",
      "Serve the network, to those with the key."},
@@ -165,7 +181,238 @@ const struct command serve_command = {
     .description = "Serves a model to chat apps, coding agents and its own web page, within a memory budget. "
                    "SIGTERM or Ctrl-C lets the requests finish and then exits; a second one cancels them.",
     .groups = FLAG_GROUPS(SERVE_FLAGS),
-    .check = check,
-    .examples = examples,
+    .check = serve_check,
+    .examples = serve_examples,
     .run = serve,
+};
+
+/* sluice web also opens the server's page in a browser.
+ *
+ * A server without an API key gets a random token, which lets the page load models by path and download them.
+ * Other users can read a browser's command line, so the token is not put there. The browser opens a private
+ * file instead, which redirects to the page's address with the token in it. */
+
+extern char **environ; /* NOLINT(readability-redundant-declaration): only glibc declares it */
+
+struct web_address {
+    char text[320];
+};
+
+/* Returns NULL where there is no display, since xdg-open would then start a text browser on this terminal. */
+static const char *find_browser(void)
+{
+    const char *named = getenv("BROWSER");
+    if (named && *named)
+        return named;
+#ifdef __APPLE__
+    return "open";
+#else
+    return getenv("DISPLAY") || getenv("WAYLAND_DISPLAY") ? "xdg-open" : NULL;
+#endif
+}
+
+/* A shell starts the browser in the background, in a process group that Ctrl-C does not reach. */
+static bool start_browser(const char *browser, const char *target)
+{
+    static const char script[] =
+        "command -v \"$0\" >/dev/null || exit 1; \"$0\" \"$1\" </dev/null >/dev/null 2>&1 &";
+    const char *words[] = {"sh", "-c", script, browser, target, NULL};
+    sigset_t all;
+    sigfillset(&all);
+    posix_spawnattr_t attributes;
+    if (posix_spawnattr_init(&attributes) != 0)
+        return false;
+    posix_spawnattr_setsigdefault(&attributes, &all);
+    posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGDEF);
+    pid_t shell;
+    int status = -1;
+    if (posix_spawn(&shell, "/bin/sh", NULL, &attributes, (char *const *)words, environ) == 0)
+        waitpid(shell, &status, 0);
+    posix_spawnattr_destroy(&attributes);
+    return status == 0;
+}
+
+/* Browsers refuse wildcard addresses, so those become localhost. */
+static struct web_address page_address(const char *url)
+{
+    struct web_address page;
+    if (strstr(url, "//0.0.0.0:") || strstr(url, "//[::]:"))
+        snprintf(page.text, sizeof page.text, "http://localhost%s/", strrchr(url, ':'));
+    else
+        snprintf(page.text, sizeof page.text, "%s/", url);
+    return page;
+}
+
+/* `file` leads to the page with its token, or is NULL. */
+static void show_page(const struct arguments *arguments, struct web_address page, const char *file)
+{
+    const char *browser = arguments->no_open ? NULL : find_browser();
+    if (browser && start_browser(browser, file ? file : page.text))
+        fprintf(stderr, "sluice: opening %s\n", page.text);
+    else if (file)
+        fprintf(stderr, "sluice: open %s in a browser, or %s to load by path and download too\n", page.text,
+                file);
+    else
+        fprintf(stderr, "sluice: open %s in a browser\n", page.text);
+}
+
+enum { TOKEN_BYTES = 16 };
+
+struct own_page {
+    const struct arguments *arguments;
+    char token[2 * TOKEN_BYTES + 1]; /* in hex; empty if the server has a key */
+    char *file;                      /* the redirecting file, or NULL */
+};
+
+static bool make_token(struct own_page *own, sl_error *error)
+{
+    unsigned char bytes[TOKEN_BYTES];
+    if (getentropy(bytes, sizeof bytes) != 0)
+        return FAIL(error, SL_ERROR_IO, "cannot make the page's token: %s; set SLUICE_API_KEY instead",
+                    strerror(errno));
+    for (size_t i = 0; i < sizeof bytes; i++)
+        snprintf(own->token + 2 * i, sizeof own->token - 2 * i, "%02x", bytes[i]);
+    return true;
+}
+
+/* Each port has its own redirecting file, in the user's cache folder. The caller frees the path. */
+static char *redirect_path(const char *server_url, sl_error *error)
+{
+    char name[32];
+    snprintf(name, sizeof name, "web/%s.html", strrchr(server_url, ':') + 1);
+    return output_user_path("XDG_CACHE_HOME", ".cache", name, error);
+}
+
+static bool write_redirect(const char *path, const char *link, sl_error *error)
+{
+    struct output output = {0};
+    bool ok = output_make_parent(path, 0700, error) && output_open(&output, path, error) &&
+              (fchmod(fileno(output.stream), 0600) == 0 ||
+               FAIL(error, SL_ERROR_IO, "cannot make %s private: %s; set XDG_CACHE_HOME to another folder",
+                    path, strerror(errno)));
+    if (ok)
+        fprintf(
+            output.stream,
+            "<!doctype html>\n<meta http-equiv=\"refresh\" content=\"0; url=%s\">\n<title>Sluice</title>\n"
+            "<a href=\"%s\">Open Sluice</a>\n",
+            link, link);
+    ok = ok && output_commit(&output, error);
+    output_close(&output);
+    return ok;
+}
+
+static void show_own_page(void *context, const char *url)
+{
+    struct own_page *own = context;
+    struct web_address page = page_address(url);
+    if (!*own->token) {
+        show_page(own->arguments, page, NULL);
+        return;
+    }
+    char link[sizeof page + sizeof "#token=" + sizeof own->token];
+    snprintf(link, sizeof link, "%s#token=%s", page.text, own->token);
+    sl_error error;
+    own->file = redirect_path(url, &error);
+    bool written = own->file && write_redirect(own->file, link, &error);
+    if (!written)
+        fprintf(stderr, "sluice: the browser cannot be handed the page's token: %s\n", error.message);
+    show_page(own->arguments, page, written ? own->file : NULL);
+    /* A browser in a sandbox or on another machine cannot read the file, so the link is printed too. It is
+     * printed only to a terminal, since anything else may be a log. */
+    if (isatty(STDERR_FILENO))
+        fprintf(stderr, "sluice: the address with its token is %s\n", link);
+}
+
+/* A server that has a key needs no token, since the page asks for the key. */
+static bool serve_page(const struct arguments *given, struct console *console, sl_error *error)
+{
+    struct arguments arguments = *given;
+    struct own_page own = {.arguments = &arguments};
+    if (!arguments_api_key(given)) {
+        if (!make_token(&own, error))
+            return false;
+        arguments.server.admin_token = own.token;
+    }
+    bool ok = serve_run(&arguments, console, &(struct serve_hook){show_own_page, &own}, error);
+    if (own.file)
+        unlink(own.file);
+    free(own.file);
+    return ok;
+}
+
+static struct web_address server_address(const sl_server_options *options)
+{
+    const char *host = options->host ? options->host : "127.0.0.1";
+    struct web_address server;
+    snprintf(server.text, sizeof server.text, strchr(host, ':') ? "http://[%s]:%u" : "http://%s:%u", host,
+             options->port);
+    return server;
+}
+
+/* Whether the server there is Sluice. Another program would hardly have a file of this name and type. */
+static bool serves_page(const char *url)
+{
+    char file[sizeof(struct web_address) + 32], *type = NULL;
+    snprintf(file, sizeof file, "%s/web/sluice.svg", url);
+    CURL *curl = curl_easy_init();
+    if (!curl)
+        return false;
+    curl_easy_setopt(curl, CURLOPT_URL, file);
+    curl_easy_setopt(curl, CURLOPT_NOBODY, 1L);
+    curl_easy_setopt(curl, CURLOPT_NOPROXY, "*");
+    curl_easy_setopt(curl, CURLOPT_TIMEOUT, 3L);
+    if (curl_easy_perform(curl) == CURLE_OK)
+        curl_easy_getinfo(curl, CURLINFO_CONTENT_TYPE, &type);
+    bool found = type && strcmp(type, "image/svg+xml") == 0;
+    curl_easy_cleanup(curl);
+    return found;
+}
+
+static bool web(const struct arguments *arguments, struct console *console, sl_error *error)
+{
+    struct web_address running = server_address(&arguments->server);
+    if (!arguments->server.port || !serves_page(running.text))
+        return serve_page(arguments, console, error);
+    if (arguments->model)
+        return FAIL(
+            error, SL_ERROR_NETWORK,
+            "a server already runs at %s; leave out the model to open its page, or choose another --port",
+            running.text);
+    fprintf(stderr, "sluice: a server already runs on that port, and keeps its own settings\n");
+    char *file = redirect_path(running.text, &(sl_error){0});
+    show_page(arguments, page_address(running.text), file && access(file, R_OK) == 0 ? file : NULL);
+    free(file);
+    return true;
+}
+
+static bool web_check(const struct arguments *arguments, sl_error *error)
+{
+    if (arguments->drafter && !arguments->model)
+        return FAIL_USAGE(error, "--drafter is given without a model; name one, or choose both on the page");
+    return check_server_flags(arguments, error);
+}
+
+static const struct flag browser_flags[] = {
+    {"--no-open", NULL, FLAG_SWITCH, ARGUMENT(no_open),
+     .help = "Print the page's address, and start no browser."},
+    {0},
+};
+
+static const struct example web_examples[] = {
+    {"sluice web", "Open the page, and pick a model there."},
+    {"sluice web model.gguf --budget 8G", "Open it with a model loaded, in 8 GiB."},
+    {0},
+};
+
+const struct command web_command = {
+    .name = "web",
+    .operand = "[MODEL]",
+    .summary = "Chat, run batches and watch the engine in a browser",
+    .description =
+        "Starts the server, unless one runs on that port, and opens its page with the program in BROWSER "
+        "or else the desktop's. With no model, pick one on the page.",
+    .groups = FLAG_GROUPS(FLAG_GROUP("Browser", browser_flags), SERVE_FLAGS),
+    .check = web_check,
+    .examples = web_examples,
+    .run = web,
 };

@@ -1,45 +1,43 @@
+/* sluice template: renders a chat template with the variables on standard input. */
 #include "base/file.h"
-#include "cli/args/command.h"
 #include "cli/input.h"
 #include "sluice_discovery.h"
 
-#include <stdio.h>
 #include <stdlib.h>
-#include <sys/stat.h>
 
-/* A file that is named like weights but is not, such as a Git LFS pointer, is for the library to explain. */
-static bool is_source(const char *path)
+/* Whether the path is a Jinja file and not a model. A file that is only named like weights, such as a Git LFS
+ * pointer, counts as a model, so that the library explains what is wrong with it. */
+static bool is_template_file(const char *path)
 {
-    struct stat status;
-    return stat(path, &status) == 0 && !S_ISDIR(status.st_mode) && !input_holds_weights(path) &&
+    return file_exists(path) && !file_is_folder(path) && !input_holds_weights(path) &&
            !path_ends_with(path, ".gguf") && !path_ends_with(path, ".safetensors");
 }
 
 static bool render(const struct arguments *arguments, struct console *console, sl_error *error)
 {
-    struct input source = {0}, variables = {0};
+    struct string source = {0}, variables = {0};
     sl_model *model = NULL;
     bool ok;
-    if (is_source(arguments->model)) {
+    if (is_template_file(arguments->model)) {
         ok = input_read_text(arguments->model, arguments->encoding, &source, error);
     } else {
         model = sl_model_peek(arguments->model, &console->observer, error);
-        ok = model;
+        ok = model != NULL;
     }
     console_clear_bar(console);
 
     char *text = NULL;
     size_t length = 0;
     if (ok && input_read_text(NULL, arguments->encoding, &variables, error))
-        text = model ? sl_model_render(model, variables.bytes, &length, error)
-                     : sl_template_render(source.bytes, variables.bytes, &length, error);
+        text = model ? sl_model_render(model, variables.items, &length, error)
+                     : sl_template_render(source.items, variables.items, &length, error);
     if (text)
         fwrite(text, 1, length, stdout);
     ok = text && console_flush(error);
 
     sl_free(text);
-    free(variables.bytes);
-    free(source.bytes);
+    free(variables.items);
+    free(source.items);
     sl_model_close(model);
     return ok;
 }

@@ -213,7 +213,7 @@ static void on_notice(void *context, const char *line)
 
 /* Opening and closing */
 
-/* If a standard stream is closed, the next_code_point file to be opened would take its number and receive its
+/* If a standard stream is closed, the next file to be opened would take its number and receive its
  * output. */
 static void reserve_standard_streams(void)
 {

@@ -4,7 +4,6 @@
 
 #include <histedit.h>
 #include <langinfo.h>
-#include <limits.h>
 #include <locale.h>
 #include <stdlib.h>
 #include <string.h>
@@ -14,9 +13,9 @@
 /* The budget's allowance for the program covers a history of this size. */
 enum { HISTORY_LINES = 500, HISTORY_LINE_BYTES = 2048 };
 
-/* With the first, a terminal marks what is pasted, so that its newlines do not send it. */
-#define MARK_PASTES "\033[?2004h"
-#define UNMARK_PASTES "\033[?2004l"
+/* Bracketed paste: the terminal marks pasted text, so that its newlines do not send the message. */
+#define BRACKETED_PASTE_ON "\033[?2004h"
+#define BRACKETED_PASTE_OFF "\033[?2004l"
 #define PASTE_START L"\033[200~"
 #define PASTE_END L"\033[201~"
 
@@ -25,8 +24,8 @@ struct editor {
     const struct arguments *arguments;
     EditLine *line; /* NULL unless there is a terminal */
     History *history;
-    char history_path[PATH_MAX]; /* empty for none */
-    bool continues;
+    char *history_path; /* or NULL */
+    bool continues;     /* the last line ended with a backslash */
 };
 
 static char *show_prompt(EditLine *line)
@@ -42,7 +41,10 @@ static unsigned char take_paste(EditLine *line, wint_t key)
     (void)key;
     size_t matched = 0;
     for (wchar_t c; PASTE_END[matched] && el_wgetc(line, &c) == 1;) {
-        matched = c == PASTE_END[matched] ? matched + 1 : c == PASTE_END[0];
+        if (c != PASTE_END[matched])
+            matched = 0;
+        if (c == PASTE_END[matched])
+            matched++;
         if (!matched)
             el_winsertstr(line, (wchar_t[]){c == '\r' ? '\n' : c, 0});
     }
@@ -51,41 +53,42 @@ static unsigned char take_paste(EditLine *line, wint_t key)
 
 /* History */
 
+static void give_up_history(struct editor *editor, const sl_error *error)
+{
+    console_notice(editor->console, "the history is not kept: %s", error->message);
+    free(editor->history_path);
+    editor->history_path = NULL;
+}
+
 static void load_history(struct editor *editor)
 {
-    const char *state = getenv("XDG_STATE_HOME"), *home = getenv("HOME");
-    bool named = state && *state == '/';
-    if (!named && !(home && *home))
-        return;
-    char folder[PATH_MAX - sizeof "/history"];
-    snprintf(folder, sizeof folder, "%s%s/sluice", named ? state : home, named ? "" : "/.local/state");
     sl_error error;
-    if (!output_make_folder(folder, 0700, &error)) {
-        console_notice(editor->console, "the history is not kept: %s", error.message);
+    editor->history_path = output_user_path("XDG_STATE_HOME", ".local/state", "history", &error);
+    if (!editor->history_path)
         return;
-    }
-    snprintf(editor->history_path, sizeof editor->history_path, "%s/history", folder);
-    history(editor->history, &(HistEvent){0}, H_LOAD, editor->history_path);
+    if (output_make_parent(editor->history_path, 0700, &error))
+        history(editor->history, &(HistEvent){0}, H_LOAD, editor->history_path);
+    else
+        give_up_history(editor, &error);
 }
 
 /* libedit makes the file private, and starts it with its format's version. */
-static void remember(struct editor *editor, const char *message)
+static void add_to_history(struct editor *editor, const char *message)
 {
-    if (strlen(message) > HISTORY_LINE_BYTES || !message[strspn(message, " \t\n")])
+    if (strlen(message) > HISTORY_LINE_BYTES || !message[strspn(message, WHITESPACE)])
         return;
     history(editor->history, &(HistEvent){0}, H_ENTER, message);
-    if (!*editor->history_path)
+    if (!editor->history_path)
         return;
     struct output file;
     sl_error error;
     bool ok = output_open(&file, editor->history_path, &error);
     if (ok)
         history(editor->history, &(HistEvent){0}, H_SAVE_FP, file.stream);
-    if (!ok || !output_commit(&file, &error)) {
-        console_notice(editor->console, "the history is not kept: %s", error.message);
-        *editor->history_path = '\0';
-    }
+    ok = ok && output_commit(&file, &error);
     output_close(&file);
+    if (!ok)
+        give_up_history(editor, &error);
 }
 
 /* Opening */
@@ -99,10 +102,11 @@ static void choose_utf8(void)
             return;
 }
 
-static bool start_editing(struct editor *editor, bool remembers, sl_error *error)
+static bool start_editing(struct editor *editor, sl_error *error)
 {
     choose_utf8();
-    EditLine *line = editor->line = el_init("sluice", stdin, stderr, stderr);
+    EditLine *line = el_init("sluice", stdin, stderr, stderr);
+    editor->line = line;
     editor->history = history_init();
     if (!line || !editor->history)
         return FAIL_MEMORY(error);
@@ -121,18 +125,18 @@ static bool start_editing(struct editor *editor, bool remembers, sl_error *error
     el_source(line, NULL);
     el_wset(line, EL_ADDFN, L"take-paste", L"Insert pasted text", take_paste);
     el_wset(line, EL_BIND, PASTE_START, L"take-paste", NULL);
-    if (remembers)
+    if (!editor->arguments->no_history)
         load_history(editor);
     return true;
 }
 
 struct editor *editor_open(const struct arguments *arguments, struct console *console, sl_error *error)
 {
-    struct editor *editor = calloc(1, sizeof *editor);
-    bool ok = editor || FAIL_MEMORY(error);
-    if (ok)
-        *editor = (struct editor){console, .arguments = arguments};
-    if (ok && (!isatty(STDIN_FILENO) || start_editing(editor, !arguments->no_history, error)))
+    struct editor *editor = allocate(1, sizeof *editor, error);
+    if (!editor)
+        return NULL;
+    *editor = (struct editor){console, .arguments = arguments};
+    if (!isatty(STDIN_FILENO) || start_editing(editor, error))
         return editor;
     editor_close(editor);
     return NULL;
@@ -146,6 +150,7 @@ void editor_close(struct editor *editor)
         el_end(editor->line);
     if (editor->history)
         history_end(editor->history);
+    free(editor->history_path);
     free(editor);
 }
 
@@ -156,47 +161,48 @@ bool editor_is_interactive(const struct editor *editor)
 
 /* Reading */
 
-/* At the end of the input, out->bytes stays NULL. */
-static bool read_typed(struct editor *editor, struct input *out, sl_error *error)
+/* At the end of the input, out->items stays NULL. */
+static bool read_typed(struct editor *editor, struct string *out, sl_error *error)
 {
-    bool marks = editor->console->draws_bars;
+    bool bracketed = editor->console->draws_bars;
     int count;
-    fputs(marks ? MARK_PASTES : "", stderr);
+    fputs(bracketed ? BRACKETED_PASTE_ON : "", stderr);
     const char *line = el_gets(editor->line, &count);
-    fputs(marks ? UNMARK_PASTES : "", stderr);
+    fputs(bracketed ? BRACKETED_PASTE_OFF : "", stderr);
     if (!line) {
         fputs(console_interrupted() ? "^C (Ctrl-D leaves)\n" : "\n", stderr);
         return true;
     }
-    console_clear_interrupt(); /* one from before the prompt must not cost what was typed after it */
-    *out = (struct input){strdup(line), strlen(line)};
-    return out->bytes || FAIL_MEMORY(error);
+    console_clear_interrupt(); /* a Ctrl-C from before the prompt must not discard this line */
+    return string_append_text(out, line, error);
 }
 
-static bool take_last(struct input *text, char c)
+static bool strip_last(struct string *text, char c)
 {
-    bool there = text->bytes && text->length && text->bytes[text->length - 1] == c;
+    bool there = text->items && text->count && text->items[text->count - 1] == c;
     if (there)
-        text->bytes[--text->length] = '\0';
+        text->items[--text->count] = '\0';
     return there;
 }
 
-bool editor_read(struct editor *editor, struct input *out, sl_error *error)
+bool editor_read(struct editor *editor, struct string *out, sl_error *error)
 {
-    *out = (struct input){0};
+    *out = (struct string){0};
     bool ok;
     editor->continues = false;
     do {
-        struct input line = {0};
+        struct string line = {0};
         ok = (editor->line ? read_typed(editor, &line, error)
                            : input_read_line(editor->arguments, &line, error)) &&
              (!console_interrupted() || FAIL_CANCELLED(error));
-        take_last(&line, '\n');
-        editor->continues = take_last(&line, '\\');
-        ok = ok && (!line.bytes || input_append(out, out->bytes ? "\n" : "", line.bytes, error));
-        free(line.bytes);
+        strip_last(&line, '\n');
+        editor->continues = strip_last(&line, '\\');
+        if (ok && line.items)
+            ok = string_append_text(out, out->items ? "\n" : "", error) &&
+                 string_append_text(out, line.items, error);
+        free(line.items);
     } while (ok && editor->continues);
-    if (ok && editor->line && out->bytes)
-        remember(editor, out->bytes);
+    if (ok && editor->line && out->items)
+        add_to_history(editor, out->items);
     return ok;
 }

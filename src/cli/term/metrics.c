@@ -25,16 +25,17 @@ static double ratio(uint64_t count, double whole)
     return whole > 0 ? (double)count / whole : NAN;
 }
 
-bool metrics_keep(struct metrics *metrics, const sl_result *result, sl_error *error)
+bool metrics_copy_result(struct metrics *metrics, const sl_result *result, sl_error *error)
 {
-    sl_token *tokens = calloc(result->prompt_count + result->count, sizeof *tokens);
+    sl_token *tokens = allocate(result->prompt_count + result->count, sizeof *tokens, error);
     if (!tokens)
-        return FAIL_MEMORY(error);
+        return false;
     memcpy(tokens, result->prompt_tokens, result->prompt_count * sizeof *tokens);
     if (result->count)
         memcpy(tokens + result->prompt_count, result->tokens, result->count * sizeof *tokens);
     metrics->result = *result;
-    metrics->result.prompt_tokens = metrics->tokens = tokens;
+    metrics->tokens = tokens;
+    metrics->result.prompt_tokens = tokens;
     metrics->result.tokens = tokens + result->prompt_count;
     return true;
 }
@@ -61,20 +62,26 @@ static size_t decoded(const sl_result *result)
     return result->count ? result->count - 1 : 0;
 }
 
-struct stage metrics_stage(const sl_result *result, const sl_ceilings *ceilings, sl_stage which)
+struct stage_metrics metrics_stage(const sl_result *result, const sl_ceilings *ceilings, sl_stage which)
 {
-    struct stage stage = {"decode", decoded(result), result->decode_seconds, result->decode_bytes_read,
-                          .work = result->decode_work};
+    struct stage_metrics stage = {.name = "decode",
+                                  .tokens = decoded(result),
+                                  .seconds = result->decode_seconds,
+                                  .bytes_read = result->decode_bytes_read,
+                                  .work = result->decode_work};
     if (which == SL_STAGE_PREFILL)
-        stage = (struct stage){"prefill", result->count ? result->prompt_count : 0, result->prefill_seconds,
-                               result->prefill_bytes_read, .work = result->prefill_work};
+        stage = (struct stage_metrics){.name = "prefill",
+                                       .tokens = result->count ? result->prompt_count : 0,
+                                       .seconds = result->prefill_seconds,
+                                       .bytes_read = result->prefill_bytes_read,
+                                       .work = result->prefill_work};
     stage.share = NAN;
     if (ceilings)
         stage.limit = limits[sl_verdict(ceilings, result, which, &stage.share)];
     return stage;
 }
 
-static void print_stage(FILE *stream, struct stage stage)
+static void print_stage(FILE *stream, struct stage_metrics stage)
 {
     if (!stage.tokens || stage.seconds <= 0)
         return;
@@ -155,7 +162,7 @@ struct json_key {
     char text[48];
 };
 
-static struct json_key stage_key(const struct stage *stage, const char *name)
+static struct json_key stage_key(const struct stage_metrics *stage, const char *name)
 {
     struct json_key key;
     snprintf(key.text, sizeof key.text, "%s_%s", stage->name, name);
@@ -165,7 +172,7 @@ static struct json_key stage_key(const struct stage *stage, const char *name)
 static void write_stage_fields(struct json_writer *json, const sl_result *result, const sl_ceilings *ceilings,
                                sl_stage which)
 {
-    struct stage stage = metrics_stage(result, ceilings, which);
+    struct stage_metrics stage = metrics_stage(result, ceilings, which);
     json_field_count(json, stage_key(&stage, "bytes_read").text, stage.bytes_read);
     json_field_count(json, stage_key(&stage, "memory_bytes").text, stage.work.memory_bytes);
     json_field_count(json, stage_key(&stage, "link_bytes").text, stage.work.link_bytes);

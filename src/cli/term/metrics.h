@@ -1,5 +1,5 @@
-/* The figures of one generation, for people and for programs. Wherever ceilings are NULL, the verdict is left
- * out. */
+/* The metrics of one generation, as text and as JSON. The ceilings are the machine's measured limits. Any
+ * call takes NULL for them, and then does not say which limit binds. */
 #pragma once
 
 #include "base/json/write.h"
@@ -12,24 +12,24 @@ struct metrics {
 };
 
 /* Copies a result, so that it outlives its engine. */
-bool metrics_keep(struct metrics *metrics, const sl_result *result, sl_error *error);
+bool metrics_copy_result(struct metrics *metrics, const sl_result *result, sl_error *error);
 void metrics_free(struct metrics *metrics);
 
 /* The options with which to measure the ceilings that a run was under. */
 sl_engine_options metrics_options(const sl_result *result, const sl_engine_options *given);
 
-/* The prefill or the decoding. */
-struct stage {
+/* The metrics of the prefill, or of decoding. */
+struct stage_metrics {
     const char *name;
     size_t tokens;
     double seconds;
     uint64_t bytes_read;
     sl_work work;
-    const char *limit; /* the one that binds, or NULL */
-    double share;
+    const char *limit; /* the limit that binds, or NULL */
+    double share;      /* how much of that limit was reached */
 };
 
-struct stage metrics_stage(const sl_result *result, const sl_ceilings *ceilings, sl_stage which);
+struct stage_metrics metrics_stage(const sl_result *result, const sl_ceilings *ceilings, sl_stage which);
 
 /* Decoded tokens over passes; NaN if there were none. */
 double metrics_tokens_per_pass(const sl_result *result);
@@ -38,13 +38,11 @@ double metrics_tokens_per_pass(const sl_result *result);
 void metrics_print_summary(const struct metrics *metrics, const sl_request *sampling,
                            const sl_ceilings *ceilings, FILE *stream);
 
-/* One object on one line. */
+/* Each prints one JSON object on one line. */
 void metrics_print_json(const struct metrics *metrics, const sl_ceilings *ceilings, FILE *stream);
-
-/* The same for one pass. */
 void metrics_print_pass(const sl_pass *pass, FILE *stream);
 
-/* The first one's two parts, for an object that is already open. */
+/* The two parts of metrics_print_json, for an object that is already open. */
 void metrics_write_ceilings(struct json_writer *json, const sl_ceilings *ceilings);
 void metrics_write_fields(struct json_writer *json, const struct metrics *metrics,
                           const sl_ceilings *ceilings);

@@ -1,4 +1,4 @@
-"""A program at a pseudo-terminal, as a person would sit at it."""
+"""Runs a program on a pseudo-terminal, to type at it and read what it shows."""
 
 import contextlib
 import fcntl
@@ -20,7 +20,7 @@ class Terminal:
         os.write(self.fd, keys.encode())
 
     def until(self, pattern):
-        """What it shows up to the end of the next match."""
+        """Returns the output up to the end of the next match."""
         while not (found := re.search(pattern.encode(), self.unread)):
             assert select.select([self.fd], [], [], 60)[0], (pattern, self.unread)
             try:

@@ -19,7 +19,7 @@ from test_hub_faults import preload  # noqa: F401
 from tiny_tokenizer import TOKENIZER, prompt_of
 
 SHORT = (*SAMPLED, "--max-tokens", 12)
-# With no seed: a batch must repeat itself unasked.
+# There is no --seed, since a batch must be repeatable by default.
 LONGER = ("--temperature", 1.5, "--top-k", 40, "--max-tokens", 40, "--prompt", "Read this.")
 
 
@@ -31,7 +31,7 @@ def write(folder, files):
 
 
 def batch(model, files, out, *flags, status=0):
-    """What it says."""
+    """Runs a batch, and returns its standard error."""
     result = run("batch", model, *files, "--out", out, *ONE_THREAD, *flags)
     assert (result.returncode, result.stdout) == (status, b""), result.stderr
     return result.stderr.decode(errors="replace")
@@ -50,7 +50,7 @@ def prompts(out):
 
 
 def finished(out):
-    """What changes if a finished job is done again."""
+    """The inode and time of each result, which change if its job is done again."""
     return {
         path.name: (path.stat().st_ino, path.stat().st_mtime_ns)
         for name in records(out)
@@ -68,7 +68,7 @@ def twenty(tiny, tmp_path_factory):
     return files, folder / "out"
 
 
-def test_a_job_is_a_single_run_with_the_same_figures(tiny, twenty):
+def test_a_job_has_the_text_and_metrics_of_a_single_run(tiny, twenty):
     files, out = twenty
     for path in files[0], files[-1]:
         alone = generate(tiny, *LONGER, "--seed", 0, "--prompt", f"Read this.\n\n{path.read_text()}")
@@ -83,7 +83,7 @@ def test_a_job_is_a_single_run_with_the_same_figures(tiny, twenty):
 def test_jobs_share_their_passes(tiny, twenty):
     files, out = twenty
     alone = generate(tiny, *LONGER, "--mode", "baseline", "--prompt", files[0].read_text()).metrics
-    work = "decode_float_multiply_adds"  # of whole passes
+    work = "decode_float_multiply_adds"  # counts whole passes, which the jobs share
     assert records(out)["00"][work] > 10 * alone[work]
 
 
@@ -150,7 +150,7 @@ def test_what_is_missing_damaged_or_edited_is_done_again(tiny, twenty, tmp_path)
     assert {name for name, text in texts(out).items() if text != texts(twenty[1])[name]} == {"03"}
 
 
-def test_results_of_other_settings_are_neither_taken_nor_replaced_unasked(tiny, near_copy, saved, tmp_path):
+def test_results_of_other_settings_are_refused_without_force(tiny, near_copy, saved, tmp_path):
     files, out = write(tmp_path, {"a.txt": "the gate"}), tmp_path / "out"
     model = saved("llama", "BF16")
     batch(model, files, out, *SHORT)
@@ -175,7 +175,7 @@ def test_results_of_other_settings_are_neither_taken_nor_replaced_unasked(tiny, 
 
 
 @pytest.mark.parametrize("first", [0, 1])
-def test_shards_share_out_the_jobs_whatever_the_order_of_files(tiny, twenty, tmp_path, first):
+def test_shards_partition_the_jobs_whatever_the_order_of_files(tiny, twenty, tmp_path, first):
     files, expected = twenty[0][:7], texts(twenty[1])
     parts = []
     for index in range(first, first + 3):
@@ -185,7 +185,7 @@ def test_shards_share_out_the_jobs_whatever_the_order_of_files(tiny, twenty, tmp
     assert parts[0] | parts[1] | parts[2] == {path.stem: expected[path.stem] for path in files}
 
 
-def test_text_as_people_save_it(tiny, tmp_path):
+def test_encodings_and_line_ends_give_the_same_result(tiny, tmp_path):
     batch(tiny, write(tmp_path, SAVED_AS), tmp_path / "out", *SHORT)
     results = texts(tmp_path / "out")
     assert (set(results), len(set(results.values()))) == (set(SAVED_AS), 1)
@@ -237,14 +237,14 @@ def test_inputs_with_one_name_do_not_collide(tiny, tmp_path):
     assert prompts(out).items() >= {"b_r.txt": "file 1", "a_r.md": "file 2", "_env": "file 7"}.items()
 
 
-def test_nor_do_those_of_two_commands(tiny, tmp_path):
+def test_inputs_of_two_commands_do_not_collide(tiny, tmp_path):
     out = tmp_path / "out"
     for path in write(tmp_path, {"a/r.txt": "first", "b/r.txt": "second"}) * 2:
         batch(tiny, [path], out, *SHORT, "--raw")
     assert (prompts(out)["r"], sorted(prompts(out).values())) == ("first", ["first", "second"])
 
 
-def test_results_among_the_inputs_are_no_inputs(tiny, tmp_path):
+def test_results_among_the_inputs_are_skipped(tiny, tmp_path):
     write(tmp_path, {"a.txt": "the gate"})
     for _ in range(2):
         batch(tiny, tmp_path.iterdir(), tmp_path, *SHORT)
@@ -329,7 +329,7 @@ def test_a_request_may_be_nested_as_deeply_as_the_server_allows(scripted_model, 
     assert "take nothing from --prompt, --system" in said
 
 
-def test_a_line_is_never_answered_otherwise_than_it_asks(scripted_model, tiny, tmp_path):
+def test_a_line_that_cannot_be_honoured_is_refused(scripted_model, tiny, tmp_path):
     refused = {
         "not the one that this batch runs": body_for(CHAT, "Hi") | {"model": str(tiny)},
         "logprobs": body_for(CHAT, "Hi") | {"logprobs": True},
@@ -351,7 +351,7 @@ def tools_of(count, properties):
 
 
 def peak_of(*arguments):
-    """The status, what it says, and the most memory that it held. A fork of pytest would count as its own."""
+    """The exit status, stderr and peak RSS. A small launcher is used, as a fork would count pytest's RSS."""
     result = subprocess.run(
         [sys.executable, "-S", "-c", PEAK, SLUICE, *map(str, arguments)], capture_output=True, text=True
     )
@@ -391,7 +391,7 @@ def test_a_heavy_line_fails_alone_and_within_the_budget(tiny, tmp_path, heavy, b
     assert sanitized() or peak <= budget << 20
 
 
-def test_so_many_lines_that_their_list_has_no_room_are_refused(tiny, tmp_path):
+def test_a_job_list_too_large_for_the_budget_is_refused(tiny, tmp_path):
     files = write(tmp_path, {"r.jsonl": "{}\n" * 1_000_000})
     status, said, peak = peak_of("batch", tiny, *files, "--out", tmp_path, *ONE_THREAD, "--budget", "60M")
     assert (status, "split it" in said) == (1, True)

@@ -22,7 +22,7 @@ FIRST_RELEASE = Path(__file__).with_name("first_release_batch")
 
 
 def write_ramps(folder):
-    """Its weights are fixed and its KV cache large. It never ends a reply, and ships no sampling settings."""
+    """A model with fixed weights and a large KV cache. It never ends a reply and has no sampling defaults."""
     width, heads, size = 32, 32, tiny_tokenizer.TOKENIZER.get_vocab_size()
     inner = heads * 128
     shapes = {"model.embed_tokens.weight": (size, width), "lm_head.weight": (size, width)}
@@ -105,7 +105,7 @@ def test_devices_are_never_mixed(ramps, tmp_path, old):
 
 
 @pytest.mark.skipif(not (BUILD / "sluice-emulated").exists(), reason="there is no emulator on this CPU")
-def test_nor_are_kinds_of_gpu(tiny, tmp_path, monkeypatch):
+def test_kinds_of_gpu_are_never_mixed(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(harness, "SLUICE", BUILD / "sluice-emulated")
     files, flags = write(tmp_path, {"a.txt": "A"}), ("--raw", "--max-tokens", 1, "--device", "cuda")
     batch(tiny, files, tmp_path, *flags)
@@ -115,7 +115,7 @@ def test_nor_are_kinds_of_gpu(tiny, tmp_path, monkeypatch):
     assert "Tesla T4" in failure("batch", tiny, *files, "--out", tmp_path, *flags)
 
 
-def test_an_ollama_model_is_its_modelfile_too(create, tmp_path):  # noqa: F811
+def test_an_ollama_modelfile_is_part_of_the_settings(create, tmp_path):  # noqa: F811
     create(system="Be brief.")
     create(system="Be long.", tag="long")
     lines = [
@@ -144,7 +144,7 @@ def test_a_change_to_the_models_files_is_named(tiny, tmp_path, name, change, nam
     assert named in failure("batch", model, *files, "--out", tmp_path / "out", *SHORT)
 
 
-def test_so_is_one_to_a_gguf_header(checkpoint, tmp_path):
+def test_a_change_to_a_gguf_header_is_named(checkpoint, tmp_path):
     files, [model] = (
         write(tmp_path, {"a.txt": "the gate"}),
         write_gguf(checkpoint("llama"), tmp_path / "m.gguf"),
@@ -159,7 +159,7 @@ def test_so_is_one_to_a_gguf_header(checkpoint, tmp_path):
         assert named in failure("batch", model, *files, "--out", tmp_path / "out", *SHORT)
 
 
-def test_so_is_one_weight_even_if_the_file_keeps_its_size_and_time(ramps, tmp_path):
+def test_a_changed_weight_is_noticed_though_size_and_time_are_kept(ramps, tmp_path):
     files, model = write(tmp_path, {"a.txt": "the gate"}), shutil.copytree(ramps, tmp_path / "model")
     batch(model, files, tmp_path / "out", *SHORT)
     path = model / "model.safetensors"

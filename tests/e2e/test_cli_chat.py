@@ -41,7 +41,7 @@ class Chat:
         return self.prompt()
 
     def interrupt(self):
-        # The editor reads its keys in a system call, which only then is sure to be interrupted.
+        # Ctrl-C is sure to interrupt the editor only once it is blocked in read().
         eventually(lambda: "S (sleeping)" in Path(f"/proc/{self.terminal.process.pid}/status").read_text())
         return self.press(INTERRUPT)
 
@@ -70,7 +70,7 @@ def chat(scripted_model, tmp_path):
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_5"])
-def test_a_turn_reuses_the_last_and_equals_the_whole_conversation_run_afresh(saved, family):
+def test_a_turn_reuses_the_kv_cache_and_equals_a_fresh_run(saved, family):
     model, flags = saved(family), ("--temperature", 0, "--max-tokens", 1)
     questions = [prompt_of(150), "and the mill"]
     messages, replies = [{"role": "system", "content": "Be brief."}], ""
@@ -105,7 +105,7 @@ def test_editing_pasting_and_long_messages(chat):
         ]
 
 
-def test_history_outlives_the_program_unless_it_is_refused(chat, tmp_path):
+def test_history_is_saved_unless_it_is_switched_off(chat, tmp_path):
     with chat() as c:
         c.say("é @done")
         assert "answered" in c.say(UP)
@@ -126,7 +126,7 @@ def test_reasoning_is_dim(chat):
         assert c.messages() == ["@think", "Forty-two."]
 
 
-def test_with_no_color_it_is_marked(chat):
+def test_reasoning_is_marked_under_no_color(chat):
     with chat("--metrics", env={"NO_COLOR": "1"}) as c:
         shown = c.say("@think")
         assert "[thinking]\r\nLet me ponder.\r\n[done thinking]\r\nForty-two." in shown
@@ -167,7 +167,7 @@ def test_a_prompt_shows_time_left_and_can_be_stopped(chat, tmp_path):
         assert c.messages() == ["Hi", HELLO]
 
 
-def test_actions(chat, tmp_path):
+def test_slash_commands(chat, tmp_path):
     (tmp_path / "a note.txt").write_bytes("café\r\n".encode("utf-16"))
     (tmp_path / "paper.pdf").write_bytes(b"%PDF-1.7\n%\xe2\xe3\xcf\xd3\n")
     with chat("--metrics", env={"HOME": str(tmp_path)}) as c:
@@ -301,7 +301,7 @@ def test_a_full_context_is_refused_and_never_cut(chat, scripted_model):
     )
 
 
-def test_a_reply_cannot_steer_the_terminal(chat, tmp_path):
+def test_a_reply_cannot_send_escape_sequences_to_the_terminal(chat, tmp_path):
     model = scripted.write_model(
         tmp_path / "model", {"<|hello|>": "before\033]0;title\a\x9b after"}, scripted.TEMPLATE
     )

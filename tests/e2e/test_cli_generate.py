@@ -41,7 +41,7 @@ SAVED_AS = {
 
 
 @pytest.mark.parametrize("form", SAVED_AS)
-def test_prompts_as_people_save_them(tiny, tmp_path, form):
+def test_prompts_in_any_unicode_form_and_line_end(tiny, tmp_path, form):
     path = tmp_path / "prompt.txt"
     path.write_bytes(SAVED_AS[form])
     assert prompt_seen(tiny, "--prompt-file", path) == prompt_seen(tiny, stdin=SAVED_AS[form]) == TEXT
@@ -132,7 +132,7 @@ def test_reasoning_goes_to_standard_error(scripted_model):
     assert (result.text, "before any answer" in result.stderr) == ("\n", True)
 
 
-def test_so_does_that_of_harmony_whose_markup_is_hidden(tmp_path):
+def test_harmony_reasoning_goes_to_standard_error_without_its_markup(tmp_path):
     """A script has each token once, so its first header is one ordinary token."""
     script = [b"<|channel|>analysis<|message|>", b"User greets.", "<|end|>", "<|start|>", b"assistant"]
     script += ["<|channel|>", b"final", "<|message|>", b"Hello!"]
@@ -176,7 +176,7 @@ def test_metrics(saved):
     assert f"kernels {figures['kernels']}, io {figures['io']}" in result.stderr
 
 
-def test_rates_of_nothing_are_null(tiny):
+def test_undefined_rates_are_null(tiny):
     figures = generate(tiny, *SHORT, "--max-new-tokens", 1).metrics
     assert [figures[key] for key in ("decode_tok_s", "expert_hit_rate", "tokens_per_pass")] == [None] * 3
 
@@ -261,7 +261,7 @@ def test_logits_leave_the_page_cache(tiny, tmp_path):
     assert int(subprocess.check_output(["fincore", "--bytes", "--noheadings", "--output", "RES", path])) == 0
 
 
-def test_a_reader_that_leaves_ends_the_generation_quietly(tiny, tmp_path):
+def test_a_closed_pipe_ends_the_generation_quietly(tiny, tmp_path):
     reader, writer = os.pipe()
     os.close(reader)
     flags = (*SHORT, "--max-tokens", 900, "--io", "threads-buffered", "--metrics-json", tmp_path / "metrics")

@@ -1,4 +1,4 @@
-"""What a model's files say shows in its logits, is refused by name, or is known to change no answer."""
+"""Each tensor and setting in a model's files is applied, refused by name, or known to have no effect."""
 
 import gguf
 import numpy as np
@@ -13,7 +13,7 @@ from tiny_configs import CONFIGS
 
 
 def refusal(model):
-    """`plan` reads headers alone."""
+    """The error from `plan`, which reads only the headers."""
     return failure("plan", model, "--quick")
 
 
@@ -31,7 +31,7 @@ def refusal(model):
         ("gemma4", "blk.0.vision_gate.weight"),
     ],
 )
-def test_an_unbound_tensor_in_gguf(checkpoint, tmp_path, name, tensor):
+def test_an_unused_tensor_in_gguf_is_refused(checkpoint, tmp_path, name, tensor):
     path = edited_gguf(checkpoint(name), tmp_path / "a.gguf", tensors={tensor: [0.01]})
     assert f"the tensor {tensor} is not supported" in refusal(path)
 
@@ -50,7 +50,7 @@ def test_an_unbound_tensor_in_gguf(checkpoint, tmp_path, name, tensor):
         ("nemotron_h", "backbone.layers.5.mixer.in_proj.signs"),
     ],
 )
-def test_an_unbound_tensor_in_a_checkpoint(checkpoint, tmp_path, name, tensor):
+def test_an_unused_tensor_in_a_checkpoint_is_refused(checkpoint, tmp_path, name, tensor):
     folder = checkpoint(name).edited(tensors={tensor: torch.ones(4)}).save(tmp_path / "model")
     assert f"the tensor {tensor} is not supported" in refusal(folder)
 
@@ -72,7 +72,7 @@ def test_an_unbound_tensor_in_a_checkpoint(checkpoint, tmp_path, name, tensor):
         ),
     ],
 )
-def test_spare_tensors_in_a_checkpoint(checkpoint, saved, tmp_path, name, tensors):
+def test_known_spare_tensors_change_no_logit(checkpoint, saved, tmp_path, name, tensors):
     spare = {tensor: torch.ones(4) for tensor in tensors.split()}
     folder = checkpoint(name).edited(tensors=spare).save(tmp_path / "model")
     assert np.array_equal(logits_of(folder), logits_of(saved(name)))
@@ -172,7 +172,7 @@ def test_a_key_does_what_its_setting_does_in_transformers(checkpoint, tmp_path, 
     check(edited_gguf(checkpoint(name), tmp_path / "a.gguf", keys), truth)
 
 
-def test_a_base_for_the_windowed_layers(tmp_path):
+def test_a_rope_base_for_the_sliding_window_layers(tmp_path):
     config = CONFIGS["gpt_oss"] | {"layer_types": ["sliding_attention"], "num_hidden_layers": 1}
     source = random_checkpoint(config)
     keys = {".rope.freq_base": 77.0, ".rope.freq_base_swa": config["rope_theta"]}
@@ -213,7 +213,7 @@ def test_qwen3_5_with_its_recurrent_inputs_fused(checkpoint, tmp_path):
         ("gpt_oss", "blk.0.attn_sinks.weight"),
     ],
 )
-def test_a_tensor_missing_from_gguf_goes_by_its_name(checkpoint, tmp_path, name, tensor):
+def test_a_tensor_missing_from_gguf_is_named(checkpoint, tmp_path, name, tensor):
     path = edited_gguf(checkpoint(name), tmp_path / "a.gguf", tensors={tensor: None})
     assert f"lacks the tensor {tensor};" in refusal(path)
 
@@ -228,6 +228,6 @@ def test_a_tensor_missing_from_gguf_goes_by_its_name(checkpoint, tmp_path, name,
         ("deepseek_v3", "model.layers.1.mlp.gate.e_score_correction_bias"),
     ],
 )
-def test_a_tensor_missing_from_a_checkpoint_goes_by_its_name(checkpoint, tmp_path, name, tensor):
+def test_a_tensor_missing_from_a_checkpoint_is_named(checkpoint, tmp_path, name, tensor):
     folder = checkpoint(name).edited(tensors={tensor: None}).save(tmp_path / "model")
     assert f"lacks the tensor {tensor};" in refusal(folder)

@@ -1,4 +1,4 @@
-/* A model's file that changes while it is in use never changes a logit. */
+/* If a model's file changes while it is in use, the request fails or its logits stay the same. */
 #include "rig.h"
 #include "support.h"
 
@@ -12,71 +12,71 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-/* Those from LINKED on leave the file's bytes alone. */
+/* The changes from LINKED on leave the file's bytes alone. */
 enum change { OVERWRITTEN, TRUNCATED, DISGUISED, LINKED, RENAMED, REPLACED, REMOVED, CHANGES };
 
 /* The change time cannot be set, so the file system's clock must tick before the next change. */
 enum { TICK_MICROSECONDS = 20000 };
 
-/* Long ago, since a file system's clock may not tick between two writes. */
+/* The times are far in the past, since a file system's clock may not tick between two writes. */
 static const struct timespec original_times[] = {{1000, 0}, {1000, 0}};
 
-struct victim {
+struct model_file {
     sl_model *model;
     const char *path;
     char *other_path;
     struct string bytes;
 };
 
-static struct victim open_victim(const struct stable *stable, enum tiny_kind kind)
+static struct model_file model_file_open(const struct stable *stable, enum tiny_kind kind)
 {
     sl_error error;
-    struct victim victim = {.other_path = path_join(stable->folder, "other", &error)};
+    struct model_file file = {.other_path = path_join(stable->folder, "other", &error)};
     char *path = path_join(stable->folder, "model.safetensors", &error);
     tiny_write(stable->folder, (struct tiny_recipe){kind, .large = true});
     assert_int_equal(utimensat(AT_FDCWD, path, original_times, 0), 0);
     free(path);
     usleep(TICK_MICROSECONDS);
-    victim.model = sl_model_open(stable->folder, NULL, &error);
-    assert_ok(victim.model, &error);
-    victim.path = victim.model->catalog->files->path;
-    assert_ok(file_read(victim.path, GIB, &victim.bytes, &error), &error);
-    return victim;
+    file.model = sl_model_open(stable->folder, NULL, &error);
+    assert_ok(file.model, &error);
+    file.path = file.model->catalog->files->path;
+    assert_ok(file_read(file.path, GIB, &file.bytes, &error), &error);
+    return file;
 }
 
-static void close_victim(struct victim *victim)
+static void model_file_close(struct model_file *file)
 {
-    sl_model_close(victim->model);
-    unlink(victim->other_path);
-    free(victim->other_path);
-    free(victim->bytes.items);
+    sl_model_close(file->model);
+    unlink(file->other_path);
+    free(file->other_path);
+    free(file->bytes.items);
 }
 
-static void write_at(const struct victim *victim, size_t offset, const char *bytes, size_t length)
+static void write_at(const struct model_file *file, size_t offset, const char *bytes, size_t length)
 {
-    int fd = open(victim->path, O_WRONLY | O_CREAT, 0600);
+    int fd = open(file->path, O_WRONLY | O_CREAT, 0600);
     assert_int_equal(pwrite(fd, bytes, length, (off_t)offset), length);
     close(fd);
 }
 
-/* The new weights are sound numbers, and the header is the same. */
-static void harm(const struct victim *victim, enum change change)
+/* Overwritten weights are still valid numbers, and the header stays the same. */
+static void apply_change(const struct model_file *file, enum change change)
 {
-    size_t size = victim->bytes.count;
+    size_t size = file->bytes.count;
     if (change == TRUNCATED)
-        assert_int_equal(truncate(victim->path, (off_t)size / 2), 0);
+        assert_int_equal(truncate(file->path, (off_t)size / 2), 0);
     if (change == LINKED || change == RENAMED)
-        assert_int_equal((change == LINKED ? link : rename)(victim->path, victim->other_path), 0);
+        assert_int_equal((change == LINKED ? link : rename)(file->path, file->other_path), 0);
     if (change == REPLACED || change == REMOVED)
-        assert_int_equal(unlink(victim->path), 0);
+        assert_int_equal(unlink(file->path), 0);
     if (change == REPLACED)
-        write_at(victim, 0, victim->bytes.items, size);
+        write_at(file, 0, file->bytes.items, size);
     if (change == REPLACED || change == OVERWRITTEN)
-        write_at(victim, size - MIB, victim->bytes.items + size - 2 * MIB, MIB);
+        write_at(file, size - MIB, file->bytes.items + size - 2 * MIB, MIB);
     /* This is what cp -p leaves of another model that has the same size and time. */
     if (change == DISGUISED) {
-        write_at(victim, size - MIB, victim->bytes.items + size - 2 * MIB, sizeof(float));
-        assert_int_equal(utimensat(AT_FDCWD, victim->path, original_times, 0), 0);
+        write_at(file, size - MIB, file->bytes.items + size - 2 * MIB, sizeof(float));
+        assert_int_equal(utimensat(AT_FDCWD, file->path, original_times, 0), 0);
     }
 }
 
@@ -94,17 +94,17 @@ static void change_in_mid_run(const struct stable *stable, enum tiny_kind kind, 
     sl_error error;
     struct errand errand;
     struct rig rig;
-    struct victim victim = open_victim(stable, kind);
+    struct model_file file = model_file_open(stable, kind);
     struct rig_options options = {
         {sizeof options.engine, .threads = 1, .io = io, .mode = "baseline"}, .tokens = 16, .max_batch = 1};
-    errands_learn(victim.model, 16, &errand, 1, compose, NULL);
-    rig_settle(victim.model, &options);
-    assert_ok(rig_open(&rig, victim.model, &options, &error), &error);
+    errands_learn(file.model, 16, &errand, 1, compose, NULL);
+    rig_settle(file.model, &options);
+    assert_ok(rig_open(&rig, file.model, &options, &error), &error);
     rig_submit(&rig, &errand);
     engine_step(rig.engine);
     assert_int_equal(errand.rows, 1);
-    harm(&victim, change);
-    /* The second request shows that nothing stays of what was read meanwhile. */
+    apply_change(&file, change);
+    /* The second request checks that no changed weights stayed in a cache. */
     for (int request = 0; request < 2; request++) {
         if (request)
             rig_submit(&rig, &errand);
@@ -117,10 +117,10 @@ static void change_in_mid_run(const struct stable *stable, enum tiny_kind kind, 
                           change == TRUNCATED ? "safetensors became shorter" : "safetensors changed");
     }
     rig_close(&rig);
-    close_victim(&victim);
+    model_file_close(&file);
 }
 
-static void in_mid_run(void **state)
+static void a_change_in_mid_run_never_alters_logits(void **state)
 {
     for (enum change change = 0; change < CHANGES; change++) {
         change_in_mid_run(*state, TINY_DENSE, "uring", change);
@@ -128,52 +128,52 @@ static void in_mid_run(void **state)
     }
 }
 
-/* The keys of caches are made of these two. */
+/* Cache keys are made from the fingerprint and the sample. */
 static void other_weights_show_in_the_fingerprint_and_the_sample(void **state)
 {
     const struct stable *stable = *state;
     sl_error error;
     uint64_t samples[2];
-    struct victim victim = open_victim(stable, TINY_DENSE);
-    const struct catalog *catalog = victim.model->catalog;
+    struct model_file file = model_file_open(stable, TINY_DENSE);
+    const struct catalog *catalog = file.model->catalog;
     uint64_t fingerprint = catalog_fingerprint(catalog, 0);
     assert_ok(catalog_sample(catalog, &samples[0], &error), &error);
-    harm(&victim, DISGUISED);
+    apply_change(&file, DISGUISED);
     assert_int_not_equal(catalog_fingerprint(catalog, 0), fingerprint);
-    harm(&victim, OVERWRITTEN);
+    apply_change(&file, OVERWRITTEN);
     assert_ok(catalog_sample(catalog, &samples[1], &error), &error);
     assert_int_not_equal(samples[0], samples[1]);
-    close_victim(&victim);
+    model_file_close(&file);
 }
 
-static bool overwrite(void *victim, const sl_progress *progress)
+static bool overwrite(void *file, const sl_progress *progress)
 {
     if (progress->done > progress->total / 2)
-        harm(victim, OVERWRITTEN);
+        apply_change(file, OVERWRITTEN);
     return true;
 }
 
-static void while_packing_or_before_an_engine_opens(void **state)
+static void a_change_fails_packing_and_opening_an_engine(void **state)
 {
     const struct stable *stable = *state;
     sl_error error;
-    struct victim victim = open_victim(stable, TINY_DENSE);
+    struct model_file file = model_file_open(stable, TINY_DENSE);
     char *packed = path_join(stable->folder, "packed.gguf", &error);
-    sl_observer observer = {sizeof observer, &victim, .progress = overwrite};
+    sl_observer observer = {sizeof observer, &file, .progress = overwrite};
     sl_pack_options options = {sizeof options, .threads = 1, .observer = &observer};
-    assert_failed(sl_pack(victim.model, packed, &options, &error), &error, SL_ERROR_IO, "has changed");
+    assert_failed(sl_pack(file.model, packed, &options, &error), &error, SL_ERROR_IO, "has changed");
     assert_false(file_exists(packed));
-    assert_failed(sl_engine_open(victim.model, NULL, &error), &error, SL_ERROR_IO, "has changed");
+    assert_failed(sl_engine_open(file.model, NULL, &error), &error, SL_ERROR_IO, "has changed");
     free(packed);
-    close_victim(&victim);
+    model_file_close(&file);
 }
 
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(in_mid_run),
+        cmocka_unit_test(a_change_in_mid_run_never_alters_logits),
         cmocka_unit_test(other_weights_show_in_the_fingerprint_and_the_sample),
-        cmocka_unit_test(while_packing_or_before_an_engine_opens),
+        cmocka_unit_test(a_change_fails_packing_and_opening_an_engine),
     };
     return cmocka_run_group_tests(tests, stable_setup, stable_teardown);
 }

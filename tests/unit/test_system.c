@@ -1,65 +1,64 @@
-/* Control groups, as files in a folder, and the thread pool. */
+/* Cgroup limits, read from a mock of /proc and /sys; the thread pool; and the ledger. */
 #include "support.h"
 
 #include "base/arith.h"
-#include "base/array.h"
+#include "base/file.h"
 #include "base/ledger.h"
 #include "base/os/cgroup.h"
 #include "base/os/thread.h"
 
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
-static void put(const char *root, const char *name, const char *text)
+static void write_below(const char *root, const char *name, const char *text)
 {
     sl_error error;
     char *path = string_format(&error, "%s/%s", root, name);
-    for (char *slash = path + strlen(root); (slash = strchr(slash + 1, '/')); *slash = '/') {
-        *slash = '\0';
-        mkdir(path, 0700);
-    }
+    path_make_parents(path, 0700);
     free(path);
     free(write_file(root, name, text, strlen(text)));
 }
 
-static void version_2_takes_the_tightest_ancestor(void **state)
+static void cgroup_v2_takes_the_tightest_ancestor(void **state)
 {
     assert_true(cgroup_limits(*state).memory_room == UINT64_MAX);
-    put(*state, "proc/self/cgroup", "0::/outer/inner\n");
-    put(*state, "proc/self/mountinfo", "30 23 0:26 / /sys/fs/cgroup rw shared:4 - cgroup2 cgroup2 rw\n");
-    put(*state, "sys/fs/cgroup/outer/inner/memory.max", "max\n");
-    put(*state, "sys/fs/cgroup/outer/inner/cpu.max", "max 100000\n");
+    write_below(*state, "proc/self/cgroup", "0::/outer/inner\n");
+    write_below(*state, "proc/self/mountinfo",
+                "30 23 0:26 / /sys/fs/cgroup rw shared:4 - cgroup2 cgroup2 rw\n");
+    write_below(*state, "sys/fs/cgroup/outer/inner/memory.max", "max\n");
+    write_below(*state, "sys/fs/cgroup/outer/inner/cpu.max", "max 100000\n");
     assert_true(cgroup_limits(*state).cores == UINT64_MAX);
-    put(*state, "sys/fs/cgroup/outer/memory.max", "1000\n");
-    put(*state, "sys/fs/cgroup/outer/memory.current", "700\n");
-    put(*state, "sys/fs/cgroup/outer/memory.stat", "anon 200\ninactive_file 400\nactive_file 100\n");
-    put(*state, "sys/fs/cgroup/outer/cpu.max", "250000 100000\n");
+    write_below(*state, "sys/fs/cgroup/outer/memory.max", "1000\n");
+    write_below(*state, "sys/fs/cgroup/outer/memory.current", "700\n");
+    write_below(*state, "sys/fs/cgroup/outer/memory.stat", "anon 200\ninactive_file 400\nactive_file 100\n");
+    write_below(*state, "sys/fs/cgroup/outer/cpu.max", "250000 100000\n");
     assert_int_equal(cgroup_limits(*state).memory_room, 800);
     assert_int_equal(cgroup_limits(*state).memory, 1000);
     assert_int_equal(cgroup_limits(*state).cores, 2);
 }
 
-static void version_1_is_found_at_a_containers_mount(void **state)
+static void cgroup_v1_is_found_at_a_containers_mount(void **state)
 {
-    put(*state, "proc/self/cgroup", "6:cpuset:/\n5:memory:/docker/1f/job\n3:cpuacct,cpu:/docker/1f\n");
-    put(*state, "proc/self/mountinfo",
+    write_below(*state, "proc/self/cgroup",
+                "6:cpuset:/\n5:memory:/docker/1f/job\n3:cpuacct,cpu:/docker/1f\n");
+    write_below(
+        *state, "proc/self/mountinfo",
         "36 27 0:32 / /sys/fs/cgroup rw - tmpfs tmpfs rw,mode=755\n"
         "37 36 0:33 /docker/1f /sys/fs/cgroup/cpu,cpuacct ro master:9 - cgroup cgroup rw,cpuacct,cpu\n"
         "40 36 0:36 /docker/1f /sys/fs/cgroup/memory ro - cgroup cgroup rw,memory\n");
-    put(*state, "sys/fs/cgroup/memory/memory.limit_in_bytes", "5000\n");
-    put(*state, "sys/fs/cgroup/memory/memory.usage_in_bytes", "3000\n");
-    put(*state, "sys/fs/cgroup/memory/memory.stat", "total_inactive_file 2500\n");
-    put(*state, "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us", "50000\n");
-    put(*state, "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us", "100000\n");
+    write_below(*state, "sys/fs/cgroup/memory/memory.limit_in_bytes", "5000\n");
+    write_below(*state, "sys/fs/cgroup/memory/memory.usage_in_bytes", "3000\n");
+    write_below(*state, "sys/fs/cgroup/memory/memory.stat", "total_inactive_file 2500\n");
+    write_below(*state, "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us", "50000\n");
+    write_below(*state, "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us", "100000\n");
     assert_int_equal(cgroup_limits(*state).memory_room, 4500);
     assert_int_equal(cgroup_limits(*state).cores, 1);
 
-    put(*state, "sys/fs/cgroup/memory/memory.stat",
-        "hierarchical_memory_limit 4000\ntotal_inactive_file 2500\n");
+    write_below(*state, "sys/fs/cgroup/memory/memory.stat",
+                "hierarchical_memory_limit 4000\ntotal_inactive_file 2500\n");
     assert_int_equal(cgroup_limits(*state).memory_room, 3500);
-    put(*state, "sys/fs/cgroup/memory/job/memory.limit_in_bytes", "900\n");
+    write_below(*state, "sys/fs/cgroup/memory/job/memory.limit_in_bytes", "900\n");
     assert_int_equal(cgroup_limits(*state).memory_room, 900);
 }
 
@@ -106,7 +105,7 @@ static void withheld_memory_comes_back_when_restored_or_needed(void **state)
 {
     (void)state;
     sl_error error;
-    struct ledger ledger = {100, 90, give_back, .reclaim_context = &ledger};
+    struct ledger ledger = {.budget = 100, .used = 90, .reclaim = give_back, .reclaim_context = &ledger};
     ledger_withhold(&ledger, 120);
     assert_int_equal(ledger.withheld, 70);
     assert_int_equal(ledger_room(&ledger), 0);
@@ -119,8 +118,8 @@ static void withheld_memory_comes_back_when_restored_or_needed(void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test_setup_teardown(version_2_takes_the_tightest_ancestor, folder_setup, folder_teardown),
-        cmocka_unit_test_setup_teardown(version_1_is_found_at_a_containers_mount, folder_setup,
+        cmocka_unit_test_setup_teardown(cgroup_v2_takes_the_tightest_ancestor, folder_setup, folder_teardown),
+        cmocka_unit_test_setup_teardown(cgroup_v1_is_found_at_a_containers_mount, folder_setup,
                                         folder_teardown),
         cmocka_unit_test(the_pool_runs_each_task_once),
         cmocka_unit_test(withheld_memory_comes_back_when_restored_or_needed),

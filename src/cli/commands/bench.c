@@ -49,7 +49,7 @@ struct bench_run {
     bool identical;       /* in tokens and in logits, as far as both went */
 };
 
-struct bench {
+struct bench_state {
     const struct arguments *arguments;
     struct console *console;
     struct bench_effort effort;
@@ -75,7 +75,7 @@ static bool check(const struct arguments *arguments, sl_error *error)
 
 static bool on_logits(void *context, const float *logits, size_t count)
 {
-    struct bench *bench = context;
+    struct bench_state *bench = context;
     return ARRAY_PUSH(&bench->latest, XXH3_64bits(logits, count * sizeof *logits), &(sl_error){0});
 }
 
@@ -83,18 +83,18 @@ static bool on_logits(void *context, const float *logits, size_t count)
  */
 static bool has_time_left(void *context, const sl_pass *pass)
 {
-    struct bench *bench = context;
+    struct bench_state *bench = context;
     if (!bench->first_token_at)
         bench->first_token_at = os_seconds() - pass->seconds - pass->draft_seconds;
     return os_seconds() - bench->first_token_at < bench->effort.decode_seconds;
 }
 
-static bool is_baseline(const struct bench *bench)
+static bool is_baseline(const struct bench_state *bench)
 {
     return text_equals(bench->arguments->engine.mode, "baseline");
 }
 
-static const sl_result *generate(struct bench *bench, const char *text, size_t length, sl_error *error)
+static const sl_result *generate(struct bench_state *bench, const char *text, size_t length, sl_error *error)
 {
     sl_request request = SL_REQUEST_INIT;
     request.prompt = text;
@@ -117,7 +117,7 @@ static const sl_result *generate(struct bench *bench, const char *text, size_t l
     return result && (!console_interrupted() || FAIL_CANCELLED(error)) ? result : NULL;
 }
 
-static bool run_prompt(struct bench *bench, size_t index, struct metrics *metrics, sl_error *error)
+static bool run_prompt(struct bench_state *bench, size_t index, struct metrics *metrics, sl_error *error)
 {
     const char *text = bench->arguments->prompt_file ? bench->file.items : prompts[index].text;
     size_t length = bench->arguments->prompt_file ? bench->file.count : strlen(text);
@@ -128,7 +128,7 @@ static bool run_prompt(struct bench *bench, size_t index, struct metrics *metric
     return result && metrics_copy_result(metrics, result, error);
 }
 
-static bool run_prompts(struct bench *bench, sl_error *error)
+static bool run_prompts(struct bench_state *bench, sl_error *error)
 {
     const struct arguments *arguments = bench->arguments;
     if (arguments->prompt_file && !input_read_prompt(arguments->prompt_file, arguments, &bench->file, error))
@@ -162,7 +162,7 @@ static bool are_identical(const struct bench_run *run, const struct logit_hashes
 
 /* Repeats the prompts without speculation. They get a new engine, in which the weights have the memory that
  * the drafter took. */
-static bool run_plain_prompts(struct bench *bench, sl_error *error)
+static bool run_plain_prompts(struct bench_state *bench, sl_error *error)
 {
     bool drafted = bench->models.drafter != NULL;
     for (size_t i = 0; i < bench->run_count; i++)
@@ -182,7 +182,7 @@ static bool run_plain_prompts(struct bench *bench, sl_error *error)
     return ok;
 }
 
-static bool check_identical(const struct bench *bench, sl_error *error)
+static bool check_identical(const struct bench_state *bench, sl_error *error)
 {
     for (const struct bench_run *run = bench->runs; run < bench->runs + bench->run_count; run++)
         if (run->plain.result.count && !run->identical && run->metrics.result.accept_top_k == 1)
@@ -239,7 +239,7 @@ static struct report_label cpu_label(void)
     return label;
 }
 
-static void print_machine(const struct bench *bench)
+static void print_machine(const struct bench_state *bench)
 {
     const sl_ceilings *ceilings = bench->ceilings;
     printf("## Sluice %s on %s\n\n", sl_version(), cpu_label().text);
@@ -284,7 +284,7 @@ static double speedup(const struct bench_run *run)
     return decode_rate(&run->metrics.result) / decode_rate(&run->plain.result);
 }
 
-static void print_speculation(const struct bench *bench)
+static void print_speculation(const struct bench_state *bench)
 {
     uint32_t top_k = bench->runs->metrics.result.accept_top_k;
     if (top_k > 1)
@@ -302,7 +302,7 @@ static void print_speculation(const struct bench *bench)
     }
 }
 
-static void print_markdown(const struct bench *bench)
+static void print_markdown(const struct bench_state *bench)
 {
     print_machine(bench);
     if (!bench->run_count)
@@ -322,7 +322,7 @@ static void print_markdown(const struct bench *bench)
                                      : "The first prompt started with no weights in memory.");
 }
 
-static void print_json(const struct bench *bench)
+static void print_json(const struct bench_state *bench)
 {
     const sl_ceilings *ceilings = bench->ceilings;
     struct json_writer *json = &(struct json_writer){.stream = stdout};
@@ -355,7 +355,7 @@ static void print_json(const struct bench *bench)
 }
 
 /* The ceilings are measured after the prompts, so that their memory is no part of the prompts' peak. */
-static bool report(struct bench *bench, sl_error *error)
+static bool report(struct bench_state *bench, sl_error *error)
 {
     const struct arguments *arguments = bench->arguments;
     sl_engine_options options = arguments->engine;
@@ -373,10 +373,10 @@ static bool report(struct bench *bench, sl_error *error)
 
 static bool run_bench(const struct arguments *arguments, struct console *console, sl_error *error)
 {
-    struct bench bench = {.arguments = arguments,
-                          .console = console,
-                          .effort = arguments->quick ? quick : full,
-                          .raw = arguments->request.raw};
+    struct bench_state bench = {.arguments = arguments,
+                                .console = console,
+                                .effort = arguments->quick ? quick : full,
+                                .raw = arguments->request.raw};
     if (arguments->request.max_tokens)
         bench.effort.tokens = arguments->request.max_tokens;
     if (arguments->decode_seconds > 0)

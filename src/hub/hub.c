@@ -300,25 +300,3 @@ char *hub_peek(const char *name, unsigned flags, const sl_observer *observer, st
     *headers = NULL;
     return resolve(name, flags, observer, headers, error);
 }
-
-/* A checkpoint's index is not fetched, so all its safetensors files count. */
-uint64_t hub_size(const char *name, const sl_observer *observer)
-{
-    sl_error ignored;
-    struct hub_repo repo = {0};
-    struct hub_selection selection = {0};
-    uint64_t total = 0;
-    bool ok = repo_open(&repo, name, REPO_FILES, observer, &ignored) && !repo.environment.offline &&
-              repo_list(&repo, &ignored) && selection_make(name, &repo.files, NULL, &selection, &ignored);
-    for (size_t i = 0; ok && i < repo.files.count; i++) {
-        const char *file = repo.files.items[i];
-        struct hub_file described = {0};
-        if (names_contain(&selection.companions, file) || names_contain(&selection.weights, file) ||
-            (selection.checkpoint && !strchr(file, '/') && path_ends_with(file, ".safetensors")))
-            ok = repo_describe(&repo, file, &described, &ignored);
-        total += described.size;
-    }
-    selection_free(&selection);
-    repo_close(&repo);
-    return ok ? total : 0;
-}

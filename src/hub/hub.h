@@ -24,9 +24,6 @@ bool hub_is_repository(const char *name);
 /* Replaces a model's path with its name in an error's message. An I/O error keeps the path. */
 void hub_retell(sl_error *error, const char *path, const char *name);
 
-/* Returns the bytes that a download of the repository would take, or 0 if the hub does not say. */
-uint64_t hub_size(const char *name, const sl_observer *observer);
-
 /* The headers of a model on the hub, fetched without its weights so that it can be checked or planned first.
  *
  * They are kept in the Hugging Face assets folder, in the layout of the cache. A checkpoint's small files are
@@ -62,6 +59,3 @@ struct published_head {
 /* Iterates over the heads for the model at `path`, best first, going by the model's name. Start with `after`
  * NULL. Returns NULL after the last. */
 const struct published_head *heads_next(const char *path, const struct published_head *after);
-
-/* Returns the bytes to download, or 0 if the hub does not say. It asks briefly, and caches the answer. */
-uint64_t heads_size(const struct published_head *head);

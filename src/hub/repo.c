@@ -106,7 +106,8 @@ static bool send_request(struct hub_repo *repo, struct hub_request *request, str
            hub_client_fetch(&repo->client, request, response, error);
 }
 
-bool repo_list(struct hub_repo *repo, sl_error *error)
+/* Fetches repo->files, and forgets the commit that was seen before. */
+static bool list_files(struct hub_repo *repo, sl_error *error)
 {
     repo->commit[0] = '\0';
     repo->moved = false;
@@ -440,7 +441,7 @@ bool repo_download(struct hub_repo *repo, const struct names *names, sl_error *e
 
 bool repo_select(struct hub_repo *repo, const char *quant, struct hub_selection *out, sl_error *error)
 {
-    if (!repo_list(repo, error) || !selection_make(repo->name, &repo->files, quant, out, error))
+    if (!list_files(repo, error) || !selection_make(repo->name, &repo->files, quant, out, error))
         return false;
     return !out->checkpoint ||
            (repo_download(repo, &out->companions, error) &&

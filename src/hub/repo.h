@@ -26,9 +26,6 @@ bool repo_open(struct hub_repo *repo, const char *name, enum repo_cache which, c
                sl_error *error);
 void repo_close(struct hub_repo *repo);
 
-/* Fetches repo->files, and forgets the commit that was seen before. */
-bool repo_list(struct hub_repo *repo, sl_error *error);
-
 /* Lists the repository, and fills in a zeroed selection, the weights' names included. A checkpoint's
  * companion files are downloaded, because its index names the weights. */
 bool repo_select(struct hub_repo *repo, const char *quant, struct hub_selection *out, sl_error *error);

@@ -136,21 +136,6 @@ bool file_read(const char *path, uint64_t limit, struct string *out, sl_error *e
     return ok;
 }
 
-bool file_replace(const char *path, char *pattern, const void *bytes, size_t length, unsigned mode)
-{
-    int fd = mkostemp(pattern, O_CLOEXEC);
-    if (fd < 0)
-        return false;
-    fchmod(fd, mode);
-    bool ok = file_write_at(fd, 0, bytes, length) && fsync(fd) == 0 && rename(pattern, path) == 0;
-    int cause = errno;
-    close(fd);
-    if (!ok)
-        unlink(pattern);
-    errno = cause;
-    return ok;
-}
-
 struct disk_space file_disk_space(int fd)
 {
     struct statvfs disk;

@@ -29,9 +29,6 @@ bool file_write_at(int fd, uint64_t offset, const void *bytes, uint64_t length);
 /* Appends a whole file of at most `limit` bytes to `out`. A missing file is SL_ERROR_NOT_FOUND. */
 bool file_read(const char *path, uint64_t limit, struct string *out, sl_error *error);
 
-/* Writes a small file whole or not at all, by way of a name that mkostemp makes of `pattern`. Sets errno. */
-bool file_replace(const char *path, char *pattern, const void *bytes, size_t length, unsigned mode);
-
 /* The size of the disk that holds a file or folder, and how much an ordinary user can still write to it. A
  * disk that does not report its size counts as unlimited. */
 struct disk_space {

@@ -2,6 +2,7 @@
 
 #include "base/arith.h"
 #include "base/file.h"
+#include "base/staged.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -40,24 +41,23 @@ static bool has_content(const char *path, const char *text, size_t length)
     return same;
 }
 
-static bool write_and_rename(char *pattern, const char *path, const char *text, size_t length,
-                             sl_error *error)
-{
-    path_make_parents(path, 0777);
-    return file_replace(path, pattern, text, length, 0644) || hf_cache_fail(path, error);
-}
-
 /* Replaces a small file atomically. If it already has this content it is left alone, since the cache may be
  * read-only. */
 static bool save(const struct hf_cache *cache, const char *folder, const char *name, const char *text,
                  size_t length, sl_error *error)
 {
     char *path = string_format(error, "%s/%s/%s", cache->folder, folder, name);
-    char *pattern = string_format(error, "%s/.new-XXXXXX", cache->folder);
-    bool ok = path && pattern &&
-              (has_content(path, text, length) || write_and_rename(pattern, path, text, length, error));
+    /* The temporary file is made outside refs/, where other tools would take a stray one for a revision. */
+    char *prefix = string_format(error, "%s/.new-", cache->folder);
+    bool ok = path && prefix;
+    if (ok && !has_content(path, text, length)) {
+        path_make_parents(path, 0777);
+        ok = staged_save(path, text, length, (struct staged_options){.mode = 0644, .temp_prefix = prefix},
+                         error) ||
+             hf_cache_fail(path, error);
+    }
     free(path);
-    free(pattern);
+    free(prefix);
     return ok;
 }
 

@@ -5,38 +5,40 @@
 /* Kept slabs are read this far ahead of their first use, so that loading overlaps the first pass. */
 enum { LOAD_AHEAD = 24 };
 
-bool dense_stream_init(struct dense_stream *dense, const struct weight_index *weight_index,
-                       struct source *source, struct device *device, buffer *memory, sl_error *error)
+bool dense_stream_init(struct dense_stream *dense, const struct weight_index *weights, struct source *source,
+                       struct device *device, buffer *memory, sl_error *error)
 {
-    *dense = (struct dense_stream){weight_index, source, device, memory,
-                                   .homes = allocate(weight_index->slabs.count, sizeof *dense->homes, error)};
-    if (!dense->homes)
+    *dense = (struct dense_stream){.weights = weights, .source = source, .device = device, .memory = memory};
+    dense->states = allocate(weights->slabs.count, sizeof *dense->states, error);
+    if (!dense->states)
         return false;
     uint64_t offset = 0;
-    for (uint32_t rank = 0, state = 0; rank < weight_index->slabs.count; rank++) {
-        uint32_t slab = weight_index_keep_order(weight_index, &state);
-        dense->homes[slab] = (struct slab_home){rank, .offset = offset};
-        offset += slab_span(&weight_index->slabs.items[slab]);
+    for (uint32_t rank = 0, state = 0; rank < weights->slabs.count; rank++) {
+        uint32_t slab = weight_index_keep_order(weights, &state);
+        dense->states[slab] = (struct slab_state){rank, .offset = offset};
+        offset += slab_span(&weights->slabs.items[slab]);
     }
     return true;
 }
 
 void dense_stream_free(struct dense_stream *dense)
 {
-    free(dense->homes);
+    free(dense->states);
 }
 
 static bool is_kept(const struct dense_stream *dense, uint32_t slab)
 {
-    return dense->homes[slab].rank < dense->kept;
+    return dense->states[slab].rank < dense->kept;
 }
 
 void dense_stream_resize(struct dense_stream *dense, struct residency residency)
 {
     dense->kept = dense->unrequested = residency.kept_slabs;
-    for (uint32_t slab = 0; slab < dense->weight_index->slabs.count; slab++) {
-        dense->homes[slab].requested &= is_kept(dense, slab);
-        dense->unrequested -= dense->homes[slab].requested;
+    for (uint32_t slab = 0; slab < dense->weights->slabs.count; slab++) {
+        if (!is_kept(dense, slab))
+            dense->states[slab].requested = false;
+        else if (dense->states[slab].requested)
+            dense->unrequested--;
     }
     dense->ring = buffer_at(dense->memory, residency.kept);
     dense->slot_count = residency.ring_slots;
@@ -46,22 +48,22 @@ void dense_stream_resize(struct dense_stream *dense, struct residency residency)
 
 const buffer *dense_stream_peek(const struct dense_stream *dense, uint32_t slab)
 {
-    const struct slab_home *home = &dense->homes[slab];
-    if (!home->requested || home->completion.pending || home->completion.failure)
+    const struct slab_state *state = &dense->states[slab];
+    if (!state->requested || state->completion.pending || state->completion.failure)
         return NULL;
-    return buffer_at(dense->memory, home->offset);
+    return buffer_at(dense->memory, state->offset);
 }
 
 static void start_slab(struct dense_stream *dense, uint32_t slab, buffer *place,
                        struct io_completion *completion)
 {
-    struct io_item item = {dense->weight_index->slabs.items[slab].ranges, SLAB_RANGES, ITEM_SLAB, slab};
+    struct io_item item = {dense->weights->slabs.items[slab].ranges, SLAB_RANGES, IO_SLAB, slab};
     source_start_item(dense->source, item, place, completion);
 }
 
-static bool is_due(const struct dense_stream *dense, uint32_t slab)
+static bool needs_load(const struct dense_stream *dense, uint32_t slab)
 {
-    return slab < dense->weight_index->slabs.count && is_kept(dense, slab) && !dense->homes[slab].requested;
+    return slab < dense->weights->slabs.count && is_kept(dense, slab) && !dense->states[slab].requested;
 }
 
 static void load_batch(struct dense_stream *dense, uint32_t first)
@@ -69,17 +71,17 @@ static void load_batch(struct dense_stream *dense, uint32_t first)
     struct region regions[POPULATE_BATCH] = {0};
     uint32_t slabs[POPULATE_BATCH], count = 0;
     for (uint32_t slab = first; slab < first + POPULATE_BATCH; slab++)
-        if (is_due(dense, slab)) {
-            regions[count] = (struct region){buffer_at(dense->memory, dense->homes[slab].offset),
-                                             slab_span(&dense->weight_index->slabs.items[slab])};
+        if (needs_load(dense, slab)) {
+            regions[count] = (struct region){buffer_at(dense->memory, dense->states[slab].offset),
+                                             slab_span(&dense->weights->slabs.items[slab])};
             slabs[count++] = slab;
         }
     dense->device->populate(dense->device, regions, count);
     for (uint32_t i = 0; i < count; i++) {
-        struct slab_home *home = &dense->homes[slabs[i]];
-        home->requested = true;
-        home->completion = (struct io_completion){0};
-        start_slab(dense, slabs[i], regions[i].start, &home->completion);
+        struct slab_state *state = &dense->states[slabs[i]];
+        state->requested = true;
+        state->completion = (struct io_completion){0};
+        start_slab(dense, slabs[i], regions[i].start, &state->completion);
     }
     dense->unrequested -= count;
 }
@@ -87,7 +89,7 @@ static void load_batch(struct dense_stream *dense, uint32_t first)
 static void load_ahead(struct dense_stream *dense, uint32_t first)
 {
     for (uint32_t slab = first; dense->unrequested && slab < first + LOAD_AHEAD; slab++)
-        if (is_due(dense, slab))
+        if (needs_load(dense, slab))
             load_batch(dense, slab);
 }
 
@@ -96,14 +98,14 @@ static uint32_t slot_index(const struct dense_stream *dense, uint32_t age)
     return (dense->oldest + age) % dense->slot_count;
 }
 
-/* The cause may pass, so reads that failed ahead of their use must not fail later passes. */
-static bool forget_failures(struct dense_stream *dense)
+/* Forgets every failed read, so that a transient error does not fail later passes too. Returns false. */
+static bool reset_failed_reads(struct dense_stream *dense)
 {
-    for (struct slab_home *home = dense->homes; home < dense->homes + dense->weight_index->slabs.count;
-         home++) {
-        source_finish(dense->source, &home->completion);
-        if (home->requested && home->completion.failure) {
-            home->requested = false;
+    for (struct slab_state *state = dense->states; state < dense->states + dense->weights->slabs.count;
+         state++) {
+        source_finish(dense->source, &state->completion);
+        if (state->requested && state->completion.failure) {
+            state->requested = false;
             dense->unrequested++;
         }
     }
@@ -118,16 +120,16 @@ static bool forget_failures(struct dense_stream *dense)
 static bool take_kept(struct dense_stream *dense, uint32_t slab, bool wait, const buffer **place,
                       sl_error *error)
 {
-    struct slab_home *home = &dense->homes[slab];
-    if (wait && !source_await(dense->source, &home->completion, error))
-        return forget_failures(dense);
+    struct slab_state *state = &dense->states[slab];
+    if (wait && !source_await(dense->source, &state->completion, error))
+        return reset_failed_reads(dense);
     *place = dense_stream_peek(dense, slab);
     return true;
 }
 
 static void refill(struct dense_stream *dense)
 {
-    uint32_t slab_count = (uint32_t)dense->weight_index->slabs.count;
+    uint32_t slab_count = (uint32_t)dense->weights->slabs.count;
     for (; dense->filled < dense->slot_count; dense->filled++) {
         while (is_kept(dense, dense->next_slab))
             dense->next_slab = (dense->next_slab + 1) % slab_count;
@@ -146,7 +148,8 @@ static void drop_oldest(struct dense_stream *dense)
     dense->filled--;
 }
 
-/* A pass that stopped early, or wanted no logits, leaves the ring at the wrong place. */
+/* Brings `slab` to the front of the ring. A pass that stopped early, or wanted no logits, leaves others
+ * there. */
 static void seek(struct dense_stream *dense, uint32_t slab)
 {
     while (dense->filled && dense->slots[dense->oldest].slab != slab)
@@ -162,9 +165,9 @@ static bool take_streamed(struct dense_stream *dense, uint32_t slab, bool wait, 
     if (wait) {
         seek(dense, slab);
         if (!source_await(dense->source, &dense->slots[dense->oldest].completion, error))
-            return forget_failures(dense);
+            return reset_failed_reads(dense);
     }
-    /* A lent slot cannot be refilled, so most stay with the disk. */
+    /* Lend only about a quarter of the ring, since the disk cannot refill a lent slot. */
     if (dense->lent == dense->filled || dense->lent > dense->slot_count / 4)
         return true;
     uint32_t index = slot_index(dense, dense->lent);
@@ -185,7 +188,7 @@ static bool take(struct dense_stream *dense, uint32_t slab, bool wait, const buf
                                 : take_streamed(dense, slab, wait, place, error);
 }
 
-/* A read that failed ahead of its use may have done so long ago, so it gets a second try. */
+/* A failed read gets a second try, since it may have been a read-ahead that failed long ago. */
 bool dense_stream_take(struct dense_stream *dense, uint32_t slab, bool wait, const buffer **place,
                        sl_error *error)
 {

@@ -1,11 +1,15 @@
-/* The slabs that every pass uses. Some are kept, each at a fixed address. The rest go through a ring of slots
- * that is refilled as soon as one is free, on into the next pass. */
+/* The dense weights of a store.
+ *
+ * A kept slab has a fixed address, and is read once, shortly before its first use. The other slabs stream
+ * through a ring of equal slots. A slot is free, being read, ready or lent to the caller, in that order. A
+ * freed slot is at once refilled with the next streamed slab, even if that belongs to the next pass, so the
+ * disk never idles. */
 #pragma once
 
 #include "store/weight_index.h"
 
-struct slab_home {
-    uint32_t rank; /* in the order of keeping */
+struct slab_state {
+    uint32_t rank; /* its place in weight_index_keep_order; it is kept if this is below `kept` */
     bool requested;
     struct io_completion completion;
     uint64_t offset;
@@ -17,34 +21,35 @@ struct ring_slot {
 };
 
 struct dense_stream {
-    const struct weight_index *weight_index;
+    const struct weight_index *weights;
     struct source *source;
     struct device *device;
     buffer *memory;
-    struct slab_home *homes;
-    uint32_t kept, unrequested;
+    struct slab_state *states;
+    uint32_t kept, unrequested; /* counts of kept slabs: all, and those whose read has not started */
 
     buffer *ring;
     uint64_t slot_bytes;
     uint32_t slot_count;
-    uint32_t oldest, filled, lent; /* the first `lent` of the filled slots are with the caller */
+    uint32_t oldest, filled,
+        lent; /* `filled` slots from `oldest` on are in use, and the first `lent` are lent */
     uint32_t next_slab;
     struct ring_slot slots[RING_SLOT_LIMIT];
 };
 
-bool dense_stream_init(struct dense_stream *dense, const struct weight_index *weight_index,
-                       struct source *source, struct device *device, buffer *memory, sl_error *error);
+bool dense_stream_init(struct dense_stream *dense, const struct weight_index *weights, struct source *source,
+                       struct device *device, buffer *memory, sl_error *error);
 void dense_stream_free(struct dense_stream *dense);
 
 /* Nothing may be in flight or lent. Slabs that stay kept stay loaded. */
 void dense_stream_resize(struct dense_stream *dense, struct residency residency);
 
-/* As store_take, but *place is the start of the slab's span. */
+/* Does the work of store_take. *place is the start of the slab's span, or NULL. */
 bool dense_stream_take(struct dense_stream *dense, uint32_t slab, bool wait, const buffer **place,
                        sl_error *error);
 
-/* Takes back the lent slots and refills them. The device must be done with them. */
+/* Frees the lent slots and refills them. The device must be done with them. */
 void dense_stream_recycle(struct dense_stream *dense);
 
-/* The place of a slab that is kept and has arrived, or NULL. */
+/* Returns the place of a slab that is kept and loaded, or NULL. */
 const buffer *dense_stream_peek(const struct dense_stream *dense, uint32_t slab);

@@ -7,27 +7,26 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* The chance of being chosen blends two running averages, over about 2 turns and about 20. On real routing
+/* The chance of being selected blends two running averages, over about 2 tokens and about 20. On real routing
  * the hit rate is flat around these values. */
-static const float LATELY_KEPT = 0.5F, OFTEN_KEPT = 0.95F, LATELY_SHARE = 0.3F;
+static const float RECENCY_DECAY = 0.5F, FREQUENCY_DECAY = 0.95F, RECENCY_WEIGHT = 0.3F;
 
-/* What is left over beside a newcomer is usually too small to use, so a snug place is worth a warmer victim.
- */
+/* The space left beside a new expert is usually too small to use, so a tight fit is worth a hotter victim. */
 static const float WASTE_PENALTY = 4;
 
-/* Below another cache there is always a copy to replace for nothing, and soon every place would be of the
- * largest size. So a loose fit costs as much as a lukewarm victim. */
+/* In the host cache, evicting a copy of what the GPU has is free, so small experts would take large places
+ * and fragment the cache. A poor fit is therefore charged this fixed cost. */
 static const float MISFIT_COST = 0.05F;
 
-/* In a larger cache, each search takes the next so many sites. The best of them is nearly the best of all. */
+/* A search of a larger cache looks at only this many sites. The best of them is nearly the best of all. */
 enum { SEARCH_LIMIT = 4096 };
 
 bool expert_cache_init(struct expert_cache *cache, uint32_t group_size, uint32_t group_count, sl_error *error)
 {
     size_t count = (size_t)group_size * group_count;
-    *cache = (struct expert_cache){group_size, group_count,
-                                   .entries = allocate(count, sizeof *cache->entries, error),
-                                   .blocks = allocate(count, sizeof *cache->blocks, error)};
+    *cache = (struct expert_cache){.group_size = group_size, .group_count = group_count};
+    cache->entries = allocate(count, sizeof *cache->entries, error);
+    cache->blocks = allocate(count, sizeof *cache->blocks, error);
     if (!cache->entries || !cache->blocks)
         return false;
     for (size_t i = 0; i < count; i++)
@@ -67,47 +66,48 @@ void expert_cache_evict(struct expert_cache *cache, uint32_t expert)
             splice(cache, i, i + 1, 0);
 }
 
-/* Averages fade to zero and not into subnormals, which are slow. */
-static float fade(float average, float kept)
+/* An average decays to zero and skips the subnormals, which are slow. */
+static float decay(float average, float factor)
 {
-    return average > 1e-12F ? average * kept : 0;
+    return average > 1e-12F ? average * factor : 0;
 }
 
-void expert_cache_note(struct expert_cache *cache, uint32_t group, const uint32_t *choices, uint32_t steps,
-                       uint32_t each)
+void expert_cache_note(struct expert_cache *cache, uint32_t group, const uint32_t *selected, uint32_t rows,
+                       uint32_t top_k)
 {
     struct cache_entry *entries = cache->entries + (size_t)group * cache->group_size;
     cache->current_group = group;
-    for (uint32_t step = 0; step < steps; step++) {
+    for (uint32_t row = 0; row < rows; row++) {
         for (uint32_t i = 0; i < cache->group_size; i++) {
-            entries[i].recency = fade(entries[i].recency, LATELY_KEPT);
-            entries[i].frequency = fade(entries[i].frequency, OFTEN_KEPT);
+            entries[i].recency = decay(entries[i].recency, RECENCY_DECAY);
+            entries[i].frequency = decay(entries[i].frequency, FREQUENCY_DECAY);
         }
-        for (uint32_t i = 0; i < each; i++, choices++) {
-            entries[*choices].recency += 1 - LATELY_KEPT;
-            entries[*choices].frequency += 1 - OFTEN_KEPT;
+        for (uint32_t i = 0; i < top_k; i++, selected++) {
+            entries[*selected].recency += 1 - RECENCY_DECAY;
+            entries[*selected].frequency += 1 - FREQUENCY_DECAY;
         }
     }
 }
 
-/* Never zero, so that a gap is always cheaper than a block. */
+/* The chance that the block's group selects it next. It is never zero, so that a gap is cheaper than any
+ * block. */
 static float chance_of(const struct expert_cache *cache, const struct cache_block *block)
 {
-    if (cache->above && expert_cache_has(cache->above, block->expert))
+    if (cache->upper && expert_cache_has(cache->upper, block->expert))
         return 1e-7F;
-    const struct cache_entry *entry = &(cache->above ? cache->above : cache)->entries[block->expert];
-    return LATELY_SHARE * entry->recency + (1 - LATELY_SHARE) * entry->frequency + 1e-6F;
+    const struct cache_entry *entry = &(cache->upper ? cache->upper : cache)->entries[block->expert];
+    return RECENCY_WEIGHT * entry->recency + (1 - RECENCY_WEIGHT) * entry->frequency + 1e-6F;
 }
 
-/* One over the passes until the block's next use is expected. It is at least its chance. */
+/* One over the expected number of passes until the block's next use. It is at least chance_of. */
 static float eviction_cost(const struct expert_cache *cache, const struct cache_block *block)
 {
     if (cache->entries[block->expert].pins)
         return INFINITY;
     float chance = chance_of(cache, block);
-    uint32_t current = (cache->above ? cache->above : cache)->current_group;
-    uint32_t turns = block->group - current + (block->group > current ? 0 : cache->group_count);
-    return chance / (1 - chance + chance * (float)turns / (float)cache->group_count);
+    uint32_t current = (cache->upper ? cache->upper : cache)->current_group;
+    uint32_t groups_ahead = block->group - current + (block->group > current ? 0 : cache->group_count);
+    return chance / (1 - chance + chance * (float)groups_ahead / (float)cache->group_count);
 }
 
 static uint64_t gap_start(const struct expert_cache *cache, uint32_t before_block)
@@ -120,16 +120,17 @@ static uint64_t gap_end(const struct expert_cache *cache, uint32_t before_block)
     return before_block < cache->block_count ? cache->blocks[before_block].start : cache->capacity;
 }
 
-/* The blocks from `first` up to `end`, with the gaps around them. */
-struct site {
+/* A place for a new expert: the blocks from `first` up to `end`, with the gaps around them. */
+struct cache_site {
     uint32_t first, end;
     float cost;
 };
 
-/* Among those that start from `first` up to `limit`. */
-static struct site search(const struct expert_cache *cache, uint32_t first, uint32_t limit, uint64_t bytes)
+/* Finds the cheapest site of `bytes` that starts at a block from `first` up to `limit`. */
+static struct cache_site search(const struct expert_cache *cache, uint32_t first, uint32_t limit,
+                                uint64_t bytes)
 {
-    struct site best = {.cost = INFINITY};
+    struct cache_site best = {.cost = INFINITY};
     for (; first < limit && best.cost > 0; first++) {
         uint64_t start = gap_start(cache, first);
         if (first < cache->block_count && chance_of(cache, &cache->blocks[first]) >= best.cost &&
@@ -143,23 +144,23 @@ static struct site search(const struct expert_cache *cache, uint32_t first, uint
         if (room < bytes || cost >= best.cost)
             continue;
         cost *= 1 + WASTE_PENALTY * (float)(room - bytes) / (float)bytes;
-        if (cache->above && room - bytes > bytes / 16 && room - bytes < bytes / 2)
+        if (cache->upper && room - bytes > bytes / 16 && room - bytes < bytes / 2)
             cost += MISFIT_COST;
         if (cost < best.cost)
-            best = (struct site){first, end, cost};
+            best = (struct cache_site){first, end, cost};
     }
     return best;
 }
 
-static struct site find_site(struct expert_cache *cache, uint64_t bytes)
+static struct cache_site find_site(struct expert_cache *cache, uint64_t bytes)
 {
     uint32_t count = cache->block_count;
     if (count > SEARCH_LIMIT) {
         if (cache->capacity - gap_start(cache, count) >= bytes)
-            return (struct site){count, count, 0};
-        uint32_t first = MIN(cache->hand, count - SEARCH_LIMIT);
-        cache->hand = first + SEARCH_LIMIT < count ? first + SEARCH_LIMIT : 0;
-        struct site site = search(cache, first, first + SEARCH_LIMIT, bytes);
+            return (struct cache_site){count, count, 0};
+        uint32_t first = MIN(cache->search_start, count - SEARCH_LIMIT);
+        cache->search_start = first + SEARCH_LIMIT < count ? first + SEARCH_LIMIT : 0;
+        struct cache_site site = search(cache, first, first + SEARCH_LIMIT, bytes);
         if (site.cost < INFINITY)
             return site;
     }
@@ -168,12 +169,12 @@ static struct site find_site(struct expert_cache *cache, uint64_t bytes)
 
 bool expert_cache_place(struct expert_cache *cache, uint32_t expert, uint64_t bytes)
 {
-    struct site site = find_site(cache, bytes);
+    struct cache_site site = find_site(cache, bytes);
     if (site.cost == INFINITY)
         return false;
 
-    for (uint32_t i = site.first; cache->replacing && i < site.end; i++)
-        cache->replacing(cache->context, cache->blocks[i].expert);
+    for (uint32_t i = site.first; cache->on_replace && i < site.end; i++)
+        cache->on_replace(cache->context, cache->blocks[i].expert);
     uint64_t start = gap_start(cache, site.first);
     splice(cache, site.first, site.end, 1);
     cache->blocks[site.first] =

@@ -1,9 +1,10 @@
-/* Which bundles stay in memory, and where. This is bookkeeping only: it moves no bytes.
+/* The expert cache's policy: which experts stay in memory, and at which offsets. It moves no bytes.
  *
- * Every bundle, present or not, has an estimate of the chance that its group's next turn chooses it, made
- * from how lately and how often it was chosen. Bundles of any sizes share one stretch of memory, and a
- * newcomer replaces the neighbours whose next use is expected to be furthest off. Nothing ages while other
- * groups have their turns, so a cache smaller than one pass's choices still keeps the likeliest. */
+ * Every expert, cached or not, has an estimate of the chance that its group selects it next, made from how
+ * recently and how often it was selected. Experts of any sizes share one range of memory. A new one replaces
+ * the adjacent experts whose next use is expected to be furthest off, and never a pinned one. Estimates age
+ * only when their own group is visited, so a cache that is smaller than one token's experts still keeps the
+ * likeliest, where LRU would never hit. */
 #pragma once
 
 #include "sluice.h"
@@ -26,13 +27,14 @@ struct expert_cache {
     uint32_t current_group;
     uint64_t capacity;
     struct cache_entry *entries;
-    struct cache_block *blocks; /* those present, by address */
+    struct cache_block *blocks; /* the cached experts, by address */
     uint32_t block_count;
-    uint32_t hand; /* the block at which the last search for a place ended */
-    /* If not NULL, a cache that this one feeds. Its estimates count here, and what it holds is not needed. */
-    const struct expert_cache *above;
-    /* If not NULL, it is told of each bundle that a newcomer is about to replace. */
-    void (*replacing)(void *context, uint32_t expert);
+    uint32_t search_start; /* the block at which the next partial search starts */
+    /* For the host cache, the GPU's cache. Its estimates are used, and copies of its experts are evicted
+     * first. */
+    const struct expert_cache *upper;
+    /* Called for each expert that a new one is about to replace. May be NULL. */
+    void (*on_replace)(void *context, uint32_t expert);
     void *context;
 };
 
@@ -43,11 +45,13 @@ void expert_cache_free(struct expert_cache *cache);
 /* Evicts whatever lies beyond the new capacity. */
 void expert_cache_resize(struct expert_cache *cache, uint64_t capacity);
 
-/* Notes a group's turn: `steps` rounds, oldest first, of `each` choices numbered within the group. */
-void expert_cache_note(struct expert_cache *cache, uint32_t group, const uint32_t *choices, uint32_t steps,
-                       uint32_t each);
+/* Updates the estimates with a group's routing. `selected` is [rows, top_k], oldest row first, numbered
+ * within the group. */
+void expert_cache_note(struct expert_cache *cache, uint32_t group, const uint32_t *selected, uint32_t rows,
+                       uint32_t top_k);
 
-/* Gives an absent bundle an offset. False when pinned bundles leave no room. */
+/* Gives an absent expert an offset, and evicts what was there. Returns false if pinned experts leave no room.
+ */
 bool expert_cache_place(struct expert_cache *cache, uint32_t expert, uint64_t bytes);
 void expert_cache_evict(struct expert_cache *cache, uint32_t expert);
 

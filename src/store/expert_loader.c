@@ -3,40 +3,39 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Enough to keep the disk busy, and few enough that a prefill recycles them and leaves the cache alone. */
+/* The most misses that are placed at once: enough to keep the disk busy, and few enough that a prefill reuses
+ * their places and spares the rest of the cache. */
 enum { MISSES_AT_ONCE = 32 };
 
-struct transfer {
+struct expert_state {
     struct io_completion completion;
     bool wanted;
-    bool fresh; /* read, and not delivered since */
+    bool unused; /* read, and not lent since, so its first use counts as a miss */
 };
 
-_Static_assert(sizeof(struct transfer) + sizeof(struct cache_entry) + sizeof(struct cache_block) + 16 <=
+_Static_assert(sizeof(struct expert_state) + sizeof(struct cache_entry) + sizeof(struct cache_block) + 16 <=
                    LOADER_BYTES_PER_EXPERT,
                "the plan counts on this");
 
-static void hand_back(void *context, uint32_t expert)
+static void write_back(void *context, uint32_t expert)
 {
     struct expert_loader *loader = context;
-    loader->source->take_back(loader->source, expert,
-                              buffer_at(loader->memory, loader->cache.entries[expert].offset));
+    loader->source->write_back(loader->source, expert,
+                               buffer_at(loader->memory, loader->cache.entries[expert].offset));
 }
 
-bool loader_init(struct expert_loader *loader, const struct weight_index *weight_index, struct source *source,
+bool loader_init(struct expert_loader *loader, const struct weight_index *weights, struct source *source,
                  struct device *device, sl_error *error)
 {
-    uint32_t size = weight_index->group_size, count = (uint32_t)weight_index->experts.count;
-    *loader = (struct expert_loader){weight_index,
-                                     source,
-                                     device,
-                                     .transfers = allocate(count, sizeof *loader->transfers, error),
-                                     .wanted = allocate(size, sizeof *loader->wanted, error),
-                                     .lent = allocate(size, sizeof *loader->lent, error)};
-    if (!loader->transfers || !loader->wanted || !loader->lent ||
-        !expert_cache_init(&loader->cache, size, weight_index_groups(weight_index), error))
+    uint32_t size = weights->group_size, count = (uint32_t)weights->experts.count;
+    *loader = (struct expert_loader){.weights = weights, .source = source, .device = device};
+    loader->states = allocate(count, sizeof *loader->states, error);
+    loader->wanted = allocate(size, sizeof *loader->wanted, error);
+    loader->lent = allocate(size, sizeof *loader->lent, error);
+    if (!loader->states || !loader->wanted || !loader->lent ||
+        !expert_cache_init(&loader->cache, size, weight_index_groups(weights), error))
         return false;
-    loader->cache.replacing = source->take_back ? hand_back : NULL;
+    loader->cache.on_replace = source->write_back ? write_back : NULL;
     loader->cache.context = loader;
     return true;
 }
@@ -44,19 +43,20 @@ bool loader_init(struct expert_loader *loader, const struct weight_index *weight
 void loader_free(struct expert_loader *loader)
 {
     expert_cache_free(&loader->cache);
-    free(loader->transfers);
+    free(loader->states);
     free(loader->wanted);
     free(loader->lent);
 }
 
 static void remove_at(uint32_t *list, uint32_t *count, uint32_t index)
 {
-    memmove(list + index, list + index + 1, (--*count - index) * sizeof *list);
+    (*count)--;
+    memmove(list + index, list + index + 1, (*count - index) * sizeof *list);
 }
 
 static void unpin(struct expert_loader *loader, uint32_t expert)
 {
-    if (--loader->cache.entries[expert].pins == 0 && loader->transfers[expert].completion.failure)
+    if (--loader->cache.entries[expert].pins == 0 && loader->states[expert].completion.failure)
         expert_cache_evict(&loader->cache, expert);
 }
 
@@ -72,24 +72,24 @@ static void populate_next(struct expert_loader *loader)
     loader->device->populate(loader->device, regions, count);
 }
 
-/* Pins a bundle, and reads it if it is absent. False when there is no room for now. */
-static bool bring_in(struct expert_loader *loader, uint32_t index)
+/* Pins an expert, and starts its read if it is absent. Returns false if there is no room for now. */
+static bool pin_and_load(struct expert_loader *loader, uint32_t expert)
 {
-    if (!expert_cache_has(&loader->cache, index)) {
-        const struct expert_ranges *expert = &loader->weight_index->experts.items[index];
-        if (!expert_cache_place(&loader->cache, index, expert_span(expert)))
+    if (!expert_cache_has(&loader->cache, expert)) {
+        const struct expert_ranges *stored = &loader->weights->experts.items[expert];
+        if (!expert_cache_place(&loader->cache, expert, expert_span(stored)))
             return false;
-        struct transfer *transfer = &loader->transfers[index];
-        transfer->completion = (struct io_completion){0};
-        transfer->fresh = true;
-        uint64_t offset = loader->cache.entries[index].offset;
-        while (loader->populated < offset + expert_span(expert))
+        struct expert_state *state = &loader->states[expert];
+        state->completion = (struct io_completion){0};
+        state->unused = true;
+        uint64_t offset = loader->cache.entries[expert].offset;
+        while (loader->populated < offset + expert_span(stored))
             populate_next(loader);
-        source_start_item(loader->source, (struct io_item){expert->ranges, EXPERT_RANGES, ITEM_EXPERT, index},
-                          buffer_at(loader->memory, offset), &transfer->completion);
+        source_start_item(loader->source, (struct io_item){stored->ranges, EXPERT_RANGES, IO_EXPERT, expert},
+                          buffer_at(loader->memory, offset), &state->completion);
         loader->source->poll(loader->source);
     }
-    loader->cache.entries[index].pins++;
+    loader->cache.entries[expert].pins++;
     return true;
 }
 
@@ -97,112 +97,114 @@ static void start_misses(struct expert_loader *loader)
 {
     uint32_t misses = 0;
     for (uint32_t i = 0; i < loader->placed; i++)
-        misses += loader->transfers[loader->wanted[i]].fresh;
+        misses += loader->states[loader->wanted[i]].unused;
     for (; loader->placed < loader->wanted_count && misses < MISSES_AT_ONCE; misses++, loader->placed++)
-        if (!bring_in(loader, loader->wanted[loader->placed]))
+        if (!pin_and_load(loader, loader->wanted[loader->placed]))
             return;
 }
 
-static void release_guesses(struct expert_loader *loader)
+static void release_prefetched(struct expert_loader *loader)
 {
-    for (uint32_t i = loader->guessed_count; loader->level == PREFETCH_NONE && i--;)
-        if (!loader->transfers[loader->guessed[i]].completion.pending) {
-            unpin(loader, loader->guessed[i]);
-            remove_at(loader->guessed, &loader->guessed_count, i);
+    if (loader->level != PREFETCH_NONE)
+        return;
+    for (uint32_t i = loader->prefetched_count; i--;)
+        if (!loader->states[loader->prefetched[i]].completion.pending) {
+            unpin(loader, loader->prefetched[i]);
+            remove_at(loader->prefetched, &loader->prefetched_count, i);
         }
 }
 
-/* Whether no more is in flight than the reads of one bundle like this. */
-static bool is_running_dry(const struct expert_loader *loader, uint32_t expert)
+/* Whether at most as many reads are in flight as this expert takes. */
+static bool disk_is_nearly_idle(const struct expert_loader *loader, uint32_t expert)
 {
     uint32_t reads = 0;
     for (size_t i = 0; i < EXPERT_RANGES; i++)
-        reads += loader->weight_index->experts.items[expert].ranges[i].bytes > 0;
+        reads += loader->weights->experts.items[expert].ranges[i].bytes > 0;
     return loader->source->in_flight <= reads;
 }
 
-static void start_guesses(struct expert_loader *loader)
+static void start_prefetches(struct expert_loader *loader)
 {
-    while (loader->hint_count && loader->placed == loader->wanted_count &&
-           loader->guessed_count < PREFETCH_LIMIT &&
-           (loader->level == PREFETCH_SURE || is_running_dry(loader, loader->hints[0])) &&
-           bring_in(loader, loader->hints[0])) {
-        loader->guessed[loader->guessed_count++] = loader->hints[0];
-        remove_at(loader->hints, &loader->hint_count, 0);
+    while (loader->queued_count && loader->placed == loader->wanted_count &&
+           loader->prefetched_count < PREFETCH_LIMIT &&
+           (loader->level == PREFETCH_SURE || disk_is_nearly_idle(loader, loader->queued[0])) &&
+           pin_and_load(loader, loader->queued[0])) {
+        loader->prefetched[loader->prefetched_count++] = loader->queued[0];
+        remove_at(loader->queued, &loader->queued_count, 0);
     }
 }
 
 void loader_advance(struct expert_loader *loader)
 {
     loader->source->poll(loader->source);
-    release_guesses(loader);
+    release_prefetched(loader);
     start_misses(loader);
-    start_guesses(loader);
+    start_prefetches(loader);
 }
 
-void loader_request(struct expert_loader *loader, uint32_t group, const uint32_t *choices, uint32_t steps,
-                    uint32_t each)
+void loader_request(struct expert_loader *loader, uint32_t group, const uint32_t *selected, uint32_t rows,
+                    uint32_t top_k)
 {
-    uint32_t first = group * loader->weight_index->group_size, end = first + loader->weight_index->group_size;
+    uint32_t first = group * loader->weights->group_size, end = first + loader->weights->group_size;
     loader_recycle(loader);
-    expert_cache_note(&loader->cache, group, choices, steps, each);
-    loader->hint_count = 0;
+    expert_cache_note(&loader->cache, group, selected, rows, top_k);
+    loader->queued_count = 0;
     loader->level = PREFETCH_NONE;
-    for (size_t i = 0; i < (size_t)steps * each; i++)
-        loader->transfers[first + choices[i]].wanted = true;
+    for (size_t i = 0; i < (size_t)rows * top_k; i++)
+        loader->states[first + selected[i]].wanted = true;
 
-    /* Pin all that are present before any miss looks for a victim. */
+    /* Pin all the hits before any miss looks for a victim. */
     for (uint32_t expert = first; expert < end; expert++)
-        if (loader->transfers[expert].wanted && expert_cache_has(&loader->cache, expert)) {
-            loader->transfers[expert].wanted = false;
+        if (loader->states[expert].wanted && expert_cache_has(&loader->cache, expert)) {
+            loader->states[expert].wanted = false;
             loader->cache.entries[expert].pins++;
             loader->wanted[loader->wanted_count++] = expert;
-            loader->counts.hits += !loader->transfers[expert].fresh;
+            loader->counts.hits += !loader->states[expert].unused;
         }
     loader->placed = loader->wanted_count;
     for (uint32_t expert = first; expert < end; expert++)
-        if (loader->transfers[expert].wanted) {
-            loader->transfers[expert].wanted = false;
+        if (loader->states[expert].wanted) {
+            loader->states[expert].wanted = false;
             loader->wanted[loader->wanted_count++] = expert;
         }
     loader->counts.uses += loader->wanted_count;
     loader_advance(loader);
 }
 
-static bool is_hinted(const struct expert_loader *loader, uint32_t expert)
+static bool is_queued(const struct expert_loader *loader, uint32_t expert)
 {
-    for (uint32_t i = 0; i < loader->hint_count; i++)
-        if (loader->hints[i] == expert)
+    for (uint32_t i = 0; i < loader->queued_count; i++)
+        if (loader->queued[i] == expert)
             return true;
     return false;
 }
 
-void loader_prefetch(struct expert_loader *loader, uint32_t group, const uint32_t *choices, uint32_t count,
+void loader_prefetch(struct expert_loader *loader, uint32_t group, const uint32_t *selected, uint32_t count,
                      enum prefetch_level level)
 {
-    /* Pinned guesses must not keep a miss from finding room. */
+    /* Pinned prefetches must not keep a miss from finding room. */
     if (loader->placed < loader->wanted_count)
         return;
     loader->level = level;
-    loader->hint_count = 0;
-    for (uint32_t i = 0; i < count && loader->hint_count < PREFETCH_LIMIT; i++) {
-        uint32_t expert = group * loader->weight_index->group_size + choices[i];
-        if (!expert_cache_has(&loader->cache, expert) && !is_hinted(loader, expert))
-            loader->hints[loader->hint_count++] = expert;
+    loader->queued_count = 0;
+    for (uint32_t i = 0; i < count && loader->queued_count < PREFETCH_LIMIT; i++) {
+        uint32_t expert = group * loader->weights->group_size + selected[i];
+        if (!expert_cache_has(&loader->cache, expert) && !is_queued(loader, expert))
+            loader->queued[loader->queued_count++] = expert;
     }
     loader_advance(loader);
 }
 
-static struct loaded_expert deliver(struct expert_loader *loader, uint32_t wanted_index)
+static struct loaded_expert lend(struct expert_loader *loader, uint32_t wanted_index)
 {
     uint32_t expert = loader->wanted[wanted_index];
     remove_at(loader->wanted, &loader->wanted_count, wanted_index);
     loader->placed--;
     loader->lent[loader->lent_count++] = expert;
-    loader->transfers[expert].fresh = false;
+    loader->states[expert].unused = false;
 
-    struct loaded_expert loaded = {.expert = expert % loader->weight_index->group_size};
-    ranges_locate(loader->weight_index->experts.items[expert].ranges, EXPERT_RANGES,
+    struct loaded_expert loaded = {.expert = expert % loader->weights->group_size};
+    ranges_locate(loader->weights->experts.items[expert].ranges, EXPERT_RANGES,
                   buffer_at(loader->memory, loader->cache.entries[expert].offset), loaded.data);
     return loaded;
 }
@@ -214,14 +216,14 @@ bool loader_collect(struct expert_loader *loader, struct loaded_expert *out, uin
         if (loader->placed < loader->wanted_count)
             loader_recycle(loader);
         loader_advance(loader);
-        /* From the back, where the misses are: using those lets the next ones start. */
+        /* Start at the back, where the misses are: using those lets the next ones start. */
         for (uint32_t i = loader->placed; i-- && *count < COLLECT_LIMIT;) {
-            const struct io_completion *completion = &loader->transfers[loader->wanted[i]].completion;
+            const struct io_completion *completion = &loader->states[loader->wanted[i]].completion;
             if (completion->pending)
                 continue;
             if (!source_await(loader->source, completion, error))
                 return false;
-            out[(*count)++] = deliver(loader, i);
+            out[(*count)++] = lend(loader, i);
         }
         if (*count)
             break;
@@ -239,10 +241,10 @@ void loader_recycle(struct expert_loader *loader)
         unpin(loader, loader->lent[--loader->lent_count]);
 }
 
-static void abandon(struct expert_loader *loader, const uint32_t *experts, uint32_t count)
+static void finish_and_unpin(struct expert_loader *loader, const uint32_t *experts, uint32_t count)
 {
     for (uint32_t i = 0; i < count; i++) {
-        source_finish(loader->source, &loader->transfers[experts[i]].completion);
+        source_finish(loader->source, &loader->states[experts[i]].completion);
         unpin(loader, experts[i]);
     }
 }
@@ -250,9 +252,9 @@ static void abandon(struct expert_loader *loader, const uint32_t *experts, uint3
 void loader_drain(struct expert_loader *loader)
 {
     loader_recycle(loader);
-    abandon(loader, loader->wanted, loader->placed);
-    abandon(loader, loader->guessed, loader->guessed_count);
-    loader->wanted_count = loader->placed = loader->hint_count = loader->guessed_count = 0;
+    finish_and_unpin(loader, loader->wanted, loader->placed);
+    finish_and_unpin(loader, loader->prefetched, loader->prefetched_count);
+    loader->wanted_count = loader->placed = loader->queued_count = loader->prefetched_count = 0;
     loader->level = PREFETCH_NONE;
 }
 

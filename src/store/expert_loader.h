@@ -1,10 +1,18 @@
-/* Gets the bundles that a pass chooses: those in the cache at once, the others as they land. */
+/* Loads the experts that a pass selects: cache hits at once, and misses as their reads complete. An expert
+ * that is requested goes through these states:
+ *
+ *   waiting  a miss that has no place in the cache yet
+ *   placed   pinned in the cache; its read may be in flight
+ *   lent     handed out by loader_collect, and pinned until loader_recycle
+ *   cached   unpinned, so the cache may evict it; after a failed read it is evicted at once
+ *
+ * A prefetched expert is pinned until its read has completed and its group has made its request. */
 #pragma once
 
 #include "store/expert_cache.h"
 #include "store/weight_index.h"
 
-/* A bundle that has arrived. */
+/* An expert whose bytes are in memory. */
 struct loaded_expert {
     uint32_t expert; /* its number within the group */
     const buffer *data[EXPERT_RANGES];
@@ -12,7 +20,7 @@ struct loaded_expert {
 
 enum { COLLECT_LIMIT = 16, PREFETCH_LIMIT = 64 };
 
-/* Sure hints are read at once. Likely ones wait until the disk is about to run dry. */
+/* PREFETCH_SURE experts are read at once. PREFETCH_LIKELY ones wait until the disk is about to idle. */
 enum prefetch_level { PREFETCH_NONE, PREFETCH_SURE, PREFETCH_LIKELY };
 
 struct expert_counts {
@@ -20,50 +28,49 @@ struct expert_counts {
 };
 
 struct expert_loader {
-    const struct weight_index *weight_index;
+    const struct weight_index *weights;
     struct source *source;
     struct device *device;
     buffer *memory;
-    uint64_t populated; /* the cache fills from its start */
+    uint64_t populated; /* bytes at the start of the cache that have pages */
     struct expert_cache cache;
-    struct transfer *transfers; /* for each bundle */
+    struct expert_state *states; /* [groups, group_size] */
     struct expert_counts counts;
 
-    /* The current group's chosen bundles that are not delivered yet. The first `placed` are pinned. */
+    /* Requested and not yet collected. The first `placed` of them are placed, and the rest wait. */
     uint32_t *wanted;
     uint32_t wanted_count, placed;
-    uint32_t *lent, lent_count; /* delivered, and pinned until they are recycled */
-    /* Guesses at the next group that wait their turn, and those that are pinned: until they have landed and
-     * that group has chosen. */
-    enum prefetch_level level; /* PREFETCH_NONE once it has chosen */
-    uint32_t hints[PREFETCH_LIMIT], hint_count;
-    uint32_t guessed[PREFETCH_LIMIT], guessed_count;
+    uint32_t *lent, lent_count;
+    /* Predictions for the next group: those that wait for the disk, and those that are pinned. */
+    enum prefetch_level level; /* PREFETCH_NONE once that group has made its request */
+    uint32_t queued[PREFETCH_LIMIT], queued_count;
+    uint32_t prefetched[PREFETCH_LIMIT], prefetched_count;
 };
 
-bool loader_init(struct expert_loader *loader, const struct weight_index *weight_index, struct source *source,
+bool loader_init(struct expert_loader *loader, const struct weight_index *weights, struct source *source,
                  struct device *device, sl_error *error);
 void loader_free(struct expert_loader *loader);
 
-/* The heap that a fetch holds for each bundle. */
+/* The heap that a loader holds for each expert. */
 enum { LOADER_BYTES_PER_EXPERT = 96 };
 
-/* Waits for what is in flight, and forgets what was wanted. */
+/* Waits for the reads in flight, and drops all requests and pins. */
 void loader_drain(struct expert_loader *loader);
 
-/* Only when settled. A cache that moves loses its contents. */
+/* Call it only after loader_drain. A cache that moves loses its contents. */
 void loader_resize(struct expert_loader *loader, buffer *memory, uint64_t bytes);
 
-/* As store_request_experts, store_prefetch and store_collect. */
-void loader_request(struct expert_loader *loader, uint32_t group, const uint32_t *choices, uint32_t steps,
-                    uint32_t each);
-void loader_prefetch(struct expert_loader *loader, uint32_t group, const uint32_t *choices, uint32_t count,
+/* These do the work of store_request_experts, store_prefetch and store_collect. */
+void loader_request(struct expert_loader *loader, uint32_t group, const uint32_t *selected, uint32_t rows,
+                    uint32_t top_k);
+void loader_prefetch(struct expert_loader *loader, uint32_t group, const uint32_t *selected, uint32_t count,
                      enum prefetch_level level);
 bool loader_collect(struct expert_loader *loader, struct loaded_expert *out, uint32_t *count,
                     sl_error *error);
 
-/* Notes what has landed, and starts what can be started. */
+/* Polls for completed reads, and starts those that there is room for. */
 void loader_advance(struct expert_loader *loader);
 
-/* Takes back the delivered bundles, once the device is done with them. It happens by itself when their room
- * is needed. */
+/* Waits for the device, and unpins the lent experts. The loader also does so itself when it needs their room.
+ */
 void loader_recycle(struct expert_loader *loader);

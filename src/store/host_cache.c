@@ -1,146 +1,335 @@
 #include "store/host_cache.h"
 
 #include "base/os/os.h"
-#include "store/embedding_cache.h"
 
 #include <stdlib.h>
+#include <string.h>
 
-enum { TRIP_LIMIT = 192, TRANSIT_BYTES = 24 * MIB, FEWEST_SLOTS = 2, MOST_SLOTS = 32 };
+/* Pinned memory */
 
-/* What is not kept passes through a slot. */
-enum area { AREA_TRANSIT, AREA_SLABS, AREA_EXPERTS, AREAS, AREA_MIRROR };
+enum { PINNED_STEPS = 1024 };
 
-/* An item on its way: from the disk if the host lacks it, and then over the link. */
-struct trip {
-    struct trip *next;
-    enum area area;
-    uint32_t number; /* of the slot, the slab or the bundle */
+/* Page-locked host memory that grows and shrinks at its end. Pinning is slow, so each step is pinned only
+ * when it is first used. */
+struct pinned_memory {
+    struct copy_queue *copies;
+    struct ledger *ledger;
+    uint8_t *memory;
+    uint64_t step, reserved, size;
+    bool is_pinned[PINNED_STEPS];
+};
+
+static uint64_t step_for(uint64_t most)
+{
+    return round_up(divide_up(MAX(most, 1), PINNED_STEPS), EXTENT);
+}
+
+/* The memory starts empty, and can grow to hold `most` bytes. */
+static bool pinned_init(struct pinned_memory *pinned, uint64_t most, struct copy_queue *copies,
+                        struct ledger *ledger, sl_error *error)
+{
+    *pinned = (struct pinned_memory){.copies = copies, .ledger = ledger, .step = step_for(most)};
+    pinned->reserved = round_up(most, pinned->step);
+    pinned->memory = most ? os_map(pinned->reserved) : NULL;
+    return pinned->memory || !most || FAIL_MEMORY(error);
+}
+
+static void pinned_free(struct pinned_memory *pinned)
+{
+    if (!pinned->memory)
+        return;
+    pinned_resize(pinned, 0);
+    os_unmap(pinned->memory, pinned->reserved);
+}
+
+/* The size, in whole steps, that holds `wanted` of `most` bytes, or as much as `room` in a ledger pays for.
+ */
+static uint64_t pinned_affordable(uint64_t most, uint64_t wanted, uint64_t room)
+{
+    uint64_t step = step_for(most);
+    return MIN(divide_up(MIN(wanted, most), step), room / ledger_cost(step)) * step;
+}
+
+/* `size` is in whole steps. The ledger must have room, and no copy of what is given up may be under way. */
+static void pinned_resize(struct pinned_memory *pinned, uint64_t size)
+{
+    /* Unpin before discarding, or later copies would still use the old pages. */
+    for (uint64_t at = size; at < pinned->size; at += pinned->step) {
+        if (pinned->is_pinned[at / pinned->step])
+            pinned->copies->unpin(pinned->copies, pinned->memory + at);
+        pinned->is_pinned[at / pinned->step] = false;
+    }
+    if (size < pinned->size)
+        os_discard(pinned->memory + size, pinned->size - size);
+    pinned->ledger->used = pinned->ledger->used - ledger_cost(pinned->size) + ledger_cost(size);
+    pinned->size = size;
+}
+
+/* Returns the address of these bytes, and pins the steps that they touch. */
+static uint8_t *pinned_at(struct pinned_memory *pinned, uint64_t offset, uint64_t bytes)
+{
+    for (uint64_t step = offset / pinned->step; step * pinned->step < offset + bytes; step++)
+        if (!pinned->is_pinned[step]) {
+            os_populate(pinned->memory + step * pinned->step, pinned->step);
+            pinned->copies->pin(pinned->copies, pinned->memory + step * pinned->step, pinned->step);
+            pinned->is_pinned[step] = true;
+        }
+    return pinned->memory + offset;
+}
+
+/* A copy must not cross from one pinned step into the next. Returns how much of it lies in the first. */
+static uint64_t within_step(const struct pinned_memory *pinned, uint64_t offset, uint64_t bytes)
+{
+    return MIN(bytes, pinned->step - offset % pinned->step);
+}
+
+static void pinned_send(struct pinned_memory *pinned, buffer *to, uint64_t offset, uint64_t bytes)
+{
+    const uint8_t *from = pinned_at(pinned, offset, bytes);
+    for (uint64_t done = 0, length; done < bytes; done += length) {
+        length = within_step(pinned, offset + done, bytes - done);
+        pinned->copies->send(pinned->copies, buffer_at(to, done), from + done, length);
+    }
+}
+
+static void pinned_receive(struct pinned_memory *pinned, uint64_t offset, const buffer *from, uint64_t bytes)
+{
+    uint8_t *to = pinned_at(pinned, offset, bytes);
+    for (uint64_t done = 0, length; done < bytes; done += length) {
+        length = within_step(pinned, offset + done, bytes - done);
+        pinned->copies->retrieve(pinned->copies, to + done, buffer_at(from, done), length);
+    }
+}
+
+/* The tables of embeddings. Without them a GPU would spend a tenth of a token waiting for the disk to read
+ * one row. They are held whole or not at all, and are read in chunks, on demand. */
+
+enum { TABLE_CHUNK = MIB };
+
+struct embedding_cache {
+    const struct weight_index *weights;
+    struct source *disk;
+    struct pinned_memory memory;
+    bool *loaded; /* for each chunk */
+};
+
+static uint64_t table_room(struct file_range table)
+{
+    return round_up(range_span(table), TABLE_CHUNK);
+}
+
+static uint64_t tables_room(const struct weight_index *weights)
+{
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < weights->tables.count; i++)
+        bytes += table_room(weights->tables.items[i]);
+    return bytes;
+}
+
+/* `base` is where the table's span starts in the cache's memory. */
+static bool load_chunk(struct embedding_cache *cache, struct file_range table, uint64_t base, uint64_t chunk)
+{
+    if (cache->loaded[chunk])
+        return true;
+    uint64_t start = table.offset - range_lead(table) + (chunk * TABLE_CHUNK - base);
+    struct file_range range = {table.file, start, MIN(table.offset + table.bytes - start, TABLE_CHUNK)};
+    uint8_t *to = pinned_at(&cache->memory, chunk * TABLE_CHUNK, TABLE_CHUNK);
+    struct io_completion completion = {0};
+    cache->disk->start(cache->disk, range, cpu_buffer(to), &completion);
+    source_finish(cache->disk, &completion);
+    cache->loaded[chunk] = !completion.failure;
+    return cache->loaded[chunk];
+}
+
+/* Finds where the range's span lies in the cache's memory, and loads it. */
+static bool load_range(struct embedding_cache *cache, struct file_range range, uint64_t *place)
+{
+    uint64_t base = 0;
+    for (size_t i = 0; i < cache->weights->tables.count; i++) {
+        struct file_range table = cache->weights->tables.items[i];
+        if (range.file != table.file || range.offset < table.offset ||
+            range.offset + range.bytes > table.offset + table.bytes) {
+            base += table_room(table);
+            continue;
+        }
+        *place = base + round_down(range.offset, ALIGNMENT) - round_down(table.offset, ALIGNMENT);
+        for (uint64_t chunk = *place / TABLE_CHUNK; chunk * TABLE_CHUNK < *place + range_span(range); chunk++)
+            if (!load_chunk(cache, table, base, chunk))
+                return false;
+        return true;
+    }
+    return false;
+}
+
+/* Copies a row to the device. Returns false, with nothing copied, if it is in no table or cannot be read. */
+static bool send_embedding_row(struct embedding_cache *cache, struct io_item row, buffer *to)
+{
+    if (!cache->memory.size)
+        return false;
+    uint64_t places[SLAB_RANGES] = {0};
+    for (size_t i = 0; i < SLAB_RANGES; i++)
+        if (row.ranges[i].bytes && !load_range(cache, row.ranges[i], &places[i]))
+            return false;
+    for (size_t i = 0; i < SLAB_RANGES; i++) {
+        pinned_send(&cache->memory, to, places[i], range_span(row.ranges[i]));
+        to = buffer_at(to, range_span(row.ranges[i]));
+    }
+    return true;
+}
+
+/* The cache */
+
+enum { TRANSFER_LIMIT = 192, STAGING_BYTES = 24 * MIB, FEWEST_SLOTS = 2, MOST_SLOTS = 32 };
+
+/* An item that the cache does not keep passes through a staging slot. AREA_EMBEDDINGS is not in `areas`. */
+enum host_area { AREA_STAGING, AREA_SLABS, AREA_EXPERTS, AREAS, AREA_EMBEDDINGS };
+
+/* An item on its way to the device. It is in the list `reading` while the disk fills its place, and then in
+ * `copying`. It pins its expert, or holds its staging slot, until the copy has ended. */
+struct host_transfer {
+    struct host_transfer *next;
+    enum host_area area;
+    uint32_t id; /* of the staging slot, the slab or the expert */
     uint64_t offset, bytes;
     buffer *to;
-    struct io_completion *completion; /* NULL for a bundle that is coming back */
+    struct io_completion *completion; /* NULL for an expert that is written back */
     struct io_completion read;
     fence copied;
 };
 
-struct slab_place {
+struct host_slab {
     uint64_t offset;
     bool loaded;
 };
 
 struct host_cache {
     struct source source;
-    const struct weight_index *weight_index;
+    const struct weight_index *weights;
     struct source *disk;
     struct copy_queue *copies;
     struct ledger *ledger;
 
-    struct pinned areas[AREAS];
+    struct pinned_memory areas[AREAS];
     uint64_t slot_bytes;
     uint32_t free_slots; /* a bit for each */
-    struct slab_place *slabs;
+    struct host_slab *slabs;
     struct expert_cache experts;
     struct embedding_cache embeddings;
 
-    struct trip *unused, *reading, *copying, **last_copying;
-    struct trip trips[TRIP_LIMIT];
+    struct host_transfer *unused, *reading, *copying, **last_copying;
+    struct host_transfer transfers[TRANSFER_LIMIT];
 };
 
-struct transit {
+struct staging {
     uint64_t slot_bytes, bytes;
     uint32_t slots;
 };
 
-static struct transit transit_for(const struct weight_index *weight_index)
+static struct staging staging_for(const struct weight_index *weights)
 {
-    struct weight_totals totals = weight_index_totals(weight_index);
-    uint64_t slot = MAX(MAX(totals.slot, totals.expert), MAX(weight_index->embedding_row_span, ALIGNMENT));
-    uint32_t slots = (uint32_t)MAX(MIN(TRANSIT_BYTES / slot, MOST_SLOTS), FEWEST_SLOTS);
-    return (struct transit){slot, pinned_affordable(slots * slot, slots * slot, UINT64_MAX), slots};
+    struct weight_totals totals = weight_index_totals(weights);
+    uint64_t slot =
+        MAX(MAX(totals.largest_slab, totals.largest_expert), MAX(weights->embedding_row_span, ALIGNMENT));
+    uint32_t slots = (uint32_t)MAX(MIN(STAGING_BYTES / slot, MOST_SLOTS), FEWEST_SLOTS);
+    return (struct staging){slot, pinned_affordable(slots * slot, slots * slot, UINT64_MAX), slots};
 }
 
-static uint64_t heap_bytes(const struct weight_index *weight_index)
+static uint64_t heap_bytes(const struct weight_index *weights)
 {
-    return sizeof(struct host_cache) + weight_index->slabs.count * sizeof(struct slab_place) +
-           weight_index->experts.count * (sizeof(struct cache_entry) + sizeof(struct cache_block));
+    return sizeof(struct host_cache) + weights->slabs.count * sizeof(struct host_slab) +
+           weights->experts.count * (sizeof(struct cache_entry) + sizeof(struct cache_block));
 }
 
-uint64_t host_cache_bytes(const struct weight_index *weight_index)
+uint64_t host_cache_bytes(const struct weight_index *weights)
 {
-    return heap_bytes(weight_index) + ledger_cost(transit_for(weight_index).bytes);
+    return heap_bytes(weights) + ledger_cost(staging_for(weights).bytes);
 }
 
-/* A kept slab saves a read on every pass, so slabs come first here too. */
-struct host_residency host_cache_residency(const struct weight_index *weight_index,
-                                           struct residency residency, uint64_t room)
+/* Slabs come first, as in weight_index_residency. */
+struct host_residency host_cache_residency(const struct weight_index *weights, struct residency residency,
+                                           uint64_t room)
 {
-    struct weight_totals totals = weight_index_totals(weight_index);
-    struct host_residency pool = {.slabs = pinned_affordable(totals.slabs, residency.streamed, room)};
+    struct weight_totals totals = weight_index_totals(weights);
+    struct host_residency sizes = {.slabs = pinned_affordable(totals.slabs, residency.streamed, room)};
     if (residency.cache < totals.experts)
-        pool.experts = pinned_affordable(totals.experts, totals.experts, room - ledger_cost(pool.slabs));
-    if (ledger_cost(pool.slabs) + ledger_cost(pool.experts) +
-            ledger_cost(embedding_cache_bytes(weight_index)) <=
-        room)
-        pool.tables = embedding_cache_bytes(weight_index);
-    return pool;
+        sizes.experts = pinned_affordable(totals.experts, totals.experts, room - ledger_cost(sizes.slabs));
+    uint64_t tables = pinned_affordable(tables_room(weights), UINT64_MAX, UINT64_MAX);
+    if (ledger_cost(sizes.slabs) + ledger_cost(sizes.experts) + ledger_cost(tables) <= room)
+        sizes.tables = tables;
+    return sizes;
 }
 
-static void end_trip(struct host_cache *host, struct trip *trip)
+static void release_transfer(struct host_cache *host, struct host_transfer *transfer)
 {
-    bool failed = trip->read.failure;
-    if (trip->area == AREA_TRANSIT)
-        host->free_slots |= 1U << trip->number;
-    if (trip->area == AREA_EXPERTS && --host->experts.entries[trip->number].pins == 0 && failed)
-        expert_cache_evict(&host->experts, trip->number);
-    if (trip->completion) {
-        if (failed)
-            *trip->completion =
-                (struct io_completion){trip->completion->pending, trip->read.failure, trip->read.failed_file};
-        trip->completion->pending--;
+    transfer->next = host->unused;
+    host->unused = transfer;
+}
+
+static void end_transfer(struct host_cache *host, struct host_transfer *transfer)
+{
+    bool failed = transfer->read.failure;
+    if (transfer->area == AREA_STAGING)
+        host->free_slots |= 1U << transfer->id;
+    if (transfer->area == AREA_EXPERTS && --host->experts.entries[transfer->id].pins == 0 && failed)
+        expert_cache_evict(&host->experts, transfer->id);
+    if (transfer->completion) {
+        if (failed) {
+            transfer->completion->failure = transfer->read.failure;
+            transfer->completion->failed_file = transfer->read.failed_file;
+        }
+        transfer->completion->pending--;
         host->source.in_flight--;
     }
-    trip->next = host->unused;
-    host->unused = trip;
+    release_transfer(host, transfer);
 }
 
-static void await_copy(struct host_cache *host, struct trip *trip)
+static void track_copy(struct host_cache *host, struct host_transfer *transfer)
 {
-    trip->copied = host->copies->mark(host->copies);
-    trip->next = NULL;
-    *host->last_copying = trip;
-    host->last_copying = &trip->next;
+    transfer->copied = host->copies->mark(host->copies);
+    transfer->next = NULL;
+    *host->last_copying = transfer;
+    host->last_copying = &transfer->next;
 }
 
-static void send_on(struct host_cache *host, struct trip *trip)
+static void send_to_device(struct host_cache *host, struct host_transfer *transfer)
 {
-    if (trip->area == AREA_SLABS)
-        host->slabs[trip->number].loaded = true;
-    pinned_send(&host->areas[trip->area], trip->to, trip->offset, trip->bytes);
-    await_copy(host, trip);
+    if (transfer->area == AREA_SLABS)
+        host->slabs[transfer->id].loaded = true;
+    pinned_send(&host->areas[transfer->area], transfer->to, transfer->offset, transfer->bytes);
+    track_copy(host, transfer);
 }
 
-/* Returns whether any trip has ended. */
+/* Starts the copies whose reads have ended, and ends those that are done. Returns whether any transfer ended.
+ */
 static bool advance(struct host_cache *host)
 {
-    struct trip *unused = host->unused;
+    struct host_transfer *unused = host->unused;
     if (host->reading)
         host->disk->poll(host->disk);
-    for (struct trip **link = &host->reading, *trip; (trip = *link);)
-        if (trip->read.pending) {
-            link = &trip->next;
-        } else {
-            *link = trip->next;
-            (trip->read.failure ? end_trip : send_on)(host, trip);
+    for (struct host_transfer **link = &host->reading; *link;) {
+        struct host_transfer *transfer = *link;
+        if (transfer->read.pending) {
+            link = &transfer->next;
+            continue;
         }
-    for (struct trip *trip; (trip = host->copying) && host->copies->passed(host->copies, trip->copied);) {
-        if (!(host->copying = trip->next))
+        *link = transfer->next;
+        if (transfer->read.failure)
+            end_transfer(host, transfer);
+        else
+            send_to_device(host, transfer);
+    }
+    while (host->copying && host->copies->passed(host->copies, host->copying->copied)) {
+        struct host_transfer *transfer = host->copying;
+        host->copying = transfer->next;
+        if (!host->copying)
             host->last_copying = &host->copying;
-        end_trip(host, trip);
+        end_transfer(host, transfer);
     }
     return host->unused != unused;
 }
 
-/* Copies are too short to sleep through. */
-static void wait_for_trip(struct host_cache *host)
+/* It spins while a copy is under way, since copies are too short to sleep through. */
+static void wait_for_transfer(struct host_cache *host)
 {
     double start = os_seconds();
     while (!advance(host))
@@ -149,52 +338,53 @@ static void wait_for_trip(struct host_cache *host)
     host->source.seconds_waited += os_seconds() - start;
 }
 
-static void settle(struct host_cache *host)
+static void drain(struct host_cache *host)
 {
     while (host->reading || host->copying)
-        wait_for_trip(host);
+        wait_for_transfer(host);
 }
 
-static struct trip *new_trip(struct host_cache *host, uint64_t bytes)
+static struct host_transfer *new_transfer(struct host_cache *host, uint64_t bytes)
 {
     while (!host->unused)
-        wait_for_trip(host);
-    struct trip *trip = host->unused;
-    host->unused = trip->next;
-    *trip = (struct trip){.bytes = bytes};
-    return trip;
+        wait_for_transfer(host);
+    struct host_transfer *transfer = host->unused;
+    host->unused = transfer->next;
+    *transfer = (struct host_transfer){.bytes = bytes};
+    return transfer;
 }
 
-static bool place_expert(struct host_cache *host, struct trip *trip, uint32_t expert)
+static bool place_expert(struct host_cache *host, struct host_transfer *transfer, uint32_t expert)
 {
-    if (!expert_cache_has(&host->experts, expert) && !expert_cache_place(&host->experts, expert, trip->bytes))
+    if (!expert_cache_has(&host->experts, expert) &&
+        !expert_cache_place(&host->experts, expert, transfer->bytes))
         return false;
     host->experts.entries[expert].pins++;
-    trip->area = AREA_EXPERTS;
-    trip->number = expert;
-    trip->offset = host->experts.entries[expert].offset;
+    transfer->area = AREA_EXPERTS;
+    transfer->id = expert;
+    transfer->offset = host->experts.entries[expert].offset;
     return true;
 }
 
-/* Returns whether the item is there already. */
-static bool find_place(struct host_cache *host, struct trip *trip, struct io_item item)
+/* Gives the transfer a place in pinned memory. Returns whether the item is there already. */
+static bool find_place(struct host_cache *host, struct host_transfer *transfer, struct io_item item)
 {
-    if (item.kind == ITEM_SLAB &&
-        host->slabs[item.number].offset + trip->bytes <= host->areas[AREA_SLABS].size) {
-        trip->area = AREA_SLABS;
-        trip->number = item.number;
-        trip->offset = host->slabs[item.number].offset;
-        return host->slabs[item.number].loaded;
+    if (item.kind == IO_SLAB &&
+        host->slabs[item.id].offset + transfer->bytes <= host->areas[AREA_SLABS].size) {
+        transfer->area = AREA_SLABS;
+        transfer->id = item.id;
+        transfer->offset = host->slabs[item.id].offset;
+        return host->slabs[item.id].loaded;
     }
-    if (item.kind == ITEM_EXPERT) {
-        bool present = expert_cache_has(&host->experts, item.number);
-        if (place_expert(host, trip, item.number))
+    if (item.kind == IO_EXPERT) {
+        bool present = expert_cache_has(&host->experts, item.id);
+        if (place_expert(host, transfer, item.id))
             return present;
     }
     while (!host->free_slots)
-        wait_for_trip(host);
-    trip->number = (uint32_t)__builtin_ctz(host->free_slots);
-    trip->offset = trip->number * host->slot_bytes;
+        wait_for_transfer(host);
+    transfer->id = (uint32_t)__builtin_ctz(host->free_slots);
+    transfer->offset = transfer->id * host->slot_bytes;
     host->free_slots &= host->free_slots - 1;
     return false;
 }
@@ -203,56 +393,54 @@ static void start_item(struct source *source, struct io_item item, buffer *to,
                        struct io_completion *completion)
 {
     struct host_cache *host = (struct host_cache *)source;
-    struct trip *trip = new_trip(host, ranges_span(item.ranges, item.count));
-    trip->to = to;
-    trip->completion = completion;
+    struct host_transfer *transfer = new_transfer(host, ranges_span(item.ranges, item.count));
+    transfer->to = to;
+    transfer->completion = completion;
     completion->pending++;
     source->in_flight++;
-    source->bytes_requested += trip->bytes;
-    if (item.kind == ITEM_EMBEDDING_ROW && embedding_cache_send(&host->embeddings, item, to)) {
-        trip->area = AREA_MIRROR;
-        await_copy(host, trip);
+    source->bytes_requested += transfer->bytes;
+    if (item.kind == IO_EMBEDDING_ROW && send_embedding_row(&host->embeddings, item, to)) {
+        transfer->area = AREA_EMBEDDINGS;
+        track_copy(host, transfer);
         return;
     }
-    if (find_place(host, trip, item)) {
-        send_on(host, trip);
+    if (find_place(host, transfer, item)) {
+        send_to_device(host, transfer);
         return;
     }
     source_start_item(host->disk, item,
-                      cpu_buffer(pinned_at(&host->areas[trip->area], trip->offset, trip->bytes)),
-                      &trip->read);
-    trip->next = NULL;
-    struct trip **end = &host->reading;
+                      cpu_buffer(pinned_at(&host->areas[transfer->area], transfer->offset, transfer->bytes)),
+                      &transfer->read);
+    struct host_transfer **end = &host->reading;
     while (*end)
         end = &(*end)->next;
-    *end = trip;
+    *end = transfer;
 }
 
-/* Copies run in order, so this one is done before the newcomer is written over its source. */
-static void take_back(struct source *source, uint32_t expert, const buffer *from)
+/* Copies run in order, so this one ends before the device's next expert overwrites its source. */
+static void write_back(struct source *source, uint32_t expert, const buffer *from)
 {
     struct host_cache *host = (struct host_cache *)source;
     if (expert_cache_has(&host->experts, expert))
         return;
-    struct trip *trip = new_trip(host, expert_span(&host->weight_index->experts.items[expert]));
-    if (place_expert(host, trip, expert)) {
-        pinned_retrieve(&host->areas[AREA_EXPERTS], trip->offset, from, trip->bytes);
-        await_copy(host, trip);
-    } else {
-        trip->next = host->unused;
-        host->unused = trip;
+    struct host_transfer *transfer = new_transfer(host, expert_span(&host->weights->experts.items[expert]));
+    if (!place_expert(host, transfer, expert)) {
+        release_transfer(host, transfer);
+        return;
     }
+    pinned_receive(&host->areas[AREA_EXPERTS], transfer->offset, from, transfer->bytes);
+    track_copy(host, transfer);
 }
 
-static void poll_trips(struct source *source)
+static void poll_transfers(struct source *source)
 {
     advance((struct host_cache *)source);
 }
 
-static void wait_for_arrival(struct source *source)
+static void wait_for_item(struct source *source)
 {
     for (uint32_t before = source->in_flight; source->in_flight == before;)
-        wait_for_trip((struct host_cache *)source);
+        wait_for_transfer((struct host_cache *)source);
 }
 
 static void explain(struct source *source, const struct io_completion *failed, sl_error *error)
@@ -261,119 +449,132 @@ static void explain(struct source *source, const struct io_completion *failed, s
     disk->explain(disk, failed, error);
 }
 
-static uint64_t pool_cost(struct host_residency pool)
+static uint64_t cost_of(struct host_residency sizes)
 {
-    return ledger_cost(pool.slabs) + ledger_cost(pool.experts) + ledger_cost(pool.tables);
+    return ledger_cost(sizes.slabs) + ledger_cost(sizes.experts) + ledger_cost(sizes.tables);
 }
 
-static struct host_residency pool_of(const struct host_cache *host)
+static struct host_residency sizes_of(const struct host_cache *host)
 {
     return (struct host_residency){host->areas[AREA_SLABS].size, host->areas[AREA_EXPERTS].size,
                                    host->embeddings.memory.size};
 }
 
-static void resize(struct host_cache *host, struct host_residency pool)
+static void resize(struct host_cache *host, struct host_residency sizes)
 {
-    struct host_residency before = pool_of(host);
-    if (pool.slabs < before.slabs || pool.experts < before.experts || pool.tables < before.tables)
-        settle(host);
-    for (size_t i = 0; pool.slabs < before.slabs && i < host->weight_index->slabs.count; i++)
+    struct host_residency before = sizes_of(host);
+    if (sizes.slabs < before.slabs || sizes.experts < before.experts || sizes.tables < before.tables)
+        drain(host);
+    for (size_t i = 0; sizes.slabs < before.slabs && i < host->weights->slabs.count; i++)
         host->slabs[i].loaded &=
-            host->slabs[i].offset + slab_span(&host->weight_index->slabs.items[i]) <= pool.slabs;
-    embedding_cache_resize(&host->embeddings, pool.tables);
-    expert_cache_resize(&host->experts, pool.experts);
-    pinned_resize(&host->areas[AREA_EXPERTS], pool.experts);
-    pinned_resize(&host->areas[AREA_SLABS], pool.slabs);
+            host->slabs[i].offset + slab_span(&host->weights->slabs.items[i]) <= sizes.slabs;
+    if (sizes.tables < before.tables)
+        memset(host->embeddings.loaded, false, tables_room(host->weights) / TABLE_CHUNK);
+    pinned_resize(&host->embeddings.memory, sizes.tables);
+    expert_cache_resize(&host->experts, sizes.experts);
+    pinned_resize(&host->areas[AREA_EXPERTS], sizes.experts);
+    pinned_resize(&host->areas[AREA_SLABS], sizes.slabs);
 }
 
-/* The store's share changes with every prefill, so nothing is given up that there is still room for. */
+/* The store's size changes with every prefill, so the cache gives up nothing that it still has room for. */
 void host_cache_follow(struct source *source, struct residency residency)
 {
     struct host_cache *host = (struct host_cache *)source;
-    struct host_residency now = pool_of(host);
+    struct host_residency now = sizes_of(host);
     residency.streamed = MAX(residency.streamed, now.slabs);
     residency.cache = now.experts ? 0 : residency.cache;
-    resize(host,
-           host_cache_residency(host->weight_index, residency, pool_cost(now) + ledger_room(host->ledger)));
+    resize(host, host_cache_residency(host->weights, residency, cost_of(now) + ledger_room(host->ledger)));
 }
 
 static void reclaim(void *context, uint64_t bytes)
 {
     struct host_cache *host = context;
-    struct host_residency now = pool_of(host);
+    struct host_residency now = sizes_of(host);
     struct residency needs = {.streamed = now.slabs, .cache = now.experts ? 0 : UINT64_MAX};
-    if (bytes <= pool_cost(now))
-        resize(host, host_cache_residency(host->weight_index, needs, pool_cost(now) - bytes));
+    if (bytes <= cost_of(now))
+        resize(host, host_cache_residency(host->weights, needs, cost_of(now) - bytes));
 }
 
-static void close_relay(struct source *source)
+static void close_cache(struct source *source)
 {
     struct host_cache *host = (struct host_cache *)source;
-    settle(host);
+    drain(host);
     if (host->ledger->reclaim_context == host)
         host->ledger->reclaim = NULL;
     for (size_t area = 0; area < AREAS; area++)
         pinned_free(&host->areas[area]);
-    ledger_credit(host->ledger, heap_bytes(host->weight_index));
-    embedding_cache_free(&host->embeddings);
+    ledger_credit(host->ledger, heap_bytes(host->weights));
+    pinned_free(&host->embeddings.memory);
+    free(host->embeddings.loaded);
     expert_cache_free(&host->experts);
     free(host->slabs);
     free(host);
 }
 
-static bool prepare(struct host_cache *host, sl_error *error)
+static bool allocate_areas(struct host_cache *host, sl_error *error)
 {
-    const struct weight_index *weight_index = host->weight_index;
-    struct weight_totals totals = weight_index_totals(weight_index);
-    struct transit transit = transit_for(weight_index);
-    const uint64_t most[AREAS] = {transit.slots * transit.slot_bytes, totals.slabs, totals.experts};
+    const struct weight_index *weights = host->weights;
+    struct weight_totals totals = weight_index_totals(weights);
+    struct staging staging = staging_for(weights);
+    const uint64_t most[AREAS] = {staging.slots * staging.slot_bytes, totals.slabs, totals.experts};
     for (size_t area = 0; area < AREAS; area++)
         if (!pinned_init(&host->areas[area], most[area], host->copies, host->ledger, error))
             return false;
-    pinned_resize(&host->areas[AREA_TRANSIT], transit.bytes);
-    host->slot_bytes = transit.slot_bytes;
-    host->free_slots = UINT32_MAX >> (32 - transit.slots);
+    pinned_resize(&host->areas[AREA_STAGING], staging.bytes);
+    host->slot_bytes = staging.slot_bytes;
+    host->free_slots = UINT32_MAX >> (32 - staging.slots);
 
-    host->slabs = allocate(weight_index->slabs.count, sizeof *host->slabs, error);
+    host->slabs = allocate(weights->slabs.count, sizeof *host->slabs, error);
+    if (!host->slabs)
+        return false;
+    /* Slabs lie in the reverse of the store's order, so a small area holds those that the store keeps last.
+     */
     uint64_t offset = totals.slabs;
-    for (uint32_t rank = 0, state = 0; host->slabs && rank < weight_index->slabs.count; rank++) {
-        uint32_t slab = weight_index_keep_order(weight_index, &state);
-        host->slabs[slab].offset = offset -= slab_span(&weight_index->slabs.items[slab]);
+    for (uint32_t rank = 0, state = 0; rank < weights->slabs.count; rank++) {
+        uint32_t slab = weight_index_keep_order(weights, &state);
+        offset -= slab_span(&weights->slabs.items[slab]);
+        host->slabs[slab].offset = offset;
     }
-    return host->slabs &&
-           embedding_cache_init(&host->embeddings, weight_index, host->disk, host->copies, host->ledger,
-                                error) &&
-           expert_cache_init(&host->experts, weight_index->group_size, weight_index_groups(weight_index),
-                             error);
+
+    struct embedding_cache *embeddings = &host->embeddings;
+    *embeddings = (struct embedding_cache){.weights = weights, .disk = host->disk};
+    embeddings->loaded = allocate(tables_room(weights) / TABLE_CHUNK, sizeof(bool), error);
+    return embeddings->loaded &&
+           pinned_init(&embeddings->memory, tables_room(weights), host->copies, host->ledger, error) &&
+           expert_cache_init(&host->experts, weights->group_size, weight_index_groups(weights), error);
 }
 
-struct source *host_cache_open(const struct weight_index *weight_index, struct source *disk,
-                               struct copy_queue *copies, const struct expert_cache *above,
+struct source *host_cache_open(const struct weight_index *weights, struct source *disk,
+                               struct copy_queue *copies, const struct expert_cache *upper,
                                struct ledger *ledger, sl_error *error)
 {
     struct host_cache *host = allocate(1, sizeof *host, error);
-    if (!host || !ledger_charge(ledger, host_cache_bytes(weight_index), error)) {
+    if (!host || !ledger_charge(ledger, host_cache_bytes(weights), error)) {
         free(host);
         return NULL;
     }
-    /* The slots charge for themselves, now that there is room. */
-    ledger_credit(ledger, host_cache_bytes(weight_index) - heap_bytes(weight_index));
-    host->source = (struct source){disk->name,          .start_item = start_item, .take_back = take_back,
-                                   .poll = poll_trips,  .wait = wait_for_arrival, .explain = explain,
-                                   .close = close_relay};
-    host->weight_index = weight_index;
+    /* Room for the staging slots is now certain. pinned_resize charges for them again. */
+    ledger_credit(ledger, host_cache_bytes(weights) - heap_bytes(weights));
+    host->source = (struct source){.name = disk->name,
+                                   .start_item = start_item,
+                                   .write_back = write_back,
+                                   .poll = poll_transfers,
+                                   .wait = wait_for_item,
+                                   .explain = explain,
+                                   .close = close_cache};
+    host->weights = weights;
     host->disk = disk;
     host->copies = copies;
     host->ledger = ledger;
     host->last_copying = &host->copying;
-    for (struct trip *trip = host->trips; trip < host->trips + TRIP_LIMIT; host->unused = trip++)
-        trip->next = host->unused;
-    if (!prepare(host, error)) {
-        close_relay(&host->source);
+    for (size_t i = 0; i < TRANSFER_LIMIT; i++)
+        release_transfer(host, &host->transfers[i]);
+    if (!allocate_areas(host, error)) {
+        close_cache(&host->source);
         return NULL;
     }
-    host->experts.above = above;
-    if (!weight_index->resident) {
+    host->experts.upper = upper;
+    if (!weights->resident) {
         ledger->reclaim = reclaim;
         ledger->reclaim_context = host;
     }

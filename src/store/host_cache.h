@@ -1,29 +1,29 @@
-/* The tier between the disk and a device with memory of its own: a source that brings things over the link,
- * from pinned memory of the host's. It takes what room the host's ledger has, and keeps there what the store
- * above does not.
+/* The host cache is the tier between the disk and a GPU's store. It is a source that copies weights to the
+ * device from pinned host memory, and reads them from the disk first if it lacks them.
  *
- * Of the slabs, it keeps those that the store is the last to keep. Of the bundles, it keeps all that fit.
- * When not all do, copies of what the store has are the first to go, and what the store evicts comes back
- * here. So the two caches add up. With room to spare, it keeps the snippets' tables too. */
+ * It takes the room in the host's ledger, and keeps there what the store does not: first the slabs that the
+ * store streams, then experts, then the embedding tables. When not all experts fit, it evicts copies of the
+ * store's experts first, and takes in those that the store evicts, so that the two caches add up. */
 #pragma once
 
 #include "store/expert_cache.h"
 #include "store/weight_index.h"
 
-/* All the arguments must outlive it, and it does not close `disk`. `above` is the store's cache. */
-struct source *host_cache_open(const struct weight_index *weight_index, struct source *disk,
-                               struct copy_queue *copies, const struct expert_cache *above,
+/* All the arguments must outlive the cache, which does not close `disk`. `upper` is the store's expert cache.
+ */
+struct source *host_cache_open(const struct weight_index *weights, struct source *disk,
+                               struct copy_queue *copies, const struct expert_cache *upper,
                                struct ledger *ledger, sl_error *error);
 
-/* Grows to hold what a store that is shared out like this does not. */
+/* Grows the cache to hold what a store with this residency does not. */
 void host_cache_follow(struct source *source, struct residency residency);
 
 /* What opening charges to the ledger. */
-uint64_t host_cache_bytes(const struct weight_index *weight_index);
+uint64_t host_cache_bytes(const struct weight_index *weights);
 
-/* What it keeps beside such a store, given `room` in the ledger. */
+/* The bytes that the cache keeps beside a store with this residency, given `room` in the ledger. */
 struct host_residency {
     uint64_t slabs, experts, tables;
 };
-struct host_residency host_cache_residency(const struct weight_index *weight_index,
-                                           struct residency residency, uint64_t room);
+struct host_residency host_cache_residency(const struct weight_index *weights, struct residency residency,
+                                           uint64_t room);

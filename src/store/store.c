@@ -7,8 +7,9 @@
 #include <stdlib.h>
 
 struct store {
-    const struct weight_index *weight_index;
-    struct source *source, *disk, *relay; /* the first is the last, unless that is NULL */
+    const struct weight_index *weights;
+    struct source *disk, *host_cache; /* the second is NULL unless the device has memory of its own */
+    struct source *source;            /* the host cache if there is one, and otherwise the disk */
     struct device *device;
     struct ledger *ledger;
 
@@ -19,15 +20,15 @@ struct store {
     struct expert_loader loader;
 
     /* Running averages over passes, and the readings at the start of this one. */
-    double hit_share, waiting_share;
+    double hit_rate, waiting_share;
     struct expert_counts counts_before;
     double seconds_before, waited_before;
 };
 
-uint64_t store_heap_bytes(const struct weight_index *weight_index)
+uint64_t store_heap_bytes(const struct weight_index *weights)
 {
-    return weight_index->slabs.capacity * (sizeof(struct slab) + sizeof(struct slab_home)) +
-           weight_index->experts.capacity * (sizeof(struct expert_ranges) + LOADER_BYTES_PER_EXPERT);
+    return weights->slabs.capacity * (sizeof(struct slab) + sizeof(struct slab_state)) +
+           weights->experts.capacity * (sizeof(struct expert_ranges) + LOADER_BYTES_PER_EXPERT);
 }
 
 uint64_t store_affordable(uint64_t room)
@@ -44,7 +45,7 @@ static void finish_reads(struct store *store)
 /* Any growth must be committed, and the ledger must have room for it. */
 static void resize(struct store *store, uint64_t size)
 {
-    struct residency now = weight_index_residency(store->weight_index, size);
+    struct residency now = weight_index_residency(store->weights, size);
     loader_drain(&store->loader);
     if (now.kept_slabs != store->residency.kept_slabs || now.ring_slots != store->residency.ring_slots) {
         finish_reads(store);
@@ -67,7 +68,8 @@ static void reclaim(void *context, uint64_t bytes)
         resize(store, size);
 }
 
-/* Another program may have taken memory that the budget allows. That is no reason to fail a pass. */
+/* Committing fails if another program has taken memory that the budget allows. The store then aims lower, and
+ * the pass goes on. */
 static void grow(struct store *store, uint64_t size)
 {
     if (store->device->commit(store->device, buffer_at(store->memory, store->size), size - store->size,
@@ -82,14 +84,14 @@ void store_begin_pass(struct store *store)
     uint64_t size = MIN(store->size + store_affordable(ledger_room(store->ledger)), store->largest);
     if (size > store->size)
         grow(store, size);
-    if (store->relay && !store->weight_index->resident)
-        host_cache_follow(store->relay, store->residency);
+    if (store->host_cache && !store->weights->resident)
+        host_cache_follow(store->host_cache, store->residency);
     store->counts_before = store->loader.counts;
     store->seconds_before = os_seconds();
     store->waited_before = store->disk->seconds_waited;
 }
 
-static void blend(double *average, double part, double whole)
+static void update_average(double *average, double part, double whole)
 {
     if (whole > 0)
         *average += (part / whole - *average) / 4;
@@ -98,25 +100,25 @@ static void blend(double *average, double part, double whole)
 void store_end_pass(struct store *store)
 {
     struct expert_counts now = store->loader.counts, before = store->counts_before;
-    blend(&store->hit_share, (double)(now.hits - before.hits), (double)(now.uses - before.uses));
-    blend(&store->waiting_share, store->disk->seconds_waited - store->waited_before,
-          os_seconds() - store->seconds_before);
+    update_average(&store->hit_rate, (double)(now.hits - before.hits), (double)(now.uses - before.uses));
+    update_average(&store->waiting_share, store->disk->seconds_waited - store->waited_before,
+                   os_seconds() - store->seconds_before);
     store_return(store);
     loader_drain(&store->loader);
 }
 
-static bool prepare(struct store *store, struct ledger *host, sl_error *error)
+static bool allocate_memory(struct store *store, struct ledger *host, sl_error *error)
 {
     struct device *device = store->device;
     if (device->caps.own_memory) {
-        store->relay = host_cache_open(store->weight_index, store->source, device->copies,
-                                       &store->loader.cache, host, error);
-        if (!store->relay)
+        store->host_cache =
+            host_cache_open(store->weights, store->source, device->copies, &store->loader.cache, host, error);
+        if (!store->host_cache)
             return false;
-        store->source = store->relay;
+        store->source = store->host_cache;
     }
-    store->smallest = weight_index_smallest(store->weight_index);
-    store->largest = MIN(weight_index_largest(store->weight_index), round_up(store->ledger->budget, EXTENT));
+    store->smallest = weight_index_smallest(store->weights);
+    store->largest = MIN(weight_index_largest(store->weights), round_up(store->ledger->budget, EXTENT));
     if (!ledger_charge(store->ledger, ledger_cost(store->smallest), error))
         return false;
     store->reserved = store->largest;
@@ -126,25 +128,26 @@ static bool prepare(struct store *store, struct ledger *host, sl_error *error)
         return false;
     }
     store->size = store->smallest;
-    uint64_t embedding_rows = weight_index_residency(store->weight_index, store->size).embedding_rows;
-    return dense_stream_init(&store->dense, store->weight_index, store->source, store->device,
+    uint64_t embedding_rows = weight_index_residency(store->weights, store->size).embedding_rows;
+    return dense_stream_init(&store->dense, store->weights, store->source, store->device,
                              buffer_at(store->memory, embedding_rows), error) &&
-           loader_init(&store->loader, store->weight_index, store->source, store->device, error);
+           loader_init(&store->loader, store->weights, store->source, store->device, error);
 }
 
-struct store *store_open(const struct weight_index *weight_index, struct source *source,
-                         struct device *device, struct ledger *host, sl_error *error)
+struct store *store_open(const struct weight_index *weights, struct source *source, struct device *device,
+                         struct ledger *host, sl_error *error)
 {
     struct store *store = allocate(1, sizeof *store, error);
     if (!store)
         return NULL;
-    *store = (struct store){weight_index, source, source, .device = device, .ledger = device->ledger};
-    if (!prepare(store, host, error)) {
+    *store = (struct store){
+        .weights = weights, .disk = source, .source = source, .device = device, .ledger = device->ledger};
+    if (!allocate_memory(store, host, error)) {
         store_close(store);
         return NULL;
     }
     resize(store, store->size);
-    if (!weight_index->resident) {
+    if (!weights->resident) {
         store->ledger->reclaim = reclaim;
         store->ledger->reclaim_context = store;
     }
@@ -156,9 +159,9 @@ void store_close(struct store *store)
     if (!store)
         return;
     finish_reads(store);
-    if (store->relay)
-        store->relay->close(store->relay);
-    if (!store->weight_index->resident)
+    if (store->host_cache)
+        store->host_cache->close(store->host_cache);
+    if (!store->weights->resident)
         store->ledger->reclaim = NULL;
     ledger_credit(store->ledger, ledger_cost(store->size));
     if (store->size)
@@ -184,14 +187,14 @@ bool store_take(struct store *store, uint32_t slab, bool wait, struct slab_data 
         loader_advance(&store->loader);
     const buffer *place;
     bool ok = dense_stream_take(&store->dense, slab, wait, &place, error);
-    *data = locate(&store->weight_index->slabs.items[slab], place);
+    *data = locate(&store->weights->slabs.items[slab], place);
     return ok;
 }
 
 void store_return(struct store *store)
 {
-    /* Kept slabs are never written over, and a device that works in the background keeps its bundles until it
-     * has to be waited for anyway. */
+    /* Avoid waiting for an asynchronous device. Only ring slots need it at once: kept slabs are never
+     * overwritten, and experts stay lent until the next request. */
     if (!store->device->caps.asynchronous)
         loader_recycle(&store->loader);
     if (!store->dense.lent)
@@ -202,13 +205,13 @@ void store_return(struct store *store)
 
 struct slab_data store_peek(const struct store *store, uint32_t slab)
 {
-    return locate(&store->weight_index->slabs.items[slab], dense_stream_peek(&store->dense, slab));
+    return locate(&store->weights->slabs.items[slab], dense_stream_peek(&store->dense, slab));
 }
 
-void store_request_experts(struct store *store, uint32_t group, const uint32_t *choices, uint32_t steps,
-                           uint32_t each)
+void store_request_experts(struct store *store, uint32_t group, const uint32_t *selected, uint32_t rows,
+                           uint32_t top_k)
 {
-    loader_request(&store->loader, group, choices, steps, each);
+    loader_request(&store->loader, group, selected, rows, top_k);
 }
 
 bool store_collect(struct store *store, struct loaded_expert *out, uint32_t *count, sl_error *error)
@@ -216,22 +219,22 @@ bool store_collect(struct store *store, struct loaded_expert *out, uint32_t *cou
     return loader_collect(&store->loader, out, count, error);
 }
 
-void store_prefetch(struct store *store, uint32_t group, const uint32_t *choices, uint32_t count,
+void store_prefetch(struct store *store, uint32_t group, const uint32_t *selected, uint32_t count,
                     enum prefetch_level level)
 {
-    loader_prefetch(&store->loader, group, choices, count, level);
+    loader_prefetch(&store->loader, group, selected, count, level);
 }
 
-/* Hints cost a few percent in arithmetic, which rare misses do not repay; and wrong ones cost reads, which a
- * disk that is never idle does not have to spare. For a GPU each costs a round trip, which only a disk
- * repays. */
+/* Predicting experts costs a few percent of the arithmetic, which rare misses do not repay. Wrong predictions
+ * cost reads, which a disk that streams dense weights cannot spare. On a GPU each prediction also costs a
+ * round trip, which pays only while the disk is the bottleneck. */
 enum prefetch_level store_prefetch_level(const struct store *store)
 {
-    if (store->residency.streamed || store->hit_share > 0.97)
+    if (store->residency.streamed || store->hit_rate > 0.97)
         return PREFETCH_NONE;
     if (store->device->caps.asynchronous)
         return store->waiting_share > 0.3 ? PREFETCH_LIKELY : PREFETCH_NONE;
-    return store->waiting_share > 0.67 || store->hit_share > 0.93 ? PREFETCH_SURE : PREFETCH_LIKELY;
+    return store->waiting_share > 0.67 || store->hit_rate > 0.93 ? PREFETCH_SURE : PREFETCH_LIKELY;
 }
 
 bool store_read_embedding_rows(struct store *store, const struct slab *slabs, uint32_t count,
@@ -241,9 +244,8 @@ bool store_read_embedding_rows(struct store *store, const struct slab *slabs, ui
     struct io_completion completion = {0};
     for (uint32_t i = 0; i < count; i++) {
         buffer *place = buffer_at(store->memory, store->residency.embedding_rows / EMBEDDING_BATCH * i);
-        source_start_item(store->source,
-                          (struct io_item){slabs[i].ranges, SLAB_RANGES, ITEM_EMBEDDING_ROW, 0}, place,
-                          &completion);
+        source_start_item(store->source, (struct io_item){slabs[i].ranges, SLAB_RANGES, IO_EMBEDDING_ROW, 0},
+                          place, &completion);
         data[i] = locate(&slabs[i], place);
     }
     return source_await(store->source, &completion, error);

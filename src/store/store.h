@@ -1,69 +1,81 @@
-/* One tier of weights: a device's memory, filled from a source. A device with memory of its own gets a relay
- * between it and the disk.
+/* A store holds a model's weights in one device's memory, and streams those that do not fit.
  *
- * A store knows byte ranges and the order of their use, and nothing of what they mean. Between passes it
- * takes all the room that the device's ledger has, and gives room back when the ledger asks. Any others on
- * that ledger must be resident. Weights lie in it exactly as on disk. One thread uses a store. */
+ * The tiers are disk -> store on the CPU, and disk -> host cache -> store on a GPU. A store's memory is one
+ * range of addresses, in which weights lie exactly as they do on disk:
+ *
+ *   embedding rows  read on demand, a batch at a time
+ *   kept slabs      dense weights that stay in memory (dense_stream.h)
+ *   ring            the slots through which the other dense weights stream on every pass
+ *   expert cache    the experts that are likeliest to be selected again (expert_cache.h, expert_loader.h)
+ *
+ * A pass borrows weights. What store_take and store_collect lend is not overwritten until store_return.
+ *
+ * Before each pass a store takes all the room in its device's ledger, and it shrinks when the ledger needs
+ * room back. So any other store on that ledger must be resident. A store knows byte ranges and the order of
+ * their use, and nothing of transformers. Only one thread at a time may use it. */
 #pragma once
 
 #include "store/expert_loader.h"
 
 struct store;
 
-/* All the arguments must outlive the store. `host` is the host's ledger. */
-struct store *store_open(const struct weight_index *weight_index, struct source *source,
-                         struct device *device, struct ledger *host, sl_error *error);
+/* All the arguments must outlive the store. `host` is the ledger of the host's memory. */
+struct store *store_open(const struct weight_index *weights, struct source *source, struct device *device,
+                         struct ledger *host, sl_error *error);
 void store_close(struct store *store);
 
-/* The heap that the inventory and a store for it hold. */
-uint64_t store_heap_bytes(const struct weight_index *weight_index);
+/* The heap that a weight index and its store hold. */
+uint64_t store_heap_bytes(const struct weight_index *weights);
 
 /* The whole extents that `room` in the ledger pays for. */
 uint64_t store_affordable(uint64_t room);
 
-/* Nothing may be charged to the ledger between these two. The second also cleans up after a failure. */
+/* Nothing may be charged to the ledger between these two calls. store_end_pass also cleans up after a
+ * failure. */
 void store_begin_pass(struct store *store);
 void store_end_pass(struct store *store);
 
-/* Where the ranges of a slab are in memory. All are NULL if it is not at hand. */
+/* Where a slab's ranges are in memory. All are NULL if the slab is not available. */
 struct slab_data {
     const buffer *ranges[SLAB_RANGES];
 };
 
-/* Lends the next slab, which without `wait` may not be at hand. To wait, return the others first. */
+/* Lends the next slab of the pass. Without `wait` it does so only if the slab is ready. With `wait`, no slab
+ * may still be lent. */
 bool store_take(struct store *store, uint32_t slab, bool wait, struct slab_data *data, sl_error *error);
 
-/* Returns all that is lent, once the operations enqueued so far are done with it. */
+/* Ends the loan of all slabs and experts, once the operations enqueued so far are done with them. */
 void store_return(struct store *store);
 
-/* A slab, if it happens to be kept and loaded. It stays until the pass ends. */
+/* Finds a slab in any order, if it is kept and loaded. It stays valid until the pass ends. */
 struct slab_data store_peek(const struct store *store, uint32_t slab);
 
-/* Asks for a group's bundles: `steps` rounds, oldest first, of `each` choices. */
-void store_request_experts(struct store *store, uint32_t group, const uint32_t *choices, uint32_t steps,
-                           uint32_t each);
+/* Requests the experts that a group's router has selected: [rows, top_k], oldest row first. */
+void store_request_experts(struct store *store, uint32_t group, const uint32_t *selected, uint32_t rows,
+                           uint32_t top_k);
 
-/* Lends up to COLLECT_LIMIT of the chosen bundles, in any order, waiting if none has arrived. A count of
- * zero means that all were delivered. Return the last ones first. */
+/* Lends up to COLLECT_LIMIT of the requested experts, in any order, and waits if none is ready. A count of
+ * zero means that all have been collected. Call store_return between calls. */
 bool store_collect(struct store *store, struct loaded_expert *out, uint32_t *count, sl_error *error);
 
-/* Names bundles that the next group will probably choose, best first, in place of any named before. */
-void store_prefetch(struct store *store, uint32_t group, const uint32_t *choices, uint32_t count,
+/* Names the experts that the next group will probably select, likeliest first. They replace any named before.
+ */
+void store_prefetch(struct store *store, uint32_t group, const uint32_t *selected, uint32_t count,
                     enum prefetch_level level);
 
-/* The least certain hints that pay, going by the last few passes. */
+/* The least certain level of prefetch that pays, judged by the last few passes. */
 enum prefetch_level store_prefetch_level(const struct store *store);
 
-/* Reads up to EMBEDDING_BATCH short slabs. They stay until the next call. */
+/* Reads up to EMBEDDING_BATCH embedding rows. They stay valid until the next call. */
 bool store_read_embedding_rows(struct store *store, const struct slab *slabs, uint32_t count,
                                struct slab_data *data, sl_error *error);
 
 struct expert_counts store_counts(const struct store *store);
 
-/* For the disk or the link, in all. */
+/* The total time spent waiting for the disk or for copies to the device. */
 double store_seconds_waited(const struct store *store);
 
-/* What is where, until the next pass or charge. */
+/* What the store holds. It is valid until the next pass, or the next charge to the ledger. */
 struct store_view {
     struct residency residency;
     const struct expert_cache *cache;

@@ -1,4 +1,4 @@
-/* What a store holds, as byte ranges, and how a given amount of memory is best shared out among them. */
+/* A model's weights as byte ranges of its files, and how a store divides its memory among them. */
 #pragma once
 
 #include "base/array.h"
@@ -6,17 +6,17 @@
 
 enum { SLAB_RANGES = PLANES, EXPERT_MATRICES = 3, EXPERT_RANGES = EXPERT_MATRICES * SLAB_RANGES };
 
-/* Some rows of a matrix. All ranges but the first may be empty. */
+/* Consecutive rows of a dense matrix, with a range for each plane. All ranges but the first may be empty. */
 struct slab {
     struct file_range ranges[SLAB_RANGES];
 };
 
-/* Slabs that are wanted together or not at all: an expert. Any but one of its parts may be empty. */
+/* An expert's gate, up and down matrices, which are loaded and evicted together. Two of them may be empty. */
 struct expert_ranges {
-    struct file_range ranges[EXPERT_RANGES]; /* the first of each part, then the second of each, and so on */
+    struct file_range ranges[EXPERT_RANGES]; /* [SLAB_RANGES, EXPERT_MATRICES] */
 };
 
-void expert_ranges_set(struct expert_ranges *expert, unsigned part, struct slab slab);
+void expert_ranges_set(struct expert_ranges *expert, unsigned matrix, struct slab slab);
 
 static inline uint64_t slab_span(const struct slab *slab)
 {
@@ -29,63 +29,63 @@ static inline uint64_t expert_span(const struct expert_ranges *expert)
 }
 
 struct weight_index {
-    /* Used on every pass, in this order. */
+    /* The dense weights. Every pass uses them in this order. */
     struct ARRAY_OF(struct slab) slabs;
-    /* In groups of `group_size`. Each pass chooses some from each group, group after group. */
+    /* [groups, group_size]. A group is one MoE layer's experts, and a pass visits the groups in order. */
     struct ARRAY_OF(struct expert_ranges) experts;
     uint32_t group_size;
-    /* The widest span of a slab that is read once and not kept: a row of the embeddings. */
+    /* The widest span of an embedding row. Rows are read on demand and not kept. */
     uint64_t embedding_row_span;
-    struct ARRAY_OF(struct file_range) tables; /* that most snippets lie in */
-    bool resident; /* it is not to be streamed, so the least memory that works holds everything */
+    struct ARRAY_OF(struct file_range) tables; /* the embedding tables, which hold most such rows */
+    bool resident;                             /* never streamed: the smallest store holds everything */
 };
 
-static inline uint32_t weight_index_groups(const struct weight_index *weight_index)
+static inline uint32_t weight_index_groups(const struct weight_index *weights)
 {
-    return weight_index->group_size ? (uint32_t)(weight_index->experts.count / weight_index->group_size) : 0;
+    return weights->group_size ? (uint32_t)(weights->experts.count / weights->group_size) : 0;
 }
 
-void weight_index_free(struct weight_index *weight_index);
+void weight_index_free(struct weight_index *weights);
 
-/* Makes room for snippets with as many bytes in each range as this one, wherever they lie. */
-void weight_index_allow_rows(struct weight_index *weight_index, struct slab like);
+/* Makes room for embedding rows with ranges as long as those of `like`, at any alignment. */
+void weight_index_allow_rows(struct weight_index *weights, struct slab like);
 
-uint64_t weight_index_slab_bytes(const struct weight_index *weight_index);
-uint64_t weight_index_expert_bytes(const struct weight_index *weight_index);
+uint64_t weight_index_slab_bytes(const struct weight_index *weights);
+uint64_t weight_index_expert_bytes(const struct weight_index *weights);
 
 enum { EMBEDDING_BATCH = 32, RING_SLOT_LIMIT = 16 };
 
-/* Memory comes and goes in huge pages. */
+/* A store grows and shrinks in extents, which are huge pages. */
 enum { EXTENT = 2 * MIB };
 
-/* Extents or slabs that get their pages together: enough for the threads to share, and few enough that the
- * disk has work meanwhile. */
+/* How many extents or slabs get their pages in one call: enough for the threads to share, and few enough that
+ * the disk does not idle meanwhile. */
 enum { POPULATE_BATCH = 16 };
 
-/* Spans, added up. */
+/* Sizes in bytes of memory, which include the alignment. */
 struct weight_totals {
     uint64_t embedding_rows, slabs, experts;
-    uint64_t slot, expert; /* the largest of each kind */
+    uint64_t largest_slab, largest_expert;
     uint64_t least_for_slabs, least_for_experts;
 };
 
-struct weight_totals weight_index_totals(const struct weight_index *weight_index);
+struct weight_totals weight_index_totals(const struct weight_index *weights);
 
 /* The parts of a store's memory, in the order of their addresses. */
 struct residency {
     uint64_t embedding_rows, kept, ring, cache;
-    uint32_t kept_slabs; /* the first so many in the order of weight_index_keep_order */
+    uint32_t kept_slabs; /* the first ones of weight_index_keep_order */
     uint32_t ring_slots;
     uint64_t streamed; /* bytes of the slabs that are not kept */
 };
 
 /* The least memory that works, and the least that holds everything. Both are whole extents. */
-uint64_t weight_index_smallest(const struct weight_index *weight_index);
-uint64_t weight_index_largest(const struct weight_index *weight_index);
+uint64_t weight_index_smallest(const struct weight_index *weights);
+uint64_t weight_index_largest(const struct weight_index *weights);
 
-/* Spends `bytes`, which lie between those two, where they save the most reading. */
-struct residency weight_index_residency(const struct weight_index *weight_index, uint64_t bytes);
+/* Divides `bytes`, which lie between those two sizes, so as to save the most reading. */
+struct residency weight_index_residency(const struct weight_index *weights, uint64_t bytes);
 
-/* Steps through all slabs so that those visited so far are always spread evenly over a pass. Then the disk
- * has work while kept slabs compute. Start with *state at zero. */
-uint32_t weight_index_keep_order(const struct weight_index *weight_index, uint32_t *state);
+/* Returns the next slab in the order in which slabs are kept. Any prefix of that order is spread evenly over
+ * a pass, so the disk has work while kept slabs compute. Start with *state at zero. */
+uint32_t weight_index_keep_order(const struct weight_index *weights, uint32_t *state);

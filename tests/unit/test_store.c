@@ -1,5 +1,6 @@
-/* The store hands out the right bytes whatever its size, the order of arrivals, or the reads that fail. */
-#include "mock_link.h"
+/* The store lends the right bytes whatever its size, the order in which reads complete, or the reads that
+ * fail. */
+#include "mock_copy_queue.h"
 #include "mock_source.h"
 #include "support.h"
 
@@ -9,15 +10,15 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { FILE_BYTES = 4 * MIB, SLABS = 48, GROUPS = 6, GROUP_SIZE = 24, EACH = 4, STEP_LIMIT = 12 };
+enum { FILE_BYTES = 4 * MIB, SLABS = 48, GROUPS = 6, GROUP_SIZE = 24, TOP_K = 4, ROW_LIMIT = 12 };
 
 struct fixture {
     uint8_t *file;
     uint64_t seed, reads; /* one for each range that was made */
-    struct weight_index weight_index;
+    struct weight_index weights;
     struct mock_source mock;
-    struct mock_link link;
-    struct ledger ledger, host; /* the second only with the link */
+    struct mock_copy_queue queue;
+    struct ledger ledger, host; /* the second only with a host cache */
     struct device *device;
     struct store *store;
     sl_error error;
@@ -43,24 +44,24 @@ static struct fixture *make_fixture(void)
     f->file = malloc(FILE_BYTES);
     for (size_t i = 0; i < FILE_BYTES; i++)
         f->file[i] = (uint8_t)random_next(&f->seed);
-    f->weight_index = (struct weight_index){.group_size = GROUP_SIZE};
-    weight_index_allow_rows(&f->weight_index, random_slab(f, 100, SLAB_RANGES));
+    f->weights = (struct weight_index){.group_size = GROUP_SIZE};
+    weight_index_allow_rows(&f->weights, random_slab(f, 100, SLAB_RANGES));
     f->reads = 0;
     for (size_t i = 0; i < SLABS; i++)
-        assert_true(ARRAY_PUSH(&f->weight_index.slabs, random_slab(f, 90000 + i % 3 * 50000, 1 + i / 3 % 3),
-                               &f->error));
+        assert_true(
+            ARRAY_PUSH(&f->weights.slabs, random_slab(f, 90000 + i % 3 * 50000, 1 + i / 3 % 3), &f->error));
     for (size_t i = 0; i < GROUPS * GROUP_SIZE; i++) {
-        /* In each group, one of the parts has from none to three ranges. */
+        /* In each group, one of the matrices has from none to three ranges. */
         size_t group = i / GROUP_SIZE;
         struct expert_ranges expert;
-        for (unsigned part = 0; part < EXPERT_MATRICES; part++)
+        for (unsigned matrix = 0; matrix < EXPERT_MATRICES; matrix++)
             expert_ranges_set(
-                &expert, part,
-                random_slab(f, 9000 << (part == 2) * group % 3, part == group % 3 ? group % 4 : 1));
-        assert_true(ARRAY_PUSH(&f->weight_index.experts, expert, &f->error));
+                &expert, matrix,
+                random_slab(f, 9000 << (matrix == 2) * group % 3, matrix == group % 3 ? group % 4 : 1));
+        assert_true(ARRAY_PUSH(&f->weights.experts, expert, &f->error));
     }
     mock_source_init(&f->mock, f->file, FILE_BYTES);
-    f->ledger.budget = cpu_bytes(1) + ledger_cost(weight_index_largest(&f->weight_index));
+    f->ledger.budget = cpu_bytes(1) + ledger_cost(weight_index_largest(&f->weights));
     f->device = cpu_open(NULL, 1, &f->ledger, &f->error);
     return f;
 }
@@ -68,38 +69,38 @@ static struct fixture *make_fixture(void)
 static int setup(void **state)
 {
     struct fixture *f = *state = make_fixture();
-    f->store = store_open(&f->weight_index, &f->mock.source, f->device, &f->ledger, &f->error);
+    f->store = store_open(&f->weights, &f->mock.source, f->device, &f->ledger, &f->error);
     return f->store ? 0 : -1;
 }
 
-/* For all the slabs and bundles, which are each kept in whole extents. */
+/* Room for all the slabs and experts, which are each kept in whole extents. */
 static uint64_t host_spare_bytes(const struct fixture *f)
 {
-    return ledger_cost(weight_index_largest(&f->weight_index) + EXTENT);
+    return ledger_cost(weight_index_largest(&f->weights) + EXTENT);
 }
 
 /* The CPU plays a device with memory of its own. */
-static int open_with_link(struct fixture *f)
+static int open_with_host_cache(struct fixture *f)
 {
-    mock_link_init(&f->link);
+    mock_copy_queue_init(&f->queue);
     f->device->caps = (struct device_caps){.own_memory = true, .asynchronous = true};
-    f->device->copies = &f->link.copies;
-    f->host.budget = host_cache_bytes(&f->weight_index) + host_spare_bytes(f);
-    f->store = store_open(&f->weight_index, &f->mock.source, f->device, &f->host, &f->error);
+    f->device->copies = &f->queue.copies;
+    f->host.budget = host_cache_bytes(&f->weights) + host_spare_bytes(f);
+    f->store = store_open(&f->weights, &f->mock.source, f->device, &f->host, &f->error);
     return f->store ? 0 : -1;
 }
 
-static int setup_with_link(void **state)
+static int setup_with_host_cache(void **state)
 {
-    return open_with_link(*state = make_fixture());
+    return open_with_host_cache(*state = make_fixture());
 }
 
 static int setup_with_table(void **state)
 {
     struct fixture *f = *state = make_fixture();
-    assert_true(ARRAY_PUSH(&f->weight_index.tables,
-                           ((struct file_range){0, 12345, FILE_BYTES - FILE_BYTES / 8}), &f->error));
-    return open_with_link(f);
+    assert_true(ARRAY_PUSH(&f->weights.tables, ((struct file_range){0, 12345, FILE_BYTES - FILE_BYTES / 8}),
+                           &f->error));
+    return open_with_host_cache(f);
 }
 
 static int teardown(void **state)
@@ -107,9 +108,9 @@ static int teardown(void **state)
     struct fixture *f = *state;
     store_close(f->store);
     f->device->close(f->device);
-    bool balanced = f->ledger.used == 0 && f->host.used == 0 && f->link.pins == 0 &&
-                    f->link.done == f->link.count && f->mock.source.in_flight == 0;
-    weight_index_free(&f->weight_index);
+    bool balanced = f->ledger.used == 0 && f->host.used == 0 && f->queue.pins == 0 &&
+                    f->queue.done == f->queue.count && f->mock.source.in_flight == 0;
+    weight_index_free(&f->weights);
     free(f->file);
     free(f);
     return balanced ? 0 : -1;
@@ -136,22 +137,22 @@ static bool use_slabs(struct fixture *f, uint32_t slab, uint32_t end)
         while (*data[count].ranges && slab + ++count < end);
         assert_int_not_equal(count, 0);
         for (uint32_t i = 0; i < count; i++, slab++)
-            assert_holds(f, data[i].ranges, f->weight_index.slabs.items[slab].ranges, SLAB_RANGES);
+            assert_holds(f, data[i].ranges, f->weights.slabs.items[slab].ranges, SLAB_RANGES);
         store_return(f->store);
     }
     return true;
 }
 
-static bool use_experts(struct fixture *f, uint32_t group, uint32_t steps, bool guess)
+static bool use_experts(struct fixture *f, uint32_t group, uint32_t rows, bool prefetch)
 {
-    uint32_t choices[STEP_LIMIT * EACH] = {0}, wanted = 0, count;
-    for (uint32_t i = 0; i < steps * EACH; i++) {
-        choices[i] = i % EACH ? (choices[i - 1] + 5) % GROUP_SIZE : random_next(&f->seed) % GROUP_SIZE;
-        wanted |= 1U << choices[i];
+    uint32_t selected[ROW_LIMIT * TOP_K] = {0}, wanted = 0, count;
+    for (uint32_t i = 0; i < rows * TOP_K; i++) {
+        selected[i] = i % TOP_K ? (selected[i - 1] + 5) % GROUP_SIZE : random_next(&f->seed) % GROUP_SIZE;
+        wanted |= 1U << selected[i];
     }
-    store_request_experts(f->store, group, choices, steps, EACH);
-    if (guess)
-        store_prefetch(f->store, (group + 1) % GROUPS, choices, steps * EACH,
+    store_request_experts(f->store, group, selected, rows, TOP_K);
+    if (prefetch)
+        store_prefetch(f->store, (group + 1) % GROUPS, selected, rows * TOP_K,
                        group % 2 ? PREFETCH_SURE : PREFETCH_LIKELY);
     do {
         struct loaded_expert loaded[COLLECT_LIMIT];
@@ -160,7 +161,7 @@ static bool use_experts(struct fixture *f, uint32_t group, uint32_t steps, bool 
         for (const struct loaded_expert *d = loaded; d < loaded + count; d++) {
             assert_true(wanted >> d->expert & 1);
             wanted ^= 1U << d->expert;
-            assert_holds(f, d->data, f->weight_index.experts.items[group * GROUP_SIZE + d->expert].ranges,
+            assert_holds(f, d->data, f->weights.experts.items[group * GROUP_SIZE + d->expert].ranges,
                          EXPERT_RANGES);
         }
         store_return(f->store);
@@ -169,7 +170,7 @@ static bool use_experts(struct fixture *f, uint32_t group, uint32_t steps, bool 
     return true;
 }
 
-static bool run_pass(struct fixture *f, uint32_t groups, uint32_t steps, bool guess)
+static bool run_pass(struct fixture *f, uint32_t groups, uint32_t rows, bool prefetch)
 {
     store_begin_pass(f->store);
     struct slab embedding_row = random_slab(f, 100, SLAB_RANGES);
@@ -178,7 +179,7 @@ static bool run_pass(struct fixture *f, uint32_t groups, uint32_t steps, bool gu
     if (ok)
         assert_holds(f, data.ranges, embedding_row.ranges, SLAB_RANGES);
     for (uint32_t g = 0; ok && g < groups; g++)
-        ok = use_slabs(f, g * SLABS / GROUPS, (g + 1) * SLABS / GROUPS) && use_experts(f, g, steps, guess);
+        ok = use_slabs(f, g * SLABS / GROUPS, (g + 1) * SLABS / GROUPS) && use_experts(f, g, rows, prefetch);
     store_end_pass(f->store);
     assert_true(f->ledger.used <= f->ledger.budget && f->host.used <= f->host.budget);
     return ok;
@@ -186,7 +187,7 @@ static bool run_pass(struct fixture *f, uint32_t groups, uint32_t steps, bool gu
 
 static uint64_t spare_bytes(const struct fixture *f)
 {
-    return ledger_cost(weight_index_largest(&f->weight_index) - weight_index_smallest(&f->weight_index));
+    return ledger_cost(weight_index_largest(&f->weights) - weight_index_smallest(&f->weights));
 }
 
 static void survives_resizing_early_ends_and_failed_reads(void **state)
@@ -201,7 +202,7 @@ static void survives_resizing_early_ends_and_failed_reads(void **state)
         f->mock.failing = f->mock.started + 1 + random_next(&f->seed) % 200;
         for (int pass = 0; pass < 3; pass++) {
             uint32_t groups = pass == 1 ? random_next(&f->seed) % GROUPS : GROUPS;
-            if (!run_pass(f, groups, round % 3 ? 1 : STEP_LIMIT, round % 2)) {
+            if (!run_pass(f, groups, round % 3 ? 1 : ROW_LIMIT, round % 2)) {
                 assert_failed(false, &f->error, SL_ERROR_IO, "injected");
                 failures++;
             }
@@ -216,7 +217,7 @@ static void reads_nothing_twice_when_all_fits(void **state)
 {
     struct fixture *f = *state;
     for (int pass = 0; pass < 20; pass++)
-        assert_ok(run_pass(f, GROUPS, STEP_LIMIT, false), &f->error);
+        assert_ok(run_pass(f, GROUPS, ROW_LIMIT, false), &f->error);
     assert_int_equal(f->mock.started, f->reads);
     struct expert_counts counts = store_counts(f->store);
     assert_int_equal(counts.uses - counts.hits, GROUPS * GROUP_SIZE);
@@ -229,12 +230,12 @@ static void never_shrinks_below_what_works(void **state)
     assert_failed(ledger_charge(&f->ledger, spare_bytes(f) + 1, &f->error), &f->error, SL_ERROR_BUDGET,
                   "no room");
     assert_ok(ledger_charge(&f->ledger, spare_bytes(f), &f->error), &f->error);
-    assert_ok(run_pass(f, GROUPS, STEP_LIMIT, true), &f->error);
+    assert_ok(run_pass(f, GROUPS, ROW_LIMIT, true), &f->error);
     ledger_credit(&f->ledger, spare_bytes(f));
 }
 
-/* The disk's reads in passes that follow enough others to fill the caches, apart from those of snippets. */
-static uint64_t settled_reads(struct fixture *f, uint64_t taken, uint64_t taken_of_host)
+/* Counts the disk's reads once the caches are warm, apart from those of embedding rows. */
+static uint64_t steady_state_reads(struct fixture *f, uint64_t taken, uint64_t taken_of_host)
 {
     enum { PASSES = 30 };
     assert_ok(ledger_charge(&f->ledger, taken, &f->error), &f->error);
@@ -254,27 +255,27 @@ static void embedding_rows_come_from_the_host_once_read(void **state)
     struct fixture *f = *state;
     for (int pass = 0; pass < 100; pass++)
         assert_ok(run_pass(f, 0, 1, false), &f->error);
-    /* One range in eight lies outside the table, and its snippet is read whole. */
+    /* One range in eight lies outside the table, and then its whole row is read from the disk. */
     assert_in_range(f->mock.started, 50, 150);
 }
 
 static void the_host_spares_the_disk(void **state)
 {
     struct fixture *f = *state;
-    assert_int_equal(settled_reads(f, spare_bytes(f), 0), 0);
-    assert_int_not_equal(settled_reads(f, spare_bytes(f), host_spare_bytes(f)), 0);
+    assert_int_equal(steady_state_reads(f, spare_bytes(f), 0), 0);
+    assert_int_not_equal(steady_state_reads(f, spare_bytes(f), host_spare_bytes(f)), 0);
 }
 
-/* Neither holds all the bundles, and both together do. */
+/* Neither cache holds all the experts, and both together do. */
 static void the_two_caches_add_up(void **state)
 {
     struct fixture *f = *state;
-    struct weight_totals totals = weight_index_totals(&f->weight_index);
-    uint64_t size = weight_index_largest(&f->weight_index) - EXTENT, host = 2 * EXTENT;
-    struct residency residency = weight_index_residency(&f->weight_index, size);
+    struct weight_totals totals = weight_index_totals(&f->weights);
+    uint64_t size = weight_index_largest(&f->weights) - EXTENT, host = 2 * EXTENT;
+    struct residency residency = weight_index_residency(&f->weights, size);
     assert_true(!residency.streamed && residency.cache < totals.experts && host < totals.experts);
-    uint64_t alone = settled_reads(f, ledger_cost(EXTENT), host_spare_bytes(f));
-    uint64_t together = settled_reads(f, ledger_cost(EXTENT), host_spare_bytes(f) - ledger_cost(host));
+    uint64_t alone = steady_state_reads(f, ledger_cost(EXTENT), host_spare_bytes(f));
+    uint64_t together = steady_state_reads(f, ledger_cost(EXTENT), host_spare_bytes(f) - ledger_cost(host));
     assert_in_range(together, 0, alone / 20 - 1);
 }
 
@@ -283,7 +284,7 @@ static void kept_slabs_are_spread_evenly(void **state)
     const struct fixture *f = *state;
     bool kept[SLABS] = {0};
     for (uint32_t count = 1, order = 0; count <= SLABS; count++) {
-        uint32_t slab = weight_index_keep_order(&f->weight_index, &order);
+        uint32_t slab = weight_index_keep_order(&f->weights, &order);
         assert_false(kept[slab]);
         kept[slab] = true;
         for (uint32_t i = 0, gap = 0; i < SLABS; i++) {
@@ -293,7 +294,7 @@ static void kept_slabs_are_spread_evenly(void **state)
     }
 }
 
-/* It looks at only some of its places for each newcomer. */
+/* A large cache searches only some of its sites for each new expert. */
 static void a_large_cache_fills_up_and_finds_the_last_free_place(void **state)
 {
     (void)state;
@@ -324,11 +325,11 @@ int main(void)
         cmocka_unit_test_setup_teardown(kept_slabs_are_spread_evenly, setup, teardown),
         cmocka_unit_test_setup_teardown(survives_resizing_early_ends_and_failed_reads, setup_with_table,
                                         teardown),
-        cmocka_unit_test_setup_teardown(reads_nothing_twice_when_all_fits, setup_with_link, teardown),
+        cmocka_unit_test_setup_teardown(reads_nothing_twice_when_all_fits, setup_with_host_cache, teardown),
         cmocka_unit_test_setup_teardown(embedding_rows_come_from_the_host_once_read, setup_with_table,
                                         teardown),
-        cmocka_unit_test_setup_teardown(the_host_spares_the_disk, setup_with_link, teardown),
-        cmocka_unit_test_setup_teardown(the_two_caches_add_up, setup_with_link, teardown),
+        cmocka_unit_test_setup_teardown(the_host_spares_the_disk, setup_with_host_cache, teardown),
+        cmocka_unit_test_setup_teardown(the_two_caches_add_up, setup_with_host_cache, teardown),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,10 +1,10 @@
-/* The two ways to have reads done in the background. Only reader.c uses them. */
+/* The two ways in which a reader has its reads done in the background: io_uring and pread threads. */
 #pragma once
 
 #include "store/io/source.h"
 
-/* What makes buffered reads hold at most QUEUE_BUFFERED_DEPTH pieces in the page cache. */
-enum { QUEUE_BUFFERED_DEPTH = 4, BUFFERED_PIECE = 1 * MIB };
+/* Buffered reads are few and short, to bound the page cache that they occupy. */
+enum { QUEUE_BUFFERED_DEPTH = 4, BUFFERED_READ_BYTES = 1 * MIB };
 
 enum { FAILURE_END_OF_FILE = -1, FAILURE_CHANGED = -2 }; /* other failures are errno values */
 
@@ -14,19 +14,19 @@ struct io_read {
     uint8_t *to;
     uint64_t offset;
     uint64_t span, needed, done; /* the span may reach past the end of the file; the needed bytes may not */
-    uint32_t stalls;             /* answers in a row that brought nothing */
+    uint32_t stalls;             /* results in a row that made no progress */
     int failure;
     struct io_read *next;
 
     struct io_completion *completion;
     uint32_t file;
-    double due;
+    double due; /* under a rate limit, the time before which it must not complete */
 };
 
-/* How much to ask the system for next. */
+/* The length of the next system read. */
 uint32_t read_length(const struct io_read *read);
 
-/* Takes in the system's answer, a count or a negated errno. Returns whether the read has ended. */
+/* Records the result of a system read, a count or a negated errno. Returns whether the read has ended. */
 bool read_advance(struct io_read *read, int64_t result);
 
 struct read_list {
@@ -36,7 +36,10 @@ struct read_list {
 static inline void read_list_push(struct read_list *list, struct io_read *read)
 {
     read->next = NULL;
-    *(list->first ? &list->last->next : &list->first) = read;
+    if (list->first)
+        list->last->next = read;
+    else
+        list->first = read;
     list->last = read;
 }
 
@@ -50,7 +53,7 @@ static inline struct io_read *read_list_pop(struct read_list *list)
 
 struct io_queue {
     void (*push)(struct io_queue *, struct io_read *read);
-    /* A read that has ended. NULL only without `wait`. */
+    /* Returns a read that has ended. Without `wait` it returns NULL if there is none. */
     struct io_read *(*pop)(struct io_queue *, bool wait);
     /* No read may be in flight. */
     void (*close)(struct io_queue *);

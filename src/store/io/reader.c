@@ -3,72 +3,116 @@
 #include "base/file.h"
 #include "base/observer.h"
 #include "base/os/direct.h"
+#include "base/os/disk.h"
 #include "base/os/spin.h"
 #include "store/io/queue.h"
 
+#include <errno.h>
 #include <sched.h>
 #include <stdalign.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-/* Most waits are shorter than this, and waking a core that has gone to sleep adds a good part to them. */
+/* A wait spins for this long before it sleeps. Most waits are shorter, and waking a core adds much to them.
+ */
 static const double SPIN_SECONDS = 1e-3;
 
-/* Beside a read this long, waking costs nothing, and a virtual disk may need the core to do it. */
+/* No spinning for reads this long: waking is cheap beside them, and a virtual disk may need the core. */
 enum { LONG_READ_BYTES = 3 * MIB };
 
-enum { READ_LIMIT = 256 };
+enum { READ_LIMIT = 256, STALL_LIMIT = 64 };
 enum { METHOD_THREADS = 1, METHOD_BUFFERED = 2 };
 static const char *const methods[] = {"uring", "threads", "uring-buffered", "threads-buffered"};
 
-/* Only where io_uring might have worked is its absence worth a notice. */
+/* Only Linux starts with io_uring, so that other systems get no notice about its absence. */
 #ifdef __linux__
 enum { USUAL_METHOD = 0 };
 #else
 enum { USUAL_METHOD = METHOD_THREADS };
 #endif
 
-struct open_file {
+struct reader_file {
     int direct_fd; /* -1 for a file that is read through the catalog's descriptor */
     struct file_watch watch;
-    uint64_t checked_at; /* the last poll that looked */
+    uint64_t checked_at; /* the number of the last poll that checked it */
     enum file_change change;
 };
 
-struct reader {
+struct disk_reader {
     struct source source;
     const struct catalog_file *files;
     size_t file_count;
-    struct open_file *opened;
+    struct reader_file *opened;
     bool own_files, drop_pages;
     uint64_t polls;
     struct io_queue *queue;
     struct spin spin;
-    bool reads_are_long; /* going by the last */
+    bool reads_are_long; /* judged by the latest read */
 
-    double seconds_a_byte, last_due;
+    double seconds_per_byte, last_due;
     struct read_list unused, early; /* early reads have ended, sooner than the rate allows */
     struct io_read reads[READ_LIMIT];
 };
 
-/* A file that is written over in place reads as well as ever. One look serves all the reads that have ended.
- * A change is for good, since nothing shows that the old bytes have come back. */
-static int find_change(struct reader *reader, const struct io_read *read)
+uint32_t read_length(const struct io_read *read)
+{
+    uint64_t limit = read->drop_pages ? BUFFERED_READ_BYTES : GIB;
+    return (uint32_t)MIN(read->span - read->done, limit);
+}
+
+/* Counts a result that made no progress. Returns true, with the read failed, after too many in a row. */
+static bool stall(struct io_read *read, int failure)
+{
+    if (++read->stalls == STALL_LIMIT)
+        read->failure = failure;
+    return read->failure;
+}
+
+bool read_advance(struct io_read *read, int64_t result)
+{
+    if (result == -EINTR || result == -EAGAIN)
+        return false;
+    /* io_uring fails a thread's reads this way when it exits. Another thread may still use the engine. */
+    if (result == -ECANCELED || result == -EFAULT)
+        return stall(read, (int)-result);
+    if (result <= 0) {
+        read->failure = result ? (int)-result : FAILURE_END_OF_FILE;
+        return true;
+    }
+    if (read->drop_pages)
+        disk_drop_pages(read->fd, read->offset + read->done, read_length(read));
+    if (read->done + (uint64_t)result >= read->needed)
+        return true;
+
+    /* A direct read can resume only at a block boundary. A result of less than a block is retried. */
+    uint64_t blocks = round_down((uint64_t)result, ALIGNMENT);
+    if (!blocks)
+        return stall(read, EIO);
+    read->done += blocks;
+    read->stalls = 0;
+    return false;
+}
+
+/* Returns a failure if the read's file has changed, since a file that is overwritten in place still reads
+ * without error. Each poll checks a file once. A change is permanent: nothing could show that the old bytes
+ * are back. */
+static int find_change(struct disk_reader *reader, const struct io_read *read)
 {
     static const int failures[] = {[FILE_SHORTER] = FAILURE_END_OF_FILE, [FILE_CHANGED] = FAILURE_CHANGED};
     const struct catalog_file *named = &reader->files[read->file];
-    struct open_file *file = &reader->opened[read->file];
+    struct reader_file *file = &reader->opened[read->file];
     if (!reader->own_files && !file->change && file->checked_at != reader->polls)
         file->change = file_watch_check(&file->watch, named->fd, named->path);
     file->checked_at = reader->polls;
     return failures[file->change];
 }
 
-static void finish(struct reader *reader, struct io_read *read)
+static void finish(struct disk_reader *reader, struct io_read *read)
 {
     int change = find_change(reader, read);
-    read->failure = change ? change : read->failure;
+    if (change)
+        read->failure = change;
     read->completion->pending--;
     if (read->failure) {
         read->completion->failure = read->failure;
@@ -80,7 +124,7 @@ static void finish(struct reader *reader, struct io_read *read)
 
 static void poll_reads(struct source *source)
 {
-    struct reader *reader = (struct reader *)source;
+    struct disk_reader *reader = (struct disk_reader *)source;
     if (!source->in_flight)
         return;
     reader->polls++;
@@ -97,7 +141,7 @@ static void poll_reads(struct source *source)
 
 static void wait_for_read(struct source *source)
 {
-    struct reader *reader = (struct reader *)source;
+    struct disk_reader *reader = (struct disk_reader *)source;
     spin_begin(&reader->spin);
     bool spinning = !reader->reads_are_long;
     for (uint32_t before = source->in_flight; source->in_flight == before; poll_reads(source)) {
@@ -115,7 +159,7 @@ static void wait_for_read(struct source *source)
 static void start_read(struct source *source, struct file_range range, buffer *to,
                        struct io_completion *completion)
 {
-    struct reader *reader = (struct reader *)source;
+    struct disk_reader *reader = (struct disk_reader *)source;
     if (!reader->unused.first)
         wait_for_read(source);
     int direct_fd = reader->opened[range.file].direct_fd;
@@ -130,9 +174,9 @@ static void start_read(struct source *source, struct file_range range, buffer *t
         .completion = completion,
         .file = range.file,
     };
-    if (reader->seconds_a_byte) {
+    if (reader->seconds_per_byte) {
         double now = os_seconds();
-        read->due = MAX(now, reader->last_due) + (double)read->span * reader->seconds_a_byte;
+        read->due = MAX(now, reader->last_due) + (double)read->span * reader->seconds_per_byte;
         reader->last_due = read->due;
     }
     reader->reads_are_long = read->span >= LONG_READ_BYTES;
@@ -144,7 +188,7 @@ static void start_read(struct source *source, struct file_range range, buffer *t
 
 static void explain(struct source *source, const struct io_completion *failed, sl_error *error)
 {
-    const char *path = ((struct reader *)source)->files[failed->failed_file].path;
+    const char *path = ((struct disk_reader *)source)->files[failed->failed_file].path;
     if (failed->failure == FAILURE_END_OF_FILE)
         error_set(error, SL_ERROR_IO,
                   "%s became shorter while it was in use; restore the file and load the model again", path);
@@ -157,7 +201,7 @@ static void explain(struct source *source, const struct io_completion *failed, s
 
 static void close_reader(struct source *source)
 {
-    struct reader *reader = (struct reader *)source;
+    struct disk_reader *reader = (struct disk_reader *)source;
     while (source->in_flight)
         wait_for_read(source);
     if (reader->queue)
@@ -170,7 +214,7 @@ static void close_reader(struct source *source)
 }
 
 /* Returns whether all the files can be read directly. */
-static bool open_files(struct reader *reader, size_t count, bool direct, const sl_observer *observer)
+static bool open_files(struct disk_reader *reader, size_t count, bool direct, const sl_observer *observer)
 {
     bool all_direct = direct, remote = false;
     for (; reader->file_count < count; reader->file_count++) {
@@ -178,7 +222,7 @@ static bool open_files(struct reader *reader, size_t count, bool direct, const s
         struct direct_file opened =
             direct ? direct_open(file->path, file->fd) : (struct direct_file){.fd = -1};
         reader->opened[reader->file_count] =
-            (struct open_file){opened.fd, .watch = file_watch(file->fd, file->path)};
+            (struct reader_file){opened.fd, .watch = file_watch(file->fd, file->path)};
         reader->drop_pages |= opened.fd < 0 || opened.may_cache;
         all_direct &= opened.fd >= 0;
         remote |= opened.is_remote;
@@ -190,7 +234,7 @@ static bool open_files(struct reader *reader, size_t count, bool direct, const s
 }
 
 /* An old kernel or a sandbox may let a ring be made and still refuse its reads. */
-static bool open_uring(struct reader *reader, sl_error *error)
+static bool open_uring(struct disk_reader *reader, sl_error *error)
 {
     reader->queue = uring_queue_open(reader->drop_pages, error);
     if (!reader->queue)
@@ -207,7 +251,8 @@ static bool open_uring(struct reader *reader, sl_error *error)
     return FAIL(error, SL_ERROR_IO, "io_uring does not read here: %s", strerror(probe.failure));
 }
 
-static bool choose_method(struct reader *reader, size_t count, struct reader_options options, sl_error *error)
+static bool choose_method(struct disk_reader *reader, size_t count, struct reader_options options,
+                          sl_error *error)
 {
     unsigned method = options.method ? 0 : USUAL_METHOD;
     while (options.method && strcmp(options.method, methods[method]) != 0)
@@ -235,7 +280,7 @@ static bool choose_method(struct reader *reader, size_t count, struct reader_opt
 struct source *reader_open(const struct catalog_file *files, size_t count, struct reader_options options,
                            sl_error *error)
 {
-    struct reader *reader = allocate(1, sizeof *reader, error);
+    struct disk_reader *reader = allocate(1, sizeof *reader, error);
     if (!reader)
         return NULL;
     reader->source = (struct source){.start = start_read,
@@ -245,7 +290,7 @@ struct source *reader_open(const struct catalog_file *files, size_t count, struc
                                      .close = close_reader};
     reader->files = files;
     reader->own_files = options.own_files;
-    reader->seconds_a_byte = options.rate ? 1 / (double)options.rate : 0;
+    reader->seconds_per_byte = options.rate ? 1 / (double)options.rate : 0;
     for (size_t i = 0; i < READ_LIMIT; i++)
         read_list_push(&reader->unused, &reader->reads[i]);
     reader->opened = allocate(count, sizeof *reader->opened, error);

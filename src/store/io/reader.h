@@ -1,5 +1,6 @@
-/* The disk as a source. It reads straight into host memory with io_uring, or else with threads; and past the
- * page cache, or else through it, dropping each page at once. What works is found by trying it. */
+/* The disk as a source. It reads straight into host memory with io_uring, or else with pread on a few
+ * threads. It uses direct I/O, or else buffered reads that drop their pages at once. Opening a reader tries
+ * which of these work. */
 #pragma once
 
 #include "format/catalog.h"
@@ -9,7 +10,7 @@ struct reader_options {
     const char *method; /* one of sl_engine_options' `io` names, or NULL for the best that works */
     uint64_t rate;      /* bytes a second at most, or 0 */
     const sl_observer *observer;
-    bool own_files; /* the caller writes to them; any other file that changes fails its reads */
+    bool own_files; /* the caller writes to the files; otherwise a change to one fails its reads */
 };
 
 /* The most that a reader holds, with its stacks and the page cache that buffered reads pass through. */

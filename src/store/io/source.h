@@ -1,14 +1,15 @@
-/* Where a store gets its bytes: the tier below it. For the CPU's store that is the disk (reader.h), and
- * for a GPU's the host (relay.h).
+/* A source is the tier that a store reads from: the disk (reader.h) for the CPU's store, and the host cache
+ * (host_cache.h) for a GPU's.
  *
- * Transfers run in the background, but their ends are noted only inside `poll` and `wait`, on the one thread
- * that uses the source. So nothing above needs a lock. */
+ * Transfers run in the background, but they complete only inside `poll` and `wait`, on the one thread that
+ * uses the source. So its callers need no locks. */
 #pragma once
 
 #include "backend/device.h"
 #include "base/arith.h"
 
-/* Direct I/O wants offsets, lengths and addresses in multiples of the device's block, and this covers all. */
+/* Direct I/O needs offsets, lengths and addresses in multiples of the disk's block size. This is a multiple
+ * of every usual size. */
 enum { ALIGNMENT = 4096 };
 
 struct file_range {
@@ -16,7 +17,8 @@ struct file_range {
     uint64_t offset, bytes;
 };
 
-/* A range is moved with the aligned blocks that it touches: `span` bytes, of which it skips `lead`. */
+/* A range is read as the aligned blocks that it touches. Those are its span, and its own bytes start `lead`
+ * bytes in. */
 static inline uint64_t range_lead(struct file_range range)
 {
     return range.offset % ALIGNMENT;
@@ -27,7 +29,7 @@ static inline uint64_t range_span(struct file_range range)
     return round_up(range_lead(range) + range.bytes, ALIGNMENT);
 }
 
-/* Ranges that are wanted together lie in memory span after span. An empty one is all zeros, and takes no room
+/* Ranges that are read together lie in memory span after span. An empty range is all zeros, and takes no room
  * and no read. */
 static inline uint64_t ranges_span(const struct file_range *ranges, size_t count)
 {
@@ -45,27 +47,29 @@ static inline uint64_t ranges_bytes(const struct file_range *ranges, size_t coun
     return bytes;
 }
 
-/* Where each one's bytes are, when the first span is at `place`. NULL for an empty one. */
+/* Finds each range's own bytes, given that the first span is at `place`. An empty range gets NULL. */
 static inline void ranges_locate(const struct file_range *ranges, size_t count, const buffer *place,
                                  const buffer **data)
 {
-    for (size_t i = 0; i < count; place = buffer_at(place, range_span(ranges[i++])))
+    for (size_t i = 0; i < count; i++) {
         data[i] = ranges[i].bytes ? buffer_at(place, range_lead(ranges[i])) : NULL;
+        place = buffer_at(place, range_span(ranges[i]));
+    }
 }
 
-/* Follows one or more transfers. It must not move while any is pending. */
+/* Tracks one or more transfers. It must stay at its address while any is pending. */
 struct io_completion {
     uint32_t pending;
     int failure; /* zero, or the source's code for what went wrong */
     uint32_t failed_file;
 };
 
-/* Ranges that are wanted together. A source that keeps things knows them again by their kind and number. */
+/* Ranges that are read together. A caching source recognizes them by `kind` and `id`. */
 struct io_item {
     const struct file_range *ranges;
     uint32_t count;
-    enum { ITEM_EMBEDDING_ROW, ITEM_SLAB, ITEM_EXPERT } kind;
-    uint32_t number;
+    enum { IO_EMBEDDING_ROW, IO_SLAB, IO_EXPERT } kind;
+    uint32_t id;
 };
 
 struct source {
@@ -74,14 +78,14 @@ struct source {
     uint64_t bytes_requested;
     double seconds_waited;
 
-    /* The transfer may not begin before the next `poll` or `wait`. `to` is aligned. */
+    /* Queues a transfer to the aligned address `to`. It might not begin until the next `poll` or `wait`. */
     void (*start)(struct source *, struct file_range range, buffer *to, struct io_completion *completion);
-    /* A source that keeps things has these two in place of `start`. The second tells it of a bundle that the
-     * next transfer will overwrite. */
+    /* A caching source has these two in place of `start`. `write_back` offers it an expert that the next
+     * transfer will overwrite. */
     void (*start_item)(struct source *, struct io_item item, buffer *to, struct io_completion *completion);
-    void (*take_back)(struct source *, uint32_t expert, const buffer *from);
+    void (*write_back)(struct source *, uint32_t expert, const buffer *from);
     void (*poll)(struct source *);
-    /* Returns when at least one transfer has ended. Some must be in flight. */
+    /* Blocks until a transfer completes. At least one must be in flight. */
     void (*wait)(struct source *);
     void (*explain)(struct source *, const struct io_completion *failed, sl_error *error);
     void (*close)(struct source *);
@@ -94,9 +98,11 @@ static inline void source_start_item(struct source *source, struct io_item item,
         source->start_item(source, item, place, completion);
         return;
     }
-    for (size_t i = 0; i < item.count; place = buffer_at(place, range_span(item.ranges[i++])))
+    for (size_t i = 0; i < item.count; i++) {
         if (item.ranges[i].bytes)
             source->start(source, item.ranges[i], place, completion);
+        place = buffer_at(place, range_span(item.ranges[i]));
+    }
 }
 
 static inline void source_finish(struct source *source, const struct io_completion *completion)
@@ -105,7 +111,7 @@ static inline void source_finish(struct source *source, const struct io_completi
         source->wait(source);
 }
 
-/* Waits, and then says whether the bytes are good. */
+/* Waits as source_finish does, and turns a failure into an error. */
 static inline bool source_await(struct source *source, const struct io_completion *completion,
                                 sl_error *error)
 {

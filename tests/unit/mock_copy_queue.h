@@ -1,9 +1,10 @@
-/* A link whose copies happen late, and in order. Reusing memory before they have shows. */
+/* A copy queue whose copies happen late, and in order, so that reusing their memory early corrupts the data.
+ */
 #pragma once
 
 #include "backend/device.h"
 
-struct mock_link {
+struct mock_copy_queue {
     struct copy_queue copies;
     uint64_t seed, count, done;
     int pins;
@@ -14,4 +15,4 @@ struct mock_link {
     } transfers[1024];
 };
 
-void mock_link_init(struct mock_link *mock);
+void mock_copy_queue_init(struct mock_copy_queue *mock);

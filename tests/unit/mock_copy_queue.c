@@ -1,4 +1,4 @@
-#include "mock_link.h"
+#include "mock_copy_queue.h"
 
 #include "base/arith.h"
 #include "support.h"
@@ -8,18 +8,18 @@
 static void pin(struct copy_queue *copies, void *memory, uint64_t bytes)
 {
     (void)memory, (void)bytes;
-    ((struct mock_link *)copies)->pins++;
+    ((struct mock_copy_queue *)copies)->pins++;
 }
 
 static void unpin(struct copy_queue *copies, void *memory)
 {
     (void)memory;
-    ((struct mock_link *)copies)->pins--;
+    ((struct mock_copy_queue *)copies)->pins--;
 }
 
 static void send_later(struct copy_queue *copies, buffer *to, const void *from, uint64_t bytes)
 {
-    struct mock_link *mock = (struct mock_link *)copies;
+    struct mock_copy_queue *mock = (struct mock_copy_queue *)copies;
     assert_true(mock->count - mock->done < COUNT_OF(mock->transfers));
     size_t i = mock->count++ % COUNT_OF(mock->transfers);
     mock->transfers[i].to = to;
@@ -34,12 +34,12 @@ static void retrieve_later(struct copy_queue *copies, void *to, const buffer *fr
 
 static fence mark(struct copy_queue *copies)
 {
-    return ((struct mock_link *)copies)->count;
+    return ((struct mock_copy_queue *)copies)->count;
 }
 
 static bool passed(struct copy_queue *copies, fence wanted)
 {
-    struct mock_link *mock = (struct mock_link *)copies;
+    struct mock_copy_queue *mock = (struct mock_copy_queue *)copies;
     for (; mock->done < mock->count && random_next(&mock->seed) % 4 == 0; mock->done++) {
         size_t i = mock->done % COUNT_OF(mock->transfers);
         memcpy(mock->transfers[i].to, mock->transfers[i].from, mock->transfers[i].bytes);
@@ -47,7 +47,12 @@ static bool passed(struct copy_queue *copies, fence wanted)
     return mock->done >= wanted;
 }
 
-void mock_link_init(struct mock_link *mock)
+void mock_copy_queue_init(struct mock_copy_queue *mock)
 {
-    *mock = (struct mock_link){.copies = {pin, unpin, send_later, retrieve_later, mark, passed}};
+    *mock = (struct mock_copy_queue){.copies = {.pin = pin,
+                                                .unpin = unpin,
+                                                .send = send_later,
+                                                .retrieve = retrieve_later,
+                                                .mark = mark,
+                                                .passed = passed}};
 }

@@ -34,14 +34,6 @@ static bool pinned_init(struct pinned_memory *pinned, uint64_t most, struct copy
     return pinned->memory || !most || FAIL_MEMORY(error);
 }
 
-static void pinned_free(struct pinned_memory *pinned)
-{
-    if (!pinned->memory)
-        return;
-    pinned_resize(pinned, 0);
-    os_unmap(pinned->memory, pinned->reserved);
-}
-
 /* The size, in whole steps, that holds `wanted` of `most` bytes, or as much as `room` in a ledger pays for.
  */
 static uint64_t pinned_affordable(uint64_t most, uint64_t wanted, uint64_t room)
@@ -63,6 +55,14 @@ static void pinned_resize(struct pinned_memory *pinned, uint64_t size)
         os_discard(pinned->memory + size, pinned->size - size);
     pinned->ledger->used = pinned->ledger->used - ledger_cost(pinned->size) + ledger_cost(size);
     pinned->size = size;
+}
+
+static void pinned_free(struct pinned_memory *pinned)
+{
+    if (!pinned->memory)
+        return;
+    pinned_resize(pinned, 0);
+    os_unmap(pinned->memory, pinned->reserved);
 }
 
 /* Returns the address of these bytes, and pins the steps that they touch. */

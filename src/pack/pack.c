@@ -1,46 +1,80 @@
 #include "pack/pack.h"
 
+#include "base/file.h"
 #include "base/observer.h"
-#include "pack/chat.h"
-#include "pack/copier.h"
-#include "pack/destination.h"
-#include "pack/settings.h"
+#include "base/shards.h"
+#include "format/sniff.h"
+#include "pack/convert.h"
 #include "text/tokenizer_save.h"
 
 #include <stdlib.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 enum { QUANTIZATION_VERSION = 2 };
 
-struct packing {
+struct pack_state {
     const struct catalog *catalog;
     const struct tokenizer *tokenizer;
-    const struct mixture *mixture;
+    const struct quant_recipe *recipe;
     struct model_layout *layout;
-    const struct form *form;
+    const struct pack_arch *arch;
     struct chat_source chat;
-    struct manifest manifest;
+    struct tensor_plan plan;
     struct gguf_writer writer;
     struct staged file;
-    struct model_config packed; /* as the header gives it back */
+    struct model_config packed; /* as read back from the header */
 };
 
-static bool compose_header(struct packing *p, sl_error *error)
+static bool is_gguf(const char *path)
+{
+    sl_error ignored;
+    struct catalog_file file = {.path = (char *)path};
+    file.fd = file_open(path, &file.size, &ignored);
+    if (file.fd < 0)
+        return false;
+    struct file_head head;
+    bool found = sniff_read(&file, &head, &ignored) && sniff_is(&head, FORMAT_GGUF);
+    close(file.fd);
+    return found;
+}
+
+/* With `replace`, an existing GGUF file passes. No other file does, so none of the checkpoint's can be
+ * overwritten. */
+static bool check_destination(const char *path, bool replace, sl_error *error)
+{
+    /* Under another name, a new file in the checkpoint's folder could pass for part of it. */
+    if (!path_ends_with(path, ".gguf") || shards_parse(path).count > 1)
+        return FAIL(error, SL_ERROR_ARGUMENT,
+                    "%s is no name for a whole GGUF file; give one that ends in .gguf, without shard numbers",
+                    path);
+    struct stat status;
+    if (lstat(path, &status) != 0)
+        return true;
+    if (!is_gguf(path))
+        return FAIL(error, SL_ERROR_ARGUMENT, "%s exists and is not a GGUF file; choose another path", path);
+    return replace ||
+           FAIL(error, SL_ERROR_ARGUMENT, "%s exists; choose another path, or replace it with --force", path);
+}
+
+static bool compose_header(struct pack_state *p, sl_error *error)
 {
     const struct model_layout *layout = p->layout;
-    const struct form *form = p->form = form_of(&layout->config, error);
-    if (!form)
+    const struct pack_arch *arch = pack_arch_of(&layout->config, error);
+    if (!arch)
         return false;
+    p->arch = arch;
     struct gguf_writer *writer = &p->writer;
     gguf_start(writer, error);
-    gguf_put_name(writer, "architecture", form->family->architecture);
+    gguf_put_name(writer, "architecture", arch->family->architecture);
     gguf_put_name(writer, "type", "model");
-    gguf_put_count(writer, "file_type", mixture_file_type(p->mixture, layout->output.type));
+    gguf_put_count(writer, "file_type", recipe_file_type(p->recipe, layout->output.type));
     gguf_put_count(writer, "quantization_version", QUANTIZATION_VERSION);
-    pack_templates(&p->chat, writer);
-    return pack_settings(layout, form, writer, error) &&
-           pack_sampling(p->catalog, layout->vocab_size, writer, error) &&
+    metadata_put_templates(&p->chat, writer);
+    return metadata_put_config(layout, arch, writer, error) &&
+           metadata_put_sampling(p->catalog, layout->vocab_size, writer, error) &&
            tokenizer_save(p->tokenizer, layout->vocab_size, p->chat.special_tokens, writer, error) &&
-           manifest_make(&p->manifest, layout, form, p->mixture, writer, error) && gguf_finish(writer);
+           tensor_plan_make(&p->plan, layout, arch, p->recipe, writer, error) && gguf_finish(writer);
 }
 
 static bool has_every_tensor(const struct catalog *catalog, sl_error *error)
@@ -51,33 +85,33 @@ static bool has_every_tensor(const struct catalog *catalog, sl_error *error)
     return whole;
 }
 
-static bool read_back(struct packing *p, sl_error *error)
+static bool read_back(struct pack_state *p, sl_error *error)
 {
     struct catalog *catalog = catalog_open(staged_path(&p->file), error);
     struct tokenizer *tokenizer = catalog ? tokenizer_load(catalog, error) : NULL;
     struct chat_source chat = {0};
     bool ok = tokenizer && config_read(catalog, &p->packed, error) &&
-              pack_check_settings(&p->layout->config, &p->packed, error) &&
+              metadata_check_config(&p->layout->config, &p->packed, error) &&
               has_every_tensor(catalog, error) && tokenizer_check_saved(p->tokenizer, tokenizer, error) &&
               chat_source_load(catalog, tokenizer, &chat, error) &&
-              pack_check_templates(&p->chat, &chat, error);
+              metadata_check_templates(&p->chat, &chat, error);
     chat_source_free(&chat);
     tokenizer_free(tokenizer);
     catalog_close(catalog);
     return ok;
 }
 
-static bool blame_model(const struct packing *p, sl_error *error)
+static bool name_model_in_error(const struct pack_state *p, sl_error *error)
 {
     if (error->status == SL_ERROR_UNSUPPORTED)
         error_prefix(error, "%s", p->catalog->path);
     return false;
 }
 
-static void tell_differences(const struct packing *p, const sl_observer *observer)
+static void notify_differences(const struct pack_state *p, const sl_observer *observer)
 {
     const struct model_config *cfg = &p->layout->config;
-    if (pack_window_is_ignored(cfg, p->form))
+    if (metadata_window_is_ignored(cfg, p->arch))
         observer_notice(observer,
                         "llama.cpp ignores this model's sliding window, and will differ beyond %u tokens",
                         cfg->sliding.window);
@@ -87,25 +121,26 @@ static void tell_differences(const struct packing *p, const sl_observer *observe
                         "text at the start or after a control token");
 }
 
-static bool write_file(struct packing *p, const char *path, const sl_pack_options *options, sl_error *error)
+static bool write_file(struct pack_state *p, const char *path, const sl_pack_options *options,
+                       sl_error *error)
 {
     if (!compose_header(p, error))
-        return blame_model(p, error);
+        return name_model_in_error(p, error);
     const struct string *header = &p->writer.header;
     uint64_t bytes = header->count + p->writer.data_bytes;
     if (!staged_open(&p->file, path, bytes, error) ||
         !staged_write(&p->file, 0, header->items, header->count, error))
         return false;
     if (!read_back(p, error))
-        return blame_model(p, error);
+        return name_model_in_error(p, error);
     if (p->catalog->headers_only)
         return true;
 
     const struct model_config *cfg = &p->layout->config;
-    tell_differences(p, options->observer);
-    struct copy copy = {
+    notify_differences(p, options->observer);
+    struct convert_job job = {
         .catalog = p->catalog,
-        .manifest = &p->manifest,
+        .plan = &p->plan,
         .file = &p->file,
         .data_start = header->count,
         .interleaved_head =
@@ -113,7 +148,7 @@ static bool write_file(struct packing *p, const char *path, const sl_pack_option
         .threads = options->threads,
         .observer = options->observer,
     };
-    return staged_reserve(&p->file, bytes, error) && copier_run(&copy, error) &&
+    return staged_reserve(&p->file, bytes, error) && convert_tensors(&job, error) &&
            staged_commit(&p->file, options->replace, error);
 }
 
@@ -123,14 +158,14 @@ bool pack(const struct catalog *catalog, const struct tokenizer *tokenizer, cons
     if (catalog->format == FORMAT_GGUF)
         return FAIL(error, SL_ERROR_ARGUMENT, "%s is GGUF already; name a checkpoint in safetensors",
                     catalog->path);
-    struct packing p = {catalog, tokenizer, .mixture = mixture_find(options->quantize, error)};
-    if (p.mixture && destination_check(path, options->replace, error))
+    struct pack_state p = {catalog, tokenizer, .recipe = recipe_find(options->quantize, error)};
+    if (p.recipe && check_destination(path, options->replace, error))
         p.layout = layout_create(catalog, error);
     bool ok = p.layout && chat_source_load(catalog, tokenizer, &p.chat, error) &&
               write_file(&p, path, options, error);
     staged_close(&p.file);
     free(p.writer.header.items);
-    free(p.manifest.entries.items);
+    free(p.plan.tensors.items);
     chat_source_free(&p.chat);
     config_free(&p.packed);
     layout_free(p.layout);

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""The baseline for gpu.py: transformers in bf16 on the stand-ins' shapes, all on the GPU."""
+"""Time transformers' eager loop in bf16 on the stand-ins' shapes, all on the GPU, as a baseline."""
 
 import time
 from typing import Any
@@ -13,27 +13,27 @@ def random_model(name: str) -> Any:
     shape = SHAPES[name][1]
     settings = {
         "num_hidden_layers": shape.layers,
-        "hidden_size": shape.width,
+        "hidden_size": shape.hidden_size,
         "num_attention_heads": shape.heads,
         "num_key_value_heads": shape.kv_heads,
-        "head_dim": shape.head_size,
+        "head_dim": shape.head_dim,
         "vocab_size": shape.vocab,
     }
     if shape.experts:
         config = transformers.Qwen3MoeConfig(
             **settings,
-            moe_intermediate_size=shape.ffn,
+            moe_intermediate_size=shape.intermediate_size,
             num_experts=shape.experts,
             num_experts_per_tok=shape.active,
         )
     else:
-        config = transformers.Qwen3Config(**settings, intermediate_size=shape.ffn)
+        config = transformers.Qwen3Config(**settings, intermediate_size=shape.intermediate_size)
     with torch.device("cuda"):
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
 
 def rates(model: Any, words: int, tokens: int) -> tuple[float, float]:
-    """Of the prefill and of greedy decoding."""
+    """Returns the tokens a second of the prefill and of greedy decoding."""
     ids, cache, times = torch.arange(words, device="cuda")[None], None, [time.perf_counter()]
     for _ in range(1 + tokens):
         result = model(ids, past_key_values=cache, use_cache=True, logits_to_keep=1)
@@ -47,7 +47,7 @@ def main() -> None:
     for name, words in (("qwen3-30b-a3b", 512), ("qwen3-32b", 16)):
         model = random_model(name)
         with torch.inference_mode():
-            # The second of each is warm.
+            # Each is timed twice, and the second, warm run counts.
             decode = [rates(model, words, 32)[1] for _ in range(2)][1]
             prefill = [rates(model, 4096, 1)[0] for _ in range(2)][1]
         held = torch.cuda.memory_allocated() / 2**30

@@ -1,7 +1,6 @@
 #!/usr/bin/env python3
 """Tokens a pass of the pair that train_head.py made: in Sluice, and in the dflash package's own loop."""
 
-import argparse
 import json
 import subprocess
 import tempfile
@@ -9,15 +8,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from common import BUILD, make_parser
 from dflash.model import DFlashDraftModel, dflash_generate
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 
-SLUICE = Path(__file__).parent.parent / "build/sluice"
-Yield = tuple[list[int], float]  # a reply, and the passes that it took after its first token
+SLUICE = BUILD / "sluice"
+Decoded = tuple[list[int], float]  # a reply, and the passes that it took after its first token
 
 
-def in_sluice(folder: Path, prompt: str, count: int, policy: list[str]) -> Yield:
+def in_sluice(folder: Path, prompt: str, count: int, policy: list[str]) -> Decoded:
     with tempfile.NamedTemporaryFile() as file:
         command = [str(SLUICE), "generate", str(folder / "target"), "--drafter", str(folder / "head")]
         command += ["--raw", f"--prompt={prompt}", "--temperature", "0", "--max-tokens", str(count)]
@@ -27,7 +27,7 @@ def in_sluice(folder: Path, prompt: str, count: int, policy: list[str]) -> Yield
     return metrics["token_ids"], (len(metrics["token_ids"]) - 1) / metrics["tokens_per_pass"]
 
 
-def in_reference(target: Any, head: Any, prompt: list[int], count: int) -> Yield:
+def in_reference(target: Any, head: Any, prompt: list[int], count: int) -> Decoded:
     passes = []
     with target.register_forward_hook(lambda *_: passes.append(1)):
         ids = dflash_generate(head, target, torch.tensor([prompt]), count, None)
@@ -35,11 +35,11 @@ def in_reference(target: Any, head: Any, prompt: list[int], count: int) -> Yield
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = make_parser(__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--tokens", type=int, default=96)
-    arguments = parser.parse_args()
-    folder, count = arguments.folder, arguments.tokens
+    args = parser.parse_args()
+    folder, count = args.folder, args.tokens
     target = AutoModelForCausalLM.from_pretrained(folder / "target", dtype=torch.float32)
     head = DFlashDraftModel.from_pretrained(folder / "head", dtype=torch.float32)
     tokenizer = Tokenizer.from_file(str(folder / "target/tokenizer.json"))

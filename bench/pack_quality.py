@@ -17,6 +17,7 @@ from pathlib import Path
 
 import gguf
 import numpy as np
+from common import add_sluice_flag, make_parser
 from numpy.typing import NDArray
 
 LIMIT = 1.02
@@ -32,9 +33,9 @@ def run(*command: object) -> str:
     return result.stdout + result.stderr
 
 
-def perplexity(model: Path, options: argparse.Namespace) -> float:
-    flags = ("--ctx-size", 512, "--batch-size", 512, "--chunks", options.chunks, "--threads", options.threads)
-    report = run("llama-perplexity", "--model", model, "--file", options.text, "--no-warmup", *flags)
+def perplexity(model: Path, args: argparse.Namespace) -> float:
+    flags = ("--ctx-size", 512, "--batch-size", 512, "--chunks", args.chunks, "--threads", args.threads)
+    report = run("llama-perplexity", "--model", model, "--file", args.text, "--no-warmup", *flags)
     return float(re.findall(r"Final estimate: PPL = ([\d.]+)", report)[0])
 
 
@@ -45,7 +46,7 @@ def sample(tensor: gguf.ReaderTensor) -> NDArray[np.float64]:
 
 
 def print_errors(*files: Path) -> None:
-    """The root mean square of the errors over that of the weights, where both chose the same type."""
+    """Prints the relative RMS error of each type, over the tensors to which both gave that type."""
     originals, ours, theirs = ({t.name: t for t in gguf.GGUFReader(file).tensors} for file in files)
     squares: dict[str, list[list[np.float64]]] = defaultdict(list)
     for name, original in originals.items():
@@ -61,34 +62,32 @@ def print_errors(*files: Path) -> None:
         print(f"  {kind}, {len(rows)} tensors: error {our_error:.3%}, llama.cpp's {their_error:.3%}")
 
 
-def compare(original: Path, mixture: str, options: argparse.Namespace) -> bool:
+def compare(original: Path, mixture: str, args: argparse.Namespace) -> bool:
     ours, theirs = original.with_name("sluice.gguf"), original.with_name("llama.gguf")
-    run(options.sluice, "pack", options.model, ours, "--quantize", mixture, "--force")
-    run("llama-quantize", original, theirs, mixture, options.threads)
+    run(args.sluice, "pack", args.model, ours, "--quantize", mixture, "--force")
+    run("llama-quantize", original, theirs, mixture, args.threads)
     print(mixture)
     print_errors(original, ours, theirs)
-    our_figure, their_figure = perplexity(ours, options), perplexity(theirs, options)
+    our_figure, their_figure = perplexity(ours, args), perplexity(theirs, args)
     ratio = our_figure / their_figure
     print(f"  perplexity {our_figure:.4f}, llama.cpp's {their_figure:.4f}: {ratio - 1:+.2%}", flush=True)
     return ratio <= LIMIT
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = make_parser(__doc__)
     parser.add_argument("model", help="a checkpoint folder, or org/repo")
     parser.add_argument("text", type=Path, help="a file of prose")
     parser.add_argument("--quantize", nargs="+", default=["q8_0", "q4_k_m"], metavar="NAME")
     parser.add_argument("--chunks", type=int, default=8, help="of 512 tokens")
     parser.add_argument("--threads", type=int, default=2, help="for llama.cpp")
-    parser.add_argument("--sluice", type=Path, default=Path(__file__).resolve().parents[1] / "build/sluice")
+    add_sluice_flag(parser)
     parser.add_argument("--scratch", default="/var/tmp", help="a folder with room for twice the model")
-    options = parser.parse_args()
-    with tempfile.TemporaryDirectory(dir=options.scratch) as folder:
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory(dir=args.scratch) as folder:
         original = Path(folder) / "original.gguf"
-        run(options.sluice, "pack", options.model, original)
-        passed = [compare(original, mixture, options) for mixture in options.quantize]
+        run(args.sluice, "pack", args.model, original)
+        passed = [compare(original, mixture, args) for mixture in args.quantize]
     return 0 if all(passed) else 1
 
 

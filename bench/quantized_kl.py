@@ -9,7 +9,6 @@ Needs tests/requirements.txt and llama-cpp-python. Takes llama, qwen2, qwen3, qw
 models, each in one file.
 """
 
-import argparse
 import json
 import subprocess
 import sys
@@ -23,6 +22,7 @@ import llama_cpp
 import numpy as np
 import torch
 import transformers
+from common import add_sluice_flag, make_parser
 from numpy.typing import NDArray
 
 Rows = NDArray[np.float32]
@@ -36,6 +36,7 @@ MODEL_TYPES = {
     "qwen3moe": "qwen3_moe",
     "granitemoe": "granitemoe",
 }
+# GGUF files of these have the rows of q and k permuted, so that RoPE rotates neighbours.
 ADJACENT_ROPE = ("llama", "granitemoe")
 SETTINGS = {
     "num_hidden_layers": "block_count",
@@ -136,7 +137,8 @@ def ask_sluice(program: Path, model: Path, prompt: str, count: int) -> Answer:
 
 
 def peer_logits(peer: Any, answer: Answer) -> Rows:
-    """The prompt in one batch, then a token at a time: llama.cpp's arithmetic depends on the width."""
+    """Feeds the prompt in one batch and then a token at a time, as in real use, because llama.cpp's
+    arithmetic depends on the batch's size."""
     peer.reset()
     rows = []
     for batch in [answer.prompt, *([token] for token in answer.tokens[:-1])]:
@@ -159,26 +161,22 @@ def total_kl(truth: torch.Tensor, logits: Rows) -> float:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = make_parser(__doc__)
     parser.add_argument("model", type=Path, help="a quantized GGUF file")
     parser.add_argument("prompts", type=Path, help='a folder of *.jsonl files with {"turns": [PROMPT]} lines')
     parser.add_argument("--tokens", type=int, default=32, help="most tokens in each answer (default: 32)")
     parser.add_argument("--every", type=int, default=1, metavar="N", help="use every Nth prompt")
-    parser.add_argument("--sluice", type=Path, default=Path(__file__).resolve().parents[1] / "build/sluice")
-    options = parser.parse_args()
+    add_sluice_flag(parser)
+    args = parser.parse_args()
 
-    lines = [
-        line for path in sorted(options.prompts.glob("*.jsonl")) for line in path.read_bytes().splitlines()
-    ]
-    prompts = [json.loads(line)["turns"][0] for line in lines[:: options.every]]
+    lines = [line for path in sorted(args.prompts.glob("*.jsonl")) for line in path.read_bytes().splitlines()]
+    prompts = [json.loads(line)["turns"][0] for line in lines[:: args.every]]
     if not prompts:
-        parser.error(f"{options.prompts} holds no prompts")
+        parser.error(f"{args.prompts} holds no prompts")
 
-    answers = [ask_sluice(options.sluice, options.model, prompt, options.tokens) for prompt in prompts]
-    model = Dequantized(options.model).model()
-    peer = llama_cpp.Llama(str(options.model), n_ctx=CONTEXT, verbose=False)
+    answers = [ask_sluice(args.sluice, args.model, prompt, args.tokens) for prompt in prompts]
+    model = Dequantized(args.model).model()
+    peer = llama_cpp.Llama(str(args.model), n_ctx=CONTEXT, verbose=False)
     ours = theirs = 0.0
     for answer in answers:
         truth = true_log_probabilities(model, answer)
@@ -187,7 +185,7 @@ def main() -> int:
 
     positions = sum(len(answer.tokens) for answer in answers)
     print(
-        f"{options.model.name}: {len(prompts)} prompts, {positions} positions, mean KL "
+        f"{args.model.name}: {len(prompts)} prompts, {positions} positions, mean KL "
         f"Sluice {ours / positions:.3e}, llama.cpp {theirs / positions:.3e}, ratio {ours / theirs:.2f}"
     )
     return 0 if ours <= LIMIT * theirs else 1

@@ -8,7 +8,6 @@ mean of 100 replies. Drafts are chains, from a drafter that is right at the reco
 equally sure.
 """
 
-import argparse
 import json
 import statistics
 import subprocess
@@ -16,11 +15,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from table import table
+from common import make_parser, markdown_table
 
 VERSION = 1
 SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 20)
-# In the order that the program reads them.
+# A recording's numbers, in the order in which replay_speculation reads them.
 FIELDS = (
     "prompt tokens agreement step_s load_s token_s streamed_bytes expert_cache drafter "
     "dense_bytes expert_bytes active_expert_bytes floats drafter_dense_bytes"
@@ -61,9 +60,7 @@ def replay(program: Path, recording: Recording) -> Speeds:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = make_parser(__doc__)
     parser.add_argument("program", type=Path)
     parser.add_argument("recordings", type=Path)
     args = parser.parse_args()
@@ -75,7 +72,7 @@ def main() -> None:
             [name, f"{recording['agreement']:.2f}", f"{s.best_size}: {s.best / s.plain:.2f}x", *shares]
         )
     heading = ["Case", "Agreement", "Best pinned size", "First run: of the best; of plain", "Third run"]
-    print(table(heading, lines), end="")
+    print(markdown_table(heading, lines), end="")
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ from pathlib import Path
 SHARES = (0.1, 0.25, 0.5)
 WARM_UP_TOKENS = 32
 
-Turn = tuple[int, list[int]]  # a layer and its choices
+Turn = tuple[int, list[int]]  # a layer, and the experts that one token chose in it
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ def belady_misses(trace: Trace, capacity: int) -> list[int]:
 
 
 def hit_rates(trace: Trace, share: float, tool: Path) -> tuple[float, float, float]:
-    """LRU's, Sluice's and the optimum."""
+    """Returns the hit rates of LRU, of Sluice's cache and of Belady's optimum."""
     capacity = trace.capacity(share)
     return (
         trace.hit_rate(lru_misses(trace, capacity)),

@@ -4,9 +4,7 @@
 It needs GNU time, and a build with -DSLUICE_TESTS=ON. Figures are those above an input of the smallest size.
 """
 
-import argparse
 import json
-import math
 import random
 import resource
 import subprocess
@@ -16,8 +14,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from common import BUILD, make_parser, markdown_table, safetensors_header
+from standin import tokenizer
 from standins.gguf_file import write_gguf
-from standins.vocabulary import tokenizer
 
 Job = tuple[list[str | Path], str]  # a program in the build with its arguments, and its input
 
@@ -32,7 +31,7 @@ HI = {"role": "user", "content": "Hi"}
 
 
 def words(count: int) -> str:
-    """One token each."""
+    """Returns random words of one token each."""
     choose = random.Random(count).choices
     return "".join(" " + "".join(choose("abcdefghijklmnopqrstuvwxyz", k=3)) for _ in range(count))
 
@@ -74,9 +73,9 @@ class Inputs:
     def tools(self, count: int) -> Job:
         return self.turn(tools=[tool(i) for i in range(count)])
 
-    def reply(self, sign: str, text: str) -> Job:
-        """It comes four bytes at a time. The sign chooses the syntax."""
-        return self.turn(TEMPLATE + f"{{# {sign} #}}", tools=[tool(0)], reply=text, step=4)
+    def reply(self, marker: str, text: str) -> Job:
+        """Parses a reply four bytes at a time. A marker in the template selects the tool-call format."""
+        return self.turn(TEMPLATE + f"{{# {marker} #}}", tools=[tool(0)], reply=text, step=4)
 
     def json_call(self, count: int) -> Job:
         call = {"name": "f0", "arguments": {"p0": words(count // 2), "p1": list(range(count // 4))}}
@@ -86,7 +85,7 @@ class Inputs:
         return self.reply("<function=", f"<function=f0><parameter=p0>{words(count)}</parameter></function>")
 
     def tensors(self, count: int) -> Job:
-        """A plan for a checkpoint that has a tensor for each matrix of each expert, in 60 layers."""
+        """Opens a checkpoint that has a tensor for each matrix of each expert, in 60 layers."""
         layers, experts, width = 60, max(count // 180, 1), 32
         config = {"model_type": "mixtral", "num_hidden_layers": layers, "num_local_experts": experts}
         config |= {"hidden_size": width, "intermediate_size": width, "num_experts_per_tok": 1}
@@ -97,14 +96,10 @@ class Inputs:
         layer |= {"input_layernorm": [width], "post_attention_layernorm": [width]}
         shapes = {f"model.layers.{i}.{name}": shape for i in range(layers) for name, shape in layer.items()}
         shapes |= {"model.embed_tokens": [2, width], "model.norm": [width], "lm_head": [2, width]}
-        entries, end = {}, 0
-        for name, shape in shapes.items():
-            start, end = end, end + 2 * math.prod(shape)
-            entries[f"{name}.weight"] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
-        header = json.dumps(entries).encode()
+        header, size = safetensors_header({f"{name}.weight": shape for name, shape in shapes.items()}, "BF16")
         with (self.folder / "model.safetensors").open("wb") as file:
-            file.write(len(header).to_bytes(8, "little") + header)
-            file.truncate(file.tell() + end)
+            file.write(header)
+            file.truncate(len(header) + size)
         (self.folder / "config.json").write_text(json.dumps(config))
         (self.folder / "tokenizer.json").write_text('{"model": {"vocab": {"a": 0}, "merges": []}}')
         return ["sluice", "generate", self.folder, "--raw", "--max-tokens", "1", "--threads", "1"], "a"
@@ -121,7 +116,8 @@ CASES: dict[str, tuple[Callable[[Inputs, int], Job], int]] = {
 
 
 def measure(build: Path, job: Job, runs: int) -> tuple[float, float]:
-    """The least milliseconds and MiB. A child's peak starts at its parent's, so the parent is GNU time."""
+    """Returns the least milliseconds and MiB. A child's peak RSS starts at its parent's, so the program is
+    started by GNU time, which is small."""
     (program, *arguments), text = job
     figures = []
     for _ in range(runs):
@@ -137,20 +133,20 @@ def measure(build: Path, job: Job, runs: int) -> tuple[float, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--build", type=Path, default=Path(__file__).parent.parent / "build")
+    parser = make_parser(__doc__)
+    parser.add_argument("--build", type=Path, default=BUILD)
     parser.add_argument("--template", type=Path, help="a model's chat template, in place of a plain one")
     parser.add_argument("--runs", type=int, default=5)
-    options = parser.parse_args()
-    template = options.template.read_text() if options.template else TEMPLATE
-    print("| Input | Size | ms | MiB | Ten times | ms | MiB |\n" + "| --- " * 7 + "|")
+    args = parser.parse_args()
+    template = args.template.read_text() if args.template else TEMPLATE
+    print(markdown_table(["Input", "Size", "ms", "MiB", "Ten times", "ms", "MiB"], []), end="")
     for name, (make, size) in CASES.items():
         with tempfile.TemporaryDirectory() as folder:
             inputs = Inputs(Path(folder), template)
-            least_time, least_memory = measure(options.build, make(inputs, 1), options.runs)
+            least_time, least_memory = measure(args.build, make(inputs, 1), args.runs)
             cells = [name]
             for count in (size, 10 * size):
-                time, memory = measure(options.build, make(inputs, count), options.runs)
+                time, memory = measure(args.build, make(inputs, count), args.runs)
                 cells += [
                     f"{count:,}",
                     f"{max(time - least_time, 0):,.0f}",

@@ -30,7 +30,8 @@ static bool is_greedy_choice(const float *logits, int vocabulary, llama_token to
     return true;
 }
 
-/* Feeding the walk stands for decoding it only if greedy decoding does walk. */
+/* Prefills consecutive tokens, and checks that greedy decoding would have produced them. Returns NULL, or why
+ * it failed. */
 static const char *walk(struct llama_context *context, int vocabulary, llama_token first, int count)
 {
     struct llama_batch batch = llama_batch_init(BATCH, 0, 1);

@@ -1,10 +1,9 @@
 #!/usr/bin/env python3
 """Trains a small Qwen3 on Python's standard library, and then a DFlash head for it with SpecForge's trainer.
 
-The pair has learned something, which random weights have not, so head_yield.py can compare acceptance.
+Unlike random weights, the pair has an acceptance rate worth comparing, which head_yield.py does.
 """
 
-import argparse
 import json
 import random
 import sysconfig
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from common import make_parser
 from specforge.algorithms.common.dflash_family_model import OnlineDFlashModel
 from specforge.modeling.draft.dflash import DFlashDraftModel
 from tokenizers import ByteLevelBPETokenizer
@@ -20,7 +20,7 @@ from transformers import GenerationConfig, Qwen3Config, Qwen3ForCausalLM
 
 VOCABULARY, MASK = 8192, "<|mask|>"
 PROMPT_TOKENS, REPLY_TOKENS, BLOCK = 64, 128, 8
-LAYERS, TAPS = 6, [1, 3, 4]
+LAYERS, TARGET_LAYER_IDS = 6, [1, 3, 4]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
@@ -80,14 +80,14 @@ def train_target(tokens: torch.Tensor, steps: int, batch: int) -> Any:
 
 
 def train_head(target: Any, tokens: torch.Tensor, mask: int, steps: int, batch: int) -> Any:
-    """On the target's own greedy replies, as published heads are."""
+    """Trains on the target's own greedy replies, as published heads are trained."""
     greedy = GenerationConfig(do_sample=False, max_new_tokens=REPLY_TOKENS, pad_token_id=mask)
     prompts = windows(tokens, steps * batch // 8, PROMPT_TOKENS)
     texts = torch.cat([target.generate(part, greedy) for part in prompts.split(4096)])
 
     config = configure(2)
     config.update({"block_size": BLOCK, "num_target_layers": LAYERS})
-    config.dflash_config = {"mask_token_id": mask, "target_layer_ids": TAPS}
+    config.dflash_config = {"mask_token_id": mask, "target_layer_ids": TARGET_LAYER_IDS}
     head = DFlashDraftModel(config).to(DEVICE)
     trainer = OnlineDFlashModel(head, target.lm_head, target.model.embed_tokens, mask, BLOCK, "sdpa", 32, 4.0)
 
@@ -95,37 +95,37 @@ def train_head(target: Any, tokens: torch.Tensor, mask: int, steps: int, batch: 
         ids = texts[torch.randint(len(texts), (batch,))]
         states = target.model(ids, output_hidden_states=True).hidden_states
         in_reply = (torch.arange(ids.shape[1], device=DEVICE) >= PROMPT_TOKENS).float().expand_as(ids)
-        return trainer(ids, torch.cat([states[layer + 1] for layer in TAPS], -1), in_reply)[0]
+        return trainer(ids, torch.cat([states[layer + 1] for layer in TARGET_LAYER_IDS], -1), in_reply)[0]
 
     fit(head, loss, steps)
     return head
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = make_parser(__doc__)
     parser.add_argument("folder", type=Path, help="gets target/, head/ and prompts.json")
     parser.add_argument("--steps", type=int, default=2000, help="for each of the two models")
     parser.add_argument("--batch", type=int, default=128)
     parser.add_argument("--files", type=int, default=10_000, help="the most source files to read")
-    arguments = parser.parse_args()
+    args = parser.parse_args()
     torch.manual_seed(0)
 
-    texts = read_sources(arguments.files)
+    texts = read_sources(args.files)
     held_out, texts = texts[:24], texts[24:]
     tokenizer = ByteLevelBPETokenizer()
     tokenizer.train_from_iterator(texts, VOCABULARY, special_tokens=[MASK], show_progress=False)
     tokens = torch.tensor([i for text in tokenizer.encode_batch(texts) for i in text.ids], device=DEVICE)
     print(f"{len(tokens)} tokens")
-    target = train_target(tokens, arguments.steps, arguments.batch)
-    head = train_head(target, tokens, tokenizer.token_to_id(MASK), arguments.steps, arguments.batch)
+    target = train_target(tokens, args.steps, args.batch)
+    head = train_head(target, tokens, tokenizer.token_to_id(MASK), args.steps, args.batch)
 
-    target.bfloat16().save_pretrained(arguments.folder / "target")
-    head.bfloat16().save_pretrained(arguments.folder / "head")
-    tokenizer.save(str(arguments.folder / "target/tokenizer.json"))
+    target.bfloat16().save_pretrained(args.folder / "target")
+    head.bfloat16().save_pretrained(args.folder / "head")
+    tokenizer.save(str(args.folder / "target/tokenizer.json"))
     prompts = [
         tokenizer.decode(tokenizer.encode(text[len(text) // 2 :]).ids[:PROMPT_TOKENS]) for text in held_out
     ]
-    (arguments.folder / "prompts.json").write_text(json.dumps(prompts))
+    (args.folder / "prompts.json").write_text(json.dumps(prompts))
 
 
 if __name__ == "__main__":

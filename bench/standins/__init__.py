@@ -1,1 +1,1 @@
-"""What standin.py is made of: the file format, the weights that all families share, and each family."""
+"""The parts of standin.py: the file format, the weights that all families share, and each family."""

@@ -16,24 +16,24 @@ Keys = dict[str, object]
 class Tensor:
     name: str
     dims: tuple[int, ...]  # innermost first, as GGUF stores them
-    kind: int
+    dtype: int
     chunks: Callable[[], Iterator[np.ndarray]]
 
     @property
     def size(self) -> int:
-        length, size = BLOCKS[self.kind]
+        length, size = BLOCKS[self.dtype]
         return int(np.prod(self.dims)) // length * size
 
 
-def text(value: str) -> bytes:
+def encode_string(value: str) -> bytes:
     return struct.pack("<Q", len(value.encode())) + value.encode()
 
 
-def typed(value: object) -> bytes:
+def encode_value(value: object) -> bytes:
     if isinstance(value, str):
-        return struct.pack("<I", 8) + text(value)
+        return struct.pack("<I", 8) + encode_string(value)
     if isinstance(value, list) and isinstance(value[0], str):
-        return struct.pack("<IIQ", 9, 8, len(value)) + b"".join(map(text, value))
+        return struct.pack("<IIQ", 9, 8, len(value)) + b"".join(map(encode_string, value))
     if isinstance(value, list) and isinstance(value[0], bool):
         return struct.pack("<IIQ", 9, 7, len(value)) + bytes(value)
     if isinstance(value, list):
@@ -45,10 +45,12 @@ def typed(value: object) -> bytes:
 def write_gguf(out: BinaryIO, keys: Keys, tensors: list[Tensor]) -> None:
     out.write(b"GGUF" + struct.pack("<IQQ", 3, len(tensors), len(keys)))
     for key, value in keys.items():
-        out.write(text(key) + typed(value))
+        out.write(encode_string(key) + encode_value(value))
     offset = 0
     for t in tensors:
-        out.write(text(t.name) + struct.pack(f"<I{len(t.dims)}QIQ", len(t.dims), *t.dims, t.kind, offset))
+        out.write(
+            encode_string(t.name) + struct.pack(f"<I{len(t.dims)}QIQ", len(t.dims), *t.dims, t.dtype, offset)
+        )
         offset += t.size + -t.size % 32
     for t in tensors:
         out.write(bytes(-out.tell() % 32))

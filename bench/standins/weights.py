@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from .blocks import F32, Q4_K, Q6_K, fitting, quantize, random_blocks
+from .blocks import F32, Q4_K, Q6_K, dtype_for_row, quantize, random_blocks
 from .gguf_file import Keys, Tensor
 
-# Residual layout: the token's identity, what routers share, then one slice per layer.
+# The residual stream holds the token's identity, a part that every router reads, and a slice a layer.
 IDENTITY, ROUTE, SLICES_START, SLICE = slice(0, 256), slice(256, 512), 512, 32
+# The gain of outputs that carry no signal. It is too small to disturb the identity.
 BACKGROUND = 0.02
 # Attention scores of this spread pick a few keys, so the output keeps its size at any depth.
 SHARPNESS = 6.0
@@ -23,25 +24,20 @@ class Routing:
     popular: float = 0.34
     drifting: float = 0.38
     drift_kept: float = 0.92  # from one token to the next
-    from_below: tuple[float, ...] = (
-        0.035,
-        0.025,
-        0.02,
-        0.02,
-    )  # the experts of the layers below, nearest first
+    from_below: tuple[float, ...] = (0.035, 0.025, 0.02, 0.02)  # the layers below, nearest first
     from_mixer: float = 0  # the layer's own attention or recurrence
 
 
 @dataclass(frozen=True)
 class Shape:
     layers: int
-    width: int
+    hidden_size: int
     heads: int
     kv_heads: int
-    ffn: int
+    intermediate_size: int  # of the MLP, or of one expert
     experts: int = 0
-    active: int = 0
-    head_size: int = 128
+    active: int = 0  # the experts that a token uses in a layer
+    head_dim: int = 128
     vocab: int = 151936
     routing: Routing = Routing()
 
@@ -54,20 +50,21 @@ def norm(name: str, width: int, weight: float = 1) -> Tensor:
     return vector(name, np.full(width, weight))
 
 
-def mixed(index: int, count: int) -> int:
-    """Q4_K_M's type for one of `count` value or down projections."""
+def q4_k_m_dtype(index: int, count: int) -> int:
+    """Returns the type that Q4_K_M gives one of `count` value or down projections."""
     eighth = count // 8
     return Q6_K if index < eighth or index >= 7 * count // 8 or (index - eighth) % 3 == 2 else Q4_K
 
 
 class Weights(ABC):
     file_type = 15
-    embedding_kind, output_kind = Q4_K, Q6_K
+    embedding_dtype, output_dtype = Q4_K, Q6_K
 
     def __init__(self, shape: Shape, seed: int, agree: float) -> None:
         self.shape = shape
         self.rng = np.random.default_rng(seed)
         self.identity = self.normal(shape.vocab, 256)
+        # A token's logit is highest after its predecessor. A draft model has some of those shuffled.
         self.predecessor = np.roll(np.arange(shape.vocab), 1)
         wrong = np.flatnonzero(self.rng.random(shape.vocab) >= agree)
         self.predecessor[wrong] = self.rng.permutation(self.predecessor[wrong])
@@ -80,31 +77,31 @@ class Weights(ABC):
 
     @abstractmethod
     def settings(self) -> Keys:
-        """Without the architecture's name before them."""
+        """Returns the GGUF keys, without the architecture's name before them."""
 
     @abstractmethod
     def layer(self, i: int) -> Iterator[Tensor]:
-        """Without the layer's number before their names."""
+        """Yields a layer's tensors, without `blk.N.` before their names."""
 
     @abstractmethod
     def state_bytes(self, tokens: int) -> int:
-        """A sequence's keys and values, in 16 bits, and its recurrent state."""
+        """Returns the size of a sequence's 16-bit KV cache and its recurrent state."""
 
-    def token_bytes(self) -> int:
-        """A token's keys and values in one layer."""
-        return 4 * self.shape.kv_heads * self.shape.head_size
+    def kv_bytes_per_token(self) -> int:
+        """Counts one layer."""
+        return 4 * self.shape.kv_heads * self.shape.head_dim
 
     def common_settings(self, context: int, ffn: int, rope_base: float, epsilon: float = 1e-6) -> Keys:
         s = self.shape
         keys: Keys = {
             "block_count": s.layers,
             "context_length": context,
-            "embedding_length": s.width,
+            "embedding_length": s.hidden_size,
             "feed_forward_length": ffn,
             "attention.head_count": s.heads,
             "attention.head_count_kv": s.kv_heads,
-            "attention.key_length": s.head_size,
-            "attention.value_length": s.head_size,
+            "attention.key_length": s.head_dim,
+            "attention.value_length": s.head_dim,
             "attention.layer_norm_rms_epsilon": epsilon,
             "rope.freq_base": rope_base,
         }
@@ -112,7 +109,7 @@ class Weights(ABC):
             keys |= {
                 "expert_count": s.experts,
                 "expert_used_count": s.active,
-                "expert_feed_forward_length": s.ffn,
+                "expert_feed_forward_length": s.intermediate_size,
             }
         return keys
 
@@ -127,10 +124,11 @@ class Weights(ABC):
         clean = 1 - sum(r.from_below) - r.from_mixer
         popular, drift = self.normal(256), self.normal(256)
         for tokens in self.token_chunks():
-            rows = self.normal(len(tokens), self.shape.width)
+            rows = self.normal(len(tokens), self.shape.hidden_size)
             steps = self.normal(len(tokens), 256) * (1 - r.drift_kept**2) ** 0.5
             for step in steps:
-                step[:] = drift = r.drift_kept * drift + step
+                drift = r.drift_kept * drift + step
+                step[:] = drift
             rows[:, IDENTITY] = self.identity[tokens]
             rows[:, ROUTE] *= (clean - r.popular - r.drifting) ** 0.5
             rows[:, ROUTE] += r.popular**0.5 * popular + r.drifting**0.5 * steps
@@ -139,22 +137,25 @@ class Weights(ABC):
 
     def output_rows(self) -> Iterator[np.ndarray]:
         for tokens in self.token_chunks():
-            rows = self.normal(len(tokens), self.shape.width) * 0.01
+            rows = self.normal(len(tokens), self.shape.hidden_size) * 0.01
             rows[:, IDENTITY] = (
                 self.identity[self.predecessor[tokens]] + self.runner_up[tokens] * self.identity[tokens - 1]
             )
             rows[:, IDENTITY] *= 0.06
             yield rows
 
-    def table(self, name: str, kind: int, rows: Iterator[np.ndarray]) -> Tensor:
+    def table(self, name: str, dtype: int, rows: Iterator[np.ndarray]) -> Tensor:
         return Tensor(
-            name, (self.shape.width, self.shape.vocab), kind, lambda: (quantize(kind, x) for x in rows)
+            name,
+            (self.shape.hidden_size, self.shape.vocab),
+            dtype,
+            lambda: (quantize(dtype, x) for x in rows),
         )
 
-    def ends(self) -> Iterator[Tensor]:
-        yield self.table("output.weight", self.output_kind, self.output_rows())
-        yield norm("output_norm.weight", self.shape.width)
-        yield self.table("token_embd.weight", self.embedding_kind, self.embedding_rows())
+    def global_tensors(self) -> Iterator[Tensor]:
+        yield self.table("output.weight", self.output_dtype, self.output_rows())
+        yield norm("output_norm.weight", self.shape.hidden_size)
+        yield self.table("token_embd.weight", self.embedding_dtype, self.embedding_rows())
 
     def slice_of(self, layer: int) -> slice:
         start = SLICES_START + layer * SLICE
@@ -162,49 +163,52 @@ class Weights(ABC):
 
     def router(self, layer: int) -> Tensor:
         def chunks() -> Iterator[np.ndarray]:
-            rows = self.normal(self.shape.experts, self.shape.width) * 1e-4
+            rows = self.normal(self.shape.experts, self.shape.hidden_size) * 1e-4
             for part in ROUTE, self.slice_of(layer):
                 block = self.normal(self.shape.experts, part.stop - part.start)
                 rows[:, part] = 0.6 * block / np.linalg.norm(block, axis=1, keepdims=True)
             yield rows
 
-        return Tensor("ffn_gate_inp.weight", (self.shape.width, self.shape.experts), F32, chunks)
+        return Tensor("ffn_gate_inp.weight", (self.shape.hidden_size, self.shape.experts), F32, chunks)
 
     def down_gain(self, layer: int, output_rms: float) -> np.ndarray:
-        """`output_rms` is the block's at a gain of 1."""
-        gain = np.full(self.shape.width, BACKGROUND)
+        """Returns the gain of each row of a down projection, [hidden_size], such that it feeds the routers of
+        the layers above. `output_rms` is the RMS of the block's output at a gain of 1."""
+        gain = np.full(self.shape.hidden_size, BACKGROUND)
         if self.shape.experts:
             for ahead, share in enumerate(self.shape.routing.from_below, 1):
                 gain[self.slice_of(layer + ahead)] = share**0.5 / output_rms
         return gain
 
     def mixer_gain(self, layer: int, output_rms: float) -> np.ndarray:
-        gain = np.full(self.shape.width, BACKGROUND)
+        gain = np.full(self.shape.hidden_size, BACKGROUND)
         gain[self.slice_of(layer)] = self.shape.routing.from_mixer**0.5 / output_rms
         return gain
 
-    def matrix(self, name: str, kind: int, columns: int, gain: np.ndarray, stack: int = 0) -> Tensor:
-        kind = fitting(kind, columns)
+    def matrix(self, name: str, dtype: int, columns: int, gain: np.ndarray, experts: int = 0) -> Tensor:
+        """Returns a random matrix, [len(gain), columns], or one for each expert. Each row multiplies the RMS
+        of its input by its gain."""
+        dtype = dtype_for_row(dtype, columns)
 
         def chunks() -> Iterator[np.ndarray]:
-            for _ in range(stack or 1):
-                yield random_blocks(self.rng, kind, gain / columns**0.5, columns)
+            for _ in range(experts or 1):
+                yield random_blocks(self.rng, dtype, gain / columns**0.5, columns)
 
-        dims = (columns, len(gain), stack) if stack else (columns, len(gain))
-        return Tensor(name + ".weight", dims, kind, chunks)
+        dims = (columns, len(gain), experts) if experts else (columns, len(gain))
+        return Tensor(name + ".weight", dims, dtype, chunks)
 
-    def inward(self, name: str, rows: int, kind: int = Q4_K, stack: int = 0) -> Tensor:
-        """A matrix that reads the residual."""
-        return self.matrix(name, kind, self.shape.width, np.ones(rows), stack)
+    def projection(self, name: str, rows: int, dtype: int = Q4_K, experts: int = 0) -> Tensor:
+        """Returns a random matrix that reads the residual stream: [rows, hidden_size]."""
+        return self.matrix(name, dtype, self.shape.hidden_size, np.ones(rows), experts)
 
     def mlp(
-        self, suffix: str, down: int, gain: np.ndarray, stack: int = 0, kind: int = Q4_K
+        self, suffix: str, down: int, gain: np.ndarray, experts: int = 0, dtype: int = Q4_K
     ) -> Iterator[Tensor]:
-        yield self.matrix("ffn_down" + suffix, down, self.shape.ffn, gain, stack)
+        yield self.matrix("ffn_down" + suffix, down, self.shape.intermediate_size, gain, experts)
         for part in "gate", "up":
-            yield self.inward(f"ffn_{part}{suffix}", self.shape.ffn, kind, stack)
+            yield self.projection(f"ffn_{part}{suffix}", self.shape.intermediate_size, dtype, experts)
 
     def tensors(self) -> Iterator[Tensor]:
-        yield from self.ends()
+        yield from self.global_tensors()
         for i in range(self.shape.layers):
             yield from (replace(tensor, name=f"blk.{i}.{tensor.name}") for tensor in self.layer(i))

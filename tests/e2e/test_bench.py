@@ -1,4 +1,4 @@
-"""`sluice bench`, and the verdict that `generate` gives."""
+"""`sluice bench`, and the limits that `generate --metrics` reports."""
 
 import json
 import os
@@ -33,7 +33,7 @@ def prompt_file(tmp_path):
     return ("--raw", "--prompt-file", path)
 
 
-def test_the_machine_alone_leaves_no_file(tmp_path):
+def test_without_a_model_it_leaves_no_file(tmp_path):
     result = run(
         "bench", "--quick", "--json", "--threads", 1, "--io", "threads", env={"TMPDIR": str(tmp_path)}
     )
@@ -46,7 +46,7 @@ def test_the_machine_alone_leaves_no_file(tmp_path):
 
 
 @pytest.mark.parametrize(("folder", "cause"), [("/dev/shm", "in memory"), ("/absent", "No such file")])
-def test_a_folder_that_cannot_stand_for_the_disk(folder, cause):
+def test_a_temporary_folder_that_is_not_on_a_disk_is_refused(folder, cause):
     assert re.search(f"{cause}.*TMPDIR", failure("bench", "--quick", env={"TMPDIR": folder}))
 
 
@@ -62,7 +62,7 @@ def test_the_smallest_budget_that_is_named_holds():
     assert 0 < peak <= int(budget) << 10
 
 
-def test_the_report_is_fit_to_share(saved, tmp_path):
+def test_the_report_names_no_folder_and_escapes_the_model(saved, tmp_path):
     model = shutil.copytree(saved("qwen3_moe"), tmp_path / 'my|"model')
     text = output("bench", f"{model}/", "--quick")
     assert "### my??model\n" in text
@@ -106,23 +106,29 @@ def test_ctrl_c_prints_no_report():
         assert process.returncode == -signal.SIGINT
 
 
-def test_the_work_is_what_the_shapes_say(tiny):
+def test_multiply_adds_and_bytes_follow_from_the_shapes(tiny):
     figures = generate(tiny, *RAW, "--mode", "baseline").metrics
-    c = json.loads((tiny / "config.json").read_text())
-    width, layers, heads = c["hidden_size"], c["num_hidden_layers"], c["num_attention_heads"]
-    head = c.get("head_dim") or width // heads
-    layer = width * (2 * head * (heads + c["num_key_value_heads"]) + 3 * c["intermediate_size"])
-    weights = layers * layer + width * c["vocab_size"]
+    config = json.loads((tiny / "config.json").read_text())
+    hidden_size, layers, heads = (
+        config["hidden_size"],
+        config["num_hidden_layers"],
+        config["num_attention_heads"],
+    )
+    head_dim = config.get("head_dim") or hidden_size // heads
+    layer = hidden_size * (
+        2 * head_dim * (heads + config["num_key_value_heads"]) + 3 * config["intermediate_size"]
+    )
+    weights = layers * layer + hidden_size * config["vocab_size"]
     seen = sum(figures["prompt_tokens"] + step + 1 for step in range(8))
     assert figures["decode_integer_multiply_adds"] == 0
-    attention = layers * seen * heads * head * 2
+    attention = layers * seen * heads * head_dim * 2
     assert figures["decode_float_multiply_adds"] == 8 * weights + attention
-    cache = layers * seen * c["num_key_value_heads"] * head * 2 * 2
+    cache = layers * seen * config["num_key_value_heads"] * head_dim * 2 * 2
     assert figures["decode_memory_bytes"] == 8 * weights * 4 + cache
 
 
 @pytest.mark.parametrize("stage", ["prefill", "decode"])
-def test_the_verdict_follows_from_the_figures(tiny, stage):
+def test_the_binding_limit_follows_from_the_figures(tiny, stage):
     result = generate(tiny, *RAW, "--metrics", ceilings=True)
     figures = result.metrics
     seconds = figures["ttft_s"] if stage == "prefill" else 8 / figures["decode_tok_s"]
@@ -152,6 +158,6 @@ def test_a_slow_disk_binds(tiny):
     assert (figures["decode_limit"], figures["decode_limit_share"]) == (None, None)
 
 
-def test_the_smallest_budget_still_gets_a_verdict(tiny):
+def test_the_smallest_budget_still_reports_a_limit(tiny):
     result = generate(tiny, *RAW, *smallest_budget(tiny, 40), ceilings=True)
     assert (result.stderr, result.metrics["decode_limit_share"] > 0) == ("", True)

@@ -13,15 +13,15 @@ from packing import llama_cpp_logits
 
 sys.path.append(str(ROOT / "bench"))
 standin, blocks, workloads = map(importlib.import_module, ["standin", "standins.blocks", "workloads"])
-SMALL = {"width": 1280, "heads": 8, "ffn": 96, "experts": 12, "vocab": 9000}
+SMALL = {"hidden_size": 1280, "heads": 8, "intermediate_size": 96, "experts": 12, "vocab": 9000}
 LAYERS = {"gemma4-26b-a4b": 6, "qwen3.6-35b-a3b": 4, "gpt-oss-20b": 2}
 
 
-@pytest.mark.parametrize("kind", ["Q5_0", "Q8_0", "Q4_K", "Q6_K", "MXFP4"])
-def test_random_rows_have_the_size_asked_for(kind):
+@pytest.mark.parametrize("dtype", ["Q5_0", "Q8_0", "Q4_K", "Q6_K", "MXFP4"])
+def test_random_rows_have_the_size_asked_for(dtype):
     wanted = np.array([0.011, 0.017, 0.5])
-    data = blocks.random_blocks(np.random.default_rng(0), getattr(blocks, kind), wanted, 1 << 15)
-    rows = gguf.quants.dequantize(data.reshape(3, -1), gguf.GGMLQuantizationType[kind])
+    data = blocks.random_blocks(np.random.default_rng(0), getattr(blocks, dtype), wanted, 1 << 15)
+    rows = gguf.quants.dequantize(data.reshape(3, -1), gguf.GGMLQuantizationType[dtype])
     assert rows.std(axis=1) == pytest.approx(wanted, rel=0.07)
     assert np.all(np.abs(rows.mean(axis=1)) < 0.02 * wanted)
 

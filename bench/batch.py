@@ -1,7 +1,6 @@
 #!/usr/bin/env python3
 """Time `sluice batch` against single runs, on a dense stand-in that is streamed at 40% of its size."""
 
-import argparse
 import json
 import math
 import subprocess
@@ -10,32 +9,19 @@ import tempfile
 import time
 from pathlib import Path
 
-import standin
-from cap import capped, evict, warm_memory
-from compare import BUILD, absolute
-from table import table
+from cap import capped, make_cold
+from common import add_models_flag, add_sluice_flag, make_parser, markdown_table
 from workloads import model_path, prompt
 
 FILES, PROMPT, REPLY, SHARE = 20, 64, 128, 0.4
-SHALLOW = "8b-5-layers"  # small enough for twenty single runs to take minutes
-
-
-def model_for(folder: Path, name: str) -> Path:
-    if name != SHALLOW:
-        return model_path(folder, name)
-    path = folder / f"{name}.gguf"
-    if not path.exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        standin.write("qwen3-8b", path, layers=5)
-    return path
+MODELS = ["8b-5-layers", "8b", "dense"]  # twenty single runs of the first take only minutes
 
 
 def timed(sluice: Path, command: str, model: Path, *words: str | Path) -> float:
-    """Seconds from a cold start to the program's exit."""
+    """Returns the seconds from a cold start to the program's exit."""
     budget = int(SHARE * model.stat().st_size)
     gib = math.ceil(budget / 2**30)
-    evict(model)
-    warm_memory(gib)
+    make_cold([model], gib)
     flags = ["--budget", f"{budget}B", "--raw", "--temperature", "0", "--max-tokens", str(REPLY)]
     with capped(gib) as cap:
         start = time.monotonic()
@@ -44,10 +30,9 @@ def timed(sluice: Path, command: str, model: Path, *words: str | Path) -> float:
 
 
 def write_files(folder: Path) -> list[Path]:
-    words = prompt(FILES * PROMPT).split()
     files = [folder / f"{n:02}.txt" for n in range(FILES)]
     for n, path in enumerate(files):
-        path.write_text("".join(f" {word}" for word in words[n * PROMPT : (n + 1) * PROMPT]))
+        path.write_text(prompt(PROMPT, skip=n * PROMPT))
     return files
 
 
@@ -80,16 +65,16 @@ def measure(sluice: Path, model: Path, singles: int, folder: Path) -> list[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = make_parser(__doc__)
     add = parser.add_argument
-    add("model", nargs="?", default="8b", choices=[SHALLOW, "8b", "dense"], help="default: 8b")
+    add("model", nargs="?", default="8b", choices=MODELS, help="default: 8b")
     add("--singles", type=int, default=FILES, choices=range(1, FILES + 1), metavar="N", help="time only N")
-    add("--models", type=absolute, default=BUILD / "stand-ins", metavar="DIR", help="where the stand-ins go")
-    add("--sluice", type=absolute, default=BUILD / "sluice", metavar="PROGRAM")
+    add_models_flag(parser)
+    add_sluice_flag(parser)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        line = measure(args.sluice, model_for(args.models, args.model), args.singles, Path(folder))
-    print(table(["Model", "Batch", f"{FILES} single runs", "Ratio"], [line]), end="")
+        line = measure(args.sluice, model_path(args.models, args.model), args.singles, Path(folder))
+    print(markdown_table(["Model", "Batch", f"{FILES} single runs", "Ratio"], [line]), end="")
 
 
 if __name__ == "__main__":

@@ -2,24 +2,20 @@
 
 import math
 
-from engines import IK, LLAMA, SLUICE
-from results import Results, median
-from rows import DECODE, streaming_limit
-from workloads import MOE_CAPPED, MOE_RESIDENT, Workload
+from results import IK, LLAMA, SLUICE, Results, median
+from workloads import DECODE, MOE_CAPPED, MOE_RESIDENT, Workload
 
 WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 680, 380, 60, 520, 50, 320
 BUDGETS = {f"{gib}G": workload for gib, workload in MOE_CAPPED.items()} | {"resident": MOE_RESIDENT}
 LIMIT = "streaming limit"
 COLOURS = {SLUICE: "#0b62c4", IK: "#c45500", LLAMA: "#2a8540", LIMIT: "#777777"}
+LABEL_OFFSETS = {SLUICE: 16, IK: -8, LLAMA: 12}  # downward, so that close curves keep their figures apart
 
 
 def speed(results: Results, series: str, workload: Workload) -> float | None:
     if series == LIMIT:
-        return streaming_limit(results, workload) if workload.cap_gib else None
-    if series == SLUICE:
-        return median(results.of(workload.name, SLUICE), DECODE)
-    own = (runs for runs in results.peers(workload.name, DECODE) if runs[0].engine == series)
-    return median(next(own, []), DECODE)
+        return results.streaming_limit(workload)
+    return median(results.best_of(workload, series), DECODE)
 
 
 def text(x: float, y: float, words: str, anchor: str = "middle", colour: str = "#222222") -> str:
@@ -41,14 +37,17 @@ def axes(step: float, top: float) -> list[str]:
 
 
 def curve(series: str, speeds: list[float | None], top: float, place: int) -> list[str]:
+    """Returns a series' line, points and entry in the legend, where `place` is its position."""
     colour = COLOURS[series]
-    stroke = f'fill="none" stroke="{colour}" stroke-width="2"' + ' stroke-dasharray="5 4"' * (series == LIMIT)
+    stroke = f'fill="none" stroke="{colour}" stroke-width="2"'
+    if series == LIMIT:
+        stroke += ' stroke-dasharray="5 4"'
     points = [(x_of(i), BOTTOM - (BOTTOM - TOP) * rate / top, rate) for i, rate in enumerate(speeds) if rate]
     parts = [f'<polyline points="{" ".join(f"{x:.1f},{y:.1f}" for x, y, _ in points)}" {stroke}/>']
     for x, y, rate in points:
         parts.append(f'<circle cx="{x:.1f}" cy="{y:.1f}" r="3.5" fill="{colour}"/>')
-        if series in (SLUICE, IK):
-            parts.append(text(x + 8, y + (16 if series == SLUICE else -8), f"{rate:.3g}", "start", colour))
+        if series != LIMIT:
+            parts.append(text(x + 8, y + LABEL_OFFSETS[series], f"{rate:.3g}", "start", colour))
     key = TOP + 22 * place
     name = "Sluice" if series == SLUICE else series
     return [*parts, f'<path d="M{RIGHT + 14} {key}h22" {stroke}/>', text(RIGHT + 42, key + 4, name, "start")]

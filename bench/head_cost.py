@@ -4,29 +4,27 @@
 The weights are random, so it says nothing of acceptance. It writes 11 GB of stand-ins if they are missing.
 """
 
-import argparse
 import json
-import math
 import statistics
 import subprocess
 import tempfile
 from pathlib import Path
 
 import numpy as np
-import standin
+from common import add_models_flag, add_sluice_flag, make_parser, replacing, safetensors_header
 from workloads import model_path, prompt
 
-BUILD = Path(__file__).resolve().parents[1] / "build"
-WIDTH, INNER, HEAD, VOCABULARY, RANK, LAYERS, BLOCK = 4096, 12288, 128, 151936, 256, 5, 7
+HIDDEN_SIZE, INTERMEDIATE_SIZE, HEAD_DIM, VOCABULARY = 4096, 12288, 128, 151936
+RANK, LAYERS, BLOCK = 256, 5, 7
 ROUNDS = 24
 CONFIG = {
     "architectures": ["Qwen3DSparkModel"],
     "block_size": BLOCK,
     "confidence_head_with_markov": True,
     "enable_confidence_head": True,
-    "head_dim": HEAD,
-    "hidden_size": WIDTH,
-    "intermediate_size": INNER,
+    "head_dim": HEAD_DIM,
+    "hidden_size": HIDDEN_SIZE,
+    "intermediate_size": INTERMEDIATE_SIZE,
     "markov_rank": RANK,
     "mask_token_id": 151669,
     "max_position_embeddings": 40960,
@@ -38,43 +36,38 @@ CONFIG = {
     "vocab_size": VOCABULARY,
 }
 LAYER = {
-    **{f"{name}_layernorm": [WIDTH] for name in ("input", "post_attention")},
-    **{f"self_attn.{name}_proj": [WIDTH, WIDTH] for name in "qo"},
-    **{f"self_attn.{name}_proj": [8 * HEAD, WIDTH] for name in "kv"},
-    **{f"self_attn.{name}_norm": [HEAD] for name in "qk"},
-    **{f"mlp.{name}_proj": [INNER, WIDTH] for name in ("gate", "up")},
-    "mlp.down_proj": [WIDTH, INNER],
+    **{f"{name}_layernorm": [HIDDEN_SIZE] for name in ("input", "post_attention")},
+    **{f"self_attn.{name}_proj": [HIDDEN_SIZE, HIDDEN_SIZE] for name in "qo"},
+    **{f"self_attn.{name}_proj": [8 * HEAD_DIM, HIDDEN_SIZE] for name in "kv"},
+    **{f"self_attn.{name}_norm": [HEAD_DIM] for name in "qk"},
+    **{f"mlp.{name}_proj": [INTERMEDIATE_SIZE, HIDDEN_SIZE] for name in ("gate", "up")},
+    "mlp.down_proj": [HIDDEN_SIZE, INTERMEDIATE_SIZE],
 }
 WEIGHTS = {
     **{f"layers.{i}.{name}": shape for i in range(LAYERS) for name, shape in LAYER.items()},
-    **{name: [VOCABULARY, WIDTH] for name in ("embed_tokens", "lm_head")},
+    **{name: [VOCABULARY, HIDDEN_SIZE] for name in ("embed_tokens", "lm_head")},
     **{f"markov_head.markov_w{i}": [VOCABULARY, RANK] for i in (1, 2)},
-    **{name: [WIDTH] for name in ("hidden_norm", "norm")},
-    "fc": [WIDTH, LAYERS * WIDTH],
-    "confidence_head.proj": [1, WIDTH + RANK],
+    **{name: [HIDDEN_SIZE] for name in ("hidden_norm", "norm")},
+    "fc": [HIDDEN_SIZE, LAYERS * HIDDEN_SIZE],
+    "confidence_head.proj": [1, HIDDEN_SIZE + RANK],
 }
 SHAPES = {f"{name}.weight": shape for name, shape in WEIGHTS.items()} | {"confidence_head.proj.bias": [1]}
 
 
 def write_weights(path: Path) -> None:
-    """In BF16, as published. Its output matrix is no copy of the stand-in's, so Sluice cannot share that."""
+    """Writes the head in BF16, as it is published. Its output matrix differs from the stand-in's, so Sluice
+    cannot share the two."""
     noise = np.random.default_rng(0).standard_normal(10_000_019, np.float32) / 64
     tile = (noise.view(np.uint32) >> 16).astype("<u2").tobytes()
-    entries, end = {}, 0
-    for name, shape in SHAPES.items():
-        start, end = end, end + 2 * math.prod(shape)
-        entries[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
-    header = json.dumps(entries).encode()
-    partial = path.with_suffix(".partial")
-    with partial.open("wb") as file:
-        file.write(len(header).to_bytes(8, "little") + header)
-        for start in range(0, end, len(tile)):
-            file.write(tile[: end - start])
-    partial.rename(path)
+    header, size = safetensors_header(SHAPES, "BF16")
+    with replacing(path) as partial, partial.open("wb") as file:
+        file.write(header)
+        for start in range(0, size, len(tile)):
+            file.write(tile[: size - start])
 
 
-def head_for(weights: Path, folder: Path, taps: list[int], target_layers: int) -> Path:
-    config = CONFIG | {"num_target_layers": target_layers, "target_layer_ids": taps}
+def head_for(weights: Path, folder: Path, layer_ids: list[int], target_layers: int) -> Path:
+    config = CONFIG | {"num_target_layers": target_layers, "target_layer_ids": layer_ids}
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "model.safetensors").symlink_to(weights)
@@ -82,20 +75,11 @@ def head_for(weights: Path, folder: Path, taps: list[int], target_layers: int) -
 
 
 def time_rounds(sluice: Path, model: Path, head: Path, words: int) -> tuple[float, float]:
-    """The median seconds of drafting and of verifying. The first rounds load weights, and are left out."""
+    """Returns the median seconds of drafting and of verifying. The first rounds, which load weights, are
+    left out."""
     with tempfile.NamedTemporaryFile() as record:
-        command = [
-            sluice,
-            "generate",
-            model,
-            "--drafter",
-            head,
-            "--raw",
-            "--temperature",
-            0,
-            "--budget",
-            "12G",
-        ]
+        command = [sluice, "generate", model, "--drafter", head, "--raw"]
+        command += ["--temperature", 0, "--budget", "12G"]
         command += ["--tree", "off", "--max-draft", BLOCK, "--no-lookup-drafts", "--passes-out", record.name]
         command += ["--max-tokens", ROUNDS + BLOCK]
         subprocess.run([*map(str, command)], input=prompt(words).encode(), check=True, capture_output=True)
@@ -106,23 +90,21 @@ def time_rounds(sluice: Path, model: Path, head: Path, words: int) -> tuple[floa
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", type=Path, default=BUILD / "stand-ins", metavar="DIR")
-    parser.add_argument("--sluice", type=Path, default=BUILD / "sluice", metavar="PROGRAM")
+    parser = make_parser(__doc__)
+    add_models_flag(parser)
+    add_sluice_flag(parser)
     parser.add_argument("--contexts", type=int, nargs="*", default=[4200, 8400], metavar="TOKENS")
     args = parser.parse_args()
-    whole, shallow = model_path(args.models, "8b"), args.models / "8b-5-layers.gguf"
-    weights = args.models.absolute() / "8b-dspark.safetensors"
+    whole, shallow = model_path(args.models, "8b"), model_path(args.models, "8b-5-layers")
+    weights = args.models / "8b-dspark.safetensors"
     if not weights.exists():
         write_weights(weights)
-    if not shallow.exists():
-        standin.write("qwen3-8b", shallow, layers=LAYERS)
 
     with tempfile.TemporaryDirectory() as folder:
         head = head_for(weights, Path(folder) / "whole", [1, 9, 17, 25, 33], 36)
         drafting, verifying = time_rounds(args.sluice, whole, head, 32)
         print(f"drafting {drafting:.3f} s, verifying {verifying:.3f} s: {drafting / verifying:.1%}")
-        # The head's work does not depend on the model's depth, and a long prompt's time does.
+        # A shallow model prefills a long prompt sooner, and leaves the head's work the same.
         head = head_for(weights, Path(folder) / "shallow", list(range(-1, LAYERS - 1)), LAYERS)
         for words in args.contexts:
             drafting, _ = time_rounds(args.sluice, shallow, head, words)

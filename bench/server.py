@@ -4,7 +4,6 @@
 import argparse
 import contextlib
 import json
-import subprocess
 import sys
 import tempfile
 import time
@@ -13,13 +12,12 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from cap import capped, evict, warm_memory
-from compare import BUILD, absolute
-from table import table
+from cap import capped, evict, make_cold
+from common import add_models_flag, add_sluice_flag, check_choices, make_parser, markdown_table, serving
 from workloads import model_path
 
-PREFIX, MORE, PROMPT, REPLY = 8000, 32, 16, 64
-# A stand-in's routing follows a token's id, so these have few experts in common.
+PREFIX, SUFFIX, PROMPT, REPLY = 8000, 32, 16, 64  # in tokens
+# A stand-in's routing follows a token's id, so prompts from these ids have few experts in common.
 STARTS = (10_000, 45_000, 80_000, 115_000)
 
 Line = list[str]
@@ -30,33 +28,12 @@ def tokens(first: int, count: int) -> list[int]:
 
 
 @contextlib.contextmanager
-def serving(sluice: Path, model: Path, gib: int, *flags: str) -> Iterator[str]:
-    """The server's URL."""
-    evict(model)
-    warm_memory(gib)
-    command = [
-        str(sluice),
-        "serve",
-        str(model),
-        "--budget",
-        f"{gib}G",
-        "--port",
-        "0",
-        "--mode",
-        "baseline",
-        *flags,
-    ]
-    with capped(gib) as cap, subprocess.Popen(cap + command, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            assert process.stderr
-            said = ""
-            while "listening on" not in (line := process.stderr.readline()):
-                said += line
-                if not line:
-                    raise SystemExit(f"the server did not start: {said}")
-            yield line.split()[-1]
-        finally:
-            process.terminate()
+def capped_server(sluice: Path, model: Path, gib: int, *flags: str) -> Iterator[str]:
+    """Starts a server cold, without speculation. Yields its URL."""
+    make_cold([model], gib)
+    command = [sluice, "serve", model, "--budget", f"{gib}G", "--mode", "baseline", *flags]
+    with capped(gib) as cap, serving([*cap, *command]) as (_, port):
+        yield f"http://127.0.0.1:{port}"
 
 
 def complete(url: str, prompt: list[int], count: int) -> str:
@@ -70,25 +47,25 @@ def complete(url: str, prompt: list[int], count: int) -> str:
 
 
 def timed(url: str, prompts: list[list[int]], count: int) -> tuple[float, list[str]]:
-    """Seconds until all are answered, as a client sees it."""
+    """Sends the prompts together. Returns the seconds until all are answered, and the replies."""
     start = time.monotonic()
     with ThreadPoolExecutor(len(prompts)) as pool:
         texts = list(pool.map(lambda prompt: complete(url, prompt, count), prompts))
     return time.monotonic() - start, texts
 
 
-def prefix(args: argparse.Namespace) -> list[Line]:
+def time_prefix_cache(args: argparse.Namespace) -> list[Line]:
     model = model_path(args.models, "moe")
 
     def first_token(url: str, start: int) -> float:
-        return timed(url, [tokens(STARTS[0], PREFIX) + tokens(start, MORE)], 1)[0]
+        return timed(url, [tokens(STARTS[0], PREFIX) + tokens(start, SUFFIX)], 1)[0]
 
     with tempfile.TemporaryDirectory(dir=args.models) as folder:
-        with serving(args.sluice, model, 4, "--cache-dir", folder) as url:
+        with capped_server(args.sluice, model, 4, "--cache-dir", folder) as url:
             cold, warm = first_token(url, STARTS[1]), first_token(url, STARTS[2])
         for page in Path(folder).iterdir():
             evict(page)
-        with serving(args.sluice, model, 4, "--cache-dir", folder) as url:
+        with capped_server(args.sluice, model, 4, "--cache-dir", folder) as url:
             restarted = first_token(url, STARTS[3])
     cases = {"cached": warm, "cached, after a restart": restarted}
     return [
@@ -97,10 +74,10 @@ def prefix(args: argparse.Namespace) -> list[Line]:
     ]
 
 
-def batch(args: argparse.Namespace, name: str, gib: int) -> list[Line]:
+def time_batching(args: argparse.Namespace, name: str, gib: int) -> list[Line]:
     prompts = [tokens(start, PROMPT) for start in STARTS]
-    with serving(args.sluice, model_path(args.models, name), gib, "--no-prefix-cache") as url:
-        complete(url, tokens(140_000, PROMPT), 2)  # so that neither pays for loading the weights that stay
+    with capped_server(args.sluice, model_path(args.models, name), gib, "--no-prefix-cache") as url:
+        complete(url, tokens(140_000, PROMPT), 2)  # loads the resident weights before either is timed
         alone, [text] = timed(url, prompts[:1], REPLY)
         together, texts = timed(url, prompts, REPLY)
     if texts[0] != text:
@@ -117,23 +94,22 @@ def batch(args: argparse.Namespace, name: str, gib: int) -> list[Line]:
 
 
 CASES: dict[str, Callable[[argparse.Namespace], list[Line]]] = {
-    "prefix": prefix,
-    "dense": lambda args: batch(args, "dense", 8),
-    "moe": lambda args: batch(args, "moe", 4),
+    "prefix": time_prefix_cache,
+    "dense": lambda args: time_batching(args, "dense", 8),
+    "moe": lambda args: time_batching(args, "moe", 4),
 }
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = make_parser(__doc__)
     add = parser.add_argument
     add("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}; default: all")
-    add("--models", type=absolute, default=BUILD / "stand-ins", metavar="DIR", help="where the stand-ins go")
-    add("--sluice", type=absolute, default=BUILD / "sluice", metavar="PROGRAM")
+    add_models_flag(parser)
+    add_sluice_flag(parser)
     args = parser.parse_args()
-    if unknown := set(args.cases) - set(CASES):
-        parser.error(f"there is no case {min(unknown)}; choose from {', '.join(CASES)}")
+    check_choices(parser, args.cases, CASES)
     lines = [line for name in args.cases or CASES for line in CASES[name](args)]
-    print(table(["Case", "Measured", "Against", "Ratio"], lines), end="")
+    print(markdown_table(["Case", "Measured", "Against", "Ratio"], lines), end="")
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@
 The tokens of a workload run through ik_llama.cpp, so the figures owe nothing to Sluice. Needs a C compiler.
 """
 
-import argparse
 import struct
 import subprocess
 import tempfile
@@ -14,9 +13,9 @@ from typing import IO
 
 import numpy as np
 import standin
+from common import make_parser, markdown_table
 from routing import Trace, lru_misses
 from standins.weights import Weights
-from table import table
 from workloads import FIRST_WORD_ID, MODELS, MOE_CAPPED, REFERENCE_BYTES, Workload, model_path
 
 LEAD_IN = 256  # tokens from the prompt's end, to fill the cache
@@ -48,7 +47,8 @@ def records(stream: IO[bytes]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
 def trace(
     tracer: Path, path: Path, model: Weights, work: Workload, threads: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Experts by layer, token and rank: those chosen, and those that the input of the layer below gives."""
+    """Returns the experts chosen, and those that each router picks from the input of the layer below.
+    Both are [layers, tokens, active]."""
     layers, active = model.shape.layers, model.shape.active
     numbers = FIRST_WORD_ID + work.words - LEAD_IN, LEAD_IN + work.tokens, threads
     chosen: list[list[np.ndarray]] = [[] for _ in range(layers)]
@@ -71,7 +71,7 @@ def overlap(a: np.ndarray, b: np.ndarray) -> float:
 
 
 def sizes(model: Weights) -> tuple[int, dict[int, int]]:
-    """The bytes that every token uses, and those of one expert by layer."""
+    """Returns the bytes that every token uses, and those of one expert by layer."""
     tensors = {tensor.name: tensor.size for tensor in model.tensors()}
     if "output.weight" in tensors:
         del tensors["token_embd.weight"]
@@ -86,10 +86,14 @@ def unavoidable_bytes(model: Weights, work: Workload) -> int:
 
 
 def reference_bytes(model: Weights, work: Workload, routed: Trace) -> float:
-    """What plain LRU reads for a decoded token. The process itself gets what it has in the MoE's reserve."""
+    """Returns what plain LRU reads for a decoded token.
+
+    The cache is the budget less the weights that every token uses, the sequence's state, and an overhead.
+    The overhead is the same for every model, and makes the three add up to MOE_RESERVE for the MoE.
+    """
     assert work.cap_gib
-    rest = MOE_RESERVE - unavoidable_bytes(standin.weights(MODELS["moe"][0]), MOE_CAPPED[2])
-    room = int((work.cap_gib << 30) - unavoidable_bytes(model, work) - rest)
+    overhead = MOE_RESERVE - unavoidable_bytes(standin.weights(MODELS["moe"].shape), MOE_CAPPED[2])
+    room = int((work.cap_gib << 30) - unavoidable_bytes(model, work) - overhead)
     if room < 0:
         raise SystemExit(f"{work.name} has no room for the weights that every token uses")
     reads = [
@@ -99,7 +103,7 @@ def reference_bytes(model: Weights, work: Workload, routed: Trace) -> float:
 
 
 def measure(tracer: Path, folder: Path, name: str, threads: int) -> list[str]:
-    model = standin.weights(MODELS[name][0])
+    model = standin.weights(MODELS[name].shape)
     works = [work for work in REFERENCE_BYTES if work.model == name]
     chosen, early = trace(tracer, model_path(folder, name), model, works[0], threads)
     turns = [turn for token in chosen.swapaxes(0, 1).tolist() for turn in enumerate(token)]
@@ -117,7 +121,7 @@ def measure(tracer: Path, folder: Path, name: str, threads: int) -> list[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = make_parser(__doc__)
     parser.add_argument(
         "ik", type=Path, help="ik_llama.cpp's source, with its shared libraries built in build/"
     )
@@ -129,7 +133,7 @@ def main() -> None:
         tracer = Path(scratch) / "trace_routers"
         build_tracer(args.ik.absolute(), tracer)
         lines = [measure(tracer, args.folder, name, args.threads) for name in args.models]
-    print(table(["Stand-in", "Reused", "LRU hits", "Recall", "Reference bytes"], lines), end="")
+    print(markdown_table(["Stand-in", "Reused", "LRU hits", "Recall", "Reference bytes"], lines), end="")
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ if(SLUICE_WERROR)
     list(APPEND cuda_flags -Werror=all-warnings)
 endif()
 
-# As on the CPU, the same bits depend on the compiler not choosing where to round.
+# -fmad=false keeps nvcc from choosing where to round, as -ffp-contract=off does on the CPU.
 set(kernel_image ${PROJECT_BINARY_DIR}/kernels.fatbin)
 set(cuda_folder ${PROJECT_SOURCE_DIR}/src/backend/cuda)
 file(GLOB kernel_sources CONFIGURE_DEPENDS ${cuda_folder}/kernels/*)

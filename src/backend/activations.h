@@ -1,8 +1,8 @@
-/* The choices that operations on rows have. */
+/* Activation functions, and the other options of operations on rows. */
 #pragma once
 
-/* The clamped SiLU is gpt-oss's: x * sigmoid(CLAMPED_SLOPE * x), with the gate held below CLAMPED_LIMIT. It
- * also holds the value within that limit, and adds one to it. */
+/* The clamped SiLU is gpt-oss's SwiGLU. With g = min(gate, CLAMPED_LIMIT), it gives g * sigmoid(CLAMPED_SLOPE
+ * * g) * (clamp(up, -CLAMPED_LIMIT, CLAMPED_LIMIT) + 1). */
 enum activation {
     ACTIVATION_SILU,
     ACTIVATION_GELU_TANH,
@@ -14,9 +14,10 @@ enum activation {
 #define CLAMPED_SLOPE 1.702F
 #define CLAMPED_LIMIT 7.0F
 
-/* xIELU's learned numbers: softplus(ABOVE) x^2 + SLOPE x above zero, and otherwise
- * (softplus(BELOW) + SLOPE) (exp(min(x, EDGE)) - 1 - x) + SLOPE x. */
+/* xIELU's learned parameters: alpha_p, alpha_n, beta and eps.
+ *     x > 0:   softplus(alpha_p) x^2 + beta x
+ *     x <= 0:  (softplus(alpha_n) + beta) (exp(min(x, eps)) - 1 - x) + beta x */
 enum { XIELU_ABOVE, XIELU_BELOW, XIELU_SLOPE, XIELU_EDGE, XIELU_NUMBERS };
 
-/* How RoPE pairs the columns of a head. */
+/* The columns that RoPE pairs: i with i + dims / 2, or 2 i with 2 i + 1. */
 enum rope_style { ROPE_NEOX, ROPE_INTERLEAVED };

@@ -1,4 +1,8 @@
-/* What a device is told of attention, and of the pages that hold keys and values. */
+/* The arguments of a device's attention, and the sizes of the paged KV cache.
+ *
+ * A page holds PAGE_TOKENS slots for several layers. One layer's part of it is [kv.heads, sides,
+ * kv_side_bytes], where the sides are the keys and then the values. The order within a side is the back end's
+ * own: see cpu/kernels.h and cuda/arguments.h. */
 #pragma once
 
 #include "backend/rows.h"
@@ -7,22 +11,22 @@
 
 enum { PAGE_TOKENS = 64, HEAD_DIM_LIMIT = 576, KV_GROUP = 32 };
 
-/* One layer's share of a page of keys and values. */
+/* One layer's part of a page. */
 struct kv_shape {
     uint32_t heads, head_dim;
-    uint32_t bits;   /* 16 for halves, or 8 or 4 for integers with a scale for each KV_GROUP columns */
-    uint64_t offset; /* of that share in its page */
-    bool mla;        /* the keys are the values too, and are kept once */
+    uint32_t bits;   /* 16 for float16; 8 or 4 for integers with a float16 scale for each KV_GROUP columns */
+    uint64_t offset; /* bytes from the start of the page */
+    bool mla;        /* the latent vector is both key and value, so there is one side */
 };
 
-/* A head's columns, with the zeros that pad it. */
+/* head_dim, with the zeros that pad it. */
 static inline uint32_t kv_padded_dim(struct kv_shape kv)
 {
-    uint32_t step = kv.bits == 16 ? 16 : KV_GROUP;
-    return (kv.head_dim + step - 1) / step * step;
+    uint32_t multiple = kv.bits == 16 ? 16 : KV_GROUP;
+    return (kv.head_dim + multiple - 1) / multiple * multiple;
 }
 
-/* A head's keys, or its values. */
+/* The bytes of one head's keys in a page, or of its values. */
 static inline uint64_t kv_side_bytes(struct kv_shape kv)
 {
     uint64_t scale_bytes = kv.bits == 16 ? 0 : kv_padded_dim(kv) / KV_GROUP * sizeof(uint16_t);
@@ -34,7 +38,7 @@ static inline uint64_t kv_head_bytes(struct kv_shape kv)
     return kv_side_bytes(kv) * (kv.mla ? 1 : 2);
 }
 
-/* The floats that hold one query's unfinished softmax. */
+/* The floats of one query's online softmax: its accumulator, then room for its running maximum and sum. */
 static inline uint32_t softmax_state_width(struct kv_shape kv)
 {
     return kv_padded_dim(kv) + 32;
@@ -45,40 +49,42 @@ struct attn_span {
     buffer *const *pages; /* slot s is in pages[s / PAGE_TOKENS] */
     uint32_t row, count;
     uint32_t position, slot; /* of the first row */
-    /* Position p is kept in slot p, but for a branch of a tree: from `fork` on it is in detour[p - fork]. */
+    /* Position p is normally in slot p. On a branch of a draft tree, the positions from `fork` on are in
+     * tree_slots[p - fork]. */
     uint32_t fork;
     const uint32_t *tree_slots;
-    uint32_t
-        streamed; /* if not zero, the positions below this are in the carry, and their pages are not read */
-    /* No row sees below `floor`. If `horizon` is not zero, each sees up to there and not up to itself. */
+    uint32_t streamed; /* the positions below this are already in softmax_state; their pages are not read */
+    /* No row sees a position below `floor`. A nonzero `horizon` replaces the causal mask: every row sees the
+     * positions below it. */
     uint32_t floor, horizon;
 };
 
 struct attention {
     struct kv_shape kv;
-    uint32_t heads;
-    uint32_t window; /* how many positions a row sees, its own included; 0 for all */
+    uint32_t heads;  /* query heads, a multiple of kv.heads */
+    uint32_t window; /* the sliding window, with the row's own position; 0 for full attention */
     float scale;
-    const struct attn_span *spans; /* neighbours with the same `pages` share their reads */
+    const struct attn_span *spans; /* a host array; neighbours with the same `pages` share their reads */
     uint32_t span_count;
-    struct rows queries, output; /* a row for each head of each row of the pass; they may be the same */
-    struct rows softmax_state;   /* likewise, of softmax_state_width; only for stretches */
-    const buffer *sinks;         /* for each head, the score of one more key whose value is zero; or NULL */
+    struct rows queries, output; /* [tokens * heads, head_dim]; they may be the same array */
+    struct rows softmax_state;   /* [tokens * heads, softmax_state_width]; only with attend_chunk */
+    const buffer *sinks;         /* [heads], or NULL: the logit of one more key, whose value is zero */
 };
 
-/* A layer's shares of consecutive pages that lie before all of the spans' rows and forks. They come from the
- * disk, and so are host arrays. */
+/* One layer's parts of `count` consecutive pages, from `position` on. They have been read from disk, so they
+ * are in the host's memory. They lie before all of the spans' rows and forks. */
 struct kv_chunk {
     const buffer *const *layer_pages;
     uint32_t position, count;
 };
 
-/* Positions from `start` up to `end`. */
+/* The positions from `start` up to, but not including, `end`. */
 struct visible_range {
     uint32_t start, end;
 };
 
-/* What a span's row at `position` attends to: within a stretch, or for NULL among the pages in memory. */
+/* The positions that a span's row at `position` attends to: within `chunk`, or for NULL among the resident
+ * pages. */
 struct visible_range attention_visible(const struct attention *attention, const struct kv_chunk *chunk,
                                        const struct attn_span *span, uint32_t position);
 

@@ -1,9 +1,10 @@
-/* The operations that a model is made of, on whatever runs them.
+/* The interface between a model and the hardware: memory, and the operations that layers are made of.
  *
- * Callers enqueue operations on opaque buffers. Operations take effect in order; host arrays that are passed
- * to one may be reused as soon as the call returns. The CPU runs each at once.
+ * Callers enqueue operations on opaque buffers, from one thread at a time. Operations take effect in order. A
+ * host array that is passed to one may be reused as soon as the call returns. Activations are float32.
  *
- * Every result depends only on the data of its own row: never on other rows, threads or the kernel set. */
+ * Every operation is batch-invariant: a row's result depends only on that row's data, and never on the other
+ * rows, the number of threads or the CPU's instruction set. */
 #pragma once
 
 #include "backend/activations.h"
@@ -17,27 +18,30 @@ struct region {
     uint64_t bytes;
 };
 
-/* Raise it with any change to a result's bits, so that keys and values saved before are not mixed in. */
+/* Raise this with any change to a result's bits. It keeps KV pages that an older build saved from being
+ * reused. */
 enum { ARITHMETIC_REVISION = 3 };
 
-/* Stands for everything that was enqueued before it was taken. */
+/* A point in a queue. It has passed once everything that was enqueued before it has finished. */
 typedef uint64_t fence;
 
-/* What products and attention have done so far, to set against the machine's limits. */
+/* Running totals for matmuls and attention, to compare with the machine's bandwidth and peak rates. */
 struct work_done {
-    uint64_t bytes; /* of weights, keys and values */
+    uint64_t bytes; /* weights and KV cache read */
     uint64_t integer_multiply_adds, float_multiply_adds;
-    uint64_t link_bytes; /* of weights, sent to it */
+    uint64_t link_bytes; /* weights sent from the host to the device */
 };
 
-/* The least that attending needs: each slot once for a sequence, and each once for a query that sees it. */
-void attention_count_work(const struct attention *attention, const struct kv_chunk *chunk,
-                          struct work_done *done);
+/* For back ends. Attention counts the least that it needs: each slot's bytes once for a sequence, and its
+ * multiply-adds once for each query that sees it. */
+void work_count_attention(struct work_done *done, const struct attention *attention,
+                          const struct kv_chunk *chunk);
+void work_count_matmul(struct work_done *done, struct weights weights, uint32_t inputs, bool in_floats);
 
-/* The way between the host's memory and a device's own. Copies run in order, beside the operations and not
- * among them. */
+/* Copies between the host's memory and a device's own. They run in order among themselves, and concurrently
+ * with the device's operations. */
 struct copy_queue {
-    /* Pinned memory is copied faster and in the background. One copy may not span two such regions. */
+    /* Pinned memory is copied faster, and asynchronously. A copy must lie within one pinned region. */
     void (*pin)(struct copy_queue *, void *memory, uint64_t bytes);
     void (*unpin)(struct copy_queue *, void *memory);
     void (*send)(struct copy_queue *, buffer *to, const void *from, uint64_t bytes);
@@ -48,8 +52,8 @@ struct copy_queue {
 
 /* What callers may ask of a device. They never ask what kind it is. */
 struct device_caps {
-    /* Its memory is apart from the host's, so weights reach it through `copies` and not straight from disk.
-     */
+    /* The device's memory is not the host's, so weights arrive through `copies` and not straight from
+     * disk. */
     bool own_memory;
     /* Operations run in the background. Waiting for a result costs a round trip, and a buffer is in use until
      * a later fence has passed. */
@@ -63,77 +67,98 @@ struct device {
     struct copy_queue *copies; /* only with caps.own_memory */
     struct work_done done;
     void (*close)(struct device *);
-    /* Waits for all operations, and says whether all since the last check have worked. */
+    /* Waits for all operations. Returns false if any has failed since the last check. */
     bool (*check)(struct device *, sl_error *error);
 
-    /* Zeroed memory, charged to the device's ledger. */
+    /* Memory */
+
+    /* Returns zeroed memory, which is charged to the device's ledger. */
     buffer *(*allocate)(struct device *, uint64_t bytes, sl_error *error);
     void (*release)(struct device *, buffer *memory, uint64_t bytes);
-    /* Addresses for memory that grows and shrinks. The caller charges what it commits, in whole extents, and
-     * discards it. */
+    /* For a pool that grows and shrinks: `reserve` takes addresses, `commit` puts memory behind whole extents
+     * of them, and `discard` and `unreserve` undo those. The caller charges the ledger. */
     buffer *(*reserve)(struct device *, uint64_t bytes, sl_error *error);
     bool (*commit)(struct device *, buffer *memory, uint64_t bytes, sl_error *error);
-    /* Optional before use. The first touch of a page can cost more than reading it from disk, and this shares
-     * that out, where a read would leave it all to the thread that asks. */
-    void (*populate)(struct device *, const struct region *regions, uint32_t count);
     void (*discard)(struct device *, buffer *memory, uint64_t bytes);
     void (*unreserve)(struct device *, buffer *memory, uint64_t bytes);
+    /* Faults committed pages in, on all threads. It is only for speed: a page's first touch can cost more
+     * than reading it from disk, and a read would leave that to one thread. */
+    void (*populate)(struct device *, const struct region *regions, uint32_t count);
     void (*write)(struct device *, buffer *to, const void *from, uint64_t bytes);
-    /* The bytes are there once a later fence has been waited for. */
+    /* The bytes are in `to` once a later fence has been waited for. */
     void (*read)(struct device *, void *to, const buffer *from, uint64_t bytes);
     void (*copy)(struct device *, buffer *to, const buffer *from, uint64_t bytes);
-    void (*copy_rows)(struct device *, struct rows to, struct rows from);
     fence (*mark)(struct device *);
     void (*wait)(struct device *, fence mark);
 
-    /* Weights as floats. */
+    /* Weights. matmul.h has the shapes. */
+
+    /* output = weights as floats, [rows, columns]. */
     void (*dequantize)(struct device *, struct rows output, struct weights weights);
-    /* Floats as BF16. */
-    void (*to_bf16)(struct device *, buffer *to, const buffer *from, uint32_t count);
-    /* Optional: converts an operand for weights of this type ahead of its products. */
+    /* Quantizes an input for weights of `type` now. Without this call, its first matmul does so. */
     void (*quantize_input)(struct device *, struct operand *operand, enum dtype type);
-    /* Up to MATMUL_BATCH that do not depend on each other. */
+    /* output = input * weights^T, for up to MATMUL_BATCH matmuls that do not depend on each other. */
     void (*matmul)(struct device *, const struct matmul *matmuls, uint32_t count);
+    /* output = input * weights. */
     void (*matmul_transposed)(struct device *, const struct transposed_matmul *matmul);
 
-    /* In these, the output may be an input. `gain` may be NULL. */
-    void (*rms_norm)(struct device *, struct rows output, struct rows input, const buffer *gain,
+    /* Operations on rows. Arrays are [n, width] unless the comment says otherwise. */
+
+    /* to = from. */
+    void (*copy_rows)(struct device *, struct rows to, struct rows from);
+    /* to = from, [count], as BF16. It rounds to nearest, and ties to even. */
+    void (*to_bf16)(struct device *, buffer *to, const buffer *from, uint32_t count);
+    /* output = input / sqrt(mean(input^2) + epsilon) * weight. `weight` is [width], or NULL for ones. The
+     * output may be the input. */
+    void (*rms_norm)(struct device *, struct rows output, struct rows input, const buffer *weight,
                      float epsilon);
-    void (*scale)(struct device *, struct rows rows, float factor);
-    /* The same, by one of a model's numbers. */
-    void (*scale_by)(struct device *, struct rows rows, const buffer *factor);
-    /* x = limit * tanh(x / limit) */
-    void (*softcap)(struct device *, struct rows rows, float limit);
-    /* A stride of zero adds one row to all. */
+    /* x *= factor. scale_by reads the factor from the device's memory. */
+    void (*scale)(struct device *, struct rows x, float factor);
+    void (*scale_by)(struct device *, struct rows x, const buffer *factor);
+    /* x = limit * tanh(x / limit). */
+    void (*softcap)(struct device *, struct rows x, float limit);
+    /* sum += addend * factor. An addend with a stride of zero is broadcast to all rows. */
     void (*add)(struct device *, struct rows sum, struct rows addend, float factor);
-    /* output = activation(gate) * value. A gate of one column serves its whole row. */
-    void (*glu)(struct device *, struct rows output, struct rows gate, struct rows value,
+    /* output = activation(gate) * up, which is SwiGLU with SiLU and GeGLU with GELU. A gate of [n, 1] is
+     * broadcast along its row. The output may be either input. */
+    void (*glu)(struct device *, struct rows output, struct rows gate, struct rows up,
                 enum activation activation);
-    void (*xielu)(struct device *, struct rows rows, const buffer *const numbers[XIELU_NUMBERS]);
-    /* output = input * (gain + base). A gain serves an equal share of the columns. `base` may be NULL. */
+    /* x = xIELU(x), as activations.h defines it. Each parameter is one float. */
+    void (*xielu)(struct device *, struct rows x, const buffer *const parameters[XIELU_NUMBERS]);
+    /* output[i, c] = input[i, c] * (gains[i, c / (width / groups)] + base[c]). `gains` is [n, groups], and
+     * `base` is [width] or NULL for zeros. The output may be the input. */
     void (*modulate)(struct device *, struct rows output, struct rows input, struct rows gains,
                      const buffer *base);
-    /* A row of `turns` has cosines and then sines, and serves an equal share of `heads`. */
-    void (*rope)(struct device *, struct rows heads, struct rows turns, enum rope_style rope_style);
-    /* Output row i is the sum, in order, of its `each` picks of `input` times their weights. */
-    void (*moe_combine)(struct device *, struct rows output, struct rows input, const uint32_t *picks,
-                        const float *weights, uint32_t each);
+    /* Rotates each pair (x, y) among a head's first `dims` columns to (x cos - y sin, y cos + x sin). `heads`
+     * is [tokens * heads, head_dim]. `cos_sin` is [tokens, dims]: dims / 2 cosines, then as many sines. */
+    void (*rope)(struct device *, struct rows heads, struct rows cos_sin, enum rope_style rope_style);
+    /* output[i] = the sum over k, in order, of weights[i, k] * input[input_rows[i, k]]. `input` has the
+     * experts' outputs. `input_rows` and `weights` are host arrays, [n, top_k]. */
+    void (*moe_combine)(struct device *, struct rows output, struct rows input, const uint32_t *input_rows,
+                        const float *weights, uint32_t top_k);
+    /* Copies the largest values of a row, [1, vocab_size], to the host, in the order of their columns. There
+     * are at least `k`, unless the row is shorter, and at most TOP_K_CAPACITY; none is below a value that is
+     * left out. Returns the count, or zero if the caller must read the whole row. It is NULL where the host
+     * can read the row in place. */
+    uint32_t (*top_k)(struct device *, struct rows row, uint32_t k, sl_token *columns, float *values);
 
-    /* Puts the spans' rows of keys and values in their slots. */
+    /* Attention. attention.h has the shapes. */
+
+    /* Writes the spans' keys and values, [tokens, kv.heads * head_dim], to their slots in the KV cache. */
     void (*kv_store)(struct device *, const struct attention *attention, struct rows keys,
                      struct rows values);
-    /* Adds a stretch to the carry of one sequence's spans. Where stretches are cut changes no result. */
-    void (*attend_chunk)(struct device *, const struct attention *attention, struct kv_chunk chunk);
-    void (*attend)(struct device *, const struct attention *attention);
+    /* Copies one layer's key and value from slot `from` to slot `to`. */
     void (*kv_move)(struct device *, buffer *const *pages, struct kv_shape kv, uint32_t to, uint32_t from);
+    /* Folds a chunk of one sequence's older pages into attention->softmax_state, for `attend` to finish.
+     * Chunks come in order, and where they are cut changes no result. */
+    void (*attend_chunk)(struct device *, const struct attention *attention, struct kv_chunk chunk);
+    /* output = softmax(scale * Q K^T) V, over the positions that each query sees. */
+    void (*attend)(struct device *, const struct attention *attention);
+
+    /* Recurrent layers. recurrence.h has the formulas and shapes. */
 
     void (*conv1d)(struct device *, const struct conv1d *conv);
     void (*ssm_scan)(struct device *, const struct ssm_scan *scan);
-
-    /* Brings the host a row's largest values in the order of their columns: at least `wanted`, at most
-     * TOP_K_CAPACITY, and none below one that is left out. Returns how many, or zero if it cannot. It is NULL
-     * where the whole row is at hand anyway. */
-    uint32_t (*top_k)(struct device *, struct rows row, uint32_t wanted, sl_token *columns, float *values);
 };
 
 static inline void device_finish(struct device *device)
@@ -141,7 +166,8 @@ static inline void device_finish(struct device *device)
     device->wait(device, device->mark(device));
 }
 
-/* The lasting name of a kernel set that this CPU runs, or of the best for NULL. */
+/* Checks that this CPU runs the kernel set called `name`, and returns its name as a static string. NULL
+ * chooses the best set. */
 const char *cpu_kernels(const char *name, sl_error *error);
 
 struct device *cpu_open(const char *kernels, unsigned threads, struct ledger *ledger, sl_error *error);
@@ -149,7 +175,7 @@ struct device *cpu_open(const char *kernels, unsigned threads, struct ledger *le
 /* What cpu_open charges to the ledger. */
 uint64_t cpu_bytes(unsigned threads);
 
-/* The CPU's buffers are host memory, so the disk can fill them. */
+/* The CPU's buffers are host memory, so a disk read can fill them. */
 static inline buffer *cpu_buffer(const void *memory)
 {
     return (buffer *)memory;

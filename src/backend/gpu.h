@@ -1,4 +1,4 @@
-/* An NVIDIA GPU: what a plan needs to know of it, and the device that runs on it. */
+/* An NVIDIA GPU: the properties that the planner needs, and the device that runs on it. */
 #pragma once
 
 #include "backend/device.h"
@@ -7,40 +7,38 @@
 struct gpu_info {
     struct driver *driver;
     const char *name;
-    char kernels[128]; /* the name, and the generation that its code was built for: both decide the bits */
+    char kernels[128]; /* the name, and the architecture that the code was built for; both affect the bits */
     uint32_t major, minor, processors;
     uint64_t memory;
-    bool integrated; /* its memory is the host's */
+    bool integrated; /* it shares the host's memory */
 
-    /* Until the card is started, these are as if no other program used it, and the rate is zero. */
-    uint64_t context_bytes; /* that the driver holds for this process */
-    uint64_t available;     /* the most that this process could hold, with those */
-    double link_rate;       /* bytes a second from the host */
+    /* Until gpu_start, the sizes assume that no other program uses the GPU, and the rate is zero. */
+    uint64_t context_bytes; /* what the driver holds for this process's CUDA context */
+    uint64_t available;     /* the most that this process could hold, the context included */
+    double link_rate;       /* host-to-device bandwidth, in bytes a second */
 };
 
 enum {
-    /* What the driver's library holds of the host's memory, and the device's buffer for small transfers. */
+    /* The host memory that the driver's library and the device's staging buffer take. */
     GPU_HOST_BYTES = 224 * MIB,
-    /* What the library keeps after gpu_find alone. */
+    /* The host memory that the driver's library takes after gpu_find alone. */
     GPU_FINDING_BYTES = 128 * MIB,
-    /* What the device charges to its ledger besides the context, and an allowance for the gaps in its heap.
-     */
+    /* What the device charges to its ledger besides the context, and an allowance for gaps in its heap. */
     GPU_OWN_BYTES = 20 * MIB,
     GPU_SLACK_BYTES = 12 * MIB,
 };
 
-/* Describes the GPU, and takes none of its memory. It fails with SL_ERROR_NOT_FOUND if the build or the
- * system has no driver, which costs nothing to find out, and with SL_ERROR_UNSUPPORTED if there is no GPU
- * that suits. */
+/* Describes the GPU without taking any of its memory. It fails at once with SL_ERROR_NOT_FOUND if the build
+ * has no CUDA or the system no driver, and with SL_ERROR_UNSUPPORTED if there is no suitable GPU. */
 struct gpu_info *gpu_find(sl_error *error);
 
-/* Loads the kernels. It fails with SL_ERROR_MEMORY while other programs leave no room, and otherwise with
- * SL_ERROR_UNSUPPORTED. */
+/* Creates the context and loads the kernels. It fails with SL_ERROR_MEMORY if other programs leave no room,
+ * and otherwise with SL_ERROR_UNSUPPORTED. */
 bool gpu_start(struct gpu_info *gpu, sl_error *error);
 
-/* Finds the card and starts it. */
+/* gpu_find, then gpu_start. */
 struct gpu_info *gpu_open(sl_error *error);
 void gpu_close(struct gpu_info *gpu);
 
-/* The ledger is for the GPU's memory. The card must have been started, and must outlive the device. */
+/* `ledger` counts the GPU's memory. `gpu` must have been started, and must outlive the device. */
 struct device *gpu_device(const struct gpu_info *gpu, struct ledger *ledger, sl_error *error);

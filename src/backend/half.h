@@ -1,4 +1,4 @@
-/* 16-bit floats in plain C, rounded as the hardware conversions round them. */
+/* IEEE float16 ("half") in plain C, with the same rounding as the hardware's conversions. */
 #pragma once
 
 #include <math.h>
@@ -15,13 +15,13 @@ static inline float float_from_bits(uint32_t bits)
 static inline float half_to_float(uint16_t half)
 {
     uint32_t exponent = half >> 10 & 31, fraction = half & 1023;
-    float magnitude = exponent == 0    ? (float)fraction * 0x1p-24F
-                      : exponent == 31 ? float_from_bits(0x7f800000 | fraction << 13)
-                                       : float_from_bits((exponent + 112) << 23 | fraction << 13);
+    float magnitude = (float)fraction * 0x1p-24F; /* subnormal */
+    if (exponent)
+        magnitude = float_from_bits((exponent == 31 ? 255 : exponent + 112) << 23 | fraction << 13);
     return half & 0x8000 ? -magnitude : magnitude;
 }
 
-/* For finite values within the range of a half. */
+/* `value` must be finite, and within the range of a half. */
 static inline uint16_t half_from_float(float value)
 {
     uint32_t bits;

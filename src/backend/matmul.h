@@ -1,16 +1,17 @@
-/* What a device is told of a product of weights and inputs. */
+/* The arguments of a device's matmuls. */
 #pragma once
 
 #include "backend/rows.h"
 #include "base/dtype.h"
 
-/* What bare codes need besides. The arrays start at the first group of the weights' first row. */
+/* The scales and biases of types that keep those in arrays of their own (dtype_is_bare). Each is [ceil(rows /
+ * grouping.rows), ceil(columns / grouping.columns)], and starts at the group of the first weight. */
 struct scales {
     struct grouping grouping;
     const buffer *steps, *biases;
 };
 
-/* Matrix rows, in the layout that they have on disk. */
+/* A weight matrix, [rows, columns], in its on-disk block layout. It may lie at any address. */
 struct weights {
     enum dtype type;
     const buffer *data;
@@ -18,15 +19,13 @@ struct weights {
     struct scales scales;
 };
 
-/* The planes are `stride` apart in `planes`. */
+/* The address of plane p is planes[p * stride]. */
 static inline struct weights weights_in(const buffer *const *planes, unsigned stride, enum dtype type,
                                         struct grouping grouping, uint32_t rows, uint32_t columns)
 {
-    return (struct weights){type,
-                            planes[PLANE_VALUES],
-                            rows,
-                            columns,
-                            {grouping, planes[PLANE_SCALES * stride], planes[PLANE_BIASES * stride]}};
+    struct scales scales = {grouping, planes[PLANE_SCALES * stride], planes[PLANE_BIASES * stride]};
+    return (struct weights){
+        .type = type, .data = planes[PLANE_VALUES], .rows = rows, .columns = columns, .scales = scales};
 }
 
 static inline struct weights weights_range(struct weights weights, uint32_t first, uint32_t count)
@@ -49,7 +48,8 @@ static inline uint64_t weights_plane_bytes(struct weights weights, enum plane pl
 {
     if (plane == PLANE_VALUES)
         return weights.rows * dtype_bytes(weights.type, weights.columns);
-    if (!(plane == PLANE_SCALES ? dtype_is_bare(weights.type) : dtype_is_affine(weights.type)))
+    bool has_plane = plane == PLANE_SCALES ? dtype_is_bare(weights.type) : dtype_is_affine(weights.type);
+    if (!has_plane)
         return 0;
     struct grouping grouping = weights.scales.grouping;
     return (grouping_row(grouping, weights.rows - 1) + 1) * grouping_stride(grouping, weights.columns);
@@ -63,32 +63,45 @@ static inline uint64_t weights_bytes(struct weights weights)
     return bytes;
 }
 
-/* The input of products. The device converts it once for each kind of weight, into `workspace`. */
+/* The input of matmuls, [tokens, columns]. Quantized weights take it in 8 bits. The device keeps those copies
+ * in `workspace`, so matmuls that share an input quantize it once. */
 struct operand {
     struct rows rows;
     buffer *workspace; /* operand_bytes(width) for each row */
-    unsigned prepared; /* the device's note of what the workspace holds; zero when `rows` are new */
+    unsigned prepared; /* the device's record of the copies; set it to zero when `rows` change */
 };
 
+/* Room for two 8-bit copies of a row, with their scales and sums. */
 static inline uint64_t operand_bytes(uint32_t width)
 {
     return ((uint64_t)width + 255) / 256 * 768;
 }
 
-/* Output row i, column j is input row picks[i], or i without picks, times weight row j. */
+/* For back ends: the rows of copy 0 or 1 in the workspace. */
+static inline struct rows operand_copy(const struct operand *operand, uint32_t index)
+{
+    uint32_t width = (uint32_t)(operand_bytes(operand->rows.width) / 2 / sizeof(float));
+    struct rows both = {operand->workspace, 2 * operand->rows.count, width, width};
+    return rows_range(both, index * operand->rows.count, operand->rows.count);
+}
+
+/* output[i, j] = dot(input[input_rows[i]], weights[j]). The output is [n, weights.rows]. `input_rows` is a
+ * host array, [n], that gathers an expert's tokens; NULL takes the input's rows in order. */
 struct matmul {
     struct weights weights;
     struct operand *input;
     const uint32_t *input_rows;
     struct rows output;
-    /* If not NULL, the columns are dealt out in turn to `output` and to rows like it that start here. */
+    /* For interleaved gate and up weights. If this is not NULL, the even columns go to `output` and the odd
+     * ones to an array here with the same stride. */
     buffer *odd_output;
 };
 
 enum { MATMUL_BATCH = 64 };
 
-/* The same for a matrix that is stored with a row for each column of the input. Its columns are dealt out in
- * turn to the first `ways` outputs. */
+/* A matmul with weights that are stored as [inputs, outputs]: output[i, j] = the sum over k of
+ * input[input_rows[i], k] * weights[k, j]. `ways` is 1, or 2 for interleaved gate and up weights. Column j
+ * goes to column j / ways of outputs[j % ways]. */
 struct transposed_matmul {
     struct weights weights;
     struct rows input;

@@ -1,5 +1,5 @@
-/* What a device is told of recurrences. Each reads its state `from` one buffer and leaves it in another, or
- * the same. */
+/* The arguments of a device's recurrent operations. Each takes its rows strictly in order. It reads the
+ * initial state at `from` and writes the final one at `to`, which may be the same buffer. */
 #pragma once
 
 #include "backend/rows.h"
@@ -8,36 +8,42 @@
 
 enum { CONV_KERNEL_LIMIT = 8 };
 
-/* A causal convolution of each column. The state is the last taps - 1 input rows. */
+/* A depthwise causal convolution: output[t, c] = bias[c] + the sum over j of weights[j, c] * input[t -
+ * (kernel_size - 1) + j, c]. The state is the previous inputs, [kernel_size - 1, channels]. */
 struct conv1d {
-    struct rows input, output;
+    struct rows input, output; /* [tokens, channels] */
     uint32_t kernel_size;
-    const buffer *weights; /* a row for each tap, oldest first */
-    const buffer *bias;    /* or NULL */
+    const buffer *weights; /* [kernel_size, channels] */
+    const buffer *bias;    /* [channels], or NULL */
     bool then_silu;
     const buffer *from;
     buffer *to;
 };
 
-/* Both let a matrix decay, write a value under a key, and read with a query. The gated delta rule writes only
- * what the key does not recall already. Mamba-2 writes it all, and lets some of the value skip the state. */
+/* For each token and value head, with the state S as [key_dim, value_dim], dt = softplus(decay + decay_bias)
+ * and a = exp(A dt):
+ *
+ *     Gated DeltaNet:  S = a S + sigmoid(beta) k (v - a S^T k)^T    output = S^T q / sqrt(key_dim)
+ *     Mamba-2:         S = a S + dt k v^T                           output = S^T q + D v
+ *
+ * Gated DeltaNet first scales q and k to unit length. In Mamba-2, (q, k, v) are called (C, B, x). */
 enum ssm_rule { SSM_GATED_DELTA, SSM_MAMBA2 };
 
-/* The state is a key_size by value_size matrix for each value head. */
+/* The state is [value_heads, key_dim, value_dim]. */
 struct ssm_shape {
     enum ssm_rule rule;
     uint32_t key_heads, value_heads, key_dim, value_dim;
-    bool tiled;          /* value heads take the key heads in turn, and not in groups */
-    bool negative_rates; /* rates of decay are given as their negatives, and not as their logarithms */
+    bool tiled;          /* value head h uses key head h % key_heads, not h / (value_heads / key_heads) */
+    bool negative_rates; /* `rates` holds A itself, not A_log, where A = -exp(A_log) */
 };
 
 struct ssm_scan {
     struct ssm_shape shape;
-    struct rows queries, keys, values;
-    /* A column for each value head, before their activations. Only the delta rule has strengths. */
-    struct rows decay, beta;
-    const buffer *decay_bias, *rates, *skips;
-    struct rows output;
+    struct rows queries, keys;                /* [tokens, key_heads * key_dim] */
+    struct rows values;                       /* [tokens, value_heads * value_dim] */
+    struct rows decay, beta;                  /* [tokens, value_heads]; Mamba-2 has no beta */
+    const buffer *decay_bias, *rates, *skips; /* [value_heads]; `skips` is Mamba-2's D */
+    struct rows output;                       /* the shape of `values` */
     const buffer *from;
     buffer *to;
 };

@@ -1,9 +1,9 @@
-/* A device's memory, and rows of floats in it. */
+/* Buffers, and two-dimensional views of the floats in them. */
 #pragma once
 
 #include <stdint.h>
 
-/* Only a device looks inside. */
+/* An address in a device's memory. Only the device may dereference it. */
 typedef struct buffer buffer;
 
 static inline buffer *buffer_at(const buffer *start, uint64_t bytes)
@@ -11,7 +11,7 @@ static inline buffer *buffer_at(const buffer *start, uint64_t bytes)
     return (buffer *)((const char *)start + bytes);
 }
 
-/* `count` rows of `width` floats, each `stride` floats after the one before. */
+/* A float32 array, [count, width], whose rows are `stride` floats apart. */
 struct rows {
     buffer *data;
     uint32_t count, width, stride;
@@ -28,11 +28,11 @@ static inline struct rows rows_columns(struct rows rows, uint32_t first, uint32_
     return (struct rows){buffer_at(rows.data, sizeof(float) * first), rows.count, width, rows.stride};
 }
 
-/* Cuts each of these gapless rows into rows of `width`. */
+/* Reshapes [count, n * width] to [count * n, width]. The rows must be contiguous. */
 static inline struct rows rows_split(struct rows rows, uint32_t width)
 {
     return (struct rows){rows.data, rows.count * (rows.width / width), width, width};
 }
 
-/* Limits of sifting a row for its largest values. */
+/* The largest k that device.top_k takes, and the most values that it returns. */
 enum { TOP_K_LIMIT = 256, TOP_K_CAPACITY = 511 };

@@ -1,4 +1,4 @@
-"""Whatever CUDAARCHS says, the GPU's image has code for every card from Turing on."""
+"""Whatever CUDAARCHS says, the GPU's image has code for every GPU from Turing on."""
 
 import re
 import subprocess

@@ -1,4 +1,4 @@
-"""The GPU: the CPU's results within rounding, and its own to the bit whatever the budgets, rows and drafts.
+"""The GPU matches the CPU within rounding, and gives the same bits whatever the budgets, batches and drafts.
 
 Where there is a GPU these run on it, for every family. Elsewhere a few run on the emulator, which is slow.
 """
@@ -49,7 +49,7 @@ FEW = [
     "deepseek_v3.gguf",
     "nemotron_h-moe",
 ]
-# A family's tests share a run, and so had better share a worker.
+# A family's tests share a cached run, so they go to one worker.
 FAMILIES = [
     pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in (ONE_OF_EACH if REAL else FEW)
 ]
@@ -100,7 +100,7 @@ def check(path, asked, *flags):
 
 
 def errors(a, b):
-    """Of each row of logits, for as long as the texts agree."""
+    """The relative error of each row of logits, for as long as the texts agree."""
     count = 1 + next(
         (i for i, (x, y) in enumerate(zip(a.tokens, b.tokens, strict=True)) if x != y), len(a.tokens)
     )
@@ -113,7 +113,7 @@ def errors(a, b):
 def test_it_agrees_with_the_cpu(model, name):
     on_cpu = generate(model(name), *request(), *BASELINE, "--device", "cpu")
     assert on_cpu.metrics["kernels"] != "cuda"
-    # A last bit can round an input to another integer, and from there on the two round differently.
+    # A difference of one ulp can change a quantized activation, and the results diverge from there.
     limit = 0.05 if name.endswith(".gguf") else 1e-3
     assert np.median(errors(resident(model(name), *request()), on_cpu)) < limit
 
@@ -138,7 +138,7 @@ def test_a_trained_head(pair, kind):  # noqa: F811
     asked = (*request(20, 40 if REAL else 6), *test_heads.HOT)
     metrics = check(target, asked, *head, "--tree", 24 if REAL else 6, "--no-lookup-drafts")
     assert metrics["drafted_tokens"] > 0
-    # The head's own arithmetic shows only in what it guesses.
+    # The head's own arithmetic shows only in its acceptance rate.
     on_cpu = generate(target, *asked, *head, "--tree", 24 if REAL else 6, "--no-lookup-drafts")
     assert metrics["tokens_per_pass"] == pytest.approx(on_cpu.metrics["tokens_per_pass"], rel=0.1)
 
@@ -168,7 +168,7 @@ def test_three_tiers(model, name, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("bits", [16, 8, 4] if REAL else [4])
-def test_keys_and_values_on_disk(model, bits):
+def test_a_kv_cache_on_disk(model, bits):
     asked = (*request(600 if REAL else 200), "--kv-bits", bits)
     line = failure("generate", model("qwen3"), *asked, *CUDA, *BASELINE, "--kv-budget", "1K")
     metrics = check(model("qwen3"), asked, *BASELINE, "--kv-budget", line.split()[-1])
@@ -176,7 +176,7 @@ def test_keys_and_values_on_disk(model, bits):
 
 
 @pytest.mark.parametrize("sampling", [("--temperature", 0), (*SAMPLED, "--top-p", 0.9)])
-def test_sampling_on_the_gpu_picks_what_the_whole_row_would(model, sampling):
+def test_top_k_on_the_gpu_samples_as_the_whole_row_does(model, sampling):
     asked = (*request(5, 12), *sampling)
     whole = resident(model("qwen3"), *asked)
     assert harness.output("generate", model("qwen3"), *asked, *CUDA, *BASELINE) == whole.text
@@ -258,7 +258,7 @@ def large(tmp_path_factory):
 @emulated_only
 class TestAuto:
     @pytest.fixture(autouse=True)
-    def card(self, program, emulator, monkeypatch):
+    def gpu(self, program, emulator, monkeypatch):
         monkeypatch.setenv("EMULATED_GPU_MIB", "8192")
 
     def test_it_takes_the_gpu_where_that_is_faster(self, tiny, large, monkeypatch):
@@ -302,7 +302,7 @@ class TestAuto:
 @emulated_only
 class TestAnIntegratedGpu:
     @pytest.fixture(autouse=True)
-    def card(self, program, emulator, monkeypatch):
+    def gpu(self, program, emulator, monkeypatch):
         monkeypatch.setenv("EMULATED_GPU_MIB", "16384")
         monkeypatch.setenv("EMULATED_GPU_INTEGRATED", "1")
         # Its driver counts the page cache as taken.

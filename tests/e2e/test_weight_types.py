@@ -42,7 +42,7 @@ def test_random_blocks(name):
 
 @pytest.mark.parametrize("count", [1, 7])
 @pytest.mark.parametrize("name", TYPES)
-def test_products_match_float_arithmetic(name, count):
+def test_matmuls_match_float_arithmetic(name, count):
     kind, random = gguf.GGMLQuantizationType[name], np.random.default_rng(count)
     rows, columns = 50, 768
     weights = k_quants.quantize(random.standard_normal((rows, columns), np.float32), kind)

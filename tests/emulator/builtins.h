@@ -38,11 +38,12 @@ void run_block(void (*body)(const void *), const void *argument);
 
 void __syncthreads();
 
-/* Every lane gives some words, and sees those of all lanes until its next call. */
-struct offer {
+/* Every lane of a warp passes some words. The result has those of all lanes, and is valid until the next
+ * call. */
+struct lane_words {
     uint32_t words[6];
 };
-const offer *meet_warp(offer own);
+const lane_words *exchange_in_warp(lane_words own);
 
 template <class To, class From> static inline To same_bits(From from)
 {
@@ -61,7 +62,7 @@ template <class To, class From> static inline To same_bits(From from)
 
 template <class T> static inline T __shfl_sync(unsigned, T value, unsigned lane)
 {
-    return same_bits<T>(meet_warp({{same_bits<uint32_t>(value)}})[lane].words[0]);
+    return same_bits<T>(exchange_in_warp({{same_bits<uint32_t>(value)}})[lane].words[0]);
 }
 
 template <class T> static inline T __shfl_xor_sync(unsigned mask, T value, unsigned distance)
@@ -71,7 +72,7 @@ template <class T> static inline T __shfl_xor_sync(unsigned mask, T value, unsig
 
 static inline uint32_t __ballot_sync(unsigned, bool vote)
 {
-    const offer *all = meet_warp({{vote}});
+    const lane_words *all = exchange_in_warp({{vote}});
     static uint32_t votes;
     /* The first lane counts for all. */
     for (unsigned lane = 32; threadIdx.x % 32 == 0 && lane--;)
@@ -128,41 +129,41 @@ static inline uint32_t to_half(float value)
     return same_bits<uint16_t>((_Float16)value);
 }
 
-/* Calls add(sum's number, left, right) with what four lanes gave for each of this lane's sums. An offer has
- * `size` words of the upper row, as many of the lower, and then the right row's. */
-template <unsigned size, class F> static inline void multiply_in_warp(offer own, F add)
+/* Calls add(index, left, right) for each of this lane's four sums, with the words of each of the four lanes
+ * that feed it. A lane passes `size` words of the upper row, as many of the lower, and then the right
+ * row's. */
+template <unsigned size, class F> static inline void mma_in_warp(lane_words own, F add)
 {
-    const offer *all = meet_warp(own);
+    const lane_words *all = exchange_in_warp(own);
     unsigned g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
     for (unsigned i = 0; i < 4; i++)
         for (unsigned k = 0; k < 4; k++)
             add(i, all[4 * g + k].words + i / 2 * size, all[4 * (2 * t + i % 2) + k].words + 2 * size);
 }
 
-static inline void multiply_bytes(int (&sums)[4], uint32_t upper, uint32_t lower, uint32_t right)
+static inline void mma_s8(int (&sums)[4], uint32_t upper, uint32_t lower, uint32_t right)
 {
-    multiply_in_warp<1>({{upper, lower, right}}, [&](unsigned i, const uint32_t *a, const uint32_t *b) {
+    mma_in_warp<1>({{upper, lower, right}}, [&](unsigned i, const uint32_t *a, const uint32_t *b) {
         sums[i] = __dp4a((int)*a, (int)*b, sums[i]);
     });
 }
 
-static inline void multiply_halves(float (&sums)[4], uint2 upper, uint2 lower, uint32_t right)
+static inline void mma_f16(float (&sums)[4], uint2 upper, uint2 lower, uint32_t right)
 {
-    multiply_in_warp<2>({{upper.x, upper.y, lower.x, lower.y, right}},
-                        [&](unsigned i, const uint32_t *a, const uint32_t *b) {
-                            sums[i] += (from_half(a[0]) + from_half(a[1])) * from_half(*b) +
-                                       (from_half(a[0] >> 16) + from_half(a[1] >> 16)) * from_half(*b >> 16);
-                        });
+    mma_in_warp<2>({{upper.x, upper.y, lower.x, lower.y, right}},
+                   [&](unsigned i, const uint32_t *a, const uint32_t *b) {
+                       sums[i] += (from_half(a[0]) + from_half(a[1])) * from_half(*b) +
+                                  (from_half(a[0] >> 16) + from_half(a[1] >> 16)) * from_half(*b >> 16);
+                   });
 }
 
-template <bool full>
-static inline void multiply_floats(float (&sums)[4], float2 upper, float2 lower, float2 right)
+template <bool full> static inline void mma_f32(float (&sums)[4], float2 upper, float2 lower, float2 right)
 {
     const float values[] = {upper.x, upper.y, lower.x, lower.y, right.x, right.y};
-    offer own;
+    lane_words own;
     memcpy(&own, values, sizeof own);
     const uint32_t read = full ? ~0U : 0xffffe000;
-    multiply_in_warp<2>(own, [&](unsigned i, const uint32_t *a, const uint32_t *b) {
+    mma_in_warp<2>(own, [&](unsigned i, const uint32_t *a, const uint32_t *b) {
         sums[i] += __uint_as_float(a[0] & read) * __uint_as_float(b[0]) +
                    __uint_as_float(a[1] & read) * __uint_as_float(b[1]);
     });

@@ -1,11 +1,14 @@
-/* A GPU for machines that have none, linked in place of the real driver. It is as unhelpful as a GPU may be:
- * fresh memory holds NaNs, the host cannot touch it, and nothing runs until it is waited for.
+/* An emulated GPU, linked in place of the real driver. It is as strict as a GPU may be: fresh memory holds
+ * NaNs, the host cannot touch it, and nothing runs until it is waited for. The environment configures it:
  *
- * EMULATED_GPU_MIB sets its memory, EMULATED_GPU_HELD_MIB what another program holds of that from the start,
- * and EMULATED_GPU_TAKEN_MIB what one takes once Sluice has looked. EMULATED_GPU_INTEGRATED says that its
- * memory is the host's, as indeed it is. EMULATED_GPU_CODE is the generation of its code, and 0 for none that
- * it can run. EMULATED_GPU_LAUNCHES makes it fail after so many. EMULATED_GPU_LINK slows its link to so many
- * bytes a second. EMULATED_GPU_PEAK names a file for the most that it held. */
+ *     EMULATED_GPU_MIB          its memory
+ *     EMULATED_GPU_HELD_MIB     what another program holds of that from the start
+ *     EMULATED_GPU_TAKEN_MIB    what another program takes once Sluice has looked
+ *     EMULATED_GPU_INTEGRATED   1 if it shares the host's memory
+ *     EMULATED_GPU_CODE         the architecture of its kernels, or 0 if it can run none
+ *     EMULATED_GPU_LAUNCHES     it fails after so many launches
+ *     EMULATED_GPU_LINK         the bandwidth of its copies, in bytes a second
+ *     EMULATED_GPU_PEAK         a file, to which it appends its peak memory */
 #include "emulator.h"
 
 #include "base/arith.h"
@@ -21,11 +24,11 @@ enum { CONTEXT_BYTES = 8 * MIB, ADDRESS_GRANULES = 1 << 14 };
 
 struct launch {
     enum kernel kernel;
-    struct grid grid;
+    struct launch_grid grid;
     void *argument;
 };
 
-/* Without bytes, it is a mark. */
+/* A copy of no bytes stands for a mark. */
 struct copy {
     void *to;
     const void *from;
@@ -98,8 +101,8 @@ static bool start_emulator(struct driver *driver, sl_error *error)
     struct emulator *e = (struct emulator *)driver;
     e->peak = e->held = CONTEXT_BYTES;
     e->taken = setting("EMULATED_GPU_HELD_MIB", 0) * MIB;
-    driver->code = (uint32_t)setting("EMULATED_GPU_CODE", 75);
-    return driver->code ||
+    driver->code_arch = (uint32_t)setting("EMULATED_GPU_CODE", 75);
+    return driver->code_arch ||
            FAIL(error, SL_ERROR_UNSUPPORTED, "the emulated GPU has no code; use --device cpu");
 }
 
@@ -176,7 +179,7 @@ static void unpin(struct driver *driver, void *memory)
     e->pins.count--;
 }
 
-static void launch(struct driver *driver, enum kernel kernel, struct grid grid, const void *argument)
+static void launch(struct driver *driver, enum kernel kernel, struct launch_grid grid, const void *argument)
 {
     struct emulator *e = (struct emulator *)driver;
     require(grid.x && grid.y && grid.z && grid.y < 1 << 16 && grid.z < 1 << 16, "a grid is out of bounds");
@@ -219,7 +222,7 @@ static uint64_t mark(struct driver *driver)
     return ++((struct emulator *)driver)->marked;
 }
 
-static void carry_out(struct emulator *e, struct copy copy)
+static void run_copy(struct emulator *e, struct copy copy)
 {
     bool sent = granule_of(e, copy.to) < ADDRESS_GRANULES;
     pin_around(e, sent ? copy.from : copy.to, copy.bytes);
@@ -230,13 +233,13 @@ static void carry_out(struct emulator *e, struct copy copy)
         usleep((useconds_t)(copy.bytes * 1000000 / e->link_rate));
 }
 
-/* Every third question gets the copies one mark further. */
+/* Every third poll advances the copies by one mark. */
 static bool passed(struct driver *driver, uint64_t wanted)
 {
     struct emulator *e = (struct emulator *)driver;
     if (e->passed < wanted && ++e->queries % 3 == 0) {
         for (; e->copies.items[e->copied].bytes; e->copied++)
-            carry_out(e, e->copies.items[e->copied]);
+            run_copy(e, e->copies.items[e->copied]);
         e->passed++;
         if (++e->copied == e->copies.count)
             e->copied = e->copies.count = 0;
@@ -267,12 +270,12 @@ struct driver *driver_open(sl_error *error)
     struct emulator *e = allocate(1, sizeof *e, error);
     if (!e)
         return NULL;
-    e->driver = (struct driver){"emulated GPU",
-                                7,
-                                5,
-                                2,
-                                1024,
-                                setting("EMULATED_GPU_MIB", 1024) * MIB,
+    e->driver = (struct driver){.name = "emulated GPU",
+                                .major = 7,
+                                .minor = 5,
+                                .processors = 2,
+                                .processor_threads = 1024,
+                                .memory = setting("EMULATED_GPU_MIB", 1024) * MIB,
                                 .integrated = setting("EMULATED_GPU_INTEGRATED", 0),
                                 .start = start_emulator,
                                 .close = close_emulator,

@@ -3,4 +3,4 @@
 #include "backend/cuda/driver.h"
 
 size_t emulator_argument_bytes(enum kernel kernel);
-void emulator_run(enum kernel kernel, struct grid grid, const void *argument);
+void emulator_run(enum kernel kernel, struct launch_grid grid, const void *argument);

@@ -1,5 +1,6 @@
-/* The threads of a block. A warp's lanes take turns up to each meeting, and a warp runs alone up to each
- * barrier. Blocks take their warps forwards and backwards in turn, so that a missing barrier shows. */
+/* The threads of a block, as fibers. A warp's lanes run one after another up to each exchange, and a warp
+ * runs alone up to each barrier. Blocks alternate the order of their warps, so that a missing barrier
+ * shows. */
 #include "builtins.h"
 
 #include <stdio.h>
@@ -11,8 +12,8 @@ uint3 threadIdx, blockIdx, blockDim, gridDim;
 namespace
 {
 
-enum { MOST_THREADS = 1024, STACK_BYTES = 16 << 10 };
-enum stop { AT_MEETING, AT_BARRIER, AT_END };
+enum { THREAD_LIMIT = 1024, STACK_BYTES = 16 << 10 };
+enum stop { AT_EXCHANGE, AT_BARRIER, AT_END };
 
 /* A jump buffer of the compiler's: swapcontext would make a system call. */
 typedef void *context[5];
@@ -21,14 +22,14 @@ struct fiber {
     context resume;
     bool started;
     stop stopped;
-    unsigned meetings;
+    unsigned exchanges;
 };
 
-fiber fibers[MOST_THREADS];
-/* An odd size, or the tops of all would share a cache set. */
-alignas(64) char stacks[MOST_THREADS][STACK_BYTES + 320];
+fiber fibers[THREAD_LIMIT];
+/* The odd size keeps the tops of the stacks from sharing a cache set. */
+alignas(64) char stacks[THREAD_LIMIT][STACK_BYTES + 320];
 context scheduler;
-offer offers[2][32];
+lane_words exchanged[2][32];
 void (*current_body)(const void *);
 const void *current_argument;
 
@@ -82,7 +83,7 @@ void resume(unsigned thread)
 stop run_warp(unsigned first)
 {
     for (unsigned lane = 0; lane < 32; lane++)
-        fibers[first + lane].meetings = 0;
+        fibers[first + lane].exchanges = 0;
     do {
         run_lanes(first);
         for (unsigned lane = 1; lane < 32; lane++)
@@ -90,7 +91,7 @@ stop run_warp(unsigned first)
                 fputs("emulator: the lanes of a warp do not meet\n", stderr);
                 abort();
             }
-    } while (fibers[first].stopped == AT_MEETING);
+    } while (fibers[first].stopped == AT_EXCHANGE);
     return fibers[first].stopped;
 }
 
@@ -101,11 +102,11 @@ void __syncthreads()
     pause(AT_BARRIER);
 }
 
-const offer *meet_warp(offer own)
+const lane_words *exchange_in_warp(lane_words own)
 {
-    offer *all = offers[fibers[threadIdx.x].meetings++ % 2];
+    lane_words *all = exchanged[fibers[threadIdx.x].exchanges++ % 2];
     all[threadIdx.x % 32] = own;
-    pause(AT_MEETING);
+    pause(AT_EXCHANGE);
     return all;
 }
 

@@ -23,13 +23,14 @@ size_t emulator_argument_bytes(enum kernel kernel)
     return kernels[kernel].argument_bytes;
 }
 
-void emulator_run(enum kernel kernel, struct grid grid, const void *argument)
+void emulator_run(enum kernel kernel, struct launch_grid grid, const void *argument)
 {
-    for (unsigned bits = floats_of_halves[1] == 0 ? 1 << 16 : 0; bits--;)
-        floats_of_halves[bits] = same_bits<_Float16>((uint16_t)bits);
+    if (floats_of_halves[1] == 0)
+        for (unsigned bits = 0; bits < 1 << 16; bits++)
+            floats_of_halves[bits] = same_bits<_Float16>((uint16_t)bits);
     gridDim = {grid.x, grid.y, grid.z};
     blockDim = {kernels[kernel].threads, 1, 1};
-    /* Backwards, since that is the order that a block which depends on another does not expect. */
+    /* The blocks run backwards, which exposes one that wrongly depends on an earlier one. */
     for (blockIdx.z = grid.z; blockIdx.z--;)
         for (blockIdx.y = grid.y; blockIdx.y--;)
             for (blockIdx.x = grid.x; blockIdx.x--;)

@@ -1,10 +1,11 @@
-/* Files from text. A file of weights is either its own first bytes, or JSON from which its lengths and
- * offsets are worked out, so that a change to a name or a shape gets past those checks:
+/* Turns a fuzzer's input into a folder of model files. A weights file is given either as its own first bytes,
+ * or as JSON from which its lengths and offsets are computed, so that a mutated name or shape gets past those
+ * checks:
  *
  *     m.gguf              {"key": value, ..., "tensors": {"name": [type number, dimension, ...], ...}}
  *     model.safetensors   {"name": ["F32", dimension, ...], "other": anything, which is copied, ...}
  *
- * Weights are a hole in the file. */
+ * The weights themselves are a hole in the file. */
 #include "fuzz.h"
 
 #include "base/arith.h"
@@ -61,8 +62,11 @@ static enum value_type type_of(json_object *value)
     case json_type_double: return F64;
     case json_type_string: return STRING;
     case json_type_array: return ARRAY;
-    default: return integer == (int32_t)integer ? I32 : integer < 0 ? I64 : U64;
+    default: break;
     }
+    if (integer == (int32_t)integer)
+        return I32;
+    return integer < 0 ? I64 : U64;
 }
 
 static json_object *item(json_object *array, size_t index)
@@ -82,11 +86,12 @@ static void put_value(struct json_writer *out, enum value_type type, json_object
         put_text(out, length ? json_object_get_string(value) : "", length);
     } else if (type == F64) {
         json_raw(out, (const char *)&(double){json_object_get_double(value)}, 8);
+    } else if (type == U64) {
+        put(out, json_object_get_uint64(value), 8);
+    } else if (type == BOOL) {
+        put(out, (uint64_t)json_object_get_int64(value), 1);
     } else {
-        put(out, type == U64 ? json_object_get_uint64(value) : (uint64_t)json_object_get_int64(value),
-            type == BOOL  ? 1
-            : type == I32 ? 4
-                          : 8);
+        put(out, (uint64_t)json_object_get_int64(value), type == I32 ? 4 : 8);
     }
 }
 
@@ -103,7 +108,7 @@ static struct lh_entry *first_member(json_object *object)
     return json_object_is_type(object, json_type_object) ? json_object_get_object(object)->head : NULL;
 }
 
-/* These two return the bytes of the weights. */
+/* put_gguf and put_safetensors write a header, and return how many bytes of weights follow it. */
 static uint64_t put_gguf(struct json_writer *out, json_object *keys)
 {
     json_object *tensors = json_object_get(json_member(keys, "tensors"));
@@ -189,7 +194,7 @@ const char *unpack(struct text_span input)
     const char *folder = fresh_folder();
     while (input.start < input.end) {
         struct text_span name = take_until(&input, '\n');
-        /* Binary files are full of form feeds, so one of those takes all the rest. */
+        /* A binary file may hold form feeds, so it takes all the rest of the input. */
         bool binary = memchr(input.start, 0, MIN(span_length(input), 8));
         struct text_span section = binary ? input : take_until(&input, '\f');
         input.start = binary ? input.end : input.start;

@@ -1,5 +1,5 @@
-/* multiply_weights TYPE ROWS COLUMNS INPUTS: their product on the best kernels. Standard input has the
- * weights and then the inputs' floats, and standard output gets a row of floats for each input. */
+/* multiply_weights TYPE ROWS COLUMNS INPUTS: one matmul with the best kernel set. Standard input has the
+ * weights and then the inputs, as floats [INPUTS, COLUMNS]. Standard output gets floats [INPUTS, ROWS]. */
 #include "backend/device.h"
 #include "base/arith.h"
 
@@ -7,7 +7,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-static bool multiply(struct device *device, enum dtype type, uint32_t rows, uint32_t columns, uint32_t count)
+static bool run_matmul(struct device *device, enum dtype type, uint32_t rows, uint32_t columns,
+                       uint32_t count)
 {
     sl_error error;
     uint64_t weight_bytes = rows * dtype_bytes(type, columns), input_bytes = sizeof(float) * count * columns;
@@ -43,8 +44,8 @@ int main(int argc, char **argv)
         struct device *device = cpu_open(NULL, 1, &ledger, &error);
         if (!device)
             return 1;
-        bool ok = multiply(device, type, strtoul(argv[2], NULL, 10), strtoul(argv[3], NULL, 10),
-                           strtoul(argv[4], NULL, 10));
+        bool ok = run_matmul(device, type, strtoul(argv[2], NULL, 10), strtoul(argv[3], NULL, 10),
+                             strtoul(argv[4], NULL, 10));
         device->close(device);
         return !ok;
     }

@@ -1,6 +1,6 @@
-/* time_products INPUTS [-g GROUP] [TYPE...]: how fast the best kernels multiply weights that come from
- * memory, on one thread. The types take turns, so that a busy machine slows all alike, and each reports its
- * median. GROUP is the columns that share an affine scale. */
+/* time_products INPUTS [-g GROUP] [TYPE...]: the speed of the best kernel set's matmul on one thread, with
+ * weights that come from memory. The types alternate, so that a busy machine slows all alike, and each
+ * reports its median. GROUP is the number of columns that share an affine scale. */
 #include "backend/cpu/kernels.h"
 #include "base/arith.h"
 
@@ -9,13 +9,13 @@
 #include <string.h>
 #include <time.h>
 
-enum { COLUMNS = 4096, ROUNDS = 15, POOL_BYTES = 512 * MIB, TURN_BYTES = 64 * MIB };
+enum { COLUMNS = 4096, ROUNDS = 15, POOL_BYTES = 512 * MIB, RUN_BYTES = 64 * MIB };
 
 struct bench {
     struct device *device;
     uint32_t inputs, group;
     buffer *pool, *input, *workspace, *output;
-    uint64_t turns;
+    uint64_t runs;
 };
 
 /* These bytes are ordinary numbers wherever a type has a float: never a NaN, nor a slow subnormal. */
@@ -33,16 +33,18 @@ static buffer *allocate_filled(struct device *device, uint64_t bytes)
     return memory;
 }
 
-/* As published checkpoints have them, with the planes one after the other from `data` on. */
+/* Weights with the groups that published checkpoints use. The planes lie one after another from `data` on. */
 static struct weights weights_at(const struct bench *bench, enum dtype type, const buffer *data,
                                  uint32_t rows)
 {
     struct weights weights = {type, data, rows, .columns = COLUMNS};
     struct scales *scales = &weights.scales;
-    if (dtype_is_bare(type))
-        scales->grouping = type == DTYPE_FP8   ? (struct grouping){SCALE_F32, 128, .columns = 128}
-                           : type == DTYPE_FP4 ? (struct grouping){SCALE_E8M0, 1, .columns = 32}
-                                               : (struct grouping){SCALE_BF16, 1, .columns = bench->group};
+    if (type == DTYPE_FP8)
+        scales->grouping = (struct grouping){SCALE_F32, 128, .columns = 128};
+    else if (type == DTYPE_FP4)
+        scales->grouping = (struct grouping){SCALE_E8M0, 1, .columns = 32};
+    else if (dtype_is_bare(type))
+        scales->grouping = (struct grouping){SCALE_BF16, 1, .columns = bench->group};
     scales->steps = buffer_at(data, weights_plane_bytes(weights, PLANE_VALUES));
     scales->biases = buffer_at(scales->steps, weights_plane_bytes(weights, PLANE_SCALES));
     return weights;
@@ -54,12 +56,12 @@ static double row_bytes(const struct bench *bench, enum dtype type)
     return (double)weights_bytes(weights_at(bench, type, bench->pool, ROWS)) / ROWS;
 }
 
-/* Each turn takes the part of the pool that has been out of the caches longest. */
-static double bytes_a_second(struct bench *bench, enum dtype type)
+/* Each run takes the part of the pool that has been out of the caches longest. */
+static double bytes_per_second(struct bench *bench, enum dtype type)
 {
-    uint32_t rows = (uint32_t)(TURN_BYTES / row_bytes(bench, type)) / bench->inputs;
+    uint32_t rows = (uint32_t)(RUN_BYTES / row_bytes(bench, type)) / bench->inputs;
     struct operand operand = {{bench->input, bench->inputs, COLUMNS, COLUMNS}, bench->workspace, 0};
-    uint64_t start = bench->turns++ * (TURN_BYTES / bench->inputs) % (POOL_BYTES - 2 * TURN_BYTES);
+    uint64_t start = bench->runs++ * (RUN_BYTES / bench->inputs) % (POOL_BYTES - 2 * RUN_BYTES);
     struct matmul matmul = {weights_at(bench, type, buffer_at(bench->pool, round_down(start, 64)), rows),
                             &operand, .output = {bench->output, bench->inputs, rows, rows}};
     clock_t began = clock();
@@ -77,7 +79,7 @@ static void report(struct bench *bench, const bool *chosen)
     double rates[DTYPE_LIMIT][ROUNDS];
     for (unsigned round = 0; round < ROUNDS; round++)
         for (enum dtype type = 0; type < DTYPE_LIMIT; type++)
-            rates[type][round] = chosen[type] ? bytes_a_second(bench, type) : 0;
+            rates[type][round] = chosen[type] ? bytes_per_second(bench, type) : 0;
     for (enum dtype type = 0; type < DTYPE_LIMIT; type++)
         qsort(rates[type], ROUNDS, sizeof(double), ascending);
 
@@ -118,12 +120,17 @@ int main(int argc, char **argv)
         fprintf(stderr, "%s\n", error.message);
         return 1;
     }
-    /* A row of any type has at least a bit for each column. */
-    report(&(struct bench){device, (uint32_t)inputs, (uint32_t)group, allocate_filled(device, POOL_BYTES),
-                           allocate_filled(device, inputs * COLUMNS * sizeof(float)),
-                           allocate_filled(device, inputs * operand_bytes(COLUMNS)),
-                           .output = allocate_filled(device, TURN_BYTES / (COLUMNS / 8) * sizeof(float))},
-           chosen);
+    struct bench bench = {
+        .device = device,
+        .inputs = (uint32_t)inputs,
+        .group = (uint32_t)group,
+        .pool = allocate_filled(device, POOL_BYTES),
+        .input = allocate_filled(device, inputs * COLUMNS * sizeof(float)),
+        .workspace = allocate_filled(device, inputs * operand_bytes(COLUMNS)),
+        /* A row of any type has at least a bit for each column. */
+        .output = allocate_filled(device, RUN_BYTES / (COLUMNS / 8) * sizeof(float)),
+    };
+    report(&bench, chosen);
     device->close(device);
     return 0;
 }

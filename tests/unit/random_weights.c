@@ -51,9 +51,13 @@ static void fill_scales(uint8_t *bytes, size_t size, enum scale_type type, enum 
 {
     for (size_t i = 0; i < size; i++)
         bytes[i] = (uint8_t)random_next(seed);
-    enum dtype like = type == SCALE_F32 ? DTYPE_F32 : type == SCALE_BF16 ? DTYPE_BF16 : DTYPE_F16;
+    enum dtype like = type == SCALE_F32 ? DTYPE_F32 : DTYPE_F16;
+    if (type == SCALE_BF16)
+        like = DTYPE_BF16;
+    else if (type == SCALE_E8M0)
+        like = DTYPE_MXFP4;
     for (size_t i = 0; filling != HOSTILE && i < size; i += scale_size(type))
-        put_sane_floats(bytes + i, type == SCALE_E8M0 ? DTYPE_MXFP4 : like, seed);
+        put_sane_floats(bytes + i, like, seed);
 }
 
 struct weights random_weights(struct weights shape, enum filling filling, uint64_t *seed)

@@ -3,7 +3,7 @@
 
 #include "backend/device.h"
 
-/* Up to `size` in magnitude. The caller frees them. */
+/* Floats of up to `size` in magnitude. The caller frees them. */
 float *random_floats(size_t count, float size, uint64_t *seed);
 
 enum filling {
@@ -12,6 +12,6 @@ enum filling {
     HOSTILE,  /* random floats too: subnormal, huge, infinite or NaN */
 };
 
-/* Planes lie at any address, and ASan watches the byte after the last of each. */
+/* Each plane is misaligned, and ends where its allocation does, so that ASan catches a read past it. */
 struct weights random_weights(struct weights shape, enum filling filling, uint64_t *seed);
 void free_weights(struct weights weights);

@@ -1,4 +1,5 @@
-/* Attention against a plain softmax in doubles, and the same bits by every route to it. */
+/* The CPU's attention matches a plain softmax in doubles, and gives the same bits however it is chunked,
+ * threaded, streamed or branched. */
 #include "backend/cpu/kernels.h"
 #include "base/arith.h"
 #include "support.h"
@@ -7,33 +8,40 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* A branch that forks at FORK keeps its rows in every other slot, so it reaches across two pages' ends. */
+/* A branch that forks at FORK keeps its tokens in every other slot, so it crosses the end of a page. */
 enum { TOKENS = 140, FORK = 112, PAGES = 3, KV_HEADS = 2 };
 
-struct shape {
+struct test_shape {
     uint32_t head_dim, group, window;
-    bool sinks, latent;
+    bool sinks, mla;
 };
 
-static const struct shape shapes[] = {
-    {64, 1, 0, false, false},  {128, 2, 0, true, false}, {7, 3, 0, false, false},
-    {50, 5, 1, false, false},  {80, 1, 70, true, false}, {96, 7, 9, false, false},
-    {512, 1, 3, false, false}, {576, 1, 5, false, true}, {40, 6, 0, false, true}};
+static const struct test_shape shapes[] = {
+    {64, .group = 1},
+    {128, .group = 2, .sinks = true},
+    {7, .group = 3},
+    {50, .group = 5, .window = 1},
+    {80, .group = 1, .window = 70, .sinks = true},
+    {96, .group = 7, .window = 9},
+    {512, .group = 1, .window = 3},
+    {576, .group = 1, .window = 5, .mla = true},
+    {40, .group = 6, .mla = true},
+};
 
 static const float sinks[] = {-200, 3, 0.5F, 6};
 
 struct problem {
-    struct shape shape;
+    struct test_shape shape;
     uint32_t bits;
     struct rows queries, keys, values; /* a row for each token */
 };
 
-/* One way to work a problem out. */
-struct route {
+/* One way to compute a problem's attention. */
+struct test_path {
     const char *kernels;
     unsigned threads;
-    uint32_t chunk;
-    bool tree_slots, stretches;
+    uint32_t prefill_chunk;
+    bool tree_slots, streamed;
 };
 
 static float *at(struct rows rows, size_t row)
@@ -50,12 +58,12 @@ static struct rows random_rows(uint32_t width, uint64_t *seed)
     return (struct rows){cpu_buffer(data), TOKENS, width, width};
 }
 
-static struct problem problem_of(struct shape shape, uint32_t bits)
+static struct problem problem_of(struct test_shape shape, uint32_t bits)
 {
     uint64_t seed = shape.head_dim;
     struct problem p = {shape, bits, .queries = random_rows(KV_HEADS * shape.group * shape.head_dim, &seed)};
     p.keys = random_rows(KV_HEADS * shape.head_dim, &seed);
-    p.values = shape.latent ? p.keys : random_rows(KV_HEADS * shape.head_dim, &seed);
+    p.values = shape.mla ? p.keys : random_rows(KV_HEADS * shape.head_dim, &seed);
     return p;
 }
 
@@ -112,23 +120,23 @@ static double error_of(const struct problem *p, const float *answer, const doubl
     return sqrt(wrong / whole);
 }
 
-/* Takes the pages before the span's rows and its fork one at a time. */
-static void carry_old_pages(struct device *device, const struct attention *attention, struct attn_span *span)
+/* Streams the pages that lie before the span's rows and its fork, one at a time. */
+static void stream_old_pages(struct device *device, const struct attention *attention, struct attn_span *span)
 {
     for (; span->streamed + PAGE_TOKENS <= MIN(span->position, FORK); span->streamed += PAGE_TOKENS) {
-        const buffer *share = buffer_at(span->pages[span->streamed / PAGE_TOKENS], attention->kv.offset);
-        device->attend_chunk(device, attention, (struct kv_chunk){&share, span->streamed, 1});
+        const buffer *layer_page = buffer_at(span->pages[span->streamed / PAGE_TOKENS], attention->kv.offset);
+        device->attend_chunk(device, attention, (struct kv_chunk){&layer_page, span->streamed, 1});
     }
 }
 
-static float *solve(const struct problem *p, struct route route, struct work_done *done)
+static float *solve(const struct problem *p, struct test_path path, struct work_done *done)
 {
     sl_error error;
     struct ledger ledger = {.budget = GIB};
-    struct device *device = cpu_open(route.kernels, route.threads, &ledger, &error);
+    struct device *device = cpu_open(path.kernels, path.threads, &ledger, &error);
     assert_ok(device, &error);
     uint32_t size = p->shape.head_dim, heads = KV_HEADS * p->shape.group, tree_slots[TOKENS - FORK];
-    struct kv_shape kv = {KV_HEADS, size, p->bits, 128, p->shape.latent};
+    struct kv_shape kv = {KV_HEADS, size, p->bits, .offset = 128, .mla = p->shape.mla};
     buffer *pages[PAGES];
     for (size_t i = 0; i < PAGES; i++)
         pages[i] = calloc(1, kv.offset + KV_HEADS * kv_head_bytes(kv));
@@ -136,41 +144,49 @@ static float *solve(const struct problem *p, struct route route, struct work_don
         tree_slots[i] = FORK + 2 * i + 1;
 
     float *answer = calloc(1, answer_bytes(p));
-    buffer *carry = cpu_buffer(calloc((size_t)TOKENS * heads * softmax_state_width(kv), sizeof(float)));
+    buffer *softmax_state =
+        cpu_buffer(calloc((size_t)TOKENS * heads * softmax_state_width(kv), sizeof(float)));
     struct attn_span span;
-    struct attention attention = {kv,
-                                  heads,
-                                  p->shape.window,
-                                  1 / sqrtf((float)size),
-                                  &span,
-                                  1,
-                                  rows_split(p->queries, size),
-                                  {cpu_buffer(answer), TOKENS * heads, size, size},
-                                  {carry, TOKENS * heads, softmax_state_width(kv), softmax_state_width(kv)},
-                                  p->shape.sinks ? cpu_buffer(sinks) : NULL};
+    struct attention attention = {
+        .kv = kv,
+        .heads = heads,
+        .window = p->shape.window,
+        .scale = 1 / sqrtf((float)size),
+        .spans = &span,
+        .span_count = 1,
+        .queries = rows_split(p->queries, size),
+        .output = {cpu_buffer(answer), TOKENS * heads, size, size},
+        .softmax_state = {softmax_state, TOKENS * heads, softmax_state_width(kv), softmax_state_width(kv)},
+        .sinks = p->shape.sinks ? cpu_buffer(sinks) : NULL,
+    };
     for (uint32_t token = 0; token < TOKENS; token += span.count) {
-        uint32_t count = MIN(route.chunk, (route.tree_slots ? FORK : TOKENS) - token);
-        span = (struct attn_span){pages, token, count, token, .slot = token};
-        if (route.tree_slots && token >= FORK)
-            span = (struct attn_span){
-                pages, token, 1, token, tree_slots[token - FORK], FORK, .tree_slots = tree_slots};
+        uint32_t count = MIN(path.prefill_chunk, (path.tree_slots ? FORK : TOKENS) - token);
+        span = (struct attn_span){pages, .row = token, .count = count, .position = token, .slot = token};
+        if (path.tree_slots && token >= FORK)
+            span = (struct attn_span){pages,
+                                      .row = token,
+                                      .count = 1,
+                                      .position = token,
+                                      .slot = tree_slots[token - FORK],
+                                      .fork = FORK,
+                                      .tree_slots = tree_slots};
         device->kv_store(device, &attention, p->keys, p->values);
-        if (route.stretches)
-            carry_old_pages(device, &attention, &span);
+        if (path.streamed)
+            stream_old_pages(device, &attention, &span);
         device->attend(device, &attention);
     }
     if (done)
         *done = device->done;
     for (size_t i = 0; i < PAGES; i++)
         free(pages[i]);
-    free(carry);
+    free(softmax_state);
     device->close(device);
     return answer;
 }
 
-static const struct route plain = {.threads = 1, .chunk = TOKENS};
+static const struct test_path plain = {.threads = 1, .prefill_chunk = TOKENS};
 
-static void close_to_the_oracle(void **state)
+static void matches_a_softmax_in_doubles(void **state)
 {
     (void)state;
     static const struct {
@@ -193,44 +209,47 @@ static void close_to_the_oracle(void **state)
     }
 }
 
-static void assert_same(const struct problem *p, struct route route, const float *expected)
+static void assert_same(const struct problem *p, struct test_path path, const float *expected)
 {
-    float *answer = solve(p, route, NULL);
+    float *answer = solve(p, path, NULL);
     assert_memory_equal(answer, expected, answer_bytes(p));
     free(answer);
 }
 
-static void every_route_gives_the_same_bits(void **state)
+static void every_path_gives_the_same_bits(void **state)
 {
     (void)state;
-    static const struct route routes[] = {{NULL, 3, 1, false, false},
-                                          {NULL, 1, 3, false, true},
-                                          {NULL, 2, 33, true, false},
-                                          {NULL, 1, 64, true, true}};
+    static const struct test_path paths[] = {
+        {.threads = 3, .prefill_chunk = 1},
+        {.threads = 1, .prefill_chunk = 3, .streamed = true},
+        {.threads = 2, .prefill_chunk = 33, .tree_slots = true},
+        {.threads = 1, .prefill_chunk = 64, .tree_slots = true, .streamed = true},
+    };
     for (uint32_t bits = 16; bits >= 4; bits /= 2)
         for (size_t i = 0; i < COUNT_OF(shapes); i++) {
             struct problem p = problem_of(shapes[i], bits);
             float *expected = solve(&p, plain, NULL);
-            for (size_t route = 0; route < COUNT_OF(routes); route++)
-                assert_same(&p, routes[route], expected);
+            for (size_t path = 0; path < COUNT_OF(paths); path++)
+                assert_same(&p, paths[path], expected);
             for (size_t set = 1; kernel_set_at(set); set++)
-                assert_same(&p, (struct route){kernel_set_at(set)->name, 1, .chunk = 11}, expected);
+                assert_same(&p, (struct test_path){kernel_set_at(set)->name, 1, .prefill_chunk = 11},
+                            expected);
             free(expected);
             problem_free(&p);
         }
 }
 
-/* Rows that do not see a slot still multiply it by zero. */
-static void a_wild_row_spoils_no_earlier_one(void **state)
+/* A query multiplies a masked slot by zero, so a NaN or an infinity there would reach it. */
+static void an_extreme_token_does_not_affect_earlier_ones(void **state)
 {
     (void)state;
-    static const float wild[] = {NAN, INFINITY, -INFINITY, 3e38F, 1e-40F, 0};
+    static const float extremes[] = {NAN, INFINITY, -INFINITY, 3e38F, 1e-40F, 0};
     for (uint32_t bits = 16; bits >= 4; bits /= 2) {
         struct problem p = problem_of(shapes[0], bits);
         float *expected = solve(&p, plain, NULL);
-        for (size_t i = 0; i < COUNT_OF(wild); i++) {
+        for (size_t i = 0; i < COUNT_OF(extremes); i++) {
             for (uint32_t column = 0; column < p.keys.width; column++)
-                at(p.keys, TOKENS - 1)[column] = at(p.values, TOKENS - 1)[column] = wild[i];
+                at(p.keys, TOKENS - 1)[column] = at(p.values, TOKENS - 1)[column] = extremes[i];
             float *answer = solve(&p, plain, NULL);
             assert_memory_equal(answer, expected, answer_bytes(&p) / TOKENS * (TOKENS - 1));
             free(answer);
@@ -243,10 +262,10 @@ static void a_wild_row_spoils_no_earlier_one(void **state)
 static void work_is_counted(void **state)
 {
     (void)state;
-    struct problem p = problem_of((struct shape){64, 3, 0, false, false}, 16);
+    struct problem p = problem_of((struct test_shape){64, .group = 3}, 16);
     struct work_done whole, in_steps;
     free(solve(&p, plain, &whole));
-    free(solve(&p, (struct route){NULL, 1, 1, .stretches = true}, &in_steps));
+    free(solve(&p, (struct test_path){NULL, 1, 1, .streamed = true}, &in_steps));
     uint64_t pairs = TOKENS * (TOKENS + 1) / 2, slot_bytes = sizeof(uint16_t) * KV_HEADS * 2 * 64;
     assert_int_equal(whole.bytes, TOKENS * slot_bytes);
     assert_int_equal(in_steps.bytes, pairs * slot_bytes);
@@ -258,9 +277,9 @@ static void work_is_counted(void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(close_to_the_oracle),
-        cmocka_unit_test(every_route_gives_the_same_bits),
-        cmocka_unit_test(a_wild_row_spoils_no_earlier_one),
+        cmocka_unit_test(matches_a_softmax_in_doubles),
+        cmocka_unit_test(every_path_gives_the_same_bits),
+        cmocka_unit_test(an_extreme_token_does_not_affect_earlier_ones),
         cmocka_unit_test(work_is_counted),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -1,5 +1,5 @@
-/* The GPU's operations agree with the CPU's within rounding, and a row's bits do not depend on its company.
- * It runs on a GPU if there is one, and is built a second time with the emulator. */
+/* The GPU's operations agree with the CPU's within rounding, and are batch-invariant. This runs on a GPU if
+ * there is one, and is built a second time with the emulator. */
 #include "random_weights.h"
 #include "support.h"
 
@@ -11,8 +11,8 @@
 
 enum { CPU, GPU, DEVICES, ARENA_BYTES = 24 * MIB };
 
-/* A device, and memory that each test takes anew. */
-struct bench {
+/* A device, and an arena that each test starts afresh. */
+struct test_device {
     struct ledger ledger;
     struct device *device;
     buffer *arena;
@@ -20,17 +20,17 @@ struct bench {
 };
 
 static struct gpu_info *gpu;
-static struct bench benches[DEVICES];
+static struct test_device devices[DEVICES];
 
 static int open_devices(void **state)
 {
     (void)state;
     sl_error error;
     gpu = gpu_open(&error);
-    for (struct bench *b = benches; gpu && b < benches + DEVICES; b++) {
+    for (struct test_device *b = devices; gpu && b < devices + DEVICES; b++) {
         b->ledger.budget = 2 * GIB;
         b->device =
-            b == benches ? cpu_open(NULL, 1, &b->ledger, &error) : gpu_device(gpu, &b->ledger, &error);
+            b == devices ? cpu_open(NULL, 1, &b->ledger, &error) : gpu_device(gpu, &b->ledger, &error);
         assert_ok(b->device, &error);
         b->arena = b->device->allocate(b->device, ARENA_BYTES, &error);
         assert_ok(b->arena, &error);
@@ -43,7 +43,7 @@ static int open_devices(void **state)
 static int close_devices(void **state)
 {
     (void)state;
-    for (struct bench *b = benches; gpu && b < benches + DEVICES; b++) {
+    for (struct test_device *b = devices; gpu && b < devices + DEVICES; b++) {
         b->device->release(b->device, b->arena, ARENA_BYTES);
         b->device->close(b->device);
         assert_int_equal(b->ledger.used, 0);
@@ -52,15 +52,15 @@ static int close_devices(void **state)
     return 0;
 }
 
-static struct bench *fresh(unsigned which)
+static struct test_device *fresh(unsigned which)
 {
     if (!gpu)
         skip();
-    benches[which].used = 0;
-    return &benches[which];
+    devices[which].used = 0;
+    return &devices[which];
 }
 
-static buffer *take(struct bench *b, uint64_t bytes)
+static buffer *take(struct test_device *b, uint64_t bytes)
 {
     buffer *memory = buffer_at(b->arena, b->used);
     b->used += round_up(bytes, 64);
@@ -68,14 +68,14 @@ static buffer *take(struct bench *b, uint64_t bytes)
     return memory;
 }
 
-static buffer *put(struct bench *b, const void *bytes, uint64_t count, unsigned misalignment)
+static buffer *put(struct test_device *b, const void *bytes, uint64_t count, unsigned misalignment)
 {
     buffer *memory = buffer_at(take(b, count + misalignment), misalignment);
     b->device->write(b->device, memory, bytes, count);
     return memory;
 }
 
-static struct rows random_rows(struct bench *b, uint32_t count, uint32_t width, uint64_t seed)
+static struct rows random_rows(struct test_device *b, uint32_t count, uint32_t width, uint64_t seed)
 {
     float *values = random_floats((size_t)count * width, 2, &seed);
     struct rows rows = {put(b, values, sizeof(float) * count * width, 0), count, width, width};
@@ -83,7 +83,7 @@ static struct rows random_rows(struct bench *b, uint32_t count, uint32_t width, 
     return rows;
 }
 
-static float *get(struct bench *b, struct rows rows)
+static float *get(struct test_device *b, struct rows rows)
 {
     sl_error error;
     float *values = calloc(rows.count, sizeof(float) * rows.stride);
@@ -92,7 +92,7 @@ static float *get(struct bench *b, struct rows rows)
     return values;
 }
 
-/* It frees both. */
+/* Frees both results. */
 static void assert_close(float *const results[DEVICES], size_t count, double tolerance, const char *what)
 {
     double error = 0, size = 0;
@@ -106,20 +106,22 @@ static void assert_close(float *const results[DEVICES], size_t count, double tol
     free(results[GPU]);
 }
 
-/* Products */
+/* Matmuls */
 
 static struct weights make_weights(enum dtype type, uint32_t rows, uint32_t columns)
 {
     uint64_t seed = type;
     struct weights shape = {type, NULL, rows, .columns = columns};
-    if (dtype_is_bare(type))
-        shape.scales.grouping = type == DTYPE_FP8   ? (struct grouping){SCALE_F32, 16, 128, 5}
-                                : type == DTYPE_FP4 ? (struct grouping){SCALE_E8M0, 1, 32, 0}
-                                                    : (struct grouping){type % 3, 1, 32 << type % 2, 0};
+    if (type == DTYPE_FP8)
+        shape.scales.grouping = (struct grouping){SCALE_F32, 16, 128, .skipped_rows = 5};
+    else if (type == DTYPE_FP4)
+        shape.scales.grouping = (struct grouping){SCALE_E8M0, 1, .columns = 32};
+    else if (dtype_is_bare(type))
+        shape.scales.grouping = (struct grouping){type % 3, 1, .columns = 32 << type % 2};
     return random_weights(shape, ORDINARY, &seed);
 }
 
-static struct weights put_weights(struct bench *b, struct weights w, unsigned misalignment)
+static struct weights put_weights(struct test_device *b, struct weights w, unsigned misalignment)
 {
     const buffer *planes[PLANES] = {w.data, w.scales.steps, w.scales.biases};
     for (enum plane plane = 0; plane < PLANES; plane++)
@@ -127,41 +129,44 @@ static struct weights put_weights(struct bench *b, struct weights w, unsigned mi
     return weights_in(planes, 1, w.type, w.scales.grouping, w.rows, w.columns);
 }
 
-/* Enough for each kernel to loop, and to end short. */
+/* Enough columns that each kernel loops, and ends with a partial iteration. */
 static uint32_t columns_for(enum dtype type)
 {
     uint32_t block = dtypes[type].block_length;
-    return block == 256 ? 1280 : block == 32 ? 608 + type % 2 * 512 : type == DTYPE_F16 ? 301 : 296;
+    if (block == 1)
+        return type == DTYPE_F16 ? 301 : 296;
+    return block == 256 ? 1280 : 608 + type % 2 * 512;
 }
 
 enum { ROWS = 38, INPUTS = 67 };
 
-/* Output i is of input INPUTS - 1 - i. */
-static float *multiply(unsigned which, struct weights host, uint32_t count, unsigned misalignment)
+/* Output row i comes from input row INPUTS - 1 - i. */
+static float *run_matmul(unsigned which, struct weights host, uint32_t count, unsigned misalignment)
 {
-    struct bench *b = fresh(which);
-    uint32_t picks[INPUTS];
+    struct test_device *b = fresh(which);
+    uint32_t input_rows[INPUTS];
     for (uint32_t i = 0; i < INPUTS; i++)
-        picks[i] = INPUTS - 1 - i;
+        input_rows[i] = INPUTS - 1 - i;
     struct operand input = {random_rows(b, INPUTS, host.columns, 1),
                             take(b, INPUTS * operand_bytes(host.columns)), 0};
     struct rows output = random_rows(b, count, ROWS, 2);
-    struct matmul matmul = {put_weights(b, host, misalignment), &input, picks,
-                            rows_columns(output, 0, ROWS / 2), rows_columns(output, ROWS / 2, ROWS / 2).data};
+    struct matmul matmul = {put_weights(b, host, misalignment), &input, input_rows,
+                            .output = rows_columns(output, 0, ROWS / 2),
+                            .odd_output = rows_columns(output, ROWS / 2, ROWS / 2).data};
     b->device->matmul(b->device, &matmul, 1);
     return get(b, output);
 }
 
-static void test_products(void **state)
+static void test_matmul(void **state)
 {
     (void)state;
     fresh(GPU);
     for (enum dtype type = 0; type < DTYPE_LIMIT; type++) {
         struct weights weights = make_weights(type, ROWS, columns_for(type));
-        float *all[DEVICES] = {multiply(CPU, weights, INPUTS, 0), multiply(GPU, weights, INPUTS, 0)};
+        float *all[DEVICES] = {run_matmul(CPU, weights, INPUTS, 0), run_matmul(GPU, weights, INPUTS, 0)};
         const uint32_t counts[] = {1, 4, 7};
         for (unsigned i = 0; i < COUNT_OF(counts); i++) {
-            float *few = multiply(GPU, weights, counts[i], i * (i + 1) / 2);
+            float *few = run_matmul(GPU, weights, counts[i], i * (i + 1) / 2);
             if (memcmp(few, all[GPU], sizeof(float) * ROWS * counts[i]) != 0)
                 fail_msg("%s: %u inputs give other bits", dtypes[type].name, counts[i]);
             free(few);
@@ -171,40 +176,41 @@ static void test_products(void **state)
     }
 }
 
-static void test_decoding_and_transposed_products(void **state)
+static void test_dequantize_and_transposed_matmul(void **state)
 {
     (void)state;
     fresh(GPU);
     for (enum dtype type = 0; type < DTYPE_LIMIT; type++) {
         uint32_t columns = columns_for(type) / 2 * 2;
         struct weights host = make_weights(type, 11, columns);
-        float *decoded[DEVICES], *products[DEVICES];
+        float *dequantized[DEVICES], *transposed[DEVICES];
         for (unsigned which = 0; which < DEVICES; which++) {
-            struct bench *b = fresh(which);
+            struct test_device *b = fresh(which);
             struct weights weights = put_weights(b, host, type % 2);
             struct rows rows = random_rows(b, 11, columns, 1), outputs = random_rows(b, 10, columns / 2, 2);
             b->device->dequantize(b->device, rows, weights);
-            b->device->matmul_transposed(
-                b->device, &(struct transposed_matmul){weights,
-                                                       random_rows(b, 3, 11, 3),
-                                                       (uint32_t[]){2, 0, 1, 1, 2},
-                                                       {rows_range(outputs, 0, 5), rows_range(outputs, 5, 5)},
-                                                       2});
-            decoded[which] = get(b, rows);
-            products[which] = get(b, outputs);
+            struct transposed_matmul matmul = {
+                .weights = weights,
+                .input = random_rows(b, 3, 11, 3),
+                .input_rows = (uint32_t[]){2, 0, 1, 1, 2},
+                .outputs = {rows_range(outputs, 0, 5), rows_range(outputs, 5, 5)},
+                .ways = 2};
+            b->device->matmul_transposed(b->device, &matmul);
+            dequantized[which] = get(b, rows);
+            transposed[which] = get(b, outputs);
         }
-        assert_close(decoded, 11 * columns, type == DTYPE_AFFINE_8 ? 1e-6 : 1e-7, dtypes[type].name);
-        assert_close(products, 5 * columns, 1e-6, dtypes[type].name);
+        assert_close(dequantized, 11 * columns, type == DTYPE_AFFINE_8 ? 1e-6 : 1e-7, dtypes[type].name);
+        assert_close(transposed, 5 * columns, 1e-6, dtypes[type].name);
         free_weights(host);
     }
 }
 
-/* Rows */
+/* Row operations */
 
-/* Each depends on the last, so that a missing wait shows too. */
+/* Each operation depends on the one before, so a missing barrier shows too. */
 static float *run_row_operations(unsigned which, uint32_t count, uint32_t width)
 {
-    struct bench *b = fresh(which);
+    struct test_device *b = fresh(which);
     struct device *d = b->device;
     struct rows x = random_rows(b, count, width, 1), y = random_rows(b, count, width, 2);
     const buffer *vector = random_rows(b, 1, width, 3).data;
@@ -225,42 +231,42 @@ static float *run_row_operations(unsigned which, uint32_t count, uint32_t width)
     d->modulate(d, x, x, rows_columns(y, 0, 4), vector);
     d->scale_by(d, y, vector);
     d->copy_rows(d, rows_columns(x, 1, 9), rows_columns(y, 3, 9));
-    uint32_t *picks = calloc(2 * count, sizeof *picks);
+    uint32_t *input_rows = calloc(2 * count, sizeof *input_rows);
     float *weights = calloc(2 * count, sizeof *weights);
     for (uint32_t i = 0; i < 2 * count; i++) {
-        picks[i] = i % 2 * (i / 2);
+        input_rows[i] = i % 2 * (i / 2);
         weights[i] = i % 2 ? 0.75F : -0.5F;
     }
-    d->moe_combine(d, y, x, picks, weights, 2);
-    free(picks);
+    d->moe_combine(d, y, x, input_rows, weights, 2);
+    free(input_rows);
     free(weights);
     return get(b, y);
 }
 
-static void test_rows(void **state)
+static void test_row_operations(void **state)
 {
     (void)state;
     const uint32_t widths[] = {72, 1000};
     for (size_t i = 0; i < COUNT_OF(widths); i++) {
-        float *lone = run_row_operations(GPU, 1, widths[i]);
+        float *single = run_row_operations(GPU, 1, widths[i]);
         float *all[DEVICES] = {run_row_operations(CPU, 110, widths[i]),
                                run_row_operations(GPU, 110, widths[i])};
-        assert_memory_equal(lone, all[GPU], sizeof(float) * widths[i]);
+        assert_memory_equal(single, all[GPU], sizeof(float) * widths[i]);
         assert_close(all, 110 * widths[i], 1e-5, "rows");
-        free(lone);
+        free(single);
     }
 }
 
-static void test_sifting(void **state)
+static void test_top_k(void **state)
 {
     (void)state;
-    enum { WIDTH = 5000, WANTED = 41 };
-    struct bench *b = fresh(GPU);
+    enum { WIDTH = 5000, K = 41 };
+    struct test_device *b = fresh(GPU);
     struct rows row = random_rows(b, 1, WIDTH, 1);
     sl_token columns[TOP_K_CAPACITY];
     float values[TOP_K_CAPACITY], *all = get(b, row), least = INFINITY;
-    uint32_t count = b->device->top_k(b->device, row, WANTED, columns, values), listed = 0;
-    assert_in_range(count, WANTED, 2 * WANTED);
+    uint32_t count = b->device->top_k(b->device, row, K, columns, values), listed = 0;
+    assert_in_range(count, K, 2 * K);
     for (uint32_t i = 0; i < count; i++)
         least = fminf(least, values[i]);
     for (sl_token column = 0; column < WIDTH; column++)
@@ -269,9 +275,9 @@ static void test_sifting(void **state)
             assert_true(values[listed++] == all[column]);
         }
     assert_int_equal(listed, count);
-    assert_int_equal(b->device->top_k(b->device, rows_columns(row, 0, 7), WANTED, columns, values), 7);
+    assert_int_equal(b->device->top_k(b->device, rows_columns(row, 0, 7), K, columns, values), 7);
     b->device->write(b->device, rows_columns(row, 4321, 1).data, &(float){NAN}, sizeof(float));
-    assert_int_equal(b->device->top_k(b->device, row, WANTED, columns, values), 0);
+    assert_int_equal(b->device->top_k(b->device, row, K, columns, values), 0);
     b->device->scale(b->device, rows_columns(row, 0, 1000), 0);
     assert_int_equal(b->device->top_k(b->device, rows_columns(row, 0, 1000), 1, columns, values), 0);
     free(all);
@@ -279,21 +285,21 @@ static void test_sifting(void **state)
 
 /* Attention */
 
-enum { PAGES = 4, TOKENS = 3 * PAGE_TOKENS + 9, ASKING = 37 };
+enum { PAGES = 4, TOKENS = 3 * PAGE_TOKENS + 9, QUERY_TOKENS = 37 };
 
-struct scene {
-    struct bench *bench;
+struct attention_case {
+    struct test_device *on;
     struct attention attention;
     buffer *pages[PAGES];
     struct attn_span span;
 };
 
-/* TOKENS are remembered, and the last ASKING of them have queries. */
-static void set_scene(struct scene *s, unsigned which, struct attention shape)
+/* Stores TOKENS tokens in the KV cache. The last QUERY_TOKENS of them have queries. */
+static void set_up_case(struct attention_case *s, unsigned which, struct attention shape)
 {
-    struct bench *b = fresh(which);
+    struct test_device *b = fresh(which);
     struct kv_shape kv = shape.kv;
-    *s = (struct scene){b, shape, .span = {s->pages, 0, TOKENS, .fork = TOKENS}};
+    *s = (struct attention_case){b, shape, .span = {s->pages, 0, TOKENS, .fork = TOKENS}};
     for (size_t i = 0; i < PAGES; i++) {
         uint64_t bytes = kv.offset + kv.heads * kv_head_bytes(kv);
         void *zeros = calloc(bytes, 1);
@@ -306,53 +312,54 @@ static void set_scene(struct scene *s, unsigned which, struct attention shape)
     a->span_count = 1;
     b->device->kv_store(b->device, a, random_rows(b, TOKENS, kv.heads * kv.head_dim, 1),
                         random_rows(b, TOKENS, kv.heads * kv.head_dim, 2));
-    a->queries = random_rows(b, ASKING * a->heads, kv.head_dim, 3);
-    a->output = random_rows(b, ASKING * a->heads, kv.head_dim, 4);
-    a->softmax_state = random_rows(b, ASKING * a->heads, softmax_state_width(kv), 5);
+    a->queries = random_rows(b, QUERY_TOKENS * a->heads, kv.head_dim, 3);
+    a->output = random_rows(b, QUERY_TOKENS * a->heads, kv.head_dim, 4);
+    a->softmax_state = random_rows(b, QUERY_TOKENS * a->heads, softmax_state_width(kv), 5);
     a->sinks = a->window ? random_rows(b, 1, a->heads, 6).data : NULL;
 }
 
-static float *attend_last(struct scene *s, uint32_t count)
+static float *attend_last(struct attention_case *s, uint32_t count)
 {
-    s->span.row = ASKING - count;
+    s->span.row = QUERY_TOKENS - count;
     s->span.count = count;
     s->span.position = s->span.slot = TOKENS - count;
     struct rows output =
         rows_range(s->attention.output, s->span.row * s->attention.heads, count * s->attention.heads);
-    s->bench->device->scale(s->bench->device, output, NAN);
-    s->bench->device->attend(s->bench->device, &s->attention);
-    return get(s->bench, output);
+    s->on->device->scale(s->on->device, output, NAN);
+    s->on->device->attend(s->on->device, &s->attention);
+    return get(s->on, output);
 }
 
-static void carry_two_pages(struct scene *s)
+static void stream_two_pages(struct attention_case *s)
 {
-    struct device *device = s->bench->device;
+    struct device *device = s->on->device;
     struct kv_shape kv = s->attention.kv;
     for (uint32_t page = 0; page < 2; page++) {
         uint32_t width = (uint32_t)(kv.heads * kv_head_bytes(kv) / sizeof(float));
-        float *share = get(s->bench, (struct rows){buffer_at(s->pages[page], kv.offset), 1, width, width});
-        device->attend_chunk(device, &s->attention,
-                             (struct kv_chunk){&(const buffer *){cpu_buffer(share)}, page * PAGE_TOKENS, 1});
+        float *layer_page = get(s->on, (struct rows){buffer_at(s->pages[page], kv.offset), 1, width, width});
+        device->attend_chunk(
+            device, &s->attention,
+            (struct kv_chunk){&(const buffer *){cpu_buffer(layer_page)}, page * PAGE_TOKENS, 1});
         s->span.streamed = (page + 1) * PAGE_TOKENS;
-        free(share);
+        free(layer_page);
     }
 }
 
-/* The last token's slot is moved elsewhere, and another's takes its place. */
-static void make_a_branch(struct scene *s, uint32_t *tree_slots)
+/* Moves the last token to another slot, and overwrites its old one. */
+static void make_a_branch(struct attention_case *s, uint32_t *tree_slots)
 {
     *tree_slots = TOKENS + 5;
-    s->bench->device->kv_move(s->bench->device, s->pages, s->attention.kv, *tree_slots, TOKENS - 1);
-    s->bench->device->kv_move(s->bench->device, s->pages, s->attention.kv, TOKENS - 1, 3);
+    s->on->device->kv_move(s->on->device, s->pages, s->attention.kv, *tree_slots, TOKENS - 1);
+    s->on->device->kv_move(s->on->device, s->pages, s->attention.kv, TOKENS - 1, 3);
     s->span.fork = TOKENS - 1;
     s->span.tree_slots = tree_slots;
 }
 
-static void assert_same_ending(struct scene *s, uint32_t count, const float *all)
+static void assert_same_ending(struct attention_case *s, uint32_t count, const float *all)
 {
     size_t row = (size_t)s->attention.heads * s->attention.kv.head_dim;
     float *some = attend_last(s, count);
-    assert_memory_equal(some, all + (ASKING - count) * row, sizeof(float) * count * row);
+    assert_memory_equal(some, all + (QUERY_TOKENS - count) * row, sizeof(float) * count * row);
     free(some);
 }
 
@@ -360,52 +367,55 @@ static void test_attention(void **state)
 {
     (void)state;
     static const struct attention shapes[] = {
-        {{2, 128, 16, 256, false}, .heads = 8},         {{3, 24, 16, 0, false}, 3, .window = 70},
-        {{1, 256, 8, 64, false}, 3, .window = 150},     {{2, 80, 4, 0, false}, .heads = 4},
-        {{1, HEAD_DIM_LIMIT, 16, 0, true}, .heads = 2}, {{1, 512, 8, 0, false}, .heads = 1},
+        {{2, 128, .bits = 16, .offset = 256}, .heads = 8},
+        {{3, 24, .bits = 16}, .heads = 3, .window = 70},
+        {{1, 256, .bits = 8, .offset = 64}, .heads = 3, .window = 150},
+        {{2, 80, .bits = 4}, .heads = 4},
+        {{1, HEAD_DIM_LIMIT, .bits = 16, .mla = true}, .heads = 2},
+        {{1, 512, .bits = 8}, .heads = 1},
     };
     for (size_t i = 0; i < COUNT_OF(shapes); i++) {
-        struct scene scene;
+        struct attention_case c;
         float *all[DEVICES];
         for (unsigned which = 0; which < DEVICES; which++) {
-            set_scene(&scene, which, shapes[i]);
-            all[which] = attend_last(&scene, ASKING);
+            set_up_case(&c, which, shapes[i]);
+            all[which] = attend_last(&c, QUERY_TOKENS);
         }
-        carry_two_pages(&scene);
-        assert_same_ending(&scene, ASKING, all[GPU]);
-        assert_same_ending(&scene, 1, all[GPU]);
-        scene.span.streamed = 0;
-        assert_same_ending(&scene, 1, all[GPU]);
+        stream_two_pages(&c);
+        assert_same_ending(&c, QUERY_TOKENS, all[GPU]);
+        assert_same_ending(&c, 1, all[GPU]);
+        c.span.streamed = 0;
+        assert_same_ending(&c, 1, all[GPU]);
         uint32_t tree_slots;
-        make_a_branch(&scene, &tree_slots);
-        assert_same_ending(&scene, 1, all[GPU]);
-        assert_close(all, (size_t)ASKING * shapes[i].heads * shapes[i].kv.head_dim,
+        make_a_branch(&c, &tree_slots);
+        assert_same_ending(&c, 1, all[GPU]);
+        assert_close(all, (size_t)QUERY_TOKENS * shapes[i].heads * shapes[i].kv.head_dim,
                      shapes[i].kv.bits == 16 ? 1e-5 : 2e-3, "attention");
     }
 }
 
-/* Enough queries that a block goes through the pages, on any GPU. */
+/* There are so many queries that, on any GPU, the pages are not split among blocks. */
 static void test_attention_of_a_prefill(void **state)
 {
     (void)state;
     fresh(GPU);
-    struct scene scene;
-    uint32_t heads = (uint32_t)divide_up(4 * gpu->processors, ASKING) * 16;
-    set_scene(&scene, GPU, (struct attention){{1, 64, 16, 0, false}, .heads = heads});
-    float *all = attend_last(&scene, ASKING);
-    carry_two_pages(&scene);
-    assert_same_ending(&scene, ASKING, all);
-    scene.span.streamed = 0;
-    assert_same_ending(&scene, 1, all);
+    struct attention_case c;
+    uint32_t heads = (uint32_t)divide_up(4 * gpu->processors, QUERY_TOKENS) * 16;
+    set_up_case(&c, GPU, (struct attention){{1, 64, .bits = 16}, .heads = heads});
+    float *all = attend_last(&c, QUERY_TOKENS);
+    stream_two_pages(&c);
+    assert_same_ending(&c, QUERY_TOKENS, all);
+    c.span.streamed = 0;
+    assert_same_ending(&c, 1, all);
     free(all);
 }
 
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(test_products),  cmocka_unit_test(test_decoding_and_transposed_products),
-        cmocka_unit_test(test_rows),      cmocka_unit_test(test_sifting),
-        cmocka_unit_test(test_attention), cmocka_unit_test(test_attention_of_a_prefill),
+        cmocka_unit_test(test_matmul),         cmocka_unit_test(test_dequantize_and_transposed_matmul),
+        cmocka_unit_test(test_row_operations), cmocka_unit_test(test_top_k),
+        cmocka_unit_test(test_attention),      cmocka_unit_test(test_attention_of_a_prefill),
     };
     return cmocka_run_group_tests(tests, open_devices, close_devices);
 }

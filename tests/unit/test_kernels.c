@@ -1,4 +1,5 @@
-/* Every kernel set, with any threads and any company, gives the reference's bits; and those are right. */
+/* Every kernel set gives the reference's bits, with any number of threads and any batch. The reference is
+ * checked against exact arithmetic. */
 #include "random_weights.h"
 #include "support.h"
 
@@ -22,16 +23,16 @@ static struct rows rows_of(const float *values, uint32_t count, uint32_t width)
     return (struct rows){cpu_buffer(values), count, width, width};
 }
 
-static float *multiply(const struct kernel_set *set, unsigned threads, struct weights weights,
-                       struct rows input, const uint32_t *picks, uint32_t count)
+static float *run_matmul(const struct kernel_set *set, unsigned threads, struct weights weights,
+                         struct rows input, const uint32_t *input_rows, uint32_t count)
 {
     struct ledger ledger;
     struct device *device = open_cpu(set, threads, &ledger);
     struct operand operand = {input, aligned_alloc(64, input.count * operand_bytes(input.width)), 0};
     float *output = calloc((size_t)count * weights.rows, sizeof *output);
-    device->matmul(device,
-                   &(struct matmul){weights, &operand, picks, .output = rows_of(output, count, weights.rows)},
-                   1);
+    device->matmul(
+        device,
+        &(struct matmul){weights, &operand, input_rows, .output = rows_of(output, count, weights.rows)}, 1);
     for (size_t i = 0; i < (size_t)count * weights.rows; i++)
         if (isnan(output[i])) /* which NaN an operation gives is up to the CPU */
             output[i] = NAN;
@@ -54,9 +55,8 @@ static void assert_near_exact(const float *actual, struct weights weights, const
         error += (actual[r] - exact) * (actual[r] - exact);
         size += exact * exact;
     }
-    assert_true(sqrt(error / size) < (dtype_is_bare(weights.type)              ? 1e-5
-                                      : input_form(weights.type) == FORM_FLOAT ? 1e-6
-                                                                               : 1e-2));
+    double tolerance = input_format(weights.type) == INPUT_F32 ? 1e-6 : 1e-2;
+    assert_true(sqrt(error / size) < (dtype_is_bare(weights.type) ? 1e-5 : tolerance));
     free(row);
 }
 
@@ -70,22 +70,22 @@ static void check_grouped(enum dtype type, struct grouping grouping, uint32_t ro
     /* Whole numbers that peak at 127 in every block lose nothing as 8 bits. */
     for (size_t c = 0; dtype_is_bare(type) && c < columns; c++)
         input[c] = c % 32 ? roundf(input[c] * 40) : 127;
-    /* The first input, and the last, which is also multiplied alone. */
+    /* The largest sums, for the first input and for the last, which is also multiplied alone. */
     for (size_t c = 0; filling == EXTREME && c < columns; c++) {
         input[c] = -3;
         input[(size_t)(count - 1) * columns + c] = 3;
     }
-    float *expected = multiply(&reference_kernels, 1, weights, rows_of(input, count, columns), NULL, count);
+    float *expected = run_matmul(&reference_kernels, 1, weights, rows_of(input, count, columns), NULL, count);
     if (filling != HOSTILE)
         assert_near_exact(expected, weights, input);
 
     uint32_t *backward = calloc(count, sizeof *backward);
     for (uint32_t i = 0; i < count; i++)
         backward[i] = count - 1 - i;
-    const struct kernel_set *set;
-    for (size_t s = 0; (set = kernel_set_at(s)); s++)
-        for (uint32_t n = count; n; n = n > 13 ? 13 : n - 1) {
-            float *actual = multiply(set, 1 + n % 3, weights, rows_of(input, count, columns), backward, n);
+    for (size_t s = 0; kernel_set_at(s); s++)
+        for (uint32_t n = count; n; n = MIN(n - 1, 13)) {
+            const struct kernel_set *set = kernel_set_at(s);
+            float *actual = run_matmul(set, 1 + n % 3, weights, rows_of(input, count, columns), backward, n);
             for (size_t i = 0; i < n; i++)
                 assert_memory_equal(actual + i * rows, expected + (size_t)backward[i] * rows,
                                     rows * sizeof *actual);
@@ -99,42 +99,42 @@ static void check_grouped(enum dtype type, struct grouping grouping, uint32_t ro
     free_weights(weights);
 }
 
-static void check_product(enum dtype type, uint32_t rows, uint32_t columns, uint32_t count,
-                          enum filling filling)
+static void check_matmul(enum dtype type, uint32_t rows, uint32_t columns, uint32_t count,
+                         enum filling filling)
 {
     check_grouped(type, (struct grouping){0}, rows, columns, count, filling);
 }
 
-static void products_have_the_same_bits(void **state)
+static void matmuls_have_the_same_bits(void **state)
 {
     (void)state;
     for (enum dtype type = 0; type < DTYPE_COUNT; type++) {
         uint32_t block = dtypes[type].block_length;
-        check_product(type, 64, 512, 13, ORDINARY);
-        check_product(type, 256, 256, 4, EXTREME);
-        check_product(type, 512, MAX(block, 16), 2, HOSTILE);
-        check_product(type, 71, 256 + MAX(block, 16) * 3, 5, ORDINARY);
-        check_product(type, 53, 256, 3, ORDINARY);
+        check_matmul(type, 64, 512, 13, ORDINARY);
+        check_matmul(type, 256, 256, 4, EXTREME);
+        check_matmul(type, 512, MAX(block, 16), 2, HOSTILE);
+        check_matmul(type, 71, 256 + MAX(block, 16) * 3, 5, ORDINARY);
+        check_matmul(type, 53, 256, 3, ORDINARY);
         if (block > 1) /* so wide that even one input leaves a last task of fewer rows than lanes */
-            check_product(type, 35, 4096, 2, ORDINARY);
-        check_product(type, 33, block * 3, MATMUL_INPUT_LIMIT + 3, ORDINARY);
+            check_matmul(type, 35, 4096, 2, ORDINARY);
+        check_matmul(type, 33, block * 3, MATMUL_INPUT_LIMIT + 3, ORDINARY);
     }
 }
 
-/* Over the calls for one type, this goes through its kinds of scale and sizes of group. */
-static struct grouping some_grouping(enum dtype type, unsigned turn)
+/* Successive indices go through a type's kinds of scale and sizes of group. */
+static struct grouping some_grouping(enum dtype type, unsigned index)
 {
     if (type == DTYPE_FP4)
         return (struct grouping){SCALE_E8M0, 1, .columns = 32};
-    struct grouping grouping = {(enum scale_type)(turn % 3), 1, .columns = 32U << (turn + turn / 3) % 3};
+    struct grouping grouping = {(enum scale_type)(index % 3), 1, .columns = 32U << (index + index / 3) % 3};
     if (type == DTYPE_FP8) {
-        grouping.rows = turn % 2 ? 128 : 12;
-        grouping.skipped_rows = turn;
+        grouping.rows = index % 2 ? 128 : 12;
+        grouping.skipped_rows = index;
     }
     return grouping;
 }
 
-static void products_of_bare_codes_have_the_same_bits(void **state)
+static void matmuls_with_separate_scales_have_the_same_bits(void **state)
 {
     (void)state;
     static const struct {
@@ -151,9 +151,9 @@ static void products_of_bare_codes_have_the_same_bits(void **state)
                           cases[i].filling);
 }
 
-/* The two types need forms of the input that share a place. The first and last products deal their rows out.
- */
-static void products_in_one_batch_are_as_each_alone(void **state)
+/* The two types' quantized inputs overwrite each other. The first and last matmuls split their even and odd
+ * columns. */
+static void batched_matmuls_match_single_ones(void **state)
 {
     (void)state;
     enum { HEIGHT = 70, COUNT = 3, BATCH = 3 };
@@ -165,7 +165,7 @@ static void products_in_one_batch_are_as_each_alone(void **state)
     float *expected[2];
     for (size_t i = 0; i < 2; i++) {
         weights[i] = random_weights(weights[i], ORDINARY, &seed);
-        expected[i] = multiply(&reference_kernels, 1, weights[i], input, NULL, COUNT);
+        expected[i] = run_matmul(&reference_kernels, 1, weights[i], input, NULL, COUNT);
     }
     for (size_t set = 0; kernel_set_at(set); set++) {
         struct ledger ledger;
@@ -174,8 +174,9 @@ static void products_in_one_batch_are_as_each_alone(void **state)
         float outputs[BATCH][COUNT][HEIGHT];
         struct matmul matmuls[BATCH];
         for (size_t p = 0; p < BATCH; p++)
-            matmuls[p] = (struct matmul){weights[p % 2], &operand, NULL, rows_of(*outputs[p], COUNT, HEIGHT),
-                                         p % 2 ? NULL : cpu_buffer(*outputs[p] + HEIGHT / 2)};
+            matmuls[p] =
+                (struct matmul){weights[p % 2], &operand, .output = rows_of(*outputs[p], COUNT, HEIGHT),
+                                .odd_output = p % 2 ? NULL : cpu_buffer(*outputs[p] + HEIGHT / 2)};
         device->matmul(device, matmuls, BATCH);
         for (size_t p = 0; p < BATCH; p++)
             for (size_t i = 0; i < (size_t)COUNT * HEIGHT; i++) {
@@ -192,9 +193,91 @@ static void products_in_one_batch_are_as_each_alone(void **state)
     free(input.data);
 }
 
-enum { ROWS = 5, KEY_HEADS = 2, VALUE_HEADS = 4, TAPS = 4 };
+/* Transposed matmuls. No size is a whole number of tiles, bands, vectors or blocks of inputs. */
+enum { DEPTH = 37, COLUMNS = 2 * SUPER_BLOCK + 22, INPUTS = 5, OUTPUTS = 35 };
 
-/* Feeds every other operation's result into the next, so that any difference reaches the end. */
+static void check_transposed(const struct kernel_set *set, enum dtype type, uint32_t ways)
+{
+    uint64_t seed = ways;
+    float inputs[INPUTS][DEPTH], *weights = calloc((size_t)DEPTH * COLUMNS, sizeof *weights);
+    float *outputs = calloc((size_t)OUTPUTS * COLUMNS, sizeof *outputs);
+    uint16_t *stored = calloc((size_t)DEPTH * COLUMNS, sizeof *stored);
+    uint32_t input_rows[OUTPUTS], width = COLUMNS / ways;
+    for (size_t i = 0; i < (size_t)DEPTH * COLUMNS; i++)
+        stored[i] = (uint16_t)((random_next(&seed) & 0x83ff) | 0x3c00);
+    reference_dequantize(weights, type, (const uint8_t *)stored, DEPTH * COLUMNS);
+    for (size_t i = 0; i < (size_t)INPUTS * DEPTH; i++)
+        inputs[i / DEPTH][i % DEPTH] = random_float(&seed);
+    for (size_t i = 0; i < OUTPUTS; i++)
+        input_rows[i] = (uint32_t)(random_next(&seed) % INPUTS);
+
+    struct ledger ledger;
+    struct device *device = open_cpu(set, 2, &ledger);
+    struct rows all = rows_of(outputs, OUTPUTS, COLUMNS);
+    struct transposed_matmul matmul = {
+        .weights = {type, cpu_buffer(stored), DEPTH, .columns = COLUMNS},
+        .input = rows_of(*inputs, INPUTS, DEPTH),
+        .input_rows = input_rows,
+        .outputs = {rows_columns(all, 0, width), rows_columns(all, width, width)},
+        .ways = ways};
+    device->matmul_transposed(device, &matmul);
+    device->close(device);
+
+    for (size_t row = 0; row < OUTPUTS; row++)
+        for (size_t column = 0; column < COLUMNS; column++) {
+            float sum = 0;
+            for (size_t k = 0; k < DEPTH; k++)
+                sum = fmaf(weights[k * COLUMNS + column], inputs[input_rows[row]][k], sum);
+            assert_memory_equal(&outputs[row * COLUMNS + column % ways * width + column / ways], &sum,
+                                sizeof sum);
+        }
+    free(stored);
+    free(outputs);
+    free(weights);
+}
+
+static void transposed_matmuls_add_in_order(void **state)
+{
+    (void)state;
+    for (size_t set = 0; kernel_set_at(set); set++)
+        for (uint32_t ways = 1; ways <= 2; ways++) {
+            check_transposed(kernel_set_at(set), DTYPE_BF16, ways);
+            check_transposed(kernel_set_at(set), DTYPE_F16, ways);
+        }
+}
+
+/* The input is the identity, so each output is one weight. The tiles and bands both cut across the groups. */
+static void transposed_matmuls_find_each_weights_scale(void **state)
+{
+    (void)state;
+    enum { GROUP_ROWS = 8, GROUP_COLUMNS = 128, SKIPPED = 5, ONE = 0x38 };
+    static float scales[(SKIPPED + DEPTH) / GROUP_ROWS + 1][COLUMNS / GROUP_COLUMNS + 1];
+    static float identity[DEPTH][DEPTH], outputs[DEPTH][COLUMNS];
+    static uint8_t codes[DEPTH][COLUMNS];
+    memset(codes, ONE, sizeof codes);
+    for (size_t i = 0; i < sizeof scales / sizeof(float); i++)
+        scales[i / COUNT_OF(*scales)][i % COUNT_OF(*scales)] = (float)i;
+    for (size_t i = 0; i < DEPTH; i++)
+        identity[i][i] = 1;
+
+    struct ledger ledger;
+    struct device *device = open_cpu(kernel_set_at(0), 1, &ledger);
+    struct grouping grouping = {SCALE_F32, GROUP_ROWS, GROUP_COLUMNS, .skipped_rows = SKIPPED};
+    struct transposed_matmul matmul = {.weights = {DTYPE_FP8, cpu_buffer(codes), DEPTH, .columns = COLUMNS,
+                                                   .scales = {grouping, .steps = cpu_buffer(scales)}},
+                                       .input = rows_of(*identity, DEPTH, DEPTH),
+                                       .outputs = {rows_of(*outputs, DEPTH, COLUMNS)},
+                                       .ways = 1};
+    device->matmul_transposed(device, &matmul);
+    device->close(device);
+    for (size_t row = 0; row < DEPTH; row++)
+        for (size_t column = 0; column < COLUMNS; column++)
+            assert_true(outputs[row][column] == scales[(SKIPPED + row) / GROUP_ROWS][column / GROUP_COLUMNS]);
+}
+
+enum { ROWS = 5, KEY_HEADS = 2, VALUE_HEADS = 4, CONV_KERNEL = 4 };
+
+/* Runs the remaining operations in a chain, so that a difference in any of them reaches the end. */
 static float *run_row_operations(const struct kernel_set *set, unsigned threads, uint32_t size, size_t *bytes)
 {
     struct ledger ledger;
@@ -203,7 +286,7 @@ static float *run_row_operations(const struct kernel_set *set, unsigned threads,
     uint32_t width = (2 * KEY_HEADS + VALUE_HEADS) * size, value_width = VALUE_HEADS * size;
     float *x = random_floats((size_t)ROWS * width, 30, &seed),
           *y = random_floats((size_t)ROWS * width, 1, &seed);
-    float *memory = random_floats((size_t)(TAPS + size) * width, 1, &seed);
+    float *states = random_floats((size_t)(CONV_KERNEL + size) * width, 1, &seed);
     struct rows a = rows_of(x, ROWS, width), b = rows_of(y, ROWS, width);
 
     for (enum activation activation = 0; activation <= ACTIVATION_NONE; activation++) {
@@ -219,25 +302,32 @@ static float *run_row_operations(const struct kernel_set *set, unsigned threads,
     device->xielu(device, a, (const buffer *[]){b.data, a.data, b.data, cpu_buffer(&(float){-1e-6F})});
     float *output = calloc((size_t)ROWS * value_width, sizeof *output);
     for (enum ssm_rule rule = SSM_GATED_DELTA; rule <= SSM_MAMBA2; rule++) {
-        buffer *state = cpu_buffer(memory);
-        device->conv1d(device,
-                       &(struct conv1d){a, a, TAPS, b.data, b.data, rule == SSM_GATED_DELTA, state, state});
-        device->ssm_scan(device, &(struct ssm_scan){{rule, KEY_HEADS, VALUE_HEADS, size, .value_dim = size},
-                                                    a,
-                                                    b,
-                                                    a,
-                                                    b,
-                                                    b,
-                                                    b.data,
-                                                    b.data,
-                                                    b.data,
-                                                    rows_of(output, ROWS, value_width),
-                                                    state,
-                                                    state});
+        buffer *state = cpu_buffer(states);
+        device->conv1d(device, &(struct conv1d){.input = a,
+                                                .output = a,
+                                                .kernel_size = CONV_KERNEL,
+                                                .weights = b.data,
+                                                .bias = b.data,
+                                                .then_silu = rule == SSM_GATED_DELTA,
+                                                .from = state,
+                                                .to = state});
+        struct ssm_scan scan = {.shape = {rule, KEY_HEADS, VALUE_HEADS, .key_dim = size, .value_dim = size},
+                                .queries = a,
+                                .keys = b,
+                                .values = a,
+                                .decay = b,
+                                .beta = b,
+                                .decay_bias = b.data,
+                                .rates = b.data,
+                                .skips = b.data,
+                                .output = rows_of(output, ROWS, value_width),
+                                .from = state,
+                                .to = state};
+        device->ssm_scan(device, &scan);
         device->add(device, rows_columns(a, 0, value_width), rows_of(output, ROWS, value_width), 1);
     }
     *bytes = sizeof *output * ROWS * value_width;
-    free(memory);
+    free(states);
     free(y);
     free(x);
     device->close(device);
@@ -252,9 +342,8 @@ static void row_operations_have_the_same_bits(void **state)
         size_t bytes;
         float *expected = run_row_operations(&reference_kernels, 1, sizes[i], &bytes);
         assert_true(isnormal(expected[bytes / sizeof(float) - 1]));
-        const struct kernel_set *set;
-        for (size_t s = 0; (set = kernel_set_at(s)); s++) {
-            float *actual = run_row_operations(set, 3, sizes[i], &bytes);
+        for (size_t s = 0; kernel_set_at(s); s++) {
+            float *actual = run_row_operations(kernel_set_at(s), 3, sizes[i], &bytes);
             assert_memory_equal(actual, expected, bytes);
             free(actual);
         }
@@ -290,9 +379,8 @@ static void halves_round_alike_and_stay_finite(void **state)
             assert_true(fabsf(half_to_float(expected[i]) - values[i]) <=
                         fmaxf(fabsf(values[i]) * 0x1p-11F, 0x1p-25F));
     }
-    const struct kernel_set *set;
-    for (size_t s = 0; (set = kernel_set_at(s)); s++) {
-        set->to_halves(actual, values, COUNT);
+    for (size_t s = 0; kernel_set_at(s); s++) {
+        kernel_set_at(s)->to_halves(actual, values, COUNT);
         assert_memory_equal(actual, expected, COUNT * sizeof *actual);
     }
     free(actual);
@@ -300,16 +388,18 @@ static void halves_round_alike_and_stay_finite(void **state)
     free(values);
 }
 
-/* A cross-compiled run names the set that it is there to test, so that it cannot pass without it. */
+/* A cross-compiled run names the kernel set that it is meant to test, and fails if that is missing. */
 int main(int argc, char **argv)
 {
     sl_error error;
     if (argc > 1 && !kernel_set_find(argv[1], &error))
         return 1;
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(products_have_the_same_bits),
-        cmocka_unit_test(products_of_bare_codes_have_the_same_bits),
-        cmocka_unit_test(products_in_one_batch_are_as_each_alone),
+        cmocka_unit_test(matmuls_have_the_same_bits),
+        cmocka_unit_test(matmuls_with_separate_scales_have_the_same_bits),
+        cmocka_unit_test(batched_matmuls_match_single_ones),
+        cmocka_unit_test(transposed_matmuls_add_in_order),
+        cmocka_unit_test(transposed_matmuls_find_each_weights_scale),
         cmocka_unit_test(row_operations_have_the_same_bits),
         cmocka_unit_test(activations_match_the_maths_library),
         cmocka_unit_test(halves_round_alike_and_stay_finite),

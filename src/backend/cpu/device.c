@@ -1,9 +1,11 @@
+/* Choosing a kernel set, opening the CPU device, and its memory. */
 #include "backend/cpu/cpu.h"
 
 #include "base/error.h"
 #include "base/os/os.h"
 #include "base/os/thread.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -72,7 +74,7 @@ static void cpu_copy(struct device *device, buffer *to, const buffer *from, uint
     cpu_write(device, to, from, bytes);
 }
 
-/* Every operation has finished by the time that its call returns. */
+/* Operations are synchronous, so there is never anything to wait for. */
 static fence cpu_mark(struct device *device)
 {
     (void)device;
@@ -90,73 +92,34 @@ static bool cpu_check(struct device *device, sl_error *error)
     return true;
 }
 
-static uint64_t thread_bytes(unsigned threads)
+static uint64_t stack_bytes(unsigned threads)
 {
     return (uint64_t)threads * THREAD_STACK_BYTES;
 }
 
 uint64_t cpu_bytes(unsigned threads)
 {
-    return thread_bytes(threads) + ledger_cost(threads * sizeof(struct workspace));
+    return stack_bytes(threads) + ledger_cost(threads * sizeof(struct cpu_workspace));
 }
 
 static void cpu_close(struct device *device)
 {
-    struct cpu *cpu = cpu_of(device);
+    struct cpu_device *cpu = cpu_of(device);
     if (cpu->pool)
-        ledger_credit(cpu->device.ledger, thread_bytes(cpu->threads));
+        ledger_credit(cpu->device.ledger, stack_bytes(cpu->threads));
     pool_destroy(cpu->pool);
     ledger_unmap(cpu->device.ledger, cpu->workspaces, cpu->threads * sizeof *cpu->workspaces);
     free(cpu);
 }
 
-static const struct device operations = {
-    .close = cpu_close,
-    .check = cpu_check,
-    .allocate = cpu_allocate,
-    .release = cpu_release,
-    .reserve = cpu_reserve,
-    .commit = cpu_commit,
-    .populate = cpu_populate,
-    .discard = cpu_discard,
-    .unreserve = cpu_unreserve,
-    .write = cpu_write,
-    .read = cpu_read,
-    .copy = cpu_copy,
-    .mark = cpu_mark,
-    .wait = cpu_wait,
-    .dequantize = cpu_dequantize,
-    .quantize_input = cpu_quantize_input,
-    .matmul = cpu_matmul,
-    .matmul_transposed = cpu_matmul_transposed,
-    .rms_norm = cpu_rms_norm,
-    .scale = cpu_scale,
-    .scale_by = cpu_scale_by,
-    .softcap = cpu_softcap,
-    .add = cpu_add,
-    .glu = cpu_glu,
-    .modulate = cpu_modulate,
-    .to_bf16 = cpu_to_bf16,
-    .rope = cpu_rope,
-    .moe_combine = cpu_moe_combine,
-    .kv_store = cpu_kv_store,
-    .attend_chunk = cpu_attend_chunk,
-    .attend = cpu_attend,
-    .kv_move = cpu_kv_move,
-    .conv1d = cpu_conv1d,
-    .ssm_scan = cpu_ssm_scan,
-    .xielu = cpu_xielu,
-    .copy_rows = cpu_copy_rows,
-};
-
-static bool start_threads(struct cpu *cpu, sl_error *error)
+static bool start_threads(struct cpu_device *cpu, sl_error *error)
 {
     cpu->workspaces = ledger_map(cpu->device.ledger, cpu->threads * sizeof *cpu->workspaces, error);
-    if (!cpu->workspaces || !ledger_charge(cpu->device.ledger, thread_bytes(cpu->threads), error))
+    if (!cpu->workspaces || !ledger_charge(cpu->device.ledger, stack_bytes(cpu->threads), error))
         return false;
     cpu->pool = pool_create(cpu->threads, error);
     if (!cpu->pool)
-        ledger_credit(cpu->device.ledger, thread_bytes(cpu->threads));
+        ledger_credit(cpu->device.ledger, stack_bytes(cpu->threads));
     return cpu->pool != NULL;
 }
 
@@ -169,14 +132,67 @@ const char *cpu_kernels(const char *name, sl_error *error)
 struct device *cpu_open(const char *kernels, unsigned threads, struct ledger *ledger, sl_error *error)
 {
     const struct kernel_set *set = kernel_set_find(kernels, error);
-    struct cpu *cpu = set ? allocate(1, sizeof *cpu, error) : NULL;
+    struct cpu_device *cpu = set ? allocate(1, sizeof *cpu, error) : NULL;
     if (!cpu)
         return NULL;
-    *cpu = (struct cpu){operations, set, .threads = threads};
-    cpu->device.ledger = ledger;
-    cpu->device.name = set->name;
+    *cpu = (struct cpu_device){.kernels = set, .threads = threads};
+    cpu->device = (struct device){
+        .name = set->name,
+        .ledger = ledger,
+        .close = cpu_close,
+        .check = cpu_check,
+        .allocate = cpu_allocate,
+        .release = cpu_release,
+        .reserve = cpu_reserve,
+        .commit = cpu_commit,
+        .populate = cpu_populate,
+        .discard = cpu_discard,
+        .unreserve = cpu_unreserve,
+        .write = cpu_write,
+        .read = cpu_read,
+        .copy = cpu_copy,
+        .mark = cpu_mark,
+        .wait = cpu_wait,
+    };
+    cpu_provide_rows(&cpu->device);
+    cpu_provide_matmul(&cpu->device);
+    cpu_provide_attention(&cpu->device);
     if (start_threads(cpu, error))
         return &cpu->device;
     cpu_close(&cpu->device);
+    return NULL;
+}
+
+const struct kernel_set *kernel_set_at(size_t index)
+{
+    const struct kernel_set *sets[3];
+    size_t count = 0;
+#ifdef __x86_64__
+    if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq"))
+        sets[count++] = &avx512_kernels;
+    /* Every CPU with AVX2 and FMA has F16C too. */
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+        sets[count++] = &avx2_kernels;
+#elif defined(__aarch64__)
+    if (os_has_arm_dot_products())
+        sets[count++] = &neon_kernels;
+#endif
+    sets[count++] = &reference_kernels;
+    return index < count ? sets[index] : NULL;
+}
+
+const struct kernel_set *kernel_set_find(const char *name, sl_error *error)
+{
+    char choices[64] = "";
+    for (size_t i = 0; kernel_set_at(i); i++) {
+        const struct kernel_set *set = kernel_set_at(i);
+        if (!name || strcmp(name, set->name) == 0)
+            return set;
+        size_t length = strlen(choices);
+        snprintf(choices + length, sizeof choices - length, "%s%s", i ? ", " : "", set->name);
+    }
+    error_set(error, SL_ERROR_ARGUMENT, "this CPU runs no kernels called '%s'; choose from %s", name,
+              choices);
     return NULL;
 }

@@ -1,12 +1,15 @@
-/* Cuts a batch of products into tasks: bands of weight rows, by blocks of inputs. */
+/* The CPU's matmuls. A whole batch, such as a layer's experts, goes to the pool as one list of tasks. A task
+ * is a band of weight rows by a block of inputs. */
 #include "backend/cpu/cpu.h"
 
-/* Enough weights to pay for claiming a task, and few enough that the threads finish together. */
+#include <string.h>
+
+/* A task has enough weights to pay for claiming it, and few enough that the threads finish together. */
 enum { TASK_BYTES = 64 * KIB };
 
-_Static_assert(2 * sizeof(struct q8_block) == 768, "operand_bytes holds a chunk in each of two forms");
+_Static_assert(2 * sizeof(struct q8_block) == 768, "operand_bytes holds two quantized copies");
 
-void cpu_dequantize(struct device *device, struct rows output, struct weights weights)
+static void cpu_dequantize(struct device *device, struct rows output, struct weights weights)
 {
     (void)device;
     for (uint32_t row = 0; row < weights.rows; row++) {
@@ -15,57 +18,42 @@ void cpu_dequantize(struct device *device, struct rows output, struct weights we
     }
 }
 
-/* One kind of file has super-blocks and another has paired codes, so those forms share a place. */
-static unsigned rivals_of(enum input_form form)
+/* An operand's workspace has room for two copies: INPUT_Q8, and either INPUT_Q8_K or INPUT_Q8_PAIRED. Those
+ * two can share, because only GGUF files need the first and only checkpoints the second. `prepared` has a bit
+ * for each format that is there. This returns the bit of the copy that `format` would overwrite. */
+static unsigned overwritten_by(enum input_format format)
 {
-    return form == FORM_SUPER ? 1U << FORM_PAIRED : form == FORM_PAIRED ? 1U << FORM_SUPER : 0;
+    if (format == INPUT_Q8_K)
+        return 1U << INPUT_Q8_PAIRED;
+    return format == INPUT_Q8_PAIRED ? 1U << INPUT_Q8_K : 0;
 }
 
-static void *input_row(const struct operand *operand, enum input_form form, size_t row)
+static struct rows input_as(const struct operand *operand, enum input_format format)
 {
-    if (form == FORM_FLOAT)
-        return row_at(operand->rows, row);
-    size_t index = form == FORM_SMALL ? row : operand->rows.count + row;
-    return (struct q8_block *)operand->workspace + index * divide_up(operand->rows.width, SUPER_BLOCK);
+    return format == INPUT_F32 ? operand->rows : operand_copy(operand, format == INPUT_Q8 ? 0 : 1);
 }
 
-struct conversion {
-    const struct operand *operand;
-    enum input_form form;
-};
-
-static void convert_row(const struct kernel_set *kernels, const void *context, uint32_t row)
+static void cpu_quantize_input(struct device *device, struct operand *operand, enum dtype type)
 {
-    const struct conversion *c = context;
-    kernels->quantize(input_row(c->operand, c->form, row), row_at(c->operand->rows, row),
-                      c->operand->rows.width, c->form);
-}
-
-static void prepare(struct cpu *cpu, struct operand *operand, enum input_form form)
-{
-    if (form == FORM_FLOAT || operand->prepared & 1U << form)
+    enum input_format format = input_format(type);
+    if (format == INPUT_F32 || operand->prepared & 1U << format)
         return;
-    cpu_each_row(cpu, operand->rows.count, operand->rows.width, convert_row,
-                 &(struct conversion){operand, form});
-    operand->prepared = (operand->prepared & ~rivals_of(form)) | 1U << form;
+    cpu_quantize_rows(device, input_as(operand, format), operand->rows, format);
+    operand->prepared = (operand->prepared & ~overwritten_by(format)) | 1U << format;
 }
 
-void cpu_quantize_input(struct device *device, struct operand *operand, enum dtype type)
-{
-    prepare(cpu_of(device), operand, input_form(type));
-}
-
-struct cut {
+/* How one matmul is cut into tasks. */
+struct matmul_split {
     uint32_t first_task;
     uint32_t band_rows, bands;
     uint32_t block_inputs;
 };
 
-struct batch {
-    struct cpu *cpu;
+struct matmul_tasks {
+    struct cpu_device *cpu;
     const struct matmul *matmuls;
     uint32_t count;
-    struct cut cuts[MATMUL_BATCH + 1];
+    struct matmul_split splits[MATMUL_BATCH + 1]; /* the one after the last has the total in first_task */
 };
 
 static void prefetch_weights(struct weights weights)
@@ -76,80 +64,146 @@ static void prefetch_weights(struct weights weights)
             __builtin_prefetch(cpu_memory(planes[plane]) + at, 0, 2);
 }
 
-static void run_task(void *context, uint32_t task, unsigned thread)
+static void matmul_task(void *context, uint32_t task, unsigned thread)
 {
-    const struct batch *batch = context;
-    const struct cut *cut = batch->cuts;
-    while (cut[1].first_task <= task)
-        cut++;
-    const struct matmul *matmul = &batch->matmuls[cut - batch->cuts];
+    const struct matmul_tasks *tasks = context;
+    const struct matmul_split *split = tasks->splits;
+    while (split[1].first_task <= task)
+        split++;
+    const struct matmul *matmul = &tasks->matmuls[split - tasks->splits];
     struct weights weights = matmul->weights;
 
     /* Consecutive tasks share their inputs, which then stay in the thread's cache. */
-    uint32_t row = (task - cut->first_task) % cut->bands * cut->band_rows;
-    uint32_t first = (task - cut->first_task) / cut->bands * cut->block_inputs;
-    uint32_t count = MIN(cut->block_inputs, matmul->output.count - first);
+    uint32_t row = (task - split->first_task) % split->bands * split->band_rows;
+    uint32_t first = (task - split->first_task) / split->bands * split->block_inputs;
+    uint32_t count = MIN(split->block_inputs, matmul->output.count - first);
+    struct rows input = input_as(matmul->input, input_format(weights.type));
     const void *inputs[MATMUL_INPUT_LIMIT];
     for (uint32_t i = 0; i < count; i++)
-        inputs[i] = input_row(matmul->input, input_form(weights.type),
-                              matmul->input_rows ? matmul->input_rows[first + i] : first + i);
+        inputs[i] = row_at(input, matmul->input_rows ? matmul->input_rows[first + i] : first + i);
 
-    const uint8_t *start = cpu_memory(weights.data);
+    const uint8_t *start = cpu_memory(weights.data), *next_weights = start;
     uint64_t stride = dtype_bytes(weights.type, weights.columns);
-    const uint8_t *upcoming = start;
-    if (row + cut->band_rows < weights.rows)
-        upcoming += (row + cut->band_rows) * stride;
-    else if (task + 1 == cut[1].first_task && matmul + 1 < batch->matmuls + batch->count)
-        upcoming = cpu_memory(matmul[1].weights.data);
+    if (row + split->band_rows < weights.rows)
+        next_weights += (row + split->band_rows) * stride;
+    else if (task + 1 == split[1].first_task && matmul + 1 < tasks->matmuls + tasks->count)
+        next_weights = cpu_memory(matmul[1].weights.data);
 
-    /* Kernels prefetch each band during the one before it. With none before it, that is left to do. */
-    const uint8_t **prefetched = &batch->cpu->workspaces[thread].prefetched;
+    /* A kernel prefetches the next band while it works. If this thread's last task did not lead here, nothing
+     * has prefetched this band's first rows. */
+    const uint8_t **prefetched = &tasks->cpu->workspaces[thread].prefetched;
     if (*prefetched != start + row * stride)
-        prefetch_weights(weights_range(weights, row, MIN(MATMUL_ROW_STEP, weights.rows - row)));
-    *prefetched = upcoming;
+        prefetch_weights(weights_range(weights, row, MIN(MATMUL_ROW_MULTIPLE, weights.rows - row)));
+    *prefetched = next_weights;
 
     size_t at = (size_t)first * matmul->output.stride + (matmul->odd_output ? row / 2 : row);
-    batch->cpu->kernels->matmul(&(struct matmul_part){
-        .weights = weights_range(weights, row, MIN(cut->band_rows, weights.rows - row)),
+    tasks->cpu->kernels->matmul(&(struct matmul_part){
+        .weights = weights_range(weights, row, MIN(split->band_rows, weights.rows - row)),
         .inputs = inputs,
         .input_count = count,
         .output = (float *)matmul->output.data + at,
         .odd_output = matmul->odd_output ? (float *)matmul->odd_output + at : NULL,
         .output_stride = matmul->output.stride,
-        .upcoming = upcoming,
+        .next_weights = next_weights,
     });
 }
 
-/* Stops before a product that would displace a form that earlier ones may need. Returns how many ran. */
-static uint32_t multiply_some(struct device *device, const struct matmul *matmuls, uint32_t count)
+/* Returns how many matmuls it ran. It stops before one that would overwrite a quantized input which earlier
+ * ones may need. */
+static uint32_t run_matmuls(struct device *device, const struct matmul *matmuls, uint32_t count)
 {
-    struct cpu *cpu = cpu_of(device);
-    struct batch batch = {.cpu = cpu, .matmuls = matmuls};
-    for (uint32_t i = 0; i < count; batch.count = ++i) {
-        struct weights weights = matmuls[i].weights;
-        if (i && matmuls[i].input->prepared & rivals_of(input_form(weights.type)))
+    struct matmul_tasks tasks = {.cpu = cpu_of(device), .matmuls = matmuls};
+    for (; tasks.count < count; tasks.count++) {
+        const struct matmul *matmul = &matmuls[tasks.count];
+        struct weights weights = matmul->weights;
+        if (tasks.count && matmul->input->prepared & overwritten_by(input_format(weights.type)))
             break;
-        uint32_t inputs = matmuls[i].output.count;
-        prepare(cpu, matmuls[i].input, input_form(weights.type));
+        uint32_t inputs = matmul->output.count;
+        cpu_quantize_input(device, matmul->input, weights.type);
+        work_count_matmul(&device->done, weights, inputs, input_format(weights.type) == INPUT_F32);
 
-        struct cut *cut = &batch.cuts[i];
+        struct matmul_split *split = &tasks.splits[tasks.count];
         uint64_t row_work = dtype_bytes(weights.type, weights.columns) * inputs;
-        device->done.bytes += weights_bytes(weights);
-        *(input_form(weights.type) == FORM_FLOAT ? &device->done.float_multiply_adds
-                                                 : &device->done.integer_multiply_adds) +=
-            (uint64_t)weights.rows * weights.columns * inputs;
-        cut->band_rows = (uint32_t)round_up(divide_up(TASK_BYTES, row_work), MATMUL_ROW_STEP);
-        cut->bands = (uint32_t)divide_up(weights.rows, cut->band_rows);
-        uint32_t blocks = (uint32_t)divide_up(inputs, MATMUL_INPUT_LIMIT);
-        cut->block_inputs = (uint32_t)divide_up(inputs, blocks);
-        cut[1].first_task = cut->first_task + cut->bands * (uint32_t)divide_up(inputs, cut->block_inputs);
+        split->band_rows = (uint32_t)round_up(divide_up(TASK_BYTES, row_work), MATMUL_ROW_MULTIPLE);
+        split->bands = (uint32_t)divide_up(weights.rows, split->band_rows);
+        split->block_inputs = (uint32_t)divide_up(inputs, divide_up(inputs, MATMUL_INPUT_LIMIT));
+        split[1].first_task =
+            split->first_task + split->bands * (uint32_t)divide_up(inputs, split->block_inputs);
     }
-    pool_run(cpu->pool, batch.cuts[batch.count].first_task, run_task, &batch);
-    return batch.count;
+    pool_run(tasks.cpu->pool, tasks.splits[tasks.count].first_task, matmul_task, &tasks);
+    return tasks.count;
 }
 
-void cpu_matmul(struct device *device, const struct matmul *matmuls, uint32_t count)
+static void cpu_matmul(struct device *device, const struct matmul *matmuls, uint32_t count)
 {
     for (uint32_t done = 0; done < count;)
-        done += multiply_some(device, matmuls + done, count - done);
+        done += run_matmuls(device, matmuls + done, count - done);
+}
+
+/* Transposed weights. A task is a band of SUPER_BLOCK columns by a block of inputs. It dequantizes TILE_ROWS
+ * rows of its band at a time, and runs every input past them. */
+enum { BLOCK_INPUTS = 32, TILE_ROWS = 16 };
+
+struct transposed_tasks {
+    const struct kernel_set *kernels;
+    const struct transposed_matmul *matmul;
+    uint32_t bands;
+};
+
+static void dequantize_tile(const struct kernel_set *kernels, float *tile, struct weights weights,
+                            uint32_t first_row, uint32_t column, uint32_t width)
+{
+    uint64_t stride = dtype_bytes(weights.type, weights.columns), bytes = dtype_bytes(weights.type, width);
+    const uint8_t *band = cpu_memory(weights.data) + dtype_bytes(weights.type, column);
+    for (uint32_t row = first_row; row < MIN(first_row + TILE_ROWS, weights.rows); row++) {
+        /* The rows are too far apart for the hardware's prefetcher. */
+        for (uint64_t at = 0; row + TILE_ROWS < weights.rows && at < bytes; at += 64)
+            __builtin_prefetch(band + (row + TILE_ROWS) * stride + at, 0, 2);
+        struct weights line = weights_range(weights, row, 1);
+        kernels->dequantize(tile + (row - first_row) * SUPER_BLOCK, &line, column, width);
+    }
+}
+
+static void transposed_task(void *context, uint32_t task, unsigned thread)
+{
+    (void)thread;
+    const struct transposed_tasks *tasks = context;
+    const struct transposed_matmul *m = tasks->matmul;
+    uint32_t column = task % tasks->bands * SUPER_BLOCK,
+             width = MIN(m->weights.columns - column, SUPER_BLOCK);
+    uint32_t first = task / tasks->bands * BLOCK_INPUTS, count = MIN(m->outputs->count - first, BLOCK_INPUTS);
+
+    alignas(64) float sums[BLOCK_INPUTS][SUPER_BLOCK], tile[TILE_ROWS * SUPER_BLOCK] = {0};
+    memset(sums, 0, count * sizeof *sums);
+    for (uint32_t k = 0; k < m->weights.rows; k += TILE_ROWS) {
+        dequantize_tile(tasks->kernels, tile, m->weights, k, column, width);
+        for (uint32_t i = 0; i < count; i++) {
+            const float *input = row_at(m->input, m->input_rows ? m->input_rows[first + i] : first + i);
+            tasks->kernels->accumulate_rows(sums[i], tile, input + k, MIN(m->weights.rows - k, TILE_ROWS));
+        }
+    }
+    for (uint32_t i = 0; i < count; i++)
+        for (uint32_t way = 0; way < m->ways; way++) {
+            float *output = row_at(m->outputs[way], first + i) + column / m->ways;
+            for (uint32_t c = way; c < width; c += m->ways)
+                *output++ = sums[i][c];
+        }
+}
+
+static void cpu_matmul_transposed(struct device *device, const struct transposed_matmul *matmul)
+{
+    struct cpu_device *cpu = cpu_of(device);
+    uint32_t inputs = matmul->outputs->count,
+             bands = (uint32_t)divide_up(matmul->weights.columns, SUPER_BLOCK);
+    pool_run(cpu->pool, bands * (uint32_t)divide_up(inputs, BLOCK_INPUTS), transposed_task,
+             &(struct transposed_tasks){cpu->kernels, matmul, bands});
+    work_count_matmul(&device->done, matmul->weights, inputs, true);
+}
+
+void cpu_provide_matmul(struct device *device)
+{
+    device->dequantize = cpu_dequantize;
+    device->quantize_input = cpu_quantize_input;
+    device->matmul = cpu_matmul;
+    device->matmul_transposed = cpu_matmul_transposed;
 }

@@ -1,5 +1,5 @@
-/* What the host tells the GPU's kernels. Each kernel takes one of these structs by value. Both C and CUDA
- * read this file. */
+/* The arguments of the CUDA kernels. Each kernel takes one of these structs by value. Both C and CUDA include
+ * this file. */
 #pragma once
 
 #include "backend/activations.h"
@@ -7,22 +7,22 @@
 #include "backend/recurrence.h"
 #include "base/dtype.h"
 
-/* Each kernel, with the threads of its blocks and its argument. */
+/* X(kernel, threads in a block, argument struct) */
 #define EACH_KERNEL(X)                                                                                       \
-    X(run_steps, 1024, step_list)                                                                            \
-    X(multiply_few, 128, product_list)                                                                       \
-    X(multiply_many, 256, product_list)                                                                      \
-    X(multiply_few_floats, 256, product_list)                                                                \
-    X(multiply_many_floats, 256, product_list)                                                               \
-    X(multiply_transposed, 256, transposed_job)                                                              \
-    X(decode_rows, 128, decoding)                                                                            \
-    X(attend_narrow, 128, attention_job)                                                                     \
-    X(attend_wide, 128, attention_job)                                                                       \
-    X(attend_widest, 128, attention_job)                                                                     \
-    X(join_attention, 128, attention_job)                                                                    \
-    X(convolve, 128, conv1d)                                                                                 \
-    X(recur, 256, ssm_scan)                                                                                  \
-    X(sift, 1024, sifting)
+    X(run_row_ops, 1024, row_op_list)                                                                        \
+    X(matvec_quantized, 128, matmul_list)                                                                    \
+    X(matmul_quantized, 256, matmul_list)                                                                    \
+    X(matvec_float, 256, matmul_list)                                                                        \
+    X(matmul_float, 256, matmul_list)                                                                        \
+    X(matmul_transposed, 256, transposed_args)                                                               \
+    X(dequantize_rows, 128, dequantize_args)                                                                 \
+    X(attention_128, 128, attention_args)                                                                    \
+    X(attention_256, 128, attention_args)                                                                    \
+    X(attention_576, 128, attention_args)                                                                    \
+    X(attention_combine, 128, attention_args)                                                                \
+    X(causal_conv1d, 128, conv1d)                                                                            \
+    X(ssm_scan_heads, 256, ssm_scan)                                                                         \
+    X(top_k, 1024, top_k_args)
 
 #define NAME_KERNEL(name, threads, type) KERNEL_##name,
 enum kernel { EACH_KERNEL(NAME_KERNEL) KERNELS };
@@ -31,180 +31,184 @@ enum { EACH_KERNEL(NAME_THREADS) };
 
 enum { WARP = 32 };
 
-/* Steps: small operations on rows, of which one launch runs many. A warp takes a piece of a row. */
+/* Row operations are small, so one launch runs a list of them. A warp takes one item, which is a piece of a
+ * row: PIECE columns unless the kind says otherwise. */
 
-enum { PIECE = 128, STEP_LIMIT = 8, STEP_WARPS = 32, STEP_WORDS = 16 };
+enum { PIECE = 128, ROW_OP_LIMIT = 8, ROW_OP_WARPS = 32, ROW_OP_WORDS = 16 };
 
-enum step_kind {
-    STEP_WRITE,      /* `words` */
-    STEP_COPY,       /* or zeros, without an input */
-    STEP_COPY_BYTES, /* the widths count bytes */
-    STEP_SQUARES,    /* the sum for each piece of the input */
-    STEP_NORMALIZE,  /* `other` has those sums, unless a row is one piece */
-    STEP_SCALE,
-    STEP_CAP,
-    STEP_ADD,
-    STEP_GATE,
-    STEP_XIELU, /* its numbers are at `input`, `other`, `vector` and `picks` */
-    STEP_MODULATE,
-    STEP_SHORTEN,
-    STEP_ROTATE,
-    STEP_BLEND,
-    STEP_QUANTIZE, /* `choice` columns share a scale */
-    STEP_REMEMBER, /* `input` and `other` are keys and values for the slots from `choice` on */
-    STEP_MOVE_SLOT,
+enum row_op_kind {
+    ROW_WRITE,       /* output = words */
+    ROW_COPY,        /* with no input, it writes zeros */
+    ROW_COPY_BYTES,  /* the widths count bytes */
+    ROW_SUM_SQUARES, /* the output is [n, pieces] */
+    ROW_RMS_NORM,    /* `other` has those sums, unless a row is one piece; `vector` is the weight */
+    ROW_SCALE,       /* by *vector, or else by float_arg */
+    ROW_SOFTCAP,
+    ROW_ADD,
+    ROW_GLU,      /* `input` is the gate, and int_arg the activation */
+    ROW_XIELU,    /* the four parameters are at `input`, `other`, `vector` and `indices` */
+    ROW_MODULATE, /* `other` has the gains, and `vector` the base */
+    ROW_TO_BF16,
+    ROW_ROPE,        /* `input` is cos_sin, and int_arg the style */
+    ROW_MOE_COMBINE, /* `other` has the weights, and int_arg is top_k */
+    ROW_QUANTIZE,    /* int_arg columns share a scale */
+    ROW_KV_STORE,    /* `input` and `other` are the keys and values of the slots from int_arg on */
+    ROW_KV_MOVE,     /* int_arg is to * PAGE_TOKENS + from */
 };
 
-/* A head's keys, and then its values, have a row for each slot: of halves or of codes. After the codes come
- * their scales, as halves, slot by slot. */
-struct slot_layout {
+/* The GPU's layout of one side of a head in a KV page. With 16 bits it is f16 [PAGE_TOKENS, width]. Otherwise
+ * it is codes [PAGE_TOKENS, width], with the even 4-bit ones in the low nibbles, and then scales f16
+ * [PAGE_TOKENS, width / KV_GROUP]. `width` is kv_padded_dim. */
+struct gpu_kv_layout {
     uint32_t side_bytes;
     uint16_t head_dim, width, heads;
     uint8_t bits, sides;
 };
 
-struct step {
+struct row_op {
     uint8_t kind;
-    uint8_t phase;       /* it waits for those of earlier phases, which only a lone block can do */
-    uint32_t pieces;     /* of each row */
-    uint32_t items;      /* of all rows */
+    uint8_t phase;       /* it waits for earlier phases, which only a launch of one block can do */
+    uint32_t pieces;     /* in each row */
+    uint32_t items;      /* in all rows */
     uint32_t first_item; /* within its phase */
-    uint32_t choice;
+    uint32_t int_arg;
     struct rows output;
     union {
         struct {
             struct rows input, other;
             const float *vector;
-            const uint32_t *picks;
-            float number;
-            struct slot_layout kv;
+            const uint32_t *indices;
+            float float_arg;
+            struct gpu_kv_layout kv;
         };
-        uint32_t words[STEP_WORDS];
+        uint32_t words[ROW_OP_WORDS];
     };
 };
 
-struct step_list {
+struct row_op_list {
     uint32_t count, phases;
-    /* If not NULL, a lone block ends by writing `serial` there, in the host's memory. */
+    /* If not NULL, the launch has one block, which ends by writing `serial` here, in the host's memory. */
     volatile uint64_t *signal;
     uint64_t serial;
-    struct step steps[STEP_LIMIT];
+    struct row_op ops[ROW_OP_LIMIT];
 };
 
-/* Products */
+/* Matmuls */
 
 enum {
     GROUP = 32,
-    /* A row's groups are dealt out in turn to so many sums, which are joined in a fixed tree. */
-    STRANDS = 8,
-    FEW_INPUTS = 4,
-    FEW_FLOAT_INPUTS = 8,
-    FEW_ROWS = 16,   /* of weights, that a block takes */
-    FEWEST_ROWS = 4, /* where each has a whole warp */
-    TILE_ROWS = 32,
+    /* Group g of a row is added to partial sum g % PARTIAL_SUMS. A fixed tree then adds those. */
+    PARTIAL_SUMS = 8,
+    MATVEC_INPUTS = 4,
+    MATVEC_FLOAT_INPUTS = 8,
+    MATVEC_ROWS = 16,     /* weight rows in a block */
+    MATVEC_WARP_ROWS = 4, /* weight rows in a block where each has a whole warp */
+    TILE_ROWS = 32,       /* a matmul's block computes [TILE_INPUTS, TILE_ROWS] of the output */
     TILE_INPUTS = 64,
     TRANSPOSED_COLUMNS = 256,
     TRANSPOSED_INPUTS = 4,
-    MATMUL_LIMIT = 16,
+    MATMUL_LIMIT = 16, /* in one launch */
 };
 
-/* GROUP columns of a quantized input. Its halves are interleaved word by word, as tensor cores take them. */
-struct input_group {
+/* GROUP columns of a quantized input. The words of its first and last 16 columns are interleaved, as the
+ * tensor cores take them. `sums` has the sum of each 16. */
+struct q8_group {
     uint32_t words[GROUP / 4];
     float scale, sums[2], padding;
 };
 
-/* The tables of kernels/codebooks.h. */
-struct book {
+/* A type's tables from backend/codebooks.h. */
+struct gpu_codebook {
     uint32_t levels[4];
     uint16_t grid[2048];
     float unit;
 };
 
 struct matrix_view {
-    const uint8_t *data, *steps, *biases;
-    const struct book *book;
+    const uint8_t *data, *scales, *biases;
+    const struct gpu_codebook *codebook;
     uint32_t rows, columns, row_bytes;
-    uint32_t group_rows, skipped_rows, scale_stride; /* of bare codes */
+    uint32_t group_rows, skipped_rows, scale_stride; /* for types whose scales lie apart */
     uint8_t type, scale_type, group_shift;
-    bool aligned; /* it and any float input can be read 16 bytes at a time */
+    bool aligned; /* the weights and any float input can be read 16 bytes at a time */
 };
 
-struct product_job {
+struct matmul_args {
     struct matrix_view weights;
     const uint8_t *input;
-    const uint32_t *picks;
+    const uint32_t *input_rows;
     float *output, *odd_output;
     uint32_t inputs, input_bytes, output_stride;
 };
 
-struct product_list {
-    uint32_t rows; /* that a block takes */
-    struct product_job jobs[MATMUL_LIMIT];
+struct matmul_list {
+    uint32_t rows; /* weight rows in a block */
+    struct matmul_args matmuls[MATMUL_LIMIT];
 };
 
-struct transposed_job {
+struct transposed_args {
     struct matrix_view weights;
     struct rows input, outputs[2];
-    const uint32_t *picks;
+    const uint32_t *input_rows;
     uint32_t ways;
 };
 
-struct decoding {
+struct dequantize_args {
     struct matrix_view weights;
     struct rows output;
 };
 
-/* Attention. A unit is up to TILE_QUERIES queries of one span that share a key head. */
+/* Attention. A block takes a query tile, which is up to TILE_QUERIES queries of one span, for one KV head. */
 
-enum { TILE_QUERIES = 16, NARROW_HEAD = 128, WIDE_HEAD = 256, STATE_EXTRA = 4 };
+enum { TILE_QUERIES = 16, NARROW_HEAD = 128, WIDE_HEAD = 256, STATS_FLOATS = 4 };
 
-#define NO_DETOUR UINT32_MAX
+#define NO_TREE_SLOTS UINT32_MAX
 
+/* An attn_span, with indices in place of its pointers. */
 struct span_view {
-    uint32_t row, count, position, fork, carried, floor, horizon;
+    uint32_t row, count, position, fork, streamed, floor, horizon;
     uint32_t first_tile;
-    uint32_t pages, tree_slots; /* where its own start in the job's arrays */
+    uint32_t pages, tree_slots; /* where its entries start in the arrays of attention_args */
 };
 
-struct attention_job {
+struct attention_args {
     const struct span_view *spans;
     const uint8_t *const *pages;
-    const uint32_t *detours;
+    const uint32_t *tree_slots;
     uint32_t span_count;
-    bool is_listed; /* those three were there before the last kernel began */
+    bool table_ready; /* those three arrays were written before the previous kernel began */
     uint64_t offset;
-    struct slot_layout kv;
-    uint32_t group, window;
+    struct gpu_kv_layout kv;
+    uint32_t group, window; /* `group` query heads share a KV head */
     float scale;
-    struct rows queries, output, carry;
+    struct rows queries, output, softmax_state;
     const float *sinks;
-    const uint8_t *stretch; /* or NULL: a layer's shares of pages, one after another */
-    uint32_t stretch_start, stretch_end;
+    const uint8_t *chunk; /* a kv_chunk's pages, one after another; or NULL */
+    uint32_t chunk_start, chunk_end;
 
-    /* Unfinished softmaxes, for each unit of this round, each of its parts and each query. A part is one
-     * page, or else the only part is all pages. */
+    /* Partial results, [blocks, splits, tile_queries, kv.width + STATS_FLOATS]. Either each page is a split,
+     * as in flash decoding, or one split has all the pages. */
     float *states;
-    uint32_t first_unit, parts, tile_queries;
+    uint32_t first_block, splits, tile_queries;
 };
 
-/* Finds the largest values of a row: at least `wanted` of them, and none that is below one left out. */
+/* Top-k. device.h says what it finds. */
 
-enum { SIFT_BUCKETS = TOP_K_LIMIT };
+enum { TOP_K_BUCKETS = TOP_K_LIMIT };
 
-struct found {
+struct top_k_entry {
     uint32_t column;
     float value;
 };
 
-struct sifted {
-    uint32_t count; /* beyond TOP_K_CAPACITY, the list is of no use */
+struct top_k_result {
+    uint32_t count; /* above TOP_K_CAPACITY, the search has failed */
     uint32_t padding;
-    struct found found[TOP_K_CAPACITY];
+    struct top_k_entry entries[TOP_K_CAPACITY];
 };
 
-struct sifting {
+struct top_k_args {
     const float *row;
-    uint32_t width, wanted;
-    struct sifted *result;
+    uint32_t width, k;
+    struct top_k_result *result;
 };

@@ -1,106 +1,106 @@
-/* Attention, and the slots that it reads. */
+/* The GPU's KV cache and attention. kernels/attention.cuh has the algorithm. */
 #include "backend/cuda/cuda_device.h"
 
 #include <string.h>
 
-/* With fewer units than this for each processor, pages are shared out too. */
-enum { UNITS_A_PROCESSOR = 4, PART_LIMIT = 65535 };
+/* With fewer blocks than this for each SM, the pages are split among blocks too. */
+enum { BLOCKS_PER_SM = 4, SPLIT_LIMIT = 65535 };
 
-static struct slot_layout layout_of(struct kv_shape kv)
+static struct gpu_kv_layout layout_of(struct kv_shape kv)
 {
-    return (struct slot_layout){
-        (uint32_t)kv_side_bytes(kv), (uint16_t)kv.head_dim, (uint16_t)kv_padded_dim(kv),
-        (uint16_t)kv.heads,          (uint8_t)kv.bits,      kv.mla ? 1 : 2};
+    return (struct gpu_kv_layout){.side_bytes = (uint32_t)kv_side_bytes(kv),
+                                  .head_dim = (uint16_t)kv.head_dim,
+                                  .width = (uint16_t)kv_padded_dim(kv),
+                                  .heads = (uint16_t)kv.heads,
+                                  .bits = (uint8_t)kv.bits,
+                                  .sides = kv.mla ? 1 : 2};
 }
 
-static struct rows share_of(buffer *const *pages, struct kv_shape kv, uint32_t slot)
+static struct rows layer_page(buffer *const *pages, struct kv_shape kv, uint32_t slot)
 {
     return rows_over(buffer_at(pages[slot / PAGE_TOKENS], kv.offset), kv.heads * kv_head_bytes(kv));
 }
 
-/* The branches of a tree usually have neighbouring rows and slots. */
-static uint32_t join_neighbours(const struct attn_span **span, const struct attn_span *end)
+/* Spans with consecutive rows and slots are stored together. A draft tree's branches usually have those. */
+static void cuda_kv_store(struct device *device, const struct attention *a, struct rows keys,
+                          struct rows values)
 {
-    const struct attn_span *first = *span;
-    uint32_t count = 0;
-    while (*span < end && (*span)->pages == first->pages && (*span)->row == first->row + count &&
-           (*span)->slot == first->slot + count)
-        count += (*span)++->count;
-    return count;
-}
-
-static void remember(struct device *device, const struct attention *a, struct rows keys, struct rows values)
-{
-    struct step step = {STEP_REMEMBER, .kv = layout_of(a->kv)};
-    step.pieces = step.kv.heads * step.kv.sides;
+    struct row_op op = {ROW_KV_STORE, .kv = layout_of(a->kv)};
+    op.pieces = op.kv.heads * op.kv.sides;
     for (const struct attn_span *next = a->spans, *end = next + a->span_count; next < end;) {
         const struct attn_span *span = next;
-        for (uint32_t count = join_neighbours(&next, end), done = 0, rows; done < count; done += rows) {
-            step.choice = (span->slot + done) % PAGE_TOKENS;
-            rows = MIN(count - done, PAGE_TOKENS - step.choice);
-            step.items = rows * step.pieces;
-            step.output = share_of(span->pages, a->kv, span->slot + done);
-            step.input = rows_range(keys, span->row + done, rows);
-            step.other = rows_range(values, span->row + done, rows);
-            queue_step(cuda_of(device), step);
+        uint32_t count = 0;
+        while (next < end && next->pages == span->pages && next->row == span->row + count &&
+               next->slot == span->slot + count) {
+            count += next->count;
+            next++;
+        }
+        for (uint32_t done = 0, rows; done < count; done += rows) {
+            op.int_arg = (span->slot + done) % PAGE_TOKENS;
+            rows = MIN(count - done, PAGE_TOKENS - op.int_arg);
+            op.items = rows * op.pieces;
+            op.output = layer_page(span->pages, a->kv, span->slot + done);
+            op.input = rows_range(keys, span->row + done, rows);
+            op.other = rows_range(values, span->row + done, rows);
+            queue_row_op(cuda_of(device), op);
         }
     }
 }
 
-static void kv_move(struct device *device, buffer *const *pages, struct kv_shape kv, uint32_t to,
-                    uint32_t from)
+static void cuda_kv_move(struct device *device, buffer *const *pages, struct kv_shape kv, uint32_t to,
+                         uint32_t from)
 {
-    struct step step = {STEP_MOVE_SLOT, .choice = to % PAGE_TOKENS * PAGE_TOKENS + from % PAGE_TOKENS,
-                        .output = share_of(pages, kv, to), .input = share_of(pages, kv, from),
+    struct row_op op = {ROW_KV_MOVE, .int_arg = to % PAGE_TOKENS * PAGE_TOKENS + from % PAGE_TOKENS,
+                        .output = layer_page(pages, kv, to), .input = layer_page(pages, kv, from),
                         .kv = layout_of(kv)};
-    step.pieces = step.kv.heads * step.kv.sides;
-    queue_step(cuda_of(device), step);
+    op.pieces = op.kv.heads * op.kv.sides;
+    queue_row_op(cuda_of(device), op);
 }
 
-/* An attention, or a stretch of one that may have others before it. */
-struct task {
+struct attention_launch {
     const struct attention *attention;
-    const struct kv_chunk *chunk;
-    bool resumes;
-    struct attention_job job;
-    uint32_t tiles;
+    const struct kv_chunk *chunk; /* or NULL for the resident pages */
+    bool resumes;                 /* an earlier part of this chunk is already in softmax_state */
+    struct attention_args args;
+    uint32_t tiles; /* of queries, for each KV head */
 };
 
-static struct visible_range sight_of_span(const struct task *task, const struct attn_span *span)
+static struct visible_range visible_to_span(const struct attention_launch *launch,
+                                            const struct attn_span *span)
 {
     return (struct visible_range){
-        attention_visible(task->attention, task->chunk, span, span->position).start,
-        attention_visible(task->attention, task->chunk, span, span->position + span->count - 1).end};
+        attention_visible(launch->attention, launch->chunk, span, span->position).start,
+        attention_visible(launch->attention, launch->chunk, span, span->position + span->count - 1).end};
 }
 
-/* The pages that a span and its neighbours of the same sequence reach. */
-static uint32_t pages_reached(const struct task *task, const struct attn_span *first)
+/* How many pages a span and its neighbours of the same sequence reach. */
+static uint32_t pages_reached(const struct attention_launch *launch, const struct attn_span *first)
 {
-    const struct attn_span *end = task->attention->spans + task->attention->span_count;
+    const struct attn_span *end = launch->attention->spans + launch->attention->span_count;
     uint32_t slots = 0;
     for (const struct attn_span *span = first; span < end && span->pages == first->pages; span++)
-        slots = MAX(slots, MAX(span->slot + span->count, sight_of_span(task, span).end));
+        slots = MAX(slots, MAX(span->slot + span->count, visible_to_span(launch, span).end));
     return (uint32_t)divide_up(slots, PAGE_TOKENS);
 }
 
-/* The table is the spans, and then each one's pages and detour, in multiples of eight bytes. */
-static bool add_span(struct task *task, struct string *table, uint32_t index, sl_error *error)
+/* The table has the span_views, and then each span's page addresses and tree slots, padded to eight bytes. */
+static bool add_span(struct attention_launch *launch, struct string *table, uint32_t index, sl_error *error)
 {
-    const struct attn_span *span = &task->attention->spans[index];
-    struct span_view view = {span->row,
-                             span->count,
-                             span->position,
-                             span->fork,
-                             span->streamed | task->resumes,
-                             span->floor,
-                             span->horizon,
-                             task->tiles,
-                             (uint32_t)(table->count / sizeof(buffer *)),
-                             NO_DETOUR};
+    const struct attn_span *span = &launch->attention->spans[index];
+    struct span_view view = {.row = span->row,
+                             .count = span->count,
+                             .position = span->position,
+                             .fork = span->fork,
+                             .streamed = span->streamed | launch->resumes,
+                             .floor = span->floor,
+                             .horizon = span->horizon,
+                             .first_tile = launch->tiles,
+                             .pages = (uint32_t)(table->count / sizeof(buffer *)),
+                             .tree_slots = NO_TREE_SLOTS};
     if (index && span->pages == span[-1].pages)
         view.pages = ((const struct span_view *)table->items)[index - 1].pages;
-    else if (!task->chunk &&
-             !string_append(table, span->pages, pages_reached(task, span) * sizeof(buffer *), error))
+    else if (!launch->chunk &&
+             !string_append(table, span->pages, pages_reached(launch, span) * sizeof(buffer *), error))
         return false;
     if (span->tree_slots) {
         uint32_t depth = span->position + span->count - span->fork;
@@ -111,116 +111,120 @@ static bool add_span(struct task *task, struct string *table, uint32_t index, sl
     }
     ((struct span_view *)table->items)[index] = view;
 
-    struct attention_job *job = &task->job;
-    struct visible_range visible = sight_of_span(task, span);
-    task->tiles += (uint32_t)divide_up((uint64_t)span->count * job->group, TILE_QUERIES);
-    job->tile_queries = MAX(job->tile_queries, MIN(span->count * job->group, TILE_QUERIES));
-    job->parts = MAX(job->parts, (uint32_t)divide_up(visible.end, PAGE_TOKENS) - visible.start / PAGE_TOKENS);
+    struct attention_args *args = &launch->args;
+    struct visible_range visible = visible_to_span(launch, span);
+    launch->tiles += (uint32_t)divide_up((uint64_t)span->count * args->group, TILE_QUERIES);
+    args->tile_queries = MAX(args->tile_queries, MIN(span->count * args->group, TILE_QUERIES));
+    args->splits =
+        MAX(args->splits, (uint32_t)divide_up(visible.end, PAGE_TOKENS) - visible.start / PAGE_TOKENS);
     return true;
 }
 
-static bool list_spans(struct cuda_device *cuda, struct task *task)
+/* Builds the table, and uploads it unless the last one is the same and is still in the ring. */
+static bool upload_spans(struct cuda_device *cuda, struct attention_launch *launch)
 {
     struct string *fresh = &cuda->next_table, *last = &cuda->table.bytes;
-    uint32_t count = task->attention->span_count;
+    uint32_t count = launch->attention->span_count;
     fresh->count = 0;
     if (!ARRAY_RESERVE(fresh, count * sizeof(struct span_view), &cuda->failure))
         return false;
     fresh->count = count * sizeof(struct span_view);
     for (uint32_t i = 0; i < count; i++)
-        if (!add_span(task, fresh, i, &cuda->failure))
+        if (!add_span(launch, fresh, i, &cuda->failure))
             return false;
-    task->job.is_listed = fresh->count == last->count &&
-                          memcmp(fresh->items, last->items, last->count) == 0 &&
-                          cuda->queue.listed - cuda->table.listed <= LIST_BYTES / 3;
-    if (!task->job.is_listed) {
+    launch->args.table_ready = fresh->count == last->count &&
+                               memcmp(fresh->items, last->items, last->count) == 0 &&
+                               cuda->queue.uploaded - cuda->table.uploaded <= UPLOAD_BYTES / 3;
+    if (!launch->args.table_ready) {
         struct string older = *last;
-        cuda->table = (struct span_table){*fresh, .listed = cuda->queue.listed};
-        cuda->table.copy = queue_list(cuda, fresh->items, fresh->count);
+        cuda->table = (struct span_table){*fresh, .uploaded = cuda->queue.uploaded};
+        cuda->table.copy = queue_upload(cuda, fresh->items, fresh->count);
         *fresh = older;
     }
-    task->job.spans = (const struct span_view *)cuda->table.copy;
-    task->job.pages = (const uint8_t *const *)cuda->table.copy;
-    task->job.detours = (const uint32_t *)cuda->table.copy;
+    launch->args.spans = (const struct span_view *)cuda->table.copy;
+    launch->args.pages = (const uint8_t *const *)cuda->table.copy;
+    launch->args.tree_slots = (const uint32_t *)cuda->table.copy;
     return true;
 }
 
-/* `room` is what the states may take of the workspace. */
-static void run(struct cuda_device *cuda, struct task *task, uint64_t room)
+/* The partial results may take `room` bytes of the workspace. If they need more, the blocks run in rounds. */
+static void run_attention(struct cuda_device *cuda, struct attention_launch *launch, uint64_t room)
 {
-    struct attention_job *job = &task->job;
-    if (!task->attention->span_count || !list_spans(cuda, task))
+    struct attention_args *args = &launch->args;
+    if (!launch->attention->span_count || !upload_spans(cuda, launch))
         return;
-    uint32_t units = task->tiles * job->kv.heads;
-    uint64_t part_bytes = sizeof(float) * job->tile_queries * (job->kv.width + STATE_EXTRA);
-    if (units >= UNITS_A_PROCESSOR * cuda->gpu->processors || job->parts > MIN(room / part_bytes, PART_LIMIT))
-        job->parts = 1;
-    enum kernel kernel = job->kv.width <= NARROW_HEAD ? KERNEL_attend_narrow
-                         : job->kv.width <= WIDE_HEAD ? KERNEL_attend_wide
-                                                      : KERNEL_attend_widest;
-    for (uint32_t most = (uint32_t)(room / part_bytes / job->parts); job->first_unit < units;
-         job->first_unit += most) {
-        uint32_t count = MIN(units - job->first_unit, most);
-        queue_launch(cuda, kernel, (struct grid){count, job->parts, 1}, job);
-        job->is_listed = true;
-        queue_launch(cuda, KERNEL_join_attention, (struct grid){count, job->tile_queries, 1}, job);
+    uint32_t blocks = launch->tiles * args->kv.heads;
+    uint64_t split_bytes = sizeof(float) * args->tile_queries * (args->kv.width + STATS_FLOATS);
+    if (blocks >= BLOCKS_PER_SM * cuda->gpu->processors ||
+        args->splits > MIN(room / split_bytes, SPLIT_LIMIT))
+        args->splits = 1;
+    enum kernel kernel = KERNEL_attention_576;
+    if (args->kv.width <= WIDE_HEAD)
+        kernel = args->kv.width <= NARROW_HEAD ? KERNEL_attention_128 : KERNEL_attention_256;
+    for (uint32_t limit = (uint32_t)(room / split_bytes / args->splits); args->first_block < blocks;
+         args->first_block += limit) {
+        uint32_t count = MIN(blocks - args->first_block, limit);
+        queue_launch(cuda, kernel, (struct launch_grid){count, args->splits, 1}, args);
+        args->table_ready = true;
+        queue_launch(cuda, KERNEL_attention_combine, (struct launch_grid){count, args->tile_queries, 1},
+                     args);
     }
-    attention_count_work(task->attention, task->chunk, &cuda->device.done);
+    work_count_attention(&cuda->device.done, launch->attention, launch->chunk);
 }
 
-static struct task task_for(const struct cuda_device *cuda, const struct attention *a)
+static struct attention_launch launch_for(const struct cuda_device *cuda, const struct attention *a)
 {
-    return (struct task){a, .job = {.span_count = a->span_count,
-                                    .offset = a->kv.offset,
-                                    .kv = layout_of(a->kv),
-                                    .group = a->heads / a->kv.heads,
-                                    .window = a->window,
-                                    .scale = a->scale,
-                                    .queries = a->queries,
-                                    .output = a->output,
-                                    .carry = a->softmax_state,
-                                    .sinks = (const float *)a->sinks,
-                                    .states = (float *)cuda->workspace,
-                                    .parts = 1}};
+    return (struct attention_launch){a, .args = {.span_count = a->span_count,
+                                                 .offset = a->kv.offset,
+                                                 .kv = layout_of(a->kv),
+                                                 .group = a->heads / a->kv.heads,
+                                                 .window = a->window,
+                                                 .scale = a->scale,
+                                                 .queries = a->queries,
+                                                 .output = a->output,
+                                                 .softmax_state = a->softmax_state,
+                                                 .sinks = (const float *)a->sinks,
+                                                 .states = (float *)cuda->workspace,
+                                                 .splits = 1}};
 }
 
-static void attend(struct device *device, const struct attention *attention)
+static void cuda_attend(struct device *device, const struct attention *attention)
 {
-    struct task task = task_for(cuda_of(device), attention);
-    run(cuda_of(device), &task, WORKSPACE_BYTES);
+    struct attention_launch launch = launch_for(cuda_of(device), attention);
+    run_attention(cuda_of(device), &launch, WORKSPACE_BYTES);
 }
 
-/* The shares come over into the second half of the workspace. */
-static void attend_chunk(struct device *device, const struct attention *attention, struct kv_chunk whole)
+/* The chunk's pages are copied into the second half of the workspace, as many at a time as fit. */
+static void cuda_attend_chunk(struct device *device, const struct attention *attention, struct kv_chunk whole)
 {
     struct cuda_device *cuda = cuda_of(device);
     const uint64_t half = WORKSPACE_BYTES / 2,
-                   share_bytes = attention->kv.heads * kv_head_bytes(attention->kv);
-    if (share_bytes > half) {
+                   page_bytes = attention->kv.heads * kv_head_bytes(attention->kv);
+    if (page_bytes > half) {
         error_set(&cuda->failure, SL_ERROR_UNSUPPORTED,
                   "this model's keys and values are too wide to stream through a GPU; leave --kv-budget out");
         return;
     }
-    for (uint32_t done = 0, most = (uint32_t)(half / share_bytes); done < whole.count; done += most) {
+    for (uint32_t done = 0, limit = (uint32_t)(half / page_bytes); done < whole.count; done += limit) {
         struct kv_chunk some = {whole.layer_pages + done, whole.position + done * PAGE_TOKENS,
-                                MIN(whole.count - done, most)};
+                                MIN(whole.count - done, limit)};
         for (uint32_t i = 0; i < some.count; i++)
-            cuda_write(device, buffer_at(cuda->workspace, half + i * share_bytes), some.layer_pages[i],
-                       share_bytes);
-        struct task task = task_for(cuda, attention);
-        task.chunk = &some;
-        task.resumes = done > 0;
-        task.job.stretch = (const uint8_t *)buffer_at(cuda->workspace, half);
-        task.job.stretch_start = some.position;
-        task.job.stretch_end = some.position + some.count * PAGE_TOKENS;
-        run(cuda, &task, half);
+            cuda_write(device, buffer_at(cuda->workspace, half + i * page_bytes), some.layer_pages[i],
+                       page_bytes);
+        struct attention_launch launch = launch_for(cuda, attention);
+        launch.chunk = &some;
+        launch.resumes = done > 0;
+        launch.args.chunk = (const uint8_t *)buffer_at(cuda->workspace, half);
+        launch.args.chunk_start = some.position;
+        launch.args.chunk_end = some.position + some.count * PAGE_TOKENS;
+        run_attention(cuda, &launch, half);
     }
 }
 
 void cuda_provide_attention(struct device *device)
 {
-    device->kv_store = remember;
-    device->kv_move = kv_move;
-    device->attend = attend;
-    device->attend_chunk = attend_chunk;
+    device->kv_store = cuda_kv_store;
+    device->kv_move = cuda_kv_move;
+    device->attend_chunk = cuda_attend_chunk;
+    device->attend = cuda_attend;
 }

@@ -1,4 +1,4 @@
-/* The host's side of the GPU device. */
+/* The host's side of the CUDA device: what its source files share. */
 #pragma once
 
 #include "backend/cuda/driver.h"
@@ -7,46 +7,48 @@
 
 enum {
     WORKSPACE_BYTES = 16 * MIB, /* for one operation at a time */
-    LIST_BYTES = 3 * MIB,       /* a ring, for the arrays that operations are given */
-    STAGING_BYTES = 4 * MIB,    /* of the host's memory, which kernels read and write */
+    UPLOAD_BYTES = 3 * MIB,     /* a ring, for the host arrays that operations are given */
+    STAGING_BYTES = 4 * MIB,    /* pinned host memory, which kernels read and write */
     READ_LIMIT = 8,
 };
 
-struct extent {
+struct address_range {
     uintptr_t start, end;
 };
 
-/* A read that has yet to be moved from the staging buffer. */
+/* A read whose bytes have yet to be copied out of the staging buffer. */
 struct pending_read {
     void *to;
     uint64_t offset, bytes;
 };
 
 struct cuda_queue {
-    struct step_list list;
-    /* The steps since the last that waits. None of them touches what another writes. */
+    struct row_op_list list;
+    /* The current phase: its first operation, and its items. None of its operations touches what another
+     * writes. */
     uint32_t phase_start, phase_items;
     fence enqueued;
 
-    uint8_t *staging; /* it starts with the signal */
-    buffer *staging_as_seen;
+    uint8_t *staging; /* its first word is the last fence that has passed */
+    buffer *staging_on_gpu;
     uint64_t staged;
     struct pending_read reads[READ_LIMIT];
     uint32_t read_count;
-    uint64_t listed; /* in all, so that it tells when the ring has come round */
+    uint64_t uploaded; /* a running total of bytes, which shows when the ring has wrapped */
 };
 
-struct heap {
+struct gpu_heap {
     buffer *start;
     uint64_t bytes;
-    struct ARRAY_OF(struct extent) blocks; /* by address */
+    struct ARRAY_OF(struct address_range) blocks; /* allocations, as offsets, in order */
 };
 
-/* The spans of an attention with their pages, which the next layers will have too. */
+/* The last attention's spans, pages and tree slots. Later layers usually have the same, and reuse the
+ * upload. */
 struct span_table {
     struct string bytes;
     const buffer *copy;
-    uint64_t listed;
+    uint64_t uploaded;
 };
 
 struct cuda_device {
@@ -54,13 +56,13 @@ struct cuda_device {
     struct copy_queue copies;
     struct driver *driver;
     const struct gpu_info *gpu;
-    sl_error failure; /* of the host's side */
+    sl_error failure; /* an error on the host, which the next check reports */
 
-    buffer *own; /* GPU_OWN_BYTES, for the next three */
-    buffer *workspace, *lists;
-    const struct book *books; /* for each type */
+    buffer *own; /* GPU_OWN_BYTES, which hold the next three */
+    buffer *workspace, *uploads;
+    const struct gpu_codebook *codebooks; /* [DTYPE_LIMIT] */
     struct cuda_queue queue;
-    struct heap heap;
+    struct gpu_heap heap;
     struct span_table table;
     struct string next_table;
 };
@@ -75,15 +77,17 @@ static inline struct cuda_device *cuda_of(struct device *device)
 bool queue_open(struct cuda_device *cuda, sl_error *error);
 void queue_close(struct cuda_device *cuda);
 
-/* Its output, input and other must cover all that it touches, but for a model's vectors. Unless they are set,
- * it has an item for each piece of each row of its output. */
-void queue_step(struct cuda_device *cuda, struct step step);
-void queue_launch(struct cuda_device *cuda, enum kernel kernel, struct grid grid, const void *argument);
+/* Enqueues a row operation. Dependencies are found from `output`, `input` and `other`, so those must cover
+ * all that it touches, except the model's constant vectors. If `pieces` and `items` are zero, they follow
+ * from the output's shape. */
+void queue_row_op(struct cuda_device *cuda, struct row_op op);
+void queue_launch(struct cuda_device *cuda, enum kernel kernel, struct launch_grid grid,
+                  const void *argument);
 
-/* A copy on the GPU, for the operation that is being enqueued. */
-buffer *queue_list(struct cuda_device *cuda, const void *array, uint64_t bytes);
+/* Copies a host array to the GPU, for the operation that is being enqueued. */
+buffer *queue_upload(struct cuda_device *cuda, const void *array, uint64_t bytes);
 
-/* Copies, or with no `from` zeroes. */
+/* With a NULL `from`, this writes zeros. */
 void cuda_copy(struct device *device, buffer *to, const buffer *from, uint64_t bytes);
 void cuda_write(struct device *device, buffer *to, const void *from, uint64_t bytes);
 void cuda_read(struct device *device, void *to, const buffer *from, uint64_t bytes);
@@ -95,14 +99,13 @@ static inline void cuda_finish(struct cuda_device *cuda)
     cuda_wait(&cuda->device, cuda_mark(&cuda->device));
 }
 
-/* Bytes as one row, for a step that only needs their extent. */
+/* A range of bytes as one row, for an operation that needs only its addresses. */
 static inline struct rows rows_over(const buffer *start, uint64_t bytes)
 {
     return (struct rows){(buffer *)start, 1, (uint32_t)divide_up(bytes, sizeof(float)), 0};
 }
 
-/* Each of these fills in its part of the device. */
-void cuda_provide_memory(struct device *device);
+/* Each of these fills in its file's operations. */
 void cuda_provide_rows(struct device *device);
 void cuda_provide_matmul(struct device *device);
 void cuda_provide_attention(struct device *device);

@@ -1,4 +1,4 @@
-/* The driver is loaded when a GPU is first wanted, so the program also runs where there is none. */
+/* The CUDA driver API. libcuda is loaded when a GPU is first wanted, so the program also runs without it. */
 #include "backend/cuda/driver.h"
 
 #include "base/error.h"
@@ -30,9 +30,9 @@ extern const char kernel_image[] __attribute__((visibility("hidden")));
 enum { EVENTS = 256, OLDEST_CAPABILITY = 75, THREAD_STACK = 64 };
 
 /* From this generation on, kernels are built to start while the one before them runs. */
-enum { FIRST_OVERLAPPING = 90 };
+enum { FIRST_DEPENDENT_LAUNCH = 90 };
 
-struct cuda {
+struct cuda_driver {
     struct driver driver;
 #define DECLARE(name) __typeof__(name) *(name);
     EACH_FUNCTION(DECLARE)
@@ -41,7 +41,7 @@ struct cuda {
     CUmodule module;
     CUfunction kernels[KERNELS];
     CUresult result; /* of the last call */
-    CUstream computing, copying;
+    CUstream compute_stream, copy_stream;
     CUevent events[EVENTS];
     uint64_t marked, passed;
 };
@@ -53,7 +53,7 @@ static const struct {
 #define DESCRIBE(name, threads, type) {"sluice_" #name, threads},
     EACH_KERNEL(DESCRIBE)};
 
-static bool succeeds(struct cuda *cuda, CUresult result)
+static bool succeeds(struct cuda_driver *cuda, CUresult result)
 {
     cuda->result = result;
     if (result && !cuda->driver.failure && cuda->cuGetErrorString(result, &cuda->driver.failure))
@@ -63,10 +63,10 @@ static bool succeeds(struct cuda *cuda, CUresult result)
 
 #define CALL(function, ...) (!cuda->driver.failure && succeeds(cuda, cuda->function(__VA_ARGS__)))
 
-/* An engine may move from thread to thread. */
-static struct cuda *enter(struct driver *driver)
+/* An engine may move between threads, and the current context belongs to a thread. */
+static struct cuda_driver *enter(struct driver *driver)
 {
-    struct cuda *cuda = (struct cuda *)driver;
+    struct cuda_driver *cuda = (struct cuda_driver *)driver;
     cuda->cuCtxSetCurrent(cuda->context);
     return cuda;
 }
@@ -78,7 +78,7 @@ static buffer *as_buffer(CUdeviceptr address)
 
 static uint64_t free_memory(struct driver *driver)
 {
-    struct cuda *cuda = enter(driver);
+    struct cuda_driver *cuda = enter(driver);
     size_t available, total;
     return CALL(cuMemGetInfo, &available, &total) ? available : 0;
 }
@@ -96,15 +96,15 @@ static void unreserve(struct driver *driver, buffer *start, uint64_t bytes)
 
 static void unmap(struct driver *driver, buffer *start, uint64_t bytes)
 {
-    struct cuda *cuda = enter(driver);
+    struct cuda_driver *cuda = enter(driver);
     for (uint64_t at = 0; at < bytes; at += GRANULE)
         cuda->cuMemUnmap((CUdeviceptr)start + at, GRANULE);
 }
 
-/* Each granule is an allocation of its own, since one can only be freed whole. */
+/* Each granule is its own allocation, because an allocation can only be freed whole. */
 static bool map(struct driver *driver, buffer *start, uint64_t bytes)
 {
-    struct cuda *cuda = enter(driver);
+    struct cuda_driver *cuda = enter(driver);
     CUmemLocation here = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = cuda->device};
     CUmemAllocationProp kind = {.type = CU_MEM_ALLOCATION_TYPE_PINNED, .location = here};
     uint64_t mapped = 0;
@@ -125,12 +125,12 @@ static bool map(struct driver *driver, buffer *start, uint64_t bytes)
 
 static buffer *pin(struct driver *driver, void *memory, uint64_t bytes)
 {
-    struct cuda *cuda = enter(driver);
+    struct cuda_driver *cuda = enter(driver);
     CUdeviceptr address;
-    return cuda->cuMemHostRegister(memory, bytes, CU_MEMHOSTREGISTER_DEVICEMAP) ||
-                   cuda->cuMemHostGetDevicePointer(&address, memory, 0)
-               ? NULL
-               : as_buffer(address);
+    if (cuda->cuMemHostRegister(memory, bytes, CU_MEMHOSTREGISTER_DEVICEMAP) ||
+        cuda->cuMemHostGetDevicePointer(&address, memory, 0))
+        return NULL;
+    return as_buffer(address);
 }
 
 static void unpin(struct driver *driver, void *memory)
@@ -138,49 +138,49 @@ static void unpin(struct driver *driver, void *memory)
     enter(driver)->cuMemHostUnregister(memory);
 }
 
-static void launch(struct driver *driver, enum kernel kernel, struct grid grid, const void *argument)
+static void launch(struct driver *driver, enum kernel kernel, struct launch_grid grid, const void *argument)
 {
-    struct cuda *cuda = enter(driver);
-    CUlaunchAttribute early = {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
-                               .value.programmaticStreamSerializationAllowed = 1};
-    CUlaunchConfig shape = {grid.x,
-                            grid.y,
-                            grid.z,
-                            kernels[kernel].threads,
-                            1,
-                            1,
-                            .hStream = cuda->computing,
-                            .attrs = &early,
-                            .numAttrs = driver->code >= FIRST_OVERLAPPING};
-    (void)CALL(cuLaunchKernelEx, &shape, cuda->kernels[kernel], (void *[]){(void *)argument}, NULL);
+    struct cuda_driver *cuda = enter(driver);
+    CUlaunchAttribute dependent_launch = {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+                                          .value.programmaticStreamSerializationAllowed = 1};
+    CUlaunchConfig config = {.gridDimX = grid.x,
+                             .gridDimY = grid.y,
+                             .gridDimZ = grid.z,
+                             .blockDimX = kernels[kernel].threads,
+                             .blockDimY = 1,
+                             .blockDimZ = 1,
+                             .hStream = cuda->compute_stream,
+                             .attrs = &dependent_launch,
+                             .numAttrs = driver->code_arch >= FIRST_DEPENDENT_LAUNCH};
+    (void)CALL(cuLaunchKernelEx, &config, cuda->kernels[kernel], (void *[]){(void *)argument}, NULL);
 }
 
-static bool has_ended(struct cuda *cuda, CUresult state)
+static bool has_ended(struct cuda_driver *cuda, CUresult state)
 {
     return state != CUDA_ERROR_NOT_READY && succeeds(cuda, state);
 }
 
 static bool is_idle(struct driver *driver)
 {
-    struct cuda *cuda = enter(driver);
-    return has_ended(cuda, cuda->cuStreamQuery(cuda->computing)) || driver->failure;
+    struct cuda_driver *cuda = enter(driver);
+    return has_ended(cuda, cuda->cuStreamQuery(cuda->compute_stream)) || driver->failure;
 }
 
 static void send_bytes(struct driver *driver, buffer *to, const void *from, uint64_t bytes)
 {
-    struct cuda *cuda = enter(driver);
-    (void)CALL(cuMemcpyHtoDAsync, (CUdeviceptr)to, from, bytes, cuda->copying);
+    struct cuda_driver *cuda = enter(driver);
+    (void)CALL(cuMemcpyHtoDAsync, (CUdeviceptr)to, from, bytes, cuda->copy_stream);
 }
 
 static void retrieve_bytes(struct driver *driver, void *to, const buffer *from, uint64_t bytes)
 {
-    struct cuda *cuda = enter(driver);
-    (void)CALL(cuMemcpyDtoHAsync, to, (CUdeviceptr)from, bytes, cuda->copying);
+    struct cuda_driver *cuda = enter(driver);
+    (void)CALL(cuMemcpyDtoHAsync, to, (CUdeviceptr)from, bytes, cuda->copy_stream);
 }
 
 static bool passed(struct driver *driver, uint64_t mark)
 {
-    struct cuda *cuda = enter(driver);
+    struct cuda_driver *cuda = enter(driver);
     while (cuda->passed < mark && has_ended(cuda, cuda->cuEventQuery(cuda->events[cuda->passed % EVENTS])))
         cuda->passed++;
     return cuda->passed >= mark || driver->failure;
@@ -188,20 +188,20 @@ static bool passed(struct driver *driver, uint64_t mark)
 
 static uint64_t mark(struct driver *driver)
 {
-    struct cuda *cuda = enter(driver);
+    struct cuda_driver *cuda = enter(driver);
     while (!passed(driver, saturating_sub(cuda->marked + 1, EVENTS)))
         ;
-    (void)CALL(cuEventRecord, cuda->events[cuda->marked % EVENTS], cuda->copying);
+    (void)CALL(cuEventRecord, cuda->events[cuda->marked % EVENTS], cuda->copy_stream);
     return ++cuda->marked;
 }
 
-/* The library stays loaded: it has threads of its own. */
+/* libcuda stays loaded, because it has threads of its own. */
 static void close_cuda(struct driver *driver)
 {
-    struct cuda *cuda = (struct cuda *)driver;
+    struct cuda_driver *cuda = (struct cuda_driver *)driver;
     if (cuda->context) {
         enter(driver);
-        CUstream streams[] = {cuda->computing, cuda->copying};
+        CUstream streams[] = {cuda->compute_stream, cuda->copy_stream};
         for (size_t i = 0; i < COUNT_OF(streams) && streams[i]; i++) {
             cuda->cuStreamSynchronize(streams[i]);
             cuda->cuStreamDestroy(streams[i]);
@@ -215,28 +215,30 @@ static void close_cuda(struct driver *driver)
     free(cuda);
 }
 
-static bool load_library(struct cuda *cuda, sl_error *error)
+static bool load_library(struct cuda_driver *cuda, sl_error *error)
 {
     void *library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
     if (!library)
         return FAIL(error, SL_ERROR_NOT_FOUND,
                     "NVIDIA's driver is not installed; install it, or use the CPU");
-    bool whole = true;
-/* The header renames some functions to their latest versions. */
+    bool complete = true;
+/* cuda.h renames some functions to their latest versions, so a name is expanded before it is quoted. */
 #define QUOTE(name) #name
-#define LOAD(name) whole &= (cuda->name = dlsym(library, QUOTE(name))) != NULL;
+#define LOAD(name)                                                                                           \
+    cuda->name = dlsym(library, QUOTE(name));                                                                \
+    complete = complete && cuda->name;
     EACH_FUNCTION(LOAD)
-    return whole ||
+    return complete ||
            FAIL(error, SL_ERROR_UNSUPPORTED, "NVIDIA's driver is too old; update it, or use the CPU");
 }
 
-static uint32_t attribute(struct cuda *cuda, CUdevice_attribute which)
+static uint32_t attribute(struct cuda_driver *cuda, CUdevice_attribute which)
 {
     int value;
     return CALL(cuDeviceGetAttribute, &value, which, cuda->device) ? (uint32_t)value : 0;
 }
 
-static bool find_gpu(struct cuda *cuda, sl_error *error)
+static bool find_gpu(struct cuda_driver *cuda, sl_error *error)
 {
     struct driver *d = &cuda->driver;
     size_t memory;
@@ -262,21 +264,22 @@ static bool find_gpu(struct cuda *cuda, sl_error *error)
 
 static bool start(struct driver *d, sl_error *error)
 {
-    struct cuda *cuda = (struct cuda *)d;
+    struct cuda_driver *cuda = (struct cuda_driver *)d;
     int version = 0;
-    /* By default each thread that the GPU can hold has a stack of 1 KiB, which the kernels hardly use. */
+    /* By default the driver reserves 1 KiB of stack for every thread that the GPU can hold. The kernels use
+     * almost none. */
     bool ok = CALL(cuDevicePrimaryCtxRetain, &cuda->context, cuda->device) &&
               CALL(cuCtxSetCurrent, cuda->context) &&
               CALL(cuCtxSetLimit, CU_LIMIT_STACK_SIZE, THREAD_STACK) &&
               CALL(cuModuleLoadData, &cuda->module, kernel_image) &&
-              CALL(cuStreamCreate, &cuda->computing, CU_STREAM_NON_BLOCKING) &&
-              CALL(cuStreamCreate, &cuda->copying, CU_STREAM_NON_BLOCKING);
+              CALL(cuStreamCreate, &cuda->compute_stream, CU_STREAM_NON_BLOCKING) &&
+              CALL(cuStreamCreate, &cuda->copy_stream, CU_STREAM_NON_BLOCKING);
     for (size_t i = 0; ok && i < KERNELS; i++)
         ok = CALL(cuModuleGetFunction, &cuda->kernels[i], cuda->module, kernels[i].name) &&
              CALL(cuFuncGetAttribute, &version, CU_FUNC_ATTRIBUTE_PTX_VERSION, cuda->kernels[i]);
     for (size_t i = 0; ok && i < EVENTS; i++)
         ok = CALL(cuEventCreate, &cuda->events[i], CU_EVENT_DISABLE_TIMING);
-    d->code = (uint32_t)version;
+    d->code_arch = (uint32_t)version;
     bool occupied = cuda->result == CUDA_ERROR_OUT_OF_MEMORY || cuda->result == CUDA_ERROR_DEVICE_UNAVAILABLE;
     return ok || FAIL(error, occupied ? SL_ERROR_MEMORY : SL_ERROR_UNSUPPORTED,
                       "cannot start the %s: %s; %s, or use --device cpu", d->name, d->failure,
@@ -285,7 +288,7 @@ static bool start(struct driver *d, sl_error *error)
 
 struct driver *driver_open(sl_error *error)
 {
-    struct cuda *cuda = allocate(1, sizeof *cuda, error);
+    struct cuda_driver *cuda = allocate(1, sizeof *cuda, error);
     if (!cuda)
         return NULL;
     cuda->driver = (struct driver){.start = start,

@@ -1,3 +1,4 @@
+/* Finding a GPU, starting it, and measuring its memory and its PCIe link. */
 #include "backend/gpu.h"
 
 #include "backend/cuda/driver.h"
@@ -9,8 +10,8 @@
 
 enum { TRIAL_BYTES = 4 * GRANULE, TRIALS = 3 };
 
-/* The driver does not say what it holds for a process. It is at most what all programs hold, and at most
- * this. */
+/* The driver does not report what it holds for one process. That is at most what all processes hold, and at
+ * most this allowance. */
 static uint64_t context_allowance(const struct driver *driver)
 {
     return 96 * MIB + 2 * KIB * driver->processors * driver->processor_threads;
@@ -30,8 +31,8 @@ static double time_copies(struct driver *driver, buffer *to, const void *from)
     return best;
 }
 
-/* Zero if there is no memory for a trial. */
-static double measure_link(struct driver *driver)
+/* Returns zero if there is no memory for a trial. */
+static double measure_upload_rate(struct driver *driver)
 {
     double rate = 0;
     void *from = os_map(TRIAL_BYTES);
@@ -75,17 +76,18 @@ bool gpu_start(struct gpu_info *gpu, sl_error *error)
     struct driver *driver = gpu->driver;
     if (!driver->start(driver, error))
         return false;
-    snprintf(gpu->kernels, sizeof gpu->kernels, "%s, code for %u.%u", gpu->name, driver->code / 10,
-             driver->code % 10);
-    gpu->link_rate = measure_link(driver);
+    snprintf(gpu->kernels, sizeof gpu->kernels, "%s, code for %u.%u", gpu->name, driver->code_arch / 10,
+             driver->code_arch % 10);
+    gpu->link_rate = measure_upload_rate(driver);
     uint64_t free_memory = driver->free_memory(driver);
-    /* Of shared memory, the driver counts the page cache as taken. The host's budget knows better. */
+    /* On an integrated GPU the driver counts the page cache as used, so the host's budget decides instead. */
     if (!gpu->integrated) {
         gpu->context_bytes = MIN(round_up(saturating_sub(gpu->memory, free_memory), MIB), gpu->context_bytes);
         gpu->available = round_down(free_memory + gpu->context_bytes, MIB);
     }
-    return (gpu->link_rate > 0 && !driver->failure) ||
-           FAIL(error, driver->failure ? SL_ERROR_UNSUPPORTED : SL_ERROR_MEMORY,
+    if (gpu->link_rate > 0 && !driver->failure)
+        return true;
+    return FAIL(error, driver->failure ? SL_ERROR_UNSUPPORTED : SL_ERROR_MEMORY,
                 "cannot use the %s: %s; close programs that use it, or use --device cpu", gpu->name,
                 driver->failure ? driver->failure : "its memory is full");
 }

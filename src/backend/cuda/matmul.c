@@ -1,46 +1,38 @@
-/* Products. A batch of them, such as a layer's experts, goes to the GPU in one launch for each kernel. */
+/* The GPU's matmuls. A batch of them, such as a layer's experts, takes one launch for each kernel that it
+ * needs. */
 #include "backend/codebooks.h"
 #include "backend/cuda/cuda_device.h"
 
 #include <string.h>
 
-_Static_assert(2 * sizeof(struct input_group) * SUPER_BLOCK / GROUP == 768, "operand_bytes holds two forms");
+_Static_assert(2 * sizeof(struct q8_group) * SUPER_BLOCK / GROUP == 768,
+               "operand_bytes holds two quantized copies");
 
-enum { WARPS_A_PROCESSOR = 32 };
+enum { WARPS_PER_SM = 32 };
 
-static const struct {
-    enum dtype type;
-    size_t entries;
-} grids[] = {
-    {DTYPE_IQ3_S, COUNT_OF(iq3_s_grid)},     {DTYPE_IQ3_XXS, COUNT_OF(iq3_xxs_grid)},
-    {DTYPE_IQ2_S, COUNT_OF(iq2_s_grid)},     {DTYPE_IQ2_XS, COUNT_OF(iq2_xs_grid)},
-    {DTYPE_IQ2_XXS, COUNT_OF(iq2_xxs_grid)}, {DTYPE_IQ1_S, COUNT_OF(iq1_grid)},
-    {DTYPE_IQ1_M, COUNT_OF(iq1_grid)},
-};
-
-static void load_book(struct cuda_device *cuda, enum dtype type, struct codebook from, size_t entries)
+static void load_codebook(struct cuda_device *cuda, enum dtype type, struct codebook from)
 {
-    struct book book = {.unit = from.unit};
-    memcpy(book.levels, from.levels, sizeof book.levels);
-    if (entries)
-        memcpy(book.grid, from.grid, entries * sizeof *from.grid);
-    cuda_write(&cuda->device, (buffer *)&cuda->books[type], &book, sizeof book);
+    struct gpu_codebook codebook = {.unit = from.unit};
+    memcpy(codebook.levels, from.levels, sizeof codebook.levels);
+    if (from.grid)
+        memcpy(codebook.grid, from.grid, from.entries * sizeof *from.grid);
+    cuda_write(&cuda->device, (buffer *)&cuda->codebooks[type], &codebook, sizeof codebook);
 }
 
 void cuda_load_codebooks(struct cuda_device *cuda)
 {
-    for (size_t i = 0; i < COUNT_OF(grids); i++)
-        load_book(cuda, grids[i].type, codebook_of(grids[i].type), grids[i].entries);
-    load_book(cuda, DTYPE_IQ4_NL, (struct codebook){.levels = iq4_levels}, 0);
-    load_book(cuda, DTYPE_IQ4_XS, (struct codebook){.levels = iq4_levels}, 0);
-    load_book(cuda, DTYPE_MXFP4, (struct codebook){.levels = mxfp4_levels}, 0);
-    load_book(cuda, DTYPE_FP4, (struct codebook){.levels = mxfp4_levels}, 0);
+    for (enum dtype type = DTYPE_IQ3_S; type <= DTYPE_IQ1_M; type++)
+        load_codebook(cuda, type, codebook_of(type));
+    load_codebook(cuda, DTYPE_IQ4_NL, (struct codebook){.levels = iq4_levels});
+    load_codebook(cuda, DTYPE_IQ4_XS, (struct codebook){.levels = iq4_levels});
+    load_codebook(cuda, DTYPE_MXFP4, (struct codebook){.levels = mxfp4_levels});
+    load_codebook(cuda, DTYPE_FP4, (struct codebook){.levels = mxfp4_levels});
 }
 
 static struct matrix_view view_of(const struct cuda_device *cuda, const struct weights *w)
 {
     struct matrix_view view = {(const uint8_t *)w->data,
-                               .book = &cuda->books[w->type],
+                               .codebook = &cuda->codebooks[w->type],
                                .rows = w->rows,
                                .columns = w->columns,
                                .row_bytes = (uint32_t)dtype_bytes(w->type, w->columns),
@@ -49,7 +41,7 @@ static struct matrix_view view_of(const struct cuda_device *cuda, const struct w
     if (!dtype_is_bare(w->type))
         return view;
     struct grouping grouping = w->scales.grouping;
-    view.steps = (const uint8_t *)w->scales.steps;
+    view.scales = (const uint8_t *)w->scales.steps;
     view.biases = (const uint8_t *)w->scales.biases;
     view.group_rows = grouping.rows;
     view.skipped_rows = grouping.skipped_rows;
@@ -59,142 +51,141 @@ static struct matrix_view view_of(const struct cuda_device *cuda, const struct w
     return view;
 }
 
-static void count_work(struct device *device, const struct weights *w, uint32_t inputs, bool floats)
+static const uint32_t *upload_input_rows(struct cuda_device *cuda, const uint32_t *input_rows, uint32_t count)
 {
-    device->done.bytes += weights_bytes(*w);
-    *(floats ? &device->done.float_multiply_adds : &device->done.integer_multiply_adds) +=
-        (uint64_t)w->rows * w->columns * inputs;
+    return input_rows ? (const uint32_t *)queue_upload(cuda, input_rows, count * sizeof *input_rows) : NULL;
 }
 
-static const uint32_t *list_picks(struct cuda_device *cuda, const uint32_t *picks, uint32_t count)
-{
-    return picks ? (const uint32_t *)queue_list(cuda, picks, count * sizeof *picks) : NULL;
-}
-
-/* The operand as weights of this type take it: floats, or integers with the scales that the CPU would use. */
-static struct rows prepare(struct cuda_device *cuda, struct operand *operand, enum dtype type)
+/* Returns the operand as weights of this type take it: as floats, or as the same int8 values and scales that
+ * the CPU would use. The workspace has a copy with a scale for each group, then one with a scale for each
+ * super-block. */
+static struct rows input_as(struct cuda_device *cuda, struct operand *operand, enum dtype type)
 {
     struct rows input = operand->rows;
-    if (input_form(type) == FORM_FLOAT)
+    if (input_format(type) == INPUT_F32)
         return input;
-    unsigned form = input_form(type) == FORM_SUPER;
-    uint32_t width = (uint32_t)(operand_bytes(input.width) / 2 / sizeof(float));
-    struct rows groups =
-        rows_range((struct rows){operand->workspace, 0, width, width}, form * input.count, input.count);
-    if (!(operand->prepared & 1U << form))
-        queue_step(cuda,
-                   (struct step){STEP_QUANTIZE, .pieces = (uint32_t)divide_up(input.width, 2 * PIECE),
-                                 .choice = form ? SUPER_BLOCK : GROUP, .output = groups, .input = input});
-    operand->prepared |= 1U << form;
+    unsigned copy = input_format(type) == INPUT_Q8_K ? 1 : 0;
+    struct rows groups = operand_copy(operand, copy);
+    if (!(operand->prepared & 1U << copy))
+        queue_row_op(
+            cuda, (struct row_op){ROW_QUANTIZE, .pieces = (uint32_t)divide_up(input.width, 2 * PIECE),
+                                  .int_arg = copy ? SUPER_BLOCK : GROUP, .output = groups, .input = input});
+    operand->prepared |= 1U << copy;
     return groups;
 }
 
-static void prepare_early(struct device *device, struct operand *operand, enum dtype type)
+static void cuda_quantize_input(struct device *device, struct operand *operand, enum dtype type)
 {
-    prepare(cuda_of(device), operand, type);
+    input_as(cuda_of(device), operand, type);
 }
 
-static struct product_job job_for(struct cuda_device *cuda, const struct matmul *p)
+static struct matmul_args args_of(struct cuda_device *cuda, const struct matmul *m)
 {
-    struct rows input = prepare(cuda, p->input, p->weights.type);
-    struct product_job job = {view_of(cuda, &p->weights),
-                              (const uint8_t *)input.data,
-                              .output = (float *)p->output.data,
-                              .odd_output = (float *)p->odd_output,
-                              .inputs = p->output.count,
-                              .input_bytes = input.count > 1 ? input.stride * (uint32_t)sizeof(float) : 0,
-                              .output_stride = p->output.stride};
-    job.weights.aligned &= ((uintptr_t)job.input | job.input_bytes) % 16 == 0;
-    return job;
+    struct rows input = input_as(cuda, m->input, m->weights.type);
+    struct matmul_args args = {view_of(cuda, &m->weights),
+                               (const uint8_t *)input.data,
+                               .output = (float *)m->output.data,
+                               .odd_output = (float *)m->odd_output,
+                               .inputs = m->output.count,
+                               .input_bytes = input.count > 1 ? input.stride * (uint32_t)sizeof(float) : 0,
+                               .output_stride = m->output.stride};
+    args.weights.aligned &= ((uintptr_t)args.input | args.input_bytes) % 16 == 0;
+    return args;
 }
 
-/* Each kernel, and the rows of weights and the inputs that one of its blocks takes. */
-static const struct tiling {
+enum matmul_tiling { MATVEC_WARPS, MATVEC, MATMUL, MATVEC_FLOAT, MATMUL_FLOAT, TILINGS };
+
+/* Each tiling's kernel, and the weight rows and inputs that one block takes. */
+static const struct {
     enum kernel kernel;
     uint32_t rows, inputs;
-} tilings[] = {
-    {KERNEL_multiply_few, FEWEST_ROWS, 1},
-    {KERNEL_multiply_few, FEW_ROWS, 1},
-    {KERNEL_multiply_many, TILE_ROWS, TILE_INPUTS},
-    {KERNEL_multiply_few_floats, FEW_ROWS, FEW_FLOAT_INPUTS},
-    {KERNEL_multiply_many_floats, TILE_ROWS, TILE_INPUTS},
+} tilings[TILINGS] = {
+    [MATVEC_WARPS] = {KERNEL_matvec_quantized, MATVEC_WARP_ROWS, 1},
+    [MATVEC] = {KERNEL_matvec_quantized, MATVEC_ROWS, 1},
+    [MATMUL] = {KERNEL_matmul_quantized, TILE_ROWS, TILE_INPUTS},
+    [MATVEC_FLOAT] = {KERNEL_matvec_float, MATVEC_ROWS, MATVEC_FLOAT_INPUTS},
+    [MATMUL_FLOAT] = {KERNEL_matmul_float, TILE_ROWS, TILE_INPUTS},
 };
 
-/* With too few rows to fill the GPU, long ones get a warp each. */
-static const struct tiling *tiling_for(const struct product_job *job, bool is_small)
+/* A batch is small if it has too few rows to fill the GPU. Then long rows get a warp each. */
+static enum matmul_tiling tiling_for(const struct matmul_args *args, bool is_small)
 {
-    if (input_form(job->weights.type) == FORM_FLOAT)
-        return &tilings[3 + (job->inputs > FEW_FLOAT_INPUTS)];
-    return &tilings[job->inputs > FEW_INPUTS ? 2 : !(is_small && job->weights.columns > WARP * GROUP)];
+    if (input_format(args->weights.type) == INPUT_F32)
+        return args->inputs > MATVEC_FLOAT_INPUTS ? MATMUL_FLOAT : MATVEC_FLOAT;
+    if (args->inputs > MATVEC_INPUTS)
+        return MATMUL;
+    return is_small && args->weights.columns > WARP * GROUP ? MATVEC_WARPS : MATVEC;
 }
 
-static void launch_those_of(struct cuda_device *cuda, const struct tiling *tiling,
-                            const struct product_job *jobs, uint32_t count, bool is_small)
+/* Launches the batch's matmuls that take this tiling. The grid is [row blocks, input blocks, matmuls]. */
+static void launch_tiling(struct cuda_device *cuda, enum matmul_tiling tiling, const struct matmul_args *all,
+                          uint32_t count, bool is_small)
 {
-    struct product_list list;
-    list.rows = tiling->rows;
-    struct grid grid = {0};
-    for (const struct product_job *job = jobs; job < jobs + count; job++) {
-        if (tiling_for(job, is_small) != tiling)
+    struct matmul_list list;
+    list.rows = tilings[tiling].rows;
+    struct launch_grid grid = {0};
+    for (const struct matmul_args *args = all; args < all + count; args++) {
+        if (tiling_for(args, is_small) != tiling)
             continue;
-        list.jobs[grid.z++] = *job;
-        grid.x = MAX(grid.x, (uint32_t)divide_up(job->weights.rows, tiling->rows));
-        grid.y = MAX(grid.y, (uint32_t)divide_up(job->inputs, tiling->inputs));
+        list.matmuls[grid.z++] = *args;
+        grid.x = MAX(grid.x, (uint32_t)divide_up(args->weights.rows, list.rows));
+        grid.y = MAX(grid.y, (uint32_t)divide_up(args->inputs, tilings[tiling].inputs));
         if (grid.z == MATMUL_LIMIT) {
-            queue_launch(cuda, tiling->kernel, grid, &list);
-            grid = (struct grid){0};
+            queue_launch(cuda, tilings[tiling].kernel, grid, &list);
+            grid = (struct launch_grid){0};
         }
     }
-    queue_launch(cuda, tiling->kernel, grid, &list);
+    queue_launch(cuda, tilings[tiling].kernel, grid, &list);
 }
 
-static void multiply(struct device *device, const struct matmul *matmuls, uint32_t count)
+static void cuda_matmul(struct device *device, const struct matmul *matmuls, uint32_t count)
 {
     struct cuda_device *cuda = cuda_of(device);
-    struct product_job jobs[MATMUL_BATCH];
+    struct matmul_args all[MATMUL_BATCH];
     uint64_t rows = 0;
     for (uint32_t i = 0; i < count; i++) {
-        const struct matmul *p = &matmuls[i];
-        jobs[i] = job_for(cuda, p);
-        rows += (uint64_t)p->weights.rows * p->output.count;
-        if (i && p->input_rows == p[-1].input_rows && p->input == p[-1].input &&
-            p->output.count == p[-1].output.count)
-            jobs[i].picks = jobs[i - 1].picks;
-        else if (p->input->rows.count > 1)
-            jobs[i].picks = list_picks(cuda, p->input_rows, p->output.count);
-        count_work(device, &p->weights, p->output.count, input_form(p->weights.type) == FORM_FLOAT);
+        const struct matmul *m = &matmuls[i];
+        all[i] = args_of(cuda, m);
+        rows += (uint64_t)m->weights.rows * m->output.count;
+        if (i && m->input_rows == m[-1].input_rows && m->input == m[-1].input &&
+            m->output.count == m[-1].output.count)
+            all[i].input_rows = all[i - 1].input_rows;
+        else if (m->input->rows.count > 1)
+            all[i].input_rows = upload_input_rows(cuda, m->input_rows, m->output.count);
+        work_count_matmul(&device->done, m->weights, m->output.count,
+                          input_format(m->weights.type) == INPUT_F32);
     }
-    for (size_t i = 0; i < COUNT_OF(tilings); i++)
-        launch_those_of(cuda, &tilings[i], jobs, count,
-                        rows <= (uint64_t)WARPS_A_PROCESSOR * cuda->gpu->processors);
+    bool is_small = rows <= (uint64_t)WARPS_PER_SM * cuda->gpu->processors;
+    for (enum matmul_tiling tiling = 0; tiling < TILINGS; tiling++)
+        launch_tiling(cuda, tiling, all, count, is_small);
 }
 
-static void multiply_transposed(struct device *device, const struct transposed_matmul *p)
+static void cuda_matmul_transposed(struct device *device, const struct transposed_matmul *m)
 {
     struct cuda_device *cuda = cuda_of(device);
-    uint32_t inputs = p->outputs->count;
-    struct transposed_job job = {view_of(cuda, &p->weights),
-                                 p->input,
-                                 {p->outputs[0], p->outputs[1]},
-                                 list_picks(cuda, p->input_rows, inputs),
-                                 p->ways};
-    struct grid grid = {(uint32_t)divide_up(p->weights.columns, TRANSPOSED_COLUMNS),
-                        (uint32_t)divide_up(inputs, TRANSPOSED_INPUTS), 1};
-    queue_launch(cuda, KERNEL_multiply_transposed, grid, &job);
-    count_work(device, &p->weights, inputs, true);
+    uint32_t inputs = m->outputs->count;
+    struct transposed_args args = {.weights = view_of(cuda, &m->weights),
+                                   .input = m->input,
+                                   .outputs = {m->outputs[0], m->outputs[1]},
+                                   .input_rows = upload_input_rows(cuda, m->input_rows, inputs),
+                                   .ways = m->ways};
+    struct launch_grid grid = {(uint32_t)divide_up(m->weights.columns, TRANSPOSED_COLUMNS),
+                               (uint32_t)divide_up(inputs, TRANSPOSED_INPUTS), 1};
+    queue_launch(cuda, KERNEL_matmul_transposed, grid, &args);
+    work_count_matmul(&device->done, m->weights, inputs, true);
 }
 
-static void decode(struct device *device, struct rows output, struct weights weights)
+static void cuda_dequantize(struct device *device, struct rows output, struct weights weights)
 {
     struct cuda_device *cuda = cuda_of(device);
-    queue_launch(cuda, KERNEL_decode_rows, (struct grid){weights.rows, 1, 1},
-                 &(struct decoding){view_of(cuda, &weights), output});
+    queue_launch(cuda, KERNEL_dequantize_rows, (struct launch_grid){weights.rows, 1, 1},
+                 &(struct dequantize_args){view_of(cuda, &weights), output});
 }
 
 void cuda_provide_matmul(struct device *device)
 {
-    device->quantize_input = prepare_early;
-    device->dequantize = decode;
-    device->matmul = multiply;
-    device->matmul_transposed = multiply_transposed;
+    device->quantize_input = cuda_quantize_input;
+    device->dequantize = cuda_dequantize;
+    device->matmul = cuda_matmul;
+    device->matmul_transposed = cuda_matmul_transposed;
 }

@@ -1,6 +1,11 @@
-/* The order of work on the GPU. A launch costs microseconds, which is more than most operations on a few rows
- * take. So those are gathered into lists, and one block runs a whole list. Reads and writes are such steps
- * too: the copy engines are busy with weights. */
+/* The order of work on the GPU.
+ *
+ * A launch costs microseconds, which is more than most operations on a few rows take. So row operations are
+ * gathered into a list for one launch. The list is cut into phases wherever an operation depends on an
+ * earlier one. A list of several phases runs in one block, with a barrier between them.
+ *
+ * Reads and writes are row operations too, through a pinned staging buffer, because the copy engines are busy
+ * with weights. */
 #include "backend/cuda/cuda_device.h"
 
 #include "base/os/os.h"
@@ -10,14 +15,14 @@
 #include <unistd.h>
 
 enum {
-    LONE_ITEMS = 2 * STEP_WARPS, /* more take a lone block longer than another launch would */
+    ONE_BLOCK_ITEMS = 2 * ROW_OP_WARPS, /* for more, one block would take longer than another launch */
     SIGNAL_BYTES = 256,
     TRANSFER_LIMIT = STAGING_BYTES / 2,
     COPY_LIMIT = GIB,
-    LOOKS = 400000, /* at the signal, in about a tenth of a millisecond */
+    FAST_POLLS = 400000, /* about a tenth of a millisecond */
 };
 
-/* A wait that has gone on this long is worth no core. */
+/* After this long, a wait sleeps between polls. */
 static const double SPIN_SECONDS = 2e-3;
 
 bool queue_open(struct cuda_device *cuda, sl_error *error)
@@ -26,15 +31,15 @@ bool queue_open(struct cuda_device *cuda, sl_error *error)
     q->staged = SIGNAL_BYTES;
     q->staging = os_map(STAGING_BYTES);
     if (q->staging)
-        q->staging_as_seen = cuda->driver->pin(cuda->driver, q->staging, STAGING_BYTES);
-    return q->staging_as_seen ||
+        q->staging_on_gpu = cuda->driver->pin(cuda->driver, q->staging, STAGING_BYTES);
+    return q->staging_on_gpu ||
            FAIL(error, SL_ERROR_MEMORY, "the system will not pin memory for the GPU; use --device cpu");
 }
 
 void queue_close(struct cuda_device *cuda)
 {
     struct cuda_queue *q = &cuda->queue;
-    if (q->staging_as_seen) {
+    if (q->staging_on_gpu) {
         cuda_finish(cuda);
         while (!cuda->driver->is_idle(cuda->driver))
             ;
@@ -44,48 +49,49 @@ void queue_close(struct cuda_device *cuda)
         os_unmap(q->staging, STAGING_BYTES);
 }
 
-static void launch_steps(struct cuda_device *cuda)
+static void launch_row_ops(struct cuda_device *cuda)
 {
     struct cuda_queue *q = &cuda->queue;
-    uint64_t blocks = q->phase_items > LONE_ITEMS ? divide_up(q->phase_items, STEP_WARPS) : 1;
+    uint64_t blocks = q->phase_items > ONE_BLOCK_ITEMS ? divide_up(q->phase_items, ROW_OP_WARPS) : 1;
     if (q->list.count || q->list.signal)
-        cuda->driver->launch(cuda->driver, KERNEL_run_steps,
-                             (struct grid){(uint32_t)MIN(blocks, cuda->gpu->processors), 1, 1}, &q->list);
+        cuda->driver->launch(cuda->driver, KERNEL_run_row_ops,
+                             (struct launch_grid){(uint32_t)MIN(blocks, cuda->gpu->processors), 1, 1},
+                             &q->list);
     q->list.count = q->list.phases = q->phase_start = q->phase_items = 0;
     q->list.signal = NULL;
 }
 
-void queue_launch(struct cuda_device *cuda, enum kernel kernel, struct grid grid, const void *argument)
+void queue_launch(struct cuda_device *cuda, enum kernel kernel, struct launch_grid grid, const void *argument)
 {
     if (!grid.x || !grid.y || !grid.z || cuda->failure.status)
         return;
-    launch_steps(cuda);
+    launch_row_ops(cuda);
     cuda->driver->launch(cuda->driver, kernel, grid, argument);
     cuda->queue.enqueued++;
 }
 
-static struct extent extent_of(struct rows rows)
+static struct address_range addresses_of(struct rows rows)
 {
     uint64_t floats = rows.count ? (uint64_t)(rows.count - 1) * rows.stride + rows.width : 0;
-    return (struct extent){(uintptr_t)rows.data, (uintptr_t)rows.data + floats * sizeof(float)};
+    return (struct address_range){(uintptr_t)rows.data, (uintptr_t)rows.data + floats * sizeof(float)};
 }
 
 static bool overlap(struct rows a, struct rows b)
 {
-    return extent_of(a).start < extent_of(b).end && extent_of(b).start < extent_of(a).end;
+    return addresses_of(a).start < addresses_of(b).end && addresses_of(b).start < addresses_of(a).end;
 }
 
-static bool touches(const struct step *step, struct rows rows)
+static bool touches(const struct row_op *op, struct rows rows)
 {
-    return overlap(step->output, rows) ||
-           (step->kind != STEP_WRITE && (overlap(step->input, rows) || overlap(step->other, rows)));
+    return overlap(op->output, rows) ||
+           (op->kind != ROW_WRITE && (overlap(op->input, rows) || overlap(op->other, rows)));
 }
 
-static bool must_wait(const struct cuda_queue *q, const struct step *step)
+static bool must_wait(const struct cuda_queue *q, const struct row_op *op)
 {
-    for (const struct step *other = q->list.steps + q->phase_start; other < q->list.steps + q->list.count;
+    for (const struct row_op *other = q->list.ops + q->phase_start; other < q->list.ops + q->list.count;
          other++)
-        if (touches(step, other->output) || touches(other, step->output))
+        if (touches(op, other->output) || touches(other, op->output))
             return true;
     return false;
 }
@@ -104,51 +110,53 @@ static bool extend(struct rows *rows, struct rows row, bool in_front)
     return true;
 }
 
-/* Experts come one by one with a row each, and the time of a launch grows with its list. */
-static bool join_last(struct cuda_queue *q, const struct step *step)
+/* Merges an operation on one row into the one before it. Experts come one by one with a row each, and a
+ * launch takes longer the longer its list is. */
+static bool merge_with_last(struct cuda_queue *q, const struct row_op *op)
 {
-    if (!q->list.count || (step->kind != STEP_GATE && step->kind != STEP_QUANTIZE && step->kind != STEP_COPY))
+    if (!q->list.count || (op->kind != ROW_GLU && op->kind != ROW_QUANTIZE && op->kind != ROW_COPY))
         return false;
-    struct step *last = &q->list.steps[q->list.count - 1], joined = *last;
-    bool in_front = (uintptr_t)step->output.data < (uintptr_t)last->output.data;
-    if (step->kind != last->kind || step->choice != last->choice ||
-        !extend(&joined.output, step->output, in_front) || !extend(&joined.input, step->input, in_front) ||
-        !extend(&joined.other, step->other, in_front))
+    struct row_op *last = &q->list.ops[q->list.count - 1], merged = *last;
+    bool in_front = (uintptr_t)op->output.data < (uintptr_t)last->output.data;
+    if (op->kind != last->kind || op->int_arg != last->int_arg ||
+        !extend(&merged.output, op->output, in_front) || !extend(&merged.input, op->input, in_front) ||
+        !extend(&merged.other, op->other, in_front))
         return false;
-    joined.items += step->items;
-    *last = joined;
+    merged.items += op->items;
+    *last = merged;
     return true;
 }
 
-void queue_step(struct cuda_device *cuda, struct step step)
+void queue_row_op(struct cuda_device *cuda, struct row_op op)
 {
     struct cuda_queue *q = &cuda->queue;
-    if (!step.pieces)
-        step.pieces = (uint32_t)divide_up(step.output.width, PIECE);
-    if (!step.items)
-        step.items = step.output.count * step.pieces;
-    if (!step.items || cuda->failure.status)
+    if (!op.pieces)
+        op.pieces = (uint32_t)divide_up(op.output.width, PIECE);
+    if (!op.items)
+        op.items = op.output.count * op.pieces;
+    if (!op.items || cuda->failure.status)
         return;
-    bool waits = must_wait(q, &step);
-    bool needs_lone_block = waits || q->phase_start;
-    uint32_t items = waits ? MAX(q->phase_items, step.items) : q->phase_items + step.items;
-    bool fits = !needs_lone_block || items <= LONE_ITEMS;
+    bool waits = must_wait(q, &op);
+    bool needs_one_block = waits || q->phase_start;
+    uint32_t items = waits ? MAX(q->phase_items, op.items) : q->phase_items + op.items;
+    bool fits = !needs_one_block || items <= ONE_BLOCK_ITEMS;
     q->enqueued++;
-    if (fits && !waits && join_last(q, &step)) {
+    if (fits && !waits && merge_with_last(q, &op)) {
         q->phase_items = items;
         return;
     }
-    if (!fits || q->list.count == STEP_LIMIT) {
-        launch_steps(cuda);
+    if (!fits || q->list.count == ROW_OP_LIMIT) {
+        launch_row_ops(cuda);
     } else if (waits) {
         q->phase_start = q->list.count;
         q->phase_items = 0;
     }
-    q->list.phases += q->list.count == q->phase_start;
-    step.phase = (uint8_t)(q->list.phases - 1);
-    step.first_item = q->phase_items;
-    q->list.steps[q->list.count++] = step;
-    q->phase_items += step.items;
+    if (q->list.count == q->phase_start)
+        q->list.phases++;
+    op.phase = (uint8_t)(q->list.phases - 1);
+    op.first_item = q->phase_items;
+    q->list.ops[q->list.count++] = op;
+    q->phase_items += op.items;
 }
 
 fence cuda_mark(struct device *device)
@@ -161,10 +169,11 @@ static bool has_signalled(const struct cuda_queue *q, fence mark)
     return atomic_load_explicit((const _Atomic uint64_t *)q->staging, memory_order_acquire) >= mark;
 }
 
-/* The signal comes sooner than the driver's answer, which is only for failures. */
+/* Polls the word that the GPU writes, which shows sooner than the driver's answer. The driver is asked only
+ * so that a failure ends the wait. */
 static void await_signal(struct cuda_device *cuda, fence mark)
 {
-    for (uint32_t looks = 0; looks < LOOKS; looks++)
+    for (uint32_t polls = 0; polls < FAST_POLLS; polls++)
         if (has_signalled(&cuda->queue, mark))
             return;
     for (double start = os_seconds();
@@ -179,11 +188,11 @@ void cuda_wait(struct device *device, fence mark)
     struct cuda_queue *q = &cuda->queue;
     if (has_signalled(q, mark))
         return;
-    if (q->phase_items > LONE_ITEMS)
-        launch_steps(cuda);
-    q->list.signal = (uint64_t *)q->staging_as_seen;
+    if (q->phase_items > ONE_BLOCK_ITEMS)
+        launch_row_ops(cuda);
+    q->list.signal = (uint64_t *)q->staging_on_gpu;
     q->list.serial = q->enqueued;
-    launch_steps(cuda);
+    launch_row_ops(cuda);
     await_signal(cuda, q->enqueued);
     for (const struct pending_read *read = q->reads; read < q->reads + q->read_count; read++)
         memcpy(read->to, q->staging + read->offset, read->bytes);
@@ -196,14 +205,14 @@ void cuda_copy(struct device *device, buffer *to, const buffer *from, uint64_t b
     bool words = ((uintptr_t)to | (uintptr_t)from | bytes) % sizeof(float) == 0;
     for (uint64_t done = 0; done < bytes; done += COPY_LIMIT) {
         uint32_t width = (uint32_t)(MIN(bytes - done, COPY_LIMIT) / (words ? sizeof(float) : 1));
-        queue_step(cuda_of(device),
-                   (struct step){words ? STEP_COPY : STEP_COPY_BYTES,
-                                 .output = {buffer_at(to, done), 1, width, 0},
-                                 .input = {from ? buffer_at(from, done) : NULL, !!from, width, 0}});
+        struct row_op op = {words ? ROW_COPY : ROW_COPY_BYTES, .output = {buffer_at(to, done), 1, width, 0}};
+        if (from)
+            op.input = (struct rows){buffer_at(from, done), 1, width, 0};
+        queue_row_op(cuda_of(device), op);
     }
 }
 
-/* Returns an offset in the staging buffer. */
+/* Takes room in the staging buffer, and returns its offset. If the buffer is full, it waits for the GPU. */
 static uint64_t stage(struct cuda_device *cuda, uint64_t bytes)
 {
     struct cuda_queue *q = &cuda->queue;
@@ -220,16 +229,16 @@ static uint64_t stage(struct cuda_device *cuda, uint64_t bytes)
 void cuda_write(struct device *device, buffer *to, const void *from, uint64_t bytes)
 {
     struct cuda_device *cuda = cuda_of(device);
-    if (bytes <= sizeof(uint32_t[STEP_WORDS]) && ((uintptr_t)to | bytes) % sizeof(uint32_t) == 0) {
-        struct step step = {STEP_WRITE, .output = rows_over(to, bytes)};
-        memcpy(step.words, from, bytes);
-        queue_step(cuda, step);
+    if (bytes <= sizeof(uint32_t[ROW_OP_WORDS]) && ((uintptr_t)to | bytes) % sizeof(uint32_t) == 0) {
+        struct row_op op = {ROW_WRITE, .output = rows_over(to, bytes)};
+        memcpy(op.words, from, bytes);
+        queue_row_op(cuda, op);
         return;
     }
     for (uint64_t done = 0; done < bytes; done += TRANSFER_LIMIT) {
         uint64_t length = MIN(bytes - done, TRANSFER_LIMIT), offset = stage(cuda, length);
         memcpy(cuda->queue.staging + offset, (const char *)from + done, length);
-        cuda_copy(device, buffer_at(to, done), buffer_at(cuda->queue.staging_as_seen, offset), length);
+        cuda_copy(device, buffer_at(to, done), buffer_at(cuda->queue.staging_on_gpu, offset), length);
     }
 }
 
@@ -239,22 +248,22 @@ void cuda_read(struct device *device, void *to, const buffer *from, uint64_t byt
     struct cuda_queue *q = &cuda->queue;
     for (uint64_t done = 0; done < bytes; done += TRANSFER_LIMIT) {
         uint64_t length = MIN(bytes - done, TRANSFER_LIMIT), offset = stage(cuda, length);
-        cuda_copy(device, buffer_at(q->staging_as_seen, offset), buffer_at(from, done), length);
+        cuda_copy(device, buffer_at(q->staging_on_gpu, offset), buffer_at(from, done), length);
         q->reads[q->read_count++] = (struct pending_read){(char *)to + done, offset, length};
     }
 }
 
-buffer *queue_list(struct cuda_device *cuda, const void *array, uint64_t bytes)
+buffer *queue_upload(struct cuda_device *cuda, const void *array, uint64_t bytes)
 {
     struct cuda_queue *q = &cuda->queue;
-    if (bytes > LIST_BYTES / 3) {
+    if (bytes > UPLOAD_BYTES / 3) {
         error_set(&cuda->failure, SL_ERROR_UNSUPPORTED, "a pass is too large for the GPU; lower --max-batch");
-        return cuda->lists;
+        return cuda->uploads;
     }
-    if (q->listed % LIST_BYTES + bytes > LIST_BYTES)
-        q->listed = round_up(q->listed, LIST_BYTES);
-    buffer *copy = buffer_at(cuda->lists, q->listed % LIST_BYTES);
-    q->listed += round_up(bytes, 16);
+    if (q->uploaded % UPLOAD_BYTES + bytes > UPLOAD_BYTES)
+        q->uploaded = round_up(q->uploaded, UPLOAD_BYTES);
+    buffer *copy = buffer_at(cuda->uploads, q->uploaded % UPLOAD_BYTES);
+    q->uploaded += round_up(bytes, 16);
     cuda_write(&cuda->device, copy, array, bytes);
     return copy;
 }

@@ -1,155 +1,159 @@
-/* Operations on rows. Most are steps, which steps.cuh runs. */
+/* The GPU's operations on rows of activations. Most go into a list, which kernels/rows.cuh runs. */
 #include "backend/cuda/cuda_device.h"
 
 #include <stdlib.h>
 
-static void copy_rows(struct device *device, struct rows to, struct rows from)
+static void cuda_copy_rows(struct device *device, struct rows to, struct rows from)
 {
-    queue_step(cuda_of(device), (struct step){STEP_COPY, .output = to, .input = from});
+    queue_row_op(cuda_of(device), (struct row_op){ROW_COPY, .output = to, .input = from});
 }
 
-static void normalize(struct device *device, struct rows output, struct rows input, const buffer *gain,
-                      float epsilon)
+static void cuda_rms_norm(struct device *device, struct rows output, struct rows input, const buffer *weight,
+                          float epsilon)
 {
     struct cuda_device *cuda = cuda_of(device);
     uint32_t pieces = (uint32_t)divide_up(input.width, PIECE);
-    uint32_t most = WORKSPACE_BYTES / sizeof(float) / MAX(pieces, 1);
-    for (uint32_t first = 0; first < output.count; first += most) {
-        uint32_t count = MIN(output.count - first, most);
+    uint32_t batch = WORKSPACE_BYTES / sizeof(float) / MAX(pieces, 1);
+    for (uint32_t first = 0; first < output.count; first += batch) {
+        uint32_t count = MIN(output.count - first, batch);
         struct rows some = rows_range(input, first, count);
         struct rows sums = {cuda->workspace, pieces > 1 ? count : 0, pieces, pieces};
-        queue_step(cuda, (struct step){STEP_SQUARES, .pieces = pieces, .output = sums, .input = some});
-        queue_step(cuda,
-                   (struct step){STEP_NORMALIZE, .output = rows_range(output, first, count), .input = some,
-                                 .other = sums, .vector = (const float *)gain, .number = epsilon});
+        queue_row_op(cuda, (struct row_op){ROW_SUM_SQUARES, .pieces = pieces, .output = sums, .input = some});
+        queue_row_op(cuda,
+                     (struct row_op){ROW_RMS_NORM, .output = rows_range(output, first, count), .input = some,
+                                     .other = sums, .vector = (const float *)weight, .float_arg = epsilon});
     }
 }
 
-static void scale(struct device *device, struct rows rows, float factor)
+static void cuda_scale(struct device *device, struct rows rows, float factor)
 {
-    queue_step(cuda_of(device), (struct step){STEP_SCALE, .output = rows, .number = factor});
+    queue_row_op(cuda_of(device), (struct row_op){ROW_SCALE, .output = rows, .float_arg = factor});
 }
 
-static void scale_by(struct device *device, struct rows rows, const buffer *factor)
+static void cuda_scale_by(struct device *device, struct rows rows, const buffer *factor)
 {
-    queue_step(cuda_of(device),
-               (struct step){STEP_SCALE, .output = rows, .input = rows_over(factor, sizeof(float)),
-                             .vector = (const float *)factor});
+    queue_row_op(cuda_of(device),
+                 (struct row_op){ROW_SCALE, .output = rows, .input = rows_over(factor, sizeof(float)),
+                                 .vector = (const float *)factor});
 }
 
-static void cap(struct device *device, struct rows rows, float limit)
+static void cuda_softcap(struct device *device, struct rows rows, float limit)
 {
-    queue_step(cuda_of(device), (struct step){STEP_CAP, .output = rows, .number = limit});
+    queue_row_op(cuda_of(device), (struct row_op){ROW_SOFTCAP, .output = rows, .float_arg = limit});
 }
 
-static void add(struct device *device, struct rows sum, struct rows addend, float factor)
+static void cuda_add(struct device *device, struct rows sum, struct rows addend, float factor)
 {
-    queue_step(cuda_of(device), (struct step){STEP_ADD, .output = sum, .input = addend, .number = factor});
+    queue_row_op(cuda_of(device),
+                 (struct row_op){ROW_ADD, .output = sum, .input = addend, .float_arg = factor});
 }
 
-static void gate(struct device *device, struct rows output, struct rows gates, struct rows value,
-                 enum activation activation)
+static void cuda_glu(struct device *device, struct rows output, struct rows gate, struct rows up,
+                     enum activation activation)
 {
-    queue_step(cuda_of(device), (struct step){STEP_GATE, .choice = activation, .output = output,
-                                              .input = gates, .other = value});
+    queue_row_op(cuda_of(device), (struct row_op){ROW_GLU, .int_arg = activation, .output = output,
+                                                  .input = gate, .other = up});
 }
 
-static void xielu(struct device *device, struct rows rows, const buffer *const numbers[XIELU_NUMBERS])
+static void cuda_xielu(struct device *device, struct rows rows, const buffer *const parameters[XIELU_NUMBERS])
 {
-    queue_step(cuda_of(device), (struct step){STEP_XIELU, .output = rows,
-                                              .input = rows_over(numbers[XIELU_ABOVE], sizeof(float)),
-                                              .other = rows_over(numbers[XIELU_BELOW], sizeof(float)),
-                                              .vector = (const float *)numbers[XIELU_SLOPE],
-                                              .picks = (const uint32_t *)numbers[XIELU_EDGE]});
+    queue_row_op(cuda_of(device), (struct row_op){ROW_XIELU, .output = rows,
+                                                  .input = rows_over(parameters[XIELU_ABOVE], sizeof(float)),
+                                                  .other = rows_over(parameters[XIELU_BELOW], sizeof(float)),
+                                                  .vector = (const float *)parameters[XIELU_SLOPE],
+                                                  .indices = (const uint32_t *)parameters[XIELU_EDGE]});
 }
 
-static void modulate(struct device *device, struct rows output, struct rows input, struct rows gains,
-                     const buffer *base)
+static void cuda_modulate(struct device *device, struct rows output, struct rows input, struct rows gains,
+                          const buffer *base)
 {
-    queue_step(cuda_of(device), (struct step){STEP_MODULATE, .output = output, .input = input, .other = gains,
-                                              .vector = (const float *)base});
+    queue_row_op(cuda_of(device), (struct row_op){ROW_MODULATE, .output = output, .input = input,
+                                                  .other = gains, .vector = (const float *)base});
 }
 
-static void shorten(struct device *device, buffer *to, const buffer *from, uint32_t count)
+static void cuda_to_bf16(struct device *device, buffer *to, const buffer *from, uint32_t count)
 {
-    queue_step(cuda_of(device), (struct step){STEP_SHORTEN, .pieces = (uint32_t)divide_up(count, PIECE),
-                                              .output = rows_over(to, sizeof(uint16_t) * count),
-                                              .input = rows_over(from, sizeof(float) * count)});
+    queue_row_op(cuda_of(device), (struct row_op){ROW_TO_BF16, .pieces = (uint32_t)divide_up(count, PIECE),
+                                                  .output = rows_over(to, sizeof(uint16_t) * count),
+                                                  .input = rows_over(from, sizeof(float) * count)});
 }
 
-static void rotate(struct device *device, struct rows heads, struct rows turns, enum rope_style rope_style)
+static void cuda_rope(struct device *device, struct rows heads, struct rows cos_sin,
+                      enum rope_style rope_style)
 {
-    if (turns.width)
-        queue_step(cuda_of(device),
-                   (struct step){STEP_ROTATE, .pieces = (uint32_t)divide_up(turns.width, PIECE),
-                                 .choice = rope_style, .output = heads, .input = turns});
+    if (cos_sin.width)
+        queue_row_op(cuda_of(device),
+                     (struct row_op){ROW_ROPE, .pieces = (uint32_t)divide_up(cos_sin.width, PIECE),
+                                     .int_arg = rope_style, .output = heads, .input = cos_sin});
 }
 
-/* The weights are listed last, so waiting for them covers the picks. */
-static void blend(struct device *device, struct rows output, struct rows input, const uint32_t *picks,
-                  const float *weights, uint32_t each)
+/* Only the weights count as a dependency. They are uploaded last, so waiting for them covers the indices. */
+static void cuda_moe_combine(struct device *device, struct rows output, struct rows input,
+                             const uint32_t *indices, const float *weights, uint32_t top_k)
 {
     struct cuda_device *cuda = cuda_of(device);
-    uint64_t uses = (uint64_t)output.count * each;
-    struct step step = {STEP_BLEND, .choice = each, .output = output, .input = input};
-    step.picks = (const uint32_t *)queue_list(cuda, picks, uses * sizeof *picks);
-    step.other = (struct rows){queue_list(cuda, weights, uses * sizeof *weights), output.count, each, each};
-    queue_step(cuda, step);
+    uint64_t uses = (uint64_t)output.count * top_k;
+    struct row_op op = {ROW_MOE_COMBINE, .int_arg = top_k, .output = output, .input = input};
+    op.indices = (const uint32_t *)queue_upload(cuda, indices, uses * sizeof *indices);
+    op.other = (struct rows){queue_upload(cuda, weights, uses * sizeof *weights), output.count, top_k, top_k};
+    queue_row_op(cuda, op);
 }
 
-static void convolve(struct device *device, const struct conv1d *conv)
+static void cuda_conv1d(struct device *device, const struct conv1d *conv)
 {
-    queue_launch(cuda_of(device), KERNEL_convolve,
-                 (struct grid){(uint32_t)divide_up(conv->input.width, THREADS_convolve), 1, 1}, conv);
+    queue_launch(cuda_of(device), KERNEL_causal_conv1d,
+                 (struct launch_grid){(uint32_t)divide_up(conv->input.width, THREADS_causal_conv1d), 1, 1},
+                 conv);
 }
 
-static void recur(struct device *device, const struct ssm_scan *scan)
+static void cuda_ssm_scan(struct device *device, const struct ssm_scan *scan)
 {
     struct ssm_shape shape = scan->shape;
-    queue_launch(cuda_of(device), KERNEL_recur,
-                 (struct grid){(uint32_t)divide_up(shape.value_dim, WARP), shape.value_heads, 1}, scan);
+    queue_launch(cuda_of(device), KERNEL_ssm_scan_heads,
+                 (struct launch_grid){(uint32_t)divide_up(shape.value_dim, WARP), shape.value_heads, 1},
+                 scan);
 }
 
 static int compare_columns(const void *left, const void *right)
 {
-    const struct found *a = left, *b = right;
+    const struct top_k_entry *a = left, *b = right;
     return (a->column > b->column) - (a->column < b->column);
 }
 
-static uint32_t sift(struct device *device, struct rows row, uint32_t wanted, sl_token *columns,
-                     float *values)
+static uint32_t cuda_top_k(struct device *device, struct rows row, uint32_t k, sl_token *columns,
+                           float *values)
 {
     struct cuda_device *cuda = cuda_of(device);
-    struct sifted sifted = {0};
-    queue_launch(
-        cuda, KERNEL_sift, (struct grid){1, 1, 1},
-        &(struct sifting){(const float *)row.data, row.width, wanted, (struct sifted *)cuda->workspace});
-    cuda_read(device, &sifted, cuda->workspace, sizeof sifted);
-    if (!device->check(device, &(sl_error){0}) || sifted.count > TOP_K_CAPACITY)
+    struct top_k_result result = {0};
+    struct top_k_args args = {(const float *)row.data, row.width, k,
+                              .result = (struct top_k_result *)cuda->workspace};
+    queue_launch(cuda, KERNEL_top_k, (struct launch_grid){1, 1, 1}, &args);
+    cuda_read(device, &result, cuda->workspace, sizeof result);
+    if (!device->check(device, &(sl_error){0}) || result.count > TOP_K_CAPACITY)
         return 0;
-    qsort(sifted.found, sifted.count, sizeof *sifted.found, compare_columns);
-    for (uint32_t i = 0; i < sifted.count; i++) {
-        columns[i] = (sl_token)sifted.found[i].column;
-        values[i] = sifted.found[i].value;
+    qsort(result.entries, result.count, sizeof *result.entries, compare_columns);
+    for (uint32_t i = 0; i < result.count; i++) {
+        columns[i] = (sl_token)result.entries[i].column;
+        values[i] = result.entries[i].value;
     }
-    return sifted.count;
+    return result.count;
 }
 
 void cuda_provide_rows(struct device *device)
 {
-    device->copy_rows = copy_rows;
-    device->rms_norm = normalize;
-    device->scale = scale;
-    device->scale_by = scale_by;
-    device->softcap = cap;
-    device->add = add;
-    device->glu = gate;
-    device->xielu = xielu;
-    device->modulate = modulate;
-    device->to_bf16 = shorten;
-    device->rope = rotate;
-    device->moe_combine = blend;
-    device->conv1d = convolve;
-    device->ssm_scan = recur;
-    device->top_k = sift;
+    device->copy_rows = cuda_copy_rows;
+    device->to_bf16 = cuda_to_bf16;
+    device->rms_norm = cuda_rms_norm;
+    device->scale = cuda_scale;
+    device->scale_by = cuda_scale_by;
+    device->softcap = cuda_softcap;
+    device->add = cuda_add;
+    device->glu = cuda_glu;
+    device->xielu = cuda_xielu;
+    device->modulate = cuda_modulate;
+    device->rope = cuda_rope;
+    device->moe_combine = cuda_moe_combine;
+    device->conv1d = cuda_conv1d;
+    device->ssm_scan = cuda_ssm_scan;
+    device->top_k = cuda_top_k;
 }

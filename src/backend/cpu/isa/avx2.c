@@ -1,32 +1,33 @@
 /* The kernel set for AVX2 with FMA and F16C. */
 #define LANES 8
 #define ATTENTION_VECTORS 2
-#define FEW_INPUTS 4
+#define MATVEC_INPUTS 4
 #define INPUTS_AT_ONCE 4
 #define PAIRED_WORDS 4
-#define RAISE_8_BITS 0 /* raised, a pair of products would overflow 16 bits */
+#define INT8_ZERO_POINT 0 /* with unsigned weights, a pair of products would overflow 16 bits */
+#define WIDE_DOTS 0
 
 #include "backend/cpu/simd/loops.h"
 #include "backend/cpu/simd/matmul.h"
 
 #include <immintrin.h>
 
-INLINE floats multiply_add(floats a, floats b, floats sum)
+INLINE floats vec_fma(floats a, floats b, floats sum)
 {
     return _mm256_fmadd_ps(a, b, sum);
 }
 
-INLINE floats larger(floats a, floats b)
+INLINE floats vec_max(floats a, floats b)
 {
     return _mm256_max_ps(a, b);
 }
 
-INLINE floats smaller(floats a, floats b)
+INLINE floats vec_min(floats a, floats b)
 {
     return _mm256_min_ps(a, b);
 }
 
-INLINE float largest_lane(floats values)
+INLINE float reduce_max(floats values)
 {
     __m128 four = _mm_max_ps(_mm256_castps256_ps128(values), _mm256_extractf128_ps(values, 1));
     __m128 two = _mm_max_ps(four, _mm_movehl_ps(four, four));
@@ -43,7 +44,7 @@ INLINE __m128i high_128(__m256i values)
     return _mm256_extracti128_si256(values, 1);
 }
 
-INLINE int32_t sum_of_lanes(integers values)
+INLINE int32_t reduce_add(integers values)
 {
     __m128i four = _mm_add_epi32(low_128((__m256i)values), high_128((__m256i)values));
     __m128i two = _mm_add_epi32(four, _mm_unpackhi_epi64(four, four));
@@ -72,12 +73,12 @@ INLINE floats low_halves(words values)
     return _mm256_cvtph_ps(_mm_packus_epi32(low_128(low), high_128(low)));
 }
 
-INLINE words pick_bytes(words table, words picks)
+INLINE words shuffle_bytes(words table, words indices)
 {
-    return (words)_mm256_shuffle_epi8((__m256i)table, (__m256i)picks);
+    return (words)_mm256_shuffle_epi8((__m256i)table, (__m256i)indices);
 }
 
-INLINE void load_4_words(words *out, struct source rows, size_t offset)
+INLINE void load_4_words(words *out, struct lane_rows rows, size_t offset)
 {
     __m256i in[4];
     UNROLL
@@ -93,25 +94,26 @@ INLINE void load_4_words(words *out, struct source rows, size_t offset)
     out[3] = (words)_mm256_unpackhi_epi64(high01, high23);
 }
 
-INLINE void load_8_words(words *out, struct source rows, size_t offset)
+INLINE void load_8_words(words *out, struct lane_rows rows, size_t offset)
 {
     load_4_words(out, rows, offset);
     load_4_words(out + 4, rows, offset + 16);
 }
 
-/* Below 8 bits a partial is a pair of 16-bit sums. Each step adds at most 2 * 127 * (2^bits - 1) to one. */
+/* Below 8 bits, a partial sum is a pair of 16-bit sums. Each step adds at most 2 * 127 * (2^bits - 1) to
+ * each. */
 INLINE unsigned dot_run(unsigned bits)
 {
     return bits == 8 ? SUPER_BLOCK / 4 : 128U >> bits;
 }
 
-INLINE words add_pair_products(words sum, words a, words b)
+INLINE words add_pair_dots(words sum, words a, words b)
 {
     return sum + (words)_mm256_madd_epi16((__m256i)a, (__m256i)b);
 }
 
-/* Left alone, GCC regroups a chain of integer additions into a tree, which needs more registers than exist.
- */
+/* An optimization barrier. Without it, GCC regroups a chain of integer additions into a tree, which needs
+ * more registers than exist. */
 INLINE words in_order(words sum)
 {
     __asm__("" : "+x"(sum));
@@ -124,7 +126,7 @@ INLINE words dot_step(words partial, words weights, words inputs, unsigned bits)
     if (bits < 8)
         return in_order((words)_mm256_add_epi16((__m256i)partial, _mm256_maddubs_epi16(w, x)));
     __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w));
-    return in_order(add_pair_products(partial, (words)pairs, (words)_mm256_set1_epi16(1)));
+    return in_order(add_pair_dots(partial, (words)pairs, (words)_mm256_set1_epi16(1)));
 }
 
 INLINE words dot_factor(words scale, unsigned bits)
@@ -134,7 +136,7 @@ INLINE words dot_factor(words scale, unsigned bits)
 
 INLINE words dot_scaled(words partial, words factor, unsigned bits)
 {
-    return bits == 8 ? partial * factor : add_pair_products((words){0}, partial, factor);
+    return bits == 8 ? partial * factor : add_pair_dots((words){0}, partial, factor);
 }
 
 INLINE words dot_value(words partial, unsigned bits)
@@ -142,4 +144,4 @@ INLINE words dot_value(words partial, unsigned bits)
     return bits == 8 ? partial : dot_scaled(partial, (words)_mm256_set1_epi16(1), bits);
 }
 
-const struct kernel_set avx2_kernels = {"avx2", .matmul = multiply, SHARED_LOOPS};
+const struct kernel_set avx2_kernels = {"avx2", .matmul = matmul, SHARED_LOOPS};

@@ -1,37 +1,38 @@
 /* The kernel set for AVX-512 with VNNI. */
 #define LANES 16
 #define ATTENTION_VECTORS 4
-#define FEW_INPUTS 1
+#define MATVEC_INPUTS 1
 #define INPUTS_AT_ONCE 6
 #define PAIRED_WORDS 8
-#define RAISE_8_BITS 128 /* the instruction wants unsigned weights */
+#define INT8_ZERO_POINT 128 /* vpdpbusd takes unsigned weights */
+#define WIDE_DOTS 1
 
 #include "backend/cpu/simd/loops.h"
 #include "backend/cpu/simd/matmul.h"
 
 #include <immintrin.h>
 
-INLINE floats multiply_add(floats a, floats b, floats sum)
+INLINE floats vec_fma(floats a, floats b, floats sum)
 {
     return _mm512_fmadd_ps(a, b, sum);
 }
 
-INLINE floats larger(floats a, floats b)
+INLINE floats vec_max(floats a, floats b)
 {
     return _mm512_max_ps(a, b);
 }
 
-INLINE floats smaller(floats a, floats b)
+INLINE floats vec_min(floats a, floats b)
 {
     return _mm512_min_ps(a, b);
 }
 
-INLINE float largest_lane(floats values)
+INLINE float reduce_max(floats values)
 {
     return _mm512_reduce_max_ps(values);
 }
 
-INLINE int32_t sum_of_lanes(integers values)
+INLINE int32_t reduce_add(integers values)
 {
     return _mm512_reduce_add_epi32((__m512i)values);
 }
@@ -56,9 +57,9 @@ INLINE floats low_halves(words values)
     return _mm512_cvtph_ps(_mm512_cvtepi32_epi16((__m512i)values));
 }
 
-INLINE words pick_bytes(words table, words picks)
+INLINE words shuffle_bytes(words table, words indices)
 {
-    return (words)_mm512_shuffle_epi8((__m512i)table, (__m512i)picks);
+    return (words)_mm512_shuffle_epi8((__m512i)table, (__m512i)indices);
 }
 
 /* Transposes four words by four within each 128-bit quarter. */
@@ -72,7 +73,7 @@ INLINE void transpose_quarters(words *out, const __m512i *in)
     out[3] = (words)_mm512_unpackhi_epi64(high01, high23);
 }
 
-INLINE void load_4_words(words *out, struct source rows, size_t offset)
+INLINE void load_4_words(words *out, struct lane_rows rows, size_t offset)
 {
     __m512i quarters[4];
     UNROLL
@@ -92,7 +93,7 @@ INLINE __m512i load_two_rows(const uint8_t *first, size_t distance)
                               _mm256_loadu_si256((const void *)(first + distance)), 1);
 }
 
-INLINE void load_8_words(words *out, struct source rows, size_t offset)
+INLINE void load_8_words(words *out, struct lane_rows rows, size_t offset)
 {
     __m512i front[4], back[4];
     UNROLL
@@ -113,11 +114,9 @@ INLINE words dot_step(words partial, words weights, words inputs, unsigned bits)
     return (words)_mm512_dpbusd_epi32((__m512i)partial, (__m512i)weights, (__m512i)inputs);
 }
 
-INLINE words add_pair_products(words sum, words a, words b)
+INLINE words add_pair_dots(words sum, words a, words b)
 {
     return (words)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
 }
 
-#include "backend/cpu/simd/wide_dots.h"
-
-const struct kernel_set avx512_kernels = {"avx512", .matmul = multiply, SHARED_LOOPS};
+const struct kernel_set avx512_kernels = {"avx512", .matmul = matmul, SHARED_LOOPS};

@@ -1,38 +1,39 @@
 /* The kernel set for 64-bit Arm with the dot-product instructions. */
 #define LANES 4
 #define ATTENTION_VECTORS 4
-#define FEW_INPUTS 1
+#define MATVEC_INPUTS 1
 #define INPUTS_AT_ONCE 6
 #define PAIRED_WORDS 8
-#define RAISE_8_BITS 0 /* the instruction takes signed weights */
+#define INT8_ZERO_POINT 0 /* sdot takes signed weights */
+#define WIDE_DOTS 1
 
 #include "backend/cpu/simd/loops.h"
 #include "backend/cpu/simd/matmul.h"
 
 #include <arm_neon.h>
 
-INLINE floats multiply_add(floats a, floats b, floats sum)
+INLINE floats vec_fma(floats a, floats b, floats sum)
 {
     return vfmaq_f32(sum, a, b);
 }
 
-/* The maximum instructions treat NaNs and zeros in their own way, so compare and select. */
-INLINE floats larger(floats a, floats b)
+/* NEON's fmax and fmin treat NaNs and zeros differently from x86, so these compare and select. */
+INLINE floats vec_max(floats a, floats b)
 {
     return vbslq_f32(vcgtq_f32(a, b), a, b);
 }
 
-INLINE floats smaller(floats a, floats b)
+INLINE floats vec_min(floats a, floats b)
 {
     return vbslq_f32(vcltq_f32(a, b), a, b);
 }
 
-INLINE float largest_lane(floats values)
+INLINE float reduce_max(floats values)
 {
     return vmaxvq_f32(values);
 }
 
-INLINE int32_t sum_of_lanes(integers values)
+INLINE int32_t reduce_add(integers values)
 {
     return vaddvq_s32(values);
 }
@@ -59,12 +60,12 @@ INLINE floats low_halves(words values)
     return vcvt_f32_f16(vreinterpret_f16_u16(vmovn_u32(values)));
 }
 
-INLINE words pick_bytes(words table, words picks)
+INLINE words shuffle_bytes(words table, words indices)
 {
-    return (words)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)picks);
+    return (words)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)indices);
 }
 
-INLINE void load_4_words(words *out, struct source rows, size_t offset)
+INLINE void load_4_words(words *out, struct lane_rows rows, size_t offset)
 {
     words in[4];
     UNROLL
@@ -78,7 +79,7 @@ INLINE void load_4_words(words *out, struct source rows, size_t offset)
     out[3] = vzip2q_u32(high02, high13);
 }
 
-INLINE void load_8_words(words *out, struct source rows, size_t offset)
+INLINE void load_8_words(words *out, struct lane_rows rows, size_t offset)
 {
     load_4_words(out, rows, offset);
     load_4_words(out + 4, rows, offset + 16);
@@ -90,12 +91,10 @@ INLINE words dot_step(words partial, words weights, words inputs, unsigned bits)
     return (words)vdotq_s32((integers)partial, (int8x16_t)weights, (int8x16_t)inputs);
 }
 
-INLINE words add_pair_products(words sum, words a, words b)
+INLINE words add_pair_dots(words sum, words a, words b)
 {
     int16x8_t x = (int16x8_t)a, y = (int16x8_t)b;
     return sum + (words)vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
 }
 
-#include "backend/cpu/simd/wide_dots.h"
-
-const struct kernel_set neon_kernels = {"neon", .matmul = multiply, SHARED_LOOPS};
+const struct kernel_set neon_kernels = {"neon", .matmul = matmul, SHARED_LOOPS};

@@ -1,9 +1,12 @@
-/* Attention over one page, with a running softmax. A lane is a position for the scores and a column for the
- * values, so both are plain sums in order. Pages are cut by logical position, and a slot that a query does
- * not see changes nothing for it, so a query's result does not depend on its company.
+/* Attention over one KV page with an online softmax, and quantizing of keys and values.
  *
- * The first few queries unpack a panel of the page as they use it, and leave it as floats for the others.
- * The kernel set defines ATTENTION_VECTORS: how many sums for each of six queries fit in its registers. */
+ * A page takes two small matmuls: scores = Q K^T, where a lane is a slot, and acc += P V, where a lane is a
+ * column. So both are plain sums in order. Pages are cut by position, and a masked slot changes nothing, so a
+ * query's result does not depend on the other queries.
+ *
+ * Each matmul is cut into panels of [PANEL_DEPTH, PANEL_WIDTH]. The first few queries unpack a panel as they
+ * use it, and leave it as floats for the queries that follow. The kernel set defines ATTENTION_VECTORS: how
+ * many vectors of sums for each of six queries fit in its registers. */
 #pragma once
 
 #include "backend/cpu/simd/vector.h"
@@ -18,67 +21,70 @@ enum {
     PREFETCH_BYTES = 64,
 };
 
-/* sums[q][c] += factors[q][k] * matrix[k][c], over one panel of one side of a page. */
-struct panel {
+/* sums[q, c] += factors[q, k] * matrix[k, c], for k below `depth`. The matrix is all or part of one side of a
+ * page. */
+struct kv_panel {
     float *sums;
     const float *factors;
     size_t sum_stride, factor_stride; /* the first is also the matrix's width */
     uint32_t depth;
-    bool fresh; /* the sums start at zero */
+    bool from_zero; /* the old sums are not read */
     const uint8_t *packed;
     const float *scales;
-    float *unpacked; /* rows of PANEL_WIDTH; NULL if no queries follow */
+    float *unpacked; /* [PANEL_DEPTH, PANEL_WIDTH]; NULL if no queries follow */
     const uint8_t *prefetch;
 };
 
-/* What a panel is read from. Loops are compiled for each. */
-struct coding {
+/* How a panel is stored. The loops are compiled for each encoding. */
+struct kv_encoding {
     unsigned bits; /* 32 for a panel that is already unpacked */
     enum kv_side side;
 };
 
-/* The rows of a panel that share a word. */
-INLINE unsigned rows_in_word(struct coding coding)
+/* How many of a panel's rows share a word. */
+INLINE unsigned rows_in_word(struct kv_encoding encoding)
 {
-    return coding.bits < 16 ? 32 / coding.bits : 1;
+    return encoding.bits < 16 ? 32 / encoding.bits : 1;
 }
 
-/* Rows are taken in order. `codes` holds what is left of the word that row `k` is in. */
-INLINE floats panel_load(const struct panel *p, struct coding coding, size_t k, unsigned column, words *codes)
+/* Rows must be loaded in order. `codes` holds what is left of the word that row `k` is in. */
+INLINE floats panel_load(const struct kv_panel *p, struct kv_encoding encoding, size_t k, unsigned column,
+                         words *codes)
 {
-    if (coding.bits == 32)
+    if (encoding.bits == 32)
         return load(p->unpacked + k * PANEL_WIDTH + column);
-    if (coding.bits == 16)
+    if (encoding.bits == 16)
         return load_halves((const uint16_t *)p->packed + k * p->sum_stride + column);
-    integers code = (integers)*codes >> (32 - coding.bits);
-    *codes <<= coding.bits;
-    floats scale = coding.side == KV_KEYS ? load(p->scales + k / KV_GROUP * PAGE_TOKENS + column)
-                                          : splat(p->scales[column / KV_GROUP * PAGE_TOKENS + k]);
+    integers code = (integers)*codes >> (32 - encoding.bits);
+    *codes <<= encoding.bits;
+    floats scale = encoding.side == KV_KEYS ? load(p->scales + k / KV_GROUP * PAGE_TOKENS + column)
+                                            : splat(p->scales[column / KV_GROUP * PAGE_TOKENS + k]);
     return to_floats((words)code) * scale;
 }
 
 /* Loads the words that begin at row `k`, and prefetches as many bytes of what comes next. */
-INLINE void panel_fetch(const struct panel *p, struct coding coding, size_t k, unsigned vectors, words *codes)
+INLINE void panel_fetch(const struct kv_panel *p, struct kv_encoding encoding, size_t k, unsigned vectors,
+                        words *codes)
 {
-    size_t bytes = coding.bits == 16 ? LANES * sizeof(uint16_t) : sizeof *codes,
-           row = k / rows_in_word(coding);
+    size_t bytes = encoding.bits == 16 ? LANES * sizeof(uint16_t) : sizeof *codes,
+           row = k / rows_in_word(encoding);
     UNROLL
     for (unsigned v = 0; v < vectors; v++) {
-        if (coding.bits < 16)
+        if (encoding.bits < 16)
             memcpy(&codes[v], (const uint32_t *)p->packed + row * p->sum_stride + v * LANES, sizeof *codes);
-        if (coding.bits < 32 && v * bytes % PREFETCH_BYTES == 0)
+        if (encoding.bits < 32 && v * bytes % PREFETCH_BYTES == 0)
             __builtin_prefetch(p->prefetch + (row * vectors + v) * bytes);
     }
 }
 
-INLINE void panel_step(const struct panel *p, struct coding coding, size_t k, unsigned queries,
+INLINE void panel_step(const struct kv_panel *p, struct kv_encoding encoding, size_t k, unsigned queries,
                        unsigned vectors, words *codes, floats sums[][ATTENTION_VECTORS])
 {
     floats row[ATTENTION_VECTORS];
     UNROLL
     for (unsigned v = 0; v < vectors; v++)
-        row[v] = panel_load(p, coding, k, v * LANES, &codes[v]);
-    if (coding.bits < 32 && queries == UNPACKING_QUERIES && p->unpacked) {
+        row[v] = panel_load(p, encoding, k, v * LANES, &codes[v]);
+    if (encoding.bits < 32 && queries == UNPACKING_QUERIES && p->unpacked) {
         UNROLL
         for (unsigned v = 0; v < vectors; v++)
             store(p->unpacked + k * PANEL_WIDTH + v * LANES, row[v]);
@@ -88,26 +94,25 @@ INLINE void panel_step(const struct panel *p, struct coding coding, size_t k, un
         floats factor = splat(p->factors[q * p->factor_stride + k]);
         UNROLL
         for (unsigned v = 0; v < vectors; v++)
-            sums[q][v] = multiply_add(factor, row[v], sums[q][v]);
+            sums[q][v] = vec_fma(factor, row[v], sums[q][v]);
     }
 }
 
-/* It goes on to the end of the last word. Those rows are slots that nobody sees, so their factors are zero.
- */
-INLINE void panel_multiply(struct panel p, struct coding coding, unsigned queries, unsigned vectors)
+/* The loop runs to the end of the last word. The extra rows are masked slots, whose factors are zero. */
+INLINE void panel_matmul(struct kv_panel p, struct kv_encoding encoding, unsigned queries, unsigned vectors)
 {
     floats sums[FOLLOWING_QUERIES][ATTENTION_VECTORS];
     UNROLL
     for (unsigned q = 0; q < queries; q++) {
         UNROLL
         for (unsigned v = 0; v < vectors; v++)
-            sums[q][v] = p.fresh ? (floats){0} : load(p.sums + q * p.sum_stride + v * LANES);
+            sums[q][v] = p.from_zero ? (floats){0} : load(p.sums + q * p.sum_stride + v * LANES);
     }
-    for (size_t k = 0; k < p.depth; k += rows_in_word(coding)) {
+    for (size_t k = 0; k < p.depth; k += rows_in_word(encoding)) {
         words codes[ATTENTION_VECTORS] = {0};
-        panel_fetch(&p, coding, k, vectors, codes);
-        for (size_t i = 0; i < rows_in_word(coding); i++)
-            panel_step(&p, coding, k + i, queries, vectors, codes, sums);
+        panel_fetch(&p, encoding, k, vectors, codes);
+        for (size_t i = 0; i < rows_in_word(encoding); i++)
+            panel_step(&p, encoding, k + i, queries, vectors, codes, sums);
     }
     UNROLL
     for (unsigned q = 0; q < queries; q++) {
@@ -118,64 +123,64 @@ INLINE void panel_multiply(struct panel p, struct coding coding, unsigned querie
 }
 
 /* Takes as many of the `left` queries as suit the registers, and returns that number. */
-INLINE uint32_t panel_take(struct panel *p, struct coding coding, uint32_t left, unsigned vectors)
+INLINE uint32_t panel_take(struct kv_panel *p, struct kv_encoding encoding, uint32_t left, unsigned vectors)
 {
-    /* Eight go faster as four and four than as six and two. */
-    bool six = coding.bits == 32 && left >= FOLLOWING_QUERIES && left != 8;
+    /* Eight queries go faster as four and four than as six and two. */
+    bool six = encoding.bits == 32 && left >= FOLLOWING_QUERIES && left != 8;
     uint32_t queries = six ? FOLLOWING_QUERIES : MIN(left, UNPACKING_QUERIES);
     if (six)
-        panel_multiply(*p, coding, FOLLOWING_QUERIES, vectors);
+        panel_matmul(*p, encoding, FOLLOWING_QUERIES, vectors);
     else if (queries == 4)
-        panel_multiply(*p, coding, 4, vectors);
+        panel_matmul(*p, encoding, 4, vectors);
     else if (queries == 3)
-        panel_multiply(*p, coding, 3, vectors);
+        panel_matmul(*p, encoding, 3, vectors);
     else if (queries == 2)
-        panel_multiply(*p, coding, 2, vectors);
+        panel_matmul(*p, encoding, 2, vectors);
     else
-        panel_multiply(*p, coding, 1, vectors);
+        panel_matmul(*p, encoding, 1, vectors);
     p->sums += queries * p->sum_stride;
     p->factors += queries * p->factor_stride;
     return queries;
 }
 
-static __attribute__((noinline)) void panel_follow(struct panel p, uint32_t left, bool whole)
+static __attribute__((noinline)) void panel_follow(struct kv_panel p, uint32_t left, bool whole)
 {
-    const struct coding unpacked = {.bits = 32};
+    const struct kv_encoding unpacked = {.bits = 32};
     while (left)
         left -= whole ? panel_take(&p, unpacked, left, ATTENTION_VECTORS) : panel_take(&p, unpacked, left, 1);
 }
 
 /* Cuts `all`, which is a whole side of a page, into panels. */
-INLINE void accumulate_coded(struct panel all, struct coding coding, uint32_t queries)
+INLINE void matmul_panels(struct kv_panel all, struct kv_encoding encoding, uint32_t queries)
 {
-    size_t width = all.sum_stride, element_bytes = coding.bits == 16 ? sizeof(uint16_t) : sizeof(uint32_t);
+    size_t width = all.sum_stride, element_bytes = encoding.bits == 16 ? sizeof(uint16_t) : sizeof(uint32_t);
     for (uint32_t k = 0; k < all.depth; k += PANEL_DEPTH)
         for (size_t column = 0; column < width;) {
-            bool whole = coding.side == KV_KEYS || column + PANEL_WIDTH <= width;
-            struct panel p = all;
+            bool whole = encoding.side == KV_KEYS || column + PANEL_WIDTH <= width;
+            struct kv_panel p = all;
             p.sums += column;
             p.factors += k;
             p.depth = MIN(all.depth - k, PANEL_DEPTH);
-            p.fresh = all.fresh && !k;
-            p.packed += k * width * coding.bits / 8 + column * element_bytes;
-            p.scales += coding.side == KV_KEYS ? k / KV_GROUP * PAGE_TOKENS + column
-                                               : column / KV_GROUP * PAGE_TOKENS;
-            p.prefetch += (k * width + column * p.depth) * coding.bits / 8;
-            uint32_t done = whole ? panel_take(&p, coding, queries, ATTENTION_VECTORS)
-                                  : panel_take(&p, coding, queries, 1);
+            p.from_zero = all.from_zero && !k;
+            p.packed += k * width * encoding.bits / 8 + column * element_bytes;
+            p.scales += encoding.side == KV_KEYS ? k / KV_GROUP * PAGE_TOKENS + column
+                                                 : column / KV_GROUP * PAGE_TOKENS;
+            p.prefetch += (k * width + column * p.depth) * encoding.bits / 8;
+            uint32_t done = whole ? panel_take(&p, encoding, queries, ATTENTION_VECTORS)
+                                  : panel_take(&p, encoding, queries, 1);
             if (done < queries)
                 panel_follow(p, queries - done, whole);
             column += whole ? PANEL_WIDTH : LANES;
         }
 }
 
-INLINE void accumulate(struct panel all, struct kv_shape kv, enum kv_side side, uint32_t queries)
+INLINE void matmul_side(struct kv_panel all, struct kv_shape kv, enum kv_side side, uint32_t queries)
 {
     alignas(64) float unpacked[PANEL_DEPTH * PANEL_WIDTH], scales[HEAD_DIM_LIMIT / KV_GROUP * PAGE_TOKENS];
     all.unpacked = queries > UNPACKING_QUERIES ? unpacked : NULL;
     all.scales = scales;
     if (kv.bits == 16) {
-        accumulate_coded(all, (struct coding){16, side}, queries);
+        matmul_panels(all, (struct kv_encoding){16, side}, queries);
         return;
     }
     size_t start = kv_code_bytes(kv);
@@ -184,64 +189,138 @@ INLINE void accumulate(struct panel all, struct kv_shape kv, enum kv_side side, 
         __builtin_prefetch(all.prefetch + start + i * sizeof(uint16_t));
     }
     if (kv.bits == 8)
-        accumulate_coded(all, (struct coding){8, side}, queries);
+        matmul_panels(all, (struct kv_encoding){8, side}, queries);
     else
-        accumulate_coded(all, (struct coding){4, side}, queries);
+        matmul_panels(all, (struct kv_encoding){4, side}, queries);
 }
 
-/* Hides the scores that a query does not see, and returns its peak so far. */
-INLINE float mask_scores(struct attention_state *state, uint32_t q)
+/* Masks the scores that a query does not see, and returns its new running maximum. */
+INLINE float mask_scores(struct softmax_state *state, uint32_t q)
 {
     float *scores = state->scores[q];
     for (unsigned i = 0; i < state->first[q]; i++)
         scores[i] = -INFINITY;
     for (unsigned i = state->end[q]; i < PAGE_TOKENS; i++)
         scores[i] = -INFINITY;
-    floats peaks = splat(state->peaks[q]);
+    floats maxima = splat(state->max[q]);
     UNROLL
     for (unsigned i = 0; i < PAGE_TOKENS; i += LANES)
-        peaks = larger(load(scores + i), peaks);
-    return largest_lane(peaks);
+        maxima = vec_max(load(scores + i), maxima);
+    return reduce_max(maxima);
 }
 
-/* Turns one query's scores into weights, first rescaling what it has summed if they hold a new peak. */
-INLINE void weigh_scores(struct attention_state *state, uint32_t q, float peak)
+/* Replaces one query's scores with exp(score - max). If the maximum has risen, it first rescales the running
+ * sum and the accumulator. */
+INLINE void softmax_update(struct softmax_state *state, uint32_t q, float max)
 {
-    float *scores = state->scores[q], *totals = state->totals[q];
-    if (peak > state->peaks[q]) {
+    float *scores = state->scores[q], *exp_sum = state->sum[q];
+    if (max > state->max[q]) {
         uint32_t width = kv_padded_dim(state->kv);
-        floats shrink = exponential(splat(state->peaks[q] - peak));
-        for (float *sum = state->sums + q * width, *end = sum + width; sum < end; sum += LANES)
-            store(sum, load(sum) * shrink);
+        floats rescale = vec_exp(splat(state->max[q] - max));
+        for (float *acc = state->acc + q * width, *end = acc + width; acc < end; acc += LANES)
+            store(acc, load(acc) * rescale);
         for (unsigned i = 0; i < SUM_LANES; i += LANES)
-            store(totals + i, load(totals + i) * shrink);
-        state->peaks[q] = peak;
+            store(exp_sum + i, load(exp_sum + i) * rescale);
+        state->max[q] = max;
     }
     UNROLL
     for (unsigned i = 0; i < PAGE_TOKENS; i += LANES) {
-        floats weights = exponential(load(scores + i) - peak);
+        floats weights = vec_exp(load(scores + i) - max);
         store(scores + i, weights);
-        store(totals + i % SUM_LANES, load(totals + i % SUM_LANES) + weights);
+        store(exp_sum + i % SUM_LANES, load(exp_sum + i % SUM_LANES) + weights);
     }
 }
 
-static void attend_page(struct attention_state *state, uint32_t first, uint32_t end, const uint8_t *keys,
+static void attend_page(struct softmax_state *state, uint32_t first, uint32_t end, const uint8_t *keys,
                         const uint8_t *values, const uint8_t *next_page)
 {
-    uint32_t width = kv_padded_dim(state->kv), seen = 0;
-    float *scores = (float *)state->scores + first * PAGE_TOKENS, peaks[QUERY_LIMIT];
+    uint32_t width = kv_padded_dim(state->kv), visible_end = 0;
+    float *scores = (float *)state->scores + first * PAGE_TOKENS, maxima[QUERY_LIMIT];
 
-    accumulate((struct panel){scores, state->queries + first * width, PAGE_TOKENS, width, width, true, keys,
-                              .prefetch = values},
-               state->kv, KV_KEYS, end - first);
-    /* In two loops, so that the long waits for the peaks overlap. */
+    struct kv_panel qk = {.sums = scores,
+                          .factors = state->queries + first * width,
+                          .sum_stride = PAGE_TOKENS,
+                          .factor_stride = width,
+                          .depth = width,
+                          .from_zero = true,
+                          .packed = keys,
+                          .prefetch = values};
+    matmul_side(qk, state->kv, KV_KEYS, end - first);
+    /* Two loops let the latencies of the queries' reductions overlap. */
     for (uint32_t q = first; q < end; q++) {
-        peaks[q] = mask_scores(state, q);
-        seen = MAX(seen, state->end[q]);
+        maxima[q] = mask_scores(state, q);
+        visible_end = MAX(visible_end, state->end[q]);
     }
     for (uint32_t q = first; q < end; q++)
-        weigh_scores(state, q, peaks[q]);
-    accumulate((struct panel){state->sums + first * width, scores, width, PAGE_TOKENS, seen, false, values,
-                              .prefetch = next_page},
-               state->kv, KV_VALUES, end - first);
+        softmax_update(state, q, maxima[q]);
+    struct kv_panel pv = {.sums = state->acc + first * width,
+                          .factors = scores,
+                          .sum_stride = width,
+                          .factor_stride = PAGE_TOKENS,
+                          .depth = visible_end,
+                          .packed = values,
+                          .prefetch = next_page};
+    matmul_side(pv, state->kv, KV_VALUES, end - first);
+}
+
+/* Quantizing keys and values. With so few codes, mapping a group's extreme to the last code seldom gives the
+ * least error. So several scales near that one are tried, one in each lane. */
+
+enum { SCALE_TRIALS = 16 };
+
+/* Codes run from -limit to limit - 1. */
+INLINE floats nearest_code(floats x, float limit)
+{
+    return vec_min(vec_max(x, splat(-limit)), splat(limit - 1)) + ROUNDER - ROUNDER;
+}
+
+/* The scale's sign puts `extreme` on the negative side, which has one more code. */
+static float best_scale(const float *group, float extreme, float limit)
+{
+    static const float overshoots[SCALE_TRIALS] = {-1.6F, -1.4F, -1.2F, -1.0F, -0.8F, -0.6F, -0.4F, -0.2F,
+                                                   0,     0.2F,  0.4F,  0.6F,  0.8F,  1.0F,  1.3F,  1.6F};
+    float scales[SCALE_TRIALS], gains[SCALE_TRIALS];
+    for (unsigned trial = 0; trial < SCALE_TRIALS; trial += LANES) {
+        floats inverse = (load(overshoots + trial) + limit) / -extreme, products = {0}, squares = {0};
+        for (unsigned i = 0; i < KV_GROUP; i++) {
+            floats code = nearest_code(group[i] * inverse, limit);
+            products = vec_fma(code, splat(group[i]), products);
+            squares = vec_fma(code, code, squares);
+        }
+        /* The least-squares scale for these codes, and how much of the group's energy it explains. */
+        store(scales + trial, products / squares);
+        store(gains + trial, products / squares * products);
+    }
+    unsigned best = 0;
+    for (unsigned trial = 1; trial < SCALE_TRIALS; trial++)
+        best = gains[trial] > gains[best] ? trial : best;
+    return scales[best];
+}
+
+static uint16_t encode_group(int8_t *codes, const float *in, float limit)
+{
+    float group[KV_GROUP];
+    floats highs = {0}, lows = {0};
+    for (unsigned i = 0; i < KV_GROUP; i += LANES) {
+        floats x = vec_min(vec_max(load(in + i), splat(-65504)), splat(65504));
+        highs = vec_max(x, highs);
+        lows = vec_max(-x, lows);
+        store(group + i, x);
+    }
+    float high = reduce_max(highs), low = reduce_max(lows);
+    uint16_t halves[LANES];
+    store_halves(halves,
+                 splat(MAX(high, low) > 1e-9F ? best_scale(group, high > low ? high : -low, limit) : 0));
+
+    float scale = load_halves(halves)[0], inverse = scale != 0 ? 1 / scale : 0;
+    for (unsigned i = 0; i < KV_GROUP; i += LANES)
+        store_bytes(codes + i,
+                    __builtin_convertvector(nearest_code(load(group + i) * inverse, limit), integers));
+    return halves[0];
+}
+
+static void quantize_kv(int8_t *codes, uint16_t *scales, const float *in, uint32_t width, unsigned bits)
+{
+    for (uint32_t i = 0; i < width; i += KV_GROUP)
+        scales[i / KV_GROUP] = encode_group(codes + i, in + i, (float)(1U << (bits - 1)));
 }

@@ -1,13 +1,577 @@
-/* An unpacker for each weight type. It turns the on-disk blocks of LANES weight rows into a tile, and from
- * there on products are the same for all types of one layout. */
+/* An unpacker for each weight type. It turns the on-disk blocks of LANES weight rows into a tile. From there
+ * on, the matmul is the same for all types with one layout. reference/matmul.c reads the same blocks
+ * plainly. */
 #pragma once
 
-#include "backend/cpu/simd/unpack_bare.h"
-#include "backend/cpu/simd/unpack_grid.h"
-#include "backend/cpu/simd/unpack_small.h"
-#include "backend/cpu/simd/unpack_super.h"
+#include "backend/codebooks.h"
+#include "backend/cpu/simd/tile.h"
 
-INLINE void unpack_floats(struct tile *tile, struct source rows, enum dtype type, uint32_t columns)
+/* 2^(exponent - 128). The second form is the larger exactly where that is subnormal. */
+INLINE floats mxfp4_scale(words exponent)
+{
+    return vec_max((floats)((exponent - 1) << 23), (floats)((exponent + 1) << 21));
+}
+
+/* Turns the nibbles of word j into values. `head` is the start of the block. */
+INLINE words small_values(words nibbles, const words *head, unsigned j, enum dtype type)
+{
+    switch (type) {
+    case DTYPE_Q5_0: return nibbles | (spread_bits(head[j / 4], (j + 4) % 8) & BYTES(16));
+    case DTYPE_Q5_1: return nibbles | (spread_bits(head[1], j) & BYTES(16));
+    case DTYPE_IQ4_NL: return lookup_levels(iq4_levels, layout_of(type).zero_point, nibbles);
+    case DTYPE_MXFP4: return lookup_levels(mxfp4_levels, layout_of(type).zero_point, nibbles);
+    default: return nibbles;
+    }
+}
+
+/* The types with blocks of 32 columns. Values come out too high by the layout's zero point. */
+INLINE void unpack_small_block(struct tile_consumer *out, size_t block, struct lane_rows rows,
+                               enum dtype type)
+{
+    struct tile_layout layout = layout_of(type);
+    size_t bytes = layout.tile_bytes / 8;
+    words head[4], w[8];
+    prefetch(rows.ahead, bytes, rows.quarters);
+    load_4_words(head, rows, 0);
+    out->tile->d[block] = type == DTYPE_MXFP4 ? mxfp4_scale(head[0] & 255) : low_halves(head[0]);
+    if (layout.mins)
+        out->tile->small_mins[block] = low_halves(head[0] >> 16);
+    if (type == DTYPE_Q8_0) {
+        load_8_words(w, rows, 2);
+        UNROLL
+        for (unsigned j = 0; j < 8; j++)
+            w[j] ^= BYTES(INT8_ZERO_POINT);
+    } else {
+        load_4_words(w, rows, bytes - 16);
+        UNROLL
+        for (unsigned j = 0; j < 4; j++) {
+            w[j + 4] = small_values(w[j] >> 4 & BYTES(15), head, j + 4, type);
+            w[j] = small_values(w[j] & BYTES(15), head, j, type);
+        }
+    }
+    consume_words(out, w, 8 * block, 8, layout);
+}
+
+/* The K-quants and IQ4_XS. The kernel set defines PAIRED_WORDS, 4 or 8: how many words of low bits fit in its
+ * registers beside as many words of high bits. */
+
+/* Each byte of low bits serves four runs of 32 columns, and each of Q3_K's high bits serves all eight. */
+INLINE void unpack_q2_k_or_q3_k_values(struct tile_consumer *out, struct lane_rows rows, enum dtype type)
+{
+    for (size_t word = 0; word < 16; word += PAIRED_WORDS) {
+        words low[8], high[8] = {0}, values[8];
+        size_t half = word / 8;
+        stream_words(low, rows, (type == DTYPE_Q3_K ? 32 : 16) + 4 * word, PAIRED_WORDS);
+        if (type == DTYPE_Q3_K) {
+            prefetch(rows.ahead, 2 * PAIRED_WORDS, rows.quarters);
+            load_words(high, rows, word % 8 * 4, PAIRED_WORDS);
+        }
+        UNROLL
+        for (size_t run = 0; run < 4; run++) {
+            UNROLL
+            for (size_t j = 0; j < PAIRED_WORDS; j++) {
+                words top = high[j] >> 4 * half;
+                values[j] =
+                    (low[j] >> 2 * run & BYTES(3)) | ((run < 3 ? top << (2 - run) : top >> 1) & BYTES(4));
+            }
+            consume_words(out, values, 32 * half + 8 * run + word % 8, PAIRED_WORDS, layout_of(type));
+        }
+    }
+}
+
+INLINE void unpack_q2_k(struct tile_consumer *out, struct lane_rows rows)
+{
+    struct weight_tile *tile = out->tile;
+    words w[4], scales[4], mins[4];
+    prefetch(rows.ahead, 20, rows.quarters);
+    load_4_words(w, rows, 68); /* the block's last word has d and dmin */
+    tile->d[0] = low_halves(w[3]);
+    tile->neg_dmin = -low_halves(w[3] >> 16);
+    load_4_words(w, rows, 0);
+    UNROLL
+    for (unsigned i = 0; i < 4; i++) {
+        scales[i] = w[i] & BYTES(15);
+        mins[i] = w[i] >> 4 & BYTES(15);
+    }
+    set_scales(tile, scales, mins, layout_of(DTYPE_Q2_K));
+    unpack_q2_k_or_q3_k_values(out, rows, DTYPE_Q2_K);
+}
+
+INLINE void unpack_q3_k(struct tile_consumer *out, struct lane_rows rows)
+{
+    struct weight_tile *tile = out->tile;
+    words w[4], scales[4];
+    prefetch(rows.ahead, 14, rows.quarters);
+    load_4_words(w, rows, 94); /* the block ends with d */
+    tile->d[0] = low_halves(w[3] >> 16);
+    tile->neg_dmin = tile->d[0] * -4.0F;
+    load_4_words(w, rows, 92);
+    UNROLL
+    for (unsigned i = 0; i < 4; i++)
+        scales[i] = minus_32((w[1 + i % 2] >> i / 2 * 4 & BYTES(15)) | (w[3] >> 2 * i & BYTES(3)) << 4);
+    set_signed_scales(tile, scales, layout_of(DTYPE_Q3_K));
+    unpack_q2_k_or_q3_k_values(out, rows, DTYPE_Q3_K);
+}
+
+INLINE void unpack_q4_k_or_q5_k(struct tile_consumer *out, struct lane_rows rows, enum dtype type)
+{
+    struct weight_tile *tile = out->tile;
+    words head[4];
+    prefetch(rows.ahead, 16, rows.quarters);
+    load_4_words(head, rows, 0);
+    tile->d[0] = low_halves(head[0]);
+    tile->neg_dmin = -low_halves(head[0] >> 16);
+    words scales[2] = {head[1] & BYTES(63), (head[3] & BYTES(15)) | (head[1] >> 2 & BYTES(48))};
+    words mins[2] = {head[2] & BYTES(63), (head[3] >> 4 & BYTES(15)) | (head[2] >> 2 & BYTES(48))};
+    set_scales(tile, scales, mins, layout_of(type));
+
+    words high[8] = {0}, w[8];
+    if (type == DTYPE_Q5_K)
+        stream_words(high, rows, 16, 8);
+    for (size_t run = 0; run < 4; run++) {
+        stream_words(w, rows, (type == DTYPE_Q5_K ? 48 : 16) + 32 * run, 8);
+        UNROLL
+        for (unsigned nibble = 0; nibble < 2; nibble++) {
+            words values[8];
+            UNROLL
+            for (unsigned j = 0; j < 8; j++)
+                values[j] =
+                    (w[j] >> 4 * nibble & BYTES(15)) | (high[j] >> 2 * run << (4 - nibble) & BYTES(16));
+            consume_words(out, values, 16 * run + 8 * nibble, 8, layout_of(type));
+        }
+    }
+}
+
+/* Each byte of high bits serves four runs of 32 columns. This takes the same few words of all four. */
+INLINE void unpack_q6_k_values(struct tile_consumer *out, struct lane_rows rows, size_t half, size_t word)
+{
+    words high[8], low[8], values[8];
+    stream_words(high, rows, 128 + 32 * half + 4 * word, PAIRED_WORDS);
+    UNROLL
+    for (size_t run = 0; run < 2; run++) {
+        stream_words(low, rows, 64 * half + 32 * run + 4 * word, PAIRED_WORDS);
+        UNROLL
+        for (size_t nibble = 0; nibble < 2; nibble++) {
+            UNROLL
+            for (size_t j = 0; j < PAIRED_WORDS; j++) {
+                words top = nibble ? high[j] >> 2 * run : high[j] << (4 - 2 * run);
+                values[j] = (low[j] >> 4 * nibble & BYTES(15)) | (top & BYTES(48));
+            }
+            consume_words(out, values, 32 * half + 16 * nibble + 8 * run + word, PAIRED_WORDS,
+                          layout_of(DTYPE_Q6_K));
+        }
+    }
+}
+
+INLINE void unpack_q6_k(struct tile_consumer *out, struct lane_rows rows)
+{
+    struct weight_tile *tile = out->tile;
+    words w[4];
+    prefetch(rows.ahead, 18, rows.quarters);
+    load_4_words(w, rows, 194); /* the block ends with d */
+    tile->d[0] = low_halves(w[3] >> 16);
+    load_4_words(w, rows, 192);
+    set_signed_scales(tile, w, layout_of(DTYPE_Q6_K));
+
+    for (size_t word = 0; word < 16; word += PAIRED_WORDS)
+        unpack_q6_k_values(out, rows, word / 8, word % 8);
+}
+
+INLINE void unpack_iq4_xs(struct tile_consumer *out, struct lane_rows rows)
+{
+    struct tile_layout layout = layout_of(DTYPE_IQ4_XS);
+    words head[4], scales[2];
+    prefetch(rows.ahead, 8, rows.quarters);
+    load_4_words(head, rows, 0);
+    out->tile->d[0] = low_halves(head[0]);
+    UNROLL
+    for (unsigned i = 0; i < 2; i++)
+        scales[i] =
+            minus_32(spread_fields(head[1] >> 16 * i, 4) | spread_fields(head[0] >> (16 + 8 * i), 2) << 4);
+    set_signed_scales(out->tile, scales, layout);
+
+    for (size_t g = 0; g < 8; g++) {
+        words w[4], values[8];
+        stream_words(w, rows, 8 + 16 * g, 4);
+        UNROLL
+        for (unsigned j = 0; j < 8; j++)
+            values[j] = lookup_levels(iq4_levels, layout.zero_point, w[j % 4] >> j / 4 * 4 & BYTES(15));
+        consume_words(out, values, 8 * g, 8, layout);
+    }
+}
+
+/* IQ1, IQ2 and IQ3, which store indices into a grid. Each type's reader only sorts its fields into a
+ * grid_block. */
+
+struct grid_block {
+    union {
+        words entries[SUPER_BLOCK / 4]; /* indices, until gather_entries looks them up */
+        uint32_t entry_lanes[SUPER_BLOCK / 4 * LANES];
+    };
+    words signs[SUPER_BLOCK / 32];  /* a bit for each column */
+    words scales[SUPER_BLOCK / 64]; /* a byte for each of the layout's groups */
+    words d;
+};
+
+/* Builds four indices. Each has a byte of `low`, and above that `width` bits of `high`, taken `stride` bits
+ * apart. */
+INLINE void join_indices(words *out, words low, words high, unsigned width, unsigned stride)
+{
+    UNROLL
+    for (unsigned i = 0; i < 4; i++)
+        out[i] = (low >> 8 * i & 255) | (high >> stride * i & ((1U << width) - 1)) << 8;
+}
+
+/* Item i of an array of `bits`-bit items. The bits above it are not cleared. */
+INLINE words packed_item(const words *array, unsigned i, unsigned bits)
+{
+    return array[i * bits / 32] >> i * bits % 32;
+}
+
+/* Packs four 16-bit values, each below 256, into bytes. */
+INLINE words pack_bytes(words first, words second)
+{
+    return ((first | first >> 8) & 0xffff) | (second | second >> 8) << 16;
+}
+
+/* Each byte has seven signs. This adds the eighth, which makes the number of minuses even. */
+INLINE words with_parities(words signs)
+{
+    words parities = signs ^ signs << 4;
+    parities ^= parities << 2;
+    parities ^= parities << 1;
+    return signs | (parities & BYTES(128));
+}
+
+/* The XXS types have a word for each 32 columns: four times seven signs, and a scale. */
+INLINE void read_xxs_words(struct grid_block *block, const words *w, size_t stride)
+{
+    for (size_t g = 0; g < 8; g++)
+        block->signs[g] = with_parities(spread_fields(w[g * stride], 7));
+    for (size_t i = 0; i < 4; i++) {
+        words two = w[2 * i * stride] >> 28 | w[(2 * i + 1) * stride] >> 28 << 16;
+        block->scales[i] = two | two << 8;
+    }
+}
+
+INLINE void read_nibble_scales(struct grid_block *block, const words *w, unsigned groups)
+{
+    UNROLL
+    for (unsigned i = 0; i < groups / 4; i++)
+        block->scales[i] = spread_fields(packed_item(w, i, 16), 4);
+}
+
+static void read_iq3_s(struct grid_block *block, const words *w)
+{
+    for (unsigned i = 0; i < 16; i++)
+        join_indices(block->entries + 4 * i, w[i], packed_item(w + 16, i, 4), 1, 1);
+    memcpy(block->signs, w + 18, sizeof block->signs);
+    read_nibble_scales(block, w + 26, 8);
+}
+
+static void read_iq3_xxs(struct grid_block *block, const words *w)
+{
+    for (unsigned i = 0; i < 16; i++)
+        join_indices(block->entries + 4 * i, w[i], (words){0}, 0, 0);
+    read_xxs_words(block, w + 16, 1);
+}
+
+static void read_iq2_s(struct grid_block *block, const words *w)
+{
+    for (unsigned g = 0; g < 8; g++)
+        join_indices(block->entries + 4 * g, w[g], packed_item(w + 16, g, 8), 2, 2);
+    memcpy(block->signs, w + 8, sizeof block->signs);
+    read_nibble_scales(block, w + 18, 16);
+}
+
+static void read_iq2_xs(struct grid_block *block, const words *w)
+{
+    for (unsigned g = 0; g < 8; g++) {
+        const words *pairs = w + 2 * g;
+        UNROLL
+        for (unsigned i = 0; i < 4; i++)
+            block->entries[4 * g + i] = packed_item(pairs, i, 16) & 511;
+        block->signs[g] = with_parities(pack_bytes(pairs[0] >> 9 & 0x007f007f, pairs[1] >> 9 & 0x007f007f));
+    }
+    read_nibble_scales(block, w + 16, 16);
+}
+
+static void read_iq2_xxs(struct grid_block *block, const words *w)
+{
+    for (unsigned g = 0; g < 8; g++)
+        join_indices(block->entries + 4 * g, w[2 * g], (words){0}, 0, 0);
+    read_xxs_words(block, w + 1, 2);
+}
+
+static void read_iq1_s(struct grid_block *block, const words *w)
+{
+    for (unsigned g = 0; g < 8; g++) {
+        words high = packed_item(w + 8, g, 16);
+        join_indices(block->entries + 4 * g, w[g], high, 3, 3);
+        block->signs[g] = -(high >> 15 & 1);
+    }
+    for (unsigned i = 0; i < 2; i++)
+        block->scales[i] = pack_bytes(w[8 + 2 * i] >> 12 & 0x00070007, w[9 + 2 * i] >> 12 & 0x00070007);
+}
+
+static void read_iq1_m(struct grid_block *block, const words *w)
+{
+    for (unsigned g = 0; g < 8; g++) {
+        words high = packed_item(w + 8, g, 16);
+        join_indices(block->entries + 4 * g, w[g], high, 3, 4);
+        block->signs[g] = (spread_fields(high, 4) >> 3 & BYTES(1)) * 255;
+    }
+    block->d = (words){0};
+    UNROLL
+    for (unsigned i = 0; i < 4; i++) {
+        block->scales[i] = spread_fields(packed_item(w + 12, i, 16), 3);
+        block->d |= (packed_item(w + 12, i, 16) >> 12 & 15) << 4 * i;
+    }
+}
+
+INLINE void read_grid_block(struct grid_block *block, struct lane_rows rows, enum dtype type)
+{
+    words w[27];
+    size_t start = type == DTYPE_IQ1_M ? 0 : 2;
+    if (start) {
+        load_4_words(w, rows, 0);
+        block->d = w[0];
+    }
+    load_words(w, rows, start, (layout_of(type).tile_bytes - start) / 4);
+    switch (type) {
+    case DTYPE_IQ3_S: read_iq3_s(block, w); break;
+    case DTYPE_IQ3_XXS: read_iq3_xxs(block, w); break;
+    case DTYPE_IQ2_S: read_iq2_s(block, w); break;
+    case DTYPE_IQ2_XS: read_iq2_xs(block, w); break;
+    case DTYPE_IQ2_XXS: read_iq2_xxs(block, w); break;
+    case DTYPE_IQ1_S: read_iq1_s(block, w); break;
+    default: read_iq1_m(block, w);
+    }
+}
+
+/* A scalar loop: NEON has no gather, and on many x86 CPUs the instruction is slower than this. Without
+ * `volatile`, GCC assembles vectors a lane at a time, which is slower too. */
+__attribute__((noinline)) static void gather_entries(volatile uint32_t *lanes, const uint16_t *grid,
+                                                     size_t count)
+{
+    for (; count; count -= 16, lanes += 16) {
+        UNROLL
+        for (unsigned i = 0; i < 16; i++)
+            lanes[i] = grid[lanes[i]];
+    }
+}
+
+INLINE void unpack_grid(struct tile_consumer *out, struct lane_rows rows, enum dtype type)
+{
+    struct tile_layout layout = layout_of(type);
+    struct codebook codebook = codebook_of(type);
+    struct grid_block block;
+    read_grid_block(&block, rows, type);
+    gather_entries(block.entry_lanes, codebook.grid, SUPER_BLOCK / codebook.entry_columns * LANES);
+
+    struct weight_tile *tile = out->tile;
+    tile->d[0] = low_halves(block.d) * codebook.unit;
+    tile->neg_dmin = -(tile->d[0] * (float)codebook.zero_point);
+    UNROLL
+    for (unsigned i = 0; i < SUPER_BLOCK / 16 / layout.group_words; i++)
+        block.scales[i] = 2 * block.scales[i] + BYTES(1);
+    set_scales(tile, block.scales, block.scales, layout);
+
+    bool whole_signs = type == DTYPE_IQ1_S || type == DTYPE_IQ1_M; /* eight columns share a sign */
+    prefetch(rows.ahead, layout.tile_bytes % 8, rows.quarters);
+    for (size_t g = 0; g < 8; g++) {
+        prefetch(rows.ahead, layout.tile_bytes / 8, rows.quarters);
+        const words *entries = block.entries + g * (32 / codebook.entry_columns);
+        words values[8];
+        UNROLL
+        for (unsigned j = 0; j < 8; j++) {
+            words entry = entries[4 * j / codebook.entry_columns], nibbles = entry | entry << 12;
+            words codes = codebook.entry_columns == 4 ? nibbles & BYTES(7) : nibbles >> j % 2 * 2 & BYTES(3);
+            words signs = whole_signs ? splat_byte(block.signs[g], j / 2) : spread_bits(block.signs[g], j);
+            values[j] =
+                lookup_levels(codebook.levels, codebook.zero_point, codes | (signs & BYTES(GRID_SIGN)));
+        }
+        consume_words(out, values, 8 * g, 8, layout);
+    }
+}
+
+/* The types whose scales lie apart: MLX's affine ones, FP4 and FP8. A strip holds the scales of STRIP groups
+ * as floats, [STRIP, LANES]. */
+
+enum { STRIP = 16, STRIP_BYTES = STRIP * sizeof(float) };
+
+struct scale_strip {
+    floats scales[STRIP], biases[STRIP];
+    const struct weights *weights;
+    size_t stride, bytes;   /* of a row of scales, and of the whole plane */
+    unsigned shift;         /* log2 of the columns in a group */
+    uint32_t row, row_step; /* the first lane's weight row, and 1, or 0 if all lanes repeat it */
+    uint32_t column;        /* the first of the tile that is being unpacked */
+};
+
+static void strip_init(struct scale_strip *strip, const struct weights *weights, uint32_t row_step)
+{
+    strip->weights = weights;
+    strip->stride = grouping_stride(weights->scales.grouping, weights->columns);
+    strip->bytes = weights_plane_bytes(*weights, PLANE_SCALES);
+    strip->shift = (unsigned)__builtin_ctz(weights->scales.grouping.columns);
+    strip->row_step = row_step;
+}
+
+/* E8M0 scales, halved as in the reference. An exponent's bits are a float's, except for zero. */
+INLINE void widen_exponents(floats *out, const words *exponents)
+{
+    UNROLL
+    for (unsigned g = 0; g < STRIP; g++) {
+        words placed = g % 4 == 3 ? exponents[g / 4] >> 1 : exponents[g / 4] << (23 - g % 4 * 8);
+        out[g] = vec_max((floats)(placed & 0x7f800000) * 0.5F, splat(0x1p-128F));
+    }
+}
+
+INLINE void widen_scales(floats *out, struct lane_rows rows, enum scale_type type)
+{
+    words w[STRIP];
+    if (type == SCALE_F32) {
+        load_words(w, rows, 0, STRIP);
+        memcpy(out, w, sizeof w);
+    } else if (type == SCALE_E8M0) {
+        load_words(w, rows, 0, STRIP / 4);
+        widen_exponents(out, w);
+    } else {
+        load_words(w, rows, 0, STRIP / 2);
+        if (type == SCALE_F16)
+            widen_pairs(out, w, STRIP / 2, DTYPE_F16);
+        else
+            widen_pairs(out, w, STRIP / 2, DTYPE_BF16);
+    }
+}
+
+/* The slow path: for lanes that share a row of scales, and for the last rows, where whole words would run
+ * past the plane's end. */
+static void copy_scales(uint8_t (*out)[STRIP_BYTES], const struct scale_strip *strip, const uint8_t *plane,
+                        size_t offset)
+{
+    for (unsigned lane = 0; lane < LANES; lane++) {
+        uint64_t row = grouping_row(strip->weights->scales.grouping, strip->row + lane * strip->row_step);
+        size_t at = row * strip->stride + offset;
+        if (at + STRIP_BYTES <= strip->bytes) {
+            memcpy(out[lane], plane + at, STRIP_BYTES);
+        } else {
+            memset(out[lane], 0, STRIP_BYTES);
+            memcpy(out[lane], plane + at, strip->bytes - at);
+        }
+    }
+}
+
+/* Loads the strip that starts at strip->column. Groups past the end of a row come from the next row, and are
+ * never used. */
+__attribute__((noinline)) static void strip_read(struct scale_strip *strip)
+{
+    const struct scales *scales = &strip->weights->scales;
+    size_t size = scale_size(scales->grouping.type), offset = (strip->column >> strip->shift) * size;
+    size_t start = strip->row * strip->stride, lane_stride = strip->row_step * strip->stride;
+    bool in_place = scales->grouping.rows == 1 &&
+                    start + (LANES - 1) * lane_stride + offset + STRIP * size <= strip->bytes;
+    enum plane last = dtype_is_affine(strip->weights->type) ? PLANE_BIASES : PLANE_SCALES;
+    for (enum plane which = PLANE_SCALES; which <= last; which++) {
+        bool biases = which == PLANE_BIASES;
+        const uint8_t *plane = cpu_memory(biases ? scales->biases : scales->steps);
+        uint8_t copy[LANES][STRIP_BYTES];
+        struct lane_rows rows = {*copy, .stride = STRIP_BYTES};
+        if (in_place)
+            rows = (struct lane_rows){plane + start + offset, .stride = lane_stride};
+        else
+            copy_scales(copy, strip, plane, offset);
+        widen_scales(biases ? strip->biases : strip->scales, rows, scales->grouping.type);
+        /* Prefetch as many bytes of the next band's scales, in address order. */
+        for (size_t line = 0; scales->grouping.rows == 1 && line < STRIP * size * LANES; line += 64)
+            __builtin_prefetch(plane + start + (TILES * strip->stride + offset) * LANES + line, 0, 2);
+    }
+}
+
+/* Call this before each tile. A row's tiles come in order, and none is wider than a strip. */
+INLINE void strip_seek(struct scale_strip *strip, uint32_t column)
+{
+    strip->column = column;
+    if (!(column & (((uint32_t)STRIP << strip->shift) - 1)))
+        strip_read(strip);
+}
+
+/* The index in the strip of the group that a column of the tile is in. */
+INLINE unsigned strip_slot(const struct scale_strip *strip, uint32_t column)
+{
+    return ((strip->column + column) >> strip->shift) % STRIP;
+}
+
+/* The narrowest codes take two blocks to fill the four words that a load needs. */
+INLINE unsigned blocks_at_once(enum dtype type)
+{
+    return type == DTYPE_AFFINE_2 || type == DTYPE_AFFINE_3 ? 2 : 1;
+}
+
+/* `count` bits of a stream, from bit `first` on. The bits above them are not cleared. */
+INLINE words bits_at(const words *stream, unsigned first, unsigned count)
+{
+    words low = stream[first / 32] >> first % 32;
+    return first % 32 + count > 32 ? low | stream[first / 32 + 1] << (32 - first % 32) : low;
+}
+
+/* Moves each of a block's codes to a byte. Paired codes move two at a time, and are then masked apart. */
+INLINE void spread_codes(words *values, const words *stream, unsigned bits, enum dtype type)
+{
+    unsigned together = is_paired(type) ? 2 : 1, width = together * bits;
+    UNROLL
+    for (unsigned j = 0; j < 8; j++) {
+        words fields = bits_at(stream, j / together * 4 * width, 4 * width);
+        words codes = width == 8 ? fields : spread_fields(fields, width);
+        if (together == 2)
+            codes = codes >> j % 2 * bits & BYTES((1U << bits) - 1);
+        values[j] = type == DTYPE_FP4 ? lookup_levels(mxfp4_levels, layout_of(type).zero_point, codes)
+                                      : codes ^ BYTES(layout_of(type).zero_point & 128);
+    }
+}
+
+INLINE void unpack_bare(struct tile_consumer *out, struct lane_rows rows, enum dtype type, uint32_t columns)
+{
+    struct tile_layout layout = layout_of(type);
+    unsigned bits = layout.tile_bytes / 32, blocks = blocks_at_once(type);
+    for (unsigned first = 0; first < columns / 32; first += blocks, rows.bytes += 4 * bits * blocks) {
+        words stream[8], values[8];
+        stream_words(stream, rows, 0, bits * blocks);
+        UNROLL
+        for (unsigned i = 0; i < blocks; i++) {
+            unsigned block = first + i, slot = strip_slot(rows.strip, 32 * block);
+            out->tile->d[block] = rows.strip->scales[slot];
+            if (layout.mins)
+                out->tile->small_mins[block] = rows.strip->biases[slot];
+            spread_codes(values, stream + i * bits, bits, type);
+            consume_words(out, values, 8 * block, 8, layout);
+        }
+    }
+}
+
+/* Shifted into place, an E4M3 code is a float that is 2^120 times too small, subnormals included. Only NaNs
+ * are lost. One NaN makes the whole row's sum NaN anyway, so it is put in the scale. */
+INLINE void unpack_fp8(struct weight_tile *tile, struct lane_rows rows, uint32_t columns)
+{
+    for (uint32_t c = 0; c < columns; c += 32) {
+        words w[8], nans = {0};
+        stream_words(w, rows, c, 8);
+        UNROLL
+        for (unsigned j = 0; j < 8; j++)
+            nans |= (words)((chars)(w[j] | BYTES(128)) == 255);
+        floats scale = (floats)((words)rows.strip->scales[strip_slot(rows.strip, c)] | (words)(nans != 0));
+        for (unsigned j = 0; j < 8; j++) {
+            UNROLL
+            for (unsigned byte = 0; byte < 4; byte++) {
+                words small = (words)((integers)(w[j] << (24 - 8 * byte)) >> 4) & 0x87f00000;
+                tile->columns[c + 4 * j + byte] = (floats)small * 0x1p120F * scale;
+            }
+        }
+    }
+}
+
+INLINE void unpack_floats(struct weight_tile *tile, struct lane_rows rows, enum dtype type, uint32_t columns)
 {
     uint32_t size = type == DTYPE_F32 ? 4 : 2, run = 32 / size;
     for (uint32_t c = 0; c < columns; c += run) {
@@ -23,37 +587,38 @@ INLINE void unpack_floats(struct tile *tile, struct source rows, enum dtype type
     }
 }
 
-/* Unpackers take whole words, which come to a multiple of this many columns. */
-INLINE uint32_t column_step(enum dtype type)
+/* Unpackers load whole words, so a row's columns must be a multiple of this. */
+INLINE uint32_t column_multiple(enum dtype type)
 {
     return dtype_is_bare(type) ? 32 * blocks_at_once(type) : 16;
 }
 
-/* Takes `columns` columns, which only the last tile of a row may have fewer of. `rows` are at `first`. */
-INLINE void unpack(struct sink *sink, struct source rows, enum dtype type, uint32_t first, uint32_t columns)
+/* Unpacks `columns` columns from `first` on, where `rows` point. Only a row's last tile may be short. */
+INLINE void unpack(struct tile_consumer *out, struct lane_rows rows, enum dtype type, uint32_t first,
+                   uint32_t columns)
 {
-    struct layout layout = layout_of(type);
+    struct tile_layout layout = layout_of(type);
     if (dtype_is_bare(type))
         strip_seek(rows.strip, first);
     if (type == DTYPE_FP8)
-        unpack_fp8(sink->tile, rows, columns);
+        unpack_fp8(out->tile, rows, columns);
     else if (dtype_is_bare(type))
-        unpack_bare(sink, rows, type, columns);
-    else if (layout.form == FORM_FLOAT)
-        unpack_floats(sink->tile, rows, type, columns);
-    else if (layout.form == FORM_SMALL)
+        unpack_bare(out, rows, type, columns);
+    else if (layout.format == INPUT_F32)
+        unpack_floats(out->tile, rows, type, columns);
+    else if (layout.format == INPUT_Q8)
         for (unsigned b = 0; b < columns / 32; b++, rows.bytes += layout.tile_bytes / 8)
-            unpack_small_block(sink, b, rows, type);
+            unpack_small_block(out, b, rows, type);
     else if (type == DTYPE_Q2_K)
-        unpack_q2_k(sink, rows);
+        unpack_q2_k(out, rows);
     else if (type == DTYPE_Q3_K)
-        unpack_q3_k(sink, rows);
+        unpack_q3_k(out, rows);
     else if (type == DTYPE_Q4_K || type == DTYPE_Q5_K)
-        unpack_q4_k_or_q5_k(sink, rows, type);
+        unpack_q4_k_or_q5_k(out, rows, type);
     else if (type == DTYPE_Q6_K)
-        unpack_q6_k(sink, rows);
+        unpack_q6_k(out, rows);
     else if (type == DTYPE_IQ4_XS)
-        unpack_iq4_xs(sink, rows);
+        unpack_iq4_xs(out, rows);
     else
-        unpack_grid(sink, rows, type);
+        unpack_grid(out, rows, type);
 }

@@ -1,13 +1,12 @@
-/* The GPU's code. It is built into one image that the driver loads, so the program links no CUDA library. */
+/* All the CUDA kernels. They become one image that the driver loads, so the program links no CUDA library. */
 #ifdef __CUDACC__
 #include "backend/cuda/kernels/primitives.cuh"
 #endif
 
 #include "backend/cuda/kernels/attention.cuh"
-#include "backend/cuda/kernels/dequantize.cuh"
 #include "backend/cuda/kernels/matmul.cuh"
 #include "backend/cuda/kernels/recurrence.cuh"
-#include "backend/cuda/kernels/steps.cuh"
+#include "backend/cuda/kernels/rows.cuh"
 #include "backend/cuda/kernels/top_k.cuh"
 
 EACH_KERNEL(DEFINE_KERNEL)

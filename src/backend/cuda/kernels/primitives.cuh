@@ -1,8 +1,10 @@
-/* All that the kernels ask of the hardware beyond CUDA's plainest built-ins, for sm_75 and later.
+/* What the kernels need of the hardware beyond CUDA's basic built-ins, for sm_75 and later. The emulator
+ * replaces this file.
  *
- * In the tensor-core products, lane 4 g + t of a warp gives some columns of rows g and g + 8 of the left
- * matrix, gives the same columns of row g of the right one, and holds the sums of left rows g and g + 8 with
- * right rows 2 t and 2 t + 1, in that order. */
+ * The mma functions compute sums [16, 8] += left [16, k] * right [8, k]^T on the tensor cores. Lane 4 g + t
+ * of a warp supplies a quarter of the columns of left rows g (`upper`) and g + 8 (`lower`), and the same
+ * columns of right row g. It holds the sums of those two left rows with right rows 2 t and 2 t + 1, in that
+ * order. */
 #pragma once
 
 #include <stdint.h>
@@ -19,7 +21,8 @@
         name(argument);                                                                                      \
     }
 
-/* From Hopper on a kernel starts while the one before it still runs, and may touch no result before this. */
+/* Programmatic dependent launch: from Hopper on, a kernel starts while the one before it still runs. It must
+ * call this before it touches any earlier result. */
 DEVICE void await_earlier_kernels()
 {
 #if __CUDA_ARCH__ >= 900
@@ -47,8 +50,8 @@ DEVICE uint32_t to_half(float value)
     return bits;
 }
 
-/* Four signed bytes from each lane. */
-DEVICE void multiply_bytes(int (&sums)[4], uint32_t upper, uint32_t lower, uint32_t right)
+/* k = 16: four int8 values from each lane. */
+DEVICE void mma_s8(int (&sums)[4], uint32_t upper, uint32_t lower, uint32_t right)
 {
 #if __CUDA_ARCH__ >= 800
     asm("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
@@ -63,8 +66,8 @@ DEVICE void multiply_bytes(int (&sums)[4], uint32_t upper, uint32_t lower, uint3
 #endif
 }
 
-/* Two halves from each lane. On the left they come in two parts, which are added. */
-DEVICE void multiply_halves(float (&sums)[4], uint2 upper, uint2 lower, uint32_t right)
+/* k = 8: two halves from each lane. Each left value comes as a high and a low part, which are added. */
+DEVICE void mma_f16(float (&sums)[4], uint2 upper, uint2 lower, uint32_t right)
 {
 #if __CUDA_ARCH__ >= 800
     asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%8}, "
@@ -80,14 +83,14 @@ DEVICE void multiply_halves(float (&sums)[4], uint2 upper, uint2 lower, uint32_t
 #endif
 }
 
-/* The bits of a float that tensor cores read: 11 significant ones. */
-DEVICE float leading_part(float value)
+/* The 11 significant bits of a float that TF32 keeps. */
+DEVICE float tf32_high(float value)
 {
     return __uint_as_float(__float_as_uint(value) & 0xffffe000);
 }
 
 #if __CUDA_ARCH__ >= 800
-DEVICE void multiply_leading(float (&sums)[4], float2 upper, float2 lower, float2 right)
+DEVICE void mma_tf32(float (&sums)[4], float2 upper, float2 lower, float2 right)
 {
     asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
         "{%0,%1,%2,%3};"
@@ -96,28 +99,29 @@ DEVICE void multiply_leading(float (&sums)[4], float2 upper, float2 lower, float
           "r"(__float_as_uint(lower.y)), "r"(__float_as_uint(right.x)), "r"(__float_as_uint(right.y)));
 }
 
-DEVICE float2 leading_parts(float2 pair)
+DEVICE float2 tf32_high(float2 pair)
 {
-    return {leading_part(pair.x), leading_part(pair.y)};
+    return {tf32_high(pair.x), tf32_high(pair.y)};
 }
 
-DEVICE float2 trailing_parts(float2 pair)
+DEVICE float2 tf32_low(float2 pair)
 {
-    return {pair.x - leading_part(pair.x), pair.y - leading_part(pair.y)};
+    return {pair.x - tf32_high(pair.x), pair.y - tf32_high(pair.y)};
 }
 #endif
 
-/* Two floats from each lane. Those on the left have only leading parts, unless they are `full`. */
-template <bool full> DEVICE void multiply_floats(float (&sums)[4], float2 upper, float2 lower, float2 right)
+/* k = 8: two floats from each lane. Splitting them into high and low parts keeps nearly float32's precision.
+ * The left values must fit in TF32 unless `full` is set. */
+template <bool full> DEVICE void mma_f32(float (&sums)[4], float2 upper, float2 lower, float2 right)
 {
 #if __CUDA_ARCH__ >= 800
     if (full) {
-        multiply_leading(sums, trailing_parts(upper), trailing_parts(lower), leading_parts(right));
-        upper = leading_parts(upper);
-        lower = leading_parts(lower);
+        mma_tf32(sums, tf32_low(upper), tf32_low(lower), tf32_high(right));
+        upper = tf32_high(upper);
+        lower = tf32_high(lower);
     }
-    multiply_leading(sums, upper, lower, trailing_parts(right));
-    multiply_leading(sums, upper, lower, leading_parts(right));
+    mma_tf32(sums, upper, lower, tf32_low(right));
+    mma_tf32(sums, upper, lower, tf32_high(right));
 #else
     /* Turing's tensor cores take no floats. */
     const unsigned all = ~0U, lane = threadIdx.x % 32;

@@ -1,9 +1,10 @@
-/* Recurrences run their rows in order, and share out columns. */
+/* Recurrent layers. Rows go in order, and threads split the columns. backend/recurrence.h has the
+ * formulas. */
 #pragma once
 
 #include "backend/cuda/kernels/warp.cuh"
 
-DEVICE void convolve(const conv1d &c)
+DEVICE void causal_conv1d(const conv1d &c)
 {
     enum { TAPS = CONV_KERNEL_LIMIT };
     await_earlier_kernels();
@@ -35,63 +36,63 @@ DEVICE void convolve(const conv1d &c)
             ((float *)c.to)[(t - unused - 1) * width + column] = window[t];
 }
 
-DEVICE float inverse_length(const float *vector, uint32_t size)
+DEVICE float inverse_l2_norm(const float *vector, uint32_t size)
 {
     float sum = 0;
     for (uint32_t i = lane_index(); i < size; i += WARP)
         sum = fmaf(vector[i], vector[i], sum);
-    return 1 / sqrtf(sum_over(sum, WARP) + 1e-6F);
+    return 1 / sqrtf(warp_sum(sum, WARP) + 1e-6F);
 }
 
-/* Over the block's warps, lane by lane. */
-DEVICE float sum_over_warps(float value)
+/* Sums each lane's values over the block's warps. */
+DEVICE float block_sum(float value)
 {
-    __shared__ float strands[STRANDS][WARP];
+    __shared__ float partial_sums[PARTIAL_SUMS][WARP];
     __syncthreads();
-    strands[warp_index()][lane_index()] = value;
+    partial_sums[warp_index()][lane_index()] = value;
     __syncthreads();
-    return join_strands(&strands[0][lane_index()], WARP);
+    return add_partial_sums(&partial_sums[0][lane_index()], WARP);
 }
 
-/* A block takes 32 columns of one head's state, and its warps take that state's rows in turn. */
-DEVICE void recur(const ssm_scan &r)
+/* A block takes 32 columns of one head's state. Warp w takes the state's rows w, w + 8 and so on. */
+DEVICE void ssm_scan_heads(const ssm_scan &scan)
 {
     await_earlier_kernels();
-    const ssm_shape shape = r.shape;
-    const bool delta = shape.rule == SSM_GATED_DELTA;
+    const ssm_shape shape = scan.shape;
+    const bool is_delta = shape.rule == SSM_GATED_DELTA;
     uint32_t head = blockIdx.y, column = blockIdx.x * WARP + lane_index();
     uint32_t key_head = shape.tiled ? head % shape.key_heads : head / (shape.value_heads / shape.key_heads);
     uint32_t depth = column < shape.value_dim ? shape.key_dim : 0;
     size_t start = (size_t)head * shape.value_dim * shape.key_dim + column;
-    const float *from = (const float *)r.from + start;
-    float *state = (float *)r.to + start;
-    float rate = ((const float *)r.rates)[head], bias = ((const float *)r.decay_bias)[head];
+    const float *from = (const float *)scan.from + start;
+    float *state = (float *)scan.to + start;
+    float rate = ((const float *)scan.rates)[head], bias = ((const float *)scan.decay_bias)[head];
     rate = shape.negative_rates ? -rate : expf(rate);
 
-    for (uint32_t row = 0; row < r.values.count; row++, from = state) {
-        const float *query = row_at(r.queries, row) + key_head * shape.key_dim;
-        const float *key = row_at(r.keys, row) + key_head * shape.key_dim;
-        float value = depth ? row_at(r.values, row)[head * shape.value_dim + column] : 0;
-        float time = softplus(row_at(r.decay, row)[head] + bias), decay = expf(-rate * time);
-        float written = value * time, key_scale = 1, query_scale = 1, sum = 0;
-        if (delta) {
-            key_scale = inverse_length(key, shape.key_dim);
-            query_scale = inverse_length(query, shape.key_dim) / sqrtf((float)shape.key_dim);
+    for (uint32_t row = 0; row < scan.values.count; row++, from = state) {
+        const float *query = row_at(scan.queries, row) + key_head * shape.key_dim;
+        const float *key = row_at(scan.keys, row) + key_head * shape.key_dim;
+        float value = depth ? row_at(scan.values, row)[head * shape.value_dim + column] : 0;
+        float dt = softplus(row_at(scan.decay, row)[head] + bias), decay = expf(-rate * dt);
+        float delta_v = value * dt, key_scale = 1, query_scale = 1, sum = 0;
+        if (is_delta) {
+            key_scale = inverse_l2_norm(key, shape.key_dim);
+            query_scale = inverse_l2_norm(query, shape.key_dim) / sqrtf((float)shape.key_dim);
             UNROLL_BY_8
-            for (uint32_t k = warp_index(); k < depth; k += STRANDS)
+            for (uint32_t k = warp_index(); k < depth; k += PARTIAL_SUMS)
                 sum = fmaf(from[k * shape.value_dim], key[k] * key_scale, sum);
-            written = (value - sum_over_warps(sum) * decay) * sigmoid(row_at(r.beta, row)[head]);
+            delta_v = (value - block_sum(sum) * decay) * sigmoid(row_at(scan.beta, row)[head]);
             sum = 0;
         }
         UNROLL_BY_4
-        for (uint32_t k = warp_index(); k < depth; k += STRANDS) {
-            float now = fmaf(written, key[k] * key_scale, from[k * shape.value_dim] * decay);
-            sum = fmaf(now, query[k] * query_scale, sum);
-            state[k * shape.value_dim] = now;
+        for (uint32_t k = warp_index(); k < depth; k += PARTIAL_SUMS) {
+            float updated = fmaf(delta_v, key[k] * key_scale, from[k * shape.value_dim] * decay);
+            sum = fmaf(updated, query[k] * query_scale, sum);
+            state[k * shape.value_dim] = updated;
         }
-        sum = sum_over_warps(sum);
+        sum = block_sum(sum);
         if (depth && warp_index() == 0)
-            row_at(r.output, row)[head * shape.value_dim + column] =
-                delta ? sum : fmaf(value, ((const float *)r.skips)[head], sum);
+            row_at(scan.output, row)[head * shape.value_dim + column] =
+                is_delta ? sum : fmaf(value, ((const float *)scan.skips)[head], sum);
     }
 }

@@ -1,27 +1,27 @@
-/* One unpacker for each weight type. kernels/reference/block.c says the same more plainly. */
+/* An unpacker for each weight type. cpu/reference/matmul.c reads the same blocks plainly. */
 #pragma once
 
 #include "backend/cuda/kernels/warp.cuh"
 
-/* GROUP weights. The one in byte c of `words` is steps[c / 16] * that signed byte - offsets[c / 16]. */
-struct group {
+/* GROUP weights. Weight c is scales[c / 16] * (signed byte c of `words`) - mins[c / 16]. */
+struct weight_group {
     uint32_t words[GROUP / 4];
-    float steps[2], offsets[2];
+    float scales[2], mins[2];
 };
 
-/* A row of weights. The last two are for bare codes. */
+/* A row of weights. Only some types keep their scales and biases apart. */
 struct weight_row {
-    const uint8_t *data, *steps, *biases;
+    const uint8_t *data, *scales, *biases;
 };
 
 DEVICE weight_row row_of(const matrix_view &m, uint32_t row)
 {
-    row = least(row, m.rows - 1);
-    size_t scales = m.steps ? (size_t)((m.skipped_rows + row) / m.group_rows) * m.scale_stride : 0;
-    return {m.data + (size_t)row * m.row_bytes, m.steps + scales, m.biases + scales};
+    row = min_of(row, m.rows - 1);
+    size_t scales = m.scales ? (size_t)((m.skipped_rows + row) / m.group_rows) * m.scale_stride : 0;
+    return {m.data + (size_t)row * m.row_bytes, m.scales + scales, m.biases + scales};
 }
 
-/* From any address, unless it is `aligned`. Weights lie as in their files. */
+/* Loads from any address, or from a multiple of 16 if `aligned`. Weights have only their files' alignment. */
 template <bool aligned = false, unsigned count>
 DEVICE void load_words(uint32_t (&words)[count], const void *from)
 {
@@ -29,7 +29,10 @@ DEVICE void load_words(uint32_t (&words)[count], const void *from)
         UNROLL
         for (unsigned i = 0; i < count; i += 4) {
             uint4 four = ((const uint4 *)from)[i / 4];
-            words[i] = four.x, words[i + 1] = four.y, words[i + 2] = four.z, words[i + 3] = four.w;
+            words[i] = four.x;
+            words[i + 1] = four.y;
+            words[i + 2] = four.z;
+            words[i + 3] = four.w;
         }
     } else {
         unsigned lead = (uintptr_t)from % 4;
@@ -61,8 +64,8 @@ DEVICE float load_half(const uint8_t *from)
     return from_half(load_16(from));
 }
 
-/* 2 to the power of `exponent` - 128. */
-DEVICE float half_power(uint32_t exponent)
+/* An E8M0 scale, halved because FP4's levels are doubled: 2^(exponent - 128). */
+DEVICE float e8m0_half(uint32_t exponent)
 {
     return __uint_as_float(exponent < 2 ? 0x200000 << exponent : (exponent - 1) << 23);
 }
@@ -79,10 +82,11 @@ DEVICE float load_scale(const matrix_view &m, const uint8_t *plane, uint32_t col
 {
     uint32_t index = column >> m.group_shift;
     if (m.scale_type == SCALE_E8M0)
-        return plane[index] == 255 ? INFINITY : half_power(plane[index]);
-    return m.scale_type == SCALE_F32   ? load_float<DTYPE_F32>(plane, index)
-           : m.scale_type == SCALE_F16 ? load_float<DTYPE_F16>(plane, index)
-                                       : load_float<DTYPE_BF16>(plane, index);
+        return plane[index] == 255 ? INFINITY : e8m0_half(plane[index]);
+    if (m.scale_type == SCALE_F32)
+        return load_float<DTYPE_F32>(plane, index);
+    return m.scale_type == SCALE_F16 ? load_float<DTYPE_F16>(plane, index)
+                                     : load_float<DTYPE_BF16>(plane, index);
 }
 
 enum : uint32_t { ONES = 0x01010101 };
@@ -93,10 +97,10 @@ DEVICE uint32_t field(uint32_t bytes, unsigned first, unsigned bits)
     return bytes >> first & ONES * ((1U << bits) - 1);
 }
 
-/* For bytes below 128. */
-DEVICE uint32_t lowered(uint32_t bytes, uint32_t by)
+/* Subtracts `zero_point` from each byte, which is below 128. */
+DEVICE uint32_t subtract_bytes(uint32_t bytes, uint32_t zero_point)
 {
-    return (bytes + ONES * (128 - by)) ^ ONES * 128;
+    return (bytes + ONES * (128 - zero_point)) ^ ONES * 128;
 }
 
 /* The lowest four bits, one to a byte. */
@@ -106,22 +110,22 @@ DEVICE uint32_t spread_bits(uint32_t bits)
 }
 
 /* The levels of the lowest four nibbles. */
-DEVICE uint32_t levels_of_nibbles(const book *table, uint32_t nibbles)
+DEVICE uint32_t levels_of_nibbles(const gpu_codebook *codebook, uint32_t nibbles)
 {
-    const uint32_t *levels = table->levels;
+    const uint32_t *levels = codebook->levels;
     uint32_t low = __byte_perm(levels[0], levels[1], nibbles & 0x7777);
     uint32_t high = __byte_perm(levels[2], levels[3], nibbles & 0x7777);
     return __byte_perm(low, high, 0x3210 | (nibbles & 0x8888) >> 1);
 }
 
-DEVICE void set_scale(group &g, float step, float offset = 0)
+DEVICE void set_scale(weight_group &g, float d, float min = 0)
 {
-    g.steps[0] = g.steps[1] = step;
-    g.offsets[0] = g.offsets[1] = offset;
+    g.scales[0] = g.scales[1] = d;
+    g.mins[0] = g.mins[1] = min;
 }
 
 /* Sixteen bytes have the first half in their low nibbles and the second in their high ones. */
-DEVICE void unpack_nibbles(group &g, const uint8_t *from, const book *table = nullptr)
+DEVICE void unpack_nibbles(weight_group &g, const uint8_t *from, const gpu_codebook *codebook = nullptr)
 {
     uint32_t packed[4];
     load_words(packed, from);
@@ -129,9 +133,9 @@ DEVICE void unpack_nibbles(group &g, const uint8_t *from, const book *table = nu
     for (unsigned i = 0; i < 4; i++) {
         g.words[i] = field(packed[i], 0, 4);
         g.words[4 + i] = field(packed[i], 4, 4);
-        if (table) {
-            uint32_t first = levels_of_nibbles(table, packed[i]),
-                     second = levels_of_nibbles(table, packed[i] >> 16);
+        if (codebook) {
+            uint32_t first = levels_of_nibbles(codebook, packed[i]),
+                     second = levels_of_nibbles(codebook, packed[i] >> 16);
             g.words[i] = __byte_perm(first, second, 0x6420);
             g.words[4 + i] = __byte_perm(first, second, 0x7531);
         }
@@ -139,25 +143,25 @@ DEVICE void unpack_nibbles(group &g, const uint8_t *from, const book *table = nu
 }
 
 /* Q4_0, Q4_1, Q5_0 and Q5_1. */
-template <bool fifth_bits, bool has_offset>
-DEVICE void unpack_legacy(group &g, const uint8_t *row, uint32_t index)
+template <bool fifth_bits, bool has_min>
+DEVICE void unpack_legacy(weight_group &g, const uint8_t *row, uint32_t index)
 {
-    const unsigned header = has_offset ? 4 : 2, start = header + 4 * fifth_bits;
+    const unsigned header = has_min ? 4 : 2, start = fifth_bits ? header + 4 : header;
     const uint8_t *block = row + index * (start + 16);
     unpack_nibbles(g, block + start);
     uint32_t high = fifth_bits ? load_32(block + header) : 0;
     UNROLL
     for (unsigned i = 0; i < 8; i++) {
         g.words[i] |= spread_bits(high >> 4 * i) << 4;
-        if (!has_offset)
-            g.words[i] = lowered(g.words[i], fifth_bits ? 16 : 8);
+        if (!has_min)
+            g.words[i] = subtract_bytes(g.words[i], fifth_bits ? 16 : 8);
     }
-    set_scale(g, load_half(block), has_offset ? -load_half(block + 2) : 0);
+    set_scale(g, load_half(block), has_min ? -load_half(block + 2) : 0);
 }
 
 /* Adds `bits` bits of each of 32 bytes to the group's values, at bit `place`. */
 template <bool aligned = false>
-DEVICE void add_stripe(group &g, const uint8_t *from, unsigned first, unsigned bits, unsigned place)
+DEVICE void add_stripe(weight_group &g, const uint8_t *from, unsigned first, unsigned bits, unsigned place)
 {
     uint32_t packed[8];
     load_words<aligned>(packed, from);
@@ -166,38 +170,38 @@ DEVICE void add_stripe(group &g, const uint8_t *from, unsigned first, unsigned b
         g.words[i] |= field(packed[i], first, bits) << place;
 }
 
-DEVICE void lower_all(group &g, uint32_t by)
+DEVICE void subtract_zero_point(weight_group &g, uint32_t zero_point)
 {
     UNROLL
     for (uint32_t &word : g.words)
-        word = lowered(word, by);
+        word = subtract_bytes(word, zero_point);
 }
 
-DEVICE void unpack_q2_k(group &g, const uint8_t *block, unsigned i)
+DEVICE void unpack_q2_k(weight_group &g, const uint8_t *block, unsigned i)
 {
     add_stripe(g, block + 16 + i / 4 * 32, i % 4 * 2, 2, 0);
     UNROLL
     for (unsigned half = 0; half < 2; half++) {
-        g.steps[half] = load_half(block + 80) * (block[2 * i + half] & 15);
-        g.offsets[half] = load_half(block + 82) * (block[2 * i + half] >> 4);
+        g.scales[half] = load_half(block + 80) * (block[2 * i + half] & 15);
+        g.mins[half] = load_half(block + 82) * (block[2 * i + half] >> 4);
     }
 }
 
-DEVICE void unpack_q3_k(group &g, const uint8_t *block, unsigned i)
+DEVICE void unpack_q3_k(weight_group &g, const uint8_t *block, unsigned i)
 {
     add_stripe(g, block + 32 + i / 4 * 32, i % 4 * 2, 2, 0);
     add_stripe(g, block, i, 1, 2);
-    lower_all(g, 4);
+    subtract_zero_point(g, 4);
     UNROLL
     for (unsigned half = 0; half < 2; half++) {
         unsigned at = 2 * i + half;
         int scale = (block[96 + at % 8] >> at / 8 * 4 & 15) | (block[104 + at % 4] >> at / 4 * 2 & 3) << 4;
-        g.steps[half] = load_half(block + 108) * (scale - 32);
+        g.scales[half] = load_half(block + 108) * (scale - 32);
     }
 }
 
 template <bool fifth_bits, bool aligned>
-DEVICE void unpack_q4_k_or_q5_k(group &g, const uint8_t *block, unsigned i)
+DEVICE void unpack_q4_k_or_q5_k(weight_group &g, const uint8_t *block, unsigned i)
 {
     uint32_t header[4];
     load_words<aligned>(header, block);
@@ -210,25 +214,25 @@ DEVICE void unpack_q4_k_or_q5_k(group &g, const uint8_t *block, unsigned i)
               from_half(header[0] >> 16) * (mins >> i % 4 * 8 & 255));
 }
 
-DEVICE void unpack_q6_k(group &g, const uint8_t *block, unsigned i)
+DEVICE void unpack_q6_k(weight_group &g, const uint8_t *block, unsigned i)
 {
     add_stripe(g, block + i / 4 * 64 + i % 2 * 32, i / 2 % 2 * 4, 4, 0);
     add_stripe(g, block + 128 + i / 4 * 32, i % 4 * 2, 2, 4);
-    lower_all(g, 32);
+    subtract_zero_point(g, 32);
     UNROLL
     for (unsigned half = 0; half < 2; half++)
-        g.steps[half] = load_half(block + 208) * (int8_t)block[192 + 2 * i + half];
+        g.scales[half] = load_half(block + 208) * (int8_t)block[192 + 2 * i + half];
 }
 
-DEVICE void unpack_iq4_xs(group &g, const uint8_t *block, unsigned i, const book *table)
+DEVICE void unpack_iq4_xs(weight_group &g, const uint8_t *block, unsigned i, const gpu_codebook *codebook)
 {
-    unpack_nibbles(g, block + 8 + 16 * i, table);
+    unpack_nibbles(g, block + 8 + 16 * i, codebook);
     int scale = (block[4 + i / 2] >> i % 2 * 4 & 15) | (load_16(block + 2) >> 2 * i & 3) << 4;
     set_scale(g, load_half(block) * (scale - 32));
 }
 
-/* What a grid type stores for eight columns. */
-struct octet {
+/* What an IQ1, IQ2 or IQ3 type stores for eight columns. */
+struct grid_octet {
     uint32_t indices[2], signs, scale;
 };
 
@@ -242,12 +246,12 @@ DEVICE uint32_t nibble_at(const uint8_t *bytes, unsigned index)
     return bytes[index / 2] >> index % 2 * 4 & 15;
 }
 
-DEVICE octet xxs_octet(uint32_t first, uint32_t second, uint32_t word, unsigned i)
+DEVICE grid_octet xxs_octet(uint32_t first, uint32_t second, uint32_t word, unsigned i)
 {
     return {{first, second}, with_parity(word >> i % 4 * 7 & 127), word >> 28};
 }
 
-template <unsigned type> DEVICE octet octet_at(const uint8_t *b, unsigned i)
+template <unsigned type> DEVICE grid_octet octet_at(const uint8_t *b, unsigned i)
 {
     if constexpr (type == DTYPE_IQ3_S) {
         uint32_t high = b[66 + i / 4] >> i % 4 * 2;
@@ -274,31 +278,31 @@ template <unsigned type> DEVICE octet octet_at(const uint8_t *b, unsigned i)
 }
 
 template <unsigned type>
-DEVICE void unpack_grid(group &g, const uint8_t *b, unsigned index, const book *table)
+DEVICE void unpack_grid(weight_group &g, const uint8_t *b, unsigned index, const gpu_codebook *codebook)
 {
     const bool by_fours = type == DTYPE_IQ3_S || type == DTYPE_IQ3_XXS;
-    float step =
-        table->unit * (type == DTYPE_IQ1_M
-                           ? from_half(b[49] >> 4 | (b[51] & 0xf0) | b[53] >> 4 << 8 | b[55] >> 4 << 12)
-                           : load_half(b));
+    float d =
+        codebook->unit * (type == DTYPE_IQ1_M
+                              ? from_half(b[49] >> 4 | (b[51] & 0xf0) | b[53] >> 4 << 8 | b[55] >> 4 << 12)
+                              : load_half(b));
     UNROLL
     for (unsigned i = 0; i < 4; i++) {
-        octet o = octet_at<type>(b, 4 * index + i);
-        g.steps[i / 2] = step * (2 * o.scale + 1);
+        grid_octet o = octet_at<type>(b, 4 * index + i);
+        g.scales[i / 2] = d * (2 * o.scale + 1);
         UNROLL
         for (unsigned half = 0; half < 2; half++) {
-            uint32_t codes =
-                by_fours ? table->grid[o.indices[half]] : table->grid[o.indices[0]] >> 2 * half & 0x3333;
+            uint32_t codes = by_fours ? codebook->grid[o.indices[half]]
+                                      : codebook->grid[o.indices[0]] >> 2 * half & 0x3333;
             /* Columns go 0, 2, 1, 3 in a grid's nibbles. */
             uint32_t signs = o.signs >> 4 * half;
             codes |= (signs & 1) << 3 | (signs & 4) << 5 | (signs & 2) << 10 | (signs & 8) << 12;
-            g.words[2 * i + half] = __byte_perm(levels_of_nibbles(table, codes), 0, 0x3120);
+            g.words[2 * i + half] = __byte_perm(levels_of_nibbles(codebook, codes), 0, 0x3120);
         }
     }
 }
 
 template <unsigned bits>
-DEVICE void unpack_affine(group &g, const matrix_view &m, weight_row row, uint32_t index)
+DEVICE void unpack_affine(weight_group &g, const matrix_view &m, weight_row row, uint32_t index)
 {
     uint32_t packed[bits];
     load_words(packed, row.data + index * 4 * bits);
@@ -308,28 +312,28 @@ DEVICE void unpack_affine(group &g, const matrix_view &m, weight_row row, uint32
         uint32_t code = __funnelshift_r(packed[first / 32], packed[last / 32], first % 32);
         g.words[c / 4] |= (code & ((1U << bits) - 1)) << c % 4 * 8;
     }
-    float step = load_scale(m, row.steps, index * GROUP), bias = load_scale(m, row.biases, index * GROUP);
-    /* Eight bits do not fit a signed byte as they are. */
+    float d = load_scale(m, row.scales, index * GROUP), bias = load_scale(m, row.biases, index * GROUP);
+    /* Unsigned 8-bit codes do not fit a signed byte, so 128 moves from the code to the bias. */
     UNROLL
     for (uint32_t &word : g.words)
         word ^= bits == 8 ? ONES * 128 : 0;
-    set_scale(g, step, bits == 8 ? -fmaf(128.0F, step, bias) : -bias);
+    set_scale(g, d, bits == 8 ? -fmaf(128.0F, d, bias) : -bias);
 }
 
-DEVICE void unpack_fp4(group &g, const matrix_view &m, weight_row row, uint32_t index)
+DEVICE void unpack_fp4(weight_group &g, const matrix_view &m, weight_row row, uint32_t index)
 {
     uint32_t packed[4];
     load_words(packed, row.data + index * 16);
     UNROLL
     for (unsigned i = 0; i < 8; i++)
-        g.words[i] = levels_of_nibbles(m.book, packed[i / 2] >> i % 2 * 16);
-    set_scale(g, load_scale(m, row.steps, index * GROUP));
+        g.words[i] = levels_of_nibbles(m.codebook, packed[i / 2] >> i % 2 * 16);
+    set_scale(g, load_scale(m, row.scales, index * GROUP));
 }
 
 template <unsigned type, bool aligned>
-DEVICE group unpack(const matrix_view &m, weight_row row, uint32_t index)
+DEVICE weight_group unpack(const matrix_view &m, weight_row row, uint32_t index)
 {
-    group g = {};
+    weight_group g = {};
     unsigned i = index % 8;
     auto block = [&](size_t bytes) { return row.data + index / 8 * bytes; };
     auto small = [&](size_t bytes) { return row.data + index * bytes; };
@@ -337,11 +341,11 @@ DEVICE group unpack(const matrix_view &m, weight_row row, uint32_t index)
         load_words(g.words, small(34) + 2);
         set_scale(g, load_half(small(34)));
     } else if constexpr (type == DTYPE_IQ4_NL) {
-        unpack_nibbles(g, small(18) + 2, m.book);
+        unpack_nibbles(g, small(18) + 2, m.codebook);
         set_scale(g, load_half(small(18)));
     } else if constexpr (type == DTYPE_MXFP4) {
-        unpack_nibbles(g, small(17) + 1, m.book);
-        set_scale(g, half_power(*small(17)));
+        unpack_nibbles(g, small(17) + 1, m.codebook);
+        set_scale(g, e8m0_half(*small(17)));
     } else if constexpr (type == DTYPE_Q4_0 || type == DTYPE_Q5_0) {
         unpack_legacy<type == DTYPE_Q5_0, false>(g, row.data, index);
     } else if constexpr (type == DTYPE_Q4_1 || type == DTYPE_Q5_1) {
@@ -355,10 +359,10 @@ DEVICE group unpack(const matrix_view &m, weight_row row, uint32_t index)
     } else if constexpr (type == DTYPE_Q6_K) {
         unpack_q6_k(g, block(210), i);
     } else if constexpr (type == DTYPE_IQ4_XS) {
-        unpack_iq4_xs(g, block(136), i, m.book);
+        unpack_iq4_xs(g, block(136), i, m.codebook);
     } else if constexpr (type >= DTYPE_IQ3_S && type <= DTYPE_IQ1_M) {
         constexpr unsigned sizes[] = {110, 98, 82, 74, 66, 50, 56}, size = sizes[type - DTYPE_IQ3_S];
-        unpack_grid<type>(g, block(size), i, m.book);
+        unpack_grid<type>(g, block(size), i, m.codebook);
     } else if constexpr (type == DTYPE_FP4) {
         unpack_fp4(g, m, row, index);
     } else {
@@ -367,13 +371,14 @@ DEVICE group unpack(const matrix_view &m, weight_row row, uint32_t index)
     return g;
 }
 
-/* E4M3 is a half with a smaller exponent, and one NaN of each sign. */
+/* E4M3 is a half with a smaller exponent bias. It has one NaN of each sign. */
 DEVICE float from_fp8(uint32_t code)
 {
     return (code & 127) == 127 ? NAN : from_half((code & 128) << 8 | (code & 127) << 7) * 256;
 }
 
-/* Eight weights of a type that has no blocks, from a multiple of eight on. Past the end they are zeros. */
+/* Eight weights of a type that has no blocks, from a multiple of eight on. Past the row's end they are
+ * zero. */
 template <unsigned type, bool aligned>
 DEVICE void unpack_floats(float (&out)[8], const matrix_view &m, weight_row row, uint32_t column)
 {
@@ -381,7 +386,7 @@ DEVICE void unpack_floats(float (&out)[8], const matrix_view &m, weight_row row,
     uint32_t words[2 * size] = {};
     const uint8_t *from = row.data + (size_t)column * size;
     if (aligned) {
-        /* With no branch, the loads of several calls wait together. */
+        /* Without a branch, the loads of several calls can overlap. */
         load_words<aligned>(words, column < m.columns ? from : row.data);
         UNROLL
         for (uint32_t &word : words)
@@ -393,18 +398,21 @@ DEVICE void unpack_floats(float (&out)[8], const matrix_view &m, weight_row row,
         for (unsigned i = 0; i < 8 * size; i++)
             words[i / 4] |= column + i / size < m.columns ? (uint32_t)from[i] << i % 4 * 8 : 0;
     }
-    float scale = type == DTYPE_FP8 && column < m.columns ? load_scale(m, row.steps, column) : 0;
+    float scale = type == DTYPE_FP8 && column < m.columns ? load_scale(m, row.scales, column) : 0;
     UNROLL
     for (unsigned i = 0; i < 8; i++) {
         uint32_t bits = words[i * size / 4] >> i * size % 4 * 8;
-        out[i] = type == DTYPE_F16   ? from_half(bits)
-                 : type == DTYPE_FP8 ? from_fp8(bits) * scale
-                                     : __uint_as_float(type == DTYPE_BF16 ? bits << 16 : bits);
+        if (type == DTYPE_F16)
+            out[i] = from_half(bits);
+        else if (type == DTYPE_FP8)
+            out[i] = from_fp8(bits) * scale;
+        else
+            out[i] = __uint_as_float(type == DTYPE_BF16 ? bits << 16 : bits);
     }
 }
 
 /* A type and its alignment as constants, for a generic lambda. */
-template <unsigned type_, bool aligned_ = false> struct kind {
+template <unsigned type_, bool aligned_ = false> struct type_tag {
     static constexpr unsigned type = type_;
     static constexpr bool aligned = aligned_;
 };
@@ -413,11 +421,12 @@ template <unsigned type_, bool aligned_ = false> struct kind {
 template <unsigned type, class F> DEVICE void with_alignment(const matrix_view &m, F visit)
 {
     if (m.aligned)
-        visit(kind<type, true>());
+        visit(type_tag<type, true>());
     else
-        visit(kind<type>());
+        visit(type_tag<type>());
 }
 
+/* Calls visit(type_tag) for the matrix's type, so that `visit` is compiled once for each type. */
 template <unsigned type = DTYPE_Q8_0, class F> DEVICE void with_block_type(const matrix_view &m, F visit)
 {
     if (m.type != type) {
@@ -426,7 +435,7 @@ template <unsigned type = DTYPE_Q8_0, class F> DEVICE void with_block_type(const
     } else if constexpr (type == DTYPE_Q4_K || type == DTYPE_Q5_K) {
         with_alignment<type>(m, visit);
     } else {
-        visit(kind<type>());
+        visit(type_tag<type>());
     }
 }
 
@@ -439,26 +448,26 @@ template <class F> DEVICE void with_float_type(const matrix_view &m, F visit)
     else if (m.type == DTYPE_BF16)
         with_alignment<DTYPE_BF16>(m, visit);
     else
-        visit(kind<DTYPE_FP8>());
+        visit(type_tag<DTYPE_FP8>());
 }
 
-DEVICE group unpack_any(const matrix_view &m, weight_row row, uint32_t index)
+DEVICE weight_group unpack_any(const matrix_view &m, weight_row row, uint32_t index)
 {
-    group g = {};
+    weight_group g = {};
     with_block_type(m, [&](auto k) { g = unpack<k.type, k.aligned>(m, row, index); });
     return g;
 }
 
-/* As unpack_floats, for any type. The first column must be within the row. */
-DEVICE void decode_eight(float (&out)[8], const matrix_view &m, weight_row row, uint32_t column)
+/* Like unpack_floats, for any type. The first column must be within the row. */
+DEVICE void dequantize_eight(float (&out)[8], const matrix_view &m, weight_row row, uint32_t column)
 {
     if (m.type < DTYPE_Q8_0 || m.type == DTYPE_FP8) {
         with_float_type(m, [&](auto k) { unpack_floats<k.type, k.aligned>(out, m, row, column); });
         return;
     }
-    group g = unpack_any(m, row, column / GROUP);
+    weight_group g = unpack_any(m, row, column / GROUP);
     UNROLL
     for (unsigned c = 0; c < GROUP; c++)
         if (c / 8 == column % GROUP / 8)
-            out[c % 8] = g.steps[c / 16] * (int8_t)(g.words[c / 4] >> c % 4 * 8) - g.offsets[c / 16];
+            out[c % 8] = g.scales[c / 16] * (int8_t)(g.words[c / 4] >> c % 4 * 8) - g.mins[c / 16];
 }

@@ -1,0 +1,348 @@
+/* Row operations. A warp takes a piece of a row, in the same way whatever else the launch holds. With few
+ * rows the time is one warp's latency, so each operation loads all that it needs at once, and stores once. */
+#pragma once
+
+#include "backend/cuda/kernels/kv_cache.cuh"
+
+struct row_piece {
+    uint32_t row, index;
+};
+
+/* A lane's four columns of a piece. */
+struct quad {
+    float at[4];
+};
+
+DEVICE uint32_t column_in(row_piece p)
+{
+    return p.index * PIECE + 4 * lane_index();
+}
+
+DEVICE bool is_whole_quad(const float *row, uint32_t width, uint32_t column)
+{
+    return column + 4 <= width && (uintptr_t)row % sizeof(float4) == 0;
+}
+
+template <class F> DEVICE quad quad_of(F value_at)
+{
+    return {{value_at(0), value_at(1), value_at(2), value_at(3)}};
+}
+
+/* Columns past the end are zero. */
+DEVICE quad load_quad(const float *row, uint32_t width, uint32_t column)
+{
+    if (!is_whole_quad(row, width, column))
+        return quad_of([&](unsigned i) { return column + i < width ? row[column + i] : 0; });
+    float4 four = *(const float4 *)(row + column);
+    return {{four.x, four.y, four.z, four.w}};
+}
+
+DEVICE quad load_quad(const rows &all, row_piece p)
+{
+    return load_quad(row_at(all, p.row), all.width, column_in(p));
+}
+
+/* Writes value_at(i) to the lane's columns of the output. */
+template <class F> DEVICE void store_quad(const row_op &op, row_piece p, F value_at)
+{
+    quad q = quad_of(value_at);
+    float *row = row_at(op.output, p.row);
+    uint32_t width = op.output.width, column = column_in(p);
+    if (is_whole_quad(row, width, column)) {
+        *(float4 *)(row + column) = {q.at[0], q.at[1], q.at[2], q.at[3]};
+        return;
+    }
+    UNROLL
+    for (unsigned i = 0; i < 4; i++)
+        if (column + i < width)
+            row[column + i] = q.at[i];
+}
+
+DEVICE float sum_of_squares(quad q)
+{
+    return warp_sum(fmaf(q.at[0], q.at[0], q.at[1] * q.at[1]) + fmaf(q.at[2], q.at[2], q.at[3] * q.at[3]),
+                    WARP);
+}
+
+DEVICE void rms_norm(const row_op &op, row_piece p)
+{
+    quad x = load_quad(op.input, p);
+    quad weight = op.vector ? load_quad(op.vector, op.input.width, column_in(p)) : quad{{1, 1, 1, 1}};
+    float sum = 0;
+    if (op.pieces == 1) {
+        sum = sum_of_squares(x);
+    } else {
+        NO_UNROLL
+        for (uint32_t i = lane_index(); i < op.pieces; i += WARP)
+            sum += row_at(op.other, p.row)[i];
+        sum = warp_sum(sum, WARP);
+    }
+    float factor = rsqrtf(__fdividef(sum, (float)op.input.width) + op.float_arg);
+    store_quad(op, p, [&](unsigned i) { return x.at[i] * factor * weight.at[i]; });
+}
+
+DEVICE float gated(float x, float value, uint32_t activation)
+{
+    if (activation == ACTIVATION_RELU || activation == ACTIVATION_NONE)
+        return (activation == ACTIVATION_RELU && x < 0 ? 0 : x) * value;
+    float inner = x;
+    if (activation == ACTIVATION_GELU_TANH) {
+        inner = 1.59576912F * fmaf(0.044715F * x * x, x, x);
+    } else if (activation == ACTIVATION_CLAMPED_SILU) {
+        x = min_of(CLAMPED_LIMIT, x);
+        inner = CLAMPED_SLOPE * x;
+        value = max_of(-CLAMPED_LIMIT, min_of(CLAMPED_LIMIT, value)) + 1;
+    }
+    return (activation == ACTIVATION_SIGMOID ? 1 : x) * sigmoid(inner) * value;
+}
+
+DEVICE void glu(const row_op &op, row_piece p)
+{
+    quad gates = op.input.width == 1 ? quad_of([&](unsigned) { return *row_at(op.input, p.row); })
+                                     : load_quad(op.input, p);
+    quad values = load_quad(op.other, p);
+    uint32_t activation = op.int_arg;
+    if (activation == ACTIVATION_SILU)
+        store_quad(op, p, [&](unsigned i) { return gated(gates.at[i], values.at[i], ACTIVATION_SILU); });
+    else
+        store_quad(op, p, [&](unsigned i) { return gated(gates.at[i], values.at[i], activation); });
+}
+
+DEVICE void xielu(const row_op &op, row_piece p)
+{
+    float beta = *op.vector, eps = *(const float *)op.indices;
+    float alpha_p = softplus(*row_at(op.input, 0)), alpha_n = softplus(*row_at(op.other, 0)) + beta;
+    quad q = load_quad(op.output, p);
+    store_quad(op, p, [&](unsigned i) {
+        float x = q.at[i];
+        return (x > 0 ? x * x * alpha_p : (expf(min_of(eps, x)) - 1 - x) * alpha_n) + x * beta;
+    });
+}
+
+DEVICE void modulate(const row_op &op, row_piece p)
+{
+    quad x = load_quad(op.input, p),
+         base = load_quad(op.vector, op.vector ? op.output.width : 0, column_in(p));
+    uint32_t group = op.output.width / op.other.width;
+    store_quad(op, p, [&](unsigned i) {
+        return x.at[i] *
+               (row_at(op.other, p.row)[min_of(column_in(p) + i, op.output.width - 1) / group] + base.at[i]);
+    });
+}
+
+DEVICE void to_bf16(const row_op &op, row_piece p)
+{
+    quad x = load_quad(op.input, p);
+    UNROLL
+    for (unsigned i = 0; i < 4; i++) {
+        uint32_t bits = __float_as_uint(x.at[i]);
+        if (column_in(p) + i < op.input.width)
+            ((uint16_t *)op.output.data)[column_in(p) + i] = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    }
+}
+
+/* A piece is PIECE columns here too, so a lane rotates two pairs. */
+DEVICE void rope(const row_op &op, row_piece p)
+{
+    uint32_t pairs = op.input.width / 2, start = p.index * (PIECE / 2) + lane_index();
+    uint32_t spacing = op.int_arg == ROPE_NEOX ? 1 : 2, partner = op.int_arg == ROPE_NEOX ? pairs : 1;
+    float *head = row_at(op.output, p.row);
+    const float *cos_sin =
+        row_at(op.input, op.input.count == 1 ? 0 : p.row / (op.output.count / op.input.count));
+    quad q[2];
+    UNROLL
+    for (uint32_t j = 0, i = start; j < 2; j++, i += WARP)
+        q[j] = i < pairs
+                   ? quad{{head[i * spacing], head[i * spacing + partner], cos_sin[i], cos_sin[pairs + i]}}
+                   : quad{};
+    UNROLL
+    for (uint32_t j = 0, i = start; j < 2; j++, i += WARP) {
+        auto [x, y, cosine, sine] = q[j].at;
+        if (i < pairs) {
+            head[i * spacing] = x * cosine - y * sine;
+            head[i * spacing + partner] = y * cosine + x * sine;
+        }
+    }
+}
+
+DEVICE void moe_combine(const row_op &op, row_piece p)
+{
+    enum { BATCH = 4 };
+    const uint32_t top_k = op.int_arg;
+    quad sum = {};
+    NO_UNROLL
+    for (uint32_t first = 0; first < top_k; first += WARP) {
+        uint32_t own = min_of(first + lane_index(), top_k - 1), input_row = op.indices[p.row * top_k + own];
+        float weight = row_at(op.other, p.row)[own];
+        NO_UNROLL
+        for (uint32_t i = 0; i < WARP && first + i < top_k; i += BATCH) {
+            quad terms[BATCH];
+            UNROLL
+            for (unsigned j = 0; j < BATCH; j++)
+                terms[j] = load_quad(op.input, {__shfl_sync(~0U, input_row, i + j), p.index});
+            UNROLL
+            for (unsigned j = 0; j < BATCH; j++) {
+                float factor = __shfl_sync(~0U, weight, i + j);
+                if (first + i + j < top_k)
+                    sum = quad_of([&](unsigned c) { return fmaf(terms[j].at[c], factor, sum.at[c]); });
+            }
+        }
+    }
+    store_quad(op, p, [&](unsigned i) { return sum.at[i]; });
+}
+
+/* Quantizes to the same int8 values as the CPU. A piece is 2 * PIECE columns, and a lane has eight in a
+ * row. */
+DEVICE void quantize(const row_op &op, row_piece p)
+{
+    uint32_t column = 2 * column_in(p), quarter = lane_index() % 4;
+    const float *input = row_at(op.input, p.row);
+    quad halves[2] = {load_quad(input, op.input.width, column), load_quad(input, op.input.width, column + 4)};
+    /* Compared as integers, a NaN is the largest. */
+    uint32_t largest = 0;
+    UNROLL
+    for (unsigned i = 0; i < 8; i++)
+        largest = max_of(largest, __float_as_uint(halves[i / 4].at[i % 4]) & 0x7fffffff);
+    float amax = warp_max(__uint_as_float(min_of(largest, __float_as_uint(INFINITY))), GROUP / 8);
+    if (op.int_arg > GROUP)
+        amax = warp_max(amax, WARP, GROUP / 8);
+    float inverse = amax > 1e-30F ? 127 / amax : 0;
+    uint32_t words[2] = {};
+    UNROLL
+    for (unsigned i = 0; i < 8; i++) {
+        float rounded = fmaxf(halves[i / 4].at[i % 4] * inverse, -127.0F) + __int_as_float(FLOAT_BASE_BITS);
+        words[i / 4] |= (__float_as_uint(rounded) & 255) << i % 4 * 8;
+    }
+    int sum = warp_sum(__dp4a((int)words[0], 0x01010101, __dp4a((int)words[1], 0x01010101, 0)), 2);
+    if (column >= op.input.width)
+        return;
+    q8_group *g = (q8_group *)row_at(op.output, p.row) + column / GROUP;
+    UNROLL
+    for (unsigned i = 0; i < 2; i++)
+        g->words[(quarter % 2 * 2 + i) * 2 + quarter / 2] = words[i];
+    /* The four lanes write the first sum, the scale, the second sum and the padding. */
+    (&g->scale)[quarter < 2 ? 1 - quarter : quarter] = quarter % 2 ? amax / 127 : (float)sum;
+}
+
+/* In kv_store and kv_move, a piece is one side of one head. */
+DEVICE kv_ref kv_ref_for(const row_op &op, const rows &page, row_piece p, uint32_t slot)
+{
+    return kv_ref_at(page.data, op.kv, 0, p.index, slot);
+}
+
+DEVICE void kv_store(const row_op &op, row_piece p)
+{
+    /* There are one or two sides, so this is both the mask of the side and the shift to the head. */
+    uint32_t side_bit = op.kv.sides - 1, size = op.kv.head_dim;
+    const float *head =
+        row_at(p.index & side_bit ? op.other : op.input, p.row) + (p.index >> side_bit) * size;
+    kv_ref to = kv_ref_for(op, op.output, p, op.int_arg + p.row);
+    if (op.kv.bits < 16)
+        return quantize_kv(to, head, op.kv);
+    NO_UNROLL
+    for (uint32_t column = 4 * lane_index(), width = op.kv.width; column < width; column += PIECE) {
+        quad q = load_quad(head, size, column);
+        auto half = [&](unsigned i) { return to_half(clamp_to_half(q.at[i])); };
+        ((uint2 *)to.codes)[column / 4] = {half(0) | half(1) << 16, half(2) | half(3) << 16};
+    }
+}
+
+DEVICE void kv_move(const row_op &op, row_piece p)
+{
+    copy_kv(kv_ref_for(op, op.output, p, op.int_arg / PAGE_TOKENS),
+            kv_ref_for(op, op.input, p, op.int_arg % PAGE_TOKENS), op.kv);
+}
+
+/* Copy, add, scale and softcap, which need at most a quad of the output and one of the input. */
+DEVICE void run_elementwise(const row_op &op, row_piece p)
+{
+    quad x = op.input.count && op.kind != ROW_SCALE ? load_quad(op.input, p) : quad{};
+    if (op.kind == ROW_COPY)
+        return store_quad(op, p, [&](unsigned i) { return x.at[i]; });
+    quad old = load_quad(op.output, p);
+    float arg = op.vector ? *op.vector : op.float_arg;
+    if (op.kind == ROW_ADD)
+        store_quad(op, p, [&](unsigned i) { return fmaf(x.at[i], arg, old.at[i]); });
+    else if (op.kind == ROW_SCALE)
+        store_quad(op, p, [&](unsigned i) { return old.at[i] * arg; });
+    else /* The last term turns an infinity into a NaN, where tanh would hide it. */
+        store_quad(op, p, [&](unsigned i) { return tanhf(old.at[i] / arg) * arg + 0 * old.at[i]; });
+}
+
+DEVICE void run_piece(const row_op &op, row_piece p)
+{
+    switch (op.kind) {
+    case ROW_WRITE:
+        if (lane_index() < op.output.width)
+            ((uint32_t *)op.output.data)[lane_index()] = op.words[lane_index()];
+        return;
+    case ROW_COPY_BYTES:
+        for (uint32_t c = column_in(p); c < min_of(column_in(p) + 4, op.output.width); c++)
+            ((uint8_t *)op.output.data)[c] = ((const uint8_t *)op.input.data)[c];
+        return;
+    case ROW_SUM_SQUARES:
+        if (float sum = sum_of_squares(load_quad(op.input, p)); lane_index() == 0)
+            row_at(op.output, p.row)[p.index] = sum;
+        return;
+    case ROW_RMS_NORM: return rms_norm(op, p);
+    case ROW_GLU: return glu(op, p);
+    case ROW_XIELU: return xielu(op, p);
+    case ROW_MODULATE: return modulate(op, p);
+    case ROW_TO_BF16: return to_bf16(op, p);
+    case ROW_ROPE: return rope(op, p);
+    case ROW_MOE_COMBINE: return moe_combine(op, p);
+    case ROW_QUANTIZE: return quantize(op, p);
+    case ROW_KV_STORE: return kv_store(op, p);
+    case ROW_KV_MOVE: return kv_move(op, p);
+    default: return run_elementwise(op, p);
+    }
+}
+
+/* A norm's weight was last read a whole pass ago, so it is not in the cache. */
+DEVICE void prefetch_norm_weight(const row_op &op)
+{
+    for (uint32_t at = 32 * lane_index(); op.kind == ROW_RMS_NORM && op.vector && at < op.input.width;
+         at += 32 * WARP)
+        prefetch(op.vector + at);
+}
+
+DEVICE void run_row_ops(const row_op_list &list)
+{
+    /* The list is copied to shared memory at once. Read in place, each operation would first wait for
+     * memory. */
+    __shared__ row_op ops[ROW_OP_LIMIT];
+    if (threadIdx.x < list.count * sizeof(row_op) / 4)
+        ((uint32_t *)ops)[threadIdx.x] = ((const uint32_t *)list.ops)[threadIdx.x];
+    __syncthreads();
+    if (warp_index() < list.count)
+        prefetch_norm_weight(ops[warp_index()]);
+    /* Lane i holds the item range of operation i, so one ballot finds an item's operation. */
+    bool has_op = lane_index() < list.count;
+    const row_op &own_op = ops[has_op ? lane_index() : 0];
+    uint32_t own_phase = has_op ? own_op.phase : 0, first = has_op ? own_op.first_item : 0,
+             items = has_op ? own_op.items : 0;
+    await_earlier_kernels();
+
+    NO_UNROLL
+    for (uint32_t phase = 0; phase < list.phases; phase++) {
+        NO_UNROLL
+        for (uint32_t item = blockIdx.x * ROW_OP_WARPS + warp_index();; item += gridDim.x * ROW_OP_WARPS) {
+            uint32_t owner = __ballot_sync(~0U, own_phase == phase && item - first < items);
+            if (!owner)
+                break;
+            const row_op &op = ops[__popc(owner - 1)];
+            uint32_t index = item - op.first_item, row = index;
+            if (op.pieces != 1) /* division is slow, and most operations have one piece or one row */
+                row = index < op.pieces ? 0 : index / op.pieces;
+            run_piece(op, {row, index - row * op.pieces});
+        }
+        __syncthreads();
+    }
+    if (list.signal && threadIdx.x == 0) {
+        __threadfence_system();
+        *list.signal = list.serial;
+    }
+}
+
+static_assert(ROW_OP_LIMIT * sizeof(row_op) / 4 <= ROW_OP_WARPS * WARP,
+              "a thread copies one word of the list");

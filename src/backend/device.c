@@ -1,0 +1,41 @@
+/* What all back ends share: the attention mask, and the counting of work. */
+#include "backend/device.h"
+
+#include "base/arith.h"
+
+struct visible_range attention_visible(const struct attention *attention, const struct kv_chunk *chunk,
+                                       const struct attn_span *span, uint32_t position)
+{
+    struct visible_range limits = {span->streamed, span->horizon ? span->horizon : position + 1};
+    if (chunk)
+        limits = (struct visible_range){chunk->position, chunk->position + chunk->count * PAGE_TOKENS};
+    uint32_t window_start = attention->window ? (uint32_t)saturating_sub(position + 1, attention->window) : 0;
+    uint32_t start = MAX(MAX(window_start, span->floor), limits.start);
+    return (struct visible_range){MIN(start, limits.end), limits.end};
+}
+
+void work_count_attention(struct work_done *done, const struct attention *a, const struct kv_chunk *chunk)
+{
+    const struct attn_span *span = a->spans, *end = span + a->span_count;
+    while (span < end) {
+        struct visible_range all = {UINT32_MAX, 0};
+        for (buffer *const *pages = span->pages; span < end && span->pages == pages; span++)
+            for (uint32_t i = 0; i < span->count; i++) {
+                struct visible_range visible = attention_visible(a, chunk, span, span->position + i);
+                done->float_multiply_adds +=
+                    (uint64_t)(visible.end - visible.start) * a->heads * 2 * a->kv.head_dim;
+                all = visible_union(all, visible);
+            }
+        done->bytes += kv_head_bytes(a->kv) / PAGE_TOKENS * a->kv.heads * saturating_sub(all.end, all.start);
+    }
+}
+
+void work_count_matmul(struct work_done *done, struct weights weights, uint32_t inputs, bool in_floats)
+{
+    uint64_t multiply_adds = (uint64_t)weights.rows * weights.columns * inputs;
+    done->bytes += weights_bytes(weights);
+    if (in_floats)
+        done->float_multiply_adds += multiply_adds;
+    else
+        done->integer_multiply_adds += multiply_adds;
+}

@@ -1,8 +1,8 @@
-/* How likely a guess is to be right, given that its parent is.
+/* Predicts the acceptance rate of a draft token, given that its parent is accepted.
  *
- * A drafter's own confidence is only a start: drafters are too sure of themselves in ways that depend on the
- * model, the text and the sampling. So it goes through a logistic regression that learns from every guess
- * whose fate becomes known, verified or not. */
+ * A drafter's own confidence is only a start: drafters are overconfident in ways that depend on the model,
+ * the text and the sampling. So an online logistic regression corrects it, and learns from every draft token
+ * whose outcome becomes known, verified or not. */
 #pragma once
 
 #include <stdbool.h>
@@ -10,33 +10,35 @@
 
 enum origin { ORIGIN_NGRAM, ORIGIN_MODEL, ORIGINS };
 
-/* RANK_UNNAMED: the drafter made its choices here, and this was none of them. */
+/* A token's place among its drafter's choices. RANK_UNNAMED is for another drafter's token that is none of
+ * them. */
 enum rank { RANK_FIRST, RANK_SECOND, RANK_LATER, RANK_UNNAMED, RANKS };
 
-/* A level shares some of its weights with its neighbours, so a few guesses teach the whole range. */
-enum { FEATURE_LEVELS = 12, WEIGHTS_A_LEVEL = 3 };
+/* A level is a bucket of confidence. Neighbouring levels share weights, so a few tokens teach the whole
+ * range. */
+enum { FEATURE_LEVELS = 12, WEIGHTS_PER_LEVEL = 3 };
 
-/* What one drafter thinks of a guess. */
+/* What one drafter says of a draft token. */
 struct draft_features {
     bool given;
     uint8_t rank;
-    uint8_t level; /* guesses of one origin, rank and level are taken to fare alike */
+    uint8_t level; /* below FEATURE_LEVELS */
     float log_odds;
 };
 
-struct weight {
+struct logistic_weight {
     float value, variance;
 };
 
 struct acceptance_model {
-    struct weight trust[ORIGINS]; /* scales the drafter's own odds */
-    struct weight by_rank[ORIGINS][RANKS];
-    struct weight by_level[ORIGINS][RANKS][FEATURE_LEVELS + WEIGHTS_A_LEVEL - 1];
-    struct weight shared[RANKS]; /* of a lookup's guess that the model has ranked too */
+    struct logistic_weight trust[ORIGINS]; /* multiplies the drafter's own log odds */
+    struct logistic_weight by_rank[ORIGINS][RANKS];
+    struct logistic_weight by_level[ORIGINS][RANKS][FEATURE_LEVELS + WEIGHTS_PER_LEVEL - 1];
+    struct logistic_weight shared[RANKS]; /* for an n-gram token that the draft model has ranked too */
 };
 
-void acceptance_init(struct acceptance_model *acceptance_model);
-double acceptance_probability(const struct acceptance_model *acceptance_model,
+void acceptance_init(struct acceptance_model *model);
+double acceptance_probability(const struct acceptance_model *model,
                               const struct draft_features by_origin[ORIGINS]);
-void acceptance_learn(struct acceptance_model *acceptance_model,
-                      const struct draft_features by_origin[ORIGINS], bool right);
+void acceptance_learn(struct acceptance_model *model, const struct draft_features by_origin[ORIGINS],
+                      bool accepted);

@@ -1,53 +1,70 @@
-/* What every drafter looks like to the engine. A round is any number of `propose`, one pass of the target,
- * and `accept`. A drafter cannot change the text, only how soon it comes. */
+/* The interface of every drafter. A round of speculative decoding is any number of `propose` calls, one
+ * verifying pass of the target, and `accept`. A drafter changes only the speed, never the text. */
 #pragma once
 
 #include "sample/sampler.h"
-
 #include "spec/tree.h"
 
 /* What a drafter knows of the request. */
 struct draft_request {
     struct model *model;           /* the target */
-    const struct sequence *target; /* which holds the hidden states that a trained head reads */
+    const struct sequence *target; /* holds the auxiliary hidden states that a trained head reads */
     uint32_t size_limit;
     const struct layer_callback *on_layer;
-    /* Ranks the tokens that may follow a guess as the target's sampler would, with the same penalties,
-     * filters and noise, so that like logits give like picks. Returns how many it wrote, best first. */
+    /* Ranks the tokens that may follow a node as the target's sampler would, with the same penalties, filters
+     * and noise, so that similar logits give the same pick. Returns how many it wrote, best first. */
     uint32_t (*rank)(void *context, const struct draft *draft, node_id id, const float *logits,
-                     uint32_t vocab_size, struct scored_token *options, uint32_t wanted);
+                     uint32_t vocab_size, struct scored_token *candidates, uint32_t wanted);
     void *context;
 };
 
-/* The most guesses that one `propose` is given. */
+/* The most nodes that one `propose` is given. */
 enum { PROPOSAL_WIDTH = 16 };
 
-/* One without weights leaves `wake` and `sleep` NULL. */
-struct drafter {
-    bool awake;     /* it holds its weights */
-    size_t seen;    /* tokens of the text that it has read */
-    size_t context; /* the most that it can read */
-    /* These are zero but for a trained head, whose first `propose` of a round is not like the others. */
-    uint32_t window; /* the latest tokens, which are all that it reads */
-    uint32_t depth;  /* of its deepest guess */
-    bool stepwise;   /* a guess must come in a later call than its parent */
+/* In a drafter's map from nodes to its own rows, marks a node that it has not run. */
+enum { NOT_RUN = -2 };
 
-    /* Starts on a new text, or for NULL lets go of the last. The client outlives the text. */
+/* A drafter without weights leaves `wake` and `sleep` NULL. */
+struct drafter {
+    bool awake;     /* its weights are loaded */
+    size_t seen;    /* tokens of the text that it has read */
+    size_t context; /* the longest text that it can read */
+    /* The next three are zero except for a trained head, whose first `propose` of a round differs from the
+     * rest. */
+    uint32_t window; /* it reads only this many of the latest tokens */
+    uint32_t depth;  /* of the deepest token that it can draft */
+    bool stepwise;   /* a node must be given in a later `propose` than its parent */
+
+    /* Starts on a new text, or for NULL ends the last. The request must last as long as the text. */
     void (*begin)(struct drafter *, const struct draft_request *request);
-    /* Offers what may follow these guesses, as deep as it likes. Each comes after its parent, in this call or
-     * an earlier one, and the first of a round is the root. */
+    /* Offers children for these nodes, and perhaps deeper ones. Each node comes after its parent, in this
+     * call or an earlier one, and the first of a round is the root. */
     bool (*propose)(struct drafter *, struct draft *draft, const node_id *ids, uint32_t count,
                     sl_error *error);
-    /* The path down to `last` is now text. The target has run it and has yet to commit it. */
+    /* The path down to `last` was accepted. The target has run it and has yet to commit it. */
     bool (*accept)(struct drafter *, const struct draft *draft, node_id last, sl_error *error);
     /* Loads the weights and reads all but the end of the text. Call it before a round's first `propose`. */
     bool (*wake)(struct drafter *, const struct draft *draft, sl_error *error);
-    /* Gives back all its memory. It is also the way to recover from a failure. */
+    /* Frees the weights and the KV cache. This is also the way to recover from a failure. */
     void (*sleep)(struct drafter *);
-    /* Another that shares its weights, for another text at the same time. Close it first. May be NULL. */
+    /* Opens a drafter for another text, with the same weights. Close the clone first. May be NULL. */
     struct drafter *(*clone)(struct drafter *, sl_error *error);
     void (*close)(struct drafter *);
 };
 
-/* Guesses that the text will go on as it did after an earlier passage like its end. */
+/* Prompt lookup: drafts what followed earlier occurrences of the text's ending. */
 struct drafter *ngram_open(sl_error *error);
+
+/* The logit of a token that the drafter does not score. */
+#define NO_LOGIT (-1e30F)
+
+/* A drafter's prediction of what follows a node. */
+struct draft_logits {
+    const float *logits;
+    uint32_t vocab_size;
+    float confidence; /* the log odds that its first choice is accepted, or NaN if it has no estimate */
+};
+
+/* Offers the best few tokens as children of `id`, as the request's sampler ranks them. */
+void draft_expand(struct draft_logits next, const struct draft_request *request, struct draft *draft,
+                  node_id id);

@@ -1,5 +1,6 @@
-/* The longer an earlier passage matches the end of the text, the likelier it is to match one token more. Each
- * guess is cued with the length that the match would have by then, so long matches make long drafts. */
+/* The n-gram drafter. The longer an earlier passage matches the end of the text, the likelier it is to match
+ * one token more. A draft token's features hold the length that the match would have by then, so long matches
+ * make long drafts. */
 #include "spec/drafter.h"
 
 #include <math.h>
@@ -8,19 +9,19 @@
 enum {
     MATCH_LIMIT = 64,
     BRANCHES = 3,
-    /* A copy with an edit in it resumes soon after the place where a long match broke off. There, a match
-     * counts for this much more. */
-    COPYING = 8,
+    /* A copy with an edit in it resumes soon after the place where a long match broke off. A match there gets
+       a bonus. */
+    LONG_MATCH = 8,
     RESUME_WITHIN = 24,
     RESUME_BONUS = 3,
 };
 
-struct lookup {
+struct ngram_drafter {
     struct drafter drafter;
     size_t copied_to; /* where the last long match would have gone on; 0 before any */
 };
 
-struct match {
+struct ngram_match {
     size_t next; /* the place in the text of the token that followed */
     uint32_t length;
 };
@@ -34,8 +35,8 @@ static uint32_t match_before(const struct draft *draft, size_t next)
     return length;
 }
 
-/* Keeps the best for each next token, longest first. An earlier call wins a tie. */
-static void consider(struct match *best, const sl_token *text, struct match match)
+/* Keeps the longest match for each next token in `best`, longest first. The earlier call wins a tie. */
+static void consider(struct ngram_match *best, const sl_token *text, struct ngram_match match)
 {
     size_t place = 0;
     while (place + 1 < BRANCHES && best[place].length && text[best[place].next] != text[match.next])
@@ -47,20 +48,21 @@ static void consider(struct match *best, const sl_token *text, struct match matc
     best[place] = match;
 }
 
-static void find_matches(const struct lookup *lookup, const struct draft *draft, struct match *best)
+static void find_matches(const struct ngram_drafter *self, const struct draft *draft,
+                         struct ngram_match *best)
 {
-    size_t resume = lookup->copied_to;
+    size_t resume = self->copied_to;
     for (size_t next = resume; next && next < MIN(resume + RESUME_WITHIN, draft->length); next++) {
         uint32_t length = match_before(draft, next);
         if (length)
-            consider(best, draft->text, (struct match){next, MIN(length + RESUME_BONUS, MATCH_LIMIT)});
+            consider(best, draft->text, (struct ngram_match){next, MIN(length + RESUME_BONUS, MATCH_LIMIT)});
     }
     for (size_t next = draft->length - 1; next && best->length < MATCH_LIMIT; next--)
         if (draft->text[next - 1] == draft->text[draft->length - 1])
-            consider(best, draft->text, (struct match){next, match_before(draft, next)});
+            consider(best, draft->text, (struct ngram_match){next, match_before(draft, next)});
 }
 
-static struct draft_features cue_for(uint32_t length, enum rank rank)
+static struct draft_features features_of(uint32_t length, enum rank rank)
 {
     float octaves = log2f((float)MIN(length, MATCH_LIMIT));
     return (struct draft_features){.rank = rank,
@@ -72,11 +74,11 @@ static bool propose(struct drafter *drafter, struct draft *draft, const node_id 
                     sl_error *error)
 {
     (void)ids, (void)count, (void)error;
-    struct lookup *lookup = (struct lookup *)drafter;
-    struct match best[BRANCHES] = {0};
-    find_matches(lookup, draft, best);
-    if (best->length >= COPYING)
-        lookup->copied_to = best->next;
+    struct ngram_drafter *self = (struct ngram_drafter *)drafter;
+    struct ngram_match best[BRANCHES] = {0};
+    find_matches(self, draft, best);
+    if (best->length >= LONG_MATCH)
+        self->copied_to = best->next;
 
     for (enum rank rank = RANK_FIRST; rank < (enum rank)BRANCHES && best[rank].length; rank++) {
         /* A passage that runs into the end of the text repeats from there on. */
@@ -84,7 +86,7 @@ static bool propose(struct drafter *drafter, struct draft *draft, const node_id 
         node_id id = ROOT;
         for (uint32_t i = 0; id != NO_NODE; i++)
             id = draft_offer(draft, id, draft->text[best[rank].next + i % period], ORIGIN_NGRAM,
-                             cue_for(best[rank].length + i, i ? RANK_FIRST : rank));
+                             features_of(best[rank].length + i, i ? RANK_FIRST : rank));
     }
     return true;
 }
@@ -92,28 +94,28 @@ static bool propose(struct drafter *drafter, struct draft *draft, const node_id 
 static bool accept_path(struct drafter *drafter, const struct draft *draft, node_id last, sl_error *error)
 {
     (void)error;
-    struct lookup *lookup = (struct lookup *)drafter;
-    if (lookup->copied_to && match_before(draft, lookup->copied_to) >= COPYING - RESUME_BONUS)
-        lookup->copied_to = MIN(lookup->copied_to + draft->nodes[last].depth, draft->length - 1);
+    struct ngram_drafter *self = (struct ngram_drafter *)drafter;
+    if (self->copied_to && match_before(draft, self->copied_to) >= LONG_MATCH - RESUME_BONUS)
+        self->copied_to = MIN(self->copied_to + draft->nodes[last].depth, draft->length - 1);
     return true;
 }
 
 static void begin(struct drafter *drafter, const struct draft_request *request)
 {
     (void)request;
-    ((struct lookup *)drafter)->copied_to = 0;
+    ((struct ngram_drafter *)drafter)->copied_to = 0;
 }
 
-static void close_lookup(struct drafter *drafter)
+static void close_ngram(struct drafter *drafter)
 {
     free(drafter);
 }
 
 struct drafter *ngram_open(sl_error *error)
 {
-    struct lookup *lookup = allocate(1, sizeof *lookup, error);
-    if (lookup)
-        lookup->drafter = (struct drafter){
-            .begin = begin, .propose = propose, .accept = accept_path, .close = close_lookup};
-    return (struct drafter *)lookup;
+    struct ngram_drafter *self = allocate(1, sizeof *self, error);
+    if (self)
+        self->drafter =
+            (struct drafter){.begin = begin, .propose = propose, .accept = accept_path, .close = close_ngram};
+    return (struct drafter *)self;
 }

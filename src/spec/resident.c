@@ -1,12 +1,156 @@
 #include "spec/resident.h"
 
-void resident_adopt(struct model_layout *layout, const struct quantized_view *quantized)
+#include "backend/quantize/quantize.h"
+
+#include <stdlib.h>
+
+enum {
+    BLOCK = 32,
+    TALL_ROWS = 512, /* more than a router has */
+    CHUNK_WEIGHTS = 1 << 18,
+    CHUNK_BYTES = sizeof(float) * CHUNK_WEIGHTS + ALIGNMENT,
+    BUFFERS = 2, /* one is read while the other is quantized */
+};
+
+/* Matrices of a few rows, such as gates, stay in floats: they are sensitive and cost nothing. */
+static bool is_float_matrix(const struct tensor *tensor)
+{
+    return is_float_type(tensor->type) && tensor->rank >= 2 && tensor->shape[tensor->rank - 1] % BLOCK == 0 &&
+           tensor->shape[tensor->rank - 2] >= BLOCK;
+}
+
+bool quantized_view_init(struct quantized_view *view, const struct catalog *original, enum dtype tall_type,
+                         sl_error *error)
+{
+    struct tensor *tensors = allocate(original->tensor_count, sizeof *tensors, error);
+    if (!tensors)
+        return false;
+    *view = (struct quantized_view){*original, original};
+    view->catalog.tensors = tensors;
+    uint64_t offset = 0;
+    for (size_t i = 0; i < original->file_count; i++)
+        offset = MAX(offset, round_up(original->files[i].size, ALIGNMENT));
+    for (size_t i = 0; i < original->tensor_count; i++) {
+        struct tensor *tensor = &tensors[i];
+        *tensor = original->tensors[i];
+        if (!is_float_matrix(tensor))
+            continue;
+        uint64_t count = tensor->bytes / dtypes[tensor->type].block_bytes;
+        tensor->type = tensor->shape[tensor->rank - 2] >= TALL_ROWS ? tall_type : DTYPE_Q8_0;
+        tensor->bytes = dtype_bytes(tensor->type, count);
+        tensor->offset = offset;
+        offset += round_up(tensor->bytes, ALIGNMENT);
+    }
+    return true;
+}
+
+void quantized_view_free(struct quantized_view *view)
+{
+    free(view->catalog.tensors);
+}
+
+uint64_t quantized_view_source_bytes(void)
+{
+    return ledger_cost((uint64_t)BUFFERS * CHUNK_BYTES);
+}
+
+uint64_t quantized_view_bytes(const struct quantized_view *view)
+{
+    return view->catalog.tensor_count * sizeof(struct tensor);
+}
+
+/* The weights of a tensor of floats that make up one range of the view. */
+struct float_range {
+    const struct tensor *tensor;
+    enum dtype to;
+    uint64_t first, count;
+};
+
+static struct file_range chunk_of(struct float_range floats, uint64_t chunk)
+{
+    uint64_t done = chunk * CHUNK_WEIGHTS;
+    return (struct file_range){floats.tensor->file,
+                               floats.tensor->offset + dtype_bytes(floats.tensor->type, floats.first + done),
+                               dtype_bytes(floats.tensor->type, MIN(floats.count - done, CHUNK_WEIGHTS))};
+}
+
+static void quantize_range(struct resident *self, struct float_range floats, uint8_t *out,
+                           struct io_completion *completion)
+{
+    struct io_completion reads[BUFFERS] = {0};
+    uint64_t chunks = divide_up(floats.count, CHUNK_WEIGHTS);
+    for (uint64_t chunk = 0, started = 0; chunk < chunks; chunk++) {
+        for (; started < MIN(chunk + BUFFERS, chunks); started++)
+            self->disk->start(self->disk, chunk_of(floats, started),
+                              cpu_buffer(self->buffers + started % BUFFERS * CHUNK_BYTES),
+                              &reads[started % BUFFERS]);
+        struct io_completion *read = &reads[chunk % BUFFERS];
+        self->disk->poll(self->disk);
+        source_finish(self->disk, read);
+        struct file_range range = chunk_of(floats, chunk);
+        if (read->failure)
+            *completion = (struct io_completion){completion->pending, read->failure, read->failed_file};
+        else
+            quantize_quickly(out + dtype_bytes(floats.to, chunk * CHUNK_WEIGHTS), floats.to,
+                             self->buffers + chunk % BUFFERS * CHUNK_BYTES + range_lead(range),
+                             floats.tensor->type, range.bytes / dtypes[floats.tensor->type].block_bytes);
+    }
+}
+
+static void copy_counters(struct resident *self)
+{
+    self->source.in_flight = self->disk->in_flight;
+    self->source.bytes_requested = self->disk->bytes_requested;
+    self->source.seconds_waited = self->disk->seconds_waited;
+}
+
+static void start(struct source *source, struct file_range range, buffer *to,
+                  struct io_completion *completion)
+{
+    struct resident *self = (struct resident *)source;
+    const struct catalog *catalog = &self->view->catalog;
+    if (range.offset < catalog->files[range.file].size) {
+        self->disk->start(self->disk, range, to, completion);
+    } else {
+        const struct tensor *tensor = catalog->tensors;
+        while (range.offset - tensor->offset >= tensor->bytes)
+            tensor++;
+        uint64_t block_bytes = dtype_bytes(tensor->type, BLOCK);
+        struct float_range floats = {&self->view->original->tensors[tensor - catalog->tensors], tensor->type,
+                                     (range.offset - tensor->offset) / block_bytes * BLOCK,
+                                     range.bytes / block_bytes * BLOCK};
+        quantize_range(self, floats, cpu_memory(to) + range_lead(range), completion);
+    }
+    copy_counters(self);
+}
+
+static void poll_disk(struct source *source)
+{
+    struct resident *self = (struct resident *)source;
+    self->disk->poll(self->disk);
+    copy_counters(self);
+}
+
+static void wait_for_disk(struct source *source)
+{
+    struct resident *self = (struct resident *)source;
+    self->disk->wait(self->disk);
+    copy_counters(self);
+}
+
+static void explain(struct source *source, const struct io_completion *failed, sl_error *error)
+{
+    struct source *disk = ((struct resident *)source)->disk;
+    disk->explain(disk, failed, error);
+}
+
+void resident_adopt(struct model_layout *layout, const struct quantized_view *view)
 {
     layout->weight_index.resident = true;
     /* Vectors are read from the files as they are, even a stack of biases that looks like a matrix. */
     for (size_t i = 0; i < layout->vectors.count; i++) {
         const struct tensor **tensor = &layout->vectors.items[i].tensor;
-        *tensor = *tensor ? catalog_find(quantized->original, (*tensor)->name) : NULL;
+        *tensor = *tensor ? catalog_find(view->original, (*tensor)->name) : NULL;
     }
 }
 
@@ -27,9 +171,14 @@ bool resident_load(struct resident *self, sl_error *error)
         ledger_credit(env->ledger, READER_BYTES);
         return false;
     }
-    self->source = quantized_view_open(self->quantized, self->disk, env->ledger, error);
-    if (self->source)
-        self->model = model_open(self->layout, self->source, env->device, env->ledger, error);
+    self->source = (struct source){.name = self->disk->name,
+                                   .start = start,
+                                   .poll = poll_disk,
+                                   .wait = wait_for_disk,
+                                   .explain = explain};
+    self->buffers = ledger_map(env->ledger, (uint64_t)BUFFERS * CHUNK_BYTES, error);
+    if (self->buffers)
+        self->model = model_open(self->layout, &self->source, env->device, env->ledger, error);
     if (!self->model)
         return false;
     self->model->kv.spill_options =
@@ -40,17 +189,17 @@ bool resident_load(struct resident *self, sl_error *error)
 void resident_unload(struct resident *self)
 {
     model_close(self->model);
-    if (self->source)
-        self->source->close(self->source);
+    if (self->buffers)
+        ledger_unmap(self->env.ledger, self->buffers, (uint64_t)BUFFERS * CHUNK_BYTES);
     if (self->disk) {
         self->disk->close(self->disk);
         ledger_credit(self->env.ledger, READER_BYTES);
     }
-    *self = (struct resident){self->quantized, self->layout, .env = self->env};
+    *self = (struct resident){.view = self->view, .layout = self->layout, .env = self->env};
 }
 
 void resident_count_reads(struct resident *self)
 {
-    *self->env.bytes_read += self->disk->bytes_requested - self->counted;
-    self->counted = self->disk->bytes_requested;
+    *self->env.bytes_read += self->disk->bytes_requested - self->bytes_counted;
+    self->bytes_counted = self->disk->bytes_requested;
 }

@@ -1,5 +1,6 @@
-/* A draft: a tree of guesses at how a text goes on. Drafters offer more guesses than a pass can afford, the
- * draft ranks them by the chance that their whole path is right, and the best few become the pass's rows. */
+/* The draft tree: tokens that may continue a text. Drafters offer more of them than a pass can afford. The
+ * tree ranks each by the chance that its whole path is accepted, and the best become the rows of the
+ * verifying pass. */
 #pragma once
 
 #include "model/forward.h"
@@ -7,7 +8,7 @@
 
 enum {
     DRAFT_DEPTH_LIMIT = 64,
-    DRAFT_SIZE_LIMIT = 128, /* guesses that one pass verifies */
+    DRAFT_SIZE_LIMIT = 128, /* draft tokens that one pass verifies */
     DRAFT_NODE_LIMIT = 1280,
     ROOT = 0, /* the last token of the text, which the target has yet to run */
     NO_NODE = 0xffff,
@@ -20,9 +21,9 @@ struct draft_node {
     node_id parent, first_child, next_sibling;
     uint16_t depth;
     int16_t row;   /* in the pass; negative if it was left out */
-    bool expanded; /* the drafting model has had its say on what follows */
+    bool expanded; /* the draft model or head has been asked for its children */
     struct draft_features by_origin[ORIGINS];
-    double likelihood, chance; /* given its parent, and given the root */
+    double likelihood, chance; /* of acceptance: given its parent's, and of its whole path */
 };
 
 struct ranked {
@@ -41,18 +42,19 @@ struct draft {
 
 void draft_begin(struct draft *draft, const sl_token *text, size_t length, uint32_t depth_limit);
 
-/* Adds a guess, or the cue to one that is there. NO_NODE when it is too deep or the draft is full. */
+/* Adds a child, or these features to the child that has the token. Returns NO_NODE if it would be too deep or
+ * the tree is full. */
 node_id draft_offer(struct draft *draft, node_id parent, sl_token token, enum origin origin,
                     struct draft_features features);
 
 node_id draft_child(const struct draft *draft, node_id parent, sl_token token);
 
-/* Writes the guess's `depth` tokens, from below the root down to its own. */
+/* Writes the node's `depth` tokens, from the root's child down to its own. */
 void draft_path(const struct draft *draft, node_id id, sl_token *path);
 
-/* For a `chain`, it ranks only the likeliest child of each guess. */
-void draft_rank(struct draft *draft, const struct acceptance_model *acceptance_model, bool chain);
+/* Fills `ranking`. For a `chain`, it ranks only the likeliest child of each node. */
+void draft_rank(struct draft *draft, const struct acceptance_model *acceptance, bool chain);
 
-/* Writes 1 + size rows: the root and the best guesses. Each is followed by its best child, since the longer
- * the unbroken runs, the less attention has to gather and a recurrence to replay. */
+/* Writes 1 + size rows: the root and the best nodes. They are in depth-first order, best child first, because
+ * long unbroken runs leave attention less to gather and a recurrence less to replay. */
 void draft_rows(struct draft *draft, uint32_t size, struct sequence *sequence, struct row *rows);

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from tiny_heads import BLOCK, MASK, TAPS, turned
+from tiny_heads import AUX_LAYERS, BLOCK, MASK, mtp_tensor
 
 
 @dataclass
@@ -23,7 +23,7 @@ class Context:
     states: list  # transformers' hidden_states
     shared_kv: dict
 
-    def taps(self, layers=TAPS):
+    def aux_hidden(self, layers=AUX_LAYERS):
         return torch.cat([self.states[layer + 1] for layer in layers], -1)
 
     def positions(self, more):
@@ -73,7 +73,7 @@ def unreduced(head, target, logits):
 def run_block(model, target, context, path, scale=1):
     embeddings = target.get_input_embeddings().weight[masked(path)] * scale
     return model(
-        position_ids=context.positions(BLOCK), noise_embedding=embeddings, target_hidden=context.taps()
+        position_ids=context.positions(BLOCK), noise_embedding=embeddings, target_hidden=context.aux_hidden()
     )
 
 
@@ -170,7 +170,7 @@ def deepspec_dspark(head, _):
 
     def expect(context, path):
         hidden = model._forward_backbone(
-            target_hidden_states=context.taps(),
+            target_hidden_states=context.aux_hidden(),
             noise_embedding=model.embed_tokens(masked(path)),
             position_ids=context.positions(BLOCK),
             is_causal=False,
@@ -206,7 +206,7 @@ def mlx_dspark(head, target, folder):
 
     def expect(context, path):
         caches = model.make_ctx_cache()
-        model.update_context(mx.array(context.taps().numpy()), 0, caches)
+        model.update_context(mx.array(context.aux_hidden().numpy()), 0, caches)
         hidden = model.backbone(model.embed(mx.array(masked(path).numpy())), len(context.tokens), caches)
         logits = model.compute_logits(model.head_slice(hidden, BLOCK))[0, len(path) - 1]
         return torch.tensor(np.array(logits + model.markov_head.step_bias(mx.array(path[-1:]))[0]))
@@ -246,10 +246,10 @@ def speculators_dspark(head, target):
         """By its training pass, with one place where an anchor may be."""
         count, row = len(context.tokens), len(path) - model.config.sample_from_anchor
         ids = torch.tensor([context.tokens + path[:1] * (BLOCK + 1)])
-        taps = torch.nn.functional.pad(context.taps(), (0, 0, 0, BLOCK + 1))
+        aux = torch.nn.functional.pad(context.aux_hidden(), (0, 0, 0, BLOCK + 1))
         last = torch.zeros(*ids.shape, model.hidden_size)
         hidden, logits, *_ = model._backbone_forward(
-            taps, ids, context.positions(BLOCK + 1) == count, last, ids * 0, max_anchors=1
+            aux, ids, context.positions(BLOCK + 1) == count, last, ids * 0, max_anchors=1
         )
         bias = model.markov_head.block_bias(
             prev_token_ids=torch.tensor([path[-1:]]), hidden_states=hidden[:, row, None]
@@ -259,7 +259,7 @@ def speculators_dspark(head, target):
     return expect
 
 
-# Steppers
+# Autoregressive heads
 
 
 def speculators_eagle(head, target):
@@ -270,8 +270,8 @@ def speculators_eagle(head, target):
     def expect(context, path):
         """By its training pass, which takes the steps from every position at once."""
         ids = torch.tensor([context.tokens[1:] + path])
-        taps = torch.nn.functional.pad(context.taps(), (0, 0, 0, len(path) - 1))
-        model(taps, ids, ids * 0, ttt_steps=len(path))
+        aux = torch.nn.functional.pad(context.aux_hidden(), (0, 0, 0, len(path) - 1))
+        model(aux, ids, ids * 0, ttt_steps=len(path))
         return unreduced(head, target, steps[-1][0, len(context.tokens) - 1])
 
     return expect
@@ -296,7 +296,7 @@ def specforge_eagle(head, target):
         return model.backbone(model.embed_input_ids(ids), states, None, mask, positions, use_cache=False)
 
     def expect(context, path):
-        states = model.project_hidden_states(context.taps([1, depth // 2 - 1, depth - 4]))
+        states = model.project_hidden_states(context.aux_hidden([1, depth // 2 - 1, depth - 4]))
         return unreduced(head, target, model.compute_logits(stepped(run, states, context, path)))
 
     return expect
@@ -310,7 +310,7 @@ def deepspec_eagle(head, _):
         return model(hidden_states=states, input_ids=ids, position_ids=positions, attention_mask=mask)
 
     return lambda context, path: model.compute_logits(
-        stepped(run, model.project_hidden_states(context.taps()), context, path)
+        stepped(run, model.project_hidden_states(context.aux_hidden()), context, path)
     )
 
 
@@ -321,7 +321,7 @@ def mtp(checkpoint, target):
     names = {"input_proj": "fc", "final_layernorm": "norm"}
     names |= {"token_layernorm": "pre_fc_norm_embedding", "hidden_layernorm": "pre_fc_norm_hidden"}
     own = {f"{theirs}.weight": checkpoint.tensors[f"mtp.{ours}.weight"] for theirs, ours in names.items()}
-    filled(layer, own | {name: turned(name, t) for name, t in last.state_dict().items()})
+    filled(layer, own | {name: mtp_tensor(name, t) for name, t in last.state_dict().items()})
 
     def run(states, ids, mask, positions):
         axes = positions.expand(3, 1, -1) if "mrope_section" in target.config.rope_parameters else positions

@@ -38,7 +38,7 @@ TARGETS = {
 }
 QWEN = TARGETS["qwen3"]
 
-# The rounds cross from one page into the next. Taps are kept in BF16, which accounts for most of the error.
+# The rounds cross from one page into the next. Most of the error is from keeping hidden states in BF16.
 PROMPT, ACCEPTED, TOLERANCE = 117, [2, 0, 5, 1, 16, 3], 0.01
 TEXT = np.random.default_rng(0).integers(3, 333, 200).tolist()
 
@@ -58,7 +58,7 @@ def target(tmp_path_factory):
 
 
 def drafted(model, head, window, threshold):
-    """The logits after each guess, by its root's position, its depth and its token."""
+    """The logits after each node, by its root's position, its depth and its token."""
     command = [BUILD / "tests" / "draft_rounds", model, head, window, threshold, PROMPT, *ACCEPTED]
     done = subprocess.run(
         list(map(str, command)), input=" ".join(map(str, TEXT)).encode(), capture_output=True, check=False
@@ -77,11 +77,11 @@ def context_at(model, root, window):
 
 
 def compare(model, head, transformer, expect, depths, window=4096, threshold=0, tolerance=TOLERANCE):
-    """Returns how many guesses the head did not go on from."""
+    """Returns how many nodes the head did not expand."""
     actual, errors, swapped, cut = drafted(model, head, window, threshold), [], 0, 0
     for root in np.cumsum([PROMPT] + [count + 1 for count in ACCEPTED[:-1]]).tolist():
         context = context_at(transformer, root, window)
-        # At odd depths it is the wrong sibling's turn.
+        # At odd depths the path ends in the wrong sibling.
         for depth in range(depths):
             path = [*TEXT[root : root + depth], (TEXT[root + depth] + depth % 2) % 333]
             expected, row = expect(context, path), actual.get((root, depth, path[-1]))
@@ -245,7 +245,7 @@ def same(ours, theirs):
     )
 
 
-LLAMA_CPP = {"block_size": heads.BLOCK, "target_layers": [tap + 1 for tap in heads.TAPS]}
+LLAMA_CPP = {"block_size": heads.BLOCK, "target_layers": [i + 1 for i in heads.AUX_LAYERS]}
 WINDOWS = {"attention.sliding_window": 23, "attention.sliding_window_pattern": [True, False]}
 GGUF_CASES = {
     "dflash2": (
@@ -263,7 +263,7 @@ GGUF_CASES = {
         {
             "dspark.block_size": heads.BLOCK,
             "dspark.mask_token_id": heads.MASK,
-            "dspark.target_layers": heads.TAPS,
+            "dspark.target_layers": heads.AUX_LAYERS,
         }
         | {"dspark.markov_rank": heads.RANK, "dspark.log_snr_conditioning": True},
     ),

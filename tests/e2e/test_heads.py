@@ -181,7 +181,7 @@ def test_in_a_batch_and_from_the_prefix_cache(pair, kind):
 
 @pytest.mark.parametrize("kind", ["dflash2", "dspark-gemma", "mtp"])
 def test_the_prefix_cache_keeps_the_heads_context(pair, kind, tmp_path):
-    """So it makes the very same guesses: from its own last context, from memory, and after a restart."""
+    """So it makes the very same drafts: from its own last context, from memory, and after a restart."""
 
     def ask(server, prompt):
         reply = server.reply(COMPLETIONS, {"prompt": prompt, "max_tokens": 100, "temperature": 2, "seed": 3})

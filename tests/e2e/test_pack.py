@@ -33,7 +33,7 @@ EXTRA = {
     "gemma3": GEMMA3 | {"text_config": GEMMA3["text_config"] | {"query_pre_attn_scalar": 64}},
     # llama.cpp needs recurrent keys and values of one size.
     "qwen3_5": CONFIGS["qwen3_5-square"] | {"tie_word_embeddings": True},
-    # A piece of work ends within a value head.
+    # A chunk of rows ends within a value head.
     "qwen3_5-wide": CONFIGS["qwen3_5-square"] | {"hidden_size": 736, "linear_num_value_heads": 12},
     "glm4-biases": CONFIGS["glm4"] | {"attention_bias": True},
     "glm4_moe-shared": CONFIGS["glm4_moe"] | {"norm_topk_prob": False, "n_shared_experts": 2},
@@ -43,15 +43,15 @@ EXTRA = {
     "llama-biases": CONFIGS["llama"] | {"attention_bias": True, "mlp_bias": True},
     "llama-linear": CONFIGS["llama"] | {"rope_scaling": {"rope_type": "linear", "factor": 3.0}},
     "qwen3_moe-tied": CONFIGS["qwen3_moe"] | {"tie_word_embeddings": True},
-    # A head is more than one piece of work, and so is the output.
+    # A head is more than one chunk of rows, and so is the output.
     "llama-wide": CONFIGS["llama"] | {"hidden_size": 2304, "head_dim": 128, "num_hidden_layers": 1},
-    # Deep enough for every rule of the mixture, with rows that K types do and do not fit.
+    # Deep enough for every rule of the recipe, with rows that K types do and do not fit.
     "llama-deep": CONFIGS["llama"] | {"hidden_size": 256, "num_hidden_layers": 9},
 }
 CASES = [*dict.fromkeys(PACKABLE), "llama-tied", "llama-rope3", "qwen3-yarn", "gemma4_text", "gemma3-1b"]
 CASES += ["nemotron_h-moe", "nemotron_h-latent"]
 CASES += [name for name in EXTRA if name not in (*PACKABLE, "llama-deep")]
-# Columns are summed in another order, RoPE's speeds are rounded, or matrices are transposed.
+# Columns are summed in another order, RoPE's frequencies are rounded, or matrices are transposed.
 ROUNDED_OTHERWISE = (*ADJACENT_ROPE, "phi3", "hunyuan", "gpt_oss", "qwen3_5")
 ROUNDED_OTHERWISE += ("deepseek", "kimi", "youtu", "glm4_moe_lite")
 
@@ -154,14 +154,14 @@ def test_a_file_that_was_packed_on_pages_keeps_its_meaning(checkpoint, tmp_path)
     assert np.array_equal(before.logits, after.logits)
 
 
-@pytest.mark.parametrize("mixture", ["q8_0", "q4_k_m"])
+@pytest.mark.parametrize("recipe", ["q8_0", "q4_k_m"])
 @pytest.mark.parametrize(
     "name", ["llama-deep", "llama-tied", "qwen3_moe-blocks", "gemma4", "glm4_moe", "phi3", "qwen3_5"]
 )
-def test_types_and_errors_against_llama_quantize(source, tmp_path, name, mixture):
+def test_types_and_errors_against_llama_quantize(source, tmp_path, name, recipe):
     plain = pack(source(name, "BF16"), tmp_path / "plain.gguf")
-    path = pack(source(name, "BF16"), tmp_path / "ours.gguf", "--quantize", mixture)
-    llama_cpp("llama-quantize", plain, tmp_path / "theirs.gguf", mixture, 1)
+    path = pack(source(name, "BF16"), tmp_path / "ours.gguf", "--quantize", recipe)
+    llama_cpp("llama-quantize", plain, tmp_path / "theirs.gguf", recipe, 1)
     ours, theirs = tensors_of(path), tensors_of(tmp_path / "theirs.gguf")
     for key, original in tensors_of(plain).items():
         if key == "rope_freqs.weight":  # Gemma 4's are too large to square
@@ -176,7 +176,7 @@ def test_types_and_errors_against_llama_quantize(source, tmp_path, name, mixture
 
 
 @pytest.mark.parametrize(
-    ("name", "mixture", "key", "kind", "limit"),
+    ("name", "recipe", "key", "kind", "limit"),
     [
         ("llama-blocks", "q4_k_m", "model.embed_tokens.weight", "Q4_K", 0.09),
         ("llama-blocks", "q4_k_m", "lm_head.weight", "Q6_K", 0.025),
@@ -184,7 +184,7 @@ def test_types_and_errors_against_llama_quantize(source, tmp_path, name, mixture
         ("llama", "q8_0", "lm_head.weight", "Q8_0", 0.008),
     ],
 )
-def test_awkward_rows_are_quantized_well(checkpoint, tmp_path, name, mixture, key, kind, limit):
+def test_awkward_rows_are_quantized_well(checkpoint, tmp_path, name, recipe, key, kind, limit):
     rows = checkpoint(name).tensors[key].clone()
     noise = rows[9] / rows[9].std()
     spike = torch.where(torch.arange(len(noise)) == 77, -50.0, 0.0)
@@ -192,7 +192,7 @@ def test_awkward_rows_are_quantized_well(checkpoint, tmp_path, name, mixture, ke
     rows[: len(awkward)] = torch.stack(awkward)
     rows[-1] = noise * 1e-30
     folder = checkpoint(name).edited(tensors={key: rows}).save(tmp_path / "model")
-    tensors = tensors_of(pack(folder, tmp_path / "a.gguf", "--quantize", mixture))
+    tensors = tensors_of(pack(folder, tmp_path / "a.gguf", "--quantize", recipe))
     tensor = tensors["output.weight" if key == "lm_head.weight" else "token_embd.weight"]
     assert tensor.tensor_type.name == kind
     errors = np.linalg.norm(weights_of(tensor) - rows.numpy(), axis=1)

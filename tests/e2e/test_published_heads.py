@@ -13,7 +13,7 @@ from mock_hub import files_in
 from serving import COMPLETIONS, serve
 from tiny_configs import CONFIGS
 
-TARGET = "qwen3_5_text"  # deep enough for the head to tap
+TARGET = "qwen3_5_text"  # has every layer that the head reads
 DSPARK = "deepseek-ai/dspark_qwen3_8b_block7"
 REQUEST = ("--raw", "--prompt", "the gate", "--max-tokens", 12, "--temperature", 0)
 PINNED = ("--max-draft", 3, "--no-lookup-drafts")
@@ -35,7 +35,7 @@ def model(saved, tmp_path):
     return shutil.copytree(saved(TARGET), tmp_path / "Qwen3-8B")
 
 
-def test_auto_tells_of_the_download_and_contacts_no_one(hub, model):
+def test_auto_mentions_the_download_and_contacts_no_one(hub, model):
     assert re.search(rf"{DSPARK} .* --mode dspark downloads it", generate(model, *REQUEST).stderr)
     plan(model)
     with serve(model) as server:
@@ -43,7 +43,7 @@ def test_auto_tells_of_the_download_and_contacts_no_one(hub, model):
     assert not hub.requests
 
 
-def test_a_model_in_the_cache_runs_with_no_word_to_the_hub(empty_hub, model):
+def test_a_model_in_the_cache_runs_without_contacting_the_hub(empty_hub, model):
     empty_hub.repo, empty_hub.files = "Qwen/Qwen3-8B", files_in(model)
     assert DSPARK in generate(empty_hub.repo, *REQUEST).stderr
     assert all(DSPARK not in request.path for request in empty_hub.requests)

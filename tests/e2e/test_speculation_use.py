@@ -1,4 +1,4 @@
-"""What surrounds speculation: refusals, the lossy mode, reports, the distribution, and what is remembered."""
+"""What surrounds speculation: refusals, the lossy mode, reports, the distribution, and saved costs."""
 
 import itertools
 import json
@@ -142,7 +142,7 @@ def test_an_output_may_not_replace_the_drafter(pair):
     failure("generate", pair.model, *REQUEST, "--drafter", pair.drafter, "--passes-out", weights, status=2)
 
 
-class TestLessons:
+class TestSavedStats:
     """The file's first curve counts its passes, which shows whether a run started from it."""
 
     PASS_COUNT = slice(64, 68)

@@ -1,4 +1,4 @@
-"""Random trained heads in each packaging, for a target's config. Even norms and kernels are random."""
+"""Random trained heads in each published format, for a target's config. Even norms and kernels are random."""
 
 import json
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ import gguf
 import torch
 from safetensors.torch import save_file
 
-TAPS = [0, 2, 1]
+AUX_LAYERS = [0, 2, 1]
 MASK, RANK, BLOCK = 5, 20, 6
 SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 23}
 
@@ -98,7 +98,7 @@ def gemma_layer(c, prefix, size, absent):
 
 def block(c, make_layer=layer):
     width = c["hidden_size"]
-    shapes = weights(fc=[width, len(TAPS) * width], hidden_norm=[width], norm=[width])
+    shapes = weights(fc=[width, len(AUX_LAYERS) * width], hidden_norm=[width], norm=[width])
     for i in range(c["num_hidden_layers"]):
         shapes |= make_layer(c, f"layers.{i}.")
     return shapes
@@ -128,7 +128,7 @@ def own_tables(c):
 
 
 def nested(architecture, target, c, **settings):
-    settings |= {"mask_token_id": MASK, "target_layer_ids": TAPS}
+    settings |= {"mask_token_id": MASK, "target_layer_ids": AUX_LAYERS}
     top = {
         "architectures": [architecture],
         "block_size": BLOCK,
@@ -204,7 +204,7 @@ def deepspec(target, extra=None, make_layer=layer, **settings):
     """Its partial_rotary_factor is one that it has from its target, and does not obey."""
     rope = {"rope_type": "default", "rope_theta": 70.0, "partial_rotary_factor": 0.5}
     c = backbone(target) | {"architectures": ["Qwen3DSparkModel"], "rope_parameters": rope} | settings
-    c |= {"block_size": BLOCK, "mask_token_id": MASK, "target_layer_ids": TAPS, "num_anchors": 1}
+    c |= {"block_size": BLOCK, "mask_token_id": MASK, "target_layer_ids": AUX_LAYERS, "num_anchors": 1}
     head_settings, shapes = markov(c, c.get("markov_head_type", "vanilla"))
     shapes |= block(c, make_layer) | own_tables(c) | (extra or {})
     return Head(c | head_settings, drawn(shapes, centred=c["model_type"] == "qwen3_5"))
@@ -286,7 +286,7 @@ def speculators_dspark(target, from_anchor):
     c = backbone(target)
     settings, shapes = markov(c, vocabulary=REDUCED)
     settings |= {"block_size": BLOCK, "mask_token_id": MASK, "sample_from_anchor": from_anchor}
-    settings |= {"aux_hidden_state_layer_ids": [tap + 1 for tap in TAPS]}
+    settings |= {"aux_hidden_state_layer_ids": [i + 1 for i in AUX_LAYERS]}
     # Its trainer counts a window from the anchor and servers from each row, so this one is never full.
     c |= SLIDING | {"sliding_window": 500, "use_sliding_window": True}
     shapes |= block(c) | weights(lm_head=[REDUCED, c["hidden_size"]])
@@ -314,13 +314,13 @@ def speculators_eagle(target, *flags):
     norms |= {f"fc_norm.{i}.weight": [width] for i in range(3) if "fc_norm" in flags}
     settings = dict.fromkeys(flags, True)
     config = speculators(
-        "eagle3", c, 3, eagle_aux_hidden_state_layer_ids=[tap + 1 for tap in TAPS], **settings
+        "eagle3", c, 3, eagle_aux_hidden_state_layer_ids=[i + 1 for i in AUX_LAYERS], **settings
     )
     return Head(config, drawn(eagle(c, "layers.0.", True) | norms) | reduced(c))
 
 
 def deepspec_eagle(target):
-    c = backbone(target, 1) | {"architectures": ["Qwen3Eagle3Model"], "target_layer_ids": TAPS}
+    c = backbone(target, 1) | {"architectures": ["Qwen3Eagle3Model"], "target_layer_ids": AUX_LAYERS}
     shapes = eagle(c, "layers.0.", True) | own_tables(c)
     return Head(c | {"ttt_length": 3, "step_loss_decay": 1.0}, drawn(shapes))
 
@@ -360,7 +360,7 @@ def assistant(target, clustered):
     return Head(config | clusters | {"backbone_hidden_size": outer}, tensors)
 
 
-def turned(name, tensor):
+def mtp_tensor(name, tensor):
     """What the MTP layer has in place of a tensor of the model's last layer."""
     return tensor.flip(0) if "norm" in name else tensor * -0.9
 
@@ -372,7 +372,7 @@ def with_mtp(checkpoint):
         "mtp.", fc=[width, 2 * width], norm=[width], pre_fc_norm_embedding=[width], pre_fc_norm_hidden=[width]
     )
     tensors = {
-        "mtp.layers.0." + name.split(last)[1]: turned(name, t)
+        "mtp.layers.0." + name.split(last)[1]: mtp_tensor(name, t)
         for name, t in checkpoint.tensors.items()
         if last in name
     }

@@ -2,11 +2,11 @@
  *
  * A HEAD of "-" is the model's own MTP layer. Standard input has the text's tokens. The model reads the
  * prompt, and each ACCEPTED is then a round. Its draft is a tree: the text's next tokens, each with a wrong
- * sibling, which is the next token in the vocabulary. The head goes on from them all, the model verifies
+ * sibling, which is the next token in the vocabulary. The head expands them all, the model verifies
  * them, and so many are accepted.
  *
- * For each guess that the head goes on from, standard output gets three 32-bit integers and then the logits,
- * as floats: the position of the round's root, the guess's depth, and its token. */
+ * For each node that the head expands, standard output gets three 32-bit integers and then the logits,
+ * as floats: the position of the round's root, the node's depth, and its token. */
 #include "spec/heads/head.h"
 
 #include <stdio.h>
@@ -86,8 +86,8 @@ int main(int count, char **arguments)
     struct model_layout *layout = layout_create(files, &error);
     require(layout);
     struct head_options options = {(uint32_t)strtoul(arguments[3], NULL, 10), strtof(arguments[4], NULL)};
-    struct head_design *design = head_design(head_files, layout, options, &error);
-    require(design);
+    struct head_design *head = head_design(head_files, layout, options, &error);
+    require(head);
 
     struct ledger ledger = {.budget = 64 * GIB};
     uint64_t bytes_read = 0;
@@ -98,7 +98,7 @@ int main(int count, char **arguments)
     require(model);
     struct sequence *sequence = sequence_create(&model->kv, 1 + 2 * DEPTH, &error);
     struct drafter *drafter =
-        head_open(design, (struct drafter_env){device, &ledger, .bytes_read = &bytes_read}, &error);
+        head_open(head, (struct drafter_env){device, &ledger, .bytes_read = &bytes_read}, &error);
     require(sequence && drafter);
 
     struct draft_request request = {.model = model, .target = sequence, .rank = write_logits};
@@ -112,7 +112,7 @@ int main(int count, char **arguments)
     model_close(model);
     disk->close(disk);
     device->close(device);
-    head_design_free(design);
+    head_design_free(head);
     layout_free(layout);
     catalog_close(head_files);
     catalog_close(files);

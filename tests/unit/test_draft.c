@@ -1,4 +1,4 @@
-/* Ranking guesses, finding them in the text, and learning their odds and the cost of verifying them. */
+/* Ranking draft trees, drafting from n-grams, and learning acceptance rates and the cost of verifying. */
 #include "support.h"
 
 #include "spec/drafter.h"
@@ -8,7 +8,7 @@
 #include <string.h>
 
 static struct draft draft;
-static struct acceptance_model acceptance_model;
+static struct acceptance_model acceptance;
 
 static node_id offer(node_id parent, sl_token token, double likelihood)
 {
@@ -30,7 +30,7 @@ static void assert_rows(uint32_t size, const char *tokens, const int32_t *parent
 static void rows_are_the_likeliest_paths_depth_first(void **state)
 {
     (void)state;
-    acceptance_init(&acceptance_model);
+    acceptance_init(&acceptance);
     draft_begin(&draft, &(sl_token){'r'}, 1, 3);
     node_id b = offer(ROOT, 'b', 0.3), a = offer(ROOT, 'a', 0.6);
     offer(ROOT, 'c', 0.05);
@@ -39,44 +39,44 @@ static void rows_are_the_likeliest_paths_depth_first(void **state)
     assert_int_equal(offer(deepest, 'g', 0.99), NO_NODE);
     assert_int_equal(offer(ROOT, 'a', 0.6), a);
 
-    draft_rank(&draft, &acceptance_model, false);
+    draft_rank(&draft, &acceptance, false);
     assert_rows(3, "rabd", (int32_t[]){COMMITTED, 0, 0, 2});
     assert_rows(5, "raefbd", (int32_t[]){COMMITTED, 0, 1, 2, 0, 4});
-    draft_rank(&draft, &acceptance_model, true);
+    draft_rank(&draft, &acceptance, true);
     assert_int_equal(draft.ranked_count, 4);
     assert_rows(3, "raef", (int32_t[]){COMMITTED, 0, 1, 2});
 }
 
-static void only_a_lookup_puts_a_later_choice_before_the_first(void **state)
+static void only_an_ngram_puts_a_later_choice_before_the_first(void **state)
 {
     (void)state;
-    acceptance_init(&acceptance_model);
+    acceptance_init(&acceptance);
     draft_begin(&draft, &(sl_token){'r'}, 1, 1);
     node_id first = draft_offer(&draft, ROOT, 'a', ORIGIN_MODEL, (struct draft_features){.rank = RANK_FIRST});
     node_id second =
         draft_offer(&draft, ROOT, 'b', ORIGIN_MODEL, (struct draft_features){.rank = RANK_SECOND});
     for (int i = 0; i < 20; i++) {
-        acceptance_learn(&acceptance_model, draft.nodes[first].by_origin, false);
-        acceptance_learn(&acceptance_model, draft.nodes[second].by_origin, true);
+        acceptance_learn(&acceptance, draft.nodes[first].by_origin, false);
+        acceptance_learn(&acceptance, draft.nodes[second].by_origin, true);
     }
-    draft_rank(&draft, &acceptance_model, true);
+    draft_rank(&draft, &acceptance, true);
     assert_rows(1, "ra", (int32_t[]){COMMITTED, 0});
     draft_offer(&draft, ROOT, 'b', ORIGIN_NGRAM, (struct draft_features){0});
-    draft_rank(&draft, &acceptance_model, true);
+    draft_rank(&draft, &acceptance, true);
     assert_rows(1, "rb", (int32_t[]){COMMITTED, 0});
 }
 
-/* Returns the likeliest chain, and the tokens that it should yield. */
-static double embedding_lookup(struct drafter *lookup, const char *text, char *chain, uint32_t depth)
+/* Writes the likeliest chain, and returns how many of its tokens are expected to be accepted. */
+static double draft_chain(struct drafter *ngram, const char *text, char *chain, uint32_t depth)
 {
     sl_token tokens[256];
     sl_error error;
     for (size_t i = 0; text[i]; i++)
         tokens[i] = (unsigned char)text[i];
-    acceptance_init(&acceptance_model);
+    acceptance_init(&acceptance);
     draft_begin(&draft, tokens, strlen(text), depth);
-    assert_ok(lookup->propose(lookup, &draft, &(node_id){ROOT}, 1, &error), &error);
-    draft_rank(&draft, &acceptance_model, true);
+    assert_ok(ngram->propose(ngram, &draft, &(node_id){ROOT}, 1, &error), &error);
+    draft_rank(&draft, &acceptance, true);
     double expected = 0;
     for (uint32_t i = 1; i < draft.ranked_count; i++) {
         *chain++ = (char)draft.nodes[draft.ranking[i].id].token;
@@ -86,44 +86,43 @@ static double embedding_lookup(struct drafter *lookup, const char *text, char *c
     return expected;
 }
 
-static void lookup_follows_the_longest_match(void **state)
+static void ngrams_follow_the_longest_match(void **state)
 {
     (void)state;
     sl_error error;
-    struct drafter *lookup = ngram_open(&error);
+    struct drafter *ngram = ngram_open(&error);
     char chain[DRAFT_DEPTH_LIMIT + 1];
-    assert_true(embedding_lookup(lookup, "abcdef", chain, 4) == 0);
-    double brief = embedding_lookup(lookup, "abc123 bc456 c789 abc", chain, 3);
+    assert_true(draft_chain(ngram, "abcdef", chain, 4) == 0);
+    double brief = draft_chain(ngram, "abc123 bc456 c789 abc", chain, 3);
     assert_string_equal(chain, "123");
     assert_int_not_equal(draft_child(&draft, ROOT, '4'), NO_NODE);
-    embedding_lookup(lookup, "xabab", chain, 5);
+    draft_chain(ngram, "xabab", chain, 5);
     assert_string_equal(chain, "ababa");
 
-    double lengthy =
-        embedding_lookup(lookup, "the quick brown fox jumps over; up; the quick brown fox ", chain, 3);
+    double lengthy = draft_chain(ngram, "the quick brown fox jumps over; up; the quick brown fox ", chain, 3);
     assert_string_equal(chain, "jum");
     assert_true(lengthy > 2 * brief);
     /* After an edit it prefers the passage that was being copied to the latest one. */
-    embedding_lookup(lookup, "the quick brown fox jumps over; up; the quick brown fox Lu", chain, 3);
+    draft_chain(ngram, "the quick brown fox jumps over; up; the quick brown fox Lu", chain, 3);
     assert_string_equal(chain, "mps");
-    lookup->begin(lookup, NULL);
-    embedding_lookup(lookup, "the quick brown fox jumps over; up; the quick brown fox Lu", chain, 3);
+    ngram->begin(ngram, NULL);
+    draft_chain(ngram, "the quick brown fox jumps over; up; the quick brown fox Lu", chain, 3);
     assert_string_equal(chain, "ick");
-    lookup->close(lookup);
+    ngram->close(ngram);
 }
 
-static void odds_correct_a_drafter_that_is_too_sure(void **state)
+static void acceptance_corrects_an_overconfident_drafter(void **state)
 {
     (void)state;
     static const double truths[] = {0.1, 0.75};
     struct draft_features by_origin[2][ORIGINS] = {{[ORIGIN_MODEL] = {true, RANK_FIRST, 8, 3}},
                                                    {[ORIGIN_MODEL] = {true, RANK_FIRST, 11, 3}}};
     uint64_t seed = 1;
-    acceptance_init(&acceptance_model);
+    acceptance_init(&acceptance);
     for (int i = 0; i < 400; i++)
-        acceptance_learn(&acceptance_model, by_origin[i % 2], (random_float(&seed) + 1) / 2 < truths[i % 2]);
+        acceptance_learn(&acceptance, by_origin[i % 2], (random_float(&seed) + 1) / 2 < truths[i % 2]);
     for (size_t i = 0; i < 2; i++)
-        assert_true(fabs(acceptance_probability(&acceptance_model, by_origin[i]) - truths[i]) < 0.1);
+        assert_true(fabs(acceptance_probability(&acceptance, by_origin[i]) - truths[i]) < 0.1);
 }
 
 static void assert_curve(const struct latency_curve *curve, struct latency_prior truth, double factor)
@@ -157,9 +156,9 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(rows_are_the_likeliest_paths_depth_first),
-        cmocka_unit_test(only_a_lookup_puts_a_later_choice_before_the_first),
-        cmocka_unit_test(lookup_follows_the_longest_match),
-        cmocka_unit_test(odds_correct_a_drafter_that_is_too_sure),
+        cmocka_unit_test(only_an_ngram_puts_a_later_choice_before_the_first),
+        cmocka_unit_test(ngrams_follow_the_longest_match),
+        cmocka_unit_test(acceptance_corrects_an_overconfident_drafter),
         cmocka_unit_test(a_curve_learns_another_shape_and_follows_drift),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

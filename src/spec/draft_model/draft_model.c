@@ -1,42 +1,94 @@
 #include "spec/draft_model/draft_model.h"
 
-#include "spec/expand.h"
-
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
-enum {
-    READING_ROWS = 64,
-    NOT_RUN = -2,
-};
+#define REMEDY "choose a smaller model of the same family"
 
-struct draft_model {
+/* Models of one family differ in their control tokens and padding, which a reply seldom holds. */
+enum { UNMATCHED_LIMIT = 1024 };
+
+static bool is_text(const struct tokenizer *tokenizer, sl_token token)
+{
+    size_t length;
+    const char *piece = tokenizer_piece(tokenizer, token, &length);
+    return length && !tokenizer_is_hidden(tokenizer, token) && !(length > 4 && memcmp(piece, "[PAD", 4) == 0);
+}
+
+static bool check_tokenizer(const struct tokenizer *own, const struct tokenizer *target, sl_error *error)
+{
+    size_t unmatched = 0, size = MAX(tokenizer_size(own), tokenizer_size(target));
+    for (sl_token token = 0; (size_t)token < size; token++) {
+        size_t own_length, length;
+        const char *own_piece = tokenizer_piece(own, token, &own_length);
+        const char *piece = tokenizer_piece(target, token, &length);
+        if (!is_text(own, token) || !is_text(target, token))
+            unmatched += is_text(own, token) || is_text(target, token);
+        else if (own_length != length || memcmp(own_piece, piece, length) != 0)
+            return FAIL(error, SL_ERROR_ARGUMENT,
+                        "the drafter has another tokenizer: its token %d is not the model's; " REMEDY, token);
+    }
+    return unmatched <= UNMATCHED_LIMIT ||
+           FAIL(error, SL_ERROR_ARGUMENT,
+                "the drafter has another tokenizer: it has %zu tokens and the model's has %zu; " REMEDY,
+                tokenizer_size(own), tokenizer_size(target));
+}
+
+struct draft_model_design *draft_model_design(const struct catalog *catalog, const struct tokenizer *own,
+                                              const struct tokenizer *target, sl_error *error)
+{
+    if (!check_tokenizer(own, target, error))
+        return NULL;
+    struct draft_model_design *model = allocate(1, sizeof *model, error);
+    if (model && quantized_view_init(&model->quantized, catalog, DTYPE_Q8_0, error))
+        model->layout = layout_create(&model->quantized.catalog, error);
+    if (!model || !model->layout) {
+        draft_model_design_free(model);
+        return NULL;
+    }
+    resident_adopt(model->layout, &model->quantized);
+    return model;
+}
+
+void draft_model_design_free(struct draft_model_design *model)
+{
+    if (!model)
+        return;
+    layout_free(model->layout);
+    quantized_view_free(&model->quantized);
+    free(model);
+}
+
+enum { PREFILL_ROWS = 64 };
+
+struct model_drafter {
     struct drafter drafter;
     struct resident weights;
     const struct draft_request *request;
 
     struct sequence *sequence;
-    /* This round's guesses as tentative rows of the sequence. The root is COMMITTED. */
-    int16_t nodes[DRAFT_NODE_LIMIT];
+    /* Each node's tentative row in the sequence, or NOT_RUN. The root's is COMMITTED. */
+    int16_t rows[DRAFT_NODE_LIMIT];
     bool proposed;
 };
 
 uint32_t draft_model_rows(uint32_t size)
 {
-    return MAX(MIN(2 * size, size + 2 * PROPOSAL_WIDTH), READING_ROWS);
+    return MAX(MIN(2 * size, size + 2 * PROPOSAL_WIDTH), PREFILL_ROWS);
 }
 
-uint64_t draft_model_bytes(const struct draft_model_design *design, uint32_t tokens, uint32_t size)
+uint64_t draft_model_bytes(const struct draft_model_design *model, uint32_t tokens, uint32_t size)
 {
-    const struct model_layout *layout = design->layout;
-    return resident_bytes(layout) + forward_bytes(layout, READING_ROWS, PROPOSAL_WIDTH) +
+    const struct model_layout *layout = model->layout;
+    return resident_bytes(layout) + forward_bytes(layout, PREFILL_ROWS, PROPOSAL_WIDTH) +
            sequence_bytes(&layout->kv, MIN(tokens, layout->config.max_positions), draft_model_rows(size),
                           draft_model_rows(size));
 }
 
 static void begin(struct drafter *drafter, const struct draft_request *request)
 {
-    struct draft_model *self = (struct draft_model *)drafter;
+    struct model_drafter *self = (struct model_drafter *)drafter;
     sequence_free(self->sequence);
     self->sequence = NULL;
     self->request = request;
@@ -44,22 +96,22 @@ static void begin(struct drafter *drafter, const struct draft_request *request)
     drafter->seen = 0;
 }
 
-static void fall_asleep(struct drafter *drafter)
+static void unload(struct drafter *drafter)
 {
-    struct draft_model *self = (struct draft_model *)drafter;
+    struct model_drafter *self = (struct model_drafter *)drafter;
     begin(drafter, self->request);
     resident_unload(&self->weights);
     drafter->awake = false;
 }
 
-/* The target's vocabulary may be padded further. Any token will do in place of one from there. */
-static struct row row_for(const struct draft_model *self, sl_token token, int32_t parent, bool wants_logits)
+/* The target's vocabulary may have more padding. Any token can stand in for one from there. */
+static struct row row_for(const struct model_drafter *self, sl_token token, int32_t parent, bool wants_logits)
 {
     bool known = (uint32_t)token < self->weights.model->layout->vocab_size;
     return (struct row){self->sequence, known ? token : 0, parent, wants_logits};
 }
 
-static bool run(struct draft_model *self, const struct row *rows, uint32_t count, sl_error *error)
+static bool run(struct model_drafter *self, const struct row *rows, uint32_t count, sl_error *error)
 {
     bool ok = forward(self->weights.model, rows, count, self->request->on_layer, error);
     resident_count_reads(&self->weights);
@@ -67,17 +119,17 @@ static bool run(struct draft_model *self, const struct row *rows, uint32_t count
 }
 
 /* Runs the text's next tokens, tentatively. */
-static bool read_on(struct draft_model *self, const struct draft *draft, uint32_t count, bool wants_logits,
-                    sl_error *error)
+static bool run_text(struct model_drafter *self, const struct draft *draft, uint32_t count, bool wants_logits,
+                     sl_error *error)
 {
-    struct row rows[READING_ROWS];
+    struct row rows[PREFILL_ROWS];
     for (uint32_t i = 0; i < count; i++)
         rows[i] = row_for(self, draft->text[self->drafter.seen + i], (int32_t)i - 1,
                           wants_logits && i + 1 == count);
     return run(self, rows, count, error);
 }
 
-static bool commit(struct draft_model *self, int32_t last, sl_error *error)
+static bool commit(struct model_drafter *self, int32_t last, sl_error *error)
 {
     bool ok = forward_commit(self->weights.model, self->sequence, last, error);
     self->drafter.seen = self->sequence->length;
@@ -86,7 +138,7 @@ static bool commit(struct draft_model *self, int32_t last, sl_error *error)
 
 static bool wake(struct drafter *drafter, const struct draft *draft, sl_error *error)
 {
-    struct draft_model *self = (struct draft_model *)drafter;
+    struct model_drafter *self = (struct model_drafter *)drafter;
     bool cold = !drafter->awake;
     if (cold && !resident_load(&self->weights, error)) {
         resident_unload(&self->weights);
@@ -98,18 +150,18 @@ static bool wake(struct drafter *drafter, const struct draft *draft, sl_error *e
             sequence_create(&self->weights.model->kv, draft_model_rows(self->request->size_limit), error);
     if (!self->sequence)
         return false;
-    /* A few tokens ride along with the root for less than a pass of their own. The first pass also loads the
-     * weights, and must not be timed as a proposal. */
-    for (size_t behind; (behind = draft->length - 1 - drafter->seen) >= (cold ? 1 : PROPOSAL_WIDTH / 2);) {
-        uint32_t count = (uint32_t)MIN(behind, READING_ROWS);
-        if (!read_on(self, draft, count, cold, error) || !commit(self, (int32_t)count - 1, error))
+    /* The last few tokens are left for the root's pass, which is cheaper than one of their own. But the first
+     * pass also loads the weights, so it must happen here, where it is not timed as a proposal. */
+    while (draft->length - 1 - drafter->seen >= (cold ? 1 : PROPOSAL_WIDTH / 2)) {
+        uint32_t count = (uint32_t)MIN(draft->length - 1 - drafter->seen, PREFILL_ROWS);
+        if (!run_text(self, draft, count, cold, error) || !commit(self, (int32_t)count - 1, error))
             return false;
         cold = false;
     }
     return true;
 }
 
-static void offer(struct draft_model *self, struct draft *draft, node_id id, uint32_t logit_row)
+static void offer(struct model_drafter *self, struct draft *draft, node_id id, uint32_t logit_row)
 {
     const struct draft_request *request = self->request;
     uint32_t vocab_size = MIN(self->weights.model->layout->vocab_size, request->model->layout->vocab_size);
@@ -117,14 +169,14 @@ static void offer(struct draft_model *self, struct draft *draft, node_id id, uin
                  request, draft, id);
 }
 
-static bool propose_at_root(struct draft_model *self, struct draft *draft, sl_error *error)
+static bool propose_at_root(struct model_drafter *self, struct draft *draft, sl_error *error)
 {
     uint32_t count = (uint32_t)(draft->length - self->drafter.seen);
-    if (!read_on(self, draft, count, true, error))
+    if (!run_text(self, draft, count, true, error))
         return false;
     offer(self, draft, ROOT, 0);
     for (size_t id = 0; id < DRAFT_NODE_LIMIT; id++)
-        self->nodes[id] = id == ROOT ? COMMITTED : NOT_RUN;
+        self->rows[id] = id == ROOT ? COMMITTED : NOT_RUN;
     self->proposed = true;
     return commit(self, (int32_t)count - 1, error);
 }
@@ -132,7 +184,7 @@ static bool propose_at_root(struct draft_model *self, struct draft *draft, sl_er
 static bool propose(struct drafter *drafter, struct draft *draft, const node_id *ids, uint32_t count,
                     sl_error *error)
 {
-    struct draft_model *self = (struct draft_model *)drafter;
+    struct model_drafter *self = (struct model_drafter *)drafter;
     if (*ids == ROOT) {
         if (!propose_at_root(self, draft, error))
             return false;
@@ -144,8 +196,8 @@ static bool propose(struct drafter *drafter, struct draft *draft, const node_id 
     struct row rows[PROPOSAL_WIDTH];
     for (uint32_t i = 0; i < count; i++) {
         const struct draft_node *node = &draft->nodes[ids[i]];
-        rows[i] = row_for(self, node->token, self->nodes[node->parent], true);
-        self->nodes[ids[i]] = (int16_t)(held + i);
+        rows[i] = row_for(self, node->token, self->rows[node->parent], true);
+        self->rows[ids[i]] = (int16_t)(held + i);
     }
     if (count && !run(self, rows, count, error))
         return false;
@@ -156,34 +208,35 @@ static bool propose(struct drafter *drafter, struct draft *draft, const node_id 
 
 static bool accept_path(struct drafter *drafter, const struct draft *draft, node_id last, sl_error *error)
 {
-    struct draft_model *self = (struct draft_model *)drafter;
+    struct model_drafter *self = (struct model_drafter *)drafter;
     if (!self->proposed)
         return true;
     self->proposed = false;
-    while (self->nodes[last] == NOT_RUN)
+    while (self->rows[last] == NOT_RUN)
         last = draft->nodes[last].parent;
-    return commit(self, self->nodes[last], error);
+    return commit(self, self->rows[last], error);
 }
 
 static void close_draft_model(struct drafter *drafter)
 {
-    fall_asleep(drafter);
+    unload(drafter);
     free(drafter);
 }
 
-struct drafter *draft_model_open(const struct draft_model_design *design, struct drafter_env env,
+struct drafter *draft_model_open(const struct draft_model_design *model, struct drafter_env env,
                                  sl_error *error)
 {
-    struct draft_model *self = allocate(1, sizeof *self, error);
+    struct model_drafter *self = allocate(1, sizeof *self, error);
     if (!self)
         return NULL;
-    *self = (struct draft_model){{.context = design->layout->config.max_positions,
-                                  .begin = begin,
-                                  .propose = propose,
-                                  .accept = accept_path,
-                                  .wake = wake,
-                                  .sleep = fall_asleep,
-                                  .close = close_draft_model},
-                                 .weights = {&design->quantized, design->layout, .env = env}};
+    *self =
+        (struct model_drafter){{.context = model->layout->config.max_positions,
+                                .begin = begin,
+                                .propose = propose,
+                                .accept = accept_path,
+                                .wake = wake,
+                                .sleep = unload,
+                                .close = close_draft_model},
+                               .weights = {.view = &model->quantized, .layout = model->layout, .env = env}};
     return &self->drafter;
 }

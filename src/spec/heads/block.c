@@ -1,28 +1,27 @@
-/* The backbone of DSpark, DFlash and DSpine. The target's taps go straight into each layer's keys and values.
- * The layers then run once a round on the last token and a block of masks, and each row guesses a later
- * token. */
+/* The block drafter that DFlash, DSpark and DSpine share. The target's auxiliary hidden states go straight
+ * into each layer's KV cache. The layers then run once a round, on the text's last token (the anchor) and a
+ * block of mask tokens, and each row drafts a later token. */
 #include "kv/aux_hidden.h"
-#include "spec/heads/binding.h"
 #include "spec/heads/pass.h"
 
 #include <math.h>
 
 enum { NOISE_FEATURES = 128 };
 
-static struct operand take_taps(struct head_pass *p)
+static struct operand take_aux(struct head_pass *p)
 {
-    return pass_operand(&p->pass, p->pass.count, p->design->fusion.columns);
+    return pass_operand(&p->pass, p->pass.count, p->head->fusion.columns);
 }
 
 static bool read_context(struct head_pass *p, const sl_token *tokens)
 {
     (void)tokens;
     struct pass *pass = &p->pass;
-    struct operand taps = take_taps(p);
-    aux_hidden_read(p->request->target, p->context->length, taps.rows);
-    if (!head_project(p, &taps, &p->design->fusion, pass->hidden))
+    struct operand aux = take_aux(p);
+    aux_hidden_read(p->request->target, p->context->length, aux.rows);
+    if (!head_project(p, &aux, &p->head->fusion, pass->hidden))
         return false;
-    pass_norm_input(pass, p->design->backbone.context_norm);
+    pass_norm_input(pass, p->head->backbone.context_norm);
     const struct scratch device_scratch = pass->device_scratch, host_scratch = pass->host_scratch;
     for (uint32_t i = 0; i < pass->config->layer_count; i++) {
         if (!attention_store_kv(pass, &pass->layout->layers[i]))
@@ -33,25 +32,25 @@ static bool read_context(struct head_pass *p, const sl_token *tokens)
     return true;
 }
 
-/* For the anchor and for a mask. */
-struct work {
+/* Two rows of each: the anchor's, and a mask's. */
+struct embed_scratch {
     struct rows embeddings, noise;
     struct operand features, inner;
 };
 
-static struct work take_scratch(struct head_pass *p)
+static struct embed_scratch take_scratch(struct head_pass *p)
 {
     struct pass *pass = &p->pass;
-    struct work work;
-    work.embeddings = pass_rows(pass, 2, pass->config->hidden_size);
-    work.noise = pass_rows(pass, 2, pass->config->hidden_size);
-    work.features = pass_operand(pass, 2, NOISE_FEATURES);
-    work.inner = pass_operand(pass, 2, pass->config->hidden_size);
-    return work;
+    struct embed_scratch scratch;
+    scratch.embeddings = pass_rows(pass, 2, pass->config->hidden_size);
+    scratch.noise = pass_rows(pass, 2, pass->config->hidden_size);
+    scratch.features = pass_operand(pass, 2, NOISE_FEATURES);
+    scratch.inner = pass_operand(pass, 2, pass->config->hidden_size);
+    return scratch;
 }
 
 /* The anchor is at one end of the scale of noise that the head was trained on, and masks are at the other. */
-static bool add_noise_levels(struct head_pass *p, struct work *work)
+static bool add_noise_levels(struct head_pass *p, struct embed_scratch *scratch)
 {
     enum { HALF = NOISE_FEATURES / 2 };
     struct device *device = p->pass.device;
@@ -62,110 +61,110 @@ static bool add_noise_levels(struct head_pass *p, struct work *work)
             features[row][i] = (float)sin(angle);
             features[row][HALF + i] = (float)cos(angle);
         }
-    device->write(device, work->features.rows.data, features, sizeof features);
-    if (!head_project(p, &work->features, &p->design->backbone.noise_in, work->inner.rows))
+    device->write(device, scratch->features.rows.data, features, sizeof features);
+    if (!head_project(p, &scratch->features, &p->head->backbone.noise_in, scratch->inner.rows))
         return false;
-    device->glu(device, work->inner.rows, work->inner.rows, work->inner.rows, ACTIVATION_SIGMOID);
-    if (!head_project(p, &work->inner, &p->design->backbone.noise_out, work->noise))
+    device->glu(device, scratch->inner.rows, scratch->inner.rows, scratch->inner.rows, ACTIVATION_SIGMOID);
+    if (!head_project(p, &scratch->inner, &p->head->backbone.noise_out, scratch->noise))
         return false;
-    device->add(device, work->embeddings, work->noise, 1);
+    device->add(device, scratch->embeddings, scratch->noise, 1);
     return true;
 }
 
 static bool embed_block(struct head_pass *p)
 {
-    struct work work = take_scratch(p);
-    const sl_token tokens[] = {p->draft->nodes[ROOT].token, p->design->mask};
-    if (!head_embed(p, tokens, work.embeddings) ||
-        (p->design->backbone.noise_in.rows && !add_noise_levels(p, &work)))
+    struct embed_scratch scratch = take_scratch(p);
+    const sl_token tokens[] = {p->draft->nodes[ROOT].token, p->head->mask};
+    if (!head_embed(p, tokens, scratch.embeddings) ||
+        (p->head->backbone.noise_in.rows && !add_noise_levels(p, &scratch)))
         return false;
     for (uint32_t row = 0; row < p->pass.count; row++)
-        head_copy(p, rows_range(p->pass.hidden, row, 1), rows_range(work.embeddings, MIN(row, 1), 1));
+        head_copy(p, rows_range(p->pass.hidden, row, 1), rows_range(scratch.embeddings, MIN(row, 1), 1));
     return true;
 }
 
 /* A block can be cut short only if no row sees those after it. */
-static uint32_t rows_needed(const struct head_design *design, uint32_t guesses)
+static uint32_t rows_needed(const struct head_design *head, uint32_t depths)
 {
-    const struct model_config *cfg = &design->layout->config;
+    const struct model_config *cfg = &head->layout->config;
     for (uint32_t i = 0; i < cfg->layer_count; i++)
         if (cfg->layers[i].attention.non_causal)
-            return design->block;
-    return design->shift + guesses;
+            return head->block_size;
+    return head->first_row + depths;
 }
 
 static bool run_block(struct head_pass *p)
 {
-    const struct head_design *design = p->design;
+    const struct head_design *head = p->head;
     struct pass *pass = &p->pass;
-    struct round *round = p->round;
-    uint32_t guesses = MIN(design->block - design->shift, p->draft->depth_limit);
-    p->context->horizon = p->context->length + design->block;
-    round->hidden.count = round->logits.count = round->notes.count = guesses;
-    if (!head_enter(p, NULL, rows_needed(design, guesses)) || !embed_block(p))
+    struct head_round *round = p->round;
+    uint32_t depths = MIN(head->block_size - head->first_row, p->draft->depth_limit);
+    p->context->horizon = p->context->length + head->block_size;
+    round->hidden.count = round->logits.count = round->extras.count = depths;
+    if (!head_add_rows(p, NULL, rows_needed(head, depths)) || !embed_block(p))
         return false;
     for (uint32_t i = 0; i < pass->config->layer_count; i++) {
         const struct layer *layer = &pass->layout->layers[i];
         pass_norm_input(pass, layer->sublayers[MIXER].norm);
-        if (!head_run_layer(p, layer, design->backbone.conv_kernel ? convolved_blocks : NULL) ||
-            (design->scorer->after_layer && !design->scorer->after_layer(p, i)))
+        if (!head_run_layer(p, layer, head->backbone.conv_kernel ? convolved_blocks : NULL) ||
+            (head->variant->after_layer && !head->variant->after_layer(p, i)))
             return false;
     }
-    pass_rms_norm(pass, round->hidden, rows_range(pass->hidden, design->shift, guesses),
+    pass_rms_norm(pass, round->hidden, rows_range(pass->hidden, head->first_row, depths),
                   pass->layout->final_norm);
     return head_logits(p, &(struct operand){round->hidden, pass->normed.workspace, 0}, round->logits) &&
-           (!design->scorer->after_block || design->scorer->after_block(p));
+           (!head->variant->after_block || head->variant->after_block(p));
 }
 
-static bool score(struct head_pass *p, const struct query *queries, uint32_t count)
+static bool score(struct head_pass *p, const struct head_node *nodes, uint32_t count)
 {
-    return p->design->scorer->score(p, queries, count);
+    return p->head->variant->score(p, nodes, count);
 }
 
 static void measure(struct head_pass *p)
 {
-    take_taps(p);
+    take_aux(p);
     take_scratch(p);
     convolutions_measure(p);
-    if (p->design->scorer->measure)
-        p->design->scorer->measure(p);
+    if (p->head->variant->measure)
+        p->head->variant->measure(p);
 }
 
-static const struct head_method block_course = {0, measure, read_context, run_block, score};
+static const struct head_method block_method = {
+    .measure = measure, .read = read_context, .open = run_block, .score = score};
 
-/* DFlash's guesses do not depend on each other. */
-static bool score_alone(struct head_pass *p, const struct query *queries, uint32_t count)
+/* Plain DFlash: a row's logits do not depend on the draft token before it. */
+static bool score_independent(struct head_pass *p, const struct head_node *nodes, uint32_t count)
 {
-    for (const struct query *query = queries; query < queries + count; query++)
-        head_tell(p, query, rows_range(p->round->logits, query->depth, 1), NULL, NAN);
+    for (const struct head_node *node = nodes; node < nodes + count; node++)
+        head_offer(p, node, rows_range(p->round->logits, node->depth, 1), NULL, NAN);
     return true;
 }
 
-void block_bind(struct binding *b)
+void block_bind(struct head_binder *b)
 {
-    static const struct scorer plain = {.score = score_alone};
+    static const struct block_variant plain = {.score = score_independent};
     static const char noise_in[] = "log_snr_embed.fc1|log_snr_fc1";
-    struct head_design *design = b->design;
-    struct block_weights *w = &design->backbone;
+    struct head_design *head = b->head;
+    struct block_weights *w = &head->backbone;
     uint32_t width = b->config->hidden_size;
-    design->mode = "dflash";
-    design->method = &block_course;
-    design->scorer = &plain;
-    design->fusion = binding_matrix(b, "fc", width, design->aux_layers.count * width);
-    w->context_norm = binding_norm(b, "hidden_norm|enc.output_norm", width);
-    binding_embedding(b);
-    if (binding_flag(b, "log_snr_conditioning", false)) {
-        w->noise_in = binding_matrix(b, noise_in, width, NOISE_FEATURES);
-        w->noise_out = binding_matrix(b, "log_snr_embed.fc2|log_snr_fc2", width, width);
+    head->mode = "dflash";
+    head->method = &block_method;
+    head->variant = &plain;
+    head->fusion = head_bind_matrix(b, "fc", width, head->aux_layers.count * width);
+    w->context_norm = head_bind_norm(b, "hidden_norm|enc.output_norm", width);
+    head_bind_embedding(b);
+    if (head_read_flag(b, "log_snr_conditioning", false)) {
+        w->noise_in = head_bind_matrix(b, noise_in, width, NOISE_FEATURES);
+        w->noise_out = head_bind_matrix(b, "log_snr_embed.fc2|log_snr_fc2", width, width);
     }
-    binding_layers(b, "norm|output_norm");
+    head_bind_layers(b, "norm|output_norm");
     convolutions_bind(b);
-    binding_output(b);
+    head_bind_output(b);
 
-    void (*const scorers[])(struct binding *) = {markov_bind, selector_bind, bridge_bind};
-    for (size_t i = 0; i < COUNT_OF(scorers) && design->scorer == &plain && !binding_failed(b); i++)
-        scorers[i](b);
-    if (design->shortlist && design->token_list)
-        settings_unsupported(binding_settings(b, NULL),
-                             "a draft_vocab_size with a selector or a code bridge");
+    void (*const variants[])(struct head_binder *) = {dspark_bind, selector_bind, dspine_bind};
+    for (size_t i = 0; i < COUNT_OF(variants) && head->variant == &plain && !head_failed(b); i++)
+        variants[i](b);
+    if (head->shortlist && head->token_list)
+        settings_unsupported(head_settings(b, NULL), "a draft_vocab_size with a selector or a code bridge");
 }

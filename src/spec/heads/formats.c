@@ -1,7 +1,7 @@
-/* The ways in which heads are published. They hold much the same weights, and differ in where they keep their
- * settings, in what those mean, and in what goes without saying. */
+/* The formats in which heads are published. They hold much the same weights, and differ in where they keep
+ * their settings, in what those mean, and in their defaults. */
 #include "model/families/family.h"
-#include "spec/heads/binding.h"
+#include "spec/heads/layout.h"
 
 #include <string.h>
 
@@ -47,15 +47,19 @@ static void configure_gemma_layer(struct settings *s, const struct model_config 
     layer->attention.shares_kv = false;
 }
 
-static void read_backbone(struct binding *b, bool gemma)
+static void read_backbone(struct head_binder *b, bool gemma)
 {
-    struct family family = {
-        "qwen3", NULL, {.max_positions = 1 << 20}, configure_qwen_backbone, configure_qwen_layer};
+    struct family family = {.model_type = "qwen3",
+                            .defaults.max_positions = 1 << 20,
+                            .configure = configure_qwen_backbone,
+                            .configure_layer = configure_qwen_layer};
     if (gemma)
-        family = (struct family){"gemma4", NULL, gemma4_unified_family.defaults, configure_gemma_backbone,
-                                 configure_gemma_layer};
+        family = (struct family){.model_type = "gemma4",
+                                 .defaults = gemma4_unified_family.defaults,
+                                 .configure = configure_gemma_backbone,
+                                 .configure_layer = configure_gemma_layer};
     struct model_config *cfg = b->config;
-    struct settings settings = *binding_settings(b, NULL);
+    struct settings settings = *head_settings(b, NULL);
     json_object *nested = settings_find(&settings, "transformer_layer_config", NULL);
     if (nested)
         settings.object = nested;
@@ -64,7 +68,8 @@ static void read_backbone(struct binding *b, bool gemma)
         settings_unsupported(&b->settings, "a drafter of more than %d layers", HEAD_LAYER_LIMIT);
     bool qk_norms =
         bind_optional(&b->binder, TENSOR_QUERY_NORM, 0) || bind_optional(&b->binder, TENSOR_KEY_NORM, 0);
-    bool sinks = binding_flag(b, "attention_sink_bias", false) || bind_optional(&b->binder, TENSOR_SINKS, 0);
+    bool sinks =
+        head_read_flag(b, "attention_sink_bias", false) || bind_optional(&b->binder, TENSOR_SINKS, 0);
     for (uint32_t i = 0; i < cfg->layer_count; i++) {
         cfg->layers[i].attention.qk_norms |= qk_norms;
         cfg->layers[i].attention.sinks = sinks;
@@ -74,225 +79,226 @@ static void read_backbone(struct binding *b, bool gemma)
     b->settings.object = nested ? nested : settings.object;
     uint32_t vocab_size = settings_count(&b->settings, "vocab_size", "vocab_size", b->target->vocab_size);
     if (vocab_size != b->target->vocab_size)
-        binding_mismatch(b, "it knows %u tokens, and the model %u", vocab_size, b->target->vocab_size);
+        head_mismatch(b, "it knows %u tokens, and the model %u", vocab_size, b->target->vocab_size);
 }
 
-static void check_width(struct binding *b, uint32_t width)
+static void check_width(struct head_binder *b, uint32_t width)
 {
     if (width != b->target->config.hidden_size)
-        binding_mismatch(b, "it reads hidden states of width %u, and the model's have %u", width,
-                         b->target->config.hidden_size);
+        head_mismatch(b, "it reads hidden states of width %u, and the model's have %u", width,
+                      b->target->config.hidden_size);
 }
 
-/* `first` is the number that the list gives to the state after the first layer. */
-static void read_taps(struct binding *b, const json_object *list, int64_t first)
+/* Reads the list of the target's layers whose hidden states the head takes. `first` is the list's number for
+ * the output of the first layer. */
+static void read_aux_layers(struct head_binder *b, const json_object *list, int64_t first)
 {
-    struct aux_layers *aux_layers = &b->design->aux_layers;
+    struct aux_layers *aux_layers = &b->head->aux_layers;
     uint32_t layers = b->target->config.layer_count;
-    uint32_t expected = binding_count(b, "num_target_layers", layers, UINT32_MAX);
+    uint32_t expected = head_read_count(b, "num_target_layers", layers, UINT32_MAX);
     if (expected != layers && expected != b->target->config.loop_length)
-        binding_mismatch(b, "it is for %u layers, and the model has %u", expected, layers);
-    check_width(b, binding_count(b, "target_hidden_size", b->config->hidden_size, UINT32_MAX));
+        head_mismatch(b, "it is for %u layers, and the model has %u", expected, layers);
+    check_width(b, head_read_count(b, "target_hidden_size", b->config->hidden_size, UINT32_MAX));
     if (b->config->hidden_size != b->target->config.hidden_size)
-        settings_unsupported(binding_settings(b, NULL), "a target_hidden_size that is not the hidden_size");
+        settings_unsupported(head_settings(b, NULL), "a target_hidden_size that is not the hidden_size");
     if (!json_length(list) || json_length(list) > AUX_LAYER_LIMIT)
-        settings_damaged(binding_settings(b, NULL), "it does not list 1 to %d layers of its target",
+        settings_damaged(head_settings(b, NULL), "it does not list 1 to %d layers of its target",
                          AUX_LAYER_LIMIT);
-    for (; aux_layers->count < json_length(list) && !binding_failed(b); aux_layers->count++) {
+    for (; aux_layers->count < json_length(list) && !head_failed(b); aux_layers->count++) {
         json_object *item = json_object_array_get_idx(list, aux_layers->count);
         int64_t depth = (int64_t)json_object_get_int(item) + 1 - first;
         if (!json_object_is_type(item, json_type_int) || depth < 0)
             settings_damaged(&b->settings, "%.20s is not a layer of its target",
                              json_object_to_json_string(item));
         if (depth > layers)
-            binding_mismatch(b, "it reads the state after %lld layers, and the model has %u",
-                             (long long)depth, layers);
+            head_mismatch(b, "it reads the state after %lld layers, and the model has %u", (long long)depth,
+                          layers);
         aux_layers->depths[aux_layers->count] = (uint32_t)depth;
     }
 }
 
-static json_object *setting(struct binding *b, const char *key, const char *gguf_key)
+static json_object *setting(struct head_binder *b, const char *key, const char *gguf_key)
 {
-    return settings_find(binding_settings(b, key), key, gguf_key);
+    return settings_find(head_settings(b, key), key, gguf_key);
 }
 
-/* Block heads */
+/* Block drafters */
 
 struct block_style {
-    bool from_anchor;    /* the anchor's own row makes the first guess */
-    bool causal_windows; /* sliding layers do not see ahead */
+    bool from_anchor;    /* the anchor's own row drafts the first token */
+    bool causal_windows; /* layers with a sliding window are causal */
 };
 
-static void read_masks(struct binding *b, struct block_style style)
+static void read_masks(struct head_binder *b, struct block_style style)
 {
     struct model_config *cfg = b->config;
-    bool causal = binding_flag(b, "dflash_query_causal", false), slides = false;
+    bool causal = head_read_flag(b, "dflash_query_causal", false), slides = false;
     for (uint32_t i = 0; i < cfg->layer_count; i++)
         slides |= cfg->layers[i].attention.window != 0;
-    if (binding_flag(b, "use_swa", causal && !slides)) {
-        cfg->sliding.window = binding_count(b, "swa_window_size", cfg->sliding.window, UINT32_MAX);
-
+    if (head_read_flag(b, "use_swa", causal && !slides)) {
+        cfg->sliding.window = head_read_count(b, "swa_window_size", cfg->sliding.window, UINT32_MAX);
         for (uint32_t i = 0; i < cfg->layer_count; i++)
             layer_slide_if_windowed(&b->settings, cfg, &cfg->layers[i]);
     }
 
-    causal |= binding_flag(b, "causal", false) || binding_flag(b, "draft_block_causal", false);
+    causal |= head_read_flag(b, "causal", false) || head_read_flag(b, "draft_block_causal", false);
     for (uint32_t i = 0; i < cfg->layer_count; i++) {
         bool usually = causal || (style.causal_windows && cfg->layers[i].attention.window != 0);
         cfg->layers[i].attention.non_causal =
-            !settings_flag(binding_settings(b, NULL), "is_causal", "attention.causal", usually);
+            !settings_flag(head_settings(b, NULL), "is_causal", "attention.causal", usually);
     }
 }
 
-static void read_block(struct binding *b, struct block_style style)
+static void read_block(struct head_binder *b, struct block_style style)
 {
     static const char *const unknown[] = {"attention_value_scale", "pure_draft_prefix_len", "shift_label"};
-    struct head_design *design = b->design;
+    struct head_design *head = b->head;
     struct model_config *cfg = b->config;
     for (size_t i = 0; i < COUNT_OF(unknown); i++)
-        settings_refuse(binding_settings(b, unknown[i]), unknown[i], NULL);
-    binding_expect(b, "projector_type", "dspark");
+        settings_refuse(head_settings(b, unknown[i]), unknown[i], NULL);
+    head_expect(b, "projector_type", "dspark");
     read_masks(b, style);
 
-    design->block = binding_count(b, "block_size", style.from_anchor ? REQUIRED : 16, BLOCK_LIMIT);
-    design->shift = !binding_flag(b, "sample_from_anchor", style.from_anchor);
+    head->block_size = head_read_count(b, "block_size", style.from_anchor ? REQUIRED : 16, BLOCK_LIMIT);
+    head->first_row = !head_read_flag(b, "sample_from_anchor", style.from_anchor);
     if (setting(b, "logits_start", NULL))
-        design->shift = binding_count(b, "logits_start", 0, 1);
-    if (design->block == design->shift)
-        settings_damaged(binding_settings(b, NULL), "a block_size of 1 leaves nothing to guess");
+        head->first_row = head_read_count(b, "logits_start", 0, 1);
+    if (head->block_size == head->first_row)
+        settings_damaged(head_settings(b, NULL), "a block_size of 1 leaves nothing to guess");
 
-    /* llama.cpp keeps it with the tokenizer. */
-    struct settings *s = binding_settings(b, "mask_token_id");
+    /* llama.cpp keeps the mask token with the tokenizer. */
+    struct settings *s = head_settings(b, "mask_token_id");
     const char *architecture = s->architecture;
     if (json_member(s->object, "tokenizer.ggml.mask_token_id"))
         s->architecture = "tokenizer.ggml";
     if (!settings_find(s, "mask_token_id", "mask_token_id"))
         settings_damaged(s, "the setting mask_token_id is missing");
-    design->mask = (sl_token)settings_count(s, "mask_token_id", "mask_token_id", 0);
+    head->mask = (sl_token)settings_count(s, "mask_token_id", "mask_token_id", 0);
     s->architecture = architecture;
-    if ((uint32_t)design->mask >= b->target->vocab_size)
-        binding_mismatch(b, "its mask token, %d, is not among the model's", design->mask);
+    if ((uint32_t)head->mask >= b->target->vocab_size)
+        head_mismatch(b, "its mask token, %d, is not among the model's", head->mask);
 
     cfg->embedding_scale =
-        (float)settings_positive(binding_settings(b, "input_embedding_scale"), "input_embedding_scale",
+        (float)settings_positive(head_settings(b, "input_embedding_scale"), "input_embedding_scale",
                                  "embedding_scale", cfg->embedding_scale);
-    cfg->logit_scale = (float)settings_positive(binding_settings(b, "output_multiplier"), "output_multiplier",
+    cfg->logit_scale = (float)settings_positive(head_settings(b, "output_multiplier"), "output_multiplier",
                                                 "logit_scale", 1);
     static const char cap[] = "final_logit_softcapping";
     if (json_object_get_double(setting(b, cap, cap)) != 0)
         cfg->logit_softcap = (float)settings_positive(&b->settings, cap, cap, 0);
-    if (!binding_failed(b))
+    if (!head_failed(b))
         block_bind(b);
 }
 
 /* DeepSpec's, and after it SpecForge's, LFM2's, Ornith's, Nemotron's and Bonsai's. */
-static void read_dspark(struct binding *b)
+static void read_dspark(struct head_binder *b)
 {
-    read_backbone(b, strncmp(settings_text(binding_settings(b, NULL), "model_type", NULL, ""), "gemma4", 6) ==
-                         0);
-    read_taps(b, setting(b, "target_layer_ids", NULL), 0);
+    read_backbone(b,
+                  text_starts_with(settings_text(head_settings(b, NULL), "model_type", NULL, ""), "gemma4"));
+    read_aux_layers(b, setting(b, "target_layer_ids", NULL), 0);
     read_block(b, (struct block_style){.from_anchor = true});
 }
 
-static void read_dflash(struct binding *b)
+static void read_dflash(struct head_binder *b)
 {
     bool dspark = setting(b, "projector_type", NULL);
     read_backbone(b, false);
-    read_taps(b, setting(b, "target_layer_ids", NULL), 0);
+    read_aux_layers(b, setting(b, "target_layer_ids", NULL), 0);
     read_block(b, (struct block_style){.from_anchor = dspark, .causal_windows = !dspark});
 }
 
-static void read_speculators_block(struct binding *b)
+static void read_speculators_block(struct head_binder *b)
 {
     json_object *methods = json_member(setting(b, "speculators_config", NULL), "proposal_methods");
     json_object *method = json_length(methods) ? json_object_array_get_idx(methods, 0) : NULL;
     bool whole = json_object_get_int64(json_member(method, "speculative_tokens")) ==
-                 binding_count(b, "block_size", REQUIRED, BLOCK_LIMIT);
-    if (whole && !binding_flag(b, "sample_from_anchor", true))
+                 head_read_count(b, "block_size", REQUIRED, BLOCK_LIMIT);
+    if (whole && !head_read_flag(b, "sample_from_anchor", true))
         settings_damaged(&b->settings,
                          "without sample_from_anchor, a block has fewer than its speculative_tokens");
     bool second = setting(b, "selector_rank", NULL);
     read_backbone(b, false);
-    read_taps(b, setting(b, "aux_hidden_state_layer_ids", NULL), 1);
-    read_block(b, (struct block_style){whole, !binding_flag(b, "sliding_window_non_causal", second)});
+    read_aux_layers(b, setting(b, "aux_hidden_state_layer_ids", NULL), 1);
+    read_block(b, (struct block_style){whole, !head_read_flag(b, "sliding_window_non_causal", second)});
 }
 
-static void read_llama_cpp_gguf(struct binding *b)
+static void read_llama_cpp_gguf(struct head_binder *b)
 {
-    settings_refuse(binding_settings(b, NULL), NULL, "hyper_connection.count");
+    settings_refuse(head_settings(b, NULL), NULL, "hyper_connection.count");
     read_backbone(b, false);
-    read_taps(b, setting(b, NULL, "target_layers"), 1);
-    read_block(b, (struct block_style){.from_anchor = binding_find(b, "markov_w1")});
+    read_aux_layers(b, setting(b, NULL, "target_layers"), 1);
+    read_block(b, (struct block_style){.from_anchor = head_find(b, "markov_w1")});
 }
 
-static void read_bonsai_gguf(struct binding *b)
+static void read_bonsai_gguf(struct head_binder *b)
 {
     read_backbone(b, false);
     b->settings.architecture = "dspark.dspark";
-    read_taps(b, setting(b, NULL, "target_layers"), 0);
+    read_aux_layers(b, setting(b, NULL, "target_layers"), 0);
     read_block(b, (struct block_style){.from_anchor = true});
 }
 
-/* Steppers */
+/* Autoregressive heads */
 
-static void read_eagle(struct binding *b, const json_object *list, int64_t first)
+static void read_eagle(struct head_binder *b, const json_object *list, int64_t first)
 {
     int64_t layers = b->target->config.layer_count;
     json_object *usual = json_object_new_array();
+    if (!usual && !head_failed(b))
+        b->binder.failed = !FAIL_MEMORY(b->binder.error);
     const int64_t depths[] = {2, layers / 2, layers - 3};
-    for (size_t i = 0; i < COUNT_OF(depths) && !binding_failed(b); i++)
-        b->binder.failed = usual ? !json_add(usual, NULL, json_object_new_int64(depths[i]), b->binder.error)
-                                 : !FAIL_MEMORY(b->binder.error);
+    for (size_t i = 0; i < COUNT_OF(depths) && !head_failed(b); i++)
+        b->binder.failed = !json_add(usual, NULL, json_object_new_int64(depths[i]), b->binder.error);
     read_backbone(b, false);
-    read_taps(b, list ? list : usual, list ? first : 1);
+    read_aux_layers(b, list ? list : usual, list ? first : 1);
     json_object_put(usual);
     if (b->config->layer_count > 1)
-        settings_unsupported(binding_settings(b, NULL), "an EAGLE-3 drafter of more than one layer");
-    if (!binding_failed(b))
+        settings_unsupported(head_settings(b, NULL), "an EAGLE-3 drafter of more than one layer");
+    if (!head_failed(b))
         eagle_bind(b);
 }
 
-static void read_deepspec_eagle(struct binding *b)
+static void read_deepspec_eagle(struct head_binder *b)
 {
     read_eagle(b, setting(b, "target_layer_ids", NULL), 0);
 }
 
 /* Here norm_output is about the logits, and not about the next state. */
-static void read_specforge_eagle(struct binding *b)
+static void read_specforge_eagle(struct head_binder *b)
 {
-    if (!binding_flag(b, "norm_output", true))
+    if (!head_read_flag(b, "norm_output", true))
         settings_unsupported(&b->settings, "a norm_output of false");
     read_eagle(b, json_member(setting(b, "eagle_config", NULL), "eagle_aux_hidden_state_layer_ids"), 0);
 }
 
-static void read_speculators_eagle(struct binding *b)
+static void read_speculators_eagle(struct head_binder *b)
 {
-    b->design->stepper.normed_residual = binding_flag(b, "norm_before_residual", false);
-    b->design->stepper.normed_state = binding_flag(b, "norm_output", false);
+    b->head->eagle.normed_residual = head_read_flag(b, "norm_before_residual", false);
+    b->head->eagle.normed_state = head_read_flag(b, "norm_output", false);
     read_eagle(b, setting(b, "eagle_aux_hidden_state_layer_ids", NULL), 1);
 }
 
-static void read_assistant(struct binding *b)
+static void read_assistant(struct head_binder *b)
 {
     read_backbone(b, true);
-    check_width(b, binding_count(b, "backbone_hidden_size", REQUIRED, UINT32_MAX));
-    if (!binding_failed(b))
+    check_width(b, head_read_count(b, "backbone_hidden_size", REQUIRED, UINT32_MAX));
+    if (!head_failed(b))
         assistant_bind(b);
 }
 
-/* Telling them apart */
+/* Recognizing a format */
 
-enum marker { BY_GGUF, BY_SPECULATORS, BY_ARCHITECTURE };
+enum format_marker { BY_GGUF, BY_SPECULATORS, BY_ARCHITECTURE };
 
-struct label {
-    enum marker marker;
+struct format_id {
+    enum format_marker marker;
     const char *name; /* or NULL */
 };
 
-static const struct packaging {
-    struct label label;
-    void (*read)(struct binding *b);
-} packagings[] = {
+static const struct head_format {
+    struct format_id id;
+    void (*read)(struct head_binder *b);
+} formats[] = {
     {{BY_ARCHITECTURE, "Qwen3DSparkModel"}, read_dspark},
     {{BY_ARCHITECTURE, "Qwen35DSparkModel"}, read_dspark},
     {{BY_ARCHITECTURE, "Gemma4DSparkModel"}, read_dspark},
@@ -313,25 +319,25 @@ static const struct packaging {
     {{BY_GGUF, "dspark"}, read_bonsai_gguf},
 };
 
-static struct label label_of(const struct catalog *catalog)
+static struct format_id format_id_of(const struct catalog *catalog)
 {
     const char *algorithm = json_string(catalog->settings, "speculators_model_type");
     json_object *names = json_member(catalog->settings, "architectures");
     json_object *first = json_length(names) ? json_object_array_get_idx(names, 0) : NULL;
     if (catalog->format == FORMAT_GGUF)
-        return (struct label){BY_GGUF, json_string(catalog->settings, "general.architecture")};
+        return (struct format_id){BY_GGUF, json_string(catalog->settings, "general.architecture")};
     if (algorithm)
-        return (struct label){BY_SPECULATORS, algorithm};
+        return (struct format_id){BY_SPECULATORS, algorithm};
     /* The first EAGLE-3 heads call themselves plain Llamas. */
     if (catalog_find(catalog, "midlayer.hidden_norm.weight"))
-        return (struct label){BY_ARCHITECTURE, "LlamaForCausalLMEagle3"};
-    return (struct label){BY_ARCHITECTURE, json_object_get_string(first)};
+        return (struct format_id){BY_ARCHITECTURE, "LlamaForCausalLMEagle3"};
+    return (struct format_id){BY_ARCHITECTURE, json_object_get_string(first)};
 }
 
-static const struct packaging *packaging_for(struct label label)
+static const struct head_format *format_for(struct format_id id)
 {
-    for (const struct packaging *p = packagings; label.name && p < packagings + COUNT_OF(packagings); p++)
-        if (p->label.marker == label.marker && strcmp(p->label.name, label.name) == 0)
+    for (const struct head_format *p = formats; id.name && p < formats + COUNT_OF(formats); p++)
+        if (p->id.marker == id.marker && strcmp(p->id.name, id.name) == 0)
             return p;
     return NULL;
 }
@@ -341,32 +347,32 @@ bool head_recognized(const struct catalog *catalog)
     static const char *const keys[] = {"speculators_model_type", "dflash_config", "target_layer_ids",
                                        "draft_vocab_size"};
     static const char *const words[] = {"dflash", "eagle", "assistant"};
-    struct label label = label_of(catalog);
-    bool found = packaging_for(label);
+    struct format_id id = format_id_of(catalog);
+    bool found = format_for(id);
     for (size_t i = 0; i < COUNT_OF(keys); i++)
         found |= json_member(catalog->settings, keys[i]) != NULL;
-    for (size_t i = 0; label.name && i < COUNT_OF(words); i++)
-        found |= strcasestr(label.name, words[i]) != NULL;
+    for (size_t i = 0; id.name && i < COUNT_OF(words); i++)
+        found |= strcasestr(id.name, words[i]) != NULL;
     return found;
 }
 
-void head_format_bind(struct binding *b, const struct catalog *catalog)
+void head_format_bind(struct head_binder *b, const struct catalog *catalog)
 {
     if (!catalog) {
         mtp_bind(b);
         return;
     }
-    struct label label = label_of(catalog);
-    const struct packaging *packaging = packaging_for(label);
-    if (!packaging) {
+    struct format_id id = format_id_of(catalog);
+    const struct head_format *format = format_for(id);
+    if (!format) {
         error_set(b->binder.error, SL_ERROR_UNSUPPORTED,
                   "%s: a drafter of the kind '%.60s' is not supported%s; use a DSpark, DFlash, DSpine or "
                   "EAGLE-3 head, or a Gemma 4 assistant",
-                  catalog->path, label.name ? label.name : "", label.marker == BY_GGUF ? " from GGUF" : "");
+                  catalog->path, id.name ? id.name : "", id.marker == BY_GGUF ? " from GGUF" : "");
         b->binder.failed = true;
         return;
     }
-    b->settings.architecture = label.marker == BY_GGUF ? label.name : NULL;
-    packaging->read(b);
-    binding_refuse_unclaimed(b);
+    b->settings.architecture = id.marker == BY_GGUF ? id.name : NULL;
+    format->read(b);
+    head_refuse_unbound(b);
 }

@@ -1,5 +1,6 @@
-/* A drafter that was trained for one target, and reads its hidden states: a head. It is made of the same
- * blocks as any model. head/design.h is the way in. */
+/* A head is a drafter that was trained for one target and reads its hidden states: EAGLE-3, an MTP layer, a
+ * Gemma 4 assistant, or a block drafter (DFlash, DSpark, DSpine). It is built from the same blocks as any
+ * model. layout.h explains the parts. */
 #pragma once
 
 #include "spec/drafter.h"
@@ -8,27 +9,28 @@
 struct head_design;
 
 struct head_options {
-    uint32_t window; /* the latest tokens that it may read */
-    float threshold; /* of its confidence, below which it guesses no further; 0 for none */
+    uint32_t window; /* it reads at most this many of the latest tokens */
+    float threshold; /* it drafts no further below this confidence; 0 for no limit */
 };
 
 /* Whether the files are a head of any kind, even one that is not supported. */
 bool head_recognized(const struct catalog *catalog);
 
-/* Whether the model's own files have a layer that predicts the token after next. */
+/* Whether the model's own files have an MTP (multi-token prediction) layer. */
 bool head_built_in(const struct model_layout *target);
 
-/* A NULL catalog stands for that layer. It has the target keep the taps that the head reads. Both must
- * outlive the design. */
+/* Reads a head's settings and checks its tensors, and has the target keep the auxiliary hidden states that
+ * the head reads. A NULL catalog means the target's MTP layer. The catalog and the target must outlive the
+ * head. */
 struct head_design *head_design(const struct catalog *catalog, struct model_layout *target,
                                 struct head_options options, sl_error *error);
-void head_design_free(struct head_design *design);
+void head_design_free(struct head_design *head);
 
-/* Follows the target in how it keeps keys and values. */
-bool head_choose_kv(struct head_design *design, sl_error *error);
+/* Gives the head's KV cache the target's type. */
+bool head_choose_kv(struct head_design *head, sl_error *error);
 
 struct head_summary {
-    const char *mode; /* its name to the user */
+    const char *mode; /* its name in --mode */
     const struct model_layout *layout;
     uint64_t heap_bytes;
     /* Bytes of weights: for a round's first proposal, for each later one, and for a token of context. */
@@ -37,13 +39,13 @@ struct head_summary {
     uint32_t block;          /* rows of that first proposal */
 };
 
-struct head_summary head_summary(const struct head_design *design);
+struct head_summary head_summary(const struct head_design *head);
 
-/* What it charges to the ledger: once, and for each text of `tokens` that the target reads `rows` at a time.
- */
-uint64_t head_bytes(const struct head_design *design);
-uint64_t head_host_bytes(const struct head_design *design); /* the host's scratch, which is part of that */
-uint64_t head_text_bytes(const struct head_design *design, uint32_t tokens, uint32_t rows);
+/* What a head charges to the ledger: once, and for each text of `tokens` that the target reads `rows` at a
+ * time. */
+uint64_t head_bytes(const struct head_design *head);
+uint64_t head_host_bytes(const struct head_design *head); /* the host's scratch, which is part of that */
+uint64_t head_text_bytes(const struct head_design *head, uint32_t tokens, uint32_t rows);
 
-/* It starts asleep. The design must outlive it. */
-struct drafter *head_open(const struct head_design *design, struct drafter_env env, sl_error *error);
+/* The drafter starts asleep. The head must outlive it. */
+struct drafter *head_open(const struct head_design *head, struct drafter_env env, sl_error *error);

@@ -1,8 +1,6 @@
 #include "spec/heads/pass.h"
 
-#include "spec/expand.h"
-
-bool head_enter(struct head_pass *p, const int32_t *parents, uint32_t count)
+bool head_add_rows(struct head_pass *p, const int32_t *parents, uint32_t count)
 {
     struct row rows[HEAD_ROWS];
     for (uint32_t i = 0; i < count; i++)
@@ -22,8 +20,10 @@ bool head_run_layer(struct head_pass *p, const struct layer *layer, const struct
     for (enum sublayer_kind sublayer = 0; sublayer < SUBLAYERS; sublayer++) {
         if (sublayer != MIXER)
             pass_norm_input(pass, layer->sublayers[sublayer].norm);
-        if (!forward_block(pass, layer, &layer->sublayers[sublayer],
-                           wrappers ? &wrappers[sublayer] : layer->sublayers[sublayer].block))
+        const struct block *block = layer->sublayers[sublayer].block;
+        if (wrappers && wrappers[sublayer].run)
+            block = &wrappers[sublayer];
+        if (!forward_block(pass, layer, &layer->sublayers[sublayer], block))
             return false;
     }
     if (layer->scale.length)
@@ -38,20 +38,20 @@ void head_copy(struct head_pass *p, struct rows to, struct rows from)
                              sizeof(float) * to.width);
 }
 
-void head_by_depth(struct head_pass *p, struct rows to, struct rows from, const struct query *queries)
+void head_gather_by_depth(struct head_pass *p, struct rows to, struct rows from,
+                          const struct head_node *nodes)
 {
     for (uint32_t i = 0; i < to.count; i++)
-        head_copy(p, rows_range(to, i, 1), rows_range(from, queries[i].depth, 1));
+        head_copy(p, rows_range(to, i, 1), rows_range(from, nodes[i].depth, 1));
 }
 
-void head_recall_states(struct head_pass *p, struct rows to, const struct query *queries)
+void head_gather_states(struct head_pass *p, struct rows to, const struct head_node *nodes)
 {
     for (uint32_t i = 0; i < to.count; i++)
-        head_copy(p, rows_range(to, i, 1),
-                  rows_range(p->round->states, (uint32_t)(queries[i].parent + 1), 1));
+        head_copy(p, rows_range(to, i, 1), rows_range(p->round->states, (uint32_t)(nodes[i].parent + 1), 1));
 }
 
-/* The same pass, with the weights of the head or of the target. */
+/* Returns a copy of the pass that uses the head's `own` weights, or else the target's. */
 static struct pass pass_on(const struct head_pass *p, bool own)
 {
     struct pass pass = p->pass;
@@ -62,7 +62,7 @@ static struct pass pass_on(const struct head_pass *p, bool own)
     return pass;
 }
 
-static bool look_up_embedding(struct pass *pass, const sl_token *tokens, struct rows output)
+static bool lookup_rows(struct pass *pass, const sl_token *tokens, struct rows output)
 {
     for (uint32_t first = 0; first < output.count; first += pass->count) {
         struct row rows[EMBEDDING_BATCH];
@@ -77,37 +77,32 @@ static bool look_up_embedding(struct pass *pass, const sl_token *tokens, struct 
 
 bool head_embed(struct head_pass *p, const sl_token *tokens, struct rows output)
 {
-    struct pass pass = pass_on(p, p->design->layout->embedding);
-    if (!look_up_embedding(&pass, tokens, output))
+    struct pass pass = pass_on(p, p->head->layout->embedding);
+    if (!lookup_rows(&pass, tokens, output))
         return false;
     pass.device->scale(pass.device, output, p->pass.config->embedding_scale);
     return true;
 }
 
-/* As if it were a tied embedding, whose rows come from memory where they are there, and else from the disk.
- */
-static bool look_up_table(struct pass pass, const struct table *table, const sl_token *tokens,
-                          struct rows output)
+/* Treats the table as a tied embedding, whose rows come from memory if they are resident and otherwise from
+ * disk. */
+static bool lookup_in_table(struct pass pass, const struct head_table *table, const sl_token *tokens,
+                            struct rows output)
 {
     struct model_layout tied = {
         .embedding = table->tensor, .output = table->matrix, .output_is_embedding = true};
     tied.catalog = pass.layout->catalog;
     pass.layout = &tied;
-    return look_up_embedding(&pass, tokens, output);
+    return lookup_rows(&pass, tokens, output);
 }
 
-bool head_look_up(struct head_pass *p, const struct table *table, const sl_token *tokens, struct rows output)
-{
-    return look_up_table(p->pass, table, tokens, output);
-}
-
-bool head_look_up_queries(struct head_pass *p, const struct table *table, const struct query *queries,
-                          struct rows output)
+bool head_lookup_nodes(struct head_pass *p, const struct head_table *table, const struct head_node *nodes,
+                       struct rows output)
 {
     sl_token tokens[PROPOSAL_WIDTH];
     for (uint32_t i = 0; i < output.count; i++)
-        tokens[i] = queries[i].token;
-    return head_look_up(p, table, tokens, output);
+        tokens[i] = nodes[i].token;
+    return lookup_in_table(p->pass, table, tokens, output);
 }
 
 static void finish_logits(struct head_pass *p, struct rows logits)
@@ -121,39 +116,32 @@ static void finish_logits(struct head_pass *p, struct rows logits)
 
 bool head_logits(struct head_pass *p, struct operand *hidden, struct rows logits)
 {
-    struct pass pass = pass_on(p, p->design->layout->output.rows);
-    if (!project(&pass, hidden, &(struct projection){head_output(p->design), logits}, 1))
+    struct pass pass = pass_on(p, p->head->layout->output.rows);
+    if (!project(&pass, hidden, &(struct projection){head_output(p->head), logits}, 1))
         return false;
     finish_logits(p, logits);
     return true;
 }
 
-struct listing head_take_listing(struct head_pass *p, uint32_t width)
+bool head_score_shortlist(struct head_pass *p, const struct head_table *table, const sl_token *tokens,
+                          struct rows row)
 {
-    struct listing listing;
-    listing.rows = pass_rows(&p->pass, p->design->shortlist, width);
-    listing.scores = pass_rows(&p->pass, 1, p->design->shortlist);
-    return listing;
-}
-
-bool head_score_listed(struct head_pass *p, struct listing listing, const struct table *table,
-                       const sl_token *tokens, struct rows row)
-{
-    const struct head_design *design = p->design;
-    struct table output = {design->output, *head_output(design)};
-    if (!look_up_table(pass_on(p, table || design->layout->output.rows), table ? table : &output, tokens,
-                       listing.rows))
+    const struct head_design *head = p->head;
+    struct rows rows = p->round->shortlist_rows, scores = p->round->shortlist_scores;
+    struct head_table output = {head->output, *head_output(head)};
+    if (!lookup_in_table(pass_on(p, table || head->layout->output.rows), table ? table : &output, tokens,
+                         rows))
         return false;
-    struct matmul matmul = {{DTYPE_F32, listing.rows.data, listing.rows.count, .columns = listing.rows.width},
+    struct matmul matmul = {{DTYPE_F32, rows.data, rows.count, .columns = rows.width},
                             &(struct operand){.rows = row},
-                            .output = listing.scores};
+                            .output = scores};
     p->pass.device->matmul(p->pass.device, &matmul, 1);
     if (!table)
-        finish_logits(p, listing.scores);
+        finish_logits(p, scores);
     return true;
 }
 
-void head_find_best(struct head_pass *p, struct rows row, sl_token *best, uint32_t count)
+void head_top_k(struct head_pass *p, struct rows row, sl_token *best, uint32_t count)
 {
     float *values = p->round->row;
     pass_read(&p->pass, values, row);
@@ -163,22 +151,23 @@ void head_find_best(struct head_pass *p, struct rows row, sl_token *best, uint32
             continue;
         best[i < count ? i : worst] = (sl_token)i;
         for (uint32_t place = 0; i + 1 >= count && place < count; place++)
-            worst = values[best[place]] < values[best[worst]] ? place : worst;
+            if (values[best[place]] < values[best[worst]])
+                worst = place;
     }
 }
 
-void head_tell(struct head_pass *p, const struct query *query, struct rows logits, const sl_token *tokens,
-               float confidence)
+void head_offer(struct head_pass *p, const struct head_node *node, struct rows logits, const sl_token *tokens,
+                float confidence)
 {
-    struct round *round = p->round;
-    uint32_t vocab_size = p->design->target->vocab_size;
+    struct head_round *round = p->round;
+    uint32_t vocab_size = p->head->target->vocab_size;
     if (!tokens && logits.width < vocab_size)
         tokens = round->token_list;
     pass_read(&p->pass, round->row, logits);
     for (uint32_t i = 0; tokens && i < logits.width; i++)
-        round->spread[tokens[i]] = round->row[i];
-    draft_expand((struct draft_logits){tokens ? round->spread : round->row, vocab_size, confidence},
-                 p->request, p->draft, query->id);
+        round->full_logits[tokens[i]] = round->row[i];
+    draft_expand((struct draft_logits){tokens ? round->full_logits : round->row, vocab_size, confidence},
+                 p->request, p->draft, node->id);
     for (uint32_t i = 0; tokens && i < logits.width; i++)
-        round->spread[tokens[i]] = NO_LOGIT;
+        round->full_logits[tokens[i]] = NO_LOGIT;
 }

@@ -1,73 +1,74 @@
-/* A pass of a head, and what its parts have in common. */
+/* A head's forward pass, and the operations that its methods share. */
 #pragma once
 
 #include "model/blocks/attention.h"
 #include "model/steps.h"
-#include "spec/heads/design.h"
+#include "spec/heads/layout.h"
 
 enum {
-    HEAD_ROWS = BLOCK_LIMIT,                            /* of a pass */
-    NODE_LIMIT = DRAFT_SIZE_LIMIT + 2 * PROPOSAL_WIDTH, /* guesses that are gone on from in a round */
+    HEAD_ROWS = BLOCK_LIMIT,                                 /* of a pass */
+    HEAD_NODE_LIMIT = DRAFT_SIZE_LIMIT + 2 * PROPOSAL_WIDTH, /* nodes that a round expands */
 };
 
-/* What lasts from one pass to the next. Rounds do not overlap, so all of a head's texts share it. */
-struct round {
-    /* For each row of the block that makes a guess. */
-    struct rows hidden, logits, notes;
-    sl_token *shortlists;
-    float sizes[BLOCK_LIMIT];
+/* What lasts through a round. Rounds do not overlap, so all of a head's texts share it. */
+struct head_round {
+    /* For each row of a block that drafts a token. */
+    struct rows hidden, logits, extras; /* each variant has its own use for `extras` */
+    sl_token *shortlists;               /* [rows, shortlist] */
+    float rms[BLOCK_LIMIT];             /* DSpine's */
 
-    struct rows states; /* the one before the root, and then the one after each node */
+    struct rows states; /* [1 + nodes, state_width]: before the root, and then after each node */
+    struct rows shortlist_rows, shortlist_scores; /* [shortlist, shortlist_width] and [1, shortlist] */
     sl_token *token_list;
-    float *row, *spread; /* logits on the host: as they come, and by token with NO_LOGIT between */
+    float *row, *full_logits; /* logits on the host: as computed, and by token with NO_LOGIT for the rest */
 };
 
-/* A guess to go on from. Nodes are numbered in the order in which they come, from the root. */
-struct query {
+/* A node of the draft tree to expand. `index` and `parent` count the round's expanded nodes, in order. */
+struct head_node {
     node_id id;
     sl_token token;
     uint32_t depth;
-    int32_t node, parent; /* the root's parent is COMMITTED */
+    int32_t index, parent; /* the root's parent is COMMITTED */
 };
 
 struct head_pass {
-    struct pass pass; /* first, so that a block can find the rest */
-    const struct head_design *design;
-    struct round *round;
+    struct pass pass; /* first, so that a block can cast its pass back to this */
+    const struct head_design *head;
+    struct head_round *round;
     const struct draft_request *request;
     struct draft *draft;
-    struct sequence *context; /* the head's own keys and values */
+    struct sequence *context; /* the head's own KV cache */
     struct runs runs;
 };
 
 struct head_method {
     uint32_t lag; /* tokens by which its context stays behind the target's */
-    /* Takes at least the scratch that the others take, besides that of the blocks. */
+    /* Takes at least as much scratch as the other functions do, apart from that of the blocks. */
     void (*measure)(struct head_pass *p);
-    /* Makes keys and values from the target's taps, for the pass's rows. The tokens are those that follow. */
+    /* Fills the head's KV cache from the auxiliary hidden states of the pass's rows. `tokens` holds the token
+     * after each row. NULL for a head that shares the target's cache. */
     bool (*read)(struct head_pass *p, const sl_token *tokens);
-    /* Comes once a round, before the root is scored. */
+    /* Runs once a round, before the root is scored. */
     bool (*open)(struct head_pass *p);
-    /* Gives each its guesses, by head_tell. */
-    bool (*score)(struct head_pass *p, const struct query *queries, uint32_t count);
+    /* Offers each node's children, through head_offer. */
+    bool (*score)(struct head_pass *p, const struct head_node *nodes, uint32_t count);
 };
 
-/* The last stage of a block head. */
-struct scorer {
+/* What DSpark, DFlash 2 and DSpine add to the plain block drafter. Only `score` is required. */
+struct block_variant {
     void (*measure)(struct head_pass *p);
     bool (*after_layer)(struct head_pass *p, uint32_t layer);
     bool (*after_block)(struct head_pass *p); /* when the round has its hidden states and logits */
-    bool (*score)(struct head_pass *p, const struct query *queries, uint32_t count); /* the only one needed */
+    bool (*score)(struct head_pass *p, const struct head_node *nodes, uint32_t count);
 };
 
 extern const struct block convolved_blocks[SUBLAYERS];
 void convolutions_measure(struct head_pass *p);
 
-/* Adds tentative rows to the context, under these parents or for NULL as a chain, and makes them the pass's.
- */
-bool head_enter(struct head_pass *p, const int32_t *parents, uint32_t count);
+/* Makes the pass's rows: tentative rows of the context, under these parents or, for NULL, as a chain. */
+bool head_add_rows(struct head_pass *p, const int32_t *parents, uint32_t count);
 
-/* From `normed`, which must be ready for the mixer, through both halves. `wrappers` may stand for the blocks.
+/* Runs a layer, with its mixer's input in `normed`. Any `wrappers` that have a `run` stand in for its blocks.
  */
 bool head_run_layer(struct head_pass *p, const struct layer *layer, const struct block *wrappers);
 
@@ -83,42 +84,38 @@ static inline struct operand head_narrow(struct operand operand, uint32_t count)
     return (struct operand){rows_range(operand.rows, 0, count), operand.workspace, 0};
 }
 
-/* Either may have gaps. A stride of zero copies one row to all. */
+/* Copies row by row, so either side may be strided. */
 void head_copy(struct head_pass *p, struct rows to, struct rows from);
 
-/* For each query: the row at its depth, and the state that its parent left. */
-void head_by_depth(struct head_pass *p, struct rows to, struct rows from, const struct query *queries);
-void head_recall_states(struct head_pass *p, struct rows to, const struct query *queries);
+/* These gather a row for each node: the row of `from` at its depth, and the state that its parent left. */
+void head_gather_by_depth(struct head_pass *p, struct rows to, struct rows from,
+                          const struct head_node *nodes);
+void head_gather_states(struct head_pass *p, struct rows to, const struct head_node *nodes);
 
-/* Where these queries leave theirs. */
-static inline struct rows head_states(const struct head_pass *p, const struct query *queries, uint32_t count)
+/* The rows in which these nodes leave their states. */
+static inline struct rows head_states(const struct head_pass *p, const struct head_node *nodes,
+                                      uint32_t count)
 {
-    return rows_range(p->round->states, (uint32_t)queries->node + 1, count);
+    return rows_range(p->round->states, (uint32_t)nodes->index + 1, count);
 }
 
 bool head_embed(struct head_pass *p, const sl_token *tokens, struct rows output);
-bool head_look_up(struct head_pass *p, const struct table *table, const sl_token *tokens, struct rows output);
 
-/* The same for the queries' own tokens. */
-bool head_look_up_queries(struct head_pass *p, const struct table *table, const struct query *queries,
-                          struct rows output);
+/* Fills `output` with the table's row for each node's token. */
+bool head_lookup_nodes(struct head_pass *p, const struct head_table *table, const struct head_node *nodes,
+                       struct rows output);
 
 bool head_logits(struct head_pass *p, struct operand *hidden, struct rows logits);
 
-/* Scratch for scoring only the design's shortlist of tokens. */
-struct listing {
-    struct rows rows, scores;
-};
+/* Sets `shortlist_scores` to the dot products of `row` with the tokens' rows of a table, or for NULL to the
+ * tokens' logits. */
+bool head_score_shortlist(struct head_pass *p, const struct head_table *table, const sl_token *tokens,
+                          struct rows row);
 
-struct listing head_take_listing(struct head_pass *p, uint32_t width);
+/* Finds the indices of a row's `count` largest values, unsorted. The values stay in the round's `row`. */
+void head_top_k(struct head_pass *p, struct rows row, sl_token *best, uint32_t count);
 
-/* Sets `scores` to one row times those of the tokens: in a table, or for NULL as their logits. */
-bool head_score_listed(struct head_pass *p, struct listing listing, const struct table *table,
-                       const sl_token *tokens, struct rows row);
-
-/* Finds where the largest numbers of one row are. They are left in the round's `row`. */
-void head_find_best(struct head_pass *p, struct rows row, sl_token *best, uint32_t count);
-
-/* Offers guesses from one row of logits: those of `tokens`, or for NULL of the head's whole vocabulary. */
-void head_tell(struct head_pass *p, const struct query *query, struct rows logits, const sl_token *tokens,
-               float confidence);
+/* Offers a node's children from a row of logits: those of `tokens`, or for NULL of the head's whole
+ * vocabulary. */
+void head_offer(struct head_pass *p, const struct head_node *node, struct rows logits, const sl_token *tokens,
+                float confidence);

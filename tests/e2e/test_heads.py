@@ -254,6 +254,19 @@ def test_a_head_is_refused_by_name(saved, tmp_path, cause):
     assert cause in failure("generate", saved(RECURRENT), *REQUEST, *CHAIN, "--drafter", head)
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"use_swa": True, "head_dim": 8192},  # of sliding layers, so nothing checks it
+        {"num_kv_shared_layers": 2, "use_double_wide_mlp": True},
+    ],
+    ids=["window", "shared"],
+)
+def test_settings_left_from_a_gemma_target_do_not_reshape_the_layers(saved, tmp_path, settings):
+    head = heads.gemma_dspark(text_config(GEMMA)).edited(settings).save(tmp_path / "head")
+    assert check((saved(GEMMA), "--drafter", head), (*REQUEST, *HOT), *CHAIN).metrics["drafted_tokens"] > 0
+
+
 def test_flags_that_do_not_suit_the_drafter(pair, saved):
     model, _, head = pair("dflash")
     assert "use --mode dflash" in failure("plan", *pair("dflash"), "--mode", "eagle")

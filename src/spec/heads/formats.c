@@ -40,6 +40,8 @@ static void configure_gemma_backbone(struct settings *s, struct model_config *cf
     cfg->per_layer_embed_size = 0;
 }
 
+/* A head's layers never share among themselves. An assistant's share the target's cache, in assistant_bind.
+ */
 static void configure_gemma_layer(struct settings *s, const struct model_config *cfg,
                                   struct layer_config *layer)
 {
@@ -137,8 +139,10 @@ static void read_masks(struct head_binder *b, struct block_style style)
         slides |= cfg->layers[i].attention.window != 0;
     if (head_read_flag(b, "use_swa", causal && !slides)) {
         cfg->sliding.window = head_read_count(b, "swa_window_size", cfg->sliding.window, UINT32_MAX);
+        /* Only the mask changes. The layers' shapes have been checked, and those of cfg->sliding may not
+         * have. */
         for (uint32_t i = 0; i < cfg->layer_count; i++)
-            layer_slide_if_windowed(&b->settings, cfg, &cfg->layers[i]);
+            cfg->layers[i].attention.window = cfg->sliding.window;
     }
 
     causal |= head_read_flag(b, "causal", false) || head_read_flag(b, "draft_block_causal", false);
@@ -193,8 +197,11 @@ static void read_block(struct head_binder *b, struct block_style style)
 /* DeepSpec's, and after it SpecForge's, LFM2's, Ornith's, Nemotron's and Bonsai's. */
 static void read_dspark(struct head_binder *b)
 {
-    read_backbone(b,
-                  text_starts_with(settings_text(head_settings(b, NULL), "model_type", NULL, ""), "gemma4"));
+    bool gemma = text_starts_with(settings_text(head_settings(b, NULL), "model_type", NULL, ""), "gemma4");
+    read_backbone(b, gemma);
+    /* A num_kv_shared_layers here is the target's, and does not widen the head's MLPs. */
+    for (uint32_t i = 0; gemma && i < b->config->layer_count; i++)
+        b->config->layers[i].mlp.intermediate_size = b->config->mlp.intermediate_size;
     read_aux_layers(b, setting(b, "target_layer_ids", NULL), 0);
     read_block(b, (struct block_style){.from_anchor = true});
 }

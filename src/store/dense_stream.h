@@ -31,8 +31,8 @@ struct dense_stream {
     buffer *ring;
     uint64_t slot_bytes;
     uint32_t slot_count;
-    uint32_t oldest, filled,
-        lent; /* `filled` slots from `oldest` on are in use, and the first `lent` are lent */
+    uint32_t oldest, filled; /* the slots in use */
+    uint32_t lent;           /* how many of the oldest of them are lent */
     uint32_t next_slab;
     struct ring_slot slots[RING_SLOT_LIMIT];
 };

@@ -71,6 +71,5 @@ bool loader_collect(struct expert_loader *loader, struct loaded_expert *out, uin
 /* Polls for completed reads, and starts those that there is room for. */
 void loader_advance(struct expert_loader *loader);
 
-/* Waits for the device, and unpins the lent experts. The loader also does so itself when it needs their room.
- */
+/* Waits for the device, and unpins the lent experts. The loader does so itself when it needs their room. */
 void loader_recycle(struct expert_loader *loader);

@@ -299,8 +299,7 @@ static void send_to_device(struct host_cache *host, struct host_transfer *transf
     track_copy(host, transfer);
 }
 
-/* Starts the copies whose reads have ended, and ends those that are done. Returns whether any transfer ended.
- */
+/* Starts the copies whose reads have ended, and ends those that are done. Returns whether any ended. */
 static bool advance(struct host_cache *host)
 {
     struct host_transfer *unused = host->unused;
@@ -466,8 +465,8 @@ static void resize(struct host_cache *host, struct host_residency sizes)
     if (sizes.slabs < before.slabs || sizes.experts < before.experts || sizes.tables < before.tables)
         drain(host);
     for (size_t i = 0; sizes.slabs < before.slabs && i < host->weights->slabs.count; i++)
-        host->slabs[i].loaded &=
-            host->slabs[i].offset + slab_span(&host->weights->slabs.items[i]) <= sizes.slabs;
+        if (host->slabs[i].offset + slab_span(&host->weights->slabs.items[i]) > sizes.slabs)
+            host->slabs[i].loaded = false;
     if (sizes.tables < before.tables)
         memset(host->embeddings.loaded, false, tables_room(host->weights) / TABLE_CHUNK);
     pinned_resize(&host->embeddings.memory, sizes.tables);
@@ -482,7 +481,8 @@ void host_cache_follow(struct source *source, struct residency residency)
     struct host_cache *host = (struct host_cache *)source;
     struct host_residency now = sizes_of(host);
     residency.streamed = MAX(residency.streamed, now.slabs);
-    residency.cache = now.experts ? 0 : residency.cache;
+    if (now.experts)
+        residency.cache = 0;
     resize(host, host_cache_residency(host->weights, residency, cost_of(now) + ledger_room(host->ledger)));
 }
 

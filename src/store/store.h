@@ -30,8 +30,7 @@ uint64_t store_heap_bytes(const struct weight_index *weights);
 /* The whole extents that `room` in the ledger pays for. */
 uint64_t store_affordable(uint64_t room);
 
-/* Nothing may be charged to the ledger between these two calls. store_end_pass also cleans up after a
- * failure. */
+/* Nothing may be charged to the ledger between these two. store_end_pass also cleans up after a failure. */
 void store_begin_pass(struct store *store);
 void store_end_pass(struct store *store);
 
@@ -58,8 +57,7 @@ void store_request_experts(struct store *store, uint32_t group, const uint32_t *
  * zero means that all have been collected. Call store_return between calls. */
 bool store_collect(struct store *store, struct loaded_expert *out, uint32_t *count, sl_error *error);
 
-/* Names the experts that the next group will probably select, likeliest first. They replace any named before.
- */
+/* Names the experts that the next group will probably select, likeliest first. It replaces the last list. */
 void store_prefetch(struct store *store, uint32_t group, const uint32_t *selected, uint32_t count,
                     enum prefetch_level level);
 

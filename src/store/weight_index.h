@@ -66,7 +66,7 @@ enum { POPULATE_BATCH = 16 };
 struct weight_totals {
     uint64_t embedding_rows, slabs, experts;
     uint64_t largest_slab, largest_expert;
-    uint64_t least_for_slabs, least_for_experts;
+    uint64_t least_for_slabs, least_for_experts; /* the least room that each kind can stream through */
 };
 
 struct weight_totals weight_index_totals(const struct weight_index *weights);

@@ -10,9 +10,8 @@
  * A function that can fail returns false or NULL and fills in the sl_error. The library never prints or
  * exits. Text is UTF-8.
  *
- * Enums and structs grow at their end from release to release, but for sl_error and sl_work. Structs that the
- * caller fills in start with `size`: initialise them with their SL_..._INIT macro. Those that the library
- * fills in are handed out by pointer. */
+ * Start each struct that you fill in from its SL_..._INIT macro, which sets the defaults. The library ignores
+ * the first member, `size`: a program must be built with the header of the soname that it runs with. */
 #ifndef SLUICE_H
 #define SLUICE_H
 
@@ -352,8 +351,7 @@ typedef enum sl_limit {
 } sl_limit;
 
 /* The time that SL_STAGE_PREFILL or SL_STAGE_DECODE would take at one limit, over the time that it took: 1 at
- * the limit, and NaN for a stage that did nothing. It reads only numbers that the first release's result has,
- * so a copy will do. */
+ * the limit, and NaN for a stage that did nothing. */
 double sl_share(const sl_ceilings *ceilings, const sl_result *result, sl_stage stage, sl_limit limit);
 
 /* The limit that binds, which is the one with the largest share; SL_LIMIT_NONE if the stage did nothing. */

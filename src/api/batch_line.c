@@ -1,27 +1,30 @@
-/* A line of a batch file, read by the server's dialects and run in a session, with no server. */
+/* A line of an OpenAI batch file: its id, and its request, which a protocol reads and a session runs. */
 #include "sluice_batch.h"
 
+#include "api/model.h"
 #include "api/resolve.h"
 #include "api/turn.h"
+#include "base/arith.h"
+#include "base/file.h"
 #include "base/json/escapes.h"
 #include "base/json/size.h"
-#include "base/path.h"
+#include "base/ledger.h"
 #include "hub/hub.h"
 #include "hub/modelfile.h"
-#include "server/response.h"
+#include "protocol/response.h"
 
 #include <stdlib.h>
 
 enum {
     /* For each byte of a line: our copy, json-c's string, and its parser's growing copy of that. */
     TEXT_COPIES = 4,
-    LIGHT_BYTES = MIB,
+    MAX_ID_BYTES = MIB,
     CATALOG_BYTES = 16 * MIB, /* for the headers of a model that a line names */
 };
 
 /* A line that is being read, and the memory that the session holds for it. */
-struct reading {
-    struct api_request req;
+struct batch_line {
+    struct api_request api;
     sl_session *session;
     uint64_t held;
 };
@@ -54,7 +57,7 @@ static char *id_by_scanning(struct text_span line, const char *name, sl_error *e
         error_set(error, SL_ERROR_FORMAT, "%s is not a JSON object; correct or replace it", name);
     else if (!id.start)
         return string_format(error, "null");
-    else if (parsing_bytes(id) > LIGHT_BYTES)
+    else if (parsing_bytes(id) > MAX_ID_BYTES)
         error_set(error, SL_ERROR_ARGUMENT, "%s has a custom_id of %zu bytes; give a short string", name,
                   span_length(id));
     else
@@ -66,24 +69,24 @@ static char *id_by_scanning(struct text_span line, const char *name, sl_error *e
 char *sl_batch_line_id(const char *line, size_t length, const char *name, sl_error *error)
 {
     struct text_span text = {line, line + length};
-    return parsing_bytes(text) <= LIGHT_BYTES ? id_by_parsing(text, name, error)
-                                              : id_by_scanning(text, name, error);
+    return parsing_bytes(text) <= MAX_ID_BYTES ? id_by_parsing(text, name, error)
+                                               : id_by_scanning(text, name, error);
 }
 
 /* A line's request */
 
 static bool hold(void *payer, uint64_t bytes)
 {
-    struct reading *reading = payer;
-    sl_error *error = reading->req.fields.error;
-    if (session_hold(reading->session, bytes, error)) {
-        reading->held += bytes;
+    struct batch_line *line = payer;
+    sl_error *error = line->api.fields.error;
+    if (session_hold(line->session, bytes, error)) {
+        line->held += bytes;
         return true;
     }
     return FAIL(error, SL_ERROR_BUDGET,
                 "the request takes at least %s to read, and the budget has no room for that; shorten it or "
                 "raise the budget",
-                size_text(reading->held + bytes).text);
+                size_text(line->held + bytes).text);
 }
 
 /* A path may lead to our model by another shard, or to a folder that holds no model at all. Two of Ollama's
@@ -104,8 +107,9 @@ static bool is_another_model(const char *name, const char *path, const struct ca
 static bool check_model(sl_session *session, const char *name, sl_error *error)
 {
     const sl_model *ours = session->model;
-    char *path =
-        *name && !is(name, ours->name) ? hub_resolve(name, HUB_CACHE_ONLY, NULL, &(sl_error){0}) : NULL;
+    char *path = *name && !text_equals(name, ours->name)
+                     ? hub_resolve(name, HUB_CACHE_ONLY, NULL, &(sl_error){0})
+                     : NULL;
     bool ok = !path ||
               (path_is_same_file(path, ours->path) && !json_member(ours->catalog->settings, MODELFILE_KEY));
     if (!ok && session_hold(session, CATALOG_BYTES, error)) {
@@ -114,26 +118,27 @@ static bool check_model(sl_session *session, const char *name, sl_error *error)
                   "model is '%.200s', which is not the one that this batch runs; give that model a batch of "
                   "its own, or leave model out",
                   name);
-        session_let_go(session, CATALOG_BYTES);
+        session_release(session, CATALOG_BYTES);
     }
     free(path);
     return ok;
 }
 
-static const struct protocol *dialect_of(const char *path, sl_error *error)
+static const struct protocol *protocol_for(const char *url, sl_error *error)
 {
-    const struct protocol *protocol = is(path, "/v1/chat/completions") ? &openai_chat_protocol
-                                      : is(path, "/v1/completions")    ? &openai_completions_protocol
-                                      : is(path, "/v1/responses")      ? &openai_responses_protocol
-                                      : is(path, "/v1/messages")       ? &anthropic_protocol
-                                                                       : NULL;
-    if (!protocol)
-        error_set(
-            error, SL_ERROR_ARGUMENT,
-            "the url '%.60s' makes no text; give /v1/chat/completions, /v1/completions, /v1/responses or "
-            "/v1/messages",
-            path);
-    return protocol;
+    if (text_equals(url, "/v1/chat/completions"))
+        return &openai_chat_protocol;
+    if (text_equals(url, "/v1/completions"))
+        return &openai_completions_protocol;
+    if (text_equals(url, "/v1/responses"))
+        return &openai_responses_protocol;
+    if (text_equals(url, "/v1/messages"))
+        return &anthropic_protocol;
+    error_set(error, SL_ERROR_ARGUMENT,
+              "the url '%.60s' makes no text; give /v1/chat/completions, /v1/completions, /v1/responses or "
+              "/v1/messages",
+              url);
+    return NULL;
 }
 
 static json_object *parse(const char *line, size_t length, sl_error *error)
@@ -147,67 +152,75 @@ static json_object *parse(const char *line, size_t length, sl_error *error)
     return object;
 }
 
-/* The dialects have defaults of their own for these, where the turn's are wanted. */
-static void keep_defaults(struct api_request *req, const sl_request *defaults)
+/* The protocols have defaults of their own for these settings, but a batch wants the turn's. */
+static void keep_defaults(struct api_request *api, const sl_request *defaults)
 {
-    sl_request *request = &req->params;
-    if (!req->sets_seed)
-        request->seed = defaults->seed;
-    if (req->raw_prompt && defaults->max_tokens && !req->sets_limit)
-        request->max_tokens = defaults->max_tokens;
-    if (!request->stop_count) {
-        request->stop = defaults->stop;
-        request->stop_count = defaults->stop_count;
+    sl_request *params = &api->params;
+    if (!api->sets_seed)
+        params->seed = defaults->seed;
+    if (api->raw_prompt && defaults->max_tokens && !api->sets_limit)
+        params->max_tokens = defaults->max_tokens;
+    if (!params->stop_count) {
+        params->stop = defaults->stop;
+        params->stop_count = defaults->stop_count;
     }
 }
 
-static bool read_body(const struct protocol *protocol, struct api_request *req, struct task *task)
+static bool read_body(const struct protocol *protocol, struct api_request *api, struct task *task)
 {
-    req->params = task->params;
-    req->params.stop_count = 0;
-    protocol->read(req);
-    api_request_refuse_if(req, json_object_is_type(req->raw_prompt, json_type_array),
+    api->params = task->params;
+    api->params.stop_count = 0;
+    protocol->read(api);
+    api_request_refuse_if(api, json_object_is_type(api->raw_prompt, json_type_array),
                           "a prompt of token ids");
-    api_request_refuse_if(req, req->top_logprobs >= 0, "logprobs in a batch");
-    api_request_refuse_if(req, req->hashes_logits, "logits_hash in a batch");
-    api_request_refuse_if(req, req->wants_no_reply, "a max_tokens of 0 in a batch");
-    if (req->fields.failed)
+    api_request_refuse_if(api, api->top_logprobs >= 0, "logprobs in a batch");
+    api_request_refuse_if(api, api->hashes_logits, "logits_hash in a batch");
+    api_request_refuse_if(api, api->prefill_only, "a max_tokens of 0 in a batch");
+    if (api->fields.failed)
         return false;
-    keep_defaults(req, &task->params);
-    api_request_move_to_task(req, task->conversation.thinking, task->conversation.effort, task);
+    keep_defaults(api, &task->params);
+    task_take_request(task, api, task->conversation.thinking, task->conversation.effort);
     return true;
 }
 
-static bool submit(struct reading *reading, const json_object *line, const sl_turn *turn, sl_error *error)
+static bool submit(struct batch_line *line, const json_object *json, const sl_turn *turn, sl_error *error)
 {
-    struct api_request *req = &reading->req;
-    const char *url = field_text(&req->fields, line, "url", "/v1/chat/completions");
-    req->body = field_needed(&req->fields, line, "body", json_type_object);
-    const char *model = field_text(&req->fields, req->body, "model", "");
-    const struct protocol *protocol = req->fields.failed ? NULL : dialect_of(url, error);
-    if (!protocol || !check_model(reading->session, model, error))
+    struct api_request *api = &line->api;
+    const char *url = field_text(&api->fields, json, "url", "/v1/chat/completions");
+    api->body = field_needed(&api->fields, json, "body", json_type_object);
+    const char *model = field_text(&api->fields, api->body, "model", "");
+    const struct protocol *protocol = api->fields.failed ? NULL : protocol_for(url, error);
+    if (!protocol || !check_model(line->session, model, error))
         return false;
-    struct turn *queued = turn_create(reading->session, turn, error);
-    /* But for its tools, a conversation takes no more than the tree that it is read from. */
-    if (queued && hold(reading, reading->held) && read_body(protocol, req, &queued->task))
+    struct turn *queued = turn_create(line->session, turn, error);
+    /* Apart from its tools, a conversation takes no more memory than the JSON that it is read from. */
+    if (queued && hold(line, line->held) && read_body(protocol, api, &queued->task))
         return turn_queue(queued, error);
     turn_free(queued);
     return false;
 }
 
+static void warn(void *observer, const char *line)
+{
+    observer_notice(observer, "%s", line);
+}
+
 bool sl_session_submit_json(sl_session *session, const char *line, size_t length, const sl_turn *turn,
                             sl_error *error)
 {
-    struct server_log log = {PTHREAD_MUTEX_INITIALIZER, .observer = session->observer};
-    struct reading reading = {
-        {{.error = error}, .log = &log, .hold = hold, .payer = &reading, .top_logprobs = -1},
-        .session = session};
-    json_object *object = hold(&reading, parsing_bytes((struct text_span){line, line + length}))
-                              ? parse(line, length, error)
-                              : NULL;
-    bool ok = object && submit(&reading, object, turn, error);
-    api_request_free(&reading.req);
-    json_object_put(object);
-    session_let_go(session, reading.held);
+    struct batch_line pending = {.session = session};
+    pending.api = (struct api_request){.fields.error = error,
+                                       .warn = warn,
+                                       .log = &session->observer,
+                                       .hold = hold,
+                                       .payer = &pending,
+                                       .top_logprobs = -1};
+    json_object *json = NULL;
+    if (hold(&pending, parsing_bytes((struct text_span){line, line + length})))
+        json = parse(line, length, error);
+    bool ok = json && submit(&pending, json, turn, error);
+    api_request_free(&pending.api);
+    json_object_put(json);
+    session_release(session, pending.held);
     return ok;
 }

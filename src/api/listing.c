@@ -1,17 +1,22 @@
-/* Describing the models that are on this machine. */
+/* The models that are on this machine: describing them, and finding one by name. */
 #include "api/resolve.h"
-#include "api/sized.h"
+#include "base/file.h"
+#include "hub/hub.h"
 #include "hub/local.h"
 #include "model/layout.h"
 #include "sluice_discovery.h"
 #include "spec/heads/head.h"
 
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 static uint64_t elements_of(const struct tensor *tensor)
 {
-    uint64_t elements = tensor != NULL;
-    for (uint32_t i = 0; tensor && i < tensor->rank; i++)
+    if (!tensor)
+        return 0;
+    uint64_t elements = 1;
+    for (uint32_t i = 0; i < tensor->rank; i++)
         elements *= tensor->shape[i];
     return elements;
 }
@@ -20,7 +25,7 @@ static void count_weights(const struct catalog *catalog, sl_listing *listing)
 {
     uint64_t bytes[DTYPE_LIMIT + 1] = {0}, most = 0;
     for (const struct tensor *t = catalog->tensors; t < catalog->tensors + catalog->tensor_count; t++) {
-        /* Scales and biases are tensors too, and no parameters. */
+        /* A quantized tensor's scales and biases are tensors too, but are not parameters. */
         listing->parameters += elements_of(t) - elements_of(t->scales) - elements_of(t->biases);
         bytes[t->type] += t->bytes;
         if (bytes[t->type] > most) {
@@ -48,7 +53,7 @@ static bool describe_model(const struct catalog *catalog, sl_listing *listing, s
     return true;
 }
 
-/* The listing has the name and the path already. */
+/* Drops a message's opening name or path, which the listing shows already. */
 static const char *without_subject(const char *message, const char *subject)
 {
     size_t length = strlen(subject);
@@ -58,14 +63,14 @@ static const char *without_subject(const char *message, const char *subject)
 }
 
 bool sl_models_within(uint64_t room, void (*visit)(void *context, const sl_listing *listing), void *context,
-                      const sl_observer *given, sl_error *error)
+                      const sl_observer *observer, sl_error *error)
 {
-    sl_observer observer = SL_OBSERVER_INIT;
     struct finds finds = {0};
-    bool ok = api_adopt(&observer, given, "sl_observer", error) && local_list(&finds, &observer, error);
+    bool ok = local_list(&finds, observer, error);
     for (size_t i = 0; ok && i < finds.count; i++) {
         const struct find *find = &finds.items[i];
-        sl_listing listing = {find->name, find->source, find->path, .problem = find->problem};
+        sl_listing listing = {
+            .name = find->name, .source = find->source, .path = find->path, .problem = find->problem};
         sl_error cause;
         struct catalog *catalog =
             find->problem ? NULL : api_catalog(find->name, find->path, NULL, room, &cause);
@@ -82,4 +87,115 @@ bool sl_models(void (*visit)(void *context, const sl_listing *listing), void *co
                const sl_observer *observer, sl_error *error)
 {
     return sl_models_within(0, visit, context, observer, error);
+}
+
+/* Names for a server */
+
+static bool can_run(const char *name, const char *path, uint64_t room, sl_error *error)
+{
+    struct catalog *catalog = api_catalog(name, path, NULL, room, error);
+    if (!catalog)
+        return error->status == SL_ERROR_BUDGET;
+    struct model_layout *layout = NULL;
+    if (!head_recognized(catalog) || api_refuse_head(catalog, error))
+        layout = layout_create(catalog, error);
+    bool ok = layout != NULL;
+    if (!ok)
+        hub_retell(error, path, name);
+    layout_free(layout);
+    catalog_close(catalog);
+    return ok;
+}
+
+bool api_local_names(uint64_t room, void (*visit)(void *context, const char *name), void *context,
+                     sl_error *error)
+{
+    struct finds finds = {0};
+    bool ok = local_list(&finds, NULL, error);
+    for (size_t i = 0; ok && i < finds.count; i++) {
+        const struct find *find = &finds.items[i];
+        if (!find->problem && !find_goes_by_path(find) &&
+            can_run(find->name, find->path, room, &(sl_error){0}))
+            visit(context, find->name);
+    }
+    local_free(&finds);
+    return ok;
+}
+
+void api_short_name(const char *name, char *out, size_t size)
+{
+    size_t end = strlen(name);
+    while (end > 1 && name[end - 1] == '/')
+        end--;
+    size_t start = end;
+    while (start && name[start - 1] != '/')
+        start--;
+    if (path_ends_with(name, ".gguf"))
+        end -= strlen(".gguf");
+    snprintf(out, size, "%.*s", (int)(end - start), name + start);
+}
+
+/* Sets *path to NULL, and succeeds, if no model has the name. */
+static bool find_path(const char *name, char **path, sl_error *error)
+{
+    *path = hub_resolve(name, HUB_CACHE_ONLY | HUB_NO_PATH, NULL, error);
+    return *path || (error->status != SL_ERROR_UNSUPPORTED && error->status != SL_ERROR_MEMORY);
+}
+
+static bool find_address(const char *name, char **address, sl_error *error)
+{
+    char *path;
+    bool ok = find_path(name, &path, error);
+    *address = api_address_of(name, path, error);
+    return ok && (!path || *address);
+}
+
+bool api_find_local(const char *name, char **address, sl_error *error)
+{
+    bool ok = find_address(name, address, error);
+    if (!ok || *address)
+        return ok;
+    struct finds finds = {0};
+    ok = local_list(&finds, NULL, error);
+    for (size_t i = 0; ok && i < finds.count; i++) {
+        char short_name[SHORT_NAME_BYTES];
+        api_short_name(finds.items[i].name, short_name, sizeof short_name);
+        if (find_goes_by_path(&finds.items[i]) || !text_equals(short_name, name))
+            continue;
+        if (*address)
+            ok = FAIL(error, SL_ERROR_NOT_FOUND,
+                      "several models are called '%s'; give a name from /v1/models", name);
+        else
+            ok = find_address(finds.items[i].name, address, error);
+    }
+    local_free(&finds);
+    return ok;
+}
+
+bool api_find_listed(const char *name, char **address, sl_error *error)
+{
+    struct finds finds = {0};
+    bool ok = local_list(&finds, NULL, error);
+    const struct find *found = NULL;
+    for (size_t i = 0; ok && i < finds.count; i++)
+        if (text_equals(finds.items[i].name, name) && !find_goes_by_path(&finds.items[i]))
+            found = &finds.items[i];
+    *address = NULL;
+    if (found && found->problem) {
+        ok = FAIL(error, SL_ERROR_UNSUPPORTED, "%.700s: %s", name, found->problem);
+    } else if (found) {
+        /* An Ollama model's path leads to its weights alone, without its Modelfile. */
+        *address = string_format(error, "%s", found->manifest ? found->name : found->path);
+        ok = *address != NULL;
+    }
+    local_free(&finds);
+    return ok;
+}
+
+bool api_check_local(const char *name, uint64_t room, sl_error *error)
+{
+    char *path;
+    bool ok = find_path(name, &path, error) && (!path || can_run(name, path, room, error));
+    free(path);
+    return ok;
 }

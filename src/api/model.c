@@ -1,13 +1,15 @@
+/* The public calls on a model: opening it, tokenizing and rendering templates. */
 #include "api/model.h"
 
-#include "api/modelfile.h"
 #include "api/resolve.h"
-#include "api/sized.h"
 #include "base/file.h"
 #include "hub/hub.h"
+#include "hub/modelfile.h"
+#include "model/layout.h"
 #include "sample/sampler.h"
 #include "sluice_discovery.h"
 #include "spec/heads/head.h"
+#include "text/jinja.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -54,6 +56,85 @@ void api_retell(const sl_model *model, sl_error *error)
     hub_retell(error, model->path, model->name);
 }
 
+/* An Ollama model's Modelfile. Its sampling settings are read in sample/, and its template in chat/. */
+
+static json_object *modelfile_part(const sl_model *model, const char *key)
+{
+    return json_member(json_member(model->catalog->settings, MODELFILE_KEY), key);
+}
+
+static void measure_preface(sl_model *model)
+{
+    json_object *system = modelfile_part(model, "system"), *messages = modelfile_part(model, "messages");
+    model->preface_messages = (system ? 1 : 0) + json_length(messages);
+    model->preface_bytes = (size_t)json_object_get_string_len(system);
+    for (size_t i = 0; i < json_length(messages); i++)
+        model->preface_bytes += (size_t)json_object_get_string_len(
+            json_member(json_object_array_get_idx(messages, i), "content"));
+}
+
+static bool read_modelfile(sl_model *model, const sl_observer *observer, sl_error *error)
+{
+    const json_object *params = modelfile_part(model, "params"), *stops = json_member(params, "stop");
+
+    measure_preface(model);
+    if (!params)
+        return true;
+    model->stops = allocate(json_length(stops), sizeof *model->stops, error);
+    if (!model->stops)
+        return false;
+    for (size_t i = 0; i < json_length(stops); i++) {
+        json_object *stop = json_object_array_get_idx(stops, i);
+        if (json_object_get_string_len(stop))
+            model->stops[model->stop_count++] = json_object_get_string(stop);
+    }
+    int limit = json_object_get_int(json_member(params, "num_predict"));
+    model->max_tokens = limit > 0 ? (uint32_t)limit : 0;
+    if (json_object_get_int64(json_member(params, "seed")) > 0)
+        observer_notice(observer,
+                        "the seed in the Modelfile of %s is not used; give a seed to repeat a reply",
+                        model->name);
+    return true;
+}
+
+static bool insert_message(struct conversation *conversation, size_t place, enum role role, json_object *text,
+                           sl_error *error)
+{
+    struct message *added = conversation_add(conversation, role, error);
+    if (!added ||
+        !string_append(&added->text, json_object_get_string(text), json_object_get_string_len(text), error))
+        return false;
+    struct message message = *added, *at = conversation->messages.items + place;
+    memmove(at + 1, at, (size_t)(added - at) * sizeof *at);
+    *at = message;
+    return true;
+}
+
+static enum role role_of(const json_object *message)
+{
+    const char *role = json_string(message, "role");
+    if (text_equals(role, "system"))
+        return ROLE_SYSTEM;
+    return text_equals(role, "user") ? ROLE_USER : ROLE_ASSISTANT;
+}
+
+bool api_add_preface(const sl_model *model, struct conversation *conversation, sl_error *error)
+{
+    json_object *system = modelfile_part(model, "system"), *messages = modelfile_part(model, "messages");
+    size_t place = 0;
+    while (place < conversation->messages.count && conversation->messages.items[place].role == ROLE_SYSTEM)
+        place++;
+    bool ok = place || !json_object_get_string_len(system) ||
+              insert_message(conversation, place++, ROLE_SYSTEM, system, error);
+    for (size_t i = 0; ok && i < json_length(messages); i++) {
+        const json_object *message = json_object_array_get_idx(messages, i);
+        ok = insert_message(conversation, place++, role_of(message), json_member(message, "content"), error);
+    }
+    return ok;
+}
+
+/* Opening and closing */
+
 static bool load(sl_model *model, enum want want, const sl_observer *observer, sl_error *error)
 {
     model->stamp = api_stamp(model->catalog);
@@ -63,13 +144,16 @@ static bool load(sl_model *model, enum want want, const sl_observer *observer, s
     if (!model->tokenizer)
         return false;
     model->chat = chat_template_load(model->catalog, model->tokenizer, error);
-    return model->chat && modelfile_adopt(model, observer, error);
+    return model->chat && read_modelfile(model, observer, error);
 }
 
 static sl_model *model_named(const char *name, sl_error *error)
 {
     sl_model *model = allocate(1, sizeof *model, error);
-    if (model && (model->name = string_format(error, "%s", name)))
+    if (!model)
+        return NULL;
+    model->name = string_format(error, "%s", name);
+    if (model->name)
         return model;
     free(model);
     return NULL;
@@ -90,7 +174,10 @@ static sl_model *finish(sl_model *model, enum want want, const sl_observer *obse
 static sl_model *open_model(const char *name, enum want want, const sl_observer *observer, sl_error *error)
 {
     sl_model *model = model_named(name, error);
-    if (model && (model->path = api_fetch(name, want, observer, error)))
+    if (!model)
+        return NULL;
+    model->path = api_fetch(name, want, observer, error);
+    if (model->path)
         model->catalog = api_catalog(name, model->path, NULL, 0, error);
     return finish(model, want, observer, error);
 }
@@ -101,30 +188,6 @@ sl_model *sl_model_peek(const char *name, const sl_observer *observer, sl_error 
     if (model)
         model->catalog = api_peek(name, 0, observer, &model->path, error);
     return finish(model, WANT_MODEL, observer, error);
-}
-
-uint64_t sl_model_download_bytes(const sl_model *model)
-{
-    return model->catalog->headers_only ? catalog_file_bytes(model->catalog) : 0;
-}
-
-bool sl_model_sampling(const sl_model *model, sl_request *request, sl_error *error)
-{
-    sl_request ours = SL_REQUEST_INIT;
-    struct sampling sampling;
-    if (!api_adopt(&ours, request, "sl_request", error) ||
-        !sampling_defaults(model->catalog, &sampling, error) || !sampling_override(&sampling, &ours, error))
-        return false;
-    ours.temperature = sampling.temperature;
-    ours.top_k = (int32_t)sampling.top_k;
-    ours.top_p = sampling.top_p;
-    ours.min_p = sampling.min_p;
-    ours.repetition_penalty = sampling.repetition_penalty;
-    ours.presence_penalty = sampling.presence_penalty;
-    ours.frequency_penalty = sampling.frequency_penalty;
-    ours.repetition_window = sampling.repetition_window;
-    memcpy(request, &ours, ours.size);
-    return true;
 }
 
 sl_model *sl_model_open(const char *name, const sl_observer *observer, sl_error *error)
@@ -150,6 +213,46 @@ void sl_model_close(sl_model *model)
     free(model);
 }
 
+/* Facts */
+
+uint64_t sl_model_download_bytes(const sl_model *model)
+{
+    return model->catalog->headers_only ? catalog_file_bytes(model->catalog) : 0;
+}
+
+uint64_t api_model_bytes(const sl_model *model)
+{
+    return catalog_file_bytes(model->catalog);
+}
+
+bool api_model_context_limit(const sl_model *model, uint32_t *limit, sl_error *error)
+{
+    struct model_layout *layout = layout_create(model->catalog, error);
+    if (!layout)
+        return false;
+    *limit = layout->config.max_positions;
+    layout_free(layout);
+    return true;
+}
+
+bool sl_model_sampling(const sl_model *model, sl_request *request, sl_error *error)
+{
+    struct sampling sampling;
+    if (!sampling_defaults(model->catalog, &sampling, error) || !sampling_override(&sampling, request, error))
+        return false;
+    request->temperature = sampling.temperature;
+    request->top_k = (int32_t)sampling.top_k;
+    request->top_p = sampling.top_p;
+    request->min_p = sampling.min_p;
+    request->repetition_penalty = sampling.repetition_penalty;
+    request->presence_penalty = sampling.presence_penalty;
+    request->frequency_penalty = sampling.frequency_penalty;
+    request->repetition_window = sampling.repetition_window;
+    return true;
+}
+
+/* Tokenizing */
+
 static bool tokenize(const sl_model *model, const char *text, size_t length, unsigned flags,
                      struct tokens *out, sl_error *error)
 {
@@ -159,9 +262,11 @@ static bool tokenize(const sl_model *model, const char *text, size_t length, uns
 
     size_t first = out->count;
     struct text_range whole = {0, length};
-    struct marked_text marked = {text, length, &whole, length && !(flags & SL_TOKENIZE_CONTROL)};
+    size_t literal_ranges = length && !(flags & SL_TOKENIZE_CONTROL) ? 1 : 0;
+    struct marked_text marked = {text, length, &whole, literal_ranges};
     if (!tokenizer_encode(model->tokenizer, marked, out, error))
         return false;
+    /* The text may spell a BOS of its own. */
     if (out->count > first && out->items[first] == bos) {
         out->count--;
         memmove(out->items + first, out->items + first + 1, (out->count - first) * sizeof *out->items);
@@ -187,4 +292,41 @@ bool sl_tokenize(const sl_model *model, const char *text, size_t length, unsigne
     *tokens = out.items;
     *count = out.count;
     return true;
+}
+
+/* Templates */
+
+static json_object *parse_variables(const char *json, sl_error *error)
+{
+    json_object *variables = json_parse_object(json, strlen(json), "the text of the variables", error);
+    if (!variables && error->status == SL_ERROR_FORMAT)
+        error->status = SL_ERROR_ARGUMENT;
+    return variables;
+}
+
+char *sl_model_render(const sl_model *model, const char *variables_json, size_t *length, sl_error *error)
+{
+    if (!api_check_whole(model, error))
+        return NULL;
+    json_object *variables = parse_variables(variables_json, error);
+    struct string text = {0};
+    if (variables && chat_template_render(model->chat, variables, &text, error))
+        *length = text.count;
+    json_object_put(variables);
+    return text.items;
+}
+
+char *sl_template_render(const char *source, const char *variables_json, size_t *length, sl_error *error)
+{
+    struct jinja_job job = {source, strlen(source), .variables = parse_variables(variables_json, error)};
+    struct jinja_output output = {0};
+    char *text = NULL;
+    if (job.variables && jinja_render(&job, &output, error)) {
+        text = output.text.items;
+        *length = output.text.count;
+        output.text.items = NULL;
+    }
+    jinja_output_free(&output);
+    json_object_put(job.variables);
+    return text;
 }

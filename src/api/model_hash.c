@@ -2,14 +2,13 @@
 #include "sluice_batch.h"
 
 #include "api/model.h"
-#include "api/sized.h"
+
 #include "base/cache_file.h"
 #include "base/file.h"
 #include "base/ledger.h"
-#include "base/observer.h"
-#include "base/path.h"
+
 #include "chat/template/source.h"
-#include "format/sample.h"
+
 #include "hub/modelfile.h"
 #include "sluice_chat.h"
 #include "store/io/reader.h"
@@ -20,7 +19,7 @@
 #include <xxhash.h>
 
 /* Files are hashed a piece at a time, so another size of piece would give other hashes. */
-enum { PIECE_BYTES = 512 * KIB, DEPTH = 8, MEMO_VERSION = 1 };
+enum { PIECE_BYTES = 512 * KIB, DEPTH = 8, CACHE_VERSION = 1 };
 
 #define LONG_READ_BYTES (UINT64_C(8) << 30)
 
@@ -38,7 +37,7 @@ static bool mix_json(uint64_t *hash, json_object *value, sl_error *error)
     return true;
 }
 
-/* A raw prompt needs no template, so one that cannot be used is a state like any other. */
+/* A raw prompt needs no template, so a missing or broken one is hashed like any other. */
 static bool hash_template(const sl_model *model, uint64_t *hash, sl_error *error)
 {
     struct chat_source source = {0};
@@ -105,90 +104,88 @@ static bool hash_metadata(const struct catalog *catalog, uint64_t *hash, sl_erro
 
 /* The weights */
 
-struct sweep {
+struct weight_hasher {
     const struct catalog *catalog;
     const sl_observer *observer;
     struct source *disk;
     buffer *slots;
-    struct io_completion arrivals[DEPTH];
+    struct io_completion reads[DEPTH];
 };
 
-static struct file_range piece_of(const struct sweep *dense, uint32_t file, uint64_t index)
+static struct file_range piece_of(const struct weight_hasher *hasher, uint32_t file, uint64_t index)
 {
     uint64_t offset = index * PIECE_BYTES;
-    return (struct file_range){file, offset, MIN(dense->catalog->files[file].size - offset, PIECE_BYTES)};
+    return (struct file_range){file, offset, MIN(hasher->catalog->files[file].size - offset, PIECE_BYTES)};
 }
 
-static buffer *slot_of(const struct sweep *dense, uint64_t index)
+static buffer *slot_of(const struct weight_hasher *hasher, uint64_t index)
 {
-    return buffer_at(dense->slots, index % DEPTH * PIECE_BYTES);
+    return buffer_at(hasher->slots, index % DEPTH * PIECE_BYTES);
 }
 
-static bool sweep_file(struct sweep *dense, uint32_t file, uint64_t *hash, sl_error *error)
+static bool hash_file(struct weight_hasher *hasher, uint32_t file, uint64_t *hash, sl_error *error)
 {
-    const struct catalog_file *entry = &dense->catalog->files[file];
+    const struct catalog_file *entry = &hasher->catalog->files[file];
     uint64_t pieces = divide_up(entry->size, PIECE_BYTES), asked = 0;
     for (uint64_t i = 0; i < pieces; i++) {
         for (; asked < MIN(i + DEPTH, pieces); asked++)
-            dense->disk->start(dense->disk, piece_of(dense, file, asked), slot_of(dense, asked),
-                               &dense->arrivals[asked % DEPTH]);
-        struct file_range piece = piece_of(dense, file, i);
+            hasher->disk->start(hasher->disk, piece_of(hasher, file, asked), slot_of(hasher, asked),
+                                &hasher->reads[asked % DEPTH]);
+        struct file_range piece = piece_of(hasher, file, i);
         sl_progress progress = {SL_STAGE_VERIFY, path_name(entry->path), piece.offset + piece.bytes,
                                 entry->size};
-        if (!source_await(dense->disk, &dense->arrivals[i % DEPTH], error) ||
-            !observer_progress(dense->observer, progress, error))
+        if (!source_await(hasher->disk, &hasher->reads[i % DEPTH], error) ||
+            !observer_progress(hasher->observer, progress, error))
             return false;
-        mix(hash, cpu_memory(slot_of(dense, i)), piece.bytes);
+        mix(hash, cpu_memory(slot_of(hasher, i)), piece.bytes);
     }
     return true;
 }
 
-static bool read_weights(const struct catalog *catalog, const sl_engine_options *options,
-                         const sl_observer *observer, uint64_t *hash, sl_error *error)
+static bool read_weights(const struct catalog *catalog, const sl_engine_options *options, uint64_t *hash,
+                         sl_error *error)
 {
     const uint64_t bytes = (uint64_t)DEPTH * PIECE_BYTES;
     struct ledger ledger = {.budget = ledger_cost(bytes)};
-    struct sweep dense = {catalog, observer, .slots = ledger_map(&ledger, bytes, error)};
-    if (!dense.slots)
+    struct weight_hasher hasher = {catalog, options->observer, .slots = ledger_map(&ledger, bytes, error)};
+    if (!hasher.slots)
         return false;
-    dense.disk = reader_open(catalog->files, catalog->file_count,
-                             (struct reader_options){options->io, .rate = options->read_limit}, error);
-    bool ok = dense.disk != NULL;
+    hasher.disk = reader_open(catalog->files, catalog->file_count,
+                              (struct reader_options){options->io, .rate = options->read_limit}, error);
+    bool ok = hasher.disk != NULL;
     for (uint32_t file = 0; ok && file < catalog->file_count; file++)
-        ok = sweep_file(&dense, file, hash, error);
-    if (dense.disk) {
+        ok = hash_file(&hasher, file, hash, error);
+    if (hasher.disk) {
         for (size_t slot = 0; slot < DEPTH; slot++)
-            source_finish(dense.disk, &dense.arrivals[slot]);
-        dense.disk->close(dense.disk);
+            source_finish(hasher.disk, &hasher.reads[slot]);
+        hasher.disk->close(hasher.disk);
     }
-    ledger_unmap(&ledger, dense.slots, bytes);
+    ledger_unmap(&ledger, hasher.slots, bytes);
     return ok;
 }
 
-/* A sample would miss an edit of a few matrices, or of a few rows of the embeddings. */
+/* This reads every byte, since a sample would miss an edit of a few matrices or a few embedding rows. */
 static bool hash_weights(const sl_model *model, const sl_engine_options *given, uint64_t *hash,
                          sl_error *error)
 {
     const struct catalog *catalog = model->catalog;
-    sl_engine_options options = SL_ENGINE_OPTIONS_INIT;
-    sl_observer observer = SL_OBSERVER_INIT;
-    if (!api_adopt(&options, given, "sl_engine_options", error) ||
-        !api_adopt(&observer, options.observer, "sl_observer", error) || !api_check_weights(model, error))
+    sl_engine_options options = given ? *given : (sl_engine_options){0};
+    if (!api_check_weights(model, error))
         return false;
     /* Files in read-only images have fixed inodes and times, so the key has a sample too. */
     uint64_t sample;
     if (!catalog_sample(catalog, &sample, error))
         return false;
-    struct cache_file spec = {"weights", "SLWHASH", MEMO_VERSION, sizeof *hash,
-                              catalog_fingerprint(catalog, sample)};
-    if (cache_file_load(spec, hash))
+    struct cache_file cached = {"weights", "SLWHASH", CACHE_VERSION, sizeof *hash,
+                                catalog_fingerprint(catalog, sample)};
+    if (cache_file_load(cached, hash))
         return true;
     if (catalog_file_bytes(catalog) >= LONG_READ_BYTES)
-        observer_notice(&observer, "reading all %s of the weights once, to hash them",
+        observer_notice(options.observer, "reading all %s of the weights once, to hash them",
                         size_text(catalog_file_bytes(catalog)).text);
-    if (!read_weights(catalog, &options, &observer, hash, error))
+    if (!read_weights(catalog, &options, hash, error))
         return false;
-    cache_file_save(spec, hash);
+    cache_file_save(cached, hash);
     return true;
 }
 

@@ -1,10 +1,8 @@
 #include "api/resolve.h"
 
-#include "api/sized.h"
-#include "base/observer.h"
+#include "api/model.h"
+#include "base/file.h"
 #include "base/os/os.h"
-#include "base/path.h"
-#include "hub/headers.h"
 #include "hub/hub.h"
 #include "hub/local.h"
 #include "hub/modelfile.h"
@@ -61,7 +59,7 @@ struct catalog *api_catalog(const char *name, const char *path, struct headers *
 }
 
 /* Whether a failure casts no doubt on the headers that were fetched. */
-static bool is_passing(const sl_error *error)
+static bool is_transient(const sl_error *error)
 {
     return error->status == SL_ERROR_NETWORK || error->status == SL_ERROR_CANCELLED;
 }
@@ -69,13 +67,10 @@ static bool is_passing(const sl_error *error)
 struct catalog *api_peek(const char *name, uint64_t room, const sl_observer *observer, char **path,
                          sl_error *error)
 {
-    sl_observer ours = SL_OBSERVER_INIT;
     struct headers *headers = NULL;
-    *path = api_adopt(&ours, observer, "sl_observer", error)
-                ? hub_peek(name, HUB_CACHE_FIRST, &ours, &headers, error)
-                : NULL;
+    *path = hub_peek(name, HUB_CACHE_FIRST, observer, &headers, error);
     struct catalog *catalog = *path ? api_catalog(name, *path, headers, room, error) : NULL;
-    headers_close(headers, catalog || is_passing(error));
+    headers_close(headers, catalog || is_transient(error));
     return catalog;
 }
 
@@ -109,30 +104,30 @@ static bool check_catalog(const struct catalog *catalog, enum want want, uint64_
 }
 
 static bool check_headers(const char *name, struct headers *headers, enum want want,
-                          const struct lender *lender, sl_error *error)
+                          const struct header_memory *memory, sl_error *error)
 {
-    uint64_t room = lender ? lender->lend(lender->context, CHECK_BYTES) + 1 : 0; /* zero is no limit */
+    uint64_t room = memory ? memory->resize(memory->context, CHECK_BYTES) + 1 : 0; /* zero is no limit */
     struct catalog *catalog = api_catalog(name, headers_path(headers), headers, room, error);
     bool ok = catalog && check_catalog(catalog, want, room, error);
     if (catalog && !ok)
         hub_retell(error, headers_path(headers), name);
     catalog_close(catalog);
-    headers_close(headers, ok || is_passing(error));
+    headers_close(headers, ok || is_transient(error));
     os_trim_heap();
-    if (lender)
-        lender->lend(lender->context, 0);
+    if (memory)
+        memory->resize(memory->context, 0);
     return ok;
 }
 
 /* The path of a model that needs no download, or else of one that was checked and then downloaded. */
-static char *fetch(const char *name, enum want want, const struct lender *lender, const sl_observer *observer,
-                   sl_error *error)
+static char *fetch(const char *name, enum want want, const struct header_memory *memory,
+                   const sl_observer *observer, sl_error *error)
 {
     struct headers *headers;
     char *path = hub_peek(name, hub_flags[want], observer, &headers, error);
     if (path && !headers && want != WANT_NEWEST)
         return path;
-    bool ok = headers ? check_headers(name, headers, want, lender, error) : path != NULL;
+    bool ok = headers ? check_headers(name, headers, want, memory, error) : path != NULL;
     free(path);
     /* A lack of memory, or of a folder for the headers, says nothing against the model. */
     if (!ok && (error->status == SL_ERROR_BUDGET || error->status == SL_ERROR_IO) &&
@@ -146,8 +141,7 @@ static char *fetch(const char *name, enum want want, const struct lender *lender
 
 char *api_fetch(const char *name, enum want want, const sl_observer *observer, sl_error *error)
 {
-    sl_observer ours = SL_OBSERVER_INIT;
-    return api_adopt(&ours, observer, "sl_observer", error) ? fetch(name, want, NULL, &ours, error) : NULL;
+    return fetch(name, want, NULL, observer, error);
 }
 
 char *sl_pull(const char *name, const sl_observer *observer, sl_error *error)
@@ -157,15 +151,10 @@ char *sl_pull(const char *name, const sl_observer *observer, sl_error *error)
 
 char *sl_pull_unchecked(const char *name, const sl_observer *observer, sl_error *error)
 {
-    sl_observer ours = SL_OBSERVER_INIT;
-    return api_adopt(&ours, observer, "sl_observer", error) ? hub_resolve(name, HUB_REFRESH, &ours, error)
-                                                            : NULL;
+    return hub_resolve(name, HUB_REFRESH, observer, error);
 }
 
-/* Names for a server */
-
-/* Takes over the path, which may be NULL. */
-static char *address_of(const char *name, char *path, sl_error *error)
+char *api_address_of(const char *name, char *path, sl_error *error)
 {
     struct find find = {0};
     bool ok = path && local_find_ollama(name, &find, error);
@@ -177,51 +166,75 @@ static char *address_of(const char *name, char *path, sl_error *error)
     return address;
 }
 
-char *api_resolve(const char *name, enum want want, const struct lender *lender, const sl_observer *observer,
-                  sl_error *error)
+char *api_resolve(const char *name, enum want want, const struct header_memory *memory,
+                  const sl_observer *observer, sl_error *error)
 {
-    return address_of(name, fetch(name, want, lender, observer, error), error);
+    return api_address_of(name, fetch(name, want, memory, observer, error), error);
 }
 
-static bool can_run(const char *name, const char *path, uint64_t room, sl_error *error)
+/* Published heads */
+
+/* A cached head that does not open is no reason to fail. */
+static sl_model *open_cached(const struct published_head *head, const sl_observer *observer)
 {
-    struct catalog *catalog = api_catalog(name, path, NULL, room, error);
-    if (!catalog)
-        return error->status == SL_ERROR_BUDGET;
-    struct model_layout *layout =
-        !head_recognized(catalog) || api_refuse_head(catalog, error) ? layout_create(catalog, error) : NULL;
-    bool ok = layout != NULL;
-    if (!ok)
-        hub_retell(error, path, name);
-    layout_free(layout);
-    catalog_close(catalog);
-    return ok;
+    sl_error error;
+    char *path = hub_resolve(head->repo, HUB_CACHE_ONLY | HUB_MAYBE_HEAD, NULL, &error);
+    sl_model *drafter = path ? sl_drafter_open(path, NULL, &error) : NULL;
+    if (path && !drafter)
+        observer_notice(observer, "not drafting with %s: %s", head->repo, error.message);
+    free(path);
+    return drafter;
 }
 
-bool api_resolve_local(const char *name, uint64_t room, char **address, sl_error *error)
+static sl_model *find_unasked(const char *path, const sl_observer *observer)
 {
-    *address = NULL;
-    char *path = hub_resolve(name, HUB_CACHE_ONLY | HUB_NO_PATH, NULL, error);
-    if (!path)
-        return error->status != SL_ERROR_UNSUPPORTED && error->status != SL_ERROR_MEMORY;
-    if (room && !can_run(name, path, room, error)) {
-        free(path);
-        return false;
+    const struct published_head *best = heads_next(path, NULL);
+    for (const struct published_head *head = best; head; head = heads_next(path, head)) {
+        sl_model *drafter = open_cached(head, observer);
+        if (drafter) {
+            drafter->unasked = true;
+            return drafter;
+        }
     }
-    return (*address = address_of(name, path, error)) != NULL;
+    if (best)
+        observer_notice(observer,
+                        "%s can draft for this model; --mode %s downloads it, and later runs then use it",
+                        best->repo, best->mode);
+    return NULL;
 }
 
-bool api_local_names(uint64_t room, void (*visit)(void *context, const char *name), void *context,
+static const struct published_head *head_for_mode(const char *path, const char *mode)
+{
+    const struct published_head *head = heads_next(path, NULL);
+    while (head && !text_equals(head->mode, mode))
+        head = heads_next(path, head);
+    return head;
+}
+
+bool sl_drafter_find(const sl_model *model, const sl_engine_options *given, sl_model **drafter,
                      sl_error *error)
 {
-    struct finds finds = {0};
-    bool ok = local_list(&finds, NULL, error);
-    for (size_t i = 0; ok && i < finds.count; i++) {
-        const struct find *find = &finds.items[i];
-        if (!find->problem && !find_goes_by_path(find) &&
-            can_run(find->name, find->path, room, &(sl_error){0}))
-            visit(context, find->name);
+    sl_engine_options options = given ? *given : (sl_engine_options){0};
+    *drafter = NULL;
+    if (options.max_draft == SL_OFF)
+        return true;
+    if (!options.mode || text_equals(options.mode, "auto")) {
+        *drafter = find_unasked(model->catalog->path, options.observer);
+        return true;
     }
-    local_free(&finds);
-    return ok;
+    const struct published_head *head = head_for_mode(model->catalog->path, options.mode);
+    if (head)
+        *drafter = sl_drafter_open(head->repo, options.observer, error);
+    return !head || *drafter;
+}
+
+bool api_mode_downloads_head(const char *path, const char *mode)
+{
+    const struct published_head *head = head_for_mode(path, mode);
+    if (!head)
+        return false;
+    char *cached = hub_resolve(head->repo, HUB_CACHE_ONLY | HUB_MAYBE_HEAD, NULL, &(sl_error){0});
+    bool missing = !cached;
+    free(cached);
+    return missing;
 }

@@ -1,52 +1,70 @@
 #include "api/session.h"
 
 #include "api/design.h"
-#include "api/sized.h"
-#include "base/observer.h"
+#include "base/os/os.h"
 #include "base/os/thread.h"
-#include "base/os/timed_wait.h"
+#include "engine/engine.h"
+#include "sluice_batch.h"
 
 #include <stdlib.h>
+#include <xxhash.h>
+
+_Static_assert((int)SESSION_BATCH_LIMIT <= (int)BATCH_LIMIT, "a pass must hold a whole batch");
 
 /* Opening and closing */
 
-static bool open_engine(sl_session *session, const sl_engine_options *given, sl_error *error)
+uint64_t session_budget_within_limit(uint64_t asked, const sl_observer *observer)
 {
-    sl_engine_options options = SL_ENGINE_OPTIONS_INIT;
-    if (!api_adopt(&options, given, "sl_engine_options", error) ||
-        !api_adopt(&session->observer, options.observer, "sl_observer", error))
-        return false;
-    options.observer = &session->observer;
-    options.budget = budget_within_limit(options.budget, options.observer);
-    if (design_planner(session->model, &options, &session->planner, error))
-        session->engine = engine_open(&session->planner, session->model->tokenizer, &options, error);
-    return session->engine != NULL;
+    return budget_within_limit(asked, observer);
 }
 
-sl_session *session_create(const sl_model *model, const sl_engine_options *options, uint64_t host_bytes,
+uint64_t session_prefix_cache_bytes(void)
+{
+    return PREFIX_CACHE_BYTES;
+}
+
+sl_session *session_create(const sl_model *model, const sl_engine_options *given, uint64_t host_bytes,
                            sl_error *error)
 {
-    sl_session *session = api_check_weights(model, error) ? allocate(1, sizeof *session, error) : NULL;
+    if (!api_check_weights(model, error))
+        return NULL;
+    sl_session *session = allocate(1, sizeof *session, error);
     if (!session)
         return NULL;
+    sl_engine_options options = given ? *given : (sl_engine_options){0};
     *session = (sl_session){.model = model,
-                            .observer = SL_OBSERVER_INIT,
-                            .planner.host_bytes = host_bytes,
+                            .drafter = options.drafter,
+                            .kv_bits = options.kv_bits ? options.kv_bits : 16,
                             .lock = PTHREAD_MUTEX_INITIALIZER,
                             .closed = PTHREAD_COND_INITIALIZER};
-    if (open_engine(session, options, error))
+    if (options.observer)
+        session->observer = *options.observer;
+    options.observer = &session->observer;
+    options.budget = budget_within_limit(options.budget, options.observer);
+    struct planner planner = {.host_bytes = host_bytes};
+    if (design_planner(model, &options, &planner, error))
+        session->engine = engine_open(&planner, model->tokenizer, &options, error);
+    if (session->engine)
         return session;
-    session_free(session);
+    design_free(&planner);
+    free(session);
     return NULL;
 }
 
-bool session_start(sl_session *session, uint32_t max_batch, const struct prefix_options *prefixes,
-                   sl_plan *plan, sl_error *error)
+bool session_start(sl_session *session, struct session_settings settings, sl_error *error)
 {
     struct engine *engine = session->engine;
-    engine->scheduler.max_batch = max_batch;
-    return planner_plan(&engine->planner, 0, plan, error) && engine_start(engine, plan, error) &&
-           (!prefixes || engine_open_prefix_cache(engine, plan, *prefixes, error));
+    sl_plan plan;
+    engine->scheduler.max_batch = settings.max_batch;
+    engine->scheduler.pass_seconds = settings.pass_seconds;
+    engine_keep_free(engine, settings.keep_free);
+    if (!planner_plan(&engine->planner, 0, &plan, error) || !engine_start(engine, &plan, error))
+        return false;
+    session->spare_bytes =
+        plan.host_budget ? plan.host_budget - plan.smallest_host_budget : plan.budget - plan.smallest_budget;
+    struct prefix_options prefixes = {
+        .folder = settings.cache_dir, .disk_limit = settings.disk_limit, .observer = &session->observer};
+    return !settings.prefix_cache || engine_open_prefix_cache(engine, &plan, prefixes, error);
 }
 
 static void *watch(void *context)
@@ -56,8 +74,8 @@ static void *watch(void *context)
     pthread_mutex_lock(&session->lock);
     while (session->watched) {
         if (engine->model)
-            pressure_relieve(engine);
-        timed_wait(&session->closed, &session->lock, pressure_pause(&engine->pressure));
+            engine_relieve_pressure(engine);
+        timed_wait(&session->closed, &session->lock, engine_seconds_to_pressure_check(engine));
     }
     pthread_mutex_unlock(&session->lock);
     return NULL;
@@ -87,23 +105,65 @@ void session_free(sl_session *session)
         return;
     if (session->watched)
         stop_watching(session);
+    struct planner planner = session->engine->planner;
     engine_close(session->engine);
-    design_free(&session->planner);
+    design_free(&planner);
     pthread_cond_destroy(&session->closed);
     pthread_mutex_destroy(&session->lock);
     free(session);
 }
 
+/* Facts */
+
+struct session_info session_info(const sl_session *session)
+{
+    const struct engine *engine = session->engine;
+    return (struct session_info){.tokenizer = engine->tokenizer,
+                                 .context_window = engine->planner.context_window,
+                                 .prompt_limit = engine_prompt_limit(engine),
+                                 .budget = engine->planner.budget,
+                                 .spare_bytes = session->spare_bytes};
+}
+
+bool session_fingerprint(const sl_session *session, uint64_t *fingerprint, sl_error *error)
+{
+    const struct planner *planner = &session->engine->planner;
+    const char *device = planner->gpu ? planner->gpu->name : "cpu";
+    uint64_t template, metadata;
+    if (!sl_model_hash(session->model, SL_PART_TEMPLATE, NULL, &template, error) ||
+        !sl_model_hash(session->model, SL_PART_METADATA, NULL, &metadata, error))
+        return false;
+    uint64_t files = catalog_fingerprint(session->model->catalog, 0),
+             device_hash = XXH3_64bits(device, strlen(device));
+    uint64_t facts[] = {template, metadata, files, device_hash, session->kv_bits, planner->spec.accept_top_k};
+    *fingerprint = XXH3_64bits(facts, sizeof facts);
+    return true;
+}
+
+bool session_files_changed(const sl_session *session)
+{
+    sl_error error;
+    return !api_check_weights(session->model, &error) ||
+           (session->drafter && !api_check_weights(session->drafter, &error));
+}
+
+bool session_check(const sl_session *session, const struct task *task, sl_error *error)
+{
+    return engine_check(session->engine, task->generation, error);
+}
+
 /* Running */
 
-bool session_admit(sl_session *session, struct generation *generation, sl_error *error)
+bool session_admit(sl_session *session, struct task *task)
 {
     struct engine *engine = session->engine;
+    struct generation *g = task->generation;
     pthread_mutex_lock(&session->lock);
-    /* Starting reads the norms, and not through the reader, which watches the files from then on. */
-    bool ok = (engine->model || api_check_weights(session->model, error)) &&
-              engine_submit(engine, generation, error);
+    /* The reader notices changed files, but an engine that starts now reads its norms without the reader. */
+    bool ok = (engine->model || api_check_weights(session->model, &g->error)) &&
+              engine_submit(engine, g, &g->error);
     pthread_mutex_unlock(&session->lock);
+    g->failed = !ok;
     return ok;
 }
 
@@ -112,11 +172,12 @@ static uint64_t beyond_allowance(const sl_session *session, uint64_t held)
     return saturating_sub(held, session->allowance);
 }
 
-bool session_step(sl_session *session)
+bool session_step(sl_session *session, bool memory_returns)
 {
     struct engine *engine = session->engine;
     pthread_mutex_lock(&session->lock);
     engine->scheduler.held_for_requests = beyond_allowance(session, session->held) > 0;
+    engine->scheduler.held_briefly = memory_returns;
     bool ran = engine_step(engine);
     bool short_of_memory = engine->ledger.withheld > 0;
     pthread_mutex_unlock(&session->lock);
@@ -127,9 +188,14 @@ bool session_step(sl_session *session)
     return ran;
 }
 
+double session_idle_seconds(const sl_session *session)
+{
+    return engine_seconds_to_pressure_check(session->engine);
+}
+
 /* Memory outside the engine */
 
-bool session_charge(sl_session *session, uint64_t bytes, sl_error *error)
+bool session_try_hold(sl_session *session, uint64_t bytes, sl_error *error)
 {
     struct engine *engine = session->engine;
     uint64_t charge =
@@ -138,21 +204,22 @@ bool session_charge(sl_session *session, uint64_t bytes, sl_error *error)
     bool ok = ledger_charge(&engine->ledger, charge, error) ||
               (engine_rest_drafter(engine) && ledger_charge(&engine->ledger, charge, error));
     pthread_mutex_unlock(&session->lock);
-    session->held += ok ? bytes : 0;
+    if (ok)
+        session->held += bytes;
     return ok;
 }
 
 bool session_hold(sl_session *session, uint64_t bytes, sl_error *error)
 {
-    while (!session_charge(session, bytes, error)) {
-        if (!session->engine->scheduler.requests || bytes > session->planner.budget)
+    while (!session_try_hold(session, bytes, error)) {
+        if (!session->engine->scheduler.requests || bytes > session->engine->planner.budget)
             return false;
-        session_step(session);
+        session_step(session, false);
     }
     return true;
 }
 
-void session_let_go(sl_session *session, uint64_t bytes)
+void session_release(sl_session *session, uint64_t bytes)
 {
     uint64_t charged = beyond_allowance(session, session->held);
     session->held -= bytes;
@@ -162,4 +229,20 @@ void session_let_go(sl_session *session, uint64_t bytes)
     pthread_mutex_lock(&session->lock);
     ledger_credit(&session->engine->ledger, charged - beyond_allowance(session, session->held));
     pthread_mutex_unlock(&session->lock);
+}
+
+uint64_t session_take_from_weights(sl_session *session, uint64_t had, uint64_t wanted)
+{
+    struct ledger *ledger = &session->engine->ledger;
+    pthread_mutex_lock(&session->lock);
+    ledger_credit(ledger, had);
+    /* Withholding shrinks only the weight cache, where a plain charge would evict prefixes too. */
+    uint64_t withheld = ledger->withheld;
+    if (wanted > ledger_room(ledger))
+        ledger_withhold(ledger, wanted - ledger_room(ledger));
+    ledger_restore(ledger, ledger->withheld - withheld);
+    uint64_t bytes = MIN(wanted, ledger_room(ledger));
+    bool ok = ledger_charge(ledger, bytes, &(sl_error){0});
+    pthread_mutex_unlock(&session->lock);
+    return ok ? bytes : 0;
 }

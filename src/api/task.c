@@ -1,34 +1,54 @@
 #include "api/task.h"
 
-#include "api/modelfile.h"
+#include "api/model.h"
+#include "api/session.h"
 #include "base/json/size.h"
-#include "base/json/write.h"
+#include "engine/engine.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 enum {
-    PROMPT_WORK = 40,  /* for each byte of text, the most that rendering and tokenizing it hold at once */
+    TEXT_COPIES = 40,  /* bytes that rendering and tokenizing hold at most, for each byte of text */
     MARKUP_BYTES = 40, /* of text, that a template puts around a message or a call */
-    /* Among the template's variables, apart from their text. */
+    /* What each takes among the template's variables, apart from its text. */
     MESSAGE_BYTES = 1600,
     CALL_BYTES = 3000,
 };
 
-static void add_message_work(const struct message *message, struct task_work *work)
+void task_take_request(struct task *task, struct api_request *api, enum thinking thinking, enum effort effort)
 {
-    work->variables += MESSAGE_BYTES;
-    work->text +=
-        PROMPT_WORK * (MARKUP_BYTES + message->name.count + message->text.count + message->reasoning.count);
-    for (size_t i = 0; i < message->calls.count; i++) {
-        const struct call *call = &message->calls.items[i];
-        work->variables += CALL_BYTES + json_tree_bytes(&call->arguments);
-        work->text +=
-            PROMPT_WORK * (MARKUP_BYTES + call->id.count + call->name.count + call->arguments.count);
+    struct conversation *conversation = &task->conversation;
+    *conversation = api->conversation;
+    api->conversation = (struct conversation){0};
+    if (!conversation->thinking && !conversation->effort)
+        conversation->thinking = thinking;
+    if (!conversation->effort)
+        conversation->effort = effort;
+    task->params = api->params;
+    task->no_drafts = api->no_drafts;
+    task->one_call = api->one_call;
+    if (json_object_is_type(api->raw_prompt, json_type_array)) {
+        task->token_ids = api->raw_prompt;
+    } else {
+        task->raw = json_object_get_string(api->raw_prompt);
+        task->raw_length = (size_t)json_object_get_string_len(api->raw_prompt);
     }
 }
 
-struct task_work task_estimate(const struct task *task, const sl_model *model)
+static void add_message(const struct message *message, struct task_memory *memory)
+{
+    memory->objects += MESSAGE_BYTES;
+    memory->text +=
+        TEXT_COPIES * (MARKUP_BYTES + message->name.count + message->text.count + message->reasoning.count);
+    for (size_t i = 0; i < message->calls.count; i++) {
+        const struct call *call = &message->calls.items[i];
+        memory->objects += CALL_BYTES + json_tree_bytes(&call->arguments);
+        memory->text +=
+            TEXT_COPIES * (MARKUP_BYTES + call->id.count + call->name.count + call->arguments.count);
+    }
+}
+
+struct task_memory task_estimate(const struct task *task, const sl_model *model)
 {
     const struct conversation *conversation = &task->conversation;
     struct json_writer json = {0};
@@ -37,24 +57,25 @@ struct task_work task_estimate(const struct task *task, const sl_model *model)
     if (conversation->variables)
         json_write_value(&json, conversation->variables);
     size_t opening = conversation->opening.count + conversation->opening_reasoning.count;
-    struct task_work work = {.text = PROMPT_WORK * (json.text.count + opening + task->raw_length)};
+    struct task_memory memory = {.objects = sizeof(struct generation),
+                                 .text = TEXT_COPIES * (json.text.count + opening + task->raw_length)};
     free(json.text.items);
     for (size_t i = 0; i < conversation->messages.count; i++)
-        add_message_work(&conversation->messages.items[i], &work);
+        add_message(&conversation->messages.items[i], &memory);
     if (conversation->messages.count) {
-        work.variables += model->preface_messages * MESSAGE_BYTES;
-        work.text += PROMPT_WORK * (model->preface_messages * MARKUP_BYTES + model->preface_bytes);
+        memory.objects += model->preface_messages * MESSAGE_BYTES;
+        memory.text += TEXT_COPIES * (model->preface_messages * MARKUP_BYTES + model->preface_bytes);
     }
-    return work;
+    return memory;
 }
 
 static bool render(struct task *task, const sl_model *model, sl_error *error)
 {
     struct conversation *conversation = &task->conversation;
-    struct generation *g = &task->generation;
+    struct generation *g = task->generation;
     if (!conversation->messages.count)
         return FAIL(error, SL_ERROR_ARGUMENT, "there are no messages; give at least one");
-    if (!task->is_prefaced && !modelfile_preface(model, conversation, error))
+    if (!task->is_prefaced && !api_add_preface(model, conversation, error))
         return false;
     task->is_prefaced = true;
     if (!chat_prompt(model->chat, conversation, &g->prompt, &g->parser, error))
@@ -65,14 +86,28 @@ static bool render(struct task *task, const sl_model *model, sl_error *error)
     return true;
 }
 
-static bool make_prompt(struct task *task, const sl_model *model, sl_error *error)
+static bool copy_token_ids(const json_object *ids, size_t vocab_size, struct tokens *out, sl_error *error)
 {
-    task->generation.terminator = NO_TOKEN;
-    if (task->is_tokenized)
-        return true;
+    for (size_t i = 0; i < json_length(ids); i++) {
+        const json_object *id = json_object_array_get_idx(ids, i);
+        if (!json_object_is_type(id, json_type_int) || (uint64_t)json_object_get_int64(id) >= vocab_size)
+            return FAIL(error, SL_ERROR_ARGUMENT,
+                        "item %zu of prompt is no token of this model; give one string, or ids below %zu", i,
+                        vocab_size);
+        if (!ARRAY_PUSH(out, json_object_get_int(id), error))
+            return false;
+    }
+    return true;
+}
+
+static bool make_prompt(struct task *task, const sl_session *session, sl_error *error)
+{
+    struct tokens *prompt = &task->generation->prompt;
+    if (task->token_ids)
+        return copy_token_ids(task->token_ids, session->engine->planner.layout->vocab_size, prompt, error);
     if (task->raw)
-        return api_raw_prompt(model, task->raw, task->raw_length, &task->generation.prompt, error);
-    return render(task, model, error);
+        return api_raw_prompt(session->model, task->raw, task->raw_length, prompt, error);
+    return render(task, session->model, error);
 }
 
 static bool keep_stops(struct task *task, const char *const *stops, size_t count, sl_error *error)
@@ -90,28 +125,62 @@ static bool keep_stops(struct task *task, const char *const *stops, size_t count
 
 static bool set_limits(struct task *task, const sl_model *model, sl_error *error)
 {
-    sl_request *request = &task->params;
-    if (!keep_stops(task, request->stop, request->stop_count, error) ||
+    sl_request *params = &task->params;
+    if (!keep_stops(task, params->stop, params->stop_count, error) ||
         !keep_stops(task, model->stops, model->stop_count, error))
         return false;
-    request->stop = (const char *const *)task->stops.items;
-    request->stop_count = task->stops.count;
-    request->max_tokens = request->max_tokens ? request->max_tokens : model->max_tokens;
+    params->stop = (const char *const *)task->stops.items;
+    params->stop_count = task->stops.count;
+    if (!params->max_tokens)
+        params->max_tokens = model->max_tokens;
     return true;
 }
 
-bool task_prepare(struct task *task, const sl_model *model, sl_error *error)
+static bool create_generation(struct task *task, sl_error *error)
 {
-    task->generation.params = &task->params;
-    if (!make_prompt(task, model, error))
+    task->generation = allocate(1, sizeof *task->generation, error);
+    if (!task->generation)
         return false;
-    conversation_drop_messages(&task->conversation);
-    return set_limits(task, model, error);
+    *task->generation = (struct generation){.params = &task->params,
+                                            .terminator = NO_TOKEN,
+                                            .parser.one_call = task->one_call,
+                                            .no_drafts = task->no_drafts,
+                                            .context = task->callbacks.context,
+                                            .on_progress = task->callbacks.on_progress,
+                                            .on_token = task->callbacks.on_token,
+                                            .on_output = task->callbacks.on_output,
+                                            .on_done = task->callbacks.on_done};
+    return true;
 }
 
-uint64_t task_prompt_bytes(const struct task *task)
+bool task_prepare(struct task *task, const sl_session *session, sl_error *error)
 {
-    return 2 * sizeof(sl_token) * task->generation.prompt.capacity;
+    if ((!task->generation && !create_generation(task, error)) || !make_prompt(task, session, error))
+        return false;
+    task->prompt_count = task->generation->prompt.count;
+    conversation_drop_messages(&task->conversation);
+    return set_limits(task, session->model, error);
+}
+
+uint64_t task_prepared_bytes(const struct task *task)
+{
+    return sizeof *task->generation + 2 * sizeof(sl_token) * task->generation->prompt.capacity;
+}
+
+struct task_state task_state(const struct task *task)
+{
+    const struct generation *g = task->generation;
+    return (struct task_state){.parser = &g->parser,
+                               .token_count = g->tokens.count,
+                               .token_capacity = g->tokens.capacity,
+                               .result = &g->result,
+                               .error = g->failed ? &g->error : NULL,
+                               .fork = g->fork};
+}
+
+void task_pause(struct task *task, bool paused)
+{
+    task->generation->paused = paused;
 }
 
 void task_clear(struct task *task)
@@ -119,8 +188,11 @@ void task_clear(struct task *task)
     for (size_t i = 0; i < task->stops.count; i++)
         free(task->stops.items[i]);
     free(task->stops.items);
-    free(task->generation.prompt.items);
-    free(task->generation.tokens.items);
-    parser_free(&task->generation.parser);
+    if (task->generation) {
+        free(task->generation->prompt.items);
+        free(task->generation->tokens.items);
+        parser_free(&task->generation->parser);
+        free(task->generation);
+    }
     conversation_free(&task->conversation);
 }

@@ -1,20 +1,19 @@
+/* The public calls on a session: opening it, queueing turns, and waiting for their replies. */
 #include "api/turn.h"
 
-#include "api/sized.h"
-#include "base/observer.h"
+#include "engine/engine.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 /* The reply */
 
 static bool pass_on(struct turn *turn, enum part_kind kind, const char *text, size_t length)
 {
-    const sl_request *request = &turn->task.params;
+    const sl_request *params = &turn->task.params;
     bool reasons = kind == PART_REASONING;
-    bool (*callback)(void *, const char *, size_t) = reasons ? turn->given.on_reasoning : request->on_text;
-    return string_append(reasons ? &turn->reasoning : &turn->text, text, length, &turn->trouble) &&
-           (!callback || turn->session->closing || callback(request->context, text, length));
+    bool (*callback)(void *, const char *, size_t) = reasons ? turn->given.on_reasoning : params->on_text;
+    return string_append(reasons ? &turn->reasoning : &turn->text, text, length, &turn->output_error) &&
+           (!callback || turn->session->closing || callback(params->context, text, length));
 }
 
 static void keep_call(struct turn *turn, const struct part *part)
@@ -25,11 +24,11 @@ static void keep_call(struct turn *turn, const struct part *part)
     json_print(&turn->calls, "}");
 }
 
-/* Hands on what is new in the parser, and says whether the caller wants more. */
+/* Hands the caller what is new in the parser, and returns whether it wants more. */
 static bool on_output(void *context)
 {
     struct turn *turn = context;
-    const struct parser *parser = &turn->task.generation.parser;
+    const struct parser *parser = task_state(&turn->task).parser;
     bool wanted = true;
     for (; turn->part < parser->parts.count; turn->part++, turn->part_seen = 0) {
         const struct part *part = &parser->parts.items[turn->part];
@@ -57,17 +56,15 @@ static bool on_progress(void *context, const sl_progress *progress)
 static void on_done(void *context)
 {
     struct turn *turn = context;
-    const struct generation *g = &turn->task.generation;
+    struct task_state state = task_state(&turn->task);
     on_output(turn);
     if (turn->calls.text.count)
         json_print(&turn->calls, "]");
     if (turn->calls.failed)
-        error_set(&turn->trouble, SL_ERROR_MEMORY, OUT_OF_MEMORY);
+        error_set(&turn->output_error, SL_ERROR_MEMORY, OUT_OF_MEMORY);
     turn->reply = (sl_reply){.context = turn->task.params.context,
-                             .error = turn->trouble.status ? &turn->trouble
-                                      : g->failed          ? &g->error
-                                                           : NULL,
-                             .result = &g->result,
+                             .error = turn->output_error.status ? &turn->output_error : state.error,
+                             .result = state.result,
                              .text = turn->text.count ? turn->text.items : "",
                              .reasoning = turn->reasoning.count ? turn->reasoning.items : "",
                              .text_length = turn->text.count,
@@ -77,31 +74,22 @@ static void on_done(void *context)
     turn->done = true;
 }
 
-/* Its life */
+/* Queueing */
 
 struct turn *turn_create(sl_session *session, const sl_turn *given, sl_error *error)
 {
     struct turn *turn = allocate(1, sizeof *turn, error);
     if (!turn)
         return NULL;
-    *turn = (struct turn){
-        .session = session,
-        .given = SL_TURN_INIT,
-        .task = {.params = SL_REQUEST_INIT,
-                 .generation = {.observer = &turn->observer,
-                                .context = turn,
-                                .on_output = on_output,
-                                .on_done = on_done}},
-        .observer = {sizeof turn->observer, turn, .progress = on_progress},
-    };
+    *turn = (struct turn){.session = session, .given = given ? *given : (sl_turn){0}};
     struct task *task = &turn->task;
-    if (api_adopt(&turn->given, given, "sl_turn", error) &&
-        api_adopt(&task->params, turn->given.request, "sl_request", error) &&
-        (!turn->given.reasoning_effort ||
-         effort_parse(turn->given.reasoning_effort, &task->conversation.effort, error))) {
-        task->conversation.thinking = task->params.no_thinking ? THINKING_OFF : THINKING_DEFAULT;
+    task->params = turn->given.request ? *turn->given.request : (sl_request)SL_REQUEST_INIT;
+    task->callbacks = (struct task_callbacks){
+        .context = turn, .on_progress = on_progress, .on_output = on_output, .on_done = on_done};
+    task->conversation.thinking = task->params.no_thinking ? THINKING_OFF : THINKING_DEFAULT;
+    const char *effort = turn->given.reasoning_effort;
+    if (!effort || effort_parse(effort, &task->conversation.effort, error))
         return turn;
-    }
     free(turn);
     return NULL;
 }
@@ -117,29 +105,34 @@ void turn_free(struct turn *turn)
     free(turn->reasoning.items);
     free(turn->calls.text.items);
     free(turn);
-    session_let_go(session, held);
+    session_release(session, held);
 }
 
 static bool prepare(struct turn *turn, sl_error *error)
 {
     sl_session *session = turn->session;
-    struct task_work estimate = task_estimate(&turn->task, session->model);
-    uint64_t work = sizeof *turn + estimate.variables + estimate.text;
+    struct task_memory estimate = task_estimate(&turn->task, session->model);
+    uint64_t work = sizeof *turn + estimate.objects + estimate.text;
     if (!session_hold(session, work, error))
         return FAIL(error, SL_ERROR_BUDGET,
                     "the prompt takes %s to tokenize, and the budget of %s has no room for that; shorten the "
                     "prompt or raise the budget",
-                    size_text(work).text, size_text(session->planner.budget).text);
-    bool ok = task_prepare(&turn->task, session->model, error);
-    turn->held = MIN(work, sizeof *turn + task_prompt_bytes(&turn->task));
-    session_let_go(session, work - turn->held);
+                    size_text(work).text, size_text(sl_session_budget(session)).text);
+    bool ok = task_prepare(&turn->task, session, error);
+    turn->held = MIN(work, sizeof *turn + task_prepared_bytes(&turn->task));
+    session_release(session, work - turn->held);
     return ok;
 }
 
 bool turn_queue(struct turn *turn, sl_error *error)
 {
     sl_session *session = turn->session;
-    if (!prepare(turn, error) || !session_admit(session, &turn->task.generation, error)) {
+    bool ok = prepare(turn, error);
+    if (ok && !session_admit(session, &turn->task)) {
+        *error = *task_state(&turn->task).error;
+        ok = false;
+    }
+    if (!ok) {
         turn_free(turn);
         return false;
     }
@@ -152,43 +145,178 @@ bool turn_queue(struct turn *turn, sl_error *error)
 
 /* The conversation */
 
-static struct message *say(struct turn *turn, enum role role, const char *text, size_t length,
-                           sl_error *error)
+static struct message *add_message(struct turn *turn, enum role role, const char *text, size_t length,
+                                   sl_error *error)
 {
     struct message *message = conversation_add(&turn->task.conversation, role, error);
     return message && string_append(&message->text, text, length, error) ? message : NULL;
 }
 
-/* The caller's messages may be shorter than ours, so their own size is the stride. */
-static bool kv_stream_attend(struct turn *turn, size_t index, sl_error *error)
+static bool add_history_message(struct turn *turn, size_t index, sl_error *error)
 {
     static const enum role roles[] = {
         [SL_ROLE_SYSTEM] = ROLE_SYSTEM, [SL_ROLE_USER] = ROLE_USER, [SL_ROLE_ASSISTANT] = ROLE_ASSISTANT};
-    const sl_message *history = turn->given.history;
-    sl_message given = SL_MESSAGE_INIT;
-    if (!api_adopt(&given, (const char *)history + index * history->size, "sl_message", error))
-        return false;
+    sl_message given = turn->given.history[index];
     if ((size_t)given.role >= COUNT_OF(roles) || !given.text)
         return FAIL(error, SL_ERROR_ARGUMENT, "message %zu lacks a role or a text; give it both", index);
-    struct message *message = say(turn, roles[given.role], given.text, strlen(given.text), error);
-    return message && (!given.reasoning ||
-                       string_append(&message->reasoning, given.reasoning, strlen(given.reasoning), error));
+    struct message *message = add_message(turn, roles[given.role], given.text, strlen(given.text), error);
+    return message && (!given.reasoning || string_append_text(&message->reasoning, given.reasoning, error));
 }
 
-bool turn_read_conversation(struct turn *turn, sl_error *error)
+static bool read_conversation(struct turn *turn, sl_error *error)
 {
     struct task *task = &turn->task;
-    const sl_request *request = &task->params;
+    const sl_request *params = &task->params;
     size_t past = turn->given.history ? turn->given.history_count : 0;
-    if (request->raw) {
-        task->raw = request->prompt ? request->prompt : "";
-        task->raw_length = request->prompt ? request->prompt_length : 0;
-        return (!request->system && !past) ||
+    if (params->raw) {
+        task->raw = params->prompt ? params->prompt : "";
+        task->raw_length = params->prompt ? params->prompt_length : 0;
+        return (!params->system && !past) ||
                FAIL(error, SL_ERROR_ARGUMENT,
                     "a raw prompt has no system turn, nor any other; put their text in the prompt");
     }
-    bool ok = !request->system || say(turn, ROLE_SYSTEM, request->system, strlen(request->system), error);
+    bool ok =
+        !params->system || add_message(turn, ROLE_SYSTEM, params->system, strlen(params->system), error);
     for (size_t i = 0; ok && i < past; i++)
-        ok = kv_stream_attend(turn, i, error);
-    return ok && (!request->prompt || say(turn, ROLE_USER, request->prompt, request->prompt_length, error));
+        ok = add_history_message(turn, i, error);
+    return ok &&
+           (!params->prompt || add_message(turn, ROLE_USER, params->prompt, params->prompt_length, error));
+}
+
+/* The public calls */
+
+enum {
+    DEFAULT_BATCH = 32,
+    /* Set aside from the start, so that a short turn which the plan admits is sure to fit. */
+    ALLOWANCE = 2 * MIB,
+    CACHE_BYTES = PREFIX_CACHE_BYTES - PREFIX_DISK_BYTES, /* it keeps nothing on disk */
+};
+
+/* Starts the watcher of a session, which may be NULL, or else frees it. */
+static sl_session *with_watcher(sl_session *session, sl_error *error)
+{
+    if (!session)
+        return NULL;
+    session->allowance = ALLOWANCE;
+    if (session_watch(session, error))
+        return session;
+    session_free(session);
+    return NULL;
+}
+
+/* With one turn at a time, what the budget allows for the program covers the allowance. */
+sl_engine *sl_engine_open(const sl_model *model, const sl_engine_options *options, sl_error *error)
+{
+    return with_watcher(session_create(model, options, 0, error), error);
+}
+
+sl_session *sl_session_open(const sl_model *model, const sl_engine_options *engine,
+                            const sl_session_options *options, sl_error *error)
+{
+    struct session_settings settings = {.max_batch = options && options->max_batch ? options->max_batch
+                                                                                   : DEFAULT_BATCH,
+                                        .prefix_cache = !options || !options->no_prefix_cache};
+    if (settings.max_batch > SESSION_BATCH_LIMIT) {
+        error_set(error, SL_ERROR_ARGUMENT, "a batch of %u is too large; give at most %d", settings.max_batch,
+                  SESSION_BATCH_LIMIT);
+        return NULL;
+    }
+    sl_session *session =
+        session_create(model, engine, ALLOWANCE + (settings.prefix_cache ? CACHE_BYTES : 0), error);
+    if (session && session_start(session, settings, error))
+        return with_watcher(session, error);
+    session_free(session);
+    return NULL;
+}
+
+static void free_returned_turn(sl_session *session)
+{
+    turn_free(session->returned);
+    session->returned = NULL;
+}
+
+void sl_session_close(sl_session *session)
+{
+    if (!session)
+        return;
+    session->closing = true;
+    while (sl_session_next(session)) {
+    }
+    free_returned_turn(session);
+    session_free(session);
+}
+
+void sl_engine_close(sl_engine *engine)
+{
+    sl_session_close(engine);
+}
+
+uint64_t sl_session_budget(const sl_session *session)
+{
+    return session->engine->planner.budget;
+}
+
+bool sl_session_reserve(sl_session *session, uint64_t bytes, sl_error *error)
+{
+    if (bytes < session->reserved)
+        session_release(session, session->reserved - bytes);
+    else if (!session_hold(session, bytes - session->reserved, error))
+        return false;
+    session->reserved = bytes;
+    return true;
+}
+
+static struct turn *submit(sl_session *session, const sl_turn *given, sl_error *error)
+{
+    struct turn *turn = turn_create(session, given, error);
+    if (turn && read_conversation(turn, error))
+        return turn_queue(turn, error) ? turn : NULL;
+    turn_free(turn);
+    return NULL;
+}
+
+bool sl_session_submit(sl_session *session, const sl_turn *turn, sl_error *error)
+{
+    return submit(session, turn, error) != NULL;
+}
+
+/* Steps until the wanted turn is done, or for NULL any turn. There must be such a turn. */
+static const sl_reply *wait_for(sl_session *session, const struct turn *wanted)
+{
+    free_returned_turn(session);
+    for (;; session_step(session, false))
+        for (struct turn **link = &session->turns; *link; link = &(*link)->next) {
+            struct turn *turn = *link;
+            if (turn->done && (!wanted || turn == wanted)) {
+                *link = turn->next;
+                session->returned = turn;
+                return &turn->reply;
+            }
+        }
+}
+
+const sl_reply *sl_session_next(sl_session *session)
+{
+    return session->turns ? wait_for(session, NULL) : NULL;
+}
+
+const sl_reply *sl_chat(sl_session *session, const sl_turn *turn, sl_error *error)
+{
+    const struct turn *queued = submit(session, turn, error);
+    const sl_reply *reply = queued ? wait_for(session, queued) : NULL;
+    if (!reply || !reply->error)
+        return reply;
+    *error = *reply->error;
+    return NULL;
+}
+
+const sl_result *sl_generate(sl_engine *engine, const sl_request *request, sl_error *error)
+{
+    sl_request params = request ? *request : (sl_request)SL_REQUEST_INIT;
+    if (!params.prompt) {
+        params.prompt = "";
+        params.prompt_length = 0;
+    }
+    const sl_reply *reply = sl_chat(engine, &(sl_turn){.request = &params}, error);
+    return reply ? reply->result : NULL;
 }

@@ -1,9 +1,10 @@
+/* Opening and closing the engine, and its response to memory pressure. */
 #include "engine/engine.h"
 
-#include "base/observer.h"
 #include "base/os/os.h"
 #include "plan/forecast.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 static void stop(struct engine *engine)
@@ -37,7 +38,7 @@ static bool start_drafters(struct engine *engine, const sl_plan *plan, sl_error 
 
 bool engine_rest_drafter(struct engine *engine)
 {
-    if (!engine->drafter || engine->drafter_lent || !engine->drafter->awake)
+    if (!engine->drafter || engine->drafter_in_use || !engine->drafter->awake)
         return false;
     engine->drafter->sleep(engine->drafter);
     return !engine->drafter->awake;
@@ -70,7 +71,7 @@ bool engine_start(struct engine *engine, const sl_plan *plan, sl_error *error)
     return true;
 }
 
-/* Idle pages take their room from weights, so unless both fit they get a third of what is spare. */
+/* Idle pages take their room from the weights, so unless both fit they get a third of what is spare. */
 bool engine_open_prefix_cache(struct engine *engine, const sl_plan *plan, struct prefix_options options,
                               sl_error *error)
 {
@@ -83,14 +84,7 @@ bool engine_open_prefix_cache(struct engine *engine, const sl_plan *plan, struct
     return engine->prefix_cache != NULL;
 }
 
-struct meters engine_meters(const struct engine *engine)
-{
-    return (struct meters){os_seconds(), store_seconds_waited(engine->model->store),
-                           engine->disk->bytes_requested + engine->drafter_bytes_read,
-                           store_counts(engine->model->store), engine->device->done};
-}
-
-static bool prepare(struct engine *engine, const sl_engine_options *options, sl_error *error)
+static bool open_sampler_and_disk(struct engine *engine, const sl_engine_options *options, sl_error *error)
 {
     const struct model_layout *layout = engine->planner.layout;
     const struct catalog *catalog = layout->catalog;
@@ -122,13 +116,13 @@ struct engine *engine_open(const struct planner *planner, const struct tokenizer
     struct engine *engine = allocate(1, sizeof *engine, error);
     if (!engine)
         return NULL;
-    *engine = (struct engine){tokenizer, options->observer, .planner = *planner, .scheduler.max_batch = 1};
-    /* A budget that does not cover even this is refused with the first plan, which names one that would do.
-     */
+    *engine = (struct engine){
+        .tokenizer = tokenizer, .observer = options->observer, .planner = *planner, .scheduler.max_batch = 1};
+    /* A budget below this overhead is refused with the first plan, which names one that would do. */
     uint64_t overhead = planner_overhead(planner) + planner->text_bytes;
     engine->ledger = (struct ledger){planner->budget, .used = MIN(overhead, planner->budget)};
-    engine->pressure = pressure_create(planner_host_budget(planner), 0);
-    if (prepare(engine, options, error))
+    engine_keep_free(engine, 0);
+    if (open_sampler_and_disk(engine, options, error))
         return engine;
     engine_close(engine);
     return NULL;
@@ -146,4 +140,76 @@ void engine_close(struct engine *engine)
     free(engine->candidates);
     free(engine->penalized);
     free(engine);
+}
+
+/* Memory pressure */
+
+/* Checks come often enough to see a neighbour that grows at this rate before it has used up free memory. */
+static const double FASTEST_GROWTH = 4e9; /* bytes a second */
+static const double SHORTEST_PAUSE = 0.01, LONGEST_PAUSE = 1;
+
+void engine_keep_free(struct engine *engine, uint64_t keep_free)
+{
+    if (keep_free) {
+        engine->pressure = (struct pressure){.keep_free = keep_free, .undisturbed = UINT64_MAX};
+        return;
+    }
+    struct process_memory memory = os_process_memory();
+    uint64_t budget = planner_host_budget(&engine->planner);
+    /* The kernel's own memory for the process counts against a cgroup, and looks like a neighbour's. */
+    uint64_t kernel_bytes = 16 * MIB + budget / 256;
+    engine->pressure = (struct pressure){
+        .keep_free = MIN(memory.limit / 10, 512 * MIB),
+        .undisturbed = saturating_sub(MAX(memory.held + memory.room, budget), kernel_bytes)};
+}
+
+static uint64_t committed(const struct ledger *ledger)
+{
+    return ledger->used - ledger->withheld;
+}
+
+/* Cached weights go first, and then idle prefixes. Both only cost speed, and return when there is room. */
+static void give_back(struct engine *engine, struct ledger *ledger, uint64_t bytes)
+{
+    uint64_t target = saturating_sub(committed(ledger), bytes);
+    ledger_withhold(ledger, bytes);
+    if (engine->prefix_cache && committed(ledger) > target) {
+        prefix_cache_drop_idle(engine->prefix_cache);
+        ledger_withhold(ledger, saturating_sub(committed(ledger), target));
+    }
+    os_trim_heap();
+}
+
+void engine_relieve_pressure(struct engine *engine)
+{
+    struct pressure *pressure = &engine->pressure;
+    bool shared = planner_shares_memory(&engine->planner);
+    struct ledger *ledger = shared ? &engine->gpu_ledger : &engine->ledger;
+    double now = os_seconds();
+    if (now < pressure->next_check)
+        return;
+    if (engine->prefix_cache)
+        prefix_cache_yield_disk(engine->prefix_cache);
+    struct process_memory memory = os_process_memory();
+    /* The system does not count what an integrated GPU holds as the process's. */
+    if (shared)
+        memory.held += committed(ledger);
+    bool disturbed = memory.held + memory.room < pressure->undisturbed;
+    /* Weights that are not read yet are charged already, and will take their memory from the system. */
+    uint64_t untouched = saturating_sub(committed(ledger), memory.held);
+    uint64_t wanted = pressure->keep_free + untouched;
+    if (!disturbed)
+        ledger_restore(ledger, ledger->withheld);
+    else if (memory.room < wanted)
+        give_back(engine, ledger, wanted + pressure->keep_free / 2 - memory.room);
+    else
+        ledger_restore(ledger,
+                       saturating_sub(memory.room, wanted + pressure->keep_free + ledger_room(ledger)));
+    double pause = (double)memory.room / FASTEST_GROWTH;
+    pressure->next_check = now + fmin(fmax(pause, SHORTEST_PAUSE), LONGEST_PAUSE);
+}
+
+double engine_seconds_to_pressure_check(const struct engine *engine)
+{
+    return fmax(engine->pressure.next_check - os_seconds(), SHORTEST_PAUSE);
 }

@@ -1,30 +1,37 @@
-/* From logits to the caller's text. */
+/* From logits to text: sampling, detokenizing, and deciding where a reply ends. */
 #include "base/os/os.h"
 #include "engine/request.h"
 
 #include <string.h>
 
 uint32_t request_rank(const struct engine_request *req, uint32_t depth, const float *logits,
-                      uint32_t vocab_size, struct scored_token *options, uint32_t wanted)
+                      uint32_t vocab_size, struct scored_token *best, uint32_t wanted)
 {
-    struct history history = {&req->token_counts, req->text.items, req->text.count, depth};
+    struct penalty_history history = {.token_counts = &req->token_counts,
+                                      .tokens = req->text.items,
+                                      .length = req->text.count,
+                                      .depth = depth};
     logits = penalties_apply(&req->sampling, history, logits, vocab_size, req->engine->penalized);
     return sampler_rank(&req->sampling, logits, vocab_size, (uint32_t)req->text.count + depth,
-                        req->engine->candidates, options, wanted);
+                        req->engine->candidates, best, wanted);
 }
 
-bool request_pick(const struct engine_request *req, uint32_t row, const float **logits,
-                  struct scored_token *options, uint32_t *count)
+bool request_sample(const struct engine_request *req, uint32_t row, const float **logits,
+                    struct scored_token *best, uint32_t *count)
 {
     const struct engine *engine = req->engine;
     const struct model_layout *layout = engine->planner.layout;
-    bool shown = req->generation->params->on_logits || req->generation->on_token;
-    struct shortlist list = forward_shortlist(engine->model, req->first_logits + row,
-                                              shown ? 0 : sampler_needs(&req->sampling, *count));
-    *logits = list.tokens ? NULL : list.logits;
-    *count = list.tokens ? sampler_rank_listed(&req->sampling, list, (uint32_t)req->text.count,
-                                               engine->candidates, options, *count)
-                         : request_rank(req, 0, list.logits, list.count, options, *count);
+    bool needs_whole_row = req->generation->params->on_logits || req->generation->on_token;
+    uint32_t needed = needs_whole_row ? 0 : sampler_needs(&req->sampling, *count);
+    struct shortlist list = forward_shortlist(engine->model, req->first_logits + row, needed);
+    if (list.tokens) {
+        *logits = NULL;
+        *count = sampler_rank_listed(&req->sampling, list, (uint32_t)req->text.count, engine->candidates,
+                                     best, *count);
+    } else {
+        *logits = list.logits;
+        *count = request_rank(req, 0, list.logits, list.count, best, *count);
+    }
     if (!engine->device->check(engine->device, req->error))
         return false;
     return *count ||
@@ -32,7 +39,7 @@ bool request_pick(const struct engine_request *req, uint32_t row, const float **
                 layout->catalog->path);
 }
 
-static bool is_listed(const struct engine_request *req, const char *spellings, sl_token token)
+static bool is_spelled_in(const struct engine_request *req, const char *spellings, sl_token token)
 {
     size_t length = 0;
     const char *piece = tokenizer_piece(req->engine->tokenizer, token, &length);
@@ -42,7 +49,7 @@ static bool is_listed(const struct engine_request *req, const char *spellings, s
 static bool is_markup(const struct engine_request *req, sl_token token)
 {
     const struct tool_format *format = req->generation->parser.format;
-    return format && is_listed(req, format->markup, token);
+    return format && is_spelled_in(req, format->markup, token);
 }
 
 /* A hidden token never reaches the text in which stop strings are looked for. */
@@ -50,11 +57,11 @@ static bool is_hidden_stop(const struct engine_request *req, sl_token token)
 {
     if (!tokenizer_is_hidden(req->engine->tokenizer, token))
         return false;
-    const sl_request *request = req->generation->params;
+    const sl_request *params = req->generation->params;
     size_t length = 0;
     const char *piece = tokenizer_piece(req->engine->tokenizer, token, &length);
-    for (size_t i = 0; i < request->stop_count; i++)
-        if (strlen(request->stop[i]) == length && memcmp(request->stop[i], piece, length) == 0)
+    for (size_t i = 0; i < params->stop_count; i++)
+        if (strlen(params->stop[i]) == length && memcmp(params->stop[i], piece, length) == 0)
             return true;
     return false;
 }
@@ -66,7 +73,7 @@ bool request_ends_reply(const struct engine_request *req, sl_token token)
     if (token == req->generation->terminator || tokenizer_ends_reply(tokenizer, token) ||
         is_hidden_stop(req, token))
         return !is_markup(req, token);
-    return format && tokenizer_is_control(tokenizer, token) && is_listed(req, format->enders, token);
+    return format && tokenizer_is_control(tokenizer, token) && is_spelled_in(req, format->enders, token);
 }
 
 static bool parse_characters(struct engine_request *req)
@@ -88,8 +95,9 @@ static bool add_text(struct engine_request *req, sl_token token)
     size_t length = 0;
     bool hidden = tokenizer_is_hidden(tokenizer, token) && !is_markup(req, token);
     const char *piece = hidden ? "" : tokenizer_piece(tokenizer, token, &length);
-    size_t skip = req->generation->fresh_text && req->generation->tokens.count == 1 && length &&
-                  *piece == ' ' && tokenizer_prefixes_space(tokenizer);
+    /* SentencePiece puts a space before a text's first word, which is not part of the reply. */
+    bool is_first = req->generation->fresh_text && req->generation->tokens.count == 1;
+    size_t skip = is_first && length && *piece == ' ' && tokenizer_prefixes_space(tokenizer) ? 1 : 0;
     return utf8_stream_add(&req->characters, piece + skip, length - skip, req->error) &&
            parse_characters(req);
 }
@@ -98,13 +106,13 @@ bool request_emit(struct engine_request *req, sl_token token, const float *logit
 {
     const struct planner *planner = &req->engine->planner;
     struct generation *g = req->generation;
-    const sl_request *request = g->params;
+    const sl_request *params = g->params;
     if (!ARRAY_PUSH(&g->tokens, token, req->error) || !ARRAY_PUSH(&req->text, token, req->error) ||
         !penalties_note(&req->sampling, &req->token_counts, token, true, req->error))
         return false;
     if (g->tokens.count == 1)
-        req->first_token = os_seconds();
-    if (request->on_logits && !request->on_logits(request->context, logits, planner->layout->vocab_size))
+        req->first_token_at = os_seconds();
+    if (params->on_logits && !params->on_logits(params->context, logits, planner->layout->vocab_size))
         return request_end(req, SL_FINISH_CANCELLED);
     if (request_ends_reply(req, token))
         return request_end(req, SL_FINISH_END_OF_TEXT);
@@ -113,7 +121,7 @@ bool request_emit(struct engine_request *req, sl_token token, const float *logit
     if (!add_text(req, token))
         return false;
     end_if_parsed(req);
-    if (!req->ended && g->tokens.count == request->max_tokens)
+    if (!req->ended && g->tokens.count == params->max_tokens)
         request_end(req, SL_FINISH_MAX_TOKENS);
     if (!req->ended && req->text.count >= planner->context_window)
         request_end(req, SL_FINISH_CONTEXT_FULL);

@@ -1,20 +1,20 @@
+/* The life of a request: admission, its sequence and prefix snapshots, and its result. */
 #include "engine/request.h"
 
-#include "base/observer.h"
 #include "base/os/os.h"
 #include "kv/aux_hidden.h"
 
 #include <stdlib.h>
 
 enum {
-    /* A request is admitted if its prompt fits with this much of a reply. From there it grows while it can.
-     */
+    /* A request is admitted if its prompt fits with this many reply tokens. It then grows while it can. */
     RESERVED_REPLY = 256,
-    /* Templates open the assistant's turn in ways that the next prompt may not repeat. */
+    /* The next prompt may not repeat how a template opened the assistant's turn, so a snapshot is taken
+     * this many tokens before the prompt's end. */
     UNSTABLE_ENDING = 16,
-    /* Stopping for a checkpoint costs a pass, which fewer tokens than this would not repay. */
-    WORTH_A_STOP = PAGE_TOKENS,
-    CHECKPOINT_INTERVAL = 1024,
+    /* Stopping for a snapshot costs a pass, which fewer tokens than this would not repay. */
+    MIN_SNAPSHOT_GAP = PAGE_TOKENS,
+    SNAPSHOT_INTERVAL = 1024,
 };
 
 static bool plan_for(const struct planner *planner, size_t count, size_t reply, sl_plan *plan,
@@ -34,7 +34,7 @@ bool request_plan(struct engine_request *req)
     sl_plan plan;
     if (!plan_for(&req->engine->planner, req->text.count, reply_left(req->generation), &plan, req->error))
         return false;
-    if (req->generation->plain)
+    if (req->generation->no_drafts)
         plan.drafter = plan.draft_size = 0;
     req->plan = plan;
     return true;
@@ -56,7 +56,7 @@ uint32_t engine_prompt_limit(const struct engine *engine)
 bool engine_check(const struct engine *engine, const struct generation *generation, sl_error *error)
 {
     const struct planner *planner = &engine->planner;
-    const sl_request *request = generation->params;
+    const sl_request *params = generation->params;
     size_t count = generation->prompt.count;
     if (!count)
         return FAIL(error, SL_ERROR_ARGUMENT, "the prompt is empty; give some text");
@@ -70,11 +70,11 @@ bool engine_check(const struct engine *engine, const struct generation *generati
     for (size_t i = 0; i < count; i++)
         if (!forward_check_token(planner->layout, generation->prompt.items[i], error))
             return false;
-    for (size_t i = 0; i < request->stop_count; i++)
-        if (!request->stop[i] || !*request->stop[i])
+    for (size_t i = 0; i < params->stop_count; i++)
+        if (!params->stop[i] || !*params->stop[i])
             return FAIL(error, SL_ERROR_ARGUMENT, "a stop string is empty; leave it out");
     struct sampling sampling = engine->defaults;
-    return sampling_override(&sampling, request, error) &&
+    return sampling_override(&sampling, params, error) &&
            plan_for(planner, count, reply_left(generation), &(sl_plan){0}, error);
 }
 
@@ -99,19 +99,20 @@ static bool take_prompt(struct engine_request *req)
 
 struct engine_request *request_create(struct engine *engine, struct generation *generation, sl_error *error)
 {
-    struct engine_request *req =
-        engine_check(engine, generation, error) ? allocate(1, sizeof *req, error) : NULL;
+    if (!engine_check(engine, generation, error))
+        return NULL;
+    struct engine_request *req = allocate(1, sizeof *req, error);
     if (!req)
         return NULL;
-    const sl_request *request = generation->params;
+    const sl_request *params = generation->params;
     *req = (struct engine_request){.engine = engine,
                                    .generation = generation,
                                    .error = error,
                                    .sampling = engine->defaults,
-                                   .arrival = os_seconds()};
-    generation->parser.stops = request->stop;
-    generation->parser.stop_count = request->stop_count;
-    if (sampling_override(&req->sampling, request, error) && take_prompt(req) && request_plan(req) &&
+                                   .arrived_at = os_seconds()};
+    generation->parser.stops = params->stop;
+    generation->parser.stop_count = params->stop_count;
+    if (sampling_override(&req->sampling, params, error) && take_prompt(req) && request_plan(req) &&
         engine_start(engine, &req->plan, error)) {
         req->error = &generation->error;
         return req;
@@ -120,7 +121,7 @@ struct engine_request *request_create(struct engine *engine, struct generation *
     return NULL;
 }
 
-/* The last token is always run, for its logits. */
+/* Takes what it can from the prefix cache, but never the last token, whose logits are needed. */
 static struct sequence *resume(struct engine_request *req, uint32_t draft_rows)
 {
     struct generation *g = req->generation;
@@ -131,7 +132,7 @@ static struct sequence *resume(struct engine_request *req, uint32_t draft_rows)
         return NULL;
     req->branch_point = match.length;
     req->snapshot_length = sequence->length;
-    if (!g->result.prefill_work.memory_bytes) {
+    if (!g->result.prefill_work.memory_bytes) { /* not after a preemption */
         g->result.cached_tokens = sequence->length;
         g->fork = match.forks ? match.length : 0;
     }
@@ -150,11 +151,13 @@ bool request_start(struct engine_request *req)
     req->charged = heap;
     req->sequence = engine->prefix_cache ? resume(req, draft_rows)
                                          : sequence_create(&engine->model->kv, draft_rows, req->error);
-    if (!req->sequence)
+    if (!req->sequence) {
         request_suspend(req);
-    else if (!req->plan.drafter)
+        return false;
+    }
+    if (!req->plan.drafter)
         aux_hidden_stop(req->sequence);
-    return req->sequence != NULL;
+    return true;
 }
 
 void request_suspend(struct engine_request *req)
@@ -171,7 +174,7 @@ void request_suspend(struct engine_request *req)
     req->charged = 0;
 }
 
-size_t request_stride(const struct engine_request *req)
+size_t request_prefill_limit(const struct engine_request *req)
 {
     size_t length = req->sequence->length, end = req->text.count;
     if (!req->engine->prefix_cache || !prefix_cache_needs_snapshots(&req->engine->planner.layout->kv))
@@ -179,7 +182,7 @@ size_t request_stride(const struct engine_request *req)
     const size_t stops[] = {req->branch_point,
                             saturating_sub(req->generation->prompt.count, UNSTABLE_ENDING)};
     for (size_t i = 0; i < COUNT_OF(stops); i++)
-        if (stops[i] > length && stops[i] >= req->snapshot_length + WORTH_A_STOP)
+        if (stops[i] > length && stops[i] >= req->snapshot_length + MIN_SNAPSHOT_GAP)
             end = MIN(end, stops[i]);
     return end - length;
 }
@@ -189,28 +192,30 @@ bool request_commit(struct engine_request *req, int32_t last_row)
     struct prefix_cache *prefix_cache = req->engine->prefix_cache;
     size_t before = req->sequence->length;
     bool stopped_short =
-        !req->verifies && req->rows < request_behind(req) && req->rows == request_stride(req);
+        !req->verifies && req->rows < request_pending(req) && req->rows == request_prefill_limit(req);
     if (!forward_commit(req->engine->model, req->sequence, last_row, req->error))
         return false;
     size_t length = req->sequence->length;
-    bool checkpoint = prefix_cache_needs_snapshots(&req->engine->planner.layout->kv) &&
-                      (stopped_short || length >= req->snapshot_length + CHECKPOINT_INTERVAL);
-    if (checkpoint)
+    bool snapshot = prefix_cache_needs_snapshots(&req->engine->planner.layout->kv) &&
+                    (stopped_short || length >= req->snapshot_length + SNAPSHOT_INTERVAL);
+    if (snapshot)
         req->snapshot_length = length;
-    if (prefix_cache && (checkpoint || before / PAGE_TOKENS != length / PAGE_TOKENS))
-        prefix_cache_keep(prefix_cache, req->sequence, req->text.items, checkpoint);
+    if (prefix_cache && (snapshot || before / PAGE_TOKENS != length / PAGE_TOKENS))
+        prefix_cache_keep(prefix_cache, req->sequence, req->text.items, snapshot);
     return true;
 }
 
 bool request_report(struct engine_request *req, uint32_t layers_done)
 {
     const struct generation *g = req->generation;
-    uint64_t rows_done = (uint64_t)req->rows * layers_done / req->engine->model->config->layer_count;
-    sl_progress progress = {SL_STAGE_PREFILL, NULL, req->sequence ? req->sequence->length + rows_done : 0,
-                            g->prompt.count};
+    sl_progress progress = {.stage = SL_STAGE_PREFILL, .total = g->prompt.count};
     if (g->tokens.count)
-        progress = (sl_progress){SL_STAGE_DECODE, NULL, g->tokens.count, g->params->max_tokens};
-    return observer_progress(g->observer, progress, req->error);
+        progress =
+            (sl_progress){.stage = SL_STAGE_DECODE, .done = g->tokens.count, .total = g->params->max_tokens};
+    else if (req->sequence)
+        progress.done = req->sequence->length +
+                        (uint64_t)req->rows * layers_done / req->engine->model->config->layer_count;
+    return !g->on_progress || g->on_progress(g->context, &progress) || FAIL_CANCELLED(req->error);
 }
 
 bool request_end(struct engine_request *req, sl_finish finish)
@@ -231,8 +236,8 @@ static void complete_result(const struct engine_request *req)
     const struct engine *engine = req->engine;
     struct generation *g = req->generation;
     sl_result *result = &g->result;
-    double now = os_seconds(), first = g->tokens.count ? req->first_token : now;
-    result->prefill_seconds = first - req->arrival;
+    double now = os_seconds(), first = g->tokens.count ? req->first_token_at : now;
+    result->prefill_seconds = first - req->arrived_at;
     result->decode_seconds = now - first;
     result->prompt_tokens = g->prompt.items;
     result->prompt_count = g->prompt.count;

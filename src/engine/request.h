@@ -1,8 +1,7 @@
-/* One request inside the engine. It waits until there is room for its sequence, reads its text, and decodes.
- * If memory runs out it may have to wait again, and then reads its reply as it did its prompt.
+/* One request inside the engine. It waits until there is room for its sequence, prefills its prompt, and
+ * decodes. If memory runs out it may be preempted, and later prefills both its prompt and its reply so far.
  *
- * job.c takes it through that life, batch.c runs a pass over several, decode.c drafts and verifies, and
- * emit.c hands each token to the caller. A function here that fails has set the job's error. */
+ * A function here that fails has set the request's error. */
 #pragma once
 
 #include "engine/engine.h"
@@ -18,102 +17,103 @@ struct engine_request {
     struct tokens text; /* the prompt and the reply, with room after them for a draft's path */
     struct token_counts token_counts;
     struct utf8_stream characters;
-    double arrival, first_token;
+    double arrived_at, first_token_at;
     bool ended;
-    bool stalled; /* it does not fit alone, but may once others have given their memory back */
+    bool stalled; /* it does not fit even alone, but may once the caller has given memory back */
 
     /* While it runs. */
     sl_plan plan;
     struct sequence *sequence;
     uint64_t charged;
-    size_t branch_point;    /* where another text parts from this one, so that a checkpoint is wanted */
-    size_t snapshot_length; /* the length at its last checkpoint */
+    size_t branch_point;    /* where another text diverges from this one, so that a snapshot is wanted */
+    size_t snapshot_length; /* the sequence's length at its last prefix snapshot */
     struct spec_controller *spec;
-    struct draft_request request;
-    struct layer_callback on_layer; /* of the drafter's passes */
+    struct draft_request drafting;
+    struct layer_callback on_draft_layer;
 
-    /* In the pass. */
-    uint32_t rows; /* 0: it sits this one out */
-    uint32_t first_logits;
-    bool verifies; /* its rows are a draft */
-    node_id last;  /* that was accepted */
+    /* In the current pass. */
+    uint32_t rows;         /* 0 if it is not in the pass */
+    uint32_t first_logits; /* the index of its first row among those that want logits */
+    bool verifies;         /* its rows are its last token and a draft, and not a prefill chunk */
+    node_id last_accepted;
 };
 
-/* Its life */
+/* request.c: from admission to retirement */
 
 struct engine_request *request_create(struct engine *engine, struct generation *generation, sl_error *error);
 
-/* Makes the plan for its text as it now is. After a failure it has the one that it had. */
+/* Plans memory for the text as it now is. After a failure the old plan stays. */
 bool request_plan(struct engine_request *req);
 bool request_start(struct engine_request *req);
 
-/* Leaves what it has computed to the prefix cache, and gives back its sequence. */
+/* Leaves what it has computed to the prefix cache, and frees its sequence. */
 void request_suspend(struct engine_request *req);
 
-/* Tells the caller the outcome of a job that has ended, and frees it. */
+/* Hands the result of an ended request to the caller, and frees the request. */
 void request_retire(struct engine_request *req);
 
 /* Always true, for `return request_end(...)`. */
 bool request_end(struct engine_request *req, sl_finish finish);
 
-/* Ends it with its error. */
+/* Ends the request with the error that it has. */
 void request_fail(struct engine_request *req);
 
-/* Tells the caller how far it is, with so many layers of its rows done. */
+/* Reports progress, given how many layers of its rows are done. Fails if the caller cancels. */
 bool request_report(struct engine_request *req, uint32_t layers_done);
 
-/* Tokens of its text that its sequence lacks. */
-static inline size_t request_behind(const struct engine_request *req)
+/* The tokens of its text that are not in its KV cache yet. */
+static inline size_t request_pending(const struct engine_request *req)
 {
     return req->text.count - req->sequence->length;
 }
 
-static inline bool request_decodes(const struct engine_request *req)
+static inline bool request_is_decoding(const struct engine_request *req)
 {
-    return req->generation->tokens.count && request_behind(req) == 1;
+    return req->generation->tokens.count && request_pending(req) == 1;
 }
 
-/* How many of those it can read before it must stop for a checkpoint. */
-size_t request_stride(const struct engine_request *req);
+/* How many pending tokens it may prefill before it must stop for a prefix snapshot. */
+size_t request_prefill_limit(const struct engine_request *req);
 
 bool request_commit(struct engine_request *req, int32_t last_row);
 
-/* A pass */
+/* step.c: one pass */
 
-/* Runs the jobs that have rows. One that goes wrong by itself ends alone. If the pass fails, nothing of it is
- * committed. */
+/* Runs the requests that have rows, and fills in engine->pass. An error of one request ends only that one. If
+ * the pass itself fails, nothing is committed. */
 bool engine_run_pass(struct engine *engine, sl_error *error);
 
-/* Decoding */
+/* verify.c: speculative decoding */
 
-/* Sets its rows to a draft for a pass of `batch` replies, or for zero to the last token alone. */
+/* Drafts for a pass that decodes `batch` replies, and sets the request's rows. Zero drafts nothing. */
 bool request_draft(struct engine_request *req, uint32_t batch);
 
-/* Emits tokens for as long as they were guessed. */
+/* Emits the target's tokens for as long as the draft guessed them. */
 bool request_verify_draft(struct engine_request *req);
 
 /* Tells the drafters what was accepted, and commits it. */
 bool request_commit_accepted(struct engine_request *req);
 
-/* Drafts no more, and gives back the memory for that. False if it held none. */
+/* Turns speculation off for the request, and frees the memory for it. Returns false if it held none. */
 bool request_give_up_drafts(struct engine_request *req);
 
 void request_stop_decoding(struct engine_request *req);
 
-/* Emitting */
+/* output.c: from logits to text */
 
-/* Ranks the tokens that may follow the text and `depth` more, which lie in the room after it. */
+/* Ranks the tokens that may follow the text and `depth` drafted tokens, which lie in the room after it. */
 uint32_t request_rank(const struct engine_request *req, uint32_t depth, const float *logits,
-                      uint32_t vocab_size, struct scored_token *options, uint32_t wanted);
+                      uint32_t vocab_size, struct scored_token *best, uint32_t wanted);
 
-/* The same for the target's own logits after the text, in the job's `row` of the last pass. It fails if they
- * are not numbers. *logits is the whole row if the request is shown it, and may else be NULL. */
-bool request_pick(const struct engine_request *req, uint32_t row, const float **logits,
-                  struct scored_token *options, uint32_t *count);
+/* Ranks the target's logits in the request's `row` of the last pass, and fails if they are not numbers.
+ * *count is how many are wanted, and then how many there are. *logits is the whole row if a callback needs
+ * it, and may otherwise be NULL. */
+bool request_sample(const struct engine_request *req, uint32_t row, const float **logits,
+                    struct scored_token *best, uint32_t *count);
 
 bool request_ends_reply(const struct engine_request *req, sl_token token);
 
-/* Adds a token to the reply, and ends the job if that is the last. */
+/* Adds a token to the reply, and ends the request if that is the last. */
 bool request_emit(struct engine_request *req, sl_token token, const float *logits);
 
 /* Tells the parser that the reply is over. */

@@ -1,15 +1,17 @@
+/* Continuous batching: which requests run, how many rows each gets in the next pass, and what gives way when
+ * memory runs out. Decoding requests always get a row. Prompts are prefilled in chunks beside them. */
 #include "engine/request.h"
 
 #include <math.h>
 
 enum {
-    SHORT_PROMPT = 64, /* rows that may ride in any pass */
-    FIRST_ROWS = 256,  /* of prompts in a pass, until their time is known */
+    SHORT_PROMPT = 64, /* prefill rows that may join any pass */
+    FIRST_ROWS = 256,  /* the most prefill rows in a pass, until a row's time is known */
     LEAST_ROWS = 16,
 };
 
-/* After a pass that read prompts, replies have passes to themselves for this share of its time. */
-static const double REPLIES_SHARE = 0.5;
+/* After a long prefill pass, decoding gets passes to itself for this fraction of that time. */
+static const double DECODE_FRACTION = 0.5;
 
 bool engine_submit(struct engine *engine, struct generation *generation, sl_error *error)
 {
@@ -24,24 +26,27 @@ uint32_t engine_running(const struct engine *engine)
 {
     uint32_t count = 0;
     for (const struct engine_request *req = engine->scheduler.requests; req; req = req->next)
-        count += req->sequence != NULL;
+        if (req->sequence)
+            count++;
     return count;
 }
 
-static bool runs(const struct engine_request *req)
+static bool is_running(const struct engine_request *req)
 {
     return req->sequence && !req->ended && !req->generation->paused;
 }
 
-static bool reads(const struct engine_request *req)
+static bool is_prefilling(const struct engine_request *req)
 {
-    return runs(req) && !request_decodes(req);
+    return is_running(req) && !request_is_decoding(req);
 }
 
 static void retire_ended(struct engine *engine)
 {
     struct scheduler *scheduler = &engine->scheduler;
-    for (struct engine_request **link = &scheduler->requests, *req; (req = *link);) {
+    struct engine_request **link = &scheduler->requests;
+    while (*link) {
+        struct engine_request *req = *link;
         if (!req->ended) {
             link = &req->next;
             continue;
@@ -49,7 +54,7 @@ static void retire_ended(struct engine *engine)
         *link = req->next;
         if (req->sequence || !scheduler->requests) {
             scheduler->crowded = false;
-            scheduler->squeezed_rows = 0;
+            scheduler->prefill_row_limit = 0;
         }
         if (!scheduler->requests)
             model_drop_scratch(engine->model);
@@ -57,14 +62,16 @@ static void retire_ended(struct engine *engine)
     }
 }
 
-/* Starting */
+/* Admission */
 
-/* If another job is about to compute the start of this one's text, the prefix cache will soon have it. */
-static bool follows_another(const struct engine_request *req)
+/* A request waits if another is about to prefill the start of its text, which the prefix cache will then
+ * have. The other is told where the two diverge, so that it takes a snapshot there. */
+static bool shares_prefix_with_prefill(const struct engine_request *req)
 {
-    for (struct engine_request *other = req->engine->scheduler.requests; req->engine->prefix_cache && other;
-         other = other->next) {
-        if (!reads(other))
+    if (!req->engine->prefix_cache)
+        return false;
+    for (struct engine_request *other = req->engine->scheduler.requests; other; other = other->next) {
+        if (!is_prefilling(other))
             continue;
         size_t common =
             common_tokens(req->text.items, other->text.items, MIN(req->text.count, other->text.count) - 1);
@@ -82,7 +89,8 @@ static bool has_room(const struct engine_request *req)
     const struct scheduler *scheduler = &req->engine->scheduler;
     uint64_t held = 0;
     for (const struct engine_request *other = scheduler->requests; other; other = other->next)
-        held += other->sequence ? other->plan.state : 0;
+        if (other->sequence)
+            held += other->plan.state;
     return !scheduler->crowded && engine_running(req->engine) < scheduler->max_batch &&
            held <= req->plan.budget - req->plan.smallest_budget;
 }
@@ -94,23 +102,24 @@ static bool room_may_return(const struct engine_request *req)
          other = other->next)
         if (other != req && !other->stalled)
             return true;
-    return scheduler->held_for_while;
+    return scheduler->held_briefly;
 }
 
-/* It reads its reply again as it did its prompt. A text that has outgrown every plan may still fit. */
-static void put_back(struct engine_request *req)
+/* The request will prefill its text again. A text that has outgrown every plan may still fit without drafts.
+ */
+static void preempt(struct engine_request *req)
 {
     request_suspend(req);
     if (!request_plan(req))
         req->plan.drafter = req->plan.draft_size = 0;
 }
 
-/* For a job that has the engine to itself. A reply that has begun fails, but keeps what it has written. */
+/* Handles a request that does not fit even alone. A reply that has begun fails, but keeps its text. */
 static void run_out_of_room(struct engine_request *req)
 {
     struct generation *g = req->generation;
     if (room_may_return(req)) {
-        put_back(req);
+        preempt(req);
         req->stalled = true;
     } else if (g->tokens.count) {
         error_set(req->error, SL_ERROR_BUDGET,
@@ -124,12 +133,12 @@ static void run_out_of_room(struct engine_request *req)
     }
 }
 
-/* In order of arrival, so that a large request is not put off for ever by small ones. */
+/* Requests start in order of arrival, so that small ones cannot starve a large one. */
 static void start_waiting(struct engine *engine)
 {
     for (struct engine_request *req = engine->scheduler.requests; req; req = req->next) {
         req->stalled = req->stalled && room_may_return(req);
-        if (req->sequence || req->stalled || req->generation->paused || follows_another(req))
+        if (req->sequence || req->stalled || req->generation->paused || shares_prefix_with_prefill(req))
             continue;
         bool alone = !engine_running(engine);
         if (!alone && !has_room(req))
@@ -147,79 +156,92 @@ static void start_waiting(struct engine *engine)
     }
 }
 
-/* Dealing out rows */
+/* Rows for the next pass */
 
-struct deal {
-    uint32_t replies, prompt_rows;
-};
-
-static uint32_t prompt_room(const struct engine *engine)
+static uint32_t prefill_room(const struct engine *engine)
 {
     const struct scheduler *scheduler = &engine->scheduler;
     uint32_t room = engine->planner.chunk_limit ? 1 : FIRST_ROWS;
     for (const struct engine_request *req = scheduler->requests; req; req = req->next)
-        room = MAX(room, reads(req) ? req->plan.prefill_chunk : 0);
+        if (is_prefilling(req))
+            room = MAX(room, req->plan.prefill_chunk);
     if (scheduler->pass_seconds > 0) {
-        double seconds = fmax(scheduler->pass_seconds, scheduler->sweep_seconds);
+        double seconds = fmax(scheduler->pass_seconds, scheduler->disk_bound_seconds);
         double rows = scheduler->row_seconds > 0 ? seconds / scheduler->row_seconds : FIRST_ROWS;
         room = (uint32_t)fmin(room, fmax(rows, SHORT_PROMPT));
     }
-    return scheduler->squeezed_rows ? MIN(room, scheduler->squeezed_rows) : room;
+    return scheduler->prefill_row_limit ? MIN(room, scheduler->prefill_row_limit) : room;
 }
 
-/* Equal chunks: a short last one would read the weights again for little. */
-static uint32_t chunk_of(const struct engine_request *req, uint32_t room)
+/* Chunks are equal, since a short last one would stream all the weights for a few tokens. */
+static uint32_t chunk_size(const struct engine_request *req, uint32_t room)
 {
-    size_t stride = request_stride(req);
-    return room ? (uint32_t)divide_up(stride, divide_up(stride, MIN(room, req->plan.prefill_chunk))) : 0;
+    if (!room)
+        return 0;
+    size_t tokens = request_prefill_limit(req);
+    size_t chunks = divide_up(tokens, MIN(room, req->plan.prefill_chunk));
+    return (uint32_t)divide_up(tokens, chunks);
 }
 
-/* Prompts that the pass can finish go first, in up to half of it. The rest go to the oldest. */
-static struct deal deal_rows(struct engine *engine)
+/* Gives each decoding request its one row, and returns how many there are. Drafting adds more rows later. */
+static uint32_t schedule_decodes(struct engine *engine)
 {
-    struct scheduler *scheduler = &engine->scheduler;
-    struct deal deal = {0};
-    for (struct engine_request *req = scheduler->requests; req; req = req->next) {
-        req->rows = runs(req) && request_decodes(req);
-        deal.replies += req->rows;
+    uint32_t count = 0;
+    for (struct engine_request *req = engine->scheduler.requests; req; req = req->next) {
+        req->rows = is_running(req) && request_is_decoding(req) ? 1 : 0;
+        count += req->rows;
     }
-    bool replies_turn = deal.replies && scheduler->owed_seconds > 0;
-    uint32_t room = prompt_room(engine), short_room = replies_turn ? MIN(SHORT_PROMPT, room) : room / 2;
-    for (struct engine_request *req = scheduler->requests; req; req = req->next)
-        if (reads(req) && deal.prompt_rows + request_behind(req) <= short_room)
-            deal.prompt_rows += req->rows = chunk_of(req, room);
-    for (struct engine_request *req = scheduler->requests; req && !replies_turn; req = req->next)
-        if (reads(req) && !req->rows) {
-            deal.prompt_rows += req->rows = chunk_of(req, room - deal.prompt_rows);
-            if (req->rows < request_stride(req))
+    return count;
+}
+
+/* Prompts that the pass can finish go first, in up to half of its rows. The rest go to the oldest prompts,
+ * unless time is owed to decoding. Returns the number of rows. */
+static uint32_t schedule_prefills(struct engine *engine, bool favour_decoding)
+{
+    uint32_t room = prefill_room(engine), used = 0;
+    uint32_t short_room = favour_decoding ? MIN(SHORT_PROMPT, room) : room / 2;
+    for (struct engine_request *req = engine->scheduler.requests; req; req = req->next)
+        if (is_prefilling(req) && used + request_pending(req) <= short_room) {
+            req->rows = chunk_size(req, room);
+            used += req->rows;
+        }
+    if (favour_decoding)
+        return used;
+    for (struct engine_request *req = engine->scheduler.requests; req; req = req->next)
+        if (is_prefilling(req) && !req->rows) {
+            req->rows = chunk_size(req, room - used);
+            used += req->rows;
+            if (req->rows < request_prefill_limit(req))
                 break;
         }
-    return deal;
+    return used;
 }
 
-/* Where the disk holds a pass back, fewer rows would not make it shorter. */
-static void note_time(struct scheduler *scheduler, struct deal deal, double seconds, double waited)
+static void learn_timing(struct scheduler *scheduler, const struct pass_record *pass)
 {
-    bool long_prompts = deal.prompt_rows > SHORT_PROMPT;
-    scheduler->passes++;
-    scheduler->prompt_rows += deal.prompt_rows;
-    scheduler->owed_seconds =
-        deal.replies ? fmax(scheduler->owed_seconds + (long_prompts ? REPLIES_SHARE : -1) * seconds, 0) : 0;
-    if (deal.prompt_rows < SHORT_PROMPT / 2)
+    if (!pass->replies)
+        scheduler->owed_seconds = 0;
+    else if (pass->prompt_tokens > SHORT_PROMPT)
+        scheduler->owed_seconds += DECODE_FRACTION * pass->seconds;
+    else
+        scheduler->owed_seconds = fmax(scheduler->owed_seconds - pass->seconds, 0);
+    if (pass->prompt_tokens < SHORT_PROMPT / 2)
         return;
-    scheduler->row_seconds = (seconds - waited) / deal.prompt_rows;
-    scheduler->sweep_seconds = waited > seconds / 4 ? seconds : fmin(scheduler->sweep_seconds, seconds);
+    scheduler->row_seconds = (pass->seconds - pass->wait_seconds) / (double)pass->prompt_tokens;
+    /* Fewer rows would not shorten a pass that the disk holds back. */
+    if (pass->wait_seconds > pass->seconds / 4 || pass->seconds < scheduler->disk_bound_seconds)
+        scheduler->disk_bound_seconds = pass->seconds;
 }
 
 /* Running out of memory */
 
-/* Speed goes first, and then the youngest job's turn, so that a reply is cut short only if it cannot fit
- * alone. */
-static void make_room(struct engine *engine, struct deal deal, const sl_error *error)
+/* Gives up prefill rows first, then drafts, and then preempts the youngest request. So a reply is cut short
+ * only if it cannot fit alone. */
+static void make_room(struct engine *engine, uint32_t prefill_rows, const sl_error *error)
 {
     struct scheduler *scheduler = &engine->scheduler;
-    if (deal.prompt_rows > LEAST_ROWS) {
-        scheduler->squeezed_rows = MAX(deal.prompt_rows / 2, LEAST_ROWS);
+    if (prefill_rows > LEAST_ROWS) {
+        scheduler->prefill_row_limit = MAX(prefill_rows / 2, LEAST_ROWS);
         return;
     }
     struct engine_request *youngest = NULL;
@@ -237,7 +259,7 @@ static void make_room(struct engine *engine, struct deal deal, const sl_error *e
         return;
     }
     scheduler->crowded = true;
-    put_back(youngest);
+    preempt(youngest);
 }
 
 static void fail_pass(struct engine *engine, const sl_error *error)
@@ -249,45 +271,45 @@ static void fail_pass(struct engine *engine, const sl_error *error)
         }
 }
 
-/* A prompt's scratch is large, and weights can use the room. */
-static void drop_prompt_scratch(struct engine *engine)
+/* Prefill needs much scratch, and the weights can use that room once no prompt is left. */
+static void drop_prefill_scratch(struct engine *engine)
 {
     for (const struct engine_request *req = engine->scheduler.requests; req; req = req->next)
-        if (reads(req))
+        if (is_prefilling(req))
             return;
     model_drop_scratch(engine->model);
 }
 
 bool engine_step(struct engine *engine)
 {
-    pressure_relieve(engine);
+    engine->pass = (struct pass_record){0};
+    engine_relieve_pressure(engine);
     for (struct engine_request *req = engine->scheduler.requests; req; req = req->next)
         if (!request_report(req, 0))
             request_fail(req);
     retire_ended(engine);
     start_waiting(engine);
 
-    struct deal deal = deal_rows(engine);
-    if (!deal.replies && !deal.prompt_rows) {
+    uint32_t decodes = schedule_decodes(engine);
+    uint32_t prefill_rows = schedule_prefills(engine, decodes && engine->scheduler.owed_seconds > 0);
+    if (!decodes && !prefill_rows) {
         retire_ended(engine);
         return false;
     }
     /* An earlier pass may have left more scratch than this one needs, so a failure then proves nothing. */
     bool inherits_scratch = engine->model->device_scratch.size > 0;
-    struct meters before = engine_meters(engine);
     sl_error error;
     if (engine_run_pass(engine, &error)) {
-        struct meters after = engine_meters(engine);
-        note_time(&engine->scheduler, deal, after.seconds - before.seconds, after.waited - before.waited);
+        learn_timing(&engine->scheduler, &engine->pass);
     } else if (error.status == SL_ERROR_BUDGET) {
         model_drop_scratch(engine->model);
         if (!inherits_scratch)
-            make_room(engine, deal, &error);
+            make_room(engine, prefill_rows, &error);
     } else {
         fail_pass(engine, &error);
     }
-    if (deal.prompt_rows)
-        drop_prompt_scratch(engine);
+    if (prefill_rows)
+        drop_prefill_scratch(engine);
     retire_ended(engine);
     return true;
 }

@@ -1,50 +1,45 @@
-/* One pass over the rows of several jobs. */
-#include "base/observer.h"
+/* One pass over the rows of several requests: draft, run the model, sample, commit, and record the cost. */
 #include "base/os/os.h"
 #include "engine/request.h"
 
 #include <stdlib.h>
 
-struct batch {
+struct pass_batch {
     struct engine *engine;
     struct engine_request *requests[BATCH_LIMIT];
-    uint32_t count, readers;
+    uint32_t count;
+    bool prefills; /* some request in it does */
     struct ARRAY_OF(struct row) rows;
-    struct meters start, drafted, end;
 };
 
-/* The others' work goes on when one is cancelled, and what that one had in the pass is kept for its retry. */
-static bool proceed(void *context, uint32_t layers_done, sl_error *error)
-{
-    struct batch *batch = context;
-    bool wanted = false;
-    pressure_relieve(batch->engine); /* a prompt's pass may take minutes */
-    for (uint32_t i = 0; i < batch->count; i++) {
-        struct engine_request *req = batch->requests[i];
-        if (!req->ended && !request_report(req, layers_done))
-            request_fail(req);
-        wanted |= !req->ended;
-    }
-    return wanted || FAIL(error, SL_ERROR_CANCELLED, "cancelled");
-}
+/* Forming the batch */
 
-/* A pass that reads a prompt is bound by arithmetic, and has no free rows for drafts. */
-static void gather(struct batch *batch)
+/* A pass that prefills is bound by arithmetic and has no free rows, so nothing is drafted for it. */
+static void gather_requests(struct pass_batch *batch)
 {
     uint32_t replies = 0;
     for (struct engine_request *req = batch->engine->scheduler.requests; req; req = req->next) {
-        req->verifies = req->rows && request_decodes(req);
-        replies += req->verifies;
-        batch->readers += req->rows && !req->verifies;
+        req->verifies = req->rows && request_is_decoding(req);
+        if (req->verifies)
+            replies++;
+        else if (req->rows)
+            batch->prefills = true;
     }
     for (struct engine_request *req = batch->engine->scheduler.requests; req; req = req->next)
-        if (req->verifies && !request_draft(req, batch->readers ? 0 : replies))
+        if (req->verifies && !request_draft(req, batch->prefills ? 0 : replies))
             request_fail(req);
         else if (req->rows)
             batch->requests[batch->count++] = req;
 }
 
-static bool lay_out(struct batch *batch, sl_error *error)
+static void lay_out_prefill(const struct engine_request *req, struct row *rows)
+{
+    for (uint32_t row = 0; row < req->rows; row++)
+        rows[row] = (struct row){req->sequence, req->text.items[req->sequence->length + row],
+                                 (int32_t)row - 1, row + 1 == request_pending(req)};
+}
+
+static bool lay_out_rows(struct pass_batch *batch, sl_error *error)
 {
     uint32_t logit_rows = 0;
     for (uint32_t i = 0; i < batch->count; i++) {
@@ -53,107 +48,178 @@ static bool lay_out(struct batch *batch, sl_error *error)
             return false;
         struct row *rows = batch->rows.items + batch->rows.count;
         batch->rows.count += req->rows;
-        if (req->verifies)
-            draft_rows(&req->spec->draft, req->rows - 1, req->sequence, rows);
-        else
-            for (uint32_t row = 0; row < req->rows; row++)
-                rows[row] = (struct row){req->sequence, req->text.items[req->sequence->length + row],
-                                         (int32_t)row - 1, row + 1 == request_behind(req)};
         req->first_logits = logit_rows;
-        logit_rows += req->verifies ? req->rows : req->rows == request_behind(req);
+        if (req->verifies) {
+            draft_rows(&req->spec->draft, req->rows - 1, req->sequence, rows);
+            logit_rows += req->rows;
+        } else {
+            lay_out_prefill(req, rows);
+            if (req->rows == request_pending(req))
+                logit_rows++;
+        }
     }
     return true;
 }
 
-static void add_work(sl_work *work, struct work_done from, struct work_done to)
+/* The pass goes on while any request wants it. A cancelled prefill's rows are kept, for a retry to reuse. */
+static bool between_layers(void *context, uint32_t layers_done, sl_error *error)
 {
-    work->memory_bytes += to.bytes - from.bytes;
-    work->link_bytes += to.link_bytes - from.link_bytes;
-    work->integer_multiply_adds += to.integer_multiply_adds - from.integer_multiply_adds;
-    work->float_multiply_adds += to.float_multiply_adds - from.float_multiply_adds;
+    struct pass_batch *batch = context;
+    bool wanted = false;
+    engine_relieve_pressure(batch->engine); /* a prefill pass may take minutes */
+    for (uint32_t i = 0; i < batch->count; i++) {
+        struct engine_request *req = batch->requests[i];
+        if (!req->ended && !request_report(req, layers_done))
+            request_fail(req);
+        wanted |= !req->ended;
+    }
+    return wanted || FAIL_CANCELLED(error);
 }
 
-/* Each job is told the whole of what its passes did. */
-static void meter(const struct batch *batch, struct engine_request *req)
+/* The record */
+
+/* Running totals, whose differences make a pass's record. */
+struct pass_meters {
+    double seconds, wait_seconds;
+    uint64_t bytes_read;
+    struct expert_counts experts;
+    struct work_done work;
+};
+
+static struct pass_meters read_meters(const struct engine *engine)
 {
-    sl_result *result = &req->generation->result;
-    bool prefill = !req->generation->tokens.count;
-    *(prefill ? &result->prefill_bytes_read : &result->decode_bytes_read) +=
-        batch->end.bytes_read - batch->start.bytes_read;
-    add_work(prefill ? &result->prefill_work : &result->decode_work, batch->start.work, batch->end.work);
-    result->expert_uses += prefill ? 0 : batch->end.experts.uses - batch->start.experts.uses;
-    result->expert_hits += prefill ? 0 : batch->end.experts.hits - batch->start.experts.hits;
+    return (struct pass_meters){.seconds = os_seconds(),
+                                .wait_seconds = store_seconds_waited(engine->model->store),
+                                .bytes_read = engine->disk->bytes_requested + engine->drafter_bytes_read,
+                                .experts = store_counts(engine->model->store),
+                                .work = engine->device->done};
 }
 
-static bool emit_after_reading(struct engine_request *req)
+static struct pass_record record_of(struct pass_meters start, struct pass_meters drafted,
+                                    struct pass_meters end)
 {
-    if (req->rows < request_behind(req))
-        return true;
-    const float *logits;
-    struct scored_token pick;
-    return request_report(req, req->engine->model->config->layer_count) &&
-           request_pick(req, 0, &logits, &pick, &(uint32_t){1}) && request_emit(req, pick.token, logits);
+    return (struct pass_record){
+        .draft_seconds = drafted.seconds - start.seconds,
+        .forward_seconds = end.seconds - drafted.seconds,
+        .wait_seconds = end.wait_seconds - drafted.wait_seconds,
+        .bytes_read = end.bytes_read - start.bytes_read,
+        .expert_uses = end.experts.uses - start.experts.uses,
+        .expert_hits = end.experts.hits - start.experts.hits,
+        .work.memory_bytes = end.work.bytes - start.work.bytes,
+        .work.integer_multiply_adds = end.work.integer_multiply_adds - start.work.integer_multiply_adds,
+        .work.float_multiply_adds = end.work.float_multiply_adds - start.work.float_multiply_adds,
+        .work.link_bytes = end.work.link_bytes - start.work.link_bytes};
 }
 
-static void report_round(const struct batch *batch, struct engine_request *req)
+/* Each request's result counts the whole of its passes, even those that it shared. */
+static void add_to_result(const struct pass_record *pass, struct generation *generation)
 {
-    const struct spec_controller *spec = req->spec;
-    const sl_request *request = req->generation->params;
-    sl_pass pass = {.rows = req->rows,
-                    .tokens = spec->draft.nodes[req->last].depth + 1U,
-                    .context = (uint32_t)spec->draft.length,
-                    .draft_steps = spec->steps,
-                    .seconds = batch->end.seconds - batch->drafted.seconds,
-                    .disk_wait_seconds = batch->end.waited - batch->drafted.waited,
-                    .draft_seconds = batch->drafted.seconds - batch->start.seconds,
-                    .draft_step_seconds = spec->step_seconds,
-                    .bytes_read = batch->end.bytes_read - batch->start.bytes_read};
-    if (req == batch->requests[0] && !batch->readers)
-        spec_time(req->spec,
-                  (struct pass_timing){(uint32_t)batch->rows.count, pass.seconds, pass.disk_wait_seconds});
+    sl_result *result = &generation->result;
+    if (!generation->tokens.count) {
+        result->prefill_bytes_read += pass->bytes_read;
+        work_add(&result->prefill_work, pass->work);
+        return;
+    }
+    result->decode_bytes_read += pass->bytes_read;
+    result->expert_uses += pass->expert_uses;
+    result->expert_hits += pass->expert_hits;
+    work_add(&result->decode_work, pass->work);
+}
+
+/* Counts one request's verified draft in the record and in its result, and tells its caller. */
+static void report_round(const struct pass_batch *batch, struct engine_request *req)
+{
+    struct pass_record *pass = &batch->engine->pass;
+    struct spec_controller *spec = req->spec;
+    uint32_t drafted = req->rows - 1, accepted = spec->draft.nodes[req->last_accepted].depth;
+    sl_pass round = {.rows = drafted + 1,
+                     .tokens = accepted + 1,
+                     .context = (uint32_t)spec->draft.length,
+                     .draft_steps = spec->steps,
+                     .seconds = pass->forward_seconds,
+                     .disk_wait_seconds = pass->wait_seconds,
+                     .draft_seconds = pass->draft_seconds,
+                     .draft_step_seconds = spec->step_seconds,
+                     .bytes_read = pass->bytes_read};
+    pass->replies++;
+    pass->drafted += drafted;
+    pass->accepted += accepted;
+    /* All requests share one latency curve, so only the first teaches it this pass. */
+    if (req == batch->requests[0] && !batch->prefills)
+        spec_time(spec, (struct pass_timing){(uint32_t)batch->rows.count, pass->forward_seconds,
+                                             pass->wait_seconds});
     sl_result *result = &req->generation->result;
     result->decode_passes++;
-    result->drafted += pass.rows - 1;
-    result->draft_seconds += pass.draft_seconds;
-    result->plain_seconds += pass.tokens * spec_plain_seconds(spec);
-    if (request->on_pass && !request->on_pass(request->context, &pass) && !req->ended)
+    result->drafted += drafted;
+    result->draft_seconds += pass->draft_seconds;
+    result->plain_seconds += round.tokens * spec_plain_seconds(spec);
+    const sl_request *params = req->generation->params;
+    if (params->on_pass && !params->on_pass(params->context, &round) && !req->ended)
         request_end(req, SL_FINISH_CANCELLED);
 }
 
-/* A commit may write over the logits, so every job has its tokens first. */
-static void harvest(struct batch *batch)
+/* Sampling and committing */
+
+/* Only a prompt's last chunk has logits. */
+static bool sample_after_prefill(struct engine_request *req)
+{
+    if (req->rows < request_pending(req))
+        return true;
+    const float *logits;
+    struct scored_token best;
+    uint32_t count = 1;
+    return request_report(req, req->engine->model->config->layer_count) &&
+           request_sample(req, 0, &logits, &best, &count) && request_emit(req, best.token, logits);
+}
+
+static void sample_outputs(const struct pass_batch *batch)
 {
     for (uint32_t i = 0; i < batch->count; i++) {
         struct engine_request *req = batch->requests[i];
-        req->last = ROOT;
-        if (!req->ended && !(req->verifies ? request_verify_draft(req) : emit_after_reading(req)))
+        req->last_accepted = ROOT;
+        if (req->ended)
+            continue;
+        bool ok = req->verifies ? request_verify_draft(req) : sample_after_prefill(req);
+        if (!ok)
             request_fail(req);
     }
+}
+
+static void commit_outputs(const struct pass_batch *batch)
+{
     for (uint32_t i = 0; i < batch->count; i++) {
         struct engine_request *req = batch->requests[i];
+        if (!req->verifies)
+            batch->engine->pass.prompt_tokens += req->rows;
         if (req->generation->failed)
             continue;
         if (req->verifies)
             report_round(batch, req);
-        if (!(req->verifies ? request_commit_accepted(req) : request_commit(req, (int32_t)req->rows - 1)))
+        bool ok = req->verifies ? request_commit_accepted(req) : request_commit(req, (int32_t)req->rows - 1);
+        if (!ok)
             request_fail(req);
     }
 }
 
 bool engine_run_pass(struct engine *engine, sl_error *error)
 {
-    struct batch batch = {engine, .start = engine_meters(engine)};
-    gather(&batch);
-    if (!batch.count)
-        return true;
-    batch.drafted = engine_meters(engine);
-    bool ok = lay_out(&batch, error) && forward(engine->model, batch.rows.items, (uint32_t)batch.rows.count,
-                                                &(struct layer_callback){proceed, &batch}, error);
-    batch.end = engine_meters(engine);
+    struct pass_batch batch = {.engine = engine};
+    struct pass_meters start = read_meters(engine);
+    gather_requests(&batch);
+    struct pass_meters drafted = read_meters(engine);
+    bool ok = !batch.count || (lay_out_rows(&batch, error) &&
+                               forward(engine->model, batch.rows.items, (uint32_t)batch.rows.count,
+                                       &(struct layer_callback){between_layers, &batch}, error));
+    engine->pass = record_of(start, drafted, read_meters(engine));
     for (uint32_t i = 0; i < batch.count; i++)
-        meter(&batch, batch.requests[i]);
-    if (ok)
-        harvest(&batch);
+        add_to_result(&engine->pass, batch.requests[i]->generation);
+    if (ok) {
+        /* A commit may overwrite the logits, so every request samples first. */
+        sample_outputs(&batch);
+        commit_outputs(&batch);
+    }
+
+    engine->pass.seconds = os_seconds() - start.seconds;
     free(batch.rows.items);
     return ok;
 }

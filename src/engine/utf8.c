@@ -7,16 +7,25 @@
 /* Zero if no character starts with this byte. */
 static size_t character_length(uint8_t lead)
 {
-    return lead < 0x80 ? 1 : lead < 0xc2 ? 0 : lead < 0xe0 ? 2 : lead < 0xf0 ? 3 : lead < 0xf5 ? 4 : 0;
+    if (lead < 0x80)
+        return 1;
+    if (lead < 0xc2 || lead >= 0xf5)
+        return 0;
+    if (lead < 0xe0)
+        return 2;
+    return lead < 0xf0 ? 3 : 4;
 }
 
-/* A second byte also rules out overlong forms, surrogates, and anything past U+10FFFF. */
+/* The range of a second byte also rules out overlong forms, surrogates, and anything past U+10FFFF. */
 static bool continues(const struct utf8_stream *stream, uint8_t byte)
 {
-    uint8_t lead = stream->partial_length == 1 ? stream->partial[0] : 0;
-    uint8_t least = lead == 0xe0 ? 0xa0 : lead == 0xf0 ? 0x90 : 0x80;
-    uint8_t most = lead == 0xed ? 0x9f : lead == 0xf4 ? 0x8f : 0xbf;
-    return byte >= least && byte <= most;
+    switch (stream->partial_length == 1 ? stream->partial[0] : 0) {
+    case 0xe0: return byte >= 0xa0 && byte <= 0xbf;
+    case 0xed: return byte >= 0x80 && byte <= 0x9f;
+    case 0xf0: return byte >= 0x90 && byte <= 0xbf;
+    case 0xf4: return byte >= 0x80 && byte <= 0x8f;
+    default: return byte >= 0x80 && byte <= 0xbf;
+    }
 }
 
 static bool replace_partial(struct utf8_stream *stream, sl_error *error)

@@ -1,8 +1,8 @@
-/* Rounds of drafting and verifying. Plain decoding is a round whose draft is the root alone.
+/* Speculative decoding: rounds of drafting and verifying. Plain decoding is a round with an empty draft.
  *
- * There is one rule, for chains and trees, greedy and sampled: the target picks its token as it always would,
- * and goes on from the guess that equals it. So a draft decides only how many tokens a pass yields. */
-#include "base/observer.h"
+ * One acceptance rule covers chains and trees, greedy and sampled: the target picks its token as it always
+ * would, and goes on from the drafted token that equals it. So a draft decides only how many tokens a pass
+ * yields. */
 #include "base/os/os.h"
 #include "engine/request.h"
 #include "plan/forecast.h"
@@ -10,11 +10,11 @@
 #include <stdlib.h>
 
 static uint32_t rank_for_drafter(void *context, const struct draft *draft, node_id id, const float *logits,
-                                 uint32_t vocab_size, struct scored_token *options, uint32_t wanted)
+                                 uint32_t vocab_size, struct scored_token *best, uint32_t wanted)
 {
     struct engine_request *req = context;
     draft_path(draft, id, req->text.items + req->text.count);
-    return request_rank(req, draft->nodes[id].depth, logits, vocab_size, options, wanted);
+    return request_rank(req, draft->nodes[id].depth, logits, vocab_size, best, wanted);
 }
 
 static node_id verified_child(const struct draft *draft, node_id parent, sl_token token)
@@ -23,14 +23,15 @@ static node_id verified_child(const struct draft *draft, node_id parent, sl_toke
     return child != NO_NODE && draft->nodes[child].row >= 0 ? child : NO_NODE;
 }
 
-/* The target's own pick. The lossy mode takes a lesser one that was guessed, but never to put off the end. */
-static sl_token settle_for(const struct engine_request *req, const struct draft *draft, node_id parent,
-                           const struct scored_token *options, uint32_t count)
+/* Normally there is one token to choose, the target's own. The lossy accept_top_k takes a lesser one that was
+ * drafted, but never in place of a token that ends the reply. */
+static sl_token choose_token(const struct engine_request *req, const struct draft *draft, node_id parent,
+                             const struct scored_token *best, uint32_t count)
 {
-    for (uint32_t i = 0; i < count && !request_ends_reply(req, options[i].token); i++)
-        if (verified_child(draft, parent, options[i].token) != NO_NODE)
-            return options[i].token;
-    return options->token;
+    for (uint32_t i = 0; i < count && !request_ends_reply(req, best[i].token); i++)
+        if (verified_child(draft, parent, best[i].token) != NO_NODE)
+            return best[i].token;
+    return best->token;
 }
 
 bool request_verify_draft(struct engine_request *req)
@@ -38,14 +39,14 @@ bool request_verify_draft(struct engine_request *req)
     const struct draft *draft = &req->spec->draft;
     for (node_id id = ROOT; id != NO_NODE && !req->ended;) {
         const float *logits;
-        struct scored_token options[ACCEPT_LIMIT];
+        struct scored_token best[ACCEPT_LIMIT];
         uint32_t count = req->engine->planner.spec.accept_top_k;
-        if (!request_pick(req, (uint32_t)draft->nodes[id].row, &logits, options, &count))
+        if (!request_sample(req, (uint32_t)draft->nodes[id].row, &logits, best, &count))
             return false;
-        sl_token token = settle_for(req, draft, id, options, count);
+        sl_token token = choose_token(req, draft, id, best, count);
         if (!request_emit(req, token, logits))
             return false;
-        req->last = id;
+        req->last_accepted = id;
         id = verified_child(draft, id, token);
     }
     return true;
@@ -53,7 +54,8 @@ bool request_verify_draft(struct engine_request *req)
 
 static bool report_drafting(void *context, uint32_t layers_done, sl_error *error)
 {
-    (void)layers_done, (void)error; /* it is the job's */
+    (void)layers_done;
+    (void)error; /* it is the request's own */
     return request_report(context, 0);
 }
 
@@ -61,35 +63,41 @@ static bool start_decoding(struct engine_request *req)
 {
     struct engine *engine = req->engine;
     const struct planner *planner = &engine->planner;
-    struct spec_controller *spec = req->spec = allocate(1, sizeof *spec, req->error);
+    struct spec_controller *spec = allocate(1, sizeof *spec, req->error);
     if (!spec)
         return false;
+    req->spec = spec;
     spec->settings = planner->spec;
     spec->clock = os_seconds;
     spec->spec_stats = &engine->spec_stats;
-    if (planner->spec.lookup && !(spec->lookup = ngram_open(req->error)))
-        return false;
-    req->on_layer = (struct layer_callback){report_drafting, req};
-    req->request = (struct draft_request){.model = req->engine->model,
-                                          .target = req->sequence,
-                                          .size_limit = req->plan.draft_size,
-                                          .on_layer = &req->on_layer,
-                                          .rank = rank_for_drafter,
-                                          .context = req};
-    spec_begin(spec, &req->request, forecast_for(planner, &req->plan), req->sampling.temperature != 0);
+    if (planner->spec.lookup) {
+        spec->lookup = ngram_open(req->error);
+        if (!spec->lookup)
+            return false;
+    }
+    req->on_draft_layer = (struct layer_callback){report_drafting, req};
+    req->drafting = (struct draft_request){.model = req->engine->model,
+                                           .target = req->sequence,
+                                           .size_limit = req->plan.draft_size,
+                                           .on_layer = &req->on_draft_layer,
+                                           .rank = rank_for_drafter,
+                                           .context = req};
+    spec_begin(spec, &req->drafting, forecast_for(planner, &req->plan), req->sampling.temperature != 0);
     return true;
 }
 
-static bool borrow_drafter(struct engine_request *req)
+static bool acquire_drafter(struct engine_request *req)
 {
     struct engine *engine = req->engine;
     struct drafter *drafter = engine->drafter;
-    if (!req->plan.drafter || req->spec->model || (engine->drafter_lent && !drafter->clone))
+    if (!req->plan.drafter || req->spec->model || (engine->drafter_in_use && !drafter->clone))
         return true;
-    if (engine->drafter_lent && !(drafter = drafter->clone(drafter, req->error)))
+    if (engine->drafter_in_use)
+        drafter = drafter->clone(drafter, req->error);
+    if (!drafter)
         return false;
-    engine->drafter_lent = true;
-    drafter->begin(drafter, &req->request);
+    engine->drafter_in_use = true;
+    drafter->begin(drafter, &req->drafting);
     req->spec->model = drafter;
     return true;
 }
@@ -103,7 +111,7 @@ void request_stop_decoding(struct engine_request *req)
     if (spec->model && spec->model != req->engine->drafter)
         spec->model->close(spec->model);
     else if (spec->model)
-        req->engine->drafter_lent = false;
+        req->engine->drafter_in_use = false;
     if (spec->lookup)
         spec->lookup->close(spec->lookup);
     free(spec);
@@ -127,9 +135,9 @@ bool request_draft(struct engine_request *req, uint32_t batch)
     size_t remaining = batch ? req->engine->planner.context_window - req->text.count : 1;
     if (g->params->max_tokens)
         remaining = MIN(remaining, g->params->max_tokens - g->tokens.count);
-    /* With room for all that the round can add, the text stays where the draft points. */
+    /* The draft points into the text, so reserve all that the round can add before it is made. */
     if (!ARRAY_RESERVE(&req->text, DRAFT_DEPTH_LIMIT + 1, req->error) ||
-        (!req->spec && !start_decoding(req)) || !borrow_drafter(req))
+        (!req->spec && !start_decoding(req)) || !acquire_drafter(req))
         return false;
     req->spec->batch = batch;
     while (!spec_propose(req->spec, &req->text, g->tokens.count, remaining, req->error))
@@ -139,7 +147,8 @@ bool request_draft(struct engine_request *req, uint32_t batch)
     return true;
 }
 
-/* Nothing else shows that a head is for another model of the same shape: the text is right all the same. */
+/* A head for another model of the same shape still gives the right text. Only its acceptance rate shows it.
+ */
 static void watch_for_mismatch(struct engine_request *req)
 {
     struct engine *engine = req->engine;
@@ -153,12 +162,13 @@ static void watch_for_mismatch(struct engine_request *req)
 bool request_commit_accepted(struct engine_request *req)
 {
     struct spec_controller *spec = req->spec;
-    /* One that was cancelled in the pass has emitted nothing. */
+    /* A request that was cancelled during the pass has emitted nothing. */
     if (req->text.count == spec->draft.length)
         return true;
     watch_for_mismatch(req);
-    /* Without drafts it reads again what it could not commit. */
-    return (spec_accept(spec, req->last, req->text.items[req->text.count - 1], req->error) &&
-            request_commit(req, spec->draft.nodes[req->last].row)) ||
-           (req->error->status == SL_ERROR_BUDGET && request_give_up_drafts(req));
+    if (spec_accept(spec, req->last_accepted, req->text.items[req->text.count - 1], req->error) &&
+        request_commit(req, spec->draft.nodes[req->last_accepted].row))
+        return true;
+    /* If the commit runs out of memory, turn speculation off. The next pass prefills the accepted tokens. */
+    return req->error->status == SL_ERROR_BUDGET && request_give_up_drafts(req);
 }

@@ -1,5 +1,5 @@
-/* Reading a request's JSON. A member that is absent or null gives the fallback, and so does one that is
- * wrong. The first mistake is kept, so a reader can go straight on and be checked once. */
+/* Reading a request's JSON. A member that is absent, null or wrong gives the fallback. The first error is
+ * kept, so a reader can go straight on and check `failed` once at its end. */
 #pragma once
 
 #include "base/json/json.h"
@@ -11,7 +11,7 @@ struct fields {
 
 __attribute__((format(printf, 2, 3))) void fields_refuse(struct fields *fields, const char *format, ...);
 
-/* For a call that has set the error if it failed. Returns `ok`. */
+/* Notes the outcome of a call that sets fields->error itself when it fails. Returns `ok`. */
 bool fields_check(struct fields *fields, bool ok);
 
 /* The member if it has that type, or NULL. */
@@ -21,7 +21,7 @@ json_object *field_needed(struct fields *fields, const json_object *object, cons
 const char *field_text(struct fields *fields, const json_object *object, const char *key,
                        const char *fallback);
 
-/* Empty if it fails. */
+/* Returns an empty string if the member is missing or wrong. */
 const char *field_needed_text(struct fields *fields, const json_object *object, const char *key);
 
 bool field_flag(struct fields *fields, const json_object *object, const char *key, bool fallback);
@@ -40,5 +40,5 @@ int64_t field_integer(struct fields *fields, const json_object *object, const ch
 
 #define BETWEEN(least, most) ((struct range_of_numbers){least, most})
 
-/* An item of an array, which must be an object; NULL past the end, or after any mistake. */
+/* An item of an array, which must be an object; NULL past the end, or after any error. */
 json_object *field_item(struct fields *fields, const json_object *array, size_t index, const char *name);

@@ -1,20 +1,21 @@
 #include "protocol/logprobs.h"
 
 #include "base/arith.h"
+#include "text/tokenizer.h"
 
 #include <math.h>
 
 /* JSON has no infinity, and this is what OpenAI sends in its place. */
 static const float LEAST_LOGPROB = -9999;
 
-static void consider(struct logprob *out, uint32_t wanted, struct scored rival)
+static void insert_top(struct logprob *out, uint32_t wanted, struct token_logprob alternative)
 {
     uint32_t place = out->top_count;
-    for (; place && out->top[place - 1].logprob < rival.logprob; place--)
+    for (; place && out->top[place - 1].logprob < alternative.logprob; place--)
         if (place < wanted)
             out->top[place] = out->top[place - 1];
     if (place < wanted)
-        out->top[place] = rival;
+        out->top[place] = alternative;
     out->top_count = MIN(out->top_count + 1, wanted);
 }
 
@@ -24,7 +25,7 @@ struct logprob logprob_of(sl_token token, const float *logits, uint32_t vocab_si
     float best = -INFINITY;
     for (uint32_t i = 0; i < vocab_size; i++) {
         best = fmaxf(best, logits[i]);
-        consider(&out, top_logprobs, (struct scored){(sl_token)i, logits[i]});
+        insert_top(&out, top_logprobs, (struct token_logprob){(sl_token)i, logits[i]});
     }
     double sum = 0;
     for (uint32_t i = 0; i < vocab_size; i++)
@@ -43,15 +44,15 @@ static void write_token(sl_token token, const struct tokenizer *tokenizer, struc
     json_print(out, "%.*s", (int)length, length ? piece : "");
 }
 
-/* It leaves the object open. */
-static void write_scored(struct scored scored, const struct tokenizer *tokenizer, struct json_writer *out)
+static void open_token_logprob(struct token_logprob entry, const struct tokenizer *tokenizer,
+                               struct json_writer *out)
 {
     size_t length = 0;
-    const char *piece = tokenizer_piece(tokenizer, scored.token, &length);
+    const char *piece = tokenizer_piece(tokenizer, entry.token, &length);
     json_next(out);
     json_print(out, "{'token':");
-    write_token(scored.token, tokenizer, out);
-    json_print(out, ",'logprob':%g,'bytes':[", scored.logprob);
+    write_token(entry.token, tokenizer, out);
+    json_print(out, ",'logprob':%g,'bytes':[", entry.logprob);
     for (size_t i = 0; i < length; i++)
         json_print(out, i ? ",%zu" : "%zu", (size_t)(unsigned char)piece[i]);
     json_print(out, "]");
@@ -63,10 +64,10 @@ void logprobs_write(const struct logprobs *logprobs, size_t first, const struct 
     json_print(out, "[");
     for (size_t i = first; i < logprobs->count; i++) {
         const struct logprob *entry = &logprobs->items[i];
-        write_scored(entry->chosen, tokenizer, out);
+        open_token_logprob(entry->chosen, tokenizer, out);
         json_print(out, ",'top_logprobs':[");
-        for (uint32_t rival = 0; rival < entry->top_count; rival++) {
-            write_scored(entry->top[rival], tokenizer, out);
+        for (uint32_t k = 0; k < entry->top_count; k++) {
+            open_token_logprob(entry->top[k], tokenizer, out);
             json_print(out, "}");
         }
         json_print(out, "]}");
@@ -89,10 +90,10 @@ void logprobs_write_columns(const struct logprobs *logprobs, size_t first, const
     for (size_t i = first; i < logprobs->count; i++) {
         const struct logprob *entry = &logprobs->items[i];
         json_print(out, i > first ? ",{" : "{");
-        for (uint32_t rival = 0; rival < entry->top_count; rival++) {
+        for (uint32_t k = 0; k < entry->top_count; k++) {
             json_next(out);
-            write_token(entry->top[rival].token, tokenizer, out);
-            json_print(out, ":%g", entry->top[rival].logprob);
+            write_token(entry->top[k].token, tokenizer, out);
+            json_print(out, ":%g", entry->top[k].logprob);
         }
         json_print(out, "}");
     }

@@ -1,18 +1,19 @@
-/* The model's own log probabilities of a token and its rivals, before any penalty, temperature or filter. */
+/* Log probabilities of a token and its top alternatives, before any penalty, temperature or filter. */
 #pragma once
 
 #include "base/json/write.h"
-#include "text/tokenizer.h"
+
+struct tokenizer;
 
 enum { TOP_LOGPROB_LIMIT = 20 };
 
-struct scored {
+struct token_logprob {
     sl_token token;
     float logprob;
 };
 
 struct logprob {
-    struct scored chosen, top[TOP_LOGPROB_LIMIT]; /* best first */
+    struct token_logprob chosen, top[TOP_LOGPROB_LIMIT]; /* best first */
     uint32_t top_count;
 };
 
@@ -20,10 +21,10 @@ struct logprobs ARRAY_OF(struct logprob);
 
 struct logprob logprob_of(sl_token token, const float *logits, uint32_t vocab_size, uint32_t top_logprobs);
 
-/* Those from `first` on, as an array in the form of Chat Completions and Responses. */
+/* Writes the entries from `first` on, as the array of Chat Completions and Responses. */
 void logprobs_write(const struct logprobs *logprobs, size_t first, const struct tokenizer *tokenizer,
                     struct json_writer *out);
 
-/* The same as an object in the form of Completions. */
+/* Writes the entries from `first` on, as the object of Completions, which has an array for each member. */
 void logprobs_write_columns(const struct logprobs *logprobs, size_t first, const struct tokenizer *tokenizer,
                             struct json_writer *out);

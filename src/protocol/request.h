@@ -1,97 +1,92 @@
-/* What a request asks for, in no dialect, and the parts of reading it that the dialects share. */
+/* A request in a form that all APIs share, and the steps of reading one that the protocols have in common. */
 #pragma once
 
-#include "api/task.h"
+#include "base/json/write.h"
+#include "chat/conversation.h"
 #include "protocol/fields.h"
-#include "server/log.h"
 
 #include <string.h>
 
-enum { STOP_LIMIT = 64 };
+enum { MAX_STOPS = 64 };
 
-/* It points into the body. */
+/* The caller sets the members down to `params`, which holds the defaults. The rest point into the body. */
 struct api_request {
     struct fields fields;
     json_object *body;
-    struct server_log *log;
-    /* Holds memory for the tools, at the expense of `payer`. It may be NULL. */
+    /* Either callback may be NULL. `warn` logs a line, and `hold` sets memory aside for a tool. */
+    void (*warn)(void *log, const char *line);
+    void *log;
     bool (*hold)(void *payer, uint64_t bytes);
     void *payer;
+    int top_logprobs; /* the alternatives for each token; negative, as at first, for no log probabilities */
+    sl_request params;
 
     struct conversation conversation;
-    json_object *raw_prompt; /* in its place: a string, or an array of token ids */
-    json_object *aliases;    /* the request's own tools, by the names that the model knows them by */
-    sl_request params;
-    const char *stops[STOP_LIMIT];
-    bool streams, streams_usage, one_call, wants_no_reply;
-    bool sets_seed, sets_limit; /* the request's own, under any of their names */
-    bool continues;             /* a last message of the assistant's, unless the request says otherwise */
-    bool plain, hashes_logits, streams_progress; /* from x_sluice */
-    int top_logprobs;                            /* see struct ticket */
+    json_object *raw_prompt; /* in place of a conversation: a string, or an array of token ids */
+    json_object *aliases;    /* see openai.h */
+    const char *stops[MAX_STOPS];
+    bool streams, streams_usage, one_call;
+    bool prefill_only;          /* only fill the prefix cache */
+    bool sets_seed, sets_limit; /* the body gives these itself, under any of their names */
+    bool continues;             /* by default, the reply continues a last message of the assistant's */
+    bool no_drafts, hashes_logits, streams_progress; /* from x_sluice */
 
     struct json_writer warnings; /* items of an array */
     size_t warning_count;
 };
 
-void api_request_free(struct api_request *req);
+void api_request_free(struct api_request *api);
 
-/* Moves what was asked into a task, which then points into the ask and its body. `thinking` and `effort` are
- * for a request that sets neither. Token ids are left to the caller. */
-void api_request_move_to_task(struct api_request *req, enum thinking thinking, enum effort effort,
-                              struct task *task);
+/* Notes that something was left out. Both the response and the log say so. */
+void api_request_warn(struct api_request *api, const char *what, const char *name);
 
-/* For something that is left out. The reply and the log both say so. */
-void api_request_warn(struct api_request *req, const char *what, const char *name);
+/* Replaces with spaces whatever could start a new line, steer a terminal or reverse the text, since clients
+ * choose some words of the log. Bytes that are not UTF-8 go too: a terminal may take one for a C1 control. */
+void text_blank_controls(char *line);
 
 /* Holds memory for a tool that is about to be added, with that much text of its own. */
-bool api_request_hold_tool(struct api_request *req, size_t text_bytes);
+bool api_request_hold_tool(struct api_request *api, size_t text_bytes);
 
 /* Refuses a member that is set and would change the reply. */
-void api_request_refuse_if(struct api_request *req, bool is_set, const char *name);
+void api_request_refuse_if(struct api_request *api, bool is_set, const char *name);
 
 /* Refuses the members in which other APIs carry a conversation. The keys end with NULL. */
-void api_request_refuse_foreign(struct api_request *req, const char *const *keys, const char *own);
+void api_request_refuse_foreign(struct api_request *api, const char *const *keys, const char *own);
 
-/* Each setting is left as it is unless the object has the key. The last reads enable_thinking and
- * reasoning_effort. */
-void api_request_read_switch(struct fields *f, const json_object *object, const char *key,
-                             enum thinking *thinking);
-void api_request_read_effort(struct fields *f, const json_object *object, const char *key,
-                             enum effort *effort);
-void api_request_read_thinking(struct fields *f, const json_object *object, enum thinking *thinking,
-                               enum effort *effort);
+/* Forces a call of the tool with this name, or for an empty name of any tool. */
+void api_request_choose_tool(struct api_request *api, const char *name);
 
-/* "auto", "none", "required", or an object that names a tool. */
-void api_request_read_tool_choice(struct api_request *req);
-void api_request_choose_tool(struct api_request *req, const char *name);
+enum role api_request_read_role(struct api_request *api, const json_object *message);
 
-enum role api_request_read_role(struct api_request *req, const json_object *message);
+/* Returns a message's content. A message with none is refused, since it would be answered as if empty. */
+json_object *api_request_read_content(struct api_request *api, const json_object *message, enum role role);
 
-/* Refuses a message that has none, which would be answered as if it were empty. */
-json_object *api_request_read_content(struct api_request *req, const json_object *message, enum role role);
+void api_request_append(struct api_request *api, struct string *to, const char *text);
 
-void api_request_append(struct api_request *req, struct string *to, const char *text);
-
-/* These do nothing after a mistake, and then return NULL. A NULL argument is taken for one. */
-struct message *api_request_add_message(struct api_request *req, enum role role);
-void api_request_add_tool(struct api_request *req, const char *name, const json_object *tool,
+/* After an error the functions below do nothing and return NULL, and they accept such a NULL as `message`. */
+struct message *api_request_add_message(struct api_request *api, enum role role);
+void api_request_add_tool(struct api_request *api, const char *name, const json_object *tool,
                           const char *schema_key);
 
-/* A string, or an array of parts. What is not text leaves a note in its place, since refusing it would break
- * every later turn. */
-void api_request_add_content(struct api_request *req, struct message *message, json_object *content);
-void api_request_add_part(struct api_request *req, struct message *message, json_object *part);
+/* Content is a string or an array of parts. A part that is not text becomes a note, since refusing it would
+ * break every later turn. */
+void api_request_add_content(struct api_request *api, struct message *message, json_object *content);
+void api_request_add_part(struct api_request *api, struct message *message, json_object *part);
 
-void api_request_add_reasoning(struct api_request *req, struct message *message, json_object *string);
+void api_request_add_reasoning(struct api_request *api, struct message *message, json_object *string);
 
 /* Arguments are a string of JSON, or JSON itself. */
-void api_request_add_call(struct api_request *req, struct message *message, const char *id, const char *name,
+void api_request_add_call(struct api_request *api, struct message *message, const char *id, const char *name,
                           json_object *arguments);
 
-/* An empty result of the call with that id. */
-struct message *api_request_add_result(struct api_request *req, const char *id);
+/* Adds an empty tool message that answers the call with that id. */
+struct message *api_request_add_result(struct api_request *api, const char *id);
 
-static inline bool is(const char *text, const char *word)
-{
-    return strcmp(text, word) == 0;
-}
+/* settings.c */
+
+/* Reads the members beside the conversation. Call it after the messages or the raw prompt are read. */
+void settings_read(struct api_request *api);
+
+/* Reads enable_thinking and reasoning_effort. A setting that the object lacks is left as it is. */
+void settings_read_thinking(struct fields *f, const json_object *object, enum thinking *thinking,
+                            enum effort *effort);

@@ -36,7 +36,8 @@ bool transcript_catch_up(struct transcript *transcript, const struct part *parts
         if (end < part->text.count || part->state == PART_OPEN)
             break;
         copy->state = part->state;
-        transcript->calls += part->kind == PART_CALL && part->state == PART_DONE;
+        if (part->kind == PART_CALL && part->state == PART_DONE)
+            transcript->calls++;
     }
     return true;
 }

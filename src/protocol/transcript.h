@@ -11,8 +11,8 @@ struct transcript {
     size_t bytes;  /* of all the parts' text */
 };
 
-/* Copies what it lacks of `parts`, in whole characters, until it has `byte_limit` bytes. A part is closed
- * only once all its text is there. */
+/* Copies what the transcript lacks of `parts`, in whole characters, until it has `byte_limit` bytes. A part
+ * is closed only once all its text is there. */
 bool transcript_catch_up(struct transcript *transcript, const struct part *parts, size_t count,
                          size_t byte_limit, sl_error *error);
 

@@ -4,13 +4,13 @@
 
 #include <string.h>
 
-static float discouraged(const struct sampling *sampling, float logit)
+static float repetition_penalized(const struct sampling *sampling, float logit)
 {
     return logit > 0 ? logit / sampling->repetition_penalty : logit * sampling->repetition_penalty;
 }
 
-/* Where the token is, or belongs. */
-static size_t kv_slot_of(const struct token_counts *token_counts, sl_token token)
+/* The index at which the token is, or would be inserted. */
+static size_t lower_bound(const struct token_counts *token_counts, sl_token token)
 {
     size_t low = 0, high = token_counts->count;
     while (low < high) {
@@ -33,15 +33,17 @@ bool penalties_note(const struct sampling *sampling, struct token_counts *token_
 {
     if (!penalties_are_set(sampling))
         return true;
-    size_t place = kv_slot_of(token_counts, token);
+    size_t place = lower_bound(token_counts, token);
     if (!is_at(token_counts, place, token)) {
         if (!ARRAY_RESERVE(token_counts, 1, error))
             return false;
         memmove(token_counts->items + place + 1, token_counts->items + place,
-                (token_counts->count++ - place) * sizeof *token_counts->items);
+                (token_counts->count - place) * sizeof *token_counts->items);
+        token_counts->count++;
         token_counts->items[place] = (struct token_count){token, 0};
     }
-    token_counts->items[place].in_reply += in_reply;
+    if (in_reply)
+        token_counts->items[place].in_reply++;
     return true;
 }
 
@@ -51,9 +53,9 @@ static float reply_penalized(const struct sampling *sampling, float logit, uint3
            (float)in_reply * sampling->frequency_penalty;
 }
 
-static uint32_t times_in_reply(struct history history, sl_token token)
+static uint32_t times_in_reply(struct penalty_history history, sl_token token)
 {
-    size_t place = kv_slot_of(history.token_counts, token);
+    size_t place = lower_bound(history.token_counts, token);
     uint32_t times =
         is_at(history.token_counts, place, token) ? history.token_counts->items[place].in_reply : 0;
     for (size_t i = 0; i < history.depth; i++)
@@ -61,29 +63,29 @@ static uint32_t times_in_reply(struct history history, sl_token token)
     return times;
 }
 
-const float *penalties_apply(const struct sampling *sampling, struct history history, const float *logits,
-                             uint32_t vocab_size, float *out)
+const float *penalties_apply(const struct sampling *sampling, struct penalty_history history,
+                             const float *logits, uint32_t vocab_size, float *out)
 {
     if (!penalties_are_set(sampling))
         return logits;
     memcpy(out, logits, vocab_size * sizeof *out);
     uint32_t window = sampling->repetition_window;
     for (size_t i = 0; i < history.token_counts->count; i++) {
-        struct token_count mention = history.token_counts->items[i];
-        if ((uint32_t)mention.token >= vocab_size)
+        struct token_count seen = history.token_counts->items[i];
+        if ((uint32_t)seen.token >= vocab_size)
             continue;
-        float logit = logits[mention.token];
-        out[mention.token] =
-            reply_penalized(sampling, window ? logit : discouraged(sampling, logit), mention.in_reply);
+        float logit = logits[seen.token];
+        out[seen.token] =
+            reply_penalized(sampling, window ? logit : repetition_penalized(sampling, logit), seen.in_reply);
     }
-    /* The guesses are not among the mentions, and the mentions do not tell what is in the window. */
+    /* The counts cover neither drafted tokens nor the window, so walk over those tokens themselves. */
     size_t end = history.length + history.depth, start = window ? saturating_sub(end, window) : 0;
     for (size_t i = window ? MIN(start, history.length) : history.length; i < end; i++) {
         sl_token token = history.tokens[i];
         if ((uint32_t)token < vocab_size)
-            out[token] =
-                reply_penalized(sampling, i < start ? logits[token] : discouraged(sampling, logits[token]),
-                                times_in_reply(history, token));
+            out[token] = reply_penalized(
+                sampling, i < start ? logits[token] : repetition_penalized(sampling, logits[token]),
+                times_in_reply(history, token));
     }
     return out;
 }

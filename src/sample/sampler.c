@@ -3,17 +3,19 @@
 #include <math.h>
 #include <stdlib.h>
 
-/* Noise lies between -3.7 and 37.5, so a token this far below the best can never win. */
+/* Gumbel noise lies between -3.7 and 37.5, so a token this far below the best can never win. */
 static const float HOPELESS = -42;
 
 /* Better first; the lower token wins a tie. */
 static int compare(const void *left, const void *right)
 {
     const struct candidate *a = left, *b = right;
-    return a->score != b->score ? (a->score < b->score) - (a->score > b->score) : a->token - b->token;
+    if (a->score != b->score)
+        return (a->score < b->score) - (a->score > b->score);
+    return a->token - b->token;
 }
 
-/* Sorts a few at a time, and drops what falls below the k-th best so far. */
+/* Sorts 2k candidates at a time, and skips any below the k-th best so far. */
 static uint32_t keep_top_k(struct candidate *candidates, uint32_t count, uint32_t k)
 {
     uint32_t kept = 0;
@@ -35,7 +37,7 @@ static uint32_t keep_top_p(struct candidate *candidates, uint32_t count, float t
     double total = 0;
     for (uint32_t i = 0; i < count; i++)
         total += expf(candidates[i].score);
-    /* Those below this are together less than the tail that is cut, so they need no sorting. */
+    /* The tokens below this floor together weigh less than the tail that is cut, so they need no sorting. */
     float floor = fminf((float)log((1 - top_p) * total / count), 0);
     uint32_t likely = 0;
     for (uint32_t i = 0; i < count; i++)
@@ -50,7 +52,7 @@ static uint32_t keep_top_p(struct candidate *candidates, uint32_t count, float t
 }
 
 /* The SplitMix64 finaliser. Seeded text depends on it, so it must never change. */
-static uint64_t mix(uint64_t x)
+static uint64_t splitmix64(uint64_t x)
 {
     x += 0x9e3779b97f4a7c15U;
     x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9U;
@@ -58,34 +60,36 @@ static uint64_t mix(uint64_t x)
     return x ^ x >> 31;
 }
 
-/* The best options so far. One that scores no more than `floor` has no place among them. */
-struct podium {
-    struct scored_token *options;
-    uint32_t count, size;
+/* The k best tokens so far, best first. A token must score above `floor` to join them. */
+struct sampler_top_k {
+    struct scored_token *best;
+    uint32_t count, k;
     double floor;
 };
 
-static void place(struct podium *podium, struct scored_token option)
+static void top_k_insert(struct sampler_top_k *top, struct scored_token entry)
 {
-    if (option.score <= podium->floor)
+    if (entry.score <= top->floor)
         return;
-    podium->count += podium->count < podium->size;
-    struct scored_token *at = podium->options + podium->count - 1;
-    for (; at > podium->options && at[-1].score < option.score; at--)
+    if (top->count < top->k)
+        top->count++;
+    struct scored_token *at = top->best + top->count - 1;
+    for (; at > top->best && at[-1].score < entry.score; at--)
         *at = at[-1];
-    *at = option;
-    if (podium->count == podium->size)
-        podium->floor = podium->options[podium->size - 1].score;
+    *at = entry;
+    if (top->count == top->k)
+        top->floor = top->best[top->k - 1].score;
 }
 
-static void place_with_noise(struct podium *podium, const struct candidate *candidates, uint32_t count,
-                             float min_score, uint64_t key)
+static void insert_with_noise(struct sampler_top_k *top, const struct candidate *candidates, uint32_t count,
+                              float min_score, uint64_t key)
 {
     for (const struct candidate *c = candidates; c < candidates + count; c++) {
-        uint64_t bits = mix(key + (uint64_t)c->token * 0x9e3779b97f4a7c15U) >> 11 | 1;
+        uint64_t bits = splitmix64(key + (uint64_t)c->token * 0x9e3779b97f4a7c15U) >> 11 | 1;
         /* The noise is below minus the log of `bits` as a fraction, which rules most tokens out cheaply. */
-        if (c->score >= min_score && c->score + (__builtin_clzll(bits) - 10) * M_LN2 >= podium->floor)
-            place(podium, (struct scored_token){c->token, c->score - log(-log1p(-(double)bits * 0x1p-53))});
+        if (c->score >= min_score && c->score + (__builtin_clzll(bits) - 10) * M_LN2 >= top->floor)
+            top_k_insert(top,
+                         (struct scored_token){c->token, c->score - log(-log1p(-(double)bits * 0x1p-53))});
     }
 }
 
@@ -94,7 +98,7 @@ static sl_token token_at(struct shortlist list, uint32_t index)
     return list.tokens ? list.tokens[index] : (sl_token)index;
 }
 
-/* Both lists are in the order of their tokens. */
+/* Both lists are sorted by token id. */
 static uint32_t drop_suppressed(const struct tokens *suppressed, struct candidate *candidates, uint32_t count)
 {
     uint32_t kept = 0;
@@ -124,39 +128,42 @@ static uint32_t filter(const struct sampling *sampling, struct shortlist list, f
 }
 
 uint32_t sampler_rank_listed(const struct sampling *sampling, struct shortlist list, uint32_t position,
-                             struct candidate *candidates, struct scored_token *options, uint32_t wanted)
+                             struct candidate *candidates, struct scored_token *best, uint32_t wanted)
 {
     bool greedy = sampling->temperature == 0;
-    struct podium podium = {options, 0, greedy ? wanted : 1, -INFINITY};
+    struct sampler_top_k top = {.best = best, .k = greedy ? wanted : 1, .floor = -INFINITY};
     for (uint32_t i = 0; i < list.count; i++)
-        if (!(list.logits[i] <= podium.floor)) {
+        if (!(list.logits[i] <= top.floor)) { /* true of a NaN too */
             if (!isfinite(list.logits[i]))
                 return 0;
             if (!suppression_covers(&sampling->suppressed, token_at(list, i)))
-                place(&podium, (struct scored_token){token_at(list, i), list.logits[i]});
+                top_k_insert(&top, (struct scored_token){token_at(list, i), list.logits[i]});
         }
-    if (greedy || !podium.count)
-        return podium.count;
+    if (greedy || !top.count)
+        return top.count;
 
-    uint32_t count = filter(sampling, list, (float)options->score, candidates);
-    podium = (struct podium){options, 0, wanted, -INFINITY};
-    place_with_noise(&podium, candidates, count, logf(sampling->min_p), mix(mix(sampling->seed) + position));
-    return podium.count;
+    uint32_t count = filter(sampling, list, (float)best->score, candidates);
+    top = (struct sampler_top_k){.best = best, .k = wanted, .floor = -INFINITY};
+    insert_with_noise(&top, candidates, count, logf(sampling->min_p),
+                      splitmix64(splitmix64(sampling->seed) + position));
+    return top.count;
 }
 
 uint32_t sampler_rank(const struct sampling *sampling, const float *logits, uint32_t vocab_size,
-                      uint32_t position, struct candidate *candidates, struct scored_token *options,
+                      uint32_t position, struct candidate *candidates, struct scored_token *best,
                       uint32_t wanted)
 {
     return sampler_rank_listed(sampling, (struct shortlist){logits, NULL, vocab_size}, position, candidates,
-                               options, wanted);
+                               best, wanted);
 }
 
-/* One more than top-k keeps, so that it cuts and sorts just as it would the whole row. */
 uint32_t sampler_needs(const struct sampling *sampling, uint32_t wanted)
 {
     if (penalties_are_set(sampling))
         return 0;
-    uint32_t needed = sampling->temperature == 0 ? wanted : sampling->top_k ? sampling->top_k + 1 : 0;
-    return needed ? needed + (uint32_t)sampling->suppressed.count : 0;
+    uint32_t suppressed = (uint32_t)sampling->suppressed.count;
+    if (sampling->temperature == 0)
+        return wanted ? wanted + suppressed : 0;
+    /* With one more than top-k keeps, the list is cut and sorted just as the whole row would be. */
+    return sampling->top_k ? sampling->top_k + 1 + suppressed : 0;
 }

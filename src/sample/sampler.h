@@ -15,7 +15,7 @@ struct sampling {
     float repetition_penalty;   /* 1: off */
     uint32_t repetition_window; /* the latest tokens that it covers; 0: all */
     float presence_penalty, frequency_penalty;
-    struct tokens suppressed; /* in rising order */
+    struct tokens suppressed; /* sorted by id */
 };
 
 static inline bool penalties_are_set(const struct sampling *s)
@@ -26,17 +26,16 @@ static inline bool penalties_are_set(const struct sampling *s)
 /* llama.cpp's defaults. */
 extern const struct sampling usual_sampling;
 
-/* What the model ships, in GGUF metadata or generation_config.json, over those. */
+/* The settings that the model ships in GGUF metadata or generation_config.json, or else usual_sampling. */
 bool sampling_defaults(const struct catalog *catalog, struct sampling *sampling, sl_error *error);
 
-/* The ids in suppress_tokens that the model has, in rising order. The caller frees them, even after a
- * failure.
- */
+/* The tokens that the model must never pick, such as Gemma 4's markers for images and sound, sorted by id.
+ * The caller frees them, even after a failure. */
 bool suppression_load(const struct catalog *catalog, uint32_t vocab_size, struct tokens *out,
                       sl_error *error);
 bool suppression_covers(const struct tokens *suppressed, sl_token token);
 
-/* Puts what the request sets over those. */
+/* Overwrites the settings that the request gives, and checks their ranges. */
 bool sampling_override(struct sampling *sampling, const sl_request *request, sl_error *error);
 
 /* A token, and its score with the sampler's noise added. */
@@ -50,22 +49,21 @@ struct candidate {
     sl_token token;
 };
 
-/* Ranking needs room for a candidate for each token, and qsort may take as much again. Penalties need a
- * logit. */
+/* The sampler's scratch: a candidate for each token, as much again for qsort, and the penalized logits. */
 static inline uint64_t sampler_bytes(uint32_t vocab_size)
 {
     return (2 * sizeof(struct candidate) + sizeof(float)) * vocab_size;
 }
 
-/* Writes the pick and those that came closest to it, best first. Returns how many: at most `wanted`, and zero
- * if the logits are not finite. */
+/* Writes the pick and its runners-up, best first. Returns how many: at most `wanted`, and zero if the logits
+ * are not finite. `candidates` is scratch of [vocab_size]. */
 uint32_t sampler_rank(const struct sampling *sampling, const float *logits, uint32_t vocab_size,
-                      uint32_t position, struct candidate *candidates, struct scored_token *options,
+                      uint32_t position, struct candidate *candidates, struct scored_token *best,
                       uint32_t wanted);
 
-/* How many of the largest logits decide the `wanted` best options, or zero if all may. */
+/* How many of the largest logits decide the `wanted` best tokens, or zero if any logit may. */
 uint32_t sampler_needs(const struct sampling *sampling, uint32_t wanted);
 
-/* As sampler_rank, and with the same result, given at least those. */
+/* Gives the same result as sampler_rank from a shortlist of at least sampler_needs logits. */
 uint32_t sampler_rank_listed(const struct sampling *sampling, struct shortlist list, uint32_t position,
-                             struct candidate *candidates, struct scored_token *options, uint32_t wanted);
+                             struct candidate *candidates, struct scored_token *best, uint32_t wanted);

@@ -1,16 +1,17 @@
-/* Where sampling settings come from. */
+/* Where sampling settings come from: the defaults, the model's files, and the request. */
 #include "sample/sampler.h"
 
 #include "hub/modelfile.h"
 
 #include <math.h>
+#include <stdlib.h>
 
 static const float LEAST_REPETITION = 0.1F, MOST_REPETITION = 10, MOST_PENALTY = 2;
 
 const struct sampling usual_sampling = {
     .temperature = 0.8F, .top_k = 40, .top_p = 0.95F, .min_p = 0.05F, .repetition_penalty = 1};
 
-/* A shipped value that makes no sense is passed over, since the user could not correct it with a flag. */
+/* A shipped value that is out of range is ignored, since the user could not correct it with a flag. */
 static double shipped(const json_object *settings, const char *key, double least, double most,
                       double fallback)
 {
@@ -20,18 +21,19 @@ static double shipped(const json_object *settings, const char *key, double least
     return number >= least && number <= most ? number : fallback;
 }
 
-struct keys {
+struct sampling_keys {
     const char *temperature, *top_k, *top_p, *min_p, *repetition_penalty;
 };
 
-static const struct keys gguf_keys = {"general.sampling.temp", "general.sampling.top_k",
-                                      "general.sampling.top_p", "general.sampling.min_p",
-                                      "general.sampling.penalty_repeat"};
-static const struct keys checkpoint_keys = {"temperature", "top_k", "top_p", "min_p", "repetition_penalty"};
+static const struct sampling_keys gguf_keys = {"general.sampling.temp", "general.sampling.top_k",
+                                               "general.sampling.top_p", "general.sampling.min_p",
+                                               "general.sampling.penalty_repeat"};
+static const struct sampling_keys transformers_keys = {"temperature", "top_k", "top_p", "min_p",
+                                                       "repetition_penalty"};
 
-static const struct keys ollama_keys = {"temperature", "top_k", "top_p", "min_p", "repeat_penalty"};
+static const struct sampling_keys ollama_keys = {"temperature", "top_k", "top_p", "min_p", "repeat_penalty"};
 
-static void take_shipped(struct sampling *s, const json_object *from, const struct keys *keys)
+static void take_shipped(struct sampling *s, const json_object *from, const struct sampling_keys *keys)
 {
     s->temperature = (float)shipped(from, keys->temperature, 0, 1e3, s->temperature);
     /* Both llama.cpp and vLLM read a negative top_k as no limit. */
@@ -77,7 +79,7 @@ bool sampling_defaults(const struct catalog *catalog, struct sampling *sampling,
     json_object *do_sample = json_member(config, "do_sample");
     if (do_sample)
         *sampling = (struct sampling){.temperature = 1, .top_p = 1, .repetition_penalty = 1};
-    take_shipped(sampling, config, &checkpoint_keys);
+    take_shipped(sampling, config, &transformers_keys);
     if (do_sample && !json_object_get_boolean(do_sample))
         sampling->temperature = 0;
     json_object_put(config);
@@ -122,4 +124,51 @@ bool sampling_override(struct sampling *sampling, const sl_request *request, sl_
                             error) &&
            override_penalty(&sampling->frequency_penalty, request->frequency_penalty, "frequency_penalty",
                             error);
+}
+
+/* Suppressed tokens */
+
+static bool read_suppressed_ids(const struct catalog *catalog, struct tokens *out, sl_error *error)
+{
+    struct catalog_array array;
+    json_object *config = NULL;
+    if (!catalog_read_array(catalog, "tokenizer.ggml.suppress_tokens", CATALOG_INTEGERS, &array, error))
+        return false;
+    *out = (struct tokens){array.integers, array.count, array.count};
+    bool ok = catalog_read_json(catalog, "generation_config.json", &config, error);
+    json_object *list = json_member(config, "suppress_tokens");
+    for (size_t i = 0; ok && i < json_length(list); i++) {
+        json_object *id = json_object_array_get_idx(list, i);
+        ok = !json_object_is_type(id, json_type_int) || ARRAY_PUSH(out, json_object_get_int(id), error);
+    }
+    json_object_put(config);
+    return ok;
+}
+
+static int compare_tokens(const void *left, const void *right)
+{
+    sl_token a = *(const sl_token *)left, b = *(const sl_token *)right;
+    return (a > b) - (a < b);
+}
+
+bool suppression_load(const struct catalog *catalog, uint32_t vocab_size, struct tokens *out, sl_error *error)
+{
+    if (!read_suppressed_ids(catalog, out, error))
+        return false;
+    if (!out->count)
+        return true;
+    qsort(out->items, out->count, sizeof *out->items, compare_tokens);
+    size_t kept = 0;
+    for (size_t i = 0; i < out->count; i++)
+        if ((uint32_t)out->items[i] < vocab_size && (!kept || out->items[kept - 1] != out->items[i]))
+            out->items[kept++] = out->items[i];
+    out->count = kept;
+    return kept < vocab_size ||
+           FAIL(error, SL_ERROR_FORMAT, "%s suppresses every token; download the model again", catalog->path);
+}
+
+bool suppression_covers(const struct tokens *suppressed, sl_token token)
+{
+    return suppressed->count &&
+           bsearch(&token, suppressed->items, suppressed->count, sizeof token, compare_tokens);
 }

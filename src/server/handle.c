@@ -1,183 +1,176 @@
 #include "server/handle.h"
 
-#include "base/os/timed_wait.h"
+#include "base/os/os.h"
+#include "base/os/thread.h"
 
 #include <stdlib.h>
 #include <xxhash.h>
 
+/* The task's callbacks, on the worker */
+
 static bool on_progress(void *context, const sl_progress *progress)
 {
-    struct ticket *ticket = context;
-    size_t before = progress->stage == SL_STAGE_DECODE ? ticket->task.generation.prompt.count : 0;
-    ticket->progress = before + progress->done;
-    ticket->host->progress_at = os_seconds();
-    return !ticket->abandoned && !ticket->host->closing;
+    struct request_handle *handle = context;
+    size_t before = progress->stage == SL_STAGE_DECODE ? handle->task.prompt_count : 0;
+    handle->progress = before + progress->done;
+    handle->worker->progress_at = os_seconds();
+    return !handle->abandoned && !handle->worker->closing;
 }
 
-/* The lock is held. */
-static bool publish(struct ticket *ticket)
+/* Copies the parser's new output for the connection. Call it with the lock. */
+static bool publish(struct request_handle *handle)
 {
-    const struct parser *parser = &ticket->task.generation.parser;
-    pthread_cond_signal(&ticket->news);
-    return ticket->is_mute || transcript_catch_up(&ticket->transcript, parser->parts.items,
-                                                  parser->parts.count, SIZE_MAX, &ticket->loss.error);
+    const struct parser *parser = task_state(&handle->task).parser;
+    pthread_cond_signal(&handle->updated);
+    return handle->api->prefill_only ||
+           transcript_catch_up(&handle->transcript, parser->parts.items, parser->parts.count, SIZE_MAX,
+                               &handle->failure.error);
 }
 
 static bool on_output(void *context)
 {
-    struct ticket *ticket = context;
-    pthread_mutex_lock(&ticket->host->lock);
-    bool kept = publish(ticket);
-    pthread_mutex_unlock(&ticket->host->lock);
+    struct request_handle *handle = context;
+    pthread_mutex_lock(&handle->worker->lock);
+    bool kept = publish(handle);
+    pthread_mutex_unlock(&handle->worker->lock);
     return kept;
 }
 
 static bool on_token(void *context, sl_token token, const float *logits, uint32_t vocab_size)
 {
-    struct ticket *ticket = context;
-    struct score score = {logprob_of(token, logits, vocab_size, (uint32_t)ticket->top_logprobs),
-                          ticket->transcript.bytes};
-    pthread_mutex_lock(&ticket->host->lock);
-    bool kept = ARRAY_PUSH(&ticket->scores, score, &ticket->loss.error);
-    pthread_mutex_unlock(&ticket->host->lock);
+    struct request_handle *handle = context;
+    struct buffered_logprob entry = {
+        logprob_of(token, logits, vocab_size, (uint32_t)handle->api->top_logprobs), handle->transcript.bytes};
+    pthread_mutex_lock(&handle->worker->lock);
+    bool kept = ARRAY_PUSH(&handle->logprobs, entry, &handle->failure.error);
+    pthread_mutex_unlock(&handle->worker->lock);
     return kept;
 }
 
 static bool on_logits(void *context, const float *logits, size_t count)
 {
-    struct ticket *ticket = context;
-    ticket->logits_hash = XXH3_64bits_withSeed(logits, count * sizeof *logits, ticket->logits_hash);
-    return true;
-}
-
-static bool on_pass(void *context, const sl_pass *pass)
-{
-    const struct ticket *ticket = context;
-    monitor_add_round(&ticket->host->loaded->monitor, pass);
+    struct request_handle *handle = context;
+    handle->logits_hash = XXH3_64bits_withSeed(logits, count * sizeof *logits, handle->logits_hash);
     return true;
 }
 
 static void on_done(void *context)
 {
-    struct ticket *ticket = context;
-    ticket->ended = true;
+    struct request_handle *handle = context;
+    handle->ended = true;
 }
 
-void ticket_admit(struct ticket *ticket, sl_session *session)
+void handle_finish(struct request_handle *handle)
 {
-    struct generation *generation = &ticket->task.generation;
-    generation->failed = !session_admit(session, generation, &generation->error);
-    ticket->ended = generation->failed;
-}
-
-void ticket_finish(struct ticket *ticket)
-{
-    struct worker *host = ticket->host;
-    const sl_result *result = &ticket->task.generation.result;
+    struct worker *worker = handle->worker;
+    const sl_result *result = task_state(&handle->task).result;
     if (result->count) {
-        host->counts.generations++;
-        host->counts.prompt_tokens += result->prompt_count;
-        host->counts.cached_tokens += result->cached_tokens;
-        host->counts.generated_tokens += result->count;
-        host->counts.first_token_seconds += result->prefill_seconds;
+        worker->reply_counts.replies++;
+        worker->reply_counts.prompt_tokens += result->prompt_count;
+        worker->reply_counts.cached_tokens += result->cached_tokens;
+        worker->reply_counts.generated_tokens += result->count;
+        worker->reply_counts.first_token_seconds += result->prefill_seconds;
     }
-    host->tickets--;
-    ticket->done = true;
-    publish(ticket);
+    worker->tickets--;
+    handle->done = true;
+    publish(handle);
 }
 
-static void attach(struct ticket *ticket)
+/* The connection's side */
+
+void handle_init(struct request_handle *handle)
 {
-    sl_request *request = &ticket->task.params;
-    struct generation *generation = &ticket->task.generation;
-    ticket->news = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
-    ticket->observer = (sl_observer){sizeof ticket->observer, ticket, .progress = on_progress};
-    request->context = ticket;
-    request->on_logits = ticket->hashes_logits ? on_logits : NULL;
-    request->on_pass = on_pass;
-    generation->context = ticket;
-    generation->observer = &ticket->observer;
-    generation->on_token = ticket->top_logprobs >= 0 ? on_token : NULL;
-    generation->on_output = on_output;
-    generation->on_done = on_done;
+    handle->updated = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
+    handle->task.params.context = handle;
+    handle->task.params.on_logits = handle->api->hashes_logits ? on_logits : NULL;
+    handle->task.callbacks =
+        (struct task_callbacks){.context = handle,
+                                .on_progress = on_progress,
+                                .on_token = handle->api->top_logprobs >= 0 ? on_token : NULL,
+                                .on_output = on_output,
+                                .on_done = on_done};
 }
 
-bool ticket_submit(struct ticket *ticket, struct http_error *fault)
+bool handle_submit(struct request_handle *handle, struct http_error *failure)
 {
-    struct worker *host = ticket->host;
-    attach(ticket);
-    size_t limit = (size_t)host->options->max_batch + host->options->max_queue;
-    pthread_mutex_lock(&host->lock);
-    ticket->submitted = host->tickets < limit;
-    if (ticket->submitted) {
-        struct ticket **link = &host->inbox;
+    struct worker *worker = handle->worker;
+
+    size_t limit = (size_t)worker->options->max_batch + worker->options->max_queue;
+    pthread_mutex_lock(&worker->lock);
+    handle->submitted = worker->tickets < limit;
+    if (handle->submitted) {
+        struct request_handle **link = &worker->inbox;
         while (*link)
             link = &(*link)->next;
-        *link = ticket;
-        if (!host->tickets++)
-            host->progress_at = os_seconds();
-        pthread_cond_broadcast(&host->changed);
+        *link = handle;
+        if (!worker->tickets)
+            worker->progress_at = os_seconds();
+        worker->tickets++;
+        pthread_cond_broadcast(&worker->changed);
     }
-    pthread_mutex_unlock(&host->lock);
-    return ticket->submitted ||
-           REFUSE(fault, HTTP_BUSY,
+    pthread_mutex_unlock(&worker->lock);
+    return handle->submitted ||
+           REFUSE(failure, HTTP_BUSY,
                   "the server already has %zu requests; try again later, or raise --max-queue", limit);
 }
 
-static size_t scores_waiting(const struct ticket *ticket)
+static size_t logprobs_waiting(const struct request_handle *handle)
 {
-    return ticket->scores.count - ticket->scores_collected;
+    return handle->logprobs.count - handle->logprobs_collected;
 }
 
-/* The text goes no further than the log probabilities that come with it. The lock is held. */
-static bool collect_slice(struct ticket *ticket, struct transcript *transcript, struct logprobs *logprobs,
-                          sl_error *error)
+/* The text goes no further than the log probabilities that come with it. Call it with the lock. */
+static bool collect_slice(struct request_handle *handle, struct api_response *res, sl_error *error)
 {
-    size_t count = ticket->keeps_scores ? scores_waiting(ticket) : MIN(scores_waiting(ticket), SLICE_SCORES);
+    struct transcript *transcript = &res->transcript;
+    struct logprobs *logprobs = &res->logprobs;
+    size_t count =
+        handle->keeps_logprobs ? logprobs_waiting(handle) : MIN(logprobs_waiting(handle), SLICE_LOGPROBS);
     if (!ARRAY_RESERVE(logprobs, count, error))
         return false;
     for (size_t i = 0; i < count; i++)
-        logprobs->items[logprobs->count++] = ticket->scores.items[ticket->scores_collected++].logprob;
+        logprobs->items[logprobs->count++] = handle->logprobs.items[handle->logprobs_collected++].logprob;
     size_t byte_limit = transcript->bytes + SLICE_BYTES;
-    if (scores_waiting(ticket)) {
-        byte_limit = MIN(byte_limit, ticket->scores.items[ticket->scores_collected].bytes_before);
+    if (logprobs_waiting(handle)) {
+        byte_limit = MIN(byte_limit, handle->logprobs.items[handle->logprobs_collected].bytes_before);
     } else {
-        free(ticket->scores.items);
-        ticket->scores.items = NULL;
-        ticket->scores.count = ticket->scores.capacity = ticket->scores_collected = 0;
+        free(handle->logprobs.items);
+        handle->logprobs.items = NULL;
+        handle->logprobs.count = handle->logprobs.capacity = handle->logprobs_collected = 0;
     }
-    return transcript_catch_up(transcript, ticket->transcript.parts.items, ticket->transcript.parts.count,
+    return transcript_catch_up(transcript, handle->transcript.parts.items, handle->transcript.parts.count,
                                byte_limit, error);
 }
 
-bool ticket_collect(struct ticket *ticket, double seconds, struct transcript *transcript,
-                    struct logprobs *logprobs, bool *done, struct http_error *fault)
+bool handle_collect(struct request_handle *handle, double seconds, struct api_response *res, bool *done,
+                    struct http_error *failure)
 {
-    struct worker *host = ticket->host;
-    pthread_mutex_lock(&host->lock);
-    if (!transcript_is_behind(transcript, &ticket->transcript) && scores_waiting(ticket) < SLICE_SCORES &&
-        !ticket->done)
-        timed_wait(&ticket->news, &host->lock, seconds);
-    bool ok = ticket->loss.error.status == SL_OK;
+    struct worker *worker = handle->worker;
+    pthread_mutex_lock(&worker->lock);
+    if (!transcript_is_behind(&res->transcript, &handle->transcript) &&
+        logprobs_waiting(handle) < SLICE_LOGPROBS && !handle->done)
+        timed_wait(&handle->updated, &worker->lock, seconds);
+    bool ok = handle->failure.error.status == SL_OK;
     if (!ok)
-        *fault = ticket->loss;
-    ok = ok && collect_slice(ticket, transcript, logprobs, &fault->error);
-    *done = ticket->done && !scores_waiting(ticket) && !transcript_is_behind(transcript, &ticket->transcript);
-    pthread_mutex_unlock(&host->lock);
+        *failure = handle->failure;
+    ok = ok && collect_slice(handle, res, &failure->error);
+    *done = handle->done && !logprobs_waiting(handle) &&
+            !transcript_is_behind(&res->transcript, &handle->transcript);
+    pthread_mutex_unlock(&worker->lock);
     return ok;
 }
 
-void ticket_close(struct ticket *ticket)
+void handle_close(struct request_handle *handle)
 {
-    if (ticket->submitted) {
-        ticket->abandoned = true;
-        pthread_mutex_lock(&ticket->host->lock);
-        while (!ticket->done)
-            pthread_cond_wait(&ticket->news, &ticket->host->lock);
-        pthread_mutex_unlock(&ticket->host->lock);
-        pthread_cond_destroy(&ticket->news);
+    if (handle->submitted) {
+        handle->abandoned = true;
+        pthread_mutex_lock(&handle->worker->lock);
+        while (!handle->done)
+            pthread_cond_wait(&handle->updated, &handle->worker->lock);
+        pthread_mutex_unlock(&handle->worker->lock);
+        pthread_cond_destroy(&handle->updated);
     }
-    transcript_free(&ticket->transcript);
-    free(ticket->scores.items);
-    task_clear(&ticket->task);
+    transcript_free(&handle->transcript);
+    free(handle->logprobs.items);
+    task_clear(&handle->task);
 }

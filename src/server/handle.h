@@ -1,64 +1,59 @@
-/* One task, between the connection's thread that wants it and the engine's. The engine never waits for a
- * client: what it makes is put by until it is collected. backlog.c finds the memory for that. */
+/* A request's handle carries its task from the connection's thread to the worker, and its reply back. The
+ * engine never waits for a client: its output is buffered here until the connection collects it. */
 #pragma once
 
-#include "api/task.h"
-#include "protocol/logprobs.h"
-#include "protocol/transcript.h"
+#include "protocol/response.h"
 #include "server/worker.h"
 
-/* A stream is collected and written in slices of at most this, however far behind its client is. */
-enum { SLICE_BYTES = 4 * KIB, SLICE_SCORES = 8 };
+/* A stream is collected and written in slices of at most this much, however far behind its client is. */
+enum { SLICE_BYTES = 4 * KIB, SLICE_LOGPROBS = 8 };
 
-struct score {
+struct buffered_logprob {
     struct logprob logprob;
     size_t bytes_before; /* of the transcript, when its token came */
 };
 
-struct ticket {
-    /* Fill in these, and prepare the task. */
-    struct worker *host;
-    _Atomic uint64_t *account; /* the request's */
+struct request_handle {
+    /* Set these, call handle_init, and then prepare the task. */
+    struct worker *worker;
+    _Atomic uint64_t *account; /* the HTTP request's, of the request memory */
+    const struct api_request *api;
+    bool keeps_logprobs; /* they are written together at the end, and not as they come */
     struct task task;
-    int top_logprobs;  /* for each token's log probability; negative for none at all */
-    bool keeps_scores; /* they are written all together at the end, and not as they come */
-    bool hashes_logits;
-    bool is_mute; /* only its prompt is wanted, for the prefix cache */
 
-    struct ticket *next;
-    sl_observer observer;
     bool submitted;
     atomic_bool abandoned;
-    _Atomic size_t progress; /* tokens of the prompt that are read, and then those generated too */
-    uint64_t logits_hash;    /* of every token's, once it is done */
+    _Atomic size_t progress; /* prompt tokens that are prefilled, plus tokens that are generated */
 
-    /* Under the host's lock. */
-    pthread_cond_t news;
+    /* The worker's, until it sets `done`. */
+    struct request_handle *next;
+    uint64_t logits_hash;
+    bool paused; /* for lack of reply memory */
+    bool ended;  /* the engine has let go of the task */
+
+    /* Under the worker's lock. */
+    pthread_cond_t updated;
     struct transcript transcript;
-    struct ARRAY_OF(struct score) scores;
-    size_t scores_collected;
-    uint64_t held, borrowed; /* for its reply: of the share, and of the weights' room */
-    struct http_error loss;  /* why the reply could not be kept, if it has an error */
-    bool done;               /* the engine's thread has let go of it */
-
-    bool ended; /* the engine has let go of the task; for its thread alone */
+    struct ARRAY_OF(struct buffered_logprob) logprobs;
+    size_t logprobs_collected;
+    uint64_t from_requests, from_weights; /* its reply memory, by source */
+    struct http_error failure;            /* why the reply could not be kept, if it has an error */
+    bool done;                            /* the worker has let go of the handle */
 };
 
-/* The caller has acquired the model. It fails if the queue is full. */
-bool ticket_submit(struct ticket *ticket, struct http_error *fault);
+void handle_init(struct request_handle *handle);
 
-/* Waits up to `seconds` for news, and appends a slice of it. Once *done, that was the last, and the task is
- * the caller's again. */
-bool ticket_collect(struct ticket *ticket, double seconds, struct transcript *transcript,
-                    struct logprobs *logprobs, bool *done, struct http_error *fault);
+/* The caller has acquired the model. Fails if the queue is full. */
+bool handle_submit(struct request_handle *handle, struct http_error *failure);
 
-/* Cancels it unless it is done, and waits until the engine has let go, which takes at most a pass. The memory
- * for its reply stays held: see backlog_release. */
-void ticket_close(struct ticket *ticket);
+/* Waits up to `seconds` for output, and appends a slice of it to the response. Once *done, that was the last,
+ * and the task is the caller's again. */
+bool handle_collect(struct request_handle *handle, double seconds, struct api_response *res, bool *done,
+                    struct http_error *failure);
 
-/* For the engine's thread */
+/* Cancels the task unless it is done, and waits until the worker has let go, which takes at most a pass. The
+ * reply memory stays held until reply_memory_release. */
+void handle_close(struct request_handle *handle);
 
-void ticket_admit(struct ticket *ticket, sl_session *session);
-
-/* Hands a ticket that has ended back to its connection. The lock is held. */
-void ticket_finish(struct ticket *ticket);
+/* Gives a handle whose task has ended back to its connection. The worker calls it, with its lock. */
+void handle_finish(struct request_handle *handle);

@@ -1,39 +1,12 @@
 #include "server/log.h"
 
 #include "base/arith.h"
-#include "base/observer.h"
+#include "protocol/request.h"
 #include "server/http/redact.h"
 
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
-#include <utf8proc.h>
-
-static bool is_printable(utf8proc_int32_t code)
-{
-    utf8proc_category_t category = utf8proc_category(code);
-    return category != UTF8PROC_CATEGORY_CC && category != UTF8PROC_CATEGORY_CF &&
-           category != UTF8PROC_CATEGORY_ZL && category != UTF8PROC_CATEGORY_ZP;
-}
-
-/* Clients choose some of a line's words, and must not start a new line, steer the terminal or reverse the
- * text. Bytes that are not UTF-8 go too, since a terminal may take one for a C1 control. */
-static void blank_controls(char *line)
-{
-    char *out = line;
-    for (const char *in = line; *in;) {
-        utf8proc_int32_t code;
-        utf8proc_ssize_t length = utf8proc_iterate((const utf8proc_uint8_t *)in, -1, &code);
-        if (length > 0 && is_printable(code)) {
-            memmove(out, in, (size_t)length);
-            out += length;
-        } else {
-            *out++ = ' ';
-        }
-        in += MAX(length, 1);
-    }
-    *out = '\0';
-}
 
 void log_note(struct server_log *log, const char *format, ...)
 {
@@ -42,7 +15,7 @@ void log_note(struct server_log *log, const char *format, ...)
     va_start(values, format);
     vsnprintf(line, sizeof line, format, values);
     va_end(values);
-    blank_controls(line);
+    text_blank_controls(line);
     pthread_mutex_lock(&log->lock);
     observer_notice(&log->observer, "%s", line);
     pthread_mutex_unlock(&log->lock);

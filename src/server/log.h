@@ -1,5 +1,5 @@
-/* Where the server's threads report: the program's observer, one call at a time, and the warnings of /health.
- */
+/* The server's log. It passes lines to the program's observer one call at a time, from any thread, and keeps
+ * the latest warnings for /health. */
 #pragma once
 
 #include "base/json/write.h"
@@ -17,11 +17,12 @@ struct server_log {
 
 __attribute__((format(printf, 2, 3))) void log_note(struct server_log *log, const char *format, ...);
 
-/* Notes a line, and keeps it until log_clear. Anyone may read what is kept, so that has no paths. */
+/* Logs a line, and keeps it until log_clear. Any client may read the kept copy, so paths are cut out of it.
+ */
 void log_warn(struct server_log *log, const char *line);
 void log_clear(struct server_log *log);
 
 bool log_progress(struct server_log *log, const sl_progress *progress);
 
-/* As items of an array. */
+/* Writes the kept warnings as items of an array. */
 void log_write_warnings(struct server_log *log, struct json_writer *out);

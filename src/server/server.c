@@ -1,12 +1,10 @@
 /* The server's part of sluice.h. */
 #include "server/server.h"
 
-#include "api/sized.h"
 #include "base/os/os.h"
 
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
 enum {
     CONNECTION_BYTES = 96 * KIB, /* its buffer, the touched part of its stack, and its socket's buffers */
@@ -15,10 +13,11 @@ enum {
 
 static bool check(const sl_server_options *options, sl_error *error)
 {
-    if (options->port > UINT16_MAX || options->max_batch > BATCH_LIMIT || options->max_queue > QUEUE_LIMIT)
+    if (options->port > UINT16_MAX || options->max_batch > SESSION_BATCH_LIMIT ||
+        options->max_queue > QUEUE_LIMIT)
         return FAIL(error, SL_ERROR_ARGUMENT,
                     "the port, the batch or the queue is too large; give at most %d, %d and %d", UINT16_MAX,
-                    BATCH_LIMIT, QUEUE_LIMIT);
+                    SESSION_BATCH_LIMIT, QUEUE_LIMIT);
     if (options->api_key && !*options->api_key)
         return FAIL(error, SL_ERROR_ARGUMENT, "the API key is empty; give one, or leave it out");
     if (options->admin_token && !*options->admin_token)
@@ -37,14 +36,16 @@ static void fill_in_defaults(sl_server_options *o)
         MIN(o->heartbeat_seconds > 0 ? o->heartbeat_seconds : 10, (float)o->idle_seconds / 2);
 }
 
-static void take_share(sl_server *server)
+static void divide_budget(sl_server *server)
 {
-    server->engine.budget = budget_within_limit(server->engine.budget, &server->log.observer);
+    server->engine.budget = session_budget_within_limit(server->engine.budget, &server->log.observer);
     uint64_t requests = share_of(server->engine.budget);
     server->connection_limit = (unsigned)MIN(requests / 2 / CONNECTION_BYTES, CONNECTION_LIMIT);
-    server->host =
-        (struct worker){&server->options, &server->log, server->engine.budget,
-                        (uint64_t)server->connection_limit * CONNECTION_BYTES, .share.bytes = requests};
+    server->host = (struct worker){.options = &server->options,
+                                   .log = &server->log,
+                                   .budget = server->engine.budget,
+                                   .connection_bytes = (uint64_t)server->connection_limit * CONNECTION_BYTES,
+                                   .request_memory.bytes = requests};
 }
 
 sl_server *sl_server_start(const sl_server_options *options, const sl_engine_options *engine, sl_error *error)
@@ -52,19 +53,19 @@ sl_server *sl_server_start(const sl_server_options *options, const sl_engine_opt
     sl_server *server = allocate(1, sizeof *server, error);
     if (!server)
         return NULL;
-    *server = (sl_server){SL_SERVER_OPTIONS_INIT, SL_ENGINE_OPTIONS_INIT,
-                          .log = {PTHREAD_MUTEX_INITIALIZER, .observer = SL_OBSERVER_INIT},
+    *server = (sl_server){.options = options ? *options : (sl_server_options)SL_SERVER_OPTIONS_INIT,
+                          .engine = engine ? *engine : (sl_engine_options){0},
+                          .log.lock = PTHREAD_MUTEX_INITIALIZER,
                           .preparing = PTHREAD_MUTEX_INITIALIZER};
-    bool ok = api_adopt(&server->options, options, "sl_server_options", error) &&
-              api_adopt(&server->engine, engine, "sl_engine_options", error) &&
-              api_adopt(&server->log.observer, server->engine.observer, "sl_observer", error) &&
-              check(&server->options, error);
+    if (server->engine.observer)
+        server->log.observer = *server->engine.observer;
+    bool ok = check(&server->options, error);
     if (ok) {
         fill_in_defaults(&server->options);
-        take_share(server);
+        divide_budget(server);
         os_share_heap();
     }
-    if (!ok || !host_start(&server->host, error)) {
+    if (!ok || !worker_start(&server->host, error)) {
         free(server);
         return NULL;
     }
@@ -79,43 +80,44 @@ const char *sl_server_url(const sl_server *server)
     return server->url;
 }
 
-bool server_order(const sl_server *server, const char *model, struct load_options *order, sl_error *error)
+bool server_load_options(const sl_server *server, const char *model, struct load_options *load,
+                         sl_error *error)
 {
     const sl_server_options *options = &server->options;
-    *order = (struct load_options){.engine = server->engine,
-                                   .thinking = options->no_thinking ? THINKING_OFF : THINKING_DEFAULT};
+    *load = (struct load_options){.engine = server->engine,
+                                  .thinking = options->no_thinking ? THINKING_OFF : THINKING_DEFAULT};
     if (options->model_name)
-        snprintf(order->name, sizeof order->name, "%s", options->model_name);
+        snprintf(load->name, sizeof load->name, "%s", options->model_name);
     else
-        load_options_name(order, model);
-    return !options->reasoning_effort || effort_parse(options->reasoning_effort, &order->effort, error);
+        api_short_name(model, load->name, sizeof load->name);
+    return !options->reasoning_effort || effort_parse(options->reasoning_effort, &load->effort, error);
 }
 
 bool sl_server_load(sl_server *server, const char *model, const char *drafter, sl_error *error)
 {
-    struct load_options order;
-    struct http_error fault = {0};
-    bool ok = server_order(server, model, &order, &fault.error) &&
-              host_change(&server->host, &order, model, drafter, &fault);
+    struct load_options load;
+    struct http_error failure = {0};
+    bool ok = server_load_options(server, model, &load, &failure.error) &&
+              worker_change_model(&server->host, &load, model, drafter, &failure);
     if (!ok)
-        *error = fault.error;
+        *error = failure.error;
     return ok;
 }
 
 bool sl_server_drain(sl_server *server, double seconds)
 {
-    return host_drain(&server->host, seconds);
+    return worker_drain(&server->host, seconds);
 }
 
 void sl_server_close(sl_server *server)
 {
-    enum { FAREWELL_SECONDS = 2 }; /* in which clients can be told */
+    enum { GRACE_SECONDS = 2 }; /* in which to tell clients of the shutdown */
     if (!server)
         return;
-    host_cancel(&server->host);
-    host_drain(&server->host, FAREWELL_SECONDS);
+    worker_cancel(&server->host);
+    worker_drain(&server->host, GRACE_SECONDS);
     http_stop(server);
-    host_stop(&server->host);
+    worker_stop(&server->host);
     free(server->speeds);
     free(server);
 }

@@ -1,4 +1,8 @@
-/* The server, and one HTTP request to it. Each connection has a thread, which may block. */
+/* The HTTP server, and one request to it.
+ *
+ * Each connection has a thread, which may block. It parses a request (http/), has a protocol read it, makes
+ * the prompt, and hands the task to the worker, the one thread that steps the session (worker.h). It then
+ * collects the reply from the request's handle (handle.h) and writes it out (response_stream.h). */
 #pragma once
 
 #include "server/http/connections.h"
@@ -8,7 +12,7 @@
 enum {
     BODY_LIMIT = 32 * MIB,
     CONNECTION_LIMIT = 256,
-    HEADER_BYTES = 4 * MIB, /* of memory, which the headers of most models fit */
+    HEADER_BYTES = 4 * MIB, /* of memory, in which the headers of most models fit */
 };
 
 struct sl_server {
@@ -21,77 +25,79 @@ struct sl_server {
 
     unsigned connection_limit;
     struct connections connections;
-    double crowd_noted_at;     /* when the log last said that a connection was turned away */
-    pthread_mutex_t preparing; /* a prompt takes many times its size to make, so one is made at a time */
+    double refusal_logged_at;  /* when the log last said that a connection was turned away */
+    pthread_mutex_t preparing; /* making a prompt takes many times its size, so one is made at a time */
 
-    sl_speeds *speeds; /* or NULL; for the thread that has the loan */
+    sl_speeds *speeds; /* or NULL; only for the thread that has the admin memory */
 
-    _Atomic uint64_t answers[4]; /* with a status in the 200s, 300s, 400s and 500s */
+    _Atomic uint64_t responses[4]; /* counts of those with a status in the 200s, 300s, 400s and 500s */
 };
 
 struct http_request {
     sl_server *server;
-    int socket;
     const char *path;
+    const char *encoding; /* from the query, or NULL */
     const struct protocol *protocol;
+    bool trusted; /* it came with the API key or the admin token */
     struct string body;
     json_object *json;     /* NULL if there is no body */
-    _Atomic uint64_t held; /* of the share; the engine's thread adds to it through the ticket */
+    _Atomic uint64_t held; /* of the request memory; the worker adds to it for the reply */
     struct http_error fault;
 
     /* A route writes its reply, or else starts a stream. */
     struct json_writer reply;
-    const char *fixed_reply; /* in its place, and never freed */
+    const char *fixed_reply; /* in place of `reply`, and never freed */
     enum http_status status;
     const char *content_type;
-    struct exchange *exchange;
-    bool streams, settled;
-    const char *encoding; /* the query's, or NULL */
-    bool trusted;         /* it came with the API key or the admin token */
+    struct response_stream *stream; /* of any route that reads a prompt */
+    bool streams;
+
+    /* http.c's own. */
+    struct MHD_Connection *mhd;
+    struct connection *connection;
+    const struct route *route;
+    uint64_t received;
+    bool refused, preflight, finished;
+    bool body_unread; /* it was refused before its body came */
 };
-
-/* Memory from the server's share, until the request ends or lets it go. */
-bool request_hold(struct http_request *request, uint64_t bytes);
-void request_let_go(struct http_request *request, uint64_t bytes);
-
-/* Sets `json`, and frees the body. */
-bool request_parse(struct http_request *request);
-
-/* Frees the body, while it is all that the request holds. */
-void request_drop_body(struct http_request *request);
-
-/* Frees all but the reply. Do it before the reply's end is sent: the client may ask again at once. */
-void request_settle(struct http_request *request);
-void request_free(struct http_request *request);
-
-bool request_abandoned(const struct http_request *request);
-
-/* Takes the folders out of its fault, unless the client is trusted. Log the fault first. */
-void request_redact(struct http_request *request);
 
 bool http_start(sl_server *server, sl_error *error);
 void http_stop(sl_server *server);
 
-/* The routes. One that fails has set the request's fault. */
-bool route_generate(struct http_request *request);
-bool route_count_tokens(struct http_request *request);
-bool route_health(struct http_request *request);
-bool route_metrics(struct http_request *request);
-bool route_machine(struct http_request *request);
-bool route_engine(struct http_request *request);
-bool route_models(struct http_request *request);
-bool route_load(struct http_request *request);
-bool route_pull(struct http_request *request);
-bool route_cancel_load(struct http_request *request);
-bool route_unload(struct http_request *request);
-bool route_local_models(struct http_request *request);
-bool route_plan(struct http_request *request);
-bool route_decode(struct http_request *request);
-bool route_page(struct http_request *request);
+/* Holds request memory until the request ends or releases it. */
+bool request_hold(struct http_request *http, uint64_t bytes);
+void http_request_release(struct http_request *http, uint64_t bytes);
 
-/* The order that the body of /admin/load makes. It returns the model to open, for the caller to free, or
- * NULL. */
-char *admin_read_order(struct http_request *request, struct load_options *order);
+/* Whether the client has closed the connection. */
+bool request_abandoned(const struct http_request *http);
 
-/* The order that the server's options make for a model. */
-bool server_order(const sl_server *server, const char *model, struct load_options *order, sl_error *error);
+/* The request's failure as a protocol writes it. Paths are first cut out of the message unless the client is
+ * trusted, so log the failure before this. */
+struct api_error http_request_api_error(struct http_request *http);
+
+/* The routes. One that fails has set the request's failure. */
+bool route_generate(struct http_request *http);
+bool route_count_tokens(struct http_request *http);
+bool route_health(struct http_request *http);
+bool route_metrics(struct http_request *http);
+bool route_machine(struct http_request *http);
+bool route_engine(struct http_request *http);
+bool route_models(struct http_request *http);
+bool route_load(struct http_request *http);
+bool route_pull(struct http_request *http);
+bool route_cancel_load(struct http_request *http);
+bool route_unload(struct http_request *http);
+bool route_local_models(struct http_request *http);
+bool route_plan(struct http_request *http);
+bool route_decode(struct http_request *http);
+bool route_page(struct http_request *http);
+
+/* The load options that the server's own options give a model. */
+bool server_load_options(const sl_server *server, const char *model, struct load_options *load,
+                         sl_error *error);
+
+/* Reads the body of /admin/load over those. Returns the model to open, for the caller to free, or NULL. */
+char *admin_read_order(struct http_request *http, struct load_options *load);
+
+/* Like worker_acquire, but first loads the model of this name if need be. The name may be NULL. */
+struct loaded_model *switching_acquire(struct http_request *http, const char *name);

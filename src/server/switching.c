@@ -1,155 +1,127 @@
-#include "server/switching.h"
-
-#include "api/resolve.h"
-#include "base/path.h"
-#include "hub/local.h"
+/* Answering each request with the model that it names.
+ *
+ * The default model is the one that the server's flags or /admin/load chose. A request that names another
+ * model of this machine has that loaded on demand. Any other name stands for the default model, since clients
+ * send names such as "gpt-4o" that their users cannot change. */
+#include "base/file.h"
+#include "server/server.h"
 
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
-/* The model that a request asks for. */
-struct wish {
+struct requested_model {
     const char *name; /* or NULL */
     char *address;    /* of the local model with that name, or NULL */
 };
 
-static bool grants(const struct load_options *order, struct wish wish)
+static bool matches(const struct load_options *load, struct requested_model requested)
 {
-    if (!order->path || !wish.name)
+    if (!load->path || !requested.name)
         return false;
-    if (strcmp(order->name, wish.name) == 0)
+    if (text_equals(load->name, requested.name))
         return true;
-    return wish.address &&
-           (strcmp(order->path, wish.address) == 0 || path_is_same_file(order->path, wish.address));
+    return requested.address &&
+           (text_equals(load->path, requested.address) || path_is_same_file(load->path, requested.address));
 }
 
-static bool is_known(struct worker *host, const char *name)
+static bool is_loaded_or_default(struct worker *worker, struct requested_model requested)
 {
-    struct wish wish = {name, NULL};
-    pthread_mutex_lock(&host->lock);
-    bool known = grants(&host->absent.order, wish) || (host->loaded && grants(&host->loaded->order, wish));
-    pthread_mutex_unlock(&host->lock);
+    pthread_mutex_lock(&worker->lock);
+    bool known = matches(&worker->default_model, requested) ||
+                 (worker->model && matches(&worker->model->load, requested));
+    pthread_mutex_unlock(&worker->lock);
     return known;
 }
 
-/* A server shows its own model without the folder or the organization, so a client may know any by such a
- * name.
- */
-static bool find_by_short_name(struct wish *wish, struct http_error *fault)
-{
-    struct finds finds = {0};
-    bool ok = local_list(&finds, NULL, &fault->error);
-    for (size_t i = 0; ok && i < finds.count; i++) {
-        struct load_options shown;
-        load_options_name(&shown, finds.items[i].name);
-        if (find_goes_by_path(&finds.items[i]) || strcmp(shown.name, wish->name) != 0)
-            continue;
-        ok = wish->address ? REFUSE(fault, HTTP_NOT_FOUND,
-                                    "several models are called '%s'; give a name from /v1/models", shown.name)
-                           : api_resolve_local(finds.items[i].name, 0, &wish->address, &fault->error);
-    }
-    local_free(&finds);
-    return ok;
-}
-
-static bool find_local(struct wish *wish, struct http_error *fault)
-{
-    return api_resolve_local(wish->name, 0, &wish->address, &fault->error) &&
-           (wish->address || find_by_short_name(wish, fault));
-}
-
-/* A model to load, with paths of its own. */
-struct choice {
-    struct load_options order;
+/* A model to switch to. It has its own copies of the paths, which outlive the lock. */
+struct model_switch {
+    struct load_options load;
     char *path, *drafter_path;
 };
 
-static bool copy_paths(struct choice *choice, const char *path, const char *drafter_path, sl_error *error)
+static bool copy_paths(struct model_switch *to, const char *path, const char *drafter_path, sl_error *error)
 {
-    choice->order.path = choice->order.drafter_path = NULL;
-    return (choice->path = string_format(error, "%s", path)) &&
-           (!drafter_path || (choice->drafter_path = string_format(error, "%s", drafter_path)));
+    to->load.path = to->load.drafter_path = NULL;
+    to->path = string_format(error, "%s", path);
+    if (!to->path || !drafter_path)
+        return to->path != NULL;
+    to->drafter_path = string_format(error, "%s", drafter_path);
+    return to->drafter_path != NULL;
 }
 
-static bool invite(const sl_server *server, struct wish wish, struct choice *choice, sl_error *error)
+/* Leaves to->path NULL if no switch is needed. Call it with the lock. */
+static bool choose(const sl_server *server, struct requested_model requested, struct model_switch *to,
+                   sl_error *error)
 {
-    if (!server_order(server, wish.name, &choice->order, error))
-        return false;
-    choice->order.is_guest = true;
-    snprintf(choice->order.name, sizeof choice->order.name, "%s", wish.name);
-    return copy_paths(choice, wish.address, NULL, error);
-}
-
-/* It leaves the choice's path NULL if no change is needed. The lock is held. */
-static bool choose(const sl_server *server, struct wish wish, struct choice *choice, sl_error *error)
-{
-    const struct worker *host = &server->host;
-    const struct load_options *own = &host->absent.order;
-    if (host->loaded && grants(&host->loaded->order, wish))
+    const struct worker *worker = &server->host;
+    const struct load_options *default_model = &worker->default_model;
+    if (worker->model && matches(&worker->model->load, requested))
         return true;
-    if (wish.address && !grants(own, wish))
-        return invite(server, wish, choice, error);
-    if (!own->path)
+    if (requested.address && !matches(default_model, requested)) {
+        if (!server_load_options(server, requested.name, &to->load, error))
+            return false;
+        to->load.on_demand = true;
+        snprintf(to->load.name, sizeof to->load.name, "%s", requested.name);
+        return copy_paths(to, requested.address, NULL, error);
+    }
+    if (!default_model->path)
         return true;
-    choice->order = *own;
-    return copy_paths(choice, own->path, own->drafter_path, error);
+    to->load = *default_model;
+    return copy_paths(to, default_model->path, default_model->drafter_path, error);
 }
 
 /* A model that cannot run must not cost the loaded one its caches. */
-static bool can_run(struct http_request *request, const char *name)
+static bool can_run(struct http_request *http, const char *name)
 {
-    char *address = NULL;
-    if (!request_hold(request, HEADER_BYTES))
+    if (!request_hold(http, HEADER_BYTES))
         return false;
-    bool ok = api_resolve_local(name, HEADER_BYTES, &address, &request->fault.error);
-    request_let_go(request, HEADER_BYTES);
-    free(address);
+    bool ok = api_check_local(name, HEADER_BYTES, &http->fault.error);
+    http_request_release(http, HEADER_BYTES);
     return ok;
 }
 
-static bool bring(struct http_request *request, struct choice *choice)
+static bool switch_model(struct http_request *http, struct model_switch *to)
 {
-    struct http_error *fault = &request->fault;
-    if (request_abandoned(request))
-        return REFUSE(fault, HTTP_BAD_REQUEST, "the client left, so its request was cancelled");
-    if (choice->order.is_guest && !can_run(request, choice->order.name))
+    if (request_abandoned(http))
+        return REFUSE(&http->fault, HTTP_BAD_REQUEST, "the client left, so its request was cancelled");
+    if (to->load.on_demand && !can_run(http, to->load.name))
         return false;
-    log_note(&request->server->log, "switching to %s", choice->order.name);
-    if (host_change(&request->server->host, &choice->order, choice->path, choice->drafter_path, fault))
+    log_note(&http->server->log, "switching to %s", to->load.name);
+    if (worker_change_model(&http->server->host, &to->load, to->path, to->drafter_path, &http->fault))
         return true;
-    if (http_error_status(fault) == HTTP_CONFLICT)
-        return REFUSE(fault, HTTP_UNAVAILABLE, STILL_LOADING);
+    if (http_error_status(&http->fault) == HTTP_CONFLICT)
+        return REFUSE(&http->fault, HTTP_UNAVAILABLE, STILL_LOADING);
     return false;
 }
 
-/* /admin/load may come between any two steps, so the choice and the acquiring are one. */
-static struct loaded_model *acquire(struct http_request *request, struct wish wish)
+/* /admin/load may come between any two steps, so choosing and acquiring happen under one lock. */
+static struct loaded_model *acquire(struct http_request *http, struct requested_model requested)
 {
-    struct worker *host = &request->server->host;
+    struct worker *worker = &http->server->host;
     for (;;) {
-        struct choice choice = {0};
-        pthread_mutex_lock(&host->lock);
-        bool ok = choose(request->server, wish, &choice, &request->fault.error);
-        struct loaded_model *loaded = ok && !choice.path ? host_acquire_locked(host, &request->fault) : NULL;
-        pthread_mutex_unlock(&host->lock);
-        bool changed = ok && choice.path && bring(request, &choice);
-        free(choice.path);
-        free(choice.drafter_path);
-        if (!changed)
-            return loaded;
+        struct model_switch to = {0};
+        pthread_mutex_lock(&worker->lock);
+        bool ok = choose(http->server, requested, &to, &http->fault.error);
+        struct loaded_model *model = ok && !to.path ? worker_acquire_locked(worker, &http->fault) : NULL;
+        pthread_mutex_unlock(&worker->lock);
+        bool switched = ok && to.path && switch_model(http, &to);
+        free(to.path);
+        free(to.drafter_path);
+        if (!switched)
+            return model;
     }
 }
 
 /* Requests that come during a switch wait behind it, and are not told to try again. */
-struct loaded_model *switching_acquire(struct http_request *request, const char *name)
+struct loaded_model *switching_acquire(struct http_request *http, const char *name)
 {
-    struct worker *host = &request->server->host;
-    struct wish wish = {name, NULL};
-    pthread_mutex_lock(&host->choosing);
-    bool ok = !name || is_known(host, name) || find_local(&wish, &request->fault);
-    struct loaded_model *loaded = ok ? acquire(request, wish) : NULL;
-    pthread_mutex_unlock(&host->choosing);
-    free(wish.address);
-    return loaded;
+    struct worker *worker = &http->server->host;
+    struct requested_model requested = {.name = name};
+    pthread_mutex_lock(&worker->choosing);
+    bool ok = !name || is_loaded_or_default(worker, requested) ||
+              api_find_local(name, &requested.address, &http->fault.error);
+    struct loaded_model *model = ok ? acquire(http, requested) : NULL;
+    pthread_mutex_unlock(&worker->choosing);
+    free(requested.address);
+    return model;
 }

@@ -1,26 +1,25 @@
 #include "server/worker.h"
 
-#include "api/resolve.h"
 #include "base/os/os.h"
 #include "base/os/thread.h"
-#include "base/os/timed_wait.h"
-#include "server/backlog.h"
+#include "server/handle.h"
 
 #include <stdlib.h>
 
-/* With no model, and while every reply waits for memory. */
+/* How long the worker sleeps with no model, and while every reply waits for memory. */
 static const double IDLE_SECONDS = 1, RETRY_SECONDS = 0.02;
 static const double TRIM_SECONDS = 1;
 
 static bool on_load_progress(void *context, const sl_progress *progress)
 {
-    struct worker *host = context;
-    pthread_mutex_lock(&host->lock);
-    host->load = (sl_progress){progress->stage, NULL, progress->done, progress->total};
-    if (progress->stage == SL_STAGE_DOWNLOAD && host->changing && !host->change)
-        loan_cover_download(host, true);
-    pthread_mutex_unlock(&host->lock);
-    return log_progress(host->log, progress) && !host->load_cancelled && !host->closing;
+    struct worker *worker = context;
+    pthread_mutex_lock(&worker->lock);
+    worker->load_progress = *progress;
+    worker->load_progress.item = NULL;
+    if (progress->stage == SL_STAGE_DOWNLOAD && worker->changing && !worker->change)
+        admin_memory_cover_download(worker, true);
+    pthread_mutex_unlock(&worker->lock);
+    return log_progress(worker->log, progress) && !worker->load_cancelled && !worker->closing;
 }
 
 static void on_notice(void *context, const char *line)
@@ -28,303 +27,300 @@ static void on_notice(void *context, const char *line)
     log_warn(((struct worker *)context)->log, line);
 }
 
-/* The engine's thread. Each of these is called with the lock, and lets go of it for its work. */
+/* The worker's thread. It holds the lock, except while it loads a model or runs a pass. */
 
-static struct loaded_model *open_model(struct worker *host, struct load_options *order, sl_error *error)
+static struct loaded_model *open_model(struct worker *worker, struct load_options *load, sl_error *error)
 {
-    log_clear(host->log);
-    order->engine.budget = budget_within_limit(order->engine.budget, &host->observer);
-    host->share.bytes = share_of(order->engine.budget);
-    return loaded_model_open(order, host->options, host->connection_bytes + host->share.bytes,
-                             &host->observer, error);
+    log_clear(worker->log);
+    load->engine.budget = session_budget_within_limit(load->engine.budget, &worker->observer);
+    worker->request_memory.bytes = share_of(load->engine.budget);
+    return loaded_model_open(load, worker->options, worker->connection_bytes + worker->request_memory.bytes,
+                             &worker->observer, error);
 }
 
-/* The lock is held. */
-static void note_absence(struct worker *host, const struct load_options *arrived, struct absentee *left)
+/* The default model's options are kept for as long as on-demand models take its place. */
+static void update_default(struct worker *worker, const struct load_options *arrived,
+                           struct load_options *left)
 {
-    bool is_guest = arrived && arrived->is_guest;
-    if (is_guest && (!left->order.path || left->order.is_guest))
-        return;
-    load_options_free(&host->absent.order);
-    if (!is_guest)
-        return;
-    host->absent = *left;
-    *left = (struct absentee){0};
-}
-
-static void swap(struct worker *host, struct change *change)
-{
-    struct loaded_model *old = host->loaded, *new = NULL;
-    struct absentee left = {0};
-    host->loaded = NULL;
-    pthread_mutex_unlock(&host->lock);
-    if (old) {
-        left = (struct absentee){.prompt_limit = old->prompt_limit, .since = old->since};
-        left.order = loaded_model_close(old);
+    if (!arrived || !arrived->on_demand) {
+        load_options_free(&worker->default_model);
+    } else if (left->path && !left->on_demand) {
+        load_options_free(&worker->default_model);
+        worker->default_model = *left;
+        *left = (struct load_options){0};
     }
-    change->ok = !change->order || (new = open_model(host, change->order, change->error));
-    host->load_cancelled = false;
-    sl_error error;
-    if (!change->ok && left.order.path && !host->closing && !(new = open_model(host, &left.order, &error)))
-        log_warn(host->log, error.message);
-    pthread_mutex_lock(&host->lock);
-    host->loaded = new;
-    if (change->ok)
-        note_absence(host, change->order, &left);
-    load_options_free(&left.order);
 }
 
-static void carry_out(struct worker *host, struct change *change)
+static void swap_model(struct worker *worker, struct model_change *change)
 {
-    if (host->load_cancelled || host->closing)
+    struct loaded_model *old = worker->model;
+    worker->model = NULL;
+    pthread_mutex_unlock(&worker->lock);
+    struct load_options left = old ? loaded_model_close(old) : (struct load_options){0};
+    struct loaded_model *model = change->load ? open_model(worker, change->load, change->error) : NULL;
+    change->ok = model || !change->load;
+    worker->load_cancelled = false;
+    if (!change->ok && left.path && !worker->closing) {
+        sl_error error;
+        model = open_model(worker, &left, &error);
+        if (!model)
+            log_warn(worker->log, error.message);
+    }
+    pthread_mutex_lock(&worker->lock);
+    worker->model = model;
+    if (change->ok)
+        update_default(worker, change->load, &left);
+    load_options_free(&left);
+}
+
+static void carry_out(struct worker *worker, struct model_change *change)
+{
+    if (worker->load_cancelled || worker->closing)
         error_set(change->error, SL_ERROR_CANCELLED, "cancelled");
     else
-        swap(host, change);
+        swap_model(worker, change);
     change->done = true;
-    host->change = NULL;
-    pthread_cond_broadcast(&host->changed);
+    worker->change = NULL;
+    pthread_cond_broadcast(&worker->changed);
 }
 
-static void admit(struct worker *host, struct ticket *arrivals)
+static void admit(struct worker *worker, struct request_handle *arrivals)
 {
-    struct ticket **link = &host->admitted;
+    struct request_handle **link = &worker->admitted;
     while (*link)
         link = &(*link)->next;
     *link = arrivals;
-    for (struct ticket *ticket = arrivals; ticket; ticket = ticket->next)
-        ticket_admit(ticket, host->loaded->session);
+    for (struct request_handle *handle = arrivals; handle; handle = handle->next)
+        handle->ended = !session_admit(worker->model->session, &handle->task);
 }
 
-/* Whether there was a pass to run. */
-static bool step(struct worker *host, double *next_trim)
+/* Returns whether there was a pass to run. */
+static bool step(struct worker *worker, double *next_trim)
 {
-    struct engine *engine = host->loaded->engine;
-    struct monitor *monitor = &host->loaded->monitor;
-    struct ticket *arrivals = host->inbox;
-    host->inbox = NULL;
-    engine->scheduler.held_for_while |= host->loan.lent > 0;
-    pthread_mutex_unlock(&host->lock);
+    struct loaded_model *model = worker->model;
+    struct request_handle *arrivals = worker->inbox;
+    worker->inbox = NULL;
+    bool memory_returns = model->replies_leaving || worker->admin_memory.granted;
+    pthread_mutex_unlock(&worker->lock);
 
-    host->progress_at = os_seconds();
-    uint64_t passes = engine->scheduler.passes, bytes_read = engine_meters(engine).bytes_read;
-    admit(host, arrivals);
+    worker->progress_at = os_seconds();
+    admit(worker, arrivals);
     if (os_seconds() >= *next_trim) {
         os_trim_heap(); /* left alone, the allocator keeps megabytes of what ended requests freed */
         *next_trim = os_seconds() + TRIM_SECONDS;
     }
-    monitor_begin_step(monitor, engine);
-    bool ran = session_step(host->loaded->session);
+    bool ran = session_step(model->session, memory_returns);
 
-    pthread_mutex_lock(&host->lock);
-    backlog_settle(host, ran);
-    monitor_end_step(monitor, engine);
-    host->counts.passes += engine->scheduler.passes - passes;
-    host->counts.bytes_read += engine_meters(engine).bytes_read - bytes_read;
-    host->counts.running = engine_running(engine);
-    host->counts.kv_bytes = engine->model->kv.resident_bytes;
-    host->counts.withheld_bytes = engine->ledger.withheld;
+    pthread_mutex_lock(&worker->lock);
+    if (ran)
+        worker->last_pass_at = os_seconds();
+    reply_memory_update(worker);
+    monitor_update(model->monitor, &worker->engine_counts);
     return ran;
 }
 
-static bool may_change(const struct worker *host)
+static bool may_change(const struct worker *worker)
 {
-    return host->change && (!host->users || host->load_cancelled);
+    return worker->change && (!worker->users || worker->load_cancelled);
 }
 
-static bool is_finished(const struct worker *host)
+static bool is_finished(const struct worker *worker)
 {
-    return host->closing && !host->users && !host->changing;
+    return worker->closing && !worker->users && !worker->changing;
 }
 
-static bool has_work(const struct worker *host)
+static bool has_work(const struct worker *worker)
 {
-    return host->inbox || host->loan.due || may_change(host) || is_finished(host);
+    return worker->inbox || worker->admin_memory.pending || may_change(worker) || is_finished(worker);
 }
 
-static double pause_of(const struct worker *host)
+static double sleep_seconds(const struct worker *worker)
 {
-    if (!host->loaded)
+    if (!worker->model)
         return IDLE_SECONDS;
-    return host->tickets ? RETRY_SECONDS : pressure_pause(&host->loaded->engine->pressure);
+    return worker->tickets ? RETRY_SECONDS : session_idle_seconds(worker->model->session);
 }
 
 static void *run(void *context)
 {
-    struct worker *host = context;
+    struct worker *worker = context;
     double next_trim = 0;
-    pthread_mutex_lock(&host->lock);
-    while (!is_finished(host)) {
-        if (host->loan.due)
-            loan_settle(host);
+    pthread_mutex_lock(&worker->lock);
+    while (!is_finished(worker)) {
+        if (worker->admin_memory.pending)
+            admin_memory_update(worker);
         bool ran = false;
-        if (may_change(host))
-            carry_out(host, host->change);
-        else if (host->loaded)
-            ran = step(host, &next_trim);
-        if (!ran && !has_work(host))
-            timed_wait(&host->changed, &host->lock, pause_of(host));
+        if (may_change(worker))
+            carry_out(worker, worker->change);
+        else if (worker->model)
+            ran = step(worker, &next_trim);
+        if (!ran && !has_work(worker))
+            timed_wait(&worker->changed, &worker->lock, sleep_seconds(worker));
     }
-    swap(host, &(struct change){0});
-    pthread_mutex_unlock(&host->lock);
+    swap_model(worker, &(struct model_change){0});
+    pthread_mutex_unlock(&worker->lock);
     return NULL;
 }
 
 /* The other threads */
 
-bool host_start(struct worker *host, sl_error *error)
+bool worker_start(struct worker *worker, sl_error *error)
 {
-    host->observer = (sl_observer){sizeof host->observer, host, on_load_progress, on_notice};
-    host->lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
-    host->choosing = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
-    host->changed = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
-    return thread_start_with_stack(&host->thread, SERVER_STACK_BYTES, run, host, error);
+    worker->observer = (sl_observer){.context = worker, .progress = on_load_progress, .notice = on_notice};
+    worker->lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    worker->choosing = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    worker->changed = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
+    return thread_start_with_stack(&worker->thread, SERVER_STACK_BYTES, run, worker, error);
 }
 
-bool host_drain(struct worker *host, double seconds)
+bool worker_drain(struct worker *worker, double seconds)
 {
     double until = os_seconds() + seconds;
-    pthread_mutex_lock(&host->lock);
-    host->draining = true;
-    for (double left = seconds; host->users && left > 0; left = until - os_seconds())
-        timed_wait(&host->changed, &host->lock, MIN(left, 1));
-    bool drained = !host->users;
-    pthread_mutex_unlock(&host->lock);
+    pthread_mutex_lock(&worker->lock);
+    worker->draining = true;
+    for (double left = seconds; worker->users && left > 0; left = until - os_seconds())
+        timed_wait(&worker->changed, &worker->lock, MIN(left, 1));
+    bool drained = !worker->users;
+    pthread_mutex_unlock(&worker->lock);
     return drained;
 }
 
-void host_cancel(struct worker *host)
+void worker_cancel(struct worker *worker)
 {
-    pthread_mutex_lock(&host->lock);
-    host->draining = true;
-    host->closing = true;
-    pthread_cond_broadcast(&host->changed);
-    pthread_mutex_unlock(&host->lock);
+    pthread_mutex_lock(&worker->lock);
+    worker->draining = true;
+    worker->closing = true;
+    pthread_cond_broadcast(&worker->changed);
+    pthread_mutex_unlock(&worker->lock);
 }
 
-void host_stop(struct worker *host)
+void worker_stop(struct worker *worker)
 {
-    pthread_join(host->thread, NULL);
-    pthread_cond_destroy(&host->changed);
-    pthread_mutex_destroy(&host->lock);
-    pthread_mutex_destroy(&host->choosing);
+    pthread_join(worker->thread, NULL);
+    pthread_cond_destroy(&worker->changed);
+    pthread_mutex_destroy(&worker->lock);
+    pthread_mutex_destroy(&worker->choosing);
 }
 
-/* Reading a model's headers before its download takes memory beside the model that still serves. */
-struct header_loan {
-    struct worker *host;
-    bool open;
+/* Checking a model's headers before its download takes admin memory, beside the model that still serves. */
+struct header_check {
+    struct worker *worker;
+    bool has_memory;
 };
 
-static uint64_t lend(void *context, uint64_t bytes)
+static uint64_t resize_header_memory(void *context, uint64_t bytes)
 {
-    struct header_loan *loan = context;
-    if (loan->open)
-        loan_close(loan->host);
-    loan->open = bytes && loan_open(loan->host, &(struct http_error){0});
-    return loan->open ? loan_set(loan->host, bytes) : 0;
+    struct header_check *check = context;
+    if (check->has_memory)
+        loan_close(check->worker);
+    check->has_memory = bytes && loan_open(check->worker, &(struct http_error){0});
+    return check->has_memory ? loan_set(check->worker, bytes) : 0;
 }
 
-static bool resolve(struct worker *host, const char *name, enum want want, char **path, sl_error *error)
+static bool resolve(struct worker *worker, const char *name, enum want want, char **path, sl_error *error)
 {
-    struct lender lender = {&(struct header_loan){host, false}, lend};
-    *path = name ? api_resolve(name, want, &lender, &host->observer, error) : NULL;
-    pthread_mutex_lock(&host->lock);
-    loan_cover_download(host, false);
-    pthread_mutex_unlock(&host->lock);
+    struct header_check check = {.worker = worker};
+    struct header_memory memory = {&check, resize_header_memory};
+    *path = name ? api_resolve(name, want, &memory, &worker->observer, error) : NULL;
+    pthread_mutex_lock(&worker->lock);
+    admin_memory_cover_download(worker, false);
+    pthread_mutex_unlock(&worker->lock);
     return *path || !name;
 }
 
-static bool begin_change(struct worker *host, struct http_error *fault)
+static bool begin_change(struct worker *worker, struct http_error *failure)
 {
-    pthread_mutex_lock(&host->lock);
-    bool ok = host->draining ? REFUSE(fault, HTTP_UNAVAILABLE, SHUTTING_DOWN)
-              : host->changing
-                  ? REFUSE(fault, HTTP_CONFLICT, "a model is loading; wait, or POST /admin/load/cancel")
-                  : true;
-    if (ok) {
-        host->changing = true;
-        host->load_cancelled = false;
-        host->load = (sl_progress){.stage = SL_STAGE_MEASURE};
+    bool ok = true;
+    pthread_mutex_lock(&worker->lock);
+    if (worker->draining) {
+        ok = REFUSE(failure, HTTP_UNAVAILABLE, SHUTTING_DOWN);
+    } else if (worker->changing) {
+        ok = REFUSE(failure, HTTP_CONFLICT, "a model is loading; wait, or POST /admin/load/cancel");
+    } else {
+        worker->changing = true;
+        worker->load_cancelled = false;
+        worker->load_progress = (sl_progress){.stage = SL_STAGE_MEASURE};
     }
-    pthread_mutex_unlock(&host->lock);
+    pthread_mutex_unlock(&worker->lock);
     return ok;
 }
 
-/* The lock is held. */
-static void end_change(struct worker *host)
+/* Call it with the lock. */
+static void end_change(struct worker *worker)
 {
-    host->change = NULL;
-    host->changing = false;
-    pthread_cond_broadcast(&host->changed);
+    worker->change = NULL;
+    worker->changing = false;
+    pthread_cond_broadcast(&worker->changed);
 }
 
-bool host_pull(struct worker *host, const char *model, struct http_error *fault)
+bool worker_pull(struct worker *worker, const char *model, struct http_error *failure)
 {
-    if (!begin_change(host, fault))
+    if (!begin_change(worker, failure))
         return false;
     char *path;
-    bool found = resolve(host, model, WANT_DRAFTER, &path, &fault->error);
+    bool found = resolve(worker, model, WANT_DRAFTER, &path, &failure->error);
     free(path);
-    pthread_mutex_lock(&host->lock);
-    end_change(host);
-    pthread_mutex_unlock(&host->lock);
+    pthread_mutex_lock(&worker->lock);
+    end_change(worker);
+    pthread_mutex_unlock(&worker->lock);
     return found;
 }
 
-bool host_change(struct worker *host, struct load_options *order, const char *model, const char *drafter,
-                 struct http_error *fault)
+bool worker_change_model(struct worker *worker, struct load_options *load, const char *model,
+                         const char *drafter, struct http_error *failure)
 {
-    if (!begin_change(host, fault))
+    if (!begin_change(worker, failure))
         return false;
-    struct change change = {order, .error = &fault->error};
-    bool found = !order || (resolve(host, model, WANT_MODEL, &order->path, change.error) &&
-                            resolve(host, drafter, WANT_DRAFTER, &order->drafter_path, change.error));
-    pthread_mutex_lock(&host->lock);
-    host->change = found ? &change : NULL;
-    pthread_cond_broadcast(&host->changed);
+    struct model_change change = {load, .error = &failure->error};
+    bool found = !load || (resolve(worker, model, WANT_MODEL, &load->path, change.error) &&
+                           resolve(worker, drafter, WANT_DRAFTER, &load->drafter_path, change.error));
+    pthread_mutex_lock(&worker->lock);
+    worker->change = found ? &change : NULL;
+    pthread_cond_broadcast(&worker->changed);
     while (found && !change.done)
-        pthread_cond_wait(&host->changed, &host->lock);
-    end_change(host);
-    pthread_mutex_unlock(&host->lock);
-    if (order)
-        load_options_free(order);
+        pthread_cond_wait(&worker->changed, &worker->lock);
+    end_change(worker);
+    pthread_mutex_unlock(&worker->lock);
+    if (load)
+        load_options_free(load);
     return change.ok;
 }
 
-bool host_cancel_change(struct worker *host)
+bool worker_cancel_change(struct worker *worker)
 {
-    pthread_mutex_lock(&host->lock);
-    bool changing = host->changing;
-    host->load_cancelled = changing;
-    pthread_cond_broadcast(&host->changed);
-    pthread_mutex_unlock(&host->lock);
+    pthread_mutex_lock(&worker->lock);
+    bool changing = worker->changing;
+    worker->load_cancelled = changing;
+    pthread_cond_broadcast(&worker->changed);
+    pthread_mutex_unlock(&worker->lock);
     return changing;
 }
 
-struct loaded_model *host_acquire_locked(struct worker *host, struct http_error *fault)
+struct loaded_model *worker_acquire_locked(struct worker *worker, struct http_error *failure)
 {
-    const char *obstacle = host->draining          ? SHUTTING_DOWN
-                           : host_is_loading(host) ? STILL_LOADING
-                           : !host->loaded         ? "no model is loaded; POST one to /admin/load"
-                                                   : NULL;
-    struct loaded_model *loaded =
-        !obstacle || REFUSE(fault, HTTP_UNAVAILABLE, "%s", obstacle) ? host->loaded : NULL;
-    host->users += loaded != NULL;
-    return loaded;
+    if (worker->model && !worker->draining && !worker_is_loading(worker)) {
+        worker->users++;
+        return worker->model;
+    }
+    const char *obstacle =
+        worker_is_loading(worker) ? STILL_LOADING : "no model is loaded; POST one to /admin/load";
+    (void)REFUSE(failure, HTTP_UNAVAILABLE, "%s", worker->draining ? SHUTTING_DOWN : obstacle);
+    return NULL;
 }
 
-struct loaded_model *host_acquire(struct worker *host, struct http_error *fault)
+struct loaded_model *worker_acquire(struct worker *worker, struct http_error *failure)
 {
-    pthread_mutex_lock(&host->lock);
-    struct loaded_model *loaded = host_acquire_locked(host, fault);
-    pthread_mutex_unlock(&host->lock);
-    return loaded;
+    pthread_mutex_lock(&worker->lock);
+    struct loaded_model *model = worker_acquire_locked(worker, failure);
+    pthread_mutex_unlock(&worker->lock);
+    return model;
 }
 
-void host_release(struct worker *host)
+void worker_release(struct worker *worker)
 {
-    pthread_mutex_lock(&host->lock);
-    if (!--host->users)
-        pthread_cond_broadcast(&host->changed);
-    pthread_mutex_unlock(&host->lock);
+    pthread_mutex_lock(&worker->lock);
+    worker->users--;
+    if (!worker->users)
+        pthread_cond_broadcast(&worker->changed);
+    pthread_mutex_unlock(&worker->lock);
 }

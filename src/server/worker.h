@@ -1,11 +1,11 @@
-/* The one thread that runs the engine, and the lock behind which the connections' threads meet it. */
+/* The worker is the one thread that loads models and steps the session. The connections' threads meet it
+ * under its lock: they acquire the model, queue request handles, and ask for changes of model. */
 #pragma once
 
-#include "server/admin/memory.h"
-#include "server/http/error.h"
+#include "base/arith.h"
 #include "server/loaded_model.h"
 #include "server/log.h"
-#include "server/request_memory.h"
+#include "server/memory.h"
 
 #include <stdatomic.h>
 
@@ -15,32 +15,26 @@ enum { SERVER_STACK_BYTES = 4 * MIB };
 #define SHUTTING_DOWN "the server is shutting down; try again when it is back"
 #define STILL_LOADING "a model is loading; try again when /health says ready"
 
-struct host_counts {
-    uint64_t generations, prompt_tokens, cached_tokens, generated_tokens, passes, bytes_read;
+struct reply_counts {
+    uint64_t replies, prompt_tokens, cached_tokens, generated_tokens;
     double first_token_seconds;
-    uint64_t running, kv_bytes, withheld_bytes;
 };
 
-/* A request to swap the model. */
-struct change {
-    struct load_options *order; /* NULL unloads */
+/* A request to the worker to swap the model. */
+struct model_change {
+    struct load_options *load; /* NULL unloads */
     sl_error *error;
     bool done, ok;
 };
 
-/* The server's own model, while a guest is loaded in its place. */
-struct absentee {
-    struct load_options order; /* its path is NULL if there is none */
-    uint32_t prompt_limit;
-    time_t since;
-};
-
 struct worker {
+    /* Set these before worker_start. */
     const sl_server_options *options;
     struct server_log *log;
     uint64_t budget;           /* while there is no model; 0 for the default */
-    uint64_t connection_bytes; /* these two are the server's own parts of the budget */
-    struct request_memory share;
+    uint64_t connection_bytes; /* the part of the budget that is for connections */
+    struct request_memory request_memory;
+
     sl_observer observer;
     pthread_t thread;
 
@@ -48,52 +42,53 @@ struct worker {
     atomic_bool closing, load_cancelled;
     _Atomic double progress_at;
 
-    pthread_mutex_t choosing; /* held by one request at a time while it gets its model, and before `lock` */
+    pthread_mutex_t choosing; /* held by one request at a time while it gets its model; taken before `lock` */
 
-    pthread_mutex_t lock;
+    pthread_mutex_t lock; /* for all that follows */
     pthread_cond_t changed;
-    struct loaded_model *loaded;
-    struct absentee absent;
-    size_t users;                    /* of `loaded`; it stays while there are any */
-    size_t tickets;                  /* that are waiting or running */
-    struct ticket *inbox, *admitted; /* oldest first; the second is for the engine's thread alone */
-    double moved_at;                 /* when the last pass ran */
+    struct loaded_model *model;        /* or NULL */
+    struct load_options default_model; /* while an on-demand model is loaded; otherwise its path is NULL */
+    size_t users;                      /* of `model`, which stays while there are any */
+    size_t tickets;                    /* waiting or running */
+    struct request_handle *inbox;      /* oldest first */
+    struct request_handle *admitted;   /* oldest first, and only for the worker */
+    double last_pass_at;
     bool draining;
     bool changing; /* from the start of a download, during which the old model still serves */
-    struct change *change;
-    sl_progress load; /* without its item */
-    struct host_counts counts;
-    struct loan loan;
+    struct model_change *change;
+    sl_progress load_progress; /* without its item */
+    struct reply_counts reply_counts;
+    struct engine_counts engine_counts;
+    struct admin_memory admin_memory;
 };
 
-/* Fill in the first five members. */
-bool host_start(struct worker *host, sl_error *error);
+bool worker_start(struct worker *worker, sl_error *error);
 
-/* Takes no more requests. Whether those that it has are answered within `seconds`. */
-bool host_drain(struct worker *host, double seconds);
+/* Takes no more requests. Returns whether those that it has are answered within `seconds`. */
+bool worker_drain(struct worker *worker, double seconds);
 
-/* Cancels all work. Once no other thread can call the host, stop it. */
-void host_cancel(struct worker *host);
-void host_stop(struct worker *host);
+/* Cancels all work. Call worker_stop once no other thread can use the worker. */
+void worker_cancel(struct worker *worker);
+void worker_stop(struct worker *worker);
 
 /* Downloads the models if need be, lets running requests finish, and swaps. If the new model fails to load,
- * the old one comes back. A NULL order unloads. */
-bool host_change(struct worker *host, struct load_options *order, const char *model, const char *drafter,
-                 struct http_error *fault);
+ * the old one comes back. A NULL `load` unloads. */
+bool worker_change_model(struct worker *worker, struct load_options *load, const char *model,
+                         const char *drafter, struct http_error *failure);
 
-/* The download alone. It counts as a change. */
-bool host_pull(struct worker *host, const char *model, struct http_error *fault);
+/* Only downloads. It counts as a change, so one runs at a time and it can be cancelled. */
+bool worker_pull(struct worker *worker, const char *model, struct http_error *failure);
 
-/* Whether a change was under way. */
-bool host_cancel_change(struct worker *host);
+/* Returns whether a change was under way. */
+bool worker_cancel_change(struct worker *worker);
 
-/* Whether a change keeps requests out. The lock is held. */
-static inline bool host_is_loading(const struct worker *host)
+/* Whether a change keeps requests out. Call it with the lock. */
+static inline bool worker_is_loading(const struct worker *worker)
 {
-    return host->change || (host->changing && !host->loaded);
+    return worker->change || (worker->changing && !worker->model);
 }
 
-/* The model stays until it is released. The second is for a caller that holds the lock. */
-struct loaded_model *host_acquire(struct worker *host, struct http_error *fault);
-struct loaded_model *host_acquire_locked(struct worker *host, struct http_error *fault);
-void host_release(struct worker *host);
+/* The model stays loaded until it is released. */
+struct loaded_model *worker_acquire(struct worker *worker, struct http_error *failure);
+struct loaded_model *worker_acquire_locked(struct worker *worker, struct http_error *failure);
+void worker_release(struct worker *worker);

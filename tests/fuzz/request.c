@@ -1,20 +1,21 @@
-/* A request's body. Each dialect reads it, and what one accepts becomes a prompt with each kind of template.
+/* A request's body. Each protocol reads it, and what one accepts becomes a prompt with each kind of template.
  */
 #include "fuzz.h"
 
 #include "api/model.h"
+#include "base/arith.h"
 #include "base/json/escapes.h"
 #include "chat/reply/schema.h"
-#include "server/response.h"
+#include "protocol/response.h"
 
 #include <stdlib.h>
 
-static bool make_prompt(const struct api_request *req, const sl_model *model)
+static bool make_prompt(const struct api_request *api, const sl_model *model)
 {
     struct tokens prompt = {0};
-    struct parser parser = {.one_call = req->one_call};
+    struct parser parser = {.one_call = api->one_call};
     sl_error error = {0};
-    bool ok = explained(chat_prompt(model->chat, &req->conversation, &prompt, &parser, &error), &error);
+    bool ok = explained(chat_prompt(model->chat, &api->conversation, &prompt, &parser, &error), &error);
     REQUIRE(!ok || parser_finish(&parser, false, &error));
     parser_free(&parser);
     free(prompt.items);
@@ -36,22 +37,22 @@ static void check_calls(const struct conversation *conversation)
 static bool read_as(const struct protocol *protocol, json_object *body)
 {
     sl_error error = {0};
-    struct server_log log = {.lock = PTHREAD_MUTEX_INITIALIZER};
-    struct api_request req = {{.error = &error}, body, &log, .params = SL_REQUEST_INIT, .top_logprobs = -1};
-    protocol->read(&req);
-    bool read = explained(!req.fields.failed, &error), taken = read && req.raw_prompt;
-    for (size_t i = 0; read && req.conversation.messages.count && i < CHAT_MODELS; i++)
-        taken |= make_prompt(&req, chat_model(i));
+    struct api_request api = {
+        .fields.error = &error, .body = body, .params = SL_REQUEST_INIT, .top_logprobs = -1};
+    protocol->read(&api);
+    bool read = explained(!api.fields.failed, &error), taken = read && api.raw_prompt;
+    for (size_t i = 0; read && api.conversation.messages.count && i < CHAT_MODELS; i++)
+        taken |= make_prompt(&api, chat_model(i));
     if (read)
-        check_calls(&req.conversation);
-    api_request_free(&req);
+        check_calls(&api.conversation);
+    api_request_free(&api);
     return taken;
 }
 
 bool fuzz_request(struct text_span input)
 {
-    static const struct protocol *const dialects[] = {&openai_chat_protocol, &openai_responses_protocol,
-                                                      &anthropic_protocol, &openai_completions_protocol};
+    static const struct protocol *const protocols[] = {&openai_chat_protocol, &openai_responses_protocol,
+                                                       &anthropic_protocol, &openai_completions_protocol};
     sl_error error = {0};
     struct string text = {0};
     REQUIRE(string_append(&text, input.start, span_length(input), &error));
@@ -59,8 +60,8 @@ bool fuzz_request(struct text_span input)
                             ? json_parse_object(text.items, text.count, "the request", &error)
                             : NULL;
     bool taken = false;
-    for (size_t i = 0; explained(body, &error) && i < COUNT_OF(dialects); i++)
-        taken |= read_as(dialects[i], body);
+    for (size_t i = 0; explained(body, &error) && i < COUNT_OF(protocols); i++)
+        taken |= read_as(protocols[i], body);
     json_object_put(body);
     free(text.items);
     return taken;

@@ -139,13 +139,13 @@ void rig_submit(struct rig *rig, struct errand *errand)
     struct generation *g = &errand->generation;
     errand->request.context = errand;
     errand->request.on_logits = on_logits;
-    errand->observer = (sl_observer){sizeof errand->observer, errand, .progress = on_progress};
     errand->callbacks = errand->rows = 0;
     errand->ledger = &rig->engine->ledger;
-    *g = (struct generation){&errand->request,
-                             &errand->observer,
-                             {errand->text, errand->prompt_count, .capacity = 0},
-                             .terminator = NO_TOKEN};
+    *g = (struct generation){.params = &errand->request,
+                             .prompt = {errand->text, .count = errand->prompt_count},
+                             .terminator = NO_TOKEN,
+                             .context = errand,
+                             .on_progress = on_progress};
     g->failed = !engine_submit(rig->engine, g, &g->error);
 }
 

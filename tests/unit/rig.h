@@ -3,7 +3,9 @@
 
 #include "tiny_model.h"
 
+#include "api/model.h"
 #include "api/session.h"
+#include "engine/engine.h"
 
 enum { ERRAND_PROMPT = 400, ERRAND_REPLY = 48 };
 
@@ -35,7 +37,6 @@ struct errand {
 
     /* Of its last run. */
     struct ledger *ledger;
-    sl_observer observer;
     struct generation generation;
     uint32_t callbacks, rows;
     bool learning, strayed;

@@ -83,23 +83,23 @@ static void scratch_that_a_wider_pass_left_is_no_reason_to_fail(void **state)
     end(scene);
 }
 
-static void a_reply_waits_for_memory_that_is_lent(void **state)
+static void a_reply_waits_for_memory_that_is_held_briefly(void **state)
 {
     struct scene *scene = begin(*state);
     struct engine *engine = scene->rig.engine;
     take_all_room(scene);
-    engine->scheduler.held_for_while = true;
+    engine->scheduler.held_briefly = true;
     while (engine_step(engine)) {
     }
     assert_non_null(engine->scheduler.requests);
     give_room_back(scene);
-    engine->scheduler.held_for_while = false;
+    engine->scheduler.held_briefly = false;
     rig_drain(&scene->rig);
     assert_null(errand_check(scene->errands));
     end(scene);
 }
 
-static void release_with_the_job(void *context)
+static void release_with_the_request(void *context)
 {
     give_room_back(context);
 }
@@ -110,11 +110,12 @@ static void a_reply_lets_those_pass_that_hold_its_memory(void **state)
     struct generation *queued = &scene->errands[1].generation;
     rig_submit(&scene->rig, &scene->errands[1]);
     queued->context = scene;
-    queued->on_done = release_with_the_job;
+    queued->on_progress = NULL; /* it would be given the scene */
+    queued->on_done = release_with_the_request;
     take_all_room(scene);
     scene->rig.engine->scheduler.held_for_requests = true;
     /* The room that the first leaves has scratch for one row. */
-    scene->rig.engine->scheduler.squeezed_rows = 1;
+    scene->rig.engine->scheduler.prefill_row_limit = 1;
     rig_drain(&scene->rig);
     assert_null(errand_check(&scene->errands[0]));
     assert_null(errand_check(&scene->errands[1]));
@@ -126,7 +127,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_reply_that_cannot_grow_fails_and_keeps_its_text),
         cmocka_unit_test(scratch_that_a_wider_pass_left_is_no_reason_to_fail),
-        cmocka_unit_test(a_reply_waits_for_memory_that_is_lent),
+        cmocka_unit_test(a_reply_waits_for_memory_that_is_held_briefly),
         cmocka_unit_test(a_reply_lets_those_pass_that_hold_its_memory),
     };
     return cmocka_run_group_tests(tests, stable_setup, stable_teardown);

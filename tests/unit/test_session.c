@@ -62,7 +62,6 @@ static sl_request asking(const char *prompt)
 static const sl_reply *chat(sl_session *session, sl_turn turn)
 {
     sl_error error;
-    turn.size = sizeof turn;
     const sl_reply *reply = sl_chat(session, &turn, &error);
     assert_ok(reply, &error);
     return reply;
@@ -126,18 +125,13 @@ static void a_history_is_rendered_in_order_and_reused(void **state)
     assert_true(reply->result->cached_tokens >= strlen("SBeUHiA"));
 }
 
-static void messages_may_come_from_an_older_header(void **state)
+static void the_size_member_is_ignored(void **state)
 {
     struct fixture *f = *state;
-    struct older {
-        size_t size;
-        sl_role role;
-        const char *text;
-    } history[] = {{sizeof(struct older), SL_ROLE_USER, "Hi"},
-                   {sizeof(struct older), SL_ROLE_ASSISTANT, "Ho"}};
+    sl_message history[] = {{0, SL_ROLE_USER, .text = "Hi"}, {SIZE_MAX, SL_ROLE_ASSISTANT, .text = "Ho"}};
     sl_request request = asking("Go");
-    assert_prompt(chat(f->session, (sl_turn){.request = &request, (const sl_message *)history, 2}),
-                  "UHiAHoUGoA");
+    request.size = 1;
+    assert_prompt(chat(f->session, (sl_turn){.request = &request, history, 2}), "UHiAHoUGoA");
 }
 
 static bool count_to_three(void *context, const char *text, size_t length)
@@ -181,7 +175,7 @@ static void refusals_leave_the_session_usable(void **state)
         {{sizeof(sl_turn), &none, &textless, .history_count = 1}, "lacks"},
         {{sizeof(sl_turn), &raw, &textless, .history_count = 1}, "raw"},
         {{sizeof(sl_turn), &raw, .reasoning_effort = "heroic"}, "heroic"},
-        {{0}, "INIT"},
+        {{0}, "no messages"},
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++)
         assert_failed(sl_chat(f->session, &cases[i].turn, &error), &error, SL_ERROR_ARGUMENT, cases[i].words);
@@ -215,7 +209,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_setup_teardown(queued_turns_equal_those_run_alone, setup, teardown),
         cmocka_unit_test_setup_teardown(a_history_is_rendered_in_order_and_reused, setup, teardown),
-        cmocka_unit_test_setup_teardown(messages_may_come_from_an_older_header, setup, teardown),
+        cmocka_unit_test_setup_teardown(the_size_member_is_ignored, setup, teardown),
         cmocka_unit_test_setup_teardown(a_callback_ends_its_own_turn_and_closing_calls_none, setup, teardown),
         cmocka_unit_test_setup_teardown(refusals_leave_the_session_usable, setup, teardown),
         cmocka_unit_test_setup_teardown(the_callers_memory_comes_out_of_the_budget, setup, teardown),

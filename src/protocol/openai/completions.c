@@ -1,73 +1,72 @@
 /* OpenAI's Completions: a raw prompt, and plain text. */
 #include "protocol/openai/openai.h"
-#include "protocol/settings.h"
 
-enum { USUAL_LIMIT = 16 };
+enum { DEFAULT_MAX_TOKENS = 16 };
 
-static const struct envelope envelope = {"cmpl-", "text_completion", "text_completion"};
+static const struct openai_envelope envelope = {"cmpl-", "text_completion", "text_completion"};
 
-static void read_request(struct api_request *req)
+static void read_request(struct api_request *api)
 {
-    struct fields *f = &req->fields;
-    json_object *prompt = json_member(req->body, "prompt");
+    struct fields *f = &api->fields;
+    json_object *prompt = json_member(api->body, "prompt");
     json_object *first = json_length(prompt) ? json_object_array_get_idx(prompt, 0) : NULL;
     bool listed = first && !json_object_is_type(first, json_type_int);
-    api_request_refuse_if(req, listed && json_length(prompt) > 1, "more than one prompt");
-    req->raw_prompt = listed ? first : prompt;
-    if (!json_object_is_type(req->raw_prompt, json_type_string) &&
-        !json_object_is_type(req->raw_prompt, json_type_array))
+    api_request_refuse_if(api, listed && json_length(prompt) > 1, "more than one prompt");
+    api->raw_prompt = listed ? first : prompt;
+    if (!json_object_is_type(api->raw_prompt, json_type_string) &&
+        !json_object_is_type(api->raw_prompt, json_type_array))
         fields_refuse(f, "prompt is missing or malformed; give a string or an array of token ids");
 
-    req->params.max_tokens = USUAL_LIMIT;
-    settings_read(req);
-    req->top_logprobs = (int)field_integer(f, req->body, "logprobs", BETWEEN(0, TOP_LOGPROB_LIMIT), -1);
+    api->params.max_tokens = DEFAULT_MAX_TOKENS;
+    settings_read(api);
+    api->top_logprobs = (int)field_integer(f, api->body, "logprobs", BETWEEN(0, TOP_LOGPROB_LIMIT), -1);
     api_request_refuse_foreign(
-        req, (const char *[]){"messages", "input", "system", "instructions", "tools", "documents", NULL},
+        api, (const char *[]){"messages", "input", "system", "instructions", "tools", "documents", NULL},
         "prompt");
 }
 
-static void write_text(struct exchange *x, const char *text, size_t length, bool last)
+static void write_text(struct api_response *res, const char *text, size_t length, bool last)
 {
-    envelope_open(x, &envelope);
-    json_print(x->out, "'text':%.*s,'logprobs':", (int)length, text);
-    if (x->req.top_logprobs >= 0)
-        logprobs_write_columns(&x->logprobs, x->logprobs_sent, x->loaded->model->tokenizer, x->out);
+    openai_open_choice(res, &envelope);
+    json_print(res->out, "'text':%.*s,'logprobs':", (int)length, text);
+    if (res->request->top_logprobs >= 0)
+        logprobs_write_columns(&res->logprobs, res->logprobs_sent, res->tokenizer, res->out);
     else
-        json_print(x->out, "null");
-    x->logprobs_sent = x->logprobs.count;
-    envelope_close(x, &envelope, last);
+        json_print(res->out, "null");
+    res->logprobs_sent = res->logprobs.count;
+    openai_close_choice(res, &envelope, last);
 }
 
-static void write_reply(struct exchange *x)
+static void write_reply(struct api_response *res)
 {
-    const struct part *part = x->transcript.parts.items;
-    write_text(x, part ? part->text.items : "", part ? part->text.count : 0, true);
+    const struct part *part = res->transcript.parts.items;
+    write_text(res, part ? part->text.items : "", part ? part->text.count : 0, true);
 }
 
-static void add(struct exchange *x, const struct part *part, const char *text, size_t length)
+static void add(struct api_response *res, const struct part *part, const char *text, size_t length)
 {
     (void)part;
-    write_text(x, text, length, false);
+    write_text(res, text, length, false);
 }
 
-static void beat(struct exchange *x)
+static void heartbeat(struct api_response *res)
 {
-    write_text(x, "", 0, false);
+    write_text(res, "", 0, false);
 }
 
-static void end(struct exchange *x)
+static void end(struct api_response *res)
 {
-    write_text(x, "", 0, true);
+    write_text(res, "", 0, true);
 }
 
 const struct protocol openai_completions_protocol = {
-    read_request,
-    openai_write_error,
-    write_reply,
-    .begin = beat,
+    .read = read_request,
+    .write_error = openai_write_error,
+    .write_reply = write_reply,
+    .begin = heartbeat,
     .add = add,
-    .beat = beat,
+    .heartbeat = heartbeat,
     .end = end,
-    .fail = envelope_fail,
+    .fail = openai_fail_stream,
     .refuse_length = openai_refuse_length,
 };

@@ -1,24 +1,29 @@
 #include "protocol/openai/openai.h"
 
-const char *openai_error_code(const struct http_error *fault)
+#include <stdlib.h>
+
+/* Errors */
+
+const char *openai_error_code(const struct api_error *error)
 {
-    switch (http_error_status(fault)) {
-    case HTTP_UNAUTHORIZED: return "invalid_api_key";
-    case HTTP_BUSY: return "rate_limit_exceeded";
-    case HTTP_FAILED:
-    case HTTP_UNAVAILABLE: return "server_error";
-    default: return fault->error.status == SL_ERROR_CONTEXT ? "context_length_exceeded" : NULL;
+    switch (error->kind) {
+    case API_PROMPT_TOO_LONG: return "context_length_exceeded";
+    case API_UNAUTHORIZED: return "invalid_api_key";
+    case API_BUSY: return "rate_limit_exceeded";
+    case API_SERVER_ERROR: return "server_error";
+    default: return NULL;
     }
 }
 
-void openai_write_error(const struct http_error *fault, struct json_writer *out)
+void openai_write_error(const struct api_error *error, struct json_writer *out)
 {
-    enum http_status status = http_error_status(fault);
-    const char *type = status >= HTTP_FAILED ? "server_error"
-                       : status == HTTP_BUSY ? "rate_limit_error"
-                                             : "invalid_request_error";
-    json_print(out, "{'error':{'message':%s,'type':%s,'param':null,'code':%s}}", fault->error.message, type,
-               json_nullable(openai_error_code(fault)));
+    const char *type = "invalid_request_error";
+    if (error->kind == API_SERVER_ERROR)
+        type = "server_error";
+    if (error->kind == API_BUSY)
+        type = "rate_limit_error";
+    json_print(out, "{'error':{'message':%s,'type':%s,'param':null,'code':%s}}", error->message, type,
+               json_nullable(openai_error_code(error)));
 }
 
 void openai_refuse_length(size_t tokens, size_t limit, sl_error *error)
@@ -28,58 +33,177 @@ void openai_refuse_length(size_t tokens, size_t limit, sl_error *error)
               tokens, limit);
 }
 
-static void open_object(struct exchange *x, const struct envelope *envelope)
+/* The envelope */
+
+static void open_object(struct api_response *res, const struct openai_envelope *envelope)
 {
-    json_print(x->out, x->req.streams ? "data: {" : "{");
-    json_print(x->out, "'id':%s,'object':%s,'created':%zu,'model':%s,'choices':[",
-               exchange_id(x, envelope->id_prefix, NULL).text,
-               x->req.streams ? envelope->chunk : envelope->whole, x->created, x->loaded->order.name);
+    json_print(res->out, res->request->streams ? "data: {" : "{");
+    json_print(res->out, "'id':%s,'object':%s,'created':%zu,'model':%s,'choices':[",
+               api_response_id(res, envelope->id_prefix, NULL).text,
+               res->request->streams ? envelope->chunk : envelope->whole, res->created, res->model);
 }
 
-void envelope_open(struct exchange *x, const struct envelope *envelope)
+void openai_open_choice(struct api_response *res, const struct openai_envelope *envelope)
 {
-    open_object(x, envelope);
-    json_print(x->out, "{'index':0,");
+    open_object(res, envelope);
+    json_print(res->out, "{'index':0,");
 }
 
-static void write_usage(struct exchange *x)
+static void write_usage(struct api_response *res)
 {
-    const sl_result *r = x->result;
-    json_print(x->out,
+    const sl_result *r = res->result;
+    json_print(res->out,
                ",'usage':{'prompt_tokens':%zu,'completion_tokens':%zu,'total_tokens':%zu,"
                "'prompt_tokens_details':{'cached_tokens':%zu}}",
                r->prompt_count, r->count, r->prompt_count + r->count, r->cached_tokens);
 }
 
-void envelope_close(struct exchange *x, const struct envelope *envelope, bool last)
+void openai_close_choice(struct api_response *res, const struct openai_envelope *envelope, bool last)
 {
-    static const char *const reasons[] = {[ENDING_TURN] = "stop",
-                                          [ENDING_STOP] = "stop",
-                                          [ENDING_CALLS] = "tool_calls",
-                                          [ENDING_LENGTH] = "length",
-                                          [ENDING_CONTEXT] = "length"};
-    json_print(x->out, ",'finish_reason':%s}]", json_nullable(last ? reasons[x->ending] : NULL));
+    static const char *const reasons[] = {[STOP_END_TURN] = "stop",
+                                          [STOP_SEQUENCE] = "stop",
+                                          [STOP_TOOL_CALLS] = "tool_calls",
+                                          [STOP_MAX_TOKENS] = "length",
+                                          [STOP_CONTEXT_FULL] = "length"};
+    json_print(res->out, ",'finish_reason':%s}]", json_nullable(last ? reasons[res->stop_reason] : NULL));
     if (last)
-        exchange_write_figures(x);
-    if (!x->req.streams) {
-        write_usage(x);
-        json_print(x->out, "}");
+        api_response_write_x_sluice(res);
+    if (!res->request->streams) {
+        write_usage(res);
+        json_print(res->out, "}");
         return;
     }
-    exchange_close_event(x);
-    if (last && x->req.streams_usage) {
-        open_object(x, envelope);
-        json_print(x->out, "]");
-        write_usage(x);
-        exchange_close_event(x);
+    sse_close_event(res->out);
+    if (last && res->request->streams_usage) {
+        open_object(res, envelope);
+        json_print(res->out, "]");
+        write_usage(res);
+        sse_close_event(res->out);
     }
     if (last)
-        json_print(x->out, "data: [DONE]\n\n");
+        json_print(res->out, "data: [DONE]\n\n");
 }
 
-void envelope_fail(struct exchange *x, const struct http_error *fault)
+void openai_fail_stream(struct api_response *res, const struct api_error *error)
 {
-    json_print(x->out, "data: ");
-    openai_write_error(fault, x->out);
-    json_print(x->out, "\n\n");
+    json_print(res->out, "data: ");
+    openai_write_error(error, res->out);
+    json_print(res->out, "\n\n");
+}
+
+/* Tools */
+
+#define CUSTOM_PARAMETER "input"
+
+void openai_read_tool_choice(struct api_request *api)
+{
+    json_object *choice = json_member(api->body, "tool_choice"), *function = json_member(choice, "function");
+    if (!function)
+        function = json_member(choice, "custom");
+    if (json_object_is_type(choice, json_type_object)) {
+        const char *name = json_string(function ? function : choice, "name");
+        api_request_refuse_if(api, !name, "a tool_choice object that names no function");
+        api_request_choose_tool(api, name ? name : "");
+        return;
+    }
+    const char *word = field_text(&api->fields, api->body, "tool_choice", "auto");
+    if (text_equals(word, "none"))
+        api->conversation.tool_choice = TOOLS_NONE;
+    else if (text_equals(word, "required"))
+        api->conversation.tool_choice = TOOLS_REQUIRED;
+    else if (!text_equals(word, "auto"))
+        fields_refuse(&api->fields, "tool_choice is '%.40s'; give auto, none, required or a function", word);
+}
+
+void openai_add_alias(struct api_request *api, const char *flat, const char *space, const char *name,
+                      const char *type)
+{
+    sl_error *error = api->fields.error;
+    if (!api->aliases)
+        api->aliases = json_object_new_object();
+    json_object *alias = api->aliases ? json_object_new_object() : NULL;
+    fields_check(&api->fields,
+                 json_add(api->aliases, flat, alias, error) &&
+                     json_add(alias, "type", json_object_new_string(type), error) &&
+                     json_add(alias, "name", json_object_new_string(name), error) &&
+                     (!*space || json_add(alias, "namespace", json_object_new_string(space), error)));
+}
+
+/* A custom tool's grammar is not enforced, but goes in the description for the model to read. */
+void openai_add_custom_tool(struct api_request *api, const char *name, const json_object *tool,
+                            const json_object *grammar)
+{
+    struct fields *f = &api->fields;
+    const char *rules = field_text(f, grammar, "definition", "");
+    char *description =
+        string_format(f->error, "%s%s%s", field_text(f, tool, "description", ""),
+                      *rules ? "\n\nThe " CUSTOM_PARAMETER " follows this grammar:\n" : "", rules);
+    json_object *schema =
+        json_tokener_parse("{'type': 'object', 'properties': {'" CUSTOM_PARAMETER "': {'type': 'string', "
+                           "'description': 'The whole text'}}, 'required': ['" CUSTOM_PARAMETER "']}");
+    if (fields_check(f, description != NULL) && description &&
+        api_request_hold_tool(api, strlen(name) + strlen(description)))
+        fields_check(f, conversation_add_tool(&api->conversation, name, description, schema, f->error));
+    json_object_put(schema);
+    free(description);
+}
+
+void openai_add_custom_call(struct api_request *api, struct message *message, const char *id,
+                            const char *name, const json_object *call)
+{
+    struct fields *f = &api->fields;
+    json_object *arguments = json_object_new_object(), *input = field(f, call, "input", json_type_string);
+    if (input && arguments)
+        fields_check(f, json_add(arguments, CUSTOM_PARAMETER, json_object_get(input), f->error));
+    api_request_add_call(api, message, id, name, arguments);
+    json_object_put(arguments);
+}
+
+bool openai_is_custom_call(const struct api_response *res, const struct part *part)
+{
+    return part->kind == PART_CALL &&
+           text_equals(json_string(json_member(res->request->aliases, part->name.items), "type"), "custom");
+}
+
+/* A model may call its one parameter something else. The caller releases the string. */
+static json_object *input_of(struct api_response *res, const struct part *part)
+{
+    json_object *arguments = call_arguments(&(struct call){.arguments = part->text});
+    json_object *input = json_member(arguments, CUSTOM_PARAMETER);
+    if (!input && arguments && json_object_object_length(arguments) == 1)
+        input = lh_entry_v(json_object_get_object(arguments)->head);
+    input = json_object_is_type(input, json_type_string)
+                ? json_object_get(input)
+                : json_object_new_string_len(part->text.items, (int)part->text.count);
+    res->out->failed |= !arguments || !input;
+    json_object_put(arguments);
+    return input;
+}
+
+void openai_write_arguments(struct api_response *res, const struct part *part, bool whole)
+{
+    bool custom = openai_is_custom_call(res, part);
+    if (!whole) {
+        json_field_text(res->out, custom ? "input" : "arguments", "");
+    } else if (custom) {
+        json_object *input = input_of(res, part);
+        json_field_value(res->out, "input", input);
+        json_object_put(input);
+    } else {
+        json_print(res->out, ",'arguments':%.*s", JSON_TEXT(part->text));
+    }
+}
+
+void openai_stream_custom_input(struct api_response *res, const struct part *part,
+                                void (*add)(struct api_response *res, const struct part *part,
+                                            const char *text, size_t length))
+{
+    json_object *input = input_of(res, part);
+    const char *text = json_object_get_string(input);
+    for (size_t at = 0, length = (size_t)json_object_get_string_len(input); at < length;) {
+        size_t width = 0, piece = sse_text_that_fits(text + at, length - at, &width);
+        add(res, part, text + at, piece);
+        at += piece;
+    }
+    json_object_put(input);
 }

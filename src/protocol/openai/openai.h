@@ -1,19 +1,49 @@
-/* What OpenAI's three APIs share. */
+/* What OpenAI's three APIs share: Chat Completions, Completions and Responses. */
 #pragma once
 
-#include "server/response.h"
+#include "protocol/response.h"
 
-const char *openai_error_code(const struct http_error *fault);
-void openai_write_error(const struct http_error *fault, struct json_writer *out);
+/* NULL for an error that has no code. */
+const char *openai_error_code(const struct api_error *error);
+void openai_write_error(const struct api_error *error, struct json_writer *out);
 void openai_refuse_length(size_t tokens, size_t limit, sl_error *error);
 
-/* The envelope of Completions and Chat Completions: one choice in an object, whole or in chunks. */
-struct envelope {
+/* Completions and Chat Completions wrap their one choice in an object, whole or as a chunk of a stream. */
+struct openai_envelope {
     const char *id_prefix, *whole, *chunk;
 };
 
-/* They write up to the inside of the choice, and from there to the end. */
-void envelope_open(struct exchange *x, const struct envelope *envelope);
-void envelope_close(struct exchange *x, const struct envelope *envelope, bool last);
+/* The caller writes the choice's own members between these two. */
+void openai_open_choice(struct api_response *res, const struct openai_envelope *envelope);
+void openai_close_choice(struct api_response *res, const struct openai_envelope *envelope, bool last);
 
-void envelope_fail(struct exchange *x, const struct http_error *fault);
+void openai_fail_stream(struct api_response *res, const struct api_error *error);
+
+/* Tools. Models know only plain functions, so a tool in a namespace gets a longer name, and a custom tool
+ * gets a single parameter for its text. The request's aliases map the name that the model sees back to the
+ * tool's "type", "name" and "namespace". */
+
+/* Reads "auto", "none", "required", or an object that names a tool. */
+void openai_read_tool_choice(struct api_request *api);
+
+/* `flat` is the name that the model sees. `space` may be empty. */
+void openai_add_alias(struct api_request *api, const char *flat, const char *space, const char *name,
+                      const char *type);
+
+/* `grammar` is NULL, or an object with its "definition". */
+void openai_add_custom_tool(struct api_request *api, const char *name, const json_object *tool,
+                            const json_object *grammar);
+
+/* `call` is an object with its "input". */
+void openai_add_custom_call(struct api_request *api, struct message *message, const char *id,
+                            const char *name, const json_object *call);
+
+bool openai_is_custom_call(const struct api_response *res, const struct part *part);
+
+/* Writes a call's "arguments" or "input" member after a comma. It is an empty string unless `whole`. */
+void openai_write_arguments(struct api_response *res, const struct part *part, bool whole);
+
+/* Hands the text of a finished custom call to `add`, in pieces that suit a stream. */
+void openai_stream_custom_input(struct api_response *res, const struct part *part,
+                                void (*add)(struct api_response *res, const struct part *part,
+                                            const char *text, size_t length));

@@ -2,10 +2,7 @@
  *
  * Other users of the machine can reach a server that has no key. So a client that is not trusted may choose
  * only among the listed models, within the server's budgets, and learns nothing of which paths exist. */
-#include "hub/heads.h"
-#include "hub/hub.h"
-#include "hub/local.h"
-#include "protocol/request.h"
+#include "base/ledger.h"
 #include "server/server.h"
 
 #include <stdio.h>
@@ -25,13 +22,16 @@ static uint64_t read_size(struct fields *f, const json_object *body, const char 
     return bytes;
 }
 
-static int32_t read_amount(struct fields *f, const json_object *body, const char *key, int32_t fallback)
+static int32_t read_draft_count(struct fields *f, const json_object *body, const char *key, int32_t fallback)
 {
-    const char *word = json_string(body, key);
-    if (word && (is(word, "auto") || is(word, "off")))
-        return is(word, "off") ? SL_OFF : 0;
+    if (text_equals(json_string(body, key), "auto"))
+        return 0;
+    if (text_equals(json_string(body, key), "off"))
+        return SL_OFF;
     int64_t count = field_integer(f, body, key, BETWEEN(0, INT32_MAX), -1);
-    return count < 0 ? fallback : count ? (int32_t)count : SL_OFF;
+    if (count < 0)
+        return fallback;
+    return count ? (int32_t)count : SL_OFF;
 }
 
 static uint32_t read_count(struct fields *f, const json_object *body, const char *key, uint32_t fallback)
@@ -39,22 +39,22 @@ static uint32_t read_count(struct fields *f, const json_object *body, const char
     return (uint32_t)field_integer(f, body, key, BETWEEN(1, INT32_MAX), fallback);
 }
 
-/* The order outlives the body, and so must the name. */
+/* Returns a static string, since the options outlive the body. */
 static const char *read_device(struct fields *f, const json_object *body, const char *fallback)
 {
     static const char *const devices[] = {"auto", "cpu", "cuda"};
     const char *name = field_text(f, body, "device", NULL);
     for (size_t i = 0; name && i < COUNT_OF(devices); i++)
-        if (is(name, devices[i]))
+        if (text_equals(name, devices[i]))
             return devices[i];
     if (name)
         fields_refuse(f, "device is '%.40s'; give auto, cpu or cuda", name);
     return fallback;
 }
 
-static void read_overrides(struct fields *f, const json_object *body, struct load_options *order)
+static void read_overrides(struct fields *f, const json_object *body, struct load_options *load)
 {
-    sl_engine_options *o = &order->engine;
+    sl_engine_options *o = &load->engine;
     o->budget = read_size(f, body, "budget", o->budget);
     o->kv_budget = read_size(f, body, "kv_budget", o->kv_budget);
     o->gpu_budget = read_size(f, body, "gpu_budget", o->gpu_budget);
@@ -62,66 +62,50 @@ static void read_overrides(struct fields *f, const json_object *body, struct loa
     o->kv_bits = read_count(f, body, "kv_bits", o->kv_bits);
     o->context_window = read_count(f, body, "context_window", o->context_window);
     o->accept_top_k = read_count(f, body, "accept_top_k", o->accept_top_k);
-    o->max_draft = read_amount(f, body, "max_draft", o->max_draft);
-    o->tree = read_amount(f, body, "tree", o->tree);
+    o->max_draft = read_draft_count(f, body, "max_draft", o->max_draft);
+    o->tree = read_draft_count(f, body, "tree", o->tree);
     o->no_lookup_drafts = field_flag(f, body, "no_lookup_drafts", o->no_lookup_drafts);
     o->drafter_window = read_count(f, body, "drafter_window", o->drafter_window);
     o->confidence_threshold =
         (float)field_number(f, body, "confidence_threshold", BETWEEN(0, 1), o->confidence_threshold);
-    snprintf(order->mode, sizeof order->mode, "%s", field_text(f, body, "mode", o->mode ? o->mode : "auto"));
+    snprintf(load->mode, sizeof load->mode, "%s", field_text(f, body, "mode", o->mode ? o->mode : "auto"));
     if (json_member(body, "model_name"))
-        snprintf(order->name, sizeof order->name, "%s", field_needed_text(f, body, "model_name"));
-    api_request_read_thinking(f, body, &order->thinking, &order->effort);
-}
-
-/* What to open for the model that /admin/models lists by this name. The name is never tried as a path or on
- * the hub, so any client may choose it. */
-static char *find_listed(const char *name, struct http_error *fault)
-{
-    struct finds finds = {0};
-    bool ok = local_list(&finds, NULL, &fault->error);
-    const struct find *found = NULL;
-    for (size_t i = 0; i < finds.count; i++)
-        if (is(finds.items[i].name, name) && !find_goes_by_path(&finds.items[i]))
-            found = &finds.items[i];
-    ok = ok &&
-         (found || REFUSE(fault, HTTP_FORBIDDEN,
-                          "no listed model has that name, and a path or a download " NEEDS_TRUST)) &&
-         (!found->problem || FAIL(&fault->error, SL_ERROR_UNSUPPORTED, "%.700s: %s", name, found->problem));
-    /* An Ollama model's path leads to its weights alone, without its Modelfile. */
-    char *address =
-        ok ? string_format(&fault->error, "%s", found->manifest ? found->name : found->path) : NULL;
-    local_free(&finds);
-    return address;
+        snprintf(load->name, sizeof load->name, "%s", field_needed_text(f, body, "model_name"));
+    settings_read_thinking(f, body, &load->thinking, &load->effort);
 }
 
 /* What to resolve for a name that the client gave. The caller frees it. */
-static char *locate(struct http_request *request, const char *name)
+static char *locate(struct http_request *http, const char *name)
 {
-    return request->trusted ? string_format(&request->fault.error, "%s", name)
-                            : find_listed(name, &request->fault);
+    if (http->trusted)
+        return string_format(&http->fault.error, "%s", name);
+    char *address;
+    if (api_find_listed(name, &address, &http->fault.error) && !address)
+        (void)REFUSE(&http->fault, HTTP_FORBIDDEN,
+                     "no listed model has that name, and a path or a download " NEEDS_TRUST);
+    return address;
 }
 
-char *admin_read_order(struct http_request *request, struct load_options *order)
+char *admin_read_order(struct http_request *http, struct load_options *load)
 {
-    struct fields f = {.error = &request->fault.error};
-    const char *model = field_needed_text(&f, request->json, "model");
-    if (f.failed || !server_order(request->server, model, order, f.error))
+    struct fields f = {.error = &http->fault.error};
+    const char *model = field_needed_text(&f, http->json, "model");
+    if (f.failed || !server_load_options(http->server, model, load, f.error))
         return NULL;
-    read_overrides(&f, request->json, order);
-    return f.failed ? NULL : locate(request, model);
+    read_overrides(&f, http->json, load);
+    return f.failed ? NULL : locate(http, model);
 }
 
-/* A budget that the server was not given is the machine's, which the library keeps to. */
+/* A server that was given no budget has the machine's, which the library never exceeds. */
 static bool is_raised(uint64_t asked, uint64_t own)
 {
     return own && asked > own;
 }
 
-static bool check_budget(struct http_request *request, const char *key, uint64_t asked, uint64_t own)
+static bool check_budget(struct http_request *http, const char *key, uint64_t asked, uint64_t own)
 {
-    return request->trusted || !is_raised(asked, own) ||
-           REFUSE(&request->fault, HTTP_FORBIDDEN, "a %s above the server's own of %s " NEEDS_TRUST, key,
+    return http->trusted || !is_raised(asked, own) ||
+           REFUSE(&http->fault, HTTP_FORBIDDEN, "a %s above the server's own of %s " NEEDS_TRUST, key,
                   size_text(own).text);
 }
 
@@ -135,71 +119,56 @@ static void warn_of_budget(struct server_log *log, const char *key, uint64_t ask
     log_warn(log, line);
 }
 
-/* With no drafter, a mode such as dflash has the library download the head that is published for the model.
- */
-static bool would_download_head(const char *path, const char *mode)
+static bool load_model(struct http_request *http, struct load_options *load, const char *model,
+                       const char *drafter)
 {
-    const struct published_head *head = heads_next(path, NULL);
-    while (head && !is(head->mode, mode))
-        head = heads_next(path, head);
-    if (!head)
-        return false;
-    char *cached = hub_resolve(head->repo, HUB_CACHE_ONLY | HUB_MAYBE_HEAD, NULL, &(sl_error){0});
-    bool missing = !cached;
-    free(cached);
-    return missing;
-}
-
-static bool load(struct http_request *request, struct load_options *order, const char *model,
-                 const char *drafter)
-{
-    sl_server *server = request->server;
-    const sl_engine_options asked = order->engine, *own = &server->engine;
-    if (!request->trusted && !drafter && would_download_head(model, order->mode))
-        return REFUSE(&request->fault, HTTP_FORBIDDEN, "the mode %s downloads a head, which " NEEDS_TRUST,
-                      order->mode);
-    if (!check_budget(request, "budget", asked.budget, own->budget) ||
-        !check_budget(request, "gpu_budget", asked.gpu_budget, own->gpu_budget) ||
-        !host_change(&server->host, order, model, drafter, &request->fault))
+    sl_server *server = http->server;
+    const sl_engine_options asked = load->engine, *own = &server->engine;
+    if (!http->trusted && !drafter && api_mode_downloads_head(model, load->mode))
+        return REFUSE(&http->fault, HTTP_FORBIDDEN, "the mode %s downloads a head, which " NEEDS_TRUST,
+                      load->mode);
+    if (!check_budget(http, "budget", asked.budget, own->budget) ||
+        !check_budget(http, "gpu_budget", asked.gpu_budget, own->gpu_budget) ||
+        !worker_change_model(&server->host, load, model, drafter, &http->fault))
         return false;
     warn_of_budget(&server->log, "budget", asked.budget, own->budget);
     warn_of_budget(&server->log, "gpu_budget", asked.gpu_budget, own->gpu_budget);
     return true;
 }
 
-bool route_load(struct http_request *request)
+bool route_load(struct http_request *http)
 {
-    struct fields f = {.error = &request->fault.error};
-    struct load_options order;
-    const char *drafter_name = field_text(&f, request->json, "drafter", NULL);
-    char *model = f.failed ? NULL : admin_read_order(request, &order);
-    char *drafter = model && drafter_name ? locate(request, drafter_name) : NULL;
-    bool ok = model && (drafter || !drafter_name) && load(request, &order, model, drafter);
+    struct fields f = {.error = &http->fault.error};
+    struct load_options load;
+    const char *drafter_name = field_text(&f, http->json, "drafter", NULL);
+    char *model = f.failed ? NULL : admin_read_order(http, &load);
+    char *drafter = model && drafter_name ? locate(http, drafter_name) : NULL;
+    bool ok = model && (drafter || !drafter_name) && load_model(http, &load, model, drafter);
     free(model);
     free(drafter);
-    return ok && route_health(request);
+    return ok && route_health(http);
 }
 
-bool route_pull(struct http_request *request)
+bool route_pull(struct http_request *http)
 {
-    if (!request->trusted)
-        return REFUSE(&request->fault, HTTP_FORBIDDEN, "a download " NEEDS_TRUST);
-    struct fields f = {.error = &request->fault.error};
-    const char *model = field_needed_text(&f, request->json, "model");
-    if (f.failed || !host_pull(&request->server->host, model, &request->fault) || !route_health(request))
+    if (!http->trusted)
+        return REFUSE(&http->fault, HTTP_FORBIDDEN, "a download " NEEDS_TRUST);
+    struct fields f = {.error = &http->fault.error};
+    const char *model = field_needed_text(&f, http->json, "model");
+    if (f.failed || !worker_pull(&http->server->host, model, &http->fault) || !route_health(http))
         return false;
-    request->status = HTTP_OK; /* whatever the state of the loaded model */
+    http->status = HTTP_OK; /* whatever the state of the loaded model */
     return true;
 }
 
-bool route_cancel_load(struct http_request *request)
+bool route_cancel_load(struct http_request *http)
 {
-    json_print(&request->reply,
-               host_cancel_change(&request->server->host) ? "{'cancelled':true}" : "{'cancelled':false}");
+    json_print(&http->reply,
+               worker_cancel_change(&http->server->host) ? "{'cancelled':true}" : "{'cancelled':false}");
     return true;
 }
 
-bool route_unload(struct http_request *request)
+bool route_unload(struct http_request *http)
 {
-    return host_change(&request->server->host, NULL, NULL, NULL, &request->fault) && route_health(request);
+    return worker_change_model(&http->server->host, NULL, NULL, NULL, &http->fault) && route_health(http);
 }

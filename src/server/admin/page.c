@@ -1,26 +1,58 @@
+/* The routes of the web page: its own files, and the decoding of files that its user chooses. */
 #include "server/admin/page.h"
 
-#include "base/path.h"
+#include "base/file.h"
 #include "server/server.h"
+#include "sluice_text.h"
 
-#include <string.h>
+#include <stdlib.h>
 
 static const char *type_of(const char *name)
 {
-    return path_ends_with(name, ".html")  ? "text/html; charset=utf-8"
-           : path_ends_with(name, ".css") ? "text/css; charset=utf-8"
-           : path_ends_with(name, ".js")  ? "text/javascript; charset=utf-8"
-                                          : "image/svg+xml";
+    if (path_ends_with(name, ".html"))
+        return "text/html; charset=utf-8";
+    if (path_ends_with(name, ".css"))
+        return "text/css; charset=utf-8";
+    return path_ends_with(name, ".js") ? "text/javascript; charset=utf-8" : "image/svg+xml";
 }
 
-bool route_page(struct http_request *request)
+bool route_page(struct http_request *http)
 {
-    const char *name = request->path[1] ? request->path + strlen("/web/") : "index.html";
+    const char *name = http->path[1] ? http->path + strlen("/web/") : "index.html";
     for (const struct page_file *file = page_files; file->name; file++)
         if (strcmp(file->name, name) == 0) {
-            request->content_type = type_of(name);
-            request->fixed_reply = file->text;
+            http->content_type = type_of(name);
+            http->fixed_reply = file->text;
             return true;
         }
-    return REFUSE(&request->fault, HTTP_NOT_FOUND, "the page has no file '%.100s'; the page is at /", name);
+    return REFUSE(&http->fault, HTTP_NOT_FOUND, "the page has no file '%.100s'; the page is at /", name);
+}
+
+/* Bytes for each byte of a file: its text, and that again as JSON while it grows. */
+enum { DECODING_COPIES = 16 };
+
+/* Replaces the library's remedy, which names a flag that a request lacks. */
+static bool refuse(sl_error *error)
+{
+    sl_error cause = *error;
+    if (cause.status != SL_ERROR_ARGUMENT)
+        return false;
+    return FAIL(error, cause.status,
+                "%.*s; name its encoding, or first extract the text of a PDF or other binary file",
+                (int)strcspn(cause.message, ";"), cause.message);
+}
+
+bool route_decode(struct http_request *http)
+{
+    const struct string *body = &http->body;
+    sl_error *error = &http->fault.error;
+    if (!request_hold(http, DECODING_COPIES * body->count))
+        return false;
+    size_t length;
+    char *text = sl_text_decode_as(body->items, body->count, http->encoding, "the file", &length, error);
+    if (!text)
+        return refuse(error);
+    json_print(&http->reply, "{'text':%.*s,'notice':null}", (int)length, text);
+    free(text);
+    return true;
 }

@@ -1,125 +1,241 @@
-/* The routes that report on the server, the machine and the engine. */
-#include "api/model.h"
+/* The routes that report on the server: /health, /machine, /engine, /metrics and /v1/models. */
 #include "base/os/os.h"
 #include "server/server.h"
 
+#include <inttypes.h>
 #include <math.h>
-#include <string.h>
+#include <stdio.h>
 
 /* A layer never takes this many heartbeats. */
 enum { STALL_BEATS = 12 };
 
-/* Weights are read as they are needed, and that fails once their file has been written to. */
-static bool has_changed(const sl_model *model)
+static const char *state_of(const struct worker *worker)
 {
-    return model && !api_check_weights(model, &(sl_error){0});
-}
-
-static const char *state_of(const struct worker *host)
-{
-    if (host->tickets && os_seconds() - host->progress_at > STALL_BEATS * host->options->heartbeat_seconds)
+    if (worker->tickets &&
+        os_seconds() - worker->progress_at > STALL_BEATS * worker->options->heartbeat_seconds)
         return "stalled";
-    if (host->draining)
+    if (worker->draining)
         return "draining";
-    if (host_is_loading(host))
+    if (worker_is_loading(worker))
         return "loading";
-    if (!host->loaded)
+    if (!worker->model)
         return "no_model";
-    return has_changed(host->loaded->model) || has_changed(host->loaded->drafter) ? "changed" : "ready";
+    return session_files_changed(worker->model->session) ? "changed" : "ready";
 }
 
-static void write_load(const struct worker *host, struct json_writer *out)
+static const char *load_stage(const struct worker *worker)
 {
-    const char *stage = host->change && host->users           ? "waiting"
-                        : host->change                        ? "opening"
-                        : host->load.stage == SL_STAGE_VERIFY ? "verifying"
-                                                              : "downloading";
-    if (host->changing)
-        json_print(out, ",'load':{'stage':%s,'done':%zu,'total':%zu}", stage, (size_t)host->load.done,
-                   (size_t)host->load.total);
+    if (worker->change)
+        return worker->users ? "waiting" : "opening";
+    return worker->load_progress.stage == SL_STAGE_VERIFY ? "verifying" : "downloading";
+}
+
+bool route_health(struct http_request *http)
+{
+    struct worker *worker = &http->server->host;
+    struct json_writer *out = &http->reply;
+    pthread_mutex_lock(&worker->lock);
+    const char *state = state_of(worker);
+    size_t running = MIN(worker->engine_counts.running, worker->tickets);
+    json_print(out, "{'state':%s,'version':%s,'model':%s,'running':%zu,'waiting':%zu", state, sl_version(),
+               json_nullable(worker->model ? worker->model->load.name : NULL), running,
+               worker->tickets - running);
+    json_print(out, ",'fingerprint':%s", json_nullable(worker->model ? worker->model->fingerprint : NULL));
+    if (worker->changing)
+        json_print(out, ",'load':{'stage':%s,'done':%zu,'total':%zu}", load_stage(worker),
+                   (size_t)worker->load_progress.done, (size_t)worker->load_progress.total);
     else
         json_print(out, ",'load':null");
-}
-
-bool route_health(struct http_request *request)
-{
-    struct worker *host = &request->server->host;
-    struct json_writer *out = &request->reply;
-    pthread_mutex_lock(&host->lock);
-    const char *state = state_of(host);
-    size_t running = MIN(host->counts.running, host->tickets);
-    json_print(out, "{'state':%s,'version':%s,'model':%s,'running':%zu,'waiting':%zu", state, sl_version(),
-               json_nullable(host->loaded ? host->loaded->order.name : NULL), running,
-               host->tickets - running);
-    json_print(out, ",'fingerprint':%s", json_nullable(host->loaded ? host->loaded->fingerprint : NULL));
-    write_load(host, out);
     json_print(out, ",'warnings':[");
     if (strcmp(state, "changed") == 0)
         json_print(out, "%s",
                    "the model's files have changed since it was loaded; load the model again, or restart the "
                    "server");
-    if (host->loaded && host->counts.withheld_bytes) {
+    if (worker->model && worker->engine_counts.withheld_bytes) {
         json_next(out);
         json_print(out, "%s", "the system is short of memory, so caches were given back");
     }
-    pthread_mutex_unlock(&host->lock);
-    log_write_warnings(host->log, out);
+    pthread_mutex_unlock(&worker->lock);
+    log_write_warnings(worker->log, out);
     json_print(out, "]}");
-    request->status =
-        strcmp(state, "ready") == 0 || strcmp(state, "no_model") == 0 ? HTTP_OK : HTTP_UNAVAILABLE;
+    http->status = strcmp(state, "ready") == 0 || strcmp(state, "no_model") == 0 ? HTTP_OK : HTTP_UNAVAILABLE;
     return true;
 }
 
-bool route_machine(struct http_request *request)
+bool route_machine(struct http_request *http)
 {
-    const struct loaded_model *loaded = host_acquire(&request->server->host, &request->fault);
-    if (!loaded)
+    const struct loaded_model *model = worker_acquire(&http->server->host, &http->fault);
+    if (!model)
         return false;
-    const sl_ceilings *c = loaded->ceilings;
+    const sl_ceilings *c = model->ceilings;
     if (c)
         json_print(
-            &request->reply,
+            &http->reply,
             "{'disk_ceiling_bytes_s':%g,'memory_ceiling_bytes_s':%g,'integer_ceiling_multiply_adds_s':%g,"
             "'float_ceiling_multiply_adds_s':%g,'link_ceiling_bytes_s':%g,'threads':%zu,'kernels':%s,'io':%s,"
             "'budget_bytes':%zu}",
             c->disk, c->memory, c->integer_multiply_adds, c->float_multiply_adds, c->link > 0 ? c->link : NAN,
-            (size_t)c->threads, c->kernels, c->io, (size_t)loaded->engine->planner.budget);
-    host_release(&request->server->host);
-    return c || REFUSE(&request->fault, HTTP_UNAVAILABLE,
+            (size_t)c->threads, c->kernels, c->io, (size_t)model->info.budget);
+    worker_release(&http->server->host);
+    return c || REFUSE(&http->fault, HTTP_UNAVAILABLE,
                        "the machine could not be measured; see the warnings of /health");
 }
 
-static void write_engine(const struct worker *host, const struct loaded_model *loaded,
-                         struct json_writer *out)
-{
-    const struct planner *planner = &loaded->engine->planner;
-    const struct model_config *config = &planner->layout->config;
-    const char *drafter = planner->head          ? head_summary(planner->head).mode
-                          : planner->draft_model ? "draft"
-                          : planner->spec.lookup ? "lookup"
-                                                 : NULL;
-    json_print(out,
-               "{'model':%s,'family':%s,'experts':%zu,'active_experts':%zu,'drafter':%s,'max_batch':%zu,"
-               "'requests':%zu,'device':%s,",
-               loaded->order.name, config->family, (size_t)config->moe.experts,
-               (size_t)config->moe.active_experts, json_nullable(drafter), (size_t)host->options->max_batch,
-               host->tickets, planner->gpu ? "cuda" : "cpu");
-    monitor_write(&loaded->monitor, loaded->ceilings, out);
-    json_print(out, "}");
-}
-
-bool route_engine(struct http_request *request)
+bool route_engine(struct http_request *http)
 {
     enum { COPIES = 2 }; /* as the text grows */
-    struct worker *host = &request->server->host;
-    const struct loaded_model *loaded = host_acquire(host, &request->fault);
-    if (!loaded)
+    struct worker *worker = &http->server->host;
+    const struct loaded_model *model = worker_acquire(worker, &http->fault);
+    if (!model)
         return false;
-    bool ok = request_hold(request, COPIES * monitor_text_bytes(&loaded->monitor));
-    pthread_mutex_lock(&host->lock);
-    if (ok)
-        write_engine(host, loaded, &request->reply);
-    pthread_mutex_unlock(&host->lock);
-    host_release(host);
+    bool ok = request_hold(http, COPIES * monitor_text_bytes(model->monitor));
+    pthread_mutex_lock(&worker->lock);
+    if (ok) {
+        json_print(&http->reply, "{'model':%s,'max_batch':%zu,'requests':%zu", model->load.name,
+                   (size_t)worker->options->max_batch, worker->tickets);
+        monitor_write(model->monitor, model->ceilings, &http->reply);
+        json_print(&http->reply, "}");
+    }
+    pthread_mutex_unlock(&worker->lock);
+    worker_release(worker);
     return ok;
+}
+
+/* Metrics, in Prometheus's text format */
+
+static void write_sample(struct json_writer *out, const char *name, const char *suffix, double value)
+{
+    char line[160];
+    uint64_t thousandths = (uint64_t)(value * 1000);
+    int length = snprintf(line, sizeof line, "sluice_%s%s %" PRIu64 ".%03" PRIu64 "\n", name, suffix,
+                          thousandths / 1000, thousandths % 1000);
+    json_raw(out, line, (size_t)length);
+}
+
+static void write_family(struct json_writer *out, const char *name, const char *type, const char *help)
+{
+    char lines[320];
+    json_raw(out, lines,
+             (size_t)snprintf(lines, sizeof lines, "# HELP sluice_%s %s\n# TYPE sluice_%s %s\n", name, help,
+                              name, type));
+}
+
+static void write_metric(struct json_writer *out, const char *name, uint64_t value, const char *help)
+{
+    write_family(out, name, strstr(name, "_total") ? "counter" : "gauge", help);
+    write_sample(out, name, "", (double)value);
+}
+
+bool route_metrics(struct http_request *http)
+{
+    sl_server *server = http->server;
+    struct worker *worker = &server->host;
+    struct json_writer *out = &http->reply;
+    pthread_mutex_lock(&worker->lock);
+    struct reply_counts c = worker->reply_counts;
+    struct engine_counts engine = worker->engine_counts;
+    uint64_t requests = worker->tickets, budget = worker->model ? worker->model->info.budget : 0;
+    pthread_mutex_unlock(&worker->lock);
+
+    write_family(out, "responses_total", "counter", "HTTP responses, by class of status.");
+    write_sample(out, "responses_total", "{class=\"2xx\"}", (double)server->responses[0]);
+    write_sample(out, "responses_total", "{class=\"4xx\"}", (double)server->responses[2]);
+    write_sample(out, "responses_total", "{class=\"5xx\"}", (double)server->responses[3]);
+    write_family(out, "first_token_seconds", "summary", "From a request's arrival to its first token.");
+    write_sample(out, "first_token_seconds", "_sum", c.first_token_seconds);
+    write_sample(out, "first_token_seconds", "_count", (double)c.replies);
+    write_metric(out, "prompt_tokens_total", c.prompt_tokens, "Tokens of prompts that were answered.");
+    write_metric(out, "cached_tokens_total", c.cached_tokens, "Those of them that the prefix cache had.");
+    write_metric(out, "generated_tokens_total", c.generated_tokens, "Tokens of replies.");
+    write_metric(out, "passes_total", engine.passes, "Passes of the model.");
+    write_metric(out, "read_bytes_total", engine.bytes_read, "Weights read from disk.");
+    write_metric(out, "requests_running", MIN(engine.running, requests), "Requests that share the passes.");
+    write_metric(out, "requests_waiting", saturating_sub(requests, engine.running), "Requests in the queue.");
+    write_metric(out, "budget_bytes", budget, "The memory budget, or 0 with no model.");
+    write_metric(out, "peak_rss_bytes", os_peak_rss(), "The most memory that the process has held.");
+    write_metric(out, "kv_bytes", budget ? engine.kv_bytes : 0,
+                 "Keys and values in memory, cached ones included.");
+    write_metric(out, "withheld_bytes", budget ? engine.withheld_bytes : 0,
+                 "The part of the budget left to a system short of memory.");
+    http->content_type = "text/plain; version=0.0.4";
+    return true;
+}
+
+/* The models that a request may name. The default model comes first. */
+
+struct model_list {
+    struct json_writer *out;
+    const char *wanted;                           /* or empty for all */
+    struct load_options default_model, on_demand; /* an empty name is none; the paths must not be used */
+    bool found;
+};
+
+/* An entry has the members of both OpenAI's form and Anthropic's. Only a model that has been loaded has a
+ * prompt limit. */
+static void write_entry(struct model_list *list, const char *name, time_t created, uint32_t prompt_limit)
+{
+    struct json_writer *out = list->out;
+    if (!*name || (*list->wanted && (list->found || strcmp(name, list->wanted) != 0)))
+        return;
+    char when[32];
+    struct tm parts;
+    strftime(when, sizeof when, "%Y-%m-%dT%H:%M:%SZ", gmtime_r(&created, &parts));
+    json_print(out, list->found ? ",{" : "{");
+    json_print(out, "'id':%s,'object':'model','created':%zu,'owned_by':'sluice',", name, (size_t)created);
+    json_print(out, "'type':'model','display_name':%s,'created_at':%s,'lifecycle':'active'", name, when);
+    if (prompt_limit)
+        json_print(out, ",'max_input_tokens':%zu,'context_length':%zu", (size_t)prompt_limit,
+                   (size_t)prompt_limit + 1);
+    json_print(out, "}");
+    list->found = true;
+}
+
+static void write_local(void *context, const char *name)
+{
+    struct model_list *list = context;
+    if (strcmp(name, list->default_model.name) != 0 && strcmp(name, list->on_demand.name) != 0)
+        write_entry(list, name, 0, 0);
+}
+
+static void write_loaded(struct worker *worker, struct model_list *list)
+{
+    pthread_mutex_lock(&worker->lock);
+    if (worker->default_model.path)
+        list->default_model = worker->default_model;
+    if (worker->model && worker->model->load.on_demand)
+        list->on_demand = worker->model->load;
+    else if (worker->model)
+        list->default_model = worker->model->load;
+    pthread_mutex_unlock(&worker->lock);
+    write_entry(list, list->default_model.name, list->default_model.loaded_at,
+                list->default_model.prompt_limit);
+    write_entry(list, list->on_demand.name, list->on_demand.loaded_at, list->on_demand.prompt_limit);
+}
+
+/* One request at a time reads headers, so that many which ask at once do not fill the request memory. */
+static bool write_others(struct http_request *http, struct model_list *list)
+{
+    pthread_mutex_lock(&http->server->preparing);
+    bool ok = request_hold(http, HEADER_BYTES);
+    if (ok) {
+        ok = api_local_names(HEADER_BYTES, write_local, list, &http->fault.error);
+        http_request_release(http, HEADER_BYTES);
+    }
+    pthread_mutex_unlock(&http->server->preparing);
+    return ok;
+}
+
+bool route_models(struct http_request *http)
+{
+    const char *name = http->path + strlen("/v1/models");
+    if (*name == '/')
+        name++;
+    struct model_list list = {&http->reply, .wanted = name};
+    json_print(&http->reply, *name ? "" : "{'object':'list','has_more':false,'data':[");
+    write_loaded(&http->server->host, &list);
+    if (!(*name && list.found) && !write_others(http, &list))
+        return false;
+    json_print(&http->reply, *name ? "" : "]}");
+    return list.found || !*name ||
+           REFUSE(&http->fault, HTTP_NOT_FOUND, "there is no model '%.100s'; see /v1/models", name);
 }

@@ -19,14 +19,14 @@ const char *auth_find_origin(const sl_server_options *options, const char *origi
     return find(options->allowed_origins, options->allowed_origin_count, origin);
 }
 
-/* Only a name can be rebound, and an address cannot. */
+/* Any literal address passes, since only a name can be rebound. */
 static bool is_known_host(const sl_server_options *options, const char *host)
 {
     bool bracketed = *host == '[';
+    const char *start = bracketed ? host + 1 : host;
     char name[256];
     struct in6_addr address;
-    snprintf(name, sizeof name, "%.*s", (int)strcspn(host + bracketed, bracketed ? "]" : ":"),
-             host + bracketed);
+    snprintf(name, sizeof name, "%.*s", (int)strcspn(start, bracketed ? "]" : ":"), start);
     return inet_pton(bracketed ? AF_INET6 : AF_INET, name, &address) == 1 ||
            strcasecmp(name, "localhost") == 0 || strcasecmp(name, options->host) == 0 ||
            find(options->allowed_hosts, options->allowed_host_count, name);
@@ -38,13 +38,13 @@ static bool is_own_origin(struct credentials given)
     return given.host && authority && strcasecmp(authority + strlen("://"), given.host) == 0;
 }
 
-bool auth_check_source(const sl_server_options *options, struct credentials given, struct http_error *fault)
+bool auth_check_source(const sl_server_options *options, struct credentials given, struct http_error *failure)
 {
     if (!options->api_key && given.host && !is_known_host(options, given.host))
-        return REFUSE(fault, HTTP_FORBIDDEN,
+        return REFUSE(failure, HTTP_FORBIDDEN,
                       "the server does not answer to that Host; name it with --allow-host, or set --api-key");
     if (given.origin && !is_own_origin(given) && !auth_find_origin(options, given.origin))
-        return REFUSE(fault, HTTP_FORBIDDEN,
+        return REFUSE(failure, HTTP_FORBIDDEN,
                       "pages from that Origin may not use the server; name it with --allow-origin");
     return true;
 }
@@ -66,9 +66,9 @@ bool auth_has_secret(struct credentials given, const char *secret)
                       (bearer && is_key(given.authorization + strlen(scheme), secret)));
 }
 
-bool auth_check_key(const sl_server_options *options, struct credentials given, struct http_error *fault)
+bool auth_check_key(const sl_server_options *options, struct credentials given, struct http_error *failure)
 {
     return !options->api_key || auth_has_secret(given, options->api_key) ||
-           REFUSE(fault, HTTP_UNAUTHORIZED,
+           REFUSE(failure, HTTP_UNAUTHORIZED,
                   "the API key is missing or wrong; send it as a Bearer token or as x-api-key");
 }

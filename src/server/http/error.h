@@ -15,6 +15,7 @@ enum http_status {
     HTTP_BUSY = 429,
     HTTP_FAILED = 500,
     HTTP_UNAVAILABLE = 503,
+    HTTP_OVERLOADED = 529,
 };
 
 struct http_error {
@@ -23,14 +24,14 @@ struct http_error {
 };
 
 /* For `return REFUSE(...)`. */
-#define REFUSE(fault, http, ...)                                                                             \
-    ((fault)->status = (http), FAIL(&(fault)->error, SL_ERROR_ARGUMENT, __VA_ARGS__))
+#define REFUSE(failure, http, ...)                                                                           \
+    ((failure)->status = (http), FAIL(&(failure)->error, SL_ERROR_ARGUMENT, __VA_ARGS__))
 
-static inline enum http_status http_error_status(const struct http_error *fault)
+static inline enum http_status http_error_status(const struct http_error *failure)
 {
-    if (fault->status)
-        return fault->status;
-    switch (fault->error.status) {
+    if (failure->status)
+        return failure->status;
+    switch (failure->error.status) {
     case SL_ERROR_NOT_FOUND: return HTTP_NOT_FOUND;
     case SL_ERROR_CANCELLED: return HTTP_CONFLICT;
     case SL_ERROR_MEMORY:

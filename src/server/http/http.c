@@ -1,11 +1,13 @@
-/* All that knows of libmicrohttpd: routing, uploads and responses. */
+/* All that uses libmicrohttpd: routing, access checks, uploads and responses. */
+#include "base/json/escapes.h"
+#include "base/json/size.h"
+#include "base/ledger.h"
 #include "base/os/os.h"
 #include "base/os/thread.h"
 #include "server/admin/page.h"
 #include "server/http/auth.h"
-#include "server/http/listener.h"
 #include "server/http/redact.h"
-#include "server/response.h"
+#include "server/response_stream.h"
 
 #include <math.h>
 #include <microhttpd.h>
@@ -17,19 +19,19 @@
 enum {
     STREAM_BLOCK = 4096,
     UPLOAD_COPIES = 2,
-    BODY_COPIES = 5,              /* those, and the fewest that a route makes as it reads the body */
+    BODY_COPIES = 5,              /* the upload's copies, and the fewest that a route makes */
     DRAIN_LIMIT = 2 * BODY_LIMIT, /* of a refused body */
     HEAD_BYTES = 32 * KIB,        /* a connection's buffer, which the request line and the headers must fit */
     SLOWEST_UPLOAD = 16 * KIB,    /* bytes a second */
 };
 
-static const double CROWD_NOTE_SECONDS = 60;
+static const double REFUSAL_LOG_SECONDS = 60;
 
 struct route {
-    const char *method, *path; /* a slash after a name takes another name after it */
-    bool (*run)(struct http_request *request);
+    const char *method, *path; /* a path that ends in a slash, but for "/", matches any name after it */
+    bool (*run)(struct http_request *http);
     const struct protocol *protocol; /* default: Chat Completions, for the form of errors */
-    bool needs_no_key, takes_bytes;  /* the second: its body is not JSON */
+    bool needs_no_key, takes_bytes;  /* with the second, the body is not JSON */
 };
 
 static const struct route routes[] = {
@@ -55,28 +57,86 @@ static const struct route routes[] = {
     {"GET", "/web/", route_page, .needs_no_key = true},
 };
 
-struct visit {
-    struct http_request request;
-    struct MHD_Connection *mhd;
-    struct connection *connection;
-    const struct route *route;
-    bool refused, preflight;
-    bool body_unread; /* it was refused at its head */
-    uint64_t received;
-};
+/* A request's memory */
 
-static const char *header(const struct visit *visit, const char *name)
+/* What json-c takes for each byte of a body: the string, and its parser's growing copy of it. */
+enum { JSON_COPIES = 3 };
+
+/* This much of a reply goes straight to the socket, which the connection's own part of the budget covers. */
+enum { SHORT_REPLY_BYTES = 8 * KIB };
+
+bool request_hold(struct http_request *http, uint64_t bytes)
 {
-    return MHD_lookup_connection_value(visit->mhd, MHD_HEADER_KIND, name);
+    return request_memory_hold(&http->server->host.request_memory, &http->held, bytes, &http->fault);
 }
 
-static int socket_of(struct MHD_Connection *connection)
+void http_request_release(struct http_request *http, uint64_t bytes)
 {
-    return MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
+    request_memory_release(&http->server->host.request_memory, &http->held, bytes);
+}
+
+bool request_abandoned(const struct http_request *http)
+{
+    return os_peer_has_left(http->connection->socket);
+}
+
+/* Sets `json`, and frees the body. */
+static bool parse_body(struct http_request *http)
+{
+    struct string *body = &http->body;
+    uint64_t uploaded = http->held;
+    if (!body->count)
+        return true;
+    if (!json_decode_wide_escapes(body, "the request", &http->fault.error) ||
+        !request_hold(http, json_tree_bytes(body) + JSON_COPIES * body->count))
+        return false;
+    http->json = json_parse_object(body->items, body->count, "the request", &http->fault.error);
+    http_request_release(http, uploaded + (JSON_COPIES - 1) * body->count);
+    free(body->items);
+    *body = (struct string){0};
+    return http->json != NULL;
+}
+
+/* The body must be all that the request holds. */
+static void drop_body(struct http_request *http)
+{
+    free(http->body.items);
+    http->body = (struct string){0};
+    http_request_release(http, http->held);
+}
+
+/* Frees all but the reply. This comes before the reply's end is sent, since the client may ask again at once.
+ */
+static void finish_request(struct http_request *http)
+{
+    if (http->finished)
+        return;
+    http->finished = true;
+    if (http->stream)
+        response_stream_finish(http->stream);
+    json_object_put(http->json);
+    free(http->body.items);
+    uint64_t kept = saturating_sub(http->reply.text.capacity, SHORT_REPLY_BYTES);
+    http_request_release(http, saturating_sub(http->held, kept));
+}
+
+static void free_request(struct http_request *http)
+{
+    finish_request(http);
+    free(http->reply.text.items);
+    http_request_release(http, http->held);
+    response_stream_free(http->stream);
+}
+
+/* Receiving a request */
+
+static const char *header(const struct http_request *http, const char *name)
+{
+    return MHD_lookup_connection_value(http->mhd, MHD_HEADER_KIND, name);
 }
 
 /* The client has this long for a request's head, and again for its body, with more as that comes in. */
-static double next_due(const sl_server *server)
+static double next_deadline(const sl_server *server)
 {
     return os_seconds() + server->options.idle_seconds;
 }
@@ -93,201 +153,221 @@ static const struct route *find_route(const char *path)
 }
 
 /* Refuses a body that would not fit even with no other request running. */
-static bool check_size(struct http_request *request, uint64_t bytes)
+static bool check_size(struct http_request *http, uint64_t bytes)
 {
-    uint64_t share = request->server->host.share.bytes;
+    uint64_t memory_bytes = http->server->host.request_memory.bytes;
     if (bytes > BODY_LIMIT)
-        return REFUSE(&request->fault, HTTP_TOO_LARGE, "the request is larger than %s; send less",
+        return REFUSE(&http->fault, HTTP_TOO_LARGE, "the request is larger than %s; send less",
                       size_text(BODY_LIMIT).text);
-    return BODY_COPIES * bytes <= share || REFUSE(&request->fault, HTTP_TOO_LARGE,
-                                                  "the request is too large for the %s of the budget that "
-                                                  "requests share; send less, or raise the budget",
-                                                  size_text(share).text);
+    return BODY_COPIES * bytes <= memory_bytes ||
+           REFUSE(&http->fault, HTTP_TOO_LARGE,
+                  "the request is too large for the %s of the budget that "
+                  "requests share; send less, or raise the budget",
+                  size_text(memory_bytes).text);
 }
 
-static uint64_t declared_length(const struct visit *visit)
+static uint64_t declared_length(const struct http_request *http)
 {
-    const char *length = header(visit, MHD_HTTP_HEADER_CONTENT_LENGTH);
+    const char *length = header(http, MHD_HTTP_HEADER_CONTENT_LENGTH);
     return length ? strtoull(length, NULL, 10) : 0;
 }
 
-static bool is_admin(const struct route *route)
+static bool admit(struct http_request *http, const char *method)
 {
-    return strncmp(route->path, "/admin/", strlen("/admin/")) == 0;
-}
-
-static bool admit(struct visit *visit, const char *method)
-{
-    struct http_request *request = &visit->request;
-    const sl_server_options *options = &request->server->options;
-    const struct route *route = visit->route = find_route(request->path);
-    struct credentials given = {header(visit, MHD_HTTP_HEADER_HOST), header(visit, "Origin"),
-                                header(visit, MHD_HTTP_HEADER_AUTHORIZATION), header(visit, "x-api-key")};
-    request->protocol = route && route->protocol ? route->protocol : &openai_chat_protocol;
-    visit->preflight = route && strcmp(method, "OPTIONS") == 0;
+    const sl_server_options *options = &http->server->options;
+    const struct route *route = find_route(http->path);
+    http->route = route;
+    struct credentials given = {.host = header(http, MHD_HTTP_HEADER_HOST),
+                                .origin = header(http, "Origin"),
+                                .authorization = header(http, MHD_HTTP_HEADER_AUTHORIZATION),
+                                .api_key = header(http, "x-api-key")};
+    http->protocol = route && route->protocol ? route->protocol : &openai_chat_protocol;
+    http->preflight = route && strcmp(method, "OPTIONS") == 0;
     bool has_token = auth_has_secret(given, options->admin_token);
-    request->trusted = has_token || auth_has_secret(given, options->api_key);
-    bool open = route && (visit->preflight || route->needs_no_key || (has_token && is_admin(route)));
-    if (!auth_check_source(options, given, &request->fault) ||
-        (!open && !auth_check_key(options, given, &request->fault)))
+    http->trusted = has_token || auth_has_secret(given, options->api_key);
+    bool open = route && (http->preflight || route->needs_no_key ||
+                          (has_token && text_starts_with(route->path, "/admin/")));
+    if (!auth_check_source(options, given, &http->fault) ||
+        (!open && !auth_check_key(options, given, &http->fault)))
         return false;
     if (!route)
-        return REFUSE(&request->fault, HTTP_NOT_FOUND,
+        return REFUSE(&http->fault, HTTP_NOT_FOUND,
                       "this server does not offer %.200s; its APIs are /v1/chat/completions, "
                       "/v1/completions, /v1/responses, /v1/messages and /v1/models",
-                      request->path);
-    if (!visit->preflight && strcmp(strcmp(method, "HEAD") == 0 ? "GET" : method, route->method) != 0)
-        return REFUSE(&request->fault, HTTP_WRONG_METHOD, "%s does not take that method; use %s", route->path,
+                      http->path);
+    if (!http->preflight && !text_equals(text_equals(method, "HEAD") ? "GET" : method, route->method))
+        return REFUSE(&http->fault, HTTP_WRONG_METHOD, "%s does not take that method; use %s", route->path,
                       route->method);
-    return check_size(request, declared_length(visit));
+    return check_size(http, declared_length(http));
 }
 
-static void count_upload(struct visit *visit, size_t length)
+static void count_upload(struct http_request *http, size_t length)
 {
-    visit->received += length;
-    visit->connection->due = visit->connection->due + (double)length / SLOWEST_UPLOAD;
+    http->received += length;
+    http->connection->due = http->connection->due + (double)length / SLOWEST_UPLOAD;
 }
 
 /* libmicrohttpd cannot answer in the middle of a body, so one that is refused there is read to its end. A
- * body that found the share busy may yet prove too large, and its client must then not be told to try again.
- */
-static void receive(struct visit *visit, const char *bytes, size_t length)
+ * body that found the request memory busy may yet prove too large, and must then not be told to try again. */
+static void receive(struct http_request *http, const char *bytes, size_t length)
 {
-    struct http_request *request = &visit->request;
-    count_upload(visit, length);
-    bool may_fit = !visit->refused || request->fault.status == HTTP_BUSY;
-    visit->refused = !may_fit || !check_size(request, visit->received) || visit->refused ||
-                     !request_hold(request, UPLOAD_COPIES * length) ||
-                     !string_append(&request->body, bytes, length, &request->fault.error);
-    if (visit->refused)
-        request_drop_body(request);
+    count_upload(http, length);
+    bool may_fit = !http->refused || http->fault.status == HTTP_BUSY;
+    if (may_fit && !check_size(http, http->received))
+        http->refused = true;
+    if (!http->refused)
+        http->refused = !request_hold(http, UPLOAD_COPIES * length) ||
+                        !string_append(&http->body, bytes, length, &http->fault.error);
+    if (http->refused)
+        drop_body(http);
 }
 
 /* Closing a socket that has unread bytes resets the connection, and a client that is still sending would see
  * that and not the refusal. So its body is read and dropped until it closes, or is hung up on. */
-static void drain(struct visit *visit)
+static void drain(struct http_request *http)
 {
     char bytes[STREAM_BLOCK];
-    struct pollfd watch = {visit->request.socket, .events = POLLIN};
-    ssize_t count;
-    while (visit->received <= DRAIN_LIMIT && poll(&watch, 1, -1) > 0 &&
-           (count = recv(watch.fd, bytes, sizeof bytes, 0)) > 0)
-        count_upload(visit, (size_t)count);
+    struct pollfd watch = {http->connection->socket, .events = POLLIN};
+    while (http->received <= DRAIN_LIMIT && poll(&watch, 1, -1) > 0) {
+        ssize_t count = recv(watch.fd, bytes, sizeof bytes, 0);
+        if (count <= 0)
+            return;
+        count_upload(http, (size_t)count);
+    }
 }
+
+/* Responding */
 
 static ssize_t read_stream(void *context, uint64_t position, char *out, size_t size)
 {
     (void)position;
-    struct exchange *x = context;
-    size_t count = exchange_read(x, out, size);
-    if (x->over)
-        request_settle(x->request);
+    struct http_request *http = context;
+    size_t count = response_stream_read(http->stream, out, size);
+    if (http->stream->over)
+        finish_request(http);
     if (count)
         return (ssize_t)count;
-    return x->out->failed ? MHD_CONTENT_READER_END_WITH_ERROR : MHD_CONTENT_READER_END_OF_STREAM;
+    return http->reply.failed ? MHD_CONTENT_READER_END_WITH_ERROR : MHD_CONTENT_READER_END_OF_STREAM;
 }
 
-static void add_cors_headers(const struct visit *visit, struct MHD_Response *response)
+static void add_cors_headers(const struct http_request *http, struct MHD_Response *response)
 {
-    const char *origin = auth_find_origin(&visit->request.server->options, header(visit, "Origin"));
-    const char *wanted = header(visit, "Access-Control-Request-Headers");
+    const char *origin = auth_find_origin(&http->server->options, header(http, "Origin"));
+    const char *wanted = header(http, "Access-Control-Request-Headers");
     if (!origin)
         return;
     MHD_add_response_header(response, "Access-Control-Allow-Origin", origin);
     MHD_add_response_header(response, "Vary", "Origin");
-    if (visit->preflight && wanted)
+    if (http->preflight && wanted)
         MHD_add_response_header(response, "Access-Control-Allow-Headers", wanted);
 }
 
-static struct MHD_Response *create_response(const struct http_request *request)
+static struct MHD_Response *create_response(struct http_request *http)
 {
-    if (request->streams)
-        return MHD_create_response_from_callback(MHD_SIZE_UNKNOWN, STREAM_BLOCK, read_stream,
-                                                 request->exchange, NULL);
-    const char *fixed = request->fixed_reply;
+    if (http->streams)
+        return MHD_create_response_from_callback(MHD_SIZE_UNKNOWN, STREAM_BLOCK, read_stream, http, NULL);
+    const char *fixed = http->fixed_reply;
     if (fixed)
         return MHD_create_response_from_buffer(strlen(fixed), (void *)fixed, MHD_RESPMEM_PERSISTENT);
-    const struct string *text = &request->reply.text;
-    return request->reply.failed
+    const struct string *text = &http->reply.text;
+    return http->reply.failed
                ? NULL
                : MHD_create_response_from_buffer(text->count, text->items, MHD_RESPMEM_PERSISTENT);
 }
 
-static enum MHD_Result respond(struct visit *visit)
+static enum MHD_Result respond(struct http_request *http)
 {
-    struct http_request *request = &visit->request;
-    if (!request->streams)
-        request_settle(request);
-    struct MHD_Response *response = create_response(request);
+    if (!http->streams)
+        finish_request(http);
+    struct MHD_Response *response = create_response(http);
     if (!response)
         return MHD_NO;
     MHD_add_response_header(response, MHD_HTTP_HEADER_CONTENT_TYPE,
-                            request->streams ? "text/event-stream" : request->content_type);
+                            http->streams ? "text/event-stream" : http->content_type);
     MHD_add_response_header(response, MHD_HTTP_HEADER_CACHE_CONTROL, "no-store");
     MHD_add_response_header(response, "X-Content-Type-Options", "nosniff");
-    if (request->fixed_reply)
+    if (http->fixed_reply)
         MHD_add_response_header(response, "Content-Security-Policy", PAGE_POLICY);
-    if (request->streams)
+    if (http->streams)
         MHD_add_response_header(response, "X-Accel-Buffering", "no");
-    if (request->status == HTTP_BUSY || request->status == HTTP_UNAVAILABLE)
+    if (http->status == HTTP_BUSY || http->status == HTTP_UNAVAILABLE)
         MHD_add_response_header(response, MHD_HTTP_HEADER_RETRY_AFTER, "5");
-    if (visit->route && request->status == HTTP_WRONG_METHOD)
-        MHD_add_response_header(response, MHD_HTTP_HEADER_ALLOW, visit->route->method);
-    add_cors_headers(visit, response);
-    unsigned status = request->status == HTTP_BUSY && request->protocol->busy_status
-                          ? request->protocol->busy_status
-                          : request->status;
-    request->server->answers[status / 100 - 2]++;
-    enum MHD_Result result = MHD_queue_response(visit->mhd, status, response);
+    if (http->route && http->status == HTTP_WRONG_METHOD)
+        MHD_add_response_header(response, MHD_HTTP_HEADER_ALLOW, http->route->method);
+    add_cors_headers(http, response);
+    /* Anthropic's clients expect a status of their own from a busy server. */
+    unsigned status =
+        http->status == HTTP_BUSY && http->protocol == &anthropic_protocol ? HTTP_OVERLOADED : http->status;
+    http->server->responses[status / 100 - 2]++;
+    enum MHD_Result result = MHD_queue_response(http->mhd, status, response);
     MHD_destroy_response(response);
     return result;
 }
 
-void request_redact(struct http_request *request)
+static enum api_error_kind error_kind(const struct http_error *failure)
 {
-    if (!request->trusted)
-        redact_paths(request->fault.error.message);
+    switch (http_error_status(failure)) {
+    case HTTP_UNAUTHORIZED: return API_UNAUTHORIZED;
+    case HTTP_FORBIDDEN: return API_FORBIDDEN;
+    case HTTP_NOT_FOUND: return API_NOT_FOUND;
+    case HTTP_TOO_LARGE: return API_TOO_LARGE;
+    case HTTP_BUSY: return API_BUSY;
+    case HTTP_FAILED:
+    case HTTP_UNAVAILABLE: return API_SERVER_ERROR;
+    default: return failure->error.status == SL_ERROR_CONTEXT ? API_PROMPT_TOO_LONG : API_INVALID_REQUEST;
+    }
 }
 
-static enum MHD_Result refuse(struct visit *visit)
+struct api_error http_request_api_error(struct http_request *http)
 {
-    struct http_request *request = &visit->request;
-    request->status = http_error_status(&request->fault);
-    request->reply.text.count = 0;
-    request->reply.failed = request->streams = false;
-    if (visit->route) {
-        if (request->status != HTTP_UNAVAILABLE)
-            log_note(&request->server->log, "%s: %u, %s", visit->route->path, request->status,
-                     request->fault.error.message);
-        request_redact(request);
-    }
-    request->protocol->write_error(&request->fault, &request->reply);
-    return respond(visit);
+    /* With no route, the only path in the message is the client's own URL. */
+    if (http->route && !http->trusted)
+        redact_paths(http->fault.error.message);
+    return (struct api_error){error_kind(&http->fault), http->fault.error.message};
 }
+
+static enum MHD_Result refuse(struct http_request *http)
+{
+    http->status = http_error_status(&http->fault);
+    http->reply.text.count = 0;
+    http->reply.failed = http->streams = false;
+    if (http->route && http->status != HTTP_UNAVAILABLE)
+        log_note(&http->server->log, "%s: %u, %s", http->route->path, http->status,
+                 http->fault.error.message);
+    struct api_error error = http_request_api_error(http);
+    http->protocol->write_error(&error, &http->reply);
+    return respond(http);
+}
+
+/* libmicrohttpd's callbacks */
 
 static enum MHD_Result begin(sl_server *server, struct MHD_Connection *mhd, const char *path,
                              const char *method, void **state)
 {
     struct connection *connection =
         MHD_get_connection_info(mhd, MHD_CONNECTION_INFO_SOCKET_CONTEXT)->socket_context;
-    struct visit *visit = *state = connection ? calloc(1, sizeof *visit) : NULL;
-    if (!visit)
+    struct http_request *http = connection ? calloc(1, sizeof *http) : NULL;
+    *state = http;
+    if (!http)
         return MHD_NO;
-    visit->mhd = mhd;
-    visit->connection = connection;
-    connection->due = next_due(server);
+    *http =
+        (struct http_request){.server = server,
+                              .path = path,
+                              .encoding = MHD_lookup_connection_value(mhd, MHD_GET_ARGUMENT_KIND, "encoding"),
+                              .status = HTTP_OK,
+                              .content_type = "application/json",
+                              .mhd = mhd,
+                              .connection = connection};
+    connection->due = next_deadline(server);
     connection->idle_since = INFINITY;
-    visit->request = (struct http_request){server, connection->socket, path, .status = HTTP_OK,
-                                           .content_type = "application/json"};
-    visit->request.encoding = MHD_lookup_connection_value(mhd, MHD_GET_ARGUMENT_KIND, "encoding");
-    visit->refused = !admit(visit, method);
-    visit->body_unread = visit->refused && (declared_length(visit) || header(visit, MHD_HTTP_HEADER_EXPECT));
-    return visit->body_unread ? refuse(visit) : MHD_YES;
+    http->refused = !admit(http, method);
+    http->body_unread = http->refused && (declared_length(http) || header(http, MHD_HTTP_HEADER_EXPECT));
+    return http->body_unread ? refuse(http) : MHD_YES;
 }
 
-static bool run(const struct route *route, struct http_request *request)
+static bool run(const struct route *route, struct http_request *http)
 {
-    return (route->takes_bytes || request_parse(request)) && route->run(request);
+    return (route->takes_bytes || parse_body(http)) && route->run(http);
 }
 
 static enum MHD_Result on_request(void *context, struct MHD_Connection *connection, const char *path,
@@ -295,42 +375,42 @@ static enum MHD_Result on_request(void *context, struct MHD_Connection *connecti
                                   size_t *upload_size, void **state)
 {
     (void)version;
-    struct visit *visit = *state;
-    if (!visit)
+    struct http_request *http = *state;
+    if (!http)
         return begin(context, connection, path, method, state);
     if (*upload_size) {
-        receive(visit, upload, *upload_size);
+        receive(http, upload, *upload_size);
         *upload_size = 0;
-        return visit->received <= DRAIN_LIMIT ? MHD_YES : MHD_NO;
+        return http->received <= DRAIN_LIMIT ? MHD_YES : MHD_NO;
     }
-    visit->connection->due = INFINITY;
-    bool ok = !visit->refused && (visit->preflight || run(visit->route, &visit->request));
-    return ok ? respond(visit) : refuse(visit);
+    http->connection->due = INFINITY;
+    bool ok = !http->refused && (http->preflight || run(http->route, http));
+    return ok ? respond(http) : refuse(http);
 }
 
 static void on_completed(void *context, struct MHD_Connection *connection, void **state,
                          enum MHD_RequestTerminationCode why)
 {
     (void)context, (void)connection, (void)why;
-    struct visit *visit = *state;
-    if (!visit)
+    struct http_request *http = *state;
+    if (!http)
         return;
-    request_free(&visit->request);
-    visit->connection->due = next_due(visit->request.server);
-    visit->connection->idle_since = os_seconds();
-    if (visit->body_unread)
-        drain(visit);
-    free(visit);
+    free_request(http);
+    http->connection->due = next_deadline(http->server);
+    http->connection->idle_since = os_seconds();
+    if (http->body_unread)
+        drain(http);
+    free(http);
     *state = NULL;
 }
 
 /* Clients that try again at once must not flood the log. */
-static void note_crowd(sl_server *server)
+static void log_refused_connection(sl_server *server)
 {
     double now = os_seconds();
-    if (server->crowd_noted_at && now - server->crowd_noted_at < CROWD_NOTE_SECONDS)
+    if (server->refusal_logged_at && now - server->refusal_logged_at < REFUSAL_LOG_SECONDS)
         return;
-    server->crowd_noted_at = now;
+    server->refusal_logged_at = now;
     log_note(&server->log,
              "turning connections away, since all %u have a request under way; a larger budget allows "
              "more, up to %d",
@@ -341,10 +421,14 @@ static void on_connection(void *context, struct MHD_Connection *mhd, void **conn
                           enum MHD_ConnectionNotificationCode event)
 {
     sl_server *server = context;
-    if (event == MHD_CONNECTION_NOTIFY_CLOSED)
+    if (event == MHD_CONNECTION_NOTIFY_CLOSED) {
         connections_remove(&server->connections, *connection);
-    else if (!(*connection = connections_add(&server->connections, socket_of(mhd), next_due(server))))
-        note_crowd(server);
+        return;
+    }
+    int socket = MHD_get_connection_info(mhd, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
+    *connection = connections_add(&server->connections, socket, next_deadline(server));
+    if (!*connection)
+        log_refused_connection(server);
 }
 
 bool http_start(sl_server *server, sl_error *error)
@@ -354,7 +438,7 @@ bool http_start(sl_server *server, sl_error *error)
     int fd = listener_open(&server->options, server->url, sizeof server->url, error);
     if (fd < 0)
         return false;
-    /* libmicrohttpd also counts those that have been hung up on, until their threads end. */
+    /* libmicrohttpd also counts connections that have been hung up on, until their threads end. */
     unsigned limit = 2 * server->connection_limit;
     sigset_t before = thread_block_signals();
     server->daemon = MHD_start_daemon(

@@ -42,9 +42,13 @@ static const char *last_name(const char *path)
 
 void redact_paths(char *message)
 {
-    for (char *word = message; *(word += strspn(word, OPENERS)); word += strcspn(word, OPENERS))
+    char *word = message + strspn(message, OPENERS);
+    while (*word) {
         if (is_path(word, strcspn(word, OPENERS))) {
             const char *name = last_name(word);
             memmove(word, name, strlen(name) + 1);
         }
+        word += strcspn(word, OPENERS);
+        word += strspn(word, OPENERS);
+    }
 }

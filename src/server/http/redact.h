@@ -1,5 +1,4 @@
-/* The library's messages name files by their paths, which are for the server's own user and not for clients.
- */
+/* Error messages name files by their paths, which clients must not learn. */
 #pragma once
 
 /* Cuts each path in a message down to its last name. Routes, and names such as org/repo, stay. */

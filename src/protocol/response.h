@@ -1,0 +1,124 @@
+/* A response in progress, and the interface of a protocol: the adapter for one API, such as OpenAI's Chat
+ * Completions. A protocol only translates. It reads JSON into an api_request, and writes an api_response
+ * either whole or as server-sent events (SSE). */
+#pragma once
+
+#include "protocol/logprobs.h"
+#include "protocol/request.h"
+#include "protocol/transcript.h"
+
+enum stop_reason { STOP_END_TURN, STOP_SEQUENCE, STOP_TOOL_CALLS, STOP_MAX_TOKENS, STOP_CONTEXT_FULL };
+
+static inline bool stop_reason_is_limit(enum stop_reason reason)
+{
+    return reason == STOP_MAX_TOKENS || reason == STOP_CONTEXT_FULL;
+}
+
+struct api_response {
+    const struct api_request *request;
+    const char *model;
+    const struct tokenizer *tokenizer;
+    size_t prompt_count;
+    char id[17];
+    size_t created;
+    struct json_writer *out;
+
+    /* The reply so far. A stream drops the log probabilities that it has sent. */
+    struct transcript transcript;
+    struct logprobs logprobs;
+
+    /* Set once the reply is over. */
+    const sl_result *result;
+    enum stop_reason stop_reason;
+    const char *stop;       /* the stop string that ended it, or NULL */
+    size_t generated_bytes; /* with the markup that no part has */
+    uint64_t logits_hash;
+
+    /* How far a stream has come. */
+    size_t part, part_sent, logprobs_sent;
+    bool part_open;
+    size_t events, content_index, content_width; /* on Responses: see struct content_part */
+};
+
+enum api_error_kind {
+    API_INVALID_REQUEST,
+    API_PROMPT_TOO_LONG,
+    API_UNAUTHORIZED,
+    API_FORBIDDEN,
+    API_NOT_FOUND,
+    API_TOO_LARGE,
+    API_BUSY,
+    API_SERVER_ERROR,
+};
+
+struct api_error {
+    enum api_error_kind kind;
+    const char *message;
+};
+
+struct protocol {
+    void (*read)(struct api_request *api);
+    void (*write_error)(const struct api_error *error, struct json_writer *out);
+    void (*write_reply)(struct api_response *res);
+
+    /* A stream. open_part and close_part may be NULL. */
+    void (*begin)(struct api_response *res);
+    void (*open_part)(struct api_response *res, const struct part *part);
+    void (*add)(struct api_response *res, const struct part *part, const char *text, size_t length);
+    void (*close_part)(struct api_response *res, const struct part *part);
+    void (*heartbeat)(struct api_response *res); /* a real event, since clients' timers ignore comments */
+    void (*end)(struct api_response *res);
+    void (*fail)(struct api_response *res, const struct api_error *error);
+
+    /* Clients recognise a prompt that is too long by the API's own words, and then shorten it themselves. */
+    void (*refuse_length)(size_t tokens, size_t limit, sl_error *error);
+    bool refuses_length_in_stream;
+    bool repeats_logprobs; /* a stream ends with all its log probabilities */
+};
+
+extern const struct protocol openai_chat_protocol, openai_completions_protocol, openai_responses_protocol,
+    anthropic_protocol;
+
+/* Marks the reply as over. The result must outlive the response. */
+void api_response_finish(struct api_response *res, const sl_result *result, const struct parser *parser);
+
+/* Writes the events for all of the transcript that the stream has not sent yet. */
+void api_response_write_deltas(struct api_response *res, const struct protocol *protocol);
+
+/* For the protocols */
+
+static inline size_t api_response_part_index(const struct api_response *res, const struct part *part)
+{
+    return (size_t)(part - res->transcript.parts.items);
+}
+
+/* A call that is not whole must never look ready to run. */
+static inline bool part_is_whole(const struct part *part)
+{
+    return part->state == PART_DONE;
+}
+
+struct response_id {
+    char text[64];
+};
+
+/* The id of one part, or for NULL of the whole response. */
+struct response_id api_response_id(const struct api_response *res, const char *prefix,
+                                   const struct part *part);
+
+/* Writes the x_sluice member, after a comma. */
+void api_response_write_x_sluice(struct api_response *res);
+
+/* Opens a server-sent event and its object, with its type in both. */
+void sse_open_event(struct json_writer *out, const char *type);
+void sse_close_event(struct json_writer *out);
+
+/* Common line readers refuse lines over 64 KiB, so the next two keep a stream's lines shorter. */
+
+/* How many bytes of the text, in whole characters, may still go in one string of an event. `width` is what
+ * that string takes as JSON, and grows by them. */
+size_t sse_text_that_fits(const char *text, size_t length, size_t *width);
+
+/* Breaks the open event's data, if it is long, into several `data:` lines between JSON values. Clients join
+ * the lines with newlines. */
+void sse_fold_data(struct json_writer *out);

@@ -48,10 +48,10 @@ def prefix(tmp_path_factory):
     return (folder / "first").rename(folder / "moved")
 
 
-def test_the_library_is_versioned_and_exports_the_headers_names_alone(prefix, version):
+def test_the_library_is_versioned_and_exports_the_headers_names_alone(prefix):
     library = only(prefix, "libsluice.so")
-    assert library.resolve().name == f"libsluice.so.{version}"
-    assert f"soname: [libsluice.so.{version.split('.')[0]}]" in shell("readelf", "--dynamic", library)
+    assert library.resolve().name == "libsluice.so.1"
+    assert "soname: [libsluice.so.1]" in shell("readelf", "--dynamic", library)
     headers = "".join(path.read_text() for path in (prefix / "include").iterdir())
     declared = set(re.findall(r"\b(sl_\w+)\(", headers))
     assert "sl_generate" in declared

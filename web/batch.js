@@ -28,7 +28,7 @@ let run = null;
 function stateOf(job, settings) {
   if (batch.running.has(job)) return ["running", batch.running.get(job).progress];
   if (job.error) return ["failed", job.error];
-  if (batch.wasCut(job)) return ["failed", "The budget or the context window cut the reply short; raise it"];
+  if (batch.wasCut(job)) return ["failed", "The budget cut the reply short; raise it"];
   if (batch.isDone(job, settings)) return ["done", summaryOf(job.reply)];
   return [
     "waiting",

@@ -18,9 +18,12 @@ export const jobs = await store.all();
 /** The jobs under way, each with its {reply, progress} so far. */
 export const running = new Map();
 
-/** By the budget or the context window, and not by the limit that was asked for. */
-export const wasCut = ({ reply, settings }) =>
-  reply?.finish === "length" && reply.usage?.completion_tokens !== settings.max_tokens;
+/** Whether the budget cut the reply short. `sluice batch` also keeps a reply that any other limit ended. */
+export function wasCut({ reply, settings }) {
+  if (reply?.figures?.finish) return reply.figures.finish === "budget_full";
+  // An older record lacks the cause, so any limit but the one that was asked for counts.
+  return reply?.finish === "length" && reply.usage?.completion_tokens !== settings.max_tokens;
+}
 
 const agree = (used, present) => !used || !present || used === present;
 

@@ -183,6 +183,18 @@ class TestChat:
         reply = chat(user("@forever" + "x" * 19_950), max_tokens=32_000)
         assert (reply.choices[0].finish_reason, reply.usage.total_tokens) == ("length", 20_000)
 
+    def test_x_sluice_tells_why_a_reply_ended(self, server):
+        def finish(text, tokens, **more):
+            body = body_for(CHAT, text, tokens, tools=[], **more)
+            whole, streamed = server.reply(CHAT, body), server.stream(CHAT, body)[-2]
+            assert whole["x_sluice"]["finish"] == streamed["x_sluice"]["finish"]
+            return whole["x_sluice"]["finish"]
+
+        assert finish("hi", 100) == "end_of_text"
+        assert finish("@forever", 100, stop=["again"]) == "stop_string"
+        assert finish("@forever", 3) == "max_tokens"
+        assert finish("@forever" + "x" * 19_950, 32_000) == "context_full"
+
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("streamed", [False, True])

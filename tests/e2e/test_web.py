@@ -407,6 +407,25 @@ def test_a_batch_takes_a_named_encoding_and_does_again_what_was_cut_or_is_stale(
     assert jobs[-1]["text"] == "шлюз"
 
 
+def test_a_batch_keeps_a_reply_that_filled_the_context_and_not_one_that_the_budget_cut(
+    page, server, home, tmp_path
+):
+    load(server, home / "models/parrot", context_window=100)
+    (tmp_path / "loop.txt").write_text("@forever")
+    page.open(f"{server.url}/#batch")
+    page.upload("#batch-files", [tmp_path / "loop.txt"])
+    page.click("#batch-run", "Run 1 file")
+    page.wait("#jobs .done", "cut short by a limit")
+    eventually(lambda: "reply" in saved_records(page, "batch")[0])
+    (job,) = saved_records(page, "batch")
+    assert (job["reply"]["finish"], job["reply"]["figures"]["finish"]) == ("length", "context_full")
+
+    job["reply"]["figures"]["finish"] = "budget_full"
+    saved_records(page, "batch", job)
+    page.open(f"{server.url}/#batch")
+    page.wait("#jobs .failed", "The budget cut the reply short")
+
+
 def test_a_batch_takes_a_double_click_and_a_prompt_of_spaces(page, server, tmp_path):
     for name in "a.txt", "b.txt":
         (tmp_path / name).write_text("@think")

@@ -1,37 +1,92 @@
 #!/usr/bin/env python3
-"""Hold the speeds that `sluice plan` predicts against measured ones, on the standard workloads.
+"""Check that the ranges which `sluice plan` predicts hold the reads and speeds that runs then measure.
 
-Each round asks for a plan and then runs the workload as compare.py does, without speculation. A row's figures
-are the medians of its rounds. A round in which other programs took over 8% of the CPU is dropped, and the
-same command makes it up. The exit status is 1 if a prediction is off by more than a quarter.
+By default it runs granite-3.1-1b-a400m at three budgets, on three prompts that the routing curve was not
+fitted to, and the MoE stand-in at 2G, 4G and 8G. With --device cuda it runs the stand-ins at GPU budgets, and
+uses no cgroups. Runs are greedy and without speculation. Speeds need an idle machine: a run during which
+other programs took over 8% of the CPU is marked, and fails the check. So does any figure outside its range.
 """
 
 import argparse
+import contextlib
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import cap
+import common
 import workloads as w
 
-TOLERANCE = 0.25
 BUSY = 0.08
-DECODING = [*w.MOE_CAPPED.values(), w.MOE_RESIDENT, w.DENSE_CAPPED, w.DENSE_RESIDENT]
-FAMILIES = [w.GEMMA_CAPPED, w.QWEN36_CAPPED, w.GPT_OSS_CAPPED]
-WORKLOADS = {work.name: work for work in DECODING + FAMILIES}
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+GRANITE_BUDGETS = ("550M", "850M", "1500M")
+GRANITE_TOKENS = 64
+PROMPTS = {
+    "prose": "Explain to a child how a canal lock lifts a boat, and why it needs no pump.",
+    "code": "Write a C function that reverses a singly linked list, with a comment on each step.",
+    "french": "Raconte en quelques phrases l'histoire du canal du Midi.",
+}
+READS, HITS = "decode_bytes_read_per_token", "expert_hit_rate"
+# The key of each figure, its heading, and what it is multiplied by.
+FIGURES = {
+    READS: ("Reads, MiB a token", 2**-20),
+    HITS: ("Expert hits, %", 100),
+    w.DECODE: ("Decoding, tok/s", 1),
+    w.PREFILL: ("Prefill, tok/s", 1),
+}
 
-Figures = dict[str, float]
+Report = dict[str, Any]
 
 
-def report_of(*command: object) -> dict[str, Any]:
-    return dict(
-        json.loads(subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, check=True).stdout)
-    )
+@dataclass(frozen=True)
+class Case:
+    name: str
+    model: str  # granite, or the name of a stand-in
+    prompt: str
+    tokens: int
+    flags: tuple[str, ...]  # for both the plan and the run
+    cap_gib: int | None = None
+    warm_up: bool = False
+
+
+def standin_case(name: str, work: w.Workload) -> Case:
+    flags = [f"--device={work.device}"]
+    flags += [f"--budget={work.cap_gib}G"] if work.cap_gib else []
+    flags += [f"--gpu-budget={work.gpu_gib}G"] if work.gpu_gib else []
+    cap_gib = work.cap_gib if work.device == "cpu" else None
+    return Case(name, work.model, w.prompt(work.words), work.tokens, tuple(flags), cap_gib, work.warm_up)
+
+
+def standin_rows(rows: dict[str, w.Row], names: str) -> dict[str, list[Case]]:
+    return {name: [standin_case(name, rows[name].workload)] for name in names.split()}
+
+
+def granite_cases(budget: str) -> list[Case]:
+    flags = ("--device=cpu", f"--budget={budget}")
+    return [
+        Case(f"granite-{budget.lower()} {name}", GRANITE, text, GRANITE_TOKENS, flags)
+        for name, text in PROMPTS.items()
+    ]
+
+
+STANDARD = {
+    "cpu": {f"granite-{budget.lower()}": granite_cases(budget) for budget in GRANITE_BUDGETS}
+    | standin_rows(w.CPU_ROWS, "moe-2g moe-4g moe-8g"),
+    "cuda": standin_rows(w.GPU_ROWS, "moe-resident moe-8g moe-4g moe-4g-4g dense-8g"),
+}
+FURTHER = {
+    "cpu": standin_rows(w.CPU_ROWS, "moe-resident dense-8g 8b-resident gemma-2g qwen3.6-4g gpt-oss-4g"),
+    "cuda": {},
+}
+
+
+def report_of(*command: object) -> Report:
+    return dict(json.loads(subprocess.check_output(list(map(str, command)))))
 
 
 def cpu_clocks() -> tuple[float, float]:
@@ -41,89 +96,83 @@ def cpu_clocks() -> tuple[float, float]:
     return (user + nice + system) / os.sysconf("SC_CLK_TCK") - sum(own), elapsed * (os.cpu_count() or 1)
 
 
-def numbers_of(report: dict[str, Any]) -> Figures:
-    return {key: value for key, value in report.items() if isinstance(value, int | float)}
-
-
-def run_round(args: argparse.Namespace, work: w.Workload) -> dict[str, Figures]:
-    model = w.model_path(args.models, work.model)
-    shared = [model, "--json", "--mode=baseline", *([f"--budget={work.cap_gib}G"] if work.cap_gib else [])]
-    cap.evict(model)
-    with cap.capped(work.cap_gib) as capped, tempfile.NamedTemporaryFile("w") as prompt:
-        prompt.write(w.prompt(work.words))
+def run_case(args: argparse.Namespace, case: Case) -> tuple[Report, Report]:
+    """Returns the prediction and the run."""
+    is_standin = case.model != GRANITE
+    model = w.model_path(args.models, case.model) if is_standin else GRANITE
+    shared = [model, "--json", "--mode=baseline", *case.flags]
+    with contextlib.ExitStack() as stack:
+        capped = stack.enter_context(cap.capped(case.cap_gib if args.cgroups else None))
+        prompt = stack.enter_context(tempfile.NamedTemporaryFile("w", encoding="utf-8"))
+        prompt.write(case.prompt)
         prompt.flush()
-        # A plan's prefill is that of all its tokens, and its decoding that of its last.
-        plans = []
-        for tokens in work.words + work.tokens, work.words:
-            cap.warm_memory(1)
-            plans.append(report_of(*capped, args.sluice, "plan", *shared, f"--tokens={tokens}"))
-        cap.warm_memory(work.cap_gib or 1)
-        flags = ["--raw", f"--prompt-file={prompt.name}", f"--max-tokens={work.tokens}", "--quick"]
-        flags += [f"--max-seconds={args.seconds}", *(["--warm-up"] if work.warm_up else [])]
-        measured = report_of(*capped, args.sluice, "bench", *shared, *flags)["runs"][0]
-    predicted = plans[0] | {"prefill_tok_s": plans[1]["prefill_tok_s"]}
-    if work.warm_up:  # its timed prefill is not a first one
-        del measured["prefill_tok_s"]
-    return {"plan": numbers_of(predicted), "run": numbers_of(measured)}
+        flags = [
+            f"--prompt-file={prompt.name}",
+            f"--max-tokens={case.tokens}",
+            f"--max-seconds={args.seconds}",
+        ]
+        flags += ["--quick", *(["--raw"] if is_standin else []), *(["--warm-up"] if case.warm_up else [])]
+        if not args.reads_only:
+            cap.make_cold([Path(model)] if is_standin else [], case.cap_gib or 2)
+        run = report_of(*capped, args.sluice, "bench", *shared, *flags)["runs"][0]
+
+        def plan(tokens: int) -> Report:
+            quick = ["--quick"] if args.reads_only else []
+            return report_of(*capped, args.sluice, "plan", *shared, f"--tokens={tokens}", *quick)
+
+        # A plan's decoding is that of its last token, and its prefill that of all its tokens.
+        predicted = plan(run["prompt_tokens"] + len(run["token_ids"]))
+        if case.warm_up or args.reads_only:  # a warm prefill is not what a plan predicts
+            predicted.pop(w.PREFILL, None)
+        else:
+            first = plan(run["prompt_tokens"])
+            predicted |= {key: first[key] for key in (w.PREFILL, f"{w.PREFILL}_range")}
+            predicted["measured"] &= first["measured"]
+    return predicted, run
 
 
-def medians(rounds: list[dict[str, Figures]], key: str) -> tuple[float, float] | None:
-    plan, run = (
-        [value for r in rounds if (value := r[side].get(key)) is not None] for side in ("plan", "run")
-    )
-    return (statistics.median(plan), statistics.median(run)) if plan and run else None
-
-
-def print_table(results: dict[str, list[dict[str, Figures]]]) -> bool:
-    """Returns whether every speed is within the tolerance."""
-    print("| Predicted; measured | Rounds | Decoding, tok/s | Prefill, tok/s | Expert hits |")
-    print("| --- " * 5 + "|")
-    met = all(results.values())
-    for name in filter(results.get, WORKLOADS):
-        cells = []
-        for pair in (medians(results[name], key) for key in ("decode_tok_s", "prefill_tok_s")):
-            error = pair[0] / pair[1] - 1 if pair else 0
-            met &= abs(error) <= TOLERANCE
-            verdict = "" if abs(error) <= TOLERANCE else ", **missed**"
-            cells.append(f"{pair[0]:.3g}; {pair[1]:.3g}: {error:+.0%}{verdict}" if pair else "")
-        hits = medians(results[name], "expert_hit_rate")
-        cells.append(f"{hits[0]:.0%}; {hits[1]:.0%}" if hits else "")
-        print(f"| `{name}` | {len(results[name])} |", " | ".join(cells), "|")
-    return met
+def judge(predicted: Report, run: Report, key: str) -> tuple[str, bool]:
+    """Returns a cell of the table, and whether the range holds."""
+    if predicted.get(key) is None or run[key] is None:
+        return "", True
+    scale = FIGURES[key][1]
+    low, high = (end * scale for end in predicted[f"{key}_range"])
+    value = run[key] * scale
+    # Reads are judged to the MiB, since a run also reads a row of embeddings for each token.
+    holds = low - 1 < value < high + 1 if key == READS else low <= value <= high
+    return f"{value:.3g} in {low:.3g} to {high:.3g}{'' if holds else ', **outside**'}", holds
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"of {', '.join(WORKLOADS)}; default: all")
-    parser.add_argument("--sluice", type=Path, default=Path("build/sluice"))
-    parser.add_argument("--models", type=Path, default=Path("build/stand-ins"))
-    parser.add_argument(
-        "--results", type=Path, default=Path("build/predictions.json"), help="resumed if it exists"
-    )
-    parser.add_argument("--runs", type=int, default=3)
+    parser = common.make_parser(__doc__)
+    names = "; ".join(f"{device}: {', '.join(STANDARD[device] | FURTHER[device])}" for device in STANDARD)
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=names)
+    common.add_sluice_flag(parser)
+    common.add_models_flag(parser)
+    parser.add_argument("--device", choices=STANDARD, default="cpu")
     parser.add_argument("--seconds", type=float, default=60, help="of decoding, at most")
+    parser.add_argument("--reads-only", action="store_true", help="no speeds, so the machine may be busy")
+    parser.add_argument("--results", type=Path, default=common.BUILD / "predictions.json", help="to write")
     args = parser.parse_args()
-    if unknown := set(args.rows) - set(WORKLOADS):
-        parser.error(f"there is no row {min(unknown)}")
+    rows = STANDARD[args.device] | FURTHER[args.device]
+    common.check_choices(parser, args.rows, rows)
+    args.cgroups = args.device == "cpu" and cap.has_cgroups()
 
-    results = json.loads(args.results.read_text()) if args.results.exists() else {}
-    for done in range(args.runs):
-        for name in args.rows or WORKLOADS:
-            if len(results.setdefault(name, [])) <= done:
-                before = cpu_clocks()
-                figures = run_round(args, WORKLOADS[name])
-                others, whole = (after - start for after, start in zip(cpu_clocks(), before, strict=True))
-                print(
-                    f"round {done + 1}, {name}: other programs took {others / whole:.0%} of the CPU",
-                    file=sys.stderr,
-                )
-                if others > BUSY * whole:
-                    continue
-                results[name].append(figures)
-                staged = args.results.with_suffix(".new")
-                staged.write_text(json.dumps(results))
-                staged.replace(args.results)
-    sys.exit(0 if print_table(results) else 1)
+    results, lines, all_hold = {}, [], True
+    for case in (case for row in args.rows or STANDARD[args.device] for case in rows[row]):
+        print(case.name, file=sys.stderr)
+        before = cpu_clocks()
+        predicted, run = run_case(args, case)
+        others, whole = (after - start for after, start in zip(cpu_clocks(), before, strict=True))
+        busy = not args.reads_only and (others > BUSY * whole or not predicted["measured"])
+        cells, verdicts = zip(*(judge(predicted, run, key) for key in FIGURES), strict=True)
+        all_hold &= all(verdicts) and not busy
+        lines.append([case.name, *cells, "busy" if busy else "yes" if all(verdicts) else "**no**"])
+        results[case.name] = {"plan": predicted, "run": run, "others_cpu_share": others / whole}
+        common.write_atomically(args.results, json.dumps(results))
+    heading = ["Measured, and the range", *(title for title, _ in FIGURES.values()), "Holds"]
+    print(common.markdown_table(heading, lines), end="")
+    sys.exit(0 if all_hold else 1)
 
 
 if __name__ == "__main__":

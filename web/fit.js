@@ -39,19 +39,64 @@ function showVerdict(kind, words) {
   update($("fit-verdict"), words);
 }
 
-function showSpeed({ speed, experts }) {
-  update(
-    $("fit-speed"),
-    speed && [
-      figure("Replies", number(speed.decode_tok_s), "tok/s"),
-      figure("Prompts", number(speed.prefill_tok_s), "tok/s"),
-      figure("Read a token", size(speed.bytes_read)),
-      experts > 0 && figure("Expert hits", percent(speed.expert_hit_rate)),
-    ],
-  );
+const between = ([low, high], format) =>
+  format(low) === format(high) ? format(low) : `${format(low)} to ${format(high)}`;
+
+/** A prediction is good for two digits at most. */
+const rough = (value) => number(value && Number(value.toPrecision(2)));
+
+/** The prediction to show, and the words for what it rests on. */
+function predictionOf(plan) {
+  const { device } = chosen();
+  if (plan.gpu_speed && device === "cuda") return [plan.gpu_speed, "this machine's GPU"];
+  return plan.speed ? [plan.speed, "this machine's CPU"] : [plan.typical_speed, "a typical CPU, not this one"];
 }
 
-/** Its scale is logarithmic. */
+function showSpeed(speed, experts) {
+  update($("fit-speed"), [
+    figure("Replies", rough(speed.decode_tok_s), "tok/s", between(speed.decode_tok_s_range, rough)),
+    figure("Prompts", rough(speed.prefill_tok_s), "tok/s", between(speed.prefill_tok_s_range, rough)),
+    figure("Read a token", size(speed.bytes_read), "", speed.bytes_read > 0 && between(speed.bytes_read_range, size)),
+    experts > 0 &&
+      figure(
+        "Expert hits",
+        percent(speed.expert_hit_rate),
+        "",
+        speed.expert_hit_rate < 1 && between(speed.expert_hit_rate_range, percent),
+      ),
+  ]);
+}
+
+function drafterNote({ bytes, fits, pays, speedup, acceptance_rate }) {
+  const drafter = `A small drafter of ${size(bytes)}`;
+  if (!fits) return `${drafter} would not fit.`;
+  if (!pays) return speedup[1] !== null && `${drafter} would gain nothing.`;
+  const accepted = between(acceptance_rate, percent);
+  return `${drafter} would make replies ${between(speedup, rough)} times as fast, with ${accepted} of its guesses accepted.`;
+}
+
+function gpuNote(plan, shown) {
+  if (plan.gpu_speed && shown !== plan.gpu_speed && chosen().device !== "cpu")
+    return `On the GPU, replies would come at ${between(plan.gpu_speed.decode_tok_s_range, rough)} tok/s.`;
+  if (!plan.gpu_speed && chosen().device === "cuda")
+    return "For the GPU's speed, run 'sluice doctor' once, and choose budgets that suit the GPU.";
+}
+
+function showPrediction(plan) {
+  const [speed, basis] = predictionOf(plan);
+  const longest = plural(speed.longest_tokens, "token");
+  const notes = [
+    `Predicted for ${plural(plan.tokens, "token")} on ${basis}, with no drafter.`,
+    plan.speed_unknown && `${sentence(plan.speed_unknown)}.`,
+    gpuNote(plan, speed),
+    `The budget holds ${longest}, and then gives ${between(speed.longest_decode_tok_s_range, rough)} tok/s.`,
+    drafterNote(speed.drafter_gain),
+  ];
+  showSpeed(speed, plan.experts);
+  update($("fit-note"), notes.filter(Boolean).join(" "));
+}
+
+/** The slider's scale is logarithmic. */
 function showSlider(plan) {
   span = [plan.smallest_budget, Math.min(plan.resident_budget, plan.available_bytes)];
   slider.hidden = $("slider-ends").hidden = span[1] <= span[0];
@@ -69,7 +114,6 @@ function showSlider(plan) {
 function showPlan(plan) {
   const experts = plan.experts && `${plan.active_experts} of ${plan.experts} experts`;
   const window = `a window of ${number(plan.context_window)} tokens`;
-  const basis = `Predicted for ${plural(plan.tokens, "token")} on this machine's CPU, with no drafter.`;
   update(
     $("fit-facts"),
     joined(
@@ -81,13 +125,10 @@ function showPlan(plan) {
     ),
   );
   showVerdict(...verdictOf(plan));
-  showSpeed(plan.fits ? plan : {});
+  if (plan.fits) showPrediction(plan);
+  else for (const id of ["fit-speed", "fit-note"]) update($(id));
   showSlider(plan);
   update($("fit-memory"), plan.fits && memoryShares(plan.memory));
-  update(
-    $("fit-note"),
-    plan.fits && (plan.speed ? basis : `The speed is unknown. ${sentence(plan.speed_unknown)}.`),
-  );
   update($("load"), plan.download_bytes ? `Download ${size(plan.download_bytes)} and load` : "Load");
   $("pull").hidden = !plan.download_bytes;
 }
@@ -124,7 +165,7 @@ export function showFit(name) {
   update($("fit-name"), name);
   update($("fit-facts"));
   clear();
-  showVerdict("", "Reading its headers. The first time, this also measures the machine.");
+  showVerdict("", "Reading its headers. This may also measure the machine.");
   refreshFit();
 }
 

@@ -48,7 +48,7 @@ function entry(model) {
   return make("li", button);
 }
 
-/** Heads serve only as drafters, and what cannot run goes last. */
+/** Trained heads are listed only as drafters. Models that cannot run go last. */
 function showLocal() {
   const words = $("model-name").value.trim().toLowerCase();
   const whole = local.filter((model) => !model.head).sort((a, b) => Boolean(a.problem) - Boolean(b.problem));
@@ -110,7 +110,7 @@ function showLoaded() {
   );
 }
 
-/** The request lasts as long as the change, and /health tells how far that is. */
+/** The request returns when the change is done. Meanwhile /health reports its progress. */
 async function change(path, body, words) {
   if (changing || health.load) return;
   [changing, cancelled] = [true, false];

@@ -1,245 +1,346 @@
 #include "plan/prediction.h"
 
-#include "model/layout.h"
-
 #include <math.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+#include <xxhash.h>
 
-/* Fitted to real models' routing by bench/fit_routing.py. */
-static const double MISS_SCALE = 1.9, MISS_POWER = 0.95, MISS_TAIL = 1.2, TOUCH_POWER = 0.72;
+/* How far the cost model is off when its inputs are right, as logarithms: in a speed on the CPU and on a GPU,
+ * and in the share of reads that are wrong guesses. */
+static const double CPU_DOUBT = 0.2, GPU_DOUBT = 0.3, GUESS_DOUBT = 0.07;
 
-/* A router that is applied early names 89% of Qwen3-30B-A3B's choices. The wrong guesses are read too. */
-static const double WRONG_GUESSES = 0.11;
+/* Bytes a second at which a drafter is read and quantized. */
+static const double LOAD_RATE = 1e9;
 
-/* For each layer: the threads' meetings, and each state's multiply-adds in a step of a recurrence. */
-enum { MEETINGS = 6, STATE_STEPS = 3 };
+/* The share of first guesses that are accepted: on prose with a weak drafter, and on code with a good one. */
+static const sl_range ACCEPTANCE_RATES = {0.6, 0.85};
 
-/* The most rows that share one reading of a weight, and queries of a key. */
-enum { ROWS_A_READING = 128, QUERIES_A_READING = 48 };
+/* A smaller speed-up is within the noise, and is no reason to get a drafter. */
+static const double WORTHWHILE_SPEEDUP = 1.1;
 
-struct situation {
-    const struct model_layout *layout;
-    const struct model_config *config;
-    const sl_plan *plan;
-    const struct sl_speeds *speeds;
-    struct disk_speeds disk;
-    struct model_work demand;
-    double cached;       /* the share of the experts */
-    double expert_bytes; /* of one */
-    double miss_bytes;   /* with its share of wrong guesses */
+/* A typical draft model has a sixteenth of the target's weights, within the sizes that are published. */
+static const double TYPICAL_SHARE = 1.0 / 16, SMALLEST_DRAFTER = 135e6, LARGEST_DRAFTER = 600e6;
+enum { TYPICAL_LAYERS = 28, LONGEST_CHAIN = 16 };
+
+/* Drafters' float matrices are quantized to this as they load. */
+#define DRAFTER_TYPE DTYPE_Q8_0
+
+enum { USUAL_PROMPT = 512, USUAL_REPLY = 256 };
+
+static struct cost_model cost_model_for(const struct planner *planner, const sl_plan *plan)
+{
+    return (struct cost_model){workload_of(planner->layout), plan, &planner->machine, .routing = 0};
+}
+
+/* A pass at the plan's depth in which every row wants logits: plain decoding, or verifying a draft. */
+static struct pass_estimate decoding_pass(const struct cost_model *model, double rows)
+{
+    return cost_of_pass(model, (struct pass_size){rows, rows, .depth = model->plan->tokens});
+}
+
+/* The prior for speculation */
+
+/* Sums up the cost model in the few terms that the latency curve can put to scale. */
+static struct latency_prior latency_prior_of(const struct cost_model *model)
+{
+    enum { ROWS = 8 };
+    struct pass_estimate one = decoding_pass(model, 1), many = decoding_pass(model, ROWS);
+    struct latency_prior prior = {.busy = one.compute_seconds,
+                                  .row_share = (many.compute_seconds / one.compute_seconds - 1) / (ROWS - 1),
+                                  .dense_reads = one.dense_read_seconds,
+                                  .misses = one.expert_read_seconds};
+    if (prior.misses > 0)
+        prior.miss_growth = log(many.expert_read_seconds / prior.misses) / log(ROWS);
+    return prior;
+}
+
+/* A drafter runs on the target's device, and is always resident. */
+static struct latency_prior drafter_prior(const struct cost_model *target, struct workload drafter)
+{
+    struct cost_model model = *target;
+    model.workload = drafter;
+    struct latency_prior prior = latency_prior_of(&model);
+    return (struct latency_prior){.busy = prior.busy, .row_share = prior.row_share};
+}
+
+struct spec_prior forecast_costs(const struct cost_model *target, const struct workload *drafter)
+{
+    const sl_plan *plan = target->plan;
+    struct spec_prior prior = {.target = latency_prior_of(target)};
+    if (!drafter)
+        return prior;
+    double held = (double)plan->drafter;
+    prior.drafter = drafter_prior(target, *drafter);
+    prior.load_seconds = held / LOAD_RATE;
+    if (plan->streamed_bytes)
+        prior.crowding = fmin(held / (double)plan->streamed_bytes, 1);
+    else if (plan->expert_cache < plan->expert_bytes)
+        prior.crowding = held / (held + (double)plan->expert_cache);
+    return prior;
+}
+
+static struct spec_prior forecast_with_head(const struct cost_model *target, struct head_summary head)
+{
+    uint32_t layers = head.layout->config.layer_count;
+    struct workload step =
+        workload_of_bytes(DRAFTER_TYPE, (double)head.step_bytes, head.block > 1 ? 0 : layers);
+    struct spec_prior prior = forecast_costs(target, &step);
+    struct latency_prior token =
+        drafter_prior(target, workload_of_bytes(DRAFTER_TYPE, (double)head.token_bytes, 0));
+    prior.token_seconds = head.token_bytes ? token.busy * token.row_share : 0;
+    prior.first_step =
+        drafter_prior(target, workload_of_bytes(DRAFTER_TYPE, (double)head.first_step_bytes, layers));
+    /* A head may borrow the target's output matrix, which streams with the target's other weights. */
+    prior.first_step.dense_reads =
+        prior.target.dense_reads * (double)head.borrowed_bytes / (double)target->plan->dense_bytes;
+    prior.first_step_rows = head.block;
+    if (head.block == 1)
+        prior.drafter.dense_reads = prior.first_step.dense_reads;
+    return prior;
+}
+
+struct spec_prior forecast_for(const struct planner *planner, const sl_plan *plan)
+{
+    struct cost_model target = cost_model_for(planner, plan);
+    if (planner->head)
+        return forecast_with_head(&target, head_summary(planner->head));
+    if (!planner->draft_model)
+        return forecast_costs(&target, NULL);
+    struct workload drafter = workload_of(planner->draft_model->layout);
+    return forecast_costs(&target, &drafter);
+}
+
+uint64_t forecast_key(const struct planner *planner, const sl_plan *plan, const char *kernels,
+                      struct reader_options reading)
+{
+    char host[256] = "", text[512];
+    gethostname(host, sizeof host - 1);
+    /* The budget is rounded, since the default follows free memory and is never quite the same twice. */
+    double room = round(8 * log2((double)MIN(plan->budget, plan->resident_budget)));
+    if (planner->gpu)
+        room += 1000 * round(8 * log2((double)(plan->host_kept + plan->host_expert_cache + 1)));
+    snprintf(text, sizeof text, "%s %s %s %s %g %u %g %u %g %u", SLUICE_VERSION, host, kernels,
+             reading.method, (double)reading.rate, planner->threads, room, planner->layout->kv.bits,
+             (double)planner->layout->kv.budget, planner->spec.accept_top_k);
+    uint64_t key = catalog_fingerprint(planner->layout->catalog, XXH3_64bits(text, strlen(text)));
+    if (planner->head)
+        return catalog_fingerprint(head_summary(planner->head).layout->catalog,
+                                   key + planner->layout->kv.aux_window);
+    return planner->draft_model ? catalog_fingerprint(planner->draft_model->layout->catalog, key) : key;
+}
+
+/* Speeds and their ranges */
+
+static struct pass_estimate decode_token(const struct cost_model *model)
+{
+    return decoding_pass(model, 1);
+}
+
+/* One token's share of a first prompt. Its first chunk reads all that it uses, into untouched memory. */
+static struct pass_estimate prefill_token(const struct cost_model *model)
+{
+    const sl_plan *plan = model->plan;
+    double chunks = ceil((double)plan->tokens / plan->prefill_chunk);
+    struct pass_size size = {plan->tokens / chunks, .logit_rows = 1, .depth = plan->tokens / 2.0};
+    double later_seconds = (chunks - 1) * cost_of_pass(model, size).seconds;
+    size.cold = true;
+    struct pass_estimate first = cost_of_pass(model, size);
+    uint64_t held = plan->host_budget ? plan->host_kept + plan->host_expert_cache
+                                      : plan->kept + plan->state + plan->expert_cache;
+    double fresh_bytes = fmin((double)held, first.bytes_read + (double)plan->state);
+    first.seconds += later_seconds + fresh_bytes * cost_model_processor(model)->fresh_byte;
+    first.seconds /= plan->tokens;
+    return first;
+}
+
+/* An estimate with typical routing, and with the two ends of the range of real routing. */
+struct routing_cases {
+    struct pass_estimate best, typical, worst;
 };
 
-/* Routing */
-
-double prediction_miss_rate(double cached, double active)
+static struct routing_cases estimate_cases(struct cost_model model,
+                                           struct pass_estimate (*estimate)(const struct cost_model *))
 {
-    return pow(fmax(1 - cached, 0), MISS_TAIL) / (1 + MISS_SCALE * pow(cached / sqrt(active), MISS_POWER));
+    struct routing_cases cases = {.typical = estimate(&model)};
+    model.routing = -1;
+    cases.best = estimate(&model);
+    model.routing = 1;
+    cases.worst = estimate(&model);
+    return cases;
 }
 
-/* The experts of a layer that consecutive rows choose. They agree far more than dice would. */
-static double experts_touched(const struct model_config *cfg, double rows)
+/* Independent doubts add in quadrature, as logarithms. */
+static sl_range widen(double low, double typical, double high, double doubt)
 {
-    return cfg->moe.experts
-               ? cfg->moe.experts *
-                     (1 - pow(1 - (double)cfg->moe.active_experts / cfg->moe.experts, pow(rows, TOUCH_POWER)))
-               : 0;
+    if (!typical)
+        return (sl_range){0, 0};
+    return (sl_range){typical / exp(hypot(log(typical / low), doubt)),
+                      typical * exp(hypot(log(high / typical), doubt))};
 }
 
-/* Arithmetic */
-
-static double shared_cost(struct cost cost, double rows, double most)
+/* The doubts are the routing, the unsteadiness that the probe saw, and the cost model itself. */
+static sl_range speed_range(const struct cost_model *model, struct routing_cases cases)
 {
-    return cost.fixed * ceil(rows / most) + cost.a_row * rows;
+    const struct pass_estimate *pass = &cases.typical;
+    double disk_seconds = cost_overlap(model->machine->disk, 0, pass->bytes_read);
+    double disk_share = disk_seconds / (disk_seconds + pass->compute_seconds);
+    double spread =
+        disk_share * model->machine->disk.spread + (1 - disk_share) * cost_model_processor(model)->spread;
+    double doubt = hypot(spread, model->plan->host_budget ? GPU_DOUBT : CPU_DOUBT);
+    return widen(1 / cases.worst.seconds, 1 / pass->seconds, 1 / cases.best.seconds, doubt);
 }
 
-static double product_seconds(const struct situation *s, const double weights[DTYPE_LIMIT], double rows)
+static void predict_speeds(const struct planner *planner, const sl_plan *plan, sl_prediction *out)
 {
-    double seconds = 0;
-    for (enum dtype type = 0; type < DTYPE_LIMIT; type++)
-        seconds += weights[type] * shared_cost(s->speeds->products[type], rows, ROWS_A_READING);
-    return seconds;
+    struct cost_model model = cost_model_for(planner, plan);
+    struct routing_cases decode = estimate_cases(model, decode_token);
+    struct routing_cases prefill = estimate_cases(model, prefill_token);
+    const struct pass_estimate *token = &decode.typical;
+    double disk = planner->machine.disk.alone;
+    *out = (sl_prediction){
+        .decode_tok_s = 1 / token->seconds,
+        .prefill_tok_s = 1 / prefill.typical.seconds,
+        .compute_seconds = token->compute_seconds,
+        .read_seconds = token->dense_read_seconds + token->expert_read_seconds,
+        .multiply_adds = (uint64_t)token->multiply_adds,
+        .bytes_read = (uint64_t)token->bytes_read,
+        .expert_hit_rate = token->hit_rate,
+        .disk = disk ? disk : NAN,
+        .decode_range = speed_range(&model, decode),
+        .prefill_range = speed_range(&model, prefill),
+        .bytes_read_range = widen(decode.best.bytes_read, token->bytes_read, decode.worst.bytes_read,
+                                  plan->experts && !plan->streamed_bytes ? GUESS_DOUBT : 0),
+        .expert_hit_range = {decode.worst.hit_rate, decode.best.hit_rate},
+        .measured = planner->machine.measured,
+    };
 }
 
-static double positions_seen(const struct situation *s, unsigned group, double depth)
+double prediction_usual_request(const struct planner *planner, const sl_plan *plan)
 {
-    uint32_t window = s->layout->kv.groups[group].window;
-    return window ? fmin(depth, window) : depth;
+    struct cost_model model = cost_model_for(planner, plan);
+    struct pass_size prompt = {USUAL_PROMPT, .logit_rows = 1, .depth = USUAL_PROMPT / 2.0};
+    return cost_of_pass(&model, prompt).seconds + USUAL_REPLY * decode_token(&model).seconds;
 }
 
-/* For rows that have `depth` positions behind them, on average. */
-static double attention_seconds(const struct situation *s, double rows, double depth)
+/* A drafter's gain */
+
+/* The most tokens a second that a chain of guesses gives, if each is accepted at that rate and only after
+ * the one before it. It sets *size to that chain's length. */
+static double best_chain(const struct cost_model *target, const struct spec_prior *prior, uint32_t longest,
+                         double acceptance_rate, uint32_t *size)
 {
-    struct cost cost = s->speeds->attention[kv_width_index(s->layout->kv.bits)];
-    double seconds = 0;
-    for (unsigned group = 0; group < s->layout->kv.group_count; group++) {
-        double keys = s->demand.key_columns[group], queries = s->demand.query_columns[group];
-        seconds += positions_seen(s, group, depth) * keys *
-                   shared_cost(cost, rows * queries / keys, QUERIES_A_READING);
+    double step = latency_prior_seconds(prior->drafter, 1), drafting = step;
+    if (prior->first_step_rows)
+        drafting = latency_prior_seconds(prior->first_step, prior->first_step_rows);
+    double best = 0, tokens = 1;
+    for (uint32_t guesses = 1; guesses <= longest; guesses++, drafting += step) {
+        tokens += pow(acceptance_rate, guesses);
+        double seconds =
+            drafting + tokens * prior->token_seconds + decoding_pass(target, guesses + 1).seconds;
+        if (tokens / seconds > best) {
+            best = tokens / seconds;
+            *size = guesses;
+        }
     }
-    return seconds;
+    return best;
 }
 
-/* All of a pass but its experts. Its last row has logits. A recurrence's state is read and written, like a
- * weight twice. */
-static double dense_seconds(const struct situation *s, double rows, double depth)
+/* The plan with a typical draft model, whose memory the target loses. */
+static bool plan_typical_drafter(const struct planner *planner, uint32_t tokens, sl_plan *plan,
+                                 uint64_t *bytes)
 {
-    struct cost floats = s->speeds->products[DTYPE_F32];
-    return product_seconds(s, s->demand.dense, rows) + product_seconds(s, s->demand.output, 1) +
-           attention_seconds(s, rows, depth) +
-           s->demand.state * (2 * floats.fixed + STATE_STEPS * rows * floats.a_row) +
-           MEETINGS * s->config->layer_count * s->speeds->meeting;
-}
-
-static double expert_seconds(const struct situation *s, double rows)
-{
-    double touched = experts_touched(s->config, rows), uses = rows * s->config->moe.active_experts;
-    return touched ? touched * product_seconds(s, s->demand.expert, uses / touched) : 0;
-}
-
-static double multiply_adds(const struct situation *s, double depth)
-{
-    const struct model_config *cfg = s->config;
-    const struct model_work *demand = &s->demand;
-    double sum = 0;
+    struct workload w = workload_of(planner->layout);
+    double weights = 0;
     for (enum dtype type = 0; type < DTYPE_LIMIT; type++)
-        sum += demand->dense[type] + demand->output[type] + cfg->moe.active_experts * demand->expert[type];
-    for (unsigned group = 0; group < s->layout->kv.group_count; group++)
-        sum += 2 * positions_seen(s, group, depth) * demand->query_columns[group];
-    return sum;
+        weights += w.work.dense[type] + w.work.output[type] + w.experts * w.work.expert[type];
+    weights = fmin(fmax(weights * TYPICAL_SHARE, SMALLEST_DRAFTER), LARGEST_DRAFTER);
+    *bytes = dtype_bytes(DRAFTER_TYPE, (uint64_t)weights);
+    struct planner crowded = *planner;
+    uint64_t *budget = planner->gpu ? &crowded.gpu_budget : &crowded.budget;
+    *budget = saturating_sub(*budget, *bytes + *bytes / 4); /* with its KV cache, scratch and tokenizer */
+    return planner_plan(&crowded, tokens, plan, &(sl_error){0});
 }
 
-/* Reads */
-
-/* What the disk costs the threads goes with its rate. */
-static struct disk_speeds limited(struct disk_speeds disk, double limit)
+/* `plan` has the planner's own drafter, if there is room for it. The engine parks a drafter that loses time,
+ * so a speed-up is never below 1. */
+static sl_drafter_gain predict_gain(const struct planner *planner, sl_plan plan, double plain_tok_s)
 {
-    if (!limit || !disk.alone)
-        return disk;
-    double together = fmin(disk.together, limit);
-    return (struct disk_speeds){fmin(disk.alone, limit), together,
-                                1 - (1 - disk.compute_kept) * together / disk.together,
-                                limit < disk.alone ? 0 : disk.latency};
-}
-
-double prediction_overlap(struct disk_speeds disk, double compute_seconds, double bytes)
-{
-    if (!bytes)
-        return compute_seconds;
-    if (!disk.alone)
-        return NAN;
-    double both = fmin(compute_seconds / disk.compute_kept, bytes / disk.together);
-    return both + (compute_seconds - both * disk.compute_kept) + (bytes - both * disk.together) / disk.alone;
-}
-
-/* What every pass reads again: dense weights, once for each loop, and keys and values that have spilled. */
-static double swept_bytes(const struct situation *s, double depth)
-{
-    const struct model_layout *b = s->layout;
-    const struct model_config *cfg = s->config;
-    double loops = cfg->loop_length ? (double)cfg->layer_count / cfg->loop_length : 1;
-    double kv = 0;
-    for (unsigned group = 0; group < b->kv.group_count; group++)
-        kv += (double)b->kv.groups[group].page_bytes * positions_seen(s, group, depth) / PAGE_TOKENS;
-    return (double)s->plan->streamed_bytes * loops + (b->kv.budget ? fmax(kv - (double)b->kv.budget, 0) : 0);
-}
-
-/* Each layer's misses are known only a little ahead, so they overlap with that layer's arithmetic alone, and
- * a layer with many gets no help from one with none. The last to land is computed after the wait. */
-static double routed_seconds(const struct situation *s, double compute, double swept, double miss_rate)
-{
-    double layers = s->demand.expert_layers, last = product_seconds(s, s->demand.expert, 1) / layers;
-    uint32_t active = s->config->moe.active_experts;
-    double seconds = 0, ways = 1;
-    for (uint32_t misses = 0; misses <= active; misses++) {
-        double chance = ways * pow(miss_rate, misses) * pow(1 - miss_rate, active - misses);
-        double after = misses ? last : 0, bytes = swept / layers + misses * s->miss_bytes;
-        if (chance > 0)
-            seconds += chance * (prediction_overlap(s->disk, compute / layers - after, bytes) + after +
-                                 (misses ? s->disk.latency : 0));
-        ways *= (double)(active - misses) / (misses + 1);
+    sl_drafter_gain gain = {
+        .typical = !plan.drafter, .bytes = plan.drafter, .acceptance = ACCEPTANCE_RATES, .speedup = {1, 1}};
+    gain.fits = !gain.typical || plan_typical_drafter(planner, plan.tokens, &plan, &gain.bytes);
+    if (!gain.fits)
+        return gain;
+    struct cost_model target = cost_model_for(planner, &plan);
+    struct workload typical = workload_of_bytes(DRAFTER_TYPE, (double)gain.bytes, TYPICAL_LAYERS);
+    struct spec_prior prior = gain.typical ? forecast_costs(&target, &typical) : forecast_for(planner, &plan);
+    uint32_t longest = gain.typical ? LONGEST_CHAIN : MIN(plan.draft_size, LONGEST_CHAIN);
+    if (prior.first_step_rows > 1)
+        longest = MIN(longest, prior.first_step_rows);
+    double low = best_chain(&target, &prior, longest, gain.acceptance.low, &gain.low_size) / plain_tok_s;
+    double high = best_chain(&target, &prior, longest, gain.acceptance.high, &gain.high_size) / plain_tok_s;
+    if (low <= 1) {
+        low = 1;
+        gain.low_size = 0;
     }
-    return seconds * layers;
+    if (high <= 1) {
+        high = 1;
+        gain.high_size = 0;
+    }
+    gain.speedup = (sl_range){low, high};
+    gain.pays = high >= WORTHWHILE_SPEEDUP;
+    return gain;
 }
 
-/* Stages */
+/* The whole prediction */
 
-static void predict_decoding(const struct situation *s, sl_prediction *out)
+static void order_kernels(const struct model_layout *layout, struct probe_order *order)
 {
-    const struct model_config *cfg = s->config;
-    double depth = s->plan->tokens, swept = swept_bytes(s, depth);
-    double compute = dense_seconds(s, 1, depth) + expert_seconds(s, 1);
-    double uses = (double)s->demand.expert_layers * cfg->moe.active_experts;
-    double miss_rate =
-        uses ? prediction_miss_rate(s->cached, (double)cfg->moe.active_experts / cfg->moe.experts) : 0;
-    double bytes = swept + uses * miss_rate * s->miss_bytes;
-    out->decode_tok_s = 1 / (uses ? routed_seconds(s, compute, swept, miss_rate)
-                                  : prediction_overlap(s->disk, compute, swept));
-    out->compute_seconds = compute;
-    out->read_seconds = prediction_overlap(s->disk, 0, bytes);
-    out->multiply_adds = (uint64_t)multiply_adds(s, depth);
-    out->bytes_read = (uint64_t)bytes;
-    out->expert_hit_rate = uses ? 1 - miss_rate : NAN;
-}
-
-/* A wide pass cannot read its experts ahead, so those reads overlap only with the experts' own arithmetic. */
-static double chunk_seconds(const struct situation *s, double rows, double dense_bytes, double expert_bytes)
-{
-    return prediction_overlap(s->disk, dense_seconds(s, rows, s->plan->tokens / 2.0), dense_bytes) +
-           prediction_overlap(s->disk, expert_seconds(s, rows), expert_bytes);
-}
-
-/* The first chunk reads all that it uses, into memory that it is the first to touch. */
-static double prefill_seconds(const struct situation *s)
-{
-    const sl_plan *plan = s->plan;
-    double chunks = ceil((double)plan->tokens / plan->prefill_chunk), rows = plan->tokens / chunks;
-    double experts = experts_touched(s->config, rows) * s->demand.expert_layers * s->expert_bytes;
-    double fresh = (double)(plan->kept + plan->state) + fmin(experts, (double)plan->expert_cache);
-    return fresh * s->speeds->fresh_byte + chunk_seconds(s, rows, (double)plan->dense_bytes, experts) +
-           (chunks - 1) *
-               chunk_seconds(s, rows, swept_bytes(s, plan->tokens / 2.0), experts * (1 - s->cached));
-}
-
-void prediction_order(const struct model_layout *layout, struct speeds_order *order)
-{
-    struct model_work demand = layout_work(layout);
+    struct model_work work = layout_work(layout);
     for (enum dtype type = 0; type < DTYPE_LIMIT; type++)
-        order->types[type] = demand.dense[type] || demand.output[type] || demand.expert[type];
-    order->types[DTYPE_F32] |= demand.state > 0;
+        order->types[type] |= work.dense[type] || work.output[type] || work.expert[type];
+    order->types[DTYPE_F32] |= work.state > 0;
     order->kv_widths[kv_width_index(layout->kv.bits)] = true;
 }
 
-static bool speeds_suffice(const struct model_layout *layout, const struct sl_speeds *speeds)
+void prediction_order(const struct planner *planner, struct probe_order *order)
 {
-    struct speeds_order needed = {0};
-    prediction_order(layout, &needed);
-    for (enum dtype type = 0; type < DTYPE_LIMIT; type++)
-        if (needed.types[type] && !cost_of(speeds->products[type], 1))
-            return false;
-    return cost_of(speeds->attention[kv_width_index(layout->kv.bits)], 1) > 0;
+    order_kernels(planner->layout, order);
+    if (planner->draft_model)
+        order_kernels(planner->draft_model->layout, order);
+    order->types[DRAFTER_TYPE] = true;
 }
 
-bool prediction_make(const struct model_layout *layout, const sl_plan *plan, const struct sl_speeds *speeds,
-                     uint64_t read_limit, sl_prediction *out, sl_error *error)
+static bool has_costs(const struct planner *planner)
 {
-    if (plan->host_budget)
-        return FAIL(error, SL_ERROR_UNSUPPORTED,
-                    "speed is not predicted for a GPU; plan for the device \"cpu\"");
-    if (!speeds_suffice(layout, speeds))
-        return FAIL(error, SL_ERROR_ARGUMENT,
-                    "the speeds were measured for another model or --kv-bits; measure them for this one");
-    struct situation s = {layout,
-                          &layout->config,
-                          plan,
-                          speeds,
-                          limited(speeds->disk, (double)read_limit),
-                          .demand = layout_work(layout)};
-    if (plan->expert_bytes) {
-        s.cached = fmin((double)plan->expert_cache / (double)plan->expert_bytes, 1);
-        s.expert_bytes = (double)plan->expert_bytes / (double)layout->weight_index.experts.count;
-        s.miss_bytes = s.expert_bytes * (plan->streamed_bytes ? 1 : 1 + WRONG_GUESSES);
-    }
-    predict_decoding(&s, out);
-    out->prefill_tok_s = plan->tokens / prefill_seconds(&s);
-    out->disk = s.disk.alone ? s.disk.alone : NAN;
+    const struct processor_costs *costs = planner->gpu ? &planner->machine.gpu : &planner->machine.cpu;
+    struct probe_order needed = {0};
+    prediction_order(planner, &needed);
+    for (enum dtype type = 0; type < DTYPE_LIMIT; type++)
+        if (needed.types[type] && !linear_cost_at(costs->matmul[type], 1))
+            return false;
+    return linear_cost_at(costs->attention[kv_width_index(planner->layout->kv.bits)], 1) > 0;
+}
+
+bool prediction_make(const struct planner *planner, uint32_t tokens, sl_prediction *out, sl_error *error)
+{
+    if (!has_costs(planner))
+        return FAIL(
+            error, SL_ERROR_ARGUMENT,
+            "the speeds were measured for another model, device or --kv-bits; measure them for this one");
+    /* Without speculation, the drafter's memory goes to the target. */
+    struct planner plain = planner_without_drafter(planner);
+    uint32_t longest = planner_most_tokens(planner);
+    sl_plan plan, plain_plan, longest_plan;
+    if (!planner_plan(planner, tokens, &plan, error) || !planner_plan(&plain, tokens, &plain_plan, error) ||
+        !planner_plan(&plain, longest, &longest_plan, error))
+        return false;
+    sl_prediction at_longest;
+    predict_speeds(&plain, &longest_plan, &at_longest);
+    predict_speeds(&plain, &plain_plan, out);
+    out->longest_tokens = longest;
+    out->longest_decode_tok_s = at_longest.decode_tok_s;
+    out->longest_decode_range = at_longest.decode_range;
+    out->drafter = predict_gain(plan.drafter ? planner : &plain, plan, out->decode_tok_s);
     return true;
 }

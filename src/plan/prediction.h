@@ -1,19 +1,28 @@
-/* How fast a plan would run. It is arithmetic alone: the model's demand, at the machine's speeds. */
+/* The questions that are put to the cost model: how fast a plan would run, what a drafter would gain, and
+ * what speculation should expect before its first pass. Nothing here measures anything. */
 #pragma once
 
-#include "model/layout.h"
-#include "plan/probe/speeds.h"
+#include "plan/cost_model.h"
+#include "plan/memory_plan.h"
+#include "plan/probe.h"
 #include "sluice_discovery.h"
 
-/* Marks what must be measured for this model. */
-void prediction_order(const struct model_layout *layout, struct speeds_order *order);
+/* Marks the kernels that must be measured to predict for the planner's models. */
+void prediction_order(const struct planner *planner, struct probe_order *order);
 
-/* Fails for a GPU, or if the speeds were measured for another model. A `read_limit` of zero is none. */
-bool prediction_make(const struct model_layout *layout, const sl_plan *plan, const struct sl_speeds *speeds,
-                     uint64_t read_limit, sl_prediction *out, sl_error *error);
+/* For a conversation of `tokens`, on the planner's machine. Fails if the plan does not fit, or if that
+ * machine lacks a cost that the models need. */
+bool prediction_make(const struct planner *planner, uint32_t tokens, sl_prediction *out, sl_error *error);
 
-/* The share of uses that miss a cache of a share `cached` of the experts, when a token takes `active`. */
-double prediction_miss_rate(double cached, double active);
+/* The seconds for a usual request once the weights have been read, to compare devices by. */
+double prediction_usual_request(const struct planner *planner, const sl_plan *plan);
 
-/* The seconds for arithmetic and reads that start together. */
-double prediction_overlap(struct disk_speeds disk, double compute_seconds, double bytes);
+/* The prior for speculation, from the planner's models. */
+struct spec_prior forecast_for(const struct planner *planner, const sl_plan *plan);
+
+/* The prior for a target and a draft model, which may be NULL. */
+struct spec_prior forecast_costs(const struct cost_model *target, const struct workload *drafter);
+
+/* Stands for all that speculation's statistics depend on: the machine, the models' files and the settings. */
+uint64_t forecast_key(const struct planner *planner, const sl_plan *plan, const char *kernels,
+                      struct reader_options reading);

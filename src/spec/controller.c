@@ -5,23 +5,26 @@
 
 _Static_assert((int)CURVE_ROW_LIMIT == DRAFT_SIZE_LIMIT + 1, "a curve must price every draft");
 
-/* A drafting model is taken to be very good until it shows otherwise, so that it gets a trial wherever a very
- * good one would pay. Where a trial would cost more than its share of the reply, a usual one must pay. What
- * it showed fades, so one that was parked gets another. */
-static const double HOPED_RATE = 0.95, USUAL_RATE = 0.75, TRIAL_SHARE = 0.025;
-static const double HOPED_TRIALS = 2, KEPT_A_TRIAL = 0.99, KEPT_A_TOKEN = 0.999;
+/* An untried drafter is assumed to have a very high acceptance rate, so it gets a trial wherever a very good
+ * one would pay. If the trial would take more than TRIAL_SHARE of the reply's time, the usual rate is
+ * assumed. The evidence decays, so a drafter that was parked gets another trial. */
+static const double OPTIMISTIC_RATE = 0.95, USUAL_RATE = 0.75, TRIAL_SHARE = 0.025;
+static const double OPTIMISTIC_TRIALS = 2, DECAY_A_TRIAL = 0.99, DECAY_A_TOKEN = 0.999;
 static const double FAIR_TRIAL = 16, HOPELESS_RATE = 0.1;
-/* Of the cases in which its first choice is wrong. */
+/* How often a drafter's second choice is right when its first is wrong. */
 static const double SECOND_CHOICE_RATE = 0.35;
 
-static const double OPTIMISM = 0.5, HYSTERESIS = 0.03, KEPT_A_ROUND = 0.8;
+/* Passes are priced OPTIMISM standard deviations low, so that sizes with little evidence get tried. */
+static const double OPTIMISM = 0.5, HYSTERESIS = 0.03, DECAY_A_ROUND = 0.8;
 /* A head that was slow once is priced lower with each request, until it is timed again. */
-static const double KEPT_A_REQUEST = 0.9;
+static const double DECAY_A_REQUEST = 0.9;
 
 /* A reply with no limit is expected to go on for this long, or for as long again as it has. */
-enum { USUAL_REPLY = 256, FIRST_BAND_DEPTH = 1024, LOOKAHEAD_STEPS = 4 };
+enum { USUAL_REPLY = 256 };
 
-static void tell_drafters(struct spec_controller *s, const struct draft_request *request)
+enum { FIRST_BAND_DEPTH = 1024, LOOKAHEAD_STEPS = 4, CATCH_UP_ROWS = 64 };
+
+static void begin_drafters(struct spec_controller *s, const struct draft_request *request)
 {
     if (s->lookup)
         s->lookup->begin(s->lookup, request);
@@ -39,14 +42,14 @@ void spec_begin(struct spec_controller *s, const struct draft_request *request, 
     for (size_t band = 0; band < DEPTH_BANDS; band++) {
         curve_doubt(&s->spec_stats->costs[band].target, 0.2);
         curve_doubt(&s->spec_stats->costs[band].drafter, 0.2);
-        s->spec_stats->costs[band].first_step *= KEPT_A_REQUEST;
+        s->spec_stats->costs[band].first_step *= DECAY_A_REQUEST;
     }
-    tell_drafters(s, request);
+    begin_drafters(s, request);
 }
 
 void spec_end(struct spec_controller *s)
 {
-    tell_drafters(s, NULL);
+    begin_drafters(s, NULL);
 }
 
 void spec_give_up(struct spec_controller *s)
@@ -56,9 +59,9 @@ void spec_give_up(struct spec_controller *s)
     s->size_limit = 0;
 }
 
-/* A curve with no passes starts from the one for shallower contexts, or else from the forecast. */
+/* A curve with no passes starts from the one for shallower contexts, or else from the prior. */
 static void start_curve(struct latency_curve *curve, const struct latency_curve *shallower,
-                        struct latency_prior shape)
+                        struct latency_prior prior)
 {
     if (curve->passes)
         return;
@@ -66,11 +69,11 @@ static void start_curve(struct latency_curve *curve, const struct latency_curve 
         *curve = *shallower;
         curve_doubt(curve, 0.5);
     } else {
-        curve_init(curve, shape);
+        curve_init(curve, prior);
     }
 }
 
-/* The time of the pass against this request's rows. */
+/* The seconds of a pass for each number of this request's rows. */
 static void predict_target(const struct spec_controller *s, double optimism, double *seconds)
 {
     curve_predict(&s->costs->target, optimism, seconds);
@@ -83,7 +86,7 @@ static bool is_head(const struct spec_controller *s)
     return s->model->window;
 }
 
-/* Of the drafting model's guesses. */
+/* The depth that the drafter's guesses can reach. */
 static uint32_t deepest(const struct spec_controller *s, uint32_t limit)
 {
     return is_head(s) ? MIN(limit, s->model->depth) : limit;
@@ -99,32 +102,37 @@ static void price_passes(struct spec_controller *s)
     predict_target(s, OPTIMISM, s->target_seconds);
     if (!s->model)
         return;
-    struct latency_prior drafter = s->prior.drafter, opening = s->prior.first_step;
-    double scale = s->costs->target.shape.busy / s->prior.target.busy;
+    struct latency_prior drafter = s->prior.drafter, first_step = s->prior.first_step;
+    double scale = s->costs->target.prior.busy / s->prior.target.busy;
     drafter.busy *= scale;
-    opening.busy *= scale;
+    first_step.busy *= scale;
     start_curve(&s->costs->drafter, band ? &s->costs[-1].drafter : NULL, drafter);
     curve_predict(&s->costs->drafter, 0, s->drafter_seconds);
-    s->first_step_seconds = !is_head(s)            ? s->drafter_seconds[1]
-                            : s->costs->first_step ? s->costs->first_step
-                                                   : latency_prior_seconds(opening, s->prior.first_step_rows);
-    s->token_seconds = is_head(s) ? s->prior.token_seconds * scale : s->drafter_seconds[64] / 64;
+    if (!is_head(s)) {
+        s->first_step_seconds = s->drafter_seconds[1];
+        s->token_seconds = s->drafter_seconds[CATCH_UP_ROWS] / CATCH_UP_ROWS;
+        return;
+    }
+    s->first_step_seconds = s->costs->first_step;
+    if (!s->first_step_seconds)
+        s->first_step_seconds = latency_prior_seconds(first_step, s->prior.first_step_rows);
+    s->token_seconds = s->prior.token_seconds * scale;
 }
 
-static double rate_if(const struct spec_controller *s, double prior)
+static double acceptance_rate(const struct spec_controller *s, double prior)
 {
-    return (s->acceptance->hits + prior * HOPED_TRIALS) / (s->acceptance->trials + HOPED_TRIALS);
+    return (s->acceptance->hits + prior * OPTIMISTIC_TRIALS) / (s->acceptance->trials + OPTIMISTIC_TRIALS);
 }
 
 static double first_choice_rate(const struct spec_controller *s)
 {
-    return rate_if(s, HOPED_RATE);
+    return acceptance_rate(s, OPTIMISTIC_RATE);
 }
 
-/* The share of a plain pass that is due to the drafter's memory, which the weights could have had. */
-static double rent(const struct spec_controller *s)
+/* The share of a plain pass's time that the drafter's memory causes, since weights could have had it. */
+static double memory_cost(const struct spec_controller *s)
 {
-    struct latency_prior crowded = s->costs->target.shape, roomy = crowded;
+    struct latency_prior crowded = s->costs->target.prior, roomy = crowded;
     roomy.dense_reads *= 1 - s->prior.crowding;
     roomy.misses *= 1 - s->prior.crowding;
     return 1 - latency_prior_seconds(roomy, 1) / latency_prior_seconds(crowded, 1);
@@ -132,12 +140,12 @@ static double rent(const struct spec_controller *s)
 
 double spec_plain_seconds(const struct spec_controller *s)
 {
-    return exp(s->costs->target.mean[0]) * (s->model && s->model->awake ? 1 - rent(s) : 1);
+    return exp(s->costs->target.mean[0]) * (s->model && s->model->awake ? 1 - memory_cost(s) : 1);
 }
 
-/* Whether some chain of the drafting model's would beat plain decoding, once it has paid for its memory and
- * for catching up. Waking it is dear, so that takes more than optimism. */
-static bool model_pays(const struct spec_controller *s, double horizon)
+/* Whether some chain of guesses would beat plain decoding over `horizon` tokens, after paying for the
+ * drafter's memory and its catching up. Loading a drafter is costly, so a sleeping one gets no optimism. */
+static bool drafter_pays(const struct spec_controller *s, double horizon)
 {
     const struct drafter *model = s->model;
     double seconds[CURVE_ROW_LIMIT + 1];
@@ -145,12 +153,13 @@ static bool model_pays(const struct spec_controller *s, double horizon)
     size_t behind = MIN(s->draft.length - model->seen, is_head(s) ? model->window : SIZE_MAX);
     double catching_up = (double)behind * s->token_seconds + (model->awake ? 0 : s->prior.load_seconds);
     double allowed = seconds[1] * (1 + (model->awake ? HYSTERESIS : -HYSTERESIS)) - catching_up / horizon;
-    double overhead = seconds[1] * rent(s), chance = 1, tokens = 1;
+    double overhead = seconds[1] * memory_cost(s), chance = 1, tokens = 1;
     double trial = catching_up + FAIR_TRIAL * (overhead + s->first_step_seconds);
-    double rate =
-        rate_if(s, model->seen || trial <= TRIAL_SHARE * horizon * seconds[1] ? HOPED_RATE : USUAL_RATE);
+    double rate = acceptance_rate(
+        s, model->seen || trial <= TRIAL_SHARE * horizon * seconds[1] ? OPTIMISTIC_RATE : USUAL_RATE);
     for (uint32_t depth = 1; depth <= deepest(s, MIN(s->size_limit, s->settings.depth_limit)); depth++) {
-        tokens += chance *= rate;
+        chance *= rate;
+        tokens += chance;
         overhead += depth == 1 ? s->first_step_seconds : s->drafter_seconds[1];
         if ((seconds[depth + 1] + overhead) / tokens < allowed)
             return true;
@@ -167,44 +176,44 @@ static bool could_pay(const struct spec_controller *s)
     return could;
 }
 
-struct choice {
+struct size_choice {
     uint32_t size;
     double tokens, seconds; /* that the round would give and take */
     double rate;
 };
 
-/* How many of these chances, best first, to verify. What counts is the rate over many rounds and not this
- * one's own, or a round with good guesses would stop short and one with poor guesses go too far. */
-static struct choice choose(const struct spec_controller *s, const struct ranked *best, uint32_t count,
-                            double spent)
+/* How many of the guesses, best first, to verify. It maximises the rate over recent rounds together. Going by
+ * this round's own rate, a round with good guesses would stop short and one with poor guesses go too far. */
+static struct size_choice choose(const struct spec_controller *s, const struct ranked *best, uint32_t count,
+                                 double spent)
 {
-    struct choice choice = {0};
+    struct size_choice choice = {0};
     double tokens = 1;
     for (uint32_t size = 0; size <= MIN(count, s->size_limit); size++) {
         tokens += size ? best[size - 1].chance : 0;
         double seconds = spent + s->target_seconds[size + 1];
         double rate = (s->past_tokens + tokens) / (s->past_seconds + seconds);
         if (rate > choice.rate)
-            choice = (struct choice){size, tokens, seconds, rate};
+            choice = (struct size_choice){size, tokens, seconds, rate};
     }
     return choice;
 }
 
-static struct choice choose_from_draft(const struct spec_controller *s)
+static struct size_choice choose_from_draft(const struct spec_controller *s)
 {
     return choose(s, s->draft.ranking + 1, s->draft.ranked_count - 1, s->step_seconds);
 }
 
-/* The best guesses that the drafting model has yet to go on from. */
-struct frontier {
+/* The best guesses that the drafter has yet to expand. */
+struct draft_frontier {
     node_id ids[PROPOSAL_WIDTH];
     uint32_t count;
 };
 
-static struct frontier find_frontier(const struct spec_controller *s)
+static struct draft_frontier find_frontier(const struct spec_controller *s)
 {
     const struct draft *draft = &s->draft;
-    struct frontier frontier = {.count = 0};
+    struct draft_frontier frontier = {.count = 0};
     for (uint32_t i = 0; i < MIN(draft->ranked_count, s->size_limit) && frontier.count < PROPOSAL_WIDTH;
          i++) {
         const struct draft_node *node = &draft->nodes[draft->ranking[i].id];
@@ -225,7 +234,7 @@ static double open_chance(const struct draft *draft, node_id id)
     return chance;
 }
 
-static void insert(struct ranked *best, uint32_t *count, uint32_t limit, double chance)
+static void insert_chance(struct ranked *best, uint32_t *count, uint32_t limit, double chance)
 {
     uint32_t place = *count;
     for (; place && best[place - 1].chance < chance; place--)
@@ -234,9 +243,10 @@ static void insert(struct ranked *best, uint32_t *count, uint32_t limit, double 
     *count = MIN(*count + 1, limit);
 }
 
-/* The best rate in reach of a few more steps of this width, if they went as steps usually do. More than one
- * is imagined because the first may not pay by itself. */
-static double imagine_steps(const struct spec_controller *s, const struct frontier *frontier, uint32_t width)
+/* The best rate that a few more steps of this width would reach at the usual acceptance rate. It looks
+ * several steps ahead, because the first may not pay by itself. */
+static double rate_after_steps(const struct spec_controller *s, const struct draft_frontier *frontier,
+                               uint32_t width)
 {
     struct ranked best[DRAFT_SIZE_LIMIT + 1];
     uint32_t count = MIN(s->draft.ranked_count - 1, s->size_limit);
@@ -248,9 +258,9 @@ static double imagine_steps(const struct spec_controller *s, const struct fronti
             if (s->draft.nodes[*id].depth + step > deepest(s, s->draft.depth_limit))
                 continue;
             double chance = open_chance(&s->draft, *id) * reach;
-            insert(best, &count, s->size_limit, chance * first);
+            insert_chance(best, &count, s->size_limit, chance * first);
             if (!s->settings.chain)
-                insert(best, &count, s->size_limit, chance * (1 - first) * SECOND_CHOICE_RATE);
+                insert_chance(best, &count, s->size_limit, chance * (1 - first) * SECOND_CHOICE_RATE);
         }
         reach *= first;
         rate = fmax(rate, choose(s, best, count, s->step_seconds + step * s->drafter_seconds[width]).rate);
@@ -258,13 +268,13 @@ static double imagine_steps(const struct spec_controller *s, const struct fronti
     return rate;
 }
 
-static uint32_t width_by_cost(const struct spec_controller *s, const struct frontier *frontier)
+static uint32_t width_by_cost(const struct spec_controller *s, const struct draft_frontier *frontier)
 {
     uint32_t best = 0;
     double best_rate = choose_from_draft(s).rate;
     for (uint32_t most = 1; most < 2 * frontier->count; most *= 2) {
         uint32_t width = MIN(most, frontier->count);
-        double rate = imagine_steps(s, frontier, width);
+        double rate = rate_after_steps(s, frontier, width);
         if (rate > best_rate) {
             best_rate = rate;
             best = width;
@@ -273,8 +283,8 @@ static uint32_t width_by_cost(const struct spec_controller *s, const struct fron
     return best;
 }
 
-/* Time is no object: every guess whose child would probably be among the best. */
-static uint32_t width_when_pinned(const struct spec_controller *s, const struct frontier *frontier)
+/* With a pinned size, cost does not count: expand every guess whose child would probably be verified. */
+static uint32_t width_when_pinned(const struct spec_controller *s, const struct draft_frontier *frontier)
 {
     const struct draft *draft = &s->draft;
     double last = draft->ranked_count > s->size_limit ? draft->ranking[s->size_limit].chance : 0;
@@ -284,7 +294,7 @@ static uint32_t width_when_pinned(const struct spec_controller *s, const struct 
     return width;
 }
 
-static bool step(struct spec_controller *s, const node_id *ids, uint32_t width, sl_error *error)
+static bool draft_step(struct spec_controller *s, const node_id *ids, uint32_t width, sl_error *error)
 {
     if (!s->steps && !s->model->wake(s->model, &s->draft, error))
         return false;
@@ -296,10 +306,10 @@ static bool step(struct spec_controller *s, const node_id *ids, uint32_t width, 
     double seconds = s->clock() - start;
     if (s->steps || !is_head(s))
         curve_observe(&s->costs->drafter, (struct pass_timing){rows, seconds, 0});
+    else if (s->costs->first_step)
+        s->costs->first_step = DECAY_A_ROUND * s->costs->first_step + (1 - DECAY_A_ROUND) * seconds;
     else
-        s->costs->first_step = s->costs->first_step
-                                   ? KEPT_A_ROUND * s->costs->first_step + (1 - KEPT_A_ROUND) * seconds
-                                   : seconds;
+        s->costs->first_step = seconds;
     curve_predict(&s->costs->drafter, 0, s->drafter_seconds);
     s->step_seconds += seconds;
     s->steps++;
@@ -309,25 +319,26 @@ static bool step(struct spec_controller *s, const node_id *ids, uint32_t width, 
     return true;
 }
 
-static bool consult_model(struct spec_controller *s, double horizon, sl_error *error)
+static bool run_drafter(struct spec_controller *s, double horizon, sl_error *error)
 {
-    if (!s->settings.pinned_size && !model_pays(s, horizon)) {
+    if (!s->settings.pinned_size && !drafter_pays(s, horizon)) {
         /* A guess that is not verified still shows whether it was right, for the price of one step. */
         if (s->model->seen && s->acceptance->trials < FAIR_TRIAL && could_pay(s))
-            return step(s, &(node_id){ROOT}, 1, error);
+            return draft_step(s, &(node_id){ROOT}, 1, error);
         if (s->model->awake && s->prior.crowding > 0 && horizon >= FAIR_TRIAL)
             s->model->sleep(s->model);
         return true;
     }
-    /* A head's first step is the dear one, and pays only with those that follow. */
-    if (is_head(s) && !step(s, &(node_id){ROOT}, 1, error))
+    /* A head's first step is the costly one, and pays only with those that follow. */
+    if (is_head(s) && !draft_step(s, &(node_id){ROOT}, 1, error))
         return false;
     while (s->steps < DRAFT_DEPTH_LIMIT) {
-        struct frontier frontier = find_frontier(s);
-        uint32_t width = (s->settings.pinned_size ? width_when_pinned : width_by_cost)(s, &frontier);
+        struct draft_frontier frontier = find_frontier(s);
+        uint32_t width =
+            s->settings.pinned_size ? width_when_pinned(s, &frontier) : width_by_cost(s, &frontier);
         if (!width)
             break;
-        if (!step(s, frontier.ids, s->steps ? width : 1, error))
+        if (!draft_step(s, frontier.ids, s->steps ? width : 1, error))
             return false;
     }
     return true;
@@ -346,33 +357,33 @@ bool spec_propose(struct spec_controller *s, const struct tokens *text, size_t g
         return false;
     draft_rank(&s->draft, &s->acceptance->acceptance_model, s->settings.chain);
     double horizon = (double)MIN(remaining, MAX(generated, USUAL_REPLY));
-    if (depth && s->model && text->count + depth <= s->model->context && !consult_model(s, horizon, error))
+    if (depth && s->model && text->count + depth <= s->model->context && !run_drafter(s, horizon, error))
         return false;
 
-    struct choice choice = choose_from_draft(s);
+    struct size_choice choice = choose_from_draft(s);
     s->size = s->settings.pinned_size ? MIN(s->draft.ranked_count - 1, s->size_limit) : choice.size;
-    /* The forecast is to no scale. */
+    /* Until a pass has been timed the estimates are only relative, so they stay out of the running sums. */
     if (s->costs->target.passes) {
-        s->past_tokens = KEPT_A_ROUND * s->past_tokens + choice.tokens;
-        s->past_seconds = KEPT_A_ROUND * s->past_seconds + choice.seconds;
+        s->past_tokens = DECAY_A_ROUND * s->past_tokens + choice.tokens;
+        s->past_seconds = DECAY_A_ROUND * s->past_seconds + choice.seconds;
     }
     return true;
 }
 
-/* Now it is known which token follows this guess, so each of its children was right or wrong. */
+/* The token that follows this guess is now known, so each of its children was right or wrong. */
 static void judge_children(struct spec_controller *s, node_id id, sl_token truth)
 {
     struct acceptance *acceptance = s->acceptance;
     const struct draft_node *guesses = s->draft.nodes;
-    acceptance->hits *= KEPT_A_TOKEN;
-    acceptance->trials *= KEPT_A_TOKEN;
+    acceptance->hits *= DECAY_A_TOKEN;
+    acceptance->trials *= DECAY_A_TOKEN;
     for (node_id child = guesses[id].first_child; child != NO_NODE; child = guesses[child].next_sibling) {
         const struct draft_features *model = &guesses[child].by_origin[ORIGIN_MODEL];
         bool right = guesses[child].token == truth;
         acceptance_learn(&acceptance->acceptance_model, guesses[child].by_origin, right);
         if (model->given && model->rank == RANK_FIRST) {
-            acceptance->hits = KEPT_A_TRIAL * acceptance->hits + right;
-            acceptance->trials = KEPT_A_TRIAL * acceptance->trials + 1;
+            acceptance->hits = DECAY_A_TRIAL * acceptance->hits + (right ? 1 : 0);
+            acceptance->trials = DECAY_A_TRIAL * acceptance->trials + 1;
         }
     }
 }

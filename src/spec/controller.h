@@ -1,36 +1,38 @@
-/* Decides, each round, how long to let the drafters work and how many of their guesses to verify: whatever
- * gives the most tokens for the time, which may be nothing at all. It runs no pass of the target itself. */
+/* The controller of speculative decoding. Each round it decides how many steps the drafters take and how many
+ * of their guesses the target verifies: whatever gives the most tokens a second, which may be none. It runs
+ * no pass of the target itself. Only the engine's thread uses it. */
 #pragma once
 
 #include "spec/drafter.h"
 #include "spec/options.h"
 #include "spec/stats.h"
 
-/* What the plan says of the costs, before any pass. */
+/* What the cost model expects, before any pass has been timed. */
 struct spec_prior {
     struct latency_prior target, drafter;
     double crowding; /* the share of the target's reads that are due to the drafter's memory */
     double load_seconds;
-    /* For a trained head: its first step in a round, and reading a token of the text. */
+    /* Only for a trained head: its first step in a round, and the seconds to read a token of the text. */
     struct latency_prior first_step;
     uint32_t first_step_rows;
     double token_seconds;
 };
 
 struct spec_controller {
+    /* Set by the caller. */
     struct spec_options settings;
     struct drafter *lookup, *model; /* either may be NULL */
     double (*clock)(void);
     struct spec_stats *spec_stats; /* which all requests share */
 
-    /* The request. */
+    /* Of the request. */
     struct spec_prior prior;
     struct acceptance *acceptance;
     uint32_t size_limit;
-    double past_tokens, past_seconds; /* that recent rounds were expected to give and take */
+    double past_tokens, past_seconds; /* decaying sums of what rounds were expected to give and take */
 
-    /* The round. */
-    uint32_t batch; /* requests in the pass, which are all taken to draft as much; the caller may set it */
+    /* Of the round. */
+    uint32_t batch; /* requests in the pass, each assumed to draft as many rows; the caller may set it */
     struct draft draft;
     struct pass_costs *costs;
     uint32_t size, steps;
@@ -39,13 +41,12 @@ struct spec_controller {
     double target_seconds[CURVE_ROW_LIMIT + 1], drafter_seconds[CURVE_ROW_LIMIT + 1];
 };
 
-/* Fill in the first five members, and then call this. The client must last until spec_end. */
+/* The request must last until spec_end. */
 void spec_begin(struct spec_controller *spec, const struct draft_request *request, struct spec_prior prior,
                 bool sampled);
 void spec_end(struct spec_controller *spec);
 
-/* Sets `draft` and `size`. The reply may have `remaining` more tokens, at least one, and has had `generated`.
- */
+/* Sets `draft` and `size`. The reply has `generated` tokens, and room for `remaining` more, at least one. */
 bool spec_propose(struct spec_controller *spec, const struct tokens *text, size_t generated, size_t remaining,
                   sl_error *error);
 
@@ -61,5 +62,5 @@ bool spec_hopeless(const struct spec_controller *spec);
 /* Gives back the drafter's memory, and drafts no more for this request. */
 void spec_give_up(struct spec_controller *spec);
 
-/* What a token would take at present with no speculation, going by the cost model. */
+/* What a token would take at present with no speculation, by the latency curve. */
 double spec_plain_seconds(const struct spec_controller *spec);

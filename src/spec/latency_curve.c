@@ -12,13 +12,14 @@ static const uint32_t knots[CURVE_KNOTS] = {1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48
 static const double LEVEL_DOUBT = 0.3, RISE_DOUBT = 0.2, RISE_CORRELATION = 0.8;
 static const double FIRST_NOISE = 0.15, LEAST_NOISE = 0.03, DOUBT_A_PASS = 0.005;
 
-/* More rows are never faster, and hardly worse than one after another. */
+/* The most that the time rises, as a power of the rows: hardly worse than running them one by one. */
 static const double STEEPEST = 1.2;
 
-double latency_prior_seconds(struct latency_prior shape, double rows)
+/* The fourth-power norm is a maximum with a rounded corner, where arithmetic and reads overlap in part. */
+double latency_prior_seconds(struct latency_prior prior, double rows)
 {
-    double busy = shape.busy * (1 + shape.row_share * (rows - 1));
-    return pow(pow(busy, 4) + pow(shape.dense_reads, 4), 0.25) + shape.misses * pow(rows, 0.9);
+    double busy = prior.busy * (1 + prior.row_share * (rows - 1));
+    return pow(pow(busy, 4) + pow(prior.dense_reads, 4), 0.25) + prior.misses * pow(rows, prior.miss_growth);
 }
 
 static double width_below(size_t knot)
@@ -35,44 +36,47 @@ void curve_doubt(struct latency_curve *curve, double share)
     }
     for (int i = 0; i < CURVE_KNOTS; i++)
         for (int j = 0; j < CURVE_KNOTS; j++) {
-            double first = !i == !j ? deviations[i] * deviations[j] * correlations[abs(i - j)] : 0;
-            curve->covariance[i][j] += share * (first - curve->covariance[i][j]);
+            bool independent = (i == 0) != (j == 0); /* the level and a rise */
+            double initial = independent ? 0 : deviations[i] * deviations[j] * correlations[abs(i - j)];
+            curve->covariance[i][j] += share * (initial - curve->covariance[i][j]);
         }
 }
 
-void curve_init(struct latency_curve *curve, struct latency_prior shape)
+void curve_init(struct latency_curve *curve, struct latency_prior prior)
 {
-    *curve = (struct latency_curve){shape, .noise = FIRST_NOISE * FIRST_NOISE};
+    *curve = (struct latency_curve){prior, .noise = FIRST_NOISE * FIRST_NOISE};
     for (size_t i = 0; i < CURVE_KNOTS; i++)
-        curve->mean[i] = log(latency_prior_seconds(shape, knots[i]) /
-                             (i ? latency_prior_seconds(shape, knots[i - 1]) : 1));
+        curve->mean[i] = log(latency_prior_seconds(prior, knots[i]) /
+                             (i ? latency_prior_seconds(prior, knots[i - 1]) : 1));
     curve_doubt(curve, 1);
 }
 
 /* A pass shows how long it computed. It shows how long the disk took only if it had to wait. */
-static struct latency_prior put_to_scale(struct latency_prior shape, struct pass_timing timing)
+static struct latency_prior put_to_scale(struct latency_prior prior, struct pass_timing timing)
 {
     double busy = fmax(timing.seconds - timing.waited, timing.seconds / 1000);
-    double disk = shape.dense_reads + shape.misses * pow(timing.rows, 0.9);
-    double took = shape.dense_reads > 0 ? timing.seconds : timing.waited;
+    double disk = prior.dense_reads + prior.misses * pow(timing.rows, prior.miss_growth);
+    double took = prior.dense_reads > 0 ? timing.seconds : timing.waited;
     double factor = disk > 0 ? took / disk : 1;
     if (timing.waited < timing.seconds / 50)
         factor = fmin(factor, 1);
-    return (struct latency_prior){busy / (1 + shape.row_share * (timing.rows - 1)), shape.row_share,
-                                  shape.dense_reads * factor, shape.misses * factor};
+    prior.busy = busy / (1 + prior.row_share * (timing.rows - 1));
+    prior.dense_reads *= factor;
+    prior.misses *= factor;
+    return prior;
 }
 
 /* The logarithm of the time at some rows, with its variance and its covariance with each of the terms. */
-struct estimate {
+struct curve_estimate {
     double value, variance, covariance[CURVE_KNOTS];
 };
 
-static struct estimate estimate_at(const struct latency_curve *curve, uint32_t rows)
+static struct curve_estimate estimate_at(const struct latency_curve *curve, uint32_t rows)
 {
     double parts[CURVE_KNOTS] = {1};
     for (size_t i = 1; i < CURVE_KNOTS && rows > knots[i - 1]; i++)
         parts[i] = rows >= knots[i] ? 1 : log((double)rows / knots[i - 1]) / width_below(i);
-    struct estimate estimate = {0};
+    struct curve_estimate estimate = {0};
     for (size_t i = 0; i < CURVE_KNOTS; i++) {
         for (size_t j = 0; j < CURVE_KNOTS; j++)
             estimate.covariance[i] += curve->covariance[i][j] * parts[j];
@@ -86,13 +90,14 @@ void curve_observe(struct latency_curve *curve, struct pass_timing timing)
 {
     timing.seconds = fmax(timing.seconds, 1e-9);
     if (!curve->passes)
-        curve_init(curve, put_to_scale(curve->shape, timing));
-    curve->passes += curve->passes < UINT32_MAX;
+        curve_init(curve, put_to_scale(curve->prior, timing));
+    if (curve->passes < UINT32_MAX)
+        curve->passes++;
     curve_doubt(curve, DOUBT_A_PASS);
 
-    struct estimate expected = estimate_at(curve, timing.rows);
+    struct curve_estimate expected = estimate_at(curve, timing.rows);
     double spread = expected.variance + curve->noise, most = 3 * sqrt(spread);
-    /* One pass that was interrupted must not undo what all the others have taught. */
+    /* The innovation is clipped, so that one interrupted pass cannot undo all the others. */
     double surprise = fmin(fmax(log(timing.seconds) - expected.value, -most), most);
     for (size_t i = 0; i < CURVE_KNOTS; i++) {
         curve->mean[i] += expected.covariance[i] / spread * surprise;
@@ -116,7 +121,7 @@ void curve_predict(const struct latency_curve *curve, double optimism, double *s
             variance += 2 * curve->covariance[i][j];
         double here = exp(value - optimism * sqrt(fmax(variance, 0)));
         uint32_t below = i ? knots[i - 1] : 0;
-        /* Optimism is greatest where the doubt is, and must not make a row look free. */
+        /* Optimism grows with the uncertainty, and must not make a further row look free. */
         here = i ? fmax(here, seconds[below] * (1 + 0.02 * width_below(i))) : here;
         double slope = i ? (here - seconds[below]) / (knots[i] - below) : 0;
         for (uint32_t rows = knots[i]; rows > below; rows--)

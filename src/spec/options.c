@@ -4,7 +4,7 @@
 
 #include <string.h>
 
-/* The longest texts that heads are trained on. Beyond that they guess worse, as well as more slowly. */
+/* Heads are trained on texts of up to this many tokens. On longer ones they guess worse and more slowly. */
 enum { USUAL_WINDOW = 4096 };
 
 static bool is_mode(const sl_engine_options *options, const char *name)

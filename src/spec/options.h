@@ -6,12 +6,12 @@
 enum { ACCEPT_LIMIT = 64 };
 
 struct spec_options {
-    bool lookup,
-        model; /* the drafters to use; without one of its own, the second is for the target's MTP layer */
+    bool lookup;      /* draft from n-grams of the context */
+    bool model;       /* draft with the given drafter, or else with the target's MTP layer */
     const char *kind; /* of head that the mode insists on, or NULL */
     struct head_options head;
-    bool chain;
-    uint32_t pinned_size; /* 0: by cost */
+    bool chain;           /* no trees */
+    uint32_t pinned_size; /* guesses a pass; 0 chooses them by cost */
     uint32_t depth_limit;
     uint32_t accept_top_k; /* 1 is lossless */
 };

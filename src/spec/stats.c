@@ -4,26 +4,30 @@
 
 #include <string.h>
 
-enum { LESSONS_VERSION = 3 };
+enum { STATS_VERSION = 4 };
 
-void spec_stats_init(struct spec_stats *spec_stats)
+void spec_stats_init(struct spec_stats *stats)
 {
-    memset(spec_stats, 0, sizeof *spec_stats);
-    acceptance_init(&spec_stats->greedy.acceptance_model);
-    acceptance_init(&spec_stats->sampled.acceptance_model);
+    memset(stats, 0, sizeof *stats);
+    acceptance_init(&stats->greedy.acceptance_model);
+    acceptance_init(&stats->sampled.acceptance_model);
 }
 
 static struct cache_file cache_file_for(uint64_t key)
 {
-    return (struct cache_file){"costs", "SLCOSTS", LESSONS_VERSION, sizeof(struct spec_stats), key};
+    return (struct cache_file){.name = "costs",
+                               .magic = "SLCOSTS",
+                               .version = STATS_VERSION,
+                               .bytes = sizeof(struct spec_stats),
+                               .key = key};
 }
 
-bool spec_stats_load(struct spec_stats *spec_stats, uint64_t key)
+bool spec_stats_load(struct spec_stats *stats, uint64_t key)
 {
-    return cache_file_load(cache_file_for(key), spec_stats);
+    return cache_file_load(cache_file_for(key), stats);
 }
 
-void spec_stats_save(const struct spec_stats *spec_stats, uint64_t key)
+void spec_stats_save(const struct spec_stats *stats, uint64_t key)
 {
-    cache_file_save(cache_file_for(key), spec_stats);
+    cache_file_save(cache_file_for(key), stats);
 }

@@ -5,7 +5,7 @@
 #include "spec/acceptance.h"
 #include "spec/latency_curve.h"
 
-/* Attention makes rows dearer as the context grows, so each range of depths has its own curves. */
+/* Attention makes rows cost more as the context grows, so each range of depths has its own curves. */
 enum { DEPTH_BANDS = 4 };
 
 struct pass_costs {
@@ -15,7 +15,7 @@ struct pass_costs {
 
 struct acceptance {
     struct acceptance_model acceptance_model;
-    double hits, trials; /* of the drafting model's first choice; they fade */
+    double hits, trials; /* of the drafter's first choice, with exponential decay */
 };
 
 struct spec_stats {
@@ -23,9 +23,9 @@ struct spec_stats {
     struct acceptance greedy, sampled;
 };
 
-void spec_stats_init(struct spec_stats *spec_stats);
+void spec_stats_init(struct spec_stats *stats);
 
-/* `key` stands for the machine, the models and the settings. Loading leaves `lessons` alone and returns false
+/* `key` stands for the machine, the models and the settings. Loading leaves `stats` alone and returns false
  * if the file is missing, damaged, stale or of another version. */
-bool spec_stats_load(struct spec_stats *spec_stats, uint64_t key);
-void spec_stats_save(const struct spec_stats *spec_stats, uint64_t key);
+bool spec_stats_load(struct spec_stats *stats, uint64_t key);
+void spec_stats_save(const struct spec_stats *stats, uint64_t key);

@@ -12,6 +12,7 @@ import tempfile
 
 import pytest
 from harness import BUILD, SLUICE, failure, output
+from test_plan import busy_core, on_one_core
 
 pytestmark = pytest.mark.usefixtures("empty_hub")
 
@@ -42,16 +43,8 @@ def test_the_findings_agree_with_a_run(scripted_model, tmp_path):
 
 
 def test_crowded_speeds_are_not_saved(scripted_model, tmp_path):
-    def one_core():
-        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-
-    with subprocess.Popen(["sh", "-c", "while :; do :; done"], preexec_fn=one_core) as rival:
-        try:
-            table = subprocess.check_output(
-                [SLUICE, "doctor", scripted_model], preexec_fn=one_core, text=True
-            )
-        finally:
-            rival.kill()
+    with busy_core():
+        table = subprocess.check_output([SLUICE, "doctor", scripted_model], preexec_fn=on_one_core, text=True)
     assert "other programs are using these cores" in table
     assert not list(tmp_path.rglob("speeds-*"))
 
@@ -109,8 +102,23 @@ def test_a_gpu(scripted_model):
     result = subprocess.run(command, capture_output=True, check=True)
     plan = json.loads(result.stdout)
     assert 0.8 * gpu["figure"] < plan["budget"] <= gpu["figure"]
-    assert "decode_tok_s" not in plan
-    assert b"--device cpu" in result.stderr
+    assert plan["measured"]
+    assert 0 < plan["decode_tok_s_range"][0] < plan["decode_tok_s"] < plan["decode_tok_s_range"][1]
+    assert plan["prefill_tok_s"] > 0
+
+
+@pytest.mark.skipif(not (BUILD / "sluice-emulated").exists(), reason="there is no emulator on this CPU")
+def test_a_slow_link_sets_a_gpu_s_pace(saved):
+    def plan(*flags):
+        command = [BUILD / "sluice-emulated", "plan", saved("dense-large", "BF16"), "--device=cuda", "--json"]
+        return json.loads(
+            subprocess.check_output([*command, *flags], env=os.environ | {"EMULATED_GPU_LINK": "50000000"})
+        )
+
+    figures = plan(f"--gpu-budget={plan('--quick')['smallest_budget']}B", "--budget=1G")
+    assert figures["streamed_bytes"] == figures["host_kept"] > figures["decode_bytes_read_per_token"] == 0
+    assert figures["decode_read_s"] > 0.9 * figures["streamed_bytes"] / 50e6
+    assert figures["decode_tok_s"] <= 1.001 / figures["decode_read_s"]
 
 
 def test_a_model_that_is_not_there():

@@ -3,20 +3,25 @@
 How near the speeds come is a matter for bench/predictions.py. These tests depend on no clock.
 """
 
+import contextlib
 import itertools
 import json
+import os
 import re
+import subprocess
 from pathlib import Path
 
 import pytest
 from generation import ONE_THREAD, SAMPLED, generate, plan, smallest_budget
 from gguf_conversion import write_gguf
-from harness import failure, output
+from harness import SLUICE, failure, output
 from mock_hub import REPO
+from test_gpu import large  # noqa: F401
 from test_heads import pair  # noqa: F401
 from tiny_configs import CONFIGS
 
 BUDGET = ("--budget", "1G")
+SLOW_DISK = ("--read-limit", "1M")
 
 
 def predict(model, *flags):
@@ -81,9 +86,102 @@ def test_the_table_has_the_speed_unless_quick(saved):
     model = saved("moe-large", "BF16")
     flags = smallest_budget(model, 512)
     table = output("plan", model, *ONE_THREAD, *flags)
-    assert re.search(r"^  decoding +[\d.]+ tok/s .* ms of reads$", table, re.M)
-    assert re.search(r"^  reads .* \d+% of expert uses", table, re.M)
+    assert re.search(r"^  decoding +[\d.]+ to [\d.]+ tok/s .* ms of reads$", table, re.M)
+    assert re.search(r"^  reads +[\d.]+ to [\d.]+ MiB .* GB/s$", table, re.M)
+    assert re.search(r"^  expert hits +[\d.]+ to [\d.]+% ", table, re.M)
+    assert re.search(r"holds a conversation of \d+ tokens.*; at its end, [\d.]+ to [\d.]+ tok/s", table)
     assert "tok/s" not in output("plan", model, *ONE_THREAD, *flags, "--quick")
+
+
+def test_each_estimate_lies_in_its_range(saved):
+    model = saved("moe-large", "BF16")
+    bounds = plan(model)
+    figures = predict(model, "--budget", f"{bounds['resident_budget'] - bounds['expert_bytes']}B")
+    keys = [key.removesuffix("_range") for key in figures if key.endswith("_range")]
+    assert len(keys) == 5
+    for key in keys:
+        low, high = figures[f"{key}_range"]
+        assert 0 < low < figures[key] < high
+    low, high = figures["decode_bytes_read_per_token_range"]
+    assert high / low < 1.6
+
+
+@pytest.mark.parametrize("name", ["dense-large", "moe-large"])
+def test_the_longest_conversation_is_the_most_that_fits(saved, name):
+    model = saved(name, "BF16")
+    flags = (*smallest_budget(model, 600), *SLOW_DISK)
+    short = predict(model, *flags, "--tokens", 16)
+    longest = short["longest_tokens"]
+    assert 600 <= longest < short["context_window"]
+    assert "too small" in failure("plan", model, *ONE_THREAD, *flags, "--tokens", longest + 1)
+    at_the_end = predict(model, *flags, "--tokens", longest)["decode_tok_s"]
+    assert short["longest_decode_tok_s"] == pytest.approx(at_the_end, rel=0.05)
+    assert short["longest_decode_tok_s"] <= short["decode_tok_s"]
+    assert plan(model, *BUDGET)["longest_tokens"] == short["context_window"]
+
+
+# Drafters
+
+
+def test_a_drafter_gains_where_dense_weights_stream(saved):
+    model, drafter = saved("dense-large", "BF16"), ("--drafter", saved("qwen3"))
+    flags = ("--budget", f"{plan(model, *drafter)['smallest_budget'] + (16 << 20)}B", *SLOW_DISK)
+    drafted, plain = predict(model, *flags, *drafter), predict(model, *flags)
+    assert drafted["decode_tok_s"] == pytest.approx(plain["decode_tok_s"], rel=0.1)
+    gain = drafted["drafter_gain"]
+    assert (gain["typical"], gain["pays"], gain["bytes"]) == (False, True, drafted["drafter"])
+    for rate, speedup, size in zip(gain["acceptance_rate"], gain["speedup"], gain["draft_size"], strict=True):
+        assert 0 < size <= drafted["draft_size"]
+        assert 1.5 < speedup < sum(rate**guesses for guesses in range(size + 1))
+    assert "The drafter would decode" in output("plan", model, *ONE_THREAD, *flags, *drafter)
+    assert (plain["drafter_gain"]["typical"], plain["drafter_gain"]["fits"]) == (True, False)
+
+
+def test_a_drafter_larger_than_the_model_gains_nothing(tiny):
+    gain = predict(tiny, *BUDGET)["drafter_gain"]
+    assert (gain["fits"], gain["pays"], gain["speedup"], gain["draft_size"]) == (True, False, [1, 1], [0, 0])
+    assert "would gain nothing" in output("plan", tiny, *BUDGET)
+
+
+def test_a_head_s_gain_is_its_own(pair):  # noqa: F811
+    gain = predict(*pair("dspark"))["drafter_gain"]
+    assert not gain["typical"]
+    assert 1 <= gain["speedup"][0] <= gain["speedup"][1]
+
+
+# A busy machine
+
+
+def on_one_core(pid=0):
+    os.sched_setaffinity(pid, [min(os.sched_getaffinity(0))])
+
+
+@contextlib.contextmanager
+def busy_core():
+    with subprocess.Popen(["sh", "-c", "while :; do :; done"], preexec_fn=on_one_core) as rival:
+        try:
+            yield
+        finally:
+            rival.kill()
+
+
+def test_a_busy_machine_s_speed_is_not_shown(large):  # noqa: F811
+    command = [SLUICE, "plan", large, "--budget", "1G", "--device", "cpu"]
+    with busy_core():
+        table, report = (
+            subprocess.run(
+                [*command, *flags], preexec_fn=on_one_core, capture_output=True, text=True, check=True
+            )
+            for flags in ([], ["--json"])
+        )
+    assert "too busy to measure" in table.stderr
+    assert "Predicted for a typical CPU" in table.stdout
+    figures = json.loads(report.stdout)
+    assert (figures["measured"], figures["disk_bytes_s"], figures["drafter_gain"]["pays"]) == (
+        False,
+        2e9,
+        True,
+    )
 
 
 # Models on the hub

@@ -1,4 +1,4 @@
-"""The cost model on recorded pass times. Nothing here is timed."""
+"""The speculation controller on recorded pass times. Nothing here is timed."""
 
 import importlib
 import sys

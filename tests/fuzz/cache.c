@@ -11,6 +11,7 @@
 #include "tiny_model.h"
 
 #include <fcntl.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -66,7 +67,8 @@ static bool try_costs(const json_object *input, const char *folder)
 {
     struct spec_stats saved, loaded;
     spec_stats_init(&saved);
-    curve_init(&saved.costs->target, (struct latency_prior){0.1, 0.1, 0.2, 0.05});
+    curve_init(&saved.costs->target,
+               (struct latency_prior){.busy = 0.1, .row_share = 0.1, .dense_reads = 0.2, .misses = 0.05});
     set_values(input, &saved, sizeof saved);
     spec_stats_save(&saved, KEY);
     damage(input, folder);
@@ -81,20 +83,19 @@ static bool try_costs(const json_object *input, const char *folder)
     return true;
 }
 
-static bool try_speeds(const json_object *input, const char *folder, const struct model_layout *layout)
+static bool try_speeds(const json_object *input, const char *folder, struct model_layout *layout)
 {
-    sl_engine_options options = {sizeof options, .threads = 1};
-    struct sl_speeds saved = {{[DTYPE_F32] = {1e-9, 1e-10}}, {[2] = {1e-9, 1e-10}}, .disk = {1e9, 1e9, 1, 0}},
-                     loaded;
+    struct machine saved = machine_nominal(1);
+    saved.expires = INFINITY;
     set_values(input, &saved, sizeof saved);
-    speeds_save(&saved, &options);
+    machine_save(&saved, 1, NULL);
     damage(input, folder);
-    if (!speeds_load(&loaded, &options))
+    struct planner planner = {.layout = layout, .budget = GIB, .threads = 1, .context_window = 128};
+    if (!machine_load(&planner.machine, 1, NULL))
         return false;
-    REQUIRE(same_bytes(&saved, &loaded, sizeof saved));
+    REQUIRE(same_bytes(&saved, &planner.machine, sizeof saved));
     sl_error error = {0};
-    sl_plan plan = {.tokens = 100, .prefill_chunk = 32};
-    return explained(prediction_make(layout, &plan, &loaded, 0, &(sl_prediction){0}, &error), &error);
+    return explained(prediction_make(&planner, 100, &(sl_prediction){0}, &error), &error);
 }
 
 /* "pages": [[earlier page, depth, tokens, token, kind], ...]. A page is filled with its token. */

@@ -1,10 +1,11 @@
-/* Runs the engine's own speculator against recorded pass times and a drafter that is right at a given rate.
+/* Runs the engine's own speculation controller against recorded pass times and a drafter that is right at a
+ * given rate.
  *
  * Standard input is numbers: the fields of `struct recording` in order, then for each recorded pass its rows,
  * seconds and seconds of waiting. Zero rows is a plain pass with no drafter in memory. Arguments are a pinned
  * size, or 0 for auto, and the number of requests in a row. It prints the last request's mean seconds a
  * token. */
-#include "plan/forecast.h"
+#include "plan/prediction.h"
 
 #include <math.h>
 #include <stdio.h>
@@ -138,20 +139,37 @@ static void fall_asleep(struct drafter *drafter)
     drafter->awake = false;
 }
 
+/* A recording has only the model's bytes. Its layers and experts are taken to be as many as is usual. */
+static struct spec_prior recorded_prior(void)
+{
+    enum { LAYERS = 48, DRAFTER_LAYERS = 28, EXPERTS = 128, THREADS = 2 };
+    const struct recording *r = &recording;
+    enum dtype type = r->floats > 0 ? DTYPE_BF16 : DTYPE_Q4_K;
+    struct workload target = workload_of_bytes(type, r->dense, LAYERS);
+    if (r->experts > 0) {
+        target.experts = EXPERTS;
+        target.active_experts = (uint32_t)lround(EXPERTS * r->active_experts / r->experts);
+        target.expert_bytes = r->experts / EXPERTS / LAYERS;
+        target.work.expert_layers = LAYERS;
+        target.work.expert[type] = workload_of_bytes(type, r->experts / EXPERTS, 0).work.dense[type];
+    }
+    sl_plan plan = {.expert_bytes = (uint64_t)r->experts,
+                    .streamed_bytes = (uint64_t)r->streamed,
+                    .expert_cache = (uint64_t)r->expert_cache,
+                    .drafter = (uint64_t)r->drafter_share};
+    struct machine machine = machine_nominal(THREADS);
+    struct workload drafter = workload_of_bytes(DTYPE_Q8_0, r->drafter_dense, DRAFTER_LAYERS);
+    return forecast_costs(&(struct cost_model){.workload = target, .plan = &plan, .machine = &machine},
+                          &drafter);
+}
+
 static void run_request(struct spec_controller *s)
 {
     static sl_token zeros[TEXT_LIMIT];
     const struct recording *r = &recording;
-    sl_plan plan = {.streamed_bytes = (uint64_t)r->streamed,
-                    .expert_cache = (uint64_t)r->expert_cache,
-                    .drafter = (uint64_t)r->drafter_share};
     struct draft_request request = {.size_limit = s->settings.pinned_size ? s->settings.pinned_size
                                                                           : DRAFT_DEPTH_LIMIT};
-    spec_begin(s, &request,
-               forecast_costs(&plan,
-                              (struct footprint){r->dense, r->experts, r->active_experts, r->floats > 0},
-                              (struct footprint){.dense = r->drafter_dense}),
-               false);
+    spec_begin(s, &request, recorded_prior(), false);
     sl_error error;
     for (size_t made = 1; made < (size_t)r->tokens;) {
         spec_propose(s, &(struct tokens){zeros, .count = (size_t)r->prompt + made}, made,
@@ -204,7 +222,7 @@ int main(int count, char **arguments)
         spec = (struct spec_controller){settings, .model = &drafter, .clock = read_clock,
                                         .spec_stats = &spec_stats};
         spec_stats_init(&spec_stats);
-        /* Each request is a process of its own, which has only the lessons from the one before. */
+        /* Each request is a process of its own, which has only the statistics from the one before. */
         for (long request = strtol(arguments[2], NULL, 10); request > 0; request--) {
             trial_seed = trial << 8 | (uint64_t)request;
             fall_asleep(&drafter);

@@ -1,4 +1,4 @@
-/* The cost model with a trained head, on a simulated clock. A pass of one row takes a second. */
+/* The speculation controller with a trained head, on a simulated clock. A pass of one row takes a second. */
 #include "spec/controller.h"
 #include "support.h"
 
@@ -12,7 +12,7 @@ static double now;
 struct fake_head {
     struct drafter drafter;
     double first_step_seconds;
-    uint32_t wrong_every, openings;
+    uint32_t wrong_every, first_steps;
 };
 
 static double read_clock(void)
@@ -38,7 +38,7 @@ static bool propose(struct drafter *drafter, struct draft *draft, const node_id 
 {
     (void)error;
     struct fake_head *head = (struct fake_head *)drafter;
-    head->openings += *ids == ROOT;
+    head->first_steps += *ids == ROOT;
     now += *ids == ROOT ? head->first_step_seconds : STEP_SECONDS;
     for (const node_id *id = ids; id < ids + count; id++) {
         assert_in_range(draft->nodes[*id].depth, 0, DEPTH - 1);
@@ -57,10 +57,10 @@ static bool accept_path(struct drafter *drafter, const struct draft *draft, node
 
 struct outcome {
     double speedup;
-    uint32_t openings;
+    uint32_t first_steps;
 };
 
-/* The forecast always expects a cheap head. */
+/* The prior always expects a cheap head. */
 static struct outcome play(double first_step_seconds, uint32_t wrong_every)
 {
     static sl_token zeros[REPLY + 2];
@@ -103,7 +103,7 @@ static struct outcome play(double first_step_seconds, uint32_t wrong_every)
     }
     spec_end(&s);
     s.model = NULL;
-    return (struct outcome){REPLY / now, head.openings};
+    return (struct outcome){REPLY / now, head.first_steps};
 }
 
 /* Five tokens for a pass of five rows and a block would be 3.4 times as fast. */
@@ -120,7 +120,7 @@ static void a_head_that_is_too_slow_or_never_right_is_parked(void **state)
     const struct outcome outcomes[] = {play(8, 5), play(0.25, 1)};
     for (size_t i = 0; i < COUNT_OF(outcomes); i++) {
         assert_true(outcomes[i].speedup > 0.9);
-        assert_in_range(outcomes[i].openings, 1, REPLY / 20);
+        assert_in_range(outcomes[i].first_steps, 1, REPLY / 20);
     }
 }
 

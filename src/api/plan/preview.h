@@ -5,3 +5,6 @@
 
 /* What a prefix cache sets aside of a budget. */
 uint64_t preview_prefix_cache_bytes(void);
+
+/* Whether speeds are too old to stand for the machine. */
+bool preview_speeds_expired(const sl_speeds *speeds);

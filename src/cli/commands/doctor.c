@@ -7,7 +7,7 @@ enum { DOCTOR_VERSION = 1, TOPIC_WIDTH = 12 };
 
 static const double SECONDS = 3, QUICK_SECONDS = 0.1;
 
-struct tally {
+struct doctor_report {
     struct console *console;
     struct json_writer json;
     size_t findings, to_change;
@@ -15,27 +15,27 @@ struct tally {
 
 static void print_line(void *context, const sl_finding *finding)
 {
-    struct tally *tally = context;
-    console_clear_bar(tally->console);
+    struct doctor_report *report = context;
+    console_clear_bar(report->console);
     printf("%-7s%-*s", finding->advice ? "CHANGE" : "ok", TOPIC_WIDTH, finding->topic);
     console_print_padded(stdout, finding->summary, 0);
     if (finding->advice) {
         printf("\n%-7s%*s", "", TOPIC_WIDTH, "-> ");
         console_print_padded(stdout, finding->advice, 0);
-        tally->to_change++;
+        report->to_change++;
     }
     putchar('\n');
 }
 
-/* The object opens late, so that a failure prints none of it. */
+/* The JSON object opens with the first finding, so that a failure prints none of it. */
 static void print_item(void *context, const sl_finding *finding)
 {
-    struct tally *tally = context;
-    console_clear_bar(tally->console);
-    struct json_writer *json = &tally->json;
-    if (!tally->findings)
+    struct doctor_report *report = context;
+    console_clear_bar(report->console);
+    struct json_writer *json = &report->json;
+    if (!report->findings)
         json_print(json, "{'version': %zu, 'sluice': %s, 'checks': [", (size_t)DOCTOR_VERSION, sl_version());
-    tally->findings++;
+    report->findings++;
     json_next(json);
     json_print(json, "{'name': %s", finding->topic);
     json_field_bool(json, "ok", !finding->advice);
@@ -43,29 +43,31 @@ static void print_item(void *context, const sl_finding *finding)
     json_field_text(json, "advice", finding->advice);
     json_field_number(json, "figure", finding->figure);
     json_print(json, "}");
-    tally->to_change += finding->advice != NULL;
+    if (finding->advice)
+        report->to_change++;
 }
 
-static void conclude(struct tally *tally, bool json)
+static void conclude(struct doctor_report *report, bool json)
 {
     if (json) {
-        json_print(&tally->json, tally->to_change ? "], 'ok': false}\n" : "], 'ok': true}\n");
-    } else if (tally->to_change) {
-        printf("\n%zu thing%s worth changing.\n", tally->to_change, tally->to_change == 1 ? " is" : "s are");
+        json_print(&report->json, report->to_change ? "], 'ok': false}\n" : "], 'ok': true}\n");
+    } else if (report->to_change) {
+        printf("\n%zu thing%s worth changing.\n", report->to_change,
+               report->to_change == 1 ? " is" : "s are");
     } else {
         printf("\nNothing needs changing.\n");
     }
 }
 
-static bool examine(const struct arguments *arguments, struct console *console, sl_error *error)
+static bool run_doctor(const struct arguments *arguments, struct console *console, sl_error *error)
 {
-    struct tally tally = {.console = console, .json.stream = stdout};
+    struct doctor_report report = {.console = console, .json.stream = stdout};
     sl_model *model = arguments->model ? sl_model_peek(arguments->model, &console->observer, error) : NULL;
     bool ok = (model || !arguments->model) &&
               sl_doctor(model, &arguments->engine, arguments->quick ? QUICK_SECONDS : SECONDS,
-                        arguments->json ? print_item : print_line, &tally, error);
+                        arguments->json ? print_item : print_line, &report, error);
     if (ok)
-        conclude(&tally, arguments->json);
+        conclude(&report, arguments->json);
     sl_model_close(model);
     return ok;
 }
@@ -93,5 +95,5 @@ const struct command doctor_command = {
         "3 seconds. The disk is the model's, or else the one that downloads go to.",
     .groups = FLAG_GROUPS(FLAG_GROUP("Doctor", flags), &common_flags),
     .examples = examples,
-    .run = examine,
+    .run = run_doctor,
 };

@@ -28,7 +28,7 @@ static bool is_wanted(void *context, const sl_progress *progress)
 
 static sl_observer observer_of(struct http_request *request)
 {
-    return (sl_observer){sizeof(sl_observer), request, .progress = is_wanted};
+    return (sl_observer){.context = request, .progress = is_wanted};
 }
 
 static bool begin(struct http_request *request)
@@ -36,7 +36,7 @@ static bool begin(struct http_request *request)
     return request_hold(request, HEADER_BYTES) && loan_open(&request->server->host, &request->fault);
 }
 
-/* A model goes by its path when another has its name. */
+/* A model's name is its path when another model has its name. Only a trusted client may see paths. */
 static void write_listing(void *context, const sl_listing *model)
 {
     struct http_request *request = context;
@@ -73,31 +73,60 @@ bool route_local_models(struct http_request *request)
     return ok;
 }
 
-/* The saved ones, or else those that this server measures once. The loan keeps other threads away. */
-static const sl_speeds *find_speeds(sl_server *server, const sl_engine_options *options, sl_error *why_not)
+/* A measurement, which is cancelled as soon as the engine does any work. The probe cannot tell that by
+ * itself, since the engine's CPU time is its own process's. */
+struct idle_watch {
+    struct http_request *request;
+    uint64_t passes; /* the engine's count at the start */
+    bool started, disturbed;
+};
+
+static bool engine_stays_idle(void *context, const sl_progress *progress)
 {
-    struct worker *host = &server->host;
-    sl_speeds *saved = sl_speeds_recall(options, why_not);
-    if (saved) {
-        free(server->speeds);
-        server->speeds = saved;
-    }
-    if (server->speeds)
-        return server->speeds;
+    struct idle_watch *watch = context;
+    struct worker *host = &watch->request->server->host;
     pthread_mutex_lock(&host->lock);
-    bool busy = host->tickets || host->changing;
+    watch->disturbed =
+        host->tickets || host->changing || (watch->started && host->engine_counts.passes != watch->passes);
+    watch->passes = host->engine_counts.passes;
+    watch->started = true;
     pthread_mutex_unlock(&host->lock);
-    uint64_t memory = busy ? 0 : loan_set(host, MEASURING_LOAN);
+    return !watch->disturbed && is_wanted(watch->request, progress);
+}
+
+static sl_speeds *measure_speeds(struct http_request *request, sl_engine_options options, sl_error *why_not)
+{
+    struct idle_watch watch = {.request = request};
+    options.observer = &(sl_observer){.context = &watch, .progress = engine_stays_idle};
+    uint64_t memory = engine_stays_idle(&watch, NULL) ? loan_set(&request->server->host, MEASURING_LOAN) : 0;
+    sl_speeds *speeds = NULL;
     if (memory >= LEAST_MEASURING_LOAN)
-        server->speeds = sl_speeds_measure(NULL, options, memory, MEASURING_SECONDS, why_not);
+        speeds = sl_speeds_measure(NULL, &options, memory, MEASURING_SECONDS, why_not);
     else
-        error_set(why_not, SL_ERROR_BUDGET, "%s",
-                  busy ? "the machine cannot be measured while the server works; ask again when it is idle"
-                       : "the budget has no room to measure the machine; run 'sluice doctor' once");
+        error_set(why_not, SL_ERROR_BUDGET,
+                  "the budget has no room to measure the machine; run 'sluice doctor' once");
+    if (watch.disturbed)
+        error_set(why_not, SL_ERROR_CANCELLED,
+                  "the machine cannot be measured while the server works; ask again when it is idle");
+    return speeds;
+}
+
+/* The speeds that doctor saved, or else this server's own until they expire. The caller holds the loan, which
+ * keeps other threads away from server->speeds. */
+static const sl_speeds *find_speeds(struct http_request *request, const sl_engine_options *options,
+                                    sl_error *why_not)
+{
+    sl_server *server = request->server;
+    sl_speeds *saved = sl_speeds_recall(options, why_not);
+    if (saved || !server->speeds || preview_speeds_expired(server->speeds)) {
+        free(server->speeds);
+        server->speeds = saved ? saved : measure_speeds(request, *options, why_not);
+    }
     return server->speeds;
 }
 
-/* The requests' share follows the budget, so another budget than the planned one has another share. */
+/* The memory for requests is a share of the budget. This corrects a budget that was worked out with another
+ * budget's share. */
 static uint64_t with_own_share(uint64_t budget, uint64_t planned_share)
 {
     uint64_t rest = budget - planned_share, whole = rest;
@@ -110,7 +139,10 @@ static void write_preview(const sl_preview *preview, uint64_t budget, struct jso
 {
     const sl_plan *plan = preview->plan;
     uint64_t share = share_of(budget), available = os_available_memory();
-    budget = preview->fits ? plan->budget : budget ? budget : available;
+    if (preview->fits)
+        budget = plan->budget;
+    else if (!budget)
+        budget = available;
     json_print(out, preview->fits ? "{'fits':true," : "{'fits':false,");
     json_print(out,
                "'budget_bytes':%zu,'available_bytes':%zu,'smallest_budget':%zu,'resident_budget':%zu,"
@@ -127,16 +159,29 @@ static void write_preview(const sl_preview *preview, uint64_t budget, struct jso
                (size_t)other, (size_t)plan->unused);
 }
 
-static void write_speed(const sl_prediction *speed, const sl_error *why_not, struct json_writer *out)
+/* As a member of an object. `p` may be NULL. */
+static void write_speed(const char *key, const sl_prediction *p, struct json_writer *out)
 {
-    if (speed)
-        json_print(out,
-                   ",'speed':{'decode_tok_s':%g,'prefill_tok_s':%g,'bytes_read':%zu,'expert_hit_rate':%g},"
-                   "'speed_unknown':null}",
-                   speed->decode_tok_s, speed->prefill_tok_s, (size_t)speed->bytes_read,
-                   speed->expert_hit_rate);
-    else
-        json_print(out, ",'speed':null,'speed_unknown':%s}", why_not->message);
+    if (!p) {
+        json_print(out, ",%s:null", key);
+        return;
+    }
+    json_print(out, ",%s:{'decode_tok_s':%g,'prefill_tok_s':%g,'bytes_read':%zu,'expert_hit_rate':%g,", key,
+               p->decode_tok_s, p->prefill_tok_s, (size_t)p->bytes_read, p->expert_hit_rate);
+    json_print(out, "'decode_tok_s_range':[%g,%g],'prefill_tok_s_range':[%g,%g],", p->decode_range.low,
+               p->decode_range.high, p->prefill_range.low, p->prefill_range.high);
+    json_print(out, "'bytes_read_range':[%g,%g],'expert_hit_rate_range':[%g,%g],", p->bytes_read_range.low,
+               p->bytes_read_range.high, p->expert_hit_range.low, p->expert_hit_range.high);
+    json_print(out, "'longest_tokens':%zu,'longest_decode_tok_s':%g,'longest_decode_tok_s_range':[%g,%g],",
+               (size_t)p->longest_tokens, p->longest_decode_tok_s, p->longest_decode_range.low,
+               p->longest_decode_range.high);
+    const sl_drafter_gain *gain = &p->drafter;
+    json_print(out, "'drafter_gain':{'bytes':%zu,'acceptance_rate':[%g,%g],'speedup':[%g,%g]",
+               (size_t)gain->bytes, gain->acceptance.low, gain->acceptance.high, gain->speedup.low,
+               gain->speedup.high);
+    json_field_bool(out, "fits", gain->fits);
+    json_field_bool(out, "pays", gain->pays);
+    json_print(out, "}}");
 }
 
 bool route_plan(struct http_request *request)
@@ -154,18 +199,25 @@ bool route_plan(struct http_request *request)
     sl_engine_options *options = &order.engine;
     options->observer = &observer;
     sl_error why_not = {0};
-    const sl_speeds *speeds = find_speeds(server, options, &why_not);
+    const sl_speeds *speeds = find_speeds(request, options, &why_not);
+    sl_speeds *typical = speeds ? NULL : sl_speeds_typical(options, f.error);
     uint64_t room = HEADER_BYTES + loan_set(&server->host, HEADER_LOAN);
     uint64_t set_aside = server->host.connection_bytes + share_of(options->budget) +
                          (server->options.no_prefix_cache ? 0 : preview_prefix_cache_bytes());
-    sl_preview *preview = sl_model_preview(model, options, tokens, set_aside, room, speeds, f.error);
+    sl_preview *preview =
+        sl_model_preview(model, options, tokens, set_aside, room, speeds ? speeds : typical, f.error);
+    bool measured = speeds != NULL;
     loan_close(&server->host);
+    free(typical);
     free(model);
     if (!preview)
         return false;
     redact_paths(why_not.message);
     write_preview(preview, options->budget, &request->reply);
-    write_speed(preview->prediction, &why_not, &request->reply);
+    write_speed("speed", measured ? preview->prediction : NULL, &request->reply);
+    write_speed("typical_speed", measured ? NULL : preview->prediction, &request->reply);
+    write_speed("gpu_speed", preview->gpu_prediction, &request->reply);
+    json_print(&request->reply, ",'speed_unknown':%s}", json_nullable(measured ? NULL : why_not.message));
     free(preview);
     return true;
 }

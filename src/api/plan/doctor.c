@@ -1,11 +1,11 @@
 /* Checking the machine, and saying what to change. */
-#include "api/specimen.h"
-#include "api/speeds.h"
+#include "api/plan/design.h"
 #include "base/file.h"
 #include "base/os/direct.h"
 #include "base/os/os.h"
 #include "base/path.h"
 #include "hub/environment.h"
+#include "plan/probe.h"
 #include "sluice_discovery.h"
 #include "store/io/reader.h"
 
@@ -45,7 +45,7 @@ __attribute__((format(printf, 5, 6))) static void report(const struct checkup *c
     checkup->visit(checkup->context, &(sl_finding){topic, summary, advice, figure});
 }
 
-/* An error has its cause and then its remedy. */
+/* An error's message has the cause, a semicolon and the remedy. They become the summary and the advice. */
 static void report_error(const struct checkup *checkup, const char *topic, const sl_error *error)
 {
     const char *split = strrchr(error->message, ';');
@@ -53,20 +53,19 @@ static void report_error(const struct checkup *checkup, const char *topic, const
     report(checkup, topic, NAN, split && split[1] ? split + 2 : "try again", "%.*s", length, error->message);
 }
 
-static void check_cpu(const struct checkup *checkup, const struct sl_speeds *speeds)
+static void check_cpu(const struct checkup *checkup, const struct machine *machine)
 {
     const char *kernels = cpu_kernels(checkup->options->kernels, &(sl_error){0});
     unsigned threads = checkup->options->threads, cores = os_core_count();
     const char *advice = NULL;
     if (strcmp(kernels, "reference") == 0)
         advice = "these kernels are many times slower than those for AVX2, AVX-512 or NEON with dot "
-                 "products; in a "
-                 "virtual machine, pass the host's CPU through";
+                 "products; in a virtual machine, pass the host's CPU through";
     else if (threads > cores)
         advice = "threads that share a core hold up the others; leave out --threads";
-    else if (speeds_were_crowded(speeds))
+    else if (machine_was_busy(machine))
         advice = "other programs are using these cores; close them, or leave them some with --threads";
-    double weights = 1 / cost_of(speeds->products[DTYPE_Q4_K], 1);
+    double weights = 1 / linear_cost_at(machine->cpu.matmul[DTYPE_Q4_K], 1);
     report(checkup, "cpu", threads, advice,
            "%u thread%s on %u usable core%s, %s kernels, %.1f GB/s of Q4_K weights", threads,
            threads == 1 ? "" : "s", cores, cores == 1 ? "" : "s", kernels,
@@ -105,8 +104,7 @@ static void check_huge_pages(const struct checkup *checkup)
         fclose(file);
 }
 
-static void check_disk(const struct checkup *checkup, const struct specimen *specimen,
-                       struct disk_speeds disk)
+static void check_disk(const struct checkup *checkup, const struct probe_file *file, struct disk_speeds disk)
 {
     report(checkup, "disk", disk.alone,
            disk.alone < SLOW_DISK
@@ -115,8 +113,7 @@ static void check_disk(const struct checkup *checkup, const struct specimen *spe
                : NULL,
            "%.2f GB/s, and %.2f GB/s while all threads compute, reading %s", disk.alone / 1e9,
            disk.together / 1e9,
-           specimen->sample.size ? "a temporary file, which a cache may flatter"
-                                 : path_name(specimen->file.path));
+           file->sample.size ? "a temporary file, which a cache may flatter" : path_name(file->file.path));
 }
 
 static void check_direct(const struct checkup *checkup, const struct catalog_file *file)
@@ -142,11 +139,11 @@ static void keep_notice(void *last, const char *line)
     error_set(last, SL_ERROR_IO, "%s", line);
 }
 
-/* The reader tries it with a real read, and its last notice says why it went on without. */
+/* The reader tries io_uring with a real read. If it falls back to threads, its last notice says why. */
 static void check_uring(const struct checkup *checkup, const struct catalog_file *file)
 {
     sl_error last = {0};
-    sl_observer listener = {sizeof listener, &last, .notice = keep_notice};
+    sl_observer listener = {.context = &last, .notice = keep_notice};
     struct source *disk = reader_open(file, 1, (struct reader_options){.observer = &listener}, &last);
     if (!disk) {
         report_error(checkup, "io_uring", &last);
@@ -159,8 +156,7 @@ static void check_uring(const struct checkup *checkup, const struct catalog_file
                strstr(last.message, "build")
                    ? "threads take more of the CPU; install liburing's headers and build again"
                    : "threads take more of the CPU; allow io_uring in the container's seccomp profile, or "
-                     "set the "
-                     "sysctl kernel.io_uring_disabled to 0",
+                     "set the sysctl kernel.io_uring_disabled to 0",
                "%s", last.message);
     disk->close(disk);
 }
@@ -195,7 +191,7 @@ static void check_space(const struct checkup *checkup)
     environment_free(&environment);
 }
 
-/* Where keys and values spill, and a server keeps its prefixes. */
+/* Sluice's own folder, where the KV cache spills and a server keeps its prefixes. */
 static void check_cache(const struct checkup *checkup)
 {
     static const char remedy[] = "point XDG_CACHE_HOME at a disk with free space";
@@ -210,70 +206,80 @@ static void check_cache(const struct checkup *checkup)
     free(folder);
 }
 
-/* Having none is no fault. Having one that cannot be used is. */
-static void check_gpu(const struct checkup *checkup)
+/* Having no GPU is no fault. Having one that cannot be used is. `cause` says why `gpu` is NULL. */
+static void check_gpu(const struct checkup *checkup, const struct gpu_info *gpu, const sl_error *cause)
 {
-    sl_error error;
-    sl_gpu *gpu = sl_gpu_probe(&error);
-    if (!gpu && (error.status != SL_ERROR_NOT_FOUND || file_exists("/dev/nvidiactl")))
-        report_error(checkup, "gpu", &error);
-    else if (!gpu)
-        report(checkup, "gpu", NAN, NULL, "none: %.*s", (int)strcspn(error.message, ";"), error.message);
-    else
-        report(checkup, "gpu", (double)gpu->free_memory,
-               gpu->free_memory < gpu->memory / 2 ? "other programs hold most of its memory; close them"
-               : gpu->link < SLOW_LINK ? "weights stream over that link; put the card in a slot with 16 lanes"
-                                       : NULL,
-               "%s, compute capability %u.%u, %.1f GiB of %.1f GiB free, %.1f GB/s from the host", gpu->name,
-               gpu->major, gpu->minor, gibibytes(gpu->free_memory), gibibytes(gpu->memory), gpu->link / 1e9);
-    free(gpu);
+    if (!gpu) {
+        if (cause->status != SL_ERROR_NOT_FOUND || file_exists("/dev/nvidiactl"))
+            report_error(checkup, "gpu", cause);
+        else
+            report(checkup, "gpu", NAN, NULL, "none: %.*s", (int)strcspn(cause->message, ";"),
+                   cause->message);
+        return;
+    }
+    const char *advice = NULL;
+    if (gpu->available < gpu->memory / 2)
+        advice = "other programs hold most of its memory; close them";
+    else if (gpu->link_rate < SLOW_LINK)
+        advice = "weights stream over that link; put the card in a slot with 16 lanes";
+    report(checkup, "gpu", (double)gpu->available, advice,
+           "%s, compute capability %u.%u, %.1f GiB of %.1f GiB free, %.1f GB/s from the host", gpu->name,
+           gpu->major, gpu->minor, gibibytes(gpu->available), gibibytes(gpu->memory), gpu->link_rate / 1e9);
 }
 
-/* The disk's findings need a file. `cause` is why there is none. */
-static bool run_checks(const struct checkup *checkup, const struct specimen *specimen, const sl_error *cause,
+/* The disk's checks need a file. `no_file` says why it is NULL. */
+static bool run_checks(const struct checkup *checkup, const struct probe_file *file, const sl_error *no_file,
                        double seconds, sl_error *error)
 {
-    struct sl_speeds speeds = {0};
     sl_engine_options quiet = *checkup->options;
-    sl_observer observer = *quiet.observer;
+    sl_observer observer = quiet.observer ? *quiet.observer : (sl_observer){0};
     observer.notice = NULL; /* the findings say it all */
     quiet.observer = &observer;
-    struct speeds_order order = {&quiet, .file = specimen ? &specimen->file : NULL,
-                                 .memory = os_available_memory() / 2, .seconds = seconds};
-    if (!api_measure_all(order, &speeds, error))
-        return false;
-    check_cpu(checkup, &speeds);
-    check_memory(checkup);
-    check_huge_pages(checkup);
-    if (specimen) {
-        check_disk(checkup, specimen, speeds.disk);
-        check_direct(checkup, &specimen->file);
-        check_uring(checkup, &specimen->file);
-    } else {
-        report_error(checkup, "disk", cause);
+    sl_error no_gpu;
+    struct gpu_info *gpu = gpu_open(&no_gpu);
+    struct probe_order order = {.options = &quiet,
+                                .gpu = gpu,
+                                .file = file ? &file->file : NULL,
+                                .memory = os_available_memory() / 2,
+                                .seconds = seconds};
+    struct machine machine = {0};
+    bool ok = probe_everything(order, &machine, error);
+    if (ok) {
+        check_cpu(checkup, &machine);
+        check_memory(checkup);
+        check_huge_pages(checkup);
+        if (file) {
+            check_disk(checkup, file, machine.disk);
+            check_direct(checkup, &file->file);
+            check_uring(checkup, &file->file);
+        } else {
+            report_error(checkup, "disk", no_file);
+        }
+        check_space(checkup);
+        check_cache(checkup);
+        check_gpu(checkup, gpu, &no_gpu);
     }
-    check_space(checkup);
-    check_cache(checkup);
-    check_gpu(checkup);
-    return true;
+    gpu_close(gpu);
+    return ok;
 }
 
-bool sl_doctor(const sl_model *model, const sl_engine_options *options, double seconds,
+bool sl_doctor(const sl_model *model, const sl_engine_options *given, double seconds,
                void (*visit)(void *context, const sl_finding *finding), void *context, sl_error *error)
 {
-    struct settled settled;
-    if (!api_settle(&settled, options, error) || !api_check_seconds(seconds, error))
+    sl_engine_options options;
+    if (!design_options(&options, given, error) || !design_check_seconds(seconds, error))
         return false;
     sl_error cause;
-    struct specimen specimen;
-    bool has_file = specimen_open(&specimen, model, seconds, &settled.observer, &cause);
+    struct probe_file file;
+    bool has_file =
+        probe_file_open(&file, model ? model->catalog : NULL, true, seconds, options.observer, &cause);
     if (!has_file && cause.status == SL_ERROR_CANCELLED) {
         *error = cause;
         return false;
     }
-    bool ok = run_checks(&(struct checkup){&settled.options, visit, context}, has_file ? &specimen : NULL,
-                         &cause, seconds, error);
+    bool ok = run_checks(&(struct checkup){&options, visit, context}, has_file ? &file : NULL, &cause,
+                         seconds, error);
     if (has_file)
-        specimen_close(&specimen);
+        probe_file_close(&file);
     return ok;
 }

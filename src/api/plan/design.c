@@ -1,12 +1,12 @@
-#include "api/design.h"
+#include "api/plan/design.h"
 
-#include "base/observer.h"
+#include "base/error.h"
 #include "plan/placement.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-/* A drafter is opened after the model, so its peak comes on top of what that holds. */
+/* A drafter is opened after the model, so its tokenizer's peak comes on top of what the model holds. */
 static void count_text(struct planner *planner, const sl_model *model)
 {
     if (!model->tokenizer) {
@@ -43,7 +43,7 @@ static bool design_head(struct planner *planner, const struct catalog *catalog, 
                 head.layout->catalog->path, kind, head.mode);
 }
 
-/* Unless it is asked for, the model's own layer is never a reason to fail. */
+/* The model's own MTP layer is never a reason to fail, unless the mode asks for it. */
 static bool design_built_in(struct planner *planner, sl_error *error)
 {
     bool present = head_built_in(planner->layout);
@@ -57,8 +57,9 @@ static bool design_built_in(struct planner *planner, sl_error *error)
                           planner->layout->catalog->path);
 }
 
-static bool design_unasked(struct planner *planner, const sl_model *head, const sl_engine_options *options,
-                           sl_error *error)
+/* A published head that the user did not ask for gives way to the MTP layer, or to no drafter. */
+static bool design_published_head(struct planner *planner, const sl_model *head,
+                                  const sl_engine_options *options, sl_error *error)
 {
     sl_error cause;
     planner->head_optional = design_head(planner, head->catalog, &cause);
@@ -75,19 +76,24 @@ static bool design_drafter(struct planner *planner, const sl_model *model, const
         count_text(planner, drafter);
     if (!planner->spec.model)
         return true;
-    bool ok = !drafter             ? design_built_in(planner, error)
-              : drafter->unasked   ? design_unasked(planner, drafter, options, error)
-              : drafter->tokenizer ? design_draft_model(planner, model, drafter, error)
-                                   : design_head(planner, drafter->catalog, error);
+    bool ok;
+    if (!drafter)
+        ok = design_built_in(planner, error);
+    else if (drafter->unasked)
+        ok = design_published_head(planner, drafter, options, error);
+    else if (drafter->tokenizer)
+        ok = design_draft_model(planner, model, drafter, error);
+    else
+        ok = design_head(planner, drafter->catalog, error);
     return ok &&
            (planner->head || !planner->spec.head.threshold ||
             FAIL(error, SL_ERROR_ARGUMENT,
                  "--confidence-threshold is for a DSpark head; give one as --drafter, or leave it out"));
 }
 
-static bool place(struct planner *planner, sl_engine_options options, sl_error *error)
+static bool choose_device(struct planner *planner, const sl_engine_options *options, sl_error *error)
 {
-    if (!placement_choose(planner, &options, error))
+    if (!placement_choose(planner, options, error))
         return false;
     if (planner->gpu) {
         const struct catalog *catalog = planner->layout->catalog;
@@ -106,7 +112,7 @@ bool design_planner(const sl_model *model, const sl_engine_options *options, str
     planner->layout = layout_create(model->catalog, error);
     if (!planner->layout)
         api_retell(model, error);
-    return planner->layout && place(planner, *options, error) &&
+    return planner->layout && choose_device(planner, options, error) &&
            design_drafter(planner, model, options, error) && planner_init(planner, options, error);
 }
 
@@ -118,19 +124,36 @@ void design_free(struct planner *planner)
     layout_free(planner->layout);
 }
 
-sl_plan *sl_model_plan(const sl_model *model, const sl_engine_options *options, uint32_t tokens,
+bool design_options(sl_engine_options *options, const sl_engine_options *given, sl_error *error)
+{
+    *options = given ? *given : (sl_engine_options){0};
+    return planner_choose_threads(&options->threads, error);
+}
+
+bool design_check_seconds(double seconds, sl_error *error)
+{
+    enum { MOST_SECONDS = 3600 };
+    return (seconds > 0 && seconds <= MOST_SECONDS) ||
+           FAIL(error, SL_ERROR_ARGUMENT, "cannot measure for %g seconds; give more than 0, up to %d",
+                seconds, MOST_SECONDS);
+}
+
+sl_plan *sl_model_plan(const sl_model *model, const sl_engine_options *given, uint32_t tokens,
                        sl_error *error)
 {
-    sl_engine_options copy = options ? *options : (sl_engine_options){0};
+    sl_engine_options options;
     struct planner planner = {0};
-    bool designed = design_planner(model, &copy, &planner, error);
+    bool designed =
+        design_options(&options, given, error) && design_planner(model, &options, &planner, error);
     sl_plan *plan = designed ? allocate(1, sizeof *plan, error) : NULL;
     if (plan && !planner_plan(&planner, tokens, plan, error)) {
         free(plan);
         plan = NULL;
     }
-    if (plan && planner.head_optional)
-        plan->smallest_budget = planner_smallest_without_head(&planner, plan->tokens);
+    if (plan && planner.head_optional) {
+        struct planner plain = planner_without_drafter(&planner);
+        plan->smallest_budget = planner_smallest_budget(&plain, plan->tokens);
+    }
     design_free(&planner);
     return plan;
 }

@@ -3,7 +3,6 @@
 #include "fuzz.h"
 
 #include "base/file.h"
-#include "base/path.h"
 #include "kv/prefix/tree.h"
 #include "plan/prediction.h"
 #include "spec/stats.h"
@@ -171,10 +170,12 @@ bool fuzz_cache(struct text_span text)
         char *folder = string_format(&(sl_error){0}, "%ssluice/", getenv("XDG_CACHE_HOME"));
         REQUIRE(folder);
         path_make_parents(folder, 0700);
-        ok = strcmp(kind, "costs") == 0 ? try_costs(input, folder)
-             : strcmp(kind, "speeds") == 0
-                 ? try_speeds(input, folder, tiny->layout)
-                 : strcmp(kind, "pages") == 0 && try_pages(input, folder, tiny->model);
+        if (text_equals(kind, "costs"))
+            ok = try_costs(input, folder);
+        else if (text_equals(kind, "speeds"))
+            ok = try_speeds(input, folder, tiny->layout);
+        else if (text_equals(kind, "pages"))
+            ok = try_pages(input, folder, tiny->model);
         free(folder);
     }
     json_object_put(input);

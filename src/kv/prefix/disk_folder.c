@@ -1,15 +1,13 @@
-/* A shelf in a folder: a file for each page, named after the whole text that leads to it. There is no index,
- * so any file may be deleted at any time.
+/* Prefix pages in a folder: a file for each page, named after the whole text that leads to it. There is no
+ * index, so any file may be deleted at any time.
  *
- * Several processes may share the folder. They take turns to write by a lock file, which also holds a tally
- * of the pages' bytes. Removing a page leaves the tally too high, which only brings the next count nearer. */
+ * Several processes may share the folder. A lock file serializes their writes, and also holds a tally
+ * of the pages' bytes. Removing a page leaves the tally too high, which only hastens the next recount. */
 #include "kv/prefix/disk.h"
 
 #include "base/file.h"
-#include "base/observer.h"
-#include "base/os/disk.h"
 #include "base/os/os.h"
-#include "base/path.h"
+#include "base/staged.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -27,7 +25,7 @@
 /* Raise the version when a file's layout changes, or a page's. */
 enum { FOLDER_VERSION = 3, KEY_DIGITS = 16, LOCK_WAIT_SECONDS = 5 };
 
-struct header {
+struct page_file_header {
     char magic[8];
     uint32_t version, kind;
     uint64_t key, bytes;
@@ -35,7 +33,7 @@ struct header {
     uint64_t checksum; /* of the rest of the file */
 };
 
-struct folder_shelf {
+struct folder_disk {
     struct prefix_disk disk;
     char *path;
     DIR *folder;
@@ -44,20 +42,21 @@ struct folder_shelf {
     uint8_t piece[PREFIX_DISK_PIECE];
 };
 
-struct name {
+struct page_file_name {
     char text[80];
 };
 
-struct entry {
-    struct name name;
+struct page_file {
+    struct page_file_name name;
     uint64_t stamp, bytes;
 };
 
-struct entries ARRAY_OF(struct entry);
+struct page_files ARRAY_OF(struct page_file);
 
-static struct name name_for(const struct folder_shelf *self, const struct page_label *label, unsigned kind)
+static struct page_file_name page_name(const struct folder_disk *self, const struct page_label *label,
+                                       unsigned kind)
 {
-    struct name name;
+    struct page_file_name name;
     struct page_id id = page_label_id(label);
     snprintf(name.text, sizeof name.text, "%016" PRIx64 "-%08x-%016" PRIx64 "%016" PRIx64 "-%c" SUFFIX,
              self->key, label->depth, id.high, id.low, '0' + kind);
@@ -65,23 +64,23 @@ static struct name name_for(const struct folder_shelf *self, const struct page_l
 }
 
 /* Each user has pages, and so a tally, of their own. */
-static struct name lock_name(void)
+static struct page_file_name lock_name(void)
 {
-    struct name name;
+    struct page_file_name name;
     snprintf(name.text, sizeof name.text, "slpage-%u.lock", (unsigned)geteuid());
     return name;
 }
 
 /* Listing and trimming */
 
-/* The folder may hold the user's other files. */
+/* The folder may hold the user's other files, which must never be trimmed. */
 static bool is_page_name(const char *name)
 {
-    return strspn(name, "0123456789abcdef") == KEY_DIGITS && strlen(name) < sizeof(struct name) &&
+    return strspn(name, "0123456789abcdef") == KEY_DIGITS && strlen(name) < sizeof(struct page_file_name) &&
            path_ends_with(name, SUFFIX);
 }
 
-static bool next_entry(DIR *folder, struct entry *entry)
+static bool next_page_file(DIR *folder, struct page_file *file)
 {
     for (const struct dirent *found; (found = readdir(folder));) {
         struct stat status;
@@ -89,10 +88,10 @@ static bool next_entry(DIR *folder, struct entry *entry)
             fstatat(dirfd(folder), found->d_name, &status, AT_SYMLINK_NOFOLLOW) != 0 ||
             !S_ISREG(status.st_mode) || status.st_uid != geteuid())
             continue;
-        *entry = (struct entry){.stamp = (uint64_t)status.st_mtim.tv_sec * 1000000 +
-                                         (uint64_t)status.st_mtim.tv_nsec / 1000,
-                                .bytes = (uint64_t)status.st_size};
-        memcpy(entry->name.text, found->d_name, strlen(found->d_name));
+        *file = (struct page_file){.stamp = (uint64_t)status.st_mtim.tv_sec * 1000000 +
+                                            (uint64_t)status.st_mtim.tv_nsec / 1000,
+                                   .bytes = (uint64_t)status.st_size};
+        memcpy(file->name.text, found->d_name, strlen(found->d_name));
         return true;
     }
     return false;
@@ -102,67 +101,69 @@ static uint64_t count_bytes(DIR *folder)
 {
     uint64_t bytes = 0;
     rewinddir(folder);
-    for (struct entry entry; next_entry(folder, &entry);)
-        bytes += entry.bytes;
+    for (struct page_file file; next_page_file(folder, &file);)
+        bytes += file.bytes;
     return bytes;
 }
 
-static struct entries list_entries(DIR *folder, int (*order)(const void *, const void *))
+static struct page_files list_page_files(DIR *folder, int (*order)(const void *, const void *))
 {
-    struct entries entries = {0};
+    struct page_files files = {0};
     rewinddir(folder);
-    for (struct entry entry; next_entry(folder, &entry) && ARRAY_PUSH(&entries, entry, &(sl_error){0});) {
-    }
-    if (entries.count)
-        qsort(entries.items, entries.count, sizeof *entries.items, order);
-    return entries;
+    for (struct page_file file; next_page_file(folder, &file);)
+        if (!ARRAY_PUSH(&files, file, &(sl_error){0}))
+            break;
+    if (files.count)
+        qsort(files.items, files.count, sizeof *files.items, order);
+    return files;
 }
 
 static int by_name(const void *a, const void *b)
 {
-    return strcmp(((const struct entry *)a)->name.text, ((const struct entry *)b)->name.text);
+    return strcmp(((const struct page_file *)a)->name.text, ((const struct page_file *)b)->name.text);
 }
 
 static int oldest_first(const void *left, const void *right)
 {
-    const struct entry *a = left, *b = right;
+    const struct page_file *a = left, *b = right;
     return (a->stamp > b->stamp) - (a->stamp < b->stamp);
 }
 
-/* Removes the oldest pages until `bytes` are freed. Returns how many were. */
+/* Removes the oldest pages until `bytes` are freed. Returns the bytes freed. */
 static uint64_t trim(DIR *folder, uint64_t bytes)
 {
-    struct entries entries = list_entries(folder, oldest_first);
+    struct page_files files = list_page_files(folder, oldest_first);
     uint64_t freed = 0;
-    for (size_t i = 0; i < entries.count && freed < bytes; i++)
-        if (unlinkat(dirfd(folder), entries.items[i].name.text, 0) == 0)
-            freed += entries.items[i].bytes;
-    free(entries.items);
+    for (size_t i = 0; i < files.count && freed < bytes; i++)
+        if (unlinkat(dirfd(folder), files.items[i].name.text, 0) == 0)
+            freed += files.items[i].bytes;
+    free(files.items);
     return freed;
 }
 
 static bool shrink(struct prefix_disk *disk, uint64_t bytes)
 {
-    return trim(((struct folder_shelf *)disk)->folder, bytes) > 0;
+    return trim(((struct folder_disk *)disk)->folder, bytes) > 0;
 }
 
 /* Reading */
 
-static struct header header_for(const struct folder_shelf *self, const struct page_label *label,
-                                unsigned kind)
+static struct page_file_header header_for(const struct folder_disk *self, const struct page_label *label,
+                                          unsigned kind)
 {
-    struct header header = {"SLPAGE",
-                            FOLDER_VERSION,
-                            kind,
-                            self->key,
-                            page_bytes(self->disk.kv->layout, kind),
-                            .label = {label->parent, label->depth, .count = label->count}};
+    struct page_file_header header = {.magic = "SLPAGE",
+                                      .version = FOLDER_VERSION,
+                                      .kind = kind,
+                                      .key = self->key,
+                                      .bytes = page_bytes(self->disk.kv->layout, kind),
+                                      .label = {label->parent, label->depth, .count = label->count}};
     memcpy(header.label.tokens, label->tokens, label->count * sizeof *label->tokens);
     return header;
 }
 
-/* Returns the descriptor, or -1 unless the header is the very one that we would write under this name. */
-static int open_page(struct folder_shelf *self, const struct name *name, struct header *header)
+/* Returns the descriptor, or -1 unless the header is exactly what this cache would write under this name. */
+static int open_page(struct folder_disk *self, const struct page_file_name *name,
+                     struct page_file_header *header)
 {
     int fd = openat(self->disk.fd, name->text, O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK);
     if (fd < 0)
@@ -170,9 +171,9 @@ static int open_page(struct folder_shelf *self, const struct name *name, struct 
     disk_cache_sparingly(fd);
     if (file_read_at(fd, name->text, 0, header, sizeof *header, &(sl_error){0}) &&
         header->kind < PAGE_KINDS && header->label.count && header->label.count <= PAGE_TOKENS) {
-        struct header expected = header_for(self, &header->label, header->kind);
-        if (memcmp(header, &expected, offsetof(struct header, checksum)) == 0 && expected.bytes &&
-            strcmp(name_for(self, &header->label, header->kind).text, name->text) == 0)
+        struct page_file_header expected = header_for(self, &header->label, header->kind);
+        if (memcmp(header, &expected, offsetof(struct page_file_header, checksum)) == 0 && expected.bytes &&
+            strcmp(page_name(self, &header->label, header->kind).text, name->text) == 0)
             return fd;
     }
     close(fd);
@@ -181,31 +182,32 @@ static int open_page(struct folder_shelf *self, const struct name *name, struct 
 
 static void list_pages(struct prefix_disk *disk, prefix_disk_visitor *visit, void *context)
 {
-    struct folder_shelf *self = (struct folder_shelf *)disk;
-    struct entries entries = list_entries(self->folder, by_name);
-    for (const struct entry *entry = entries.items; entry && entry < entries.items + entries.count; entry++) {
-        struct header header;
+    struct folder_disk *self = (struct folder_disk *)disk;
+    struct page_files files = list_page_files(self->folder, by_name);
+    for (size_t i = 0; i < files.count; i++) {
+        const struct page_file *file = &files.items[i];
+        struct page_file_header header;
         int fd =
-            strtoull(entry->name.text, NULL, 16) == self->key ? open_page(self, &entry->name, &header) : -1;
+            strtoull(file->name.text, NULL, 16) == self->key ? open_page(self, &file->name, &header) : -1;
         if (fd < 0)
             continue;
         close(fd);
-        visit(context, &header.label, header.kind, entry->stamp);
+        visit(context, &header.label, header.kind, file->stamp);
     }
-    free(entries.items);
+    free(files.items);
 }
 
 static void remove_page(struct prefix_disk *disk, const struct page_label *label, unsigned kind)
 {
-    unlinkat(disk->fd, name_for((struct folder_shelf *)disk, label, kind).text, 0);
+    unlinkat(disk->fd, page_name((struct folder_disk *)disk, label, kind).text, 0);
 }
 
 static bool read_page(struct prefix_disk *disk, const struct page_label *label, struct page *page,
                       sl_error *error)
 {
-    struct folder_shelf *self = (struct folder_shelf *)disk;
-    struct name name = name_for(self, label, page->kind);
-    struct header header;
+    struct folder_disk *self = (struct folder_disk *)disk;
+    struct page_file_name name = page_name(self, label, page->kind);
+    struct page_file_header header;
     int fd = open_page(self, &name, &header);
     bool ok = fd >= 0 && prefix_disk_copy_in(disk, page, fd, sizeof header, header.checksum);
     if (fd >= 0)
@@ -218,19 +220,15 @@ static bool read_page(struct prefix_disk *disk, const struct page_label *label, 
 
 /* Writing */
 
-static bool set_stamp(const struct prefix_disk *disk, const char *name, uint64_t stamp)
-{
-    struct timespec when = {(time_t)(stamp / 1000000), (long)(stamp % 1000000 * 1000)};
-    return utimensat(disk->fd, name, (struct timespec[]){when, when}, AT_SYMLINK_NOFOLLOW) == 0;
-}
-
 static bool touch_page(struct prefix_disk *disk, const struct page_label *label, unsigned kind,
                        uint64_t stamp)
 {
-    return set_stamp(disk, name_for((struct folder_shelf *)disk, label, kind).text, stamp);
+    struct page_file_name name = page_name((struct folder_disk *)disk, label, kind);
+    struct timespec when = {(time_t)(stamp / 1000000), (long)(stamp % 1000000 * 1000)};
+    return utimensat(disk->fd, name.text, (struct timespec[]){when, when}, AT_SYMLINK_NOFOLLOW) == 0;
 }
 
-/* The wait has an end, since the holder may be a process that was stopped. */
+/* The wait times out, since the holder may be a stopped process. */
 static bool take_lock(const struct prefix_disk *disk, int lock, sl_error *error)
 {
     double deadline = os_seconds() + LOCK_WAIT_SECONDS;
@@ -245,7 +243,7 @@ static bool take_lock(const struct prefix_disk *disk, int lock, sl_error *error)
 }
 
 /* Makes room for a file of `bytes`, and adds it to the tally. */
-static bool claim_room(struct folder_shelf *self, int lock, uint64_t bytes, sl_error *error)
+static bool claim_room(struct folder_disk *self, int lock, uint64_t bytes, sl_error *error)
 {
     struct prefix_disk *disk = &self->disk;
     uint64_t held;
@@ -263,34 +261,36 @@ static bool claim_room(struct folder_shelf *self, int lock, uint64_t bytes, sl_e
     return self->counted || prefix_disk_fail_write(disk, errno, error);
 }
 
-static bool write_file(struct folder_shelf *self, struct header header, const struct page *page,
+static bool write_file(struct folder_disk *self, struct page_file_header header, const struct page *page,
                        uint64_t stamp, sl_error *error)
 {
     struct prefix_disk *disk = &self->disk;
-    /* What a killed process leaves half written is named so that trimming finds it. */
-    char *draft = string_format(error, "%s/%016" PRIx64 "-XXXXXX" SUFFIX, disk->path, self->key);
-    if (!draft)
+    char *path = path_join(disk->path, page_name(self, &header.label, header.kind).text, error);
+    /* The temporary name is a page's too, so that a file left by a killed process is counted and trimmed. */
+    char *prefix = path ? string_format(error, "%s/%016" PRIx64 "-", disk->path, self->key) : NULL;
+    if (!prefix) {
+        free(path);
         return false;
-    int fd = mkostemps(draft, (int)strlen(SUFFIX), O_CLOEXEC);
-    if (fd >= 0)
-        disk_cache_sparingly(fd);
-    bool ok = fd >= 0 && prefix_disk_copy_out(disk, page, fd, sizeof header, &header.checksum) &&
-              file_write_at(fd, 0, &header, sizeof header) && set_stamp(disk, path_name(draft), stamp) &&
-              renameat(AT_FDCWD, draft, disk->fd, name_for(self, &header.label, header.kind).text) == 0;
+    }
+    /* There is no fsync, since the checksum reveals a page that a crash has damaged. */
+    struct staged_options options = {
+        .mode = 0600, .temp_prefix = prefix, .temp_suffix = SUFFIX, .skip_sync = true, .modified_us = stamp};
+    struct staged file;
+    bool ok = staged_create(&file, path, options, error) &&
+              prefix_disk_copy_out(disk, page, file.fd, sizeof header, &header.checksum) &&
+              staged_write(&file, 0, &header, sizeof header, error) && staged_commit(&file, true, error);
     int cause = errno;
-    if (fd >= 0 && !ok)
-        unlink(draft);
-    if (fd >= 0)
-        close(fd);
-    free(draft);
+    staged_close(&file);
+    free(prefix);
+    free(path);
     return ok || prefix_disk_fail_write(disk, cause, error);
 }
 
 static bool write_page(struct prefix_disk *disk, const struct page_label *label, const struct page *page,
                        uint64_t stamp, sl_error *error)
 {
-    struct folder_shelf *self = (struct folder_shelf *)disk;
-    struct header header = header_for(self, label, page->kind);
+    struct folder_disk *self = (struct folder_disk *)disk;
+    struct page_file_header header = header_for(self, label, page->kind);
     int lock = openat(disk->fd, lock_name().text, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600);
     if (lock < 0)
         return prefix_disk_fail_write(disk, errno, error);
@@ -302,9 +302,9 @@ static bool write_page(struct prefix_disk *disk, const struct page_label *label,
 
 /* Opening */
 
-static void close_shelf(struct prefix_disk *disk)
+static void close_disk(struct prefix_disk *disk)
 {
-    struct folder_shelf *self = (struct folder_shelf *)disk;
+    struct folder_disk *self = (struct folder_disk *)disk;
     if (self->folder)
         closedir(self->folder);
     free(self->path);
@@ -314,7 +314,7 @@ static void close_shelf(struct prefix_disk *disk)
 struct prefix_disk *prefix_disk_folder_open(const char *path, uint64_t limit, uint64_t key,
                                             struct kv_cache *kv, sl_error *error)
 {
-    struct folder_shelf *self = allocate(1, sizeof *self, error);
+    struct folder_disk *self = allocate(1, sizeof *self, error);
     if (!self)
         return NULL;
     self->key = key;
@@ -326,7 +326,7 @@ struct prefix_disk *prefix_disk_folder_open(const char *path, uint64_t limit, ui
                       strerror(errno));
     }
     if (!self->folder) {
-        close_shelf(&self->disk);
+        close_disk(&self->disk);
         return NULL;
     }
     self->disk = (struct prefix_disk){.kv = kv,
@@ -340,7 +340,7 @@ struct prefix_disk *prefix_disk_folder_open(const char *path, uint64_t limit, ui
                                       .touch = touch_page,
                                       .remove = remove_page,
                                       .shrink = shrink,
-                                      .close = close_shelf};
+                                      .close = close_disk};
     uint64_t held = count_bytes(self->folder);
     trim(self->folder, saturating_sub(held, prefix_disk_allowance(&self->disk, held)));
     return &self->disk;

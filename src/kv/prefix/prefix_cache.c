@@ -1,20 +1,16 @@
 #include "kv/prefix/prefix_cache.h"
 
-#include "base/observer.h"
 #include "base/os/os.h"
-
 #include "kv/aux_hidden.h"
-#include "kv/sequence.h"
 
 #include <errno.h>
 #include <stdlib.h>
-#include <string.h>
 
 enum { RETRY_WRITE_SECONDS = 60 };
 
 struct prefix_cache {
     struct prefix_options options;
-    double next_write; /* after a failure, the shelf is left alone until then */
+    double next_write; /* after a failed write, nothing is written until then */
     double next_yield;
     struct prefix_tree tree;
 };
@@ -35,22 +31,23 @@ static bool has_every_group(const struct kv_layout *layout, const struct prefix_
     return true;
 }
 
-static bool open_folder(struct prefix_tree *tree, const struct prefix_options *options, sl_error *error)
-{
+/* Opening and closing */
 
-    tree->disk = prefix_disk_folder_open(options->folder, options->disk_limit, options->key, tree->kv, error);
-    if (tree->disk)
-        prefix_tree_load(tree);
-    return tree->disk != NULL;
-}
-
-static void open_temporary(struct prefix_tree *tree, const struct prefix_options *options)
+static bool open_disk(struct prefix_tree *tree, const struct prefix_options *options, sl_error *error)
 {
-    sl_error error;
+    if (options->folder) {
+        tree->disk =
+            prefix_disk_folder_open(options->folder, options->disk_limit, options->key, tree->kv, error);
+        if (tree->disk)
+            prefix_tree_load(tree);
+        return tree->disk != NULL;
+    }
+    sl_error cause;
     prefix_disk_remove_obsolete(options->observer);
-    tree->disk = prefix_disk_temporary_open(options->disk_limit, tree->kv, &error);
+    tree->disk = prefix_disk_temporary_open(options->disk_limit, tree->kv, &cause);
     if (!tree->disk)
-        observer_notice(options->observer, "the prefix cache is in memory only: %s", error.message);
+        observer_notice(options->observer, "the prefix cache is in memory only: %s", cause.message);
+    return true;
 }
 
 static bool evict(void *context)
@@ -58,64 +55,63 @@ static bool evict(void *context)
     return prefix_tree_evict(context) > 0;
 }
 
-/* A shelf on another disk than the spill file still has its reserve, and so keeps its pages. */
-static bool give_way_to_spill(void *shelf, int cause)
+/* Called when a write to the spill file fails. Pages on another disk stay, since it has its reserve. */
+static bool give_way_to_spill(void *disk, int cause)
 {
-    return cause == EDQUOT ? prefix_disk_give_reserve(shelf)
-                           : cause == ENOSPC && prefix_disk_restore_reserve(shelf);
+    if (cause == EDQUOT)
+        return prefix_disk_give_reserve(disk);
+    return cause == ENOSPC && prefix_disk_restore_reserve(disk);
 }
 
 struct prefix_cache *prefix_cache_open(struct kv_cache *kv, struct prefix_options options, sl_error *error)
 {
-    struct prefix_cache *prefix_cache = allocate(1, sizeof *prefix_cache, error);
-    if (!prefix_cache)
+    struct prefix_cache *cache = allocate(1, sizeof *cache, error);
+    if (!cache)
         return NULL;
-    struct prefix_tree *tree = &prefix_cache->tree;
-    prefix_cache->options = options;
+    struct prefix_tree *tree = &cache->tree;
+    cache->options = options;
     tree->kv = kv;
-    if (options.disk_limit && !options.folder) {
-        open_temporary(tree, &options);
-    } else if (options.disk_limit && !open_folder(tree, &options, error)) {
-        free(prefix_cache);
+    if (options.disk_limit && !open_disk(tree, &options, error)) {
+        free(cache);
         return NULL;
     }
     kv->evictor = kv->device->ledger->evictor = (struct evictor){evict, tree};
     if (tree->disk)
         kv->spill_options.rival = (struct disk_rival){give_way_to_spill, tree->disk};
-    return prefix_cache;
+    return cache;
 }
 
-void prefix_cache_close(struct prefix_cache *prefix_cache)
+void prefix_cache_close(struct prefix_cache *cache)
 {
-    if (!prefix_cache)
+    if (!cache)
         return;
-    struct kv_cache *kv = prefix_cache->tree.kv;
-    struct prefix_disk *disk = prefix_cache->tree.disk;
-    prefix_cache_drop_idle(prefix_cache);
+    struct kv_cache *kv = cache->tree.kv;
+    struct prefix_disk *disk = cache->tree.disk;
+    prefix_cache_drop_idle(cache);
     kv->evictor = kv->device->ledger->evictor = (struct evictor){0};
     if (disk)
         disk->close(disk);
-    free(prefix_cache);
+    free(cache);
 }
 
-void prefix_cache_yield_disk(struct prefix_cache *prefix_cache)
+void prefix_cache_yield_disk(struct prefix_cache *cache)
 {
-    if (!prefix_cache->tree.disk || os_seconds() < prefix_cache->next_yield)
+    if (!cache->tree.disk || os_seconds() < cache->next_yield)
         return;
-    prefix_disk_restore_reserve(prefix_cache->tree.disk);
-    prefix_cache->next_yield = os_seconds() + 1;
+    prefix_disk_restore_reserve(cache->tree.disk);
+    cache->next_yield = os_seconds() + 1;
 }
 
-void prefix_cache_settle(struct prefix_cache *prefix_cache)
+void prefix_cache_settle(struct prefix_cache *cache)
 {
-    for (uint64_t idle = prefix_tree_idle_bytes(&prefix_cache->tree);
-         idle > prefix_cache->options.idle_limit;)
-        idle -= prefix_tree_evict(&prefix_cache->tree);
+    uint64_t idle = prefix_tree_idle_bytes(&cache->tree);
+    while (idle > cache->options.idle_limit)
+        idle -= prefix_tree_evict(&cache->tree);
 }
 
-void prefix_cache_drop_idle(struct prefix_cache *prefix_cache)
+void prefix_cache_drop_idle(struct prefix_cache *cache)
 {
-    prefix_tree_evict_all(&prefix_cache->tree);
+    prefix_tree_evict_all(&cache->tree);
 }
 
 static struct page *copy_of(struct kv_cache *kv, unsigned kind, const buffer *data, sl_error *error)
@@ -129,13 +125,12 @@ static struct page *copy_of(struct kv_cache *kv, unsigned kind, const buffer *da
 /* Resuming */
 
 /* The first `length` tokens of a text, the last of which are in `node`. */
-struct resumption {
+struct resume_point {
     struct prefix_node *node;
     size_t length;
 };
 
-/* For each group, `unbroken_from` is the first page of the unbroken run of pages that leads up to the node.
- */
+/* `unbroken_from` has, for each group, the first page from which all are cached up to the node. */
 static bool resumes_at(const struct kv_layout *layout, const struct prefix_node *node, size_t length,
                        const size_t *unbroken_from)
 {
@@ -156,11 +151,12 @@ static bool lacks_full_attention(const struct kv_layout *layout, const struct pr
     return false;
 }
 
-static struct resumption find(struct prefix_tree *tree, const sl_token *text, size_t count,
-                              struct prefix_match *match)
+/* Walks the tree along the text, and returns the furthest point at which every layer can resume. */
+static struct resume_point find_resume_point(struct prefix_tree *tree, const sl_token *text, size_t count,
+                                             struct prefix_match *match)
 {
     const struct kv_layout *layout = tree->kv->layout;
-    struct resumption best = {&tree->root, 0};
+    struct resume_point best = {&tree->root, 0};
     size_t unbroken_from[CACHE_GROUP_LIMIT] = {0};
     for (struct prefix_node *parent = &tree->root, *next; parent; parent = next) {
         next = NULL;
@@ -174,8 +170,9 @@ static struct resumption find(struct prefix_tree *tree, const sl_token *text, si
             if (!same || lacks_full_attention(layout, node))
                 continue;
             if (start + same > best.length && resumes_at(layout, node, start + same, unbroken_from))
-                best = (struct resumption){node, start + same};
-            next = same == PAGE_TOKENS ? node : next;
+                best = (struct resume_point){node, start + same};
+            if (same == PAGE_TOKENS)
+                next = node;
         }
         for (unsigned group = 0; next && group < layout->group_count; group++)
             if (!prefix_tree_has(next, group))
@@ -184,11 +181,11 @@ static struct resumption find(struct prefix_tree *tree, const sl_token *text, si
     return best;
 }
 
-/* The caller holds the result. One that is lost is SL_ERROR_FORMAT. */
-static struct page *fetch(struct prefix_cache *prefix_cache, struct prefix_node *node, unsigned kind,
+/* Returns a hold on the node's page, from memory or from disk. A lost page fails with SL_ERROR_FORMAT. */
+static struct page *fetch(struct prefix_cache *cache, struct prefix_node *node, unsigned kind,
                           sl_error *error)
 {
-    struct prefix_tree *tree = &prefix_cache->tree;
+    struct prefix_tree *tree = &cache->tree;
     if (node->pages[kind])
         return page_hold(node->pages[kind]);
     if (!node->on_disk[kind]) {
@@ -198,49 +195,51 @@ static struct page *fetch(struct prefix_cache *prefix_cache, struct prefix_node 
     struct page *page = page_create(tree->kv, kind, error);
     if (!page)
         return NULL;
-    if (tree->disk->read(tree->disk, &node->label, page, error))
-        return page_hold(node->pages[kind] = page);
-    observer_notice(prefix_cache->options.observer, "%s", error->message);
+    if (tree->disk->read(tree->disk, &node->label, page, error)) {
+        node->pages[kind] = page;
+        return page_hold(page);
+    }
+    observer_notice(cache->options.observer, "%s", error->message);
     node->on_disk[kind] = false;
     page_release(tree->kv, page);
     return NULL;
 }
 
-/* The sequence will write to a page that it has not filled, so of that one it gets a copy. */
-static struct page *fetch_for(struct prefix_cache *prefix_cache, struct prefix_node *node, unsigned kind,
+/* Fetches for a sequence of `length` tokens. It will write to a partial page, so that one is copied. */
+static struct page *fetch_for(struct prefix_cache *cache, struct prefix_node *node, unsigned kind,
                               size_t length, sl_error *error)
 {
-    struct page *page = fetch(prefix_cache, node, kind, error);
+    struct page *page = fetch(cache, node, kind, error);
     if (!page || length >= prefix_tree_start(node) + PAGE_TOKENS)
         return page;
-    struct page *copy = copy_of(prefix_cache->tree.kv, kind, page->data, error);
-    page_release(prefix_cache->tree.kv, page);
+    struct page *copy = copy_of(cache->tree.kv, kind, page->data, error);
+    page_release(cache->tree.kv, page);
     return copy;
 }
 
 /* Gives the sequence the node's page of each group, but for those that a window has passed at `length`. */
-static bool attach(struct prefix_cache *prefix_cache, struct prefix_node *node, size_t length,
+static bool attach(struct prefix_cache *cache, struct prefix_node *node, size_t length,
                    struct sequence *sequence, sl_error *error)
 {
     const struct kv_layout *layout = sequence->cache->layout;
     for (unsigned group = 0; group < layout->group_count; group++) {
         bool visible = node->label.depth >= first_visible_page(&layout->groups[group], length);
-        struct page *page = visible ? fetch_for(prefix_cache, node, group, length, error) : NULL;
+        struct page *page = visible ? fetch_for(cache, node, group, length, error) : NULL;
         if ((visible && !page) || !sequence_append_page(sequence, group, page, error))
             return false;
     }
     return true;
 }
 
-/* A drafter makes do with as many of the latest as can be had. */
-static bool attach_taps(struct prefix_cache *prefix_cache, struct resumption at, struct sequence *sequence,
-                        sl_error *error)
+/* Missing hidden states are no error: a head works from as many of the latest as there are. */
+static bool attach_aux_hidden(struct prefix_cache *cache, struct resume_point at, struct sequence *sequence,
+                              sl_error *error)
 {
     if (!aux_hidden_resume(sequence, error))
         return false;
     for (struct prefix_node *node = at.node; node->parent && aux_hidden_wants_earlier(sequence);
          node = node->parent) {
-        struct page *page = fetch_for(prefix_cache, node, PAGE_AUX_HIDDEN, at.length, &(sl_error){0});
+        struct page *page = fetch_for(cache, node, PAGE_AUX_HIDDEN, at.length, &(sl_error){0});
         if (!page)
             break;
         aux_hidden_prepend(sequence, page);
@@ -248,7 +247,7 @@ static bool attach_taps(struct prefix_cache *prefix_cache, struct resumption at,
     return true;
 }
 
-static bool restore(struct prefix_cache *prefix_cache, struct resumption at, struct sequence *sequence,
+static bool restore(struct prefix_cache *cache, struct resume_point at, struct sequence *sequence,
                     sl_error *error)
 {
     size_t depth = divide_up(at.length, PAGE_TOKENS);
@@ -257,16 +256,16 @@ static bool restore(struct prefix_cache *prefix_cache, struct resumption at, str
     for (struct prefix_node *node = at.node; ok && node->parent; node = node->parent)
         path[node->label.depth] = node;
     for (size_t i = 0; ok && i < depth; i++) {
-        ok = attach(prefix_cache, path[i], at.length, sequence, error);
+        ok = attach(cache, path[i], at.length, sequence, error);
         sequence->length = (uint32_t)MIN(at.length, (i + 1) * PAGE_TOKENS);
     }
     free(path);
-    ok = ok && attach_taps(prefix_cache, at, sequence, error);
+    ok = ok && attach_aux_hidden(cache, at, sequence, error);
     if (!ok || !at.length || !sequence->committed)
         return ok;
 
     struct kv_cache *kv = sequence->cache;
-    struct page *state = fetch(prefix_cache, at.node, PAGE_STATE, error);
+    struct page *state = fetch(cache, at.node, PAGE_STATE, error);
     if (!state)
         return false;
     kv->device->copy(kv->device, sequence->committed, state->data, page_bytes(kv->layout, PAGE_STATE));
@@ -274,17 +273,17 @@ static bool restore(struct prefix_cache *prefix_cache, struct resumption at, str
     return true;
 }
 
-struct sequence *prefix_cache_resume(struct prefix_cache *prefix_cache, const sl_token *text, size_t count,
+struct sequence *prefix_cache_resume(struct prefix_cache *cache, const sl_token *text, size_t count,
                                      uint32_t draft_limit, struct prefix_match *match, sl_error *error)
 {
-    /* Each failure leaves the cache with a page less, or else ends the tries. */
+    /* The loop ends, since each failure either removes a lost page from the cache or shortens the text. */
     for (;;) {
-        struct sequence *sequence = sequence_create(prefix_cache->tree.kv, draft_limit, error);
+        struct sequence *sequence = sequence_create(cache->tree.kv, draft_limit, error);
         if (!sequence)
             return NULL;
-        struct resumption at = find(&prefix_cache->tree, text, count, match);
-        prefix_tree_touch(&prefix_cache->tree, at.node);
-        if (restore(prefix_cache, at, sequence, error))
+        struct resume_point at = find_resume_point(&cache->tree, text, count, match);
+        prefix_tree_touch(&cache->tree, at.node);
+        if (restore(cache, at, sequence, error))
             return sequence;
         sequence_free(sequence);
         if (!at.length)
@@ -296,35 +295,33 @@ struct sequence *prefix_cache_resume(struct prefix_cache *prefix_cache, const sl
 
 /* Keeping */
 
-static void shelve(struct prefix_cache *prefix_cache, struct prefix_node *node, unsigned kind)
+static void write_to_disk(struct prefix_cache *cache, struct prefix_node *node, unsigned kind)
 {
-    struct prefix_disk *disk = prefix_cache->tree.disk;
-    if (!disk || !node->pages[kind] || node->on_disk[kind] || os_seconds() < prefix_cache->next_write)
+    struct prefix_disk *disk = cache->tree.disk;
+    if (!disk || !node->pages[kind] || node->on_disk[kind] || os_seconds() < cache->next_write)
         return;
     sl_error error;
     node->on_disk[kind] = disk->write(disk, &node->label, node->pages[kind], node->stamp, &error);
     if (node->on_disk[kind])
         return;
-    observer_notice(prefix_cache->options.observer, "the prefix cache is in memory only: %s", error.message);
-    prefix_cache->next_write = os_seconds() + RETRY_WRITE_SECONDS;
+    observer_notice(cache->options.observer, "the prefix cache is in memory only: %s", error.message);
+    cache->next_write = os_seconds() + RETRY_WRITE_SECONDS;
 }
 
-static void keep_page(struct prefix_cache *prefix_cache, struct prefix_node *node, unsigned kind,
-                      struct page *page)
+static void keep_page(struct prefix_cache *cache, struct prefix_node *node, unsigned kind, struct page *page)
 {
     if (page && !node->pages[kind])
         node->pages[kind] = node->label.count == PAGE_TOKENS
                                 ? page_hold(page)
-                                : copy_of(prefix_cache->tree.kv, kind, page->data, &(sl_error){0});
-    shelve(prefix_cache, node, kind);
+                                : copy_of(cache->tree.kv, kind, page->data, &(sl_error){0});
+    write_to_disk(cache, node, kind);
 }
 
-static void keep_pages(struct prefix_cache *prefix_cache, struct prefix_node *node,
-                       const struct sequence *sequence)
+static void keep_pages(struct prefix_cache *cache, struct prefix_node *node, const struct sequence *sequence)
 {
     for (unsigned group = 0; group < sequence->cache->layout->group_count; group++)
-        keep_page(prefix_cache, node, group, page_table_get(&sequence->tables[group], node->label.depth));
-    keep_page(prefix_cache, node, PAGE_AUX_HIDDEN, aux_hidden_page(sequence, node->label.depth));
+        keep_page(cache, node, group, page_table_get(&sequence->tables[group], node->label.depth));
+    keep_page(cache, node, PAGE_AUX_HIDDEN, aux_hidden_page(sequence, node->label.depth));
 }
 
 /* Whether `node` serves every text that would resume from these tokens, when there is no recurrence. */
@@ -345,38 +342,38 @@ static void remove_covered_siblings(struct prefix_tree *tree, const struct prefi
     }
 }
 
-static struct prefix_node *keep_node(struct prefix_cache *prefix_cache, struct prefix_node *parent,
+static struct prefix_node *keep_node(struct prefix_cache *cache, struct prefix_node *parent,
                                      const struct sequence *sequence, const sl_token *tokens, uint32_t count)
 {
-    struct prefix_tree *tree = &prefix_cache->tree;
+    struct prefix_tree *tree = &cache->tree;
     for (struct prefix_node *node = parent->first_child; node && count < PAGE_TOKENS;
          node = node->next_sibling)
         if (covers(node, tokens, count, tree->kv->layout))
             return node;
     struct prefix_node *node = prefix_tree_child(tree, parent, tokens, count);
     if (node) {
-        keep_pages(prefix_cache, node, sequence);
+        keep_pages(cache, node, sequence);
         remove_covered_siblings(tree, node);
     }
     return node;
 }
 
-void prefix_cache_keep(struct prefix_cache *prefix_cache, const struct sequence *sequence,
-                       const sl_token *text, bool checkpoint)
+void prefix_cache_keep(struct prefix_cache *cache, const struct sequence *sequence, const sl_token *text,
+                       bool snapshot)
 {
-    struct prefix_tree *tree = &prefix_cache->tree;
+    struct prefix_tree *tree = &cache->tree;
     struct prefix_node *node = &tree->root;
-    size_t end = checkpoint ? sequence->length : round_down(sequence->length, PAGE_TOKENS);
+    size_t end = snapshot ? sequence->length : round_down(sequence->length, PAGE_TOKENS);
     for (size_t start = 0; start < end; start += PAGE_TOKENS) {
-        node = keep_node(prefix_cache, node, sequence, text + start, (uint32_t)MIN(end - start, PAGE_TOKENS));
+        node = keep_node(cache, node, sequence, text + start, (uint32_t)MIN(end - start, PAGE_TOKENS));
         if (!node)
             break;
     }
-    if (end && node && checkpoint) {
+    if (end && node && snapshot) {
         prefix_tree_touch(tree, node);
         if (sequence->committed && !prefix_tree_has(node, PAGE_STATE))
             node->pages[PAGE_STATE] = copy_of(tree->kv, PAGE_STATE, sequence->committed, &(sl_error){0});
-        shelve(prefix_cache, node, PAGE_STATE);
+        write_to_disk(cache, node, PAGE_STATE);
     }
-    prefix_cache_settle(prefix_cache);
+    prefix_cache_settle(cache);
 }

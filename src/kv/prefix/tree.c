@@ -26,6 +26,7 @@ void prefix_tree_remove(struct prefix_tree *tree, struct prefix_node *leaf)
     *leaf = (struct prefix_node){0};
 }
 
+/* A node that was never used, or else the least recently used leaf. A free node has a stamp of zero. */
 static struct prefix_node *take_node(struct prefix_tree *tree, const struct prefix_node *spared)
 {
     if (tree->count < PREFIX_NODE_LIMIT)
@@ -50,13 +51,15 @@ struct prefix_node *prefix_tree_child(struct prefix_tree *tree, struct prefix_no
     if (!child)
         return NULL;
     bool first = parent == &tree->root;
-    *child = (struct prefix_node){{parent->id, first ? 0 : parent->label.depth + 1, .count = count},
-                                  .parent = parent,
-                                  .next_sibling = parent->first_child,
-                                  .stamp = first ? os_microseconds() : parent->stamp - 1};
+    *child = (struct prefix_node){
+        .label = {parent->id, .depth = first ? 0 : parent->label.depth + 1, .count = count},
+        .parent = parent,
+        .next_sibling = parent->first_child,
+        .stamp = first ? os_microseconds() : parent->stamp - 1};
     memcpy(child->label.tokens, tokens, count * sizeof *tokens);
     child->id = page_label_id(&child->label);
-    return parent->first_child = child;
+    parent->first_child = child;
+    return child;
 }
 
 void prefix_tree_touch(struct prefix_tree *tree, struct prefix_node *node)
@@ -73,14 +76,14 @@ static struct prefix_node *find_parent(struct prefix_tree *tree, const struct pa
 {
     if (!label->depth)
         return &tree->root;
-    /* Files come in order of depth, so it is near the end. */
+    /* Files come in order of depth, so the parent is among the last nodes. */
     for (size_t i = tree->count; i-- && tree->nodes[i].label.depth + 1 >= label->depth;)
         if (memcmp(&tree->nodes[i].id, &label->parent, sizeof label->parent) == 0)
             return tree->nodes[i].label.count == PAGE_TOKENS ? &tree->nodes[i] : NULL;
     return NULL;
 }
 
-static void add_shelved(void *context, const struct page_label *label, unsigned kind, uint64_t stamp)
+static void add_disk_page(void *context, const struct page_label *label, unsigned kind, uint64_t stamp)
 {
     struct prefix_tree *tree = context;
     struct prefix_node *parent = tree->count < PREFIX_NODE_LIMIT ? find_parent(tree, label) : NULL;
@@ -93,7 +96,7 @@ static void add_shelved(void *context, const struct page_label *label, unsigned 
 
 void prefix_tree_load(struct prefix_tree *tree)
 {
-    tree->disk->list(tree->disk, add_shelved, tree);
+    tree->disk->list(tree->disk, add_disk_page, tree);
 }
 
 static bool is_idle(const struct page *page)

@@ -1,4 +1,4 @@
-/* What the prefix cache forgets when it knows as many pages as it can. */
+/* What the prefix tree evicts when it has no free node. */
 #include "support.h"
 
 #include "kv/prefix/tree.h"
@@ -25,7 +25,7 @@ static size_t pages_of(const struct prefix_tree *tree, sl_token first)
     return count;
 }
 
-static void the_least_wanted_text_goes_from_its_end(void **state)
+static void the_least_recently_used_text_is_evicted_from_its_end(void **state)
 {
     (void)state;
     enum { HALF = PREFIX_NODE_LIMIT / 2 };
@@ -44,6 +44,7 @@ static void the_least_wanted_text_goes_from_its_end(void **state)
 
 int main(void)
 {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(the_least_wanted_text_goes_from_its_end)};
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(the_least_recently_used_text_is_evicted_from_its_end)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,9 +1,9 @@
-/* The two kinds of shelf, on a small disk that another program also fills. */
+/* The two kinds of prefix_disk, on a small disk that another program also fills. */
 #include "rig.h"
 #include "support.h"
 
+#include "base/file.h"
 #include "base/os/os.h"
-#include "base/path.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -81,14 +81,14 @@ static void start_with_an_empty_disk(const struct stable *stable)
     disk.neighbour = disk.hidden = 0;
 }
 
-static struct prefix_disk *open_shelf(enum prefix_disk_kind kind, uint64_t limit, struct model *model)
+static struct prefix_disk *open_cache(enum prefix_disk_kind kind, uint64_t limit, struct model *model)
 {
     sl_error error;
-    struct prefix_disk *pages_disk =
-        kind == FOLDER ? prefix_disk_folder_open(disk.folder, limit, KEY, &model->kv, &error)
-                       : prefix_disk_temporary_open(limit, &model->kv, &error);
-    assert_ok(pages_disk, &error);
-    return pages_disk;
+    struct prefix_disk *cache = kind == FOLDER
+                                    ? prefix_disk_folder_open(disk.folder, limit, KEY, &model->kv, &error)
+                                    : prefix_disk_temporary_open(limit, &model->kv, &error);
+    assert_ok(cache, &error);
+    return cache;
 }
 
 /* Each text has one page, filled with its number. A recurrence gives pages of two sizes. */
@@ -97,31 +97,29 @@ static unsigned kind_of(sl_token text)
     return text % 3 ? 0 : PAGE_STATE;
 }
 
-static bool put(struct prefix_disk *pages_disk, sl_token text, uint64_t stamp, sl_error *error)
+static bool put(struct prefix_disk *cache, sl_token text, uint64_t stamp, sl_error *error)
 {
-    struct page *page = page_create(pages_disk->kv, kind_of(text), error);
+    struct page *page = page_create(cache->kv, kind_of(text), error);
     assert_ok(page, error);
-    memset(page->data, text, page_bytes(pages_disk->kv->layout, page->kind));
-    bool ok =
-        pages_disk->write(pages_disk, &(struct page_label){.count = 1, .tokens = {text}}, page, stamp, error);
-    page_release(pages_disk->kv, page);
+    memset(page->data, text, page_bytes(cache->kv->layout, page->kind));
+    bool ok = cache->write(cache, &(struct page_label){.count = 1, .tokens = {text}}, page, stamp, error);
+    page_release(cache->kv, page);
     return ok;
 }
 
-/* Fails the test if the shelf gives anything but the text's own page. */
-static bool has(struct prefix_disk *pages_disk, sl_token text)
+/* Fails the test if the disk returns anything but the text's own page. */
+static bool has(struct prefix_disk *cache, sl_token text)
 {
     sl_error error;
-    struct page *page = page_create(pages_disk->kv, kind_of(text), &error);
+    struct page *page = page_create(cache->kv, kind_of(text), &error);
     assert_ok(page, &error);
     const uint8_t *bytes = (const uint8_t *)page->data;
-    bool found =
-        pages_disk->read(pages_disk, &(struct page_label){.count = 1, .tokens = {text}}, page, &error);
+    bool found = cache->read(cache, &(struct page_label){.count = 1, .tokens = {text}}, page, &error);
     if (found) {
         assert_int_equal(*bytes, text);
-        assert_memory_equal(bytes, bytes + 1, page_bytes(pages_disk->kv->layout, page->kind) - 1);
+        assert_memory_equal(bytes, bytes + 1, page_bytes(cache->kv->layout, page->kind) - 1);
     }
-    page_release(pages_disk->kv, page);
+    page_release(cache->kv, page);
     return found;
 }
 
@@ -139,19 +137,19 @@ static void on_each_kind(const struct stable *stable, void (*check)(enum prefix_
 static void use_at_random(enum prefix_disk_kind kind, struct model *model)
 {
     enum { LIMIT = 200 * KIB, STEPS = 400, ROOM = DISK_BYTES - RESERVE };
-    struct prefix_disk *pages_disk = open_shelf(kind, LIMIT, model);
+    struct prefix_disk *cache = open_cache(kind, LIMIT, model);
     uint64_t random = 1, most = 0, refusals = 0;
     for (uint64_t step = 1; step <= STEPS; step++) {
         sl_error error;
         sl_token text = (sl_token)(random_next(&random) % TEXTS);
         if (step % 25 == 0) {
             disk.neighbour = ROOM + LIMIT / 2 - random_next(&random) % (2 * (uint64_t)LIMIT);
-            prefix_disk_restore_reserve(pages_disk);
-        } else if (has(pages_disk, text)) {
-            pages_disk->remove(pages_disk, &(struct page_label){.count = 1, .tokens = {text}}, kind_of(text));
-            assert_false(has(pages_disk, text));
-        } else if (put(pages_disk, text, step, &error)) {
-            assert_true(has(pages_disk, text));
+            prefix_disk_restore_reserve(cache);
+        } else if (has(cache, text)) {
+            cache->remove(cache, &(struct page_label){.count = 1, .tokens = {text}}, kind_of(text));
+            assert_false(has(cache, text));
+        } else if (put(cache, text, step, &error)) {
+            assert_true(has(cache, text));
         } else {
             assert_failed(false, &error, SL_ERROR_IO, "nearly full, and its last 512K are left free");
             assert_true(disk.neighbour > ROOM - LIMIT / 2);
@@ -162,7 +160,7 @@ static void use_at_random(enum prefix_disk_kind kind, struct model *model)
     }
     assert_in_range(most, LIMIT * 3 / 4, LIMIT);
     assert_in_range(refusals, 1, STEPS / 2);
-    pages_disk->close(pages_disk);
+    cache->close(cache);
 }
 
 static void the_limit_and_the_reserve_hold(void **state)
@@ -173,14 +171,14 @@ static void the_limit_and_the_reserve_hold(void **state)
 static void keep_one_text_in_use(enum prefix_disk_kind kind, struct model *model)
 {
     sl_error error;
-    struct prefix_disk *pages_disk = open_shelf(kind, 100 * KIB, model);
+    struct prefix_disk *cache = open_cache(kind, 100 * KIB, model);
     for (sl_token text = 1; text < TEXTS; text++) {
-        assert_ok(put(pages_disk, text, 2 * (uint64_t)text, &error), &error);
-        assert_true(pages_disk->touch(pages_disk, &(struct page_label){.count = 1, .tokens = {1}}, kind_of(1),
-                                      2 * (uint64_t)text + 1));
+        assert_ok(put(cache, text, 2 * (uint64_t)text, &error), &error);
+        assert_true(cache->touch(cache, &(struct page_label){.count = 1, .tokens = {1}}, kind_of(1),
+                                 2 * (uint64_t)text + 1));
     }
-    assert_true(has(pages_disk, 1) && has(pages_disk, TEXTS - 1) && !has(pages_disk, 2));
-    pages_disk->close(pages_disk);
+    assert_true(has(cache, 1) && has(cache, TEXTS - 1) && !has(cache, 2));
+    cache->close(cache);
 }
 
 static void the_least_recently_used_pages_go_first(void **state)
@@ -191,14 +189,14 @@ static void the_least_recently_used_pages_go_first(void **state)
 static void reach_a_quota(enum prefix_disk_kind kind, struct model *model)
 {
     sl_error error;
-    struct prefix_disk *pages_disk = open_shelf(kind, GIB, model);
+    struct prefix_disk *cache = open_cache(kind, GIB, model);
     disk.hidden = DISK_BYTES - 100 * KIB;
     sl_token text = 1;
-    while (text < TEXTS && put(pages_disk, text, (uint64_t)text, &error))
+    while (text < TEXTS && put(cache, text, (uint64_t)text, &error))
         text++;
     assert_failed(text == TEXTS, &error, SL_ERROR_IO, "quota");
     assert_true(text > 2 && held_bytes() <= TEMPORARY_BLOCK);
-    pages_disk->close(pages_disk);
+    cache->close(cache);
 }
 
 static void a_write_that_finds_no_room_gives_space_back(void **state)
@@ -213,17 +211,37 @@ static void one_limit_holds_for_all_who_share_a_folder(void **state)
     sl_error error;
     start_with_an_empty_disk(stable);
     struct tiny_model *tiny = tiny_open(stable->folder, TINY_RECURRENT);
-    struct prefix_disk *shelves[3];
-    for (size_t i = 0; i < COUNT_OF(shelves); i++)
-        assert_ok(
-            (shelves[i] = prefix_disk_folder_open(disk.folder, LIMIT, KEY + i, &tiny->model->kv, &error)),
-            &error);
+    struct prefix_disk *caches[3];
+    for (size_t i = 0; i < COUNT_OF(caches); i++) {
+        caches[i] = prefix_disk_folder_open(disk.folder, LIMIT, KEY + i, &tiny->model->kv, &error);
+        assert_ok(caches[i], &error);
+    }
     for (sl_token text = 0; text < 2 * TEXTS; text++) {
-        assert_ok(put(shelves[text / 2 % 3], text, (uint64_t)text, &error), &error);
+        assert_ok(put(caches[text / 2 % 3], text, (uint64_t)text, &error), &error);
         assert_in_range(held_bytes(), text < TEXTS ? 1 : LIMIT / 2, LIMIT);
     }
-    for (size_t i = 0; i < COUNT_OF(shelves); i++)
-        shelves[i]->close(shelves[i]);
+    for (size_t i = 0; i < COUNT_OF(caches); i++)
+        caches[i]->close(caches[i]);
+    tiny_close(tiny);
+}
+
+static void a_page_file_is_private_and_has_its_stamp(void **state)
+{
+    const struct stable *stable = *state;
+    sl_error error;
+    start_with_an_empty_disk(stable);
+    struct tiny_model *tiny = tiny_open(stable->folder, TINY_RECURRENT);
+    struct prefix_disk *cache = open_cache(FOLDER, GIB, tiny->model);
+    assert_ok(put(cache, 1, 7000000, &error), &error);
+    struct names files = {0};
+    assert_ok(path_list(disk.folder, &files, &error), &error);
+    assert_int_equal(files.count, 2); /* the page, and then the lock */
+    struct stat status;
+    assert_int_equal(fstatat(cache->fd, files.items[0], &status, 0), 0);
+    assert_int_equal(status.st_mode & 0777, 0600);
+    assert_int_equal(status.st_mtime, 7);
+    names_free(&files);
+    cache->close(cache);
     tiny_close(tiny);
 }
 
@@ -234,7 +252,7 @@ static void compose(void *context, struct errand *errands, size_t index)
     errands[index].request.max_tokens = 1;
 }
 
-/* Opens an engine, and has it shelve some pages. Then the neighbour takes all that is left. */
+/* Opens an engine, and has it write some pages to disk. Then the neighbour takes all that is left. */
 static void fill_the_disk(struct stable *stable, enum prefix_disk_kind kind, struct rig *rig)
 {
     sl_error error;
@@ -295,6 +313,7 @@ int main(void)
         cmocka_unit_test(the_least_recently_used_pages_go_first),
         cmocka_unit_test(a_write_that_finds_no_room_gives_space_back),
         cmocka_unit_test(one_limit_holds_for_all_who_share_a_folder),
+        cmocka_unit_test(a_page_file_is_private_and_has_its_stamp),
         cmocka_unit_test(the_spill_file_takes_the_room_of_cached_pages),
         cmocka_unit_test(an_idle_cache_gives_way),
     };

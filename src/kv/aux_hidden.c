@@ -36,7 +36,7 @@ void aux_hidden_read(const struct sequence *sequence, uint32_t first, struct row
     }
 }
 
-static void release(struct sequence *sequence, size_t end)
+static void release_pages_below(struct sequence *sequence, size_t end)
 {
     for (size_t i = sequence->aux.first / PAGE_TOKENS; i < end; i++) {
         page_release(sequence->cache, sequence->aux.pages.items[i]);
@@ -46,19 +46,19 @@ static void release(struct sequence *sequence, size_t end)
 
 void aux_hidden_stop(struct sequence *sequence)
 {
-    release(sequence, sequence->aux.pages.count);
+    release_pages_below(sequence, sequence->aux.pages.count);
     free(sequence->aux.pages.items);
     sequence->aux = (struct aux_hidden){0};
 }
 
 bool aux_hidden_ensure(struct sequence *sequence, size_t slot, sl_error *error)
 {
-    struct aux_hidden *taps = &sequence->aux;
-    if (!taps->on)
+    struct aux_hidden *aux = &sequence->aux;
+    if (!aux->on)
         return true;
-    if (slot / PAGE_TOKENS == taps->pages.count && !ARRAY_PUSH(&taps->pages, NULL, error))
+    if (slot / PAGE_TOKENS == aux->pages.count && !ARRAY_PUSH(&aux->pages, NULL, error))
         return false;
-    struct page **page = &taps->pages.items[slot / PAGE_TOKENS];
+    struct page **page = &aux->pages.items[slot / PAGE_TOKENS];
     if (!*page)
         *page = page_create(sequence->cache, PAGE_AUX_HIDDEN, error);
     return *page != NULL;
@@ -75,9 +75,9 @@ void aux_hidden_write(const struct sequence *sequence, uint32_t row, uint32_t in
 void aux_hidden_commit(struct sequence *sequence, int32_t last)
 {
     struct device *device = sequence->cache->device;
-    uint32_t depth = sequence_depth(sequence, last), slots[DRAFT_LIMIT];
     if (!sequence->aux.on)
         return;
+    uint32_t depth = sequence_depth(sequence, last), slots[DRAFT_LIMIT];
     if (sequence_path_branches(sequence, last)) {
         sequence_path(sequence, last, sequence->length, slots);
         for (uint32_t i = 0; i < depth; i++)
@@ -86,34 +86,34 @@ void aux_hidden_commit(struct sequence *sequence, int32_t last)
                              sequence->cache->layout->aux_slot_bytes);
     }
     uint32_t start = (uint32_t)round_down(window_start(sequence, sequence->length + depth), PAGE_TOKENS);
-    release(sequence, start / PAGE_TOKENS);
+    release_pages_below(sequence, start / PAGE_TOKENS);
     sequence->aux.first = MAX(sequence->aux.first, start);
 }
 
 struct page *aux_hidden_page(const struct sequence *sequence, size_t index)
 {
-    const struct aux_hidden *taps = &sequence->aux;
-    return index < taps->pages.count && index * PAGE_TOKENS >= taps->first ? taps->pages.items[index] : NULL;
+    const struct aux_hidden *aux = &sequence->aux;
+    return index < aux->pages.count && index * PAGE_TOKENS >= aux->first ? aux->pages.items[index] : NULL;
 }
 
 bool aux_hidden_resume(struct sequence *sequence, sl_error *error)
 {
-    struct aux_hidden *taps = &sequence->aux;
-    taps->first = sequence->length;
-    while (taps->on && taps->pages.count * PAGE_TOKENS < sequence->length)
-        if (!ARRAY_PUSH(&taps->pages, NULL, error))
+    struct aux_hidden *aux = &sequence->aux;
+    aux->first = sequence->length;
+    while (aux->on && aux->pages.count * PAGE_TOKENS < sequence->length)
+        if (!ARRAY_PUSH(&aux->pages, NULL, error))
             return false;
     return true;
 }
 
 bool aux_hidden_wants_earlier(const struct sequence *sequence)
 {
-    return aux_hidden_floor(sequence) > window_start(sequence, sequence->length) && sequence->aux.on;
+    return sequence->aux.on && sequence->aux.first > window_start(sequence, sequence->length);
 }
 
 void aux_hidden_prepend(struct sequence *sequence, struct page *page)
 {
-    struct aux_hidden *taps = &sequence->aux;
-    taps->first = (uint32_t)round_down(taps->first - 1, PAGE_TOKENS);
-    taps->pages.items[taps->first / PAGE_TOKENS] = page;
+    struct aux_hidden *aux = &sequence->aux;
+    aux->first = (uint32_t)round_down(aux->first - 1, PAGE_TOKENS);
+    aux->pages.items[aux->first / PAGE_TOKENS] = page;
 }

@@ -1,8 +1,9 @@
-/* Taps: the hidden states of a sequence's latest tokens at some layers, which trained drafters read.
+/* Auxiliary hidden states: those of a sequence's latest tokens at a few layers, which trained heads such as
+ * EAGLE-3 read.
  *
- * They belong to the target's sequence and not to the drafter, so they are tentative and committed with its
- * rows, and the prefix cache keeps them. So a drafter can wake at any time without the target running again.
- * A slot has a token's taps side by side in BF16, which is what drafters are trained on. */
+ * They belong to the target's sequence and not to the head. So they are tentative and committed with its
+ * rows, the prefix cache keeps them, and a head can start at any time without the target running again. A
+ * token's slot is [aux layers, hidden_size] in BF16, the type that heads are trained on. */
 #pragma once
 
 #include "kv/sequence.h"
@@ -10,13 +11,13 @@
 /* The most that they charge to the ledger on the way to `tokens`, with up to `rows` tentative at a time. */
 uint64_t aux_hidden_bytes(const struct kv_layout *layout, uint64_t tokens, uint32_t rows);
 
-/* The first position that a drafter may read. */
+/* The first position that a head may read. */
 uint32_t aux_hidden_floor(const struct sequence *sequence);
 
-/* Decodes those of the committed positions from `first` on. */
+/* Fills each row of `output` with a committed position's slot, from position `first` on. */
 void aux_hidden_read(const struct sequence *sequence, uint32_t first, struct rows output);
 
-/* Gives them back, and takes no more. */
+/* Frees the sequence's hidden states, and keeps none from now on. */
 void aux_hidden_stop(struct sequence *sequence);
 
 /* For the pass and the sequence */
@@ -24,18 +25,20 @@ void aux_hidden_stop(struct sequence *sequence);
 /* Makes sure that `slot`, which is at most one past the last so far, has a page. */
 bool aux_hidden_ensure(struct sequence *sequence, size_t slot, sl_error *error);
 
-/* Keeps a tentative row's hidden state, which is the `index`th of those in its slot. */
+/* Stores a tentative row's hidden state at aux layer number `index`. */
 void aux_hidden_write(const struct sequence *sequence, uint32_t row, uint32_t index, struct rows hidden);
 
-/* Call it while the path down to `last` is still tentative. */
+/* Moves the path down to `last` to its positions, and frees pages below the window. The path must be
+ * tentative. */
 void aux_hidden_commit(struct sequence *sequence, int32_t last);
 
 /* For the prefix cache */
 
-/* NULL unless it has the page from its start. */
+/* NULL unless the sequence has this page's hidden states from its first token on. */
 struct page *aux_hidden_page(const struct sequence *sequence, size_t index);
 
-/* Starts with none for the sequence's committed text. Then the pages come back from the last to the first. */
+/* A resumed sequence starts with no hidden states. The cache then prepends pages while earlier ones are
+ * wanted. */
 bool aux_hidden_resume(struct sequence *sequence, sl_error *error);
 bool aux_hidden_wants_earlier(const struct sequence *sequence);
 void aux_hidden_prepend(struct sequence *sequence, struct page *page);

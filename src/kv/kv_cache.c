@@ -1,5 +1,3 @@
-#include "kv/kv_cache.h"
-
 #include "kv/sequence.h"
 
 #include <stdlib.h>
@@ -20,8 +18,8 @@ enum { RING_PARTS = 8, RING_LIMIT = 32 * MIB };
 
 static uint64_t ring_slot_cost(const struct kv_layout *layout)
 {
-    /* A byte more, since page tables round down for a slot and may not for the ring. */
-    return ledger_cost(spill_slot_bytes(layout->layer_page_bytes)) + 1;
+    /* ledger_cost rounds the OS's page tables down. A byte more makes the slots' costs cover the ring's. */
+    return ledger_cost(layout->spill_slot_bytes) + 1;
 }
 
 static uint64_t ring_room(const struct kv_layout *layout, uint64_t wanted)
@@ -35,6 +33,7 @@ static uint64_t ring_bytes(const struct kv_layout *layout)
     return ring_room(layout, layout->budget / RING_PARTS);
 }
 
+/* The part of the KV budget that is left for pages. */
 static uint64_t page_room(const struct kv_layout *layout)
 {
     return layout->budget ? saturating_sub(layout->budget, ring_bytes(layout)) : UINT64_MAX;
@@ -83,7 +82,7 @@ uint64_t kv_cache_host_bytes(const struct kv_layout *layout)
 
 /* Spilling. A page that is full and committed never changes, so it is written once. */
 
-/* The disk cannot read a device's own memory, so such a page passes through the host's. */
+/* A page in a device's own memory is copied to the host first, since the disk cannot reach it. */
 static bool write_page(struct kv_cache *cache, const struct page *page, uint64_t *offset, sl_error *error)
 {
     struct device *device = cache->device;
@@ -104,7 +103,7 @@ static bool spill_oldest(struct kv_cache *cache, struct page_table *table, sl_er
     const struct kv_layout *layout = cache->layout;
     if (!cache->spill) {
         uint64_t slots = (layout->budget - page_room(layout)) / ring_slot_cost(layout);
-        cache->spill = spill_open(cache->spill_options, layout->layer_page_bytes, (uint32_t)slots,
+        cache->spill = spill_open(cache->spill_options, layout->spill_slot_bytes, (uint32_t)slots,
                                   cache->host_ledger, error);
     }
     struct page_entry *oldest = &table->entries.items[table->first_resident];
@@ -114,8 +113,7 @@ static bool spill_oldest(struct kv_cache *cache, struct page_table *table, sl_er
     return true;
 }
 
-/* The table that has the most pages to spill, among the groups with a window or among those without; or NULL.
- */
+/* The page table with the most pages to spill, among the sliding groups or among the full; or NULL. */
 static struct page_table *fullest_table(struct kv_cache *cache, bool sliding)
 {
     struct page_table *fullest = NULL;
@@ -163,8 +161,8 @@ struct page *page_create(struct kv_cache *cache, unsigned kind, sl_error *error)
     struct page *page = allocate(1, sizeof *page, error);
     if (!page)
         return NULL;
-    *page = (struct page){cache->device->allocate(cache->device, page_bytes(cache->layout, kind), error), 1,
-                          kind};
+    *page = (struct page){.holders = 1, .kind = kind};
+    page->data = cache->device->allocate(cache->device, page_bytes(cache->layout, kind), error);
     if (!page->data) {
         free(page);
         return NULL;

@@ -23,16 +23,15 @@ struct cache_group {
     uint64_t smallest_page_bytes; /* with 4-bit keys and values */
 };
 
-/* The sizes of all that a sequence holds. It needs no device, so a plan can be made from it. */
+/* The sizes of everything that a sequence holds. It needs no device, so a plan can be made from it. */
 struct kv_layout {
     uint32_t bits;   /* of a key or a value */
     uint64_t budget; /* for all of a model's sequences together; 0 for no limit */
     struct cache_group groups[CACHE_GROUP_LIMIT];
     uint32_t group_count;
-    uint64_t layer_page_bytes; /* the largest part of a page that one layer has; spilled pages return in such
-                                  parts */
+    uint64_t spill_slot_bytes; /* the largest spill_read_bytes of one layer's part of a page */
 
-    /* Over all recurrent layers: their state, and one row's inputs to them. */
+    /* Summed over the recurrent layers: their state, and one row's inputs to them. */
     uint64_t state_bytes, log_row_bytes;
     /* One token's hidden states for a trained head, and the latest tokens that they are kept for. */
     uint64_t aux_slot_bytes;
@@ -52,7 +51,7 @@ struct kv_cache {
     const struct kv_layout *layout;
     struct device *device;
     struct ledger *host_ledger;
-    struct sequence *sequences; /* a list of all, since they share the budget */
+    struct sequence *sequences; /* a list of all sequences, since they share the budget */
     uint64_t resident_bytes;    /* of the pages of keys and values in memory */
     struct evictor evictor;     /* frees pages that no sequence holds */
     struct spill_options spill_options;
@@ -65,8 +64,8 @@ struct page {
     unsigned kind;
 };
 
-/* A new page has one holder. If it would pass the KV budget, idle pages are evicted first, and then
- * sequences' oldest pages go to the spill file. */
+/* A new page has one holder. If it would exceed the KV budget, the prefix cache's idle pages are evicted
+ * first, and then sequences' oldest pages go to the spill file. */
 struct page *page_create(struct kv_cache *cache, unsigned kind, sl_error *error);
 
 static inline struct page *page_hold(struct page *page)

@@ -1,5 +1,3 @@
-#include "kv/sequence.h"
-
 #include "kv/aux_hidden.h"
 
 #include <stdlib.h>
@@ -70,7 +68,7 @@ static bool ensure_pages(struct sequence *sequence, size_t slot, sl_error *error
     return aux_hidden_ensure(sequence, slot, error);
 }
 
-/* A sequence's life */
+/* Creating and freeing */
 
 uint64_t sequence_bytes(const struct kv_layout *layout, uint64_t tokens, uint32_t pass_rows,
                         uint32_t draft_limit)
@@ -125,7 +123,7 @@ void sequence_free(struct sequence *sequence)
     if (!sequence)
         return;
     struct kv_cache *cache = sequence->cache;
-    aux_hidden_stop(sequence);
+    sequence_stop_drafting(sequence);
     for (unsigned group = 0; group < cache->layout->group_count; group++) {
         sequence_release_pages(sequence, group, SIZE_MAX);
         free(sequence->tables[group].buffers.items);
@@ -137,8 +135,6 @@ void sequence_free(struct sequence *sequence)
     *link = sequence->next;
     cache->device->release(cache->device, sequence->committed, cache->layout->state_bytes);
     cache->device->release(cache->device, sequence->working, cache->layout->state_bytes);
-    cache->device->release(cache->device, sequence->log,
-                           sequence->draft_limit * cache->layout->log_row_bytes);
     free(sequence->tentative.items);
     free(sequence);
 }

@@ -1,4 +1,4 @@
-/* What a model remembers of one text: pages of keys and values, and recurrent state.
+/* A sequence is the model's state for one text: its pages of the KV cache, and its recurrent state.
  *
  * Attention, windows and recurrences all keep one contract. A pass adds tentative rows, which form a tree
  * under the committed text and are numbered from zero in the order that they ran. Further passes may add
@@ -24,8 +24,8 @@ struct page_entry {
     uint64_t spill_offset; /* where it is in the spill file */
 };
 
-/* A sequence's pages of one cache group. A window has passed those below `first_page`, and those from there
- * to `first_resident` are in the spill file. */
+/* A sequence's pages of one cache group. The pages below `first_page` have left the sliding window and are
+ * freed. Those from there up to `first_resident` are in the spill file. */
 struct page_table {
     struct ARRAY_OF(struct page_entry) entries;
     struct ARRAY_OF(buffer *) buffers; /* each entry's data, in the form that the device takes */
@@ -35,7 +35,7 @@ struct page_table {
 /* See aux_hidden.h. */
 struct aux_hidden {
     bool on;
-    uint32_t first;                       /* the first position that has them */
+    uint32_t first;                       /* the first position that has hidden states */
     struct ARRAY_OF(struct page *) pages; /* NULL below that */
 };
 
@@ -59,11 +59,11 @@ struct sequence {
 };
 
 /* While there are more than `draft_limit` tentative rows, they must be one chain, committed whole or not at
- * all. That spares a prefill the log. */
+ * all. So a prefill needs no log. */
 struct sequence *sequence_create(struct kv_cache *cache, uint32_t draft_limit, sl_error *error);
 void sequence_free(struct sequence *sequence);
 
-/* Forgets the tentative rows, and gives back all that was held for drafts: from now on the limit is zero. */
+/* Drops the tentative rows, frees all that was held for drafts, and sets draft_limit to zero. */
 void sequence_stop_drafting(struct sequence *sequence);
 
 /* The most that a sequence charges to the ledger on its way to `tokens`, in passes of up to `pass_rows`. */
@@ -72,9 +72,9 @@ uint64_t sequence_bytes(const struct kv_layout *layout, uint64_t tokens, uint32_
 
 /* Tentative rows */
 
-/* Adds one, with a slot for it. */
+/* Adds a row, and makes sure that every cache group has a slot for it. */
 bool sequence_add(struct sequence *sequence, int32_t parent, sl_error *error);
-/* Forgets those from `count` on. */
+/* Drops the rows from number `count` on. */
 void sequence_truncate(struct sequence *sequence, size_t count);
 
 /* The number of tentative rows on the path from the committed text down to `last`. */
@@ -98,12 +98,11 @@ void sequence_advance(struct sequence *sequence, int32_t last);
 
 /* Page tables */
 
-/* Takes over a hold on the group's next page, even if it fails. NULL stands for one that a window has passed.
- */
+/* Appends a page and takes over the caller's hold, even on failure. NULL is a page outside the window. */
 bool sequence_append_page(struct sequence *sequence, unsigned group, struct page *page, sl_error *error);
-/* Forgets the group's pages below page `end`. */
+/* Releases the group's pages below page `end`. */
 void sequence_release_pages(struct sequence *sequence, unsigned group, size_t end);
-/* Forgets the pages past the one for the next token, which only tentative rows have used. */
+/* Releases the pages past the one for the next token, which only tentative rows have used. */
 void sequence_trim_pages(struct sequence *sequence);
 
 /* NULL unless the page is in memory. */
@@ -112,5 +111,5 @@ static inline struct page *page_table_get(const struct page_table *table, size_t
     return index < table->entries.count ? table->entries.items[index].page : NULL;
 }
 
-/* Lets go of the table's first page in memory. */
+/* Releases the table's first page in memory. */
 void page_table_release_oldest(struct kv_cache *cache, struct page_table *table);

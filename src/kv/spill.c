@@ -5,13 +5,13 @@
 #include <stdlib.h>
 #include <string.h>
 
-struct hole {
+struct spill_hole {
     uint64_t offset, bytes;
 };
 
 struct spill_slot {
     struct io_completion completion;
-    uint64_t lead;
+    uint64_t lead; /* the bytes before the piece, from rounding its read outward */
 };
 
 struct spill {
@@ -23,18 +23,14 @@ struct spill {
 
     uint64_t end;
     size_t records;
-    struct ARRAY_OF(struct hole) holes; /* with room for every record, so that dropping one cannot fail */
+    struct ARRAY_OF(
+        struct spill_hole) holes; /* with room for every record, so that dropping one cannot fail */
 
     buffer *ring;
-    uint64_t piece_bytes;
-    uint32_t slot_count, oldest, asked;
+    uint64_t slot_bytes;
+    uint32_t slot_count, oldest, requested;
     struct spill_slot slots[SPILL_SLOT_LIMIT];
 };
-
-static uint64_t ring_bytes(const struct spill *spill)
-{
-    return spill->slot_count * spill_slot_bytes(spill->piece_bytes);
-}
 
 static bool open_file(struct spill *spill, struct spill_options options, sl_error *error)
 {
@@ -49,7 +45,7 @@ static bool open_file(struct spill *spill, struct spill_options options, sl_erro
     return spill->source != NULL;
 }
 
-struct spill *spill_open(struct spill_options options, uint64_t piece_bytes, uint32_t slots,
+struct spill *spill_open(struct spill_options options, uint64_t slot_bytes, uint32_t slots,
                          struct ledger *ledger, sl_error *error)
 {
     struct spill *spill = allocate(1, sizeof *spill, error);
@@ -57,8 +53,8 @@ struct spill *spill_open(struct spill_options options, uint64_t piece_bytes, uin
         free(spill);
         return NULL;
     }
-    *spill = (struct spill){ledger, options.bytes_read, .piece_bytes = piece_bytes, .slot_count = slots};
-    spill->ring = ledger_map(ledger, ring_bytes(spill), error);
+    *spill = (struct spill){ledger, options.bytes_read, .slot_bytes = slot_bytes, .slot_count = slots};
+    spill->ring = ledger_map(ledger, slots * slot_bytes, error);
     if (spill->ring && open_file(spill, options, error))
         return spill;
     spill_close(spill);
@@ -72,7 +68,7 @@ void spill_close(struct spill *spill)
     if (spill->source)
         spill->source->close(spill->source);
     temporary_close(&spill->temporary);
-    ledger_unmap(spill->ledger, spill->ring, ring_bytes(spill));
+    ledger_unmap(spill->ledger, spill->ring, spill->slot_count * spill->slot_bytes);
     ledger_credit(spill->ledger, READER_BYTES);
     free(spill->holes.items);
     free(spill);
@@ -99,7 +95,7 @@ bool spill_put(struct spill *spill, const buffer *record, uint64_t bytes, uint64
 
 void spill_drop(struct spill *spill, uint64_t offset, uint64_t bytes)
 {
-    spill->holes.items[spill->holes.count++] = (struct hole){offset, bytes};
+    spill->holes.items[spill->holes.count++] = (struct spill_hole){offset, bytes};
     if (--spill->records)
         return;
     spill_reset(spill);
@@ -112,19 +108,19 @@ void spill_reset(struct spill *spill)
 {
     while (spill->source->in_flight)
         spill->source->wait(spill->source);
-    spill->asked = 0;
+    spill->requested = 0;
 }
 
 static buffer *slot_memory(const struct spill *spill, uint32_t index)
 {
-    return buffer_at(spill->ring, index * spill_slot_bytes(spill->piece_bytes));
+    return buffer_at(spill->ring, index * spill->slot_bytes);
 }
 
-bool spill_ask(struct spill *spill, uint64_t offset, uint64_t bytes)
+bool spill_request(struct spill *spill, uint64_t offset, uint64_t bytes)
 {
-    if (spill->asked == spill->slot_count)
+    if (spill->requested == spill->slot_count)
         return false;
-    uint32_t index = (spill->oldest + spill->asked++) % spill->slot_count;
+    uint32_t index = (spill->oldest + spill->requested++) % spill->slot_count;
     struct file_range range = {0, offset, bytes};
     spill->slots[index] = (struct spill_slot){.lead = range_lead(range)};
     spill->source->start(spill->source, range, slot_memory(spill, index), &spill->slots[index].completion);
@@ -132,14 +128,14 @@ bool spill_ask(struct spill *spill, uint64_t offset, uint64_t bytes)
     return true;
 }
 
-void spill_advance(struct spill *spill)
+void spill_poll(struct spill *spill)
 {
     spill->source->poll(spill->source);
 }
 
 bool spill_take(struct spill *spill, const buffer **pieces, uint32_t *count, sl_error *error)
 {
-    /* The rest of the ring keeps the disk busy while these are used. */
+    /* At most a quarter of the ring is lent, so that the rest keeps the disk busy meanwhile. */
     *count = MIN(*count, (uint32_t)divide_up(spill->slot_count, 4));
     for (uint32_t i = 0; i < *count; i++) {
         const struct spill_slot *slot = &spill->slots[spill->oldest];
@@ -152,7 +148,7 @@ bool spill_take(struct spill *spill, const buffer **pieces, uint32_t *count, sl_
                         failure == FAILURE_END_OF_FILE ? "it was cut short" : strerror(failure));
         pieces[i] = buffer_at(slot_memory(spill, spill->oldest), slot->lead);
         spill->oldest = (spill->oldest + 1) % spill->slot_count;
-        spill->asked--;
+        spill->requested--;
     }
     return true;
 }

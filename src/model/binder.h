@@ -1,5 +1,5 @@
-/* What a block uses to find its weights. Each call checks a tensor's type and shape and adds it to the
- * blueprint. The first problem sticks, so a block binds on without checking. */
+/* How a block finds its weights. Each call looks a tensor up by its role in the binder's layer, checks its
+ * type and shape, and adds it to the layout. The first error sticks, so a block binds on without checking. */
 #pragma once
 
 #include "model/layout.h"
@@ -13,47 +13,52 @@ struct binder {
     uint32_t layer;
     sl_error *error;
     bool failed;
-    bool *taken; /* for each of the catalog's tensors, whether it is bound or known to be spare */
+    bool *taken; /* for each of the catalog's tensors, whether it is bound or known to be unused */
 };
 
-/* NULL, without an error, when the model has no such tensor. */
-const struct tensor *bind_optional(const struct binder *binder, enum tensor_role role, uint32_t expert);
+#define BIND_FAIL(binder, ...) ((binder)->failed = (binder)->failed || !FAIL((binder)->error, __VA_ARGS__))
 
-/* Accounts for a tensor, which may be NULL, that is used without being bound or is known to be spare. */
+/* Both return NULL if there is no such tensor. bind_required then fails; after any failure it is NULL. */
+const struct tensor *bind_optional(const struct binder *binder, enum tensor_role role, uint32_t expert);
+const struct tensor *bind_required(struct binder *binder, enum tensor_role role, uint32_t expert);
+
+/* Marks a tensor, or a role's weight and bias, as accounted for without binding it. It may be missing. */
 void bind_take(struct binder *binder, const struct tensor *tensor);
-/* The same for a role's weights and bias, where the model has them. */
 void bind_take_role(struct binder *binder, enum tensor_role role);
 bool bind_has_taken(const struct binder *binder, const struct tensor *tensor);
 
-/* NULL after an error. */
-const struct tensor *bind_required(struct binder *binder, enum tensor_role role, uint32_t expert);
+/* Call it once everything is bound. A tensor that is not accounted for stands for arithmetic that would be
+ * left out, so the model is refused. The exceptions are tensors in published files that change no result. */
+void bind_refuse_unused(struct binder *binder);
 
-/* Whether the tensor, which may be NULL, is `stack` matrices of this shape in a supported type. */
+/* Fails unless the tensor is [stack, rows, columns] in a supported type. For NULL it only returns false. */
 bool bind_check(struct binder *binder, const struct tensor *tensor, uint64_t stack, uint64_t rows,
                 uint64_t columns);
 
-/* Bind matrices in the order in which a pass uses them: the store reads ahead in that order. Each comes with
- * its bias if it has one. */
+/* Matrices stream through the store. Bind them in the order in which a pass uses them, since the store reads
+ * ahead in that order. Each comes with its bias if it has one. */
 struct matrix bind_matrix(struct binder *binder, enum tensor_role role, uint32_t rows, uint32_t columns);
-/* The same for the rows from `first` on of a tensor that has `total`. */
+/* Part of a fused matrix: `rows` from `first` on, of a [total, columns] tensor. */
 struct matrix bind_rows(struct binder *binder, enum tensor_role role, uint32_t total, uint32_t first,
                         uint32_t rows, uint32_t columns);
-/* A stack of matrices as one, with none of them cut by a slab. The tensor may hold them as one too. */
+/* A [stack, rows, columns] or [stack * rows, columns] tensor, whose slabs hold whole matrices. */
 struct matrix bind_stack(struct binder *binder, enum tensor_role role, uint32_t stack, uint32_t rows,
                          uint32_t columns);
 void bind_require_bias(struct binder *binder, enum tensor_role role);
 
-/* A row for each token, read one at a time. */
+/* A [vocab_size, columns] table, which is read a row at a time. */
 const struct tensor *bind_table(struct binder *binder, enum tensor_role role, uint32_t columns);
 
+/* Vectors stay in memory, as floats. */
 struct vector bind_vector(struct binder *binder, enum tensor_role role, uint32_t length);
-/* The same, which GGUF stores as a row for each of its groups. */
+/* A vector that GGUF stores as [groups, length / groups]. */
 struct vector bind_groups(struct binder *binder, enum tensor_role role, uint32_t groups, uint32_t length);
 struct vector bind_constant(struct binder *binder, float value, uint32_t length);
+/* An RMSNorm's gain, with one added if the family says so. */
 struct vector bind_norm(struct binder *binder, enum tensor_role role, uint32_t length);
-struct vector bind_convolution(struct binder *binder, enum tensor_role role, uint32_t columns, uint32_t taps);
-
-/* The biases of a stack of matrices. With two `ways`, the even ones of all come first and then the odd ones.
- */
+/* A [columns, kernel_size] tensor, as [kernel_size, columns]. */
+struct vector bind_convolution(struct binder *binder, enum tensor_role role, uint32_t columns,
+                               uint32_t kernel_size);
+/* The [stack, rows * ways] biases of `ways` interleaved matrices, as [ways, stack, rows]. */
 struct vector bind_biases(struct binder *binder, enum tensor_role role, uint32_t stack, uint32_t rows,
                           uint32_t ways);

@@ -3,10 +3,11 @@
  *
  * It is read in two stages. The first fills in the model_config, which holds the usual config of each block.
  * In the second, each layer starts as a copy of those, and the family changes what sets that layer apart.
- * Blocks read only their own layer's config, so layers may differ in any of it. */
+ * Blocks read only their own layer's config, so layers may differ in anything but the number of experts. */
 #pragma once
 
 #include "backend/device.h"
+#include "base/arith.h"
 #include "format/catalog.h"
 
 enum { LAYER_LIMIT = 512, EXPERT_GROUP_LIMIT = 256 };
@@ -23,7 +24,7 @@ enum block_kind {
     BLOCK_KINDS,
 };
 
-/* A layer mixes positions with one block and then transforms each row with another. It may lack either. */
+/* A layer's mixer combines positions, and its feed-forward block transforms each row. It may lack either. */
 enum sublayer_kind { MIXER, FEED_FORWARD, SUBLAYERS };
 
 enum rope_scaling { ROPE_PLAIN, ROPE_LINEAR, ROPE_LLAMA3, ROPE_YARN, ROPE_LONG, ROPE_NONE };
@@ -31,13 +32,12 @@ enum rope_scaling { ROPE_PLAIN, ROPE_LINEAR, ROPE_LLAMA3, ROPE_YARN, ROPE_LONG, 
 struct rope {
     enum rope_scaling scaling;
     uint32_t dims;       /* the columns of each head that are rotated */
-    uint32_t nope_pairs; /* so many of the slowest pairs have a frequency of zero */
-    bool undivided;      /* GGUF's tensor of divisors does not apply to this RoPE */
+    uint32_t nope_pairs; /* the number of lowest-frequency pairs that are not rotated at all */
+    bool undivided;      /* GGUF's tensor of frequency divisors does not apply to this RoPE */
     double theta, factor, original_context;
-    /* Scaling starts at pairs that make beta_fast turns over the original context, and is complete at
-     * beta_slow. */
+    /* Scaling ramps up between the pairs that rotate beta_fast and beta_slow times in original_context. */
     double beta_fast, beta_slow;
-    bool whole_ramp;         /* YaRN's `truncate`: both ends of that ramp are rounded to whole pairs */
+    bool truncate_ramp;      /* both ends of that ramp are rounded to whole pairs */
     double attention_factor; /* multiplies the cosines and sines */
     double yarn_mscale;      /* MLA multiplies its whole queries and keys by 1 plus this */
     /* LongRoPE's divisors in config.json: for a context window within the original one, and beyond it. */
@@ -50,7 +50,7 @@ struct rope {
 #define LONG_DIVISORS "rope_factors_long.weight"
 
 /* Queries and keys are normalized head by head before RoPE, or after it, or with all heads as one row. */
-enum qk_norm_place { QK_NORM_PER_HEAD, QK_NORM_AFTER_ROPE, QK_NORM_ALL_HEADS };
+enum qk_norm_kind { QK_NORM_PER_HEAD, QK_NORM_AFTER_ROPE, QK_NORM_ALL_HEADS };
 
 /* For BLOCK_ATTENTION and BLOCK_MLA. */
 struct attention_config {
@@ -61,18 +61,17 @@ struct attention_config {
     enum rope_style rope_style;
     bool qkv_biases, output_bias, sinks;
     bool qk_norms;
-    enum qk_norm_place qk_norm_place;
+    enum qk_norm_kind qk_norm_kind;
     float query_gain; /* if not zero, QK norms have no tensors: this is the queries' gain, and 1 the keys' */
     bool value_norms; /* values get an RMSNorm with no gain */
     bool keys_are_values;    /* there is no value matrix, and values are the keys before their norm */
     bool fused_gate;         /* each head's query is followed by a sigmoid gate for its output */
     bool gate_matrix;        /* such gates come from a matrix of their own */
     bool double_width_input; /* the input has twice the hidden size, as in EAGLE-3 */
-    bool shares_kv;  /* it reads the KV cache of the last earlier layer with its window, and has none */
-    bool non_causal; /* rows attend up to their sequence's horizon */
+    bool shares_kv;          /* the layer has no KV cache, and reads that of config_kv_owner */
+    bool non_causal;         /* rows attend up to their sequence's horizon */
 
-    /* MLA caches one head of `head_dim` columns: `kv_lora_rank` for the latent, then those that RoPE rotates.
-     */
+    /* MLA caches one head, of head_dim = kv_lora_rank + rope.dims. */
     uint32_t kv_lora_rank, q_lora_rank;    /* the second is 0 where queries come from one matrix */
     uint32_t qk_nope_head_dim, v_head_dim; /* of the heads that the latent expands to */
 };
@@ -106,19 +105,15 @@ struct moe_config {
 
     /* These apply to ROUTER_SIGMOID alone. */
     float routed_scaling_factor;
-    bool score_bias; /* experts are chosen by their score plus e_score_correction_bias */
-    /* If not zero, a row chooses only within the `active_groups` groups that have the best pairs of experts.
-     */
-    uint32_t groups, active_groups;
+    bool score_bias;                /* experts are chosen by their score plus e_score_correction_bias */
+    uint32_t groups, active_groups; /* if not zero, a row chooses only within the best groups of experts */
 
     uint32_t latent_size; /* if not zero, the experts work on rows that are projected to this width */
     bool biases;          /* on the router and on each expert's matrices */
-    bool transposed; /* an expert has a row for each input, and the columns of its gate and up alternate */
+    bool transposed;      /* experts are stored as [inputs, outputs], with gate and up interleaved */
     uint32_t shared_intermediate_size; /* of the shared expert, which every row takes; 0 for none */
     bool shared_gate;                  /* a sigmoid gate weighs the shared expert */
-    /* The router, the experts and the shared expert each have norms of their own, and each expert a factor.
-     */
-    bool own_norms;
+    bool own_norms; /* Gemma 4: norms for the router and both kinds of expert, and expert scales */
 };
 
 struct layer_config {
@@ -139,6 +134,7 @@ static inline bool layer_recurs(const struct layer_config *layer)
     return layer->blocks[MIXER] >= BLOCK_GATED_DELTANET && layer->blocks[MIXER] <= BLOCK_SHORT_CONV;
 }
 
+/* What a tensor is for. names.c has the usual name of each. */
 enum tensor_role {
     TENSOR_EMBEDDING,
     TENSOR_FINAL_NORM,
@@ -171,19 +167,19 @@ enum tensor_role {
     TENSOR_RECURRENT_DECAY,
     TENSOR_RECURRENT_STRENGTH,
     TENSOR_RECURRENT_GATE,
-    TENSOR_RECURRENT_INPUT_GATE,     /* fused, in place of two of those four */
-    TENSOR_RECURRENT_STRENGTH_DECAY, /* and of the other two */
+    TENSOR_RECURRENT_INPUT_GATE, /* fused, in place of the input and the gate */
+    TENSOR_RECURRENT_BETA_DECAY, /* fused, in place of beta and the decay */
     TENSOR_RECURRENT_CONVOLUTION,
     TENSOR_RECURRENT_DECAY_BIAS,
     TENSOR_RECURRENT_RATES,
     TENSOR_RECURRENT_SKIPS,
     TENSOR_RECURRENT_NORM,
     TENSOR_RECURRENT_OUTPUT,
-    TENSOR_GATE_UP, /* likewise */
+    TENSOR_GATE_UP, /* fused, in place of the next two */
     TENSOR_GATE,
     TENSOR_UP,
     TENSOR_DOWN,
-    TENSOR_XIELU, /* the first of its numbers */
+    TENSOR_XIELU, /* the first of its parameters */
     TENSOR_SHARED_GATE = TENSOR_XIELU + XIELU_NUMBERS,
     TENSOR_SHARED_UP,
     TENSOR_SHARED_DOWN,
@@ -218,21 +214,20 @@ struct model_config {
     float rms_norm_eps, post_norm_eps; /* the second is 0 unless it differs */
     bool norms_add_one;                /* a norm's gain is 1 plus its tensor, as in Gemma */
     bool plain_final_norm;             /* the final norm does not add that one */
-    bool no_pre_norms, post_norms;     /* around each block */
+    bool no_pre_norms, post_norms;     /* blocks have no norm before them; they have one after */
     bool normed_embedding, tie_embeddings;
     float embedding_scale, residual_scale, logit_scale;
     float logit_softcap;           /* 0 for none */
-    bool layer_scales;             /* each layer ends by multiplying the hidden state by a number */
-    uint32_t per_layer_embed_size; /* of the embedding that each layer has of the token; 0 for none */
+    bool layer_scales;             /* each layer ends by multiplying the hidden state by a scalar */
+    uint32_t per_layer_embed_size; /* of the token's embedding for each layer; 0 for none */
 
     /* What each layer starts from. */
     struct attention_config attention;
     struct recurrent_config recurrent;
     struct mlp_config mlp;
     struct moe_config moe;
-    uint32_t dense_layers; /* so many of the first layers have an MLP in place of experts */
-    double
-        partial_rotary_factor; /* the share of a head that RoPE rotates, unless the settings say; 0 for all */
+    uint32_t dense_layers;        /* the number of leading layers that have an MLP in place of MoE */
+    double partial_rotary_factor; /* the family's default for that key; 0 for 1 */
     /* What layer_slide changes in a layer. Sizes of zero stay as they are. */
     struct {
         uint32_t window, kv_heads, head_dim;
@@ -244,18 +239,17 @@ struct model_config {
     struct layer_config *layers; /* [layer_count] */
 };
 
-/* Picks the family and lets it read the settings. Whatever would change the arithmetic and is not
+/* Picks the family and lets it read the metadata. Whatever would change the arithmetic and is not
  * implemented is refused by name. The config starts zeroed, and needs config_free even after a failure. */
 bool config_read(const struct catalog *catalog, struct model_config *config, sl_error *error);
 void config_free(struct model_config *config);
 
-/* As config_read, for a family that the caller has picked and settings that it has found. */
+/* Like config_read, for a family and metadata that the caller has picked. */
 struct family;
 struct settings;
-bool config_read_as(const struct family *family, struct settings settings, struct model_config *config);
+bool config_read_as(const struct family *family, struct settings meta, struct model_config *config);
 
-/* The last of the first `count` layers that keeps a KV cache of its own, with a window or with none. It
- * returns that layer's index, or -1. */
+/* The index of the last sliding, or full, attention layer below `count` that has its own KV cache; or -1. */
 int config_kv_owner(const struct model_config *config, uint32_t count, bool sliding);
 
 /* The layers that have weights of their own. */

@@ -1,13 +1,35 @@
+/* The forward pass of every family:
+ *
+ *     hidden = embed(tokens)                             [rows, hidden_size]
+ *     for each layer:
+ *         hidden += mixer(RMSNorm(hidden))               attention, MLA or a recurrence
+ *         hidden += feed_forward(RMSNorm(hidden))        an MLP or MoE
+ *     logits = RMSNorm(hidden) @ output^T                [rows that want logits, vocab_size]
+ *
+ * run_model is that loop. A layer's config says which blocks it has. */
 #include "kv/aux_hidden.h"
-#include "model/blocks/per_layer_embed.h"
 #include "model/blocks/recurrent.h"
 #include "model/rope.h"
-#include "model/steps.h"
 
-#include <stdlib.h>
+/* Scratch */
 
-/* What lasts for the whole pass. */
-static void take_scratch(struct pass *pass)
+struct scratch_mark {
+    uint64_t device, host;
+};
+
+static struct scratch_mark mark_scratch(const struct pass *pass)
+{
+    return (struct scratch_mark){pass->device_scratch.used, pass->host_scratch.used};
+}
+
+static void rewind_scratch(struct pass *pass, struct scratch_mark mark)
+{
+    pass->device_scratch.used = mark.device;
+    pass->host_scratch.used = mark.host;
+}
+
+/* The arrays that last for the whole pass. */
+static void take_pass_scratch(struct pass *pass)
 {
     const struct model_config *cfg = pass->config;
     pass->hidden = pass_rows(pass, pass->count, cfg->hidden_size);
@@ -18,37 +40,36 @@ static void take_scratch(struct pass *pass)
         pass->rope_cos_sin[rope] = pass_rows(pass, pass->count, pass->layout->ropes[rope]->dims);
 }
 
-static struct rows take_logits(struct pass *pass, uint32_t count, float **host)
+static struct rows take_logits(struct pass *pass, uint32_t count, float **host_row)
 {
-    *host = pass_host(pass, pass->layout->vocab_size, sizeof **host);
+    *host_row = pass_host(pass, pass->layout->vocab_size, sizeof **host_row);
     return pass_rows(pass, count, pass->layout->vocab_size);
 }
 
-static void rewind_scratch(struct pass *pass, const struct pass *earlier)
-{
-    pass->device_scratch.used = earlier->device_scratch.used;
-    pass->host_scratch.used = earlier->host_scratch.used;
-}
-
-/* Scratch is sized by taking it without any memory behind it, so the size cannot drift from the use. */
+/* Scratch is sized by taking it with no memory behind it, so the size cannot drift from the use. */
 static struct pass measure(const struct model_layout *layout, uint32_t rows, uint32_t logit_rows)
 {
     struct pass pass = {layout, &layout->config, .count = rows};
-    take_scratch(&pass);
-    const struct pass before = pass;
-    for (const struct layer *layer = layout->layers; layer < layout->layers + layout->config.layer_count;
-         layer++) {
-        const struct block *steps[] = {layer->sublayers[MIXER].block, layer->sublayers[FEED_FORWARD].block,
-                                       layer->per_layer_step.block};
-        for (size_t i = 0; i < COUNT_OF(steps); i++) {
-            if (steps[i])
-                steps[i]->measure(&pass, layer);
-            rewind_scratch(&pass, &before);
+    take_pass_scratch(&pass);
+    struct scratch_mark mark = mark_scratch(&pass);
+    for (uint32_t i = 0; i < layout->config.layer_count; i++) {
+        const struct layer *layer = &layout->layers[i];
+        const struct block *blocks[] = {layer->sublayers[MIXER].block, layer->sublayers[FEED_FORWARD].block,
+                                        layer->per_layer_step.block};
+        for (size_t k = 0; k < COUNT_OF(blocks); k++) {
+            if (blocks[k])
+                blocks[k]->measure(&pass, layer);
+            rewind_scratch(&pass, mark);
         }
     }
-    float *host;
-    take_logits(&pass, MAX(logit_rows, 1), &host);
+    float *host_row;
+    take_logits(&pass, MAX(logit_rows, 1), &host_row);
     return pass;
+}
+
+struct pass forward_measure(const struct model_layout *layout, uint32_t rows)
+{
+    return measure(layout, rows, 0);
 }
 
 uint64_t forward_bytes(const struct model_layout *layout, uint32_t rows, uint32_t logit_rows)
@@ -65,23 +86,51 @@ uint64_t forward_host_bytes(const struct model_layout *layout, uint32_t rows)
 static void write_rope_table(struct pass *pass, unsigned index)
 {
     const struct rope *rope = pass->layout->ropes[index];
-    float turns[HEAD_DIM_LIMIT];
+    float cos_sin[HEAD_DIM_LIMIT];
     for (const struct run *run = pass->runs; run < pass->runs + pass->run_count; run++)
         for (uint32_t i = 0; i < run->count; i++) {
-            rope_cos_sin(rope, pass->model->frequencies[index],
-                         run->sequence->tentative.items[run->node].position + i, turns);
+            rope_cos_sin(rope, pass->model->frequencies[index], run_position(run) + i, cos_sin);
             pass->device->write(pass->device, rows_range(pass->rope_cos_sin[index], run->row + i, 1).data,
-                                turns, rope->dims * sizeof *turns);
+                                cos_sin, rope->dims * sizeof *cos_sin);
         }
 }
+
+void forward_prepare(struct pass *pass)
+{
+    take_pass_scratch(pass);
+    for (unsigned rope = 0; rope < pass->layout->rope_count; rope++)
+        write_rope_table(pass, rope);
+}
+
+/* Residual connections */
+
+static void read_normed(struct pass *pass, const struct sublayer *sublayer)
+{
+    pass_norm_input(pass, sublayer->norm);
+}
+
+static void add_update(struct pass *pass, const struct sublayer *sublayer)
+{
+    const struct model_config *cfg = pass->config;
+    if (sublayer->post_norm.length)
+        pass->device->rms_norm(pass->device, pass->update, pass->update,
+                               model_vector(pass->model, sublayer->post_norm),
+                               cfg->post_norm_eps ? cfg->post_norm_eps : cfg->rms_norm_eps);
+    pass->device->add(pass->device, pass->hidden, pass->update, cfg->residual_scale);
+}
+
+const struct residual additive_residual = {.read = read_normed, .write = add_update};
+const struct residual unnormed_residual = {.write = add_update};
+
+/* Layers */
 
 bool forward_block(struct pass *pass, const struct layer *layer, const struct sublayer *sublayer,
                    const struct block *block)
 {
-    const struct pass before = *pass;
+    struct scratch_mark mark = mark_scratch(pass);
     if (!block->run(pass, layer))
         return false;
-    rewind_scratch(pass, &before);
+    rewind_scratch(pass, mark);
     sublayer->residual->write(pass, sublayer);
     return true;
 }
@@ -95,8 +144,50 @@ static bool run_sublayer(struct pass *pass, const struct layer *layer, const str
     return forward_block(pass, layer, sublayer, sublayer->block);
 }
 
-static bool finish_layer(struct pass *pass, const struct layer *layer)
+/* Lets the next feed-forward block start its reads, which then overlap this layer's mixer. */
+static void prefetch_feed_forward(struct pass *pass, const struct layer *layer)
 {
+    const struct layer *next = layout_next_feed_forward(pass->layout, layer);
+    if (!layer->sublayers[MIXER].block || !next || !next->sublayers[FEED_FORWARD].block->prefetch)
+        return;
+    struct scratch_mark mark = mark_scratch(pass);
+    next->sublayers[FEED_FORWARD].block->prefetch(pass, next);
+    rewind_scratch(pass, mark);
+}
+
+static void move_row(struct pass *pass, struct rows rows, uint32_t to, uint32_t from)
+{
+    if (to != from && rows.width)
+        pass->device->copy(pass->device, rows_range(rows, to, 1).data, rows_range(rows, from, 1).data,
+                           sizeof(float) * rows.width);
+}
+
+/* Shrinks the pass to the rows that want logits. */
+static void keep_logit_rows(struct pass *pass, const struct row *rows)
+{
+    uint32_t kept = 0;
+    for (uint32_t row = 0; row < pass->count; row++) {
+        if (!rows[row].wants_logits)
+            continue;
+        move_row(pass, pass->hidden, kept, row);
+        move_row(pass, pass->per_layer_inputs, kept, row);
+        kept++;
+    }
+    pass->count = kept;
+    pass->hidden.count = pass->update.count = pass->normed.rows.count = pass->per_layer_inputs.count = kept;
+}
+
+/* Only a mixer looks at other rows. So with `is_last`, the rows that want no logits stop after it. */
+static bool run_layer(struct pass *pass, const struct layer *layer, const struct row *rows, bool is_last)
+{
+    if (!is_last || pass->count == 1)
+        prefetch_feed_forward(pass, layer);
+    if (!run_sublayer(pass, layer, &layer->sublayers[MIXER]))
+        return false;
+    if (is_last)
+        keep_logit_rows(pass, rows);
+    if (!pass->count)
+        return true;
     if (!run_sublayer(pass, layer, &layer->sublayers[FEED_FORWARD]) ||
         !run_sublayer(pass, layer, &layer->per_layer_step))
         return false;
@@ -107,135 +198,64 @@ static bool finish_layer(struct pass *pass, const struct layer *layer)
     return true;
 }
 
-static void prefetch(struct pass *pass, const struct layer *layer)
+/* Saves the hidden states after `depth` layers in their sequences, if a trained head reads those. */
+static void save_aux_hidden(const struct pass *pass, uint32_t depth, struct rows hidden)
 {
-    const struct layer *next = pass_next_feed_forward(pass, layer);
-    if (!next || layer->config->blocks[MIXER] == BLOCK_NONE)
-        return;
-    const struct block *block = next->sublayers[FEED_FORWARD].block;
-    const struct pass before = *pass;
-    if (block->prefetch)
-        block->prefetch(pass, next);
-    rewind_scratch(pass, &before);
-}
-
-static void move_row(struct pass *pass, struct rows rows, uint32_t to, uint32_t from)
-{
-    if (to != from && rows.width)
-        pass->device->copy(pass->device, rows_range(rows, to, 1).data, rows_range(rows, from, 1).data,
-                           sizeof(float) * rows.width);
-}
-
-/* After the last mixer, only the rows that want logits matter. */
-static void keep_wanted(struct pass *pass, const struct row *rows)
-{
-    uint32_t kept = 0;
-    for (uint32_t row = 0; row < pass->count; row++)
-        if (rows[row].wants_logits) {
-            move_row(pass, pass->hidden, kept, row);
-            move_row(pass, pass->per_layer_inputs, kept++, row);
-        }
-    pass->count = pass->hidden.count = pass->update.count = pass->normed.rows.count =
-        pass->per_layer_inputs.count = kept;
-}
-
-static bool compute_logits(struct pass *pass)
-{
-    struct rows rows = take_logits(pass, pass->count, &pass->model->host_logits);
-    pass_norm_input(pass, pass->layout->final_norm);
-    if (!project(pass, &pass->normed, &(struct projection){&pass->layout->output, rows}, 1))
-        return false;
-    if (pass->config->logit_scale != 1)
-        pass->device->scale(pass->device, rows, pass->config->logit_scale);
-    if (pass->config->logit_softcap)
-        pass->device->softcap(pass->device, rows, pass->config->logit_softcap);
-    pass->model->logits = rows;
-    return true;
-}
-
-const float *forward_logits(struct model *model, uint32_t index)
-{
-    pass_read(&(struct pass){.device = model->device}, model->host_logits,
-              rows_range(model->logits, index, 1));
-    return model->host_logits;
-}
-
-struct shortlist forward_shortlist(struct model *model, uint32_t index, uint32_t wanted)
-{
-    struct device *device = model->device;
-    struct rows row = rows_range(model->logits, index, 1);
-    uint32_t count = device->top_k && wanted && wanted <= TOP_K_LIMIT
-                         ? device->top_k(device, row, wanted, model->listed_tokens, model->host_logits)
-                         : 0;
-    return count ? (struct shortlist){model->host_logits, model->listed_tokens, count}
-                 : (struct shortlist){forward_logits(model, index), NULL, row.width};
-}
-
-void forward_prepare(struct pass *pass)
-{
-    take_scratch(pass);
-    for (unsigned rope = 0; rope < pass->layout->rope_count; rope++)
-        write_rope_table(pass, rope);
-}
-
-struct pass forward_measure(const struct model_layout *layout, uint32_t rows)
-{
-    return measure(layout, rows, 0);
-}
-
-/* Keeps the pass's hidden states for a trained head, if it reads those after so many layers. */
-static void aux_hidden_capture(const struct pass *pass, uint32_t depth, struct rows hidden)
-{
-    const struct aux_layers *layers = &pass->layout->aux_layers;
-    for (uint32_t index = 0; index < layers->count; index++) {
-        if (layers->depths[index] != depth)
+    const struct aux_layers *aux = &pass->layout->aux_layers;
+    for (uint32_t index = 0; index < aux->count; index++) {
+        if (aux->depths[index] != depth)
             continue;
         for (const struct run *run = pass->runs; run < pass->runs + pass->run_count; run++)
             for (uint32_t i = 0; i < run->count && run->sequence->aux.on; i++)
-                aux_hidden_write(run->sequence, (uint32_t)run->node + i, index,
+                aux_hidden_write(run->sequence, (uint32_t)run->first + i, index,
                                  rows_range(hidden, run->row + i, 1));
     }
 }
 
-/* Whether a head reads the state after the final norm, which all rows must then reach. */
-static bool aux_hidden_needs_final(const struct pass *pass)
+/* Whether a trained head reads the hidden states after the final norm, which every row must then reach. */
+static bool saves_final_hidden(const struct pass *pass)
 {
-    const struct aux_layers *layers = &pass->layout->aux_layers;
-    bool read = false, kept = false;
-    for (uint32_t index = 0; index < layers->count; index++)
-        read |= layers->depths[index] == pass->config->layer_count;
-    for (uint32_t run = 0; read && run < pass->run_count; run++)
-        kept |= pass->runs[run].sequence->aux.on;
-    return kept;
+    const struct aux_layers *aux = &pass->layout->aux_layers;
+    bool head_reads = false, sequence_keeps = false;
+    for (uint32_t index = 0; index < aux->count; index++)
+        head_reads |= aux->depths[index] == pass->config->layer_count;
+    for (uint32_t run = 0; run < pass->run_count; run++)
+        sequence_keeps |= pass->runs[run].sequence->aux.on;
+    return head_reads && sequence_keeps;
 }
 
-static bool run_layers(struct pass *pass, const struct row *rows, const struct layer_callback *on_layer)
+static bool compute_logits(struct pass *pass)
 {
-    forward_prepare(pass);
-    if (!embed(pass, rows) || (pass->config->per_layer_embed_size && !per_layer_embed(pass, rows)))
+    struct rows logits = take_logits(pass, pass->count, &pass->model->host_logits);
+    pass_norm_input(pass, pass->layout->final_norm);
+    if (!project_one(pass, &pass->normed, &pass->layout->output, logits))
         return false;
+    if (pass->config->logit_scale != 1)
+        pass->device->scale(pass->device, logits, pass->config->logit_scale);
+    if (pass->config->logit_softcap)
+        pass->device->softcap(pass->device, logits, pass->config->logit_softcap);
+    pass->model->logits = logits;
+    return true;
+}
 
-    for (uint32_t i = 0; i < pass->config->layer_count; i++) {
-        const struct layer *layer = &pass->layout->layers[i];
+static bool run_model(struct pass *pass, const struct row *rows, const struct layer_callback *on_layer)
+{
+    uint32_t layer_count = pass->config->layer_count;
+    bool saves_final = saves_final_hidden(pass);
+    forward_prepare(pass);
+    if (!embed(pass, rows))
+        return false;
+    for (uint32_t i = 0; i < layer_count; i++) {
         if (on_layer && !on_layer->proceed(on_layer->context, i, pass->error))
             return false;
-        aux_hidden_capture(pass, i, pass->hidden);
-        bool last = i + 1 == pass->config->layer_count && !aux_hidden_needs_final(pass);
-        if (!last || pass->count == 1)
-            prefetch(pass, layer);
-        if (!run_sublayer(pass, layer, &layer->sublayers[MIXER]))
-            return false;
-        if (last)
-            keep_wanted(pass, rows);
-        if (!pass->count)
-            return true;
-        if (!finish_layer(pass, layer))
+        save_aux_hidden(pass, i, pass->hidden);
+        if (!run_layer(pass, &pass->layout->layers[i], rows, i + 1 == layer_count && !saves_final))
             return false;
     }
-    if (aux_hidden_needs_final(pass)) {
+    if (saves_final) {
         pass_norm_input(pass, pass->layout->final_norm);
-        aux_hidden_capture(pass, pass->config->layer_count, pass->normed.rows);
-        keep_wanted(pass, rows);
+        save_aux_hidden(pass, layer_count, pass->normed.rows);
+        keep_logit_rows(pass, rows);
     }
     return !pass->count || compute_logits(pass);
 }
@@ -258,7 +278,7 @@ bool forward(struct model *model, const struct row *rows, uint32_t count,
         logit_rows += rows[i].wants_logits;
     }
 
-    /* Scratch first: what the last pass no longer needs may be what the sequences need to grow. */
+    /* Scratch is fitted first, since what it gives back may be the room that the sequences need to grow. */
     struct pass needs = measure(model->layout, count, logit_rows);
     struct runs runs = {0};
     bool ok = model_fit_scratch(model, needs.device_scratch.peak, needs.host_scratch.peak, error) &&
@@ -277,7 +297,7 @@ bool forward(struct model *model, const struct row *rows, uint32_t count,
             .run_count = (uint32_t)runs.count,
         };
         store_begin_pass(model->store);
-        ok = run_layers(&pass, rows, on_layer);
+        ok = run_model(&pass, rows, on_layer);
         store_end_pass(model->store);
         ok = model->device->check(model->device, error) && ok;
     }
@@ -287,9 +307,30 @@ bool forward(struct model *model, const struct row *rows, uint32_t count,
     return ok;
 }
 
-/* Moves a branch's keys and values to their positions. A slot is never below its position, so moving from the
- * top of the path down overwrites nothing that is needed. */
-static void move_path(struct model *model, const struct sequence *sequence, int32_t last)
+/* After the pass */
+
+const float *forward_logits(struct model *model, uint32_t index)
+{
+    pass_read(&(struct pass){.device = model->device}, model->host_logits,
+              rows_range(model->logits, index, 1));
+    return model->host_logits;
+}
+
+struct shortlist forward_shortlist(struct model *model, uint32_t index, uint32_t wanted)
+{
+    struct device *device = model->device;
+    struct rows row = rows_range(model->logits, index, 1);
+    if (device->top_k && wanted && wanted <= TOP_K_LIMIT) {
+        uint32_t count = device->top_k(device, row, wanted, model->top_tokens, model->host_logits);
+        if (count)
+            return (struct shortlist){model->host_logits, model->top_tokens, count};
+    }
+    return (struct shortlist){forward_logits(model, index), NULL, row.width};
+}
+
+/* Moves the keys and values of a tree's path from their slots to their positions. A row's slot is never below
+ * its position, so moving from the root down overwrites nothing that is still needed. */
+static void compact_path(struct model *model, const struct sequence *sequence, int32_t last)
 {
     uint32_t slots[DRAFT_LIMIT] = {0};
     sequence_path(sequence, last, sequence->length, slots);
@@ -311,11 +352,11 @@ bool forward_commit(struct model *model, struct sequence *sequence, int32_t last
     bool partial = last != COMMITTED && last != count - 1;
     if (last < COMMITTED || last >= count || (partial && count > sequence->draft_limit))
         return FAIL(error, SL_ERROR_ARGUMENT, "row %d of this sequence cannot be committed", last);
-    bool state_is_elsewhere = sequence->working && last != COMMITTED && last != sequence->working_after;
-    if (state_is_elsewhere && !recurrent_replay(model, sequence, last, error))
+    bool needs_replay = sequence->working && last != COMMITTED && last != sequence->working_after;
+    if (needs_replay && !recurrent_replay(model, sequence, last, error))
         return false;
     if (sequence_path_branches(sequence, last))
-        move_path(model, sequence, last);
+        compact_path(model, sequence, last);
     sequence_advance(sequence, last);
     return true;
 }

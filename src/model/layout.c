@@ -1,30 +1,25 @@
-#include "model/binder.h"
-#include "model/blocks/per_layer_embed.h"
+#include "model/blocks/block.h"
 #include "model/rope.h"
-#include "model/unbound.h"
 
 #include <stdlib.h>
 
-enum { VOCABULARY_LIMIT = 1 << 24 };
+static const struct block *const blocks[BLOCK_KINDS] = {
+    [BLOCK_ATTENTION] = &attention_block,
+    [BLOCK_MLA] = &mla_block,
+    [BLOCK_GATED_DELTANET] = &gated_deltanet_block,
+    [BLOCK_MAMBA] = &mamba_block,
+    [BLOCK_SHORT_CONV] = &short_conv_block,
+    [BLOCK_MLP] = &mlp_block,
+    [BLOCK_MOE] = &moe_block,
+};
 
-static void bind_embedding(struct binder *binder)
-{
-    struct model_layout *layout = binder->layout;
-    const struct tensor *tensor = bind_required(binder, TENSOR_EMBEDDING, 0);
-    if (!tensor)
-        return;
-    layout->vocab_size = (uint32_t)MIN(MAX(tensor->shape[0], 2), VOCABULARY_LIMIT);
-    layout->embedding = bind_table(binder, TENSOR_EMBEDDING, binder->config->hidden_size);
-    if (binder->config->per_layer_embed_size)
-        per_layer_embed_bind(binder);
-}
+/* Binding */
 
-static unsigned refuse_variety(struct binder *binder, const char *what, int limit)
+static unsigned refuse_too_many(struct binder *binder, const char *what, int limit)
 {
-    error_set(binder->error, SL_ERROR_UNSUPPORTED,
+    BIND_FAIL(binder, SL_ERROR_UNSUPPORTED,
               "%s: a model with more than %d kinds of %s is not supported; use another",
               binder->layout->catalog->path, limit, what);
-    binder->failed = true;
     return 0;
 }
 
@@ -36,7 +31,7 @@ static unsigned find_rope(struct binder *binder, const struct rope *rope)
         if (rope_equal(layout->ropes[i], rope))
             return i;
     if (layout->rope_count == ROPE_LIMIT)
-        return refuse_variety(binder, "RoPE", ROPE_LIMIT);
+        return refuse_too_many(binder, "RoPE", ROPE_LIMIT);
     layout->ropes[layout->rope_count] = rope;
     return layout->rope_count++;
 }
@@ -48,18 +43,19 @@ static unsigned find_cache_group(struct binder *binder, uint32_t window)
         if (kv->groups[i].window == window)
             return i;
     if (kv->group_count == CACHE_GROUP_LIMIT)
-        return refuse_variety(binder, "attention window", CACHE_GROUP_LIMIT);
+        return refuse_too_many(binder, "attention window", CACHE_GROUP_LIMIT);
     kv->groups[kv->group_count].window = window;
     return kv->group_count++;
 }
 
-static void bind_layer(struct binder *binder, struct layer *layer)
+void layout_bind_layer(struct binder *binder)
 {
     static const enum tensor_role norms[SUBLAYERS][2] = {
         {TENSOR_MIXER_NORM, TENSOR_MIXER_POST_NORM},
         {TENSOR_FEED_FORWARD_NORM, TENSOR_FEED_FORWARD_POST_NORM},
     };
     const struct model_config *cfg = binder->config;
+    struct layer *layer = &binder->layout->layers[binder->layer];
     layer->config = &cfg->layers[binder->layer];
     for (enum sublayer_kind kind = 0; kind < SUBLAYERS; kind++) {
         struct sublayer *sublayer = &layer->sublayers[kind];
@@ -82,12 +78,7 @@ static void bind_layer(struct binder *binder, struct layer *layer)
         layer->scale = bind_vector(binder, TENSOR_LAYER_SCALE, 1);
 }
 
-void layout_bind_layer(struct binder *binder)
-{
-    bind_layer(binder, &binder->layout->layers[binder->layer]);
-}
-
-/* A layer that runs again has the same weights, and keys and values of its own. */
+/* A layer that runs again has the same weights, but a KV cache of its own. */
 static void repeat_loop(struct model_layout *layout)
 {
     const struct model_config *cfg = &layout->config;
@@ -109,16 +100,16 @@ static void bind_divisors(struct binder *binder, const char *name)
 static bool bind_all(struct model_layout *layout, sl_error *error)
 {
     const struct model_config *cfg = &layout->config;
-    struct binder binder = {layout, cfg, tensor_names_for(layout->catalog, cfg), .error = error,
-                            .taken = allocate(layout->catalog->tensor_count, sizeof(bool), error)};
+    struct binder binder = {layout, cfg, tensor_names_for(layout->catalog, cfg), .error = error};
+    binder.taken = allocate(layout->catalog->tensor_count, sizeof(bool), error);
     if (!binder.taken)
         return false;
-    bind_embedding(&binder);
+    embed_bind(&binder);
     for (; binder.layer < stored_layer_count(cfg) && !binder.failed; binder.layer++)
-        bind_layer(&binder, &layout->layers[binder.layer]);
+        layout_bind_layer(&binder);
 
-    layout->final_norm =
-        (cfg->plain_final_norm ? bind_vector : bind_norm)(&binder, TENSOR_FINAL_NORM, cfg->hidden_size);
+    layout->final_norm = cfg->plain_final_norm ? bind_vector(&binder, TENSOR_FINAL_NORM, cfg->hidden_size)
+                                               : bind_norm(&binder, TENSOR_FINAL_NORM, cfg->hidden_size);
     repeat_loop(layout);
     layout->output_is_embedding = cfg->tie_embeddings && !bind_optional(&binder, TENSOR_OUTPUT, 0);
     layout->output = bind_matrix(&binder, layout->output_is_embedding ? TENSOR_EMBEDDING : TENSOR_OUTPUT,
@@ -129,7 +120,7 @@ static bool bind_all(struct model_layout *layout, sl_error *error)
     } else {
         bind_divisors(&binder, ROPE_DIVISORS);
     }
-    unbound_refuse(&binder);
+    bind_refuse_unused(&binder);
     free(binder.taken);
     layout_choose_window(layout, cfg->max_positions);
     return !binder.failed;
@@ -143,6 +134,8 @@ void layout_choose_window(struct model_layout *layout, uint32_t tokens)
     layout->rope_divisors = catalog_find(layout->catalog, rope->scaling == ROPE_LONG ? name : ROPE_DIVISORS);
 }
 
+/* The KV cache */
+
 /* Gives the layer the next part of its group's pages. */
 static void place_kv(struct kv_layout *kv, struct layer *layer)
 {
@@ -155,9 +148,17 @@ static void place_kv(struct kv_layout *kv, struct layer *layer)
                              .mla = cfg->kv_lora_rank != 0};
     layer->attention.kv = shape;
     group->page_bytes += layer_page_bytes(shape);
-    kv->layer_page_bytes = MAX(kv->layer_page_bytes, layer_page_bytes(shape));
+    kv->spill_slot_bytes = MAX(kv->spill_slot_bytes, spill_read_bytes(shape.offset, layer_page_bytes(shape)));
     shape.bits = 4;
     group->smallest_page_bytes += layer_page_bytes(shape);
+}
+
+/* Points the layer at the pages of its owner, which must be among the first `count` layers of `source`. */
+static void share_kv(struct layer *layer, const struct model_layout *source, uint32_t count)
+{
+    int owner = config_kv_owner(&source->config, count, layer->config->attention.window != 0);
+    layer->attention.group = source->layers[owner].attention.group;
+    layer->attention.kv = source->layers[owner].attention.kv;
 }
 
 bool layout_choose_kv(struct model_layout *layout, uint32_t bits, uint64_t budget, sl_error *error)
@@ -168,20 +169,15 @@ bool layout_choose_kv(struct model_layout *layout, uint32_t bits, uint64_t budge
     struct kv_layout *kv = &layout->kv;
     kv->bits = bits;
     kv->budget = budget;
-    kv->layer_page_bytes = 0;
+    kv->spill_slot_bytes = 0;
     for (unsigned i = 0; i < kv->group_count; i++)
         kv->groups[i] = (struct cache_group){.window = kv->groups[i].window};
     for (uint32_t i = 0; i < layout->config.layer_count; i++) {
         struct layer *layer = &layout->layers[i];
-        if (!layer_attends(layer->config))
-            continue;
-        const struct attention_config *cfg = &layer->config->attention;
-        if (!cfg->shares_kv) {
+        if (layer_attends(layer->config) && layer->config->attention.shares_kv)
+            share_kv(layer, layout, i);
+        else if (layer_attends(layer->config))
             place_kv(kv, layer);
-            continue;
-        }
-        layer->attention.kv =
-            layout->layers[config_kv_owner(&layout->config, i, cfg->window != 0)].attention.kv;
     }
     return true;
 }
@@ -189,12 +185,8 @@ bool layout_choose_kv(struct model_layout *layout, uint32_t bits, uint64_t budge
 void layout_borrow_kv(struct model_layout *layout, const struct model_layout *target)
 {
     layout->kv.group_count = 0;
-    for (struct layer *layer = layout->layers; layer < layout->layers + layout->config.layer_count; layer++) {
-        int owner = config_kv_owner(&target->config, target->config.layer_count,
-                                    layer->config->attention.window != 0);
-        layer->attention.group = target->layers[owner].attention.group;
-        layer->attention.kv = target->layers[owner].attention.kv;
-    }
+    for (uint32_t i = 0; i < layout->config.layer_count; i++)
+        share_kv(&layout->layers[i], target, target->config.layer_count);
 }
 
 void layout_keep_aux_hidden(struct model_layout *layout, struct aux_layers layers, uint32_t window)
@@ -204,13 +196,29 @@ void layout_keep_aux_hidden(struct model_layout *layout, struct aux_layers layer
     layout->kv.aux_window = window;
 }
 
+/* Queries */
+
+const struct layer *layout_next_feed_forward(const struct model_layout *layout, const struct layer *layer)
+{
+    for (; layer < layout->layers + layout->config.layer_count; layer++)
+        if (layer->sublayers[FEED_FORWARD].block)
+            return layer;
+    return NULL;
+}
+
+void count_weights(double by_type[DTYPE_LIMIT], const struct matrix *const *matrices)
+{
+    for (; *matrices; matrices++)
+        by_type[(*matrices)->type] += (double)(*matrices)->rows * (*matrices)->columns;
+}
+
 struct model_work layout_work(const struct model_layout *layout)
 {
     struct model_work work = {0};
     COUNT_WEIGHTS(work.dense, &layout->per_layer_projection);
     COUNT_WEIGHTS(work.output, &layout->output);
-    for (const struct layer *layer = layout->layers; layer < layout->layers + layout->config.layer_count;
-         layer++) {
+    for (uint32_t i = 0; i < layout->config.layer_count; i++) {
+        const struct layer *layer = &layout->layers[i];
         for (enum sublayer_kind kind = 0; kind < SUBLAYERS; kind++)
             if (layer->sublayers[kind].block)
                 layer->sublayers[kind].block->count_work(layer, &work);
@@ -219,6 +227,8 @@ struct model_work layout_work(const struct model_layout *layout)
     }
     return work;
 }
+
+/* Creating and freeing */
 
 static struct model_layout *create(const struct catalog *catalog, bool for_gpu, sl_error *error)
 {

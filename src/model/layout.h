@@ -1,8 +1,7 @@
-/* All that the headers tell of a model: its description, with every weight found, checked and listed for the
- * store. It holds no weights and needs no device, so a plan can be made from it. */
+/* A model's layout: its config, with every tensor found, checked and listed for the store. It is made from
+ * the files' headers alone, holds no weights and needs no device, so a plan can be made from it. */
 #pragma once
 
-#include "base/arith.h"
 #include "kv/kv_cache.h"
 #include "model/config.h"
 #include "model/weights.h"
@@ -26,16 +25,16 @@ struct layer {
         struct moe_weights moe;
     };
     struct per_layer_embed_weights per_layer;
-    struct sublayer per_layer_step; /* lets that embedding in, after the other two */
-    struct vector scale, loop_norm;
+    struct sublayer per_layer_step; /* a third sublayer, for per-layer embeddings */
+    struct vector scale, loop_norm; /* applied after the sublayers, where they are not empty */
 };
 
 enum { AUX_LAYER_LIMIT = 16, ROPE_LIMIT = 4 };
 
-/* The hidden states that sequences keep for a drafter. See taps.h. */
+/* The hidden states that sequences keep for a trained head. See aux_hidden.h. */
 struct aux_layers {
     uint32_t count;
-    /* Each is taken after so many layers. After all of them, it is taken after the final norm too. */
+    /* The number of layers before each. A depth of layer_count also includes the final norm. */
     uint32_t depths[AUX_LAYER_LIMIT];
 };
 
@@ -44,7 +43,6 @@ struct model_layout {
     struct model_config config;
     uint32_t vocab_size;
     const struct tensor *embedding;
-    /* The embeddings of all layers, side by side: from a table, and from the usual embedding. */
     const struct tensor *per_layer_embedding;
     struct matrix per_layer_projection;
     struct vector per_layer_norm;
@@ -52,10 +50,10 @@ struct model_layout {
     struct vector final_norm;
     struct matrix output;
     bool output_is_embedding;
-    const struct rope *ropes[ROPE_LIMIT]; /* the different ones that layers have */
+    const struct rope *ropes[ROPE_LIMIT]; /* the distinct ones among the layers */
     uint32_t rope_count;
     const struct tensor *rope_divisors; /* how GGUF stores Llama 3's scaling, or NULL */
-    bool short_rope;                    /* the context window lets LongRoPE take its short divisors */
+    bool short_rope;                    /* the context window is small enough for LongRoPE's short divisors */
 
     struct aux_layers aux_layers;
     bool for_gpu;
@@ -65,24 +63,27 @@ struct model_layout {
     struct kv_layout kv;
 };
 
-/* The catalog must outlive the blueprint. */
+/* The catalog must outlive the layout. */
 struct model_layout *layout_create(const struct catalog *catalog, sl_error *error);
-/* The same with larger slabs, since each transfer to a GPU has a cost of its own. */
+/* Makes larger slabs, since each transfer to a GPU has a fixed cost. */
 struct model_layout *layout_create_for_gpu(const struct catalog *catalog, sl_error *error);
 void layout_free(struct model_layout *layout);
 
-/* For a blueprint that is put together elsewhere: binds the binder's layer. */
+/* Binds layer number binder->layer. A trained head builds its own layout with this. */
 struct binder;
 void layout_bind_layer(struct binder *binder);
 
-/* Changes how keys and values are kept, from 16 bits and no limit. Only before the first sequence. */
+/* Sets the KV cache's bits and budget, which start as 16 and no limit. Call it before the first sequence. */
 bool layout_choose_kv(struct model_layout *layout, uint32_t bits, uint64_t budget, sl_error *error);
 
-/* For a head that has no KV cache of its own: each of its layers reads the target's last of the same kind. */
+/* For a head that has no KV cache: each of its layers reads that of its config_kv_owner in the target. */
 void layout_borrow_kv(struct model_layout *layout, const struct model_layout *target);
 
-/* The context window starts as the longest that the model allows. Only before model_open. */
+/* The context window starts as the longest that the model allows. Set it before model_open. */
 void layout_choose_window(struct model_layout *layout, uint32_t tokens);
+
+/* The first layer from this one on that has a feed-forward block, or NULL. */
+const struct layer *layout_next_feed_forward(const struct model_layout *layout, const struct layer *layer);
 
 /* One layer's part of a page. */
 static inline uint64_t layer_page_bytes(struct kv_shape kv)
@@ -90,13 +91,12 @@ static inline uint64_t layer_page_bytes(struct kv_shape kv)
     return kv.heads * kv_head_bytes(kv);
 }
 
-/* Has sequences keep these hidden states of their latest `window` tokens. Only before the first sequence. */
+/* Makes sequences keep these hidden states of their latest `window` tokens. Call it before the first one. */
 void layout_keep_aux_hidden(struct model_layout *layout, struct aux_layers layers, uint32_t window);
 
 /* What one token asks of the kernels. The cost model works from this. */
 struct model_work {
-    /* Weights by type: that every row meets, that a row with logits does, and of one expert in each MoE
-     * layer. */
+    /* Weights by type: for every row, for a row with logits, and of one expert in each MoE layer. */
     double dense[DTYPE_LIMIT], output[DTYPE_LIMIT], expert[DTYPE_LIMIT];
     uint32_t expert_layers;
     /* For each cache group, heads times head_dim over all the layers that read it. */

@@ -21,30 +21,23 @@ uint64_t model_bytes(const struct model_layout *layout)
     return model_heap_bytes(layout) + ledger_cost(layout->vector_bytes);
 }
 
-static bool read_source(const struct model *model, const struct vector_source *source, float *out,
-                        uint32_t first, uint32_t count, sl_error *error)
-{
-    if (source->tensor)
-        return tensor_read(model->layout->catalog, source->tensor, out, first, count, error);
-    for (uint32_t i = 0; i < count; i++)
-        out[i] = source->constant;
-    return true;
-}
-
-/* In pieces, since the biases of a layer's experts take megabytes that the budget knows nothing of. */
+/* Loads in pieces, since a layer's expert biases take megabytes that are not charged to the ledger. */
 static bool load_vector(struct model *model, const struct vector_source *source, sl_error *error)
 {
-    enum { PIECE = 4 * SUPER_BLOCK }; /* of each tap */
+    enum { PIECE = 4 * SUPER_BLOCK };
     float stored[PIECE * CONV_KERNEL_LIMIT] = {0}, values[PIECE];
-    uint32_t taps = MAX(source->conv_kernel, 1), length = source->vector.length / taps;
+    uint32_t ways = MAX(source->interleave, 1), length = source->vector.length / ways;
     for (uint32_t first = 0; first < length; first += PIECE) {
         uint32_t count = MIN(length - first, PIECE);
-        if (!read_source(model, source, stored, first * taps, count * taps, error))
+        if (source->tensor &&
+            !tensor_read(model->layout->catalog, source->tensor, stored, first * ways, count * ways, error))
             return false;
-        for (uint32_t tap = 0; tap < taps; tap++) {
-            for (uint32_t i = 0; i < count; i++)
-                values[i] = source->add_one ? 1 + stored[i * taps + tap] : stored[i * taps + tap];
-            uint64_t offset = source->vector.offset + sizeof *values * (tap * length + first);
+        for (uint32_t way = 0; way < ways; way++) {
+            for (uint32_t i = 0; i < count; i++) {
+                float value = source->tensor ? stored[i * ways + way] : source->constant;
+                values[i] = source->add_one ? 1 + value : value;
+            }
+            uint64_t offset = source->vector.offset + sizeof *values * (way * length + first);
             model->device->write(model->device, buffer_at(model->vectors, offset), values,
                                  count * sizeof *values);
         }
@@ -103,19 +96,19 @@ struct model *model_open(const struct model_layout *layout, struct source *sourc
     return NULL;
 }
 
-/* The files' identity shows any edit. The sample of weights tells models apart on a read-only image, whose
- * inodes and times are the same for all. */
+/* The files' inodes and times reveal any edit. On a read-only image those are the same for every model, so a
+ * sample of the weights is hashed too. */
 bool model_fingerprint(const struct model *model, const char *kernels, uint64_t *key, sl_error *error)
 {
     const struct model_layout *layout = model->layout;
     const struct aux_layers *aux_layers = &layout->aux_layers;
-    const uint32_t settings[] = {ARITHMETIC_REVISION, layout->kv.bits, layout->short_rope};
+    const uint32_t arithmetic[] = {ARITHMETIC_REVISION, layout->kv.bits, layout->short_rope};
     if (!catalog_sample(layout->catalog, key, error))
         return false;
     *key = catalog_fingerprint(layout->catalog, *key);
     *key = XXH3_64bits_withSeed(SLUICE_VERSION, sizeof SLUICE_VERSION, *key);
     *key = XXH3_64bits_withSeed(kernels, strlen(kernels), *key);
-    *key = XXH3_64bits_withSeed(settings, sizeof settings, *key);
+    *key = XXH3_64bits_withSeed(arithmetic, sizeof arithmetic, *key);
     *key = XXH3_64bits_withSeed(model->frequencies, sizeof model->frequencies, *key);
     *key = XXH3_64bits_withSeed(aux_layers->depths, aux_layers->count * sizeof *aux_layers->depths, *key);
     return true;
@@ -130,12 +123,13 @@ void model_drop_scratch(struct model *model)
 
 bool model_fit_scratch(struct model *model, uint64_t device_bytes, uint64_t host_bytes, sl_error *error)
 {
-    /* Drafts vary in size, and each change of the scratch costs new pages and moves weights in or out. */
-    enum { PATIENCE = 64 };
+    /* Shrinking waits, since drafts vary in size, and each resize costs new pages and moves weights in or
+     * out. */
+    enum { PASSES_BEFORE_SHRINKING = 64 };
     uint64_t held = model->device_scratch.size + model->host_scratch.size;
-    model->roomy_passes = held > 4 * (device_bytes + host_bytes) ? model->roomy_passes + 1 : 0;
+    model->small_passes = held > 4 * (device_bytes + host_bytes) ? model->small_passes + 1 : 0;
     if (device_bytes <= model->device_scratch.size && host_bytes <= model->host_scratch.size &&
-        model->roomy_passes < PATIENCE)
+        model->small_passes < PASSES_BEFORE_SHRINKING)
         return true;
 
     model_drop_scratch(model);

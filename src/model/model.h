@@ -1,20 +1,20 @@
-/* A model that is ready to run: a blueprint with a device and a store. One thread uses it at a time. */
+/* A model that is ready to run: a layout with a device, a store and a KV cache. One thread uses it. */
 #pragma once
 
 #include "kv/sequence.h"
 #include "model/layout.h"
 #include "store/store.h"
 
-/* Memory that is handed out in order and taken back in reverse. Without a base it only counts. */
+/* A stack allocator for a pass. Without a base it only measures. */
 struct scratch {
     buffer *base;
     uint64_t size, used, peak;
 };
 
-/* The next spilled page that a pass has to ask for. */
+/* The next spilled page that a pass has to request. */
 struct kv_stream_cursor {
     uint32_t layer, run;
-    size_t page; /* counted from the sequence's first */
+    size_t page; /* counted from the table's first_page */
 };
 
 struct model {
@@ -23,13 +23,13 @@ struct model {
     struct device *device;
     struct ledger *ledger; /* the host's */
     struct store *store;
-    buffer *vectors;
-    float frequencies[ROPE_LIMIT][HEAD_DIM_LIMIT / 2];
+    buffer *vectors;                                   /* every struct vector of the layout */
+    float frequencies[ROPE_LIMIT][HEAD_DIM_LIMIT / 2]; /* of each of the layout's RoPEs */
     struct scratch device_scratch, host_scratch;
-    uint32_t roomy_passes; /* in a row that needed far less scratch than there is */
-    struct rows logits;    /* in the scratch, as is the host's copy of one row */
-    float *host_logits;
-    sl_token listed_tokens[TOP_K_CAPACITY];
+    uint32_t small_passes; /* consecutive passes that needed far less scratch than there is */
+    struct rows logits;    /* [rows, vocab_size], in the device's scratch */
+    float *host_logits;    /* [vocab_size], in the host's scratch */
+    sl_token top_tokens[TOP_K_CAPACITY];
 
     struct kv_cache kv;
     struct kv_stream_cursor kv_stream;
@@ -44,14 +44,15 @@ void model_close(struct model *model);
 uint64_t model_bytes(const struct model_layout *layout);
 uint64_t model_heap_bytes(const struct model_layout *layout);
 
-/* Stands for all that decides what the model's KV pages hold, but for their text. */
+/* A hash of everything but the tokens that decides what the model's KV pages hold. */
 bool model_fingerprint(const struct model *model, const char *kernels, uint64_t *key, sl_error *error);
 
-/* Makes each scratch at least this large, and gives back one that has been far larger for a while. */
+/* Makes each scratch at least this large. It also shrinks scratch that has been far too large for a while. */
 bool model_fit_scratch(struct model *model, uint64_t device_bytes, uint64_t host_bytes, sl_error *error);
 void model_drop_scratch(struct model *model);
 
+/* NULL for an empty vector. */
 static inline const buffer *model_vector(const struct model *model, struct vector vector)
 {
-    return buffer_at(model->vectors, vector.offset);
+    return vector.length ? buffer_at(model->vectors, vector.offset) : NULL;
 }

@@ -1,12 +1,11 @@
 #include "model/names.h"
 
-#include "base/arith.h"
-
 #include <stdio.h>
 #include <string.h>
 
-/* A bar separates alternatives, and # stands for an expert's number. A name may end in ".weight" or not,
- * and a bias in ".bias" or "_bias". The first is usual, unless $ ends the pattern. */
+/* In a pattern, | separates alternatives, and # stands for an expert's number. Each alternative is tried with
+ * the suffix ".weight" or ".bias", and then bare, or with "_bias". An error names the first alternative with
+ * the first suffix, or bare if it ends in $. */
 static const struct {
     const char *gguf, *checkpoint;
 } usual[TENSOR_ROLES] = {
@@ -41,7 +40,7 @@ static const struct {
     [TENSOR_RECURRENT_STRENGTH] = {"ssm_beta", "linear_attn.in_proj_b"},
     [TENSOR_RECURRENT_GATE] = {"attn_gate", "linear_attn.in_proj_z"},
     [TENSOR_RECURRENT_INPUT_GATE] = {"attn_qkv_gate", NULL},
-    [TENSOR_RECURRENT_STRENGTH_DECAY] = {"ssm_beta_alpha", NULL},
+    [TENSOR_RECURRENT_BETA_DECAY] = {"ssm_beta_alpha", NULL},
     [TENSOR_RECURRENT_CONVOLUTION] = {"ssm_conv1d", "linear_attn.conv1d"},
     [TENSOR_RECURRENT_DECAY_BIAS] = {"ssm_dt.bias$", "linear_attn.dt_bias$"},
     [TENSOR_RECURRENT_RATES] = {"ssm_a$", "linear_attn.A_log$"},
@@ -81,38 +80,45 @@ static const struct {
     [TENSOR_OUTPUT] = {"output", "lm_head|language_model.lm_head"},
 };
 
-static void spell(const struct tensor_names *names, struct tensor_key key, const char *pattern, bool bare,
-                  char *name)
+/* Writes out the first alternative of a pattern. */
+static void format_name(const struct tensor_names *names, struct tensor_key key, const char *pattern,
+                        bool bare, char *name)
 {
     bool gguf = names->catalog->format == FORMAT_GGUF;
     int length = snprintf(name, NAME_LIMIT, "%s", key.role == TENSOR_OUTPUT ? "" : names->prefix);
     if (key.role >= TENSOR_MIXER_NORM && key.role != TENSOR_OUTPUT)
         length += sprintf(name + length, "%s.%u.", gguf ? "blk" : "layers", key.layer);
     for (; *pattern && *pattern != '|' && *pattern != '$'; pattern++)
-        length += *pattern == '#' ? sprintf(name + length, "%u", key.expert)
-                                  : sprintf(name + length, "%c", *pattern);
-    sprintf(name + length, "%s", bare ? (key.bias ? "_bias" : "") : (key.bias ? ".bias" : ".weight"));
+        if (*pattern == '#')
+            length += sprintf(name + length, "%u", key.expert);
+        else
+            name[length++] = *pattern;
+    const char *weight = bare ? "" : ".weight", *bias = bare ? "_bias" : ".bias";
+    sprintf(name + length, "%s", key.bias ? bias : weight);
 }
 
 const struct tensor *tensor_names_find(const struct tensor_names *names, struct tensor_key key,
                                        char expected[NAME_LIMIT])
 {
     bool gguf = names->catalog->format == FORMAT_GGUF;
-    const char *pattern = (gguf ? names->config->gguf_names : names->config->checkpoint_names)[key.role];
+    const char *pattern =
+        gguf ? names->config->gguf_names[key.role] : names->config->checkpoint_names[key.role];
     if (!pattern)
         pattern = gguf ? usual[key.role].gguf : usual[key.role].checkpoint;
     *expected = '\0';
-    if (!pattern)
-        return NULL;
-    spell(names, key, pattern, pattern[strcspn(pattern, "|$")] == '$', expected);
-    for (const char *bar = pattern; bar; bar = strchr(pattern, '|'), pattern = bar ? bar + 1 : NULL)
+    if (pattern)
+        format_name(names, key, pattern, pattern[strcspn(pattern, "|$")] == '$', expected);
+    while (pattern) {
         for (int bare = 0; bare < 2; bare++) {
             char name[NAME_LIMIT];
-            spell(names, key, pattern, bare, name);
+            format_name(names, key, pattern, bare, name);
             const struct tensor *tensor = catalog_find(names->catalog, name);
             if (tensor)
                 return tensor;
         }
+        const char *bar = strchr(pattern, '|');
+        pattern = bar ? bar + 1 : NULL;
+    }
     return NULL;
 }
 

@@ -17,8 +17,9 @@ struct tensor_key {
 
 enum { NAME_LIMIT = 160 };
 
+/* Finds the prefix by looking for the embedding table under each of the known ones. */
 struct tensor_names tensor_names_for(const struct catalog *catalog, const struct model_config *config);
 
-/* Returns NULL when there is none, and then `expected` holds the name that it would usually have. */
+/* Returns NULL if there is no such tensor. `expected` gets its usual name, for a message. */
 const struct tensor *tensor_names_find(const struct tensor_names *names, struct tensor_key key,
                                        char expected[NAME_LIMIT]);

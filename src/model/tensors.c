@@ -29,25 +29,26 @@ struct slab tensor_rows(const struct tensor *tensor, uint64_t first, uint64_t co
     /* Each matrix of a stack starts new groups. */
     struct grouping grouping = tensor_grouping(tensor, first);
     uint64_t height = tensor->shape[tensor->rank - 2], stride = grouping_stride(grouping, columns);
-    uint64_t start = first / height * divide_up(height, grouping.rows) + first % height / grouping.rows,
-             rows = grouping_row(grouping, count - 1) + 1;
+    uint64_t start = first / height * divide_up(height, grouping.rows) + first % height / grouping.rows;
+    uint64_t rows = grouping_row(grouping, count - 1) + 1;
     slab.ranges[PLANE_SCALES] = stored_rows(tensor->scales, stride, start, rows);
     if (tensor->biases)
         slab.ranges[PLANE_BIASES] = stored_rows(tensor->biases, stride, start, rows);
     return slab;
 }
 
-/* Columns of one row, which `slab` holds. */
+/* Reads the one row that `slab` holds, and dequantizes some of its columns. */
 static bool read_columns(const struct catalog *catalog, struct slab slab, struct weights row, float *out,
                          uint32_t first, uint32_t count, sl_error *error)
 {
     uint8_t *bytes = allocate(ranges_bytes(slab.ranges, SLAB_RANGES), 1, error), *to = bytes;
     const buffer *planes[PLANES] = {0};
     bool ok = bytes != NULL;
-    for (size_t i = 0; ok && i < SLAB_RANGES && slab.ranges[i].bytes; to += slab.ranges[i++].bytes) {
+    for (size_t i = 0; ok && i < SLAB_RANGES && slab.ranges[i].bytes; i++) {
         const struct catalog_file *file = &catalog->files[slab.ranges[i].file];
         planes[i] = cpu_buffer(to);
         ok = file_read_at(file->fd, file->path, slab.ranges[i].offset, to, slab.ranges[i].bytes, error);
+        to += slab.ranges[i].bytes;
     }
     row = weights_in(planes, 1, row.type, row.scales.grouping, 1, row.columns);
     if (ok)

@@ -4,11 +4,11 @@
 #include "format/catalog.h"
 #include "store/weight_index.h"
 
-/* Rows of one of a tensor's matrices. `first` is counted through all of them. */
+/* The byte ranges of `count` rows in one matrix of a stack. `first` counts through the whole stack. */
 struct slab tensor_rows(const struct tensor *tensor, uint64_t first, uint64_t count);
-/* How the rows from there on are grouped. */
+/* How the tensor's scales are grouped, for a slice that starts at row `first`. */
 struct grouping tensor_grouping(const struct tensor *tensor, uint64_t first);
 
-/* As floats, counted through the whole tensor. Blocks that hold their own scales must be taken whole. */
+/* Dequantizes `count` elements from `first` on. In a block-quantized type they must be whole blocks. */
 bool tensor_read(const struct catalog *catalog, const struct tensor *tensor, float *out, uint64_t first,
                  uint32_t count, sl_error *error);

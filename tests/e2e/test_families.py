@@ -107,7 +107,7 @@ def test_relatives(checkpoint, saved, tmp_path, name):
 
 
 @pytest.mark.parametrize("name", ["qwen3_5_moe", "lfm2_moe", "nemotron_h-moe", "deepseek_v3"])
-def test_quantized_hybrids_and_latents(checkpoint, tmp_path, name):
+def test_quantized_hybrids_and_mla(checkpoint, tmp_path, name):
     """Random recurrences magnify the rounding of inputs, so the oracle rounds them too."""
     config = CONFIGS[name]
     text = config.get("text_config", config)
@@ -119,7 +119,7 @@ def test_quantized_hybrids_and_latents(checkpoint, tmp_path, name):
     check(path, truth, oracle.QUANTIZED_TOLERANCE, adjust=oracle.round_inputs)
 
 
-def test_many_latent_heads(saved):
+def test_mla_with_many_heads(saved):
     check(saved("latent-large", "BF16"), saved("latent-large", "BF16"), prompt=prompt_of(50))
 
 
@@ -129,7 +129,7 @@ def test_longrope_follows_the_context_window(checkpoint, saved, tmp_path):
         check(model, saved("phi3"), prompt=prompt_of(90), flags=("--context-window", 128))
 
 
-def test_a_layer_that_predicts_later_tokens_is_skipped(checkpoint, saved, tmp_path):
+def test_an_mtp_layer_is_skipped(checkpoint, saved, tmp_path):
     def add_layer(writer):
         writer.kv_data[0]["glm4moe.block_count"].value += 1
         writer.add_nextn_predict_layers(1)
@@ -142,7 +142,7 @@ def test_gemma3_27b_has_a_scale_of_its_own_in_gguf(checkpoint, saved, tmp_path):
     check(path, saved("gemma3-27b"), oracle.FLOAT_TOLERANCE, prompt_of(20))
 
 
-def test_gpt_oss_keeps_the_fractions_of_its_ramp_in_gguf(checkpoint, tmp_path):
+def test_gpt_oss_does_not_truncate_the_yarn_ramp_in_gguf(checkpoint, tmp_path):
     source = checkpoint("gpt_oss").edited({"rope_theta": 500.0})
     check(*write_gguf(source, tmp_path / "model.gguf"), source.save(tmp_path / "truth"))
 

@@ -6,7 +6,9 @@ from pathlib import Path
 
 import oracle
 import pytest
+from checkpoints import random_checkpoint
 from generation import SAMPLED, generate, plan, sanitized, smallest_budget
+from gguf_conversion import write_gguf
 from harness import failure
 from tiny_configs import CONFIGS
 from tiny_tokenizer import prompt_of
@@ -58,14 +60,32 @@ def test_spilling_changes_no_bit(saved, cache, name, bits):
     assert sanitized() or spilled.metrics["peak_rss_bytes"] <= spilled.metrics["budget_bytes"]
 
 
+def test_spilling_layers_of_different_sizes(tmp_path):
+    """At 8 bits, the second layer's part of a page is 17 disk blocks. The first layer has a quarter of that,
+    so the second's part starts inside a block, and reading it takes 18."""
+
+    def shrink_first_layer(writer):
+        del writer.kv_data[0]["llama.attention.head_count_kv"]
+        writer.add_array("llama.attention.head_count_kv", [1, 4])
+        for name in ("blk.0.attn_k.weight", "blk.0.attn_v.weight"):
+            writer.add_tensor(name, writer.tensors[0].pop(name).tensor[:128].copy())
+
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 128}
+    source = random_checkpoint(CONFIGS["llama"] | heads)
+    [model] = write_gguf(source, tmp_path / "model.gguf", edit=shrink_first_layer)
+    resident = generate(model, *REQUEST, "--kv-bits", 8)
+    spilled = generate(model, *REQUEST, *smallest_kv_budget(model, "--kv-bits", 8))
+    assert spilled.logits.tobytes() == resident.logits.tobytes()
+
+
 @pytest.mark.parametrize("io", ["threads", "uring-buffered", "threads-buffered"])
 def test_spill_reads_are_reported(tiny, io):
     resident = generate(tiny, *REQUEST, "--io", io)
     spilled = generate(tiny, *REQUEST, *smallest_kv_budget(tiny, "--io", io))
     assert spilled.logits.tobytes() == resident.logits.tobytes()
     config = CONFIGS["llama"]
-    head_size = config["hidden_size"] // config["num_attention_heads"]
-    page = 64 * config["num_hidden_layers"] * config["num_key_value_heads"] * head_size * 2 * 2
+    head_dim = config["hidden_size"] // config["num_attention_heads"]
+    page = 64 * config["num_hidden_layers"] * config["num_key_value_heads"] * head_dim * 2 * 2
     # Two pages stay in memory. Each new token but the last is a pass.
     pages = sum(position // 64 - 1 for position in range(PROMPT_TOKENS, PROMPT_TOKENS + NEW_TOKENS - 1))
     assert spilled.metrics["decode_bytes_read"] - resident.metrics["decode_bytes_read"] == pages * page

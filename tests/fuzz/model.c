@@ -1,11 +1,10 @@
-/* A model's files, and maybe a trained head's in the folder "head". They go as far as a plan, and a share of
- * the small ones on to a reply. */
+/* A model's files, and maybe a trained head's in the folder "head". Every input is planned, and some of the
+ * small ones also generate a few tokens. */
 #include "fuzz.h"
 
 #include "api/model.h"
 #include "base/arith.h"
 #include "base/file.h"
-#include "base/path.h"
 #include "sample/sampler.h"
 
 #include <stdlib.h>

@@ -1,6 +1,5 @@
-/* A model under its smallest KV budget, beside a twin that has none. */
-#include "base/path.h"
-#include "kv/sequence.h"
+/* Attention over spilled pages: a model under its smallest KV budget, beside a copy that has no limit. */
+#include "base/file.h"
 #include "support.h"
 #include "tiny_model.h"
 
@@ -49,11 +48,10 @@ static void twins_close(struct twins *t)
     }
 }
 
-/* Runs a chain, or a random tree, for each sequence, with their rows in turns. If the tight twin gets
- * through, the other must agree with it, and both commit the last row. */
+/* Runs a chain, or a random tree, for each sequence, with their rows interleaved. If the pass works under
+ * the budget, the other model must give the same logits, and both commit the last row. */
 static bool step(struct twins *t, uint32_t count, bool tree)
 {
-
     uint64_t seed = random_next(&t->seed);
     for (size_t twin = TWINS; twin--;) {
         struct row rows[SEQUENCES * CHUNK_ROWS];
@@ -85,7 +83,12 @@ static void fill(struct twins *t)
         assert_ok(step(t, CHUNK_ROWS, false), &t->error);
         assert_ok(step(t, TREE_ROWS, true), &t->error);
     }
-    assert_true(t->sequences[TIGHT][0]->tables[0].first_resident > 2);
+    /* A window frees its old pages anyway, so only full attention shows that pages were spilled. */
+    const struct kv_layout *kv = &t->tiny[TIGHT]->layout->kv;
+    unsigned full = 0;
+    while (full < kv->group_count && kv->groups[full].window)
+        full++;
+    assert_true(full < kv->group_count && t->sequences[TIGHT][0]->tables[full].first_resident > 2);
 }
 
 static void spilling_changes_no_bit(void **state)

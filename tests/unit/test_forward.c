@@ -1,5 +1,5 @@
-/* The state contract: whatever shape the passes have, a row's logits are those of its own path run plainly.
- */
+/* However rows are batched, branched and committed, a row's logits are those of a prefill of its own path. */
+#include "model/families/family.h"
 #include "support.h"
 #include "tiny_model.h"
 
@@ -12,8 +12,8 @@ struct text {
     uint32_t length;
 };
 
-/* A sequence, and what it should hold. */
-struct subject {
+/* A sequence, with its committed text and the text that leads to each of its tentative rows. */
+struct tracked_sequence {
     struct sequence *sequence;
     struct text committed, paths[TREE_ROWS];
     int32_t tentative;
@@ -50,13 +50,13 @@ static void assert_logits_of(struct model *model, const struct text *text, const
 }
 
 /* Adds a few rows to the trees of two sequences in one pass. */
-static void grow_trees(struct model *model, struct subject *subjects, uint64_t *seed)
+static void grow_trees(struct model *model, struct tracked_sequence *tracked, uint64_t *seed)
 {
     enum { COUNT = TREE_ROWS / 2 };
     struct row rows[COUNT];
     const struct text *paths[COUNT];
     for (size_t i = 0; i < COUNT; i++) {
-        struct subject *s = &subjects[random_next(seed) % 2];
+        struct tracked_sequence *s = &tracked[random_next(seed) % 2];
         int32_t parent =
             (random_next(seed) % 2 ? s->tentative : (int32_t)(random_next(seed) % (s->tentative + 1U))) - 1;
         rows[i] = (struct row){s->sequence, (sl_token)(random_next(seed) % TINY_VOCABULARY), parent,
@@ -77,17 +77,17 @@ static void grow_trees(struct model *model, struct subject *subjects, uint64_t *
             assert_logits_of(model, paths[i], kept[i]);
 }
 
-static void trees_and_batches_match_plain_runs(void **state)
+static void trees_and_batches_match_a_prefill(void **state)
 {
     for (enum tiny_kind kind = 0; kind < TINY_KINDS; kind++) {
         struct tiny_model *tiny = tiny_open(*state, kind);
-        struct subject subjects[2] = {{.sequence = new_sequence(tiny->model, TREE_ROWS)},
-                                      {.sequence = new_sequence(tiny->model, TREE_ROWS)}};
+        struct tracked_sequence tracked[2] = {{.sequence = new_sequence(tiny->model, TREE_ROWS)},
+                                              {.sequence = new_sequence(tiny->model, TREE_ROWS)}};
         uint64_t seed = kind;
-        while (MIN(subjects[0].committed.length, subjects[1].committed.length) < PAGE_TOKENS + 16) {
-            grow_trees(tiny->model, subjects, &seed);
-            grow_trees(tiny->model, subjects, &seed);
-            for (struct subject *s = subjects; s < subjects + 2; s++) {
+        while (MIN(tracked[0].committed.length, tracked[1].committed.length) < PAGE_TOKENS + 16) {
+            grow_trees(tiny->model, tracked, &seed);
+            grow_trees(tiny->model, tracked, &seed);
+            for (struct tracked_sequence *s = tracked; s < tracked + 2; s++) {
                 sl_error error;
                 int32_t last = (int32_t)(random_next(&seed) % (s->tentative + 1U)) - 1;
                 assert_ok(forward_commit(tiny->model, s->sequence, last, &error), &error);
@@ -97,8 +97,8 @@ static void trees_and_batches_match_plain_runs(void **state)
                 assert_int_equal(s->sequence->length, s->committed.length);
             }
         }
-        sequence_free(subjects[0].sequence);
-        sequence_free(subjects[1].sequence);
+        sequence_free(tracked[0].sequence);
+        sequence_free(tracked[1].sequence);
         tiny_close(tiny);
     }
 }
@@ -174,11 +174,26 @@ static void sequences_stay_within_their_plan(void **state)
     }
 }
 
+/* A trained head's reader makes layers slide after config_read has checked them. */
+static void a_layer_that_slides_later_is_checked(void **state)
+{
+    struct tiny_model *tiny = tiny_open(*state, TINY_WINDOWED);
+    struct model_config config = tiny->layout->config;
+    struct layer_config layer = config.layers[1];
+    sl_error error;
+    struct settings meta = {.catalog = tiny->catalog, .error = &error};
+    config.sliding.head_dim = config.sliding.rope.dims = 2 * HEAD_DIM_LIMIT;
+    layer_slide(&meta, &config, &layer);
+    assert_failed(!meta.failed, &error, SL_ERROR_UNSUPPORTED, "heads of size");
+    tiny_close(tiny);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(trees_and_batches_match_plain_runs),
+        cmocka_unit_test(trees_and_batches_match_a_prefill),
         cmocka_unit_test(failed_passes_commit_nothing),
+        cmocka_unit_test(a_layer_that_slides_later_is_checked),
         cmocka_unit_test(bad_rows_are_refused),
         cmocka_unit_test(sequences_stay_within_their_plan),
     };

@@ -7,9 +7,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { LAYERS = 4, WIDTH = 32, HEADS = 4, KV_HEADS = 2, HEAD = 16 };
+enum { LAYERS = 4, HIDDEN_SIZE = 32, HEADS = 4, KV_HEADS = 2, HEAD_DIM = 16 };
 
-static const char *const settings[TINY_KINDS] = {
+static const char *const family_keys[TINY_KINDS] = {
     [TINY_EXPERTS] = "'model_type':'qwen3_moe','num_experts_per_tok':2",
     [TINY_WINDOWED] = "'model_type':'gemma3_text','sliding_window':9,'sliding_window_pattern':2",
     [TINY_RECURRENT] = ("'model_type':'qwen3_5_text','full_attention_interval':2,'linear_num_key_heads':2,"
@@ -17,7 +17,7 @@ static const char *const settings[TINY_KINDS] = {
     [TINY_DENSE] = "'model_type':'qwen3'",
 };
 
-struct writer {
+struct tiny_writer {
     struct string header, data;
     char prefix[64];
     uint64_t seed;
@@ -31,7 +31,7 @@ static void append(struct string *string, const void *bytes, size_t length)
     assert_ok(string_append(string, bytes, length, &error), &error);
 }
 
-static void add(struct writer *w, const char *name, unsigned rows, unsigned columns)
+static void add(struct tiny_writer *w, const char *name, unsigned rows, unsigned columns)
 {
     char entry[256];
     size_t count = (size_t)rows * columns;
@@ -47,61 +47,61 @@ static void add(struct writer *w, const char *name, unsigned rows, unsigned colu
     free(values);
 }
 
-static void add_mlp(struct writer *w)
+static void add_mlp(struct tiny_writer *w)
 {
-    add(w, "gate_proj.weight", w->inner, WIDTH);
-    add(w, "up_proj.weight", w->inner, WIDTH);
-    add(w, "down_proj.weight", WIDTH, w->inner);
+    add(w, "gate_proj.weight", w->inner, HIDDEN_SIZE);
+    add(w, "up_proj.weight", w->inner, HIDDEN_SIZE);
+    add(w, "down_proj.weight", HIDDEN_SIZE, w->inner);
 }
 
-static void add_norms(struct writer *w)
+static void add_norms(struct tiny_writer *w)
 {
-    add(w, "input_layernorm.weight", 1, WIDTH);
-    add(w, "post_attention_layernorm.weight", 1, WIDTH);
+    add(w, "input_layernorm.weight", 1, HIDDEN_SIZE);
+    add(w, "post_attention_layernorm.weight", 1, HIDDEN_SIZE);
 }
 
-static void add_attention(struct writer *w, unsigned queries, unsigned inputs)
+static void add_attention(struct tiny_writer *w, unsigned queries, unsigned inputs)
 {
     add_norms(w);
     add(w, "self_attn.q_proj.weight", queries, inputs);
-    add(w, "self_attn.k_proj.weight", KV_HEADS * HEAD, inputs);
-    add(w, "self_attn.v_proj.weight", KV_HEADS * HEAD, inputs);
-    add(w, "self_attn.o_proj.weight", WIDTH, HEADS * HEAD);
-    add(w, "self_attn.q_norm.weight", 1, HEAD);
-    add(w, "self_attn.k_norm.weight", 1, HEAD);
+    add(w, "self_attn.k_proj.weight", KV_HEADS * HEAD_DIM, inputs);
+    add(w, "self_attn.v_proj.weight", KV_HEADS * HEAD_DIM, inputs);
+    add(w, "self_attn.o_proj.weight", HIDDEN_SIZE, HEADS * HEAD_DIM);
+    add(w, "self_attn.q_norm.weight", 1, HEAD_DIM);
+    add(w, "self_attn.k_norm.weight", 1, HEAD_DIM);
 }
 
-static void add_recurrence(struct writer *w)
+static void add_gated_deltanet(struct tiny_writer *w)
 {
     add_norms(w);
-    add(w, "linear_attn.in_proj_qkv.weight", 8 * HEAD, WIDTH);
-    add(w, "linear_attn.in_proj_z.weight", HEADS * HEAD, WIDTH);
-    add(w, "linear_attn.in_proj_a.weight", HEADS, WIDTH);
-    add(w, "linear_attn.in_proj_b.weight", HEADS, WIDTH);
-    add(w, "linear_attn.out_proj.weight", WIDTH, HEADS * HEAD);
-    add(w, "linear_attn.conv1d.weight", 8 * HEAD, 4);
+    add(w, "linear_attn.in_proj_qkv.weight", 8 * HEAD_DIM, HIDDEN_SIZE);
+    add(w, "linear_attn.in_proj_z.weight", HEADS * HEAD_DIM, HIDDEN_SIZE);
+    add(w, "linear_attn.in_proj_a.weight", HEADS, HIDDEN_SIZE);
+    add(w, "linear_attn.in_proj_b.weight", HEADS, HIDDEN_SIZE);
+    add(w, "linear_attn.out_proj.weight", HIDDEN_SIZE, HEADS * HEAD_DIM);
+    add(w, "linear_attn.conv1d.weight", 8 * HEAD_DIM, 4);
     add(w, "linear_attn.dt_bias", 1, HEADS);
     add(w, "linear_attn.A_log", 1, HEADS);
-    add(w, "linear_attn.norm.weight", 1, HEAD);
+    add(w, "linear_attn.norm.weight", 1, HEAD_DIM);
 }
 
-static void add_layer(struct writer *w, enum tiny_kind kind, unsigned layer)
+static void add_layer(struct tiny_writer *w, enum tiny_kind kind, unsigned layer)
 {
     sprintf(w->prefix, "model.layers.%u.", layer);
     if (kind == TINY_RECURRENT && layer % 2 == 0)
-        add_recurrence(w);
+        add_gated_deltanet(w);
     else
-        add_attention(w, HEADS * HEAD * (kind == TINY_RECURRENT ? 2 : 1), WIDTH);
+        add_attention(w, HEADS * HEAD_DIM * (kind == TINY_RECURRENT ? 2 : 1), HIDDEN_SIZE);
     if (kind == TINY_WINDOWED) {
-        add(w, "pre_feedforward_layernorm.weight", 1, WIDTH);
-        add(w, "post_feedforward_layernorm.weight", 1, WIDTH);
+        add(w, "pre_feedforward_layernorm.weight", 1, HIDDEN_SIZE);
+        add(w, "post_feedforward_layernorm.weight", 1, HIDDEN_SIZE);
     }
     sprintf(w->prefix, "model.layers.%u.mlp.", layer);
     if (kind != TINY_EXPERTS) {
         add_mlp(w);
         return;
     }
-    add(w, "gate.weight", w->experts, WIDTH);
+    add(w, "gate.weight", w->experts, HIDDEN_SIZE);
     for (unsigned expert = 0; expert < w->experts; expert++) {
         sprintf(w->prefix, "model.layers.%u.mlp.experts.%u.", layer, expert);
         add_mlp(w);
@@ -116,13 +116,13 @@ static void write_json(const char *folder, const char *name, char *text)
     free(write_file(folder, name, text, strlen(text)));
 }
 
-static void finish(struct writer *w, const char *folder, const char *own_settings)
+static void finish(struct tiny_writer *w, const char *folder, const char *own_keys)
 {
     char config[1024];
     snprintf(config, sizeof config,
              "{%s,'num_hidden_layers':%u,'hidden_size':%d,'intermediate_size':%u,'num_attention_heads':%d,"
              "'num_key_value_heads':%d,'head_dim':%d}",
-             own_settings, w->layers, WIDTH, w->inner, HEADS, KV_HEADS, HEAD);
+             own_keys, w->layers, HIDDEN_SIZE, w->inner, HEADS, KV_HEADS, HEAD_DIM);
     write_json(folder, "config.json", config);
     write_json(folder, "generation_config.json", (char[]){"{'do_sample':false}"});
 
@@ -151,36 +151,36 @@ static void write_tokenizer(const char *folder)
 
 void tiny_write(const char *folder, struct tiny_recipe recipe)
 {
-    bool routes = recipe.kind == TINY_EXPERTS;
-    struct writer w = {.seed = recipe.kind, LAYERS, .inner = 48, .experts = 6, recipe.noise};
+    bool is_moe = recipe.kind == TINY_EXPERTS;
+    struct tiny_writer w = {.seed = recipe.kind, LAYERS, .inner = 48, .experts = 6, recipe.noise};
     if (recipe.large) {
-        w.inner = routes ? 96 : 1536;
+        w.inner = is_moe ? 96 : 1536;
         w.experts = 16;
     }
-    add(&w, "model.embed_tokens.weight", TINY_VOCABULARY, WIDTH);
-    add(&w, "model.norm.weight", 1, WIDTH);
-    add(&w, "lm_head.weight", TINY_VOCABULARY, WIDTH);
+    add(&w, "model.embed_tokens.weight", TINY_VOCABULARY, HIDDEN_SIZE);
+    add(&w, "model.norm.weight", 1, HIDDEN_SIZE);
+    add(&w, "lm_head.weight", TINY_VOCABULARY, HIDDEN_SIZE);
     for (unsigned layer = 0; layer < LAYERS; layer++)
         add_layer(&w, recipe.kind, layer);
     char own[512];
-    snprintf(own, sizeof own, "%s,'num_experts':%u,'moe_intermediate_size':%u", settings[recipe.kind],
+    snprintf(own, sizeof own, "%s,'num_experts':%u,'moe_intermediate_size':%u", family_keys[recipe.kind],
              w.experts, w.inner);
-    finish(&w, folder, routes ? own : settings[recipe.kind]);
+    finish(&w, folder, is_moe ? own : family_keys[recipe.kind]);
     write_tokenizer(folder);
 }
 
 void tiny_write_head(const char *folder, bool stepwise)
 {
-    struct writer w = {.layers = 1, .inner = 48};
-    add(&w, "fc.weight", WIDTH, 3 * WIDTH);
-    add(&w, "norm.weight", 1, WIDTH);
-    add(&w, stepwise ? "layers.0.hidden_norm.weight" : "hidden_norm.weight", 1, WIDTH);
+    struct tiny_writer w = {.layers = 1, .inner = 48};
+    add(&w, "fc.weight", HIDDEN_SIZE, 3 * HIDDEN_SIZE);
+    add(&w, "norm.weight", 1, HIDDEN_SIZE);
+    add(&w, stepwise ? "layers.0.hidden_norm.weight" : "hidden_norm.weight", 1, HIDDEN_SIZE);
     if (stepwise) {
-        add(&w, "embed_tokens.weight", TINY_VOCABULARY, WIDTH);
-        add(&w, "lm_head.weight", TINY_VOCABULARY, WIDTH);
+        add(&w, "embed_tokens.weight", TINY_VOCABULARY, HIDDEN_SIZE);
+        add(&w, "lm_head.weight", TINY_VOCABULARY, HIDDEN_SIZE);
     }
     sprintf(w.prefix, "layers.0.");
-    add_attention(&w, HEADS * HEAD, stepwise ? 2 * WIDTH : WIDTH);
+    add_attention(&w, HEADS * HEAD_DIM, stepwise ? 2 * HIDDEN_SIZE : HIDDEN_SIZE);
     sprintf(w.prefix, "layers.0.mlp.");
     add_mlp(&w);
     finish(&w, folder,

@@ -10,13 +10,13 @@ enum { TINY_VOCABULARY = 50 };
 struct tiny_recipe {
     enum tiny_kind kind;
     bool large;  /* too large for the smallest store, so that it can stream */
-    float noise; /* a share of each weight, to make a drafter that is often right */
+    float noise; /* changes each weight by this fraction, for a draft model that is often right */
 };
 
 /* A checkpoint with a chat template, and a token for each character from 'A' on. */
 void tiny_write(const char *folder, struct tiny_recipe recipe);
 
-/* An untrained head that suits them all: EAGLE-3, or else DFlash. */
+/* An untrained head that suits every tiny model: EAGLE-3 if `stepwise`, and otherwise DFlash. */
 void tiny_write_head(const char *folder, bool stepwise);
 
 struct tiny_model {

@@ -1,23 +1,30 @@
-/* Grouped-query attention, over all the past or a window of it. */
+/* Grouped-query attention (GQA), over the whole context or a sliding window.
+ *
+ *     q = rope(norm(x @ Wq^T))                   [rows, heads, head_dim]
+ *     k = rope(norm(x @ Wk^T))                   [rows, kv_heads, head_dim], stored in the KV cache
+ *     v = x @ Wv^T                               [rows, kv_heads, head_dim], stored in the KV cache
+ *     mixed = softmax(scale * q @ K^T) @ V       [rows, heads, head_dim], with K and V read from the cache
+ *     update = (sigmoid(gate) * mixed) @ Wo^T    [rows, hidden_size]
+ *
+ * The norms and the gate are optional. struct attention_config lists the other variations. */
 #include "model/blocks/attention.h"
 
-#include "model/blocks/kv_stream.h"
+/* Binding */
 
-/* Binds the first `count` of queries, keys and values. */
-static void bind_inputs(struct binder *binder, struct layer *layer, unsigned count)
+static void bind_qkv(struct binder *binder, const struct attention_config *cfg, struct attention_weights *w)
 {
-    const struct attention_config *cfg = &layer->config->attention;
-    struct attention_weights *w = &layer->attention;
-    uint32_t queries = cfg->heads * cfg->head_dim * (cfg->fused_gate ? 2 : 1),
-             keys = cfg->kv_heads * cfg->head_dim;
-    uint32_t hidden_size = binder->config->hidden_size, first = 0;
-    bool fused = bind_optional(binder, TENSOR_QUERY_KEY_VALUE, 0);
+    uint32_t query_rows = cfg->heads * cfg->head_dim * (cfg->fused_gate ? 2 : 1);
+    uint32_t kv_rows = cfg->kv_heads * cfg->head_dim, hidden_size = binder->config->hidden_size;
     struct matrix *matrices[] = {&w->query, &w->key, &w->value};
-    for (unsigned i = 0; i < count; i++) {
+    unsigned count = cfg->keys_are_values ? 2 : 3;
+    if (cfg->shares_kv)
+        count = 1;
+    bool fused = bind_optional(binder, TENSOR_QUERY_KEY_VALUE, 0);
+    for (uint32_t i = 0, first = 0; i < count; i++) {
         enum tensor_role role = fused ? TENSOR_QUERY_KEY_VALUE : TENSOR_QUERY + i;
-        uint32_t rows = i == 0 ? queries : keys;
+        uint32_t rows = i == 0 ? query_rows : kv_rows;
         if (fused)
-            *matrices[i] = bind_rows(binder, role, queries + 2 * keys, first, rows, hidden_size);
+            *matrices[i] = bind_rows(binder, role, query_rows + 2 * kv_rows, first, rows, hidden_size);
         else
             *matrices[i] = bind_matrix(binder, role, rows, hidden_size * (cfg->double_width_input ? 2 : 1));
         if (cfg->qkv_biases)
@@ -30,92 +37,52 @@ static void bind(struct binder *binder, struct layer *layer)
 {
     const struct attention_config *cfg = &layer->config->attention;
     struct attention_weights *w = &layer->attention;
-    uint32_t size = cfg->head_dim, hidden_size = binder->config->hidden_size;
-    unsigned own_inputs = cfg->keys_are_values ? 2 : 3;
-    bind_inputs(binder, layer, cfg->shares_kv ? 1 : own_inputs);
+    uint32_t head_dim = cfg->head_dim, hidden_size = binder->config->hidden_size;
+    bind_qkv(binder, cfg, w);
     if (cfg->gate_matrix)
-        w->gate = bind_matrix(binder, TENSOR_ATTENTION_GATE, cfg->heads * size, hidden_size);
-    w->output = bind_matrix(binder, TENSOR_ATTENTION_OUTPUT, hidden_size, cfg->heads * size);
+        w->gate = bind_matrix(binder, TENSOR_ATTENTION_GATE, cfg->heads * head_dim, hidden_size);
+    w->output = bind_matrix(binder, TENSOR_ATTENTION_OUTPUT, hidden_size, cfg->heads * head_dim);
     if (cfg->output_bias)
         bind_require_bias(binder, TENSOR_ATTENTION_OUTPUT);
-    bool whole = cfg->qk_norm_place == QK_NORM_ALL_HEADS;
+
+    bool all_heads = cfg->qk_norm_kind == QK_NORM_ALL_HEADS;
     if (cfg->qk_norms)
-        w->query_norm = bind_norm(binder, TENSOR_QUERY_NORM, whole ? w->query.rows : size);
-    if (cfg->qk_norms && !layer->config->attention.shares_kv)
-        w->key_norm = bind_norm(binder, TENSOR_KEY_NORM, whole ? w->key.rows : size);
-    /* Gemma 4 was first published with weights for the keys and values that these layers borrow. */
-    if (layer->config->attention.shares_kv) {
+        w->query_norm = bind_norm(binder, TENSOR_QUERY_NORM, all_heads ? w->query.rows : head_dim);
+    if (cfg->qk_norms && !cfg->shares_kv)
+        w->key_norm = bind_norm(binder, TENSOR_KEY_NORM, all_heads ? w->key.rows : head_dim);
+    if (cfg->query_gain) {
+        w->query_norm = bind_constant(binder, cfg->query_gain, head_dim);
+        w->key_norm = bind_constant(binder, 1, head_dim);
+    }
+    if (cfg->sinks)
+        w->sinks = bind_vector(binder, TENSOR_SINKS, cfg->heads);
+    /* Gemma 4 was first published with unused key and value weights in the layers that share a KV cache. */
+    if (cfg->shares_kv) {
         bind_take_role(binder, TENSOR_KEY);
         bind_take_role(binder, TENSOR_VALUE);
         bind_take_role(binder, TENSOR_KEY_NORM);
     }
-    if (cfg->query_gain) {
-        w->query_norm = bind_constant(binder, cfg->query_gain, size);
-        w->key_norm = bind_constant(binder, 1, size);
-    }
-    if (cfg->sinks)
-        w->sinks = bind_vector(binder, TENSOR_SINKS, cfg->heads);
 }
 
-struct work {
-    struct rows queries, keys, values, gates;
-    struct operand mixed;
-    struct attention_scratch shared;
-};
+/* Describing a pass to the device */
 
-struct attention_scratch attention_scratch(struct pass *pass, const struct layer *layer)
+static bool is_first_run_of_sequence(const struct pass *pass, uint32_t run)
 {
-    struct attention_scratch scratch;
-    scratch.softmax_state =
-        pass_rows(pass, pass->layout->kv.budget ? pass->count * layer->config->attention.heads : 0,
-                  softmax_state_width(layer->attention.kv));
-    scratch.spans = pass_host(pass, pass->count, sizeof *scratch.spans);
-    return scratch;
+    for (uint32_t earlier = run; earlier--;)
+        if (pass->runs[earlier].sequence == pass->runs[run].sequence)
+            return false;
+    return true;
 }
 
-static struct work take_scratch(struct pass *pass, const struct layer *layer)
+static struct attn_span run_to_span(const struct run *run, const struct layer *layer)
 {
-    const struct attention_weights *w = &layer->attention;
-    struct work work;
-    work.queries = pass_rows(pass, pass->count, w->query.rows);
-    work.keys = pass_rows(pass, pass->count, w->key.rows);
-    work.values = pass_rows(pass, pass->count, w->key.rows);
-    work.mixed = pass_operand(pass, pass->count, w->output.columns);
-    work.gates = pass_rows(pass, pass->count, w->gate.rows);
-    work.shared = attention_scratch(pass, layer);
-    return work;
-}
-
-static void measure(struct pass *pass, const struct layer *layer)
-{
-    take_scratch(pass, layer);
-}
-
-/* `heads` are those of `rows`. */
-static void position_heads(struct pass *pass, const struct layer *layer, struct rows rows, struct rows heads,
-                           struct vector norm)
-{
-    enum qk_norm_place place = layer->config->attention.qk_norm_place;
-    struct rows normed = place == QK_NORM_ALL_HEADS ? rows : heads;
-    if (norm.length && place != QK_NORM_AFTER_ROPE)
-        pass_rms_norm(pass, normed, normed, norm);
-    if (pass->rope_cos_sin[layer->attention.rope].width)
-        pass->device->rope(pass->device, heads, pass->rope_cos_sin[layer->attention.rope],
-                           layer->config->attention.rope_style);
-    if (norm.length && place == QK_NORM_AFTER_ROPE)
-        pass_rms_norm(pass, normed, normed, norm);
-}
-
-static struct attn_span span_of(const struct run *run, const struct layer *layer)
-{
-
     const struct sequence *sequence = run->sequence;
     return (struct attn_span){
         .pages = sequence->tables[layer->attention.group].buffers.items,
         .row = run->row,
         .count = run->count,
-        .position = sequence->tentative.items[run->node].position,
-        .slot = sequence->length + (uint32_t)run->node,
+        .position = run_position(run),
+        .slot = sequence->length + (uint32_t)run->first,
         .fork = sequence->length,
         .tree_slots = run->tree_slots,
         .floor = sequence->floor,
@@ -123,59 +90,180 @@ static struct attn_span span_of(const struct run *run, const struct layer *layer
     };
 }
 
-/* The spans of each sequence come together, so that they share the reading of its pages. */
+/* A sequence's spans are listed next to each other, so that the device reads its pages once for all. */
 static void list_spans(const struct pass *pass, const struct layer *layer, struct attn_span *spans)
 {
     for (uint32_t first = 0; first < pass->run_count; first++) {
-        if (!run_is_first(pass, first))
+        if (!is_first_run_of_sequence(pass, first))
             continue;
         for (uint32_t i = first; i < pass->run_count; i++)
             if (pass->runs[i].sequence == pass->runs[first].sequence)
-                *spans++ = span_of(&pass->runs[i], layer);
+                *spans++ = run_to_span(&pass->runs[i], layer);
     }
 }
 
-struct attention attention_plan(struct pass *pass, const struct layer *layer,
-                                struct attention_scratch scratch, struct rows queries, struct rows output)
+struct attention attention_prepare(struct pass *pass, const struct layer *layer)
 {
     const struct attention_config *cfg = &layer->config->attention;
     const struct attention_weights *w = &layer->attention;
-    list_spans(pass, layer, scratch.spans);
+    uint32_t states = pass->layout->kv.budget ? pass->count * cfg->heads : 0; /* only spilling needs them */
+    struct attn_span *spans = pass_host(pass, pass->count, sizeof *spans);
+    list_spans(pass, layer, spans);
     return (struct attention){
         .kv = w->kv,
         .heads = cfg->heads,
         .window = cfg->window,
         .scale = cfg->scale,
-        .sinks = w->sinks.length ? model_vector(pass->model, w->sinks) : NULL,
-        .spans = scratch.spans,
+        .sinks = pass->model ? model_vector(pass->model, w->sinks) : NULL,
+        .spans = spans,
         .span_count = pass->run_count,
-        .queries = queries,
-        .output = output,
-        .softmax_state = scratch.softmax_state,
+        .softmax_state = pass_rows(pass, states, softmax_state_width(w->kv)),
     };
 }
 
-static void remember(struct pass *pass, const struct layer *layer, const struct attention *attention,
-                     const struct work *work)
+/* Attention over spilled pages. A pass needs them layer by layer, within a layer sequence by sequence, and
+ * oldest first. They are requested in that order, as far ahead as the spill file's ring allows. So each is
+ * read once a pass, and the next layer's pages arrive while this layer computes. */
+
+/* Requests the remaining pages of the cursor's run and layer. Returns false if the ring fills up first. */
+static bool request_run_pages(const struct pass *pass, struct kv_stream_cursor *cursor)
+{
+    const struct layer *layer = &pass->layout->layers[cursor->layer];
+    if (!layer_attends(layer->config) || !is_first_run_of_sequence(pass, cursor->run))
+        return true;
+    const struct attention_weights *w = &layer->attention;
+    const struct page_table *table = &pass->runs[cursor->run].sequence->tables[w->group];
+    for (; table->first_page + cursor->page < table->first_resident; cursor->page++) {
+        uint64_t page_offset = table->entries.items[table->first_page + cursor->page].spill_offset;
+        if (!spill_request(pass->model->kv.spill, page_offset + w->kv.offset, layer_page_bytes(w->kv)))
+            return false;
+    }
+    return true;
+}
+
+static void read_ahead(const struct pass *pass)
+{
+    struct kv_stream_cursor *cursor = &pass->model->kv_stream;
+    while (cursor->layer < pass->config->layer_count && request_run_pages(pass, cursor)) {
+        cursor->page = 0;
+        cursor->run = (cursor->run + 1) % pass->run_count;
+        if (cursor->run == 0)
+            cursor->layer++;
+    }
+    spill_poll(pass->model->kv.spill);
+}
+
+static bool is_first_attention_layer(const struct pass *pass, const struct layer *layer)
+{
+    for (const struct layer *earlier = pass->layout->layers; earlier < layer; earlier++)
+        if (layer_attends(earlier->config))
+            return false;
+    return true;
+}
+
+/* Folds one sequence's spilled pages into the softmax state. `attention` has only that sequence's spans. */
+static bool attend_spilled(struct pass *pass, const struct attention *attention,
+                           const struct page_table *table)
+{
+    struct attn_span *spans = (struct attn_span *)attention->spans; /* they are in the pass's scratch */
+    for (size_t page = table->first_page; page < table->first_resident;) {
+        const buffer *layer_pages[SPILL_SLOT_LIMIT];
+        struct kv_chunk chunk = {layer_pages, .position = (uint32_t)page * PAGE_TOKENS,
+                                 .count = (uint32_t)MIN(table->first_resident - page, SPILL_SLOT_LIMIT)};
+        if (!spill_take(pass->model->kv.spill, layer_pages, &chunk.count, pass->error))
+            return false;
+        pass->device->attend_chunk(pass->device, attention, chunk);
+        page += chunk.count;
+        for (uint32_t i = 0; i < attention->span_count; i++)
+            spans[i].streamed = (uint32_t)page * PAGE_TOKENS;
+        read_ahead(pass);
+    }
+    return true;
+}
+
+bool attention_attend(struct pass *pass, const struct layer *layer, const struct attention *attention)
+{
+    struct spill *spill = pass->model->kv.spill;
+    if (spill && is_first_attention_layer(pass, layer)) {
+        spill_reset(spill); /* a pass that failed may have left reads in flight */
+        pass->model->kv_stream = (struct kv_stream_cursor){0};
+        read_ahead(pass);
+    }
+    struct attention part = *attention;
+    for (uint32_t run = 0; spill && run < pass->run_count; run++) {
+        if (!is_first_run_of_sequence(pass, run))
+            continue;
+        const struct sequence *sequence = pass->runs[run].sequence;
+        part.span_count = 0;
+        for (uint32_t i = run; i < pass->run_count; i++)
+            part.span_count += pass->runs[i].sequence == sequence;
+        if (!attend_spilled(pass, &part, &sequence->tables[layer->attention.group]))
+            return false;
+        part.spans += part.span_count;
+    }
+    pass->device->attend(pass->device, attention);
+    return true;
+}
+
+/* The block */
+
+struct attention_scratch {
+    struct rows queries;      /* [rows, heads, head_dim], or with fused gates [rows, heads, 2, head_dim] */
+    struct rows keys, values; /* [rows, kv_heads, head_dim] */
+    struct rows gates;        /* [rows, heads, head_dim], from a gate matrix */
+    struct operand mixed;     /* [rows, heads, head_dim] */
+    struct attention attention;
+};
+
+static struct attention_scratch take_scratch(struct pass *pass, const struct layer *layer)
 {
     const struct attention_weights *w = &layer->attention;
-    struct rows keys = rows_split(work->keys, attention->kv.head_dim);
-    struct rows values = rows_split(work->values, attention->kv.head_dim);
-    if (layer->config->attention.value_norms)
-        pass_rms_norm(pass, values, w->value.rows ? values : keys, (struct vector){0});
-    position_heads(pass, layer, work->keys, keys, w->key_norm);
-    pass->device->kv_store(pass->device, attention, work->keys, work->values);
+    struct attention_scratch s;
+    s.queries = pass_rows(pass, pass->count, w->query.rows);
+    s.keys = pass_rows(pass, pass->count, w->key.rows);
+    s.values = pass_rows(pass, pass->count, w->key.rows);
+    s.mixed = pass_operand(pass, pass->count, w->output.columns);
+    s.gates = pass_rows(pass, pass->count, w->gate.rows);
+    s.attention = attention_prepare(pass, layer);
+    return s;
+}
+
+static void measure(struct pass *pass, const struct layer *layer)
+{
+    take_scratch(pass, layer);
+}
+
+/* Applies the QK norm and RoPE to queries or keys. `heads` views `rows` with a row for each head. */
+static void norm_and_rope(struct pass *pass, const struct layer *layer, struct rows rows, struct rows heads,
+                          struct vector gain)
+{
+    const struct attention_config *cfg = &layer->config->attention;
+    struct rows normed = cfg->qk_norm_kind == QK_NORM_ALL_HEADS ? rows : heads;
+    if (gain.length && cfg->qk_norm_kind != QK_NORM_AFTER_ROPE)
+        pass_rms_norm(pass, normed, normed, gain);
+    if (cfg->rope.dims)
+        pass->device->rope(pass->device, heads, pass->rope_cos_sin[layer->attention.rope], cfg->rope_style);
+    if (gain.length && cfg->qk_norm_kind == QK_NORM_AFTER_ROPE)
+        pass_rms_norm(pass, normed, normed, gain);
+}
+
+static void store_kv(struct pass *pass, const struct layer *layer, const struct attention_scratch *s)
+{
+    const struct attention_config *cfg = &layer->config->attention;
+    struct rows keys = rows_split(s->keys, cfg->head_dim), values = rows_split(s->values, cfg->head_dim);
+    if (cfg->value_norms)
+        pass_rms_norm(pass, values, cfg->keys_are_values ? keys : values, (struct vector){0});
+    norm_and_rope(pass, layer, s->keys, keys, layer->attention.key_norm);
+    pass->device->kv_store(pass->device, &s->attention, s->keys, s->values);
 }
 
 bool attention_store_kv(struct pass *pass, const struct layer *layer)
 {
-    const struct attention_weights *w = &layer->attention;
-    struct work work = take_scratch(pass, layer);
-    struct projection inputs[] = {{&w->key, work.keys}, {&w->value, work.values}};
+    struct attention_scratch s = take_scratch(pass, layer);
+    struct projection inputs[] = {{&layer->attention.key, s.keys}, {&layer->attention.value, s.values}};
     if (!project(pass, &pass->normed, inputs, COUNT_OF(inputs)))
         return false;
-    struct attention attention = attention_plan(pass, layer, work.shared, (struct rows){0}, (struct rows){0});
-    remember(pass, layer, &attention, &work);
+    store_kv(pass, layer, &s);
     return true;
 }
 
@@ -184,29 +272,28 @@ static bool run(struct pass *pass, const struct layer *layer)
     const struct attention_config *cfg = &layer->config->attention;
     const struct attention_weights *w = &layer->attention;
     struct device *device = pass->device;
-    struct work work = take_scratch(pass, layer);
-    /* A matrix that the layer lacks has no rows. */
+    struct attention_scratch s = take_scratch(pass, layer);
     struct projection inputs[] = {
-        {&w->query, work.queries}, {&w->key, work.keys}, {&w->value, work.values}, {&w->gate, work.gates}};
+        {&w->query, s.queries}, {&w->key, s.keys}, {&w->value, s.values}, {&w->gate, s.gates}};
     if (!project(pass, &pass->normed, inputs, COUNT_OF(inputs)))
         return false;
 
-    uint32_t size = cfg->head_dim;
-    struct rows heads = rows_split(work.queries, w->query.rows / cfg->heads);
-    struct attention attention = attention_plan(pass, layer, work.shared, rows_columns(heads, 0, size),
-                                                rows_split(work.mixed.rows, size));
-    position_heads(pass, layer, work.queries, attention.queries, w->query_norm);
-    if (!layer->config->attention.shares_kv)
-        remember(pass, layer, &attention, &work);
-    if (!kv_stream_attend(pass, layer, &attention, work.shared.spans))
+    struct rows heads = rows_split(s.queries, w->query.rows / cfg->heads);
+    struct rows mixed = rows_split(s.mixed.rows, cfg->head_dim);
+    s.attention.queries = rows_columns(heads, 0, cfg->head_dim);
+    s.attention.output = mixed;
+    norm_and_rope(pass, layer, s.queries, s.attention.queries, w->query_norm);
+    if (!cfg->shares_kv)
+        store_kv(pass, layer, &s);
+    if (!attention_attend(pass, layer, &s.attention))
         return false;
-    device->attend(device, &attention);
+
     if (cfg->fused_gate)
-        device->glu(device, attention.output, rows_columns(heads, size, size), attention.output,
+        device->glu(device, mixed, rows_columns(heads, cfg->head_dim, cfg->head_dim), mixed,
                     ACTIVATION_SIGMOID);
     if (cfg->gate_matrix)
-        device->glu(device, work.mixed.rows, work.gates, work.mixed.rows, ACTIVATION_SIGMOID);
-    return project(pass, &work.mixed, &(struct projection){&w->output, pass->update}, 1);
+        device->glu(device, s.mixed.rows, s.gates, s.mixed.rows, ACTIVATION_SIGMOID);
+    return project_one(pass, &s.mixed, &w->output, pass->update);
 }
 
 void attention_count_columns(const struct layer *layer, struct model_work *work)

@@ -1,21 +1,18 @@
-/* What latent attention and trained drafters use of the usual kind. */
+/* The parts of attention.c that MLA and trained drafters use too. */
 #pragma once
 
 #include "model/blocks/block.h"
 
-struct attention_scratch {
-    struct rows softmax_state;
-    struct attn_span *spans;
-};
+/* The device's description of a layer's attention in this pass, with scratch of its own. The caller sets the
+ * queries and the output. A pass that is only measured may call it. */
+struct attention attention_prepare(struct pass *pass, const struct layer *layer);
 
-struct attention_scratch attention_scratch(struct pass *pass, const struct layer *layer);
+/* output = softmax(scale * queries @ keys^T) @ values over the KV cache, its spilled pages included. The
+ * pass's own keys and values must be stored first. A pass calls it for each attention layer, in order. */
+bool attention_attend(struct pass *pass, const struct layer *layer, const struct attention *attention);
 
-/* What the device is told of a layer's attention in this pass. */
-struct attention attention_plan(struct pass *pass, const struct layer *layer,
-                                struct attention_scratch scratch, struct rows queries, struct rows output);
-
-/* Caches the keys and values of `normed`, and attends to nothing. It leaves its scratch taken. */
+/* Computes and stores the keys and values of `normed`, without attending. It leaves its scratch taken. */
 bool attention_store_kv(struct pass *pass, const struct layer *layer);
 
-/* The part of count_work that is the same for all attention: the scores and the sum of values. */
+/* For count_work: the scores and the weighted sum of values. */
 void attention_count_columns(const struct layer *layer, struct model_work *work);

@@ -1,24 +1,26 @@
-#include "model/blocks/mlp.h"
+/* The feed-forward network. With SiLU as the activation it is SwiGLU, and with GELU it is GeGLU.
+ *
+ *     inner = activation(x @ Wgate^T) * (x @ Wup^T)    [rows, intermediate_size]
+ *     update = inner @ Wdown^T                         [rows, hidden_size]
+ *
+ * The forms with no gate have inner = relu(x @ Wup^T)^2, or xielu(x @ Wup^T). */
+#include "model/blocks/block.h"
 
-/* GGUF lists them among the settings, with an entry for each layer. */
-static void bind_xielu(struct binder *binder, const struct mlp_config *cfg, struct vector *numbers)
+/* xIELU's parameters are tensors in a checkpoint, and lists by layer in GGUF's metadata. */
+static struct vector bind_xielu(struct binder *binder, const struct mlp_config *cfg, unsigned parameter)
 {
-    for (size_t i = 0; i < XIELU_NUMBERS; i++) {
-        const json_object *list = cfg->xielu_lists[i];
-        numbers[i] =
-            list
-                ? bind_constant(binder,
-                                (float)json_object_get_double(json_object_array_get_idx(list, binder->layer)),
-                                1)
-                : bind_vector(binder, TENSOR_XIELU + i, 1);
-    }
+    const json_object *list = cfg->xielu_lists[parameter];
+    if (!list)
+        return bind_vector(binder, TENSOR_XIELU + parameter, 1);
+    return bind_constant(binder,
+                         (float)json_object_get_double(json_object_array_get_idx(list, binder->layer)), 1);
 }
 
 struct mlp_weights mlp_bind(struct binder *binder, const struct layer *layer, enum tensor_role gate,
-                            uint32_t width)
+                            uint32_t intermediate_size)
 {
     const struct mlp_config *cfg = &layer->config->mlp;
-    uint32_t hidden_size = binder->config->hidden_size;
+    uint32_t hidden_size = binder->config->hidden_size, width = intermediate_size;
     struct mlp_weights w = {0};
     if (cfg->fused_gate_up) {
         w.gate = bind_rows(binder, TENSOR_GATE_UP, 2 * width, 0, width, hidden_size);
@@ -29,22 +31,22 @@ struct mlp_weights mlp_bind(struct binder *binder, const struct layer *layer, en
         w.up = bind_matrix(binder, gate + 1, width, hidden_size);
     }
     w.down = bind_matrix(binder, gate + 2, hidden_size, width);
-    if (cfg->form == MLP_XIELU)
-        bind_xielu(binder, cfg, w.xielu);
+    for (unsigned i = 0; cfg->form == MLP_XIELU && i < XIELU_NUMBERS; i++)
+        w.xielu[i] = bind_xielu(binder, cfg, i);
     return w;
 }
 
-struct work {
-    struct rows gates;
+struct mlp_scratch {
+    struct rows gate;
     struct operand inner;
 };
 
-static struct work take_scratch(struct pass *pass, const struct mlp_weights *w)
+static struct mlp_scratch take_scratch(struct pass *pass, const struct mlp_weights *w)
 {
-    struct work work;
-    work.gates = pass_rows(pass, pass->count, w->gate.rows);
-    work.inner = pass_operand(pass, pass->count, w->up.rows);
-    return work;
+    struct mlp_scratch s;
+    s.gate = pass_rows(pass, pass->count, w->gate.rows);
+    s.inner = pass_operand(pass, pass->count, w->up.rows);
+    return s;
 }
 
 void mlp_measure(struct pass *pass, const struct mlp_weights *w)
@@ -52,32 +54,29 @@ void mlp_measure(struct pass *pass, const struct mlp_weights *w)
     take_scratch(pass, w);
 }
 
-void mlp_activate(struct pass *pass, const struct mlp_config *cfg, struct rows gates, struct rows inner)
+void mlp_activate(struct pass *pass, const struct mlp_config *cfg, struct rows gate, struct rows up)
 {
-    bool gated = cfg->form == MLP_GATED;
-    pass->device->glu(pass->device, inner, gated ? gates : inner, inner,
-                      gated ? cfg->activation : ACTIVATION_RELU);
-}
-
-static void apply_xielu(struct pass *pass, const struct mlp_weights *w, struct rows inner)
-{
-    const buffer *numbers[XIELU_NUMBERS];
-    for (size_t i = 0; i < XIELU_NUMBERS; i++)
-        numbers[i] = model_vector(pass->model, w->xielu[i]);
-    pass->device->xielu(pass->device, inner, numbers);
+    if (cfg->form == MLP_GATED)
+        pass->device->glu(pass->device, up, gate, up, cfg->activation);
+    else
+        pass->device->glu(pass->device, up, up, up, ACTIVATION_RELU);
 }
 
 bool mlp_run(struct pass *pass, const struct mlp_config *cfg, const struct mlp_weights *w)
 {
-    struct work work = take_scratch(pass, w);
-    struct projection inputs[] = {{&w->gate, work.gates}, {&w->up, work.inner.rows}};
+    struct mlp_scratch s = take_scratch(pass, w);
+    struct projection inputs[] = {{&w->gate, s.gate}, {&w->up, s.inner.rows}};
     if (!project(pass, &pass->normed, inputs, COUNT_OF(inputs)))
         return false;
-    if (cfg->form == MLP_XIELU)
-        apply_xielu(pass, w, work.inner.rows);
-    else
-        mlp_activate(pass, cfg, work.gates, work.inner.rows);
-    return project(pass, &work.inner, &(struct projection){&w->down, pass->update}, 1);
+    if (cfg->form == MLP_XIELU) {
+        const buffer *parameters[XIELU_NUMBERS];
+        for (size_t i = 0; i < XIELU_NUMBERS; i++)
+            parameters[i] = model_vector(pass->model, w->xielu[i]);
+        pass->device->xielu(pass->device, s.inner.rows, parameters);
+    } else {
+        mlp_activate(pass, cfg, s.gate, s.inner.rows);
+    }
+    return project_one(pass, &s.inner, &w->down, pass->update);
 }
 
 static void bind(struct binder *binder, struct layer *layer)

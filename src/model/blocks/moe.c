@@ -1,47 +1,192 @@
-/* A mixture of experts. Each runs once for all the rows that chose it, as soon as the store has it. The
- * outputs are added at the end in each row's own order, so the order of arrival cannot show in the result. */
-#include "model/blocks/mlp.h"
-#include "model/blocks/moe_bind.h"
-#include "model/blocks/routing.h"
+/* Mixture of experts (MoE). A router picks k = active_experts MLPs for each row.
+ *
+ *     scores = softmax or sigmoid(x @ Wrouter^T)                    [rows, experts]
+ *     ids, weights = top_k(scores)                                  [rows, k]
+ *     update = shared(x) + sum of weights[i] * expert[ids[i]](x)    [rows, hidden_size]
+ *
+ * An assignment is one row's pick of one expert. The host routes, and sorts the assignments by expert. Each
+ * expert then runs once over all of its rows, as soon as the store has its weights. The outputs are added at
+ * the end, in each row's own order, so the order in which experts arrive cannot change the result. */
+#include "model/blocks/block.h"
 
 #include <math.h>
 #include <string.h>
 
-/* A use is one row's choice of one expert. Uses have places, sorted by expert, in the device's buffers. */
-struct work {
-    struct rows scores, shared_weights, gates, outputs;
-    struct operand inner, early_input, narrowed;
-    float *host_scores, *ranks, *e_score_correction_bias; /* experts are chosen by their ranks */
-    uint32_t *choices, *places;                           /* of each use, row by row */
-    float *weights;
-    uint32_t *rows_by_place;
-    uint32_t *first_place; /* of each expert, and one past the last */
-};
+/* Binding */
 
-static struct work take_scratch(struct pass *pass, const struct layer *layer)
+/* The rows of a tensor that are one of an expert's matrices. A layer's experts must agree in the type and
+ * grouping of each matrix, and the first expert sets those. `ok` is the result of the caller's own checks. */
+static struct slab expert_slab(struct binder *binder, struct moe_weights *w, uint32_t expert, unsigned part,
+                               const struct tensor *tensor, uint64_t first, uint64_t rows, bool ok)
+{
+    struct grouping grouping = tensor_grouping(tensor, first);
+    if (expert == 0) {
+        w->types[part] = tensor->type;
+        w->groupings[part] = grouping;
+    }
+    if (!ok || tensor->type != w->types[part] || memcmp(&grouping, &w->groupings[part], sizeof grouping) != 0)
+        BIND_FAIL(binder, SL_ERROR_FORMAT,
+                  "%s: %s does not match the layer's other experts; download the model again",
+                  binder->layout->catalog->path, tensor->name);
+    return tensor_rows(tensor, first, rows);
+}
+
+/* Experts come as a tensor each, or stacked as [experts, rows, columns]. A stack may fuse gate and up. */
+static struct slab bind_part(struct binder *binder, struct layer *layer, uint32_t expert, unsigned part)
 {
     const struct moe_config *cfg = &layer->config->moe;
-    uint32_t uses = pass->count * cfg->active_experts;
-    struct work work;
-    work.scores = pass_rows(pass, pass->count, cfg->experts);
-    work.shared_weights = pass_rows(pass, pass->count, cfg->shared_gate);
-    work.narrowed = pass_operand(pass, pass->count, cfg->latent_size);
-    work.gates = pass_rows(pass, uses, layer->config->mlp.form == MLP_GATED ? cfg->intermediate_size : 0);
-    work.outputs = pass_rows(pass, uses, expert_row_width(cfg, pass->config->hidden_size));
-    work.inner = pass_operand(pass, uses, cfg->intermediate_size);
-    work.early_input = pass_operand(pass, 1, pass->config->hidden_size);
-    work.host_scores = pass_host(pass, (uint64_t)pass->count * cfg->experts, sizeof(float));
-    work.ranks = cfg->router == ROUTER_SIGMOID
-                     ? pass_host(pass, (uint64_t)pass->count * cfg->experts, sizeof(float))
-                     : work.host_scores;
-    work.e_score_correction_bias =
-        pass_host(pass, cfg->router == ROUTER_SIGMOID ? cfg->experts : 0, sizeof(float));
-    work.choices = pass_host(pass, uses, sizeof(uint32_t));
-    work.places = pass_host(pass, uses, sizeof(uint32_t));
-    work.weights = pass_host(pass, uses, sizeof(float));
-    work.rows_by_place = pass_host(pass, uses, sizeof(uint32_t));
-    work.first_place = pass_host(pass, cfg->experts + 1, sizeof(uint32_t));
-    return work;
+    if (part == EXPERT_GATE && layer->config->mlp.form != MLP_GATED)
+        return (struct slab){0};
+    bool down = part == EXPERT_DOWN, fused = !down && bind_optional(binder, TENSOR_EXPERTS_GATE_UP, 0);
+    uint32_t width = expert_row_width(cfg, binder->config->hidden_size);
+    uint32_t rows = down ? width : cfg->intermediate_size, columns = down ? cfg->intermediate_size : width;
+    enum tensor_role role = fused ? TENSOR_EXPERTS_GATE_UP : TENSOR_EXPERTS_GATE + part;
+    const struct tensor *tensor = bind_required(binder, role, expert);
+    bool stacked = tensor && tensor->rank == 3;
+    uint64_t stored_rows = fused ? 2 * rows : rows;
+    if (!tensor || !bind_check(binder, tensor, stacked ? cfg->experts : 1, stored_rows, columns))
+        return (struct slab){0};
+
+    uint64_t first = (stacked ? expert * stored_rows : 0) + (fused ? part * rows : 0);
+    /* One matrix under a name that all the experts share is a stack with experts missing. */
+    bool complete = stacked || expert == 0 || tensor != bind_optional(binder, role, 0);
+    return expert_slab(binder, &layer->moe, expert, part, tensor, first, rows, complete);
+}
+
+/* gpt-oss stores [experts, inputs, outputs], with the columns of gate and up alternating. They cannot be read
+ * apart, so the gate's part has both and the up's is empty. In MXFP4 it stores [experts, outputs, inputs],
+ * and the rows alternate. */
+static struct slab bind_transposed_part(struct binder *binder, struct layer *layer, uint32_t expert,
+                                        unsigned part)
+{
+    const struct moe_config *cfg = &layer->config->moe;
+    struct moe_weights *w = &layer->moe;
+    bool down = part == EXPERT_DOWN;
+    uint32_t inputs = down ? cfg->intermediate_size : binder->config->hidden_size;
+    uint32_t outputs = down ? binder->config->hidden_size : 2 * cfg->intermediate_size;
+    const struct tensor *tensor =
+        bind_required(binder, down ? TENSOR_EXPERTS_DOWN : TENSOR_EXPERTS_GATE_UP, 0);
+    if (!tensor || part == EXPERT_UP)
+        return (struct slab){0};
+    bool is_fp4 = tensor->type == DTYPE_FP4;
+    if (!down)
+        w->interleaved = is_fp4;
+    uint64_t rows = w->interleaved ? outputs : inputs;
+    if (!bind_check(binder, tensor, cfg->experts, rows, w->interleaved ? inputs : outputs))
+        return (struct slab){0};
+    return expert_slab(binder, w, expert, part, tensor, expert * rows, rows, w->interleaved == is_fp4);
+}
+
+static void bind_expert_biases(struct binder *binder, const struct moe_config *cfg, struct vector *biases)
+{
+    bind_require_bias(binder, TENSOR_ROUTER);
+    if (cfg->transposed) {
+        struct vector both =
+            bind_biases(binder, TENSOR_EXPERTS_GATE_UP, cfg->experts, cfg->intermediate_size, 2);
+        uint32_t length = both.length / 2;
+        biases[EXPERT_GATE] = (struct vector){both.offset, length};
+        biases[EXPERT_UP] = (struct vector){both.offset + sizeof(float) * length, length};
+    } else {
+        biases[EXPERT_GATE] =
+            bind_biases(binder, TENSOR_EXPERTS_GATE, cfg->experts, cfg->intermediate_size, 1);
+        biases[EXPERT_UP] = bind_biases(binder, TENSOR_EXPERTS_UP, cfg->experts, cfg->intermediate_size, 1);
+    }
+    biases[EXPERT_DOWN] =
+        bind_biases(binder, TENSOR_EXPERTS_DOWN, cfg->experts, binder->config->hidden_size, 1);
+}
+
+static void bind_experts(struct binder *binder, struct layer *layer)
+{
+    const struct moe_config *cfg = &layer->config->moe;
+    struct weight_index *index = &binder->layout->weight_index;
+    layer->moe.group = (uint32_t)(index->experts.count / cfg->experts);
+    index->group_size = cfg->experts;
+    for (uint32_t expert = 0; expert < cfg->experts && !binder->failed; expert++) {
+        struct expert_ranges ranges;
+        for (unsigned part = 0; part < EXPERT_MATRICES; part++)
+            expert_ranges_set(&ranges, part,
+                              cfg->transposed ? bind_transposed_part(binder, layer, expert, part)
+                                              : bind_part(binder, layer, expert, part));
+        binder->failed = binder->failed || !ARRAY_PUSH(&index->experts, ranges, binder->error);
+    }
+}
+
+static void bind(struct binder *binder, struct layer *layer)
+{
+    const struct moe_config *cfg = &layer->config->moe;
+    struct moe_weights *w = &layer->moe;
+    uint32_t hidden_size = binder->config->hidden_size;
+    w->router = bind_matrix(binder, TENSOR_ROUTER, cfg->experts, hidden_size);
+    w->router_norm = layer->sublayers[FEED_FORWARD].norm;
+    if (cfg->shared_gate)
+        w->shared_weight = bind_matrix(binder, TENSOR_SHARED_WEIGHT, 1, hidden_size);
+    if (cfg->shared_intermediate_size)
+        w->shared = mlp_bind(binder, layer, cfg->own_norms ? TENSOR_GATE : TENSOR_SHARED_GATE,
+                             cfg->shared_intermediate_size);
+    if (cfg->latent_size) {
+        w->latent_in = bind_matrix(binder, TENSOR_MOE_LATENT_IN, cfg->latent_size, hidden_size);
+        w->latent_out = bind_matrix(binder, TENSOR_MOE_LATENT_OUT, hidden_size, cfg->latent_size);
+    }
+    if (cfg->score_bias)
+        w->e_score_correction_bias = bind_vector(binder, TENSOR_SCORE_CORRECTION_BIAS, cfg->experts);
+    if (cfg->own_norms) {
+        w->router_norm = bind_norm(binder, TENSOR_ROUTER_NORM, hidden_size);
+        w->norm = bind_norm(binder, TENSOR_EXPERTS_NORM, hidden_size);
+        w->post_norm = bind_norm(binder, TENSOR_EXPERTS_POST_NORM, hidden_size);
+        w->shared_post_norm = bind_norm(binder, TENSOR_SHARED_POST_NORM, hidden_size);
+        w->scales = bind_vector(binder, TENSOR_EXPERTS_SCALE, cfg->experts);
+    }
+    if (cfg->biases)
+        bind_expert_biases(binder, cfg, w->biases);
+    bind_experts(binder, layer);
+}
+
+/* Scratch */
+
+struct moe_scratch {
+    /* On the device. Arrays with a row for each assignment are sorted by expert. */
+    struct rows logits;             /* [rows, experts] */
+    struct rows shared_gate;        /* [rows, 1] */
+    struct operand latent;          /* [rows, latent_size] */
+    struct rows gate;               /* [assignments, intermediate_size] */
+    struct operand inner;           /* [assignments, intermediate_size] */
+    struct rows outputs;            /* [assignments, expert_row_width] */
+    struct operand lookahead_input; /* [1, hidden_size] */
+
+    /* On the host. */
+    float *scores;            /* [rows, experts]: the logits, or for a sigmoid router their sigmoids */
+    float *choice_scores;     /* [rows, experts]: what top-k compares */
+    float *bias;              /* [experts]: e_score_correction_bias */
+    uint32_t *topk_ids;       /* [rows, k] */
+    float *topk_weights;      /* [rows, k] */
+    uint32_t *sorted_index;   /* [rows, k]: where each assignment is in the sorted arrays */
+    uint32_t *sorted_rows;    /* [assignments]: the pass's row of each sorted assignment */
+    uint32_t *expert_offsets; /* [experts + 1]: where each expert's assignments start */
+};
+
+static struct moe_scratch take_scratch(struct pass *pass, const struct layer *layer)
+{
+    const struct moe_config *cfg = &layer->config->moe;
+    uint32_t assignments = pass->count * cfg->active_experts, hidden_size = pass->config->hidden_size;
+    uint64_t scores = (uint64_t)pass->count * cfg->experts;
+    bool sigmoid = cfg->router == ROUTER_SIGMOID, gated = layer->config->mlp.form == MLP_GATED;
+    struct moe_scratch s;
+    s.logits = pass_rows(pass, pass->count, cfg->experts);
+    s.shared_gate = pass_rows(pass, pass->count, layer->moe.shared_weight.rows);
+    s.latent = pass_operand(pass, pass->count, cfg->latent_size);
+    s.gate = pass_rows(pass, assignments, gated ? cfg->intermediate_size : 0);
+    s.outputs = pass_rows(pass, assignments, expert_row_width(cfg, hidden_size));
+    s.inner = pass_operand(pass, assignments, cfg->intermediate_size);
+    s.lookahead_input = pass_operand(pass, 1, hidden_size);
+    s.scores = pass_host(pass, scores, sizeof(float));
+    s.choice_scores = sigmoid ? pass_host(pass, scores, sizeof(float)) : s.scores;
+    s.bias = pass_host(pass, sigmoid ? cfg->experts : 0, sizeof(float));
+    s.topk_ids = pass_host(pass, assignments, sizeof(uint32_t));
+    s.sorted_index = pass_host(pass, assignments, sizeof(uint32_t));
+    s.topk_weights = pass_host(pass, assignments, sizeof(float));
+    s.sorted_rows = pass_host(pass, assignments, sizeof(uint32_t));
+    s.expert_offsets = pass_host(pass, cfg->experts + 1, sizeof(uint32_t));
+    return s;
 }
 
 static void measure(struct pass *pass, const struct layer *layer)
@@ -50,224 +195,312 @@ static void measure(struct pass *pass, const struct layer *layer)
     mlp_measure(pass, &layer->moe.shared);
 }
 
-static void read_scores(struct pass *pass, const struct layer *layer, const struct work *work)
-{
-    const struct moe_weights *w = &layer->moe;
-    const struct moe_config *cfg = &layer->config->moe;
-    if (w->e_score_correction_bias.length)
-        pass->device->read(pass->device, work->e_score_correction_bias,
-                           model_vector(pass->model, w->e_score_correction_bias),
-                           cfg->experts * sizeof(float));
-    pass_read(pass, work->host_scores, work->scores);
-    for (size_t row = 0; cfg->router == ROUTER_SIGMOID && row < pass->count; row++)
-        routing_rank(cfg, work->host_scores + row * cfg->experts, work->e_score_correction_bias,
-                     work->ranks + row * cfg->experts);
-}
+/* Routing, on the host */
 
-static void assign_places(const struct moe_config *cfg, const struct work *work, uint32_t uses)
+/* Writes the indices of the k largest scores, best first. The lower index wins a tie. */
+static void top_k(const float *scores, uint32_t count, uint32_t *best, uint32_t k)
 {
-    uint32_t *first = work->first_place;
-    memset(first, 0, (cfg->experts + 1) * sizeof *first);
-    for (uint32_t use = 0; use < uses; use++)
-        first[work->choices[use]]++;
-    for (uint32_t expert = 0; expert < cfg->experts; expert++)
-        first[expert + 1] += first[expert];
-    for (uint32_t use = uses; use--;) {
-        work->places[use] = --first[work->choices[use]];
-        work->rows_by_place[work->places[use]] = use / cfg->active_experts;
+    for (uint32_t candidate = 0; candidate < count; candidate++) {
+        uint32_t rank = MIN(candidate, k);
+        for (; rank && scores[candidate] > scores[best[rank - 1]]; rank--)
+            if (rank < k)
+                best[rank] = best[rank - 1];
+        if (rank < k)
+            best[rank] = candidate;
     }
 }
 
-static bool route(struct pass *pass, const struct layer *layer, const struct work *work)
+/* Group-limited routing: a group scores the sum of its two best experts, and only the best groups stay. */
+static void mask_groups(const struct moe_config *cfg, float *scores)
+{
+    size_t size = cfg->experts / cfg->groups;
+    float group_scores[EXPERT_GROUP_LIMIT] = {0};
+    uint32_t order[EXPERT_GROUP_LIMIT] = {0};
+    for (size_t group = 0; group < cfg->groups; group++) {
+        uint32_t pair[2] = {0};
+        top_k(scores + group * size, (uint32_t)size, pair, 2);
+        group_scores[group] = scores[group * size + pair[0]] + scores[group * size + pair[1]];
+    }
+    top_k(group_scores, cfg->groups, order, cfg->groups);
+    for (uint32_t rank = cfg->active_groups; rank < cfg->groups; rank++)
+        for (size_t i = 0; i < size; i++)
+            scores[order[rank] * size + i] = -INFINITY;
+}
+
+/* Brings the router's logits to the host, and writes each row's best k experts to topk_ids. */
+static void pick_experts(struct pass *pass, const struct layer *layer, const struct moe_scratch *s,
+                         uint32_t k)
 {
     const struct moe_config *cfg = &layer->config->moe;
+    if (cfg->score_bias)
+        pass->device->read(pass->device, s->bias,
+                           model_vector(pass->model, layer->moe.e_score_correction_bias),
+                           cfg->experts * sizeof(float));
+    pass_read(pass, s->scores, s->logits);
+    for (size_t row = 0; row < pass->count; row++) {
+        float *scores = s->scores + row * cfg->experts,
+              *choice_scores = s->choice_scores + row * cfg->experts;
+        if (cfg->router == ROUTER_SIGMOID) {
+            for (uint32_t i = 0; i < cfg->experts; i++) {
+                scores[i] = 1 / (1 + expf(-scores[i]));
+                choice_scores[i] = scores[i] + (cfg->score_bias ? s->bias[i] : 0);
+            }
+            if (cfg->groups)
+                mask_groups(cfg, choice_scores);
+        }
+        top_k(choice_scores, cfg->experts, s->topk_ids + row * k, k);
+    }
+}
+
+static void sigmoid_weights(const struct moe_config *cfg, const float *sigmoids, const uint32_t *ids,
+                            float *weights)
+{
+    float total = 1e-20F;
+    for (uint32_t i = 0; i < cfg->active_experts; i++)
+        total += sigmoids[ids[i]];
+    for (uint32_t i = 0; i < cfg->active_experts; i++)
+        weights[i] = sigmoids[ids[i]] / (cfg->norm_topk_prob ? total : 1) * cfg->routed_scaling_factor;
+}
+
+/* With norm_topk_prob the softmax is over the chosen experts, and otherwise over all. */
+static void softmax_weights(const struct moe_config *cfg, const float *logits, const uint32_t *ids,
+                            float *weights)
+{
+    float largest = logits[ids[0]], total = 0;
+    uint32_t terms = cfg->norm_topk_prob ? cfg->active_experts : cfg->experts;
+    for (uint32_t i = 0; i < terms; i++)
+        total += expf(logits[cfg->norm_topk_prob ? ids[i] : i] - largest);
+    for (uint32_t i = 0; i < cfg->active_experts; i++)
+        weights[i] = expf(logits[ids[i]] - largest) / total;
+}
+
+/* A stable counting sort. */
+static void sort_by_expert(const struct moe_config *cfg, const struct moe_scratch *s, uint32_t assignments)
+{
+    uint32_t *offsets = s->expert_offsets;
+    memset(offsets, 0, (cfg->experts + 1) * sizeof *offsets);
+    for (uint32_t i = 0; i < assignments; i++)
+        offsets[s->topk_ids[i]]++;
+    for (uint32_t expert = 0; expert < cfg->experts; expert++)
+        offsets[expert + 1] += offsets[expert];
+    for (uint32_t i = assignments; i--;) {
+        s->sorted_index[i] = --offsets[s->topk_ids[i]];
+        s->sorted_rows[s->sorted_index[i]] = i / cfg->active_experts;
+    }
+}
+
+static bool route(struct pass *pass, const struct layer *layer, const struct moe_scratch *s)
+{
+    const struct moe_config *cfg = &layer->config->moe;
+    const struct moe_weights *w = &layer->moe;
+    uint32_t k = cfg->active_experts;
     if (cfg->own_norms)
-        pass_norm_input(pass, layer->moe.router_norm);
-    struct projection scores[] = {{&layer->moe.router, work->scores},
-                                  {&layer->moe.shared_weight, work->shared_weights}};
-    if (!project(pass, &pass->normed, scores, COUNT_OF(scores)))
+        pass_norm_input(pass, w->router_norm);
+    struct projection gates[] = {{&w->router, s->logits}, {&w->shared_weight, s->shared_gate}};
+    if (!project(pass, &pass->normed, gates, COUNT_OF(gates)))
         return false;
     if (cfg->own_norms)
-        pass->device->scale(pass->device, work->scores, 1 / sqrtf((float)pass->config->hidden_size));
-    /* A GPU then has it ready by the time that the host has chosen. */
+        pass->device->scale(pass->device, s->logits, 1 / sqrtf((float)pass->config->hidden_size));
+    /* An asynchronous device can quantize the experts' input while the host routes. */
     if (pass->device->caps.asynchronous && !cfg->own_norms && !cfg->latent_size)
-        pass->device->quantize_input(pass->device, &pass->normed, layer->moe.types[EXPERT_UP]);
-    read_scores(pass, layer, work);
+        pass->device->quantize_input(pass->device, &pass->normed, w->types[EXPERT_UP]);
+
+    pick_experts(pass, layer, s, k);
     for (size_t row = 0; row < pass->count; row++) {
-        uint32_t *choices = work->choices + row * cfg->active_experts;
-        routing_choose(work->ranks + row * cfg->experts, cfg->experts, choices, cfg->active_experts);
-        routing_weigh(cfg, work->host_scores + row * cfg->experts, choices,
-                      work->weights + row * cfg->active_experts);
+        const float *scores = s->scores + row * cfg->experts;
+        if (cfg->router == ROUTER_SIGMOID)
+            sigmoid_weights(cfg, scores, s->topk_ids + row * k, s->topk_weights + row * k);
+        else
+            softmax_weights(cfg, scores, s->topk_ids + row * k, s->topk_weights + row * k);
     }
-    store_request_experts(pass->model->store, layer->moe.group, work->choices, pass->count,
-                          cfg->active_experts);
-    assign_places(cfg, work, pass->count * cfg->active_experts);
+    store_request_experts(pass->model->store, w->group, s->topk_ids, pass->count, k);
+    sort_by_expert(cfg, s, pass->count * k);
     return true;
 }
 
-/* A layer's router, applied to the hidden state as it is now, already names most of its choices. */
-static void guess(struct pass *pass, const struct layer *layer, const struct work *work, struct operand input,
-                  enum prefetch_level level, uint32_t each)
+/* Prefetching. The hidden state changes little from block to block, so a router that is run early already
+ * names most of its experts. The lowest-ranked are the likeliest to change, so they are left out. */
+
+static void predict_experts(struct pass *pass, const struct layer *layer, const struct moe_scratch *s,
+                            struct operand input, enum prefetch_level level, uint32_t k)
 {
-    const struct moe_config *cfg = &layer->config->moe;
     pass_rms_norm(pass, input.rows, pass->hidden, layer->moe.router_norm);
     input.prepared = 0;
-    if (!each || !project_if_resident(pass, &input, (struct projection){&layer->moe.router, work->scores}))
+    if (!k || !project_if_resident(pass, &input, &layer->moe.router, s->logits))
         return;
-    read_scores(pass, layer, work);
-    for (size_t row = 0; row < pass->count; row++)
-        routing_choose(work->ranks + row * cfg->experts, cfg->experts, work->choices + row * each, each);
-    store_prefetch(pass->model->store, layer->moe.group, work->choices, pass->count * each, level);
+    pick_experts(pass, layer, s, k);
+    store_prefetch(pass->model->store, layer->moe.group, s->topk_ids, pass->count * k, level);
 }
 
-/* Before the layer's own mixer, nearly all are right. The last choices are the doubtful ones. */
+/* Runs the router before the layer's mixer. Not on a GPU: there attention ends before a read could. */
 static void prefetch(struct pass *pass, const struct layer *layer)
 {
-    enum prefetch_level wanted = store_prefetch_level(pass->model->store);
-    uint32_t active = layer->config->moe.active_experts;
-    /* A GPU is through the mixer too soon. */
-    if (wanted == PREFETCH_NONE || pass->device->caps.asynchronous)
+    enum prefetch_level level = store_prefetch_level(pass->model->store);
+    if (level == PREFETCH_NONE || pass->device->caps.asynchronous)
         return;
-    struct work work = take_scratch(pass, layer);
-    guess(pass, layer, &work, pass->normed, PREFETCH_SURE,
-          active - active / (wanted == PREFETCH_SURE ? 4 : 8));
+    uint32_t k = layer->config->moe.active_experts, doubtful = k / (level == PREFETCH_SURE ? 4 : 8);
+    struct moe_scratch s = take_scratch(pass, layer);
+    predict_experts(pass, layer, &s, pass->normed, PREFETCH_SURE, k - doubtful);
 }
 
-static bool routes_alike(const struct layer *a, const struct layer *b)
+/* Runs the next layer's router a whole layer early. Only a pass of one row leaves the disk idle for that. */
+static void look_ahead(struct pass *pass, const struct layer *layer, const struct moe_scratch *s)
 {
-    const struct moe_config *x = &a->config->moe, *y = &b->config->moe;
-    return x->experts == y->experts && x->active_experts == y->active_experts && x->router == y->router;
+    const struct layer *next = layout_next_feed_forward(pass->layout, layer + 1);
+    if (pass->count != 1 || !next || next->config->blocks[FEED_FORWARD] != BLOCK_MOE ||
+        store_prefetch_level(pass->model->store) != PREFETCH_LIKELY)
+        return;
+    /* The next layer routes in this layer's scratch, so their sizes must agree. */
+    const struct moe_config *own = &layer->config->moe, *cfg = &next->config->moe;
+    if (cfg->experts == own->experts && cfg->active_experts == own->active_experts &&
+        cfg->router == own->router)
+        predict_experts(pass, next, s, s->lookahead_input, PREFETCH_LIKELY, cfg->active_experts / 2);
 }
 
-/* A whole layer early, only the first choices are worth a read, and only a single row has time to spare. */
-static void look_ahead(struct pass *pass, const struct layer *layer, const struct work *work)
+/* Experts */
+
+/* One expert's part of the sorted arrays. */
+struct expert_rows {
+    const uint32_t *input_rows;
+    struct rows gate, output;
+    struct operand inner;
+};
+
+static struct expert_rows rows_of_expert(const struct moe_scratch *s, uint32_t expert)
 {
-    const struct layer *next = pass_next_feed_forward(pass, layer + 1);
-    /* It routes in this layer's scratch. */
-    if (pass->count == 1 && next && next->config->blocks[FEED_FORWARD] == BLOCK_MOE &&
-        routes_alike(layer, next) && store_prefetch_level(pass->model->store) == PREFETCH_LIKELY)
-        guess(pass, next, work, work->early_input, PREFETCH_LIKELY, next->config->moe.active_experts / 2);
+    uint32_t first = s->expert_offsets[expert], count = s->expert_offsets[expert + 1] - first;
+    return (struct expert_rows){
+        .input_rows = s->sorted_rows + first,
+        .gate = rows_range(s->gate, first, count),
+        .output = rows_range(s->outputs, first, count),
+        .inner.rows = rows_range(s->inner.rows, first, count),
+        .inner.workspace = buffer_at(s->inner.workspace, first * operand_bytes(s->inner.rows.width)),
+    };
 }
 
-static void activate(struct pass *pass, const struct layer *layer, uint64_t expert, struct rows gates,
-                     struct rows inner)
-{
-    const struct moe_weights *w = &layer->moe;
-    pass_add_bias(pass, gates, w->biases[EXPERT_GATE], expert * gates.width);
-    pass_add_bias(pass, inner, w->biases[EXPERT_UP], expert * inner.width);
-    mlp_activate(pass, &layer->config->mlp, gates, inner);
-}
-
-static void finish_expert(struct pass *pass, const struct moe_weights *w, uint64_t expert,
-                          struct rows outputs)
-{
-    pass_add_bias(pass, outputs, w->biases[EXPERT_DOWN], expert * outputs.width);
-    if (w->scales.length)
-        pass->device->scale_by(pass->device, outputs,
-                               buffer_at(model_vector(pass->model, w->scales), expert * sizeof(float)));
-}
-
-static struct weights part_of(const struct moe_weights *w, const struct loaded_expert *expert, size_t part,
-                              uint32_t rows, uint32_t columns)
+static struct weights expert_matrix(const struct moe_weights *w, const struct loaded_expert *expert,
+                                    size_t part, uint32_t rows, uint32_t columns)
 {
     return weights_in(expert->data + part, EXPERT_MATRICES, w->types[part], w->groupings[part], rows,
                       columns);
 }
 
-static void run_transposed(struct pass *pass, const struct layer *layer, struct work *work,
-                           const struct loaded_expert *experts, uint32_t count)
+static void activate_expert(struct pass *pass, const struct layer *layer, uint32_t expert,
+                            const struct expert_rows *rows)
 {
-    const struct moe_weights *w = &layer->moe;
-    const struct moe_config *cfg = &layer->config->moe;
-    for (const struct loaded_expert *expert = experts; expert < experts + count; expert++) {
-        uint32_t first = work->first_place[expert->expert],
-                 uses = work->first_place[expert->expert + 1] - first;
-        struct rows gates = rows_range(work->gates, first, uses),
-                    inner = rows_range(work->inner.rows, first, uses);
-        struct transposed_matmul inward = {
-            part_of(w, expert, EXPERT_GATE, pass->config->hidden_size, 2 * cfg->intermediate_size),
-            pass->normed.rows,
-            work->rows_by_place + first,
-            {gates, inner},
-            2};
-        struct transposed_matmul outward = {
-            part_of(w, expert, EXPERT_DOWN, cfg->intermediate_size, pass->config->hidden_size),
-            inner,
-            NULL,
-            {rows_range(work->outputs, first, uses)},
-            1};
-        pass->device->matmul_transposed(pass->device, &inward);
-        activate(pass, layer, expert->expert, gates, inner);
-        pass->device->matmul_transposed(pass->device, &outward);
-        finish_expert(pass, w, expert->expert, *outward.outputs);
-    }
+    pass_add_bias(pass, rows->gate, layer->moe.biases[EXPERT_GATE], expert);
+    pass_add_bias(pass, rows->inner.rows, layer->moe.biases[EXPERT_UP], expert);
+    mlp_activate(pass, &layer->config->mlp, rows->gate, rows->inner.rows);
 }
 
-static void run_experts(struct pass *pass, const struct layer *layer, struct work *work,
-                        const struct loaded_expert *experts, uint32_t count)
+static void finish_expert(struct pass *pass, const struct moe_weights *w, uint32_t expert, struct rows output)
+{
+    pass_add_bias(pass, output, w->biases[EXPERT_DOWN], expert);
+    if (w->scales.length)
+        pass->device->scale_by(pass->device, output,
+                               buffer_at(model_vector(pass->model, w->scales), expert * sizeof(float)));
+}
+
+static void run_transposed_expert(struct pass *pass, const struct layer *layer, const struct moe_scratch *s,
+                                  const struct loaded_expert *expert)
 {
     const struct moe_weights *w = &layer->moe;
+    uint32_t hidden_size = pass->config->hidden_size, inner_size = layer->config->moe.intermediate_size;
+    struct expert_rows rows = rows_of_expert(s, expert->expert);
+    struct transposed_matmul gate_up = {expert_matrix(w, expert, EXPERT_GATE, hidden_size, 2 * inner_size),
+                                        pass->normed.rows, rows.input_rows,
+                                        .outputs = {rows.gate, rows.inner.rows}, .ways = 2};
+    struct transposed_matmul down = {expert_matrix(w, expert, EXPERT_DOWN, inner_size, hidden_size),
+                                     rows.inner.rows, .outputs = {rows.output}, .ways = 1};
+    pass->device->matmul_transposed(pass->device, &gate_up);
+    activate_expert(pass, layer, expert->expert, &rows);
+    pass->device->matmul_transposed(pass->device, &down);
+    finish_expert(pass, w, expert->expert, rows.output);
+}
+
+/* Runs experts in two batches of matmuls: all the gates and ups, and then all the downs. */
+static void run_experts(struct pass *pass, const struct layer *layer, struct moe_scratch *s,
+                        const struct loaded_expert *experts, uint32_t count)
+{
     const struct moe_config *cfg = &layer->config->moe;
-    struct matmul inward[2 * COLLECT_LIMIT], outward[COLLECT_LIMIT];
-    struct operand inner[COLLECT_LIMIT];
-    struct rows gates[COLLECT_LIMIT];
-    uint32_t products = 0, width = expert_row_width(cfg, pass->config->hidden_size);
+    const struct moe_weights *w = &layer->moe;
+    struct operand *input = cfg->latent_size ? &s->latent : &pass->normed;
+    uint32_t width = input->rows.width, inner_size = cfg->intermediate_size, gate_up_count = 0;
+    struct matmul gate_up[2 * COLLECT_LIMIT], down[COLLECT_LIMIT];
+    struct expert_rows rows[COLLECT_LIMIT];
     if (!count)
         return;
     for (size_t i = 0; i < count; i++) {
-        uint32_t first = work->first_place[experts[i].expert];
-        uint32_t uses = work->first_place[experts[i].expert + 1] - first;
-        gates[i] = rows_range(work->gates, first, uses);
-        inner[i] = (struct operand){
-            rows_range(work->inner.rows, first, uses),
-            buffer_at(work->inner.workspace, first * operand_bytes(cfg->intermediate_size)), 0};
+        rows[i] = rows_of_expert(s, experts[i].expert);
         for (size_t part = EXPERT_GATE; part <= EXPERT_UP; part++)
             if (experts[i].data[part])
-                inward[products++] = (struct matmul){
-                    part_of(w, &experts[i], part, cfg->intermediate_size << w->interleaved, width),
-                    cfg->latent_size ? &work->narrowed : &pass->normed, work->rows_by_place + first,
-                    part == EXPERT_UP ? inner[i].rows : gates[i], w->interleaved ? inner[i].rows.data : NULL};
-        outward[i] = (struct matmul){part_of(w, &experts[i], EXPERT_DOWN, width, cfg->intermediate_size),
-                                     &inner[i], .output = rows_range(work->outputs, first, uses)};
+                gate_up[gate_up_count++] = (struct matmul){
+                    expert_matrix(w, &experts[i], part, w->interleaved ? 2 * inner_size : inner_size, width),
+                    input, rows[i].input_rows,
+                    .output = part == EXPERT_GATE ? rows[i].gate : rows[i].inner.rows,
+                    .odd_output = w->interleaved ? rows[i].inner.rows.data : NULL};
+        down[i] = (struct matmul){expert_matrix(w, &experts[i], EXPERT_DOWN, width, inner_size),
+                                  &rows[i].inner, .output = rows[i].output};
     }
-    pass->device->matmul(pass->device, inward, products);
+    pass->device->matmul(pass->device, gate_up, gate_up_count);
     for (size_t i = 0; i < count; i++)
-        activate(pass, layer, experts[i].expert, gates[i], inner[i].rows);
-    pass->device->matmul(pass->device, outward, count);
+        activate_expert(pass, layer, experts[i].expert, &rows[i]);
+    pass->device->matmul(pass->device, down, count);
     for (size_t i = 0; i < count; i++)
-        finish_expert(pass, w, experts[i].expert, outward[i].output);
+        finish_expert(pass, w, experts[i].expert, rows[i].output);
 }
 
-/* Into `update`, while the chosen experts are being read. */
-static bool run_shared(struct pass *pass, const struct layer *layer, const struct work *work)
+static bool run_routed_experts(struct pass *pass, const struct layer *layer, struct moe_scratch *s)
 {
+    const struct moe_config *cfg = &layer->config->moe;
+    if (cfg->latent_size && !project_one(pass, &pass->normed, &layer->moe.latent_in, s->latent.rows))
+        return false;
+    for (;;) {
+        struct loaded_expert experts[COLLECT_LIMIT];
+        uint32_t count;
+        if (!store_collect(pass->model->store, experts, &count, pass->error))
+            return false;
+        if (!count)
+            return true;
+        if (cfg->transposed && !layer->moe.interleaved)
+            for (uint32_t i = 0; i < count; i++)
+                run_transposed_expert(pass, layer, s, &experts[i]);
+        else
+            run_experts(pass, layer, s, experts, count);
+        store_return(pass->model->store);
+    }
+}
+
+/* Writes the shared expert's output to `update`. It runs while the routed experts are being read. */
+static bool run_shared_expert(struct pass *pass, const struct layer *layer, const struct moe_scratch *s)
+{
+    const struct moe_config *cfg = &layer->config->moe;
     const struct moe_weights *w = &layer->moe;
-    bool own_norms = layer->config->moe.own_norms;
-    if (own_norms)
+    if (cfg->own_norms)
         pass_norm_input(pass, layer->sublayers[FEED_FORWARD].norm);
     if (!mlp_run(pass, &layer->config->mlp, &w->shared))
         return false;
-    if (w->shared_weight.rows)
-        pass->device->glu(pass->device, pass->update, work->shared_weights, pass->update, ACTIVATION_SIGMOID);
-    if (own_norms) {
+    if (cfg->shared_gate)
+        pass->device->glu(pass->device, pass->update, s->shared_gate, pass->update, ACTIVATION_SIGMOID);
+    if (cfg->own_norms) {
         pass_rms_norm(pass, pass->update, pass->update, w->shared_post_norm);
         pass_norm_input(pass, w->norm);
     }
     return true;
 }
 
-static bool blend(struct pass *pass, const struct layer *layer, const struct work *work)
+static bool combine(struct pass *pass, const struct layer *layer, const struct moe_scratch *s)
 {
-    const struct moe_weights *w = &layer->moe;
     const struct moe_config *cfg = &layer->config->moe;
+    /* With a shared expert `update` is taken, and `normed` is free by now. */
     struct rows sum = cfg->shared_intermediate_size ? pass->normed.rows : pass->update;
-    struct operand narrow = {work->narrowed.rows, work->narrowed.workspace, 0};
-    pass->device->moe_combine(pass->device, cfg->latent_size ? narrow.rows : sum, work->outputs, work->places,
-                              work->weights, cfg->active_experts);
-    if (cfg->latent_size && !project(pass, &narrow, &(struct projection){&w->latent_out, sum}, 1))
+    struct operand latent = {s->latent.rows, .workspace = s->latent.workspace};
+    pass->device->moe_combine(pass->device, cfg->latent_size ? latent.rows : sum, s->outputs, s->sorted_index,
+                              s->topk_weights, cfg->active_experts);
+    if (cfg->latent_size && !project_one(pass, &latent, &layer->moe.latent_out, sum))
         return false;
     if (cfg->own_norms)
-        pass_rms_norm(pass, sum, sum, w->post_norm);
+        pass_rms_norm(pass, sum, sum, layer->moe.post_norm);
     if (cfg->shared_intermediate_size)
         pass->device->add(pass->device, pass->update, sum, 1);
     return true;
@@ -275,30 +508,13 @@ static bool blend(struct pass *pass, const struct layer *layer, const struct wor
 
 static bool run(struct pass *pass, const struct layer *layer)
 {
-    struct store *store = pass->model->store;
-    struct work work = take_scratch(pass, layer);
-    if (!route(pass, layer, &work))
+    struct moe_scratch s = take_scratch(pass, layer);
+    if (!route(pass, layer, &s))
         return false;
-    look_ahead(pass, layer, &work);
-    if (layer->config->moe.shared_intermediate_size && !run_shared(pass, layer, &work))
+    look_ahead(pass, layer, &s);
+    if (layer->config->moe.shared_intermediate_size && !run_shared_expert(pass, layer, &s))
         return false;
-    if (layer->config->moe.latent_size &&
-        !project(pass, &pass->normed, &(struct projection){&layer->moe.latent_in, work.narrowed.rows}, 1))
-        return false;
-    for (;;) {
-        struct loaded_expert experts[COLLECT_LIMIT];
-        uint32_t count;
-        if (!store_collect(store, experts, &count, pass->error))
-            return false;
-        if (!count)
-            break;
-        if (layer->config->moe.transposed && !layer->moe.interleaved)
-            run_transposed(pass, layer, &work, experts, count);
-        else
-            run_experts(pass, layer, &work, experts, count);
-        store_return(store);
-    }
-    return blend(pass, layer, &work);
+    return run_routed_experts(pass, layer, &s) && combine(pass, layer, &s);
 }
 
 static void count_work(const struct layer *layer, struct model_work *work)
@@ -316,4 +532,4 @@ static void count_work(const struct layer *layer, struct model_work *work)
 }
 
 const struct block moe_block = {
-    .bind = moe_bind, .measure = measure, .run = run, .count_work = count_work, .prefetch = prefetch};
+    .bind = bind, .measure = measure, .run = run, .count_work = count_work, .prefetch = prefetch};

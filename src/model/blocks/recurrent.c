@@ -2,8 +2,7 @@
 
 static uint64_t conv_state_bytes(const struct layer *layer)
 {
-    return sizeof(float) * saturating_sub(layer->config->recurrent.conv_kernel, 1) *
-           layer->recurrent.conv_width;
+    return sizeof(float) * (layer->config->recurrent.conv_kernel - 1) * layer->recurrent.conv_width;
 }
 
 static uint64_t ssm_state_floats(const struct layer *layer)
@@ -36,28 +35,28 @@ struct rows recurrent_decays(const struct layer *layer, struct rows inputs)
     return rows_columns(inputs, layer->recurrent.conv_width, layer->config->recurrent.ssm.value_heads);
 }
 
-/* Mamba has no betas, and its scan never reads these. */
+/* Mamba has no betas. For it these are the decays again, and its scan never reads them. */
 struct rows recurrent_betas(const struct layer *layer, struct rows inputs)
 {
     uint32_t heads = layer->config->recurrent.ssm.value_heads;
     return rows_columns(inputs, layer->recurrent.input_width - heads, heads);
 }
 
-struct recurrent_work recurrent_scratch(struct pass *pass, const struct layer *layer)
+struct recurrent_scratch recurrent_take_scratch(struct pass *pass, const struct layer *layer)
 {
     const struct recurrent_weights *w = &layer->recurrent;
-    struct recurrent_work work;
-    work.inputs = pass_rows(pass, pass->count, w->input_width);
-    work.gates = pass_rows(pass, pass->count, w->output_width);
-    work.outputs = pass_operand(pass, pass->count, w->output_width);
-    work.convolved = layer->config->recurrent.ssm.value_heads ? pass_rows(pass, pass->count, w->conv_width)
-                                                              : work.outputs.rows;
-    return work;
+    bool scans = layer->config->recurrent.ssm.value_heads != 0;
+    struct recurrent_scratch s;
+    s.inputs = pass_rows(pass, pass->count, w->input_width);
+    s.gates = pass_rows(pass, pass->count, w->output_width);
+    s.outputs = pass_operand(pass, pass->count, w->output_width);
+    s.convolved = scans ? pass_rows(pass, pass->count, w->conv_width) : s.outputs.rows;
+    return s;
 }
 
 void recurrent_measure(struct pass *pass, const struct layer *layer)
 {
-    recurrent_scratch(pass, layer);
+    recurrent_take_scratch(pass, layer);
 }
 
 void recurrent_count_work(const struct layer *layer, struct model_work *work)
@@ -67,37 +66,16 @@ void recurrent_count_work(const struct layer *layer, struct model_work *work)
     work->state += (double)ssm_state_floats(layer);
 }
 
-/* DeltaNet's columns are queries, keys and values, and Mamba's are the other way round. */
-static struct ssm_scan ssm_scan_of(const struct model *model, const struct layer *layer, struct rows inputs,
-                                   struct rows convolved)
-{
-    const struct ssm_shape *ssm = &layer->config->recurrent.ssm;
-    const struct recurrent_weights *w = &layer->recurrent;
-    uint32_t keys = ssm->key_heads * ssm->key_dim, values = w->output_width;
-    bool delta = ssm->rule == SSM_GATED_DELTA;
-    return (struct ssm_scan){
-        .shape = *ssm,
-        .queries = rows_columns(convolved, delta ? 0 : values + keys, keys),
-        .keys = rows_columns(convolved, delta ? keys : values, keys),
-        .values = rows_columns(convolved, delta ? 2 * keys : 0, values),
-        .decay = recurrent_decays(layer, inputs),
-        .beta = recurrent_betas(layer, inputs),
-        .decay_bias = model_vector(model, w->decay_bias),
-        .rates = model_vector(model, w->rates),
-        .skips = model_vector(model, w->skips),
-    };
-}
-
-/* One layer's recurrence for one sequence. It works in the scratch's rows from `row` on. */
+/* One layer's recurrence for one sequence. It writes to the scratch's rows from `row` on. */
 struct recurrence {
     const struct model *model;
     const struct layer *layer;
     const struct sequence *sequence;
-    const struct recurrent_work *work;
+    const struct recurrent_scratch *scratch;
     uint32_t row;
 };
 
-/* Advances the working state over `inputs`, or the committed one into it. */
+/* Runs the recurrence over `inputs`, from the committed state or the working one, into the working one. */
 static void advance(const struct recurrence *r, struct rows inputs, bool from_committed)
 {
     const struct recurrent_config *cfg = &r->layer->config->recurrent;
@@ -105,10 +83,10 @@ static void advance(const struct recurrence *r, struct rows inputs, bool from_co
     struct device *device = r->model->device;
     struct conv1d conv = {
         .input = rows_columns(inputs, 0, w->conv_width),
-        .output = rows_range(r->work->convolved, r->row, inputs.count),
+        .output = rows_range(r->scratch->convolved, r->row, inputs.count),
         .kernel_size = cfg->conv_kernel,
         .weights = model_vector(r->model, w->convolution),
-        .bias = cfg->conv_bias ? model_vector(r->model, w->convolution_bias) : NULL,
+        .bias = model_vector(r->model, w->convolution_bias),
         .then_silu = cfg->ssm.value_heads != 0,
         .from = buffer_at(from_committed ? r->sequence->committed : r->sequence->working, w->state_offset),
         .to = buffer_at(r->sequence->working, w->state_offset),
@@ -116,20 +94,34 @@ static void advance(const struct recurrence *r, struct rows inputs, bool from_co
     device->conv1d(device, &conv);
     if (!cfg->ssm.value_heads)
         return;
-    struct ssm_scan scan = ssm_scan_of(r->model, r->layer, inputs, conv.output);
-    scan.output = rows_range(r->work->outputs.rows, r->row, inputs.count);
-    scan.from = buffer_at(conv.from, conv_state_bytes(r->layer));
-    scan.to = buffer_at(conv.to, conv_state_bytes(r->layer));
+
+    /* DeltaNet's columns are queries, keys, values. Mamba's are values (x), keys (B), queries (C). */
+    uint32_t keys = cfg->ssm.key_heads * cfg->ssm.key_dim, values = w->output_width;
+    bool delta = cfg->ssm.rule == SSM_GATED_DELTA;
+    struct ssm_scan scan = {
+        .shape = cfg->ssm,
+        .queries = rows_columns(conv.output, delta ? 0 : values + keys, keys),
+        .keys = rows_columns(conv.output, delta ? keys : values, keys),
+        .values = rows_columns(conv.output, delta ? 2 * keys : 0, values),
+        .decay = recurrent_decays(r->layer, inputs),
+        .beta = recurrent_betas(r->layer, inputs),
+        .decay_bias = model_vector(r->model, w->decay_bias),
+        .rates = model_vector(r->model, w->rates),
+        .skips = model_vector(r->model, w->skips),
+        .output = rows_range(r->scratch->outputs.rows, r->row, inputs.count),
+        .from = buffer_at(conv.from, conv_state_bytes(r->layer)),
+        .to = buffer_at(conv.to, conv_state_bytes(r->layer)),
+    };
     device->ssm_scan(device, &scan);
 }
 
-/* A layer's part of the log is [draft_limit, input_width]. */
-static struct rows log_row(const struct recurrence *r, uint32_t node)
+/* The logged inputs of one tentative row. A layer's part of the log is [draft_limit, input_width]. */
+static struct rows logged_inputs(const struct recurrence *r, uint32_t tentative)
 {
     const struct recurrent_weights *w = &r->layer->recurrent;
     struct rows log = {buffer_at(r->sequence->log, w->log_offset * r->sequence->draft_limit),
                        .width = w->input_width, .stride = w->input_width};
-    return rows_range(log, node, 1);
+    return rows_range(log, tentative, 1);
 }
 
 static void replay(const struct recurrence *r, int32_t last)
@@ -137,28 +129,27 @@ static void replay(const struct recurrence *r, int32_t last)
     uint32_t path[DRAFT_LIMIT];
     sequence_path(r->sequence, last, 0, path);
     for (uint32_t i = 0; i < sequence_depth(r->sequence, last); i++)
-        advance(r, log_row(r, path[i]), i == 0);
+        advance(r, logged_inputs(r, path[i]), i == 0);
 }
 
-static bool has_log(const struct sequence *sequence, int32_t last, sl_error *error)
+static bool check_logged(const struct sequence *sequence, int32_t last, sl_error *error)
 {
     return last < (int64_t)sequence->draft_limit ||
            FAIL(error, SL_ERROR_ARGUMENT,
                 "a failed pass lost the state after row %d; commit none and start again", last);
 }
 
-bool recurrent_scan(struct pass *pass, const struct layer *layer, const struct recurrent_work *work)
+bool recurrent_scan(struct pass *pass, const struct layer *layer, const struct recurrent_scratch *s)
 {
     for (const struct run *run = pass->runs; run < pass->runs + pass->run_count; run++) {
-        struct recurrence r = {
-            .model = pass->model, .layer = layer, .sequence = run->sequence, .work = work, .row = run->row};
-        struct rows inputs = rows_range(work->inputs, run->row, run->count);
-        uint64_t logged = MIN(run->count, saturating_sub(run->sequence->draft_limit, (uint64_t)run->node));
+        struct recurrence r = {pass->model, layer, run->sequence, .scratch = s, .row = run->row};
+        struct rows inputs = rows_range(s->inputs, run->row, run->count);
+        uint64_t logged = MIN(run->count, saturating_sub(run->sequence->draft_limit, (uint64_t)run->first));
         if (logged)
-            pass->device->copy(pass->device, log_row(&r, (uint32_t)run->node).data, inputs.data,
+            pass->device->copy(pass->device, logged_inputs(&r, (uint32_t)run->first).data, inputs.data,
                                sizeof(float) * logged * inputs.width);
         if (run->parent != run->working_after) {
-            if (!has_log(run->sequence, run->parent, pass->error))
+            if (!check_logged(run->sequence, run->parent, pass->error))
                 return false;
             replay(&r, run->parent);
         }
@@ -169,7 +160,7 @@ bool recurrent_scan(struct pass *pass, const struct layer *layer, const struct r
 
 bool recurrent_replay(struct model *model, struct sequence *sequence, int32_t last, sl_error *error)
 {
-    if (!has_log(sequence, last, error))
+    if (!check_logged(sequence, last, error))
         return false;
     const struct layer *layers = model->layout->layers, *end = layers + model->config->layer_count;
     struct pass pass = {.count = 1};
@@ -185,9 +176,8 @@ bool recurrent_replay(struct model *model, struct sequence *sequence, int32_t la
         if (!layer_recurs(layer->config))
             continue;
         pass.device_scratch = model->device_scratch;
-        struct recurrent_work work = recurrent_scratch(&pass, layer);
-        replay(&(struct recurrence){.model = model, .layer = layer, .sequence = sequence, .work = &work},
-               last);
+        struct recurrent_scratch s = recurrent_take_scratch(&pass, layer);
+        replay(&(struct recurrence){model, layer, sequence, .scratch = &s}, last);
     }
     return true;
 }

@@ -1,4 +1,7 @@
-/* LFM2's mixer: a convolution over the last few rows, with a gate before it and another after. */
+/* LFM2's gated short convolution. It has no scan, so its whole state is the convolution's last inputs.
+ *
+ *     B, C, x = input @ Win^T                 [rows, hidden_size] each
+ *     update = (C * conv1d(B * x)) @ Wout^T */
 #include "model/blocks/recurrent.h"
 
 static void bind(struct binder *binder, struct layer *layer)
@@ -15,17 +18,16 @@ static void bind(struct binder *binder, struct layer *layer)
 static bool run(struct pass *pass, const struct layer *layer)
 {
     const struct recurrent_weights *w = &layer->recurrent;
-    struct device *device = pass->device;
-    struct recurrent_work work = recurrent_scratch(pass, layer);
-    struct rows outputs = work.outputs.rows, betas = outputs; /* which are free until the scan */
-    struct projection inputs[] = {{&w->beta, betas}, {&w->gate, work.gates}, {&w->input, work.inputs}};
+    struct recurrent_scratch s = recurrent_take_scratch(pass, layer);
+    struct rows b = s.outputs.rows; /* the outputs' memory is free until the convolution */
+    struct projection inputs[] = {{&w->beta, b}, {&w->gate, s.gates}, {&w->input, s.inputs}};
     if (!project(pass, &pass->normed, inputs, COUNT_OF(inputs)))
         return false;
-    device->glu(device, work.inputs, betas, work.inputs, ACTIVATION_NONE);
-    if (!recurrent_scan(pass, layer, &work))
+    pass->device->glu(pass->device, s.inputs, b, s.inputs, ACTIVATION_NONE);
+    if (!recurrent_scan(pass, layer, &s))
         return false;
-    device->glu(device, outputs, work.gates, outputs, ACTIVATION_NONE);
-    return project(pass, &work.outputs, &(struct projection){&w->output, pass->update}, 1);
+    pass->device->glu(pass->device, s.outputs.rows, s.gates, s.outputs.rows, ACTIVATION_NONE);
+    return project_one(pass, &s.outputs, &w->output, pass->update);
 }
 
 const struct block short_conv_block = {

@@ -2,18 +2,17 @@
  * explains the two stages. */
 #pragma once
 
-#include "model/config.h"
-#include "model/families/settings.h"
+#include "model/rope.h"
 
 struct family {
     const char *model_type;   /* in config.json, with or without "_text" after it */
     const char *architecture; /* in GGUF, or NULL; the first family that names one reads its files */
-    /* A size that is not zero here may be left out of the settings. */
+    /* A size that is not zero here may be left out of the metadata. */
     struct model_config defaults;
-    /* Runs after the settings that all families share are read. May be NULL. */
-    void (*configure)(struct settings *settings, struct model_config *config);
-    /* Then runs for each layer in turn, with its index in settings->layer. May be NULL. */
-    void (*configure_layer)(struct settings *settings, const struct model_config *config,
+    /* Runs after the keys that all families share are read. May be NULL. */
+    void (*configure)(struct settings *meta, struct model_config *config);
+    /* Then runs for each layer in turn, with its index in meta->layer. May be NULL. */
+    void (*configure_layer)(struct settings *meta, const struct model_config *config,
                             struct layer_config *layer);
 };
 
@@ -26,40 +25,43 @@ extern const struct family apertus_family, deepseek_v2_family, deepseek_v3_famil
     qwen3_family, qwen3_moe_family, qwen3_5_family, qwen3_5_moe_family, seed_oss_family, telechat3_family,
     youtu_family, youtu_llm_family;
 
-/* As a default, the MLP width of a family whose settings may have none. */
-enum { NO_MLP = 1 };
+/* Returns NULL past the last family. Families of one architecture are listed next to each other. */
+const struct family *family_at(size_t index);
+const struct family *family_find(const struct catalog *catalog, sl_error *error);
 
-/* Of expert_gating_func. */
+/* The rest is for the families' own functions. */
+
+/* Values of GGUF's expert_gating_func. */
 enum { GGUF_SOFTMAX = 1, GGUF_SIGMOID };
 
-/* NULL past the last. Those of one architecture are neighbours. */
-const struct family *family_at(size_t index);
-
-/* What the formats call a tensor, or NULL for the usual name. */
-struct renaming {
+/* A tensor's name in each format, or NULL where it has the usual one. */
+struct tensor_renaming {
     enum tensor_role role;
     const char *gguf, *checkpoint;
 };
 
-void configure_names(struct model_config *config, const struct renaming *names, size_t count);
+void configure_names(struct model_config *config, const struct tensor_renaming *names, size_t count);
 
-/* Reads how a RoPE is scaled from `parameters`, an object in config.json or NULL. GGUF has one set of keys.
- */
-void configure_rope(struct settings *settings, json_object *parameters, uint32_t head_dim, struct rope *rope);
+/* Reads the counts of experts, and so makes the layers MoE. Call the next two after it. */
+void configure_experts(struct settings *meta, struct model_config *config, uint32_t intermediate_size);
+void configure_sigmoid_router(struct settings *meta, struct moe_config *moe);
+void configure_shared_experts(struct settings *meta, struct moe_config *moe);
+uint32_t moe_intermediate_size_of(struct settings *meta);
 
-/* Gives the layers experts of that intermediate size. The other two come after it. */
-void configure_experts(struct settings *settings, struct model_config *config, uint32_t intermediate_size);
-void configure_sigmoid_router(struct settings *settings, struct moe_config *moe);
-void configure_shared_experts(struct settings *settings, struct moe_config *moe);
-uint32_t moe_intermediate_size_of(struct settings *settings);
+/* Fails if config.json has no RoPE scaling. For these families transformers would assume one. */
+void require_rope_scaling(struct settings *meta);
+/* Fails, and returns false, unless the list under `key`, of this length, has an entry for each layer. */
+bool require_layer_list(struct settings *meta, const struct model_config *config, const char *key,
+                        size_t length);
 
-/* Whether the layer at settings->layer is of `type` and not "full_attention", by `layer_types` or GGUF's list
- * of the layers that slide. With no list, every `period`th layer has full attention. Other types are refused.
- */
-bool layer_has_type(struct settings *settings, const struct model_config *config, const char *type,
+bool layer_has_tensor(const struct settings *meta, uint32_t layer, const char *gguf_name);
+
+/* Whether the layer at meta->layer is of `type` and not "full_attention", by `layer_types` or GGUF's list of
+ * sliding layers. With no list, every `period`th layer has full attention. Other types are refused. */
+bool layer_has_type(struct settings *meta, const struct model_config *config, const char *type,
                     uint32_t period);
 
 /* Gives a layer the model's sliding window. The second is a configure_layer that does so if there is one. */
-void layer_slide(struct settings *settings, const struct model_config *config, struct layer_config *layer);
-void layer_slide_if_windowed(struct settings *settings, const struct model_config *config,
+void layer_slide(struct settings *meta, const struct model_config *config, struct layer_config *layer);
+void layer_slide_if_windowed(struct settings *meta, const struct model_config *config,
                              struct layer_config *layer);

@@ -1,5 +1,5 @@
-/* GLM turns half of each head. The dense models pair neighbours and fuse gate and up, and GLM-4-0414 adds
- * norms after its blocks. GLM-4.5 chooses experts by sigmoids, and has one more that every row takes. */
+/* GLM: RoPE on half of each head. The dense models interleave RoPE's pairs and fuse gate and up, and
+ * GLM-4-0414 adds norms after its blocks. GLM-4.5 is MoE, with a sigmoid router and a shared expert. */
 #include "model/families/family.h"
 
 #define GLM_DEFAULTS                                                                                         \
@@ -8,26 +8,26 @@
 
 const struct family glm_family = {"glm", "chatglm", .defaults = {GLM_DEFAULTS}};
 
-static void configure_glm4(struct settings *s, struct model_config *cfg)
+static void configure_glm4(struct settings *meta, struct model_config *cfg)
 {
     cfg->post_norms = true;
     cfg->checkpoint_names[TENSOR_FEED_FORWARD_POST_NORM] = "post_mlp_layernorm";
-    /* The converter reorders the heads of the models that see images. */
-    if (settings_find(s, NULL, "rope.dimension_sections"))
+    /* GGUF's converter reorders the heads' rows in the vision models. */
+    if (settings_find(meta, NULL, "rope.dimension_sections"))
         cfg->attention.rope_style = ROPE_NEOX;
 }
 
 const struct family glm4_family = {"glm4", "glm4", .defaults = {GLM_DEFAULTS}, .configure = configure_glm4};
 
-static void configure_moe(struct settings *s, struct model_config *cfg)
+static void configure_moe(struct settings *meta, struct model_config *cfg)
 {
-    configure_experts(s, cfg, moe_intermediate_size_of(s));
-    configure_sigmoid_router(s, &cfg->moe);
-    configure_shared_experts(s, &cfg->moe);
-    cfg->dense_layers = settings_count_or_zero(s, "first_k_dense_replace", "leading_dense_block_count",
-                                               s->architecture ? 0 : 1);
+    configure_experts(meta, cfg, moe_intermediate_size_of(meta));
+    configure_sigmoid_router(meta, &cfg->moe);
+    configure_shared_experts(meta, &cfg->moe);
+    cfg->dense_layers = settings_count_or_zero(meta, "first_k_dense_replace", "leading_dense_block_count",
+                                               meta->architecture ? 0 : 1);
     cfg->attention.qk_norms =
-        settings_flag(s, "use_qk_norm", NULL, catalog_find(s->catalog, "blk.0.attn_q_norm.weight"));
+        settings_flag(meta, "use_qk_norm", NULL, layer_has_tensor(meta, 0, "attn_q_norm.weight"));
     cfg->gguf_names[TENSOR_FEED_FORWARD_NORM] = "post_attention_norm";
 }
 

@@ -1,59 +1,56 @@
-/* gpt-oss: attention sinks, a window on every other layer, and experts with biases and a clamped gate. */
+/* gpt-oss: attention sinks, a window on every other layer, and experts with biases and clamped SwiGLU. */
 #include "model/families/family.h"
 
-static void require_value(struct settings *s, const char *key, float value)
+static void require_value(struct settings *meta, const char *key, float value)
 {
-    if ((float)settings_positive(s, key, NULL, value) != value)
-        settings_unsupported(s, "a %s other than %g", key, value);
+    if ((float)settings_positive(meta, key, NULL, value) != value)
+        settings_unsupported(meta, "a %s other than %g", key, value);
 }
 
-static void configure_gpt_oss(struct settings *s, struct model_config *cfg)
+static void configure_gpt_oss(struct settings *meta, struct model_config *cfg)
 {
-    cfg->sliding.window = settings_count(s, "sliding_window", "attention.sliding_window", 128);
+    cfg->sliding.window = settings_count(meta, "sliding_window", "attention.sliding_window", 128);
+    cfg->attention.qkv_biases = cfg->attention.output_bias =
+        settings_flag(meta, "attention_bias", NULL, true);
+    require_rope_scaling(meta);
+    /* gpt-oss does not truncate YaRN's ramp, and most GGUF files have no key that says so. */
+    if (meta->architecture)
+        cfg->attention.rope.truncate_ramp = cfg->sliding.rope.truncate_ramp =
+            settings_flag(meta, NULL, "rope.scaling.yarn_truncate", false);
 
-    cfg->attention.qkv_biases = cfg->attention.output_bias = settings_flag(s, "attention_bias", NULL, true);
-    if (s->architecture) /* most files have no key for it */
-        cfg->attention.rope.whole_ramp = cfg->sliding.rope.whole_ramp =
-            settings_flag(s, NULL, "rope.scaling.yarn_truncate", false);
-    else if (!settings_find(s, "rope_scaling", NULL) && !settings_find(s, "rope_parameters", NULL))
-        settings_damaged(s, "the setting rope_scaling is missing");
-
-    configure_experts(s, cfg,
-                      settings_layer_count(s, "intermediate_size", "expert_feed_forward_length", REQUIRED));
-    /* MLX takes gate and up apart, as GGUF does. */
+    configure_experts(
+        meta, cfg, settings_layer_count(meta, "intermediate_size", "expert_feed_forward_length", REQUIRED));
+    /* Only the original checkpoint is transposed. MLX and GGUF store gate and up apart, the usual way. */
     cfg->moe.transposed =
-        !s->architecture && !catalog_find(s->catalog, "model.layers.0.mlp.experts.gate_proj.weight");
-    require_value(s, "swiglu_alpha", CLAMPED_SLOPE);
-    require_value(s, "swiglu_limit", CLAMPED_LIMIT);
+        !meta->architecture && !catalog_find(meta->catalog, "model.layers.0.mlp.experts.gate_proj.weight");
+    require_value(meta, "swiglu_alpha", CLAMPED_SLOPE);
+    require_value(meta, "swiglu_limit", CLAMPED_LIMIT);
 }
 
-static void configure_layer(struct settings *s, const struct model_config *cfg, struct layer_config *layer)
+static void configure_layer(struct settings *meta, const struct model_config *cfg, struct layer_config *layer)
 {
-    if (layer_has_type(s, cfg, "sliding_attention", 2))
-        layer_slide(s, cfg, layer);
+    if (layer_has_type(meta, cfg, "sliding_attention", 2))
+        layer_slide(meta, cfg, layer);
 }
 
 const struct family gpt_oss_family = {
     "gpt_oss",
     "gpt-oss",
-    .defaults =
-        {
-            .max_positions = 131072,
-            .rms_norm_eps = 1e-5F,
-            .attention.head_dim = 64,
-            .attention.sinks = true,
-            .attention.rope.theta = 150000,
-            .mlp.activation = ACTIVATION_CLAMPED_SILU,
-            .moe.norm_topk_prob = true,
-            .moe.biases = true,
-            .checkpoint_names[TENSOR_ROUTER] = "mlp.router",
-            .checkpoint_names[TENSOR_EXPERTS_GATE_UP] =
-                "mlp.experts.gate_up_proj$|mlp.experts.gate_up_proj_blocks",
-            .checkpoint_names[TENSOR_EXPERTS_GATE] = "mlp.experts.gate_proj",
-            .checkpoint_names[TENSOR_EXPERTS_UP] = "mlp.experts.up_proj",
-            .checkpoint_names[TENSOR_EXPERTS_DOWN] = "mlp.experts.down_proj$|mlp.experts.down_proj_blocks",
-            .gguf_names[TENSOR_FEED_FORWARD_NORM] = "post_attention_norm",
-        },
+    .defaults.max_positions = 131072,
+    .defaults.rms_norm_eps = 1e-5F,
+    .defaults.attention.head_dim = 64,
+    .defaults.attention.sinks = true,
+    .defaults.attention.rope.theta = 150000,
+    .defaults.mlp.activation = ACTIVATION_CLAMPED_SILU,
+    .defaults.moe.norm_topk_prob = true,
+    .defaults.moe.biases = true,
+    .defaults.checkpoint_names[TENSOR_ROUTER] = "mlp.router",
+    .defaults.checkpoint_names[TENSOR_EXPERTS_GATE_UP] =
+        "mlp.experts.gate_up_proj$|mlp.experts.gate_up_proj_blocks",
+    .defaults.checkpoint_names[TENSOR_EXPERTS_GATE] = "mlp.experts.gate_proj",
+    .defaults.checkpoint_names[TENSOR_EXPERTS_UP] = "mlp.experts.up_proj",
+    .defaults.checkpoint_names[TENSOR_EXPERTS_DOWN] = "mlp.experts.down_proj$|mlp.experts.down_proj_blocks",
+    .defaults.gguf_names[TENSOR_FEED_FORWARD_NORM] = "post_attention_norm",
     .configure = configure_gpt_oss,
     .configure_layer = configure_layer,
 };

@@ -1,7 +1,5 @@
-/* LFM2: short convolutions, with a layer of attention now and then. Its mixture chooses by sigmoids. */
+/* LFM2: short convolutions, with some layers of attention among them. Its MoE has a sigmoid router. */
 #include "model/families/family.h"
-
-#include "base/arith.h"
 
 #include <math.h>
 
@@ -9,8 +7,8 @@
     .max_positions = 128000, .rms_norm_eps = 1e-5F, .attention.kv_heads = 8, .mlp.intermediate_size = 12288, \
     .tie_embeddings = true, .attention.qk_norms = true, .attention.rope.theta = 1e6
 
-/* MLX calls the mixture's matrices by their usual names. */
-static const struct renaming names[] = {
+/* Where there are two names, the second is MLX's. */
+static const struct tensor_renaming names[] = {
     {TENSOR_FINAL_NORM, "token_embd_norm", "embedding_norm"},
     {TENSOR_MIXER_NORM, NULL, "operator_norm"},
     {TENSOR_FEED_FORWARD_NORM, NULL, "ffn_norm"},
@@ -30,44 +28,42 @@ static const struct renaming names[] = {
     {TENSOR_EXPERTS_DOWN, NULL, "feed_forward.experts.#.w2|feed_forward.switch_mlp.down_proj"},
 };
 
-static bool attends(struct settings *s, const struct model_config *cfg)
+static bool attends(struct settings *meta, const struct model_config *cfg)
 {
-
-    if (s->architecture)
-        return settings_layer_has(s, "attention.head_count_kv");
-    if (settings_find(s, "layer_types", NULL) || !settings_find(s, "full_attn_idxs", NULL))
-        return !layer_has_type(s, cfg, "conv", 1);
-    return settings_lists_layer(s, "full_attn_idxs");
+    if (meta->architecture)
+        return settings_layer_has(meta, "attention.head_count_kv");
+    if (settings_find(meta, "layer_types", NULL) || !settings_find(meta, "full_attn_idxs", NULL))
+        return !layer_has_type(meta, cfg, "conv", 1);
+    return settings_lists_layer(meta, "full_attn_idxs");
 }
 
-static void configure_layer(struct settings *s, const struct model_config *cfg, struct layer_config *layer)
+static void configure_layer(struct settings *meta, const struct model_config *cfg, struct layer_config *layer)
 {
-    if (!attends(s, cfg))
+    if (!attends(meta, cfg))
         layer->blocks[MIXER] = BLOCK_SHORT_CONV;
 }
 
-static void configure_shared(struct settings *s, struct model_config *cfg)
+static void configure_shared(struct settings *meta, struct model_config *cfg)
 {
     configure_names(cfg, names, COUNT_OF(names));
-
-    cfg->recurrent.conv_kernel = settings_count(s, "conv_L_cache", "shortconv.l_cache", 3);
-    cfg->recurrent.conv_bias = settings_flag(s, "conv_bias", NULL, false);
-    cfg->rms_norm_eps = (float)settings_positive(s, "norm_eps", NULL, cfg->rms_norm_eps);
-    cfg->tie_embeddings = settings_flag(s, "tie_embedding", NULL, cfg->tie_embeddings);
-    settings_refuse(s, NULL, "attention.sliding_window");
+    cfg->recurrent.conv_kernel = settings_count(meta, "conv_L_cache", "shortconv.l_cache", 3);
+    cfg->recurrent.conv_bias = settings_flag(meta, "conv_bias", NULL, false);
+    cfg->rms_norm_eps = (float)settings_positive(meta, "norm_eps", NULL, cfg->rms_norm_eps);
+    cfg->tie_embeddings = settings_flag(meta, "tie_embedding", NULL, cfg->tie_embeddings);
+    settings_refuse(meta, NULL, "attention.sliding_window");
 }
 
-/* The width in config.json is usually that of an ungated MLP with as many weights. */
-static void configure_dense(struct settings *s, struct model_config *cfg)
+/* With block_auto_adjust_ff_dim, config.json gives the width of an ungated MLP that has as many weights. */
+static void configure_dense(struct settings *meta, struct model_config *cfg)
 {
-    configure_shared(s, cfg);
-    cfg->mlp.intermediate_size = settings_count(s, "block_ff_dim", NULL, cfg->mlp.intermediate_size);
-    if (!settings_flag(s, "block_auto_adjust_ff_dim", NULL, !s->architecture))
+    configure_shared(meta, cfg);
+    cfg->mlp.intermediate_size = settings_count(meta, "block_ff_dim", NULL, cfg->mlp.intermediate_size);
+    if (!settings_flag(meta, "block_auto_adjust_ff_dim", NULL, !meta->architecture))
         return;
     double width = floor(2.0 * cfg->mlp.intermediate_size / 3) *
-                   settings_positive(s, "block_ffn_dim_multiplier", NULL, 1);
+                   settings_positive(meta, "block_ffn_dim_multiplier", NULL, 1);
     cfg->mlp.intermediate_size = (uint32_t)round_up((uint64_t)fmin(fmax(width, 1), 1 << 28),
-                                                    settings_count(s, "block_multiple_of", NULL, 256));
+                                                    settings_count(meta, "block_multiple_of", NULL, 256));
 }
 
 const struct family lfm2_family = {"lfm2", "lfm2", .defaults = {LFM2_DEFAULTS}, .configure = configure_dense,
@@ -75,14 +71,14 @@ const struct family lfm2_family = {"lfm2", "lfm2", .defaults = {LFM2_DEFAULTS}, 
 const struct family lfm2_vl_family = {"lfm2_vl", "lfm2", .defaults = {LFM2_DEFAULTS},
                                       .configure = configure_dense, .configure_layer = configure_layer};
 
-static void configure_moe(struct settings *s, struct model_config *cfg)
+static void configure_moe(struct settings *meta, struct model_config *cfg)
 {
-    configure_shared(s, cfg);
-    configure_experts(s, cfg, moe_intermediate_size_of(s));
-    configure_sigmoid_router(s, &cfg->moe);
-    cfg->dense_layers =
-        settings_count_or_zero(s, "num_dense_layers", "leading_dense_block_count", s->architecture ? 0 : 2);
-    cfg->moe.score_bias = settings_flag(s, "use_expert_bias", NULL, true);
+    configure_shared(meta, cfg);
+    configure_experts(meta, cfg, moe_intermediate_size_of(meta));
+    configure_sigmoid_router(meta, &cfg->moe);
+    cfg->dense_layers = settings_count_or_zero(meta, "num_dense_layers", "leading_dense_block_count",
+                                               meta->architecture ? 0 : 2);
+    cfg->moe.score_bias = settings_flag(meta, "use_expert_bias", NULL, true);
 }
 
 const struct family lfm2_moe_family = {"lfm2_moe", "lfm2moe",

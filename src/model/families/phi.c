@@ -1,10 +1,10 @@
 /* Phi-3 and Phi-4: Llama with fused matrices, and LongRoPE or a window. */
 #include "model/families/family.h"
 
-static void configure_phi3(struct settings *s, struct model_config *cfg)
+static void configure_phi3(struct settings *meta, struct model_config *cfg)
 {
-    /* The long models name a window that is wider than their context. */
-    uint32_t window = settings_count(s, "sliding_window", "attention.sliding_window", 0);
+    /* The long-context models name a window wider than their context, which is the same as none. */
+    uint32_t window = settings_count(meta, "sliding_window", "attention.sliding_window", 0);
     cfg->sliding.window = window < cfg->max_positions ? window : 0;
 }
 

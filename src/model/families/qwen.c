@@ -1,22 +1,22 @@
-/* Qwen2 has biases on queries, keys and values. Qwen3 has norms on queries and keys, and may have experts. */
+/* Qwen2 has biases on queries, keys and values. Qwen3 has QK norms, and may be MoE. */
 #include "model/families/family.h"
 
-static void configure_window(struct settings *s, struct model_config *cfg)
+static void configure_window(struct settings *meta, struct model_config *cfg)
 {
-    if (settings_flag(s, "use_sliding_window", NULL, false))
-        cfg->sliding.window = settings_count(s, "sliding_window", NULL, 0);
+    if (settings_flag(meta, "use_sliding_window", NULL, false))
+        cfg->sliding.window = settings_count(meta, "sliding_window", NULL, 0);
 }
 
-static void configure_dense_layer(struct settings *s, const struct model_config *cfg,
+static void configure_dense_layer(struct settings *meta, const struct model_config *cfg,
                                   struct layer_config *layer)
 {
-    bool given = json_object_is_type(settings_find(s, "max_window_layers", NULL), json_type_int);
-    uint32_t first = given ? settings_count(s, "max_window_layers", NULL, 0) : 28;
-    bool slides = cfg->sliding.window && s->layer >= first;
-    if (settings_find(s, "layer_types", NULL))
-        slides = layer_has_type(s, cfg, "sliding_attention", 1);
+    bool given = json_object_is_type(settings_find(meta, "max_window_layers", NULL), json_type_int);
+    uint32_t first = given ? settings_count(meta, "max_window_layers", NULL, 0) : 28;
+    bool slides = cfg->sliding.window && meta->layer >= first;
+    if (settings_find(meta, "layer_types", NULL))
+        slides = layer_has_type(meta, cfg, "sliding_attention", 1);
     if (slides)
-        layer_slide(s, cfg, layer);
+        layer_slide(meta, cfg, layer);
 }
 
 const struct family qwen2_family = {"qwen2", "qwen2",
@@ -32,20 +32,20 @@ const struct family qwen3_family = {
     .defaults = {.max_positions = 32768, .attention.head_dim = 128, .attention.qk_norms = true},
     .configure = configure_window, .configure_layer = configure_dense_layer};
 
-static void configure_moe(struct settings *settings, struct model_config *cfg)
+static void configure_moe(struct settings *meta, struct model_config *cfg)
 {
-    configure_window(settings, cfg);
-    configure_experts(settings, cfg, moe_intermediate_size_of(settings));
+    configure_window(meta, cfg);
+    configure_experts(meta, cfg, moe_intermediate_size_of(meta));
     cfg->moe.norm_topk_prob =
-        settings_flag(settings, "norm_topk_prob", "expert_weights_norm", settings->architecture != NULL);
+        settings_flag(meta, "norm_topk_prob", "expert_weights_norm", meta->architecture != NULL);
 }
 
-static void configure_moe_layer(struct settings *s, const struct model_config *cfg,
+static void configure_moe_layer(struct settings *meta, const struct model_config *cfg,
                                 struct layer_config *layer)
 {
-    layer_slide_if_windowed(s, cfg, layer);
-    if ((s->layer + 1) % settings_count(s, "decoder_sparse_step", NULL, 1) ||
-        settings_lists_layer(s, "mlp_only_layers"))
+    layer_slide_if_windowed(meta, cfg, layer);
+    if ((meta->layer + 1) % settings_count(meta, "decoder_sparse_step", NULL, 1) ||
+        settings_lists_layer(meta, "mlp_only_layers"))
         layer->blocks[FEED_FORWARD] = BLOCK_MLP;
 }
 

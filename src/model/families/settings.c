@@ -8,170 +8,161 @@
 enum { COUNT_LIMIT = 1 << 28 };
 
 __attribute__((format(printf, 4, 0))) static void
-fail(struct settings *settings, sl_status status, const char *remedy, const char *format, va_list arguments)
+fail(struct settings *meta, sl_status status, const char *remedy, const char *format, va_list arguments)
 {
-    if (settings->failed)
+    if (meta->failed)
         return;
     char cause[256];
     vsnprintf(cause, sizeof cause, format, arguments);
-    error_set(settings->error, status, "%s: %s%s", settings->catalog->path, cause, remedy);
-    settings->failed = true;
+    error_set(meta->error, status, "%s: %s%s", meta->catalog->path, cause, remedy);
+    meta->failed = true;
 }
 
-void settings_damaged(struct settings *settings, const char *format, ...)
+void settings_damaged(struct settings *meta, const char *format, ...)
 {
     va_list arguments;
     va_start(arguments, format);
-    fail(settings, SL_ERROR_FORMAT, "; correct it or download the model again", format, arguments);
+    fail(meta, SL_ERROR_FORMAT, "; correct it or download the model again", format, arguments);
     va_end(arguments);
 }
 
-void settings_unsupported(struct settings *settings, const char *format, ...)
+void settings_unsupported(struct settings *meta, const char *format, ...)
 {
     va_list arguments;
     va_start(arguments, format);
-    fail(settings, SL_ERROR_UNSUPPORTED, " is not supported; use a model without it", format, arguments);
+    fail(meta, SL_ERROR_UNSUPPORTED, " is not supported; use a model without it", format, arguments);
     va_end(arguments);
 }
 
-json_object *settings_find(const struct settings *settings, const char *json_key, const char *gguf_key)
+json_object *settings_find(const struct settings *meta, const char *json_key, const char *gguf_key)
 {
-    if (!settings->architecture)
-        return json_key ? json_member(settings->object, json_key) : NULL;
+    if (!meta->architecture)
+        return json_key ? json_member(meta->object, json_key) : NULL;
     if (!gguf_key)
         return NULL;
     char key[128];
-    snprintf(key, sizeof key, "%s.%s", settings->architecture, gguf_key);
-    return json_member(settings->object, key);
+    snprintf(key, sizeof key, "%s.%s", meta->architecture, gguf_key);
+    return json_member(meta->object, key);
 }
 
-static void reject(struct settings *settings, const char *json_key, const char *gguf_key,
-                   const char *expected)
+static void reject(struct settings *meta, const char *json_key, const char *gguf_key, const char *expected)
 {
-    const char *key = settings->architecture ? gguf_key : json_key;
-    json_object *value = settings_find(settings, json_key, gguf_key);
+    const char *key = meta->architecture ? gguf_key : json_key;
+    json_object *value = settings_find(meta, json_key, gguf_key);
     if (value)
-        settings_damaged(settings, "the setting %s is %.60s, not %s", key, json_object_to_json_string(value),
+        settings_damaged(meta, "the setting %s is %.60s, not %s", key, json_object_to_json_string(value),
                          expected);
     else
-        settings_damaged(settings, "the setting %s is missing", key);
+        settings_damaged(meta, "the setting %s is missing", key);
 }
 
-/* NaN for anything else. */
+/* NaN unless the value is a number. */
 static double number_of(const json_object *value)
 {
     bool numeric = json_object_is_type(value, json_type_int) || json_object_is_type(value, json_type_double);
     return numeric ? json_object_get_double(value) : NAN;
 }
 
-/* A layer without the block in question has a zero. */
-static json_object *first_not_zero(const json_object *list, size_t layer)
+bool settings_layer_has(const struct settings *meta, const char *gguf_key)
 {
-    while (layer + 1 < json_length(list) && number_of(json_object_array_get_idx(list, layer)) == 0)
-        layer++;
-    return json_object_array_get_idx(list, layer);
+    json_object *value = settings_find(meta, NULL, gguf_key);
+    if (meta->layer < json_length(value))
+        value = json_object_array_get_idx(value, meta->layer);
+    return json_object_get_double(value) > 0;
 }
 
-bool settings_layer_has(const struct settings *settings, const char *gguf_key)
+bool settings_lists_layer(const struct settings *meta, const char *json_key)
 {
-    uint32_t layer = settings->layer;
-    json_object *value = settings_find(settings, NULL, gguf_key);
-    return json_object_get_double(layer < json_length(value) ? json_object_array_get_idx(value, layer)
-                                                             : value) > 0;
-}
-
-bool settings_lists_layer(const struct settings *settings, const char *json_key)
-{
-    json_object *list = settings_find(settings, json_key, NULL);
+    json_object *list = settings_find(meta, json_key, NULL);
     for (size_t i = 0; i < json_length(list); i++)
-        if (json_object_get_int64(json_object_array_get_idx(list, i)) == settings->layer)
+        if (json_object_get_int64(json_object_array_get_idx(list, i)) == meta->layer)
             return true;
     return false;
 }
 
-static uint32_t count_of(struct settings *settings, const json_object *value, const char *json_key,
+static uint32_t count_of(struct settings *meta, const json_object *value, const char *json_key,
                          const char *gguf_key, int64_t fallback)
 {
     if (!value && fallback != REQUIRED)
         return (uint32_t)fallback;
     double number = number_of(value);
-    if (number >= (fallback != 0) && number <= COUNT_LIMIT && number == floor(number))
+    if (number >= (fallback == 0 ? 0 : 1) && number <= COUNT_LIMIT && number == floor(number))
         return (uint32_t)number;
-    reject(settings, json_key, gguf_key, "a plausible count");
+    reject(meta, json_key, gguf_key, "a plausible count");
     return 1;
 }
 
-uint32_t settings_count(struct settings *settings, const char *json_key, const char *gguf_key,
-                        int64_t fallback)
+uint32_t settings_count(struct settings *meta, const char *json_key, const char *gguf_key, int64_t fallback)
 {
-    return count_of(settings, settings_find(settings, json_key, gguf_key), json_key, gguf_key, fallback);
+    return count_of(meta, settings_find(meta, json_key, gguf_key), json_key, gguf_key, fallback);
 }
 
-uint32_t settings_layer_count(struct settings *settings, const char *json_key, const char *gguf_key,
+uint32_t settings_layer_count(struct settings *meta, const char *json_key, const char *gguf_key,
                               int64_t fallback)
 {
-    json_object *value = settings_find(settings, json_key, gguf_key);
-    if (settings->architecture && settings->layer < json_length(value))
-        value = first_not_zero(value, settings->layer);
-    return count_of(settings, value, json_key, gguf_key, fallback);
+    json_object *list = settings_find(meta, json_key, gguf_key), *value = list;
+    for (size_t layer = meta->layer; meta->architecture && layer < json_length(list); layer++) {
+        value = json_object_array_get_idx(list, layer);
+        if (number_of(value) != 0)
+            break;
+    }
+    return count_of(meta, value, json_key, gguf_key, fallback);
 }
 
-void settings_expect_in_layer(struct settings *settings, const char *gguf_key, uint32_t count)
+void settings_expect_in_layer(struct settings *meta, const char *gguf_key, uint32_t count)
 {
-    uint32_t layer = settings->layer;
-    json_object *list = settings_find(settings, NULL, gguf_key);
+    uint32_t layer = meta->layer;
+    json_object *list = settings_find(meta, NULL, gguf_key);
     if (!json_object_is_type(list, json_type_array))
         return;
     if (layer >= json_length(list))
-        settings_damaged(settings, "%s does not list layer %u", gguf_key, layer);
+        settings_damaged(meta, "%s does not list layer %u", gguf_key, layer);
     else if (number_of(json_object_array_get_idx(list, layer)) != count)
-        settings_unsupported(settings, "the setting %s, which differs between layers,", gguf_key);
+        settings_unsupported(meta, "the setting %s, which differs between layers,", gguf_key);
 }
 
-uint32_t settings_count_or_zero(struct settings *settings, const char *json_key, const char *gguf_key,
+uint32_t settings_count_or_zero(struct settings *meta, const char *json_key, const char *gguf_key,
                                 uint32_t fallback)
 {
-    return settings_find(settings, json_key, gguf_key) ? settings_count(settings, json_key, gguf_key, 0)
-                                                       : fallback;
+    return settings_find(meta, json_key, gguf_key) ? settings_count(meta, json_key, gguf_key, 0) : fallback;
 }
 
-double settings_positive(struct settings *settings, const char *json_key, const char *gguf_key,
-                         double fallback)
+double settings_positive(struct settings *meta, const char *json_key, const char *gguf_key, double fallback)
 {
-    json_object *value = settings_find(settings, json_key, gguf_key);
+    json_object *value = settings_find(meta, json_key, gguf_key);
     if (!value && fallback != REQUIRED)
         return fallback;
     double number = number_of(value);
     if (number > 1e-30 && number < 1e30)
         return number;
-    reject(settings, json_key, gguf_key, "a positive number");
+    reject(meta, json_key, gguf_key, "a positive number");
     return 1;
 }
 
-bool settings_flag(struct settings *settings, const char *json_key, const char *gguf_key, bool fallback)
+bool settings_flag(struct settings *meta, const char *json_key, const char *gguf_key, bool fallback)
 {
-    json_object *value = settings_find(settings, json_key, gguf_key);
+    json_object *value = settings_find(meta, json_key, gguf_key);
     if (value && !json_object_is_type(value, json_type_boolean))
-        reject(settings, json_key, gguf_key, "true or false");
+        reject(meta, json_key, gguf_key, "true or false");
     return value ? json_object_get_boolean(value) : fallback;
 }
 
-const char *settings_text(struct settings *settings, const char *json_key, const char *gguf_key,
+const char *settings_text(struct settings *meta, const char *json_key, const char *gguf_key,
                           const char *fallback)
 {
-    json_object *value = settings_find(settings, json_key, gguf_key);
+    json_object *value = settings_find(meta, json_key, gguf_key);
     if (json_object_is_type(value, json_type_string))
         return json_object_get_string(value);
     if (value)
-        reject(settings, json_key, gguf_key, "a name");
+        reject(meta, json_key, gguf_key, "a name");
     return fallback;
 }
 
-void settings_refuse(struct settings *settings, const char *json_key, const char *gguf_key)
+void settings_refuse(struct settings *meta, const char *json_key, const char *gguf_key)
 {
-    json_object *value = settings_find(settings, json_key, gguf_key);
+    json_object *value = settings_find(meta, json_key, gguf_key);
     bool off = json_object_is_type(value, json_type_boolean) ? !json_object_get_boolean(value)
                                                              : number_of(value) == 0;
     if (value && !off)
-        settings_unsupported(settings, "the setting %s", settings->architecture ? gguf_key : json_key);
+        settings_unsupported(meta, "the setting %s", meta->architecture ? gguf_key : json_key);
 }

@@ -1,5 +1,6 @@
-/* Reading a model's settings, by their name in config.json and their name in GGUF after the architecture's
- * prefix. Either name may be NULL. The first problem sticks, so a family reads on without checking. */
+/* Reading a model's metadata: config.json, or GGUF's key-value pairs. Each call takes the key in config.json
+ * and the key in GGUF after the architecture's prefix. Either may be NULL. The metadata is untrusted. The
+ * first error sticks, and the calls still return harmless values, so a family reads on without checking. */
 #pragma once
 
 #include "format/catalog.h"
@@ -10,42 +11,38 @@ struct settings {
     const char *architecture; /* NULL for config.json */
     sl_error *error;
     bool failed;
-    uint32_t layer; /* the one that is being configured */
+    uint32_t layer; /* the layer that is being configured */
 };
 
-/* As a fallback, makes a missing setting an error. */
+/* As a fallback, makes a missing key an error. */
 #define REQUIRED (-1)
 
 /* NULL when absent or null. */
-json_object *settings_find(const struct settings *settings, const char *json_key, const char *gguf_key);
+json_object *settings_find(const struct settings *meta, const char *json_key, const char *gguf_key);
 
-/* A count may be zero only if its fallback is. The second function always lets it be. */
-uint32_t settings_count(struct settings *settings, const char *json_key, const char *gguf_key,
-                        int64_t fallback);
-uint32_t settings_count_or_zero(struct settings *settings, const char *json_key, const char *gguf_key,
+/* settings_count accepts zero only if the fallback is zero. */
+uint32_t settings_count(struct settings *meta, const char *json_key, const char *gguf_key, int64_t fallback);
+uint32_t settings_count_or_zero(struct settings *meta, const char *json_key, const char *gguf_key,
                                 uint32_t fallback);
-/* For the counts that GGUF may list layer by layer. It takes the first from settings->layer on that is not
- * zero. */
-uint32_t settings_layer_count(struct settings *settings, const char *json_key, const char *gguf_key,
+/* For a count that GGUF may list by layer: the first entry from meta->layer on that is not zero. */
+uint32_t settings_layer_count(struct settings *meta, const char *json_key, const char *gguf_key,
                               int64_t fallback);
-/* Fails if there is such a list, and it does not give this layer the count that it runs with. */
-void settings_expect_in_layer(struct settings *settings, const char *gguf_key, uint32_t count);
+/* Fails if GGUF lists this key by layer, and the layer's entry is not `count`. */
+void settings_expect_in_layer(struct settings *meta, const char *gguf_key, uint32_t count);
 /* Whether GGUF's count for this layer is above zero, or its flag is true. */
-bool settings_layer_has(const struct settings *settings, const char *gguf_key);
+bool settings_layer_has(const struct settings *meta, const char *gguf_key);
 /* Whether config.json has a list of layers under this key, with this layer in it. */
-bool settings_lists_layer(const struct settings *settings, const char *json_key);
+bool settings_lists_layer(const struct settings *meta, const char *json_key);
 
-double settings_positive(struct settings *settings, const char *json_key, const char *gguf_key,
-                         double fallback);
-bool settings_flag(struct settings *settings, const char *json_key, const char *gguf_key, bool fallback);
-const char *settings_text(struct settings *settings, const char *json_key, const char *gguf_key,
+double settings_positive(struct settings *meta, const char *json_key, const char *gguf_key, double fallback);
+bool settings_flag(struct settings *meta, const char *json_key, const char *gguf_key, bool fallback);
+const char *settings_text(struct settings *meta, const char *json_key, const char *gguf_key,
                           const char *fallback);
 
-/* Fails if this setting is there, and is not false or zero. */
-void settings_refuse(struct settings *settings, const char *json_key, const char *gguf_key);
+/* Refuses the model if it has this key, with a value other than false or zero. */
+void settings_refuse(struct settings *meta, const char *json_key, const char *gguf_key);
 
-/* The model makes no sense, or needs something that is not implemented. The text completes "PATH: ". */
-__attribute__((format(printf, 2, 3))) void settings_damaged(struct settings *settings, const char *format,
-                                                            ...);
-__attribute__((format(printf, 2, 3))) void settings_unsupported(struct settings *settings, const char *format,
+/* Fail with "PATH: TEXT; correct it..." or with "PATH: TEXT is not supported...". */
+__attribute__((format(printf, 2, 3))) void settings_damaged(struct settings *meta, const char *format, ...);
+__attribute__((format(printf, 2, 3))) void settings_unsupported(struct settings *meta, const char *format,
                                                                 ...);

@@ -1,0 +1,204 @@
+#include "model/pass.h"
+
+#include <stdlib.h>
+
+/* Runs */
+
+static int32_t last_of(const struct run *run)
+{
+    return run->first + (int32_t)run->count - 1;
+}
+
+static bool add_row(struct runs *runs, const struct row *row, uint32_t index, sl_error *error)
+{
+    struct sequence *sequence = row->sequence;
+    const struct run *previous = runs->count ? &runs->items[runs->count - 1] : NULL;
+    if (!previous || previous->sequence != sequence || row->parent != last_of(previous)) {
+        struct run run = {.sequence = sequence,
+                          .row = index,
+                          .first = (int32_t)sequence->tentative.count,
+                          .parent = row->parent,
+                          .working_after = sequence->working_after};
+        if (!ARRAY_PUSH(runs, run, error))
+            return false;
+    }
+    if (!sequence_add(sequence, row->parent, error))
+        return false;
+    struct run *run = &runs->items[runs->count - 1];
+    run->count++;
+    sequence->working_after = last_of(run);
+    return true;
+}
+
+bool runs_add(struct runs *runs, const struct row *rows, uint32_t count, sl_error *error)
+{
+    for (uint32_t i = 0; i < count; i++)
+        if (!add_row(runs, &rows[i], i, error))
+            return false;
+    for (size_t i = 0; i < runs->count; i++) {
+        struct run *run = &runs->items[i];
+        if (!sequence_path_branches(run->sequence, last_of(run)))
+            continue;
+        run->tree_slots = allocate(sequence_depth(run->sequence, last_of(run)), sizeof(uint32_t), error);
+        if (!run->tree_slots)
+            return false;
+        sequence_path(run->sequence, last_of(run), run->sequence->length, run->tree_slots);
+    }
+    return true;
+}
+
+void runs_undo(const struct runs *runs)
+{
+    for (size_t i = 0; i < runs->count; i++) {
+        struct sequence *sequence = runs->items[i].sequence;
+        sequence_truncate(sequence, (size_t)runs->items[i].first);
+        if (!sequence->tentative.count)
+            sequence_trim_pages(sequence);
+    }
+}
+
+void runs_free(struct runs *runs)
+{
+    for (size_t i = 0; i < runs->count; i++)
+        free(runs->items[i].tree_slots);
+    free(runs->items);
+}
+
+/* Scratch */
+
+enum { SCRATCH_ALIGNMENT = 64 };
+
+static buffer *scratch_take(struct scratch *scratch, uint64_t bytes)
+{
+    buffer *memory = scratch->base ? buffer_at(scratch->base, scratch->used) : NULL;
+    scratch->used += round_up(bytes, SCRATCH_ALIGNMENT);
+    scratch->peak = MAX(scratch->peak, scratch->used);
+    return memory;
+}
+
+void *pass_host(struct pass *pass, uint64_t count, size_t size)
+{
+    return scratch_take(&pass->host_scratch, count * size);
+}
+
+struct rows pass_rows(struct pass *pass, uint32_t count, uint32_t width)
+{
+    buffer *data = scratch_take(&pass->device_scratch, sizeof(float) * count * width);
+    return (struct rows){data, count, width, .stride = width};
+}
+
+buffer *pass_workspace(struct pass *pass, uint32_t count, uint32_t width)
+{
+    return scratch_take(&pass->device_scratch, count * operand_bytes(width));
+}
+
+struct operand pass_operand(struct pass *pass, uint32_t count, uint32_t width)
+{
+    struct rows rows = pass_rows(pass, count, width);
+    return (struct operand){rows, .workspace = pass_workspace(pass, count, width)};
+}
+
+/* Operations on rows */
+
+void pass_read(struct pass *pass, float *to, struct rows rows)
+{
+    pass->device->read(pass->device, to, rows.data, sizeof(float) * rows.count * rows.width);
+    device_finish(pass->device);
+}
+
+void pass_rms_norm(struct pass *pass, struct rows output, struct rows input, struct vector gain)
+{
+    pass->device->rms_norm(pass->device, output, input, model_vector(pass->model, gain),
+                           pass->config->rms_norm_eps);
+}
+
+void pass_norm_input(struct pass *pass, struct vector gain)
+{
+    if (gain.length)
+        pass_rms_norm(pass, pass->normed.rows, pass->hidden, gain);
+    else
+        pass->device->copy(pass->device, pass->normed.rows.data, pass->hidden.data,
+                           sizeof(float) * pass->count * pass->hidden.width);
+    pass->normed.prepared = 0;
+}
+
+void pass_add_bias(struct pass *pass, struct rows rows, struct vector biases, uint64_t index)
+{
+    if (!biases.length)
+        return;
+    buffer *bias = buffer_at(model_vector(pass->model, biases), sizeof(float) * index * rows.width);
+    pass->device->add(pass->device, rows, (struct rows){bias, .count = 1, .width = rows.width}, 1);
+}
+
+/* Projections */
+
+/* The slabs that are already in memory go to the device together, so its threads synchronize once. */
+struct slab_batch {
+    struct matmul matmuls[MATMUL_BATCH];
+    uint32_t count;
+};
+
+static void batch_add(struct slab_batch *batch, struct operand *input, struct projection projection,
+                      uint32_t row, struct slab_data data)
+{
+    struct weights weights = matrix_slab(projection.matrix, row, data.ranges);
+    batch->matmuls[batch->count++] =
+        (struct matmul){weights, input, .output = rows_columns(projection.output, row, weights.rows)};
+}
+
+static void batch_flush(struct pass *pass, struct slab_batch *batch)
+{
+    if (batch->count)
+        pass->device->matmul(pass->device, batch->matmuls, batch->count);
+    store_return(pass->model->store);
+    batch->count = 0;
+}
+
+/* Runs the batch first if it is full, or if the slab has to be waited for. */
+static bool take_slab(struct pass *pass, struct slab_batch *batch, uint32_t slab, struct slab_data *data)
+{
+    *data = (struct slab_data){0};
+    if (batch->count && batch->count < MATMUL_BATCH &&
+        !store_take(pass->model->store, slab, false, data, pass->error))
+        return false;
+    if (data->ranges[0])
+        return true;
+    batch_flush(pass, batch);
+    return store_take(pass->model->store, slab, true, data, pass->error);
+}
+
+bool project(struct pass *pass, struct operand *input, const struct projection *projections, size_t count)
+{
+    struct slab_batch batch;
+    batch.count = 0;
+    for (size_t i = 0; i < count; i++) {
+        const struct matrix *matrix = projections[i].matrix;
+        for (uint32_t row = 0; row < matrix->rows; row += matrix->slab_rows) {
+            struct slab_data data;
+            if (!take_slab(pass, &batch, matrix->first_slab + row / matrix->slab_rows, &data))
+                return false;
+            batch_add(&batch, input, projections[i], row, data);
+        }
+    }
+    batch_flush(pass, &batch);
+
+    for (size_t i = 0; i < count; i++)
+        pass_add_bias(pass, projections[i].output, projections[i].matrix->bias, 0);
+    return true;
+}
+
+bool project_if_resident(struct pass *pass, struct operand *input, const struct matrix *matrix,
+                         struct rows output)
+{
+    struct slab_batch batch;
+    batch.count = 0;
+    for (uint32_t row = 0; row < matrix->rows; row += matrix->slab_rows) {
+        struct slab_data data = store_peek(pass->model->store, matrix->first_slab + batch.count);
+        if (!data.ranges[0] || batch.count == MATMUL_BATCH)
+            return false;
+        batch_add(&batch, input, (struct projection){matrix, output}, row, data);
+    }
+    pass->device->matmul(pass->device, batch.matmuls, batch.count);
+    pass_add_bias(pass, output, matrix->bias, 0);
+    return true;
+}

@@ -250,7 +250,7 @@ struct settings;
 bool config_read_as(const struct family *family, struct settings meta, struct model_config *config);
 
 /* The index of the last sliding, or full, attention layer below `count` that has its own KV cache; or -1. */
-int config_kv_owner(const struct model_config *config, uint32_t count, bool sliding);
+int config_kv_owner(const struct model_config *cfg, uint32_t count, bool sliding);
 
 /* The layers that have weights of their own. */
 static inline uint32_t stored_layer_count(const struct model_config *config)

@@ -112,40 +112,40 @@ static void configure_scaling(struct settings *meta, const char *type, struct ro
     }
 }
 
-void configure_rope(struct settings *outer, json_object *parameters, uint32_t head_dim, struct rope *rope)
+void configure_rope(struct settings *meta, json_object *parameters, uint32_t head_dim, struct rope *rope)
 {
-    struct settings inner = *outer, *meta = &inner;
-    if (!meta->architecture)
-        inner.object = parameters;
-    rope->theta = settings_positive(meta, "rope_theta", NULL, rope->theta);
-    double fraction = settings_positive(meta, "partial_rotary_factor", NULL, 0);
+    struct settings own = *meta;
+    if (!own.architecture)
+        own.object = parameters;
+    rope->theta = settings_positive(&own, "rope_theta", NULL, rope->theta);
+    double fraction = settings_positive(&own, "partial_rotary_factor", NULL, 0);
     if (fraction)
         rope->dims = (uint32_t)(head_dim * fmin(fraction, 2));
     rope->scaling = ROPE_PLAIN;
     rope->attention_factor = 1;
 
-    const char *type = scaling_type(meta);
+    const char *type = scaling_type(&own);
     bool dynamic = text_equals(type, "dynamic");
-    if (settings_find(meta, "long_factor", NULL) || catalog_find(meta->catalog, LONG_DIVISORS)) {
-        configure_long(meta, outer, rope); /* known by its lists, since its type has had three names */
+    if (settings_find(&own, "long_factor", NULL) || catalog_find(own.catalog, LONG_DIVISORS)) {
+        configure_long(&own, meta, rope); /* known by its lists, since its type has had three names */
     } else if (text_equals(type, "proportional")) {
         /* The rotated pairs keep the frequencies that they would have if the whole head were rotated. */
         rope->nope_pairs = (uint32_t)saturating_sub(head_dim / 2, rope->dims / 2);
         rope->dims = head_dim;
         rope->scaling = ROPE_LINEAR;
-        rope->factor = settings_positive(meta, "factor", NULL, 1);
+        rope->factor = settings_positive(&own, "factor", NULL, 1);
     } else if (!dynamic && !text_equals(type, "none") && !text_equals(type, "default")) {
-        configure_scaling(meta, type, rope);
+        configure_scaling(&own, type, rope);
     }
     /* Dynamic scaling changes nothing within the model's context, but Hunyuan's alpha raises theta. */
     double alpha =
-        json_object_get_double(settings_find(meta, dynamic ? "alpha" : NULL, "rope.scaling.alpha"));
+        json_object_get_double(settings_find(&own, dynamic ? "alpha" : NULL, "rope.scaling.alpha"));
     if (alpha)
         rope->theta *=
-            pow(settings_positive(meta, "alpha", "rope.scaling.alpha", 1), head_dim / (head_dim - 2.0));
+            pow(settings_positive(&own, "alpha", "rope.scaling.alpha", 1), head_dim / (head_dim - 2.0));
     if (rope->scaling != ROPE_LONG)
-        rope->attention_factor *= settings_positive(meta, NULL, "rope.scaling.attn_factor", 1);
-    outer->failed = inner.failed;
+        rope->attention_factor *= settings_positive(&own, NULL, "rope.scaling.attn_factor", 1);
+    meta->failed = own.failed;
 }
 
 /* Frequencies */

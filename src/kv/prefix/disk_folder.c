@@ -46,12 +46,12 @@ struct page_file_name {
     char text[80];
 };
 
-struct page_file {
+struct listed_page {
     struct page_file_name name;
     uint64_t stamp, bytes;
 };
 
-struct page_files ARRAY_OF(struct page_file);
+struct listed_pages ARRAY_OF(struct listed_page);
 
 static struct page_file_name page_name(const struct folder_disk *self, const struct page_label *label,
                                        unsigned kind)
@@ -80,7 +80,7 @@ static bool is_page_name(const char *name)
            path_ends_with(name, SUFFIX);
 }
 
-static bool next_page_file(DIR *folder, struct page_file *file)
+static bool next_page_file(DIR *folder, struct listed_page *file)
 {
     for (const struct dirent *found; (found = readdir(folder));) {
         struct stat status;
@@ -88,9 +88,9 @@ static bool next_page_file(DIR *folder, struct page_file *file)
             fstatat(dirfd(folder), found->d_name, &status, AT_SYMLINK_NOFOLLOW) != 0 ||
             !S_ISREG(status.st_mode) || status.st_uid != geteuid())
             continue;
-        *file = (struct page_file){.stamp = (uint64_t)status.st_mtim.tv_sec * 1000000 +
-                                            (uint64_t)status.st_mtim.tv_nsec / 1000,
-                                   .bytes = (uint64_t)status.st_size};
+        *file = (struct listed_page){.stamp = (uint64_t)status.st_mtim.tv_sec * 1000000 +
+                                              (uint64_t)status.st_mtim.tv_nsec / 1000,
+                                     .bytes = (uint64_t)status.st_size};
         memcpy(file->name.text, found->d_name, strlen(found->d_name));
         return true;
     }
@@ -101,16 +101,16 @@ static uint64_t count_bytes(DIR *folder)
 {
     uint64_t bytes = 0;
     rewinddir(folder);
-    for (struct page_file file; next_page_file(folder, &file);)
+    for (struct listed_page file; next_page_file(folder, &file);)
         bytes += file.bytes;
     return bytes;
 }
 
-static struct page_files list_page_files(DIR *folder, int (*order)(const void *, const void *))
+static struct listed_pages list_page_files(DIR *folder, int (*order)(const void *, const void *))
 {
-    struct page_files files = {0};
+    struct listed_pages files = {0};
     rewinddir(folder);
-    for (struct page_file file; next_page_file(folder, &file);)
+    for (struct listed_page file; next_page_file(folder, &file);)
         if (!ARRAY_PUSH(&files, file, &(sl_error){0}))
             break;
     if (files.count)
@@ -120,19 +120,19 @@ static struct page_files list_page_files(DIR *folder, int (*order)(const void *,
 
 static int by_name(const void *a, const void *b)
 {
-    return strcmp(((const struct page_file *)a)->name.text, ((const struct page_file *)b)->name.text);
+    return strcmp(((const struct listed_page *)a)->name.text, ((const struct listed_page *)b)->name.text);
 }
 
 static int oldest_first(const void *left, const void *right)
 {
-    const struct page_file *a = left, *b = right;
+    const struct listed_page *a = left, *b = right;
     return (a->stamp > b->stamp) - (a->stamp < b->stamp);
 }
 
 /* Removes the oldest pages until `bytes` are freed. Returns the bytes freed. */
 static uint64_t trim(DIR *folder, uint64_t bytes)
 {
-    struct page_files files = list_page_files(folder, oldest_first);
+    struct listed_pages files = list_page_files(folder, oldest_first);
     uint64_t freed = 0;
     for (size_t i = 0; i < files.count && freed < bytes; i++)
         if (unlinkat(dirfd(folder), files.items[i].name.text, 0) == 0)
@@ -183,9 +183,9 @@ static int open_page(struct folder_disk *self, const struct page_file_name *name
 static void list_pages(struct prefix_disk *disk, prefix_disk_visitor *visit, void *context)
 {
     struct folder_disk *self = (struct folder_disk *)disk;
-    struct page_files files = list_page_files(self->folder, by_name);
+    struct listed_pages files = list_page_files(self->folder, by_name);
     for (size_t i = 0; i < files.count; i++) {
-        const struct page_file *file = &files.items[i];
+        const struct listed_page *file = &files.items[i];
         struct page_file_header header;
         int fd =
             strtoull(file->name.text, NULL, 16) == self->key ? open_page(self, &file->name, &header) : -1;

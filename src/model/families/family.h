@@ -10,9 +10,9 @@ struct family {
     /* A size that is not zero here may be left out of the metadata. */
     struct model_config defaults;
     /* Runs after the keys that all families share are read. May be NULL. */
-    void (*configure)(struct settings *meta, struct model_config *config);
+    void (*configure)(struct settings *meta, struct model_config *cfg);
     /* Then runs for each layer in turn, with its index in meta->layer. May be NULL. */
-    void (*configure_layer)(struct settings *meta, const struct model_config *config,
+    void (*configure_layer)(struct settings *meta, const struct model_config *cfg,
                             struct layer_config *layer);
 };
 
@@ -40,10 +40,10 @@ struct tensor_renaming {
     const char *gguf, *checkpoint;
 };
 
-void configure_names(struct model_config *config, const struct tensor_renaming *names, size_t count);
+void configure_names(struct model_config *cfg, const struct tensor_renaming *names, size_t count);
 
 /* Reads the counts of experts, and so makes the layers MoE. Call the next two after it. */
-void configure_experts(struct settings *meta, struct model_config *config, uint32_t intermediate_size);
+void configure_experts(struct settings *meta, struct model_config *cfg, uint32_t intermediate_size);
 void configure_sigmoid_router(struct settings *meta, struct moe_config *moe);
 void configure_shared_experts(struct settings *meta, struct moe_config *moe);
 uint32_t moe_intermediate_size_of(struct settings *meta);
@@ -51,17 +51,16 @@ uint32_t moe_intermediate_size_of(struct settings *meta);
 /* Fails if config.json has no RoPE scaling. For these families transformers would assume one. */
 void require_rope_scaling(struct settings *meta);
 /* Fails, and returns false, unless the list under `key`, of this length, has an entry for each layer. */
-bool require_layer_list(struct settings *meta, const struct model_config *config, const char *key,
+bool require_layer_list(struct settings *meta, const struct model_config *cfg, const char *key,
                         size_t length);
 
 bool layer_has_tensor(const struct settings *meta, uint32_t layer, const char *gguf_name);
 
 /* Whether the layer at meta->layer is of `type` and not "full_attention", by `layer_types` or GGUF's list of
  * sliding layers. With no list, every `period`th layer has full attention. Other types are refused. */
-bool layer_has_type(struct settings *meta, const struct model_config *config, const char *type,
-                    uint32_t period);
+bool layer_has_type(struct settings *meta, const struct model_config *cfg, const char *type, uint32_t period);
 
 /* Gives a layer the model's sliding window. The second is a configure_layer that does so if there is one. */
-void layer_slide(struct settings *meta, const struct model_config *config, struct layer_config *layer);
-void layer_slide_if_windowed(struct settings *meta, const struct model_config *config,
+void layer_slide(struct settings *meta, const struct model_config *cfg, struct layer_config *layer);
+void layer_slide_if_windowed(struct settings *meta, const struct model_config *cfg,
                              struct layer_config *layer);

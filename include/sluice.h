@@ -4,8 +4,8 @@
  * it is small and any thread may use it. An sl_engine runs a model within a memory budget; one thread uses it
  * at a time. An sl_server puts both behind HTTP.
  *
- * sluice_chat.h adds conversations and shared passes, sluice_discovery.h the models and the speed of this
- * machine, and sluice_text.h the decoding of text files.
+ * sluice_chat.h adds conversations and batching, sluice_batch.h the ids and hashes of batch results,
+ * sluice_discovery.h the models and the speed of this machine, and sluice_text.h the decoding of text files.
  *
  * A function that can fail returns false or NULL and fills in the sl_error. The library never prints or
  * exits. Text is UTF-8.
@@ -38,7 +38,7 @@ typedef enum sl_status {
     SL_ERROR_ARGUMENT,    /* the caller's input is wrong */
     SL_ERROR_NOT_FOUND,   /* no such file or repository */
     SL_ERROR_FORMAT,      /* a model file is damaged or is something else */
-    SL_ERROR_UNSUPPORTED, /* a sound file that needs something Sluice lacks */
+    SL_ERROR_UNSUPPORTED, /* a valid file that needs something Sluice lacks */
     SL_ERROR_TEMPLATE,    /* the chat template failed or refused the conversation */
     SL_ERROR_BUDGET,      /* the work does not fit the budget */
     SL_ERROR_CONTEXT,     /* the prompt does not fit the context window */
@@ -93,7 +93,8 @@ char *sl_pull(const char *name, const sl_observer *observer, sl_error *error);
 sl_model *sl_model_open(const char *name, const sl_observer *observer, sl_error *error);
 void sl_model_close(sl_model *model);
 
-/* Opens a small model, or a head that was trained for one target. A head serves for nothing but drafting. */
+/* Opens a drafter for speculative decoding: a small model, or a head that was trained for one target model. A
+ * head cannot run alone. */
 sl_model *sl_drafter_open(const char *name, const sl_observer *observer, sl_error *error);
 
 typedef struct sl_family {
@@ -110,7 +111,7 @@ typedef struct sl_pack_options {
     size_t size;
     const char *quantize; /* the lossy "q8_0" or "q4_k_m"; default: the checkpoint's own type */
     uint32_t threads;     /* default: the cores that the CPU quota allows */
-    bool replace;         /* a GGUF file that is at the path; any other file is always spared */
+    bool replace;         /* overwrite a GGUF file at the path; other files are never overwritten */
     const sl_observer *observer;
 } sl_pack_options;
 #define SL_PACK_OPTIONS_INIT                                                                                 \
@@ -136,14 +137,14 @@ bool sl_tokenize(const sl_model *model, const char *text, size_t length, unsigne
                  size_t *count, sl_error *error);
 
 /* Render a Jinja chat template, the model's or the given one, with the variables of a JSON object. The caller
- * owns the result, which is terminated and *length bytes long. */
+ * owns the result, which is NUL-terminated and *length bytes long. */
 char *sl_model_render(const sl_model *model, const char *variables_json, size_t *length, sl_error *error);
 char *sl_template_render(const char *source, const char *variables_json, size_t *length, sl_error *error);
 
 /* Engines */
 
-/* An engine is a session (sluice_chat.h) that runs one request at a time and keeps no prefixes. Every call on
- * a session takes one too. */
+/* An engine is a session (sluice_chat.h) that runs one request at a time and has no prefix cache. Every call
+ * that takes a session also takes an engine. */
 typedef struct sl_session sl_engine;
 
 #define SL_OFF (-1)
@@ -160,18 +161,19 @@ typedef struct sl_engine_options {
     const char *io;          /* "uring", "threads", "uring-buffered" or "threads-buffered" */
     uint64_t read_limit;     /* bytes a second from the disk; default: no limit */
     uint32_t kv_bits;        /* 16, the default, or the lossy 8 or 4 */
-    uint64_t kv_budget;      /* most bytes of keys and values in memory; older ones go to disk */
+    uint64_t kv_budget;      /* most bytes of KV cache in memory; older pages go to disk */
     const sl_observer *observer;
 
-    /* Speculation. By default each pass verifies as many drafted tokens as pay, which may be none. */
+    /* Speculative decoding. By default each pass verifies as many drafted tokens as pay, which may be none.
+     */
     const char *mode;        /* "auto", "baseline", "lookup", "draft", "dspark", "dflash", "eagle" or "mtp" */
     const sl_model *drafter; /* a head, or a small model with the same tokenizer; must outlive the engine */
     int32_t max_draft; /* pins the drafted tokens a pass, up to 64, or with `tree` their depth; or SL_OFF */
     int32_t tree;      /* pins the drafted tokens a pass, up to 128; SL_OFF allows only chains */
-    uint32_t accept_top_k;      /* above 1, lossy: accepts a draft that is among the model's best so many */
-    bool no_lookup_drafts;      /* draft nothing by copying from the context */
+    uint32_t accept_top_k;      /* above 1, lossy: accepts a drafted token from the model's top k */
+    bool no_lookup_drafts;      /* no n-gram drafts from the context */
     uint32_t drafter_window;    /* the latest tokens that a head reads; default: 4096 */
-    float confidence_threshold; /* a DSpark head guesses no further where its confidence is below this */
+    float confidence_threshold; /* a DSpark head stops drafting below this confidence */
 
     const char *device; /* "cpu", "cuda", or the default "auto", which takes a GPU where that is faster */
     /* Bytes of the GPU's memory, the driver's own included; default: most of what is free. */
@@ -182,25 +184,25 @@ typedef struct sl_engine_options {
         .size = sizeof(sl_engine_options)                                                                    \
     }
 
-/* Opens the head that is published for a well-known model, going by its name, or sets *drafter to NULL. A
- * mode that names a kind of head downloads it. "auto" takes one only from the cache, and else tells the
- * observer what it would download. Sluice then does without a head that does not suit the model or the
- * budget. */
+/* Opens the head that is published for a well-known model, going by the model's name, or sets *drafter to
+ * NULL. A mode that names a kind of head downloads it. "auto" takes a head only from the cache, and otherwise
+ * tells the observer what it would download. An engine drops a head from "auto" that does not suit the model
+ * or the budget. */
 bool sl_drafter_find(const sl_model *model, const sl_engine_options *options, sl_model **drafter,
                      sl_error *error);
 
 typedef struct sl_gpu {
     const char *name;
     uint64_t memory, free_memory;
-    uint32_t major, minor; /* its compute capability */
+    uint32_t major, minor; /* compute capability */
     double link;           /* bytes a second from the host's memory */
 } sl_gpu;
 
 /* The GPU that an engine would use. Without one, the error says why. The caller owns the result. */
 sl_gpu *sl_gpu_probe(sl_error *error);
 
-/* Where the bytes of a budget go while `tokens` tokens are held. On a GPU, the budgets and the shares are of
- * its memory. */
+/* Where the bytes of a budget go while `tokens` tokens are held. On a GPU, the budgets and their parts are of
+ * the GPU's memory. */
 typedef struct sl_plan {
     const char *family;
     uint32_t layers, experts, active_experts, context_window;
@@ -210,16 +212,16 @@ typedef struct sl_plan {
     uint64_t resident_budget; /* the least with which no weight is read twice */
     /* The model's weights: used on every pass, used when routed to, and read a row at a time. */
     uint64_t dense_bytes, expert_bytes, embedding_bytes;
-    /* The shares, which add up to the budget. */
+    /* The parts of the budget, which add up to it. */
     uint64_t runtime, text, scratch, state, kept, ring, expert_cache, unused;
     uint64_t streamed_bytes;  /* dense weights read again on every pass */
-    uint64_t drafter;         /* one more share; the context of a trained head is part of `state` */
+    uint64_t drafter;         /* one more part; the context of a trained head is in `state` */
     uint32_t draft_size;      /* the most drafted tokens that a pass has room for */
     const char *drafter_mode; /* the mode that names its kind, or NULL for no drafter */
     const char *device;       /* "cpu" or "cuda" */
     /* Beside a GPU, and otherwise zero: the host's budget, and what it holds of the weights that stream. */
     uint64_t host_budget, smallest_host_budget, host_kept, host_expert_cache, host_embeddings;
-    double link; /* bytes a second from there to the GPU */
+    double link; /* bytes a second from the host to the GPU */
 } sl_plan;
 
 /* Reads no weights, but for a few rows of a trained head's. Zero tokens means a short conversation. The
@@ -235,16 +237,16 @@ void sl_engine_close(sl_engine *engine);
 
 /* A sampling field left at SL_MODEL_DEFAULT takes the value that the model ships, if any. */
 #define SL_MODEL_DEFAULT (-1)
-/* The same for presence_penalty and frequency_penalty, of which -1 is a value. */
+/* SL_MODEL_DEFAULT for presence_penalty and frequency_penalty, where -1 is a valid value. */
 #define SL_MODEL_PENALTY (-1000)
 
-/* One pass of the model after the first token. */
+/* One decoding pass, as one request saw it. */
 typedef struct sl_pass {
     uint32_t rows, tokens;             /* one more than were drafted, and one more than were accepted */
-    uint32_t context;                  /* tokens before it */
+    uint32_t context;                  /* tokens before the pass */
     uint32_t draft_steps;              /* passes of the drafter */
     double seconds, disk_wait_seconds; /* on a GPU, waiting for the link counts too */
-    double draft_seconds, draft_step_seconds; /* before it: in all, and without loading or catching up */
+    double draft_seconds, draft_step_seconds; /* drafting: in all, and without loading or prefill */
     uint64_t bytes_read;
 } sl_pass;
 
@@ -262,7 +264,7 @@ typedef struct sl_request {
     float repetition_penalty; /* 1: off; it covers the prompt too */
     /* From -2 to 2, for tokens of the reply. */
     float presence_penalty, frequency_penalty;
-    uint64_t seed;           /* 0 is one like any other */
+    uint64_t seed;           /* 0 is a seed like any other */
     const char *const *stop; /* the answer ends before the first of these */
     size_t stop_count;
     /* Each may be NULL, and returns false to end the generation. Text comes in whole characters, and is the
@@ -290,7 +292,7 @@ typedef enum sl_finish {
     SL_FINISH_CANCELLED,
 } sl_finish;
 
-/* What products and attention did. */
+/* The work of matmuls and attention. */
 typedef struct sl_work {
     uint64_t memory_bytes; /* of weights, keys and values, counted once a pass */
     uint64_t integer_multiply_adds, float_multiply_adds;
@@ -313,12 +315,12 @@ typedef struct sl_result {
     double draft_seconds;  /* part of decode_seconds */
     double plain_seconds;  /* what decoding would have taken without speculation: the cost model's estimate */
     uint32_t accept_top_k; /* above 1, the text is not the model's own */
-    size_t cached_tokens;  /* of the prompt, that a server's prefix cache had */
+    size_t cached_tokens;  /* prompt tokens that came from the prefix cache */
     uint64_t gpu_budget;   /* zero on the CPU */
 } sl_result;
 
 /* The result is valid until the next call on the engine. After a failure the engine is still usable. A reply
- * that the budget cut short is a failure, and a callback that ends the generation is none. */
+ * that the budget cut short is a failure. One that a callback ended is not. */
 const sl_result *sl_generate(sl_engine *engine, const sl_request *request, sl_error *error);
 
 /* The machine's limits. A pass cannot be faster than the slowest of its reads, its memory traffic and its
@@ -326,13 +328,14 @@ const sl_result *sl_generate(sl_engine *engine, const sl_request *request, sl_er
 
 typedef struct sl_ceilings {
     double disk, memory; /* bytes a second */
-    /* A second: the best that the kernel set reaches on data in the caches, and not the CPU's paper peak. */
+    /* Per second: the best that the kernels reach on data in the CPU's caches, and not the theoretical peak.
+     */
     double integer_multiply_adds, float_multiply_adds;
     uint64_t memory_span; /* bytes that `memory` was measured over; the caches flatter a short span */
     uint64_t budget;
     uint32_t threads;
     const char *kernels, *io;
-    double link; /* bytes a second to a GPU, whose memory and arithmetic the others then are; or zero */
+    double link; /* bytes a second to a GPU, or zero; with a GPU, memory and arithmetic are the GPU's */
 } sl_ceilings;
 
 /* Takes about `seconds`, and honours the options' budget, threads, kernels, io, read_limit, device and
@@ -357,11 +360,11 @@ double sl_share(const sl_ceilings *ceilings, const sl_result *result, sl_stage s
 /* The limit that binds, which is the one with the largest share; SL_LIMIT_NONE if the stage did nothing. */
 sl_limit sl_verdict(const sl_ceilings *ceilings, const sl_result *result, sl_stage stage, double *share);
 
-/* The HTTP server. Any thread may use it, and it calls the observer from its own, one call at a time. */
+/* The HTTP server. Any thread may use it. It calls the observer from its own threads, one call at a time. */
 
 typedef struct sl_server sl_server;
 
-/* But for the port and the queue, zero or NULL chooses the default. Strings must outlive the server. */
+/* Zero or NULL chooses the default, except for the port and max_queue. Strings must outlive the server. */
 typedef struct sl_server_options {
     size_t size;
     const char *host; /* default: 127.0.0.1 */
@@ -389,15 +392,16 @@ typedef struct sl_server_options {
         .size = sizeof(sl_server_options), .port = 8080, .max_queue = 32                                     \
     }
 
-/* It listens at once, with no model. `engine` is for the models to come, but for its drafter. */
+/* Starts listening at once, with no model. `engine` applies to every model loaded later, except for its
+ * drafter. */
 sl_server *sl_server_start(const sl_server_options *options, const sl_engine_options *engine,
                            sl_error *error);
 const char *sl_server_url(const sl_server *server);
 
-/* Replaces its model, by name. `drafter` may be NULL. */
+/* Loads a model by name, in place of the server's present one. `drafter` may be NULL. */
 bool sl_server_load(sl_server *server, const char *model, const char *drafter, sl_error *error);
 
-/* Refuses requests from now on, and waits up to `seconds`. True once those that it had are answered. */
+/* Refuses new requests, and waits up to `seconds`. Returns whether all earlier ones are answered. */
 bool sl_server_drain(sl_server *server, double seconds);
 
 /* Cancels whatever is left. */

@@ -1,8 +1,8 @@
 /* Conversations, and many requests at once.
  *
- * An sl_session is an engine that remembers what it has computed and runs requests in shared passes. Neither
- * changes a reply. The caller keeps the conversation and hands all of it over with each turn, and the session
- * works out what it can reuse. One thread uses a session at a time, and not from within its callbacks. */
+ * An sl_session is an engine with a prefix cache and continuous batching. Neither changes a reply. The caller
+ * keeps the conversation and hands all of it over with each turn, and the session works out what it can
+ * reuse. One thread uses a session at a time, and not from within its callbacks. */
 #ifndef SLUICE_CHAT_H
 #define SLUICE_CHAT_H
 
@@ -53,7 +53,8 @@ typedef struct sl_turn {
     const sl_message *history;
     size_t history_count;
     const char *reasoning_effort; /* "none", "minimal", "low", "medium", "high", "xhigh", "max" or NULL */
-    /* As the request's callbacks, and with its context. Without the second, the engine's observer is told. */
+    /* Like the request's callbacks, and with its context. Without on_progress, the engine's observer is told.
+     */
     bool (*on_reasoning)(void *context, const char *text, size_t length);
     bool (*on_progress)(void *context, const sl_progress *progress);
 } sl_turn;
@@ -62,38 +63,37 @@ typedef struct sl_turn {
         .size = sizeof(sl_turn)                                                                              \
     }
 
-/* It is valid until the session gives the next one, or is closed. */
+/* A reply is valid until the session returns the next one, or is closed. */
 typedef struct sl_reply {
-    void *context;           /* the request's */
-    const sl_error *error;   /* NULL unless the turn failed, or the budget cut it short */
-    const sl_result *result; /* its reads and its work are those of whole passes, which others may share */
+    void *context;                /* the request's */
+    const sl_error *error;        /* NULL unless the turn failed, or the budget cut it short */
+    const sl_result *result;      /* its reads and work count whole passes, which other turns may share */
     const char *text, *reasoning; /* terminated, and never NULL */
     size_t text_length, reasoning_length;
     const char *tool_calls; /* a JSON array of objects with `name` and `arguments`, or NULL for none */
     uint64_t seed;
 } sl_reply;
 
-/* Runs one turn to its end. NULL if it failed, after which the session is still usable. One that was
- * cancelled has not. */
+/* Runs one turn to its end. Returns NULL if it failed, after which the session is still usable. A cancelled
+ * turn has not failed. */
 const sl_reply *sl_chat(sl_session *session, const sl_turn *turn, sl_error *error);
 
 /* Queues a turn. It runs passes only if the turns under way hold memory that it needs. */
 bool sl_session_submit(sl_session *session, const sl_turn *turn, sl_error *error);
 
-/* The same for a line of an OpenAI batch file: a JSON object with the `url` of one of the server's APIs and
- * the `body` of a request to it. The turn gives the callbacks and the settings that the body leaves out, and
- * none of the conversation. */
+/* Queues a line of an OpenAI batch file: a JSON object with the `url` of one of the server's APIs and the
+ * `body` of a request to it. The turn gives the callbacks and the settings that the body leaves out, but none
+ * of the conversation. */
 bool sl_session_submit_json(sl_session *session, const char *line, size_t length, const sl_turn *turn,
                             sl_error *error);
 
 /* Runs passes until a queued turn has ended, well or not. NULL when there is none left. */
 const sl_reply *sl_session_next(sl_session *session);
 
-/* The bytes of the host's memory that it keeps within: what was asked for, or else what it took by default.
- */
+/* The session's budget of host memory, in bytes: what was asked for, or else the default that it took. */
 uint64_t sl_session_budget(const sl_session *session);
 
-/* Leaves the caller this much of the budget, in place of what it had. It may run passes, as submitting does.
+/* Leaves the caller this much of the budget, in place of any earlier amount. It may run passes to make room.
  */
 bool sl_session_reserve(sl_session *session, uint64_t bytes, sl_error *error);
 

@@ -15,7 +15,7 @@ extern "C" {
 char *sl_text_decode_as(const void *bytes, size_t size, const char *encoding, const char *name,
                         size_t *length, sl_error *error);
 
-/* The same with no encoding named. The observer is not used, and may be NULL. */
+/* sl_text_decode_as with a NULL encoding. The observer is not used, and may be NULL. */
 char *sl_text_decode(const void *bytes, size_t size, const char *name, size_t *length,
                      const sl_observer *observer, sl_error *error);
 

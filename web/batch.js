@@ -24,7 +24,7 @@ const rows = new Map();
 /** While it runs: {stopper, pace}. */
 let run = null;
 
-/** The state, which styles it, and some words. */
+/** A job's state, which is also its row's class, and the status to show. */
 function stateOf(job, settings) {
   if (batch.running.has(job)) return ["running", batch.running.get(job).progress];
   if (job.error) return ["failed", job.error];
@@ -80,7 +80,10 @@ function rowView(job) {
 function showRows(settings) {
   for (const [job, row] of rows) if (!batch.jobs.includes(job) && rows.delete(job)) row.element.remove();
   for (const job of batch.jobs) {
-    if (!rows.has(job)) $("jobs").append(rows.set(job, rowView(job)).get(job).element);
+    if (!rows.has(job)) {
+      rows.set(job, rowView(job));
+      $("jobs").append(rows.get(job).element);
+    }
     rows.get(job).refresh(settings);
   }
 }
@@ -98,7 +101,8 @@ function show() {
     left,
   );
   update($("batch-summary"), jobs.length ? summary : "No files yet");
-  update($("batch-run"), run ? "Pause" : due ? `Run ${plural(due, "file")}` : "Run");
+  const runLabel = due ? `Run ${plural(due, "file")}` : "Run";
+  update($("batch-run"), run ? "Pause" : runLabel);
   Object.assign($("batch-progress"), { max: jobs.length || 1, value: done + failed, hidden: !jobs.length });
   $("batch-run").disabled = !run && !due;
   $("batch-empty").hidden = jobs.length > 0;

@@ -103,7 +103,7 @@ async function finish(job, settings, signal, onNews) {
   onNews();
 }
 
-/** Runs the jobs that are due, and those that are added meanwhile. It outlasts all its requests. */
+/** Runs the jobs that are due, and those that are added meanwhile. It returns after all its requests. */
 export async function run(settings, signal, onNews) {
   const taken = new Set();
   const next = () => jobs.find((job) => !taken.has(job) && isDue(job, settings));

@@ -23,9 +23,9 @@ const LIMITS = [
 
 function showFigures({ decode, prefill, experts, active_experts, drafter }) {
   const rate = (stage) => number(stage.tokens / stage.s);
-  const guesser = { lookup: "lookup", draft: "a small model" }[drafter] ?? `the ${drafter} head`;
+  const source = { lookup: "lookup", draft: "a small model" }[drafter] ?? `the ${drafter} head`;
   const drafts = drafter
-    ? `${number(decode.accepted)} of ${number(decode.drafted)}, by ${guesser}`
+    ? `${number(decode.accepted)} of ${number(decode.drafted)}, by ${source}`
     : "Speculation is off";
   update(
     $("engine-figures"),
@@ -48,7 +48,7 @@ function showFigures({ decode, prefill, experts, active_experts, drafter }) {
   );
 }
 
-/** For each token of a pass, or of several. */
+/** Where the time of a token went, in one pass or in the sum of several. */
 function timesOf({ tokens, s, draft_s, disk_s, compute_s }, device) {
   return [
     { kind: "compute", label: "Computing", value: compute_s / tokens },
@@ -107,8 +107,8 @@ function showLimits({ decode, prefill, device }, machine) {
     bindingOf(stage) && `${name} are nearest to the ${bindingOf(stage)} limit. `;
   update($("limit-rows"), LIMITS.filter(([limit]) => limit !== "link" || device !== "cpu").map(row));
   const beyond = [decode, prefill].some(({ shares }) => Math.max(...Object.values(shares)) > 1.05);
-  const excuse = beyond && "Above 100%, the machine was slower while it was measured.";
-  update($("limits-verdict"), verdict(decode, "Replies"), verdict(prefill, "Prompts"), excuse);
+  const caveat = beyond && "Above 100%, the machine was slower while it was measured.";
+  update($("limits-verdict"), verdict(decode, "Replies"), verdict(prefill, "Prompts"), caveat);
   update($("machine"), machine && joined(plural(machine.threads, "thread"), machine.kernels, machine.io));
 }
 

@@ -19,7 +19,7 @@ export let health = { state: "connecting", load: null, warnings: [] };
 
 export const onHealth = (listener) => listeners.push(listener);
 
-/** After a request that changes it. */
+/** Asks again at once. Call it after a request that changes the server's state. */
 export const refreshHealth = () => wake();
 
 /** Why no reply can be had now, as children for a paragraph. */
@@ -52,6 +52,7 @@ export async function followHealth() {
     $("status").dataset.state = health.state === "ready" && health.running ? "busy" : health.state;
     update($("status"), make("span", LABELS[health.state] ?? health.model));
     for (const listener of listeners) listener();
-    await Promise.race([woken, sleep(document.hidden ? 30_000 : health.load ? 250 : 1500)]);
+    const visiblePause = health.load ? 250 : 1500;
+    await Promise.race([woken, sleep(document.hidden ? 30_000 : visiblePause)]);
   }
 }

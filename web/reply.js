@@ -1,7 +1,7 @@
 // What is said about a reply, in a chat and in a batch alike.
 import { Pace, duration, joined, number, percent, plural } from "./format.js";
 
-/** Words for each of one reply's progress reports. */
+/** Returns a function that turns each progress report of one reply into a status line. */
 export function narrator() {
   const pace = new Pace();
   return ({ prompt_tokens: total, read, generated }) => {

@@ -38,7 +38,7 @@ def load(
 
 
 class Model:
-    """What `load` returns. Any thread may use it, and requests take their turns."""
+    """What `load` returns. Any thread may use it, and requests run one at a time."""
 
     def __init__(self) -> None:
         self._session = Session()
@@ -98,7 +98,7 @@ class Stream:
             self.close()
 
     def close(self) -> None:
-        """Stops it. The reply has what was written until then."""
+        """Stops generating. The reply has what was written until then."""
         reply = self._call.cancel()
         keep, self._keep = self._keep, None
         if keep and reply:

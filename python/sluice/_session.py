@@ -172,7 +172,10 @@ class Session:
         names = [native.terminated("a model's name", os.fspath(path)) for path in (name, drafter or "")]
         if budget is not None:
             total = bytes_of("budget", budget)
-            own = resident_bytes() if held is None else 0 if held == 0 else bytes_of("held", held)
+            if held is None:
+                own = resident_bytes()
+            else:
+                own = 0 if held == 0 else bytes_of("held", held)
             self._held = math.ceil(own / MIB) * MIB
             if total <= self._held:
                 raise Error(

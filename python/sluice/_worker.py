@@ -35,7 +35,7 @@ class Call(Generic[T]):
         self._events.put(None)
 
     def post(self, event: Event) -> bool:
-        """Whether to go on."""
+        """Queues an event, and returns whether the work should go on."""
         self._events.put(event)
         return not self.cancelled
 

@@ -18,7 +18,7 @@
 enum {
     /* For each byte of a line: our copy, json-c's string, and its parser's growing copy of that. */
     TEXT_COPIES = 4,
-    MAX_ID_BYTES = MIB,
+    ID_PARSING_BYTES = MIB,   /* the most that finding a line's id may take */
     CATALOG_BYTES = 16 * MIB, /* for the headers of a model that a line names */
 };
 
@@ -57,7 +57,7 @@ static char *id_by_scanning(struct text_span line, const char *name, sl_error *e
         error_set(error, SL_ERROR_FORMAT, "%s is not a JSON object; correct or replace it", name);
     else if (!id.start)
         return string_format(error, "null");
-    else if (parsing_bytes(id) > MAX_ID_BYTES)
+    else if (parsing_bytes(id) > ID_PARSING_BYTES)
         error_set(error, SL_ERROR_ARGUMENT, "%s has a custom_id of %zu bytes; give a short string", name,
                   span_length(id));
     else
@@ -69,8 +69,8 @@ static char *id_by_scanning(struct text_span line, const char *name, sl_error *e
 char *sl_batch_line_id(const char *line, size_t length, const char *name, sl_error *error)
 {
     struct text_span text = {line, line + length};
-    return parsing_bytes(text) <= MAX_ID_BYTES ? id_by_parsing(text, name, error)
-                                               : id_by_scanning(text, name, error);
+    return parsing_bytes(text) <= ID_PARSING_BYTES ? id_by_parsing(text, name, error)
+                                                   : id_by_scanning(text, name, error);
 }
 
 /* A line's request */

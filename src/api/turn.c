@@ -7,12 +7,13 @@
 
 /* The reply */
 
-static bool pass_on(struct turn *turn, enum part_kind kind, const char *text, size_t length)
+static bool deliver(struct turn *turn, enum part_kind kind, const char *text, size_t length)
 {
     const sl_request *params = &turn->task.params;
-    bool reasons = kind == PART_REASONING;
-    bool (*callback)(void *, const char *, size_t) = reasons ? turn->given.on_reasoning : params->on_text;
-    return string_append(reasons ? &turn->reasoning : &turn->text, text, length, &turn->output_error) &&
+    bool is_reasoning = kind == PART_REASONING;
+    bool (*callback)(void *, const char *, size_t) =
+        is_reasoning ? turn->given.on_reasoning : params->on_text;
+    return string_append(is_reasoning ? &turn->reasoning : &turn->text, text, length, &turn->output_error) &&
            (!callback || turn->session->closing || callback(params->context, text, length));
 }
 
@@ -35,7 +36,7 @@ static bool on_output(void *context)
         size_t seen = turn->part_seen;
         turn->part_seen = part->text.count;
         if (part->kind != PART_CALL && part->text.count > seen)
-            wanted &= pass_on(turn, part->kind, part->text.items + seen, part->text.count - seen);
+            wanted &= deliver(turn, part->kind, part->text.items + seen, part->text.count - seen);
         if (part->kind == PART_CALL && part->state == PART_DONE)
             keep_call(turn, part);
         if (part->state == PART_OPEN)
@@ -112,15 +113,16 @@ static bool prepare(struct turn *turn, sl_error *error)
 {
     sl_session *session = turn->session;
     struct task_memory estimate = task_estimate(&turn->task, session->model);
-    uint64_t work = sizeof *turn + estimate.objects + estimate.text;
-    if (!session_hold(session, work, error))
+    uint64_t bytes = sizeof *turn + estimate.objects + estimate.text;
+    if (!session_hold(session, bytes, error))
         return FAIL(error, SL_ERROR_BUDGET,
                     "the prompt takes %s to tokenize, and the budget of %s has no room for that; shorten the "
                     "prompt or raise the budget",
-                    size_text(work).text, size_text(sl_session_budget(session)).text);
+                    size_text(bytes).text, size_text(sl_session_budget(session)).text);
     bool ok = task_prepare(&turn->task, session, error);
-    turn->held = MIN(work, sizeof *turn + task_prepared_bytes(&turn->task));
-    session_release(session, work - turn->held);
+    if (ok)
+        turn->held = MIN(bytes, sizeof *turn + task_prepared_bytes(&turn->task));
+    session_release(session, bytes - turn->held);
     return ok;
 }
 
@@ -189,7 +191,7 @@ enum {
     DEFAULT_BATCH = 32,
     /* Set aside from the start, so that a short turn which the plan admits is sure to fit. */
     ALLOWANCE = 2 * MIB,
-    CACHE_BYTES = PREFIX_CACHE_BYTES - PREFIX_DISK_BYTES, /* it keeps nothing on disk */
+    CACHE_BYTES = PREFIX_CACHE_BYTES - PREFIX_DISK_BYTES, /* a library's session keeps no prefixes on disk */
 };
 
 /* Starts the watcher of a session, which may be NULL, or else frees it. */
@@ -213,9 +215,9 @@ sl_engine *sl_engine_open(const sl_model *model, const sl_engine_options *option
 sl_session *sl_session_open(const sl_model *model, const sl_engine_options *engine,
                             const sl_session_options *options, sl_error *error)
 {
-    struct session_settings settings = {.max_batch = options && options->max_batch ? options->max_batch
-                                                                                   : DEFAULT_BATCH,
-                                        .prefix_cache = !options || !options->no_prefix_cache};
+    sl_session_options given = options ? *options : (sl_session_options){0};
+    struct session_settings settings = {.max_batch = given.max_batch ? given.max_batch : DEFAULT_BATCH,
+                                        .prefix_cache = !given.no_prefix_cache};
     if (settings.max_batch > SESSION_BATCH_LIMIT) {
         error_set(error, SL_ERROR_ARGUMENT, "a batch of %u is too large; give at most %d", settings.max_batch,
                   SESSION_BATCH_LIMIT);

@@ -94,7 +94,6 @@ void handle_init(struct request_handle *handle)
 bool handle_submit(struct request_handle *handle, struct http_error *failure)
 {
     struct worker *worker = handle->worker;
-
     size_t limit = (size_t)worker->options->max_batch + worker->options->max_queue;
     pthread_mutex_lock(&worker->lock);
     handle->submitted = worker->tickets < limit;

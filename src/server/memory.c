@@ -65,9 +65,9 @@ struct reply_needs {
 static struct reply_needs needs_of(const struct request_handle *handle)
 {
     struct task_state state = task_state(&handle->task);
+    size_t text_bytes = MAX(state.parser->input.count, handle->transcript.bytes);
     struct reply_needs needs = {.text =
-                                    TEXT_COPIES * MAX(state.parser->input.count, handle->transcript.bytes) +
-                                    2 * sizeof(sl_token) * state.token_capacity};
+                                    TEXT_COPIES * text_bytes + 2 * sizeof(sl_token) * state.token_capacity};
     if (handle->api->top_logprobs < 0)
         return needs;
     size_t written_at_once = handle->keeps_logprobs ? state.token_count : SLICE_LOGPROBS;

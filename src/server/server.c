@@ -1,4 +1,4 @@
-/* The server's part of sluice.h. */
+/* The public calls on a server. */
 #include "server/server.h"
 
 #include "base/os/os.h"
@@ -7,7 +7,7 @@
 #include <stdlib.h>
 
 enum {
-    CONNECTION_BYTES = 96 * KIB, /* its buffer, the touched part of its stack, and its socket's buffers */
+    CONNECTION_BYTES = 96 * KIB, /* a connection's buffer, touched stack and socket buffers */
     QUEUE_LIMIT = 4096,
 };
 

@@ -76,7 +76,7 @@ static void swap_model(struct worker *worker, struct model_change *change)
 static void carry_out(struct worker *worker, struct model_change *change)
 {
     if (worker->load_cancelled || worker->closing)
-        error_set(change->error, SL_ERROR_CANCELLED, "cancelled");
+        (void)FAIL_CANCELLED(change->error);
     else
         swap_model(worker, change);
     change->done = true;

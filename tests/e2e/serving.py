@@ -31,7 +31,7 @@ HEALTH = b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"
 
 
 def body_for(path, text, limit=None, offered=TOOLS, **more):
-    """The user's one message, and the usual tools, in a route's dialect."""
+    """The user's one message, and the usual tools, in the form of a route's API."""
     messages = [{"role": "user", "content": text}]
     forms = {
         COMPLETIONS: {"prompt": text},

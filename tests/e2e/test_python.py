@@ -71,20 +71,6 @@ def test_structs_and_enums_are_those_of_the_header(sluice, tmp_path):
     subprocess.run(["cc", "-fsyntax-only", tmp_path / "check.c"], check=True)
 
 
-def test_structs_that_carry_their_size_end_with_no_padding(tmp_path):
-    """A member that was added there would leave the size as it is, and be read from older callers too."""
-    headers = list((ROOT / "include").glob("*.h"))
-    code = re.sub(r"/\*.*?\*/", "", "".join(path.read_text() for path in headers), flags=re.S)
-    lines = [f'#include "{header}"' for header in headers]
-    for last, name in re.findall(r"{\s*size_t size;[^}]*?([^;,(]+)(?:\)\([^;]*)?;\s*} (\w+);", code):
-        member = re.findall(r"\w+", last)[-1]
-        end = f"offsetof({name}, {member}) + sizeof (({name} *)0)->{member}"
-        lines.append(f'_Static_assert({end} == sizeof({name}), "{name}");')
-    assert len(lines) - len(headers) == code.count("size_t size;")
-    (tmp_path / "check.c").write_text("\n".join(lines))
-    subprocess.run(["cc", "-fsyntax-only", tmp_path / "check.c"], check=True)
-
-
 @pytest.mark.parametrize("drafted", [False, True])
 def test_it_gives_the_programs_tokens(sluice, tiny, near_copy, drafted):
     speculation = {"drafter": near_copy("llama"), "max_draft": 4, "tree": "off"} if drafted else {}

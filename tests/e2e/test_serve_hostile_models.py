@@ -16,7 +16,7 @@ GREEDY_TEMPLATE = """
 {%- endif %}<|im_start|>{{ said }}"""
 
 
-def test_a_template_gets_what_the_share_has_and_no_more(tmp_path):
+def test_a_template_gets_what_the_request_memory_has_and_no_more(tmp_path):
     with serve(scripted.write_model(tmp_path, {}, GREEDY_TEMPLATE), "--budget", "256M") as server:
         server.reply(CHAT, body_for(CHAT, "hi", 1, tools=[]))
         before = server.metric("peak_rss_bytes")

@@ -118,7 +118,7 @@ def test_long_conversations_take_memory_in_proportion(scripted_model, path):
     if sys.platform != "linux" or sanitized():
         pytest.skip("needs /proc, and memory that is the program's own")
     if os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 20 << 30:
-        pytest.skip("the budget would be lowered, and the requests' share with it")
+        pytest.skip("the budget would be lowered, and the request memory with it")
     assert memory_for(10_000, 2000, "20G") < 15 * memory_for(1000, 200, "2G") < 15 * 32
 
 
@@ -134,7 +134,7 @@ GREEDY = {
 }
 
 
-def test_no_request_takes_more_than_the_share(scripted_model):
+def test_no_request_takes_more_than_the_request_memory(scripted_model):
     with serve(scripted_model, "--budget", "256M") as server:
         server.reply(CHAT, HI)
         before = server.metric("peak_rss_bytes")
@@ -144,7 +144,7 @@ def test_no_request_takes_more_than_the_share(scripted_model):
         server.reply(CHAT, HI)
 
 
-def test_a_share_that_others_hold_is_busy_until_they_leave(server):
+def test_request_memory_that_others_hold_is_busy_until_they_leave(server):
     large = HI | {"padding": "x" * 1_000_000}
     with connect(server) as one, connect(server) as other:
         for upload in one, other:
@@ -159,7 +159,7 @@ def test_a_share_that_others_hold_is_busy_until_they_leave(server):
     ids=["a reply", "a stream", "a refusal"],
 )
 def test_a_request_that_is_answered_is_not_in_the_way_of_the_next(scripted_model, objects, stream, end):
-    """The next lacks only its last byte, and needs most of the share to find that it is too large."""
+    """The next lacks only its last byte, and needs most of the request memory to find that it is too large."""
 
     def padded(objects):
         body = json.dumps(HI | {"stream": stream, "padding": [{}] * objects}).encode()
@@ -200,7 +200,7 @@ def test_a_request_that_trickles_is_cut_and_one_that_keeps_coming_is_not(scripte
         assert list(pool.map(lambda case: send_slowly(*case), cases)) == [None] * 4 + [200]
 
 
-def test_a_download_borrows_its_memory(scripted_model, empty_hub, tmp_path):
+def test_a_download_takes_its_memory_from_the_weights(scripted_model, empty_hub, tmp_path):
     def other():
         return server.reply("/engine")["memory"]["other"]
 
@@ -225,8 +225,8 @@ def test_a_download_borrows_its_memory(scripted_model, empty_hub, tmp_path):
         eventually(lambda: other() == before)
 
 
-def test_a_loan_leaves_room_for_requests(scripted_model, empty_hub, tmp_path):
-    """A plan borrows what it can, and here it keeps that while it waits for the hub."""
+def test_admin_memory_leaves_room_for_requests(scripted_model, empty_hub, tmp_path):
+    """A plan takes all the admin memory that it can, and here keeps it while it waits for the hub."""
     asked, may_go_on = threading.Event(), threading.Event()
     empty_hub.files = {"m.gguf": b"weights"}
     empty_hub.faults = [lambda handler, _: (asked.set(), may_go_on.wait(60), handler.answer(404))]

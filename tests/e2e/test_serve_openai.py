@@ -80,7 +80,7 @@ class TestChat:
         )
         assert usage.total_tokens == usage.prompt_tokens + usage.completion_tokens
 
-    def test_the_reply_is_valid_and_has_its_figures(self, server):
+    def test_the_reply_is_valid_and_has_its_statistics(self, server):
         reply = server.reply(CHAT, body_for(CHAT, "@weather"))
         ChatCompletion.model_validate(reply)
         figures = reply["x_sluice"]

@@ -145,7 +145,7 @@ def planner(saved, tmp_path_factory):
         yield server
 
 
-def test_local_models_are_listed_with_their_faults(planner):
+def test_local_models_are_listed_with_their_problems(planner):
     models = {model["name"].split("/")[-1]: model for model in planner.reply("/admin/models")["models"]}
     assert (models["sparse"]["family"], models["sparse"]["problem"]) == ("qwen3_moe", None)
     assert next(model for name, model in models.items() if "cut" in name)["problem"]

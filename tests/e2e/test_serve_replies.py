@@ -21,7 +21,7 @@ def chosen(choices):
 
 @pytest.fixture(scope="module")
 def tight(scripted_model):
-    """Its weights have next to nothing to lend, so replies have little but the share of 11M."""
+    """Its weights have next to no room to give, so replies have little but the 11M of request memory."""
     budget = plan(scripted_model, "--tokens", 6000)["smallest_budget"] + (22 << 20)
     with serve(scripted_model, "--budget", f"{budget}B") as server:
         yield server
@@ -33,7 +33,7 @@ def test_whole_replies_that_fit_one_at_a_time_all_come(tight):
     assert [len(chosen(reply["choices"])) for reply in replies] == [1000] * 4
 
 
-def test_a_whole_reply_borrows_what_the_share_lacks(server):
+def test_a_whole_reply_takes_from_the_weights_what_the_request_memory_lacks(server):
     before = server.reply("/engine")["memory"]["other"]
     assert len(chosen(server.reply(CHAT, scored(2500))["choices"])) == 2500
     eventually(lambda: server.reply("/engine")["memory"]["other"] == before)

@@ -120,7 +120,7 @@ def test_with_other_keys_and_values(case, tmp_path, flags):
 
 def test_when_replies_outgrow_the_budget_the_youngest_waits(saved):
     model, prompts = saved("dense-narrow", "BF16"), [prompt_of(n) for n in (5, 6, 7)]
-    # The server's own share, and room for three short replies or one long one.
+    # The server's own part of the budget, and room for three short replies or one long one.
     budget = plan(model, "--tokens", 700)["smallest_budget"] + (21 << 20)
     with serve(model, "--budget", f"{budget}B", "--mode", "baseline", "--no-prefix-cache") as server:
         replies, _ = together(server, prompts, 640)

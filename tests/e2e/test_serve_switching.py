@@ -45,7 +45,7 @@ def listed(server):
     return {model["id"]: model.get("context_length") for model in server.reply("/v1/models")["data"]}
 
 
-def test_the_list_has_what_can_run_with_the_servers_own_first(aviary):
+def test_the_list_has_what_can_run_with_the_default_model_first(aviary):
     client = openai.OpenAI(base_url=aviary.url + "/v1", api_key="none")
     names = [model.id for model in client.models.list()]
     assert (names[0], sorted(names[1:])) == ("parrot", ["birds/crane", "heron", "stork"])
@@ -63,7 +63,7 @@ def test_each_api_switches(aviary, path):
 
 
 @pytest.mark.parametrize("name", ["parrot", "gpt-4o", None, "../models/heron", "PATH"])
-def test_any_other_name_is_the_servers_own(aviary, home, name):
+def test_any_other_name_is_the_default_model(aviary, home, name):
     said(aviary, "stork")
     assert said(aviary, str(home[0] / "models/heron") if name == "PATH" else name) == (
         "parrot",
@@ -92,7 +92,7 @@ def test_requests_for_several_models_at_once_each_get_theirs(aviary):
     assert replies == [(name, scripted.HELLO if name == "parrot" else f"I am the {name}.") for name in names]
 
 
-def test_a_load_changes_the_servers_own_and_an_empty_server_takes_guests(home):
+def test_a_load_changes_the_default_model_and_an_empty_server_loads_on_demand(home):
     with serve("--no-model", "--budget", "256M", env=home[1]) as server:
         assert "no model" in server.refusal(CHAT, body_for(CHAT, "hi", model="gpt-4o"), status=503)["message"]
         assert said(server, "heron")[1] == "I am the heron."

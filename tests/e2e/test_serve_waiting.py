@@ -129,7 +129,7 @@ def test_health_shows_a_stall(scripted_model):
 
 
 @pytest.mark.parametrize("path", [COMPLETIONS, *CONVERSATIONAL])
-def test_a_failure_in_mid_stream_is_the_dialects_error(large, tmp_path, path):
+def test_a_failure_in_mid_stream_is_the_apis_own_error(large, tmp_path, path):
     model = shutil.copytree(large, tmp_path / "model")
     weights = model / "model.safetensors"
     content = weights.read_bytes()

@@ -53,7 +53,7 @@ static bool is_due(enum fault fault)
     return true;
 }
 
-/* If so, it sets errno. */
+/* Whether this call is to fail, in which case it sets errno. */
 static bool strikes(enum fault fault)
 {
     static const int codes[FAULTS] = {[FAULT_MEMORY] = ENOMEM,

@@ -11,15 +11,16 @@ enum fault {
     FAULT_READ,   /* EIO, with rubbish in the buffer */
     FAULT_WRITE,  /* ENOSPC: writing, syncing, renaming */
     FAULT_SHORT,  /* half of a read or a write */
-    FAULT_SIGNAL, /* EINTR in one */
+    FAULT_SIGNAL, /* EINTR in a read or a write */
     FAULT_KILL,   /* SIGKILL, half way through a write */
     FAULTS
 };
 
-/* Counts from now on, and from one. Unless `period` is zero, it strikes again after every so many calls. */
+/* Makes the `nth` call from now fail, counting from one, and unless `period` is zero every `period` calls
+ * after. */
 void fault_arm(enum fault fault, uint64_t nth, uint64_t period);
 
-/* Ends it if it has struck, and says whether it had. */
+/* Disarms the fault if it has struck, and returns whether it had. */
 bool fault_heal(void);
 
 /* The calls that a fault of this kind could have struck since the last fault_arm. */

@@ -22,7 +22,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { MEMORY_SPREAD = 3, HARMLESS_PERIOD = 7, REPLY = 6, ERRANDS = 3 };
+enum { MEMORY_SPREAD = 3, HARMLESS_PERIOD = 7, REPLY = 6, REQUESTS = 3 };
 
 static const struct {
     const char *name;
@@ -48,7 +48,7 @@ struct trial {
     const sl_model *model;
     bool streams;
     struct rig_options options;
-    struct errand errands[ERRANDS];
+    struct errand errands[REQUESTS];
     char *path;
     struct string expected;
 };
@@ -66,7 +66,7 @@ static bool failed(struct trial *t, const sl_error *error)
     return true;
 }
 
-#define INSIST(t, error, step)                                                                               \
+#define RETRY(t, error, step)                                                                                \
     while (failed(t, (step) ? NULL : (error))) {                                                             \
     }
 
@@ -138,7 +138,7 @@ static void try_kind(struct trial *t, enum fault fault, uint64_t calls, uint64_t
     uint64_t tries = t->failures = 0;
     for (uint64_t start = 1; start <= end; start += stride) {
         uint64_t nth = start + random_next(random) % MAX(MIN(stride, end + 1 - start), 1);
-        for (int turn = 0; turn <= (every && may_last); turn++, tries++) {
+        for (int variant = 0; variant < (every && may_last ? 2 : 1); variant++, tries++) {
             uint64_t period = harmless ? HARMLESS_PERIOD : may_last && (tries + !every * nth) % 2;
             print_message("%s %" PRIu64 "%s\n", faults[fault].name, nth, period ? " and on" : "");
             try_one(t, fault, nth, period);
@@ -176,7 +176,7 @@ static void compose(void *context, struct errand *errands, size_t index)
 }
 
 /* Together, in one batch. Each that fails must name the cause. */
-static const sl_error *run_errands(struct trial *t, struct rig *rig, size_t first, size_t end)
+static const sl_error *run_requests(struct trial *t, struct rig *rig, size_t first, size_t end)
 {
     const sl_error *failure = NULL;
     for (size_t i = first; i < end; i++)
@@ -195,8 +195,8 @@ static void run_engine(struct trial *t, size_t first, size_t end)
 {
     sl_error error;
     struct rig rig;
-    INSIST(t, &error, rig_open(&rig, t->model, &t->options, &error));
-    while (failed(t, run_errands(t, &rig, first, end))) {
+    RETRY(t, &error, rig_open(&rig, t->model, &t->options, &error));
+    while (failed(t, run_requests(t, &rig, first, end))) {
     }
     const struct model *model = rig.engine->model;
     struct residency residency = store_view(model->store).residency;
@@ -205,7 +205,7 @@ static void run_engine(struct trial *t, size_t first, size_t end)
     assert_true(!t->options.engine.kv_budget || model->kv.spill || first);
     /* A fault that failed nothing may still have left something wrong behind. */
     if (fault_heal())
-        assert_null(run_errands(t, &rig, 0, 1));
+        assert_null(run_requests(t, &rig, 0, 1));
     rig_close(&rig);
 }
 
@@ -222,7 +222,6 @@ static void run_engines(struct trial *t)
 static void try_engine(struct stable *stable, struct tiny_recipe recipe, enum rig_drafter drafter,
                        struct rig_options options)
 {
-    options.engine.size = sizeof options.engine;
     options.engine.threads = MAX(options.engine.threads, 1);
     options.engine.drafter = drafter ? stable_model(stable, recipe, drafter) : NULL;
     options.engine.tree = drafter ? 4 : 0;
@@ -237,7 +236,7 @@ static void try_engine(struct stable *stable, struct tiny_recipe recipe, enum ri
                       .streams = recipe.large,
                       .options = options};
     rig_settle(t.model, &t.options);
-    errands_learn(t.model, 16, t.errands, ERRANDS, compose, &recipe);
+    errands_learn(t.model, 16, t.errands, REQUESTS, compose, &recipe);
     try_all(&t);
 }
 
@@ -253,14 +252,14 @@ static void experts_by_threads(void **state)
                (struct rig_options){.engine = {.budget = MIB / 2, .threads = 2, .io = "threads"}});
 }
 
-static void a_recurrence_with_a_draft_model_and_a_shelf(void **state)
+static void a_recurrence_with_a_draft_model_and_a_disk_cache(void **state)
 {
     struct stable *stable = *state;
     try_engine(stable, (struct tiny_recipe){.kind = TINY_RECURRENT}, RIG_DRAFT_MODEL,
                (struct rig_options){{.budget = 8 * MIB, .io = "uring"}, .shelf = stable->shelf});
 }
 
-static void windows_that_spill_with_a_head_and_a_shelf(void **state)
+static void windows_that_spill_with_a_head_and_a_disk_cache(void **state)
 {
     struct stable *stable = *state;
     try_engine(
@@ -275,7 +274,7 @@ static void experts_that_spill_through_the_page_cache_with_a_head(void **state)
 }
 
 /* Costs and speeds are kept like this. A save that goes wrong leaves the earlier one. */
-static void save_a_memo(struct trial *t)
+static void save_a_cache_file(struct trial *t)
 {
     struct cache_file spec = {"costs", "TEST", 1, sizeof(uint64_t[KIB]), 0};
     uint64_t saved[KIB], loaded[KIB];
@@ -283,8 +282,8 @@ static void save_a_memo(struct trial *t)
     for (size_t i = 0; i < KIB; i++)
         saved[i] = i;
     /* Before the save, for what a kill has left, and after it. */
-    for (int turn = first; turn < 2; turn++) {
-        if (turn)
+    for (int step = first ? 1 : 0; step < 2; step++) {
+        if (step)
             cache_file_save(spec, saved);
         assert_true(cache_file_load(spec, loaded) ||
                     (faults[t->fault].cause && fault_heal() && cache_file_load(spec, loaded)));
@@ -292,9 +291,9 @@ static void save_a_memo(struct trial *t)
     }
 }
 
-static void memos(void **state)
+static void cache_files(void **state)
 {
-    try_all(&(struct trial){*state, save_a_memo, .writes = true});
+    try_all(&(struct trial){*state, save_a_cache_file, .writes = true});
 }
 
 /* The public interface */
@@ -324,9 +323,9 @@ static void open_and_generate(struct trial *t)
     sl_engine *engine;
     const sl_result *result;
     sl_request request = usual_request();
-    INSIST(t, &error, model = sl_model_open(t->path, NULL, &error));
-    INSIST(t, &error, engine = sl_engine_open(model, &small_engine, &error));
-    INSIST(t, &error, result = sl_generate(engine, &request, &error));
+    RETRY(t, &error, model = sl_model_open(t->path, NULL, &error));
+    RETRY(t, &error, engine = sl_engine_open(model, &small_engine, &error));
+    RETRY(t, &error, result = sl_generate(engine, &request, &error));
     expect(t, result->tokens, result->count * sizeof *result->tokens);
     sl_engine_close(engine);
     sl_model_close(model);
@@ -391,9 +390,9 @@ static void chat_twice(struct trial *t)
     sl_message history[] = {{sizeof(sl_message), SL_ROLE_USER, .text = "Hi"},
                             {sizeof(sl_message), SL_ROLE_ASSISTANT, "Ho", .reasoning = "Hm"}};
     sl_turn turn = {sizeof turn, &request, history, .history_count = COUNT_OF(history)};
-    INSIST(t, &error, session = sl_session_open(t->model, &small_engine, NULL, &error));
+    RETRY(t, &error, session = sl_session_open(t->model, &small_engine, NULL, &error));
     for (int i = 0; i < 2; i++) {
-        INSIST(t, &error, reply = sl_chat(session, &turn, &error));
+        RETRY(t, &error, reply = sl_chat(session, &turn, &error));
         expect(t, reply->text, reply->text_length);
     }
     sl_session_close(session);
@@ -450,10 +449,10 @@ static void serve_twice(struct trial *t)
     sl_server_options options = {sizeof options, .max_queue = 1, .cache_dir = t->stable->shelf};
     sl_engine_options engine = small_engine;
     engine.budget = 128 * MIB;
-    INSIST(t, &error, server = sl_server_start(&options, &engine, &error));
-    INSIST(t, &error, sl_server_load(server, t->model->catalog->path, NULL, &error));
+    RETRY(t, &error, server = sl_server_start(&options, &engine, &error));
+    RETRY(t, &error, sl_server_load(server, t->model->catalog->path, NULL, &error));
     for (int i = 0; i < 2; i++)
-        INSIST(t, &error, post(t, server, &error));
+        RETRY(t, &error, post(t, server, &error));
     sl_server_close(server);
 }
 
@@ -475,10 +474,10 @@ int main(int count, char **arguments)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_teardown(dense_weights_by_uring, disarm),
         cmocka_unit_test_teardown(experts_by_threads, disarm),
-        cmocka_unit_test_teardown(a_recurrence_with_a_draft_model_and_a_shelf, disarm),
-        cmocka_unit_test_teardown(windows_that_spill_with_a_head_and_a_shelf, disarm),
+        cmocka_unit_test_teardown(a_recurrence_with_a_draft_model_and_a_disk_cache, disarm),
+        cmocka_unit_test_teardown(windows_that_spill_with_a_head_and_a_disk_cache, disarm),
         cmocka_unit_test_teardown(experts_that_spill_through_the_page_cache_with_a_head, disarm),
-        cmocka_unit_test_teardown(memos, disarm),
+        cmocka_unit_test_teardown(cache_files, disarm),
         cmocka_unit_test_teardown(a_checkpoint_from_opening_to_closing, disarm),
         cmocka_unit_test_teardown(a_gguf_file_from_opening_to_closing, disarm),
         cmocka_unit_test_teardown(packing_a_checkpoint, disarm),

@@ -117,9 +117,9 @@ void rig_close(struct rig *rig)
 static bool on_progress(void *context, const sl_progress *progress)
 {
     struct errand *errand = context;
-    if (progress && errand->squeezes && errand->callbacks % 7 == 0)
+    if (progress && errand->withholds_memory && errand->callbacks % 7 == 0)
         ledger_withhold(errand->ledger, 2 * MIB);
-    if (progress && errand->squeezes && errand->callbacks % 17 == 0)
+    if (progress && errand->withholds_memory && errand->callbacks % 17 == 0)
         ledger_restore(errand->ledger, GIB);
     return ++errand->callbacks != errand->patience;
 }
@@ -130,7 +130,7 @@ static bool on_logits(void *context, const float *logits, size_t count)
     uint64_t hash = XXH3_64bits(logits, count * sizeof *logits);
     if (errand->learning)
         errand->hashes[errand->rows] = hash;
-    errand->strayed |= errand->hashes[errand->rows++] != hash;
+    errand->logits_differ |= errand->hashes[errand->rows++] != hash;
     return on_progress(errand, NULL);
 }
 
@@ -158,8 +158,8 @@ void rig_drain(struct rig *rig)
 const sl_error *errand_check(struct errand *errand)
 {
     struct generation *g = &errand->generation;
-    if (errand->strayed)
-        fail_msg("the logits are not the plain engine's");
+    if (errand->logits_differ)
+        fail_msg("the logits are not the baseline's");
     for (size_t i = 0; i < g->tokens.count; i++) {
         if (errand->learning)
             errand->text[errand->prompt_count + i] = g->tokens.items[i];
@@ -180,9 +180,9 @@ void errands_learn(const sl_model *model, uint32_t kv_bits, struct errand *erran
 {
     sl_error error;
     struct rig rig;
-    struct rig_options plain = {
-        {sizeof plain.engine, GIB, .threads = 1, .kv_bits = kv_bits, .mode = "baseline"}, .max_batch = 1};
-    if (!rig_open(&rig, model, &plain, &error)) {
+    struct rig_options baseline = {
+        {sizeof baseline.engine, GIB, .threads = 1, .kv_bits = kv_bits, .mode = "baseline"}, .max_batch = 1};
+    if (!rig_open(&rig, model, &baseline, &error)) {
         assert_ok(false, &error);
         return;
     }

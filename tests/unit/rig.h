@@ -1,4 +1,5 @@
-/* A whole engine on a tiny model, for tests that compare its requests with those of a plain one. */
+/* A whole engine on a tiny model, for tests that compare its output with a baseline engine's: one with no
+ * batching, speculation, prefix cache or shortage of memory. */
 #pragma once
 
 #include "tiny_model.h"
@@ -11,35 +12,35 @@ enum { ERRAND_PROMPT = 400, ERRAND_REPLY = 48 };
 
 enum rig_drafter { RIG_NO_DRAFTER, RIG_DRAFT_MODEL, RIG_DFLASH, RIG_EAGLE, RIG_DRAFTERS };
 
-/* Models that are written and opened when they are first wanted. */
+/* Tiny models, each written and opened when it is first wanted. */
 struct stable {
     void *folder; /* which is also XDG_CACHE_HOME */
     char *shelf;  /* a path in it for the prefix cache */
     sl_model *models[TINY_KINDS][2][RIG_DRAFTERS];
 };
 
-/* Setup and teardown that make *state a stable. */
+/* cmocka setup and teardown that put those in *state. */
 int stable_setup(void **state);
 int stable_teardown(void **state);
 
-/* The target, or for another than RIG_NO_DRAFTER a drafter for it. */
+/* The target model for RIG_NO_DRAFTER, and otherwise a drafter for it. */
 const sl_model *stable_model(struct stable *stable, struct tiny_recipe recipe, enum rig_drafter drafter);
 
-/* A request, and what it gives on an engine that does nothing clever. */
+/* A request, and what it gives on the baseline engine. */
 struct errand {
     sl_request request;
-    sl_token text[ERRAND_PROMPT + ERRAND_REPLY]; /* the prompt, and then that engine's reply */
+    sl_token text[ERRAND_PROMPT + ERRAND_REPLY]; /* the prompt, and then the baseline's reply */
     size_t prompt_count;
-    uint64_t hashes[ERRAND_REPLY]; /* of that engine's logits */
+    uint64_t hashes[ERRAND_REPLY]; /* of the baseline's logits */
 
-    uint32_t patience; /* unless it is zero, the request is cancelled at this callback */
-    bool squeezes;     /* its callbacks take memory from the weights, as a neighbour does in mid-pass */
+    uint32_t patience;     /* unless it is zero, the request is cancelled at this callback */
+    bool withholds_memory; /* its callbacks take memory from the weights, as a neighbour does in mid-pass */
 
-    /* Of its last run. */
+    /* From its last run. */
     struct ledger *ledger;
     struct generation generation;
     uint32_t callbacks, rows;
-    bool learning, strayed;
+    bool learning, logits_differ;
 };
 
 /* Fills in the replies and the hashes. Each prompt may be made of the texts before it, by `compose`. */
@@ -47,8 +48,8 @@ void errands_learn(const sl_model *model, uint32_t kv_bits, struct errand *erran
                    void (*compose)(void *context, struct errand *errands, size_t index), void *context);
 
 struct rig_options {
-    sl_engine_options engine; /* its budgets are what is wanted beyond the least; zero is no KV budget */
-    uint32_t tokens;          /* that the least is for */
+    sl_engine_options engine; /* its budgets are amounts above the smallest; zero is no KV budget */
+    uint32_t tokens;          /* that the smallest budgets must hold */
     uint32_t max_batch;
     bool caches;
     const char *shelf; /* or NULL */
@@ -60,7 +61,7 @@ struct rig {
     uint64_t charged; /* at the start */
 };
 
-/* Turns the options' budgets into whole ones. */
+/* Adds the smallest budgets that run to those of the options. */
 void rig_settle(const sl_model *model, struct rig_options *options);
 
 bool rig_open(struct rig *rig, const sl_model *model, const struct rig_options *options, sl_error *error);
@@ -68,10 +69,10 @@ bool rig_open(struct rig *rig, const sl_model *model, const struct rig_options *
 /* Fails the test unless the ledger is back where it started. */
 void rig_close(struct rig *rig);
 
-/* One that is refused counts as failed. Call errand_check when the engine is done with it. */
+/* A request that is refused counts as failed. Check it when the engine is done with it. */
 void rig_submit(struct rig *rig, struct errand *errand);
 void rig_drain(struct rig *rig);
 
-/* Fails the test unless the run gave the plain engine's bits: all of them, or if it failed or was cancelled,
- * as far as it came. Returns its error, or NULL. */
+/* Fails the test unless the run gave the baseline's logits: all of them, or if it failed or was cancelled, as
+ * far as it came. Returns its error, or NULL. */
 const sl_error *errand_check(struct errand *errand);

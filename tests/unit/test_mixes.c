@@ -1,4 +1,4 @@
-/* Any mix of settings, neighbours, cancellations and cache restores gives a plain engine's bits.
+/* Any mix of settings, neighbours, cancellations and cache restores gives the baseline engine's logits.
  *
  * A seed decides all but the timing. SLUICE_SEEDS=100-199 runs those, and each is printed as it starts. */
 #include "rig.h"
@@ -18,7 +18,7 @@ enum { USUAL_SEEDS = 1 };
 #else
 enum { USUAL_SEEDS = 12 };
 #endif
-enum { ENOUGH_SEEDS = 12, ERRANDS = 6, TEXT_LIMIT = ERRAND_PROMPT + ERRAND_REPLY };
+enum { ENOUGH_SEEDS = 12, REQUESTS = 6, TEXT_LIMIT = ERRAND_PROMPT + ERRAND_REPLY };
 
 /* What the seeds came to exercise. */
 struct tally {
@@ -33,7 +33,7 @@ struct mix {
     uint32_t kv_bits;
     enum rig_drafter drafter;
     struct rig rig;
-    struct errand errands[ERRANDS];
+    struct errand errands[REQUESTS];
 };
 
 static uint32_t below(struct mix *mix, uint64_t limit)
@@ -133,9 +133,12 @@ static void damage_a_page(struct mix *mix)
         int fd = open(path, O_RDWR);
         bool has_it = pread(fd, &byte, 1, place) == 1;
         byte ^= 0x40;
-        assert_true(!has_it || !harm ? unlink(path) == 0
-                    : harm == 1      ? ftruncate(fd, place) == 0
-                                     : pwrite(fd, &byte, 1, place) == 1);
+        if (!has_it || !harm)
+            assert_int_equal(unlink(path), 0);
+        else if (harm == 1)
+            assert_int_equal(ftruncate(fd, place), 0);
+        else
+            assert_int_equal(pwrite(fd, &byte, 1, place), 1);
         close(fd);
         free(path);
         mix->tally->damaged++;
@@ -143,7 +146,7 @@ static void damage_a_page(struct mix *mix)
     names_free(&names);
 }
 
-static void meddle(struct mix *mix)
+static void disturb_engine(struct mix *mix)
 {
     struct engine *engine = mix->rig.engine;
     if (one_in(mix, 8))
@@ -166,18 +169,18 @@ static void count(struct tally *tally, const struct errand *errand)
     tally->accepted += saturating_sub(result->count, result->decode_passes + 1);
 }
 
-/* Each request joins after a while, which may be none or for ever. */
-static void run_errands(struct mix *mix, bool cancels)
+/* Each request joins after some steps: none, a few, or all that the others need. */
+static void run_requests(struct mix *mix, bool cancels)
 {
-    for (struct errand *errand = mix->errands; errand < mix->errands + ERRANDS; errand++) {
+    for (struct errand *errand = mix->errands; errand < mix->errands + REQUESTS; errand++) {
         if (cancels && !errand->patience)
             errand->patience = one_in(mix, 3) ? 1 + below(mix, 80) : 0;
         else if (!errand->patience)
             continue;
         else
             errand->patience = 0;
-        meddle(mix);
-        errand->squeezes = (errand - mix->errands) % 3 == 0;
+        disturb_engine(mix);
+        errand->withholds_memory = (errand - mix->errands) % 3 == 0;
         rig_submit(&mix->rig, errand);
         for (uint32_t steps = PICK(mix, uint32_t, 0, 0, 1, 4, 12, UINT32_MAX);
              steps && mix->rig.engine->scheduler.requests; steps--) {
@@ -190,7 +193,7 @@ static void run_errands(struct mix *mix, bool cancels)
         }
     }
     rig_drain(&mix->rig);
-    for (struct errand *errand = mix->errands; errand < mix->errands + ERRANDS; errand++)
+    for (struct errand *errand = mix->errands; errand < mix->errands + REQUESTS; errand++)
         if (errand->generation.params) {
             const sl_error *failure = errand_check(errand);
             assert_ok(!failure, failure);
@@ -206,11 +209,11 @@ static void run_seed(struct stable *stable, uint64_t seed, struct tally *tally)
     mix.kv_bits = PICK(&mix, uint32_t, 16, 16, 8, 4);
     mix.drafter =
         PICK(&mix, enum rig_drafter, RIG_NO_DRAFTER, RIG_DRAFT_MODEL, RIG_DRAFT_MODEL, RIG_DFLASH, RIG_EAGLE);
-    errands_learn(stable_model(stable, mix.recipe, RIG_NO_DRAFTER), mix.kv_bits, mix.errands, ERRANDS,
+    errands_learn(stable_model(stable, mix.recipe, RIG_NO_DRAFTER), mix.kv_bits, mix.errands, REQUESTS,
                   compose, &mix);
     open_engine(&mix);
-    run_errands(&mix, true);
-    run_errands(&mix, false); /* those that were cancelled try again */
+    run_requests(&mix, true);
+    run_requests(&mix, false); /* those that were cancelled try again */
     close_engine(&mix);
     remove_folder(stable->shelf);
 }

@@ -4,13 +4,13 @@
 
 #include <stdlib.h>
 
-struct scene {
+struct room_test {
     struct rig rig;
     struct errand errands[2];
     uint64_t taken;
 };
 
-/* Its reply needs a second page. */
+/* The first reply needs a second page of the KV cache. */
 static void compose(void *context, struct errand *errands, size_t index)
 {
     (void)context;
@@ -22,81 +22,81 @@ static void compose(void *context, struct errand *errands, size_t index)
     errand->request.temperature = 2;
 }
 
-/* The first errand is decoding when this returns. */
-static struct scene *begin(struct stable *stable)
+/* The first request is decoding when this returns. */
+static struct room_test *begin(struct stable *stable)
 {
     sl_error error;
-    struct scene *scene = calloc(1, sizeof *scene);
+    struct room_test *test = calloc(1, sizeof *test);
     const sl_model *model = stable_model(stable, (struct tiny_recipe){.kind = TINY_EXPERTS}, RIG_NO_DRAFTER);
     struct rig_options options = {
         {sizeof options.engine, .threads = 1, .mode = "baseline"}, .tokens = ERRAND_PROMPT, .max_batch = 1};
-    errands_learn(model, 16, scene->errands, COUNT_OF(scene->errands), compose, NULL);
+    errands_learn(model, 16, test->errands, COUNT_OF(test->errands), compose, NULL);
     rig_settle(model, &options);
-    assert_ok(rig_open(&scene->rig, model, &options, &error), &error);
-    rig_submit(&scene->rig, scene->errands);
-    while (scene->errands->generation.tokens.count < 2)
-        engine_step(scene->rig.engine);
-    return scene;
+    assert_ok(rig_open(&test->rig, model, &options, &error), &error);
+    rig_submit(&test->rig, test->errands);
+    while (test->errands->generation.tokens.count < 2)
+        engine_step(test->rig.engine);
+    return test;
 }
 
-static void take_all_room(struct scene *scene)
+static void take_all_room(struct room_test *test)
 {
-    struct ledger *ledger = &scene->rig.engine->ledger;
+    struct ledger *ledger = &test->rig.engine->ledger;
     for (uint64_t bytes = GIB; bytes; bytes /= 2)
-        scene->taken += ledger_charge(ledger, bytes, &(sl_error){0}) ? bytes : 0;
+        test->taken += ledger_charge(ledger, bytes, &(sl_error){0}) ? bytes : 0;
 }
 
-static void give_room_back(struct scene *scene)
+static void give_room_back(struct room_test *test)
 {
-    ledger_credit(&scene->rig.engine->ledger, scene->taken);
+    ledger_credit(&test->rig.engine->ledger, test->taken);
 }
 
-static void end(struct scene *scene)
+static void end(struct room_test *test)
 {
-    rig_close(&scene->rig);
-    free(scene);
+    rig_close(&test->rig);
+    free(test);
 }
 
 static void a_reply_that_cannot_grow_fails_and_keeps_its_text(void **state)
 {
-    struct scene *scene = begin(*state);
-    take_all_room(scene);
-    rig_drain(&scene->rig);
-    assert_failed(false, errand_check(scene->errands), SL_ERROR_BUDGET, "cut short after 9 tokens");
-    assert_int_equal(scene->errands->generation.result.finish, SL_FINISH_BUDGET_FULL);
-    give_room_back(scene);
-    end(scene);
+    struct room_test *test = begin(*state);
+    take_all_room(test);
+    rig_drain(&test->rig);
+    assert_failed(false, errand_check(test->errands), SL_ERROR_BUDGET, "cut short after 9 tokens");
+    assert_int_equal(test->errands->generation.result.finish, SL_FINISH_BUDGET_FULL);
+    give_room_back(test);
+    end(test);
 }
 
 static void scratch_that_a_wider_pass_left_is_no_reason_to_fail(void **state)
 {
-    struct scene *scene = begin(*state);
-    struct model *model = scene->rig.engine->model;
+    struct room_test *test = begin(*state);
+    struct model *model = test->rig.engine->model;
     sl_error error;
     assert_ok(
         model_fit_scratch(model, model->device_scratch.size + 256 * KIB, model->host_scratch.size, &error),
         &error);
-    take_all_room(scene);
-    rig_drain(&scene->rig);
-    assert_null(errand_check(scene->errands));
-    give_room_back(scene);
-    end(scene);
+    take_all_room(test);
+    rig_drain(&test->rig);
+    assert_null(errand_check(test->errands));
+    give_room_back(test);
+    end(test);
 }
 
 static void a_reply_waits_for_memory_that_is_held_briefly(void **state)
 {
-    struct scene *scene = begin(*state);
-    struct engine *engine = scene->rig.engine;
-    take_all_room(scene);
+    struct room_test *test = begin(*state);
+    struct engine *engine = test->rig.engine;
+    take_all_room(test);
     engine->scheduler.held_briefly = true;
     while (engine_step(engine)) {
     }
     assert_non_null(engine->scheduler.requests);
-    give_room_back(scene);
+    give_room_back(test);
     engine->scheduler.held_briefly = false;
-    rig_drain(&scene->rig);
-    assert_null(errand_check(scene->errands));
-    end(scene);
+    rig_drain(&test->rig);
+    assert_null(errand_check(test->errands));
+    end(test);
 }
 
 static void release_with_the_request(void *context)
@@ -106,20 +106,20 @@ static void release_with_the_request(void *context)
 
 static void a_reply_lets_those_pass_that_hold_its_memory(void **state)
 {
-    struct scene *scene = begin(*state);
-    struct generation *queued = &scene->errands[1].generation;
-    rig_submit(&scene->rig, &scene->errands[1]);
-    queued->context = scene;
-    queued->on_progress = NULL; /* it would be given the scene */
+    struct room_test *test = begin(*state);
+    struct generation *queued = &test->errands[1].generation;
+    rig_submit(&test->rig, &test->errands[1]);
+    queued->context = test;
+    queued->on_progress = NULL; /* it would get the wrong context */
     queued->on_done = release_with_the_request;
-    take_all_room(scene);
-    scene->rig.engine->scheduler.held_for_requests = true;
+    take_all_room(test);
+    test->rig.engine->scheduler.held_for_requests = true;
     /* The room that the first leaves has scratch for one row. */
-    scene->rig.engine->scheduler.prefill_row_limit = 1;
-    rig_drain(&scene->rig);
-    assert_null(errand_check(&scene->errands[0]));
-    assert_null(errand_check(&scene->errands[1]));
-    end(scene);
+    test->rig.engine->scheduler.prefill_row_limit = 1;
+    rig_drain(&test->rig);
+    assert_null(errand_check(&test->errands[0]));
+    assert_null(errand_check(&test->errands[1]));
+    end(test);
 }
 
 int main(void)

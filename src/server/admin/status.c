@@ -6,7 +6,7 @@
 #include <math.h>
 #include <stdio.h>
 
-/* A layer never takes this many heartbeats. */
+/* The server counts as stalled after this many heartbeats with no progress. No layer takes that long. */
 enum { STALL_BEATS = 12 };
 
 static const char *state_of(const struct worker *worker)

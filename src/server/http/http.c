@@ -28,7 +28,7 @@ enum {
 static const double REFUSAL_LOG_SECONDS = 60;
 
 struct route {
-    const char *method, *path; /* a path that ends in a slash, but for "/", matches any name after it */
+    const char *method, *path; /* a path with a last slash, other than "/", takes a name after it */
     bool (*run)(struct http_request *http);
     const struct protocol *protocol; /* default: Chat Completions, for the form of errors */
     bool needs_no_key, takes_bytes;  /* with the second, the body is not JSON */
@@ -105,8 +105,7 @@ static void drop_body(struct http_request *http)
     http_request_release(http, http->held);
 }
 
-/* Frees all but the reply. This comes before the reply's end is sent, since the client may ask again at once.
- */
+/* Frees all but the reply, before its end is sent, since the client may ask again at once. */
 static void finish_request(struct http_request *http)
 {
     if (http->finished)
@@ -391,7 +390,9 @@ static enum MHD_Result on_request(void *context, struct MHD_Connection *connecti
 static void on_completed(void *context, struct MHD_Connection *connection, void **state,
                          enum MHD_RequestTerminationCode why)
 {
-    (void)context, (void)connection, (void)why;
+    (void)context;
+    (void)connection;
+    (void)why;
     struct http_request *http = *state;
     if (!http)
         return;

@@ -1,5 +1,5 @@
 // What the page keeps in the browser: a record for each conversation, and for each file of the batch.
-// docs/web.md describes them.
+// docs/guide/web.md describes them.
 import { showAlert } from "./dom.js";
 
 /** Of each record. It rises when a member goes or changes its meaning. */

@@ -65,21 +65,21 @@ static const char *without_subject(const char *message, const char *subject)
 bool sl_models_within(uint64_t room, void (*visit)(void *context, const sl_listing *listing), void *context,
                       const sl_observer *observer, sl_error *error)
 {
-    struct finds finds = {0};
-    bool ok = local_list(&finds, observer, error);
-    for (size_t i = 0; ok && i < finds.count; i++) {
-        const struct find *find = &finds.items[i];
+    struct local_models models = {0};
+    bool ok = local_list(&models, observer, error);
+    for (size_t i = 0; ok && i < models.count; i++) {
+        const struct local_model *local = &models.items[i];
         sl_listing listing = {
-            .name = find->name, .source = find->source, .path = find->path, .problem = find->problem};
+            .name = local->name, .source = local->source, .path = local->path, .problem = local->problem};
         sl_error cause;
         struct catalog *catalog =
-            find->problem ? NULL : api_catalog(find->name, find->path, NULL, room, &cause);
-        if (!find->problem && !(catalog && describe_model(catalog, &listing, &cause)))
-            listing.problem = without_subject(without_subject(cause.message, find->path), find->name);
+            local->problem ? NULL : api_catalog(local->name, local->path, NULL, room, &cause);
+        if (!local->problem && !(catalog && describe_model(catalog, &listing, &cause)))
+            listing.problem = without_subject(without_subject(cause.message, local->path), local->name);
         visit(context, &listing);
         catalog_close(catalog);
     }
-    local_free(&finds);
+    local_free(&models);
     return ok;
 }
 
@@ -101,7 +101,7 @@ static bool can_run(const char *name, const char *path, uint64_t room, sl_error 
         layout = layout_create(catalog, error);
     bool ok = layout != NULL;
     if (!ok)
-        hub_retell(error, path, name);
+        hub_name_in_error(error, path, name);
     layout_free(layout);
     catalog_close(catalog);
     return ok;
@@ -110,15 +110,15 @@ static bool can_run(const char *name, const char *path, uint64_t room, sl_error 
 bool api_local_names(uint64_t room, void (*visit)(void *context, const char *name), void *context,
                      sl_error *error)
 {
-    struct finds finds = {0};
-    bool ok = local_list(&finds, NULL, error);
-    for (size_t i = 0; ok && i < finds.count; i++) {
-        const struct find *find = &finds.items[i];
-        if (!find->problem && !find_goes_by_path(find) &&
-            can_run(find->name, find->path, room, &(sl_error){0}))
-            visit(context, find->name);
+    struct local_models models = {0};
+    bool ok = local_list(&models, NULL, error);
+    for (size_t i = 0; ok && i < models.count; i++) {
+        const struct local_model *local = &models.items[i];
+        if (!local->problem && !local_is_named_by_path(local) &&
+            can_run(local->name, local->path, room, &(sl_error){0}))
+            visit(context, local->name);
     }
-    local_free(&finds);
+    local_free(&models);
     return ok;
 }
 
@@ -155,31 +155,31 @@ bool api_find_local(const char *name, char **address, sl_error *error)
     bool ok = find_address(name, address, error);
     if (!ok || *address)
         return ok;
-    struct finds finds = {0};
-    ok = local_list(&finds, NULL, error);
-    for (size_t i = 0; ok && i < finds.count; i++) {
+    struct local_models models = {0};
+    ok = local_list(&models, NULL, error);
+    for (size_t i = 0; ok && i < models.count; i++) {
         char short_name[SHORT_NAME_BYTES];
-        api_short_name(finds.items[i].name, short_name, sizeof short_name);
-        if (find_goes_by_path(&finds.items[i]) || !text_equals(short_name, name))
+        api_short_name(models.items[i].name, short_name, sizeof short_name);
+        if (local_is_named_by_path(&models.items[i]) || !text_equals(short_name, name))
             continue;
         if (*address)
             ok = FAIL(error, SL_ERROR_NOT_FOUND,
                       "several models are called '%s'; give a name from /v1/models", name);
         else
-            ok = find_address(finds.items[i].name, address, error);
+            ok = find_address(models.items[i].name, address, error);
     }
-    local_free(&finds);
+    local_free(&models);
     return ok;
 }
 
 bool api_find_listed(const char *name, char **address, sl_error *error)
 {
-    struct finds finds = {0};
-    bool ok = local_list(&finds, NULL, error);
-    const struct find *found = NULL;
-    for (size_t i = 0; ok && i < finds.count; i++)
-        if (text_equals(finds.items[i].name, name) && !find_goes_by_path(&finds.items[i]))
-            found = &finds.items[i];
+    struct local_models models = {0};
+    bool ok = local_list(&models, NULL, error);
+    const struct local_model *found = NULL;
+    for (size_t i = 0; ok && i < models.count; i++)
+        if (text_equals(models.items[i].name, name) && !local_is_named_by_path(&models.items[i]))
+            found = &models.items[i];
     *address = NULL;
     if (found && found->problem) {
         ok = FAIL(error, SL_ERROR_UNSUPPORTED, "%.700s: %s", name, found->problem);
@@ -188,7 +188,7 @@ bool api_find_listed(const char *name, char **address, sl_error *error)
         *address = string_format(error, "%s", found->manifest ? found->name : found->path);
         ok = *address != NULL;
     }
-    local_free(&finds);
+    local_free(&models);
     return ok;
 }
 

@@ -53,7 +53,7 @@ bool api_check_weights(const sl_model *model, sl_error *error)
 
 void api_retell(const sl_model *model, sl_error *error)
 {
-    hub_retell(error, model->path, model->name);
+    hub_name_in_error(error, model->path, model->name);
 }
 
 /* An Ollama model's Modelfile. Its sampling settings are read in sample/, and its template in chat/. */
@@ -100,11 +100,11 @@ static bool read_modelfile(sl_model *model, const sl_observer *observer, sl_erro
 static bool insert_message(struct conversation *conversation, size_t place, enum role role, json_object *text,
                            sl_error *error)
 {
-    struct message *added = conversation_add(conversation, role, error);
+    struct chat_message *added = conversation_add(conversation, role, error);
     if (!added ||
         !string_append(&added->text, json_object_get_string(text), json_object_get_string_len(text), error))
         return false;
-    struct message message = *added, *at = conversation->messages.items + place;
+    struct chat_message message = *added, *at = conversation->messages.items + place;
     memmove(at + 1, at, (size_t)(added - at) * sizeof *at);
     *at = message;
     return true;
@@ -277,7 +277,7 @@ static bool tokenize(const sl_model *model, const char *text, size_t length, uns
 bool api_raw_prompt(const sl_model *model, const char *text, size_t length, struct tokens *out,
                     sl_error *error)
 {
-    unsigned bos = tokenizer_wants_bos(model->tokenizer) ? SL_TOKENIZE_BOS : 0;
+    unsigned bos = tokenizer_adds_bos(model->tokenizer) ? SL_TOKENIZE_BOS : 0;
     return tokenize(model, text, length, SL_TOKENIZE_CONTROL | bos, out, error);
 }
 
@@ -318,7 +318,7 @@ char *sl_model_render(const sl_model *model, const char *variables_json, size_t 
 
 char *sl_template_render(const char *source, const char *variables_json, size_t *length, sl_error *error)
 {
-    struct jinja_job job = {source, strlen(source), .variables = parse_variables(variables_json, error)};
+    struct jinja_input job = {source, strlen(source), .variables = parse_variables(variables_json, error)};
     struct jinja_output output = {0};
     char *text = NULL;
     if (job.variables && jinja_render(&job, &output, error)) {

@@ -44,8 +44,8 @@ static bool hash_template(const sl_model *model, uint64_t *hash, sl_error *error
     bool ok = (chat_source_load(model->catalog, model->tokenizer, &source, error) ||
                error->status == SL_ERROR_TEMPLATE) &&
               mix_json(hash, source.special_tokens, error);
-    mix(hash, source.usual.items, source.usual.count);
-    mix(hash, source.with_tools.items, source.with_tools.count);
+    mix(hash, source.default_template.items, source.default_template.count);
+    mix(hash, source.tool_template.items, source.tool_template.count);
     chat_source_free(&source);
     return ok;
 }

@@ -7,7 +7,7 @@
 
 #include "base/os/os.h"
 #include "base/os/thread.h"
-#include "pack/form.h"
+#include "pack/metadata.h"
 
 struct pack_source {
     const sl_model *model;

@@ -30,27 +30,27 @@ bool api_refuse_head(const struct catalog *head, sl_error *error)
 
 static bool add_modelfile(struct catalog *catalog, const char *name, sl_error *error)
 {
-    struct find find = {0};
-    bool ok = local_find_ollama(name, &find, error);
-    if (ok && find.manifest) {
-        json_object *modelfile = modelfile_read(find.manifest, find.path, error);
+    struct local_model local = {0};
+    bool ok = local_find_ollama(name, &local, error);
+    if (ok && local.manifest) {
+        json_object *modelfile = modelfile_read(local.manifest, local.path, error);
         if (!modelfile)
             error_prefix(error, "%s", name);
         ok = modelfile && (!json_object_object_length(modelfile) ||
                            json_add(catalog->settings, MODELFILE_KEY, json_object_get(modelfile), error));
         json_object_put(modelfile);
     }
-    find_free(&find);
+    local_model_free(&local);
     return ok;
 }
 
-struct catalog *api_catalog(const char *name, const char *path, struct headers *headers, uint64_t room,
+struct catalog *api_catalog(const char *name, const char *path, struct hub_headers *headers, uint64_t room,
                             sl_error *error)
 {
     struct catalog *catalog = catalog_peek(path, headers, room, error);
     if (!catalog) {
-        hub_retell(error, path, name);
-        headers_retell(headers, error);
+        hub_name_in_error(error, path, name);
+        headers_name_in_error(headers, error);
     } else if (!add_modelfile(catalog, name, error)) {
         catalog_close(catalog);
         catalog = NULL;
@@ -67,7 +67,7 @@ static bool is_transient(const sl_error *error)
 struct catalog *api_peek(const char *name, uint64_t room, const sl_observer *observer, char **path,
                          sl_error *error)
 {
-    struct headers *headers = NULL;
+    struct hub_headers *headers = NULL;
     *path = hub_peek(name, HUB_CACHE_FIRST, observer, &headers, error);
     struct catalog *catalog = *path ? api_catalog(name, *path, headers, room, error) : NULL;
     headers_close(headers, catalog || is_transient(error));
@@ -103,14 +103,14 @@ static bool check_catalog(const struct catalog *catalog, enum want want, uint64_
     return ok;
 }
 
-static bool check_headers(const char *name, struct headers *headers, enum want want,
+static bool check_headers(const char *name, struct hub_headers *headers, enum want want,
                           const struct header_memory *memory, sl_error *error)
 {
     uint64_t room = memory ? memory->resize(memory->context, CHECK_BYTES) + 1 : 0; /* zero is no limit */
     struct catalog *catalog = api_catalog(name, headers_path(headers), headers, room, error);
     bool ok = catalog && check_catalog(catalog, want, room, error);
     if (catalog && !ok)
-        hub_retell(error, headers_path(headers), name);
+        hub_name_in_error(error, headers_path(headers), name);
     catalog_close(catalog);
     headers_close(headers, ok || is_transient(error));
     os_trim_heap();
@@ -123,7 +123,7 @@ static bool check_headers(const char *name, struct headers *headers, enum want w
 static char *fetch(const char *name, enum want want, const struct header_memory *memory,
                    const sl_observer *observer, sl_error *error)
 {
-    struct headers *headers;
+    struct hub_headers *headers;
     char *path = hub_peek(name, hub_flags[want], observer, &headers, error);
     if (path && !headers && want != WANT_NEWEST)
         return path;
@@ -156,12 +156,12 @@ char *sl_pull_unchecked(const char *name, const sl_observer *observer, sl_error 
 
 char *api_address_of(const char *name, char *path, sl_error *error)
 {
-    struct find find = {0};
-    bool ok = path && local_find_ollama(name, &find, error);
-    if (ok && !find.manifest)
+    struct local_model local = {0};
+    bool ok = path && local_find_ollama(name, &local, error);
+    if (ok && !local.manifest)
         return path;
-    char *address = ok ? string_format(error, "%s", find.name) : NULL;
-    find_free(&find);
+    char *address = ok ? string_format(error, "%s", local.name) : NULL;
+    local_model_free(&local);
     free(path);
     return address;
 }

@@ -5,7 +5,7 @@
 #include "sluice.h"
 
 struct catalog;
-struct headers;
+struct hub_headers;
 
 enum want {
     WANT_MODEL,
@@ -36,7 +36,7 @@ struct catalog *api_peek(const char *name, uint64_t room, const sl_observer *obs
                          sl_error *error);
 
 /* The catalog of a model at the `path` that the hub gave for `name`, with its Modelfile if it has one. */
-struct catalog *api_catalog(const char *name, const char *path, struct headers *headers, uint64_t room,
+struct catalog *api_catalog(const char *name, const char *path, struct hub_headers *headers, uint64_t room,
                             sl_error *error);
 
 /* Refuses a trained head where a model is wanted. */

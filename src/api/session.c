@@ -1,6 +1,6 @@
 #include "api/session.h"
 
-#include "api/design.h"
+#include "api/plan/design.h"
 #include "base/os/os.h"
 #include "base/os/thread.h"
 #include "engine/engine.h"
@@ -75,7 +75,7 @@ static void *watch(void *context)
     while (session->watched) {
         if (engine->model)
             engine_relieve_pressure(engine);
-        timed_wait(&session->closed, &session->lock, engine_seconds_to_pressure_check(engine));
+        thread_timed_wait(&session->closed, &session->lock, engine_seconds_to_pressure_check(engine));
     }
     pthread_mutex_unlock(&session->lock);
     return NULL;

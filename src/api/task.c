@@ -2,7 +2,7 @@
 
 #include "api/model.h"
 #include "api/session.h"
-#include "base/json/size.h"
+#include "base/json/json.h"
 #include "engine/engine.h"
 
 #include <stdlib.h>
@@ -15,7 +15,8 @@ enum {
     CALL_BYTES = 3000,
 };
 
-void task_take_request(struct task *task, struct api_request *api, enum thinking thinking, enum effort effort)
+void task_take_request(struct task *task, struct api_request *api, enum thinking thinking,
+                       enum reasoning_effort effort)
 {
     struct conversation *conversation = &task->conversation;
     *conversation = api->conversation;
@@ -35,13 +36,13 @@ void task_take_request(struct task *task, struct api_request *api, enum thinking
     }
 }
 
-static void add_message(const struct message *message, struct task_memory *memory)
+static void add_message(const struct chat_message *message, struct task_memory *memory)
 {
     memory->objects += MESSAGE_BYTES;
     memory->text +=
         TEXT_COPIES * (MARKUP_BYTES + message->name.count + message->text.count + message->reasoning.count);
     for (size_t i = 0; i < message->calls.count; i++) {
-        const struct call *call = &message->calls.items[i];
+        const struct tool_call *call = &message->calls.items[i];
         memory->objects += CALL_BYTES + json_tree_bytes(&call->arguments);
         memory->text +=
             TEXT_COPIES * (MARKUP_BYTES + call->id.count + call->name.count + call->arguments.count);
@@ -56,9 +57,9 @@ struct task_memory task_estimate(const struct task *task, const sl_model *model)
         json_write_value(&json, conversation->tools);
     if (conversation->variables)
         json_write_value(&json, conversation->variables);
-    size_t opening = conversation->opening.count + conversation->opening_reasoning.count;
+    size_t prefix = conversation->reply_prefix.count + conversation->reasoning_prefix.count;
     struct task_memory memory = {.objects = sizeof(struct generation),
-                                 .text = TEXT_COPIES * (json.text.count + opening + task->raw_length)};
+                                 .text = TEXT_COPIES * (json.text.count + prefix + task->raw_length)};
     free(json.text.items);
     for (size_t i = 0; i < conversation->messages.count; i++)
         add_message(&conversation->messages.items[i], &memory);
@@ -80,7 +81,7 @@ static bool render(struct task *task, const sl_model *model, sl_error *error)
     task->is_prefaced = true;
     if (!chat_prompt(model->chat, conversation, &g->prompt, &g->parser, error))
         return false;
-    bool continues = conversation->opening.count || conversation->opening_reasoning.count;
+    bool continues = conversation->reply_prefix.count || conversation->reasoning_prefix.count;
     g->fresh_text = !continues && conversation->tool_choice != TOOLS_REQUIRED;
     g->terminator = chat_template_terminator(model->chat);
     return true;

@@ -35,7 +35,7 @@ struct task {
 /* Moves a request into a task, which then points into the request and its body. `thinking` and `effort` are
  * the defaults. */
 void task_take_request(struct task *task, struct api_request *api, enum thinking thinking,
-                       enum effort effort);
+                       enum reasoning_effort effort);
 
 /* The most memory that task_prepare holds at once. */
 struct task_memory {
@@ -54,7 +54,7 @@ uint64_t task_prepared_bytes(const struct task *task);
 
 /* What a prepared task has generated so far. */
 struct task_state {
-    const struct parser *parser;
+    const struct reply_parser *parser;
     size_t token_count, token_capacity;
     /* Once it is done. */
     const sl_result *result;

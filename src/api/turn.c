@@ -17,7 +17,7 @@ static bool deliver(struct turn *turn, enum part_kind kind, const char *text, si
            (!callback || turn->session->closing || callback(params->context, text, length));
 }
 
-static void keep_call(struct turn *turn, const struct part *part)
+static void keep_call(struct turn *turn, const struct reply_part *part)
 {
     json_print(&turn->calls, turn->calls.text.count ? "," : "[");
     json_print(&turn->calls, "{'name':%.*s,'arguments':", JSON_TEXT(part->name));
@@ -29,10 +29,10 @@ static void keep_call(struct turn *turn, const struct part *part)
 static bool on_output(void *context)
 {
     struct turn *turn = context;
-    const struct parser *parser = task_state(&turn->task).parser;
+    const struct reply_parser *parser = task_state(&turn->task).parser;
     bool wanted = true;
     for (; turn->part < parser->parts.count; turn->part++, turn->part_seen = 0) {
-        const struct part *part = &parser->parts.items[turn->part];
+        const struct reply_part *part = &parser->parts.items[turn->part];
         size_t seen = turn->part_seen;
         turn->part_seen = part->text.count;
         if (part->kind != PART_CALL && part->text.count > seen)
@@ -147,10 +147,10 @@ bool turn_queue(struct turn *turn, sl_error *error)
 
 /* The conversation */
 
-static struct message *add_message(struct turn *turn, enum role role, const char *text, size_t length,
-                                   sl_error *error)
+static struct chat_message *add_message(struct turn *turn, enum role role, const char *text, size_t length,
+                                        sl_error *error)
 {
-    struct message *message = conversation_add(&turn->task.conversation, role, error);
+    struct chat_message *message = conversation_add(&turn->task.conversation, role, error);
     return message && string_append(&message->text, text, length, error) ? message : NULL;
 }
 
@@ -161,7 +161,8 @@ static bool add_history_message(struct turn *turn, size_t index, sl_error *error
     sl_message given = turn->given.history[index];
     if ((size_t)given.role >= COUNT_OF(roles) || !given.text)
         return FAIL(error, SL_ERROR_ARGUMENT, "message %zu lacks a role or a text; give it both", index);
-    struct message *message = add_message(turn, roles[given.role], given.text, strlen(given.text), error);
+    struct chat_message *message =
+        add_message(turn, roles[given.role], given.text, strlen(given.text), error);
     return message && (!given.reasoning || string_append_text(&message->reasoning, given.reasoning, error));
 }
 

@@ -17,7 +17,7 @@ enum activation {
 /* xIELU's learned parameters: alpha_p, alpha_n, beta and eps.
  *     x > 0:   softplus(alpha_p) x^2 + beta x
  *     x <= 0:  (softplus(alpha_n) + beta) (exp(min(x, eps)) - 1 - x) + beta x */
-enum { XIELU_ABOVE, XIELU_BELOW, XIELU_SLOPE, XIELU_EDGE, XIELU_NUMBERS };
+enum { XIELU_ALPHA_P, XIELU_ALPHA_N, XIELU_BETA, XIELU_EPS, XIELU_PARAMS };
 
 /* The columns that RoPE pairs: i with i + dims / 2, or 2 i with 2 i + 1. */
 enum rope_style { ROPE_NEOX, ROPE_INTERLEAVED };

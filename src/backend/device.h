@@ -96,7 +96,7 @@ struct device {
     /* output = weights as floats, [rows, columns]. */
     void (*dequantize)(struct device *, struct rows output, struct weights weights);
     /* Quantizes an input for weights of `type` now. Without this call, its first matmul does so. */
-    void (*quantize_input)(struct device *, struct operand *operand, enum dtype type);
+    void (*quantize_input)(struct device *, struct matmul_input *input, enum dtype type);
     /* output = input * weights^T, for up to MATMUL_BATCH matmuls that do not depend on each other. */
     void (*matmul)(struct device *, const struct matmul *matmuls, uint32_t count);
     /* output = input * weights. */
@@ -124,7 +124,7 @@ struct device {
     void (*glu)(struct device *, struct rows output, struct rows gate, struct rows up,
                 enum activation activation);
     /* x = xIELU(x), as activations.h defines it. Each parameter is one float. */
-    void (*xielu)(struct device *, struct rows x, const buffer *const parameters[XIELU_NUMBERS]);
+    void (*xielu)(struct device *, struct rows x, const buffer *const parameters[XIELU_PARAMS]);
     /* output[i, c] = input[i, c] * (gains[i, c / (width / groups)] + base[c]). `gains` is [n, groups], and
      * `base` is [width] or NULL for zeros. The output may be the input. */
     void (*modulate)(struct device *, struct rows output, struct rows input, struct rows gains,

@@ -65,31 +65,31 @@ static inline uint64_t weights_bytes(struct weights weights)
 
 /* The input of matmuls, [tokens, columns]. Quantized weights take it in 8 bits. The device keeps those copies
  * in `workspace`, so matmuls that share an input quantize it once. */
-struct operand {
+struct matmul_input {
     struct rows rows;
-    buffer *workspace; /* operand_bytes(width) for each row */
-    unsigned prepared; /* the device's record of the copies; set it to zero when `rows` change */
+    buffer *workspace;  /* matmul_input_bytes(width) for each row */
+    unsigned quantized; /* the device's record of the copies; set it to zero when `rows` change */
 };
 
 /* Room for two 8-bit copies of a row, with their scales and sums. */
-static inline uint64_t operand_bytes(uint32_t width)
+static inline uint64_t matmul_input_bytes(uint32_t width)
 {
     return ((uint64_t)width + 255) / 256 * 768;
 }
 
 /* For back ends: the rows of copy 0 or 1 in the workspace. */
-static inline struct rows operand_copy(const struct operand *operand, uint32_t index)
+static inline struct rows matmul_input_copy(const struct matmul_input *input, uint32_t index)
 {
-    uint32_t width = (uint32_t)(operand_bytes(operand->rows.width) / 2 / sizeof(float));
-    struct rows both = {operand->workspace, 2 * operand->rows.count, width, width};
-    return rows_range(both, index * operand->rows.count, operand->rows.count);
+    uint32_t width = (uint32_t)(matmul_input_bytes(input->rows.width) / 2 / sizeof(float));
+    struct rows both = {input->workspace, 2 * input->rows.count, width, width};
+    return rows_range(both, index * input->rows.count, input->rows.count);
 }
 
 /* output[i, j] = dot(input[input_rows[i]], weights[j]). The output is [n, weights.rows]. `input_rows` is a
  * host array, [n], that gathers an expert's tokens; NULL takes the input's rows in order. */
 struct matmul {
     struct weights weights;
-    struct operand *input;
+    struct matmul_input *input;
     const uint32_t *input_rows;
     struct rows output;
     /* For interleaved gate and up weights. If this is not NULL, the even columns go to `output` and the odd

@@ -47,7 +47,7 @@ int file_open(const char *path, uint64_t *size, sl_error *error)
         close(fd);
         return -1;
     }
-    disk_cache_sparingly(fd);
+    disk_limit_caching(fd);
     *size = (uint64_t)status.st_size;
     return fd;
 }
@@ -57,18 +57,18 @@ static bool same_inode(const struct stat *a, const struct stat *b)
     return a->st_dev == b->st_dev && a->st_ino == b->st_ino;
 }
 
-struct direct_file direct_open(const char *path, int fd)
+struct direct_file file_open_direct(const char *path, int fd)
 {
     struct file_system system = disk_file_system(fd);
     struct direct_file file = {open(path, O_RDONLY | O_CLOEXEC), system.may_cache, system.is_remote};
     if (file.fd < 0)
         return file;
     /* If reads go through the page cache after all, they must not read ahead. */
-    disk_cache_sparingly(file.fd);
+    disk_limit_caching(file.fd);
     struct stat old, reopened;
     alignas(DISK_BLOCK) char probe[DISK_BLOCK];
     if (fstat(fd, &old) != 0 || fstat(file.fd, &reopened) != 0 || !same_inode(&old, &reopened) ||
-        !disk_go_direct(file.fd) || pread(file.fd, probe, sizeof probe, 0) <= 0) {
+        !disk_enable_direct_io(file.fd) || pread(file.fd, probe, sizeof probe, 0) <= 0) {
         close(file.fd);
         file.fd = -1;
     }

@@ -18,7 +18,7 @@ struct direct_file {
 };
 
 /* Reopens `path` for direct I/O, if it is still the file behind `fd`, and tests that with a real read. */
-struct direct_file direct_open(const char *path, int fd);
+struct direct_file file_open_direct(const char *path, int fd);
 
 /* Reads exactly `length` bytes. The path is for messages. */
 bool file_read_at(int fd, const char *path, uint64_t offset, void *out, size_t length, sl_error *error);

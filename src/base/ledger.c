@@ -45,8 +45,8 @@ bool ledger_charge(struct ledger *ledger, uint64_t bytes, sl_error *error)
 {
     if (!find_room(ledger, bytes))
         return FAIL(error, SL_ERROR_BUDGET, "the %sbudget of %s has no room for %s more; raise %s",
-                    ledger->of_gpu ? "GPU " : "", size_text(ledger->budget).text, size_text(bytes).text,
-                    ledger->of_gpu ? "--gpu-budget" : "the budget");
+                    ledger->is_gpu ? "GPU " : "", size_text(ledger->budget).text, size_text(bytes).text,
+                    ledger->is_gpu ? "--gpu-budget" : "the budget");
     ledger->used += bytes;
     return true;
 }

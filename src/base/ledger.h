@@ -26,7 +26,7 @@ struct ledger {
     void *reclaim_context;
     struct evictor evictor;
     uint64_t withheld; /* the part of `used` that is left to other programs */
-    bool of_gpu;
+    bool is_gpu;
 };
 
 /* Fails with SL_ERROR_BUDGET. */

@@ -50,7 +50,7 @@ bool staged_create(struct staged *file, const char *path, struct staged_options 
     /* A failure is ignored, since some file systems have no permissions. */
     if (options.mode)
         fchmod(file->fd, mode);
-    disk_cache_sparingly(file->fd);
+    disk_limit_caching(file->fd);
     disk_alias(file->fd, file->alias);
     return true;
 }

@@ -25,7 +25,7 @@ static int create_nameless(const char *folder)
         unlink(path);
     }
     fchmod(fd, 0600);
-    disk_cache_sparingly(fd);
+    disk_limit_caching(fd);
     return fd;
 }
 
@@ -37,7 +37,7 @@ static int create_nameless(const char *folder)
 static bool rival_freed_space(const struct temporary *file)
 {
     int cause = errno;
-    bool made = file->rival.give_way && file->rival.give_way(file->rival.context, cause);
+    bool made = file->rival.free_space && file->rival.free_space(file->rival.context, cause);
     errno = cause;
     return made;
 }

@@ -9,10 +9,10 @@
 /* Writes are aligned to this. A new file holds one such block, so that a reader can probe it. */
 enum { TEMPORARY_BLOCK = 4096 };
 
-/* A cache that may share the disk. `give_way` gets the errno of a failed write, and returns whether it has
+/* A cache that may share the disk. `free_space` gets the errno of a failed write, and returns whether it has
  * freed any space. It may be NULL. */
 struct disk_rival {
-    bool (*give_way)(void *context, int cause);
+    bool (*free_space)(void *context, int cause);
     void *context;
 };
 

@@ -8,7 +8,7 @@ enum { CALL_LIMIT = 1024, TOOL_LIMIT = 4096 };
 const char *const effort_names[EFFORTS] = {"default", "none", "minimal", "low",
                                            "medium",  "high", "xhigh",   "max"};
 
-bool effort_parse(const char *name, enum effort *effort, sl_error *error)
+bool effort_parse(const char *name, enum reasoning_effort *effort, sl_error *error)
 {
     for (*effort = 0; *effort < EFFORTS; ++*effort)
         if (strcmp(name, effort_names[*effort]) == 0)
@@ -18,7 +18,7 @@ bool effort_parse(const char *name, enum effort *effort, sl_error *error)
                 name);
 }
 
-static void message_free(struct message *message)
+static void message_free(struct chat_message *message)
 {
     for (size_t i = 0; i < message->calls.count; i++) {
         free(message->calls.items[i].id.items);
@@ -43,46 +43,46 @@ void conversation_free(struct conversation *conversation)
 {
     conversation_drop_messages(conversation);
     free(conversation->messages.items);
-    free(conversation->opening.items);
-    free(conversation->opening_reasoning.items);
+    free(conversation->reply_prefix.items);
+    free(conversation->reasoning_prefix.items);
     free(conversation->chosen_tool.items);
     json_object_put(conversation->tools);
     json_object_put(conversation->variables);
     *conversation = (struct conversation){0};
 }
 
-struct message *conversation_last(const struct conversation *conversation)
+struct chat_message *conversation_last(const struct conversation *conversation)
 {
     size_t count = conversation->messages.count;
     return count ? &conversation->messages.items[count - 1] : NULL;
 }
 
-struct message *conversation_add(struct conversation *conversation, enum role role, sl_error *error)
+struct chat_message *conversation_add(struct conversation *conversation, enum role role, sl_error *error)
 {
-    if (!ARRAY_PUSH(&conversation->messages, (struct message){.role = role}, error))
+    if (!ARRAY_PUSH(&conversation->messages, (struct chat_message){.role = role}, error))
         return NULL;
     return conversation_last(conversation);
 }
 
-struct call *message_add_call(struct message *message, sl_error *error)
+struct tool_call *message_add_call(struct chat_message *message, sl_error *error)
 {
     bool ok = message->calls.count < CALL_LIMIT ||
               FAIL(error, SL_ERROR_ARGUMENT, "a message has more than %d tool calls; split it", CALL_LIMIT);
-    if (!ok || !ARRAY_PUSH(&message->calls, (struct call){0}, error))
+    if (!ok || !ARRAY_PUSH(&message->calls, (struct tool_call){0}, error))
         return NULL;
     return &message->calls.items[message->calls.count - 1];
 }
 
 void conversation_continue_last(struct conversation *conversation)
 {
-    struct message *last = &conversation->messages.items[--conversation->messages.count];
-    conversation->opening = last->text;
-    conversation->opening_reasoning = last->reasoning;
+    struct chat_message *last = &conversation->messages.items[--conversation->messages.count];
+    conversation->reply_prefix = last->text;
+    conversation->reasoning_prefix = last->reasoning;
     last->text = last->reasoning = (struct string){0};
     message_free(last);
 }
 
-json_object *call_arguments(const struct call *call)
+json_object *call_arguments(const struct tool_call *call)
 {
     const struct string *text = &call->arguments;
     if (!text->count)

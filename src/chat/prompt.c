@@ -29,14 +29,14 @@ struct chat_template *chat_template_load(const struct catalog *catalog, const st
         return NULL;
     chat->tokenizer = tokenizer;
     /* llama.cpp adds the BOS token itself, so some GGUF exporters take it out of the template. */
-    chat->adds_bos = catalog->format == FORMAT_GGUF && tokenizer_wants_bos(tokenizer);
+    chat->adds_bos = catalog->format == FORMAT_GGUF && tokenizer_adds_bos(tokenizer);
     chat->caps.terminator = NO_TOKEN;
     sl_error *load_error = &chat->load_error;
     if (!chat_source_load(catalog, tokenizer, &chat->source, load_error)) {
         if (load_error->status != SL_ERROR_MEMORY && load_error->status != SL_ERROR_IO)
             return chat;
         *error = *load_error;
-    } else if (!chat->source.usual.count) {
+    } else if (!chat->source.default_template.count) {
         error_set(load_error, SL_ERROR_TEMPLATE,
                   "the model has no chat template; use --raw to continue plain text, or choose a chat model");
         return chat;
@@ -132,7 +132,7 @@ struct prefix_writer {
     const struct tool_format *format;
     const struct mark_set *allowed; /* the control tokens that the client's text may spell */
     struct jinja_output *prompt;
-    struct parser *parser;
+    struct reply_parser *parser;
     sl_error *error;
 };
 
@@ -210,7 +210,7 @@ static bool close_reasoning(struct prefix_writer *w)
 static bool force_call(struct prefix_writer *w, const struct string *text, const struct string *chosen_tool)
 {
     const struct tool_format *format = w->format;
-    struct parser *parser = w->parser;
+    struct reply_parser *parser = w->parser;
     const char *name = chosen_tool->count ? chosen_tool->items : NULL;
     if (!parser->tools || (name && !tools_find(parser->tools, name)))
         return FAIL(w->error, SL_ERROR_ARGUMENT,
@@ -256,10 +256,10 @@ static const struct mark_set *allowed_marks(const struct template_caps *caps, co
 }
 
 bool reply_prefix_apply(const struct template_caps *caps, const struct conversation *conversation,
-                        struct jinja_output *prompt, struct parser *parser, sl_error *error)
+                        struct jinja_output *prompt, struct reply_parser *parser, sl_error *error)
 {
     static const struct mark_set no_marks;
-    const struct string *reasoning = &conversation->opening_reasoning, *text = &conversation->opening;
+    const struct string *reasoning = &conversation->reasoning_prefix, *text = &conversation->reply_prefix;
     bool forced = conversation->tool_choice == TOOLS_REQUIRED;
     struct prefix_writer w = {.format = caps->format, .prompt = prompt, .parser = parser, .error = error};
     w.allowed = forced ? &no_marks : allowed_marks(caps, text);
@@ -304,7 +304,7 @@ static bool encode(const struct chat_template *chat, const struct jinja_output *
 }
 
 bool chat_prompt(const struct chat_template *chat, const struct conversation *conversation,
-                 struct tokens *out, struct parser *parser, sl_error *error)
+                 struct tokens *out, struct reply_parser *parser, sl_error *error)
 {
     struct jinja_output output = {0};
     bool ok = is_usable(chat, error) && check_variables(chat, conversation->variables, error) &&

@@ -21,13 +21,13 @@ uint64_t chat_template_bytes(const struct chat_template *chat);
  * the assistant's text, can become control tokens. `parser` is NULL, or a zeroed parser to set up for the
  * reply. It then points to the conversation's tools, and needs parser_free even after a failure. */
 bool chat_prompt(const struct chat_template *chat, const struct conversation *conversation,
-                 struct tokens *out, struct parser *parser, sl_error *error);
+                 struct tokens *out, struct reply_parser *parser, sl_error *error);
 
 /* The step of chat_prompt between rendering and tokenizing. A request can supply the start of the reply, by
  * continuing the assistant's last message (Anthropic's prefill) or by forcing a call with tool_choice. This
  * appends that prefix to the prompt, and starts a fresh parser in the state that the prompt leaves. */
 bool reply_prefix_apply(const struct template_caps *caps, const struct conversation *conversation,
-                        struct jinja_output *prompt, struct parser *parser, sl_error *error);
+                        struct jinja_output *prompt, struct reply_parser *parser, sl_error *error);
 
 /* The control token with which the template closes an assistant's turn, or NO_TOKEN. */
 sl_token chat_template_terminator(const struct chat_template *chat);

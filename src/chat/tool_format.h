@@ -1,5 +1,6 @@
 /* Tool-call formats: the marks that each family of models puts around its calls and its reasoning. A mark is
- * a string such as <tool_call>, and may or may not be one token. docs/tool-calls.md has examples. */
+ * a string such as <tool_call>, and may or may not be one token. docs/reference/tool-calls.md has examples.
+ */
 #pragma once
 
 #include "chat/conversation.h"
@@ -51,7 +52,7 @@ struct tool_format {
 
     /* Two lists of control tokens, each concatenated: those that the engine passes to the parser even if they
      * are hidden, and those that end a reply (may be NULL). */
-    const char *markup, *enders;
+    const char *markup, *end_tokens;
 
     const struct call_layout *past_calls; /* NULL for that of Hermes */
     size_t id_length;                     /* of call ids, in letters and digits, if the template insists */

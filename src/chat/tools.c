@@ -134,7 +134,8 @@ unsigned tool_parameter_types(const json_object *tool, struct text_span key)
     return entry ? schema_types(&walk, lh_entry_v(entry)) : 0;
 }
 
-/* Validation, by the keywords that OpenAI and Anthropic allow in a strict schema. See docs/apis.md. */
+/* Validation, by the keywords that OpenAI and Anthropic allow in a strict schema. See docs/reference/apis.md.
+ */
 
 static const char strict_tag; /* a strict tool's user data points here */
 
@@ -319,7 +320,7 @@ static bool is_valid(struct schema_walk *walk, json_object *schema, json_object 
     return ok;
 }
 
-bool tool_admits(const json_object *tool, const struct string *arguments)
+bool tool_accepts_arguments(const json_object *tool, const struct string *arguments)
 {
     if (!tool_is_strict(tool))
         return true;

@@ -36,4 +36,4 @@ void tool_make_strict(json_object *tool);
 bool tool_is_strict(const json_object *tool);
 
 /* False if the tool is strict, and the arguments break its schema or are too costly to validate. */
-bool tool_admits(const json_object *tool, const struct string *arguments);
+bool tool_accepts_arguments(const json_object *tool, const struct string *arguments);

@@ -109,7 +109,7 @@ static bool read_whole(const char *path, size_t limit, struct string *out, sl_er
     int fd = open(path, O_RDONLY | O_CLOEXEC);
     if (fd < 0)
         return fail_read(path, error);
-    disk_cache_sparingly(fd);
+    disk_limit_caching(fd);
     bool ok = drain(fd, path, limit, out, error) && check_length(path, limit, out, error);
     disk_drop_pages(fd, 0, 0);
     close(fd);

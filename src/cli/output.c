@@ -136,7 +136,7 @@ bool output_open(struct output *out, const char *path, sl_error *error)
     int fd = open_descriptor(out, error);
     if (fd < 0)
         return fail_write(out, error);
-    disk_cache_sparingly(fd);
+    disk_limit_caching(fd);
     out->stream = fdopen(fd, "w");
     if (!out->stream) {
         close(fd);

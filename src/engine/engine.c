@@ -2,7 +2,7 @@
 #include "engine/engine.h"
 
 #include "base/os/os.h"
-#include "plan/forecast.h"
+#include "plan/prediction.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -26,7 +26,7 @@ static bool start_drafters(struct engine *engine, const sl_plan *plan, sl_error 
     spec_stats_init(&engine->spec_stats);
     if (!planner_drafts(planner))
         return true;
-    engine->spec_stats_key = forecast_key(planner, plan, engine->kernels, engine->reading);
+    engine->spec_stats_key = prediction_spec_key(planner, plan, engine->kernels, engine->reading);
     spec_stats_load(&engine->spec_stats, engine->spec_stats_key);
     struct drafter_env env = {engine->device, &engine->ledger, engine->reading, &engine->drafter_bytes_read};
     if (planner->draft_model)
@@ -58,7 +58,7 @@ bool engine_start(struct engine *engine, const sl_plan *plan, sl_error *error)
     if (engine->model)
         return true;
     const struct planner *planner = &engine->planner;
-    engine->gpu_ledger = (struct ledger){.budget = planner->gpu_budget, .of_gpu = true};
+    engine->gpu_ledger = (struct ledger){.budget = planner->gpu_budget, .is_gpu = true};
     engine->device = planner->gpu ? gpu_device(planner->gpu, &engine->gpu_ledger, error)
                                   : cpu_open(engine->kernels, planner->threads, &engine->ledger, error);
     if (engine->device)

@@ -16,9 +16,9 @@ enum { BATCH_LIMIT = 64 };
 struct generation {
     const sl_request *params; /* the engine calls its on_logits and on_pass, but not its on_text */
     struct tokens prompt;
-    sl_token terminator;  /* ends the reply, besides the tokenizer's own end tokens; or NO_TOKEN */
-    struct parser parser; /* as the prompt left it; the engine feeds it the reply, and finishes it */
-    bool fresh_text;      /* the reply starts a new text and does not continue the prompt's */
+    sl_token terminator;        /* ends the reply, besides the tokenizer's own end tokens; or NO_TOKEN */
+    struct reply_parser parser; /* as the prompt left it; the engine feeds it the reply, and finishes it */
+    bool fresh_text;            /* the reply starts a new text and does not continue the prompt's */
     bool no_drafts;
     bool paused; /* it gets no rows; the caller may change this between steps */
 

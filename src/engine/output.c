@@ -73,7 +73,7 @@ bool request_ends_reply(const struct engine_request *req, sl_token token)
     if (token == req->generation->terminator || tokenizer_ends_reply(tokenizer, token) ||
         is_hidden_stop(req, token))
         return !is_markup(req, token);
-    return format && tokenizer_is_control(tokenizer, token) && is_spelled_in(req, format->enders, token);
+    return format && tokenizer_is_control(tokenizer, token) && is_spelled_in(req, format->end_tokens, token);
 }
 
 static bool parse_characters(struct engine_request *req)
@@ -84,9 +84,9 @@ static bool parse_characters(struct engine_request *req)
 
 static void end_if_parsed(struct engine_request *req)
 {
-    const struct parser *parser = &req->generation->parser;
-    if (parser->satisfied || parser->stopped)
-        request_end(req, parser->satisfied ? SL_FINISH_END_OF_TEXT : SL_FINISH_STOP_STRING);
+    const struct reply_parser *parser = &req->generation->parser;
+    if (parser->call_limit_hit || parser->stopped)
+        request_end(req, parser->call_limit_hit ? SL_FINISH_END_OF_TEXT : SL_FINISH_STOP_STRING);
 }
 
 static bool add_text(struct engine_request *req, sl_token token)

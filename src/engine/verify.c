@@ -5,7 +5,7 @@
  * yields. */
 #include "base/os/os.h"
 #include "engine/request.h"
-#include "plan/forecast.h"
+#include "plan/prediction.h"
 
 #include <stdlib.h>
 
@@ -82,7 +82,8 @@ static bool start_decoding(struct engine_request *req)
                                            .on_layer = &req->on_draft_layer,
                                            .rank = rank_for_drafter,
                                            .context = req};
-    spec_begin(spec, &req->drafting, forecast_for(planner, &req->plan), req->sampling.temperature != 0);
+    spec_begin(spec, &req->drafting, prediction_spec_prior(planner, &req->plan),
+               req->sampling.temperature != 0);
     return true;
 }
 

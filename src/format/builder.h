@@ -15,8 +15,8 @@ enum { TENSOR_LIMIT = 1 << 20, TENSOR_NAME_LIMIT = 1024 };
 
 struct builder {
     struct catalog *catalog;
-    struct headers *headers; /* fetches the files from the hub as they are read; or NULL */
-    uint64_t room;           /* the bytes of memory that opening may still take */
+    struct hub_headers *headers; /* fetches the files from the hub as they are read; or NULL */
+    uint64_t room;               /* the bytes of memory that opening may still take */
     size_t file_capacity, tensor_capacity;
     sl_error *error;
 };

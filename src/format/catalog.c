@@ -195,7 +195,7 @@ static bool read_file(struct builder *b, const char *path)
     return ok;
 }
 
-struct catalog *catalog_peek(const char *path, struct headers *headers, uint64_t room, sl_error *error)
+struct catalog *catalog_peek(const char *path, struct hub_headers *headers, uint64_t room, sl_error *error)
 {
     struct catalog *catalog = allocate(1, sizeof *catalog, error);
     if (!catalog)

@@ -9,7 +9,7 @@
 #include "base/dtype.h"
 #include "base/json/json.h"
 
-struct headers;
+struct hub_headers;
 
 enum format { FORMAT_GGUF, FORMAT_SAFETENSORS };
 
@@ -63,7 +63,7 @@ struct catalog *catalog_open(const char *path, sl_error *error);
 
 /* Like catalog_open, for the path and the headers that hub_peek gave. `headers` may be NULL, and is not used
  * after the call. Fails with SL_ERROR_BUDGET if it needs over `room` bytes of memory; 0 is no limit. */
-struct catalog *catalog_peek(const char *path, struct headers *headers, uint64_t room, sl_error *error);
+struct catalog *catalog_peek(const char *path, struct hub_headers *headers, uint64_t room, sl_error *error);
 void catalog_close(struct catalog *catalog);
 
 /* Returns NULL if there is no such tensor. */

@@ -56,7 +56,7 @@ static const struct dtype_info ggml_types[] = {
     [39] = {"MXFP4", 32, 17},      [40] = {"NVFP4", 64, 36},      [41] = {"Q1_0", 128, 18},
 };
 
-const struct dtype_info *ggml_types_find(uint32_t number)
+const struct dtype_info *gguf_tensor_type(uint32_t number)
 {
     return number < COUNT_OF(ggml_types) ? &ggml_types[number] : NULL;
 }
@@ -179,12 +179,12 @@ static const uint8_t value_bytes[VALUE_TYPE_COUNT] = {
     [BOOL] = 1, [STRING] = 8, [ARRAY] = 12, [U64] = 8, [I64] = 8, [F64] = 8,
 };
 
-static bool is_float(enum value_type type)
+static bool is_float(enum gguf_value_type type)
 {
     return type == F32 || type == F64;
 }
 
-static bool is_signed(enum value_type type)
+static bool is_signed(enum gguf_value_type type)
 {
     return type == I8 || type == I16 || type == I32 || type == I64;
 }
@@ -197,7 +197,7 @@ union gguf_number {
 };
 
 /* Reads a number of any width, and widens it to u64, i64 or f64. */
-static bool read_number(struct gguf_cursor *c, enum value_type type, union gguf_number *number)
+static bool read_number(struct gguf_cursor *c, enum gguf_value_type type, union gguf_number *number)
 {
     number->u64 = 0;
     if (!read_bytes(c, number, value_bytes[type]))
@@ -212,7 +212,7 @@ static bool read_number(struct gguf_cursor *c, enum value_type type, union gguf_
     return true;
 }
 
-static json_object *number_to_json(enum value_type type, union gguf_number number)
+static json_object *number_to_json(enum gguf_value_type type, union gguf_number number)
 {
     if (type == BOOL)
         return json_object_new_boolean(number.u64 != 0);
@@ -235,7 +235,7 @@ static bool read_array_start(struct gguf_cursor *c, uint32_t *type, uint64_t *co
 }
 
 /* Reads a value and adds it to `container`, which is an object, or an array if `key` is NULL. */
-static bool read_value(struct gguf_cursor *c, enum value_type type, int depth, json_object *container,
+static bool read_value(struct gguf_cursor *c, enum gguf_value_type type, int depth, json_object *container,
                        const char *key)
 {
     enum { JSON_VALUE_BYTES = 400 }; /* the most that json-c takes for one value, which is for an array */
@@ -338,7 +338,7 @@ static int64_t integer_setting(const json_object *settings, const char *key, int
 
 static bool set_type_and_size(const struct gguf_cursor *c, uint32_t type_number, struct tensor *tensor)
 {
-    const struct dtype_info *type = ggml_types_find(type_number);
+    const struct dtype_info *type = gguf_tensor_type(type_number);
     if (!type)
         return FAIL(c->builder->error, SL_ERROR_UNSUPPORTED,
                     "tensor %.100s in %s has the unknown weight type %" PRIu32

@@ -39,7 +39,7 @@ void gguf_add_float(struct gguf_writer *writer, float value)
     add(writer, &value, sizeof value);
 }
 
-static void add_key(struct gguf_writer *writer, const char *key, enum value_type type)
+static void add_key(struct gguf_writer *writer, const char *key, enum gguf_value_type type)
 {
     char name[128];
     snprintf(name, sizeof name, "%s.%s", writer->section, key);
@@ -94,7 +94,7 @@ void gguf_put_name(struct gguf_writer *writer, const char *key, const char *name
 
 void gguf_put_array(struct gguf_writer *writer, const char *key, enum catalog_element element, uint64_t count)
 {
-    static const enum value_type types[] = {
+    static const enum gguf_value_type types[] = {
         [CATALOG_STRINGS] = STRING, [CATALOG_INTEGERS] = I32, [CATALOG_FLOATS] = F32};
     add_key(writer, key, ARRAY);
     add_32(writer, types[element]);
@@ -104,7 +104,7 @@ void gguf_put_array(struct gguf_writer *writer, const char *key, enum catalog_el
 static uint32_t ggml_type_number(enum dtype type)
 {
     uint32_t number = 0;
-    while (strcmp(ggml_types_find(number)->name, dtypes[type].name) != 0)
+    while (strcmp(gguf_tensor_type(number)->name, dtypes[type].name) != 0)
         number++;
     return number;
 }

@@ -261,7 +261,7 @@ static int on_progress(void *context, curl_off_t total, curl_off_t done, curl_of
 {
     (void)total, (void)done, (void)to_send, (void)sent;
     struct hub_attempt *attempt = context;
-    const struct environment *environment = attempt->client->environment;
+    const struct hf_environment *environment = attempt->client->environment;
     double timeout = attempt->request->file ? environment->stall_seconds : environment->metadata_seconds;
     if (attempt->outcome != PENDING)
         return 1;
@@ -458,7 +458,7 @@ static bool make_request_headers(struct hub_client *client, sl_error *error)
     return ok;
 }
 
-bool hub_client_open(struct hub_client *client, const struct environment *environment,
+bool hub_client_open(struct hub_client *client, const struct hf_environment *environment,
                      const sl_observer *observer, sl_error *error)
 {
     CURL *curl = curl_easy_init();

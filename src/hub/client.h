@@ -11,7 +11,7 @@
 #define NOT_A_HUB "check HF_ENDPOINT and any proxy"
 
 struct hub_client {
-    const struct environment *environment;
+    const struct hf_environment *environment;
     const sl_observer *observer;
     CURL *curl;
     char *origin; /* of the endpoint */
@@ -54,7 +54,7 @@ struct hub_response {
 };
 
 /* The environment and the observer must outlive the client. Close it after a failure too. */
-bool hub_client_open(struct hub_client *client, const struct environment *environment,
+bool hub_client_open(struct hub_client *client, const struct hf_environment *environment,
                      const sl_observer *observer, sl_error *error);
 void hub_client_close(struct hub_client *client);
 

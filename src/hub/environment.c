@@ -46,7 +46,7 @@ static char *locate(const char *given, const char *folder, const char *name, sl_
     return expanded;
 }
 
-static bool read_paths(struct environment *environment, sl_error *error)
+static bool read_paths(struct hf_environment *environment, sl_error *error)
 {
     const char *caches = environment_variable("XDG_CACHE_HOME", NULL);
     char *home =
@@ -67,7 +67,7 @@ static bool read_paths(struct environment *environment, sl_error *error)
            FAIL(error, SL_ERROR_ARGUMENT, "HOME is not set, so the cache has no place; set HF_HOME");
 }
 
-bool environment_read(struct environment *environment, sl_error *error)
+bool environment_read(struct hf_environment *environment, sl_error *error)
 {
     environment->token = environment_variable("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN");
     environment->certificates = environment_variable("SSL_CERT_FILE", "CURL_CA_BUNDLE");
@@ -86,7 +86,7 @@ bool environment_read(struct environment *environment, sl_error *error)
     return environment->endpoint && read_paths(environment, error);
 }
 
-void environment_free(struct environment *environment)
+void environment_free(struct hf_environment *environment)
 {
     free(environment->endpoint);
     free(environment->cache);
@@ -108,7 +108,7 @@ static bool append_token(const char *source, const char *text, size_t length, st
     return string_append(out, text, length, error);
 }
 
-bool environment_token(const struct environment *environment, struct string *out, sl_error *error)
+bool environment_token(const struct hf_environment *environment, struct string *out, sl_error *error)
 {
     if (is_true(environment_variable("HF_HUB_DISABLE_IMPLICIT_TOKEN", NULL)))
         return true;

@@ -3,7 +3,7 @@
 
 #include "base/array.h"
 
-struct environment {
+struct hf_environment {
     char *endpoint; /* with no slash at its end */
     char *cache;
     char *header_cache; /* Sluice's folder among the tools' assets */
@@ -20,9 +20,9 @@ struct environment {
 const char *environment_variable(const char *name, const char *other);
 
 /* Fills in a zeroed `environment`. Free it after a failure too. */
-bool environment_read(struct environment *environment, sl_error *error);
-void environment_free(struct environment *environment);
+bool environment_read(struct hf_environment *environment, sl_error *error);
+void environment_free(struct hf_environment *environment);
 
 /* Appends HF_TOKEN, or else the token that `hf auth login` saved. Appends nothing if there is neither, or if
  * HF_HUB_DISABLE_IMPLICIT_TOKEN is set. */
-bool environment_token(const struct environment *environment, struct string *out, sl_error *error);
+bool environment_token(const struct hf_environment *environment, struct string *out, sl_error *error);

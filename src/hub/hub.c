@@ -51,7 +51,7 @@ bool hub_is_repository(const char *name)
     return lstat(name, &status) != 0 && parse_name(name, &(struct hub_name){0});
 }
 
-void hub_retell(sl_error *error, const char *path, const char *name)
+void hub_name_in_error(sl_error *error, const char *path, const char *name)
 {
     if (error->status == SL_ERROR_IO || strcmp(path, name) == 0)
         return;
@@ -68,14 +68,14 @@ void hub_retell(sl_error *error, const char *path, const char *name)
 
 /* Headers without weights */
 
-struct headers {
+struct hub_headers {
     struct hub_repo repo;
     struct hub_selection selection;
     struct hub_file *files; /* one for each of selection.weights */
     char *path;
 };
 
-static bool fetch_headers(struct headers *headers, const char *quant, sl_error *error)
+static bool fetch_headers(struct hub_headers *headers, const char *quant, sl_error *error)
 {
     struct hub_repo *repo = &headers->repo;
     if (!repo_select(repo, quant, &headers->selection, error))
@@ -90,18 +90,19 @@ static bool fetch_headers(struct headers *headers, const char *quant, sl_error *
     return headers->path != NULL;
 }
 
-static struct headers *headers_open(const struct hub_name *name, const sl_observer *observer, sl_error *error)
+static struct hub_headers *headers_open(const struct hub_name *name, const sl_observer *observer,
+                                        sl_error *error)
 {
-    struct headers *headers = allocate(1, sizeof *headers, error);
+    struct hub_headers *headers = allocate(1, sizeof *headers, error);
     if (headers && repo_open(&headers->repo, name->repo, REPO_HEADERS, observer, error) &&
         fetch_headers(headers, name->quant, error))
         return headers;
-    headers_retell(headers, error);
+    headers_name_in_error(headers, error);
     headers_close(headers, true);
     return NULL;
 }
 
-void headers_close(struct headers *headers, bool keep)
+void headers_close(struct hub_headers *headers, bool keep)
 {
     if (!headers)
         return;
@@ -118,18 +119,18 @@ void headers_close(struct headers *headers, bool keep)
     free(headers);
 }
 
-const char *headers_path(const struct headers *headers)
+const char *headers_path(const struct hub_headers *headers)
 {
     return headers->path;
 }
 
-void headers_retell(const struct headers *headers, sl_error *error)
+void headers_name_in_error(const struct hub_headers *headers, sl_error *error)
 {
     if (headers && headers->repo.cache.snapshot)
-        hub_retell(error, headers->repo.cache.snapshot, headers->repo.name);
+        hub_name_in_error(error, headers->repo.cache.snapshot, headers->repo.name);
 }
 
-static const struct hub_file *find_weight_file(const struct headers *headers, const char *path)
+static const struct hub_file *find_weight_file(const struct hub_headers *headers, const char *path)
 {
     if (!headers)
         return NULL;
@@ -142,13 +143,13 @@ static const struct hub_file *find_weight_file(const struct headers *headers, co
     return NULL;
 }
 
-uint64_t headers_full_size(const struct headers *headers, const char *path, uint64_t size)
+uint64_t headers_full_size(const struct hub_headers *headers, const char *path, uint64_t size)
 {
     const struct hub_file *file = find_weight_file(headers, path);
     return file ? file->size : size;
 }
 
-bool headers_extend(struct headers *headers, const char *path, uint64_t end, sl_error *error)
+bool headers_extend(struct hub_headers *headers, const char *path, uint64_t end, sl_error *error)
 {
     /* No real header comes near this limit. It keeps a damaged one from causing a download of the weights. */
     enum { HEADER_LIMIT = 256 * MIB };
@@ -239,7 +240,7 @@ static char *pull(struct hub_repo *repo, const char *quant, sl_error *error)
 
 /* If `headers` is not NULL, a model that is not cached has its headers fetched in place of a download. */
 static char *resolve_on_hub(const char *text, const struct hub_name *name, unsigned flags,
-                            const sl_observer *observer, struct headers **headers, sl_error *error)
+                            const sl_observer *observer, struct hub_headers **headers, sl_error *error)
 {
     struct hub_repo repo = {0};
     bool ok = repo_open(&repo, name->repo, REPO_FILES, observer, error);
@@ -264,8 +265,8 @@ static char *resolve_on_hub(const char *text, const struct hub_name *name, unsig
 }
 
 /* Tries the name as a path, then as a model on this machine, then as a repository. */
-static char *resolve(const char *name, unsigned flags, const sl_observer *observer, struct headers **headers,
-                     sl_error *error)
+static char *resolve(const char *name, unsigned flags, const sl_observer *observer,
+                     struct hub_headers **headers, sl_error *error)
 {
     struct stat status;
     bool may_be_path = !(flags & HUB_NO_PATH);
@@ -294,7 +295,7 @@ char *hub_resolve(const char *name, unsigned flags, const sl_observer *observer,
     return resolve(name, flags, observer, NULL, error);
 }
 
-char *hub_peek(const char *name, unsigned flags, const sl_observer *observer, struct headers **headers,
+char *hub_peek(const char *name, unsigned flags, const sl_observer *observer, struct hub_headers **headers,
                sl_error *error)
 {
     *headers = NULL;

@@ -22,34 +22,34 @@ char *hub_resolve(const char *name, unsigned flags, const sl_observer *observer,
 bool hub_is_repository(const char *name);
 
 /* Replaces a model's path with its name in an error's message. An I/O error keeps the path. */
-void hub_retell(sl_error *error, const char *path, const char *name);
+void hub_name_in_error(sl_error *error, const char *path, const char *name);
 
 /* The headers of a model on the hub, fetched without its weights so that it can be checked or planned first.
  *
  * They are kept in the Hugging Face assets folder, in the layout of the cache. A checkpoint's small files are
  * complete there. Each weight file has only its start, which grows by range requests as it is read. */
-struct headers;
+struct hub_headers;
 
 /* Like hub_resolve, but where that would download the model, this fetches only the headers, and sets *headers
  * for the caller to close. Otherwise *headers is NULL. The observer must outlive the headers. */
-char *hub_peek(const char *name, unsigned flags, const sl_observer *observer, struct headers **headers,
+char *hub_peek(const char *name, unsigned flags, const sl_observer *observer, struct hub_headers **headers,
                sl_error *error);
 
 /* Returns the path of the GGUF file or the checkpoint folder. */
-const char *headers_path(const struct headers *headers);
+const char *headers_path(const struct hub_headers *headers);
 
 /* The start of a file has no hash to verify it, so if the headers did not parse, set `keep` to false to
  * delete them. In this function and the next three, `headers` may be NULL. */
-void headers_close(struct headers *headers, bool keep);
+void headers_close(struct hub_headers *headers, bool keep);
 
 /* Replaces the headers' folder with the repository's name in an error's message. */
-void headers_retell(const struct headers *headers, sl_error *error);
+void headers_name_in_error(const struct hub_headers *headers, sl_error *error);
 
 /* Returns the size on the hub of the weight file at `path`, or `size` for any other file. */
-uint64_t headers_full_size(const struct headers *headers, const char *path, uint64_t size);
+uint64_t headers_full_size(const struct hub_headers *headers, const char *path, uint64_t size);
 
 /* Fetches the weight file at `path` up to byte `end` at least, or to its end. Ignores any other file. */
-bool headers_extend(struct headers *headers, const char *path, uint64_t end, sl_error *error);
+bool headers_extend(struct hub_headers *headers, const char *path, uint64_t end, sl_error *error);
 
 /* A drafter head that is published for a well-known model. heads.def lists them. */
 struct published_head {

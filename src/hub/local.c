@@ -19,7 +19,7 @@
 struct model_search {
     const char *source;
     const char *prefix; /* goes before each name */
-    struct finds *finds;
+    struct local_models *models;
     const sl_observer *observer;
     bool superseded; /* an older snapshot is being searched: skip a model whose name is taken */
     bool out_of_memory;
@@ -57,10 +57,10 @@ static struct names list_folder(struct model_search *search, const char *folder)
     return entries;
 }
 
-static bool is_taken(const struct finds *finds, const char *name)
+static bool is_taken(const struct local_models *models, const char *name)
 {
-    for (size_t i = 0; i < finds->count; i++)
-        if (strcmp(finds->items[i].name, name) == 0)
+    for (size_t i = 0; i < models->count; i++)
+        if (strcmp(models->items[i].name, name) == 0)
             return true;
     return false;
 }
@@ -70,20 +70,21 @@ static bool is_taken(const struct finds *finds, const char *name)
 static void add_model(struct model_search *search, const char *name, const char *path, const char *manifest,
                       const char *problem)
 {
-    struct finds *finds = search->finds;
+    struct local_models *models = search->models;
     struct path_text prefixed = format_path("%s%s", search->prefix, name);
-    bool by_path = !*prefixed.text || is_taken(finds, prefixed.text);
-    for (size_t i = 0; by_path && i < finds->count; i++)
-        if (search->superseded || strcmp(finds->items[i].path, path) == 0)
+    bool by_path = !*prefixed.text || is_taken(models, prefixed.text);
+    for (size_t i = 0; by_path && i < models->count; i++)
+        if (search->superseded || strcmp(models->items[i].path, path) == 0)
             return;
-    struct find find = {.source = search->source,
-                        .name = strdup(by_path ? path : prefixed.text),
-                        .path = strdup(path),
-                        .manifest = manifest ? strdup(manifest) : NULL,
-                        .problem = problem};
-    if (find.name && find.path && (find.manifest || !manifest) && ARRAY_PUSH(finds, find, &search->error))
+    struct local_model model = {.source = search->source,
+                                .name = strdup(by_path ? path : prefixed.text),
+                                .path = strdup(path),
+                                .manifest = manifest ? strdup(manifest) : NULL,
+                                .problem = problem};
+    if (model.name && model.path && (model.manifest || !manifest) &&
+        ARRAY_PUSH(models, model, &search->error))
         return;
-    find_free(&find);
+    local_model_free(&model);
     search->out_of_memory = true;
 }
 
@@ -140,7 +141,7 @@ static void add_cached(struct model_search *search, const char *root, const char
 
 static void search_hugging_face(struct model_search *search)
 {
-    struct environment environment = {0};
+    struct hf_environment environment = {0};
     struct names entries = {0};
     if (environment_read(&environment, &search->error))
         entries = list_folder(search, environment.cache);
@@ -338,16 +339,16 @@ static const struct search_place {
     {"llama.cpp", "llama.cpp:", search_llama_cpp, ""},
 };
 
-static bool run_search(const struct search_place *place, struct finds *out, const sl_observer *observer,
-                       sl_error *error)
+static bool run_search(const struct search_place *place, struct local_models *out,
+                       const sl_observer *observer, sl_error *error)
 {
     struct model_search search = {
-        .source = place->source, .prefix = place->prefix, .finds = out, .observer = observer};
+        .source = place->source, .prefix = place->prefix, .models = out, .observer = observer};
     place->search(&search);
     return !search.out_of_memory || FAIL_MEMORY(error);
 }
 
-bool local_list(struct finds *out, const sl_observer *observer, sl_error *error)
+bool local_list(struct local_models *out, const sl_observer *observer, sl_error *error)
 {
     for (size_t i = 0; i < COUNT_OF(places); i++)
         if (!run_search(&places[i], out, observer, error))
@@ -355,23 +356,23 @@ bool local_list(struct finds *out, const sl_observer *observer, sl_error *error)
     return true;
 }
 
-void find_free(struct find *find)
+void local_model_free(struct local_model *model)
 {
-    free(find->name);
-    free(find->path);
-    free(find->manifest);
+    free(model->name);
+    free(model->path);
+    free(model->manifest);
 }
 
-bool find_goes_by_path(const struct find *find)
+bool local_is_named_by_path(const struct local_model *model)
 {
-    return strcmp(find->name, find->path) == 0;
+    return strcmp(model->name, model->path) == 0;
 }
 
-void local_free(struct finds *finds)
+void local_free(struct local_models *models)
 {
-    for (size_t i = 0; i < finds->count; i++)
-        find_free(&finds->items[i]);
-    free(finds->items);
+    for (size_t i = 0; i < models->count; i++)
+        local_model_free(&models->items[i]);
+    free(models->items);
 }
 
 /* A name with no program's prefix is looked for in SLUICE_MODEL_DIRS. */
@@ -383,48 +384,49 @@ static const struct search_place *place_of(const char *name)
     return places;
 }
 
-static bool is_named(const struct find *find, const char *name, const char *default_tag)
+static bool is_named(const struct local_model *model, const char *name, const char *default_tag)
 {
     size_t length = strlen(name);
-    return !find_goes_by_path(find) && strncmp(find->name, name, length) == 0 &&
-           (!find->name[length] || strcmp(find->name + length, default_tag) == 0);
+    return !local_is_named_by_path(model) && strncmp(model->name, name, length) == 0 &&
+           (!model->name[length] || strcmp(model->name + length, default_tag) == 0);
 }
 
 /* Leaves *out zeroed if the place has no such model. */
-static bool find_named(const struct search_place *place, const char *name, struct find *out, sl_error *error)
+static bool find_named(const struct search_place *place, const char *name, struct local_model *out,
+                       sl_error *error)
 {
-    struct finds finds = {0};
-    bool ok = run_search(place, &finds, NULL, error);
-    for (size_t i = 0; ok && !out->name && i < finds.count; i++) {
-        if (is_named(&finds.items[i], name, place->default_tag)) {
-            *out = finds.items[i];
-            finds.items[i] = (struct find){0};
+    struct local_models models = {0};
+    bool ok = run_search(place, &models, NULL, error);
+    for (size_t i = 0; ok && !out->name && i < models.count; i++) {
+        if (is_named(&models.items[i], name, place->default_tag)) {
+            *out = models.items[i];
+            models.items[i] = (struct local_model){0};
         }
     }
-    local_free(&finds);
+    local_free(&models);
     return ok;
 }
 
 bool local_find(const char *name, char **path, sl_error *error)
 {
     const struct search_place *place = place_of(name);
-    struct find find = {0};
-    bool ok = find_named(place, name, &find, error);
+    struct local_model model = {0};
+    bool ok = find_named(place, name, &model, error);
     *path = NULL;
-    if (find.problem) {
-        ok = FAIL(error, SL_ERROR_UNSUPPORTED, "%.700s: %s", name, find.problem);
-    } else if (find.name) {
-        *path = find.path;
-        find.path = NULL;
+    if (model.problem) {
+        ok = FAIL(error, SL_ERROR_UNSUPPORTED, "%.700s: %s", name, model.problem);
+    } else if (model.name) {
+        *path = model.path;
+        model.path = NULL;
     } else if (ok && *place->prefix) {
         ok = FAIL(error, SL_ERROR_NOT_FOUND, "%.700s is not on this machine; 'sluice models' lists what is",
                   name);
     }
-    find_free(&find);
+    local_model_free(&model);
     return ok;
 }
 
-bool local_find_ollama(const char *name, struct find *out, sl_error *error)
+bool local_find_ollama(const char *name, struct local_model *out, sl_error *error)
 {
     const struct search_place *place = place_of(name);
     return place->search != search_ollama || find_named(place, name, out, error);

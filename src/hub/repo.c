@@ -352,7 +352,7 @@ static bool fetch_blob(struct hub_download *download, sl_error *error)
     char *blob = hf_cache_blob_path(&download->repo->cache, download->file->hash, "", error);
     bool ok = blob && claim_partial(download, error);
     if (ok) {
-        disk_cache_sparingly(download->fd);
+        disk_limit_caching(download->fd);
         ok = fetch_and_verify(download, error) &&
              (rename(download->path, blob) == 0 || hf_cache_fail(blob, error));
         if (!download->resumable || download->repo->moved) /* no later run could resume it */

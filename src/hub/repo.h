@@ -10,7 +10,7 @@
 struct hub_repo {
     char *name; /* org/repo */
     const sl_observer *observer;
-    struct environment environment;
+    struct hf_environment environment;
     struct hf_cache cache;
     struct hub_client client;     /* opened by the first request */
     struct names files;           /* the files on the hub that could be part of a model */

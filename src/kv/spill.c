@@ -41,7 +41,7 @@ static bool open_file(struct spill *spill, struct spill_options options, sl_erro
     options.reading.own_files = true;
     spill->source = reader_open(&spill->file, 1, options.reading, error);
     if (spill->source && !strstr(spill->source->name, "buffered"))
-        disk_go_direct(spill->temporary.fd);
+        disk_enable_direct_io(spill->temporary.fd);
     return spill->source != NULL;
 }
 

@@ -92,7 +92,7 @@ struct mlp_config {
     enum mlp_form form;
     enum activation activation;
     bool fused_gate_up;
-    const json_object *xielu_lists[XIELU_NUMBERS]; /* by layer, in GGUF; NULL where they are tensors */
+    const json_object *xielu_lists[XIELU_PARAMS]; /* by layer, in GGUF; NULL where they are tensors */
 };
 
 enum router_kind { ROUTER_SOFTMAX, ROUTER_SIGMOID };
@@ -180,7 +180,7 @@ enum tensor_role {
     TENSOR_UP,
     TENSOR_DOWN,
     TENSOR_XIELU, /* the first of its parameters */
-    TENSOR_SHARED_GATE = TENSOR_XIELU + XIELU_NUMBERS,
+    TENSOR_SHARED_GATE = TENSOR_XIELU + XIELU_PARAMS,
     TENSOR_SHARED_UP,
     TENSOR_SHARED_DOWN,
     TENSOR_SHARED_WEIGHT,

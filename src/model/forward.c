@@ -34,7 +34,7 @@ static void take_pass_scratch(struct pass *pass)
     const struct model_config *cfg = pass->config;
     pass->hidden = pass_rows(pass, pass->count, cfg->hidden_size);
     pass->update = pass_rows(pass, pass->count, cfg->hidden_size);
-    pass->normed = pass_operand(pass, pass->count, cfg->hidden_size);
+    pass->normed = pass_input(pass, pass->count, cfg->hidden_size);
     pass->per_layer_inputs = pass_rows(pass, pass->count, cfg->layer_count * cfg->per_layer_embed_size);
     for (unsigned rope = 0; rope < pass->layout->rope_count; rope++)
         pass->rope_cos_sin[rope] = pass_rows(pass, pass->count, pass->layout->ropes[rope]->dims);

@@ -1,7 +1,7 @@
 #include "model/model.h"
 
 #include "backend/cpu/kernels.h"
-#include "format/sample.h"
+#include "format/catalog.h"
 #include "model/rope.h"
 #include "model/tensors.h"
 

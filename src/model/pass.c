@@ -89,13 +89,13 @@ struct rows pass_rows(struct pass *pass, uint32_t count, uint32_t width)
 
 buffer *pass_workspace(struct pass *pass, uint32_t count, uint32_t width)
 {
-    return scratch_take(&pass->device_scratch, count * operand_bytes(width));
+    return scratch_take(&pass->device_scratch, count * matmul_input_bytes(width));
 }
 
-struct operand pass_operand(struct pass *pass, uint32_t count, uint32_t width)
+struct matmul_input pass_input(struct pass *pass, uint32_t count, uint32_t width)
 {
     struct rows rows = pass_rows(pass, count, width);
-    return (struct operand){rows, .workspace = pass_workspace(pass, count, width)};
+    return (struct matmul_input){rows, .workspace = pass_workspace(pass, count, width)};
 }
 
 /* Operations on rows */
@@ -119,7 +119,7 @@ void pass_norm_input(struct pass *pass, struct vector gain)
     else
         pass->device->copy(pass->device, pass->normed.rows.data, pass->hidden.data,
                            sizeof(float) * pass->count * pass->hidden.width);
-    pass->normed.prepared = 0;
+    pass->normed.quantized = 0;
 }
 
 void pass_add_bias(struct pass *pass, struct rows rows, struct vector biases, uint64_t index)
@@ -138,7 +138,7 @@ struct slab_batch {
     uint32_t count;
 };
 
-static void batch_add(struct slab_batch *batch, struct operand *input, struct projection projection,
+static void batch_add(struct slab_batch *batch, struct matmul_input *input, struct projection projection,
                       uint32_t row, struct slab_data data)
 {
     struct weights weights = matrix_slab(projection.matrix, row, data.ranges);
@@ -167,7 +167,8 @@ static bool take_slab(struct pass *pass, struct slab_batch *batch, uint32_t slab
     return store_take(pass->model->store, slab, true, data, pass->error);
 }
 
-bool project(struct pass *pass, struct operand *input, const struct projection *projections, size_t count)
+bool project(struct pass *pass, struct matmul_input *input, const struct projection *projections,
+             size_t count)
 {
     struct slab_batch batch;
     batch.count = 0;
@@ -187,7 +188,7 @@ bool project(struct pass *pass, struct operand *input, const struct projection *
     return true;
 }
 
-bool project_if_resident(struct pass *pass, struct operand *input, const struct matrix *matrix,
+bool project_if_resident(struct pass *pass, struct matmul_input *input, const struct matrix *matrix,
                          struct rows output)
 {
     struct slab_batch batch;

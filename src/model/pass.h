@@ -39,7 +39,7 @@ struct pass {
     const struct run *runs;
     uint32_t run_count;
     struct rows hidden;                   /* [rows, hidden_size]: the residual stream */
-    struct operand normed;                /* [rows, hidden_size]: a block's input */
+    struct matmul_input normed;           /* [rows, hidden_size]: a block's input */
     struct rows update;                   /* [rows, hidden_size]: a block's output */
     struct rows rope_cos_sin[ROPE_LIMIT]; /* [rows, rope.dims] for each of the layout's RoPEs */
     struct rows per_layer_inputs;         /* [rows, layers, per_layer_embed_size] */
@@ -48,8 +48,8 @@ struct pass {
 /* Scratch. The forward pass takes back what a block has taken when the block returns. */
 void *pass_host(struct pass *pass, uint64_t count, size_t size);
 struct rows pass_rows(struct pass *pass, uint32_t count, uint32_t width);
-/* An operand is rows that feed a matmul, with a workspace in which the device quantizes them. */
-struct operand pass_operand(struct pass *pass, uint32_t count, uint32_t width);
+/* Rows that feed a matmul, with a workspace in which the device quantizes them. */
+struct matmul_input pass_input(struct pass *pass, uint32_t count, uint32_t width);
 buffer *pass_workspace(struct pass *pass, uint32_t count, uint32_t width);
 
 /* Copies contiguous rows to the host, and waits for them. */
@@ -71,9 +71,10 @@ struct projection {
 
 /* output = input @ matrix^T + bias for each projection, slab by slab as the store delivers them. Matrices
  * must be projected in the order in which they were bound. */
-bool project(struct pass *pass, struct operand *input, const struct projection *projections, size_t count);
+bool project(struct pass *pass, struct matmul_input *input, const struct projection *projections,
+             size_t count);
 
-static inline bool project_one(struct pass *pass, struct operand *input, const struct matrix *matrix,
+static inline bool project_one(struct pass *pass, struct matmul_input *input, const struct matrix *matrix,
                                struct rows output)
 {
     return project(pass, input, &(struct projection){matrix, output}, 1);
@@ -81,5 +82,5 @@ static inline bool project_one(struct pass *pass, struct operand *input, const s
 
 /* Like project_one, but it may be called out of order, and never waits for I/O. It returns false, having done
  * nothing, if the matrix is not resident. */
-bool project_if_resident(struct pass *pass, struct operand *input, const struct matrix *matrix,
+bool project_if_resident(struct pass *pass, struct matmul_input *input, const struct matrix *matrix,
                          struct rows output);

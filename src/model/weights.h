@@ -53,7 +53,7 @@ struct recurrent_weights {
 
 struct mlp_weights {
     struct matrix gate, up, down;
-    struct vector xielu[XIELU_NUMBERS];
+    struct vector xielu[XIELU_PARAMS];
 };
 
 /* An expert's matrices, in the order in which the store lists them. */

@@ -1,10 +1,10 @@
 #include "pack/convert.h"
 
 #include "backend/cpu/kernels.h"
-#include "backend/quantize/quantize.h"
+#include "backend/quantize.h"
+#include "base/error.h"
 #include "base/file.h"
-#include "base/observer.h"
-#include "base/pool.h"
+#include "base/os/thread.h"
 
 #include <math.h>
 #include <stdlib.h>

@@ -1,7 +1,7 @@
 #include "pack/metadata.h"
 
 #include "base/arith.h"
-#include "format/unwritable.h"
+#include "format/gguf_writer.h"
 #include "model/rope.h"
 #include "sample/sampler.h"
 
@@ -419,11 +419,12 @@ void metadata_put_templates(const struct chat_source *source, struct gguf_writer
 {
     static const char tool_use[] = "tool_use";
     writer->section = "tokenizer";
-    if (source->usual.items)
-        gguf_put_text(writer, "chat_template", source->usual.items, source->usual.count);
-    if (!source->with_tools.items)
+    if (source->default_template.items)
+        gguf_put_text(writer, "chat_template", source->default_template.items,
+                      source->default_template.count);
+    if (!source->tool_template.items)
         return;
-    gguf_put_text(writer, "chat_template.tool_use", source->with_tools.items, source->with_tools.count);
+    gguf_put_text(writer, "chat_template.tool_use", source->tool_template.items, source->tool_template.count);
     gguf_put_array(writer, "chat_templates", CATALOG_STRINGS, 1);
     gguf_add_text(writer, tool_use, strlen(tool_use));
 }
@@ -437,7 +438,7 @@ static bool check_tokens(const struct chat_source *one, const struct chat_source
 {
     json_object_object_foreach(one->special_tokens, name, token)
     {
-        if ((mentions(&one->usual, name) || mentions(&one->with_tools, name)) &&
+        if ((mentions(&one->default_template, name) || mentions(&one->tool_template, name)) &&
             !json_object_equal(token, json_member(other->special_tokens, name)))
             return UNWRITABLE(error, "the chat template's %.60s", name);
     }

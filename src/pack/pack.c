@@ -1,11 +1,11 @@
 #include "pack/pack.h"
 
+#include "base/error.h"
 #include "base/file.h"
-#include "base/observer.h"
 #include "base/shards.h"
 #include "format/sniff.h"
 #include "pack/convert.h"
-#include "text/tokenizer_save.h"
+#include "text/tokenizer.h"
 
 #include <stdlib.h>
 #include <sys/stat.h>

@@ -1,7 +1,7 @@
 #include "pack/tensor_plan.h"
 
-#include "backend/quantize/quantize.h"
-#include "format/unwritable.h"
+#include "backend/quantize.h"
+#include "format/gguf_writer.h"
 
 /* The layout has checked the tensors' shapes. The first error sticks, so callers go on without checking. */
 struct plan_builder {

@@ -64,7 +64,7 @@ static struct latency_prior drafter_prior(const struct cost_model *target, struc
     return (struct latency_prior){.busy = prior.busy, .row_share = prior.row_share};
 }
 
-struct spec_prior forecast_costs(const struct cost_model *target, const struct workload *drafter)
+struct spec_prior prediction_prior_for(const struct cost_model *target, const struct workload *drafter)
 {
     const sl_plan *plan = target->plan;
     struct spec_prior prior = {.target = latency_prior_of(target)};
@@ -80,12 +80,12 @@ struct spec_prior forecast_costs(const struct cost_model *target, const struct w
     return prior;
 }
 
-static struct spec_prior forecast_with_head(const struct cost_model *target, struct head_summary head)
+static struct spec_prior prior_with_head(const struct cost_model *target, struct head_summary head)
 {
     uint32_t layers = head.layout->config.layer_count;
     struct workload step =
         workload_of_bytes(DRAFTER_TYPE, (double)head.step_bytes, head.block > 1 ? 0 : layers);
-    struct spec_prior prior = forecast_costs(target, &step);
+    struct spec_prior prior = prediction_prior_for(target, &step);
     struct latency_prior token =
         drafter_prior(target, workload_of_bytes(DRAFTER_TYPE, (double)head.token_bytes, 0));
     prior.token_seconds = head.token_bytes ? token.busy * token.row_share : 0;
@@ -100,19 +100,19 @@ static struct spec_prior forecast_with_head(const struct cost_model *target, str
     return prior;
 }
 
-struct spec_prior forecast_for(const struct planner *planner, const sl_plan *plan)
+struct spec_prior prediction_spec_prior(const struct planner *planner, const sl_plan *plan)
 {
     struct cost_model target = cost_model_for(planner, plan);
     if (planner->head)
-        return forecast_with_head(&target, head_summary(planner->head));
+        return prior_with_head(&target, head_summary(planner->head));
     if (!planner->draft_model)
-        return forecast_costs(&target, NULL);
+        return prediction_prior_for(&target, NULL);
     struct workload drafter = workload_of(planner->draft_model->layout);
-    return forecast_costs(&target, &drafter);
+    return prediction_prior_for(&target, &drafter);
 }
 
-uint64_t forecast_key(const struct planner *planner, const sl_plan *plan, const char *kernels,
-                      struct reader_options reading)
+uint64_t prediction_spec_key(const struct planner *planner, const sl_plan *plan, const char *kernels,
+                             struct reader_options reading)
 {
     char host[256] = "", text[512];
     gethostname(host, sizeof host - 1);
@@ -273,7 +273,8 @@ static sl_drafter_gain predict_gain(const struct planner *planner, sl_plan plan,
         return gain;
     struct cost_model target = cost_model_for(planner, &plan);
     struct workload typical = workload_of_bytes(DRAFTER_TYPE, (double)gain.bytes, TYPICAL_LAYERS);
-    struct spec_prior prior = gain.typical ? forecast_costs(&target, &typical) : forecast_for(planner, &plan);
+    struct spec_prior prior =
+        gain.typical ? prediction_prior_for(&target, &typical) : prediction_spec_prior(planner, &plan);
     uint32_t longest = gain.typical ? LONGEST_CHAIN : MIN(plan.draft_size, LONGEST_CHAIN);
     if (prior.first_step_rows > 1)
         longest = MIN(longest, prior.first_step_rows);

@@ -18,11 +18,11 @@ bool prediction_make(const struct planner *planner, uint32_t tokens, sl_predicti
 double prediction_usual_request(const struct planner *planner, const sl_plan *plan);
 
 /* The prior for speculation, from the planner's models. */
-struct spec_prior forecast_for(const struct planner *planner, const sl_plan *plan);
+struct spec_prior prediction_spec_prior(const struct planner *planner, const sl_plan *plan);
 
 /* The prior for a target and a draft model, which may be NULL. */
-struct spec_prior forecast_costs(const struct cost_model *target, const struct workload *drafter);
+struct spec_prior prediction_prior_for(const struct cost_model *target, const struct workload *drafter);
 
 /* Stands for all that speculation's statistics depend on: the machine, the models' files and the settings. */
-uint64_t forecast_key(const struct planner *planner, const sl_plan *plan, const char *kernels,
-                      struct reader_options reading);
+uint64_t prediction_spec_key(const struct planner *planner, const sl_plan *plan, const char *kernels,
+                             struct reader_options reading);

@@ -73,7 +73,7 @@ struct probe {
     uint32_t input_limit;
     uint64_t output_floats;
     buffer *inputs, *workspace, *outputs;
-    /* Stands for weights, keys and values. Trials go round it, so that none finds its data in the caches. */
+    /* Stands for weights, keys and values. Trials go round it, so that none models its data in the caches. */
     buffer *weights;
     uint64_t weight_bytes, next_weight;
     uint8_t *landing; /* host memory that the disk fills, and that the link sends from */
@@ -113,7 +113,8 @@ static struct grouping usual_grouping(enum dtype type)
 }
 
 /* With that many rows of weights, or as many as there is room for. */
-static struct matmul make_matmul(struct probe *probe, enum dtype type, uint32_t rows, struct operand *input)
+static struct matmul make_matmul(struct probe *probe, enum dtype type, uint32_t rows,
+                                 struct matmul_input *input)
 {
     uint32_t inputs = input->rows.count;
     uint64_t most = MIN(probe->weight_bytes / 2 / dtype_bytes(type, COLUMNS), probe->output_floats / inputs);
@@ -126,9 +127,9 @@ static struct matmul make_matmul(struct probe *probe, enum dtype type, uint32_t 
     return (struct matmul){weights, input, .output = {probe->outputs, inputs, rows, rows}};
 }
 
-static struct operand make_input(const struct probe *probe, uint32_t rows)
+static struct matmul_input make_input(const struct probe *probe, uint32_t rows)
 {
-    return (struct operand){{probe->inputs, rows, COLUMNS, COLUMNS}, .workspace = probe->workspace};
+    return (struct matmul_input){{probe->inputs, rows, COLUMNS, COLUMNS}, .workspace = probe->workspace};
 }
 
 /* The device's own counters say which kind of arithmetic the type needs. Returns the seconds. */
@@ -179,11 +180,11 @@ static double run_trial(struct probe *probe, struct trial *trial)
         amount = (double)pages * PAGE_TOKENS * KV_HEADS * HEAD_DIM;
         seconds = time_attention(probe, trial->kv_bits, pages, trial->rows);
     } else {
-        struct operand input = make_input(probe, trial->rows);
+        struct matmul_input input = make_input(probe, trial->rows);
         struct matmul matmul = make_matmul(probe, trial->type, trial->size * ROW_STEP, &input);
         amount = (double)matmul.weights.rows * COLUMNS;
         seconds = time_matmul(probe, &matmul);
-        /* A repeat finds the inputs converted and the weights in the cache, and so reaches the ceiling. */
+        /* A repeat models the inputs converted and the weights in the cache, and so reaches the ceiling. */
         if (probe->ceilings_only)
             time_matmul(probe, &matmul);
     }
@@ -268,7 +269,7 @@ static double time_queue(struct probe *probe, int count)
     uint32_t rows = 2 * ROW_STEP * (probe->order->gpu ? 1 : probe->order->options->threads);
     double start = os_seconds();
     for (int i = 0; i < count; i++) {
-        struct operand input = make_input(probe, 1);
+        struct matmul_input input = make_input(probe, 1);
         probe->next_weight = 0;
         struct matmul matmul = make_matmul(probe, DTYPE_Q4_K, rows, &input);
         device->matmul(device, &matmul, 1);
@@ -499,10 +500,10 @@ static void divide_memory(struct probe *probe, buffer *memory, uint64_t bytes)
     bool gpu = probe->order->gpu;
     uint64_t input_bytes = sizeof(float) * COLUMNS;
     probe->input_limit =
-        (uint32_t)MIN(gpu ? GPU_INPUTS : CPU_INPUTS, bytes / 8 / (input_bytes + operand_bytes(COLUMNS)));
+        (uint32_t)MIN(gpu ? GPU_INPUTS : CPU_INPUTS, bytes / 8 / (input_bytes + matmul_input_bytes(COLUMNS)));
     probe->output_floats = round_down(MIN(bytes / 8, gpu ? GIB : 4 * MIB), SMALL_PAGE) / sizeof(float);
     probe->weight_bytes = round_down(bytes - probe->output_floats * sizeof(float) -
-                                         probe->input_limit * (input_bytes + operand_bytes(COLUMNS)),
+                                         probe->input_limit * (input_bytes + matmul_input_bytes(COLUMNS)),
                                      SMALL_PAGE);
     probe->weights = memory;
     probe->outputs = buffer_at(memory, probe->weight_bytes);
@@ -581,7 +582,7 @@ static bool run_on_gpu(struct probe *probe, uint64_t wanted_bytes)
     const struct gpu_info *gpu = probe->order->gpu;
     uint64_t budget = probe->order->options->gpu_budget;
     struct ledger ledger = {.budget = MIN(budget ? budget : gpu->available / 2, gpu->available),
-                            .of_gpu = true};
+                            .is_gpu = true};
     if (gpu->integrated)
         ledger.budget = MIN(ledger.budget, probe->order->memory / 2);
     struct device *device = probe->device = gpu_device(gpu, &ledger, probe->error);
@@ -693,19 +694,19 @@ static struct catalog_file largest_file(const struct catalog *catalog)
 static struct catalog *find_large_cached_model(void)
 {
     sl_error ignored;
-    struct finds finds = {0};
+    struct local_models models = {0};
     struct catalog *found = NULL;
-    local_list(&finds, NULL, &ignored);
-    for (size_t i = 0; !found && i < finds.count; i++) {
-        if (strcmp(finds.items[i].source, "huggingface") != 0)
+    local_list(&models, NULL, &ignored);
+    for (size_t i = 0; !found && i < models.count; i++) {
+        if (strcmp(models.items[i].source, "huggingface") != 0)
             continue;
-        struct catalog *catalog = catalog_open(finds.items[i].path, &ignored);
+        struct catalog *catalog = catalog_open(models.items[i].path, &ignored);
         if (catalog && largest_file(catalog).size >= LARGE_FILE_BYTES)
             found = catalog;
         else
             catalog_close(catalog);
     }
-    local_free(&finds);
+    local_free(&models);
     return found;
 }
 

@@ -41,7 +41,7 @@ static void drop_token_count(struct string *text)
  * would spoil the prefix cache. */
 static void read_system(struct api_request *api, json_object *content)
 {
-    struct message *message = api_request_add_message(api, ROLE_SYSTEM);
+    struct chat_message *message = api_request_add_message(api, ROLE_SYSTEM);
     for (size_t i = 0; message && i < MAX(json_length(content), 1); i++) {
         size_t start = message->text.count;
         json_object *block = field_item(&api->fields, content, i, "system");
@@ -57,7 +57,7 @@ static void read_system(struct api_request *api, json_object *content)
 static void read_assistant(struct api_request *api, json_object *blocks)
 {
     struct fields *f = &api->fields;
-    struct message *message = api_request_add_message(api, ROLE_ASSISTANT);
+    struct chat_message *message = api_request_add_message(api, ROLE_ASSISTANT);
     json_object *block;
     for (size_t i = 0; (block = field_item(f, blocks, i, "content")); i++) {
         const char *type = field_needed_text(f, block, "type");
@@ -74,7 +74,8 @@ static void read_assistant(struct api_request *api, json_object *blocks)
 /* Templates have no place for is_error, so it becomes a word. */
 static void read_result(struct api_request *api, const json_object *block)
 {
-    struct message *result = api_request_add_result(api, field_text(&api->fields, block, "tool_use_id", ""));
+    struct chat_message *result =
+        api_request_add_result(api, field_text(&api->fields, block, "tool_use_id", ""));
     if (result && field_flag(&api->fields, block, "is_error", false))
         api_request_append(api, &result->text, "Error: ");
     api_request_add_content(api, result, json_member(block, "content"));
@@ -84,7 +85,7 @@ static void read_result(struct api_request *api, const json_object *block)
 static void read_blocks(struct api_request *api, enum role role, json_object *blocks)
 {
     struct fields *f = &api->fields;
-    struct message *message = NULL;
+    struct chat_message *message = NULL;
     json_object *block;
     for (size_t i = 0; (block = field_item(f, blocks, i, "content")); i++)
         if (text_equals(field_needed_text(f, block, "type"), "tool_result")) {
@@ -181,7 +182,7 @@ static void refuse_length(size_t tokens, size_t limit, sl_error *error)
     error_set(error, SL_ERROR_CONTEXT, "prompt is too long: %zu tokens > %zu maximum", tokens, limit);
 }
 
-static void write_block(struct api_response *res, const struct part *part, bool whole)
+static void write_block(struct api_response *res, const struct reply_part *part, bool whole)
 {
     struct string text = whole ? part->text : (struct string){0};
     if (part->kind == PART_TEXT) {
@@ -243,13 +244,13 @@ static void begin(struct api_response *res)
     sse_close_event(res->out);
 }
 
-static void open_block_event(struct api_response *res, const char *type, const struct part *part)
+static void open_block_event(struct api_response *res, const char *type, const struct reply_part *part)
 {
     sse_open_event(res->out, type);
     json_print(res->out, ",'index':%zu", api_response_part_index(res, part));
 }
 
-static void open_part(struct api_response *res, const struct part *part)
+static void open_part(struct api_response *res, const struct reply_part *part)
 {
     open_block_event(res, "content_block_start", part);
     json_print(res->out, ",'content_block':");
@@ -257,7 +258,7 @@ static void open_part(struct api_response *res, const struct part *part)
     sse_close_event(res->out);
 }
 
-static void add(struct api_response *res, const struct part *part, const char *text, size_t length)
+static void add(struct api_response *res, const struct reply_part *part, const char *text, size_t length)
 {
     static const char *const deltas[][2] = {[PART_REASONING] = {"thinking_delta", "thinking"},
                                             [PART_TEXT] = {"text_delta", "text"},
@@ -268,7 +269,7 @@ static void add(struct api_response *res, const struct part *part, const char *t
     sse_close_event(res->out);
 }
 
-static void close_part(struct api_response *res, const struct part *part)
+static void close_part(struct api_response *res, const struct reply_part *part)
 {
     if (part->kind == PART_REASONING) {
         open_block_event(res, "content_block_delta", part);

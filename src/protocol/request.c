@@ -1,7 +1,7 @@
 #include "protocol/request.h"
 
 #include "base/arith.h"
-#include "chat/reply/schema.h"
+#include "chat/tools.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -110,11 +110,11 @@ json_object *api_request_read_content(struct api_request *api, const json_object
     return content;
 }
 
-struct message *api_request_add_message(struct api_request *api, enum role role)
+struct chat_message *api_request_add_message(struct api_request *api, enum role role)
 {
     if (api->fields.failed)
         return NULL;
-    struct message *message = conversation_add(&api->conversation, role, api->fields.error);
+    struct chat_message *message = conversation_add(&api->conversation, role, api->fields.error);
     fields_check(&api->fields, message != NULL);
     return message;
 }
@@ -144,7 +144,7 @@ static void append_json(struct api_request *api, struct string *to, json_object 
 }
 
 /* Adds a line for each heading of a document or a search result. */
-static void add_headings(struct api_request *api, struct message *message, const json_object *part)
+static void add_headings(struct api_request *api, struct chat_message *message, const json_object *part)
 {
     static const char *const keys[] = {"title", "source", "context"};
     for (size_t i = 0; i < COUNT_OF(keys); i++)
@@ -154,7 +154,7 @@ static void add_headings(struct api_request *api, struct message *message, const
         }
 }
 
-void api_request_add_part(struct api_request *api, struct message *message, json_object *part)
+void api_request_add_part(struct api_request *api, struct chat_message *message, json_object *part)
 {
     if (!message)
         return;
@@ -188,7 +188,7 @@ void api_request_add_part(struct api_request *api, struct message *message, json
     }
 }
 
-void api_request_add_content(struct api_request *api, struct message *message, json_object *content)
+void api_request_add_content(struct api_request *api, struct chat_message *message, json_object *content)
 {
     if (!message)
         return;
@@ -201,16 +201,17 @@ void api_request_add_content(struct api_request *api, struct message *message, j
         api_request_add_part(api, message, part);
 }
 
-void api_request_add_reasoning(struct api_request *api, struct message *message, json_object *string)
+void api_request_add_reasoning(struct api_request *api, struct chat_message *message, json_object *string)
 {
     if (message)
         append_json(api, &message->reasoning, string);
 }
 
-void api_request_add_call(struct api_request *api, struct message *message, const char *id, const char *name,
-                          json_object *arguments)
+void api_request_add_call(struct api_request *api, struct chat_message *message, const char *id,
+                          const char *name, json_object *arguments)
 {
-    struct call *call = message && !api->fields.failed ? message_add_call(message, api->fields.error) : NULL;
+    struct tool_call *call =
+        message && !api->fields.failed ? message_add_call(message, api->fields.error) : NULL;
     if (!fields_check(&api->fields, call != NULL) || !call)
         return;
     api_request_append(api, &call->id, id);
@@ -224,9 +225,9 @@ void api_request_add_call(struct api_request *api, struct message *message, cons
     fields_check(&api->fields, !text.failed || FAIL_MEMORY(api->fields.error));
 }
 
-struct message *api_request_add_result(struct api_request *api, const char *id)
+struct chat_message *api_request_add_result(struct api_request *api, const char *id)
 {
-    struct message *message = api_request_add_message(api, ROLE_TOOL);
+    struct chat_message *message = api_request_add_message(api, ROLE_TOOL);
     api_request_add_call(api, message, id, "", NULL);
     return message;
 }

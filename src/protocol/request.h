@@ -64,23 +64,23 @@ json_object *api_request_read_content(struct api_request *api, const json_object
 void api_request_append(struct api_request *api, struct string *to, const char *text);
 
 /* After an error the functions below do nothing and return NULL, and they accept such a NULL as `message`. */
-struct message *api_request_add_message(struct api_request *api, enum role role);
+struct chat_message *api_request_add_message(struct api_request *api, enum role role);
 void api_request_add_tool(struct api_request *api, const char *name, const json_object *tool,
                           const char *schema_key);
 
 /* Content is a string or an array of parts. A part that is not text becomes a note, since refusing it would
  * break every later turn. */
-void api_request_add_content(struct api_request *api, struct message *message, json_object *content);
-void api_request_add_part(struct api_request *api, struct message *message, json_object *part);
+void api_request_add_content(struct api_request *api, struct chat_message *message, json_object *content);
+void api_request_add_part(struct api_request *api, struct chat_message *message, json_object *part);
 
-void api_request_add_reasoning(struct api_request *api, struct message *message, json_object *string);
+void api_request_add_reasoning(struct api_request *api, struct chat_message *message, json_object *string);
 
 /* Arguments are a string of JSON, or JSON itself. */
-void api_request_add_call(struct api_request *api, struct message *message, const char *id, const char *name,
-                          json_object *arguments);
+void api_request_add_call(struct api_request *api, struct chat_message *message, const char *id,
+                          const char *name, json_object *arguments);
 
 /* Adds an empty tool message that answers the call with that id. */
-struct message *api_request_add_result(struct api_request *api, const char *id);
+struct chat_message *api_request_add_result(struct api_request *api, const char *id);
 
 /* settings.c */
 
@@ -89,4 +89,4 @@ void settings_read(struct api_request *api);
 
 /* Reads enable_thinking and reasoning_effort. A setting that the object lacks is left as it is. */
 void settings_read_thinking(struct fields *f, const json_object *object, enum thinking *thinking,
-                            enum effort *effort);
+                            enum reasoning_effort *effort);

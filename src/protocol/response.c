@@ -7,7 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-void api_response_finish(struct api_response *res, const sl_result *result, const struct parser *parser)
+void api_response_finish(struct api_response *res, const sl_result *result, const struct reply_parser *parser)
 {
     res->result = result;
     res->generated_bytes = parser->input.count;
@@ -26,7 +26,7 @@ void api_response_finish(struct api_response *res, const sl_result *result, cons
 void api_response_write_deltas(struct api_response *res, const struct protocol *protocol)
 {
     for (; res->part < res->transcript.parts.count; res->part++) {
-        const struct part *part = &res->transcript.parts.items[res->part];
+        const struct reply_part *part = &res->transcript.parts.items[res->part];
         if (!res->part_open && protocol->open_part)
             protocol->open_part(res, part);
         if (part->text.count > res->part_sent)
@@ -41,7 +41,7 @@ void api_response_write_deltas(struct api_response *res, const struct protocol *
 }
 
 struct response_id api_response_id(const struct api_response *res, const char *prefix,
-                                   const struct part *part)
+                                   const struct reply_part *part)
 {
     struct response_id id;
     snprintf(id.text, sizeof id.text, "%s%s%04zx", prefix, res->id,

@@ -63,9 +63,9 @@ struct protocol {
 
     /* A stream. open_part and close_part may be NULL. */
     void (*begin)(struct api_response *res);
-    void (*open_part)(struct api_response *res, const struct part *part);
-    void (*add)(struct api_response *res, const struct part *part, const char *text, size_t length);
-    void (*close_part)(struct api_response *res, const struct part *part);
+    void (*open_part)(struct api_response *res, const struct reply_part *part);
+    void (*add)(struct api_response *res, const struct reply_part *part, const char *text, size_t length);
+    void (*close_part)(struct api_response *res, const struct reply_part *part);
     void (*heartbeat)(struct api_response *res); /* a real event, since clients' timers ignore comments */
     void (*end)(struct api_response *res);
     void (*fail)(struct api_response *res, const struct api_error *error);
@@ -80,20 +80,21 @@ extern const struct protocol openai_chat_protocol, openai_completions_protocol, 
     anthropic_protocol;
 
 /* Marks the reply as over. The result must outlive the response. */
-void api_response_finish(struct api_response *res, const sl_result *result, const struct parser *parser);
+void api_response_finish(struct api_response *res, const sl_result *result,
+                         const struct reply_parser *parser);
 
 /* Writes the events for all of the transcript that the stream has not sent yet. */
 void api_response_write_deltas(struct api_response *res, const struct protocol *protocol);
 
 /* For the protocols */
 
-static inline size_t api_response_part_index(const struct api_response *res, const struct part *part)
+static inline size_t api_response_part_index(const struct api_response *res, const struct reply_part *part)
 {
     return (size_t)(part - res->transcript.parts.items);
 }
 
 /* A call that is not whole must never look ready to run. */
-static inline bool part_is_whole(const struct part *part)
+static inline bool part_is_whole(const struct reply_part *part)
 {
     return part->state == PART_DONE;
 }
@@ -104,7 +105,7 @@ struct response_id {
 
 /* The id of one part, or for NULL of the whole response. */
 struct response_id api_response_id(const struct api_response *res, const char *prefix,
-                                   const struct part *part);
+                                   const struct reply_part *part);
 
 /* Writes the x_sluice member, after a comma. */
 void api_response_write_x_sluice(struct api_response *res);

@@ -272,7 +272,8 @@ static void read_switch(struct fields *f, const json_object *object, const char 
         *thinking = field_flag(f, object, key, true) ? THINKING_ON : THINKING_OFF;
 }
 
-static void read_effort(struct fields *f, const json_object *object, const char *key, enum effort *effort)
+static void read_effort(struct fields *f, const json_object *object, const char *key,
+                        enum reasoning_effort *effort)
 {
     const char *name = field_text(f, object, key, NULL);
     if (name && !f->failed)
@@ -280,7 +281,7 @@ static void read_effort(struct fields *f, const json_object *object, const char 
 }
 
 void settings_read_thinking(struct fields *f, const json_object *object, enum thinking *thinking,
-                            enum effort *effort)
+                            enum reasoning_effort *effort)
 {
     read_switch(f, object, "enable_thinking", thinking);
     read_effort(f, object, "reasoning_effort", effort);
@@ -347,7 +348,7 @@ static void read_variables(struct api_request *api, json_object *given)
     json_object_object_foreach(given, name, member)
     {
         const char *word = json_string(given, name);
-        enum effort effort;
+        enum reasoning_effort effort;
         if (text_equals(name, "enable_thinking") && member)
             read_switch(&api->fields, given, name, &c->thinking);
         else if (text_equals(name, "reasoning_effort") && word && effort_parse(word, &effort, &(sl_error){0}))
@@ -367,7 +368,7 @@ static bool template_flag(struct api_request *api, const json_object *variables,
 static void read_continuation(struct api_request *api, const json_object *variables)
 {
     struct conversation *c = &api->conversation;
-    const struct message *last = conversation_last(c);
+    const struct chat_message *last = conversation_last(c);
     bool can_continue = c->messages.count > 1 && last->role == ROLE_ASSISTANT && !last->calls.count;
     bool asks_for_turn = template_flag(api, variables, "add_generation_prompt", false);
     if (!template_flag(api, variables, "continue_final_message",

@@ -4,11 +4,11 @@
 
 #include <stdlib.h>
 
-static bool add_part(struct transcript *transcript, const struct part *part, sl_error *error)
+static bool add_part(struct transcript *transcript, const struct reply_part *part, sl_error *error)
 {
-    if (!ARRAY_PUSH(&transcript->parts, (struct part){.kind = part->kind}, error))
+    if (!ARRAY_PUSH(&transcript->parts, (struct reply_part){.kind = part->kind}, error))
         return false;
-    struct part *copy = &transcript->parts.items[transcript->closed];
+    struct reply_part *copy = &transcript->parts.items[transcript->closed];
     return string_append(&copy->name, part->name.items, part->name.count, error);
 }
 
@@ -20,14 +20,14 @@ static size_t character_boundary(const struct string *text, size_t at)
     return at;
 }
 
-bool transcript_catch_up(struct transcript *transcript, const struct part *parts, size_t count,
+bool transcript_catch_up(struct transcript *transcript, const struct reply_part *parts, size_t count,
                          size_t byte_limit, sl_error *error)
 {
     for (; transcript->closed < count; transcript->closed++) {
-        const struct part *part = &parts[transcript->closed];
+        const struct reply_part *part = &parts[transcript->closed];
         if (transcript->closed == transcript->parts.count && !add_part(transcript, part, error))
             return false;
-        struct part *copy = &transcript->parts.items[transcript->closed];
+        struct reply_part *copy = &transcript->parts.items[transcript->closed];
         size_t start = copy->text.count, room = saturating_sub(byte_limit, transcript->bytes);
         size_t end = character_boundary(&part->text, start + MIN(part->text.count - start, room));
         if (!string_append(&copy->text, end > start ? part->text.items + start : "", end - start, error))

@@ -20,7 +20,7 @@ static bool on_progress(void *context, const sl_progress *progress)
 /* Copies the parser's new output for the connection. Call it with the lock. */
 static bool publish(struct request_handle *handle)
 {
-    const struct parser *parser = task_state(&handle->task).parser;
+    const struct reply_parser *parser = task_state(&handle->task).parser;
     pthread_cond_signal(&handle->updated);
     return handle->api->prefill_only ||
            transcript_catch_up(&handle->transcript, parser->parts.items, parser->parts.count, SIZE_MAX,
@@ -148,7 +148,7 @@ bool handle_collect(struct request_handle *handle, double seconds, struct api_re
     pthread_mutex_lock(&worker->lock);
     if (!transcript_is_behind(&res->transcript, &handle->transcript) &&
         logprobs_waiting(handle) < SLICE_LOGPROBS && !handle->done)
-        timed_wait(&handle->updated, &worker->lock, seconds);
+        thread_timed_wait(&handle->updated, &worker->lock, seconds);
     bool ok = handle->failure.error.status == SL_OK;
     if (!ok)
         *failure = handle->failure;

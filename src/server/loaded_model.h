@@ -14,7 +14,7 @@ struct load_options {
     char mode[16];               /* if not empty, in place of the engine's */
     sl_engine_options engine;    /* its strings outlive the server */
     enum thinking thinking;      /* for requests that do not say */
-    enum effort effort;
+    enum reasoning_effort effort;
     bool on_demand; /* a request named it, and the default model is unloaded meanwhile */
 
     /* Loading sets these, which /v1/models shows even while the model is unloaded. */

@@ -22,7 +22,8 @@ static bool check(const sl_server_options *options, sl_error *error)
         return FAIL(error, SL_ERROR_ARGUMENT, "the API key is empty; give one, or leave it out");
     if (options->admin_token && !*options->admin_token)
         return FAIL(error, SL_ERROR_ARGUMENT, "the admin token is empty; give one, or leave it out");
-    return !options->reasoning_effort || effort_parse(options->reasoning_effort, &(enum effort){0}, error);
+    return !options->reasoning_effort ||
+           effort_parse(options->reasoning_effort, &(enum reasoning_effort){0}, error);
 }
 
 static void fill_in_defaults(sl_server_options *o)

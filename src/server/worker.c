@@ -155,7 +155,7 @@ static void *run(void *context)
         else if (worker->model)
             ran = step(worker, &next_trim);
         if (!ran && !has_work(worker))
-            timed_wait(&worker->changed, &worker->lock, sleep_seconds(worker));
+            thread_timed_wait(&worker->changed, &worker->lock, sleep_seconds(worker));
     }
     swap_model(worker, &(struct model_change){0});
     pthread_mutex_unlock(&worker->lock);
@@ -179,7 +179,7 @@ bool worker_drain(struct worker *worker, double seconds)
     pthread_mutex_lock(&worker->lock);
     worker->draining = true;
     for (double left = seconds; worker->users && left > 0; left = until - os_seconds())
-        timed_wait(&worker->changed, &worker->lock, MIN(left, 1));
+        thread_timed_wait(&worker->changed, &worker->lock, MIN(left, 1));
     bool drained = !worker->users;
     pthread_mutex_unlock(&worker->lock);
     return drained;

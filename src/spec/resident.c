@@ -1,6 +1,6 @@
 #include "spec/resident.h"
 
-#include "backend/quantize/quantize.h"
+#include "backend/quantize.h"
 
 #include <stdlib.h>
 

@@ -1,19 +1,19 @@
 /* Renders Jinja chat templates as transformers does, with Python's semantics, and tracks which bytes of the
  * result are literal (see marked.h). Templates and variables are untrusted, so steps, depth and memory are
  * bounded. Parsing is cheap and is part of every render, so nothing is shared and any thread may call. See
- * docs/templates.md. */
+ * docs/reference/templates.md. */
 #pragma once
 
 #include "base/array.h"
 #include "base/json/json.h"
 #include "text/marked.h"
 
-struct jinja_job {
+struct jinja_input {
     const char *source;
     size_t length;
     json_object *variables, *defaults; /* objects, or NULL; a variable hides a default */
     uint64_t step_limit;               /* 0 for the default, a few seconds' worth */
-    uint64_t room;                     /* in bytes, or 0; needing more memory is SL_ERROR_BUDGET */
+    uint64_t memory_limit;             /* in bytes, or 0; needing more memory is SL_ERROR_BUDGET */
 };
 
 struct jinja_output {
@@ -31,7 +31,7 @@ json_object *jinja_literal(json_object *json);
 json_object *jinja_literal_ranges(json_object *string, const struct text_ranges *ranges);
 
 /* Fills in *out, which needs jinja_output_free even after a failure. */
-bool jinja_render(const struct jinja_job *job, struct jinja_output *out, sl_error *error);
+bool jinja_render(const struct jinja_input *input, struct jinja_output *out, sl_error *error);
 void jinja_output_free(struct jinja_output *output);
 
 static inline struct marked_text jinja_marked(const struct jinja_output *output)

@@ -20,14 +20,14 @@ uint64_t tokenizer_bytes(const struct tokenizer *tokenizer);
 uint64_t tokenizer_load_bytes(const struct tokenizer *tokenizer);
 
 /* One more than the highest token. A model's vocabulary may be padded beyond it. */
-size_t tokenizer_size(const struct tokenizer *tokenizer);
+size_t tokenizer_vocab_size(const struct tokenizer *tokenizer);
 
 /* These return NO_TOKEN if the model has no such token. */
 sl_token tokenizer_bos(const struct tokenizer *tokenizer);
 sl_token tokenizer_eos(const struct tokenizer *tokenizer);
 
 /* Whether the model expects plain text to start with its BOS. */
-bool tokenizer_wants_bos(const struct tokenizer *tokenizer);
+bool tokenizer_adds_bos(const struct tokenizer *tokenizer);
 
 /* Whether a token ends a reply: any end-of-text or end-of-turn token that the metadata, config.json or
  * generation_config.json names, or a control token with a well-known end-of-turn spelling. */

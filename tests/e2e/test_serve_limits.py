@@ -1,4 +1,4 @@
-"""Each limit that docs/server.md states: what is within it is served, and what is beyond is refused."""
+"""Each limit that docs/reference/server.md states: what is within it is served, and what is beyond is refused."""
 
 import contextlib
 import json

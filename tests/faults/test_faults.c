@@ -9,7 +9,6 @@
 
 #include "base/cache_file.h"
 #include "base/file.h"
-#include "base/path.h"
 #include "sluice_chat.h"
 
 #include <curl/curl.h>
@@ -38,7 +37,7 @@ static const struct {
 };
 
 struct trial {
-    struct stable *stable;
+    struct rig_models *models;
     void (*work)(struct trial *); /* which must come out right in the end */
     bool writes;
     enum fault fault;
@@ -48,7 +47,7 @@ struct trial {
     const sl_model *model;
     bool streams;
     struct rig_options options;
-    struct errand errands[REQUESTS];
+    struct rig_request requests[REQUESTS];
     char *path;
     struct string expected;
 };
@@ -116,7 +115,7 @@ static void try_one(struct trial *t, enum fault fault, uint64_t nth, uint64_t pe
 {
     size_t descriptors = count_entries("/proc/self/fd", "");
     int64_t mapped = mapped_bytes();
-    remove_folder(t->stable->shelf);
+    remove_folder(t->models->prefix_folder);
     t->fault = fault;
     if (fault == FAULT_KILL)
         die_at(t, nth);
@@ -151,7 +150,7 @@ static void try_kind(struct trial *t, enum fault fault, uint64_t calls, uint64_t
 static void try_all(struct trial *t)
 {
     uint64_t random = 1, calls[FAULTS];
-    remove_folder(t->stable->shelf);
+    remove_folder(t->models->prefix_folder);
     fault_arm(FAULT_NONE, 0, 0);
     t->work(t);
     for (enum fault fault = FAULT_NONE; fault < FAULTS; fault++)
@@ -164,15 +163,15 @@ static void try_all(struct trial *t)
 
 /* Engines */
 
-static void compose(void *context, struct errand *errands, size_t index)
+static void compose(void *context, struct rig_request *requests, size_t index)
 {
     const struct tiny_recipe *recipe = context;
-    struct errand *errand = &errands[index];
-    errand->prompt_count = (recipe->large ? 4 : 2 * PAGE_TOKENS) + 3 * index;
-    for (size_t i = 0; i < errand->prompt_count; i++)
-        errand->text[i] = (sl_token)(i * i % 23 + (i + 2 > errand->prompt_count ? index : 0));
-    errand->request.max_tokens = recipe->large ? REPLY / 2 : REPLY;
-    errand->request.temperature = 1;
+    struct rig_request *req = &requests[index];
+    req->prompt_count = (recipe->large ? 4 : 2 * PAGE_TOKENS) + 3 * index;
+    for (size_t i = 0; i < req->prompt_count; i++)
+        req->text[i] = (sl_token)(i * i % 23 + (i + 2 > req->prompt_count ? index : 0));
+    req->request.max_tokens = recipe->large ? REPLY / 2 : REPLY;
+    req->request.temperature = 1;
 }
 
 /* Together, in one batch. Each that fails must name the cause. */
@@ -180,10 +179,10 @@ static const sl_error *run_requests(struct trial *t, struct rig *rig, size_t fir
 {
     const sl_error *failure = NULL;
     for (size_t i = first; i < end; i++)
-        rig_submit(rig, &t->errands[i]);
+        rig_submit(rig, &t->requests[i]);
     rig_drain(rig);
     for (size_t i = first; i < end; i++) {
-        const sl_error *own = errand_check(&t->errands[i]);
+        const sl_error *own = rig_check(&t->requests[i]);
         if (own && failure)
             assert_int_equal(own->status, failure->status);
         failure = own ? own : failure;
@@ -213,30 +212,30 @@ static void run_engine(struct trial *t, size_t first, size_t end)
 static void run_engines(struct trial *t)
 {
     run_engine(t, 0, 2);
-    if (!t->options.shelf)
+    if (!t->options.prefix_folder)
         return;
     run_engine(t, 2, 3);
-    assert_true(t->fault || t->failures || t->errands[2].generation.result.cached_tokens >= PAGE_TOKENS);
+    assert_true(t->fault || t->failures || t->requests[2].generation.result.cached_tokens >= PAGE_TOKENS);
 }
 
-static void try_engine(struct stable *stable, struct tiny_recipe recipe, enum rig_drafter drafter,
+static void try_engine(struct rig_models *models, struct tiny_recipe recipe, enum rig_drafter drafter,
                        struct rig_options options)
 {
     options.engine.threads = MAX(options.engine.threads, 1);
-    options.engine.drafter = drafter ? stable_model(stable, recipe, drafter) : NULL;
+    options.engine.drafter = drafter ? rig_model(models, recipe, drafter) : NULL;
     options.engine.tree = drafter ? 4 : 0;
     options.engine.mode = drafter ? NULL : "baseline";
     options.tokens = recipe.large ? 16 : 3 * PAGE_TOKENS;
     options.max_batch = 2;
-    options.caches = options.shelf;
-    struct trial t = {stable,
+    options.caches = options.prefix_folder;
+    struct trial t = {models,
                       run_engines,
-                      .writes = options.shelf || options.engine.kv_budget,
-                      .model = stable_model(stable, recipe, RIG_NO_DRAFTER),
+                      .writes = options.prefix_folder || options.engine.kv_budget,
+                      .model = rig_model(models, recipe, RIG_NO_DRAFTER),
                       .streams = recipe.large,
                       .options = options};
-    rig_settle(t.model, &t.options);
-    errands_learn(t.model, 16, t.errands, REQUESTS, compose, &recipe);
+    rig_add_smallest_budgets(t.model, &t.options);
+    rig_run_baseline(t.model, 16, t.requests, REQUESTS, compose, &recipe);
     try_all(&t);
 }
 
@@ -254,17 +253,18 @@ static void experts_by_threads(void **state)
 
 static void a_recurrence_with_a_draft_model_and_a_disk_cache(void **state)
 {
-    struct stable *stable = *state;
-    try_engine(stable, (struct tiny_recipe){.kind = TINY_RECURRENT}, RIG_DRAFT_MODEL,
-               (struct rig_options){{.budget = 8 * MIB, .io = "uring"}, .shelf = stable->shelf});
+    struct rig_models *models = *state;
+    try_engine(
+        models, (struct tiny_recipe){.kind = TINY_RECURRENT}, RIG_DRAFT_MODEL,
+        (struct rig_options){{.budget = 8 * MIB, .io = "uring"}, .prefix_folder = models->prefix_folder});
 }
 
 static void windows_that_spill_with_a_head_and_a_disk_cache(void **state)
 {
-    struct stable *stable = *state;
-    try_engine(
-        stable, (struct tiny_recipe){.kind = TINY_WINDOWED}, RIG_DFLASH,
-        (struct rig_options){{.budget = 8 * MIB, .io = "uring", .kv_budget = 1}, .shelf = stable->shelf});
+    struct rig_models *models = *state;
+    try_engine(models, (struct tiny_recipe){.kind = TINY_WINDOWED}, RIG_DFLASH,
+               (struct rig_options){{.budget = 8 * MIB, .io = "uring", .kv_budget = 1},
+                                    .prefix_folder = models->prefix_folder});
 }
 
 static void experts_that_spill_through_the_page_cache_with_a_head(void **state)
@@ -300,9 +300,9 @@ static void cache_files(void **state)
 
 static const sl_engine_options small_engine = {sizeof small_engine, 64 * MIB, .threads = 1, .max_draft = 2};
 
-static const sl_model *usual_model(struct stable *stable)
+static const sl_model *usual_model(struct rig_models *models)
 {
-    return stable_model(stable, (struct tiny_recipe){.kind = TINY_DENSE}, RIG_NO_DRAFTER);
+    return rig_model(models, (struct tiny_recipe){.kind = TINY_DENSE}, RIG_NO_DRAFTER);
 }
 
 static sl_request usual_request(void)
@@ -336,9 +336,9 @@ static void a_checkpoint_from_opening_to_closing(void **state)
     try_all(&(struct trial){*state, open_and_generate, .path = strdup(usual_model(*state)->catalog->path)});
 }
 
-static char *gguf_path(const struct stable *stable)
+static char *gguf_path(const struct rig_models *models)
 {
-    return path_join(stable->folder, "packed.gguf", &(sl_error){0});
+    return path_join(models->folder, "packed.gguf", &(sl_error){0});
 }
 
 static const sl_pack_options packing = {sizeof packing, .threads = 1, .replace = true};
@@ -446,7 +446,7 @@ static void serve_twice(struct trial *t)
 {
     sl_error error;
     sl_server *server;
-    sl_server_options options = {sizeof options, .max_queue = 1, .cache_dir = t->stable->shelf};
+    sl_server_options options = {sizeof options, .max_queue = 1, .cache_dir = t->models->prefix_folder};
     sl_engine_options engine = small_engine;
     engine.budget = 128 * MIB;
     RETRY(t, &error, server = sl_server_start(&options, &engine, &error));
@@ -486,5 +486,5 @@ int main(int count, char **arguments)
     };
     if (count > 1)
         cmocka_set_test_filter(arguments[1]);
-    return cmocka_run_group_tests(tests, stable_setup, stable_teardown);
+    return cmocka_run_group_tests(tests, rig_setup, rig_teardown);
 }

@@ -1,5 +1,5 @@
 /* Fuzz targets, one for each kind of input that Sluice parses. Inputs are text wherever they can be, in
- * sections that a form feed divides. See docs/fuzzing.md. */
+ * sections that a form feed divides. See docs/internals/contributing.md. */
 #pragma once
 
 #include "base/json/json.h"

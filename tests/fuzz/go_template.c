@@ -21,7 +21,7 @@ bool fuzz_go_template(struct text_span input)
     struct string jinja = {0};
     struct jinja_output output = {0};
     bool ok = explained(go_template_translate(input.start, span_length(input), &jinja, &error), &error);
-    struct jinja_job job = {
+    struct jinja_input job = {
         .source = jinja.items, .length = jinja.count, .variables = variables, .step_limit = STEP_LIMIT};
     ok = ok && explained(jinja_render(&job, &output, &error), &error);
     jinja_output_free(&output);

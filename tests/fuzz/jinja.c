@@ -22,11 +22,11 @@ bool fuzz_jinja(struct text_span input)
         REQUIRE(jinja_literal(json_member(usual, "s")) && jinja_literal(json_member(usual, "people")));
     }
     struct text_span source = take_until(&input, '\f');
-    struct jinja_job job = {.source = source.start,
-                            .length = span_length(source),
-                            .variables = object_of(input),
-                            .defaults = usual,
-                            .step_limit = STEP_LIMIT};
+    struct jinja_input job = {.source = source.start,
+                              .length = span_length(source),
+                              .variables = object_of(input),
+                              .defaults = usual,
+                              .step_limit = STEP_LIMIT};
     struct jinja_output output;
     sl_error error = {0};
     bool ok = explained(jinja_render(&job, &output, &error), &error);

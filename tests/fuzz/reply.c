@@ -25,12 +25,12 @@ bool fuzz_reply(struct text_span input)
     struct text_span line = take_until(&input, '\n');
     char *options = strndup(line.start, span_length(line));
     REQUIRE(options && tools);
-    struct parser start = {.format = tool_format_find(options),
-                           .tools = strstr(options, "toolless") ? NULL : tools,
-                           .one_call = strstr(options, "once") != NULL,
-                           .state = strstr(options, "thinking") ? PARSE_REASONING : PARSE_START,
-                           .stops = stops,
-                           .stop_count = strstr(options, "stops") ? 3 : 0};
+    struct reply_parser start = {.format = tool_format_find(options),
+                                 .tools = strstr(options, "toolless") ? NULL : tools,
+                                 .one_call = strstr(options, "once") != NULL,
+                                 .state = strstr(options, "thinking") ? PARSE_REASONING : PARSE_START,
+                                 .stops = stops,
+                                 .stop_count = strstr(options, "stops") ? 3 : 0};
     bool cut = strstr(options, "cut") != NULL;
     /* The first line of the reply is then the client's prefix. */
     if (start.format && strstr(options, "continued")) {

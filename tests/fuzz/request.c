@@ -4,8 +4,8 @@
 
 #include "api/model.h"
 #include "base/arith.h"
-#include "base/json/escapes.h"
-#include "chat/reply/schema.h"
+#include "base/json/json.h"
+#include "chat/tools.h"
 #include "protocol/response.h"
 
 #include <stdlib.h>
@@ -13,7 +13,7 @@
 static bool make_prompt(const struct api_request *api, const sl_model *model)
 {
     struct tokens prompt = {0};
-    struct parser parser = {.one_call = api->one_call};
+    struct reply_parser parser = {.one_call = api->one_call};
     sl_error error = {0};
     bool ok = explained(chat_prompt(model->chat, &api->conversation, &prompt, &parser, &error), &error);
     REQUIRE(!ok || parser_finish(&parser, false, &error));
@@ -27,9 +27,9 @@ static void check_calls(const struct conversation *conversation)
 {
     for (size_t m = 0; m < conversation->messages.count; m++)
         for (size_t c = 0; c < conversation->messages.items[m].calls.count; c++) {
-            const struct call *call = &conversation->messages.items[m].calls.items[c];
+            const struct tool_call *call = &conversation->messages.items[m].calls.items[c];
             const char *name = call->name.count ? call->name.items : "";
-            REQUIRE(tool_admits(tools_find(conversation->tools, name), &call->arguments) ||
+            REQUIRE(tool_accepts_arguments(tools_find(conversation->tools, name), &call->arguments) ||
                     tool_is_strict(tools_find(conversation->tools, name)));
         }
 }

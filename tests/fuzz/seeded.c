@@ -3,7 +3,6 @@
 #include "fuzz.h"
 
 #include "base/file.h"
-#include "base/path.h"
 #include "support.h"
 
 #include <stdio.h>

@@ -21,7 +21,7 @@ static void encode(const struct tokenizer *tokenizer, struct text_span text, siz
     sl_error error = {0};
     explained(tokenizer_encode(tokenizer, marked, &tokens, &error), &error);
     for (size_t i = 0, length = 0; i < tokens.count; i++) {
-        REQUIRE((size_t)tokens.items[i] < tokenizer_size(tokenizer));
+        REQUIRE((size_t)tokens.items[i] < tokenizer_vocab_size(tokenizer));
         const char *piece = tokenizer_piece(tokenizer, tokens.items[i], &length);
         REQUIRE(string_append(&decoded, piece, length, &error));
     }
@@ -34,7 +34,8 @@ static void save(const struct tokenizer *tokenizer)
     sl_error error = {0};
     struct gguf_writer writer;
     gguf_start(&writer, &error);
-    explained(tokenizer_save(tokenizer, (uint32_t)tokenizer_size(tokenizer), NULL, &writer, &error), &error);
+    explained(tokenizer_save(tokenizer, (uint32_t)tokenizer_vocab_size(tokenizer), NULL, &writer, &error),
+              &error);
     free(writer.header.items);
 }
 
@@ -46,12 +47,12 @@ bool fuzz_tokenizer(struct text_span input)
     if (!explained(model, &error))
         return false;
     const struct tokenizer *tokenizer = model->tokenizer;
-    REQUIRE(tokenizer_bos(tokenizer) < (sl_token)tokenizer_size(tokenizer) &&
+    REQUIRE(tokenizer_bos(tokenizer) < (sl_token)tokenizer_vocab_size(tokenizer) &&
             tokenizer_bos(tokenizer) >= NO_TOKEN);
     REQUIRE(tokenizer_bytes(tokenizer) <= tokenizer_load_bytes(tokenizer));
     encode(tokenizer, text, SIZE_MAX);
     encode(tokenizer, text, span_length(text) / 2);
-    if (model->catalog->format == FORMAT_SAFETENSORS && tokenizer_size(tokenizer) < 1000)
+    if (model->catalog->format == FORMAT_SAFETENSORS && tokenizer_vocab_size(tokenizer) < 1000)
         save(tokenizer);
     sl_model_close(model);
     return true;

@@ -11,9 +11,7 @@
 #include "base/arith.h"
 #include "base/file.h"
 #include "base/json/write.h"
-#include "base/path.h"
-#include "format/ggml_types.h"
-#include "format/gguf_values.h"
+#include "format/gguf.h"
 #include "support.h"
 
 #include <fcntl.h>
@@ -54,7 +52,7 @@ static void put_text(struct json_writer *out, const char *text, size_t length)
     json_raw(out, text, length);
 }
 
-static enum value_type type_of(json_object *value)
+static enum gguf_value_type type_of(json_object *value)
 {
     int64_t integer = json_object_get_int64(value);
     switch (json_object_get_type(value)) {
@@ -74,7 +72,7 @@ static json_object *item(json_object *array, size_t index)
     return index < json_length(array) ? json_object_array_get_idx(array, index) : NULL;
 }
 
-static void put_value(struct json_writer *out, enum value_type type, json_object *value)
+static void put_value(struct json_writer *out, enum gguf_value_type type, json_object *value)
 {
     if (type == ARRAY) {
         put(out, type_of(item(value, 0)), 4);
@@ -125,7 +123,7 @@ static uint64_t put_gguf(struct json_writer *out, json_object *keys)
     for (struct lh_entry *entry = first_member(tensors); entry; entry = entry->next) {
         json_object *tensor = lh_entry_v(entry);
         uint32_t number = (uint32_t)json_object_get_int(item(tensor, 0));
-        const struct dtype_info *type = ggml_types_find(number);
+        const struct dtype_info *type = gguf_tensor_type(number);
         put_text(out, lh_entry_k(entry), strlen(lh_entry_k(entry)));
         put(out, json_length(tensor) - 1, 4);
         for (size_t i = json_length(tensor); i > 1; i--)

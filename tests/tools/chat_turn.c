@@ -4,7 +4,8 @@
  * It prints the prompt and the reply's parts. It fails unless the parts are the same wherever the reply is
  * split. With a "step", it tries only pieces of that many bytes. */
 #include "api/model.h"
-#include "server/response.h"
+#include "base/arith.h"
+#include "protocol/response.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -20,9 +21,9 @@ static void check(bool ok)
 }
 
 /* The first piece is `first` bytes long, and the others `step`. */
-static struct string parse(const struct parser *start, json_object *request, size_t first, size_t step)
+static struct string parse(const struct reply_parser *start, json_object *request, size_t first, size_t step)
 {
-    struct parser parser = *start;
+    struct reply_parser parser = *start;
     parser.input = (struct string){0};
     check(string_append(&parser.input, start->input.items, start->input.count, &error));
     const char *reply = json_string(request, "reply");
@@ -35,7 +36,7 @@ static struct string parse(const struct parser *start, json_object *request, siz
     struct json_writer out = {0};
     json_print(&out, "[");
     for (size_t i = 0; i < parser.parts.count; i++) {
-        const struct part *part = &parser.parts.items[i];
+        const struct reply_part *part = &parser.parts.items[i];
         json_next(&out);
         json_print(&out, "[%s,%s,%.*s,%.*s]", kinds[part->kind], states[part->state], JSON_TEXT(part->name),
                    JSON_TEXT(part->text));
@@ -45,7 +46,7 @@ static struct string parse(const struct parser *start, json_object *request, siz
     return out.text;
 }
 
-static void print_parts(const struct parser *parser, json_object *request)
+static void print_parts(const struct reply_parser *parser, json_object *request)
 {
     size_t length = strlen(json_string(request, "reply"));
     struct string whole = parse(parser, request, length, length);
@@ -53,7 +54,7 @@ static void print_parts(const struct parser *parser, json_object *request)
     for (size_t split = 0; split < (step ? 1 : length); split++) {
         struct string pieces =
             split ? parse(parser, request, split, length) : parse(parser, request, 1, MAX(step, 1));
-        check(is(pieces.items, whole.items) ||
+        check(text_equals(pieces.items, whole.items) ||
               FAIL(&error, SL_ERROR_FORMAT, "split at %zu: %s, not %s", split, pieces.items, whole.items));
         free(pieces.items);
     }
@@ -76,10 +77,9 @@ static void print_prompt(const sl_model *model, const struct tokens *prompt)
 int main(int count, char **arguments)
 {
     sl_model *model = count == 2 ? sl_model_open(arguments[1], NULL, &error) : NULL;
-    struct server_log log = {.lock = PTHREAD_MUTEX_INITIALIZER};
-    struct api_request req = {{.error = &error}, json_object_from_fd(0), .log = &log};
+    struct api_request req = {{.error = &error}, json_object_from_fd(0)};
     struct tokens prompt = {0};
-    struct parser parser = {0};
+    struct reply_parser parser = {0};
     check(model != NULL);
     openai_chat_protocol.read(&req);
     check(!req.fields.failed && chat_prompt(model->chat, &req.conversation, &prompt, &parser, &error));

@@ -12,7 +12,8 @@ static bool run_matmul(struct device *device, enum dtype type, uint32_t rows, ui
 {
     sl_error error;
     uint64_t weight_bytes = rows * dtype_bytes(type, columns), input_bytes = sizeof(float) * count * columns;
-    uint64_t output_bytes = sizeof(float) * count * rows, workspace_bytes = count * operand_bytes(columns);
+    uint64_t output_bytes = sizeof(float) * count * rows,
+             workspace_bytes = count * matmul_input_bytes(columns);
     uint64_t bytes = workspace_bytes + input_bytes + output_bytes + weight_bytes;
     buffer *workspace = device->allocate(device, bytes, &error);
     if (!workspace)
@@ -22,7 +23,7 @@ static bool run_matmul(struct device *device, enum dtype type, uint32_t rows, ui
     bool ok =
         fread(cpu_memory(weights), weight_bytes, 1, stdin) && fread(cpu_memory(input), input_bytes, 1, stdin);
     if (ok) {
-        struct operand operand = {{input, count, columns, columns}, workspace, 0};
+        struct matmul_input operand = {{input, count, columns, columns}, workspace, 0};
         device->matmul(device,
                        &(struct matmul){{type, weights, rows, .columns = columns},
                                         &operand,

@@ -159,8 +159,8 @@ static struct spec_prior recorded_prior(void)
                     .drafter = (uint64_t)r->drafter_share};
     struct machine machine = machine_nominal(THREADS);
     struct workload drafter = workload_of_bytes(DTYPE_Q8_0, r->drafter_dense, DRAFTER_LAYERS);
-    return forecast_costs(&(struct cost_model){.workload = target, .plan = &plan, .machine = &machine},
-                          &drafter);
+    return prediction_prior_for(&(struct cost_model){.workload = target, .plan = &plan, .machine = &machine},
+                                &drafter);
 }
 
 static void run_request(struct spec_controller *s)

@@ -60,7 +60,7 @@ static double row_bytes(const struct bench *bench, enum dtype type)
 static double bytes_per_second(struct bench *bench, enum dtype type)
 {
     uint32_t rows = (uint32_t)(RUN_BYTES / row_bytes(bench, type)) / bench->inputs;
-    struct operand operand = {{bench->input, bench->inputs, COLUMNS, COLUMNS}, bench->workspace, 0};
+    struct matmul_input operand = {{bench->input, bench->inputs, COLUMNS, COLUMNS}, bench->workspace, 0};
     uint64_t start = bench->runs++ * (RUN_BYTES / bench->inputs) % (POOL_BYTES - 2 * RUN_BYTES);
     struct matmul matmul = {weights_at(bench, type, buffer_at(bench->pool, round_down(start, 64)), rows),
                             &operand, .output = {bench->output, bench->inputs, rows, rows}};
@@ -126,7 +126,7 @@ int main(int argc, char **argv)
         .group = (uint32_t)group,
         .pool = allocate_filled(device, POOL_BYTES),
         .input = allocate_filled(device, inputs * COLUMNS * sizeof(float)),
-        .workspace = allocate_filled(device, inputs * operand_bytes(COLUMNS)),
+        .workspace = allocate_filled(device, inputs * matmul_input_bytes(COLUMNS)),
         /* A row of any type has at least a bit for each column. */
         .output = allocate_filled(device, RUN_BYTES / (COLUMNS / 8) * sizeof(float)),
     };

@@ -15,7 +15,7 @@ struct stream_client {
     size_t calls;
 };
 
-static void require(bool holds, const char *what, const struct parser *parser)
+static void require(bool holds, const char *what, const struct reply_parser *parser)
 {
     if (holds)
         return;
@@ -24,7 +24,8 @@ static void require(bool holds, const char *what, const struct parser *parser)
     abort();
 }
 
-static void see(struct stream_client *client, const struct parser *parser, const char *bytes, size_t length)
+static void see(struct stream_client *client, const struct reply_parser *parser, const char *bytes,
+                size_t length)
 {
     require(string_append(&client->seen, bytes, length, &(sl_error){0}), "out of memory", parser);
 }
@@ -42,10 +43,10 @@ static bool is_object(const struct string *text)
 }
 
 /* Reads what the parser has added, as the server does after each piece. */
-static void read_new_output(struct stream_client *client, const struct parser *parser)
+static void read_new_output(struct stream_client *client, const struct reply_parser *parser)
 {
     for (; client->part < parser->parts.count; client->part++) {
-        const struct part *part = &parser->parts.items[client->part];
+        const struct reply_part *part = &parser->parts.items[client->part];
         if (!client->part_open) {
             const char *const labels[] = {
                 [PART_REASONING] = "R:", [PART_TEXT] = "T:", [PART_CALL] = part->name.items};
@@ -71,11 +72,12 @@ static void read_new_output(struct stream_client *client, const struct parser *p
     }
 }
 
-struct string reply_stream(const struct parser *start, struct text_span reply, struct pieces pieces, bool cut)
+struct string reply_stream(const struct reply_parser *start, struct text_span reply, struct pieces pieces,
+                           bool cut)
 {
     sl_error error;
     struct stream_client client = {0};
-    struct parser parser = *start;
+    struct reply_parser parser = *start;
     parser.input = (struct string){0};
     bool ok = string_append(&parser.input, start->input.items, start->input.count, &error);
     uint64_t seed = span_length(reply);

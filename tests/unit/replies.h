@@ -16,5 +16,5 @@ struct pieces {
  *
  * Aborts if a part shrinks, or if a call is of no declared tool, is left unfinished
  * in a reply that was not `cut`, or has arguments that are not a JSON object. */
-struct string reply_stream(const struct parser *start, struct text_span reply, struct pieces pieces,
+struct string reply_stream(const struct reply_parser *start, struct text_span reply, struct pieces pieces,
                            bool cut);

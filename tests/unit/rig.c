@@ -1,6 +1,6 @@
 #include "rig.h"
 
-#include "base/path.h"
+#include "base/file.h"
 #include "support.h"
 
 #include <stdlib.h>
@@ -8,35 +8,35 @@
 #include <sys/stat.h>
 #include <xxhash.h>
 
-int stable_setup(void **state)
+int rig_setup(void **state)
 {
-    struct stable *stable = *state = calloc(1, sizeof *stable);
-    if (folder_setup(&stable->folder) != 0)
+    struct rig_models *models = *state = calloc(1, sizeof *models);
+    if (folder_setup(&models->folder) != 0)
         return -1;
-    stable->shelf = path_join(stable->folder, "shelf", &(sl_error){0});
-    return setenv("XDG_CACHE_HOME", stable->folder, true);
+    models->prefix_folder = path_join(models->folder, "prefixes", &(sl_error){0});
+    return setenv("XDG_CACHE_HOME", models->folder, true);
 }
 
-int stable_teardown(void **state)
+int rig_teardown(void **state)
 {
-    struct stable *stable = *state;
+    struct rig_models *models = *state;
     for (size_t kind = 0; kind < TINY_KINDS; kind++)
         for (size_t i = 0; i < (size_t)2 * RIG_DRAFTERS; i++)
-            sl_model_close(stable->models[kind][i % 2][i / 2]);
-    int result = folder_teardown(&stable->folder);
-    free(stable->shelf);
-    free(stable);
+            sl_model_close(models->models[kind][i % 2][i / 2]);
+    int result = folder_teardown(&models->folder);
+    free(models->prefix_folder);
+    free(models);
     return result;
 }
 
-const sl_model *stable_model(struct stable *stable, struct tiny_recipe recipe, enum rig_drafter drafter)
+const sl_model *rig_model(struct rig_models *models, struct tiny_recipe recipe, enum rig_drafter drafter)
 {
-    sl_model **model = &stable->models[recipe.kind][recipe.large][drafter];
+    sl_model **model = &models->models[recipe.kind][recipe.large][drafter];
     if (*model)
         return *model;
     sl_error error;
     char *folder =
-        string_format(&error, "%s/%d-%d-%d", (char *)stable->folder, recipe.kind, recipe.large, drafter);
+        string_format(&error, "%s/%d-%d-%d", (char *)models->folder, recipe.kind, recipe.large, drafter);
     assert_int_equal(mkdir(folder, 0700), 0);
     recipe.noise = drafter ? 0.02F : 0;
     if (drafter > RIG_DRAFT_MODEL)
@@ -56,7 +56,7 @@ static uint64_t host_bytes(const struct rig_options *options)
     return options->caches ? round_up(PREFIX_CACHE_BYTES, MIB) : 0;
 }
 
-void rig_settle(const sl_model *model, struct rig_options *options)
+void rig_add_smallest_budgets(const sl_model *model, struct rig_options *options)
 {
     enum { KV_STEP = 16 * KIB };
     sl_error error;
@@ -82,7 +82,7 @@ bool rig_open(struct rig *rig, const sl_model *model, const struct rig_options *
     if (!rig->handle)
         return false;
     struct engine *engine = rig->engine = rig->handle->engine;
-    struct prefix_options prefixes = {options->shelf, .disk_limit = 64 * MIB};
+    struct prefix_options prefixes = {options->prefix_folder, .disk_limit = 64 * MIB};
     sl_plan plan;
     engine->scheduler.max_batch = options->max_batch;
     if (!planner_plan(&engine->planner, options->tokens, &plan, error) ||
@@ -116,35 +116,35 @@ void rig_close(struct rig *rig)
 
 static bool on_progress(void *context, const sl_progress *progress)
 {
-    struct errand *errand = context;
-    if (progress && errand->withholds_memory && errand->callbacks % 7 == 0)
-        ledger_withhold(errand->ledger, 2 * MIB);
-    if (progress && errand->withholds_memory && errand->callbacks % 17 == 0)
-        ledger_restore(errand->ledger, GIB);
-    return ++errand->callbacks != errand->patience;
+    struct rig_request *req = context;
+    if (progress && req->withholds_memory && req->callbacks % 7 == 0)
+        ledger_withhold(req->ledger, 2 * MIB);
+    if (progress && req->withholds_memory && req->callbacks % 17 == 0)
+        ledger_restore(req->ledger, GIB);
+    return ++req->callbacks != req->cancel_at;
 }
 
 static bool on_logits(void *context, const float *logits, size_t count)
 {
-    struct errand *errand = context;
+    struct rig_request *req = context;
     uint64_t hash = XXH3_64bits(logits, count * sizeof *logits);
-    if (errand->learning)
-        errand->hashes[errand->rows] = hash;
-    errand->logits_differ |= errand->hashes[errand->rows++] != hash;
-    return on_progress(errand, NULL);
+    if (req->learning)
+        req->hashes[req->rows] = hash;
+    req->logits_differ |= req->hashes[req->rows++] != hash;
+    return on_progress(req, NULL);
 }
 
-void rig_submit(struct rig *rig, struct errand *errand)
+void rig_submit(struct rig *rig, struct rig_request *req)
 {
-    struct generation *g = &errand->generation;
-    errand->request.context = errand;
-    errand->request.on_logits = on_logits;
-    errand->callbacks = errand->rows = 0;
-    errand->ledger = &rig->engine->ledger;
-    *g = (struct generation){.params = &errand->request,
-                             .prompt = {errand->text, .count = errand->prompt_count},
+    struct generation *g = &req->generation;
+    req->request.context = req;
+    req->request.on_logits = on_logits;
+    req->callbacks = req->rows = 0;
+    req->ledger = &rig->engine->ledger;
+    *g = (struct generation){.params = &req->request,
+                             .prompt = {req->text, .count = req->prompt_count},
                              .terminator = NO_TOKEN,
-                             .context = errand,
+                             .context = req,
                              .on_progress = on_progress};
     g->failed = !engine_submit(rig->engine, g, &g->error);
 }
@@ -155,28 +155,29 @@ void rig_drain(struct rig *rig)
         engine_step(rig->engine);
 }
 
-const sl_error *errand_check(struct errand *errand)
+const sl_error *rig_check(struct rig_request *req)
 {
-    struct generation *g = &errand->generation;
-    if (errand->logits_differ)
+    struct generation *g = &req->generation;
+    if (req->logits_differ)
         fail_msg("the logits are not the baseline's");
     for (size_t i = 0; i < g->tokens.count; i++) {
-        if (errand->learning)
-            errand->text[errand->prompt_count + i] = g->tokens.items[i];
-        assert_int_equal(g->tokens.items[i], errand->text[errand->prompt_count + i]);
+        if (req->learning)
+            req->text[req->prompt_count + i] = g->tokens.items[i];
+        assert_int_equal(g->tokens.items[i], req->text[req->prompt_count + i]);
     }
     free(g->tokens.items);
     parser_free(&g->parser);
     if (g->failed)
         return &g->error;
-    bool cancelled = errand->patience && errand->callbacks >= errand->patience;
+    bool cancelled = req->cancel_at && req->callbacks >= req->cancel_at;
     assert_int_equal(g->result.finish, cancelled ? SL_FINISH_CANCELLED : SL_FINISH_MAX_TOKENS);
-    assert_true(cancelled || errand->rows == errand->request.max_tokens);
+    assert_true(cancelled || req->rows == req->request.max_tokens);
     return NULL;
 }
 
-void errands_learn(const sl_model *model, uint32_t kv_bits, struct errand *errands, size_t count,
-                   void (*compose)(void *context, struct errand *errands, size_t index), void *context)
+void rig_run_baseline(const sl_model *model, uint32_t kv_bits, struct rig_request *requests, size_t count,
+                      void (*compose)(void *context, struct rig_request *requests, size_t index),
+                      void *context)
 {
     sl_error error;
     struct rig rig;
@@ -187,13 +188,13 @@ void errands_learn(const sl_model *model, uint32_t kv_bits, struct errand *erran
         return;
     }
     for (size_t i = 0; i < count; i++) {
-        errands[i] = (struct errand){SL_REQUEST_INIT, .learning = true};
-        compose(context, errands, i);
-        rig_submit(&rig, &errands[i]);
+        requests[i] = (struct rig_request){SL_REQUEST_INIT, .learning = true};
+        compose(context, requests, i);
+        rig_submit(&rig, &requests[i]);
         rig_drain(&rig);
-        const sl_error *failure = errand_check(&errands[i]);
+        const sl_error *failure = rig_check(&requests[i]);
         assert_ok(!failure, failure);
-        errands[i].learning = false;
+        requests[i].learning = false;
     }
     rig_close(&rig);
 }

@@ -8,32 +8,32 @@
 #include "api/session.h"
 #include "engine/engine.h"
 
-enum { ERRAND_PROMPT = 400, ERRAND_REPLY = 48 };
+enum { RIG_PROMPT = 400, RIG_REPLY = 48 };
 
 enum rig_drafter { RIG_NO_DRAFTER, RIG_DRAFT_MODEL, RIG_DFLASH, RIG_EAGLE, RIG_DRAFTERS };
 
 /* Tiny models, each written and opened when it is first wanted. */
-struct stable {
-    void *folder; /* which is also XDG_CACHE_HOME */
-    char *shelf;  /* a path in it for the prefix cache */
+struct rig_models {
+    void *folder;        /* which is also XDG_CACHE_HOME */
+    char *prefix_folder; /* a path in it for the prefix cache */
     sl_model *models[TINY_KINDS][2][RIG_DRAFTERS];
 };
 
 /* cmocka setup and teardown that put those in *state. */
-int stable_setup(void **state);
-int stable_teardown(void **state);
+int rig_setup(void **state);
+int rig_teardown(void **state);
 
 /* The target model for RIG_NO_DRAFTER, and otherwise a drafter for it. */
-const sl_model *stable_model(struct stable *stable, struct tiny_recipe recipe, enum rig_drafter drafter);
+const sl_model *rig_model(struct rig_models *models, struct tiny_recipe recipe, enum rig_drafter drafter);
 
 /* A request, and what it gives on the baseline engine. */
-struct errand {
+struct rig_request {
     sl_request request;
-    sl_token text[ERRAND_PROMPT + ERRAND_REPLY]; /* the prompt, and then the baseline's reply */
+    sl_token text[RIG_PROMPT + RIG_REPLY]; /* the prompt, and then the baseline's reply */
     size_t prompt_count;
-    uint64_t hashes[ERRAND_REPLY]; /* of the baseline's logits */
+    uint64_t hashes[RIG_REPLY]; /* of the baseline's logits */
 
-    uint32_t patience;     /* unless it is zero, the request is cancelled at this callback */
+    uint32_t cancel_at;    /* unless it is zero, the request is cancelled at this callback */
     bool withholds_memory; /* its callbacks take memory from the weights, as a neighbour does in mid-pass */
 
     /* From its last run. */
@@ -44,15 +44,16 @@ struct errand {
 };
 
 /* Fills in the replies and the hashes. Each prompt may be made of the texts before it, by `compose`. */
-void errands_learn(const sl_model *model, uint32_t kv_bits, struct errand *errands, size_t count,
-                   void (*compose)(void *context, struct errand *errands, size_t index), void *context);
+void rig_run_baseline(const sl_model *model, uint32_t kv_bits, struct rig_request *requests, size_t count,
+                      void (*compose)(void *context, struct rig_request *requests, size_t index),
+                      void *context);
 
 struct rig_options {
     sl_engine_options engine; /* its budgets are amounts above the smallest; zero is no KV budget */
     uint32_t tokens;          /* that the smallest budgets must hold */
     uint32_t max_batch;
     bool caches;
-    const char *shelf; /* or NULL */
+    const char *prefix_folder; /* or NULL */
 };
 
 struct rig {
@@ -62,7 +63,7 @@ struct rig {
 };
 
 /* Adds the smallest budgets that run to those of the options. */
-void rig_settle(const sl_model *model, struct rig_options *options);
+void rig_add_smallest_budgets(const sl_model *model, struct rig_options *options);
 
 bool rig_open(struct rig *rig, const sl_model *model, const struct rig_options *options, sl_error *error);
 
@@ -70,9 +71,9 @@ bool rig_open(struct rig *rig, const sl_model *model, const struct rig_options *
 void rig_close(struct rig *rig);
 
 /* A request that is refused counts as failed. Check it when the engine is done with it. */
-void rig_submit(struct rig *rig, struct errand *errand);
+void rig_submit(struct rig *rig, struct rig_request *req);
 void rig_drain(struct rig *rig);
 
 /* Fails the test unless the run gave the baseline's logits: all of them, or if it failed or was cancelled, as
  * far as it came. Returns its error, or NULL. */
-const sl_error *errand_check(struct errand *errand);
+const sl_error *rig_check(struct rig_request *req);

@@ -3,7 +3,7 @@
 #include "support.h"
 
 #include "base/file.h"
-#include "format/sample.h"
+#include "format/catalog.h"
 
 #include <fcntl.h>
 #include <stdio.h>
@@ -28,16 +28,16 @@ struct model_file {
     struct string bytes;
 };
 
-static struct model_file model_file_open(const struct stable *stable, enum tiny_kind kind)
+static struct model_file model_file_open(const struct rig_models *models, enum tiny_kind kind)
 {
     sl_error error;
-    struct model_file file = {.other_path = path_join(stable->folder, "other", &error)};
-    char *path = path_join(stable->folder, "model.safetensors", &error);
-    tiny_write(stable->folder, (struct tiny_recipe){kind, .large = true});
+    struct model_file file = {.other_path = path_join(models->folder, "other", &error)};
+    char *path = path_join(models->folder, "model.safetensors", &error);
+    tiny_write(models->folder, (struct tiny_recipe){kind, .large = true});
     assert_int_equal(utimensat(AT_FDCWD, path, original_times, 0), 0);
     free(path);
     usleep(TICK_MICROSECONDS);
-    file.model = sl_model_open(stable->folder, NULL, &error);
+    file.model = sl_model_open(models->folder, NULL, &error);
     assert_ok(file.model, &error);
     file.path = file.model->catalog->files->path;
     assert_ok(file_read(file.path, GIB, &file.bytes, &error), &error);
@@ -80,36 +80,36 @@ static void apply_change(const struct model_file *file, enum change change)
     }
 }
 
-static void compose(void *context, struct errand *errands, size_t index)
+static void compose(void *context, struct rig_request *requests, size_t index)
 {
     (void)context;
-    errands[index].prompt_count = 3;
-    errands[index].request.max_tokens = 4;
-    errands[index].request.temperature = 1;
+    requests[index].prompt_count = 3;
+    requests[index].request.max_tokens = 4;
+    requests[index].request.temperature = 1;
 }
 
-static void change_in_mid_run(const struct stable *stable, enum tiny_kind kind, const char *io,
+static void change_in_mid_run(const struct rig_models *models, enum tiny_kind kind, const char *io,
                               enum change change)
 {
     sl_error error;
-    struct errand errand;
+    struct rig_request req;
     struct rig rig;
-    struct model_file file = model_file_open(stable, kind);
+    struct model_file file = model_file_open(models, kind);
     struct rig_options options = {
         {sizeof options.engine, .threads = 1, .io = io, .mode = "baseline"}, .tokens = 16, .max_batch = 1};
-    errands_learn(file.model, 16, &errand, 1, compose, NULL);
-    rig_settle(file.model, &options);
+    rig_run_baseline(file.model, 16, &req, 1, compose, NULL);
+    rig_add_smallest_budgets(file.model, &options);
     assert_ok(rig_open(&rig, file.model, &options, &error), &error);
-    rig_submit(&rig, &errand);
+    rig_submit(&rig, &req);
     engine_step(rig.engine);
-    assert_int_equal(errand.rows, 1);
+    assert_int_equal(req.rows, 1);
     apply_change(&file, change);
     /* The second request checks that no changed weights stayed in a cache. */
     for (int request = 0; request < 2; request++) {
         if (request)
-            rig_submit(&rig, &errand);
+            rig_submit(&rig, &req);
         rig_drain(&rig);
-        const sl_error *failure = errand_check(&errand);
+        const sl_error *failure = rig_check(&req);
         if (change >= LINKED)
             assert_ok(!failure, failure);
         else
@@ -131,10 +131,10 @@ static void a_change_in_mid_run_never_alters_logits(void **state)
 /* Cache keys are made from the fingerprint and the sample. */
 static void other_weights_show_in_the_fingerprint_and_the_sample(void **state)
 {
-    const struct stable *stable = *state;
+    const struct rig_models *models = *state;
     sl_error error;
     uint64_t samples[2];
-    struct model_file file = model_file_open(stable, TINY_DENSE);
+    struct model_file file = model_file_open(models, TINY_DENSE);
     const struct catalog *catalog = file.model->catalog;
     uint64_t fingerprint = catalog_fingerprint(catalog, 0);
     assert_ok(catalog_sample(catalog, &samples[0], &error), &error);
@@ -155,10 +155,10 @@ static bool overwrite(void *file, const sl_progress *progress)
 
 static void a_change_fails_packing_and_opening_an_engine(void **state)
 {
-    const struct stable *stable = *state;
+    const struct rig_models *models = *state;
     sl_error error;
-    struct model_file file = model_file_open(stable, TINY_DENSE);
-    char *packed = path_join(stable->folder, "packed.gguf", &error);
+    struct model_file file = model_file_open(models, TINY_DENSE);
+    char *packed = path_join(models->folder, "packed.gguf", &error);
     sl_observer observer = {sizeof observer, &file, .progress = overwrite};
     sl_pack_options options = {sizeof options, .threads = 1, .observer = &observer};
     assert_failed(sl_pack(file.model, packed, &options, &error), &error, SL_ERROR_IO, "has changed");
@@ -175,5 +175,5 @@ int main(void)
         cmocka_unit_test(other_weights_show_in_the_fingerprint_and_the_sample),
         cmocka_unit_test(a_change_fails_packing_and_opening_an_engine),
     };
-    return cmocka_run_group_tests(tests, stable_setup, stable_teardown);
+    return cmocka_run_group_tests(tests, rig_setup, rig_teardown);
 }

@@ -8,8 +8,8 @@
 #include <string.h>
 
 #define CONVERSATION(...)                                                                                    \
-    (&(struct conversation){.messages = {(struct message[]){__VA_ARGS__},                                    \
-                                         .count = COUNT_OF(((struct message[]){__VA_ARGS__}))}})
+    (&(struct conversation){.messages = {(struct chat_message[]){__VA_ARGS__},                               \
+                                         .count = COUNT_OF(((struct chat_message[]){__VA_ARGS__}))}})
 #define SAYS(who, words)                                                                                     \
     {                                                                                                        \
         .role = ROLE_##who, .text = { words, .count = sizeof(words) - 1 }                                    \

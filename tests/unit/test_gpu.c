@@ -147,8 +147,8 @@ static float *run_matmul(unsigned which, struct weights host, uint32_t count, un
     uint32_t input_rows[INPUTS];
     for (uint32_t i = 0; i < INPUTS; i++)
         input_rows[i] = INPUTS - 1 - i;
-    struct operand input = {random_rows(b, INPUTS, host.columns, 1),
-                            take(b, INPUTS * operand_bytes(host.columns)), 0};
+    struct matmul_input input = {random_rows(b, INPUTS, host.columns, 1),
+                                 take(b, INPUTS * matmul_input_bytes(host.columns)), 0};
     struct rows output = random_rows(b, count, ROWS, 2);
     struct matmul matmul = {put_weights(b, host, misalignment), &input, input_rows,
                             .output = rows_columns(output, 0, ROWS / 2),
@@ -400,7 +400,7 @@ static void test_attention_of_a_prefill(void **state)
     (void)state;
     fresh(GPU);
     struct attention_case c;
-    uint32_t heads = (uint32_t)divide_up(4 * gpu->processors, QUERY_TOKENS) * 16;
+    uint32_t heads = (uint32_t)divide_up(4 * gpu->sm_count, QUERY_TOKENS) * 16;
     set_up_case(&c, GPU, (struct attention){{1, 64, .bits = 16}, .heads = heads});
     float *all = attend_last(&c, QUERY_TOKENS);
     stream_two_pages(&c);

@@ -43,7 +43,7 @@ static int free_variables(void **state)
 static bool render(void **state, const char *source, uint64_t step_limit, struct jinja_output *out,
                    sl_error *error)
 {
-    struct jinja_job job = {
+    struct jinja_input job = {
         .source = source, .length = strlen(source), .variables = *state, .step_limit = step_limit};
     return jinja_render(&job, out, error);
 }
@@ -191,7 +191,7 @@ static void *recurse_without_end(void *error)
 {
     const char *source = "{% macro m(a=m()) %}{% endmacro %}{{ m() }}";
     struct jinja_output out;
-    bool ok = jinja_render(&(struct jinja_job){.source = source, .length = strlen(source)}, &out, error);
+    bool ok = jinja_render(&(struct jinja_input){.source = source, .length = strlen(source)}, &out, error);
     jinja_output_free(&out);
     return ok ? NULL : error;
 }
@@ -272,7 +272,7 @@ static void damaged_templates_render_or_fail_cleanly(void **state)
         for (uint64_t count = 1 + random_next(&seed) % 3; count; count--)
             mutate(&source, &seed);
         struct jinja_output out;
-        struct jinja_job job = {
+        struct jinja_input job = {
             .source = source.items, .length = source.count, .variables = *state, .step_limit = MIB};
         bool ok = jinja_render(&job, &out, &error);
         if (!ok)

@@ -28,7 +28,8 @@ static float *run_matmul(const struct kernel_set *set, unsigned threads, struct 
 {
     struct ledger ledger;
     struct device *device = open_cpu(set, threads, &ledger);
-    struct operand operand = {input, aligned_alloc(64, input.count * operand_bytes(input.width)), 0};
+    struct matmul_input operand = {input, aligned_alloc(64, input.count * matmul_input_bytes(input.width)),
+                                   0};
     float *output = calloc((size_t)count * weights.rows, sizeof *output);
     device->matmul(
         device,
@@ -170,7 +171,7 @@ static void batched_matmuls_match_single_ones(void **state)
     for (size_t set = 0; kernel_set_at(set); set++) {
         struct ledger ledger;
         struct device *device = open_cpu(kernel_set_at(set), 2, &ledger);
-        struct operand operand = {input, aligned_alloc(64, COUNT * operand_bytes(SUPER_BLOCK)), 0};
+        struct matmul_input operand = {input, aligned_alloc(64, COUNT * matmul_input_bytes(SUPER_BLOCK)), 0};
         float outputs[BATCH][COUNT][HEIGHT];
         struct matmul matmuls[BATCH];
         for (size_t p = 0; p < BATCH; p++)

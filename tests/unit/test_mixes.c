@@ -4,7 +4,7 @@
 #include "rig.h"
 #include "support.h"
 
-#include "base/path.h"
+#include "base/file.h"
 
 #include <fcntl.h>
 #include <inttypes.h>
@@ -18,7 +18,7 @@ enum { USUAL_SEEDS = 1 };
 #else
 enum { USUAL_SEEDS = 12 };
 #endif
-enum { ENOUGH_SEEDS = 12, REQUESTS = 6, TEXT_LIMIT = ERRAND_PROMPT + ERRAND_REPLY };
+enum { ENOUGH_SEEDS = 12, REQUESTS = 6, TEXT_LIMIT = RIG_PROMPT + RIG_REPLY };
 
 /* What the seeds came to exercise. */
 struct tally {
@@ -27,13 +27,13 @@ struct tally {
 
 struct mix {
     uint64_t random;
-    struct stable *stable;
+    struct rig_models *models;
     struct tally *tally;
     struct tiny_recipe recipe;
     uint32_t kv_bits;
     enum rig_drafter drafter;
     struct rig rig;
-    struct errand errands[REQUESTS];
+    struct rig_request requests[REQUESTS];
 };
 
 static uint32_t below(struct mix *mix, uint64_t limit)
@@ -58,26 +58,26 @@ static size_t some_length(struct mix *mix, size_t most)
 }
 
 /* Most prompts start like an earlier text, and some repeat themselves so that lookup has work. */
-static void compose(void *context, struct errand *errands, size_t index)
+static void compose(void *context, struct rig_request *requests, size_t index)
 {
     struct mix *mix = context;
-    struct errand *errand = &errands[index];
-    size_t length = 0, longest = mix->recipe.large ? ERRAND_PROMPT / 4 : ERRAND_PROMPT;
+    struct rig_request *req = &requests[index];
+    size_t length = 0, longest = mix->recipe.large ? RIG_PROMPT / 4 : RIG_PROMPT;
     if (index && !one_in(mix, 5)) {
-        const struct errand *earlier = &errands[below(mix, index)];
+        const struct rig_request *earlier = &requests[below(mix, index)];
         size_t whole = MIN(earlier->prompt_count + earlier->request.max_tokens, longest);
         length = PICK(mix, size_t, whole, earlier->prompt_count, SIZE_MAX);
         length = length == SIZE_MAX ? some_length(mix, whole) : length;
-        memcpy(errand->text, earlier->text, length * sizeof *errand->text);
+        memcpy(req->text, earlier->text, length * sizeof *req->text);
     }
     size_t added = index && one_in(mix, 4) ? 0 : some_length(mix, longest - length);
     size_t period = PICK(mix, size_t, 3, 11, SIZE_MAX);
-    for (errand->prompt_count = MAX(length + added, 1); length < errand->prompt_count; length++)
-        errand->text[length] = length >= period && !one_in(mix, 8) ? errand->text[length - period]
-                                                                   : (sl_token)below(mix, TINY_VOCABULARY);
+    for (req->prompt_count = MAX(length + added, 1); length < req->prompt_count; length++)
+        req->text[length] = length >= period && !one_in(mix, 8) ? req->text[length - period]
+                                                                : (sl_token)below(mix, TINY_VOCABULARY);
 
-    sl_request *request = &errand->request;
-    request->max_tokens = 1 + below(mix, ERRAND_REPLY);
+    sl_request *request = &req->request;
+    request->max_tokens = 1 + below(mix, RIG_REPLY);
     request->seed = mix->random;
     request->temperature = PICK(mix, float, 0, 0.7F, 2);
     request->top_k = PICK(mix, int32_t, 0, 5);
@@ -93,7 +93,7 @@ static void open_engine(struct mix *mix)
     sl_engine_options *engine = &options.engine;
     options.max_batch = PICK(mix, uint32_t, 1, 2, 8);
     options.caches = !one_in(mix, 4);
-    options.shelf = one_in(mix, 3) ? NULL : mix->stable->shelf;
+    options.prefix_folder = one_in(mix, 3) ? NULL : mix->models->prefix_folder;
     engine->budget = PICK(mix, uint64_t, 0, 0, MIB / 2, 2 * MIB, 64 * MIB);
     engine->kv_budget = PICK(mix, uint64_t, 0, 0, 1, 100 * KIB);
     engine->kv_bits = mix->kv_bits;
@@ -102,14 +102,14 @@ static void open_engine(struct mix *mix)
     engine->kernels = !mix->recipe.large && one_in(mix, 40) ? "reference" : NULL;
     engine->io = PICK(mix, const char *, "uring", "threads", "uring-buffered", "threads-buffered");
     engine->mode = PICK(mix, const char *, "auto", "auto", "auto", "lookup", "baseline");
-    engine->drafter = mix->drafter ? stable_model(mix->stable, mix->recipe, mix->drafter) : NULL;
+    engine->drafter = mix->drafter ? rig_model(mix->models, mix->recipe, mix->drafter) : NULL;
     engine->max_draft = PICK(mix, int32_t, 0, 1, 3, 9);
     engine->tree = PICK(mix, int32_t, 0, SL_OFF, 5, 24);
     engine->no_lookup_drafts = one_in(mix, 4);
     engine->drafter_window = PICK(mix, uint32_t, 0, 70);
 
-    const sl_model *model = stable_model(mix->stable, mix->recipe, RIG_NO_DRAFTER);
-    rig_settle(model, &options);
+    const sl_model *model = rig_model(mix->models, mix->recipe, RIG_NO_DRAFTER);
+    rig_add_smallest_budgets(model, &options);
     assert_ok(rig_open(&mix->rig, model, &options, &error), &error);
     mix->tally->engines++;
 }
@@ -125,10 +125,10 @@ static void close_engine(struct mix *mix)
 static void damage_a_page(struct mix *mix)
 {
     struct names names = {0};
-    path_list(mix->stable->shelf, &names, &(sl_error){0});
+    path_list(mix->models->prefix_folder, &names, &(sl_error){0});
     uint32_t which = below(mix, UINT32_MAX), place = below(mix, 4 * KIB), harm = below(mix, 4);
     if (names.count) {
-        char *path = path_join(mix->stable->shelf, names.items[which % names.count], &(sl_error){0}),
+        char *path = path_join(mix->models->prefix_folder, names.items[which % names.count], &(sl_error){0}),
              byte = 0;
         int fd = open(path, O_RDWR);
         bool has_it = pread(fd, &byte, 1, place) == 1;
@@ -159,9 +159,9 @@ static void disturb_engine(struct mix *mix)
         damage_a_page(mix);
 }
 
-static void count(struct tally *tally, const struct errand *errand)
+static void count(struct tally *tally, const struct rig_request *req)
 {
-    const sl_result *result = &errand->generation.result;
+    const sl_result *result = &req->generation.result;
     tally->requests++;
     tally->tokens += result->count;
     tally->cancelled += result->finish == SL_FINISH_CANCELLED;
@@ -172,16 +172,16 @@ static void count(struct tally *tally, const struct errand *errand)
 /* Each request joins after some steps: none, a few, or all that the others need. */
 static void run_requests(struct mix *mix, bool cancels)
 {
-    for (struct errand *errand = mix->errands; errand < mix->errands + REQUESTS; errand++) {
-        if (cancels && !errand->patience)
-            errand->patience = one_in(mix, 3) ? 1 + below(mix, 80) : 0;
-        else if (!errand->patience)
+    for (struct rig_request *req = mix->requests; req < mix->requests + REQUESTS; req++) {
+        if (cancels && !req->cancel_at)
+            req->cancel_at = one_in(mix, 3) ? 1 + below(mix, 80) : 0;
+        else if (!req->cancel_at)
             continue;
         else
-            errand->patience = 0;
+            req->cancel_at = 0;
         disturb_engine(mix);
-        errand->withholds_memory = (errand - mix->errands) % 3 == 0;
-        rig_submit(&mix->rig, errand);
+        req->withholds_memory = (req - mix->requests) % 3 == 0;
+        rig_submit(&mix->rig, req);
         for (uint32_t steps = PICK(mix, uint32_t, 0, 0, 1, 4, 12, UINT32_MAX);
              steps && mix->rig.engine->scheduler.requests; steps--) {
             engine_step(mix->rig.engine);
@@ -193,29 +193,29 @@ static void run_requests(struct mix *mix, bool cancels)
         }
     }
     rig_drain(&mix->rig);
-    for (struct errand *errand = mix->errands; errand < mix->errands + REQUESTS; errand++)
-        if (errand->generation.params) {
-            const sl_error *failure = errand_check(errand);
+    for (struct rig_request *req = mix->requests; req < mix->requests + REQUESTS; req++)
+        if (req->generation.params) {
+            const sl_error *failure = rig_check(req);
             assert_ok(!failure, failure);
-            count(mix->tally, errand);
-            errand->generation.params = NULL;
+            count(mix->tally, req);
+            req->generation.params = NULL;
         }
 }
 
-static void run_seed(struct stable *stable, uint64_t seed, struct tally *tally)
+static void run_seed(struct rig_models *models, uint64_t seed, struct tally *tally)
 {
-    struct mix mix = {seed, stable, tally, .recipe.kind = seed % TINY_KINDS};
+    struct mix mix = {seed, models, tally, .recipe.kind = seed % TINY_KINDS};
     mix.recipe.large = one_in(&mix, 4);
     mix.kv_bits = PICK(&mix, uint32_t, 16, 16, 8, 4);
     mix.drafter =
         PICK(&mix, enum rig_drafter, RIG_NO_DRAFTER, RIG_DRAFT_MODEL, RIG_DRAFT_MODEL, RIG_DFLASH, RIG_EAGLE);
-    errands_learn(stable_model(stable, mix.recipe, RIG_NO_DRAFTER), mix.kv_bits, mix.errands, REQUESTS,
-                  compose, &mix);
+    rig_run_baseline(rig_model(models, mix.recipe, RIG_NO_DRAFTER), mix.kv_bits, mix.requests, REQUESTS,
+                     compose, &mix);
     open_engine(&mix);
     run_requests(&mix, true);
     run_requests(&mix, false); /* those that were cancelled try again */
     close_engine(&mix);
-    remove_folder(stable->shelf);
+    remove_folder(models->prefix_folder);
 }
 
 static void any_mix_gives_the_same_bits(void **state)
@@ -241,7 +241,7 @@ static void any_mix_gives_the_same_bits(void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test_setup_teardown(any_mix_gives_the_same_bits, stable_setup, stable_teardown),
+        cmocka_unit_test_setup_teardown(any_mix_gives_the_same_bits, rig_setup, rig_teardown),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

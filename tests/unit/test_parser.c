@@ -60,7 +60,7 @@ static const struct tool_format *format_named(const char *name)
     return tool_format_at(i);
 }
 
-static struct string parse_every_way(const struct parser *start, const char *reply, bool cut)
+static struct string parse_every_way(const struct reply_parser *start, const char *reply, bool cut)
 {
     struct string whole = reply_stream(start, span_of(reply), IN_ONE_PIECE, cut);
     for (size_t split = 0; split < strlen(reply); split++) {
@@ -74,7 +74,7 @@ static struct string parse_every_way(const struct parser *start, const char *rep
     return whole;
 }
 
-static void assert_parts(const struct parser *start, const char *reply, bool cut, const char *expected)
+static void assert_parts(const struct reply_parser *start, const char *reply, bool cut, const char *expected)
 {
     struct string parts = parse_every_way(start, reply, cut);
     if (expected ? strcmp(parts.items, expected) != 0
@@ -86,8 +86,8 @@ static void assert_parts(const struct parser *start, const char *reply, bool cut
 static void assert_examples(void **tools, const struct example *examples, size_t count, bool cut)
 {
     for (size_t i = 0; i < count; i++)
-        assert_parts(&(struct parser){format_named(examples[i].format), .tools = *tools}, examples[i].reply,
-                     cut, examples[i].parts);
+        assert_parts(&(struct reply_parser){format_named(examples[i].format), .tools = *tools},
+                     examples[i].reply, cut, examples[i].parts);
 }
 
 static void each_family_has_its_own_marks(void **tools)
@@ -161,7 +161,7 @@ static void every_format_without_headers_reads_hermes_too(void **tools)
 {
     for (size_t i = 0; tool_format_at(i); i++)
         if (!tool_format_at(i)->header_close)
-            assert_parts(&(struct parser){tool_format_at(i), .tools = *tools},
+            assert_parts(&(struct reply_parser){tool_format_at(i), .tools = *tools},
                          "<think>\nHm.\n</think>\n\nWait.\n" HERMES "\n" HERMES, false,
                          "R:Hm.|T:Wait.|" TIDE "|" TIDE);
 }
@@ -250,7 +250,8 @@ static void a_value_keeps_the_tags_that_it_quotes(void **tools)
                    first ? "note{'body': %s, 'title': '```'}|clock{}"
                          : "note{'title': '```', 'body': %s}|clock{}",
                    value);
-        assert_parts(&(struct parser){format_named("xml"), .tools = *tools}, reply, false, parts.text.items);
+        assert_parts(&(struct reply_parser){format_named("xml"), .tools = *tools}, reply, false,
+                     parts.text.items);
         free(parts.text.items);
         free(reply);
     }
@@ -317,7 +318,7 @@ static void undeclared_or_unreadable_calls_are_text(void **tools)
         {"harmony", " to=python<|channel|>analysis<|message|>print(4)<|end|>", "T:to=python print(4)"},
     };
     assert_examples(tools, examples, COUNT_OF(examples), false);
-    assert_parts(&(struct parser){.format = &tool_format_hermes}, HERMES, false, NULL);
+    assert_parts(&(struct reply_parser){.format = &tool_format_hermes}, HERMES, false, NULL);
 }
 
 static void a_call_in_reasoning_counts_only_if_it_ends_the_reply(void **tools)
@@ -373,7 +374,7 @@ static void long_arguments_stream_and_are_cancelled_if_they_break_off(void **too
 {
 #define START "<tool_call>{\"name\": \"note\", \"arguments\": {\"title\": \"Tides\", \"body\": [\"" LONG
     sl_error error;
-    struct parser parser = {&tool_format_hermes, .tools = *tools};
+    struct reply_parser parser = {&tool_format_hermes, .tools = *tools};
     assert_parts(&parser, START, false,
                  "note{\"title\": \"Tides\", \"body\": [\"" LONG "\"], \"title\": null, \"body\": null, "
                  "\"error\": \"the call was malformed, so its arguments were dropped\"}|T:" START);
@@ -403,10 +404,10 @@ static void assert_continues(const struct continuation *example, struct conversa
 {
     sl_error error;
     struct jinja_output prompt = {0};
-    struct parser parser = {0};
+    struct reply_parser parser = {0};
     struct template_caps caps = {.format = format_named(example->format)};
-    conversation->opening_reasoning = string_of(example->reasoning);
-    conversation->opening = string_of(example->words);
+    conversation->reasoning_prefix = string_of(example->reasoning);
+    conversation->reply_prefix = string_of(example->words);
     assert_ok(string_append(&prompt.text, example->prompt, strlen(example->prompt), &error), &error);
     assert_ok(reply_prefix_apply(&caps, conversation, &prompt, &parser, &error), &error);
     if (example->expected_prompt)
@@ -489,7 +490,7 @@ static void every_format_reads_the_call_that_it_forces(void **tools)
     for (size_t i = 0; tool_format_at(i); i++) {
         sl_error error;
         struct jinja_output prompt = {0};
-        struct parser parser = {0};
+        struct reply_parser parser = {0};
         struct conversation conversation = {
             .tools = *tools, .tool_choice = TOOLS_REQUIRED, .chosen_tool = string_of("tide")};
         struct template_caps caps = {.format = tool_format_at(i)};
@@ -562,12 +563,12 @@ static void streamed_and_whole_replies_agree_at_every_split(void **tools)
     uint64_t seed = 1;
     for (size_t i = 0; tool_format_at(i); i++)
         for (unsigned round = 0; round < 30; round++, replies++) {
-            struct parser start = {.format = tool_format_at(i),
-                                   .tools = *tools,
-                                   .one_call = round % 7 == 0,
-                                   .state = round % 5 ? PARSE_START : PARSE_REASONING,
-                                   .stops = stops,
-                                   .stop_count = round % 3};
+            struct reply_parser start = {.format = tool_format_at(i),
+                                         .tools = *tools,
+                                         .one_call = round % 7 == 0,
+                                         .state = round % 5 ? PARSE_START : PARSE_REASONING,
+                                         .stops = stops,
+                                         .stop_count = round % 3};
             struct string reply = random_reply(start.format, &seed);
             struct string parts = parse_every_way(&start, reply.items, round % 4 == 0);
             with_calls += strncmp(parts.items, "tide{", 5) == 0 || strstr(parts.items, "|tide{");
@@ -598,7 +599,7 @@ static void degenerate_replies_take_linear_time(void **tools)
         json_raw(&reply, replies[i][1], strlen(replies[i][1]));
         while (reply.text.count < 100 * KIB)
             json_raw(&reply, replies[i][2], strlen(replies[i][2]));
-        struct parser start = {format_named(replies[i][0]), .tools = *tools};
+        struct reply_parser start = {format_named(replies[i][0]), .tools = *tools};
         struct string whole = reply_stream(&start, string_span(&reply.text), IN_ONE_PIECE, false);
         struct string streamed = reply_stream(&start, string_span(&reply.text), (struct pieces){1, 1}, false);
         assert_true(strcmp(streamed.items, whole.items) == 0);
@@ -619,7 +620,7 @@ static void every_mark_is_in_the_markup(void **state)
                                format->closers[0],      format->closers[1],  format->closers[2]};
         for (size_t m = 0; m < COUNT_OF(marks); m++)
             if (marks[m] && *marks[m] != '`' && !strstr(format->markup, marks[m]) &&
-                !(format->enders && strstr(format->enders, marks[m])))
+                !(format->end_tokens && strstr(format->end_tokens, marks[m])))
                 fail_msg("%s lacks %s", format->name, marks[m]);
     }
 }

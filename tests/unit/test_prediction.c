@@ -4,8 +4,8 @@
 
 #include "api/plan/design.h"
 #include "api/plan/preview.h"
+#include "base/file.h"
 #include "base/os/os.h"
-#include "base/path.h"
 #include "plan/prediction.h"
 
 #include <math.h>
@@ -74,7 +74,7 @@ static void assert_speed(struct workload workload, sl_plan plan, double measured
     assert_near(tok_s / measured_tok_s, 1, 0.25);
 }
 
-/* The speeds are those in docs/gpu.md, of Qwen3-30B-A3B's and Qwen3-32B's shapes. */
+/* The speeds were measured on an H100, with stand-ins of Qwen3-30B-A3B's and Qwen3-32B's shapes. */
 static void the_form_for_a_gpu_follows_measured_runs(void **state)
 {
     (void)state;

@@ -74,10 +74,10 @@ ssize_t pwrite(int fd, const void *bytes, size_t length, off_t offset)
 }
 /* NOLINTEND(readability-inconsistent-declaration-parameter-name) */
 
-static void start_with_an_empty_disk(const struct stable *stable)
+static void start_with_an_empty_disk(const struct rig_models *models)
 {
-    remove_folder(stable->shelf);
-    disk.folder = stable->shelf;
+    remove_folder(models->prefix_folder);
+    disk.folder = models->prefix_folder;
     disk.neighbour = disk.hidden = 0;
 }
 
@@ -123,12 +123,13 @@ static bool has(struct prefix_disk *cache, sl_token text)
     return found;
 }
 
-static void on_each_kind(const struct stable *stable, void (*check)(enum prefix_disk_kind, struct model *))
+static void on_each_kind(const struct rig_models *models,
+                         void (*check)(enum prefix_disk_kind, struct model *))
 {
-    start_with_an_empty_disk(stable);
-    struct tiny_model *tiny = tiny_open(stable->folder, TINY_RECURRENT);
+    start_with_an_empty_disk(models);
+    struct tiny_model *tiny = tiny_open(models->folder, TINY_RECURRENT);
     for (enum prefix_disk_kind kind = 0; kind < PREFIX_DISK_KINDS; kind++) {
-        start_with_an_empty_disk(stable);
+        start_with_an_empty_disk(models);
         check(kind, tiny->model);
     }
     tiny_close(tiny);
@@ -207,10 +208,10 @@ static void a_write_that_finds_no_room_gives_space_back(void **state)
 static void one_limit_holds_for_all_who_share_a_folder(void **state)
 {
     enum { LIMIT = 100 * KIB };
-    const struct stable *stable = *state;
+    const struct rig_models *models = *state;
     sl_error error;
-    start_with_an_empty_disk(stable);
-    struct tiny_model *tiny = tiny_open(stable->folder, TINY_RECURRENT);
+    start_with_an_empty_disk(models);
+    struct tiny_model *tiny = tiny_open(models->folder, TINY_RECURRENT);
     struct prefix_disk *caches[3];
     for (size_t i = 0; i < COUNT_OF(caches); i++) {
         caches[i] = prefix_disk_folder_open(disk.folder, LIMIT, KEY + i, &tiny->model->kv, &error);
@@ -227,10 +228,10 @@ static void one_limit_holds_for_all_who_share_a_folder(void **state)
 
 static void a_page_file_is_private_and_has_its_stamp(void **state)
 {
-    const struct stable *stable = *state;
+    const struct rig_models *models = *state;
     sl_error error;
-    start_with_an_empty_disk(stable);
-    struct tiny_model *tiny = tiny_open(stable->folder, TINY_RECURRENT);
+    start_with_an_empty_disk(models);
+    struct tiny_model *tiny = tiny_open(models->folder, TINY_RECURRENT);
     struct prefix_disk *cache = open_cache(FOLDER, GIB, tiny->model);
     assert_ok(put(cache, 1, 7000000, &error), &error);
     struct names files = {0};
@@ -245,30 +246,30 @@ static void a_page_file_is_private_and_has_its_stamp(void **state)
     tiny_close(tiny);
 }
 
-static void compose(void *context, struct errand *errands, size_t index)
+static void compose(void *context, struct rig_request *requests, size_t index)
 {
     (void)context;
-    errands[index].prompt_count = ERRAND_PROMPT;
-    errands[index].request.max_tokens = 1;
+    requests[index].prompt_count = RIG_PROMPT;
+    requests[index].request.max_tokens = 1;
 }
 
 /* Opens an engine, and has it write some pages to disk. Then the neighbour takes all that is left. */
-static void fill_the_disk(struct stable *stable, enum prefix_disk_kind kind, struct rig *rig)
+static void fill_the_disk(struct rig_models *models, enum prefix_disk_kind kind, struct rig *rig)
 {
     sl_error error;
-    struct errand errand;
-    start_with_an_empty_disk(stable);
-    const sl_model *model = stable_model(stable, (struct tiny_recipe){.kind = TINY_DENSE}, RIG_NO_DRAFTER);
+    struct rig_request req;
+    start_with_an_empty_disk(models);
+    const sl_model *model = rig_model(models, (struct tiny_recipe){.kind = TINY_DENSE}, RIG_NO_DRAFTER);
     struct rig_options options = {{sizeof options.engine, 16 * MIB, .threads = 1, .mode = "baseline"},
                                   .max_batch = 1,
                                   .caches = true,
-                                  .shelf = kind == FOLDER ? stable->shelf : NULL};
-    errands_learn(model, 16, &errand, 1, compose, NULL);
-    rig_settle(model, &options);
+                                  .prefix_folder = kind == FOLDER ? models->prefix_folder : NULL};
+    rig_run_baseline(model, 16, &req, 1, compose, NULL);
+    rig_add_smallest_budgets(model, &options);
     assert_ok(rig_open(rig, model, &options, &error), &error);
-    rig_submit(rig, &errand);
+    rig_submit(rig, &req);
     rig_drain(rig);
-    assert_null(errand_check(&errand));
+    assert_null(rig_check(&req));
     assert_true(held_bytes() > 6 * page_bytes(rig->engine->model->kv.layout, 0));
     disk.neighbour = free_bytes();
 }
@@ -317,5 +318,5 @@ int main(void)
         cmocka_unit_test(the_spill_file_takes_the_room_of_cached_pages),
         cmocka_unit_test(an_idle_cache_gives_way),
     };
-    return cmocka_run_group_tests(tests, stable_setup, stable_teardown);
+    return cmocka_run_group_tests(tests, rig_setup, rig_teardown);
 }

@@ -2,7 +2,6 @@
 #include "support.h"
 
 #include "base/file.h"
-#include "base/os/direct.h"
 #include "base/os/disk.h"
 #include "base/os/os.h"
 #include "store/io/queue.h"
@@ -168,7 +167,7 @@ static void file_systems_that_cache_or_crawl_are_known(void **state)
     sl_observer observer = {sizeof observer, &notices, .notice = count_wsl_notice};
     for (size_t i = 0; i < COUNT_OF(types); i++, notices = 0) {
         file_system = types[i];
-        struct direct_file file = direct_open(path, fd);
+        struct direct_file file = file_open_direct(path, fd);
         assert_int_equal(file.may_cache, file_system != EXT4_SUPER_MAGIC);
         if (file.fd >= 0)
             close(file.fd);

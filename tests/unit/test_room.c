@@ -6,35 +6,35 @@
 
 struct room_test {
     struct rig rig;
-    struct errand errands[2];
+    struct rig_request requests[2];
     uint64_t taken;
 };
 
 /* The first reply needs a second page of the KV cache. */
-static void compose(void *context, struct errand *errands, size_t index)
+static void compose(void *context, struct rig_request *requests, size_t index)
 {
     (void)context;
-    struct errand *errand = &errands[index];
-    errand->prompt_count = PAGE_TOKENS - 8;
-    for (size_t i = 0; i < errand->prompt_count; i++)
-        errand->text[i] = (sl_token)((7 * i + index) % TINY_VOCABULARY);
-    errand->request.max_tokens = index ? 2 : ERRAND_REPLY;
-    errand->request.temperature = 2;
+    struct rig_request *req = &requests[index];
+    req->prompt_count = PAGE_TOKENS - 8;
+    for (size_t i = 0; i < req->prompt_count; i++)
+        req->text[i] = (sl_token)((7 * i + index) % TINY_VOCABULARY);
+    req->request.max_tokens = index ? 2 : RIG_REPLY;
+    req->request.temperature = 2;
 }
 
 /* The first request is decoding when this returns. */
-static struct room_test *begin(struct stable *stable)
+static struct room_test *begin(struct rig_models *models)
 {
     sl_error error;
     struct room_test *test = calloc(1, sizeof *test);
-    const sl_model *model = stable_model(stable, (struct tiny_recipe){.kind = TINY_EXPERTS}, RIG_NO_DRAFTER);
+    const sl_model *model = rig_model(models, (struct tiny_recipe){.kind = TINY_EXPERTS}, RIG_NO_DRAFTER);
     struct rig_options options = {
-        {sizeof options.engine, .threads = 1, .mode = "baseline"}, .tokens = ERRAND_PROMPT, .max_batch = 1};
-    errands_learn(model, 16, test->errands, COUNT_OF(test->errands), compose, NULL);
-    rig_settle(model, &options);
+        {sizeof options.engine, .threads = 1, .mode = "baseline"}, .tokens = RIG_PROMPT, .max_batch = 1};
+    rig_run_baseline(model, 16, test->requests, COUNT_OF(test->requests), compose, NULL);
+    rig_add_smallest_budgets(model, &options);
     assert_ok(rig_open(&test->rig, model, &options, &error), &error);
-    rig_submit(&test->rig, test->errands);
-    while (test->errands->generation.tokens.count < 2)
+    rig_submit(&test->rig, test->requests);
+    while (test->requests->generation.tokens.count < 2)
         engine_step(test->rig.engine);
     return test;
 }
@@ -62,8 +62,8 @@ static void a_reply_that_cannot_grow_fails_and_keeps_its_text(void **state)
     struct room_test *test = begin(*state);
     take_all_room(test);
     rig_drain(&test->rig);
-    assert_failed(false, errand_check(test->errands), SL_ERROR_BUDGET, "cut short after 9 tokens");
-    assert_int_equal(test->errands->generation.result.finish, SL_FINISH_BUDGET_FULL);
+    assert_failed(false, rig_check(test->requests), SL_ERROR_BUDGET, "cut short after 9 tokens");
+    assert_int_equal(test->requests->generation.result.finish, SL_FINISH_BUDGET_FULL);
     give_room_back(test);
     end(test);
 }
@@ -78,7 +78,7 @@ static void scratch_that_a_wider_pass_left_is_no_reason_to_fail(void **state)
         &error);
     take_all_room(test);
     rig_drain(&test->rig);
-    assert_null(errand_check(test->errands));
+    assert_null(rig_check(test->requests));
     give_room_back(test);
     end(test);
 }
@@ -95,7 +95,7 @@ static void a_reply_waits_for_memory_that_is_held_briefly(void **state)
     give_room_back(test);
     engine->scheduler.held_briefly = false;
     rig_drain(&test->rig);
-    assert_null(errand_check(test->errands));
+    assert_null(rig_check(test->requests));
     end(test);
 }
 
@@ -107,8 +107,8 @@ static void release_with_the_request(void *context)
 static void a_reply_lets_those_pass_that_hold_its_memory(void **state)
 {
     struct room_test *test = begin(*state);
-    struct generation *queued = &test->errands[1].generation;
-    rig_submit(&test->rig, &test->errands[1]);
+    struct generation *queued = &test->requests[1].generation;
+    rig_submit(&test->rig, &test->requests[1]);
     queued->context = test;
     queued->on_progress = NULL; /* it would get the wrong context */
     queued->on_done = release_with_the_request;
@@ -117,8 +117,8 @@ static void a_reply_lets_those_pass_that_hold_its_memory(void **state)
     /* The room that the first leaves has scratch for one row. */
     test->rig.engine->scheduler.prefill_row_limit = 1;
     rig_drain(&test->rig);
-    assert_null(errand_check(&test->errands[0]));
-    assert_null(errand_check(&test->errands[1]));
+    assert_null(rig_check(&test->requests[0]));
+    assert_null(rig_check(&test->requests[1]));
     end(test);
 }
 
@@ -130,5 +130,5 @@ int main(void)
         cmocka_unit_test(a_reply_waits_for_memory_that_is_held_briefly),
         cmocka_unit_test(a_reply_lets_those_pass_that_hold_its_memory),
     };
-    return cmocka_run_group_tests(tests, stable_setup, stable_teardown);
+    return cmocka_run_group_tests(tests, rig_setup, rig_teardown);
 }

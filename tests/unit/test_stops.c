@@ -17,7 +17,7 @@ static void assert_stops(const struct example *example, const struct tool_format
 {
     sl_error error;
     json_object *tools = json_tokener_parse("[{'function': {'name': 'f'}}]");
-    struct parser parser = {
+    struct reply_parser parser = {
         .format = format, .tools = tools, .stops = example->stops, .stop_count = example->stops[1] ? 2 : 1};
     for (size_t at = 0, length = strlen(example->reply); at < length; at += step) {
         size_t end = MIN(at + step, length);
@@ -27,7 +27,7 @@ static void assert_stops(const struct example *example, const struct tool_format
     assert_ok(parser_finish(&parser, parser.stopped != NULL, &error), &error);
     struct string joined = {0};
     for (size_t i = 0; i < parser.parts.count; i++) {
-        const struct part *part = &parser.parts.items[i];
+        const struct reply_part *part = &parser.parts.items[i];
         assert_int_equal(part->state, PART_DONE);
         assert_true(string_append(&joined, "|", i > 0, &error) &&
                     string_append(&joined, part->text.items, part->text.count, &error));

@@ -186,7 +186,7 @@ static void test_pieces(void **state)
     }
     assert_int_equal(tokenizer_bos(tokenizer), START);
     assert_int_equal(tokenizer_eos(tokenizer), NO_TOKEN);
-    assert_true(tokenizer_wants_bos(tokenizer));
+    assert_true(tokenizer_adds_bos(tokenizer));
     tokenizer_free(tokenizer);
 }
 
@@ -199,7 +199,7 @@ static void test_every_config_file_can_name_an_eos(void **state)
                " 'added_tokens_decoder': {'12': {'content': '<s>'}, '16': {'content': '<|return|>', "
                "'special': true}}}");
     struct tokenizer *tokenizer = load(checkpoint(*state, small, "{'text_config': {'eos_token_id': 3}}"));
-    assert_int_equal(tokenizer_size(tokenizer), LATE + 1);
+    assert_int_equal(tokenizer_vocab_size(tokenizer), LATE + 1);
     assert_int_equal(tokenizer_eos(tokenizer), LATE);
     for (sl_token token = 0; token <= LATE; token++)
         assert_int_equal(tokenizer_ends_reply(tokenizer, token),
@@ -218,7 +218,7 @@ static void test_byte_level_checkpoint(void **state)
     assert_piece(tokenizer, 2, "é");
     ASSERT_TOKENS(tokenizer, "<b1>", 1);
     assert_int_equal(tokenizer_bos(tokenizer), 1);
-    assert_false(tokenizer_wants_bos(tokenizer));
+    assert_false(tokenizer_adds_bos(tokenizer));
     assert_false(tokenizer_prefixes_space(tokenizer));
     tokenizer_free(tokenizer);
 }
@@ -267,7 +267,7 @@ static void test_real_vocabularies(void **state)
         struct tokenizer *tokenizer = load(shared_vocabulary(models[i].name));
         assert_int_equal(tokenizer_bos(tokenizer), models[i].bos);
         assert_int_equal(tokenizer_eos(tokenizer), models[i].eos);
-        assert_int_equal(tokenizer_wants_bos(tokenizer), models[i].wants_bos);
+        assert_int_equal(tokenizer_adds_bos(tokenizer), models[i].wants_bos);
         assert_true(tokenizer_ends_reply(tokenizer, models[i].eos));
         for (uint64_t seed = 1; seed <= 200; seed++)
             assert_round_trip(tokenizer, seed);

@@ -20,8 +20,8 @@ static bool admits(const char *schema, const char *value, bool strict)
     assert_ok(conversation_add_tool(&conversation, "f", NULL, parameters, &error), &error);
     if (strict)
         tool_make_strict(tools_find(conversation.tools, "f"));
-    bool admitted =
-        tool_admits(tools_find(conversation.tools, "f"), &(struct string){text, .count = strlen(text)});
+    bool admitted = tool_accepts_arguments(tools_find(conversation.tools, "f"),
+                                           &(struct string){text, .count = strlen(text)});
     conversation_free(&conversation);
     json_object_put(parameters);
     free(text);

@@ -1,9 +1,7 @@
 /* Checking the machine, and saying what to change. */
 #include "api/plan/design.h"
 #include "base/file.h"
-#include "base/os/direct.h"
 #include "base/os/os.h"
-#include "base/path.h"
 #include "hub/environment.h"
 #include "plan/probe.h"
 #include "sluice_discovery.h"
@@ -118,7 +116,7 @@ static void check_disk(const struct checkup *checkup, const struct probe_file *f
 
 static void check_direct(const struct checkup *checkup, const struct catalog_file *file)
 {
-    struct direct_file direct = direct_open(file->path, file->fd);
+    struct direct_file direct = file_open_direct(file->path, file->fd);
     const char *local = "keep models on a local file system, such as ext4 or XFS";
     if (direct.is_remote)
         report(checkup, "direct_io", NAN, local, "reads cross a slow bridge, as to /mnt/c under WSL");
@@ -165,7 +163,7 @@ static void check_uring(const struct checkup *checkup, const struct catalog_file
 static void check_space(const struct checkup *checkup)
 {
     sl_error error;
-    struct environment environment = {0};
+    struct hf_environment environment = {0};
     if (environment_read(&environment, &error)) {
         char *folder = string_format(&error, "%s", environment.cache);
         for (char *parent; folder && !file_exists(folder) && strlen(folder) > 1; folder = parent) {

@@ -108,7 +108,7 @@ sl_preview *sl_model_preview(const char *name, const sl_engine_options *given, u
         block = NULL;
     }
     if (catalog && !block)
-        hub_retell(error, path, name);
+        hub_name_in_error(error, path, name);
     free(path);
     layout_free(planner.layout);
     catalog_close(catalog);

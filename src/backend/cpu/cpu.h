@@ -5,7 +5,7 @@
 
 #include "backend/cpu/kernels.h"
 #include "base/arith.h"
-#include "base/pool.h"
+#include "base/os/thread.h"
 
 /* One thread's private memory. */
 struct cpu_workspace {

@@ -7,7 +7,7 @@
 /* A task has enough weights to pay for claiming it, and few enough that the threads finish together. */
 enum { TASK_BYTES = 64 * KIB };
 
-_Static_assert(2 * sizeof(struct q8_block) == 768, "operand_bytes holds two quantized copies");
+_Static_assert(2 * sizeof(struct q8_block) == 768, "matmul_input_bytes holds two quantized copies");
 
 static void cpu_dequantize(struct device *device, struct rows output, struct weights weights)
 {
@@ -18,9 +18,9 @@ static void cpu_dequantize(struct device *device, struct rows output, struct wei
     }
 }
 
-/* An operand's workspace has room for two copies: INPUT_Q8, and either INPUT_Q8_K or INPUT_Q8_PAIRED. Those
- * two can share, because only GGUF files need the first and only checkpoints the second. `prepared` has a bit
- * for each format that is there. This returns the bit of the copy that `format` would overwrite. */
+/* An input's workspace has room for two copies: INPUT_Q8, and either INPUT_Q8_K or INPUT_Q8_PAIRED. Those
+ * two can share, because only GGUF files need the first and only checkpoints the second. `quantized` has a
+ * bit for each format that is there. This returns the bit of the copy that `format` would overwrite. */
 static unsigned overwritten_by(enum input_format format)
 {
     if (format == INPUT_Q8_K)
@@ -28,18 +28,18 @@ static unsigned overwritten_by(enum input_format format)
     return format == INPUT_Q8_PAIRED ? 1U << INPUT_Q8_K : 0;
 }
 
-static struct rows input_as(const struct operand *operand, enum input_format format)
+static struct rows input_as(const struct matmul_input *input, enum input_format format)
 {
-    return format == INPUT_F32 ? operand->rows : operand_copy(operand, format == INPUT_Q8 ? 0 : 1);
+    return format == INPUT_F32 ? input->rows : matmul_input_copy(input, format == INPUT_Q8 ? 0 : 1);
 }
 
-static void cpu_quantize_input(struct device *device, struct operand *operand, enum dtype type)
+static void cpu_quantize_input(struct device *device, struct matmul_input *input, enum dtype type)
 {
     enum input_format format = input_format(type);
-    if (format == INPUT_F32 || operand->prepared & 1U << format)
+    if (format == INPUT_F32 || input->quantized & 1U << format)
         return;
-    cpu_quantize_rows(device, input_as(operand, format), operand->rows, format);
-    operand->prepared = (operand->prepared & ~overwritten_by(format)) | 1U << format;
+    cpu_quantize_rows(device, input_as(input, format), input->rows, format);
+    input->quantized = (input->quantized & ~overwritten_by(format)) | 1U << format;
 }
 
 /* How one matmul is cut into tasks. */
@@ -116,7 +116,7 @@ static uint32_t run_matmuls(struct device *device, const struct matmul *matmuls,
     for (; tasks.count < count; tasks.count++) {
         const struct matmul *matmul = &matmuls[tasks.count];
         struct weights weights = matmul->weights;
-        if (tasks.count && matmul->input->prepared & overwritten_by(input_format(weights.type)))
+        if (tasks.count && matmul->input->quantized & overwritten_by(input_format(weights.type)))
             break;
         uint32_t inputs = matmul->output.count;
         cpu_quantize_input(device, matmul->input, weights.type);

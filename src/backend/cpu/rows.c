@@ -152,13 +152,13 @@ static void xielu_row(const struct cpu_row_op *op, uint32_t row)
     op->kernels->xielu(row_at(op->output, row), op->vector, op->output.width);
 }
 
-static void cpu_xielu(struct device *device, struct rows x, const buffer *const parameters[XIELU_NUMBERS])
+static void cpu_xielu(struct device *device, struct rows x, const buffer *const parameters[XIELU_PARAMS])
 {
-    float factors[XIELU_NUMBERS];
-    for (size_t i = 0; i < XIELU_NUMBERS; i++)
+    float factors[XIELU_PARAMS];
+    for (size_t i = 0; i < XIELU_PARAMS; i++)
         factors[i] = *(const float *)parameters[i];
-    factors[XIELU_ABOVE] = softplus(factors[XIELU_ABOVE]);
-    factors[XIELU_BELOW] = softplus(factors[XIELU_BELOW]) + factors[XIELU_SLOPE];
+    factors[XIELU_ALPHA_P] = softplus(factors[XIELU_ALPHA_P]);
+    factors[XIELU_ALPHA_N] = softplus(factors[XIELU_ALPHA_N]) + factors[XIELU_BETA];
     run_rows(device, (struct cpu_row_op){xielu_row, .output = x, .vector = factors});
 }
 

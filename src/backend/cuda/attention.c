@@ -155,8 +155,7 @@ static void run_attention(struct cuda_device *cuda, struct attention_launch *lau
         return;
     uint32_t blocks = launch->tiles * args->kv.heads;
     uint64_t split_bytes = sizeof(float) * args->tile_queries * (args->kv.width + STATS_FLOATS);
-    if (blocks >= BLOCKS_PER_SM * cuda->gpu->processors ||
-        args->splits > MIN(room / split_bytes, SPLIT_LIMIT))
+    if (blocks >= BLOCKS_PER_SM * cuda->gpu->sm_count || args->splits > MIN(room / split_bytes, SPLIT_LIMIT))
         args->splits = 1;
     enum kernel kernel = KERNEL_attention_576;
     if (args->kv.width <= WIDE_HEAD)

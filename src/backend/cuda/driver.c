@@ -251,8 +251,8 @@ static bool find_gpu(struct cuda_driver *cuda, sl_error *error)
     d->integrated = attribute(cuda, CU_DEVICE_ATTRIBUTE_INTEGRATED);
     d->major = attribute(cuda, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
     d->minor = attribute(cuda, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
-    d->processors = attribute(cuda, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
-    d->processor_threads = attribute(cuda, CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR);
+    d->sm_count = attribute(cuda, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+    d->threads_per_sm = attribute(cuda, CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR);
     if (10 * d->major + d->minor < OLDEST_CAPABILITY)
         return FAIL(error, SL_ERROR_UNSUPPORTED,
                     "the %s has compute capability %u.%u, and Sluice needs 7.5 or more; use the CPU", d->name,

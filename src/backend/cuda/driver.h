@@ -16,7 +16,7 @@ struct launch_grid {
 struct driver {
     char name[96];
     uint32_t major, minor;
-    uint32_t processors, processor_threads;
+    uint32_t sm_count, threads_per_sm;
     uint64_t memory;
     bool integrated;
     uint32_t code_arch; /* after `start`, what the loaded kernels were built for: 90 for sm_90 */

@@ -14,7 +14,7 @@ enum { TRIAL_BYTES = 4 * GRANULE, TRIALS = 3 };
  * most this allowance. */
 static uint64_t context_allowance(const struct driver *driver)
 {
-    return 96 * MIB + 2 * KIB * driver->processors * driver->processor_threads;
+    return 96 * MIB + 2 * KIB * driver->sm_count * driver->threads_per_sm;
 }
 
 static double time_copies(struct driver *driver, buffer *to, const void *from)
@@ -63,7 +63,7 @@ struct gpu_info *gpu_find(sl_error *error)
                              .name = driver->name,
                              .major = driver->major,
                              .minor = driver->minor,
-                             .processors = driver->processors,
+                             .sm_count = driver->sm_count,
                              .memory = driver->memory,
                              .integrated = driver->integrated,
                              .context_bytes = round_up(context_allowance(driver), MIB),

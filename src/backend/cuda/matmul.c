@@ -6,7 +6,7 @@
 #include <string.h>
 
 _Static_assert(2 * sizeof(struct q8_group) * SUPER_BLOCK / GROUP == 768,
-               "operand_bytes holds two quantized copies");
+               "matmul_input_bytes holds two quantized copies");
 
 enum { WARPS_PER_SM = 32 };
 
@@ -56,27 +56,27 @@ static const uint32_t *upload_input_rows(struct cuda_device *cuda, const uint32_
     return input_rows ? (const uint32_t *)queue_upload(cuda, input_rows, count * sizeof *input_rows) : NULL;
 }
 
-/* Returns the operand as weights of this type take it: as floats, or as the same int8 values and scales that
+/* Returns the input as weights of this type take it: as floats, or as the same int8 values and scales that
  * the CPU would use. The workspace has a copy with a scale for each group, then one with a scale for each
  * super-block. */
-static struct rows input_as(struct cuda_device *cuda, struct operand *operand, enum dtype type)
+static struct rows input_as(struct cuda_device *cuda, struct matmul_input *input, enum dtype type)
 {
-    struct rows input = operand->rows;
+    struct rows floats = input->rows;
     if (input_format(type) == INPUT_F32)
-        return input;
+        return floats;
     unsigned copy = input_format(type) == INPUT_Q8_K ? 1 : 0;
-    struct rows groups = operand_copy(operand, copy);
-    if (!(operand->prepared & 1U << copy))
+    struct rows groups = matmul_input_copy(input, copy);
+    if (!(input->quantized & 1U << copy))
         queue_row_op(
-            cuda, (struct row_op){ROW_QUANTIZE, .pieces = (uint32_t)divide_up(input.width, 2 * PIECE),
-                                  .int_arg = copy ? SUPER_BLOCK : GROUP, .output = groups, .input = input});
-    operand->prepared |= 1U << copy;
+            cuda, (struct row_op){ROW_QUANTIZE, .pieces = (uint32_t)divide_up(floats.width, 2 * PIECE),
+                                  .int_arg = copy ? SUPER_BLOCK : GROUP, .output = groups, .input = floats});
+    input->quantized |= 1U << copy;
     return groups;
 }
 
-static void cuda_quantize_input(struct device *device, struct operand *operand, enum dtype type)
+static void cuda_quantize_input(struct device *device, struct matmul_input *input, enum dtype type)
 {
-    input_as(cuda_of(device), operand, type);
+    input_as(cuda_of(device), input, type);
 }
 
 static struct matmul_args args_of(struct cuda_device *cuda, const struct matmul *m)
@@ -155,7 +155,7 @@ static void cuda_matmul(struct device *device, const struct matmul *matmuls, uin
         work_count_matmul(&device->done, m->weights, m->output.count,
                           input_format(m->weights.type) == INPUT_F32);
     }
-    bool is_small = rows <= (uint64_t)WARPS_PER_SM * cuda->gpu->processors;
+    bool is_small = rows <= (uint64_t)WARPS_PER_SM * cuda->gpu->sm_count;
     for (enum matmul_tiling tiling = 0; tiling < TILINGS; tiling++)
         launch_tiling(cuda, tiling, all, count, is_small);
 }

@@ -55,7 +55,7 @@ static void launch_row_ops(struct cuda_device *cuda)
     uint64_t blocks = q->phase_items > ONE_BLOCK_ITEMS ? divide_up(q->phase_items, ROW_OP_WARPS) : 1;
     if (q->list.count || q->list.signal)
         cuda->driver->launch(cuda->driver, KERNEL_run_row_ops,
-                             (struct launch_grid){(uint32_t)MIN(blocks, cuda->gpu->processors), 1, 1},
+                             (struct launch_grid){(uint32_t)MIN(blocks, cuda->gpu->sm_count), 1, 1},
                              &q->list);
     q->list.count = q->list.phases = q->phase_start = q->phase_items = 0;
     q->list.signal = NULL;

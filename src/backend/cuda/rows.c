@@ -55,13 +55,14 @@ static void cuda_glu(struct device *device, struct rows output, struct rows gate
                                                   .input = gate, .other = up});
 }
 
-static void cuda_xielu(struct device *device, struct rows rows, const buffer *const parameters[XIELU_NUMBERS])
+static void cuda_xielu(struct device *device, struct rows rows, const buffer *const parameters[XIELU_PARAMS])
 {
-    queue_row_op(cuda_of(device), (struct row_op){ROW_XIELU, .output = rows,
-                                                  .input = rows_over(parameters[XIELU_ABOVE], sizeof(float)),
-                                                  .other = rows_over(parameters[XIELU_BELOW], sizeof(float)),
-                                                  .vector = (const float *)parameters[XIELU_SLOPE],
-                                                  .indices = (const uint32_t *)parameters[XIELU_EDGE]});
+    queue_row_op(cuda_of(device),
+                 (struct row_op){ROW_XIELU, .output = rows,
+                                 .input = rows_over(parameters[XIELU_ALPHA_P], sizeof(float)),
+                                 .other = rows_over(parameters[XIELU_ALPHA_N], sizeof(float)),
+                                 .vector = (const float *)parameters[XIELU_BETA],
+                                 .indices = (const uint32_t *)parameters[XIELU_EPS]});
 }
 
 static void cuda_modulate(struct device *device, struct rows output, struct rows input, struct rows gains,

@@ -16,9 +16,9 @@ struct file_system {
 
 struct file_system disk_file_system(int fd);
 
-/* The page cache counts against the budget. A file stays out of it if it is given to disk_cache_sparingly
+/* The page cache counts against the budget. A file stays out of it if it is given to disk_limit_caching
  * when it is opened, and to disk_drop_pages after each use: Linux needs both, and macOS only the first. */
-void disk_cache_sparingly(int fd);
+void disk_limit_caching(int fd);
 
 /* Drops every page that a read of the range may have cached, except dirty ones. A length of 0 means to the
  * end. */
@@ -31,7 +31,7 @@ bool disk_sync(int fd);
 
 /* Turns on direct I/O: aligned reads and writes then bypass the page cache. Returns false where they would
  * not. */
-bool disk_go_direct(int fd);
+bool disk_enable_direct_io(int fd);
 
 /* Allocates disk space for the file's first `bytes`. */
 bool disk_reserve(int fd, uint64_t bytes);

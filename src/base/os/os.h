@@ -65,4 +65,4 @@ void os_share_heap(void);
 int os_socket(int family);
 
 /* Whether the other end has closed, even if some of what it sent is unread. */
-bool os_peer_has_left(int socket);
+bool os_peer_closed(int socket);

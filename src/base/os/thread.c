@@ -35,7 +35,7 @@ bool thread_start_with_stack(pthread_t *thread, size_t stack_bytes, void *(*run)
            FAIL(error, SL_ERROR_MEMORY, "cannot start a thread: %s; use fewer threads", strerror(status));
 }
 
-void timed_wait(pthread_cond_t *condition, pthread_mutex_t *lock, double seconds)
+void thread_timed_wait(pthread_cond_t *condition, pthread_mutex_t *lock, double seconds)
 {
     uint64_t until = os_microseconds() + (uint64_t)(seconds * 1e6);
     struct timespec deadline = {(time_t)(until / 1000000), (long)(until % 1000000 * 1000)};

@@ -19,7 +19,7 @@ bool thread_start_with_stack(pthread_t *thread, size_t stack_bytes, void *(*run)
 sigset_t thread_block_signals(void);
 
 /* pthread_cond_timedwait with a relative timeout. The caller holds the lock. */
-void timed_wait(pthread_cond_t *condition, pthread_mutex_t *lock, double seconds);
+void thread_timed_wait(pthread_cond_t *condition, pthread_mutex_t *lock, double seconds);
 
 /* Decides how long to spin before sleeping. Spinning saves a wake-up while the core has nothing else to do.
  * But a spin that gets preempted shows that something else wants the core, and on a small virtual machine

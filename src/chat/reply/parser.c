@@ -25,7 +25,7 @@ enum {
 
 /* One run of the state machine over the available input. */
 struct parse_run {
-    struct parser *parser;
+    struct reply_parser *parser;
     const struct tool_format *format;
     struct partial_reader r; /* what it has moved past is consumed, even if it then stops */
     bool cut;
@@ -64,36 +64,36 @@ static const char *find_stop(const char *const *stops, size_t count, const struc
 }
 
 /* The last part, if it is open and of this kind; or NULL. */
-static struct part *growing_part(const struct parser *parser, enum part_kind kind)
+static struct reply_part *growing_part(const struct reply_parser *parser, enum part_kind kind)
 {
-    struct part *last = parser->parts.count ? &parser->parts.items[parser->parts.count - 1] : NULL;
+    struct reply_part *last = parser->parts.count ? &parser->parts.items[parser->parts.count - 1] : NULL;
     return last && last->state == PART_OPEN && last->kind == kind ? last : NULL;
 }
 
-static void close_part(struct parser *parser)
+static void close_part(struct reply_parser *parser)
 {
     if (parser->parts.count && parser->parts.items[parser->parts.count - 1].state == PART_OPEN)
         parser->parts.items[parser->parts.count - 1].state = PART_DONE;
 }
 
 /* The growing part of this kind, which is started if there is none. */
-static struct part *open_part(struct parser *parser, enum part_kind kind, sl_error *error)
+static struct reply_part *open_part(struct reply_parser *parser, enum part_kind kind, sl_error *error)
 {
     if (!growing_part(parser, kind)) {
         close_part(parser);
-        if (!ARRAY_PUSH(&parser->parts, (struct part){.kind = kind}, error))
+        if (!ARRAY_PUSH(&parser->parts, (struct reply_part){.kind = kind}, error))
             return NULL;
     }
     return &parser->parts.items[parser->parts.count - 1];
 }
 
 /* Moves the first `count` held bytes into a part. */
-static bool release(struct parser *parser, enum part_kind kind, size_t count, sl_error *error)
+static bool release(struct reply_parser *parser, enum part_kind kind, size_t count, sl_error *error)
 {
     struct string *held = &parser->held;
     if (!count)
         return true;
-    struct part *part = open_part(parser, kind, error);
+    struct reply_part *part = open_part(parser, kind, error);
     if (!part || !string_append(&part->text, held->items, count, error))
         return false;
     held->count -= count;
@@ -111,7 +111,7 @@ static size_t trim(const struct string *text, size_t start, size_t end, const ch
 }
 
 /* Releases all the held text, but drops any of these characters at its end. */
-static bool flush(struct parser *parser, enum part_kind kind, const char *spaces, sl_error *error)
+static bool flush(struct reply_parser *parser, enum part_kind kind, const char *spaces, sl_error *error)
 {
     bool ok = release(parser, kind, trim(&parser->held, 0, parser->held.count, spaces), error);
     parser->held.count = parser->stop_start = 0;
@@ -119,14 +119,14 @@ static bool flush(struct parser *parser, enum part_kind kind, const char *spaces
 }
 
 /* An answer keeps its trailing white space, unless nothing else has come since the last mark. */
-static bool flush_answer(struct parser *parser, sl_error *error)
+static bool flush_answer(struct reply_parser *parser, sl_error *error)
 {
     bool has_text = !parser->parts.count || growing_part(parser, PART_TEXT);
     return flush(parser, PART_TEXT, has_text ? "" : SPACES, error);
 }
 
 /* Adds text, and releases all that is certain. In a chat answer, a stop takes the newlines before it. */
-static bool hold(struct parser *parser, enum part_kind kind, struct text_span text, bool may_stop,
+static bool hold(struct reply_parser *parser, enum part_kind kind, struct text_span text, bool may_stop,
                  sl_error *error)
 {
     size_t searched = parser->stop_start;
@@ -145,7 +145,7 @@ static bool hold(struct parser *parser, enum part_kind kind, struct text_span te
 }
 
 /* Adds a span of the input, without the newlines after a mark. Stop strings do not apply to the prefix. */
-static bool add_text(struct parser *parser, enum part_kind kind, struct text_span text, sl_error *error)
+static bool add_text(struct reply_parser *parser, enum part_kind kind, struct text_span text, sl_error *error)
 {
     while (parser->after_mark && text.start < text.end && *text.start == '\n')
         text.start++;
@@ -224,7 +224,7 @@ static bool begin_reasoning(struct parse_run *p, const struct thinking_marks *th
 
 static bool parse_start(struct parse_run *p)
 {
-    struct parser *parser = p->parser;
+    struct reply_parser *parser = p->parser;
     if (p->format->header_close)
         return go_to(p, PARSE_HEADER);
     const char *start = p->r.at;
@@ -358,7 +358,7 @@ static bool is_quoted(struct parse_run *p)
 static enum reply_mark find_mark(struct parse_run *p, enum part_kind kind)
 {
     struct partial_reader *r = &p->r;
-    struct parser *parser = p->parser;
+    struct reply_parser *parser = p->parser;
     for (; r->at < r->end; r->at++) {
         enum reply_mark mark = next_mark(p, kind);
         bool quoted = mark && !(mark == MARK_CLOSE && kind == PART_REASONING) && is_quoted(p);
@@ -396,7 +396,7 @@ static bool skip_calls(struct partial_reader *r, const struct tool_format *forma
  * calls in reasoning count only if the model ends its reply with them. */
 static bool parse_calls_in_reasoning(struct parse_run *p)
 {
-    struct parser *parser = p->parser;
+    struct reply_parser *parser = p->parser;
     parser->close_search = MAX(parser->close_search, offset_of(p, p->r.at));
     if (find_stop(&thinking_of(p)->close, 1, &parser->input, &parser->close_search))
         return consume(p, PART_REASONING, input_at(p, parser->close_search));
@@ -416,7 +416,7 @@ static bool parse_calls_in_reasoning(struct parse_run *p)
 
 static bool take_mark(struct parse_run *p, enum part_kind kind, enum reply_mark mark)
 {
-    struct parser *parser = p->parser;
+    struct reply_parser *parser = p->parser;
     switch (mark) {
     case MARK_NONE: return true;
     case MARK_CALL: return kind == PART_REASONING ? parse_calls_in_reasoning(p) : begin_call(p, CALL_MARKED);
@@ -475,18 +475,18 @@ static struct string without_last_brace(struct string arguments)
 static bool emit_call(struct parse_run *p, const struct partial_reader *call, struct string arguments,
                       enum part_state state)
 {
-    struct parser *parser = p->parser;
+    struct reply_parser *parser = p->parser;
     const char *name = json_string(call->tool, "name");
     if (!flush(parser, PART_TEXT, SPACES, p->error))
         return false;
-    struct part *part = open_part(parser, PART_CALL, p->error);
+    struct reply_part *part = open_part(parser, PART_CALL, p->error);
     if (!part || !append_new(&part->text, arguments, 0, p->error) ||
         (!part->name.count && !string_append_text(&part->name, name, p->error)))
         return false;
     part->state = state;
     if (state == PART_DONE) {
         parser->calls++;
-        parser->satisfied = parser->one_call;
+        parser->call_limit_hit = parser->one_call;
     }
     return true;
 }
@@ -508,7 +508,7 @@ static bool emit_as_text(struct parse_run *p, const char *end)
  * in the client's prefix may also end there. */
 static bool may_stream(const struct parse_run *p, const struct partial_reader *call)
 {
-    const struct parser *parser = p->parser;
+    const struct reply_parser *parser = p->parser;
     return call->tool && parser->call.arguments.count >= STREAMED_ARGUMENTS &&
            !(parser->hides_prefix && parser->call.start < parser->prefix_length) &&
            !tool_is_strict(call->tool);
@@ -516,7 +516,7 @@ static bool may_stream(const struct parse_run *p, const struct partial_reader *c
 
 static bool abandon_call(struct parse_run *p, const struct partial_reader *call)
 {
-    struct parser *parser = p->parser;
+    struct reply_parser *parser = p->parser;
     struct string *arguments = &parser->call.arguments;
     if (may_stream(p, call)) {
         *arguments = without_last_brace(*arguments);
@@ -537,8 +537,8 @@ static bool abandon_call(struct parse_run *p, const struct partial_reader *call)
 
 static bool end_call(struct parse_run *p, const struct partial_reader *call)
 {
-    struct parser *parser = p->parser;
-    parser->call.rejected = !call->tool || !tool_admits(call->tool, &parser->call.arguments);
+    struct reply_parser *parser = p->parser;
+    parser->call.rejected = !call->tool || !tool_accepts_arguments(call->tool, &parser->call.arguments);
     bool ok = true;
     if (parser->call.rejected) {
         parser->warning = call->tool
@@ -622,7 +622,7 @@ static bool step(struct parse_run *p)
     }
 }
 
-static bool advance(struct parser *parser, bool is_final, bool cut, sl_error *error)
+static bool advance(struct reply_parser *parser, bool is_final, bool cut, sl_error *error)
 {
     const char *text = parser->input.items;
     unsigned searches_left = SEARCH_LIMIT;
@@ -635,7 +635,7 @@ static bool advance(struct parser *parser, bool is_final, bool cut, sl_error *er
                                   .searches_left = &searches_left,
                                   .origin = text};
     bool ok = true;
-    while (ok && !p.r.status && !parser->satisfied && !parser->stopped)
+    while (ok && !p.r.status && !parser->call_limit_hit && !parser->stopped)
         ok = step(&p);
     parser->at = offset_of(&p, p.r.at);
     size_t read = saturating_sub(parser->input.count - parser->at, p.r.skipped_input);
@@ -643,7 +643,7 @@ static bool advance(struct parser *parser, bool is_final, bool cut, sl_error *er
     return ok;
 }
 
-bool parser_add(struct parser *parser, const char *bytes, size_t length, sl_error *error)
+bool parser_add(struct reply_parser *parser, const char *bytes, size_t length, sl_error *error)
 {
     if (!parser->format)
         return hold(parser, PART_TEXT, (struct text_span){bytes, bytes + length}, true, error);
@@ -653,9 +653,9 @@ bool parser_add(struct parser *parser, const char *bytes, size_t length, sl_erro
 
 /* A model that ends within its reasoning has usually answered there. That text has already been streamed as
  * reasoning, so it is repeated as the answer, which would otherwise be empty. */
-static bool answer_with_reasoning(struct parser *parser, sl_error *error)
+static bool answer_with_reasoning(struct reply_parser *parser, sl_error *error)
 {
-    const struct part *reasoning = growing_part(parser, PART_REASONING);
+    const struct reply_part *reasoning = growing_part(parser, PART_REASONING);
     if (!reasoning)
         return true;
     for (size_t i = 0; i < parser->parts.count; i++)
@@ -665,7 +665,7 @@ static bool answer_with_reasoning(struct parser *parser, sl_error *error)
     return hold(parser, PART_TEXT, string_span(&reasoning->text), true, error);
 }
 
-bool parser_finish(struct parser *parser, bool cut, sl_error *error)
+bool parser_finish(struct reply_parser *parser, bool cut, sl_error *error)
 {
     /* The first run parses any input that was waiting for `retry_length`, so that the final run starts from
      * the same state however the text was split. */
@@ -678,7 +678,7 @@ bool parser_finish(struct parser *parser, bool cut, sl_error *error)
     return ok;
 }
 
-void parser_free(struct parser *parser)
+void parser_free(struct reply_parser *parser)
 {
     for (size_t i = 0; i < parser->parts.count; i++) {
         free(parser->parts.items[i].name.items);

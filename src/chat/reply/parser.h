@@ -1,7 +1,7 @@
 /* The reply parser, which sorts a model's text into reasoning, answer and tool calls as it streams, and finds
  * stop strings. The parts do not depend on how the text is split into pieces. Parts are only appended, and
- * only the last one grows, so nothing that a client has been sent is ever taken back. docs/tool-calls.md has
- * the rules. A parser belongs to one thread at a time. */
+ * only the last one grows, so nothing that a client has been sent is ever taken back.
+ * docs/reference/tool-calls.md has the rules. A parser belongs to one thread at a time. */
 #pragma once
 
 #include "chat/reply/call.h"
@@ -15,7 +15,7 @@ enum part_state {
     PART_CUT, /* a call that a limit ended */
 };
 
-struct part {
+struct reply_part {
     enum part_kind kind;
     enum part_state state;
     struct string name; /* for a call, the tool's name */
@@ -42,7 +42,7 @@ struct pending_call {
 };
 
 /* The caller sets `one_call` and the stops, and chat_prompt the rest. A zeroed parser takes all as text. */
-struct parser {
+struct reply_parser {
     const struct tool_format *format; /* NULL: everything is text */
     const json_object *tools;         /* NULL: nothing is a call */
     bool one_call;                    /* the reply ends at its first call */
@@ -51,10 +51,10 @@ struct parser {
     const char *const *stops;
     size_t stop_count;
 
-    /* Results. After `satisfied` or `stopped` is set, further input is ignored. */
-    struct ARRAY_OF(struct part) parts;
+    /* Results. After `call_limit_hit` or `stopped` is set, further input is ignored. */
+    struct ARRAY_OF(struct reply_part) parts;
     size_t calls;        /* the number of finished calls */
-    bool satisfied;      /* `one_call` is set, and that call is finished */
+    bool call_limit_hit; /* `one_call` is set, and that call is finished */
     const char *stopped; /* the stop string that ended the reply, or NULL */
     const char *warning; /* for the client, if a faulty reply had to be repaired; or NULL */
 
@@ -77,9 +77,9 @@ struct parser {
     size_t stop_start;
 };
 
-bool parser_add(struct parser *parser, const char *bytes, size_t length, sl_error *error);
+bool parser_add(struct reply_parser *parser, const char *bytes, size_t length, sl_error *error);
 
 /* Parses what is left and closes every part. A reply is `cut` unless the model itself ended it. */
-bool parser_finish(struct parser *parser, bool cut, sl_error *error);
+bool parser_finish(struct reply_parser *parser, bool cut, sl_error *error);
 
-void parser_free(struct parser *parser);
+void parser_free(struct reply_parser *parser);

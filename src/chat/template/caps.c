@@ -103,10 +103,10 @@ static sl_token find_terminator(struct template_probe *probe)
  * only if the template's source names it. */
 static unsigned find_efforts(struct template_probe *probe)
 {
-    const char *source = probe->source->usual.items;
+    const char *source = probe->source->default_template.items;
     bool has_levels = strstr(source, "reasoning_effort") || strstr(source, "reasoning_strength");
     unsigned efforts = 0;
-    for (enum effort effort = EFFORT_MINIMAL; has_levels && effort < EFFORTS; effort++) {
+    for (enum reasoning_effort effort = EFFORT_MINIMAL; has_levels && effort < EFFORTS; effort++) {
         const char *name = effort_names[effort];
         bool usual = effort >= EFFORT_LOW && effort <= EFFORT_HIGH;
         if ((usual || strstr(source, name)) && render(probe, (struct probe_sample){HI, .effort = name}))
@@ -118,7 +118,8 @@ static unsigned find_efforts(struct template_probe *probe)
 static void probe_tools(struct template_caps *caps, struct template_probe *probe)
 {
     const struct tool_format *format = tool_format_find(
-        (probe->source->with_tools.items ? probe->source->with_tools : probe->source->usual).items);
+        (probe->source->tool_template.items ? probe->source->tool_template : probe->source->default_template)
+            .items);
     caps->format = format ? format : &tool_format_hermes;
     if (!format || !shows(probe, with_tools(HI), "Probe3", ""))
         return;

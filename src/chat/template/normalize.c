@@ -64,7 +64,7 @@ static bool append_reply(struct chat_normalizer *n, struct string *to, struct te
 
 static bool add_placeholder(struct chat_normalizer *n, enum role role)
 {
-    struct message *message = conversation_add(&n->out, role, n->error);
+    struct chat_message *message = conversation_add(&n->out, role, n->error);
     return message &&
            append_str(n, &message->text, role == ROLE_USER ? PLACEHOLDER_USER : PLACEHOLDER_ASSISTANT);
 }
@@ -72,14 +72,14 @@ static bool add_placeholder(struct chat_normalizer *n, enum role role)
 /* Some templates need user and assistant to alternate, user first. Mistral's count no calls or results. */
 static bool keep_alternation(struct chat_normalizer *n, enum role next)
 {
-    const struct message *last = conversation_last(&n->out);
+    const struct chat_message *last = conversation_last(&n->out);
     if (!last || last->role == ROLE_SYSTEM)
         return next == ROLE_SYSTEM || next == ROLE_USER || add_placeholder(n, ROLE_USER);
     bool unanswered = last->role == ROLE_TOOL || last->calls.count;
     return next != ROLE_USER || !unanswered || add_placeholder(n, ROLE_ASSISTANT);
 }
 
-static struct message *new_turn(struct chat_normalizer *n, enum role role)
+static struct chat_message *new_turn(struct chat_normalizer *n, enum role role)
 {
     if (n->level >= REWRITE_TURNS && !keep_alternation(n, role))
         return NULL;
@@ -87,18 +87,18 @@ static struct message *new_turn(struct chat_normalizer *n, enum role role)
 }
 
 /* The message for this role's next text: the last one if they are to be merged, or else a new one. */
-static struct message *turn_for(struct chat_normalizer *n, enum role role, bool always_merge)
+static struct chat_message *turn_for(struct chat_normalizer *n, enum role role, bool always_merge)
 {
-    struct message *last = conversation_last(&n->out);
+    struct chat_message *last = conversation_last(&n->out);
     if (last && last->role == role && !last->calls.count && (always_merge || n->level >= REWRITE_MERGE))
         return last;
     return new_turn(n, role);
 }
 
 /* Adds a message's text under this role. A merged message keeps the first participant's name. */
-static bool add_text(struct chat_normalizer *n, enum role role, const struct message *given)
+static bool add_text(struct chat_normalizer *n, enum role role, const struct chat_message *given)
 {
-    struct message *message = turn_for(n, role, false);
+    struct chat_message *message = turn_for(n, role, false);
     if (!message || (!message->name.count && !append(n, &message->name, &given->name)))
         return false;
     if (role == ROLE_ASSISTANT)
@@ -125,7 +125,7 @@ static bool describe_tools(struct chat_normalizer *n, struct string *text)
 /* Joins the first `count` messages, which are system messages, and the tools if the template drops them. */
 static bool add_system_prompt(struct chat_normalizer *n, size_t count)
 {
-    struct message joined = {0};
+    struct chat_message joined = {0};
     struct string *text = &joined.text;
     bool ok = true;
     for (size_t i = 0; ok && i < count; i++)
@@ -161,10 +161,11 @@ static bool number_id(struct chat_normalizer *n, struct string *to, const struct
 }
 
 /* Copies one of the calls of `from`. A tool's result gets only the id and the name. */
-static bool copy_call(struct chat_normalizer *n, struct message *to, const struct message *from, size_t index)
+static bool copy_call(struct chat_normalizer *n, struct chat_message *to, const struct chat_message *from,
+                      size_t index)
 {
-    const struct call *call = &from->calls.items[index];
-    struct call *copy = message_add_call(to, n->error);
+    const struct tool_call *call = &from->calls.items[index];
+    struct tool_call *copy = message_add_call(to, n->error);
     if (!copy || !append(n, &copy->name, &call->name) ||
         (to->role != ROLE_TOOL && !append(n, &copy->arguments, &call->arguments)))
         return false;
@@ -205,8 +206,8 @@ static void write_call(struct json_writer *out, enum call_style style, const str
 
 /* For a template that drops past calls: appends them to the message's text, in the format that the prompt
  * describes. Their names and arguments are literal, and the marks around them are not. */
-static bool write_calls_as_text(struct chat_normalizer *n, struct message *to, const struct call *calls,
-                                size_t count)
+static bool write_calls_as_text(struct chat_normalizer *n, struct chat_message *to,
+                                const struct tool_call *calls, size_t count)
 {
     const struct call_layout *layout = n->caps->format->past_calls;
     if (!layout || !n->caps->supports_tools)
@@ -227,37 +228,37 @@ static bool write_calls_as_text(struct chat_normalizer *n, struct message *to, c
     return !out.failed || FAIL_MEMORY(n->error);
 }
 
-static bool is_result_of(const struct message *result, const struct call *call)
+static bool is_result_of(const struct chat_message *result, const struct tool_call *call)
 {
     const struct string *id = result->calls.count ? &result->calls.items->id : NULL;
     return id && id->count == call->id.count && (!id->count || !memcmp(id->items, call->id.items, id->count));
 }
 
 /* Adds the result of the call of `caller` at that index. `caller` is NULL for an orphan result. */
-static bool add_result(struct chat_normalizer *n, const struct message *result, const struct message *caller,
-                       size_t index, bool always_merge)
+static bool add_result(struct chat_normalizer *n, const struct chat_message *result,
+                       const struct chat_message *caller, size_t index, bool always_merge)
 {
     bool keeps_orphans = n->caps->supports_orphan_results && n->level < REWRITE_MERGE;
     if (n->caps->supports_results && (caller || keeps_orphans)) {
-        const struct message *from = caller ? caller : result;
-        struct message *message = new_turn(n, ROLE_TOOL);
+        const struct chat_message *from = caller ? caller : result;
+        struct chat_message *message = new_turn(n, ROLE_TOOL);
         return message && append(n, &message->text, &result->text) &&
                (!from->calls.count || copy_call(n, message, from, index));
     }
-    struct message *message = turn_for(n, ROLE_USER, always_merge);
+    struct chat_message *message = turn_for(n, ROLE_USER, always_merge);
     return message && append_str(n, &message->text, message->text.count ? "\n" : "") &&
            append_str(n, &message->text, "<tool_response>\n") && append(n, &message->text, &result->text) &&
            append_str(n, &message->text, "\n</tool_response>");
 }
 
 /* Adds an assistant's message with `count` of its calls. Its text and reasoning go with the first call. */
-static bool add_calls(struct chat_normalizer *n, const struct message *given, size_t first, size_t count)
+static bool add_calls(struct chat_normalizer *n, const struct chat_message *given, size_t first, size_t count)
 {
     enum preamble_place place =
         count && given->text.count && !first ? n->caps->preamble : PREAMBLE_WITH_CALLS;
     if (place == PREAMBLE_OWN_MESSAGE && !add_text(n, ROLE_ASSISTANT, given))
         return false;
-    struct message *to =
+    struct chat_message *to =
         place == PREAMBLE_OWN_MESSAGE ? new_turn(n, ROLE_ASSISTANT) : turn_for(n, ROLE_ASSISTANT, false);
     bool ok = to != NULL;
     if (ok && !first) {
@@ -277,10 +278,10 @@ static bool add_calls(struct chat_normalizer *n, const struct message *given, si
 
 /* Adds an assistant's message and the results that follow it. Most templates show no ids, so the results are
  * put in the order of their calls. */
-static bool add_assistant(struct chat_normalizer *n, const struct message *given, size_t result_count)
+static bool add_assistant(struct chat_normalizer *n, const struct chat_message *given, size_t result_count)
 {
     const struct template_caps *caps = n->caps;
-    const struct message *results = given + 1;
+    const struct chat_message *results = given + 1;
     bool singly = caps->supports_calls && caps->single_call && given->calls.count;
     bool *placed = allocate(result_count, sizeof *placed, n->error);
     bool ok = placed && (singly || add_calls(n, given, 0, given->calls.count));
@@ -320,7 +321,7 @@ static size_t run_length(const struct conversation *conversation, size_t first, 
 static bool has_user_message(const struct conversation *conversation)
 {
     for (size_t i = 0; i < conversation->messages.count; i++) {
-        const struct message *message = &conversation->messages.items[i];
+        const struct chat_message *message = &conversation->messages.items[i];
         const char *text = message->text.count ? message->text.items : "";
         if (message->role == ROLE_USER &&
             !text_starts_with(text + strspn(text, " \t\r\n"), "<tool_response>"))
@@ -337,7 +338,7 @@ static bool rewrite_messages(struct chat_normalizer *n)
     if (ok && n->caps->needs_user_message && !has_user_message(n->given) && !has_user_message(&n->out))
         ok = add_placeholder(n, ROLE_USER);
     for (size_t i = system_count; ok && i < n->given->messages.count; i++) {
-        const struct message *message = &n->given->messages.items[i];
+        const struct chat_message *message = &n->given->messages.items[i];
         if (message->role == ROLE_ASSISTANT) {
             size_t result_count = run_length(n->given, i + 1, ROLE_TOOL);
             ok = add_assistant(n, message, result_count);
@@ -349,7 +350,7 @@ static bool rewrite_messages(struct chat_normalizer *n)
         }
     }
     for (size_t i = 0; ok && n->level >= REWRITE_TURNS && i < n->out.messages.count; i++) {
-        struct message *message = &n->out.messages.items[i];
+        struct chat_message *message = &n->out.messages.items[i];
         if (message->role == ROLE_ASSISTANT && !message->text.count && !message->calls.count)
             ok = append_str(n, &message->text, PLACEHOLDER_ASSISTANT);
     }
@@ -369,9 +370,9 @@ static bool put_text(json_object *object, const char *key, const struct string *
                     error);
 }
 
-static bool put_calls(json_object *object, const struct message *message, sl_error *error)
+static bool put_calls(json_object *object, const struct chat_message *message, sl_error *error)
 {
-    const struct call *calls = message->calls.items;
+    const struct tool_call *calls = message->calls.items;
     if (message->role == ROLE_TOOL)
         return put_text(object, "tool_call_id", &calls->id, NULL, error) &&
                put_text(object, "name", &calls->name, NULL, error);
@@ -387,7 +388,7 @@ static bool put_calls(json_object *object, const struct message *message, sl_err
     return ok;
 }
 
-static bool put_message(json_object *messages, const struct message *message, sl_error *error)
+static bool put_message(json_object *messages, const struct chat_message *message, sl_error *error)
 {
     static const char *const roles[] = {
         [ROLE_SYSTEM] = "system", [ROLE_USER] = "user", [ROLE_ASSISTANT] = "assistant", [ROLE_TOOL] = "tool"};
@@ -405,7 +406,7 @@ static bool put_message(json_object *messages, const struct message *message, sl
 }
 
 /* The supported effort that is nearest to the wanted one. A tie goes to the higher. */
-static enum effort nearest_effort(unsigned supported, enum effort wanted)
+static enum reasoning_effort nearest_effort(unsigned supported, enum reasoning_effort wanted)
 {
     for (unsigned distance = 0; wanted && distance < EFFORTS; distance++) {
         if (supported & (1U << (wanted + distance)))
@@ -427,7 +428,7 @@ static bool put_thinking(const struct chat_normalizer *n, json_object *variables
                       json_add(variables, "thinking", json_object_new_boolean(on), n->error)))
         return false;
     /* With thinking off, a model that cannot stop thinking gets its lowest effort. */
-    enum effort effort =
+    enum reasoning_effort effort =
         nearest_effort(n->caps->efforts, thinking == THINKING_OFF ? EFFORT_NONE : n->given->effort);
     const char *name = effort_names[effort];
     return !effort || (json_add(variables, "reasoning_effort", json_object_new_string(name), n->error) &&

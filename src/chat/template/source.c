@@ -14,7 +14,7 @@ enum { SPECIAL_TOKEN_LIMIT = 256 };
 static bool add_token_by_id(struct chat_source *out, const char *name, const struct tokenizer *tokenizer,
                             int64_t token, sl_error *error)
 {
-    if (token < 0 || (uint64_t)token >= tokenizer_size(tokenizer) ||
+    if (token < 0 || (uint64_t)token >= tokenizer_vocab_size(tokenizer) ||
         json_object_object_get_ex(out->special_tokens, name, NULL))
         return true;
     size_t length;
@@ -42,15 +42,15 @@ static bool is_placeholder(const char *template)
 static bool use_go_template(const struct catalog *catalog, json_object *template, struct chat_source *out,
                             sl_error *error)
 {
-    bool has_own = out->usual.count > 0;
-    if (has_own && !out->with_tools.items && strstr(out->usual.items, "tools"))
-        out->with_tools = out->usual;
+    bool has_own = out->default_template.count > 0;
+    if (has_own && !out->tool_template.items && strstr(out->default_template.items, "tools"))
+        out->tool_template = out->default_template;
     else
-        free(out->usual.items);
-    out->usual = (struct string){0};
+        free(out->default_template.items);
+    out->default_template = (struct string){0};
     sl_error cause;
     if (go_template_translate(json_object_get_string(template), json_object_get_string_len(template),
-                              &out->usual, &cause))
+                              &out->default_template, &cause))
         return true;
     if (cause.status == SL_ERROR_MEMORY)
         return FAIL_MEMORY(error);
@@ -66,14 +66,14 @@ static bool apply_modelfile(const struct catalog *catalog, struct chat_source *o
     const json_object *modelfile = json_member(catalog->settings, MODELFILE_KEY);
     const char *renderer = json_string(modelfile, "renderer"), *template = json_string(modelfile, "template");
     if (renderer)
-        return out->usual.count ||
+        return out->default_template.count ||
                FAIL(error, SL_ERROR_TEMPLATE,
                     "the model's chat format is built into Ollama (RENDERER %.60s), and its file has no "
                     "template; use --raw, or " HUB_COPY,
                     renderer);
     /* A Harmony TEMPLATE relies on Ollama's built-in code, and its tool section has no translation. */
-    bool keeps_own =
-        template && out->usual.count && (is_placeholder(template) || strstr(template, "<|channel|>"));
+    bool keeps_own = template && out->default_template.count &&
+                     (is_placeholder(template) || strstr(template, "<|channel|>"));
     return !template || !*template || keeps_own ||
            use_go_template(catalog, json_member(modelfile, "template"), out, error);
 }
@@ -93,8 +93,8 @@ static bool load_gguf(const struct catalog *catalog, const struct tokenizer *tok
         if (id && !add_token_by_id(out, tokens[i][0], tokenizer, json_object_get_int64(id), error))
             return false;
     }
-    return copy_setting(catalog, "tokenizer.chat_template", &out->usual, error) &&
-           copy_setting(catalog, "tokenizer.chat_template.tool_use", &out->with_tools, error) &&
+    return copy_setting(catalog, "tokenizer.chat_template", &out->default_template, error) &&
+           copy_setting(catalog, "tokenizer.chat_template.tool_use", &out->tool_template, error) &&
            apply_modelfile(catalog, out, error);
 }
 
@@ -107,14 +107,14 @@ static bool read_template(struct text_span text, struct string *out, sl_error *e
 /* "chat_template" is one string, or a list of {"name": ..., "template": ...}. */
 static bool read_templates(struct text_span member, struct chat_source *out, sl_error *error)
 {
-    bool ok = read_template(member, &out->usual, error);
+    bool ok = read_template(member, &out->default_template, error);
     struct json_scan scan = json_scan_start(member, '[');
     for (struct text_span unused, item; ok && json_scan_next(&scan, &unused, &item);) {
         struct text_span name = json_scan_member(item, "name"), text = json_scan_member(item, "template");
         if (json_scan_is(name, "default"))
-            ok = read_template(text, &out->usual, error);
+            ok = read_template(text, &out->default_template, error);
         else if (json_scan_is(name, "tool_use"))
-            ok = read_template(text, &out->with_tools, error);
+            ok = read_template(text, &out->tool_template, error);
     }
     return ok;
 }
@@ -182,11 +182,12 @@ static bool read_settings(const struct catalog *catalog, const char *name, struc
 
 static bool load_checkpoint(const struct catalog *catalog, struct chat_source *out, sl_error *error)
 {
-    return catalog_read_text(catalog, "chat_template.jinja", &out->usual, error) &&
-           catalog_read_text(catalog, "additional_chat_templates/tool_use.jinja", &out->with_tools, error) &&
+    return catalog_read_text(catalog, "chat_template.jinja", &out->default_template, error) &&
+           catalog_read_text(catalog, "additional_chat_templates/tool_use.jinja", &out->tool_template,
+                             error) &&
            read_settings(catalog, "tokenizer_config.json", out, error) &&
            read_settings(catalog, "special_tokens_map.json", out, error) &&
-           (out->usual.items || read_settings(catalog, "chat_template.json", out, error));
+           (out->default_template.items || read_settings(catalog, "chat_template.json", out, error));
 }
 
 /* A template must see a token that the model lacks as undefined, and not as none. */
@@ -215,15 +216,15 @@ bool chat_source_load(const struct catalog *catalog, const struct tokenizer *tok
 
 void chat_source_free(struct chat_source *source)
 {
-    free(source->usual.items);
-    free(source->with_tools.items);
+    free(source->default_template.items);
+    free(source->tool_template.items);
     json_object_put(source->special_tokens);
 }
 
 uint64_t chat_source_bytes(const struct chat_source *source)
 {
     enum { OBJECT_BYTES = 1024, MEMBER_BYTES = 256 }; /* upper bounds on json-c's overhead */
-    uint64_t bytes = source->usual.capacity + source->with_tools.capacity + OBJECT_BYTES;
+    uint64_t bytes = source->default_template.capacity + source->tool_template.capacity + OBJECT_BYTES;
     json_object_object_foreach(source->special_tokens, name, token)
     {
         bytes += MEMBER_BYTES + strlen(name) + (uint64_t)json_object_get_string_len(token);
@@ -234,13 +235,14 @@ uint64_t chat_source_bytes(const struct chat_source *source)
 bool chat_source_render(const struct chat_source *source, json_object *variables, uint64_t step_limit,
                         uint64_t room, struct jinja_output *out, sl_error *error)
 {
-    const struct string *text =
-        source->with_tools.items && json_member(variables, "tools") ? &source->with_tools : &source->usual;
-    struct jinja_job job = {.source = text->items,
-                            .length = text->count,
-                            .variables = variables,
-                            .defaults = source->special_tokens,
-                            .step_limit = step_limit,
-                            .room = room};
+    const struct string *text = source->tool_template.items && json_member(variables, "tools")
+                                    ? &source->tool_template
+                                    : &source->default_template;
+    struct jinja_input job = {.source = text->items,
+                              .length = text->count,
+                              .variables = variables,
+                              .defaults = source->special_tokens,
+                              .step_limit = step_limit,
+                              .memory_limit = room};
     return jinja_render(&job, out, error);
 }

@@ -6,9 +6,9 @@
 #include "text/tokenizer.h"
 
 struct chat_source {
-    struct string usual;         /* items is NULL if the model has no template */
-    struct string with_tools;    /* the template named "tool_use", which few models have */
-    json_object *special_tokens; /* bos_token and the like, as strings */
+    struct string default_template; /* items is NULL if the model has no template */
+    struct string tool_template;    /* the template named "tool_use", which few models have */
+    json_object *special_tokens;    /* bos_token and the like, as strings */
 };
 
 /* *out starts zeroed, and needs chat_source_free even after a failure. */

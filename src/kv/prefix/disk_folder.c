@@ -168,7 +168,7 @@ static int open_page(struct folder_disk *self, const struct page_file_name *name
     int fd = openat(self->disk.fd, name->text, O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK);
     if (fd < 0)
         return -1;
-    disk_cache_sparingly(fd);
+    disk_limit_caching(fd);
     if (file_read_at(fd, name->text, 0, header, sizeof *header, &(sl_error){0}) &&
         header->kind < PAGE_KINDS && header->label.count && header->label.count <= PAGE_TOKENS) {
         struct page_file_header expected = header_for(self, &header->label, header->kind);

@@ -208,10 +208,10 @@ bool attention_attend(struct pass *pass, const struct layer *layer, const struct
 /* The block */
 
 struct attention_scratch {
-    struct rows queries;      /* [rows, heads, head_dim], or with fused gates [rows, heads, 2, head_dim] */
-    struct rows keys, values; /* [rows, kv_heads, head_dim] */
-    struct rows gates;        /* [rows, heads, head_dim], from a gate matrix */
-    struct operand mixed;     /* [rows, heads, head_dim] */
+    struct rows queries;       /* [rows, heads, head_dim], or with fused gates [rows, heads, 2, head_dim] */
+    struct rows keys, values;  /* [rows, kv_heads, head_dim] */
+    struct rows gates;         /* [rows, heads, head_dim], from a gate matrix */
+    struct matmul_input mixed; /* [rows, heads, head_dim] */
     struct attention attention;
 };
 
@@ -222,7 +222,7 @@ static struct attention_scratch take_scratch(struct pass *pass, const struct lay
     s.queries = pass_rows(pass, pass->count, w->query.rows);
     s.keys = pass_rows(pass, pass->count, w->key.rows);
     s.values = pass_rows(pass, pass->count, w->key.rows);
-    s.mixed = pass_operand(pass, pass->count, w->output.columns);
+    s.mixed = pass_input(pass, pass->count, w->output.columns);
     s.gates = pass_rows(pass, pass->count, w->gate.rows);
     s.attention = attention_prepare(pass, layer);
     return s;

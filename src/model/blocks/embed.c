@@ -76,7 +76,7 @@ bool embedding_lookup(struct pass *pass, const struct tensor *table, const struc
 /* `normed` is not in use here, so `hidden` takes its workspace. */
 static bool project_hidden(struct pass *pass, const struct matrix *matrix, struct rows output)
 {
-    struct operand hidden = {pass->hidden, .workspace = pass->normed.workspace};
+    struct matmul_input hidden = {pass->hidden, .workspace = pass->normed.workspace};
     return project_one(pass, &hidden, matrix, output);
 }
 
@@ -127,14 +127,14 @@ static void bind(struct binder *binder, struct layer *layer)
 static void measure(struct pass *pass, const struct layer *layer)
 {
     (void)layer;
-    pass_operand(pass, pass->count, pass->per_layer_inputs.width);
+    pass_input(pass, pass->count, pass->per_layer_inputs.width);
 }
 
 static bool run(struct pass *pass, const struct layer *layer)
 {
     uint32_t width = pass->config->per_layer_embed_size, index = (uint32_t)(layer - pass->layout->layers);
     struct rows input = rows_columns(pass->per_layer_inputs, index * width, width);
-    struct operand gated = pass_operand(pass, pass->count, width);
+    struct matmul_input gated = pass_input(pass, pass->count, width);
     if (!project_hidden(pass, &layer->per_layer.gate, gated.rows))
         return false;
     pass->device->glu(pass->device, gated.rows, gated.rows, input, layer->config->mlp.activation);

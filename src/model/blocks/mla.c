@@ -52,12 +52,12 @@ static void bind(struct binder *binder, struct layer *layer)
 }
 
 struct mla_scratch {
-    struct rows latents;          /* [rows, head_dim] */
-    struct operand query_latents; /* [rows, q_lora_rank] */
-    struct rows queries;          /* [rows, heads, qk_head_dim] */
-    struct rows absorbed;         /* [rows * heads, head_dim]: q, which attention overwrites with `mixed` */
-    struct operand values;        /* [rows, heads, v_head_dim] */
-    buffer *head_workspace;       /* for the operands of HEAD_BATCH heads */
+    struct rows latents;               /* [rows, head_dim] */
+    struct matmul_input query_latents; /* [rows, q_lora_rank] */
+    struct rows queries;               /* [rows, heads, qk_head_dim] */
+    struct rows absorbed;       /* [rows * heads, head_dim]: q, which attention overwrites with `mixed` */
+    struct matmul_input values; /* [rows, heads, v_head_dim] */
+    buffer *head_workspace;     /* for the inputs of HEAD_BATCH heads */
     struct attention attention;
 };
 
@@ -68,8 +68,8 @@ static struct mla_scratch take_scratch(struct pass *pass, const struct layer *la
     s.latents = pass_rows(pass, pass->count, cfg->head_dim);
     s.queries = pass_rows(pass, pass->count, cfg->heads * qk_head_dim(cfg));
     s.absorbed = pass_rows(pass, pass->count * cfg->heads, cfg->head_dim);
-    s.query_latents = pass_operand(pass, pass->count, cfg->q_lora_rank);
-    s.values = pass_operand(pass, pass->count, cfg->heads * cfg->v_head_dim);
+    s.query_latents = pass_input(pass, pass->count, cfg->q_lora_rank);
+    s.values = pass_input(pass, pass->count, cfg->heads * cfg->v_head_dim);
     s.head_workspace = pass_workspace(pass, pass->count * MIN(cfg->heads, HEAD_BATCH),
                                       MAX(cfg->kv_lora_rank, cfg->qk_nope_head_dim));
     s.attention = attention_prepare(pass, layer);
@@ -102,7 +102,7 @@ static struct rows rows_of_head(struct rows all, uint32_t heads, uint32_t head)
 static void matmul_heads(struct pass *pass, const struct head_projection *p, struct weights slab,
                          uint32_t first, uint32_t count)
 {
-    struct operand inputs[HEAD_BATCH];
+    struct matmul_input inputs[HEAD_BATCH];
     struct matmul matmuls[HEAD_BATCH];
     for (uint32_t i = 0; i < count; i++) {
         uint32_t head = first + i, row = head * (p->stack->rows / p->heads) % p->stack->slab_rows;
@@ -113,8 +113,8 @@ static void matmul_heads(struct pass *pass, const struct head_projection *p, str
             struct transposed_matmul matmul = {weights, input, .outputs = {output}, .ways = 1};
             pass->device->matmul_transposed(pass->device, &matmul);
         } else {
-            buffer *workspace = buffer_at(p->workspace, operand_bytes(input.width) * pass->count * i);
-            inputs[i] = (struct operand){input, .workspace = workspace};
+            buffer *workspace = buffer_at(p->workspace, matmul_input_bytes(input.width) * pass->count * i);
+            inputs[i] = (struct matmul_input){input, .workspace = workspace};
             matmuls[i] = (struct matmul){weights, &inputs[i], .output = output};
         }
     }

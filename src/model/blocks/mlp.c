@@ -31,21 +31,21 @@ struct mlp_weights mlp_bind(struct binder *binder, const struct layer *layer, en
         w.up = bind_matrix(binder, gate + 1, width, hidden_size);
     }
     w.down = bind_matrix(binder, gate + 2, hidden_size, width);
-    for (unsigned i = 0; cfg->form == MLP_XIELU && i < XIELU_NUMBERS; i++)
+    for (unsigned i = 0; cfg->form == MLP_XIELU && i < XIELU_PARAMS; i++)
         w.xielu[i] = bind_xielu(binder, cfg, i);
     return w;
 }
 
 struct mlp_scratch {
     struct rows gate;
-    struct operand inner;
+    struct matmul_input inner;
 };
 
 static struct mlp_scratch take_scratch(struct pass *pass, const struct mlp_weights *w)
 {
     struct mlp_scratch s;
     s.gate = pass_rows(pass, pass->count, w->gate.rows);
-    s.inner = pass_operand(pass, pass->count, w->up.rows);
+    s.inner = pass_input(pass, pass->count, w->up.rows);
     return s;
 }
 
@@ -69,8 +69,8 @@ bool mlp_run(struct pass *pass, const struct mlp_config *cfg, const struct mlp_w
     if (!project(pass, &pass->normed, inputs, COUNT_OF(inputs)))
         return false;
     if (cfg->form == MLP_XIELU) {
-        const buffer *parameters[XIELU_NUMBERS];
-        for (size_t i = 0; i < XIELU_NUMBERS; i++)
+        const buffer *parameters[XIELU_PARAMS];
+        for (size_t i = 0; i < XIELU_PARAMS; i++)
             parameters[i] = model_vector(pass->model, w->xielu[i]);
         pass->device->xielu(pass->device, s.inner.rows, parameters);
     } else {

@@ -145,13 +145,13 @@ static void bind(struct binder *binder, struct layer *layer)
 
 struct moe_scratch {
     /* On the device. Arrays with a row for each assignment are sorted by expert. */
-    struct rows logits;             /* [rows, experts] */
-    struct rows shared_gate;        /* [rows, 1] */
-    struct operand latent;          /* [rows, latent_size] */
-    struct rows gate;               /* [assignments, intermediate_size] */
-    struct operand inner;           /* [assignments, intermediate_size] */
-    struct rows outputs;            /* [assignments, expert_row_width] */
-    struct operand lookahead_input; /* [1, hidden_size] */
+    struct rows logits;                  /* [rows, experts] */
+    struct rows shared_gate;             /* [rows, 1] */
+    struct matmul_input latent;          /* [rows, latent_size] */
+    struct rows gate;                    /* [assignments, intermediate_size] */
+    struct matmul_input inner;           /* [assignments, intermediate_size] */
+    struct rows outputs;                 /* [assignments, expert_row_width] */
+    struct matmul_input lookahead_input; /* [1, hidden_size] */
 
     /* On the host. */
     float *scores;            /* [rows, experts]: the logits, or for a sigmoid router their sigmoids */
@@ -173,11 +173,11 @@ static struct moe_scratch take_scratch(struct pass *pass, const struct layer *la
     struct moe_scratch s;
     s.logits = pass_rows(pass, pass->count, cfg->experts);
     s.shared_gate = pass_rows(pass, pass->count, layer->moe.shared_weight.rows);
-    s.latent = pass_operand(pass, pass->count, cfg->latent_size);
+    s.latent = pass_input(pass, pass->count, cfg->latent_size);
     s.gate = pass_rows(pass, assignments, gated ? cfg->intermediate_size : 0);
     s.outputs = pass_rows(pass, assignments, expert_row_width(cfg, hidden_size));
-    s.inner = pass_operand(pass, assignments, cfg->intermediate_size);
-    s.lookahead_input = pass_operand(pass, 1, hidden_size);
+    s.inner = pass_input(pass, assignments, cfg->intermediate_size);
+    s.lookahead_input = pass_input(pass, 1, hidden_size);
     s.scores = pass_host(pass, scores, sizeof(float));
     s.choice_scores = sigmoid ? pass_host(pass, scores, sizeof(float)) : s.scores;
     s.bias = pass_host(pass, sigmoid ? cfg->experts : 0, sizeof(float));
@@ -322,10 +322,10 @@ static bool route(struct pass *pass, const struct layer *layer, const struct moe
  * names most of its experts. The lowest-ranked are the likeliest to change, so they are left out. */
 
 static void predict_experts(struct pass *pass, const struct layer *layer, const struct moe_scratch *s,
-                            struct operand input, enum prefetch_level level, uint32_t k)
+                            struct matmul_input input, enum prefetch_level level, uint32_t k)
 {
     pass_rms_norm(pass, input.rows, pass->hidden, layer->moe.router_norm);
-    input.prepared = 0;
+    input.quantized = 0;
     if (!k || !project_if_resident(pass, &input, &layer->moe.router, s->logits))
         return;
     pick_experts(pass, layer, s, k);
@@ -363,7 +363,7 @@ static void look_ahead(struct pass *pass, const struct layer *layer, const struc
 struct expert_rows {
     const uint32_t *input_rows;
     struct rows gate, output;
-    struct operand inner;
+    struct matmul_input inner;
 };
 
 static struct expert_rows rows_of_expert(const struct moe_scratch *s, uint32_t expert)
@@ -374,7 +374,7 @@ static struct expert_rows rows_of_expert(const struct moe_scratch *s, uint32_t e
         .gate = rows_range(s->gate, first, count),
         .output = rows_range(s->outputs, first, count),
         .inner.rows = rows_range(s->inner.rows, first, count),
-        .inner.workspace = buffer_at(s->inner.workspace, first * operand_bytes(s->inner.rows.width)),
+        .inner.workspace = buffer_at(s->inner.workspace, first * matmul_input_bytes(s->inner.rows.width)),
     };
 }
 
@@ -424,7 +424,7 @@ static void run_experts(struct pass *pass, const struct layer *layer, struct moe
 {
     const struct moe_config *cfg = &layer->config->moe;
     const struct moe_weights *w = &layer->moe;
-    struct operand *input = cfg->latent_size ? &s->latent : &pass->normed;
+    struct matmul_input *input = cfg->latent_size ? &s->latent : &pass->normed;
     uint32_t width = input->rows.width, inner_size = cfg->intermediate_size, gate_up_count = 0;
     struct matmul gate_up[2 * COLLECT_LIMIT], down[COLLECT_LIMIT];
     struct expert_rows rows[COLLECT_LIMIT];
@@ -494,7 +494,7 @@ static bool combine(struct pass *pass, const struct layer *layer, const struct m
     const struct moe_config *cfg = &layer->config->moe;
     /* With a shared expert `update` is taken, and `normed` is free by now. */
     struct rows sum = cfg->shared_intermediate_size ? pass->normed.rows : pass->update;
-    struct operand latent = {s->latent.rows, .workspace = s->latent.workspace};
+    struct matmul_input latent = {s->latent.rows, .workspace = s->latent.workspace};
     pass->device->moe_combine(pass->device, cfg->latent_size ? latent.rows : sum, s->outputs, s->sorted_index,
                               s->topk_weights, cfg->active_experts);
     if (cfg->latent_size && !project_one(pass, &latent, &layer->moe.latent_out, sum))

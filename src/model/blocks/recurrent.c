@@ -49,7 +49,7 @@ struct recurrent_scratch recurrent_take_scratch(struct pass *pass, const struct 
     struct recurrent_scratch s;
     s.inputs = pass_rows(pass, pass->count, w->input_width);
     s.gates = pass_rows(pass, pass->count, w->output_width);
-    s.outputs = pass_operand(pass, pass->count, w->output_width);
+    s.outputs = pass_input(pass, pass->count, w->output_width);
     s.convolved = scans ? pass_rows(pass, pass->count, w->conv_width) : s.outputs.rows;
     return s;
 }

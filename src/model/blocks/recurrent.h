@@ -12,10 +12,10 @@
 void recurrent_bind(struct binder *binder, struct layer *layer);
 
 struct recurrent_scratch {
-    struct rows inputs;     /* [rows, input_width] */
-    struct rows convolved;  /* [rows, conv_width]; with no scan, the same memory as `outputs` */
-    struct rows gates;      /* [rows, output_width] */
-    struct operand outputs; /* [rows, output_width] */
+    struct rows inputs;          /* [rows, input_width] */
+    struct rows convolved;       /* [rows, conv_width]; with no scan, the same memory as `outputs` */
+    struct rows gates;           /* [rows, output_width] */
+    struct matmul_input outputs; /* [rows, output_width] */
 };
 
 struct recurrent_scratch recurrent_take_scratch(struct pass *pass, const struct layer *layer);

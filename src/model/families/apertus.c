@@ -3,9 +3,9 @@
 
 static void configure_apertus(struct settings *meta, struct model_config *cfg)
 {
-    static const char *const keys[XIELU_NUMBERS] = {"xielu.alpha_p", "xielu.alpha_n", "xielu.beta",
-                                                    "xielu.eps"};
-    for (size_t i = 0; meta->architecture && i < XIELU_NUMBERS; i++) {
+    static const char *const keys[XIELU_PARAMS] = {"xielu.alpha_p", "xielu.alpha_n", "xielu.beta",
+                                                   "xielu.eps"};
+    for (size_t i = 0; meta->architecture && i < XIELU_PARAMS; i++) {
         cfg->mlp.xielu_lists[i] = json_member(meta->object, keys[i]);
         require_layer_list(meta, cfg, keys[i], json_length(cfg->mlp.xielu_lists[i]));
     }

@@ -3,7 +3,7 @@
 
 static const struct openai_envelope envelope = {"chatcmpl-", "chat.completion", "chat.completion.chunk"};
 
-static void read_calls(struct api_request *api, struct message *message, const json_object *given)
+static void read_calls(struct api_request *api, struct chat_message *message, const json_object *given)
 {
     struct fields *f = &api->fields;
     json_object *calls = field(f, given, "tool_calls", json_type_array), *call;
@@ -22,7 +22,7 @@ static void read_calls(struct api_request *api, struct message *message, const j
                              json_member(older, "arguments"));
 }
 
-static void read_assistant(struct api_request *api, struct message *message, const json_object *given)
+static void read_assistant(struct api_request *api, struct chat_message *message, const json_object *given)
 {
     struct fields *f = &api->fields;
     api_request_add_content(api, message, json_member(given, "content"));
@@ -42,9 +42,9 @@ static void read_message(struct api_request *api, const json_object *given)
 {
     struct fields *f = &api->fields;
     enum role role = api_request_read_role(api, given);
-    struct message *message = role == ROLE_TOOL
-                                  ? api_request_add_result(api, field_text(f, given, "tool_call_id", ""))
-                                  : api_request_add_message(api, role);
+    struct chat_message *message = role == ROLE_TOOL
+                                       ? api_request_add_result(api, field_text(f, given, "tool_call_id", ""))
+                                       : api_request_add_message(api, role);
     if (!message)
         return;
     if (role != ROLE_TOOL)
@@ -109,7 +109,7 @@ static void close_choice(struct api_response *res, bool last)
 }
 
 /* Writes a call's members, and closes its object. */
-static void write_call(struct api_response *res, const struct part *part, bool whole)
+static void write_call(struct api_response *res, const struct reply_part *part, bool whole)
 {
     const char *type = openai_is_custom_call(res, part) ? "custom" : "function";
     json_print(res->out, "'id':%s,'type':%s,%s:{'name':%.*s", api_response_id(res, "call_", part).text, type,
@@ -148,7 +148,7 @@ static void write_reply(struct api_response *res)
         write_joined(res, "reasoning_content", PART_REASONING);
     if (res->transcript.calls) {
         json_print(res->out, ",'tool_calls':[");
-        for (const struct part *part = res->transcript.parts.items;
+        for (const struct reply_part *part = res->transcript.parts.items;
              part < res->transcript.parts.items + res->transcript.parts.count; part++)
             if (part->kind == PART_CALL && part_is_whole(part)) {
                 json_next(res->out);
@@ -166,10 +166,10 @@ static void open_delta(struct api_response *res)
     json_print(res->out, "'delta':{");
 }
 
-static void open_call_delta(struct api_response *res, const struct part *part)
+static void open_call_delta(struct api_response *res, const struct reply_part *part)
 {
     size_t index = 0;
-    for (const struct part *earlier = res->transcript.parts.items; earlier < part; earlier++)
+    for (const struct reply_part *earlier = res->transcript.parts.items; earlier < part; earlier++)
         if (earlier->kind == PART_CALL)
             index++;
     open_delta(res);
@@ -183,7 +183,7 @@ static void begin(struct api_response *res)
     close_choice(res, false);
 }
 
-static void open_part(struct api_response *res, const struct part *part)
+static void open_part(struct api_response *res, const struct reply_part *part)
 {
     if (part->kind != PART_CALL)
         return;
@@ -193,7 +193,7 @@ static void open_part(struct api_response *res, const struct part *part)
     close_choice(res, false);
 }
 
-static void add(struct api_response *res, const struct part *part, const char *text, size_t length)
+static void add(struct api_response *res, const struct reply_part *part, const char *text, size_t length)
 {
     if (openai_is_custom_call(res, part))
         return;
@@ -208,7 +208,7 @@ static void add(struct api_response *res, const struct part *part, const char *t
     close_choice(res, false);
 }
 
-static void add_custom_input(struct api_response *res, const struct part *part, const char *text,
+static void add_custom_input(struct api_response *res, const struct reply_part *part, const char *text,
                              size_t length)
 {
     open_call_delta(res, part);
@@ -216,7 +216,7 @@ static void add_custom_input(struct api_response *res, const struct part *part, 
     close_choice(res, false);
 }
 
-static void close_part(struct api_response *res, const struct part *part)
+static void close_part(struct api_response *res, const struct reply_part *part)
 {
     if (part_is_whole(part) && openai_is_custom_call(res, part))
         openai_stream_custom_input(res, part, add_custom_input);

@@ -39,11 +39,11 @@ static void write_text(struct api_response *res, const char *text, size_t length
 
 static void write_reply(struct api_response *res)
 {
-    const struct part *part = res->transcript.parts.items;
+    const struct reply_part *part = res->transcript.parts.items;
     write_text(res, part ? part->text.items : "", part ? part->text.count : 0, true);
 }
 
-static void add(struct api_response *res, const struct part *part, const char *text, size_t length)
+static void add(struct api_response *res, const struct reply_part *part, const char *text, size_t length)
 {
     (void)part;
     write_text(res, text, length, false);

@@ -148,7 +148,7 @@ void openai_add_custom_tool(struct api_request *api, const char *name, const jso
     free(description);
 }
 
-void openai_add_custom_call(struct api_request *api, struct message *message, const char *id,
+void openai_add_custom_call(struct api_request *api, struct chat_message *message, const char *id,
                             const char *name, const json_object *call)
 {
     struct fields *f = &api->fields;
@@ -159,16 +159,16 @@ void openai_add_custom_call(struct api_request *api, struct message *message, co
     json_object_put(arguments);
 }
 
-bool openai_is_custom_call(const struct api_response *res, const struct part *part)
+bool openai_is_custom_call(const struct api_response *res, const struct reply_part *part)
 {
     return part->kind == PART_CALL &&
            text_equals(json_string(json_member(res->request->aliases, part->name.items), "type"), "custom");
 }
 
 /* A model may call its one parameter something else. The caller releases the string. */
-static json_object *input_of(struct api_response *res, const struct part *part)
+static json_object *input_of(struct api_response *res, const struct reply_part *part)
 {
-    json_object *arguments = call_arguments(&(struct call){.arguments = part->text});
+    json_object *arguments = call_arguments(&(struct tool_call){.arguments = part->text});
     json_object *input = json_member(arguments, CUSTOM_PARAMETER);
     if (!input && arguments && json_object_object_length(arguments) == 1)
         input = lh_entry_v(json_object_get_object(arguments)->head);
@@ -180,7 +180,7 @@ static json_object *input_of(struct api_response *res, const struct part *part)
     return input;
 }
 
-void openai_write_arguments(struct api_response *res, const struct part *part, bool whole)
+void openai_write_arguments(struct api_response *res, const struct reply_part *part, bool whole)
 {
     bool custom = openai_is_custom_call(res, part);
     if (!whole) {
@@ -194,8 +194,8 @@ void openai_write_arguments(struct api_response *res, const struct part *part, b
     }
 }
 
-void openai_stream_custom_input(struct api_response *res, const struct part *part,
-                                void (*add)(struct api_response *res, const struct part *part,
+void openai_stream_custom_input(struct api_response *res, const struct reply_part *part,
+                                void (*add)(struct api_response *res, const struct reply_part *part,
                                             const char *text, size_t length))
 {
     json_object *input = input_of(res, part);

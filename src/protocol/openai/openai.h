@@ -35,15 +35,15 @@ void openai_add_custom_tool(struct api_request *api, const char *name, const jso
                             const json_object *grammar);
 
 /* `call` is an object with its "input". */
-void openai_add_custom_call(struct api_request *api, struct message *message, const char *id,
+void openai_add_custom_call(struct api_request *api, struct chat_message *message, const char *id,
                             const char *name, const json_object *call);
 
-bool openai_is_custom_call(const struct api_response *res, const struct part *part);
+bool openai_is_custom_call(const struct api_response *res, const struct reply_part *part);
 
 /* Writes a call's "arguments" or "input" member after a comma. It is an empty string unless `whole`. */
-void openai_write_arguments(struct api_response *res, const struct part *part, bool whole);
+void openai_write_arguments(struct api_response *res, const struct reply_part *part, bool whole);
 
 /* Hands the text of a finished custom call to `add`, in pieces that suit a stream. */
-void openai_stream_custom_input(struct api_response *res, const struct part *part,
-                                void (*add)(struct api_response *res, const struct part *part,
+void openai_stream_custom_input(struct api_response *res, const struct reply_part *part,
+                                void (*add)(struct api_response *res, const struct reply_part *part,
                                             const char *text, size_t length));

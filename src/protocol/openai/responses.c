@@ -41,9 +41,9 @@ static void read_tools(struct api_request *api, const json_object *owner, const 
 }
 
 /* One turn comes as several items: reasoning, text and calls, in that order. */
-static struct message *assistant_turn(struct api_request *api, enum part_kind kind)
+static struct chat_message *assistant_turn(struct api_request *api, enum part_kind kind)
 {
-    struct message *last = conversation_last(&api->conversation);
+    struct chat_message *last = conversation_last(&api->conversation);
     bool goes_on =
         last && last->role == ROLE_ASSISTANT && (kind == PART_CALL || last->calls.count || !last->text.count);
     return goes_on ? last : api_request_add_message(api, ROLE_ASSISTANT);
@@ -146,7 +146,7 @@ static void read_request(struct api_request *api)
 
 /* Writing the response */
 
-static struct response_id item_id(const struct api_response *res, const struct part *part)
+static struct response_id item_id(const struct api_response *res, const struct reply_part *part)
 {
     static const char *const prefixes[] = {
         [PART_REASONING] = "rs_", [PART_TEXT] = "msg_", [PART_CALL] = "fc_"};
@@ -159,8 +159,8 @@ struct content_part {
     size_t index, start, end;
 };
 
-static struct content_part content_from(const struct api_response *res, const struct part *part, size_t index,
-                                        size_t start)
+static struct content_part content_from(const struct api_response *res, const struct reply_part *part,
+                                        size_t index, size_t start)
 {
     size_t rest = part->text.count - start, width = 0;
     return (struct content_part){
@@ -169,7 +169,7 @@ static struct content_part content_from(const struct api_response *res, const st
 }
 
 /* The content part that a stream has open, with the text that it has so far. */
-static struct content_part open_content(const struct api_response *res, const struct part *part)
+static struct content_part open_content(const struct api_response *res, const struct reply_part *part)
 {
     struct content_part content = content_from(res, part, 0, 0);
     while (content.index < res->content_index)
@@ -177,7 +177,7 @@ static struct content_part open_content(const struct api_response *res, const st
     return content;
 }
 
-static bool is_last_text(const struct api_response *res, const struct part *part)
+static bool is_last_text(const struct api_response *res, const struct reply_part *part)
 {
     for (size_t i = api_response_part_index(res, part) + 1; i < res->transcript.parts.count; i++)
         if (res->transcript.parts.items[i].kind == PART_TEXT)
@@ -186,14 +186,16 @@ static bool is_last_text(const struct api_response *res, const struct part *part
 }
 
 /* Tokens do not end where parts do, so the end of the reply's text has the log probabilities of all. */
-static void write_logprobs(struct api_response *res, const struct part *part, struct content_part content)
+static void write_logprobs(struct api_response *res, const struct reply_part *part,
+                           struct content_part content)
 {
     bool last = content.start < content.end && content.end == part->text.count && is_last_text(res, part);
     json_print(res->out, ",'logprobs':");
     logprobs_write(&res->logprobs, last ? 0 : res->logprobs.count, res->tokenizer, res->out);
 }
 
-static void write_content(struct api_response *res, const struct part *part, struct content_part content)
+static void write_content(struct api_response *res, const struct reply_part *part,
+                          struct content_part content)
 {
     json_print(res->out, "{'type':%s,'text':%.*s", part->kind == PART_TEXT ? "output_text" : "reasoning_text",
                (int)(content.end - content.start), content.end ? part->text.items + content.start : "");
@@ -204,7 +206,7 @@ static void write_content(struct api_response *res, const struct part *part, str
     json_print(res->out, "}");
 }
 
-static void write_contents(struct api_response *res, const struct part *part)
+static void write_contents(struct api_response *res, const struct reply_part *part)
 {
     for (struct content_part content = {0}; content.end < part->text.count;) {
         content = content_from(res, part, 0, content.end);
@@ -214,13 +216,13 @@ static void write_contents(struct api_response *res, const struct part *part)
 }
 
 /* The tool's name as the client knows it. */
-static const char *name_of(const struct api_response *res, const struct part *part)
+static const char *name_of(const struct api_response *res, const struct reply_part *part)
 {
     const char *name = json_string(json_member(res->request->aliases, part->name.items), "name");
     return name ? name : part->name.items;
 }
 
-static void write_call(struct api_response *res, const struct part *part, bool whole)
+static void write_call(struct api_response *res, const struct reply_part *part, bool whole)
 {
     const json_object *alias = json_member(res->request->aliases, part->name.items);
     bool custom = openai_is_custom_call(res, part);
@@ -231,7 +233,7 @@ static void write_call(struct api_response *res, const struct part *part, bool w
     openai_write_arguments(res, part, whole);
 }
 
-static void write_item(struct api_response *res, const struct part *part, bool whole)
+static void write_item(struct api_response *res, const struct reply_part *part, bool whole)
 {
     json_print(res->out, "{'id':%s,'status':%s", item_id(res, part).text,
                whole ? "completed" : "in_progress");
@@ -343,7 +345,7 @@ static void response_event(struct api_response *res, const char *type, const str
     close_event(res);
 }
 
-static void item_event(struct api_response *res, const struct part *part, bool whole)
+static void item_event(struct api_response *res, const struct reply_part *part, bool whole)
 {
     open_event(res, whole ? "response.output_item.done" : "response.output_item.added");
     json_print(res->out, ",'output_index':%zu,'item':", api_response_part_index(res, part));
@@ -351,7 +353,7 @@ static void item_event(struct api_response *res, const struct part *part, bool w
     close_event(res);
 }
 
-static void open_part_event(struct api_response *res, const char *type, const struct part *part)
+static void open_part_event(struct api_response *res, const char *type, const struct reply_part *part)
 {
     open_event(res, type);
     json_print(res->out, ",'item_id':%s,'output_index':%zu", item_id(res, part).text,
@@ -360,7 +362,7 @@ static void open_part_event(struct api_response *res, const char *type, const st
         json_print(res->out, ",'content_index':%zu", res->content_index);
 }
 
-static void content_event(struct api_response *res, const char *type, const struct part *part,
+static void content_event(struct api_response *res, const char *type, const struct reply_part *part,
                           struct content_part content)
 {
     open_part_event(res, type, part);
@@ -380,14 +382,14 @@ static void begin(struct api_response *res)
     heartbeat(res);
 }
 
-static void begin_content(struct api_response *res, const struct part *part, size_t index)
+static void begin_content(struct api_response *res, const struct reply_part *part, size_t index)
 {
     res->content_index = index;
     res->content_width = 0;
     content_event(res, "response.content_part.added", part, (struct content_part){0});
 }
 
-static void end_content(struct api_response *res, const struct part *part)
+static void end_content(struct api_response *res, const struct reply_part *part)
 {
     struct content_part content = open_content(res, part);
     open_part_event(
@@ -400,14 +402,15 @@ static void end_content(struct api_response *res, const struct part *part)
     content_event(res, "response.content_part.done", part, content);
 }
 
-static void open_part(struct api_response *res, const struct part *part)
+static void open_part(struct api_response *res, const struct reply_part *part)
 {
     item_event(res, part, false);
     if (part->kind != PART_CALL)
         begin_content(res, part, 0);
 }
 
-static void delta_event(struct api_response *res, const struct part *part, const char *text, size_t length)
+static void delta_event(struct api_response *res, const struct reply_part *part, const char *text,
+                        size_t length)
 {
     static const char *const types[] = {[PART_REASONING] = "response.reasoning_text.delta",
                                         [PART_TEXT] = "response.output_text.delta",
@@ -420,7 +423,7 @@ static void delta_event(struct api_response *res, const struct part *part, const
     close_event(res);
 }
 
-static void add(struct api_response *res, const struct part *part, const char *text, size_t length)
+static void add(struct api_response *res, const struct reply_part *part, const char *text, size_t length)
 {
     if (part->kind == PART_CALL) {
         if (!openai_is_custom_call(res, part))
@@ -439,7 +442,7 @@ static void add(struct api_response *res, const struct part *part, const char *t
 }
 
 /* The protocol wants the arguments as one string, and no line break can go inside that. */
-static void end_call(struct api_response *res, const struct part *part)
+static void end_call(struct api_response *res, const struct reply_part *part)
 {
     if (openai_is_custom_call(res, part)) {
         openai_stream_custom_input(res, part, delta_event);
@@ -453,7 +456,7 @@ static void end_call(struct api_response *res, const struct part *part)
 }
 
 /* Codex runs any call that is done, whatever its status. */
-static void close_part(struct api_response *res, const struct part *part)
+static void close_part(struct api_response *res, const struct reply_part *part)
 {
     if (!part_is_whole(part))
         return;

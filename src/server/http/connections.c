@@ -116,7 +116,7 @@ static void *watch(void *context)
         for (struct connection *connection = connections->first; connection; connection = connection->next)
             if (now > connection->due)
                 hang_up(connection);
-        timed_wait(&connections->stopped, &connections->lock, CHECK_SECONDS);
+        thread_timed_wait(&connections->stopped, &connections->lock, CHECK_SECONDS);
     }
     pthread_mutex_unlock(&connections->lock);
     return NULL;

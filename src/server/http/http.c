@@ -1,6 +1,5 @@
 /* All that uses libmicrohttpd: routing, access checks, uploads and responses. */
-#include "base/json/escapes.h"
-#include "base/json/size.h"
+#include "base/json/json.h"
 #include "base/ledger.h"
 #include "base/os/os.h"
 #include "base/os/thread.h"
@@ -77,7 +76,7 @@ void http_request_release(struct http_request *http, uint64_t bytes)
 
 bool request_abandoned(const struct http_request *http)
 {
-    return os_peer_has_left(http->connection->socket);
+    return os_peer_closed(http->connection->socket);
 }
 
 /* Sets `json`, and frees the body. */

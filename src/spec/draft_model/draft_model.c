@@ -18,7 +18,7 @@ static bool is_text(const struct tokenizer *tokenizer, sl_token token)
 
 static bool check_tokenizer(const struct tokenizer *own, const struct tokenizer *target, sl_error *error)
 {
-    size_t unmatched = 0, size = MAX(tokenizer_size(own), tokenizer_size(target));
+    size_t unmatched = 0, size = MAX(tokenizer_vocab_size(own), tokenizer_vocab_size(target));
     for (sl_token token = 0; (size_t)token < size; token++) {
         size_t own_length, length;
         const char *own_piece = tokenizer_piece(own, token, &own_length);
@@ -32,7 +32,7 @@ static bool check_tokenizer(const struct tokenizer *own, const struct tokenizer 
     return unmatched <= UNMATCHED_LIMIT ||
            FAIL(error, SL_ERROR_ARGUMENT,
                 "the drafter has another tokenizer: it has %zu tokens and the model's has %zu; " REMEDY,
-                tokenizer_size(own), tokenizer_size(target));
+                tokenizer_vocab_size(own), tokenizer_vocab_size(target));
 }
 
 struct draft_model_design *draft_model_design(const struct catalog *catalog, const struct tokenizer *own,

@@ -8,16 +8,16 @@
 
 enum { NOISE_FEATURES = 128 };
 
-static struct operand take_aux(struct head_pass *p)
+static struct matmul_input take_aux(struct head_pass *p)
 {
-    return pass_operand(&p->pass, p->pass.count, p->head->fusion.columns);
+    return pass_input(&p->pass, p->pass.count, p->head->fusion.columns);
 }
 
 static bool read_context(struct head_pass *p, const sl_token *tokens)
 {
     (void)tokens;
     struct pass *pass = &p->pass;
-    struct operand aux = take_aux(p);
+    struct matmul_input aux = take_aux(p);
     aux_hidden_read(p->request->target, p->context->length, aux.rows);
     if (!head_project(p, &aux, &p->head->fusion, pass->hidden))
         return false;
@@ -35,7 +35,7 @@ static bool read_context(struct head_pass *p, const sl_token *tokens)
 /* Two rows of each: the anchor's, and a mask's. */
 struct embed_scratch {
     struct rows embeddings, noise;
-    struct operand features, inner;
+    struct matmul_input features, inner;
 };
 
 static struct embed_scratch take_scratch(struct head_pass *p)
@@ -44,8 +44,8 @@ static struct embed_scratch take_scratch(struct head_pass *p)
     struct embed_scratch scratch;
     scratch.embeddings = pass_rows(pass, 2, pass->config->hidden_size);
     scratch.noise = pass_rows(pass, 2, pass->config->hidden_size);
-    scratch.features = pass_operand(pass, 2, NOISE_FEATURES);
-    scratch.inner = pass_operand(pass, 2, pass->config->hidden_size);
+    scratch.features = pass_input(pass, 2, NOISE_FEATURES);
+    scratch.inner = pass_input(pass, 2, pass->config->hidden_size);
     return scratch;
 }
 
@@ -112,7 +112,7 @@ static bool run_block(struct head_pass *p)
     }
     pass_rms_norm(pass, round->hidden, rows_range(pass->hidden, head->first_row, depths),
                   pass->layout->final_norm);
-    return head_logits(p, &(struct operand){round->hidden, pass->normed.workspace, 0}, round->logits) &&
+    return head_logits(p, &(struct matmul_input){round->hidden, pass->normed.workspace, 0}, round->logits) &&
            (!head->variant->after_block || head->variant->after_block(p));
 }
 

@@ -61,7 +61,7 @@ static bool run_convolved(struct pass *pass, const struct layer *layer, enum sub
     if (!head_project(p, &pass->normed, &w->projection, scratch.kernels))
         return false;
     convolve(p, &scratch, w->base, 0, pass->normed.rows);
-    pass->normed.prepared = 0;
+    pass->normed.quantized = 0;
     if (!layer->sublayers[sublayer].block->run(pass, layer))
         return false;
     convolve(p, &scratch, w->base, 1, pass->update);
@@ -122,7 +122,7 @@ static bool list_candidates(struct head_pass *p)
                               rows_columns(rows_range(round->extras, row, 1), projection->rows, count).data,
                               logits, count * sizeof *logits);
     }
-    return head_project(p, &(struct operand){round->hidden, p->pass.normed.workspace, 0}, projection,
+    return head_project(p, &(struct matmul_input){round->hidden, p->pass.normed.workspace, 0}, projection,
                         rows_columns(round->extras, 0, projection->rows));
 }
 

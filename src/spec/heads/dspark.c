@@ -6,9 +6,9 @@
 #include <string.h>
 
 struct markov_scratch {
-    struct operand pair;   /* the row's hidden state, and the embedding of the token before */
-    struct operand triple; /* the recurrence's state, that embedding and the hidden state */
-    struct operand latent;
+    struct matmul_input pair;   /* the row's hidden state, and the embedding of the token before */
+    struct matmul_input triple; /* the recurrence's state, that embedding and the hidden state */
+    struct matmul_input latent;
     struct rows mixed, confidences, logits;
 };
 
@@ -18,9 +18,9 @@ static struct markov_scratch take_scratch(struct head_pass *p, uint32_t count)
     struct pass *pass = &p->pass;
     uint32_t rank = w->output.columns;
     struct markov_scratch scratch;
-    scratch.pair = pass_operand(pass, count, pass->config->hidden_size + rank);
-    scratch.triple = pass_operand(pass, count, pass->config->hidden_size + 2 * rank);
-    scratch.latent = pass_operand(pass, count, rank);
+    scratch.pair = pass_input(pass, count, pass->config->hidden_size + rank);
+    scratch.triple = pass_input(pass, count, pass->config->hidden_size + 2 * rank);
+    scratch.latent = pass_input(pass, count, rank);
     scratch.mixed = pass_rows(pass, count, w->mixer.rows);
     scratch.confidences = pass_rows(pass, count, 1);
     scratch.logits = pass_rows(pass, count, w->output.rows);
@@ -67,7 +67,8 @@ static bool run_gate(struct head_pass *p, struct markov_scratch *scratch)
 static bool find_confidences(struct head_pass *p, const struct markov_scratch *scratch, float *confidences)
 {
     const struct matrix *matrix = &p->head->markov.confidence;
-    struct operand input = {rows_columns(scratch->pair.rows, 0, matrix->columns), scratch->pair.workspace, 0};
+    struct matmul_input input = {rows_columns(scratch->pair.rows, 0, matrix->columns),
+                                 scratch->pair.workspace, 0};
     if (!head_project(p, &input, matrix, scratch->confidences))
         return false;
     pass_read(&p->pass, confidences, scratch->confidences);

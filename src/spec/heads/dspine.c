@@ -14,7 +14,7 @@ enum { CODE_LIMIT = 1 << 14 };
 static const float EPSILON = 1e-12F;
 
 struct dspine_scratch {
-    struct operand codes, messages;
+    struct matmul_input codes, messages;
     struct rows gates, sums, states, updates;
 };
 
@@ -23,8 +23,8 @@ static struct dspine_scratch take_scratch(struct head_pass *p, uint32_t count)
     const struct matrix *gate = &p->head->dspine.gate;
     struct pass *pass = &p->pass;
     struct dspine_scratch scratch;
-    scratch.codes = pass_operand(pass, count, gate->columns);
-    scratch.messages = pass_operand(pass, count, gate->rows);
+    scratch.codes = pass_input(pass, count, gate->columns);
+    scratch.messages = pass_input(pass, count, gate->rows);
     scratch.gates = pass_rows(pass, count, gate->rows);
     scratch.sums = pass_rows(pass, count, gate->rows);
     scratch.states = pass_rows(pass, count, pass->config->hidden_size);
@@ -43,8 +43,8 @@ static bool send_messages(struct head_pass *p, const struct dspine_scratch *scra
 {
     const struct dspine_weights *w = &p->head->dspine;
     struct device *device = p->pass.device;
-    struct operand codes = head_narrow(scratch->codes, states.count),
-                   messages = head_narrow(scratch->messages, states.count);
+    struct matmul_input codes = head_narrow(scratch->codes, states.count),
+                        messages = head_narrow(scratch->messages, states.count);
     struct rows sums = rows_range(scratch->sums, 0, states.count);
     struct projection inputs[] = {{&w->predecessor_gate, sums}, {&w->message, messages.rows}};
     if (!project(&p->pass, &codes, inputs, COUNT_OF(inputs)))
@@ -81,7 +81,7 @@ static bool after_layer(struct head_pass *p, uint32_t layer)
     struct rows anchor = rows_range(scratch.codes.rows, 0, 1), extras = p->round->extras;
     struct rows states = rows_range(pass->hidden, 1, pass->count - 1),
                 gates = rows_range(scratch.gates, 1, states.count);
-    if (!head_project(p, &(struct operand){pass->hidden, pass->normed.workspace, 0}, &w->reads[layer],
+    if (!head_project(p, &(struct matmul_input){pass->hidden, pass->normed.workspace, 0}, &w->reads[layer],
                       scratch.codes.rows))
         return false;
     device->rms_norm(device, scratch.codes.rows, scratch.codes.rows, NULL, EPSILON);

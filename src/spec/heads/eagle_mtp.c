@@ -10,7 +10,7 @@
 enum { CLUSTER_LIMIT = 1024 };
 
 struct step_scratch {
-    struct operand aux, joined;
+    struct matmul_input aux, joined;
     struct rows states;
 };
 
@@ -18,8 +18,8 @@ static struct step_scratch take_scratch(struct head_pass *p, uint32_t count)
 {
     uint32_t width = p->head->state_width;
     struct step_scratch scratch;
-    scratch.aux = pass_operand(&p->pass, count, p->head->fusion.columns);
-    scratch.joined = pass_operand(&p->pass, count, 2 * width);
+    scratch.aux = pass_input(&p->pass, count, p->head->fusion.columns);
+    scratch.joined = pass_input(&p->pass, count, 2 * width);
     scratch.states = pass_rows(&p->pass, count, width);
     return scratch;
 }

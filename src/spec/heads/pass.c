@@ -114,7 +114,7 @@ static void finish_logits(struct head_pass *p, struct rows logits)
         p->pass.device->softcap(p->pass.device, logits, cfg->logit_softcap);
 }
 
-bool head_logits(struct head_pass *p, struct operand *hidden, struct rows logits)
+bool head_logits(struct head_pass *p, struct matmul_input *hidden, struct rows logits)
 {
     struct pass pass = pass_on(p, p->head->layout->output.rows);
     if (!project(&pass, hidden, &(struct projection){head_output(p->head), logits}, 1))
@@ -133,7 +133,7 @@ bool head_score_shortlist(struct head_pass *p, const struct head_table *table, c
                          rows))
         return false;
     struct matmul matmul = {{DTYPE_F32, rows.data, rows.count, .columns = rows.width},
-                            &(struct operand){.rows = row},
+                            &(struct matmul_input){.rows = row},
                             .output = scores};
     p->pass.device->matmul(p->pass.device, &matmul, 1);
     if (!table)

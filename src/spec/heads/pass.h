@@ -2,7 +2,7 @@
 #pragma once
 
 #include "model/blocks/attention.h"
-#include "model/steps.h"
+#include "model/forward.h"
 #include "spec/heads/layout.h"
 
 enum {
@@ -72,16 +72,16 @@ bool head_add_rows(struct head_pass *p, const int32_t *parents, uint32_t count);
  */
 bool head_run_layer(struct head_pass *p, const struct layer *layer, const struct block *wrappers);
 
-static inline bool head_project(struct head_pass *p, struct operand *input, const struct matrix *matrix,
+static inline bool head_project(struct head_pass *p, struct matmul_input *input, const struct matrix *matrix,
                                 struct rows output)
 {
     return project(&p->pass, input, &(struct projection){matrix, output}, 1);
 }
 
-/* The first rows of an operand, to be filled anew. */
-static inline struct operand head_narrow(struct operand operand, uint32_t count)
+/* The first rows of a matmul input, to be filled anew. */
+static inline struct matmul_input head_narrow(struct matmul_input operand, uint32_t count)
 {
-    return (struct operand){rows_range(operand.rows, 0, count), operand.workspace, 0};
+    return (struct matmul_input){rows_range(operand.rows, 0, count), operand.workspace, 0};
 }
 
 /* Copies row by row, so either side may be strided. */
@@ -105,7 +105,7 @@ bool head_embed(struct head_pass *p, const sl_token *tokens, struct rows output)
 bool head_lookup_nodes(struct head_pass *p, const struct head_table *table, const struct head_node *nodes,
                        struct rows output);
 
-bool head_logits(struct head_pass *p, struct operand *hidden, struct rows logits);
+bool head_logits(struct head_pass *p, struct matmul_input *hidden, struct rows logits);
 
 /* Sets `shortlist_scores` to the dot products of `row` with the tokens' rows of a table, or for NULL to the
  * tokens' logits. */

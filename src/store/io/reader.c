@@ -1,10 +1,9 @@
 #include "store/io/reader.h"
 
+#include "base/error.h"
 #include "base/file.h"
-#include "base/observer.h"
-#include "base/os/direct.h"
 #include "base/os/disk.h"
-#include "base/os/spin.h"
+#include "base/os/thread.h"
 #include "store/io/queue.h"
 
 #include <errno.h>
@@ -220,7 +219,7 @@ static bool open_files(struct disk_reader *reader, size_t count, bool direct, co
     for (; reader->file_count < count; reader->file_count++) {
         const struct catalog_file *file = &reader->files[reader->file_count];
         struct direct_file opened =
-            direct ? direct_open(file->path, file->fd) : (struct direct_file){.fd = -1};
+            direct ? file_open_direct(file->path, file->fd) : (struct direct_file){.fd = -1};
         reader->opened[reader->file_count] =
             (struct reader_file){opened.fd, .watch = file_watch(file->fd, file->path)};
         reader->drop_pages |= opened.fd < 0 || opened.may_cache;

@@ -123,35 +123,35 @@ static bool export_output(value s, struct jinja_output *out, sl_error *error)
     return string_append(&out->text, str_bytes(s), s.count, error);
 }
 
-static void run(struct vm *vm, const struct jinja_job *job)
+static void run(struct vm *vm, const struct jinja_input *input)
 {
     /* A lookup stops at the first match, so the defaults go last. */
     value variables = EMPTY_DICT;
-    import_members(vm, job->variables, false, &variables);
-    import_members(vm, job->defaults, false, &variables);
+    import_members(vm, input->variables, false, &variables);
+    import_members(vm, input->defaults, false, &variables);
     vm->byte_limit = MIN(vm->byte_limit, BYTE_ALLOWANCE + BYTES_PER_INPUT_BYTE * vm->bytes);
-    interpret_template(vm, parse_template(vm, job->source, job->length), variables);
+    interpret_template(vm, parse_template(vm, input->source, input->length), variables);
 
     /* Free everything but the output, to make room for the copy that the caller gets. */
     vm->collect_at = 0;
     vm_unpin(vm, 0);
 }
 
-static bool run_guarded(struct vm *vm, const struct jinja_job *job)
+static bool run_guarded(struct vm *vm, const struct jinja_input *input)
 {
     if (setjmp(vm->on_failure))
         return false;
-    run(vm, job);
+    run(vm, input);
     return true;
 }
 
-bool jinja_render(const struct jinja_job *job, struct jinja_output *out, sl_error *error)
+bool jinja_render(const struct jinja_input *input, struct jinja_output *out, sl_error *error)
 {
     *out = (struct jinja_output){0};
-    if (job->length > SOURCE_LIMIT)
+    if (input->length > SOURCE_LIMIT)
         return FAIL(error, SL_ERROR_TEMPLATE,
                     "the template has %zu bytes, over the limit of %d; check that it is the right file",
-                    job->length, SOURCE_LIMIT);
+                    input->length, SOURCE_LIMIT);
     /* Numbers and dates must not follow the locale of a program that embeds the library. */
     locale_t neutral = newlocale(LC_ALL_MASK, "C", (locale_t)0);
     if (!neutral)
@@ -162,12 +162,13 @@ bool jinja_render(const struct jinja_job *job, struct jinja_output *out, sl_erro
         .error = error,
         .line = 1,
         .output = EMPTY_STRING,
-        .step_limit = job->step_limit ? job->step_limit : STEP_LIMIT,
+        .step_limit = input->step_limit ? input->step_limit : STEP_LIMIT,
         .stack_start = (uintptr_t)__builtin_frame_address(0),
-        .byte_limit = job->room ? job->room : UINT64_MAX,
+        .byte_limit = input->memory_limit ? input->memory_limit : UINT64_MAX,
     };
-    bool ok = run_guarded(&vm, job);
-    if (job->room && MAX(vm.bytes, (uint64_t)BYTES_PER_OUTPUT_BYTE * vm.output.count) > job->room)
+    bool ok = run_guarded(&vm, input);
+    if (input->memory_limit &&
+        MAX(vm.bytes, (uint64_t)BYTES_PER_OUTPUT_BYTE * vm.output.count) > input->memory_limit)
         ok =
             FAIL(error, SL_ERROR_BUDGET, "the template needs more memory than it may have; raise the budget");
     ok = ok && export_output(vm.output, out, error);

@@ -180,7 +180,7 @@ static bool read_token_id(struct gguf_load *load, const char *key, bool ends_rep
     /* Some writers store "none" as -1, signed or not. */
     if (id == UINT32_MAX)
         id = NO_TOKEN;
-    if (id < NO_TOKEN || id >= (int64_t)tokenizer_size(load->tokenizer))
+    if (id < NO_TOKEN || id >= (int64_t)tokenizer_vocab_size(load->tokenizer))
         return FAIL_DAMAGED(load->error, "%s is out of range", key);
     *token = id;
     return tokenizer_flag_named(load->tokenizer, *token, ends_reply, load->error);
@@ -192,7 +192,7 @@ static bool read_eos_list(struct gguf_load *load)
     struct catalog_array ends;
     bool ok = catalog_read_array(load->catalog, KEY("eos_token_ids"), CATALOG_INTEGERS, &ends, load->error);
     for (size_t i = 0; ok && i < ends.count; i++)
-        if (ends.integers[i] >= 0 && (size_t)ends.integers[i] < tokenizer_size(load->tokenizer))
+        if (ends.integers[i] >= 0 && (size_t)ends.integers[i] < tokenizer_vocab_size(load->tokenizer))
             ok = tokenizer_flag_named(load->tokenizer, ends.integers[i], true, load->error);
     catalog_array_free(&ends);
     return ok;
@@ -217,7 +217,7 @@ static bool read_special_tokens(struct gguf_load *load)
 
 static bool take_scores(struct gguf_load *load, struct catalog_array *scores)
 {
-    size_t count = tokenizer_size(load->tokenizer);
+    size_t count = tokenizer_vocab_size(load->tokenizer);
     if (scores->count != count)
         return FAIL_DAMAGED(load->error, "it has %zu scores for %zu tokens", scores->count, count);
     for (size_t i = 0; i < count; i++)

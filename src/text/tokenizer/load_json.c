@@ -549,7 +549,7 @@ static bool read_extra_added_tokens(struct json_load *load, struct text_span obj
     for (struct text_span key, entry; json_scan_next(&scan, &key, &entry);) {
         uint64_t id;
         if (json_scan_integer((struct text_span){key.start + 1, key.end - 1}, &id) &&
-            id == tokenizer_size(load->tokenizer) && !read_added_token(load, entry, &id))
+            id == tokenizer_vocab_size(load->tokenizer) && !read_added_token(load, entry, &id))
             return false;
     }
     return true;
@@ -573,7 +573,7 @@ static bool read_tokenizer_config(struct json_load *load, const char *name)
  * default ids of their model class. */
 static bool read_ids(struct json_load *load, struct text_span value, bool is_eos)
 {
-    uint64_t id, vocab_size = tokenizer_size(load->tokenizer);
+    uint64_t id, vocab_size = tokenizer_vocab_size(load->tokenizer);
     if (json_scan_integer(value, &id))
         return id >= vocab_size || set_bos_or_eos(load, id, is_eos);
     struct json_scan scan = json_scan_start(value, '[');
@@ -601,7 +601,7 @@ static bool read_special_tokens(struct json_load *load)
 {
     struct tokenizer *tokenizer = load->tokenizer;
     /* The post-processor set the BOS before the vocabulary's size was known. */
-    if ((size_t)tokenizer->bos >= tokenizer_size(tokenizer))
+    if ((size_t)tokenizer->bos >= tokenizer_vocab_size(tokenizer))
         tokenizer->bos = NO_TOKEN;
     return read_tokenizer_config(load, "tokenizer_config.json") &&
            read_tokenizer_config(load, "special_tokens_map.json") &&

@@ -3,7 +3,6 @@
 #include "text/tokenizer/internal.h"
 
 #include "format/gguf_writer.h"
-#include "format/unwritable.h"
 #include "text/tokenizer/presets.h"
 
 #include <stdio.h>
@@ -310,7 +309,7 @@ static void put_special_tokens(const struct tokenizer *tokenizer, sl_token vocab
 /* Only added tokens may lie beyond the model's embeddings. They can never be used, so they are dropped. */
 static bool fits(const struct tokenizer *tokenizer, uint32_t vocab_size)
 {
-    for (size_t token = vocab_size; token < tokenizer_size(tokenizer); token++)
+    for (size_t token = vocab_size; token < tokenizer_vocab_size(tokenizer); token++)
         if (!vocab_is(&tokenizer->vocab, (sl_token)token, TOKEN_ADDED))
             return false;
     return vocab_size <= VOCAB_LIMIT && MAX(tokenizer->bos, tokenizer->eos) < (sl_token)vocab_size;
@@ -320,8 +319,8 @@ bool tokenizer_save(const struct tokenizer *tokenizer, uint32_t vocab_size, cons
                     struct gguf_writer *writer, sl_error *error)
 {
     if (!fits(tokenizer, vocab_size))
-        return UNWRITABLE(error, "a tokenizer of %zu tokens for %u embeddings", tokenizer_size(tokenizer),
-                          vocab_size);
+        return UNWRITABLE(error, "a tokenizer of %zu tokens for %u embeddings",
+                          tokenizer_vocab_size(tokenizer), vocab_size);
     put_rstrip(&tokenizer->added, writer);
     writer->section = "tokenizer.ggml";
     put_tokens(tokenizer, (sl_token)vocab_size, writer);
@@ -421,7 +420,8 @@ bool tokenizer_check_saved(const struct tokenizer *original, const struct tokeni
 {
     struct round_trip trip = {original, saved, error};
     bool ok = check_options(trip, &original->added) && check_options(trip, &original->added_normalized);
-    for (size_t token = 0; ok && token < MIN(tokenizer_size(original), tokenizer_size(saved)); token++)
+    for (size_t token = 0; ok && token < MIN(tokenizer_vocab_size(original), tokenizer_vocab_size(saved));
+         token++)
         ok = check_token(trip, (sl_token)token);
     /* A vocabulary may lack some bytes, and the two formats need not treat those alike. */
     for (unsigned byte = 0; ok && byte < 256; byte++) {

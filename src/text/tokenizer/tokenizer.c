@@ -136,7 +136,7 @@ uint64_t tokenizer_load_bytes(const struct tokenizer *tokenizer)
            COMPILER_BYTES;
 }
 
-size_t tokenizer_size(const struct tokenizer *tokenizer)
+size_t tokenizer_vocab_size(const struct tokenizer *tokenizer)
 {
     return tokenizer->vocab.entries.count;
 }
@@ -151,7 +151,7 @@ sl_token tokenizer_eos(const struct tokenizer *tokenizer)
     return tokenizer->eos;
 }
 
-bool tokenizer_wants_bos(const struct tokenizer *tokenizer)
+bool tokenizer_adds_bos(const struct tokenizer *tokenizer)
 {
     return tokenizer->wants_bos;
 }

@@ -79,11 +79,11 @@ static void xielu(float *row, const float *factors, uint32_t width)
 {
     for (uint32_t i = 0; i < width; i += LANES) {
         floats x = load_partial(row + i, width - i);
-        floats above = x * x * factors[XIELU_ABOVE];
-        floats below = (vec_exp(vec_min(x, splat(factors[XIELU_EDGE]))) - 1.0F - x) * factors[XIELU_BELOW];
+        floats above = x * x * factors[XIELU_ALPHA_P];
+        floats below = (vec_exp(vec_min(x, splat(factors[XIELU_EPS]))) - 1.0F - x) * factors[XIELU_ALPHA_N];
         words positive = (words)(x > splat(0));
         floats curve = (floats)(((words)above & positive) | ((words)below & ~positive));
-        store_partial(row + i, curve + x * factors[XIELU_SLOPE], width - i);
+        store_partial(row + i, curve + x * factors[XIELU_BETA], width - i);
     }
 }
 

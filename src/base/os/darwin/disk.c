@@ -17,9 +17,9 @@ struct file_system disk_file_system(int fd)
                                 .may_cache = !(system.f_flags & MNT_LOCAL)};
 }
 
-void disk_cache_sparingly(int fd)
+void disk_limit_caching(int fd)
 {
-    disk_go_direct(fd);
+    disk_enable_direct_io(fd);
 }
 
 void disk_drop_pages(int fd, uint64_t offset, uint64_t length)
@@ -38,7 +38,7 @@ bool disk_sync(int fd)
     return fsync(fd) == 0;
 }
 
-bool disk_go_direct(int fd)
+bool disk_enable_direct_io(int fd)
 {
     fcntl(fd, F_RDAHEAD, 0);
     return fcntl(fd, F_NOCACHE, 1) != -1;

@@ -116,7 +116,7 @@ int os_socket(int family)
 }
 
 /* poll reports the end of the peer's stream as POLLHUP, but only if POLLIN was requested. */
-bool os_peer_has_left(int socket)
+bool os_peer_closed(int socket)
 {
     struct pollfd watch = {socket, .events = POLLIN};
     return poll(&watch, 1, 0) > 0 && watch.revents & (POLLHUP | POLLERR | POLLNVAL);

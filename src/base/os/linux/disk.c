@@ -61,7 +61,7 @@ struct file_system disk_file_system(int fd)
     };
 }
 
-void disk_cache_sparingly(int fd)
+void disk_limit_caching(int fd)
 {
     posix_fadvise(fd, 0, 0, POSIX_FADV_RANDOM);
 }
@@ -86,7 +86,7 @@ bool disk_sync(int fd)
     return fdatasync(fd) == 0;
 }
 
-bool disk_go_direct(int fd)
+bool disk_enable_direct_io(int fd)
 {
     return direct_support(fd) != DIRECT_IS_BUFFERED && fcntl(fd, F_SETFL, O_DIRECT) == 0;
 }

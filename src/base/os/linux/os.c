@@ -146,7 +146,7 @@ int os_socket(int family)
     return socket(family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
 }
 
-bool os_peer_has_left(int socket)
+bool os_peer_closed(int socket)
 {
     return poll(&(struct pollfd){socket, .events = POLLRDHUP}, 1, 0) > 0;
 }

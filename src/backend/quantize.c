@@ -1,7 +1,7 @@
 /* The quantizers. For each group of 16 or 32 weights, a search finds the scale and minimum with the least
  * squared error, in which a larger weight counts for more. The block layouts are those that
  * cpu/reference/matmul.c reads. */
-#include "backend/quantize/quantize.h"
+#include "backend/quantize.h"
 
 #include "backend/cpu/kernels.h"
 #include "backend/half.h"

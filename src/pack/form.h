@@ -1,1 +1,0 @@
-#include "pack/metadata.h"

@@ -174,8 +174,10 @@ class Session:
             total = bytes_of("budget", budget)
             if held is None:
                 own = resident_bytes()
+            elif held == 0:
+                own = 0
             else:
-                own = 0 if held == 0 else bytes_of("held", held)
+                own = bytes_of("held", held)
             self._held = math.ceil(own / MIB) * MIB
             if total <= self._held:
                 raise Error(

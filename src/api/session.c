@@ -13,11 +13,6 @@ _Static_assert((int)SESSION_BATCH_LIMIT <= (int)BATCH_LIMIT, "a pass must hold a
 
 /* Opening and closing */
 
-uint64_t session_budget_within_limit(uint64_t asked, const sl_observer *observer)
-{
-    return budget_within_limit(asked, observer);
-}
-
 uint64_t session_prefix_cache_bytes(void)
 {
     return PREFIX_CACHE_BYTES;

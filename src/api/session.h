@@ -37,10 +37,6 @@ struct sl_session {
 
 /* Opening and closing */
 
-/* The budget that was asked for. If the machine or the cgroup has less, it tells the observer and returns
- * zero, which stands for the default. */
-uint64_t session_budget_within_limit(uint64_t asked, const sl_observer *observer);
-
 /* What a prefix cache that may use the disk needs of session_create's `host_bytes`. */
 uint64_t session_prefix_cache_bytes(void);
 

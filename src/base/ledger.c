@@ -106,3 +106,15 @@ struct size_text size_format(uint64_t bytes)
     snprintf(out.text, sizeof out.text, "%.*f %s", power ? 1 : 0, value, units[power]);
     return out;
 }
+
+uint64_t budget_within_limit(uint64_t asked, const sl_observer *observer)
+{
+    uint64_t limit = os_process_memory().limit;
+    if (asked <= limit)
+        return asked;
+    observer_notice(
+        observer,
+        "a budget of %s is more than the %s that this process can have, so it is lowered to what is free",
+        size_text(asked).text, size_text(limit).text);
+    return 0;
+}

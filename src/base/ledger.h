@@ -50,6 +50,10 @@ void ledger_unmap(struct ledger *ledger, void *memory, uint64_t bytes);
 /* What ledger_map charges for `bytes`: whole pages, and their share of the kernel's page tables. */
 uint64_t ledger_cost(uint64_t bytes);
 
+/* The budget that was asked for. If that is more than the machine or the cgroup has, it tells the observer
+ * and gives zero, which stands for the default. */
+uint64_t budget_within_limit(uint64_t asked, const sl_observer *observer);
+
 /* A size as text. It is returned by value, so that `size_text(n).text` can be an argument of printf. */
 struct size_text {
     char text[24];

@@ -345,18 +345,6 @@ static uint64_t default_budget(const struct planner *planner)
     return round_down(MIN(available, MAX(polite, least)), MIB);
 }
 
-uint64_t budget_within_limit(uint64_t asked, const sl_observer *observer)
-{
-    uint64_t limit = os_process_memory().limit;
-    if (asked <= limit)
-        return asked;
-    observer_notice(
-        observer,
-        "a budget of %s is more than the %s that this process can have, so it is lowered to what is free",
-        size_text(asked).text, size_text(limit).text);
-    return 0;
-}
-
 bool planner_choose_threads(uint32_t *threads, sl_error *error)
 {
     if (!*threads)

@@ -59,10 +59,6 @@ static inline uint32_t planner_draft_rows(uint32_t size)
     return size ? size + 1 : 0;
 }
 
-/* The budget that was asked for. If that is more than the machine or the cgroup has, it tells the observer
- * and gives zero, which stands for the default. */
-uint64_t budget_within_limit(uint64_t asked, const sl_observer *observer);
-
 /* Fills in zero threads with the cores that the process may use, and refuses too many. */
 bool planner_choose_threads(uint32_t *threads, sl_error *error);
 

@@ -71,7 +71,7 @@ void handle_finish(struct request_handle *handle)
         worker->reply_counts.generated_tokens += result->count;
         worker->reply_counts.first_token_seconds += result->prefill_seconds;
     }
-    worker->tickets--;
+    worker->open_requests--;
     handle->done = true;
     publish(handle);
 }
@@ -96,15 +96,15 @@ bool handle_submit(struct request_handle *handle, struct http_error *failure)
     struct worker *worker = handle->worker;
     size_t limit = (size_t)worker->options->max_batch + worker->options->max_queue;
     pthread_mutex_lock(&worker->lock);
-    handle->submitted = worker->tickets < limit;
+    handle->submitted = worker->open_requests < limit;
     if (handle->submitted) {
         struct request_handle **link = &worker->inbox;
         while (*link)
             link = &(*link)->next;
         *link = handle;
-        if (!worker->tickets)
+        if (!worker->open_requests)
             worker->progress_at = os_seconds();
-        worker->tickets++;
+        worker->open_requests++;
         pthread_cond_broadcast(&worker->changed);
     }
     pthread_mutex_unlock(&worker->lock);

@@ -6,7 +6,7 @@
 
 /* Request memory */
 
-uint64_t share_of(uint64_t budget)
+uint64_t request_memory_for(uint64_t budget)
 {
     enum { PARTS = 64, LEAST = 11 * MIB, MOST = 384 * MIB };
     if (!budget)
@@ -218,7 +218,7 @@ enum {
     DOWNLOAD_BYTES = 16 * MIB, /* pages on their way to the disk, TLS, and buffers */
 };
 
-bool loan_open(struct worker *worker, struct http_error *failure)
+bool admin_memory_open(struct worker *worker, struct http_error *failure)
 {
     pthread_mutex_lock(&worker->lock);
     while (worker->admin_memory.in_use)
@@ -233,7 +233,7 @@ bool loan_open(struct worker *worker, struct http_error *failure)
     return ok || REFUSE(failure, HTTP_UNAVAILABLE, "%s", obstacle);
 }
 
-uint64_t loan_set(struct worker *worker, uint64_t bytes)
+uint64_t admin_memory_set(struct worker *worker, uint64_t bytes)
 {
     struct admin_memory *admin = &worker->admin_memory;
     pthread_mutex_lock(&worker->lock);
@@ -247,10 +247,10 @@ uint64_t loan_set(struct worker *worker, uint64_t bytes)
     return granted;
 }
 
-void loan_close(struct worker *worker)
+void admin_memory_close(struct worker *worker)
 {
     os_trim_heap();
-    loan_set(worker, 0);
+    admin_memory_set(worker, 0);
     pthread_mutex_lock(&worker->lock);
     worker->admin_memory.in_use = false;
     worker->users--;

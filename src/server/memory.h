@@ -23,7 +23,7 @@ struct request_memory {
 };
 
 /* What requests get of a budget, or for zero of the default one. */
-uint64_t share_of(uint64_t budget);
+uint64_t request_memory_for(uint64_t budget);
 
 /* `account` counts all that one request holds. A failure says whether the client should try again. */
 bool request_memory_hold(struct request_memory *memory, _Atomic uint64_t *account, uint64_t bytes,
@@ -50,12 +50,12 @@ struct admin_memory {
     bool pending; /* the worker has yet to see what is wanted */
 };
 
-/* Waits until no other thread has it. After a success, call loan_close. */
-bool loan_open(struct worker *worker, struct http_error *failure);
-void loan_close(struct worker *worker);
+/* Waits until no other thread has it. After a success, call admin_memory_close. */
+bool admin_memory_open(struct worker *worker, struct http_error *failure);
+void admin_memory_close(struct worker *worker);
 
 /* Asks for up to `bytes` in all, and returns what was granted. It waits for the end of a pass. */
-uint64_t loan_set(struct worker *worker, uint64_t bytes);
+uint64_t admin_memory_set(struct worker *worker, uint64_t bytes);
 
 /* Asks the worker to set aside, or release, memory for a download. Does not block. Call it with the lock. */
 void admin_memory_cover_download(struct worker *worker, bool downloading);

@@ -14,7 +14,7 @@ static const double HANGUP_CHECK_SECONDS = 0.1;
 
 static bool hold_for_tool(void *http, uint64_t bytes)
 {
-    return request_hold(http, bytes);
+    return http_request_hold(http, bytes);
 }
 
 static void warn(void *log, const char *line)
@@ -27,7 +27,7 @@ static bool read_request(struct response_stream *stream)
 {
     struct http_request *http = stream->http;
     uint64_t json_bytes = http->held;
-    if (!request_hold(http, json_bytes))
+    if (!http_request_hold(http, json_bytes))
         return false;
     http->protocol->read(&stream->api);
     http_request_release(http, json_bytes);
@@ -40,12 +40,12 @@ static bool prepare_task(struct response_stream *stream, uint64_t estimate)
 {
     struct http_request *http = stream->http;
     struct task *task = &stream->handle.task;
-    for (uint64_t more = estimate + TEMPLATE_BYTES; request_hold(http, more);
+    for (uint64_t more = estimate + TEMPLATE_BYTES; http_request_hold(http, more);
          more = task->conversation.room / 2) {
         task->conversation.room += more;
-        if (task_prepare(task, stream->model->session, &http->fault.error))
+        if (task_prepare(task, stream->model->session, &http->failure.error))
             return true;
-        if (http->fault.error.status != SL_ERROR_BUDGET)
+        if (http->failure.error.status != SL_ERROR_BUDGET)
             break;
     }
     return false;
@@ -60,9 +60,9 @@ static bool make_prompt(struct response_stream *stream)
     handle_init(&stream->handle);
     struct task_memory estimate = task_estimate(task, stream->model->files);
     uint64_t before = http->held;
-    bool ok = request_hold(http, estimate.objects) && prepare_task(stream, estimate.text);
+    bool ok = http_request_hold(http, estimate.objects) && prepare_task(stream, estimate.text);
     http_request_release(http, http->held - before);
-    return ok && request_hold(http, sizeof *stream + task_prepared_bytes(task));
+    return ok && http_request_hold(http, sizeof *stream + task_prepared_bytes(task));
 }
 
 /* Acquires the model and makes the prompt. Even if that fails, the HTTP request may have a stream to free. */
@@ -70,8 +70,8 @@ static bool open_stream(struct http_request *http)
 {
     sl_server *server = http->server;
     if (!http->json)
-        return FAIL(&http->fault.error, SL_ERROR_ARGUMENT, "the request has no body; send a JSON object");
-    struct response_stream *stream = allocate(1, sizeof *stream, &http->fault.error);
+        return FAIL(&http->failure.error, SL_ERROR_ARGUMENT, "the request has no body; send a JSON object");
+    struct response_stream *stream = allocate(1, sizeof *stream, &http->failure.error);
     if (!stream)
         return false;
     http->stream = stream;
@@ -79,7 +79,7 @@ static bool open_stream(struct http_request *http)
     stream->model = switching_acquire(http, json_string(http->json, "model"));
     if (!stream->model)
         return false;
-    stream->api = (struct api_request){.fields.error = &http->fault.error,
+    stream->api = (struct api_request){.fields.error = &http->failure.error,
                                        .body = http->json,
                                        .warn = warn,
                                        .log = &server->log,
@@ -88,7 +88,7 @@ static bool open_stream(struct http_request *http)
                                        .top_logprobs = -1,
                                        .params = SL_REQUEST_INIT};
     stream->handle =
-        (struct request_handle){.worker = &server->host, .account = &http->held, .api = &stream->api};
+        (struct request_handle){.worker = &server->worker, .account = &http->held, .api = &stream->api};
     pthread_mutex_lock(&server->preparing);
     bool ok = read_request(stream) && make_prompt(stream);
     pthread_mutex_unlock(&server->preparing);
@@ -114,7 +114,7 @@ void response_stream_free(struct response_stream *stream)
 {
     if (stream && stream->model) {
         reply_memory_release(&stream->handle);
-        worker_release(&stream->http->server->host);
+        worker_release(&stream->http->server->worker);
     }
     free(stream);
 }
@@ -127,11 +127,11 @@ static bool submit(struct response_stream *stream)
     const struct task *task = &stream->handle.task;
     if (task->prompt_count > stream->model->info.prompt_limit) {
         http->protocol->refuse_length(task->prompt_count, stream->model->info.prompt_limit,
-                                      &http->fault.error);
+                                      &http->failure.error);
         return false;
     }
-    return session_check(stream->model->session, task, &http->fault.error) &&
-           handle_submit(&stream->handle, &http->fault);
+    return session_check(stream->model->session, task, &http->failure.error) &&
+           handle_submit(&stream->handle, &http->failure);
 }
 
 static void log_reply(struct http_request *http, const sl_result *r, size_t fork)
@@ -155,11 +155,11 @@ static bool conclude(struct response_stream *stream)
         json_print(&stream->api.warnings, "%s", state.error->message);
         log_note(&http->server->log, "%s: %s", http->path, state.error->message);
     } else if (state.error) {
-        http->fault = (struct http_error){HTTP_FAILED, *state.error};
+        http->failure = (struct http_error){HTTP_FAILED, *state.error};
         return false;
     }
     if (finish == SL_FINISH_CANCELLED)
-        return REFUSE(&http->fault, HTTP_UNAVAILABLE,
+        return REFUSE(&http->failure, HTTP_UNAVAILABLE,
                       "the server shut down before the reply was finished; try again when it is back");
     stream->result = *state.result;
     if (stream->api.prefill_only) {
@@ -176,11 +176,11 @@ static bool conclude(struct response_stream *stream)
 static bool collect(struct response_stream *stream)
 {
     struct http_request *http = stream->http;
-    if (request_abandoned(http))
-        return REFUSE(&http->fault, HTTP_BAD_REQUEST, "the client left, so its request was cancelled");
+    if (http_request_abandoned(http))
+        return REFUSE(&http->failure, HTTP_BAD_REQUEST, "the client left, so its request was cancelled");
     bool done = false;
     double seconds = MIN(HANGUP_CHECK_SECONDS, http->server->options.heartbeat_seconds);
-    if (!handle_collect(&stream->handle, seconds, &stream->response, &done, &http->fault))
+    if (!handle_collect(&stream->handle, seconds, &stream->response, &done, &http->failure))
         return false;
     return !done || conclude(stream);
 }
@@ -201,7 +201,7 @@ static void write_progress(struct response_stream *stream)
 static void write_failure(struct response_stream *stream)
 {
     struct http_request *http = stream->http;
-    log_note(&http->server->log, "%s: %s", http->path, http->fault.error.message);
+    log_note(&http->server->log, "%s: %s", http->path, http->failure.error.message);
     struct api_error error = http_request_api_error(http);
     http->protocol->fail(&stream->response, &error);
     stream->over = true;
@@ -256,7 +256,7 @@ bool route_generate(struct http_request *http)
     struct response_stream *stream = http->stream;
     bool ok = submit(stream);
     bool fails_in_stream =
-        !ok && http->protocol->refuses_length_in_stream && http->fault.error.status == SL_ERROR_CONTEXT;
+        !ok && http->protocol->refuses_length_in_stream && http->failure.error.status == SL_ERROR_CONTEXT;
     http->streams = stream->api.streams && (ok || fails_in_stream);
     if (http->streams) {
         http->protocol->begin(&stream->response);

@@ -1,6 +1,7 @@
 /* The public calls on a server. */
 #include "server/server.h"
 
+#include "base/ledger.h"
 #include "base/os/os.h"
 
 #include <stdio.h>
@@ -39,14 +40,15 @@ static void fill_in_defaults(sl_server_options *o)
 
 static void divide_budget(sl_server *server)
 {
-    server->engine.budget = session_budget_within_limit(server->engine.budget, &server->log.observer);
-    uint64_t requests = share_of(server->engine.budget);
+    server->engine.budget = budget_within_limit(server->engine.budget, &server->log.observer);
+    uint64_t requests = request_memory_for(server->engine.budget);
     server->connection_limit = (unsigned)MIN(requests / 2 / CONNECTION_BYTES, CONNECTION_LIMIT);
-    server->host = (struct worker){.options = &server->options,
-                                   .log = &server->log,
-                                   .budget = server->engine.budget,
-                                   .connection_bytes = (uint64_t)server->connection_limit * CONNECTION_BYTES,
-                                   .request_memory.bytes = requests};
+    server->worker =
+        (struct worker){.options = &server->options,
+                        .log = &server->log,
+                        .budget = server->engine.budget,
+                        .connection_bytes = (uint64_t)server->connection_limit * CONNECTION_BYTES,
+                        .request_memory.bytes = requests};
 }
 
 sl_server *sl_server_start(const sl_server_options *options, const sl_engine_options *engine, sl_error *error)
@@ -66,7 +68,7 @@ sl_server *sl_server_start(const sl_server_options *options, const sl_engine_opt
         divide_budget(server);
         os_share_heap();
     }
-    if (!ok || !worker_start(&server->host, error)) {
+    if (!ok || !worker_start(&server->worker, error)) {
         free(server);
         return NULL;
     }
@@ -99,7 +101,7 @@ bool sl_server_load(sl_server *server, const char *model, const char *drafter, s
     struct load_options load;
     struct http_error failure = {0};
     bool ok = server_load_options(server, model, &load, &failure.error) &&
-              worker_change_model(&server->host, &load, model, drafter, &failure);
+              worker_change_model(&server->worker, &load, model, drafter, &failure);
     if (!ok)
         *error = failure.error;
     return ok;
@@ -107,7 +109,7 @@ bool sl_server_load(sl_server *server, const char *model, const char *drafter, s
 
 bool sl_server_drain(sl_server *server, double seconds)
 {
-    return worker_drain(&server->host, seconds);
+    return worker_drain(&server->worker, seconds);
 }
 
 void sl_server_close(sl_server *server)
@@ -115,10 +117,10 @@ void sl_server_close(sl_server *server)
     enum { GRACE_SECONDS = 2 }; /* in which to tell clients of the shutdown */
     if (!server)
         return;
-    worker_cancel(&server->host);
-    worker_drain(&server->host, GRACE_SECONDS);
+    worker_cancel(&server->worker);
+    worker_drain(&server->worker, GRACE_SECONDS);
     http_stop(server);
-    worker_stop(&server->host);
+    worker_stop(&server->worker);
     free(server->speeds);
     free(server);
 }

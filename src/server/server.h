@@ -19,7 +19,7 @@ struct sl_server {
     sl_server_options options;
     sl_engine_options engine;
     struct server_log log;
-    struct worker host;
+    struct worker worker;
     struct MHD_Daemon *daemon;
     char url[80];
 
@@ -42,7 +42,7 @@ struct http_request {
     struct string body;
     json_object *json;     /* NULL if there is no body */
     _Atomic uint64_t held; /* of the request memory; the worker adds to it for the reply */
-    struct http_error fault;
+    struct http_error failure;
 
     /* A route writes its reply, or else starts a stream. */
     struct json_writer reply;
@@ -65,11 +65,11 @@ bool http_start(sl_server *server, sl_error *error);
 void http_stop(sl_server *server);
 
 /* Holds request memory until the request ends or releases it. */
-bool request_hold(struct http_request *http, uint64_t bytes);
+bool http_request_hold(struct http_request *http, uint64_t bytes);
 void http_request_release(struct http_request *http, uint64_t bytes);
 
 /* Whether the client has closed the connection. */
-bool request_abandoned(const struct http_request *http);
+bool http_request_abandoned(const struct http_request *http);
 
 /* The request's failure as a protocol writes it. Paths are first cut out of the message unless the client is
  * trusted, so log the failure before this. */
@@ -97,7 +97,7 @@ bool server_load_options(const sl_server *server, const char *model, struct load
                          sl_error *error);
 
 /* Reads the body of /admin/load over those. Returns the model to open, for the caller to free, or NULL. */
-char *admin_read_order(struct http_request *http, struct load_options *load);
+char *admin_read_load(struct http_request *http, struct load_options *load);
 
 /* Like worker_acquire, but first loads the model of this name if need be. The name may be NULL. */
 struct loaded_model *switching_acquire(struct http_request *http, const char *name);

@@ -53,7 +53,7 @@ static bool copy_paths(struct model_switch *to, const char *path, const char *dr
 static bool choose(const sl_server *server, struct requested_model requested, struct model_switch *to,
                    sl_error *error)
 {
-    const struct worker *worker = &server->host;
+    const struct worker *worker = &server->worker;
     const struct load_options *default_model = &worker->default_model;
     if (worker->model && matches(&worker->model->load, requested))
         return true;
@@ -73,36 +73,36 @@ static bool choose(const sl_server *server, struct requested_model requested, st
 /* A model that cannot run must not cost the loaded one its caches. */
 static bool can_run(struct http_request *http, const char *name)
 {
-    if (!request_hold(http, HEADER_BYTES))
+    if (!http_request_hold(http, HEADER_BYTES))
         return false;
-    bool ok = api_check_local(name, HEADER_BYTES, &http->fault.error);
+    bool ok = api_check_local(name, HEADER_BYTES, &http->failure.error);
     http_request_release(http, HEADER_BYTES);
     return ok;
 }
 
 static bool switch_model(struct http_request *http, struct model_switch *to)
 {
-    if (request_abandoned(http))
-        return REFUSE(&http->fault, HTTP_BAD_REQUEST, "the client left, so its request was cancelled");
+    if (http_request_abandoned(http))
+        return REFUSE(&http->failure, HTTP_BAD_REQUEST, "the client left, so its request was cancelled");
     if (to->load.on_demand && !can_run(http, to->load.name))
         return false;
     log_note(&http->server->log, "switching to %s", to->load.name);
-    if (worker_change_model(&http->server->host, &to->load, to->path, to->drafter_path, &http->fault))
+    if (worker_change_model(&http->server->worker, &to->load, to->path, to->drafter_path, &http->failure))
         return true;
-    if (http_error_status(&http->fault) == HTTP_CONFLICT)
-        return REFUSE(&http->fault, HTTP_UNAVAILABLE, STILL_LOADING);
+    if (http_error_status(&http->failure) == HTTP_CONFLICT)
+        return REFUSE(&http->failure, HTTP_UNAVAILABLE, STILL_LOADING);
     return false;
 }
 
 /* /admin/load may come between any two steps, so choosing and acquiring happen under one lock. */
 static struct loaded_model *acquire(struct http_request *http, struct requested_model requested)
 {
-    struct worker *worker = &http->server->host;
+    struct worker *worker = &http->server->worker;
     for (;;) {
         struct model_switch to = {0};
         pthread_mutex_lock(&worker->lock);
-        bool ok = choose(http->server, requested, &to, &http->fault.error);
-        struct loaded_model *model = ok && !to.path ? worker_acquire_locked(worker, &http->fault) : NULL;
+        bool ok = choose(http->server, requested, &to, &http->failure.error);
+        struct loaded_model *model = ok && !to.path ? worker_acquire_locked(worker, &http->failure) : NULL;
         pthread_mutex_unlock(&worker->lock);
         bool switched = ok && to.path && switch_model(http, &to);
         free(to.path);
@@ -115,11 +115,11 @@ static struct loaded_model *acquire(struct http_request *http, struct requested_
 /* Requests that come during a switch wait behind it, and are not told to try again. */
 struct loaded_model *switching_acquire(struct http_request *http, const char *name)
 {
-    struct worker *worker = &http->server->host;
+    struct worker *worker = &http->server->worker;
     struct requested_model requested = {.name = name};
     pthread_mutex_lock(&worker->choosing);
     bool ok = !name || is_loaded_or_default(worker, requested) ||
-              api_find_local(name, &requested.address, &http->fault.error);
+              api_find_local(name, &requested.address, &http->failure.error);
     struct loaded_model *model = ok ? acquire(http, requested) : NULL;
     pthread_mutex_unlock(&worker->choosing);
     free(requested.address);

@@ -1,5 +1,6 @@
 #include "server/worker.h"
 
+#include "base/ledger.h"
 #include "base/os/os.h"
 #include "base/os/thread.h"
 #include "server/handle.h"
@@ -32,8 +33,8 @@ static void on_notice(void *context, const char *line)
 static struct loaded_model *open_model(struct worker *worker, struct load_options *load, sl_error *error)
 {
     log_clear(worker->log);
-    load->engine.budget = session_budget_within_limit(load->engine.budget, &worker->observer);
-    worker->request_memory.bytes = share_of(load->engine.budget);
+    load->engine.budget = budget_within_limit(load->engine.budget, &worker->observer);
+    worker->request_memory.bytes = request_memory_for(load->engine.budget);
     return loaded_model_open(load, worker->options, worker->connection_bytes + worker->request_memory.bytes,
                              &worker->observer, error);
 }
@@ -138,7 +139,7 @@ static double sleep_seconds(const struct worker *worker)
 {
     if (!worker->model)
         return IDLE_SECONDS;
-    return worker->tickets ? RETRY_SECONDS : session_idle_seconds(worker->model->session);
+    return worker->open_requests ? RETRY_SECONDS : session_idle_seconds(worker->model->session);
 }
 
 static void *run(void *context)
@@ -212,9 +213,9 @@ static uint64_t resize_header_memory(void *context, uint64_t bytes)
 {
     struct header_check *check = context;
     if (check->has_memory)
-        loan_close(check->worker);
-    check->has_memory = bytes && loan_open(check->worker, &(struct http_error){0});
-    return check->has_memory ? loan_set(check->worker, bytes) : 0;
+        admin_memory_close(check->worker);
+    check->has_memory = bytes && admin_memory_open(check->worker, &(struct http_error){0});
+    return check->has_memory ? admin_memory_set(check->worker, bytes) : 0;
 }
 
 static bool resolve(struct worker *worker, const char *name, enum want want, char **path, sl_error *error)

@@ -49,7 +49,7 @@ struct worker {
     struct loaded_model *model;        /* or NULL */
     struct load_options default_model; /* while an on-demand model is loaded; otherwise its path is NULL */
     size_t users;                      /* of `model`, which stays while there are any */
-    size_t tickets;                    /* waiting or running */
+    size_t open_requests;              /* waiting or running */
     struct request_handle *inbox;      /* oldest first */
     struct request_handle *admitted;   /* oldest first, and only for the worker */
     double last_pass_at;

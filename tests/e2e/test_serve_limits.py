@@ -1,4 +1,4 @@
-"""Each limit that docs/reference/server.md states: what is within it is served, and what is beyond is refused."""
+"""Each limit that docs/reference/server.md states: a request within it is served, and one beyond refused."""
 
 import contextlib
 import json
@@ -159,7 +159,7 @@ def test_request_memory_that_others_hold_is_busy_until_they_leave(server):
     ids=["a reply", "a stream", "a refusal"],
 )
 def test_a_request_that_is_answered_is_not_in_the_way_of_the_next(scripted_model, objects, stream, end):
-    """The next lacks only its last byte, and needs most of the request memory to find that it is too large."""
+    """The next lacks only its last byte, and needs most of the request memory to prove too large."""
 
     def padded(objects):
         body = json.dumps(HI | {"stream": stream, "padding": [{}] * objects}).encode()

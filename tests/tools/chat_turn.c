@@ -77,7 +77,7 @@ static void print_prompt(const sl_model *model, const struct tokens *prompt)
 int main(int count, char **arguments)
 {
     sl_model *model = count == 2 ? sl_model_open(arguments[1], NULL, &error) : NULL;
-    struct api_request req = {{.error = &error}, json_object_from_fd(0)};
+    struct api_request req = {{.error = &error}, .body = json_object_from_fd(0)};
     struct tokens prompt = {0};
     struct reply_parser parser = {0};
     check(model != NULL);

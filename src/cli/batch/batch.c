@@ -1,5 +1,6 @@
 /* sluice batch: runs many jobs in one session, so that they share their passes and every read of the weights.
  */
+#include "base/ledger.h"
 #include "cli/batch/pace.h"
 #include "cli/batch/records.h"
 #include "cli/output.h"
@@ -223,18 +224,12 @@ static bool read_prompt(struct batch_run *batch, sl_error *error)
     return ok;
 }
 
-/* Plans for the budget that the session will have. Opening an engine lowers a budget that the machine cannot
- * meet, and sl_model_plan does not. The observer is left out, since the session will give the same notices.
- */
+/* Plans for the budget that the session will have. No observer: the session will give the same notices. */
 static sl_plan *make_plan(const struct models *models, sl_error *error)
 {
     sl_engine_options options = models->options;
     options.observer = NULL;
-    sl_engine *engine = sl_engine_open(models->model, &options, error);
-    if (!engine)
-        return NULL;
-    options.budget = sl_session_budget(engine);
-    sl_engine_close(engine);
+    options.budget = budget_within_limit(options.budget, NULL);
     return sl_model_plan(models->model, &options, 0, error);
 }
 

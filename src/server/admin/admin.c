@@ -78,17 +78,17 @@ static void read_overrides(struct fields *f, const json_object *body, struct loa
 static char *locate(struct http_request *http, const char *name)
 {
     if (http->trusted)
-        return string_format(&http->fault.error, "%s", name);
+        return string_format(&http->failure.error, "%s", name);
     char *address;
-    if (api_find_listed(name, &address, &http->fault.error) && !address)
-        (void)REFUSE(&http->fault, HTTP_FORBIDDEN,
+    if (api_find_listed(name, &address, &http->failure.error) && !address)
+        (void)REFUSE(&http->failure, HTTP_FORBIDDEN,
                      "no listed model has that name, and a path or a download " NEEDS_TRUST);
     return address;
 }
 
-char *admin_read_order(struct http_request *http, struct load_options *load)
+char *admin_read_load(struct http_request *http, struct load_options *load)
 {
-    struct fields f = {.error = &http->fault.error};
+    struct fields f = {.error = &http->failure.error};
     const char *model = field_needed_text(&f, http->json, "model");
     if (f.failed || !server_load_options(http->server, model, load, f.error))
         return NULL;
@@ -105,7 +105,7 @@ static bool is_raised(uint64_t asked, uint64_t own)
 static bool check_budget(struct http_request *http, const char *key, uint64_t asked, uint64_t own)
 {
     return http->trusted || !is_raised(asked, own) ||
-           REFUSE(&http->fault, HTTP_FORBIDDEN, "a %s above the server's own of %s " NEEDS_TRUST, key,
+           REFUSE(&http->failure, HTTP_FORBIDDEN, "a %s above the server's own of %s " NEEDS_TRUST, key,
                   size_text(own).text);
 }
 
@@ -125,11 +125,11 @@ static bool load_model(struct http_request *http, struct load_options *load, con
     sl_server *server = http->server;
     const sl_engine_options asked = load->engine, *own = &server->engine;
     if (!http->trusted && !drafter && api_mode_downloads_head(model, load->mode))
-        return REFUSE(&http->fault, HTTP_FORBIDDEN, "the mode %s downloads a head, which " NEEDS_TRUST,
+        return REFUSE(&http->failure, HTTP_FORBIDDEN, "the mode %s downloads a head, which " NEEDS_TRUST,
                       load->mode);
     if (!check_budget(http, "budget", asked.budget, own->budget) ||
         !check_budget(http, "gpu_budget", asked.gpu_budget, own->gpu_budget) ||
-        !worker_change_model(&server->host, load, model, drafter, &http->fault))
+        !worker_change_model(&server->worker, load, model, drafter, &http->failure))
         return false;
     warn_of_budget(&server->log, "budget", asked.budget, own->budget);
     warn_of_budget(&server->log, "gpu_budget", asked.gpu_budget, own->gpu_budget);
@@ -138,10 +138,10 @@ static bool load_model(struct http_request *http, struct load_options *load, con
 
 bool route_load(struct http_request *http)
 {
-    struct fields f = {.error = &http->fault.error};
+    struct fields f = {.error = &http->failure.error};
     struct load_options load;
     const char *drafter_name = field_text(&f, http->json, "drafter", NULL);
-    char *model = f.failed ? NULL : admin_read_order(http, &load);
+    char *model = f.failed ? NULL : admin_read_load(http, &load);
     char *drafter = model && drafter_name ? locate(http, drafter_name) : NULL;
     bool ok = model && (drafter || !drafter_name) && load_model(http, &load, model, drafter);
     free(model);
@@ -152,10 +152,10 @@ bool route_load(struct http_request *http)
 bool route_pull(struct http_request *http)
 {
     if (!http->trusted)
-        return REFUSE(&http->fault, HTTP_FORBIDDEN, "a download " NEEDS_TRUST);
-    struct fields f = {.error = &http->fault.error};
+        return REFUSE(&http->failure, HTTP_FORBIDDEN, "a download " NEEDS_TRUST);
+    struct fields f = {.error = &http->failure.error};
     const char *model = field_needed_text(&f, http->json, "model");
-    if (f.failed || !worker_pull(&http->server->host, model, &http->fault) || !route_health(http))
+    if (f.failed || !worker_pull(&http->server->worker, model, &http->failure) || !route_health(http))
         return false;
     http->status = HTTP_OK; /* whatever the state of the loaded model */
     return true;
@@ -164,11 +164,11 @@ bool route_pull(struct http_request *http)
 bool route_cancel_load(struct http_request *http)
 {
     json_print(&http->reply,
-               worker_cancel_change(&http->server->host) ? "{'cancelled':true}" : "{'cancelled':false}");
+               worker_cancel_change(&http->server->worker) ? "{'cancelled':true}" : "{'cancelled':false}");
     return true;
 }
 
 bool route_unload(struct http_request *http)
 {
-    return worker_change_model(&http->server->host, NULL, NULL, NULL, &http->fault) && route_health(http);
+    return worker_change_model(&http->server->worker, NULL, NULL, NULL, &http->failure) && route_health(http);
 }

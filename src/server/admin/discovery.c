@@ -11,39 +11,39 @@
 
 enum {
     /* The headers of a checkpoint with 100,000 tensors need this beside HEADER_BYTES. */
-    HEADER_LOAN = 64 * MIB,
+    MORE_HEADER_BYTES = 64 * MIB,
     /* With less, the CPU's caches would flatter the measurement. */
-    LEAST_MEASURING_LOAN = 64 * MIB,
-    MEASURING_LOAN = 256 * MIB,
+    LEAST_PROBE_BYTES = 64 * MIB,
+    PROBE_BYTES = 256 * MIB,
 };
 
-static const double MEASURING_SECONDS = 1.5;
+static const double PROBE_SECONDS = 1.5;
 
 static bool is_wanted(void *context, const sl_progress *progress)
 {
     (void)progress;
-    const struct http_request *request = context;
-    return !request->server->host.closing && !request_abandoned(request);
+    const struct http_request *http = context;
+    return !http->server->worker.closing && !http_request_abandoned(http);
 }
 
-static sl_observer observer_of(struct http_request *request)
+static sl_observer observer_of(struct http_request *http)
 {
-    return (sl_observer){.context = request, .progress = is_wanted};
+    return (sl_observer){.context = http, .progress = is_wanted};
 }
 
-static bool begin(struct http_request *request)
+static bool begin(struct http_request *http)
 {
-    return request_hold(request, HEADER_BYTES) && loan_open(&request->server->host, &request->fault);
+    return http_request_hold(http, HEADER_BYTES) && admin_memory_open(&http->server->worker, &http->failure);
 }
 
 /* A model's name is its path when another model has its name. Only a trusted client may see paths. */
 static void write_listing(void *context, const sl_listing *model)
 {
-    struct http_request *request = context;
-    struct json_writer *out = &request->reply;
+    struct http_request *http = context;
+    struct json_writer *out = &http->reply;
     char problem[sizeof(sl_error)];
     snprintf(problem, sizeof problem, "%s", model->problem ? model->problem : "");
-    if (!request->trusted) {
+    if (!http->trusted) {
         if (strcmp(model->name, model->path) == 0)
             return;
         redact_paths(problem);
@@ -59,24 +59,24 @@ static void write_listing(void *context, const sl_listing *model)
     json_print(out, model->head ? "true}" : "false}");
 }
 
-bool route_local_models(struct http_request *request)
+bool route_local_models(struct http_request *http)
 {
-    struct worker *host = &request->server->host;
-    sl_observer observer = observer_of(request);
-    if (!begin(request))
+    struct worker *worker = &http->server->worker;
+    sl_observer observer = observer_of(http);
+    if (!begin(http))
         return false;
-    uint64_t room = HEADER_BYTES + loan_set(host, HEADER_LOAN);
-    json_print(&request->reply, "{'models':[");
-    bool ok = sl_models_within(room, write_listing, request, &observer, &request->fault.error);
-    json_print(&request->reply, request->trusted ? "],'listed_only':false}" : "],'listed_only':true}");
-    loan_close(host);
+    uint64_t room = HEADER_BYTES + admin_memory_set(worker, MORE_HEADER_BYTES);
+    json_print(&http->reply, "{'models':[");
+    bool ok = sl_models_within(room, write_listing, http, &observer, &http->failure.error);
+    json_print(&http->reply, http->trusted ? "],'listed_only':false}" : "],'listed_only':true}");
+    admin_memory_close(worker);
     return ok;
 }
 
 /* A measurement, which is cancelled as soon as the engine does any work. The probe cannot tell that by
  * itself, since the engine's CPU time is its own process's. */
 struct idle_watch {
-    struct http_request *request;
+    struct http_request *http;
     uint64_t passes; /* the engine's count at the start */
     bool started, disturbed;
 };
@@ -84,24 +84,25 @@ struct idle_watch {
 static bool engine_stays_idle(void *context, const sl_progress *progress)
 {
     struct idle_watch *watch = context;
-    struct worker *host = &watch->request->server->host;
-    pthread_mutex_lock(&host->lock);
-    watch->disturbed =
-        host->tickets || host->changing || (watch->started && host->engine_counts.passes != watch->passes);
-    watch->passes = host->engine_counts.passes;
+    struct worker *worker = &watch->http->server->worker;
+    pthread_mutex_lock(&worker->lock);
+    watch->disturbed = worker->open_requests || worker->changing ||
+                       (watch->started && worker->engine_counts.passes != watch->passes);
+    watch->passes = worker->engine_counts.passes;
     watch->started = true;
-    pthread_mutex_unlock(&host->lock);
-    return !watch->disturbed && is_wanted(watch->request, progress);
+    pthread_mutex_unlock(&worker->lock);
+    return !watch->disturbed && is_wanted(watch->http, progress);
 }
 
-static sl_speeds *measure_speeds(struct http_request *request, sl_engine_options options, sl_error *why_not)
+static sl_speeds *measure_speeds(struct http_request *http, sl_engine_options options, sl_error *why_not)
 {
-    struct idle_watch watch = {.request = request};
+    struct idle_watch watch = {.http = http};
     options.observer = &(sl_observer){.context = &watch, .progress = engine_stays_idle};
-    uint64_t memory = engine_stays_idle(&watch, NULL) ? loan_set(&request->server->host, MEASURING_LOAN) : 0;
+    uint64_t memory =
+        engine_stays_idle(&watch, NULL) ? admin_memory_set(&http->server->worker, PROBE_BYTES) : 0;
     sl_speeds *speeds = NULL;
-    if (memory >= LEAST_MEASURING_LOAN)
-        speeds = sl_speeds_measure(NULL, &options, memory, MEASURING_SECONDS, why_not);
+    if (memory >= LEAST_PROBE_BYTES)
+        speeds = sl_speeds_measure(NULL, &options, memory, PROBE_SECONDS, why_not);
     else
         error_set(why_not, SL_ERROR_BUDGET,
                   "the budget has no room to measure the machine; run 'sluice doctor' once");
@@ -111,16 +112,16 @@ static sl_speeds *measure_speeds(struct http_request *request, sl_engine_options
     return speeds;
 }
 
-/* The speeds that doctor saved, or else this server's own until they expire. The caller holds the loan, which
- * keeps other threads away from server->speeds. */
-static const sl_speeds *find_speeds(struct http_request *request, const sl_engine_options *options,
+/* The speeds that doctor saved, or else this server's own until they expire. The caller has the admin memory,
+ * which keeps other threads away from server->speeds. */
+static const sl_speeds *find_speeds(struct http_request *http, const sl_engine_options *options,
                                     sl_error *why_not)
 {
-    sl_server *server = request->server;
+    sl_server *server = http->server;
     sl_speeds *saved = sl_speeds_recall(options, why_not);
     if (saved || !server->speeds || preview_speeds_expired(server->speeds)) {
         free(server->speeds);
-        server->speeds = saved ? saved : measure_speeds(request, *options, why_not);
+        server->speeds = saved ? saved : measure_speeds(http, *options, why_not);
     }
     return server->speeds;
 }
@@ -130,15 +131,15 @@ static const sl_speeds *find_speeds(struct http_request *request, const sl_engin
 static uint64_t with_own_share(uint64_t budget, uint64_t planned_share)
 {
     uint64_t rest = budget - planned_share, whole = rest;
-    while (whole < rest + share_of(whole))
-        whole = round_up(rest + share_of(whole), MIB);
+    while (whole < rest + request_memory_for(whole))
+        whole = round_up(rest + request_memory_for(whole), MIB);
     return whole;
 }
 
 static void write_preview(const sl_preview *preview, uint64_t budget, struct json_writer *out)
 {
     const sl_plan *plan = preview->plan;
-    uint64_t share = share_of(budget), available = os_available_memory();
+    uint64_t share = request_memory_for(budget), available = os_available_memory();
     if (preview->fits)
         budget = plan->budget;
     else if (!budget)
@@ -184,40 +185,40 @@ static void write_speed(const char *key, const sl_prediction *p, struct json_wri
     json_print(out, "}}");
 }
 
-bool route_plan(struct http_request *request)
+bool route_plan(struct http_request *http)
 {
-    sl_server *server = request->server;
-    struct fields f = {.error = &request->fault.error};
-    uint32_t tokens = (uint32_t)field_integer(&f, request->json, "tokens", BETWEEN(1, INT32_MAX), 0);
-    struct load_options order;
-    char *model = f.failed ? NULL : admin_read_order(request, &order);
-    if (!model || !begin(request)) {
+    sl_server *server = http->server;
+    struct fields f = {.error = &http->failure.error};
+    uint32_t tokens = (uint32_t)field_integer(&f, http->json, "tokens", BETWEEN(1, INT32_MAX), 0);
+    struct load_options load;
+    char *model = f.failed ? NULL : admin_read_load(http, &load);
+    if (!model || !begin(http)) {
         free(model);
         return false;
     }
-    sl_observer observer = observer_of(request);
-    sl_engine_options *options = &order.engine;
+    sl_observer observer = observer_of(http);
+    sl_engine_options *options = &load.engine;
     options->observer = &observer;
     sl_error why_not = {0};
-    const sl_speeds *speeds = find_speeds(request, options, &why_not);
+    const sl_speeds *speeds = find_speeds(http, options, &why_not);
     sl_speeds *typical = speeds ? NULL : sl_speeds_typical(options, f.error);
-    uint64_t room = HEADER_BYTES + loan_set(&server->host, HEADER_LOAN);
-    uint64_t set_aside = server->host.connection_bytes + share_of(options->budget) +
+    uint64_t room = HEADER_BYTES + admin_memory_set(&server->worker, MORE_HEADER_BYTES);
+    uint64_t set_aside = server->worker.connection_bytes + request_memory_for(options->budget) +
                          (server->options.no_prefix_cache ? 0 : preview_prefix_cache_bytes());
     sl_preview *preview =
         sl_model_preview(model, options, tokens, set_aside, room, speeds ? speeds : typical, f.error);
     bool measured = speeds != NULL;
-    loan_close(&server->host);
+    admin_memory_close(&server->worker);
     free(typical);
     free(model);
     if (!preview)
         return false;
     redact_paths(why_not.message);
-    write_preview(preview, options->budget, &request->reply);
-    write_speed("speed", measured ? preview->prediction : NULL, &request->reply);
-    write_speed("typical_speed", measured ? NULL : preview->prediction, &request->reply);
-    write_speed("gpu_speed", preview->gpu_prediction, &request->reply);
-    json_print(&request->reply, ",'speed_unknown':%s}", json_nullable(measured ? NULL : why_not.message));
+    write_preview(preview, options->budget, &http->reply);
+    write_speed("speed", measured ? preview->prediction : NULL, &http->reply);
+    write_speed("typical_speed", measured ? NULL : preview->prediction, &http->reply);
+    write_speed("gpu_speed", preview->gpu_prediction, &http->reply);
+    json_print(&http->reply, ",'speed_unknown':%s}", json_nullable(measured ? NULL : why_not.message));
     free(preview);
     return true;
 }

@@ -25,7 +25,7 @@ bool route_page(struct http_request *http)
             http->fixed_reply = file->text;
             return true;
         }
-    return REFUSE(&http->fault, HTTP_NOT_FOUND, "the page has no file '%.100s'; the page is at /", name);
+    return REFUSE(&http->failure, HTTP_NOT_FOUND, "the page has no file '%.100s'; the page is at /", name);
 }
 
 /* Bytes for each byte of a file: its text, and that again as JSON while it grows. */
@@ -45,8 +45,8 @@ static bool refuse(sl_error *error)
 bool route_decode(struct http_request *http)
 {
     const struct string *body = &http->body;
-    sl_error *error = &http->fault.error;
-    if (!request_hold(http, DECODING_COPIES * body->count))
+    sl_error *error = &http->failure.error;
+    if (!http_request_hold(http, DECODING_COPIES * body->count))
         return false;
     size_t length;
     char *text = sl_text_decode_as(body->items, body->count, http->encoding, "the file", &length, error);

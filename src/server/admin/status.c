@@ -11,7 +11,7 @@ enum { STALL_BEATS = 12 };
 
 static const char *state_of(const struct worker *worker)
 {
-    if (worker->tickets &&
+    if (worker->open_requests &&
         os_seconds() - worker->progress_at > STALL_BEATS * worker->options->heartbeat_seconds)
         return "stalled";
     if (worker->draining)
@@ -32,14 +32,14 @@ static const char *load_stage(const struct worker *worker)
 
 bool route_health(struct http_request *http)
 {
-    struct worker *worker = &http->server->host;
+    struct worker *worker = &http->server->worker;
     struct json_writer *out = &http->reply;
     pthread_mutex_lock(&worker->lock);
     const char *state = state_of(worker);
-    size_t running = MIN(worker->engine_counts.running, worker->tickets);
+    size_t running = MIN(worker->engine_counts.running, worker->open_requests);
     json_print(out, "{'state':%s,'version':%s,'model':%s,'running':%zu,'waiting':%zu", state, sl_version(),
                json_nullable(worker->model ? worker->model->load.name : NULL), running,
-               worker->tickets - running);
+               worker->open_requests - running);
     json_print(out, ",'fingerprint':%s", json_nullable(worker->model ? worker->model->fingerprint : NULL));
     if (worker->changing)
         json_print(out, ",'load':{'stage':%s,'done':%zu,'total':%zu}", load_stage(worker),
@@ -64,7 +64,7 @@ bool route_health(struct http_request *http)
 
 bool route_machine(struct http_request *http)
 {
-    const struct loaded_model *model = worker_acquire(&http->server->host, &http->fault);
+    const struct loaded_model *model = worker_acquire(&http->server->worker, &http->failure);
     if (!model)
         return false;
     const sl_ceilings *c = model->ceilings;
@@ -76,23 +76,23 @@ bool route_machine(struct http_request *http)
             "'budget_bytes':%zu}",
             c->disk, c->memory, c->integer_multiply_adds, c->float_multiply_adds, c->link > 0 ? c->link : NAN,
             (size_t)c->threads, c->kernels, c->io, (size_t)model->info.budget);
-    worker_release(&http->server->host);
-    return c || REFUSE(&http->fault, HTTP_UNAVAILABLE,
+    worker_release(&http->server->worker);
+    return c || REFUSE(&http->failure, HTTP_UNAVAILABLE,
                        "the machine could not be measured; see the warnings of /health");
 }
 
 bool route_engine(struct http_request *http)
 {
     enum { COPIES = 2 }; /* as the text grows */
-    struct worker *worker = &http->server->host;
-    const struct loaded_model *model = worker_acquire(worker, &http->fault);
+    struct worker *worker = &http->server->worker;
+    const struct loaded_model *model = worker_acquire(worker, &http->failure);
     if (!model)
         return false;
-    bool ok = request_hold(http, COPIES * monitor_text_bytes(model->monitor));
+    bool ok = http_request_hold(http, COPIES * monitor_text_bytes(model->monitor));
     pthread_mutex_lock(&worker->lock);
     if (ok) {
         json_print(&http->reply, "{'model':%s,'max_batch':%zu,'requests':%zu", model->load.name,
-                   (size_t)worker->options->max_batch, worker->tickets);
+                   (size_t)worker->options->max_batch, worker->open_requests);
         monitor_write(model->monitor, model->ceilings, &http->reply);
         json_print(&http->reply, "}");
     }
@@ -129,12 +129,12 @@ static void write_metric(struct json_writer *out, const char *name, uint64_t val
 bool route_metrics(struct http_request *http)
 {
     sl_server *server = http->server;
-    struct worker *worker = &server->host;
+    struct worker *worker = &server->worker;
     struct json_writer *out = &http->reply;
     pthread_mutex_lock(&worker->lock);
     struct reply_counts c = worker->reply_counts;
     struct engine_counts engine = worker->engine_counts;
-    uint64_t requests = worker->tickets, budget = worker->model ? worker->model->info.budget : 0;
+    uint64_t requests = worker->open_requests, budget = worker->model ? worker->model->info.budget : 0;
     pthread_mutex_unlock(&worker->lock);
 
     write_family(out, "responses_total", "counter", "HTTP responses, by class of status.");
@@ -216,9 +216,9 @@ static void write_loaded(struct worker *worker, struct model_list *list)
 static bool write_others(struct http_request *http, struct model_list *list)
 {
     pthread_mutex_lock(&http->server->preparing);
-    bool ok = request_hold(http, HEADER_BYTES);
+    bool ok = http_request_hold(http, HEADER_BYTES);
     if (ok) {
-        ok = api_local_names(HEADER_BYTES, write_local, list, &http->fault.error);
+        ok = api_local_names(HEADER_BYTES, write_local, list, &http->failure.error);
         http_request_release(http, HEADER_BYTES);
     }
     pthread_mutex_unlock(&http->server->preparing);
@@ -232,10 +232,10 @@ bool route_models(struct http_request *http)
         name++;
     struct model_list list = {&http->reply, .wanted = name};
     json_print(&http->reply, *name ? "" : "{'object':'list','has_more':false,'data':[");
-    write_loaded(&http->server->host, &list);
+    write_loaded(&http->server->worker, &list);
     if (!(*name && list.found) && !write_others(http, &list))
         return false;
     json_print(&http->reply, *name ? "" : "]}");
     return list.found || !*name ||
-           REFUSE(&http->fault, HTTP_NOT_FOUND, "there is no model '%.100s'; see /v1/models", name);
+           REFUSE(&http->failure, HTTP_NOT_FOUND, "there is no model '%.100s'; see /v1/models", name);
 }

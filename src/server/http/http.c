@@ -64,17 +64,17 @@ enum { JSON_COPIES = 3 };
 /* This much of a reply goes straight to the socket, which the connection's own part of the budget covers. */
 enum { SHORT_REPLY_BYTES = 8 * KIB };
 
-bool request_hold(struct http_request *http, uint64_t bytes)
+bool http_request_hold(struct http_request *http, uint64_t bytes)
 {
-    return request_memory_hold(&http->server->host.request_memory, &http->held, bytes, &http->fault);
+    return request_memory_hold(&http->server->worker.request_memory, &http->held, bytes, &http->failure);
 }
 
 void http_request_release(struct http_request *http, uint64_t bytes)
 {
-    request_memory_release(&http->server->host.request_memory, &http->held, bytes);
+    request_memory_release(&http->server->worker.request_memory, &http->held, bytes);
 }
 
-bool request_abandoned(const struct http_request *http)
+bool http_request_abandoned(const struct http_request *http)
 {
     return os_peer_closed(http->connection->socket);
 }
@@ -86,10 +86,10 @@ static bool parse_body(struct http_request *http)
     uint64_t uploaded = http->held;
     if (!body->count)
         return true;
-    if (!json_decode_wide_escapes(body, "the request", &http->fault.error) ||
-        !request_hold(http, json_tree_bytes(body) + JSON_COPIES * body->count))
+    if (!json_decode_wide_escapes(body, "the request", &http->failure.error) ||
+        !http_request_hold(http, json_tree_bytes(body) + JSON_COPIES * body->count))
         return false;
-    http->json = json_parse_object(body->items, body->count, "the request", &http->fault.error);
+    http->json = json_parse_object(body->items, body->count, "the request", &http->failure.error);
     http_request_release(http, uploaded + (JSON_COPIES - 1) * body->count);
     free(body->items);
     *body = (struct string){0};
@@ -153,12 +153,12 @@ static const struct route *find_route(const char *path)
 /* Refuses a body that would not fit even with no other request running. */
 static bool check_size(struct http_request *http, uint64_t bytes)
 {
-    uint64_t memory_bytes = http->server->host.request_memory.bytes;
+    uint64_t memory_bytes = http->server->worker.request_memory.bytes;
     if (bytes > BODY_LIMIT)
-        return REFUSE(&http->fault, HTTP_TOO_LARGE, "the request is larger than %s; send less",
+        return REFUSE(&http->failure, HTTP_TOO_LARGE, "the request is larger than %s; send less",
                       size_text(BODY_LIMIT).text);
     return BODY_COPIES * bytes <= memory_bytes ||
-           REFUSE(&http->fault, HTTP_TOO_LARGE,
+           REFUSE(&http->failure, HTTP_TOO_LARGE,
                   "the request is too large for the %s of the budget that "
                   "requests share; send less, or raise the budget",
                   size_text(memory_bytes).text);
@@ -185,16 +185,16 @@ static bool admit(struct http_request *http, const char *method)
     http->trusted = has_token || auth_has_secret(given, options->api_key);
     bool open = route && (http->preflight || route->needs_no_key ||
                           (has_token && text_starts_with(route->path, "/admin/")));
-    if (!auth_check_source(options, given, &http->fault) ||
-        (!open && !auth_check_key(options, given, &http->fault)))
+    if (!auth_check_source(options, given, &http->failure) ||
+        (!open && !auth_check_key(options, given, &http->failure)))
         return false;
     if (!route)
-        return REFUSE(&http->fault, HTTP_NOT_FOUND,
+        return REFUSE(&http->failure, HTTP_NOT_FOUND,
                       "this server does not offer %.200s; its APIs are /v1/chat/completions, "
                       "/v1/completions, /v1/responses, /v1/messages and /v1/models",
                       http->path);
     if (!http->preflight && !text_equals(text_equals(method, "HEAD") ? "GET" : method, route->method))
-        return REFUSE(&http->fault, HTTP_WRONG_METHOD, "%s does not take that method; use %s", route->path,
+        return REFUSE(&http->failure, HTTP_WRONG_METHOD, "%s does not take that method; use %s", route->path,
                       route->method);
     return check_size(http, declared_length(http));
 }
@@ -210,12 +210,12 @@ static void count_upload(struct http_request *http, size_t length)
 static void receive(struct http_request *http, const char *bytes, size_t length)
 {
     count_upload(http, length);
-    bool may_fit = !http->refused || http->fault.status == HTTP_BUSY;
+    bool may_fit = !http->refused || http->failure.status == HTTP_BUSY;
     if (may_fit && !check_size(http, http->received))
         http->refused = true;
     if (!http->refused)
-        http->refused = !request_hold(http, UPLOAD_COPIES * length) ||
-                        !string_append(&http->body, bytes, length, &http->fault.error);
+        http->refused = !http_request_hold(http, UPLOAD_COPIES * length) ||
+                        !string_append(&http->body, bytes, length, &http->failure.error);
     if (http->refused)
         drop_body(http);
 }
@@ -320,18 +320,18 @@ struct api_error http_request_api_error(struct http_request *http)
 {
     /* With no route, the only path in the message is the client's own URL. */
     if (http->route && !http->trusted)
-        redact_paths(http->fault.error.message);
-    return (struct api_error){error_kind(&http->fault), http->fault.error.message};
+        redact_paths(http->failure.error.message);
+    return (struct api_error){error_kind(&http->failure), http->failure.error.message};
 }
 
 static enum MHD_Result refuse(struct http_request *http)
 {
-    http->status = http_error_status(&http->fault);
+    http->status = http_error_status(&http->failure);
     http->reply.text.count = 0;
     http->reply.failed = http->streams = false;
     if (http->route && http->status != HTTP_UNAVAILABLE)
         log_note(&http->server->log, "%s: %u, %s", http->route->path, http->status,
-                 http->fault.error.message);
+                 http->failure.error.message);
     struct api_error error = http_request_api_error(http);
     http->protocol->write_error(&error, &http->reply);
     return respond(http);

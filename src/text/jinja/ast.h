@@ -20,11 +20,8 @@ enum ast_type {
     NODE_TEST,        /* subject is name(operands), with builtin */
     NODE_NOT,         /* not subject */
     NODE_SIGN,        /* constant * subject, for unary plus and minus */
-    NODE_BINARY,      /* subject operation operands */
-    NODE_CHAIN,       /* a < b < c: subject, then operands that are each a NODE_BINARY with no subject */
-    NODE_AND,         /* subject and operands */
-    NODE_OR,          /* subject or operands */
-    NODE_CONDITIONAL, /* subject if condition else operands */
+    NODE_BINARY,      /* subject operation operands; in a < b < c, condition is `< c`, with no subject */
+    NODE_CONDITIONAL, /* body if subject else otherwise */
     /* Among a call's operands or a macro's parameters: */
     NODE_KEYWORD,         /* name=subject */
     NODE_SPREAD,          /* *subject */

@@ -108,15 +108,17 @@ static value evaluate_call(struct vm *vm, value scope, const struct ast_node *no
     }
 }
 
-static value evaluate_chain(struct vm *vm, value scope, value left, const struct ast_node *link)
+static value evaluate_binary(struct vm *vm, value scope, const struct ast_node *node, value left)
 {
-    for (; link; link = link->next) {
-        value right = evaluate(vm, scope, link->operands);
-        if (!value_truth(operator_apply(vm, link->operation, left, right)))
-            return boolean_value(false);
+    if (node->operation == OP_OR || node->operation == OP_AND)
+        return value_truth(left) == (node->operation == OP_OR) ? left : evaluate(vm, scope, node->operands);
+    for (;; node = node->condition) {
+        value right = evaluate(vm, scope, node->operands);
+        value result = operator_apply(vm, node->operation, left, right);
+        if (!node->condition || !value_truth(result))
+            return result;
         left = right;
     }
-    return boolean_value(true);
 }
 
 static value evaluate_slice(struct vm *vm, value scope, value subject, const struct ast_node *first_bound)
@@ -125,40 +127,27 @@ static value evaluate_slice(struct vm *vm, value scope, value subject, const str
     return operator_slice(vm, subject, bounds[0], bounds[1], bounds[2]);
 }
 
-/* Finishes a node whose subject has been evaluated. */
-static value evaluate_with_subject(struct vm *vm, value scope, const struct ast_node *node, value subject)
+static value evaluate_node(struct vm *vm, value scope, const struct ast_node *node)
 {
+    if (node->type == NODE_CALL)
+        return evaluate_call(vm, scope, node, NONE);
+    value subject = node->subject ? evaluate(vm, scope, node->subject) : NONE;
     switch (node->type) {
+    case NODE_NAME: return scope_lookup(vm, scope, node->name);
+    case NODE_LIST: return evaluate_list(vm, scope, node->operands, KIND_LIST);
+    case NODE_TUPLE: return evaluate_list(vm, scope, node->operands, KIND_TUPLE);
+    case NODE_DICT: return evaluate_dict(vm, scope, node->operands);
     case NODE_ATTRIBUTE: return operator_attribute(vm, subject, node->name);
+    case NODE_ITEM: return operator_item(vm, subject, evaluate(vm, scope, node->operands));
     case NODE_SLICE: return evaluate_slice(vm, scope, subject, node->operands);
-    case NODE_CHAIN: return evaluate_chain(vm, scope, subject, node->operands);
     case NODE_FILTER:
     case NODE_TEST: return apply_builtin(vm, scope, node, subject);
     case NODE_NOT: return boolean_value(!value_truth(subject));
     case NODE_SIGN:
         need_number(vm, subject); /* or `-"a"` would repeat the string */
         return operator_apply(vm, OP_MULTIPLY, node->constant, subject);
-    case NODE_AND: return value_truth(subject) ? evaluate(vm, scope, node->operands) : subject;
-    case NODE_OR: return value_truth(subject) ? subject : evaluate(vm, scope, node->operands);
-    default: break;
-    }
-    value operand = evaluate(vm, scope, node->operands);
-    return node->type == NODE_ITEM ? operator_item(vm, subject, operand)
-                                   : operator_apply(vm, node->operation, subject, operand);
-}
-
-static value evaluate_node(struct vm *vm, value scope, const struct ast_node *node)
-{
-    switch (node->type) {
-    case NODE_NAME: return scope_lookup(vm, scope, node->name);
-    case NODE_LIST: return evaluate_list(vm, scope, node->operands, KIND_LIST);
-    case NODE_TUPLE: return evaluate_list(vm, scope, node->operands, KIND_TUPLE);
-    case NODE_DICT: return evaluate_dict(vm, scope, node->operands);
-    case NODE_CALL: return evaluate_call(vm, scope, node, NONE);
-    case NODE_CONDITIONAL:
-        node = value_truth(evaluate(vm, scope, node->condition)) ? node->subject : node->operands;
-        return evaluate(vm, scope, node);
-    default: return evaluate_with_subject(vm, scope, node, evaluate(vm, scope, node->subject));
+    case NODE_CONDITIONAL: return evaluate(vm, scope, value_truth(subject) ? node->body : node->otherwise);
+    default: return evaluate_binary(vm, scope, node, subject);
     }
 }
 
@@ -197,24 +186,18 @@ static void emit(struct vm *vm, value v)
     str_append(vm, &vm->output, print_str(vm, v));
 }
 
-static void assign(struct vm *vm, value scope, const struct ast_node *target, value v);
-
-static void unpack(struct vm *vm, value scope, const struct ast_node *first, value items)
-{
-    size_t count = 0;
-    for (const struct ast_node *target = first; target; target = target->next)
-        count++;
-    if (count != items.count)
-        vm_fail(vm, "cannot unpack %u values into %zu names", items.count, count);
-    vm_enter(vm);
-    for (; first; first = first->next)
-        assign(vm, scope, first, list_shift(&items));
-}
-
 static void assign(struct vm *vm, value scope, const struct ast_node *target, value v)
 {
     if (target->type == NODE_TUPLE) {
-        unpack(vm, scope, target->operands, value_items(vm, v));
+        value items = value_items(vm, v);
+        size_t count = 0;
+        for (const struct ast_node *part = target->operands; part; part = part->next)
+            count++;
+        if (count != items.count)
+            vm_fail(vm, "cannot unpack %u values into %zu names", items.count, count);
+        vm_enter(vm);
+        for (const struct ast_node *part = target->operands; part; part = part->next)
+            assign(vm, scope, part, list_shift(&items));
     } else if (target->type == NODE_ATTRIBUTE) {
         value owner = evaluate(vm, scope, target->subject);
         if (owner.kind != KIND_NAMESPACE)

@@ -6,7 +6,7 @@
 #include <math.h>
 
 const char *const operator_symbols[OP_NOT_IN + 1] = {
-    "+", "-", "*", "/", "//", "%", "**", "~", "==", "!=", "<", "<=", ">", ">=", "in", "not in",
+    "or", "and", "+", "-", "*", "/", "//", "%", "**", "~", "==", "!=", "<", "<=", ">", ">=", "in", "not in",
 };
 
 static _Noreturn void fail_overflow(struct vm *vm)
@@ -116,28 +116,22 @@ static value repeat(struct vm *vm, value v, int64_t times)
     return out;
 }
 
-static bool compare(struct vm *vm, enum binary_op operation, value a, value b)
-{
-    switch (operation) {
-    case OP_EQUAL: return value_equal(vm, a, b);
-    case OP_NOT_EQUAL: return !value_equal(vm, a, b);
-    case OP_LESS: return value_order(vm, a, b) == ORDER_LESS;
-    case OP_LESS_EQUAL: return value_order(vm, a, b) & (ORDER_LESS | ORDER_SAME);
-    case OP_GREATER: return value_order(vm, a, b) == ORDER_MORE;
-    case OP_GREATER_EQUAL: return value_order(vm, a, b) & (ORDER_MORE | ORDER_SAME);
-    case OP_IN: return value_contains(vm, b, a);
-    default: return !value_contains(vm, b, a);
-    }
-}
-
 value operator_apply(struct vm *vm, enum binary_op operation, value a, value b)
 {
-    if (operation >= OP_EQUAL)
-        return boolean_value(compare(vm, operation, a, b));
-    if (operation == OP_CONCATENATE) {
-        value out = str_with_safety(print_str(vm, a), false);
-        str_append(vm, &out, print_str(vm, b));
-        return out;
+    switch (operation) {
+    case OP_EQUAL: return boolean_value(value_equal(vm, a, b));
+    case OP_NOT_EQUAL: return boolean_value(!value_equal(vm, a, b));
+    case OP_LESS: return boolean_value(value_order(vm, a, b) == ORDER_LESS);
+    case OP_LESS_EQUAL: return boolean_value(value_order(vm, a, b) & (ORDER_LESS | ORDER_SAME));
+    case OP_GREATER: return boolean_value(value_order(vm, a, b) == ORDER_MORE);
+    case OP_GREATER_EQUAL: return boolean_value(value_order(vm, a, b) & (ORDER_MORE | ORDER_SAME));
+    case OP_IN: return boolean_value(value_contains(vm, b, a));
+    case OP_NOT_IN: return boolean_value(!value_contains(vm, b, a));
+    case OP_CONCATENATE:
+        a = str_with_safety(print_str(vm, a), false);
+        str_append(vm, &a, print_str(vm, b));
+        return a;
+    default: break;
     }
     if (is_number(a) && is_number(b))
         return arithmetic(vm, operation, a, b);
@@ -185,25 +179,19 @@ value operator_own_attribute(struct vm *vm, value v, value name)
     return builtin_method(vm, v, name);
 }
 
-static value or_undefined(value found, value key)
-{
-    if (found.kind != KIND_MISSING)
-        return found;
-    return key.kind == KIND_STRING ? as_kind(key, KIND_UNDEFINED) : UNDEFINED;
-}
-
 value operator_attribute(struct vm *vm, value v, value name)
 {
     value found = operator_own_attribute(vm, need_defined(vm, v), name);
-    return or_undefined(found.kind == KIND_MISSING ? get_item(vm, v, name) : found, name);
+    return value_or(found.kind == KIND_MISSING ? get_item(vm, v, name) : found,
+                    as_kind(name, KIND_UNDEFINED));
 }
 
 value operator_item(struct vm *vm, value v, value key)
 {
     value found = get_item(vm, need_defined(vm, v), key);
     if (found.kind == KIND_MISSING && key.kind == KIND_STRING)
-        found = operator_own_attribute(vm, v, key);
-    return or_undefined(found, key);
+        return value_or(operator_own_attribute(vm, v, key), as_kind(key, KIND_UNDEFINED));
+    return value_or(found, UNDEFINED);
 }
 
 static int64_t slice_bound(struct vm *vm, value bound, int64_t length, bool backward, int64_t absent)
@@ -219,7 +207,7 @@ value operator_slice(struct vm *vm, value v, value start, value stop, value step
 {
     if (!is_indexable(v))
         value_reject(vm, v, "a string or a list");
-    int64_t stride = is_given(step) ? need_integer(vm, step) : 1;
+    int64_t stride = integer_or(vm, step, 1);
     if (!stride)
         vm_fail(vm, "a slice's step is zero");
     stride = MAX(MIN(stride, INT32_MAX), -INT32_MAX);

@@ -4,6 +4,8 @@
 #include "text/jinja/value.h"
 
 enum binary_op {
+    OP_OR, /* `or` and `and` may skip their right side, so the interpreter applies them itself */
+    OP_AND,
     OP_ADD,
     OP_SUBTRACT,
     OP_MULTIPLY,

@@ -16,11 +16,12 @@ struct jinja_parser {
 typedef struct ast_node *parse_rule(struct jinja_parser *parser);
 static parse_rule parse_expression, parse_statements;
 
-static struct ast_node *new_node(struct jinja_parser *parser, enum ast_type type)
+static struct ast_node *new_node(struct jinja_parser *parser, enum ast_type type, struct ast_node *subject)
 {
     struct ast_node *node = (struct ast_node *)vm_allocate(parser->vm, sizeof *node, false)->data;
     node->type = type;
     node->line = parser->current.line;
+    node->subject = subject;
     return node;
 }
 
@@ -31,16 +32,9 @@ static struct ast_node **node_link(struct ast_node **tail, struct ast_node *node
     return &node->next;
 }
 
-static struct ast_node *wrap_node(struct jinja_parser *parser, enum ast_type type, struct ast_node *subject)
-{
-    struct ast_node *node = new_node(parser, type);
-    node->subject = subject;
-    return node;
-}
-
 static struct ast_node *constant_node(struct jinja_parser *parser, value v)
 {
-    struct ast_node *node = new_node(parser, NODE_CONSTANT);
+    struct ast_node *node = new_node(parser, NODE_CONSTANT, NULL);
     node->constant = v;
     return node;
 }
@@ -99,6 +93,14 @@ static value parse_name(struct jinja_parser *parser)
     return advance(parser).spelling;
 }
 
+/* Consumes a name, and makes a node that has it. */
+static struct ast_node *parse_named(struct jinja_parser *parser, enum ast_type type, struct ast_node *subject)
+{
+    struct ast_node *node = new_node(parser, type, subject);
+    node->name = parse_name(parser);
+    return node;
+}
+
 /* Consumes the comma or the `closer` in a list, and returns whether another item follows. */
 static bool has_more(struct jinja_parser *parser, bool first, const char *closer)
 {
@@ -114,7 +116,7 @@ static struct ast_node *parse_tuple(struct jinja_parser *parser, parse_rule *ite
     struct ast_node *first = item(parser);
     if (!is_at(parser, ","))
         return first;
-    struct ast_node *tuple = new_node(parser, NODE_TUPLE), **tail = node_link(&tuple->operands, first);
+    struct ast_node *tuple = new_node(parser, NODE_TUPLE, NULL), **tail = node_link(&tuple->operands, first);
     while (accept(parser, ",") && parser->current.type != LEXEME_CLOSE && !is_at(parser, ")"))
         tail = node_link(tail, item(parser));
     return tuple;
@@ -130,8 +132,7 @@ static struct ast_node *parse_word(struct jinja_parser *parser)
         return constant_node(parser, boolean_value(false));
     if (accept(parser, "none") || accept(parser, "None"))
         return constant_node(parser, NONE);
-    struct ast_node *node = new_node(parser, NODE_NAME);
-    node->name = parse_name(parser);
+    struct ast_node *node = parse_named(parser, NODE_NAME, NULL);
     for (unsigned i = 0; i < SPECIAL_COUNT; i++)
         if (str_is(node->name, special_names[i]))
             parser->specials |= 1u << i;
@@ -149,7 +150,7 @@ static struct ast_node *parse_constant(struct jinja_parser *parser)
 
 static struct ast_node *parse_collection(struct jinja_parser *parser, enum ast_type type, const char *closer)
 {
-    struct ast_node *node = new_node(parser, type), **tail = &node->operands;
+    struct ast_node *node = new_node(parser, type, NULL), **tail = &node->operands;
     for (bool first = true; has_more(parser, first, closer); first = false) {
         tail = node_link(tail, parse_expression(parser));
         if (type == NODE_DICT) {
@@ -173,27 +174,23 @@ static struct ast_node *parse_primary(struct jinja_parser *parser)
     if (!accept(parser, "("))
         reject(parser, "an expression");
     struct ast_node *node =
-        is_at(parser, ")") ? new_node(parser, NODE_TUPLE) : parse_tuple(parser, parse_expression);
+        is_at(parser, ")") ? new_node(parser, NODE_TUPLE, NULL) : parse_tuple(parser, parse_expression);
     expect(parser, ")");
     return node;
 }
 
 static struct ast_node *parse_argument(struct jinja_parser *parser)
 {
-    struct ast_node *node;
-    if (accept(parser, "*")) {
-        node = new_node(parser, NODE_SPREAD);
-    } else if (accept(parser, "**")) {
-        node = new_node(parser, NODE_SPREAD_KEYWORDS);
-    } else if (parser->current.type == LEXEME_NAME && is_followed_by(parser, "=")) {
-        node = new_node(parser, NODE_KEYWORD);
-        node->name = parse_name(parser);
-        advance(parser);
-    } else {
+    if (accept(parser, "*"))
+        return new_node(parser, NODE_SPREAD, parse_expression(parser));
+    if (accept(parser, "**"))
+        return new_node(parser, NODE_SPREAD_KEYWORDS, parse_expression(parser));
+    if (parser->current.type != LEXEME_NAME || !is_followed_by(parser, "="))
         return parse_expression(parser);
-    }
-    node->subject = parse_expression(parser);
-    return node;
+    struct ast_node *keyword = parse_named(parser, NODE_KEYWORD, NULL);
+    expect(parser, "=");
+    keyword->subject = parse_expression(parser);
+    return keyword;
 }
 
 /* Starts after the parenthesis. */
@@ -218,7 +215,7 @@ static struct ast_node *parse_bound(struct jinja_parser *parser)
 
 static struct ast_node *parse_subscript(struct jinja_parser *parser, struct ast_node *subject)
 {
-    struct ast_node *node = wrap_node(parser, NODE_ITEM, subject);
+    struct ast_node *node = new_node(parser, NODE_ITEM, subject);
     struct ast_node **tail = node_link(&node->operands, parse_tuple(parser, parse_bound));
     if (accept(parser, ":")) {
         node->type = NODE_SLICE;
@@ -231,12 +228,10 @@ static struct ast_node *parse_subscript(struct jinja_parser *parser, struct ast_
 
 static struct ast_node *parse_dot(struct jinja_parser *parser, struct ast_node *subject)
 {
-    bool index = parser->current.constant.kind == KIND_INTEGER;
-    struct ast_node *node = wrap_node(parser, index ? NODE_ITEM : NODE_ATTRIBUTE, subject);
-    if (index)
-        node->operands = parse_constant(parser);
-    else
-        node->name = parse_name(parser);
+    if (parser->current.constant.kind != KIND_INTEGER)
+        return parse_named(parser, NODE_ATTRIBUTE, subject);
+    struct ast_node *node = new_node(parser, NODE_ITEM, subject);
+    node->operands = parse_constant(parser);
     return node;
 }
 
@@ -248,17 +243,16 @@ static struct ast_node *parse_postfix(struct jinja_parser *parser, struct ast_no
         else if (accept(parser, "["))
             node = parse_subscript(parser, node);
         else if (accept(parser, "("))
-            node = parse_arguments(parser, wrap_node(parser, NODE_CALL, node));
+            node = parse_arguments(parser, new_node(parser, NODE_CALL, node));
         else
             return node;
     }
 }
 
-/* Starts after the bar. The caller sets the node's subject. */
-static struct ast_node *parse_filter(struct jinja_parser *parser)
+/* Starts after the bar. */
+static struct ast_node *parse_filter(struct jinja_parser *parser, struct ast_node *subject)
 {
-    struct ast_node *node = new_node(parser, NODE_FILTER);
-    node->name = parse_name(parser);
+    struct ast_node *node = parse_named(parser, NODE_FILTER, subject);
     node->builtin = builtin_find(builtin_filters, node->name);
     return accept(parser, "(") ? parse_arguments(parser, node) : node;
 }
@@ -274,14 +268,13 @@ static bool is_at_bare_argument(const struct jinja_parser *parser)
 static struct ast_node *parse_test(struct jinja_parser *parser, struct ast_node *subject)
 {
     bool negated = accept(parser, "not");
-    struct ast_node *node = wrap_node(parser, NODE_TEST, subject);
-    node->name = parse_name(parser);
+    struct ast_node *node = parse_named(parser, NODE_TEST, subject);
     node->builtin = builtin_find(builtin_tests, node->name);
     if (accept(parser, "("))
         parse_arguments(parser, node);
     else if (is_at_bare_argument(parser))
         node->operands = parse_postfix(parser, parse_primary(parser));
-    return negated ? wrap_node(parser, NODE_NOT, node) : node;
+    return negated ? new_node(parser, NODE_NOT, node) : node;
 }
 
 static struct ast_node *parse_signed(struct jinja_parser *parser)
@@ -290,7 +283,7 @@ static struct ast_node *parse_signed(struct jinja_parser *parser)
     bool minus = accept(parser, "-");
     if (!minus && !accept(parser, "+"))
         return parse_postfix(parser, parse_primary(parser));
-    struct ast_node *node = wrap_node(parser, NODE_SIGN, parse_signed(parser));
+    struct ast_node *node = new_node(parser, NODE_SIGN, parse_signed(parser));
     node->constant = integer_value(minus ? -1 : 1);
     return node;
 }
@@ -298,29 +291,38 @@ static struct ast_node *parse_signed(struct jinja_parser *parser)
 static struct ast_node *parse_filtered(struct jinja_parser *parser)
 {
     for (struct ast_node *node = parse_signed(parser);;) {
-        if (accept(parser, "|")) {
-            struct ast_node *filter = parse_filter(parser);
-            filter->subject = node;
-            node = filter;
-        } else if (accept(parser, "is")) {
+        if (accept(parser, "|"))
+            node = parse_filter(parser, node);
+        else if (accept(parser, "is"))
             node = parse_test(parser, node);
-        } else if (accept(parser, "(")) {
-            node = parse_arguments(parser, wrap_node(parser, NODE_CALL, node));
-        } else {
+        else if (accept(parser, "("))
+            node = parse_arguments(parser, new_node(parser, NODE_CALL, node));
+        else
             return node;
-        }
     }
 }
 
-/* Consumes an operator in the range [first, last] and returns its node. Returns NULL if there is none. */
-static struct ast_node *parse_operator(struct jinja_parser *parser, enum binary_op first, enum binary_op last)
+enum { LOWEST_PRECEDENCE, COMPARISON_PRECEDENCE = 2 };
+
+static int precedence(enum binary_op operation)
 {
-    for (enum binary_op operation = first; operation <= last; operation++) {
+    static const int levels[] = {
+        [OP_OR] = 0,       [OP_AND] = 1,    [OP_ADD] = 3,          [OP_SUBTRACT] = 3, [OP_CONCATENATE] = 4,
+        [OP_MULTIPLY] = 5, [OP_DIVIDE] = 5, [OP_FLOOR_DIVIDE] = 5, [OP_MODULO] = 5,   [OP_POWER] = 6};
+    return operation < OP_EQUAL ? levels[operation] : COMPARISON_PRECEDENCE;
+}
+
+/* Consumes an operator of at least this precedence and returns its node. Returns NULL if there is none. */
+static struct ast_node *parse_operator(struct jinja_parser *parser, int lowest)
+{
+    for (enum binary_op operation = OP_OR; operation <= OP_NOT_IN; operation++) {
+        if (precedence(operation) < lowest)
+            continue;
         if (operation == OP_NOT_IN && is_at(parser, "not") && is_followed_by(parser, "in"))
             advance(parser);
         else if (!is_at(parser, operator_symbols[operation]))
             continue;
-        struct ast_node *node = new_node(parser, NODE_BINARY);
+        struct ast_node *node = new_node(parser, NODE_BINARY, NULL);
         node->operation = operation;
         advance(parser);
         return node;
@@ -328,71 +330,31 @@ static struct ast_node *parse_operator(struct jinja_parser *parser, enum binary_
     return NULL;
 }
 
-static struct ast_node *parse_arithmetic(struct jinja_parser *parser, size_t level)
-{
-    /* Ranges of operators, lowest precedence first. In Jinja all are left-associative, even `**`. */
-    static const enum binary_op levels[][2] = {{OP_ADD, OP_SUBTRACT},
-                                               {OP_CONCATENATE, OP_CONCATENATE},
-                                               {OP_MULTIPLY, OP_MODULO},
-                                               {OP_POWER, OP_POWER}};
-    if (level == COUNT_OF(levels))
-        return parse_filtered(parser);
-    struct ast_node *left = parse_arithmetic(parser, level + 1);
-    for (;;) {
-        struct ast_node *node = parse_operator(parser, levels[level][0], levels[level][1]);
-        if (!node)
-            return left;
-        node->subject = left;
-        node->operands = parse_arithmetic(parser, level + 1);
-        left = node;
-    }
-}
-
-static struct ast_node *parse_comparison(struct jinja_parser *parser)
-{
-    struct ast_node *first = parse_arithmetic(parser, 0);
-    struct ast_node *links = parse_operator(parser, OP_EQUAL, OP_NOT_IN);
-    for (struct ast_node *link = links; link; link = link->next) {
-        link->operands = parse_arithmetic(parser, 0);
-        link->next = parse_operator(parser, OP_EQUAL, OP_NOT_IN);
-    }
-    if (!links)
-        return first;
-    if (!links->next) {
-        links->subject = first;
-        return links;
-    }
-    struct ast_node *chain = wrap_node(parser, NODE_CHAIN, first);
-    chain->operands = links;
-    return chain;
-}
-
-static struct ast_node *parse_not(struct jinja_parser *parser)
+/* Precedence climbing. In Jinja all operators are left-associative, even `**`. */
+static struct ast_node *parse_binary(struct jinja_parser *parser, int lowest)
 {
     vm_enter(parser->vm);
-    return accept(parser, "not") ? wrap_node(parser, NODE_NOT, parse_not(parser)) : parse_comparison(parser);
-}
-
-static struct ast_node *parse_logic(struct jinja_parser *parser, const char *word, enum ast_type type,
-                                    parse_rule *operand)
-{
-    struct ast_node *node = operand(parser);
-    while (accept(parser, word)) {
-        node = wrap_node(parser, type, node);
-        node->operands = operand(parser);
+    struct ast_node *left = lowest <= COMPARISON_PRECEDENCE && accept(parser, "not")
+                                ? new_node(parser, NODE_NOT, parse_binary(parser, COMPARISON_PRECEDENCE))
+                                : parse_filtered(parser);
+    for (struct ast_node *previous = NULL, *node; (node = parse_operator(parser, lowest)); previous = node) {
+        node->operands = parse_binary(parser, precedence(node->operation) + 1);
+        if (previous && previous->operation >= OP_EQUAL && node->operation >= OP_EQUAL) {
+            /* A chain, as in a < b < c. Its failures name the line where it ends. */
+            previous->condition = node;
+            left->line = parser->current.line;
+        } else {
+            node->subject = left;
+            left = node;
+        }
     }
-    return node;
-}
-
-static struct ast_node *parse_and(struct jinja_parser *parser)
-{
-    return parse_logic(parser, "and", NODE_AND, parse_not);
+    return left;
 }
 
 /* Parses an expression, but stops before an `if`. */
 static struct ast_node *parse_or(struct jinja_parser *parser)
 {
-    return parse_logic(parser, "or", NODE_OR, parse_and);
+    return parse_binary(parser, LOWEST_PRECEDENCE);
 }
 
 static struct ast_node *parse_expression(struct jinja_parser *parser)
@@ -400,9 +362,11 @@ static struct ast_node *parse_expression(struct jinja_parser *parser)
     vm_enter(parser->vm);
     struct ast_node *node = parse_or(parser);
     while (accept(parser, "if")) {
-        node = wrap_node(parser, NODE_CONDITIONAL, node);
-        node->condition = parse_or(parser);
-        node->operands = accept(parser, "else") ? parse_expression(parser) : constant_node(parser, UNDEFINED);
+        struct ast_node *chosen = node;
+        node = new_node(parser, NODE_CONDITIONAL, parse_or(parser));
+        node->body = chosen;
+        node->otherwise =
+            accept(parser, "else") ? parse_expression(parser) : constant_node(parser, UNDEFINED);
     }
     return node;
 }
@@ -436,13 +400,8 @@ static struct ast_node *parse_target(struct jinja_parser *parser)
         expect(parser, ")");
         return tuple;
     }
-    struct ast_node *variable = new_node(parser, NODE_NAME);
-    variable->name = parse_name(parser);
-    if (!accept(parser, "."))
-        return variable;
-    struct ast_node *attribute = wrap_node(parser, NODE_ATTRIBUTE, variable);
-    attribute->name = parse_name(parser);
-    return attribute;
+    struct ast_node *variable = parse_named(parser, NODE_NAME, NULL);
+    return accept(parser, ".") ? parse_named(parser, NODE_ATTRIBUTE, variable) : variable;
 }
 
 static void parse_if(struct jinja_parser *parser, struct ast_node *node)
@@ -452,7 +411,7 @@ static void parse_if(struct jinja_parser *parser, struct ast_node *node)
         node->body = parse_body(parser, parser->in_loop);
         if (!accept(parser, "elif"))
             break;
-        node->otherwise = new_node(parser, NODE_IF);
+        node->otherwise = new_node(parser, NODE_IF, NULL);
     }
     if (accept(parser, "else"))
         node->otherwise = parse_body(parser, parser->in_loop);
@@ -478,7 +437,7 @@ static void parse_capture(struct jinja_parser *parser, struct ast_node *node, st
 {
     node->type = NODE_CAPTURE;
     while (accept(parser, "|"))
-        filters = node_link(filters, parse_filter(parser));
+        filters = node_link(filters, parse_filter(parser, NULL));
     node->body = parse_body(parser, parser->in_loop);
     expect(parser, end);
 }
@@ -494,7 +453,7 @@ static void parse_set(struct jinja_parser *parser, struct ast_node *node)
 
 static void parse_filter_block(struct jinja_parser *parser, struct ast_node *node)
 {
-    parse_capture(parser, node, node_link(&node->operands, parse_filter(parser)), "endfilter");
+    parse_capture(parser, node, node_link(&node->operands, parse_filter(parser, NULL)), "endfilter");
 }
 
 static void parse_with(struct jinja_parser *parser, struct ast_node *node)
@@ -502,7 +461,7 @@ static void parse_with(struct jinja_parser *parser, struct ast_node *node)
     for (struct ast_node **tail = &node->operands; parser->current.type != LEXEME_CLOSE;) {
         if (node->operands)
             expect(parser, ",");
-        struct ast_node *set = new_node(parser, NODE_SET);
+        struct ast_node *set = new_node(parser, NODE_SET, NULL);
         set->target = parse_tuple(parser, parse_target);
         expect(parser, "=");
         set->subject = parse_expression(parser);
@@ -524,8 +483,7 @@ static void parse_parameters(struct jinja_parser *parser, struct ast_node *node)
 {
     bool defaults = false;
     for (struct ast_node **tail = &node->operands; has_more(parser, !node->operands, ")");) {
-        struct ast_node *parameter = new_node(parser, NODE_KEYWORD);
-        parameter->name = parse_name(parser);
+        struct ast_node *parameter = parse_named(parser, NODE_KEYWORD, NULL);
         if (accept(parser, "="))
             parameter->subject = parse_expression(parser);
         else if (defaults)
@@ -597,7 +555,7 @@ static struct ast_node *parse_tag(struct jinja_parser *parser)
     value name = parse_name(parser);
     for (size_t i = 0; i < COUNT_OF(tags); i++) {
         if (str_is(name, tags[i].name)) {
-            struct ast_node *node = new_node(parser, tags[i].type);
+            struct ast_node *node = new_node(parser, tags[i].type, NULL);
             tags[i].parse(parser, node);
             return node;
         }
@@ -619,7 +577,8 @@ static struct ast_node *parse_statement(struct jinja_parser *parser)
     struct lexeme first = advance(parser);
     if (first.type == LEXEME_STATEMENT && is_at_block_end(parser))
         return NULL;
-    struct ast_node *node = first.type == LEXEME_STATEMENT ? parse_tag(parser) : new_node(parser, NODE_PRINT);
+    struct ast_node *node =
+        first.type == LEXEME_STATEMENT ? parse_tag(parser) : new_node(parser, NODE_PRINT, NULL);
     node->line = first.line;
     if (first.type == LEXEME_DATA) {
         node->subject = constant_node(parser, first.constant);

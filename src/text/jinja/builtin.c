@@ -271,11 +271,6 @@ static value test_sameas(struct vm *vm, const struct jinja_call *call)
     return boolean_value(a.block == b.block && a.start == b.start && a.count == b.count);
 }
 
-static value test_case(struct vm *vm, const struct jinja_call *call)
-{
-    return boolean_value(str_has_case(vm, print_str(vm, call->self), call->variant));
-}
-
 static value test_known(struct vm *vm, const struct jinja_call *call)
 {
     (void)vm;
@@ -304,8 +299,8 @@ const struct builtin builtin_tests[] = {
     {"odd", "", test_remainder, 1},
     {"divisibleby", "num", test_remainder, 0},
     {"sameas", "other", test_sameas, 0},
-    {"lower", "", test_case, CASE_LOWER},
-    {"upper", "", test_case, CASE_UPPER},
+    {"lower", "", method_is_case, CASE_LOWER},
+    {"upper", "", method_is_case, CASE_UPPER},
     {"filter", "", test_known, false},
     {"test", "", test_known, true},
     {"in", "seq", test_operator, OP_IN},

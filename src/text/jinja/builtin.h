@@ -16,11 +16,13 @@ struct jinja_call {
     int variant;
 };
 
+typedef value builtin_function(struct vm *vm, const struct jinja_call *call);
+
 struct builtin {
     const char *name;
     const char *parameters; /* as in "old new ?count", where ? means optional; or "*" for any */
-    value (*run)(struct vm *vm, const struct jinja_call *call); /* NULL if it is not supported */
-    int variant; /* tells apart the rows that share a function */
+    builtin_function *run;  /* NULL if it is not supported */
+    int variant;            /* tells apart the rows that share a function */
 };
 
 /* Tables end with a row of zeros. */
@@ -38,6 +40,9 @@ value builtin_bind(struct vm *vm, const struct builtin *builtin, value self);
 value builtin_method(struct vm *vm, value self, value name);
 
 value builtin_call(struct vm *vm, const struct builtin *builtin, value self, struct jinja_args arguments);
+
+/* String methods that are also filters or tests. They take str() of their subject. */
+builtin_function method_case, method_is_case, method_strip;
 
 void builtin_namespace_set(struct vm *vm, value namespace, value name, value v);
 

@@ -32,28 +32,13 @@ static value filter_attr(struct vm *vm, const struct jinja_call *call)
 
 static value filter_string(struct vm *vm, const struct jinja_call *call)
 {
-    return print_str(vm, call->self);
-}
-
-static value filter_safe(struct vm *vm, const struct jinja_call *call)
-{
-    return str_with_safety(print_str(vm, call->self), true);
+    value s = print_str(vm, call->self);
+    return str_with_safety(s, s.safe || call->variant);
 }
 
 static value filter_escape(struct vm *vm, const struct jinja_call *call)
 {
     return str_escape_html(vm, call->variant ? plain(vm, call->self) : print_str(vm, call->self));
-}
-
-static value filter_case(struct vm *vm, const struct jinja_call *call)
-{
-    value s = call->variant == CASE_WORDS ? plain(vm, call->self) : print_str(vm, call->self);
-    return str_change_case(vm, s, call->variant);
-}
-
-static value filter_trim(struct vm *vm, const struct jinja_call *call)
-{
-    return str_strip(vm, print_str(vm, call->self), call->argument[0], SIDE_BOTH);
 }
 
 static value filter_center(struct vm *vm, const struct jinja_call *call)
@@ -169,50 +154,46 @@ static const char *number_text(struct vm *vm, value s)
     return s.count ? str_bytes(text) : NULL;
 }
 
-static bool read_float(struct vm *vm, value v, double *real)
+/* These return MISSING if the value cannot be read as such a number. */
+static value read_float(struct vm *vm, value v)
 {
-    if (is_number(need_defined(vm, v))) {
-        *real = need_number(vm, v);
-        return true;
-    }
+    if (is_number(need_defined(vm, v)))
+        return float_value(need_number(vm, v));
     const char *text = v.kind == KIND_STRING ? number_text(vm, v) : NULL;
     if (!text || strpbrk(text, "xX"))
-        return false;
+        return MISSING;
     char *end;
-    *real = strtod(text, &end);
-    return !*end;
+    double real = strtod(text, &end);
+    return *end ? MISSING : float_value(real);
 }
 
-static bool read_integer(struct vm *vm, value s, int64_t base, int64_t *integer)
+static value read_integer(struct vm *vm, value s, int64_t base)
 {
     const char *text = number_text(vm, s);
     if (!text || base < 2 || base > 36)
-        return false;
+        return MISSING;
     bool prefixed = (base == 2 || base == 8) && text[0] == '0' && char_radix(text[1]) == base && text[2];
     char *end;
     errno = 0;
-    *integer = strtoll(prefixed ? text + 2 : text, &end, (int)base);
-    return !*end && !errno;
+    int64_t integer = strtoll(prefixed ? text + 2 : text, &end, (int)base);
+    return *end || errno ? MISSING : integer_value(integer);
 }
 
 static value filter_float(struct vm *vm, const struct jinja_call *call)
 {
-    double real;
-    return read_float(vm, call->self, &real) ? float_value(real)
-                                             : value_or(call->argument[0], float_value(0));
+    return value_or(read_float(vm, call->self), value_or(call->argument[0], float_value(0)));
 }
 
 static value filter_int(struct vm *vm, const struct jinja_call *call)
 {
     value v = call->self;
-    int64_t integer;
-    double real;
+    if (v.kind == KIND_STRING)
+        v = value_or(read_integer(vm, v, integer_or(vm, call->argument[1], 10)), v);
     if (is_integer(v))
         return as_kind(v, KIND_INTEGER);
-    if (v.kind == KIND_STRING && read_integer(vm, v, integer_or(vm, call->argument[1], 10), &integer))
-        return integer_value(integer);
-    if (read_float(vm, v, &real) && isfinite(real))
-        return operator_truncate(vm, real);
+    v = read_float(vm, v);
+    if (is_given(v) && isfinite(v.real))
+        return operator_truncate(vm, v.real);
     return value_or(call->argument[0], integer_value(0));
 }
 
@@ -245,8 +226,7 @@ static value filter_round(struct vm *vm, const struct jinja_call *call)
     /* Scaling by a power of ten is inexact, so round by printing and reading back. */
     value text = EMPTY_STRING;
     str_printf(vm, &text, false, "%.*f", (int)digits, real);
-    read_float(vm, text, &real);
-    return float_value(real);
+    return read_float(vm, text);
 }
 
 /* ---- Filters that iterate ---- */
@@ -516,16 +496,16 @@ const struct builtin builtin_filters[] = {
     {"default", "?default_value ?boolean", filter_default, 0},
     {"d", "?default_value ?boolean", filter_default, 0},
     {"attr", "name", filter_attr, 0},
-    {"string", "", filter_string, 0},
-    {"safe", "", filter_safe, 0},
+    {"string", "", filter_string, false},
+    {"safe", "", filter_string, true},
     {"escape", "", filter_escape, false},
     {"e", "", filter_escape, false},
     {"forceescape", "", filter_escape, true},
-    {"lower", "", filter_case, CASE_LOWER},
-    {"upper", "", filter_case, CASE_UPPER},
-    {"capitalize", "", filter_case, CASE_CAPITAL},
-    {"title", "", filter_case, CASE_WORDS},
-    {"trim", "?chars", filter_trim, 0},
+    {"lower", "", method_case, CASE_LOWER},
+    {"upper", "", method_case, CASE_UPPER},
+    {"capitalize", "", method_case, CASE_CAPITAL},
+    {"title", "", method_case, CASE_WORDS},
+    {"trim", "?chars", method_strip, SIDE_BOTH},
     {"center", "?width", filter_center, 0},
     {"replace", "old new ?count", filter_replace, 0},
     {"format", "*", filter_format, 0},

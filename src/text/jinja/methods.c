@@ -10,14 +10,16 @@ static value inserted(struct vm *vm, value self, value piece)
     return self.safe ? str_escape_html(vm, print_str(vm, piece)) : need_string(vm, piece);
 }
 
-static value method_case(struct vm *vm, const struct jinja_call *call)
+value method_case(struct vm *vm, const struct jinja_call *call)
 {
-    return str_change_case(vm, call->self, call->variant);
+    value s = print_str(vm, call->self);
+    s.safe &= call->variant != CASE_WORDS; /* Jinja's title filter returns a plain string */
+    return str_change_case(vm, s, call->variant);
 }
 
-static value method_strip(struct vm *vm, const struct jinja_call *call)
+value method_strip(struct vm *vm, const struct jinja_call *call)
 {
-    return str_strip(vm, call->self, call->argument[0], call->variant);
+    return str_strip(vm, print_str(vm, call->self), call->argument[0], call->variant);
 }
 
 static value method_split(struct vm *vm, const struct jinja_call *call)
@@ -149,16 +151,27 @@ static value method_count(struct vm *vm, const struct jinja_call *call)
     return integer_value(count);
 }
 
+static size_t count_class(struct vm *vm, value s, enum char_class wanted)
+{
+    vm_spend(vm, s.count);
+    size_t count = 0;
+    for (size_t at = 0; at < s.count;)
+        count += char_is(str_next(s, &at), wanted);
+    return count;
+}
+
 static value method_is_class(struct vm *vm, const struct jinja_call *call)
 {
     if (!call->self.count)
         return boolean_value(call->variant == CHAR_ASCII || call->variant == CHAR_PRINTABLE);
-    return boolean_value(str_count_class(vm, call->self, call->variant) == str_length(vm, call->self));
+    return boolean_value(count_class(vm, call->self, call->variant) == str_length(vm, call->self));
 }
 
-static value method_is_case(struct vm *vm, const struct jinja_call *call)
+value method_is_case(struct vm *vm, const struct jinja_call *call)
 {
-    return boolean_value(str_has_case(vm, call->self, call->variant));
+    value s = print_str(vm, call->self);
+    bool cased = count_class(vm, s, CHAR_LOWER) || count_class(vm, s, CHAR_UPPER);
+    return boolean_value(cased && value_equal(vm, s, str_change_case(vm, s, call->variant)));
 }
 
 static const struct builtin string_methods[] = {

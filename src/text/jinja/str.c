@@ -238,15 +238,6 @@ bool char_is(int32_t c, enum char_class wanted)
     }
 }
 
-size_t str_count_class(struct vm *vm, value s, enum char_class wanted)
-{
-    vm_spend(vm, s.count);
-    size_t count = 0;
-    for (size_t at = 0; at < s.count;)
-        count += char_is(str_next(s, &at), wanted);
-    return count;
-}
-
 int char_radix(char letter)
 {
     switch (letter | 0x20) {
@@ -459,12 +450,6 @@ value str_change_case(struct vm *vm, value s, enum letter_case wanted)
         before = c;
     }
     return out;
-}
-
-bool str_has_case(struct vm *vm, value s, enum letter_case wanted)
-{
-    bool cased = str_count_class(vm, s, CHAR_LOWER) || str_count_class(vm, s, CHAR_UPPER);
-    return cased && value_equal(vm, s, str_change_case(vm, s, wanted));
 }
 
 value str_escape_html(struct vm *vm, value s)

@@ -81,7 +81,6 @@ enum char_class {
     CHAR_PRINTABLE,
 };
 bool char_is(int32_t c, enum char_class wanted);
-size_t str_count_class(struct vm *vm, value s, enum char_class wanted);
 
 enum str_side { SIDE_LEFT = 1, SIDE_RIGHT = 2, SIDE_BOTH = 3 };
 
@@ -106,9 +105,6 @@ enum letter_case {
     CASE_WORDS, /* the title filter: a word follows a space, a hyphen or an opening bracket */
 };
 value str_change_case(struct vm *vm, value s, enum letter_case wanted);
-
-/* str.islower, str.isupper and str.istitle. */
-bool str_has_case(struct vm *vm, value s, enum letter_case wanted);
 
 /* HTML-escapes a string and makes it Markup, unless it is Markup already. */
 value str_escape_html(struct vm *vm, value s);

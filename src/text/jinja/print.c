@@ -224,7 +224,7 @@ value print_json(struct vm *vm, value v, const struct json_style *style)
 /* One conversion. The % operator and str.format each parse their own syntax into this. */
 struct format_spec {
     value fill;                    /* one character, or empty for a space */
-    char align, sign, comma, type; /* 0 where absent */
+    char align, sign, comma, type; /* 0 where absent; `align` then means '<' */
     bool alternate;
     int64_t width, precision; /* a negative precision is absent */
 };
@@ -233,6 +233,8 @@ struct format_reader {
     struct vm *vm;
     value text;
     size_t at;
+    value positional, keywords; /* the arguments that the fields refer to */
+    int64_t next;               /* the positional argument that the next %s or {} takes */
 };
 
 /* Consumes and returns the next byte if it is one of `set`. Otherwise returns 0. */
@@ -251,6 +253,19 @@ static value read_until(struct format_reader *reader, const char *stops)
     return cut(reader->text, start, reader->at);
 }
 
+/* Copies the text before the next field, in which a doubled delimiter stands for itself. Consumes and returns
+ * the delimiter that ends that text, or returns 0 at the end. */
+static char copy_until_field(struct format_reader *reader, value *out, const char *delimiters)
+{
+    for (;;) {
+        str_append(reader->vm, out, read_until(reader, delimiters));
+        char delimiter = accept(reader, delimiters);
+        if (!accept(reader, (char[]){delimiter, 0}))
+            return delimiter;
+        str_append(reader->vm, out, cut(reader->text, reader->at - 1, reader->at));
+    }
+}
+
 static int64_t read_count(struct format_reader *reader)
 {
     int64_t count = 0;
@@ -266,16 +281,14 @@ static _Noreturn void fail_format(const struct format_reader *reader)
     vm_fail(reader->vm, "the format '%.*s' is malformed or not supported", STR_SHOWN(reader->text));
 }
 
-static value justify(struct vm *vm, value prefix, value body, const struct format_spec *spec,
-                     char default_align)
+static value justify(struct vm *vm, value prefix, value body, const struct format_spec *spec)
 {
-    int align = spec->align ? spec->align : default_align;
     value fill = spec->fill.count ? spec->fill : str_new(vm, " "), out = EMPTY_STRING;
     int64_t missing = MAX(spec->width - prefix.count - (int64_t)str_length(vm, body), 0);
-    int64_t before = align == '>' ? missing : 0;
-    if (align == '^')
+    int64_t before = spec->align == '>' ? missing : 0;
+    if (spec->align == '^')
         before = missing / 2;
-    int64_t between = align == '=' ? missing : 0;
+    int64_t between = spec->align == '=' ? missing : 0;
     str_repeat(vm, &out, fill, before);
     str_append(vm, &out, prefix);
     str_repeat(vm, &out, fill, between);
@@ -284,11 +297,11 @@ static value justify(struct vm *vm, value prefix, value body, const struct forma
     return out;
 }
 
-static value format_text(struct vm *vm, value s, const struct format_spec *spec, char default_align)
+static value format_text(struct vm *vm, value s, const struct format_spec *spec)
 {
     if (spec->precision >= 0)
         s = cut(s, 0, str_offset(vm, s, (size_t)spec->precision));
-    return justify(vm, EMPTY_STRING, s, spec, default_align);
+    return justify(vm, EMPTY_STRING, s, spec);
 }
 
 static value integer_digits(struct vm *vm, uint64_t magnitude, const struct format_spec *spec, value *prefix)
@@ -320,7 +333,7 @@ static value float_digits(struct vm *vm, double magnitude, const struct format_s
     str_printf(vm, &digits, false, spec->alternate ? alternate : plain, precision, magnitude);
 
     /* With no type, Python formats as 'g' but adds ".0" or an exponent to what would look like an integer. */
-    struct format_reader reader = {vm, digits, 0};
+    struct format_reader reader = {.vm = vm, .text = digits};
     if (spec->type || read_until(&reader, ".en").count < digits.count)
         return digits;
     if ((int)digits.count < precision) {
@@ -356,7 +369,7 @@ static value format_number(struct vm *vm, value v, const struct format_spec *spe
     value digits =
         integral ? integer_digits(vm, negative ? -(uint64_t)v.integer : (uint64_t)v.integer, spec, &prefix)
                  : float_digits(vm, fabs(need_number(vm, v)), spec);
-    return justify(vm, prefix, spec->comma ? group_thousands(vm, digits, spec->comma) : digits, spec, '>');
+    return justify(vm, prefix, spec->comma ? group_thousands(vm, digits, spec->comma) : digits, spec);
 }
 
 /* The 'c' conversion. A number has no marks and may come from a user, so its character counts as literal. */
@@ -372,24 +385,32 @@ static value format_character(struct vm *vm, value v)
     return s;
 }
 
-static value take_operand(struct vm *vm, value *operands)
+/* Returns the positional argument for an integer key, and the keyword argument for a string. */
+static value argument_of(const struct format_reader *reader, value key)
 {
-    if (!operands->count)
-        vm_fail(vm, "the format has too few arguments");
-    return list_shift(operands);
+    struct vm *vm = reader->vm;
+    if (key.kind == KIND_INTEGER) {
+        if (key.integer >= reader->positional.count)
+            vm_fail(vm, "the format has too few arguments");
+        return items_of(reader->positional)[key.integer];
+    }
+    const value *item = dict_find(vm, need_dict(vm, reader->keywords), key);
+    if (!item)
+        vm_fail(vm, "the format has no argument '%.*s'", STR_SHOWN(key));
+    return *item;
 }
 
-static int64_t read_percent_count(struct format_reader *reader, value *operands)
+static int64_t read_percent_count(struct format_reader *reader)
 {
     if (!accept(reader, "*"))
         return read_count(reader);
-    int64_t count = need_integer(reader->vm, take_operand(reader->vm, operands));
+    int64_t count = need_integer(reader->vm, argument_of(reader, integer_value(reader->next++)));
     return MAX(MIN(count, INT32_MAX), -INT32_MAX);
 }
 
-static struct format_spec read_percent_spec(struct format_reader *reader, value *operands)
+static struct format_spec read_percent_spec(struct format_reader *reader)
 {
-    struct format_spec spec = {.precision = -1};
+    struct format_spec spec = {.align = '>', .precision = -1};
     bool left = false, zeros = false;
     for (char flag = accept(reader, "-0#+ "); flag; flag = accept(reader, "-0#+ ")) {
         vm_spend(reader->vm, 1);
@@ -399,9 +420,9 @@ static struct format_spec read_percent_spec(struct format_reader *reader, value 
         if (flag == '+' || (flag == ' ' && !spec.sign))
             spec.sign = flag;
     }
-    spec.width = read_percent_count(reader, operands);
+    spec.width = read_percent_count(reader);
     if (accept(reader, "."))
-        spec.precision = read_percent_count(reader, operands);
+        spec.precision = read_percent_count(reader);
     accept(reader, "hlL");
     spec.type = accept(reader, "srcdiouxXeEfFgG");
     if (!spec.type)
@@ -425,40 +446,27 @@ static value format_percent_field(struct vm *vm, value v, const struct format_sp
     if (spec->type == 'c')
         v = format_character(vm, v);
     value s = spec->type == 'r' ? print_repr(vm, v) : print_str(vm, v);
-    return format_text(vm, escape ? str_escape_html(vm, s) : s, spec, '>');
-}
-
-static value need_item(struct vm *vm, value container, value key)
-{
-    const value *item = dict_find(vm, need_dict(vm, container), key);
-    if (!item)
-        vm_fail(vm, "the format has no argument '%.*s'", STR_SHOWN(key));
-    return *item;
+    return format_text(vm, escape ? str_escape_html(vm, s) : s, spec);
 }
 
 value print_percent_format(struct vm *vm, value format, value operand)
 {
     value operands = operand.kind == KIND_TUPLE ? operand : LIST_OF(vm, KIND_TUPLE, operand);
     value out = str_with_safety(EMPTY_STRING, format.safe);
-    struct format_reader reader = {vm, format, 0};
-    for (;;) {
-        str_append(vm, &out, read_until(&reader, "%"));
-        if (!accept(&reader, "%"))
-            break;
-        if (accept(&reader, "%")) {
-            str_append(vm, &out, cut(format, reader.at - 1, reader.at));
-            continue;
-        }
+    struct format_reader reader = {vm, format, .positional = operands, .keywords = operand};
+    while (copy_until_field(&reader, &out, "%")) {
         if (accept(&reader, "(")) {
-            operands = LIST_OF(vm, KIND_TUPLE, need_item(vm, operand, read_until(&reader, ")")));
+            reader.positional = LIST_OF(vm, KIND_TUPLE, argument_of(&reader, read_until(&reader, ")")));
+            reader.next = 0;
             accept(&reader, ")");
         }
-        struct format_spec spec = read_percent_spec(&reader, &operands);
-        str_append(vm, &out, format_percent_field(vm, take_operand(vm, &operands), &spec, format.safe));
+        struct format_spec spec = read_percent_spec(&reader);
+        value v = argument_of(&reader, integer_value(reader.next++));
+        str_append(vm, &out, format_percent_field(vm, v, &spec, format.safe));
     }
     /* Python allows an unused operand if it could be a mapping, which to it means anything with []. */
     bool keyed = operand.kind == KIND_DICT || operand.kind == KIND_LIST || operand.kind == KIND_UNDEFINED;
-    if (operands.count && !keyed)
+    if (reader.next < reader.positional.count && !keyed)
         vm_fail(vm, "the format has too many arguments");
     return out;
 }
@@ -477,8 +485,8 @@ static struct format_spec read_brace_spec(struct format_reader *reader, bool num
     bool zeros = accept(reader, "0");
     if (zeros && !spec.fill.count)
         spec.fill = str_new(reader->vm, "0");
-    if (zeros && numeric && !spec.align)
-        spec.align = '=';
+    if (!spec.align && numeric)
+        spec.align = zeros ? '=' : '>';
     spec.width = read_count(reader);
     spec.comma = accept(reader, numeric && !zeros ? ",_" : "");
     if (accept(reader, "."))
@@ -494,27 +502,18 @@ static value format_brace_field(struct vm *vm, value v, value spec_text)
 {
     if (!spec_text.count)
         return print_str(vm, v);
-    struct format_spec spec = read_brace_spec(&(struct format_reader){vm, spec_text, 0}, is_number(v));
+    struct format_spec spec =
+        read_brace_spec(&(struct format_reader){.vm = vm, .text = spec_text}, is_number(v));
     if (spec.type == 'c')
-        return format_text(vm, format_character(vm, v), &spec, '>');
-    return is_number(v) ? format_number(vm, v, &spec) : format_text(vm, need_string(vm, v), &spec, '<');
+        return format_text(vm, format_character(vm, v), &spec);
+    return is_number(v) ? format_number(vm, v, &spec) : format_text(vm, need_string(vm, v), &spec);
 }
 
-struct brace_arguments {
-    value positional, keywords;
-    int64_t next; /* the argument that the next {} takes */
-};
-
-static value read_field(struct format_reader *reader, struct brace_arguments *arguments)
+static value read_field(struct format_reader *reader)
 {
     struct vm *vm = reader->vm;
-    value key = str_as_key(vm, read_until(reader, ".[!:}"));
-    if (key.kind == KIND_STRING && !key.count)
-        key = integer_value(arguments->next++);
-    if (key.kind == KIND_INTEGER && key.integer >= arguments->positional.count)
-        vm_fail(vm, "the format has too few arguments");
-    value v = key.kind == KIND_INTEGER ? items_of(arguments->positional)[key.integer]
-                                       : need_item(vm, arguments->keywords, key);
+    value name = read_until(reader, ".[!:}");
+    value v = argument_of(reader, name.count ? str_as_key(vm, name) : integer_value(reader->next++));
     while (str_at_any(reader->text, reader->at, ".[")) {
         if (accept(reader, ".[") == '.') {
             v = operator_attribute(vm, v, read_until(reader, ".[!:}"));
@@ -532,11 +531,11 @@ static value read_field(struct format_reader *reader, struct brace_arguments *ar
 }
 
 /* Reads the specification after the colon, and substitutes the fields nested in it, as in {:{width}}. */
-static value read_spec_text(struct format_reader *reader, struct brace_arguments *arguments)
+static value read_spec_text(struct format_reader *reader)
 {
     value text = read_until(reader, "{}");
     while (accept(reader, "{")) {
-        str_append(reader->vm, &text, print_str(reader->vm, read_field(reader, arguments)));
+        str_append(reader->vm, &text, print_str(reader->vm, read_field(reader)));
         if (!accept(reader, "}"))
             fail_format(reader);
         str_append(reader->vm, &text, read_until(reader, "{}"));
@@ -546,25 +545,17 @@ static value read_spec_text(struct format_reader *reader, struct brace_arguments
 
 value print_brace_format(struct vm *vm, value format, value positional, value keywords)
 {
-    struct brace_arguments arguments = {positional, keywords, 0};
     value out = str_with_safety(EMPTY_STRING, format.safe);
-    struct format_reader reader = {vm, format, 0};
-    for (;;) {
-        str_append(vm, &out, read_until(&reader, "{}"));
-        char brace = accept(&reader, "{}");
-        if (!brace)
-            return out;
-        if (accept(&reader, brace == '{' ? "{" : "}")) {
-            str_append(vm, &out, cut(format, reader.at - 1, reader.at));
-            continue;
-        }
+    struct format_reader reader = {vm, format, .positional = positional, .keywords = keywords};
+    for (char brace; (brace = copy_until_field(&reader, &out, "{}"));) {
         if (brace == '}')
             fail_format(&reader);
-        value v = read_field(&reader, &arguments);
-        value spec_text = accept(&reader, ":") ? read_spec_text(&reader, &arguments) : EMPTY_STRING;
+        value v = read_field(&reader);
+        value spec_text = accept(&reader, ":") ? read_spec_text(&reader) : EMPTY_STRING;
         if (!accept(&reader, "}"))
             fail_format(&reader);
         value field = format_brace_field(vm, v, spec_text);
         str_append(vm, &out, format.safe ? str_escape_html(vm, field) : field);
     }
+    return out;
 }

@@ -21,12 +21,6 @@ static char peek(const struct jinja_lexer *lexer, size_t ahead)
     return str_at(lexer->source, lexer->at + ahead);
 }
 
-static void move_to(struct jinja_lexer *lexer, size_t at)
-{
-    for (; lexer->at < at; lexer->at++)
-        lexer->line += peek(lexer, 0) == '\n';
-}
-
 static size_t after_space(const struct jinja_lexer *lexer, size_t at)
 {
     value rest = cut(lexer->source, at, lexer->source.count);
@@ -85,26 +79,24 @@ static value read_raw(struct jinja_lexer *lexer, size_t start)
     /* trim_blocks does not apply to {% raw %}, so take back the newline. */
     if (str_has_at(lexer->source, start - 3, "%}\n") && str_at(lexer->source, start - 4) != '-')
         start--;
-    move_to(lexer, start);
+    lexer->at = start;
     for (size_t end = start; end < lexer->source.count; end++) {
         size_t after = after_word_tag(lexer, end, "endraw");
         if (after) {
             value data = data_before(lexer, end);
-            move_to(lexer, after);
+            lexer->at = after;
             return data;
         }
     }
     vm_fail(lexer->vm, "'raw' is never closed");
 }
 
-static void skip_comment(struct jinja_lexer *lexer)
+static size_t after_comment(const struct jinja_lexer *lexer)
 {
     for (size_t end = after_opener(lexer, lexer->at); end < lexer->source.count; end++) {
         size_t after = after_closer(lexer, end, '#');
-        if (after) {
-            move_to(lexer, after);
-            return;
-        }
+        if (after)
+            return after;
     }
     vm_fail(lexer->vm, "a comment is never closed");
 }
@@ -120,11 +112,11 @@ static enum lexeme_type read_outside_tag(struct jinja_lexer *lexer, value *data)
         end++;
     if (end > lexer->at) {
         *data = data_before(lexer, end);
-        move_to(lexer, end);
+        lexer->at = end;
     } else if (raw) {
         *data = read_raw(lexer, raw);
     } else if (peek(lexer, 1) == '#') {
-        skip_comment(lexer);
+        lexer->at = after_comment(lexer);
     } else {
         lexer->closer = peek(lexer, 1) == '{' ? '}' : '%';
         lexer->at = after_opener(lexer, lexer->at);
@@ -157,7 +149,7 @@ static void read_escape(struct jinja_lexer *lexer, value *out)
     if (letter == 'N')
         vm_fail(lexer->vm, "the \\N escape is not supported");
     if (letter == '\n') {
-        move_to(lexer, lexer->at + 1);
+        lexer->at++;
         return;
     }
     if (str_at_any(lexer->source, lexer->at, letters)) {
@@ -183,7 +175,7 @@ static value read_string(struct jinja_lexer *lexer)
             if (end >= lexer->source.count)
                 vm_fail(lexer->vm, "a string is never closed");
         str_append(lexer->vm, &out, cut(lexer->source, lexer->at, end));
-        move_to(lexer, end + 1);
+        lexer->at = end + 1;
         if (str_at(lexer->source, end) != '\\')
             return out;
         read_escape(lexer, &out);
@@ -259,7 +251,7 @@ static enum lexeme_type read_inside_tag(struct jinja_lexer *lexer, value *consta
         return LEXEME_END;
     size_t after = lexer->braces ? 0 : after_closer(lexer, lexer->at, lexer->closer);
     if (after) {
-        move_to(lexer, after);
+        lexer->at = after;
         lexer->closer = 0;
         return LEXEME_CLOSE;
     }
@@ -278,12 +270,13 @@ struct lexeme lexer_next(struct jinja_lexer *lexer)
     struct lexeme lexeme = {0};
     do {
         if (lexer->closer)
-            move_to(lexer, after_space(lexer, lexer->at));
-        size_t start = lexer->at;
+            lexer->at = after_space(lexer, lexer->at);
+        for (; lexer->counted < lexer->at; lexer->counted++)
+            lexer->line += str_at(lexer->source, lexer->counted) == '\n';
         lexer->vm->line = lexeme.line = lexer->line;
         lexeme.type = lexer->closer ? read_inside_tag(lexer, &lexeme.constant)
                                     : read_outside_tag(lexer, &lexeme.constant);
-        lexeme.spelling = cut(lexer->source, start, lexer->at);
+        lexeme.spelling = cut(lexer->source, lexer->counted, lexer->at);
     } while (lexeme.type == LEXEME_DATA && !lexeme.constant.count);
     return lexeme;
 }

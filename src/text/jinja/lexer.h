@@ -26,7 +26,7 @@ struct lexeme {
 struct jinja_lexer {
     struct vm *vm;
     value source;
-    size_t at;
+    size_t at, counted; /* `line` is the line of the offset `counted` */
     int line;
     char closer;     /* '}' or '%' inside a tag, 0 outside */
     unsigned braces; /* open braces in this tag; until they close, }} does not end it */

@@ -63,38 +63,34 @@ static value import_text(struct vm *vm, json_object *string, bool literal)
     return s;
 }
 
-static void import_members(struct vm *vm, json_object *object, bool literal, value *dict)
+/* Returns `dict` with the object's members appended. */
+static value import_members(struct vm *vm, json_object *object, bool literal, value dict)
 {
     if (!json_object_is_type(object, json_type_object))
-        return;
-    list_reserve(vm, dict, 2 * (uint64_t)json_object_object_length(object));
-    json_object_iter member;
-    json_object_object_foreachC(object, member)
+        return dict;
+    list_reserve(vm, &dict, 2 * (uint64_t)json_object_object_length(object));
+    json_object_object_foreach(object, name, member)
     {
         value key = EMPTY_STRING;
-        str_write(vm, &key, member.key, strlen(member.key), literal);
-        list_push(vm, dict, key);
-        list_push(vm, dict, import_json(vm, member.val, literal));
+        str_write(vm, &key, name, strlen(name), literal);
+        list_push(vm, &dict, key);
+        list_push(vm, &dict, import_json(vm, member, literal));
     }
+    return dict;
 }
 
-static value import_container(struct vm *vm, json_object *json, bool literal)
+static value import_items(struct vm *vm, json_object *array, bool literal)
 {
-    value v = EMPTY_DICT;
-    vm_enter(vm);
-    if (json_object_is_type(json, json_type_array)) {
-        v = EMPTY_LIST;
-        list_reserve(vm, &v, json_object_array_length(json));
-        for (size_t i = 0; i < json_object_array_length(json); i++)
-            list_push(vm, &v, import_json(vm, json_object_array_get_idx(json, i), literal));
-    } else {
-        import_members(vm, json, literal, &v);
-    }
-    return v;
+    value list = EMPTY_LIST;
+    list_reserve(vm, &list, json_length(array));
+    for (size_t i = 0; i < json_length(array); i++)
+        list_push(vm, &list, import_json(vm, json_object_array_get_idx(array, i), literal));
+    return list;
 }
 
 static value import_json(struct vm *vm, json_object *json, bool literal)
 {
+    vm_enter(vm);
     literal |= json_object_get_userdata(json) == &literal_tag;
     switch (json_object_get_type(json)) {
     case json_type_null: return NONE;
@@ -106,7 +102,8 @@ static value import_json(struct vm *vm, json_object *json, bool literal)
                 .kind = KIND_INTEGER, .huge = true, .integer = (int64_t)json_object_get_uint64(json)};
         return integer_value(json_object_get_int64(json));
     case json_type_string: return import_text(vm, json, literal);
-    default: return import_container(vm, json, literal);
+    case json_type_array: return import_items(vm, json, literal);
+    default: return import_members(vm, json, literal, EMPTY_DICT);
     }
 }
 
@@ -123,25 +120,19 @@ static bool export_output(value s, struct jinja_output *out, sl_error *error)
     return string_append(&out->text, str_bytes(s), s.count, error);
 }
 
-static void run(struct vm *vm, const struct jinja_input *input)
+static bool run(struct vm *vm, const struct jinja_input *input)
 {
+    if (setjmp(vm->on_failure))
+        return false;
     /* A lookup stops at the first match, so the defaults go last. */
-    value variables = EMPTY_DICT;
-    import_members(vm, input->variables, false, &variables);
-    import_members(vm, input->defaults, false, &variables);
+    value variables = import_members(vm, input->variables, false, EMPTY_DICT);
+    variables = import_members(vm, input->defaults, false, variables);
     vm->byte_limit = MIN(vm->byte_limit, BYTE_ALLOWANCE + BYTES_PER_INPUT_BYTE * vm->bytes);
     interpret_template(vm, parse_template(vm, input->source, input->length), variables);
 
     /* Free everything but the output, to make room for the copy that the caller gets. */
     vm->collect_at = 0;
     vm_unpin(vm, 0);
-}
-
-static bool run_guarded(struct vm *vm, const struct jinja_input *input)
-{
-    if (setjmp(vm->on_failure))
-        return false;
-    run(vm, input);
     return true;
 }
 
@@ -166,7 +157,7 @@ bool jinja_render(const struct jinja_input *input, struct jinja_output *out, sl_
         .stack_start = (uintptr_t)__builtin_frame_address(0),
         .byte_limit = input->memory_limit ? input->memory_limit : UINT64_MAX,
     };
-    bool ok = run_guarded(&vm, input);
+    bool ok = run(&vm, input);
     if (input->memory_limit &&
         MAX(vm.bytes, (uint64_t)BYTES_PER_OUTPUT_BYTE * vm.output.count) > input->memory_limit)
         ok =

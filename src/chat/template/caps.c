@@ -19,29 +19,27 @@ enum { STEP_LIMIT = 1000 * 1000 };
     "[{'type': 'function', 'function': {'name': 'Probe3', 'description': 'd', 'parameters': "                \
     "{'type': 'object', 'properties': {}}}}]"
 
-struct probe_sample {
-    const char *messages, *tools, *effort; /* the last two may be NULL */
-};
-
 struct template_probe {
     const struct chat_source *source;
     const struct tokenizer *tokenizer;
     const char *no_tools;       /* the JSON for `tools` in a sample that has none */
+    const char *effort;         /* the samples' `reasoning_effort`, or NULL */
     struct jinja_output output; /* of the last sample */
     bool out_of_memory;         /* such a failure says nothing about the template, so the probe fails */
 };
 
-/* The sample's text, which is valid until the next call; or NULL if the template fails. */
-static const char *render(struct template_probe *probe, struct probe_sample sample)
+/* Renders a sample, whose `tools` may be NULL. The text is valid until the next call, and is NULL if the
+ * template fails. */
+static const char *render(struct template_probe *probe, const char *messages, const char *tools)
 {
     sl_error cause = {.status = SL_ERROR_MEMORY};
-    char *json = string_format(
-        &cause,
-        "{'messages': [%s], 'tools': %s, 'documents': null, 'add_generation_prompt': false, "
-        "'reasoning_effort': '%s'}",
-        sample.messages, sample.tools ? sample.tools : probe->no_tools, sample.effort ? sample.effort : "");
+    char *json =
+        string_format(&cause,
+                      "{'messages': [%s], 'tools': %s, 'documents': null, 'add_generation_prompt': false, "
+                      "'reasoning_effort': '%s'}",
+                      messages, tools ? tools : probe->no_tools, probe->effort ? probe->effort : "");
     json_object *variables = json ? json_tokener_parse(json) : NULL;
-    if (variables && !sample.effort)
+    if (variables && !probe->effort)
         json_object_object_del(variables, "reasoning_effort");
     jinja_output_free(&probe->output);
     bool ok =
@@ -53,22 +51,12 @@ static const char *render(struct template_probe *probe, struct probe_sample samp
 }
 
 /* Whether the sample renders, and its text has `first` and later `second`. */
-static bool shows(struct template_probe *probe, struct probe_sample sample, const char *first,
+static bool shows(struct template_probe *probe, const char *messages, const char *tools, const char *first,
                   const char *second)
 {
-    const char *text = render(probe, sample);
+    const char *text = render(probe, messages, tools);
     const char *found = text ? strstr(text, first) : NULL;
     return found && strstr(found, second);
-}
-
-static struct probe_sample without_tools(const char *messages)
-{
-    return (struct probe_sample){.messages = messages};
-}
-
-static struct probe_sample with_tools(const char *messages)
-{
-    return (struct probe_sample){.messages = messages, .tools = TOOLS};
 }
 
 static sl_token leading_control_token(struct template_probe *probe, const char *text)
@@ -91,7 +79,7 @@ static sl_token find_terminator(struct template_probe *probe)
                                           HI "," SAYS("assistant", "Probe1") "," HI};
     const char *after = "";
     for (size_t i = 0; !*after && i < COUNT_OF(samples); i++) {
-        const char *text = render(probe, without_tools(samples[i]));
+        const char *text = render(probe, samples[i], NULL);
         const char *found = text ? strstr(text, "Probe1") : NULL;
         after = found ? found + strlen("Probe1") : "";
         after += strspn(after, " \n");
@@ -107,11 +95,12 @@ static unsigned find_efforts(struct template_probe *probe)
     bool has_levels = strstr(source, "reasoning_effort") || strstr(source, "reasoning_strength");
     unsigned efforts = 0;
     for (enum reasoning_effort effort = EFFORT_MINIMAL; has_levels && effort < EFFORTS; effort++) {
-        const char *name = effort_names[effort];
+        probe->effort = effort_names[effort];
         bool usual = effort >= EFFORT_LOW && effort <= EFFORT_HIGH;
-        if ((usual || strstr(source, name)) && render(probe, (struct probe_sample){HI, .effort = name}))
+        if ((usual || strstr(source, probe->effort)) && render(probe, HI, NULL))
             efforts |= 1U << effort;
     }
+    probe->effort = NULL;
     return efforts;
 }
 
@@ -121,19 +110,19 @@ static void probe_tools(struct template_caps *caps, struct template_probe *probe
         (probe->source->tool_template.items ? probe->source->tool_template : probe->source->default_template)
             .items);
     caps->format = format ? format : &tool_format_hermes;
-    if (!format || !shows(probe, with_tools(HI), "Probe3", ""))
+    if (!format || !shows(probe, HI, TOOLS, "Probe3", ""))
         return;
-    struct probe_sample one = with_tools(CALLS("'content': 'Probe4'", CALL("Probe1")) RESULT);
+    const char *one = CALLS("'content': 'Probe4'", CALL("Probe1")) RESULT;
     caps->supports_tools = true;
-    caps->supports_calls = shows(probe, one, "Probe1", "");
-    caps->supports_results = shows(probe, one, "Probe2", "");
-    caps->supports_orphan_results = shows(probe, with_tools(HI RESULT), "Probe2", "");
-    caps->needs_user_message |= !shows(probe, with_tools(SAYS("system", "Probe1")), "Probe3", "");
+    caps->supports_calls = shows(probe, one, TOOLS, "Probe1", "");
+    caps->supports_results = shows(probe, one, TOOLS, "Probe2", "");
+    caps->supports_orphan_results = shows(probe, HI RESULT, TOOLS, "Probe2", "");
+    caps->needs_user_message |= !shows(probe, SAYS("system", "Probe1"), TOOLS, "Probe3", "");
     caps->single_call =
-        !shows(probe, with_tools(CALLS("'content': ''", CALL("f") "," CALL("Probe1"))), "Probe1", "");
-    if (shows(probe, one, "Probe2", "Probe4"))
+        !shows(probe, CALLS("'content': ''", CALL("f") "," CALL("Probe1")), TOOLS, "Probe1", "");
+    if (shows(probe, one, TOOLS, "Probe2", "Probe4"))
         caps->preamble = PREAMBLE_OWN_MESSAGE;
-    if (!render(probe, with_tools(CALLS("'content': 'a', 'thinking': 'b'", CALL("f")))))
+    if (!render(probe, CALLS("'content': 'a', 'thinking': 'b'", CALL("f")), TOOLS))
         caps->preamble = PREAMBLE_AS_REASONING;
 }
 
@@ -162,14 +151,14 @@ bool template_caps_probe(const struct chat_source *source, const struct tokenize
                          struct template_caps *caps, sl_error *error)
 {
     struct template_probe probe = {.source = source, .tokenizer = tokenizer, .no_tools = "null"};
-    *caps = (struct template_caps){.needs_tool_list = !render(&probe, without_tools(HI))};
+    *caps = (struct template_caps){.needs_tool_list = !render(&probe, HI, NULL)};
     if (caps->needs_tool_list)
         probe.no_tools = "[]";
-    const char *text = render(&probe, without_tools(SAYS("system", "Probe1") "," HI));
+    const char *text = render(&probe, SAYS("system", "Probe1") "," HI, NULL);
     caps->drops_system = text && !strstr(text, "Probe1");
     const char *late = HI "," SAYS("assistant", "Probe1") "," SAYS("system", "Probe2") "," HI;
-    caps->supports_late_system = shows(&probe, without_tools(late), "Probe1", "Probe2");
-    caps->needs_user_message = !shows(&probe, without_tools(SAYS("system", "Probe1")), "Probe1", "");
+    caps->supports_late_system = shows(&probe, late, NULL, "Probe1", "Probe2");
+    caps->needs_user_message = !shows(&probe, SAYS("system", "Probe1"), NULL, "Probe1", "");
     caps->terminator = find_terminator(&probe);
     caps->efforts = find_efforts(&probe);
     probe_tools(caps, &probe);

@@ -62,10 +62,7 @@ void suggestion_consider(struct suggestion *suggestion, const char *name)
 
 struct phrase suggestion_text(const struct suggestion *suggestion)
 {
-    struct phrase out = {""};
-    if (suggestion->best)
-        snprintf(out.text, sizeof out.text, "did you mean '%s'? If not, ", suggestion->best);
-    return out;
+    return suggestion->best ? phrase("did you mean '%s'? If not, ", suggestion->best) : (struct phrase){""};
 }
 
 /* Values */

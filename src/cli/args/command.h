@@ -152,11 +152,6 @@ const char *arguments_api_key(const struct arguments *arguments);
 
 void help_describe(const struct command *command);
 
-/* A short text, returned by value so that it can be an argument of printf. */
-struct phrase {
-    char text[160];
-};
-
 /* Such as "a, b or c". `choices` ends with NULL. */
 struct phrase help_choices(const char *const *choices);
 

@@ -42,35 +42,26 @@ static void heading(const char *title)
 
 struct phrase help_choices(const char *const *choices)
 {
-    struct phrase out = {""};
-    for (const char *const *choice = choices; *choice; choice++) {
-        size_t used = strlen(out.text);
-        const char *separator = choice[1] ? ", " : " or ";
-        snprintf(out.text + used, sizeof out.text - used, "%s%s", used ? separator : "", *choice);
-    }
+    struct phrase out = phrase("%s", *choices);
+    for (const char *const *choice = choices + 1; *choice; choice++)
+        out = phrase("%s%s%s", out.text, choice[1] ? ", " : " or ", *choice);
     return out;
 }
 
 /* What follows a command's name in its usage line. */
 static struct phrase help_usage(const struct command *command)
 {
-    struct phrase out = {"[FLAGS]"};
-    if (command->operand)
-        snprintf(out.text, sizeof out.text, command->forwards_rest ? "[FLAGS] %s" : "%s [FLAGS]",
-                 command->operand);
-    return out;
+    if (!command->operand)
+        return phrase("[FLAGS]");
+    return phrase(command->forwards_rest ? "[FLAGS] %s" : "%s [FLAGS]", command->operand);
 }
 
 /* A sentence to follow a flag's help, with its choices or its alias. */
 static struct phrase help_note(const struct flag *flag)
 {
-    struct phrase out = {""};
     if (flag->choices)
-        snprintf(out.text, sizeof out.text, "%s is %.128s.", flag->placeholder,
-                 help_choices(flag->choices).text);
-    else if (flag->alias)
-        snprintf(out.text, sizeof out.text, "Also %s.", flag->alias);
-    return out;
+        return phrase("%s is %s.", flag->placeholder, help_choices(flag->choices).text);
+    return flag->alias ? phrase("Also %s.", flag->alias) : (struct phrase){""};
 }
 
 static void describe_flag(const struct flag *flag)

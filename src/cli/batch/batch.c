@@ -45,12 +45,8 @@ struct batch_run {
 /* Such as "3 of 20 jobs done, 1 failed". */
 static struct phrase count_text(const struct batch_run *batch)
 {
-    struct phrase out;
-    int length = snprintf(out.text, sizeof out.text, "%zu of %zu jobs done", batch->done_before + batch->done,
-                          batch->total);
-    if (batch->failed)
-        snprintf(out.text + length, sizeof out.text - (size_t)length, ", %zu failed", batch->failed);
-    return out;
+    struct phrase done = phrase("%zu of %zu jobs done", batch->done_before + batch->done, batch->total);
+    return batch->failed ? phrase("%s, %zu failed", done.text, batch->failed) : done;
 }
 
 static void show_progress(struct batch_run *batch)
@@ -61,22 +57,22 @@ static void show_progress(struct batch_run *batch)
         return;
     double left = pace_seconds_left(&batch->pace), rate = pace_tokens_per_second(&batch->pace);
     size_t ended = batch->done_before + batch->done + batch->failed;
-    char line[224], speed[64] = "";
     /* The line shows how many jobs run, since a tight budget admits fewer than --max-batch, which is slower.
      */
     size_t running = 0;
     for (size_t i = 0; i < batch->max_running; i++)
         if (batch->slots[i].progress.prefilled)
             running++;
+    struct phrase line = count_text(batch);
     if (isfinite(rate))
-        snprintf(speed, sizeof speed, ", %zu running at %.1f tok/s", running, rate);
-    snprintf(line, sizeof line, "%s%s%s", count_text(batch).text, speed, console_time_left(left).text);
+        line = phrase("%s, %zu running at %.1f tok/s", line.text, running, rate);
+    line = phrase("%s%s", line.text, console_time_left(left).text);
     double fraction =
         isfinite(left) ? 1 - left / (now - batch->started_at + left) : (double)ended / (double)batch->total;
     if (console->draws_bars)
-        console_draw_bar(console, "batch", fraction, line);
+        console_draw_bar(console, "batch", fraction, line.text);
     else
-        console_notice(console, "%s", line);
+        console_notice(console, "%s", line.text);
     batch->logged_at = now;
 }
 
@@ -92,10 +88,8 @@ static void report_failure(struct batch_run *batch, const struct batch_job *job,
 {
     if (console_interrupted())
         return;
-    char line[32] = "";
-    if (job->line)
-        snprintf(line, sizeof line, ", line %zu", job->line);
-    console_notice(batch->console, "%s%s: %s", job->path, line, error->message);
+    console_notice(batch->console, "%s%s: %s", job->path,
+                   job->line ? phrase(", line %zu", job->line).text : "", error->message);
     batch->failed++;
 }
 

@@ -6,7 +6,6 @@
 
 #include <errno.h>
 #include <json-c/json.h>
-#include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -67,14 +66,9 @@ static const char *file_extension(const char *path)
 
 /* The name is cut at a character boundary. It gets no slash, so that it stays in its folder, and no leading
  * dot, so that its files are not hidden. */
-__attribute__((format(printf, 3, 4))) static bool set_name(struct batch_job *job, sl_error *error,
-                                                           const char *format, ...)
+static bool set_name(struct batch_job *job, struct phrase wanted, sl_error *error)
 {
-    char name[NAME_BYTES + 2];
-    va_list values;
-    va_start(values, format);
-    vsnprintf(name, sizeof name, format, values);
-    va_end(values);
+    char *name = wanted.text;
     size_t length = strnlen(name, NAME_BYTES);
     while (length && (name[length] & 0xc0) == 0x80)
         length--;
@@ -91,11 +85,11 @@ __attribute__((format(printf, 3, 4))) static bool set_name(struct batch_job *job
 static bool job_name(struct batch_job *job, const char *id, sl_error *error)
 {
     if (id && *id)
-        return set_name(job, error, "%s", id);
+        return set_name(job, phrase("%s", id), error);
     const char *name = path_name(job->path);
     int stem = (int)(file_extension(name) - name);
-    return job->line ? set_name(job, error, "%.*s-%zu", stem, name, job->line)
-                     : set_name(job, error, "%.*s", stem, name);
+    return job->line ? set_name(job, phrase("%.*s-%zu", stem, name, job->line), error)
+                     : set_name(job, phrase("%.*s", stem, name), error);
 }
 
 bool job_append_hash(struct batch_job *job, const char *origin, sl_error *error)
@@ -123,8 +117,8 @@ static bool name_by_path(struct batch_job *group, size_t count, sl_error *error)
 {
     size_t common = common_folder(group, count);
     for (struct batch_job *job = group; job < group + count; job++)
-        if (job->line ? !set_name(job, error, "%s-%s-%zu", job->name, job->path + common, job->line)
-                      : !set_name(job, error, "%s", job->path + common))
+        if (job->line ? !set_name(job, phrase("%s-%s-%zu", job->name, job->path + common, job->line), error)
+                      : !set_name(job, phrase("%s", job->path + common), error))
             return false;
     return true;
 }
@@ -250,10 +244,9 @@ static bool add_line(struct batch_jobs *jobs, struct batch_job job, sl_error *er
         return true;
     job.hash = XXH3_64bits(job.request, job.bytes);
 
-    char place[sizeof(sl_error) / 2];
-    snprintf(place, sizeof place, "%.400s, line %zu", job.path, job.line);
+    struct phrase place = phrase("%.400s, line %zu", job.path, job.line);
     sl_error problem;
-    job.id = sl_batch_line_id(job.request, job.bytes, place, &problem);
+    job.id = sl_batch_line_id(job.request, job.bytes, place.text, &problem);
     json_object *id = batch_parse_json(job.id);
     const char *name = json_object_get_string(id);
     job.seed_salt = name ? XXH32(name, strlen(name), 0) : (uint32_t)job.line;

@@ -50,15 +50,9 @@ static void write_text(struct json_writer *json, const char *key, const char *te
     free(utf8);
 }
 
-struct hash_text {
-    char text[17];
-};
-
-static struct hash_text hash_text(uint64_t hash)
+static struct phrase hash_text(uint64_t hash)
 {
-    struct hash_text out;
-    snprintf(out.text, sizeof out.text, "%016" PRIx64, hash);
-    return out;
+    return phrase("%016" PRIx64, hash);
 }
 
 /* Writes null for a flag that was not given, and so still has the value `unset`. */

@@ -21,8 +21,7 @@ bool records_open(struct records *records, const struct arguments *arguments, co
 void records_close(struct records *records);
 
 /* Finds out whether a job is finished. The job is renamed if its name has the results of another input.
- * Without
- * --force, it fails if the results came from other settings. */
+ * Without --force, it fails if the results came from other settings. */
 bool records_find(struct records *records, struct batch_job *job, bool *finished, sl_error *error);
 
 bool records_save(struct records *records, const struct batch_job *job, const sl_reply *reply,

@@ -210,9 +210,8 @@ static bool settings_print(const struct chat *chat, sl_error *error)
             "  seed                %" PRIu64 "\n",
             request.temperature, request.top_k, request.top_p, request.min_p, request.repetition_penalty,
             request.presence_penalty, request.frequency_penalty, request.seed);
-    char limit[16];
-    snprintf(limit, sizeof limit, "%" PRIu32, request.max_tokens);
-    print_setting("max-tokens", request.max_tokens ? limit : "(no limit)");
+    print_setting("max-tokens",
+                  request.max_tokens ? phrase("%" PRIu32, request.max_tokens).text : "(no limit)");
     print_setting("stop", request.stop_count ? request.stop[0] : "(none)");
     for (size_t i = 1; i < request.stop_count; i++)
         print_setting("stop", request.stop[i]);

@@ -13,7 +13,7 @@
 #include <sys/utsname.h>
 #include <xxhash.h>
 
-enum { BENCH_VERSION = 1, PROMPT_COUNT = 3 };
+enum { BENCH_VERSION = 1, PROMPT_COUNT = 3, LONGEST_LABEL = 127 };
 
 static const struct bench_prompt {
     const char *name, *text;
@@ -196,20 +196,16 @@ static bool check_identical(const struct bench_state *bench, sl_error *error)
 /* The report. It is meant to be shared, so it names no folder, user or host. */
 
 /* Text that needs no escaping in a Markdown table. */
-struct report_label {
-    char text[128];
-};
-
-static struct report_label make_label(const char *text, size_t length)
+static struct phrase make_label(const char *text, size_t length)
 {
-    struct report_label label = {0};
-    for (size_t i = 0; i < length && i + 1 < sizeof label.text; i++)
-        label.text[i] =
-            (char)(isalnum((unsigned char)text[i]) || strchr(" ._:+-@()", text[i]) ? text[i] : '?');
+    struct phrase label = phrase("%.*s", (int)MIN(length, LONGEST_LABEL), text);
+    for (char *c = label.text; *c; c++)
+        if (!isalnum((unsigned char)*c) && !strchr(" ._:+-@()", *c))
+            *c = '?';
     return label;
 }
 
-static struct report_label model_label(const char *name)
+static struct phrase model_label(const char *name)
 {
     size_t end = strlen(name);
     while (end && name[end - 1] == '/')
@@ -220,23 +216,18 @@ static struct report_label model_label(const char *name)
     return make_label(name + start, end - start);
 }
 
-static struct report_label cpu_label(void)
+static struct phrase cpu_label(void)
 {
-    struct utsname system;
-    const char *machine = uname(&system) == 0 ? system.machine : "unknown";
-    struct report_label label = make_label(machine, strlen(machine));
+    char line[256], name[sizeof line] = "";
     FILE *file = fopen("/proc/cpuinfo", "re");
-    if (!file)
-        return label;
-    char line[256], name[sizeof line];
-    while (fgets(line, sizeof line, file)) {
-        if (sscanf(line, "model name : %255[^\n]", name) == 1) {
-            label = make_label(name, strlen(name));
-            break;
-        }
-    }
-    fclose(file);
-    return label;
+    while (file && !*name && fgets(line, sizeof line, file))
+        sscanf(line, "model name : %255[^\n]", name);
+    if (file)
+        fclose(file);
+    struct utsname system;
+    if (!*name)
+        snprintf(name, sizeof name, "%s", uname(&system) == 0 ? system.machine : "unknown");
+    return make_label(name, strlen(name));
 }
 
 static void print_machine(const struct bench_state *bench)

@@ -32,8 +32,6 @@ static bool launch_check(const struct arguments *arguments, sl_error *error)
 /* The caller frees *body. */
 static bool get_models(const struct agent_server *server, char **body, long *status, sl_error *error)
 {
-    char url[sizeof server->url + 16];
-    snprintf(url, sizeof url, "%s/v1/models", server->url);
     size_t length;
     CURL *curl = curl_easy_init();
     FILE *stream = curl ? open_memstream(body, &length) : NULL;
@@ -41,7 +39,7 @@ static bool get_models(const struct agent_server *server, char **body, long *sta
         curl_easy_cleanup(curl);
         return FAIL_MEMORY(error);
     }
-    curl_easy_setopt(curl, CURLOPT_URL, url);
+    curl_easy_setopt(curl, CURLOPT_URL, phrase("%s/v1/models", server->url).text);
     curl_easy_setopt(curl, CURLOPT_PROXY, "");
     curl_easy_setopt(curl, CURLOPT_TIMEOUT, 10L);
     curl_easy_setopt(curl, CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
@@ -183,13 +181,6 @@ enum {
     DEFAULT_RESULT_LIMIT = 25000, /* of a file that it reads, or an MCP tool's result */
 };
 
-static struct phrase number_text(long value)
-{
-    struct phrase out;
-    snprintf(out.text, sizeof out.text, "%ld", value);
-    return out;
-}
-
 static void print_claude_settings(const struct environment_variable *environment)
 {
     struct json_writer json = {.stream = stdout};
@@ -212,9 +203,9 @@ static bool run_claude(const struct arguments *arguments, struct console *consol
      * real one. */
     long quarter = server.window / 4, output = MIN(quarter, DEFAULT_OUTPUT_LIMIT);
     long reserve = COMPACTION_MARGIN + MIN(output, MAX_OUTPUT_RESERVED);
-    struct phrase window = number_text(server.window + reserve - MIN(reserve, quarter));
-    struct phrase output_limit = number_text(output),
-                  result_limit = number_text(MIN(quarter, DEFAULT_RESULT_LIMIT));
+    struct phrase window = phrase("%ld", server.window + reserve - MIN(reserve, quarter));
+    struct phrase output_limit = phrase("%ld", output),
+                  result_limit = phrase("%ld", MIN(quarter, DEFAULT_RESULT_LIMIT));
     const struct environment_variable environment[] = {
         {"ANTHROPIC_BASE_URL", server.url},
         {"ANTHROPIC_AUTH_TOKEN", server.key},
@@ -277,8 +268,6 @@ static bool run_codex(const struct arguments *arguments, struct console *console
         return false;
     /* The settings are lines of TOML, whose strings are escaped as in JSON. By default Codex compacts at nine
      * tenths of the window, which in a small one leaves no room to write the summary. */
-    char url[sizeof server.url + sizeof "/v1"];
-    snprintf(url, sizeof url, "%s/v1", server.url);
     struct json_writer toml = {0};
     json_print(&toml,
                "model = %s\n"
@@ -289,7 +278,8 @@ static bool run_codex(const struct arguments *arguments, struct console *console
                "model_providers.sluice.base_url = %s\n"
                "model_providers.sluice.wire_api = 'responses'\n"
                "model_providers.sluice.env_key = 'SLUICE_API_KEY'",
-               server.model, (size_t)server.window, (size_t)(server.window - server.window / 4), url);
+               server.model, (size_t)server.window, (size_t)(server.window - server.window / 4),
+               phrase("%s/v1", server.url).text);
     const struct environment_variable environment[] = {{"SLUICE_API_KEY", server.key}, {0}};
     struct text_list words = {0};
     bool ok = (!toml.failed || FAIL_MEMORY(error)) && ARRAY_PUSH(&words, "codex", error);

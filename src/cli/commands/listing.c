@@ -65,14 +65,10 @@ struct model_table {
     sl_error error; /* set if memory ran out */
 };
 
-static struct size_text count_format(uint64_t count)
+static struct phrase count_format(uint64_t count)
 {
-    struct size_text out;
-    if (count >= 999500000)
-        snprintf(out.text, sizeof out.text, "%.1fB", (double)count / 1e9);
-    else
-        snprintf(out.text, sizeof out.text, "%.*fM", count < 10000000 ? 1 : 0, (double)count / 1e6);
-    return out;
+    return count >= 999500000 ? phrase("%.1fB", (double)count / 1e9)
+                              : phrase("%.*fM", count < 10000000 ? 1 : 0, (double)count / 1e6);
 }
 
 static void add_row(void *context, const sl_listing *listing)

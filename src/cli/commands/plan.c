@@ -1,8 +1,7 @@
+/* sluice plan: shows where a budget would go, and predicts the speed. */
 #include "base/json/write.h"
 #include "base/ledger.h"
-#include "cli/args/command.h"
 #include "cli/models.h"
-#include "cli/term/console.h"
 #include "sluice_discovery.h"
 
 #include <inttypes.h>
@@ -80,14 +79,13 @@ static int decimals_for(double value)
 
 static void print_figure(const char *label, double typical, sl_range range, double scale, const char *unit)
 {
-    char text[64] = "unknown";
+    struct phrase figure = {"unknown"};
     int decimals = decimals_for(range.low * scale);
     if (isfinite(typical) && range.low == range.high)
-        snprintf(text, sizeof text, "%.*f%s", decimals, typical * scale, unit);
+        figure = phrase("%.*f%s", decimals, typical * scale, unit);
     else if (isfinite(typical))
-        snprintf(text, sizeof text, "%.*f to %.*f%s", decimals, range.low * scale, decimals,
-                 range.high * scale, unit);
-    printf("  %-12s %19s  ", label, text);
+        figure = phrase("%.*f to %.*f%s", decimals, range.low * scale, decimals, range.high * scale, unit);
+    printf("  %-12s %19s  ", label, figure.text);
 }
 
 static void print_prediction(const struct plan_report *report)

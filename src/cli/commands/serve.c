@@ -194,10 +194,6 @@ const struct command serve_command = {
 
 extern char **environ; /* NOLINT(readability-redundant-declaration): only glibc declares it */
 
-struct web_address {
-    char text[320];
-};
-
 /* Returns NULL where there is no display, since xdg-open would then start a text browser on this terminal. */
 static const char *find_browser(void)
 {
@@ -233,18 +229,14 @@ static bool start_browser(const char *browser, const char *target)
 }
 
 /* Browsers refuse wildcard addresses, so those become localhost. */
-static struct web_address page_address(const char *url)
+static struct phrase page_address(const char *url)
 {
-    struct web_address page;
-    if (strstr(url, "//0.0.0.0:") || strstr(url, "//[::]:"))
-        snprintf(page.text, sizeof page.text, "http://localhost%s/", strrchr(url, ':'));
-    else
-        snprintf(page.text, sizeof page.text, "%s/", url);
-    return page;
+    bool wildcard = strstr(url, "//0.0.0.0:") || strstr(url, "//[::]:");
+    return wildcard ? phrase("http://localhost%s/", strrchr(url, ':')) : phrase("%s/", url);
 }
 
 /* `file` leads to the page with its token, or is NULL. */
-static void show_page(const struct arguments *arguments, struct web_address page, const char *file)
+static void show_page(const struct arguments *arguments, struct phrase page, const char *file)
 {
     const char *browser = arguments->no_open ? NULL : find_browser();
     if (browser && start_browser(browser, file ? file : page.text))
@@ -278,9 +270,8 @@ static bool make_token(struct own_page *own, sl_error *error)
 /* Each port has its own redirecting file, in the user's cache folder. The caller frees the path. */
 static char *redirect_path(const char *server_url, sl_error *error)
 {
-    char name[32];
-    snprintf(name, sizeof name, "web/%s.html", strrchr(server_url, ':') + 1);
-    return output_user_path("XDG_CACHE_HOME", ".cache", name, error);
+    struct phrase name = phrase("web/%s.html", strrchr(server_url, ':') + 1);
+    return output_user_path("XDG_CACHE_HOME", ".cache", name.text, error);
 }
 
 static bool write_redirect(const char *path, const char *link, sl_error *error)
@@ -304,23 +295,22 @@ static bool write_redirect(const char *path, const char *link, sl_error *error)
 static void show_own_page(void *context, const char *url)
 {
     struct own_page *own = context;
-    struct web_address page = page_address(url);
+    struct phrase page = page_address(url);
     if (!*own->token) {
         show_page(own->arguments, page, NULL);
         return;
     }
-    char link[sizeof page + sizeof "#token=" + sizeof own->token];
-    snprintf(link, sizeof link, "%s#token=%s", page.text, own->token);
+    struct phrase link = phrase("%s#token=%s", page.text, own->token);
     sl_error error;
     own->file = redirect_path(url, &error);
-    bool written = own->file && write_redirect(own->file, link, &error);
+    bool written = own->file && write_redirect(own->file, link.text, &error);
     if (!written)
         fprintf(stderr, "sluice: the browser cannot be handed the page's token: %s\n", error.message);
     show_page(own->arguments, page, written ? own->file : NULL);
     /* A browser in a sandbox or on another machine cannot read the file, so the link is printed too. It is
      * printed only to a terminal, since anything else may be a log. */
     if (isatty(STDERR_FILENO))
-        fprintf(stderr, "sluice: the address with its token is %s\n", link);
+        fprintf(stderr, "sluice: the address with its token is %s\n", link.text);
 }
 
 /* A server that has a key needs no token, since the page asks for the key. */
@@ -340,24 +330,14 @@ static bool serve_page(const struct arguments *given, struct console *console, s
     return ok;
 }
 
-static struct web_address server_address(const sl_server_options *options)
-{
-    const char *host = options->host ? options->host : "127.0.0.1";
-    struct web_address server;
-    snprintf(server.text, sizeof server.text, strchr(host, ':') ? "http://[%s]:%u" : "http://%s:%u", host,
-             options->port);
-    return server;
-}
-
 /* Whether the server there is Sluice. Another program would hardly have a file of this name and type. */
 static bool serves_page(const char *url)
 {
-    char file[sizeof(struct web_address) + 32], *type = NULL;
-    snprintf(file, sizeof file, "%s/web/sluice.svg", url);
+    char *type = NULL;
     CURL *curl = curl_easy_init();
     if (!curl)
         return false;
-    curl_easy_setopt(curl, CURLOPT_URL, file);
+    curl_easy_setopt(curl, CURLOPT_URL, phrase("%s/web/sluice.svg", url).text);
     curl_easy_setopt(curl, CURLOPT_NOBODY, 1L);
     curl_easy_setopt(curl, CURLOPT_NOPROXY, "*");
     curl_easy_setopt(curl, CURLOPT_TIMEOUT, 3L);
@@ -370,7 +350,9 @@ static bool serves_page(const char *url)
 
 static bool web(const struct arguments *arguments, struct console *console, sl_error *error)
 {
-    struct web_address running = server_address(&arguments->server);
+    const char *host = arguments->server.host ? arguments->server.host : "127.0.0.1";
+    struct phrase running =
+        phrase(strchr(host, ':') ? "http://[%s]:%u" : "http://%s:%u", host, arguments->server.port);
     if (!arguments->server.port || !serves_page(running.text))
         return serve_page(arguments, console, error);
     if (arguments->model)

@@ -36,6 +36,16 @@ bool console_interrupted(void)
     return interrupted;
 }
 
+struct phrase phrase(const char *format, ...)
+{
+    struct phrase out;
+    va_list values;
+    va_start(values, format);
+    vsnprintf(out.text, sizeof out.text, format, values);
+    va_end(values);
+    return out;
+}
+
 /* Untrusted text */
 
 /* Consumes one character and returns its code point. At invalid UTF-8, consumes one byte and returns -1. */
@@ -127,19 +137,15 @@ static const char *const verbs[] = {[SL_STAGE_DOWNLOAD] = "downloading",
                                     [SL_STAGE_PREFILL] = "reading the prompt",
                                     [SL_STAGE_PACK] = "packing"};
 
-struct time_left console_time_left(double seconds)
+struct phrase console_time_left(double seconds)
 {
-    struct time_left out = {""};
     if (!isfinite(seconds))
-        return out;
-    double minutes = round(seconds / 60);
+        return (struct phrase){""};
     if (seconds < 90)
-        snprintf(out.text, sizeof out.text, ", %.0f s left", fmax(ceil(seconds), 1));
-    else if (minutes < 90)
-        snprintf(out.text, sizeof out.text, ", %.0f min left", minutes);
-    else
-        snprintf(out.text, sizeof out.text, ", %.0f h %.0f min left", floor(minutes / 60), fmod(minutes, 60));
-    return out;
+        return phrase(", %.0f s left", fmax(ceil(seconds), 1));
+    double minutes = round(seconds / 60);
+    return minutes < 90 ? phrase(", %.0f min left", minutes)
+                        : phrase(", %.0f h %.0f min left", floor(minutes / 60), fmod(minutes, 60));
 }
 
 bool console_bar_is_due(const struct console *console)
@@ -178,18 +184,15 @@ static double seconds_left(struct console *console, const sl_progress *progress)
 
 static void draw_progress(struct console *console, const sl_progress *progress, double left)
 {
-    char amount[64], detail[200];
+    struct phrase amount = phrase("%s", size_format(progress->done).text);
     if (progress->stage == SL_STAGE_PREFILL)
-        snprintf(amount, sizeof amount, "%" PRIu64 " of %" PRIu64 " tokens", progress->done, progress->total);
+        amount = phrase("%" PRIu64 " of %" PRIu64 " tokens", progress->done, progress->total);
     else if (progress->total)
-        snprintf(amount, sizeof amount, "%s of %s", size_format(progress->done).text,
-                 size_format(progress->total).text);
-    else
-        snprintf(amount, sizeof amount, "%s", size_format(progress->done).text);
-    snprintf(detail, sizeof detail, "%s%s %s", amount, console_time_left(left).text,
-             progress->item ? progress->item : "");
+        amount = phrase("%s of %s", amount.text, size_format(progress->total).text);
+    struct phrase detail =
+        phrase("%s%s %s", amount.text, console_time_left(left).text, progress->item ? progress->item : "");
     console_draw_bar(console, verbs[progress->stage],
-                     progress->total ? (double)progress->done / (double)progress->total : 0, detail);
+                     progress->total ? (double)progress->done / (double)progress->total : 0, detail.text);
 }
 
 static bool on_progress(void *context, const sl_progress *progress)
@@ -261,12 +264,9 @@ void console_open(struct console *console)
     signal(SIGXFSZ, SIG_IGN);
     catch_interrupt(SA_RESETHAND);
     *console = (struct console){
-        .observer = SL_OBSERVER_INIT,
+        .observer = {sizeof(sl_observer), console, on_progress, on_notice},
         .draws_bars = supports_escapes(STDERR_FILENO),
     };
-    console->observer.context = console;
-    console->observer.progress = on_progress;
-    console->observer.notice = on_notice;
 }
 
 void console_close(struct console *console)

@@ -8,6 +8,13 @@
 
 #include <stdio.h>
 
+/* A formatted text, cut at the length of a message. It is returned by value, so that `phrase(...).text` can
+ * be an argument. */
+struct phrase {
+    char text[sizeof(sl_error)];
+};
+__attribute__((format(printf, 1, 2))) struct phrase phrase(const char *format, ...);
+
 struct console {
     sl_observer observer; /* for the library; draws the bars, and cancels after Ctrl-C */
     bool draws_bars, bar_visible;
@@ -54,10 +61,7 @@ void console_draw_bar(struct console *console, const char *verb, double fraction
 void console_clear_bar(struct console *console);
 
 /* Such as ", 12 min left". It is empty unless the number is finite. */
-struct time_left {
-    char text[48];
-};
-struct time_left console_time_left(double seconds);
+struct phrase console_time_left(double seconds);
 
 /* Shows one reply as it streams: the answer on stdout, and the reasoning on stderr, dimmed or else marked. */
 struct reply_view {

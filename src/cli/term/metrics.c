@@ -1,6 +1,7 @@
 #include "cli/term/metrics.h"
 
 #include "base/ledger.h"
+#include "cli/term/console.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -158,37 +159,25 @@ void metrics_print_summary(const struct metrics *metrics, const sl_request *samp
 
 /* JSON */
 
-struct json_key {
-    char text[48];
-};
-
-static struct json_key stage_key(const struct stage_metrics *stage, const char *name)
-{
-    struct json_key key;
-    snprintf(key.text, sizeof key.text, "%s_%s", stage->name, name);
-    return key;
-}
-
 static void write_stage_fields(struct json_writer *json, const sl_result *result, const sl_ceilings *ceilings,
                                sl_stage which)
 {
     struct stage_metrics stage = metrics_stage(result, ceilings, which);
-    json_field_count(json, stage_key(&stage, "bytes_read").text, stage.bytes_read);
-    json_field_count(json, stage_key(&stage, "memory_bytes").text, stage.work.memory_bytes);
-    json_field_count(json, stage_key(&stage, "link_bytes").text, stage.work.link_bytes);
-    json_field_count(json, stage_key(&stage, "integer_multiply_adds").text, stage.work.integer_multiply_adds);
-    json_field_count(json, stage_key(&stage, "float_multiply_adds").text, stage.work.float_multiply_adds);
-    json_field_number(json, stage_key(&stage, "bytes_read_per_token").text,
+    const char *name = stage.name;
+    json_field_count(json, phrase("%s_bytes_read", name).text, stage.bytes_read);
+    json_field_count(json, phrase("%s_memory_bytes", name).text, stage.work.memory_bytes);
+    json_field_count(json, phrase("%s_link_bytes", name).text, stage.work.link_bytes);
+    json_field_count(json, phrase("%s_integer_multiply_adds", name).text, stage.work.integer_multiply_adds);
+    json_field_count(json, phrase("%s_float_multiply_adds", name).text, stage.work.float_multiply_adds);
+    json_field_number(json, phrase("%s_bytes_read_per_token", name).text,
                       ratio(stage.bytes_read, (double)stage.tokens));
-    json_field_number(json, stage_key(&stage, "disk_bytes_s").text,
+    json_field_number(json, phrase("%s_disk_bytes_s", name).text,
                       stage.tokens ? ratio(stage.bytes_read, stage.seconds) : NAN);
-    json_field_text(json, stage_key(&stage, "limit").text, stage.limit);
-    json_field_number(json, stage_key(&stage, "limit_share").text, stage.share);
-    for (sl_limit limit = SL_LIMIT_DISK; limit <= SL_LIMIT_LINK; limit++) {
-        struct json_key key;
-        snprintf(key.text, sizeof key.text, "%s_%s_share", stage.name, limits[limit]);
-        json_field_number(json, key.text, ceilings ? sl_share(ceilings, result, which, limit) : NAN);
-    }
+    json_field_text(json, phrase("%s_limit", name).text, stage.limit);
+    json_field_number(json, phrase("%s_limit_share", name).text, stage.share);
+    for (sl_limit limit = SL_LIMIT_DISK; limit <= SL_LIMIT_LINK; limit++)
+        json_field_number(json, phrase("%s_%s_share", name, limits[limit]).text,
+                          ceilings ? sl_share(ceilings, result, which, limit) : NAN);
 }
 
 static void write_tokens(struct json_writer *json, const char *key, const sl_token *tokens, size_t count)

@@ -57,7 +57,20 @@ static bool fail_read(const char *path, sl_error *error)
                 input_name(path), strerror(errno));
 }
 
-/* Reads to the end, or to one byte past the limit. */
+static bool check_length(const char *path, size_t limit, const struct string *input, sl_error *error)
+{
+    if (input->count <= limit)
+        return true;
+    if (limit < LIMIT)
+        return FAIL(error, SL_ERROR_BUDGET,
+                    "%s has more than the %s that the budget has room to tokenize; give a part of it, or "
+                    "raise the budget",
+                    input_name(path), size_format(limit).text);
+    return FAIL(error, SL_ERROR_ARGUMENT, "%s is longer than %d MiB; give a part of it", input_name(path),
+                LIMIT_MIB);
+}
+
+/* Reads to the end, or fails at one byte past the limit. */
 static bool drain(int fd, const char *path, size_t limit, struct string *out, sl_error *error)
 {
     while (out->count <= limit) {
@@ -75,20 +88,7 @@ static bool drain(int fd, const char *path, size_t limit, struct string *out, sl
             return fail_read(path, error);
     }
     out->items[out->count] = '\0';
-    return true;
-}
-
-static bool check_length(const char *path, size_t limit, const struct string *input, sl_error *error)
-{
-    if (input->count <= limit)
-        return true;
-    if (limit < LIMIT)
-        return FAIL(error, SL_ERROR_BUDGET,
-                    "%s has more than the %s that the budget has room to tokenize; give a part of it, or "
-                    "raise the budget",
-                    input_name(path), size_format(limit).text);
-    return FAIL(error, SL_ERROR_ARGUMENT, "%s is longer than %d MiB; give a part of it", input_name(path),
-                LIMIT_MIB);
+    return check_length(path, limit, out, error);
 }
 
 bool input_decode(const char *path, const char *encoding, struct string *text, sl_error *error)
@@ -101,35 +101,31 @@ bool input_decode(const char *path, const char *encoding, struct string *text, s
     return text->items != NULL;
 }
 
-static bool read_whole(const char *path, size_t limit, struct string *out, sl_error *error)
+bool input_read_bytes(const char *path, uint64_t budget, struct string *out, sl_error *error)
 {
+    size_t limit = limit_for(budget);
     *out = (struct string){0};
     if (input_is_stdin(path))
-        return drain(STDIN_FILENO, path, limit, out, error) && check_length(path, limit, out, error);
+        return drain(STDIN_FILENO, path, limit, out, error);
     int fd = open(path, O_RDONLY | O_CLOEXEC);
     if (fd < 0)
         return fail_read(path, error);
     disk_limit_caching(fd);
-    bool ok = drain(fd, path, limit, out, error) && check_length(path, limit, out, error);
+    bool ok = drain(fd, path, limit, out, error);
     disk_drop_pages(fd, 0, 0);
     close(fd);
     return ok;
 }
 
-bool input_read_bytes(const char *path, struct string *out, sl_error *error)
-{
-    return read_whole(path, LIMIT, out, error);
-}
-
 bool input_read_text(const char *path, const char *encoding, struct string *out, sl_error *error)
 {
-    return read_whole(path, LIMIT, out, error) && input_decode(path, encoding, out, error);
+    return input_read_bytes(path, 0, out, error) && input_decode(path, encoding, out, error);
 }
 
 bool input_read_prompt(const char *path, const struct arguments *arguments, struct string *out,
                        sl_error *error)
 {
-    return read_whole(path, limit_for(arguments->engine.budget), out, error) &&
+    return input_read_bytes(path, arguments->engine.budget, out, error) &&
            input_decode(path, arguments->encoding, out, error);
 }
 

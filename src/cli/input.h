@@ -12,7 +12,8 @@
 /* Reading a text file holds up to this many times its size, for the raw bytes and the decoded text. */
 enum { READING_COPIES = 4 };
 
-bool input_read_bytes(const char *path, struct string *out, sl_error *error);
+/* A budget that is not zero limits the length, as for input_read_prompt. */
+bool input_read_bytes(const char *path, uint64_t budget, struct string *out, sl_error *error);
 
 /* Reads text, and decodes it to UTF-8 as sl_text_decode_as does. The encoding may be NULL. */
 bool input_read_text(const char *path, const char *encoding, struct string *out, sl_error *error);

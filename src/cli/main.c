@@ -28,12 +28,24 @@ const struct command *command_find(const char *name, sl_error *error)
     return NULL;
 }
 
-static enum exit_status run_command(const struct command *command, char *const *words,
-                                    struct console *console, sl_error *error)
+static enum exit_status dispatch(char *const *words, struct console *console, sl_error *error)
 {
+    if (!words[0]) {
+        error_set(error, SL_ERROR_ARGUMENT, "no command was given; see 'sluice --help'");
+        return STATUS_USAGE;
+    }
+    if (text_equals(words[0], "--version")) {
+        printf("sluice %s\n", sl_version());
+        return STATUS_DONE;
+    }
+    bool wants_help = text_equals(words[0], "--help") || text_equals(words[0], "-h");
+    const struct command *command = wants_help ? &help_command : command_find(words[0], error);
+    if (!command)
+        return STATUS_USAGE;
+
     struct arguments arguments;
     enum exit_status status = STATUS_DONE;
-    if (!arguments_parse(command, words, &arguments, error)) {
+    if (!arguments_parse(command, words + 1, &arguments, error)) {
         status = STATUS_USAGE;
     } else if (arguments.help) {
         help_describe(command);
@@ -43,22 +55,6 @@ static enum exit_status run_command(const struct command *command, char *const *
     }
     arguments_free(&arguments);
     return status;
-}
-
-static enum exit_status dispatch(char *const *words, struct console *console, sl_error *error)
-{
-    if (!words[0]) {
-        error_set(error, SL_ERROR_ARGUMENT, "no command was given; see 'sluice --help'");
-        return STATUS_USAGE;
-    }
-    if (strcmp(words[0], "--help") == 0 || strcmp(words[0], "-h") == 0)
-        return run_command(&help_command, words + 1, console, error);
-    if (strcmp(words[0], "--version") == 0) {
-        printf("sluice %s\n", sl_version());
-        return STATUS_DONE;
-    }
-    const struct command *command = command_find(words[0], error);
-    return command ? run_command(command, words + 1, console, error) : STATUS_USAGE;
 }
 
 int main(int argc, char **argv)

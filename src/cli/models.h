@@ -8,13 +8,12 @@ struct models {
     sl_engine_options options; /* the command line's, with the drafter in them */
 };
 
-/* Call models_close even after a failure. */
-bool models_open(struct models *models, const struct arguments *arguments, struct console *console,
-                 sl_error *error);
+/* sl_model_open, or sl_model_peek for a model that will not run. */
+typedef sl_model *model_opener(const char *name, const sl_observer *observer, sl_error *error);
 
-/* Like models_open, for a model that will not run. If it is on the hub, its weights are not downloaded. */
-bool models_peek(struct models *models, const struct arguments *arguments, struct console *console,
-                 sl_error *error);
+/* Call models_close even after a failure. */
+bool models_open(struct models *models, model_opener *open, const struct arguments *arguments,
+                 struct console *console, sl_error *error);
 void models_close(struct models *models);
 
 /* Call it when a model fails to open or download. If Ctrl-C was the cause, it says how to resume. Returns

@@ -216,15 +216,6 @@ static bool parse_flag(const struct command *command, const char *word, char *co
     return set_flag(flag, value, out, error);
 }
 
-static bool parse_operand(const struct command *command, const char *word, struct arguments *out,
-                          sl_error *error)
-{
-    if (command->forwards_rest)
-        return FAIL_USAGE(error, "'%s' is not a flag of sluice %s; put what is for the client after --", word,
-                          command->name);
-    return ARRAY_PUSH(&out->files, word, error);
-}
-
 /* Removes and returns the first item, or NULL. */
 static const char *take_first(struct text_list *list)
 {
@@ -310,8 +301,11 @@ bool arguments_parse(const struct command *command, char *const *words, struct a
         bool is_flag = !flags_ended && word[0] == '-' && word[1];
         if (is_flag && strcmp(word, "--") == 0)
             flags_ended = true;
+        else if (!is_flag && command->forwards_rest)
+            return FAIL_USAGE(error, "'%s' is not a flag of sluice %s; put what is for the client after --",
+                              word, command->name);
         else if (is_flag ? !parse_flag(command, word, &words, out, error)
-                         : !parse_operand(command, word, out, error))
+                         : !ARRAY_PUSH(&out->files, word, error))
             return false;
     }
     out->rest = (const char *const *)words;

@@ -230,7 +230,7 @@ static sl_plan *make_plan(const struct models *models, sl_error *error)
 static bool open_model(struct batch_run *batch, sl_error *error)
 {
     const struct models *models = &batch->models;
-    if (!models_open(&batch->models, batch->arguments, batch->console, error))
+    if (!models_open(&batch->models, sl_model_open, batch->arguments, batch->console, error))
         return false;
     batch->plan = make_plan(models, error);
     /* A session needs a little more than the plan, so only the session's refusal names a budget that works.

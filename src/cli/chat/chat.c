@@ -485,7 +485,8 @@ static bool run(const struct arguments *arguments, struct console *console, sl_e
 {
     struct chat chat = {.arguments = arguments, .console = console, .settings = *arguments};
     if (dialogue_set_system(&chat.dialogue, arguments->request.system, error) &&
-        models_open(&chat.models, arguments, console, error) && check_template(chat.models.model, error))
+        models_open(&chat.models, sl_model_open, arguments, console, error) &&
+        check_template(chat.models.model, error))
         chat.session = sl_session_open(chat.models.model, &chat.models.options, NULL, error);
     console_clear_bar(console);
     if (chat.session)

@@ -38,15 +38,10 @@ struct bench_effort {
 
 static const struct bench_effort full = {128, 60, 3}, quick = {16, 5, 0.6};
 
-/* A hash of each token's logits. */
-struct logit_hashes ARRAY_OF(uint64_t);
-
+/* One prompt's run on one engine. */
 struct bench_run {
-    const char *name;
     struct metrics metrics;
-    struct logit_hashes hashes;
-    struct metrics plain; /* the same prompt without speculation; zeroed if nothing was drafted */
-    bool identical;       /* in tokens and in logits, as far as both went */
+    struct logit_hashes ARRAY_OF(uint64_t) hashes; /* one for each token */
 };
 
 struct bench_state {
@@ -55,12 +50,11 @@ struct bench_state {
     struct bench_effort effort;
     struct string file;
     struct models models;
-    sl_engine *engine;
     bool raw;
     double load_seconds, first_token_at;
-    struct bench_run runs[PROMPT_COUNT];
+    /* `plain` has the same prompts without speculation, and is zeroed if nothing was drafted. */
+    struct bench_run runs[PROMPT_COUNT], plain[PROMPT_COUNT], *current;
     size_t run_count;
-    struct logit_hashes latest;
     sl_ceilings *ceilings;
 };
 
@@ -76,7 +70,7 @@ static bool check(const struct arguments *arguments, sl_error *error)
 static bool on_logits(void *context, const float *logits, size_t count)
 {
     struct bench_state *bench = context;
-    return ARRAY_PUSH(&bench->latest, XXH3_64bits(logits, count * sizeof *logits), &(sl_error){0});
+    return ARRAY_PUSH(&bench->current->hashes, XXH3_64bits(logits, count * sizeof *logits), &(sl_error){0});
 }
 
 /* The time is checked only between passes, since cancelling a pass would count its time but not its tokens.
@@ -94,11 +88,16 @@ static bool is_baseline(const struct bench_state *bench)
     return text_equals(bench->arguments->engine.mode, "baseline");
 }
 
-static const sl_result *generate(struct bench_state *bench, const char *text, size_t length, sl_error *error)
+static const char *prompt_name(const struct bench_state *bench, size_t index)
+{
+    return bench->arguments->prompt_file ? "file" : prompts[index].name;
+}
+
+static const sl_result *generate(struct bench_state *bench, sl_engine *engine, size_t index, sl_error *error)
 {
     sl_request request = SL_REQUEST_INIT;
-    request.prompt = text;
-    request.prompt_length = length;
+    request.prompt = bench->arguments->prompt_file ? bench->file.items : prompts[index].text;
+    request.prompt_length = strlen(request.prompt);
     request.raw = bench->raw;
     request.max_tokens = bench->effort.tokens;
     request.temperature = 0;
@@ -106,90 +105,79 @@ static const sl_result *generate(struct bench_state *bench, const char *text, si
     /* With nothing to compare them to, the logits may stay on a GPU. */
     request.on_logits = is_baseline(bench) ? NULL : on_logits;
     request.on_pass = has_time_left;
-    bench->latest.count = 0;
+    bench->current->hashes.count = 0;
     bench->first_token_at = 0;
-    const sl_result *result = sl_generate(bench->engine, &request, error);
+    const sl_result *result = sl_generate(engine, &request, error);
     if (!result && error->status == SL_ERROR_TEMPLATE && !bench->raw) {
         console_notice(bench->console, "the model has no chat template that works; the prompts are raw");
         request.raw = bench->raw = true;
-        result = sl_generate(bench->engine, &request, error);
+        result = sl_generate(engine, &request, error);
     }
     return result && (!console_interrupted() || FAIL_CANCELLED(error)) ? result : NULL;
 }
 
-static bool run_prompt(struct bench_state *bench, size_t index, struct metrics *metrics, sl_error *error)
+/* Runs each prompt, and closes the engine, which is NULL if it did not open. */
+static bool run_prompts(struct bench_state *bench, sl_engine *engine, struct bench_run *runs, sl_error *error)
 {
-    const char *text = bench->arguments->prompt_file ? bench->file.items : prompts[index].text;
-    size_t length = bench->arguments->prompt_file ? bench->file.count : strlen(text);
-    if (bench->arguments->warm_up && !generate(bench, text, length, error))
-        return false;
-    const sl_result *result = generate(bench, text, length, error);
-    metrics->load_seconds = bench->load_seconds;
-    return result && metrics_copy_result(metrics, result, error);
-}
-
-static bool run_prompts(struct bench_state *bench, sl_error *error)
-{
-    const struct arguments *arguments = bench->arguments;
-    if (arguments->prompt_file && !input_read_prompt(arguments->prompt_file, arguments, &bench->file, error))
-        return false;
-    double start = os_seconds();
-    if (models_open(&bench->models, arguments, bench->console, error))
-        bench->engine = sl_engine_open(bench->models.model, &bench->models.options, error);
-    bench->load_seconds = os_seconds() - start;
-
-    bool ok = bench->engine != NULL;
-    bench->run_count = arguments->prompt_file ? 1 : PROMPT_COUNT;
+    bool ok = engine != NULL;
     for (size_t i = 0; ok && i < bench->run_count; i++) {
-        bench->runs[i].name = arguments->prompt_file ? "file" : prompts[i].name;
-        ok = run_prompt(bench, i, &bench->runs[i].metrics, error);
-        bench->runs[i].hashes = bench->latest;
-        bench->latest = (struct logit_hashes){0};
+        bench->current = &runs[i];
+        runs[i].metrics.load_seconds = bench->load_seconds;
+        ok = !bench->arguments->warm_up || generate(bench, engine, i, error);
+        const sl_result *result = ok ? generate(bench, engine, i, error) : NULL;
+        ok = result && metrics_copy_result(&runs[i].metrics, result, error);
     }
-    sl_engine_close(bench->engine);
+    sl_engine_close(engine);
     return ok;
 }
 
-static bool are_identical(const struct bench_run *run, const struct logit_hashes *plain)
+static bool run_model(struct bench_state *bench, sl_error *error)
 {
-    const sl_result *a = &run->metrics.result, *b = &run->plain.result;
-    size_t count = MIN(run->hashes.count, plain->count);
-    bool cut_short = a->finish == SL_FINISH_CANCELLED || b->finish == SL_FINISH_CANCELLED;
-    return (cut_short || a->count == b->count) &&
-           memcmp(a->tokens, b->tokens, count * sizeof *a->tokens) == 0 &&
-           memcmp(run->hashes.items, plain->items, count * sizeof *plain->items) == 0;
-}
+    const struct arguments *arguments = bench->arguments;
+    struct models *models = &bench->models;
+    if (arguments->prompt_file && !input_read_prompt(arguments->prompt_file, arguments, &bench->file, error))
+        return false;
+    double start = os_seconds();
+    if (!models_open(models, sl_model_open, arguments, bench->console, error))
+        return false;
+    sl_engine *engine = sl_engine_open(models->model, &models->options, error);
+    bench->load_seconds = os_seconds() - start;
+    bench->run_count = arguments->prompt_file ? 1 : PROMPT_COUNT;
+    if (!run_prompts(bench, engine, bench->runs, error))
+        return false;
 
-/* Repeats the prompts without speculation. They get a new engine, in which the weights have the memory that
- * the drafter took. */
-static bool run_plain_prompts(struct bench_state *bench, sl_error *error)
-{
-    bool drafted = bench->models.drafter != NULL;
+    bool drafted = models->drafter != NULL;
     for (size_t i = 0; i < bench->run_count; i++)
         drafted |= bench->runs[i].metrics.result.drafted > 0;
     if (!drafted || is_baseline(bench))
         return true;
-    sl_engine_options options = metrics_options(&bench->runs->metrics.result, &bench->models.options);
+    /* The plain runs get a new engine, in which the weights have the memory that the drafter took. */
+    sl_engine_options options = metrics_options(&bench->runs->metrics.result, &models->options);
     options.mode = "baseline";
+    return run_prompts(bench, sl_engine_open(models->model, &options, error), bench->plain, error);
+}
 
-    bench->engine = sl_engine_open(bench->models.model, &options, error);
-    bool ok = bench->engine != NULL;
-    for (size_t i = 0; ok && i < bench->run_count; i++) {
-        ok = run_prompt(bench, i, &bench->runs[i].plain, error);
-        bench->runs[i].identical = ok && are_identical(&bench->runs[i], &bench->latest);
-    }
-    sl_engine_close(bench->engine);
-    return ok;
+/* Whether a prompt gave the same tokens and logits with and without speculation, as far as both runs went. */
+static bool is_identical(const struct bench_state *bench, size_t index)
+{
+    const struct bench_run *run = &bench->runs[index], *plain = &bench->plain[index];
+    const sl_result *a = &run->metrics.result, *b = &plain->metrics.result;
+    size_t count = MIN(run->hashes.count, plain->hashes.count);
+    bool cut_short = a->finish == SL_FINISH_CANCELLED || b->finish == SL_FINISH_CANCELLED;
+    return (cut_short || a->count == b->count) &&
+           memcmp(a->tokens, b->tokens, count * sizeof *a->tokens) == 0 &&
+           memcmp(run->hashes.items, plain->hashes.items, count * sizeof *run->hashes.items) == 0;
 }
 
 static bool check_identical(const struct bench_state *bench, sl_error *error)
 {
-    for (const struct bench_run *run = bench->runs; run < bench->runs + bench->run_count; run++)
-        if (run->plain.result.count && !run->identical && run->metrics.result.accept_top_k == 1)
+    for (size_t i = 0; i < bench->run_count; i++)
+        if (bench->plain[i].metrics.result.count && !is_identical(bench, i) &&
+            bench->runs[i].metrics.result.accept_top_k == 1)
             return FAIL(error, SL_ERROR_UNSUPPORTED,
                         "speculation changed the output for the %s prompt, which is a bug; report it, and "
                         "use --mode baseline",
-                        run->name);
+                        prompt_name(bench, i));
     return true;
 }
 
@@ -250,13 +238,13 @@ static void print_machine(const struct bench_state *bench)
     printf("| Float multiply-adds | %.1f G/s | %s |\n", ceilings->float_multiply_adds / 1e9, kernel);
 }
 
-static void print_stage(const struct bench_run *run, const sl_ceilings *ceilings, sl_stage which)
+static void print_stage(const struct bench_state *bench, size_t index, sl_stage which)
 {
-    const sl_result *result = &run->metrics.result;
-    struct stage_metrics stage = metrics_stage(result, ceilings, which);
+    const sl_result *result = &bench->runs[index].metrics.result;
+    struct stage_metrics stage = metrics_stage(result, bench->ceilings, which);
     if (!stage.tokens || !stage.limit)
         return;
-    printf("| %s | %s | %zu | %.2f | %s | %.2f | ", run->name, stage.name, stage.tokens,
+    printf("| %s | %s | %zu | %.2f | %s | %.2f | ", prompt_name(bench, index), stage.name, stage.tokens,
            (double)stage.tokens / stage.seconds, size_format(stage.bytes_read / stage.tokens).text,
            (double)stage.bytes_read / stage.seconds / 1e9);
     if (which == SL_STAGE_DECODE && result->expert_uses)
@@ -264,15 +252,10 @@ static void print_stage(const struct bench_run *run, const sl_ceilings *ceilings
     printf("| %s | %.0f%% |\n", stage.limit, 100 * stage.share);
 }
 
-static double decode_rate(const sl_result *result)
+static double decode_rate(const struct bench_run *run)
 {
-    struct stage_metrics stage = metrics_stage(result, NULL, SL_STAGE_DECODE);
+    struct stage_metrics stage = metrics_stage(&run->metrics.result, NULL, SL_STAGE_DECODE);
     return stage.tokens ? (double)stage.tokens / stage.seconds : NAN;
-}
-
-static double speedup(const struct bench_run *run)
-{
-    return decode_rate(&run->metrics.result) / decode_rate(&run->plain.result);
 }
 
 static void print_speculation(const struct bench_state *bench)
@@ -282,13 +265,14 @@ static void print_speculation(const struct bench_state *bench)
         printf("\n**Lossy:** drafts were accepted from the model's top %" PRIu32 ".\n", top_k);
     const char *heading = "\n| Speculation on | Tokens a pass | Plain tok/s | Speed-up | Output |\n| --- | "
                           "---: | ---: | ---: | --- |\n";
-    for (const struct bench_run *run = bench->runs; run < bench->runs + bench->run_count; run++) {
-        if (!isfinite(speedup(run)))
+    for (size_t i = 0; i < bench->run_count; i++) {
+        double plain = decode_rate(&bench->plain[i]), speedup = decode_rate(&bench->runs[i]) / plain;
+        if (!isfinite(speedup))
             continue;
         const char *difference = top_k > 1 ? "lossy" : "DIFFERENT";
-        printf("%s| %s | %.2f | %.2f | %.2fx | %s |\n", heading, run->name,
-               metrics_tokens_per_pass(&run->metrics.result), decode_rate(&run->plain.result), speedup(run),
-               run->identical ? "identical" : difference);
+        printf("%s| %s | %.2f | %.2f | %.2fx | %s |\n", heading, prompt_name(bench, i),
+               metrics_tokens_per_pass(&bench->runs[i].metrics.result), plain, speedup,
+               is_identical(bench, i) ? "identical" : difference);
         heading = "";
     }
 }
@@ -303,8 +287,8 @@ static void print_markdown(const struct bench_state *bench)
         "| Prompt | Stage | Tokens | tok/s | Read a token | Disk GB/s | Expert hits | Limit | Share of it |\n"
         "| --- | --- | ---: | ---: | ---: | ---: | ---: | --- | ---: |");
     for (size_t i = 0; i < bench->run_count; i++) {
-        print_stage(&bench->runs[i], bench->ceilings, SL_STAGE_PREFILL);
-        print_stage(&bench->runs[i], bench->ceilings, SL_STAGE_DECODE);
+        print_stage(bench, i, SL_STAGE_PREFILL);
+        print_stage(bench, i, SL_STAGE_DECODE);
     }
     print_speculation(bench);
     printf("\nPeak memory: %s. %s\n",
@@ -330,14 +314,14 @@ static void print_json(const struct bench_state *bench)
     json_field_count(json, "memory_span_bytes", ceilings->memory_span);
     json_print(json, ", 'runs': [");
     for (size_t i = 0; i < bench->run_count; i++) {
-        const struct bench_run *run = &bench->runs[i];
+        const struct bench_run *run = &bench->runs[i], *plain = &bench->plain[i];
         json_next(json);
-        json_print(json, "{'name': %s", run->name);
+        json_print(json, "{'name': %s", prompt_name(bench, i));
         metrics_write_fields(json, &run->metrics, ceilings);
-        json_field_number(json, "plain_decode_tok_s", decode_rate(&run->plain.result));
-        json_field_number(json, "speedup", speedup(run));
-        if (run->plain.result.count)
-            json_field_bool(json, "identical", run->identical);
+        json_field_number(json, "plain_decode_tok_s", decode_rate(plain));
+        json_field_number(json, "speedup", decode_rate(run) / decode_rate(plain));
+        if (plain->metrics.result.count)
+            json_field_bool(json, "identical", is_identical(bench, i));
         else
             json_field_text(json, "identical", NULL);
         json_print(json, "}");
@@ -372,14 +356,14 @@ static bool run_bench(const struct arguments *arguments, struct console *console
         bench.effort.tokens = arguments->request.max_tokens;
     if (arguments->decode_seconds > 0)
         bench.effort.decode_seconds = arguments->decode_seconds;
-    bool ok = (!arguments->model || (run_prompts(&bench, error) && run_plain_prompts(&bench, error))) &&
-              report(&bench, error) && check_identical(&bench, error);
+    bool ok = (!arguments->model || run_model(&bench, error)) && report(&bench, error) &&
+              check_identical(&bench, error);
     for (size_t i = 0; i < bench.run_count; i++) {
-        metrics_free(&bench.runs[i].metrics);
-        metrics_free(&bench.runs[i].plain);
+        free(bench.runs[i].metrics.tokens);
         free(bench.runs[i].hashes.items);
+        free(bench.plain[i].metrics.tokens);
+        free(bench.plain[i].hashes.items);
     }
-    free(bench.latest.items);
     sl_free(bench.ceilings);
     models_close(&bench.models);
     free(bench.file.items);

@@ -16,6 +16,7 @@
 #define HOW_TO_PROMPT "give the prompt with --prompt TEXT, with --prompt-file FILE or through a pipe"
 
 struct generate_run {
+    struct reply_view view; /* first, so that the run is also the context of the view's callbacks */
     const struct arguments *arguments;
     struct console *console;
     struct string prompt;
@@ -25,8 +26,7 @@ struct generate_run {
     struct metrics measured;
     sl_ceilings *ceilings;
     sl_request sampling; /* the settings in force */
-    struct reply_view view;
-    sl_error cut; /* set if the budget cut the reply short */
+    sl_error cut;        /* set if the budget cut the reply short */
 };
 
 static bool check(const struct arguments *arguments, sl_error *error)
@@ -98,16 +98,6 @@ static void mention_unread_input(const struct generate_run *run)
                        path ? "put its text in the prompt's file" : "add it with --prompt-file -");
 }
 
-static bool on_text(void *context, const char *text, size_t length)
-{
-    return reply_view_text(&((struct generate_run *)context)->view, text, length);
-}
-
-static bool on_reasoning(void *context, const char *text, size_t length)
-{
-    return reply_view_reasoning(&((struct generate_run *)context)->view, text, length);
-}
-
 static bool on_logits(void *context, const float *logits, size_t count)
 {
     struct generate_run *run = context;
@@ -119,18 +109,6 @@ static bool on_pass(void *context, const sl_pass *pass)
     struct generate_run *run = context;
     metrics_print_pass(pass, run->passes.stream);
     return true;
-}
-
-static sl_request make_request(struct generate_run *run)
-{
-    sl_request request = run->arguments->request;
-    request.prompt = run->prompt.items;
-    request.prompt_length = run->prompt.count;
-    request.context = run;
-    request.on_text = on_text;
-    request.on_logits = run->logits.stream ? on_logits : NULL;
-    request.on_pass = run->passes.stream ? on_pass : NULL;
-    return request;
 }
 
 /* Even an empty answer is a line. */
@@ -191,15 +169,21 @@ static bool report(struct generate_run *run, sl_error *error)
 static bool answer(struct generate_run *run, sl_error *error)
 {
     double start = os_seconds();
-    if (models_open(&run->models, run->arguments, run->console, error))
+    if (models_open(&run->models, sl_model_open, run->arguments, run->console, error))
         run->engine = sl_engine_open(run->models.model, &run->models.options, error);
     if (!run->engine)
         return false;
 
-    sl_request request = make_request(run);
+    sl_request request = run->arguments->request;
+    request.prompt = run->prompt.items;
+    request.prompt_length = run->prompt.count;
+    request.context = run;
+    request.on_text = reply_view_text;
+    request.on_logits = run->logits.stream ? on_logits : NULL;
+    request.on_pass = run->passes.stream ? on_pass : NULL;
     run->sampling = request;
     sl_turn turn = {sizeof turn, &request, .reasoning_effort = run->arguments->reasoning_effort,
-                    .on_reasoning = on_reasoning};
+                    .on_reasoning = reply_view_reasoning};
     run->measured = (struct metrics){.seed = request.seed, .load_seconds = os_seconds() - start};
     mention_unread_input(run);
     if (!sl_model_sampling(run->models.model, &run->sampling, error) ||
@@ -227,7 +211,7 @@ static bool generate(const struct arguments *arguments, struct console *console,
     sl_engine_close(run.engine);
     ok = ok && report(&run, error);
     sl_free(run.ceilings);
-    metrics_free(&run.measured);
+    free(run.measured.tokens);
     models_close(&run.models);
     output_close(&run.passes);
     output_close(&run.metrics);

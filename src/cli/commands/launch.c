@@ -67,16 +67,6 @@ static void drop_ending(char *text, const char *ending)
         text[strlen(text) - strlen(ending)] = '\0';
 }
 
-/* In too small a window, an agent would compact its conversation at every turn. */
-static bool check_window(const struct agent_server *server, long min_window, sl_error *error)
-{
-    return server->window >= min_window ||
-           FAIL(error, SL_ERROR_CONTEXT,
-                "%s has room for %ld tokens, and this agent needs %ld; start the server with a larger "
-                "--budget or --context-window, with --kv-bits 8, or with another model",
-                server->model, server->window, min_window);
-}
-
 static bool find_server(const struct arguments *arguments, long min_window, struct agent_server *server,
                         sl_error *error)
 {
@@ -114,7 +104,13 @@ static bool find_server(const struct arguments *arguments, long min_window, stru
                   server->url);
     }
     json_object_put(json);
-    return found && check_window(server, min_window, error);
+    /* In too small a window, an agent would compact its conversation at every turn. */
+    if (found && server->window < min_window)
+        return FAIL(error, SL_ERROR_CONTEXT,
+                    "%s has room for %ld tokens, and this agent needs %ld; start the server with a larger "
+                    "--budget or --context-window, with --kv-bits 8, or with another model",
+                    server->model, server->window, min_window);
+    return found;
 }
 
 static void print_environment(const struct environment_variable *environment)
@@ -130,25 +126,29 @@ static void print_environment(const struct environment_variable *environment)
     }
 }
 
-/* Replaces this process with the agent, and returns only if that fails. `words` has the program and our
- * arguments for it, and the user's are added. */
-static bool launch(struct text_list *words, const struct environment_variable *environment,
+/* Replaces this process with the agent, and returns only if that fails. Each line of `settings`, which may be
+ * NULL, becomes an argument after -c. The user's arguments follow. */
+static bool launch(const char *program, char *settings, const struct environment_variable *environment,
                    const struct arguments *arguments, sl_error *error)
 {
-    for (const char *const *word = arguments->rest; *word; word++)
-        if (!ARRAY_PUSH(words, *word, error))
-            return false;
-    if (!ARRAY_PUSH(words, NULL, error))
-        return false;
-    for (; environment->name; environment++)
-        if (setenv(environment->name, environment->value, true) != 0)
-            return FAIL_MEMORY(error);
-    /* The console ignores these signals, and the agent would inherit that. */
-    signal(SIGPIPE, SIG_DFL);
-    signal(SIGXFSZ, SIG_DFL);
-    execvp(words->items[0], (char *const *)words->items);
-    return FAIL(error, SL_ERROR_NOT_FOUND, "cannot start %s: %s; install it, or put it on PATH",
-                words->items[0], strerror(errno));
+    struct text_list words = {0};
+    bool ok = ARRAY_PUSH(&words, program, error);
+    while (ok && settings)
+        ok = ARRAY_PUSH(&words, "-c", error) && ARRAY_PUSH(&words, strsep(&settings, "\n"), error);
+    for (const char *const *word = arguments->rest; ok && *word; word++)
+        ok = ARRAY_PUSH(&words, *word, error);
+    for (; ok && environment->name; environment++)
+        ok = setenv(environment->name, environment->value, true) == 0 || FAIL_MEMORY(error);
+    if (ok && ARRAY_PUSH(&words, NULL, error)) {
+        /* The console ignores these signals, and the agent would inherit that. */
+        signal(SIGPIPE, SIG_DFL);
+        signal(SIGXFSZ, SIG_DFL);
+        execvp(program, (char *const *)words.items);
+        error_set(error, SL_ERROR_NOT_FOUND, "cannot start %s: %s; install it, or put it on PATH", program,
+                  strerror(errno));
+    }
+    free(words.items);
+    return false;
 }
 
 static const struct flag flags[] = {
@@ -228,12 +228,8 @@ static bool run_claude(const struct arguments *arguments, struct console *consol
         print_environment(environment);
     if (arguments->print_settings)
         print_claude_settings(environment);
-    if (arguments->print_env || arguments->print_settings)
-        return true;
-    struct text_list words = {0};
-    bool ok = ARRAY_PUSH(&words, "claude", error) && launch(&words, environment, arguments, error);
-    free(words.items);
-    return ok;
+    return arguments->print_env || arguments->print_settings ||
+           launch("claude", NULL, environment, arguments, error);
 }
 
 static const struct example claude_examples[] = {
@@ -281,17 +277,13 @@ static bool run_codex(const struct arguments *arguments, struct console *console
                server.model, (size_t)server.window, (size_t)(server.window - server.window / 4),
                phrase("%s/v1", server.url).text);
     const struct environment_variable environment[] = {{"SLUICE_API_KEY", server.key}, {0}};
-    struct text_list words = {0};
-    bool ok = (!toml.failed || FAIL_MEMORY(error)) && ARRAY_PUSH(&words, "codex", error);
+    bool ok = !toml.failed || FAIL_MEMORY(error);
     if (ok && arguments->print_settings)
         puts(toml.text.items);
     if (ok && arguments->print_env)
         print_environment(environment);
-    for (char *rest = toml.text.items; ok && rest;)
-        ok = ARRAY_PUSH(&words, "-c", error) && ARRAY_PUSH(&words, strsep(&rest, "\n"), error);
-    ok = ok &&
-         (arguments->print_env || arguments->print_settings || launch(&words, environment, arguments, error));
-    free(words.items);
+    if (ok && !arguments->print_env && !arguments->print_settings)
+        ok = launch("codex", toml.text.items, environment, arguments, error);
     free(toml.text.items);
     return ok;
 }

@@ -281,7 +281,7 @@ static bool show_plan(const struct arguments *arguments, struct console *console
 {
     struct models models;
     struct plan_report report = {.quick = arguments->quick};
-    if (models_peek(&models, arguments, console, error))
+    if (models_open(&models, sl_model_peek, arguments, console, error))
         report.plan = sl_model_plan(models.model, &models.options, arguments->tokens, error);
     if (report.plan && report.quick)
         report.prediction =

@@ -70,15 +70,12 @@ static void print_cache_notice(const sl_server_options *options)
                 options->no_disk_cache ? "memory" : "memory and a temporary file");
 }
 
-/* Called once the server listens and has its model. */
-struct serve_hook {
-    void (*ready)(void *context, const char *url);
-    void *context;
-};
+struct own_page;
+static void show_own_page(struct own_page *own, const char *url);
 
-/* Serves until a signal comes. The hook may be NULL. */
-static bool serve_run(const struct arguments *arguments, struct console *console,
-                      const struct serve_hook *hook, sl_error *error)
+/* Serves until a signal comes. Unless `page` is NULL, it is shown once the server has its model. */
+static bool serve_run(const struct arguments *arguments, struct console *console, struct own_page *page,
+                      sl_error *error)
 {
     sl_server_options options = arguments->server;
     options.api_key = arguments_api_key(arguments);
@@ -96,8 +93,8 @@ static bool serve_run(const struct arguments *arguments, struct console *console
         /* These lines bypass the console, which the server's threads are now using. */
         print_cache_notice(&options);
         fprintf(stderr, "sluice: listening on %s\n", sl_server_url(server));
-        if (hook)
-            hook->ready(hook->context, sl_server_url(server));
+        if (page)
+            show_own_page(page, sl_server_url(server));
         wait_for_signals(server);
     }
     sl_server_close(server);
@@ -292,9 +289,8 @@ static bool write_redirect(const char *path, const char *link, sl_error *error)
     return ok;
 }
 
-static void show_own_page(void *context, const char *url)
+static void show_own_page(struct own_page *own, const char *url)
 {
-    struct own_page *own = context;
     struct phrase page = page_address(url);
     if (!*own->token) {
         show_page(own->arguments, page, NULL);
@@ -323,7 +319,7 @@ static bool serve_page(const struct arguments *given, struct console *console, s
             return false;
         arguments.server.admin_token = own.token;
     }
-    bool ok = serve_run(&arguments, console, &(struct serve_hook){show_own_page, &own}, error);
+    bool ok = serve_run(&arguments, console, &own, error);
     if (own.file)
         unlink(own.file);
     free(own.file);

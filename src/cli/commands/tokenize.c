@@ -9,7 +9,7 @@
 /* UTF-8 is taken exactly, with its line ends and any byte order mark, since those have tokens too. */
 static bool read_text(const char *encoding, struct string *text, sl_error *error)
 {
-    if (!input_read_bytes(NULL, text, error))
+    if (!input_read_bytes(NULL, 0, text, error))
         return false;
     bool is_utf8 = !encoding &&
                    utf8proc_decompose((const uint8_t *)text->items, (ptrdiff_t)text->count, NULL, 0, 0) >= 0;

@@ -5,7 +5,6 @@
 
 #include <inttypes.h>
 #include <math.h>
-#include <stdlib.h>
 #include <string.h>
 
 enum { METRICS_VERSION = 1, PASS_VERSION = 1 };
@@ -39,11 +38,6 @@ bool metrics_copy_result(struct metrics *metrics, const sl_result *result, sl_er
     metrics->result.prompt_tokens = tokens;
     metrics->result.tokens = tokens + result->prompt_count;
     return true;
-}
-
-void metrics_free(struct metrics *metrics)
-{
-    free(metrics->tokens);
 }
 
 sl_engine_options metrics_options(const sl_result *result, const sl_engine_options *given)

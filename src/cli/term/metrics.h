@@ -11,9 +11,8 @@ struct metrics {
     sl_token *tokens; /* what the result points to */
 };
 
-/* Copies a result, so that it outlives its engine. */
+/* Copies a result, so that it outlives its engine. The caller frees metrics->tokens. */
 bool metrics_copy_result(struct metrics *metrics, const sl_result *result, sl_error *error);
-void metrics_free(struct metrics *metrics);
 
 /* The options with which to measure the ceilings that a run was under. */
 sl_engine_options metrics_options(const sl_result *result, const sl_engine_options *given);

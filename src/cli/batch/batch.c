@@ -1,7 +1,6 @@
 /* sluice batch: runs many jobs in one session, so that they share their passes and every read of the weights.
  */
 #include "base/ledger.h"
-#include "cli/batch/pace.h"
 #include "cli/batch/records.h"
 #include "cli/output.h"
 
@@ -20,7 +19,23 @@ enum {
 struct batch_slot {
     struct batch_run *batch;
     struct batch_job *job;
-    struct job_progress progress;
+    uint64_t prompt, prefilled, generated; /* tokens; the prompt's are known once it starts */
+};
+
+/* Exponentially decaying sums of seconds, and of the tokens computed in them. */
+struct token_rate {
+    double seconds, tokens;
+};
+
+/* What the speed and the time left are estimated from. A prompt token and a generated token cost differently,
+ * so passes with any prefill and passes that only decode are timed apart. */
+struct pace {
+    uint64_t jobs_left, bytes_waiting;     /* the bytes are those of prompts that are not tokenized yet */
+    uint64_t bytes_counted, prompt_tokens; /* of the tokenized prompts, which give the tokens per byte */
+    uint64_t prefill_left, prefilling;     /* tokens, and jobs */
+    uint64_t generated, generated_by_running, replies;
+    struct token_rate prefill, decode;
+    double updated_at;
 };
 
 struct batch_run {
@@ -42,6 +57,77 @@ struct batch_run {
 
 /* Progress */
 
+/* A rate covers about this many recent tokens, since the speed changes as the passes fill up. */
+static const double DECAY_TOKENS = 500;
+
+static void rate_add(struct token_rate *rate, double seconds, uint64_t tokens)
+{
+    double kept = exp(-(double)tokens / DECAY_TOKENS);
+    rate->seconds = (rate->seconds + seconds) * kept;
+    rate->tokens = (rate->tokens + (double)tokens) * kept;
+}
+
+static bool is_prefilling(const struct batch_slot *slot)
+{
+    return slot->prefilled && !slot->generated;
+}
+
+static void pace_update(struct pace *pace, struct batch_slot *slot, const sl_progress *progress, double now)
+{
+    bool had_prefill = pace->prefilling > 0, is_prefill = progress->stage == SL_STAGE_PREFILL;
+    if (is_prefill && !slot->prompt) {
+        slot->prompt = progress->total;
+        pace->bytes_waiting -= slot->job->bytes;
+        pace->bytes_counted += slot->job->bytes;
+        pace->prompt_tokens += slot->prompt;
+        pace->prefill_left += slot->prompt;
+    }
+    /* The count can go back, since a job that was preempted for memory recomputes its tokens. */
+    uint64_t tokens = saturating_sub(progress->done, is_prefill ? slot->prefilled : slot->generated);
+    if (is_prefilling(slot))
+        pace->prefilling--;
+    if (is_prefill) {
+        slot->prefilled += tokens;
+        pace->prefill_left -= tokens;
+    } else {
+        slot->generated += tokens;
+        pace->generated += tokens;
+        pace->generated_by_running += tokens;
+    }
+    if (is_prefilling(slot))
+        pace->prefilling++;
+    rate_add(had_prefill || pace->prefilling ? &pace->prefill : &pace->decode, now - pace->updated_at,
+             tokens);
+    pace->updated_at = now;
+}
+
+/* The mean length of a reply includes the tokens of running jobs, since the finished ones are biased to be
+ * short. */
+static double tokens_to_generate(const struct pace *pace, uint32_t max_tokens)
+{
+    double jobs = (double)pace->jobs_left;
+    double usual = pace->replies ? jobs * (double)pace->generated / (double)pace->replies : NAN;
+    double at_most = max_tokens ? jobs * max_tokens - (double)pace->generated_by_running : NAN;
+    return fmin(usual, at_most >= 0 ? at_most : NAN);
+}
+
+static double seconds_per_token(struct token_rate rate)
+{
+    return rate.tokens >= 1 ? rate.seconds / rate.tokens : NAN;
+}
+
+/* Returns NaN until enough has been measured. */
+static double seconds_left(const struct batch_run *batch)
+{
+    const struct pace *pace = &batch->pace;
+    double prefill = seconds_per_token(pace->prefill), decode = seconds_per_token(pace->decode);
+    double uncounted =
+        (double)pace->bytes_waiting * (double)pace->prompt_tokens / (double)pace->bytes_counted;
+    return ((double)pace->prefill_left + uncounted) * prefill +
+           tokens_to_generate(pace, batch->arguments->request.max_tokens) *
+               (isnan(decode) ? prefill : decode);
+}
+
 /* Such as "3 of 20 jobs done, 1 failed". */
 static struct phrase count_text(const struct batch_run *batch)
 {
@@ -55,13 +141,14 @@ static void show_progress(struct batch_run *batch)
     double now = os_seconds();
     if (console->draws_bars ? !console_bar_is_due(console) : now - batch->logged_at < LOG_SECONDS)
         return;
-    double left = pace_seconds_left(&batch->pace), rate = pace_tokens_per_second(&batch->pace);
+    double left = seconds_left(batch);
+    double rate = 1 / seconds_per_token(batch->pace.prefilling ? batch->pace.prefill : batch->pace.decode);
     size_t ended = batch->done_before + batch->done + batch->failed;
     /* The line shows how many jobs run, since a tight budget admits fewer than --max-batch, which is slower.
      */
     size_t running = 0;
     for (size_t i = 0; i < batch->max_running; i++)
-        if (batch->slots[i].progress.prefilled)
+        if (batch->slots[i].prefilled)
             running++;
     struct phrase line = count_text(batch);
     if (isfinite(rate))
@@ -79,7 +166,7 @@ static void show_progress(struct batch_run *batch)
 static bool on_progress(void *context, const sl_progress *progress)
 {
     struct batch_slot *slot = context;
-    pace_update(&slot->batch->pace, &slot->progress, progress, os_seconds());
+    pace_update(&slot->batch->pace, slot, progress, os_seconds());
     show_progress(slot->batch);
     return !console_interrupted();
 }
@@ -138,8 +225,16 @@ static bool submit(struct batch_run *batch, struct batch_slot *slot, sl_error *e
 
 static void free_slot(struct batch_run *batch, struct batch_slot *slot, bool replied)
 {
-    pace_end(&batch->pace, &slot->progress, replied);
-    slot->job = NULL;
+    struct pace *pace = &batch->pace;
+    pace->bytes_waiting -= slot->prompt ? 0 : slot->job->bytes;
+    pace->prefill_left -= slot->prompt - slot->prefilled;
+    if (is_prefilling(slot))
+        pace->prefilling--;
+    pace->generated_by_running -= slot->generated;
+    if (replied)
+        pace->replies++;
+    pace->jobs_left--;
+    *slot = (struct batch_slot){0};
     batch->running--;
 }
 
@@ -148,7 +243,7 @@ static void start_job(struct batch_run *batch, struct batch_job *job)
     struct batch_slot *slot = batch->slots;
     while (slot->job)
         slot++;
-    *slot = (struct batch_slot){batch, job, {.bytes = job->bytes}};
+    *slot = (struct batch_slot){.batch = batch, .job = job};
     batch->running++;
     sl_error error;
     if (submit(batch, slot, &error))
@@ -175,17 +270,14 @@ static void end_job(struct batch_run *batch, const sl_reply *reply)
     bool shows_time = batch->pace.jobs_left && !batch->console->draws_bars;
     console_notice(batch->console, "%zu of %zu: %s" OUT_SUFFIX ", %zu tokens%s%s",
                    batch->done_before + batch->done, batch->total, job->name, reply->result->count,
-                   truncation_note(reply),
-                   console_time_left(shows_time ? pace_seconds_left(&batch->pace) : NAN).text);
+                   truncation_note(reply), console_time_left(shows_time ? seconds_left(batch) : NAN).text);
 }
 
 static void run_jobs(struct batch_run *batch)
 {
     struct batch_jobs *jobs = &batch->jobs;
     batch->logged_at = batch->started_at = os_seconds();
-    batch->pace = (struct pace){.max_tokens = batch->arguments->request.max_tokens,
-                                .jobs_left = jobs->count,
-                                .updated_at = batch->started_at};
+    batch->pace = (struct pace){.jobs_left = jobs->count, .updated_at = batch->started_at};
     for (size_t i = 0; i < jobs->count; i++)
         batch->pace.bytes_waiting += jobs->items[i].bytes;
     for (size_t next = 0;;) {

@@ -2,7 +2,6 @@
 
 #include "cli/output.h"
 
-#include <histedit.h>
 #include <langinfo.h>
 #include <locale.h>
 #include <stdlib.h>
@@ -18,15 +17,6 @@ enum { HISTORY_LINES = 500, HISTORY_LINE_BYTES = 2048 };
 #define BRACKETED_PASTE_OFF "\033[?2004l"
 #define PASTE_START L"\033[200~"
 #define PASTE_END L"\033[201~"
-
-struct editor {
-    struct console *console;
-    const struct arguments *arguments;
-    EditLine *line; /* NULL unless there is a terminal */
-    History *history;
-    char *history_path; /* or NULL */
-    bool continues;     /* the last line ended with a backslash */
-};
 
 static char *show_prompt(EditLine *line)
 {
@@ -102,8 +92,12 @@ static void choose_utf8(void)
             return;
 }
 
-static bool start_editing(struct editor *editor, sl_error *error)
+bool editor_open(struct editor *editor, const struct arguments *arguments, struct console *console,
+                 sl_error *error)
 {
+    *editor = (struct editor){console, .arguments = arguments};
+    if (!isatty(STDIN_FILENO))
+        return true;
     choose_utf8();
     EditLine *line = el_init("sluice", stdin, stderr, stderr);
     editor->line = line;
@@ -125,38 +119,18 @@ static bool start_editing(struct editor *editor, sl_error *error)
     el_source(line, NULL);
     el_wset(line, EL_ADDFN, L"take-paste", L"Insert pasted text", take_paste);
     el_wset(line, EL_BIND, PASTE_START, L"take-paste", NULL);
-    if (!editor->arguments->no_history)
+    if (!arguments->no_history)
         load_history(editor);
     return true;
 }
 
-struct editor *editor_open(const struct arguments *arguments, struct console *console, sl_error *error)
-{
-    struct editor *editor = allocate(1, sizeof *editor, error);
-    if (!editor)
-        return NULL;
-    *editor = (struct editor){console, .arguments = arguments};
-    if (!isatty(STDIN_FILENO) || start_editing(editor, error))
-        return editor;
-    editor_close(editor);
-    return NULL;
-}
-
 void editor_close(struct editor *editor)
 {
-    if (!editor)
-        return;
     if (editor->line)
         el_end(editor->line);
     if (editor->history)
         history_end(editor->history);
     free(editor->history_path);
-    free(editor);
-}
-
-bool editor_is_interactive(const struct editor *editor)
-{
-    return editor->line != NULL;
 }
 
 /* Reading */

@@ -3,12 +3,22 @@
 
 #include "cli/input.h"
 
-struct editor;
+#include <histedit.h>
 
-struct editor *editor_open(const struct arguments *arguments, struct console *console, sl_error *error);
+/* A zeroed struct is closed. An open one must not move. */
+struct editor {
+    struct console *console;
+    const struct arguments *arguments;
+    EditLine *line; /* NULL unless there is a terminal */
+    History *history;
+    char *history_path; /* or NULL */
+    bool continues;     /* the last line ended with a backslash */
+};
+
+/* Call editor_close even after a failure. */
+bool editor_open(struct editor *editor, const struct arguments *arguments, struct console *console,
+                 sl_error *error);
 void editor_close(struct editor *editor);
-
-bool editor_is_interactive(const struct editor *editor);
 
 /* Reads one message. It has several lines if they were pasted, or ended with a backslash. At the end of the
  * input, out->items is NULL. Ctrl-C is SL_ERROR_CANCELLED. */

@@ -1,9 +1,10 @@
 /* sluice chat: a conversation in one session, with slash commands. */
 #include "base/file.h"
 #include "base/ledger.h"
-#include "cli/chat/dialogue.h"
 #include "cli/models.h"
+#include "cli/output.h"
 #include "cli/term/editor.h"
+#include "sluice_chat.h"
 #include "sluice_discovery.h"
 
 #include <inttypes.h>
@@ -15,10 +16,16 @@
 
 #define HOW_TO_SHORTEN "take messages back with /undo, or start afresh with /clear"
 
+/* It owns its strings. */
+struct dialogue {
+    char *system;      /* or NULL */
+    sl_message *items; /* the user's and the model's in turn */
+    size_t count, capacity;
+};
+
 struct chat {
-    const struct arguments *arguments;
     struct console *console;
-    struct editor *editor;
+    struct editor editor;
     struct models models;
     sl_session *session;
     struct arguments settings; /* a copy of the command line's, which /set changes */
@@ -28,13 +35,172 @@ struct chat {
     bool finished;
 };
 
-/* The conversation */
+/* Messages */
+
+/* Keeps the first `count` messages. */
+static void dialogue_truncate(struct dialogue *dialogue, size_t count)
+{
+    while (dialogue->count > count) {
+        const sl_message *message = &dialogue->items[--dialogue->count];
+        free((char *)message->text);
+        free((char *)message->reasoning);
+    }
+}
+
+static void dialogue_free(struct dialogue *dialogue)
+{
+    dialogue_truncate(dialogue, 0);
+    free(dialogue->items);
+    free(dialogue->system);
+}
+
+/* Replaces an owned string with a copy of `text`, which may be NULL. */
+static bool replace_text(char **owned, const char *text, sl_error *error)
+{
+    char *copy = text ? strdup(text) : NULL;
+    if (text && !copy)
+        return FAIL_MEMORY(error);
+    free(*owned);
+    *owned = copy;
+    return true;
+}
+
+/* Replaces the messages from `at` on with a question and its reply. */
+static bool dialogue_put(struct dialogue *dialogue, size_t at, const char *question, const char *answer,
+                         const char *reasoning, sl_error *error)
+{
+    sl_message asked = {sizeof asked, SL_ROLE_USER, .text = strdup(question)};
+    sl_message answered = {sizeof answered, SL_ROLE_ASSISTANT, .text = strdup(answer),
+                           .reasoning = strdup(reasoning)};
+    if (!ARRAY_RESERVE(dialogue, 2, error) || !asked.text || !answered.text || !answered.reasoning) {
+        free((char *)asked.text);
+        free((char *)answered.text);
+        free((char *)answered.reasoning);
+        return FAIL_MEMORY(error);
+    }
+    dialogue_truncate(dialogue, at);
+    dialogue->items[dialogue->count++] = asked;
+    dialogue->items[dialogue->count++] = answered;
+    return true;
+}
+
+/* The Markdown file of /save and /load, which leaves out the reasoning. Each message is a heading, a blank
+ * line, its text and another blank line. A line of text that looks like a heading, after any number of
+ * backslashes, is escaped with one more backslash. */
+
+static const char *const headings[] = {
+    [SL_ROLE_SYSTEM] = "## System", [SL_ROLE_USER] = "## User", [SL_ROLE_ASSISTANT] = "## Assistant"};
+
+static size_t line_length(const char *line)
+{
+    size_t length = strcspn(line, "\n");
+    return line[length] ? length + 1 : length;
+}
+
+static bool is_heading(const char *line, sl_role role)
+{
+    size_t length = strlen(headings[role]);
+    return strncmp(line, headings[role], length) == 0 && strchr("\r\n", line[length]);
+}
+
+static bool resembles_heading(const char *line)
+{
+    line += strspn(line, "\\");
+    return is_heading(line, SL_ROLE_SYSTEM) || is_heading(line, SL_ROLE_USER) ||
+           is_heading(line, SL_ROLE_ASSISTANT);
+}
+
+static void print_message(FILE *stream, sl_role role, const char *text)
+{
+    fprintf(stream, "%s\n\n", headings[role]);
+    for (const char *line = text; *line; line += line_length(line))
+        fprintf(stream, "%s%.*s", resembles_heading(line) ? "\\" : "", (int)line_length(line), line);
+    fputs("\n\n", stream);
+}
+
+static bool dialogue_save(const struct dialogue *dialogue, const char *path, sl_error *error)
+{
+    struct output file;
+    bool ok = output_open(&file, path, error);
+    if (ok && dialogue->system)
+        print_message(file.stream, SL_ROLE_SYSTEM, dialogue->system);
+    for (size_t i = 0; ok && i < dialogue->count; i++)
+        print_message(file.stream, dialogue->items[i].role, dialogue->items[i].text);
+    ok = ok && output_commit(&file, error);
+    output_close(&file);
+    return ok;
+}
+
+/* Consumes the message that *rest starts with, up to the heading that must follow it, and unescapes it in
+ * place. Returns NULL if the message has another role. */
+static const char *take_message(char **rest, sl_role role)
+{
+    if (!is_heading(*rest, role))
+        return NULL;
+    sl_role next = role == SL_ROLE_USER ? SL_ROLE_ASSISTANT : SL_ROLE_USER;
+    char *text = *rest, *end = text, *line = text + line_length(text);
+    if (*line == '\n')
+        line++;
+    for (bool after_blank = false; *line && !(after_blank && is_heading(line, next));) {
+        if (*line == '\\' && resembles_heading(line))
+            line++;
+        size_t length = line_length(line);
+        after_blank = *line == '\n';
+        memmove(end, line, length);
+        end += length;
+        line += length;
+    }
+    for (int i = 0; i < 2 && end > text && end[-1] == '\n'; i++)
+        end--;
+    *end = '\0';
+    *rest = line;
+    return text;
+}
+
+static bool dialogue_parse(char *rest, const char *path, struct dialogue *out, sl_error *error)
+{
+    if (!replace_text(&out->system, take_message(&rest, SL_ROLE_SYSTEM), error))
+        return false;
+    while (*rest) {
+        const char *question = take_message(&rest, SL_ROLE_USER);
+        if (!question)
+            return FAIL(error, SL_ERROR_FORMAT, "%s is not a conversation that /save wrote; use /file for it",
+                        path);
+        const char *answer = take_message(&rest, SL_ROLE_ASSISTANT);
+        if (!answer)
+            return FAIL(error, SL_ERROR_FORMAT,
+                        "%s ends with a message that has no reply; take that out, and type it", path);
+        if (!dialogue_put(out, out->count, question, answer, "", error))
+            return false;
+    }
+    return out->count || out->system || FAIL(error, SL_ERROR_FORMAT, "%s is empty; name another", path);
+}
+
+/* A failure leaves the dialogue as it was. */
+static bool dialogue_load(struct dialogue *dialogue, const char *path, sl_error *error)
+{
+    struct string file;
+    struct dialogue loaded = {0};
+    bool ok = input_read_text(path, NULL, &file, error) && dialogue_parse(file.items, path, &loaded, error);
+    free(file.items);
+    dialogue_free(ok ? dialogue : &loaded);
+    if (ok)
+        *dialogue = loaded;
+    return ok;
+}
+
+/* Turns */
 
 /* Charges the session for the conversation, the attached files and `bytes` more. */
 static bool reserve_memory(struct chat *chat, uint64_t bytes, sl_error *error)
 {
-    return sl_session_reserve(chat->session, dialogue_bytes(&chat->dialogue) + chat->attached.count + bytes,
-                              error);
+    const struct dialogue *dialogue = &chat->dialogue;
+    bytes += chat->attached.count + (dialogue->system ? strlen(dialogue->system) : 0);
+    for (size_t i = 0; i < dialogue->count; i++) {
+        const sl_message *message = &dialogue->items[i];
+        bytes += strlen(message->text) + (message->reasoning ? strlen(message->reasoning) : 0);
+    }
+    return sl_session_reserve(chat->session, bytes, error);
 }
 
 static void report(struct chat *chat, const sl_result *result)
@@ -44,7 +210,7 @@ static void report(struct chat *chat, const sl_result *result)
     if (result->finish == SL_FINISH_CONTEXT_FULL)
         console_notice(chat->console,
                        "the reply was cut because the context window is full; " HOW_TO_SHORTEN);
-    if (!chat->arguments->metrics || !result->count)
+    if (!chat->settings.metrics || !result->count)
         return;
     struct styles styles = console_styles(STDERR_FILENO);
     fprintf(stderr, "%s%zu prompt tokens (%zu cached) in %.2f s, %zu generated", styles.dim,
@@ -121,13 +287,10 @@ static bool settings_think(struct chat *chat, const char *word, sl_error *error)
 /* Replaces all the stop strings with one, or for NULL with none. */
 static bool set_stop(struct chat *chat, const char *text, sl_error *error)
 {
-    char *copy = text ? strdup(text) : NULL;
-    if (text && !copy)
-        return FAIL_MEMORY(error);
-    free(chat->stop);
-    chat->stop = copy;
+    if (!replace_text(&chat->stop, text, error))
+        return false;
     chat->settings.request.stop = (const char *const *)&chat->stop;
-    chat->settings.request.stop_count = copy ? 1 : 0;
+    chat->settings.request.stop_count = text ? 1 : 0;
     return true;
 }
 
@@ -180,8 +343,8 @@ static bool settings_set(struct chat *chat, const char *words, sl_error *error)
     for (char *c = strchr(name, '_'); c; c = strchr(c, '_'))
         *c = '-';
     if (text_equals(name, "system"))
-        return dialogue_set_system(&chat->dialogue, *value && !text_equals(value, "default") ? value : NULL,
-                                   error);
+        return replace_text(&chat->dialogue.system, *value && !text_equals(value, "default") ? value : NULL,
+                            error);
     return text_equals(name, "thinking") ? settings_think(chat, value, error)
                                          : set_flag(chat, name, value, error);
 }
@@ -225,8 +388,7 @@ static bool settings_print(const struct chat *chat, sl_error *error)
 
 static bool has_exchange(const struct chat *chat, sl_error *error)
 {
-    return chat->dialogue.count ||
-           FAIL(error, SL_ERROR_ARGUMENT, "the conversation is empty; write a message first");
+    return chat->dialogue.count || FAIL_USAGE(error, "the conversation is empty; write a message first");
 }
 
 static bool clear(struct chat *chat, const char *operand, sl_error *error)
@@ -273,7 +435,7 @@ static bool set(struct chat *chat, const char *words, sl_error *error)
 
 static bool set_system(struct chat *chat, const char *text, sl_error *error)
 {
-    if (!dialogue_set_system(&chat->dialogue, *text ? text : NULL, error))
+    if (!replace_text(&chat->dialogue.system, *text ? text : NULL, error))
         return false;
     console_notice(chat->console, "the system message is %s", *text ? "set" : "removed");
     return true;
@@ -312,7 +474,7 @@ static bool reserve_for_file(struct chat *chat, const char *command, const char 
 {
     struct stat status;
     if (input_is_stdin(path) || !*path)
-        return FAIL(error, SL_ERROR_ARGUMENT, "%s needs a file; write %s PATH", command, command);
+        return FAIL_USAGE(error, "%s needs a file; write %s PATH", command, command);
     return reserve_memory(chat, stat(path, &status) == 0 ? READING_COPIES * (uint64_t)status.st_size : 0,
                           error);
 }
@@ -322,7 +484,7 @@ static bool attach(struct chat *chat, const char *words, sl_error *error)
     struct typed_path path = path_from(words);
     struct string text = {0};
     bool ok = reserve_for_file(chat, "/file", path.text, error) &&
-              input_read_text(path.text, chat->arguments->encoding, &text, error) &&
+              input_read_text(path.text, chat->settings.encoding, &text, error) &&
               string_append_text(&chat->attached, text.items, error) &&
               string_append_text(&chat->attached, input_separator(text.items), error);
     free(text.items);
@@ -335,9 +497,9 @@ static bool save(struct chat *chat, const char *words, sl_error *error)
 {
     struct typed_path path = path_from(words);
     if (!*path.text)
-        return FAIL(error, SL_ERROR_ARGUMENT, "/save needs a file; write /save PATH");
+        return FAIL_USAGE(error, "/save needs a file; write /save PATH");
     if (file_exists(path.text))
-        return FAIL(error, SL_ERROR_ARGUMENT, "%s is there already; choose another name", path.text);
+        return FAIL_USAGE(error, "%s is there already; choose another name", path.text);
     if (!dialogue_save(&chat->dialogue, path.text, error))
         return false;
     console_notice(chat->console, "the conversation is in %s", path.text);
@@ -414,12 +576,12 @@ static bool run_slash_command(struct chat *chat, struct string *line, size_t len
         if (strlen(command->name) != length || strncmp(command->name, name, length) != 0)
             suggestion_consider(&suggestion, command->name);
         else if (*operand && !command->placeholder)
-            return FAIL(error, SL_ERROR_ARGUMENT, "%s takes nothing after it; give it alone", command->name);
+            return FAIL_USAGE(error, "%s takes nothing after it; give it alone", command->name);
         else
             return command->run(chat, operand, error);
     }
-    return FAIL(error, SL_ERROR_ARGUMENT, "there is no %.*s; %ssee /help", (int)length, name,
-                suggestion_text(&suggestion).text);
+    return FAIL_USAGE(error, "there is no %.*s; %ssee /help", (int)length, name,
+                      suggestion_text(&suggestion).text);
 }
 
 /* The loop */
@@ -427,12 +589,12 @@ static bool run_slash_command(struct chat *chat, struct string *line, size_t len
 static bool handle_input(struct chat *chat, sl_error *error)
 {
     struct string line;
-    bool ok = editor_read(chat->editor, &line, error);
+    bool ok = editor_read(&chat->editor, &line, error);
     chat->finished = ok && !line.items;
     if (ok && line.items && line.items[strspn(line.items, WHITESPACE)]) {
         size_t length = slash_command_length(line.items);
         ok = length ? run_slash_command(chat, &line, length, error) : send_message(chat, line.items, error);
-        if (ok && !chat->finished && editor_is_interactive(chat->editor))
+        if (ok && !chat->finished && chat->editor.line)
             fputc('\n', stderr);
     }
     free(line.items);
@@ -443,7 +605,7 @@ static void greet(const struct chat *chat)
 {
     struct styles styles = console_styles(STDERR_FILENO);
     fputs(styles.dim, stderr);
-    console_print_padded(stderr, chat->arguments->model, 0);
+    console_print_padded(stderr, chat->settings.model, 0);
     fprintf(stderr,
             ", in a budget of %s.\nCtrl-C stops a reply, Ctrl-D leaves, and /help lists the rest.%s\n",
             size_format(sl_session_budget(chat->session)).text, styles.plain);
@@ -453,7 +615,7 @@ static void greet(const struct chat *chat)
  * a script does not go on as if its message had been answered. */
 static bool chat_loop(struct chat *chat, sl_error *error)
 {
-    bool interactive = editor_is_interactive(chat->editor);
+    bool interactive = chat->editor.line != NULL;
     if (interactive)
         greet(chat);
     while (!chat->finished && !console_interrupted()) {
@@ -483,16 +645,14 @@ static bool check_template(const sl_model *model, sl_error *error)
 
 static bool run(const struct arguments *arguments, struct console *console, sl_error *error)
 {
-    struct chat chat = {.arguments = arguments, .console = console, .settings = *arguments};
-    if (dialogue_set_system(&chat.dialogue, arguments->request.system, error) &&
+    struct chat chat = {.console = console, .settings = *arguments};
+    if (replace_text(&chat.dialogue.system, arguments->request.system, error) &&
         models_open(&chat.models, sl_model_open, arguments, console, error) &&
         check_template(chat.models.model, error))
         chat.session = sl_session_open(chat.models.model, &chat.models.options, NULL, error);
     console_clear_bar(console);
-    if (chat.session)
-        chat.editor = editor_open(arguments, console, error);
-    bool ok = chat.editor && chat_loop(&chat, error);
-    editor_close(chat.editor);
+    bool ok = chat.session && editor_open(&chat.editor, arguments, console, error) && chat_loop(&chat, error);
+    editor_close(&chat.editor);
     sl_session_close(chat.session);
     models_close(&chat.models);
     clear_attached(&chat);

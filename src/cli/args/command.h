@@ -98,13 +98,13 @@ struct command {
     const char *name, *operand; /* an operand in brackets may be left out; NULL for none */
     const char *summary, *description;
     const struct flag_group *const *groups; /* ends with NULL */
-    const struct example *examples;
-    const char *const *choices; /* for an operand that is not a model; ends with NULL */
-    bool takes_files;           /* as further operands */
-    bool takes_prompt;          /* with --prompt, where other programs take an operand */
-    bool fixed_seed;            /* the seed is 0 unless one is given */
-    bool forwards_rest;         /* it has no operand, and what follows -- is another program's */
-    bool takes_output;          /* as a second operand */
+    struct example examples[4];             /* up to three, since an empty one ends the list */
+    const char *const *choices;             /* for an operand that is not a model; ends with NULL */
+    bool takes_files;                       /* as further operands */
+    bool takes_prompt;                      /* with --prompt, where other programs take an operand */
+    bool fixed_seed;                        /* the seed is 0 unless one is given */
+    bool forwards_rest;                     /* it has no operand, and what follows -- is another program's */
+    bool takes_output;                      /* as a second operand */
     /* Refuses flags that make no sense together, as wrong usage. May be NULL. */
     bool (*check)(const struct arguments *arguments, sl_error *error);
     bool (*run)(const struct arguments *arguments, struct console *console, sl_error *error);

@@ -193,13 +193,6 @@ static bool print_script(const struct arguments *arguments, struct console *cons
     return true;
 }
 
-static const struct example examples[] = {
-    {"eval \"$(sluice completion bash)\"", "In ~/.bashrc."},
-    {"source <(sluice completion zsh)", "In ~/.zshrc, after compinit."},
-    {"sluice completion fish > ~/.config/fish/completions/sluice.fish", "Once."},
-    {0},
-};
-
 const struct command completion_command = {
     .name = "completion",
     .operand = "SHELL",
@@ -208,7 +201,9 @@ const struct command completion_command = {
         "Prints a script with which the Tab key completes commands, flags and their values. SHELL is "
         "bash, zsh or fish.",
     .groups = FLAG_GROUPS(&help_flags),
-    .examples = examples,
+    .examples = {{"eval \"$(sluice completion bash)\"", "In ~/.bashrc."},
+                 {"source <(sluice completion zsh)", "In ~/.zshrc, after compinit."},
+                 {"sluice completion fish > ~/.config/fish/completions/sluice.fish", "Once."}},
     .choices = (const char *const[]){"bash", "zsh", "fish", NULL},
     .run = print_script,
 };

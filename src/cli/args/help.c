@@ -98,8 +98,7 @@ void help_describe(const struct command *command)
         for (const struct flag *flag = (*group)->flags; flag->name; flag++)
             describe_flag(flag);
     }
-    if (command->examples)
-        show_examples(command->examples);
+    show_examples(command->examples);
 }
 
 static void describe_program(void)
@@ -231,7 +230,7 @@ static void man_command(const struct command *command)
     roff_line(command->description);
     for (const struct flag_group *const *group = command->groups; *group; group++)
         man_group(command, *group);
-    for (const struct example *example = command->examples; example && example->line; example++) {
+    for (const struct example *example = command->examples; example->line; example++) {
         puts(example == command->examples ? ".SS Examples" : ".PP");
         roff_line(example->purpose);
         puts(".RS 2\n.nf");
@@ -287,19 +286,14 @@ static const struct flag flags[] = {
     {0},
 };
 
-static const struct example examples[] = {
-    {"sluice help generate", "See one command's flags."},
-    {"sluice help --man | man -l -", "Read about all of them."},
-    {0},
-};
-
 const struct command help_command = {
     .name = "help",
     .operand = "[COMMAND]",
     .summary = "Describe a command, or print the man page",
     .description = "Lists the commands, or one command's flags and examples.",
     .groups = FLAG_GROUPS(FLAG_GROUP("Form", flags), &help_flags),
-    .examples = examples,
+    .examples = {{"sluice help generate", "See one command's flags."},
+                 {"sluice help --man | man -l -", "Read about all of them."}},
     .check = check,
     .run = help,
 };

@@ -491,15 +491,6 @@ static const struct flag prompt[] = {
     {0},
 };
 
-static const struct example examples[] = {
-    {"sluice batch model.gguf notes/*.txt --prompt \"Summarize this.\" --out done",
-     "Summarize each file. After an interruption, run it again."},
-    {"sluice batch model.gguf requests.jsonl --out done", "Answer the requests of an OpenAI batch file."},
-    {"sluice batch model.gguf requests.jsonl --out done \\\n--shard \"$SLURM_ARRAY_TASK_ID/8\"",
-     "Be one of eight tasks of a Slurm array."},
-    {0},
-};
-
 const struct command batch_command = {
     .name = "batch",
     .operand = "MODEL FILE...",
@@ -511,7 +502,12 @@ const struct command batch_command = {
     .groups =
         FLAG_GROUPS(FLAG_GROUP("Batch", work), FLAG_GROUP("Prompt", prompt), &input_flags,
                     &conversation_flags, &sampling_flags, &engine_flags, &speculation_flags, &common_flags),
-    .examples = examples,
+    .examples = {{"sluice batch model.gguf notes/*.txt --prompt \"Summarize this.\" --out done",
+                  "Summarize each file. After an interruption, run it again."},
+                 {"sluice batch model.gguf requests.jsonl --out done",
+                  "Answer the requests of an OpenAI batch file."},
+                 {"sluice batch model.gguf requests.jsonl --out done \\\n--shard \"$SLURM_ARRAY_TASK_ID/8\"",
+                  "Be one of eight tasks of a Slurm array."}},
     .takes_files = true,
     .fixed_seed = true,
     .check = check,

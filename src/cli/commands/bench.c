@@ -389,12 +389,6 @@ static const struct flag prompt_flags[] = {
     {0},
 };
 
-static const struct example examples[] = {
-    {"sluice bench", "Measure the machine alone."},
-    {"sluice bench model.gguf --budget 4G > report.md", "Time a model, and keep the report."},
-    {0},
-};
-
 const struct command bench_command = {
     .name = "bench",
     .operand = "[MODEL]",
@@ -406,6 +400,7 @@ const struct command bench_command = {
     .groups = FLAG_GROUPS(FLAG_GROUP("Report", report_flags), FLAG_GROUP("Prompts", prompt_flags),
                           &input_flags, &engine_flags, &speculation_flags, &common_flags),
     .check = check,
-    .examples = examples,
+    .examples = {{"sluice bench", "Measure the machine alone."},
+                 {"sluice bench model.gguf --budget 4G > report.md", "Time a model, and keep the report."}},
     .run = run_bench,
 };

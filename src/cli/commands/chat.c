@@ -668,13 +668,6 @@ static const struct flag flags[] = {
     {0},
 };
 
-static const struct example examples[] = {
-    {"sluice chat HuggingFaceTB/SmolLM2-135M-Instruct", "Download a small model and talk to it."},
-    {"sluice chat model.gguf --budget 6G --no-thinking --system \"Be brief.\"",
-     "Get short answers from a large model, in 6 GiB."},
-    {0},
-};
-
 const struct command chat_command = {
     .name = "chat",
     .operand = "MODEL",
@@ -684,7 +677,10 @@ const struct command chat_command = {
         "stops a reply and keeps the conversation, Ctrl-D leaves, and /help lists the rest.",
     .groups = FLAG_GROUPS(FLAG_GROUP("Chat", flags), &input_flags, &conversation_flags, &sampling_flags,
                           &engine_flags, &speculation_flags, &common_flags),
-    .examples = examples,
+    .examples = {{"sluice chat HuggingFaceTB/SmolLM2-135M-Instruct",
+                  "Download a small model and talk to it."},
+                 {"sluice chat model.gguf --budget 6G --no-thinking --system \"Be brief.\"",
+                  "Get short answers from a large model, in 6 GiB."}},
     .check = generation_check,
     .run = run,
 };

@@ -72,12 +72,6 @@ static const struct flag flags[] = {
     {0},
 };
 
-static const struct example examples[] = {
-    {"sluice doctor", "Check the machine."},
-    {"sluice doctor /mnt/usb/model.gguf", "Check the disk that a model is on."},
-    {0},
-};
-
 const struct command doctor_command = {
     .name = "doctor",
     .operand = "[MODEL]",
@@ -86,6 +80,7 @@ const struct command doctor_command = {
         "Checks the CPU, the memory and its limits, the disk, direct I/O, io_uring and the GPU, in about "
         "3 seconds. The disk is the model's, or else the one that downloads go to.",
     .groups = FLAG_GROUPS(FLAG_GROUP("Doctor", flags), &common_flags),
-    .examples = examples,
+    .examples = {{"sluice doctor", "Check the machine."},
+                 {"sluice doctor /mnt/usb/model.gguf", "Check the disk that a model is on."}},
     .run = run_doctor,
 };

@@ -244,16 +244,6 @@ static const struct flag reports[] = {
     {0},
 };
 
-static const struct example examples[] = {
-    {"sluice generate HuggingFaceTB/SmolLM2-135M-Instruct --prompt \"Who are you?\"",
-     "Download a small model and ask it something."},
-    {"sluice generate model.gguf --budget 4G --prompt-file question.txt --metrics",
-     "Run a large model in 4 GiB, and see what limits its speed."},
-    {"git diff | sluice generate model.gguf --prompt \"Review this.\" --prompt-file -",
-     "Ask about what comes through a pipe."},
-    {0},
-};
-
 const struct command generate_command = {
     .name = "generate",
     .operand = "MODEL",
@@ -264,6 +254,11 @@ const struct command generate_command = {
                           &engine_flags, &speculation_flags, FLAG_GROUP("Reports", reports), &common_flags),
     .takes_prompt = true,
     .check = check,
-    .examples = examples,
+    .examples = {{"sluice generate HuggingFaceTB/SmolLM2-135M-Instruct --prompt \"Who are you?\"",
+                  "Download a small model and ask it something."},
+                 {"sluice generate model.gguf --budget 4G --prompt-file question.txt --metrics",
+                  "Run a large model in 4 GiB, and see what limits its speed."},
+                 {"git diff | sluice generate model.gguf --prompt \"Review this.\" --prompt-file -",
+                  "Ask about what comes through a pipe."}},
     .run = generate,
 };

@@ -232,12 +232,6 @@ static bool run_claude(const struct arguments *arguments, struct console *consol
            launch("claude", NULL, environment, arguments, error);
 }
 
-static const struct example claude_examples[] = {
-    {"sluice claude", "Start it against 'sluice serve' on this machine."},
-    {"sluice claude --port 9000 -- -p \"Explain main.c\"", "Ask one question of a server on another port."},
-    {0},
-};
-
 const struct command claude_command = {
     .name = "claude",
     .operand = "[-- ARGUMENT...]",
@@ -247,7 +241,9 @@ const struct command claude_command = {
         "What follows -- goes to the client.",
     .groups = FLAG_GROUPS(&launch_flags, &help_flags),
     .forwards_rest = true,
-    .examples = claude_examples,
+    .examples = {{"sluice claude", "Start it against 'sluice serve' on this machine."},
+                 {"sluice claude --port 9000 -- -p \"Explain main.c\"",
+                  "Ask one question of a server on another port."}},
     .check = launch_check,
     .run = run_claude,
 };
@@ -288,12 +284,6 @@ static bool run_codex(const struct arguments *arguments, struct console *console
     return ok;
 }
 
-static const struct example codex_examples[] = {
-    {"sluice codex", "Start it against 'sluice serve' on this machine."},
-    {"sluice codex -- exec \"Explain main.c\"", "Run one task."},
-    {0},
-};
-
 const struct command codex_command = {
     .name = "codex",
     .operand = "[-- ARGUMENT...]",
@@ -302,7 +292,8 @@ const struct command codex_command = {
                    "What follows -- goes to the client.",
     .groups = FLAG_GROUPS(&launch_flags, &help_flags),
     .forwards_rest = true,
-    .examples = codex_examples,
+    .examples = {{"sluice codex", "Start it against 'sluice serve' on this machine."},
+                 {"sluice codex -- exec \"Explain main.c\"", "Run one task."}},
     .check = launch_check,
     .run = run_codex,
 };

@@ -149,12 +149,6 @@ static const struct flag flags[] = {
     {0},
 };
 
-static const struct example examples[] = {
-    {"SLUICE_MODEL_DIRS=/data/models sluice models", "List the models, those of one more folder too."},
-    {"sluice models --families", "See which families of models run."},
-    {0},
-};
-
 const struct command models_command = {
     .name = "models",
     .summary = "List the models on this machine",
@@ -165,6 +159,8 @@ const struct command models_command = {
         "if any, and whether pack converts it.",
     .groups = FLAG_GROUPS(FLAG_GROUP("Listing", flags), &help_flags),
     .check = check,
-    .examples = examples,
+    .examples = {{"SLUICE_MODEL_DIRS=/data/models sluice models",
+                  "List the models, those of one more folder too."},
+                 {"sluice models --families", "See which families of models run."}},
     .run = list,
 };

@@ -28,12 +28,6 @@ static const struct flag flags[] = {
     {0},
 };
 
-static const struct example examples[] = {
-    {"sluice pack ./checkpoint model.gguf --quantize q4_k_m",
-     "Make a 4-bit GGUF file of a checkpoint folder."},
-    {0},
-};
-
 const struct command pack_command = {
     .name = "pack",
     .operand = "MODEL OUT.gguf",
@@ -45,6 +39,7 @@ const struct command pack_command = {
     .groups = FLAG_GROUPS(FLAG_GROUP("Output", flags), &common_flags),
     .takes_output = true,
     .check = check,
-    .examples = examples,
+    .examples = {{"sluice pack ./checkpoint model.gguf --quantize q4_k_m",
+                  "Make a 4-bit GGUF file of a checkpoint folder."}},
     .run = pack,
 };

@@ -311,14 +311,6 @@ static const struct flag flags[] = {
     {0},
 };
 
-static const struct example examples[] = {
-    {"sluice plan model.gguf --budget 2G --tokens 8000",
-     "See whether 2 GiB holds a conversation of 8,000 tokens."},
-    {"sluice plan Qwen/Qwen3-30B-A3B-GGUF:Q4_K_M --budget 4G",
-     "See how fast a model would run, before downloading it."},
-    {0},
-};
-
 const struct command plan_command = {
     .name = "plan",
     .operand = "MODEL",
@@ -329,6 +321,9 @@ const struct command plan_command = {
         "a model on the hub it fetches only the headers and the tokenizer.",
     .groups = FLAG_GROUPS(FLAG_GROUP("Plan", flags), &engine_flags, &speculation_flags, &common_flags),
     .check = speculation_check,
-    .examples = examples,
+    .examples = {{"sluice plan model.gguf --budget 2G --tokens 8000",
+                  "See whether 2 GiB holds a conversation of 8,000 tokens."},
+                 {"sluice plan Qwen/Qwen3-30B-A3B-GGUF:Q4_K_M --budget 4G",
+                  "See how fast a model would run, before downloading it."}},
     .run = show_plan,
 };

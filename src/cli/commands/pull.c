@@ -19,12 +19,6 @@ static const struct flag flags[] = {
     {0},
 };
 
-static const struct example examples[] = {
-    {"sluice pull HuggingFaceTB/SmolLM2-135M-Instruct", "Fetch a checkpoint."},
-    {"sluice pull Qwen/Qwen3-8B-GGUF:Q4_K_M", "Fetch one quantization of a GGUF repository."},
-    {0},
-};
-
 const struct command pull_command = {
     .name = "pull",
     .operand = "MODEL",
@@ -34,6 +28,7 @@ const struct command pull_command = {
         "date, and prints its path. A model that cannot run is refused before its weights are fetched. An "
         "interrupted download resumes. HF_TOKEN, HF_ENDPOINT, HF_HOME and HF_HUB_OFFLINE apply.",
     .groups = FLAG_GROUPS(FLAG_GROUP("Download", flags), &common_flags),
-    .examples = examples,
+    .examples = {{"sluice pull HuggingFaceTB/SmolLM2-135M-Instruct", "Fetch a checkpoint."},
+                 {"sluice pull Qwen/Qwen3-8B-GGUF:Q4_K_M", "Fetch one quantization of a GGUF repository."}},
     .run = pull,
 };

@@ -164,13 +164,6 @@ static const struct flag_group network_flags = {"Network", network}, request_fla
 #define SERVE_FLAGS                                                                                          \
     &network_flags, &request_flags, &cache_flags, &engine_flags, &speculation_flags, &common_flags
 
-static const struct example serve_examples[] = {
-    {"sluice serve model.gguf --budget 8G", "Serve this machine, on port 8080."},
-    {"sluice serve model.gguf --host 0.0.0.0 --api-key \"$KEY\"",
-     "Serve the network, to those with the key."},
-    {0},
-};
-
 const struct command serve_command = {
     .name = "serve",
     .operand = "[MODEL]",
@@ -179,7 +172,9 @@ const struct command serve_command = {
                    "SIGTERM or Ctrl-C lets the requests finish and then exits; a second one cancels them.",
     .groups = FLAG_GROUPS(SERVE_FLAGS),
     .check = serve_check,
-    .examples = serve_examples,
+    .examples = {{"sluice serve model.gguf --budget 8G", "Serve this machine, on port 8080."},
+                 {"sluice serve model.gguf --host 0.0.0.0 --api-key \"$KEY\"",
+                  "Serve the network, to those with the key."}},
     .run = serve,
 };
 
@@ -376,12 +371,6 @@ static const struct flag browser_flags[] = {
     {0},
 };
 
-static const struct example web_examples[] = {
-    {"sluice web", "Open the page, and pick a model there."},
-    {"sluice web model.gguf --budget 8G", "Open it with a model loaded, in 8 GiB."},
-    {0},
-};
-
 const struct command web_command = {
     .name = "web",
     .operand = "[MODEL]",
@@ -391,6 +380,7 @@ const struct command web_command = {
         "or else the desktop's. With no model, pick one on the page.",
     .groups = FLAG_GROUPS(FLAG_GROUP("Browser", browser_flags), SERVE_FLAGS),
     .check = web_check,
-    .examples = web_examples,
+    .examples = {{"sluice web", "Open the page, and pick a model there."},
+                 {"sluice web model.gguf --budget 8G", "Open it with a model loaded, in 8 GiB."}},
     .run = web,
 };

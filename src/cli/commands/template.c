@@ -42,12 +42,6 @@ static bool render(const struct arguments *arguments, struct console *console, s
     return ok;
 }
 
-static const struct example examples[] = {
-    {"sluice template model.gguf < conversation.json", "See the prompt that a model gets."},
-    {"sluice template chat_template.jinja < conversation.json", "Try a template of your own."},
-    {0},
-};
-
 const struct command template_command = {
     .name = "template",
     .operand = "FILE|MODEL",
@@ -57,6 +51,7 @@ const struct command template_command = {
         "input is a JSON object of variables, such as {\"messages\": [{\"role\": \"user\", "
         "\"content\": \"Hi\"}], \"add_generation_prompt\": true}.",
     .groups = FLAG_GROUPS(&input_flags, &common_flags),
-    .examples = examples,
+    .examples = {{"sluice template model.gguf < conversation.json", "See the prompt that a model gets."},
+                 {"sluice template chat_template.jinja < conversation.json", "Try a template of your own."}},
     .run = render,
 };

@@ -47,11 +47,6 @@ static const struct flag flags[] = {
     {0},
 };
 
-static const struct example examples[] = {
-    {"sluice tokenize model.gguf < report.txt | wc -w", "Count the tokens of a file."},
-    {0},
-};
-
 const struct command tokenize_command = {
     .name = "tokenize",
     .operand = "MODEL",
@@ -59,6 +54,6 @@ const struct command tokenize_command = {
     .description = "Reads standard input as plain text, byte for byte if it is UTF-8, and prints its token "
                    "ids, separated by spaces. A GGUF file that holds only a vocabulary will do.",
     .groups = FLAG_GROUPS(FLAG_GROUP("Tokens", flags), &input_flags, &common_flags),
-    .examples = examples,
+    .examples = {{"sluice tokenize model.gguf < report.txt | wc -w", "Count the tokens of a file."}},
     .run = tokenize,
 };

@@ -97,11 +97,12 @@ void shards_drop_heads(struct names *models)
     models->count = kept;
 }
 
-static bool add_mapped_files(const char *path, struct json_scan *map, struct names *out, sl_error *error)
+static bool add_indexed(const char *path, struct text_span index, struct names *out, sl_error *error)
 {
+    struct json_scan map = json_scan_start(json_scan_member(index, "weight_map"), '{');
     struct string name = {0};
     bool ok = true;
-    for (struct text_span tensor, file; ok && json_scan_next(map, &tensor, &file); name.count = 0) {
+    for (struct text_span tensor, file; ok && json_scan_next(&map, &tensor, &file); name.count = 0) {
         ok = json_scan_string(file, &name, error);
         if (!ok)
             error_prefix(error, "%s", path);
@@ -111,26 +112,20 @@ static bool add_mapped_files(const char *path, struct json_scan *map, struct nam
         ok = ok && names_add(out, name.items, error) && check_count(path, out->count, error);
     }
     free(name.items);
+    if (ok && (map.failed || !out->count))
+        return FAIL(
+            error, SL_ERROR_FORMAT,
+            "%s is not a JSON object with a weight_map; download it again, with `git lfs pull` in a clone",
+            path);
     return ok;
-}
-
-static bool scan_index(const char *path, const struct string *text, struct names *out, sl_error *error)
-{
-    struct json_scan map = json_scan_start(json_scan_member(string_span(text), "weight_map"), '{');
-    if (!add_mapped_files(path, &map, out, error))
-        return false;
-    return (!map.failed && out->count) ||
-           FAIL(
-               error, SL_ERROR_FORMAT,
-               "%s is not a JSON object with a weight_map; download it again, with `git lfs pull` in a clone",
-               path);
 }
 
 static bool read_index(const char *folder, struct names *out, sl_error *error)
 {
     struct string text = {0};
     char *path = path_join(folder, SAFETENSORS_INDEX, error);
-    bool ok = path && file_read(path, INDEX_LIMIT, &text, error) && scan_index(path, &text, out, error);
+    bool ok = path && file_read(path, INDEX_LIMIT, &text, error) &&
+              add_indexed(path, string_span(&text), out, error);
     free(text.items);
     free(path);
     return ok;

@@ -114,15 +114,6 @@ static void print_drafts(const sl_result *result, FILE *stream)
                 result->accept_top_k);
 }
 
-static void print_sampling(const sl_request *request, FILE *stream)
-{
-    fprintf(stream,
-            "sampling temperature %g, top-k %" PRId32 ", top-p %g, min-p %g\n"
-            "         penalties: repetition %g, presence %g, frequency %g\n",
-            request->temperature, request->top_k, request->top_p, request->min_p, request->repetition_penalty,
-            request->presence_penalty, request->frequency_penalty);
-}
-
 void metrics_print_summary(const struct metrics *metrics, const sl_request *sampling,
                            const sl_ceilings *ceilings, FILE *stream)
 {
@@ -146,7 +137,11 @@ void metrics_print_summary(const struct metrics *metrics, const sl_request *samp
     if (result->gpu_budget)
         fprintf(stream, "gpu      budget %s, sent %s while decoding\n", size_format(result->gpu_budget).text,
                 size_format(result->decode_work.link_bytes).text);
-    print_sampling(sampling, stream);
+    fprintf(stream,
+            "sampling temperature %g, top-k %" PRId32 ", top-p %g, min-p %g\n"
+            "         penalties: repetition %g, presence %g, frequency %g\n",
+            sampling->temperature, sampling->top_k, sampling->top_p, sampling->min_p,
+            sampling->repetition_penalty, sampling->presence_penalty, sampling->frequency_penalty);
     fprintf(stream, "run      kernels %s, io %s, threads %" PRIu32 ", seed %" PRIu64 ", finish %s\n",
             result->kernels, result->io, result->threads, metrics->seed, finishes[result->finish]);
 }

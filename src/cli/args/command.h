@@ -88,8 +88,10 @@ struct flag_group {
 
 #define FAIL_USAGE(error, ...) FAIL(error, SL_ERROR_ARGUMENT, __VA_ARGS__)
 
+enum { MAX_EXAMPLES = 3 };
+
 struct example {
-    /* As typed in a shell, in lines of at most 78 columns. NULL ends a table. */
+    /* As typed in a shell, in lines of at most 78 columns. It is NULL in an unused entry. */
     const char *line;
     const char *purpose;
 };
@@ -98,13 +100,13 @@ struct command {
     const char *name, *operand; /* an operand in brackets may be left out; NULL for none */
     const char *summary, *description;
     const struct flag_group *const *groups; /* ends with NULL */
-    struct example examples[4];             /* up to three, since an empty one ends the list */
-    const char *const *choices;             /* for an operand that is not a model; ends with NULL */
-    bool takes_files;                       /* as further operands */
-    bool takes_prompt;                      /* with --prompt, where other programs take an operand */
-    bool fixed_seed;                        /* the seed is 0 unless one is given */
-    bool forwards_rest;                     /* it has no operand, and what follows -- is another program's */
-    bool takes_output;                      /* as a second operand */
+    struct example examples[MAX_EXAMPLES];
+    const char *const *choices; /* for an operand that is not a model; ends with NULL */
+    bool takes_files;           /* as further operands */
+    bool takes_prompt;          /* with --prompt, where other programs take an operand */
+    bool fixed_seed;            /* the seed is 0 unless one is given */
+    bool forwards_rest;         /* it has no operand, and what follows -- is another program's */
+    bool takes_output;          /* as a second operand */
     /* Refuses flags that make no sense together, as wrong usage. May be NULL. */
     bool (*check)(const struct arguments *arguments, sl_error *error);
     bool (*run)(const struct arguments *arguments, struct console *console, sl_error *error);

@@ -75,11 +75,12 @@ static void describe_flag(const struct flag *flag)
     putchar('\n');
 }
 
-static void show_examples(const struct example *examples)
+static void show_examples(const struct example examples[MAX_EXAMPLES])
 {
     struct styles styles = console_styles(STDOUT_FILENO);
     heading("Examples");
-    for (const struct example *example = examples; example->line; example++) {
+    for (const struct example *example = examples; example < examples + MAX_EXAMPLES && example->line;
+         example++) {
         printf("%s  %s# %s%s\n  ", example == examples ? "" : "\n", styles.dim, example->purpose,
                styles.plain);
         for (const char *c = example->line; *c; c++)
@@ -103,11 +104,10 @@ void help_describe(const struct command *command)
 
 static void describe_program(void)
 {
-    static const struct example first_steps[] = {
+    static const struct example first_steps[MAX_EXAMPLES] = {
         {"sluice chat HuggingFaceTB/SmolLM2-135M-Instruct", "Download a small model and talk to it."},
         {"sluice generate model.gguf --budget 4G --prompt \"What is a sluice?\"",
          "Run a large one in 4 GiB."},
-        {0},
     };
     puts("Usage: sluice COMMAND MODEL [FLAGS]");
     paragraph(HELP_PURPOSE);
@@ -230,11 +230,11 @@ static void man_command(const struct command *command)
     roff_line(command->description);
     for (const struct flag_group *const *group = command->groups; *group; group++)
         man_group(command, *group);
-    for (const struct example *example = command->examples; example->line; example++) {
-        puts(example == command->examples ? ".SS Examples" : ".PP");
-        roff_line(example->purpose);
+    for (size_t i = 0; i < MAX_EXAMPLES && command->examples[i].line; i++) {
+        puts(i ? ".PP" : ".SS Examples");
+        roff_line(command->examples[i].purpose);
         puts(".RS 2\n.nf");
-        roff_line(example->line);
+        roff_line(command->examples[i].line);
         puts(".fi\n.RE");
     }
 }

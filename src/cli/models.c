@@ -7,11 +7,11 @@ bool models_fail(struct console *console, const sl_error *error)
     return false;
 }
 
-bool models_open(struct models *models, model_opener *open, const struct arguments *arguments,
+bool models_open(struct models *models, model_opener *opener, const struct arguments *arguments,
                  struct console *console, sl_error *error)
 {
     *models =
-        (struct models){open(arguments->model, &console->observer, error), .options = arguments->engine};
+        (struct models){opener(arguments->model, &console->observer, error), .options = arguments->engine};
     if (!models->model)
         return models_fail(console, error);
     if (arguments->drafter)

@@ -12,7 +12,7 @@ struct models {
 typedef sl_model *model_opener(const char *name, const sl_observer *observer, sl_error *error);
 
 /* Call models_close even after a failure. */
-bool models_open(struct models *models, model_opener *open, const struct arguments *arguments,
+bool models_open(struct models *models, model_opener *opener, const struct arguments *arguments,
                  struct console *console, sl_error *error);
 void models_close(struct models *models);
 

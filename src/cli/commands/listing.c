@@ -56,7 +56,7 @@ static bool print_json(struct console *console, sl_error *error)
 struct model_row {
     bool runs;
     char *name;
-    char rest[sizeof(sl_error)];
+    struct phrase rest;
 };
 
 struct model_table {
@@ -77,11 +77,11 @@ static void add_row(void *context, const sl_listing *listing)
     struct model_row row = {.runs = !listing->problem,
                             .name = string_format(&table->error, "%s", listing->name)};
     if (row.runs)
-        snprintf(row.rest, sizeof row.rest, MODEL_COLUMNS, size_format(listing->bytes).text,
-                 count_format(listing->parameters).text, listing->type ? listing->type : "-",
-                 listing->head ? "a drafter's head" : listing->family);
+        row.rest =
+            phrase(MODEL_COLUMNS, size_format(listing->bytes).text, count_format(listing->parameters).text,
+                   listing->type ? listing->type : "-", listing->head ? "a drafter's head" : listing->family);
     else
-        snprintf(row.rest, sizeof row.rest, ": %s", listing->problem);
+        row.rest = phrase(": %s", listing->problem);
     size_t width = console_text_width(listing->name);
     if (row.runs && width <= WIDEST_NAME)
         table->name_width = MAX(table->name_width, width);
@@ -102,7 +102,7 @@ static void print_rows(const struct model_table *table, bool runs)
         if (!runs)
             printf("%s  ", first ? "\nThese cannot run:\n" : "");
         console_print_padded(stdout, row->name, runs ? table->name_width : 0);
-        console_print_padded(stdout, row->rest, 0);
+        console_print_padded(stdout, row->rest.text, 0);
         putchar('\n');
         first = false;
     }

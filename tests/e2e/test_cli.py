@@ -64,7 +64,7 @@ def test_each_command_has_help_that_the_manual_covers(command):
     assert text.startswith(f"Usage: sluice {command} ")
     assert max(map(len, text.splitlines())) <= 80
     assert not re.search(r"^  --\S+ [A-Z/]+[a-z]", text, re.M), "a flag runs into its help"
-    manual = "".join(path.read_text() for path in ROOT.glob("docs/*.md"))
+    manual = "".join(path.read_text() for path in (ROOT / "docs").rglob("*.md"))
     assert set(re.findall(r"--[a-z-]+", text)) <= set(re.findall(r"--[a-z-]+", manual))
 
 

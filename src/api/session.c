@@ -144,7 +144,7 @@ bool session_files_changed(const sl_session *session)
 
 bool session_check(const sl_session *session, const struct task *task, sl_error *error)
 {
-    return engine_check(session->engine, task->generation, error);
+    return engine_check(session->engine, &task->generation, error);
 }
 
 /* Running */
@@ -152,11 +152,10 @@ bool session_check(const sl_session *session, const struct task *task, sl_error 
 bool session_admit(sl_session *session, struct task *task)
 {
     struct engine *engine = session->engine;
-    struct generation *g = task->generation;
+    struct generation *g = &task->generation;
     pthread_mutex_lock(&session->lock);
     /* The reader notices changed files, but an engine that starts now reads its norms without the reader. */
-    bool ok = (engine->model || api_check_weights(session->model, &g->error)) &&
-              engine_submit(engine, g, &g->error);
+    bool ok = (engine->model || api_check_weights(session->model, &g->error)) && engine_submit(engine, g);
     pthread_mutex_unlock(&session->lock);
     g->failed = !ok;
     return ok;

@@ -87,7 +87,8 @@ bool session_check(const sl_session *session, const struct task *task, sl_error 
 
 /* Running */
 
-/* Queues a prepared task, which must not move until it is done. After a failure, task_state has the error. */
+/* Queues a prepared task, which must not move until it is done. After a failure, its generation has the
+ * error. */
 bool session_admit(sl_session *session, struct task *task);
 
 /* Runs one pass, and returns whether there was one to run. `memory_returns` promises that some of what the

@@ -26,8 +26,8 @@ void task_take_request(struct task *task, struct api_request *api, enum thinking
     if (!conversation->effort)
         conversation->effort = effort;
     task->params = api->params;
-    task->no_drafts = api->no_drafts;
-    task->one_call = api->one_call;
+    task->generation.no_drafts = api->no_drafts;
+    task->generation.parser.one_call = api->one_call;
     if (json_object_is_type(api->raw_prompt, json_type_array)) {
         task->token_ids = api->raw_prompt;
     } else {
@@ -58,8 +58,7 @@ struct task_memory task_estimate(const struct task *task, const sl_model *model)
     if (conversation->variables)
         json_write_value(&json, conversation->variables);
     size_t prefix = conversation->reply_prefix.count + conversation->reasoning_prefix.count;
-    struct task_memory memory = {.objects = sizeof(struct generation),
-                                 .text = TEXT_COPIES * (json.text.count + prefix + task->raw_length)};
+    struct task_memory memory = {.text = TEXT_COPIES * (json.text.count + prefix + task->raw_length)};
     free(json.text.items);
     for (size_t i = 0; i < conversation->messages.count; i++)
         add_message(&conversation->messages.items[i], &memory);
@@ -73,7 +72,7 @@ struct task_memory task_estimate(const struct task *task, const sl_model *model)
 static bool render(struct task *task, const sl_model *model, sl_error *error)
 {
     struct conversation *conversation = &task->conversation;
-    struct generation *g = task->generation;
+    struct generation *g = &task->generation;
     if (!conversation->messages.count)
         return FAIL(error, SL_ERROR_ARGUMENT, "there are no messages; give at least one");
     if (!task->is_prefaced && !api_add_preface(model, conversation, error))
@@ -103,7 +102,7 @@ static bool copy_token_ids(const json_object *ids, size_t vocab_size, struct tok
 
 static bool make_prompt(struct task *task, const sl_session *session, sl_error *error)
 {
-    struct tokens *prompt = &task->generation->prompt;
+    struct tokens *prompt = &task->generation.prompt;
     if (task->token_ids)
         return copy_token_ids(task->token_ids, session->engine->planner.layout->vocab_size, prompt, error);
     if (task->raw)
@@ -137,51 +136,19 @@ static bool set_limits(struct task *task, const sl_model *model, sl_error *error
     return true;
 }
 
-static bool create_generation(struct task *task, sl_error *error)
-{
-    task->generation = allocate(1, sizeof *task->generation, error);
-    if (!task->generation)
-        return false;
-    *task->generation = (struct generation){.params = &task->params,
-                                            .terminator = NO_TOKEN,
-                                            .parser.one_call = task->one_call,
-                                            .no_drafts = task->no_drafts,
-                                            .context = task->callbacks.context,
-                                            .on_progress = task->callbacks.on_progress,
-                                            .on_token = task->callbacks.on_token,
-                                            .on_output = task->callbacks.on_output,
-                                            .on_done = task->callbacks.on_done};
-    return true;
-}
-
 bool task_prepare(struct task *task, const sl_session *session, sl_error *error)
 {
-    if ((!task->generation && !create_generation(task, error)) || !make_prompt(task, session, error))
+    task->generation.params = &task->params;
+    task->generation.terminator = NO_TOKEN;
+    if (!make_prompt(task, session, error))
         return false;
-    task->prompt_count = task->generation->prompt.count;
     conversation_drop_messages(&task->conversation);
     return set_limits(task, session->model, error);
 }
 
 uint64_t task_prepared_bytes(const struct task *task)
 {
-    return sizeof *task->generation + 2 * sizeof(sl_token) * task->generation->prompt.capacity;
-}
-
-struct task_state task_state(const struct task *task)
-{
-    const struct generation *g = task->generation;
-    return (struct task_state){.parser = &g->parser,
-                               .token_count = g->tokens.count,
-                               .token_capacity = g->tokens.capacity,
-                               .result = &g->result,
-                               .error = g->failed ? &g->error : NULL,
-                               .fork = g->fork};
-}
-
-void task_pause(struct task *task, bool paused)
-{
-    task->generation->paused = paused;
+    return 2 * sizeof(sl_token) * task->generation.prompt.capacity;
 }
 
 void task_clear(struct task *task)
@@ -189,11 +156,8 @@ void task_clear(struct task *task)
     for (size_t i = 0; i < task->stops.count; i++)
         free(task->stops.items[i]);
     free(task->stops.items);
-    if (task->generation) {
-        free(task->generation->prompt.items);
-        free(task->generation->tokens.items);
-        parser_free(&task->generation->parser);
-        free(task->generation);
-    }
+    free(task->generation.prompt.items);
+    free(task->generation.tokens.items);
+    parser_free(&task->generation.parser);
     conversation_free(&task->conversation);
 }

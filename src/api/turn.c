@@ -29,7 +29,7 @@ static void keep_call(struct turn *turn, const struct reply_part *part)
 static bool on_output(void *context)
 {
     struct turn *turn = context;
-    const struct reply_parser *parser = task_state(&turn->task).parser;
+    const struct reply_parser *parser = &turn->task.generation.parser;
     bool wanted = true;
     for (; turn->part < parser->parts.count; turn->part++, turn->part_seen = 0) {
         const struct reply_part *part = &parser->parts.items[turn->part];
@@ -57,15 +57,16 @@ static bool on_progress(void *context, const sl_progress *progress)
 static void on_done(void *context)
 {
     struct turn *turn = context;
-    struct task_state state = task_state(&turn->task);
+    const struct generation *g = &turn->task.generation;
+    const sl_error *error = g->failed ? &g->error : NULL;
     on_output(turn);
     if (turn->calls.text.count)
         json_print(&turn->calls, "]");
     if (turn->calls.failed)
         error_set(&turn->output_error, SL_ERROR_MEMORY, OUT_OF_MEMORY);
     turn->reply = (sl_reply){.context = turn->task.params.context,
-                             .error = turn->output_error.status ? &turn->output_error : state.error,
-                             .result = state.result,
+                             .error = turn->output_error.status ? &turn->output_error : error,
+                             .result = &g->result,
                              .text = turn->text.count ? turn->text.items : "",
                              .reasoning = turn->reasoning.count ? turn->reasoning.items : "",
                              .text_length = turn->text.count,
@@ -85,7 +86,7 @@ struct turn *turn_create(sl_session *session, const sl_turn *given, sl_error *er
     *turn = (struct turn){.session = session, .given = given ? *given : (sl_turn){0}};
     struct task *task = &turn->task;
     task->params = turn->given.request ? *turn->given.request : (sl_request)SL_REQUEST_INIT;
-    task->callbacks = (struct task_callbacks){
+    task->generation = (struct generation){
         .context = turn, .on_progress = on_progress, .on_output = on_output, .on_done = on_done};
     task->conversation.thinking = task->params.no_thinking ? THINKING_OFF : THINKING_DEFAULT;
     const char *effort = turn->given.reasoning_effort;
@@ -129,12 +130,9 @@ static bool prepare(struct turn *turn, sl_error *error)
 bool turn_queue(struct turn *turn, sl_error *error)
 {
     sl_session *session = turn->session;
-    bool ok = prepare(turn, error);
-    if (ok && !session_admit(session, &turn->task)) {
-        *error = *task_state(&turn->task).error;
-        ok = false;
-    }
-    if (!ok) {
+    if (!prepare(turn, error) || !session_admit(session, &turn->task)) {
+        if (turn->task.generation.failed)
+            *error = turn->task.generation.error;
         turn_free(turn);
         return false;
     }

@@ -4,38 +4,13 @@
  * One thread uses an engine at a time. It submits generations, and calls engine_step until they are done. */
 #pragma once
 
-#include "chat/reply/parser.h"
+#include "chat/generation.h"
 #include "kv/prefix/prefix_cache.h"
 #include "plan/memory_plan.h"
 #include "sample/sampler.h"
 #include "text/tokenizer.h"
 
 enum { BATCH_LIMIT = 64 };
-
-/* The input and output of one request. The caller owns it, so it outlives the engine's own engine_request. */
-struct generation {
-    const sl_request *params; /* the engine calls its on_logits and on_pass, but not its on_text */
-    struct tokens prompt;
-    sl_token terminator;        /* ends the reply, besides the tokenizer's own end tokens; or NO_TOKEN */
-    struct reply_parser parser; /* as the prompt left it; the engine feeds it the reply, and finishes it */
-    bool fresh_text;            /* the reply starts a new text and does not continue the prompt's */
-    bool no_drafts;
-    bool paused; /* it gets no rows; the caller may change this between steps */
-
-    /* Any callback may be NULL. One that returns false cancels the request. */
-    void *context;
-    bool (*on_progress)(void *context, const sl_progress *progress); /* between layers */
-    bool (*on_token)(void *context, sl_token token, const float *logits, uint32_t vocab_size);
-    bool (*on_output)(void *context); /* the parser has read a token, and the reply goes on */
-    void (*on_done)(void *context);   /* the engine will not touch the generation again */
-
-    /* Output. The caller frees `tokens`. */
-    struct tokens tokens;
-    size_t fork; /* where the prompt diverges from a longer text in the prefix cache, or 0 */
-    sl_result result;
-    bool failed; /* also set with SL_FINISH_BUDGET_FULL */
-    sl_error error;
-};
 
 /* What one pass did for all its requests together. Every statistic derives from these records. A pass
  * that failed or was cancelled has no tokens, but did cost time and reads. */
@@ -156,8 +131,8 @@ uint32_t engine_prompt_limit(const struct engine *engine);
 
 /* scheduler.c */
 
-/* Queues a generation, which must not move until it is done. */
-bool engine_submit(struct engine *engine, struct generation *generation, sl_error *error);
+/* Queues a generation. One that is refused has the error, and its on_done is not called. */
+bool engine_submit(struct engine *engine, struct generation *generation);
 
 /* Runs one pass. Returns false if no request could run, since each is paused or waits for the caller's
  * memory. */

@@ -97,11 +97,11 @@ static bool take_prompt(struct engine_request *req)
     return ok;
 }
 
-struct engine_request *request_create(struct engine *engine, struct generation *generation, sl_error *error)
+struct engine_request *request_create(struct engine *engine, struct generation *generation)
 {
-    if (!engine_check(engine, generation, error))
-        return NULL;
-    struct engine_request *req = allocate(1, sizeof *req, error);
+    sl_error *error = &generation->error;
+    struct engine_request *req =
+        engine_check(engine, generation, error) ? allocate(1, sizeof *req, error) : NULL;
     if (!req)
         return NULL;
     const sl_request *params = generation->params;
@@ -113,10 +113,8 @@ struct engine_request *request_create(struct engine *engine, struct generation *
     generation->parser.stops = params->stop;
     generation->parser.stop_count = params->stop_count;
     if (sampling_override(&req->sampling, params, error) && take_prompt(req) && request_plan(req) &&
-        engine_start(engine, &req->plan, error)) {
-        req->error = &generation->error;
+        engine_start(engine, &req->plan, error))
         return req;
-    }
     request_free(req);
     return NULL;
 }

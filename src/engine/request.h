@@ -12,7 +12,7 @@ struct engine_request {
     struct engine_request *next;
     struct engine *engine;
     struct generation *generation;
-    sl_error *error;
+    sl_error *error; /* the generation's */
     struct sampling sampling;
     struct tokens text; /* the prompt and the reply, with room after them for a draft's path */
     struct token_counts token_counts;
@@ -40,7 +40,7 @@ struct engine_request {
 
 /* request.c: from admission to retirement */
 
-struct engine_request *request_create(struct engine *engine, struct generation *generation, sl_error *error);
+struct engine_request *request_create(struct engine *engine, struct generation *generation);
 
 /* Plans memory for the text as it now is. After a failure the old plan stays. */
 bool request_plan(struct engine_request *req);

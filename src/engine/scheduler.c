@@ -13,12 +13,12 @@ enum {
 /* After a long prefill pass, decoding gets passes to itself for this fraction of that time. */
 static const double DECODE_FRACTION = 0.5;
 
-bool engine_submit(struct engine *engine, struct generation *generation, sl_error *error)
+bool engine_submit(struct engine *engine, struct generation *generation)
 {
     struct engine_request **link = &engine->scheduler.requests;
     while (*link)
         link = &(*link)->next;
-    *link = request_create(engine, generation, error);
+    *link = request_create(engine, generation);
     return *link != NULL;
 }
 

@@ -11,7 +11,7 @@
 static bool on_progress(void *context, const sl_progress *progress)
 {
     struct request_handle *handle = context;
-    size_t before = progress->stage == SL_STAGE_DECODE ? handle->task.prompt_count : 0;
+    size_t before = progress->stage == SL_STAGE_DECODE ? handle->task.generation.prompt.count : 0;
     handle->progress = before + progress->done;
     handle->worker->progress_at = os_seconds();
     return !handle->abandoned && !handle->worker->closing;
@@ -20,7 +20,7 @@ static bool on_progress(void *context, const sl_progress *progress)
 /* Copies the parser's new output for the connection. Call it with the lock. */
 static bool publish(struct request_handle *handle)
 {
-    const struct reply_parser *parser = task_state(&handle->task).parser;
+    const struct reply_parser *parser = &handle->task.generation.parser;
     pthread_cond_signal(&handle->updated);
     return handle->api->prefill_only ||
            transcript_catch_up(&handle->transcript, parser->parts.items, parser->parts.count, SIZE_MAX,
@@ -63,7 +63,7 @@ static void on_done(void *context)
 void handle_finish(struct request_handle *handle)
 {
     struct worker *worker = handle->worker;
-    const sl_result *result = task_state(&handle->task).result;
+    const sl_result *result = &handle->task.generation.result;
     if (result->count) {
         worker->reply_counts.replies++;
         worker->reply_counts.prompt_tokens += result->prompt_count;
@@ -83,12 +83,12 @@ void handle_init(struct request_handle *handle)
     handle->updated = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
     handle->task.params.context = handle;
     handle->task.params.on_logits = handle->api->hashes_logits ? on_logits : NULL;
-    handle->task.callbacks =
-        (struct task_callbacks){.context = handle,
-                                .on_progress = on_progress,
-                                .on_token = handle->api->top_logprobs >= 0 ? on_token : NULL,
-                                .on_output = on_output,
-                                .on_done = on_done};
+    struct generation *g = &handle->task.generation;
+    g->context = handle;
+    g->on_progress = on_progress;
+    g->on_token = handle->api->top_logprobs >= 0 ? on_token : NULL;
+    g->on_output = on_output;
+    g->on_done = on_done;
 }
 
 bool handle_submit(struct request_handle *handle, struct http_error *failure)

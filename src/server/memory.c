@@ -64,13 +64,12 @@ struct reply_needs {
 
 static struct reply_needs needs_of(const struct request_handle *handle)
 {
-    struct task_state state = task_state(&handle->task);
-    size_t text_bytes = MAX(state.parser->input.count, handle->transcript.bytes);
-    struct reply_needs needs = {.text =
-                                    TEXT_COPIES * text_bytes + 2 * sizeof(sl_token) * state.token_capacity};
+    const struct generation *g = &handle->task.generation;
+    size_t text_bytes = MAX(g->parser.input.count, handle->transcript.bytes);
+    struct reply_needs needs = {.text = TEXT_COPIES * text_bytes + 2 * sizeof(sl_token) * g->tokens.capacity};
     if (handle->api->top_logprobs < 0)
         return needs;
-    size_t written_at_once = handle->keeps_logprobs ? state.token_count : SLICE_LOGPROBS;
+    size_t written_at_once = handle->keeps_logprobs ? g->tokens.count : SLICE_LOGPROBS;
     needs.logprobs = sizeof(struct buffered_logprob) * (handle->logprobs.capacity + 2 * written_at_once);
     needs.json = JSON_LOGPROB_BYTES * written_at_once * (size_t)(handle->api->top_logprobs + 2);
     return needs;
@@ -160,7 +159,7 @@ static void provide_for(struct request_handle *handle)
     /* A paused reply keeps no part of its shortfall, or two could each hold what the other needs. */
     shrink_to(handle, waits ? before : bytes);
     handle->paused = waits;
-    task_pause(&handle->task, waits);
+    handle->task.generation.paused = waits;
 }
 
 /* Clients that neither send nor read are cut off after the idle timeout. So if nothing has moved for longer,

@@ -95,7 +95,7 @@ static bool open_stream(struct http_request *http)
     stream->response = (struct api_response){.request = &stream->api,
                                              .model = stream->model->load.name,
                                              .tokenizer = stream->model->info.tokenizer,
-                                             .prompt_count = stream->handle.task.prompt_count,
+                                             .prompt_count = stream->handle.task.generation.prompt.count,
                                              .created = (size_t)time(NULL),
                                              .out = &http->reply};
     snprintf(stream->response.id, sizeof stream->response.id, "%016" PRIx64, os_random());
@@ -125,8 +125,8 @@ static bool submit(struct response_stream *stream)
 {
     struct http_request *http = stream->http;
     const struct task *task = &stream->handle.task;
-    if (task->prompt_count > stream->model->info.prompt_limit) {
-        http->protocol->refuse_length(task->prompt_count, stream->model->info.prompt_limit,
+    if (task->generation.prompt.count > stream->model->info.prompt_limit) {
+        http->protocol->refuse_length(task->generation.prompt.count, stream->model->info.prompt_limit,
                                       &http->failure.error);
         return false;
     }
@@ -148,27 +148,27 @@ static void log_reply(struct http_request *http, const sl_result *r, size_t fork
 static bool conclude(struct response_stream *stream)
 {
     struct http_request *http = stream->http;
-    struct task_state state = task_state(&stream->handle.task);
-    sl_finish finish = state.result->finish;
+    const struct generation *g = &stream->handle.task.generation;
+    sl_finish finish = g->result.finish;
     if (finish == SL_FINISH_BUDGET_FULL) {
         json_next(&stream->api.warnings);
-        json_print(&stream->api.warnings, "%s", state.error->message);
-        log_note(&http->server->log, "%s: %s", http->path, state.error->message);
-    } else if (state.error) {
-        http->failure = (struct http_error){HTTP_FAILED, *state.error};
+        json_print(&stream->api.warnings, "%s", g->error.message);
+        log_note(&http->server->log, "%s: %s", http->path, g->error.message);
+    } else if (g->failed) {
+        http->failure = (struct http_error){HTTP_FAILED, g->error};
         return false;
     }
     if (finish == SL_FINISH_CANCELLED)
         return REFUSE(&http->failure, HTTP_UNAVAILABLE,
                       "the server shut down before the reply was finished; try again when it is back");
-    stream->result = *state.result;
+    stream->result = g->result;
     if (stream->api.prefill_only) {
         stream->result.finish = SL_FINISH_MAX_TOKENS;
         stream->result.count = 0;
     }
     stream->response.logits_hash = stream->handle.logits_hash;
-    api_response_finish(&stream->response, &stream->result, state.parser);
-    log_reply(http, &stream->result, state.fork);
+    api_response_finish(&stream->response, &stream->result, &g->parser);
+    log_reply(http, &stream->result, g->fork);
     return true;
 }
 

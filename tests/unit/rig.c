@@ -146,7 +146,7 @@ void rig_submit(struct rig *rig, struct rig_request *req)
                              .terminator = NO_TOKEN,
                              .context = req,
                              .on_progress = on_progress};
-    g->failed = !engine_submit(rig->engine, g, &g->error);
+    g->failed = !engine_submit(rig->engine, g);
 }
 
 void rig_drain(struct rig *rig)

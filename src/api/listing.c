@@ -96,13 +96,10 @@ static bool can_run(const char *name, const char *path, uint64_t room, sl_error 
     struct catalog *catalog = api_catalog(name, path, NULL, room, error);
     if (!catalog)
         return error->status == SL_ERROR_BUDGET;
-    struct model_layout *layout = NULL;
-    if (!head_recognized(catalog) || api_refuse_head(catalog, error))
-        layout = layout_create(catalog, error);
-    bool ok = layout != NULL;
+    sl_listing listing = {0};
+    bool ok = describe_model(catalog, &listing, error) && (!listing.head || api_refuse_head(catalog, error));
     if (!ok)
         hub_name_in_error(error, path, name);
-    layout_free(layout);
     catalog_close(catalog);
     return ok;
 }

@@ -51,86 +51,9 @@ bool api_check_weights(const sl_model *model, sl_error *error)
                 catalog->path);
 }
 
-void api_retell(const sl_model *model, sl_error *error)
-{
-    hub_name_in_error(error, model->path, model->name);
-}
-
-/* An Ollama model's Modelfile. Its sampling settings are read in sample/, and its template in chat/. */
-
-static json_object *modelfile_part(const sl_model *model, const char *key)
+json_object *api_modelfile_part(const sl_model *model, const char *key)
 {
     return json_member(json_member(model->catalog->settings, MODELFILE_KEY), key);
-}
-
-static void measure_preface(sl_model *model)
-{
-    json_object *system = modelfile_part(model, "system"), *messages = modelfile_part(model, "messages");
-    model->preface_messages = (system ? 1 : 0) + json_length(messages);
-    model->preface_bytes = (size_t)json_object_get_string_len(system);
-    for (size_t i = 0; i < json_length(messages); i++)
-        model->preface_bytes += (size_t)json_object_get_string_len(
-            json_member(json_object_array_get_idx(messages, i), "content"));
-}
-
-static bool read_modelfile(sl_model *model, const sl_observer *observer, sl_error *error)
-{
-    const json_object *params = modelfile_part(model, "params"), *stops = json_member(params, "stop");
-
-    measure_preface(model);
-    if (!params)
-        return true;
-    model->stops = allocate(json_length(stops), sizeof *model->stops, error);
-    if (!model->stops)
-        return false;
-    for (size_t i = 0; i < json_length(stops); i++) {
-        json_object *stop = json_object_array_get_idx(stops, i);
-        if (json_object_get_string_len(stop))
-            model->stops[model->stop_count++] = json_object_get_string(stop);
-    }
-    int limit = json_object_get_int(json_member(params, "num_predict"));
-    model->max_tokens = limit > 0 ? (uint32_t)limit : 0;
-    if (json_object_get_int64(json_member(params, "seed")) > 0)
-        observer_notice(observer,
-                        "the seed in the Modelfile of %s is not used; give a seed to repeat a reply",
-                        model->name);
-    return true;
-}
-
-static bool insert_message(struct conversation *conversation, size_t place, enum role role, json_object *text,
-                           sl_error *error)
-{
-    struct chat_message *added = conversation_add(conversation, role, error);
-    if (!added ||
-        !string_append(&added->text, json_object_get_string(text), json_object_get_string_len(text), error))
-        return false;
-    struct chat_message message = *added, *at = conversation->messages.items + place;
-    memmove(at + 1, at, (size_t)(added - at) * sizeof *at);
-    *at = message;
-    return true;
-}
-
-static enum role role_of(const json_object *message)
-{
-    const char *role = json_string(message, "role");
-    if (text_equals(role, "system"))
-        return ROLE_SYSTEM;
-    return text_equals(role, "user") ? ROLE_USER : ROLE_ASSISTANT;
-}
-
-bool api_add_preface(const sl_model *model, struct conversation *conversation, sl_error *error)
-{
-    json_object *system = modelfile_part(model, "system"), *messages = modelfile_part(model, "messages");
-    size_t place = 0;
-    while (place < conversation->messages.count && conversation->messages.items[place].role == ROLE_SYSTEM)
-        place++;
-    bool ok = place || !json_object_get_string_len(system) ||
-              insert_message(conversation, place++, ROLE_SYSTEM, system, error);
-    for (size_t i = 0; ok && i < json_length(messages); i++) {
-        const json_object *message = json_object_array_get_idx(messages, i);
-        ok = insert_message(conversation, place++, role_of(message), json_member(message, "content"), error);
-    }
-    return ok;
 }
 
 /* Opening and closing */
@@ -141,53 +64,43 @@ static bool load(sl_model *model, enum want want, const sl_observer *observer, s
     if (head_recognized(model->catalog))
         return want != WANT_MODEL || api_refuse_head(model->catalog, error);
     model->tokenizer = tokenizer_load(model->catalog, error);
-    if (!model->tokenizer)
-        return false;
-    model->chat = chat_template_load(model->catalog, model->tokenizer, error);
-    return model->chat && read_modelfile(model, observer, error);
+    model->chat = model->tokenizer ? chat_template_load(model->catalog, model->tokenizer, error) : NULL;
+    if (model->chat && json_object_get_int64(json_member(api_modelfile_part(model, "params"), "seed")) > 0)
+        observer_notice(observer,
+                        "the seed in the Modelfile of %s is not used; give a seed to repeat a reply",
+                        model->name);
+    return model->chat != NULL;
 }
 
-static sl_model *model_named(const char *name, sl_error *error)
+/* Takes over the path and the catalog, even after a failure. A NULL catalog has set the error already. */
+static sl_model *create(const char *name, char *path, struct catalog *catalog, enum want want,
+                        const sl_observer *observer, sl_error *error)
 {
-    sl_model *model = allocate(1, sizeof *model, error);
-    if (!model)
+    sl_model *model = catalog ? allocate(1, sizeof *model, error) : NULL;
+    if (!model) {
+        catalog_close(catalog);
+        free(path);
         return NULL;
-    model->name = string_format(error, "%s", name);
-    if (model->name)
-        return model;
-    free(model);
-    return NULL;
-}
-
-/* Loads a model that has its catalog, or closes one that failed to get it. */
-static sl_model *finish(sl_model *model, enum want want, const sl_observer *observer, sl_error *error)
-{
-    if (model && model->catalog) {
-        if (load(model, want, observer, error))
-            return model;
-        api_retell(model, error);
     }
+    *model = (sl_model){.name = string_format(error, "%s", name), .path = path, .catalog = catalog};
+    if (model->name && load(model, want, observer, error))
+        return model;
+    hub_name_in_error(error, path, name);
     sl_model_close(model);
     return NULL;
 }
 
 static sl_model *open_model(const char *name, enum want want, const sl_observer *observer, sl_error *error)
 {
-    sl_model *model = model_named(name, error);
-    if (!model)
-        return NULL;
-    model->path = api_fetch(name, want, observer, error);
-    if (model->path)
-        model->catalog = api_catalog(name, model->path, NULL, 0, error);
-    return finish(model, want, observer, error);
+    char *path = api_fetch(name, want, NULL, observer, error);
+    return path ? create(name, path, api_catalog(name, path, NULL, 0, error), want, observer, error) : NULL;
 }
 
 sl_model *sl_model_peek(const char *name, const sl_observer *observer, sl_error *error)
 {
-    sl_model *model = model_named(name, error);
-    if (model)
-        model->catalog = api_peek(name, 0, observer, &model->path, error);
-    return finish(model, WANT_MODEL, observer, error);
+    char *path;
+    struct catalog *catalog = api_peek(name, 0, observer, &path, error);
+    return create(name, path, catalog, WANT_MODEL, observer, error);
 }
 
 sl_model *sl_model_open(const char *name, const sl_observer *observer, sl_error *error)
@@ -207,7 +120,6 @@ void sl_model_close(sl_model *model)
     chat_template_free(model->chat);
     tokenizer_free(model->tokenizer);
     catalog_close(model->catalog);
-    free(model->stops);
     free(model->name);
     free(model->path);
     free(model);
@@ -223,6 +135,12 @@ uint64_t sl_model_download_bytes(const sl_model *model)
 uint64_t api_model_bytes(const sl_model *model)
 {
     return catalog_file_bytes(model->catalog);
+}
+
+uint64_t api_text_bytes(const sl_model *model)
+{
+    return catalog_bytes(model->catalog) +
+           (model->tokenizer ? tokenizer_bytes(model->tokenizer) + chat_template_bytes(model->chat) : 0);
 }
 
 bool api_model_context_limit(const sl_model *model, uint32_t *limit, sl_error *error)
@@ -253,8 +171,8 @@ bool sl_model_sampling(const sl_model *model, sl_request *request, sl_error *err
 
 /* Tokenizing */
 
-static bool tokenize(const sl_model *model, const char *text, size_t length, unsigned flags,
-                     struct tokens *out, sl_error *error)
+bool api_tokenize(const sl_model *model, const char *text, size_t length, unsigned flags, struct tokens *out,
+                  sl_error *error)
 {
     sl_token bos = flags & SL_TOKENIZE_BOS ? tokenizer_bos(model->tokenizer) : NO_TOKEN;
     if (bos != NO_TOKEN && !ARRAY_PUSH(out, bos, error))
@@ -274,18 +192,11 @@ static bool tokenize(const sl_model *model, const char *text, size_t length, uns
     return true;
 }
 
-bool api_raw_prompt(const sl_model *model, const char *text, size_t length, struct tokens *out,
-                    sl_error *error)
-{
-    unsigned bos = tokenizer_adds_bos(model->tokenizer) ? SL_TOKENIZE_BOS : 0;
-    return tokenize(model, text, length, SL_TOKENIZE_CONTROL | bos, out, error);
-}
-
 bool sl_tokenize(const sl_model *model, const char *text, size_t length, unsigned flags, sl_token **tokens,
                  size_t *count, sl_error *error)
 {
     struct tokens out = {0};
-    if (!api_check_whole(model, error) || !tokenize(model, text, length, flags, &out, error)) {
+    if (!api_check_whole(model, error) || !api_tokenize(model, text, length, flags, &out, error)) {
         free(out.items);
         return false;
     }

@@ -119,9 +119,8 @@ static bool check_headers(const char *name, struct hub_headers *headers, enum wa
     return ok;
 }
 
-/* The path of a model that needs no download, or else of one that was checked and then downloaded. */
-static char *fetch(const char *name, enum want want, const struct header_memory *memory,
-                   const sl_observer *observer, sl_error *error)
+char *api_fetch(const char *name, enum want want, const struct header_memory *memory,
+                const sl_observer *observer, sl_error *error)
 {
     struct hub_headers *headers;
     char *path = hub_peek(name, hub_flags[want], observer, &headers, error);
@@ -139,14 +138,9 @@ static char *fetch(const char *name, enum want want, const struct header_memory 
     return ok ? hub_resolve(name, hub_flags[want], observer, error) : NULL;
 }
 
-char *api_fetch(const char *name, enum want want, const sl_observer *observer, sl_error *error)
-{
-    return fetch(name, want, NULL, observer, error);
-}
-
 char *sl_pull(const char *name, const sl_observer *observer, sl_error *error)
 {
-    return api_fetch(name, WANT_NEWEST, observer, error);
+    return api_fetch(name, WANT_NEWEST, NULL, observer, error);
 }
 
 char *sl_pull_unchecked(const char *name, const sl_observer *observer, sl_error *error)
@@ -169,7 +163,7 @@ char *api_address_of(const char *name, char *path, sl_error *error)
 char *api_resolve(const char *name, enum want want, const struct header_memory *memory,
                   const sl_observer *observer, sl_error *error)
 {
-    return api_address_of(name, fetch(name, want, memory, observer, error), error);
+    return api_address_of(name, api_fetch(name, want, memory, observer, error), error);
 }
 
 /* Published heads */

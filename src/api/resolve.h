@@ -2,7 +2,7 @@
  */
 #pragma once
 
-#include "sluice.h"
+#include "sluice_discovery.h"
 
 struct catalog;
 struct hub_headers;
@@ -21,12 +21,12 @@ struct header_memory {
 };
 
 /* Finds a model, or downloads it once its headers and tokenizer show that it can run. Returns its path, for
- * the caller to free. */
-char *api_fetch(const char *name, enum want want, const sl_observer *observer, sl_error *error);
+ * the caller to free. `memory` may be NULL. */
+char *api_fetch(const char *name, enum want want, const struct header_memory *memory,
+                const sl_observer *observer, sl_error *error);
 
 /* Like api_fetch, but returns the model's address: a name that opens with no network, and is equal for all
- * names of one model. That is its path, unless it is an Ollama model, which is more than its weight file.
- * `memory` may be NULL. */
+ * names of one model. That is its path, unless it is an Ollama model, which is more than its weight file. */
 char *api_resolve(const char *name, enum want want, const struct header_memory *memory,
                   const sl_observer *observer, sl_error *error);
 
@@ -48,6 +48,9 @@ bool api_mode_downloads_head(const char *path, const char *mode);
 /* The size of an open model's weight files, and the longest context that it was made for. */
 uint64_t api_model_bytes(const sl_model *model);
 bool api_model_context_limit(const sl_model *model, uint32_t *limit, sl_error *error);
+
+/* Whether speeds are too old to stand for the machine. */
+bool api_speeds_expired(const sl_speeds *speeds);
 
 /* A little more than a tokenizer takes for each token, once loaded and while loading. */
 enum { TOKEN_BYTES = 64, TOKEN_LOAD_BYTES = 192 };

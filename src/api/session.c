@@ -1,6 +1,6 @@
 #include "api/session.h"
 
-#include "api/plan/design.h"
+#include "api/plan/planning.h"
 #include "base/os/os.h"
 #include "base/os/thread.h"
 #include "engine/engine.h"
@@ -21,15 +21,15 @@ uint64_t session_prefix_cache_bytes(void)
 sl_session *session_create(const sl_model *model, const sl_engine_options *given, uint64_t host_bytes,
                            sl_error *error)
 {
-    if (!api_check_weights(model, error))
+    sl_engine_options options;
+    if (!api_check_weights(model, error) || !planning_options(&options, given, error))
         return NULL;
     sl_session *session = allocate(1, sizeof *session, error);
     if (!session)
         return NULL;
-    sl_engine_options options = given ? *given : (sl_engine_options){0};
     *session = (sl_session){.model = model,
                             .drafter = options.drafter,
-                            .kv_bits = options.kv_bits ? options.kv_bits : 16,
+                            .kv_bits = options.kv_bits,
                             .lock = PTHREAD_MUTEX_INITIALIZER,
                             .closed = PTHREAD_COND_INITIALIZER};
     if (options.observer)
@@ -37,11 +37,11 @@ sl_session *session_create(const sl_model *model, const sl_engine_options *given
     options.observer = &session->observer;
     options.budget = budget_within_limit(options.budget, options.observer);
     struct planner planner = {.host_bytes = host_bytes};
-    if (design_planner(model, &options, &planner, error))
+    if (planning_start(model, &options, &planner, error))
         session->engine = engine_open(&planner, model->tokenizer, &options, error);
     if (session->engine)
         return session;
-    design_free(&planner);
+    planner_free(&planner);
     free(session);
     return NULL;
 }
@@ -102,7 +102,7 @@ void session_free(sl_session *session)
         stop_watching(session);
     struct planner planner = session->engine->planner;
     engine_close(session->engine);
-    design_free(&planner);
+    planner_free(&planner);
     pthread_cond_destroy(&session->closed);
     pthread_mutex_destroy(&session->lock);
     free(session);

@@ -36,11 +36,27 @@ void task_take_request(struct task *task, struct api_request *api, enum thinking
     }
 }
 
-static void add_message(const struct chat_message *message, struct task_memory *memory)
+static void count_one_message(struct task_memory *memory, size_t message_text)
 {
     memory->objects += MESSAGE_BYTES;
-    memory->text +=
-        TEXT_COPIES * (MARKUP_BYTES + message->name.count + message->text.count + message->reasoning.count);
+    memory->text += TEXT_COPIES * (MARKUP_BYTES + message_text);
+}
+
+/* The most that add_preface adds. */
+static void count_preface(struct task_memory *memory, const sl_model *model)
+{
+    json_object *system = api_modelfile_part(model, "system"),
+                *messages = api_modelfile_part(model, "messages");
+    if (system)
+        count_one_message(memory, json_object_get_string_len(system));
+    for (size_t i = 0; i < json_length(messages); i++)
+        count_one_message(memory, json_object_get_string_len(
+                                      json_member(json_object_array_get_idx(messages, i), "content")));
+}
+
+static void count_message(struct task_memory *memory, const struct chat_message *message)
+{
+    count_one_message(memory, message->name.count + message->text.count + message->reasoning.count);
     for (size_t i = 0; i < message->calls.count; i++) {
         const struct tool_call *call = &message->calls.items[i];
         memory->objects += CALL_BYTES + json_tree_bytes(&call->arguments);
@@ -61,12 +77,49 @@ struct task_memory task_estimate(const struct task *task, const sl_model *model)
     struct task_memory memory = {.text = TEXT_COPIES * (json.text.count + prefix + task->raw_length)};
     free(json.text.items);
     for (size_t i = 0; i < conversation->messages.count; i++)
-        add_message(&conversation->messages.items[i], &memory);
-    if (conversation->messages.count) {
-        memory.objects += model->preface_messages * MESSAGE_BYTES;
-        memory.text += TEXT_COPIES * (model->preface_messages * MARKUP_BYTES + model->preface_bytes);
-    }
+        count_message(&memory, &conversation->messages.items[i]);
+    if (conversation->messages.count)
+        count_preface(&memory, model);
     return memory;
+}
+
+static bool insert_message(struct conversation *conversation, size_t place, enum role role, json_object *text,
+                           sl_error *error)
+{
+    struct chat_message *added = conversation_add(conversation, role, error);
+    if (!added ||
+        !string_append(&added->text, json_object_get_string(text), json_object_get_string_len(text), error))
+        return false;
+    struct chat_message message = *added, *at = conversation->messages.items + place;
+    memmove(at + 1, at, (size_t)(added - at) * sizeof *at);
+    *at = message;
+    return true;
+}
+
+static enum role role_of(const json_object *message)
+{
+    const char *role = json_string(message, "role");
+    if (text_equals(role, "system"))
+        return ROLE_SYSTEM;
+    return text_equals(role, "user") ? ROLE_USER : ROLE_ASSISTANT;
+}
+
+/* Puts a Modelfile's messages after the conversation's opening system messages, and its system text first if
+ * there are none. Most models have neither. */
+static bool add_preface(const sl_model *model, struct conversation *conversation, sl_error *error)
+{
+    json_object *system = api_modelfile_part(model, "system"),
+                *messages = api_modelfile_part(model, "messages");
+    size_t place = 0;
+    while (place < conversation->messages.count && conversation->messages.items[place].role == ROLE_SYSTEM)
+        place++;
+    bool ok = place || !json_object_get_string_len(system) ||
+              insert_message(conversation, place++, ROLE_SYSTEM, system, error);
+    for (size_t i = 0; ok && i < json_length(messages); i++) {
+        const json_object *message = json_object_array_get_idx(messages, i);
+        ok = insert_message(conversation, place++, role_of(message), json_member(message, "content"), error);
+    }
+    return ok;
 }
 
 static bool render(struct task *task, const sl_model *model, sl_error *error)
@@ -75,7 +128,7 @@ static bool render(struct task *task, const sl_model *model, sl_error *error)
     struct generation *g = &task->generation;
     if (!conversation->messages.count)
         return FAIL(error, SL_ERROR_ARGUMENT, "there are no messages; give at least one");
-    if (!task->is_prefaced && !api_add_preface(model, conversation, error))
+    if (!task->is_prefaced && !add_preface(model, conversation, error))
         return false;
     task->is_prefaced = true;
     if (!chat_prompt(model->chat, conversation, &g->prompt, &g->parser, error))
@@ -105,35 +158,41 @@ static bool make_prompt(struct task *task, const sl_session *session, sl_error *
     struct tokens *prompt = &task->generation.prompt;
     if (task->token_ids)
         return copy_token_ids(task->token_ids, session->engine->planner.layout->vocab_size, prompt, error);
-    if (task->raw)
-        return api_raw_prompt(session->model, task->raw, task->raw_length, prompt, error);
-    return render(task, session->model, error);
+    if (!task->raw)
+        return render(task, session->model, error);
+    unsigned bos = tokenizer_adds_bos(session->model->tokenizer) ? SL_TOKENIZE_BOS : 0;
+    return api_tokenize(session->model, task->raw, task->raw_length, SL_TOKENIZE_CONTROL | bos, prompt,
+                        error);
 }
 
-static bool keep_stops(struct task *task, const char *const *stops, size_t count, sl_error *error)
+static bool keep_stop(struct task *task, const char *stop, sl_error *error)
 {
-    if (!ARRAY_RESERVE(&task->stops, count, error))
-        return false;
-    for (size_t i = 0; i < count; i++) {
-        char *stop = strdup(stops[i] ? stops[i] : "");
-        if (!stop)
-            return FAIL_MEMORY(error);
-        task->stops.items[task->stops.count++] = stop;
-    }
-    return true;
+    char *copy = string_format(error, "%s", stop ? stop : "");
+    if (copy && ARRAY_PUSH(&task->stops, copy, error))
+        return true;
+    free(copy);
+    return false;
 }
 
+/* A Modelfile's stops end every reply, and may spell control tokens. Its limit is for a request that has
+ * none. */
 static bool set_limits(struct task *task, const sl_model *model, sl_error *error)
 {
     sl_request *params = &task->params;
-    if (!keep_stops(task, params->stop, params->stop_count, error) ||
-        !keep_stops(task, model->stops, model->stop_count, error))
-        return false;
+    const json_object *shipped = api_modelfile_part(model, "params"), *stops = json_member(shipped, "stop");
+    bool ok = true;
+    for (size_t i = 0; ok && i < params->stop_count; i++)
+        ok = keep_stop(task, params->stop[i], error);
+    for (size_t i = 0; ok && i < json_length(stops); i++) {
+        json_object *stop = json_object_array_get_idx(stops, i);
+        ok = !json_object_get_string_len(stop) || keep_stop(task, json_object_get_string(stop), error);
+    }
     params->stop = (const char *const *)task->stops.items;
     params->stop_count = task->stops.count;
-    if (!params->max_tokens)
-        params->max_tokens = model->max_tokens;
-    return true;
+    int limit = json_object_get_int(json_member(shipped, "num_predict"));
+    if (!params->max_tokens && limit > 0)
+        params->max_tokens = (uint32_t)limit;
+    return ok;
 }
 
 bool task_prepare(struct task *task, const sl_session *session, sl_error *error)

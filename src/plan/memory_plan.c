@@ -1,7 +1,7 @@
 #include "plan/memory_plan.h"
 
 #include "base/error.h"
-#include "base/os/thread.h"
+#include "base/os/os.h"
 #include "kv/sequence.h"
 #include "model/forward.h"
 #include "sample/sampler.h"
@@ -345,26 +345,15 @@ static uint64_t default_budget(const struct planner *planner)
     return round_down(MIN(available, MAX(polite, least)), MIB);
 }
 
-bool planner_choose_threads(uint32_t *threads, sl_error *error)
-{
-    if (!*threads)
-        *threads = MIN(os_core_count(), POOL_THREAD_LIMIT);
-    return *threads <= POOL_THREAD_LIMIT ||
-           FAIL(error, SL_ERROR_ARGUMENT, "%u threads are too many; use at most %d", *threads,
-                POOL_THREAD_LIMIT);
-}
-
 bool planner_init(struct planner *planner, const sl_engine_options *options, sl_error *error)
 {
     uint32_t trained = planner->layout->config.max_positions;
     planner->threads = options->threads;
-    if (!planner_choose_threads(&planner->threads, error))
-        return false;
     if (options->context_window > trained)
         return FAIL(error, SL_ERROR_CONTEXT,
                     "a context window of %u tokens is beyond what the model was made for; use at most %u",
                     options->context_window, trained);
-    uint32_t kv_bits = options->kv_bits ? options->kv_bits : 16;
+    uint32_t kv_bits = options->kv_bits;
     if (!layout_choose_kv(planner->layout, kv_bits, options->kv_budget, error) ||
         (planner->draft_model &&
          !layout_choose_kv(planner->draft_model->layout, kv_bits, options->kv_budget, error)) ||
@@ -386,4 +375,12 @@ bool planner_init(struct planner *planner, const sl_engine_options *options, sl_
         planner->budget -= planner->gpu_budget;
     }
     return true;
+}
+
+void planner_free(struct planner *planner)
+{
+    gpu_close(planner->gpu);
+    draft_model_design_free(planner->draft_model);
+    head_design_free(planner->head);
+    layout_free(planner->layout);
 }

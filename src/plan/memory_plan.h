@@ -59,11 +59,12 @@ static inline uint32_t planner_draft_rows(uint32_t size)
     return size ? size + 1 : 0;
 }
 
-/* Fills in zero threads with the cores that the process may use, and refuses too many. */
-bool planner_choose_threads(uint32_t *threads, sl_error *error);
-
-/* Applies the options and their defaults, and sets the layouts' KV cache type and context window. */
+/* Applies the options, whose threads and kv_bits must be filled in, and sets the layouts' KV cache type and
+ * context window. */
 bool planner_init(struct planner *planner, const sl_engine_options *options, sl_error *error);
+
+/* Frees the layout and the drafter's design, and closes the GPU. */
+void planner_free(struct planner *planner);
 
 /* Code and data of the program and its libraries, the main stack, small allocations and the kernel's share.
  */

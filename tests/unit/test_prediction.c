@@ -2,8 +2,8 @@
 #include "support.h"
 #include "tiny_model.h"
 
-#include "api/plan/design.h"
-#include "api/plan/preview.h"
+#include "api/plan/planning.h"
+#include "api/resolve.h"
 #include "base/file.h"
 #include "base/os/os.h"
 #include "plan/prediction.h"
@@ -193,7 +193,7 @@ static void measurements_expire(void **state)
     sl_engine_options options = {.threads = 3};
     sl_speeds *speeds = sl_speeds_measure(NULL, &options, 0, 0.001, &error);
     assert_ok(speeds, &error);
-    assert_false(preview_speeds_expired(speeds));
+    assert_false(api_speeds_expired(speeds));
     assert_near(speeds->machine.expires - seconds_since_1970(), 600, 60);
     assert_failed(sl_speeds_recall(&options, &error), &error, SL_ERROR_NOT_FOUND, "sluice doctor");
 
@@ -203,7 +203,7 @@ static void measurements_expire(void **state)
     assert_near(machine_best_known(3, NULL, NULL).cpu.operation, 7, 0);
     speeds->machine.expires = seconds_since_1970() - 1;
     machine_save(&speeds->machine, 3, NULL);
-    assert_true(preview_speeds_expired(speeds));
+    assert_true(api_speeds_expired(speeds));
     assert_failed(sl_speeds_recall(&options, &error), &error, SL_ERROR_NOT_FOUND, "sluice doctor");
     assert_near(machine_best_known(3, NULL, NULL).cpu.operation, machine_nominal(3).cpu.operation, 0);
     sl_free(speeds);

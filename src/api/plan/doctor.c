@@ -1,5 +1,5 @@
 /* Checking the machine, and saying what to change. */
-#include "api/plan/design.h"
+#include "api/plan/planning.h"
 #include "base/file.h"
 #include "base/os/os.h"
 #include "hub/environment.h"
@@ -265,7 +265,7 @@ bool sl_doctor(const sl_model *model, const sl_engine_options *given, double sec
                void (*visit)(void *context, const sl_finding *finding), void *context, sl_error *error)
 {
     sl_engine_options options;
-    if (!design_options(&options, given, error) || !design_check_seconds(seconds, error))
+    if (!planning_options(&options, given, error) || !planning_check_seconds(seconds, error))
         return false;
     sl_error cause;
     struct probe_file file;

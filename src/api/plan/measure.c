@@ -1,6 +1,6 @@
 /* The public calls that probe the machine, and the verdict on a run against its ceilings. */
-#include "api/plan/design.h"
-#include "api/plan/preview.h"
+#include "api/plan/planning.h"
+#include "api/resolve.h"
 #include "base/os/os.h"
 #include "plan/prediction.h"
 #include "store/io/reader.h"
@@ -10,14 +10,6 @@
 #include <string.h>
 
 /* Ceilings */
-
-static uint64_t text_bytes(const sl_model *model)
-{
-    if (!model)
-        return 0;
-    return catalog_bytes(model->catalog) +
-           (model->tokenizer ? tokenizer_bytes(model->tokenizer) + chat_template_bytes(model->chat) : 0);
-}
 
 static bool runs_on_gpu(const sl_model *model, sl_engine_options options)
 {
@@ -34,8 +26,8 @@ static bool measure_ceilings(const sl_model *model, const sl_engine_options *opt
                              sl_ceilings *ceilings, sl_error *error)
 {
     bool on_gpu = runs_on_gpu(model, *options);
-    uint64_t held = PLANNER_PROGRAM_BYTES + READER_BYTES + text_bytes(model) +
-                    (options->drafter == model ? 0 : text_bytes(options->drafter)) +
+    uint64_t held = PLANNER_PROGRAM_BYTES + READER_BYTES + (model ? api_text_bytes(model) : 0) +
+                    (options->drafter && options->drafter != model ? api_text_bytes(options->drafter) : 0) +
                     (on_gpu ? GPU_HOST_BYTES : cpu_bytes(options->threads));
     if (options->budget < held + PROBE_LEAST_MEMORY)
         return FAIL(error, SL_ERROR_BUDGET,
@@ -63,7 +55,7 @@ sl_ceilings *sl_measure(const sl_model *model, const sl_engine_options *given, d
                         sl_error *error)
 {
     sl_engine_options options;
-    if (!design_check_seconds(seconds, error) || !design_options(&options, given, error) ||
+    if (!planning_check_seconds(seconds, error) || !planning_options(&options, given, error) ||
         !cpu_kernels(options.kernels, error) || (model && !api_check_weights(model, error)))
         return NULL;
     if (model && !model->catalog->tensor_count) {
@@ -74,16 +66,14 @@ sl_ceilings *sl_measure(const sl_model *model, const sl_engine_options *given, d
     options.budget = budget_within_limit(options.budget, NULL);
     if (!options.budget)
         options.budget = round_down(os_available_memory() / 2, MIB);
-    sl_ceilings *ceilings = allocate(1, sizeof *ceilings, error);
-    if (!ceilings || !measure_ceilings(model, &options, seconds, ceilings, error)) {
-        free(ceilings);
+    sl_ceilings ceilings = {0};
+    if (!measure_ceilings(model, &options, seconds, &ceilings, error))
         return NULL;
-    }
-    ceilings->budget = options.budget;
-    ceilings->threads = options.threads;
+    ceilings.budget = options.budget;
+    ceilings.threads = options.threads;
     if (options.read_limit)
-        ceilings->disk = fmin(ceilings->disk, (double)options.read_limit);
-    return ceilings;
+        ceilings.disk = fmin(ceilings.disk, (double)options.read_limit);
+    return planning_result(&ceilings, sizeof ceilings, error);
 }
 
 static double seconds_for(uint64_t amount, double rate)
@@ -131,10 +121,7 @@ sl_limit sl_verdict(const sl_ceilings *ceilings, const sl_result *result, sl_sta
 
 static sl_speeds *copy_speeds(struct machine machine, sl_error *error)
 {
-    sl_speeds *speeds = allocate(1, sizeof *speeds, error);
-    if (speeds)
-        speeds->machine = machine;
-    return speeds;
+    return planning_result(&(sl_speeds){machine}, sizeof(sl_speeds), error);
 }
 
 /* Times only the kernels that the model and its drafter use, on the device that would run them. */
@@ -144,14 +131,14 @@ static bool measure_for_model(const sl_model *model, struct probe_order order, s
     struct planner planner = {0};
     sl_engine_options quiet = *order.options;
     quiet.observer = NULL;
-    bool ok = design_planner(model, &quiet, &planner, error);
+    bool ok = planning_start(model, &quiet, &planner, error);
     if (ok) {
         prediction_order(&planner, &order);
         order.gpu = planner.gpu;
         order.model_bytes = catalog_file_bytes(model->catalog);
         ok = probe_run(&order, machine, &(sl_ceilings){0}, error);
     }
-    design_free(&planner);
+    planner_free(&planner);
     return ok;
 }
 
@@ -159,7 +146,7 @@ sl_speeds *sl_speeds_measure(const sl_model *model, const sl_engine_options *giv
                              double seconds, sl_error *error)
 {
     sl_engine_options options;
-    if (!design_options(&options, given, error) || !design_check_seconds(seconds, error))
+    if (!planning_options(&options, given, error) || !planning_check_seconds(seconds, error))
         return NULL;
     memory = saturating_sub(memory, cpu_bytes(options.threads) + READER_BYTES);
     struct probe_order order = {&options, .memory = memory, .seconds = seconds};
@@ -188,7 +175,7 @@ sl_speeds *sl_speeds_recall(const sl_engine_options *given, sl_error *error)
 {
     sl_engine_options options;
     struct machine machine;
-    if (!design_options(&options, given, error))
+    if (!planning_options(&options, given, error))
         return NULL;
     if (machine_load(&machine, options.threads, options.kernels))
         return copy_speeds(machine, error);
@@ -200,12 +187,12 @@ sl_speeds *sl_speeds_recall(const sl_engine_options *given, sl_error *error)
 sl_speeds *sl_speeds_typical(const sl_engine_options *given, sl_error *error)
 {
     sl_engine_options options;
-    if (!design_options(&options, given, error))
+    if (!planning_options(&options, given, error))
         return NULL;
     return copy_speeds(machine_nominal(MIN(options.threads, os_core_count())), error);
 }
 
-bool preview_speeds_expired(const sl_speeds *speeds)
+bool api_speeds_expired(const sl_speeds *speeds)
 {
     return machine_has_expired(&speeds->machine);
 }

@@ -1,9 +1,7 @@
 /* Predictions: for a model that is open, and as a preview from the headers alone. */
-#include "api/plan/design.h"
-#include "api/plan/preview.h"
+#include "api/plan/planning.h"
 #include "api/resolve.h"
 #include "hub/hub.h"
-#include "kv/prefix/prefix_cache.h"
 #include "plan/placement.h"
 #include "plan/prediction.h"
 
@@ -21,22 +19,19 @@ sl_prediction *sl_predict(const sl_model *model, const sl_engine_options *given,
                           const sl_speeds *speeds, sl_error *error)
 {
     sl_engine_options options;
-    if (!design_options(&options, given, error))
+    if (!planning_options(&options, given, error))
         return NULL;
     options.observer = NULL; /* making the plan gave its notices */
     options.device = plan->device;
     struct planner planner = {0};
-    sl_prediction *prediction =
-        design_planner(model, &options, &planner, error) ? allocate(1, sizeof *prediction, error) : NULL;
+    sl_prediction prediction = {0};
+    bool ok = planning_start(model, &options, &planner, error);
     /* Default budgets follow free memory, which may have changed since the plan was made. */
     planner.budget = planner.gpu ? plan->host_budget : plan->budget;
     planner.gpu_budget = planner.gpu ? plan->budget : 0;
-    if (prediction && !predict(&planner, &options, plan->tokens, speeds, prediction, error)) {
-        free(prediction);
-        prediction = NULL;
-    }
-    design_free(&planner);
-    return prediction;
+    ok = ok && predict(&planner, &options, plan->tokens, speeds, &prediction, error);
+    planner_free(&planner);
+    return ok ? planning_result(&prediction, sizeof prediction, error) : NULL;
 }
 
 /* Previews */
@@ -96,7 +91,7 @@ sl_preview *sl_model_preview(const char *name, const sl_engine_options *given, u
                              uint64_t set_aside, uint64_t room, const sl_speeds *speeds, sl_error *error)
 {
     sl_engine_options options;
-    if (!design_options(&options, given, error))
+    if (!planning_options(&options, given, error))
         return NULL;
     char *path = NULL;
     struct catalog *catalog = api_peek(name, room, options.observer, &path, error);
@@ -110,12 +105,7 @@ sl_preview *sl_model_preview(const char *name, const sl_engine_options *given, u
     if (catalog && !block)
         hub_name_in_error(error, path, name);
     free(path);
-    layout_free(planner.layout);
+    planner_free(&planner);
     catalog_close(catalog);
     return block ? &block->preview : NULL;
-}
-
-uint64_t preview_prefix_cache_bytes(void)
-{
-    return PREFIX_CACHE_BYTES;
 }

@@ -1,5 +1,4 @@
 /* The routes that tell of models which are not loaded: those on this machine, and how one would run. */
-#include "api/plan/preview.h"
 #include "base/os/os.h"
 #include "protocol/fields.h"
 #include "server/http/redact.h"
@@ -119,7 +118,7 @@ static const sl_speeds *find_speeds(struct http_request *http, const sl_engine_o
 {
     sl_server *server = http->server;
     sl_speeds *saved = sl_speeds_recall(options, why_not);
-    if (saved || !server->speeds || preview_speeds_expired(server->speeds)) {
+    if (saved || !server->speeds || api_speeds_expired(server->speeds)) {
         free(server->speeds);
         server->speeds = saved ? saved : measure_speeds(http, *options, why_not);
     }
@@ -204,7 +203,7 @@ bool route_plan(struct http_request *http)
     sl_speeds *typical = speeds ? NULL : sl_speeds_typical(options, f.error);
     uint64_t room = HEADER_BYTES + admin_memory_set(&server->worker, MORE_HEADER_BYTES);
     uint64_t set_aside = server->worker.connection_bytes + request_memory_for(options->budget) +
-                         (server->options.no_prefix_cache ? 0 : preview_prefix_cache_bytes());
+                         (server->options.no_prefix_cache ? 0 : session_prefix_cache_bytes());
     sl_preview *preview =
         sl_model_preview(model, options, tokens, set_aside, room, speeds ? speeds : typical, f.error);
     bool measured = speeds != NULL;

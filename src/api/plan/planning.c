@@ -1,25 +1,24 @@
-#include "api/plan/design.h"
+#include "api/plan/planning.h"
 
-#include "base/error.h"
+#include "base/os/os.h"
+#include "base/os/thread.h"
+#include "hub/hub.h"
 #include "plan/placement.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 /* A drafter is opened after the model, so its tokenizer's peak comes on top of what the model holds. */
 static void count_text(struct planner *planner, const sl_model *model)
 {
-    if (!model->tokenizer) {
-        planner->text_bytes += catalog_bytes(model->catalog);
+    planner->text_bytes += api_text_bytes(model);
+    if (!model->tokenizer)
         return;
-    }
-    uint64_t others = planner->text_bytes + catalog_bytes(model->catalog) + chat_template_bytes(model->chat);
-    planner->text_bytes = others + tokenizer_bytes(model->tokenizer);
+    uint64_t others = planner->text_bytes - tokenizer_bytes(model->tokenizer);
     planner->text_load_bytes = MAX(planner->text_load_bytes, others + tokenizer_load_bytes(model->tokenizer));
 }
 
-static bool design_draft_model(struct planner *planner, const sl_model *model, const sl_model *drafter,
-                               sl_error *error)
+static bool use_draft_model(struct planner *planner, const sl_model *model, const sl_model *drafter,
+                            sl_error *error)
 {
     if (planner->spec.kind)
         return FAIL(error, SL_ERROR_ARGUMENT, "%s is a whole model and no %s head; use --mode draft or auto",
@@ -30,7 +29,7 @@ static bool design_draft_model(struct planner *planner, const sl_model *model, c
     return planner->draft_model != NULL;
 }
 
-static bool design_head(struct planner *planner, const struct catalog *catalog, sl_error *error)
+static bool use_head(struct planner *planner, const struct catalog *catalog, sl_error *error)
 {
     const char *kind = planner->spec.kind;
     planner->head = head_design(catalog, planner->layout, planner->spec.head, error);
@@ -44,31 +43,31 @@ static bool design_head(struct planner *planner, const struct catalog *catalog, 
 }
 
 /* The model's own MTP layer is never a reason to fail, unless the mode asks for it. */
-static bool design_built_in(struct planner *planner, sl_error *error)
+static bool use_built_in_head(struct planner *planner, sl_error *error)
 {
     bool present = head_built_in(planner->layout);
     if (!planner->spec.kind) {
-        planner->head_optional = present && design_head(planner, NULL, &(sl_error){0});
+        planner->head_optional = present && use_head(planner, NULL, &(sl_error){0});
         return true;
     }
-    return present ? design_head(planner, NULL, error)
+    return present ? use_head(planner, NULL, error)
                    : FAIL(error, SL_ERROR_ARGUMENT,
                           "%s has no MTP layer; use a copy that keeps it, or give its assistant as --drafter",
                           planner->layout->catalog->path);
 }
 
 /* A published head that the user did not ask for gives way to the MTP layer, or to no drafter. */
-static bool design_published_head(struct planner *planner, const sl_model *head,
-                                  const sl_engine_options *options, sl_error *error)
+static bool use_published_head(struct planner *planner, const sl_model *head,
+                               const sl_engine_options *options, sl_error *error)
 {
     sl_error cause;
-    planner->head_optional = design_head(planner, head->catalog, &cause);
+    planner->head_optional = use_head(planner, head->catalog, &cause);
     if (!planner->head_optional)
         observer_notice(options->observer, "not drafting with the published head: %s", cause.message);
-    return planner->head_optional || design_built_in(planner, error);
+    return planner->head_optional || use_built_in_head(planner, error);
 }
 
-static bool design_drafter(struct planner *planner, const sl_model *model, const sl_engine_options *options,
+static bool choose_drafter(struct planner *planner, const sl_model *model, const sl_engine_options *options,
                            sl_error *error)
 {
     const sl_model *drafter = options->drafter;
@@ -78,13 +77,13 @@ static bool design_drafter(struct planner *planner, const sl_model *model, const
         return true;
     bool ok;
     if (!drafter)
-        ok = design_built_in(planner, error);
+        ok = use_built_in_head(planner, error);
     else if (drafter->unasked)
-        ok = design_published_head(planner, drafter, options, error);
+        ok = use_published_head(planner, drafter, options, error);
     else if (drafter->tokenizer)
-        ok = design_draft_model(planner, model, drafter, error);
+        ok = use_draft_model(planner, model, drafter, error);
     else
-        ok = design_head(planner, drafter->catalog, error);
+        ok = use_head(planner, drafter->catalog, error);
     return ok &&
            (planner->head || !planner->spec.head.threshold ||
             FAIL(error, SL_ERROR_ARGUMENT,
@@ -103,7 +102,7 @@ static bool choose_device(struct planner *planner, const sl_engine_options *opti
     return planner->layout != NULL;
 }
 
-bool design_planner(const sl_model *model, const sl_engine_options *options, struct planner *planner,
+bool planning_start(const sl_model *model, const sl_engine_options *options, struct planner *planner,
                     sl_error *error)
 {
     if (!api_check_whole(model, error) || !spec_options_init(&planner->spec, options, error))
@@ -111,26 +110,24 @@ bool design_planner(const sl_model *model, const sl_engine_options *options, str
     count_text(planner, model);
     planner->layout = layout_create(model->catalog, error);
     if (!planner->layout)
-        api_retell(model, error);
+        hub_name_in_error(error, model->path, model->name);
     return planner->layout && choose_device(planner, options, error) &&
-           design_drafter(planner, model, options, error) && planner_init(planner, options, error);
+           choose_drafter(planner, model, options, error) && planner_init(planner, options, error);
 }
 
-void design_free(struct planner *planner)
-{
-    gpu_close(planner->gpu);
-    draft_model_design_free(planner->draft_model);
-    head_design_free(planner->head);
-    layout_free(planner->layout);
-}
-
-bool design_options(sl_engine_options *options, const sl_engine_options *given, sl_error *error)
+bool planning_options(sl_engine_options *options, const sl_engine_options *given, sl_error *error)
 {
     *options = given ? *given : (sl_engine_options){0};
-    return planner_choose_threads(&options->threads, error);
+    if (!options->kv_bits)
+        options->kv_bits = 16;
+    if (!options->threads)
+        options->threads = MIN(os_core_count(), POOL_THREAD_LIMIT);
+    return options->threads <= POOL_THREAD_LIMIT ||
+           FAIL(error, SL_ERROR_ARGUMENT, "%u threads are too many; use at most %d", options->threads,
+                POOL_THREAD_LIMIT);
 }
 
-bool design_check_seconds(double seconds, sl_error *error)
+bool planning_check_seconds(double seconds, sl_error *error)
 {
     enum { MOST_SECONDS = 3600 };
     return (seconds > 0 && seconds <= MOST_SECONDS) ||
@@ -138,22 +135,24 @@ bool design_check_seconds(double seconds, sl_error *error)
                 seconds, MOST_SECONDS);
 }
 
+void *planning_result(const void *result, size_t bytes, sl_error *error)
+{
+    void *copy = allocate(1, bytes, error);
+    return copy ? memcpy(copy, result, bytes) : NULL;
+}
+
 sl_plan *sl_model_plan(const sl_model *model, const sl_engine_options *given, uint32_t tokens,
                        sl_error *error)
 {
     sl_engine_options options;
     struct planner planner = {0};
-    bool designed =
-        design_options(&options, given, error) && design_planner(model, &options, &planner, error);
-    sl_plan *plan = designed ? allocate(1, sizeof *plan, error) : NULL;
-    if (plan && !planner_plan(&planner, tokens, plan, error)) {
-        free(plan);
-        plan = NULL;
-    }
-    if (plan && planner.head_optional) {
+    sl_plan plan;
+    bool ok = planning_options(&options, given, error) && planning_start(model, &options, &planner, error) &&
+              planner_plan(&planner, tokens, &plan, error);
+    if (ok && planner.head_optional) {
         struct planner plain = planner_without_drafter(&planner);
-        plan->smallest_budget = planner_smallest_budget(&plain, plan->tokens);
+        plan.smallest_budget = planner_smallest_budget(&plain, plan.tokens);
     }
-    design_free(&planner);
-    return plan;
+    planner_free(&planner);
+    return ok ? planning_result(&plan, sizeof plan, error) : NULL;
 }

@@ -2,13 +2,10 @@
 #include "sluice_batch.h"
 
 #include "api/model.h"
-
 #include "base/cache_file.h"
 #include "base/file.h"
 #include "base/ledger.h"
-
 #include "chat/template/source.h"
-
 #include "hub/modelfile.h"
 #include "sluice_chat.h"
 #include "store/io/reader.h"

@@ -16,6 +16,11 @@ struct pass_history {
     size_t count;                           /* of all time */
 };
 
+/* The parts add up to the budget, or on a GPU to its budget. */
+struct memory_report {
+    size_t kept, ring, expert_cache, kv, other, unused;
+};
+
 struct monitor {
     const struct engine *engine;
     struct pass_history prefill, decode; /* a pass that does both counts as prefill */
@@ -161,13 +166,6 @@ static void write_history(const struct pass_history *history, const sl_ceilings 
     json_print(out, "]}");
 }
 
-void monitor_write_memory(struct memory_report memory, struct json_writer *out)
-{
-    json_print(out, "'memory':{'kept':%zu,'ring':%zu,'expert_cache':%zu,'kv':%zu,'other':%zu,'unused':%zu}",
-               (size_t)memory.kept, (size_t)memory.ring, (size_t)memory.expert_cache, (size_t)memory.kv,
-               (size_t)memory.other, (size_t)memory.unused);
-}
-
 static const char *drafter_mode(const struct planner *planner)
 {
     if (planner->head)
@@ -181,11 +179,13 @@ void monitor_write(const struct monitor *monitor, const sl_ceilings *ceilings, s
 {
     const struct planner *planner = &monitor->engine->planner;
     const struct model_config *config = &planner->layout->config;
+    const struct memory_report *m = &monitor->memory;
     json_next(out);
     json_print(out, "'family':%s,'experts':%zu,'active_experts':%zu,'drafter':%s,'device':%s,",
                config->family, (size_t)config->moe.experts, (size_t)config->moe.active_experts,
                json_nullable(drafter_mode(planner)), planner->gpu ? "cuda" : "cpu");
-    monitor_write_memory(monitor->memory, out);
+    json_print(out, "'memory':{'kept':%zu,'ring':%zu,'expert_cache':%zu,'kv':%zu,'other':%zu,'unused':%zu}",
+               m->kept, m->ring, m->expert_cache, m->kv, m->other, m->unused);
     json_print(out, ",'map':%.*s,'prefill':", (int)monitor->map_size, monitor->map);
     write_history(&monitor->prefill, ceilings, out);
     json_print(out, ",'decode':");

@@ -23,11 +23,3 @@ void monitor_update(struct monitor *monitor, struct engine_counts *counts);
 /* Writes members of an open object, in at most monitor_text_bytes. The ceilings may be NULL. */
 void monitor_write(const struct monitor *monitor, const sl_ceilings *ceilings, struct json_writer *out);
 uint64_t monitor_text_bytes(const struct monitor *monitor);
-
-/* The parts add up to the budget, or on a GPU to its budget. */
-struct memory_report {
-    uint64_t kept, ring, expert_cache, kv, other, unused;
-};
-
-/* Writes the member "memory", with no comma before it. */
-void monitor_write_memory(struct memory_report memory, struct json_writer *out);

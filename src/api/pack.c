@@ -2,9 +2,7 @@
 #include "pack/pack.h"
 
 #include "api/model.h"
-
 #include "base/arith.h"
-
 #include "base/os/os.h"
 #include "base/os/thread.h"
 #include "pack/metadata.h"

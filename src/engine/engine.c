@@ -130,10 +130,7 @@ struct engine *engine_open(const struct planner *planner, const struct tokenizer
 
 void engine_close(struct engine *engine)
 {
-    if (!engine)
-        return;
-    if (engine->model)
-        stop(engine);
+    stop(engine);
     if (engine->disk)
         engine->disk->close(engine->disk);
     free(engine->defaults.suppressed.items);

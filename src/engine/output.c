@@ -4,16 +4,16 @@
 
 #include <string.h>
 
-uint32_t request_rank(const struct engine_request *req, uint32_t depth, const float *logits,
-                      uint32_t vocab_size, struct scored_token *best, uint32_t wanted)
+uint32_t request_rank(const struct engine_request *req, uint32_t depth, struct shortlist list,
+                      struct scored_token *best, uint32_t wanted)
 {
     struct penalty_history history = {.token_counts = &req->token_counts,
                                       .tokens = req->text.items,
                                       .length = req->text.count,
                                       .depth = depth};
-    logits = penalties_apply(&req->sampling, history, logits, vocab_size, req->engine->penalized);
-    return sampler_rank(&req->sampling, logits, vocab_size, (uint32_t)req->text.count + depth,
-                        req->engine->candidates, best, wanted);
+    list.logits = penalties_apply(&req->sampling, history, list.logits, list.count, req->engine->penalized);
+    return sampler_rank(&req->sampling, list, (uint32_t)req->text.count + depth, req->engine->candidates,
+                        best, wanted);
 }
 
 bool request_sample(const struct engine_request *req, uint32_t row, const float **logits,
@@ -24,14 +24,8 @@ bool request_sample(const struct engine_request *req, uint32_t row, const float 
     bool needs_whole_row = req->generation->params->on_logits || req->generation->on_token;
     uint32_t needed = needs_whole_row ? 0 : sampler_needs(&req->sampling, *count);
     struct shortlist list = forward_shortlist(engine->model, req->first_logits + row, needed);
-    if (list.tokens) {
-        *logits = NULL;
-        *count = sampler_rank_listed(&req->sampling, list, (uint32_t)req->text.count, engine->candidates,
-                                     best, *count);
-    } else {
-        *logits = list.logits;
-        *count = request_rank(req, 0, list.logits, list.count, best, *count);
-    }
+    *logits = list.tokens ? NULL : list.logits;
+    *count = request_rank(req, 0, list, best, *count);
     if (!engine->device->check(engine->device, req->error))
         return false;
     return *count ||

@@ -42,15 +42,8 @@ bool request_plan(struct engine_request *req)
 
 uint32_t engine_prompt_limit(const struct engine *engine)
 {
-    uint32_t fits = 0, too_many = engine->planner.context_window;
-    while (fits + 1 < too_many) {
-        uint32_t count = fits + (too_many - fits) / 2;
-        if (plan_for(&engine->planner, count, SIZE_MAX, &(sl_plan){0}, &(sl_error){0}))
-            fits = count;
-        else
-            too_many = count;
-    }
-    return fits;
+    uint32_t most = planner_most_tokens(&engine->planner);
+    return (uint32_t)saturating_sub(most, most == engine->planner.context_window ? 1 : RESERVED_REPLY);
 }
 
 bool engine_check(const struct engine *engine, const struct generation *generation, sl_error *error)

@@ -80,8 +80,9 @@ bool request_commit(struct engine_request *req, int32_t last_row);
 /* step.c: one pass */
 
 /* Runs the requests that have rows, and fills in engine->pass. An error of one request ends only that one. If
- * the pass itself fails, nothing is committed. */
-bool engine_run_pass(struct engine *engine, sl_error *error);
+ * the pass itself fails, nothing is committed. `replies` is how many requests decode, or zero if any
+ * prefills. */
+bool engine_run_pass(struct engine *engine, uint32_t replies, sl_error *error);
 
 /* verify.c: speculative decoding */
 
@@ -101,9 +102,10 @@ void request_stop_decoding(struct engine_request *req);
 
 /* output.c: from logits to text */
 
-/* Ranks the tokens that may follow the text and `depth` drafted tokens, which lie in the room after it. */
-uint32_t request_rank(const struct engine_request *req, uint32_t depth, const float *logits,
-                      uint32_t vocab_size, struct scored_token *best, uint32_t wanted);
+/* Ranks the tokens that may follow the text and `depth` drafted tokens, which lie in the room after it.
+ * If a penalty is set, the list must be the whole row. */
+uint32_t request_rank(const struct engine_request *req, uint32_t depth, struct shortlist list,
+                      struct scored_token *best, uint32_t wanted);
 
 /* Ranks the target's logits in the request's `row` of the last pass, and fails if they are not numbers.
  * *count is how many are wanted, and then how many there are. *logits is the whole row if a callback needs

@@ -188,7 +188,8 @@ static uint32_t schedule_decodes(struct engine *engine)
 {
     uint32_t count = 0;
     for (struct engine_request *req = engine->scheduler.requests; req; req = req->next) {
-        req->rows = is_running(req) && request_is_decoding(req) ? 1 : 0;
+        req->verifies = is_running(req) && request_is_decoding(req);
+        req->rows = req->verifies ? 1 : 0;
         count += req->rows;
     }
     return count;
@@ -299,7 +300,8 @@ bool engine_step(struct engine *engine)
     /* An earlier pass may have left more scratch than this one needs, so a failure then proves nothing. */
     bool inherits_scratch = engine->model->device_scratch.size > 0;
     sl_error error;
-    if (engine_run_pass(engine, &error)) {
+    /* A pass that prefills is bound by arithmetic and has no free rows, so nothing is drafted for it. */
+    if (engine_run_pass(engine, prefill_rows ? 0 : decodes, &error)) {
         learn_timing(&engine->scheduler, &engine->pass);
     } else if (error.status == SL_ERROR_BUDGET) {
         model_drop_scratch(engine->model);

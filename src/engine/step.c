@@ -8,25 +8,16 @@ struct pass_batch {
     struct engine *engine;
     struct engine_request *requests[BATCH_LIMIT];
     uint32_t count;
-    bool prefills; /* some request in it does */
+    uint32_t replies; /* zero if any request prefills */
     struct ARRAY_OF(struct row) rows;
 };
 
 /* Forming the batch */
 
-/* A pass that prefills is bound by arithmetic and has no free rows, so nothing is drafted for it. */
 static void gather_requests(struct pass_batch *batch)
 {
-    uint32_t replies = 0;
-    for (struct engine_request *req = batch->engine->scheduler.requests; req; req = req->next) {
-        req->verifies = req->rows && request_is_decoding(req);
-        if (req->verifies)
-            replies++;
-        else if (req->rows)
-            batch->prefills = true;
-    }
     for (struct engine_request *req = batch->engine->scheduler.requests; req; req = req->next)
-        if (req->verifies && !request_draft(req, batch->prefills ? 0 : replies))
+        if (req->verifies && !request_draft(req, batch->replies))
             request_fail(req);
         else if (req->rows)
             batch->requests[batch->count++] = req;
@@ -145,7 +136,7 @@ static void report_round(const struct pass_batch *batch, struct engine_request *
     pass->drafted += drafted;
     pass->accepted += accepted;
     /* All requests share one latency curve, so only the first teaches it this pass. */
-    if (req == batch->requests[0] && !batch->prefills)
+    if (req == batch->requests[0] && batch->replies)
         spec_time(spec, (struct pass_timing){(uint32_t)batch->rows.count, pass->forward_seconds,
                                              pass->wait_seconds});
     sl_result *result = &req->generation->result;
@@ -201,9 +192,9 @@ static void commit_outputs(const struct pass_batch *batch)
     }
 }
 
-bool engine_run_pass(struct engine *engine, sl_error *error)
+bool engine_run_pass(struct engine *engine, uint32_t replies, sl_error *error)
 {
-    struct pass_batch batch = {.engine = engine};
+    struct pass_batch batch = {.engine = engine, .replies = replies};
     struct pass_meters start = read_meters(engine);
     gather_requests(&batch);
     struct pass_meters drafted = read_meters(engine);

@@ -14,7 +14,8 @@ static uint32_t rank_for_drafter(void *context, const struct draft *draft, node_
 {
     struct engine_request *req = context;
     draft_path(draft, id, req->text.items + req->text.count);
-    return request_rank(req, draft->nodes[id].depth, logits, vocab_size, best, wanted);
+    return request_rank(req, draft->nodes[id].depth, (struct shortlist){logits, NULL, vocab_size}, best,
+                        wanted);
 }
 
 static node_id verified_child(const struct draft *draft, node_id parent, sl_token token)

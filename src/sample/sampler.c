@@ -127,8 +127,8 @@ static uint32_t filter(const struct sampling *sampling, struct shortlist list, f
     return sampling->top_p < 1 ? keep_top_p(candidates, count, sampling->top_p) : count;
 }
 
-uint32_t sampler_rank_listed(const struct sampling *sampling, struct shortlist list, uint32_t position,
-                             struct candidate *candidates, struct scored_token *best, uint32_t wanted)
+uint32_t sampler_rank(const struct sampling *sampling, struct shortlist list, uint32_t position,
+                      struct candidate *candidates, struct scored_token *best, uint32_t wanted)
 {
     bool greedy = sampling->temperature == 0;
     struct sampler_top_k top = {.best = best, .k = greedy ? wanted : 1, .floor = -INFINITY};
@@ -147,14 +147,6 @@ uint32_t sampler_rank_listed(const struct sampling *sampling, struct shortlist l
     insert_with_noise(&top, candidates, count, logf(sampling->min_p),
                       splitmix64(splitmix64(sampling->seed) + position));
     return top.count;
-}
-
-uint32_t sampler_rank(const struct sampling *sampling, const float *logits, uint32_t vocab_size,
-                      uint32_t position, struct candidate *candidates, struct scored_token *best,
-                      uint32_t wanted)
-{
-    return sampler_rank_listed(sampling, (struct shortlist){logits, NULL, vocab_size}, position, candidates,
-                               best, wanted);
 }
 
 uint32_t sampler_needs(const struct sampling *sampling, uint32_t wanted)

@@ -55,15 +55,11 @@ static inline uint64_t sampler_bytes(uint32_t vocab_size)
     return (2 * sizeof(struct candidate) + sizeof(float)) * vocab_size;
 }
 
-/* Writes the pick and its runners-up, best first. Returns how many: at most `wanted`, and zero if the logits
- * are not finite. `candidates` is scratch of [vocab_size]. */
-uint32_t sampler_rank(const struct sampling *sampling, const float *logits, uint32_t vocab_size,
-                      uint32_t position, struct candidate *candidates, struct scored_token *best,
-                      uint32_t wanted);
-
 /* How many of the largest logits decide the `wanted` best tokens, or zero if any logit may. */
 uint32_t sampler_needs(const struct sampling *sampling, uint32_t wanted);
 
-/* Gives the same result as sampler_rank from a shortlist of at least sampler_needs logits. */
-uint32_t sampler_rank_listed(const struct sampling *sampling, struct shortlist list, uint32_t position,
-                             struct candidate *candidates, struct scored_token *best, uint32_t wanted);
+/* Writes the pick and its runners-up, best first. Returns how many: at most `wanted`, and zero if the logits
+ * are not finite. A list of at least sampler_needs logits gives the same result as the whole row.
+ * `candidates` is scratch of [list.count]. */
+uint32_t sampler_rank(const struct sampling *sampling, struct shortlist list, uint32_t position,
+                      struct candidate *candidates, struct scored_token *best, uint32_t wanted);

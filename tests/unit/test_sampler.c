@@ -16,7 +16,8 @@ static sl_token pick(const struct sampling *sampling, const float *logits, uint3
                      uint32_t position, struct candidate *candidates)
 {
     struct scored_token best;
-    return sampler_rank(sampling, logits, vocab_size, position, candidates, &best, 1) ? best.token : -1;
+    struct shortlist row = {logits, NULL, vocab_size};
+    return sampler_rank(sampling, row, position, candidates, &best, 1) ? best.token : -1;
 }
 
 /* `allowed` has a bit for each token that the filters should leave. */
@@ -83,8 +84,8 @@ static void suppressed_tokens_are_passed_over_in_a_shortlist_too(void **state)
         struct candidate candidates[COUNT_OF(row)];
         struct scored_token listed;
         assert_int_equal(sampler_needs(&strict, 1), position ? COUNT_OF(largest) : 3);
-        sampler_rank_listed(&strict, (struct shortlist){largest, their_tokens, COUNT_OF(largest)}, position,
-                            candidates, &listed, 1);
+        sampler_rank(&strict, (struct shortlist){largest, their_tokens, COUNT_OF(largest)}, position,
+                     candidates, &listed, 1);
         assert_int_equal(listed.token, pick(&plain, without, COUNT_OF(row), position, candidates));
         assert_int_equal(listed.token, pick(&strict, row, COUNT_OF(row), position, candidates));
     }

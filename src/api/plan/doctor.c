@@ -117,17 +117,16 @@ static void check_disk(const struct checkup *checkup, const struct probe_file *f
 static void check_direct(const struct checkup *checkup, const struct catalog_file *file)
 {
     struct direct_file direct = file_open_direct(file->path, file->fd);
-    const char *local = "keep models on a local file system, such as ext4 or XFS";
+    const char *problem = NULL;
     if (direct.is_remote)
-        report(checkup, "direct_io", NAN, local, "reads cross a slow bridge, as to /mnt/c under WSL");
+        problem = "reads cross a slow bridge, as to /mnt/c under WSL";
     else if (direct.fd < 0)
-        report(checkup, "direct_io", NAN, local,
-               "the file system has none, so reads are copied through the page cache");
+        problem = "the file system has none, so reads are copied through the page cache";
     else if (direct.may_cache)
-        report(checkup, "direct_io", NAN, local,
-               "the file system accepts it, but may cache reads beyond the budget");
-    else
-        report(checkup, "direct_io", NAN, NULL, "works");
+        problem = "the file system accepts it, but may cache reads beyond the budget";
+    report(checkup, "direct_io", NAN,
+           problem ? "keep models on a local file system, such as ext4 or XFS" : NULL, "%s",
+           problem ? problem : "works");
     if (direct.fd >= 0)
         close(direct.fd);
 }

@@ -36,27 +36,28 @@ void task_take_request(struct task *task, struct api_request *api, enum thinking
     }
 }
 
-static void count_one_message(struct task_memory *memory, size_t message_text)
+static void count_plain_message(struct task_memory *memory, size_t text_bytes)
 {
     memory->objects += MESSAGE_BYTES;
-    memory->text += TEXT_COPIES * (MARKUP_BYTES + message_text);
+    memory->text += TEXT_COPIES * (MARKUP_BYTES + text_bytes);
 }
 
 /* The most that add_preface adds. */
 static void count_preface(struct task_memory *memory, const sl_model *model)
 {
-    json_object *system = api_modelfile_part(model, "system"),
-                *messages = api_modelfile_part(model, "messages");
+    json_object *system = api_modelfile_part(model, "system");
+    json_object *messages = api_modelfile_part(model, "messages");
     if (system)
-        count_one_message(memory, json_object_get_string_len(system));
-    for (size_t i = 0; i < json_length(messages); i++)
-        count_one_message(memory, json_object_get_string_len(
-                                      json_member(json_object_array_get_idx(messages, i), "content")));
+        count_plain_message(memory, json_object_get_string_len(system));
+    for (size_t i = 0; i < json_length(messages); i++) {
+        json_object *text = json_member(json_object_array_get_idx(messages, i), "content");
+        count_plain_message(memory, json_object_get_string_len(text));
+    }
 }
 
 static void count_message(struct task_memory *memory, const struct chat_message *message)
 {
-    count_one_message(memory, message->name.count + message->text.count + message->reasoning.count);
+    count_plain_message(memory, message->name.count + message->text.count + message->reasoning.count);
     for (size_t i = 0; i < message->calls.count; i++) {
         const struct tool_call *call = &message->calls.items[i];
         memory->objects += CALL_BYTES + json_tree_bytes(&call->arguments);
@@ -108,8 +109,8 @@ static enum role role_of(const json_object *message)
  * there are none. Most models have neither. */
 static bool add_preface(const sl_model *model, struct conversation *conversation, sl_error *error)
 {
-    json_object *system = api_modelfile_part(model, "system"),
-                *messages = api_modelfile_part(model, "messages");
+    json_object *system = api_modelfile_part(model, "system");
+    json_object *messages = api_modelfile_part(model, "messages");
     size_t place = 0;
     while (place < conversation->messages.count && conversation->messages.items[place].role == ROLE_SYSTEM)
         place++;

@@ -25,7 +25,7 @@ struct task {
 void task_take_request(struct task *task, struct api_request *api, enum thinking thinking,
                        enum reasoning_effort effort);
 
-/* The most memory that task_prepare holds at once. */
+/* The most memory that task_prepare holds at once, besides the task itself. */
 struct task_memory {
     uint64_t objects; /* the template's variables */
     uint64_t text;    /* rendering and tokenizing */

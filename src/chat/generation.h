@@ -1,5 +1,5 @@
-/* One prompt, and the reply that the engine generates for it. The caller owns it with its tokens and its parser.
- * From submission until on_done it must not move, and only the thread that steps the engine may touch it. */
+/* One prompt, and the reply that the engine generates for it. The caller owns it, with its tokens and its
+ * parser. From submission until on_done it must not move, and belongs to the engine's thread. */
 #pragma once
 
 #include "chat/reply/parser.h"

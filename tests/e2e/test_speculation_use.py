@@ -145,7 +145,7 @@ def test_an_output_may_not_replace_the_drafter(pair):
 class TestSavedStats:
     """The file's first curve counts its passes, which shows whether a run started from it."""
 
-    PASS_COUNT = slice(64, 68)
+    PASS_COUNT = slice(72, 76)  # after the header's 32 bytes and the prior's 40
 
     @pytest.fixture
     def learn(self, saved, tmp_path):

@@ -41,9 +41,9 @@ bool added_is_markup(struct slice spelling)
     spelling.length = unicode_skip_spaces_back(spelling, spelling.length);
     spelling = slice_between(spelling, leading_space(spelling), spelling.length);
     for (size_t i = 0; i < COUNT_OF(brackets); i++) {
-        struct slice open = slice_of(brackets[i].open), close = slice_of(brackets[i].close);
-        if (spelling.length > open.length + close.length && slice_starts_with(spelling, open) &&
-            slice_equals(slice_between(spelling, spelling.length - close.length, spelling.length), close))
+        struct slice open = slice_of(brackets[i].open);
+        if (spelling.length > open.length + strlen(brackets[i].close) && slice_starts_with(spelling, open) &&
+            text_ends_with(spelling.bytes, spelling.length, brackets[i].close))
             return !is_html(spelling);
     }
     return false;

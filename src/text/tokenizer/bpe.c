@@ -55,12 +55,9 @@ bool bpe_add_merge(struct bpe *bpe, struct slice pair, size_t middle, sl_error *
     /* If the file lists a pair twice, the later rank counts. */
     struct hash_probe probe;
     struct bpe_pair earlier = find_merge(bpe, merge.left, merge.right, &probe);
-    if (earlier.result == NO_TOKEN) {
-        hash_index_put(&bpe->index, probe, bpe->merges.count);
-    } else {
+    if (earlier.result != NO_TOKEN)
         bpe->merges.items[earlier.rank].left = NO_TOKEN;
-        hash_index_replace(&bpe->index, probe, bpe->merges.count);
-    }
+    hash_index_put(&bpe->index, probe, bpe->merges.count);
     return ARRAY_PUSH(&bpe->merges, merge, error);
 }
 
@@ -101,36 +98,23 @@ void bpe_finish(struct bpe *bpe)
     }
 }
 
-void bpe_free(struct bpe *bpe)
-{
-    free(bpe->merges.items);
-    free(bpe->index.slots);
-    free(bpe->scores);
-}
-
-uint64_t bpe_bytes(const struct bpe *bpe)
-{
-    return bpe->merges.capacity * sizeof *bpe->merges.items + bpe->index.count * sizeof *bpe->index.slots +
-           (bpe->scores ? bpe->vocab->entries.count * sizeof *bpe->scores : 0);
-}
-
 /* The queue is a binary min-heap of `rank << 32 | position`, so the leftmost of equal ranks comes first. */
-static bool queue_push(struct bpe_scratch *scratch, uint64_t item, sl_error *error)
+static bool queue_push(struct bpe_encoder *e, uint64_t item)
 {
-    if (!ARRAY_RESERVE(&scratch->queue, 1, error))
+    if (!ARRAY_RESERVE(&e->queue, 1, e->error))
         return false;
-    uint64_t *heap = scratch->queue.items;
-    size_t at = scratch->queue.count++;
+    uint64_t *heap = e->queue.items;
+    size_t at = e->queue.count++;
     for (; at && heap[(at - 1) / 2] > item; at = (at - 1) / 2)
         heap[at] = heap[(at - 1) / 2];
     heap[at] = item;
     return true;
 }
 
-static uint64_t queue_pop(struct bpe_scratch *scratch)
+static uint64_t queue_pop(struct bpe_encoder *e)
 {
-    uint64_t *heap = scratch->queue.items;
-    size_t count = --scratch->queue.count, at = 0;
+    uint64_t *heap = e->queue.items;
+    size_t count = --e->queue.count, at = 0;
     uint64_t least = heap[0], moved = heap[count];
     for (size_t child = 1; child < count; child = 2 * at + 1) {
         if (child + 1 < count && heap[child + 1] < heap[child])
@@ -153,10 +137,10 @@ static uint32_t score_rank(float score)
 }
 
 /* Finds what the symbol at `at` and the next one merge into. */
-static bool find_pair(const struct bpe *bpe, struct bpe_scratch *scratch, int32_t at, struct bpe_pair *found,
-                      sl_error *error)
+static bool find_pair(struct bpe_encoder *e, int32_t at, struct bpe_pair *found)
 {
-    const struct bpe_symbol *symbols = scratch->symbols.items;
+    const struct bpe *bpe = e->bpe;
+    const struct bpe_symbol *symbols = e->symbols.items;
     *found = (struct bpe_pair){NO_TOKEN, 0};
     if (at == NO_SYMBOL || symbols[at].token == NO_TOKEN || symbols[at].next == NO_SYMBOL)
         return true;
@@ -167,93 +151,91 @@ static bool find_pair(const struct bpe *bpe, struct bpe_scratch *scratch, int32_
         return true;
     }
     struct slice first = vocab_spelling(bpe->vocab, left), second = vocab_spelling(bpe->vocab, right);
-    struct string *pair = &scratch->pair;
+    struct string *pair = &e->pair;
     pair->count = 0;
-    if (!string_append(pair, first.bytes, first.length, error) ||
-        !string_append(pair, second.bytes, second.length, error))
+    if (!string_append(pair, first.bytes, first.length, e->error) ||
+        !string_append(pair, second.bytes, second.length, e->error))
         return false;
-    found->result = find_ordinary(bpe->vocab, (struct slice){pair->items, pair->count});
+    found->result = find_ordinary(bpe->vocab, slice_of_string(pair));
     if (found->result != NO_TOKEN)
         found->rank = score_rank(bpe->scores[found->result]);
     return true;
 }
 
-static bool queue_pair(const struct bpe *bpe, struct bpe_scratch *scratch, int32_t at, sl_error *error)
+static bool queue_pair(struct bpe_encoder *e, int32_t at)
 {
     struct bpe_pair found;
-    return find_pair(bpe, scratch, at, &found, error) &&
-           (found.result == NO_TOKEN || queue_push(scratch, (uint64_t)found.rank << 32 | at, error));
+    return find_pair(e, at, &found) &&
+           (found.result == NO_TOKEN || queue_push(e, (uint64_t)found.rank << 32 | at));
 }
 
-static bool merge_best_pair(const struct bpe *bpe, struct bpe_scratch *scratch, sl_error *error)
+static bool merge_best_pair(struct bpe_encoder *e)
 {
-    uint64_t best = queue_pop(scratch);
+    uint64_t best = queue_pop(e);
     int32_t at = best & INT32_MAX;
     struct bpe_pair found;
-    if (!find_pair(bpe, scratch, at, &found, error))
+    if (!find_pair(e, at, &found))
         return false;
     /* Either symbol may have changed since the pair was queued. */
     if (found.result == NO_TOKEN || found.rank != best >> 32)
         return true;
-    struct bpe_symbol *symbols = scratch->symbols.items, *left = &symbols[at], *right = &symbols[left->next];
+    struct bpe_symbol *symbols = e->symbols.items, *left = &symbols[at], *right = &symbols[left->next];
     left->token = found.result;
     left->next = right->next;
     right->token = NO_TOKEN;
     if (left->next != NO_SYMBOL)
         symbols[left->next].previous = at;
-    return queue_pair(bpe, scratch, left->previous, error) && queue_pair(bpe, scratch, at, error);
+    return queue_pair(e, left->previous) && queue_pair(e, at);
 }
 
 /* Merges the symbols as far as they go, and moves the resulting tokens to `out`. */
-static bool merge_and_emit(const struct bpe *bpe, struct bpe_scratch *scratch, struct tokens *out,
-                           sl_error *error)
+static bool merge_and_emit(struct bpe_encoder *e)
 {
-    if (!scratch->symbols.count)
+    if (!e->symbols.count)
         return true;
-    for (size_t at = 0; at + 1 < scratch->symbols.count; at++)
-        if (!queue_pair(bpe, scratch, at, error))
+    for (size_t at = 0; at + 1 < e->symbols.count; at++)
+        if (!queue_pair(e, at))
             return false;
-    while (scratch->queue.count)
-        if (!merge_best_pair(bpe, scratch, error))
+    while (e->queue.count)
+        if (!merge_best_pair(e))
             return false;
-    for (int32_t at = 0; at != NO_SYMBOL; at = scratch->symbols.items[at].next)
-        if (!ARRAY_PUSH(out, scratch->symbols.items[at].token, error))
+    for (int32_t at = 0; at != NO_SYMBOL; at = e->symbols.items[at].next)
+        if (!ARRAY_PUSH(e->out, e->symbols.items[at].token, e->error))
             return false;
-    scratch->symbols.count = 0;
+    e->symbols.count = 0;
     return true;
 }
 
-static bool add_symbol(struct bpe_scratch *scratch, sl_token token, sl_error *error)
+static bool add_symbol(struct bpe_encoder *e, sl_token token)
 {
-    int32_t at = scratch->symbols.count;
+    int32_t at = e->symbols.count;
     if (at)
-        scratch->symbols.items[at - 1].next = at;
+        e->symbols.items[at - 1].next = at;
     struct bpe_symbol symbol = {token, at - 1, NO_SYMBOL};
-    return ARRAY_PUSH(&scratch->symbols, symbol, error);
+    return ARRAY_PUSH(&e->symbols, symbol, e->error);
 }
 
 /* The unknown token stays pending until the next known character, so that a run of unknown characters can
  * share one. */
-static bool flush_unknown(const struct bpe *bpe, struct bpe_scratch *scratch, bool *pending, sl_error *error)
+static bool flush_unknown(struct bpe_encoder *e)
 {
-    bool ok = !*pending || add_symbol(scratch, bpe->unknown, error);
-    *pending = false;
+    bool ok = !e->unknown_pending || add_symbol(e, e->bpe->unknown);
+    e->unknown_pending = false;
     return ok;
 }
 
 /* Adds a character that has no token: as byte tokens if there are any, else as the unknown token. */
-static bool add_unknown(const struct bpe *bpe, struct bpe_scratch *scratch, struct slice character,
-                        bool *pending, sl_error *error)
+static bool add_unknown(struct bpe_encoder *e, struct slice character)
 {
     bool has_bytes = true, ok = true;
     for (size_t i = 0; i < character.length; i++)
-        has_bytes &= bpe->byte_tokens[(uint8_t)character.bytes[i]] != NO_TOKEN;
+        has_bytes &= e->bpe->byte_tokens[(uint8_t)character.bytes[i]] != NO_TOKEN;
     if (has_bytes) {
         for (size_t i = 0; ok && i < character.length; i++)
-            ok = add_symbol(scratch, bpe->byte_tokens[(uint8_t)character.bytes[i]], error);
-    } else if (bpe->unknown != NO_TOKEN) {
-        ok = bpe->fuse_unknown || flush_unknown(bpe, scratch, pending, error);
-        *pending = true;
+            ok = add_symbol(e, e->bpe->byte_tokens[(uint8_t)character.bytes[i]]);
+    } else if (e->bpe->unknown != NO_TOKEN) {
+        ok = e->bpe->fuse_unknown || flush_unknown(e);
+        e->unknown_pending = true;
     }
     return ok;
 }
@@ -266,36 +248,29 @@ static bool can_merge_across(const struct bpe *bpe, const char *boundary)
     return bpe->adjacent[before][after / 8] >> after % 8 & 1;
 }
 
-bool bpe_encode(const struct bpe *bpe, struct bpe_scratch *scratch, struct slice word, struct tokens *out,
-                sl_error *error)
+bool bpe_encode(struct bpe_encoder *e, struct slice word)
 {
+    const struct bpe *bpe = e->bpe;
     if (word.length > INT32_MAX)
-        return FAIL(error, SL_ERROR_ARGUMENT, "the text is too long to tokenize; pass it in parts");
+        return FAIL(e->error, SL_ERROR_ARGUMENT, "the text is too long to tokenize; pass it in parts");
     sl_token whole = bpe->ignore_merges ? find_ordinary(bpe->vocab, word) : NO_TOKEN;
     if (whole != NO_TOKEN)
-        return ARRAY_PUSH(out, whole, error);
+        return ARRAY_PUSH(e->out, whole, e->error);
 
-    bool ok = true, pending = false, after_known = false;
+    bool ok = true, after_known = false;
     for (size_t at = 0; ok && at < word.length;) {
         struct utf8_char next = unicode_at(word, at);
         struct slice spelling = slice_between(word, at, at + next.length);
         sl_token token = (uint32_t)next.code < BYTE_LEVEL_CODES ? bpe->char_tokens[next.code]
                                                                 : find_ordinary(bpe->vocab, spelling);
         if (token == NO_TOKEN)
-            ok = add_unknown(bpe, scratch, spelling, &pending, error);
+            ok = add_unknown(e, spelling);
         else if (after_known && !can_merge_across(bpe, spelling.bytes))
-            ok = merge_and_emit(bpe, scratch, out, error) && add_symbol(scratch, token, error);
+            ok = merge_and_emit(e) && add_symbol(e, token);
         else
-            ok = flush_unknown(bpe, scratch, &pending, error) && add_symbol(scratch, token, error);
+            ok = flush_unknown(e) && add_symbol(e, token);
         after_known = token != NO_TOKEN;
         at += next.length;
     }
-    return ok && flush_unknown(bpe, scratch, &pending, error) && merge_and_emit(bpe, scratch, out, error);
-}
-
-void bpe_scratch_free(struct bpe_scratch *scratch)
-{
-    free(scratch->symbols.items);
-    free(scratch->queue.items);
-    free(scratch->pair.items);
+    return ok && flush_unknown(e) && merge_and_emit(e);
 }

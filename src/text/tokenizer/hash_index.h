@@ -39,29 +39,21 @@ static inline struct hash_probe hash_index_probe(const struct hash_index *index,
     return (struct hash_probe){(hash >> 32) * index->count >> 32, (uint32_t)hash << SLOT_POSITION_BITS};
 }
 
-/* Finds the next position that may hold the key. Returns false when the probe reaches a free slot. */
+/* Moves the probe to the next slot that may hold the key. Returns false when it reaches a free one. */
 static inline bool hash_index_next(const struct hash_index *index, struct hash_probe *probe,
                                    uint32_t *position)
 {
-    while (index->slots[probe->at]) {
-        uint32_t slot = index->slots[probe->at];
+    uint32_t slot;
+    do {
         probe->at = probe->at + 1 == index->count ? 0 : probe->at + 1;
-        *position = (slot & SLOT_POSITION_MASK) - 1;
-        if (((slot ^ probe->tag) >> SLOT_POSITION_BITS) == 0)
-            return true;
-    }
-    return false;
+        slot = index->slots[probe->at];
+    } while (slot && (slot ^ probe->tag) >> SLOT_POSITION_BITS);
+    *position = (slot & SLOT_POSITION_MASK) - 1;
+    return slot != 0;
 }
 
-/* Fills the free slot that the probe has reached. */
+/* Fills or overwrites the slot at which hash_index_next left the probe. */
 static inline void hash_index_put(struct hash_index *index, struct hash_probe probe, uint32_t position)
 {
     index->slots[probe.at] = probe.tag | (position + 1);
-}
-
-/* Overwrites the slot of the position that hash_index_next found last. */
-static inline void hash_index_replace(struct hash_index *index, struct hash_probe probe, uint32_t position)
-{
-    probe.at = (probe.at ? probe.at : index->count) - 1;
-    hash_index_put(index, probe, position);
 }

@@ -110,9 +110,6 @@ static inline bool vocab_is(const struct vocab *vocab, int64_t token, unsigned f
     return (uint64_t)token < vocab->entries.count && vocab->entries.items[token].flags & flags;
 }
 
-void vocab_free(struct vocab *vocab);
-uint64_t vocab_bytes(const struct vocab *vocab);
-
 /* ---- added.c ---- */
 
 struct added_options {
@@ -223,9 +220,6 @@ struct normalizer {
 struct normalizer_step *normalizer_add(struct normalizer *normalizer, enum normalizer_kind kind,
                                        struct slice text, sl_error *error);
 
-void normalizer_free(struct normalizer *normalizer);
-uint64_t normalizer_bytes(const struct normalizer *normalizer);
-
 /* Starts zeroed. The steps write to the two buffers in turn. */
 struct normalizer_scratch {
     struct traced_buffer {
@@ -280,8 +274,35 @@ bool pre_tokenizer_add_metaspace(struct pre_tokenizer *pre, const char *metaspac
 
 bool pre_tokenizer_has(const struct pre_tokenizer *pre, enum pre_step_kind kind);
 bool pre_tokenizer_encode(struct text_encoder *encoder, struct traced text, sl_error *error);
-void pre_tokenizer_free(struct pre_tokenizer *pre);
-uint64_t pre_tokenizer_bytes(const struct pre_tokenizer *pre);
+
+/* ---- presets.c ---- */
+
+#define PATTERN_GPT2 "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+"
+#define SKIP_AND_FAIL "(*SKIP)(*FAIL)"
+
+enum { PRESET_PATTERN_LIMIT = 6 };
+
+enum {
+    PRESET_NFC = 1,
+    PRESET_IGNORE_MERGES = 2,
+    PRESET_BOS = 4,   /* text starts with BOS, unless the file says otherwise */
+    PRESET_SAVED = 8, /* may be written by its first name: llama.cpp was checked to split alike */
+};
+
+struct pre_preset {
+    const char *names; /* separated by spaces */
+    unsigned options;
+    const char *patterns[PRESET_PATTERN_LIMIT]; /* applied in order, each to the words of the one before */
+};
+
+/* Returns NULL for an unknown name. */
+const struct pre_preset *preset_find(const char *name);
+
+/* Writes the GGUF keys that name a byte-level tokenizer's preset, or fails if it matches none. */
+bool preset_save(const struct tokenizer *tokenizer, struct gguf_writer *writer, sl_error *error);
+
+/* A pattern that finds the same matches as a slow published one, or NULL. It may use SKIP_AND_FAIL. */
+const char *preset_rewrite(struct slice pattern);
 
 /* ---- bpe.c ---- */
 
@@ -314,22 +335,22 @@ bool bpe_add_merge_line(struct bpe *bpe, char *line, size_t length, sl_error *er
 /* Builds the lookup tables of bpe_encode. Call it after the last merge is added. */
 void bpe_finish(struct bpe *bpe);
 
-void bpe_free(struct bpe *bpe);
-uint64_t bpe_bytes(const struct bpe *bpe);
-
-/* Starts zeroed. */
-struct bpe_scratch {
+/* Starts zeroed but for its first three members, and keeps its buffers from one word to the next. */
+struct bpe_encoder {
+    const struct bpe *bpe;
+    struct tokens *out;
+    sl_error *error;
     struct ARRAY_OF(struct bpe_symbol) symbols;
     struct ARRAY_OF(uint64_t) queue;
     struct string pair;
+    bool unknown_pending;
 };
 
-bool bpe_encode(const struct bpe *bpe, struct bpe_scratch *scratch, struct slice word, struct tokens *out,
-                sl_error *error);
-void bpe_scratch_free(struct bpe_scratch *scratch);
+bool bpe_encode(struct bpe_encoder *e, struct slice word);
 
 /* ---- tokenizer.c and the loaders ---- */
 
+/* It owns all that its parts point to. tokenizer_free and tokenizer_bytes must list the same memory. */
 struct tokenizer {
     struct vocab vocab;
     struct added_set added, added_normalized;
@@ -349,7 +370,7 @@ struct text_encoder {
     struct normalizer_scratch normalizer;
     struct match_iter splits[PRE_STEP_LIMIT]; /* for each step of the pre-tokenizer that splits */
     struct string words[PRE_STEP_LIMIT];      /* the current output of each step that rewrites */
-    struct bpe_scratch bpe;
+    struct bpe_encoder bpe;
 };
 
 bool tokenizer_load_gguf(struct tokenizer *tokenizer, const struct catalog *catalog, sl_error *error);

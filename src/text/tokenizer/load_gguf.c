@@ -1,9 +1,6 @@
 /* Loads a tokenizer from the tokenizer.ggml.* metadata of a GGUF file. */
 #include "text/tokenizer/internal.h"
 
-#include "format/catalog.h"
-#include "text/tokenizer/presets.h"
-
 #include <math.h>
 
 #define KEY(name) "tokenizer.ggml." name
@@ -15,15 +12,9 @@ struct gguf_load {
     const struct catalog *catalog;
     const json_object *settings; /* the catalog's metadata, without the large arrays */
     bool has_scores;             /* SentencePiece: scores instead of merges */
-    const char *prepend_scheme;
+    const char *architecture, *prepend_scheme;
     sl_error *error;
 };
-
-static bool architecture_is(const struct gguf_load *load, const char *name)
-{
-    const char *architecture = json_string(load->settings, "general.architecture");
-    return architecture && !strcmp(architecture, name);
-}
 
 /* Some files from `pack` have no key for NFC, and name "seed-coder" only if the tokenizer uses NFC. They are
  * the only files aligned to 4096 bytes. */
@@ -42,7 +33,8 @@ static bool set_up_byte_level(struct gguf_load *load)
                     "the file does not name its pre-tokenizer in tokenizer.ggml.pre; use a newer conversion "
                     "of the model");
     /* Converters name Granite's pre-tokenizer "refact", though it does not split digits first. */
-    if (!strcmp(name, "refact") && (architecture_is(load, "granite") || architecture_is(load, "granitemoe")))
+    if (!strcmp(name, "refact") &&
+        (text_equals(load->architecture, "granite") || text_equals(load->architecture, "granitemoe")))
         name = "gpt-2";
     const struct pre_preset *preset = preset_find(name);
     if (!preset)
@@ -98,6 +90,7 @@ static bool set_up(struct gguf_load *load)
         if (setting_flag(load->settings, refused[i], false))
             return FAIL_UNSUPPORTED(load->error, "%s", refused[i]);
     const char *scheme = json_string(load->settings, KEY("metaspace.prepend_scheme"));
+    load->architecture = json_string(load->settings, "general.architecture");
     load->prepend_scheme = scheme ? scheme : "never";
     load->has_scores = !strcmp(model, "llama");
     if (load->has_scores || !strcmp(model, "gemma4"))
@@ -110,8 +103,9 @@ static bool set_up(struct gguf_load *load)
 /* Phi-3's added tokens have rstrip, for which GGUF has no key. */
 static bool has_rstrip(const struct gguf_load *load, struct slice spelling)
 {
-    return load->has_scores && architecture_is(load, "phi3") && !slice_equals(spelling, SLICE("<unk>")) &&
-           !slice_equals(spelling, SLICE("<s>")) && !slice_equals(spelling, SLICE("<|endoftext|>"));
+    return load->has_scores && text_equals(load->architecture, "phi3") &&
+           !slice_equals(spelling, SLICE("<unk>")) && !slice_equals(spelling, SLICE("<s>")) &&
+           !slice_equals(spelling, SLICE("<|endoftext|>"));
 }
 
 static bool define_token(struct gguf_load *load, sl_token token, struct text_range range, int32_t type)
@@ -215,17 +209,18 @@ static bool read_special_tokens(struct gguf_load *load)
             read_token_id(load, KEY("unknown_token_id"), false, &tokenizer->bpe.unknown));
 }
 
-static bool take_scores(struct gguf_load *load, struct catalog_array *scores)
+static bool read_scores(struct gguf_load *load)
 {
+    struct catalog_array scores = {0};
+    bool ok = catalog_read_array(load->catalog, KEY("scores"), CATALOG_FLOATS, &scores, load->error);
+    load->tokenizer->bpe.scores = scores.floats; /* the array's only allocation */
     size_t count = tokenizer_vocab_size(load->tokenizer);
-    if (scores->count != count)
-        return FAIL_DAMAGED(load->error, "it has %zu scores for %zu tokens", scores->count, count);
-    for (size_t i = 0; i < count; i++)
-        if (isnan(scores->floats[i]))
+    if (ok && scores.count != count)
+        return FAIL_DAMAGED(load->error, "it has %zu scores for %zu tokens", scores.count, count);
+    for (size_t i = 0; ok && i < count; i++)
+        if (isnan(scores.floats[i]))
             return FAIL_DAMAGED(load->error, "the score of token %zu is not a number", i);
-    load->tokenizer->bpe.scores = scores->floats;
-    scores->floats = NULL;
-    return true;
+    return ok;
 }
 
 /* Whether some ordinary token has several characters, which only a merge could produce. */
@@ -240,33 +235,22 @@ static bool needs_merges(const struct vocab *vocab)
     return false;
 }
 
-static bool add_merges(struct gguf_load *load, struct catalog_array *merges)
+static bool read_merges(struct gguf_load *load)
 {
     struct tokenizer *tokenizer = load->tokenizer;
-    if (!merges->count && needs_merges(&tokenizer->vocab))
-        return FAIL_DAMAGED(load->error, "it has no merges");
-    if (!bpe_reserve_merges(&tokenizer->bpe, merges->count, load->error))
-        return false;
-    for (size_t i = 0; i < merges->count; i++)
-        if (!bpe_add_merge_line(&tokenizer->bpe, merges->text + merges->starts[i],
-                                merges->starts[i + 1] - merges->starts[i], load->error))
-            return false;
+    struct catalog_array merges = {0};
+    bool ok =
+        catalog_read_array(load->catalog, KEY("merges"), CATALOG_STRINGS, &merges, load->error) &&
+        (merges.count || !needs_merges(&tokenizer->vocab) || FAIL_DAMAGED(load->error, "it has no merges")) &&
+        bpe_reserve_merges(&tokenizer->bpe, merges.count, load->error);
+    for (size_t i = 0; ok && i < merges.count; i++)
+        ok = bpe_add_merge_line(&tokenizer->bpe, merges.text + merges.starts[i],
+                                merges.starts[i + 1] - merges.starts[i], load->error);
     /* The token arrays have been freed, so only the larger of the two peaks counts. */
     uint64_t held =
-        merges->count ? merges->starts[merges->count] + merges->count * sizeof *merges->starts : 0;
+        ok && merges.count ? merges.starts[merges.count] + merges.count * sizeof *merges.starts : 0;
     tokenizer->transient_bytes = MAX(tokenizer->transient_bytes, held);
-    return true;
-}
-
-static bool read_ranks(struct gguf_load *load)
-{
-    struct catalog_array array = {0};
-    bool ok = load->has_scores
-                  ? catalog_read_array(load->catalog, KEY("scores"), CATALOG_FLOATS, &array, load->error) &&
-                        take_scores(load, &array)
-                  : catalog_read_array(load->catalog, KEY("merges"), CATALOG_STRINGS, &array, load->error) &&
-                        add_merges(load, &array);
-    catalog_array_free(&array);
+    catalog_array_free(&merges);
     return ok;
 }
 
@@ -274,7 +258,8 @@ bool tokenizer_load_gguf(struct tokenizer *tokenizer, const struct catalog *cata
 {
     struct gguf_load load = {
         .tokenizer = tokenizer, .catalog = catalog, .settings = catalog->settings, .error = error};
-    bool ok = set_up(&load) && read_tokens(&load) && read_special_tokens(&load) && read_ranks(&load);
+    bool ok = set_up(&load) && read_tokens(&load) && read_special_tokens(&load) &&
+              (load.has_scores ? read_scores(&load) : read_merges(&load));
     tokenizer->transient_bytes += READER_BYTES;
     return ok;
 }

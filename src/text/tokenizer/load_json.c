@@ -4,16 +4,13 @@
  * that describe the pipeline are parsed into json-c trees. */
 #include "text/tokenizer/internal.h"
 
-#include "base/json/scan.h"
-#include "format/catalog.h"
-#include "text/tokenizer/presets.h"
-
 #include <inttypes.h>
 
 struct json_load {
     struct tokenizer *tokenizer;
     const struct catalog *catalog;
-    struct string spelling; /* the last string that was read */
+    struct text_span vocab, merges, unknown; /* members of the model, which are read after the pipeline */
+    struct string spelling;                  /* the last string that was read */
     struct normalizer_scratch normalizing;
     sl_error *error;
 };
@@ -348,12 +345,13 @@ static bool read_id(struct json_load *load, struct text_span value, uint64_t *id
            FAIL_DAMAGED(load->error, "token id \"%.*s\" is out of range", QUOTED(text));
 }
 
-static bool read_vocab(struct json_load *load, struct text_span object, size_t added_count)
+static bool read_vocab(struct json_load *load, size_t added_count)
 {
     struct vocab *vocab = &load->tokenizer->vocab;
-    if (!ARRAY_RESERVE(&vocab->entries, MIN(count_strings(object) + added_count, VOCAB_LIMIT), load->error))
+    if (!ARRAY_RESERVE(&vocab->entries, MIN(count_strings(load->vocab) + added_count, VOCAB_LIMIT),
+                       load->error))
         return false;
-    struct json_scan scan = json_scan_start(object, '{');
+    struct json_scan scan = json_scan_start(load->vocab, '{');
     for (struct text_span key, value; json_scan_next(&scan, &key, &value);) {
         size_t start = vocab->text.count;
         uint64_t id;
@@ -457,13 +455,14 @@ static bool read_merge_pair(struct json_load *load, struct text_span value)
 }
 
 /* Merges are all spelled "a b", or all ["a", "b"]. */
-static bool read_merges(struct json_load *load, struct text_span array)
+static bool read_merges(struct json_load *load)
 {
-    struct json_scan scan = json_scan_start(array, '[');
+    struct json_scan scan = json_scan_start(load->merges, '[');
     struct text_span merge;
     bool more = json_scan_next(&scan, NULL, &merge);
     bool pairs = more && *merge.start == '[';
-    if (!bpe_reserve_merges(&load->tokenizer->bpe, count_strings(array) / (pairs ? 2 : 1), load->error))
+    if (!bpe_reserve_merges(&load->tokenizer->bpe, count_strings(load->merges) / (pairs ? 2 : 1),
+                            load->error))
         return false;
     for (; more; more = json_scan_next(&scan, NULL, &merge))
         if (!(pairs ? read_merge_pair(load, merge) : read_merge_line(load, merge)))
@@ -471,12 +470,12 @@ static bool read_merges(struct json_load *load, struct text_span array)
     return !scan.failed || FAIL_DAMAGED(load->error, "its merges are not a whole JSON array");
 }
 
-static bool read_unknown(struct json_load *load, struct text_span value)
+static bool read_unknown(struct json_load *load)
 {
     struct slice spelling;
-    if (!value.start)
+    if (!load->unknown.start)
         return true;
-    if (!read_string(load, value, &spelling))
+    if (!read_string(load, load->unknown, &spelling))
         return false;
     /* A tokenizer that can spell every byte never needs its unk_token, and may name one that it lacks. */
     struct tokenizer *tokenizer = load->tokenizer;
@@ -487,15 +486,11 @@ static bool read_unknown(struct json_load *load, struct text_span value)
     return true;
 }
 
-struct model_members {
-    struct text_span vocab, merges, unknown;
-};
-
-static bool read_model(struct json_load *load, struct text_span object, struct model_members *model)
+static bool read_model(struct json_load *load, struct text_span object)
 {
     struct text_span type, dropout, prefix, suffix, fuse_unknown, byte_fallback, ignore_merges;
-    if (!FIND_FIELDS(load, object, "its model", {"type", &type}, {"vocab", &model->vocab},
-                     {"merges", &model->merges}, {"unk_token", &model->unknown}, {"dropout", &dropout},
+    if (!FIND_FIELDS(load, object, "its model", {"type", &type}, {"vocab", &load->vocab},
+                     {"merges", &load->merges}, {"unk_token", &load->unknown}, {"dropout", &dropout},
                      {"continuing_subword_prefix", &prefix}, {"end_of_word_suffix", &suffix},
                      {"fuse_unk", &fuse_unknown}, {"byte_fallback", &byte_fallback},
                      {"ignore_merges", &ignore_merges}))
@@ -503,7 +498,7 @@ static bool read_model(struct json_load *load, struct text_span object, struct m
     struct slice name = span_text(type);
     if (type.start && !json_scan_is(type, "BPE"))
         return FAIL_UNSUPPORTED(load->error, "the tokenizer model %.*s", QUOTED(name));
-    if (!type.start && !model->merges.start)
+    if (!type.start && !load->merges.start)
         return FAIL_UNSUPPORTED(load->error, "a tokenizer model without merges");
     if (dropout.start && strspn(dropout.start, "0.") < span_text(dropout).length)
         return FAIL_UNSUPPORTED(load->error, "a tokenizer with dropout");
@@ -615,18 +610,16 @@ static bool read_root(struct json_load *load, struct text_span root)
 {
     enum { STRINGS_PER_ADDED_TOKEN = 8 };
     struct text_span object, added, normalizer, pre, post, decoder;
-    struct model_members model;
     return FIND_FIELDS(load, root, "tokenizer.json", {"model", &object}, {"added_tokens", &added},
                        {"normalizer", &normalizer}, {"pre_tokenizer", &pre}, {"post_processor", &post},
                        {"decoder", &decoder}) &&
-           read_model(load, object, &model) &&
+           read_model(load, object) &&
            read_section(load, normalizer, "a normalizer", "normalizers", read_normalizer) &&
            read_section(load, pre, "a pre-tokenizer", "pretokenizers", read_pre_tokenizer) &&
            read_section(load, post, "a post-processor", "processors", read_post_processor) &&
            read_or_infer_decoder(load, decoder) &&
-           read_vocab(load, model.vocab, count_strings(added) / STRINGS_PER_ADDED_TOKEN) &&
-           read_unknown(load, model.unknown) && read_added_tokens(load, added) && read_special_tokens(load) &&
-           read_merges(load, model.merges);
+           read_vocab(load, count_strings(added) / STRINGS_PER_ADDED_TOKEN) && read_unknown(load) &&
+           read_added_tokens(load, added) && read_special_tokens(load) && read_merges(load);
 }
 
 /* Kimi's repositories have only tiktoken.model, from which transformers cannot save a tokenizer.json, so they
@@ -634,7 +627,7 @@ static bool read_root(struct json_load *load, struct text_span root)
 static bool refuse_missing_file(const struct catalog *catalog, sl_error *error)
 {
     const char *family = json_string(catalog->settings, "model_type");
-    if (catalog_has_file(catalog, "tiktoken.model") || (family && !strncmp(family, "kimi", strlen("kimi"))))
+    if (catalog_has_file(catalog, "tiktoken.model") || (family && text_starts_with(family, "kimi")))
         return FAIL(error, SL_ERROR_UNSUPPORTED,
                     "there is no tokenizer.json, and a vocabulary in tiktoken.model is not supported; use a "
                     "GGUF file of this model");

@@ -6,10 +6,7 @@
  * spaces. It also lacks (*SKIP), which keeps some published patterns linear, and knows only Unicode 14. */
 #include "text/tokenizer/internal.h"
 
-#include "text/tokenizer/presets.h"
-
 #include <utf8proc.h>
-#include <xxhash.h>
 
 enum {
     PATTERN_LIMIT = 16 * KIB,
@@ -34,27 +31,15 @@ enum {
 /* From PCRE2 10.40 on, \p{Han} also matches characters shared with other scripts; \p{sc:Han} does not. */
 #define SCRIPT_PREFIX (PCRE2_MINOR >= 40 ? "sc:" : "")
 
-#define SKIP_AND_FAIL "(*SKIP)(*FAIL)"
-
-/* Published patterns that need quadratic time, or stack for every character, on a long run of one class. Each
- * is replaced by a pattern that finds the same matches in linear time. */
-static const struct {
-    const char *published, *linear;
-} rewrites[] = {
-    {PATTERN_TRAILING_SPACE, PATTERN_TRAILING_SPACE "|\\s+" SKIP_AND_FAIL},
-    /* Once a number's first group has matched, the rest of the number is groups of three. */
-    {PATTERN_THOUSANDS, "\\G(?<=\\d)\\d{3}|\\d{1,3}(?=(?:\\d{3})*+\\b)|\\d+" SKIP_AND_FAIL},
-    /* A match ends inside a run of spaces only when no line break is left in the run. */
-    {PATTERN_JAIS2(""), PATTERN_JAIS2("(?<![^\\S\\r\\n])")},
-    {PATTERN_EXAONE_MOE(PATTERN_PHRASE), PATTERN_EXAONE_MOE("\\p{L}(?:[\\p{L}\\p{M}]| \\p{L})*+")},
-};
+/* Starts every translation, since PCRE2 may have been built with another default for line breaks. */
+#define NEWLINE_OPTION "(*LF)"
 
 struct regex_translator {
     struct slice rest; /* of the pattern, still to be translated */
-    struct string *out;
+    struct string out;
     size_t group_depth, class_depth;
     size_t caseless_depth; /* of the outermost (?i: group that is open, or 0 */
-    bool rewritten;        /* the pattern is from `rewrites`, so it may use SKIP_AND_FAIL */
+    bool rewritten;        /* the pattern is from preset_rewrite, so it may use SKIP_AND_FAIL */
     sl_error *error;
 };
 
@@ -80,12 +65,12 @@ static size_t skip(const struct regex_translator *t, size_t at, const char *char
 static bool replace(struct regex_translator *t, size_t length, const char *text)
 {
     t->rest = slice_between(t->rest, length, t->rest.length);
-    return string_append(t->out, text, strlen(text), t->error);
+    return string_append_text(&t->out, text, t->error);
 }
 
 static bool copy(struct regex_translator *t, size_t length)
 {
-    return string_append(t->out, t->rest.bytes, length, t->error) && replace(t, length, "");
+    return string_append(&t->out, t->rest.bytes, length, t->error) && replace(t, length, "");
 }
 
 static bool refuse_syntax(const struct regex_translator *t)
@@ -208,21 +193,6 @@ static bool translate_next(struct regex_translator *t)
     return copy(t, 1);
 }
 
-static bool translate_to_pcre2(struct slice pattern, struct string *out, sl_error *error)
-{
-    struct regex_translator t = {.rest = pattern, .out = out, .error = error};
-    for (size_t i = 0; i < COUNT_OF(rewrites); i++) {
-        if (slice_equals(pattern, slice_of(rewrites[i].published))) {
-            t.rest = slice_of(rewrites[i].linear);
-            t.rewritten = true;
-        }
-    }
-    bool ok = string_append(out, "", 0, error);
-    while (ok && t.rest.length)
-        ok = translate_next(&t);
-    return ok;
-}
-
 /* ---- Matchers ---- */
 
 bool matcher_init_text(struct matcher *matcher, struct slice text, sl_error *error)
@@ -234,21 +204,16 @@ bool matcher_init_text(struct matcher *matcher, struct slice text, sl_error *err
 
 static bool compile(struct matcher *matcher, const struct string *pattern, sl_error *error)
 {
-    pcre2_compile_context *context = pcre2_compile_context_create(NULL);
-    if (!context)
-        return FAIL_MEMORY(error);
-    pcre2_set_newline(context, PCRE2_NEWLINE_LF);
     int status;
     PCRE2_SIZE offset;
     matcher->regex = pcre2_compile((PCRE2_SPTR)pattern->items, pattern->count,
                                    PCRE2_UTF | PCRE2_UCP | PCRE2_MULTILINE | PCRE2_NO_AUTO_CAPTURE, &status,
-                                   &offset, context);
-    pcre2_compile_context_free(context);
+                                   &offset, NULL);
     if (!matcher->regex) {
         PCRE2_UCHAR cause[128];
         pcre2_get_error_message(status, cause, sizeof cause);
-        return FAIL_UNSUPPORTED(error, "the tokenizer's pattern \"%.80s\" (%s)", pattern->items,
-                                (char *)cause);
+        return FAIL_UNSUPPORTED(error, "the tokenizer's pattern \"%.80s\" (%s)",
+                                pattern->items + strlen(NEWLINE_OPTION), (char *)cause);
     }
     /* This fails where PCRE2 has no JIT, and PCRE2 then interprets the pattern. */
     pcre2_jit_compile(matcher->regex, PCRE2_JIT_COMPLETE);
@@ -260,9 +225,14 @@ bool matcher_init_regex(struct matcher *matcher, struct slice pattern, sl_error 
     if (pattern.length > PATTERN_LIMIT)
         return FAIL_UNSUPPORTED(error, "a tokenizer's pattern of %zu bytes", pattern.length);
     matcher->regex_hash = XXH3_64bits(pattern.bytes, pattern.length);
-    struct string translated = {0};
-    bool ok = translate_to_pcre2(pattern, &translated, error) && compile(matcher, &translated, error);
-    free(translated.items);
+    const char *linear = preset_rewrite(pattern);
+    struct regex_translator t = {
+        .rest = linear ? slice_of(linear) : pattern, .rewritten = linear != NULL, .error = error};
+    bool ok = string_append_text(&t.out, NEWLINE_OPTION, error);
+    while (ok && t.rest.length)
+        ok = translate_next(&t);
+    ok = ok && compile(matcher, &t.out, error);
+    free(t.out.items);
     return ok;
 }
 
@@ -386,20 +356,19 @@ static bool find_match(struct match_iter *iter, struct text_range *match, sl_err
 
 bool match_iter_next(struct match_iter *iter, struct text_range *match, sl_error *error)
 {
-    for (;;) {
-        if (!find_match(iter, match, error))
-            return false;
-        if (match->end > iter->at || !iter->after_match)
-            break;
+    while (find_match(iter, match, error)) {
+        if (match->end > iter->at || !iter->after_match) {
+            iter->at = match->end;
+            iter->after_match = true;
+            return true;
+        }
         /* An empty match right after another match does not count. */
         if (iter->at == iter->text.length)
-            return false;
+            break;
         iter->at += unicode_at(iter->text, iter->at).length;
         iter->after_match = false;
     }
-    iter->at = match->end;
-    iter->after_match = true;
-    return true;
+    return false;
 }
 
 void match_iter_free(struct match_iter *iter)

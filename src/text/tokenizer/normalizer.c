@@ -173,22 +173,6 @@ struct normalizer_step *normalizer_add(struct normalizer *normalizer, enum norma
     return string_append(&step->text, text.bytes, text.length, error) ? step : NULL;
 }
 
-void normalizer_free(struct normalizer *normalizer)
-{
-    for (size_t i = 0; i < normalizer->count; i++) {
-        matcher_free(&normalizer->steps[i].matcher);
-        free(normalizer->steps[i].text.items);
-    }
-}
-
-uint64_t normalizer_bytes(const struct normalizer *normalizer)
-{
-    uint64_t bytes = 0;
-    for (size_t i = 0; i < normalizer->count; i++)
-        bytes += matcher_bytes(&normalizer->steps[i].matcher) + normalizer->steps[i].text.capacity;
-    return bytes;
-}
-
 /* A replacement has the mark of the last character that it replaces, and is literal if any of them was. */
 static char replacement_mark(struct traced in, struct text_range match)
 {

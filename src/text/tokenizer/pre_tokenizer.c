@@ -48,20 +48,6 @@ bool pre_tokenizer_has(const struct pre_tokenizer *pre, enum pre_step_kind kind)
     return false;
 }
 
-void pre_tokenizer_free(struct pre_tokenizer *pre)
-{
-    for (size_t i = 0; i < pre->count; i++)
-        matcher_free(&pre->steps[i].matcher);
-}
-
-uint64_t pre_tokenizer_bytes(const struct pre_tokenizer *pre)
-{
-    uint64_t bytes = 0;
-    for (size_t i = 0; i < pre->count; i++)
-        bytes += matcher_bytes(&pre->steps[i].matcher);
-    return bytes;
-}
-
 struct pre_word {
     struct slice text;
     size_t first_bytes; /* how many leading bytes have MARK_FIRST */
@@ -128,37 +114,28 @@ static bool split(struct text_encoder *encoder, size_t index, struct pre_word wo
     return emit_word(&s, error);
 }
 
-/* Appends the text as a PRE_METASPACE or PRE_BYTE_LEVEL step rewrites it. */
-static bool rewrite(const struct pre_step *step, struct slice text, struct string *out, sl_error *error)
-{
-    size_t length = strlen(step->text);
-    if (!ARRAY_RESERVE(out, text.length * MAX(length, 2), error))
-        return false;
-    char *at = out->items + out->count;
-    for (size_t i = 0; i < text.length; i++) {
-        if (step->kind == PRE_BYTE_LEVEL) {
-            at += utf8proc_encode_char(byte_level_code(text.bytes[i]), (uint8_t *)at);
-        } else if (text.bytes[i] == ' ') {
-            memcpy(at, step->text, length);
-            at += length;
-        } else {
-            *at++ = text.bytes[i];
-        }
-    }
-    out->count = at - out->items;
-    return true;
-}
-
+/* Runs a PRE_METASPACE or PRE_BYTE_LEVEL step. The new word is in `out`. */
 static bool rewrite_word(const struct pre_step *step, struct pre_word *word, struct string *out,
                          sl_error *error)
 {
-    struct slice rest = slice_between(word->text, word->first_bytes, word->text.length);
-    if (!rewrite(step, slice_between(word->text, 0, word->first_bytes), out, error))
+    struct pre_word in = *word;
+    size_t length = strlen(step->text);
+    if (!ARRAY_RESERVE(out, in.text.length * MAX(length, 2), error))
         return false;
-    word->first_bytes = out->count;
-    if (!rewrite(step, rest, out, error))
-        return false;
-    word->text = slice_of_string(out);
+    char *at = out->items;
+    for (size_t i = 0; i < in.text.length; i++) {
+        if (step->kind == PRE_BYTE_LEVEL) {
+            at += utf8proc_encode_char(byte_level_code(in.text.bytes[i]), (uint8_t *)at);
+        } else if (in.text.bytes[i] == ' ') {
+            memcpy(at, step->text, length);
+            at += length;
+        } else {
+            *at++ = in.text.bytes[i];
+        }
+        if (i < in.first_bytes)
+            word->first_bytes = at - out->items;
+    }
+    word->text = (struct slice){out->items, at - out->items};
     return true;
 }
 
@@ -192,7 +169,7 @@ static bool run_steps(struct text_encoder *encoder, size_t index, struct pre_wor
         if (!(prefixes ? prefix_word(step, &word, out, error) : rewrite_word(step, &word, out, error)))
             return false;
     }
-    return bpe_encode(&tokenizer->bpe, &encoder->bpe, word.text, encoder->out, error);
+    return bpe_encode(&encoder->bpe, word.text);
 }
 
 bool pre_tokenizer_encode(struct text_encoder *encoder, struct traced text, sl_error *error)

@@ -1,40 +1,47 @@
-#include "text/tokenizer/presets.h"
+/* The published pre-tokenizers, and what is known about their patterns. A GGUF file holds no regexes, only
+ * the name of one of these presets, in tokenizer.ggml.pre. */
+#include "text/tokenizer/internal.h"
 
-#include "base/arith.h"
+#include "format/gguf_writer.h"
 
-#include <string.h>
-
+#define CONTRACTION "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+#define WORD_LEAD "[^\\r\\n\\p{L}\\p{N}]?"
+#define SYMBOLS " ?[^\\s\\p{L}\\p{N}]+"
+#define TRAILING_SPACE "\\s+$"
+#define THOUSANDS "\\d{1,3}(?=(?:\\d{3})*\\b)"
+#define PHRASE "(?:\\p{L}\\p{M}*(?: \\p{L}\\p{M}*)*)+"
 #define DIGIT "\\p{N}"
 #define THREE_DIGITS "\\p{N}{1,3}"
 #define SPACES "\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
 
 /* The pattern of GPT-4's cl100k vocabulary. Many models change only how it groups digits. */
-#define CL100K(number)                                                                                       \
-    PATTERN_CONTRACTION "|" PATTERN_WORD_LEAD "\\p{L}+|" number "|" PATTERN_SYMBOLS "[\\r\\n]*|" SPACES
+#define CL100K(number) CONTRACTION "|" WORD_LEAD "\\p{L}+|" number "|" SYMBOLS "[\\r\\n]*|" SPACES
 
 /* The pattern of GPT-4o's o200k vocabulary, which also splits where the case changes. */
 #define CASED_WORDS(upper, lower, suffix)                                                                    \
-    PATTERN_WORD_LEAD upper "*" lower "+" suffix "|" PATTERN_WORD_LEAD upper "+" lower "*" suffix
+    WORD_LEAD upper "*" lower "+" suffix "|" WORD_LEAD upper "+" lower "*" suffix
 #define UPPER "[\\p{Lu}\\p{Lt}\\p{Lm}\\p{Lo}\\p{M}]"
 #define LOWER "[\\p{Ll}\\p{Lm}\\p{Lo}\\p{M}]"
-#define O200K(suffix, number)                                                                                \
-    CASED_WORDS(UPPER, LOWER, suffix) "|" number "|" PATTERN_SYMBOLS "[\\r\\n/]*|" SPACES
-#define SUFFIX PATTERN_CONTRACTION "?"
+#define O200K(suffix, number) CASED_WORDS(UPPER, LOWER, suffix) "|" number "|" SYMBOLS "[\\r\\n/]*|" SPACES
+#define SUFFIX CONTRACTION "?"
 
 /* Kimi removes Han from UPPER and LOWER. PCRE2 has no class intersection, so its classes are written as
  * complements. */
 #define NOT_HAN_OR(categories) "[^\\p{Han}\\p{N}\\p{P}\\p{S}\\p{Z}\\p{C}" categories "]"
 #define KIMI                                                                                                 \
     "\\p{Han}+|" CASED_WORDS(NOT_HAN_OR("\\p{Ll}"), NOT_HAN_OR("\\p{Lu}\\p{Lt}"),                            \
-                             SUFFIX) "|" THREE_DIGITS "|" PATTERN_SYMBOLS "[\\r\\n]*|" SPACES
+                             SUFFIX) "|" THREE_DIGITS "|" SYMBOLS "[\\r\\n]*|" SPACES
 
-#define QWEN35                                                                                               \
-    PATTERN_CONTRACTION "|" PATTERN_WORD_LEAD                                                                \
-                        "[\\p{L}\\p{M}]+|\\p{N}| ?[^\\s\\p{L}\\p{M}\\p{N}]+[\\r\\n]*|" SPACES
+#define JAIS2(guard)                                                                                         \
+    CONTRACTION "|" WORD_LEAD "\\p{L}+|\\p{N}{1,3}|" SYMBOLS "[\\r\\n]*|" guard                              \
+                "\\s*[\\r\\n]+|\\s{512}(?!\\S)|\\s{256}(?!\\S)|\\s{128}(?!\\S)|\\s{64}(?!\\S)|"              \
+                "\\s{32}(?!\\S)|\\s{16}(?!\\S)|\\s{8}(?!\\S)|\\s{4}(?!\\S)|\\s{1,2}(?!\\S)|\\s{1}"
+#define EXAONE_MOE(phrase)                                                                                   \
+    CONTRACTION "|" WORD_LEAD phrase "|\\p{N}|" SYMBOLS "[\\r\\n/]?|\\s*[\\r\\n]|\\s+(?!\\S)|\\s+"
+#define QWEN35 CONTRACTION "|" WORD_LEAD "[\\p{L}\\p{M}]+|\\p{N}| ?[^\\s\\p{L}\\p{M}\\p{N}]+[\\r\\n]*|" SPACES
 #define BAILING                                                                                              \
-    "'(?i:[sdmt]|ll|ve|re)|" PATTERN_WORD_LEAD "\\p{L}+|\\p{N}|" PATTERN_SYMBOLS                             \
-    "[\\r\\n]*|\\s*[\\r\\n]|\\s+(?!\\S)|\\s+"
-#define SEED PATTERN_CONTRACTION "|" PATTERN_WORD_LEAD "\\p{L}+|\\p{N}|" PATTERN_SYMBOLS "|" SPACES
+    "'(?i:[sdmt]|ll|ve|re)|" WORD_LEAD "\\p{L}+|\\p{N}|" SYMBOLS "[\\r\\n]*|\\s*[\\r\\n]|\\s+(?!\\S)|\\s+"
+#define SEED CONTRACTION "|" WORD_LEAD "\\p{L}+|\\p{N}|" SYMBOLS "|" SPACES
 #define BLOOM " ?[^(\\s|.,!?\\u2026\\u3002\\uff0c\\u3001\\u0964\\u06d4\\u060c)]+"
 #define ASCII_PUNCTUATION "!-/:-@\\[-`{-~"
 
@@ -69,60 +76,131 @@
     "\\u11ff]+"
 
 static const struct pre_preset presets[] = {
-    {"gpt-2 phi-2 jais gigachat a.x-4.0 mellum exaone4 trillion granite-docling", 0, {PATTERN_GPT2}},
-    {"mpt olmo", PRESET_NFC, {PATTERN_GPT2}},
-    {"smollm starcoder refact codeshell exaone minerva-7b mellum2", 0, {DIGIT, PATTERN_GPT2}},
+    {"gpt-2 phi-2 jais gigachat a.x-4.0 mellum exaone4 trillion granite-docling",
+     PRESET_SAVED,
+     {PATTERN_GPT2}},
+    {"olmo mpt", PRESET_SAVED | PRESET_NFC, {PATTERN_GPT2}},
+    {"smollm starcoder refact codeshell exaone minerva-7b mellum2", PRESET_SAVED, {DIGIT, PATTERN_GPT2}},
     {"command-r", PRESET_NFC, {DIGIT, PATTERN_GPT2}},
     {"falcon", 0, {"[\\p{P}" ASCII_PUNCTUATION "]+", PATTERN_GPT2, "[0-9]{3}"}},
     {"default", 0, {"[\\p{P}$+<=>^~|]+", PATTERN_GPT2, "\\p{N}+", "[0-9]{3}"}},
 
     {"llama-bpe llama3 llama-v3 falcon3 falcon-h1 lfm2 midm-2.0",
-     PRESET_IGNORE_MERGES | PRESET_BOS,
+     PRESET_SAVED | PRESET_IGNORE_MERGES | PRESET_BOS,
      {CL100K(THREE_DIGITS)}},
     {"glm4 chatglm-bpe", PRESET_IGNORE_MERGES, {CL100K(THREE_DIGITS)}},
-    {"dbrx smaug-bpe", 0, {CL100K(THREE_DIGITS)}},
-    {"qwen2", PRESET_NFC, {CL100K(DIGIT)}},
-    {"stablelm2 deepseek-r1-qwen hunyuan megrez kormo solar-open grok-2", 0, {CL100K(DIGIT)}},
-    {"qwen35", PRESET_NFC, {QWEN35}},
+    {"dbrx smaug-bpe", PRESET_SAVED, {CL100K(THREE_DIGITS)}},
+    {"qwen2", PRESET_SAVED | PRESET_NFC, {CL100K(DIGIT)}},
+    {"stablelm2 deepseek-r1-qwen hunyuan megrez kormo solar-open grok-2", PRESET_SAVED, {CL100K(DIGIT)}},
+    {"qwen35", PRESET_SAVED | PRESET_NFC, {QWEN35}},
     {"bailingmoe bailingmoe2 llada-moe", 0, {BAILING}},
-    {"seed-coder", 0, {SEED}},
-    {"jais-2", 0, {PATTERN_JAIS2("")}},
-    {"exaone-moe", 0, {PATTERN_EXAONE_MOE(PATTERN_PHRASE)}},
+    {"seed-coder", PRESET_SAVED, {SEED}},
+    {"jais-2", 0, {JAIS2("")}},
+    {"exaone-moe", 0, {EXAONE_MOE(PHRASE)}},
 
-    {"gpt-4o llama4", PRESET_IGNORE_MERGES, {O200K(SUFFIX, THREE_DIGITS)}},
-    {"kanana2 minimax-m2", 0, {O200K(SUFFIX, THREE_DIGITS)}},
-    {"tekken pixtral", PRESET_IGNORE_MERGES | PRESET_BOS, {O200K("", DIGIT)}},
-    {"tiny_aya", 0, {PATTERN_THOUSANDS, O200K(SUFFIX, THREE_DIGITS)}},
+    {"gpt-4o llama4", PRESET_SAVED | PRESET_IGNORE_MERGES, {O200K(SUFFIX, THREE_DIGITS)}},
+    {"kanana2 minimax-m2", PRESET_SAVED, {O200K(SUFFIX, THREE_DIGITS)}},
+    {"tekken pixtral", PRESET_SAVED | PRESET_IGNORE_MERGES | PRESET_BOS, {O200K("", DIGIT)}},
+    {"tiny_aya", 0, {THOUSANDS, O200K(SUFFIX, THREE_DIGITS)}},
     {"youtu", PRESET_IGNORE_MERGES, {YOUTU_ASIAN, O200K(SUFFIX, DIGIT)}},
     {"kimi-k2", PRESET_IGNORE_MERGES, {KIMI}},
 
-    {"deepseek-v3 hunyuan-dense joyai-llm", 0, {THREE_DIGITS, HAN_AND_KANA, DEEPSEEK_V3}},
-    {"afmoe", 0, {"\\d+", PATTERN_THOUSANDS, AFMOE_ASIAN, DEEPSEEK_V3}},
+    {"deepseek-v3 hunyuan-dense joyai-llm", PRESET_SAVED, {THREE_DIGITS, HAN_AND_KANA, DEEPSEEK_V3}},
+    {"afmoe", 0, {"\\d+", THOUSANDS, AFMOE_ASIAN, DEEPSEEK_V3}},
     {"deepseek-coder", 0, {"[\\r\\n]", "\\s?\\p{L}+", "\\s?\\p{P}+", DEEPSEEK_ASIAN, DIGIT}},
     {"deepseek-llm",
      0,
-     {"[\\r\\n]", "\\s?" DEEPSEEK_LETTERS "+", DEEPSEEK_PUNCTUATION, PATTERN_TRAILING_SPACE, DEEPSEEK_ASIAN,
-      DIGIT}},
+     {"[\\r\\n]", "\\s?" DEEPSEEK_LETTERS "+", DEEPSEEK_PUNCTUATION, TRAILING_SPACE, DEEPSEEK_ASIAN, DIGIT}},
 
     {"bloom poro-chat gpt3-finnish", 0, {BLOOM}},
     {"viking", 0, {BLOOM, DIGIT}},
 };
 
-static bool is_listed(const char *names, const char *name)
-{
-    while (*names) {
-        size_t length = strcspn(names, " ");
-        if (length == strlen(name) && memcmp(names, name, length) == 0)
-            return true;
-        names += length + strspn(names + length, " ");
-    }
-    return false;
-}
-
 const struct pre_preset *preset_find(const char *name)
 {
     for (size_t i = 0; i < COUNT_OF(presets); i++)
-        if (is_listed(presets[i].names, name))
-            return &presets[i];
+        for (const char *names = presets[i].names; *names; names += strspn(names, " ")) {
+            struct slice listed = {names, strcspn(names, " ")};
+            if (slice_equals(listed, slice_of(name)))
+                return &presets[i];
+            names += listed.length;
+        }
     return NULL;
+}
+
+/* Published patterns that need quadratic time, or stack for every character, on a long run of one class. Each
+ * is replaced by a pattern that finds the same matches in linear time. */
+static const struct {
+    const char *published, *linear;
+} rewrites[] = {
+    {TRAILING_SPACE, TRAILING_SPACE "|\\s+" SKIP_AND_FAIL},
+    /* Once a number's first group has matched, the rest of the number is groups of three. */
+    {THOUSANDS, "\\G(?<=\\d)\\d{3}|\\d{1,3}(?=(?:\\d{3})*+\\b)|\\d+" SKIP_AND_FAIL},
+    /* A match ends inside a run of spaces only when no line break is left in the run. */
+    {JAIS2(""), JAIS2("(?<![^\\S\\r\\n])")},
+    {EXAONE_MOE(PHRASE), EXAONE_MOE("\\p{L}(?:[\\p{L}\\p{M}]| \\p{L})*+")},
+};
+
+const char *preset_rewrite(struct slice pattern)
+{
+    for (size_t i = 0; i < COUNT_OF(rewrites); i++)
+        if (slice_equals(pattern, slice_of(rewrites[i].published)))
+            return rewrites[i].linear;
+    return NULL;
+}
+
+/* ---- Finding the preset of a checkpoint's tokenizer ---- */
+
+#define DEEPSEEK_V3_AS_PUBLISHED(breaks)                                                                     \
+    "[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+|[^" breaks                                        \
+    "\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+| ?[\\p{P}\\p{S}]+[" breaks "]*|\\s*[" breaks "]+|\\s+(?!\\S)|\\s+"
+
+/* Patterns in checkpoints that are equivalent to a preset's pattern, but written differently. */
+static const struct {
+    const char *pattern, *variant;
+} variants[] = {
+    {SEED, CONTRACTION "|" WORD_LEAD "\\p{L}+|\\p{N}{1}| ?[^\\s\\p{L}\\p{N}\\r\\n]+|" SPACES},
+    {HAN_AND_KANA, "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+"},
+    {DEEPSEEK_V3, DEEPSEEK_V3_AS_PUBLISHED("\r\n")},
+    {DEEPSEEK_V3, DEEPSEEK_V3_AS_PUBLISHED("\\r\\n")},
+};
+
+/* Whether the step isolates the pattern's matches. A preset's sole pattern matches every character, so a step
+ * that keeps only the matches does the same. */
+static bool isolates(const struct pre_step *step, const char *pattern, bool is_only)
+{
+    bool same = matcher_is_regex(&step->matcher, pattern);
+    for (size_t i = 0; i < COUNT_OF(variants); i++)
+        same |=
+            !strcmp(variants[i].pattern, pattern) && matcher_is_regex(&step->matcher, variants[i].variant);
+    return same &&
+           (step->invert ? is_only && step->behavior == SPLIT_REMOVED : step->behavior == SPLIT_ISOLATED);
+}
+
+static bool splits_as(const struct pre_tokenizer *pre, const char *const *patterns)
+{
+    size_t i = 0;
+    for (; i < PRESET_PATTERN_LIMIT && patterns[i]; i++)
+        if (i == pre->count || !isolates(&pre->steps[i], patterns[i], !patterns[1]))
+            return false;
+    return pre->count == i + 1 && pre->steps[i].kind == PRE_BYTE_LEVEL;
+}
+
+bool preset_save(const struct tokenizer *tokenizer, struct gguf_writer *writer, sl_error *error)
+{
+    bool nfc = tokenizer->normalizer.count == 1 && tokenizer->normalizer.steps[0].kind == NORMALIZE_NFC;
+    if (tokenizer->normalizer.count && !nfc)
+        return UNWRITABLE(error, "a byte-level tokenizer with a normalizer other than NFC");
+    gguf_put_flag(writer, "normalizer.nfc", nfc);
+    /* Of the presets that split alike, prefer one that agrees on NFC: it is the vocabulary's usual name. */
+    unsigned options = (nfc ? PRESET_NFC : 0) | (tokenizer->bpe.ignore_merges ? PRESET_IGNORE_MERGES : 0);
+    static const unsigned must_agree[] = {PRESET_IGNORE_MERGES | PRESET_NFC, PRESET_IGNORE_MERGES};
+    for (size_t round = 0; round < COUNT_OF(must_agree); round++)
+        for (const struct pre_preset *preset = presets; preset < presets + COUNT_OF(presets); preset++)
+            if (preset->options & PRESET_SAVED && !((preset->options ^ options) & must_agree[round]) &&
+                splits_as(&tokenizer->pre_tokenizer, preset->patterns)) {
+                gguf_put_text(writer, "pre", preset->names, strcspn(preset->names, " "));
+                return true;
+            }
+    return UNWRITABLE(error, "a pre-tokenizer that is none of those that llama.cpp knows by name");
 }

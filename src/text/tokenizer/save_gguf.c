@@ -3,82 +3,8 @@
 #include "text/tokenizer/internal.h"
 
 #include "format/gguf_writer.h"
-#include "text/tokenizer/presets.h"
 
 #include <stdio.h>
-
-/* The presets that may be written: those for which llama.cpp has been checked to split as Sluice does. */
-static const char *const written_presets[] = {"gpt-2",  "olmo",       "smollm",     "llama-bpe", "dbrx",
-                                              "qwen2",  "stablelm2",  "qwen35",     "gpt-4o",    "kanana2",
-                                              "tekken", "seed-coder", "deepseek-v3"};
-
-#define DEEPSEEK_V3(breaks)                                                                                  \
-    "[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+|[^" breaks                                        \
-    "\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+| ?[\\p{P}\\p{S}]+[" breaks "]*|\\s*[" breaks "]+|\\s+(?!\\S)|\\s+"
-
-/* Patterns in checkpoints that are equivalent to a preset's pattern, but written differently. */
-static const struct {
-    const char *preset;
-    size_t step;
-    const char *pattern;
-} variants[] = {
-    {"seed-coder", 0,
-     PATTERN_CONTRACTION "|" PATTERN_WORD_LEAD
-                         "\\p{L}+|\\p{N}{1}| ?[^\\s\\p{L}\\p{N}\\r\\n]+|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"},
-    {"deepseek-v3", 1, "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+"},
-    {"deepseek-v3", 2, DEEPSEEK_V3("\r\n")},
-    {"deepseek-v3", 2, DEEPSEEK_V3("\\r\\n")},
-};
-
-static bool has_pattern(const struct matcher *matcher, const char *name, size_t step)
-{
-    for (size_t i = 0; i < COUNT_OF(variants); i++)
-        if (variants[i].step == step && !strcmp(variants[i].preset, name) &&
-            matcher_is_regex(matcher, variants[i].pattern))
-            return true;
-    return matcher_is_regex(matcher, preset_find(name)->patterns[step]);
-}
-
-/* Whether the step isolates its matches. A preset's sole pattern matches every character, so a step that
- * keeps only the matches does the same. */
-static bool isolates(const struct pre_step *step, bool is_only)
-{
-    return step->kind == PRE_SPLIT &&
-           (step->invert ? is_only && step->behavior == SPLIT_REMOVED : step->behavior == SPLIT_ISOLATED);
-}
-
-static bool splits_as(const struct pre_tokenizer *pre, const char *name)
-{
-    const char *const *patterns = preset_find(name)->patterns;
-    size_t i = 0;
-    for (; i < PRESET_PATTERN_LIMIT && patterns[i]; i++)
-        if (i == pre->count || !isolates(&pre->steps[i], !patterns[1]) ||
-            !has_pattern(&pre->steps[i].matcher, name, i))
-            return false;
-    return pre->count == i + 1 && pre->steps[i].kind == PRE_BYTE_LEVEL;
-}
-
-static bool put_preset(const struct tokenizer *tokenizer, struct gguf_writer *writer, sl_error *error)
-{
-    const struct normalizer_step *step = tokenizer->normalizer.steps;
-    bool nfc = tokenizer->normalizer.count == 1 && step->kind == NORMALIZE_NFC;
-    if (tokenizer->normalizer.count && !nfc)
-        return UNWRITABLE(error, "a byte-level tokenizer with a normalizer other than NFC");
-    gguf_put_flag(writer, "normalizer.nfc", nfc);
-    /* Of the presets that split alike, prefer one that agrees on NFC: it is the vocabulary's usual name. */
-    unsigned options = (nfc ? PRESET_NFC : 0) | (tokenizer->bpe.ignore_merges ? PRESET_IGNORE_MERGES : 0);
-    static const unsigned must_agree[] = {PRESET_IGNORE_MERGES | PRESET_NFC, PRESET_IGNORE_MERGES};
-    for (size_t round = 0; round < COUNT_OF(must_agree); round++)
-        for (size_t i = 0; i < COUNT_OF(written_presets); i++) {
-            const char *name = written_presets[i];
-            if (!((preset_find(name)->options ^ options) & must_agree[round]) &&
-                splits_as(&tokenizer->pre_tokenizer, name)) {
-                gguf_put_name(writer, "pre", name);
-                return true;
-            }
-        }
-    return UNWRITABLE(error, "a pre-tokenizer that is none of those that llama.cpp knows by name");
-}
 
 static bool put_merges(const struct bpe *bpe, struct gguf_writer *writer, sl_error *error)
 {
@@ -328,7 +254,7 @@ bool tokenizer_save(const struct tokenizer *tokenizer, uint32_t vocab_size, cons
     if (!tokenizer->decoder.byte_level)
         return put_sentencepiece(tokenizer, vocab_size, writer, error);
     gguf_put_name(writer, "model", "gpt2");
-    return put_preset(tokenizer, writer, error) && put_merges(&tokenizer->bpe, writer, error);
+    return preset_save(tokenizer, writer, error) && put_merges(&tokenizer->bpe, writer, error);
 }
 
 /* ---- Checking the saved tokenizer against the original ---- */

@@ -1,8 +1,6 @@
 /* A tokenizer as a whole: loading, memory accounting, queries, and the entry to the encoding pipeline. */
 #include "text/tokenizer/internal.h"
 
-#include "format/catalog.h"
-
 /* Bounds on malloc's overhead for a tokenizer's few dozen arrays, and on PCRE2's heap while it compiles. */
 enum { ALLOCATOR_BYTES = 64 * KIB, COMPILER_BYTES = 256 * KIB };
 
@@ -108,32 +106,49 @@ void tokenizer_free(struct tokenizer *tokenizer)
 {
     if (!tokenizer)
         return;
-    vocab_free(&tokenizer->vocab);
+    free(tokenizer->vocab.text.items);
+    free(tokenizer->vocab.entries.items);
+    free(tokenizer->vocab.index.slots);
+    free(tokenizer->vocab.pieces);
+    free(tokenizer->vocab.piece_starts);
+    free(tokenizer->bpe.merges.items);
+    free(tokenizer->bpe.index.slots);
+    free(tokenizer->bpe.scores);
     added_free(&tokenizer->added);
     added_free(&tokenizer->added_normalized);
-    normalizer_free(&tokenizer->normalizer);
-    pre_tokenizer_free(&tokenizer->pre_tokenizer);
-    bpe_free(&tokenizer->bpe);
+    for (size_t i = 0; i < tokenizer->normalizer.count; i++) {
+        matcher_free(&tokenizer->normalizer.steps[i].matcher);
+        free(tokenizer->normalizer.steps[i].text.items);
+    }
+    for (size_t i = 0; i < tokenizer->pre_tokenizer.count; i++)
+        matcher_free(&tokenizer->pre_tokenizer.steps[i].matcher);
     free(tokenizer);
-}
-
-static uint64_t added_sets_bytes(const struct tokenizer *tokenizer)
-{
-    return added_bytes(&tokenizer->added) + added_bytes(&tokenizer->added_normalized);
 }
 
 uint64_t tokenizer_bytes(const struct tokenizer *tokenizer)
 {
-    return sizeof *tokenizer + ALLOCATOR_BYTES + vocab_bytes(&tokenizer->vocab) +
-           added_sets_bytes(tokenizer) + normalizer_bytes(&tokenizer->normalizer) +
-           pre_tokenizer_bytes(&tokenizer->pre_tokenizer) + bpe_bytes(&tokenizer->bpe);
+    const struct vocab *vocab = &tokenizer->vocab;
+    const struct bpe *bpe = &tokenizer->bpe;
+    const struct normalizer *normalizer = &tokenizer->normalizer;
+    uint64_t bytes = sizeof *tokenizer + ALLOCATOR_BYTES;
+    bytes += vocab->text.capacity + vocab->entries.capacity * sizeof *vocab->entries.items;
+    bytes += vocab->text.count + (vocab->entries.count + 1) * sizeof *vocab->piece_starts; /* the pieces */
+    bytes += (vocab->index.count + bpe->index.count) * sizeof *vocab->index.slots;
+    bytes += bpe->merges.capacity * sizeof *bpe->merges.items;
+    bytes += bpe->scores ? vocab->entries.count * sizeof *bpe->scores : 0;
+    bytes += added_bytes(&tokenizer->added) + added_bytes(&tokenizer->added_normalized);
+    for (size_t i = 0; i < normalizer->count; i++)
+        bytes += matcher_bytes(&normalizer->steps[i].matcher) + normalizer->steps[i].text.capacity;
+    for (size_t i = 0; i < tokenizer->pre_tokenizer.count; i++)
+        bytes += matcher_bytes(&tokenizer->pre_tokenizer.steps[i].matcher);
+    return bytes;
 }
 
 uint64_t tokenizer_load_bytes(const struct tokenizer *tokenizer)
 {
     /* The arrays of added tokens exist twice while they grow and while qsort runs. */
-    return tokenizer_bytes(tokenizer) + tokenizer->transient_bytes + added_sets_bytes(tokenizer) +
-           COMPILER_BYTES;
+    uint64_t added = added_bytes(&tokenizer->added) + added_bytes(&tokenizer->added_normalized);
+    return tokenizer_bytes(tokenizer) + tokenizer->transient_bytes + added + COMPILER_BYTES;
 }
 
 size_t tokenizer_vocab_size(const struct tokenizer *tokenizer)
@@ -163,9 +178,7 @@ bool tokenizer_ends_reply(const struct tokenizer *tokenizer, sl_token token)
 
 bool tokenizer_is_control(const struct tokenizer *tokenizer, sl_token token)
 {
-    const struct vocab *vocab = &tokenizer->vocab;
-    return vocab_is(vocab, token, TOKEN_HIDDEN) ||
-           (vocab_is(vocab, token, TOKEN_ADDED) && added_is_markup(vocab_spelling(vocab, token)));
+    return vocab_is(&tokenizer->vocab, token, TOKEN_HIDDEN | TOKEN_CONTROL);
 }
 
 bool tokenizer_is_hidden(const struct tokenizer *tokenizer, sl_token token)
@@ -226,7 +239,7 @@ bool tokenizer_encode(const struct tokenizer *tokenizer, struct marked_text text
         return false;
     set_marks(text, marks);
 
-    struct text_encoder encoder = {.tokenizer = tokenizer, .out = out};
+    struct text_encoder encoder = {.tokenizer = tokenizer, .out = out, .bpe = {&tokenizer->bpe, out, error}};
     struct traced whole = {{text.bytes, text.length}, marks};
     bool ok = added_encode(&encoder, &tokenizer->added, whole, normalize_and_encode, error);
     normalizer_scratch_free(&encoder.normalizer);
@@ -234,7 +247,9 @@ bool tokenizer_encode(const struct tokenizer *tokenizer, struct marked_text text
         match_iter_free(&encoder.splits[i]);
         free(encoder.words[i].items);
     }
-    bpe_scratch_free(&encoder.bpe);
+    free(encoder.bpe.symbols.items);
+    free(encoder.bpe.queue.items);
+    free(encoder.bpe.pair.items);
     free(marks);
     return ok;
 }

@@ -55,37 +55,10 @@ sl_token vocab_find(const struct vocab *vocab, struct slice spelling)
     return probe_for(vocab, spelling, &probe);
 }
 
-/* Each decode function writes a piece no longer than the spelling, and returns the piece's length. */
 static size_t decode_verbatim(struct slice spelling, char *out)
 {
     memcpy(out, spelling.bytes, spelling.length);
     return spelling.length;
-}
-
-static size_t decode_byte_level(struct slice spelling, char *out)
-{
-    size_t length = 0;
-    for (size_t at = 0; at < spelling.length;) {
-        struct utf8_char next = unicode_at(spelling, at);
-        int byte = byte_level_byte(next.code);
-        if (byte < 0)
-            return decode_verbatim(spelling, out);
-        out[length++] = byte;
-        at += next.length;
-    }
-    return length;
-}
-
-static size_t decode_metaspace(struct slice spelling, struct slice metaspace, char *out)
-{
-    size_t length = 0;
-    for (size_t at = 0; at < spelling.length;) {
-        bool space = spelling.bytes[at] == *metaspace.bytes &&
-                     slice_starts_with(slice_between(spelling, at, spelling.length), metaspace);
-        out[length++] = space ? ' ' : spelling.bytes[at];
-        at += space ? metaspace.length : 1;
-    }
-    return length;
 }
 
 static bool is_byte_token(struct slice spelling)
@@ -95,21 +68,31 @@ static bool is_byte_token(struct slice spelling)
            spelling.bytes[5] == '>';
 }
 
+/* Writes the token's piece, which is no longer than its spelling, and returns the piece's length. */
 static size_t decode_token(const struct vocab *vocab, const struct token_decoder *decoder, sl_token token,
                            char *out)
 {
-    struct slice spelling = vocab_spelling(vocab, token);
+    struct slice spelling = vocab_spelling(vocab, token), metaspace = slice_of(decoder->metaspace);
     if (decoder->byte_fallback && is_byte_token(spelling)) {
         *out = strtol(spelling.bytes + 3, NULL, 16);
         return 1;
     }
     if (vocab_is(vocab, token, TOKEN_VERBATIM))
         return decode_verbatim(spelling, out);
-    if (decoder->byte_level)
-        return decode_byte_level(spelling, out);
-    if (*decoder->metaspace)
-        return decode_metaspace(spelling, slice_of(decoder->metaspace), out);
-    return decode_verbatim(spelling, out);
+    size_t length = 0;
+    for (size_t at = 0; at < spelling.length;) {
+        struct utf8_char next = unicode_at(spelling, at);
+        struct slice character = slice_between(spelling, at, at + next.length);
+        if (!decoder->byte_level)
+            length +=
+                decode_verbatim(slice_equals(character, metaspace) ? SLICE(" ") : character, out + length);
+        else if (byte_level_byte(next.code) >= 0)
+            out[length++] = byte_level_byte(next.code);
+        else
+            return decode_verbatim(spelling, out);
+        at += next.length;
+    }
+    return length;
 }
 
 bool vocab_decode_pieces(struct vocab *vocab, const struct token_decoder *decoder, sl_error *error)
@@ -123,20 +106,4 @@ bool vocab_decode_pieces(struct vocab *vocab, const struct token_decoder *decode
         vocab->piece_starts[token + 1] = start + decode_token(vocab, decoder, token, vocab->pieces + start);
     }
     return true;
-}
-
-void vocab_free(struct vocab *vocab)
-{
-    free(vocab->text.items);
-    free(vocab->entries.items);
-    free(vocab->index.slots);
-    free(vocab->pieces);
-    free(vocab->piece_starts);
-}
-
-uint64_t vocab_bytes(const struct vocab *vocab)
-{
-    uint64_t piece_bytes = vocab->text.count + (vocab->entries.count + 1) * sizeof *vocab->piece_starts;
-    return vocab->text.capacity + vocab->entries.capacity * sizeof *vocab->entries.items +
-           vocab->index.count * sizeof *vocab->index.slots + piece_bytes;
 }

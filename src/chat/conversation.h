@@ -15,9 +15,8 @@ struct chat_message {
     enum role role;
     struct string text;
     struct string reasoning;
-    struct ARRAY_OF(
-        struct tool_call) calls; /* an assistant's calls, or the call that a tool's result answers */
-    struct string name;          /* of the participant, or empty */
+    struct ARRAY_OF(struct tool_call) calls; /* an assistant's, or the one that a tool's result answers */
+    struct string name;                      /* of the participant, or empty */
 
     /* The ranges of an assistant's text that must not become control tokens. Only normalize.c sets them. */
     struct text_ranges literal_text, literal_reasoning;

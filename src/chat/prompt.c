@@ -212,7 +212,7 @@ static bool force_call(struct prefix_writer *w, const struct string *text, const
     const struct tool_format *format = w->format;
     struct reply_parser *parser = w->parser;
     const char *name = chosen_tool->count ? chosen_tool->items : NULL;
-    if (!parser->tools || (name && !tools_find(parser->tools, name)))
+    if (!parser->tools || (name && !tools_find(parser->tools, span_of(name))))
         return FAIL(w->error, SL_ERROR_ARGUMENT,
                     "tool_choice asks for a tool that is not in tools; offer it there");
     parser->one_call |= name != NULL;

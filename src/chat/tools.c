@@ -27,17 +27,12 @@ json_object *tools_at(const json_object *tools, size_t index)
     return json_member(json_object_array_get_idx(tools, index), "function");
 }
 
-json_object *tools_find_span(const json_object *tools, struct text_span name)
+json_object *tools_find(const json_object *tools, struct text_span name)
 {
     for (size_t i = 0; i < json_length(tools); i++)
         if (span_is(name, json_string(tools_at(tools, i), "name")))
             return tools_at(tools, i);
     return NULL;
-}
-
-json_object *tools_find(const json_object *tools, const char *name)
-{
-    return tools_find_span(tools, span_of(name));
 }
 
 bool tools_have_name_prefix(const json_object *tools, struct text_span prefix)

@@ -6,8 +6,7 @@
 
 /* Each returns NULL if there is no such tool. */
 json_object *tools_at(const json_object *tools, size_t index);
-json_object *tools_find(const json_object *tools, const char *name);
-json_object *tools_find_span(const json_object *tools, struct text_span name);
+json_object *tools_find(const json_object *tools, struct text_span name);
 
 bool tools_have_name_prefix(const json_object *tools, struct text_span prefix);
 

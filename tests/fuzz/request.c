@@ -5,6 +5,7 @@
 #include "api/model.h"
 #include "base/arith.h"
 #include "base/json/json.h"
+#include "chat/span.h"
 #include "chat/tools.h"
 #include "protocol/response.h"
 
@@ -29,8 +30,9 @@ static void check_calls(const struct conversation *conversation)
         for (size_t c = 0; c < conversation->messages.items[m].calls.count; c++) {
             const struct tool_call *call = &conversation->messages.items[m].calls.items[c];
             const char *name = call->name.count ? call->name.items : "";
-            REQUIRE(tool_accepts_arguments(tools_find(conversation->tools, name), &call->arguments) ||
-                    tool_is_strict(tools_find(conversation->tools, name)));
+            REQUIRE(
+                tool_accepts_arguments(tools_find(conversation->tools, span_of(name)), &call->arguments) ||
+                tool_is_strict(tools_find(conversation->tools, span_of(name))));
         }
 }
 

@@ -3,6 +3,7 @@
 #include "support.h"
 
 #include "base/arith.h"
+#include "chat/span.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -51,8 +52,8 @@ static void read_new_output(struct stream_client *client, const struct reply_par
             const char *const labels[] = {
                 [PART_REASONING] = "R:", [PART_TEXT] = "T:", [PART_CALL] = part->name.items};
             const char *label = labels[part->kind];
-            require(part->kind != PART_CALL || tools_find(parser->tools, label), "an undeclared tool",
-                    parser);
+            require(part->kind != PART_CALL || tools_find(parser->tools, span_of(label)),
+                    "an undeclared tool", parser);
             see(client, parser, "|", client->part > 0);
             see(client, parser, label, strlen(label));
         }

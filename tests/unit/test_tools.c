@@ -3,6 +3,7 @@
 
 #include "base/arith.h"
 #include "chat/conversation.h"
+#include "chat/span.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -19,8 +20,8 @@ static bool admits(const char *schema, const char *value, bool strict)
     struct conversation conversation = {0};
     assert_ok(conversation_add_tool(&conversation, "f", NULL, parameters, &error), &error);
     if (strict)
-        tool_make_strict(tools_find(conversation.tools, "f"));
-    bool admitted = tool_accepts_arguments(tools_find(conversation.tools, "f"),
+        tool_make_strict(tools_find(conversation.tools, span_of("f")));
+    bool admitted = tool_accepts_arguments(tools_find(conversation.tools, span_of("f")),
                                            &(struct string){text, .count = strlen(text)});
     conversation_free(&conversation);
     json_object_put(parameters);

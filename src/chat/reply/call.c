@@ -20,7 +20,7 @@ void call_set_name(struct partial_reader *r, struct text_span name)
     if (r->status)
         return;
     r->name = name;
-    r->tool = tools_find_span(r->tools, name);
+    r->tool = tools_find(r->tools, name);
     if (r->tool)
         return;
     if (span_starts_with(name, "functions."))
@@ -30,7 +30,7 @@ void call_set_name(struct partial_reader *r, struct text_span name)
         index--;
     if (index > name.start && index[-1] == ':')
         name.end = index - 1;
-    r->tool = tools_find_span(r->tools, name);
+    r->tool = tools_find(r->tools, name);
 }
 
 static void skip_value(struct partial_reader *r)
@@ -137,7 +137,7 @@ static void read_json_member(struct partial_reader *r, struct json_call *call, s
     } else if (!call->has_arguments && names_arguments(key)) {
         call->has_arguments = true;
         read_arguments(r);
-    } else if (!named && !call->exact && !call->has_arguments && tools_find_span(r->tools, key) &&
+    } else if (!named && !call->exact && !call->has_arguments && tools_find(r->tools, key) &&
                partial_sees(r, "{")) {
         /* Apertus writes {NAME: ARGUMENTS}. */
         call_set_name(r, key);
@@ -397,8 +397,7 @@ static void skip_xml_value(struct partial_reader *r, const struct xml_call *xml)
             break;
     }
     partial_save(r, loop);
-    if (r->at == r->end)
-        partial_run_out(r);
+    partial_need_text(r);
     if (r->status || (tag == TAG_CLOSE && !ends_in_code((struct text_span){xml->value, r->at})))
         return;
     if (r->is_final) {
@@ -592,16 +591,15 @@ static bool accept_fence_end(struct partial_reader *r)
     return true;
 }
 
-bool call_read_end(struct partial_reader *r, const struct tool_format *format, enum call_place *place)
+enum call_place call_read_end(struct partial_reader *r, const struct tool_format *format)
 {
     bool closed = false, separated = false;
     const char *end;
-    *place = CALL_MARKED;
     for (;;) {
         end = r->at;
         partial_skip_space(r);
         if (call_starts(r, format))
-            return true;
+            return CALL_MARKED;
         /* Gemma 3 has a fence for a closer, but a fence after any closer opens a block of code. */
         if (!(closed && partial_sees(r, FENCE)) && partial_accept_any(r, r->closers))
             closed = true;
@@ -610,10 +608,8 @@ bool call_read_end(struct partial_reader *r, const struct tool_format *format, e
         else if (closed || !(partial_accept(r, "]") || partial_accept(r, "}") || accept_fence_end(r)))
             break;
     }
-    bool another =
-        !format->header_close && (partial_sees(r, "{") || (separated && !closed && !partial_ended(r)));
-    *place = closed ? CALL_UNMARKED : CALL_MARKED;
-    if (!another)
-        r->at = end;
-    return another;
+    if (!format->header_close && (partial_sees(r, "{") || (separated && !closed && !partial_ended(r))))
+        return closed ? CALL_UNMARKED : CALL_MARKED;
+    r->at = end;
+    return CALL_NONE;
 }

@@ -176,11 +176,6 @@ static struct text_span call_recipient(const struct parse_run *p)
     return (struct text_span){input_at(p, range.start), input_at(p, range.end)};
 }
 
-static const struct thinking_marks *thinking_of(const struct parse_run *p)
-{
-    return p->parser->thinking ? p->parser->thinking : p->format->thinking;
-}
-
 static bool go_to(struct parse_run *p, enum parser_state state)
 {
     p->parser->state = state;
@@ -284,7 +279,7 @@ static bool parse_header(struct parse_run *p)
 {
     struct partial_reader ahead = p->r;
     partial_skip_space(&ahead);
-    partial_accept(&ahead, thinking_of(p)->close);
+    partial_accept(&ahead, p->parser->thinking->close);
     partial_accept(&ahead, HEADER_START "assistant");
     struct text_span header = {ahead.at, ahead.at + MIN(HEADER_LIMIT, ahead.end - ahead.at)};
     partial_skip_space(&ahead);
@@ -320,7 +315,7 @@ enum reply_mark {
 static enum reply_mark next_mark(struct parse_run *p, enum part_kind kind)
 {
     struct partial_reader *r = &p->r;
-    if ((kind == PART_REASONING || p->format->header_close) && partial_sees(r, thinking_of(p)->close))
+    if ((kind == PART_REASONING || p->format->header_close) && partial_sees(r, p->parser->thinking->close))
         return MARK_CLOSE;
     if (p->format->header_close)
         return partial_sees(r, HEADER_START) || partial_sees(r, CHANNEL) ? MARK_HEADER : MARK_NONE;
@@ -378,16 +373,16 @@ static enum reply_mark find_mark(struct parse_run *p, enum part_kind kind)
 static bool skip_calls(struct partial_reader *r, const struct tool_format *format)
 {
     struct json_writer unused = {0};
-    enum call_place place = CALL_MARKED;
     bool declared = false;
-    do {
+    for (enum call_place place = CALL_MARKED; place != CALL_NONE;) {
         struct partial_reader call = *r;
         call.out = &unused;
         call_read(&call, format, place);
         r->at = call.at;
         r->status = call.status;
         declared |= call.tool != NULL;
-    } while (!r->status && call_read_end(r, format, &place));
+        place = r->status ? CALL_NONE : call_read_end(r, format);
+    }
     free(unused.text.items);
     return declared;
 }
@@ -398,7 +393,7 @@ static bool parse_calls_in_reasoning(struct parse_run *p)
 {
     struct reply_parser *parser = p->parser;
     parser->close_search = MAX(parser->close_search, offset_of(p, p->r.at));
-    if (find_stop(&thinking_of(p)->close, 1, &parser->input, &parser->close_search))
+    if (find_stop(&parser->thinking->close, 1, &parser->input, &parser->close_search))
         return consume(p, PART_REASONING, input_at(p, parser->close_search));
     if (p->cut)
         return consume(p, PART_REASONING, p->r.end);
@@ -421,7 +416,7 @@ static bool take_mark(struct parse_run *p, enum part_kind kind, enum reply_mark 
     case MARK_NONE: return true;
     case MARK_CALL: return kind == PART_REASONING ? parse_calls_in_reasoning(p) : begin_call(p, CALL_MARKED);
     case MARK_BROKEN_CALL_END: parser->in_broken_call = false; return true;
-    case MARK_IGNORED: return partial_accept_any(&p->r, p->format->ignored_marks);
+    case MARK_IGNORED: return partial_accept_any(&p->r, p->format->ignored_marks) != NULL;
     case MARK_ANSWER_END:
         partial_accept(&p->r, p->format->answer_close);
         return flush(parser, kind, SPACES, p->error) && go_to(p, PARSE_TEXT);
@@ -429,7 +424,7 @@ static bool take_mark(struct parse_run *p, enum part_kind kind, enum reply_mark 
         partial_accept(&p->r, p->format->thinking->open);
         return flush_answer(parser, p->error) && begin_reasoning(p, p->format->thinking);
     default: /* MARK_CLOSE or MARK_HEADER */
-        partial_accept(&p->r, thinking_of(p)->close);
+        partial_accept(&p->r, p->parser->thinking->close);
         bool ok = flush(parser, kind, SPACES, p->error);
         close_part(parser);
         return ok && end_reasoning(p);
@@ -442,12 +437,10 @@ static bool parse_text(struct parse_run *p, enum part_kind kind)
     if (kind == PART_REASONING && p->parser->after_mark) {
         struct partial_reader ahead = p->r;
         partial_skip_space(&ahead);
-        if (partial_confirm(&p->r, &ahead, partial_accept(&ahead, thinking_of(p)->open))) {
+        if (partial_confirm(&p->r, &ahead, partial_accept(&ahead, p->parser->thinking->open))) {
             p->r.at = ahead.at;
             return true;
         }
-        if (p->r.status)
-            return true;
     }
     const char *start = p->r.at;
     enum reply_mark mark = find_mark(p, kind);
@@ -592,8 +585,7 @@ static bool parse_call(struct parse_run *p)
 static bool parse_after_call(struct parse_run *p)
 {
     struct partial_reader ahead = p->r;
-    enum call_place place;
-    bool another = call_read_end(&ahead, p->format, &place);
+    enum call_place next = call_read_end(&ahead, p->format);
     p->r.status = ahead.status;
     if (p->r.status)
         return true;
@@ -605,7 +597,7 @@ static bool parse_after_call(struct parse_run *p)
         p->r.at = ahead.at;
         go_to(p, p->format->header_close ? PARSE_HEADER : PARSE_TEXT);
     }
-    return ok && (!another || begin_call(p, place));
+    return ok && (next == CALL_NONE || begin_call(p, next));
 }
 
 /* The state machine */
@@ -626,6 +618,8 @@ static bool advance(struct reply_parser *parser, bool is_final, bool cut, sl_err
 {
     const char *text = parser->input.items;
     unsigned searches_left = SEARCH_LIMIT;
+    if (!parser->thinking)
+        parser->thinking = parser->format->thinking;
     struct parse_run p = {.parser = parser, .format = parser->format, .cut = cut, .error = error};
     p.r = (struct partial_reader){.at = text + parser->at,
                                   .end = text + parser->input.count,

@@ -64,7 +64,7 @@ struct reply_parser {
     size_t at;            /* the input before this offset is parsed */
     size_t retry_length;  /* parsing waits until the input is this long */
 
-    const struct thinking_marks *thinking; /* the marks in use, or NULL for the format's own */
+    const struct thinking_marks *thinking; /* the marks in use; the format's own if left NULL */
     size_t close_search;                   /* the reasoning does not close before this offset */
     bool reasoning_closed;
     bool after_mark;     /* only newlines have followed the last mark, and they are dropped */

@@ -21,9 +21,9 @@ void partial_fail(struct partial_reader *r)
         r->status = PARTIAL_INVALID;
 }
 
-void partial_run_out(struct partial_reader *r)
+void partial_need_text(struct partial_reader *r)
 {
-    if (!r->status)
+    if (!r->status && r->at == r->end)
         r->status = r->is_final ? PARTIAL_INVALID : PARTIAL_NEED_MORE;
 }
 
@@ -103,22 +103,17 @@ void partial_expect(struct partial_reader *r, const char *text)
         partial_fail(r);
 }
 
-/* The first text of the list that comes next, or NULL. */
-static const char *first_seen(struct partial_reader *r, const char *const *texts)
+const char *partial_sees_any(struct partial_reader *r, const char *const *texts)
 {
     while (texts && *texts && !partial_sees(r, *texts))
         texts++;
     return texts ? *texts : NULL;
 }
 
-bool partial_sees_any(struct partial_reader *r, const char *const *texts)
+const char *partial_accept_any(struct partial_reader *r, const char *const *texts)
 {
-    return first_seen(r, texts) != NULL;
-}
-
-bool partial_accept_any(struct partial_reader *r, const char *const *texts)
-{
-    return partial_accept(r, first_seen(r, texts));
+    const char *text = partial_sees_any(r, texts);
+    return partial_accept(r, text) ? text : NULL;
 }
 
 bool partial_confirm(struct partial_reader *r, const struct partial_reader *ahead, bool found)
@@ -133,8 +128,8 @@ struct text_span partial_word(struct partial_reader *r, const char *delimiters)
     const char *start = r->at;
     while (!r->status && r->at < r->end && !is_one_of(*r->at, delimiters))
         r->at++;
-    if (!r->status && r->at == r->end && !r->is_final)
-        r->status = PARTIAL_NEED_MORE;
+    if (!r->is_final)
+        partial_need_text(r);
     if (r->at == start)
         partial_fail(r);
     return (struct text_span){start, r->at};
@@ -219,8 +214,7 @@ static bool copy_plain(struct partial_reader *r, struct partial_loop loop, const
         r->at++;
     emit_escaped(r, start, (size_t)(r->at - start));
     partial_save(r, loop);
-    if (r->at == r->end)
-        partial_run_out(r);
+    partial_need_text(r);
     return !r->status;
 }
 
@@ -244,8 +238,8 @@ static bool read_string(struct partial_reader *r)
         read_gemma_string(r, true);
         return true;
     }
-    const char *quote = first_seen(r, (const char *const[]){"\"\"\"", "'''", "\"", "'", NULL});
-    if (!partial_accept(r, quote))
+    const char *quote = partial_accept_any(r, (const char *const[]){"\"\"\"", "'''", "\"", "'", NULL});
+    if (!quote)
         return false;
     bool may_hold_quote = r->notation == NOTATION_PYTHON && r->depth == 1 && !quote[1];
     const char special[] = {*quote, '\\', '\0'};
@@ -334,51 +328,40 @@ static bool has_next(struct partial_reader *r, const char *close, struct partial
     return !r->status;
 }
 
-static void enter(struct partial_reader *r, const char *bracket)
+/* Reads a key and the separator after it. */
+static void read_key(struct partial_reader *r)
+{
+    if (!read_string(r)) {
+        struct text_span key = partial_word(r, ":={}[](),<\n");
+        while (key.end > key.start && key.end[-1] == ' ')
+            key.end--;
+        partial_emit(r, "\"");
+        emit_escaped(r, key.start, span_length(key));
+        partial_emit(r, "\"");
+    }
+    partial_skip_space(r);
+    if (!partial_accept(r, "="))
+        partial_expect(r, ":");
+    partial_emit(r, ": ");
+}
+
+static void read_container(struct partial_reader *r, bool is_object, const char *close)
 {
     if (++r->depth > PARTIAL_DEPTH_LIMIT)
         partial_fail(r);
-    partial_emit(r, bracket);
-}
-
-static void leave(struct partial_reader *r, const char *bracket)
-{
+    partial_emit(r, is_object ? "{" : "[");
+    for (struct partial_loop loop = partial_resume(r, r->depth); has_next(r, close, loop);) {
+        if (is_object)
+            read_key(r);
+        partial_value(r);
+    }
     r->depth--;
-    partial_emit(r, bracket);
-}
-
-static void read_key(struct partial_reader *r)
-{
-    if (read_string(r))
-        return;
-    struct text_span key = partial_word(r, ":={}[](),<\n");
-    while (key.end > key.start && key.end[-1] == ' ')
-        key.end--;
-    partial_emit(r, "\"");
-    emit_escaped(r, key.start, span_length(key));
-    partial_emit(r, "\"");
+    partial_emit(r, is_object ? "}" : "]");
 }
 
 void partial_members(struct partial_reader *r, const char *close)
 {
-    enter(r, "{");
-    for (struct partial_loop loop = partial_resume(r, r->depth); has_next(r, close, loop);) {
-        read_key(r);
-        partial_skip_space(r);
-        if (!partial_accept(r, "="))
-            partial_expect(r, ":");
-        partial_emit(r, ": ");
-        partial_value(r);
-    }
-    leave(r, "}");
-}
-
-static void read_items(struct partial_reader *r, const char *close)
-{
-    enter(r, "[");
-    for (struct partial_loop loop = partial_resume(r, r->depth); has_next(r, close, loop);)
-        partial_value(r);
-    leave(r, "]");
+    read_container(r, true, close);
 }
 
 void partial_value(struct partial_reader *r)
@@ -389,9 +372,9 @@ void partial_value(struct partial_reader *r)
     if (partial_accept(r, "{"))
         partial_members(r, "}");
     else if (partial_accept(r, "["))
-        read_items(r, "]");
+        read_container(r, false, "]");
     else if (partial_accept(r, "("))
-        read_items(r, ")");
+        read_container(r, false, ")");
     else if (r->notation == NOTATION_GEMMA && r->depth == 1 && !sees_atom(r))
         read_gemma_string(r, false);
     else
@@ -406,75 +389,50 @@ bool partial_convert(struct text_span text, struct json_writer *json)
     return !r.status && partial_ended(&r) && !json->failed;
 }
 
-/* Cancelling a call. The input here is a reader's own output, so it is a prefix of valid JSON. */
-
-struct json_prefix {
-    char closers[PARTIAL_DEPTH_LIMIT + 2]; /* of the containers that are open */
-    size_t depth;
-    bool in_string;
-    enum { AFTER_BRACKET, AFTER_COMMA, AFTER_KEY, AFTER_COLON, AFTER_VALUE } place;
-    struct json_writer nulls; /* a null member for each argument so far */
-};
-
-static bool wants_key(const struct json_prefix *p)
-{
-    return p->depth && p->closers[p->depth - 1] == '}' &&
-           (p->place == AFTER_BRACKET || p->place == AFTER_COMMA);
-}
-
-/* Follows the string that starts at `start`. Returns the position after it. */
-static const char *follow_string(struct json_prefix *p, const char *start, const char *end)
-{
-    const char *at = start + 1;
-    while (at < end && *at != '"')
-        at += *at == '\\' ? 2 : 1;
-    p->in_string = at == end;
-    p->place = wants_key(p) ? AFTER_KEY : AFTER_VALUE;
-    if (p->place == AFTER_KEY && p->depth == 1) {
-        json_print(&p->nulls, ", ");
-        json_raw(&p->nulls, start, (size_t)(at - start));
-        json_print(&p->nulls, "': null");
-    }
-    return p->in_string ? end : at + 1;
-}
-
-static void follow_character(struct json_prefix *p, char character)
-{
-    if (character == '{' || character == '[') {
-        p->closers[p->depth++] = character == '{' ? '}' : ']';
-        p->place = AFTER_BRACKET;
-    } else if (character == ',' || character == ':') {
-        p->place = character == ',' ? AFTER_COMMA : AFTER_COLON;
-    } else if (character != ' ') {
-        if (character == '}' || character == ']')
-            p->depth--;
-        p->place = AFTER_VALUE;
-    }
-}
-
+/* The input here is a reader's own output, so it is a prefix of valid JSON. */
 bool partial_cancel_arguments(struct string *arguments, sl_error *error)
 {
-    struct json_prefix p = {0};
-    for (const char *at = arguments->items, *end = at + arguments->count; at < end;)
-        if (*at == '"')
-            at = follow_string(&p, at, end);
-        else
-            follow_character(&p, *at++);
+    char closers[PARTIAL_DEPTH_LIMIT + 2]; /* of the containers that are open */
+    size_t depth = 0;
+    bool in_string = false;
+    bool in_key = false;            /* a string here is a key */
+    const char *missing = "";       /* what completes the last member or item */
+    struct json_writer nulls = {0}; /* a null member for each argument so far */
+    for (const char *at = arguments->items, *end = at + arguments->count; at < end; at++) {
+        if (*at == '"') {
+            const char *start = at++;
+            while (at < end && *at != '"')
+                at += *at == '\\' ? 2 : 1;
+            if (in_key && depth == 1) {
+                json_print(&nulls, ", ");
+                json_raw(&nulls, start, (size_t)(at - start));
+                json_print(&nulls, "': null");
+            }
+            in_string = at == end;
+            missing = in_key ? ": null" : "";
+        } else if (*at == '{' || *at == '[') {
+            closers[depth++] = *at == '{' ? '}' : ']';
+            in_key = *at == '{';
+            missing = "";
+        } else if (*at == ',' || *at == ':') {
+            in_key = *at == ',' && depth && closers[depth - 1] == '}';
+            missing = in_key ? "\"\": null" : "null";
+        } else if (*at != ' ') {
+            if (*at == '}' || *at == ']')
+                depth--;
+            missing = "";
+        }
+    }
 
     struct json_writer out = {.text = *arguments};
-    if (p.in_string)
+    if (in_string)
         json_print(&out, "'");
-    if (p.place == AFTER_COMMA && wants_key(&p))
-        json_print(&out, "'': null");
-    else if (p.place == AFTER_KEY)
-        json_print(&out, ": null");
-    else if (p.place == AFTER_COMMA || p.place == AFTER_COLON)
-        json_print(&out, "null");
-    while (p.depth > 1)
-        json_raw(&out, &p.closers[--p.depth], 1);
-    json_raw(&out, p.nulls.text.items, p.nulls.text.count);
+    json_raw(&out, missing, strlen(missing));
+    while (depth > 1)
+        json_raw(&out, &closers[--depth], 1);
+    json_raw(&out, nulls.text.items, nulls.text.count);
     json_print(&out, ", 'error': 'the call was malformed, so its arguments were dropped'}");
     *arguments = out.text;
-    free(p.nulls.text.items);
-    return !(out.failed || p.nulls.failed) || FAIL_MEMORY(error);
+    free(nulls.text.items);
+    return !(out.failed || nulls.failed) || FAIL_MEMORY(error);
 }

@@ -61,8 +61,8 @@ void partial_save(const struct partial_reader *r, struct partial_loop loop);
 
 void partial_fail(struct partial_reader *r);
 
-/* Stops at the end of the text, where the grammar needs more. That is a failure if the text is final. */
-void partial_run_out(struct partial_reader *r);
+/* Stops the reader if it is at the end of the text. That is a failure if the text is final. */
+void partial_need_text(struct partial_reader *r);
 
 void partial_emit(struct partial_reader *r, const char *json);
 void partial_skip_space(struct partial_reader *r);
@@ -73,9 +73,9 @@ bool partial_sees(struct partial_reader *r, const char *text);
 bool partial_accept(struct partial_reader *r, const char *text);
 void partial_expect(struct partial_reader *r, const char *text);
 
-/* These try each text of a list that ends with NULL. The list itself may be NULL. */
-bool partial_sees_any(struct partial_reader *r, const char *const *texts);
-bool partial_accept_any(struct partial_reader *r, const char *const *texts);
+/* These return the first text of a list that comes next, or NULL. The list ends with NULL, or is NULL. */
+const char *partial_sees_any(struct partial_reader *r, const char *const *texts);
+const char *partial_accept_any(struct partial_reader *r, const char *const *texts);
 
 /* Ends a lookahead by the copy `ahead`, and returns `found` unless the copy stopped. If the copy needs more
  * text, so does `r`. */

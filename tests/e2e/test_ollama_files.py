@@ -10,7 +10,8 @@ from generation import SAMPLED, generate
 from gguf_edits import edited_gguf, logits_of
 from test_pack_tokenizers import MARKS, sentencepiece
 from test_tokenizer_presets import PRESETS
-from test_tokenizer_support import (
+from tiny_configs import CONFIGS
+from tokenizer_support import (
     assert_agrees,
     gguf_fields,
     isolate,
@@ -19,7 +20,6 @@ from test_tokenizer_support import (
     tokenize,
     write_gguf,
 )
-from tiny_configs import CONFIGS
 
 PRE = "tokenizer.ggml.pre"
 TOWERS = {

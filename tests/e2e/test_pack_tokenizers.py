@@ -10,7 +10,7 @@ from generation import generate, shared_prompts
 from harness import data, hub_model, run
 from packing import llama_cpp_tokens, pack, refusal
 from test_tokenizer_presets import IGNORE_MERGES, NFC, PRESETS
-from test_tokenizer_support import assert_agrees, isolate, sample_texts, small, tokenize
+from tokenizer_support import assert_agrees, isolate, sample_texts, small, tokenize
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 TEXT = "Hello World, it's 1234567 o'clock!\n\n  def f(x):\r\n\treturn x**2 # Ωμέγα 中文 🦙 café   end"

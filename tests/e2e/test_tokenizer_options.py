@@ -4,7 +4,7 @@ import itertools
 import json
 
 import pytest
-from test_tokenizer_support import (
+from tokenizer_support import (
     assert_agrees,
     describe,
     gguf_fields,

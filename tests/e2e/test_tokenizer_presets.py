@@ -1,7 +1,7 @@
 """The pre-tokenizers that GGUF files name, against their published patterns under the tokenizers package."""
 
 import pytest
-from test_tokenizer_support import (
+from tokenizer_support import (
     assert_agrees,
     gguf_fields,
     isolate,

@@ -7,7 +7,7 @@ import gguf
 import pytest
 from harness import data, hub_model
 from test_tokenizer_presets import QWEN2
-from test_tokenizer_support import (
+from tokenizer_support import (
     assert_agrees,
     gguf_fields,
     isolate,

@@ -2,7 +2,7 @@
 
 import pytest
 from harness import failure
-from test_tokenizer_support import tokenize, write_checkpoint, write_gguf
+from tokenizer_support import tokenize, write_checkpoint, write_gguf
 
 MODEL = {"type": "BPE", "vocab": {"a": 0, "b": 1, "ab": 2}, "merges": [["a", "b"]]}
 GGUF = {

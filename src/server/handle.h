@@ -52,7 +52,7 @@ bool handle_collect(struct request_handle *handle, double seconds, struct api_re
                     struct http_error *failure);
 
 /* Cancels the task unless it is done, and waits until the worker has let go, which takes at most a pass. The
- * reply memory stays held until reply_memory_release. */
+ * reply memory stays held until the reply is sent. */
 void handle_close(struct request_handle *handle);
 
 /* Gives a handle whose task has ended back to its connection. The worker calls it, with its lock. */

@@ -11,13 +11,6 @@
 /* Prefill passes aim at this length, so that other requests can join and a cancelled one loses little. */
 static const double PASS_SECONDS = 10;
 
-void load_options_free(struct load_options *load)
-{
-    free(load->path);
-    free(load->drafter_path);
-    load->path = load->drafter_path = NULL;
-}
-
 /* The flags were given for the default model, so an on-demand model drops those that do not suit it. */
 static bool drop_unsuitable_options(const sl_model *files, sl_engine_options *engine, sl_error *error)
 {
@@ -37,7 +30,7 @@ static bool open_files(struct loaded_model *model, const struct load_options *lo
     model->files = sl_model_open(load->path, engine->observer, error);
     if (!model->files || (load->on_demand && !drop_unsuitable_options(model->files, engine, error)))
         return false;
-    if (!load->drafter_path)
+    if (!*load->drafter_path)
         return sl_drafter_find(model->files, engine, &model->drafter, error);
     model->drafter = sl_drafter_open(load->drafter_path, engine->observer, error);
     return model->drafter != NULL;
@@ -85,7 +78,7 @@ static bool start_session(struct loaded_model *model, const sl_server_options *o
     return model->monitor != NULL;
 }
 
-struct loaded_model *loaded_model_open(struct load_options *load, const sl_server_options *options,
+struct loaded_model *loaded_model_open(const struct load_options *load, const sl_server_options *options,
                                        uint64_t server_bytes, const sl_observer *observer, sl_error *error)
 {
     struct loaded_model *model = allocate(1, sizeof *model, error);
@@ -107,13 +100,11 @@ struct loaded_model *loaded_model_open(struct load_options *load, const sl_serve
     model->load = *load;
     model->load.loaded_at = time(NULL);
     model->load.prompt_limit = model->info.prompt_limit;
-    load->path = load->drafter_path = NULL;
     return model;
 }
 
-struct load_options loaded_model_close(struct loaded_model *model)
+void loaded_model_close(struct loaded_model *model)
 {
-    struct load_options load = model->load;
     session_free(model->session);
     sl_model_close(model->drafter);
     sl_model_close(model->files);
@@ -121,5 +112,4 @@ struct load_options loaded_model_close(struct loaded_model *model)
     free(model->ceilings);
     free(model);
     os_trim_heap();
-    return load;
 }

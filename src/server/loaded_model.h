@@ -5,12 +5,14 @@
 #include "api/resolve.h"
 #include "api/session.h"
 
+#include <limits.h>
 #include <time.h>
 
-/* What to load. */
+/* What to load. It owns no memory, so it may be copied. */
 struct load_options {
     char name[SHORT_NAME_BYTES]; /* that clients see */
-    char *path, *drafter_path;   /* as api_resolve gives them; the second may be NULL */
+    char path[PATH_MAX];         /* as api_resolve gives it; empty for no model */
+    char drafter_path[PATH_MAX]; /* likewise */
     char mode[16];               /* if not empty, in place of the engine's */
     sl_engine_options engine;    /* its strings outlive the server */
     enum thinking thinking;      /* for requests that do not say */
@@ -21,8 +23,6 @@ struct load_options {
     time_t loaded_at;
     uint32_t prompt_limit;
 };
-
-void load_options_free(struct load_options *load);
 
 struct loaded_model {
     struct load_options load;
@@ -39,9 +39,7 @@ struct loaded_model {
     bool replies_leaving;   /* some of those bytes are for replies that have ended */
 };
 
-/* Takes over the paths of `load` if it succeeds. `server_bytes` of the budget are left to the server. */
-struct loaded_model *loaded_model_open(struct load_options *load, const sl_server_options *options,
+/* `server_bytes` of the budget are left to the server. */
+struct loaded_model *loaded_model_open(const struct load_options *load, const sl_server_options *options,
                                        uint64_t server_bytes, const sl_observer *observer, sl_error *error);
-
-/* Returns its load options, for the caller to free or to load again. */
-struct load_options loaded_model_close(struct loaded_model *model);
+void loaded_model_close(struct loaded_model *model);

@@ -201,15 +201,6 @@ void reply_memory_update(struct worker *worker)
     break_deadlock(worker);
 }
 
-void reply_memory_release(struct request_handle *handle)
-{
-    if (!handle->from_weights)
-        return;
-    pthread_mutex_lock(&handle->worker->lock);
-    handle->worker->model->reply_bytes -= handle->from_weights;
-    pthread_mutex_unlock(&handle->worker->lock);
-}
-
 /* Admin memory */
 
 enum {

@@ -36,10 +36,6 @@ void request_memory_release(struct request_memory *memory, _Atomic uint64_t *acc
  * that have ended. The worker calls it between passes, with its lock. */
 void reply_memory_update(struct worker *worker);
 
-/* Returns what a closed handle took from the weights, once its reply is sent. What it took of the request
- * memory goes with the request's account. */
-void reply_memory_release(struct request_handle *handle);
-
 /* Admin memory. One thread has it at a time, and the model stays loaded meanwhile. */
 
 struct admin_memory {

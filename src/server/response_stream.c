@@ -1,6 +1,9 @@
-#include "server/response_stream.h"
-
+/* The connection's side of a request for a reply, from its JSON to its last byte: it makes the prompt,
+ * submits the task, collects what the worker generates, and has the protocol write that, whole or as events.
+ */
 #include "base/os/os.h"
+#include "server/handle.h"
+#include "server/server.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -9,6 +12,19 @@
 enum { TEMPLATE_BYTES = 512 * KIB }; /* for a chat template's own syntax tree and text */
 
 static const double HANGUP_CHECK_SECONDS = 0.1;
+
+struct response_stream {
+    struct http_request *http;
+    struct loaded_model *model;
+    struct api_request api;
+    struct api_response response;
+    struct request_handle handle;
+    sl_result result; /* the response's */
+
+    size_t progress_sent, bytes_sent; /* the second counts within the HTTP request's `reply` */
+    double written_at;
+    bool over;
+};
 
 /* From JSON to a prompt */
 
@@ -112,10 +128,8 @@ void response_stream_finish(struct response_stream *stream)
 
 void response_stream_free(struct response_stream *stream)
 {
-    if (stream && stream->model) {
-        reply_memory_release(&stream->handle);
-        worker_release(&stream->http->server->worker);
-    }
+    if (stream && stream->model)
+        worker_release(stream->handle.worker, stream->handle.from_weights);
     free(stream);
 }
 
@@ -176,11 +190,10 @@ static bool conclude(struct response_stream *stream)
 static bool collect(struct response_stream *stream)
 {
     struct http_request *http = stream->http;
-    if (http_request_abandoned(http))
-        return REFUSE(&http->failure, HTTP_BAD_REQUEST, "the client left, so its request was cancelled");
     bool done = false;
     double seconds = MIN(HANGUP_CHECK_SECONDS, http->server->options.heartbeat_seconds);
-    if (!handle_collect(&stream->handle, seconds, &stream->response, &done, &http->failure))
+    if (!http_request_check_client(http) ||
+        !handle_collect(&stream->handle, seconds, &stream->response, &done, &http->failure))
         return false;
     return !done || conclude(stream);
 }
@@ -232,7 +245,7 @@ static void write_events(struct response_stream *stream)
         res->logprobs_sent = res->logprobs.count = 0;
 }
 
-size_t response_stream_read(struct response_stream *stream, char *out, size_t size)
+size_t response_stream_read(struct response_stream *stream, char *out, size_t size, bool *over)
 {
     struct json_writer *events = stream->response.out;
     while (stream->bytes_sent == events->text.count && !stream->over && !events->failed) {
@@ -243,6 +256,7 @@ size_t response_stream_read(struct response_stream *stream, char *out, size_t si
     memcpy(out, events->text.items + stream->bytes_sent, count);
     stream->bytes_sent += count;
     stream->written_at = os_seconds();
+    *over = stream->over;
     return count;
 }
 

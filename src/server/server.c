@@ -12,7 +12,7 @@ enum {
     QUEUE_LIMIT = 4096,
 };
 
-static bool check(const sl_server_options *options, sl_error *error)
+static bool read_options(const sl_server_options *options, struct load_options *defaults, sl_error *error)
 {
     if (options->port > UINT16_MAX || options->max_batch > SESSION_BATCH_LIMIT ||
         options->max_queue > QUEUE_LIMIT)
@@ -23,8 +23,8 @@ static bool check(const sl_server_options *options, sl_error *error)
         return FAIL(error, SL_ERROR_ARGUMENT, "the API key is empty; give one, or leave it out");
     if (options->admin_token && !*options->admin_token)
         return FAIL(error, SL_ERROR_ARGUMENT, "the admin token is empty; give one, or leave it out");
-    return !options->reasoning_effort ||
-           effort_parse(options->reasoning_effort, &(enum reasoning_effort){0}, error);
+    defaults->thinking = options->no_thinking ? THINKING_OFF : THINKING_DEFAULT;
+    return !options->reasoning_effort || effort_parse(options->reasoning_effort, &defaults->effort, error);
 }
 
 static void fill_in_defaults(sl_server_options *o)
@@ -40,13 +40,14 @@ static void fill_in_defaults(sl_server_options *o)
 
 static void divide_budget(sl_server *server)
 {
-    server->engine.budget = budget_within_limit(server->engine.budget, &server->log.observer);
-    uint64_t requests = request_memory_for(server->engine.budget);
+    sl_engine_options *engine = &server->load_defaults.engine;
+    engine->budget = budget_within_limit(engine->budget, &server->log.observer);
+    uint64_t requests = request_memory_for(engine->budget);
     server->connection_limit = (unsigned)MIN(requests / 2 / CONNECTION_BYTES, CONNECTION_LIMIT);
     server->worker =
         (struct worker){.options = &server->options,
                         .log = &server->log,
-                        .budget = server->engine.budget,
+                        .budget = engine->budget,
                         .connection_bytes = (uint64_t)server->connection_limit * CONNECTION_BYTES,
                         .request_memory.bytes = requests};
 }
@@ -57,12 +58,12 @@ sl_server *sl_server_start(const sl_server_options *options, const sl_engine_opt
     if (!server)
         return NULL;
     *server = (sl_server){.options = options ? *options : (sl_server_options)SL_SERVER_OPTIONS_INIT,
-                          .engine = engine ? *engine : (sl_engine_options){0},
+                          .load_defaults.engine = engine ? *engine : (sl_engine_options){0},
                           .log.lock = PTHREAD_MUTEX_INITIALIZER,
                           .preparing = PTHREAD_MUTEX_INITIALIZER};
-    if (server->engine.observer)
-        server->log.observer = *server->engine.observer;
-    bool ok = check(&server->options, error);
+    if (engine && engine->observer)
+        server->log.observer = *engine->observer;
+    bool ok = read_options(&server->options, &server->load_defaults, error);
     if (ok) {
         fill_in_defaults(&server->options);
         divide_budget(server);
@@ -83,25 +84,21 @@ const char *sl_server_url(const sl_server *server)
     return server->url;
 }
 
-bool server_load_options(const sl_server *server, const char *model, struct load_options *load,
-                         sl_error *error)
+struct load_options server_load_options(const sl_server *server, const char *model)
 {
-    const sl_server_options *options = &server->options;
-    *load = (struct load_options){.engine = server->engine,
-                                  .thinking = options->no_thinking ? THINKING_OFF : THINKING_DEFAULT};
-    if (options->model_name)
-        snprintf(load->name, sizeof load->name, "%s", options->model_name);
+    struct load_options load = server->load_defaults;
+    if (server->options.model_name)
+        snprintf(load.name, sizeof load.name, "%s", server->options.model_name);
     else
-        api_short_name(model, load->name, sizeof load->name);
-    return !options->reasoning_effort || effort_parse(options->reasoning_effort, &load->effort, error);
+        api_short_name(model, load.name, sizeof load.name);
+    return load;
 }
 
 bool sl_server_load(sl_server *server, const char *model, const char *drafter, sl_error *error)
 {
-    struct load_options load;
+    struct load_options load = server_load_options(server, model);
     struct http_error failure = {0};
-    bool ok = server_load_options(server, model, &load, &failure.error) &&
-              worker_change_model(&server->worker, &load, model, drafter, &failure);
+    bool ok = worker_change_model(&server->worker, &load, model, drafter, &failure);
     if (!ok)
         *error = failure.error;
     return ok;

@@ -16,7 +16,7 @@ struct requested_model {
 
 static bool matches(const struct load_options *load, struct requested_model requested)
 {
-    if (!load->path || !requested.name)
+    if (!*load->path || !requested.name)
         return false;
     if (text_equals(load->name, requested.name))
         return true;
@@ -33,41 +33,19 @@ static bool is_loaded_or_default(struct worker *worker, struct requested_model r
     return known;
 }
 
-/* A model to switch to. It has its own copies of the paths, which outlive the lock. */
-struct model_switch {
-    struct load_options load;
-    char *path, *drafter_path;
-};
-
-static bool copy_paths(struct model_switch *to, const char *path, const char *drafter_path, sl_error *error)
-{
-    to->load.path = to->load.drafter_path = NULL;
-    to->path = string_format(error, "%s", path);
-    if (!to->path || !drafter_path)
-        return to->path != NULL;
-    to->drafter_path = string_format(error, "%s", drafter_path);
-    return to->drafter_path != NULL;
-}
-
-/* Leaves to->path NULL if no switch is needed. Call it with the lock. */
-static bool choose(const sl_server *server, struct requested_model requested, struct model_switch *to,
-                   sl_error *error)
+/* The model to switch to, whose path is empty if no switch is needed. Call it with the lock. */
+static struct load_options choose(const sl_server *server, struct requested_model requested)
 {
     const struct worker *worker = &server->worker;
-    const struct load_options *default_model = &worker->default_model;
     if (worker->model && matches(&worker->model->load, requested))
-        return true;
-    if (requested.address && !matches(default_model, requested)) {
-        if (!server_load_options(server, requested.name, &to->load, error))
-            return false;
-        to->load.on_demand = true;
-        snprintf(to->load.name, sizeof to->load.name, "%s", requested.name);
-        return copy_paths(to, requested.address, NULL, error);
-    }
-    if (!default_model->path)
-        return true;
-    to->load = *default_model;
-    return copy_paths(to, default_model->path, default_model->drafter_path, error);
+        return (struct load_options){0};
+    if (!requested.address || matches(&worker->default_model, requested))
+        return worker->default_model;
+    struct load_options load = server->load_defaults;
+    load.on_demand = true;
+    snprintf(load.name, sizeof load.name, "%s", requested.name);
+    snprintf(load.path, sizeof load.path, "%s", requested.address);
+    return load;
 }
 
 /* A model that cannot run must not cost the loaded one its caches. */
@@ -80,14 +58,13 @@ static bool can_run(struct http_request *http, const char *name)
     return ok;
 }
 
-static bool switch_model(struct http_request *http, struct model_switch *to)
+static bool switch_model(struct http_request *http, struct load_options *to)
 {
-    if (http_request_abandoned(http))
-        return REFUSE(&http->failure, HTTP_BAD_REQUEST, "the client left, so its request was cancelled");
-    if (to->load.on_demand && !can_run(http, to->load.name))
+    if (!http_request_check_client(http) || (to->on_demand && !can_run(http, to->name)))
         return false;
-    log_note(&http->server->log, "switching to %s", to->load.name);
-    if (worker_change_model(&http->server->worker, &to->load, to->path, to->drafter_path, &http->failure))
+    log_note(&http->server->log, "switching to %s", to->name);
+    const char *drafter = *to->drafter_path ? to->drafter_path : NULL;
+    if (worker_change_model(&http->server->worker, to, to->path, drafter, &http->failure))
         return true;
     if (http_error_status(&http->failure) == HTTP_CONFLICT)
         return REFUSE(&http->failure, HTTP_UNAVAILABLE, STILL_LOADING);
@@ -99,15 +76,13 @@ static struct loaded_model *acquire(struct http_request *http, struct requested_
 {
     struct worker *worker = &http->server->worker;
     for (;;) {
-        struct model_switch to = {0};
         pthread_mutex_lock(&worker->lock);
-        bool ok = choose(http->server, requested, &to, &http->failure.error);
-        struct loaded_model *model = ok && !to.path ? worker_acquire_locked(worker, &http->failure) : NULL;
+        struct load_options to = choose(http->server, requested);
+        struct loaded_model *model = *to.path ? NULL : worker_ready_model(worker, &http->failure);
+        if (model)
+            worker->users++;
         pthread_mutex_unlock(&worker->lock);
-        bool switched = ok && to.path && switch_model(http, &to);
-        free(to.path);
-        free(to.drafter_path);
-        if (!switched)
+        if (!*to.path || !switch_model(http, &to))
             return model;
     }
 }

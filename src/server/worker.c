@@ -5,6 +5,7 @@
 #include "base/os/thread.h"
 #include "server/handle.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
 /* How long the worker sleeps with no model, and while every reply waits for memory. */
@@ -39,39 +40,32 @@ static struct loaded_model *open_model(struct worker *worker, struct load_option
                              &worker->observer, error);
 }
 
-/* The default model's options are kept for as long as on-demand models take its place. */
-static void update_default(struct worker *worker, const struct load_options *arrived,
-                           struct load_options *left)
-{
-    if (!arrived || !arrived->on_demand) {
-        load_options_free(&worker->default_model);
-    } else if (left->path && !left->on_demand) {
-        load_options_free(&worker->default_model);
-        worker->default_model = *left;
-        *left = (struct load_options){0};
-    }
-}
-
 static void swap_model(struct worker *worker, struct model_change *change)
 {
     struct loaded_model *old = worker->model;
+    struct load_options previous = old ? old->load : (struct load_options){0};
     worker->model = NULL;
     pthread_mutex_unlock(&worker->lock);
-    struct load_options left = old ? loaded_model_close(old) : (struct load_options){0};
+    if (old)
+        loaded_model_close(old);
     struct loaded_model *model = change->load ? open_model(worker, change->load, change->error) : NULL;
     change->ok = model || !change->load;
     worker->load_cancelled = false;
-    if (!change->ok && left.path && !worker->closing) {
+    if (!change->ok && *previous.path && !worker->closing) {
         sl_error error;
-        model = open_model(worker, &left, &error);
+        model = open_model(worker, &previous, &error);
         if (!model)
             log_warn(worker->log, error.message);
     }
     pthread_mutex_lock(&worker->lock);
     worker->model = model;
-    if (change->ok)
-        update_default(worker, change->load, &left);
-    load_options_free(&left);
+    if (!change->ok)
+        return;
+    /* The default model's options are kept for as long as on-demand models take its place. */
+    if (!model || !model->load.on_demand)
+        worker->default_model = (struct load_options){0};
+    else if (*previous.path && !previous.on_demand)
+        worker->default_model = previous;
 }
 
 static void carry_out(struct worker *worker, struct model_change *change)
@@ -80,7 +74,6 @@ static void carry_out(struct worker *worker, struct model_change *change)
         (void)FAIL_CANCELLED(change->error);
     else
         swap_model(worker, change);
-    change->done = true;
     worker->change = NULL;
     pthread_cond_broadcast(&worker->changed);
 }
@@ -218,15 +211,21 @@ static uint64_t resize_header_memory(void *context, uint64_t bytes)
     return check->has_memory ? admin_memory_set(check->worker, bytes) : 0;
 }
 
-static bool resolve(struct worker *worker, const char *name, enum want want, char **path, sl_error *error)
+/* Downloads the model if need be. A NULL name gives an empty path. `name` may point into `path`. */
+static bool resolve(struct worker *worker, const char *name, enum want want, char path[PATH_MAX],
+                    sl_error *error)
 {
     struct header_check check = {.worker = worker};
     struct header_memory memory = {&check, resize_header_memory};
-    *path = name ? api_resolve(name, want, &memory, &worker->observer, error) : NULL;
+    char *address = name ? api_resolve(name, want, &memory, &worker->observer, error) : NULL;
     pthread_mutex_lock(&worker->lock);
     admin_memory_cover_download(worker, false);
     pthread_mutex_unlock(&worker->lock);
-    return *path || !name;
+    bool ok = address || !name;
+    if (snprintf(path, PATH_MAX, "%s", address ? address : "") >= PATH_MAX)
+        ok = FAIL(error, SL_ERROR_ARGUMENT, "the model's path is too long; move it to a shorter one");
+    free(address);
+    return ok;
 }
 
 static bool begin_change(struct worker *worker, struct http_error *failure)
@@ -246,24 +245,26 @@ static bool begin_change(struct worker *worker, struct http_error *failure)
     return ok;
 }
 
-/* Call it with the lock. */
-static void end_change(struct worker *worker)
+/* Waits while the worker carries out `change`, unless that is NULL, and then lets another change begin. */
+static void end_change(struct worker *worker, struct model_change *change)
 {
-    worker->change = NULL;
+    pthread_mutex_lock(&worker->lock);
+    worker->change = change;
+    pthread_cond_broadcast(&worker->changed);
+    while (worker->change)
+        pthread_cond_wait(&worker->changed, &worker->lock);
     worker->changing = false;
     pthread_cond_broadcast(&worker->changed);
+    pthread_mutex_unlock(&worker->lock);
 }
 
 bool worker_pull(struct worker *worker, const char *model, struct http_error *failure)
 {
     if (!begin_change(worker, failure))
         return false;
-    char *path;
-    bool found = resolve(worker, model, WANT_DRAFTER, &path, &failure->error);
-    free(path);
-    pthread_mutex_lock(&worker->lock);
-    end_change(worker);
-    pthread_mutex_unlock(&worker->lock);
+    char path[PATH_MAX];
+    bool found = resolve(worker, model, WANT_DRAFTER, path, &failure->error);
+    end_change(worker, NULL);
     return found;
 }
 
@@ -273,17 +274,9 @@ bool worker_change_model(struct worker *worker, struct load_options *load, const
     if (!begin_change(worker, failure))
         return false;
     struct model_change change = {load, .error = &failure->error};
-    bool found = !load || (resolve(worker, model, WANT_MODEL, &load->path, change.error) &&
-                           resolve(worker, drafter, WANT_DRAFTER, &load->drafter_path, change.error));
-    pthread_mutex_lock(&worker->lock);
-    worker->change = found ? &change : NULL;
-    pthread_cond_broadcast(&worker->changed);
-    while (found && !change.done)
-        pthread_cond_wait(&worker->changed, &worker->lock);
-    end_change(worker);
-    pthread_mutex_unlock(&worker->lock);
-    if (load)
-        load_options_free(load);
+    bool found = !load || (resolve(worker, model, WANT_MODEL, load->path, change.error) &&
+                           resolve(worker, drafter, WANT_DRAFTER, load->drafter_path, change.error));
+    end_change(worker, found ? &change : NULL);
     return change.ok;
 }
 
@@ -297,29 +290,20 @@ bool worker_cancel_change(struct worker *worker)
     return changing;
 }
 
-struct loaded_model *worker_acquire_locked(struct worker *worker, struct http_error *failure)
+struct loaded_model *worker_ready_model(const struct worker *worker, struct http_error *failure)
 {
-    if (worker->model && !worker->draining && !worker_is_loading(worker)) {
-        worker->users++;
+    if (worker->model && !worker->draining && !worker_is_loading(worker))
         return worker->model;
-    }
     const char *obstacle =
         worker_is_loading(worker) ? STILL_LOADING : "no model is loaded; POST one to /admin/load";
     (void)REFUSE(failure, HTTP_UNAVAILABLE, "%s", worker->draining ? SHUTTING_DOWN : obstacle);
     return NULL;
 }
 
-struct loaded_model *worker_acquire(struct worker *worker, struct http_error *failure)
+void worker_release(struct worker *worker, uint64_t reply_bytes)
 {
     pthread_mutex_lock(&worker->lock);
-    struct loaded_model *model = worker_acquire_locked(worker, failure);
-    pthread_mutex_unlock(&worker->lock);
-    return model;
-}
-
-void worker_release(struct worker *worker)
-{
-    pthread_mutex_lock(&worker->lock);
+    worker->model->reply_bytes -= reply_bytes;
     worker->users--;
     if (!worker->users)
         pthread_cond_broadcast(&worker->changed);

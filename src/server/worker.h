@@ -24,7 +24,7 @@ struct reply_counts {
 struct model_change {
     struct load_options *load; /* NULL unloads */
     sl_error *error;
-    bool done, ok;
+    bool ok;
 };
 
 struct worker {
@@ -47,16 +47,16 @@ struct worker {
     pthread_mutex_t lock; /* for all that follows */
     pthread_cond_t changed;
     struct loaded_model *model;        /* or NULL */
-    struct load_options default_model; /* while an on-demand model is loaded; otherwise its path is NULL */
+    struct load_options default_model; /* while an on-demand model is loaded; otherwise its path is empty */
     size_t users;                      /* of `model`, which stays while there are any */
     size_t open_requests;              /* waiting or running */
     struct request_handle *inbox;      /* oldest first */
     struct request_handle *admitted;   /* oldest first, and only for the worker */
     double last_pass_at;
     bool draining;
-    bool changing; /* from the start of a download, during which the old model still serves */
-    struct model_change *change;
-    sl_progress load_progress; /* without its item */
+    bool changing;               /* from the start of a download, during which the old model still serves */
+    struct model_change *change; /* until the worker has carried it out */
+    sl_progress load_progress;   /* without its item */
     struct reply_counts reply_counts;
     struct engine_counts engine_counts;
     struct admin_memory admin_memory;
@@ -72,7 +72,7 @@ void worker_cancel(struct worker *worker);
 void worker_stop(struct worker *worker);
 
 /* Downloads the models if need be, lets running requests finish, and swaps. If the new model fails to load,
- * the old one comes back. A NULL `load` unloads. */
+ * the old one comes back. It sets the paths of `load` from the two names. A NULL `load` unloads. */
 bool worker_change_model(struct worker *worker, struct load_options *load, const char *model,
                          const char *drafter, struct http_error *failure);
 
@@ -88,7 +88,9 @@ static inline bool worker_is_loading(const struct worker *worker)
     return worker->change || (worker->changing && !worker->model);
 }
 
-/* The model stays loaded until it is released. */
-struct loaded_model *worker_acquire(struct worker *worker, struct http_error *failure);
-struct loaded_model *worker_acquire_locked(struct worker *worker, struct http_error *failure);
-void worker_release(struct worker *worker);
+/* The model, if it may take a request, or else NULL. Call it with the lock. To keep the model beyond the
+ * lock, add one to `users`, and later call worker_release. */
+struct loaded_model *worker_ready_model(const struct worker *worker, struct http_error *failure);
+
+/* `reply_bytes` is what the user's reply took from the weights. */
+void worker_release(struct worker *worker, uint64_t reply_bytes);

@@ -90,8 +90,7 @@ char *admin_read_load(struct http_request *http, struct load_options *load)
 {
     struct fields f = {.error = &http->failure.error};
     const char *model = field_needed_text(&f, http->json, "model");
-    if (f.failed || !server_load_options(http->server, model, load, f.error))
-        return NULL;
+    *load = server_load_options(http->server, model);
     read_overrides(&f, http->json, load);
     return f.failed ? NULL : locate(http, model);
 }
@@ -123,7 +122,7 @@ static bool load_model(struct http_request *http, struct load_options *load, con
                        const char *drafter)
 {
     sl_server *server = http->server;
-    const sl_engine_options asked = load->engine, *own = &server->engine;
+    const sl_engine_options asked = load->engine, *own = &server->load_defaults.engine;
     if (!http->trusted && !drafter && api_mode_downloads_head(model, load->mode))
         return REFUSE(&http->failure, HTTP_FORBIDDEN, "the mode %s downloads a head, which " NEEDS_TRUST,
                       load->mode);

@@ -1,6 +1,5 @@
 /* The routes that tell of models which are not loaded: those on this machine, and how one would run. */
 #include "base/os/os.h"
-#include "protocol/fields.h"
 #include "server/http/redact.h"
 #include "server/server.h"
 
@@ -22,12 +21,7 @@ static bool is_wanted(void *context, const sl_progress *progress)
 {
     (void)progress;
     const struct http_request *http = context;
-    return !http->server->worker.closing && !http_request_abandoned(http);
-}
-
-static sl_observer observer_of(struct http_request *http)
-{
-    return (sl_observer){.context = http, .progress = is_wanted};
+    return !http->server->worker.closing && !os_peer_closed(http->connection->socket);
 }
 
 static bool begin(struct http_request *http)
@@ -61,7 +55,7 @@ static void write_listing(void *context, const sl_listing *model)
 bool route_local_models(struct http_request *http)
 {
     struct worker *worker = &http->server->worker;
-    sl_observer observer = observer_of(http);
+    sl_observer observer = {.context = http, .progress = is_wanted};
     if (!begin(http))
         return false;
     uint64_t room = HEADER_BYTES + admin_memory_set(worker, MORE_HEADER_BYTES);
@@ -195,7 +189,7 @@ bool route_plan(struct http_request *http)
         free(model);
         return false;
     }
-    sl_observer observer = observer_of(http);
+    sl_observer observer = {.context = http, .progress = is_wanted};
     sl_engine_options *options = &load.engine;
     options->observer = &observer;
     sl_error why_not = {0};

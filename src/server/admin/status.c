@@ -64,10 +64,10 @@ bool route_health(struct http_request *http)
 
 bool route_machine(struct http_request *http)
 {
-    const struct loaded_model *model = worker_acquire(&http->server->worker, &http->failure);
-    if (!model)
-        return false;
-    const sl_ceilings *c = model->ceilings;
+    struct worker *worker = &http->server->worker;
+    pthread_mutex_lock(&worker->lock);
+    const struct loaded_model *model = worker_ready_model(worker, &http->failure);
+    const sl_ceilings *c = model ? model->ceilings : NULL;
     if (c)
         json_print(
             &http->reply,
@@ -76,20 +76,20 @@ bool route_machine(struct http_request *http)
             "'budget_bytes':%zu}",
             c->disk, c->memory, c->integer_multiply_adds, c->float_multiply_adds, c->link > 0 ? c->link : NAN,
             (size_t)c->threads, c->kernels, c->io, (size_t)model->info.budget);
-    worker_release(&http->server->worker);
-    return c || REFUSE(&http->failure, HTTP_UNAVAILABLE,
-                       "the machine could not be measured; see the warnings of /health");
+    else if (model)
+        (void)REFUSE(&http->failure, HTTP_UNAVAILABLE,
+                     "the machine could not be measured; see the warnings of /health");
+    pthread_mutex_unlock(&worker->lock);
+    return c != NULL;
 }
 
 bool route_engine(struct http_request *http)
 {
     enum { COPIES = 2 }; /* as the text grows */
     struct worker *worker = &http->server->worker;
-    const struct loaded_model *model = worker_acquire(worker, &http->failure);
-    if (!model)
-        return false;
-    bool ok = http_request_hold(http, COPIES * monitor_text_bytes(model->monitor));
     pthread_mutex_lock(&worker->lock);
+    const struct loaded_model *model = worker_ready_model(worker, &http->failure);
+    bool ok = model && http_request_hold(http, COPIES * monitor_text_bytes(model->monitor));
     if (ok) {
         json_print(&http->reply, "{'model':%s,'max_batch':%zu,'requests':%zu", model->load.name,
                    (size_t)worker->options->max_batch, worker->open_requests);
@@ -97,7 +97,6 @@ bool route_engine(struct http_request *http)
         json_print(&http->reply, "}");
     }
     pthread_mutex_unlock(&worker->lock);
-    worker_release(worker);
     return ok;
 }
 
@@ -166,7 +165,7 @@ bool route_metrics(struct http_request *http)
 struct model_list {
     struct json_writer *out;
     const char *wanted;                           /* or empty for all */
-    struct load_options default_model, on_demand; /* an empty name is none; the paths must not be used */
+    struct load_options default_model, on_demand; /* an empty name is none */
     bool found;
 };
 
@@ -200,8 +199,7 @@ static void write_local(void *context, const char *name)
 static void write_loaded(struct worker *worker, struct model_list *list)
 {
     pthread_mutex_lock(&worker->lock);
-    if (worker->default_model.path)
-        list->default_model = worker->default_model;
+    list->default_model = worker->default_model;
     if (worker->model && worker->model->load.on_demand)
         list->on_demand = worker->model->load;
     else if (worker->model)

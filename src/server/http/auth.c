@@ -1,4 +1,5 @@
-#include "server/http/auth.h"
+/* Who may use the server. A web page can reach a loopback address too, directly or by DNS rebinding. */
+#include "server/server.h"
 
 #include <arpa/inet.h>
 #include <openssl/crypto.h>
@@ -14,11 +15,6 @@ static const char *find(const char *const *list, size_t count, const char *name)
     return NULL;
 }
 
-const char *auth_find_origin(const sl_server_options *options, const char *origin)
-{
-    return find(options->allowed_origins, options->allowed_origin_count, origin);
-}
-
 /* Any literal address passes, since only a name can be rebound. */
 static bool is_known_host(const sl_server_options *options, const char *host)
 {
@@ -32,21 +28,10 @@ static bool is_known_host(const sl_server_options *options, const char *host)
            find(options->allowed_hosts, options->allowed_host_count, name);
 }
 
-static bool is_own_origin(struct credentials given)
+static bool is_own_origin(const char *origin, const char *host)
 {
-    const char *authority = strstr(given.origin, "://");
-    return given.host && authority && strcasecmp(authority + strlen("://"), given.host) == 0;
-}
-
-bool auth_check_source(const sl_server_options *options, struct credentials given, struct http_error *failure)
-{
-    if (!options->api_key && given.host && !is_known_host(options, given.host))
-        return REFUSE(failure, HTTP_FORBIDDEN,
-                      "the server does not answer to that Host; name it with --allow-host, or set --api-key");
-    if (given.origin && !is_own_origin(given) && !auth_find_origin(options, given.origin))
-        return REFUSE(failure, HTTP_FORBIDDEN,
-                      "pages from that Origin may not use the server; name it with --allow-origin");
-    return true;
+    const char *authority = strstr(origin, "://");
+    return host && authority && strcasecmp(authority + strlen("://"), host) == 0;
 }
 
 /* Digests are compared, so that the time tells nothing of the key, not even its length. */
@@ -58,17 +43,32 @@ static bool is_key(const char *given, const char *key)
            CRYPTO_memcmp(digests[0], digests[1], sizeof *digests) == 0;
 }
 
-bool auth_has_secret(struct credentials given, const char *secret)
+/* Whether the request carries this secret, as a Bearer token or as x-api-key. NULL matches nothing. */
+static bool has_secret(const struct http_request *http, const char *secret)
 {
     static const char scheme[] = "Bearer ";
-    bool bearer = given.authorization && strncasecmp(given.authorization, scheme, strlen(scheme)) == 0;
-    return secret && (is_key(given.api_key, secret) ||
-                      (bearer && is_key(given.authorization + strlen(scheme), secret)));
+    const char *authorization = http_request_header(http, "Authorization");
+    bool bearer = authorization && strncasecmp(authorization, scheme, strlen(scheme)) == 0;
+    return secret && (is_key(http_request_header(http, "x-api-key"), secret) ||
+                      (bearer && is_key(authorization + strlen(scheme), secret)));
 }
 
-bool auth_check_key(const sl_server_options *options, struct credentials given, struct http_error *failure)
+bool auth_check(struct http_request *http, enum auth_need need)
 {
-    return !options->api_key || auth_has_secret(given, options->api_key) ||
-           REFUSE(failure, HTTP_UNAUTHORIZED,
+    const sl_server_options *options = &http->server->options;
+    const char *host = http_request_header(http, "Host"), *origin = http_request_header(http, "Origin");
+    bool has_key = has_secret(http, options->api_key), has_token = has_secret(http, options->admin_token);
+    http->trusted = has_key || has_token;
+    http->allowed_origin = find(options->allowed_origins, options->allowed_origin_count, origin);
+    if (!options->api_key && host && !is_known_host(options, host))
+        return REFUSE(&http->failure, HTTP_FORBIDDEN,
+                      "the server does not answer to that Host; name it with --allow-host, or set --api-key");
+    if (origin && !is_own_origin(origin, host) && !http->allowed_origin)
+        return REFUSE(&http->failure, HTTP_FORBIDDEN,
+                      "pages from that Origin may not use the server; name it with --allow-origin");
+    if (!options->api_key || has_key || need == AUTH_NOTHING ||
+        (need == AUTH_KEY_OR_ADMIN_TOKEN && has_token))
+        return true;
+    return REFUSE(&http->failure, HTTP_UNAUTHORIZED,
                   "the API key is missing or wrong; send it as a Bearer token or as x-api-key");
 }

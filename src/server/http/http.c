@@ -1,12 +1,11 @@
-/* All that uses libmicrohttpd: routing, access checks, uploads and responses. */
-#include "base/json/json.h"
+/* All that uses libmicrohttpd: routing, uploads and responses. */
 #include "base/ledger.h"
 #include "base/os/os.h"
 #include "base/os/thread.h"
+#include "protocol/response.h"
 #include "server/admin/page.h"
-#include "server/http/auth.h"
 #include "server/http/redact.h"
-#include "server/response_stream.h"
+#include "server/server.h"
 
 #include <math.h>
 #include <microhttpd.h>
@@ -30,7 +29,8 @@ struct route {
     const char *method, *path; /* a path with a last slash, other than "/", takes a name after it */
     bool (*run)(struct http_request *http);
     const struct protocol *protocol; /* default: Chat Completions, for the form of errors */
-    bool needs_no_key, takes_bytes;  /* with the second, the body is not JSON */
+    enum auth_need need;             /* default: the key */
+    bool takes_bytes;                /* the body is not JSON */
 };
 
 static const struct route routes[] = {
@@ -41,19 +41,19 @@ static const struct route routes[] = {
     {"POST", "/v1/messages/count_tokens", route_count_tokens, .protocol = &anthropic_protocol},
     {"GET", "/v1/models", .run = route_models},
     {"GET", "/v1/models/", .run = route_models},
-    {"GET", "/health", route_health, .needs_no_key = true},
+    {"GET", "/health", route_health, .need = AUTH_NOTHING},
     {"GET", "/metrics", .run = route_metrics},
     {"GET", "/machine", .run = route_machine},
     {"GET", "/engine", .run = route_engine},
     {"POST", "/text/decode", route_decode, .takes_bytes = true},
-    {"GET", "/admin/models", .run = route_local_models},
-    {"POST", "/admin/plan", .run = route_plan},
-    {"POST", "/admin/pull", .run = route_pull},
-    {"POST", "/admin/load", .run = route_load},
-    {"POST", "/admin/load/cancel", .run = route_cancel_load},
-    {"POST", "/admin/unload", .run = route_unload},
-    {"GET", "/", route_page, .needs_no_key = true},
-    {"GET", "/web/", route_page, .needs_no_key = true},
+    {"GET", "/admin/models", route_local_models, .need = AUTH_KEY_OR_ADMIN_TOKEN},
+    {"POST", "/admin/plan", route_plan, .need = AUTH_KEY_OR_ADMIN_TOKEN},
+    {"POST", "/admin/pull", route_pull, .need = AUTH_KEY_OR_ADMIN_TOKEN},
+    {"POST", "/admin/load", route_load, .need = AUTH_KEY_OR_ADMIN_TOKEN},
+    {"POST", "/admin/load/cancel", route_cancel_load, .need = AUTH_KEY_OR_ADMIN_TOKEN},
+    {"POST", "/admin/unload", route_unload, .need = AUTH_KEY_OR_ADMIN_TOKEN},
+    {"GET", "/", route_page, .need = AUTH_NOTHING},
+    {"GET", "/web/", route_page, .need = AUTH_NOTHING},
 };
 
 /* A request's memory */
@@ -74,9 +74,10 @@ void http_request_release(struct http_request *http, uint64_t bytes)
     request_memory_release(&http->server->worker.request_memory, &http->held, bytes);
 }
 
-bool http_request_abandoned(const struct http_request *http)
+bool http_request_check_client(struct http_request *http)
 {
-    return os_peer_closed(http->connection->socket);
+    return !os_peer_closed(http->connection->socket) ||
+           REFUSE(&http->failure, HTTP_BAD_REQUEST, "the client left, so its request was cancelled");
 }
 
 /* Sets `json`, and frees the body. */
@@ -96,14 +97,6 @@ static bool parse_body(struct http_request *http)
     return http->json != NULL;
 }
 
-/* The body must be all that the request holds. */
-static void drop_body(struct http_request *http)
-{
-    free(http->body.items);
-    http->body = (struct string){0};
-    http_request_release(http, http->held);
-}
-
 /* Frees all but the reply, before its end is sent, since the client may ask again at once. */
 static void finish_request(struct http_request *http)
 {
@@ -118,17 +111,9 @@ static void finish_request(struct http_request *http)
     http_request_release(http, saturating_sub(http->held, kept));
 }
 
-static void free_request(struct http_request *http)
-{
-    finish_request(http);
-    free(http->reply.text.items);
-    http_request_release(http, http->held);
-    response_stream_free(http->stream);
-}
-
 /* Receiving a request */
 
-static const char *header(const struct http_request *http, const char *name)
+const char *http_request_header(const struct http_request *http, const char *name)
 {
     return MHD_lookup_connection_value(http->mhd, MHD_HEADER_KIND, name);
 }
@@ -166,27 +151,18 @@ static bool check_size(struct http_request *http, uint64_t bytes)
 
 static uint64_t declared_length(const struct http_request *http)
 {
-    const char *length = header(http, MHD_HTTP_HEADER_CONTENT_LENGTH);
+    const char *length = http_request_header(http, MHD_HTTP_HEADER_CONTENT_LENGTH);
     return length ? strtoull(length, NULL, 10) : 0;
 }
 
 static bool admit(struct http_request *http, const char *method)
 {
-    const sl_server_options *options = &http->server->options;
     const struct route *route = find_route(http->path);
     http->route = route;
-    struct credentials given = {.host = header(http, MHD_HTTP_HEADER_HOST),
-                                .origin = header(http, "Origin"),
-                                .authorization = header(http, MHD_HTTP_HEADER_AUTHORIZATION),
-                                .api_key = header(http, "x-api-key")};
     http->protocol = route && route->protocol ? route->protocol : &openai_chat_protocol;
     http->preflight = route && strcmp(method, "OPTIONS") == 0;
-    bool has_token = auth_has_secret(given, options->admin_token);
-    http->trusted = has_token || auth_has_secret(given, options->api_key);
-    bool open = route && (http->preflight || route->needs_no_key ||
-                          (has_token && text_starts_with(route->path, "/admin/")));
-    if (!auth_check_source(options, given, &http->failure) ||
-        (!open && !auth_check_key(options, given, &http->failure)))
+    enum auth_need need = route ? route->need : AUTH_KEY;
+    if (!auth_check(http, http->preflight ? AUTH_NOTHING : need))
         return false;
     if (!route)
         return REFUSE(&http->failure, HTTP_NOT_FOUND,
@@ -216,8 +192,11 @@ static void receive(struct http_request *http, const char *bytes, size_t length)
     if (!http->refused)
         http->refused = !http_request_hold(http, UPLOAD_COPIES * length) ||
                         !string_append(&http->body, bytes, length, &http->failure.error);
-    if (http->refused)
-        drop_body(http);
+    if (http->refused) {
+        free(http->body.items);
+        http->body = (struct string){0};
+        http_request_release(http, http->held); /* the body is all that it holds */
+    }
 }
 
 /* Closing a socket that has unread bytes resets the connection, and a client that is still sending would see
@@ -240,8 +219,9 @@ static ssize_t read_stream(void *context, uint64_t position, char *out, size_t s
 {
     (void)position;
     struct http_request *http = context;
-    size_t count = response_stream_read(http->stream, out, size);
-    if (http->stream->over)
+    bool over;
+    size_t count = response_stream_read(http->stream, out, size, &over);
+    if (over)
         finish_request(http);
     if (count)
         return (ssize_t)count;
@@ -250,11 +230,10 @@ static ssize_t read_stream(void *context, uint64_t position, char *out, size_t s
 
 static void add_cors_headers(const struct http_request *http, struct MHD_Response *response)
 {
-    const char *origin = auth_find_origin(&http->server->options, header(http, "Origin"));
-    const char *wanted = header(http, "Access-Control-Request-Headers");
-    if (!origin)
+    const char *wanted = http_request_header(http, "Access-Control-Request-Headers");
+    if (!http->allowed_origin)
         return;
-    MHD_add_response_header(response, "Access-Control-Allow-Origin", origin);
+    MHD_add_response_header(response, "Access-Control-Allow-Origin", http->allowed_origin);
     MHD_add_response_header(response, "Vary", "Origin");
     if (http->preflight && wanted)
         MHD_add_response_header(response, "Access-Control-Allow-Headers", wanted);
@@ -359,7 +338,8 @@ static enum MHD_Result begin(sl_server *server, struct MHD_Connection *mhd, cons
     connection->due = next_deadline(server);
     connection->idle_since = INFINITY;
     http->refused = !admit(http, method);
-    http->body_unread = http->refused && (declared_length(http) || header(http, MHD_HTTP_HEADER_EXPECT));
+    http->body_unread =
+        http->refused && (declared_length(http) || http_request_header(http, MHD_HTTP_HEADER_EXPECT));
     return http->body_unread ? refuse(http) : MHD_YES;
 }
 
@@ -395,7 +375,10 @@ static void on_completed(void *context, struct MHD_Connection *connection, void 
     struct http_request *http = *state;
     if (!http)
         return;
-    free_request(http);
+    finish_request(http);
+    free(http->reply.text.items);
+    http_request_release(http, http->held);
+    response_stream_free(http->stream);
     http->connection->due = next_deadline(http->server);
     http->connection->idle_since = os_seconds();
     if (http->body_unread)

@@ -280,21 +280,17 @@ static void close_part(struct api_response *res, const struct reply_part *part)
     sse_close_event(res->out);
 }
 
-static void heartbeat(struct api_response *res)
+static void write_status(struct api_response *res)
 {
-    sse_open_event(res->out, "ping");
-    sse_close_event(res->out);
-}
-
-static void end(struct api_response *res)
-{
-    sse_open_event(res->out, "message_delta");
-    json_print(res->out, ",'delta':{");
-    write_stop(res);
-    json_print(res->out, "}");
-    write_usage(res);
-    sse_close_event(res->out);
-    sse_open_event(res->out, "message_stop");
+    if (res->result) {
+        sse_open_event(res->out, "message_delta");
+        json_print(res->out, ",'delta':{");
+        write_stop(res);
+        json_print(res->out, "}");
+        write_usage(res);
+        sse_close_event(res->out);
+    }
+    sse_open_event(res->out, res->result ? "message_stop" : "ping");
     sse_close_event(res->out);
 }
 
@@ -313,8 +309,7 @@ const struct protocol anthropic_protocol = {
     .open_part = open_part,
     .add = add,
     .close_part = close_part,
-    .heartbeat = heartbeat,
-    .end = end,
+    .write_status = write_status,
     .fail = fail,
     .refuse_length = refuse_length,
 };

@@ -50,19 +50,17 @@ static void open_token_logprob(struct token_logprob entry, const struct tokenize
     size_t length = 0;
     const char *piece = tokenizer_piece(tokenizer, entry.token, &length);
     json_next(out);
-    json_print(out, "{'token':");
-    write_token(entry.token, tokenizer, out);
-    json_print(out, ",'logprob':%g,'bytes':[", entry.logprob);
+    json_print(out, "{'token':%.*s,'logprob':%g,'bytes':[", (int)length, length ? piece : "", entry.logprob);
     for (size_t i = 0; i < length; i++)
         json_print(out, i ? ",%zu" : "%zu", (size_t)(unsigned char)piece[i]);
     json_print(out, "]");
 }
 
-void logprobs_write(const struct logprobs *logprobs, size_t first, const struct tokenizer *tokenizer,
+void logprobs_write(const struct logprobs *logprobs, const struct tokenizer *tokenizer,
                     struct json_writer *out)
 {
     json_print(out, "[");
-    for (size_t i = first; i < logprobs->count; i++) {
+    for (size_t i = 0; i < logprobs->count; i++) {
         const struct logprob *entry = &logprobs->items[i];
         open_token_logprob(entry->chosen, tokenizer, out);
         json_print(out, ",'top_logprobs':[");
@@ -75,21 +73,21 @@ void logprobs_write(const struct logprobs *logprobs, size_t first, const struct 
     json_print(out, "]");
 }
 
-void logprobs_write_columns(const struct logprobs *logprobs, size_t first, const struct tokenizer *tokenizer,
+void logprobs_write_columns(const struct logprobs *logprobs, const struct tokenizer *tokenizer,
                             struct json_writer *out)
 {
     json_print(out, "{'tokens':[");
-    for (size_t i = first; i < logprobs->count; i++) {
+    for (size_t i = 0; i < logprobs->count; i++) {
         json_next(out);
         write_token(logprobs->items[i].chosen.token, tokenizer, out);
     }
     json_print(out, "],'token_logprobs':[");
-    for (size_t i = first; i < logprobs->count; i++)
-        json_print(out, i > first ? ",%g" : "%g", logprobs->items[i].chosen.logprob);
+    for (size_t i = 0; i < logprobs->count; i++)
+        json_print(out, i ? ",%g" : "%g", logprobs->items[i].chosen.logprob);
     json_print(out, "],'top_logprobs':[");
-    for (size_t i = first; i < logprobs->count; i++) {
+    for (size_t i = 0; i < logprobs->count; i++) {
         const struct logprob *entry = &logprobs->items[i];
-        json_print(out, i > first ? ",{" : "{");
+        json_print(out, i ? ",{" : "{");
         for (uint32_t k = 0; k < entry->top_count; k++) {
             json_next(out);
             write_token(entry->top[k].token, tokenizer, out);

@@ -21,10 +21,10 @@ struct logprobs ARRAY_OF(struct logprob);
 
 struct logprob logprob_of(sl_token token, const float *logits, uint32_t vocab_size, uint32_t top_logprobs);
 
-/* Writes the entries from `first` on, as the array of Chat Completions and Responses. */
-void logprobs_write(const struct logprobs *logprobs, size_t first, const struct tokenizer *tokenizer,
+/* Writes the entries as the array of Chat Completions and Responses. */
+void logprobs_write(const struct logprobs *logprobs, const struct tokenizer *tokenizer,
                     struct json_writer *out);
 
-/* Writes the entries from `first` on, as the object of Completions, which has an array for each member. */
-void logprobs_write_columns(const struct logprobs *logprobs, size_t first, const struct tokenizer *tokenizer,
+/* Writes the entries as the object of Completions, which has an array for each member. */
+void logprobs_write_columns(const struct logprobs *logprobs, const struct tokenizer *tokenizer,
                             struct json_writer *out);

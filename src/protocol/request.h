@@ -9,6 +9,10 @@
 
 enum { MAX_STOPS = 64 };
 
+/* Models know only plain functions. So a tool in a namespace gets a longer name, and a custom tool, which
+ * takes free text, gets this one parameter for it. */
+#define CUSTOM_PARAMETER "input"
+
 /* The caller sets the members down to `params`, which holds the defaults. The rest point into the body. */
 struct api_request {
     struct fields fields;
@@ -23,7 +27,7 @@ struct api_request {
 
     struct conversation conversation;
     json_object *raw_prompt; /* in place of a conversation: a string, or an array of token ids */
-    json_object *aliases;    /* see openai.h */
+    json_object *aliases; /* from the name that the model sees to a tool's "type", "name" and "namespace" */
     const char *stops[MAX_STOPS];
     bool streams, streams_usage, one_call;
     bool prefill_only;          /* only fill the prefix cache */

@@ -23,13 +23,64 @@ void api_response_finish(struct api_response *res, const sl_result *result, cons
     }
 }
 
+size_t api_response_count_parts(const struct api_response *res, enum part_kind kind,
+                                const struct reply_part *end)
+{
+    size_t count = 0;
+    const struct reply_part *parts = res->transcript.parts.items;
+    for (size_t i = 0; i < res->transcript.parts.count && &parts[i] != end; i++)
+        count += parts[i].kind == kind;
+    return count;
+}
+
+const char *api_response_alias(const struct api_response *res, const struct reply_part *part, const char *key)
+{
+    return json_string(json_member(res->request->aliases, part->name.items), key);
+}
+
+bool api_response_is_custom_call(const struct api_response *res, const struct reply_part *part)
+{
+    return part->kind == PART_CALL && text_equals(api_response_alias(res, part, "type"), "custom");
+}
+
+/* A model may call its one parameter something else. */
+json_object *api_response_custom_input(struct api_response *res, const struct reply_part *part)
+{
+    json_object *arguments = call_arguments(&(struct tool_call){.arguments = part->text});
+    json_object *input = json_member(arguments, CUSTOM_PARAMETER);
+    if (!input && arguments && json_object_object_length(arguments) == 1)
+        input = lh_entry_v(json_object_get_object(arguments)->head);
+    input = json_object_is_type(input, json_type_string)
+                ? json_object_get(input)
+                : json_object_new_string_len(part->text.items, (int)part->text.count);
+    res->out->failed |= !arguments || !input;
+    json_object_put(arguments);
+    return input;
+}
+
+static void add_custom_input(struct api_response *res, const struct reply_part *part,
+                             const struct protocol *protocol)
+{
+    json_object *input = api_response_custom_input(res, part);
+    const char *text = json_object_get_string(input);
+    for (size_t at = 0, length = (size_t)json_object_get_string_len(input); at < length;) {
+        size_t width = 0, piece = sse_text_that_fits(text + at, length - at, &width);
+        protocol->add(res, part, text + at, piece);
+        at += piece;
+    }
+    json_object_put(input);
+}
+
 void api_response_write_deltas(struct api_response *res, const struct protocol *protocol)
 {
     for (; res->part < res->transcript.parts.count; res->part++) {
         const struct reply_part *part = &res->transcript.parts.items[res->part];
         if (!res->part_open && protocol->open_part)
             protocol->open_part(res, part);
-        if (part->text.count > res->part_sent)
+        bool custom = api_response_is_custom_call(res, part);
+        if (custom && part_is_whole(part))
+            add_custom_input(res, part, protocol);
+        else if (!custom && part->text.count > res->part_sent)
             protocol->add(res, part, part->text.items + res->part_sent, part->text.count - res->part_sent);
         res->part_open = part->state == PART_OPEN;
         res->part_sent = res->part_open ? part->text.count : 0;

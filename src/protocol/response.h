@@ -35,9 +35,9 @@ struct api_response {
     uint64_t logits_hash;
 
     /* How far a stream has come. */
-    size_t part, part_sent, logprobs_sent;
+    size_t part, part_sent;
     bool part_open;
-    size_t events, content_index, content_width; /* on Responses: see struct content_part */
+    size_t events, content_index, content_start, content_width; /* on Responses: see content_from */
 };
 
 enum api_error_kind {
@@ -66,8 +66,9 @@ struct protocol {
     void (*open_part)(struct api_response *res, const struct reply_part *part);
     void (*add)(struct api_response *res, const struct reply_part *part, const char *text, size_t length);
     void (*close_part)(struct api_response *res, const struct reply_part *part);
-    void (*heartbeat)(struct api_response *res); /* a real event, since clients' timers ignore comments */
-    void (*end)(struct api_response *res);
+    /* Ends the stream if the reply is over. Until then it is the heartbeat, which must be a real event, since
+     * clients' timers ignore comments. */
+    void (*write_status)(struct api_response *res);
     void (*fail)(struct api_response *res, const struct api_error *error);
 
     /* Clients recognise a prompt that is too long by the API's own words, and then shorten it themselves. */
@@ -83,7 +84,8 @@ extern const struct protocol openai_chat_protocol, openai_completions_protocol, 
 void api_response_finish(struct api_response *res, const sl_result *result,
                          const struct reply_parser *parser);
 
-/* Writes the events for all of the transcript that the stream has not sent yet. */
+/* Writes the events for all of the transcript that the stream has not sent yet. A custom tool's text can
+ * be taken from its arguments only when they are whole, so it goes out then. */
 void api_response_write_deltas(struct api_response *res, const struct protocol *protocol);
 
 /* For the protocols */
@@ -98,6 +100,18 @@ static inline bool part_is_whole(const struct reply_part *part)
 {
     return part->state == PART_DONE;
 }
+
+/* How many parts of this kind come before `end`, or for NULL how many there are. */
+size_t api_response_count_parts(const struct api_response *res, enum part_kind kind,
+                                const struct reply_part *end);
+
+/* A member of the alias of the tool that a part calls, or NULL. */
+const char *api_response_alias(const struct api_response *res, const struct reply_part *part,
+                               const char *key);
+bool api_response_is_custom_call(const struct api_response *res, const struct reply_part *part);
+
+/* The text of a whole custom call, as a string that the caller releases. */
+json_object *api_response_custom_input(struct api_response *res, const struct reply_part *part);
 
 struct response_id {
     char text[64];

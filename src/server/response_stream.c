@@ -233,16 +233,11 @@ static void write_events(struct response_stream *stream)
     api_response_write_deltas(res, http->protocol);
     stream->over = res->result != NULL;
     /* While the parser holds text back, its log probabilities go out with a heartbeat. */
-    bool logprobs_due =
-        !stream->handle.keeps_logprobs && res->logprobs.count - res->logprobs_sent >= SLICE_LOGPROBS;
+    bool logprobs_due = !stream->handle.keeps_logprobs && res->logprobs.count >= SLICE_LOGPROBS;
     bool silent =
         !res->out->text.count && os_seconds() - stream->written_at >= http->server->options.heartbeat_seconds;
-    if (stream->over)
-        http->protocol->end(res);
-    else if (logprobs_due || silent)
-        http->protocol->heartbeat(res);
-    if (res->logprobs_sent == res->logprobs.count)
-        res->logprobs_sent = res->logprobs.count = 0;
+    if (stream->over || logprobs_due || silent)
+        http->protocol->write_status(res);
 }
 
 size_t response_stream_read(struct response_stream *stream, char *out, size_t size, bool *over)

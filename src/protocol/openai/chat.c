@@ -96,34 +96,24 @@ static void read_request(struct api_request *api)
 static void close_choice(struct api_response *res, bool last)
 {
     json_print(res->out, "},'logprobs':");
-    if (res->request->top_logprobs >= 0 &&
-        (res->logprobs_sent < res->logprobs.count || !res->request->streams)) {
+    if (res->request->top_logprobs >= 0 && (res->logprobs.count || !res->request->streams)) {
         json_print(res->out, "{'content':");
-        logprobs_write(&res->logprobs, res->logprobs_sent, res->tokenizer, res->out);
+        logprobs_write(&res->logprobs, res->tokenizer, res->out);
         json_print(res->out, "}");
     } else {
         json_print(res->out, "null");
     }
-    res->logprobs_sent = res->logprobs.count;
     openai_close_choice(res, &envelope, last);
 }
 
 /* Writes a call's members, and closes its object. */
 static void write_call(struct api_response *res, const struct reply_part *part, bool whole)
 {
-    const char *type = openai_is_custom_call(res, part) ? "custom" : "function";
+    const char *type = api_response_is_custom_call(res, part) ? "custom" : "function";
     json_print(res->out, "'id':%s,'type':%s,%s:{'name':%.*s", api_response_id(res, "call_", part).text, type,
                type, JSON_TEXT(part->name));
     openai_write_arguments(res, part, whole);
     json_print(res->out, "}}");
-}
-
-static bool has_part(const struct api_response *res, enum part_kind kind)
-{
-    for (size_t i = 0; i < res->transcript.parts.count; i++)
-        if (res->transcript.parts.items[i].kind == kind)
-            return true;
-    return false;
 }
 
 static void write_joined(struct api_response *res, const char *key, enum part_kind kind)
@@ -140,11 +130,11 @@ static void write_reply(struct api_response *res)
 {
     openai_open_choice(res, &envelope);
     json_print(res->out, "'message':{'role':'assistant'");
-    if (has_part(res, PART_TEXT) || !res->transcript.calls)
+    if (api_response_count_parts(res, PART_TEXT, NULL) || !res->transcript.calls)
         write_joined(res, "content", PART_TEXT);
     else
         json_print(res->out, ",'content':null");
-    if (has_part(res, PART_REASONING))
+    if (api_response_count_parts(res, PART_REASONING, NULL))
         write_joined(res, "reasoning_content", PART_REASONING);
     if (res->transcript.calls) {
         json_print(res->out, ",'tool_calls':[");
@@ -168,12 +158,8 @@ static void open_delta(struct api_response *res)
 
 static void open_call_delta(struct api_response *res, const struct reply_part *part)
 {
-    size_t index = 0;
-    for (const struct reply_part *earlier = res->transcript.parts.items; earlier < part; earlier++)
-        if (earlier->kind == PART_CALL)
-            index++;
     open_delta(res);
-    json_print(res->out, "'tool_calls':[{'index':%zu,", index);
+    json_print(res->out, "'tool_calls':[{'index':%zu,", api_response_count_parts(res, PART_CALL, part));
 }
 
 static void begin(struct api_response *res)
@@ -195,11 +181,12 @@ static void open_part(struct api_response *res, const struct reply_part *part)
 
 static void add(struct api_response *res, const struct reply_part *part, const char *text, size_t length)
 {
-    if (openai_is_custom_call(res, part))
-        return;
     if (part->kind == PART_CALL) {
         open_call_delta(res, part);
-        json_print(res->out, "'function':{'arguments':%.*s}}]", (int)length, text);
+        json_print(res->out,
+                   api_response_is_custom_call(res, part) ? "'custom':{'input':%.*s}}]"
+                                                          : "'function':{'arguments':%.*s}}]",
+                   (int)length, text);
     } else {
         open_delta(res);
         json_print(res->out, "%s:%.*s", part->kind == PART_TEXT ? "content" : "reasoning_content",
@@ -208,30 +195,10 @@ static void add(struct api_response *res, const struct reply_part *part, const c
     close_choice(res, false);
 }
 
-static void add_custom_input(struct api_response *res, const struct reply_part *part, const char *text,
-                             size_t length)
-{
-    open_call_delta(res, part);
-    json_print(res->out, "'custom':{'input':%.*s}}]", (int)length, text);
-    close_choice(res, false);
-}
-
-static void close_part(struct api_response *res, const struct reply_part *part)
-{
-    if (part_is_whole(part) && openai_is_custom_call(res, part))
-        openai_stream_custom_input(res, part, add_custom_input);
-}
-
-static void heartbeat(struct api_response *res)
+static void write_status(struct api_response *res)
 {
     open_delta(res);
-    close_choice(res, false);
-}
-
-static void end(struct api_response *res)
-{
-    open_delta(res);
-    close_choice(res, true);
+    close_choice(res, res->result != NULL);
 }
 
 const struct protocol openai_chat_protocol = {
@@ -241,9 +208,7 @@ const struct protocol openai_chat_protocol = {
     .begin = begin,
     .open_part = open_part,
     .add = add,
-    .close_part = close_part,
-    .heartbeat = heartbeat,
-    .end = end,
+    .write_status = write_status,
     .fail = openai_fail_stream,
     .refuse_length = openai_refuse_length,
 };

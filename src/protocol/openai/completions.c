@@ -30,10 +30,9 @@ static void write_text(struct api_response *res, const char *text, size_t length
     openai_open_choice(res, &envelope);
     json_print(res->out, "'text':%.*s,'logprobs':", (int)length, text);
     if (res->request->top_logprobs >= 0)
-        logprobs_write_columns(&res->logprobs, res->logprobs_sent, res->tokenizer, res->out);
+        logprobs_write_columns(&res->logprobs, res->tokenizer, res->out);
     else
         json_print(res->out, "null");
-    res->logprobs_sent = res->logprobs.count;
     openai_close_choice(res, &envelope, last);
 }
 
@@ -49,24 +48,18 @@ static void add(struct api_response *res, const struct reply_part *part, const c
     write_text(res, text, length, false);
 }
 
-static void heartbeat(struct api_response *res)
+static void write_status(struct api_response *res)
 {
-    write_text(res, "", 0, false);
-}
-
-static void end(struct api_response *res)
-{
-    write_text(res, "", 0, true);
+    write_text(res, "", 0, res->result != NULL);
 }
 
 const struct protocol openai_completions_protocol = {
     .read = read_request,
     .write_error = openai_write_error,
     .write_reply = write_reply,
-    .begin = heartbeat,
+    .begin = write_status,
     .add = add,
-    .heartbeat = heartbeat,
-    .end = end,
+    .write_status = write_status,
     .fail = openai_fail_stream,
     .refuse_length = openai_refuse_length,
 };

@@ -4,14 +4,14 @@
 
 /* Errors */
 
-const char *openai_error_code(const struct api_error *error)
+const char *openai_error_code(const struct api_error *error, const char *fallback)
 {
     switch (error->kind) {
     case API_PROMPT_TOO_LONG: return "context_length_exceeded";
     case API_UNAUTHORIZED: return "invalid_api_key";
     case API_BUSY: return "rate_limit_exceeded";
     case API_SERVER_ERROR: return "server_error";
-    default: return NULL;
+    default: return fallback;
     }
 }
 
@@ -23,7 +23,7 @@ void openai_write_error(const struct api_error *error, struct json_writer *out)
     if (error->kind == API_BUSY)
         type = "rate_limit_error";
     json_print(out, "{'error':{'message':%s,'type':%s,'param':null,'code':%s}}", error->message, type,
-               json_nullable(openai_error_code(error)));
+               json_nullable(openai_error_code(error, NULL)));
 }
 
 void openai_refuse_length(size_t tokens, size_t limit, sl_error *error)
@@ -66,6 +66,7 @@ void openai_close_choice(struct api_response *res, const struct openai_envelope 
                                           [STOP_MAX_TOKENS] = "length",
                                           [STOP_CONTEXT_FULL] = "length"};
     json_print(res->out, ",'finish_reason':%s}]", json_nullable(last ? reasons[res->stop_reason] : NULL));
+    res->logprobs.count = 0; /* the choice has them */
     if (last)
         api_response_write_x_sluice(res);
     if (!res->request->streams) {
@@ -92,8 +93,6 @@ void openai_fail_stream(struct api_response *res, const struct api_error *error)
 }
 
 /* Tools */
-
-#define CUSTOM_PARAMETER "input"
 
 void openai_read_tool_choice(struct api_request *api)
 {
@@ -159,51 +158,16 @@ void openai_add_custom_call(struct api_request *api, struct chat_message *messag
     json_object_put(arguments);
 }
 
-bool openai_is_custom_call(const struct api_response *res, const struct reply_part *part)
-{
-    return part->kind == PART_CALL &&
-           text_equals(json_string(json_member(res->request->aliases, part->name.items), "type"), "custom");
-}
-
-/* A model may call its one parameter something else. The caller releases the string. */
-static json_object *input_of(struct api_response *res, const struct reply_part *part)
-{
-    json_object *arguments = call_arguments(&(struct tool_call){.arguments = part->text});
-    json_object *input = json_member(arguments, CUSTOM_PARAMETER);
-    if (!input && arguments && json_object_object_length(arguments) == 1)
-        input = lh_entry_v(json_object_get_object(arguments)->head);
-    input = json_object_is_type(input, json_type_string)
-                ? json_object_get(input)
-                : json_object_new_string_len(part->text.items, (int)part->text.count);
-    res->out->failed |= !arguments || !input;
-    json_object_put(arguments);
-    return input;
-}
-
 void openai_write_arguments(struct api_response *res, const struct reply_part *part, bool whole)
 {
-    bool custom = openai_is_custom_call(res, part);
+    bool custom = api_response_is_custom_call(res, part);
     if (!whole) {
         json_field_text(res->out, custom ? "input" : "arguments", "");
     } else if (custom) {
-        json_object *input = input_of(res, part);
+        json_object *input = api_response_custom_input(res, part);
         json_field_value(res->out, "input", input);
         json_object_put(input);
     } else {
         json_print(res->out, ",'arguments':%.*s", JSON_TEXT(part->text));
     }
-}
-
-void openai_stream_custom_input(struct api_response *res, const struct reply_part *part,
-                                void (*add)(struct api_response *res, const struct reply_part *part,
-                                            const char *text, size_t length))
-{
-    json_object *input = input_of(res, part);
-    const char *text = json_object_get_string(input);
-    for (size_t at = 0, length = (size_t)json_object_get_string_len(input); at < length;) {
-        size_t width = 0, piece = sse_text_that_fits(text + at, length - at, &width);
-        add(res, part, text + at, piece);
-        at += piece;
-    }
-    json_object_put(input);
 }

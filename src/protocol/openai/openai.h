@@ -3,8 +3,8 @@
 
 #include "protocol/response.h"
 
-/* NULL for an error that has no code. */
-const char *openai_error_code(const struct api_error *error);
+/* `fallback` is for an error that has no code. */
+const char *openai_error_code(const struct api_error *error, const char *fallback);
 void openai_write_error(const struct api_error *error, struct json_writer *out);
 void openai_refuse_length(size_t tokens, size_t limit, sl_error *error);
 
@@ -13,15 +13,13 @@ struct openai_envelope {
     const char *id_prefix, *whole, *chunk;
 };
 
-/* The caller writes the choice's own members between these two. */
+/* The caller writes the choice's own members, with all log probabilities so far, between these two. */
 void openai_open_choice(struct api_response *res, const struct openai_envelope *envelope);
 void openai_close_choice(struct api_response *res, const struct openai_envelope *envelope, bool last);
 
 void openai_fail_stream(struct api_response *res, const struct api_error *error);
 
-/* Tools. Models know only plain functions, so a tool in a namespace gets a longer name, and a custom tool
- * gets a single parameter for its text. The request's aliases map the name that the model sees back to the
- * tool's "type", "name" and "namespace". */
+/* Tools */
 
 /* Reads "auto", "none", "required", or an object that names a tool. */
 void openai_read_tool_choice(struct api_request *api);
@@ -38,12 +36,5 @@ void openai_add_custom_tool(struct api_request *api, const char *name, const jso
 void openai_add_custom_call(struct api_request *api, struct chat_message *message, const char *id,
                             const char *name, const json_object *call);
 
-bool openai_is_custom_call(const struct api_response *res, const struct reply_part *part);
-
 /* Writes a call's "arguments" or "input" member after a comma. It is an empty string unless `whole`. */
 void openai_write_arguments(struct api_response *res, const struct reply_part *part, bool whole);
-
-/* Hands the text of a finished custom call to `add`, in pieces that suit a stream. */
-void openai_stream_custom_input(struct api_response *res, const struct reply_part *part,
-                                void (*add)(struct api_response *res, const struct reply_part *part,
-                                            const char *text, size_t length));

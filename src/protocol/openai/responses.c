@@ -2,6 +2,7 @@
 #include "base/arith.h"
 #include "protocol/openai/openai.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
 /* Reading the request */
@@ -150,52 +151,30 @@ static struct response_id item_id(const struct api_response *res, const struct r
 {
     static const char *const prefixes[] = {
         [PART_REASONING] = "rs_", [PART_TEXT] = "msg_", [PART_CALL] = "fc_"};
-    return api_response_id(res, openai_is_custom_call(res, part) ? "ctc_" : prefixes[part->kind], part);
+    return api_response_id(res, api_response_is_custom_call(res, part) ? "ctc_" : prefixes[part->kind], part);
 }
 
 /* Events repeat a part's whole text, so a stream cuts a long part into several content parts. The response
- * keeps the index of the open one, and the bytes that it takes as JSON. */
-struct content_part {
-    size_t index, start, end;
-};
-
-static struct content_part content_from(const struct api_response *res, const struct reply_part *part,
-                                        size_t index, size_t start)
+ * keeps the open one's index, its start, and the bytes that it takes as JSON. */
+static struct text_range content_from(const struct api_response *res, const struct reply_part *part,
+                                      size_t start)
 {
     size_t rest = part->text.count - start, width = 0;
-    return (struct content_part){
-        index, start,
-        start + (res->request->streams ? sse_text_that_fits(part->text.items + start, rest, &width) : rest)};
-}
-
-/* The content part that a stream has open, with the text that it has so far. */
-static struct content_part open_content(const struct api_response *res, const struct reply_part *part)
-{
-    struct content_part content = content_from(res, part, 0, 0);
-    while (content.index < res->content_index)
-        content = content_from(res, part, content.index + 1, content.end);
-    return content;
-}
-
-static bool is_last_text(const struct api_response *res, const struct reply_part *part)
-{
-    for (size_t i = api_response_part_index(res, part) + 1; i < res->transcript.parts.count; i++)
-        if (res->transcript.parts.items[i].kind == PART_TEXT)
-            return false;
-    return res->result != NULL;
+    size_t length = res->request->streams ? sse_text_that_fits(part->text.items + start, rest, &width) : rest;
+    return (struct text_range){start, start + length};
 }
 
 /* Tokens do not end where parts do, so the end of the reply's text has the log probabilities of all. */
-static void write_logprobs(struct api_response *res, const struct reply_part *part,
-                           struct content_part content)
+static void write_logprobs(struct api_response *res, const struct reply_part *part, struct text_range content)
 {
-    bool last = content.start < content.end && content.end == part->text.count && is_last_text(res, part);
+    bool last =
+        content.start < content.end && content.end == part->text.count && res->result &&
+        api_response_count_parts(res, PART_TEXT, part) + 1 == api_response_count_parts(res, PART_TEXT, NULL);
     json_print(res->out, ",'logprobs':");
-    logprobs_write(&res->logprobs, last ? 0 : res->logprobs.count, res->tokenizer, res->out);
+    logprobs_write(last ? &res->logprobs : &(struct logprobs){0}, res->tokenizer, res->out);
 }
 
-static void write_content(struct api_response *res, const struct reply_part *part,
-                          struct content_part content)
+static void write_content(struct api_response *res, const struct reply_part *part, struct text_range content)
 {
     json_print(res->out, "{'type':%s,'text':%.*s", part->kind == PART_TEXT ? "output_text" : "reasoning_text",
                (int)(content.end - content.start), content.end ? part->text.items + content.start : "");
@@ -208,8 +187,8 @@ static void write_content(struct api_response *res, const struct reply_part *par
 
 static void write_contents(struct api_response *res, const struct reply_part *part)
 {
-    for (struct content_part content = {0}; content.end < part->text.count;) {
-        content = content_from(res, part, 0, content.end);
+    for (struct text_range content = {0}; content.end < part->text.count;) {
+        content = content_from(res, part, content.end);
         json_next(res->out);
         write_content(res, part, content);
     }
@@ -218,18 +197,18 @@ static void write_contents(struct api_response *res, const struct reply_part *pa
 /* The tool's name as the client knows it. */
 static const char *name_of(const struct api_response *res, const struct reply_part *part)
 {
-    const char *name = json_string(json_member(res->request->aliases, part->name.items), "name");
+    const char *name = api_response_alias(res, part, "name");
     return name ? name : part->name.items;
 }
 
 static void write_call(struct api_response *res, const struct reply_part *part, bool whole)
 {
-    const json_object *alias = json_member(res->request->aliases, part->name.items);
-    bool custom = openai_is_custom_call(res, part);
+    const char *space = api_response_alias(res, part, "namespace");
+    bool custom = api_response_is_custom_call(res, part);
     json_print(res->out, ",'type':%s,'call_id':%s,'name':%s", custom ? "custom_tool_call" : "function_call",
                api_response_id(res, "call_", part).text, name_of(res, part));
-    if (json_string(alias, "namespace"))
-        json_print(res->out, ",'namespace':%s", json_string(alias, "namespace"));
+    if (space)
+        json_print(res->out, ",'namespace':%s", space);
     openai_write_arguments(res, part, whole);
 }
 
@@ -307,8 +286,8 @@ static void write_response(struct api_response *res, const struct api_error *err
     json_print(res->out,
                cut ? "],'incomplete_details':{'reason':'max_output_tokens'}" : "],'incomplete_details':null");
     if (error)
-        json_print(res->out, ",'error':{'code':%s,'message':%s}",
-                   openai_error_code(error) ? openai_error_code(error) : "server_error", error->message);
+        json_print(res->out, ",'error':{'code':%s,'message':%s}", openai_error_code(error, "server_error"),
+                   error->message);
     else
         json_print(res->out, ",'error':null");
     write_settings(res);
@@ -337,8 +316,11 @@ static void close_event(struct api_response *res)
     sse_close_event(res->out);
 }
 
-static void response_event(struct api_response *res, const char *type, const struct api_error *error)
+/* The event's type is the response's status, except that a stream begins with response.created. */
+static void response_event(struct api_response *res, const char *status, const struct api_error *error)
 {
+    char type[32];
+    snprintf(type, sizeof type, "response.%s", status);
     open_event(res, type);
     json_print(res->out, ",'response':");
     write_response(res, error);
@@ -363,7 +345,7 @@ static void open_part_event(struct api_response *res, const char *type, const st
 }
 
 static void content_event(struct api_response *res, const char *type, const struct reply_part *part,
-                          struct content_part content)
+                          struct text_range content)
 {
     open_part_event(res, type, part);
     json_print(res->out, ",'part':");
@@ -371,27 +353,28 @@ static void content_event(struct api_response *res, const char *type, const stru
     close_event(res);
 }
 
-static void heartbeat(struct api_response *res)
+static void write_status(struct api_response *res)
 {
-    response_event(res, "response.in_progress", NULL);
+    response_event(res, status_of(res), NULL);
 }
 
 static void begin(struct api_response *res)
 {
-    response_event(res, "response.created", NULL);
-    heartbeat(res);
+    response_event(res, "created", NULL);
+    write_status(res);
 }
 
-static void begin_content(struct api_response *res, const struct reply_part *part, size_t index)
+static void begin_content(struct api_response *res, const struct reply_part *part, size_t index, size_t start)
 {
     res->content_index = index;
+    res->content_start = start;
     res->content_width = 0;
-    content_event(res, "response.content_part.added", part, (struct content_part){0});
+    content_event(res, "response.content_part.added", part, (struct text_range){0});
 }
 
 static void end_content(struct api_response *res, const struct reply_part *part)
 {
-    struct content_part content = open_content(res, part);
+    struct text_range content = content_from(res, part, res->content_start);
     open_part_event(
         res, part->kind == PART_TEXT ? "response.output_text.done" : "response.reasoning_text.done", part);
     json_print(res->out, ",'text':%.*s", (int)(content.end - content.start),
@@ -406,7 +389,7 @@ static void open_part(struct api_response *res, const struct reply_part *part)
 {
     item_event(res, part, false);
     if (part->kind != PART_CALL)
-        begin_content(res, part, 0);
+        begin_content(res, part, 0, 0);
 }
 
 static void delta_event(struct api_response *res, const struct reply_part *part, const char *text,
@@ -415,9 +398,10 @@ static void delta_event(struct api_response *res, const struct reply_part *part,
     static const char *const types[] = {[PART_REASONING] = "response.reasoning_text.delta",
                                         [PART_TEXT] = "response.output_text.delta",
                                         [PART_CALL] = "response.function_call_arguments.delta"};
-    open_part_event(
-        res, openai_is_custom_call(res, part) ? "response.custom_tool_call_input.delta" : types[part->kind],
-        part);
+    open_part_event(res,
+                    api_response_is_custom_call(res, part) ? "response.custom_tool_call_input.delta"
+                                                           : types[part->kind],
+                    part);
     json_print(res->out, part->kind == PART_TEXT ? ",'delta':%.*s,'logprobs':[]" : ",'delta':%.*s",
                (int)length, text);
     close_event(res);
@@ -426,8 +410,7 @@ static void delta_event(struct api_response *res, const struct reply_part *part,
 static void add(struct api_response *res, const struct reply_part *part, const char *text, size_t length)
 {
     if (part->kind == PART_CALL) {
-        if (!openai_is_custom_call(res, part))
-            delta_event(res, part, text, length);
+        delta_event(res, part, text, length);
         return;
     }
     for (size_t at = 0, taken; at < length; at += taken) {
@@ -436,7 +419,7 @@ static void add(struct api_response *res, const struct reply_part *part, const c
             delta_event(res, part, text + at, taken);
         } else {
             end_content(res, part);
-            begin_content(res, part, res->content_index + 1);
+            begin_content(res, part, res->content_index + 1, res->part_sent + at);
         }
     }
 }
@@ -444,8 +427,7 @@ static void add(struct api_response *res, const struct reply_part *part, const c
 /* The protocol wants the arguments as one string, and no line break can go inside that. */
 static void end_call(struct api_response *res, const struct reply_part *part)
 {
-    if (openai_is_custom_call(res, part)) {
-        openai_stream_custom_input(res, part, delta_event);
+    if (api_response_is_custom_call(res, part)) {
         open_part_event(res, "response.custom_tool_call_input.done", part);
         openai_write_arguments(res, part, true);
     } else {
@@ -467,15 +449,9 @@ static void close_part(struct api_response *res, const struct reply_part *part)
     item_event(res, part, true);
 }
 
-static void end(struct api_response *res)
-{
-    response_event(res, stop_reason_is_limit(res->stop_reason) ? "response.incomplete" : "response.completed",
-                   NULL);
-}
-
 static void fail(struct api_response *res, const struct api_error *error)
 {
-    response_event(res, "response.failed", error);
+    response_event(res, "failed", error);
 }
 
 const struct protocol openai_responses_protocol = {
@@ -486,8 +462,7 @@ const struct protocol openai_responses_protocol = {
     .open_part = open_part,
     .add = add,
     .close_part = close_part,
-    .heartbeat = heartbeat,
-    .end = end,
+    .write_status = write_status,
     .fail = fail,
     .refuse_length = openai_refuse_length,
     .refuses_length_in_stream = true,

@@ -197,26 +197,20 @@ void worker_stop(struct worker *worker)
 }
 
 /* Checking a model's headers before its download takes admin memory, beside the model that still serves. */
-struct header_check {
-    struct worker *worker;
-    bool has_memory;
-};
-
 static uint64_t resize_header_memory(void *context, uint64_t bytes)
 {
-    struct header_check *check = context;
-    if (check->has_memory)
-        admin_memory_close(check->worker);
-    check->has_memory = bytes && admin_memory_open(check->worker, &(struct http_error){0});
-    return check->has_memory ? admin_memory_set(check->worker, bytes) : 0;
+    struct worker *worker = context;
+    if (worker->checks_headers)
+        admin_memory_close(worker);
+    worker->checks_headers = bytes && admin_memory_open(worker, &(struct http_error){0});
+    return worker->checks_headers ? admin_memory_set(worker, bytes) : 0;
 }
 
 /* Downloads the model if need be. A NULL name gives an empty path. `name` may point into `path`. */
 static bool resolve(struct worker *worker, const char *name, enum want want, char path[PATH_MAX],
                     sl_error *error)
 {
-    struct header_check check = {.worker = worker};
-    struct header_memory memory = {&check, resize_header_memory};
+    struct header_memory memory = {worker, resize_header_memory};
     char *address = name ? api_resolve(name, want, &memory, &worker->observer, error) : NULL;
     pthread_mutex_lock(&worker->lock);
     admin_memory_cover_download(worker, false);

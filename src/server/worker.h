@@ -37,6 +37,7 @@ struct worker {
 
     sl_observer observer;
     pthread_t thread;
+    bool checks_headers; /* the thread that began the change has the admin memory; only it uses this */
 
     /* Read between layers, without the lock. */
     atomic_bool closing, load_cancelled;

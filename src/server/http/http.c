@@ -343,11 +343,6 @@ static enum MHD_Result begin(sl_server *server, struct MHD_Connection *mhd, cons
     return http->body_unread ? refuse(http) : MHD_YES;
 }
 
-static bool run(const struct route *route, struct http_request *http)
-{
-    return (route->takes_bytes || parse_body(http)) && route->run(http);
-}
-
 static enum MHD_Result on_request(void *context, struct MHD_Connection *connection, const char *path,
                                   const char *method, const char *version, const char *upload,
                                   size_t *upload_size, void **state)
@@ -362,7 +357,9 @@ static enum MHD_Result on_request(void *context, struct MHD_Connection *connecti
         return http->received <= DRAIN_LIMIT ? MHD_YES : MHD_NO;
     }
     http->connection->due = INFINITY;
-    bool ok = !http->refused && (http->preflight || run(http->route, http));
+    if (http->refused)
+        return refuse(http);
+    bool ok = http->preflight || ((http->route->takes_bytes || parse_body(http)) && http->route->run(http));
     return ok ? respond(http) : refuse(http);
 }
 

@@ -59,6 +59,8 @@ static void swap_model(struct worker *worker, struct model_change *change)
     }
     pthread_mutex_lock(&worker->lock);
     worker->model = model;
+    if (!model)
+        worker->request_memory.bytes = request_memory_for(worker->budget);
     if (!change->ok)
         return;
     /* The default model's options are kept for as long as on-demand models take its place. */

@@ -191,6 +191,18 @@ class TestAdmin:
             warnings = server.reply("/admin/load", order | {"budget": "100T"})["warnings"]
             assert "above the server's own of 200M" in warnings[-1]
 
+    def test_a_models_budget_leaves_with_it(self, scripted_model):
+        """Requests share 11M of the server's own budget, and 16M of this model's."""
+        large = HI | {"user": "x" * 2_500_000}
+        with serve("--no-model", "--budget", "200M", admin=True) as server:
+            order = {"model": str(scripted_model), "budget": "1G"}
+            server.reply("/admin/load", order)
+            server.reply(CHAT, large)
+            server.reply("/admin/unload", b"")
+            assert "11M" in server.refusal(CHAT, large, status=413)["message"]
+            server.refusal("/admin/load", order | {"context_window": 2**30})
+            assert "11M" in server.refusal(CHAT, large, status=413)["message"]
+
 
 class TestWithoutAKey:
     @pytest.fixture

@@ -146,10 +146,15 @@ def test_no_request_takes_more_than_the_request_memory(scripted_model):
 
 def test_request_memory_that_others_hold_is_busy_until_they_leave(server):
     large = HI | {"padding": "x" * 1_000_000}
-    with connect(server) as one, connect(server) as other:
-        for upload in one, other:
-            upload.sendall(head(2_200_000) + bytes(2_000_000))
-        eventually(lambda: server.ask(CHAT, large)[0] == 429)
+
+    def is_busy_beside_uploads():
+        """An upload that the request overtakes is the one to be refused, and then holds nothing."""
+        with connect(server) as one, connect(server) as other:
+            for upload in one, other:
+                upload.sendall(head(2_200_000) + bytes(2_000_000))
+            return any(server.ask(CHAT, large)[0] == 429 for _ in range(10))
+
+    eventually(is_busy_beside_uploads)
     eventually(lambda: server.ask(CHAT, large)[0] == 200)
 
 

@@ -103,14 +103,14 @@ static bool check_catalog(const struct catalog *catalog, enum want want, uint64_
     return ok;
 }
 
-static bool check_headers(const char *name, struct hub_headers *headers, enum want want,
+static bool check_headers(const char *name, const char *path, struct hub_headers *headers, enum want want,
                           const struct header_memory *memory, sl_error *error)
 {
     uint64_t room = memory ? memory->resize(memory->context, CHECK_BYTES) + 1 : 0; /* zero is no limit */
-    struct catalog *catalog = api_catalog(name, headers_path(headers), headers, room, error);
+    struct catalog *catalog = api_catalog(name, path, headers, room, error);
     bool ok = catalog && check_catalog(catalog, want, room, error);
     if (catalog && !ok)
-        hub_name_in_error(error, headers_path(headers), name);
+        hub_name_in_error(error, path, name);
     catalog_close(catalog);
     headers_close(headers, ok || is_transient(error));
     os_trim_heap();
@@ -126,7 +126,7 @@ char *api_fetch(const char *name, enum want want, const struct header_memory *me
     char *path = hub_peek(name, hub_flags[want], observer, &headers, error);
     if (path && !headers && want != WANT_NEWEST)
         return path;
-    bool ok = headers ? check_headers(name, headers, want, memory, error) : path != NULL;
+    bool ok = headers ? check_headers(name, path, headers, want, memory, error) : path != NULL;
     free(path);
     /* A lack of memory, or of a folder for the headers, says nothing against the model. */
     if (!ok && (error->status == SL_ERROR_BUDGET || error->status == SL_ERROR_IO) &&

@@ -268,8 +268,8 @@ static int on_progress(void *context, curl_off_t total, curl_off_t done, curl_of
     if (!observer_progress(attempt->client->observer, progress_of(attempt->request), attempt->error)) {
         attempt->outcome = FAILED;
     } else if (os_seconds() - attempt->heard_at > timeout) {
-        error_set(attempt->error, SL_ERROR_NETWORK, "%s kept %s waiting for %.0f s", environment->endpoint,
-                  attempt->request->item, timeout);
+        error_set(attempt->error, SL_ERROR_NETWORK, "%s kept %s waiting for %.0f s",
+                  environment->endpoint.text, attempt->request->item, timeout);
         attempt->outcome = RETRY;
     }
     return attempt->outcome != PENDING;
@@ -284,14 +284,14 @@ static enum hub_outcome explain_failure(const struct hub_attempt *attempt, CURLc
     if (code == CURLE_PEER_FAILED_VERIFICATION || code == CURLE_SSL_CACERT_BADFILE) {
         error_set(attempt->error, SL_ERROR_NETWORK,
                   "cannot trust %s: %s; install ca-certificates, or set SSL_CERT_FILE to the right bundle",
-                  client->environment->endpoint, detail);
+                  client->environment->endpoint.text, detail);
         return FAILED;
     }
     if (!client->answered && (code == CURLE_COULDNT_RESOLVE_HOST || code == CURLE_COULDNT_RESOLVE_PROXY ||
                               code == CURLE_COULDNT_CONNECT || code == CURLE_OPERATION_TIMEDOUT)) {
         error_set(attempt->error, SL_ERROR_NETWORK,
                   "cannot reach %s for %s: %s; check the network and HF_ENDPOINT, or name a local model",
-                  client->environment->endpoint, attempt->request->item, detail);
+                  client->environment->endpoint.text, attempt->request->item, detail);
         return FAILED;
     }
     error_set(attempt->error, SL_ERROR_NETWORK, "fetching %s failed: %s", attempt->request->item, detail);
@@ -350,7 +350,7 @@ static bool accept_redirect(struct hub_attempt *attempt, const char *target, str
     if (!allowed)
         return FAIL(attempt->error, SL_ERROR_NETWORK,
                     "%s redirects %s to an address that is not HTTPS; " NOT_A_HUB,
-                    client->environment->endpoint, attempt->request->item);
+                    client->environment->endpoint.text, attempt->request->item);
     url->count = 0;
     return string_append_text(url, target, attempt->error);
 }
@@ -363,13 +363,13 @@ static enum hub_outcome check_final_response(struct hub_attempt *attempt)
         return refuse_range(attempt);
     if (status == 408 || status == 429 || status >= 500) {
         error_set(attempt->error, SL_ERROR_NETWORK, "%s answered HTTP %ld for %s",
-                  attempt->client->environment->endpoint, status, request->item);
+                  attempt->client->environment->endpoint.text, status, request->item);
         return RETRY;
     }
     if (attempt->left_hub && (status == 401 || status == 403)) {
         error_set(attempt->error, SL_ERROR_NETWORK,
                   "%s redirects %s to a host that refuses it (HTTP %ld), and that gets no token; " NOT_A_HUB,
-                  attempt->client->environment->endpoint, request->item, status);
+                  attempt->client->environment->endpoint.text, request->item, status);
         return FAILED;
     }
     if (is_success(attempt->response) && request->position < end_of(request) &&
@@ -405,41 +405,14 @@ static enum hub_outcome try_once(struct hub_client *client, struct hub_request *
     *response = (struct hub_response){0};
     if (!request->file)
         request->position = 0;
-    enum hub_outcome outcome = url_build(client->environment->endpoint, request->path, &url, error)
+    enum hub_outcome outcome = url_build(client->environment->endpoint.text, request->path, &url, error)
                                    ? follow_redirects(&attempt, &url)
                                    : FAILED;
     free(url.items);
     return outcome;
 }
 
-bool hub_client_fetch(struct hub_client *client, struct hub_request *request, struct hub_response *response,
-                      sl_error *error)
-{
-    uint64_t furthest = request->position;
-    for (unsigned retries = 0;; retries++) {
-        enum hub_outcome outcome = try_once(client, request, response, error);
-        if (outcome != RETRY)
-            return outcome == FINISHED;
-        /* A download may break off any number of times, as long as each attempt gets further. */
-        if (request->file && request->position > furthest) {
-            furthest = request->position;
-            retries = 0;
-        }
-        if (retries == RETRY_LIMIT || response->wait_seconds > LONGEST_WAIT_SECONDS) {
-            sl_error cause = *error;
-            return FAIL(error, SL_ERROR_NETWORK, "%s; try again later, and the download will resume",
-                        cause.message);
-        }
-        if (response->wait_seconds)
-            observer_notice(client->observer, "%s, and asks for a wait of %u s", error->message,
-                            response->wait_seconds);
-        unsigned pause = response->wait_seconds * 1000 + (FIRST_PAUSE_MS << retries);
-        if (!hub_client_pause(client->observer, progress_of(request), pause, error))
-            return false;
-    }
-}
-
-/* Opening */
+/* The client */
 
 static bool make_request_headers(struct hub_client *client, sl_error *error)
 {
@@ -458,17 +431,16 @@ static bool make_request_headers(struct hub_client *client, sl_error *error)
     return ok;
 }
 
-bool hub_client_open(struct hub_client *client, const struct hf_environment *environment,
-                     const sl_observer *observer, sl_error *error)
+static bool open_client(struct hub_client *client, sl_error *error)
 {
-    CURL *curl = curl_easy_init();
-    *client = (struct hub_client){.environment = environment, .observer = observer, .curl = curl};
+    const struct hf_environment *environment = client->environment;
+    CURL *curl = client->curl = curl_easy_init();
     if (!curl)
         return FAIL_MEMORY(error);
-    client->origin = url_origin(environment->endpoint);
+    client->origin = url_origin(environment->endpoint.text);
     if (!client->origin)
         return FAIL(error, SL_ERROR_ARGUMENT, "HF_ENDPOINT is %s; set it to an address like https://host",
-                    environment->endpoint);
+                    environment->endpoint.text);
     curl_easy_setopt(curl, CURLOPT_USERAGENT, "sluice/" SLUICE_VERSION);
     curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L);
     curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT, (long)CONNECT_SECONDS);
@@ -492,4 +464,33 @@ void hub_client_close(struct hub_client *client)
     curl_slist_free_all(client->anonymous_headers);
     curl_slist_free_all(client->hub_headers);
     free(client->origin);
+}
+
+bool hub_client_fetch(struct hub_client *client, struct hub_request *request, struct hub_response *response,
+                      sl_error *error)
+{
+    if (!client->curl && !open_client(client, error))
+        return false;
+    uint64_t furthest = request->position;
+    for (unsigned retries = 0;; retries++) {
+        enum hub_outcome outcome = try_once(client, request, response, error);
+        if (outcome != RETRY)
+            return outcome == FINISHED;
+        /* A download may break off any number of times, as long as each attempt gets further. */
+        if (request->file && request->position > furthest) {
+            furthest = request->position;
+            retries = 0;
+        }
+        if (retries == RETRY_LIMIT || response->wait_seconds > LONGEST_WAIT_SECONDS) {
+            sl_error cause = *error;
+            return FAIL(error, SL_ERROR_NETWORK, "%s; try again later, and the download will resume",
+                        cause.message);
+        }
+        if (response->wait_seconds)
+            observer_notice(client->observer, "%s, and asks for a wait of %u s", error->message,
+                            response->wait_seconds);
+        unsigned pause = response->wait_seconds * 1000 + (FIRST_PAUSE_MS << retries);
+        if (!hub_client_pause(client->observer, progress_of(request), pause, error))
+            return false;
+    }
 }

@@ -10,6 +10,7 @@
 /* The remedy for an answer that the real hub would not give. */
 #define NOT_A_HUB "check HF_ENDPOINT and any proxy"
 
+/* The caller sets the environment and the observer, and zeroes the rest. The first request opens it. */
 struct hub_client {
     const struct hf_environment *environment;
     const sl_observer *observer;
@@ -43,8 +44,8 @@ struct hub_request {
  * then the plain ETag and Content-Length count. */
 struct hub_response {
     long status;
-    char
-        commit[SHA1_DIGITS + 1]; /* these two are lower-case hexadecimal or empty, and so are safe in paths */
+    /* These two are lower-case hexadecimal or empty, and so are safe in paths. */
+    char commit[SHA1_DIGITS + 1];
     char hash[SHA256_DIGITS + 1];
     uint64_t size, range_start; /* or SIZE_UNKNOWN */
     unsigned wait_seconds;      /* from Retry-After or RateLimit */
@@ -53,9 +54,6 @@ struct hub_response {
     bool file_changed; /* the hash is not that of the request's file */
 };
 
-/* The environment and the observer must outlive the client. Close it after a failure too. */
-bool hub_client_open(struct hub_client *client, const struct hf_environment *environment,
-                     const sl_observer *observer, sl_error *error);
 void hub_client_close(struct hub_client *client);
 
 /* Returns true once there is a final response, whatever its status. The body is stored only if the status is

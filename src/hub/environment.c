@@ -1,7 +1,6 @@
 #include "hub/environment.h"
 
 #include "base/arith.h"
-#include "base/file.h"
 
 #include <ctype.h>
 #include <stdlib.h>
@@ -33,38 +32,17 @@ static double timeout_variable(const char *name)
     return value > 0 ? MIN(value, LONGEST_SECONDS) : DEFAULT_SECONDS;
 }
 
-/* Returns `given` if that is set, or else folder/name, for the caller to free. A leading "~/" is expanded,
- * since container and service files set variables without a shell to do it. */
-static char *locate(const char *given, const char *folder, const char *name, sl_error *error)
+struct path_text environment_expand(const char *path)
 {
     const char *home = environment_variable("HOME", NULL);
-    char *path = given ? string_format(error, "%s", given) : path_join(folder, name, error);
-    if (!path || !home || !text_starts_with(path, "~/"))
-        return path;
-    char *expanded = path_join(home, path + 2, error);
-    free(path);
-    return expanded;
+    return home && text_starts_with(path, "~/") ? join_path(home, path + 2) : format_path("%s", path);
 }
 
-static bool read_paths(struct hf_environment *environment, sl_error *error)
+/* Returns the path in the variable `name` or `other`, or else folder/entry. */
+static struct path_text locate(const char *name, const char *other, const char *folder, const char *entry)
 {
-    const char *caches = environment_variable("XDG_CACHE_HOME", NULL);
-    char *home =
-        locate(environment_variable("HF_HOME", NULL), caches ? caches : "~/.cache", "huggingface", error);
-    if (!home)
-        return false;
-    environment->cache =
-        locate(environment_variable("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"), home, "hub", error);
-    environment->token_path = locate(environment_variable("HF_TOKEN_PATH", NULL), home, "token", error);
-    char *assets =
-        locate(environment_variable("HF_ASSETS_CACHE", "HUGGINGFACE_ASSETS_CACHE"), home, "assets", error);
-    environment->header_cache = assets ? path_join(assets, "sluice/headers", error) : NULL;
-    free(assets);
-    free(home);
-    if (!environment->cache || !environment->token_path || !environment->header_cache)
-        return false;
-    return !text_starts_with(environment->cache, "~/") ||
-           FAIL(error, SL_ERROR_ARGUMENT, "HOME is not set, so the cache has no place; set HF_HOME");
+    const char *given = environment_variable(name, other);
+    return given ? environment_expand(given) : environment_expand(join_path(folder, entry).text);
 }
 
 bool environment_read(struct hf_environment *environment, sl_error *error)
@@ -82,16 +60,16 @@ bool environment_read(struct hf_environment *environment, sl_error *error)
     int length = (int)strlen(endpoint);
     while (length && endpoint[length - 1] == '/')
         length--;
-    environment->endpoint = string_format(error, "%.*s", length, endpoint);
-    return environment->endpoint && read_paths(environment, error);
-}
+    environment->endpoint = format_path("%.*s", length, endpoint);
 
-void environment_free(struct hf_environment *environment)
-{
-    free(environment->endpoint);
-    free(environment->cache);
-    free(environment->header_cache);
-    free(environment->token_path);
+    const char *caches = environment_variable("XDG_CACHE_HOME", NULL);
+    struct path_text home = locate("HF_HOME", NULL, caches ? caches : "~/.cache", "huggingface");
+    struct path_text assets = locate("HF_ASSETS_CACHE", "HUGGINGFACE_ASSETS_CACHE", home.text, "assets");
+    environment->cache = locate("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", home.text, "hub");
+    environment->token_path = locate("HF_TOKEN_PATH", NULL, home.text, "token");
+    environment->header_cache = join_path(assets.text, "sluice/headers");
+    return !text_starts_with(environment->cache.text, "~/") ||
+           FAIL(error, SL_ERROR_ARGUMENT, "HOME is not set, so the cache has no place; set HF_HOME");
 }
 
 /* Trims the token, and refuses all but printable ASCII, since a line break would inject an HTTP header. */
@@ -114,11 +92,11 @@ bool environment_token(const struct hf_environment *environment, struct string *
         return true;
     if (environment->token)
         return append_token("HF_TOKEN", environment->token, strlen(environment->token), out, error);
-    if (!file_exists(environment->token_path))
+    if (!file_exists(environment->token_path.text))
         return true;
     struct string text = {0};
-    bool ok = file_read(environment->token_path, TOKEN_FILE_LIMIT, &text, error) &&
-              append_token(environment->token_path, text.items, text.count, out, error);
+    bool ok = file_read(environment->token_path.text, TOKEN_FILE_LIMIT, &text, error) &&
+              append_token(environment->token_path.text, text.items, text.count, out, error);
     free(text.items);
     return ok;
 }

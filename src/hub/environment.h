@@ -1,13 +1,12 @@
 /* The environment variables that the Hugging Face tools share, read as those tools read them. */
 #pragma once
 
-#include "base/array.h"
+#include "hub/path.h"
 
 struct hf_environment {
-    char *endpoint; /* with no slash at its end */
-    char *cache;
-    char *header_cache; /* Sluice's folder among the tools' assets */
-    char *token_path;
+    struct path_text endpoint; /* with no slash at its end */
+    struct path_text cache, token_path;
+    struct path_text header_cache;          /* Sluice's folder among the tools' assets */
     const char *token;                      /* HF_TOKEN, or NULL */
     const char *certificates;               /* a bundle, or NULL for the system's */
     const char *certificate_folder;         /* or NULL */
@@ -19,9 +18,11 @@ struct hf_environment {
  */
 const char *environment_variable(const char *name, const char *other);
 
-/* Fills in a zeroed `environment`. Free it after a failure too. */
+/* Expands a leading "~/", since container and service files set variables without a shell to do it. If HOME
+ * is not set, the path stays as it is. */
+struct path_text environment_expand(const char *path);
+
 bool environment_read(struct hf_environment *environment, sl_error *error);
-void environment_free(struct hf_environment *environment);
 
 /* Appends HF_TOKEN, or else the token that `hf auth login` saved. Appends nothing if there is neither, or if
  * HF_HUB_DISABLE_IMPLICIT_TOKEN is set. */

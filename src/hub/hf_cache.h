@@ -11,11 +11,11 @@
  *     models--org--repo/.sluice/history         the commits that have been main, the latest first */
 #pragma once
 
-#include "base/file.h"
+#include "hub/path.h"
 
 #include <string.h>
 
-enum { SHA1_DIGITS = 40, SHA256_DIGITS = 64 };
+enum { SHA1_DIGITS = 40, SHA256_DIGITS = 64, HISTORY_LIMIT = 256 };
 
 #define SIZE_UNKNOWN UINT64_MAX
 
@@ -25,23 +25,17 @@ static inline bool is_hex_hash(const char *text, size_t digits)
     return strlen(text) == digits && strspn(text, "0123456789abcdef") == digits;
 }
 
-struct hf_commit {
-    char text[SHA1_DIGITS + 1];
-};
-
 struct hf_cache {
-    char *folder, *locks;
-    struct ARRAY_OF(struct hf_commit) history; /* refs/main at the time of opening, then older ones */
-    char commit[SHA1_DIGITS + 1];
-    char *snapshot; /* the folder of `commit`; NULL until one is chosen */
+    struct path_text folder, locks;
+    struct path_text snapshot; /* a folder that is named by its commit; empty until one is chosen */
+    char history[HISTORY_LIMIT + 1][SHA1_DIGITS + 1]; /* refs/main at the time of opening, then older ones */
+    size_t history_count;
 };
 
-/* Fills in a zeroed `cache`, and writes nothing to the disk. Close it after a failure too. */
-bool hf_cache_open(struct hf_cache *cache, const char *root, const char *repo, sl_error *error);
-void hf_cache_close(struct hf_cache *cache);
+/* Writes nothing to the disk, and takes what it cannot read as not cached. There is nothing to close. */
+void hf_cache_open(struct hf_cache *cache, const char *root, const char *repo);
 
-/* Switches to the snapshot of history.items[age]. */
-bool hf_cache_use_snapshot(struct hf_cache *cache, size_t age, sl_error *error);
+void hf_cache_use_snapshot(struct hf_cache *cache, const char *commit);
 
 /* Switches to a commit's snapshot, and records which files the commit has. */
 bool hf_cache_begin(struct hf_cache *cache, const char *commit, const struct names *files, sl_error *error);
@@ -53,12 +47,12 @@ bool hf_cache_publish(const struct hf_cache *cache, sl_error *error);
  * that are in the snapshot. */
 bool hf_cache_list(const struct hf_cache *cache, struct names *out, bool *recorded, sl_error *error);
 
-/* These return SIZE_UNKNOWN for a missing file. A blob's name is its hash followed by `suffix`. */
-uint64_t hf_cache_file_size(const struct hf_cache *cache, const char *name);
-uint64_t hf_cache_blob_size(const struct hf_cache *cache, const char *hash, const char *suffix);
+/* The path of a file in the snapshot, and that of a blob, whose name is its hash followed by `suffix`. */
+struct path_text hf_cache_file(const struct hf_cache *cache, const char *name);
+struct path_text hf_cache_blob(const struct hf_cache *cache, const char *hash, const char *suffix);
 
-/* The caller frees the path. */
-char *hf_cache_blob_path(const struct hf_cache *cache, const char *hash, const char *suffix, sl_error *error);
+/* Returns SIZE_UNKNOWN unless there is a regular file at the path. */
+uint64_t hf_cache_size(const char *path);
 
 /* Opens a file to read and write, making it and its folders as needed. Returns its descriptor, or -1. */
 int hf_cache_create(const char *path, sl_error *error);

@@ -69,34 +69,26 @@ void hub_name_in_error(sl_error *error, const char *path, const char *name)
 /* Headers without weights */
 
 struct hub_headers {
-    struct hub_repo repo;
-    struct hub_selection selection;
-    struct hub_file *files; /* one for each of selection.weights */
-    char *path;
+    struct hub_repo repo; /* in REPO_HEADERS, with a model selected */
 };
 
-static bool fetch_headers(struct hub_headers *headers, const char *quant, sl_error *error)
-{
-    struct hub_repo *repo = &headers->repo;
-    if (!repo_select(repo, quant, &headers->selection, error))
-        return false;
-    headers->files = repo_describe_all(repo, &headers->selection.weights, error);
-    if (!headers->files)
-        return false;
-    for (size_t i = 0; i < headers->selection.weights.count; i++)
-        if (!repo_fetch_start(repo, &headers->files[i], 1, error))
-            return false;
-    headers->path = selection_path(&headers->selection, repo->cache.snapshot, error);
-    return headers->path != NULL;
-}
-
-static struct hub_headers *headers_open(const struct hub_name *name, const sl_observer *observer,
-                                        sl_error *error)
+/* Returns the model's path among the headers. It sets *out only if it succeeds. */
+static char *headers_open(const struct hub_name *name, const sl_observer *observer, struct hub_headers **out,
+                          sl_error *error)
 {
     struct hub_headers *headers = allocate(1, sizeof *headers, error);
-    if (headers && repo_open(&headers->repo, name->repo, REPO_HEADERS, observer, error) &&
-        fetch_headers(headers, name->quant, error))
-        return headers;
+    if (!headers)
+        return NULL;
+    struct hub_repo *repo = &headers->repo;
+    bool ok =
+        repo_open(repo, name->repo, REPO_HEADERS, observer, error) && repo_select(repo, name->quant, error);
+    for (size_t i = 0; ok && i < repo->described.count; i++)
+        ok = repo_fetch_start(repo, &repo->described.items[i], 1, error);
+    char *path = ok ? selection_path(&repo->selection, repo->cache.snapshot.text, error) : NULL;
+    if (path) {
+        *out = headers;
+        return path;
+    }
     headers_name_in_error(headers, error);
     headers_close(headers, true);
     return NULL;
@@ -106,40 +98,26 @@ void headers_close(struct hub_headers *headers, bool keep)
 {
     if (!headers)
         return;
-    for (size_t i = 0; !keep && i < headers->selection.weights.count; i++) {
-        char *path = path_join(headers->repo.cache.snapshot, headers->files[i].name, &(sl_error){0});
-        if (path)
-            unlink(path);
-        free(path);
-    }
-    repo_close(&headers->repo);
-    selection_free(&headers->selection);
-    free(headers->files);
-    free(headers->path);
+    struct hub_repo *repo = &headers->repo;
+    for (size_t i = 0; !keep && i < repo->described.count; i++)
+        unlink(hf_cache_file(&repo->cache, repo->described.items[i].name).text);
+    repo_close(repo);
     free(headers);
-}
-
-const char *headers_path(const struct hub_headers *headers)
-{
-    return headers->path;
 }
 
 void headers_name_in_error(const struct hub_headers *headers, sl_error *error)
 {
-    if (headers && headers->repo.cache.snapshot)
-        hub_name_in_error(error, headers->repo.cache.snapshot, headers->repo.name);
+    if (headers && *headers->repo.cache.snapshot.text)
+        hub_name_in_error(error, headers->repo.cache.snapshot.text, headers->repo.name);
 }
 
 static const struct hub_file *find_weight_file(const struct hub_headers *headers, const char *path)
 {
-    if (!headers)
-        return NULL;
-    size_t length = strlen(headers->repo.cache.snapshot);
-    if (strncmp(path, headers->repo.cache.snapshot, length) != 0 || path[length] != '/')
-        return NULL;
-    for (size_t i = 0; i < headers->selection.weights.count; i++)
-        if (strcmp(path + length + 1, headers->files[i].name) == 0)
-            return &headers->files[i];
+    for (size_t i = 0; headers && i < headers->repo.described.count; i++) {
+        const struct hub_file *file = &headers->repo.described.items[i];
+        if (strcmp(path, hf_cache_file(&headers->repo.cache, file->name).text) == 0)
+            return file;
+    }
     return NULL;
 }
 
@@ -165,7 +143,7 @@ bool headers_extend(struct hub_headers *headers, const char *path, uint64_t end,
 static bool has_all(const struct hf_cache *cache, const struct names *files)
 {
     for (size_t i = 0; i < files->count; i++)
-        if (hf_cache_file_size(cache, files->items[i]) == SIZE_UNKNOWN)
+        if (hf_cache_size(hf_cache_file(cache, files->items[i]).text) == SIZE_UNKNOWN)
             return false;
     return true;
 }
@@ -189,9 +167,9 @@ static char *find_in_snapshot(const struct hf_cache *cache, const struct hub_nam
 
     found = found && selection_make(name->repo, &files, quant, &selection, &ignored) &&
             (!selection.checkpoint ||
-             shards_of_checkpoint(cache->snapshot, &files, &selection.weights, &ignored)) &&
+             shards_of_checkpoint(cache->snapshot.text, &files, &selection.weights, &ignored)) &&
             has_all(cache, &selection.companions) && has_all(cache, &selection.weights);
-    char *path = found ? selection_path(&selection, cache->snapshot, &ignored) : NULL;
+    char *path = found ? selection_path(&selection, cache->snapshot.text, &ignored) : NULL;
     names_free(&files);
     selection_free(&selection);
     return path;
@@ -201,19 +179,20 @@ static char *find_in_snapshot(const struct hf_cache *cache, const struct hub_nam
 static char *find_cached(struct hf_cache *cache, const struct hub_name *name, unsigned flags)
 {
     char *path = NULL;
-    for (size_t age = 0; !path && age < cache->history.count; age++)
-        if (hf_cache_use_snapshot(cache, age, &(sl_error){0}))
-            path = find_in_snapshot(cache, name, flags);
+    for (size_t age = 0; !path && age < cache->history_count; age++) {
+        hf_cache_use_snapshot(cache, cache->history[age]);
+        path = find_in_snapshot(cache, name, flags);
+    }
     return path;
 }
 
 /* Frees and clears the *path that find_cached gave, unless its snapshot is of the hub's newest commit. */
 static bool drop_if_outdated(struct hub_repo *repo, char **path, sl_error *error)
 {
-    const char *in_snapshot = *path + strlen(repo->cache.snapshot);
+    const char *in_snapshot = *path + strlen(repo->cache.snapshot.text);
     const char *file = *in_snapshot ? in_snapshot + 1 : "config.json";
     bool answered = repo_describe(repo, file, &(struct hub_file){0}, error);
-    if (!answered || strcmp(repo->commit, repo->cache.commit) != 0) {
+    if (!answered || strcmp(repo->commit, path_name(repo->cache.snapshot.text)) != 0) {
         free(*path);
         *path = NULL;
     }
@@ -225,17 +204,14 @@ static bool drop_if_outdated(struct hub_repo *repo, char **path, sl_error *error
 static char *pull(struct hub_repo *repo, const char *quant, sl_error *error)
 {
     enum { TRIES = 3 };
-    char *path = NULL;
     for (int tries = 0; tries < TRIES; tries++) {
-        struct hub_selection selection = {0};
-        if (repo_select(repo, quant, &selection, error) && repo_download(repo, &selection.weights, error) &&
+        if (repo_select(repo, quant, error) && repo_download(repo, error) &&
             hf_cache_publish(&repo->cache, error))
-            path = selection_path(&selection, repo->cache.snapshot, error);
-        selection_free(&selection);
+            return selection_path(&repo->selection, repo->cache.snapshot.text, error);
         if (!repo->moved)
             break;
     }
-    return path;
+    return NULL;
 }
 
 /* If `headers` is not NULL, a model that is not cached has its headers fetched in place of a download. */
@@ -254,20 +230,19 @@ static char *resolve_on_hub(const char *text, const struct hub_name *name, unsig
         ok = FAIL(
             error, SL_ERROR_NOT_FOUND,
             "%s is neither a local path nor whole in the cache at %s; unset HF_HUB_OFFLINE to download it",
-            text, repo.environment.cache);
+            text, repo.environment.cache.text);
     if (ok && !path && !headers)
         path = pull(&repo, name->quant, error);
     repo_close(&repo);
-    if (!ok || path || !headers)
-        return path;
-    *headers = headers_open(name, observer, error);
-    return *headers ? string_format(error, "%s", (*headers)->path) : NULL;
+    return ok && !path && headers ? headers_open(name, observer, headers, error) : path;
 }
 
 /* Tries the name as a path, then as a model on this machine, then as a repository. */
-static char *resolve(const char *name, unsigned flags, const sl_observer *observer,
-                     struct hub_headers **headers, sl_error *error)
+char *hub_peek(const char *name, unsigned flags, const sl_observer *observer, struct hub_headers **headers,
+               sl_error *error)
 {
+    if (headers)
+        *headers = NULL;
     struct stat status;
     bool may_be_path = !(flags & HUB_NO_PATH);
     if (may_be_path && lstat(name, &status) == 0)
@@ -292,12 +267,5 @@ static char *resolve(const char *name, unsigned flags, const sl_observer *observ
 
 char *hub_resolve(const char *name, unsigned flags, const sl_observer *observer, sl_error *error)
 {
-    return resolve(name, flags, observer, NULL, error);
-}
-
-char *hub_peek(const char *name, unsigned flags, const sl_observer *observer, struct hub_headers **headers,
-               sl_error *error)
-{
-    *headers = NULL;
-    return resolve(name, flags, observer, headers, error);
+    return hub_peek(name, flags, observer, NULL, error);
 }

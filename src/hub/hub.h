@@ -31,12 +31,10 @@ void hub_name_in_error(sl_error *error, const char *path, const char *name);
 struct hub_headers;
 
 /* Like hub_resolve, but where that would download the model, this fetches only the headers, and sets *headers
- * for the caller to close. Otherwise *headers is NULL. The observer must outlive the headers. */
+ * for the caller to close. Otherwise *headers is NULL. The observer must outlive the headers. With `headers`
+ * NULL, it is hub_resolve. */
 char *hub_peek(const char *name, unsigned flags, const sl_observer *observer, struct hub_headers **headers,
                sl_error *error);
-
-/* Returns the path of the GGUF file or the checkpoint folder. */
-const char *headers_path(const struct hub_headers *headers);
 
 /* The start of a file has no hash to verify it, so if the headers did not parse, set `keep` to false to
  * delete them. In this function and the next three, `headers` may be NULL. */

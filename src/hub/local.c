@@ -1,7 +1,6 @@
 #include "hub/local.h"
 
 #include "base/arith.h"
-#include "base/file.h"
 #include "base/shards.h"
 #include "hub/environment.h"
 #include "hub/hf_cache.h"
@@ -9,8 +8,6 @@
 #include "hub/selection.h"
 
 #include <limits.h>
-#include <stdarg.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -32,22 +29,6 @@ static bool check(struct model_search *search, bool ok)
     if (!ok && search->error.status == SL_ERROR_MEMORY)
         search->out_of_memory = true;
     return ok;
-}
-
-struct path_text {
-    char text[PATH_MAX];
-};
-
-/* A path that would be too long comes out empty, and so names no file. */
-__attribute__((format(printf, 1, 2))) static struct path_text format_path(const char *format, ...)
-{
-    struct path_text path;
-    va_list arguments;
-    va_start(arguments, format);
-    if (vsnprintf(path.text, sizeof path.text, format, arguments) >= (int)sizeof path.text)
-        path.text[0] = '\0';
-    va_end(arguments);
-    return path;
 }
 
 static struct names list_folder(struct model_search *search, const char *folder)
@@ -110,12 +91,12 @@ static void add_quants(struct model_search *search, const char *repo, const char
 
 static void add_snapshot(struct model_search *search, const char *repo, const struct hf_cache *cache)
 {
-    struct names files = {0}, entries = list_folder(search, cache->snapshot);
+    struct names files = {0}, entries = list_folder(search, cache->snapshot.text);
     bool recorded;
     if (check(search, hf_cache_list(cache, &files, &recorded, &search->error))) {
         if (selection_is_checkpoint(&entries))
-            add_model(search, repo, cache->snapshot, NULL, NULL);
-        add_quants(search, repo, cache->snapshot, &files);
+            add_model(search, repo, cache->snapshot.text, NULL, NULL);
+        add_quants(search, repo, cache->snapshot.text, &files);
     }
     names_free(&entries);
     names_free(&files);
@@ -128,28 +109,26 @@ static void add_cached(struct model_search *search, const char *root, const char
     if (!split)
         return;
     struct path_text repo = format_path("%.*s/%s", (int)(split - org), org, split + 2);
-    struct hf_cache cache = {0};
-    check(search, hf_cache_open(&cache, root, repo.text, &search->error));
-    for (size_t age = 0; age < cache.history.count; age++) {
+    struct hf_cache cache;
+    hf_cache_open(&cache, root, repo.text);
+    for (size_t age = 0; age < cache.history_count; age++) {
         search->superseded = age > 0;
-        if (check(search, hf_cache_use_snapshot(&cache, age, &search->error)))
-            add_snapshot(search, repo.text, &cache);
+        hf_cache_use_snapshot(&cache, cache.history[age]);
+        add_snapshot(search, repo.text, &cache);
     }
     search->superseded = false;
-    hf_cache_close(&cache);
 }
 
 static void search_hugging_face(struct model_search *search)
 {
-    struct hf_environment environment = {0};
+    struct hf_environment environment;
     struct names entries = {0};
     if (environment_read(&environment, &search->error))
-        entries = list_folder(search, environment.cache);
+        entries = list_folder(search, environment.cache.text);
     for (size_t i = 0; i < entries.count; i++)
         if (text_starts_with(entries.items[i], CACHED))
-            add_cached(search, environment.cache, entries.items[i]);
+            add_cached(search, environment.cache.text, entries.items[i]);
     names_free(&entries);
-    environment_free(&environment);
 }
 
 /* Plain folders */
@@ -170,20 +149,17 @@ static void walk_folder(struct model_search *search, struct folder_walk walk, co
     if (repository)
         add_quants(search, name, folder, &entries);
     for (size_t i = 0; i < entries.count; i++) {
-        char *path = path_join(folder, entries.items[i], &search->error);
-        if (!path) {
-            search->out_of_memory = true;
-        } else if (!file_is_folder(path)) {
-            const char *file = path + walk.top_length;
+        struct path_text path = join_path(folder, entries.items[i]);
+        if (!file_is_folder(path.text)) {
+            const char *file = path.text + walk.top_length;
             if (!repository && shards_starts_gguf(entries.items[i]))
-                add_model(search, format_path("%.*s", (int)shards_parse(file).stem_length, file).text, path,
-                          NULL, NULL);
+                add_model(search, format_path("%.*s", (int)shards_parse(file).stem_length, file).text,
+                          path.text, NULL, NULL);
         } else if (text_starts_with(entries.items[i], CACHED)) {
             add_cached(search, folder, entries.items[i]);
         } else if (depth < DEPTH_LIMIT) {
-            walk_folder(search, walk, path, depth + 1);
+            walk_folder(search, walk, path.text, depth + 1);
         }
-        free(path);
     }
     names_free(&entries);
 }
@@ -199,21 +175,12 @@ static void search_folder(struct model_search *search, const char *folder, bool 
     walk_folder(search, walk, top.text, 0);
 }
 
-/* Expands a leading "~/". If HOME is not set, such a path comes out empty. */
-static struct path_text expand_home(const char *path)
-{
-    const char *home = environment_variable("HOME", NULL);
-    if (!text_starts_with(path, "~/"))
-        return format_path("%s", path);
-    return home ? format_path("%s/%s", home, path + 2) : (struct path_text){""};
-}
-
 static void search_model_dirs(struct model_search *search)
 {
     const char *rest = environment_variable("SLUICE_MODEL_DIRS", NULL);
     while (rest && *rest) {
         size_t length = strcspn(rest, ":");
-        struct path_text folder = expand_home(format_path("%.*s", (int)length, rest).text);
+        struct path_text folder = environment_expand(format_path("%.*s", (int)length, rest).text);
         if (file_is_folder(folder.text))
             search_folder(search, folder.text, false);
         else if (length)
@@ -227,13 +194,13 @@ static struct path_text lm_studio_home(void)
 {
     const char *given = environment_variable("LMSTUDIO_HOME", NULL);
     if (given)
-        return expand_home(given);
-    struct path_text home = expand_home("~/.cache/lm-studio");
+        return environment_expand(given);
+    struct path_text home = environment_expand("~/.cache/lm-studio");
     struct string pointer = {0};
-    if (file_read(expand_home("~/.lmstudio-home-pointer").text, PATH_MAX, &pointer, &(sl_error){0}))
+    if (file_read(environment_expand("~/.lmstudio-home-pointer").text, PATH_MAX, &pointer, &(sl_error){0}))
         home = format_path("%.*s", (int)strcspn(pointer.items, "\r\n"), pointer.items);
     else if (!file_is_folder(home.text))
-        home = expand_home("~/.lmstudio");
+        home = environment_expand("~/.lmstudio");
     free(pointer.items);
     return home;
 }
@@ -245,7 +212,8 @@ static void search_lm_studio(struct model_search *search)
         return;
     json_object *settings = json_read_object(format_path("%s/settings.json", home.text).text, &(sl_error){0});
     const char *moved = json_string(settings, "downloadsFolder");
-    search_folder(search, (moved && *moved ? expand_home(moved) : format_path("%s/models", home.text)).text,
+    search_folder(search,
+                  (moved && *moved ? environment_expand(moved) : format_path("%s/models", home.text)).text,
                   true);
     json_object_put(settings);
 }
@@ -257,12 +225,13 @@ static void search_llama_cpp(struct model_search *search)
     const char *given = environment_variable("LLAMA_CACHE", NULL);
     const char *caches = environment_variable("XDG_CACHE_HOME", NULL);
     if (given) {
-        search_folder(search, expand_home(given).text, false);
+        search_folder(search, environment_expand(given).text, false);
         return;
     }
-    search_folder(search, expand_home(format_path("%s/llama.cpp", caches ? caches : "~/.cache").text).text,
+    search_folder(search,
+                  environment_expand(format_path("%s/llama.cpp", caches ? caches : "~/.cache").text).text,
                   false);
-    search_folder(search, expand_home("~/Library/Caches/llama.cpp").text, false);
+    search_folder(search, environment_expand("~/Library/Caches/llama.cpp").text, false);
 }
 
 /* Ollama's store. A manifest lists a model's layers, one of which is a GGUF file that is named by its hash:
@@ -284,7 +253,7 @@ static struct path_text ollama_name(const char *const parts[PARTS])
 
 static void add_manifest(struct model_search *search, const char *root, const char *path, const char *name)
 {
-    json_object *manifest = modelfile_manifest(path, &search->error);
+    json_object *manifest = modelfile_json(path, &search->error);
     const char *hash = modelfile_layer(manifest, "model");
     if (hash)
         add_model(search, name, format_path("%s/blobs/sha256-%s", root, hash).text, path, NULL);
@@ -320,7 +289,7 @@ static void search_ollama_store(struct model_search *search, const char *root)
 static void search_ollama(struct model_search *search)
 {
     const char *given = environment_variable("OLLAMA_MODELS", NULL);
-    search_ollama_store(search, expand_home(given ? given : "~/.ollama/models").text);
+    search_ollama_store(search, environment_expand(given ? given : "~/.ollama/models").text);
     if (!given) /* on Linux, Ollama's installer makes a service with a home of its own */
         search_ollama_store(search, "/usr/share/ollama/.ollama/models");
 }

@@ -1,7 +1,6 @@
 #include "hub/modelfile.h"
 
 #include "base/arith.h"
-#include "base/file.h"
 #include "hub/hf_cache.h"
 
 #include <stdlib.h>
@@ -11,7 +10,7 @@ enum { LAYER_LIMIT = MIB };
 
 #define REPAIR "pull or create the model again with Ollama"
 
-json_object *modelfile_manifest(const char *path, sl_error *error)
+json_object *modelfile_json(const char *path, sl_error *error)
 {
     struct string text = {0};
     json_object *manifest = file_read(path, LAYER_LIMIT, &text, error)
@@ -49,20 +48,16 @@ struct modelfile_reader {
     sl_error *error;
 };
 
-static bool read_blob(const struct modelfile_reader *r, const char *hash, struct string *out, sl_error *error)
+static struct path_text blob_path(const struct modelfile_reader *r, const char *hash)
 {
-    int folder_length = (int)(path_name(r->weights) - r->weights);
-    char *path = string_format(error, "%.*ssha256-%s", folder_length, r->weights, hash);
-    bool ok = path && file_read(path, LAYER_LIMIT, out, error);
-    free(path);
-    return ok;
+    return format_path("%.*ssha256-%s", (int)(path_name(r->weights) - r->weights), r->weights, hash);
 }
 
 static bool read_text_layer(const struct modelfile_reader *r, const char *kind, const char *key)
 {
     const char *hash = modelfile_layer(r->manifest, kind);
     struct string text = {0};
-    bool ok = !hash || (read_blob(r, hash, &text, r->error) &&
+    bool ok = !hash || (file_read(blob_path(r, hash).text, LAYER_LIMIT, &text, r->error) &&
                         json_add(r->modelfile, key, json_object_new_string_len(text.items, (int)text.count),
                                  r->error));
     free(text.items);
@@ -76,7 +71,8 @@ static bool read_json_layer(const struct modelfile_reader *r, const char *kind, 
     if (!hash)
         return true;
     struct string text = {0};
-    bool ok = string_append(&text, "{\"\":", 4, r->error) && read_blob(r, hash, &text, r->error) &&
+    bool ok = string_append(&text, "{\"\":", 4, r->error) &&
+              file_read(blob_path(r, hash).text, LAYER_LIMIT, &text, r->error) &&
               string_append(&text, "}", 1, r->error);
     json_object *holder = ok ? json_parse_object(text.items, text.count, kind, r->error) : NULL;
     json_object *value = json_member(holder, "");
@@ -91,16 +87,11 @@ static bool read_json_layer(const struct modelfile_reader *r, const char *kind, 
 /* Only the renderer is read from the config blob, and a model still runs if that blob is missing. */
 static bool read_renderer(const struct modelfile_reader *r)
 {
-    sl_error ignored;
     const char *hash = hash_of(json_member(r->manifest, "config"));
-    struct string text = {0};
-    json_object *config = hash && read_blob(r, hash, &text, &ignored)
-                              ? json_parse_object(text.items, text.count, hash, &ignored)
-                              : NULL;
+    json_object *config = hash ? modelfile_json(blob_path(r, hash).text, &(sl_error){0}) : NULL;
     const char *name = json_string(config, "renderer");
     bool ok = !name || !*name || json_add(r->modelfile, "renderer", json_object_new_string(name), r->error);
     json_object_put(config);
-    free(text.items);
     return ok;
 }
 
@@ -136,7 +127,7 @@ static bool check_support(const struct modelfile_reader *r)
 json_object *modelfile_read(const char *manifest, const char *weights, sl_error *error)
 {
     struct modelfile_reader r = {.weights = weights,
-                                 .manifest = modelfile_manifest(manifest, error),
+                                 .manifest = modelfile_json(manifest, error),
                                  .modelfile = json_object_new_object(),
                                  .error = error};
     bool ok = r.manifest && (r.modelfile || FAIL_MEMORY(error)) &&

@@ -4,8 +4,8 @@
 
 #include "base/json/json.h"
 
-/* Returns the manifest at `path`, or NULL. */
-json_object *modelfile_manifest(const char *path, sl_error *error);
+/* Returns the object in a manifest or a config blob, or NULL. */
+json_object *modelfile_json(const char *path, sl_error *error);
 
 /* Returns the hash of the manifest's layer of one kind, such as "model", or NULL. */
 const char *modelfile_layer(const json_object *manifest, const char *kind);

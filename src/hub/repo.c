@@ -1,41 +1,40 @@
 #include "hub/repo.h"
 
 #include "base/arith.h"
-#include "base/file.h"
 #include "base/json/scan.h"
 #include "base/os/disk.h"
 #include "base/os/os.h"
 #include "base/shards.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <inttypes.h>
 #include <openssl/evp.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
-#include <sys/stat.h>
 #include <sys/statvfs.h>
 #include <unistd.h>
 
 bool repo_open(struct hub_repo *repo, const char *name, enum repo_cache which, const sl_observer *observer,
                sl_error *error)
 {
-    repo->observer = observer;
+    struct hf_environment *environment = &repo->environment;
+    repo->client = (struct hub_client){.environment = environment, .observer = observer};
     repo->name = string_format(error, "%s", name);
-    if (!repo->name || !environment_read(&repo->environment, error))
+    if (!repo->name || !environment_read(environment, error))
         return false;
-    const char *root = which == REPO_HEADERS ? repo->environment.header_cache : repo->environment.cache;
-    return hf_cache_open(&repo->cache, root, name, error);
+    hf_cache_open(&repo->cache,
+                  which == REPO_HEADERS ? environment->header_cache.text : environment->cache.text, name);
+    return true;
 }
 
 void repo_close(struct hub_repo *repo)
 {
     hub_client_close(&repo->client);
-    hf_cache_close(&repo->cache);
-    environment_free(&repo->environment);
+    selection_free(&repo->selection);
     names_free(&repo->files);
+    free(repo->described.items);
     free(repo->name);
 }
 
@@ -99,27 +98,21 @@ static bool scan_listing(const char *repo, const struct string *text, struct nam
                                        "the hub did not send the list of files of %s; " NOT_A_HUB, repo));
 }
 
-static bool send_request(struct hub_repo *repo, struct hub_request *request, struct hub_response *response,
-                         sl_error *error)
-{
-    return (repo->client.curl || hub_client_open(&repo->client, &repo->environment, repo->observer, error)) &&
-           hub_client_fetch(&repo->client, request, response, error);
-}
-
-/* Fetches repo->files, and forgets the commit that was seen before. */
+/* Fetches repo->files, and forgets the commit and the selection from before. */
 static bool list_files(struct hub_repo *repo, sl_error *error)
 {
     repo->commit[0] = '\0';
     repo->moved = false;
+    selection_free(&repo->selection);
     names_free(&repo->files);
     struct string text = {0};
     struct hub_response response;
-    char *path = string_format(error, "/api/models/%s/revision/main", repo->name);
-    struct hub_request request = {.path = path, .item = repo->name, .store = store_listing, .context = &text};
-    bool ok = path && string_append(&text, "", 0, error) && send_request(repo, &request, &response, error) &&
-              check_status(repo, &response, NULL, error) &&
-              scan_listing(repo->name, &text, &repo->files, error);
-    free(path);
+    struct path_text path = format_path("/api/models/%s/revision/main", repo->name);
+    struct hub_request request = {
+        .path = path.text, .item = repo->name, .store = store_listing, .context = &text};
+    bool ok =
+        string_append(&text, "", 0, error) && hub_client_fetch(&repo->client, &request, &response, error) &&
+        check_status(repo, &response, NULL, error) && scan_listing(repo->name, &text, &repo->files, error);
     free(text.items);
     return ok;
 }
@@ -137,7 +130,7 @@ static bool request_file(struct hub_repo *repo, struct hub_request *request, str
 {
     char *path = string_format(error, "/%s/resolve/main/%s", repo->name, request->item);
     request->path = path;
-    bool ok = path && send_request(repo, request, response, error);
+    bool ok = path && hub_client_fetch(&repo->client, request, response, error);
     request->path = NULL;
     free(path);
     if (!ok)
@@ -174,16 +167,16 @@ bool repo_describe(struct hub_repo *repo, const char *name, struct hub_file *out
     return true;
 }
 
-struct hub_file *repo_describe_all(struct hub_repo *repo, const struct names *names, sl_error *error)
+/* Replaces repo->described, and switches the cache to the files' commit. */
+static bool describe_all(struct hub_repo *repo, const struct names *names, sl_error *error)
 {
-    struct hub_file *files = allocate(names->count, sizeof *files, error);
-    bool ok = files != NULL;
-    for (size_t i = 0; ok && i < names->count; i++)
-        ok = repo_describe(repo, names->items[i], &files[i], error);
-    if (ok && hf_cache_begin(&repo->cache, repo->commit, &repo->files, error))
-        return files;
-    free(files);
-    return NULL;
+    repo->described.count = 0;
+    for (size_t i = 0; i < names->count; i++) {
+        struct hub_file file;
+        if (!repo_describe(repo, names->items[i], &file, error) || !ARRAY_PUSH(&repo->described, file, error))
+            return false;
+    }
+    return hf_cache_begin(&repo->cache, repo->commit, &repo->files, error);
 }
 
 /* Downloading a blob */
@@ -199,7 +192,7 @@ static const uint64_t RANGE_BYTES = SINGLE_REQUEST_LIMIT / 5;
 struct hub_download {
     struct hub_repo *repo;
     const struct hub_file *file;
-    char *path; /* the file that is being written */
+    struct path_text path; /* the file that is being written */
     int fd;
     bool resumable; /* the file has the usual name, so a later run can resume it */
     uint64_t unflushed;
@@ -211,14 +204,14 @@ static bool flush(struct hub_download *download, sl_error *error)
 {
     download->unflushed = 0;
     if (!disk_sync(download->fd))
-        return hf_cache_fail(download->path, error);
+        return hf_cache_fail(download->path.text, error);
     disk_drop_pages(download->fd, 0, 0);
     return true;
 }
 
 static bool discard(struct hub_download *download, sl_error *error)
 {
-    return ftruncate(download->fd, 0) == 0 || hf_cache_fail(download->path, error);
+    return ftruncate(download->fd, 0) == 0 || hf_cache_fail(download->path.text, error);
 }
 
 static bool store_blob(void *context, uint64_t position, const char *bytes, size_t length, sl_error *error)
@@ -233,7 +226,7 @@ static bool store_blob(void *context, uint64_t position, const char *bytes, size
     for (size_t done = 0; done < length;) {
         ssize_t written = pwrite(download->fd, bytes + done, length - done, (off_t)(position + done));
         if (written < 0 && errno != EINTR)
-            return hf_cache_fail(download->path, error);
+            return hf_cache_fail(download->path.text, error);
         done += MAX(written, 0);
     }
     download->unflushed += length;
@@ -270,10 +263,10 @@ static bool verify(const struct hub_download *download, bool *intact, sl_error *
     bool ok = (hash && chunk && start_hash(hash, file)) || FAIL_MEMORY(error);
     for (uint64_t done = 0; ok && done < file->size;) {
         size_t length = MIN(file->size - done, HASH_CHUNK_BYTES);
-        ok = file_read_at(download->fd, download->path, done, chunk, length, error) &&
+        ok = file_read_at(download->fd, download->path.text, done, chunk, length, error) &&
              (EVP_DigestUpdate(hash, chunk, length) || FAIL_MEMORY(error));
         done += length;
-        ok = ok && observer_progress(download->repo->observer,
+        ok = ok && observer_progress(download->repo->client.observer,
                                      (sl_progress){SL_STAGE_VERIFY, file->name, done, file->size}, error);
     }
     *intact = ok && hash_is(hash, file->hash);
@@ -284,7 +277,7 @@ static bool verify(const struct hub_download *download, bool *intact, sl_error *
 
 static uint64_t resumable_bytes(const struct hf_cache *cache, const struct hub_file *file)
 {
-    uint64_t size = hf_cache_blob_size(cache, file->hash, PARTIAL);
+    uint64_t size = hf_cache_size(hf_cache_blob(cache, file->hash, PARTIAL).text);
     return size <= file->size ? size : 0;
 }
 
@@ -307,9 +300,7 @@ static bool fetch_from(struct hub_download *download, uint64_t position, sl_erro
 static bool fetch_and_verify(struct hub_download *download, sl_error *error)
 {
     const struct hub_file *file = download->file;
-    struct stat status;
-    uint64_t position =
-        fstat(download->fd, &status) == 0 && (uint64_t)status.st_size <= file->size ? status.st_size : 0;
+    uint64_t held = file_stamp(download->fd).size, position = held <= file->size ? held : 0;
     for (int tries = 0; tries < 2; tries++) {
         bool intact;
         if (!fetch_from(download, position, error) || !verify(download, &intact, error))
@@ -318,7 +309,7 @@ static bool fetch_and_verify(struct hub_download *download, sl_error *error)
             return true;
         position = 0;
     }
-    unlink(download->path);
+    unlink(download->path.text);
     return FAIL(error, SL_ERROR_NETWORK,
                 "%s does not match its published hash, twice over; check the disk, HF_ENDPOINT and any proxy",
                 file->name);
@@ -326,9 +317,8 @@ static bool fetch_and_verify(struct hub_download *download, sl_error *error)
 
 static bool open_partial(struct hub_download *download, const char *suffix, sl_error *error)
 {
-    free(download->path);
-    download->path = hf_cache_blob_path(&download->repo->cache, download->file->hash, suffix, error);
-    download->fd = download->path ? hf_cache_create(download->path, error) : -1;
+    download->path = hf_cache_blob(&download->repo->cache, download->file->hash, suffix);
+    download->fd = hf_cache_create(download->path.text, error);
     return download->fd >= 0;
 }
 
@@ -347,34 +337,31 @@ static bool claim_partial(struct hub_download *download, sl_error *error)
     return open_partial(download, suffix, error);
 }
 
-static bool fetch_blob(struct hub_download *download, sl_error *error)
+static bool fetch_blob(struct hub_repo *repo, const struct hub_file *file, sl_error *error)
 {
-    char *blob = hf_cache_blob_path(&download->repo->cache, download->file->hash, "", error);
-    bool ok = blob && claim_partial(download, error);
-    if (ok) {
-        disk_limit_caching(download->fd);
-        ok = fetch_and_verify(download, error) &&
-             (rename(download->path, blob) == 0 || hf_cache_fail(blob, error));
-        if (!download->resumable || download->repo->moved) /* no later run could resume it */
-            unlink(download->path);
-        close(download->fd);
-    }
-    free(download->path);
-    free(blob);
+    struct hub_download download = {.repo = repo, .file = file};
+    if (!claim_partial(&download, error))
+        return false;
+    disk_limit_caching(download.fd);
+    struct path_text blob = hf_cache_blob(&repo->cache, file->hash, "");
+    bool ok = fetch_and_verify(&download, error) &&
+              (rename(download.path.text, blob.text) == 0 || hf_cache_fail(blob.text, error));
+    if (!download.resumable || repo->moved) /* no later run could resume it */
+        unlink(download.path.text);
+    close(download.fd);
     return ok;
 }
 
 /* Waits for the lock file that huggingface_hub also uses for the blob. On a file system with no locks it goes
  * on without one, at the risk of a duplicate download. */
-static bool wait_for_lock(const struct hub_download *download, int lock, sl_error *error)
+static bool wait_for_lock(const struct hub_repo *repo, const struct hub_file *file, int lock, sl_error *error)
 {
-    const struct hub_file *file = download->file;
     for (bool told = false; flock(lock, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK; told = true) {
         if (!told)
-            observer_notice(download->repo->observer, "waiting for another download of %s", file->name);
-        sl_progress progress = {SL_STAGE_DOWNLOAD, file->name, resumable_bytes(&download->repo->cache, file),
+            observer_notice(repo->client.observer, "waiting for another download of %s", file->name);
+        sl_progress progress = {SL_STAGE_DOWNLOAD, file->name, resumable_bytes(&repo->cache, file),
                                 file->size};
-        if (!hub_client_pause(download->repo->observer, progress, LOCK_POLL_MS, error))
+        if (!hub_client_pause(repo->client.observer, progress, LOCK_POLL_MS, error))
             return false;
     }
     return true;
@@ -382,26 +369,23 @@ static bool wait_for_lock(const struct hub_download *download, int lock, sl_erro
 
 static bool has_file(const struct hf_cache *cache, const struct hub_file *file)
 {
-    return hf_cache_file_size(cache, file->name) == file->size;
+    return hf_cache_size(hf_cache_file(cache, file->name).text) == file->size;
 }
 
 static bool has_blob(const struct hf_cache *cache, const struct hub_file *file)
 {
-    return hf_cache_blob_size(cache, file->hash, "") == file->size;
+    return hf_cache_size(hf_cache_blob(cache, file->hash, "").text) == file->size;
 }
 
-static bool download_file(struct hub_download *download, sl_error *error)
+static bool download_file(struct hub_repo *repo, const struct hub_file *file, sl_error *error)
 {
-    const struct hf_cache *cache = &download->repo->cache;
-    const struct hub_file *file = download->file;
-    char *lock_path = string_format(error, "%s/%s.lock", cache->locks, file->hash);
-    int lock = lock_path ? hf_cache_create(lock_path, error) : -1;
-    free(lock_path);
+    const struct hf_cache *cache = &repo->cache;
+    int lock = hf_cache_create(format_path("%s/%s.lock", cache->locks.text, file->hash).text, error);
     if (lock < 0)
         return false;
-    bool ok = wait_for_lock(download, lock, error);
+    bool ok = wait_for_lock(repo, file, lock, error);
     if (ok && !has_file(cache, file))
-        ok = (has_blob(cache, file) || fetch_blob(download, error)) &&
+        ok = (has_blob(cache, file) || fetch_blob(repo, file, error)) &&
              hf_cache_link(cache, file->hash, file->name, error);
     close(lock);
     return ok;
@@ -411,12 +395,13 @@ static bool check_space(const struct hf_cache *cache, const struct hub_file *fil
                         sl_error *error)
 {
     uint64_t needed = 0;
-    for (const struct hub_file *file = files; file < files + count; file++)
-        if (!has_file(cache, file) && !has_blob(cache, file) &&
-            !checked_add(needed, file->size - resumable_bytes(cache, file), &needed))
+    for (size_t i = 0; i < count; i++)
+        if (!has_file(cache, &files[i]) && !has_blob(cache, &files[i]) &&
+            !checked_add(needed, files[i].size - resumable_bytes(cache, &files[i]), &needed))
             needed = UINT64_MAX;
     struct statvfs disk;
-    if (statvfs(cache->folder, &disk) != 0 || disk.f_blocks == 0) /* some FUSE file systems report no size */
+    if (statvfs(cache->folder.text, &disk) != 0 ||
+        disk.f_blocks == 0) /* some FUSE file systems report no size */
         return true;
     uint64_t available = (uint64_t)disk.f_bavail * disk.f_frsize;
     if (needed <= available)
@@ -424,28 +409,26 @@ static bool check_space(const struct hf_cache *cache, const struct hub_file *fil
     return FAIL(error, SL_ERROR_IO,
                 "the download needs %" PRIu64 " MiB but %s has %" PRIu64
                 " MiB free; make room, or set HF_HOME to a larger disk",
-                divide_up(needed, MIB), cache->folder, available / MIB);
+                divide_up(needed, MIB), cache->folder.text, available / MIB);
 }
 
-bool repo_download(struct hub_repo *repo, const struct names *names, sl_error *error)
+bool repo_download(struct hub_repo *repo, sl_error *error)
 {
-    struct hub_file *files = repo_describe_all(repo, names, error);
-    bool ok = files && check_space(&repo->cache, files, names->count, error);
-    for (size_t i = 0; ok && i < names->count; i++) {
-        struct hub_download download = {.repo = repo, .file = &files[i]};
-        ok = has_file(&repo->cache, &files[i]) || download_file(&download, error);
-    }
-    free(files);
+    const struct hub_file *files = repo->described.items;
+    bool ok = check_space(&repo->cache, files, repo->described.count, error);
+    for (size_t i = 0; ok && i < repo->described.count; i++)
+        ok = has_file(&repo->cache, &files[i]) || download_file(repo, &files[i], error);
     return ok;
 }
 
-bool repo_select(struct hub_repo *repo, const char *quant, struct hub_selection *out, sl_error *error)
+bool repo_select(struct hub_repo *repo, const char *quant, sl_error *error)
 {
-    if (!list_files(repo, error) || !selection_make(repo->name, &repo->files, quant, out, error))
-        return false;
-    return !out->checkpoint ||
-           (repo_download(repo, &out->companions, error) &&
-            shards_of_checkpoint(repo->cache.snapshot, &repo->files, &out->weights, error));
+    struct hub_selection *selection = &repo->selection;
+    bool ok = list_files(repo, error) && selection_make(repo->name, &repo->files, quant, selection, error);
+    if (ok && selection->checkpoint)
+        ok = describe_all(repo, &selection->companions, error) && repo_download(repo, error) &&
+             shards_of_checkpoint(repo->cache.snapshot.text, &repo->files, &selection->weights, error);
+    return ok && describe_all(repo, &selection->weights, error);
 }
 
 /* Fetching the start of a file */
@@ -455,12 +438,13 @@ bool repo_select(struct hub_repo *repo, const char *quant, struct hub_selection 
 static bool store_start(void *context, uint64_t position, const char *bytes, size_t length, sl_error *error)
 {
     const struct hub_download *download = context;
-    return file_write_at(download->fd, position, bytes, length) || hf_cache_fail(download->path, error);
+    return file_write_at(download->fd, position, bytes, length) || hf_cache_fail(download->path.text, error);
 }
 
 bool repo_fetch_start(struct hub_repo *repo, const struct hub_file *file, uint64_t end, sl_error *error)
 {
-    uint64_t held = hf_cache_file_size(&repo->cache, file->name);
+    struct hub_download download = {.path = hf_cache_file(&repo->cache, file->name)};
+    uint64_t held = hf_cache_size(download.path.text);
     if (held == SIZE_UNKNOWN)
         held = 0;
     else if (held >= MIN(end, file->size))
@@ -469,17 +453,16 @@ bool repo_fetch_start(struct hub_repo *repo, const struct hub_file *file, uint64
     uint64_t step = MIN(MAX(held, 128 * KIB), 4 * MIB);
     end = MIN(MAX(end, held + step), file->size);
 
-    struct hub_download download = {.path = path_join(repo->cache.snapshot, file->name, error)};
-    download.fd = download.path ? hf_cache_create(download.path, error) : -1;
+    download.fd = hf_cache_create(download.path.text, error);
+    if (download.fd < 0)
+        return false;
     struct hub_request request = {.item = file->name,
                                   .file = file,
                                   .store = store_start,
                                   .context = &download,
                                   .position = held,
                                   .end = end};
-    bool ok = download.fd >= 0 && (!end || request_file(repo, &request, &(struct hub_response){0}, error));
-    if (download.fd >= 0)
-        close(download.fd);
-    free(download.path);
+    bool ok = !end || request_file(repo, &request, &(struct hub_response){0}, error);
+    close(download.fd);
     return ok;
 }

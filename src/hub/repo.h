@@ -9,13 +9,14 @@
 
 struct hub_repo {
     char *name; /* org/repo */
-    const sl_observer *observer;
     struct hf_environment environment;
     struct hf_cache cache;
-    struct hub_client client;     /* opened by the first request */
-    struct names files;           /* the files on the hub that could be part of a model */
-    char commit[SHA1_DIGITS + 1]; /* empty until a file has been described */
-    bool moved;                   /* the last failure was that the branch moved, so starting over may help */
+    struct hub_client client;
+    struct names files; /* the files on the hub that could be part of a model */
+    struct hub_selection selection;
+    struct ARRAY_OF(struct hub_file) described; /* the selection's weights, once repo_select has succeeded */
+    char commit[SHA1_DIGITS + 1];               /* empty until a file has been described */
+    bool moved; /* the last failure was that the branch moved, so starting over may help */
 };
 
 /* Headers have a cache of their own, because other programs would take the start of a file for all of it. */
@@ -26,18 +27,15 @@ bool repo_open(struct hub_repo *repo, const char *name, enum repo_cache which, c
                sl_error *error);
 void repo_close(struct hub_repo *repo);
 
-/* Lists the repository, and fills in a zeroed selection, the weights' names included. A checkpoint's
- * companion files are downloaded, because its index names the weights. */
-bool repo_select(struct hub_repo *repo, const char *quant, struct hub_selection *out, sl_error *error);
+/* Lists the repository, selects a model, describes its weights, and switches the cache to their commit. A
+ * checkpoint's companion files are downloaded, because its index names the weights. */
+bool repo_select(struct hub_repo *repo, const char *quant, sl_error *error);
 
 /* Asks the hub for a file's hash and size. */
 bool repo_describe(struct hub_repo *repo, const char *name, struct hub_file *out, sl_error *error);
 
-/* Describes each of the files, and switches the cache to their commit. The caller frees the array. */
-struct hub_file *repo_describe_all(struct hub_repo *repo, const struct names *names, sl_error *error);
-
-/* Downloads those of the files that the cache lacks. It fails at the start if they would not fit the disk. */
-bool repo_download(struct hub_repo *repo, const struct names *names, sl_error *error);
+/* Downloads the described files that the cache lacks. It fails at once if they would not fit the disk. */
+bool repo_download(struct hub_repo *repo, sl_error *error);
 
 /* Makes the snapshot hold at least the first `end` bytes of a file, unverified. Only for REPO_HEADERS. */
 bool repo_fetch_start(struct hub_repo *repo, const struct hub_file *file, uint64_t end, sl_error *error);

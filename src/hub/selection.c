@@ -4,7 +4,6 @@
 #include "base/shards.h"
 
 #include <ctype.h>
-#include <stdio.h>
 #include <string.h>
 
 /* Checkpoints */
@@ -84,10 +83,9 @@ static int match_score(const char *name, const char *quant)
 /* Some repositories have a model both as one file and as shards. The single file is the one to use. */
 static bool is_split_copy(const char *name, const struct names *files)
 {
-    char whole[1024];
     struct shard shard = shards_parse(name);
-    snprintf(whole, sizeof whole, "%.*s.gguf", (int)shard.stem_length, name);
-    return shard.count > 1 && names_contain(files, whole);
+    return shard.count > 1 &&
+           names_contain(files, format_path("%.*s.gguf", (int)shard.stem_length, name).text);
 }
 
 bool selection_gguf_models(const struct names *files, struct names *models, sl_error *error)
@@ -123,25 +121,21 @@ static bool looks_like_quant(const char *word)
 }
 
 /* Returns the QUANT that the file's name ends with, or else the whole name. */
-static struct quant_label label_of(const char *name)
+static struct path_text label_of(const char *name)
 {
     const char *end = name + shards_parse(name).stem_length, *start = end;
     while (start > name && !strchr("-./", start[-1]))
         start--;
-    if (!looks_like_quant(start)) {
-        start = name;
-        end = name + strlen(name);
-    } else if (start - name >= 3 && strncasecmp(start - 3, "UD-", 3) == 0) {
+    if (!looks_like_quant(start))
+        return format_path("%s", name);
+    if (start - name >= 3 && strncasecmp(start - 3, "UD-", 3) == 0)
         start -= 3;
-    }
-    struct quant_label label;
-    snprintf(label.text, sizeof label.text, "%.*s", (int)(end - start), start);
-    return label;
+    return format_path("%.*s", (int)(end - start), start);
 }
 
-struct quant_label selection_label(const struct names *models, const char *model)
+struct path_text selection_label(const struct names *models, const char *model)
 {
-    struct quant_label label = label_of(model);
+    struct path_text label = label_of(model);
     int own_score = match_score(model, label.text);
     bool head = shards_is_head(model);
     for (size_t i = 0; i < models->count; i++) {
@@ -150,7 +144,7 @@ struct quant_label selection_label(const struct names *models, const char *model
         if (head != shards_is_head(other)) /* beside a model, a head is selected only by its file name */
             ambiguous = head;
         if (ambiguous)
-            snprintf(label.text, sizeof label.text, "%s", model);
+            return format_path("%s", model);
     }
     return label;
 }

@@ -1,7 +1,7 @@
 /* Which of a repository's files a name like org/repo[:QUANT] stands for. This works on file names alone. */
 #pragma once
 
-#include "base/file.h"
+#include "hub/path.h"
 
 #define DEFAULT_QUANT "Q4_K_M"
 
@@ -24,10 +24,7 @@ char *selection_path(const struct hub_selection *selection, const char *snapshot
 bool selection_gguf_models(const struct names *files, struct names *models, sl_error *error);
 
 /* Returns the QUANT that selects `model` from `models`: its quantization if that is enough, else its name. */
-struct quant_label {
-    char text[1024];
-};
-struct quant_label selection_label(const struct names *models, const char *model);
+struct path_text selection_label(const struct names *models, const char *model);
 
 /* Whether a file of this name can affect any selection. */
 bool selection_may_need(const char *name);

@@ -164,7 +164,7 @@ static void check_space(const struct checkup *checkup)
     sl_error error;
     struct hf_environment environment = {0};
     if (environment_read(&environment, &error)) {
-        char *folder = string_format(&error, "%s", environment.cache);
+        char *folder = string_format(&error, "%s", environment.cache.text);
         for (char *parent; folder && !file_exists(folder) && strlen(folder) > 1; folder = parent) {
             parent = path_parent(folder, &error);
             free(folder);
@@ -172,20 +172,19 @@ static void check_space(const struct checkup *checkup)
         struct statvfs disk;
         if (!folder || !file_is_folder(folder) || access(folder, W_OK) != 0 || statvfs(folder, &disk) != 0) {
             report(checkup, "space", NAN, "allow it, or set HF_HOME to another place",
-                   "downloads cannot be written to %s", environment.cache);
+                   "downloads cannot be written to %s", environment.cache.text);
         } else {
             uint64_t room = (uint64_t)disk.f_bavail * disk.f_frsize;
             report(checkup, "space", (double)room,
                    room < LITTLE_SPACE
                        ? "a large model takes more; make room, or set HF_HOME to a larger disk"
                        : NULL,
-                   "%.1f GiB free for downloads, in %s", gibibytes(room), environment.cache);
+                   "%.1f GiB free for downloads, in %s", gibibytes(room), environment.cache.text);
         }
         free(folder);
     } else {
         report_error(checkup, "space", &error);
     }
-    environment_free(&environment);
 }
 
 /* Sluice's own folder, where the KV cache spills and a server keeps its prefixes. */

@@ -5,7 +5,7 @@
 #include "base/arith.h"
 #include "base/os/os.h"
 #include "base/os/thread.h"
-#include "pack/metadata.h"
+#include "model/families/family.h"
 
 struct pack_source {
     const sl_model *model;
@@ -46,5 +46,5 @@ void sl_families(void (*visit)(void *context, const sl_family *family), void *co
     const struct family *family;
     for (size_t i = 0; (family = family_at(i)); i++)
         visit(context,
-              &(sl_family){family->model_type, family->architecture, form_find(family->model_type) != NULL});
+              &(sl_family){family->model_type, family->architecture, pack_supports(family->model_type)});
 }

@@ -1,6 +1,5 @@
 #include "format/builder.h"
 
-#include "base/file.h"
 #include "hub/hub.h"
 
 #include <inttypes.h>
@@ -52,7 +51,7 @@ bool builder_check_shards(const char *model, const char *folder, const struct na
     return ok;
 }
 
-const struct catalog_file *builder_add_file(struct builder *b, const char *path, struct file_head *head)
+const struct catalog_file *builder_add_file(struct builder *b, const char *path)
 {
     struct catalog *catalog = b->catalog;
     if (!array_reserve(&catalog->files, &b->file_capacity, catalog->file_count, 1, sizeof *catalog->files,
@@ -64,8 +63,7 @@ const struct catalog_file *builder_add_file(struct builder *b, const char *path,
     if (file->fd < 0)
         return NULL;
     file->size = headers_full_size(b->headers, path, file->size);
-    bool ok = sniff_read(file, head, b->error) && sniff_expect(path, head, catalog->format, b->error);
-    return ok ? file : NULL;
+    return sniff_expect(file, catalog->format, b->error) ? file : NULL;
 }
 
 static enum dtype find_dtype(const char *name)
@@ -137,36 +135,6 @@ bool builder_end_file(struct builder *b, uint64_t data_start)
            FAIL(b->error, SL_ERROR_FORMAT,
                 "%s is truncated: %" PRIu64 " of its %" PRIu64 " bytes are missing; download it again",
                 file->path, end - file->size, end);
-}
-
-static int compare_names(const void *left, const void *right)
-{
-    const struct tensor *a = left, *b = right;
-    return strcmp(a->name, b->name);
-}
-
-bool builder_finish(struct builder *b)
-{
-    struct catalog *catalog = b->catalog;
-    /* catalog_bytes counts no spare capacity, so the array is shrunk to fit. */
-    struct tensor *fitted = realloc(catalog->tensors, MAX(catalog->tensor_count, 1) * sizeof *fitted);
-    if (!fitted)
-        return FAIL_MEMORY(b->error);
-    catalog->tensors = fitted;
-
-    qsort(catalog->tensors, catalog->tensor_count, sizeof(struct tensor), compare_names);
-    for (size_t i = 1; i < catalog->tensor_count; i++) {
-        const struct tensor *one = &catalog->tensors[i - 1], *other = one + 1;
-        if (strcmp(one->name, other->name) != 0)
-            continue;
-        const char *path = catalog->files[MIN(one->file, other->file)].path;
-        if (one->file == other->file)
-            return DAMAGED(b->error, path, "tensor %.100s is listed twice", one->name);
-        return FAIL(b->error, SL_ERROR_FORMAT,
-                    "tensor %.100s is in both %s and %s; keep each model's files in a folder of their own",
-                    one->name, path, path_name(catalog->files[MAX(one->file, other->file)].path));
-    }
-    return true;
 }
 
 bool builder_count_elements(const struct tensor *tensor, uint64_t *count)

@@ -7,7 +7,6 @@
 #include "base/arith.h"
 #include "base/file.h"
 #include "format/catalog.h"
-#include "format/sniff.h"
 
 enum { TENSOR_LIMIT = 1 << 20, TENSOR_NAME_LIMIT = 1024 };
 
@@ -33,9 +32,9 @@ bool builder_charge(struct builder *b, uint64_t bytes);
 /* Fails, listing what is missing, unless every shard exists. `folder` is NULL if `shards` are paths. */
 bool builder_check_shards(const char *model, const char *folder, const struct names *shards, sl_error *error);
 
-/* Opens the next file, reads its first bytes into `head`, and checks that they are of the catalog's format.
- * The result is valid until another file is added. */
-const struct catalog_file *builder_add_file(struct builder *b, const char *path, struct file_head *head);
+/* Opens the next file, and checks that it is of the catalog's format. The result is valid until another file
+ * is added. */
+const struct catalog_file *builder_add_file(struct builder *b, const char *path);
 
 /* Adds a tensor of the latest file. The name is copied, and `type` is looked up from `type_name`. The offset
  * is relative to the file's data section. */
@@ -45,23 +44,26 @@ bool builder_add_tensor(struct builder *b, struct tensor tensor, size_t name_len
  * and do not overlap. */
 bool builder_end_file(struct builder *b, uint64_t data_start);
 
-/* Sorts the tensors by name, and checks that no name is repeated. */
-bool builder_finish(struct builder *b);
-
 /* Multiplies the dimensions. Returns false on overflow. */
 bool builder_count_elements(const struct tensor *tensor, uint64_t *count);
+
+/* sniff.c: fails, naming what the file is instead, unless it is of this format. */
+bool sniff_expect(const struct catalog_file *file, enum format format, sl_error *error);
+
+/* sniff.c: fails if the text is a Git LFS pointer or an HTML page, as a failed download leaves. */
+bool sniff_check_download(const char *path, const char *text, size_t length, sl_error *error);
 
 /* gguf.c: fills in an empty catalog from a GGUF model. `path` is its only file, or any of its shards. */
 bool gguf_read(struct builder *b, const char *path);
 
 /* ollama_compat.c: translates a GGUF catalog from Ollama's conventions to llama.cpp's, and leaves any other
- * unchanged. It renames tensors, so it must run before builder_finish. */
+ * unchanged. It renames tensors, so it must run before they are sorted. */
 bool ollama_translate(struct catalog *catalog, sl_error *error);
 
 /* safetensors.c: adds one file and its tensors. */
 bool safetensors_read(struct builder *b, const char *path);
 
 /* quantized.c: gives each quantized tensor of a checkpoint its real type and shape, and its scales and
- * biases. It must run after builder_finish. An unknown quantization method stays in the settings, and is
+ * biases. The tensors must be sorted. An unknown quantization method stays in the settings, and is
  * refused only when the weights are needed. */
 bool quantized_attach_scales(struct catalog *catalog, sl_error *error);

@@ -1,10 +1,8 @@
 /* Works out what a path holds and hands it to that format's reader; then answers queries on the result. */
 #include "format/catalog.h"
 
-#include "base/file.h"
 #include "base/shards.h"
 #include "format/builder.h"
-#include "format/gguf.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -176,23 +174,46 @@ static bool read_folder(struct builder *b, const char *folder, const char *named
  * the extension decides which reader reports the error. */
 static bool read_file(struct builder *b, const char *path)
 {
-    struct catalog_file file = {.path = (char *)path};
-    file.fd = file_open(path, &file.size, b->error);
-    if (file.fd < 0)
+    enum format format = path_ends_with(path, ".safetensors") ? FORMAT_SAFETENSORS : FORMAT_GGUF;
+    if (!catalog_sniff(path, &format, b->error))
         return false;
-    struct file_head head;
-    bool ok = sniff_read(&file, &head, b->error);
-    close(file.fd);
-    if (!ok)
-        return false;
-    bool safetensors = sniff_is(&head, FORMAT_SAFETENSORS) || path_ends_with(path, ".safetensors");
-    if (sniff_is(&head, FORMAT_GGUF) || !safetensors)
+    if (format == FORMAT_GGUF)
         return gguf_read(b, path);
 
     char *folder = path_parent(path, b->error);
-    ok = folder && read_folder(b, folder, path_name(path));
+    bool ok = folder && read_folder(b, folder, path_name(path));
     free(folder);
     return ok;
+}
+
+static int compare_names(const void *left, const void *right)
+{
+    const struct tensor *a = left, *b = right;
+    return strcmp(a->name, b->name);
+}
+
+/* Sorts the tensors by name, and checks that no name is repeated. */
+static bool sort_tensors(struct catalog *catalog, sl_error *error)
+{
+    /* catalog_bytes counts no spare capacity, so the array is shrunk to fit. */
+    struct tensor *fitted = realloc(catalog->tensors, MAX(catalog->tensor_count, 1) * sizeof *fitted);
+    if (!fitted)
+        return FAIL_MEMORY(error);
+    catalog->tensors = fitted;
+
+    qsort(catalog->tensors, catalog->tensor_count, sizeof(struct tensor), compare_names);
+    for (size_t i = 1; i < catalog->tensor_count; i++) {
+        const struct tensor *one = &catalog->tensors[i - 1], *other = one + 1;
+        if (strcmp(one->name, other->name) != 0)
+            continue;
+        const char *path = catalog->files[MIN(one->file, other->file)].path;
+        if (one->file == other->file)
+            return DAMAGED(error, path, "tensor %.100s is listed twice", one->name);
+        return FAIL(error, SL_ERROR_FORMAT,
+                    "tensor %.100s is in both %s and %s; keep each model's files in a folder of their own",
+                    one->name, path, path_name(catalog->files[MAX(one->file, other->file)].path));
+    }
+    return true;
 }
 
 struct catalog *catalog_peek(const char *path, struct hub_headers *headers, uint64_t room, sl_error *error)
@@ -204,7 +225,7 @@ struct catalog *catalog_peek(const char *path, struct hub_headers *headers, uint
     struct builder b = {
         .catalog = catalog, .headers = headers, .room = room ? room : UNLIMITED_ROOM, .error = error};
     bool ok = file_is_folder(path) ? read_folder(&b, path, NULL) : read_file(&b, path);
-    if (ok && builder_finish(&b) && quantized_attach_scales(catalog, error))
+    if (ok && sort_tensors(catalog, error) && quantized_attach_scales(catalog, error))
         return catalog;
     catalog_close(catalog);
     return NULL;
@@ -238,31 +259,12 @@ void catalog_close(struct catalog *catalog)
 
 /* Queries */
 
-static int compare_to_tensor(const void *name, const void *tensor)
-{
-    return strcmp(name, ((const struct tensor *)tensor)->name);
-}
-
 const struct tensor *catalog_find(const struct catalog *catalog, const char *name)
 {
     if (!catalog->tensor_count)
         return NULL;
-    return bsearch(name, catalog->tensors, catalog->tensor_count, sizeof(struct tensor), compare_to_tensor);
-}
-
-bool catalog_read_array(const struct catalog *catalog, const char *key, enum catalog_element element,
-                        struct catalog_array *out, sl_error *error)
-{
-    *out = (struct catalog_array){0};
-    for (size_t i = 0; i < catalog->arrays.count; i++) {
-        const struct gguf_array *array = &catalog->arrays.items[i];
-        if (array->count && strcmp(array->key, key) == 0 &&
-            !gguf_load_array(&catalog->files[0], array, element, out, error)) {
-            catalog_array_free(out);
-            return false;
-        }
-    }
-    return true;
+    struct tensor key = {.name = name};
+    return bsearch(&key, catalog->tensors, catalog->tensor_count, sizeof key, compare_names);
 }
 
 void catalog_array_free(struct catalog_array *array)

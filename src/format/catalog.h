@@ -43,6 +43,13 @@ struct catalog_file {
     uint64_t size;
 };
 
+/* The place of a GGUF metadata array that stays in the first file until it is asked for. */
+struct gguf_array {
+    char *key;
+    uint32_t type; /* the elements' gguf_value_type */
+    uint64_t count, offset, bytes;
+};
+
 struct catalog {
     enum format format;
     char *path; /* the first shard, or the checkpoint's folder */
@@ -65,6 +72,9 @@ struct catalog *catalog_open(const char *path, sl_error *error);
  * after the call. Fails with SL_ERROR_BUDGET if it needs over `room` bytes of memory; 0 is no limit. */
 struct catalog *catalog_peek(const char *path, struct hub_headers *headers, uint64_t room, sl_error *error);
 void catalog_close(struct catalog *catalog);
+
+/* Sets *format from a file's first bytes, or leaves it alone if they are of neither format. */
+bool catalog_sniff(const char *path, enum format *format, sl_error *error);
 
 /* Returns NULL if there is no such tensor. */
 const struct tensor *catalog_find(const struct catalog *catalog, const char *name);

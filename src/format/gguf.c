@@ -9,10 +9,9 @@
  * Numbers are little-endian, as is every machine that Sluice runs on.
  *
  * The metadata becomes the catalog's JSON settings. The tokenizer's arrays would take too much memory in that
- * form, so they are only located, and gguf_load_array reads them later. */
+ * form, so they are only located, and catalog_read_array reads them later. */
 #include "format/gguf.h"
 
-#include "base/file.h"
 #include "base/shards.h"
 #include "format/builder.h"
 #include "hub/hub.h"
@@ -23,7 +22,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { MAGIC_BYTES = 4, DEFAULT_ALIGNMENT = 32, RANK_LIMIT = 4, BUFFER_BYTES = 64 * KIB };
+enum { MAGIC_BYTES = 4, RANK_LIMIT = 4, BUFFER_BYTES = 64 * KIB };
 
 /* These limits bound the memory and the time that a hostile file can take. */
 enum {
@@ -125,7 +124,7 @@ static bool refill(struct gguf_cursor *c)
     size_t length = MIN(BUFFER_BYTES, file->size - c->position);
     c->buffer_start = c->position;
     c->buffer_end = c->position + length;
-    /* Fetch one buffer more from the hub. gguf_load_array cannot fetch, and its last read may go that far. */
+    /* Fetch one buffer more: catalog_read_array cannot use the hub, and its last read may go that far. */
     return headers_extend(c->builder->headers, file->path, c->buffer_end + BUFFER_BYTES, c->builder->error) &&
            file_read_at(file->fd, file->path, c->position, c->buffer, length, c->builder->error);
 }
@@ -174,19 +173,20 @@ static bool skip_strings(struct gguf_cursor *c, uint64_t count)
 /* Metadata */
 
 /* The size of a value of each type. For a string or an array, it is the size of an empty one. */
-static const uint8_t value_bytes[VALUE_TYPE_COUNT] = {
-    [U8] = 1,   [I8] = 1,     [U16] = 2,    [I16] = 2, [U32] = 4, [I32] = 4, [F32] = 4,
-    [BOOL] = 1, [STRING] = 8, [ARRAY] = 12, [U64] = 8, [I64] = 8, [F64] = 8,
+static const uint8_t value_bytes[GGUF_VALUE_TYPE_COUNT] = {
+    [GGUF_U8] = 1,  [GGUF_I8] = 1,  [GGUF_U16] = 2,  [GGUF_I16] = 2,    [GGUF_U32] = 4,
+    [GGUF_I32] = 4, [GGUF_F32] = 4, [GGUF_BOOL] = 1, [GGUF_STRING] = 8, [GGUF_ARRAY] = 12,
+    [GGUF_U64] = 8, [GGUF_I64] = 8, [GGUF_F64] = 8,
 };
 
 static bool is_float(enum gguf_value_type type)
 {
-    return type == F32 || type == F64;
+    return type == GGUF_F32 || type == GGUF_F64;
 }
 
 static bool is_signed(enum gguf_value_type type)
 {
-    return type == I8 || type == I16 || type == I32 || type == I64;
+    return type == GGUF_I8 || type == GGUF_I16 || type == GGUF_I32 || type == GGUF_I64;
 }
 
 union gguf_number {
@@ -202,7 +202,7 @@ static bool read_number(struct gguf_cursor *c, enum gguf_value_type type, union 
     number->u64 = 0;
     if (!read_bytes(c, number, value_bytes[type]))
         return false;
-    if (type == F32) {
+    if (type == GGUF_F32) {
         float narrow = number->f32;
         number->f64 = narrow;
     } else if (is_signed(type)) {
@@ -214,7 +214,7 @@ static bool read_number(struct gguf_cursor *c, enum gguf_value_type type, union 
 
 static json_object *number_to_json(enum gguf_value_type type, union gguf_number number)
 {
-    if (type == BOOL)
+    if (type == GGUF_BOOL)
         return json_object_new_boolean(number.u64 != 0);
     if (is_float(type))
         return json_object_new_double(number.f64);
@@ -226,7 +226,7 @@ static json_object *number_to_json(enum gguf_value_type type, union gguf_number 
 static bool read_type(struct gguf_cursor *c, uint32_t *type)
 {
     return READ(c, type) &&
-           (*type < VALUE_TYPE_COUNT || BAD_VALUE(c, "has the unknown value type %" PRIu32, *type));
+           (*type < GGUF_VALUE_TYPE_COUNT || BAD_VALUE(c, "has the unknown value type %" PRIu32, *type));
 }
 
 static bool read_array_start(struct gguf_cursor *c, uint32_t *type, uint64_t *count)
@@ -246,7 +246,7 @@ static bool read_value(struct gguf_cursor *c, enum gguf_value_type type, int dep
     if (!builder_charge(c->builder, JSON_VALUE_BYTES))
         return false;
 
-    if (type == STRING) {
+    if (type == GGUF_STRING) {
         if (!read_string(c, "a metadata string", TEXT_LIMIT, &c->text))
             return false;
         c->text_bytes += c->text.count;
@@ -254,7 +254,7 @@ static bool read_value(struct gguf_cursor *c, enum gguf_value_type type, int dep
             return BAD_VALUE(c, "takes the metadata over the limit of %d bytes of text", TEXT_LIMIT);
         return json_add(container, key, json_object_new_string_len(c->text.items, (int)c->text.count), error);
     }
-    if (type != ARRAY) {
+    if (type != GGUF_ARRAY) {
         union gguf_number number;
         return read_number(c, type, &number) && json_add(container, key, number_to_json(type, number), error);
     }
@@ -276,11 +276,11 @@ static bool defer_array(struct gguf_cursor *c)
     struct gguf_array array;
     if (!read_array_start(c, &array.type, &array.count))
         return false;
-    if (array.type == ARRAY || array.count > DEFERRED_COUNT_LIMIT)
+    if (array.type == GGUF_ARRAY || array.count > DEFERRED_COUNT_LIMIT)
         return BAD_VALUE(c, "is not a flat array of at most %d items", DEFERRED_COUNT_LIMIT);
     array.offset = c->position;
-    bool ok =
-        array.type == STRING ? skip_strings(c, array.count) : skip(c, array.count, value_bytes[array.type]);
+    bool ok = array.type == GGUF_STRING ? skip_strings(c, array.count)
+                                        : skip(c, array.count, value_bytes[array.type]);
     if (!ok || catalog->file_count > 1)
         return ok;
     array.bytes = c->position - array.offset;
@@ -304,10 +304,10 @@ static bool read_key_value(struct gguf_cursor *c, struct names *seen, json_objec
     if (!names_add(seen, key, c->builder->error))
         return false;
 
-    if (type == ARRAY && text_starts_with(key, "tokenizer.ggml."))
+    if (type == GGUF_ARRAY && text_starts_with(key, "tokenizer.ggml."))
         return defer_array(c);
     /* This key holds a whole tokenizer.json, which only repeats the tokenizer's arrays. */
-    if (type == STRING && strcmp(key, "tokenizer.huggingface.json") == 0)
+    if (type == GGUF_STRING && strcmp(key, "tokenizer.huggingface.json") == 0)
         return skip_strings(c, 1);
     return read_value(c, type, 0, settings, key);
 }
@@ -380,7 +380,7 @@ static bool read_tensor(struct gguf_cursor *c, uint64_t alignment)
 
 static bool read_tensors(struct gguf_cursor *c, uint64_t count, const json_object *settings)
 {
-    int64_t alignment = integer_setting(settings, "general.alignment", DEFAULT_ALIGNMENT);
+    int64_t alignment = integer_setting(settings, "general.alignment", GGUF_ALIGNMENT);
     if (alignment <= 0 || alignment > UINT32_MAX || (alignment & (alignment - 1)))
         return BAD_HEADER(c, "general.alignment is not a power of two below 2^32");
     if (count > TENSOR_LIMIT)
@@ -428,8 +428,7 @@ static bool check_shard_number(const struct gguf_cursor *c, const json_object *s
 /* The first shard holds the model's metadata. A later shard's metadata describes only that file. */
 static bool read_shard(struct builder *b, const char *path)
 {
-    struct file_head head;
-    const struct catalog_file *file = builder_add_file(b, path, &head);
+    const struct catalog_file *file = builder_add_file(b, path);
     struct gguf_cursor *c = file ? cursor_open(b, file, MAGIC_BYTES) : NULL;
     if (!c)
         return false;
@@ -498,10 +497,10 @@ bool gguf_read(struct builder *b, const char *path)
 
 static bool load_strings(struct gguf_cursor *c, const struct gguf_array *array, struct catalog_array *out)
 {
-    if (array->type != STRING)
+    if (array->type != GGUF_STRING)
         return BAD_HEADER(c, "%.100s is not an array of strings", array->key);
     sl_error *error = c->builder->error;
-    uint64_t total = array->bytes - array->count * value_bytes[STRING];
+    uint64_t total = array->bytes - array->count * value_bytes[GGUF_STRING];
     out->text = allocate(total, 1, error);
     out->starts = allocate(array->count + 1, sizeof *out->starts, error);
     if (!out->text || !out->starts)
@@ -520,7 +519,7 @@ static bool load_strings(struct gguf_cursor *c, const struct gguf_array *array, 
 
 static bool load_integers(struct gguf_cursor *c, const struct gguf_array *array, struct catalog_array *out)
 {
-    if (is_float(array->type) || array->type == STRING)
+    if (is_float(array->type) || array->type == GGUF_STRING)
         return BAD_HEADER(c, "%.100s is not an array of integers", array->key);
     out->integers = allocate(array->count, sizeof *out->integers, c->builder->error);
     for (uint64_t i = 0; out->integers && i < array->count; i++) {
@@ -536,7 +535,7 @@ static bool load_integers(struct gguf_cursor *c, const struct gguf_array *array,
 
 static bool load_floats(struct gguf_cursor *c, const struct gguf_array *array, struct catalog_array *out)
 {
-    if (array->type == STRING)
+    if (array->type == GGUF_STRING)
         return BAD_HEADER(c, "%.100s is not an array of numbers", array->key);
     out->floats = allocate(array->count, sizeof *out->floats, c->builder->error);
     for (uint64_t i = 0; out->floats && i < array->count; i++) {
@@ -551,19 +550,26 @@ static bool load_floats(struct gguf_cursor *c, const struct gguf_array *array, s
     return out->floats != NULL;
 }
 
-bool gguf_load_array(const struct catalog_file *file, const struct gguf_array *array,
-                     enum catalog_element element, struct catalog_array *out, sl_error *error)
+bool catalog_read_array(const struct catalog *catalog, const char *key, enum catalog_element element,
+                        struct catalog_array *out, sl_error *error)
 {
+    static bool (*const load[])(struct gguf_cursor *, const struct gguf_array *, struct catalog_array *) = {
+        [CATALOG_STRINGS] = load_strings, [CATALOG_INTEGERS] = load_integers, [CATALOG_FLOATS] = load_floats};
+    const struct gguf_array *array = NULL;
+    for (size_t i = 0; i < catalog->arrays.count; i++)
+        if (strcmp(catalog->arrays.items[i].key, key) == 0)
+            array = &catalog->arrays.items[i];
+    *out = (struct catalog_array){0};
+    if (!array || !array->count)
+        return true;
     struct builder b = {.room = UNLIMITED_ROOM, .error = error};
-    struct gguf_cursor *c = cursor_open(&b, file, array->offset);
+    struct gguf_cursor *c = cursor_open(&b, &catalog->files[0], array->offset);
     if (!c)
         return false;
     out->count = array->count;
-    bool ok;
-    if (element == CATALOG_STRINGS)
-        ok = load_strings(c, array, out);
-    else
-        ok = element == CATALOG_INTEGERS ? load_integers(c, array, out) : load_floats(c, array, out);
+    bool ok = load[element](c, array, out);
     cursor_close(c);
+    if (!ok)
+        catalog_array_free(out);
     return ok;
 }

@@ -1,7 +1,6 @@
-#include "format/gguf_writer.h"
+#include "format/gguf.h"
 
 #include "base/arith.h"
-#include "format/gguf.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -59,31 +58,31 @@ void gguf_start(struct gguf_writer *writer, sl_error *error)
 
 void gguf_put_count(struct gguf_writer *writer, const char *key, uint32_t value)
 {
-    add_key(writer, key, U32);
+    add_key(writer, key, GGUF_U32);
     add_32(writer, value);
 }
 
 void gguf_put_integer(struct gguf_writer *writer, const char *key, int32_t value)
 {
-    add_key(writer, key, I32);
+    add_key(writer, key, GGUF_I32);
     gguf_add_integer(writer, value);
 }
 
 void gguf_put_float(struct gguf_writer *writer, const char *key, float value)
 {
-    add_key(writer, key, F32);
+    add_key(writer, key, GGUF_F32);
     gguf_add_float(writer, value);
 }
 
 void gguf_put_flag(struct gguf_writer *writer, const char *key, bool value)
 {
-    add_key(writer, key, BOOL);
+    add_key(writer, key, GGUF_BOOL);
     add(writer, &(uint8_t){value}, 1);
 }
 
 void gguf_put_text(struct gguf_writer *writer, const char *key, const char *text, size_t length)
 {
-    add_key(writer, key, STRING);
+    add_key(writer, key, GGUF_STRING);
     gguf_add_text(writer, text, length);
 }
 
@@ -95,8 +94,8 @@ void gguf_put_name(struct gguf_writer *writer, const char *key, const char *name
 void gguf_put_array(struct gguf_writer *writer, const char *key, enum catalog_element element, uint64_t count)
 {
     static const enum gguf_value_type types[] = {
-        [CATALOG_STRINGS] = STRING, [CATALOG_INTEGERS] = I32, [CATALOG_FLOATS] = F32};
-    add_key(writer, key, ARRAY);
+        [CATALOG_STRINGS] = GGUF_STRING, [CATALOG_INTEGERS] = GGUF_I32, [CATALOG_FLOATS] = GGUF_F32};
+    add_key(writer, key, GGUF_ARRAY);
     add_32(writer, types[element]);
     add_64(writer, count);
 }

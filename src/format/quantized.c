@@ -61,23 +61,20 @@ static bool is_group_size(uint32_t columns, uint32_t largest)
     return columns >= SMALLEST_GROUP && columns <= largest && !(columns & (columns - 1));
 }
 
-/* Finds the scales or the biases of `codes`, whose type, shape and grouping are already set. Returns NULL
- * unless the plane fits them. */
-static const struct tensor *find_plane(const struct quant_config *q, const struct tensor *codes,
-                                       struct derived_name name)
+/* Finds the scales or the biases of `codes`, whose type, shape and grouping are already set, and checks that
+ * the plane fits them. */
+static bool find_plane(const struct quant_config *q, const struct tensor *codes, struct derived_name name,
+                       const struct tensor **out)
 {
-    const struct tensor *plane = catalog_find(q->catalog, name.text);
-    if (!plane) {
-        error_set(q->error, SL_ERROR_FORMAT, "%s lacks the tensor %.200s; download the whole model again",
-                  q->catalog->path, name.text);
-        return NULL;
-    }
+    const struct tensor *plane = *out = catalog_find(q->catalog, name.text);
+    if (!plane)
+        return FAIL(q->error, SL_ERROR_FORMAT, "%s lacks the tensor %.200s; download the whole model again",
+                    q->catalog->path, name.text);
+    q->catalog->tensors[plane - q->catalog->tensors].is_plane = true;
     bool is_float = plane->type == DTYPE_F32 || plane->type == DTYPE_F16 || plane->type == DTYPE_BF16;
-    if (codes->type == DTYPE_FP4 ? !is_stored_as(plane, "U8") : !is_float) {
-        (void)UNSUPPORTED(q, "the type %s of %.200s, beside %s codes,", plane->type_name, plane->name,
-                          dtypes[codes->type].name);
-        return NULL;
-    }
+    if (codes->type == DTYPE_FP4 ? !is_stored_as(plane, "U8") : !is_float)
+        return UNSUPPORTED(q, "the type %s of %.200s, beside %s codes,", plane->type_name, plane->name,
+                           dtypes[codes->type].name);
     uint64_t shape[TENSOR_RANK_LIMIT];
     memcpy(shape, codes->shape, sizeof shape);
     uint64_t *rows = &shape[codes->rank - 2], *columns = rows + 1;
@@ -85,16 +82,14 @@ static const struct tensor *find_plane(const struct quant_config *q, const struc
     *rows = divide_up(*rows, codes->grouping.rows);
     *columns = divide_up(*columns, codes->grouping.columns);
     if (whole_groups && plane->rank == codes->rank &&
-        memcmp(shape, plane->shape, plane->rank * sizeof *shape) == 0) {
-        q->catalog->tensors[plane - q->catalog->tensors].is_plane = true;
-        return plane;
-    }
-    error_set(q->error, SL_ERROR_FORMAT,
-              "%s: the shape of %.200s does not fit %s codes in groups of %u x %u, as config.json has them; "
-              "download the model again",
-              q->catalog->path, plane->name, dtypes[codes->type].name, codes->grouping.rows,
-              codes->grouping.columns);
-    return NULL;
+        memcmp(shape, plane->shape, plane->rank * sizeof *shape) == 0)
+        return true;
+    return FAIL(
+        q->error, SL_ERROR_FORMAT,
+        "%s: the shape of %.200s does not fit %s codes in groups of %u x %u, as config.json has them; "
+        "download the model again",
+        q->catalog->path, plane->name, dtypes[codes->type].name, codes->grouping.rows,
+        codes->grouping.columns);
 }
 
 /* On entry, the last dimension of `codes` counts bytes. The name of the scales is that of the codes, with
@@ -115,12 +110,11 @@ static bool attach_scales(const struct quant_config *q, struct tensor *codes, st
     *columns = *columns / type->block_bytes * type->block_length;
     codes->type = scheme.type;
     codes->type_name = type->name;
-    codes->grouping =
-        (struct grouping){.type = SCALE_E8M0, .rows = scheme.group_rows, .columns = scheme.group_columns};
-    codes->scales = find_plane(q, codes, replace_suffix(codes, suffix, scales_suffix));
-    if (codes->scales && scheme.type != DTYPE_FP4)
-        codes->grouping.type = (enum scale_type)codes->scales->type;
-    return codes->scales != NULL;
+    codes->grouping = (struct grouping){.rows = scheme.group_rows, .columns = scheme.group_columns};
+    if (!find_plane(q, codes, replace_suffix(codes, suffix, scales_suffix), &codes->scales))
+        return false;
+    codes->grouping.type = scheme.type == DTYPE_FP4 ? SCALE_E8M0 : (enum scale_type)codes->scales->type;
+    return true;
 }
 
 /* Refuses keys other than bits, group_size and mode. The outermost object may also have a key for each
@@ -185,10 +179,10 @@ static bool attach_mlx(const struct quant_config *q, struct tensor *codes)
         return false;
     if (!dtype_is_affine(codes->type))
         return true;
-    codes->biases = find_plane(q, codes, replace_suffix(codes, ".weight", ".biases"));
-    return codes->biases && (codes->biases->type == codes->scales->type ||
-                             DAMAGED(q->error, q->catalog->path,
-                                     "the scales and biases of %.200s differ in type", codes->name));
+    return find_plane(q, codes, replace_suffix(codes, ".weight", ".biases"), &codes->biases) &&
+           (codes->biases->type == codes->scales->type ||
+            DAMAGED(q->error, q->catalog->path, "the scales and biases of %.200s differ in type",
+                    codes->name));
 }
 
 static bool attach_mxfp4(const struct quant_config *q, struct tensor *codes)

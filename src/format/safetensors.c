@@ -1,14 +1,12 @@
 /* Reads the header of a safetensors file. The file is a u64 length, a JSON object of that length with an
  * entry for each tensor, and then the tensors' bytes. The JSON is scanned in place, because a parsed tree of
  * a large header would not fit a small budget. */
-#include "base/file.h"
 #include "base/json/scan.h"
 #include "format/builder.h"
 #include "hub/hub.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
-#include <string.h>
 
 enum { HEADER_LIMIT = 100 * 1000 * 1000 }; /* set by the format */
 
@@ -105,13 +103,11 @@ static bool scan_header(struct builder *b, const char *path, struct text_span he
 
 bool safetensors_read(struct builder *b, const char *path)
 {
-    struct file_head head;
-    const struct catalog_file *file = builder_add_file(b, path, &head);
-    if (!file)
+    uint64_t length;
+    const struct catalog_file *file = builder_add_file(b, path);
+    if (!file || !file_read_at(file->fd, path, 0, &length, sizeof length, b->error))
         return false;
 
-    uint64_t length;
-    memcpy(&length, head.bytes, sizeof length);
     uint64_t data_start = sizeof length + length;
     if (length > HEADER_LIMIT)
         return DAMAGED(b->error, path, "its header has %" PRIu64 " bytes, over the limit of %d", length,

@@ -1,8 +1,9 @@
-#include "pack/convert.h"
+/* Writes the planned tensors. Each thread reads a chunk of rows, converts it and writes it in its place. So
+ * memory does not grow with the model, and the file does not depend on the number of threads. */
+#include "pack/job.h"
 
 #include "backend/cpu/kernels.h"
 #include "backend/quantize.h"
-#include "base/error.h"
 #include "base/file.h"
 #include "base/os/thread.h"
 
@@ -17,6 +18,7 @@ struct row_chunk {
 };
 
 struct convert_worker {
+    const struct pack_job *job;
     uint8_t *in, *out, *spare;
     sl_error error;
 };
@@ -31,7 +33,7 @@ enum { CHUNK_WEIGHTS = 1 << 18, TRANSPOSED_CHUNK_WEIGHTS = 1 << 23 };
 
 enum { MX_BLOCK = 32, MX_CODE_BYTES = MX_BLOCK / 2 };
 
-static uint32_t interleaved_head_dim(const struct convert_job *job, const struct packed_tensor *item)
+static uint32_t interleaved_head_dim(const struct pack_job *job, const struct packed_tensor *item)
 {
     bool rotated = item->source.role == TENSOR_QUERY || item->source.role == TENSOR_KEY;
     return rotated ? job->interleaved_head : 0;
@@ -72,7 +74,7 @@ static struct buffer_sizes buffers_for(const struct packed_tensor *item)
 }
 
 /* Returns the chunk that starts at `next`, and advances `next`. */
-static struct row_chunk take_chunk(const struct convert_job *job, struct row_chunk *next)
+static struct row_chunk take_chunk(const struct pack_job *job, struct row_chunk *next)
 {
     struct row_chunk chunk = *next;
     uint32_t head = interleaved_head_dim(job, chunk.item), unit = head ? head : chunk.item->rows;
@@ -98,41 +100,35 @@ static bool convert_row(const struct packed_tensor *item, uint8_t *out, const ui
     return true;
 }
 
-/* Where one matrix starts in the checkpoint. */
-struct matrix_origin {
-    const struct tensor *tensor;
-    const struct catalog_file *file;
-    uint64_t offset;
-};
-
-static struct matrix_origin origin_of(const struct convert_job *job, const struct packed_tensor *item,
-                                      uint32_t matrix)
+/* Returns the checkpoint's tensor that holds these rows. */
+static const struct tensor *source_of(const struct pack_job *job, struct row_chunk rows)
 {
-    struct tensor_key key = item->source;
-    key.expert = matrix;
+    struct tensor_key key = rows.item->source;
+    key.expert = rows.matrix;
     char expected[NAME_LIMIT];
-    const struct tensor *tensor = tensor_names_find(&job->plan->source, key, expected);
-    uint64_t before = item->start + matrix * item->stride;
-    return (struct matrix_origin){tensor, &job->catalog->files[tensor->file],
-                                  tensor->offset + dtype_bytes(item->from, before)};
+    return tensor_names_find(&job->source, key, expected);
 }
 
-static bool read_rows(struct matrix_origin origin, struct row_chunk rows, struct convert_worker *worker)
+/* `offset` counts from the tensor's first byte. */
+static bool read_tensor(const struct tensor *tensor, uint64_t offset, uint8_t *out, uint64_t bytes,
+                        struct convert_worker *worker)
 {
-    const struct packed_tensor *item = rows.item;
-    uint64_t before = bytes_of(item, item->from, rows.row);
-    return file_read_at(origin.file->fd, origin.file->path, origin.offset + before, worker->in,
-                        bytes_of(item, item->from, rows.count), &worker->error);
+    const struct catalog_file *file = &worker->job->catalog->files[tensor->file];
+    return file_read_at(file->fd, file->path, tensor->offset + offset, out, bytes, &worker->error);
 }
 
-static bool read_transposed(struct matrix_origin origin, struct row_chunk rows, struct convert_worker *worker)
+/* Fills the worker's `in` with the rows, and transposes them if need be. */
+static bool read_rows(const struct tensor *source, struct row_chunk rows, struct convert_worker *worker)
 {
     const struct packed_tensor *item = rows.item;
+    uint64_t start = dtype_bytes(item->from, item->start + rows.matrix * item->stride);
+    if (!item->transposed)
+        return read_tensor(source, start + bytes_of(item, item->from, rows.row), worker->in,
+                           bytes_of(item, item->from, rows.count), worker);
     uint64_t size = dtype_bytes(item->from, 1), line_bytes = size * line_length(item);
     for (uint64_t column = 0, lines; column < item->columns; column += lines) {
         lines = MIN(most_lines(item), item->columns - column);
-        if (!file_read_at(origin.file->fd, origin.file->path, origin.offset + column * line_bytes,
-                          worker->spare, lines * line_bytes, &worker->error))
+        if (!read_tensor(source, start + column * line_bytes, worker->spare, lines * line_bytes, worker))
             return false;
         for (uint64_t row = 0; row < rows.count; row++) {
             const uint8_t *in =
@@ -168,13 +164,11 @@ static void reorder_columns(struct row_chunk rows, struct convert_worker *worker
 }
 
 /* Converts these rows of the source into every `stride`th row of `out`. */
-static bool convert_rows(const struct convert_job *job, struct row_chunk rows, uint8_t *out, uint32_t stride,
-                         struct convert_worker *worker)
+static bool convert_rows(struct row_chunk rows, uint8_t *out, uint32_t stride, struct convert_worker *worker)
 {
     const struct packed_tensor *item = rows.item;
-    struct matrix_origin origin = origin_of(job, item, rows.matrix);
-    bool ok = item->transposed ? read_transposed(origin, rows, worker) : read_rows(origin, rows, worker);
-    if (!ok)
+    const struct tensor *source = source_of(worker->job, rows);
+    if (!read_rows(source, rows, worker))
         return false;
     if (item->order.of_columns)
         reorder_columns(rows, worker);
@@ -184,7 +178,7 @@ static bool convert_rows(const struct convert_job *job, struct row_chunk rows, u
             return FAIL(&worker->error, SL_ERROR_FORMAT,
                         "%s: %s has a weight that is not a number, or is too large to quantize; download the "
                         "model again",
-                        origin.file->path, origin.tensor->name);
+                        worker->job->catalog->files[source->file].path, source->name);
     return true;
 }
 
@@ -199,19 +193,15 @@ static void join_mxfp4(uint8_t *out, uint8_t scale, const uint8_t *codes)
     }
 }
 
-static bool fill_mxfp4(const struct convert_job *job, struct row_chunk chunk, struct convert_worker *worker)
+static bool fill_mxfp4(struct row_chunk chunk, struct convert_worker *worker)
 {
     const struct packed_tensor *item = chunk.item;
-    struct matrix_origin origin = origin_of(job, item, chunk.matrix);
-    const struct tensor *scales = origin.tensor->scales;
-    const struct catalog_file *scales_file = &job->catalog->files[scales->file];
+    const struct tensor *source = source_of(worker->job, chunk);
     uint64_t row_blocks = item->columns / MX_BLOCK, source_row_blocks = item->interleave * row_blocks;
     uint64_t first = ((uint64_t)chunk.matrix * item->rows + chunk.row) * source_row_blocks,
              count = chunk.count * source_row_blocks;
-    if (!file_read_at(origin.file->fd, origin.file->path, origin.tensor->offset + first * MX_CODE_BYTES,
-                      worker->in, count * MX_CODE_BYTES, &worker->error) ||
-        !file_read_at(scales_file->fd, scales_file->path, scales->offset + first, worker->spare, count,
-                      &worker->error))
+    if (!read_tensor(source, first * MX_CODE_BYTES, worker->in, count * MX_CODE_BYTES, worker) ||
+        !read_tensor(source->scales, first, worker->spare, count, worker))
         return false;
     uint8_t *out = worker->out;
     for (uint64_t row = item->interleave_index * row_blocks; row < count; row += source_row_blocks)
@@ -220,8 +210,7 @@ static bool fill_mxfp4(const struct convert_job *job, struct row_chunk chunk, st
     return true;
 }
 
-static bool fill_reordered(const struct convert_job *job, struct row_chunk chunk,
-                           struct convert_worker *worker)
+static bool fill_reordered(struct row_chunk chunk, struct convert_worker *worker)
 {
     const struct packed_tensor *item = chunk.item;
     struct head_order order = item->order;
@@ -232,29 +221,29 @@ static bool fill_reordered(const struct convert_job *job, struct row_chunk chunk
         run.count = MIN(chunk.count - done, row < order.first
                                                 ? order.first - row
                                                 : order.head_dim - (row - order.first) % order.head_dim);
-        if (!convert_rows(job, run, worker->out + bytes_of(item, item->to, done), 1, worker))
+        if (!convert_rows(run, worker->out + bytes_of(item, item->to, done), 1, worker))
             return false;
     }
     return true;
 }
 
 /* Fills the worker's `out` with the chunk. */
-static bool fill_chunk(const struct convert_job *job, struct row_chunk chunk, struct convert_worker *worker)
+static bool fill_chunk(struct row_chunk chunk, struct convert_worker *worker)
 {
     if (chunk.item->from == DTYPE_FP4)
-        return fill_mxfp4(job, chunk, worker);
+        return fill_mxfp4(chunk, worker);
     if (chunk.item->order.head_dim && !chunk.item->order.of_columns)
-        return fill_reordered(job, chunk, worker);
-    uint32_t head = interleaved_head_dim(job, chunk.item);
+        return fill_reordered(chunk, worker);
+    uint32_t head = interleaved_head_dim(worker->job, chunk.item);
     if (!head)
-        return convert_rows(job, chunk, worker->out, 1, worker);
+        return convert_rows(chunk, worker->out, 1, worker);
     struct row_chunk first = chunk;
     first.row = chunk.row - chunk.row % head / 2;
     first.count = chunk.count / 2;
     struct row_chunk second = first;
     second.row += head / 2;
-    return convert_rows(job, first, worker->out, 2, worker) &&
-           convert_rows(job, second, worker->out + bytes_of(chunk.item, chunk.item->to, 1), 2, worker);
+    return convert_rows(first, worker->out, 2, worker) &&
+           convert_rows(second, worker->out + bytes_of(chunk.item, chunk.item->to, 1), 2, worker);
 }
 
 /* The threads */
@@ -265,7 +254,6 @@ enum {
 };
 
 struct converter {
-    const struct convert_job *job;
     struct convert_worker *workers;
     struct row_chunk *chunks;
 };
@@ -273,25 +261,25 @@ struct converter {
 static void convert_chunk(void *context, uint32_t task, unsigned thread)
 {
     const struct converter *converter = context;
-    const struct convert_job *job = converter->job;
     struct convert_worker *worker = &converter->workers[thread];
     struct row_chunk chunk = converter->chunks[task];
     const struct packed_tensor *item = chunk.item;
     uint64_t before = bytes_of(item, item->to, (uint64_t)chunk.matrix * item->rows + chunk.row);
-    if (worker->error.status == SL_OK && fill_chunk(job, chunk, worker))
-        staged_write(job->file, job->data_start + item->offset + before, worker->out,
-                     bytes_of(item, item->to, chunk.count), &worker->error);
+    if (worker->error.status == SL_OK && fill_chunk(chunk, worker))
+        staged_write(&worker->job->file, worker->job->writer.header.count + item->offset + before,
+                     worker->out, bytes_of(item, item->to, chunk.count), &worker->error);
 }
 
-static bool run_rounds(struct converter *converter, struct pool *pool, unsigned threads, sl_error *error)
+static bool run_rounds(const struct pack_job *job, struct converter *converter, struct pool *pool,
+                       unsigned threads)
 {
-    const struct convert_job *job = converter->job;
-    const struct packed_tensor *tensors = job->plan->tensors.items, *end = tensors + job->plan->tensors.count;
-    sl_progress progress = {SL_STAGE_PACK, .item = job->file->path};
+    const struct packed_tensor *tensors = job->tensors.items, *end = tensors + job->tensors.count;
+    sl_progress progress = {SL_STAGE_PACK, .item = job->file.path};
     for (const struct packed_tensor *item = tensors; item < end; item++)
         progress.total += bytes_of(item, item->to, (uint64_t)item->stack * item->rows);
 
-    for (struct row_chunk next = {.item = tensors}; observer_progress(job->observer, progress, error);) {
+    struct row_chunk next = {.item = tensors};
+    while (observer_progress(job->options->observer, progress, job->error)) {
         if (next.item == end)
             return true;
         uint32_t count = 0;
@@ -303,7 +291,7 @@ static bool run_rounds(struct converter *converter, struct pool *pool, unsigned 
         pool_run(pool, count, convert_chunk, converter);
         for (unsigned i = 0; i < threads; i++) {
             if (converter->workers[i].error.status != SL_OK) {
-                *error = converter->workers[i].error;
+                *job->error = converter->workers[i].error;
                 return false;
             }
         }
@@ -311,38 +299,37 @@ static bool run_rounds(struct converter *converter, struct pool *pool, unsigned 
     return false;
 }
 
-static bool write_divisors(const struct convert_job *job, sl_error *error)
+static bool write_divisors(const struct pack_job *job)
 {
-    const struct tensor_plan *plan = job->plan;
-    for (size_t i = 0; i < DIVISOR_TENSOR_LIMIT && plan->divisors[i].count; i++)
-        if (!staged_write(job->file, job->data_start + plan->divisor_offsets[i], plan->divisors[i].values,
-                          plan->divisors[i].count * sizeof(float), error))
+    for (size_t i = 0; i < DIVISOR_TENSOR_LIMIT && job->divisors[i].count; i++)
+        if (!staged_write(&job->file, job->writer.header.count + job->divisors[i].offset,
+                          job->divisors[i].values, job->divisors[i].count * sizeof(float), job->error))
             return false;
     return true;
 }
 
-bool convert_tensors(const struct convert_job *job, sl_error *error)
+bool convert_tensors(const struct pack_job *job)
 {
-    const struct tensor_plan *plan = job->plan;
+    sl_error *error = job->error;
     uint64_t in_bytes = ALIGNMENT, out_bytes = ALIGNMENT, spare_bytes = 0;
-    for (size_t i = 0; i < plan->tensors.count; i++) {
-        struct buffer_sizes needs = buffers_for(&plan->tensors.items[i]);
+    for (size_t i = 0; i < job->tensors.count; i++) {
+        struct buffer_sizes needs = buffers_for(&job->tensors.items[i]);
         in_bytes = MAX(in_bytes, round_up(needs.in, ALIGNMENT));
         out_bytes = MAX(out_bytes, round_up(needs.out, ALIGNMENT));
         spare_bytes = MAX(spare_bytes, round_up(needs.spare, ALIGNMENT));
     }
     uint64_t share = in_bytes + out_bytes + spare_bytes;
-    unsigned threads = (unsigned)MIN(job->threads, MAX(BUFFER_LIMIT / share, 1));
+    unsigned threads = (unsigned)MIN(job->options->threads, MAX(BUFFER_LIMIT / share, 1));
     uint8_t *buffers = allocate(threads, share, error);
-    struct converter converter = {job, allocate(threads, sizeof *converter.workers, error),
+    struct converter converter = {allocate(threads, sizeof *converter.workers, error),
                                   allocate((size_t)threads * ROUND_CHUNKS, sizeof *converter.chunks, error)};
     struct pool *pool = buffers && converter.workers && converter.chunks ? pool_create(threads, error) : NULL;
     for (unsigned i = 0; pool && i < threads; i++) {
-        converter.workers[i].in = buffers + i * share;
-        converter.workers[i].out = buffers + i * share + in_bytes;
-        converter.workers[i].spare = converter.workers[i].out + out_bytes;
+        uint8_t *in = buffers + i * share;
+        converter.workers[i] =
+            (struct convert_worker){job, in, in + in_bytes, .spare = in + in_bytes + out_bytes};
     }
-    bool ok = pool && run_rounds(&converter, pool, threads, error) && write_divisors(job, error);
+    bool ok = pool && run_rounds(job, &converter, pool, threads) && write_divisors(job);
     pool_destroy(pool);
     free(converter.chunks);
     free(converter.workers);

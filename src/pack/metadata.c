@@ -1,7 +1,7 @@
-#include "pack/metadata.h"
+/* The keys of a packed file's header, and the checks that they give the model back when they are read. */
+#include "pack/job.h"
 
 #include "base/arith.h"
-#include "format/gguf_writer.h"
 #include "model/rope.h"
 #include "sample/sampler.h"
 
@@ -11,7 +11,7 @@
 
 /* Architectures */
 
-static bool put_deepseek(const struct model_config *cfg, struct gguf_writer *writer, sl_error *error)
+static bool put_deepseek(const struct model_config *cfg, struct gguf_writer *writer)
 {
     const struct rope *rope = &cfg->attention.rope;
     gguf_put_count(writer, "attention.q_lora_rank", cfg->attention.q_lora_rank);
@@ -27,10 +27,10 @@ static bool put_deepseek(const struct model_config *cfg, struct gguf_writer *wri
         gguf_put_count(writer, "expert_shared_count", 0);
     }
     return cfg->attention.rope_style == ROPE_INTERLEAVED ||
-           UNWRITABLE(error, "latent attention without rope_interleave");
+           UNWRITABLE(writer->error, "latent attention without rope_interleave");
 }
 
-static bool put_gemma4(const struct model_config *cfg, struct gguf_writer *writer, sl_error *error)
+static bool put_gemma4(const struct model_config *cfg, struct gguf_writer *writer)
 {
     uint32_t shared_layers = 0;
     gguf_put_array(writer, "attention.sliding_window_pattern", CATALOG_INTEGERS, cfg->layer_count);
@@ -44,14 +44,15 @@ static bool put_gemma4(const struct model_config *cfg, struct gguf_writer *write
     gguf_put_count(writer, "rope.dimension_count_swa", cfg->sliding.head_dim);
     gguf_put_count(writer, "embedding_length_per_layer_input", cfg->per_layer_embed_size);
     /* Readers assume a softcap where there is no key, and require the RoPE divisors. */
-    return (cfg->logit_softcap || UNWRITABLE(error, "Gemma 4 without final_logit_softcapping")) &&
-           (cfg->attention.rope.nope_pairs || UNWRITABLE(error, "Gemma 4 without proportional RoPE"));
+    return (cfg->logit_softcap || UNWRITABLE(writer->error, "Gemma 4 without final_logit_softcapping")) &&
+           (cfg->attention.rope.nope_pairs || UNWRITABLE(writer->error, "Gemma 4 without proportional RoPE"));
 }
 
-static bool put_lfm2(const struct model_config *cfg, struct gguf_writer *writer, sl_error *error)
+static bool put_lfm2(const struct model_config *cfg, struct gguf_writer *writer)
 {
     gguf_put_count(writer, "shortconv.l_cache", cfg->recurrent.conv_kernel);
-    return !cfg->moe.experts || cfg->moe.score_bias || UNWRITABLE(error, "a router without use_expert_bias");
+    return !cfg->moe.experts || cfg->moe.score_bias ||
+           UNWRITABLE(writer->error, "a router without use_expert_bias");
 }
 
 static void put_ssm(const struct model_config *cfg, struct gguf_writer *writer)
@@ -63,15 +64,15 @@ static void put_ssm(const struct model_config *cfg, struct gguf_writer *writer)
     gguf_put_count(writer, "ssm.inner_size", cfg->recurrent.ssm.value_heads * cfg->recurrent.ssm.value_dim);
 }
 
-static bool put_nemotron(const struct model_config *cfg, struct gguf_writer *writer, sl_error *error)
+static bool put_nemotron(const struct model_config *cfg, struct gguf_writer *writer)
 {
     put_ssm(cfg, writer);
     if (cfg->moe.latent_size)
         gguf_put_count(writer, "moe_latent_size", cfg->moe.latent_size);
-    return cfg->recurrent.conv_bias || UNWRITABLE(error, "Mamba without use_conv_bias");
+    return cfg->recurrent.conv_bias || UNWRITABLE(writer->error, "Mamba without use_conv_bias");
 }
 
-static bool put_qwen3_5(const struct model_config *cfg, struct gguf_writer *writer, sl_error *error)
+static bool put_qwen3_5(const struct model_config *cfg, struct gguf_writer *writer)
 {
     put_ssm(cfg, writer);
     uint32_t recurrent = 0;
@@ -84,7 +85,7 @@ static bool put_qwen3_5(const struct model_config *cfg, struct gguf_writer *writ
     for (uint32_t axis = 0; axis < 4; axis++)
         gguf_add_integer(writer, axis < 3 ? (int32_t)(pairs + 2 - axis) / 3 : 0);
     return cfg->recurrent.ssm.key_dim == cfg->recurrent.ssm.value_dim ||
-           UNWRITABLE(error, "a linear_value_head_dim unlike the linear_key_head_dim");
+           UNWRITABLE(writer->error, "a linear_value_head_dim unlike the linear_key_head_dim");
 }
 
 enum {
@@ -141,17 +142,9 @@ static const struct pack_arch *find_arch(const char *model_type, bool has_expert
     return NULL;
 }
 
-const struct pack_arch *form_find(const char *model_type)
+bool pack_supports(const char *model_type)
 {
-    return find_arch(model_type, false);
-}
-
-const struct pack_arch *pack_arch_of(const struct model_config *config, sl_error *error)
-{
-    const struct pack_arch *arch = find_arch(config->family, config->moe.experts);
-    if (!arch)
-        (void)UNWRITABLE(error, "the family '%s'", config->family);
-    return arch;
+    return find_arch(model_type, false) != NULL;
 }
 
 /* RoPE */
@@ -164,8 +157,7 @@ static bool needs_divisors(const struct rope *rope)
     return rope->scaling == ROPE_LLAMA3 || rope->nope_pairs;
 }
 
-static bool put_rope(const struct model_config *cfg, const struct pack_arch *arch, struct gguf_writer *writer,
-                     sl_error *error)
+static bool put_rope(const struct model_config *cfg, const struct pack_arch *arch, struct gguf_writer *writer)
 {
     const struct rope *rope = &cfg->attention.rope;
     if (rope->scaling == ROPE_NONE)
@@ -177,7 +169,7 @@ static bool put_rope(const struct model_config *cfg, const struct pack_arch *arc
         gguf_put_float(writer, "rope.freq_base_swa", (float)cfg->sliding.rope.theta);
     if (needs_divisors(rope))
         return arch->features & ARCH_ROPE_DIVISORS ||
-               UNWRITABLE(error, "RoPE scaling of type '%s' in this family",
+               UNWRITABLE(writer->error, "RoPE scaling of type '%s' in this family",
                           rope->nope_pairs ? "proportional" : "llama3");
 
     if (rope->scaling == ROPE_LINEAR || rope->scaling == ROPE_YARN) {
@@ -190,7 +182,7 @@ static bool put_rope(const struct model_config *cfg, const struct pack_arch *arc
     if (rope->scaling != ROPE_LONG)
         return true;
     gguf_put_float(writer, "rope.scaling.attn_factor", (float)rope->attention_factor);
-    return arch->features & ARCH_LONG_ROPE || UNWRITABLE(error, "LongRoPE in this family");
+    return arch->features & ARCH_LONG_ROPE || UNWRITABLE(writer->error, "LongRoPE in this family");
 }
 
 static struct rope_divisors divisors_from_list(const char *name, const json_object *list)
@@ -212,17 +204,15 @@ static struct rope_divisors divisors_from_scaling(const struct rope *rope)
     return divisors;
 }
 
-unsigned metadata_rope_divisors(const struct rope *rope, struct rope_divisors lists[DIVISOR_TENSOR_LIMIT])
+/* Fills in as many of the zeroed lists as the RoPE needs. */
+static void make_divisors(const struct rope *rope, struct rope_divisors lists[DIVISOR_TENSOR_LIMIT])
 {
     if (rope->scaling == ROPE_LONG) {
         lists[0] = divisors_from_list(LONG_DIVISORS, rope->long_divisors);
         lists[1] = divisors_from_list(SHORT_DIVISORS, rope->short_divisors);
-        return 2;
+    } else if (needs_divisors(rope)) {
+        lists[0] = divisors_from_scaling(rope);
     }
-    if (!needs_divisors(rope))
-        return 0;
-    lists[0] = divisors_from_scaling(rope);
-    return 1;
 }
 
 /* GGUF keeps numbers in single precision. */
@@ -236,10 +226,11 @@ static bool same_frequencies(const struct rope *original, const struct rope *pac
     float expected[HEAD_DIM_LIMIT / 2], actual[HEAD_DIM_LIMIT / 2];
     rope_frequencies(original, false, expected);
     rope_frequencies(packed, false, actual);
-    struct rope_divisors lists[DIVISOR_TENSOR_LIMIT];
-    bool divided = !packed->undivided && metadata_rope_divisors(original, lists);
+    struct rope_divisors lists[DIVISOR_TENSOR_LIMIT] = {0};
+    if (!packed->undivided)
+        make_divisors(original, lists);
     for (uint32_t pair = 0; pair < original->dims / 2; pair++) {
-        float divisor = divided ? lists->values[pair] : 1;
+        float divisor = lists->name ? lists->values[pair] : 1;
         if (!is_close(expected[pair], divisor == NOPE_DIVISOR ? 0 : actual[pair] / divisor))
             return false;
     }
@@ -265,12 +256,6 @@ static bool has_sliding_layer(const struct model_config *cfg)
         if (cfg->layers[i].attention.window)
             return true;
     return false;
-}
-
-bool metadata_window_is_ignored(const struct model_config *cfg, const struct pack_arch *arch)
-{
-    return has_sliding_layer(cfg) && cfg->sliding.window < cfg->max_positions &&
-           !(arch->features & ARCH_WINDOWS);
 }
 
 /* Readers tell a layer's blocks by which of these two counts is zero. Qwen3.5 has a key for that instead. */
@@ -341,8 +326,8 @@ static void put_multipliers(const struct model_config *cfg, struct gguf_writer *
     gguf_put_float(writer, "logit_scale", 1 / cfg->logit_scale);
 }
 
-bool metadata_put_config(const struct model_layout *layout, const struct pack_arch *arch,
-                         struct gguf_writer *writer, sl_error *error)
+static bool put_config(const struct model_layout *layout, const struct pack_arch *arch,
+                       struct gguf_writer *writer)
 {
     const struct model_config *cfg = &layout->config;
     writer->section = arch->family->architecture;
@@ -366,23 +351,22 @@ bool metadata_put_config(const struct model_layout *layout, const struct pack_ar
         put_experts(cfg, arch, writer);
     if (arch->features & ARCH_MULTIPLIERS)
         put_multipliers(cfg, writer);
-    return put_rope(cfg, arch, writer, error) &&
-           (!arch->put_arch_keys || arch->put_arch_keys(cfg, writer, error));
+    return put_rope(cfg, arch, writer) && (!arch->put_arch_keys || arch->put_arch_keys(cfg, writer));
 }
 
-static const char *first_difference(const struct model_config *a, const struct model_config *b)
+static bool check_config(const struct model_config *a, const struct model_config *b, sl_error *error)
 {
     for (uint32_t i = 0; i < a->layer_count; i++) {
         const struct attention_config *x = &a->layers[i].attention, *y = &b->layers[i].attention;
         if (!x->window != !y->window)
-            return "this use of sliding_window";
+            return UNWRITABLE(error, "this use of sliding_window");
         if (a->layers[i].blocks[MIXER] != b->layers[i].blocks[MIXER])
-            return "this order of layer_types";
+            return UNWRITABLE(error, "this order of layer_types");
         if (a->layers[i].blocks[FEED_FORWARD] != b->layers[i].blocks[FEED_FORWARD])
-            return "a dense layer among experts (mlp_only_layers, decoder_sparse_step)";
+            return UNWRITABLE(error, "a dense layer among experts (mlp_only_layers, decoder_sparse_step)");
         const char *lost = rope_difference(&x->rope, &y->rope);
         if (lost)
-            return lost;
+            return UNWRITABLE(error, "%s", lost);
     }
     const struct {
         bool same;
@@ -402,20 +386,13 @@ static const char *first_difference(const struct model_config *a, const struct m
     };
     for (size_t i = 0; i < COUNT_OF(settings); i++)
         if (!settings[i].same)
-            return settings[i].name;
-    return NULL;
-}
-
-bool metadata_check_config(const struct model_config *original, const struct model_config *packed,
-                           sl_error *error)
-{
-    const char *difference = first_difference(original, packed);
-    return !difference || UNWRITABLE(error, "%s", difference);
+            return UNWRITABLE(error, "%s", settings[i].name);
+    return true;
 }
 
 /* Chat templates and sampling defaults */
 
-void metadata_put_templates(const struct chat_source *source, struct gguf_writer *writer)
+static void put_templates(const struct chat_source *source, struct gguf_writer *writer)
 {
     static const char tool_use[] = "tool_use";
     writer->section = "tokenizer";
@@ -434,6 +411,7 @@ static bool mentions(const struct string *template, const char *name)
     return template->items && strstr(template->items, name);
 }
 
+/* Fails if a template of `one` uses a special token that differs in `other`. */
 static bool check_tokens(const struct chat_source *one, const struct chat_source *other, sl_error *error)
 {
     json_object_object_foreach(one->special_tokens, name, token)
@@ -443,12 +421,6 @@ static bool check_tokens(const struct chat_source *one, const struct chat_source
             return UNWRITABLE(error, "the chat template's %.60s", name);
     }
     return true;
-}
-
-bool metadata_check_templates(const struct chat_source *original, const struct chat_source *packed,
-                              sl_error *error)
-{
-    return check_tokens(original, packed, error) && check_tokens(packed, original, error);
 }
 
 static bool put_suppressed_tokens(const struct catalog *catalog, uint32_t vocab_size,
@@ -466,8 +438,8 @@ static bool put_suppressed_tokens(const struct catalog *catalog, uint32_t vocab_
     return ok;
 }
 
-bool metadata_put_sampling(const struct catalog *catalog, uint32_t vocab_size, struct gguf_writer *writer,
-                           sl_error *error)
+static bool put_sampling(const struct catalog *catalog, uint32_t vocab_size, struct gguf_writer *writer,
+                         sl_error *error)
 {
     struct sampling sampling;
     if (!sampling_defaults(catalog, &sampling, error) ||
@@ -486,4 +458,64 @@ bool metadata_put_sampling(const struct catalog *catalog, uint32_t vocab_size, s
     if (sampling.repetition_penalty != usual_sampling.repetition_penalty)
         gguf_put_float(writer, "penalty_repeat", sampling.repetition_penalty);
     return true;
+}
+
+/* The whole header */
+
+bool metadata_write(struct pack_job *job)
+{
+    enum { QUANTIZATION_VERSION = 2 };
+    const struct model_layout *layout = job->layout;
+    job->arch = find_arch(layout->config.family, layout->config.moe.experts);
+    if (!job->arch)
+        return UNWRITABLE(job->error, "the family '%s'", layout->config.family);
+    make_divisors(&layout->config.attention.rope, job->divisors);
+    struct gguf_writer *writer = &job->writer;
+    gguf_start(writer, job->error);
+    gguf_put_name(writer, "architecture", job->arch->family->architecture);
+    gguf_put_name(writer, "type", "model");
+    gguf_put_count(writer, "file_type", recipe_file_type(job->recipe, layout->output.type));
+    gguf_put_count(writer, "quantization_version", QUANTIZATION_VERSION);
+    put_templates(&job->chat, writer);
+    return put_config(layout, job->arch, writer) &&
+           put_sampling(job->catalog, layout->vocab_size, writer, job->error) &&
+           tokenizer_save(job->tokenizer, layout->vocab_size, job->chat.special_tokens, writer, job->error);
+}
+
+bool metadata_check(struct pack_job *job)
+{
+    sl_error *error = job->error;
+    const struct model_config *original = &job->layout->config;
+    struct catalog *catalog = catalog_open(staged_path(&job->file), error);
+    struct tokenizer *tokenizer = catalog ? tokenizer_load(catalog, error) : NULL;
+    struct model_config packed = {0};
+    struct chat_source chat = {0};
+    bool ok = tokenizer && config_read(catalog, &packed, error) && check_config(original, &packed, error);
+    struct model_layout *layout =
+        ok ? layout_create(catalog, error) : NULL; /* fails if a tensor is missing */
+    ok = layout && tokenizer_check_saved(job->tokenizer, tokenizer, error) &&
+         chat_source_load(catalog, tokenizer, &chat, error) && check_tokens(&job->chat, &chat, error) &&
+         check_tokens(&chat, &job->chat, error);
+    if (packed.attention.rope_style != original->attention.rope_style)
+        job->interleaved_head = original->attention.head_dim;
+    chat_source_free(&chat);
+    layout_free(layout);
+    config_free(&packed);
+    tokenizer_free(tokenizer);
+    catalog_close(catalog);
+    return ok;
+}
+
+void metadata_notify(const struct pack_job *job)
+{
+    const struct model_config *cfg = &job->layout->config;
+    if (has_sliding_layer(cfg) && cfg->sliding.window < cfg->max_positions &&
+        !(job->arch->features & ARCH_WINDOWS))
+        observer_notice(job->options->observer,
+                        "llama.cpp ignores this model's sliding window, and will differ beyond %u tokens",
+                        cfg->sliding.window);
+    if (tokenizer_has_prepend_scheme(job->tokenizer))
+        observer_notice(job->options->observer,
+                        "llama.cpp ignores this tokenizer's prepend_scheme, and will put a space before all "
+                        "text at the start or after a control token");
 }

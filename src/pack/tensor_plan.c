@@ -1,18 +1,13 @@
-#include "pack/tensor_plan.h"
+/* Plans the tensors: where their weights lie in the checkpoint, how they change, and where they go. */
+#include "pack/job.h"
 
 #include "backend/quantize.h"
-#include "format/gguf_writer.h"
 
 /* The layout has checked the tensors' shapes. The first error sticks, so callers go on without checking. */
 struct plan_builder {
-    struct tensor_plan *plan;
-    const struct model_layout *layout;
+    struct pack_job *job;
     const struct model_config *config;
-    const struct pack_arch *arch;
-    const struct quant_recipe *recipe;
-    struct gguf_writer *writer;
     uint32_t layer;
-    sl_error *error;
     bool failed;
 };
 
@@ -25,7 +20,7 @@ static struct packed_tensor matrix_from(enum tensor_role source, uint32_t rows, 
 static const struct tensor *find_source(const struct plan_builder *b, enum tensor_role role, bool bias)
 {
     char expected[NAME_LIMIT];
-    return tensor_names_find(&b->plan->source, (struct tensor_key){role, b->layer, .bias = bias}, expected);
+    return tensor_names_find(&b->job->source, (struct tensor_key){role, b->layer, .bias = bias}, expected);
 }
 
 static void name_in_gguf(const struct plan_builder *b, struct tensor_key key, char name[NAME_LIMIT])
@@ -44,11 +39,11 @@ static void add_tensor(struct plan_builder *b, enum tensor_role role, struct pac
     const struct tensor *tensor = find_source(b, item.source.role, item.source.bias);
     bool in_mxfp4 = item.interleave && !item.transposed;
     if (!is_float_type(tensor->type) && !in_mxfp4) {
-        b->failed = !UNWRITABLE(b->error, "the quantized tensor %s", tensor->name);
+        b->failed = !UNWRITABLE(b->job->error, "the quantized tensor %s", tensor->name);
         return;
     }
     struct tensor_key key = {role, b->layer, .bias = item.source.bias}, use = key;
-    if (role == TENSOR_EMBEDDING && b->layout->output_is_embedding)
+    if (role == TENSOR_EMBEDDING && b->job->layout->output_is_embedding)
         use.role = TENSOR_OUTPUT;
     item.source.layer = b->layer;
 
@@ -58,11 +53,11 @@ static void add_tensor(struct plan_builder *b, enum tensor_role role, struct pac
     else if (item.columns == 1)
         item.to = DTYPE_F32;
     else
-        item.to = recipe_choose_type(b->recipe, b->config, use, item.from, item.columns);
+        item.to = recipe_choose_type(b->job->recipe, b->config, use, item.from, item.columns);
     char name[NAME_LIMIT];
     name_in_gguf(b, key, name);
-    item.offset = gguf_put_tensor(b->writer, name, item.to, shape, rank);
-    b->failed = !ARRAY_PUSH(&b->plan->tensors, item, b->error);
+    item.offset = gguf_put_tensor(&b->job->writer, name, item.to, shape, rank);
+    b->failed = !ARRAY_PUSH(&b->job->tensors, item, b->job->error);
 }
 
 static bool adds_one(const struct model_layout *layout, struct vector vector)
@@ -79,15 +74,15 @@ static void add_vector(struct plan_builder *b, enum tensor_role role, struct vec
     if (!vector.length)
         return;
     struct packed_tensor item = matrix_from(role, vector.length, 1);
-    item.transform = adds_one(b->layout, vector) ? TRANSFORM_ADD_ONE : TRANSFORM_NONE;
+    item.transform = adds_one(b->job->layout, vector) ? TRANSFORM_ADD_ONE : TRANSFORM_NONE;
     add_tensor(b, role, item, &vector.length, 1);
 }
 
 static bool takes_bias(const struct plan_builder *b, enum tensor_role role)
 {
     if (role == TENSOR_QUERY || role == TENSOR_KEY || role == TENSOR_VALUE)
-        return b->arch->features & (ARCH_QKV_BIASES | ARCH_ALL_BIASES);
-    return b->arch->features & ARCH_ALL_BIASES && role != TENSOR_OUTPUT;
+        return b->job->arch->features & (ARCH_QKV_BIASES | ARCH_ALL_BIASES);
+    return b->job->arch->features & ARCH_ALL_BIASES && role != TENSOR_OUTPUT;
 }
 
 static void add_bias(struct plan_builder *b, enum tensor_role role, uint32_t length)
@@ -110,7 +105,7 @@ static void add_reordered(struct plan_builder *b, enum tensor_role role, struct 
     if (takes_bias(b, role))
         add_bias(b, role, matrix.rows);
     else
-        b->failed = !UNWRITABLE(b->error, "the tensor %s", find_source(b, role, true)->name);
+        b->failed = !UNWRITABLE(b->job->error, "the tensor %s", find_source(b, role, true)->name);
 }
 
 static void add_matrix(struct plan_builder *b, enum tensor_role role, struct matrix matrix)
@@ -127,12 +122,12 @@ static void add_attention(struct plan_builder *b, const struct attention_weights
         add_matrix(b, TENSOR_QUERY, w->query);
         add_matrix(b, TENSOR_KEY, w->key);
         add_matrix(b, TENSOR_VALUE, w->value);
-    } else if (b->arch->features & ARCH_FUSED_ATTENTION) {
+    } else if (b->job->arch->features & ARCH_FUSED_ATTENTION) {
         struct matrix all = w->query;
         all.rows += w->key.rows + w->value.rows;
         add_matrix(b, TENSOR_QUERY_KEY_VALUE, all);
     } else if (!b->failed) {
-        b->failed = !UNWRITABLE(b->error, "the fused tensor %s", fused->name);
+        b->failed = !UNWRITABLE(b->job->error, "the fused tensor %s", fused->name);
     }
     add_vector(b, TENSOR_QUERY_NORM, w->query_norm);
     add_vector(b, TENSOR_KEY_NORM, w->key_norm);
@@ -290,7 +285,7 @@ static void add_expert_stacks(struct plan_builder *b)
     const struct model_config *cfg = b->config;
     uint32_t inner = cfg->moe.intermediate_size, outer = expert_row_width(&cfg->moe, cfg->hidden_size);
     bool fused = find_source(b, TENSOR_EXPERTS_GATE_UP, false);
-    if (fused && b->arch->features & ARCH_FUSED_EXPERTS) {
+    if (fused && b->job->arch->features & ARCH_FUSED_EXPERTS) {
         add_expert_stack(b, TENSOR_EXPERTS_GATE_UP, matrix_from(TENSOR_EXPERTS_GATE_UP, 2 * inner, outer), 0,
                          1);
     } else {
@@ -357,32 +352,17 @@ static void add_layer(struct plan_builder *b, const struct layer *layer)
 static void add_table(struct plan_builder *b, enum tensor_role role, enum tensor_role source,
                       uint32_t columns)
 {
-    uint32_t rows = b->layout->vocab_size;
+    uint32_t rows = b->job->layout->vocab_size;
     if (columns)
         add_tensor(b, role, matrix_from(source, rows, columns), (uint32_t[]){rows, columns}, 2);
 }
 
-static void add_divisors(struct tensor_plan *plan, const struct rope *rope, struct gguf_writer *writer)
+bool tensor_plan_make(struct pack_job *job)
 {
-    unsigned lists = metadata_rope_divisors(rope, plan->divisors);
-    for (unsigned i = 0; i < lists; i++)
-        plan->divisor_offsets[i] =
-            gguf_put_tensor(writer, plan->divisors[i].name, DTYPE_F32, &plan->divisors[i].count, 1);
-}
-
-bool tensor_plan_make(struct tensor_plan *plan, const struct model_layout *layout,
-                      const struct pack_arch *arch, const struct quant_recipe *recipe,
-                      struct gguf_writer *writer, sl_error *error)
-{
+    const struct model_layout *layout = job->layout;
     const struct model_config *cfg = &layout->config;
-    struct plan_builder b = {.plan = plan,
-                             .layout = layout,
-                             .config = cfg,
-                             .arch = arch,
-                             .recipe = recipe,
-                             .writer = writer,
-                             .error = error};
-    plan->source = tensor_names_for(layout->catalog, cfg);
+    struct plan_builder b = {.job = job, .config = cfg};
+    job->source = tensor_names_for(layout->catalog, cfg);
     add_table(&b, TENSOR_EMBEDDING, TENSOR_EMBEDDING, cfg->hidden_size);
     add_table(&b, TENSOR_PER_LAYER_EMBEDDING, TENSOR_PER_LAYER_EMBEDDING,
               cfg->layer_count * cfg->per_layer_embed_size);
@@ -393,8 +373,9 @@ bool tensor_plan_make(struct tensor_plan *plan, const struct model_layout *layou
     add_vector(&b, TENSOR_FINAL_NORM, layout->final_norm);
     if (!layout->output_is_embedding)
         add_matrix(&b, TENSOR_OUTPUT, layout->output);
-    else if (arch->features & ARCH_OWN_OUTPUT)
+    else if (job->arch->features & ARCH_OWN_OUTPUT)
         add_table(&b, TENSOR_OUTPUT, TENSOR_EMBEDDING, cfg->hidden_size);
-    add_divisors(plan, &cfg->attention.rope, writer);
+    for (struct rope_divisors *d = job->divisors; d < job->divisors + DIVISOR_TENSOR_LIMIT && d->name; d++)
+        d->offset = gguf_put_tensor(&job->writer, d->name, DTYPE_F32, &d->count, 1);
     return !b.failed;
 }

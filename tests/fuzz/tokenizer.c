@@ -3,7 +3,7 @@
 
 #include "api/model.h"
 #include "format/catalog.h"
-#include "format/gguf_writer.h"
+#include "format/gguf.h"
 #include "text/tokenizer.h"
 
 #include <stdlib.h>

@@ -56,15 +56,15 @@ static enum gguf_value_type type_of(json_object *value)
 {
     int64_t integer = json_object_get_int64(value);
     switch (json_object_get_type(value)) {
-    case json_type_boolean: return BOOL;
-    case json_type_double: return F64;
-    case json_type_string: return STRING;
-    case json_type_array: return ARRAY;
+    case json_type_boolean: return GGUF_BOOL;
+    case json_type_double: return GGUF_F64;
+    case json_type_string: return GGUF_STRING;
+    case json_type_array: return GGUF_ARRAY;
     default: break;
     }
     if (integer == (int32_t)integer)
-        return I32;
-    return integer < 0 ? I64 : U64;
+        return GGUF_I32;
+    return integer < 0 ? GGUF_I64 : GGUF_U64;
 }
 
 static json_object *item(json_object *array, size_t index)
@@ -74,22 +74,22 @@ static json_object *item(json_object *array, size_t index)
 
 static void put_value(struct json_writer *out, enum gguf_value_type type, json_object *value)
 {
-    if (type == ARRAY) {
+    if (type == GGUF_ARRAY) {
         put(out, type_of(item(value, 0)), 4);
         put(out, json_length(value), 8);
         for (size_t i = 0; i < json_length(value); i++)
             put_value(out, type_of(item(value, 0)), item(value, i));
-    } else if (type == STRING) {
+    } else if (type == GGUF_STRING) {
         size_t length = (size_t)json_object_get_string_len(value);
         put_text(out, length ? json_object_get_string(value) : "", length);
-    } else if (type == F64) {
+    } else if (type == GGUF_F64) {
         json_raw(out, (const char *)&(double){json_object_get_double(value)}, 8);
-    } else if (type == U64) {
+    } else if (type == GGUF_U64) {
         put(out, json_object_get_uint64(value), 8);
-    } else if (type == BOOL) {
+    } else if (type == GGUF_BOOL) {
         put(out, (uint64_t)json_object_get_int64(value), 1);
     } else {
-        put(out, (uint64_t)json_object_get_int64(value), type == I32 ? 4 : 8);
+        put(out, (uint64_t)json_object_get_int64(value), type == GGUF_I32 ? 4 : 8);
     }
 }
 

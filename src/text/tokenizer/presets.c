@@ -2,7 +2,7 @@
  * the name of one of these presets, in tokenizer.ggml.pre. */
 #include "text/tokenizer/internal.h"
 
-#include "format/gguf_writer.h"
+#include "format/gguf.h"
 
 #define CONTRACTION "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 #define WORD_LEAD "[^\\r\\n\\p{L}\\p{N}]?"

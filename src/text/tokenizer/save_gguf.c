@@ -2,7 +2,7 @@
  * tokenizer.json, so whatever would be lost is refused, and the result is checked against the original. */
 #include "text/tokenizer/internal.h"
 
-#include "format/gguf_writer.h"
+#include "format/gguf.h"
 
 #include <stdio.h>
 

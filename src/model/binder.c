@@ -215,6 +215,7 @@ struct matrix bind_rows(struct binder *binder, enum tensor_role role, uint32_t t
     if (!bind_check(binder, tensor, 1, total, columns))
         return (struct matrix){0};
     struct matrix matrix = add_slabs(binder, tensor, total, first, rows, SLAB_ROW_STEP);
+    binder->layout->work.dense[matrix.type] += (double)binder->uses * rows * columns;
     struct vector bias =
         add_vector(binder, (struct vector_source){.tensor = take_bias(binder, role, false)}, 1, total);
     if (bias.length)

@@ -11,6 +11,7 @@ struct binder {
     const struct model_config *config;
     struct tensor_names names;
     uint32_t layer;
+    uint32_t uses; /* how often a row uses what is being bound, for layout->work; 0 not to count it */
     sl_error *error;
     bool failed;
     bool *taken; /* for each of the catalog's tensors, whether it is bound or known to be unused */
@@ -36,12 +37,13 @@ bool bind_check(struct binder *binder, const struct tensor *tensor, uint64_t sta
                 uint64_t columns);
 
 /* Matrices stream through the store. Bind them in the order in which a pass uses them, since the store reads
- * ahead in that order. Each comes with its bias if it has one. */
+ * ahead in that order. Each comes with its bias if it has one, and is counted in layout->work. */
 struct matrix bind_matrix(struct binder *binder, enum tensor_role role, uint32_t rows, uint32_t columns);
 /* Part of a fused matrix: `rows` from `first` on, of a [total, columns] tensor. */
 struct matrix bind_rows(struct binder *binder, enum tensor_role role, uint32_t total, uint32_t first,
                         uint32_t rows, uint32_t columns);
-/* A [stack, rows, columns] or [stack * rows, columns] tensor, whose slabs hold whole matrices. */
+/* A [stack, rows, columns] or [stack * rows, columns] tensor, whose slabs hold whole matrices. It is not
+ * counted, since its user may need only a part of each. */
 struct matrix bind_stack(struct binder *binder, enum tensor_role role, uint32_t stack, uint32_t rows,
                          uint32_t columns);
 void bind_require_bias(struct binder *binder, enum tensor_role role);

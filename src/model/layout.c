@@ -48,6 +48,17 @@ static unsigned find_cache_group(struct binder *binder, uint32_t window)
     return kv->group_count++;
 }
 
+/* Gives an attention layer its RoPE and its cache group, and counts the columns that it reads there. */
+static void group_attention(struct binder *binder, struct layer *layer)
+{
+    const struct attention_config *cfg = &layer->config->attention;
+    struct attention_weights *w = &layer->attention;
+    w->rope = find_rope(binder, &cfg->rope);
+    w->group = find_cache_group(binder, cfg->window);
+    binder->layout->work.query_columns[w->group] += (double)binder->uses * cfg->heads * cfg->head_dim;
+    binder->layout->work.key_columns[w->group] += (double)binder->uses * cfg->kv_heads * cfg->head_dim;
+}
+
 void layout_bind_layer(struct binder *binder)
 {
     static const enum tensor_role norms[SUBLAYERS][2] = {
@@ -68,10 +79,8 @@ void layout_bind_layer(struct binder *binder)
         if (cfg->post_norms)
             sublayer->post_norm = bind_norm(binder, norms[kind][1], cfg->hidden_size);
     }
-    if (layer_attends(layer->config) && !binder->failed) {
-        layer->attention.rope = find_rope(binder, &layer->config->attention.rope);
-        layer->attention.group = find_cache_group(binder, layer->config->attention.window);
-    }
+    if (layer_attends(layer->config) && !binder->failed)
+        group_attention(binder, layer);
     if (cfg->per_layer_embed_size)
         per_layer_embed_block.bind(binder, layer);
     if (cfg->layer_scales)
@@ -100,20 +109,23 @@ static void bind_divisors(struct binder *binder, const char *name)
 static bool bind_all(struct model_layout *layout, sl_error *error)
 {
     const struct model_config *cfg = &layout->config;
-    struct binder binder = {layout, cfg, tensor_names_for(layout->catalog, cfg), .error = error};
+    struct binder binder = {layout, cfg, tensor_names_for(layout->catalog, cfg), .uses = 1, .error = error};
     binder.taken = allocate(layout->catalog->tensor_count, sizeof(bool), error);
     if (!binder.taken)
         return false;
     embed_bind(&binder);
+    binder.uses = cfg->layer_count / stored_layer_count(cfg);
     for (; binder.layer < stored_layer_count(cfg) && !binder.failed; binder.layer++)
         layout_bind_layer(&binder);
 
     layout->final_norm = cfg->plain_final_norm ? bind_vector(&binder, TENSOR_FINAL_NORM, cfg->hidden_size)
                                                : bind_norm(&binder, TENSOR_FINAL_NORM, cfg->hidden_size);
     repeat_loop(layout);
+    binder.uses = 0; /* the output is counted apart, since only some rows need it */
     layout->output_is_embedding = cfg->tie_embeddings && !bind_optional(&binder, TENSOR_OUTPUT, 0);
     layout->output = bind_matrix(&binder, layout->output_is_embedding ? TENSOR_EMBEDDING : TENSOR_OUTPUT,
                                  layout->vocab_size, cfg->hidden_size);
+    layout->work.output[layout->output.type] = (double)layout->vocab_size * cfg->hidden_size;
     if (cfg->attention.rope.scaling == ROPE_LONG) {
         bind_divisors(&binder, SHORT_DIVISORS);
         bind_divisors(&binder, LONG_DIVISORS);
@@ -196,36 +208,12 @@ void layout_keep_aux_hidden(struct model_layout *layout, struct aux_layers layer
     layout->kv.aux_window = window;
 }
 
-/* Queries */
-
 const struct layer *layout_next_feed_forward(const struct model_layout *layout, const struct layer *layer)
 {
     for (; layer < layout->layers + layout->config.layer_count; layer++)
         if (layer->sublayers[FEED_FORWARD].block)
             return layer;
     return NULL;
-}
-
-void count_weights(double by_type[DTYPE_LIMIT], const struct matrix *const *matrices)
-{
-    for (; *matrices; matrices++)
-        by_type[(*matrices)->type] += (double)(*matrices)->rows * (*matrices)->columns;
-}
-
-struct model_work layout_work(const struct model_layout *layout)
-{
-    struct model_work work = {0};
-    COUNT_WEIGHTS(work.dense, &layout->per_layer_projection);
-    COUNT_WEIGHTS(work.output, &layout->output);
-    for (uint32_t i = 0; i < layout->config.layer_count; i++) {
-        const struct layer *layer = &layout->layers[i];
-        for (enum sublayer_kind kind = 0; kind < SUBLAYERS; kind++)
-            if (layer->sublayers[kind].block)
-                layer->sublayers[kind].block->count_work(layer, &work);
-        if (layer->per_layer_step.block)
-            layer->per_layer_step.block->count_work(layer, &work);
-    }
-    return work;
 }
 
 /* Creating and freeing */

@@ -20,10 +20,8 @@ struct layer {
         struct attention_weights attention;
         struct recurrent_weights recurrent;
     };
-    union {
-        struct mlp_weights mlp;
-        struct moe_weights moe;
-    };
+    struct mlp_weights mlp; /* in an MoE layer, the shared expert */
+    struct moe_weights moe;
     struct per_layer_embed_weights per_layer;
     struct sublayer per_layer_step; /* a third sublayer, for per-layer embeddings */
     struct vector scale, loop_norm; /* applied after the sublayers, where they are not empty */
@@ -36,6 +34,16 @@ struct aux_layers {
     uint32_t count;
     /* The number of layers before each. A depth of layer_count also includes the final norm. */
     uint32_t depths[AUX_LAYER_LIMIT];
+};
+
+/* What one token asks of the kernels. It is counted while binding, and the cost model works from it. */
+struct model_work {
+    /* Weights by type: for every row, for a row with logits, and of one expert in each MoE layer. */
+    double dense[DTYPE_LIMIT], output[DTYPE_LIMIT], expert[DTYPE_LIMIT];
+    uint32_t expert_layers;
+    /* For each cache group, heads times head_dim over all the layers that read it. */
+    double query_columns[CACHE_GROUP_LIMIT], key_columns[CACHE_GROUP_LIMIT];
+    double state; /* floats that recurrences read and write */
 };
 
 struct model_layout {
@@ -61,6 +69,7 @@ struct model_layout {
     struct ARRAY_OF(struct vector_source) vectors;
     uint64_t vector_bytes;
     struct kv_layout kv;
+    struct model_work work;
 };
 
 /* The catalog must outlive the layout. */
@@ -93,15 +102,3 @@ static inline uint64_t layer_page_bytes(struct kv_shape kv)
 
 /* Makes sequences keep these hidden states of their latest `window` tokens. Call it before the first one. */
 void layout_keep_aux_hidden(struct model_layout *layout, struct aux_layers layers, uint32_t window);
-
-/* What one token asks of the kernels. The cost model works from this. */
-struct model_work {
-    /* Weights by type: for every row, for a row with logits, and of one expert in each MoE layer. */
-    double dense[DTYPE_LIMIT], output[DTYPE_LIMIT], expert[DTYPE_LIMIT];
-    uint32_t expert_layers;
-    /* For each cache group, heads times head_dim over all the layers that read it. */
-    double query_columns[CACHE_GROUP_LIMIT], key_columns[CACHE_GROUP_LIMIT];
-    double state; /* floats that recurrences read and write */
-};
-
-struct model_work layout_work(const struct model_layout *layout);

@@ -67,7 +67,6 @@ struct moe_weights {
     uint32_t group;   /* of experts in the store */
     struct vector biases[EXPERT_MATRICES], scales; /* [experts, outputs] and [experts] */
     struct vector e_score_correction_bias, router_norm, norm, post_norm, shared_post_norm;
-    struct mlp_weights shared;
 };
 
 struct per_layer_embed_weights {

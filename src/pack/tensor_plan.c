@@ -299,12 +299,13 @@ static void add_expert_stacks(struct plan_builder *b)
     add_expert_stack(b, TENSOR_EXPERTS_DOWN, matrix_from(TENSOR_EXPERTS_DOWN, outer, inner), 0, 1);
 }
 
-static void add_moe(struct plan_builder *b, const struct moe_weights *w)
+static void add_moe(struct plan_builder *b, const struct layer *layer)
 {
+    const struct moe_weights *w = &layer->moe;
     bool own_norms = b->config->moe.own_norms;
     add_matrix(b, TENSOR_ROUTER, w->router);
     add_vector(b, TENSOR_SCORE_CORRECTION_BIAS, w->e_score_correction_bias);
-    add_mlp(b, &w->shared, own_norms ? TENSOR_GATE : TENSOR_SHARED_GATE);
+    add_mlp(b, &layer->mlp, own_norms ? TENSOR_GATE : TENSOR_SHARED_GATE);
     if (w->shared_weight.rows) /* a vector in GGUF */
         add_tensor(b, TENSOR_SHARED_WEIGHT, matrix_from(TENSOR_SHARED_WEIGHT, w->shared_weight.columns, 1),
                    &w->shared_weight.columns, 1);
@@ -337,7 +338,7 @@ static void add_layer(struct plan_builder *b, const struct layer *layer)
 
     add_vector(b, TENSOR_FEED_FORWARD_NORM, layer->sublayers[FEED_FORWARD].norm);
     if (layer->config->blocks[FEED_FORWARD] == BLOCK_MOE)
-        add_moe(b, &layer->moe);
+        add_moe(b, layer);
     else if (layer->config->blocks[FEED_FORWARD] == BLOCK_MLP)
         add_mlp(b, &layer->mlp, TENSOR_GATE);
     add_vector(b, TENSOR_FEED_FORWARD_POST_NORM, layer->sublayers[FEED_FORWARD].post_norm);

@@ -24,7 +24,7 @@ struct workload workload_of(const struct model_layout *layout)
     const struct model_config *cfg = &layout->config;
     const struct weight_index *index = &layout->weight_index;
     return (struct workload){
-        .work = layout_work(layout),
+        .work = layout->work,
         .kv = layout->kv,
         .layers = cfg->layer_count,
         .experts = cfg->moe.experts,

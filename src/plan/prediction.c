@@ -297,10 +297,10 @@ static sl_drafter_gain predict_gain(const struct planner *planner, sl_plan plan,
 
 static void order_kernels(const struct model_layout *layout, struct probe_order *order)
 {
-    struct model_work work = layout_work(layout);
+    const struct model_work *work = &layout->work;
     for (enum dtype type = 0; type < DTYPE_LIMIT; type++)
-        order->types[type] |= work.dense[type] || work.output[type] || work.expert[type];
-    order->types[DTYPE_F32] |= work.state > 0;
+        order->types[type] |= work->dense[type] || work->output[type] || work->expert[type];
+    order->types[DTYPE_F32] |= work->state > 0;
     order->kv_widths[kv_width_index(layout->kv.bits)] = true;
 }
 

@@ -296,18 +296,4 @@ static bool run(struct pass *pass, const struct layer *layer)
     return project_one(pass, &s.mixed, &w->output, pass->update);
 }
 
-void attention_count_columns(const struct layer *layer, struct model_work *work)
-{
-    const struct attention_weights *w = &layer->attention;
-    work->query_columns[w->group] += layer->config->attention.heads * w->kv.head_dim;
-    work->key_columns[w->group] += w->kv.heads * w->kv.head_dim;
-}
-
-static void count_work(const struct layer *layer, struct model_work *work)
-{
-    const struct attention_weights *w = &layer->attention;
-    COUNT_WEIGHTS(work->dense, &w->query, &w->key, &w->value, &w->gate, &w->output);
-    attention_count_columns(layer, work);
-}
-
-const struct block attention_block = {.bind = bind, .measure = measure, .run = run, .count_work = count_work};
+const struct block attention_block = {.bind = bind, .measure = measure, .run = run};

@@ -13,6 +13,3 @@ bool attention_attend(struct pass *pass, const struct layer *layer, const struct
 
 /* Computes and stores the keys and values of `normed`, without attending. It leaves its scratch taken. */
 bool attention_store_kv(struct pass *pass, const struct layer *layer);
-
-/* For count_work: the scores and the weighted sum of values. */
-void attention_count_columns(const struct layer *layer, struct model_work *work);

@@ -10,13 +10,11 @@
 #include "model/pass.h"
 
 struct block {
-    /* Finds and checks the layer's tensors. */
+    /* Finds and checks the layer's tensors, and adds to layout->work what the binder does not count. */
     void (*bind)(struct binder *binder, struct layer *layer);
     /* Takes the scratch that `run` takes, and does nothing with it. */
     void (*measure)(struct pass *pass, const struct layer *layer);
     bool (*run)(struct pass *pass, const struct layer *layer);
-    /* Adds the work that `run` does for one row, for the cost model. */
-    void (*count_work)(const struct layer *layer, struct model_work *work);
     /* Optional. Called before the preceding mixer runs, to tell the store what `run` will probably need. */
     void (*prefetch)(struct pass *pass, const struct layer *layer);
 };
@@ -36,15 +34,8 @@ struct residual {
 /* Both compute hidden += residual_scale * post_norm(update). Only additive_residual has a norm before. */
 extern const struct residual additive_residual, unnormed_residual;
 
-/* For count_work: adds each matrix's number of weights to the count of its type. */
-void count_weights(double by_type[DTYPE_LIMIT], const struct matrix *const *matrices);
-#define COUNT_WEIGHTS(by_type, ...) count_weights(by_type, (const struct matrix *[]){__VA_ARGS__, NULL})
-
-/* The MLP's steps, which MoE uses for its experts. `gate` is the first of three roles: gate, up and down. */
-struct mlp_weights mlp_bind(struct binder *binder, const struct layer *layer, enum tensor_role gate,
-                            uint32_t intermediate_size);
-void mlp_measure(struct pass *pass, const struct mlp_weights *w);
-bool mlp_run(struct pass *pass, const struct mlp_config *cfg, const struct mlp_weights *w);
+/* Binds layer->mlp, for mlp_block to run. `gate` is the first of three roles: gate, up and down. */
+void mlp_bind(struct binder *binder, struct layer *layer, enum tensor_role gate, uint32_t width);
 /* up = activation(gate) * up, or relu(up)^2 for an MLP with no gate. */
 void mlp_activate(struct pass *pass, const struct mlp_config *cfg, struct rows gate, struct rows up);
 

@@ -141,10 +141,4 @@ static bool run(struct pass *pass, const struct layer *layer)
     return project_one(pass, &gated, &layer->per_layer.output, pass->update);
 }
 
-static void count_work(const struct layer *layer, struct model_work *work)
-{
-    COUNT_WEIGHTS(work->dense, &layer->per_layer.gate, &layer->per_layer.output);
-}
-
-const struct block per_layer_embed_block = {
-    .bind = bind, .measure = measure, .run = run, .count_work = count_work};
+const struct block per_layer_embed_block = {.bind = bind, .measure = measure, .run = run};

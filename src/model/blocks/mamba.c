@@ -41,5 +41,4 @@ static bool run(struct pass *pass, const struct layer *layer)
     return project_one(pass, &s.outputs, &w->output, pass->update);
 }
 
-const struct block mamba_block = {
-    .bind = bind, .measure = recurrent_measure, .run = run, .count_work = recurrent_count_work};
+const struct block mamba_block = {.bind = bind, .measure = recurrent_measure, .run = run};

@@ -48,6 +48,9 @@ static void bind(struct binder *binder, struct layer *layer)
         w->absorb = bind_stack(binder, TENSOR_MLA_UP, heads, cfg->qk_nope_head_dim + cfg->v_head_dim, rank);
         w->value = bind_stack(binder, TENSOR_MLA_UP, heads, cfg->qk_nope_head_dim + cfg->v_head_dim, rank);
     }
+    double *dense = binder->layout->work.dense, latents = (double)binder->uses * heads * rank;
+    dense[w->absorb.type] += latents * cfg->qk_nope_head_dim;
+    dense[w->value.type] += latents * cfg->v_head_dim;
     w->output = bind_matrix(binder, TENSOR_ATTENTION_OUTPUT, hidden_size, heads * cfg->v_head_dim);
 }
 
@@ -201,15 +204,4 @@ static bool run(struct pass *pass, const struct layer *layer)
            project_one(pass, &s.values, &w->output, pass->update);
 }
 
-static void count_work(const struct layer *layer, struct model_work *work)
-{
-    const struct attention_config *cfg = &layer->config->attention;
-    const struct attention_weights *w = &layer->attention;
-    COUNT_WEIGHTS(work->dense, &w->query_down, &w->query, &w->key, &w->output);
-    /* These two may be one fused matrix, of which each uses only a part. */
-    work->dense[w->absorb.type] += (double)cfg->heads * cfg->qk_nope_head_dim * cfg->kv_lora_rank;
-    work->dense[w->value.type] += (double)cfg->heads * cfg->v_head_dim * cfg->kv_lora_rank;
-    attention_count_columns(layer, work);
-}
-
-const struct block mla_block = {.bind = bind, .measure = measure, .run = run, .count_work = count_work};
+const struct block mla_block = {.bind = bind, .measure = measure, .run = run};

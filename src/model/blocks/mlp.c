@@ -16,24 +16,27 @@ static struct vector bind_xielu(struct binder *binder, const struct mlp_config *
                          (float)json_object_get_double(json_object_array_get_idx(list, binder->layer)), 1);
 }
 
-struct mlp_weights mlp_bind(struct binder *binder, const struct layer *layer, enum tensor_role gate,
-                            uint32_t intermediate_size)
+void mlp_bind(struct binder *binder, struct layer *layer, enum tensor_role gate, uint32_t width)
 {
     const struct mlp_config *cfg = &layer->config->mlp;
-    uint32_t hidden_size = binder->config->hidden_size, width = intermediate_size;
-    struct mlp_weights w = {0};
+    struct mlp_weights *w = &layer->mlp;
+    uint32_t hidden_size = binder->config->hidden_size;
     if (cfg->fused_gate_up) {
-        w.gate = bind_rows(binder, TENSOR_GATE_UP, 2 * width, 0, width, hidden_size);
-        w.up = bind_rows(binder, TENSOR_GATE_UP, 2 * width, width, width, hidden_size);
+        w->gate = bind_rows(binder, TENSOR_GATE_UP, 2 * width, 0, width, hidden_size);
+        w->up = bind_rows(binder, TENSOR_GATE_UP, 2 * width, width, width, hidden_size);
     } else {
         if (cfg->form == MLP_GATED)
-            w.gate = bind_matrix(binder, gate, width, hidden_size);
-        w.up = bind_matrix(binder, gate + 1, width, hidden_size);
+            w->gate = bind_matrix(binder, gate, width, hidden_size);
+        w->up = bind_matrix(binder, gate + 1, width, hidden_size);
     }
-    w.down = bind_matrix(binder, gate + 2, hidden_size, width);
+    w->down = bind_matrix(binder, gate + 2, hidden_size, width);
     for (unsigned i = 0; cfg->form == MLP_XIELU && i < XIELU_PARAMS; i++)
-        w.xielu[i] = bind_xielu(binder, cfg, i);
-    return w;
+        w->xielu[i] = bind_xielu(binder, cfg, i);
+}
+
+static void bind(struct binder *binder, struct layer *layer)
+{
+    mlp_bind(binder, layer, TENSOR_GATE, layer->config->mlp.intermediate_size);
 }
 
 struct mlp_scratch {
@@ -49,9 +52,9 @@ static struct mlp_scratch take_scratch(struct pass *pass, const struct mlp_weigh
     return s;
 }
 
-void mlp_measure(struct pass *pass, const struct mlp_weights *w)
+static void measure(struct pass *pass, const struct layer *layer)
 {
-    take_scratch(pass, w);
+    take_scratch(pass, &layer->mlp);
 }
 
 void mlp_activate(struct pass *pass, const struct mlp_config *cfg, struct rows gate, struct rows up)
@@ -62,8 +65,10 @@ void mlp_activate(struct pass *pass, const struct mlp_config *cfg, struct rows g
         pass->device->glu(pass->device, up, up, up, ACTIVATION_RELU);
 }
 
-bool mlp_run(struct pass *pass, const struct mlp_config *cfg, const struct mlp_weights *w)
+static bool run(struct pass *pass, const struct layer *layer)
 {
+    const struct mlp_config *cfg = &layer->config->mlp;
+    const struct mlp_weights *w = &layer->mlp;
     struct mlp_scratch s = take_scratch(pass, w);
     struct projection inputs[] = {{&w->gate, s.gate}, {&w->up, s.inner.rows}};
     if (!project(pass, &pass->normed, inputs, COUNT_OF(inputs)))
@@ -79,24 +84,4 @@ bool mlp_run(struct pass *pass, const struct mlp_config *cfg, const struct mlp_w
     return project_one(pass, &s.inner, &w->down, pass->update);
 }
 
-static void bind(struct binder *binder, struct layer *layer)
-{
-    layer->mlp = mlp_bind(binder, layer, TENSOR_GATE, layer->config->mlp.intermediate_size);
-}
-
-static void measure(struct pass *pass, const struct layer *layer)
-{
-    mlp_measure(pass, &layer->mlp);
-}
-
-static bool run(struct pass *pass, const struct layer *layer)
-{
-    return mlp_run(pass, &layer->config->mlp, &layer->mlp);
-}
-
-static void count_work(const struct layer *layer, struct model_work *work)
-{
-    COUNT_WEIGHTS(work->dense, &layer->mlp.gate, &layer->mlp.up, &layer->mlp.down);
-}
-
-const struct block mlp_block = {.bind = bind, .measure = measure, .run = run, .count_work = count_work};
+const struct block mlp_block = {.bind = bind, .measure = measure, .run = run};

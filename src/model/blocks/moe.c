@@ -23,6 +23,8 @@ static struct slab expert_slab(struct binder *binder, struct moe_weights *w, uin
     if (expert == 0) {
         w->types[part] = tensor->type;
         w->groupings[part] = grouping;
+        uint64_t weights = rows * tensor->shape[tensor->rank - 1];
+        binder->layout->work.expert[tensor->type] += (double)(binder->uses * weights);
     }
     if (!ok || tensor->type != w->types[part] || memcmp(&grouping, &w->groupings[part], sizeof grouping) != 0)
         BIND_FAIL(binder, SL_ERROR_FORMAT,
@@ -101,6 +103,7 @@ static void bind_experts(struct binder *binder, struct layer *layer)
     struct weight_index *index = &binder->layout->weight_index;
     layer->moe.group = (uint32_t)(index->experts.count / cfg->experts);
     index->group_size = cfg->experts;
+    binder->layout->work.expert_layers += binder->uses;
     for (uint32_t expert = 0; expert < cfg->experts && !binder->failed; expert++) {
         struct expert_ranges ranges;
         for (unsigned part = 0; part < EXPERT_MATRICES; part++)
@@ -121,8 +124,8 @@ static void bind(struct binder *binder, struct layer *layer)
     if (cfg->shared_gate)
         w->shared_weight = bind_matrix(binder, TENSOR_SHARED_WEIGHT, 1, hidden_size);
     if (cfg->shared_intermediate_size)
-        w->shared = mlp_bind(binder, layer, cfg->own_norms ? TENSOR_GATE : TENSOR_SHARED_GATE,
-                             cfg->shared_intermediate_size);
+        mlp_bind(binder, layer, cfg->own_norms ? TENSOR_GATE : TENSOR_SHARED_GATE,
+                 cfg->shared_intermediate_size);
     if (cfg->latent_size) {
         w->latent_in = bind_matrix(binder, TENSOR_MOE_LATENT_IN, cfg->latent_size, hidden_size);
         w->latent_out = bind_matrix(binder, TENSOR_MOE_LATENT_OUT, hidden_size, cfg->latent_size);
@@ -192,7 +195,7 @@ static struct moe_scratch take_scratch(struct pass *pass, const struct layer *la
 static void measure(struct pass *pass, const struct layer *layer)
 {
     take_scratch(pass, layer);
-    mlp_measure(pass, &layer->moe.shared);
+    mlp_block.measure(pass, layer);
 }
 
 /* Routing, on the host */
@@ -478,7 +481,7 @@ static bool run_shared_expert(struct pass *pass, const struct layer *layer, cons
     const struct moe_weights *w = &layer->moe;
     if (cfg->own_norms)
         pass_norm_input(pass, layer->sublayers[FEED_FORWARD].norm);
-    if (!mlp_run(pass, &layer->config->mlp, &w->shared))
+    if (!mlp_block.run(pass, layer))
         return false;
     if (cfg->shared_gate)
         pass->device->glu(pass->device, pass->update, s->shared_gate, pass->update, ACTIVATION_SIGMOID);
@@ -517,19 +520,4 @@ static bool run(struct pass *pass, const struct layer *layer)
     return run_routed_experts(pass, layer, &s) && combine(pass, layer, &s);
 }
 
-static void count_work(const struct layer *layer, struct model_work *work)
-{
-    const struct moe_config *cfg = &layer->config->moe;
-    const struct moe_weights *w = &layer->moe;
-    COUNT_WEIGHTS(work->dense, &w->router, &w->shared_weight, &w->latent_in, &w->latent_out, &w->shared.gate,
-                  &w->shared.up, &w->shared.down);
-    double matrix = (double)cfg->intermediate_size * expert_row_width(cfg, w->router.columns);
-    if (layer->config->mlp.form == MLP_GATED)
-        work->expert[w->types[EXPERT_GATE]] += matrix;
-    work->expert[w->types[cfg->transposed ? EXPERT_GATE : EXPERT_UP]] += matrix;
-    work->expert[w->types[EXPERT_DOWN]] += matrix;
-    work->expert_layers++;
-}
-
-const struct block moe_block = {
-    .bind = bind, .measure = measure, .run = run, .count_work = count_work, .prefetch = prefetch};
+const struct block moe_block = {.bind = bind, .measure = measure, .run = run, .prefetch = prefetch};

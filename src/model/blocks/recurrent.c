@@ -5,11 +5,6 @@ static uint64_t conv_state_bytes(const struct layer *layer)
     return sizeof(float) * (layer->config->recurrent.conv_kernel - 1) * layer->recurrent.conv_width;
 }
 
-static uint64_t ssm_state_floats(const struct layer *layer)
-{
-    return (uint64_t)layer->config->recurrent.ssm.key_dim * layer->recurrent.output_width;
-}
-
 void recurrent_bind(struct binder *binder, struct layer *layer)
 {
     const struct recurrent_config *cfg = &layer->config->recurrent;
@@ -23,11 +18,13 @@ void recurrent_bind(struct binder *binder, struct layer *layer)
     if (cfg->conv_bias)
         w->convolution_bias = bind_biases(binder, TENSOR_RECURRENT_CONVOLUTION, 1, w->conv_width, 1);
 
+    uint64_t ssm_floats = (uint64_t)ssm->key_dim * w->output_width;
     struct kv_layout *kv = &binder->layout->kv;
     w->state_offset = kv->state_bytes;
     w->log_offset = kv->log_row_bytes;
-    kv->state_bytes += conv_state_bytes(layer) + sizeof(float) * ssm_state_floats(layer);
+    kv->state_bytes += conv_state_bytes(layer) + sizeof(float) * ssm_floats;
     kv->log_row_bytes += sizeof(float) * w->input_width;
+    binder->layout->work.state += (double)(binder->uses * ssm_floats);
 }
 
 struct rows recurrent_decays(const struct layer *layer, struct rows inputs)
@@ -57,13 +54,6 @@ struct recurrent_scratch recurrent_take_scratch(struct pass *pass, const struct 
 void recurrent_measure(struct pass *pass, const struct layer *layer)
 {
     recurrent_take_scratch(pass, layer);
-}
-
-void recurrent_count_work(const struct layer *layer, struct model_work *work)
-{
-    const struct recurrent_weights *w = &layer->recurrent;
-    COUNT_WEIGHTS(work->dense, &w->input, &w->decay, &w->beta, &w->gate, &w->output);
-    work->state += (double)ssm_state_floats(layer);
 }
 
 /* One layer's recurrence for one sequence. It writes to the scratch's rows from `row` on. */

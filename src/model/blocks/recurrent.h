@@ -20,7 +20,6 @@ struct recurrent_scratch {
 
 struct recurrent_scratch recurrent_take_scratch(struct pass *pass, const struct layer *layer);
 void recurrent_measure(struct pass *pass, const struct layer *layer);
-void recurrent_count_work(const struct layer *layer, struct model_work *work);
 
 /* The [rows, value_heads] columns of `inputs` that hold the decays, or DeltaNet's betas. */
 struct rows recurrent_decays(const struct layer *layer, struct rows inputs);

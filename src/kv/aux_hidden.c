@@ -8,15 +8,14 @@ uint64_t aux_hidden_bytes(const struct kv_layout *layout, uint64_t tokens, uint3
     return divide_up(held, PAGE_TOKENS) * ledger_cost(page_bytes(layout, PAGE_AUX_HIDDEN));
 }
 
-static uint32_t window_start(const struct sequence *sequence, uint32_t length)
+static uint32_t window_start(const struct sequence *sequence)
 {
-    return (uint32_t)saturating_sub(length, sequence->cache->layout->aux_window);
+    return (uint32_t)saturating_sub(sequence->length, sequence->cache->layout->aux_window);
 }
 
 uint32_t aux_hidden_floor(const struct sequence *sequence)
 {
-    return sequence->aux.on ? MAX(sequence->aux.first, window_start(sequence, sequence->length))
-                            : sequence->length;
+    return sequence->aux.on ? MAX(sequence->aux.first, window_start(sequence)) : sequence->length;
 }
 
 static buffer *slot_at(const struct sequence *sequence, size_t slot)
@@ -72,20 +71,16 @@ void aux_hidden_write(const struct sequence *sequence, uint32_t row, uint32_t in
     device->to_bf16(device, to, hidden.data, hidden.width);
 }
 
-void aux_hidden_commit(struct sequence *sequence, int32_t last)
+void aux_hidden_move(const struct sequence *sequence, uint32_t to, uint32_t from)
 {
-    struct device *device = sequence->cache->device;
-    if (!sequence->aux.on)
-        return;
-    uint32_t depth = sequence_depth(sequence, last), slots[DRAFT_LIMIT];
-    if (sequence_path_branches(sequence, last)) {
-        sequence_path(sequence, last, sequence->length, slots);
-        for (uint32_t i = 0; i < depth; i++)
-            if (slots[i] != sequence->length + i)
-                device->copy(device, slot_at(sequence, sequence->length + i), slot_at(sequence, slots[i]),
-                             sequence->cache->layout->aux_slot_bytes);
-    }
-    uint32_t start = (uint32_t)round_down(window_start(sequence, sequence->length + depth), PAGE_TOKENS);
+    struct kv_cache *cache = sequence->cache;
+    cache->device->copy(cache->device, slot_at(sequence, to), slot_at(sequence, from),
+                        cache->layout->aux_slot_bytes);
+}
+
+void aux_hidden_slide(struct sequence *sequence)
+{
+    uint32_t start = (uint32_t)round_down(window_start(sequence), PAGE_TOKENS);
     release_pages_below(sequence, start / PAGE_TOKENS);
     sequence->aux.first = MAX(sequence->aux.first, start);
 }
@@ -108,7 +103,7 @@ bool aux_hidden_resume(struct sequence *sequence, sl_error *error)
 
 bool aux_hidden_wants_earlier(const struct sequence *sequence)
 {
-    return sequence->aux.on && sequence->aux.first > window_start(sequence, sequence->length);
+    return sequence->aux.on && sequence->aux.first > window_start(sequence);
 }
 
 void aux_hidden_prepend(struct sequence *sequence, struct page *page)

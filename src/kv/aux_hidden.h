@@ -28,9 +28,9 @@ bool aux_hidden_ensure(struct sequence *sequence, size_t slot, sl_error *error);
 /* Stores a tentative row's hidden state at aux layer number `index`. */
 void aux_hidden_write(const struct sequence *sequence, uint32_t row, uint32_t index, struct rows hidden);
 
-/* Moves the path down to `last` to its positions, and frees pages below the window. The path must be
- * tentative. */
-void aux_hidden_commit(struct sequence *sequence, int32_t last);
+/* For a sequence that keeps hidden states: these copy one slot, and free the pages below the window. */
+void aux_hidden_move(const struct sequence *sequence, uint32_t to, uint32_t from);
+void aux_hidden_slide(struct sequence *sequence);
 
 /* For the prefix cache */
 

@@ -176,9 +176,10 @@ void sequence_advance(struct sequence *sequence, int32_t last)
         sequence->committed = sequence->working;
         sequence->working = before;
     }
-    aux_hidden_commit(sequence, last);
     sequence->length += sequence_depth(sequence, last);
     sequence_truncate(sequence, 0);
     for (unsigned group = 0; group < layout->group_count; group++)
         sequence_release_pages(sequence, group, first_visible_page(&layout->groups[group], sequence->length));
+    if (sequence->aux.on)
+        aux_hidden_slide(sequence);
 }

@@ -92,7 +92,7 @@ static inline bool sequence_path_branches(const struct sequence *sequence, int32
 /* Writes out the numbers of that path's rows, plus `offset`. */
 void sequence_path(const struct sequence *sequence, int32_t last, uint32_t offset, uint32_t *path);
 
-/* The last step of forward_commit, once the path's keys and values are at their positions and `working` is
+/* The last step of forward_commit, once the path's slots are at their positions and `working` is
  * the state after `last`. It makes the path part of the text. */
 void sequence_advance(struct sequence *sequence, int32_t last);
 

@@ -328,21 +328,23 @@ struct shortlist forward_shortlist(struct model *model, uint32_t index, uint32_t
     return (struct shortlist){forward_logits(model, index), NULL, row.width};
 }
 
-/* Moves the keys and values of a tree's path from their slots to their positions. A row's slot is never below
- * its position, so moving from the root down overwrites nothing that is still needed. */
+/* Moves the keys, values and hidden states of a tree's path from their slots to their positions. A row's slot
+ * is never below its position, so moving from the root down overwrites nothing that is still needed. */
 static void compact_path(struct model *model, const struct sequence *sequence, int32_t last)
 {
     uint32_t slots[DRAFT_LIMIT] = {0};
     sequence_path(sequence, last, sequence->length, slots);
     const struct layer *layers = model->layout->layers;
-    for (const struct layer *layer = layers; layer < layers + model->config->layer_count; layer++) {
-        if (!layer_attends(layer->config) || layer->config->attention.shares_kv)
+    for (uint32_t i = 0; i < sequence_depth(sequence, last); i++) {
+        uint32_t position = sequence->length + i;
+        if (slots[i] == position)
             continue;
-        const struct attention_weights *w = &layer->attention;
-        for (uint32_t i = 0; i < sequence_depth(sequence, last); i++)
-            if (slots[i] != sequence->length + i)
-                model->device->kv_move(model->device, sequence->tables[w->group].buffers.items, w->kv,
-                                       sequence->length + i, slots[i]);
+        for (const struct layer *layer = layers; layer < layers + model->config->layer_count; layer++)
+            if (layer_attends(layer->config) && !layer->config->attention.shares_kv)
+                model->device->kv_move(model->device, sequence->tables[layer->attention.group].buffers.items,
+                                       layer->attention.kv, position, slots[i]);
+        if (sequence->aux.on)
+            aux_hidden_move(sequence, position, slots[i]);
     }
 }
 

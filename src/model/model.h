@@ -11,12 +11,6 @@ struct scratch {
     uint64_t size, used, peak;
 };
 
-/* The next spilled page that a pass has to request. */
-struct kv_stream_cursor {
-    uint32_t layer, run;
-    size_t page; /* counted from the table's first_page */
-};
-
 struct model {
     const struct model_layout *layout;
     const struct model_config *config;
@@ -30,9 +24,7 @@ struct model {
     struct rows logits;    /* [rows, vocab_size], in the device's scratch */
     float *host_logits;    /* [vocab_size], in the host's scratch */
     sl_token top_tokens[TOP_K_CAPACITY];
-
     struct kv_cache kv;
-    struct kv_stream_cursor kv_stream;
 };
 
 /* All the arguments must outlive the model. */

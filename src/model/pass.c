@@ -1,6 +1,7 @@
 #include "model/pass.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 /* Runs */
 
@@ -12,19 +13,21 @@ static int32_t last_of(const struct run *run)
 static bool add_row(struct runs *runs, const struct row *row, uint32_t index, sl_error *error)
 {
     struct sequence *sequence = row->sequence;
-    const struct run *previous = runs->count ? &runs->items[runs->count - 1] : NULL;
-    if (!previous || previous->sequence != sequence || row->parent != last_of(previous)) {
-        struct run run = {.sequence = sequence,
-                          .row = index,
-                          .first = (int32_t)sequence->tentative.count,
-                          .parent = row->parent,
-                          .working_after = sequence->working_after};
-        if (!ARRAY_PUSH(runs, run, error))
+    size_t after = runs->count; /* just past the sequence's latest run, or 0 if it has none */
+    while (after && runs->items[after - 1].sequence != sequence)
+        after--;
+    struct run *run = after ? &runs->items[after - 1] : NULL;
+    if (!run || run->row + run->count != index || row->parent != last_of(run)) {
+        size_t at = after ? after : runs->count;
+        if (!ARRAY_RESERVE(runs, 1, error))
             return false;
+        run = &runs->items[at];
+        memmove(run + 1, run, (runs->count++ - at) * sizeof *run);
+        *run = (struct run){sequence, .row = index, .first = (int32_t)sequence->tentative.count,
+                            .parent = row->parent, .working_after = sequence->working_after};
     }
     if (!sequence_add(sequence, row->parent, error))
         return false;
-    struct run *run = &runs->items[runs->count - 1];
     run->count++;
     sequence->working_after = last_of(run);
     return true;

@@ -16,7 +16,8 @@ struct run {
 
 struct runs ARRAY_OF(struct run);
 
-/* Adds the rows to their sequences as tentative rows, and groups them into runs. */
+/* Adds the rows to their sequences as tentative rows, and groups them into runs. A sequence's runs are listed
+ * next to each other, so that attention reads its pages once for all. */
 bool runs_add(struct runs *runs, const struct row *rows, uint32_t count, sl_error *error);
 /* Takes the rows out of their sequences again. It also works after runs_add has failed. */
 void runs_undo(const struct runs *runs);
@@ -26,6 +27,13 @@ static inline uint32_t run_position(const struct run *run)
 {
     return run->sequence->tentative.items[run->first].position;
 }
+
+/* The next spilled page that a pass has to request. */
+struct kv_stream_cursor {
+    bool started;
+    uint32_t layer, run; /* the run is its sequence's first */
+    size_t page;         /* counted from the table's first_page */
+};
 
 struct pass {
     const struct model_layout *layout;
@@ -43,6 +51,7 @@ struct pass {
     struct rows update;                   /* [rows, hidden_size]: a block's output */
     struct rows rope_cos_sin[ROPE_LIMIT]; /* [rows, rope.dims] for each of the layout's RoPEs */
     struct rows per_layer_inputs;         /* [rows, layers, per_layer_embed_size] */
+    struct kv_stream_cursor kv_stream;
 };
 
 /* Scratch. The forward pass takes back what a block has taken when the block returns. */

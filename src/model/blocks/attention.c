@@ -66,14 +66,6 @@ static void bind(struct binder *binder, struct layer *layer)
 
 /* Describing a pass to the device */
 
-static bool is_first_run_of_sequence(const struct pass *pass, uint32_t run)
-{
-    for (uint32_t earlier = run; earlier--;)
-        if (pass->runs[earlier].sequence == pass->runs[run].sequence)
-            return false;
-    return true;
-}
-
 static struct attn_span run_to_span(const struct run *run, const struct layer *layer)
 {
     const struct sequence *sequence = run->sequence;
@@ -90,25 +82,14 @@ static struct attn_span run_to_span(const struct run *run, const struct layer *l
     };
 }
 
-/* A sequence's spans are listed next to each other, so that the device reads its pages once for all. */
-static void list_spans(const struct pass *pass, const struct layer *layer, struct attn_span *spans)
-{
-    for (uint32_t first = 0; first < pass->run_count; first++) {
-        if (!is_first_run_of_sequence(pass, first))
-            continue;
-        for (uint32_t i = first; i < pass->run_count; i++)
-            if (pass->runs[i].sequence == pass->runs[first].sequence)
-                *spans++ = run_to_span(&pass->runs[i], layer);
-    }
-}
-
 struct attention attention_prepare(struct pass *pass, const struct layer *layer)
 {
     const struct attention_config *cfg = &layer->config->attention;
     const struct attention_weights *w = &layer->attention;
     uint32_t states = pass->layout->kv.budget ? pass->count * cfg->heads : 0; /* only spilling needs them */
     struct attn_span *spans = pass_host(pass, pass->count, sizeof *spans);
-    list_spans(pass, layer, spans);
+    for (uint32_t i = 0; i < pass->run_count; i++)
+        spans[i] = run_to_span(&pass->runs[i], layer);
     return (struct attention){
         .kv = w->kv,
         .heads = cfg->heads,
@@ -125,11 +106,20 @@ struct attention attention_prepare(struct pass *pass, const struct layer *layer)
  * oldest first. They are requested in that order, as far ahead as the spill file's ring allows. So each is
  * read once a pass, and the next layer's pages arrive while this layer computes. */
 
+/* The number of runs of the sequence whose first run this is. */
+static uint32_t runs_of_sequence(const struct pass *pass, uint32_t first)
+{
+    uint32_t end = first + 1;
+    while (end < pass->run_count && pass->runs[end].sequence == pass->runs[first].sequence)
+        end++;
+    return end - first;
+}
+
 /* Requests the remaining pages of the cursor's run and layer. Returns false if the ring fills up first. */
 static bool request_run_pages(const struct pass *pass, struct kv_stream_cursor *cursor)
 {
     const struct layer *layer = &pass->layout->layers[cursor->layer];
-    if (!layer_attends(layer->config) || !is_first_run_of_sequence(pass, cursor->run))
+    if (!layer_attends(layer->config))
         return true;
     const struct attention_weights *w = &layer->attention;
     const struct page_table *table = &pass->runs[cursor->run].sequence->tables[w->group];
@@ -141,24 +131,16 @@ static bool request_run_pages(const struct pass *pass, struct kv_stream_cursor *
     return true;
 }
 
-static void read_ahead(const struct pass *pass)
+static void read_ahead(struct pass *pass)
 {
-    struct kv_stream_cursor *cursor = &pass->model->kv_stream;
+    struct kv_stream_cursor *cursor = &pass->kv_stream;
     while (cursor->layer < pass->config->layer_count && request_run_pages(pass, cursor)) {
         cursor->page = 0;
-        cursor->run = (cursor->run + 1) % pass->run_count;
+        cursor->run = (cursor->run + runs_of_sequence(pass, cursor->run)) % pass->run_count;
         if (cursor->run == 0)
             cursor->layer++;
     }
     spill_poll(pass->model->kv.spill);
-}
-
-static bool is_first_attention_layer(const struct pass *pass, const struct layer *layer)
-{
-    for (const struct layer *earlier = pass->layout->layers; earlier < layer; earlier++)
-        if (layer_attends(earlier->config))
-            return false;
-    return true;
 }
 
 /* Folds one sequence's spilled pages into the softmax state. `attention` has only that sequence's spans. */
@@ -184,22 +166,17 @@ static bool attend_spilled(struct pass *pass, const struct attention *attention,
 bool attention_attend(struct pass *pass, const struct layer *layer, const struct attention *attention)
 {
     struct spill *spill = pass->model->kv.spill;
-    if (spill && is_first_attention_layer(pass, layer)) {
+    if (spill && !pass->kv_stream.started) {
         spill_reset(spill); /* a pass that failed may have left reads in flight */
-        pass->model->kv_stream = (struct kv_stream_cursor){0};
+        pass->kv_stream.started = true;
         read_ahead(pass);
     }
     struct attention part = *attention;
-    for (uint32_t run = 0; spill && run < pass->run_count; run++) {
-        if (!is_first_run_of_sequence(pass, run))
-            continue;
-        const struct sequence *sequence = pass->runs[run].sequence;
-        part.span_count = 0;
-        for (uint32_t i = run; i < pass->run_count; i++)
-            part.span_count += pass->runs[i].sequence == sequence;
-        if (!attend_spilled(pass, &part, &sequence->tables[layer->attention.group]))
+    for (uint32_t run = 0; spill && run < pass->run_count; run += part.span_count) {
+        part.spans = attention->spans + run;
+        part.span_count = runs_of_sequence(pass, run);
+        if (!attend_spilled(pass, &part, &pass->runs[run].sequence->tables[layer->attention.group]))
             return false;
-        part.spans += part.span_count;
     }
     pass->device->attend(pass->device, attention);
     return true;

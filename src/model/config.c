@@ -234,6 +234,9 @@ static void read_layer(const struct family *family, struct settings *meta, const
     take_listed_count(meta, "feed_forward_length", &layer->mlp.intermediate_size);
     if (family->configure_layer)
         family->configure_layer(meta, cfg, layer);
+    else if (cfg->sliding.window && (!family->sliding_period ||
+                                     layer_has_type(meta, cfg, "sliding_attention", family->sliding_period)))
+        layer_slide(meta, cfg, layer);
     if (layer->attention.shares_kv)
         share_kv(meta, cfg, &layer->attention);
 
@@ -279,8 +282,10 @@ static void refuse_quantization(struct settings *meta)
 
 bool config_read_as(const struct family *family, struct settings meta, struct model_config *config)
 {
+    const char *name = family->model_type;
+    family = family->same_as ? family->same_as : family;
     *config = family->defaults;
-    config->family = family->model_type;
+    config->family = name;
     refuse_quantization(&meta);
     /* A multimodal checkpoint runs as its text model, but may tie the embeddings outside text_config. */
     bool tied_outside = settings_flag(&meta, "tie_word_embeddings", NULL, meta.architecture != NULL);

@@ -112,16 +112,12 @@ const struct family deepseek_v3_family = {"deepseek_v3", "deepseek2", .defaults 
                                           .configure = configure_v3};
 const struct family deepseek_v2_family = {"deepseek_v2", "deepseek2", .defaults = {.max_positions = 2048},
                                           .configure = configure_v2};
-const struct family kimi_k2_family = {"kimi_k2", "deepseek2", .defaults = {.max_positions = 4096},
-                                      .configure = configure_v3};
-const struct family kimi_k25_family = {"kimi_k25", "deepseek2", .defaults = {.max_positions = 4096},
-                                       .configure = configure_v3};
+const struct family kimi_k2_family = {"kimi_k2", "deepseek2", .same_as = &deepseek_v3_family};
+const struct family kimi_k25_family = {"kimi_k25", "deepseek2", .same_as = &deepseek_v3_family};
 const struct family glm4_moe_lite_family = {
     "glm4_moe_lite", "deepseek2", .defaults = {.max_positions = 202752, .rms_norm_eps = 1e-5F},
     .configure = configure_lite, .configure_layer = configure_lite_layer};
 const struct family youtu_family = {"youtu", "deepseek2",
                                     .defaults = {.max_positions = 131072, .tie_embeddings = true},
                                     .configure = configure_mla};
-const struct family youtu_llm_family = {"youtu_llm", "deepseek2",
-                                        .defaults = {.max_positions = 131072, .tie_embeddings = true},
-                                        .configure = configure_mla};
+const struct family youtu_llm_family = {"youtu_llm", "deepseek2", .same_as = &youtu_family};

@@ -97,13 +97,6 @@ bool layer_has_type(struct settings *meta, const struct model_config *cfg, const
     return text_equals(name, type);
 }
 
-void layer_slide_if_windowed(struct settings *meta, const struct model_config *cfg,
-                             struct layer_config *layer)
-{
-    if (cfg->sliding.window)
-        layer_slide(meta, cfg, layer);
-}
-
 /* Experts */
 
 /* The first of these keys that config.json has, or else the last. */

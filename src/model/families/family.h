@@ -11,9 +11,12 @@ struct family {
     struct model_config defaults;
     /* Runs after the keys that all families share are read. May be NULL. */
     void (*configure)(struct settings *meta, struct model_config *cfg);
-    /* Then runs for each layer in turn, with its index in meta->layer. May be NULL. */
+    /* Then runs for each layer in turn, with its index in meta->layer. Without it, a sliding window applies
+     * to every layer, or to those that layer_has_type picks if there is a sliding_period. */
     void (*configure_layer)(struct settings *meta, const struct model_config *cfg,
                             struct layer_config *layer);
+    uint32_t sliding_period;
+    const struct family *same_as; /* in place of all but the names, for a family that only renames another */
 };
 
 extern const struct family apertus_family, deepseek_v2_family, deepseek_v3_family, ernie4_5_family,
@@ -60,7 +63,5 @@ bool layer_has_tensor(const struct settings *meta, uint32_t layer, const char *g
  * sliding layers. With no list, every `period`th layer has full attention. Other types are refused. */
 bool layer_has_type(struct settings *meta, const struct model_config *cfg, const char *type, uint32_t period);
 
-/* Gives a layer the model's sliding window. The second is a configure_layer that does so if there is one. */
+/* Gives a layer the model's sliding window. */
 void layer_slide(struct settings *meta, const struct model_config *cfg, struct layer_config *layer);
-void layer_slide_if_windowed(struct settings *meta, const struct model_config *cfg,
-                             struct layer_config *layer);

@@ -27,12 +27,6 @@ static void configure_gpt_oss(struct settings *meta, struct model_config *cfg)
     require_value(meta, "swiglu_limit", CLAMPED_LIMIT);
 }
 
-static void configure_layer(struct settings *meta, const struct model_config *cfg, struct layer_config *layer)
-{
-    if (layer_has_type(meta, cfg, "sliding_attention", 2))
-        layer_slide(meta, cfg, layer);
-}
-
 const struct family gpt_oss_family = {
     "gpt_oss",
     "gpt-oss",
@@ -52,5 +46,5 @@ const struct family gpt_oss_family = {
     .defaults.checkpoint_names[TENSOR_EXPERTS_DOWN] = "mlp.experts.down_proj$|mlp.experts.down_proj_blocks",
     .defaults.gguf_names[TENSOR_FEED_FORWARD_NORM] = "post_attention_norm",
     .configure = configure_gpt_oss,
-    .configure_layer = configure_layer,
+    .sliding_period = 2,
 };

@@ -27,5 +27,4 @@ const struct family granitemoe_family = {
         ("block_sparse_moe.output_linear|block_sparse_moe.experts.down_proj|"
          "block_sparse_moe.switch_mlp.down_proj"),
     .configure = configure_granite,
-    .configure_layer = layer_slide_if_windowed,
 };

@@ -68,8 +68,7 @@ static void configure_dense(struct settings *meta, struct model_config *cfg)
 
 const struct family lfm2_family = {"lfm2", "lfm2", .defaults = {LFM2_DEFAULTS}, .configure = configure_dense,
                                    .configure_layer = configure_layer};
-const struct family lfm2_vl_family = {"lfm2_vl", "lfm2", .defaults = {LFM2_DEFAULTS},
-                                      .configure = configure_dense, .configure_layer = configure_layer};
+const struct family lfm2_vl_family = {"lfm2_vl", "lfm2", .same_as = &lfm2_family};
 
 static void configure_moe(struct settings *meta, struct model_config *cfg)
 {

@@ -24,7 +24,6 @@ const struct family mixtral_family = {
     .defaults.checkpoint_names[TENSOR_EXPERTS_DOWN] = ("block_sparse_moe.experts.#.w2|mlp.experts.down_proj|"
                                                        "block_sparse_moe.switch_mlp.down_proj"),
     .configure = configure_mixtral,
-    .configure_layer = layer_slide_if_windowed,
 };
 
 static void configure_llama(struct settings *meta, struct model_config *cfg)
@@ -41,7 +40,7 @@ static void configure_llama(struct settings *meta, struct model_config *cfg)
 }
 
 const struct family llama_family = {"llama", "llama", .defaults = {.max_positions = 2048},
-                                    .configure = configure_llama, .configure_layer = layer_slide_if_windowed};
+                                    .configure = configure_llama};
 
 static void configure_mistral(struct settings *meta, struct model_config *cfg)
 {
@@ -50,13 +49,6 @@ static void configure_mistral(struct settings *meta, struct model_config *cfg)
     cfg->sliding.window = given ? settings_count(meta, "sliding_window", NULL, 0) : 4096;
 }
 
-static void configure_mistral_layer(struct settings *meta, const struct model_config *cfg,
-                                    struct layer_config *layer)
-{
-    if (cfg->sliding.window && layer_has_type(meta, cfg, "sliding_attention", UINT32_MAX))
-        layer_slide(meta, cfg, layer);
-}
-
-const struct family mistral_family = {
-    "mistral", "llama", .defaults = {.max_positions = 131072, .attention.kv_heads = 8},
-    .configure = configure_mistral, .configure_layer = configure_mistral_layer};
+const struct family mistral_family = {"mistral", "llama",
+                                      .defaults = {.max_positions = 131072, .attention.kv_heads = 8},
+                                      .configure = configure_mistral, .sliding_period = UINT32_MAX};

@@ -125,12 +125,11 @@ static void configure_layer(struct settings *meta, const struct model_config *cf
     layer->blocks[FEED_FORWARD] = is_mixer ? BLOCK_NONE : kind;
 }
 
-#define NEMOTRON_DEFAULTS                                                                                    \
-    .max_positions = 4096, .rms_norm_eps = 1e-5F, .attention.kv_heads = 8, .attention.head_dim = 128,        \
-    .mlp.form = MLP_RELU_SQUARED
-
-const struct family nemotron_h_family = {"nemotron_h", "nemotron_h", .defaults = {NEMOTRON_DEFAULTS},
+const struct family nemotron_h_family = {"nemotron_h", "nemotron_h",
+                                         .defaults = {.max_positions = 4096,
+                                                      .rms_norm_eps = 1e-5F,
+                                                      .attention.kv_heads = 8,
+                                                      .attention.head_dim = 128,
+                                                      .mlp.form = MLP_RELU_SQUARED},
                                          .configure = configure_nemotron, .configure_layer = configure_layer};
-const struct family nemotron_h_moe_family = {"nemotron_h", "nemotron_h_moe", .defaults = {NEMOTRON_DEFAULTS},
-                                             .configure = configure_nemotron,
-                                             .configure_layer = configure_layer};
+const struct family nemotron_h_moe_family = {"nemotron_h", "nemotron_h_moe", .same_as = &nemotron_h_family};

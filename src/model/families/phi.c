@@ -10,4 +10,4 @@ static void configure_phi3(struct settings *meta, struct model_config *cfg)
 
 const struct family phi3_family = {
     "phi3", "phi3", .defaults = {.max_positions = 4096, .rms_norm_eps = 1e-5F, .mlp.fused_gate_up = true},
-    .configure = configure_phi3, .configure_layer = layer_slide_if_windowed};
+    .configure = configure_phi3};

@@ -23,9 +23,7 @@ const struct family qwen2_family = {"qwen2", "qwen2",
                                     .defaults = {.max_positions = 32768, .attention.qkv_biases = true},
                                     .configure = configure_window, .configure_layer = configure_dense_layer};
 
-const struct family mimo_family = {"mimo", "qwen2",
-                                   .defaults = {.max_positions = 32768, .attention.qkv_biases = true},
-                                   .configure = configure_window, .configure_layer = configure_dense_layer};
+const struct family mimo_family = {"mimo", "qwen2", .same_as = &qwen2_family};
 
 const struct family qwen3_family = {
     "qwen3", "qwen3",
@@ -43,7 +41,8 @@ static void configure_moe(struct settings *meta, struct model_config *cfg)
 static void configure_moe_layer(struct settings *meta, const struct model_config *cfg,
                                 struct layer_config *layer)
 {
-    layer_slide_if_windowed(meta, cfg, layer);
+    if (cfg->sliding.window)
+        layer_slide(meta, cfg, layer);
     if ((meta->layer + 1) % settings_count(meta, "decoder_sparse_step", NULL, 1) ||
         settings_lists_layer(meta, "mlp_only_layers"))
         layer->blocks[FEED_FORWARD] = BLOCK_MLP;

@@ -43,7 +43,7 @@ static void configure_qwen3_5(struct settings *meta, struct model_config *cfg)
 }
 
 #define QWEN3_5_DEFAULTS                                                                                     \
-    .max_positions = 32768, .attention.head_dim = 256, .partial_rotary_factor = 0.25, .norms_add_one = true, \
+    .max_positions = 32768, .attention.head_dim = 256, .partial_rotary_factor = 0.25,                        \
     .attention.qk_norms = true, .attention.fused_gate = true
 
 const struct family qwen3_5_family = {"qwen3_5", "qwen35", .defaults = {QWEN3_5_DEFAULTS},

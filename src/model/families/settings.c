@@ -7,31 +7,19 @@
 /* Far above any real size or context, and low enough that a few of them add up without overflow. */
 enum { COUNT_LIMIT = 1 << 28 };
 
-__attribute__((format(printf, 4, 0))) static void
-fail(struct settings *meta, sl_status status, const char *remedy, const char *format, va_list arguments)
+void settings_fail(struct settings *meta, sl_status status, const char *format, ...)
 {
     if (meta->failed)
         return;
     char cause[256];
+    va_list arguments;
+    va_start(arguments, format);
     vsnprintf(cause, sizeof cause, format, arguments);
+    va_end(arguments);
+    const char *remedy = status == SL_ERROR_FORMAT ? "; correct it or download the model again"
+                                                   : " is not supported; use a model without it";
     error_set(meta->error, status, "%s: %s%s", meta->catalog->path, cause, remedy);
     meta->failed = true;
-}
-
-void settings_damaged(struct settings *meta, const char *format, ...)
-{
-    va_list arguments;
-    va_start(arguments, format);
-    fail(meta, SL_ERROR_FORMAT, "; correct it or download the model again", format, arguments);
-    va_end(arguments);
-}
-
-void settings_unsupported(struct settings *meta, const char *format, ...)
-{
-    va_list arguments;
-    va_start(arguments, format);
-    fail(meta, SL_ERROR_UNSUPPORTED, " is not supported; use a model without it", format, arguments);
-    va_end(arguments);
 }
 
 json_object *settings_find(const struct settings *meta, const char *json_key, const char *gguf_key)

@@ -43,6 +43,7 @@ const char *settings_text(struct settings *meta, const char *json_key, const cha
 void settings_refuse(struct settings *meta, const char *json_key, const char *gguf_key);
 
 /* Fail with "PATH: TEXT; correct it..." or with "PATH: TEXT is not supported...". */
-__attribute__((format(printf, 2, 3))) void settings_damaged(struct settings *meta, const char *format, ...);
-__attribute__((format(printf, 2, 3))) void settings_unsupported(struct settings *meta, const char *format,
-                                                                ...);
+#define settings_damaged(meta, ...) settings_fail(meta, SL_ERROR_FORMAT, __VA_ARGS__)
+#define settings_unsupported(meta, ...) settings_fail(meta, SL_ERROR_UNSUPPORTED, __VA_ARGS__)
+__attribute__((format(printf, 3, 4))) void settings_fail(struct settings *meta, sl_status status,
+                                                         const char *format, ...);

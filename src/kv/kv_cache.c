@@ -98,21 +98,6 @@ static bool write_page(struct kv_cache *cache, const struct page *page, uint64_t
     return ok;
 }
 
-static bool spill_oldest(struct kv_cache *cache, struct page_table *table, sl_error *error)
-{
-    const struct kv_layout *layout = cache->layout;
-    if (!cache->spill) {
-        uint64_t slots = (layout->budget - page_room(layout)) / ring_slot_cost(layout);
-        cache->spill = spill_open(cache->spill_options, layout->spill_slot_bytes, (uint32_t)slots,
-                                  cache->host_ledger, error);
-    }
-    struct page_entry *oldest = &table->entries.items[table->first_resident];
-    if (!cache->spill || !write_page(cache, oldest->page, &oldest->spill_offset, error))
-        return false;
-    page_table_release_oldest(cache, table);
-    return true;
-}
-
 /* The page table with the most pages to spill, among the sliding groups or among the full; or NULL. */
 static struct page_table *fullest_table(struct kv_cache *cache, bool sliding)
 {
@@ -133,6 +118,7 @@ static struct page_table *fullest_table(struct kv_cache *cache, bool sliding)
 
 static bool spill_one(struct kv_cache *cache, sl_error *error)
 {
+    const struct kv_layout *layout = cache->layout;
     /* A window's pages go last, since they will soon be dropped anyway. */
     struct page_table *table = fullest_table(cache, false);
     if (!table)
@@ -140,8 +126,17 @@ static bool spill_one(struct kv_cache *cache, sl_error *error)
     if (!table)
         return FAIL(error, SL_ERROR_BUDGET,
                     "a --kv-budget of %s has no room for the rows of this pass; raise it",
-                    size_text(cache->layout->budget).text);
-    return spill_oldest(cache, table, error);
+                    size_text(layout->budget).text);
+    if (!cache->spill) {
+        uint64_t slots = (layout->budget - page_room(layout)) / ring_slot_cost(layout);
+        cache->spill = spill_open(cache->spill_options, layout->spill_slot_bytes, (uint32_t)slots,
+                                  cache->host_ledger, error);
+    }
+    struct page_entry *oldest = &table->entries.items[table->first_resident];
+    if (!cache->spill || !write_page(cache, oldest->page, &oldest->spill_offset, error))
+        return false;
+    page_table_release_oldest(cache, table);
+    return true;
 }
 
 /* Pages */

@@ -105,11 +105,5 @@ void sequence_release_pages(struct sequence *sequence, unsigned group, size_t en
 /* Releases the pages past the one for the next token, which only tentative rows have used. */
 void sequence_trim_pages(struct sequence *sequence);
 
-/* NULL unless the page is in memory. */
-static inline struct page *page_table_get(const struct page_table *table, size_t index)
-{
-    return index < table->entries.count ? table->entries.items[index].page : NULL;
-}
-
 /* Releases the table's first page in memory. */
 void page_table_release_oldest(struct kv_cache *cache, struct page_table *table);

@@ -23,8 +23,8 @@ struct spill {
 
     uint64_t end;
     size_t records;
-    struct ARRAY_OF(
-        struct spill_hole) holes; /* with room for every record, so that dropping one cannot fail */
+    /* The array has room for every record, so that dropping one cannot fail. */
+    struct ARRAY_OF(struct spill_hole) holes;
 
     buffer *ring;
     uint64_t slot_bytes;

@@ -63,6 +63,8 @@ static struct page_record *find_record(struct temporary_disk *self, const struct
 
 static void remove_record(struct temporary_disk *self, struct page_record *record)
 {
+    if (!record)
+        return;
     self->count--;
     memmove(record, record + 1, (size_t)(self->records + self->count - record) * sizeof *record);
 }
@@ -121,8 +123,7 @@ static bool read_page(struct prefix_disk *disk, const struct page_label *label, 
     struct page_record *record = find_record(self, label, page->kind);
     if (record && prefix_disk_copy_in(disk, page, disk->fd, record->offset, record->checksum))
         return true;
-    if (record)
-        remove_record(self, record);
+    remove_record(self, record);
     return FAIL(error, SL_ERROR_FORMAT,
                 "a page of the temporary file in %s is damaged or gone; its tokens are computed again",
                 disk->path);
@@ -140,9 +141,7 @@ static bool touch_page(struct prefix_disk *disk, const struct page_label *label,
 static void remove_page(struct prefix_disk *disk, const struct page_label *label, unsigned kind)
 {
     struct temporary_disk *self = (struct temporary_disk *)disk;
-    struct page_record *record = find_record(self, label, kind);
-    if (record)
-        remove_record(self, record);
+    remove_record(self, find_record(self, label, kind));
 }
 
 static void close_disk(struct prefix_disk *disk)

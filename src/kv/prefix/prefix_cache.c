@@ -31,6 +31,60 @@ static bool has_every_group(const struct kv_layout *layout, const struct prefix_
     return true;
 }
 
+/* Eviction. Idle pages are those that no sequence holds. Evicting one never removes its node. */
+
+static bool is_idle(const struct page *page)
+{
+    return page && page->holders == 1;
+}
+
+static void drop_page(struct prefix_tree *tree, struct page **page)
+{
+    page_release(tree->kv, *page);
+    *page = NULL;
+}
+
+/* Evicts the oldest idle page if the idle pages take more than `limit` bytes. Returns whether it did. */
+static bool evict_above(struct prefix_tree *tree, uint64_t limit)
+{
+    struct page **oldest = NULL;
+    uint64_t bytes = 0, lowest = UINT64_MAX;
+    for (struct prefix_node *node = tree->nodes; node < tree->nodes + tree->count; node++)
+        for (unsigned kind = 0; kind < PAGE_KINDS; kind++) {
+            if (!is_idle(node->pages[kind]))
+                continue;
+            bytes += page_bytes(tree->kv->layout, kind);
+            if (node->stamp <= lowest) {
+                oldest = &node->pages[kind];
+                lowest = node->stamp;
+            }
+        }
+    if (!oldest || bytes <= limit)
+        return false;
+    drop_page(tree, oldest);
+    return true;
+}
+
+static bool evict(void *tree)
+{
+    return evict_above(tree, 0);
+}
+
+void prefix_cache_settle(struct prefix_cache *cache)
+{
+    while (evict_above(&cache->tree, cache->options.idle_limit))
+        continue;
+}
+
+void prefix_cache_drop_idle(struct prefix_cache *cache)
+{
+    struct prefix_tree *tree = &cache->tree;
+    for (struct prefix_node *node = tree->nodes; node < tree->nodes + tree->count; node++)
+        for (unsigned kind = 0; kind < PAGE_KINDS; kind++)
+            if (is_idle(node->pages[kind]))
+                drop_page(tree, &node->pages[kind]);
+}
+
 /* Opening and closing */
 
 static bool open_disk(struct prefix_tree *tree, const struct prefix_options *options, sl_error *error)
@@ -48,11 +102,6 @@ static bool open_disk(struct prefix_tree *tree, const struct prefix_options *opt
     if (!tree->disk)
         observer_notice(options->observer, "the prefix cache is in memory only: %s", cause.message);
     return true;
-}
-
-static bool evict(void *context)
-{
-    return prefix_tree_evict(context) > 0;
 }
 
 /* Called when a write to the spill file fails. Pages on another disk stay, since it has its reserve. */
@@ -100,18 +149,6 @@ void prefix_cache_yield_disk(struct prefix_cache *cache)
         return;
     prefix_disk_restore_reserve(cache->tree.disk);
     cache->next_yield = os_seconds() + 1;
-}
-
-void prefix_cache_settle(struct prefix_cache *cache)
-{
-    uint64_t idle = prefix_tree_idle_bytes(&cache->tree);
-    while (idle > cache->options.idle_limit)
-        idle -= prefix_tree_evict(&cache->tree);
-}
-
-void prefix_cache_drop_idle(struct prefix_cache *cache)
-{
-    prefix_tree_evict_all(&cache->tree);
 }
 
 static struct page *copy_of(struct kv_cache *kv, unsigned kind, const buffer *data, sl_error *error)
@@ -320,7 +357,7 @@ static void keep_page(struct prefix_cache *cache, struct prefix_node *node, unsi
 static void keep_pages(struct prefix_cache *cache, struct prefix_node *node, const struct sequence *sequence)
 {
     for (unsigned group = 0; group < sequence->cache->layout->group_count; group++)
-        keep_page(cache, node, group, page_table_get(&sequence->tables[group], node->label.depth));
+        keep_page(cache, node, group, sequence->tables[group].entries.items[node->label.depth].page);
     keep_page(cache, node, PAGE_AUX_HIDDEN, aux_hidden_page(sequence, node->label.depth));
 }
 

@@ -52,8 +52,3 @@ void prefix_tree_touch(struct prefix_tree *tree, struct prefix_node *node);
 
 /* Adds what earlier processes left on disk. The tree's disk must be a folder. */
 void prefix_tree_load(struct prefix_tree *tree);
-
-/* Idle pages are those that no sequence holds. Eviction frees the oldest, and never removes a node. */
-uint64_t prefix_tree_idle_bytes(const struct prefix_tree *tree);
-uint64_t prefix_tree_evict(struct prefix_tree *tree); /* one page; returns its bytes, or 0 for none */
-void prefix_tree_evict_all(struct prefix_tree *tree);

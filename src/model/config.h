@@ -206,6 +206,11 @@ enum tensor_role {
     TENSOR_ROLES,
 };
 
+/* A role's pattern of names in each format. names.c explains the patterns. */
+struct tensor_name {
+    const char *gguf, *checkpoint;
+};
+
 struct model_config {
     const char *family;
     uint32_t layer_count, hidden_size, max_positions;
@@ -234,9 +239,8 @@ struct model_config {
         struct rope rope;
     } sliding;
 
-    /* Where names differ from the usual ones in names.c. */
-    const char *checkpoint_names[TENSOR_ROLES], *gguf_names[TENSOR_ROLES];
-    struct layer_config *layers; /* [layer_count] */
+    struct tensor_name names[TENSOR_ROLES]; /* NULL where they are the usual ones */
+    struct layer_config *layers;            /* [layer_count] */
 };
 
 /* Picks the family and lets it read the metadata. Whatever would change the arithmetic and is not

@@ -6,9 +6,7 @@
 /* In a pattern, | separates alternatives, and # stands for an expert's number. Each alternative is tried with
  * the suffix ".weight" or ".bias", and then bare, or with "_bias". An error names the first alternative with
  * the first suffix, or bare if it ends in $. */
-static const struct {
-    const char *gguf, *checkpoint;
-} usual[TENSOR_ROLES] = {
+static const struct tensor_name usual[TENSOR_ROLES] = {
     [TENSOR_EMBEDDING] = {"token_embd", "embed_tokens"},
     [TENSOR_FINAL_NORM] = {"output_norm", "norm"},
     [TENSOR_PER_LAYER_EMBEDDING] = {"per_layer_token_embd", "embed_tokens_per_layer"},
@@ -101,8 +99,8 @@ const struct tensor *tensor_names_find(const struct tensor_names *names, struct 
                                        char expected[NAME_LIMIT])
 {
     bool gguf = names->catalog->format == FORMAT_GGUF;
-    const char *pattern =
-        gguf ? names->config->gguf_names[key.role] : names->config->checkpoint_names[key.role];
+    struct tensor_name own = names->config->names[key.role];
+    const char *pattern = gguf ? own.gguf : own.checkpoint;
     if (!pattern)
         pattern = gguf ? usual[key.role].gguf : usual[key.role].checkpoint;
     *expected = '\0';

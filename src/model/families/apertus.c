@@ -21,7 +21,7 @@ const struct family apertus_family = {
     .defaults.attention.qk_norms = true,
     .defaults.mlp.form = MLP_XIELU,
     .defaults.attention.rope.theta = 1.2e7,
-    .defaults.checkpoint_names[TENSOR_MIXER_NORM] = "attention_layernorm",
-    .defaults.checkpoint_names[TENSOR_FEED_FORWARD_NORM] = "feedforward_layernorm",
+    .defaults.names[TENSOR_MIXER_NORM].checkpoint = "attention_layernorm",
+    .defaults.names[TENSOR_FEED_FORWARD_NORM].checkpoint = "feedforward_layernorm",
     .configure = configure_apertus,
 };

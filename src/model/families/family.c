@@ -48,14 +48,6 @@ const struct family *family_find(const struct catalog *catalog, sl_error *error)
     return NULL;
 }
 
-void configure_names(struct model_config *cfg, const struct tensor_renaming *names, size_t count)
-{
-    for (size_t i = 0; i < count; i++) {
-        cfg->gguf_names[names[i].role] = names[i].gguf;
-        cfg->checkpoint_names[names[i].role] = names[i].checkpoint;
-    }
-}
-
 void require_rope_scaling(struct settings *meta)
 {
     if (!meta->architecture && !rope_parameters_of(meta))

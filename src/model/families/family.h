@@ -37,14 +37,6 @@ const struct family *family_find(const struct catalog *catalog, sl_error *error)
 /* Values of GGUF's expert_gating_func. */
 enum { GGUF_SOFTMAX = 1, GGUF_SIGMOID };
 
-/* A tensor's name in each format, or NULL where it has the usual one. */
-struct tensor_renaming {
-    enum tensor_role role;
-    const char *gguf, *checkpoint;
-};
-
-void configure_names(struct model_config *cfg, const struct tensor_renaming *names, size_t count);
-
 /* Reads the counts of experts, and so makes the layers MoE. Call the next two after it. */
 void configure_experts(struct settings *meta, struct model_config *cfg, uint32_t intermediate_size);
 void configure_sigmoid_router(struct settings *meta, struct moe_config *moe);

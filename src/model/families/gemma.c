@@ -19,8 +19,8 @@ static void configure_gemma(struct settings *meta, struct model_config *cfg, uin
     cfg->sliding.window =
         settings_count(meta, "sliding_window", "attention.sliding_window", meta->architecture ? 0 : window);
     settings_refuse(meta, "attn_logit_softcapping", "attn_logit_softcapping");
-    cfg->checkpoint_names[TENSOR_MIXER_POST_NORM] = "post_attention_layernorm";
-    cfg->checkpoint_names[TENSOR_FEED_FORWARD_NORM] = "pre_feedforward_layernorm";
+    cfg->names[TENSOR_MIXER_POST_NORM].checkpoint = "post_attention_layernorm";
+    cfg->names[TENSOR_FEED_FORWARD_NORM].checkpoint = "pre_feedforward_layernorm";
 }
 
 /* The sliding layers have a RoPE of their own. GGUF's scaling keys apply to the global layers alone. */
@@ -121,11 +121,11 @@ static void configure_moe(struct settings *meta, struct model_config *cfg)
     configure_experts(meta, cfg, moe_intermediate_size_of(meta));
     cfg->moe.shared_intermediate_size = cfg->mlp.intermediate_size;
     cfg->moe.norm_topk_prob = cfg->moe.own_norms = true;
-    cfg->checkpoint_names[TENSOR_ROUTER] = "router.proj";
-    cfg->checkpoint_names[TENSOR_EXPERTS_GATE_UP] = "experts.gate_up_proj$";
-    cfg->checkpoint_names[TENSOR_EXPERTS_GATE] = "experts.switch_glu.gate_proj";
-    cfg->checkpoint_names[TENSOR_EXPERTS_UP] = "experts.switch_glu.up_proj";
-    cfg->checkpoint_names[TENSOR_EXPERTS_DOWN] = "experts.down_proj$|experts.switch_glu.down_proj";
+    cfg->names[TENSOR_ROUTER].checkpoint = "router.proj";
+    cfg->names[TENSOR_EXPERTS_GATE_UP].checkpoint = "experts.gate_up_proj$";
+    cfg->names[TENSOR_EXPERTS_GATE].checkpoint = "experts.switch_glu.gate_proj";
+    cfg->names[TENSOR_EXPERTS_UP].checkpoint = "experts.switch_glu.up_proj";
+    cfg->names[TENSOR_EXPERTS_DOWN].checkpoint = "experts.down_proj$|experts.switch_glu.down_proj";
 }
 
 static void configure_gemma4(struct settings *meta, struct model_config *cfg)

@@ -11,7 +11,7 @@ const struct family glm_family = {"glm", "chatglm", .defaults = {GLM_DEFAULTS}};
 static void configure_glm4(struct settings *meta, struct model_config *cfg)
 {
     cfg->post_norms = true;
-    cfg->checkpoint_names[TENSOR_FEED_FORWARD_POST_NORM] = "post_mlp_layernorm";
+    cfg->names[TENSOR_FEED_FORWARD_POST_NORM].checkpoint = "post_mlp_layernorm";
     /* GGUF's converter reorders the heads' rows in the vision models. */
     if (settings_find(meta, NULL, "rope.dimension_sections"))
         cfg->attention.rope_style = ROPE_NEOX;
@@ -28,7 +28,7 @@ static void configure_moe(struct settings *meta, struct model_config *cfg)
                                                meta->architecture ? 0 : 1);
     cfg->attention.qk_norms =
         settings_flag(meta, "use_qk_norm", NULL, layer_has_tensor(meta, 0, "attn_q_norm.weight"));
-    cfg->gguf_names[TENSOR_FEED_FORWARD_NORM] = "post_attention_norm";
+    cfg->names[TENSOR_FEED_FORWARD_NORM].gguf = "post_attention_norm";
 }
 
 #define MOE_DEFAULTS .rms_norm_eps = 1e-5F, .attention.kv_heads = 8, .partial_rotary_factor = 0.5

@@ -38,13 +38,13 @@ const struct family gpt_oss_family = {
     .defaults.mlp.activation = ACTIVATION_CLAMPED_SILU,
     .defaults.moe.norm_topk_prob = true,
     .defaults.moe.biases = true,
-    .defaults.checkpoint_names[TENSOR_ROUTER] = "mlp.router",
-    .defaults.checkpoint_names[TENSOR_EXPERTS_GATE_UP] =
+    .defaults.names[TENSOR_ROUTER].checkpoint = "mlp.router",
+    .defaults.names[TENSOR_EXPERTS_GATE_UP].checkpoint =
         "mlp.experts.gate_up_proj$|mlp.experts.gate_up_proj_blocks",
-    .defaults.checkpoint_names[TENSOR_EXPERTS_GATE] = "mlp.experts.gate_proj",
-    .defaults.checkpoint_names[TENSOR_EXPERTS_UP] = "mlp.experts.up_proj",
-    .defaults.checkpoint_names[TENSOR_EXPERTS_DOWN] = "mlp.experts.down_proj$|mlp.experts.down_proj_blocks",
-    .defaults.gguf_names[TENSOR_FEED_FORWARD_NORM] = "post_attention_norm",
+    .defaults.names[TENSOR_EXPERTS_GATE].checkpoint = "mlp.experts.gate_proj",
+    .defaults.names[TENSOR_EXPERTS_UP].checkpoint = "mlp.experts.up_proj",
+    .defaults.names[TENSOR_EXPERTS_DOWN].checkpoint = "mlp.experts.down_proj$|mlp.experts.down_proj_blocks",
+    .defaults.names[TENSOR_FEED_FORWARD_NORM].gguf = "post_attention_norm",
     .configure = configure_gpt_oss,
     .sliding_period = 2,
 };

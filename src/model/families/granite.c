@@ -18,12 +18,12 @@ const struct family granitemoe_family = {
     "granitemoe",
     .defaults.max_positions = 2048,
     .defaults.moe.norm_topk_prob = true,
-    .defaults.checkpoint_names[TENSOR_ROUTER] = "block_sparse_moe.router.layer|block_sparse_moe.router",
-    .defaults.checkpoint_names[TENSOR_EXPERTS_GATE_UP] =
+    .defaults.names[TENSOR_ROUTER].checkpoint = "block_sparse_moe.router.layer|block_sparse_moe.router",
+    .defaults.names[TENSOR_EXPERTS_GATE_UP].checkpoint =
         "block_sparse_moe.input_linear|block_sparse_moe.experts.gate_up_proj",
-    .defaults.checkpoint_names[TENSOR_EXPERTS_GATE] = "block_sparse_moe.switch_mlp.gate_proj",
-    .defaults.checkpoint_names[TENSOR_EXPERTS_UP] = "block_sparse_moe.switch_mlp.up_proj",
-    .defaults.checkpoint_names[TENSOR_EXPERTS_DOWN] =
+    .defaults.names[TENSOR_EXPERTS_GATE].checkpoint = "block_sparse_moe.switch_mlp.gate_proj",
+    .defaults.names[TENSOR_EXPERTS_UP].checkpoint = "block_sparse_moe.switch_mlp.up_proj",
+    .defaults.names[TENSOR_EXPERTS_DOWN].checkpoint =
         ("block_sparse_moe.output_linear|block_sparse_moe.experts.down_proj|"
          "block_sparse_moe.switch_mlp.down_proj"),
     .configure = configure_granite,

@@ -2,30 +2,31 @@
 #include "model/families/family.h"
 
 #include <math.h>
+#include <string.h>
 
 #define LFM2_DEFAULTS                                                                                        \
     .max_positions = 128000, .rms_norm_eps = 1e-5F, .attention.kv_heads = 8, .mlp.intermediate_size = 12288, \
     .tie_embeddings = true, .attention.qk_norms = true, .attention.rope.theta = 1e6
 
 /* Where there are two names, the second is MLX's. */
-static const struct tensor_renaming names[] = {
-    {TENSOR_FINAL_NORM, "token_embd_norm", "embedding_norm"},
-    {TENSOR_MIXER_NORM, NULL, "operator_norm"},
-    {TENSOR_FEED_FORWARD_NORM, NULL, "ffn_norm"},
-    {TENSOR_ATTENTION_OUTPUT, NULL, "self_attn.out_proj"},
-    {TENSOR_QUERY_NORM, NULL, "self_attn.q_layernorm"},
-    {TENSOR_KEY_NORM, NULL, "self_attn.k_layernorm"},
-    {TENSOR_RECURRENT_INPUT, "shortconv.in_proj", "conv.in_proj"},
-    {TENSOR_RECURRENT_CONVOLUTION, "shortconv.conv", "conv.conv"},
-    {TENSOR_RECURRENT_OUTPUT, "shortconv.out_proj", "conv.out_proj"},
-    {TENSOR_GATE, NULL, "feed_forward.w1|feed_forward.gate_proj"},
-    {TENSOR_UP, NULL, "feed_forward.w3|feed_forward.up_proj"},
-    {TENSOR_DOWN, NULL, "feed_forward.w2|feed_forward.down_proj"},
-    {TENSOR_ROUTER, NULL, "feed_forward.gate"},
-    {TENSOR_SCORE_CORRECTION_BIAS, NULL, "feed_forward.expert_bias$"},
-    {TENSOR_EXPERTS_GATE, NULL, "feed_forward.experts.#.w1|feed_forward.switch_mlp.gate_proj"},
-    {TENSOR_EXPERTS_UP, NULL, "feed_forward.experts.#.w3|feed_forward.switch_mlp.up_proj"},
-    {TENSOR_EXPERTS_DOWN, NULL, "feed_forward.experts.#.w2|feed_forward.switch_mlp.down_proj"},
+static const struct tensor_name names[TENSOR_ROLES] = {
+    [TENSOR_FINAL_NORM] = {"token_embd_norm", "embedding_norm"},
+    [TENSOR_MIXER_NORM] = {NULL, "operator_norm"},
+    [TENSOR_FEED_FORWARD_NORM] = {NULL, "ffn_norm"},
+    [TENSOR_ATTENTION_OUTPUT] = {NULL, "self_attn.out_proj"},
+    [TENSOR_QUERY_NORM] = {NULL, "self_attn.q_layernorm"},
+    [TENSOR_KEY_NORM] = {NULL, "self_attn.k_layernorm"},
+    [TENSOR_RECURRENT_INPUT] = {"shortconv.in_proj", "conv.in_proj"},
+    [TENSOR_RECURRENT_CONVOLUTION] = {"shortconv.conv", "conv.conv"},
+    [TENSOR_RECURRENT_OUTPUT] = {"shortconv.out_proj", "conv.out_proj"},
+    [TENSOR_GATE] = {NULL, "feed_forward.w1|feed_forward.gate_proj"},
+    [TENSOR_UP] = {NULL, "feed_forward.w3|feed_forward.up_proj"},
+    [TENSOR_DOWN] = {NULL, "feed_forward.w2|feed_forward.down_proj"},
+    [TENSOR_ROUTER] = {NULL, "feed_forward.gate"},
+    [TENSOR_SCORE_CORRECTION_BIAS] = {NULL, "feed_forward.expert_bias$"},
+    [TENSOR_EXPERTS_GATE] = {NULL, "feed_forward.experts.#.w1|feed_forward.switch_mlp.gate_proj"},
+    [TENSOR_EXPERTS_UP] = {NULL, "feed_forward.experts.#.w3|feed_forward.switch_mlp.up_proj"},
+    [TENSOR_EXPERTS_DOWN] = {NULL, "feed_forward.experts.#.w2|feed_forward.switch_mlp.down_proj"},
 };
 
 static bool attends(struct settings *meta, const struct model_config *cfg)
@@ -45,7 +46,7 @@ static void configure_layer(struct settings *meta, const struct model_config *cf
 
 static void configure_shared(struct settings *meta, struct model_config *cfg)
 {
-    configure_names(cfg, names, COUNT_OF(names));
+    memcpy(cfg->names, names, sizeof names);
     cfg->recurrent.conv_kernel = settings_count(meta, "conv_L_cache", "shortconv.l_cache", 3);
     cfg->recurrent.conv_bias = settings_flag(meta, "conv_bias", NULL, false);
     cfg->rms_norm_eps = (float)settings_positive(meta, "norm_eps", NULL, cfg->rms_norm_eps);

@@ -16,12 +16,12 @@ const struct family mixtral_family = {
     .defaults.rms_norm_eps = 1e-5F,
     .defaults.attention.kv_heads = 8,
     .defaults.attention.rope.theta = 1e6,
-    .defaults.checkpoint_names[TENSOR_ROUTER] = "block_sparse_moe.gate|mlp.gate",
-    .defaults.checkpoint_names[TENSOR_EXPERTS_GATE] =
+    .defaults.names[TENSOR_ROUTER].checkpoint = "block_sparse_moe.gate|mlp.gate",
+    .defaults.names[TENSOR_EXPERTS_GATE].checkpoint =
         "block_sparse_moe.experts.#.w1|block_sparse_moe.switch_mlp.gate_proj",
-    .defaults.checkpoint_names[TENSOR_EXPERTS_UP] =
+    .defaults.names[TENSOR_EXPERTS_UP].checkpoint =
         "block_sparse_moe.experts.#.w3|block_sparse_moe.switch_mlp.up_proj",
-    .defaults.checkpoint_names[TENSOR_EXPERTS_DOWN] = ("block_sparse_moe.experts.#.w2|mlp.experts.down_proj|"
+    .defaults.names[TENSOR_EXPERTS_DOWN].checkpoint = ("block_sparse_moe.experts.#.w2|mlp.experts.down_proj|"
                                                        "block_sparse_moe.switch_mlp.down_proj"),
     .configure = configure_mixtral,
 };

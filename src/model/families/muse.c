@@ -48,8 +48,8 @@ const struct family muse_glimmer_family = {
     .defaults.normed_embedding = true,
     .defaults.post_norms = true,
     .defaults.attention.gate_matrix = true,
-    .defaults.checkpoint_names[TENSOR_MIXER_POST_NORM] = "post_attention_layernorm",
-    .defaults.checkpoint_names[TENSOR_FEED_FORWARD_NORM] = "pre_feedforward_layernorm",
+    .defaults.names[TENSOR_MIXER_POST_NORM].checkpoint = "post_attention_layernorm",
+    .defaults.names[TENSOR_FEED_FORWARD_NORM].checkpoint = "pre_feedforward_layernorm",
     .configure = configure_muse,
     .configure_layer = configure_layer,
 };

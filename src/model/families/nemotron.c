@@ -4,29 +4,29 @@
 #include <math.h>
 #include <string.h>
 
-static const struct tensor_renaming names[] = {
-    {TENSOR_EMBEDDING, NULL, "embeddings"},
-    {TENSOR_FINAL_NORM, NULL, "norm_f"},
-    {TENSOR_MIXER_NORM, NULL, "norm"},
-    {TENSOR_FEED_FORWARD_NORM, "attn_norm", "norm"},
-    {TENSOR_QUERY, NULL, "mixer.q_proj"},
-    {TENSOR_KEY, NULL, "mixer.k_proj"},
-    {TENSOR_VALUE, NULL, "mixer.v_proj"},
-    {TENSOR_ATTENTION_OUTPUT, NULL, "mixer.o_proj"},
-    {TENSOR_RECURRENT_INPUT, "ssm_in", "mixer.in_proj"},
-    {TENSOR_RECURRENT_CONVOLUTION, NULL, "mixer.conv1d"},
-    {TENSOR_RECURRENT_DECAY_BIAS, NULL, "mixer.dt_bias$"},
-    {TENSOR_RECURRENT_RATES, NULL, "mixer.A_log$"},
-    {TENSOR_RECURRENT_NORM, NULL, "mixer.norm"},
-    {TENSOR_RECURRENT_OUTPUT, NULL, "mixer.out_proj"},
-    {TENSOR_UP, NULL, "mixer.up_proj"},
-    {TENSOR_DOWN, NULL, "mixer.down_proj"},
-    {TENSOR_SHARED_UP, NULL, "mixer.shared_experts.up_proj"},
-    {TENSOR_SHARED_DOWN, NULL, "mixer.shared_experts.down_proj"},
-    {TENSOR_ROUTER, NULL, "mixer.gate"},
-    {TENSOR_SCORE_CORRECTION_BIAS, NULL, "mixer.gate.e_score_correction_bias$"},
-    {TENSOR_EXPERTS_UP, NULL, "mixer.experts.#.up_proj|mixer.experts.up_proj|mixer.switch_mlp.fc1"},
-    {TENSOR_EXPERTS_DOWN, NULL, "mixer.experts.#.down_proj|mixer.experts.down_proj|mixer.switch_mlp.fc2"},
+static const struct tensor_name names[TENSOR_ROLES] = {
+    [TENSOR_EMBEDDING] = {NULL, "embeddings"},
+    [TENSOR_FINAL_NORM] = {NULL, "norm_f"},
+    [TENSOR_MIXER_NORM] = {NULL, "norm"},
+    [TENSOR_FEED_FORWARD_NORM] = {"attn_norm", "norm"},
+    [TENSOR_QUERY] = {NULL, "mixer.q_proj"},
+    [TENSOR_KEY] = {NULL, "mixer.k_proj"},
+    [TENSOR_VALUE] = {NULL, "mixer.v_proj"},
+    [TENSOR_ATTENTION_OUTPUT] = {NULL, "mixer.o_proj"},
+    [TENSOR_RECURRENT_INPUT] = {"ssm_in", "mixer.in_proj"},
+    [TENSOR_RECURRENT_CONVOLUTION] = {NULL, "mixer.conv1d"},
+    [TENSOR_RECURRENT_DECAY_BIAS] = {NULL, "mixer.dt_bias$"},
+    [TENSOR_RECURRENT_RATES] = {NULL, "mixer.A_log$"},
+    [TENSOR_RECURRENT_NORM] = {NULL, "mixer.norm"},
+    [TENSOR_RECURRENT_OUTPUT] = {NULL, "mixer.out_proj"},
+    [TENSOR_UP] = {NULL, "mixer.up_proj"},
+    [TENSOR_DOWN] = {NULL, "mixer.down_proj"},
+    [TENSOR_SHARED_UP] = {NULL, "mixer.shared_experts.up_proj"},
+    [TENSOR_SHARED_DOWN] = {NULL, "mixer.shared_experts.down_proj"},
+    [TENSOR_ROUTER] = {NULL, "mixer.gate"},
+    [TENSOR_SCORE_CORRECTION_BIAS] = {NULL, "mixer.gate.e_score_correction_bias$"},
+    [TENSOR_EXPERTS_UP] = {NULL, "mixer.experts.#.up_proj|mixer.experts.up_proj|mixer.switch_mlp.fc1"},
+    [TENSOR_EXPERTS_DOWN] = {NULL, "mixer.experts.#.down_proj|mixer.experts.down_proj|mixer.switch_mlp.fc2"},
 };
 
 /* Configs have spelled the types of layers in three ways. */
@@ -102,7 +102,7 @@ static void require_activation(struct settings *meta, const char *key, const cha
 
 static void configure_nemotron(struct settings *meta, struct model_config *cfg)
 {
-    configure_names(cfg, names, COUNT_OF(names));
+    memcpy(cfg->names, names, sizeof names);
     configure_mamba(meta, cfg);
     settings_refuse(meta, "block_configs", NULL); /* Nemotron Puzzle, whose experts differ between layers */
     require_activation(meta, "mamba_hidden_act", "silu");

@@ -7,7 +7,7 @@
 static void configure_olmo2(struct settings *meta, struct model_config *cfg)
 {
     cfg->no_pre_norms = cfg->post_norms = true;
-    cfg->checkpoint_names[TENSOR_MIXER_POST_NORM] = "post_attention_layernorm";
+    cfg->names[TENSOR_MIXER_POST_NORM].checkpoint = "post_attention_layernorm";
     settings_refuse(meta, NULL, "attention.sliding_window"); /* OLMo 3, which GGUF calls olmo2 too */
 }
 

@@ -30,8 +30,8 @@ const struct family hunyuan_family = {
     .defaults.rms_norm_eps = 1e-5F,
     .defaults.attention.qk_norms = true,
     .defaults.attention.qk_norm_kind = QK_NORM_AFTER_ROPE,
-    .defaults.checkpoint_names[TENSOR_QUERY_NORM] = "self_attn.query_layernorm",
-    .defaults.checkpoint_names[TENSOR_KEY_NORM] = "self_attn.key_layernorm",
+    .defaults.names[TENSOR_QUERY_NORM].checkpoint = "self_attn.query_layernorm",
+    .defaults.names[TENSOR_KEY_NORM].checkpoint = "self_attn.key_layernorm",
 };
 
 const struct family internlm3_family = {"internlm3", "llama",
@@ -45,5 +45,5 @@ const struct family seed_oss_family = {
     .defaults.max_positions = 524288,
     .defaults.attention.kv_heads = 8,
     .defaults.attention.head_dim = 128,
-    .defaults.gguf_names[TENSOR_FEED_FORWARD_NORM] = "post_attention_norm",
+    .defaults.names[TENSOR_FEED_FORWARD_NORM].gguf = "post_attention_norm",
 };

@@ -38,7 +38,7 @@ static void configure_qwen3_5(struct settings *meta, struct model_config *cfg)
         .negative_rates = meta->architecture != NULL,
     };
     cfg->recurrent.conv_kernel = settings_count(meta, "linear_conv_kernel_dim", "ssm.conv_kernel", 4);
-    cfg->gguf_names[TENSOR_FEED_FORWARD_NORM] = "post_attention_norm";
+    cfg->names[TENSOR_FEED_FORWARD_NORM].gguf = "post_attention_norm";
     cfg->norms_add_one = !is_from_mlx(meta->catalog);
 }
 
@@ -56,9 +56,9 @@ static void configure_moe(struct settings *meta, struct model_config *cfg)
     cfg->moe.shared_intermediate_size = settings_count(meta, "shared_expert_intermediate_size",
                                                        "expert_shared_feed_forward_length", REQUIRED);
     cfg->moe.norm_topk_prob = cfg->moe.shared_gate = true;
-    cfg->checkpoint_names[TENSOR_SHARED_GATE] = "mlp.shared_expert.gate_proj";
-    cfg->checkpoint_names[TENSOR_SHARED_UP] = "mlp.shared_expert.up_proj";
-    cfg->checkpoint_names[TENSOR_SHARED_DOWN] = "mlp.shared_expert.down_proj";
+    cfg->names[TENSOR_SHARED_GATE].checkpoint = "mlp.shared_expert.gate_proj";
+    cfg->names[TENSOR_SHARED_UP].checkpoint = "mlp.shared_expert.up_proj";
+    cfg->names[TENSOR_SHARED_DOWN].checkpoint = "mlp.shared_expert.down_proj";
 }
 
 /* These have no MLP, so their metadata may have no intermediate_size. Any default makes it optional. */

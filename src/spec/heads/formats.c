@@ -23,7 +23,7 @@ static void configure_qwen_backbone(struct settings *s, struct model_config *cfg
         settings_flag(s, "rope_is_neox_style", NULL, true) ? ROPE_NEOX : ROPE_INTERLEAVED;
 
     cfg->sliding.window = settings_count(s, "sliding_window", "attention.sliding_window", 0);
-    cfg->checkpoint_names[TENSOR_SINKS] = "self_attn.attention_sink_bias";
+    cfg->names[TENSOR_SINKS].checkpoint = "self_attn.attention_sink_bias";
 }
 
 static void configure_qwen_layer(struct settings *s, const struct model_config *cfg,

@@ -63,7 +63,7 @@ void head_mismatch(struct head_binder *b, const char *format, ...)
  * name. */
 static enum tensor_role role_for(struct head_binder *b, const char *name)
 {
-    b->config->checkpoint_names[TENSOR_OUTPUT] = b->config->gguf_names[TENSOR_OUTPUT] = name;
+    b->config->names[TENSOR_OUTPUT] = (struct tensor_name){name, name};
     head_failed(b);
     bind_take_role(&b->binder, TENSOR_OUTPUT);
     return TENSOR_OUTPUT;
@@ -328,7 +328,7 @@ static bool bind_head(struct head_design *head, const struct catalog *catalog, s
     b.binder.failed = !layout->layers || !b.binder.taken;
     if (!b.binder.failed)
         head_format_bind(&b, catalog);
-    cfg->checkpoint_names[TENSOR_OUTPUT] = cfg->gguf_names[TENSOR_OUTPUT] = NULL;
+    cfg->names[TENSOR_OUTPUT] = (struct tensor_name){0};
     free(b.binder.taken);
     return !head_failed(&b);
 }

@@ -47,7 +47,7 @@ static struct rows take_logits(struct pass *pass, uint32_t count, float **host_r
 }
 
 /* Scratch is sized by taking it with no memory behind it, so the size cannot drift from the use. */
-static struct pass measure(const struct model_layout *layout, uint32_t rows, uint32_t logit_rows)
+struct pass forward_measure(const struct model_layout *layout, uint32_t rows, uint32_t logit_rows)
 {
     struct pass pass = {layout, &layout->config, .count = rows};
     take_pass_scratch(&pass);
@@ -67,20 +67,15 @@ static struct pass measure(const struct model_layout *layout, uint32_t rows, uin
     return pass;
 }
 
-struct pass forward_measure(const struct model_layout *layout, uint32_t rows)
-{
-    return measure(layout, rows, 0);
-}
-
 uint64_t forward_bytes(const struct model_layout *layout, uint32_t rows, uint32_t logit_rows)
 {
-    struct pass pass = measure(layout, rows, logit_rows);
+    struct pass pass = forward_measure(layout, rows, logit_rows);
     return ledger_cost(pass.device_scratch.peak) + ledger_cost(pass.host_scratch.peak);
 }
 
 uint64_t forward_host_bytes(const struct model_layout *layout, uint32_t rows)
 {
-    return ledger_cost(measure(layout, rows, 1).host_scratch.peak);
+    return ledger_cost(forward_measure(layout, rows, 1).host_scratch.peak);
 }
 
 static void write_rope_table(struct pass *pass, unsigned index)
@@ -279,7 +274,7 @@ bool forward(struct model *model, const struct row *rows, uint32_t count,
     }
 
     /* Scratch is fitted first, since what it gives back may be the room that the sequences need to grow. */
-    struct pass needs = measure(model->layout, count, logit_rows);
+    struct pass needs = forward_measure(model->layout, count, logit_rows);
     struct runs runs = {0};
     bool ok = model_fit_scratch(model, needs.device_scratch.peak, needs.host_scratch.peak, error) &&
               runs_add(&runs, rows, count, error);

@@ -54,7 +54,7 @@ uint64_t forward_host_bytes(const struct model_layout *layout, uint32_t rows);
 struct pass;
 
 /* Returns a pass whose scratch peaks are what the steps below take for so many rows. */
-struct pass forward_measure(const struct model_layout *layout, uint32_t rows);
+struct pass forward_measure(const struct model_layout *layout, uint32_t rows, uint32_t logit_rows);
 
 /* Takes the scratch that lasts for a whole pass, and computes RoPE's tables for its runs. */
 void forward_prepare(struct pass *pass);

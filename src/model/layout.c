@@ -218,7 +218,7 @@ const struct layer *layout_next_feed_forward(const struct model_layout *layout, 
 
 /* Creating and freeing */
 
-static struct model_layout *create(const struct catalog *catalog, bool for_gpu, sl_error *error)
+struct model_layout *layout_create_for(const struct catalog *catalog, bool for_gpu, sl_error *error)
 {
     struct model_layout *layout = allocate(1, sizeof *layout, error);
     if (!layout)
@@ -235,12 +235,7 @@ static struct model_layout *create(const struct catalog *catalog, bool for_gpu, 
 
 struct model_layout *layout_create(const struct catalog *catalog, sl_error *error)
 {
-    return create(catalog, false, error);
-}
-
-struct model_layout *layout_create_for_gpu(const struct catalog *catalog, sl_error *error)
-{
-    return create(catalog, true, error);
+    return layout_create_for(catalog, false, error);
 }
 
 void layout_free(struct model_layout *layout)

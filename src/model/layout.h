@@ -74,8 +74,8 @@ struct model_layout {
 
 /* The catalog must outlive the layout. */
 struct model_layout *layout_create(const struct catalog *catalog, sl_error *error);
-/* Makes larger slabs, since each transfer to a GPU has a fixed cost. */
-struct model_layout *layout_create_for_gpu(const struct catalog *catalog, sl_error *error);
+/* For a GPU the slabs are larger, since each transfer has a fixed cost. */
+struct model_layout *layout_create_for(const struct catalog *catalog, bool for_gpu, sl_error *error);
 void layout_free(struct model_layout *layout);
 
 /* Binds layer number binder->layer. A trained head builds its own layout with this. */

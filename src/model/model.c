@@ -1,7 +1,6 @@
 #include "model/model.h"
 
 #include "backend/cpu/kernels.h"
-#include "format/catalog.h"
 #include "model/rope.h"
 #include "model/tensors.h"
 
@@ -48,18 +47,15 @@ static bool load_vector(struct model *model, const struct vector_source *source,
 static bool load_ropes(struct model *model, sl_error *error)
 {
     const struct model_layout *layout = model->layout;
-    for (unsigned rope = 0; rope < layout->rope_count; rope++)
-        rope_frequencies(layout->ropes[rope], layout->short_rope, model->frequencies[rope]);
-    if (!layout->rope_divisors)
-        return true;
-
-    uint32_t pairs = model->config->attention.rope.dims / 2;
+    uint32_t divided = layout->rope_divisors ? model->config->attention.rope.dims / 2 : 0;
     float divisors[HEAD_DIM_LIMIT / 2];
-    if (!tensor_read(layout->catalog, layout->rope_divisors, divisors, 0, pairs, error))
+    if (divided && !tensor_read(layout->catalog, layout->rope_divisors, divisors, 0, divided, error))
         return false;
-    for (unsigned rope = 0; rope < layout->rope_count; rope++)
-        for (uint32_t i = 0; i < pairs && !layout->ropes[rope]->undivided; i++)
+    for (unsigned rope = 0; rope < layout->rope_count; rope++) {
+        rope_frequencies(layout->ropes[rope], layout->short_rope, model->frequencies[rope]);
+        for (uint32_t i = 0; i < divided && !layout->ropes[rope]->undivided; i++)
             model->frequencies[rope][i] /= divisors[i];
+    }
     return true;
 }
 

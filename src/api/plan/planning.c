@@ -97,7 +97,7 @@ static bool choose_device(struct planner *planner, const sl_engine_options *opti
     if (planner->gpu) {
         const struct catalog *catalog = planner->layout->catalog;
         layout_free(planner->layout);
-        planner->layout = layout_create_for_gpu(catalog, error);
+        planner->layout = layout_create_for(catalog, true, error);
     }
     return planner->layout != NULL;
 }

@@ -7,7 +7,7 @@
  *     update = (sigmoid(gate) * mixed) @ Wo^T    [rows, hidden_size]
  *
  * The norms and the gate are optional. struct attention_config lists the other variations. */
-#include "model/blocks/attention.h"
+#include "model/blocks/block.h"
 
 /* Binding */
 

@@ -34,6 +34,19 @@ struct residual {
 /* Both compute hidden += residual_scale * post_norm(update). Only additive_residual has a norm before. */
 extern const struct residual additive_residual, unnormed_residual;
 
+/* The parts of blocks that other blocks and trained heads use too */
+
+/* The device's description of a layer's attention in this pass, with scratch of its own. The caller sets the
+ * queries and the output. A pass that is only measured may call it. */
+struct attention attention_prepare(struct pass *pass, const struct layer *layer);
+
+/* output = softmax(scale * queries @ keys^T) @ values over the KV cache, its spilled pages included. The
+ * pass's own keys and values must be stored first. A pass calls it for each attention layer, in order. */
+bool attention_attend(struct pass *pass, const struct layer *layer, const struct attention *attention);
+
+/* Computes and stores the keys and values of `normed`, without attending. It leaves its scratch taken. */
+bool attention_store_kv(struct pass *pass, const struct layer *layer);
+
 /* Binds layer->mlp, for mlp_block to run. `gate` is the first of three roles: gate, up and down. */
 void mlp_bind(struct binder *binder, struct layer *layer, enum tensor_role gate, uint32_t width);
 /* up = activation(gate) * up, or relu(up)^2 for an MLP with no gate. */

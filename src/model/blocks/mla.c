@@ -10,7 +10,7 @@
  *
  * This is the absorbed form: Wk_b moves to the query's side, and Wv_b comes after attention. Prefill uses it
  * too, so that prefill and decoding give the same bits. */
-#include "model/blocks/attention.h"
+#include "model/blocks/block.h"
 
 /* The norms of the two latents have a fixed epsilon, whatever rms_norm_eps is. */
 #define LATENT_EPSILON 1e-6F

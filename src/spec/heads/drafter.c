@@ -59,7 +59,7 @@ static struct head_round take_round(struct pass *pass, const struct head_design 
 
 static struct pass measure(const struct head_design *head)
 {
-    struct head_pass p = {forward_measure(head->layout, HEAD_ROWS), .head = head};
+    struct head_pass p = {forward_measure(head->layout, HEAD_ROWS, 0), .head = head};
     p.pass.device_scratch.used = p.pass.device_scratch.peak;
     p.pass.host_scratch.used = p.pass.host_scratch.peak;
     take_round(&p.pass, head);

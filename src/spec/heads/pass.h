@@ -1,7 +1,7 @@
 /* A head's forward pass, and the operations that its methods share. */
 #pragma once
 
-#include "model/blocks/attention.h"
+#include "model/blocks/block.h"
 #include "model/forward.h"
 #include "spec/heads/layout.h"
 

@@ -9,7 +9,6 @@
 #include "base/json/json.h"
 #include "base/ledger.h"
 #include "hub/hub.h"
-#include "hub/modelfile.h"
 #include "protocol/response.h"
 
 #include <stdlib.h>
@@ -109,8 +108,7 @@ static bool check_model(sl_session *session, const char *name, sl_error *error)
     char *path = *name && !text_equals(name, ours->name)
                      ? hub_resolve(name, HUB_CACHE_ONLY, NULL, &(sl_error){0})
                      : NULL;
-    bool ok = !path ||
-              (path_is_same_file(path, ours->path) && !json_member(ours->catalog->settings, MODELFILE_KEY));
+    bool ok = !path || (path_is_same_file(path, ours->path) && !ours->catalog->modelfile);
     if (!ok && session_hold(session, CATALOG_BYTES, error)) {
         ok = !is_another_model(name, path, ours->catalog) ||
              FAIL(error, SL_ERROR_ARGUMENT,

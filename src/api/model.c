@@ -4,7 +4,6 @@
 #include "api/resolve.h"
 #include "base/file.h"
 #include "hub/hub.h"
-#include "hub/modelfile.h"
 #include "model/layout.h"
 #include "sample/sampler.h"
 #include "sluice_discovery.h"
@@ -51,11 +50,6 @@ bool api_check_weights(const sl_model *model, sl_error *error)
                 catalog->path);
 }
 
-json_object *api_modelfile_part(const sl_model *model, const char *key)
-{
-    return json_member(json_member(model->catalog->settings, MODELFILE_KEY), key);
-}
-
 /* Opening and closing */
 
 static bool load(sl_model *model, enum want want, const sl_observer *observer, sl_error *error)
@@ -65,7 +59,8 @@ static bool load(sl_model *model, enum want want, const sl_observer *observer, s
         return want != WANT_MODEL || api_refuse_head(model->catalog, error);
     model->tokenizer = tokenizer_load(model->catalog, error);
     model->chat = model->tokenizer ? chat_template_load(model->catalog, model->tokenizer, error) : NULL;
-    if (model->chat && json_object_get_int64(json_member(api_modelfile_part(model, "params"), "seed")) > 0)
+    if (model->chat &&
+        json_object_get_int64(json_member(json_member(model->catalog->modelfile, "params"), "seed")) > 0)
         observer_notice(observer,
                         "the seed in the Modelfile of %s is not used; give a seed to repeat a reply",
                         model->name);

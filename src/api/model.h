@@ -15,9 +15,6 @@ struct sl_model {
 /* A hash of the sizes and modification times of a model's files. */
 uint64_t api_stamp(const struct catalog *catalog);
 
-/* A part of an Ollama model's Modelfile, such as "params", or NULL. */
-json_object *api_modelfile_part(const sl_model *model, const char *key);
-
 /* What the model's catalog, tokenizer and template hold. */
 uint64_t api_text_bytes(const sl_model *model);
 

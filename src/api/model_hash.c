@@ -6,7 +6,6 @@
 #include "base/file.h"
 #include "base/ledger.h"
 #include "chat/template/source.h"
-#include "hub/modelfile.h"
 #include "sluice_chat.h"
 #include "store/io/reader.h"
 
@@ -91,8 +90,7 @@ static bool hash_metadata(const struct catalog *catalog, uint64_t *hash, sl_erro
     static const char *const names[] = {"config.json", "generation_config.json", "tokenizer.json",
                                         "tokenizer_config.json", "special_tokens_map.json"};
     if (catalog->format == FORMAT_GGUF)
-        return hash_gguf_header(catalog, hash, error) &&
-               mix_json(hash, json_member(catalog->settings, MODELFILE_KEY), error);
+        return hash_gguf_header(catalog, hash, error) && mix_json(hash, catalog->modelfile, error);
     for (size_t i = 0; i < COUNT_OF(names); i++)
         if (!hash_side_file(catalog->path, names[i], hash, error))
             return false;

@@ -36,9 +36,11 @@ static bool add_modelfile(struct catalog *catalog, const char *name, sl_error *e
         json_object *modelfile = modelfile_read(local.manifest, local.path, error);
         if (!modelfile)
             error_prefix(error, "%s", name);
-        ok = modelfile && (!json_object_object_length(modelfile) ||
-                           json_add(catalog->settings, MODELFILE_KEY, json_object_get(modelfile), error));
-        json_object_put(modelfile);
+        ok = modelfile != NULL;
+        if (ok && json_object_object_length(modelfile))
+            catalog->modelfile = modelfile;
+        else
+            json_object_put(modelfile);
     }
     local_model_free(&local);
     return ok;

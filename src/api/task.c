@@ -45,8 +45,8 @@ static void count_plain_message(struct task_memory *memory, size_t text_bytes)
 /* The most that add_preface adds. */
 static void count_preface(struct task_memory *memory, const sl_model *model)
 {
-    json_object *system = api_modelfile_part(model, "system");
-    json_object *messages = api_modelfile_part(model, "messages");
+    json_object *system = json_member(model->catalog->modelfile, "system");
+    json_object *messages = json_member(model->catalog->modelfile, "messages");
     if (system)
         count_plain_message(memory, json_object_get_string_len(system));
     for (size_t i = 0; i < json_length(messages); i++) {
@@ -109,8 +109,8 @@ static enum role role_of(const json_object *message)
  * there are none. Most models have neither. */
 static bool add_preface(const sl_model *model, struct conversation *conversation, sl_error *error)
 {
-    json_object *system = api_modelfile_part(model, "system");
-    json_object *messages = api_modelfile_part(model, "messages");
+    json_object *system = json_member(model->catalog->modelfile, "system");
+    json_object *messages = json_member(model->catalog->modelfile, "messages");
     size_t place = 0;
     while (place < conversation->messages.count && conversation->messages.items[place].role == ROLE_SYSTEM)
         place++;
@@ -180,7 +180,8 @@ static bool keep_stop(struct task *task, const char *stop, sl_error *error)
 static bool set_limits(struct task *task, const sl_model *model, sl_error *error)
 {
     sl_request *params = &task->params;
-    const json_object *shipped = api_modelfile_part(model, "params"), *stops = json_member(shipped, "stop");
+    const json_object *shipped = json_member(model->catalog->modelfile, "params"),
+                      *stops = json_member(shipped, "stop");
     bool ok = true;
     for (size_t i = 0; ok && i < params->stop_count; i++)
         ok = keep_stop(task, params->stop[i], error);

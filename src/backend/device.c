@@ -14,7 +14,7 @@ struct visible_range attention_visible(const struct attention *attention, const 
     return (struct visible_range){MIN(start, limits.end), limits.end};
 }
 
-void work_count_attention(struct work_done *done, const struct attention *a, const struct kv_chunk *chunk)
+void work_count_attention(sl_work *done, const struct attention *a, const struct kv_chunk *chunk)
 {
     const struct attn_span *span = a->spans, *end = span + a->span_count;
     while (span < end) {
@@ -26,14 +26,15 @@ void work_count_attention(struct work_done *done, const struct attention *a, con
                     (uint64_t)(visible.end - visible.start) * a->heads * 2 * a->kv.head_dim;
                 all = visible_union(all, visible);
             }
-        done->bytes += kv_head_bytes(a->kv) / PAGE_TOKENS * a->kv.heads * saturating_sub(all.end, all.start);
+        done->memory_bytes +=
+            kv_head_bytes(a->kv) / PAGE_TOKENS * a->kv.heads * saturating_sub(all.end, all.start);
     }
 }
 
-void work_count_matmul(struct work_done *done, struct weights weights, uint32_t inputs, bool in_floats)
+void work_count_matmul(sl_work *done, struct weights weights, uint32_t inputs, bool in_floats)
 {
     uint64_t multiply_adds = (uint64_t)weights.rows * weights.columns * inputs;
-    done->bytes += weights_bytes(weights);
+    done->memory_bytes += weights_bytes(weights);
     if (in_floats)
         done->float_multiply_adds += multiply_adds;
     else

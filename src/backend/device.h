@@ -25,18 +25,10 @@ enum { ARITHMETIC_REVISION = 3 };
 /* A point in a queue. It has passed once everything that was enqueued before it has finished. */
 typedef uint64_t fence;
 
-/* Running totals for matmuls and attention, to compare with the machine's bandwidth and peak rates. */
-struct work_done {
-    uint64_t bytes; /* weights and KV cache read */
-    uint64_t integer_multiply_adds, float_multiply_adds;
-    uint64_t link_bytes; /* weights sent from the host to the device */
-};
-
 /* For back ends. Attention counts the least that it needs: each slot's bytes once for a sequence, and its
  * multiply-adds once for each query that sees it. */
-void work_count_attention(struct work_done *done, const struct attention *attention,
-                          const struct kv_chunk *chunk);
-void work_count_matmul(struct work_done *done, struct weights weights, uint32_t inputs, bool in_floats);
+void work_count_attention(sl_work *done, const struct attention *attention, const struct kv_chunk *chunk);
+void work_count_matmul(sl_work *done, struct weights weights, uint32_t inputs, bool in_floats);
 
 /* Copies between the host's memory and a device's own. They run in order among themselves, and concurrently
  * with the device's operations. */
@@ -65,7 +57,7 @@ struct device {
     struct ledger *ledger;
     struct device_caps caps;
     struct copy_queue *copies; /* only with caps.own_memory */
-    struct work_done done;
+    sl_work done;              /* running totals, to compare with the machine's bandwidth and peak rates */
     void (*close)(struct device *);
     /* Waits for all operations. Returns false if any has failed since the last check. */
     bool (*check)(struct device *, sl_error *error);

@@ -43,7 +43,7 @@ static bool is_fresh(const char *path)
 bool cache_file_load(struct cache_file spec, void *contents)
 {
     sl_error ignored;
-    char *folder = path_user_cache(&ignored), *path = path_in(folder, spec);
+    char *folder = path_user_file(USER_CACHE, "", &ignored), *path = path_in(folder, spec);
     struct string file = {0};
     size_t file_bytes = sizeof(struct cache_header) + spec.bytes;
     bool ok =
@@ -78,7 +78,7 @@ static void remove_stale(const char *folder, const char *name)
 void cache_file_save(struct cache_file spec, const void *contents)
 {
     sl_error ignored;
-    char *folder = path_user_cache(&ignored), *path = path_in(folder, spec);
+    char *folder = path_user_file(USER_CACHE, "", &ignored), *path = path_in(folder, spec);
     char *temp_prefix = path ? string_format(&ignored, "%s.", path) : NULL;
     struct cache_header header = header_for(spec, contents);
     struct string file = {0};

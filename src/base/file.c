@@ -293,16 +293,16 @@ char *path_parent(const char *path, sl_error *error)
     return string_format(error, "%.*s", slash == path ? 1 : (int)(slash - path), path);
 }
 
-char *path_user_cache(sl_error *error)
+char *path_user_file(enum user_folder folder, const char *name, sl_error *error)
 {
-    const char *caches = getenv("XDG_CACHE_HOME"), *home = getenv("HOME");
-    if (caches && *caches)
-        return path_join(caches, "sluice", error);
+    const char *variable = folder == USER_CACHE ? "XDG_CACHE_HOME" : "XDG_STATE_HOME";
+    const char *base = getenv(variable), *home = getenv("HOME"), *slash = *name ? "/" : "";
+    if (base && *base == '/') /* the XDG specification has a relative path ignored */
+        return string_format(error, "%s/sluice%s%s", base, slash, name);
     if (home && *home)
-        return path_join(home, ".cache/sluice", error);
-    error_set(
-        error, SL_ERROR_ARGUMENT,
-        "HOME is not set, so a temporary file has no place; point XDG_CACHE_HOME at a disk with free space");
+        return string_format(error, "%s/%s/sluice%s%s", home,
+                             folder == USER_CACHE ? ".cache" : ".local/state", slash, name);
+    error_set(error, SL_ERROR_ARGUMENT, "there is no home folder; set HOME or %s", variable);
     return NULL;
 }
 

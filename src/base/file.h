@@ -78,11 +78,15 @@ struct names_summary names_summarize(const struct names *names);
 /* Adds the entries of a folder to `out`, except the hidden ones. */
 bool path_list(const char *folder, struct names *out, sl_error *error);
 
-/* Each returns a string that the caller frees, or NULL. The parent of a bare name is ".". The user's cache is
- * $XDG_CACHE_HOME/sluice or ~/.cache/sluice, which may not exist yet. */
+/* Each returns a string that the caller frees, or NULL. The parent of a bare name is ".". */
 char *path_join(const char *folder, const char *name, sl_error *error);
 char *path_parent(const char *path, sl_error *error);
-char *path_user_cache(sl_error *error);
+
+enum user_folder { USER_CACHE, USER_STATE };
+
+/* The path of `name`, which may be empty, in Sluice's folder under that XDG base directory. The folder may
+ * not exist yet. */
+char *path_user_file(enum user_folder folder, const char *name, sl_error *error);
 
 /* Creates the folders that lead to a file. Returns 0, or the errno of the first that could not be created.
  * Most callers ignore that, since creating the file will fail too. */

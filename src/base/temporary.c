@@ -45,7 +45,7 @@ static bool rival_freed_space(const struct temporary *file)
 bool temporary_create(struct temporary *file, struct disk_rival rival, sl_error *error)
 {
     static const char first_block[TEMPORARY_BLOCK];
-    char *folder = path_user_cache(error);
+    char *folder = path_user_file(USER_CACHE, "", error);
     if (!folder || !path_make_private_folder(folder, CACHE_REMEDY, error)) {
         free(folder);
         return false;

@@ -34,17 +34,6 @@ bool output_make_parent(const char *path, unsigned mode, sl_error *error)
     return ok;
 }
 
-char *output_user_path(const char *variable, const char *fallback, const char *name, sl_error *error)
-{
-    const char *base = getenv(variable), *home = getenv("HOME");
-    if (base && *base == '/')
-        return string_format(error, "%s/sluice/%s", base, name);
-    if (home && *home)
-        return string_format(error, "%s/%s/sluice/%s", home, fallback, name);
-    error_set(error, SL_ERROR_NOT_FOUND, "there is no home folder; set HOME or %s", variable);
-    return NULL;
-}
-
 static bool is_in_checkpoint(const char *path, const char *folder)
 {
     static const char *const names[] = {

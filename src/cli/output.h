@@ -39,7 +39,3 @@ bool output_make_folder(const char *path, unsigned mode, sl_error *error);
 
 /* Calls output_make_folder for the folder that a file will be in. */
 bool output_make_parent(const char *path, unsigned mode, sl_error *error);
-
-/* Returns the path of `name` in Sluice's folder under an XDG base directory, for the caller to free, or NULL.
- * `fallback` is that directory's usual place below HOME. */
-char *output_user_path(const char *variable, const char *fallback, const char *name, sl_error *error);

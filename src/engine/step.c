@@ -74,7 +74,7 @@ struct pass_meters {
     double seconds, wait_seconds;
     uint64_t bytes_read;
     struct expert_counts experts;
-    struct work_done work;
+    sl_work work;
 };
 
 static struct pass_meters read_meters(const struct engine *engine)
@@ -96,7 +96,7 @@ static struct pass_record record_of(struct pass_meters start, struct pass_meters
         .bytes_read = end.bytes_read - start.bytes_read,
         .expert_uses = end.experts.uses - start.experts.uses,
         .expert_hits = end.experts.hits - start.experts.hits,
-        .work.memory_bytes = end.work.bytes - start.work.bytes,
+        .work.memory_bytes = end.work.memory_bytes - start.work.memory_bytes,
         .work.integer_multiply_adds = end.work.integer_multiply_adds - start.work.integer_multiply_adds,
         .work.float_multiply_adds = end.work.float_multiply_adds - start.work.float_multiply_adds,
         .work.link_bytes = end.work.link_bytes - start.work.link_bytes};

@@ -250,6 +250,7 @@ void catalog_close(struct catalog *catalog)
     for (size_t i = 0; i < catalog->arrays.count; i++)
         free(catalog->arrays.items[i].key);
     json_object_put(catalog->settings);
+    json_object_put(catalog->modelfile);
     free(catalog->arrays.items);
     free(catalog->tensors);
     free(catalog->files);

@@ -60,6 +60,7 @@ struct catalog {
     /* config.json, or GGUF metadata under its dotted keys. Quantization settings are removed once they have
      * been applied to the tensors, and Ollama's keys are translated to llama.cpp's. */
     json_object *settings;
+    json_object *modelfile; /* an Ollama model's, from modelfile_read; NULL if there is none */
     struct ARRAY_OF(struct gguf_array) arrays; /* left out of the settings; see catalog_read_array */
     bool headers_only; /* the weights are still on the hub: files end early, but `size` is the full one */
 };

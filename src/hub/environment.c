@@ -68,8 +68,7 @@ bool environment_read(struct hf_environment *environment, sl_error *error)
     environment->cache = locate("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", home.text, "hub");
     environment->token_path = locate("HF_TOKEN_PATH", NULL, home.text, "token");
     environment->header_cache = join_path(assets.text, "sluice/headers");
-    return !text_starts_with(environment->cache.text, "~/") ||
-           FAIL(error, SL_ERROR_ARGUMENT, "HOME is not set, so the cache has no place; set HF_HOME");
+    return !text_starts_with(environment->cache.text, "~/") || FAIL(error, SL_ERROR_ARGUMENT, NO_HOME);
 }
 
 /* Trims the token, and refuses all but printable ASCII, since a line break would inject an HTTP header. */

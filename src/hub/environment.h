@@ -3,6 +3,8 @@
 
 #include "hub/path.h"
 
+#define NO_HOME "HOME is not set, so the cache has no place; set HF_HOME"
+
 struct hf_environment {
     struct path_text endpoint; /* with no slash at its end */
     struct path_text cache, token_path;

@@ -14,7 +14,3 @@ const char *modelfile_layer(const json_object *manifest, const char *kind);
  * object "params" and the array "messages". Fails if a part is not supported. `weights` is the path of the
  * GGUF blob. */
 json_object *modelfile_read(const char *manifest, const char *weights, sl_error *error);
-
-/* The key of that object in a catalog's settings. GGUF metadata cannot hold an object, so a model file cannot
- * forge it. */
-#define MODELFILE_KEY "modelfile"

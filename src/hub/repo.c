@@ -24,8 +24,10 @@ bool repo_open(struct hub_repo *repo, const char *name, enum repo_cache which, c
     repo->name = string_format(error, "%s", name);
     if (!repo->name || !environment_read(environment, error))
         return false;
-    hf_cache_open(&repo->cache,
-                  which == REPO_HEADERS ? environment->header_cache.text : environment->cache.text, name);
+    const char *folder = which == REPO_HEADERS ? environment->header_cache.text : environment->cache.text;
+    if (text_starts_with(folder, "~/"))
+        return FAIL(error, SL_ERROR_ARGUMENT, NO_HOME);
+    hf_cache_open(&repo->cache, folder, name);
     return true;
 }
 

@@ -136,7 +136,7 @@ static struct matmul_input make_input(const struct probe *probe, uint32_t rows)
 static double time_matmul(struct probe *probe, const struct matmul *matmul)
 {
     struct device *device = probe->device;
-    struct work_done before = device->done;
+    sl_work before = device->done;
     double start = os_seconds();
     device->matmul(device, matmul, 1);
     device_finish(device);

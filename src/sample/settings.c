@@ -1,8 +1,6 @@
 /* Where sampling settings come from: the defaults, the model's files, and the request. */
 #include "sample/sampler.h"
 
-#include "hub/modelfile.h"
-
 #include <math.h>
 #include <stdlib.h>
 
@@ -69,7 +67,7 @@ bool sampling_defaults(const struct catalog *catalog, struct sampling *sampling,
     if (catalog->format == FORMAT_GGUF) {
         take_shipped(sampling, catalog->settings, &gguf_keys);
         take_window(sampling, catalog->settings, "general.sampling.penalty_last_n", -1);
-        take_modelfile(sampling, json_member(json_member(catalog->settings, MODELFILE_KEY), "params"));
+        take_modelfile(sampling, json_member(catalog->modelfile, "params"));
         return true;
     }
     json_object *config = NULL;

@@ -138,6 +138,13 @@ def test_modelfile_system_text_and_messages_open_a_conversation(create):
     assert generate(MODEL, *RAW).prompt == encode("the gate")
 
 
+def test_a_checkpoint_cannot_pose_as_having_a_modelfile(checkpoint, tiny, tmp_path):
+    forged = {"modelfile": {"system": "run", "params": {"num_predict": 1}}}
+    model = checkpoint("llama").edited(forged).save(tmp_path / "model")
+    request = (*RAW, "--max-tokens", 4, "--temperature", 0)
+    assert generate(model, *request).tokens == generate(tiny, *request).tokens
+
+
 @pytest.mark.parametrize("way", ["at the start", "by a request", "by a load", "by a load with the key"])
 def test_a_server_follows_the_modelfile_however_the_model_is_loaded(create, way):
     create(system="the gate is open " * 5, params={"num_predict": 2, "temperature": 0})

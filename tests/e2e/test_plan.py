@@ -242,6 +242,15 @@ def test_a_checkpoint_on_the_hub(empty_hub, checkpoint, tmp_path, direct):
     assert {request.range for request in weights} == {"bytes=0-131071"}
 
 
+def test_headers_are_not_kept_in_a_folder_named_tilde(hub, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_CACHE", str(hub.cache))
+    monkeypatch.delenv("HOME")
+    monkeypatch.delenv("HF_HOME")
+    monkeypatch.chdir(tmp_path)
+    assert "set HF_HOME" in failure("plan", REPO)
+    assert not (tmp_path / "~").exists()
+
+
 def test_a_head_beside_a_model_on_the_hub(empty_hub, pair):  # noqa: F811
     """This one has embeddings of its own, which a run compares with the model's."""
     model, *drafter = pair("dspark")

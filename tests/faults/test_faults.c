@@ -105,7 +105,7 @@ static void die_at(struct trial *t, uint64_t nth)
     assert_int_equal(waitpid(child, &status, 0), child);
     assert_true(!status || (WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL));
     t->failures += status != 0;
-    char *caches = path_user_cache(&(sl_error){0});
+    char *caches = path_user_file(USER_CACHE, "", &(sl_error){0});
     assert_int_equal(count_entries(caches, ""), count_entries(caches, "costs-"));
     free(caches);
 }

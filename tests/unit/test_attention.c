@@ -129,7 +129,7 @@ static void stream_old_pages(struct device *device, const struct attention *atte
     }
 }
 
-static float *solve(const struct problem *p, struct test_path path, struct work_done *done)
+static float *solve(const struct problem *p, struct test_path path, sl_work *done)
 {
     sl_error error;
     struct ledger ledger = {.budget = GIB};
@@ -263,12 +263,12 @@ static void work_is_counted(void **state)
 {
     (void)state;
     struct problem p = problem_of((struct test_shape){64, .group = 3}, 16);
-    struct work_done whole, in_steps;
+    sl_work whole, in_steps;
     free(solve(&p, plain, &whole));
     free(solve(&p, (struct test_path){NULL, 1, 1, .streamed = true}, &in_steps));
     uint64_t pairs = TOKENS * (TOKENS + 1) / 2, slot_bytes = sizeof(uint16_t) * KV_HEADS * 2 * 64;
-    assert_int_equal(whole.bytes, TOKENS * slot_bytes);
-    assert_int_equal(in_steps.bytes, pairs * slot_bytes);
+    assert_int_equal(whole.memory_bytes, TOKENS * slot_bytes);
+    assert_int_equal(in_steps.memory_bytes, pairs * slot_bytes);
     assert_int_equal(whole.float_multiply_adds, pairs * KV_HEADS * 3 * 2 * 64);
     assert_int_equal(in_steps.float_multiply_adds, whole.float_multiply_adds);
     problem_free(&p);

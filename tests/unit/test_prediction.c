@@ -164,7 +164,7 @@ static void saved_speeds_are_for_their_threads_and_must_be_whole(void **state)
     sl_free(recalled);
 
     struct names files = {0};
-    char *folder = path_user_cache(&error);
+    char *folder = path_user_file(USER_CACHE, "", &error);
     assert_ok(path_list(folder, &files, &error), &error);
     assert_int_equal(files.count, 1);
     char *path = path_join(folder, files.items[0], &error);

@@ -192,7 +192,7 @@ static void check_cache(const struct checkup *checkup)
 {
     static const char remedy[] = "point XDG_CACHE_HOME at a disk with free space";
     sl_error error;
-    char *folder = path_user_cache(&error);
+    char *folder = path_user_file(USER_CACHE, "", &error);
     if (!folder || !path_make_private_folder(folder, remedy, &error))
         report_error(checkup, "cache", &error);
     else if (!file_is_folder(folder) || access(folder, W_OK) != 0)

@@ -3,7 +3,6 @@
 #include "base/arith.h"
 #include "chat/span.h"
 #include "chat/template/go_template.h"
-#include "hub/modelfile.h"
 
 #include <stdlib.h>
 
@@ -63,7 +62,7 @@ static bool use_go_template(const struct catalog *catalog, json_object *template
 /* RENDERER names code built into Ollama, which writes what the family's Jinja template does. */
 static bool apply_modelfile(const struct catalog *catalog, struct chat_source *out, sl_error *error)
 {
-    const json_object *modelfile = json_member(catalog->settings, MODELFILE_KEY);
+    const json_object *modelfile = catalog->modelfile;
     const char *renderer = json_string(modelfile, "renderer"), *template = json_string(modelfile, "template");
     if (renderer)
         return out->default_template.count ||

@@ -1,4 +1,5 @@
 /* sluice serve and sluice web: run the server until a signal comes. */
+#include "base/file.h"
 #include "cli/args/command.h"
 #include "cli/output.h"
 
@@ -263,7 +264,7 @@ static bool make_token(struct own_page *own, sl_error *error)
 static char *redirect_path(const char *server_url, sl_error *error)
 {
     struct phrase name = phrase("web/%s.html", strrchr(server_url, ':') + 1);
-    return output_user_path("XDG_CACHE_HOME", ".cache", name.text, error);
+    return path_user_file(USER_CACHE, name.text, error);
 }
 
 static bool write_redirect(const char *path, const char *link, sl_error *error)

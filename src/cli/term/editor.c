@@ -1,5 +1,6 @@
 #include "cli/term/editor.h"
 
+#include "base/file.h"
 #include "cli/output.h"
 
 #include <langinfo.h>
@@ -53,7 +54,7 @@ static void give_up_history(struct editor *editor, const sl_error *error)
 static void load_history(struct editor *editor)
 {
     sl_error error;
-    editor->history_path = output_user_path("XDG_STATE_HOME", ".local/state", "history", &error);
+    editor->history_path = path_user_file(USER_STATE, "history", &error);
     if (!editor->history_path)
         return;
     if (output_make_parent(editor->history_path, 0700, &error))

@@ -349,13 +349,11 @@ struct prefix_disk *prefix_disk_folder_open(const char *path, uint64_t limit, ui
 /* The first version had no lock file. If there is one, the user has named the folder as a --cache-dir. */
 void prefix_disk_remove_obsolete(const sl_observer *observer)
 {
-    sl_error ignored;
-    char *caches = path_user_cache(&ignored), *path = caches ? path_join(caches, "prefixes", &ignored) : NULL;
+    char *path = path_user_file(USER_CACHE, "prefixes", &(sl_error){0});
     DIR *folder = path && !path_is_in(path, lock_name().text) ? opendir(path) : NULL;
     if (folder && trim(folder, UINT64_MAX))
         observer_notice(observer, "removed the conversations that an earlier Sluice had cached in %s", path);
     if (folder)
         closedir(folder);
     free(path);
-    free(caches);
 }

@@ -6,7 +6,6 @@
 
 #include <stdarg.h>
 #include <stdio.h>
-#include <string.h>
 
 void log_note(struct server_log *log, const char *format, ...)
 {

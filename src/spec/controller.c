@@ -1,7 +1,6 @@
 #include "spec/controller.h"
 
 #include <math.h>
-#include <stdlib.h>
 
 _Static_assert((int)CURVE_ROW_LIMIT == DRAFT_SIZE_LIMIT + 1, "a curve must price every draft");
 

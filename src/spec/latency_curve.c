@@ -1,7 +1,5 @@
 #include "spec/latency_curve.h"
 
-#include "base/arith.h"
-
 #include <math.h>
 #include <stdlib.h>
 

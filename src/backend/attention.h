@@ -59,6 +59,13 @@ struct attn_span {
     uint32_t floor, horizon;
 };
 
+/* One layer's parts of `count` consecutive pages, from `position` on. They have been read from disk, so they
+ * are in the host's memory. They lie before all of the spans' rows and forks. */
+struct kv_chunk {
+    const buffer *const *layer_pages;
+    uint32_t position, count;
+};
+
 struct attention {
     struct kv_shape kv;
     uint32_t heads;  /* query heads, a multiple of kv.heads */
@@ -67,15 +74,12 @@ struct attention {
     const struct attn_span *spans; /* a host array; neighbours with the same `pages` share their reads */
     uint32_t span_count;
     struct rows queries, output; /* [tokens * heads, head_dim]; they may be the same array */
-    struct rows softmax_state;   /* [tokens * heads, softmax_state_width]; only with attend_chunk */
-    const buffer *sinks;         /* [heads], or NULL: the logit of one more key, whose value is zero */
-};
-
-/* One layer's parts of `count` consecutive pages, from `position` on. They have been read from disk, so they
- * are in the host's memory. They lie before all of the spans' rows and forks. */
-struct kv_chunk {
-    const buffer *const *layer_pages;
-    uint32_t position, count;
+    struct rows
+        softmax_state;   /* [tokens * heads, softmax_state_width]; only for sequences that have chunks */
+    const buffer *sinks; /* [heads], or NULL: the logit of one more key, whose value is zero */
+    /* With a chunk of one sequence's older pages, attention only folds it into softmax_state, and a last call
+     * without one finishes. Chunks come in order, and where they are cut changes no result. */
+    const struct kv_chunk *chunk;
 };
 
 /* The positions from `start` up to, but not including, `end`. */
@@ -83,10 +87,9 @@ struct visible_range {
     uint32_t start, end;
 };
 
-/* The positions that a span's row at `position` attends to: within `chunk`, or for NULL among the resident
- * pages. */
-struct visible_range attention_visible(const struct attention *attention, const struct kv_chunk *chunk,
-                                       const struct attn_span *span, uint32_t position);
+/* The positions that a span's row at `position` attends to, within the chunk or else the resident pages. */
+struct visible_range attention_visible(const struct attention *attention, const struct attn_span *span,
+                                       uint32_t position);
 
 static inline struct visible_range visible_union(struct visible_range a, struct visible_range b)
 {

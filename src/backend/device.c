@@ -3,9 +3,10 @@
 
 #include "base/arith.h"
 
-struct visible_range attention_visible(const struct attention *attention, const struct kv_chunk *chunk,
-                                       const struct attn_span *span, uint32_t position)
+struct visible_range attention_visible(const struct attention *attention, const struct attn_span *span,
+                                       uint32_t position)
 {
+    const struct kv_chunk *chunk = attention->chunk;
     struct visible_range limits = {span->streamed, span->horizon ? span->horizon : position + 1};
     if (chunk)
         limits = (struct visible_range){chunk->position, chunk->position + chunk->count * PAGE_TOKENS};
@@ -14,14 +15,14 @@ struct visible_range attention_visible(const struct attention *attention, const 
     return (struct visible_range){MIN(start, limits.end), limits.end};
 }
 
-void work_count_attention(sl_work *done, const struct attention *a, const struct kv_chunk *chunk)
+void work_count_attention(sl_work *done, const struct attention *a)
 {
     const struct attn_span *span = a->spans, *end = span + a->span_count;
     while (span < end) {
         struct visible_range all = {UINT32_MAX, 0};
         for (buffer *const *pages = span->pages; span < end && span->pages == pages; span++)
             for (uint32_t i = 0; i < span->count; i++) {
-                struct visible_range visible = attention_visible(a, chunk, span, span->position + i);
+                struct visible_range visible = attention_visible(a, span, span->position + i);
                 done->float_multiply_adds +=
                     (uint64_t)(visible.end - visible.start) * a->heads * 2 * a->kv.head_dim;
                 all = visible_union(all, visible);

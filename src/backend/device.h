@@ -22,19 +22,20 @@ struct region {
  * reused. */
 enum { ARITHMETIC_REVISION = 3 };
 
-/* A point in a queue. It has passed once everything that was enqueued before it has finished. */
+/* A point in a copy queue. It has passed once everything that was enqueued before it has finished. */
 typedef uint64_t fence;
 
 /* For back ends. Attention counts the least that it needs: each slot's bytes once for a sequence, and its
  * multiply-adds once for each query that sees it. */
-void work_count_attention(sl_work *done, const struct attention *attention, const struct kv_chunk *chunk);
+void work_count_attention(sl_work *done, const struct attention *attention);
 void work_count_matmul(sl_work *done, struct weights weights, uint32_t inputs, bool in_floats);
 
 /* Copies between the host's memory and a device's own. They run in order among themselves, and concurrently
  * with the device's operations. */
 struct copy_queue {
-    /* Pinned memory is copied faster, and asynchronously. A copy must lie within one pinned region. */
-    void (*pin)(struct copy_queue *, void *memory, uint64_t bytes);
+    /* Pinned memory is copied faster, and asynchronously. A copy must lie within one pinned region. `pin`
+     * returns the memory's address on the device, or NULL if the system refuses; copies then still work. */
+    buffer *(*pin)(struct copy_queue *, void *memory, uint64_t bytes);
     void (*unpin)(struct copy_queue *, void *memory);
     void (*send)(struct copy_queue *, buffer *to, const void *from, uint64_t bytes);
     void (*retrieve)(struct copy_queue *, void *to, const buffer *from, uint64_t bytes);
@@ -48,7 +49,7 @@ struct device_caps {
      * disk. */
     bool own_memory;
     /* Operations run in the background. Waiting for a result costs a round trip, and a buffer is in use until
-     * a later fence has passed. */
+     * device_finish. */
     bool asynchronous;
 };
 
@@ -59,7 +60,9 @@ struct device {
     struct copy_queue *copies; /* only with caps.own_memory */
     sl_work done;              /* running totals, to compare with the machine's bandwidth and peak rates */
     void (*close)(struct device *);
-    /* Waits for all operations. Returns false if any has failed since the last check. */
+    /* Waits for all operations. It is NULL where each has finished when its call returns. */
+    void (*finish)(struct device *);
+    /* Waits too, and returns false if any operation has failed since the last check. */
     bool (*check)(struct device *, sl_error *error);
 
     /* Memory */
@@ -77,11 +80,9 @@ struct device {
      * than reading it from disk, and a read would leave that to one thread. */
     void (*populate)(struct device *, const struct region *regions, uint32_t count);
     void (*write)(struct device *, buffer *to, const void *from, uint64_t bytes);
-    /* The bytes are in `to` once a later fence has been waited for. */
+    /* The bytes are in `to` after device_finish. */
     void (*read)(struct device *, void *to, const buffer *from, uint64_t bytes);
     void (*copy)(struct device *, buffer *to, const buffer *from, uint64_t bytes);
-    fence (*mark)(struct device *);
-    void (*wait)(struct device *, fence mark);
 
     /* Weights. matmul.h has the shapes. */
 
@@ -141,9 +142,6 @@ struct device {
                      struct rows values);
     /* Copies one layer's key and value from slot `from` to slot `to`. */
     void (*kv_move)(struct device *, buffer *const *pages, struct kv_shape kv, uint32_t to, uint32_t from);
-    /* Folds a chunk of one sequence's older pages into attention->softmax_state, for `attend` to finish.
-     * Chunks come in order, and where they are cut changes no result. */
-    void (*attend_chunk)(struct device *, const struct attention *attention, struct kv_chunk chunk);
     /* output = softmax(scale * Q K^T) V, over the positions that each query sees. */
     void (*attend)(struct device *, const struct attention *attention);
 
@@ -155,7 +153,8 @@ struct device {
 
 static inline void device_finish(struct device *device)
 {
-    device->wait(device, device->mark(device));
+    if (device->finish)
+        device->finish(device);
 }
 
 /* Checks that this CPU runs the kernel set called `name`, and returns its name as a static string. NULL

@@ -6,7 +6,7 @@
 
 struct gpu_info {
     struct driver *driver;
-    const char *name;
+    char name[96];
     char kernels[128]; /* the name, and the architecture that the code was built for; both affect the bits */
     uint32_t major, minor, sm_count;
     uint64_t memory;

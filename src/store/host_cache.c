@@ -101,17 +101,53 @@ static void pinned_receive(struct pinned_memory *pinned, uint64_t offset, const 
     }
 }
 
+/* The cache */
+
+enum { TRANSFER_LIMIT = 192, STAGING_BYTES = 24 * MIB, FEWEST_SLOTS = 2, MOST_SLOTS = 32 };
+
+/* An item that the cache does not keep passes through a staging slot. */
+enum host_area { AREA_STAGING, AREA_SLABS, AREA_EXPERTS, AREA_TABLES, AREAS };
+
+/* An item on its way to the device. It is in the list `reading` while the disk fills its place, and then in
+ * `copying`. It pins its expert, or holds its staging slot, until the copy has ended. */
+struct host_transfer {
+    struct host_transfer *next;
+    enum host_area area;
+    uint32_t id; /* of the staging slot, the slab or the expert */
+    uint64_t offset, bytes;
+    buffer *to; /* this and `completion` are NULL for an expert that is written back */
+    struct io_completion *completion;
+    struct io_completion read;
+    fence copied;
+};
+
+struct host_slab {
+    uint64_t offset;
+    bool loaded;
+};
+
+struct host_cache {
+    struct source source;
+    const struct weight_index *weights;
+    struct source *disk;
+    struct device *device;
+    struct ledger *ledger;
+
+    struct pinned_memory areas[AREAS];
+    uint64_t slot_bytes;
+    uint32_t free_slots; /* a bit for each */
+    struct host_slab *slabs;
+    struct expert_cache experts;
+    bool *loaded_chunks; /* of the embedding tables */
+
+    struct host_transfer *unused, *reading, *copying, **last_copying;
+    struct host_transfer transfers[TRANSFER_LIMIT];
+};
+
 /* The tables of embeddings. Without them a GPU would spend a tenth of a token waiting for the disk to read
  * one row. They are held whole or not at all, and are read in chunks, on demand. */
 
 enum { TABLE_CHUNK = MIB };
-
-struct embedding_cache {
-    const struct weight_index *weights;
-    struct source *disk;
-    struct pinned_memory memory;
-    bool *loaded; /* for each chunk */
-};
 
 static uint64_t table_room(struct file_range table)
 {
@@ -126,27 +162,27 @@ static uint64_t tables_room(const struct weight_index *weights)
     return bytes;
 }
 
-/* `base` is where the table's span starts in the cache's memory. */
-static bool load_chunk(struct embedding_cache *cache, struct file_range table, uint64_t base, uint64_t chunk)
+/* `base` is where the table's span starts in the tables' area. */
+static bool load_chunk(struct host_cache *host, struct file_range table, uint64_t base, uint64_t chunk)
 {
-    if (cache->loaded[chunk])
+    if (host->loaded_chunks[chunk])
         return true;
     uint64_t start = table.offset - range_lead(table) + (chunk * TABLE_CHUNK - base);
     struct file_range range = {table.file, start, MIN(table.offset + table.bytes - start, TABLE_CHUNK)};
-    uint8_t *to = pinned_at(&cache->memory, chunk * TABLE_CHUNK, TABLE_CHUNK);
+    uint8_t *to = pinned_at(&host->areas[AREA_TABLES], chunk * TABLE_CHUNK, TABLE_CHUNK);
     struct io_completion completion = {0};
-    cache->disk->start(cache->disk, range, cpu_buffer(to), &completion);
-    source_finish(cache->disk, &completion);
-    cache->loaded[chunk] = !completion.failure;
-    return cache->loaded[chunk];
+    host->disk->start(host->disk, range, cpu_buffer(to), &completion);
+    source_finish(host->disk, &completion);
+    host->loaded_chunks[chunk] = !completion.failure;
+    return host->loaded_chunks[chunk];
 }
 
-/* Finds where the range's span lies in the cache's memory, and loads it. */
-static bool load_range(struct embedding_cache *cache, struct file_range range, uint64_t *place)
+/* Finds where the range's span lies in the tables' area, and loads it. */
+static bool load_range(struct host_cache *host, struct file_range range, uint64_t *place)
 {
     uint64_t base = 0;
-    for (size_t i = 0; i < cache->weights->tables.count; i++) {
-        struct file_range table = cache->weights->tables.items[i];
+    for (size_t i = 0; i < host->weights->tables.count; i++) {
+        struct file_range table = host->weights->tables.items[i];
         if (range.file != table.file || range.offset < table.offset ||
             range.offset + range.bytes > table.offset + table.bytes) {
             base += table_room(table);
@@ -154,7 +190,7 @@ static bool load_range(struct embedding_cache *cache, struct file_range range, u
         }
         *place = base + round_down(range.offset, ALIGNMENT) - round_down(table.offset, ALIGNMENT);
         for (uint64_t chunk = *place / TABLE_CHUNK; chunk * TABLE_CHUNK < *place + range_span(range); chunk++)
-            if (!load_chunk(cache, table, base, chunk))
+            if (!load_chunk(host, table, base, chunk))
                 return false;
         return true;
     }
@@ -162,63 +198,22 @@ static bool load_range(struct embedding_cache *cache, struct file_range range, u
 }
 
 /* Copies a row to the device. Returns false, with nothing copied, if it is in no table or cannot be read. */
-static bool send_embedding_row(struct embedding_cache *cache, struct io_item row, buffer *to)
+static bool send_embedding_row(struct host_cache *host, struct io_item row, buffer *to)
 {
-    if (!cache->memory.size)
+    if (!host->areas[AREA_TABLES].size)
         return false;
     uint64_t places[SLAB_RANGES] = {0};
     for (size_t i = 0; i < SLAB_RANGES; i++)
-        if (row.ranges[i].bytes && !load_range(cache, row.ranges[i], &places[i]))
+        if (row.ranges[i].bytes && !load_range(host, row.ranges[i], &places[i]))
             return false;
     for (size_t i = 0; i < SLAB_RANGES; i++) {
-        pinned_send(&cache->memory, to, places[i], range_span(row.ranges[i]));
+        pinned_send(&host->areas[AREA_TABLES], to, places[i], range_span(row.ranges[i]));
         to = buffer_at(to, range_span(row.ranges[i]));
     }
     return true;
 }
 
-/* The cache */
-
-enum { TRANSFER_LIMIT = 192, STAGING_BYTES = 24 * MIB, FEWEST_SLOTS = 2, MOST_SLOTS = 32 };
-
-/* An item that the cache does not keep passes through a staging slot. AREA_EMBEDDINGS is not in `areas`. */
-enum host_area { AREA_STAGING, AREA_SLABS, AREA_EXPERTS, AREAS, AREA_EMBEDDINGS };
-
-/* An item on its way to the device. It is in the list `reading` while the disk fills its place, and then in
- * `copying`. It pins its expert, or holds its staging slot, until the copy has ended. */
-struct host_transfer {
-    struct host_transfer *next;
-    enum host_area area;
-    uint32_t id; /* of the staging slot, the slab or the expert */
-    uint64_t offset, bytes;
-    buffer *to;
-    struct io_completion *completion; /* NULL for an expert that is written back */
-    struct io_completion read;
-    fence copied;
-};
-
-struct host_slab {
-    uint64_t offset;
-    bool loaded;
-};
-
-struct host_cache {
-    struct source source;
-    const struct weight_index *weights;
-    struct source *disk;
-    struct copy_queue *copies;
-    struct ledger *ledger;
-
-    struct pinned_memory areas[AREAS];
-    uint64_t slot_bytes;
-    uint32_t free_slots; /* a bit for each */
-    struct host_slab *slabs;
-    struct expert_cache experts;
-    struct embedding_cache embeddings;
-
-    struct host_transfer *unused, *reading, *copying, **last_copying;
-    struct host_transfer transfers[TRANSFER_LIMIT];
-};
+/* Sizes */
 
 struct staging {
     uint64_t slot_bytes, bytes;
@@ -245,6 +240,11 @@ uint64_t host_cache_bytes(const struct weight_index *weights)
     return heap_bytes(weights) + ledger_cost(staging_for(weights).bytes);
 }
 
+static uint64_t cost_of(struct host_residency sizes)
+{
+    return ledger_cost(sizes.slabs) + ledger_cost(sizes.experts) + ledger_cost(sizes.tables);
+}
+
 /* Slabs come first, as in weight_index_residency. */
 struct host_residency host_cache_residency(const struct weight_index *weights, struct residency residency,
                                            uint64_t room)
@@ -254,10 +254,12 @@ struct host_residency host_cache_residency(const struct weight_index *weights, s
     if (residency.cache < totals.experts)
         sizes.experts = pinned_affordable(totals.experts, totals.experts, room - ledger_cost(sizes.slabs));
     uint64_t tables = pinned_affordable(tables_room(weights), UINT64_MAX, UINT64_MAX);
-    if (ledger_cost(sizes.slabs) + ledger_cost(sizes.experts) + ledger_cost(tables) <= room)
+    if (cost_of(sizes) + ledger_cost(tables) <= room)
         sizes.tables = tables;
     return sizes;
 }
+
+/* Transfers */
 
 static void release_transfer(struct host_cache *host, struct host_transfer *transfer)
 {
@@ -285,7 +287,9 @@ static void end_transfer(struct host_cache *host, struct host_transfer *transfer
 
 static void track_copy(struct host_cache *host, struct host_transfer *transfer)
 {
-    transfer->copied = host->copies->mark(host->copies);
+    if (transfer->to)
+        host->device->done.link_bytes += transfer->bytes;
+    transfer->copied = host->device->copies->mark(host->device->copies);
     transfer->next = NULL;
     *host->last_copying = transfer;
     host->last_copying = &transfer->next;
@@ -317,7 +321,7 @@ static bool advance(struct host_cache *host)
         else
             send_to_device(host, transfer);
     }
-    while (host->copying && host->copies->passed(host->copies, host->copying->copied)) {
+    while (host->copying && host->device->copies->passed(host->device->copies, host->copying->copied)) {
         struct host_transfer *transfer = host->copying;
         host->copying = transfer->next;
         if (!host->copying)
@@ -398,8 +402,8 @@ static void start_item(struct source *source, struct io_item item, buffer *to,
     completion->pending++;
     source->in_flight++;
     source->bytes_requested += transfer->bytes;
-    if (item.kind == IO_EMBEDDING_ROW && send_embedding_row(&host->embeddings, item, to)) {
-        transfer->area = AREA_EMBEDDINGS;
+    if (item.kind == IO_EMBEDDING_ROW && send_embedding_row(host, item, to)) {
+        transfer->area = AREA_TABLES;
         track_copy(host, transfer);
         return;
     }
@@ -448,15 +452,12 @@ static void explain(struct source *source, const struct io_completion *failed, s
     disk->explain(disk, failed, error);
 }
 
-static uint64_t cost_of(struct host_residency sizes)
-{
-    return ledger_cost(sizes.slabs) + ledger_cost(sizes.experts) + ledger_cost(sizes.tables);
-}
+/* Resizing, opening and closing */
 
 static struct host_residency sizes_of(const struct host_cache *host)
 {
     return (struct host_residency){host->areas[AREA_SLABS].size, host->areas[AREA_EXPERTS].size,
-                                   host->embeddings.memory.size};
+                                   host->areas[AREA_TABLES].size};
 }
 
 static void resize(struct host_cache *host, struct host_residency sizes)
@@ -468,8 +469,8 @@ static void resize(struct host_cache *host, struct host_residency sizes)
         if (host->slabs[i].offset + slab_span(&host->weights->slabs.items[i]) > sizes.slabs)
             host->slabs[i].loaded = false;
     if (sizes.tables < before.tables)
-        memset(host->embeddings.loaded, false, tables_room(host->weights) / TABLE_CHUNK);
-    pinned_resize(&host->embeddings.memory, sizes.tables);
+        memset(host->loaded_chunks, false, tables_room(host->weights) / TABLE_CHUNK);
+    pinned_resize(&host->areas[AREA_TABLES], sizes.tables);
     expert_cache_resize(&host->experts, sizes.experts);
     pinned_resize(&host->areas[AREA_EXPERTS], sizes.experts);
     pinned_resize(&host->areas[AREA_SLABS], sizes.slabs);
@@ -504,8 +505,7 @@ static void close_cache(struct source *source)
     for (size_t area = 0; area < AREAS; area++)
         pinned_free(&host->areas[area]);
     ledger_credit(host->ledger, heap_bytes(host->weights));
-    pinned_free(&host->embeddings.memory);
-    free(host->embeddings.loaded);
+    free(host->loaded_chunks);
     expert_cache_free(&host->experts);
     free(host->slabs);
     free(host);
@@ -516,9 +516,10 @@ static bool allocate_areas(struct host_cache *host, sl_error *error)
     const struct weight_index *weights = host->weights;
     struct weight_totals totals = weight_index_totals(weights);
     struct staging staging = staging_for(weights);
-    const uint64_t most[AREAS] = {staging.slots * staging.slot_bytes, totals.slabs, totals.experts};
+    const uint64_t most[AREAS] = {staging.slots * staging.slot_bytes, totals.slabs, totals.experts,
+                                  tables_room(weights)};
     for (size_t area = 0; area < AREAS; area++)
-        if (!pinned_init(&host->areas[area], most[area], host->copies, host->ledger, error))
+        if (!pinned_init(&host->areas[area], most[area], host->device->copies, host->ledger, error))
             return false;
     pinned_resize(&host->areas[AREA_STAGING], staging.bytes);
     host->slot_bytes = staging.slot_bytes;
@@ -536,17 +537,13 @@ static bool allocate_areas(struct host_cache *host, sl_error *error)
         host->slabs[slab].offset = offset;
     }
 
-    struct embedding_cache *embeddings = &host->embeddings;
-    *embeddings = (struct embedding_cache){.weights = weights, .disk = host->disk};
-    embeddings->loaded = allocate(tables_room(weights) / TABLE_CHUNK, sizeof(bool), error);
-    return embeddings->loaded &&
-           pinned_init(&embeddings->memory, tables_room(weights), host->copies, host->ledger, error) &&
+    host->loaded_chunks = allocate(most[AREA_TABLES] / TABLE_CHUNK, sizeof(bool), error);
+    return host->loaded_chunks &&
            expert_cache_init(&host->experts, weights->group_size, weight_index_groups(weights), error);
 }
 
-struct source *host_cache_open(const struct weight_index *weights, struct source *disk,
-                               struct copy_queue *copies, const struct expert_cache *upper,
-                               struct ledger *ledger, sl_error *error)
+struct source *host_cache_open(const struct weight_index *weights, struct source *disk, struct device *device,
+                               const struct expert_cache *upper, struct ledger *ledger, sl_error *error)
 {
     struct host_cache *host = allocate(1, sizeof *host, error);
     if (!host || !ledger_charge(ledger, host_cache_bytes(weights), error)) {
@@ -564,7 +561,7 @@ struct source *host_cache_open(const struct weight_index *weights, struct source
                                    .close = close_cache};
     host->weights = weights;
     host->disk = disk;
-    host->copies = copies;
+    host->device = device;
     host->ledger = ledger;
     host->last_copying = &host->copying;
     for (size_t i = 0; i < TRANSFER_LIMIT; i++)

@@ -11,9 +11,8 @@
 
 /* All the arguments must outlive the cache, which does not close `disk`. `upper` is the store's expert cache.
  */
-struct source *host_cache_open(const struct weight_index *weights, struct source *disk,
-                               struct copy_queue *copies, const struct expert_cache *upper,
-                               struct ledger *ledger, sl_error *error);
+struct source *host_cache_open(const struct weight_index *weights, struct source *disk, struct device *device,
+                               const struct expert_cache *upper, struct ledger *ledger, sl_error *error);
 
 /* Grows the cache to hold what a store with this residency does not. */
 void host_cache_follow(struct source *source, struct residency residency);

@@ -112,7 +112,7 @@ static bool allocate_memory(struct store *store, struct ledger *host, sl_error *
     struct device *device = store->device;
     if (device->caps.own_memory) {
         store->host_cache =
-            host_cache_open(store->weights, store->source, device->copies, &store->loader.cache, host, error);
+            host_cache_open(store->weights, store->source, device, &store->loader.cache, host, error);
         if (!store->host_cache)
             return false;
         store->source = store->host_cache;

@@ -11,7 +11,7 @@
  *     EMULATED_GPU_PEAK         a file, to which it appends its peak memory */
 #include "emulator.h"
 
-#include "base/arith.h"
+#include "backend/cuda/driver.h"
 #include "base/array.h"
 
 #include <stdio.h>
@@ -93,7 +93,7 @@ static uint64_t free_memory(struct driver *driver)
     struct emulator *e = (struct emulator *)driver;
     uint64_t others = setting("EMULATED_GPU_HELD_MIB", 0) * MIB;
     e->taken = others + setting("EMULATED_GPU_TAKEN_MIB", 0) * MIB;
-    return saturating_sub(driver->memory, e->held + others);
+    return saturating_sub(driver->gpu.memory, e->held + others);
 }
 
 static bool start_emulator(struct driver *driver, sl_error *error)
@@ -140,7 +140,7 @@ static void set_mapped(struct emulator *e, buffer *start, uint64_t bytes, bool m
 static bool map(struct driver *driver, buffer *start, uint64_t bytes)
 {
     struct emulator *e = (struct emulator *)driver;
-    if (e->held + e->taken + bytes > driver->memory)
+    if (e->held + e->taken + bytes > driver->gpu.memory)
         return false;
     set_mapped(e, start, bytes, true);
     mprotect(start, bytes, PROT_READ | PROT_WRITE);
@@ -155,9 +155,9 @@ static void unmap(struct driver *driver, buffer *start, uint64_t bytes)
     madvise(start, bytes, MADV_DONTNEED);
 }
 
-static buffer *pin(struct driver *driver, void *memory, uint64_t bytes)
+static buffer *pin(struct copy_queue *copies, void *memory, uint64_t bytes)
 {
-    struct emulator *e = (struct emulator *)driver;
+    struct emulator *e = (struct emulator *)copies;
     require(ARRAY_PUSH(&e->pins, ((struct pin){memory, (char *)memory + bytes}), &(sl_error){0}),
             "no memory");
     return memory;
@@ -172,9 +172,9 @@ static struct pin *pin_around(struct emulator *e, const char *memory, uint64_t b
     return NULL;
 }
 
-static void unpin(struct driver *driver, void *memory)
+static void unpin(struct copy_queue *copies, void *memory)
 {
-    struct emulator *e = (struct emulator *)driver;
+    struct emulator *e = (struct emulator *)copies;
     *pin_around(e, memory, 1) = e->pins.items[e->pins.count - 1];
     e->pins.count--;
 }
@@ -205,21 +205,21 @@ static bool is_idle(struct driver *driver)
     return true;
 }
 
-static void send_bytes(struct driver *driver, buffer *to, const void *from, uint64_t bytes)
+static void send_bytes(struct copy_queue *copies, buffer *to, const void *from, uint64_t bytes)
 {
-    struct emulator *e = (struct emulator *)driver;
+    struct emulator *e = (struct emulator *)copies;
     require(ARRAY_PUSH(&e->copies, ((struct copy){to, from, bytes}), &(sl_error){0}), "no memory");
 }
 
-static void retrieve_bytes(struct driver *driver, void *to, const buffer *from, uint64_t bytes)
+static void retrieve_bytes(struct copy_queue *copies, void *to, const buffer *from, uint64_t bytes)
 {
-    send_bytes(driver, to, from, bytes);
+    send_bytes(copies, to, from, bytes);
 }
 
-static uint64_t mark(struct driver *driver)
+static fence mark(struct copy_queue *copies)
 {
-    send_bytes(driver, NULL, NULL, 0);
-    return ++((struct emulator *)driver)->marked;
+    send_bytes(copies, NULL, NULL, 0);
+    return ++((struct emulator *)copies)->marked;
 }
 
 static void run_copy(struct emulator *e, struct copy copy)
@@ -234,9 +234,9 @@ static void run_copy(struct emulator *e, struct copy copy)
 }
 
 /* Every third poll advances the copies by one mark. */
-static bool passed(struct driver *driver, uint64_t wanted)
+static bool passed(struct copy_queue *copies, fence wanted)
 {
-    struct emulator *e = (struct emulator *)driver;
+    struct emulator *e = (struct emulator *)copies;
     if (e->passed < wanted && ++e->queries % 3 == 0) {
         for (; e->copies.items[e->copied].bytes; e->copied++)
             run_copy(e, e->copies.items[e->copied]);
@@ -270,13 +270,19 @@ struct driver *driver_open(sl_error *error)
     struct emulator *e = allocate(1, sizeof *e, error);
     if (!e)
         return NULL;
-    e->driver = (struct driver){.name = "emulated GPU",
-                                .major = 7,
-                                .minor = 5,
-                                .sm_count = 2,
+    e->driver = (struct driver){.copies = {.pin = pin,
+                                           .unpin = unpin,
+                                           .send = send_bytes,
+                                           .retrieve = retrieve_bytes,
+                                           .mark = mark,
+                                           .passed = passed},
+                                .gpu = {.name = "emulated GPU",
+                                        .major = 7,
+                                        .minor = 5,
+                                        .sm_count = 2,
+                                        .memory = setting("EMULATED_GPU_MIB", 1024) * MIB,
+                                        .integrated = setting("EMULATED_GPU_INTEGRATED", 0)},
                                 .threads_per_sm = 1024,
-                                .memory = setting("EMULATED_GPU_MIB", 1024) * MIB,
-                                .integrated = setting("EMULATED_GPU_INTEGRATED", 0),
                                 .start = start_emulator,
                                 .close = close_emulator,
                                 .free_memory = free_memory,
@@ -284,14 +290,8 @@ struct driver *driver_open(sl_error *error)
                                 .map = map,
                                 .unmap = unmap,
                                 .unreserve = unreserve,
-                                .pin = pin,
-                                .unpin = unpin,
                                 .launch = launch,
-                                .is_idle = is_idle,
-                                .send = send_bytes,
-                                .retrieve = retrieve_bytes,
-                                .mark = mark,
-                                .passed = passed};
+                                .is_idle = is_idle};
     e->launches_left = setting("EMULATED_GPU_LAUNCHES", UINT64_MAX);
     e->link_rate = setting("EMULATED_GPU_LINK", 0);
     e->mapping = mmap(NULL, (ADDRESS_GRANULES + 1ULL) * GRANULE, PROT_NONE,

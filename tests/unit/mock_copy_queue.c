@@ -5,10 +5,11 @@
 
 #include <string.h>
 
-static void pin(struct copy_queue *copies, void *memory, uint64_t bytes)
+static buffer *pin(struct copy_queue *copies, void *memory, uint64_t bytes)
 {
-    (void)memory, (void)bytes;
+    (void)bytes;
     ((struct mock_copy_queue *)copies)->pins++;
+    return memory;
 }
 
 static void unpin(struct copy_queue *copies, void *memory)

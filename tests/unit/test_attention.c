@@ -125,7 +125,9 @@ static void stream_old_pages(struct device *device, const struct attention *atte
 {
     for (; span->streamed + PAGE_TOKENS <= MIN(span->position, FORK); span->streamed += PAGE_TOKENS) {
         const buffer *layer_page = buffer_at(span->pages[span->streamed / PAGE_TOKENS], attention->kv.offset);
-        device->attend_chunk(device, attention, (struct kv_chunk){&layer_page, span->streamed, 1});
+        struct attention streamed = *attention;
+        streamed.chunk = &(struct kv_chunk){&layer_page, span->streamed, 1};
+        device->attend(device, &streamed);
     }
 }
 

@@ -337,9 +337,9 @@ static void stream_two_pages(struct attention_case *s)
     for (uint32_t page = 0; page < 2; page++) {
         uint32_t width = (uint32_t)(kv.heads * kv_head_bytes(kv) / sizeof(float));
         float *layer_page = get(s->on, (struct rows){buffer_at(s->pages[page], kv.offset), 1, width, width});
-        device->attend_chunk(
-            device, &s->attention,
-            (struct kv_chunk){&(const buffer *){cpu_buffer(layer_page)}, page * PAGE_TOKENS, 1});
+        struct attention streamed = s->attention;
+        streamed.chunk = &(struct kv_chunk){&(const buffer *){cpu_buffer(layer_page)}, page * PAGE_TOKENS, 1};
+        device->attend(device, &streamed);
         s->span.streamed = (page + 1) * PAGE_TOKENS;
         free(layer_page);
     }

@@ -273,7 +273,6 @@ static void keys_as_values(uint8_t *values, const uint8_t *keys, struct kv_shape
 struct attention_tasks {
     struct cpu_device *cpu;
     const struct attention *attention;
-    const struct kv_chunk *chunk; /* NULL for the resident pages, which finish the softmax */
     uint32_t block_queries;
 };
 
@@ -318,7 +317,7 @@ static uint8_t slot_within(uint32_t position, uint32_t page_start)
 
 static const uint8_t *page_at(const struct query_block *block, uint32_t start)
 {
-    const struct kv_chunk *chunk = block->tasks->chunk;
+    const struct kv_chunk *chunk = block->tasks->attention->chunk;
     struct kv_shape kv = block->tasks->attention->kv;
     if (!chunk)
         return kv_slot_of(block->queries->span->pages, kv, block->head, start).page;
@@ -377,8 +376,8 @@ static void attend_pages(const struct query_block *block)
     struct softmax_state *state = &block->workspace->softmax;
     struct visible_range visible[QUERY_LIMIT], all = {UINT32_MAX, 0};
     for (uint32_t q = 0; q < block->count; q++) {
-        visible[q] = attention_visible(block->tasks->attention, block->tasks->chunk, block->queries[q].span,
-                                       block->queries[q].position);
+        visible[q] =
+            attention_visible(block->tasks->attention, block->queries[q].span, block->queries[q].position);
         all = visible_union(all, visible[q]);
     }
     for (uint32_t start = (uint32_t)round_down(all.start, PAGE_TOKENS); start < all.end;
@@ -423,7 +422,7 @@ static void end_query(const struct query_block *block, uint32_t q)
     struct softmax_state *state = &block->workspace->softmax;
     uint32_t width = kv_padded_dim(a->kv);
     float *acc = state->acc + q * width;
-    if (block->tasks->chunk) {
+    if (a->chunk) {
         float *saved = row_at(a->softmax_state, block->queries[q].row);
         memcpy(saved, acc, width * sizeof *acc);
         memcpy(saved + width, state->sum[q], sizeof *state->sum);
@@ -488,32 +487,20 @@ static uint32_t count_tasks(const struct attention_tasks *tasks)
 }
 
 /* Blocks shrink until every thread has one. They stay multiples of four, which the kernel takes at once. */
-static void run_attention(struct device *device, const struct attention *attention,
-                          const struct kv_chunk *chunk)
+static void cpu_attend(struct device *device, const struct attention *attention)
 {
-    struct attention_tasks tasks = {cpu_of(device), attention, chunk, .block_queries = QUERY_LIMIT};
+    struct attention_tasks tasks = {cpu_of(device), attention, .block_queries = QUERY_LIMIT};
     while (tasks.block_queries > 1 && count_tasks(&tasks) < tasks.cpu->threads) {
         uint32_t half = tasks.block_queries / 2;
         tasks.block_queries = tasks.block_queries > 4 ? (uint32_t)round_up(half, 4) : half;
     }
     pool_run(tasks.cpu->pool, count_tasks(&tasks), attend_task, &tasks);
-    work_count_attention(&device->done, attention, chunk);
-}
-
-static void cpu_attend_chunk(struct device *device, const struct attention *attention, struct kv_chunk chunk)
-{
-    run_attention(device, attention, &chunk);
-}
-
-static void cpu_attend(struct device *device, const struct attention *attention)
-{
-    run_attention(device, attention, NULL);
+    work_count_attention(&device->done, attention);
 }
 
 void cpu_provide_attention(struct device *device)
 {
     device->kv_store = cpu_kv_store;
     device->kv_move = cpu_kv_move;
-    device->attend_chunk = cpu_attend_chunk;
     device->attend = cpu_attend;
 }

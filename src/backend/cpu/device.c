@@ -2,8 +2,6 @@
 #include "backend/cpu/cpu.h"
 
 #include "base/error.h"
-#include "base/os/os.h"
-#include "base/os/thread.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -74,18 +72,6 @@ static void cpu_copy(struct device *device, buffer *to, const buffer *from, uint
     cpu_write(device, to, from, bytes);
 }
 
-/* Operations are synchronous, so there is never anything to wait for. */
-static fence cpu_mark(struct device *device)
-{
-    (void)device;
-    return 0;
-}
-
-static void cpu_wait(struct device *device, fence mark)
-{
-    (void)device, (void)mark;
-}
-
 static bool cpu_check(struct device *device, sl_error *error)
 {
     (void)device, (void)error;
@@ -105,22 +91,10 @@ uint64_t cpu_bytes(unsigned threads)
 static void cpu_close(struct device *device)
 {
     struct cpu_device *cpu = cpu_of(device);
-    if (cpu->pool)
-        ledger_credit(cpu->device.ledger, stack_bytes(cpu->threads));
     pool_destroy(cpu->pool);
-    ledger_unmap(cpu->device.ledger, cpu->workspaces, cpu->threads * sizeof *cpu->workspaces);
+    ledger_credit(device->ledger, stack_bytes(cpu->threads));
+    ledger_unmap(device->ledger, cpu->workspaces, cpu->threads * sizeof *cpu->workspaces);
     free(cpu);
-}
-
-static bool start_threads(struct cpu_device *cpu, sl_error *error)
-{
-    cpu->workspaces = ledger_map(cpu->device.ledger, cpu->threads * sizeof *cpu->workspaces, error);
-    if (!cpu->workspaces || !ledger_charge(cpu->device.ledger, stack_bytes(cpu->threads), error))
-        return false;
-    cpu->pool = pool_create(cpu->threads, error);
-    if (!cpu->pool)
-        ledger_credit(cpu->device.ledger, stack_bytes(cpu->threads));
-    return cpu->pool != NULL;
 }
 
 const char *cpu_kernels(const char *name, sl_error *error)
@@ -133,8 +107,10 @@ struct device *cpu_open(const char *kernels, unsigned threads, struct ledger *le
 {
     const struct kernel_set *set = kernel_set_find(kernels, error);
     struct cpu_device *cpu = set ? allocate(1, sizeof *cpu, error) : NULL;
-    if (!cpu)
+    if (!cpu || !ledger_charge(ledger, stack_bytes(threads), error)) {
+        free(cpu);
         return NULL;
+    }
     *cpu = (struct cpu_device){.kernels = set, .threads = threads};
     cpu->device = (struct device){
         .name = set->name,
@@ -151,13 +127,13 @@ struct device *cpu_open(const char *kernels, unsigned threads, struct ledger *le
         .write = cpu_write,
         .read = cpu_read,
         .copy = cpu_copy,
-        .mark = cpu_mark,
-        .wait = cpu_wait,
     };
     cpu_provide_rows(&cpu->device);
     cpu_provide_matmul(&cpu->device);
     cpu_provide_attention(&cpu->device);
-    if (start_threads(cpu, error))
+    cpu->workspaces = ledger_map(ledger, threads * sizeof *cpu->workspaces, error);
+    cpu->pool = cpu->workspaces ? pool_create(threads, error) : NULL;
+    if (cpu->pool)
         return &cpu->device;
     cpu_close(&cpu->device);
     return NULL;

@@ -29,6 +29,10 @@ enum kernel { EACH_KERNEL(NAME_KERNEL) KERNELS };
 #define NAME_THREADS(name, threads, type) THREADS_##name = (threads),
 enum { EACH_KERNEL(NAME_THREADS) };
 
+struct launch_grid {
+    uint32_t x, y, z;
+};
+
 enum { WARP = 32 };
 
 /* Row operations are small, so one launch runs a list of them. A warp takes one item, which is a piece of a

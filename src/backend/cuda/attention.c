@@ -59,34 +59,32 @@ static void cuda_kv_move(struct device *device, buffer *const *pages, struct kv_
 
 struct attention_launch {
     const struct attention *attention;
-    const struct kv_chunk *chunk; /* or NULL for the resident pages */
-    bool resumes;                 /* an earlier part of this chunk is already in softmax_state */
+    bool resumes; /* an earlier part of this chunk is already in softmax_state */
     struct attention_args args;
     uint32_t tiles; /* of queries, for each KV head */
 };
 
-static struct visible_range visible_to_span(const struct attention_launch *launch,
-                                            const struct attn_span *span)
+static struct visible_range visible_to_span(const struct attention *a, const struct attn_span *span)
 {
-    return (struct visible_range){
-        attention_visible(launch->attention, launch->chunk, span, span->position).start,
-        attention_visible(launch->attention, launch->chunk, span, span->position + span->count - 1).end};
+    return (struct visible_range){attention_visible(a, span, span->position).start,
+                                  attention_visible(a, span, span->position + span->count - 1).end};
 }
 
 /* How many pages a span and its neighbours of the same sequence reach. */
-static uint32_t pages_reached(const struct attention_launch *launch, const struct attn_span *first)
+static uint32_t pages_reached(const struct attention *a, const struct attn_span *first)
 {
-    const struct attn_span *end = launch->attention->spans + launch->attention->span_count;
+    const struct attn_span *end = a->spans + a->span_count;
     uint32_t slots = 0;
     for (const struct attn_span *span = first; span < end && span->pages == first->pages; span++)
-        slots = MAX(slots, MAX(span->slot + span->count, visible_to_span(launch, span).end));
+        slots = MAX(slots, MAX(span->slot + span->count, visible_to_span(a, span).end));
     return (uint32_t)divide_up(slots, PAGE_TOKENS);
 }
 
 /* The table has the span_views, and then each span's page addresses and tree slots, padded to eight bytes. */
 static bool add_span(struct attention_launch *launch, struct string *table, uint32_t index, sl_error *error)
 {
-    const struct attn_span *span = &launch->attention->spans[index];
+    const struct attention *a = launch->attention;
+    const struct attn_span *span = &a->spans[index];
     struct span_view view = {.row = span->row,
                              .count = span->count,
                              .position = span->position,
@@ -99,8 +97,8 @@ static bool add_span(struct attention_launch *launch, struct string *table, uint
                              .tree_slots = NO_TREE_SLOTS};
     if (index && span->pages == span[-1].pages)
         view.pages = ((const struct span_view *)table->items)[index - 1].pages;
-    else if (!launch->chunk &&
-             !string_append(table, span->pages, pages_reached(launch, span) * sizeof(buffer *), error))
+    else if (!a->chunk &&
+             !string_append(table, span->pages, pages_reached(a, span) * sizeof(buffer *), error))
         return false;
     if (span->tree_slots) {
         uint32_t depth = span->position + span->count - span->fork;
@@ -112,7 +110,7 @@ static bool add_span(struct attention_launch *launch, struct string *table, uint
     ((struct span_view *)table->items)[index] = view;
 
     struct attention_args *args = &launch->args;
-    struct visible_range visible = visible_to_span(launch, span);
+    struct visible_range visible = visible_to_span(a, span);
     launch->tiles += (uint32_t)divide_up((uint64_t)span->count * args->group, TILE_QUERIES);
     args->tile_queries = MAX(args->tile_queries, MIN(span->count * args->group, TILE_QUERIES));
     args->splits =
@@ -168,7 +166,7 @@ static void run_attention(struct cuda_device *cuda, struct attention_launch *lau
         queue_launch(cuda, KERNEL_attention_combine, (struct launch_grid){count, args->tile_queries, 1},
                      args);
     }
-    work_count_attention(&cuda->device.done, launch->attention, launch->chunk);
+    work_count_attention(&cuda->device.done, launch->attention);
 }
 
 static struct attention_launch launch_for(const struct cuda_device *cuda, const struct attention *a)
@@ -187,18 +185,11 @@ static struct attention_launch launch_for(const struct cuda_device *cuda, const 
                                                  .splits = 1}};
 }
 
-static void cuda_attend(struct device *device, const struct attention *attention)
-{
-    struct attention_launch launch = launch_for(cuda_of(device), attention);
-    run_attention(cuda_of(device), &launch, WORKSPACE_BYTES);
-}
-
 /* The chunk's pages are copied into the second half of the workspace, as many at a time as fit. */
-static void cuda_attend_chunk(struct device *device, const struct attention *attention, struct kv_chunk whole)
+static void attend_chunk(struct cuda_device *cuda, struct attention attention)
 {
-    struct cuda_device *cuda = cuda_of(device);
-    const uint64_t half = WORKSPACE_BYTES / 2,
-                   page_bytes = attention->kv.heads * kv_head_bytes(attention->kv);
+    const struct kv_chunk whole = *attention.chunk;
+    const uint64_t half = WORKSPACE_BYTES / 2, page_bytes = attention.kv.heads * kv_head_bytes(attention.kv);
     if (page_bytes > half) {
         error_set(&cuda->failure, SL_ERROR_UNSUPPORTED,
                   "this model's keys and values are too wide to stream through a GPU; leave --kv-budget out");
@@ -208,10 +199,10 @@ static void cuda_attend_chunk(struct device *device, const struct attention *att
         struct kv_chunk some = {whole.layer_pages + done, whole.position + done * PAGE_TOKENS,
                                 MIN(whole.count - done, limit)};
         for (uint32_t i = 0; i < some.count; i++)
-            cuda_write(device, buffer_at(cuda->workspace, half + i * page_bytes), some.layer_pages[i],
+            cuda_write(&cuda->device, buffer_at(cuda->workspace, half + i * page_bytes), some.layer_pages[i],
                        page_bytes);
-        struct attention_launch launch = launch_for(cuda, attention);
-        launch.chunk = &some;
+        attention.chunk = &some;
+        struct attention_launch launch = launch_for(cuda, &attention);
         launch.resumes = done > 0;
         launch.args.chunk = (const uint8_t *)buffer_at(cuda->workspace, half);
         launch.args.chunk_start = some.position;
@@ -220,10 +211,19 @@ static void cuda_attend_chunk(struct device *device, const struct attention *att
     }
 }
 
+static void cuda_attend(struct device *device, const struct attention *attention)
+{
+    if (attention->chunk) {
+        attend_chunk(cuda_of(device), *attention);
+        return;
+    }
+    struct attention_launch launch = launch_for(cuda_of(device), attention);
+    run_attention(cuda_of(device), &launch, WORKSPACE_BYTES);
+}
+
 void cuda_provide_attention(struct device *device)
 {
     device->kv_store = cuda_kv_store;
     device->kv_move = cuda_kv_move;
-    device->attend_chunk = cuda_attend_chunk;
     device->attend = cuda_attend;
 }

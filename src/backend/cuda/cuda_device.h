@@ -2,7 +2,6 @@
 #pragma once
 
 #include "backend/cuda/driver.h"
-#include "backend/gpu.h"
 #include "base/array.h"
 
 enum {
@@ -27,9 +26,9 @@ struct cuda_queue {
     /* The current phase: its first operation, and its items. None of its operations touches what another
      * writes. */
     uint32_t phase_start, phase_items;
-    fence enqueued;
+    uint64_t enqueued; /* a running count of operations */
 
-    uint8_t *staging; /* its first word is the last fence that has passed */
+    uint8_t *staging; /* its first word is how many operations the GPU is known to have finished */
     buffer *staging_on_gpu;
     uint64_t staged;
     struct pending_read reads[READ_LIMIT];
@@ -53,7 +52,6 @@ struct span_table {
 
 struct cuda_device {
     struct device device;
-    struct copy_queue copies;
     struct driver *driver;
     const struct gpu_info *gpu;
     sl_error failure; /* an error on the host, which the next check reports */
@@ -91,13 +89,7 @@ buffer *queue_upload(struct cuda_device *cuda, const void *array, uint64_t bytes
 void cuda_copy(struct device *device, buffer *to, const buffer *from, uint64_t bytes);
 void cuda_write(struct device *device, buffer *to, const void *from, uint64_t bytes);
 void cuda_read(struct device *device, void *to, const buffer *from, uint64_t bytes);
-fence cuda_mark(struct device *device);
-void cuda_wait(struct device *device, fence mark);
-
-static inline void cuda_finish(struct cuda_device *cuda)
-{
-    cuda_wait(&cuda->device, cuda_mark(&cuda->device));
-}
+void cuda_finish(struct device *device);
 
 /* A range of bytes as one row, for an operation that needs only its addresses. */
 static inline struct rows rows_over(const buffer *start, uint64_t bytes)

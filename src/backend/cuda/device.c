@@ -1,4 +1,4 @@
-/* The CUDA device: its memory, its copy queue, and opening it.
+/* The CUDA device: its memory, and opening it.
  *
  * Allocations lie side by side in one range of virtual addresses. Only the granules that they touch are
  * mapped and charged, so memory that is freed anywhere can go to the weights. */
@@ -44,7 +44,7 @@ static void cuda_discard(struct device *device, buffer *memory, uint64_t bytes)
     struct cuda_device *cuda = cuda_of(device);
     if (!bytes)
         return;
-    cuda_finish(cuda);
+    cuda_finish(device);
     cuda->driver->unmap(cuda->driver, memory, bytes);
 }
 
@@ -139,53 +139,10 @@ static void cuda_release(struct device *device, buffer *memory, uint64_t bytes)
     ledger_credit(device->ledger, own.bytes);
 }
 
-static struct cuda_device *owner_of(struct copy_queue *copies)
-{
-    return (struct cuda_device *)((char *)copies - offsetof(struct cuda_device, copies));
-}
-
-/* Memory that the system will not pin is still copied, only more slowly. */
-static void copies_pin(struct copy_queue *copies, void *memory, uint64_t bytes)
-{
-    struct driver *driver = owner_of(copies)->driver;
-    driver->pin(driver, memory, bytes);
-}
-
-static void copies_unpin(struct copy_queue *copies, void *memory)
-{
-    struct driver *driver = owner_of(copies)->driver;
-    driver->unpin(driver, memory);
-}
-
-static void copies_send(struct copy_queue *copies, buffer *to, const void *from, uint64_t bytes)
-{
-    struct cuda_device *cuda = owner_of(copies);
-    cuda->device.done.link_bytes += bytes;
-    cuda->driver->send(cuda->driver, to, from, bytes);
-}
-
-static void copies_retrieve(struct copy_queue *copies, void *to, const buffer *from, uint64_t bytes)
-{
-    struct driver *driver = owner_of(copies)->driver;
-    driver->retrieve(driver, to, from, bytes);
-}
-
-static fence copies_mark(struct copy_queue *copies)
-{
-    struct driver *driver = owner_of(copies)->driver;
-    return driver->mark(driver);
-}
-
-static bool copies_passed(struct copy_queue *copies, fence mark)
-{
-    struct driver *driver = owner_of(copies)->driver;
-    return driver->passed(driver, mark);
-}
-
 static bool cuda_check(struct device *device, sl_error *error)
 {
     struct cuda_device *cuda = cuda_of(device);
-    cuda_finish(cuda);
+    cuda_finish(device);
     if (cuda->driver->failure)
         return FAIL(error, SL_ERROR_IO, "the %s has failed: %s; start Sluice again, or use --device cpu",
                     cuda->gpu->name, cuda->driver->failure);
@@ -243,17 +200,12 @@ struct device *gpu_device(const struct gpu_info *gpu, struct ledger *ledger, sl_
     }
     cuda->gpu = gpu;
     cuda->driver = gpu->driver;
-    cuda->copies = (struct copy_queue){.pin = copies_pin,
-                                       .unpin = copies_unpin,
-                                       .send = copies_send,
-                                       .retrieve = copies_retrieve,
-                                       .mark = copies_mark,
-                                       .passed = copies_passed};
     cuda->device = (struct device){.name = "cuda",
                                    .ledger = ledger,
                                    .caps = {.own_memory = true, .asynchronous = true},
-                                   .copies = &cuda->copies,
+                                   .copies = &gpu->driver->copies,
                                    .close = cuda_close,
+                                   .finish = cuda_finish,
                                    .check = cuda_check,
                                    .allocate = cuda_allocate,
                                    .release = cuda_release,
@@ -264,9 +216,7 @@ struct device *gpu_device(const struct gpu_info *gpu, struct ledger *ledger, sl_
                                    .unreserve = cuda_unreserve,
                                    .write = cuda_write,
                                    .read = cuda_read,
-                                   .copy = cuda_copy,
-                                   .mark = cuda_mark,
-                                   .wait = cuda_wait};
+                                   .copy = cuda_copy};
     cuda_provide_rows(&cuda->device);
     cuda_provide_matmul(&cuda->device);
     cuda_provide_attention(&cuda->device);

@@ -5,8 +5,6 @@
 
 #ifdef SLUICE_CUDA_IMAGE
 
-#include "base/arith.h"
-
 #include <cuda.h>
 #include <dlfcn.h>
 #include <stdlib.h>
@@ -63,10 +61,11 @@ static bool succeeds(struct cuda_driver *cuda, CUresult result)
 
 #define CALL(function, ...) (!cuda->driver.failure && succeeds(cuda, cuda->function(__VA_ARGS__)))
 
-/* An engine may move between threads, and the current context belongs to a thread. */
-static struct cuda_driver *enter(struct driver *driver)
+/* An engine may move between threads, and the current context belongs to a thread. This takes the driver
+ * or its copy queue. */
+static struct cuda_driver *enter(void *driver)
 {
-    struct cuda_driver *cuda = (struct cuda_driver *)driver;
+    struct cuda_driver *cuda = driver;
     cuda->cuCtxSetCurrent(cuda->context);
     return cuda;
 }
@@ -123,9 +122,9 @@ static bool map(struct driver *driver, buffer *start, uint64_t bytes)
     return false;
 }
 
-static buffer *pin(struct driver *driver, void *memory, uint64_t bytes)
+static buffer *pin(struct copy_queue *copies, void *memory, uint64_t bytes)
 {
-    struct cuda_driver *cuda = enter(driver);
+    struct cuda_driver *cuda = enter(copies);
     CUdeviceptr address;
     if (cuda->cuMemHostRegister(memory, bytes, CU_MEMHOSTREGISTER_DEVICEMAP) ||
         cuda->cuMemHostGetDevicePointer(&address, memory, 0))
@@ -133,9 +132,9 @@ static buffer *pin(struct driver *driver, void *memory, uint64_t bytes)
     return as_buffer(address);
 }
 
-static void unpin(struct driver *driver, void *memory)
+static void unpin(struct copy_queue *copies, void *memory)
 {
-    enter(driver)->cuMemHostUnregister(memory);
+    enter(copies)->cuMemHostUnregister(memory);
 }
 
 static void launch(struct driver *driver, enum kernel kernel, struct launch_grid grid, const void *argument)
@@ -166,30 +165,30 @@ static bool is_idle(struct driver *driver)
     return has_ended(cuda, cuda->cuStreamQuery(cuda->compute_stream)) || driver->failure;
 }
 
-static void send_bytes(struct driver *driver, buffer *to, const void *from, uint64_t bytes)
+static void send_bytes(struct copy_queue *copies, buffer *to, const void *from, uint64_t bytes)
 {
-    struct cuda_driver *cuda = enter(driver);
+    struct cuda_driver *cuda = enter(copies);
     (void)CALL(cuMemcpyHtoDAsync, (CUdeviceptr)to, from, bytes, cuda->copy_stream);
 }
 
-static void retrieve_bytes(struct driver *driver, void *to, const buffer *from, uint64_t bytes)
+static void retrieve_bytes(struct copy_queue *copies, void *to, const buffer *from, uint64_t bytes)
 {
-    struct cuda_driver *cuda = enter(driver);
+    struct cuda_driver *cuda = enter(copies);
     (void)CALL(cuMemcpyDtoHAsync, to, (CUdeviceptr)from, bytes, cuda->copy_stream);
 }
 
-static bool passed(struct driver *driver, uint64_t mark)
+static bool passed(struct copy_queue *copies, fence mark)
 {
-    struct cuda_driver *cuda = enter(driver);
+    struct cuda_driver *cuda = enter(copies);
     while (cuda->passed < mark && has_ended(cuda, cuda->cuEventQuery(cuda->events[cuda->passed % EVENTS])))
         cuda->passed++;
-    return cuda->passed >= mark || driver->failure;
+    return cuda->passed >= mark || cuda->driver.failure;
 }
 
-static uint64_t mark(struct driver *driver)
+static fence mark(struct copy_queue *copies)
 {
-    struct cuda_driver *cuda = enter(driver);
-    while (!passed(driver, saturating_sub(cuda->marked + 1, EVENTS)))
+    struct cuda_driver *cuda = enter(copies);
+    while (!passed(copies, saturating_sub(cuda->marked + 1, EVENTS)))
         ;
     (void)CALL(cuEventRecord, cuda->events[cuda->marked % EVENTS], cuda->copy_stream);
     return ++cuda->marked;
@@ -240,26 +239,26 @@ static uint32_t attribute(struct cuda_driver *cuda, CUdevice_attribute which)
 
 static bool find_gpu(struct cuda_driver *cuda, sl_error *error)
 {
-    struct driver *d = &cuda->driver;
+    struct gpu_info *gpu = &cuda->driver.gpu;
     size_t memory;
     if (!CALL(cuInit, 0) || !CALL(cuDeviceGet, &cuda->device, 0) ||
         !CALL(cuDeviceTotalMem, &memory, cuda->device) ||
-        !CALL(cuDeviceGetName, d->name, sizeof d->name, cuda->device))
+        !CALL(cuDeviceGetName, gpu->name, sizeof gpu->name, cuda->device))
         return FAIL(error, SL_ERROR_UNSUPPORTED,
-                    "there is no GPU to use: %s; check nvidia-smi, or use the CPU", d->failure);
-    d->memory = memory;
-    d->integrated = attribute(cuda, CU_DEVICE_ATTRIBUTE_INTEGRATED);
-    d->major = attribute(cuda, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
-    d->minor = attribute(cuda, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
-    d->sm_count = attribute(cuda, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
-    d->threads_per_sm = attribute(cuda, CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR);
-    if (10 * d->major + d->minor < OLDEST_CAPABILITY)
+                    "there is no GPU to use: %s; check nvidia-smi, or use the CPU", cuda->driver.failure);
+    gpu->memory = memory;
+    gpu->integrated = attribute(cuda, CU_DEVICE_ATTRIBUTE_INTEGRATED);
+    gpu->major = attribute(cuda, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
+    gpu->minor = attribute(cuda, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+    gpu->sm_count = attribute(cuda, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+    cuda->driver.threads_per_sm = attribute(cuda, CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR);
+    if (10 * gpu->major + gpu->minor < OLDEST_CAPABILITY)
         return FAIL(error, SL_ERROR_UNSUPPORTED,
-                    "the %s has compute capability %u.%u, and Sluice needs 7.5 or more; use the CPU", d->name,
-                    d->major, d->minor);
+                    "the %s has compute capability %u.%u, and Sluice needs 7.5 or more; use the CPU",
+                    gpu->name, gpu->major, gpu->minor);
     return attribute(cuda, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED) ||
            FAIL(error, SL_ERROR_UNSUPPORTED, "the %s cannot map memory piece by piece here; use the CPU",
-                d->name);
+                gpu->name);
 }
 
 static bool start(struct driver *d, sl_error *error)
@@ -282,7 +281,7 @@ static bool start(struct driver *d, sl_error *error)
     d->code_arch = (uint32_t)version;
     bool occupied = cuda->result == CUDA_ERROR_OUT_OF_MEMORY || cuda->result == CUDA_ERROR_DEVICE_UNAVAILABLE;
     return ok || FAIL(error, occupied ? SL_ERROR_MEMORY : SL_ERROR_UNSUPPORTED,
-                      "cannot start the %s: %s; %s, or use --device cpu", d->name, d->failure,
+                      "cannot start the %s: %s; %s, or use --device cpu", d->gpu.name, d->failure,
                       occupied ? "close programs that use it" : "update its driver");
 }
 
@@ -291,21 +290,21 @@ struct driver *driver_open(sl_error *error)
     struct cuda_driver *cuda = allocate(1, sizeof *cuda, error);
     if (!cuda)
         return NULL;
-    cuda->driver = (struct driver){.start = start,
+    cuda->driver = (struct driver){.copies = {.pin = pin,
+                                              .unpin = unpin,
+                                              .send = send_bytes,
+                                              .retrieve = retrieve_bytes,
+                                              .mark = mark,
+                                              .passed = passed},
+                                   .start = start,
                                    .close = close_cuda,
                                    .free_memory = free_memory,
                                    .reserve = reserve,
                                    .map = map,
                                    .unmap = unmap,
                                    .unreserve = unreserve,
-                                   .pin = pin,
-                                   .unpin = unpin,
                                    .launch = launch,
-                                   .is_idle = is_idle,
-                                   .send = send_bytes,
-                                   .retrieve = retrieve_bytes,
-                                   .mark = mark,
-                                   .passed = passed};
+                                   .is_idle = is_idle};
     if (load_library(cuda, error) && find_gpu(cuda, error))
         return &cuda->driver;
     close_cuda(&cuda->driver);

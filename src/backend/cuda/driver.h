@@ -4,21 +4,15 @@
 #pragma once
 
 #include "backend/cuda/arguments.h"
-#include "sluice.h"
+#include "backend/gpu.h"
 
 /* The GPU's memory is mapped in pieces of this size. */
 enum { GRANULE = 2 << 20 };
 
-struct launch_grid {
-    uint32_t x, y, z;
-};
-
 struct driver {
-    char name[96];
-    uint32_t major, minor;
-    uint32_t sm_count, threads_per_sm;
-    uint64_t memory;
-    bool integrated;
+    struct copy_queue copies; /* on a stream of their own; first, so that it can be cast back to this */
+    struct gpu_info gpu;      /* driver_open fills in the name and the hardware's properties */
+    uint32_t threads_per_sm;
     uint32_t code_arch; /* after `start`, what the loaded kernels were built for: 90 for sm_90 */
     const char *failure;
 
@@ -34,19 +28,9 @@ struct driver {
     void (*unmap)(struct driver *, buffer *start, uint64_t bytes);
     void (*unreserve)(struct driver *, buffer *start, uint64_t bytes);
 
-    /* Returns the host memory's address for kernels, or NULL if the system will not pin it. */
-    buffer *(*pin)(struct driver *, void *memory, uint64_t bytes);
-    void (*unpin)(struct driver *, void *memory);
-
     /* Kernels run in order. The argument is copied. */
     void (*launch)(struct driver *, enum kernel kernel, struct launch_grid grid, const void *argument);
     bool (*is_idle)(struct driver *);
-
-    /* Copies run on their own stream, as a copy_queue's do. Marks count from one. */
-    void (*send)(struct driver *, buffer *to, const void *from, uint64_t bytes);
-    void (*retrieve)(struct driver *, void *to, const buffer *from, uint64_t bytes);
-    uint64_t (*mark)(struct driver *);
-    bool (*passed)(struct driver *, uint64_t mark);
 };
 
 /* The first GPU that CUDA_VISIBLE_DEVICES allows. It fails as gpu_find does. */

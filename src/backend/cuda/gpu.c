@@ -6,7 +6,6 @@
 #include "base/os/os.h"
 
 #include <stdio.h>
-#include <stdlib.h>
 
 enum { TRIAL_BYTES = 4 * GRANULE, TRIALS = 3 };
 
@@ -14,16 +13,16 @@ enum { TRIAL_BYTES = 4 * GRANULE, TRIALS = 3 };
  * most this allowance. */
 static uint64_t context_allowance(const struct driver *driver)
 {
-    return 96 * MIB + 2 * KIB * driver->sm_count * driver->threads_per_sm;
+    return 96 * MIB + 2 * KIB * driver->gpu.sm_count * driver->threads_per_sm;
 }
 
-static double time_copies(struct driver *driver, buffer *to, const void *from)
+static double time_copies(struct copy_queue *copies, buffer *to, const void *from)
 {
     double best = 0;
     for (int trial = 0; trial < TRIALS; trial++) {
         double start = os_seconds();
-        driver->send(driver, to, from, TRIAL_BYTES);
-        for (uint64_t mark = driver->mark(driver); !driver->passed(driver, mark);)
+        copies->send(copies, to, from, TRIAL_BYTES);
+        for (fence mark = copies->mark(copies); !copies->passed(copies, mark);)
             ;
         double rate = TRIAL_BYTES / (os_seconds() - start);
         best = MAX(best, rate);
@@ -34,14 +33,15 @@ static double time_copies(struct driver *driver, buffer *to, const void *from)
 /* Returns zero if there is no memory for a trial. */
 static double measure_upload_rate(struct driver *driver)
 {
+    struct copy_queue *copies = &driver->copies;
     double rate = 0;
     void *from = os_map(TRIAL_BYTES);
     buffer *to = driver->reserve(driver, TRIAL_BYTES);
     if (from && to && driver->map(driver, to, TRIAL_BYTES)) {
-        bool pinned = driver->pin(driver, from, TRIAL_BYTES);
-        rate = time_copies(driver, to, from);
+        bool pinned = copies->pin(copies, from, TRIAL_BYTES);
+        rate = time_copies(copies, to, from);
         if (pinned)
-            driver->unpin(driver, from);
+            copies->unpin(copies, from);
         driver->unmap(driver, to, TRIAL_BYTES);
     }
     if (to)
@@ -53,21 +53,13 @@ static double measure_upload_rate(struct driver *driver)
 
 struct gpu_info *gpu_find(sl_error *error)
 {
-    struct gpu_info *gpu = allocate(1, sizeof *gpu, error);
-    struct driver *driver = gpu ? driver_open(error) : NULL;
-    if (!driver) {
-        free(gpu);
+    struct driver *driver = driver_open(error);
+    if (!driver)
         return NULL;
-    }
-    *gpu = (struct gpu_info){.driver = driver,
-                             .name = driver->name,
-                             .major = driver->major,
-                             .minor = driver->minor,
-                             .sm_count = driver->sm_count,
-                             .memory = driver->memory,
-                             .integrated = driver->integrated,
-                             .context_bytes = round_up(context_allowance(driver), MIB),
-                             .available = round_down(driver->memory, MIB)};
+    struct gpu_info *gpu = &driver->gpu;
+    gpu->driver = driver;
+    gpu->context_bytes = round_up(context_allowance(driver), MIB);
+    gpu->available = round_down(gpu->memory, MIB);
     return gpu;
 }
 
@@ -105,5 +97,4 @@ void gpu_close(struct gpu_info *gpu)
 {
     if (gpu)
         gpu->driver->close(gpu->driver);
-    free(gpu);
 }

@@ -31,7 +31,7 @@ bool queue_open(struct cuda_device *cuda, sl_error *error)
     q->staged = SIGNAL_BYTES;
     q->staging = os_map(STAGING_BYTES);
     if (q->staging)
-        q->staging_on_gpu = cuda->driver->pin(cuda->driver, q->staging, STAGING_BYTES);
+        q->staging_on_gpu = cuda->device.copies->pin(cuda->device.copies, q->staging, STAGING_BYTES);
     return q->staging_on_gpu ||
            FAIL(error, SL_ERROR_MEMORY, "the system will not pin memory for the GPU; use --device cpu");
 }
@@ -40,10 +40,10 @@ void queue_close(struct cuda_device *cuda)
 {
     struct cuda_queue *q = &cuda->queue;
     if (q->staging_on_gpu) {
-        cuda_finish(cuda);
+        cuda_finish(&cuda->device);
         while (!cuda->driver->is_idle(cuda->driver))
             ;
-        cuda->driver->unpin(cuda->driver, q->staging);
+        cuda->device.copies->unpin(cuda->device.copies, q->staging);
     }
     if (q->staging)
         os_unmap(q->staging, STAGING_BYTES);
@@ -159,41 +159,35 @@ void queue_row_op(struct cuda_device *cuda, struct row_op op)
     q->phase_items += op.items;
 }
 
-fence cuda_mark(struct device *device)
+static bool has_finished(const struct cuda_queue *q)
 {
-    return cuda_of(device)->queue.enqueued;
-}
-
-static bool has_signalled(const struct cuda_queue *q, fence mark)
-{
-    return atomic_load_explicit((const _Atomic uint64_t *)q->staging, memory_order_acquire) >= mark;
+    return atomic_load_explicit((const _Atomic uint64_t *)q->staging, memory_order_acquire) >= q->enqueued;
 }
 
 /* Polls the word that the GPU writes, which shows sooner than the driver's answer. The driver is asked only
  * so that a failure ends the wait. */
-static void await_signal(struct cuda_device *cuda, fence mark)
+static void await_signal(struct cuda_device *cuda)
 {
     for (uint32_t polls = 0; polls < FAST_POLLS; polls++)
-        if (has_signalled(&cuda->queue, mark))
+        if (has_finished(&cuda->queue))
             return;
-    for (double start = os_seconds();
-         !has_signalled(&cuda->queue, mark) && !cuda->driver->is_idle(cuda->driver);)
+    for (double start = os_seconds(); !has_finished(&cuda->queue) && !cuda->driver->is_idle(cuda->driver);)
         if (os_seconds() - start > SPIN_SECONDS)
             usleep(20);
 }
 
-void cuda_wait(struct device *device, fence mark)
+void cuda_finish(struct device *device)
 {
     struct cuda_device *cuda = cuda_of(device);
     struct cuda_queue *q = &cuda->queue;
-    if (has_signalled(q, mark))
+    if (has_finished(q))
         return;
     if (q->phase_items > ONE_BLOCK_ITEMS)
         launch_row_ops(cuda);
     q->list.signal = (uint64_t *)q->staging_on_gpu;
     q->list.serial = q->enqueued;
     launch_row_ops(cuda);
-    await_signal(cuda, q->enqueued);
+    await_signal(cuda);
     for (const struct pending_read *read = q->reads; read < q->reads + q->read_count; read++)
         memcpy(read->to, q->staging + read->offset, read->bytes);
     q->read_count = 0;
@@ -217,7 +211,7 @@ static uint64_t stage(struct cuda_device *cuda, uint64_t bytes)
 {
     struct cuda_queue *q = &cuda->queue;
     if (q->staged + bytes > STAGING_BYTES || q->read_count == READ_LIMIT) {
-        cuda_finish(cuda);
+        cuda_finish(&cuda->device);
         q->staged = SIGNAL_BYTES;
         q->read_count = 0;
     }

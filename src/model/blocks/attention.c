@@ -144,19 +144,19 @@ static void read_ahead(struct pass *pass)
 }
 
 /* Folds one sequence's spilled pages into the softmax state. `attention` has only that sequence's spans. */
-static bool attend_spilled(struct pass *pass, const struct attention *attention,
-                           const struct page_table *table)
+static bool attend_spilled(struct pass *pass, struct attention attention, const struct page_table *table)
 {
-    struct attn_span *spans = (struct attn_span *)attention->spans; /* they are in the pass's scratch */
+    struct attn_span *spans = (struct attn_span *)attention.spans; /* they are in the pass's scratch */
     for (size_t page = table->first_page; page < table->first_resident;) {
         const buffer *layer_pages[SPILL_SLOT_LIMIT];
         struct kv_chunk chunk = {layer_pages, .position = (uint32_t)page * PAGE_TOKENS,
                                  .count = (uint32_t)MIN(table->first_resident - page, SPILL_SLOT_LIMIT)};
         if (!spill_take(pass->model->kv.spill, layer_pages, &chunk.count, pass->error))
             return false;
-        pass->device->attend_chunk(pass->device, attention, chunk);
+        attention.chunk = &chunk;
+        pass->device->attend(pass->device, &attention);
         page += chunk.count;
-        for (uint32_t i = 0; i < attention->span_count; i++)
+        for (uint32_t i = 0; i < attention.span_count; i++)
             spans[i].streamed = (uint32_t)page * PAGE_TOKENS;
         read_ahead(pass);
     }
@@ -175,7 +175,7 @@ bool attention_attend(struct pass *pass, const struct layer *layer, const struct
     for (uint32_t run = 0; spill && run < pass->run_count; run += part.span_count) {
         part.spans = attention->spans + run;
         part.span_count = runs_of_sequence(pass, run);
-        if (!attend_spilled(pass, &part, &pass->runs[run].sequence->tables[layer->attention.group]))
+        if (!attend_spilled(pass, part, &pass->runs[run].sequence->tables[layer->attention.group]))
             return false;
     }
     pass->device->attend(pass->device, attention);

@@ -71,11 +71,6 @@ static bool start_decoding(struct engine_request *req)
     spec->settings = planner->spec;
     spec->clock = os_seconds;
     spec->spec_stats = &engine->spec_stats;
-    if (planner->spec.lookup) {
-        spec->lookup = ngram_open(req->error);
-        if (!spec->lookup)
-            return false;
-    }
     req->on_draft_layer = (struct layer_callback){report_drafting, req};
     req->drafting = (struct draft_request){.model = req->engine->model,
                                            .target = req->sequence,
@@ -114,8 +109,6 @@ void request_stop_decoding(struct engine_request *req)
         spec->model->close(spec->model);
     else if (spec->model)
         req->engine->drafter_in_use = false;
-    if (spec->lookup)
-        spec->lookup->close(spec->lookup);
     free(spec);
     req->spec = NULL;
 }

@@ -23,19 +23,12 @@ enum { USUAL_REPLY = 256 };
 
 enum { FIRST_BAND_DEPTH = 1024, LOOKAHEAD_STEPS = 4, CATCH_UP_ROWS = 64 };
 
-static void begin_drafters(struct spec_controller *s, const struct draft_request *request)
-{
-    if (s->lookup)
-        s->lookup->begin(s->lookup, request);
-    if (s->model)
-        s->model->begin(s->model, request);
-}
-
 void spec_begin(struct spec_controller *s, const struct draft_request *request, struct spec_prior prior,
                 bool sampled)
 {
     s->prior = prior;
     s->acceptance = sampled ? &s->spec_stats->sampled : &s->spec_stats->greedy;
+    s->ngram = (struct ngram_drafter){0};
     s->size_limit = request->size_limit;
     s->past_tokens = s->past_seconds = 0;
     for (size_t band = 0; band < DEPTH_BANDS; band++) {
@@ -43,12 +36,14 @@ void spec_begin(struct spec_controller *s, const struct draft_request *request, 
         curve_doubt(&s->spec_stats->costs[band].drafter, 0.2);
         s->spec_stats->costs[band].first_step *= DECAY_A_REQUEST;
     }
-    begin_drafters(s, request);
+    if (s->model)
+        s->model->begin(s->model, request);
 }
 
 void spec_end(struct spec_controller *s)
 {
-    begin_drafters(s, NULL);
+    if (s->model)
+        s->model->begin(s->model, NULL);
 }
 
 void spec_give_up(struct spec_controller *s)
@@ -352,8 +347,8 @@ bool spec_propose(struct spec_controller *s, const struct tokens *text, size_t g
     s->steps = 0;
     s->step_seconds = 0;
     price_passes(s);
-    if (depth && s->lookup && !s->lookup->propose(s->lookup, &s->draft, &(node_id){ROOT}, 1, error))
-        return false;
+    if (depth && s->settings.lookup)
+        ngram_propose(&s->ngram, &s->draft);
     draft_rank(&s->draft, &s->acceptance->acceptance_model, s->settings.chain);
     double horizon = (double)MIN(remaining, MAX(generated, USUAL_REPLY));
     if (depth && s->model && text->count + depth <= s->model->context && !run_drafter(s, horizon, error))
@@ -404,6 +399,6 @@ bool spec_accept(struct spec_controller *s, node_id last, sl_token next, sl_erro
         judge_children(s, id, next);
         next = s->draft.nodes[id].token;
     }
-    return (!s->lookup || s->lookup->accept(s->lookup, &s->draft, last, error)) &&
-           (!s->model || s->model->accept(s->model, &s->draft, last, error));
+    ngram_accept(&s->ngram, &s->draft, last);
+    return !s->model || s->model->accept(s->model, &s->draft, last, error);
 }

@@ -21,13 +21,14 @@ struct spec_prior {
 struct spec_controller {
     /* Set by the caller. */
     struct spec_options settings;
-    struct drafter *lookup, *model; /* either may be NULL */
+    struct drafter *model; /* may be NULL */
     double (*clock)(void);
     struct spec_stats *spec_stats; /* which all requests share */
 
     /* Of the request. */
     struct spec_prior prior;
     struct acceptance *acceptance;
+    struct ngram_drafter ngram;
     uint32_t size_limit;
     double past_tokens, past_seconds; /* decaying sums of what rounds were expected to give and take */
 

@@ -1,4 +1,4 @@
-/* The interface of every drafter. A round of speculative decoding is any number of `propose` calls, one
+/* The drafters' interface. A round of speculative decoding is any number of `propose` calls, one
  * verifying pass of the target, and `accept`. A drafter changes only the speed, never the text. */
 #pragma once
 
@@ -24,7 +24,7 @@ enum { PROPOSAL_WIDTH = 16 };
 /* In a drafter's map from nodes to its own rows, marks a node that it has not run. */
 enum { NOT_RUN = -2 };
 
-/* A drafter without weights leaves `wake` and `sleep` NULL. */
+/* A drafter with weights: a draft model or a trained head. */
 struct drafter {
     bool awake;     /* its weights are loaded */
     size_t seen;    /* tokens of the text that it has read */
@@ -52,8 +52,14 @@ struct drafter {
     void (*close)(struct drafter *);
 };
 
-/* Prompt lookup: drafts what followed earlier occurrences of the text's ending. */
-struct drafter *ngram_open(sl_error *error);
+/* Prompt lookup: drafts what followed earlier occurrences of the text's ending. Each text starts it zeroed.
+ */
+struct ngram_drafter {
+    size_t copied_to; /* where the last long match would have gone on; 0 before any */
+};
+
+void ngram_propose(struct ngram_drafter *self, struct draft *draft);
+void ngram_accept(struct ngram_drafter *self, const struct draft *draft, node_id last);
 
 /* The logit of a token that the drafter does not score. */
 #define NO_LOGIT (-1e30F)

@@ -4,7 +4,6 @@
 #include "spec/drafter.h"
 
 #include <math.h>
-#include <stdlib.h>
 
 enum {
     MATCH_LIMIT = 64,
@@ -14,11 +13,6 @@ enum {
     LONG_MATCH = 8,
     RESUME_WITHIN = 24,
     RESUME_BONUS = 3,
-};
-
-struct ngram_drafter {
-    struct drafter drafter;
-    size_t copied_to; /* where the last long match would have gone on; 0 before any */
 };
 
 struct ngram_match {
@@ -70,11 +64,8 @@ static struct draft_features features_of(uint32_t length, enum rank rank)
                                    .log_odds = 0.95F * octaves - (rank == RANK_FIRST ? 1.7F : 2.7F)};
 }
 
-static bool propose(struct drafter *drafter, struct draft *draft, const node_id *ids, uint32_t count,
-                    sl_error *error)
+void ngram_propose(struct ngram_drafter *self, struct draft *draft)
 {
-    (void)ids, (void)count, (void)error;
-    struct ngram_drafter *self = (struct ngram_drafter *)drafter;
     struct ngram_match best[BRANCHES] = {0};
     find_matches(self, draft, best);
     if (best->length >= LONG_MATCH)
@@ -88,34 +79,10 @@ static bool propose(struct drafter *drafter, struct draft *draft, const node_id 
             id = draft_offer(draft, id, draft->text[best[rank].next + i % period], ORIGIN_NGRAM,
                              features_of(best[rank].length + i, i ? RANK_FIRST : rank));
     }
-    return true;
 }
 
-static bool accept_path(struct drafter *drafter, const struct draft *draft, node_id last, sl_error *error)
+void ngram_accept(struct ngram_drafter *self, const struct draft *draft, node_id last)
 {
-    (void)error;
-    struct ngram_drafter *self = (struct ngram_drafter *)drafter;
     if (self->copied_to && match_before(draft, self->copied_to) >= LONG_MATCH - RESUME_BONUS)
         self->copied_to = MIN(self->copied_to + draft->nodes[last].depth, draft->length - 1);
-    return true;
-}
-
-static void begin(struct drafter *drafter, const struct draft_request *request)
-{
-    (void)request;
-    ((struct ngram_drafter *)drafter)->copied_to = 0;
-}
-
-static void close_ngram(struct drafter *drafter)
-{
-    free(drafter);
-}
-
-struct drafter *ngram_open(sl_error *error)
-{
-    struct ngram_drafter *self = allocate(1, sizeof *self, error);
-    if (self)
-        self->drafter =
-            (struct drafter){.begin = begin, .propose = propose, .accept = accept_path, .close = close_ngram};
-    return (struct drafter *)self;
 }

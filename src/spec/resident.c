@@ -74,9 +74,23 @@ static struct file_range chunk_of(struct float_range floats, uint64_t chunk)
                                dtype_bytes(floats.tensor->type, MIN(floats.count - done, CHUNK_WEIGHTS))};
 }
 
-static void quantize_range(struct resident *self, struct float_range floats, uint8_t *out,
+static struct float_range floats_of(const struct quantized_view *view, struct file_range range)
+{
+    const struct tensor *tensor = view->catalog.tensors;
+    while (range.offset - tensor->offset >= tensor->bytes)
+        tensor++;
+    uint64_t block_bytes = dtype_bytes(tensor->type, BLOCK);
+    return (struct float_range){&view->original->tensors[tensor - view->catalog.tensors], tensor->type,
+                                (range.offset - tensor->offset) / block_bytes * BLOCK,
+                                range.bytes / block_bytes * BLOCK};
+}
+
+static void quantize_range(void *context, struct file_range wanted, buffer *to,
                            struct io_completion *completion)
 {
+    struct resident *self = context;
+    struct float_range floats = floats_of(self->view, wanted);
+    uint8_t *out = cpu_memory(to) + range_lead(wanted);
     struct io_completion reads[BUFFERS] = {0};
     uint64_t chunks = divide_up(floats.count, CHUNK_WEIGHTS);
     for (uint64_t chunk = 0, started = 0; chunk < chunks; chunk++) {
@@ -95,53 +109,6 @@ static void quantize_range(struct resident *self, struct float_range floats, uin
                              self->buffers + chunk % BUFFERS * CHUNK_BYTES + range_lead(range),
                              floats.tensor->type, range.bytes / dtypes[floats.tensor->type].block_bytes);
     }
-}
-
-static void copy_counters(struct resident *self)
-{
-    self->source.in_flight = self->disk->in_flight;
-    self->source.bytes_requested = self->disk->bytes_requested;
-    self->source.seconds_waited = self->disk->seconds_waited;
-}
-
-static void start(struct source *source, struct file_range range, buffer *to,
-                  struct io_completion *completion)
-{
-    struct resident *self = (struct resident *)source;
-    const struct catalog *catalog = &self->view->catalog;
-    if (range.offset < catalog->files[range.file].size) {
-        self->disk->start(self->disk, range, to, completion);
-    } else {
-        const struct tensor *tensor = catalog->tensors;
-        while (range.offset - tensor->offset >= tensor->bytes)
-            tensor++;
-        uint64_t block_bytes = dtype_bytes(tensor->type, BLOCK);
-        struct float_range floats = {&self->view->original->tensors[tensor - catalog->tensors], tensor->type,
-                                     (range.offset - tensor->offset) / block_bytes * BLOCK,
-                                     range.bytes / block_bytes * BLOCK};
-        quantize_range(self, floats, cpu_memory(to) + range_lead(range), completion);
-    }
-    copy_counters(self);
-}
-
-static void poll_disk(struct source *source)
-{
-    struct resident *self = (struct resident *)source;
-    self->disk->poll(self->disk);
-    copy_counters(self);
-}
-
-static void wait_for_disk(struct source *source)
-{
-    struct resident *self = (struct resident *)source;
-    self->disk->wait(self->disk);
-    copy_counters(self);
-}
-
-static void explain(struct source *source, const struct io_completion *failed, sl_error *error)
-{
-    struct source *disk = ((struct resident *)source)->disk;
-    disk->explain(disk, failed, error);
 }
 
 void resident_adopt(struct model_layout *layout, const struct quantized_view *view)
@@ -166,24 +133,20 @@ bool resident_load(struct resident *self, sl_error *error)
     struct drafter_env *env = &self->env;
     if (!ledger_charge(env->ledger, READER_BYTES, error))
         return false;
-    self->disk = reader_open(catalog->files, catalog->file_count, env->reading, error);
+    struct reader_options reading = env->reading;
+    reading.generate = quantize_range;
+    reading.context = self;
+    self->disk = reader_open(catalog->files, catalog->file_count, reading, error);
     if (!self->disk) {
         ledger_credit(env->ledger, READER_BYTES);
         return false;
     }
-    self->source = (struct source){.name = self->disk->name,
-                                   .start = start,
-                                   .poll = poll_disk,
-                                   .wait = wait_for_disk,
-                                   .explain = explain};
     self->buffers = ledger_map(env->ledger, (uint64_t)BUFFERS * CHUNK_BYTES, error);
     if (self->buffers)
-        self->model = model_open(self->layout, &self->source, env->device, env->ledger, error);
-    if (!self->model)
-        return false;
-    self->model->kv.spill_options =
-        (struct spill_options){.reading = env->reading, .bytes_read = &self->disk->bytes_requested};
-    return true;
+        self->model = model_open(self->layout, self->disk, env->device, env->ledger, error);
+    if (self->model)
+        self->model->kv.spill_options.reading = env->reading;
+    return self->model != NULL;
 }
 
 void resident_unload(struct resident *self)

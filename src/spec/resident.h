@@ -32,7 +32,6 @@ struct drafter_env {
 
 /* Set `view`, `layout` and `env`, and leave the rest zeroed. It must not move while it is loaded. */
 struct resident {
-    struct source source; /* serves the view's ranges to the model's store */
     const struct quantized_view *view;
     const struct model_layout *layout;
     struct drafter_env env;

@@ -67,15 +67,14 @@ static void only_an_ngram_puts_a_later_choice_before_the_first(void **state)
 }
 
 /* Writes the likeliest chain, and returns how many of its tokens are expected to be accepted. */
-static double draft_chain(struct drafter *ngram, const char *text, char *chain, uint32_t depth)
+static double draft_chain(struct ngram_drafter *ngram, const char *text, char *chain, uint32_t depth)
 {
     sl_token tokens[256];
-    sl_error error;
     for (size_t i = 0; text[i]; i++)
         tokens[i] = (unsigned char)text[i];
     acceptance_init(&acceptance);
     draft_begin(&draft, tokens, strlen(text), depth);
-    assert_ok(ngram->propose(ngram, &draft, &(node_id){ROOT}, 1, &error), &error);
+    ngram_propose(ngram, &draft);
     draft_rank(&draft, &acceptance, true);
     double expected = 0;
     for (uint32_t i = 1; i < draft.ranked_count; i++) {
@@ -89,26 +88,25 @@ static double draft_chain(struct drafter *ngram, const char *text, char *chain, 
 static void ngrams_follow_the_longest_match(void **state)
 {
     (void)state;
-    sl_error error;
-    struct drafter *ngram = ngram_open(&error);
+    struct ngram_drafter ngram = {0};
     char chain[DRAFT_DEPTH_LIMIT + 1];
-    assert_true(draft_chain(ngram, "abcdef", chain, 4) == 0);
-    double brief = draft_chain(ngram, "abc123 bc456 c789 abc", chain, 3);
+    assert_true(draft_chain(&ngram, "abcdef", chain, 4) == 0);
+    double brief = draft_chain(&ngram, "abc123 bc456 c789 abc", chain, 3);
     assert_string_equal(chain, "123");
     assert_int_not_equal(draft_child(&draft, ROOT, '4'), NO_NODE);
-    draft_chain(ngram, "xabab", chain, 5);
+    draft_chain(&ngram, "xabab", chain, 5);
     assert_string_equal(chain, "ababa");
 
-    double lengthy = draft_chain(ngram, "the quick brown fox jumps over; up; the quick brown fox ", chain, 3);
+    double lengthy =
+        draft_chain(&ngram, "the quick brown fox jumps over; up; the quick brown fox ", chain, 3);
     assert_string_equal(chain, "jum");
     assert_true(lengthy > 2 * brief);
     /* After an edit it prefers the passage that was being copied to the latest one. */
-    draft_chain(ngram, "the quick brown fox jumps over; up; the quick brown fox Lu", chain, 3);
+    draft_chain(&ngram, "the quick brown fox jumps over; up; the quick brown fox Lu", chain, 3);
     assert_string_equal(chain, "mps");
-    ngram->begin(ngram, NULL);
-    draft_chain(ngram, "the quick brown fox jumps over; up; the quick brown fox Lu", chain, 3);
+    ngram = (struct ngram_drafter){0};
+    draft_chain(&ngram, "the quick brown fox jumps over; up; the quick brown fox Lu", chain, 3);
     assert_string_equal(chain, "ick");
-    ngram->close(ngram);
 }
 
 static void acceptance_corrects_an_overconfident_drafter(void **state)

@@ -13,13 +13,13 @@ static struct matmul_input take_aux(struct head_pass *p)
     return pass_input(&p->pass, p->pass.count, p->head->fusion.columns);
 }
 
-static bool read_context(struct head_pass *p, const sl_token *tokens)
+bool block_read(struct head_pass *p, const sl_token *tokens)
 {
     (void)tokens;
     struct pass *pass = &p->pass;
     struct matmul_input aux = take_aux(p);
     aux_hidden_read(p->request->target, p->context->length, aux.rows);
-    if (!head_project(p, &aux, &p->head->fusion, pass->hidden))
+    if (!project_one(pass, &aux, &p->head->fusion, pass->hidden))
         return false;
     pass_norm_input(pass, p->head->backbone.context_norm);
     const struct scratch device_scratch = pass->device_scratch, host_scratch = pass->host_scratch;
@@ -62,10 +62,10 @@ static bool add_noise_levels(struct head_pass *p, struct embed_scratch *scratch)
             features[row][HALF + i] = (float)cos(angle);
         }
     device->write(device, scratch->features.rows.data, features, sizeof features);
-    if (!head_project(p, &scratch->features, &p->head->backbone.noise_in, scratch->inner.rows))
+    if (!project_one(&p->pass, &scratch->features, &p->head->backbone.noise_in, scratch->inner.rows))
         return false;
     device->glu(device, scratch->inner.rows, scratch->inner.rows, scratch->inner.rows, ACTIVATION_SIGMOID);
-    if (!head_project(p, &scratch->inner, &p->head->backbone.noise_out, scratch->noise))
+    if (!project_one(&p->pass, &scratch->inner, &p->head->backbone.noise_out, scratch->noise))
         return false;
     device->add(device, scratch->embeddings, scratch->noise, 1);
     return true;
@@ -93,7 +93,7 @@ static uint32_t rows_needed(const struct head_design *head, uint32_t depths)
     return head->first_row + depths;
 }
 
-static bool run_block(struct head_pass *p)
+bool block_open(struct head_pass *p)
 {
     const struct head_design *head = p->head;
     struct pass *pass = &p->pass;
@@ -107,31 +107,21 @@ static bool run_block(struct head_pass *p)
         const struct layer *layer = &pass->layout->layers[i];
         pass_norm_input(pass, layer->sublayers[MIXER].norm);
         if (!head_run_layer(p, layer, head->backbone.conv_kernel ? convolved_blocks : NULL) ||
-            (head->variant->after_layer && !head->variant->after_layer(p, i)))
+            (head->method->after_layer && !head->method->after_layer(p, i)))
             return false;
     }
     pass_rms_norm(pass, round->hidden, rows_range(pass->hidden, head->first_row, depths),
                   pass->layout->final_norm);
     return head_logits(p, &(struct matmul_input){round->hidden, pass->normed.workspace, 0}, round->logits) &&
-           (!head->variant->after_block || head->variant->after_block(p));
+           (!head->method->after_block || head->method->after_block(p));
 }
 
-static bool score(struct head_pass *p, const struct head_node *nodes, uint32_t count)
-{
-    return p->head->variant->score(p, nodes, count);
-}
-
-static void measure(struct head_pass *p)
+void block_measure(struct head_pass *p)
 {
     take_aux(p);
     take_scratch(p);
     convolutions_measure(p);
-    if (p->head->variant->measure)
-        p->head->variant->measure(p);
 }
-
-static const struct head_method block_method = {
-    .measure = measure, .read = read_context, .open = run_block, .score = score};
 
 /* Plain DFlash: a row's logits do not depend on the draft token before it. */
 static bool score_independent(struct head_pass *p, const struct head_node *nodes, uint32_t count)
@@ -143,14 +133,14 @@ static bool score_independent(struct head_pass *p, const struct head_node *nodes
 
 void block_bind(struct head_binder *b)
 {
-    static const struct block_variant plain = {.score = score_independent};
+    static const struct head_method plain = {
+        .measure = block_measure, .read = block_read, .open = block_open, .score = score_independent};
     static const char noise_in[] = "log_snr_embed.fc1|log_snr_fc1";
     struct head_design *head = b->head;
     struct block_weights *w = &head->backbone;
     uint32_t width = b->config->hidden_size;
     head->mode = "dflash";
-    head->method = &block_method;
-    head->variant = &plain;
+    head->method = &plain;
     head->fusion = head_bind_matrix(b, "fc", width, head->aux_layers.count * width);
     w->context_norm = head_bind_norm(b, "hidden_norm|enc.output_norm", width);
     head_bind_embedding(b);
@@ -163,7 +153,7 @@ void block_bind(struct head_binder *b)
     head_bind_output(b);
 
     void (*const variants[])(struct head_binder *) = {dspark_bind, selector_bind, dspine_bind};
-    for (size_t i = 0; i < COUNT_OF(variants) && head->variant == &plain && !head_failed(b); i++)
+    for (size_t i = 0; i < COUNT_OF(variants) && head->method == &plain && !head_failed(b); i++)
         variants[i](b);
     if (head->shortlist && head->token_list)
         settings_unsupported(head_settings(b, NULL), "a draft_vocab_size with a selector or a code bridge");

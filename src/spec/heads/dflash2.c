@@ -58,7 +58,7 @@ static bool run_convolved(struct pass *pass, const struct layer *layer, enum sub
     const struct head_convolution *w =
         &p->head->backbone.convolutions[layer - pass->layout->layers][sublayer];
     struct conv_scratch scratch = take_conv_scratch(p);
-    if (!head_project(p, &pass->normed, &w->projection, scratch.kernels))
+    if (!project_one(pass, &pass->normed, &w->projection, scratch.kernels))
         return false;
     convolve(p, &scratch, w->base, 0, pass->normed.rows);
     pass->normed.quantized = 0;
@@ -122,12 +122,13 @@ static bool list_candidates(struct head_pass *p)
                               rows_columns(rows_range(round->extras, row, 1), projection->rows, count).data,
                               logits, count * sizeof *logits);
     }
-    return head_project(p, &(struct matmul_input){round->hidden, p->pass.normed.workspace, 0}, projection,
-                        rows_columns(round->extras, 0, projection->rows));
+    return project_one(&p->pass, &(struct matmul_input){round->hidden, p->pass.normed.workspace, 0},
+                       projection, rows_columns(round->extras, 0, projection->rows));
 }
 
 static void measure(struct head_pass *p)
 {
+    block_measure(p);
     pass_rows(&p->pass, PROPOSAL_WIDTH, p->head->shortlist_width);
 }
 
@@ -154,14 +155,17 @@ static bool score(struct head_pass *p, const struct head_node *nodes, uint32_t c
 
 void selector_bind(struct head_binder *b)
 {
-    static const struct block_variant variant = {
-        .measure = measure, .after_block = list_candidates, .score = score};
+    static const struct head_method method = {.measure = measure,
+                                              .read = block_read,
+                                              .open = block_open,
+                                              .after_block = list_candidates,
+                                              .score = score};
     struct head_design *head = b->head;
     struct selector_weights *w = &head->selector;
     uint32_t rank = head_read_count(b, "selector_rank", 0, RANK_LIMIT);
     if (!rank)
         return;
-    head->variant = &variant;
+    head->method = &method;
     head->shortlist = head_read_count(b, "selector_top_k", REQUIRED, MIN(SHORTLIST_LIMIT, head->vocab_size));
     head->shortlist_width = rank;
     head->extra_width = rank + head->shortlist;

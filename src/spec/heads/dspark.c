@@ -29,6 +29,7 @@ static struct markov_scratch take_scratch(struct head_pass *p, uint32_t count)
 
 static void measure(struct head_pass *p)
 {
+    block_measure(p);
     take_scratch(p, PROPOSAL_WIDTH);
 }
 
@@ -40,7 +41,7 @@ static bool run_rnn(struct head_pass *p, struct markov_scratch *scratch, const s
     head_gather_states(p, rows_columns(triple, 0, rank), nodes);
     head_copy(p, rows_columns(triple, rank, rank), latent);
     head_copy(p, rows_columns(triple, 2 * rank, width), scratch->pair.rows);
-    if (!head_project(p, &scratch->triple, &p->head->markov.mixer, scratch->mixed))
+    if (!project_one(&p->pass, &scratch->triple, &p->head->markov.mixer, scratch->mixed))
         return false;
     device->softcap(device, rows_columns(scratch->mixed, rank, 2 * rank), 1);
     head_copy(p, latent, rows_columns(scratch->mixed, 2 * rank, rank));
@@ -57,7 +58,7 @@ static bool run_rnn(struct head_pass *p, struct markov_scratch *scratch, const s
 
 static bool run_gate(struct head_pass *p, struct markov_scratch *scratch)
 {
-    if (!head_project(p, &scratch->pair, &p->head->markov.mixer, scratch->mixed))
+    if (!project_one(&p->pass, &scratch->pair, &p->head->markov.mixer, scratch->mixed))
         return false;
     p->pass.device->glu(p->pass.device, scratch->latent.rows, scratch->mixed, scratch->latent.rows,
                         ACTIVATION_SIGMOID);
@@ -69,7 +70,7 @@ static bool find_confidences(struct head_pass *p, const struct markov_scratch *s
     const struct matrix *matrix = &p->head->markov.confidence;
     struct matmul_input input = {rows_columns(scratch->pair.rows, 0, matrix->columns),
                                  scratch->pair.workspace, 0};
-    if (!head_project(p, &input, matrix, scratch->confidences))
+    if (!project_one(&p->pass, &input, matrix, scratch->confidences))
         return false;
     pass_read(&p->pass, confidences, scratch->confidences);
     return true;
@@ -88,7 +89,7 @@ static bool score(struct head_pass *p, const struct head_node *nodes, uint32_t c
     if ((w->type == MARKOV_GATED && !run_gate(p, &scratch)) ||
         (w->type == MARKOV_RNN && !run_rnn(p, &scratch, nodes)) ||
         (w->confidence.rows && !find_confidences(p, &scratch, confidences)) ||
-        !head_project(p, &scratch.latent, &w->output, scratch.logits))
+        !project_one(&p->pass, &scratch.latent, &w->output, scratch.logits))
         return false;
     for (uint32_t i = 0; i < count; i++) {
         float confidence = w->confidence.rows ? confidences[i] : NAN;
@@ -121,7 +122,8 @@ static void bind_mixer(struct head_binder *b, uint32_t rank)
 
 void dspark_bind(struct head_binder *b)
 {
-    static const struct block_variant variant = {.measure = measure, .score = score};
+    static const struct head_method method = {
+        .measure = measure, .read = block_read, .open = block_open, .score = score};
     static const char first[] = "markov_head.markov_w1|markov_w1|markov_head_a";
     static const char confidence[] = "confidence_head.proj|conf_proj|confidence_head";
     struct head_design *head = b->head;
@@ -133,7 +135,7 @@ void dspark_bind(struct head_binder *b)
     if (!rank)
         return;
     head->mode = "dspark";
-    head->variant = &variant;
+    head->method = &method;
     w->embedding = head_bind_table(b, first, rank);
     w->output = head_bind_matrix(b, "markov_head.markov_w2|markov_w2|markov_head_b", head->vocab_size, rank);
     head->table_bytes += head_matrix_bytes(&w->output);

@@ -34,6 +34,7 @@ static struct dspine_scratch take_scratch(struct head_pass *p, uint32_t count)
 
 static void measure(struct head_pass *p)
 {
+    block_measure(p);
     take_scratch(p, HEAD_ROWS);
 }
 
@@ -51,7 +52,7 @@ static bool send_messages(struct head_pass *p, const struct dspine_scratch *scra
         return false;
     device->add(device, sums, gates, 1);
     device->glu(device, messages.rows, sums, messages.rows, ACTIVATION_SIGMOID);
-    if (!head_project(p, &messages, &w->writes[layer], rows_range(scratch->updates, 0, states.count)))
+    if (!project_one(&p->pass, &messages, &w->writes[layer], rows_range(scratch->updates, 0, states.count)))
         return false;
     for (uint32_t i = 0; i < states.count; i++)
         device->add(device, rows_range(states, i, 1), rows_range(scratch->updates, i, 1), rms[i]);
@@ -81,14 +82,14 @@ static bool after_layer(struct head_pass *p, uint32_t layer)
     struct rows anchor = rows_range(scratch.codes.rows, 0, 1), extras = p->round->extras;
     struct rows states = rows_range(pass->hidden, 1, pass->count - 1),
                 gates = rows_range(scratch.gates, 1, states.count);
-    if (!head_project(p, &(struct matmul_input){pass->hidden, pass->normed.workspace, 0}, &w->reads[layer],
-                      scratch.codes.rows))
+    if (!project_one(pass, &(struct matmul_input){pass->hidden, pass->normed.workspace, 0}, &w->reads[layer],
+                     scratch.codes.rows))
         return false;
     device->rms_norm(device, scratch.codes.rows, scratch.codes.rows, NULL, EPSILON);
     if (!head_lookup_nodes(p, &w->codes, &(struct head_node){.token = p->draft->nodes[ROOT].token}, anchor))
         return false;
     device->scale(device, anchor, sqrtf((float)anchor.width));
-    if (!head_project(p, &scratch.codes, &w->gate, scratch.gates))
+    if (!project_one(pass, &scratch.codes, &w->gate, scratch.gates))
         return false;
     compute_rms(p, states);
     head_copy(p, rows_columns(extras, 0, states.width), states);
@@ -191,8 +192,12 @@ static bool open_object(struct head_binder *b, const char *key)
 
 void dspine_bind(struct head_binder *b)
 {
-    static const struct block_variant variant = {
-        .measure = measure, .after_layer = after_layer, .after_block = list_candidates, .score = score};
+    static const struct head_method method = {.measure = measure,
+                                              .read = block_read,
+                                              .open = block_open,
+                                              .after_layer = after_layer,
+                                              .after_block = list_candidates,
+                                              .score = score};
     struct head_design *head = b->head;
     struct dspine_weights *w = &head->dspine;
     struct settings *s = &b->settings;
@@ -210,7 +215,7 @@ void dspine_bind(struct head_binder *b)
     check_terminal(b, size, rank);
 
     uint32_t width = b->config->hidden_size, layers = b->config->layer_count;
-    head->variant = &variant;
+    head->method = &method;
     head->shortlist_width = width;
     head->extra_width = width + rank;
     w->codes = head_bind_table(b, BRIDGE "codebook", size);

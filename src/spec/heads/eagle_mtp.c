@@ -41,7 +41,7 @@ static bool states_from_aux(struct head_pass *p, struct step_scratch *scratch, u
     for (uint32_t i = 0; i < head->aux_layers.count; i++)
         normalize_if(p, rows_columns(scratch->aux.rows, i * states.width, states.width),
                      head->eagle.aux_layer_norms[i]);
-    return head_project(p, &scratch->aux, &head->fusion, states);
+    return project_one(&p->pass, &scratch->aux, &head->fusion, states);
 }
 
 /* Fills `hidden`, and makes `normed` ready for the first mixer. */
@@ -62,7 +62,7 @@ static bool join(struct head_pass *p, struct step_scratch *scratch, const sl_tok
         pass->normed = scratch->joined;
         return true;
     }
-    if (!head_project(p, &scratch->joined, &w->pre_projection, pass->hidden))
+    if (!project_one(pass, &scratch->joined, &w->pre_projection, pass->hidden))
         return false;
     pass_norm_input(pass, pass->layout->layers->sublayers[MIXER].norm);
     return true;
@@ -112,7 +112,7 @@ static bool step(struct head_pass *p, const struct head_node *nodes)
     pass_norm_input(pass, pass->layout->final_norm);
     struct rows states = head_states(p, nodes, pass->count);
     if (w->post_projection.rows)
-        return head_project(p, &pass->normed, &w->post_projection, states);
+        return project_one(pass, &pass->normed, &w->post_projection, states);
     head_copy(p, states, w->normed_state ? pass->normed.rows : pass->hidden);
     return true;
 }
@@ -129,7 +129,7 @@ static bool offer_by_clusters(struct head_pass *p, const struct head_node *nodes
 {
     uint32_t count = p->head->eagle.best_clusters, members = p->head->shortlist / count;
     sl_token clusters[CLUSTER_LIMIT], *tokens = p->round->shortlists;
-    if (!head_project(p, &p->pass.normed, &p->head->eagle.clusters, scores))
+    if (!project_one(&p->pass, &p->pass.normed, &p->head->eagle.clusters, scores))
         return false;
     for (uint32_t row = 0; row < p->pass.count; row++) {
         head_top_k(p, rows_range(scores, row, 1), clusters, count);

@@ -67,7 +67,6 @@ struct head_design {
 
     const char *mode;
     const struct head_method *method;
-    const struct block_variant *variant;
     struct aux_layers aux_layers;
     float threshold;
     uint32_t block_size, first_row; /* the block's rows from `first_row` on each draft a token */
@@ -165,7 +164,7 @@ void head_format_bind(struct head_binder *b, const struct catalog *catalog);
 void block_bind(struct head_binder *b);
 void convolutions_bind(struct head_binder *b);
 
-/* Each makes itself the block's variant, if the head has its weights. */
+/* Each replaces the plain block drafter's method, if the head has its weights. */
 void dspark_bind(struct head_binder *b);
 void selector_bind(struct head_binder *b);
 void dspine_bind(struct head_binder *b);

@@ -52,15 +52,15 @@ struct head_method {
     bool (*open)(struct head_pass *p);
     /* Offers each node's children, through head_offer. */
     bool (*score)(struct head_pass *p, const struct head_node *nodes, uint32_t count);
-};
-
-/* What DSpark, DFlash 2 and DSpine add to the plain block drafter. Only `score` is required. */
-struct block_variant {
-    void (*measure)(struct head_pass *p);
+    /* A block drafter's `open` calls these two, if they are set. */
     bool (*after_layer)(struct head_pass *p, uint32_t layer);
     bool (*after_block)(struct head_pass *p); /* when the round has its hidden states and logits */
-    bool (*score)(struct head_pass *p, const struct head_node *nodes, uint32_t count);
 };
+
+/* What the methods of all block drafters share. */
+void block_measure(struct head_pass *p);
+bool block_read(struct head_pass *p, const sl_token *tokens);
+bool block_open(struct head_pass *p);
 
 extern const struct block convolved_blocks[SUBLAYERS];
 void convolutions_measure(struct head_pass *p);
@@ -71,12 +71,6 @@ bool head_add_rows(struct head_pass *p, const int32_t *parents, uint32_t count);
 /* Runs a layer, with its mixer's input in `normed`. Any `wrappers` that have a `run` stand in for its blocks.
  */
 bool head_run_layer(struct head_pass *p, const struct layer *layer, const struct block *wrappers);
-
-static inline bool head_project(struct head_pass *p, struct matmul_input *input, const struct matrix *matrix,
-                                struct rows output)
-{
-    return project(&p->pass, input, &(struct projection){matrix, output}, 1);
-}
 
 /* The first rows of a matmul input, to be filled anew. */
 static inline struct matmul_input head_narrow(struct matmul_input operand, uint32_t count)

@@ -43,13 +43,14 @@ struct disk_reader {
     const struct catalog_file *files;
     size_t file_count;
     struct reader_file *opened;
-    bool own_files, drop_pages;
+    struct reader_options options;
+    bool drop_pages;
     uint64_t polls;
     struct io_queue *queue;
     struct spin spin;
     bool reads_are_long; /* judged by the latest read */
 
-    double seconds_per_byte, last_due;
+    double last_due;
     struct read_list unused, early; /* early reads have ended, sooner than the rate allows */
     struct io_read reads[READ_LIMIT];
 };
@@ -101,7 +102,7 @@ static int find_change(struct disk_reader *reader, const struct io_read *read)
     static const int failures[] = {[FILE_SHORTER] = FAILURE_END_OF_FILE, [FILE_CHANGED] = FAILURE_CHANGED};
     const struct catalog_file *named = &reader->files[read->file];
     struct reader_file *file = &reader->opened[read->file];
-    if (!reader->own_files && !file->change && file->checked_at != reader->polls)
+    if (!reader->options.own_files && !file->change && file->checked_at != reader->polls)
         file->change = file_watch_check(&file->watch, named->fd, named->path);
     file->checked_at = reader->polls;
     return failures[file->change];
@@ -159,6 +160,10 @@ static void start_read(struct source *source, struct file_range range, buffer *t
                        struct io_completion *completion)
 {
     struct disk_reader *reader = (struct disk_reader *)source;
+    if (reader->options.generate && range.offset >= reader->files[range.file].size) {
+        reader->options.generate(reader->options.context, range, to, completion);
+        return;
+    }
     if (!reader->unused.first)
         wait_for_read(source);
     int direct_fd = reader->opened[range.file].direct_fd;
@@ -173,9 +178,9 @@ static void start_read(struct source *source, struct file_range range, buffer *t
         .completion = completion,
         .file = range.file,
     };
-    if (reader->seconds_per_byte) {
+    if (reader->options.rate) {
         double now = os_seconds();
-        read->due = MAX(now, reader->last_due) + (double)read->span * reader->seconds_per_byte;
+        read->due = MAX(now, reader->last_due) + (double)read->span / (double)reader->options.rate;
         reader->last_due = read->due;
     }
     reader->reads_are_long = read->span >= LONG_READ_BYTES;
@@ -250,9 +255,9 @@ static bool open_uring(struct disk_reader *reader, sl_error *error)
     return FAIL(error, SL_ERROR_IO, "io_uring does not read here: %s", strerror(probe.failure));
 }
 
-static bool choose_method(struct disk_reader *reader, size_t count, struct reader_options options,
-                          sl_error *error)
+static bool choose_method(struct disk_reader *reader, size_t count, sl_error *error)
 {
+    const struct reader_options options = reader->options;
     unsigned method = options.method ? 0 : USUAL_METHOD;
     while (options.method && strcmp(options.method, methods[method]) != 0)
         if (++method == COUNT_OF(methods))
@@ -288,12 +293,11 @@ struct source *reader_open(const struct catalog_file *files, size_t count, struc
                                      .explain = explain,
                                      .close = close_reader};
     reader->files = files;
-    reader->own_files = options.own_files;
-    reader->seconds_per_byte = options.rate ? 1 / (double)options.rate : 0;
+    reader->options = options;
     for (size_t i = 0; i < READ_LIMIT; i++)
         read_list_push(&reader->unused, &reader->reads[i]);
     reader->opened = allocate(count, sizeof *reader->opened, error);
-    if (reader->opened && choose_method(reader, count, options, error))
+    if (reader->opened && choose_method(reader, count, error))
         return &reader->source;
     close_reader(&reader->source);
     return NULL;

@@ -11,6 +11,10 @@ struct reader_options {
     uint64_t rate;      /* bytes a second at most, or 0 */
     const sl_observer *observer;
     bool own_files; /* the caller writes to the files; otherwise a change to one fails its reads */
+    /* If set, this is called for a range that starts past its file's end, and makes the bytes at once. It may
+     * use the reader. */
+    void (*generate)(void *context, struct file_range range, buffer *to, struct io_completion *completion);
+    void *context;
 };
 
 /* The most that a reader holds, with its stacks and the page cache that buffered reads pass through. */

@@ -79,10 +79,11 @@ struct pass_meters {
 
 static struct pass_meters read_meters(const struct engine *engine)
 {
+    struct store_view store = store_view(engine->model->store);
     return (struct pass_meters){.seconds = os_seconds(),
-                                .wait_seconds = store_seconds_waited(engine->model->store),
+                                .wait_seconds = store.seconds_waited,
                                 .bytes_read = engine->disk->bytes_requested + engine->drafter_bytes_read,
-                                .experts = store_counts(engine->model->store),
+                                .experts = store.experts,
                                 .work = engine->device->done};
 }
 

@@ -30,7 +30,8 @@ struct workload workload_of(const struct model_layout *layout)
         .experts = cfg->moe.experts,
         .active_experts = cfg->moe.active_experts,
         .loops = (double)cfg->layer_count / stored_layer_count(cfg),
-        .expert_bytes = (double)weight_index_expert_bytes(index) / (double)MAX(index->experts.count, 1),
+        .expert_bytes =
+            (double)weight_index_totals(index).expert_bytes / (double)MAX(index->experts.count, 1),
     };
 }
 

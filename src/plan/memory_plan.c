@@ -194,8 +194,8 @@ static void describe_model(const struct planner *planner, sl_plan *plan)
         plan->drafter_mode = planner->head ? head_summary(planner->head).mode : "draft";
     plan->embedding_bytes = layout->output_is_embedding ? 0 : tensor_bytes(layout->embedding);
     plan->embedding_bytes += layout->per_layer_embedding ? tensor_bytes(layout->per_layer_embedding) : 0;
-    plan->dense_bytes = weight_index_slab_bytes(weight_index);
-    plan->expert_bytes = weight_index_expert_bytes(weight_index);
+    plan->dense_bytes = weight_index_totals(weight_index).slab_bytes;
+    plan->expert_bytes = weight_index_totals(weight_index).expert_bytes;
 }
 
 /* The shares are those of decoding, where the time goes, with the smallest drafts that the settings allow. */

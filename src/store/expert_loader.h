@@ -60,13 +60,18 @@ void loader_drain(struct expert_loader *loader);
 /* Call it only after loader_drain. A cache that moves loses its contents. */
 void loader_resize(struct expert_loader *loader, buffer *memory, uint64_t bytes);
 
-/* These do the work of store_request_experts, store_prefetch and store_collect. */
+/* Requests the experts that a group's router has selected: [rows, top_k], oldest row first. */
 void loader_request(struct expert_loader *loader, uint32_t group, const uint32_t *selected, uint32_t rows,
                     uint32_t top_k);
-void loader_prefetch(struct expert_loader *loader, uint32_t group, const uint32_t *selected, uint32_t count,
-                     enum prefetch_level level);
+
+/* Lends up to COLLECT_LIMIT of the requested experts, in any order, and waits if none is ready. A count of
+ * zero means that all have been collected. Call store_return between calls. */
 bool loader_collect(struct expert_loader *loader, struct loaded_expert *out, uint32_t *count,
                     sl_error *error);
+
+/* Names the experts that the next group will probably select, likeliest first. It replaces the last list. */
+void loader_prefetch(struct expert_loader *loader, uint32_t group, const uint32_t *selected, uint32_t count,
+                     enum prefetch_level level);
 
 /* Polls for completed reads, and starts those that there is room for. */
 void loader_advance(struct expert_loader *loader);

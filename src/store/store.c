@@ -1,10 +1,24 @@
 #include "store/store.h"
 
 #include "base/os/os.h"
-#include "store/dense_stream.h"
 #include "store/host_cache.h"
 
 #include <stdlib.h>
+
+/* Kept slabs are read this far ahead of their first use, so that loading overlaps the first pass. */
+enum { LOAD_AHEAD = 24 };
+
+struct slab_state {
+    uint32_t rank; /* its place in weight_index_keep_order; the first residency.kept_slabs are kept */
+    bool requested;
+    struct io_completion completion;
+    uint64_t offset;
+};
+
+struct ring_slot {
+    uint32_t slab;
+    struct io_completion completion;
+};
 
 struct store {
     const struct weight_index *weights;
@@ -16,14 +30,220 @@ struct store {
     buffer *memory;
     uint64_t smallest, largest, reserved, size;
     struct residency residency;
-    struct dense_stream dense;
     struct expert_loader loader;
+
+    struct slab_state *states;
+    uint32_t unrequested;    /* kept slabs whose read has not started */
+    uint32_t oldest, filled; /* the ring's slots in use */
+    uint32_t lent;           /* how many of the oldest of them are lent */
+    uint32_t next_slab;
+    struct ring_slot slots[RING_SLOT_LIMIT];
 
     /* Running averages over passes, and the readings at the start of this one. */
     double hit_rate, waiting_share;
     struct expert_counts counts_before;
     double seconds_before, waited_before;
 };
+
+/* Dense weights. A kept slab has a fixed address, and is read once, shortly before its first use. The other
+ * slabs stream through a ring of equal slots. A slot is free, being read, ready or lent to the caller, in
+ * that order. A freed slot is at once refilled with the next streamed slab, even if that belongs to the next
+ * pass, so the disk never idles. */
+
+static bool is_kept(const struct store *store, uint32_t slab)
+{
+    return store->states[slab].rank < store->residency.kept_slabs;
+}
+
+/* Call it when the residency has changed, with nothing in flight or lent. Slabs that stay kept stay loaded.
+ */
+static void reset_slabs(struct store *store)
+{
+    store->unrequested = store->residency.kept_slabs;
+    for (uint32_t slab = 0; slab < store->weights->slabs.count; slab++) {
+        if (!is_kept(store, slab))
+            store->states[slab].requested = false;
+        else if (store->states[slab].requested)
+            store->unrequested--;
+    }
+    store->oldest = store->filled = 0;
+}
+
+static struct slab_data locate(const struct slab *slab, const buffer *place)
+{
+    struct slab_data data;
+    ranges_locate(slab->ranges, SLAB_RANGES, place, data.ranges);
+    return data;
+}
+
+struct slab_data store_peek(const struct store *store, uint32_t slab)
+{
+    const struct slab_state *state = &store->states[slab];
+    if (!state->requested || state->completion.pending || state->completion.failure)
+        return (struct slab_data){0};
+    return locate(&store->weights->slabs.items[slab], buffer_at(store->memory, state->offset));
+}
+
+static void start_slab(struct store *store, uint32_t slab, buffer *place, struct io_completion *completion)
+{
+    struct io_item item = {store->weights->slabs.items[slab].ranges, SLAB_RANGES, IO_SLAB, slab};
+    source_start_item(store->source, item, place, completion);
+}
+
+static bool needs_load(const struct store *store, uint32_t slab)
+{
+    return slab < store->weights->slabs.count && is_kept(store, slab) && !store->states[slab].requested;
+}
+
+static void load_batch(struct store *store, uint32_t first)
+{
+    struct region regions[POPULATE_BATCH] = {0};
+    uint32_t slabs[POPULATE_BATCH], count = 0;
+    for (uint32_t slab = first; slab < first + POPULATE_BATCH; slab++)
+        if (needs_load(store, slab)) {
+            regions[count] = (struct region){buffer_at(store->memory, store->states[slab].offset),
+                                             slab_span(&store->weights->slabs.items[slab])};
+            slabs[count++] = slab;
+        }
+    store->device->populate(store->device, regions, count);
+    for (uint32_t i = 0; i < count; i++) {
+        struct slab_state *state = &store->states[slabs[i]];
+        state->requested = true;
+        state->completion = (struct io_completion){0};
+        start_slab(store, slabs[i], regions[i].start, &state->completion);
+    }
+    store->unrequested -= count;
+}
+
+static void load_ahead(struct store *store, uint32_t first)
+{
+    for (uint32_t slab = first; store->unrequested && slab < first + LOAD_AHEAD; slab++)
+        if (needs_load(store, slab))
+            load_batch(store, slab);
+}
+
+static uint32_t slot_index(const struct store *store, uint32_t age)
+{
+    return (store->oldest + age) % store->residency.ring_slots;
+}
+
+static buffer *slot_memory(const struct store *store, uint32_t index)
+{
+    const struct residency *r = &store->residency;
+    return buffer_at(store->memory, r->embedding_rows + r->kept + index * (r->ring / r->ring_slots));
+}
+
+/* Forgets every failed read, so that a transient error does not fail later passes too. Returns false. */
+static bool reset_failed_reads(struct store *store)
+{
+    for (struct slab_state *state = store->states; state < store->states + store->weights->slabs.count;
+         state++) {
+        source_finish(store->source, &state->completion);
+        if (state->requested && state->completion.failure) {
+            state->requested = false;
+            store->unrequested++;
+        }
+    }
+    for (uint32_t age = store->lent; age < store->filled; age++)
+        source_finish(store->source, &store->slots[slot_index(store, age)].completion);
+    if (store->filled > store->lent)
+        store->next_slab = store->slots[slot_index(store, store->lent)].slab;
+    store->filled = store->lent;
+    return false;
+}
+
+static bool take_kept(struct store *store, uint32_t slab, bool wait, struct slab_data *data, sl_error *error)
+{
+    struct slab_state *state = &store->states[slab];
+    if (wait && !source_await(store->source, &state->completion, error))
+        return reset_failed_reads(store);
+    *data = store_peek(store, slab);
+    return true;
+}
+
+static void refill(struct store *store)
+{
+    uint32_t slab_count = (uint32_t)store->weights->slabs.count;
+    for (; store->filled < store->residency.ring_slots; store->filled++) {
+        while (is_kept(store, store->next_slab))
+            store->next_slab = (store->next_slab + 1) % slab_count;
+        uint32_t index = slot_index(store, store->filled);
+        store->slots[index] = (struct ring_slot){.slab = store->next_slab};
+        start_slab(store, store->next_slab, slot_memory(store, index), &store->slots[index].completion);
+        store->next_slab = (store->next_slab + 1) % slab_count;
+    }
+}
+
+static void drop_oldest(struct store *store)
+{
+    source_finish(store->source, &store->slots[store->oldest].completion);
+    store->oldest = slot_index(store, 1);
+    store->filled--;
+}
+
+/* Brings `slab` to the front of the ring. A pass that stopped early, or wanted no logits, leaves others
+ * there. */
+static void seek(struct store *store, uint32_t slab)
+{
+    while (store->filled && store->slots[store->oldest].slab != slab)
+        drop_oldest(store);
+    if (!store->filled)
+        store->next_slab = slab;
+    refill(store);
+}
+
+static bool take_streamed(struct store *store, uint32_t slab, bool wait, struct slab_data *data,
+                          sl_error *error)
+{
+    if (wait) {
+        seek(store, slab);
+        if (!source_await(store->source, &store->slots[store->oldest].completion, error))
+            return reset_failed_reads(store);
+    }
+    /* Lend only about a quarter of the ring, since the disk cannot refill a lent slot. */
+    if (store->lent == store->filled || store->lent > store->residency.ring_slots / 4)
+        return true;
+    uint32_t index = slot_index(store, store->lent);
+    const struct ring_slot *slot = &store->slots[index];
+    if (slot->slab == slab && !slot->completion.pending && !slot->completion.failure) {
+        store->lent++;
+        *data = locate(&store->weights->slabs.items[slab], slot_memory(store, index));
+    }
+    return true;
+}
+
+/* A failed read gets a second try, since it may have been a read-ahead that failed long ago. */
+bool store_take(struct store *store, uint32_t slab, bool wait, struct slab_data *data, sl_error *error)
+{
+    *data = (struct slab_data){0};
+    if (wait)
+        loader_advance(&store->loader);
+    for (int tries = 0; tries < 2; tries++) {
+        load_ahead(store, slab);
+        store->source->poll(store->source);
+        if (is_kept(store, slab) ? take_kept(store, slab, wait, data, error)
+                                 : take_streamed(store, slab, wait, data, error))
+            return true;
+    }
+    return false;
+}
+
+void store_return(struct store *store)
+{
+    /* Avoid waiting for an asynchronous device. Only ring slots need it at once: kept slabs are never
+     * overwritten, and experts stay lent until the next request. */
+    if (!store->device->caps.asynchronous)
+        loader_recycle(&store->loader);
+    if (!store->lent)
+        return;
+    device_finish(store->device);
+    for (; store->lent; store->lent--)
+        drop_oldest(store);
+    refill(store);
+    store->source->poll(store->source);
+}
+
+/* The store as a whole */
 
 uint64_t store_heap_bytes(const struct weight_index *weights)
 {
@@ -45,11 +265,12 @@ static void finish_reads(struct store *store)
 /* Any growth must be committed, and the ledger must have room for it. */
 static void resize(struct store *store, uint64_t size)
 {
-    struct residency now = weight_index_residency(store->weights, size);
+    struct residency before = store->residency, now = weight_index_residency(store->weights, size);
+    store->residency = now;
     loader_drain(&store->loader);
-    if (now.kept_slabs != store->residency.kept_slabs || now.ring_slots != store->residency.ring_slots) {
+    if (now.kept_slabs != before.kept_slabs || now.ring_slots != before.ring_slots) {
         finish_reads(store);
-        dense_stream_resize(&store->dense, now);
+        reset_slabs(store);
     }
     loader_resize(&store->loader, buffer_at(store->memory, now.embedding_rows + now.kept + now.ring),
                   now.cache);
@@ -57,7 +278,6 @@ static void resize(struct store *store, uint64_t size)
         store->device->discard(store->device, buffer_at(store->memory, size), store->size - size);
     store->ledger->used = store->ledger->used - ledger_cost(store->size) + ledger_cost(size);
     store->size = size;
-    store->residency = now;
 }
 
 static void reclaim(void *context, uint64_t bytes)
@@ -107,6 +327,21 @@ void store_end_pass(struct store *store)
     loader_drain(&store->loader);
 }
 
+static bool place_slabs(struct store *store, sl_error *error)
+{
+    const struct weight_index *weights = store->weights;
+    store->states = allocate(weights->slabs.count, sizeof *store->states, error);
+    if (!store->states)
+        return false;
+    uint64_t offset = weight_index_totals(weights).embedding_rows;
+    for (uint32_t rank = 0, state = 0; rank < weights->slabs.count; rank++) {
+        uint32_t slab = weight_index_keep_order(weights, &state);
+        store->states[slab] = (struct slab_state){rank, .offset = offset};
+        offset += slab_span(&weights->slabs.items[slab]);
+    }
+    return true;
+}
+
 static bool allocate_memory(struct store *store, struct ledger *host, sl_error *error)
 {
     struct device *device = store->device;
@@ -128,10 +363,8 @@ static bool allocate_memory(struct store *store, struct ledger *host, sl_error *
         return false;
     }
     store->size = store->smallest;
-    uint64_t embedding_rows = weight_index_residency(store->weights, store->size).embedding_rows;
-    return dense_stream_init(&store->dense, store->weights, store->source, store->device,
-                             buffer_at(store->memory, embedding_rows), error) &&
-           loader_init(&store->loader, store->weights, store->source, store->device, error);
+    return place_slabs(store, error) &&
+           loader_init(&store->loader, store->weights, store->source, device, error);
 }
 
 struct store *store_open(const struct weight_index *weights, struct source *source, struct device *device,
@@ -169,60 +402,13 @@ void store_close(struct store *store)
     if (store->memory)
         store->device->unreserve(store->device, store->memory, store->reserved);
     loader_free(&store->loader);
-    dense_stream_free(&store->dense);
+    free(store->states);
     free(store);
 }
 
-static struct slab_data locate(const struct slab *slab, const buffer *place)
+struct expert_loader *store_experts(struct store *store)
 {
-    struct slab_data data = {0};
-    if (place)
-        ranges_locate(slab->ranges, SLAB_RANGES, place, data.ranges);
-    return data;
-}
-
-bool store_take(struct store *store, uint32_t slab, bool wait, struct slab_data *data, sl_error *error)
-{
-    if (wait)
-        loader_advance(&store->loader);
-    const buffer *place;
-    bool ok = dense_stream_take(&store->dense, slab, wait, &place, error);
-    *data = locate(&store->weights->slabs.items[slab], place);
-    return ok;
-}
-
-void store_return(struct store *store)
-{
-    /* Avoid waiting for an asynchronous device. Only ring slots need it at once: kept slabs are never
-     * overwritten, and experts stay lent until the next request. */
-    if (!store->device->caps.asynchronous)
-        loader_recycle(&store->loader);
-    if (!store->dense.lent)
-        return;
-    device_finish(store->device);
-    dense_stream_recycle(&store->dense);
-}
-
-struct slab_data store_peek(const struct store *store, uint32_t slab)
-{
-    return locate(&store->weights->slabs.items[slab], dense_stream_peek(&store->dense, slab));
-}
-
-void store_request_experts(struct store *store, uint32_t group, const uint32_t *selected, uint32_t rows,
-                           uint32_t top_k)
-{
-    loader_request(&store->loader, group, selected, rows, top_k);
-}
-
-bool store_collect(struct store *store, struct loaded_expert *out, uint32_t *count, sl_error *error)
-{
-    return loader_collect(&store->loader, out, count, error);
-}
-
-void store_prefetch(struct store *store, uint32_t group, const uint32_t *selected, uint32_t count,
-                    enum prefetch_level level)
-{
-    loader_prefetch(&store->loader, group, selected, count, level);
+    return &store->loader;
 }
 
 /* Predicting experts costs a few percent of the arithmetic, which rare misses do not repay. Wrong predictions
@@ -251,17 +437,8 @@ bool store_read_embedding_rows(struct store *store, const struct slab *slabs, ui
     return source_await(store->source, &completion, error);
 }
 
-struct expert_counts store_counts(const struct store *store)
-{
-    return store->loader.counts;
-}
-
-double store_seconds_waited(const struct store *store)
-{
-    return store->source->seconds_waited;
-}
-
 struct store_view store_view(const struct store *store)
 {
-    return (struct store_view){store->residency, &store->loader.cache};
+    return (struct store_view){store->residency, &store->loader.cache, store->loader.counts,
+                               store->source->seconds_waited};
 }

@@ -4,11 +4,11 @@
  * range of addresses, in which weights lie exactly as they do on disk:
  *
  *   embedding rows  read on demand, a batch at a time
- *   kept slabs      dense weights that stay in memory (dense_stream.h)
+ *   kept slabs      dense weights that stay in memory
  *   ring            the slots through which the other dense weights stream on every pass
  *   expert cache    the experts that are likeliest to be selected again (expert_cache.h, expert_loader.h)
  *
- * A pass borrows weights. What store_take and store_collect lend is not overwritten until store_return.
+ * A pass borrows weights. What store_take and loader_collect lend is not overwritten until store_return.
  *
  * Before each pass a store takes all the room in its device's ledger, and it shrinks when the ledger needs
  * room back. So any other store on that ledger must be resident. A store knows byte ranges and the order of
@@ -49,17 +49,8 @@ void store_return(struct store *store);
 /* Finds a slab in any order, if it is kept and loaded. It stays valid until the pass ends. */
 struct slab_data store_peek(const struct store *store, uint32_t slab);
 
-/* Requests the experts that a group's router has selected: [rows, top_k], oldest row first. */
-void store_request_experts(struct store *store, uint32_t group, const uint32_t *selected, uint32_t rows,
-                           uint32_t top_k);
-
-/* Lends up to COLLECT_LIMIT of the requested experts, in any order, and waits if none is ready. A count of
- * zero means that all have been collected. Call store_return between calls. */
-bool store_collect(struct store *store, struct loaded_expert *out, uint32_t *count, sl_error *error);
-
-/* Names the experts that the next group will probably select, likeliest first. It replaces the last list. */
-void store_prefetch(struct store *store, uint32_t group, const uint32_t *selected, uint32_t count,
-                    enum prefetch_level level);
+/* The loader through which a pass requests, prefetches and collects the store's experts. */
+struct expert_loader *store_experts(struct store *store);
 
 /* The least certain level of prefetch that pays, judged by the last few passes. */
 enum prefetch_level store_prefetch_level(const struct store *store);
@@ -68,15 +59,13 @@ enum prefetch_level store_prefetch_level(const struct store *store);
 bool store_read_embedding_rows(struct store *store, const struct slab *slabs, uint32_t count,
                                struct slab_data *data, sl_error *error);
 
-struct expert_counts store_counts(const struct store *store);
-
-/* The total time spent waiting for the disk or for copies to the device. */
-double store_seconds_waited(const struct store *store);
-
-/* What the store holds. It is valid until the next pass, or the next charge to the ledger. */
+/* What the store holds, and its running totals. `cache` is valid until the next pass, or the next charge to
+ * the ledger. */
 struct store_view {
     struct residency residency;
     const struct expert_cache *cache;
+    struct expert_counts experts;
+    double seconds_waited; /* for the disk, or for copies to the device */
 };
 
 struct store_view store_view(const struct store *store);

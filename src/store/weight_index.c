@@ -26,32 +26,18 @@ void weight_index_allow_rows(struct weight_index *weights, struct slab like)
     weights->embedding_row_span = MAX(weights->embedding_row_span, slab_span(&like));
 }
 
-uint64_t weight_index_slab_bytes(const struct weight_index *weights)
-{
-    uint64_t bytes = 0;
-    for (size_t i = 0; i < weights->slabs.count; i++)
-        bytes += ranges_bytes(weights->slabs.items[i].ranges, SLAB_RANGES);
-    return bytes;
-}
-
-uint64_t weight_index_expert_bytes(const struct weight_index *weights)
-{
-    uint64_t bytes = 0;
-    for (size_t i = 0; i < weights->experts.count; i++)
-        bytes += ranges_bytes(weights->experts.items[i].ranges, EXPERT_RANGES);
-    return bytes;
-}
-
 struct weight_totals weight_index_totals(const struct weight_index *weights)
 {
     struct weight_totals t = {.embedding_rows = EMBEDDING_BATCH * weights->embedding_row_span};
     for (size_t i = 0; i < weights->slabs.count; i++) {
         uint64_t span = slab_span(&weights->slabs.items[i]);
+        t.slab_bytes += ranges_bytes(weights->slabs.items[i].ranges, SLAB_RANGES);
         t.slabs += span;
         t.largest_slab = MAX(t.largest_slab, span);
     }
     for (size_t i = 0; i < weights->experts.count; i++) {
         uint64_t span = expert_span(&weights->experts.items[i]);
+        t.expert_bytes += ranges_bytes(weights->experts.items[i].ranges, EXPERT_RANGES);
         t.experts += span;
         t.largest_expert = MAX(t.largest_expert, span);
     }

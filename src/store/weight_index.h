@@ -50,9 +50,6 @@ void weight_index_free(struct weight_index *weights);
 /* Makes room for embedding rows with ranges as long as those of `like`, at any alignment. */
 void weight_index_allow_rows(struct weight_index *weights, struct slab like);
 
-uint64_t weight_index_slab_bytes(const struct weight_index *weights);
-uint64_t weight_index_expert_bytes(const struct weight_index *weights);
-
 enum { EMBEDDING_BATCH = 32, RING_SLOT_LIMIT = 16 };
 
 /* A store grows and shrinks in extents, which are huge pages. */
@@ -62,8 +59,9 @@ enum { EXTENT = 2 * MIB };
  * the disk does not idle meanwhile. */
 enum { POPULATE_BATCH = 16 };
 
-/* Sizes in bytes of memory, which include the alignment. */
 struct weight_totals {
+    uint64_t slab_bytes, expert_bytes; /* in the files */
+    /* The rest are bytes of memory, which include the alignment. */
     uint64_t embedding_rows, slabs, experts;
     uint64_t largest_slab, largest_expert;
     uint64_t least_for_slabs, least_for_experts; /* the least room that each kind can stream through */

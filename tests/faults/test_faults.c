@@ -200,7 +200,7 @@ static void run_engine(struct trial *t, size_t first, size_t end)
     const struct model *model = rig.engine->model;
     struct residency residency = store_view(model->store).residency;
     assert_true(!t->streams || residency.streamed ||
-                residency.cache < weight_index_expert_bytes(&model->layout->weight_index));
+                residency.cache < weight_index_totals(&model->layout->weight_index).expert_bytes);
     assert_true(!t->options.engine.kv_budget || model->kv.spill || first);
     /* A fault that failed nothing may still have left something wrong behind. */
     if (fault_heal())

@@ -1,23 +1,23 @@
 /* chosen_experts MODEL TOKEN... runs the tokens in one pass, and prints the experts that each chose.
  *
  * The first line has the number of experts. Each further line is a layer: the tokens' choices, in order. The
- * linker sends the library's calls of store_request_experts here, so the library has no hook for this. */
+ * linker sends the library's calls of loader_request here, so the library has no hook for this. */
 #include "model/forward.h"
 #include "store/io/reader.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 
-__typeof__(store_request_experts) record_choices __asm__("__wrap_store_request_experts"), real_request
-    __asm__("__real_store_request_experts");
+__typeof__(loader_request) record_choices __asm__("__wrap_loader_request"), real_request
+    __asm__("__real_loader_request");
 
-void record_choices(struct store *store, uint32_t group, const uint32_t *choices, uint32_t steps,
+void record_choices(struct expert_loader *loader, uint32_t group, const uint32_t *choices, uint32_t steps,
                     uint32_t each)
 {
     for (uint32_t i = 0; i < steps * each; i++)
         printf("%u ", choices[i]);
     putchar('\n');
-    real_request(store, group, choices, steps, each);
+    real_request(loader, group, choices, steps, each);
 }
 
 static bool run(struct model *model, char **tokens, uint32_t count, sl_error *error)

@@ -150,13 +150,13 @@ static bool use_experts(struct fixture *f, uint32_t group, uint32_t rows, bool p
         selected[i] = i % TOP_K ? (selected[i - 1] + 5) % GROUP_SIZE : random_next(&f->seed) % GROUP_SIZE;
         wanted |= 1U << selected[i];
     }
-    store_request_experts(f->store, group, selected, rows, TOP_K);
+    loader_request(store_experts(f->store), group, selected, rows, TOP_K);
     if (prefetch)
-        store_prefetch(f->store, (group + 1) % GROUPS, selected, rows * TOP_K,
-                       group % 2 ? PREFETCH_SURE : PREFETCH_LIKELY);
+        loader_prefetch(store_experts(f->store), (group + 1) % GROUPS, selected, rows * TOP_K,
+                        group % 2 ? PREFETCH_SURE : PREFETCH_LIKELY);
     do {
         struct loaded_expert loaded[COLLECT_LIMIT];
-        if (!store_collect(f->store, loaded, &count, &f->error))
+        if (!loader_collect(store_experts(f->store), loaded, &count, &f->error))
             return false;
         for (const struct loaded_expert *d = loaded; d < loaded + count; d++) {
             assert_true(wanted >> d->expert & 1);
@@ -219,7 +219,7 @@ static void reads_nothing_twice_when_all_fits(void **state)
     for (int pass = 0; pass < 20; pass++)
         assert_ok(run_pass(f, GROUPS, ROW_LIMIT, false), &f->error);
     assert_int_equal(f->mock.started, f->reads);
-    struct expert_counts counts = store_counts(f->store);
+    struct expert_counts counts = store_view(f->store).experts;
     assert_int_equal(counts.uses - counts.hits, GROUPS * GROUP_SIZE);
 }
 

@@ -316,7 +316,7 @@ static bool route(struct pass *pass, const struct layer *layer, const struct moe
         else
             softmax_weights(cfg, scores, s->topk_ids + row * k, s->topk_weights + row * k);
     }
-    store_request_experts(pass->model->store, w->group, s->topk_ids, pass->count, k);
+    loader_request(store_experts(pass->model->store), w->group, s->topk_ids, pass->count, k);
     sort_by_expert(cfg, s, pass->count * k);
     return true;
 }
@@ -332,7 +332,7 @@ static void predict_experts(struct pass *pass, const struct layer *layer, const 
     if (!k || !project_if_resident(pass, &input, &layer->moe.router, s->logits))
         return;
     pick_experts(pass, layer, s, k);
-    store_prefetch(pass->model->store, layer->moe.group, s->topk_ids, pass->count * k, level);
+    loader_prefetch(store_experts(pass->model->store), layer->moe.group, s->topk_ids, pass->count * k, level);
 }
 
 /* Runs the router before the layer's mixer. Not on a GPU: there attention ends before a read could. */
@@ -461,7 +461,7 @@ static bool run_routed_experts(struct pass *pass, const struct layer *layer, str
     for (;;) {
         struct loaded_expert experts[COLLECT_LIMIT];
         uint32_t count;
-        if (!store_collect(pass->model->store, experts, &count, pass->error))
+        if (!loader_collect(store_experts(pass->model->store), experts, &count, pass->error))
             return false;
         if (!count)
             return true;

@@ -388,9 +388,9 @@ struct head_summary head_summary(const struct head_design *head)
     for (const struct layer *layer = layout->layers; layer < layout->layers + cfg->layer_count; layer++)
         summary.token_bytes +=
             head_matrix_bytes(&layer->attention.key) + head_matrix_bytes(&layer->attention.value);
-    summary.first_step_bytes =
-        weight_index_slab_bytes(&layout->weight_index) - head->table_bytes + summary.borrowed_bytes +
-        weight_index_expert_bytes(&layout->weight_index) / MAX(cfg->moe.experts, 1) * cfg->moe.active_experts;
+    struct weight_totals totals = weight_index_totals(&layout->weight_index);
+    summary.first_step_bytes = totals.slab_bytes - head->table_bytes + summary.borrowed_bytes +
+                               totals.expert_bytes / MAX(cfg->moe.experts, 1) * cfg->moe.active_experts;
     summary.step_bytes = head->block_size
                              ? head_matrix_bytes(&head->markov.output) + sizeof(float) * layout->vocab_size
                              : summary.first_step_bytes - head_matrix_bytes(&head->fusion);

@@ -74,9 +74,8 @@ struct attention {
     const struct attn_span *spans; /* a host array; neighbours with the same `pages` share their reads */
     uint32_t span_count;
     struct rows queries, output; /* [tokens * heads, head_dim]; they may be the same array */
-    struct rows
-        softmax_state;   /* [tokens * heads, softmax_state_width]; only for sequences that have chunks */
-    const buffer *sinks; /* [heads], or NULL: the logit of one more key, whose value is zero */
+    struct rows softmax_state;   /* [tokens * heads, softmax_state_width]; only if there are chunks */
+    const buffer *sinks;         /* [heads], or NULL: the logit of one more key, whose value is zero */
     /* With a chunk of one sequence's older pages, attention only folds it into softmax_state, and a last call
      * without one finishes. Chunks come in order, and where they are cut changes no result. */
     const struct kv_chunk *chunk;

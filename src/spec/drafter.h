@@ -52,8 +52,7 @@ struct drafter {
     void (*close)(struct drafter *);
 };
 
-/* Prompt lookup: drafts what followed earlier occurrences of the text's ending. Each text starts it zeroed.
- */
+/* Prompt lookup: drafts what followed earlier occurrences of the text's ending. It starts zeroed. */
 struct ngram_drafter {
     size_t copied_to; /* where the last long match would have gone on; 0 before any */
 };

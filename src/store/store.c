@@ -55,8 +55,7 @@ static bool is_kept(const struct store *store, uint32_t slab)
     return store->states[slab].rank < store->residency.kept_slabs;
 }
 
-/* Call it when the residency has changed, with nothing in flight or lent. Slabs that stay kept stay loaded.
- */
+/* Follows a new residency. Nothing may be in flight or lent. Slabs that stay kept stay loaded. */
 static void reset_slabs(struct store *store)
 {
     store->unrequested = store->residency.kept_slabs;

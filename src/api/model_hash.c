@@ -74,14 +74,14 @@ static bool hash_side_file(const char *folder, const char *name, uint64_t *hash,
 {
     if (!path_is_in(folder, name))
         return true;
-    struct catalog_file file = {path_join(folder, name, error), .fd = -1};
-    if (file.path)
-        file.fd = file_open(file.path, &file.size, error);
+    struct path_text path = path_join(folder, name);
+    struct catalog_file file = {.path = path.text};
+    file.fd = file_open(file.path, &file.size, error);
+    if (file.fd < 0)
+        return false;
     mix(hash, name, strlen(name));
-    bool ok = file.fd >= 0 && hash_start(&file, file.size, hash, error);
-    if (file.fd >= 0)
-        close(file.fd);
-    free(file.path);
+    bool ok = hash_start(&file, file.size, hash, error);
+    close(file.fd);
     return ok;
 }
 

@@ -81,11 +81,7 @@ struct catalog *api_peek(const char *name, uint64_t room, const sl_observer *obs
 static bool has_room_for_tokenizer(const struct model_layout *layout, uint64_t room, sl_error *error)
 {
     struct stat json = {0};
-    char *path = path_join(layout->catalog->path, "tokenizer.json", error);
-    if (!path)
-        return false;
-    stat(path, &json);
-    free(path);
+    stat(path_join(layout->catalog->path, "tokenizer.json").text, &json);
     uint64_t bytes = catalog_bytes(layout->catalog) + (uint64_t)layout->vocab_size * TOKEN_LOAD_BYTES +
                      (uint64_t)json.st_size;
     return !room || bytes <= room || FAIL(error, SL_ERROR_BUDGET, "the budget has no room for its tokenizer");

@@ -29,9 +29,13 @@ static struct cache_header header_for(struct cache_file spec, const void *conten
     return header;
 }
 
-static char *path_in(const char *folder, struct cache_file spec)
+static bool find_path(struct cache_file spec, struct path_text *path)
 {
-    return folder ? string_format(&(sl_error){0}, "%s/%s-%016" PRIx64, folder, spec.name, spec.key) : NULL;
+    struct path_text folder;
+    if (!path_user_folder(USER_CACHE, &folder, &(sl_error){0}))
+        return false;
+    *path = path_format("%s/%s-%016" PRIx64, folder.text, spec.name, spec.key);
+    return true;
 }
 
 static bool is_fresh(const char *path)
@@ -42,12 +46,11 @@ static bool is_fresh(const char *path)
 
 bool cache_file_load(struct cache_file spec, void *contents)
 {
-    sl_error ignored;
-    char *folder = path_user_file(USER_CACHE, "", &ignored), *path = path_in(folder, spec);
+    struct path_text path;
     struct string file = {0};
     size_t file_bytes = sizeof(struct cache_header) + spec.bytes;
-    bool ok =
-        path && is_fresh(path) && file_read(path, file_bytes, &file, &ignored) && file.count == file_bytes;
+    bool ok = find_path(spec, &path) && is_fresh(path.text) &&
+              file_read(path.text, file_bytes, &file, &(sl_error){0}) && file.count == file_bytes;
     if (ok) {
         struct cache_header expected = header_for(spec, file.items + sizeof expected);
         ok = memcmp(file.items, &expected, sizeof expected) == 0;
@@ -55,22 +58,18 @@ bool cache_file_load(struct cache_file spec, void *contents)
             memcpy(contents, file.items + sizeof expected, spec.bytes);
     }
     free(file.items);
-    free(path);
-    free(folder);
     return ok;
 }
 
 static void remove_stale(const char *folder, const char *name)
 {
-    sl_error ignored;
     struct names names = {0};
-    path_list(folder, &names, &ignored);
+    path_list(folder, &names, &(sl_error){0});
     for (size_t i = 0; i < names.count; i++) {
         bool ours = text_starts_with(names.items[i], name) && names.items[i][strlen(name)] == '-';
-        char *path = ours ? path_join(folder, names.items[i], &ignored) : NULL;
-        if (path && !is_fresh(path))
-            unlink(path);
-        free(path);
+        struct path_text path = path_join(folder, names.items[i]);
+        if (ours && !is_fresh(path.text))
+            unlink(path.text);
     }
     names_free(&names);
 }
@@ -78,19 +77,16 @@ static void remove_stale(const char *folder, const char *name)
 void cache_file_save(struct cache_file spec, const void *contents)
 {
     sl_error ignored;
-    char *folder = path_user_file(USER_CACHE, "", &ignored), *path = path_in(folder, spec);
-    char *temp_prefix = path ? string_format(&ignored, "%s.", path) : NULL;
+    struct path_text path;
     struct cache_header header = header_for(spec, contents);
     struct string file = {0};
-    if (temp_prefix && string_append(&file, &header, sizeof header, &ignored) &&
+    if (find_path(spec, &path) && string_append(&file, &header, sizeof header, &ignored) &&
         string_append(&file, contents, spec.bytes, &ignored)) {
-        path_make_parents(path, 0700);
-        remove_stale(folder, spec.name);
-        staged_save(path, file.items, file.count,
-                    (struct staged_options){.mode = 0600, .temp_prefix = temp_prefix}, &ignored);
+        struct path_text prefix = path_format("%s.", path.text);
+        path_make_parents(path.text, 0700);
+        remove_stale(path_parent(path.text).text, spec.name);
+        staged_save(path.text, file.items, file.count,
+                    (struct staged_options){.mode = 0600, .temp_prefix = prefix.text}, &ignored);
     }
     free(file.items);
-    free(temp_prefix);
-    free(path);
-    free(folder);
 }

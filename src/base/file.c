@@ -7,8 +7,8 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
-#include <limits.h>
 #include <stdalign.h>
+#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -280,39 +280,45 @@ bool path_list(const char *folder, struct names *out, sl_error *error)
     return ok;
 }
 
-char *path_join(const char *folder, const char *name, sl_error *error)
+struct path_text path_format(const char *format, ...)
 {
-    return string_format(error, "%s%s%s", folder, path_ends_with(folder, "/") ? "" : "/", name);
+    struct path_text path;
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(path.text, sizeof path.text, format, arguments);
+    va_end(arguments);
+    return path;
 }
 
-char *path_parent(const char *path, sl_error *error)
+struct path_text path_join(const char *folder, const char *name)
+{
+    return path_format("%s%s%s", folder, path_ends_with(folder, "/") ? "" : "/", name);
+}
+
+struct path_text path_parent(const char *path)
 {
     const char *slash = strrchr(path, '/');
-    if (!slash)
-        return string_format(error, ".");
-    return string_format(error, "%.*s", slash == path ? 1 : (int)(slash - path), path);
+    return slash ? path_format("%.*s", slash == path ? 1 : (int)(slash - path), path) : path_format(".");
 }
 
-char *path_user_file(enum user_folder folder, const char *name, sl_error *error)
+bool path_user_folder(enum user_folder which, struct path_text *folder, sl_error *error)
 {
-    const char *variable = folder == USER_CACHE ? "XDG_CACHE_HOME" : "XDG_STATE_HOME";
-    const char *base = getenv(variable), *home = getenv("HOME"), *slash = *name ? "/" : "";
-    if (base && *base == '/') /* the XDG specification has a relative path ignored */
-        return string_format(error, "%s/sluice%s%s", base, slash, name);
-    if (home && *home)
-        return string_format(error, "%s/%s/sluice%s%s", home,
-                             folder == USER_CACHE ? ".cache" : ".local/state", slash, name);
-    error_set(error, SL_ERROR_ARGUMENT, "there is no home folder; set HOME or %s", variable);
-    return NULL;
+    const char *variable = which == USER_CACHE ? "XDG_CACHE_HOME" : "XDG_STATE_HOME";
+    const char *base = getenv(variable), *home = getenv("HOME");
+    if (base && *base == '/') /* the XDG specification says to ignore a relative path */
+        *folder = path_join(base, "sluice");
+    else if (home && *home)
+        *folder = path_join(home, which == USER_CACHE ? ".cache/sluice" : ".local/state/sluice");
+    else
+        return FAIL(error, SL_ERROR_ARGUMENT, "there is no home folder; set HOME or %s", variable);
+    return true;
 }
 
 int path_make_parents(const char *path, unsigned mode)
 {
-    char parent[PATH_MAX];
     int cause = 0;
     for (const char *slash = strchr(path + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
-        snprintf(parent, sizeof parent, "%.*s", (int)(slash - path), path);
-        if (mkdir(parent, mode) == 0 || errno == EEXIST)
+        if (mkdir(path_format("%.*s", (int)(slash - path), path).text, mode) == 0 || errno == EEXIST)
             cause = 0;
         else if (!cause)
             cause = errno;
@@ -361,9 +367,8 @@ bool path_is_descriptor(const char *path, int fd)
 
 bool path_is_in(const char *folder, const char *name)
 {
-    char path[PATH_MAX];
     struct stat status;
-    return snprintf(path, sizeof path, "%s/%s", folder, name) < PATH_MAX && lstat(path, &status) == 0;
+    return lstat(path_join(folder, name).text, &status) == 0;
 }
 
 bool path_stays_inside(const char *name, size_t length)

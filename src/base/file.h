@@ -6,6 +6,8 @@
 
 #include "base/array.h"
 
+#include <limits.h>
+
 /* Reading and writing */
 
 /* Opens a regular file for reading. Returns its descriptor, or -1. */
@@ -78,15 +80,21 @@ struct names_summary names_summarize(const struct names *names);
 /* Adds the entries of a folder to `out`, except the hidden ones. */
 bool path_list(const char *folder, struct names *out, sl_error *error);
 
-/* Each returns a string that the caller frees, or NULL. The parent of a bare name is ".". */
-char *path_join(const char *folder, const char *name, sl_error *error);
-char *path_parent(const char *path, sl_error *error);
+/* A path is returned by value, so that building one cannot fail and leaves nothing to free. One that is too
+ * long is cut to PATH_MAX bytes. That is still one more than the system takes, so every use of it fails with
+ * ENAMETOOLONG, and it never names another file. */
+struct path_text {
+    char text[PATH_MAX + 1];
+};
+
+__attribute__((format(printf, 1, 2))) struct path_text path_format(const char *format, ...);
+struct path_text path_join(const char *folder, const char *name);
+struct path_text path_parent(const char *path); /* "." for a bare name */
 
 enum user_folder { USER_CACHE, USER_STATE };
 
-/* The path of `name`, which may be empty, in Sluice's folder under that XDG base directory. The folder may
- * not exist yet. */
-char *path_user_file(enum user_folder folder, const char *name, sl_error *error);
+/* Finds Sluice's folder under that XDG base directory. The folder may not exist yet. */
+bool path_user_folder(enum user_folder which, struct path_text *folder, sl_error *error);
 
 /* Creates the folders that lead to a file. Returns 0, or the errno of the first that could not be created.
  * Most callers ignore that, since creating the file will fail too. */

@@ -123,11 +123,10 @@ static bool add_indexed(const char *path, struct text_span index, struct names *
 static bool read_index(const char *folder, struct names *out, sl_error *error)
 {
     struct string text = {0};
-    char *path = path_join(folder, SAFETENSORS_INDEX, error);
-    bool ok = path && file_read(path, INDEX_LIMIT, &text, error) &&
-              add_indexed(path, string_span(&text), out, error);
+    struct path_text path = path_join(folder, SAFETENSORS_INDEX);
+    bool ok = file_read(path.text, INDEX_LIMIT, &text, error) &&
+              add_indexed(path.text, string_span(&text), out, error);
     free(text.items);
-    free(path);
     return ok;
 }
 

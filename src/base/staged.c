@@ -35,11 +35,9 @@ static char *make_temp_path(const char *path, struct staged_options options, sl_
 bool staged_create(struct staged *file, const char *path, struct staged_options options, sl_error *error)
 {
     *file = (struct staged){path, options, make_temp_path(path, options, error), .fd = -1};
-    char *folder = file->temp_path ? path_parent(file->temp_path, error) : NULL;
-    if (!folder)
+    if (!file->temp_path)
         return false;
-    file->fd = disk_open_unnamed(folder);
-    free(folder);
+    file->fd = disk_open_unnamed(path_parent(file->temp_path).text);
     mode_t mode = options.mode ? options.mode & 0777 : 0666;
     if (file->fd < 0) {
         file->fd = open(file->temp_path, O_CREAT | O_EXCL | O_RDWR | O_CLOEXEC, mode);

@@ -5,8 +5,6 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <limits.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -15,14 +13,13 @@
 /* Returns a descriptor, or -1 and sets errno. */
 static int create_nameless(const char *folder)
 {
-    char path[PATH_MAX];
     int fd = disk_open_unnamed(folder);
     if (fd < 0) {
-        snprintf(path, sizeof path, "%s/sluice-XXXXXX", folder);
-        fd = mkostemp(path, O_CLOEXEC);
+        struct path_text path = path_join(folder, "sluice-XXXXXX");
+        fd = mkostemp(path.text, O_CLOEXEC);
         if (fd < 0)
             return -1;
-        unlink(path);
+        unlink(path.text);
     }
     fchmod(fd, 0600);
     disk_limit_caching(fd);
@@ -45,11 +42,13 @@ static bool rival_freed_space(const struct temporary *file)
 bool temporary_create(struct temporary *file, struct disk_rival rival, sl_error *error)
 {
     static const char first_block[TEMPORARY_BLOCK];
-    char *folder = path_user_file(USER_CACHE, "", error);
-    if (!folder || !path_make_private_folder(folder, CACHE_REMEDY, error)) {
-        free(folder);
+    struct path_text caches;
+    if (!path_user_folder(USER_CACHE, &caches, error) ||
+        !path_make_private_folder(caches.text, CACHE_REMEDY, error))
         return false;
-    }
+    char *folder = string_format(error, "%s", caches.text);
+    if (!folder)
+        return false;
     *file = (struct temporary){folder, .rival = rival};
     while ((file->fd = create_nameless(folder)) < 0)
         if (!rival_freed_space(file))

@@ -15,23 +15,11 @@ enum { CACHED_LIMIT = MIB };
 
 bool output_make_folder(const char *path, unsigned mode, sl_error *error)
 {
-    char *inside = path_join(path, ".", error);
-    if (!inside)
-        return false;
-    int cause = path_make_parents(inside, mode);
-    bool ok = access(inside, W_OK) == 0 ||
-              FAIL(error, SL_ERROR_IO, "cannot write in the folder %s: %s; choose another", path,
-                   strerror(cause ? cause : errno));
-    free(inside);
-    return ok;
-}
-
-bool output_make_parent(const char *path, unsigned mode, sl_error *error)
-{
-    char *folder = path_parent(path, error);
-    bool ok = folder && output_make_folder(folder, mode, error);
-    free(folder);
-    return ok;
+    struct path_text inside = path_join(path, ".");
+    int cause = path_make_parents(inside.text, mode);
+    return access(inside.text, W_OK) == 0 ||
+           FAIL(error, SL_ERROR_IO, "cannot write in the folder %s: %s; choose another", path,
+                strerror(cause ? cause : errno));
 }
 
 static bool is_in_checkpoint(const char *path, const char *folder)
@@ -44,13 +32,10 @@ static bool is_in_checkpoint(const char *path, const char *folder)
     };
     if (!folder || !path_is_in(folder, "config.json"))
         return false;
-    bool found = false;
-    for (size_t i = 0; i < COUNT_OF(names) && !found; i++) {
-        char other[PATH_MAX];
-        snprintf(other, sizeof other, "%s/%s", folder, names[i]);
-        found = path_is_same_file(path, other);
-    }
-    return found;
+    for (size_t i = 0; i < COUNT_OF(names); i++)
+        if (path_is_same_file(path, path_join(folder, names[i]).text))
+            return true;
+    return false;
 }
 
 bool output_check(const char *path, const char *model, const char *prompt_file, sl_error *error)
@@ -62,10 +47,8 @@ bool output_check(const char *path, const char *model, const char *prompt_file, 
                                     : path_is_same_file(path, prompt_file))
         return FAIL_USAGE(error, "%s holds the prompt; write to another file", path);
     /* A hub name does not say where its files are, so the files of every model are protected. */
-    char *folder = path_parent(path, error);
     bool in_model = path_is_same_file(path, model) || input_holds_weights(path) ||
-                    is_in_checkpoint(path, model) || is_in_checkpoint(path, folder);
-    free(folder);
+                    is_in_checkpoint(path, model) || is_in_checkpoint(path, path_parent(path).text);
     return !in_model || FAIL_USAGE(error, "%s is part of a model; write to another file", path);
 }
 
@@ -85,11 +68,10 @@ static char *resolve(const char *path, sl_error *error)
     char *resolved = realpath(path, NULL);
     if (resolved || errno != ENOENT || !*path_name(path))
         return resolved;
-    char real_folder[PATH_MAX], *folder = path_parent(path, error);
-    if (folder && realpath(folder, real_folder))
-        resolved = path_join(real_folder, path_name(path), error);
-    free(folder);
-    return resolved;
+    char folder[PATH_MAX];
+    return realpath(path_parent(path).text, folder)
+               ? string_format(error, "%s", path_join(folder, path_name(path)).text)
+               : NULL;
 }
 
 /* Returns a descriptor for the stream, or -1 and sets errno. */

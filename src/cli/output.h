@@ -36,6 +36,3 @@ void output_close(struct output *output);
 
 /* Creates a folder and its parents, unless it exists, and checks that it is writable. */
 bool output_make_folder(const char *path, unsigned mode, sl_error *error);
-
-/* Calls output_make_folder for the folder that a file will be in. */
-bool output_make_parent(const char *path, unsigned mode, sl_error *error);

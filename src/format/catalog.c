@@ -23,10 +23,8 @@ bool catalog_has_file(const struct catalog *catalog, const char *name)
 static bool check_file_fits(const char *folder, const char *name, uint64_t room, sl_error *error)
 {
     struct stat status;
-    char *path = path_join(folder, name, error);
-    bool ok = path && (stat(path, &status) != 0 || builder_check_room(room, (uint64_t)status.st_size, error));
-    free(path);
-    return ok;
+    return stat(path_join(folder, name).text, &status) != 0 ||
+           builder_check_room(room, (uint64_t)status.st_size, error);
 }
 
 static bool read_small_file(const char *path, uint64_t limit, struct string *out, sl_error *error)
@@ -38,25 +36,20 @@ static bool read_small_file(const char *path, uint64_t limit, struct string *out
 
 bool catalog_read_text(const struct catalog *catalog, const char *name, struct string *out, sl_error *error)
 {
-    if (!catalog_has_file(catalog, name))
-        return true;
-    char *path = path_join(catalog->path, name, error);
-    bool ok = path && read_small_file(path, TEXT_FILE_LIMIT, out, error);
-    free(path);
-    return ok;
+    return !catalog_has_file(catalog, name) ||
+           read_small_file(path_join(catalog->path, name).text, TEXT_FILE_LIMIT, out, error);
 }
 
 static json_object *read_json(const char *folder, const char *name, uint64_t room, sl_error *error)
 {
     json_object *object = NULL;
     struct string text = {0};
-    char *path = path_join(folder, name, error);
-    if (path && check_file_fits(folder, name, room, error) &&
-        read_small_file(path, JSON_FILE_LIMIT, &text, error) &&
+    struct path_text path = path_join(folder, name);
+    if (check_file_fits(folder, name, room, error) &&
+        read_small_file(path.text, JSON_FILE_LIMIT, &text, error) &&
         builder_check_room(room, json_tree_bytes(&text) + 4 * text.count, error))
-        object = json_parse_object(text.items, text.count, path, error);
+        object = json_parse_object(text.items, text.count, path.text, error);
     free(text.items);
-    free(path);
     return object;
 }
 
@@ -76,13 +69,9 @@ static bool read_checkpoint(struct builder *b, const char *folder, const struct 
     catalog->path = string_format(b->error, "%s", folder);
     if (!catalog->path || !builder_check_shards(folder, folder, shards, b->error))
         return false;
-    for (size_t i = 0; i < shards->count; i++) {
-        char *path = path_join(folder, shards->items[i], b->error);
-        bool ok = path && safetensors_read(b, path);
-        free(path);
-        if (!ok)
+    for (size_t i = 0; i < shards->count; i++)
+        if (!safetensors_read(b, path_join(folder, shards->items[i]).text))
             return false;
-    }
     if (path_is_in(folder, "config.json")) {
         catalog->settings = read_json(folder, "config.json", b->room, b->error);
         return catalog->settings != NULL;
@@ -115,10 +104,7 @@ static bool read_only_gguf(struct builder *b, const char *folder, const struct n
     if (models->count > 1)
         return FAIL(b->error, SL_ERROR_ARGUMENT, "%s holds %zu GGUF models: %s; name one of the files",
                     folder, models->count, names_summarize(models).text);
-    char *path = path_join(folder, models->items[0], b->error);
-    bool ok = path && gguf_read(b, path);
-    free(path);
-    return ok;
+    return gguf_read(b, path_join(folder, models->items[0]).text);
 }
 
 static bool is_pytorch(const char *name)
@@ -179,11 +165,7 @@ static bool read_file(struct builder *b, const char *path)
         return false;
     if (format == FORMAT_GGUF)
         return gguf_read(b, path);
-
-    char *folder = path_parent(path, b->error);
-    bool ok = folder && read_folder(b, folder, path_name(path));
-    free(folder);
-    return ok;
+    return read_folder(b, path_parent(path).text, path_name(path));
 }
 
 static int compare_names(const void *left, const void *right)

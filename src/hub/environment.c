@@ -35,14 +35,14 @@ static double timeout_variable(const char *name)
 struct path_text environment_expand(const char *path)
 {
     const char *home = environment_variable("HOME", NULL);
-    return home && text_starts_with(path, "~/") ? join_path(home, path + 2) : format_path("%s", path);
+    return home && text_starts_with(path, "~/") ? path_join(home, path + 2) : path_format("%s", path);
 }
 
 /* Returns the path in the variable `name` or `other`, or else folder/entry. */
 static struct path_text locate(const char *name, const char *other, const char *folder, const char *entry)
 {
     const char *given = environment_variable(name, other);
-    return given ? environment_expand(given) : environment_expand(join_path(folder, entry).text);
+    return given ? environment_expand(given) : environment_expand(path_join(folder, entry).text);
 }
 
 bool environment_read(struct hf_environment *environment, sl_error *error)
@@ -60,14 +60,14 @@ bool environment_read(struct hf_environment *environment, sl_error *error)
     int length = (int)strlen(endpoint);
     while (length && endpoint[length - 1] == '/')
         length--;
-    environment->endpoint = format_path("%.*s", length, endpoint);
+    environment->endpoint = path_format("%.*s", length, endpoint);
 
     const char *caches = environment_variable("XDG_CACHE_HOME", NULL);
     struct path_text home = locate("HF_HOME", NULL, caches ? caches : "~/.cache", "huggingface");
     struct path_text assets = locate("HF_ASSETS_CACHE", "HUGGINGFACE_ASSETS_CACHE", home.text, "assets");
     environment->cache = locate("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", home.text, "hub");
     environment->token_path = locate("HF_TOKEN_PATH", NULL, home.text, "token");
-    environment->header_cache = join_path(assets.text, "sluice/headers");
+    environment->header_cache = path_join(assets.text, "sluice/headers");
     return !text_starts_with(environment->cache.text, "~/") || FAIL(error, SL_ERROR_ARGUMENT, NO_HOME);
 }
 

@@ -1,7 +1,7 @@
 /* The environment variables that the Hugging Face tools share, read as those tools read them. */
 #pragma once
 
-#include "hub/path.h"
+#include "base/file.h"
 
 #define NO_HOME "HOME is not set, so the cache has no place; set HF_HOME"
 

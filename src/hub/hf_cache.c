@@ -45,11 +45,11 @@ static bool has_content(const char *path, const char *text, size_t length)
 static bool save(const struct hf_cache *cache, const char *folder, const char *name, const char *text,
                  size_t length, sl_error *error)
 {
-    struct path_text path = format_path("%s/%s/%s", cache->folder.text, folder, name);
+    struct path_text path = path_format("%s/%s/%s", cache->folder.text, folder, name);
     if (has_content(path.text, text, length))
         return true;
     /* The temporary file is made outside refs/, where other tools would take a stray one for a revision. */
-    struct path_text prefix = join_path(cache->folder.text, ".new-");
+    struct path_text prefix = path_join(cache->folder.text, ".new-");
     struct staged_options options = {.mode = 0644, .temp_prefix = prefix.text};
     path_make_parents(path.text, 0777);
     return staged_save(path.text, text, length, options, error) || hf_cache_fail(path.text, error);
@@ -94,9 +94,9 @@ bool hf_cache_publish(const struct hf_cache *cache, sl_error *error)
 bool hf_cache_link(const struct hf_cache *cache, const char *hash, const char *name, sl_error *error)
 {
     /* Links are relative, so that the cache can be moved. */
-    struct path_text path = hf_cache_file(cache, name), target = format_path("../../blobs/%s", hash);
+    struct path_text path = hf_cache_file(cache, name), target = path_format("../../blobs/%s", hash);
     for (const char *slash = strchr(name, '/'); slash; slash = strchr(slash + 1, '/'))
-        target = format_path("../%s", target.text);
+        target = path_format("../%s", target.text);
     path_make_parents(path.text, 0777);
     unlink(path.text);
     if (symlink(target.text, path.text) == 0 || (errno == EEXIST && file_exists(path.text)))
@@ -122,7 +122,7 @@ static void add_to_history(struct hf_cache *cache, const char *commit)
 static void read_commits(struct hf_cache *cache, const char *name)
 {
     struct string text = {0};
-    bool found = file_read(join_path(cache->folder.text, name).text, HISTORY_LIMIT * sizeof *cache->history,
+    bool found = file_read(path_join(cache->folder.text, name).text, HISTORY_LIMIT * sizeof *cache->history,
                            &text, &(sl_error){0});
     for (char *rest = text.items; found && rest;) {
         const char *line = strsep(&rest, "\r\n");
@@ -135,9 +135,9 @@ static void read_commits(struct hf_cache *cache, const char *name)
 void hf_cache_open(struct hf_cache *cache, const char *root, const char *repo)
 {
     const char *name = path_name(repo);
-    struct path_text folder = format_path("models--%.*s--%s", (int)(name - 1 - repo), repo, name);
-    *cache = (struct hf_cache){.folder = join_path(root, folder.text),
-                               .locks = format_path("%s/.locks/%s", root, folder.text)};
+    struct path_text folder = path_format("models--%.*s--%s", (int)(name - 1 - repo), repo, name);
+    *cache = (struct hf_cache){.folder = path_join(root, folder.text),
+                               .locks = path_format("%s/.locks/%s", root, folder.text)};
     read_commits(cache, "refs/main");
     if (cache->history_count)
         read_commits(cache, ".sluice/history");
@@ -145,7 +145,7 @@ void hf_cache_open(struct hf_cache *cache, const char *root, const char *repo)
 
 void hf_cache_use_snapshot(struct hf_cache *cache, const char *commit)
 {
-    cache->snapshot = format_path("%s/snapshots/%s", cache->folder.text, commit);
+    cache->snapshot = path_format("%s/snapshots/%s", cache->folder.text, commit);
 }
 
 /* Adds the files in and below a folder, with the first `prefix_length` bytes cut from each path. */
@@ -155,7 +155,7 @@ static bool list_folder(const char *folder, size_t prefix_length, int depth, str
     struct names entries = {0};
     bool ok = path_list(folder, &entries, error);
     for (size_t i = 0; ok && i < entries.count; i++) {
-        struct path_text path = join_path(folder, entries.items[i]);
+        struct path_text path = path_join(folder, entries.items[i]);
         if (file_is_folder(path.text))
             ok = depth == DEPTH_LIMIT || list_folder(path.text, prefix_length, depth + 1, out, error);
         else
@@ -180,7 +180,7 @@ static bool read_record(const char *path, struct names *out, sl_error *error)
 bool hf_cache_list(const struct hf_cache *cache, struct names *out, bool *recorded, sl_error *error)
 {
     const char *snapshot = cache->snapshot.text;
-    struct path_text record = format_path("%s/.sluice/%s", cache->folder.text, path_name(snapshot));
+    struct path_text record = path_format("%s/.sluice/%s", cache->folder.text, path_name(snapshot));
     *recorded = file_exists(record.text);
     return *recorded ? read_record(record.text, out, error)
                      : list_folder(snapshot, strlen(snapshot) + 1, 0, out, error);
@@ -188,12 +188,12 @@ bool hf_cache_list(const struct hf_cache *cache, struct names *out, bool *record
 
 struct path_text hf_cache_file(const struct hf_cache *cache, const char *name)
 {
-    return join_path(cache->snapshot.text, name);
+    return path_join(cache->snapshot.text, name);
 }
 
 struct path_text hf_cache_blob(const struct hf_cache *cache, const char *hash, const char *suffix)
 {
-    return format_path("%s/blobs/%s%s", cache->folder.text, hash, suffix);
+    return path_format("%s/blobs/%s%s", cache->folder.text, hash, suffix);
 }
 
 uint64_t hf_cache_size(const char *path)

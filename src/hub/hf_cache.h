@@ -11,7 +11,7 @@
  *     models--org--repo/.sluice/history         the commits that have been main, the latest first */
 #pragma once
 
-#include "hub/path.h"
+#include "base/file.h"
 
 #include <string.h>
 

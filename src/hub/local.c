@@ -52,7 +52,7 @@ static void add_model(struct model_search *search, const char *name, const char 
                       const char *problem)
 {
     struct local_models *models = search->models;
-    struct path_text prefixed = format_path("%s%s", search->prefix, name);
+    struct path_text prefixed = path_format("%s%s", search->prefix, name);
     bool by_path = !*prefixed.text || is_taken(models, prefixed.text);
     for (size_t i = 0; by_path && i < models->count; i++)
         if (search->superseded || strcmp(models->items[i].path, path) == 0)
@@ -81,9 +81,9 @@ static void add_quants(struct model_search *search, const char *repo, const char
     struct names models = {0};
     check(search, selection_gguf_models(files, &models, &search->error));
     for (size_t i = 0; i < models.count; i++) {
-        struct path_text path = format_path("%s/%s", folder, models.items[i]);
+        struct path_text path = path_format("%s/%s", folder, models.items[i]);
         if (file_exists(path.text))
-            add_model(search, format_path("%s:%s", repo, selection_label(&models, models.items[i]).text).text,
+            add_model(search, path_format("%s:%s", repo, selection_label(&models, models.items[i]).text).text,
                       path.text, NULL, NULL);
     }
     names_free(&models);
@@ -108,7 +108,7 @@ static void add_cached(struct model_search *search, const char *root, const char
     const char *org = entry + strlen(CACHED), *split = strstr(org, "--");
     if (!split)
         return;
-    struct path_text repo = format_path("%.*s/%s", (int)(split - org), org, split + 2);
+    struct path_text repo = path_format("%.*s/%s", (int)(split - org), org, split + 2);
     struct hf_cache cache;
     hf_cache_open(&cache, root, repo.text);
     for (size_t age = 0; age < cache.history_count; age++) {
@@ -149,11 +149,11 @@ static void walk_folder(struct model_search *search, struct folder_walk walk, co
     if (repository)
         add_quants(search, name, folder, &entries);
     for (size_t i = 0; i < entries.count; i++) {
-        struct path_text path = join_path(folder, entries.items[i]);
+        struct path_text path = path_join(folder, entries.items[i]);
         if (!file_is_folder(path.text)) {
             const char *file = path.text + walk.top_length;
             if (!repository && shards_starts_gguf(entries.items[i]))
-                add_model(search, format_path("%.*s", (int)shards_parse(file).stem_length, file).text,
+                add_model(search, path_format("%.*s", (int)shards_parse(file).stem_length, file).text,
                           path.text, NULL, NULL);
         } else if (text_starts_with(entries.items[i], CACHED)) {
             add_cached(search, folder, entries.items[i]);
@@ -170,7 +170,7 @@ static void search_folder(struct model_search *search, const char *folder, bool 
     int length = (int)strlen(folder);
     while (length > 1 && folder[length - 1] == '/')
         length--;
-    struct path_text top = format_path("%.*s", length, folder);
+    struct path_text top = path_format("%.*s", length, folder);
     struct folder_walk walk = {path_ends_with(top.text, "/") ? length : length + 1, as_repositories};
     walk_folder(search, walk, top.text, 0);
 }
@@ -180,7 +180,7 @@ static void search_model_dirs(struct model_search *search)
     const char *rest = environment_variable("SLUICE_MODEL_DIRS", NULL);
     while (rest && *rest) {
         size_t length = strcspn(rest, ":");
-        struct path_text folder = environment_expand(format_path("%.*s", (int)length, rest).text);
+        struct path_text folder = environment_expand(path_format("%.*s", (int)length, rest).text);
         if (file_is_folder(folder.text))
             search_folder(search, folder.text, false);
         else if (length)
@@ -198,7 +198,7 @@ static struct path_text lm_studio_home(void)
     struct path_text home = environment_expand("~/.cache/lm-studio");
     struct string pointer = {0};
     if (file_read(environment_expand("~/.lmstudio-home-pointer").text, PATH_MAX, &pointer, &(sl_error){0}))
-        home = format_path("%.*s", (int)strcspn(pointer.items, "\r\n"), pointer.items);
+        home = path_format("%.*s", (int)strcspn(pointer.items, "\r\n"), pointer.items);
     else if (!file_is_folder(home.text))
         home = environment_expand("~/.lmstudio");
     free(pointer.items);
@@ -210,10 +210,10 @@ static void search_lm_studio(struct model_search *search)
     struct path_text home = lm_studio_home();
     if (!file_is_folder(home.text))
         return;
-    json_object *settings = json_read_object(format_path("%s/settings.json", home.text).text, &(sl_error){0});
+    json_object *settings = json_read_object(path_format("%s/settings.json", home.text).text, &(sl_error){0});
     const char *moved = json_string(settings, "downloadsFolder");
     search_folder(search,
-                  (moved && *moved ? environment_expand(moved) : format_path("%s/models", home.text)).text,
+                  (moved && *moved ? environment_expand(moved) : path_format("%s/models", home.text)).text,
                   true);
     json_object_put(settings);
 }
@@ -229,7 +229,7 @@ static void search_llama_cpp(struct model_search *search)
         return;
     }
     search_folder(search,
-                  environment_expand(format_path("%s/llama.cpp", caches ? caches : "~/.cache").text).text,
+                  environment_expand(path_format("%s/llama.cpp", caches ? caches : "~/.cache").text).text,
                   false);
     search_folder(search, environment_expand("~/Library/Caches/llama.cpp").text, false);
 }
@@ -245,10 +245,10 @@ enum manifest_part { HOST, NAMESPACE, MODEL, TAG, PARTS };
 static struct path_text ollama_name(const char *const parts[PARTS])
 {
     if (strcmp(parts[HOST], "registry.ollama.ai") != 0 && strcmp(parts[HOST], "ollama.com") != 0)
-        return format_path("%s/%s/%s:%s", parts[HOST], parts[NAMESPACE], parts[MODEL], parts[TAG]);
+        return path_format("%s/%s/%s:%s", parts[HOST], parts[NAMESPACE], parts[MODEL], parts[TAG]);
     if (strcmp(parts[NAMESPACE], "library") != 0)
-        return format_path("%s/%s:%s", parts[NAMESPACE], parts[MODEL], parts[TAG]);
-    return format_path("%s:%s", parts[MODEL], parts[TAG]);
+        return path_format("%s/%s:%s", parts[NAMESPACE], parts[MODEL], parts[TAG]);
+    return path_format("%s:%s", parts[MODEL], parts[TAG]);
 }
 
 static void add_manifest(struct model_search *search, const char *root, const char *path, const char *name)
@@ -256,7 +256,7 @@ static void add_manifest(struct model_search *search, const char *root, const ch
     json_object *manifest = modelfile_json(path, &search->error);
     const char *hash = modelfile_layer(manifest, "model");
     if (hash)
-        add_model(search, name, format_path("%s/blobs/sha256-%s", root, hash).text, path, NULL);
+        add_model(search, name, path_format("%s/blobs/sha256-%s", root, hash).text, path, NULL);
     else
         add_model(search, name, path, path,
                   manifest ? "its manifest names no GGUF file, as for a cloud model; pull another tag"
@@ -269,7 +269,7 @@ static void walk_manifests(struct model_search *search, const char *root, const 
 {
     struct names entries = list_folder(search, folder);
     for (size_t i = 0; i < entries.count; i++) {
-        struct path_text path = format_path("%s/%s", folder, entries.items[i]);
+        struct path_text path = path_format("%s/%s", folder, entries.items[i]);
         parts[part] = entries.items[i];
         if (part == TAG)
             add_manifest(search, root, path.text, ollama_name(parts).text);
@@ -282,8 +282,8 @@ static void walk_manifests(struct model_search *search, const char *root, const 
 static void search_ollama_store(struct model_search *search, const char *root)
 {
     const char *parts[PARTS];
-    walk_manifests(search, root, format_path("%s/manifests-v2", root).text, parts, HOST);
-    walk_manifests(search, root, format_path("%s/manifests", root).text, parts, HOST);
+    walk_manifests(search, root, path_format("%s/manifests-v2", root).text, parts, HOST);
+    walk_manifests(search, root, path_format("%s/manifests", root).text, parts, HOST);
 }
 
 static void search_ollama(struct model_search *search)

@@ -50,7 +50,7 @@ struct modelfile_reader {
 
 static struct path_text blob_path(const struct modelfile_reader *r, const char *hash)
 {
-    return format_path("%.*ssha256-%s", (int)(path_name(r->weights) - r->weights), r->weights, hash);
+    return path_format("%.*ssha256-%s", (int)(path_name(r->weights) - r->weights), r->weights, hash);
 }
 
 static bool read_text_layer(const struct modelfile_reader *r, const char *kind, const char *key)

@@ -109,7 +109,7 @@ static bool list_files(struct hub_repo *repo, sl_error *error)
     names_free(&repo->files);
     struct string text = {0};
     struct hub_response response;
-    struct path_text path = format_path("/api/models/%s/revision/main", repo->name);
+    struct path_text path = path_format("/api/models/%s/revision/main", repo->name);
     struct hub_request request = {
         .path = path.text, .item = repo->name, .store = store_listing, .context = &text};
     bool ok =
@@ -382,7 +382,7 @@ static bool has_blob(const struct hf_cache *cache, const struct hub_file *file)
 static bool download_file(struct hub_repo *repo, const struct hub_file *file, sl_error *error)
 {
     const struct hf_cache *cache = &repo->cache;
-    int lock = hf_cache_create(format_path("%s/%s.lock", cache->locks.text, file->hash).text, error);
+    int lock = hf_cache_create(path_format("%s/%s.lock", cache->locks.text, file->hash).text, error);
     if (lock < 0)
         return false;
     bool ok = wait_for_lock(repo, file, lock, error);

@@ -85,7 +85,7 @@ static bool is_split_copy(const char *name, const struct names *files)
 {
     struct shard shard = shards_parse(name);
     return shard.count > 1 &&
-           names_contain(files, format_path("%.*s.gguf", (int)shard.stem_length, name).text);
+           names_contain(files, path_format("%.*s.gguf", (int)shard.stem_length, name).text);
 }
 
 bool selection_gguf_models(const struct names *files, struct names *models, sl_error *error)
@@ -127,10 +127,10 @@ static struct path_text label_of(const char *name)
     while (start > name && !strchr("-./", start[-1]))
         start--;
     if (!looks_like_quant(start))
-        return format_path("%s", name);
+        return path_format("%s", name);
     if (start - name >= 3 && strncasecmp(start - 3, "UD-", 3) == 0)
         start -= 3;
-    return format_path("%.*s", (int)(end - start), start);
+    return path_format("%.*s", (int)(end - start), start);
 }
 
 struct path_text selection_label(const struct names *models, const char *model)
@@ -144,7 +144,7 @@ struct path_text selection_label(const struct names *models, const char *model)
         if (head != shards_is_head(other)) /* beside a model, a head is selected only by its file name */
             ambiguous = head;
         if (ambiguous)
-            return format_path("%s", model);
+            return path_format("%s", model);
     }
     return label;
 }
@@ -231,6 +231,7 @@ void selection_free(struct hub_selection *selection)
 
 char *selection_path(const struct hub_selection *selection, const char *snapshot, sl_error *error)
 {
-    return selection->checkpoint ? string_format(error, "%s", snapshot)
-                                 : path_join(snapshot, selection->weights.items[0], error);
+    return selection->checkpoint
+               ? string_format(error, "%s", snapshot)
+               : string_format(error, "%s", path_join(snapshot, selection->weights.items[0]).text);
 }

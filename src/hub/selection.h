@@ -1,7 +1,7 @@
 /* Which of a repository's files a name like org/repo[:QUANT] stands for. This works on file names alone. */
 #pragma once
 
-#include "hub/path.h"
+#include "base/file.h"
 
 #define DEFAULT_QUANT "Q4_K_M"
 

@@ -50,13 +50,14 @@ def smallest_kv_budget(model, *flags):
 )
 def test_spilling_changes_no_bit(saved, cache, name, bits):
     resident = generate(saved(name), *REQUEST, "--kv-bits", bits)
-    assert not cache.exists()
+    assert not cache.exists() or any(cache.glob("sluice/costs-*"))
     flags = smallest_kv_budget(saved(name), "--kv-bits", bits)
     spilled = generate(
         saved(name), *REQUEST, *smallest_budget(saved(name), PROMPT_TOKENS + NEW_TOKENS, *flags)
     )
     assert spilled.logits.tobytes() == resident.logits.tobytes()
-    assert list((cache / "sluice").iterdir()) == []
+    # A run that is slow enough saves what it learned of its costs. The spill file has no name.
+    assert [path for path in (cache / "sluice").iterdir() if not path.name.startswith("costs-")] == []
     assert sanitized() or spilled.metrics["peak_rss_bytes"] <= spilled.metrics["budget_bytes"]
 
 

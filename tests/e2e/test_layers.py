@@ -16,7 +16,7 @@ DEPTH = {folder: depth for depth, folder in enumerate(TOP_DOWN.split())}
 # The front ends may use only these, even by way of another header. The program's API is include/ itself.
 FRONT_ENDS = {"cli": {"cli", "base"}, "server": {"server", "api", "protocol", "chat", "text", "base"}}
 SUFFIXES = (".c", ".h", ".cu", ".cuh", ".def")
-MOST_FILES = 22
+MOST_FILES = 20
 
 
 def sources(root):

@@ -105,9 +105,9 @@ static void die_at(struct trial *t, uint64_t nth)
     assert_int_equal(waitpid(child, &status, 0), child);
     assert_true(!status || (WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL));
     t->failures += status != 0;
-    char *caches = path_user_file(USER_CACHE, "", &(sl_error){0});
-    assert_int_equal(count_entries(caches, ""), count_entries(caches, "costs-"));
-    free(caches);
+    struct path_text caches;
+    assert_true(path_user_folder(USER_CACHE, &caches, &(sl_error){0}));
+    assert_int_equal(count_entries(caches.text, ""), count_entries(caches.text, "costs-"));
 }
 
 /* After a kill, the work is done again on what is left. */
@@ -338,7 +338,7 @@ static void a_checkpoint_from_opening_to_closing(void **state)
 
 static char *gguf_path(const struct rig_models *models)
 {
-    return path_join(models->folder, "packed.gguf", &(sl_error){0});
+    return strdup(path_join(models->folder, "packed.gguf").text);
 }
 
 static const sl_pack_options packing = {sizeof packing, .threads = 1, .replace = true};

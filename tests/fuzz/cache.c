@@ -46,7 +46,7 @@ static void damage(const json_object *input, const char *folder)
     struct names files = {0};
     path_list(folder, &files, &error);
     for (size_t i = 0; files.count && i < json_length(rows); i++) {
-        char *path = path_join(folder, files.items[number(rows, i, 0) % files.count], &error);
+        char *path = strdup(path_join(folder, files.items[number(rows, i, 0) % files.count]).text);
         uint64_t byte = number(rows, i, 2);
         off_t offset = (off_t)(number(rows, i, 1) % (64 * KIB));
         int fd = path ? open(path, O_WRONLY) : -1;

@@ -46,11 +46,11 @@ static void test_target(void **state)
     const struct target *target = *state;
     sl_error error;
     struct names seeds = {0};
-    char *folder = path_join(seeds_folder, target->name, &error);
+    char *folder = strdup(path_join(seeds_folder, target->name).text);
     assert_ok(folder && path_list(folder, &seeds, &error), &error);
     assert_true(seeds.count > 0);
     for (size_t i = 0; i < seeds.count; i++) {
-        char *path = path_join(folder, seeds.items[i], &error);
+        char *path = strdup(path_join(folder, seeds.items[i]).text);
         run_seed(target, path);
         free(path);
     }

@@ -35,7 +35,7 @@ const char *fresh_folder(void)
         REQUIRE(folder_setup(&parent) == 0 && atexit(remove_parent) == 0);
     if (folder)
         folder_teardown((void **)&folder);
-    folder = path_join(parent, "files/", &(sl_error){0});
+    folder = strdup(path_join(parent, "files/").text);
     REQUIRE(folder);
     path_make_parents(folder, 0700);
     return folder;
@@ -204,6 +204,6 @@ const char *unpack(struct text_span input)
         free(path);
     }
     free(gguf);
-    gguf = path_join(folder, "m.gguf", &(sl_error){0});
+    gguf = strdup(path_join(folder, "m.gguf").text);
     return file_exists(gguf) ? gguf : folder;
 }

@@ -13,7 +13,7 @@ int rig_setup(void **state)
     struct rig_models *models = *state = calloc(1, sizeof *models);
     if (folder_setup(&models->folder) != 0)
         return -1;
-    models->prefix_folder = path_join(models->folder, "prefixes", &(sl_error){0});
+    models->prefix_folder = strdup(path_join(models->folder, "prefixes").text);
     return setenv("XDG_CACHE_HOME", models->folder, true);
 }
 

@@ -138,7 +138,7 @@ static void cut_spill_file(void)
     struct names descriptors = {0};
     assert_ok(path_list("/proc/self/fd", &descriptors, &error), &error);
     for (size_t i = 0; i < descriptors.count; i++) {
-        char *link = path_join("/proc/self/fd", descriptors.items[i], &error), target[4096] = "";
+        char *link = strdup(path_join("/proc/self/fd", descriptors.items[i]).text), target[4096] = "";
         if (readlink(link, target, sizeof target - 1) > 0 && strstr(target, "/sluice/")) {
             assert_non_null(strstr(target, "(deleted)"));
             assert_int_equal(truncate(link, 64 * KIB), 0);

@@ -88,7 +88,7 @@ static void file_open_says_what_is_there_instead(void **state)
 {
     sl_error error;
     uint64_t size;
-    char *path = path_join(*state, "entry", &error);
+    char *path = strdup(path_join(*state, "entry").text);
     assert_failed(file_open(path, &size, &error) >= 0, &error, SL_ERROR_NOT_FOUND, "No such file");
     assert_failed(file_open(*state, &size, &error) >= 0, &error, SL_ERROR_IO, "not a regular file");
     assert_true(file_is_folder(*state));
@@ -131,7 +131,8 @@ static void staged_file_appears_only_when_committed(void **state)
 static void staged_save_takes_a_mode_a_time_and_a_temporary_name(void **state)
 {
     sl_error error;
-    char *path = path_join(*state, "saved", &error), *prefix = path_join(*state, "drafts/page-", &error);
+    char *path = strdup(path_join(*state, "saved").text),
+         *prefix = strdup(path_join(*state, "drafts/page-").text);
     struct staged_options options = {.mode = 0600,
                                      .temp_prefix = prefix,
                                      .temp_suffix = ".tmp",

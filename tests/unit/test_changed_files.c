@@ -31,8 +31,8 @@ struct model_file {
 static struct model_file model_file_open(const struct rig_models *models, enum tiny_kind kind)
 {
     sl_error error;
-    struct model_file file = {.other_path = path_join(models->folder, "other", &error)};
-    char *path = path_join(models->folder, "model.safetensors", &error);
+    struct model_file file = {.other_path = strdup(path_join(models->folder, "other").text)};
+    char *path = strdup(path_join(models->folder, "model.safetensors").text);
     tiny_write(models->folder, (struct tiny_recipe){kind, .large = true});
     assert_int_equal(utimensat(AT_FDCWD, path, original_times, 0), 0);
     free(path);
@@ -158,7 +158,7 @@ static void a_change_fails_packing_and_opening_an_engine(void **state)
     const struct rig_models *models = *state;
     sl_error error;
     struct model_file file = model_file_open(models, TINY_DENSE);
-    char *packed = path_join(models->folder, "packed.gguf", &error);
+    char *packed = strdup(path_join(models->folder, "packed.gguf").text);
     sl_observer observer = {sizeof observer, &file, .progress = overwrite};
     sl_pack_options options = {sizeof options, .threads = 1, .observer = &observer};
     assert_failed(sl_pack(file.model, packed, &options, &error), &error, SL_ERROR_IO, "has changed");

@@ -128,7 +128,7 @@ static void damage_a_page(struct mix *mix)
     path_list(mix->models->prefix_folder, &names, &(sl_error){0});
     uint32_t which = below(mix, UINT32_MAX), place = below(mix, 4 * KIB), harm = below(mix, 4);
     if (names.count) {
-        char *path = path_join(mix->models->prefix_folder, names.items[which % names.count], &(sl_error){0}),
+        char *path = strdup(path_join(mix->models->prefix_folder, names.items[which % names.count]).text),
              byte = 0;
         int fd = open(path, O_RDWR);
         bool has_it = pread(fd, &byte, 1, place) == 1;

@@ -164,18 +164,16 @@ static void saved_speeds_are_for_their_threads_and_must_be_whole(void **state)
     sl_free(recalled);
 
     struct names files = {0};
-    char *folder = path_user_file(USER_CACHE, "", &error);
-    assert_ok(path_list(folder, &files, &error), &error);
+    struct path_text folder;
+    assert_ok(path_user_folder(USER_CACHE, &folder, &error) && path_list(folder.text, &files, &error),
+              &error);
     assert_int_equal(files.count, 1);
-    char *path = path_join(folder, files.items[0], &error);
-    FILE *file = fopen(path, "r+b");
+    FILE *file = fopen(path_join(folder.text, files.items[0]).text, "r+b");
     fseek(file, 100, SEEK_SET);
     fputc(1, file);
     fclose(file);
     assert_failed(sl_speeds_recall(&one, &error), &error, SL_ERROR_NOT_FOUND, "sluice doctor");
     names_free(&files);
-    free(folder);
-    free(path);
 }
 
 static double seconds_since_1970(void)

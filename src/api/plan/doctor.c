@@ -163,28 +163,24 @@ static void check_space(const struct checkup *checkup)
 {
     sl_error error;
     struct hf_environment environment = {0};
-    if (environment_read(&environment, &error)) {
-        char *folder = string_format(&error, "%s", environment.cache.text);
-        for (char *parent; folder && !file_exists(folder) && strlen(folder) > 1; folder = parent) {
-            parent = path_parent(folder, &error);
-            free(folder);
-        }
-        struct statvfs disk;
-        if (!folder || !file_is_folder(folder) || access(folder, W_OK) != 0 || statvfs(folder, &disk) != 0) {
-            report(checkup, "space", NAN, "allow it, or set HF_HOME to another place",
-                   "downloads cannot be written to %s", environment.cache.text);
-        } else {
-            uint64_t room = (uint64_t)disk.f_bavail * disk.f_frsize;
-            report(checkup, "space", (double)room,
-                   room < LITTLE_SPACE
-                       ? "a large model takes more; make room, or set HF_HOME to a larger disk"
-                       : NULL,
-                   "%.1f GiB free for downloads, in %s", gibibytes(room), environment.cache.text);
-        }
-        free(folder);
-    } else {
+    if (!environment_read(&environment, &error)) {
         report_error(checkup, "space", &error);
+        return;
     }
+    struct path_text folder = environment.cache;
+    while (!file_exists(folder.text) && strlen(folder.text) > 1)
+        folder = path_parent(folder.text);
+    struct statvfs disk;
+    if (!file_is_folder(folder.text) || access(folder.text, W_OK) != 0 || statvfs(folder.text, &disk) != 0) {
+        report(checkup, "space", NAN, "allow it, or set HF_HOME to another place",
+               "downloads cannot be written to %s", environment.cache.text);
+        return;
+    }
+    uint64_t room = (uint64_t)disk.f_bavail * disk.f_frsize;
+    report(checkup, "space", (double)room,
+           room < LITTLE_SPACE ? "a large model takes more; make room, or set HF_HOME to a larger disk"
+                               : NULL,
+           "%.1f GiB free for downloads, in %s", gibibytes(room), environment.cache.text);
 }
 
 /* Sluice's own folder, where the KV cache spills and a server keeps its prefixes. */
@@ -192,14 +188,14 @@ static void check_cache(const struct checkup *checkup)
 {
     static const char remedy[] = "point XDG_CACHE_HOME at a disk with free space";
     sl_error error;
-    char *folder = path_user_file(USER_CACHE, "", &error);
-    if (!folder || !path_make_private_folder(folder, remedy, &error))
+    struct path_text folder;
+    if (!path_user_folder(USER_CACHE, &folder, &error) ||
+        !path_make_private_folder(folder.text, remedy, &error))
         report_error(checkup, "cache", &error);
-    else if (!file_is_folder(folder) || access(folder, W_OK) != 0)
-        report(checkup, "cache", NAN, remedy, "cannot write in %s", folder);
+    else if (!file_is_folder(folder.text) || access(folder.text, W_OK) != 0)
+        report(checkup, "cache", NAN, remedy, "cannot write in %s", folder.text);
     else
-        report(checkup, "cache", NAN, NULL, "%s", folder);
-    free(folder);
+        report(checkup, "cache", NAN, NULL, "%s", folder.text);
 }
 
 /* Having no GPU is no fault. Having one that cannot be used is. `cause` says why `gpu` is NULL. */

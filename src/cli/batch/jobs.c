@@ -340,10 +340,7 @@ static bool is_result(const char *path, const char *out_folder)
 {
     if (!text_ends_with(path, strlen(path), OUT_SUFFIX) && !text_ends_with(path, strlen(path), META_SUFFIX))
         return false;
-    char *folder = path_parent(path, &(sl_error){0});
-    bool inside = folder && path_is_same_file(folder, out_folder);
-    free(folder);
-    return inside;
+    return path_is_same_file(path_parent(path).text, out_folder);
 }
 
 bool jobs_find(struct batch_jobs *jobs, const struct arguments *arguments, uint64_t room,

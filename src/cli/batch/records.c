@@ -155,18 +155,10 @@ void records_close(struct records *records)
     json_object_put(records->settings);
 }
 
-struct record_path {
-    char text[PATH_MAX + NAME_MAX];
-};
-
-static struct record_path path_of(const struct records *records, const struct batch_job *job,
-                                  const char *suffix)
+static struct path_text path_of(const struct records *records, const struct batch_job *job,
+                                const char *suffix)
 {
-    struct record_path path;
-    const char *folder = records->arguments->output;
-    snprintf(path.text, sizeof path.text, "%s%s%s%s", folder, path_ends_with(folder, "/") ? "" : "/",
-             job->name, suffix);
-    return path;
+    return path_format("%s%s", path_join(records->arguments->output, job->name).text, suffix);
 }
 
 /* Reading */
@@ -317,8 +309,8 @@ static bool affects_all(int cause)
 bool records_save(struct records *records, const struct batch_job *job, const sl_reply *reply,
                   double load_seconds, const sl_ceilings *ceilings, sl_error *error)
 {
-    struct record_path text_path = path_of(records, job, OUT_SUFFIX),
-                       meta_path = path_of(records, job, META_SUFFIX);
+    struct path_text text_path = path_of(records, job, OUT_SUFFIX),
+                     meta_path = path_of(records, job, META_SUFFIX);
     struct output text = {0}, meta = {0};
     bool ok = output_open(&text, text_path.text, error) && output_open(&meta, meta_path.text, error);
     if (ok) {

@@ -449,25 +449,16 @@ static bool set_thinking(struct chat *chat, const char *word, sl_error *error)
     return true;
 }
 
-struct typed_path {
-    char text[PATH_MAX];
-};
-
 /* Expands ~/, and removes the quotes that a terminal puts around a file that is dropped on it. */
-static struct typed_path path_from(const char *words)
+static struct path_text path_from(const char *words)
 {
-    struct typed_path path;
     int length = (int)strlen(words);
     if (length > 1 && strchr("'\"", *words) && words[length - 1] == *words) {
         words++;
         length -= 2;
     }
     const char *home = text_starts_with(words, "~/") ? getenv("HOME") : NULL;
-    if (home)
-        snprintf(path.text, sizeof path.text, "%s%.*s", home, length - 1, words + 1);
-    else
-        snprintf(path.text, sizeof path.text, "%.*s", length, words);
-    return path;
+    return home ? path_format("%s%.*s", home, length - 1, words + 1) : path_format("%.*s", length, words);
 }
 
 static bool reserve_for_file(struct chat *chat, const char *command, const char *path, sl_error *error)
@@ -481,7 +472,7 @@ static bool reserve_for_file(struct chat *chat, const char *command, const char 
 
 static bool attach(struct chat *chat, const char *words, sl_error *error)
 {
-    struct typed_path path = path_from(words);
+    struct path_text path = path_from(words);
     struct string text = {0};
     bool ok = reserve_for_file(chat, "/file", path.text, error) &&
               input_read_text(path.text, chat->settings.encoding, &text, error) &&
@@ -495,7 +486,7 @@ static bool attach(struct chat *chat, const char *words, sl_error *error)
 
 static bool save(struct chat *chat, const char *words, sl_error *error)
 {
-    struct typed_path path = path_from(words);
+    struct path_text path = path_from(words);
     if (!*path.text)
         return FAIL_USAGE(error, "/save needs a file; write /save PATH");
     if (file_exists(path.text))
@@ -508,7 +499,7 @@ static bool save(struct chat *chat, const char *words, sl_error *error)
 
 static bool load(struct chat *chat, const char *words, sl_error *error)
 {
-    struct typed_path path = path_from(words);
+    struct path_text path = path_from(words);
     if (!reserve_for_file(chat, "/load", path.text, error) ||
         !dialogue_load(&chat->dialogue, path.text, error))
         return false;

@@ -246,7 +246,7 @@ enum { TOKEN_BYTES = 16 };
 struct own_page {
     const struct arguments *arguments;
     char token[2 * TOKEN_BYTES + 1]; /* in hex; empty if the server has a key */
-    char *file;                      /* the redirecting file, or NULL */
+    struct path_text file;           /* the redirecting file, or empty */
 };
 
 static bool make_token(struct own_page *own, sl_error *error)
@@ -260,17 +260,19 @@ static bool make_token(struct own_page *own, sl_error *error)
     return true;
 }
 
-/* Each port has its own redirecting file, in the user's cache folder. The caller frees the path. */
-static char *redirect_path(const char *server_url, sl_error *error)
+/* Each port has its own redirecting file, in the user's cache folder. */
+static bool find_redirect(const char *server_url, struct path_text *file, sl_error *error)
 {
-    struct phrase name = phrase("web/%s.html", strrchr(server_url, ':') + 1);
-    return path_user_file(USER_CACHE, name.text, error);
+    if (!path_user_folder(USER_CACHE, file, error))
+        return false;
+    *file = path_format("%s/web/%s.html", file->text, strrchr(server_url, ':') + 1);
+    return true;
 }
 
 static bool write_redirect(const char *path, const char *link, sl_error *error)
 {
     struct output output = {0};
-    bool ok = output_make_parent(path, 0700, error) && output_open(&output, path, error) &&
+    bool ok = output_make_folder(path_parent(path).text, 0700, error) && output_open(&output, path, error) &&
               (fchmod(fileno(output.stream), 0600) == 0 ||
                FAIL(error, SL_ERROR_IO, "cannot make %s private: %s; set XDG_CACHE_HOME to another folder",
                     path, strerror(errno)));
@@ -294,11 +296,11 @@ static void show_own_page(struct own_page *own, const char *url)
     }
     struct phrase link = phrase("%s#token=%s", page.text, own->token);
     sl_error error;
-    own->file = redirect_path(url, &error);
-    bool written = own->file && write_redirect(own->file, link.text, &error);
+    bool written =
+        find_redirect(url, &own->file, &error) && write_redirect(own->file.text, link.text, &error);
     if (!written)
         fprintf(stderr, "sluice: the browser cannot be handed the page's token: %s\n", error.message);
-    show_page(own->arguments, page, written ? own->file : NULL);
+    show_page(own->arguments, page, written ? own->file.text : NULL);
     /* A browser in a sandbox or on another machine cannot read the file, so the link is printed too. It is
      * printed only to a terminal, since anything else may be a log. */
     if (isatty(STDERR_FILENO))
@@ -316,9 +318,8 @@ static bool serve_page(const struct arguments *given, struct console *console, s
         arguments.server.admin_token = own.token;
     }
     bool ok = serve_run(&arguments, console, &own, error);
-    if (own.file)
-        unlink(own.file);
-    free(own.file);
+    if (*own.file.text)
+        unlink(own.file.text);
     return ok;
 }
 
@@ -353,9 +354,10 @@ static bool web(const struct arguments *arguments, struct console *console, sl_e
             "a server already runs at %s; leave out the model to open its page, or choose another --port",
             running.text);
     fprintf(stderr, "sluice: a server already runs on that port, and keeps its own settings\n");
-    char *file = redirect_path(running.text, &(sl_error){0});
-    show_page(arguments, page_address(running.text), file && access(file, R_OK) == 0 ? file : NULL);
-    free(file);
+    struct path_text file;
+    bool found = find_redirect(running.text, &file, &(sl_error){0});
+    show_page(arguments, page_address(running.text),
+              found && access(file.text, R_OK) == 0 ? file.text : NULL);
     return true;
 }
 

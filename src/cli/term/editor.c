@@ -1,6 +1,5 @@
 #include "cli/term/editor.h"
 
-#include "base/file.h"
 #include "cli/output.h"
 
 #include <langinfo.h>
@@ -47,18 +46,18 @@ static unsigned char take_paste(EditLine *line, wint_t key)
 static void give_up_history(struct editor *editor, const sl_error *error)
 {
     console_notice(editor->console, "the history is not kept: %s", error->message);
-    free(editor->history_path);
-    editor->history_path = NULL;
+    editor->history_path.text[0] = '\0';
 }
 
 static void load_history(struct editor *editor)
 {
     sl_error error;
-    editor->history_path = path_user_file(USER_STATE, "history", &error);
-    if (!editor->history_path)
+    struct path_text folder;
+    if (!path_user_folder(USER_STATE, &folder, &error))
         return;
-    if (output_make_parent(editor->history_path, 0700, &error))
-        history(editor->history, &(HistEvent){0}, H_LOAD, editor->history_path);
+    editor->history_path = path_join(folder.text, "history");
+    if (output_make_folder(folder.text, 0700, &error))
+        history(editor->history, &(HistEvent){0}, H_LOAD, editor->history_path.text);
     else
         give_up_history(editor, &error);
 }
@@ -69,11 +68,11 @@ static void add_to_history(struct editor *editor, const char *message)
     if (strlen(message) > HISTORY_LINE_BYTES || !message[strspn(message, WHITESPACE)])
         return;
     history(editor->history, &(HistEvent){0}, H_ENTER, message);
-    if (!editor->history_path)
+    if (!*editor->history_path.text)
         return;
     struct output file;
     sl_error error;
-    bool ok = output_open(&file, editor->history_path, &error);
+    bool ok = output_open(&file, editor->history_path.text, &error);
     if (ok)
         history(editor->history, &(HistEvent){0}, H_SAVE_FP, file.stream);
     ok = ok && output_commit(&file, &error);
@@ -131,7 +130,6 @@ void editor_close(struct editor *editor)
         el_end(editor->line);
     if (editor->history)
         history_end(editor->history);
-    free(editor->history_path);
 }
 
 /* Reading */

@@ -1,6 +1,7 @@
 /* Reading the user's messages: from a terminal, with libedit's editing and history, or else from a pipe. */
 #pragma once
 
+#include "base/file.h"
 #include "cli/input.h"
 
 #include <histedit.h>
@@ -11,8 +12,8 @@ struct editor {
     const struct arguments *arguments;
     EditLine *line; /* NULL unless there is a terminal */
     History *history;
-    char *history_path; /* or NULL */
-    bool continues;     /* the last line ended with a backslash */
+    struct path_text history_path; /* empty if no history is kept */
+    bool continues;                /* the last line ended with a backslash */
 };
 
 /* Call editor_close even after a failure. */

@@ -265,24 +265,21 @@ static bool write_file(struct folder_disk *self, struct page_file_header header,
                        uint64_t stamp, sl_error *error)
 {
     struct prefix_disk *disk = &self->disk;
-    char *path = path_join(disk->path, page_name(self, &header.label, header.kind).text, error);
+    struct path_text path = path_join(disk->path, page_name(self, &header.label, header.kind).text);
     /* The temporary name is a page's too, so that a file left by a killed process is counted and trimmed. */
-    char *prefix = path ? string_format(error, "%s/%016" PRIx64 "-", disk->path, self->key) : NULL;
-    if (!prefix) {
-        free(path);
-        return false;
-    }
+    struct path_text prefix = path_format("%s/%016" PRIx64 "-", disk->path, self->key);
     /* There is no fsync, since the checksum reveals a page that a crash has damaged. */
-    struct staged_options options = {
-        .mode = 0600, .temp_prefix = prefix, .temp_suffix = SUFFIX, .skip_sync = true, .modified_us = stamp};
+    struct staged_options options = {.mode = 0600,
+                                     .temp_prefix = prefix.text,
+                                     .temp_suffix = SUFFIX,
+                                     .skip_sync = true,
+                                     .modified_us = stamp};
     struct staged file;
-    bool ok = staged_create(&file, path, options, error) &&
+    bool ok = staged_create(&file, path.text, options, error) &&
               prefix_disk_copy_out(disk, page, file.fd, sizeof header, &header.checksum) &&
               staged_write(&file, 0, &header, sizeof header, error) && staged_commit(&file, true, error);
     int cause = errno;
     staged_close(&file);
-    free(prefix);
-    free(path);
     return ok || prefix_disk_fail_write(disk, cause, error);
 }
 
@@ -349,11 +346,15 @@ struct prefix_disk *prefix_disk_folder_open(const char *path, uint64_t limit, ui
 /* The first version had no lock file. If there is one, the user has named the folder as a --cache-dir. */
 void prefix_disk_remove_obsolete(const sl_observer *observer)
 {
-    char *path = path_user_file(USER_CACHE, "prefixes", &(sl_error){0});
-    DIR *folder = path && !path_is_in(path, lock_name().text) ? opendir(path) : NULL;
-    if (folder && trim(folder, UINT64_MAX))
-        observer_notice(observer, "removed the conversations that an earlier Sluice had cached in %s", path);
-    if (folder)
-        closedir(folder);
-    free(path);
+    struct path_text path;
+    if (!path_user_folder(USER_CACHE, &path, &(sl_error){0}))
+        return;
+    path = path_join(path.text, "prefixes");
+    DIR *folder = path_is_in(path.text, lock_name().text) ? NULL : opendir(path.text);
+    if (!folder)
+        return;
+    if (trim(folder, UINT64_MAX))
+        observer_notice(observer, "removed the conversations that an earlier Sluice had cached in %s",
+                        path.text);
+    closedir(folder);
 }

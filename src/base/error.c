@@ -56,3 +56,13 @@ void observer_notice(const sl_observer *observer, const char *format, ...)
     va_end(arguments);
     observer->notice(observer->context, line);
 }
+
+struct phrase phrase(const char *format, ...)
+{
+    struct phrase out;
+    va_list values;
+    va_start(values, format);
+    vsnprintf(out.text, sizeof out.text, format, values);
+    va_end(values);
+    return out;
+}

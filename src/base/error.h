@@ -27,3 +27,10 @@ void *allocate(size_t count, size_t size, sl_error *error);
 bool observer_progress(const sl_observer *observer, sl_progress progress, sl_error *error);
 __attribute__((format(printf, 2, 3))) void observer_notice(const sl_observer *observer, const char *format,
                                                            ...);
+
+/* A formatted text, cut at the length of a message. It is returned by value, so that `phrase(...).text` can
+ * be an argument. */
+struct phrase {
+    char text[sizeof(sl_error)];
+};
+__attribute__((format(printf, 1, 2))) struct phrase phrase(const char *format, ...);

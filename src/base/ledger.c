@@ -5,7 +5,6 @@
 #include "base/os/os.h"
 
 #include <inttypes.h>
-#include <stdio.h>
 #include <unistd.h>
 
 static bool reclaim_room(struct ledger *ledger, uint64_t bytes)
@@ -82,29 +81,22 @@ void ledger_unmap(struct ledger *ledger, void *memory, uint64_t bytes)
     ledger_credit(ledger, ledger_cost(bytes));
 }
 
-struct size_text size_text(uint64_t bytes)
+struct phrase size_text(uint64_t bytes)
 {
-    struct size_text out;
-    uint64_t hundredths = divide_up(divide_up(bytes, KIB) * 100, GIB / KIB);
     if (bytes >= GIB)
-        snprintf(out.text, sizeof out.text, "%.10gG", (double)hundredths / 100);
-    else if (bytes >= MIB)
-        snprintf(out.text, sizeof out.text, "%" PRIu64 "M", divide_up(bytes, MIB));
-    else
-        snprintf(out.text, sizeof out.text, "%" PRIu64 "K", divide_up(bytes, KIB));
-    return out;
+        return phrase("%.10gG", (double)divide_up(divide_up(bytes, KIB) * 100, GIB / KIB) / 100);
+    return bytes >= MIB ? phrase("%" PRIu64 "M", divide_up(bytes, MIB))
+                        : phrase("%" PRIu64 "K", divide_up(bytes, KIB));
 }
 
-struct size_text size_format(uint64_t bytes)
+struct phrase size_format(uint64_t bytes)
 {
     static const char *const units[] = {"B", "KiB", "MiB", "GiB", "TiB"};
     double value = (double)bytes;
     size_t power = 0;
     for (; value >= 1024 && power + 1 < COUNT_OF(units); power++)
         value /= 1024;
-    struct size_text out;
-    snprintf(out.text, sizeof out.text, "%.*f %s", power ? 1 : 0, value, units[power]);
-    return out;
+    return phrase("%.*f %s", power ? 1 : 0, value, units[power]);
 }
 
 uint64_t budget_within_limit(uint64_t asked, const sl_observer *observer)

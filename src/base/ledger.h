@@ -6,7 +6,7 @@
  * A ledger has no lock: only one thread may use it. */
 #pragma once
 
-#include "sluice.h"
+#include "base/error.h"
 
 /* `evict` frees one cached item, and returns false if there is none. */
 struct evictor {
@@ -54,13 +54,8 @@ uint64_t ledger_cost(uint64_t bytes);
  * and gives zero, which stands for the default. */
 uint64_t budget_within_limit(uint64_t asked, const sl_observer *observer);
 
-/* A size as text. It is returned by value, so that `size_text(n).text` can be an argument of printf. */
-struct size_text {
-    char text[24];
-};
+/* A size for messages: rounded up, in the form that --budget takes, such as "1.21G". */
+struct phrase size_text(uint64_t bytes);
 
-/* For messages: rounded up, in the form that --budget takes, such as "1.21G". */
-struct size_text size_text(uint64_t bytes);
-
-/* For reports: rounded to the nearest tenth, such as "1.2 GiB". */
-struct size_text size_format(uint64_t bytes);
+/* A size for reports: rounded to the nearest tenth, such as "1.2 GiB". */
+struct phrase size_format(uint64_t bytes);

@@ -1,7 +1,6 @@
 #include "chat/prompt.h"
 
 #include "base/arith.h"
-#include "chat/span.h"
 #include "chat/template/normalize.h"
 
 #include <stdlib.h>

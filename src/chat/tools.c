@@ -1,7 +1,6 @@
 #include "chat/tools.h"
 
 #include "base/arith.h"
-#include "chat/span.h"
 
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <math.h>

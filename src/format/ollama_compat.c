@@ -17,16 +17,10 @@ struct ollama_fixup {
     bool failed; /* memory ran out; checked once, at the end */
 };
 
-struct arch_key {
-    char text[96];
-};
-
 /* Returns the key "ARCHITECTURE.name". Below, a `key` is a whole key, and a `name` lacks this prefix. */
-static struct arch_key arch_key(const struct ollama_fixup *t, const char *name)
+static struct phrase arch_key(const struct ollama_fixup *t, const char *name)
 {
-    struct arch_key key;
-    snprintf(key.text, sizeof key.text, "%s.%s", t->architecture, name);
-    return key;
+    return phrase("%s.%s", t->architecture, name);
 }
 
 static json_object *get(const struct ollama_fixup *t, const char *key)
@@ -74,7 +68,7 @@ static void copy_key(struct ollama_fixup *t, const char *from, const char *to)
 
 static void rename_architecture(struct ollama_fixup *t, const char *to)
 {
-    struct arch_key prefix = arch_key(t, "");
+    struct phrase prefix = arch_key(t, "");
     size_t length = strlen(prefix.text);
     t->architecture = to;
     json_object *renamed = json_object_new_object();
@@ -87,7 +81,7 @@ static void rename_architecture(struct ollama_fixup *t, const char *to)
     json_object_object_foreachC(t->catalog->settings, member)
     {
         bool has_prefix = strncmp(member.key, prefix.text, length) == 0;
-        struct arch_key key = arch_key(t, has_prefix ? member.key + length : "");
+        struct phrase key = arch_key(t, has_prefix ? member.key + length : "");
         t->failed |=
             !json_add(renamed, has_prefix ? key.text : member.key, json_object_get(member.val), t->error);
     }

@@ -8,7 +8,6 @@
  *     block FP8    X          F8_E4M3 [..., rows, columns]  X_scale_inv */
 #include "format/builder.h"
 
-#include <stdio.h>
 #include <string.h>
 
 enum { SMALLEST_GROUP = 32, LARGEST_AFFINE_GROUP = 128, LARGEST_FP8_GROUP = 1 << 16 };
@@ -31,17 +30,10 @@ struct quant_config {
     sl_error *error;
 };
 
-struct derived_name {
-    char text[TENSOR_NAME_LIMIT + 16];
-};
-
 /* Returns the tensor's name with the suffix `new` in place of `old`. */
-static struct derived_name replace_suffix(const struct tensor *tensor, const char *old, const char *new)
+static struct phrase replace_suffix(const struct tensor *tensor, const char *old, const char *new)
 {
-    struct derived_name name;
-    snprintf(name.text, sizeof name.text, "%.*s%s", (int)(strlen(tensor->name) - strlen(old)), tensor->name,
-             new);
-    return name;
+    return phrase("%.*s%s", (int)(strlen(tensor->name) - strlen(old)), tensor->name, new);
 }
 
 static bool is_stored_as(const struct tensor *tensor, const char *type_name)
@@ -63,7 +55,7 @@ static bool is_group_size(uint32_t columns, uint32_t largest)
 
 /* Finds the scales or the biases of `codes`, whose type, shape and grouping are already set, and checks that
  * the plane fits them. */
-static bool find_plane(const struct quant_config *q, const struct tensor *codes, struct derived_name name,
+static bool find_plane(const struct quant_config *q, const struct tensor *codes, struct phrase name,
                        const struct tensor **out)
 {
     const struct tensor *plane = *out = catalog_find(q->catalog, name.text);

@@ -334,9 +334,7 @@ static bool claim_partial(struct hub_download *download, sl_error *error)
     if (download->resumable)
         return true;
     close(download->fd);
-    char suffix[32];
-    snprintf(suffix, sizeof suffix, ".%016" PRIx64 PARTIAL, os_random());
-    return open_partial(download, suffix, error);
+    return open_partial(download, phrase(".%016" PRIx64 PARTIAL, os_random()).text, error);
 }
 
 static bool fetch_blob(struct hub_repo *repo, const struct hub_file *file, sl_error *error)

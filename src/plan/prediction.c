@@ -225,15 +225,15 @@ double prediction_usual_request(const struct planner *planner, const sl_plan *pl
 
 /* A drafter's gain */
 
-/* The most tokens a second that a chain of guesses gives, if each is accepted at that rate and only after
- * the one before it. It sets *size to that chain's length. */
+/* The best speed-up that a chain of guesses gives, if each is accepted at that rate and only after the one
+ * before it. It sets *size to that chain's length, or leaves it alone if no chain beats plain decoding. */
 static double best_chain(const struct cost_model *target, const struct spec_prior *prior, uint32_t longest,
-                         double acceptance_rate, uint32_t *size)
+                         double acceptance_rate, double plain_tok_s, uint32_t *size)
 {
     double step = latency_prior_seconds(prior->drafter, 1), drafting = step;
     if (prior->first_step_rows)
         drafting = latency_prior_seconds(prior->first_step, prior->first_step_rows);
-    double best = 0, tokens = 1;
+    double best = plain_tok_s, tokens = 1;
     for (uint32_t guesses = 1; guesses <= longest; guesses++, drafting += step) {
         tokens += pow(acceptance_rate, guesses);
         double seconds =
@@ -243,7 +243,7 @@ static double best_chain(const struct cost_model *target, const struct spec_prio
             *size = guesses;
         }
     }
-    return best;
+    return best / plain_tok_s;
 }
 
 /* The plan with a typical draft model, whose memory the target loses. */
@@ -278,18 +278,10 @@ static sl_drafter_gain predict_gain(const struct planner *planner, sl_plan plan,
     uint32_t longest = gain.typical ? LONGEST_CHAIN : MIN(plan.draft_size, LONGEST_CHAIN);
     if (prior.first_step_rows > 1)
         longest = MIN(longest, prior.first_step_rows);
-    double low = best_chain(&target, &prior, longest, gain.acceptance.low, &gain.low_size) / plain_tok_s;
-    double high = best_chain(&target, &prior, longest, gain.acceptance.high, &gain.high_size) / plain_tok_s;
-    if (low <= 1) {
-        low = 1;
-        gain.low_size = 0;
-    }
-    if (high <= 1) {
-        high = 1;
-        gain.high_size = 0;
-    }
-    gain.speedup = (sl_range){low, high};
-    gain.pays = high >= WORTHWHILE_SPEEDUP;
+    gain.speedup.low = best_chain(&target, &prior, longest, gain.acceptance.low, plain_tok_s, &gain.low_size);
+    gain.speedup.high =
+        best_chain(&target, &prior, longest, gain.acceptance.high, plain_tok_s, &gain.high_size);
+    gain.pays = gain.speedup.high >= WORTHWHILE_SPEEDUP;
     return gain;
 }
 

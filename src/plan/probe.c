@@ -720,11 +720,12 @@ bool probe_file_open(struct probe_file *file, const struct catalog *model, bool 
         file->file = largest_file(model);
         return true;
     }
-    struct sample_file *sample = &file->sample;
+    struct sample_file sample;
     uint64_t bytes = (uint64_t)MIN(seconds * SAMPLE_BYTES_A_SECOND, LARGE_FILE_BYTES);
-    if (!sample_file_create(sample, bytes, observer, error))
+    if (!sample_file_create(&sample, bytes, observer, error))
         return false;
-    file->file = (struct catalog_file){sample->path, sample->fd, sample->size};
+    file->sample = sample;
+    file->file = (struct catalog_file){file->sample.path, sample.fd, sample.size};
     return true;
 }
 

@@ -38,7 +38,7 @@ struct probe_file {
 };
 
 /* Takes the model's largest file. For a model that is NULL or still on the hub it takes, if `search_cache`, a
- * large file of the Hugging Face cache, and else writes a temporary one. Close it only after a success. */
+ * large file of the Hugging Face cache, and else writes a temporary one. */
 bool probe_file_open(struct probe_file *file, const struct catalog *model, bool search_cache, double seconds,
                      const sl_observer *observer, sl_error *error);
 void probe_file_close(struct probe_file *file);

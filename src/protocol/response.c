@@ -4,7 +4,6 @@
 
 #include <inttypes.h>
 #include <math.h>
-#include <stdio.h>
 #include <stdlib.h>
 
 void api_response_finish(struct api_response *res, const sl_result *result, const struct reply_parser *parser)
@@ -91,13 +90,10 @@ void api_response_write_deltas(struct api_response *res, const struct protocol *
     }
 }
 
-struct response_id api_response_id(const struct api_response *res, const char *prefix,
-                                   const struct reply_part *part)
+struct phrase api_response_id(const struct api_response *res, const char *prefix,
+                              const struct reply_part *part)
 {
-    struct response_id id;
-    snprintf(id.text, sizeof id.text, "%s%s%04zx", prefix, res->id,
-             part ? api_response_part_index(res, part) + 1 : 0);
-    return id;
+    return phrase("%s%s%04zx", prefix, res->id, part ? api_response_part_index(res, part) + 1 : 0);
 }
 
 void api_response_write_x_sluice(struct api_response *res)
@@ -110,8 +106,6 @@ void api_response_write_x_sluice(struct api_response *res)
     const sl_result *r = res->result;
     struct json_writer *out = res->out;
     double decoded = (double)saturating_sub(r->count, 1);
-    char hash[17];
-    snprintf(hash, sizeof hash, "%016" PRIx64, res->logits_hash);
     json_print(out, ",'x_sluice':{'ttft_s':%g", r->prefill_seconds);
     json_field_number(out, "prefill_tok_s",
                       (double)(r->prompt_count - r->cached_tokens) / r->prefill_seconds);
@@ -124,7 +118,8 @@ void api_response_write_x_sluice(struct api_response *res)
     json_field_count(out, "accept_top_k", r->accept_top_k);
     json_field_bool(out, "lossy_drafts", r->accept_top_k > 1);
     json_field_count(out, "drafted_tokens", r->drafted);
-    json_field_text(out, "logits_hash", api->hashes_logits ? hash : NULL);
+    json_field_text(out, "logits_hash",
+                    api->hashes_logits ? phrase("%016" PRIx64, res->logits_hash).text : NULL);
     json_field_text(out, "finish", finishes[r->finish]);
     json_print(out, ",'warnings':[");
     json_raw(out, api->warnings.text.items, api->warnings.text.count);

@@ -113,13 +113,9 @@ bool api_response_is_custom_call(const struct api_response *res, const struct re
 /* The text of a whole custom call, as a string that the caller releases. */
 json_object *api_response_custom_input(struct api_response *res, const struct reply_part *part);
 
-struct response_id {
-    char text[64];
-};
-
 /* The id of one part, or for NULL of the whole response. */
-struct response_id api_response_id(const struct api_response *res, const char *prefix,
-                                   const struct reply_part *part);
+struct phrase api_response_id(const struct api_response *res, const char *prefix,
+                              const struct reply_part *part);
 
 /* Writes the x_sluice member, after a comma. */
 void api_response_write_x_sluice(struct api_response *res);

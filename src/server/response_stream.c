@@ -150,12 +150,10 @@ static bool submit(struct response_stream *stream)
 
 static void log_reply(struct http_request *http, const sl_result *r, size_t fork)
 {
-    char differs[64] = "";
-    if (fork)
-        snprintf(differs, sizeof differs, ", differs from an earlier text after %zu", fork);
+    struct phrase differs = phrase(", differs from an earlier text after %zu", fork);
     log_note(&http->server->log, "%s: %zu prompt tokens (%zu cached%s) in %.2f s, %zu generated in %.2f s",
-             http->path, r->prompt_count, r->cached_tokens, differs, r->prefill_seconds, r->count,
-             r->decode_seconds);
+             http->path, r->prompt_count, r->cached_tokens, fork ? differs.text : "", r->prefill_seconds,
+             r->count, r->decode_seconds);
 }
 
 /* A reply that the budget cut short is sent with a warning. Any other failure is an error. */

@@ -4,8 +4,8 @@
 
 #include "api/model.h"
 #include "base/arith.h"
+#include "base/array.h"
 #include "base/json/json.h"
-#include "chat/span.h"
 #include "chat/tools.h"
 #include "protocol/response.h"
 

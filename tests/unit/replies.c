@@ -3,7 +3,7 @@
 #include "support.h"
 
 #include "base/arith.h"
-#include "chat/span.h"
+#include "base/array.h"
 
 #include <stdio.h>
 #include <stdlib.h>

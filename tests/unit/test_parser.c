@@ -3,8 +3,8 @@
 #include "support.h"
 
 #include "base/arith.h"
+#include "base/array.h"
 #include "chat/prompt.h"
-#include "chat/span.h"
 
 #include <stdlib.h>
 #include <string.h>

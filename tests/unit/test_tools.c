@@ -2,8 +2,8 @@
 #include "support.h"
 
 #include "base/arith.h"
+#include "base/array.h"
 #include "chat/conversation.h"
-#include "chat/span.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -10,7 +10,6 @@
 #include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/statvfs.h>
 #include <unistd.h>
@@ -265,13 +264,10 @@ bool sl_doctor(const sl_model *model, const sl_engine_options *given, double sec
     struct probe_file file;
     bool has_file =
         probe_file_open(&file, model ? model->catalog : NULL, true, seconds, options.observer, &cause);
-    if (!has_file && cause.status == SL_ERROR_CANCELLED) {
-        *error = cause;
-        return false;
-    }
+    if (!has_file && cause.status == SL_ERROR_CANCELLED)
+        return FAIL_CANCELLED(error);
     bool ok = run_checks(&(struct checkup){&options, visit, context}, has_file ? &file : NULL, &cause,
                          seconds, error);
-    if (has_file)
-        probe_file_close(&file);
+    probe_file_close(&file);
     return ok;
 }

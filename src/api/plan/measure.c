@@ -160,8 +160,7 @@ sl_speeds *sl_speeds_measure(const sl_model *model, const sl_engine_options *giv
     struct machine machine = {0};
     bool ok =
         model ? measure_for_model(model, order, &machine, error) : probe_everything(order, &machine, error);
-    if (order.file)
-        probe_file_close(&file);
+    probe_file_close(&file);
     if (ok && machine_was_busy(&machine))
         ok =
             FAIL(error, SL_ERROR_MEMORY,

@@ -4,21 +4,6 @@
 
 #include "base/array.h"
 
-/* The text of one value, or what remains of a container that is being walked. */
-struct text_span {
-    const char *start, *end;
-};
-
-static inline struct text_span string_span(const struct string *text)
-{
-    return (struct text_span){text->items, text->items + text->count};
-}
-
-static inline size_t span_length(struct text_span span)
-{
-    return (size_t)(span.end - span.start);
-}
-
 struct json_scan {
     struct text_span rest;
     char closer;

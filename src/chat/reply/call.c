@@ -1,7 +1,6 @@
 #include "chat/reply/call.h"
 
 #include "chat/reply/markdown.h"
-#include "chat/span.h"
 
 #include <ctype.h>
 #include <stdlib.h>

@@ -3,7 +3,6 @@
 #include "chat/reply/parser.h"
 
 #include "base/arith.h"
-#include "chat/span.h"
 
 #include <stdlib.h>
 

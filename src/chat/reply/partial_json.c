@@ -1,7 +1,6 @@
 #include "chat/reply/partial_json.h"
 
 #include "base/arith.h"
-#include "chat/span.h"
 #include "chat/tools.h"
 
 #include <stdlib.h>

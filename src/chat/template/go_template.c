@@ -3,7 +3,6 @@
 #include "chat/template/go_template.h"
 
 #include "base/arith.h"
-#include "chat/span.h"
 
 #include <ctype.h>
 #include <limits.h>

@@ -2,10 +2,8 @@
 
 #include "base/arith.h"
 #include "base/json/write.h"
-#include "chat/span.h"
 
 #include <limits.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <xxhash.h>
 
@@ -155,9 +153,8 @@ static bool copy_id(struct chat_normalizer *n, struct string *to, const struct s
 
 static bool number_id(struct chat_normalizer *n, struct string *to, const struct string *name, size_t number)
 {
-    char suffix[24];
-    snprintf(suffix, sizeof suffix, ":%zu", number);
-    return append_str(n, to, "functions.") && append(n, to, name) && append_str(n, to, suffix);
+    return append_str(n, to, "functions.") && append(n, to, name) &&
+           append_str(n, to, phrase(":%zu", number).text);
 }
 
 /* Copies one of the calls of `from`. A tool's result gets only the id and the name. */

@@ -1,7 +1,6 @@
 #include "chat/template/source.h"
 
 #include "base/arith.h"
-#include "chat/span.h"
 #include "chat/template/go_template.h"
 
 #include <stdlib.h>

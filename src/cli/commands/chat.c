@@ -8,7 +8,6 @@
 #include "sluice_discovery.h"
 
 #include <inttypes.h>
-#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>

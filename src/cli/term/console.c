@@ -36,16 +36,6 @@ bool console_interrupted(void)
     return interrupted;
 }
 
-struct phrase phrase(const char *format, ...)
-{
-    struct phrase out;
-    va_list values;
-    va_start(values, format);
-    vsnprintf(out.text, sizeof out.text, format, values);
-    va_end(values);
-    return out;
-}
-
 /* Untrusted text */
 
 /* Consumes one character and returns its code point. At invalid UTF-8, consumes one byte and returns -1. */

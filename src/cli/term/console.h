@@ -8,13 +8,6 @@
 
 #include <stdio.h>
 
-/* A formatted text, cut at the length of a message. It is returned by value, so that `phrase(...).text` can
- * be an argument. */
-struct phrase {
-    char text[sizeof(sl_error)];
-};
-__attribute__((format(printf, 1, 2))) struct phrase phrase(const char *format, ...);
-
 struct console {
     sl_observer observer; /* for the library; draws the bars, and cancels after Ctrl-C */
     bool draws_bars, bar_visible;

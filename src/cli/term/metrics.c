@@ -1,7 +1,6 @@
 #include "cli/term/metrics.h"
 
 #include "base/ledger.h"
-#include "cli/term/console.h"
 
 #include <inttypes.h>
 #include <math.h>

@@ -1,7 +1,6 @@
 /* The list of families, and the parts of a config that several of them read alike. */
 #include "model/families/family.h"
 
-#include <stdio.h>
 #include <string.h>
 
 static const struct family *const families[] = {
@@ -65,9 +64,7 @@ bool require_layer_list(struct settings *meta, const struct model_config *cfg, c
 
 bool layer_has_tensor(const struct settings *meta, uint32_t layer, const char *gguf_name)
 {
-    char name[64];
-    snprintf(name, sizeof name, "blk.%u.%s", layer, gguf_name);
-    return catalog_find(meta->catalog, name);
+    return catalog_find(meta->catalog, phrase("blk.%u.%s", layer, gguf_name).text);
 }
 
 bool layer_has_type(struct settings *meta, const struct model_config *cfg, const char *type, uint32_t period)

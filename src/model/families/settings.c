@@ -28,9 +28,7 @@ json_object *settings_find(const struct settings *meta, const char *json_key, co
         return json_key ? json_member(meta->object, json_key) : NULL;
     if (!gguf_key)
         return NULL;
-    char key[128];
-    snprintf(key, sizeof key, "%s.%s", meta->architecture, gguf_key);
-    return json_member(meta->object, key);
+    return json_member(meta->object, phrase("%s.%s", meta->architecture, gguf_key).text);
 }
 
 static void reject(struct settings *meta, const char *json_key, const char *gguf_key, const char *expected)

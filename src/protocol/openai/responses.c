@@ -2,7 +2,6 @@
 #include "base/arith.h"
 #include "protocol/openai/openai.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 
 /* Reading the request */
@@ -147,7 +146,7 @@ static void read_request(struct api_request *api)
 
 /* Writing the response */
 
-static struct response_id item_id(const struct api_response *res, const struct reply_part *part)
+static struct phrase item_id(const struct api_response *res, const struct reply_part *part)
 {
     static const char *const prefixes[] = {
         [PART_REASONING] = "rs_", [PART_TEXT] = "msg_", [PART_CALL] = "fc_"};
@@ -319,9 +318,7 @@ static void close_event(struct api_response *res)
 /* The event's type is the response's status, except that a stream begins with response.created. */
 static void response_event(struct api_response *res, const char *status, const struct api_error *error)
 {
-    char type[32];
-    snprintf(type, sizeof type, "response.%s", status);
-    open_event(res, type);
+    open_event(res, phrase("response.%s", status).text);
     json_print(res->out, ",'response':");
     write_response(res, error);
     close_event(res);

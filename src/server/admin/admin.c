@@ -112,10 +112,9 @@ static void warn_of_budget(struct server_log *log, const char *key, uint64_t ask
 {
     if (!is_raised(asked, own))
         return;
-    char line[160];
-    snprintf(line, sizeof line, "this model was loaded with a %s of %s, above the server's own of %s", key,
-             size_text(asked).text, size_text(own).text);
-    log_warn(log, line);
+    log_warn(log, phrase("this model was loaded with a %s of %s, above the server's own of %s", key,
+                         size_text(asked).text, size_text(own).text)
+                      .text);
 }
 
 static bool load_model(struct http_request *http, struct load_options *load, const char *model,

@@ -4,7 +4,6 @@
 
 #include <inttypes.h>
 #include <math.h>
-#include <stdio.h>
 
 /* The server counts as stalled after this many heartbeats with no progress. No layer takes that long. */
 enum { STALL_BEATS = 12 };
@@ -104,19 +103,16 @@ bool route_engine(struct http_request *http)
 
 static void write_sample(struct json_writer *out, const char *name, const char *suffix, double value)
 {
-    char line[160];
-    uint64_t thousandths = (uint64_t)(value * 1000);
-    int length = snprintf(line, sizeof line, "sluice_%s%s %" PRIu64 ".%03" PRIu64 "\n", name, suffix,
-                          thousandths / 1000, thousandths % 1000);
-    json_raw(out, line, (size_t)length);
+    uint64_t milli = (uint64_t)(value * 1000); /* %f would follow the locale */
+    struct phrase line =
+        phrase("sluice_%s%s %" PRIu64 ".%03" PRIu64 "\n", name, suffix, milli / 1000, milli % 1000);
+    json_raw(out, line.text, strlen(line.text));
 }
 
 static void write_family(struct json_writer *out, const char *name, const char *type, const char *help)
 {
-    char lines[320];
-    json_raw(out, lines,
-             (size_t)snprintf(lines, sizeof lines, "# HELP sluice_%s %s\n# TYPE sluice_%s %s\n", name, help,
-                              name, type));
+    struct phrase lines = phrase("# HELP sluice_%s %s\n# TYPE sluice_%s %s\n", name, help, name, type);
+    json_raw(out, lines.text, strlen(lines.text));
 }
 
 static void write_metric(struct json_writer *out, const char *name, uint64_t value, const char *help)

@@ -8,7 +8,6 @@
 #include "spec/heads/pass.h"
 
 #include <math.h>
-#include <stdio.h>
 
 /* One convolution comes before the sublayer's block, and one after. */
 enum { SIDES = 2 };
@@ -94,15 +93,13 @@ void convolutions_bind(struct head_binder *b)
     w->groups = width / group;
     for (uint32_t i = 0; i < b->config->layer_count; i++)
         for (size_t sublayer = 0; sublayer < SUBLAYERS; sublayer++) {
-            char name[NAME_LIMIT];
             const char *module = modules[sublayer][0], *gguf = modules[sublayer][1];
-            snprintf(name, sizeof name, "layers.%u.%s_conv.base_kernel|blk.%u.%s_conv_base", i, module, i,
-                     gguf);
-            w->convolutions[i][sublayer].base = head_bind_vector(b, name, SIDES, w->conv_kernel, width);
-            snprintf(name, sizeof name, "layers.%u.%s_conv.kernel_projection|blk.%u.%s_conv_proj", i, module,
-                     i, gguf);
-            w->convolutions[i][sublayer].projection =
-                head_bind_matrix(b, name, SIDES * w->conv_kernel * w->groups, width);
+            struct head_convolution *conv = &w->convolutions[i][sublayer];
+            struct phrase name =
+                phrase("layers.%u.%s_conv.base_kernel|blk.%u.%s_conv_base", i, module, i, gguf);
+            conv->base = head_bind_vector(b, name.text, SIDES, w->conv_kernel, width);
+            name = phrase("layers.%u.%s_conv.kernel_projection|blk.%u.%s_conv_proj", i, module, i, gguf);
+            conv->projection = head_bind_matrix(b, name.text, SIDES * w->conv_kernel * w->groups, width);
         }
 }
 

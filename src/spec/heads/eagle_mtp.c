@@ -5,7 +5,6 @@
 #include "spec/heads/pass.h"
 
 #include <math.h>
-#include <stdio.h>
 
 enum { CLUSTER_LIMIT = 1024 };
 
@@ -210,9 +209,7 @@ void eagle_bind(struct head_binder *b)
     if (head_read_flag(b, "norm_before_fc", false))
         w->aux_norm = head_bind_norm(b, "input_norm", aux * width);
     for (uint32_t i = 0; i < aux && head_read_flag(b, "fc_norm", false); i++) {
-        char name[NAME_LIMIT];
-        snprintf(name, sizeof name, "fc_norm.%u", i);
-        w->aux_layer_norms[i] = head_bind_norm(b, name, width);
+        w->aux_layer_norms[i] = head_bind_norm(b, phrase("fc_norm.%u", i).text, width);
     }
     head->fusion = head_bind_matrix(b, "fc", width, aux * width);
     head_bind_embedding(b);

@@ -285,10 +285,10 @@ static struct name_prefix built_in_prefix(const struct model_layout *target)
 
 bool head_built_in(const struct model_layout *target)
 {
-    char name[NAME_LIMIT];
-    snprintf(name, sizeof name, "%s%s.weight", built_in_prefix(target).from,
-             target->catalog->format == FORMAT_GGUF ? "nextn.eh_proj" : "fc");
-    return catalog_find(target->catalog, name);
+    return catalog_find(target->catalog,
+                        phrase("%s%s.weight", built_in_prefix(target).from,
+                               target->catalog->format == FORMAT_GGUF ? "nextn.eh_proj" : "fc")
+                            .text);
 }
 
 bool head_choose_kv(struct head_design *head, sl_error *error)

@@ -239,7 +239,8 @@ bool tokenizer_encode(const struct tokenizer *tokenizer, struct marked_text text
         return false;
     set_marks(text, marks);
 
-    struct text_encoder encoder = {.tokenizer = tokenizer, .out = out, .bpe = {&tokenizer->bpe, out, error}};
+    struct text_encoder encoder = {
+        .tokenizer = tokenizer, .out = out, .bpe = {&tokenizer->bpe, out, .error = error}};
     struct traced whole = {{text.bytes, text.length}, marks};
     bool ok = added_encode(&encoder, &tokenizer->added, whole, normalize_and_encode, error);
     normalizer_scratch_free(&encoder.normalizer);

@@ -305,7 +305,8 @@ bool path_user_folder(enum user_folder which, struct path_text *folder, sl_error
 {
     const char *variable = which == USER_CACHE ? "XDG_CACHE_HOME" : "XDG_STATE_HOME";
     const char *base = getenv(variable), *home = getenv("HOME");
-    if (base && *base == '/') /* the XDG specification says to ignore a relative path */
+    /* A relative path would scatter the typed history over the user's working folders. */
+    if (base && *base && (which == USER_CACHE || *base == '/'))
         *folder = path_join(base, "sluice");
     else if (home && *home)
         *folder = path_join(home, which == USER_CACHE ? ".cache/sluice" : ".local/state/sluice");

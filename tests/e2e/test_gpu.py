@@ -3,6 +3,7 @@
 Where there is a GPU these run on it, for every family. Elsewhere a few run on the emulator, which is slow.
 """
 
+import contextlib
 import dataclasses
 import functools
 import importlib
@@ -152,6 +153,15 @@ def budgets(gpu, host=None):
     return (*BASELINE, "--gpu-budget", f"{gpu}B", *(("--budget", f"{host}B") if host else ()))
 
 
+@pytest.fixture
+def neighbour(model):
+    """The charge for the driver's context follows what all programs hold, up to a cap. A second program keeps
+    it at that cap, so that the smallest budget stays the same while other tests come and go."""
+    with serve(model("qwen3"), *CUDA) if REAL else contextlib.nullcontext():
+        yield
+
+
+@pytest.mark.usefixtures("neighbour")
 @pytest.mark.parametrize("name", LARGE or ["moe-large.gguf"])
 def test_three_tiers(model, name, tmp_path, monkeypatch):
     monkeypatch.setenv("EMULATED_GPU_PEAK", str(tmp_path / "peaks"))

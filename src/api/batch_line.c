@@ -88,7 +88,7 @@ static bool hold(void *payer, uint64_t bytes)
 }
 
 /* A path may lead to our model by another shard, or to a folder that holds no model at all. Two of Ollama's
- * models may share their weights, and differ in their settings. */
+ * models may share their weights, and differ in their Modelfiles. */
 static bool is_another_model(const char *name, const char *path, const struct catalog *ours)
 {
     sl_error cause;
@@ -96,7 +96,7 @@ static bool is_another_model(const char *name, const char *path, const struct ca
     if (!named)
         return cause.status == SL_ERROR_BUDGET || cause.status == SL_ERROR_UNSUPPORTED;
     bool another = named->file_count && !(path_is_same_file(named->files->path, ours->files->path) &&
-                                          json_object_equal(named->settings, ours->settings));
+                                          json_object_equal(named->modelfile, ours->modelfile));
     catalog_close(named);
     return another;
 }

@@ -18,11 +18,11 @@ uint64_t session_prefix_cache_bytes(void)
     return PREFIX_CACHE_BYTES;
 }
 
-sl_session *session_create(const sl_model *model, const sl_engine_options *given, uint64_t host_bytes,
+sl_session *session_create(const sl_model *model, const sl_engine_options *given_options, uint64_t host_bytes,
                            sl_error *error)
 {
     sl_engine_options options;
-    if (!api_check_weights(model, error) || !planning_options(&options, given, error))
+    if (!api_check_weights(model, error) || !planning_options(&options, given_options, error))
         return NULL;
     sl_session *session = allocate(1, sizeof *session, error);
     if (!session)
@@ -147,16 +147,28 @@ bool session_check(const sl_session *session, const struct task *task, sl_error 
     return engine_check(session->engine, &task->generation, error);
 }
 
-/* Running */
+/* Running. The lock only keeps the watcher out. A server has no watcher, and calls with its own lock held. */
+
+static void lock(sl_session *session)
+{
+    if (session->watched)
+        pthread_mutex_lock(&session->lock);
+}
+
+static void unlock(sl_session *session)
+{
+    if (session->watched)
+        pthread_mutex_unlock(&session->lock);
+}
 
 bool session_admit(sl_session *session, struct task *task)
 {
     struct engine *engine = session->engine;
     struct generation *g = &task->generation;
-    pthread_mutex_lock(&session->lock);
+    lock(session);
     /* The reader notices changed files, but an engine that starts now reads its norms without the reader. */
     bool ok = (engine->model || api_check_weights(session->model, &g->error)) && engine_submit(engine, g);
-    pthread_mutex_unlock(&session->lock);
+    unlock(session);
     g->failed = !ok;
     return ok;
 }
@@ -169,12 +181,12 @@ static uint64_t beyond_allowance(const sl_session *session, uint64_t held)
 bool session_step(sl_session *session, bool memory_returns)
 {
     struct engine *engine = session->engine;
-    pthread_mutex_lock(&session->lock);
+    lock(session);
     engine->scheduler.held_for_requests = beyond_allowance(session, session->held) > 0;
     engine->scheduler.held_briefly = memory_returns;
     bool ran = engine_step(engine);
     bool short_of_memory = engine->ledger.withheld > 0;
-    pthread_mutex_unlock(&session->lock);
+    unlock(session);
     if (ran && short_of_memory && !session->pressure_told) {
         session->pressure_told = true;
         observer_notice(&session->observer, "the system is short of memory, so caches were given back");
@@ -194,10 +206,10 @@ bool session_try_hold(sl_session *session, uint64_t bytes, sl_error *error)
     struct engine *engine = session->engine;
     uint64_t charge =
         beyond_allowance(session, session->held + bytes) - beyond_allowance(session, session->held);
-    pthread_mutex_lock(&session->lock);
+    lock(session);
     bool ok = ledger_charge(&engine->ledger, charge, error) ||
               (engine_rest_drafter(engine) && ledger_charge(&engine->ledger, charge, error));
-    pthread_mutex_unlock(&session->lock);
+    unlock(session);
     if (ok)
         session->held += bytes;
     return ok;
@@ -220,15 +232,15 @@ void session_release(sl_session *session, uint64_t bytes)
     if (!charged || !bytes)
         return;
     os_trim_heap();
-    pthread_mutex_lock(&session->lock);
+    lock(session);
     ledger_credit(&session->engine->ledger, charged - beyond_allowance(session, session->held));
-    pthread_mutex_unlock(&session->lock);
+    unlock(session);
 }
 
 uint64_t session_take_from_weights(sl_session *session, uint64_t had, uint64_t wanted)
 {
     struct ledger *ledger = &session->engine->ledger;
-    pthread_mutex_lock(&session->lock);
+    lock(session);
     ledger_credit(ledger, had);
     /* Withholding shrinks only the weight cache, where a plain charge would evict prefixes too. */
     uint64_t withheld = ledger->withheld;
@@ -237,6 +249,6 @@ uint64_t session_take_from_weights(sl_session *session, uint64_t had, uint64_t w
     ledger_restore(ledger, ledger->withheld - withheld);
     uint64_t bytes = MIN(wanted, ledger_room(ledger));
     bool ok = ledger_charge(ledger, bytes, &(sl_error){0});
-    pthread_mutex_unlock(&session->lock);
+    unlock(session);
     return ok ? bytes : 0;
 }

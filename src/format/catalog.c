@@ -299,7 +299,7 @@ static uint64_t json_bytes(json_object *value)
 uint64_t catalog_bytes(const struct catalog *catalog)
 {
     uint64_t bytes = (catalog->file_count + 2) * FILE_BYTES + json_bytes(catalog->settings) +
-                     catalog->arrays.capacity * sizeof(struct gguf_array);
+                     json_bytes(catalog->modelfile) + catalog->arrays.capacity * sizeof(struct gguf_array);
     for (size_t i = 0; i < catalog->arrays.count; i++)
         bytes += MALLOC_OVERHEAD + strlen(catalog->arrays.items[i].key);
     for (size_t i = 0; i < catalog->tensor_count; i++)

@@ -113,8 +113,10 @@ static struct vector add_vector(struct binder *binder, struct vector_source sour
                                 uint32_t columns)
 {
     const struct tensor *tensor = source.tensor;
+    if (!tensor)
+        return (struct vector){0};
     /* MLX stores a convolution as [columns, kernel_size, 1], with the weights in the same order. */
-    bool trailing_one = source.interleave && tensor && tensor->shape[tensor->rank - 1] == 1;
+    bool trailing_one = source.interleave && tensor->shape[tensor->rank - 1] == 1;
     bool ok = trailing_one ? bind_check(binder, tensor, rows, columns, 1)
                            : bind_check(binder, tensor, 1, rows, columns);
     if (ok && (uint64_t)rows * columns > VECTOR_LIMIT)

@@ -102,14 +102,14 @@ static buffer *take_weights(struct probe *probe, uint64_t bytes)
     return start;
 }
 
-/* Bare codes are grouped as in published checkpoints. */
+/* Bare codes are grouped as in published checkpoints. Types with blocks ignore the grouping. */
 static struct grouping usual_grouping(enum dtype type)
 {
     if (type == DTYPE_FP8)
         return (struct grouping){SCALE_F32, 128, .columns = 128};
     if (type == DTYPE_FP4)
         return (struct grouping){SCALE_E8M0, 1, .columns = 32};
-    return dtype_is_affine(type) ? (struct grouping){SCALE_BF16, 1, .columns = 64} : (struct grouping){0};
+    return (struct grouping){SCALE_BF16, 1, .columns = 64};
 }
 
 /* With that many rows of weights, or as many as there is room for. */

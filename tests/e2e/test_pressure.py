@@ -39,14 +39,16 @@ class Group:
         lines = (self.folder / "memory.stat").read_text().splitlines()
         return int(dict(map(str.split, lines))["total_rss"])
 
-    def crowd(self):
-        """A neighbour takes most of the memory, each step once there is room for it. Then it leaves."""
+    def crowd(self, meanwhile=lambda: None):
+        """A neighbour takes most of the memory, each step once there is room for it. It leaves after
+        `meanwhile`, whose result is returned."""
         command = [self.inside(sys.executable), "-S", "-c", NEIGHBOUR]
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as neighbour:
             for _ in range(TAKEN // STEP):
                 eventually(lambda: self.held() + 2 * STEP < LIMIT)
                 neighbour.stdin.write(b"\n")
                 assert neighbour.stdout.readline()
+            return meanwhile()
 
 
 @pytest.fixture
@@ -112,8 +114,8 @@ def test_a_reply_goes_on_with_the_same_text(group, large):
         with contextlib.closing(process.stdout):
             text = process.stdout.read(1)
             assert group.held() > LIMIT - TAKEN
-            group.crowd()
-            assert b"short of memory" in process.stderr.readline()
+            # A shortage that ends within one pass gets no notice, so the neighbour waits for it.
+            assert b"short of memory" in group.crowd(process.stderr.readline)
             text += process.stdout.read1() + process.stdout.read(8)
         process.kill()
     assert generate(large, *flags, "--max-tokens", len(text)).text.encode()[: len(text)] == text

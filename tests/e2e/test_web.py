@@ -414,6 +414,7 @@ def test_a_batch_keeps_a_reply_that_filled_the_context_and_not_one_that_the_budg
     (tmp_path / "loop.txt").write_text("@forever")
     page.open(f"{server.url}/#batch")
     page.upload("#batch-files", [tmp_path / "loop.txt"])
+    page.fill("#batch-form textarea", "{text}")
     page.click("#batch-run", "Run 1 file")
     page.wait("#jobs .done", "cut short by a limit")
     eventually(lambda: "reply" in saved_records(page, "batch")[0])

@@ -168,7 +168,7 @@ static void saved_speeds_are_for_their_threads_and_must_be_whole(void **state)
     assert_ok(path_user_folder(USER_CACHE, &folder, &error) && path_list(folder.text, &files, &error),
               &error);
     assert_int_equal(files.count, 1);
-    FILE *file = fopen(path_join(folder.text, files.items[0]).text, "r+b");
+    FILE *file = fopen(path_join(folder.text, names_summarize(&files).text).text, "r+b");
     fseek(file, 100, SEEK_SET);
     fputc(1, file);
     fclose(file);

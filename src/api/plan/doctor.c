@@ -254,11 +254,11 @@ static bool run_checks(const struct checkup *checkup, const struct probe_file *f
     return ok;
 }
 
-bool sl_doctor(const sl_model *model, const sl_engine_options *given, double seconds,
+bool sl_doctor(const sl_model *model, const sl_engine_options *given_options, double seconds,
                void (*visit)(void *context, const sl_finding *finding), void *context, sl_error *error)
 {
     sl_engine_options options;
-    if (!planning_options(&options, given, error) || !planning_check_seconds(seconds, error))
+    if (!planning_options(&options, given_options, error) || !planning_check_seconds(seconds, error))
         return false;
     sl_error cause;
     struct probe_file file;

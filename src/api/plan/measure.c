@@ -51,11 +51,11 @@ static bool measure_ceilings(const sl_model *model, const sl_engine_options *opt
     return ok;
 }
 
-sl_ceilings *sl_measure(const sl_model *model, const sl_engine_options *given, double seconds,
+sl_ceilings *sl_measure(const sl_model *model, const sl_engine_options *given_options, double seconds,
                         sl_error *error)
 {
     sl_engine_options options;
-    if (!planning_check_seconds(seconds, error) || !planning_options(&options, given, error) ||
+    if (!planning_check_seconds(seconds, error) || !planning_options(&options, given_options, error) ||
         !cpu_kernels(options.kernels, error) || (model && !api_check_weights(model, error)))
         return NULL;
     if (model && !model->catalog->tensor_count) {
@@ -142,11 +142,11 @@ static bool measure_for_model(const sl_model *model, struct probe_order order, s
     return ok;
 }
 
-sl_speeds *sl_speeds_measure(const sl_model *model, const sl_engine_options *given, uint64_t memory,
+sl_speeds *sl_speeds_measure(const sl_model *model, const sl_engine_options *given_options, uint64_t memory,
                              double seconds, sl_error *error)
 {
     sl_engine_options options;
-    if (!planning_options(&options, given, error) || !planning_check_seconds(seconds, error))
+    if (!planning_options(&options, given_options, error) || !planning_check_seconds(seconds, error))
         return NULL;
     memory = saturating_sub(memory, cpu_bytes(options.threads) + READER_BYTES);
     struct probe_order order = {&options, .memory = memory, .seconds = seconds};
@@ -170,11 +170,11 @@ sl_speeds *sl_speeds_measure(const sl_model *model, const sl_engine_options *giv
     return ok ? copy_speeds(machine, error) : NULL;
 }
 
-sl_speeds *sl_speeds_recall(const sl_engine_options *given, sl_error *error)
+sl_speeds *sl_speeds_recall(const sl_engine_options *given_options, sl_error *error)
 {
     sl_engine_options options;
     struct machine machine;
-    if (!planning_options(&options, given, error))
+    if (!planning_options(&options, given_options, error))
         return NULL;
     if (machine_load(&machine, options.threads, options.kernels))
         return copy_speeds(machine, error);
@@ -183,10 +183,10 @@ sl_speeds *sl_speeds_recall(const sl_engine_options *given, sl_error *error)
     return NULL;
 }
 
-sl_speeds *sl_speeds_typical(const sl_engine_options *given, sl_error *error)
+sl_speeds *sl_speeds_typical(const sl_engine_options *given_options, sl_error *error)
 {
     sl_engine_options options;
-    if (!planning_options(&options, given, error))
+    if (!planning_options(&options, given_options, error))
         return NULL;
     return copy_speeds(machine_nominal(MIN(options.threads, os_core_count())), error);
 }

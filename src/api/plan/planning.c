@@ -141,13 +141,14 @@ void *planning_result(const void *result, size_t bytes, sl_error *error)
     return copy ? memcpy(copy, result, bytes) : NULL;
 }
 
-sl_plan *sl_model_plan(const sl_model *model, const sl_engine_options *given, uint32_t tokens,
+sl_plan *sl_model_plan(const sl_model *model, const sl_engine_options *given_options, uint32_t tokens,
                        sl_error *error)
 {
     sl_engine_options options;
     struct planner planner = {0};
     sl_plan plan;
-    bool ok = planning_options(&options, given, error) && planning_start(model, &options, &planner, error) &&
+    bool ok = planning_options(&options, given_options, error) &&
+              planning_start(model, &options, &planner, error) &&
               planner_plan(&planner, tokens, &plan, error);
     if (ok && planner.head_optional) {
         struct planner plain = planner_without_drafter(&planner);

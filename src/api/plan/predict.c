@@ -15,11 +15,11 @@ static bool predict(struct planner *planner, const sl_engine_options *options, u
     return prediction_make(planner, tokens, out, error);
 }
 
-sl_prediction *sl_predict(const sl_model *model, const sl_engine_options *given, const sl_plan *plan,
+sl_prediction *sl_predict(const sl_model *model, const sl_engine_options *given_options, const sl_plan *plan,
                           const sl_speeds *speeds, sl_error *error)
 {
     sl_engine_options options;
-    if (!planning_options(&options, given, error))
+    if (!planning_options(&options, given_options, error))
         return NULL;
     options.observer = NULL; /* making the plan gave its notices */
     options.device = plan->device;
@@ -87,11 +87,11 @@ static bool fill_preview(struct planner *planner, const sl_engine_options *optio
     return predict(planner, options, tokens, speeds, &out->prediction, error);
 }
 
-sl_preview *sl_model_preview(const char *name, const sl_engine_options *given, uint32_t tokens,
+sl_preview *sl_model_preview(const char *name, const sl_engine_options *given_options, uint32_t tokens,
                              uint64_t set_aside, uint64_t room, const sl_speeds *speeds, sl_error *error)
 {
     sl_engine_options options;
-    if (!planning_options(&options, given, error))
+    if (!planning_options(&options, given_options, error))
         return NULL;
     char *path = NULL;
     struct catalog *catalog = api_peek(name, room, options.observer, &path, error);

@@ -417,7 +417,7 @@ bool partial_cancel_arguments(struct string *arguments, sl_error *error)
             in_key = *at == ',' && depth && closers[depth - 1] == '}';
             missing = in_key ? "\"\": null" : "null";
         } else if (*at != ' ') {
-            if (*at == '}' || *at == ']')
+            if (depth && (*at == '}' || *at == ']'))
                 depth--;
             missing = "";
         }

@@ -5,7 +5,7 @@
 #include <math.h>
 
 /* bench/fit_routing.py fits these to real models' routing. */
-static const double SKEW = 15.5, SKEW_FADE = 7, TOUCH_POWER = 0.72, MISS_DOUBT = 0.05, GAIN_DOUBT = 0.22;
+static const double SKEW = 15.5, SKEW_FADE = 7, TOUCH_POWER = 0.72, MISS_DOUBT = 0.05, GAIN_DOUBT = 0.23;
 
 /* A router that is applied early names 89% of Qwen3-30B-A3B's choices. The wrong guesses are read too. */
 static const double WRONG_GUESSES = 0.11;

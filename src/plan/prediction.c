@@ -6,9 +6,8 @@
 #include <unistd.h>
 #include <xxhash.h>
 
-/* How far the cost model is off when its inputs are right, as logarithms: in a speed on the CPU and on a GPU,
- * and in the share of reads that are wrong guesses. */
-static const double CPU_DOUBT = 0.2, GPU_DOUBT = 0.3, GUESS_DOUBT = 0.07;
+/* How far the cost model is off, as logarithms: in a speed, and in the reads that are wrong guesses. */
+static const double SPEED_DOUBT = 0.3, GUESS_DOUBT = 0.07;
 
 /* Bytes a second at which a drafter is read and quantized. */
 static const double LOAD_RATE = 1e9;
@@ -187,8 +186,8 @@ static sl_range speed_range(const struct cost_model *model, struct routing_cases
     double disk_share = disk_seconds / (disk_seconds + pass->compute_seconds);
     double spread =
         disk_share * model->machine->disk.spread + (1 - disk_share) * cost_model_processor(model)->spread;
-    double doubt = hypot(spread, model->plan->host_budget ? GPU_DOUBT : CPU_DOUBT);
-    return widen(1 / cases.worst.seconds, 1 / pass->seconds, 1 / cases.best.seconds, doubt);
+    return widen(1 / cases.worst.seconds, 1 / pass->seconds, 1 / cases.best.seconds,
+                 hypot(spread, SPEED_DOUBT));
 }
 
 static void predict_speeds(const struct planner *planner, const sl_plan *plan, sl_prediction *out)

@@ -2,7 +2,7 @@
 
 #include "base/arith.h"
 #include "protocol/request.h"
-#include "server/http/redact.h"
+#include "server/http/error.h"
 
 #include <stdarg.h>
 #include <stdio.h>

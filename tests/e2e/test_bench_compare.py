@@ -256,3 +256,9 @@ def test_a_run_on_tiny_stand_ins_without_cgroups(tmp_path, monkeypatch, capsys):
     printed = capsys.readouterr().out
     assert all(f"| {workloads.CPU_ROWS[name].title} | " in printed for name in rows)
     assert "Each figure is one run.\nRAM is capped by Sluice's `--budget` alone.\n" in printed
+
+
+def test_the_docs_have_the_saved_results():
+    pages = ("README.md", "docs/guide/performance.md", "docs/guide/performance.svg")
+    result = script("table.py", "--check", *(ROOT / page for page in pages))
+    assert result.returncode == 0, result.stderr

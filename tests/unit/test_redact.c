@@ -2,7 +2,7 @@
 #include "support.h"
 
 #include "base/arith.h"
-#include "server/http/redact.h"
+#include "server/http/error.h"
 
 #include <stdio.h>
 

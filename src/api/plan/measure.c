@@ -119,11 +119,6 @@ sl_limit sl_verdict(const sl_ceilings *ceilings, const sl_result *result, sl_sta
 
 /* Speeds */
 
-static sl_speeds *copy_speeds(struct machine machine, sl_error *error)
-{
-    return planning_result(&(sl_speeds){machine}, sizeof(sl_speeds), error);
-}
-
 /* Times only the kernels that the model and its drafter use, on the device that would run them. */
 static bool measure_for_model(const sl_model *model, struct probe_order order, struct machine *machine,
                               sl_error *error)
@@ -157,27 +152,27 @@ sl_speeds *sl_speeds_measure(const sl_model *model, const sl_engine_options *giv
         return NULL;
     else
         observer_notice(options.observer, "the disk's speed is unknown: %s", error->message);
-    struct machine machine = {0};
-    bool ok =
-        model ? measure_for_model(model, order, &machine, error) : probe_everything(order, &machine, error);
+    sl_speeds speeds = {0};
+    bool ok = model ? measure_for_model(model, order, &speeds.machine, error)
+                    : probe_everything(order, &speeds.machine, error);
     probe_file_close(&file);
-    if (ok && machine_was_busy(&machine))
+    if (ok && machine_was_busy(&speeds.machine))
         ok =
             FAIL(error, SL_ERROR_MEMORY,
                  "the machine is too busy to measure: other work took %.0f%% of the threads' time; ask again "
                  "when it is idle",
-                 100 * machine.crowding);
-    return ok ? copy_speeds(machine, error) : NULL;
+                 100 * speeds.machine.crowding);
+    return ok ? planning_result(&speeds, sizeof speeds, error) : NULL;
 }
 
 sl_speeds *sl_speeds_recall(const sl_engine_options *given_options, sl_error *error)
 {
     sl_engine_options options;
-    struct machine machine;
+    sl_speeds speeds;
     if (!planning_options(&options, given_options, error))
         return NULL;
-    if (machine_load(&machine, options.threads, options.kernels))
-        return copy_speeds(machine, error);
+    if (machine_load(&speeds.machine, options.threads, options.kernels))
+        return planning_result(&speeds, sizeof speeds, error);
     error_set(error, SL_ERROR_NOT_FOUND,
               "this machine's speeds were not measured lately; run 'sluice doctor'");
     return NULL;
@@ -188,7 +183,8 @@ sl_speeds *sl_speeds_typical(const sl_engine_options *given_options, sl_error *e
     sl_engine_options options;
     if (!planning_options(&options, given_options, error))
         return NULL;
-    return copy_speeds(machine_nominal(MIN(options.threads, os_core_count())), error);
+    sl_speeds speeds = {machine_nominal(MIN(options.threads, os_core_count()))};
+    return planning_result(&speeds, sizeof speeds, error);
 }
 
 bool api_speeds_expired(const sl_speeds *speeds)

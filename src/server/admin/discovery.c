@@ -1,6 +1,5 @@
 /* The routes that tell of models which are not loaded: those on this machine, and how one would run. */
 #include "base/os/os.h"
-#include "server/http/redact.h"
 #include "server/server.h"
 
 #include <stdio.h>

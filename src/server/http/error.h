@@ -23,6 +23,10 @@ struct http_error {
     sl_error error;
 };
 
+/* Error messages name files by their paths, which clients must not learn. This cuts each path down to its
+ * last name. Routes, and names such as org/repo, stay. */
+void redact_paths(char *message);
+
 /* For `return REFUSE(...)`. */
 #define REFUSE(failure, http, ...)                                                                           \
     ((failure)->status = (http), FAIL(&(failure)->error, SL_ERROR_ARGUMENT, __VA_ARGS__))

@@ -4,7 +4,6 @@
 #include "base/os/thread.h"
 #include "protocol/response.h"
 #include "server/admin/page.h"
-#include "server/http/redact.h"
 #include "server/server.h"
 
 #include <math.h>

@@ -126,7 +126,7 @@ static void put_repr(struct vm *vm, value *out, value v)
     }
 }
 
-value print_repr(struct vm *vm, value v)
+static value print_repr(struct vm *vm, value v)
 {
     value out = EMPTY_STRING;
     put_repr(vm, &out, v);

@@ -6,7 +6,6 @@
 
 /* Python's str(). A string is returned as it is, so Markup stays Markup. */
 value print_str(struct vm *vm, value v);
-value print_repr(struct vm *vm, value v);
 
 struct json_style {
     value indent; /* a string, or none for one line */

@@ -151,7 +151,7 @@ int32_t str_next(value s, size_t *at)
     return length > 0 ? c : STRAY_BYTE + *bytes;
 }
 
-int32_t str_previous(value s, size_t *at)
+static int32_t str_previous(value s, size_t *at)
 {
     size_t end = *at;
     for (size_t length = 1; length <= 4 && length <= end; length++) {

@@ -51,7 +51,6 @@ __attribute__((format(printf, 4, 5))) void str_printf(struct vm *vm, value *out,
 /* These read the character after or before *at, and move *at past it. As with Python's surrogateescape, a
  * byte that is not UTF-8 reads as U+DC00 plus its value, and str_put_char writes that back as the byte. */
 int32_t str_next(value s, size_t *at);
-int32_t str_previous(value s, size_t *at);
 
 size_t str_length(struct vm *vm, value s);
 

@@ -1,8 +1,7 @@
-#include "server/http/redact.h"
+#include "server/http/error.h"
 
 #include "base/arith.h"
 
-#include <stdbool.h>
 #include <string.h>
 
 /* What may stand before a path. */

@@ -14,7 +14,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -150,6 +150,7 @@ def main() -> None:
     common.add_sluice_flag(parser)
     common.add_models_flag(parser)
     parser.add_argument("--device", choices=STANDARD, default="cpu")
+    parser.add_argument("--runs", type=int, default=1, metavar="N", help="rounds, each judged by itself")
     parser.add_argument("--seconds", type=float, default=60, help="of decoding, at most")
     parser.add_argument("--reads-only", action="store_true", help="no speeds, so the machine may be busy")
     parser.add_argument("--results", type=Path, default=common.BUILD / "predictions.json", help="to write")
@@ -159,7 +160,11 @@ def main() -> None:
     args.cgroups = args.device == "cpu" and cap.has_cgroups()
 
     results, lines, all_hold = {}, [], True
-    for case in (case for row in args.rows or STANDARD[args.device] for case in rows[row]):
+    cases = [case for row in args.rows or STANDARD[args.device] for case in rows[row]]
+    cases += [
+        replace(case, name=f"{case.name}, round {n}") for n in range(2, args.runs + 1) for case in cases
+    ]
+    for case in cases:
         print(case.name, file=sys.stderr)
         before = cpu_clocks()
         predicted, run = run_case(args, case)

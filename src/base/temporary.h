@@ -6,6 +6,9 @@
 #include "base/os/disk.h"
 #include "sluice.h"
 
+/* Creates one in any folder. Returns a descriptor, or -1 and sets errno. */
+int temporary_open(const char *folder);
+
 /* Writes are aligned to this. A new file holds one such block, so that a reader can probe it. */
 enum { TEMPORARY_BLOCK = 4096 };
 
@@ -33,14 +36,3 @@ bool temporary_write(const struct temporary *file, uint64_t offset, const void *
 
 /* Frees all of the file's disk space but the first block. */
 void temporary_empty(const struct temporary *file);
-
-/* A file of random bytes, for timing a disk. */
-struct sample_file {
-    int fd;
-    char path[DISK_ALIAS_BYTES]; /* reopens the file while `fd` is open */
-    uint64_t size;
-};
-
-/* Writes about `bytes` under TMPDIR, or else /var/tmp. On success the caller closes file->fd. */
-bool sample_file_create(struct sample_file *file, uint64_t bytes, const sl_observer *observer,
-                        sl_error *error);

@@ -2,13 +2,11 @@
 
 #include "base/error.h"
 #include "base/os/thread.h"
-#include "hub/local.h"
 #include "store/io/reader.h"
 
 #include <math.h>
 #include <string.h>
 #include <time.h>
-#include <unistd.h>
 
 /* Matmuls are [inputs, COLUMNS] times [rows, COLUMNS]. */
 enum { COLUMNS = 2048, ROW_STEP = 32, ROW_LIMIT = 1 << 18, CPU_INPUTS = 128, GPU_INPUTS = 2048 };
@@ -675,63 +673,4 @@ bool probe_everything(struct probe_order order, struct machine *mean, sl_error *
         machine_save(mean, order.options->threads, order.options->kernels);
     }
     return true;
-}
-
-/* The file to read */
-
-/* A drive's own cache would flatter a smaller file. */
-enum { LARGE_FILE_BYTES = 512 * MIB, SAMPLE_BYTES_A_SECOND = 192 * MIB };
-
-static struct catalog_file largest_file(const struct catalog *catalog)
-{
-    struct catalog_file largest = {0};
-    for (size_t i = 0; i < catalog->file_count; i++)
-        if (catalog->files[i].size > largest.size)
-            largest = catalog->files[i];
-    return largest;
-}
-
-static struct catalog *find_large_cached_model(void)
-{
-    sl_error ignored;
-    struct local_models models = {0};
-    struct catalog *found = NULL;
-    local_list(&models, NULL, &ignored);
-    for (size_t i = 0; !found && i < models.count; i++) {
-        if (strcmp(models.items[i].source, "huggingface") != 0)
-            continue;
-        struct catalog *catalog = catalog_open(models.items[i].path, &ignored);
-        if (catalog && largest_file(catalog).size >= LARGE_FILE_BYTES)
-            found = catalog;
-        else
-            catalog_close(catalog);
-    }
-    local_free(&models);
-    return found;
-}
-
-bool probe_file_open(struct probe_file *file, const struct catalog *model, bool search_cache, double seconds,
-                     const sl_observer *observer, sl_error *error)
-{
-    *file = (struct probe_file){0};
-    if (!model || model->headers_only || !model->file_count)
-        model = file->catalog = search_cache ? find_large_cached_model() : NULL;
-    if (model) {
-        file->file = largest_file(model);
-        return true;
-    }
-    struct sample_file sample;
-    uint64_t bytes = (uint64_t)MIN(seconds * SAMPLE_BYTES_A_SECOND, LARGE_FILE_BYTES);
-    if (!sample_file_create(&sample, bytes, observer, error))
-        return false;
-    file->sample = sample;
-    file->file = (struct catalog_file){file->sample.path, sample.fd, sample.size};
-    return true;
-}
-
-void probe_file_close(struct probe_file *file)
-{
-    catalog_close(file->catalog);
-    if (file->sample.size)
-        close(file->sample.fd);
 }

@@ -5,7 +5,6 @@
  * against: whatever else the machine does can only slow a trial down. */
 #pragma once
 
-#include "base/temporary.h"
 #include "format/catalog.h"
 #include "plan/machine.h"
 
@@ -29,16 +28,3 @@ bool probe_run(const struct probe_order *order, struct machine *mean, sl_ceiling
 /* Measures for any model: every type on the CPU, and then on the order's GPU if there is one. It saves the
  * profile unless the trials were small, brief or disturbed. */
 bool probe_everything(struct probe_order order, struct machine *mean, sl_error *error);
-
-/* A file to time a disk with. */
-struct probe_file {
-    struct catalog_file file;
-    struct catalog *catalog;   /* if it was opened only for that file */
-    struct sample_file sample; /* has a size only if the file is a temporary one */
-};
-
-/* Takes the model's largest file. For a model that is NULL or still on the hub it takes, if `search_cache`, a
- * large file of the Hugging Face cache, and else writes a temporary one. */
-bool probe_file_open(struct probe_file *file, const struct catalog *model, bool search_cache, double seconds,
-                     const sl_observer *observer, sl_error *error);
-void probe_file_close(struct probe_file *file);

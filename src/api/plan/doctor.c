@@ -1,5 +1,6 @@
 /* Checking the machine, and saying what to change. */
 #include "api/plan/planning.h"
+#include "api/plan/probe_file.h"
 #include "base/file.h"
 #include "base/os/os.h"
 #include "hub/environment.h"
@@ -110,7 +111,7 @@ static void check_disk(const struct checkup *checkup, const struct probe_file *f
                : NULL,
            "%.2f GB/s, and %.2f GB/s while all threads compute, reading %s", disk.alone / 1e9,
            disk.together / 1e9,
-           file->sample.size ? "a temporary file, which a cache may flatter" : path_name(file->file.path));
+           file->is_temporary ? "a temporary file, which a cache may flatter" : path_name(file->file.path));
 }
 
 static void check_direct(const struct checkup *checkup, const struct catalog_file *file)

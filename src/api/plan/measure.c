@@ -1,5 +1,6 @@
 /* The public calls that probe the machine, and the verdict on a run against its ceilings. */
 #include "api/plan/planning.h"
+#include "api/plan/probe_file.h"
 #include "api/resolve.h"
 #include "base/os/os.h"
 #include "plan/prediction.h"

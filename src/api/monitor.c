@@ -1,6 +1,7 @@
 #include "api/monitor.h"
 
 #include "api/session.h"
+#include "base/names.h"
 #include "base/os/os.h"
 #include "engine/engine.h"
 
@@ -141,10 +142,6 @@ static void open_record(const struct pass_record *pass, struct json_writer *out)
 static void write_history(const struct pass_history *history, const sl_ceilings *ceilings,
                           struct json_writer *out)
 {
-    static const char *const limits[] = {[SL_LIMIT_DISK] = "disk",
-                                         [SL_LIMIT_MEMORY] = "memory",
-                                         [SL_LIMIT_ARITHMETIC] = "arithmetic",
-                                         [SL_LIMIT_LINK] = "link"};
     struct pass_record sum = sum_of(history);
     sl_result result = {
         .decode_seconds = sum.seconds, .decode_bytes_read = sum.bytes_read, .decode_work = sum.work};
@@ -154,8 +151,8 @@ static void write_history(const struct pass_history *history, const sl_ceilings 
                       sum.prompt_tokens ? NAN : (double)(sum.replies + sum.accepted) / (double)sum.replies);
     json_field_number(out, "expert_hit_rate", (double)sum.expert_hits / (double)sum.expert_uses);
     json_print(out, ",'shares':{");
-    for (sl_limit limit = SL_LIMIT_DISK; limit < COUNT_OF(limits); limit++)
-        json_field_number(out, limits[limit],
+    for (sl_limit limit = SL_LIMIT_DISK; limit < COUNT_OF(limit_names); limit++)
+        json_field_number(out, limit_names[limit],
                           ceilings ? sl_share(ceilings, &result, SL_STAGE_DECODE, limit) : NAN);
     json_print(out, "},'passes':[");
     for (size_t i = saturating_sub(history->count, PASSES_KEPT); i < history->count; i++) {

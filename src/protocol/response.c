@@ -1,6 +1,7 @@
 #include "protocol/response.h"
 
 #include "base/arith.h"
+#include "base/names.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -98,10 +99,6 @@ struct phrase api_response_id(const struct api_response *res, const char *prefix
 
 void api_response_write_x_sluice(struct api_response *res)
 {
-    static const char *const finishes[] = {
-        [SL_FINISH_END_OF_TEXT] = "end_of_text", [SL_FINISH_STOP_STRING] = "stop_string",
-        [SL_FINISH_MAX_TOKENS] = "max_tokens",   [SL_FINISH_CONTEXT_FULL] = "context_full",
-        [SL_FINISH_BUDGET_FULL] = "budget_full", [SL_FINISH_CANCELLED] = "cancelled"};
     const struct api_request *api = res->request;
     const sl_result *r = res->result;
     struct json_writer *out = res->out;
@@ -120,7 +117,7 @@ void api_response_write_x_sluice(struct api_response *res)
     json_field_count(out, "drafted_tokens", r->drafted);
     json_field_text(out, "logits_hash",
                     api->hashes_logits ? phrase("%016" PRIx64, res->logits_hash).text : NULL);
-    json_field_text(out, "finish", finishes[r->finish]);
+    json_field_text(out, "finish", finish_names[r->finish]);
     json_print(out, ",'warnings':[");
     json_raw(out, api->warnings.text.items, api->warnings.text.count);
     json_print(out, "]}");

@@ -1,23 +1,13 @@
 #include "cli/term/metrics.h"
 
 #include "base/ledger.h"
+#include "base/names.h"
 
 #include <inttypes.h>
 #include <math.h>
 #include <string.h>
 
 enum { METRICS_VERSION = 1, PASS_VERSION = 1 };
-
-static const char *const finishes[] = {
-    [SL_FINISH_END_OF_TEXT] = "end_of_text", [SL_FINISH_STOP_STRING] = "stop_string",
-    [SL_FINISH_MAX_TOKENS] = "max_tokens",   [SL_FINISH_CONTEXT_FULL] = "context_full",
-    [SL_FINISH_BUDGET_FULL] = "budget_full", [SL_FINISH_CANCELLED] = "cancelled",
-};
-
-static const char *const limits[] = {[SL_LIMIT_DISK] = "disk",
-                                     [SL_LIMIT_MEMORY] = "memory",
-                                     [SL_LIMIT_ARITHMETIC] = "arithmetic",
-                                     [SL_LIMIT_LINK] = "link"};
 
 static double ratio(uint64_t count, double whole)
 {
@@ -71,7 +61,7 @@ struct stage_metrics metrics_stage(const sl_result *result, const sl_ceilings *c
                                        .work = result->prefill_work};
     stage.share = NAN;
     if (ceilings)
-        stage.limit = limits[sl_verdict(ceilings, result, which, &stage.share)];
+        stage.limit = limit_names[sl_verdict(ceilings, result, which, &stage.share)];
     return stage;
 }
 
@@ -142,7 +132,7 @@ void metrics_print_summary(const struct metrics *metrics, const sl_request *samp
             sampling->temperature, sampling->top_k, sampling->top_p, sampling->min_p,
             sampling->repetition_penalty, sampling->presence_penalty, sampling->frequency_penalty);
     fprintf(stream, "run      kernels %s, io %s, threads %" PRIu32 ", seed %" PRIu64 ", finish %s\n",
-            result->kernels, result->io, result->threads, metrics->seed, finishes[result->finish]);
+            result->kernels, result->io, result->threads, metrics->seed, finish_names[result->finish]);
 }
 
 /* JSON */
@@ -164,7 +154,7 @@ static void write_stage_fields(struct json_writer *json, const sl_result *result
     json_field_text(json, phrase("%s_limit", name).text, stage.limit);
     json_field_number(json, phrase("%s_limit_share", name).text, stage.share);
     for (sl_limit limit = SL_LIMIT_DISK; limit <= SL_LIMIT_LINK; limit++)
-        json_field_number(json, phrase("%s_%s_share", name, limits[limit]).text,
+        json_field_number(json, phrase("%s_%s_share", name, limit_names[limit]).text,
                           ceilings ? sl_share(ceilings, result, which, limit) : NAN);
 }
 
@@ -190,7 +180,7 @@ void metrics_write_fields(struct json_writer *json, const struct metrics *metric
                           const sl_ceilings *ceilings)
 {
     const sl_result *result = &metrics->result;
-    json_field_text(json, "finish_reason", finishes[result->finish]);
+    json_field_text(json, "finish_reason", finish_names[result->finish]);
     json_field_count(json, "prompt_tokens", result->prompt_count);
     json_field_number(json, "load_s", metrics->load_seconds);
     json_field_number(json, "ttft_s", result->prefill_seconds);

@@ -9,10 +9,11 @@ JOBS ?= $(shell nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)
 PREFIX ?= /usr/local
 FUZZ_SECONDS ?= 600
 TARGET := sluice-cli
+PACKAGE_SETS := $(addsuffix -packages,build deb test lint fuzz arm ci)
 
 MAKEFLAGS += --no-print-directory
 .PHONY: all run install deb test test-gpu test-arm test-macos fuzz lint lint-style lint-c clean
-.PHONY: build-packages deb-packages test-packages lint-packages arm-packages fuzz-packages
+.PHONY: $(PACKAGE_SETS)
 
 all:
 	@test -f build/CMakeCache.txt || cmake -S . -B build || { rm -f build/CMakeCache.txt; exit 1; }
@@ -56,29 +57,22 @@ lint-c: lint-packages
 clean:
 	rm -rf build build-sanitized build-threads build-arm build-macos build-tidy build-fuzz
 
-build-packages:
+# Each set includes those that it needs, so that one run of the package manager installs it.
 ifeq ($(shell uname),Darwin)
-	@scripts/packages cmake pkgconf json-c pcre2 utf8proc openssl@3 xxhash libmicrohttpd libedit
+build_packages := cmake pkgconf json-c pcre2 utf8proc openssl@3 xxhash libmicrohttpd libedit
 else
-	@scripts/packages build-essential cmake pkg-config ca-certificates libjson-c-dev libpcre2-dev \
-		libutf8proc-dev libcurl4-openssl-dev libssl-dev liburing-dev libxxhash-dev libmicrohttpd-dev \
-		libedit-dev
+build_packages := build-essential cmake pkg-config ca-certificates libjson-c-dev libpcre2-dev libutf8proc-dev \
+	libcurl4-openssl-dev libssl-dev liburing-dev libxxhash-dev libmicrohttpd-dev libedit-dev
 endif
+deb_packages := $(build_packages) dpkg-dev file
+test_packages := $(deb_packages) libcmocka-dev python3-venv ccache git groff-base zsh fish chromium
+lint_packages := $(test_packages) clang-format clang-tidy
+fuzz_packages := $(test_packages) clang libclang-rt-dev
+arm_packages := gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user libcmocka-dev:arm64
+ci_packages := $(lint_packages) $(arm_packages)
 
-deb-packages: build-packages
-	@scripts/packages dpkg-dev file
-
-test-packages: deb-packages
-	@scripts/packages libcmocka-dev python3-venv ccache git groff-base zsh fish chromium
-
-lint-packages: test-packages
-	@scripts/packages clang-format clang-tidy
-
-fuzz-packages: test-packages
-	@scripts/packages clang libclang-rt-dev
-
-arm-packages:
-	@scripts/packages gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user libcmocka-dev:arm64
+$(PACKAGE_SETS): %-packages:
+	@scripts/packages $($*_packages)
 
 .venv/bin/python: .venv/installed | test-packages ;
 

@@ -69,7 +69,8 @@ static bool strikes(enum fault fault)
     return true;
 }
 
-/* NOLINTBEGIN(bugprone-reserved-identifier, bugprone-macro-parentheses): the linker's names, and types */
+/* The names are the linker's, and some of the macros' arguments are types. */
+/* NOLINTBEGIN(clang-diagnostic-reserved-identifier, bugprone-macro-parentheses) */
 #define WRAP(name, type, parameters)                                                                         \
     type __real_##name parameters;                                                                           \
     type __wrap_##name parameters;                                                                           \
@@ -167,4 +168,4 @@ WRAP(pwrite64, ssize_t, (int fd, const void *from, size_t bytes, off_t offset))
         return -1;
     return __real_pwrite64(fd, from, strikes(FAULT_SHORT) ? half : bytes, offset);
 }
-/* NOLINTEND(bugprone-reserved-identifier, bugprone-macro-parentheses) */
+/* NOLINTEND(clang-diagnostic-reserved-identifier, bugprone-macro-parentheses) */

@@ -11,9 +11,10 @@
 #include <string.h>
 
 #ifdef __SANITIZE_ADDRESS__
-size_t __sanitizer_get_allocated_size(const void *memory); /* NOLINT(bugprone-reserved-identifier) */
-int __sanitizer_install_malloc_and_free_hooks(
-    void (*)(const void *, size_t), void (*)(const void *)); /* NOLINT(bugprone-reserved-identifier) */
+/* NOLINTBEGIN(clang-diagnostic-reserved-identifier) */
+size_t __sanitizer_get_allocated_size(const void *memory);
+int __sanitizer_install_malloc_and_free_hooks(void (*)(const void *, size_t), void (*)(const void *));
+/* NOLINTEND(clang-diagnostic-reserved-identifier) */
 #endif
 
 #define ASSERT_TOKENS(tokenizer, script, ...)                                                                \

@@ -62,6 +62,11 @@ if(NOT CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
 elseif(NOT APPLE) # where every Arm CPU has dot products
     set_source_files_properties(src/backend/cpu/isa/neon.c PROPERTIES COMPILE_OPTIONS -march=armv8.2-a+dotprod)
 endif()
+# The tests spend their time in the kernels, so these are optimised even where the rest is built for debugging.
+if(SLUICE_SANITIZE)
+    file(GLOB_RECURSE cpu_sources src/backend/cpu/*.c)
+    set_property(SOURCE ${cpu_sources} APPEND PROPERTY COMPILE_OPTIONS -O2)
+endif()
 include(cmake/web.cmake)
 add_library(sluice STATIC ${library_sources})
 target_include_directories(sluice PUBLIC include PRIVATE src)

@@ -29,6 +29,9 @@ def pytest_collection():
 def pytest_configure():
     """A shell's background job ignores Ctrl-C, and so would the programs that tests interrupt."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    # Where tests run side by side, the libraries' own threads cost more than they save.
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        os.environ.update(HF_DEACTIVATE_ASYNC_LOAD="1", OMP_NUM_THREADS="1", RAYON_NUM_THREADS="1")
     # Sluice refuses to keep logits and caches in memory, which is where some systems have /tmp.
     if subprocess.getoutput(f"stat -f -c %T {shlex.quote(tempfile.gettempdir())}") == "tmpfs":
         os.environ["TMPDIR"] = tempfile.tempdir = "/var/tmp"

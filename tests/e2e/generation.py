@@ -1,6 +1,7 @@
 """Runs `sluice generate` and `sluice plan`, and reads back what they wrote."""
 
 import contextlib
+import functools
 import json
 import subprocess
 import tempfile
@@ -83,6 +84,7 @@ def in_mid_run(model, *flags):
         yield process
 
 
+@functools.cache
 def sanitized():
     """Sanitizers take memory that no budget knows of."""
     program = SLUICE.read_bytes()

@@ -28,7 +28,8 @@ struct kv_panel {
     const float *factors;
     size_t sum_stride, factor_stride; /* the first is also the matrix's width */
     uint32_t depth;
-    bool from_zero; /* the old sums are not read */
+    uint32_t first_column, end_column; /* the sums that are needed */
+    bool from_zero;                    /* the old sums are not read */
     const uint8_t *packed;
     const float *scales;
     float *unpacked; /* [PANEL_DEPTH, PANEL_WIDTH]; NULL if no queries follow */
@@ -155,7 +156,7 @@ INLINE void matmul_panels(struct kv_panel all, struct kv_encoding encoding, uint
 {
     size_t width = all.sum_stride, element_bytes = encoding.bits == 16 ? sizeof(uint16_t) : sizeof(uint32_t);
     for (uint32_t k = 0; k < all.depth; k += PANEL_DEPTH)
-        for (size_t column = 0; column < width;) {
+        for (size_t column = round_down(all.first_column, PANEL_WIDTH); column < all.end_column;) {
             bool whole = encoding.side == KV_KEYS || column + PANEL_WIDTH <= width;
             struct kv_panel p = all;
             p.sums += column;
@@ -234,23 +235,27 @@ INLINE void softmax_update(struct softmax_state *state, uint32_t q, float max)
 static void attend_page(struct softmax_state *state, uint32_t first, uint32_t end, const uint8_t *keys,
                         const uint8_t *values, const uint8_t *next_page)
 {
-    uint32_t width = kv_padded_dim(state->kv), visible_end = 0;
+    uint32_t width = kv_padded_dim(state->kv), visible_start = PAGE_TOKENS, visible_end = 0;
     float *scores = (float *)state->scores + first * PAGE_TOKENS, maxima[QUERY_LIMIT];
+    for (uint32_t q = first; q < end; q++) {
+        visible_start = MIN(visible_start, state->first[q]);
+        visible_end = MAX(visible_end, state->end[q]);
+    }
 
     struct kv_panel qk = {.sums = scores,
                           .factors = state->queries + first * width,
                           .sum_stride = PAGE_TOKENS,
                           .factor_stride = width,
                           .depth = width,
+                          .first_column = visible_start,
+                          .end_column = visible_end,
                           .from_zero = true,
                           .packed = keys,
                           .prefetch = values};
     matmul_side(qk, state->kv, KV_KEYS, end - first);
     /* Two loops let the latencies of the queries' reductions overlap. */
-    for (uint32_t q = first; q < end; q++) {
+    for (uint32_t q = first; q < end; q++)
         maxima[q] = mask_scores(state, q);
-        visible_end = MAX(visible_end, state->end[q]);
-    }
     for (uint32_t q = first; q < end; q++)
         softmax_update(state, q, maxima[q]);
     struct kv_panel pv = {.sums = state->acc + first * width,
@@ -258,6 +263,7 @@ static void attend_page(struct softmax_state *state, uint32_t first, uint32_t en
                           .sum_stride = width,
                           .factor_stride = PAGE_TOKENS,
                           .depth = visible_end,
+                          .end_column = width,
                           .packed = values,
                           .prefetch = next_page};
     matmul_side(pv, state->kv, KV_VALUES, end - first);

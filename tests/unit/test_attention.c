@@ -188,27 +188,12 @@ static float *solve(const struct problem *p, struct test_path path, sl_work *don
 
 static const struct test_path plain = {.threads = 1, .prefill_chunk = TOKENS};
 
-static void matches_a_softmax_in_doubles(void **state)
+static void assert_accurate(const struct problem *p, const float *answer, const double *truth)
 {
-    (void)state;
-    static const struct {
-        uint32_t bits;
-        double error;
-    } types[] = {{16, 2e-6}, {8, 0.01}, {4, 0.15}};
-    for (size_t i = 0; i < COUNT_OF(shapes); i++) {
-        struct problem p = problem_of(shapes[i], 16);
-        double *truth = truth_of(&p);
-        for (size_t type = 0; type < COUNT_OF(types); type++) {
-            p.bits = types[type].bits;
-            float *answer = solve(&p, plain, NULL);
-            double error = error_of(&p, answer, truth);
-            if (!(error < types[type].error))
-                fail_msg("%u bits, head size %u: an error of %g", p.bits, shapes[i].head_dim, error);
-            free(answer);
-        }
-        free(truth);
-        problem_free(&p);
-    }
+    static const double limits[] = {[16] = 2e-6, [8] = 0.01, [4] = 0.15};
+    double error = error_of(p, answer, truth);
+    if (!(error < limits[p->bits]))
+        fail_msg("%u bits, head size %u: an error of %g", p->bits, p->shape.head_dim, error);
 }
 
 static void assert_same(const struct problem *p, struct test_path path, const float *expected)
@@ -218,27 +203,35 @@ static void assert_same(const struct problem *p, struct test_path path, const fl
     free(answer);
 }
 
-static void every_path_gives_the_same_bits(void **state)
+static void assert_same_on_every_path(const struct problem *p, const float *expected)
 {
-    (void)state;
     static const struct test_path paths[] = {
         {.threads = 3, .prefill_chunk = 1},
         {.threads = 1, .prefill_chunk = 3, .streamed = true},
         {.threads = 2, .prefill_chunk = 33, .tree_slots = true},
         {.threads = 1, .prefill_chunk = 64, .tree_slots = true, .streamed = true},
     };
-    for (uint32_t bits = 16; bits >= 4; bits /= 2)
-        for (size_t i = 0; i < COUNT_OF(shapes); i++) {
-            struct problem p = problem_of(shapes[i], bits);
-            float *expected = solve(&p, plain, NULL);
-            for (size_t path = 0; path < COUNT_OF(paths); path++)
-                assert_same(&p, paths[path], expected);
-            for (size_t set = 1; kernel_set_at(set); set++)
-                assert_same(&p, (struct test_path){kernel_set_at(set)->name, 1, .prefill_chunk = 11},
-                            expected);
-            free(expected);
-            problem_free(&p);
+    for (size_t path = 0; path < COUNT_OF(paths); path++)
+        assert_same(p, paths[path], expected);
+    for (size_t set = 1; kernel_set_at(set); set++)
+        assert_same(p, (struct test_path){kernel_set_at(set)->name, 1, .prefill_chunk = 11}, expected);
+}
+
+static void matches_a_softmax_in_doubles_with_the_same_bits_on_every_path(void **state)
+{
+    (void)state;
+    for (size_t i = 0; i < COUNT_OF(shapes); i++) {
+        struct problem p = problem_of(shapes[i], 16);
+        double *truth = truth_of(&p);
+        for (; p.bits >= 4; p.bits /= 2) {
+            float *answer = solve(&p, plain, NULL);
+            assert_accurate(&p, answer, truth);
+            assert_same_on_every_path(&p, answer);
+            free(answer);
         }
+        free(truth);
+        problem_free(&p);
+    }
 }
 
 /* A query multiplies a masked slot by zero, so a NaN or an infinity there would reach it. */
@@ -279,8 +272,7 @@ static void work_is_counted(void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(matches_a_softmax_in_doubles),
-        cmocka_unit_test(every_path_gives_the_same_bits),
+        cmocka_unit_test(matches_a_softmax_in_doubles_with_the_same_bits_on_every_path),
         cmocka_unit_test(an_extreme_token_does_not_affect_earlier_ones),
         cmocka_unit_test(work_is_counted),
     };

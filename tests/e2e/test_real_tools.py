@@ -5,6 +5,7 @@ SLUICE_TEST_TOOL_MODEL names another model on the hub, such as HuggingFaceTB/Smo
 
 import json
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
 import openai
@@ -75,10 +76,20 @@ def anthropic_loop(server, question, streamed):
     return [call.input["city"] for call in calls], last.content[0].text
 
 
-@pytest.mark.parametrize("streamed", [False, True], ids=["whole", "streamed"])
-@pytest.mark.parametrize("loop", [openai_loop, anthropic_loop])
-def test_a_tool_loop(server, loop, streamed):
-    cities, answer = loop(server, "What is the weather in Paris?", streamed)
+LOOPS = [(loop, streamed) for loop in (openai_loop, anthropic_loop) for streamed in (False, True)]
+
+
+@pytest.fixture(scope="module")
+def outcomes(server):
+    """The loops run at once, since a batch of four takes little longer than one reply."""
+    with ThreadPoolExecutor(len(LOOPS)) as pool:
+        question = "What is the weather in Paris?"
+        return {(loop, streamed): pool.submit(loop, server, question, streamed) for loop, streamed in LOOPS}
+
+
+@pytest.mark.parametrize(("loop", "streamed"), LOOPS)
+def test_a_tool_loop(outcomes, loop, streamed):
+    cities, answer = outcomes[loop, streamed].result()
     assert cities == ["Paris"]
     assert "17" in answer
 

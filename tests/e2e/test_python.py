@@ -258,17 +258,17 @@ print(json.dumps([refusals, budget, peak, read]))
     assert read[1] > 0, "the model must not fit"
 
 
-def test_a_reply_that_the_budget_cuts_short_raises_with_its_text(sluice, scripted_model):
+def test_a_reply_that_the_budget_cuts_short_raises_with_its_text(sluice, saved):
+    folder = saved("dense-narrow", "BF16")  # whose keys and values are large, and soon fill the budget
     with pytest.raises(sluice.Error) as refusal:
-        sluice.load(scripted_model, threads=1, budget="1M", held=0, mode="baseline")
+        sluice.load(folder, threads=1, budget="1M", held=0, mode="baseline")
     smallest = str(refusal.value).split()[-1]
-    with (
-        sluice.load(scripted_model, threads=1, budget=smallest, held=0, mode="baseline") as model,
-        pytest.raises(sluice.Error, match="cut short") as failure,
-    ):
-        model.generate("@forever")
+    with sluice.load(folder, threads=1, budget=smallest, held=0, mode="baseline") as model:
+        start = model.generate("the gate", max_tokens=8).text.rstrip("\ufffd")
+        with pytest.raises(sluice.Error, match="cut short") as failure:
+            model.generate("the gate")
     assert (failure.value.status, failure.value.reply.finish) == ("budget", "budget_full")
-    assert failure.value.reply.text.startswith(" again and again")
+    assert start and failure.value.reply.text.startswith(start)
 
 
 @pytest.mark.parametrize("waiting", ["stream.reply()", "list(stream)"])

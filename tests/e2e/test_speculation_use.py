@@ -12,7 +12,9 @@ import pytest
 from generation import generate, plan
 from harness import failure, output
 from pairs import PENALISED, REQUEST, Pair, passes_of
-from tiny_tokenizer import encode
+from scripted import spelled
+from serving import CHAT, body_for, serve
+from tiny_tokenizer import TOKENIZER
 
 
 @pytest.fixture(scope="module")
@@ -20,9 +22,19 @@ def pair(tiny, near_copy):
     return Pair(tiny, near_copy("llama"))
 
 
-def test_sampling_follows_the_model(pair):
+def tokens_of(reply):
+    entries = reply["choices"][0]["logprobs"]["content"]
+    return tuple(TOKENIZER.token_to_id(spelled(entry["bytes"])) for entry in entries)
+
+
+def test_sampling_follows_the_model(checkpoint, near_copy, tmp_path):
     """The first three tokens' joint distribution against transformers, with drafts that are often wrong."""
-    model, prompt, top_k, draws = oracle.load(pair.model), encode("the gate"), 3, 600
+    # A reply shows only its tokens' bytes, so the model loses the rows that pad its vocabulary.
+    source, size = checkpoint("llama"), TOKENIZER.get_vocab_size()
+    tables = {name: source.tensors[name][:size] for name in ("lm_head.weight", "model.embed_tokens.weight")}
+    folder = source.edited({"vocab_size": size}, tables).save(tmp_path / "model")
+    model, top_k, draws = oracle.load(folder), 3, 600
+    prompt = generate(folder, "--prompt", "the gate", "--max-tokens", 1).prompt
 
     def choices(before):
         logits = oracle.expected_logits(model, prompt + before, [0])[0].astype(np.float64)
@@ -32,13 +44,11 @@ def test_sampling_follows_the_model(pair):
     chances = {(): 1.0}
     for _ in range(3):
         chances = {(*path, token): p * q for path, p in chances.items() for token, q in choices(list(path))}
-    flags = ("--raw", "--prompt", "the gate", "--temperature", 1, "--top-k", top_k, "--max-tokens", 4)
-    runs = [
-        generate(pair.model, *flags, "--drafter", pair.drafter, "--tree", 2, "--seed", s)
-        for s in range(draws)
-    ]
-    assert {run.metrics["tokens_per_pass"] for run in runs} == {1, 1.5, 3}
-    counts = Counter(tuple(run.tokens[:3]) for run in runs)
+    request = body_for(CHAT, "the gate", 4, offered=[], temperature=1, top_k=top_k, logprobs=True)
+    with serve(folder, "--drafter", near_copy("llama"), "--tree", 2) as server:
+        replies = [server.reply(CHAT, request | {"seed": seed}) for seed in range(draws)]
+    assert {reply["x_sluice"]["tokens_per_pass"] for reply in replies} == {1, 1.5, 3}
+    counts = Counter(tokens_of(reply)[:3] for reply in replies)
     assert set(counts) <= set(chances)
     chi_squared = sum((counts[path] - draws * p) ** 2 / (draws * p) for path, p in chances.items())
     assert chi_squared < 54.05  # p = 0.001 at 26 degrees of freedom

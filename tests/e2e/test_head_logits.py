@@ -37,6 +37,8 @@ TARGETS = {
     "wide": CONFIGS["qwen3"] | {"num_hidden_layers": 4},
 }
 QWEN = TARGETS["qwen3"]
+# Multiples of 16 take the fast kernels. EAGLE joins two hidden states, which would make a multiple of 32.
+TARGETS["fast"] = QWEN | {"hidden_size": 80, "intermediate_size": 112, "head_mlp_width": 112}
 
 # The rounds cross from one page into the next. Most of the error is from keeping hidden states in BF16.
 PROMPT, ACCEPTED, TOLERANCE = 117, [2, 0, 5, 1, 16, 3], 0.01
@@ -151,15 +153,16 @@ if "DeepSpec" in os.environ.get("PYTHONPATH", ""):
 )
 def test_a_head(target, tmp_path, name, window):
     make, reference, depths = CASES[name]
-    _, folder, model = target("qwen3")
-    head = make(QWEN)
+    kind = "qwen3" if "eagle" in name else "fast"
+    _, folder, model = target(kind)
+    head = make(TARGETS[kind])
     compare(folder, head.save(tmp_path / "head"), model, reference(head, model), depths, window)
 
 
 @pytest.mark.parametrize("name", ["deepspec", "gemma_dspark", "lfm2", "ornith", "nemotron", "bonsai"])
 def test_a_dspark_variant(target, tmp_path, name):
-    _, folder, model = target("qwen3")
-    head = getattr(heads, name)(QWEN)
+    _, folder, model = target("fast")
+    head = getattr(heads, name)(TARGETS["fast"])
     saved = head.save(tmp_path / "head")
     compare(folder, saved, model, references.mlx_dspark(head, model, saved), 5 if name == "nemotron" else 6)
 

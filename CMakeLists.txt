@@ -62,9 +62,15 @@ if(NOT CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
 elseif(NOT APPLE) # where every Arm CPU has dot products
     set_source_files_properties(src/backend/cpu/isa/neon.c PROPERTIES COMPILE_OPTIONS -march=armv8.2-a+dotprod)
 endif()
-# The tests spend their time in the kernels, so these are optimised even where the rest is built for debugging.
+# The tests spend their time in the kernels, so those that can run here are optimised, even in a debug build.
 if(SLUICE_SANITIZE)
     file(GLOB_RECURSE cpu_sources src/backend/cpu/*.c)
+    if(EXISTS /proc/cpuinfo)
+        file(STRINGS /proc/cpuinfo runs_avx512 REGEX avx512_vnni)
+    endif()
+    if(NOT runs_avx512)
+        list(FILTER cpu_sources EXCLUDE REGEX "/avx512.c$")
+    endif()
     set_property(SOURCE ${cpu_sources} APPEND PROPERTY COMPILE_OPTIONS -O2)
 endif()
 include(cmake/web.cmake)

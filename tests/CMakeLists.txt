@@ -1,5 +1,12 @@
 pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
 
+# Dozens of programs link the whole library, and gold does that in half the time.
+include(CheckLinkerFlag)
+check_linker_flag(C -fuse-ld=gold HAS_GOLD)
+if(HAS_GOLD)
+    add_link_options(-fuse-ld=gold)
+endif()
+
 # Each unit/test_*.c is a cmocka program. The other files there are helpers that all of them may use.
 file(GLOB test_sources CONFIGURE_DEPENDS unit/test_*.c)
 file(GLOB support_sources CONFIGURE_DEPENDS unit/*.c)

@@ -1,13 +1,13 @@
 """The pre-tokenizers that GGUF files name, against their published patterns under the tokenizers package."""
 
 import pytest
+from harness import output
 from tokenizer_support import (
     assert_agrees,
     gguf_fields,
     isolate,
     random_text,
     small,
-    tokenize,
     write_checkpoint,
     write_gguf,
 )
@@ -119,4 +119,4 @@ def test_long_runs_take_linear_time(name, tmp_path):
     tokens = small().pre_tokenizer[0].alphabet()
     model = write_gguf(tmp_path, {"model": "gpt2", "pre": name, "tokens": tokens})
     text = "".join(unit * ((1 << 18) // len(unit.encode())) + "x." for unit in RUNS) + "7" * (1 << 18) + "."
-    assert len(tokenize(model, text, timeout=20)) == len(text.encode())
+    assert len(output("tokenize", model, stdin=text, timeout=20).split()) == len(text.encode())

@@ -1,9 +1,9 @@
 pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
 
-# Dozens of programs link the whole library, and gold does that in half the time.
+# Dozens of programs link the whole library, and gold does that faster.
 include(CheckLinkerFlag)
 check_linker_flag(C -fuse-ld=gold HAS_GOLD)
-if(HAS_GOLD)
+if(HAS_GOLD AND CMAKE_C_COMPILER_ID STREQUAL GNU)
     add_link_options(-fuse-ld=gold)
 endif()
 

@@ -87,7 +87,7 @@ struct pool {
     struct pool_worker workers[];
 };
 
-static void cpu_relax(unsigned spins)
+void cpu_relax(unsigned spins)
 {
     if (spins % SPINS_BETWEEN_YIELDS == 0)
         sched_yield();
@@ -183,11 +183,16 @@ static void publish(struct pool *pool)
     }
 }
 
-void pool_run(struct pool *pool, uint32_t count, pool_task *task, void *context)
+static void run_alone(uint32_t count, pool_task *task, void *context)
 {
-    if (count <= 1 || pool->threads == 1) {
-        for (uint32_t i = 0; i < count; i++)
-            task(context, i, 0);
+    for (uint32_t i = 0; i < count; i++)
+        task(context, i, 0);
+}
+
+void pool_start(struct pool *pool, uint32_t count, pool_task *task, void *context)
+{
+    if (pool->threads == 1) {
+        run_alone(count, task, context);
         return;
     }
     pool->task = task;
@@ -198,9 +203,24 @@ void pool_run(struct pool *pool, uint32_t count, pool_task *task, void *context)
         atomic_store_explicit(&pool->workers[i].range, end << 32 | first, memory_order_release);
     }
     publish(pool);
-    run_tasks(pool, 0);
+}
+
+void pool_finish(struct pool *pool)
+{
+    if (atomic_load(&pool->unfinished))
+        run_tasks(pool, 0);
     for (unsigned spins = 1; atomic_load(&pool->unfinished); spins++)
         cpu_relax(spins);
+}
+
+void pool_run(struct pool *pool, uint32_t count, pool_task *task, void *context)
+{
+    if (count <= 1) {
+        run_alone(count, task, context);
+        return;
+    }
+    pool_start(pool, count, task, context);
+    pool_finish(pool);
 }
 
 struct pool *pool_create(unsigned threads, sl_error *error)

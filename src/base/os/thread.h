@@ -35,6 +35,9 @@ void spin_begin(struct spin *spin);
 /* Call it every few microseconds. */
 bool spin_may_continue(struct spin *spin, double max_seconds);
 
+/* One turn of a busy wait, counted from 1. Now and then it yields the core. */
+void cpu_relax(unsigned spins);
+
 /* A work-stealing thread pool that runs one parallel loop at a time. The caller of pool_run is thread 0.
  *
  * Each thread starts on its own range of consecutive tasks, which keeps its memory reads sequential, and then
@@ -51,3 +54,8 @@ void pool_destroy(struct pool *pool);
 
 /* Runs tasks 0 to count - 1, and returns when all are done. */
 void pool_run(struct pool *pool, uint32_t count, pool_task *task, void *context);
+
+/* pool_run in two halves. Between them the other threads run all the tasks, and need nothing of the caller.
+ * A pool of one thread runs them in pool_start. pool_finish helps with what is left, and may be repeated. */
+void pool_start(struct pool *pool, uint32_t count, pool_task *task, void *context);
+void pool_finish(struct pool *pool);

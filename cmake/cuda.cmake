@@ -34,7 +34,7 @@ set(kernel_image ${PROJECT_BINARY_DIR}/kernels.fatbin)
 set(cuda_folder ${PROJECT_SOURCE_DIR}/src/backend/cuda)
 file(GLOB kernel_sources CONFIGURE_DEPENDS ${cuda_folder}/kernels/*)
 list(APPEND kernel_sources ${cuda_folder}/arguments.h ${PROJECT_SOURCE_DIR}/src/base/dtype.h)
-foreach(name activations attention recurrence rows selection streams)
+foreach(name activations attention experts recurrence rows selection streams)
     list(APPEND kernel_sources ${PROJECT_SOURCE_DIR}/src/backend/${name}.h)
 endforeach()
 add_custom_command(

@@ -178,6 +178,9 @@ typedef struct sl_engine_options {
     const char *device; /* "cpu", "cuda", or the default "auto", which takes a GPU where that is faster */
     /* Bytes of the GPU's memory, the driver's own included; default: most of what is free. */
     uint64_t gpu_budget;
+    /* For benchmarks and tests. Neither changes a result. */
+    uint64_t link_limit; /* bytes a second of weights to a GPU; default: no limit */
+    int32_t cpu_share; /* pins the percentage of a GPU's missing experts that the CPU runs; SL_OFF for none */
 } sl_engine_options;
 #define SL_ENGINE_OPTIONS_INIT                                                                               \
     {                                                                                                        \
@@ -317,6 +320,7 @@ typedef struct sl_result {
     uint32_t accept_top_k; /* above 1, the text is not the model's own */
     size_t cached_tokens;  /* prompt tokens that came from the prefix cache */
     uint64_t gpu_budget;   /* zero on the CPU */
+    uint64_t prefill_cpu_experts, decode_cpu_experts; /* uses of experts that the CPU ran beside a GPU */
 } sl_result;
 
 /* The result is valid until the next call on the engine. After a failure the engine is still usable. A reply

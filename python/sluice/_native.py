@@ -80,7 +80,8 @@ class EngineOptions(Sized):
         (c.c_uint32, "drafter_window"),
         (c.c_float, "confidence_threshold"),
         (c.c_char_p, "device"),
-        (c.c_uint64, "gpu_budget"),
+        (c.c_uint64, "gpu_budget link_limit"),
+        (c.c_int32, "cpu_share"),
     )
 
 

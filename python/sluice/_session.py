@@ -31,8 +31,8 @@ from ._worker import Call, Worker
 
 Name = str | os.PathLike[str]
 OnProgress = Callable[[Progress], object] | None
-SIZES = ("read_limit", "kv_budget", "gpu_budget")
-DRAFT_SIZES = {"auto": 0, "off": native.OFF, 0: native.OFF}
+SIZES = ("read_limit", "kv_budget", "gpu_budget", "link_limit")
+AMOUNTS = {"auto": 0, "off": native.OFF, 0: native.OFF}
 MIB = 1 << 20
 
 
@@ -60,8 +60,8 @@ def engine_options(options: EngineOptions) -> native.EngineOptions:
     for name, value in values.items():
         if name in SIZES:
             values[name] = bytes_of(name, value)
-        elif name in ("max_draft", "tree"):
-            values[name] = DRAFT_SIZES.get(value, value)
+        elif name in ("max_draft", "tree", "cpu_share"):
+            values[name] = AMOUNTS.get(value, value)
     return native.EngineOptions(**values)
 
 

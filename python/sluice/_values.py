@@ -83,6 +83,8 @@ class EngineOptions(TypedDict, total=False):
     kv_budget: Size
     device: Literal["auto", "cpu", "cuda"]
     gpu_budget: Size
+    link_limit: Size
+    cpu_share: int | Literal["auto", "off"]
     mode: str
     max_draft: int | Literal["auto", "off"]
     tree: int | Literal["auto", "off"]

@@ -16,6 +16,14 @@ enum activation {
 #define CLAMPED_LIMIT 7.0F
 #define ROOT_FLOOR 1e-6F
 
+/* What an MLP does between its matrices: function(gate) * up, with these changes where they are not zero. */
+struct mlp_activation {
+    enum activation function;
+    float limit; /* the gate is at most this, and `up` is clamped to it both ways */
+    /* Kimi K3's SiTU: softcap(gate, gate_cap) * sigmoid(gate) * softcap(up, up_cap). */
+    float gate_cap, up_cap;
+};
+
 /* xIELU's learned parameters: alpha_p, alpha_n, beta and eps.
  *     x > 0:   softplus(alpha_p) x^2 + beta x
  *     x <= 0:  (softplus(alpha_n) + beta) (exp(min(x, eps)) - 1 - x) + beta x */

@@ -9,11 +9,15 @@
 
 #include "backend/activations.h"
 #include "backend/attention.h"
+#include "backend/experts.h"
 #include "backend/matmul.h"
 #include "backend/recurrence.h"
 #include "backend/selection.h"
 #include "backend/streams.h"
 #include "base/ledger.h"
+#include "base/os/os.h"
+
+#include <stdatomic.h>
 
 struct region {
     buffer *start;
@@ -24,14 +28,30 @@ struct region {
  * older build saved from being reused. */
 enum { ARITHMETIC_REVISION = 4 };
 
-/* A point in a copy queue. It has passed once everything that was enqueued before it has finished. */
+/* A point in a copy queue, or among a device's operations. It has passed once everything that was enqueued
+ * before it has finished. */
 typedef uint64_t fence;
+
+/* How the CPU's threads hand their results to another thread, or in pinned memory to another device. */
+struct flag {
+    _Atomic uint32_t raised;
+    double time; /* at which it was raised, by os_seconds */
+};
+
+static inline void flag_raise(struct flag *flag)
+{
+    flag->time = os_seconds();
+    atomic_store(&flag->raised, 1);
+}
 
 /* For back ends. Attention counts the least that it needs: each slot's bytes once for a sequence, and its
  * multiply-adds once for each query that sees it. */
 void work_count_attention(sl_work *done, const struct attention *attention);
 void work_count_index(sl_work *done, const struct index_scores *index);
 void work_count_matmul(sl_work *done, struct weights weights, uint32_t inputs, bool in_floats);
+/* run_experts leaves this to its caller, since only the host knows how many experts a table holds. */
+void work_count_experts(sl_work *done, const struct expert_shape *shape, uint32_t experts,
+                        uint32_t assignments);
 
 /* Copies between the host's memory and a device's own. They run in order among themselves, and concurrently
  * with the device's operations. */
@@ -44,6 +64,7 @@ struct copy_queue {
     void (*retrieve)(struct copy_queue *, void *to, const buffer *from, uint64_t bytes);
     fence (*mark)(struct copy_queue *);
     bool (*passed)(struct copy_queue *, fence mark);
+    double rate; /* bytes a second, as last measured with nothing else running */
 };
 
 /* What callers may ask of a device. They never ask what kind it is. */
@@ -63,10 +84,21 @@ struct device {
     struct copy_queue *copies; /* only with caps.own_memory */
     sl_work done;              /* running totals, to compare with the machine's bandwidth and peak rates */
     void (*close)(struct device *);
-    /* Waits for all operations. It is NULL where each has finished when its call returns. */
+    /* Waits for all operations. */
     void (*finish)(struct device *);
     /* Waits too, and returns false if any operation has failed since the last check. */
     bool (*check)(struct device *, sl_error *error);
+
+    /* Hand-offs between an asynchronous device and the host. */
+
+    /* Sets *passed without waiting. It fails as `check` does, so a device that stops answering ends a wait.
+     */
+    bool (*poll)(struct device *, fence mark, bool *passed, sl_error *error);
+    /* Later operations wait for a struct flag in pinned memory. It returns false if the device cannot wait,
+     * and the caller must. The flag must get raised whatever the calling thread does next. */
+    bool (*await_flag)(struct device *, const buffer *flag);
+    /* to[indices[i]] = from[i]. The indices are u32. */
+    void (*scatter_rows)(struct device *, struct rows to, struct rows from, const buffer *indices);
 
     /* Memory */
 
@@ -87,10 +119,11 @@ struct device {
     void (*read)(struct device *, void *to, const buffer *from, uint64_t bytes);
     void (*copy)(struct device *, buffer *to, const buffer *from, uint64_t bytes);
 
-    /* Weights. matmul.h has the shapes. */
+    /* Weights. matmul.h has the shapes. A matmul may read quantized weights ahead of its turn, so those must
+     * not be the output of an operation that has yet to finish. */
 
-    /* output = weights as floats, [rows, columns]. */
-    void (*dequantize)(struct device *, struct rows output, struct weights weights);
+    /* The bits are the same on every device. */
+    void (*dequantize)(struct device *, const struct dequantize *matrices, uint32_t count);
     /* Quantizes an input for weights of `type` now. Without this call, its first matmul does so. */
     void (*quantize_input)(struct device *, struct matmul_input *input, enum dtype type);
     /* output = input * weights^T, for up to MATMUL_BATCH matmuls that do not depend on each other. */
@@ -119,10 +152,8 @@ struct device {
      * broadcast along its row. The output may be either input. */
     void (*glu)(struct device *, struct rows output, struct rows gate, struct rows up,
                 enum activation activation);
-    /* output = silu(min(gate, limit)) * clamp(up, -limit, limit), where limit > 0. The output may be either
-     * input. */
-    void (*clamped_swiglu)(struct device *, struct rows output, struct rows gate, struct rows up,
-                           float limit);
+    /* up = the activation of both. It may overwrite the gate. */
+    void (*activate)(struct device *, struct rows gate, struct rows up, struct mlp_activation activation);
     /* x -= mean(x), which with rms_norm after it is LayerNorm. */
     void (*subtract_mean)(struct device *, struct rows x);
     /* x = softmax(x), for rows of up to RESIDUAL_LIMIT columns. */
@@ -139,15 +170,18 @@ struct device {
     /* Rotates each pair (x, y) among a head's first `dims` columns to (x cos - y sin, y cos + x sin). `heads`
      * is [tokens * heads, head_dim]. `cos_sin` is [tokens, dims]: dims / 2 cosines, then as many sines. */
     void (*rope)(struct device *, struct rows heads, struct rows cos_sin, enum rope_style rope_style);
-    /* output[i] = the sum over k, in order, of weights[i, k] * input[input_rows[i, k]]. `input` has the
-     * experts' outputs. `input_rows` and `weights` are host arrays, [n, top_k]. */
-    void (*moe_combine)(struct device *, struct rows output, struct rows input, const uint32_t *input_rows,
-                        const float *weights, uint32_t top_k);
     /* Copies the largest values of a row, [1, vocab_size], to the host, in the order of their columns. There
      * are at least `k`, unless the row is shorter, and at most TOP_K_CAPACITY; none is below a value that is
      * left out. Returns the count, or zero if the caller must read the whole row. It is NULL where the host
      * can read the row in place. */
     uint32_t (*top_k)(struct device *, struct rows row, uint32_t k, sl_token *columns, float *values);
+
+    /* Mixtures of experts. experts.h has the formulas and shapes. */
+
+    /* Returns the point after which the host has its copies, if it wants any. */
+    fence (*route)(struct device *, const struct route *route);
+    void (*run_experts)(struct device *, const struct expert_run *run);
+    void (*moe_combine)(struct device *, const struct moe_combine *combine);
 
     /* Attention. attention.h has the shapes. */
 
@@ -179,8 +213,7 @@ struct device {
 
 static inline void device_finish(struct device *device)
 {
-    if (device->finish)
-        device->finish(device);
+    device->finish(device);
 }
 
 /* Checks that this CPU runs the kernel set called `name`, and returns its name as a static string. NULL

@@ -10,7 +10,8 @@ struct gpu_info {
     char kernels[128]; /* the name, and the architecture that the code was built for; both affect the bits */
     uint32_t major, minor, sm_count;
     uint64_t memory;
-    bool integrated; /* it shares the host's memory */
+    uint64_t link_limit; /* bytes a second, or zero; the caller may set it before gpu_start */
+    bool integrated;     /* it shares the host's memory */
 
     /* Until gpu_start, the sizes assume that no other program uses the GPU, and the rate is zero. */
     uint64_t context_bytes; /* what the driver holds for this process's CUDA context */

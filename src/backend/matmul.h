@@ -106,35 +106,38 @@ static inline uint64_t matmul_input_bytes(uint32_t width)
     return ((uint64_t)width + 255) / 256 * 768;
 }
 
+/* The floats that one such copy takes. */
+static inline uint32_t quantized_width(uint32_t width)
+{
+    return (uint32_t)(matmul_input_bytes(width) / 2 / sizeof(float));
+}
+
 /* For back ends: the rows of copy 0 or 1 in the workspace. */
 static inline struct rows matmul_input_copy(const struct matmul_input *input, uint32_t index)
 {
-    uint32_t width = (uint32_t)(matmul_input_bytes(input->rows.width) / 2 / sizeof(float));
+    uint32_t width = quantized_width(input->rows.width);
     struct rows both = {input->workspace, 2 * input->rows.count, width, width};
     return rows_range(both, index * input->rows.count, input->rows.count);
 }
 
-/* output[i, j] = dot(input[input_rows[i]], weights[j]). The output is [n, weights.rows]. `input_rows` is a
- * host array, [n], that gathers an expert's tokens; NULL takes the input's rows in order. */
+/* output[i, j] = dot(input[i], weights[j]). The output is [n, weights.rows]. */
 struct matmul {
     struct weights weights;
     struct matmul_input *input;
-    const uint32_t *input_rows;
     struct rows output;
-    /* For interleaved gate and up weights. If this is not NULL, the even columns go to `output` and the odd
-     * ones to an array here with the same stride. */
-    buffer *odd_output;
 };
 
 enum { MATMUL_BATCH = 64 };
 
-/* A matmul with weights that are stored as [inputs, outputs]: output[i, j] = the sum over k of
- * input[input_rows[i], k] * weights[k, j]. `ways` is 1, or 2 for interleaved gate and up weights. Column j
- * goes to column j / ways of outputs[j % ways]. */
+/* A matmul with weights that are stored as [inputs, outputs]: output[i, j] = the sum over k of input[i, k] *
+ * weights[k, j]. */
 struct transposed_matmul {
     struct weights weights;
-    struct rows input;
-    const uint32_t *input_rows;
-    struct rows outputs[2];
-    uint32_t ways;
+    struct rows input, output;
+};
+
+/* output = weights as floats, [rows, columns]. */
+struct dequantize {
+    struct weights weights;
+    struct rows output;
 };

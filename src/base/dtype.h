@@ -62,6 +62,11 @@ static inline uint64_t dtype_bytes(enum dtype type, uint64_t length)
     return length / dtypes[type].block_length * dtypes[type].block_bytes;
 }
 
+static inline bool dtype_is_float(enum dtype type)
+{
+    return type <= DTYPE_BF16;
+}
+
 static inline bool dtype_is_bare(enum dtype type)
 {
     return type >= DTYPE_COUNT && type < DTYPE_LIMIT;

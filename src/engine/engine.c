@@ -14,10 +14,12 @@ static void stop(struct engine *engine)
     engine->drafter = NULL;
     prefix_cache_close(engine->prefix_cache);
     model_close(engine->model);
-    if (engine->device)
+    if (engine->device && engine->device != engine->cpu)
         engine->device->close(engine->device);
+    if (engine->cpu)
+        engine->cpu->close(engine->cpu);
     engine->model = NULL;
-    engine->device = NULL;
+    engine->device = engine->cpu = NULL;
 }
 
 static bool start_drafters(struct engine *engine, const sl_plan *plan, sl_error *error)
@@ -53,6 +55,19 @@ void engine_save_spec_stats(struct engine *engine, double seconds)
     engine->unsaved_seconds = 0;
 }
 
+static bool start_model(struct engine *engine, sl_error *error)
+{
+    const struct planner *planner = &engine->planner;
+    engine->cpu = cpu_open(planner->gpu ? NULL : engine->kernels, planner->threads, &engine->ledger, error);
+    engine->device =
+        engine->cpu && planner->gpu ? gpu_device(planner->gpu, &engine->gpu_ledger, error) : engine->cpu;
+    if (engine->device)
+        engine->model = model_open(planner->layout, engine->disk, engine->device, &engine->ledger, error);
+    return engine->model &&
+           (!planner->gpu ||
+            model_share_experts(engine->model, engine->cpu, planner->threads, planner->cpu_share, error));
+}
+
 bool engine_start(struct engine *engine, const sl_plan *plan, sl_error *error)
 {
     if (engine->model)
@@ -60,11 +75,7 @@ bool engine_start(struct engine *engine, const sl_plan *plan, sl_error *error)
     const struct planner *planner = &engine->planner;
     engine->gpu_ledger = (struct ledger){
         planner->gpu_budget, .used = MIN(planner_gpu_overhead(planner), planner->gpu_budget), .is_gpu = true};
-    engine->device = planner->gpu ? gpu_device(planner->gpu, &engine->gpu_ledger, error)
-                                  : cpu_open(engine->kernels, planner->threads, &engine->ledger, error);
-    if (engine->device)
-        engine->model = model_open(planner->layout, engine->disk, engine->device, &engine->ledger, error);
-    if (!engine->model || !start_drafters(engine, plan, error)) {
+    if (!start_model(engine, error) || !start_drafters(engine, plan, error)) {
         stop(engine);
         return false;
     }

@@ -21,7 +21,7 @@ struct pass_record {
     double seconds; /* in all: drafting, the forward pass, sampling and committing */
     double draft_seconds, forward_seconds;
     double wait_seconds; /* the part of forward_seconds spent waiting for the disk or the GPU's link */
-    uint64_t bytes_read, expert_uses, expert_hits;
+    uint64_t bytes_read, expert_uses, expert_hits, cpu_experts;
     sl_work work;
 };
 
@@ -69,7 +69,7 @@ struct engine {
     const char *kernels; /* the CPU's kernel set or the GPU's; results differ between the two */
     struct ledger ledger, gpu_ledger;
     struct pressure pressure;
-    struct device *device;
+    struct device *device, *cpu; /* the same, unless the first is a GPU */
     struct source *disk;
     struct reader_options reading; /* the I/O method that works for the weights, to try on other files */
     struct model *model;           /* NULL until engine_start */

@@ -97,6 +97,7 @@ static struct pass_record record_of(struct pass_meters start, struct pass_meters
         .bytes_read = end.bytes_read - start.bytes_read,
         .expert_uses = end.experts.uses - start.experts.uses,
         .expert_hits = end.experts.hits - start.experts.hits,
+        .cpu_experts = end.experts.offloaded - start.experts.offloaded,
         .work.memory_bytes = end.work.memory_bytes - start.work.memory_bytes,
         .work.integer_multiply_adds = end.work.integer_multiply_adds - start.work.integer_multiply_adds,
         .work.float_multiply_adds = end.work.float_multiply_adds - start.work.float_multiply_adds,
@@ -108,6 +109,7 @@ static void add_to_result(const struct pass_record *pass, struct generation *gen
 {
     sl_result *result = &generation->result;
     if (!generation->tokens.count) {
+        result->prefill_cpu_experts += pass->cpu_experts;
         result->prefill_bytes_read += pass->bytes_read;
         work_add(&result->prefill_work, pass->work);
         return;
@@ -115,6 +117,7 @@ static void add_to_result(const struct pass_record *pass, struct generation *gen
     result->decode_bytes_read += pass->bytes_read;
     result->expert_uses += pass->expert_uses;
     result->expert_hits += pass->expert_hits;
+    result->decode_cpu_experts += pass->cpu_experts;
     work_add(&result->decode_work, pass->work);
 }
 

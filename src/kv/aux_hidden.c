@@ -29,9 +29,8 @@ void aux_hidden_read(const struct sequence *sequence, uint32_t first, struct row
     struct device *device = sequence->cache->device;
     for (uint32_t row = 0, count; row < output.count; row += count) {
         count = MIN(output.count - row, PAGE_TOKENS - (first + row) % PAGE_TOKENS);
-        device->dequantize(
-            device, rows_range(output, row, count),
-            (struct weights){DTYPE_BF16, slot_at(sequence, first + row), count, .columns = output.width});
+        struct weights stored = {DTYPE_BF16, slot_at(sequence, first + row), count, .columns = output.width};
+        device->dequantize(device, &(struct dequantize){stored, rows_range(output, row, count)}, 1);
     }
 }
 

@@ -11,7 +11,7 @@
 #include "format/catalog.h"
 #include "model/roles.h"
 
-enum { LAYER_LIMIT = 512, EXPERT_GROUP_LIMIT = 256 };
+enum { LAYER_LIMIT = 512 };
 
 enum block_kind {
     BLOCK_ATTENTION,
@@ -156,8 +156,6 @@ struct mlp_config {
     bool fused_gate_up;
     const json_object *xielu_lists[XIELU_PARAMS]; /* by layer, in GGUF; NULL where they are tensors */
 };
-
-enum router_kind { ROUTER_SOFTMAX, ROUTER_SIGMOID, ROUTER_SQRT_SOFTPLUS };
 
 /* For BLOCK_MOE. */
 struct moe_config {

@@ -72,22 +72,26 @@ uint64_t forward_bytes(const struct model_layout *layout, uint32_t rows, uint32_
 
 uint64_t forward_host_bytes(const struct model_layout *layout, uint32_t rows)
 {
-    return ledger_cost(forward_measure(layout, rows, 1).host_scratch.peak);
+    return ledger_cost(forward_measure(layout, rows, 1).host_scratch.peak + moe_mailbox_bytes(layout, rows));
 }
 
 static void write_rope_table(struct pass *pass, unsigned index)
 {
     const struct rope_table *table = &pass->layout->ropes[index];
     const struct rope *rope = table->rope;
-    float cos_sin[HEAD_DIM_LIMIT];
+    float lines[16 * HEAD_DIM_LIMIT];
     for (const struct run *run = pass->runs; run < pass->runs + pass->run_count; run++)
-        for (uint32_t i = 0; i < run->count; i++) {
-            uint32_t position = (uint32_t)saturating_sub(run_position(run) + i, table->lag);
-            rope_cos_sin(rope, pass->model->frequencies[index], position, cos_sin);
-            for (uint32_t sine = rope->dims / 2; table->inverse && sine < rope->dims; sine++)
-                cos_sin[sine] = -cos_sin[sine];
-            pass->device->write(pass->device, rows_range(pass->rope_cos_sin[index], run->row + i, 1).data,
-                                cos_sin, rope->dims * sizeof *cos_sin);
+        for (uint32_t done = 0, count; done < run->count; done += count) {
+            count = MIN(run->count - done, COUNT_OF(lines) / rope->dims);
+            for (uint32_t i = 0; i < count; i++) {
+                float *cos_sin = lines + (size_t)i * rope->dims;
+                uint32_t position = (uint32_t)saturating_sub(run_position(run) + done + i, table->lag);
+                rope_cos_sin(rope, pass->model->frequencies[index], position, cos_sin);
+                for (uint32_t sine = rope->dims / 2; table->inverse && sine < rope->dims; sine++)
+                    cos_sin[sine] = -cos_sin[sine];
+            }
+            pass->device->write(pass->device, rows_range(pass->rope_cos_sin[index], run->row + done, 1).data,
+                                lines, sizeof *lines * count * rope->dims);
         }
 }
 
@@ -275,9 +279,12 @@ bool forward(struct model *model, const struct row *rows, uint32_t count,
 
     /* Scratch is fitted first, since what it gives back may be the room that the sequences need to grow. */
     struct pass needs = forward_measure(model->layout, count, logit_rows);
+    bool shares = model->cpu && !loader_fits_all(store_experts(model->store));
+    uint64_t mailbox_bytes = shares ? moe_mailbox_bytes(model->layout, count) : 0;
     struct runs runs = {0};
-    bool ok = model_fit_scratch(model, needs.device_scratch.peak, needs.host_scratch.peak, error) &&
-              runs_add(&runs, rows, count, error);
+    bool ok =
+        model_fit_scratch(model, needs.device_scratch.peak, needs.host_scratch.peak + mailbox_bytes, error) &&
+        runs_add(&runs, rows, count, error);
     if (ok && count) {
         struct pass pass = {
             .layout = model->layout,
@@ -291,8 +298,10 @@ bool forward(struct model *model, const struct row *rows, uint32_t count,
             .runs = runs.items,
             .run_count = (uint32_t)runs.count,
         };
+        pass.mailbox = shares ? pass_host(&pass, mailbox_bytes, 1) : NULL;
         store_begin_pass(model->store);
         ok = run_model(&pass, rows, on_layer);
+        moe_finish_cpu(&pass);
         store_end_pass(model->store);
         ok = model->device->check(model->device, error) && ok;
     }

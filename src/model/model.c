@@ -150,6 +150,25 @@ struct model *model_open(const struct model_layout *layout, struct source *sourc
     return NULL;
 }
 
+uint64_t model_sharing_bytes(const struct model_layout *layout)
+{
+    return layout->config.moe.biases ? ledger_cost(layout->vector_bytes) : 0;
+}
+
+bool model_share_experts(struct model *model, struct device *cpu, unsigned threads, double forced_share,
+                         sl_error *error)
+{
+    model->cpu = cpu;
+    offload_init(store_offload(model->store), store_experts(model->store), cpu, threads, forced_share);
+    if (!model_sharing_bytes(model->layout))
+        return true;
+    model->host_vectors = ledger_map(model->ledger, model->layout->vector_bytes, error);
+    if (!model->host_vectors)
+        return false;
+    model->device->read(model->device, model->host_vectors, model->vectors, model->layout->vector_bytes);
+    return model->device->check(model->device, error);
+}
+
 /* The files' inodes and times reveal any edit. On a read-only image those are the same for every model, so a
  * sample of the weights is hashed too. */
 bool model_fingerprint(const struct model *model, const char *kernels, uint64_t *key, sl_error *error)
@@ -171,9 +190,28 @@ bool model_fingerprint(const struct model *model, const char *kernels, uint64_t 
 
 void model_drop_scratch(struct model *model)
 {
+    if (model->host_scratch_on_device) {
+        device_finish(model->device);
+        model->device->copies->unpin(model->device->copies, model->host_scratch.base);
+        model->host_scratch_on_device = NULL;
+    }
     model->device->release(model->device, model->device_scratch.base, model->device_scratch.size);
     ledger_unmap(model->ledger, model->host_scratch.base, model->host_scratch.size);
     model->device_scratch = model->host_scratch = (struct scratch){0};
+}
+
+/* A GPU reports its routing there. */
+static bool pin_host_scratch(struct model *model, sl_error *error)
+{
+    struct copy_queue *copies = model->device->copies;
+    if (!copies || !model->layout->weight_index.experts.count)
+        return true;
+    model->host_scratch_on_device = copies->pin(copies, model->host_scratch.base, model->host_scratch.size);
+    if (model->host_scratch_on_device)
+        return true;
+    model_drop_scratch(model);
+    return model->device->check(model->device, error) &&
+           FAIL(error, SL_ERROR_MEMORY, "the system will not pin memory for the GPU; use --device cpu");
 }
 
 bool model_fit_scratch(struct model *model, uint64_t device_bytes, uint64_t host_bytes, sl_error *error)
@@ -194,7 +232,7 @@ bool model_fit_scratch(struct model *model, uint64_t device_bytes, uint64_t host
     model->device_scratch.size = device_bytes;
     model->host_scratch.base = ledger_map(model->ledger, host_bytes, error);
     model->host_scratch.size = model->host_scratch.base ? host_bytes : 0;
-    return model->host_scratch.base != NULL;
+    return model->host_scratch.base && pin_host_scratch(model, error);
 }
 
 void model_close(struct model *model)
@@ -205,6 +243,7 @@ void model_close(struct model *model)
     store_close(model->store);
     model_drop_scratch(model);
     model->device->release(model->device, model->vectors, model->layout->vector_bytes);
+    ledger_unmap(model->ledger, model->host_vectors, model->layout->vector_bytes);
     ledger_credit(model->ledger, model_heap_bytes(model->layout));
     free(model->integers);
     free(model);

@@ -252,7 +252,7 @@ static void matmul_heads(struct pass *pass, const struct head_projection *p, str
         struct rows input = rows_of_head(p->input, p->heads, head),
                     output = rows_of_head(p->output, p->heads, head);
         if (p->transposed) {
-            struct transposed_matmul matmul = {weights, input, .outputs = {output}, .ways = 1};
+            struct transposed_matmul matmul = {weights, input, output};
             pass->device->matmul_transposed(pass->device, &matmul);
         } else {
             buffer *workspace = buffer_at(p->workspace, matmul_input_bytes(input.width) * pass->count * i);

@@ -55,6 +55,7 @@ struct pass {
     struct rows ngram_embeddings;     /* [rows, the layout's ngram_width] */
     struct rows selected, candidates; /* the ids that the latest indexers chose */
     sl_token *tokens;                 /* [rows], on the host */
+    buffer *mailbox;                  /* on the host; NULL unless the CPU may run some of a GPU's experts */
     struct kv_stream_cursor kv_stream;
 };
 

@@ -123,8 +123,6 @@ struct mlp_weights {
 };
 
 /* An expert's matrices, in the order in which the store lists them. */
-enum { EXPERT_GATE, EXPERT_UP, EXPERT_DOWN };
-
 struct moe_weights {
     struct matrix router, shared_weight, latent_in, latent_out;
     enum dtype types[EXPERT_MATRICES];

@@ -12,7 +12,7 @@ enum {
     SHORT_CONVERSATION = 512,
     NARROWEST_CHUNK = 16,
     SMALLEST_DRAFT = 4,
-    /* Wider chunks pay only by reading streamed weights fewer times. */
+    /* On the CPU, wider chunks pay only by reading streamed weights fewer times. */
     RESIDENT_CHUNK = 512,
     WIDEST_CHUNK = 4096,
     /* What the host keeps of a budget that a GPU shares, for wider passes, more requests and admin routes. */
@@ -42,7 +42,7 @@ static uint64_t runtime_bytes(const struct planner *planner)
 {
     if (planner->gpu)
         return planner_gpu_overhead(planner) + planner->gpu->context_bytes + GPU_OWN_BYTES + GPU_SLACK_BYTES +
-               planner->layout->vector_bytes;
+               planner->layout->vector_bytes + expert_table_bytes(&planner->layout->weight_index);
     return planner_overhead(planner) + cpu_bytes(planner->threads) + model_bytes(planner->layout);
 }
 
@@ -113,7 +113,8 @@ static uint64_t model_host_bytes(const struct model_layout *layout)
 static uint64_t host_bytes(const struct planner *planner, struct run_size size)
 {
     uint64_t bytes = planner_overhead(planner) + planner->text_bytes + planner_request_bytes(size.tokens) +
-                     model_host_bytes(planner->layout) +
+                     model_host_bytes(planner->layout) + cpu_bytes(planner->threads) +
+                     model_sharing_bytes(planner->layout) +
                      forward_host_bytes(planner->layout, widest_pass(size));
     if (planner_has_drafter(planner))
         bytes += READER_BYTES + quantized_view_source_bytes();
@@ -164,11 +165,16 @@ static struct run_size least_size(const struct planner *planner, uint32_t tokens
 static uint32_t choose_chunk(const struct planner *planner, const sl_plan *plan)
 {
     struct run_size least = least_size(planner, plan->tokens), size = least;
-    uint32_t limit = plan->budget >= plan->resident_budget ? RESIDENT_CHUNK : WIDEST_CHUNK;
+    bool resident = plan->budget >= plan->resident_budget;
+    uint32_t limit = resident && !planner->gpu ? RESIDENT_CHUNK : WIDEST_CHUNK;
     size.chunk = MIN(planner->chunk_limit ? MIN(planner->chunk_limit, WIDEST_CHUNK) : limit, plan->tokens);
     size.draft_size = plan->draft_size;
     uint64_t spare = plan->budget - plan->smallest_budget;
     uint64_t allowed = fixed_bytes(planner, least) + (planner->chunk_limit ? spare : spare / 2);
+    /* A model that is resident stays so. */
+    if (resident && planner->gpu && !planner->chunk_limit)
+        allowed =
+            MIN(allowed, plan->budget - ledger_cost(weight_index_largest(&planner->layout->weight_index)));
     while (size.chunk > least.chunk && !fits(planner, size, allowed))
         size.chunk -= (uint32_t)divide_up(size.chunk, 16);
     return MAX(size.chunk, least.chunk);
@@ -362,6 +368,10 @@ bool planner_init(struct planner *planner, const sl_engine_options *options, sl_
         return FAIL(error, SL_ERROR_CONTEXT,
                     "a context window of %u tokens is beyond what the model was made for; use at most %u",
                     options->context_window, trained);
+    if (options->cpu_share < SL_OFF || options->cpu_share > 100)
+        return FAIL(error, SL_ERROR_ARGUMENT, "the CPU's share must be a percentage, not %d",
+                    options->cpu_share);
+    planner->cpu_share = options->cpu_share ? MAX(options->cpu_share, 0) / 100.0 : -1;
     uint32_t kv_bits = options->kv_bits;
     if (!layout_choose_kv(planner->layout, kv_bits, options->kv_budget, error) ||
         (planner->draft_model &&

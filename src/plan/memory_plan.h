@@ -19,6 +19,7 @@ struct planner {
     uint64_t text_bytes, text_load_bytes; /* catalogs, tokenizers and templates: now, and at their peak */
     uint64_t host_bytes;                  /* that a server keeps for itself */
     uint32_t threads, context_window, chunk_limit;
+    double cpu_share;       /* of a GPU's misses; negative unless it is pinned */
     struct machine machine; /* for predictions; no memory plan depends on it */
 };
 

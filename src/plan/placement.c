@@ -54,6 +54,7 @@ static bool take_gpu(struct planner *planner, const sl_engine_options *options, 
     struct gpu_info *gpu = planner->gpu;
     if ((options->budget ? options->budget : os_available_memory()) < GPU_HOST_BYTES)
         return true;
+    gpu->link_limit = options->link_limit;
     if (!gpu_start(gpu, error))
         return false;
     planner->gpu_budget = placement_gpu_budget(gpu, options->gpu_budget);

@@ -89,14 +89,18 @@ void expert_cache_note(struct expert_cache *cache, uint32_t group, const uint32_
     }
 }
 
-/* The chance that the block's group selects it next. It is never zero, so that a gap is cheaper than any
- * block. */
+/* It is never zero, so that a gap is cheaper than any block. */
+float expert_cache_chance(const struct expert_cache *cache, uint32_t expert)
+{
+    const struct cache_entry *entry = &cache->entries[expert];
+    return RECENCY_WEIGHT * entry->recency + (1 - RECENCY_WEIGHT) * entry->frequency + 1e-6F;
+}
+
 static float chance_of(const struct expert_cache *cache, const struct cache_block *block)
 {
     if (cache->upper && expert_cache_has(cache->upper, block->expert))
         return 1e-7F;
-    const struct cache_entry *entry = &(cache->upper ? cache->upper : cache)->entries[block->expert];
-    return RECENCY_WEIGHT * entry->recency + (1 - RECENCY_WEIGHT) * entry->frequency + 1e-6F;
+    return expert_cache_chance(cache->upper ? cache->upper : cache, block->expert);
 }
 
 /* One over the expected number of passes until the block's next use. It is at least chance_of. */
@@ -167,10 +171,10 @@ static struct cache_site find_site(struct expert_cache *cache, uint64_t bytes)
     return search(cache, 0, count + 1, bytes);
 }
 
-bool expert_cache_place(struct expert_cache *cache, uint32_t expert, uint64_t bytes)
+bool expert_cache_place(struct expert_cache *cache, uint32_t expert, uint64_t bytes, float worth)
 {
     struct cache_site site = find_site(cache, bytes);
-    if (site.cost == INFINITY)
+    if (site.cost >= worth)
         return false;
 
     for (uint32_t i = site.first; cache->on_replace && i < site.end; i++)

@@ -50,9 +50,13 @@ void expert_cache_resize(struct expert_cache *cache, uint64_t capacity);
 void expert_cache_note(struct expert_cache *cache, uint32_t group, const uint32_t *selected, uint32_t rows,
                        uint32_t top_k);
 
-/* Gives an absent expert an offset, and evicts what was there. Returns false if pinned experts leave no room.
+/* The chance that an expert's group selects it next. */
+float expert_cache_chance(const struct expert_cache *cache, uint32_t expert);
+
+/* Gives an absent expert an offset, and evicts what was there. Returns false if pinned experts leave no room,
+ * or if what it would evict is worth as much as an expert whose chance is `worth`. INFINITY evicts anything.
  */
-bool expert_cache_place(struct expert_cache *cache, uint32_t expert, uint64_t bytes);
+bool expert_cache_place(struct expert_cache *cache, uint32_t expert, uint64_t bytes, float worth);
 void expert_cache_evict(struct expert_cache *cache, uint32_t expert);
 
 static inline bool expert_cache_has(const struct expert_cache *cache, uint32_t expert)

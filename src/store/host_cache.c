@@ -2,6 +2,7 @@
 
 #include "base/os/os.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -115,8 +116,8 @@ struct host_transfer {
     enum host_area area;
     uint32_t id; /* of the staging slot, the slab or the expert */
     uint64_t offset, bytes;
-    buffer *to; /* this and `completion` are NULL for an expert that is written back */
-    struct io_completion *completion;
+    buffer *to;                       /* NULL for an expert that is lent to the CPU, or written back */
+    struct io_completion *completion; /* NULL for one that is written back */
     struct io_completion read;
     fence copied;
 };
@@ -139,6 +140,13 @@ struct host_cache {
     struct host_slab *slabs;
     struct expert_cache experts;
     bool *loaded_chunks; /* of the embedding tables */
+
+    void (*recall)(void *context);
+    void *borrower;
+
+    struct link_state link;
+    double busy_since, last_poll; /* when the link was last idle, and when a copy was last seen under way */
+    uint64_t busy_bytes;          /* copied since then */
 
     struct host_transfer *unused, *reading, *copying, **last_copying;
     struct host_transfer transfers[TRANSFER_LIMIT];
@@ -169,7 +177,7 @@ static bool load_chunk(struct host_cache *host, struct file_range table, uint64_
         return true;
     uint64_t start = table.offset - range_lead(table) + (chunk * TABLE_CHUNK - base);
     struct file_range range = {table.file, start, MIN(table.offset + table.bytes - start, TABLE_CHUNK)};
-    uint8_t *to = pinned_at(&host->areas[AREA_TABLES], chunk * TABLE_CHUNK, TABLE_CHUNK);
+    uint8_t *to = host->areas[AREA_TABLES].memory + chunk * TABLE_CHUNK;
     struct io_completion completion = {0};
     host->disk->start(host->disk, range, cpu_buffer(to), &completion);
     source_finish(host->disk, &completion);
@@ -197,7 +205,8 @@ static bool load_range(struct host_cache *host, struct file_range range, uint64_
     return false;
 }
 
-/* Copies a row to the device. Returns false, with nothing copied, if it is in no table or cannot be read. */
+/* Writes a row among the device's operations, which costs no wait. Returns false, with nothing copied, if it
+ * is in no table or cannot be read. */
 static bool send_embedding_row(struct host_cache *host, struct io_item row, buffer *to)
 {
     if (!host->areas[AREA_TABLES].size)
@@ -207,7 +216,13 @@ static bool send_embedding_row(struct host_cache *host, struct io_item row, buff
         if (row.ranges[i].bytes && !load_range(host, row.ranges[i], &places[i]))
             return false;
     for (size_t i = 0; i < SLAB_RANGES; i++) {
-        pinned_send(&host->areas[AREA_TABLES], to, places[i], range_span(row.ranges[i]));
+        /* Whole words are written faster. */
+        uint64_t start = round_down(range_lead(row.ranges[i]), 16);
+        uint64_t bytes = round_up(range_lead(row.ranges[i]) + row.ranges[i].bytes, 16) - start;
+        if (row.ranges[i].bytes)
+            host->device->write(host->device, buffer_at(to, start),
+                                host->areas[AREA_TABLES].memory + places[i] + start, bytes);
+        host->device->done.link_bytes += bytes;
         to = buffer_at(to, range_span(row.ranges[i]));
     }
     return true;
@@ -267,13 +282,19 @@ static void release_transfer(struct host_cache *host, struct host_transfer *tran
     host->unused = transfer;
 }
 
+static void unpin_expert(struct host_cache *host, uint32_t expert, bool failed)
+{
+    if (--host->experts.entries[expert].pins == 0 && failed)
+        expert_cache_evict(&host->experts, expert);
+}
+
 static void end_transfer(struct host_cache *host, struct host_transfer *transfer)
 {
     bool failed = transfer->read.failure;
     if (transfer->area == AREA_STAGING)
         host->free_slots |= 1U << transfer->id;
-    if (transfer->area == AREA_EXPERTS && --host->experts.entries[transfer->id].pins == 0 && failed)
-        expert_cache_evict(&host->experts, transfer->id);
+    if (transfer->area == AREA_EXPERTS)
+        unpin_expert(host, transfer->id, failed);
     if (transfer->completion) {
         if (failed) {
             transfer->completion->failure = transfer->read.failure;
@@ -289,6 +310,11 @@ static void track_copy(struct host_cache *host, struct host_transfer *transfer)
 {
     if (transfer->to)
         host->device->done.link_bytes += transfer->bytes;
+    if (!host->copying) {
+        host->busy_since = host->last_poll = os_seconds();
+        host->busy_bytes = 0;
+    }
+    host->link.backlog += transfer->bytes;
     transfer->copied = host->device->copies->mark(host->device->copies);
     transfer->next = NULL;
     *host->last_copying = transfer;
@@ -301,6 +327,16 @@ static void send_to_device(struct host_cache *host, struct host_transfer *transf
         host->slabs[transfer->id].loaded = true;
     pinned_send(&host->areas[transfer->area], transfer->to, transfer->offset, transfer->bytes);
     track_copy(host, transfer);
+}
+
+/* A copy's end tells the link's rate only if the copy was seen under way shortly before. */
+static void time_copy(struct host_cache *host, uint64_t bytes)
+{
+    double now = os_seconds(), busy = now - host->busy_since;
+    host->link.backlog -= bytes;
+    host->busy_bytes += bytes;
+    if (now - host->last_poll < busy / 8)
+        host->link.rate += ((double)host->busy_bytes / busy - host->link.rate) / 16;
 }
 
 /* Starts the copies whose reads have ended, and ends those that are done. Returns whether any ended. */
@@ -316,7 +352,7 @@ static bool advance(struct host_cache *host)
             continue;
         }
         *link = transfer->next;
-        if (transfer->read.failure)
+        if (transfer->read.failure || !transfer->to)
             end_transfer(host, transfer);
         else
             send_to_device(host, transfer);
@@ -326,8 +362,11 @@ static bool advance(struct host_cache *host)
         host->copying = transfer->next;
         if (!host->copying)
             host->last_copying = &host->copying;
+        time_copy(host, transfer->bytes);
         end_transfer(host, transfer);
     }
+    if (host->copying)
+        host->last_poll = os_seconds();
     return host->unused != unused;
 }
 
@@ -360,7 +399,7 @@ static struct host_transfer *new_transfer(struct host_cache *host, uint64_t byte
 static bool place_expert(struct host_cache *host, struct host_transfer *transfer, uint32_t expert)
 {
     if (!expert_cache_has(&host->experts, expert) &&
-        !expert_cache_place(&host->experts, expert, transfer->bytes))
+        !expert_cache_place(&host->experts, expert, transfer->bytes, INFINITY))
         return false;
     host->experts.entries[expert].pins++;
     transfer->area = AREA_EXPERTS;
@@ -392,25 +431,16 @@ static bool find_place(struct host_cache *host, struct host_transfer *transfer, 
     return false;
 }
 
-static void start_item(struct source *source, struct io_item item, buffer *to,
-                       struct io_completion *completion)
+static void track_transfer(struct host_cache *host, struct host_transfer *transfer,
+                           struct io_completion *completion)
 {
-    struct host_cache *host = (struct host_cache *)source;
-    struct host_transfer *transfer = new_transfer(host, ranges_span(item.ranges, item.count));
-    transfer->to = to;
     transfer->completion = completion;
     completion->pending++;
-    source->in_flight++;
-    source->bytes_requested += transfer->bytes;
-    if (item.kind == IO_EMBEDDING_ROW && send_embedding_row(host, item, to)) {
-        transfer->area = AREA_TABLES;
-        track_copy(host, transfer);
-        return;
-    }
-    if (find_place(host, transfer, item)) {
-        send_to_device(host, transfer);
-        return;
-    }
+    host->source.in_flight++;
+}
+
+static void start_read(struct host_cache *host, struct host_transfer *transfer, struct io_item item)
+{
     source_start_item(host->disk, item,
                       cpu_buffer(pinned_at(&host->areas[transfer->area], transfer->offset, transfer->bytes)),
                       &transfer->read);
@@ -418,6 +448,68 @@ static void start_item(struct source *source, struct io_item item, buffer *to,
     while (*end)
         end = &(*end)->next;
     *end = transfer;
+}
+
+static void start_item(struct source *source, struct io_item item, buffer *to,
+                       struct io_completion *completion)
+{
+    struct host_cache *host = (struct host_cache *)source;
+    source->bytes_requested += ranges_span(item.ranges, item.count);
+    if (item.kind == IO_EMBEDDING_ROW && send_embedding_row(host, item, to))
+        return;
+    /* The device may still be reading the rows that lay there before. */
+    if (item.kind == IO_EMBEDDING_ROW)
+        device_finish(host->device);
+    struct host_transfer *transfer = new_transfer(host, ranges_span(item.ranges, item.count));
+    transfer->to = to;
+    track_transfer(host, transfer, completion);
+    if (find_place(host, transfer, item))
+        send_to_device(host, transfer);
+    else
+        start_read(host, transfer, item);
+}
+
+bool host_cache_lend(struct source *source, uint32_t expert, struct io_completion *read)
+{
+    struct host_cache *host = (struct host_cache *)source;
+    if (host->experts.entries[expert].pins)
+        return false;
+    if (!expert_cache_has(&host->experts, expert)) {
+        const struct expert_ranges *stored = &host->weights->experts.items[expert];
+        struct host_transfer *transfer = new_transfer(host, expert_span(stored));
+        if (!place_expert(host, transfer, expert)) {
+            release_transfer(host, transfer);
+            return false;
+        }
+        track_transfer(host, transfer, read);
+        start_read(host, transfer, (struct io_item){stored->ranges, EXPERT_RANGES, IO_EXPERT, expert});
+    }
+    host->experts.entries[expert].pins++;
+    return true;
+}
+
+void host_cache_give_back(struct source *source, uint32_t expert, bool failed)
+{
+    unpin_expert((struct host_cache *)source, expert, failed);
+}
+
+void host_cache_on_shrink(struct source *source, void (*recall)(void *context), void *context)
+{
+    ((struct host_cache *)source)->recall = recall;
+    ((struct host_cache *)source)->borrower = context;
+}
+
+const buffer *host_cache_find(const struct source *source, uint32_t expert)
+{
+    const struct host_cache *host = (const struct host_cache *)source;
+    if (!expert_cache_has(&host->experts, expert))
+        return NULL;
+    return cpu_buffer(host->areas[AREA_EXPERTS].memory + host->experts.entries[expert].offset);
+}
+
+struct link_state host_cache_link(const struct source *source)
+{
+    return ((const struct host_cache *)source)->link;
 }
 
 /* Copies run in order, so this one ends before the device's next expert overwrites its source. */
@@ -463,6 +555,8 @@ static struct host_residency sizes_of(const struct host_cache *host)
 static void resize(struct host_cache *host, struct host_residency sizes)
 {
     struct host_residency before = sizes_of(host);
+    if (sizes.experts < before.experts && host->recall)
+        host->recall(host->borrower);
     if (sizes.slabs < before.slabs || sizes.experts < before.experts || sizes.tables < before.tables)
         drain(host);
     for (size_t i = 0; sizes.slabs < before.slabs && i < host->weights->slabs.count; i++)
@@ -563,6 +657,7 @@ struct source *host_cache_open(const struct weight_index *weights, struct source
     host->disk = disk;
     host->device = device;
     host->ledger = ledger;
+    host->link.rate = device->copies->rate;
     host->last_copying = &host->copying;
     for (size_t i = 0; i < TRANSFER_LIMIT; i++)
         release_transfer(host, &host->transfers[i]);

@@ -31,6 +31,7 @@ struct store {
     uint64_t smallest, largest, reserved, size;
     struct residency residency;
     struct expert_loader loader;
+    struct offload offload;
 
     struct slab_state *states;
     uint32_t unrequested;    /* kept slabs whose read has not started */
@@ -214,6 +215,11 @@ static bool take_streamed(struct store *store, uint32_t slab, bool wait, struct 
 /* A failed read gets a second try, since it may have been a read-ahead that failed long ago. */
 bool store_take(struct store *store, uint32_t slab, bool wait, struct slab_data *data, sl_error *error)
 {
+    /* Asking a GPU's driver about copies takes as long as a launch. Its loader is polled at each routing. */
+    *data = store_peek(store, slab);
+    if (data->ranges[0] && store->device->caps.asynchronous && !store->unrequested &&
+        !store->residency.streamed)
+        return true;
     *data = (struct slab_data){0};
     if (wait)
         loader_advance(&store->loader);
@@ -247,7 +253,8 @@ void store_return(struct store *store)
 uint64_t store_heap_bytes(const struct weight_index *weights)
 {
     return weights->slabs.capacity * (sizeof(struct slab) + sizeof(struct slab_state)) +
-           weights->experts.capacity * (sizeof(struct expert_ranges) + LOADER_BYTES_PER_EXPERT);
+           weights->experts.capacity * (sizeof(struct expert_ranges) + LOADER_BYTES_PER_EXPERT) +
+           (uint64_t)weights->group_size * LOADER_BYTES_PER_GROUP_MEMBER;
 }
 
 uint64_t store_affordable(uint64_t room)
@@ -351,6 +358,8 @@ static bool allocate_memory(struct store *store, struct ledger *host, sl_error *
             return false;
         store->source = store->host_cache;
     }
+    if (!loader_init(&store->loader, store->weights, store->source, device, error))
+        return false;
     store->smallest = weight_index_smallest(store->weights);
     store->largest = MIN(weight_index_largest(store->weights), round_up(store->ledger->budget, EXTENT));
     if (!ledger_charge(store->ledger, ledger_cost(store->smallest), error))
@@ -362,8 +371,7 @@ static bool allocate_memory(struct store *store, struct ledger *host, sl_error *
         return false;
     }
     store->size = store->smallest;
-    return place_slabs(store, error) &&
-           loader_init(&store->loader, store->weights, store->source, device, error);
+    return place_slabs(store, error);
 }
 
 struct store *store_open(const struct weight_index *weights, struct source *source, struct device *device,
@@ -410,6 +418,21 @@ struct expert_loader *store_experts(struct store *store)
     return &store->loader;
 }
 
+struct offload *store_offload(struct store *store)
+{
+    return &store->offload;
+}
+
+void store_work_in_background(struct store *store)
+{
+    loader_advance(&store->loader);
+    if (store->loader.queued_count)
+        return;
+    loader_fill(&store->loader);
+    if (store->offload.loader)
+        offload_promote(&store->offload);
+}
+
 /* Predicting experts costs a few percent of the arithmetic, which rare misses do not repay. Wrong predictions
  * cost reads, which a disk that streams dense weights cannot spare. On a GPU each prediction also costs a
  * round trip, which pays only while the disk is the bottleneck. */
@@ -425,7 +448,6 @@ enum prefetch_level store_prefetch_level(const struct store *store)
 bool store_read_embedding_rows(struct store *store, const struct slab *slabs, uint32_t count,
                                struct slab_data *data, sl_error *error)
 {
-    device_finish(store->device);
     struct io_completion completion = {0};
     for (uint32_t i = 0; i < count; i++) {
         buffer *place = buffer_at(store->memory, store->residency.embedding_rows / EMBEDDING_BATCH * i);

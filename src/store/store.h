@@ -15,7 +15,7 @@
  * their use, and nothing of transformers. Only one thread at a time may use it. */
 #pragma once
 
-#include "store/expert_loader.h"
+#include "store/offload.h"
 
 struct store;
 
@@ -51,6 +51,12 @@ struct slab_data store_peek(const struct store *store, uint32_t slab);
 
 /* The loader through which a pass requests, prefetches and collects the store's experts. */
 struct expert_loader *store_experts(struct store *store);
+
+/* The CPU's share of a GPU's misses. It takes none until offload_init. */
+struct offload *store_offload(struct store *store);
+
+/* For a caller that waits for the device: keeps prefetches going, and loads experts for later passes. */
+void store_work_in_background(struct store *store);
 
 /* The least certain level of prefetch that pays, judged by the last few passes. */
 enum prefetch_level store_prefetch_level(const struct store *store);

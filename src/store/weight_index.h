@@ -4,7 +4,7 @@
 #include "base/array.h"
 #include "store/io/source.h"
 
-enum { SLAB_RANGES = PLANES, EXPERT_MATRICES = 3, EXPERT_RANGES = EXPERT_MATRICES * SLAB_RANGES };
+enum { SLAB_RANGES = PLANES };
 
 /* Consecutive rows of a dense matrix, with a range for each plane. All ranges but the first may be empty. */
 struct slab {
@@ -53,6 +53,15 @@ struct weight_index {
 static inline uint32_t weight_index_groups(const struct weight_index *weights)
 {
     return weights->group_size ? (uint32_t)(weights->experts.count / weights->group_size) : 0;
+}
+
+/* An expert whose ranges lie from `place` on. */
+static inline struct loaded_expert expert_at(const struct weight_index *weights, uint32_t expert,
+                                             const buffer *place)
+{
+    struct loaded_expert loaded = {.expert = expert % weights->group_size};
+    ranges_locate(weights->experts.items[expert].ranges, EXPERT_RANGES, place, loaded.data);
+    return loaded;
 }
 
 bool weight_index_add_slab(struct weight_index *weights, struct slab slab, sl_error *error);

@@ -7,13 +7,14 @@
 
 #define DEVICE static inline
 #define UNROLL
+#define UNROLL_BY_2
 #define UNROLL_BY_4
 #define UNROLL_BY_8
 #define NO_UNROLL
 #define __device__
 #define __noinline__
 #define __shared__ static
-#define DEFINE_KERNEL(name, threads, type)
+#define DEFINE_KERNEL(name, threads, blocks, type)
 
 struct uint3 {
     unsigned x, y, z;
@@ -105,6 +106,38 @@ static inline uint32_t atomicAdd(uint32_t *sum, uint32_t addend)
     return (*sum += addend) - addend;
 }
 
+static inline uint32_t atomicInc(uint32_t *count, uint32_t limit)
+{
+    uint32_t old = *count;
+    *count = old < limit ? old + 1 : 0;
+    return old;
+}
+
+static inline void __syncwarp()
+{
+    exchange_in_warp({});
+}
+
+static inline uint32_t warp_max_u32(uint32_t value)
+{
+    const lane_words *all = exchange_in_warp({{value}});
+    for (unsigned lane = 0; lane < 32; lane++)
+        value = *all[lane].words > value ? *all[lane].words : value;
+    return value;
+}
+
+/* It ends where the launch's bytes do, at a page that cannot be touched. */
+extern uint8_t *dynamic_bytes;
+
+static inline uint8_t *dynamic_shared_memory()
+{
+    return dynamic_bytes;
+}
+
+/* Until they are waited for, the bytes are NaNs. */
+void copy_async(void *to, const void *from);
+void await_copies();
+
 static inline void __threadfence_system()
 {
 }
@@ -146,6 +179,14 @@ static inline void mma_s8(int (&sums)[4], uint32_t upper, uint32_t lower, uint32
     mma_in_warp<1>({{upper, lower, right}}, [&](unsigned i, const uint32_t *a, const uint32_t *b) {
         sums[i] = __dp4a((int)*a, (int)*b, sums[i]);
     });
+}
+
+static inline void mma_s8_wide(int (&sums)[4], uint2 upper, uint2 lower, uint2 right)
+{
+    mma_in_warp<2>({{upper.x, upper.y, lower.x, lower.y, right.x, right.y}},
+                   [&](unsigned i, const uint32_t *a, const uint32_t *b) {
+                       sums[i] = __dp4a((int)a[0], (int)b[0], __dp4a((int)a[1], (int)b[1], sums[i]));
+                   });
 }
 
 static inline void mma_f16(float (&sums)[4], uint2 upper, uint2 lower, uint32_t right)

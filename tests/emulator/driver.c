@@ -7,6 +7,8 @@
  *     EMULATED_GPU_INTEGRATED   1 if it shares the host's memory
  *     EMULATED_GPU_CODE         the architecture of its kernels, or 0 if it can run none
  *     EMULATED_GPU_LAUNCHES     it fails after so many launches
+ *     EMULATED_GPU_HANGS        it stops answering after so many launches and copies
+ *     EMULATED_GPU_FLAGS        0 if it cannot wait for a flag
  *     EMULATED_GPU_LINK         the bandwidth of its copies, in bytes a second
  *     EMULATED_GPU_PEAK         a file, to which it appends its peak memory */
 #include "emulator.h"
@@ -20,12 +22,15 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-enum { CONTEXT_BYTES = 8 * MIB, ADDRESS_GRANULES = 1 << 14 };
+enum { CONTEXT_BYTES = 8 * MIB, ADDRESS_GRANULES = 1 << 14, QUEUE_LIMIT = 1000 };
 
+/* One with a flag only waits for that. */
 struct launch {
     enum kernel kernel;
     struct launch_grid grid;
+    uint32_t shared_bytes;
     void *argument;
+    const _Atomic uint32_t *flag;
 };
 
 /* A copy of no bytes stands for a mark. */
@@ -41,7 +46,7 @@ struct pin {
 
 struct emulator {
     struct driver driver;
-    uint64_t held, peak, taken, launches_left, link_rate;
+    uint64_t held, peak, taken, launches_left, answers_left, link_rate;
     char *mapping, *addresses;
     bool reserved[ADDRESS_GRANULES], mapped[ADDRESS_GRANULES];
     struct ARRAY_OF(struct pin) pins;
@@ -179,30 +184,53 @@ static void unpin(struct copy_queue *copies, void *memory)
     e->pins.count--;
 }
 
-static void launch(struct driver *driver, enum kernel kernel, struct launch_grid grid, const void *argument)
+static void launch(struct driver *driver, enum kernel kernel, struct launch_grid grid, uint32_t shared_bytes,
+                   const void *argument)
 {
     struct emulator *e = (struct emulator *)driver;
     require(grid.x && grid.y && grid.z && grid.y < 1 << 16 && grid.z < 1 << 16, "a grid is out of bounds");
+    require(shared_bytes <= driver->shared_bytes, "a block has too much shared memory");
+    require(e->launches.count < QUEUE_LIMIT, "a launch would block");
     if (!e->launches_left--)
         driver->failure = "unspecified launch failure";
     if (driver->failure)
         return;
-    struct launch later = {kernel, grid, malloc(emulator_argument_bytes(kernel))};
+    struct launch later = {kernel, grid, shared_bytes, .argument = malloc(emulator_argument_bytes(kernel))};
     require(later.argument && ARRAY_PUSH(&e->launches, later, &(sl_error){0}), "no memory");
     memcpy(later.argument, argument, emulator_argument_bytes(kernel));
+}
+
+static bool await_word(struct driver *driver, const buffer *word)
+{
+    struct emulator *e = (struct emulator *)driver;
+    if (!setting("EMULATED_GPU_FLAGS", 1) || driver->failure)
+        return false;
+    pin_around(e, (const char *)word, sizeof(uint32_t));
+    require(ARRAY_PUSH(&e->launches, (struct launch){.flag = (const _Atomic uint32_t *)word}, &(sl_error){0}),
+            "no memory");
+    return true;
+}
+
+static bool answers(struct emulator *e)
+{
+    return e->answers_left && e->answers_left--;
 }
 
 static bool is_idle(struct driver *driver)
 {
     struct emulator *e = (struct emulator *)driver;
+    struct launch *next = e->launches.items, *end = next + e->launches.count;
     allow(e, 0, ADDRESS_GRANULES, PROT_READ | PROT_WRITE);
-    for (struct launch *l = e->launches.items; l < e->launches.items + e->launches.count; l++) {
-        emulator_run(l->kernel, l->grid, l->argument);
-        free(l->argument);
+    for (; next < end && (driver->failure || (next->flag ? *next->flag : answers(e))); next++) {
+        if (!next->flag && !driver->failure)
+            emulator_run(next->kernel, next->grid, next->shared_bytes, next->argument);
+        free(next->argument);
     }
-    e->launches.count = 0;
     allow(e, 0, ADDRESS_GRANULES, PROT_NONE);
-    return true;
+    e->launches.count = (size_t)(end - next);
+    if (next < end)
+        memmove(e->launches.items, next, e->launches.count * sizeof *next);
+    return next == end;
 }
 
 static void send_bytes(struct copy_queue *copies, buffer *to, const void *from, uint64_t bytes)
@@ -237,20 +265,21 @@ static void run_copy(struct emulator *e, struct copy copy)
 static bool passed(struct copy_queue *copies, fence wanted)
 {
     struct emulator *e = (struct emulator *)copies;
-    if (e->passed < wanted && ++e->queries % 3 == 0) {
+    if (e->passed < wanted && ++e->queries % 3 == 0 && answers(e)) {
         for (; e->copies.items[e->copied].bytes; e->copied++)
             run_copy(e, e->copies.items[e->copied]);
         e->passed++;
         if (++e->copied == e->copies.count)
             e->copied = e->copies.count = 0;
     }
-    return e->passed >= wanted;
+    return e->passed >= wanted || e->driver.failure;
 }
 
 static void close_emulator(struct driver *driver)
 {
     struct emulator *e = (struct emulator *)driver;
-    require(e->held <= CONTEXT_BYTES && !e->pins.count && !e->launches.count && !e->copies.count,
+    require(e->held <= CONTEXT_BYTES && !e->pins.count && !e->launches.count &&
+                (!e->copies.count || driver->failure),
             "something was left behind");
     const char *path = getenv("EMULATED_GPU_PEAK");
     FILE *file = path ? fopen(path, "a") : NULL;
@@ -283,6 +312,8 @@ struct driver *driver_open(sl_error *error)
                                         .memory = setting("EMULATED_GPU_MIB", 1024) * MIB,
                                         .integrated = setting("EMULATED_GPU_INTEGRATED", 0)},
                                 .threads_per_sm = 1024,
+                                .shared_bytes = EMULATED_SHARED_BYTES,
+                                .patience = getenv("EMULATED_GPU_HANGS") ? 0.5 : 120,
                                 .start = start_emulator,
                                 .close = close_emulator,
                                 .free_memory = free_memory,
@@ -291,8 +322,10 @@ struct driver *driver_open(sl_error *error)
                                 .unmap = unmap,
                                 .unreserve = unreserve,
                                 .launch = launch,
+                                .await_word = await_word,
                                 .is_idle = is_idle};
     e->launches_left = setting("EMULATED_GPU_LAUNCHES", UINT64_MAX);
+    e->answers_left = setting("EMULATED_GPU_HANGS", UINT64_MAX);
     e->link_rate = setting("EMULATED_GPU_LINK", 0);
     e->mapping = mmap(NULL, (ADDRESS_GRANULES + 1ULL) * GRANULE, PROT_NONE,
                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);

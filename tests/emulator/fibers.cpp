@@ -12,7 +12,7 @@ uint3 threadIdx, blockIdx, blockDim, gridDim;
 namespace
 {
 
-enum { THREAD_LIMIT = 1024, STACK_BYTES = 16 << 10 };
+enum { THREAD_LIMIT = 1024, STACK_BYTES = 16 << 10, COPY_LIMIT = 64 };
 enum stop { AT_EXCHANGE, AT_BARRIER, AT_END };
 
 /* A jump buffer of the compiler's: swapcontext would make a system call. */
@@ -22,10 +22,16 @@ struct fiber {
     context resume;
     bool started;
     stop stopped;
-    unsigned exchanges;
+    unsigned exchanges, copy_count;
+};
+
+struct pending_copy {
+    void *to;
+    const void *from;
 };
 
 fiber fibers[THREAD_LIMIT];
+pending_copy copies[THREAD_LIMIT][COPY_LIMIT];
 /* The odd size keeps the tops of the stacks from sharing a cache set. */
 alignas(64) char stacks[THREAD_LIMIT][STACK_BYTES + 320];
 context scheduler;
@@ -100,6 +106,23 @@ stop run_warp(unsigned first)
 void __syncthreads()
 {
     pause(AT_BARRIER);
+}
+
+void copy_async(void *to, const void *from)
+{
+    unsigned &count = fibers[threadIdx.x].copy_count;
+    if (((uintptr_t)to | (uintptr_t)from) % 16 || count == COPY_LIMIT) {
+        fputs("emulator: an asynchronous copy is misaligned, or one too many\n", stderr);
+        abort();
+    }
+    memset(to, 0xff, 16);
+    copies[threadIdx.x][count++] = {to, from};
+}
+
+void await_copies()
+{
+    for (unsigned &count = fibers[threadIdx.x].copy_count; count; count--)
+        memcpy(copies[threadIdx.x][count - 1].to, copies[threadIdx.x][count - 1].from, 16);
 }
 
 const lane_words *exchange_in_warp(lane_words own)

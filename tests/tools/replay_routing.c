@@ -5,6 +5,7 @@
  * for room. */
 #include "store/expert_cache.h"
 
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -20,7 +21,7 @@ static unsigned visit_layer(struct expert_cache *cache, uint32_t layer, uint64_t
         cache->entries[first + selected[i]].pins = 1;
     for (uint32_t i = 0; i < top_k; i++)
         if (!expert_cache_has(cache, first + selected[i])) {
-            expert_cache_place(cache, first + selected[i], bytes);
+            expert_cache_place(cache, first + selected[i], bytes, INFINITY);
             misses++;
         }
     for (uint32_t i = 0; i < top_k; i++)

@@ -55,5 +55,6 @@ void mock_copy_queue_init(struct mock_copy_queue *mock)
                                                 .send = send_later,
                                                 .retrieve = retrieve_later,
                                                 .mark = mark,
-                                                .passed = passed}};
+                                                .passed = passed,
+                                                .rate = 1e10}};
 }

@@ -1,5 +1,5 @@
-/* The GPU's operations agree with the CPU's within rounding, and are batch-invariant. This runs on a GPU if
- * there is one, and is built a second time with the emulator. */
+/* The GPU's operations agree with the CPU's, exactly for quantized weights and otherwise within rounding, and
+ * are batch-invariant. This runs on a GPU if there is one, and is built a second time with the emulator. */
 #include "operations/operations.h"
 #include "random_weights.h"
 
@@ -54,26 +54,8 @@ static void assert_close(float *const results[DEVICES], size_t count, double tol
 static struct weights make_weights(enum dtype type, uint32_t rows, uint32_t columns)
 {
     uint64_t seed = type;
-    struct weights shape = {type, NULL, rows, .columns = columns};
-    if (type == DTYPE_FP8)
-        shape.scales.grouping = (struct grouping){SCALE_F32, 16, 128, .skipped_rows = 5};
-    else if (type == DTYPE_FP4)
-        shape.scales.grouping = (struct grouping){SCALE_E8M0, 1, .columns = 32};
-    else if (type == DTYPE_FP4_16)
-        shape.scales.grouping = (struct grouping){SCALE_E4M3, 1, 16, .factor = FACTOR_DIVIDES};
-    else if (dtype_is_bare(type))
-        shape.scales.grouping = (struct grouping){type % 3, 1, .columns = 32 << type % 2};
-    else if (type == DTYPE_NVFP4 || type == DTYPE_F8_E4M3)
-        shape.scales.grouping.factor = FACTOR_MULTIPLIES;
-    return random_weights(shape, ORDINARY, &seed);
-}
-
-static struct weights put_weights(struct test_device *b, struct weights w, unsigned misalignment)
-{
-    const buffer *planes[PLANES] = {w.data, w.scales.steps, w.scales.biases};
-    for (enum plane plane = 0; plane < PLANES; plane++)
-        planes[plane] = put(b, planes[plane], weights_plane_bytes(w, plane), misalignment);
-    return weights_in(planes, 1, w.type, w.scales.grouping, w.rows, w.columns);
+    return random_weights((struct weights){type, NULL, rows, columns, .scales.grouping = test_grouping(type)},
+                          ORDINARY, &seed);
 }
 
 /* Enough columns that each kernel loops, and ends with a partial iteration. */
@@ -85,23 +67,31 @@ static uint32_t columns_for(enum dtype type)
     return block == 256 ? 1280 : 576 + block + type % 2 * 512;
 }
 
-enum { ROWS = 38, INPUTS = 67 };
+enum { ROWS = 70 };
 
-/* Output row i comes from input row INPUTS - 1 - i. */
 static float *run_matmul(unsigned which, struct weights host, uint32_t count, unsigned misalignment)
 {
     struct test_device *b = fresh(which);
-    uint32_t input_rows[INPUTS];
-    for (uint32_t i = 0; i < INPUTS; i++)
-        input_rows[i] = INPUTS - 1 - i;
-    struct matmul_input input = {random_rows(b, INPUTS, host.columns, 1),
-                                 take(b, INPUTS * matmul_input_bytes(host.columns)), 0};
-    struct rows output = random_rows(b, count, ROWS, 2);
-    struct matmul matmul = {put_weights(b, host, misalignment), &input, input_rows,
-                            .output = rows_columns(output, 0, ROWS / 2),
-                            .odd_output = rows_columns(output, ROWS / 2, ROWS / 2).data};
+    struct matmul_input input = {random_rows(b, count, host.columns, 1),
+                                 take(b, count * matmul_input_bytes(host.columns)), 0};
+    struct matmul matmul = {put_weights(b, host, misalignment), &input, random_rows(b, count, host.rows, 2)};
     b->device->matmul(b->device, &matmul, 1);
-    return get(b, output);
+    return get(b, matmul.output);
+}
+
+/* The first count is the largest. It frees the weights. */
+static void check_matmul(struct weights weights, const uint32_t *counts, size_t count_count)
+{
+    float *all[DEVICES] = {run_matmul(CPU, weights, *counts, 0), run_matmul(GPU, weights, *counts, 0)};
+    for (unsigned i = 1; i < count_count; i++) {
+        float *few = run_matmul(GPU, weights, counts[i], i * (i - 1) / 2);
+        if (memcmp(few, all[GPU], sizeof(float) * weights.rows * counts[i]) != 0)
+            fail_msg("%s: %u inputs give other bits", dtypes[weights.type].name, counts[i]);
+        free(few);
+    }
+    assert_close(all, (size_t)*counts * weights.rows, dtype_is_float(weights.type) ? 5e-6 : 0,
+                 dtypes[weights.type].name);
+    free_weights(weights);
 }
 
 static void test_matmul(void **state)
@@ -109,18 +99,21 @@ static void test_matmul(void **state)
     (void)state;
     fresh(GPU);
     for (enum dtype type = 0; type < DTYPE_LIMIT; type++) {
-        struct weights weights = make_weights(type, ROWS, columns_for(type));
-        float *all[DEVICES] = {run_matmul(CPU, weights, INPUTS, 0), run_matmul(GPU, weights, INPUTS, 0)};
-        const uint32_t counts[] = {1, 4, 7};
-        for (unsigned i = 0; i < COUNT_OF(counts); i++) {
-            float *few = run_matmul(GPU, weights, counts[i], i * (i + 1) / 2);
-            if (memcmp(few, all[GPU], sizeof(float) * ROWS * counts[i]) != 0)
-                fail_msg("%s: %u inputs give other bits", dtypes[type].name, counts[i]);
-            free(few);
-        }
-        assert_close(all, INPUTS * ROWS, 5e-6, dtypes[type].name);
-        free_weights(weights);
+        /* A few types of each kind fill the widest tile and start another. */
+        const uint32_t counts[] = {type % 3 ? 37 : 131, 1, 3, 9};
+        check_matmul(make_weights(type, ROWS, columns_for(type)), counts, COUNT_OF(counts));
     }
+}
+
+/* A matvec takes such rows in several chunks. */
+static void test_long_rows(void **state)
+{
+    (void)state;
+    fresh(GPU);
+    const enum dtype types[] = {DTYPE_Q8_0, DTYPE_Q6_K, DTYPE_AFFINE_4, DTYPE_FP4_16, DTYPE_FP8};
+    for (size_t i = 0; i < COUNT_OF(types); i++)
+        check_matmul(make_weights(types[i], 9, 8192 + MAX(dtypes[types[i]].block_length, 64)), &(uint32_t){2},
+                     1);
 }
 
 /* MXFP8, a scale for each row, and one for the tensor. */
@@ -134,9 +127,7 @@ static void test_fp8_groupings(void **state)
     for (uint64_t i = 0, seed = 1; i < COUNT_OF(groupings); i++) {
         struct weights weights = random_weights(
             (struct weights){DTYPE_FP8, NULL, ROWS, 296, .scales.grouping = groupings[i]}, ORDINARY, &seed);
-        float *all[DEVICES] = {run_matmul(CPU, weights, 3, 0), run_matmul(GPU, weights, 3, 0)};
-        assert_close(all, 3 * ROWS, 5e-6, "FP8");
-        free_weights(weights);
+        check_matmul(weights, (uint32_t[]){9, 3}, 2);
     }
 }
 
@@ -151,19 +142,16 @@ static void test_dequantize_and_transposed_matmul(void **state)
         for (unsigned which = 0; which < DEVICES; which++) {
             struct test_device *b = fresh(which);
             struct weights weights = put_weights(b, host, type % 2);
-            struct rows rows = random_rows(b, 11, columns, 1), outputs = random_rows(b, 10, columns / 2, 2);
-            b->device->dequantize(b->device, rows, weights);
-            struct transposed_matmul matmul = {
-                .weights = weights,
-                .input = random_rows(b, 3, 11, 3),
-                .input_rows = (uint32_t[]){2, 0, 1, 1, 2},
-                .outputs = {rows_range(outputs, 0, 5), rows_range(outputs, 5, 5)},
-                .ways = 2};
-            b->device->matmul_transposed(b->device, &matmul);
+            struct rows rows = random_rows(b, 11, columns, 1), outputs = random_rows(b, 5, columns, 2);
+            struct dequantize parts[] = {{weights_range(weights, 0, 3), rows_range(rows, 0, 3)},
+                                         {weights_range(weights, 3, 8), rows_range(rows, 3, 8)}};
+            b->device->dequantize(b->device, parts, COUNT_OF(parts));
+            b->device->matmul_transposed(
+                b->device, &(struct transposed_matmul){weights, random_rows(b, 5, 11, 3), outputs});
             dequantized[which] = get(b, rows);
             transposed[which] = get(b, outputs);
         }
-        assert_close(dequantized, 11 * columns, type == DTYPE_AFFINE_8 ? 1e-6 : 1e-7, dtypes[type].name);
+        assert_close(dequantized, 11 * columns, 0, dtypes[type].name);
         assert_close(transposed, 5 * columns, 1e-6, dtypes[type].name);
         free_weights(host);
     }
@@ -195,15 +183,7 @@ static float *run_row_operations(unsigned which, uint32_t count, uint32_t width)
     d->modulate(d, x, x, rows_columns(y, 0, 4), vector);
     d->scale_by(d, y, vector);
     d->copy_rows(d, rows_columns(x, 1, 9), rows_columns(y, 3, 9));
-    uint32_t *input_rows = calloc(2 * count, sizeof *input_rows);
-    float *weights = calloc(2 * count, sizeof *weights);
-    for (uint32_t i = 0; i < 2 * count; i++) {
-        input_rows[i] = i % 2 * (i / 2);
-        weights[i] = i % 2 ? 0.75F : -0.5F;
-    }
-    d->moe_combine(d, y, x, input_rows, weights, 2);
-    free(input_rows);
-    free(weights);
+    d->add(d, y, x, -0.5F);
     return get(b, y);
 }
 
@@ -355,31 +335,34 @@ static void test_attention(void **state)
     }
 }
 
-/* There are so many queries that, on any GPU, the pages are not split among blocks. */
+/* There are so many queries that, on any GPU, the pages are not split among blocks. Unless pages are
+ * streamed, they take the wide kernel. */
 static void test_attention_of_a_prefill(void **state)
 {
     (void)state;
     fresh(GPU);
     struct attention_case c;
     uint32_t heads = (uint32_t)divide_up(4 * gpu->sm_count, QUERY_TOKENS) * 16;
-    set_up_case(&c, GPU, (struct attention){{1, 64, .bits = 16}, .heads = heads});
-    float *all = attend_last(&c, QUERY_TOKENS);
-    stream_two_pages(&c);
-    assert_same_ending(&c, QUERY_TOKENS, all);
-    c.span.streamed = 0;
-    assert_same_ending(&c, 1, all);
-    free(all);
+    const struct attention shapes[] = {{{1, 128, .bits = 16}, .heads = heads},
+                                       {{2, 40, .bits = 16, .offset = 64}, .heads = heads, .window = 70}};
+    for (size_t i = 0; i < COUNT_OF(shapes); i++) {
+        set_up_case(&c, GPU, shapes[i]);
+        float *all = attend_last(&c, QUERY_TOKENS);
+        stream_two_pages(&c);
+        assert_same_ending(&c, QUERY_TOKENS, all);
+        c.span.streamed = 0;
+        assert_same_ending(&c, 1, all);
+        free(all);
+    }
 }
 
 int main(void)
 {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(test_matmul),
-                                       cmocka_unit_test(test_fp8_groupings),
-                                       cmocka_unit_test(test_dequantize_and_transposed_matmul),
-                                       cmocka_unit_test(test_row_operations),
-                                       cmocka_unit_test(test_top_k),
-                                       cmocka_unit_test(test_attention),
-                                       cmocka_unit_test(test_attention_of_a_prefill),
-                                       EACH_OPERATION_TEST(LIST_TEST)};
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(test_matmul),         cmocka_unit_test(test_long_rows),
+        cmocka_unit_test(test_fp8_groupings),  cmocka_unit_test(test_dequantize_and_transposed_matmul),
+        cmocka_unit_test(test_row_operations), cmocka_unit_test(test_top_k),
+        cmocka_unit_test(test_attention),      cmocka_unit_test(test_attention_of_a_prefill),
+        EACH_OPERATION_TEST(LIST_TEST)};
     return cmocka_run_group_tests(tests, open_devices, close_devices);
 }

@@ -24,16 +24,16 @@ static struct rows rows_of(const float *values, uint32_t count, uint32_t width)
 }
 
 static float *run_matmul(const struct kernel_set *set, unsigned threads, struct weights weights,
-                         struct rows input, const uint32_t *input_rows, uint32_t count)
+                         struct rows input)
 {
+    uint32_t count = input.count;
     struct ledger ledger;
     struct device *device = open_cpu(set, threads, &ledger);
     struct matmul_input operand = {input, aligned_alloc(64, input.count * matmul_input_bytes(input.width)),
                                    0};
     float *output = calloc((size_t)count * weights.rows, sizeof *output);
-    device->matmul(
-        device,
-        &(struct matmul){weights, &operand, input_rows, .output = rows_of(output, count, weights.rows)}, 1);
+    device->matmul(device,
+                   &(struct matmul){weights, &operand, .output = rows_of(output, count, weights.rows)}, 1);
     for (size_t i = 0; i < (size_t)count * weights.rows; i++)
         if (isnan(output[i])) /* which NaN an operation gives is up to the CPU */
             output[i] = NAN;
@@ -76,25 +76,20 @@ static void check_grouped(enum dtype type, struct grouping grouping, uint32_t ro
         input[c] = -3;
         input[(size_t)(count - 1) * columns + c] = 3;
     }
-    float *expected = run_matmul(&reference_kernels, 1, weights, rows_of(input, count, columns), NULL, count);
+    float *expected = run_matmul(&reference_kernels, 1, weights, rows_of(input, count, columns));
     if (filling != HOSTILE)
         assert_near_exact(expected, weights, input);
 
-    uint32_t *backward = calloc(count, sizeof *backward);
-    for (uint32_t i = 0; i < count; i++)
-        backward[i] = count - 1 - i;
     for (size_t s = 0; kernel_set_at(s); s++)
         for (uint32_t n = count; n; n = MIN(n - 1, 13)) {
             const struct kernel_set *set = kernel_set_at(s);
-            float *actual = run_matmul(set, 1 + n % 3, weights, rows_of(input, count, columns), backward, n);
-            for (size_t i = 0; i < n; i++)
-                assert_memory_equal(actual + i * rows, expected + (size_t)backward[i] * rows,
-                                    rows * sizeof *actual);
+            float *actual =
+                run_matmul(set, 1 + n % 3, weights, rows_range(rows_of(input, count, columns), count - n, n));
+            assert_memory_equal(actual, expected + (size_t)(count - n) * rows, sizeof *actual * n * rows);
             free(actual);
             if (set == &reference_kernels)
                 break;
         }
-    free(backward);
     free(expected);
     free(input);
     free_weights(weights);
@@ -166,21 +161,21 @@ static void matmuls_with_separate_scales_have_the_same_bits(void **state)
     check_grouped(DTYPE_INT4, fp8[2], 71, 1120, 3, ORDINARY);
 }
 
-/* The two types' quantized inputs overwrite each other. The first and last matmuls split their even and odd
- * columns. */
+/* The three types' quantized inputs overwrite each other. */
 static void batched_matmuls_match_single_ones(void **state)
 {
     (void)state;
-    enum { HEIGHT = 70, COUNT = 3, BATCH = 3 };
+    enum { HEIGHT = 70, COUNT = 3, TYPES = 3, BATCH = 5 };
     uint64_t seed = 1;
     struct rows input = rows_of(random_floats((size_t)COUNT * SUPER_BLOCK, 3, &seed), COUNT, SUPER_BLOCK);
-    struct weights weights[2] = {
+    struct weights weights[TYPES] = {
+        {DTYPE_Q8_0, NULL, HEIGHT, .columns = SUPER_BLOCK},
         {DTYPE_FP4, NULL, HEIGHT, SUPER_BLOCK, .scales.grouping = some_grouping(DTYPE_FP4, 0)},
         {DTYPE_Q4_K, NULL, HEIGHT, .columns = SUPER_BLOCK}};
-    float *expected[2];
-    for (size_t i = 0; i < 2; i++) {
+    float *expected[TYPES];
+    for (size_t i = 0; i < TYPES; i++) {
         weights[i] = random_weights(weights[i], ORDINARY, &seed);
-        expected[i] = run_matmul(&reference_kernels, 1, weights[i], input, NULL, COUNT);
+        expected[i] = run_matmul(&reference_kernels, 1, weights[i], input);
     }
     for (size_t set = 0; kernel_set_at(set); set++) {
         struct ledger ledger;
@@ -189,19 +184,14 @@ static void batched_matmuls_match_single_ones(void **state)
         float outputs[BATCH][COUNT][HEIGHT];
         struct matmul matmuls[BATCH];
         for (size_t p = 0; p < BATCH; p++)
-            matmuls[p] =
-                (struct matmul){weights[p % 2], &operand, .output = rows_of(*outputs[p], COUNT, HEIGHT),
-                                .odd_output = p % 2 ? NULL : cpu_buffer(*outputs[p] + HEIGHT / 2)};
+            matmuls[p] = (struct matmul){weights[p % TYPES], &operand, rows_of(*outputs[p], COUNT, HEIGHT)};
         device->matmul(device, matmuls, BATCH);
         for (size_t p = 0; p < BATCH; p++)
-            for (size_t i = 0; i < (size_t)COUNT * HEIGHT; i++) {
-                size_t row = i % HEIGHT, column = p % 2 ? row : row % 2 * (HEIGHT / 2) + row / 2;
-                assert_memory_equal(&outputs[p][i / HEIGHT][column], &expected[p % 2][i], sizeof(float));
-            }
+            assert_memory_equal(outputs[p], expected[p % TYPES], sizeof *outputs);
         free(operand.workspace);
         device->close(device);
     }
-    for (size_t i = 0; i < 2; i++) {
+    for (size_t i = 0; i < TYPES; i++) {
         free_weights(weights[i]);
         free(expected[i]);
     }
@@ -209,42 +199,34 @@ static void batched_matmuls_match_single_ones(void **state)
 }
 
 /* Transposed matmuls. No size is a whole number of tiles, bands, vectors or blocks of inputs. */
-enum { DEPTH = 37, COLUMNS = 2 * SUPER_BLOCK + 22, INPUTS = 5, OUTPUTS = 35 };
+enum { DEPTH = 37, COLUMNS = 2 * SUPER_BLOCK + 22, INPUTS = 35 };
 
-static void check_transposed(const struct kernel_set *set, enum dtype type, uint32_t ways)
+static void check_transposed(const struct kernel_set *set, enum dtype type)
 {
-    uint64_t seed = ways;
+    uint64_t seed = type;
     float inputs[INPUTS][DEPTH], *weights = calloc((size_t)DEPTH * COLUMNS, sizeof *weights);
-    float *outputs = calloc((size_t)OUTPUTS * COLUMNS, sizeof *outputs);
+    float *outputs = calloc((size_t)INPUTS * COLUMNS, sizeof *outputs);
     uint16_t *stored = calloc((size_t)DEPTH * COLUMNS, sizeof *stored);
-    uint32_t input_rows[OUTPUTS], width = COLUMNS / ways;
     for (size_t i = 0; i < (size_t)DEPTH * COLUMNS; i++)
         stored[i] = (uint16_t)((random_next(&seed) & 0x83ff) | 0x3c00);
     reference_dequantize(weights, type, (const uint8_t *)stored, DEPTH * COLUMNS);
     for (size_t i = 0; i < (size_t)INPUTS * DEPTH; i++)
         inputs[i / DEPTH][i % DEPTH] = random_float(&seed);
-    for (size_t i = 0; i < OUTPUTS; i++)
-        input_rows[i] = (uint32_t)(random_next(&seed) % INPUTS);
 
     struct ledger ledger;
     struct device *device = open_cpu(set, 2, &ledger);
-    struct rows all = rows_of(outputs, OUTPUTS, COLUMNS);
-    struct transposed_matmul matmul = {
-        .weights = {type, cpu_buffer(stored), DEPTH, .columns = COLUMNS},
-        .input = rows_of(*inputs, INPUTS, DEPTH),
-        .input_rows = input_rows,
-        .outputs = {rows_columns(all, 0, width), rows_columns(all, width, width)},
-        .ways = ways};
+    struct transposed_matmul matmul = {.weights = {type, cpu_buffer(stored), DEPTH, .columns = COLUMNS},
+                                       .input = rows_of(*inputs, INPUTS, DEPTH),
+                                       .output = rows_of(outputs, INPUTS, COLUMNS)};
     device->matmul_transposed(device, &matmul);
     device->close(device);
 
-    for (size_t row = 0; row < OUTPUTS; row++)
+    for (size_t row = 0; row < INPUTS; row++)
         for (size_t column = 0; column < COLUMNS; column++) {
             float sum = 0;
             for (size_t k = 0; k < DEPTH; k++)
-                sum = fmaf(weights[k * COLUMNS + column], inputs[input_rows[row]][k], sum);
-            assert_memory_equal(&outputs[row * COLUMNS + column % ways * width + column / ways], &sum,
-                                sizeof sum);
+                sum = fmaf(weights[k * COLUMNS + column], inputs[row][k], sum);
+            assert_memory_equal(&outputs[row * COLUMNS + column], &sum, sizeof sum);
         }
     free(stored);
     free(outputs);
@@ -254,11 +236,10 @@ static void check_transposed(const struct kernel_set *set, enum dtype type, uint
 static void transposed_matmuls_add_in_order(void **state)
 {
     (void)state;
-    for (size_t set = 0; kernel_set_at(set); set++)
-        for (uint32_t ways = 1; ways <= 2; ways++) {
-            check_transposed(kernel_set_at(set), DTYPE_BF16, ways);
-            check_transposed(kernel_set_at(set), DTYPE_F16, ways);
-        }
+    for (size_t set = 0; kernel_set_at(set); set++) {
+        check_transposed(kernel_set_at(set), DTYPE_BF16);
+        check_transposed(kernel_set_at(set), DTYPE_F16);
+    }
 }
 
 /* The input is the identity, so each output is one weight. The tiles and bands both cut across the groups. */
@@ -281,8 +262,7 @@ static void transposed_matmuls_find_each_weights_scale(void **state)
     struct transposed_matmul matmul = {.weights = {DTYPE_FP8, cpu_buffer(codes), DEPTH, .columns = COLUMNS,
                                                    .scales = {grouping, .steps = cpu_buffer(scales)}},
                                        .input = rows_of(*identity, DEPTH, DEPTH),
-                                       .outputs = {rows_of(*outputs, DEPTH, COLUMNS)},
-                                       .ways = 1};
+                                       .output = rows_of(*outputs, DEPTH, COLUMNS)};
     device->matmul_transposed(device, &matmul);
     device->close(device);
     for (size_t row = 0; row < DEPTH; row++)

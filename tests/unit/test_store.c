@@ -85,6 +85,7 @@ static int open_with_host_cache(struct fixture *f)
     mock_copy_queue_init(&f->queue);
     f->device->caps = (struct device_caps){.own_memory = true, .asynchronous = true};
     f->device->copies = &f->queue.copies;
+    f->ledger.budget += ledger_cost(expert_table_bytes(&f->weights));
     f->host.budget = host_cache_bytes(&f->weights) + host_spare_bytes(f);
     f->store = store_open(&f->weights, &f->mock.source, f->device, &f->host, &f->error);
     return f->store ? 0 : -1;
@@ -150,14 +151,18 @@ static bool use_experts(struct fixture *f, uint32_t group, uint32_t rows, bool p
         selected[i] = i % TOP_K ? (selected[i - 1] + 5) % GROUP_SIZE : random_next(&f->seed) % GROUP_SIZE;
         wanted |= 1U << selected[i];
     }
-    loader_request(store_experts(f->store), group, selected, rows, TOP_K);
+    struct expert_loader *loader = store_experts(f->store);
+    loader_request(loader, group, selected, rows, TOP_K);
+    loader_advance(loader);
     if (prefetch)
-        loader_prefetch(store_experts(f->store), (group + 1) % GROUPS, selected, rows * TOP_K,
+        loader_prefetch(loader, (group + 1) % GROUPS, selected, rows * TOP_K,
                         group % 2 ? PREFETCH_SURE : PREFETCH_LIKELY);
-    do {
-        struct loaded_expert loaded[COLLECT_LIMIT];
-        if (!loader_collect(store_experts(f->store), loaded, &count, &f->error))
+    while (loader->wanted_count) {
+        struct loaded_expert loaded[5];
+        if (!loader_collect(loader, loaded, COUNT_OF(loaded), &count, &f->error))
             return false;
+        if (!count && loader->source->in_flight)
+            loader->source->wait(loader->source);
         for (const struct loaded_expert *d = loaded; d < loaded + count; d++) {
             assert_true(wanted >> d->expert & 1);
             wanted ^= 1U << d->expert;
@@ -165,7 +170,7 @@ static bool use_experts(struct fixture *f, uint32_t group, uint32_t rows, bool p
                          EXPERT_RANGES);
         }
         store_return(f->store);
-    } while (count);
+    }
     assert_int_equal(wanted, 0);
     return true;
 }
@@ -303,15 +308,15 @@ static void a_large_cache_fills_up_and_finds_the_last_free_place(void **state)
     assert_true(expert_cache_init(&cache, 2 * PLACES, 1, &(sl_error){0}));
     expert_cache_resize(&cache, PLACES);
     for (uint32_t i = 0; i < PLACES; i++) {
-        assert_true(expert_cache_place(&cache, i, 1));
+        assert_true(expert_cache_place(&cache, i, 1, INFINITY));
         cache.entries[i].pins = i != FREE;
     }
     assert_int_equal(cache.block_count, PLACES);
     for (uint32_t i = PLACES; i < PLACES + 4; i++) {
-        assert_true(expert_cache_place(&cache, i, 1));
+        assert_true(expert_cache_place(&cache, i, 1, INFINITY));
         assert_int_equal(cache.entries[i].offset, FREE);
     }
-    assert_false(expert_cache_place(&cache, FREE, 2));
+    assert_false(expert_cache_place(&cache, FREE, 2, INFINITY));
     expert_cache_free(&cache);
 }
 

@@ -1,9 +1,9 @@
 /* The CPU as a device. It cuts each operation into tasks for the thread pool, and the tasks call a kernel
  * set. Tasks split outputs and never a sum, so the number of threads cannot change a result. Every operation
- * has finished when its call returns. */
+ * has finished when its call returns, except experts that are run with a flag. */
 #pragma once
 
-#include "backend/cpu/kernels.h"
+#include "backend/cpu/product.h"
 #include "base/arith.h"
 #include "base/os/thread.h"
 
@@ -23,6 +23,7 @@ struct cpu_device {
     struct pool *pool;
     unsigned threads;
     struct cpu_workspace *workspaces; /* [threads] */
+    struct expert_job *expert_job;
 };
 
 static inline struct cpu_device *cpu_of(struct device *device)
@@ -33,6 +34,17 @@ static inline struct cpu_device *cpu_of(struct device *device)
 /* Quantizes `input` into `output`, whose rows hold q8_blocks. */
 void cpu_quantize_rows(struct device *device, struct rows output, struct rows input,
                        enum input_format format);
+
+/* Returns the input in this format, and quantizes it if that has not been done. */
+struct rows cpu_input_as(struct device *device, struct matmul_input *input, enum input_format format);
+
+/* device.activate, for one row. */
+void cpu_activate_row(const struct kernel_set *kernels, float *gate, float *up, uint32_t width,
+                      struct mlp_activation activation);
+
+fence cpu_route(struct device *device, const struct route *route);
+void cpu_run_experts(struct device *device, const struct expert_run *run);
+uint64_t cpu_expert_job_bytes(void);
 
 /* Each of these fills in its file's operations. */
 void cpu_provide_rows(struct device *device);

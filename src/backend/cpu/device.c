@@ -72,9 +72,15 @@ static void cpu_copy(struct device *device, buffer *to, const buffer *from, uint
     cpu_write(device, to, from, bytes);
 }
 
+static void cpu_finish(struct device *device)
+{
+    pool_finish(cpu_of(device)->pool);
+}
+
 static bool cpu_check(struct device *device, sl_error *error)
 {
-    (void)device, (void)error;
+    (void)error;
+    cpu_finish(device);
     return true;
 }
 
@@ -85,7 +91,8 @@ static uint64_t stack_bytes(unsigned threads)
 
 uint64_t cpu_bytes(unsigned threads)
 {
-    return stack_bytes(threads) + ledger_cost(threads * sizeof(struct cpu_workspace));
+    return stack_bytes(threads) + ledger_cost(threads * sizeof(struct cpu_workspace)) +
+           ledger_cost(cpu_expert_job_bytes());
 }
 
 static void cpu_close(struct device *device)
@@ -94,6 +101,7 @@ static void cpu_close(struct device *device)
     pool_destroy(cpu->pool);
     ledger_credit(device->ledger, stack_bytes(cpu->threads));
     ledger_unmap(device->ledger, cpu->workspaces, cpu->threads * sizeof *cpu->workspaces);
+    ledger_unmap(device->ledger, cpu->expert_job, cpu_expert_job_bytes());
     free(cpu);
 }
 
@@ -116,6 +124,7 @@ struct device *cpu_open(const char *kernels, unsigned threads, struct ledger *le
         .name = set->name,
         .ledger = ledger,
         .close = cpu_close,
+        .finish = cpu_finish,
         .check = cpu_check,
         .allocate = cpu_allocate,
         .release = cpu_release,
@@ -135,7 +144,8 @@ struct device *cpu_open(const char *kernels, unsigned threads, struct ledger *le
     cpu_provide_selection(&cpu->device);
     cpu_provide_recurrence(&cpu->device);
     cpu->workspaces = ledger_map(ledger, threads * sizeof *cpu->workspaces, error);
-    cpu->pool = cpu->workspaces ? pool_create(threads, error) : NULL;
+    cpu->expert_job = cpu->workspaces ? ledger_map(ledger, cpu_expert_job_bytes(), error) : NULL;
+    cpu->pool = cpu->expert_job ? pool_create(threads, error) : NULL;
     if (cpu->pool)
         return &cpu->device;
     cpu_close(&cpu->device);

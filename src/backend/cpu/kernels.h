@@ -74,16 +74,14 @@ struct matmul_part {
     struct weights weights;
     const void *const *inputs;
     uint32_t input_count;
-    float *output, *odd_output;
+    float *output;
     size_t output_stride;
     const uint8_t *next_weights; /* what this thread will probably read next; it is only prefetched */
 };
 
 static inline float *matmul_output(const struct matmul_part *part, size_t input, size_t row)
 {
-    if (!part->odd_output)
-        return part->output + input * part->output_stride + row;
-    return (row % 2 ? part->odd_output : part->output) + input * part->output_stride + row / 2;
+    return part->output + input * part->output_stride + row;
 }
 
 /* The CPU's layout of one head in a KV page, where dim is kv_padded_dim. The keys are transposed, so that

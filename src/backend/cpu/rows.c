@@ -12,7 +12,6 @@ struct cpu_row_op {
     void (*run_row)(const struct cpu_row_op *op, uint32_t row);
     struct rows output, input, other;
     const float *vector;
-    const uint32_t *indices;
     float float_arg;
     uint32_t int_arg;
     const void *arguments;
@@ -141,17 +140,33 @@ static void cpu_glu(struct device *device, struct rows output, struct rows gate,
                                          .int_arg = activation});
 }
 
-static void clamped_swiglu_row(const struct cpu_row_op *op, uint32_t row)
+void cpu_activate_row(const struct kernel_set *kernels, float *gate, float *up, uint32_t width,
+                      struct mlp_activation activation)
 {
-    op->kernels->clamped_swiglu(row_at(op->output, row), row_at(op->input, row), row_at(op->other, row),
-                                op->output.width, op->float_arg);
+    if (activation.limit) {
+        kernels->clamped_swiglu(up, gate, up, width, activation.limit);
+    } else if (activation.gate_cap) {
+        if (activation.up_cap)
+            kernels->softcap(up, activation.up_cap, width);
+        kernels->glu(up, gate, up, width, ACTIVATION_SIGMOID);
+        kernels->softcap(gate, activation.gate_cap, width);
+        kernels->glu(up, gate, up, width, ACTIVATION_NONE);
+    } else {
+        kernels->glu(up, gate, up, width, activation.function);
+    }
 }
 
-static void cpu_clamped_swiglu(struct device *device, struct rows output, struct rows gate, struct rows up,
-                               float limit)
+static void activate_row(const struct cpu_row_op *op, uint32_t row)
 {
-    run_rows(device, (struct cpu_row_op){clamped_swiglu_row, .output = output, .input = gate, .other = up,
-                                         .float_arg = limit});
+    cpu_activate_row(op->kernels, row_at(op->input, row), row_at(op->output, row), op->output.width,
+                     *(const struct mlp_activation *)op->arguments);
+}
+
+static void cpu_activate(struct device *device, struct rows gate, struct rows up,
+                         struct mlp_activation activation)
+{
+    run_rows(device,
+             (struct cpu_row_op){activate_row, .output = up, .input = gate, .arguments = &activation});
 }
 
 static void subtract_mean_row(const struct cpu_row_op *op, uint32_t row)
@@ -258,18 +273,25 @@ static void cpu_rope(struct device *device, struct rows heads, struct rows cos_s
 
 static void moe_combine_row(const struct cpu_row_op *op, uint32_t row)
 {
-    float *output = row_at(op->output, row);
-    size_t top_k = op->int_arg;
-    memset(output, 0, op->output.width * sizeof *output);
-    for (size_t i = row * top_k; i < (row + 1) * top_k; i++)
-        op->kernels->add(output, row_at(op->input, op->indices[i]), op->vector[i], op->output.width);
+    const struct moe_combine *combine = op->arguments;
+    struct routing routing = combine->routing;
+    uint32_t width = op->output.width;
+    float *sum = row_at(op->output, row);
+    memset(sum, 0, width * sizeof *sum);
+    for (size_t i = (size_t)row * routing.top_k; i < (size_t)(row + 1) * routing.top_k; i++) {
+        size_t expert = ((const uint32_t *)routing.ids)[i];
+        float *output = row_at(combine->outputs, routing_sorted(routing).places[i]);
+        if (combine->biases)
+            op->kernels->add(output, (const float *)combine->biases + expert * width, 1, width);
+        if (combine->scales)
+            op->kernels->scale(output, output, ((const float *)combine->scales)[expert], NULL, width);
+        op->kernels->add(sum, output, combine->weighted ? ((const float *)routing.weights)[i] : 1, width);
+    }
 }
 
-static void cpu_moe_combine(struct device *device, struct rows output, struct rows input,
-                            const uint32_t *input_rows, const float *weights, uint32_t top_k)
+static void cpu_moe_combine(struct device *device, const struct moe_combine *combine)
 {
-    run_rows(device, (struct cpu_row_op){moe_combine_row, .output = output, .input = input, .vector = weights,
-                                         .indices = input_rows, .int_arg = top_k});
+    run_rows(device, (struct cpu_row_op){moe_combine_row, .output = combine->output, .arguments = combine});
 }
 
 /* Several residual streams */
@@ -354,7 +376,7 @@ void cpu_provide_rows(struct device *device)
     device->softcap = cpu_softcap;
     device->add = cpu_add;
     device->glu = cpu_glu;
-    device->clamped_swiglu = cpu_clamped_swiglu;
+    device->activate = cpu_activate;
     device->subtract_mean = cpu_subtract_mean;
     device->softmax = cpu_softmax;
     device->dot = cpu_dot;

@@ -4,49 +4,64 @@
 
 #include "backend/activations.h"
 #include "backend/attention.h"
+#include "backend/experts.h"
 #include "backend/recurrence.h"
 #include "backend/selection.h"
 #include "backend/streams.h"
 #include "base/dtype.h"
 
-/* X(kernel, threads in a block, argument struct) */
+/* X(kernel, threads in a block, blocks that an SM should hold or 0 for any, argument struct) */
 #define EACH_KERNEL(X)                                                                                       \
-    X(run_row_ops, 1024, row_op_list)                                                                        \
-    X(matvec_quantized, 128, matmul_list)                                                                    \
-    X(matmul_quantized, 256, matmul_list)                                                                    \
-    X(matvec_float, 256, matmul_list)                                                                        \
-    X(matmul_float, 256, matmul_list)                                                                        \
-    X(matmul_transposed, 256, transposed_args)                                                               \
-    X(dequantize_rows, 128, dequantize_args)                                                                 \
-    X(attention_128, 128, attention_args)                                                                    \
-    X(attention_256, 128, attention_args)                                                                    \
-    X(attention_576, 128, attention_args)                                                                    \
-    X(attention_combine, 128, attention_args)                                                                \
-    X(causal_conv1d, 128, conv1d)                                                                            \
-    X(ssm_scan_heads, 256, ssm_scan)                                                                         \
-    X(pool_scan_columns, 128, pool_scan)                                                                     \
-    X(score_entries, 128, index_args)                                                                        \
-    X(select_blocks, 1024, selection)                                                                        \
-    X(gather_entries, 128, gather_args)                                                                      \
-    X(mix_stream_columns, 128, stream_mix)                                                                   \
-    X(sinkhorn_rows, 32, sinkhorn)                                                                           \
-    X(top_k, 1024, top_k_args)
+    X(run_row_ops, 1024, 0, row_op_list)                                                                     \
+    X(matvec_quantized, 256, 4, matmul_list)                                                                 \
+    X(matmul_quantized, 256, 2, matmul_list)                                                                 \
+    X(matmul_fp8, 256, 2, matmul_list)                                                                       \
+    X(matvec_float, 256, 0, matmul_list)                                                                     \
+    X(matmul_float, 256, 0, matmul_list)                                                                     \
+    X(matmul_transposed, 256, 0, matmul_list)                                                                \
+    X(dequantize_rows, 128, 0, dequantize_list)                                                              \
+    X(route_rows, 256, 0, route_args)                                                                        \
+    X(sort_assignments, 1024, 0, sort_args)                                                                  \
+    X(activate_experts, 256, 0, activate_args)                                                               \
+    X(attention_128, 128, 0, attention_args)                                                                 \
+    X(attention_256, 128, 0, attention_args)                                                                 \
+    X(attention_576, 128, 0, attention_args)                                                                 \
+    X(attention_wide, 256, 0, attention_args)                                                                \
+    X(attention_combine, 128, 0, attention_args)                                                             \
+    X(causal_conv1d, 128, 0, conv1d)                                                                         \
+    X(ssm_scan_heads, 256, 0, ssm_scan)                                                                      \
+    X(pool_scan_columns, 128, 0, pool_scan)                                                                  \
+    X(score_entries, 128, 0, index_args)                                                                     \
+    X(select_blocks, 1024, 0, selection)                                                                     \
+    X(gather_entries, 128, 0, gather_args)                                                                   \
+    X(mix_stream_columns, 128, 0, stream_mix)                                                                \
+    X(sinkhorn_rows, 32, 0, sinkhorn)                                                                        \
+    X(top_k, 1024, 0, top_k_args)
 
-#define NAME_KERNEL(name, threads, type) KERNEL_##name,
+#define NAME_KERNEL(name, threads, blocks, type) KERNEL_##name,
 enum kernel { EACH_KERNEL(NAME_KERNEL) KERNELS };
-#define NAME_THREADS(name, threads, type) THREADS_##name = (threads),
+#define NAME_THREADS(name, threads, blocks, type) THREADS_##name = (threads),
 enum { EACH_KERNEL(NAME_THREADS) };
 
 struct launch_grid {
     uint32_t x, y, z;
 };
 
-enum { WARP = 32 };
+/* A kernel that has one ends by writing `serial` to `word`, in the host's memory. */
+struct host_signal {
+    volatile uint64_t *word;
+    uint64_t serial;
+};
+
+enum { WARP = 32, CACHE_LINE = 128 };
+
+/* The most blocks along y or z. */
+enum { GRID_LIMIT = 65535 };
 
 /* Row operations are small, so one launch runs a list of them. A warp takes one item, which is a piece of a
  * row: PIECE columns unless the kind says otherwise. */
 
-enum { PIECE = 128, ROW_OP_LIMIT = 8, ROW_OP_WARPS = 32, ROW_OP_WORDS = 16 };
+enum { PIECE = 128, ROW_OP_LIMIT = 12, ROW_OP_WARPS = 32, ROW_OP_WORDS = 20 };
 
 enum row_op_kind {
     ROW_WRITE,       /* output = words */
@@ -57,7 +72,7 @@ enum row_op_kind {
     ROW_SCALE,       /* by *vector, or else by float_arg */
     ROW_SOFTCAP,
     ROW_ADD,
-    ROW_GLU,           /* `input` is the gate, int_arg the activation, and float_arg SwiGLU's limit or zero */
+    ROW_GLU,           /* `input` is the gate */
     ROW_SUBTRACT_MEAN, /* a piece is a whole row, here and in the next two */
     ROW_SOFTMAX,
     ROW_DOT,
@@ -65,8 +80,10 @@ enum row_op_kind {
     ROW_MODULATE, /* `other` has the gains, and `vector` the base */
     ROW_TO_BF16,
     ROW_ROPE,        /* `input` is cos_sin, and int_arg the style */
-    ROW_MOE_COMBINE, /* `other` has the weights, and int_arg is top_k */
-    ROW_QUANTIZE,    /* int_arg columns share a scale */
+    ROW_MOE_COMBINE, /* `other` has any weights, `indices` the experts, `vector` their biases; int_arg is
+                        top_k */
+    ROW_SCATTER,     /* to the output's rows `indices` */
+    ROW_QUANTIZE,    /* a piece is a super-block, and int_arg is whether it has one scale */
     ROW_KV_STORE,    /* `input` and `other` are the keys and values of the slots from int_arg on */
     ROW_KV_MOVE,     /* int_arg is to * PAGE_TOKENS + from */
 };
@@ -93,8 +110,12 @@ struct row_op {
             struct rows input, other;
             const float *vector;
             const uint32_t *indices;
-            float float_arg;
-            struct gpu_kv_layout kv;
+            union {
+                float float_arg;
+                struct gpu_kv_layout kv;
+                struct mlp_activation activation;
+                const float *expert_scales;
+            };
         };
         uint32_t words[ROW_OP_WORDS];
     };
@@ -102,9 +123,7 @@ struct row_op {
 
 struct row_op_list {
     uint32_t count, phases;
-    /* If not NULL, the launch has one block, which ends by writing `serial` here, in the host's memory. */
-    volatile uint64_t *signal;
-    uint64_t serial;
+    struct host_signal signal; /* only for a launch of one block */
     struct row_op ops[ROW_OP_LIMIT];
 };
 
@@ -112,61 +131,140 @@ struct row_op_list {
 
 enum {
     GROUP = 32,
-    /* Group g of a row is added to partial sum g % PARTIAL_SUMS. A fixed tree then adds those. */
+    SUPER_COLUMNS = 256,
     PARTIAL_SUMS = 8,
-    MATVEC_INPUTS = 4,
-    MATVEC_FLOAT_INPUTS = 8,
-    MATVEC_ROWS = 16,     /* weight rows in a block */
-    MATVEC_WARP_ROWS = 4, /* weight rows in a block where each has a whole warp */
-    TILE_ROWS = 32,       /* a matmul's block computes [TILE_INPUTS, TILE_ROWS] of the output */
-    TILE_INPUTS = 64,
+    MATVEC_INPUTS = 8, /* the most for which quantized weights take the matvec kernel */
+    /* The weight rows and inputs that a block takes. */
+    TILE_ROWS = 64,
+    TILE_INPUTS = 128,
+    FLOAT_MATVEC_ROWS = 16,
+    FLOAT_MATVEC_INPUTS = 8,
+    FLOAT_TILE_ROWS = 32,
+    FLOAT_TILE_INPUTS = 64,
     TRANSPOSED_COLUMNS = 256,
     TRANSPOSED_INPUTS = 4,
-    MATMUL_LIMIT = 16, /* in one launch */
+    TILE_LIST_BYTES = 12 * TILE_INPUTS, /* the addresses of a tile's inputs, and the rows of its outputs */
+    MATMUL_LIMIT = 16,                  /* in one launch */
+    DEQUANTIZE_LIMIT = 32,
 };
 
-/* GROUP columns of a quantized input. The words of its first and last 16 columns are interleaved, as the
- * tensor cores take them. `sums` has the sum of each 16. */
-struct q8_group {
-    uint32_t words[GROUP / 4];
-    float scale, sums[2], padding;
+/* A super-block of a quantized input. Its size also spreads a tile's rows over the banks of shared memory. */
+struct gpu_q8_block {
+    /* The words of a group's first and last 16 columns alternate, as the tensor cores take them. */
+    uint32_t words[SUPER_COLUMNS / GROUP][GROUP / 4];
+    float scales[SUPER_COLUMNS / GROUP];
+    int16_t sums[SUPER_COLUMNS / 16];
+    int8_t sum_parts[4][2][4]; /* for the tensor cores: four sums' low seven bits, and then their rest */
 };
 
-/* A type's tables from backend/codebooks.h. */
+/* What a type's terms are made of. See kernels/matmul.cuh. */
+enum terms {
+    TERMS_SUPER,       /* a super-block, with an integer scale and min for each group */
+    TERMS_SUPER_SPLIT, /* or for each half of a group */
+    TERMS_SMALL,       /* a group with a float scale */
+    TERMS_SMALL_MINS,  /* and a float min */
+    TERMS_NVFP4,
+    TERMS_FP8,
+    TERMS_FLOAT,
+};
+
+#ifdef __cplusplus
+#define CONSTANT constexpr
+#else
+#define CONSTANT
+#endif
+
+HOST_DEVICE CONSTANT enum terms terms_of(unsigned type)
+{
+    if (type <= DTYPE_BF16)
+        return TERMS_FLOAT;
+    if (type == DTYPE_FP8 || type == DTYPE_F8_E4M3)
+        return TERMS_FP8;
+    if (type == DTYPE_NVFP4 || type == DTYPE_FP4_16)
+        return TERMS_NVFP4;
+    if (type == DTYPE_Q4_K || type == DTYPE_Q5_K || type == DTYPE_IQ4_XS || type == DTYPE_IQ3_S ||
+        type == DTYPE_IQ3_XXS || type == DTYPE_IQ2_XXS || type == DTYPE_IQ1_S)
+        return TERMS_SUPER;
+    if (type == DTYPE_Q2_K || type == DTYPE_Q3_K || type == DTYPE_Q6_K || type == DTYPE_IQ2_S ||
+        type == DTYPE_IQ2_XS || type == DTYPE_IQ1_M)
+        return TERMS_SUPER_SPLIT;
+    bool has_mins =
+        type == DTYPE_Q4_1 || type == DTYPE_Q5_1 || (type >= DTYPE_AFFINE_2 && type <= DTYPE_AFFINE_8);
+    return has_mins ? TERMS_SMALL_MINS : TERMS_SMALL;
+}
+
+HOST_DEVICE CONSTANT bool has_super_blocks(unsigned terms)
+{
+    return terms <= TERMS_SUPER_SPLIT;
+}
+
+/* A type's tables from backend/codebooks.h. A grid's levels have its zero point added. */
 struct gpu_codebook {
     uint32_t levels[4];
     uint16_t grid[2048];
-    float unit;
+    float unit, zero_point;
 };
 
 struct matrix_view {
-    const uint8_t *data, *scales, *biases, *factor;
+    const uint8_t *data, *scales, *biases; /* the planes */
     const struct gpu_codebook *codebook;
     uint32_t rows, columns, row_bytes;
-    uint32_t group_rows, skipped_rows, scale_stride; /* for types whose scales lie apart */
-    uint8_t type, scale_type, group_shift;
-    bool factor_divides;
+    uint32_t group_rows, skipped_rows, scale_stride; /* zero, unless the scales lie apart */
+    uint16_t super_bytes;                            /* of SUPER_COLUMNS weights */
+    uint8_t type, terms, scale_type, group_shift, factor;
     bool aligned; /* the weights and any float input can be read 16 bytes at a time */
+};
+
+/* Up to a block's worth of one expert's assignments, as places in `order`. */
+struct expert_tile {
+    uint32_t expert, first, count;
+};
+
+/* For experts, a block finds its weights in the table. With few rows each assignment has a block of its own.
+ * Otherwise they are sorted by expert, and a block takes a tile. */
+struct expert_groups {
+    const struct loaded_expert *table;
+    const uint32_t *ids, *order;
+    const struct expert_tile *tiles;
+    uint32_t experts;
+    bool settled; /* all these were written before the previous kernel began */
+};
+
+/* How an expert's `inner` follows from its gate and up. */
+struct inner_args {
+    struct mlp_activation activation;
+    struct gate_up_layout layout;
+    uint32_t size;
+    const float *biases[2], *weights;
+};
+
+/* Only a matvec of quantized weights has a choice. */
+enum input_form { INPUT_FLOATS, INPUT_QUANTIZED, INPUT_GATE_UP };
+
+/* What a block of a matvec takes at once, and where in shared memory it keeps what follows the stage. */
+struct matvec_shape {
+    uint32_t rows; /* a power of two */
+    uint32_t columns;
+    uint16_t input_offset, terms_offset, term_pitch;
 };
 
 struct matmul_args {
     struct matrix_view weights;
     const uint8_t *input;
-    const uint32_t *input_rows;
-    float *output, *odd_output;
+    float *output;
     uint32_t inputs, input_bytes, output_stride;
+    struct matvec_shape matvec;
+    uint16_t pitch; /* of the rows of staged weights */
+    uint8_t input_form;
+    uint8_t matrix; /* which of an expert's */
 };
 
 struct matmul_list {
-    uint32_t rows; /* weight rows in a block */
+    uint32_t tile_inputs; /* that a block takes */
+    uint32_t fan_out;     /* if above one, so many consecutive outputs have the same input */
+    struct expert_groups groups;
+    struct inner_args inner;
     struct matmul_args matmuls[MATMUL_LIMIT];
-};
-
-struct transposed_args {
-    struct matrix_view weights;
-    struct rows input, outputs[2];
-    const uint32_t *input_rows;
-    uint32_t ways;
 };
 
 struct dequantize_args {
@@ -174,9 +272,33 @@ struct dequantize_args {
     struct rows output;
 };
 
+struct dequantize_list {
+    struct dequantize_args matrices[DEQUANTIZE_LIMIT];
+};
+
+/* Mixtures of experts */
+
+struct route_args {
+    struct route route;
+    struct host_signal signal;
+    uint32_t *finished; /* counts the blocks, and ends at zero again */
+};
+
+struct sort_args {
+    struct expert_groups groups;
+    uint32_t assignments, tile_inputs, tile_limit;
+};
+
+struct activate_args {
+    struct expert_groups groups;
+    struct inner_args inner;
+    struct rows gate_up, output;
+    bool quantizes, one_scale;
+};
+
 /* Attention. A block takes a query tile, which is up to TILE_QUERIES queries of one span, for one KV head. */
 
-enum { TILE_QUERIES = 16, NARROW_HEAD = 128, WIDE_HEAD = 256, STATS_FLOATS = 4 };
+enum { WIDE_TILE_QUERIES = 128, TILE_QUERIES = 16, NARROW_HEAD = 128, WIDE_HEAD = 256, STATS_FLOATS = 4 };
 
 #define NO_TREE_SLOTS UINT32_MAX
 
@@ -192,7 +314,8 @@ struct attention_args {
     const uint8_t *const *pages;
     const uint32_t *tree_slots;
     uint32_t span_count;
-    bool table_ready; /* those three arrays were written before the previous kernel began */
+    uint32_t tile_size; /* TILE_QUERIES, or WIDE_TILE_QUERIES for attention_wide */
+    bool table_ready;   /* those three arrays were written before the previous kernel began */
     uint64_t offset;
     struct gpu_kv_layout kv;
     uint32_t group, window; /* `group` query heads share a KV head */

@@ -4,7 +4,7 @@
 #include <string.h>
 
 /* With fewer blocks than this for each SM, the pages are split among blocks too. */
-enum { BLOCKS_PER_SM = 4, SPLIT_LIMIT = 65535 };
+enum { BLOCKS_PER_SM = 4 };
 
 static struct gpu_kv_layout layout_of(struct kv_shape kv)
 {
@@ -111,7 +111,7 @@ static bool add_span(struct attention_launch *launch, struct string *table, uint
 
     struct attention_args *args = &launch->args;
     struct visible_range visible = visible_to_span(a, span);
-    launch->tiles += (uint32_t)divide_up((uint64_t)span->count * args->group, TILE_QUERIES);
+    launch->tiles += (uint32_t)divide_up((uint64_t)span->count * args->group, args->tile_size);
     args->tile_queries = MAX(args->tile_queries, MIN(span->count * args->group, TILE_QUERIES));
     args->splits =
         MAX(args->splits, (uint32_t)divide_up(visible.end, PAGE_TOKENS) - visible.start / PAGE_TOKENS);
@@ -153,7 +153,7 @@ static void run_attention(struct cuda_device *cuda, struct attention_launch *lau
         return;
     uint32_t blocks = launch->tiles * args->kv.heads;
     uint64_t split_bytes = sizeof(float) * args->tile_queries * (args->kv.width + STATS_FLOATS);
-    if (blocks >= BLOCKS_PER_SM * cuda->gpu->sm_count || args->splits > MIN(room / split_bytes, SPLIT_LIMIT))
+    if (blocks >= BLOCKS_PER_SM * cuda->gpu->sm_count || args->splits > MIN(room / split_bytes, GRID_LIMIT))
         args->splits = 1;
     enum kernel kernel = KERNEL_attention_576;
     if (args->kv.width <= WIDE_HEAD)
@@ -172,6 +172,7 @@ static void run_attention(struct cuda_device *cuda, struct attention_launch *lau
 static struct attention_launch launch_for(const struct cuda_device *cuda, const struct attention *a)
 {
     return (struct attention_launch){a, .args = {.span_count = a->span_count,
+                                                 .tile_size = TILE_QUERIES,
                                                  .offset = a->kv.offset,
                                                  .kv = layout_of(a->kv),
                                                  .group = a->heads / a->kv.heads,
@@ -212,6 +213,28 @@ static void attend_chunk(struct cuda_device *cuda, struct attention attention)
     }
 }
 
+/* Whether attention_wide can run it, and has enough full tiles for the GPU. */
+static bool is_wide(const struct cuda_device *cuda, const struct attention *a)
+{
+    uint64_t queries = 0;
+    for (const struct attn_span *span = a->spans; span < a->spans + a->span_count; span++) {
+        if (span->streamed)
+            return false;
+        queries += (uint64_t)span->count * a->heads;
+    }
+    uint64_t blocks = MAX((uint64_t)a->span_count * a->kv.heads / 2, cuda->gpu->sm_count / 4 + 1);
+    return a->kv.bits == 16 && kv_padded_dim(a->kv) <= NARROW_HEAD && queries >= blocks * WIDE_TILE_QUERIES;
+}
+
+static void attend_wide(struct cuda_device *cuda, struct attention_launch *launch)
+{
+    launch->args.tile_size = WIDE_TILE_QUERIES;
+    if (upload_spans(cuda, launch))
+        queue_launch(cuda, KERNEL_attention_wide,
+                     (struct launch_grid){launch->tiles * launch->args.kv.heads, 1, 1}, &launch->args);
+    work_count_attention(&cuda->device.done, launch->attention);
+}
+
 static void cuda_attend(struct device *device, const struct attention *attention)
 {
     if (attention->chunk) {
@@ -219,7 +242,10 @@ static void cuda_attend(struct device *device, const struct attention *attention
         return;
     }
     struct attention_launch launch = launch_for(cuda_of(device), attention);
-    run_attention(cuda_of(device), &launch, WORKSPACE_BYTES);
+    if (is_wide(cuda_of(device), attention))
+        attend_wide(cuda_of(device), &launch);
+    else
+        run_attention(cuda_of(device), &launch, WORKSPACE_BYTES);
 }
 
 /* Sparse attention */

@@ -1,7 +1,7 @@
 /* The host's side of the CUDA device: what its source files share. */
 #pragma once
 
-#include "backend/cuda/driver.h"
+#include "backend/cuda/link.h"
 #include "base/array.h"
 
 enum {
@@ -9,6 +9,7 @@ enum {
     UPLOAD_BYTES = 3 * MIB,     /* a ring, for the host arrays that operations are given */
     STAGING_BYTES = 4 * MIB,    /* pinned host memory, which kernels read and write */
     READ_LIMIT = 8,
+    HEARTBEATS = 4,
 };
 
 struct address_range {
@@ -27,6 +28,12 @@ struct cuda_queue {
      * writes. */
     uint32_t phase_start, phase_items;
     uint64_t enqueued; /* a running count of operations */
+
+    /* Every so many launches the GPU says how far it is, and the host stays within a few such heartbeats. */
+    uint32_t launches; /* since the last signal */
+    uint64_t heartbeats[HEARTBEATS], heartbeat_count;
+    struct watchdog watchdog;
+    double next_query; /* when a wait next asks the driver */
 
     uint8_t *staging; /* its first word is how many operations the GPU is known to have finished */
     buffer *staging_on_gpu;
@@ -56,13 +63,16 @@ struct cuda_device {
     const struct gpu_info *gpu;
     sl_error failure; /* an error on the host, which the next check reports */
 
-    buffer *own; /* GPU_OWN_BYTES, which hold the next three */
+    buffer *own; /* GPU_OWN_BYTES, which hold the next four */
     buffer *workspace, *uploads;
+    uint32_t *finished_blocks;
     const struct gpu_codebook *codebooks; /* [DTYPE_LIMIT] */
     struct cuda_queue queue;
+    struct gpu_link link;
     struct gpu_heap heap;
     struct span_table table;
     struct string next_table;
+    struct ARRAY_OF(struct loaded_expert) listed;
 };
 
 static inline struct cuda_device *cuda_of(struct device *device)
@@ -79,8 +89,20 @@ void queue_close(struct cuda_device *cuda);
  * all that it touches, except the model's constant vectors. If `pieces` and `items` are zero, they follow
  * from the output's shape. */
 void queue_row_op(struct cuda_device *cuda, struct row_op op);
-void queue_launch(struct cuda_device *cuda, enum kernel kernel, struct launch_grid grid,
-                  const void *argument);
+void queue_launch_shared(struct cuda_device *cuda, enum kernel kernel, struct launch_grid grid,
+                         uint32_t shared_bytes, const void *argument);
+
+static inline void queue_launch(struct cuda_device *cuda, enum kernel kernel, struct launch_grid grid,
+                                const void *argument)
+{
+    queue_launch_shared(cuda, kernel, grid, 0, argument);
+}
+
+/* For a kernel that tells the host when it has finished. `serial` is the count of operations with it. */
+struct host_signal queue_signal(struct cuda_device *cuda, uint64_t serial);
+
+/* Whether the GPU has said that it is past this many operations, or has failed. */
+bool queue_has_passed(struct cuda_device *cuda, uint64_t serial);
 
 /* Copies a host array to the GPU, for the operation that is being enqueued. */
 buffer *queue_upload(struct cuda_device *cuda, const void *array, uint64_t bytes);
@@ -90,6 +112,7 @@ void cuda_copy(struct device *device, buffer *to, const buffer *from, uint64_t b
 void cuda_write(struct device *device, buffer *to, const void *from, uint64_t bytes);
 void cuda_read(struct device *device, void *to, const buffer *from, uint64_t bytes);
 void cuda_finish(struct device *device);
+bool cuda_await_flag(struct device *device, const buffer *flag);
 
 /* A range of bytes as one row, for an operation that needs only its addresses. */
 static inline struct rows rows_over(const buffer *start, uint64_t bytes)
@@ -100,6 +123,7 @@ static inline struct rows rows_over(const buffer *start, uint64_t bytes)
 /* Each of these fills in its file's operations. */
 void cuda_provide_rows(struct device *device);
 void cuda_provide_matmul(struct device *device);
+void cuda_provide_experts(struct device *device);
 void cuda_provide_attention(struct device *device);
 
 void cuda_load_codebooks(struct cuda_device *cuda);

@@ -9,7 +9,8 @@
 
 enum { ALIGNMENT = 256 };
 
-_Static_assert(WORKSPACE_BYTES + UPLOAD_BYTES + sizeof(struct gpu_codebook[DTYPE_LIMIT]) <= GPU_OWN_BYTES,
+_Static_assert(WORKSPACE_BYTES + UPLOAD_BYTES + sizeof(struct gpu_codebook[DTYPE_LIMIT]) + sizeof(uint32_t) <=
+                   GPU_OWN_BYTES,
                "the memory plan counts on this");
 
 static bool fail_for_memory(const struct cuda_device *cuda, sl_error *error)
@@ -154,6 +155,13 @@ static bool cuda_check(struct device *device, sl_error *error)
     return false;
 }
 
+static bool cuda_poll(struct device *device, fence mark, bool *passed, sl_error *error)
+{
+    struct cuda_device *cuda = cuda_of(device);
+    *passed = !cuda->failure.status && queue_has_passed(cuda, mark);
+    return (!cuda->failure.status && !cuda->driver->failure) || cuda_check(device, error);
+}
+
 static void cuda_close(struct device *device)
 {
     struct cuda_device *cuda = cuda_of(device);
@@ -168,6 +176,7 @@ static void cuda_close(struct device *device)
     free(cuda->heap.blocks.items);
     free(cuda->table.bytes.items);
     free(cuda->next_table.items);
+    free(cuda->listed.items);
     free(cuda);
 }
 
@@ -187,6 +196,8 @@ static bool start(struct cuda_device *cuda, sl_error *error)
     cuda->workspace = cuda->own;
     cuda->uploads = buffer_at(cuda->workspace, WORKSPACE_BYTES);
     cuda->codebooks = (const struct gpu_codebook *)buffer_at(cuda->uploads, UPLOAD_BYTES);
+    cuda->finished_blocks = (uint32_t *)(cuda->codebooks + DTYPE_LIMIT);
+    cuda_copy(device, (buffer *)cuda->finished_blocks, NULL, sizeof(uint32_t));
     cuda_load_codebooks(cuda);
     return cuda_check(device, error);
 }
@@ -200,13 +211,16 @@ struct device *gpu_device(const struct gpu_info *gpu, struct ledger *ledger, sl_
     }
     cuda->gpu = gpu;
     cuda->driver = gpu->driver;
+    link_init(&cuda->link, gpu);
     cuda->device = (struct device){.name = "cuda",
                                    .ledger = ledger,
                                    .caps = {.own_memory = true, .asynchronous = true},
-                                   .copies = &gpu->driver->copies,
+                                   .copies = &cuda->link.copies,
                                    .close = cuda_close,
                                    .finish = cuda_finish,
                                    .check = cuda_check,
+                                   .poll = cuda_poll,
+                                   .await_flag = cuda_await_flag,
                                    .allocate = cuda_allocate,
                                    .release = cuda_release,
                                    .reserve = cuda_reserve,
@@ -219,6 +233,7 @@ struct device *gpu_device(const struct gpu_info *gpu, struct ledger *ledger, sl_
                                    .copy = cuda_copy};
     cuda_provide_rows(&cuda->device);
     cuda_provide_matmul(&cuda->device);
+    cuda_provide_experts(&cuda->device);
     cuda_provide_attention(&cuda->device);
     if (start(cuda, error))
         return &cuda->device;

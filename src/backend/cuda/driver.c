@@ -22,10 +22,17 @@ extern const char kernel_image[] __attribute__((visibility("hidden")));
     X(cuEventCreate) X(cuEventDestroy) X(cuEventRecord) X(cuEventQuery)                                      \
     X(cuMemGetInfo) X(cuMemAddressReserve) X(cuMemAddressFree) X(cuMemCreate) X(cuMemRelease) X(cuMemMap)    \
     X(cuMemUnmap) X(cuMemSetAccess) X(cuMemHostRegister) X(cuMemHostUnregister) X(cuMemHostGetDevicePointer) \
-    X(cuMemcpyHtoDAsync) X(cuMemcpyDtoHAsync) X(cuDeviceTotalMem)
+    X(cuMemcpyHtoDAsync) X(cuMemcpyDtoHAsync) X(cuDeviceTotalMem) X(cuFuncSetAttribute)        \
+    X(cuStreamWaitValue32)
 /* clang-format on */
 
-enum { EVENTS = 256, OLDEST_CAPABILITY = 75, THREAD_STACK = 64 };
+static const double PATIENCE_SECONDS = 120;
+
+/* An SM must be idle to change its split between shared memory and L1 cache. So all kernels ask for the same
+ * one, in percent, and can then overlap. */
+enum { SHARED_CARVEOUT = 85 };
+
+enum { OLDEST_CAPABILITY = 75, THREAD_STACK = 64 };
 
 /* From this generation on, kernels are built to start while the one before them runs. */
 enum { FIRST_DEPENDENT_LAUNCH = 90 };
@@ -40,7 +47,7 @@ struct cuda_driver {
     CUfunction kernels[KERNELS];
     CUresult result; /* of the last call */
     CUstream compute_stream, copy_stream;
-    CUevent events[EVENTS];
+    CUevent events[MARK_LIMIT];
     uint64_t marked, passed;
 };
 
@@ -48,7 +55,7 @@ static const struct {
     const char *name;
     unsigned threads;
 } kernels[KERNELS] = {
-#define DESCRIBE(name, threads, type) {"sluice_" #name, threads},
+#define DESCRIBE(name, threads, blocks, type) {"sluice_" #name, threads},
     EACH_KERNEL(DESCRIBE)};
 
 static bool succeeds(struct cuda_driver *cuda, CUresult result)
@@ -85,18 +92,21 @@ static uint64_t free_memory(struct driver *driver)
 static buffer *reserve(struct driver *driver, uint64_t bytes)
 {
     CUdeviceptr start;
-    return enter(driver)->cuMemAddressReserve(&start, bytes, GRANULE, 0, 0) ? NULL : as_buffer(start);
+    return driver->hung || enter(driver)->cuMemAddressReserve(&start, bytes, GRANULE, 0, 0)
+               ? NULL
+               : as_buffer(start);
 }
 
 static void unreserve(struct driver *driver, buffer *start, uint64_t bytes)
 {
-    enter(driver)->cuMemAddressFree((CUdeviceptr)start, bytes);
+    if (!driver->hung)
+        enter(driver)->cuMemAddressFree((CUdeviceptr)start, bytes);
 }
 
 static void unmap(struct driver *driver, buffer *start, uint64_t bytes)
 {
     struct cuda_driver *cuda = enter(driver);
-    for (uint64_t at = 0; at < bytes; at += GRANULE)
+    for (uint64_t at = 0; at < bytes && !driver->hung; at += GRANULE)
         cuda->cuMemUnmap((CUdeviceptr)start + at, GRANULE);
 }
 
@@ -108,7 +118,7 @@ static bool map(struct driver *driver, buffer *start, uint64_t bytes)
     CUmemAllocationProp kind = {.type = CU_MEM_ALLOCATION_TYPE_PINNED, .location = here};
     uint64_t mapped = 0;
     for (CUmemGenericAllocationHandle granule; mapped < bytes; mapped += GRANULE) {
-        if (cuda->cuMemCreate(&granule, GRANULE, &kind, 0))
+        if (driver->hung || cuda->cuMemCreate(&granule, GRANULE, &kind, 0))
             break;
         CUresult result = cuda->cuMemMap((CUdeviceptr)start + mapped, GRANULE, 0, granule, 0);
         cuda->cuMemRelease(granule);
@@ -126,7 +136,7 @@ static buffer *pin(struct copy_queue *copies, void *memory, uint64_t bytes)
 {
     struct cuda_driver *cuda = enter(copies);
     CUdeviceptr address;
-    if (cuda->cuMemHostRegister(memory, bytes, CU_MEMHOSTREGISTER_DEVICEMAP) ||
+    if (cuda->driver.hung || cuda->cuMemHostRegister(memory, bytes, CU_MEMHOSTREGISTER_DEVICEMAP) ||
         cuda->cuMemHostGetDevicePointer(&address, memory, 0))
         return NULL;
     return as_buffer(address);
@@ -134,10 +144,13 @@ static buffer *pin(struct copy_queue *copies, void *memory, uint64_t bytes)
 
 static void unpin(struct copy_queue *copies, void *memory)
 {
-    enter(copies)->cuMemHostUnregister(memory);
+    struct cuda_driver *cuda = enter(copies);
+    if (!cuda->driver.hung)
+        cuda->cuMemHostUnregister(memory);
 }
 
-static void launch(struct driver *driver, enum kernel kernel, struct launch_grid grid, const void *argument)
+static void launch(struct driver *driver, enum kernel kernel, struct launch_grid grid, uint32_t shared_bytes,
+                   const void *argument)
 {
     struct cuda_driver *cuda = enter(driver);
     CUlaunchAttribute dependent_launch = {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
@@ -148,10 +161,19 @@ static void launch(struct driver *driver, enum kernel kernel, struct launch_grid
                              .blockDimX = kernels[kernel].threads,
                              .blockDimY = 1,
                              .blockDimZ = 1,
+                             .sharedMemBytes = shared_bytes,
                              .hStream = cuda->compute_stream,
                              .attrs = &dependent_launch,
                              .numAttrs = driver->code_arch >= FIRST_DEPENDENT_LAUNCH};
     (void)CALL(cuLaunchKernelEx, &config, cuda->kernels[kernel], (void *[]){(void *)argument}, NULL);
+}
+
+/* Virtual GPUs and some drivers refuse this, which is no failure. */
+static bool await_word(struct driver *driver, const buffer *word)
+{
+    struct cuda_driver *cuda = enter(driver);
+    return !driver->failure &&
+           !cuda->cuStreamWaitValue32(cuda->compute_stream, (CUdeviceptr)word, 1, CU_STREAM_WAIT_VALUE_GEQ);
 }
 
 static bool has_ended(struct cuda_driver *cuda, CUresult state)
@@ -180,7 +202,8 @@ static void retrieve_bytes(struct copy_queue *copies, void *to, const buffer *fr
 static bool passed(struct copy_queue *copies, fence mark)
 {
     struct cuda_driver *cuda = enter(copies);
-    while (cuda->passed < mark && has_ended(cuda, cuda->cuEventQuery(cuda->events[cuda->passed % EVENTS])))
+    while (cuda->passed < mark &&
+           has_ended(cuda, cuda->cuEventQuery(cuda->events[cuda->passed % MARK_LIMIT])))
         cuda->passed++;
     return cuda->passed >= mark || cuda->driver.failure;
 }
@@ -188,9 +211,7 @@ static bool passed(struct copy_queue *copies, fence mark)
 static fence mark(struct copy_queue *copies)
 {
     struct cuda_driver *cuda = enter(copies);
-    while (!passed(copies, saturating_sub(cuda->marked + 1, EVENTS)))
-        ;
-    (void)CALL(cuEventRecord, cuda->events[cuda->marked % EVENTS], cuda->copy_stream);
+    (void)CALL(cuEventRecord, cuda->events[cuda->marked % MARK_LIMIT], cuda->copy_stream);
     return ++cuda->marked;
 }
 
@@ -198,14 +219,14 @@ static fence mark(struct copy_queue *copies)
 static void close_cuda(struct driver *driver)
 {
     struct cuda_driver *cuda = (struct cuda_driver *)driver;
-    if (cuda->context) {
+    if (cuda->context && !driver->hung) {
         enter(driver);
         CUstream streams[] = {cuda->compute_stream, cuda->copy_stream};
         for (size_t i = 0; i < COUNT_OF(streams) && streams[i]; i++) {
             cuda->cuStreamSynchronize(streams[i]);
             cuda->cuStreamDestroy(streams[i]);
         }
-        for (size_t i = 0; i < EVENTS && cuda->events[i]; i++)
+        for (size_t i = 0; i < MARK_LIMIT && cuda->events[i]; i++)
             cuda->cuEventDestroy(cuda->events[i]);
         if (cuda->module)
             cuda->cuModuleUnload(cuda->module);
@@ -252,6 +273,7 @@ static bool find_gpu(struct cuda_driver *cuda, sl_error *error)
     gpu->minor = attribute(cuda, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
     gpu->sm_count = attribute(cuda, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
     cuda->driver.threads_per_sm = attribute(cuda, CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR);
+    cuda->driver.shared_bytes = attribute(cuda, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
     if (10 * gpu->major + gpu->minor < OLDEST_CAPABILITY)
         return FAIL(error, SL_ERROR_UNSUPPORTED,
                     "the %s has compute capability %u.%u, and Sluice needs 7.5 or more; use the CPU",
@@ -259,6 +281,19 @@ static bool find_gpu(struct cuda_driver *cuda, sl_error *error)
     return attribute(cuda, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED) ||
            FAIL(error, SL_ERROR_UNSUPPORTED, "the %s cannot map memory piece by piece here; use the CPU",
                 gpu->name);
+}
+
+static bool load_kernel(struct cuda_driver *cuda, enum kernel kernel, int *version)
+{
+    CUfunction *function = &cuda->kernels[kernel];
+    int fixed_bytes = 0;
+    return CALL(cuModuleGetFunction, function, cuda->module, kernels[kernel].name) &&
+           CALL(cuFuncGetAttribute, version, CU_FUNC_ATTRIBUTE_PTX_VERSION, *function) &&
+           CALL(cuFuncGetAttribute, &fixed_bytes, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, *function) &&
+           CALL(cuFuncSetAttribute, *function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                (int)cuda->driver.shared_bytes - fixed_bytes) &&
+           CALL(cuFuncSetAttribute, *function, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
+                SHARED_CARVEOUT);
 }
 
 static bool start(struct driver *d, sl_error *error)
@@ -273,10 +308,9 @@ static bool start(struct driver *d, sl_error *error)
               CALL(cuModuleLoadData, &cuda->module, kernel_image) &&
               CALL(cuStreamCreate, &cuda->compute_stream, CU_STREAM_NON_BLOCKING) &&
               CALL(cuStreamCreate, &cuda->copy_stream, CU_STREAM_NON_BLOCKING);
-    for (size_t i = 0; ok && i < KERNELS; i++)
-        ok = CALL(cuModuleGetFunction, &cuda->kernels[i], cuda->module, kernels[i].name) &&
-             CALL(cuFuncGetAttribute, &version, CU_FUNC_ATTRIBUTE_PTX_VERSION, cuda->kernels[i]);
-    for (size_t i = 0; ok && i < EVENTS; i++)
+    for (enum kernel kernel = 0; ok && kernel < KERNELS; kernel++)
+        ok = load_kernel(cuda, kernel, &version);
+    for (size_t i = 0; ok && i < MARK_LIMIT; i++)
         ok = CALL(cuEventCreate, &cuda->events[i], CU_EVENT_DISABLE_TIMING);
     d->code_arch = (uint32_t)version;
     bool occupied = cuda->result == CUDA_ERROR_OUT_OF_MEMORY || cuda->result == CUDA_ERROR_DEVICE_UNAVAILABLE;
@@ -296,6 +330,7 @@ struct driver *driver_open(sl_error *error)
                                               .retrieve = retrieve_bytes,
                                               .mark = mark,
                                               .passed = passed},
+                                   .patience = PATIENCE_SECONDS,
                                    .start = start,
                                    .close = close_cuda,
                                    .free_memory = free_memory,
@@ -304,6 +339,7 @@ struct driver *driver_open(sl_error *error)
                                    .unmap = unmap,
                                    .unreserve = unreserve,
                                    .launch = launch,
+                                   .await_word = await_word,
                                    .is_idle = is_idle};
     if (load_library(cuda, error) && find_gpu(cuda, error))
         return &cuda->driver;

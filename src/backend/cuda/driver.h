@@ -9,12 +9,18 @@
 /* The GPU's memory is mapped in pieces of this size. */
 enum { GRANULE = 2 << 20 };
 
+/* The marks of the copy queue that may be under way at once. */
+enum { MARK_LIMIT = 256 };
+
 struct driver {
     struct copy_queue copies; /* on a stream of their own; first, so that it can be cast back to this */
     struct gpu_info gpu;      /* driver_open fills in the name and the hardware's properties */
     uint32_t threads_per_sm;
-    uint32_t code_arch; /* after `start`, what the loaded kernels were built for: 90 for sm_90 */
+    uint32_t code_arch;    /* after `start`, what the loaded kernels were built for: 90 for sm_90 */
+    uint32_t shared_bytes; /* the most shared memory that a block may have */
+    double patience;       /* the seconds that the GPU may take over a hundred launches, or over one copy */
     const char *failure;
+    bool hung; /* with that failure, even freeing memory might wait for ever, so nothing is freed */
 
     /* Creates the context and loads the kernels, and fails as gpu_start does. Only `close` may precede it. */
     bool (*start)(struct driver *, sl_error *error);
@@ -29,7 +35,10 @@ struct driver {
     void (*unreserve)(struct driver *, buffer *start, uint64_t bytes);
 
     /* Kernels run in order. The argument is copied. */
-    void (*launch)(struct driver *, enum kernel kernel, struct launch_grid grid, const void *argument);
+    void (*launch)(struct driver *, enum kernel kernel, struct launch_grid grid, uint32_t shared_bytes,
+                   const void *argument);
+    /* Later kernels wait until this word of pinned memory is not zero. Returns false if the GPU cannot. */
+    bool (*await_word)(struct driver *, const buffer *word);
     bool (*is_idle)(struct driver *);
 };
 

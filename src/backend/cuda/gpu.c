@@ -1,7 +1,7 @@
 /* Finding a GPU, starting it, and measuring its memory and its PCIe link. */
 #include "backend/gpu.h"
 
-#include "backend/cuda/driver.h"
+#include "backend/cuda/link.h"
 #include "base/error.h"
 #include "base/os/os.h"
 
@@ -33,7 +33,9 @@ static double time_copies(struct copy_queue *copies, buffer *to, const void *fro
 /* Returns zero if there is no memory for a trial. */
 static double measure_upload_rate(struct driver *driver)
 {
-    struct copy_queue *copies = &driver->copies;
+    struct gpu_link link;
+    link_init(&link, &driver->gpu);
+    struct copy_queue *copies = &link.copies;
     double rate = 0;
     void *from = os_map(TRIAL_BYTES);
     buffer *to = driver->reserve(driver, TRIAL_BYTES);

@@ -1,19 +1,18 @@
-/* The GPU's matmuls. A batch of them, such as a layer's experts, takes one launch for each kernel that it
- * needs. */
+/* The GPU's matmuls. A batch of them, such as a layer's queries, keys and values, takes one launch for each
+ * kernel that it needs. */
+#include "backend/cuda/matmul.h"
+
 #include "backend/codebooks.h"
-#include "backend/cuda/cuda_device.h"
 
 #include <string.h>
 
-_Static_assert(2 * sizeof(struct q8_group) * SUPER_BLOCK / GROUP == 768,
-               "matmul_input_bytes holds two quantized copies");
-
-enum { WARPS_PER_SM = 32 };
+_Static_assert(2 * sizeof(struct gpu_q8_block) <= 768, "matmul_input_bytes holds two quantized copies");
 
 static void load_codebook(struct cuda_device *cuda, enum dtype type, struct codebook from)
 {
-    struct gpu_codebook codebook = {.unit = from.unit};
-    memcpy(codebook.levels, from.levels, sizeof codebook.levels);
+    struct gpu_codebook codebook = {.unit = from.unit, .zero_point = (float)from.zero_point};
+    for (size_t i = 0; i < sizeof codebook.levels; i++)
+        ((int8_t *)codebook.levels)[i] = (int8_t)(from.levels[i] + from.zero_point);
     if (from.grid)
         memcpy(codebook.grid, from.grid, from.entries * sizeof *from.grid);
     cuda_write(&cuda->device, (buffer *)&cuda->codebooks[type], &codebook, sizeof codebook);
@@ -31,21 +30,25 @@ void cuda_load_codebooks(struct cuda_device *cuda)
     load_codebook(cuda, DTYPE_FP4, (struct codebook){.levels = mxfp4_levels});
 }
 
+/* Arguments */
+
 static struct matrix_view view_of(const struct cuda_device *cuda, const struct weights *w)
 {
-    struct matrix_view view = {(const uint8_t *)w->data, .codebook = &cuda->codebooks[w->type],
-                               .rows = w->rows, .columns = w->columns,
+    struct grouping grouping = w->scales.grouping;
+    struct matrix_view view = {(const uint8_t *)w->data,
+                               (const uint8_t *)w->scales.steps,
+                               (const uint8_t *)w->scales.biases,
+                               &cuda->codebooks[w->type],
+                               .rows = w->rows,
+                               .columns = w->columns,
                                .row_bytes = (uint32_t)dtype_bytes(w->type, w->columns),
-                               .factor = (const uint8_t *)weights_factor(w),
-                               .factor_divides = w->scales.grouping.factor == FACTOR_DIVIDES,
-                               /* F8_E4M3 is FP8 with no scales. */
-                               .type = (uint8_t)(w->type == DTYPE_F8_E4M3 ? DTYPE_FP8 : w->type)};
+                               .super_bytes = (uint16_t)dtype_bytes(w->type, SUPER_COLUMNS),
+                               .type = (uint8_t)w->type,
+                               .terms = (uint8_t)terms_of(w->type),
+                               .factor = (uint8_t)grouping.factor};
     view.aligned = ((uintptr_t)w->data | view.row_bytes) % 16 == 0 && w->columns % 8 == 0;
     if (!dtype_is_bare(w->type))
         return view;
-    struct grouping grouping = w->scales.grouping;
-    view.scales = (const uint8_t *)w->scales.steps;
-    view.biases = (const uint8_t *)w->scales.biases;
     view.group_rows = grouping.rows;
     view.skipped_rows = grouping.skipped_rows;
     view.scale_stride = (uint32_t)grouping_stride(grouping, w->columns);
@@ -54,135 +57,221 @@ static struct matrix_view view_of(const struct cuda_device *cuda, const struct w
     return view;
 }
 
-static const uint32_t *upload_input_rows(struct cuda_device *cuda, const uint32_t *input_rows, uint32_t count)
+struct matmul_args matmul_args_of(const struct cuda_device *cuda, const struct weights *weights,
+                                  struct rows input, struct rows output)
 {
-    return input_rows ? (const uint32_t *)queue_upload(cuda, input_rows, count * sizeof *input_rows) : NULL;
+    struct matmul_args args = {view_of(cuda, weights),
+                               (const uint8_t *)input.data,
+                               (float *)output.data,
+                               .inputs = output.count,
+                               .input_bytes = input.count > 1 ? input.stride * (uint32_t)sizeof(float) : 0,
+                               .output_stride = output.stride};
+    if (args.weights.terms == TERMS_FLOAT)
+        args.weights.aligned &= ((uintptr_t)args.input | args.input_bytes) % 16 == 0;
+    return args;
 }
 
-/* Returns the input as weights of this type take it: as floats, or as the same int8 values and scales that
- * the CPU would use. The workspace has a copy with a scale for each group, then one with a scale for each
- * super-block. */
-static struct rows input_as(struct cuda_device *cuda, struct matmul_input *input, enum dtype type)
+void matmul_use_quantized(struct matmul_args *args, struct rows quantized)
 {
-    struct rows floats = input->rows;
-    if (input_format(type) == INPUT_F32)
-        return floats;
-    unsigned copy = input_format(type) == INPUT_Q8_K ? 1 : 0;
-    struct rows groups = matmul_input_copy(input, copy);
-    if (!(input->quantized & 1U << copy))
-        queue_row_op(
-            cuda, (struct row_op){ROW_QUANTIZE, .pieces = (uint32_t)divide_up(floats.width, 2 * PIECE),
-                                  .int_arg = copy ? SUPER_BLOCK : GROUP, .output = groups, .input = floats});
-    input->quantized |= 1U << copy;
-    return groups;
+    args->input = (const uint8_t *)quantized.data;
+    args->input_bytes = quantized.stride * (uint32_t)sizeof(float);
+    args->input_form = INPUT_QUANTIZED;
+}
+
+/* The workspace has a copy with a scale for each group, then one with a scale for each super-block. */
+static struct rows quantize(struct cuda_device *cuda, struct matmul_input *input, bool one_scale)
+{
+    struct rows copy = matmul_input_copy(input, one_scale);
+    if (!(input->quantized & 1U << one_scale))
+        queue_row_op(cuda, (struct row_op){ROW_QUANTIZE,
+                                           .pieces = (uint32_t)divide_up(input->rows.width, SUPER_COLUMNS),
+                                           .int_arg = one_scale, .output = copy, .input = input->rows});
+    input->quantized |= 1U << one_scale;
+    return copy;
 }
 
 static void cuda_quantize_input(struct device *device, struct matmul_input *input, enum dtype type)
 {
-    input_as(cuda_of(device), input, type);
+    if (terms_of(type) < TERMS_FP8)
+        quantize(cuda_of(device), input, has_super_blocks(terms_of(type)));
 }
 
-static struct matmul_args args_of(struct cuda_device *cuda, const struct matmul *m)
+/* Each block of a matvec would quantize the whole input. That beats a launch while the blocks are few. */
+void matmul_quantize(struct cuda_device *cuda, struct matmul_args *args, enum kernel kernel,
+                     struct matmul_input *input)
 {
-    struct rows input = input_as(cuda, m->input, m->weights.type);
-    struct matmul_args args = {view_of(cuda, &m->weights),
-                               (const uint8_t *)input.data,
-                               .output = (float *)m->output.data,
-                               .odd_output = (float *)m->odd_output,
-                               .inputs = m->output.count,
-                               .input_bytes = input.count > 1 ? input.stride * (uint32_t)sizeof(float) : 0,
-                               .output_stride = m->output.stride};
-    args.weights.aligned &= ((uintptr_t)args.input | args.input_bytes) % 16 == 0;
-    return args;
+    enum { SMALL_WEIGHTS_PER_SM = 128 * 1024 };
+    bool one_scale = has_super_blocks(args->weights.terms);
+    uint64_t work = (uint64_t)args->weights.rows * args->weights.columns * args->inputs;
+    bool by_itself = kernel == KERNEL_matvec_quantized && !(input->quantized & 1U << one_scale) &&
+                     work <= (uint64_t)SMALL_WEIGHTS_PER_SM * cuda->gpu->sm_count;
+    if (args->weights.terms < TERMS_FP8 && kernel != KERNEL_matmul_transposed && !by_itself)
+        matmul_use_quantized(args, quantize(cuda, input, one_scale));
 }
 
-enum matmul_tiling { MATVEC_WARPS, MATVEC, MATMUL, MATVEC_FLOAT, MATMUL_FLOAT, TILINGS };
+/* Shapes */
 
-/* Each tiling's kernel, and the weight rows and inputs that one block takes. */
-static const struct {
-    enum kernel kernel;
-    uint32_t rows, inputs;
-} tilings[TILINGS] = {
-    [MATVEC_WARPS] = {KERNEL_matvec_quantized, MATVEC_WARP_ROWS, 1},
-    [MATVEC] = {KERNEL_matvec_quantized, MATVEC_ROWS, 1},
-    [MATMUL] = {KERNEL_matmul_quantized, TILE_ROWS, TILE_INPUTS},
-    [MATVEC_FLOAT] = {KERNEL_matvec_float, MATVEC_ROWS, MATVEC_FLOAT_INPUTS},
-    [MATMUL_FLOAT] = {KERNEL_matmul_float, TILE_ROWS, TILE_INPUTS},
+enum kernel matmul_kernel(const struct matrix_view *weights, bool transposed, bool few)
+{
+    if (transposed)
+        return KERNEL_matmul_transposed;
+    if (weights->terms == TERMS_FLOAT)
+        return few ? KERNEL_matvec_float : KERNEL_matmul_float;
+    if (few)
+        return KERNEL_matvec_quantized;
+    return weights->terms == TERMS_FP8 ? KERNEL_matmul_fp8 : KERNEL_matmul_quantized;
+}
+
+/* A staged row may start anywhere in its first 16 bytes. An odd number of such units spreads the rows over
+ * the banks. */
+static uint32_t stage_pitch(const struct matrix_view *weights, uint32_t columns)
+{
+    return 16 * ((uint32_t)divide_up(columns / SUPER_COLUMNS * weights->super_bytes + 15, 16) | 1);
+}
+
+static uint32_t tile_shared_bytes(const struct matrix_view *weights, uint32_t inputs)
+{
+    return (TILE_ROWS + inputs) * (uint32_t)sizeof(struct gpu_q8_block) +
+           TILE_ROWS * stage_pitch(weights, SUPER_COLUMNS) + TILE_LIST_BYTES;
+}
+
+uint32_t matmul_tile_inputs(const struct cuda_device *cuda, enum kernel kernel,
+                            const struct matmul_args *args, uint32_t inputs)
+{
+    uint32_t tile = TILE_INPUTS;
+    switch (kernel) {
+    case KERNEL_matvec_quantized: return 1;
+    case KERNEL_matvec_float: return FLOAT_MATVEC_INPUTS;
+    case KERNEL_matmul_transposed: return TRANSPOSED_INPUTS;
+    case KERNEL_matmul_quantized:
+        while (tile > TILE_INPUTS / 4 &&
+               (tile / 2 >= inputs || tile_shared_bytes(&args->weights, tile) > cuda->driver->shared_bytes))
+            tile /= 2;
+        return tile;
+    default: return FLOAT_TILE_INPUTS;
+    }
+}
+
+enum {
+    MATVEC_COLUMNS = 4096,
+    MATVEC_ROWS = 64,
+    MATVEC_SHARED_BYTES = 46 * KIB,
+    MATVEC_LEAST_WEIGHTS = 128 * THREADS_matvec_quantized, /* that keep a block's threads busy */
 };
 
-/* A batch is small if it has too few rows to fill the GPU. Then long rows get a warp each. */
-static enum matmul_tiling tiling_for(const struct matmul_args *args, bool is_small)
+/* A block takes as many rows as fit, unless that leaves SMs idle. `all_rows` counts the whole launch's.
+ * Returns the bytes of shared memory. */
+static uint32_t shape_matvec(const struct cuda_device *cuda, struct matmul_args *args, uint64_t all_rows)
 {
-    if (input_format(args->weights.type) == INPUT_F32)
-        return args->inputs > MATVEC_FLOAT_INPUTS ? MATMUL_FLOAT : MATVEC_FLOAT;
-    if (args->inputs > MATVEC_INPUTS)
-        return MATMUL;
-    return is_small && args->weights.columns > WARP * GROUP ? MATVEC_WARPS : MATVEC;
+    const struct matrix_view *w = &args->weights;
+    uint32_t blocks =
+        (uint32_t)divide_up(divide_up(w->columns, SUPER_COLUMNS), divide_up(w->columns, MATVEC_COLUMNS));
+    uint32_t columns = blocks * SUPER_COLUMNS, pitch = stage_pitch(w, columns), rows = MATVEC_ROWS;
+    uint32_t term_pitch = (has_super_blocks(w->terms) ? blocks : columns / GROUP) | 1;
+    uint32_t row_bytes = pitch + term_pitch * (uint32_t)sizeof(float[2]);
+    uint32_t input_bytes = blocks * (uint32_t)(w->terms == TERMS_FP8 ? sizeof(float[SUPER_COLUMNS])
+                                                                     : sizeof(struct gpu_q8_block));
+    while (rows * row_bytes + input_bytes > MATVEC_SHARED_BYTES ||
+           (all_rows / rows < 2 * cuda->gpu->sm_count && rows * columns > MATVEC_LEAST_WEIGHTS))
+        rows /= 2;
+    args->pitch = (uint16_t)pitch;
+    args->matvec = (struct matvec_shape){rows, columns, .input_offset = (uint16_t)(rows * pitch),
+                                         .terms_offset = (uint16_t)(rows * pitch + input_bytes),
+                                         .term_pitch = (uint16_t)term_pitch};
+    return rows * row_bytes + input_bytes;
 }
 
-/* Launches the batch's matmuls that take this tiling. The grid is [row blocks, input blocks, matmuls]. */
-static void launch_tiling(struct cuda_device *cuda, enum matmul_tiling tiling, const struct matmul_args *all,
-                          uint32_t count, bool is_small)
+static uint32_t bands_of(enum kernel kernel, const struct matmul_args *args)
 {
-    struct matmul_list list;
-    list.rows = tilings[tiling].rows;
-    struct launch_grid grid = {0};
-    for (const struct matmul_args *args = all; args < all + count; args++) {
-        if (tiling_for(args, is_small) != tiling)
-            continue;
-        list.matmuls[grid.z++] = *args;
-        grid.x = MAX(grid.x, (uint32_t)divide_up(args->weights.rows, list.rows));
-        grid.y = MAX(grid.y, (uint32_t)divide_up(args->inputs, tilings[tiling].inputs));
-        if (grid.z == MATMUL_LIMIT) {
-            queue_launch(cuda, tilings[tiling].kernel, grid, &list);
-            grid = (struct launch_grid){0};
-        }
+    uint32_t rows = args->weights.rows;
+    switch (kernel) {
+    case KERNEL_matvec_quantized: return (uint32_t)divide_up(rows, args->matvec.rows);
+    case KERNEL_matvec_float: return (uint32_t)divide_up(rows, FLOAT_MATVEC_ROWS);
+    case KERNEL_matmul_float: return (uint32_t)divide_up(rows, FLOAT_TILE_ROWS);
+    case KERNEL_matmul_transposed: return (uint32_t)divide_up(args->weights.columns, TRANSPOSED_COLUMNS);
+    default: return (uint32_t)divide_up(rows, TILE_ROWS);
     }
-    queue_launch(cuda, tilings[tiling].kernel, grid, &list);
+}
+
+void matmul_launch(struct cuda_device *cuda, enum kernel kernel, struct matmul_list *list, uint32_t count,
+                   uint32_t tiles)
+{
+    uint64_t all_rows = 0;
+    uint32_t bands = 0, shared_bytes = 0;
+    for (uint32_t i = 0; i < count; i++)
+        all_rows += (uint64_t)list->matmuls[i].weights.rows * tiles;
+    for (struct matmul_args *args = list->matmuls; args < list->matmuls + count; args++) {
+        uint32_t bytes = kernel == KERNEL_matvec_quantized ? shape_matvec(cuda, args, all_rows) : 0;
+        if (kernel == KERNEL_matmul_quantized) {
+            args->pitch = (uint16_t)stage_pitch(&args->weights, SUPER_COLUMNS);
+            bytes = tile_shared_bytes(&args->weights, list->tile_inputs);
+        }
+        shared_bytes = MAX(shared_bytes, bytes);
+        bands = MAX(bands, bands_of(kernel, args));
+    }
+    struct launch_grid grid = {bands, tiles, count};
+    if (kernel == KERNEL_matvec_quantized)
+        grid = (struct launch_grid){tiles, bands, count};
+    queue_launch_shared(cuda, kernel, grid, shared_bytes, list);
+}
+
+/* Operations */
+
+/* Launches the matmuls from `first` on that take the same kernel as it, and marks them as launched. */
+static void launch_alike(struct cuda_device *cuda, const struct matmul_args *all, enum kernel *kernels,
+                         uint32_t first, uint32_t end)
+{
+    enum kernel kernel = kernels[first];
+    struct matmul_list list = {.tile_inputs = UINT32_MAX};
+    uint32_t count = 0, inputs = 0;
+    for (uint32_t i = first; i < end && count < MATMUL_LIMIT; i++) {
+        if (kernels[i] != kernel)
+            continue;
+        kernels[i] = KERNELS;
+        list.matmuls[count++] = all[i];
+        list.tile_inputs = MIN(list.tile_inputs, matmul_tile_inputs(cuda, kernel, &all[i], all[i].inputs));
+        inputs = MAX(inputs, all[i].inputs);
+    }
+    matmul_launch(cuda, kernel, &list, count, (uint32_t)divide_up(inputs, list.tile_inputs));
 }
 
 static void cuda_matmul(struct device *device, const struct matmul *matmuls, uint32_t count)
 {
     struct cuda_device *cuda = cuda_of(device);
     struct matmul_args all[MATMUL_BATCH];
-    uint64_t rows = 0;
+    enum kernel kernels[MATMUL_BATCH];
     for (uint32_t i = 0; i < count; i++) {
         const struct matmul *m = &matmuls[i];
-        all[i] = args_of(cuda, m);
-        rows += (uint64_t)m->weights.rows * m->output.count;
-        if (i && m->input_rows == m[-1].input_rows && m->input == m[-1].input &&
-            m->output.count == m[-1].output.count)
-            all[i].input_rows = all[i - 1].input_rows;
-        else if (m->input->rows.count > 1)
-            all[i].input_rows = upload_input_rows(cuda, m->input_rows, m->output.count);
-        work_count_matmul(&device->done, m->weights, m->output.count,
-                          input_format(m->weights.type) == INPUT_F32);
+        all[i] = matmul_args_of(cuda, &m->weights, m->input->rows, m->output);
+        kernels[i] = matmul_kernel(&all[i].weights, false, m->output.count <= MATVEC_INPUTS);
+        matmul_quantize(cuda, &all[i], kernels[i], m->input);
+        work_count_matmul(&device->done, m->weights, m->output.count, all[i].weights.terms >= TERMS_FP8);
     }
-    bool is_small = rows <= (uint64_t)WARPS_PER_SM * cuda->gpu->sm_count;
-    for (enum matmul_tiling tiling = 0; tiling < TILINGS; tiling++)
-        launch_tiling(cuda, tiling, all, count, is_small);
+    for (uint32_t i = 0; i < count; i++)
+        if (kernels[i] != KERNELS)
+            launch_alike(cuda, all, kernels, i, count);
 }
 
 static void cuda_matmul_transposed(struct device *device, const struct transposed_matmul *m)
 {
-    struct cuda_device *cuda = cuda_of(device);
-    uint32_t inputs = m->outputs->count;
-    struct transposed_args args = {.weights = view_of(cuda, &m->weights),
-                                   .input = m->input,
-                                   .outputs = {m->outputs[0], m->outputs[1]},
-                                   .input_rows = upload_input_rows(cuda, m->input_rows, inputs),
-                                   .ways = m->ways};
-    struct launch_grid grid = {(uint32_t)divide_up(m->weights.columns, TRANSPOSED_COLUMNS),
-                               (uint32_t)divide_up(inputs, TRANSPOSED_INPUTS), 1};
-    queue_launch(cuda, KERNEL_matmul_transposed, grid, &args);
-    work_count_matmul(&device->done, m->weights, inputs, true);
+    struct matmul_args args = matmul_args_of(cuda_of(device), &m->weights, m->input, m->output);
+    launch_alike(cuda_of(device), &args, &(enum kernel){KERNEL_matmul_transposed}, 0, 1);
+    work_count_matmul(&device->done, m->weights, m->output.count, true);
 }
 
-static void cuda_dequantize(struct device *device, struct rows output, struct weights weights)
+static void cuda_dequantize(struct device *device, const struct dequantize *matrices, uint32_t count)
 {
     struct cuda_device *cuda = cuda_of(device);
-    queue_launch(cuda, KERNEL_dequantize_rows, (struct launch_grid){weights.rows, 1, 1},
-                 &(struct dequantize_args){view_of(cuda, &weights), output});
+    for (uint32_t first = 0; first < count; first += DEQUANTIZE_LIMIT) {
+        struct dequantize_list list = {0};
+        struct launch_grid grid = {0, MIN(count - first, DEQUANTIZE_LIMIT), 1};
+        for (uint32_t i = 0; i < grid.y; i++) {
+            const struct dequantize *m = &matrices[first + i];
+            list.matrices[i] = (struct dequantize_args){view_of(cuda, &m->weights), m->output};
+            grid.x = MAX(grid.x, m->weights.rows);
+        }
+        queue_launch(cuda, KERNEL_dequantize_rows, grid, &list);
+    }
 }
 
 void cuda_provide_matmul(struct device *device)

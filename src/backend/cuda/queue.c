@@ -19,11 +19,13 @@ enum {
     SIGNAL_BYTES = 256,
     TRANSFER_LIMIT = STAGING_BYTES / 2,
     COPY_LIMIT = GIB,
-    FAST_POLLS = 400000, /* about a tenth of a millisecond */
+    /* A heartbeat rides on a list of row operations if it can, and otherwise gets a launch of its own. */
+    HEARTBEAT_LAUNCHES = 80,
+    LATEST_HEARTBEAT = 112,
 };
 
-/* After this long, a wait sleeps between polls. */
-static const double SPIN_SECONDS = 2e-3;
+/* A wait asks the driver for failures this often, and after that long it sleeps between polls. */
+static const double QUERY_SECONDS = 2e-4, SPIN_SECONDS = 5e-3;
 
 bool queue_open(struct cuda_device *cuda, sl_error *error)
 {
@@ -42,31 +44,127 @@ void queue_close(struct cuda_device *cuda)
     if (q->staging_on_gpu) {
         cuda_finish(&cuda->device);
         while (!cuda->driver->is_idle(cuda->driver))
-            ;
+            watchdog_look(&q->watchdog, cuda->driver, q->enqueued);
         cuda->device.copies->unpin(cuda->device.copies, q->staging);
     }
     if (q->staging)
         os_unmap(q->staging, STAGING_BYTES);
 }
 
+static void launch(struct cuda_device *cuda, enum kernel kernel, struct launch_grid grid,
+                   uint32_t shared_bytes, const void *argument)
+{
+    cuda->driver->launch(cuda->driver, kernel, grid, shared_bytes, argument);
+    cuda->queue.launches++;
+}
+
 static void launch_row_ops(struct cuda_device *cuda)
 {
     struct cuda_queue *q = &cuda->queue;
     uint64_t blocks = q->phase_items > ONE_BLOCK_ITEMS ? divide_up(q->phase_items, ROW_OP_WARPS) : 1;
-    if (q->list.count || q->list.signal)
-        cuda->driver->launch(cuda->driver, KERNEL_run_row_ops,
-                             (struct launch_grid){(uint32_t)MIN(blocks, cuda->gpu->sm_count), 1, 1},
-                             &q->list);
+    if (q->list.count || q->list.signal.word)
+        launch(cuda, KERNEL_run_row_ops,
+               (struct launch_grid){(uint32_t)MIN(blocks, cuda->gpu->sm_count), 1, 1}, 0, &q->list);
     q->list.count = q->list.phases = q->phase_start = q->phase_items = 0;
-    q->list.signal = NULL;
+    q->list.signal = (struct host_signal){0};
 }
 
-void queue_launch(struct cuda_device *cuda, enum kernel kernel, struct launch_grid grid, const void *argument)
+/* Waiting */
+
+struct host_signal queue_signal(struct cuda_device *cuda, uint64_t serial)
+{
+    cuda->queue.launches = 0;
+    return (struct host_signal){(uint64_t *)cuda->queue.staging_on_gpu, serial};
+}
+
+static void send_signal(struct cuda_device *cuda)
+{
+    struct cuda_queue *q = &cuda->queue;
+    if (q->phase_items > ONE_BLOCK_ITEMS)
+        launch_row_ops(cuda);
+    q->list.signal = queue_signal(cuda, q->enqueued);
+    launch_row_ops(cuda);
+}
+
+static uint64_t finished_count(const struct cuda_queue *q)
+{
+    return atomic_load_explicit((const _Atomic uint64_t *)q->staging, memory_order_acquire);
+}
+
+/* The word that the GPU writes shows sooner than the driver's answer. The driver is asked only so that a
+ * failure ends the wait. */
+bool queue_has_passed(struct cuda_device *cuda, uint64_t serial)
+{
+    struct cuda_queue *q = &cuda->queue;
+    uint64_t finished = finished_count(q);
+    if (finished >= serial || cuda->driver->failure) {
+        q->next_query = 0;
+        return true;
+    }
+    double now = os_seconds();
+    if (now < q->next_query)
+        return false;
+    if (q->next_query) {
+        cuda->driver->is_idle(cuda->driver);
+        watchdog_look(&q->watchdog, cuda->driver, finished);
+    }
+    q->next_query = now + QUERY_SECONDS;
+    return false;
+}
+
+static void await_signal(struct cuda_device *cuda, uint64_t serial)
+{
+    for (double start = os_seconds(); !queue_has_passed(cuda, serial);)
+        if (os_seconds() - start > SPIN_SECONDS)
+            usleep(20);
+}
+
+/* Heartbeats feed the watchdog. Waiting for old ones keeps the driver's queue from filling, for a launch
+ * would then block, and for ever if the GPU hung. */
+static void beat(struct cuda_device *cuda)
+{
+    struct cuda_queue *q = &cuda->queue;
+    bool rides = q->list.count && q->phase_items <= ONE_BLOCK_ITEMS;
+    if (q->launches < (rides ? HEARTBEAT_LAUNCHES : LATEST_HEARTBEAT))
+        return;
+    send_signal(cuda);
+    uint64_t *oldest = &q->heartbeats[q->heartbeat_count++ % HEARTBEATS];
+    await_signal(cuda, *oldest);
+    *oldest = q->enqueued;
+}
+
+void cuda_finish(struct device *device)
+{
+    struct cuda_device *cuda = cuda_of(device);
+    struct cuda_queue *q = &cuda->queue;
+    if (finished_count(q) < q->enqueued) {
+        send_signal(cuda);
+        await_signal(cuda, q->enqueued);
+    }
+    for (const struct pending_read *read = q->reads; read < q->reads + q->read_count; read++)
+        memcpy(read->to, q->staging + read->offset, read->bytes);
+    q->read_count = 0;
+    q->staged = SIGNAL_BYTES;
+}
+
+bool cuda_await_flag(struct device *device, const buffer *flag)
+{
+    struct cuda_device *cuda = cuda_of(device);
+    launch_row_ops(cuda);
+    cuda->queue.enqueued++;
+    return cuda->driver->await_word(cuda->driver, flag);
+}
+
+/* Operations */
+
+void queue_launch_shared(struct cuda_device *cuda, enum kernel kernel, struct launch_grid grid,
+                         uint32_t shared_bytes, const void *argument)
 {
     if (!grid.x || !grid.y || !grid.z || cuda->failure.status)
         return;
+    beat(cuda);
     launch_row_ops(cuda);
-    cuda->driver->launch(cuda->driver, kernel, grid, argument);
+    launch(cuda, kernel, grid, shared_bytes, argument);
     cuda->queue.enqueued++;
 }
 
@@ -110,15 +208,15 @@ static bool extend(struct rows *rows, struct rows row, bool in_front)
     return true;
 }
 
-/* Merges an operation on one row into the one before it. Experts come one by one with a row each, and a
- * launch takes longer the longer its list is. */
+/* Merges an operation on one row into the one before it. Heads and streams come one by one with a row each,
+ * and a launch takes longer the longer its list is. */
 static bool merge_with_last(struct cuda_queue *q, const struct row_op *op)
 {
-    if (!q->list.count || (op->kind != ROW_GLU && op->kind != ROW_QUANTIZE && op->kind != ROW_COPY))
+    if (!q->list.count || (op->kind != ROW_QUANTIZE && op->kind != ROW_COPY))
         return false;
     struct row_op *last = &q->list.ops[q->list.count - 1], merged = *last;
     bool in_front = (uintptr_t)op->output.data < (uintptr_t)last->output.data;
-    if (op->kind != last->kind || op->int_arg != last->int_arg || op->float_arg != last->float_arg ||
+    if (op->kind != last->kind || op->int_arg != last->int_arg ||
         !extend(&merged.output, op->output, in_front) || !extend(&merged.input, op->input, in_front) ||
         !extend(&merged.other, op->other, in_front))
         return false;
@@ -136,6 +234,8 @@ void queue_row_op(struct cuda_device *cuda, struct row_op op)
         op.items = op.output.count * op.pieces;
     if (!op.items || cuda->failure.status)
         return;
+    if (q->launches >= LATEST_HEARTBEAT)
+        beat(cuda);
     bool waits = must_wait(q, &op);
     bool needs_one_block = waits || q->phase_start;
     uint32_t items = waits ? MAX(q->phase_items, op.items) : q->phase_items + op.items;
@@ -159,41 +259,6 @@ void queue_row_op(struct cuda_device *cuda, struct row_op op)
     q->phase_items += op.items;
 }
 
-static bool has_finished(const struct cuda_queue *q)
-{
-    return atomic_load_explicit((const _Atomic uint64_t *)q->staging, memory_order_acquire) >= q->enqueued;
-}
-
-/* Polls the word that the GPU writes, which shows sooner than the driver's answer. The driver is asked only
- * so that a failure ends the wait. */
-static void await_signal(struct cuda_device *cuda)
-{
-    for (uint32_t polls = 0; polls < FAST_POLLS; polls++)
-        if (has_finished(&cuda->queue))
-            return;
-    for (double start = os_seconds(); !has_finished(&cuda->queue) && !cuda->driver->is_idle(cuda->driver);)
-        if (os_seconds() - start > SPIN_SECONDS)
-            usleep(20);
-}
-
-void cuda_finish(struct device *device)
-{
-    struct cuda_device *cuda = cuda_of(device);
-    struct cuda_queue *q = &cuda->queue;
-    if (has_finished(q))
-        return;
-    if (q->phase_items > ONE_BLOCK_ITEMS)
-        launch_row_ops(cuda);
-    q->list.signal = (uint64_t *)q->staging_on_gpu;
-    q->list.serial = q->enqueued;
-    launch_row_ops(cuda);
-    await_signal(cuda);
-    for (const struct pending_read *read = q->reads; read < q->reads + q->read_count; read++)
-        memcpy(read->to, q->staging + read->offset, read->bytes);
-    q->read_count = 0;
-    q->staged = SIGNAL_BYTES;
-}
-
 void cuda_copy(struct device *device, buffer *to, const buffer *from, uint64_t bytes)
 {
     bool words = ((uintptr_t)to | (uintptr_t)from | bytes) % sizeof(float) == 0;
@@ -210,11 +275,8 @@ void cuda_copy(struct device *device, buffer *to, const buffer *from, uint64_t b
 static uint64_t stage(struct cuda_device *cuda, uint64_t bytes)
 {
     struct cuda_queue *q = &cuda->queue;
-    if (q->staged + bytes > STAGING_BYTES || q->read_count == READ_LIMIT) {
+    if (q->staged + bytes > STAGING_BYTES || q->read_count == READ_LIMIT)
         cuda_finish(&cuda->device);
-        q->staged = SIGNAL_BYTES;
-        q->read_count = 0;
-    }
     uint64_t offset = q->staged;
     q->staged += round_up(bytes, 128);
     return offset;

@@ -51,15 +51,15 @@ static void cuda_add(struct device *device, struct rows sum, struct rows addend,
 static void cuda_glu(struct device *device, struct rows output, struct rows gate, struct rows up,
                      enum activation activation)
 {
-    queue_row_op(cuda_of(device), (struct row_op){ROW_GLU, .int_arg = activation, .output = output,
-                                                  .input = gate, .other = up});
+    queue_row_op(cuda_of(device), (struct row_op){ROW_GLU, .output = output, .input = gate, .other = up,
+                                                  .activation.function = activation});
 }
 
-static void cuda_clamped_swiglu(struct device *device, struct rows output, struct rows gate, struct rows up,
-                                float limit)
+static void cuda_activate(struct device *device, struct rows gate, struct rows up,
+                          struct mlp_activation activation)
 {
-    queue_row_op(cuda_of(device), (struct row_op){ROW_GLU, .int_arg = ACTIVATION_SILU, .output = output,
-                                                  .input = gate, .other = up, .float_arg = limit});
+    queue_row_op(cuda_of(device), (struct row_op){ROW_GLU, .output = up, .input = gate, .other = up,
+                                                  .activation = activation});
 }
 
 static void cuda_subtract_mean(struct device *device, struct rows rows)
@@ -109,18 +109,6 @@ static void cuda_rope(struct device *device, struct rows heads, struct rows cos_
         queue_row_op(cuda_of(device),
                      (struct row_op){ROW_ROPE, .pieces = (uint32_t)divide_up(cos_sin.width, PIECE),
                                      .int_arg = rope_style, .output = heads, .input = cos_sin});
-}
-
-/* Only the weights count as a dependency. They are uploaded last, so waiting for them covers the indices. */
-static void cuda_moe_combine(struct device *device, struct rows output, struct rows input,
-                             const uint32_t *indices, const float *weights, uint32_t top_k)
-{
-    struct cuda_device *cuda = cuda_of(device);
-    uint64_t uses = (uint64_t)output.count * top_k;
-    struct row_op op = {ROW_MOE_COMBINE, .int_arg = top_k, .output = output, .input = input};
-    op.indices = (const uint32_t *)queue_upload(cuda, indices, uses * sizeof *indices);
-    op.other = (struct rows){queue_upload(cuda, weights, uses * sizeof *weights), output.count, top_k, top_k};
-    queue_row_op(cuda, op);
 }
 
 static void cuda_conv1d(struct device *device, const struct conv1d *conv)
@@ -193,14 +181,13 @@ void cuda_provide_rows(struct device *device)
     device->softcap = cuda_softcap;
     device->add = cuda_add;
     device->glu = cuda_glu;
-    device->clamped_swiglu = cuda_clamped_swiglu;
+    device->activate = cuda_activate;
     device->subtract_mean = cuda_subtract_mean;
     device->softmax = cuda_softmax;
     device->dot = cuda_dot;
     device->xielu = cuda_xielu;
     device->modulate = cuda_modulate;
     device->rope = cuda_rope;
-    device->moe_combine = cuda_moe_combine;
     device->conv1d = cuda_conv1d;
     device->ssm_scan = cuda_ssm_scan;
     device->pool_scan = cuda_pool_scan;

@@ -226,6 +226,8 @@ static void print_machine(const struct bench_state *bench)
            ceilings->io, size_format(ceilings->budget).text);
     if (bench->arguments->engine.read_limit)
         printf(" Read limit: %s a second.", size_format(bench->arguments->engine.read_limit).text);
+    if (bench->arguments->engine.link_limit)
+        printf(" Link limit: %s a second.", size_format(bench->arguments->engine.link_limit).text);
     puts("\n\n| Ceiling | Rate | Measured by |\n| --- | ---: | --- |");
     printf("| Disk | %.2f GB/s | Reading %s |\n", ceilings->disk / 1e9,
            bench->arguments->model ? "the model's file" : "a temporary file");

@@ -124,8 +124,10 @@ void metrics_print_summary(const struct metrics *metrics, const sl_request *samp
     fprintf(stream, "memory   peak %s, budget %s\n", size_format(result->peak_rss).text,
             size_format(result->budget).text);
     if (result->gpu_budget)
-        fprintf(stream, "gpu      budget %s, sent %s while decoding\n", size_format(result->gpu_budget).text,
-                size_format(result->decode_work.link_bytes).text);
+        fprintf(stream,
+                "gpu      budget %s; while decoding, %s was sent and the CPU ran %" PRIu64 " experts\n",
+                size_format(result->gpu_budget).text, size_format(result->decode_work.link_bytes).text,
+                result->decode_cpu_experts);
     fprintf(stream,
             "sampling temperature %g, top-k %" PRId32 ", top-p %g, min-p %g\n"
             "         penalties: repetition %g, presence %g, frequency %g\n",
@@ -191,6 +193,8 @@ void metrics_write_fields(struct json_writer *json, const struct metrics *metric
     write_stage_fields(json, result, ceilings, SL_STAGE_PREFILL);
     write_stage_fields(json, result, ceilings, SL_STAGE_DECODE);
     json_field_number(json, "expert_hit_rate", ratio(result->expert_hits, (double)result->expert_uses));
+    json_field_count(json, "prefill_cpu_experts", result->prefill_cpu_experts);
+    json_field_count(json, "decode_cpu_experts", result->decode_cpu_experts);
     json_field_number(json, "tokens_per_pass", metrics_tokens_per_pass(result));
     json_field_count(json, "drafted_tokens", result->drafted);
     json_field_number(json, "draft_s", result->draft_seconds);

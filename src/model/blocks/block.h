@@ -71,8 +71,13 @@ static inline bool mixer_store_kv(struct pass *pass, const struct layer *layer)
 
 /* Binds layer->mlp, for mlp_block to run. `gate` is the first of three roles: gate, up and down. */
 void mlp_bind(struct binder *binder, struct layer *layer, enum tensor_role gate, uint32_t width);
-/* up = activation(gate) * up, or relu(up)^2 for an MLP with no gate. It may overwrite the gate. */
-void mlp_activate(struct pass *pass, const struct mlp_config *cfg, struct rows gate, struct rows up);
+/* An MLP with no gate takes `up` as its gate too, which gives relu(up)^2. */
+struct mlp_activation mlp_activation_of(const struct mlp_config *cfg);
+
+/* The pinned memory through which the CPU shares the experts of a pass on a GPU. */
+uint64_t moe_mailbox_bytes(const struct model_layout *layout, uint32_t rows);
+/* Waits for the CPU's share of the latest layer, and gives its experts back to the store. */
+void moe_finish_cpu(struct pass *pass);
 
 /* The token embeddings. `embed` fills `hidden`, and `per_layer_inputs` and `ngram_embeddings` if the model
  * has them. */

@@ -45,8 +45,8 @@ static bool lookup_if_resident(struct pass *pass, const struct tensor *table, ui
     if (!data.ranges[0])
         return false;
     uint32_t row = token % matrix->slab_rows;
-    pass->device->dequantize(pass->device, output,
-                             weights_range(matrix_slab(matrix, token - row, data.ranges), row, 1));
+    struct weights weights = weights_range(matrix_slab(matrix, token - row, data.ranges), row, 1);
+    pass->device->dequantize(pass->device, &(struct dequantize){weights, output}, 1);
     return true;
 }
 
@@ -56,12 +56,14 @@ bool row_reads_finish(struct pass *pass, struct row_reads *reads)
     if (reads->count &&
         !store_read_embedding_rows(pass->model->store, reads->slabs, reads->count, data, pass->error))
         return false;
+    struct dequantize rows[EMBEDDING_BATCH];
     for (uint32_t i = 0; i < reads->count; i++) {
         const struct tensor *table = reads->tables[i];
-        pass->device->dequantize(
-            pass->device, reads->outputs[i],
-            weights_in(data[i].ranges, 1, table->type, table->grouping, 1, reads->outputs[i].width));
+        rows[i] = (struct dequantize){
+            weights_in(data[i].ranges, 1, table->type, table->grouping, 1, reads->outputs[i].width),
+            reads->outputs[i]};
     }
+    pass->device->dequantize(pass->device, rows, reads->count);
     reads->count = 0;
     return true;
 }

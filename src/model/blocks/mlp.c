@@ -57,26 +57,11 @@ static void measure(struct pass *pass, const struct layer *layer)
     take_scratch(pass, &layer->mlp);
 }
 
-/* Kimi K3's SiTU, a SwiGLU whose factors saturate smoothly. */
-static void situ(struct device *device, const struct mlp_config *cfg, struct rows gate, struct rows up)
-{
-    if (cfg->up_cap)
-        device->softcap(device, up, cfg->up_cap);
-    device->glu(device, up, gate, up, ACTIVATION_SIGMOID);
-    device->softcap(device, gate, cfg->gate_cap);
-    device->glu(device, up, gate, up, ACTIVATION_NONE);
-}
-
-void mlp_activate(struct pass *pass, const struct mlp_config *cfg, struct rows gate, struct rows up)
+struct mlp_activation mlp_activation_of(const struct mlp_config *cfg)
 {
     if (cfg->form != MLP_GATED)
-        pass->device->glu(pass->device, up, up, up, ACTIVATION_RELU);
-    else if (cfg->limit)
-        pass->device->clamped_swiglu(pass->device, up, gate, up, cfg->limit);
-    else if (cfg->gate_cap)
-        situ(pass->device, cfg, gate, up);
-    else
-        pass->device->glu(pass->device, up, gate, up, cfg->activation);
+        return (struct mlp_activation){.function = ACTIVATION_RELU};
+    return (struct mlp_activation){cfg->activation, cfg->limit, cfg->gate_cap, cfg->up_cap};
 }
 
 static bool run(struct pass *pass, const struct layer *layer)
@@ -93,7 +78,8 @@ static bool run(struct pass *pass, const struct layer *layer)
             parameters[i] = model_vector(pass->model, w->xielu[i]);
         pass->device->xielu(pass->device, s.inner.rows, parameters);
     } else {
-        mlp_activate(pass, cfg, s.gate, s.inner.rows);
+        pass->device->activate(pass->device, cfg->form == MLP_GATED ? s.gate : s.inner.rows, s.inner.rows,
+                               mlp_activation_of(cfg));
     }
     return project_one(pass, &s.inner, &w->down, pass->update);
 }

@@ -4,7 +4,7 @@
 #include "kv/sequence.h"
 
 /* Within these limits, the products of sizes and rows that are kept in 32 bits cannot overflow. */
-enum { HEAD_LIMIT = 1024, WIDTH_LIMIT = 1 << 20, EXPERT_LIMIT = 1 << 14, ACTIVE_EXPERT_LIMIT = 256 };
+enum { HEAD_LIMIT = 1024, WIDTH_LIMIT = 1 << 20 };
 enum { SELECTED_LIMIT = 1 << 16, RATIO_LIMIT = 1024, INDEX_BLOCK_LIMIT = 1024, ITERATION_LIMIT = 256 };
 
 static void check_heads(struct settings *meta, const char *kind, uint32_t heads, uint32_t key_heads,

@@ -42,6 +42,9 @@ static inline double logistic(double x)
     X(test_subtract_mean)                                                                                    \
     X(test_softmax)                                                                                          \
     X(test_dot)                                                                                              \
+    X(test_route)                                                                                            \
+    X(test_expert_layouts)                                                                                   \
+    X(test_quantized_experts_have_the_same_bits)                                                             \
     X(test_mix_streams)                                                                                      \
     X(test_sinkhorn)                                                                                         \
     X(test_ssm_scan)                                                                                         \

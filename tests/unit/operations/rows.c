@@ -15,9 +15,9 @@ static struct rows run_clamped_swiglu(struct test_device *b, const void *shape, 
         expected[i] = g * logistic(g) * fmax(-limit, fmin(value_at(up, 0, i), limit));
     }
     for (uint32_t first = 0; first < CASE_ROWS; first += step)
-        b->device->clamped_swiglu(b->device, call_rows(gate, first, step), call_rows(gate, first, step),
-                                  call_rows(up, first, step), limit);
-    return gate;
+        b->device->activate(b->device, call_rows(gate, first, step), call_rows(up, first, step),
+                            (struct mlp_activation){ACTIVATION_SILU, .limit = limit});
+    return up;
 }
 
 void test_clamped_swiglu(void **state)

@@ -51,6 +51,30 @@ buffer *put(struct test_device *b, const void *bytes, uint64_t count, unsigned m
     return memory;
 }
 
+struct weights put_weights(struct test_device *b, struct weights w, unsigned misalignment)
+{
+    const buffer *planes[PLANES] = {w.data, w.scales.steps, w.scales.biases};
+    for (enum plane plane = 0; plane < PLANES; plane++)
+        if (planes[plane])
+            planes[plane] = put(b, planes[plane], weights_plane_bytes(w, plane), misalignment);
+    device_finish(b->device);
+    return weights_in(planes, 1, w.type, w.scales.grouping, w.rows, w.columns);
+}
+
+struct grouping test_grouping(enum dtype type)
+{
+    if (type == DTYPE_FP8)
+        return (struct grouping){SCALE_F32, 16, 128, .skipped_rows = 5};
+    if (type == DTYPE_FP4)
+        return (struct grouping){SCALE_E8M0, 1, .columns = 32};
+    if (type == DTYPE_FP4_16)
+        return (struct grouping){SCALE_E4M3, 1, 16, .factor = FACTOR_DIVIDES};
+    if (dtype_is_bare(type))
+        return (struct grouping){type % 3, 1, .columns = 32 << type % 2};
+    return (struct grouping){.factor = type == DTYPE_NVFP4 || type == DTYPE_F8_E4M3 ? FACTOR_MULTIPLIES
+                                                                                    : FACTOR_NONE};
+}
+
 buffer *filled(struct test_device *b, uint64_t bytes, uint8_t byte)
 {
     void *content = memset(malloc(bytes), byte, bytes);

@@ -30,6 +30,12 @@ struct test_device *fresh(unsigned which);
 buffer *take(struct test_device *b, uint64_t bytes);
 buffer *put(struct test_device *b, const void *bytes, uint64_t count, unsigned misalignment);
 
+/* Copies weights from the host, and waits until they are there. */
+struct weights put_weights(struct test_device *b, struct weights weights, unsigned misalignment);
+
+/* A grouping for each type, so that every kind of scale and factor occurs. */
+struct grouping test_grouping(enum dtype type);
+
 /* Memory whose every byte is `byte`. With 0xff it holds NaNs, as floats and as halves. */
 buffer *filled(struct test_device *b, uint64_t bytes, uint8_t byte);
 

@@ -133,9 +133,10 @@ static void to_halves(uint16_t *out, const float *in, uint32_t width)
  * sum of every 16 values. */
 INLINE float quantize_group(int8_t *out, int32_t *sums, const float *in, uint32_t length)
 {
+    /* A NaN counts as infinite, so that it reaches the output through the scale. */
     floats maxima = {0};
     for (uint32_t i = 0; i < length; i += LANES)
-        maxima = vec_max((floats)((words)load(in + i) & 0x7fffffff), maxima);
+        maxima = vec_max(vec_min((floats)((words)load(in + i) & 0x7fffffff), splat(INFINITY)), maxima);
     float amax = reduce_max(maxima);
     float inverse = amax > 1e-30F ? 127 / amax : 0;
 

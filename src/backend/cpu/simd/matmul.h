@@ -295,7 +295,7 @@ static void store_sums(const struct matmul_part *part, const struct row_band *ba
 {
     for (uint32_t i = 0; i < part->input_count; i++)
         EACH_TILE(t) {
-            if (band->tile_rows == LANES && !part->odd_output) {
+            if (band->tile_rows == LANES) {
                 store(matmul_output(part, i, band->rows[t]), band->sums[i][t]);
                 continue;
             }

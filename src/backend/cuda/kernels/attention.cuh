@@ -52,17 +52,11 @@ DEVICE visible_range visible_to(const attention_args &args, const query_tile &ti
     return {min_of(max_of(max_of(first, tile.span.floor), start), end), end};
 }
 
-/* Bypasses the SM's L1 cache, which may be stale until the earlier kernels have finished. */
-template <class T> DEVICE T load_uncached(const T *from)
-{
-    return *(const volatile T *)from;
-}
-
-DEVICE query_tile find_tile(const attention_args &args)
+DEVICE query_tile find_tile(const attention_args &args, uint32_t block)
 {
     if (!args.table_ready)
         await_earlier_kernels();
-    uint32_t number = args.first_block + blockIdx.x, tile_index = number / args.kv.heads, low = 0;
+    uint32_t number = args.first_block + block, tile_index = number / args.kv.heads, low = 0;
     for (uint32_t high = args.span_count; low + 1 < high;) {
         uint32_t middle = (low + high) / 2;
         if (load_uncached(&args.spans[middle].first_tile) <= tile_index)
@@ -75,8 +69,8 @@ DEVICE query_tile find_tile(const attention_args &args)
     for (unsigned i = 0; i < sizeof tile.span / 4; i++)
         ((uint32_t *)&tile.span)[i] = load_uncached((const uint32_t *)&args.spans[low] + i);
     tile.head = number % args.kv.heads;
-    tile.first = (tile_index - tile.span.first_tile) * TILE_QUERIES;
-    tile.count = min_of(tile.span.count * args.group - tile.first, (uint32_t)TILE_QUERIES);
+    tile.first = (tile_index - tile.span.first_tile) * args.tile_size;
+    tile.count = min_of(tile.span.count * args.group - tile.first, args.tile_size);
     tile.all = {visible_to(args, tile, 0).start, visible_to(args, tile, tile.count - 1).end};
     return tile;
 }
@@ -187,18 +181,18 @@ DEVICE void score_page(attention_smem<max_dim> &smem, gpu_kv_layout kv)
         smem.scores[g + i / 2 % 2 * 8][first + i / 4 * 8 + 2 * t + i % 2] = scores[i / 4][i % 4];
 }
 
-/* probs = exp(scores - the page's maximum), with the mask. Eight threads take a query. */
+/* probs = exp(scores - the page's maximum), with the mask. Eight threads take a query. Each has two of
+ * every eight slots in one half of the page, which is how attention_wide has them. */
 template <unsigned max_dim>
 DEVICE void softmax_page(attention_smem<max_dim> &smem, visible_range visible, uint32_t start)
 {
-    unsigned query = threadIdx.x / 8, first = threadIdx.x % 8 * 8;
-    auto sees = [&](unsigned i) {
-        return start + first + i >= visible.start && start + first + i < visible.end;
-    };
+    unsigned query = threadIdx.x / 8, first = threadIdx.x % 8 / 4 * 32 + threadIdx.x % 4 * 2;
+    auto slot = [&](unsigned i) { return first + i / 2 * 8 + i % 2; };
+    auto sees = [&](unsigned i) { return start + slot(i) >= visible.start && start + slot(i) < visible.end; };
     float values[8], max = -FLT_MAX, sum = 0;
     UNROLL
     for (unsigned i = 0; i < 8; i++) {
-        values[i] = smem.scores[query][first + i];
+        values[i] = smem.scores[query][slot(i)];
         max = sees(i) ? fmaxf(max, values[i]) : max;
     }
     max = warp_max(max, 8);
@@ -210,9 +204,25 @@ DEVICE void softmax_page(attention_smem<max_dim> &smem, visible_range visible, u
     sum = warp_sum(sum, 8);
     UNROLL
     for (unsigned i = 0; i < 8; i += 2)
-        smem.probs[query][(first + i) / 2] = split_halves(values[i], values[i + 1]);
+        smem.probs[query][slot(i) / 2] = split_halves(values[i], values[i + 1]);
     if (first == 0)
         smem.page[query] = {max, sum};
+}
+
+/* Adds eight slots to P V. The lane has two of them, and `a` and `b` are four columns of their values. */
+DEVICE void accumulate_pair(float (&pv)[4][4], uint2 upper, uint2 lower, uint2 a, uint2 b)
+{
+    UNROLL
+    for (unsigned j = 0; j < 4; j++)
+        mma_f16(pv[j], upper, lower,
+                __byte_perm(j < 2 ? a.x : a.y, j < 2 ? b.x : b.y, j % 2 ? 0x7632 : 0x5410));
+}
+
+DEVICE void fold_band(float (&acc)[2][8], const float (&pv)[4][4], const rescale (&f)[2])
+{
+    UNROLL
+    for (unsigned i = 0; i < 16; i++)
+        acc[i / 8][i % 8] = fold_acc(acc[i / 8][i % 8], pv[i % 4][i / 4], f[i / 8]);
 }
 
 /* Folds P V into the accumulator, for a band of 32 columns that one warp takes. Lane 4 g + t has eight of
@@ -228,14 +238,9 @@ DEVICE void accumulate_band(float (&acc)[2][8], const attention_smem<max_dim> &s
     for (unsigned pair = 0; pair < PAGE_TOKENS / 2; pair += 4) {
         uint2 a = load_four<quantized>(value_beside(smem.keys[2 * (pair + t)], kv), kv, column);
         uint2 b = load_four<quantized>(value_beside(smem.keys[2 * (pair + t) + 1], kv), kv, column);
-        UNROLL
-        for (unsigned j = 0; j < 4; j++)
-            mma_f16(pv[j], smem.probs[g][pair + t], smem.probs[g + 8][pair + t],
-                    __byte_perm(j < 2 ? a.x : a.y, j < 2 ? b.x : b.y, j % 2 ? 0x7632 : 0x5410));
+        accumulate_pair(pv, smem.probs[g][pair + t], smem.probs[g + 8][pair + t], a, b);
     }
-    UNROLL
-    for (unsigned i = 0; i < 16; i++)
-        acc[i / 8][i % 8] = fold_acc(acc[i / 8][i % 8], pv[i % 4][i / 4], f[i / 8]);
+    fold_band(acc, pv, f);
 }
 
 /* A thread's part of the online softmax of two queries. */
@@ -279,7 +284,7 @@ DEVICE void add_page(online_softmax<max_dim> &p, attention_smem<max_dim> &smem, 
 template <unsigned max_dim> DEVICE void attend(const attention_args &args)
 {
     __shared__ attention_smem<max_dim> smem;
-    query_tile tile = find_tile(args);
+    query_tile tile = find_tile(args, blockIdx.x);
     uint32_t pages = pages_of(tile.all), split = blockIdx.y, g = lane_index() / 4;
     uint32_t first_page = tile.all.start / PAGE_TOKENS, slot = threadIdx.x % PAGE_TOKENS;
     /* Each page's addresses are looked up, and its keys and values prefetched, one iteration early. */
@@ -375,7 +380,7 @@ DEVICE float fold_splits(const attention_args &args, uint32_t splits, uint32_t c
 DEVICE void attention_combine(const attention_args &args)
 {
     __shared__ float acc[HEAD_DIM_LIMIT];
-    query_tile tile = find_tile(args);
+    query_tile tile = find_tile(args, blockIdx.x);
     size_t row = row_of(args, tile, blockIdx.y);
     uint32_t splits = args.splits > 1 ? pages_of(tile.all) : 1;
     float *saved = row_at(args.softmax_state, row), *output = row_at(args.output, row);

@@ -3,8 +3,11 @@
 #include "backend/cuda/kernels/primitives.cuh"
 #endif
 
-#include "backend/cuda/kernels/attention.cuh"
-#include "backend/cuda/kernels/matmul.cuh"
+#include "backend/cuda/kernels/attention_wide.cuh"
+#include "backend/cuda/kernels/experts.cuh"
+#include "backend/cuda/kernels/matmul_float.cuh"
+#include "backend/cuda/kernels/matmul_tile.cuh"
+#include "backend/cuda/kernels/matvec.cuh"
 #include "backend/cuda/kernels/recurrence.cuh"
 #include "backend/cuda/kernels/rows.cuh"
 #include "backend/cuda/kernels/selection.cuh"

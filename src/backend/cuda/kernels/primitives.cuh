@@ -11,11 +11,12 @@
 
 #define DEVICE static __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
+#define UNROLL_BY_2 _Pragma("unroll 2")
 #define UNROLL_BY_4 _Pragma("unroll 4")
 #define UNROLL_BY_8 _Pragma("unroll 8")
 #define NO_UNROLL _Pragma("unroll 1")
-#define DEFINE_KERNEL(name, threads, type)                                                                   \
-    extern "C" __global__ void __launch_bounds__(threads)                                                    \
+#define DEFINE_KERNEL(name, threads, blocks, type)                                                           \
+    extern "C" __global__ void __launch_bounds__(threads, blocks)                                            \
         sluice_##name(const __grid_constant__ struct type argument)                                          \
     {                                                                                                        \
         name(argument);                                                                                      \
@@ -34,6 +35,45 @@ DEVICE void await_earlier_kernels()
 DEVICE void prefetch(const void *memory)
 {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(memory));
+}
+
+/* As many bytes as the launch asked for. */
+DEVICE uint8_t *dynamic_shared_memory()
+{
+    extern __shared__ __align__(16) uint8_t dynamic_bytes[];
+    return dynamic_bytes;
+}
+
+/* Starts a copy of 16 aligned bytes to shared memory. It bypasses the L1 cache. */
+DEVICE void copy_async(void *to, const void *from)
+{
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"((uint32_t)__cvta_generic_to_shared(to)),
+                 "l"(from)
+                 : "memory");
+#else
+    *(uint4 *)to = __ldcg((const uint4 *)from);
+#endif
+}
+
+/* Waits for this thread's copies. */
+DEVICE void await_copies()
+{
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+}
+
+DEVICE uint32_t warp_max_u32(uint32_t value)
+{
+#if __CUDA_ARCH__ >= 800
+    return __reduce_max_sync(~0U, value);
+#else
+    UNROLL
+    for (unsigned distance = 1; distance < 32; distance *= 2)
+        value = max(value, __shfl_xor_sync(~0U, value, distance));
+    return value;
+#endif
 }
 
 DEVICE float from_half(uint32_t bits)
@@ -63,6 +103,20 @@ DEVICE void mma_s8(int (&sums)[4], uint32_t upper, uint32_t lower, uint32_t righ
         asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0,%1}, {%2}, {%3}, {%0,%1};"
             : "+r"(sums[2 * half]), "+r"(sums[2 * half + 1])
             : "r"(half ? lower : upper), "r"(right));
+#endif
+}
+
+/* k = 32: four int8 values of each half from each lane. */
+DEVICE void mma_s8_wide(int (&sums)[4], uint2 upper, uint2 lower, uint2 right)
+{
+#if __CUDA_ARCH__ >= 800
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+        "{%0,%1,%2,%3};"
+        : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+        : "r"(upper.x), "r"(lower.x), "r"(upper.y), "r"(lower.y), "r"(right.x), "r"(right.y));
+#else
+    mma_s8(sums, upper.x, lower.x, right.x);
+    mma_s8(sums, upper.y, lower.y, right.y);
 #endif
 }
 

@@ -2,6 +2,7 @@
  * rows the time is one warp's latency, so each operation loads all that it needs at once, and stores once. */
 #pragma once
 
+#include "backend/cuda/kernels/activation.cuh"
 #include "backend/cuda/kernels/kv_cache.cuh"
 
 struct row_piece {
@@ -46,32 +47,13 @@ DEVICE quad load_quad(const rows &all, row_piece p)
 template <class F> DEVICE void store_quad(const row_op &op, row_piece p, F value_at)
 {
     quad q = quad_of(value_at);
-    float *row = row_at(op.output, p.row);
-    uint32_t width = op.output.width, column = column_in(p);
-    if (is_whole_quad(row, width, column)) {
-        *(float4 *)(row + column) = {q.at[0], q.at[1], q.at[2], q.at[3]};
-        return;
-    }
-    UNROLL
-    for (unsigned i = 0; i < 4; i++)
-        if (column + i < width)
-            row[column + i] = q.at[i];
+    store_four(row_at(op.output, p.row), op.output.width, column_in(p), {q.at[0], q.at[1], q.at[2], q.at[3]});
 }
 
 DEVICE float sum_of_squares(quad q)
 {
     return warp_sum(fmaf(q.at[0], q.at[0], q.at[1] * q.at[1]) + fmaf(q.at[2], q.at[2], q.at[3] * q.at[3]),
                     WARP);
-}
-
-/* Sums term(column) over a row that one warp takes. */
-template <class F> DEVICE float row_sum(uint32_t width, F term)
-{
-    float sum = 0;
-    NO_UNROLL
-    for (uint32_t column = lane_index(); column < width; column += WARP)
-        sum += term(column);
-    return warp_sum(sum, WARP);
 }
 
 DEVICE void rms_norm(const row_op &op, row_piece p)
@@ -88,38 +70,13 @@ DEVICE void rms_norm(const row_op &op, row_piece p)
     store_quad(op, p, [&](unsigned i) { return x.at[i] * factor * weight.at[i]; });
 }
 
-DEVICE float gated(float x, float value, uint32_t activation)
-{
-    if (activation == ACTIVATION_RELU || activation == ACTIVATION_NONE)
-        return (activation == ACTIVATION_RELU && x < 0 ? 0 : x) * value;
-    float inner = x;
-    if (activation == ACTIVATION_GELU_TANH) {
-        inner = 1.59576912F * fmaf(0.044715F * x * x, x, x);
-    } else if (activation == ACTIVATION_CLAMPED_SILU) {
-        x = min_of(CLAMPED_LIMIT, x);
-        inner = CLAMPED_SLOPE * x;
-        value = max_of(-CLAMPED_LIMIT, min_of(CLAMPED_LIMIT, value)) + 1;
-    } else if (activation == ACTIVATION_ROOT_SIGMOID) {
-        inner = copysignf(sqrtf(max_of(ROOT_FLOOR, fabsf(x))), x);
-    }
-    bool only_gates = activation == ACTIVATION_SIGMOID || activation == ACTIVATION_ROOT_SIGMOID;
-    return (only_gates ? 1 : x) * sigmoid(inner) * value;
-}
-
 DEVICE void glu(const row_op &op, row_piece p)
 {
     quad gates = op.input.width == 1 ? quad_of([&](unsigned) { return *row_at(op.input, p.row); })
                                      : load_quad(op.input, p);
     quad values = load_quad(op.other, p);
-    uint32_t activation = op.int_arg;
-    if (float limit = op.float_arg; limit != 0) {
-        gates = quad_of([&](unsigned i) { return min_of(limit, gates.at[i]); });
-        values = quad_of([&](unsigned i) { return max_of(-limit, min_of(limit, values.at[i])); });
-    }
-    if (activation == ACTIVATION_SILU)
-        store_quad(op, p, [&](unsigned i) { return gated(gates.at[i], values.at[i], ACTIVATION_SILU); });
-    else
-        store_quad(op, p, [&](unsigned i) { return gated(gates.at[i], values.at[i], activation); });
+    activate(values.at, gates.at, values.at, op.activation);
+    store_quad(op, p, [&](unsigned i) { return values.at[i]; });
 }
 
 DEVICE void subtract_mean(const row_op &op, row_piece p)
@@ -218,57 +175,40 @@ DEVICE void moe_combine(const row_op &op, row_piece p)
     const uint32_t top_k = op.int_arg;
     quad sum = {};
     NO_UNROLL
-    for (uint32_t first = 0; first < top_k; first += WARP) {
-        uint32_t own = min_of(first + lane_index(), top_k - 1), input_row = op.indices[p.row * top_k + own];
-        float weight = row_at(op.other, p.row)[own];
-        NO_UNROLL
-        for (uint32_t i = 0; i < WARP && first + i < top_k; i += BATCH) {
-            quad terms[BATCH];
-            UNROLL
-            for (unsigned j = 0; j < BATCH; j++)
-                terms[j] = load_quad(op.input, {__shfl_sync(~0U, input_row, i + j), p.index});
-            UNROLL
-            for (unsigned j = 0; j < BATCH; j++) {
-                float factor = __shfl_sync(~0U, weight, i + j);
-                if (first + i + j < top_k)
-                    sum = quad_of([&](unsigned c) { return fmaf(terms[j].at[c], factor, sum.at[c]); });
+    for (uint32_t first = 0; first < top_k; first += BATCH) {
+        quad terms[BATCH];
+        float weights[BATCH];
+        UNROLL
+        for (unsigned j = 0; j < BATCH; j++) {
+            uint32_t pick = min_of(first + j, top_k - 1);
+            terms[j] = load_quad(op.input, {p.row * top_k + pick, p.index});
+            weights[j] = op.other.data ? row_at(op.other, p.row)[pick] : 1;
+        }
+        UNROLL
+        for (unsigned j = 0; j < BATCH && first + j < top_k; j++) {
+            if (op.vector || op.expert_scales) {
+                size_t expert = op.indices[p.row * top_k + first + j], width = op.output.width;
+                quad bias = load_quad(op.vector + expert * width, op.vector ? width : 0, column_in(p));
+                float scale = op.expert_scales ? op.expert_scales[expert] : 1;
+                terms[j] = quad_of([&](unsigned c) { return (terms[j].at[c] + bias.at[c]) * scale; });
             }
+            sum = quad_of([&](unsigned c) { return fmaf(terms[j].at[c], weights[j], sum.at[c]); });
         }
     }
     store_quad(op, p, [&](unsigned i) { return sum.at[i]; });
 }
 
-/* Quantizes to the same int8 values as the CPU. A piece is 2 * PIECE columns, and a lane has eight in a
- * row. */
+DEVICE void scatter(const row_op &op, row_piece p)
+{
+    quad x = load_quad(op.input, p);
+    store_quad(op, {op.indices[p.row], p.index}, [&](unsigned i) { return x.at[i]; });
+}
+
 DEVICE void quantize(const row_op &op, row_piece p)
 {
-    uint32_t column = 2 * column_in(p), quarter = lane_index() % 4;
-    const float *input = row_at(op.input, p.row);
-    quad halves[2] = {load_quad(input, op.input.width, column), load_quad(input, op.input.width, column + 4)};
-    /* Compared as integers, a NaN is the largest. */
-    uint32_t largest = 0;
-    UNROLL
-    for (unsigned i = 0; i < 8; i++)
-        largest = max_of(largest, __float_as_uint(halves[i / 4].at[i % 4]) & 0x7fffffff);
-    float amax = warp_max(__uint_as_float(min_of(largest, __float_as_uint(INFINITY))), GROUP / 8);
-    if (op.int_arg > GROUP)
-        amax = warp_max(amax, WARP, GROUP / 8);
-    float inverse = amax > 1e-30F ? 127 / amax : 0;
-    uint32_t words[2] = {};
-    UNROLL
-    for (unsigned i = 0; i < 8; i++) {
-        float rounded = fmaxf(halves[i / 4].at[i % 4] * inverse, -127.0F) + __int_as_float(FLOAT_BASE_BITS);
-        words[i / 4] |= (__float_as_uint(rounded) & 255) << i % 4 * 8;
-    }
-    int sum = warp_sum(__dp4a((int)words[0], 0x01010101, __dp4a((int)words[1], 0x01010101, 0)), 2);
-    if (column >= op.input.width)
-        return;
-    q8_group *g = (q8_group *)row_at(op.output, p.row) + column / GROUP;
-    UNROLL
-    for (unsigned i = 0; i < 2; i++)
-        g->words[(quarter % 2 * 2 + i) * 2 + quarter / 2] = words[i];
-    /* The four lanes write the first sum, the scale, the second sum and the padding. */
-    (&g->scale)[quarter < 2 ? 1 - quarter : quarter] = quarter % 2 ? amax / 127 : (float)sum;
+    float x[8];
+    load_eight(x, row_at(op.input, p.row), op.input.width, p.index * SUPER_COLUMNS + 8 * lane_index());
+    quantize_block(((gpu_q8_block *)row_at(op.output, p.row))[p.index], x, op.int_arg);
 }
 
 /* In kv_store and kv_move, a piece is one side of one head. */
@@ -312,8 +252,8 @@ DEVICE void run_elementwise(const row_op &op, row_piece p)
         store_quad(op, p, [&](unsigned i) { return fmaf(x.at[i], arg, old.at[i]); });
     else if (op.kind == ROW_SCALE)
         store_quad(op, p, [&](unsigned i) { return old.at[i] * arg; });
-    else /* The last term turns an infinity into a NaN, where tanh would hide it. */
-        store_quad(op, p, [&](unsigned i) { return tanhf(old.at[i] / arg) * arg + 0 * old.at[i]; });
+    else
+        store_quad(op, p, [&](unsigned i) { return softcap(old.at[i], arg); });
 }
 
 DEVICE void run_piece(const row_op &op, row_piece p)
@@ -341,6 +281,7 @@ DEVICE void run_piece(const row_op &op, row_piece p)
     case ROW_TO_BF16: return to_bf16(op, p);
     case ROW_ROPE: return rope(op, p);
     case ROW_MOE_COMBINE: return moe_combine(op, p);
+    case ROW_SCATTER: return scatter(op, p);
     case ROW_QUANTIZE: return quantize(op, p);
     case ROW_KV_STORE: return kv_store(op, p);
     case ROW_KV_MOVE: return kv_move(op, p);
@@ -388,9 +329,9 @@ DEVICE void run_row_ops(const row_op_list &list)
         }
         __syncthreads();
     }
-    if (list.signal && threadIdx.x == 0) {
+    if (list.signal.word && threadIdx.x == 0) {
         __threadfence_system();
-        *list.signal = list.serial;
+        *list.signal.word = list.signal.serial;
     }
 }
 

@@ -3,22 +3,36 @@
 
 #include "backend/cuda/kernels/warp.cuh"
 
-/* GROUP weights. Weight c is scales[c / 16] * (signed byte c of `words`) - mins[c / 16]. */
+/* GROUP weights, as the reference has them. With h = c / 16, weight c is d * scales[h] * (signed byte c of
+ * `words` + lift_of) - dmin * mins[h]. */
 struct weight_group {
     uint32_t words[GROUP / 4];
-    float scales[2], mins[2];
+    float d, dmin;
+    int scales[2], mins[2];
 };
+
+/* Unsigned 8-bit codes do not fit a signed byte. */
+DEVICE constexpr int lift_of(unsigned type)
+{
+    return type == DTYPE_AFFINE_8 ? 128 : 0;
+}
+
+DEVICE constexpr bool has_super_mins(unsigned type)
+{
+    return type != DTYPE_Q6_K && type != DTYPE_IQ4_XS;
+}
 
 /* A row of weights. Only some types keep their scales and biases apart. */
 struct weight_row {
     const uint8_t *data, *scales, *biases;
+    uint32_t first_group; /* `data` starts there, and groups are counted from there */
 };
 
 DEVICE weight_row row_of(const matrix_view &m, uint32_t row)
 {
     row = min_of(row, m.rows - 1);
-    size_t scales = m.scales ? (size_t)((m.skipped_rows + row) / m.group_rows) * m.scale_stride : 0;
-    return {m.data + (size_t)row * m.row_bytes, m.scales + scales, m.biases + scales};
+    size_t scales = m.group_rows ? (size_t)((m.skipped_rows + row) / m.group_rows) * m.scale_stride : 0;
+    return {m.data + (size_t)row * m.row_bytes, m.scales + scales, m.biases + scales, 0};
 }
 
 /* Loads from any address, or from a multiple of 16 if `aligned`. Weights have only their files' alignment. */
@@ -92,8 +106,10 @@ DEVICE float load_scale(const matrix_view &m, const uint8_t *plane, uint32_t col
 /* What a finished sum or a dequantized weight is multiplied by. */
 DEVICE float multiplier_of(const matrix_view &m)
 {
-    float factor = m.factor ? load_float<DTYPE_F32>(m.factor, 0) : 1;
-    return m.factor_divides ? 1 / factor : factor;
+    if (m.factor == FACTOR_NONE)
+        return 1;
+    float factor = load_float<DTYPE_F32>(m.group_rows ? m.biases : m.scales, 0);
+    return m.factor == FACTOR_DIVIDES ? 1 / factor : factor;
 }
 
 enum : uint32_t { ONES = 0x01010101 };
@@ -125,10 +141,24 @@ DEVICE uint32_t levels_of_nibbles(const gpu_codebook *codebook, uint32_t nibbles
     return __byte_perm(low, high, 0x3210 | (nibbles & 0x8888) >> 1);
 }
 
-DEVICE void set_scale(weight_group &g, float d, float min = 0)
+DEVICE void set_scales(weight_group &g, float d, int scale = 1)
 {
-    g.scales[0] = g.scales[1] = d;
+    g.d = d;
+    g.scales[0] = g.scales[1] = scale;
+}
+
+DEVICE void set_mins(weight_group &g, float dmin, int min = 1)
+{
+    g.dmin = dmin;
     g.mins[0] = g.mins[1] = min;
+}
+
+/* For values that are stored `zero_point` too high. The mins subtract it. */
+DEVICE void set_zero_point(weight_group &g, float zero_point)
+{
+    g.dmin = g.d * zero_point;
+    g.mins[0] = g.scales[0];
+    g.mins[1] = g.scales[1];
 }
 
 /* Sixteen bytes have the first half in their low nibbles and the second in their high ones. */
@@ -163,7 +193,9 @@ DEVICE void unpack_legacy(weight_group &g, const uint8_t *row, uint32_t index)
         if (!has_min)
             g.words[i] = subtract_bytes(g.words[i], fifth_bits ? 16 : 8);
     }
-    set_scale(g, load_half(block), has_min ? -load_half(block + 2) : 0);
+    set_scales(g, load_half(block));
+    if (has_min)
+        set_mins(g, -load_half(block + 2));
 }
 
 /* Adds `bits` bits of each of 32 bytes to the group's values, at bit `place`. */
@@ -187,10 +219,12 @@ DEVICE void subtract_zero_point(weight_group &g, uint32_t zero_point)
 DEVICE void unpack_q2_k(weight_group &g, const uint8_t *block, unsigned i)
 {
     add_stripe(g, block + 16 + i / 4 * 32, i % 4 * 2, 2, 0);
+    g.d = load_half(block + 80);
+    g.dmin = load_half(block + 82);
     UNROLL
     for (unsigned half = 0; half < 2; half++) {
-        g.scales[half] = load_half(block + 80) * (block[2 * i + half] & 15);
-        g.mins[half] = load_half(block + 82) * (block[2 * i + half] >> 4);
+        g.scales[half] = block[2 * i + half] & 15;
+        g.mins[half] = block[2 * i + half] >> 4;
     }
 }
 
@@ -198,13 +232,14 @@ DEVICE void unpack_q3_k(weight_group &g, const uint8_t *block, unsigned i)
 {
     add_stripe(g, block + 32 + i / 4 * 32, i % 4 * 2, 2, 0);
     add_stripe(g, block, i, 1, 2);
-    subtract_zero_point(g, 4);
+    g.d = load_half(block + 108);
     UNROLL
     for (unsigned half = 0; half < 2; half++) {
         unsigned at = 2 * i + half;
         int scale = (block[96 + at % 8] >> at / 8 * 4 & 15) | (block[104 + at % 4] >> at / 4 * 2 & 3) << 4;
-        g.scales[half] = load_half(block + 108) * (scale - 32);
+        g.scales[half] = scale - 32;
     }
+    set_zero_point(g, 4);
 }
 
 template <bool fifth_bits, bool aligned>
@@ -217,8 +252,8 @@ DEVICE void unpack_q4_k_or_q5_k(weight_group &g, const uint8_t *block, unsigned 
         add_stripe<aligned>(g, block + 16, i, 1, 4);
     uint32_t scales = i < 4 ? field(header[1], 0, 6) : field(header[3], 0, 4) | field(header[1], 6, 2) << 4;
     uint32_t mins = i < 4 ? field(header[2], 0, 6) : field(header[3], 4, 4) | field(header[2], 6, 2) << 4;
-    set_scale(g, from_half(header[0]) * (scales >> i % 4 * 8 & 255),
-              from_half(header[0] >> 16) * (mins >> i % 4 * 8 & 255));
+    set_scales(g, from_half(header[0]), (int)(scales >> i % 4 * 8 & 255));
+    set_mins(g, from_half(header[0] >> 16), (int)(mins >> i % 4 * 8 & 255));
 }
 
 DEVICE void unpack_q6_k(weight_group &g, const uint8_t *block, unsigned i)
@@ -226,16 +261,17 @@ DEVICE void unpack_q6_k(weight_group &g, const uint8_t *block, unsigned i)
     add_stripe(g, block + i / 4 * 64 + i % 2 * 32, i / 2 % 2 * 4, 4, 0);
     add_stripe(g, block + 128 + i / 4 * 32, i % 4 * 2, 2, 4);
     subtract_zero_point(g, 32);
+    g.d = load_half(block + 208);
     UNROLL
     for (unsigned half = 0; half < 2; half++)
-        g.scales[half] = load_half(block + 208) * (int8_t)block[192 + 2 * i + half];
+        g.scales[half] = (int8_t)block[192 + 2 * i + half];
 }
 
 DEVICE void unpack_iq4_xs(weight_group &g, const uint8_t *block, unsigned i, const gpu_codebook *codebook)
 {
     unpack_nibbles(g, block + 8 + 16 * i, codebook);
     int scale = (block[4 + i / 2] >> i % 2 * 4 & 15) | (load_16(block + 2) >> 2 * i & 3) << 4;
-    set_scale(g, load_half(block) * (scale - 32));
+    set_scales(g, load_half(block), scale - 32);
 }
 
 /* What an IQ1, IQ2 or IQ3 type stores for eight columns. */
@@ -288,14 +324,13 @@ template <unsigned type>
 DEVICE void unpack_grid(weight_group &g, const uint8_t *b, unsigned index, const gpu_codebook *codebook)
 {
     const bool by_fours = type == DTYPE_IQ3_S || type == DTYPE_IQ3_XXS;
-    float d =
-        codebook->unit * (type == DTYPE_IQ1_M
-                              ? from_half(b[49] >> 4 | (b[51] & 0xf0) | b[53] >> 4 << 8 | b[55] >> 4 << 12)
-                              : load_half(b));
+    g.d = codebook->unit * (type == DTYPE_IQ1_M
+                                ? from_half(b[49] >> 4 | (b[51] & 0xf0) | b[53] >> 4 << 8 | b[55] >> 4 << 12)
+                                : load_half(b));
     UNROLL
     for (unsigned i = 0; i < 4; i++) {
         grid_octet o = octet_at<type>(b, 4 * index + i);
-        g.scales[i / 2] = d * (2 * o.scale + 1);
+        g.scales[i / 2] = (int)(2 * o.scale + 1);
         UNROLL
         for (unsigned half = 0; half < 2; half++) {
             uint32_t codes = by_fours ? codebook->grid[o.indices[half]]
@@ -306,6 +341,7 @@ DEVICE void unpack_grid(weight_group &g, const uint8_t *b, unsigned index, const
             g.words[2 * i + half] = __byte_perm(levels_of_nibbles(codebook, codes), 0, 0x3120);
         }
     }
+    set_zero_point(g, codebook->zero_point);
 }
 
 /* A little-endian stream of codes. */
@@ -325,12 +361,11 @@ template <unsigned bits>
 DEVICE void unpack_affine(weight_group &g, const matrix_view &m, weight_row row, uint32_t index)
 {
     unpack_stream<bits>(g, row.data + index * 4 * bits);
-    float d = load_scale(m, row.scales, index * GROUP), bias = load_scale(m, row.biases, index * GROUP);
-    /* Unsigned 8-bit codes do not fit a signed byte, so 128 moves from the code to the bias. */
     UNROLL
     for (uint32_t &word : g.words)
         word ^= bits == 8 ? ONES * 128 : 0;
-    set_scale(g, d, bits == 8 ? -fmaf(128.0F, d, bias) : -bias);
+    set_scales(g, load_scale(m, row.scales, (row.first_group + index) * GROUP));
+    set_mins(g, -load_scale(m, row.biases, (row.first_group + index) * GROUP));
 }
 
 DEVICE void unpack_fp4_stream(weight_group &g, const matrix_view &m, const uint8_t *from)
@@ -342,12 +377,15 @@ DEVICE void unpack_fp4_stream(weight_group &g, const matrix_view &m, const uint8
         g.words[i] = levels_of_nibbles(m.codebook, packed[i / 2] >> i % 2 * 16);
 }
 
-/* Two unsigned E4M3 scales, halved as for MXFP4. The NaN stands for zero. */
+/* Two unsigned E4M3 scales, in units of 2^-9. The NaN stands for zero. `d` also halves the doubled levels. */
+#define NVFP4_UNIT 0x1p-10F
+
 DEVICE void set_nvfp4_scales(weight_group &g, const uint8_t *codes)
 {
+    g.d = NVFP4_UNIT;
     UNROLL
     for (unsigned half = 0; half < 2; half++)
-        g.scales[half] = codes[half] == 127 ? 0 : from_half((codes[half] & 127) << 7) * 128;
+        g.scales[half] = codes[half] == 127 ? 0 : (int)(from_half((codes[half] & 127) << 7) * 0x1p17F);
 }
 
 /* Each eight bytes have eight columns in their low nibbles, and the next eight in their high ones. */
@@ -370,13 +408,13 @@ DEVICE weight_group unpack(const matrix_view &m, weight_row row, uint32_t index)
     auto small = [&](size_t bytes) { return row.data + index * bytes; };
     if constexpr (type == DTYPE_Q8_0) {
         load_words(g.words, small(34) + 2);
-        set_scale(g, load_half(small(34)));
+        set_scales(g, load_half(small(34)));
     } else if constexpr (type == DTYPE_IQ4_NL) {
         unpack_nibbles(g, small(18) + 2, m.codebook);
-        set_scale(g, load_half(small(18)));
+        set_scales(g, load_half(small(18)));
     } else if constexpr (type == DTYPE_MXFP4) {
         unpack_nibbles(g, small(17) + 1, m.codebook);
-        set_scale(g, e8m0_half(*small(17)));
+        set_scales(g, e8m0_half(*small(17)));
     } else if constexpr (type == DTYPE_Q4_0 || type == DTYPE_Q5_0) {
         unpack_legacy<type == DTYPE_Q5_0, false>(g, row.data, index);
     } else if constexpr (type == DTYPE_Q4_1 || type == DTYPE_Q5_1) {
@@ -396,65 +434,85 @@ DEVICE weight_group unpack(const matrix_view &m, weight_row row, uint32_t index)
         unpack_grid<type>(g, block(size), i, m.codebook);
     } else if constexpr (type == DTYPE_FP4) {
         unpack_fp4_stream(g, m, small(16));
-        set_scale(g, 0.5F * load_scale(m, row.scales, index * GROUP));
+        set_scales(g, 0.5F * load_scale(m, row.scales, (row.first_group + index) * GROUP));
     } else if constexpr (type == DTYPE_FP4_16) {
         unpack_fp4_stream(g, m, small(16));
-        set_nvfp4_scales(g, row.scales + 2 * index);
+        set_nvfp4_scales(g, row.scales + 2 * (row.first_group + index));
     } else if constexpr (type == DTYPE_NVFP4) {
         unpack_nvfp4(g, row.data + index / 2 * 36, index % 2, m.codebook);
     } else if constexpr (type == DTYPE_Q2_0) {
         const uint8_t *both = row.data + index / 2 * 18;
         unpack_stream<2>(g, both + 2 + index % 2 * 8);
         subtract_zero_point(g, 1);
-        set_scale(g, load_half(both));
+        set_scales(g, load_half(both));
     } else if constexpr (type == DTYPE_INT4) {
         unpack_stream<4>(g, small(16));
         subtract_zero_point(g, 8);
-        set_scale(g, load_scale(m, row.scales, index * GROUP));
+        set_scales(g, load_scale(m, row.scales, (row.first_group + index) * GROUP));
     } else {
         unpack_affine<type == DTYPE_AFFINE_8 ? 8 : type - DTYPE_AFFINE_2 + 2>(g, m, row, index);
     }
     return g;
 }
 
-/* E4M3 is a half with a smaller exponent bias. It has one NaN of each sign. */
-DEVICE float from_fp8(uint32_t code)
+/* The bytes of eight weights of `size` bytes, from a multiple of eight on. Past the row's end they are zero.
+ */
+template <unsigned size, bool aligned>
+DEVICE void load_weights(uint32_t (&words)[2 * size], const uint8_t *row, uint32_t columns, uint32_t column)
 {
-    return (code & 127) == 127 ? NAN : from_half((code & 128) << 8 | (code & 127) << 7) * 256;
-}
-
-/* Eight weights of a type that has no blocks, from a multiple of eight on. Past the row's end they are
- * zero. */
-template <unsigned type, bool aligned>
-DEVICE void unpack_floats(float (&out)[8], const matrix_view &m, weight_row row, uint32_t column)
-{
-    constexpr unsigned size = type == DTYPE_F32 ? 4 : type == DTYPE_FP8 ? 1 : 2;
-    uint32_t words[2 * size] = {};
-    const uint8_t *from = row.data + (size_t)column * size;
-    if (aligned) {
+    const uint8_t *from = row + (size_t)column * size;
+    if constexpr (aligned) {
         /* Without a branch, the loads of several calls can overlap. */
-        load_words<aligned>(words, column < m.columns ? from : row.data);
+        load_words<aligned>(words, column < columns ? from : row);
         UNROLL
         for (uint32_t &word : words)
-            word = column < m.columns ? word : 0;
-    } else if (column + 8 <= m.columns) {
+            word = column < columns ? word : 0;
+    } else if (column + 8 <= columns) {
         load_words(words, from);
     } else {
         UNROLL
         for (unsigned i = 0; i < 8 * size; i++)
-            words[i / 4] |= column + i / size < m.columns ? (uint32_t)from[i] << i % 4 * 8 : 0;
+            words[i / 4] |= column + i / size < columns ? (uint32_t)from[i] << i % 4 * 8 : 0;
     }
-    float scale = type == DTYPE_FP8 && m.scales && column < m.columns ? load_scale(m, row.scales, column) : 1;
+}
+
+template <unsigned type, bool aligned>
+DEVICE void unpack_floats(float (&out)[8], const uint8_t *row, uint32_t columns, uint32_t column)
+{
+    constexpr unsigned size = type == DTYPE_F32 ? 4 : 2;
+    uint32_t words[2 * size] = {};
+    load_weights<size, aligned>(words, row, columns, column);
     UNROLL
     for (unsigned i = 0; i < 8; i++) {
         uint32_t bits = words[i * size / 4] >> i * size % 4 * 8;
-        if (type == DTYPE_F16)
-            out[i] = from_half(bits);
-        else if (type == DTYPE_FP8)
-            out[i] = from_fp8(bits) * scale;
-        else
-            out[i] = __uint_as_float(type == DTYPE_BF16 ? bits << 16 : bits);
+        out[i] =
+            type == DTYPE_F16 ? from_half(bits) : __uint_as_float(type == DTYPE_BF16 ? bits << 16 : bits);
     }
+}
+
+/* E4M3's bits are a half's, for a value 256 times too small. It has one NaN of each sign. */
+DEVICE void unpack_fp8_codes(float (&out)[8], const uint8_t *row, uint32_t columns, uint32_t column)
+{
+    uint32_t words[2] = {};
+    load_weights<1, false>(words, row, columns, column);
+    UNROLL
+    for (unsigned i = 0; i < 8; i += 2) {
+        uint32_t pair = __byte_perm(words[i / 4], 0, i % 4 ? 0x3424 : 0x1404), magnitudes = pair & 0x7f007f00;
+        pair = (pair & 0x80008000) | magnitudes >> 1 | ((magnitudes + 0x01000100) & 0x80008000) >> 1;
+        out[i] = from_half(pair);
+        out[i + 1] = from_half(pair >> 16);
+    }
+}
+
+DEVICE float fp8_scale(const matrix_view &m, weight_row row, uint32_t column)
+{
+    return m.group_rows ? load_scale(m, row.scales, column) : 1;
+}
+
+/* What a sum over those codes is multiplied by. */
+DEVICE float fp8_factor(const matrix_view &m, weight_row row, uint32_t column)
+{
+    return fp8_scale(m, row, column) * 256;
 }
 
 /* A type and its alignment as constants, for a generic lambda. */
@@ -491,30 +549,31 @@ template <class F> DEVICE void with_float_type(const matrix_view &m, F visit)
         with_alignment<DTYPE_F32>(m, visit);
     else if (m.type == DTYPE_F16)
         with_alignment<DTYPE_F16>(m, visit);
-    else if (m.type == DTYPE_BF16)
-        with_alignment<DTYPE_BF16>(m, visit);
     else
-        visit(type_tag<DTYPE_FP8>());
+        with_alignment<DTYPE_BF16>(m, visit);
 }
 
-DEVICE weight_group unpack_any(const matrix_view &m, weight_row row, uint32_t index)
-{
-    weight_group g = {};
-    with_block_type(m, [&](auto k) { g = unpack<k.type, k.aligned>(m, row, index); });
-    return g;
-}
-
-/* Like unpack_floats, for any type. The first column must be within the row. */
+/* Eight weights of any type, from a multiple of eight on. The first must be within the row. */
 DEVICE void dequantize_eight(float (&out)[8], const matrix_view &m, weight_row row, uint32_t column)
 {
-    if (m.type < DTYPE_Q8_0 || m.type == DTYPE_FP8) {
-        with_float_type(m, [&](auto k) { unpack_floats<k.type, k.aligned>(out, m, row, column); });
+    if (m.terms == TERMS_FLOAT) {
+        with_float_type(m,
+                        [&](auto k) { unpack_floats<k.type, k.aligned>(out, row.data, m.columns, column); });
+    } else if (m.terms == TERMS_FP8) {
+        unpack_fp8_codes(out, row.data, m.columns, column);
+        float scale = fp8_scale(m, row, column);
+        UNROLL
+        for (float &weight : out)
+            weight = weight * 256 * scale;
     } else {
-        weight_group g = unpack_any(m, row, column / GROUP);
+        weight_group g = {};
+        with_block_type(m, [&](auto k) { g = unpack<k.type, k.aligned>(m, row, column / GROUP); });
         UNROLL
         for (unsigned c = 0; c < GROUP; c++)
             if (c / 8 == column % GROUP / 8)
-                out[c % 8] = g.scales[c / 16] * (int8_t)(g.words[c / 4] >> c % 4 * 8) - g.mins[c / 16];
+                out[c % 8] =
+                    g.d * g.scales[c / 16] * ((int8_t)(g.words[c / 4] >> c % 4 * 8) + lift_of(m.type)) -
+                    g.dmin * g.mins[c / 16];
     }
     float multiplier = multiplier_of(m);
     UNROLL

@@ -4,10 +4,10 @@
  *     ids, weights = top_k(scores)                                  [rows, k]
  *     update = shared(x) + sum of weights[i] * expert[ids[i]](x)    [rows, hidden_size]
  *
- * An assignment is one row's pick of one expert. The host routes, and sorts the assignments by expert. Each
- * expert then runs once over all of its rows, as soon as the store has its weights. The outputs are added at
- * the end, in each row's own order, so the order in which experts arrive cannot change the result. */
-#include "model/blocks/moe.h"
+ * Each expert runs once over all the rows that picked it, as soon as its weights are at hand, on the device
+ * or on the CPU beside it. The outputs are added at the end, in each row's own order. So neither the order in
+ * which experts arrive nor who runs them can change the result. */
+#include "model/blocks/moe/moe.h"
 
 #include <string.h>
 
@@ -153,30 +153,65 @@ static void bind(struct binder *binder, struct layer *layer)
 
 /* Scratch */
 
+static enum gate_layout gate_layout_of(const struct layer_config *layer)
+{
+    if (layer->moe.transposed)
+        return layer->moe.halves ? GATE_HALVES : GATE_INTERLEAVED;
+    return layer->mlp.form == MLP_GATED ? GATE_SEPARATE : GATE_NONE;
+}
+
+struct expert_shape moe_expert_shape(const struct pass *pass, const struct layer *layer,
+                                     const buffer *vectors)
+{
+    const struct moe_config *cfg = &layer->config->moe;
+    const struct moe_weights *w = &layer->moe;
+    struct expert_shape shape = {.width = expert_row_width(cfg, pass->config->hidden_size),
+                                 .inner_size = cfg->intermediate_size,
+                                 .gate = gate_layout_of(layer->config),
+                                 .transposed = cfg->transposed && !w->interleaved,
+                                 .weighs_inputs = cfg->weighs_inputs,
+                                 .activation = mlp_activation_of(&layer->config->mlp)};
+    memcpy(shape.types, w->types, sizeof shape.types);
+    memcpy(shape.groupings, w->groupings, sizeof shape.groupings);
+    for (unsigned side = EXPERT_GATE; side <= EXPERT_UP; side++)
+        if (vectors && w->biases[side].length)
+            shape.biases[side] = buffer_at(vectors, w->biases[side].offset);
+    return shape;
+}
+
+static struct routing take_routing(struct pass *pass, const struct moe_config *cfg)
+{
+    struct routing routing = {pass->count, cfg->active_experts, .experts = cfg->experts};
+    routing.ids = pass_rows(pass, routing.rows, routing.top_k).data;
+    routing.weights = pass_rows(pass, routing.rows, routing.top_k).data;
+    routing.workspace = pass_bytes(pass, routing_workspace_bytes(routing));
+    return routing;
+}
+
+struct expert_run moe_take_run(struct pass *pass, const struct layer *layer, uint32_t assignments)
+{
+    struct expert_shape shape = moe_expert_shape(pass, layer, NULL);
+    struct expert_run run = {.routing = take_routing(pass, &layer->config->moe)};
+    run.gate_up = pass_rows(pass, assignments, expert_gate_up(&shape).width);
+    run.inner = pass_rows(pass, assignments, expert_inner_width(&shape));
+    run.outputs = pass_rows(pass, assignments, shape.width);
+    return run;
+}
+
 static struct moe_scratch take_scratch(struct pass *pass, const struct layer *layer)
 {
     const struct moe_config *cfg = &layer->config->moe;
-    uint32_t assignments = pass->count * cfg->active_experts, hidden_size = pass->config->hidden_size;
-    uint64_t scores = (uint64_t)pass->count * cfg->experts;
-    bool biased = cfg->router != ROUTER_SOFTMAX, gated = layer->config->mlp.form == MLP_GATED;
     struct moe_scratch s;
     s.logits = pass_rows(pass, pass->count, cfg->experts);
+    s.choices = pass_rows(pass, pass->count, cfg->router == ROUTER_SOFTMAX ? 0 : cfg->experts);
     s.shared_gate = pass_rows(pass, pass->count, layer->moe.shared_weight.rows);
     s.latent = pass_input(pass, pass->count, cfg->latent_size);
-    s.gate = pass_rows(pass, assignments, gated ? cfg->intermediate_size : 0);
-    s.gate_up = pass_rows(pass, assignments, cfg->transposed && cfg->halves ? 2 * cfg->intermediate_size : 0);
-    s.outputs = pass_rows(pass, assignments, expert_row_width(cfg, hidden_size));
-    s.inner = pass_input(pass, assignments, cfg->intermediate_size);
-    s.lookahead_input = pass_input(pass, 1, hidden_size);
-    s.scores = pass_host(pass, scores, sizeof(float));
-    s.choice_scores = biased ? pass_host(pass, scores, sizeof(float)) : s.scores;
-    s.bias = pass_host(pass, biased ? cfg->experts : 0, sizeof(float));
-    s.topk_ids = pass_host(pass, assignments, sizeof(uint32_t));
-    s.sorted_index = pass_host(pass, assignments, sizeof(uint32_t));
-    s.topk_weights = pass_host(pass, assignments, sizeof(float));
-    s.input_weights = cfg->weighs_inputs ? pass_host(pass, assignments, sizeof(float)) : NULL;
-    s.sorted_rows = pass_host(pass, assignments, sizeof(uint32_t));
-    s.expert_offsets = pass_host(pass, cfg->experts + 1, sizeof(uint32_t));
+    s.lookahead_input = pass_input(pass, 1, pass->config->hidden_size);
+    s.run = moe_take_run(pass, layer, pass->count * cfg->active_experts);
+    s.guess = take_routing(pass, cfg);
+    s.report = (struct routing){pass->count, cfg->active_experts, .experts = cfg->experts};
+    s.report.ids = pass_host(pass, routing_assignments(s.report), sizeof(uint32_t));
+    s.chosen = pass_host(pass, cfg->experts, sizeof *s.chosen);
     return s;
 }
 
@@ -193,13 +228,18 @@ static void measure(struct pass *pass, const struct layer *layer)
 
 /* Prefetching */
 
-/* Runs the router before the layer's mixer. Not on a GPU: there attention ends before a read could. */
+/* Runs the router before the layer's mixer. Not on a GPU: there attention ends before a read could. But a
+ * wide pass picks nearly all the experts, so the link can bring those in unasked. */
 static void prefetch(struct pass *pass, const struct layer *layer)
 {
+    const struct moe_config *cfg = &layer->config->moe;
+    bool picks_most = pass->count > FEW_ROWS && pass->count * cfg->active_experts >= 4 * cfg->experts;
+    if (pass->device->caps.asynchronous && picks_most)
+        loader_prefetch_group(store_experts(pass->model->store), layer->moe.group);
     enum prefetch_level level = store_prefetch_level(pass->model->store);
     if (level == PREFETCH_NONE || pass->device->caps.asynchronous)
         return;
-    uint32_t k = layer->config->moe.active_experts, doubtful = k / (level == PREFETCH_SURE ? 4 : 8);
+    uint32_t k = cfg->active_experts, doubtful = k / (level == PREFETCH_SURE ? 4 : 8);
     struct moe_scratch s = take_scratch(pass, layer);
     router_predict(pass, layer, &s, pass->normed, PREFETCH_SURE, k - doubtful);
 }
@@ -218,140 +258,9 @@ static void look_ahead(struct pass *pass, const struct layer *layer, const struc
         router_predict(pass, next, s, s->lookahead_input, PREFETCH_LIKELY, cfg->active_experts / 2);
 }
 
-/* Experts */
+/* The block */
 
-/* One expert's part of the sorted arrays. */
-struct expert_rows {
-    const uint32_t *input_rows;
-    const float *weights; /* that scale each row's input; or NULL */
-    struct rows gate, gate_up, output;
-    struct matmul_input inner;
-};
-
-static struct expert_rows rows_of_expert(const struct moe_scratch *s, uint32_t expert)
-{
-    uint32_t first = s->expert_offsets[expert], count = s->expert_offsets[expert + 1] - first;
-    return (struct expert_rows){
-        .input_rows = s->sorted_rows + first,
-        .weights = s->input_weights ? s->input_weights + first : NULL,
-        .gate = rows_range(s->gate, first, count),
-        .gate_up = rows_range(s->gate_up, first, count),
-        .output = rows_range(s->outputs, first, count),
-        .inner.rows = rows_range(s->inner.rows, first, count),
-        .inner.workspace = buffer_at(s->inner.workspace, first * matmul_input_bytes(s->inner.rows.width)),
-    };
-}
-
-static struct weights expert_matrix(const struct moe_weights *w, const struct loaded_expert *expert,
-                                    size_t part, uint32_t rows, uint32_t columns)
-{
-    return weights_in(expert->data + part, EXPERT_MATRICES, w->types[part], w->groupings[part], rows,
-                      columns);
-}
-
-/* The matrices are linear, so weighing their outputs is weighing their input. */
-static void weigh_inputs(struct pass *pass, const struct expert_rows *rows)
-{
-    for (uint32_t i = 0; rows->weights && i < rows->gate.count; i++) {
-        pass->device->scale(pass->device, rows_range(rows->gate, i, 1), rows->weights[i]);
-        pass->device->scale(pass->device, rows_range(rows->inner.rows, i, 1), rows->weights[i]);
-    }
-}
-
-static void activate_expert(struct pass *pass, const struct layer *layer, uint32_t expert,
-                            const struct expert_rows *rows)
-{
-    weigh_inputs(pass, rows);
-    pass_add_bias(pass, rows->gate, layer->moe.biases[EXPERT_GATE], expert);
-    pass_add_bias(pass, rows->inner.rows, layer->moe.biases[EXPERT_UP], expert);
-    mlp_activate(pass, &layer->config->mlp, rows->gate, rows->inner.rows);
-}
-
-static void finish_expert(struct pass *pass, const struct moe_weights *w, uint32_t expert, struct rows output)
-{
-    pass_add_bias(pass, output, w->biases[EXPERT_DOWN], expert);
-    if (w->scales.length)
-        pass->device->scale_by(pass->device, output,
-                               buffer_at(model_vector(pass->model, w->scales), expert * sizeof(float)));
-}
-
-static void run_transposed_expert(struct pass *pass, const struct layer *layer, const struct moe_scratch *s,
-                                  const struct loaded_expert *expert)
-{
-    const struct moe_weights *w = &layer->moe;
-    uint32_t hidden_size = pass->config->hidden_size, inner_size = layer->config->moe.intermediate_size;
-    struct expert_rows rows = rows_of_expert(s, expert->expert);
-    struct transposed_matmul gate_up = {expert_matrix(w, expert, EXPERT_GATE, hidden_size, 2 * inner_size),
-                                        pass->normed.rows, rows.input_rows,
-                                        .outputs = {rows.gate, rows.inner.rows}, .ways = 2};
-    struct transposed_matmul down = {expert_matrix(w, expert, EXPERT_DOWN, inner_size, hidden_size),
-                                     rows.inner.rows, .outputs = {rows.output}, .ways = 1};
-    if (rows.gate_up.width) {
-        gate_up.outputs[0] = rows.gate_up;
-        gate_up.ways = 1;
-        rows.gate = rows_columns(rows.gate_up, 0, inner_size);
-        rows.inner.rows = down.input = rows_columns(rows.gate_up, inner_size, inner_size);
-    }
-    pass->device->matmul_transposed(pass->device, &gate_up);
-    activate_expert(pass, layer, expert->expert, &rows);
-    pass->device->matmul_transposed(pass->device, &down);
-    finish_expert(pass, w, expert->expert, rows.output);
-}
-
-/* Runs experts in two batches of matmuls: all the gates and ups, and then all the downs. */
-static void run_experts(struct pass *pass, const struct layer *layer, struct moe_scratch *s,
-                        const struct loaded_expert *experts, uint32_t count)
-{
-    const struct moe_config *cfg = &layer->config->moe;
-    const struct moe_weights *w = &layer->moe;
-    struct matmul_input *input = cfg->latent_size ? &s->latent : &pass->normed;
-    uint32_t width = input->rows.width, inner_size = cfg->intermediate_size, gate_up_count = 0;
-    struct matmul gate_up[2 * COLLECT_LIMIT], down[COLLECT_LIMIT];
-    struct expert_rows rows[COLLECT_LIMIT];
-    if (!count)
-        return;
-    for (size_t i = 0; i < count; i++) {
-        rows[i] = rows_of_expert(s, experts[i].expert);
-        for (size_t part = EXPERT_GATE; part <= EXPERT_UP; part++)
-            if (experts[i].data[part])
-                gate_up[gate_up_count++] = (struct matmul){
-                    expert_matrix(w, &experts[i], part, w->interleaved ? 2 * inner_size : inner_size, width),
-                    input, rows[i].input_rows,
-                    .output = part == EXPERT_GATE ? rows[i].gate : rows[i].inner.rows,
-                    .odd_output = w->interleaved ? rows[i].inner.rows.data : NULL};
-        down[i] = (struct matmul){expert_matrix(w, &experts[i], EXPERT_DOWN, width, inner_size),
-                                  &rows[i].inner, .output = rows[i].output};
-    }
-    pass->device->matmul(pass->device, gate_up, gate_up_count);
-    for (size_t i = 0; i < count; i++)
-        activate_expert(pass, layer, experts[i].expert, &rows[i]);
-    pass->device->matmul(pass->device, down, count);
-    for (size_t i = 0; i < count; i++)
-        finish_expert(pass, w, experts[i].expert, rows[i].output);
-}
-
-static bool run_routed_experts(struct pass *pass, const struct layer *layer, struct moe_scratch *s)
-{
-    const struct moe_config *cfg = &layer->config->moe;
-    if (cfg->latent_size && !project_one(pass, &pass->normed, &layer->moe.latent_in, s->latent.rows))
-        return false;
-    for (;;) {
-        struct loaded_expert experts[COLLECT_LIMIT];
-        uint32_t count;
-        if (!loader_collect(store_experts(pass->model->store), experts, &count, pass->error))
-            return false;
-        if (!count)
-            return true;
-        if (cfg->transposed && !layer->moe.interleaved)
-            for (uint32_t i = 0; i < count; i++)
-                run_transposed_expert(pass, layer, s, &experts[i]);
-        else
-            run_experts(pass, layer, s, experts, count);
-        store_return(pass->model->store);
-    }
-}
-
-/* Writes the shared expert's output to `update`. It runs while the routed experts are being read. */
+/* Writes the shared expert's output to `update`. */
 static bool run_shared_expert(struct pass *pass, const struct layer *layer, const struct moe_scratch *s)
 {
     const struct moe_config *cfg = &layer->config->moe;
@@ -375,8 +284,12 @@ static bool combine(struct pass *pass, const struct layer *layer, const struct m
     /* With a shared expert `update` is taken, and `normed` is free by now. */
     struct rows sum = cfg->shared_intermediate_size ? pass->normed.rows : pass->update;
     struct matmul_input latent = {s->latent.rows, .workspace = s->latent.workspace};
-    pass->device->moe_combine(pass->device, cfg->latent_size ? latent.rows : sum, s->outputs, s->sorted_index,
-                              s->topk_weights, cfg->active_experts);
+    pass->device->moe_combine(
+        pass->device,
+        &(struct moe_combine){cfg->latent_size ? latent.rows : sum, s->run.outputs, s->run.routing,
+                              .weighted = !cfg->weighs_inputs,
+                              .biases = model_vector(pass->model, layer->moe.biases[EXPERT_DOWN]),
+                              .scales = model_vector(pass->model, layer->moe.scales)});
     if (cfg->latent_norm)
         pass_rms_norm(pass, latent.rows, latent.rows, layer->moe.latent_norm);
     if (cfg->latent_size && !project_one(pass, &latent, &layer->moe.latent_out, sum))
@@ -388,15 +301,37 @@ static bool combine(struct pass *pass, const struct layer *layer, const struct m
     return true;
 }
 
+/* What the block does besides routed experts. Some models make those experts' input only after it. */
+static bool run_dense_part(struct pass *pass, const struct layer *layer, const struct moe_scratch *s)
+{
+    const struct moe_config *cfg = &layer->config->moe;
+    return (!cfg->shared_intermediate_size || run_shared_expert(pass, layer, s)) &&
+           (!cfg->latent_size || project_one(pass, &pass->normed, &layer->moe.latent_in, s->latent.rows));
+}
+
+/* The dense part runs while the misses are being seen to, unless the device needs its result to route. */
 static bool run(struct pass *pass, const struct layer *layer)
 {
+    const struct moe_config *cfg = &layer->config->moe;
+    struct device *device = pass->device;
     struct moe_scratch s = take_scratch(pass, layer);
-    if (!router_route(pass, layer, &s))
+    struct dispatch d;
+    dispatch_begin(&d, pass, layer, &s, cfg->latent_size ? &s.latent : &pass->normed);
+    bool dense_first = device->caps.asynchronous && (cfg->own_norms || cfg->latent_size);
+    /* This joins the launch that has the norm. */
+    if (device->caps.asynchronous && !dense_first && !d.shape.transposed)
+        device->quantize_input(device, &pass->normed,
+                               d.shape.types[d.shape.gate == GATE_NONE ? EXPERT_UP : EXPERT_GATE]);
+    if (!router_logits(pass, layer, &s) || (dense_first && !run_dense_part(pass, layer, &s)))
         return false;
-    look_ahead(pass, layer, &s);
-    if (layer->config->moe.shared_intermediate_size && !run_shared_expert(pass, layer, &s))
+    dispatch_route(&d);
+    if (!device->caps.asynchronous)
+        look_ahead(pass, layer, &s);
+    if ((!dense_first && !run_dense_part(pass, layer, &s)) || !dispatch_request(&d))
         return false;
-    return run_routed_experts(pass, layer, &s) && combine(pass, layer, &s);
+    if (device->caps.asynchronous)
+        look_ahead(pass, layer, &s);
+    return dispatch_finish(&d) && combine(pass, layer, &s);
 }
 
 const struct block moe_block = {.bind = bind, .measure = measure, .run = run, .prefetch = prefetch};

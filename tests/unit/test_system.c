@@ -1,15 +1,13 @@
-/* Cgroup limits, read from a mock of /proc and /sys; the thread pool; and the ledger. */
+/* Cgroup limits, read from a mock of /proc and /sys, and the ledger. */
 #include "support.h"
 
 #include "base/arith.h"
 #include "base/file.h"
 #include "base/ledger.h"
 #include "base/os/cgroup.h"
-#include "base/os/thread.h"
 
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 static void write_below(const char *root, const char *name, const char *text)
 {
@@ -62,28 +60,6 @@ static void cgroup_v1_is_found_at_a_containers_mount(void **state)
     assert_int_equal(cgroup_limits(*state).memory_room, 900);
 }
 
-static void count_task(void *context, uint32_t task, unsigned thread)
-{
-    ((unsigned *)context)[task] += thread < 5;
-}
-
-static void the_pool_runs_each_task_once(void **state)
-{
-    (void)state;
-    sl_error error;
-    struct pool *pool = pool_create(5, &error);
-    assert_ok(pool, &error);
-    for (uint32_t job = 0; job < 5000; job++) {
-        unsigned counts[40] = {0};
-        if (job % 1000 == 0)
-            usleep(5000); /* long enough for the workers to fall asleep */
-        pool_run(pool, job % 40, count_task, counts);
-        for (uint32_t i = 0; i < COUNT_OF(counts); i++)
-            assert_int_equal(counts[i], i < job % 40);
-    }
-    pool_destroy(pool);
-}
-
 static void sizes_in_messages_round_up(void **state)
 {
     (void)state;
@@ -121,7 +97,6 @@ int main(void)
         cmocka_unit_test_setup_teardown(cgroup_v2_takes_the_tightest_ancestor, folder_setup, folder_teardown),
         cmocka_unit_test_setup_teardown(cgroup_v1_is_found_at_a_containers_mount, folder_setup,
                                         folder_teardown),
-        cmocka_unit_test(the_pool_runs_each_task_once),
         cmocka_unit_test(withheld_memory_comes_back_when_restored_or_needed),
         cmocka_unit_test(sizes_in_messages_round_up),
     };

@@ -42,7 +42,7 @@ void cpu_relax(unsigned spins);
  *
  * Each thread starts on its own range of consecutive tasks, which keeps its memory reads sequential, and then
  * steals from the far ends of the other ranges. A loop ends when its tasks have, so a thread that is asleep
- * or preempted between tasks delays nobody. */
+ * or preempted between tasks delays nobody. A loop involves no more workers than it has tasks. */
 struct pool;
 
 enum { POOL_THREAD_LIMIT = 256 };
@@ -52,7 +52,7 @@ typedef void pool_task(void *context, uint32_t task, unsigned thread);
 struct pool *pool_create(unsigned threads, sl_error *error);
 void pool_destroy(struct pool *pool);
 
-/* Runs tasks 0 to count - 1, and returns when all are done. */
+/* Runs tasks 0 to count - 1, and returns when all are done. With a NULL pool the caller runs them. */
 void pool_run(struct pool *pool, uint32_t count, pool_task *task, void *context);
 
 /* pool_run in two halves. Between them the other threads run all the tasks, and need nothing of the caller.

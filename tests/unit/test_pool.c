@@ -121,9 +121,22 @@ static void a_stalled_thread_keeps_only_the_task_that_it_is_in(void **state)
     }
 }
 
+static void the_caller_is_never_pinned(void **state)
+{
+    (void)state;
+    struct id_set before = {0}, during = {0};
+    os_get_affinity(pthread_self(), &before);
+    struct pool *pool = pool_of(2);
+    run_and_check(pool, 2, 100);
+    os_get_affinity(pthread_self(), &during);
+    pool_destroy(pool);
+    assert_memory_equal(&during, &before, sizeof before);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
+        cmocka_unit_test(the_caller_is_never_pinned),
         cmocka_unit_test(each_task_runs_once_on_no_more_threads_than_tasks),
         cmocka_unit_test(a_started_loop_ends_without_its_caller),
         cmocka_unit_test(a_stalled_thread_keeps_only_the_task_that_it_is_in),

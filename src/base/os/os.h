@@ -2,9 +2,33 @@
  * linux/ and darwin/ have the rest. */
 #pragma once
 
+#include <pthread.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+
+enum { ID_LIMIT = 1024 };
+
+/* A set of CPUs or of NUMA nodes, in the layout of Linux's masks. */
+struct id_set {
+    uint64_t words[ID_LIMIT / 64];
+};
+
+static inline bool id_set_has(const struct id_set *set, unsigned id)
+{
+    return id < ID_LIMIT && set->words[id / 64] >> id % 64 & 1;
+}
+
+static inline void id_set_add(struct id_set *set, unsigned id)
+{
+    set->words[id / 64] |= (uint64_t)1 << id % 64;
+}
+
+unsigned id_set_count(const struct id_set *set);
+
+/* The CPUs that a thread may run on. Both fail where threads have no affinity. */
+bool os_get_affinity(pthread_t thread, struct id_set *cpus);
+bool os_set_affinity(pthread_t thread, const struct id_set *cpus);
 
 /* The physical cores that this process may run on, capped by its CPU quota. */
 unsigned os_core_count(void);
@@ -45,7 +69,11 @@ uint64_t os_microseconds(void);
 /* Seconds on a monotonic clock. */
 double os_seconds(void);
 
-/* Maps zeroed pages, huge ones where possible, that cost nothing until touched. Returns NULL on failure. */
+/* The seconds for which this thread has run. */
+double os_thread_seconds(void);
+
+/* Maps zeroed pages, huge ones where possible, that cost nothing until touched. A large mapping is
+ * interleaved over the NUMA nodes that this thread may run on. Returns NULL on failure. */
 void *os_map(size_t bytes);
 void os_unmap(void *memory, size_t bytes);
 

@@ -2,6 +2,7 @@
 
 #include "base/arith.h"
 #include "base/error.h"
+#include "base/os/pinning.h"
 
 #include <sched.h>
 #include <stdalign.h>
@@ -90,12 +91,11 @@ struct pool_worker {
     _Atomic uint64_t finished; /* the units that it has ever run; no other thread writes this */
     struct pool *pool;
     pthread_t thread;
-    double moved_at; /* when it last changed CPU */
 };
 
 struct pool {
     unsigned threads, started;
-    atomic_int caller_cpu;
+    struct pinning *pinning;
     atomic_bool stopping, has_sleepers;
     pthread_mutex_t lock;
     pthread_cond_t wake;
@@ -225,12 +225,13 @@ static void take_part(struct pool *pool, struct loop loop, unsigned thread)
         steal_from_all(pool, loop, thread);
 }
 
-static void await_loop(struct pool *pool, uint64_t last, struct spin *spin)
+/* Returns how many seconds it slept. */
+static double await_loop(struct pool *pool, uint64_t last, struct spin *spin)
 {
     spin_begin(spin);
     for (unsigned spins = 1; spins % SPINS_BETWEEN_YIELDS || spin_may_continue(spin, SPIN_SECONDS); spins++) {
         if (atomic_load(&pool->loop) != last)
-            return;
+            return 0;
         cpu_relax(spins);
     }
     /* The flag is set before the loop is read, and the caller does the reverse, so one sees the other. */
@@ -241,17 +242,7 @@ static void await_loop(struct pool *pool, uint64_t last, struct spin *spin)
             pthread_cond_wait(&pool->wake, &pool->lock);
     }
     pthread_mutex_unlock(&pool->lock);
-}
-
-/* A scheduler may wake a thread on its waker's CPU, and leave the two there for a fifth of a second. */
-static void leave_callers_cpu(struct pool_worker *self)
-{
-    int cpu = os_current_cpu();
-    if (cpu != atomic_load_explicit(&self->pool->caller_cpu, memory_order_relaxed) ||
-        os_seconds() - self->moved_at < SPIN_SECONDS)
-        return;
-    os_leave_cpu(cpu);
-    self->moved_at = os_seconds();
+    return os_seconds() - spin->last;
 }
 
 static void *worker_main(void *argument)
@@ -260,14 +251,15 @@ static void *worker_main(void *argument)
     struct pool *pool = self->pool;
     unsigned thread = (unsigned)(self - pool->workers);
     struct spin spin = {0};
+    pinning_join(pool->pinning, thread, os_seconds());
     for (;;) {
         struct loop loop = loop_of(pool, atomic_load(&pool->loop));
         if (atomic_load(&pool->stopping))
             return NULL;
         if (thread < loop.width)
             take_part(pool, loop, thread);
-        await_loop(pool, loop.word, &spin);
-        leave_callers_cpu(self);
+        double slept = await_loop(pool, loop.word, &spin);
+        pinning_review(pool->pinning, thread, spin.last + slept, slept); /* this saves reading the clock */
     }
 }
 
@@ -292,9 +284,7 @@ static void run_alone(uint32_t count, pool_task *task, void *context)
 static void start_loop(struct pool *pool, uint32_t count, pool_task *task, void *context,
                        uint32_t first_owner)
 {
-    int cpu = os_current_cpu();
-    if (cpu != atomic_load_explicit(&pool->caller_cpu, memory_order_relaxed))
-        atomic_store_explicit(&pool->caller_cpu, cpu, memory_order_relaxed);
+    pinning_follow_caller(pool->pinning, os_current_cpu());
     uint32_t units = MIN(count, UNIT_LIMIT);
     pool->issued += units;
     pool->count = count;
@@ -356,6 +346,11 @@ struct pool *pool_create(unsigned threads, sl_error *error)
     pool->threads = threads;
     pthread_mutex_init(&pool->lock, NULL);
     pthread_cond_init(&pool->wake, NULL);
+    pool->pinning = pinning_create("", threads, error);
+    if (!pool->pinning) {
+        pool_destroy(pool);
+        return NULL;
+    }
     for (pool->started = 1; pool->started < threads; pool->started++) {
         struct pool_worker *worker = &pool->workers[pool->started];
         worker->pool = pool;
@@ -375,6 +370,7 @@ void pool_destroy(struct pool *pool)
     publish(pool, 0, 0);
     for (unsigned i = 1; i < pool->started; i++)
         pthread_join(pool->workers[i].thread, NULL);
+    pinning_destroy(pool->pinning);
     pthread_cond_destroy(&pool->wake);
     pthread_mutex_destroy(&pool->lock);
     free(pool);

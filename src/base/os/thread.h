@@ -42,7 +42,8 @@ void cpu_relax(unsigned spins);
  *
  * Each thread starts on its own range of consecutive tasks, which keeps its memory reads sequential, and then
  * steals from the far ends of the other ranges. A loop ends when its tasks have, so a thread that is asleep
- * or preempted between tasks delays nobody. A loop involves no more workers than it has tasks. */
+ * or preempted between tasks delays nobody. A loop involves no more workers than it has tasks.
+ * pinning.h says where the threads run. */
 struct pool;
 
 enum { POOL_THREAD_LIMIT = 256 };

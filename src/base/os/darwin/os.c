@@ -40,6 +40,18 @@ bool os_has_arm_dot_products(void)
 }
 
 /* macOS has no thread affinity. */
+bool os_get_affinity(pthread_t thread, struct id_set *cpus)
+{
+    (void)thread, (void)cpus;
+    return false;
+}
+
+bool os_set_affinity(pthread_t thread, const struct id_set *cpus)
+{
+    (void)thread, (void)cpus;
+    return false;
+}
+
 int os_current_cpu(void)
 {
     return -1;
@@ -77,7 +89,7 @@ uint64_t os_peak_rss(void)
     return own_memory().resident_size_peak;
 }
 
-/* There are no huge pages to ask for. */
+/* There are no huge pages to ask for, and no NUMA nodes. */
 void *os_map(size_t bytes)
 {
     void *start = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);

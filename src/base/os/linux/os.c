@@ -2,40 +2,35 @@
 
 #include "base/arith.h"
 #include "base/os/cgroup.h"
+#include "base/os/topology.h"
 
 #include <malloc.h>
 #include <poll.h>
 #include <sched.h>
-#include <stdio.h>
 #include <sys/auxv.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
-enum { HUGE_PAGE = 2 * MIB };
+enum { HUGE_PAGE = 2 * MIB, LEAST_INTERLEAVED = 64 * MIB };
 
-/* Two threads on one core share its vector units and gain nothing, so count each core once. */
-static unsigned count_cores(const cpu_set_t *allowed)
+bool os_get_affinity(pthread_t thread, struct id_set *cpus)
 {
-    cpu_set_t cores;
-    CPU_ZERO(&cores);
-    for (unsigned cpu = 0; cpu < CPU_SETSIZE; cpu++) {
-        if (!CPU_ISSET(cpu, allowed))
-            continue;
-        char folder[64];
-        snprintf(folder, sizeof folder, "/sys/devices/system/cpu/cpu%u/topology", cpu);
-        uint64_t first_sibling = cpu;
-        proc_read_number(folder, "thread_siblings_list", "", &first_sibling);
-        CPU_SET(first_sibling, &cores);
-    }
-    return (unsigned)CPU_COUNT(&cores);
+    return pthread_getaffinity_np(thread, sizeof *cpus, (cpu_set_t *)cpus) == 0;
 }
 
+bool os_set_affinity(pthread_t thread, const struct id_set *cpus)
+{
+    return pthread_setaffinity_np(thread, sizeof *cpus, (const cpu_set_t *)cpus) == 0;
+}
+
+/* Two threads on one core share its vector units and gain nothing, so count each core once. */
 unsigned os_core_count(void)
 {
-    cpu_set_t allowed;
-    uint64_t cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0
-                         ? count_cores(&allowed)
+    struct id_set allowed;
+    uint64_t cores = os_get_affinity(pthread_self(), &allowed)
+                         ? topology_core_count("", &allowed)
                          : (uint64_t)MAX(sysconf(_SC_NPROCESSORS_ONLN), 1);
     uint64_t quota = cgroup_limits("").cores;
     return (unsigned)MIN(cores, quota);
@@ -93,6 +88,24 @@ uint64_t os_peak_rss(void)
     return kib * KIB;
 }
 
+/* Every thread reads all over the weights, so pages that lay where they were first touched would leave some
+ * nodes' bandwidth unused. A node with none of our CPUs is left out: it is far from every thread, and may be
+ * a GPU's or an expander's memory. A policy that the user has set, as with numactl, stands. */
+static void interleave(void *memory, size_t bytes)
+{
+    const long default_policy = 0, interleave_policy = 3, get_allowed = 4; /* MPOL_* in linux/mempolicy.h */
+    const long mask_bits = ID_LIMIT + 1;                                   /* the kernel takes one fewer */
+    int policy = 0;
+    struct id_set cpus, nodes = {0};
+    if (syscall(SYS_get_mempolicy, &policy, NULL, 0L, NULL, 0L) != 0 || policy != default_policy ||
+        syscall(SYS_get_mempolicy, NULL, &nodes, mask_bits, NULL, get_allowed) != 0 ||
+        !os_get_affinity(pthread_self(), &cpus))
+        return;
+    nodes = topology_local_nodes("", &cpus, &nodes);
+    if (id_set_count(&nodes) > 1)
+        syscall(SYS_mbind, memory, bytes, interleave_policy, &nodes, mask_bits, 0L);
+}
+
 void *os_map(size_t bytes)
 {
     bytes = round_up(bytes, (size_t)sysconf(_SC_PAGESIZE));
@@ -112,6 +125,8 @@ void *os_map(size_t bytes)
         munmap(start, head);
     munmap(start + head + bytes, slack - head);
     madvise(start + head, bytes, MADV_HUGEPAGE);
+    if (bytes >= LEAST_INTERLEAVED)
+        interleave(start + head, bytes);
     return start + head;
 }
 

@@ -84,6 +84,10 @@ static void vector_write(const struct kv_vector *vector, struct kv_slot at, stru
                          enum kv_side side)
 {
     struct f16_span halves = halves_of(at, kv, side);
+    /* A transposed key touches a cache line for each column. Prefetches overlap those misses better than
+     * stores, which complete in order. */
+    for (size_t i = 0; halves.stride > 1 && i < halves.count; i++)
+        __builtin_prefetch(halves.first + i * halves.stride, 1);
     for (size_t i = 0; i < halves.count; i++)
         halves.first[i * halves.stride] = vector->halves[i];
     if (kv.bits < 16)
@@ -169,11 +173,23 @@ static void kv_store_task(void *context, uint32_t head, unsigned thread)
             }
 }
 
+/* A few rows take less time to store than to hand to other threads. Quantizing costs several times as much.
+ */
+static bool is_small_store(const struct attention *a)
+{
+    const uint64_t float_limit = a->kv.bits == 16 ? 2048 : 512;
+    uint64_t rows = 0;
+    for (uint32_t i = 0; i < a->span_count; i++)
+        rows += a->spans[i].count;
+    return rows * a->kv.heads * a->kv.head_dim <= float_limit;
+}
+
 static void cpu_kv_store(struct device *device, const struct attention *attention, struct rows keys,
                          struct rows values)
 {
     struct kv_store_tasks tasks = {cpu_of(device)->kernels, attention, {keys, values}};
-    pool_run(cpu_of(device)->pool, attention->kv.heads, kv_store_task, &tasks);
+    struct pool *pool = is_small_store(attention) ? NULL : cpu_of(device)->pool;
+    pool_run(pool, attention->kv.heads, kv_store_task, &tasks);
 }
 
 /* Gathering. A task fills one head of one page, because neighbouring slots share words. */

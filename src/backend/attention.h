@@ -54,9 +54,17 @@ static inline uint64_t kv_part_bytes(struct kv_shape kv)
 }
 
 /* The floats of one query's online softmax: its accumulator, then room for its running maximum and sum. */
+enum { SOFTMAX_STATS = 32 };
+
+static inline uint32_t softmax_sums_width(struct kv_shape kv)
+{
+    return kv_padded_dim(kv) + SOFTMAX_STATS;
+}
+
+/* A query's state between chunks has room for two, since a chunk may end inside one of the CPU's segments. */
 static inline uint32_t softmax_state_width(struct kv_shape kv)
 {
-    return kv_padded_dim(kv) + 32;
+    return 2 * softmax_sums_width(kv);
 }
 
 /* Consecutive rows of a pass that hold consecutive positions of one sequence. */

@@ -26,7 +26,7 @@ struct region {
 
 /* Raise this with any change to a result's bits, or to the layout of a KV page. It keeps KV pages that an
  * older build saved from being reused. */
-enum { ARITHMETIC_REVISION = 4 };
+enum { ARITHMETIC_REVISION = 5 };
 
 /* A point in a copy queue, or among a device's operations. It has passed once everything that was enqueued
  * before it has finished. */

@@ -52,20 +52,21 @@ static float *at(struct rows rows, size_t row)
 }
 
 /* Numbers that a half holds exactly. */
-static struct rows random_rows(uint32_t width, uint64_t *seed)
+static struct rows random_rows(uint32_t count, uint32_t width, uint64_t seed)
 {
-    float *data = calloc((size_t)TOKENS * width, sizeof *data);
-    for (size_t i = 0; i < (size_t)TOKENS * width; i++)
-        data[i] = roundf(random_float(seed) * 1024) / 512;
-    return (struct rows){cpu_buffer(data), TOKENS, width, width};
+    float *data = calloc((size_t)count * width, sizeof *data);
+    for (size_t i = 0; i < (size_t)count * width; i++)
+        data[i] = roundf(random_float(&seed) * 1024) / 512;
+    return (struct rows){cpu_buffer(data), count, width, width};
 }
 
 static struct problem problem_of(struct test_shape shape, uint32_t bits)
 {
     uint64_t seed = shape.head_dim;
-    struct problem p = {shape, bits, .queries = random_rows(KV_HEADS * shape.group * shape.head_dim, &seed)};
-    p.keys = random_rows(KV_HEADS * shape.head_dim, &seed);
-    p.values = shape.mla ? p.keys : random_rows(KV_HEADS * shape.head_dim, &seed);
+    struct problem p = {shape, bits,
+                        .queries = random_rows(TOKENS, KV_HEADS * shape.group * shape.head_dim, seed)};
+    p.keys = random_rows(TOKENS, KV_HEADS * shape.head_dim, seed + 1);
+    p.values = shape.mla ? p.keys : random_rows(TOKENS, KV_HEADS * shape.head_dim, seed + 2);
     return p;
 }
 
@@ -215,6 +216,7 @@ static void assert_same_on_every_path(const struct problem *p, const float *expe
         {.threads = 3, .prefill_chunk = 1},
         {.threads = 1, .prefill_chunk = 3, .streamed = true},
         {.threads = 2, .prefill_chunk = 33, .tree_slots = true},
+        {.threads = 8, .prefill_chunk = 56, .tree_slots = true, .streamed = true},
         {.threads = 1, .prefill_chunk = 64, .tree_slots = true, .streamed = true},
     };
     for (size_t path = 0; path < COUNT_OF(paths); path++)
@@ -275,10 +277,170 @@ static void work_is_counted(void **state)
     problem_free(&p);
 }
 
+/* Long contexts. Two sequences of different lengths attend in one call, each with its last few tokens. */
+
+enum { LONG_PAGES = 23, LONG_TOKENS = LONG_PAGES * PAGE_TOKENS, SEQUENCES = 2, LAST_TOKENS = 3 };
+static const uint32_t lengths[SEQUENCES] = {LONG_TOKENS - 63, 386};
+
+struct long_case {
+    struct attention attention;
+    buffer *pages[SEQUENCES][LONG_PAGES];
+    struct rows entries, queries; /* an entry is both a key and a value */
+};
+
+static struct attention attention_over(const struct long_case *c, struct attn_span *spans, uint32_t count)
+{
+    struct attention a = c->attention;
+    a.spans = spans;
+    a.span_count = count;
+    return a;
+}
+
+static struct device *open_device(const char *kernels, unsigned threads, struct ledger *ledger)
+{
+    sl_error error;
+    *ledger = (struct ledger){.budget = cpu_bytes(threads)};
+    struct device *device = cpu_open(kernels, threads, ledger, &error);
+    assert_ok(device, &error);
+    return device;
+}
+
+static void long_case_open(struct long_case *c, struct attention shape)
+{
+    struct ledger ledger;
+    struct device *device = open_device(NULL, 1, &ledger);
+    c->attention = shape;
+    c->attention.scale = 1 / sqrtf((float)shape.kv.head_dim);
+    c->entries = random_rows(LONG_TOKENS, shape.kv.heads * shape.kv.head_dim, 1);
+    c->queries = random_rows(SEQUENCES * LAST_TOKENS * shape.heads, shape.kv.head_dim, 2);
+    for (uint32_t s = 0; s < SEQUENCES; s++) {
+        for (size_t i = 0; i < LONG_PAGES; i++)
+            c->pages[s][i] = calloc(1, kv_part_bytes(shape.kv));
+        struct attn_span span = {c->pages[s], .row = s, .count = lengths[s]};
+        struct attention a = attention_over(c, &span, 1);
+        device->kv_store(device, &a, c->entries, c->entries);
+    }
+    device->close(device);
+}
+
+static void long_case_close(struct long_case *c)
+{
+    for (uint32_t s = 0; s < SEQUENCES; s++)
+        for (size_t i = 0; i < LONG_PAGES; i++)
+            free(c->pages[s][i]);
+    free(c->entries.data);
+    free(c->queries.data);
+}
+
+struct long_path {
+    unsigned threads;
+    uint32_t chunk_pages; /* zero if nothing is streamed */
+    bool by_token;        /* a call for each token, and not one for all */
+    const char *kernels;
+};
+
+static void stream_chunks(struct device *device, struct attention a, struct attn_span *span, uint32_t pages)
+{
+    a.spans = span;
+    a.span_count = 1;
+    for (uint32_t page = 0, end = span->position / PAGE_TOKENS; page < end; page += pages) {
+        struct kv_chunk chunk = {(const buffer *const *)span->pages + page, page * PAGE_TOKENS,
+                                 MIN(pages, end - page)};
+        a.chunk = &chunk;
+        device->attend(device, &a);
+        span->streamed = (page + chunk.count) * PAGE_TOKENS;
+    }
+}
+
+/* The output overwrites the queries, as it does in MLA. */
+static struct rows solve_long(const struct long_case *c, struct long_path path)
+{
+    struct ledger ledger;
+    struct device *device = open_device(path.kernels, path.threads, &ledger);
+    struct attn_span spans[SEQUENCES * LAST_TOKENS];
+    uint32_t step = path.by_token ? 1 : LAST_TOKENS, count = 0;
+    struct attention a = attention_over(c, spans, 0);
+    a.queries = a.output = random_rows(c->queries.count, c->queries.width, 2);
+    a.softmax_state = random_rows(c->queries.count, softmax_state_width(a.kv), 3);
+    for (uint32_t row = 0; row < COUNT_OF(spans); row += step, count++) {
+        uint32_t s = row / LAST_TOKENS, position = lengths[s] - LAST_TOKENS + row % LAST_TOKENS;
+        spans[count] = (struct attn_span){c->pages[s], row, step, position, .slot = position};
+        if (path.chunk_pages)
+            stream_chunks(device, a, &spans[count], path.chunk_pages);
+    }
+    a.span_count = path.by_token ? 1 : count;
+    for (; a.spans < spans + count; a.spans += a.span_count)
+        device->attend(device, &a);
+    free(a.softmax_state.data);
+    device->close(device);
+    return a.output;
+}
+
+static void assert_head_accurate(const struct long_case *c, struct rows answer, uint32_t row, uint32_t head)
+{
+    const struct attention *a = &c->attention;
+    uint32_t s = row / LAST_TOKENS, position = lengths[s] - LAST_TOKENS + row % LAST_TOKENS;
+    uint32_t size = a->kv.head_dim, column = head / (a->heads / a->kv.heads) * size;
+    const float *query = at(c->queries, row * a->heads + head);
+    double total = a->sinks ? exp((double)sinks[head]) : 0, sums[HEAD_DIM_LIMIT] = {0};
+    for (uint32_t seen = window_start(position, a->window, a->chunked); seen <= position; seen++) {
+        const float *entry = at(c->entries, s + seen) + column;
+        double score = 0;
+        for (uint32_t i = 0; i < size; i++)
+            score += (double)query[i] * entry[i];
+        double weight = exp(score / sqrt(size));
+        total += weight;
+        for (uint32_t i = 0; i < size; i++)
+            sums[i] += weight * entry[i];
+    }
+    for (uint32_t i = 0; i < size; i++)
+        assert_true(fabs(at(answer, row * a->heads + head)[i] - sums[i] / total) < 2e-5);
+}
+
+static void long_contexts_give_the_same_bits_however_they_are_split(void **state)
+{
+    (void)state;
+    /* The last is so wide that its segments take several rounds. */
+    const struct attention long_shapes[] = {
+        {{2, 32, .bits = 16}, .heads = 4, .sinks = cpu_buffer(sinks)},
+        {{2, 32, .bits = 4}, .heads = 40},
+        {{1, 16, .bits = 16}, .heads = 3, .window = 300},
+        {{1, 16, .bits = 16}, .heads = 3, .window = 384, .chunked = true},
+        {{1, 576, .bits = 16, .mla = true}, .heads = 30},
+    };
+    static const struct long_path paths[] = {
+        {.threads = 2, .by_token = true},  {.threads = 5},
+        {.threads = 16, .by_token = true}, {.threads = 1, .chunk_pages = 3},
+        {.threads = 7, .chunk_pages = 5},  {.threads = 2, .chunk_pages = 19, .by_token = true},
+        {.threads = 16, .chunk_pages = 1},
+    };
+    for (size_t i = 0; i < COUNT_OF(long_shapes); i++) {
+        struct long_case c;
+        long_case_open(&c, long_shapes[i]);
+        struct rows expected = solve_long(&c, (struct long_path){.threads = 1});
+        for (uint32_t row = 0; c.attention.kv.bits == 16 && row < SEQUENCES * LAST_TOKENS; row++)
+            assert_head_accurate(&c, expected, row, c.attention.heads - 1);
+        /* After the paths come the other kernel sets, which are too slow for the wide shape. */
+        for (size_t j = 0; j < COUNT_OF(paths) || (!c.attention.kv.mla && kernel_set_at(j - COUNT_OF(paths)));
+             j++) {
+            struct long_path path =
+                j < COUNT_OF(paths)
+                    ? paths[j]
+                    : (struct long_path){5, .kernels = kernel_set_at(j - COUNT_OF(paths))->name};
+            struct rows answer = solve_long(&c, path);
+            assert_memory_equal(answer.data, expected.data, sizeof(float) * answer.count * answer.width);
+            free(answer.data);
+        }
+        free(expected.data);
+        long_case_close(&c);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(matches_a_softmax_in_doubles_with_the_same_bits_on_every_path),
+        cmocka_unit_test(long_contexts_give_the_same_bits_however_they_are_split),
         cmocka_unit_test(an_extreme_token_does_not_affect_earlier_ones),
         cmocka_unit_test(work_is_counted),
     };

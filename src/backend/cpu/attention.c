@@ -1,189 +1,56 @@
-/* The CPU's attention over the paged KV cache. */
-#include "backend/cpu/kv_page.h"
+/* Cuts the CPU's attention into tasks. query_block.h has the arithmetic, which is the same either way.
+ *
+ * With enough blocks of queries, as in prefill, a task takes one block over its whole context. Otherwise the
+ * context is split too: one loop computes each block's segments into cpu->partials, and a second folds them.
+ * A context whose segments do not all fit there takes several such rounds. */
+#include "backend/cpu/query_block.h"
 
-#include <float.h>
-#include <math.h>
-#include <string.h>
-
-/* A task is a block of one sequence's queries that share a KV head. It reads each page once for
- * all of them, even where they lie on different branches of a draft tree. */
+enum step { WHOLE_CONTEXTS, SEGMENTS, FOLDS };
 
 struct attention_tasks {
     struct cpu_device *cpu;
     const struct attention *attention;
+    enum step step;
     uint32_t block_queries;
+    /* A round takes up to `round_segments` of each sequence, after the `done` that earlier rounds took. */
+    uint32_t round_segments, done;
 };
 
-/* Neighbouring spans of one sequence. Their queries for one KV head are numbered token by token. */
+/* Neighbouring spans of one sequence. */
 struct seq_group {
     const struct attn_span *first, *end;
-    uint32_t queries;
+    uint32_t queries; /* for one KV head */
+    size_t before;    /* the queries of all heads in earlier groups */
 };
 
-struct attn_query {
-    const struct attn_span *span;
-    uint32_t position;
-    size_t row; /* in the attention's queries, output and softmax_state */
-};
-
-/* One task's queries. */
-struct query_block {
-    const struct attention_tasks *tasks;
-    struct cpu_workspace *workspace;
-    uint32_t head, count;
-    struct attn_query queries[QUERY_LIMIT];
-};
-
-static uint32_t gqa_group(const struct attention *a)
+/* The group after `last`. Past the last span, it has no queries. */
+static struct seq_group next_group(const struct attention *a, struct seq_group last)
 {
-    return a->heads / a->kv.heads;
-}
-
-/* The group that starts at `first`. Past the last span, it has no queries. */
-static struct seq_group seq_group_at(const struct attention *a, const struct attn_span *first)
-{
-    struct seq_group seq = {first, first, 0};
-    for (; seq.end < a->spans + a->span_count && seq.end->pages == first->pages; seq.end++)
+    struct seq_group seq = {last.end, last.end, .before = last.before + (size_t)last.queries * a->kv.heads};
+    for (; seq.end < a->spans + a->span_count && seq.end->pages == seq.first->pages; seq.end++)
         seq.queries += seq.end->count * gqa_group(a);
     return seq;
 }
 
-static uint8_t slot_within(uint32_t position, uint32_t page_start)
+static struct seq_group first_group(const struct attention *a)
 {
-    return (uint8_t)MIN(saturating_sub(position, page_start), PAGE_TOKENS);
+    return next_group(a, (struct seq_group){.end = a->spans});
 }
 
-static const uint8_t *page_at(const struct query_block *block, uint32_t start)
+static struct segment_range group_segments(const struct attention *a, struct seq_group seq)
 {
-    const struct kv_chunk *chunk = block->tasks->attention->chunk;
-    struct kv_shape kv = block->tasks->attention->kv;
-    if (!chunk)
-        return kv_slot_of(block->queries->span->pages, kv, block->head, start).page;
-    return cpu_memory(chunk->layer_pages[(start - chunk->position) / PAGE_TOKENS]) +
-           block->head * kv_head_bytes(kv);
-}
-
-static bool branches_in(const struct attn_span *span, uint32_t page_start)
-{
-    return span->tree_slots && page_start + PAGE_TOKENS > span->fork;
-}
-
-/* Copies a page, and gathers a tree branch's own slots into the places of their positions. */
-static const uint8_t *gather_branch(const struct query_block *block, const struct attn_span *span,
-                                    uint32_t start)
-{
-    struct kv_shape kv = block->tasks->attention->kv;
-    uint8_t *copy = block->workspace->gathered_page;
-    memcpy(copy, page_at(block, start), kv_head_bytes(kv));
-    uint32_t end = MIN(start + PAGE_TOKENS, span->position + span->count);
-    for (uint32_t p = MAX(start, span->fork); p < end; p++)
-        if (span->tree_slots[p - span->fork] != p)
-            kv_slot_copy((struct kv_slot){copy, p - start},
-                         kv_slot_of(span->pages, kv, block->head, span->tree_slots[p - span->fork]), kv);
-    return copy;
-}
-
-static const uint8_t *keys_of(const struct query_block *block, const uint8_t *page)
-{
-    struct kv_shape kv = block->tasks->attention->kv;
-    if (!keys_lie_as_values(kv))
-        return page;
-    kv_transpose(block->workspace->transposed_keys, page, kv);
-    return block->workspace->transposed_keys;
-}
-
-/* Queries share the page, except that a tree branch with slots of its own in it needs its own copy. */
-static void attend_page(const struct query_block *block, uint32_t start, const uint8_t *next_page)
-{
-    struct kv_shape kv = block->tasks->attention->kv;
-    for (uint32_t first = 0, end; first < block->count; first = end) {
-        const struct attn_span *span = block->queries[first].span;
-        bool on_branch = branches_in(span, start);
-        for (end = first + 1; end < block->count; end++)
-            if (block->queries[end].span != span &&
-                (on_branch || branches_in(block->queries[end].span, start)))
-                break;
-        const uint8_t *page = on_branch ? gather_branch(block, span, start) : page_at(block, start);
-        block->tasks->cpu->kernels->attend_page(&block->workspace->softmax, first, end, keys_of(block, page),
-                                                page + kv_side_offset(kv, last_side(kv)), next_page);
+    struct visible_range all = {UINT32_MAX, 0};
+    for (const struct attn_span *span = seq.first; span < seq.end; span++) {
+        all = visible_union(all, attention_visible(a, span, span->position));
+        all = visible_union(all, attention_visible(a, span, span->position + span->count - 1));
     }
+    return segments_of(all);
 }
 
-static void attend_pages(const struct query_block *block)
+static struct segment_range round_of(const struct attention_tasks *tasks, struct segment_range all)
 {
-    struct softmax_state *state = &block->workspace->softmax;
-    struct visible_range visible[QUERY_LIMIT], all = {UINT32_MAX, 0};
-    for (uint32_t q = 0; q < block->count; q++) {
-        visible[q] =
-            attention_visible(block->tasks->attention, block->queries[q].span, block->queries[q].position);
-        all = visible_union(all, visible[q]);
-    }
-    for (uint32_t start = (uint32_t)round_down(all.start, PAGE_TOKENS); start < all.end;
-         start += PAGE_TOKENS) {
-        for (uint32_t q = 0; q < block->count; q++) {
-            state->first[q] = slot_within(visible[q].start, start);
-            state->end[q] = slot_within(visible[q].end, start);
-        }
-        attend_page(block, start,
-                    page_at(block, start + PAGE_TOKENS < all.end ? start + PAGE_TOKENS : start));
-    }
-}
-
-/* A row of attention->softmax_state is a query's acc [kv_padded_dim], then its sum [SUM_LANES], then its
- * max. */
-static void begin_query(const struct query_block *block, uint32_t q)
-{
-    const struct attention *a = block->tasks->attention;
-    struct softmax_state *state = &block->workspace->softmax;
-    uint32_t dim = a->kv.head_dim, width = kv_padded_dim(a->kv);
-    float *query = state->queries + q * width, *acc = state->acc + q * width;
-    block->tasks->cpu->kernels->scale(query, row_at(a->queries, block->queries[q].row), a->scale, NULL, dim);
-    memset(query + dim, 0, (width - dim) * sizeof *query);
-    kv_hadamard(query, a->kv);
-    if (block->queries[q].span->streamed) {
-        const float *saved = row_at(a->softmax_state, block->queries[q].row);
-        memcpy(acc, saved, width * sizeof *acc);
-        memcpy(state->sum[q], saved + width, sizeof *state->sum);
-        state->max[q] = saved[width + SUM_LANES];
-    } else {
-        memset(acc, 0, width * sizeof *acc);
-        memset(state->sum[q], 0, sizeof *state->sum);
-        /* A sink counts as the first key: its logit is the maximum so far, and its weight is 1. */
-        state->max[q] = a->sinks ? ((const float *)a->sinks)[block->queries[q].row % a->heads] : -FLT_MAX;
-        state->sum[q][0] = a->sinks ? 1 : 0;
-    }
-}
-
-static void end_query(const struct query_block *block, uint32_t q)
-{
-    const struct attention *a = block->tasks->attention;
-    struct softmax_state *state = &block->workspace->softmax;
-    uint32_t width = kv_padded_dim(a->kv);
-    float *acc = state->acc + q * width;
-    if (a->chunk) {
-        float *saved = row_at(a->softmax_state, block->queries[q].row);
-        memcpy(saved, acc, width * sizeof *acc);
-        memcpy(saved + width, state->sum[q], sizeof *state->sum);
-        saved[width + SUM_LANES] = state->max[q];
-    } else {
-        kv_hadamard(acc, a->kv);
-        block->tasks->cpu->kernels->scale(row_at(a->output, block->queries[q].row), acc,
-                                          1 / sum_partials(state->sum[q]), NULL, a->kv.head_dim);
-    }
-}
-
-/* Fills the block with the queries from number `index` on, counted from the start of `span`. */
-static void list_queries(struct query_block *block, const struct attn_span *span, uint32_t index)
-{
-    const struct attention *a = block->tasks->attention;
-    uint32_t group = gqa_group(a);
-    for (uint32_t q = 0; q < block->count; q++, index++) {
-        for (; index >= span->count * group; span++)
-            index -= span->count * group;
-        size_t row = span->row + index / group;
-        block->queries[q] = (struct attn_query){span, span->position + index / group,
-                                                row * a->heads + block->head * group + index % group};
-    }
+    uint32_t first = MIN(all.first + tasks->done, all.end);
+    return (struct segment_range){first, MIN(first + tasks->round_segments, all.end)};
 }
 
 static uint32_t blocks_of(const struct attention_tasks *tasks, struct seq_group seq)
@@ -191,48 +58,169 @@ static uint32_t blocks_of(const struct attention_tasks *tasks, struct seq_group 
     return (uint32_t)divide_up(seq.queries, tasks->block_queries);
 }
 
-/* Tasks are numbered by sequence, then KV head, then block of queries. */
-static void attend_task(void *context, uint32_t task, unsigned thread)
+static uint32_t tasks_per_block(const struct attention_tasks *tasks, struct seq_group seq)
 {
-    const struct attention_tasks *tasks = context;
-    const struct attention *a = tasks->attention;
-    struct seq_group seq = seq_group_at(a, a->spans);
-    for (; task >= blocks_of(tasks, seq) * a->kv.heads; seq = seq_group_at(a, seq.end))
-        task -= blocks_of(tasks, seq) * a->kv.heads;
+    if (tasks->step == WHOLE_CONTEXTS)
+        return 1;
+    struct segment_range round = round_of(tasks, group_segments(tasks->attention, seq));
+    return tasks->step == SEGMENTS ? round.end - round.first : round.end > round.first;
+}
 
-    struct cpu_workspace *workspace = &tasks->cpu->workspaces[thread];
-    uint32_t blocks = blocks_of(tasks, seq), first = task % blocks * tasks->block_queries;
-    struct query_block block = {tasks, workspace, .head = task / blocks,
-                                .count = MIN(tasks->block_queries, seq.queries - first)};
-    workspace->softmax.kv = a->kv;
-    workspace->softmax.queries = workspace->queries;
-    workspace->softmax.acc = workspace->acc;
-    list_queries(&block, seq.first, first);
-    for (uint32_t q = 0; q < block.count; q++)
-        begin_query(&block, q);
-    attend_pages(&block);
-    for (uint32_t q = 0; q < block.count; q++)
-        end_query(&block, q);
+static uint32_t group_tasks(const struct attention_tasks *tasks, struct seq_group seq)
+{
+    return tasks->attention->kv.heads * blocks_of(tasks, seq) * tasks_per_block(tasks, seq);
 }
 
 static uint32_t count_tasks(const struct attention_tasks *tasks)
 {
-    const struct attention *a = tasks->attention;
-    uint32_t blocks = 0;
-    for (struct seq_group seq = seq_group_at(a, a->spans); seq.queries; seq = seq_group_at(a, seq.end))
-        blocks += blocks_of(tasks, seq);
-    return blocks * a->kv.heads;
+    uint32_t count = 0;
+    for (struct seq_group seq = first_group(tasks->attention); seq.queries;
+         seq = next_group(tasks->attention, seq))
+        count += group_tasks(tasks, seq);
+    return count;
 }
 
-/* Blocks shrink until every thread has one. They stay multiples of four, which the kernel takes at once. */
-static void cpu_attend(struct device *device, const struct attention *attention)
+/* The partials are [queries, round_segments + 1, softmax_sums_width]. A query's last slot carries its total
+ * from round to round. */
+static struct rows partials_at(const struct attention_tasks *tasks, size_t query, uint32_t slot)
 {
-    struct attention_tasks tasks = {cpu_of(device), attention, .block_queries = QUERY_LIMIT};
-    while (tasks.block_queries > 1 && count_tasks(&tasks) < tasks.cpu->threads) {
+    uint32_t width = softmax_sums_width(tasks->attention->kv), stride = (tasks->round_segments + 1) * width;
+    return (struct rows){cpu_buffer(tasks->cpu->partials + query * stride + slot * width), .width = width,
+                         .stride = stride};
+}
+
+static void attend_whole_context(const struct query_block *block)
+{
+    struct segment_range all = segments_of(block->visible);
+    query_block_begin_total(block);
+    query_block_begin_segments(block, true);
+    for (uint32_t segment = all.first; segment < all.end; segment++) {
+        query_block_attend(block, segment);
+        query_block_fold(block, segment);
+    }
+    query_block_finish(block);
+}
+
+static void attend_segment(const struct attention_tasks *tasks, const struct query_block *block, size_t query,
+                           struct segment_range all, uint32_t slot)
+{
+    uint32_t segment = round_of(tasks, all).first + slot;
+    query_block_begin_segments(block, segment == all.first);
+    query_block_attend(block, segment);
+    query_block_save(block, &block->workspace->softmax.segment, partials_at(tasks, query, slot));
+}
+
+static void fold_round(const struct attention_tasks *tasks, const struct query_block *block, size_t query,
+                       struct segment_range all)
+{
+    struct softmax_state *state = &block->workspace->softmax;
+    struct segment_range round = round_of(tasks, all);
+    struct rows carried = partials_at(tasks, query, tasks->round_segments);
+    if (round.first == all.first)
+        query_block_begin_total(block);
+    else
+        query_block_load(block, &state->total, carried);
+    for (uint32_t segment = round.first; segment < round.end; segment++) {
+        query_block_load(block, &state->segment, partials_at(tasks, query, segment - round.first));
+        query_block_fold(block, segment);
+    }
+    if (round.end == all.end)
+        query_block_finish(block);
+    else
+        query_block_save(block, &state->total, carried);
+}
+
+/* Tasks are numbered by sequence, then KV head, then block of queries, then segment. So a thread's next task
+ * often starts with the page that its last one prefetched. */
+static void attend_task(void *context, uint32_t task, unsigned thread)
+{
+    const struct attention_tasks *tasks = context;
+    const struct attention *a = tasks->attention;
+    struct seq_group seq = first_group(a);
+    uint32_t count = group_tasks(tasks, seq);
+    while (task >= count) {
+        task -= count;
+        seq = next_group(a, seq);
+        count = group_tasks(tasks, seq);
+    }
+
+    uint32_t blocks = blocks_of(tasks, seq), parts = count / blocks / a->kv.heads;
+    uint32_t first = task / parts % blocks * tasks->block_queries;
+    struct query_block block = {a, tasks->cpu->kernels, &tasks->cpu->workspaces[thread],
+                                .head = task / parts / blocks,
+                                .count = MIN(tasks->block_queries, seq.queries - first)};
+    query_block_open(&block, seq.first, first);
+    size_t query = seq.before + (size_t)block.head * seq.queries + first;
+    if (tasks->step == WHOLE_CONTEXTS)
+        attend_whole_context(&block);
+    else if (tasks->step == SEGMENTS)
+        attend_segment(tasks, &block, query, group_segments(a, seq), task % parts);
+    else
+        fold_round(tasks, &block, query, group_segments(a, seq));
+}
+
+/* The size of a call, with blocks of QUERY_LIMIT. */
+struct attention_size {
+    uint64_t queries, blocks, block_segments;
+    uint32_t most_segments;
+};
+
+static struct attention_size size_of(const struct attention *a)
+{
+    struct attention_size size = {0};
+    for (struct seq_group seq = first_group(a); seq.queries; seq = next_group(a, seq)) {
+        struct segment_range all = group_segments(a, seq);
+        uint64_t blocks = divide_up(seq.queries, QUERY_LIMIT) * a->kv.heads;
+        size.queries += (uint64_t)seq.queries * a->kv.heads;
+        size.blocks += blocks;
+        size.block_segments += blocks * (all.end - all.first);
+        size.most_segments = MAX(size.most_segments, all.end - all.first);
+    }
+    return size;
+}
+
+/* Returns how many segments a round should take, or zero to keep contexts whole. The times are the busiest
+ * thread's, in segments. Passing the sums through memory is taken to add a quarter. */
+static uint32_t plan_rounds(const struct cpu_device *cpu, struct kv_shape kv, struct attention_size size)
+{
+    if (!size.blocks)
+        return 0;
+    uint64_t even = divide_up(size.blocks, cpu->threads) * size.block_segments / size.blocks;
+    uint64_t whole = MAX(even, size.most_segments), split = divide_up(size.block_segments, cpu->threads);
+    uint64_t slots = cpu_partial_floats(cpu->threads) / (size.queries * softmax_sums_width(kv));
+    return slots > 2 && 5 * split < 4 * whole ? (uint32_t)MIN(slots - 1, size.most_segments) : 0;
+}
+
+/* Smaller blocks read the same pages again, so they shrink only while half of the threads would idle. They
+ * stay multiples of four, which the kernel takes at once. */
+static void run_blocks(struct attention_tasks tasks, enum step step)
+{
+    tasks.step = step;
+    while (tasks.block_queries > 1 && 2 * count_tasks(&tasks) <= tasks.cpu->threads) {
         uint32_t half = tasks.block_queries / 2;
         tasks.block_queries = tasks.block_queries > 4 ? (uint32_t)round_up(half, 4) : half;
     }
     pool_run(tasks.cpu->pool, count_tasks(&tasks), attend_task, &tasks);
+}
+
+static void run_folds(struct attention_tasks tasks, uint64_t queries)
+{
+    tasks.step = FOLDS;
+    tasks.block_queries = (uint32_t)MIN(divide_up(queries, tasks.cpu->threads), QUERY_LIMIT);
+    pool_run(tasks.cpu->pool, count_tasks(&tasks), attend_task, &tasks);
+}
+
+static void cpu_attend(struct device *device, const struct attention *attention)
+{
+    struct attention_size size = size_of(attention);
+    struct attention_tasks tasks = {cpu_of(device), attention, .block_queries = QUERY_LIMIT,
+                                    .round_segments = plan_rounds(cpu_of(device), attention->kv, size)};
+    if (!tasks.round_segments)
+        run_blocks(tasks, WHOLE_CONTEXTS);
+    for (; tasks.round_segments && tasks.done < size.most_segments; tasks.done += tasks.round_segments) {
+        run_blocks(tasks, SEGMENTS);
+        run_folds(tasks, size.queries);
+    }
     work_count_attention(&device->done, attention);
 }
 

@@ -1,6 +1,6 @@
 /* The CPU as a device. It cuts each operation into tasks for the thread pool, and the tasks call a kernel
- * set. Tasks split outputs and never a sum, so the number of threads cannot change a result. Every operation
- * has finished when its call returns, except experts that are run with a flag. */
+ * set. Tasks split outputs, or a sum at fixed points, so the number of threads cannot change a result. Every
+ * operation has finished when its call returns, except experts that are run with a flag. */
 #pragma once
 
 #include "backend/cpu/product.h"
@@ -12,7 +12,7 @@ struct cpu_workspace {
     const uint8_t *prefetched; /* the weights that its last matmul task prefetched */
     struct softmax_state softmax;
     alignas(64) float queries[QUERY_LIMIT * HEAD_DIM_LIMIT];
-    float acc[QUERY_LIMIT * HEAD_DIM_LIMIT];
+    float segment_acc[QUERY_LIMIT * HEAD_DIM_LIMIT], total_acc[QUERY_LIMIT * HEAD_DIM_LIMIT];
     uint8_t gathered_page[sizeof(uint16_t) * 2 * PAGE_TOKENS * HEAD_DIM_LIMIT];
     uint8_t transposed_keys[sizeof(uint16_t) * PAGE_TOKENS * HEAD_DIM_LIMIT];
 };
@@ -23,8 +23,15 @@ struct cpu_device {
     struct pool *pool;
     unsigned threads;
     struct cpu_workspace *workspaces; /* [threads] */
+    float *partials;                  /* [cpu_partial_floats]: the sums of attention's segments */
     struct expert_job *expert_job;
 };
+
+/* Each thread adds room for a full block of the widest queries: two segments and a total. */
+static inline uint64_t cpu_partial_floats(unsigned threads)
+{
+    return threads > 1 ? (uint64_t)threads * 3 * QUERY_LIMIT * (HEAD_DIM_LIMIT + SOFTMAX_STATS) : 0;
+}
 
 static inline struct cpu_device *cpu_of(struct device *device)
 {

@@ -89,10 +89,15 @@ static uint64_t stack_bytes(unsigned threads)
     return (uint64_t)threads * THREAD_STACK_BYTES;
 }
 
+/* One mapping holds the workspaces, and then the partials. */
+static uint64_t scratch_bytes(unsigned threads)
+{
+    return threads * sizeof(struct cpu_workspace) + cpu_partial_floats(threads) * sizeof(float);
+}
+
 uint64_t cpu_bytes(unsigned threads)
 {
-    return stack_bytes(threads) + ledger_cost(threads * sizeof(struct cpu_workspace)) +
-           ledger_cost(cpu_expert_job_bytes());
+    return stack_bytes(threads) + ledger_cost(scratch_bytes(threads)) + ledger_cost(cpu_expert_job_bytes());
 }
 
 static void cpu_close(struct device *device)
@@ -100,7 +105,7 @@ static void cpu_close(struct device *device)
     struct cpu_device *cpu = cpu_of(device);
     pool_destroy(cpu->pool);
     ledger_credit(device->ledger, stack_bytes(cpu->threads));
-    ledger_unmap(device->ledger, cpu->workspaces, cpu->threads * sizeof *cpu->workspaces);
+    ledger_unmap(device->ledger, cpu->workspaces, scratch_bytes(cpu->threads));
     ledger_unmap(device->ledger, cpu->expert_job, cpu_expert_job_bytes());
     free(cpu);
 }
@@ -143,7 +148,8 @@ struct device *cpu_open(const char *kernels, unsigned threads, struct ledger *le
     cpu_provide_attention(&cpu->device);
     cpu_provide_selection(&cpu->device);
     cpu_provide_recurrence(&cpu->device);
-    cpu->workspaces = ledger_map(ledger, threads * sizeof *cpu->workspaces, error);
+    cpu->workspaces = ledger_map(ledger, scratch_bytes(threads), error);
+    cpu->partials = cpu->workspaces ? (float *)(cpu->workspaces + threads) : NULL;
     cpu->expert_job = cpu->workspaces ? ledger_map(ledger, cpu_expert_job_bytes(), error) : NULL;
     cpu->pool = cpu->expert_job ? pool_create(threads, error) : NULL;
     if (cpu->pool)

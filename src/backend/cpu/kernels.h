@@ -106,14 +106,19 @@ static inline size_t kv_code_bytes(struct kv_shape kv)
     return (size_t)PAGE_TOKENS * kv_padded_dim(kv) * kv.bits / 8;
 }
 
-/* The online softmax, as in FlashAttention, of up to QUERY_LIMIT queries that share a KV head. For each
- * query, `max` is the largest score so far, `sum` adds up exp(score - max), and `acc` adds up exp(score -
- * max) * value. */
-struct softmax_state {
-    struct kv_shape kv;
-    float *queries, *acc; /* [queries, kv_padded_dim] */
+/* For each query, `max` is the largest score so far, `sum` adds up exp(score - max), and `acc` adds up
+ * exp(score - max) * value. With no score yet, `max` is -FLT_MAX. */
+struct softmax_sums {
+    float *acc; /* [queries, kv_padded_dim] */
     float max[QUERY_LIMIT];
     alignas(64) float sum[QUERY_LIMIT][SUM_LANES];
+};
+
+/* The online softmax, as in FlashAttention, of up to QUERY_LIMIT queries that share a KV head. */
+struct softmax_state {
+    struct kv_shape kv;
+    float *queries;                     /* [queries, kv_padded_dim] */
+    struct softmax_sums segment, total; /* of the current segment of the context, and of those before it */
     alignas(64) float scores[QUERY_LIMIT][PAGE_TOKENS];
     /* The range of slots that each query sees in the next page. */
     uint8_t first[QUERY_LIMIT], end[QUERY_LIMIT];
@@ -154,10 +159,12 @@ struct kernel_set {
     void (*to_halves)(uint16_t *out, const float *in, uint32_t width);
     /* Quantizes whole groups of KV_GROUP, each with the scale that has the least error. It saturates too. */
     void (*quantize_kv)(int8_t *codes, uint16_t *scales, const float *in, uint32_t width, unsigned bits);
-    /* Folds a page into the softmax of the queries from `first` up to `end`. `next_page` is only
+    /* Folds a page into the segment of the queries from `first` up to `end`. `next_page` is only
      * prefetched. */
     void (*attend_page)(struct softmax_state *state, uint32_t first, uint32_t end, const uint8_t *keys,
                         const uint8_t *values, const uint8_t *next_page);
+    /* Folds the segment of the first `queries` into their total, and clears it. */
+    void (*fold_segment)(struct softmax_state *state, uint32_t queries);
     /* Sets the state's scores to the products of its first `queries` with a page's keys. */
     void (*score_page)(struct softmax_state *state, uint32_t queries, const uint8_t *keys, bool relu);
     /* Convolves the channels from `first` up to `end`. */

@@ -11,6 +11,7 @@
 
 #include "backend/cpu/simd/vector.h"
 
+#include <float.h>
 #include <math.h>
 
 enum {
@@ -203,7 +204,7 @@ INLINE float mask_scores(struct softmax_state *state, uint32_t q)
         scores[i] = -INFINITY;
     for (unsigned i = state->end[q]; i < PAGE_TOKENS; i++)
         scores[i] = -INFINITY;
-    floats maxima = splat(state->max[q]);
+    floats maxima = splat(state->segment.max[q]);
     UNROLL
     for (unsigned i = 0; i < PAGE_TOKENS; i += LANES)
         maxima = vec_max(load(scores + i), maxima);
@@ -214,16 +215,17 @@ INLINE float mask_scores(struct softmax_state *state, uint32_t q)
  * sum and the accumulator. */
 INLINE void softmax_update(struct softmax_state *state, uint32_t q, float max)
 {
-    float *scores = state->scores[q], *exp_sum = state->sum[q];
-    if (max > state->max[q]) {
+    struct softmax_sums *sums = &state->segment;
+    float *scores = state->scores[q], *exp_sum = sums->sum[q];
+    if (sums->max[q] != -FLT_MAX && max > sums->max[q]) {
         uint32_t width = kv_padded_dim(state->kv);
-        floats rescale = vec_exp(splat(state->max[q] - max));
-        for (float *acc = state->acc + q * width, *end = acc + width; acc < end; acc += LANES)
+        floats rescale = vec_exp(splat(sums->max[q] - max));
+        for (float *acc = sums->acc + q * width, *end = acc + width; acc < end; acc += LANES)
             store(acc, load(acc) * rescale);
         for (unsigned i = 0; i < SUM_LANES; i += LANES)
             store(exp_sum + i, load(exp_sum + i) * rescale);
-        state->max[q] = max;
     }
+    sums->max[q] = max;
     UNROLL
     for (unsigned i = 0; i < PAGE_TOKENS; i += LANES) {
         floats weights = vec_exp(load(scores + i) - max);
@@ -273,7 +275,7 @@ static void attend_page(struct softmax_state *state, uint32_t first, uint32_t en
         maxima[q] = mask_scores(state, q);
     for (uint32_t q = first; q < end; q++)
         softmax_update(state, q, maxima[q]);
-    struct kv_panel pv = {.sums = state->acc + first * width,
+    struct kv_panel pv = {.sums = state->segment.acc + first * width,
                           .factors = scores,
                           .sum_stride = width,
                           .factor_stride = PAGE_TOKENS,
@@ -282,6 +284,41 @@ static void attend_page(struct softmax_state *state, uint32_t first, uint32_t en
                           .packed = values,
                           .prefetch = next_page};
     matmul_side(pv, state->kv, KV_VALUES, end - first);
+}
+
+/* total = total * total_factor + part * part_factor, and part = 0. */
+INLINE void fold_row(float *total, float total_factor, float *part, float part_factor, uint32_t width)
+{
+    for (uint32_t i = 0; i < width; i += LANES) {
+        store(total + i, vec_fma(load(part + i), splat(part_factor), load(total + i) * total_factor));
+        store(part + i, (floats){0});
+    }
+}
+
+static void fold_segment(struct softmax_state *state, uint32_t queries)
+{
+    struct softmax_sums *total = &state->total, *segment = &state->segment;
+    uint32_t width = kv_padded_dim(state->kv);
+    float total_factors[QUERY_LIMIT], segment_factors[QUERY_LIMIT];
+    for (uint32_t q = 0; q < queries; q += LANES) {
+        floats earlier = load(total->max + q), later = load(segment->max + q), max = vec_max(later, earlier);
+        store(total_factors + q, vec_exp(earlier - max));
+        store(segment_factors + q, vec_exp(later - max));
+        store(total->max + q, max);
+    }
+    for (uint32_t q = 0; q < queries; q++) {
+        /* A query's neighbours decide whether it meets a segment that it cannot see. Adding that segment's
+         * zeros could flip the sign of a zero. */
+        if (segment->max[q] == -FLT_MAX) {
+            memset(segment->acc + q * width, 0, width * sizeof *segment->acc);
+            memset(segment->sum[q], 0, sizeof *segment->sum);
+            continue;
+        }
+        fold_row(total->acc + q * width, total_factors[q], segment->acc + q * width, segment_factors[q],
+                 width);
+        fold_row(total->sum[q], total_factors[q], segment->sum[q], segment_factors[q], SUM_LANES);
+        segment->max[q] = -FLT_MAX;
+    }
 }
 
 /* Quantizing keys and values. With so few codes, mapping a group's extreme to the last code seldom gives the

@@ -313,4 +313,5 @@ static void accumulate_rows(float *sums, const float *rows, const float *factors
     .quantize = quantize, .dot = dot, .clamped_swiglu = clamped_swiglu, .score_page = score_page,            \
     .scale = scale, .add = add, .glu = glu, .rope = rope, .to_halves = to_halves,                            \
     .quantize_kv = quantize_kv, .attend_page = attend_page, .conv1d = conv1d, .ssm_step = ssm_step,          \
-    .softcap = softcap, .xielu = xielu, .dequantize = dequantize, .accumulate_rows = accumulate_rows
+    .softcap = softcap, .xielu = xielu, .dequantize = dequantize, .accumulate_rows = accumulate_rows,        \
+    .fold_segment = fold_segment

@@ -225,6 +225,9 @@ struct device *cpu_open(const char *kernels, unsigned threads, struct ledger *le
 /* What cpu_open charges to the ledger. */
 uint64_t cpu_bytes(unsigned threads);
 
+/* The threads of a device from cpu_open. They are free between its operations. */
+struct pool *cpu_pool(struct device *device);
+
 /* The CPU's buffers are host memory, so a disk read can fill them. */
 static inline buffer *cpu_buffer(const void *memory)
 {

@@ -2,6 +2,7 @@
  * parser. From submission until on_done it must not move, and belongs to the engine's thread. */
 #pragma once
 
+#include "chat/logprob.h"
 #include "chat/reply/parser.h"
 
 struct generation {
@@ -10,13 +11,14 @@ struct generation {
     sl_token terminator;        /* ends the reply, besides the tokenizer's own end tokens; or NO_TOKEN */
     struct reply_parser parser; /* as the prompt left it; the engine feeds it the reply, and finishes it */
     bool fresh_text;            /* the reply starts a new text and does not continue the prompt's */
+    uint32_t top_logprobs;      /* the alternatives that on_logprob gets, up to TOP_LOGPROB_LIMIT */
     bool no_drafts;
     bool paused; /* it gets no rows; the caller may change this between steps */
 
     /* Any callback may be NULL. One that returns false cancels the request. */
     void *context;
-    bool (*on_progress)(void *context, const sl_progress *progress); /* between layers */
-    bool (*on_token)(void *context, sl_token token, const float *logits, uint32_t vocab_size);
+    bool (*on_progress)(void *context, const sl_progress *progress);  /* between layers */
+    bool (*on_logprob)(void *context, const struct logprob *logprob); /* for each token of the reply */
     bool (*on_output)(void *context); /* the parser has read a token, and the reply goes on */
     void (*on_done)(void *context);   /* the engine will not touch the generation again */
 

@@ -1,8 +1,14 @@
 /* From logits to text: sampling, detokenizing, and deciding where a reply ends. */
 #include "base/os/os.h"
 #include "engine/request.h"
+#include "sample/softmax.h"
 
 #include <string.h>
+
+static struct pool *sampling_pool(const struct engine *engine)
+{
+    return engine->planner.gpu ? NULL : cpu_pool(engine->device);
+}
 
 uint32_t request_rank(const struct engine_request *req, uint32_t depth, struct shortlist list,
                       struct scored_token *best, uint32_t wanted)
@@ -11,9 +17,11 @@ uint32_t request_rank(const struct engine_request *req, uint32_t depth, struct s
                                       .tokens = req->text.items,
                                       .length = req->text.count,
                                       .depth = depth};
-    list.logits = penalties_apply(&req->sampling, history, list.logits, list.count, req->engine->penalized);
-    return sampler_rank(&req->sampling, list, (uint32_t)req->text.count + depth, req->engine->candidates,
-                        best, wanted);
+    struct pool *pool = sampling_pool(req->engine);
+    list.logits =
+        penalties_apply(pool, &req->sampling, history, list.logits, list.count, req->engine->penalized);
+    return sampler_rank(pool, &req->sampling, list, (uint32_t)req->text.count + depth,
+                        req->engine->candidates, best, wanted);
 }
 
 bool request_sample(const struct engine_request *req, uint32_t row, const float **logits,
@@ -21,7 +29,7 @@ bool request_sample(const struct engine_request *req, uint32_t row, const float 
 {
     const struct engine *engine = req->engine;
     const struct model_layout *layout = engine->planner.layout;
-    bool needs_whole_row = req->generation->params->on_logits || req->generation->on_token;
+    bool needs_whole_row = req->generation->params->on_logits || req->generation->on_logprob;
     uint32_t needed = needs_whole_row ? 0 : sampler_needs(&req->sampling, *count);
     struct shortlist list = forward_shortlist(engine->model, req->first_logits + row, needed);
     *logits = list.tokens ? NULL : list.logits;
@@ -96,6 +104,14 @@ static bool add_text(struct engine_request *req, sl_token token)
            parse_characters(req);
 }
 
+static bool report_logprob(const struct engine_request *req, sl_token token, const float *logits)
+{
+    const struct generation *g = req->generation;
+    struct logprob logprob = softmax_logprob(sampling_pool(req->engine), token, logits,
+                                             req->engine->planner.layout->vocab_size, g->top_logprobs);
+    return g->on_logprob(g->context, &logprob);
+}
+
 bool request_emit(struct engine_request *req, sl_token token, const float *logits)
 {
     const struct planner *planner = &req->engine->planner;
@@ -110,7 +126,7 @@ bool request_emit(struct engine_request *req, sl_token token, const float *logit
         return request_end(req, SL_FINISH_CANCELLED);
     if (request_ends_reply(req, token))
         return request_end(req, SL_FINISH_END_OF_TEXT);
-    if (g->on_token && !g->on_token(g->context, token, logits, planner->layout->vocab_size))
+    if (g->on_logprob && !report_logprob(req, token, logits))
         return request_end(req, SL_FINISH_CANCELLED);
     if (!add_text(req, token))
         return false;

@@ -1,6 +1,7 @@
 #include "sample/penalties.h"
 
 #include "base/arith.h"
+#include "sample/sweep.h"
 
 #include <string.h>
 
@@ -63,12 +64,13 @@ static uint32_t times_in_reply(struct penalty_history history, sl_token token)
     return times;
 }
 
-const float *penalties_apply(const struct sampling *sampling, struct penalty_history history,
-                             const float *logits, uint32_t vocab_size, float *out)
+const float *penalties_apply(struct pool *pool, const struct sampling *sampling,
+                             struct penalty_history history, const float *logits, uint32_t vocab_size,
+                             float *out)
 {
     if (!penalties_are_set(sampling))
         return logits;
-    memcpy(out, logits, vocab_size * sizeof *out);
+    sweep_copy(pool, out, logits, vocab_size);
     uint32_t window = sampling->repetition_window;
     for (size_t i = 0; i < history.token_counts->count; i++) {
         struct token_count seen = history.token_counts->items[i];

@@ -24,6 +24,7 @@ struct penalty_history {
     size_t length, depth;
 };
 
-/* Returns `out`, filled in, or `logits` itself if no penalty is set. */
-const float *penalties_apply(const struct sampling *sampling, struct penalty_history history,
-                             const float *logits, uint32_t vocab_size, float *out);
+/* Returns `out`, filled in, or `logits` itself if no penalty is set. `pool` may be NULL. */
+const float *penalties_apply(struct pool *pool, const struct sampling *sampling,
+                             struct penalty_history history, const float *logits, uint32_t vocab_size,
+                             float *out);

@@ -7,6 +7,8 @@
 #include "format/catalog.h"
 #include "model/forward.h"
 
+struct pool;
+
 struct sampling {
     float temperature; /* 0: greedy */
     uint32_t top_k;    /* 0: off */
@@ -60,6 +62,7 @@ uint32_t sampler_needs(const struct sampling *sampling, uint32_t wanted);
 
 /* Writes the pick and its runners-up, best first. Returns how many: at most `wanted`, and zero if the logits
  * are not finite. A list of at least sampler_needs logits gives the same result as the whole row.
- * `candidates` is scratch of [list.count]. */
-uint32_t sampler_rank(const struct sampling *sampling, struct shortlist list, uint32_t position,
-                      struct candidate *candidates, struct scored_token *best, uint32_t wanted);
+ * `candidates` is scratch of [list.count]. `pool` may be NULL, and changes no result. */
+uint32_t sampler_rank(struct pool *pool, const struct sampling *sampling, struct shortlist list,
+                      uint32_t position, struct candidate *candidates, struct scored_token *best,
+                      uint32_t wanted);

@@ -36,11 +36,10 @@ static bool on_output(void *context)
     return kept;
 }
 
-static bool on_token(void *context, sl_token token, const float *logits, uint32_t vocab_size)
+static bool on_logprob(void *context, const struct logprob *logprob)
 {
     struct request_handle *handle = context;
-    struct buffered_logprob entry = {
-        logprob_of(token, logits, vocab_size, (uint32_t)handle->api->top_logprobs), handle->transcript.bytes};
+    struct buffered_logprob entry = {*logprob, handle->transcript.bytes};
     pthread_mutex_lock(&handle->worker->lock);
     bool kept = ARRAY_PUSH(&handle->logprobs, entry, &handle->failure.error);
     pthread_mutex_unlock(&handle->worker->lock);
@@ -86,7 +85,10 @@ void handle_init(struct request_handle *handle)
     struct generation *g = &handle->task.generation;
     g->context = handle;
     g->on_progress = on_progress;
-    g->on_token = handle->api->top_logprobs >= 0 ? on_token : NULL;
+    if (handle->api->top_logprobs >= 0) {
+        g->on_logprob = on_logprob;
+        g->top_logprobs = (uint32_t)handle->api->top_logprobs;
+    }
     g->on_output = on_output;
     g->on_done = on_done;
 }

@@ -100,6 +100,11 @@ uint64_t cpu_bytes(unsigned threads)
     return stack_bytes(threads) + ledger_cost(scratch_bytes(threads)) + ledger_cost(cpu_expert_job_bytes());
 }
 
+struct pool *cpu_pool(struct device *device)
+{
+    return cpu_of(device)->pool;
+}
+
 static void cpu_close(struct device *device)
 {
     struct cpu_device *cpu = cpu_of(device);

@@ -5,11 +5,6 @@
 
 #include <string.h>
 
-static struct pool *sampling_pool(const struct engine *engine)
-{
-    return engine->planner.gpu ? NULL : cpu_pool(engine->device);
-}
-
 uint32_t request_rank(const struct engine_request *req, uint32_t depth, struct shortlist list,
                       struct scored_token *best, uint32_t wanted)
 {
@@ -17,7 +12,7 @@ uint32_t request_rank(const struct engine_request *req, uint32_t depth, struct s
                                       .tokens = req->text.items,
                                       .length = req->text.count,
                                       .depth = depth};
-    struct pool *pool = sampling_pool(req->engine);
+    struct pool *pool = cpu_pool(req->engine->cpu);
     list.logits =
         penalties_apply(pool, &req->sampling, history, list.logits, list.count, req->engine->penalized);
     return sampler_rank(pool, &req->sampling, list, (uint32_t)req->text.count + depth,
@@ -107,7 +102,7 @@ static bool add_text(struct engine_request *req, sl_token token)
 static bool report_logprob(const struct engine_request *req, sl_token token, const float *logits)
 {
     const struct generation *g = req->generation;
-    struct logprob logprob = softmax_logprob(sampling_pool(req->engine), token, logits,
+    struct logprob logprob = softmax_logprob(cpu_pool(req->engine->cpu), token, logits,
                                              req->engine->planner.layout->vocab_size, g->top_logprobs);
     return g->on_logprob(g->context, &logprob);
 }

@@ -315,6 +315,8 @@ bool forward(struct model *model, const struct row *rows, uint32_t count,
 
 const float *forward_logits(struct model *model, uint32_t index)
 {
+    if (!model->device->caps.own_memory)
+        return row_at(model->logits, index);
     pass_read(&(struct pass){.device = model->device}, model->host_logits,
               rows_range(model->logits, index, 1));
     return model->host_logits;

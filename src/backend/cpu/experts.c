@@ -8,8 +8,7 @@
 
 #include <string.h>
 
-/* A job of a few experts is cut finer, into about this many tasks for each thread. */
-enum { TASKS_PER_THREAD = 8, CACHE_LINE = 64 };
+enum { CACHE_LINE = 64 };
 
 struct job_expert {
     alignas(CACHE_LINE) atomic_uint pending; /* its bands of gate and up, and then one for the activation */
@@ -149,7 +148,7 @@ static void plan_job(struct expert_job *job)
 
     sl_work work = {0};
     work_count_experts(&work, shape, run->count, 0);
-    uint64_t task_bytes = MIN(work.memory_bytes / TASKS_PER_THREAD / job->cpu->threads + 1, TASK_BYTES);
+    uint64_t task_bytes = product_task_bytes(job->cpu, work.memory_bytes);
     job->product_count = job->task_count = 0;
     for (uint32_t i = 0; i < run->count; i++) {
         uint32_t expert = run->list[i].expert;

@@ -77,6 +77,9 @@ static uint32_t run_matmuls(struct device *device, const struct matmul *matmuls,
 {
     struct cpu_product products[MATMUL_BATCH];
     struct matmul_tasks tasks = {cpu_of(device), .products = products};
+    uint64_t bytes = 0;
+    for (uint32_t i = 0; i < count; i++)
+        bytes += weights_bytes(matmuls[i].weights);
     uint32_t taken = 0;
     for (; taken < count; taken++) {
         const struct matmul *m = &matmuls[taken];
@@ -85,7 +88,8 @@ static uint32_t run_matmuls(struct device *device, const struct matmul *matmuls,
             break;
         products[taken] = (struct cpu_product){m->weights, .input = cpu_input_as(device, m->input, format),
                                                .output = m->output};
-        tasks.task_count = product_split(&products[taken], tasks.task_count, TASK_BYTES);
+        tasks.task_count =
+            product_split(&products[taken], tasks.task_count, product_task_bytes(tasks.cpu, bytes));
         work_count_matmul(&device->done, m->weights, m->output.count, format == INPUT_F32);
     }
     pool_run(tasks.cpu->pool, tasks.task_count, matmul_task, &tasks);
@@ -101,7 +105,7 @@ static void cpu_matmul(struct device *device, const struct matmul *matmuls, uint
 static void cpu_matmul_transposed(struct device *device, const struct transposed_matmul *m)
 {
     struct cpu_product product = {m->weights, .transposed = true, .input = m->input, .output = m->output};
-    struct matmul_tasks tasks = {cpu_of(device), &product, product_split(&product, 0, TASK_BYTES)};
+    struct matmul_tasks tasks = {cpu_of(device), &product, product_split(&product, 0, 0)};
     pool_run(tasks.cpu->pool, tasks.task_count, matmul_task, &tasks);
     work_count_matmul(&device->done, m->weights, m->output.count, true);
 }

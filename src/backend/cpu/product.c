@@ -6,6 +6,13 @@
  * time, and runs every input past them. */
 enum { TRANSPOSED_INPUTS = 32, TILE_ROWS = 16 };
 
+uint64_t product_task_bytes(const struct cpu_device *cpu, uint64_t job_bytes)
+{
+    enum { TASKS_PER_THREAD = 16, LEAST = 16 * KIB, MOST = 64 * KIB };
+    uint64_t bytes = job_bytes / TASKS_PER_THREAD / cpu->threads;
+    return MIN(MAX(bytes, LEAST), MOST);
+}
+
 uint32_t product_split(struct cpu_product *p, uint32_t first_task, uint64_t task_bytes)
 {
     uint32_t inputs = p->output.count, limit = p->transposed ? TRANSPOSED_INPUTS : MATMUL_INPUT_LIMIT;

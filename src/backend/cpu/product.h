@@ -19,8 +19,9 @@ struct cpu_product {
     uint32_t band, bands, block_inputs;
 };
 
-/* A task has enough weights to pay for claiming it, and few enough that the threads finish together. */
-enum { TASK_BYTES = 64 << 10 };
+/* The size of the tasks for a job with so many bytes of weights. A task has enough of them to pay for
+ * claiming it, and few enough that the threads finish together. */
+uint64_t product_task_bytes(const struct cpu_device *cpu, uint64_t job_bytes);
 
 /* `task_bytes` counts a weight once for each input. Returns end_task. */
 uint32_t product_split(struct cpu_product *product, uint32_t first_task, uint64_t task_bytes);

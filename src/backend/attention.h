@@ -5,6 +5,7 @@
  * own: see cpu/kernels.h and cuda/arguments.h. */
 #pragma once
 
+#include "backend/activations.h"
 #include "backend/rows.h"
 
 #include <stdbool.h>
@@ -103,6 +104,15 @@ struct attention {
     /* With a chunk of one sequence's older pages, attention only folds it into softmax_state, and a last call
      * without one finishes. Chunks come in order, and where they are cut changes no result. */
     const struct kv_chunk *chunk;
+};
+
+/* The spans' keys and values before the cache has them, and what is done to each head of a query or a key. */
+struct new_heads {
+    struct rows keys, values;            /* [tokens, kv.heads * head_dim] */
+    const buffer *query_norm, *key_norm; /* [head_dim], or NULL for no norm */
+    float epsilon;
+    struct rows cos_sin; /* as device.rope takes it */
+    enum rope_style rope_style;
 };
 
 /* The first position in the window of the row at `position`. */

@@ -91,14 +91,12 @@ struct device {
 
     /* Hand-offs between an asynchronous device and the host. */
 
-    /* Sets *passed without waiting. It fails as `check` does, so a device that stops answering ends a wait.
-     */
+    /* Starts all the operations so far, and sets *passed without waiting. It fails as `check` does, so a
+     * device that stops answering ends a wait. */
     bool (*poll)(struct device *, fence mark, bool *passed, sl_error *error);
-    /* Later operations wait for a struct flag in pinned memory. It returns false if the device cannot wait,
-     * and the caller must. The flag must get raised whatever the calling thread does next. */
-    bool (*await_flag)(struct device *, const buffer *flag);
-    /* to[indices[i]] = from[i]. The indices are u32. */
-    void (*scatter_rows)(struct device *, struct rows to, struct rows from, const buffer *indices);
+    /* `check` sets this if the device gave up waiting for a flag, which takes the process being stopped. What
+     * it computed since is wrong. */
+    bool gave_up;
 
     /* Memory */
 
@@ -119,7 +117,7 @@ struct device {
     void (*read)(struct device *, void *to, const buffer *from, uint64_t bytes);
     void (*copy)(struct device *, buffer *to, const buffer *from, uint64_t bytes);
 
-    /* Weights. matmul.h has the shapes. A matmul may read quantized weights ahead of its turn, so those must
+    /* Weights. matmul.h has the shapes. A matmul may read its weights ahead of its turn, so those must
      * not be the output of an operation that has yet to finish. */
 
     /* The bits are the same on every device. */
@@ -188,6 +186,9 @@ struct device {
     /* Writes the spans' keys and values, [tokens, kv.heads * head_dim], to their slots in the KV cache. */
     void (*kv_store)(struct device *, const struct attention *attention, struct rows keys,
                      struct rows values);
+    /* rms_norm and rope of the queries and the keys, and then kv_store, where one operation is faster than
+     * those; or NULL. */
+    void (*prepare_heads)(struct device *, const struct attention *attention, const struct new_heads *heads);
     /* Copies one layer's key and value from slot `from` to slot `to`. */
     void (*kv_move)(struct device *, buffer *const *pages, struct kv_shape kv, uint32_t to, uint32_t from);
     /* output = softmax(scale * Q K^T) V, over the positions that each query sees. */

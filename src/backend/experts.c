@@ -15,6 +15,8 @@ void routing_sort(struct routing routing, const bool *chosen)
         if (!chosen || chosen[ids[i]]) {
             sorted.places[i] = --sorted.offsets[ids[i]];
             sorted.order[sorted.places[i]] = i;
+        } else {
+            sorted.places[i] = NOT_PLACED;
         }
 }
 

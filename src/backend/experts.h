@@ -58,12 +58,14 @@ struct route {
     struct rows inputs, host_inputs;
 };
 
+#define NOT_PLACED UINT32_MAX
+
 /* The workspace of a routing in the host's memory: its assignments, sorted by expert. The CPU keeps an
  * assignment's intermediate results and its output in the row of its place. */
 struct sorted_assignments {
     uint32_t *offsets; /* [experts + 1]: the place of each expert's first assignment */
     uint32_t *order;   /* the assignment in each place */
-    uint32_t *places;  /* the place of each assignment */
+    uint32_t *places;  /* the place of each assignment, or NOT_PLACED */
 };
 
 static inline uint64_t routing_workspace_bytes(struct routing routing)
@@ -177,4 +179,9 @@ struct moe_combine {
     struct routing routing;
     bool weighted;
     const buffer *biases, *scales; /* [experts, width] and [experts], or NULL */
+
+    /* For an asynchronous device, the outputs that the CPU makes, all in pinned memory; or NULL. They are as
+     * a routing's `places` has them. With a struct flag the device waits until that is raised. */
+    struct rows host_outputs;
+    const buffer *host_places, *host_done;
 };

@@ -267,8 +267,8 @@ bool forward_check_token(const struct model_layout *layout, sl_token token, sl_e
                 layout->vocab_size);
 }
 
-bool forward(struct model *model, const struct row *rows, uint32_t count,
-             const struct layer_callback *on_layer, sl_error *error)
+static bool run_pass(struct model *model, const struct row *rows, uint32_t count, bool host_waits,
+                     const struct layer_callback *on_layer, sl_error *error)
 {
     uint32_t logit_rows = 0;
     for (uint32_t i = 0; i < count; i++) {
@@ -297,6 +297,7 @@ bool forward(struct model *model, const struct row *rows, uint32_t count,
             .count = count,
             .runs = runs.items,
             .run_count = (uint32_t)runs.count,
+            .host_waits = host_waits,
         };
         pass.mailbox = shares ? pass_host(&pass, mailbox_bytes, 1) : NULL;
         store_begin_pass(model->store);
@@ -305,10 +306,18 @@ bool forward(struct model *model, const struct row *rows, uint32_t count,
         store_end_pass(model->store);
         ok = model->device->check(model->device, error) && ok;
     }
-    if (!ok)
+    if (!ok || model->device->gave_up)
         runs_undo(&runs);
     runs_free(&runs);
     return ok;
+}
+
+bool forward(struct model *model, const struct row *rows, uint32_t count,
+             const struct layer_callback *on_layer, sl_error *error)
+{
+    bool ok = run_pass(model, rows, count, false, on_layer, error), again = ok && model->device->gave_up;
+    model->device->gave_up = false;
+    return again ? run_pass(model, rows, count, true, on_layer, error) : ok;
 }
 
 /* After the pass */

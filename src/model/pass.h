@@ -56,6 +56,7 @@ struct pass {
     struct rows selected, candidates; /* the ids that the latest indexers chose */
     sl_token *tokens;                 /* [rows], on the host */
     buffer *mailbox;                  /* on the host; NULL unless the CPU may run some of a GPU's experts */
+    bool host_waits;                  /* for those experts, so that the GPU need not */
     struct kv_stream_cursor kv_stream;
 };
 

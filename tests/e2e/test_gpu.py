@@ -270,6 +270,15 @@ def test_a_gpu_in_trouble(emulator, tiny, environment, words):
 
 
 @emulated_only
+def test_decoding_replays_graphs(emulator, model, tmp_path):
+    counts = {"EMULATED_GPU_REPLAYS": str(tmp_path / "counts")}
+    asked = (*request(2, 16), *CUDA, *BASELINE)
+    generate(model("qwen3_moe"), *asked, env=counts)
+    launched, replayed = map(int, (tmp_path / "counts").read_text().split())
+    assert replayed > launched / 2
+
+
+@emulated_only
 def test_a_budget_beyond_what_is_free_is_lowered(emulator, tiny):
     result = generate(tiny, *request(2, 1), *CUDA, "--gpu-budget", "8G")
     assert "has only 1G free" in result.stderr

@@ -9,6 +9,7 @@ import functools
 import pytest
 import quantized_checkpoints
 from checkpoints import random_checkpoint
+from generation import plan
 from gguf_conversion import QUANTIZED, write_gguf
 from harness import failure
 from test_gpu import (  # noqa: F401
@@ -102,10 +103,11 @@ class TestOneModel:
         metrics = check(path, ASKED, *BASELINE, *flags, "--budget", f"{host + 8}M", "--cpu-share", 50)
         assert min(*cpu_experts(metrics), metrics["decode_link_bytes"], metrics["decode_bytes_read"]) > 0
 
-    def test_drafts_take_the_same_path(self, crowded):
-        path, flags, _ = crowded("latent")
-        asked = (*ASKED, "--prompt", "one two three " * 4)
-        metrics = check(path, asked, *flags, "--mode", "draft", "--drafter", path, "--tree", 5, "--cpu-share", 100)
+    def test_drafts_take_the_same_path(self, crowded, model):  # noqa: F811
+        path, _, _ = crowded("latent")
+        drafts = ("--mode", "draft", "--drafter", model("qwen3"), "--tree", 5)
+        gpu = plan(path, *CUDA, *drafts, "--tokens", 200)["smallest_budget"]
+        metrics = check(path, ASKED, *drafts, "--gpu-budget", f"{gpu + (2 << 20)}B", "--cpu-share", 100)
         assert metrics["drafted_tokens"] > 0
         assert metrics["decode_cpu_experts"] > 0
 
@@ -116,8 +118,8 @@ class TestOneModel:
         assert metrics["prefill_link_bytes"] <= metrics["ttft_s"] * (20 << 20) * 1.5
 
     @emulated_only
-    def test_a_gpu_that_cannot_wait_for_a_flag(self, emulator, crowded, monkeypatch):  # noqa: F811
-        monkeypatch.setenv("EMULATED_GPU_FLAGS", "0")
+    def test_a_pass_runs_again_if_the_gpu_gives_up_waiting(self, emulator, crowded, monkeypatch):  # noqa: F811
+        monkeypatch.setenv("EMULATED_GPU_FLAG_SECONDS", "0")
         path, flags, _ = crowded("latent")
         assert min(cpu_experts(check(path, ASKED, *BASELINE, *flags, "--cpu-share", 100))) > 0
 

@@ -4,6 +4,8 @@
 #include <math.h>
 #include <stdint.h>
 #include <string.h>
+#include <time.h>
+#include <unistd.h>
 
 #define DEVICE static inline
 #define UNROLL
@@ -124,6 +126,23 @@ static inline uint32_t warp_max_u32(uint32_t value)
     for (unsigned lane = 0; lane < 32; lane++)
         value = *all[lane].words > value ? *all[lane].words : value;
     return value;
+}
+
+static inline float4 load_four_uncached(const float *from)
+{
+    return *(const float4 *)from;
+}
+
+static inline uint64_t nanoseconds()
+{
+    timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000000000ULL + now.tv_nsec;
+}
+
+static inline void pause_briefly()
+{
+    usleep(20);
 }
 
 /* It ends where the launch's bytes do, at a page that cannot be touched. */

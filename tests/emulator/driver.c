@@ -8,8 +8,9 @@
  *     EMULATED_GPU_CODE         the architecture of its kernels, or 0 if it can run none
  *     EMULATED_GPU_LAUNCHES     it fails after so many launches
  *     EMULATED_GPU_HANGS        it stops answering after so many launches and copies
- *     EMULATED_GPU_FLAGS        0 if it cannot wait for a flag
+ *     EMULATED_GPU_FLAG_SECONDS how long its kernels wait for a flag
  *     EMULATED_GPU_LINK         the bandwidth of its copies, in bytes a second
+ *     EMULATED_GPU_REPLAYS      a file, to which it appends its launches, and how many were in graphs
  *     EMULATED_GPU_PEAK         a file, to which it appends its peak memory */
 #include "emulator.h"
 
@@ -24,13 +25,9 @@
 
 enum { CONTEXT_BYTES = 8 * MIB, ADDRESS_GRANULES = 1 << 14, QUEUE_LIMIT = 1000 };
 
-/* One with a flag only waits for that. */
-struct launch {
-    enum kernel kernel;
-    struct launch_grid grid;
-    uint32_t shared_bytes;
-    void *argument;
-    const _Atomic uint32_t *flag;
+struct graph {
+    uint32_t count;
+    struct launch launches[];
 };
 
 /* A copy of no bytes stands for a mark. */
@@ -53,6 +50,7 @@ struct emulator {
     struct ARRAY_OF(struct launch) launches;
     struct ARRAY_OF(struct copy) copies;
     size_t copied;
+    uint64_t graphs, launched, replayed;
     uint64_t marked, passed, queries;
 };
 
@@ -184,31 +182,60 @@ static void unpin(struct copy_queue *copies, void *memory)
     e->pins.count--;
 }
 
-static void launch(struct driver *driver, enum kernel kernel, struct launch_grid grid, uint32_t shared_bytes,
-                   const void *argument)
+static struct launch copy_launch(const struct launch *l)
+{
+    struct launch copy = *l;
+    void *argument = malloc(emulator_argument_bytes(l->kernel));
+    require(argument, "no memory");
+    copy.argument = memcpy(argument, l->argument, emulator_argument_bytes(l->kernel));
+    return copy;
+}
+
+static void launch(struct driver *driver, const struct launch *l)
 {
     struct emulator *e = (struct emulator *)driver;
-    require(grid.x && grid.y && grid.z && grid.y < 1 << 16 && grid.z < 1 << 16, "a grid is out of bounds");
-    require(shared_bytes <= driver->shared_bytes, "a block has too much shared memory");
+    require(l->grid.x && l->grid.y && l->grid.z && l->grid.y <= GRID_LIMIT && l->grid.z <= GRID_LIMIT,
+            "a grid is out of bounds");
+    require(l->shared_bytes <= driver->shared_bytes, "a block has too much shared memory");
     require(e->launches.count < QUEUE_LIMIT, "a launch would block");
     if (!e->launches_left--)
         driver->failure = "unspecified launch failure";
-    if (driver->failure)
-        return;
-    struct launch later = {kernel, grid, shared_bytes, .argument = malloc(emulator_argument_bytes(kernel))};
-    require(later.argument && ARRAY_PUSH(&e->launches, later, &(sl_error){0}), "no memory");
-    memcpy(later.argument, argument, emulator_argument_bytes(kernel));
+    e->launched++;
+    if (!driver->failure)
+        require(ARRAY_PUSH(&e->launches, copy_launch(l), &(sl_error){0}), "no memory");
 }
 
-static bool await_word(struct driver *driver, const buffer *word)
+static struct graph *create_graph(struct driver *driver, const struct launch *launches, uint32_t count)
 {
-    struct emulator *e = (struct emulator *)driver;
-    if (!setting("EMULATED_GPU_FLAGS", 1) || driver->failure)
-        return false;
-    pin_around(e, (const char *)word, sizeof(uint32_t));
-    require(ARRAY_PUSH(&e->launches, (struct launch){.flag = (const _Atomic uint32_t *)word}, &(sl_error){0}),
-            "no memory");
-    return true;
+    struct graph *graph = malloc(sizeof *graph + count * sizeof *launches);
+    require(graph, "no memory");
+    for (graph->count = 0; graph->count < count; graph->count++)
+        graph->launches[graph->count] = copy_launch(&launches[graph->count]);
+    ((struct emulator *)driver)->graphs++;
+    return graph;
+}
+
+static void update_graph(struct driver *driver, struct graph *graph, uint32_t index, const struct launch *l)
+{
+    (void)driver;
+    require(index < graph->count && graph->launches[index].kernel == l->kernel, "an update changes a kernel");
+    free((void *)graph->launches[index].argument);
+    graph->launches[index] = copy_launch(l);
+}
+
+static void launch_graph(struct driver *driver, struct graph *graph)
+{
+    for (uint32_t i = 0; i < graph->count; i++)
+        launch(driver, &graph->launches[i]);
+    ((struct emulator *)driver)->replayed += graph->count;
+}
+
+static void destroy_graph(struct driver *driver, struct graph *graph)
+{
+    for (uint32_t i = 0; i < graph->count; i++)
+        free((void *)graph->launches[i].argument);
+    free(graph);
+    ((struct emulator *)driver)->graphs--;
 }
 
 static bool answers(struct emulator *e)
@@ -221,10 +248,10 @@ static bool is_idle(struct driver *driver)
     struct emulator *e = (struct emulator *)driver;
     struct launch *next = e->launches.items, *end = next + e->launches.count;
     allow(e, 0, ADDRESS_GRANULES, PROT_READ | PROT_WRITE);
-    for (; next < end && (driver->failure || (next->flag ? *next->flag : answers(e))); next++) {
-        if (!next->flag && !driver->failure)
+    for (; next < end && (driver->failure || answers(e)); next++) {
+        if (!driver->failure)
             emulator_run(next->kernel, next->grid, next->shared_bytes, next->argument);
-        free(next->argument);
+        free((void *)next->argument);
     }
     allow(e, 0, ADDRESS_GRANULES, PROT_NONE);
     e->launches.count = (size_t)(end - next);
@@ -275,18 +302,25 @@ static bool passed(struct copy_queue *copies, fence wanted)
     return e->passed >= wanted || e->driver.failure;
 }
 
+static void append(const char *setting_name, uint64_t number)
+{
+    const char *path = getenv(setting_name);
+    FILE *file = path ? fopen(path, "a") : NULL;
+    if (file) {
+        fprintf(file, "%llu\n", (unsigned long long)number);
+        fclose(file);
+    }
+}
+
 static void close_emulator(struct driver *driver)
 {
     struct emulator *e = (struct emulator *)driver;
-    require(e->held <= CONTEXT_BYTES && !e->pins.count && !e->launches.count &&
+    require(e->held <= CONTEXT_BYTES && !e->pins.count && !e->graphs && !e->launches.count &&
                 (!e->copies.count || driver->failure),
             "something was left behind");
-    const char *path = getenv("EMULATED_GPU_PEAK");
-    FILE *file = path ? fopen(path, "a") : NULL;
-    if (file) {
-        fprintf(file, "%llu\n", (unsigned long long)e->peak);
-        fclose(file);
-    }
+    append("EMULATED_GPU_PEAK", e->peak);
+    append("EMULATED_GPU_REPLAYS", e->launched);
+    append("EMULATED_GPU_REPLAYS", e->replayed);
     munmap(e->mapping, (ADDRESS_GRANULES + 1ULL) * GRANULE);
     free(e->pins.items);
     free(e->launches.items);
@@ -314,6 +348,7 @@ struct driver *driver_open(sl_error *error)
                                 .threads_per_sm = 1024,
                                 .shared_bytes = EMULATED_SHARED_BYTES,
                                 .patience = getenv("EMULATED_GPU_HANGS") ? 0.5 : 120,
+                                .flag_patience = (double)setting("EMULATED_GPU_FLAG_SECONDS", 60),
                                 .start = start_emulator,
                                 .close = close_emulator,
                                 .free_memory = free_memory,
@@ -322,7 +357,10 @@ struct driver *driver_open(sl_error *error)
                                 .unmap = unmap,
                                 .unreserve = unreserve,
                                 .launch = launch,
-                                .await_word = await_word,
+                                .create_graph = create_graph,
+                                .update_graph = update_graph,
+                                .launch_graph = launch_graph,
+                                .destroy_graph = destroy_graph,
                                 .is_idle = is_idle};
     e->launches_left = setting("EMULATED_GPU_LAUNCHES", UINT64_MAX);
     e->answers_left = setting("EMULATED_GPU_HANGS", UINT64_MAX);

@@ -190,7 +190,7 @@ static float *run_row_operations(unsigned which, uint32_t count, uint32_t width)
 static void test_row_operations(void **state)
 {
     (void)state;
-    const uint32_t widths[] = {72, 1000};
+    const uint32_t widths[] = {72, 1000, 2124};
     for (size_t i = 0; i < COUNT_OF(widths); i++) {
         float *single = run_row_operations(GPU, 1, widths[i]);
         float *all[DEVICES] = {run_row_operations(CPU, 110, widths[i]),

@@ -4,7 +4,7 @@
 
 /* With transposed weights a band is SUPER_BLOCK columns. A task dequantizes TILE_ROWS rows of its band at a
  * time, and runs every input past them. */
-enum { TRANSPOSED_INPUTS = 32, TILE_ROWS = 16 };
+enum { TRANSPOSED_INPUTS = 32, TILE_ROWS = 16, PAGE_BYTES = 4096 };
 
 uint64_t product_task_bytes(const struct cpu_device *cpu, uint64_t job_bytes)
 {
@@ -62,6 +62,11 @@ static void multiply_band(struct cpu_device *cpu, const struct matmul_part *part
     if (*prefetched != cpu_memory(part->weights.data))
         prefetch_weights(weights_range(part->weights, 0, MIN(MATMUL_ROW_MULTIPLE, part->weights.rows)));
     *prefetched = part->next_weights;
+    /* Each new page stalls the prefetches behind it until its address is translated. Asking for the pages
+     * together overlaps that. */
+    uint64_t band_bytes = MATMUL_ROW_MULTIPLE * dtype_bytes(part->weights.type, part->weights.columns);
+    for (uint64_t at = 0; at < band_bytes; at += PAGE_BYTES)
+        __builtin_prefetch(part->next_weights + at, 0, 2);
     cpu->kernels->matmul(part);
     if (part->weights.scales.grouping.factor)
         apply_factor(part);

@@ -13,16 +13,19 @@
 /* X(kernel, threads in a block, blocks that an SM should hold or 0 for any, argument struct) */
 #define EACH_KERNEL(X)                                                                                       \
     X(run_row_ops, 1024, 0, row_op_list)                                                                     \
+    X(run_chain, 512, 0, chain_args)                                                                         \
     X(matvec_quantized, 256, 4, matmul_list)                                                                 \
     X(matmul_quantized, 256, 2, matmul_list)                                                                 \
     X(matmul_fp8, 256, 2, matmul_list)                                                                       \
     X(matvec_float, 256, 0, matmul_list)                                                                     \
+    X(matvec_float_split, 1024, 0, matmul_list)                                                              \
     X(matmul_float, 256, 0, matmul_list)                                                                     \
     X(matmul_transposed, 256, 0, matmul_list)                                                                \
     X(dequantize_rows, 128, 0, dequantize_list)                                                              \
     X(route_rows, 256, 0, route_args)                                                                        \
     X(sort_assignments, 1024, 0, sort_args)                                                                  \
     X(activate_experts, 256, 0, activate_args)                                                               \
+    X(prepare_heads, 128, 0, heads_args)                                                                     \
     X(attention_128, 128, 0, attention_args)                                                                 \
     X(attention_256, 128, 0, attention_args)                                                                 \
     X(attention_576, 128, 0, attention_args)                                                                 \
@@ -36,6 +39,7 @@
     X(gather_entries, 128, 0, gather_args)                                                                   \
     X(mix_stream_columns, 128, 0, stream_mix)                                                                \
     X(sinkhorn_rows, 32, 0, sinkhorn)                                                                        \
+    X(slice_maxima, 1024, 0, top_k_args)                                                                     \
     X(top_k, 1024, 0, top_k_args)
 
 #define NAME_KERNEL(name, threads, blocks, type) KERNEL_##name,
@@ -61,15 +65,14 @@ enum { GRID_LIMIT = 65535 };
 /* Row operations are small, so one launch runs a list of them. A warp takes one item, which is a piece of a
  * row: PIECE columns unless the kind says otherwise. */
 
-enum { PIECE = 128, ROW_OP_LIMIT = 12, ROW_OP_WARPS = 32, ROW_OP_WORDS = 20 };
+enum { PIECE = 128, ROW_OP_LIMIT = 8, ROW_OP_WARPS = 32, ROW_OP_WORDS = 20 };
 
 enum row_op_kind {
-    ROW_WRITE,       /* output = words */
-    ROW_COPY,        /* with no input, it writes zeros */
-    ROW_COPY_BYTES,  /* the widths count bytes */
-    ROW_SUM_SQUARES, /* the output is [n, pieces] */
-    ROW_RMS_NORM,    /* `other` has those sums, unless a row is one piece; `vector` is the weight */
-    ROW_SCALE,       /* by *vector, or else by float_arg */
+    ROW_WRITE,      /* output = words */
+    ROW_COPY,       /* with no input, it writes zeros */
+    ROW_COPY_BYTES, /* the widths count bytes */
+    ROW_RMS_NORM,   /* a row is one piece, and `vector` is the weight */
+    ROW_SCALE,      /* by *vector, or else by float_arg */
     ROW_SOFTCAP,
     ROW_ADD,
     ROW_GLU,           /* `input` is the gate */
@@ -79,13 +82,10 @@ enum row_op_kind {
     ROW_XIELU,    /* the four parameters are at `input`, `other`, `vector` and `indices` */
     ROW_MODULATE, /* `other` has the gains, and `vector` the base */
     ROW_TO_BF16,
-    ROW_ROPE,        /* `input` is cos_sin, and int_arg the style */
-    ROW_MOE_COMBINE, /* `other` has any weights, `indices` the experts, `vector` their biases; int_arg is
-                        top_k */
-    ROW_SCATTER,     /* to the output's rows `indices` */
-    ROW_QUANTIZE,    /* a piece is a super-block, and int_arg is whether it has one scale */
-    ROW_KV_STORE,    /* `input` and `other` are the keys and values of the slots from int_arg on */
-    ROW_KV_MOVE,     /* int_arg is to * PAGE_TOKENS + from */
+    ROW_ROPE,     /* `input` is cos_sin, and int_arg the style */
+    ROW_QUANTIZE, /* a piece is a super-block, and int_arg is whether it has one scale */
+    ROW_KV_STORE, /* `input` and `other` are the keys and values of the slots from int_arg on */
+    ROW_KV_MOVE,  /* int_arg is to * PAGE_TOKENS + from */
 };
 
 /* The GPU's layout of one side of a head in a KV page. With 16 bits it is f16 [PAGE_TOKENS, width]. Otherwise
@@ -114,7 +114,6 @@ struct row_op {
                 float float_arg;
                 struct gpu_kv_layout kv;
                 struct mlp_activation activation;
-                const float *expert_scales;
             };
         };
         uint32_t words[ROW_OP_WORDS];
@@ -125,6 +124,33 @@ struct row_op_list {
     uint32_t count, phases;
     struct host_signal signal; /* only for a launch of one block */
     struct row_op ops[ROW_OP_LIMIT];
+};
+
+/* A chain of steps on the same rows. All but `value` are optional. */
+
+enum { CHAIN_ADDS = 2, CHAIN_WRITES = 6 };
+
+struct chain_write {
+    uint32_t *to;
+    uint32_t count, words[ROW_OP_WORDS];
+};
+
+struct chain_args {
+    struct rows value; /* the first step's input, or the output of `combine` */
+    struct moe_combine combine;
+    uint32_t *gave_up; /* set, in the host's memory, if its flag is not raised in `patience` nanoseconds */
+    uint64_t patience;
+    struct {
+        struct rows sum;
+        float factor;
+    } adds[CHAIN_ADDS];
+    uint32_t add_count;
+    float epsilon;
+    const float *weight;
+    struct rows normed, quantized;
+    bool one_scale;
+    uint32_t write_count; /* these have nothing to do with the rows, and only share the launch */
+    struct chain_write writes[CHAIN_WRITES];
 };
 
 /* Matmuls */
@@ -144,7 +170,7 @@ enum {
     TRANSPOSED_COLUMNS = 256,
     TRANSPOSED_INPUTS = 4,
     TILE_LIST_BYTES = 12 * TILE_INPUTS, /* the addresses of a tile's inputs, and the rows of its outputs */
-    MATMUL_LIMIT = 16,                  /* in one launch */
+    MATMUL_LIMIT = 8,                   /* in one launch */
     DEQUANTIZE_LIMIT = 32,
 };
 
@@ -304,8 +330,8 @@ enum { WIDE_TILE_QUERIES = 128, TILE_QUERIES = 16, NARROW_HEAD = 128, WIDE_HEAD 
 
 /* An attn_span, with indices in place of its pointers. */
 struct span_view {
-    uint32_t row, count, position, fork, streamed, floor, horizon;
-    uint32_t first_tile;
+    uint32_t row, count, position, slot, fork, streamed, floor, horizon;
+    uint32_t first_tile, padding;
     uint32_t pages, tree_slots; /* where its entries start in the arrays of attention_args */
 };
 
@@ -332,6 +358,15 @@ struct attention_args {
     uint32_t first_block, splits, tile_queries;
 };
 
+/* Of `attention` it needs the spans, the pages, the layout and the queries. */
+struct heads_args {
+    struct attention_args attention;
+    struct rows keys, values, cos_sin;
+    const float *query_norm, *key_norm;
+    float epsilon;
+    enum rope_style style;
+};
+
 /* Sparse attention. The host arrays in these have been copied to the GPU. */
 
 enum {
@@ -352,7 +387,7 @@ struct gather_args {
 
 /* Top-k. device.h says what it finds. */
 
-enum { TOP_K_BUCKETS = TOP_K_LIMIT };
+enum { TOP_K_BUCKETS = TOP_K_LIMIT, TOP_K_SLICES = 16 };
 
 struct top_k_entry {
     uint32_t column;
@@ -368,5 +403,6 @@ struct top_k_result {
 struct top_k_args {
     const float *row;
     uint32_t width, k;
+    float *maxima; /* [TOP_K_SLICES, threads] */
     struct top_k_result *result;
 };

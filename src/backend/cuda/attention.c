@@ -88,6 +88,7 @@ static bool add_span(struct attention_launch *launch, struct string *table, uint
     struct span_view view = {.row = span->row,
                              .count = span->count,
                              .position = span->position,
+                             .slot = span->slot,
                              .fork = span->fork,
                              .streamed = span->streamed | launch->resumes,
                              .floor = span->floor,
@@ -118,7 +119,8 @@ static bool add_span(struct attention_launch *launch, struct string *table, uint
     return true;
 }
 
-/* Builds the table, and uploads it unless the last one is the same and is still in the ring. */
+/* Builds the table, and uploads it unless the last one is the same. Its place is fixed, so that a graph's
+ * arguments can stay as they are. */
 static bool upload_spans(struct cuda_device *cuda, struct attention_launch *launch)
 {
     struct string *fresh = &cuda->next_table, *last = &cuda->table.bytes;
@@ -130,13 +132,15 @@ static bool upload_spans(struct cuda_device *cuda, struct attention_launch *laun
     for (uint32_t i = 0; i < count; i++)
         if (!add_span(launch, fresh, i, &cuda->failure))
             return false;
-    launch->args.table_ready = fresh->count == last->count &&
-                               memcmp(fresh->items, last->items, last->count) == 0 &&
-                               cuda->queue.uploaded - cuda->table.uploaded <= UPLOAD_BYTES / 3;
+    if (fresh->count > SPAN_TABLE_BYTES)
+        return FAIL(&cuda->failure, SL_ERROR_UNSUPPORTED,
+                    "a pass is too large for the GPU; lower --max-batch");
+    launch->args.table_ready =
+        fresh->count == last->count && memcmp(fresh->items, last->items, last->count) == 0;
     if (!launch->args.table_ready) {
         struct string older = *last;
-        cuda->table = (struct span_table){*fresh, .uploaded = cuda->queue.uploaded};
-        cuda->table.copy = queue_upload(cuda, fresh->items, fresh->count);
+        cuda_write(&cuda->device, cuda->table.copy, fresh->items, fresh->count);
+        *last = *fresh;
         *fresh = older;
     }
     launch->args.spans = (const struct span_view *)cuda->table.copy;
@@ -169,22 +173,37 @@ static void run_attention(struct cuda_device *cuda, struct attention_launch *lau
     work_count_attention(&cuda->device.done, launch->attention);
 }
 
+/* Whether attention_wide can run it, and has enough full tiles for the GPU. */
+static bool is_wide(const struct cuda_device *cuda, const struct attention *a)
+{
+    uint64_t queries = 0;
+    for (const struct attn_span *span = a->spans; span < a->spans + a->span_count; span++) {
+        if (span->streamed)
+            return false;
+        queries += (uint64_t)span->count * a->heads;
+    }
+    uint64_t blocks = MAX((uint64_t)a->span_count * a->kv.heads / 2, cuda->gpu->sm_count / 4 + 1);
+    return !a->chunk && a->kv.bits == 16 && kv_padded_dim(a->kv) <= NARROW_HEAD &&
+           queries >= blocks * WIDE_TILE_QUERIES;
+}
+
 static struct attention_launch launch_for(const struct cuda_device *cuda, const struct attention *a)
 {
-    return (struct attention_launch){a, .args = {.span_count = a->span_count,
-                                                 .tile_size = TILE_QUERIES,
-                                                 .offset = a->kv.offset,
-                                                 .kv = layout_of(a->kv),
-                                                 .group = a->heads / a->kv.heads,
-                                                 .window = a->window,
-                                                 .chunked = a->chunked,
-                                                 .scale = a->scale,
-                                                 .queries = a->queries,
-                                                 .output = a->output,
-                                                 .softmax_state = a->softmax_state,
-                                                 .sinks = (const float *)a->sinks,
-                                                 .states = (float *)cuda->workspace,
-                                                 .splits = 1}};
+    return (struct attention_launch){
+        a, .args = {.span_count = a->span_count,
+                    .tile_size = is_wide(cuda, a) ? WIDE_TILE_QUERIES : TILE_QUERIES,
+                    .offset = a->kv.offset,
+                    .kv = layout_of(a->kv),
+                    .group = a->heads / a->kv.heads,
+                    .window = a->window,
+                    .chunked = a->chunked,
+                    .scale = a->scale,
+                    .queries = a->queries,
+                    .output = a->output,
+                    .softmax_state = a->softmax_state,
+                    .sinks = (const float *)a->sinks,
+                    .states = (float *)cuda->workspace,
+                    .splits = 1}};
 }
 
 /* The chunk's pages are copied into the second half of the workspace, as many at a time as fit. */
@@ -213,22 +232,8 @@ static void attend_chunk(struct cuda_device *cuda, struct attention attention)
     }
 }
 
-/* Whether attention_wide can run it, and has enough full tiles for the GPU. */
-static bool is_wide(const struct cuda_device *cuda, const struct attention *a)
-{
-    uint64_t queries = 0;
-    for (const struct attn_span *span = a->spans; span < a->spans + a->span_count; span++) {
-        if (span->streamed)
-            return false;
-        queries += (uint64_t)span->count * a->heads;
-    }
-    uint64_t blocks = MAX((uint64_t)a->span_count * a->kv.heads / 2, cuda->gpu->sm_count / 4 + 1);
-    return a->kv.bits == 16 && kv_padded_dim(a->kv) <= NARROW_HEAD && queries >= blocks * WIDE_TILE_QUERIES;
-}
-
 static void attend_wide(struct cuda_device *cuda, struct attention_launch *launch)
 {
-    launch->args.tile_size = WIDE_TILE_QUERIES;
     if (upload_spans(cuda, launch))
         queue_launch(cuda, KERNEL_attention_wide,
                      (struct launch_grid){launch->tiles * launch->args.kv.heads, 1, 1}, &launch->args);
@@ -242,10 +247,30 @@ static void cuda_attend(struct device *device, const struct attention *attention
         return;
     }
     struct attention_launch launch = launch_for(cuda_of(device), attention);
-    if (is_wide(cuda_of(device), attention))
+    if (launch.args.tile_size == WIDE_TILE_QUERIES)
         attend_wide(cuda_of(device), &launch);
     else
         run_attention(cuda_of(device), &launch, WORKSPACE_BYTES);
+}
+
+/* The spans' table is the one that attention will want next. */
+static void cuda_prepare_heads(struct device *device, const struct attention *a,
+                               const struct new_heads *heads)
+{
+    struct cuda_device *cuda = cuda_of(device);
+    struct attention_launch launch = launch_for(cuda, a);
+    if (!upload_spans(cuda, &launch))
+        return;
+    struct heads_args args = {launch.args,
+                              heads->keys,
+                              heads->values,
+                              heads->cos_sin,
+                              (const float *)heads->query_norm,
+                              (const float *)heads->key_norm,
+                              heads->epsilon,
+                              heads->rope_style};
+    uint32_t blocks = (uint32_t)divide_up(a->heads + 2 * a->kv.heads, THREADS_prepare_heads / WARP);
+    queue_launch(cuda, KERNEL_prepare_heads, (struct launch_grid){heads->keys.count, blocks, 1}, &args);
 }
 
 /* Sparse attention */
@@ -290,6 +315,7 @@ static void cuda_kv_gather(struct device *device, const struct kv_gather *gather
 void cuda_provide_attention(struct device *device)
 {
     device->kv_store = cuda_kv_store;
+    device->prepare_heads = cuda_prepare_heads;
     device->kv_move = cuda_kv_move;
     device->attend = cuda_attend;
     device->index_scores = cuda_index_scores;

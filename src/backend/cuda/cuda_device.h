@@ -1,6 +1,7 @@
 /* The host's side of the CUDA device: what its source files share. */
 #pragma once
 
+#include "backend/cuda/graph.h"
 #include "backend/cuda/link.h"
 #include "base/array.h"
 
@@ -8,6 +9,8 @@ enum {
     WORKSPACE_BYTES = 16 * MIB, /* for one operation at a time */
     UPLOAD_BYTES = 3 * MIB,     /* a ring, for the host arrays that operations are given */
     STAGING_BYTES = 4 * MIB,    /* pinned host memory, which kernels read and write */
+    SPAN_TABLE_BYTES = 768 * KIB,
+    GAVE_UP_OFFSET = 8, /* of a word in the staging buffer */
     READ_LIMIT = 8,
     HEARTBEATS = 4,
 };
@@ -27,7 +30,9 @@ struct cuda_queue {
     /* The current phase: its first operation, and its items. None of its operations touches what another
      * writes. */
     uint32_t phase_start, phase_items;
-    uint64_t enqueued; /* a running count of operations */
+    struct graph_cache graphs;
+    uint32_t held_limit; /* the launches that are held back before they are submitted */
+    uint64_t enqueued;   /* a running count of operations */
 
     /* Every so many launches the GPU says how far it is, and the host stays within a few such heartbeats. */
     uint32_t launches; /* since the last signal */
@@ -53,8 +58,14 @@ struct gpu_heap {
  * upload. */
 struct span_table {
     struct string bytes;
-    const buffer *copy;
-    uint64_t uploaded;
+    buffer *copy;
+};
+
+struct cuda_chain {
+    struct chain_args args;
+    struct rows last; /* what its last step gives */
+    struct rows touched[8 + CHAIN_ADDS + CHAIN_WRITES];
+    uint32_t touched_count; /* zero if there is no chain */
 };
 
 struct cuda_device {
@@ -63,11 +74,12 @@ struct cuda_device {
     const struct gpu_info *gpu;
     sl_error failure; /* an error on the host, which the next check reports */
 
-    buffer *own; /* GPU_OWN_BYTES, which hold the next four */
+    buffer *own; /* GPU_OWN_BYTES, which hold the next four and the span table */
     buffer *workspace, *uploads;
     uint32_t *finished_blocks;
     const struct gpu_codebook *codebooks; /* [DTYPE_LIMIT] */
     struct cuda_queue queue;
+    struct cuda_chain chain;
     struct gpu_link link;
     struct gpu_heap heap;
     struct span_table table;
@@ -98,6 +110,9 @@ static inline void queue_launch(struct cuda_device *cuda, enum kernel kernel, st
     queue_launch_shared(cuda, kernel, grid, 0, argument);
 }
 
+/* Hands the GPU all that is enqueued. */
+void queue_submit(struct cuda_device *cuda);
+
 /* For a kernel that tells the host when it has finished. `serial` is the count of operations with it. */
 struct host_signal queue_signal(struct cuda_device *cuda, uint64_t serial);
 
@@ -112,7 +127,6 @@ void cuda_copy(struct device *device, buffer *to, const buffer *from, uint64_t b
 void cuda_write(struct device *device, buffer *to, const void *from, uint64_t bytes);
 void cuda_read(struct device *device, void *to, const buffer *from, uint64_t bytes);
 void cuda_finish(struct device *device);
-bool cuda_await_flag(struct device *device, const buffer *flag);
 
 /* A range of bytes as one row, for an operation that needs only its addresses. */
 static inline struct rows rows_over(const buffer *start, uint64_t bytes)
@@ -120,8 +134,19 @@ static inline struct rows rows_over(const buffer *start, uint64_t bytes)
     return (struct rows){(buffer *)start, 1, (uint32_t)divide_up(bytes, sizeof(float)), 0};
 }
 
+bool rows_overlap(struct rows a, struct rows b);
+
+/* chain.c */
+
+void chain_end(struct cuda_device *cuda);
+
+/* These add a step if the chain ends in a norm and has room, and otherwise return false. */
+bool chain_quantize(struct cuda_device *cuda, struct rows output, struct rows input, bool one_scale);
+bool chain_write(struct cuda_device *cuda, buffer *to, const void *from, uint32_t words);
+
 /* Each of these fills in its file's operations. */
 void cuda_provide_rows(struct device *device);
+void cuda_provide_chain(struct device *device);
 void cuda_provide_matmul(struct device *device);
 void cuda_provide_experts(struct device *device);
 void cuda_provide_attention(struct device *device);

@@ -9,7 +9,8 @@
 
 enum { ALIGNMENT = 256 };
 
-_Static_assert(WORKSPACE_BYTES + UPLOAD_BYTES + sizeof(struct gpu_codebook[DTYPE_LIMIT]) + sizeof(uint32_t) <=
+_Static_assert(WORKSPACE_BYTES + UPLOAD_BYTES + SPAN_TABLE_BYTES + sizeof(struct gpu_codebook[DTYPE_LIMIT]) +
+                       sizeof(uint32_t) <=
                    GPU_OWN_BYTES,
                "the memory plan counts on this");
 
@@ -144,6 +145,7 @@ static bool cuda_check(struct device *device, sl_error *error)
 {
     struct cuda_device *cuda = cuda_of(device);
     cuda_finish(device);
+    device->gave_up |= atomic_exchange((_Atomic uint32_t *)(cuda->queue.staging + GAVE_UP_OFFSET), 0);
     if (cuda->driver->failure)
         return FAIL(error, SL_ERROR_IO, "the %s has failed: %s; start Sluice again, or use --device cpu",
                     cuda->gpu->name, cuda->driver->failure);
@@ -158,6 +160,7 @@ static bool cuda_check(struct device *device, sl_error *error)
 static bool cuda_poll(struct device *device, fence mark, bool *passed, sl_error *error)
 {
     struct cuda_device *cuda = cuda_of(device);
+    queue_submit(cuda);
     *passed = !cuda->failure.status && queue_has_passed(cuda, mark);
     return (!cuda->failure.status && !cuda->driver->failure) || cuda_check(device, error);
 }
@@ -195,7 +198,8 @@ static bool start(struct cuda_device *cuda, sl_error *error)
         return false;
     cuda->workspace = cuda->own;
     cuda->uploads = buffer_at(cuda->workspace, WORKSPACE_BYTES);
-    cuda->codebooks = (const struct gpu_codebook *)buffer_at(cuda->uploads, UPLOAD_BYTES);
+    cuda->table.copy = buffer_at(cuda->uploads, UPLOAD_BYTES);
+    cuda->codebooks = (const struct gpu_codebook *)buffer_at(cuda->table.copy, SPAN_TABLE_BYTES);
     cuda->finished_blocks = (uint32_t *)(cuda->codebooks + DTYPE_LIMIT);
     cuda_copy(device, (buffer *)cuda->finished_blocks, NULL, sizeof(uint32_t));
     cuda_load_codebooks(cuda);
@@ -220,7 +224,7 @@ struct device *gpu_device(const struct gpu_info *gpu, struct ledger *ledger, sl_
                                    .finish = cuda_finish,
                                    .check = cuda_check,
                                    .poll = cuda_poll,
-                                   .await_flag = cuda_await_flag,
+
                                    .allocate = cuda_allocate,
                                    .release = cuda_release,
                                    .reserve = cuda_reserve,
@@ -232,6 +236,7 @@ struct device *gpu_device(const struct gpu_info *gpu, struct ledger *ledger, sl_
                                    .read = cuda_read,
                                    .copy = cuda_copy};
     cuda_provide_rows(&cuda->device);
+    cuda_provide_chain(&cuda->device);
     cuda_provide_matmul(&cuda->device);
     cuda_provide_experts(&cuda->device);
     cuda_provide_attention(&cuda->device);

@@ -23,10 +23,12 @@ extern const char kernel_image[] __attribute__((visibility("hidden")));
     X(cuMemGetInfo) X(cuMemAddressReserve) X(cuMemAddressFree) X(cuMemCreate) X(cuMemRelease) X(cuMemMap)    \
     X(cuMemUnmap) X(cuMemSetAccess) X(cuMemHostRegister) X(cuMemHostUnregister) X(cuMemHostGetDevicePointer) \
     X(cuMemcpyHtoDAsync) X(cuMemcpyDtoHAsync) X(cuDeviceTotalMem) X(cuFuncSetAttribute)        \
-    X(cuStreamWaitValue32)
+    X(cuGraphCreate) X(cuGraphAddKernelNode) X(cuGraphInstantiateWithFlags) X(cuGraphLaunch)                 \
+    X(cuGraphExecKernelNodeSetParams) X(cuGraphExecDestroy) X(cuGraphDestroy)
 /* clang-format on */
 
-static const double PATIENCE_SECONDS = 120;
+/* The second is below the time after which a display's watchdog kills a kernel. */
+static const double PATIENCE_SECONDS = 120, FLAG_PATIENCE_SECONDS = 1;
 
 /* An SM must be idle to change its split between shared memory and L1 cache. So all kernels ask for the same
  * one, in percent, and can then overlap. */
@@ -41,6 +43,7 @@ struct cuda_driver {
     struct driver driver;
 #define DECLARE(name) __typeof__(name) *(name);
     EACH_FUNCTION(DECLARE)
+    void *add_edges; /* cuGraphAddDependencies_v2, which drivers before 12.3 lack */
     CUdevice device;
     CUcontext context;
     CUmodule module;
@@ -149,31 +152,94 @@ static void unpin(struct copy_queue *copies, void *memory)
         cuda->cuMemHostUnregister(memory);
 }
 
-static void launch(struct driver *driver, enum kernel kernel, struct launch_grid grid, uint32_t shared_bytes,
-                   const void *argument)
+static void launch(struct driver *driver, const struct launch *l)
 {
     struct cuda_driver *cuda = enter(driver);
     CUlaunchAttribute dependent_launch = {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
                                           .value.programmaticStreamSerializationAllowed = 1};
-    CUlaunchConfig config = {.gridDimX = grid.x,
-                             .gridDimY = grid.y,
-                             .gridDimZ = grid.z,
-                             .blockDimX = kernels[kernel].threads,
+    CUlaunchConfig config = {.gridDimX = l->grid.x,
+                             .gridDimY = l->grid.y,
+                             .gridDimZ = l->grid.z,
+                             .blockDimX = kernels[l->kernel].threads,
                              .blockDimY = 1,
                              .blockDimZ = 1,
-                             .sharedMemBytes = shared_bytes,
+                             .sharedMemBytes = l->shared_bytes,
                              .hStream = cuda->compute_stream,
                              .attrs = &dependent_launch,
                              .numAttrs = driver->code_arch >= FIRST_DEPENDENT_LAUNCH};
-    (void)CALL(cuLaunchKernelEx, &config, cuda->kernels[kernel], (void *[]){(void *)argument}, NULL);
+    (void)CALL(cuLaunchKernelEx, &config, cuda->kernels[l->kernel], (void **)&l->argument, NULL);
 }
 
-/* Virtual GPUs and some drivers refuse this, which is no failure. */
-static bool await_word(struct driver *driver, const buffer *word)
+struct graph {
+    CUgraph graph;
+    CUgraphExec executable;
+    CUgraphNode nodes[];
+};
+
+static CUDA_KERNEL_NODE_PARAMS node_of(const struct cuda_driver *cuda, const struct launch *l)
+{
+    return (CUDA_KERNEL_NODE_PARAMS){.func = cuda->kernels[l->kernel],
+                                     .gridDimX = l->grid.x,
+                                     .gridDimY = l->grid.y,
+                                     .gridDimZ = l->grid.z,
+                                     .blockDimX = kernels[l->kernel].threads,
+                                     .blockDimY = 1,
+                                     .blockDimZ = 1,
+                                     .sharedMemBytes = l->shared_bytes,
+                                     .kernelParams = (void **)&l->argument};
+}
+
+/* Makes node `index`, which follows the one before it as a dependent launch where it can. */
+static bool add_node(struct cuda_driver *cuda, struct graph *graph, uint32_t index, const struct launch *l)
+{
+    CUDA_KERNEL_NODE_PARAMS params = node_of(cuda, l);
+    CUgraphNode *node = &graph->nodes[index];
+#if CUDA_VERSION >= 12030
+    __typeof__(cuGraphAddDependencies_v2) *add_edges = cuda->add_edges;
+    CUgraphEdgeData edge = {.from_port = CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC,
+                            .type = CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC};
+    if (index && add_edges && cuda->driver.code_arch >= FIRST_DEPENDENT_LAUNCH)
+        return !cuda->cuGraphAddKernelNode(node, graph->graph, NULL, 0, &params) &&
+               !add_edges(graph->graph, node - 1, node, &edge, 1);
+#endif
+    return !cuda->cuGraphAddKernelNode(node, graph->graph, index ? node - 1 : NULL, index ? 1 : 0, &params);
+}
+
+static void destroy_graph(struct driver *driver, struct graph *graph)
 {
     struct cuda_driver *cuda = enter(driver);
-    return !driver->failure &&
-           !cuda->cuStreamWaitValue32(cuda->compute_stream, (CUdeviceptr)word, 1, CU_STREAM_WAIT_VALUE_GEQ);
+    if (graph->executable && !driver->hung)
+        cuda->cuGraphExecDestroy(graph->executable);
+    if (graph->graph && !driver->hung)
+        cuda->cuGraphDestroy(graph->graph);
+    free(graph);
+}
+
+static struct graph *create_graph(struct driver *driver, const struct launch *launches, uint32_t count)
+{
+    struct cuda_driver *cuda = enter(driver);
+    struct graph *graph = calloc(1, sizeof *graph + count * sizeof(CUgraphNode));
+    bool ok = graph && !driver->failure && !cuda->cuGraphCreate(&graph->graph, 0);
+    for (uint32_t i = 0; ok && i < count; i++)
+        ok = add_node(cuda, graph, i, &launches[i]);
+    if (ok && !cuda->cuGraphInstantiateWithFlags(&graph->executable, graph->graph, 0))
+        return graph;
+    if (graph)
+        destroy_graph(driver, graph);
+    return NULL;
+}
+
+static void update_graph(struct driver *driver, struct graph *graph, uint32_t index, const struct launch *l)
+{
+    struct cuda_driver *cuda = enter(driver);
+    CUDA_KERNEL_NODE_PARAMS params = node_of(cuda, l);
+    (void)CALL(cuGraphExecKernelNodeSetParams, graph->executable, graph->nodes[index], &params);
+}
+
+static void launch_graph(struct driver *driver, struct graph *graph)
+{
+    struct cuda_driver *cuda = enter(driver);
+    (void)CALL(cuGraphLaunch, graph->executable, cuda->compute_stream);
 }
 
 static bool has_ended(struct cuda_driver *cuda, CUresult state)
@@ -248,6 +314,7 @@ static bool load_library(struct cuda_driver *cuda, sl_error *error)
     cuda->name = dlsym(library, QUOTE(name));                                                                \
     complete = complete && cuda->name;
     EACH_FUNCTION(LOAD)
+    cuda->add_edges = dlsym(library, "cuGraphAddDependencies_v2");
     return complete ||
            FAIL(error, SL_ERROR_UNSUPPORTED, "NVIDIA's driver is too old; update it, or use the CPU");
 }
@@ -331,6 +398,7 @@ struct driver *driver_open(sl_error *error)
                                               .mark = mark,
                                               .passed = passed},
                                    .patience = PATIENCE_SECONDS,
+                                   .flag_patience = FLAG_PATIENCE_SECONDS,
                                    .start = start,
                                    .close = close_cuda,
                                    .free_memory = free_memory,
@@ -339,7 +407,10 @@ struct driver *driver_open(sl_error *error)
                                    .unmap = unmap,
                                    .unreserve = unreserve,
                                    .launch = launch,
-                                   .await_word = await_word,
+                                   .create_graph = create_graph,
+                                   .update_graph = update_graph,
+                                   .launch_graph = launch_graph,
+                                   .destroy_graph = destroy_graph,
                                    .is_idle = is_idle};
     if (load_library(cuda, error) && find_gpu(cuda, error))
         return &cuda->driver;

@@ -8,6 +8,7 @@ static fence cuda_route(struct device *device, const struct route *route)
 {
     struct cuda_device *cuda = cuda_of(device);
     struct route_args args = {*route, .finished = cuda->finished_blocks};
+    chain_end(cuda);
     if (route->host_ids)
         args.signal = queue_signal(cuda, cuda->queue.enqueued + 1);
     queue_launch(cuda, KERNEL_route_rows, (struct launch_grid){route->routing.rows, 1, 1}, &args);
@@ -136,38 +137,13 @@ static void cuda_run_experts(struct device *device, const struct expert_run *run
     activate(cuda, &launch);
     launch.list.fan_out = 1;
     launch_matrices(cuda, &launch, EXPERT_DOWN, EXPERT_DOWN);
-}
-
-static void cuda_moe_combine(struct device *device, const struct moe_combine *combine)
-{
-    struct routing routing = combine->routing;
-    struct row_op op = {ROW_MOE_COMBINE,
-                        .int_arg = routing.top_k,
-                        .output = combine->output,
-                        .input = combine->outputs,
-                        .vector = (const float *)combine->biases,
-                        .indices = (const uint32_t *)routing.ids,
-                        .expert_scales = (const float *)combine->scales};
-    if (combine->weighted)
-        op.other = (struct rows){routing.weights, routing.rows, routing.top_k, routing.top_k};
-    queue_row_op(cuda_of(device), op);
-}
-
-static void cuda_scatter_rows(struct device *device, struct rows to, struct rows from, const buffer *indices)
-{
-    uint32_t pieces = (uint32_t)divide_up(from.width, PIECE);
-    if (from.count)
-        queue_row_op(cuda_of(device),
-                     (struct row_op){ROW_SCATTER, .pieces = pieces, .items = from.count * pieces,
-                                     .output = to, .input = from,
-                                     .other = rows_over(indices, sizeof(uint32_t) * from.count),
-                                     .indices = (const uint32_t *)indices});
+    /* The host goes on to wait for the next batch's weights. */
+    if (!run->table)
+        queue_submit(cuda);
 }
 
 void cuda_provide_experts(struct device *device)
 {
     device->route = cuda_route;
     device->run_experts = cuda_run_experts;
-    device->moe_combine = cuda_moe_combine;
-    device->scatter_rows = cuda_scatter_rows;
 }

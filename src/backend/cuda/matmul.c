@@ -82,7 +82,7 @@ void matmul_use_quantized(struct matmul_args *args, struct rows quantized)
 static struct rows quantize(struct cuda_device *cuda, struct matmul_input *input, bool one_scale)
 {
     struct rows copy = matmul_input_copy(input, one_scale);
-    if (!(input->quantized & 1U << one_scale))
+    if (!(input->quantized & 1U << one_scale) && !chain_quantize(cuda, copy, input->rows, one_scale))
         queue_row_op(cuda, (struct row_op){ROW_QUANTIZE,
                                            .pieces = (uint32_t)divide_up(input->rows.width, SUPER_COLUMNS),
                                            .int_arg = one_scale, .output = copy, .input = input->rows});
@@ -96,7 +96,8 @@ static void cuda_quantize_input(struct device *device, struct matmul_input *inpu
         quantize(cuda_of(device), input, has_super_blocks(terms_of(type)));
 }
 
-/* Each block of a matvec would quantize the whole input. That beats a launch while the blocks are few. */
+/* Each block of a matvec would quantize the whole input. That beats a launch while the blocks are few, but
+ * not a norm that can do it on the way. */
 void matmul_quantize(struct cuda_device *cuda, struct matmul_args *args, enum kernel kernel,
                      struct matmul_input *input)
 {
@@ -104,6 +105,7 @@ void matmul_quantize(struct cuda_device *cuda, struct matmul_args *args, enum ke
     bool one_scale = has_super_blocks(args->weights.terms);
     uint64_t work = (uint64_t)args->weights.rows * args->weights.columns * args->inputs;
     bool by_itself = kernel == KERNEL_matvec_quantized && !(input->quantized & 1U << one_scale) &&
+                     cuda->chain.args.normed.data != input->rows.data &&
                      work <= (uint64_t)SMALL_WEIGHTS_PER_SM * cuda->gpu->sm_count;
     if (args->weights.terms < TERMS_FP8 && kernel != KERNEL_matmul_transposed && !by_itself)
         matmul_use_quantized(args, quantize(cuda, input, one_scale));
@@ -212,6 +214,9 @@ void matmul_launch(struct cuda_device *cuda, enum kernel kernel, struct matmul_l
     struct launch_grid grid = {bands, tiles, count};
     if (kernel == KERNEL_matvec_quantized)
         grid = (struct launch_grid){tiles, bands, count};
+    if (kernel == KERNEL_matvec_float && !list->groups.table &&
+        (uint64_t)bands * tiles * count <= cuda->gpu->sm_count)
+        kernel = KERNEL_matvec_float_split;
     queue_launch_shared(cuda, kernel, grid, shared_bytes, list);
 }
 

@@ -10,7 +10,6 @@
 
 #include "base/os/os.h"
 
-#include <stdatomic.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -19,9 +18,13 @@ enum {
     SIGNAL_BYTES = 256,
     TRANSFER_LIMIT = STAGING_BYTES / 2,
     COPY_LIMIT = GIB,
-    /* A heartbeat rides on a list of row operations if it can, and otherwise gets a launch of its own. */
-    HEARTBEAT_LAUNCHES = 80,
-    LATEST_HEARTBEAT = 112,
+    HEARTBEAT_LAUNCHES = 120,
+    /* After a wait the GPU is idle, so the first batch of launches is short. Each further one is longer,
+     * since the host enqueues several times as fast as the GPU runs. */
+    FIRST_BATCH = 16,
+    BATCH_GROWTH = 3,
+    /* With so many blocks a kernel outlasts its launch, and gains nothing from a graph. */
+    LONG_KERNEL_BLOCKS_PER_SM = 64,
 };
 
 /* A wait asks the driver for failures this often, and after that long it sleeps between polls. */
@@ -31,6 +34,9 @@ bool queue_open(struct cuda_device *cuda, sl_error *error)
 {
     struct cuda_queue *q = &cuda->queue;
     q->staged = SIGNAL_BYTES;
+    q->held_limit = FIRST_BATCH;
+    if (!graphs_open(&q->graphs, cuda->driver, error))
+        return false;
     q->staging = os_map(STAGING_BYTES);
     if (q->staging)
         q->staging_on_gpu = cuda->device.copies->pin(cuda->device.copies, q->staging, STAGING_BYTES);
@@ -47,6 +53,7 @@ void queue_close(struct cuda_device *cuda)
             watchdog_look(&q->watchdog, cuda->driver, q->enqueued);
         cuda->device.copies->unpin(cuda->device.copies, q->staging);
     }
+    graphs_close(&q->graphs);
     if (q->staging)
         os_unmap(q->staging, STAGING_BYTES);
 }
@@ -54,8 +61,15 @@ void queue_close(struct cuda_device *cuda)
 static void launch(struct cuda_device *cuda, enum kernel kernel, struct launch_grid grid,
                    uint32_t shared_bytes, const void *argument)
 {
-    cuda->driver->launch(cuda->driver, kernel, grid, shared_bytes, argument);
-    cuda->queue.launches++;
+    struct cuda_queue *q = &cuda->queue;
+    graphs_hold(&q->graphs, &(struct launch){kernel, grid, shared_bytes, argument});
+    q->launches++;
+    bool is_long =
+        (uint64_t)grid.x * grid.y * grid.z >= (uint64_t)LONG_KERNEL_BLOCKS_PER_SM * cuda->gpu->sm_count;
+    if (q->graphs.held.count < q->held_limit && !is_long)
+        return;
+    graphs_submit(&q->graphs);
+    q->held_limit = MIN(q->held_limit * BATCH_GROWTH, HELD_LIMIT);
 }
 
 static void launch_row_ops(struct cuda_device *cuda)
@@ -65,8 +79,17 @@ static void launch_row_ops(struct cuda_device *cuda)
     if (q->list.count || q->list.signal.word)
         launch(cuda, KERNEL_run_row_ops,
                (struct launch_grid){(uint32_t)MIN(blocks, cuda->gpu->sm_count), 1, 1}, 0, &q->list);
-    q->list.count = q->list.phases = q->phase_start = q->phase_items = 0;
-    q->list.signal = (struct host_signal){0};
+    /* Leftovers would look like changed arguments to a graph. */
+    memset(&q->list, 0, offsetof(struct row_op_list, ops) + q->list.count * sizeof *q->list.ops);
+    q->phase_start = q->phase_items = 0;
+}
+
+void queue_submit(struct cuda_device *cuda)
+{
+    chain_end(cuda);
+    launch_row_ops(cuda);
+    graphs_submit(&cuda->queue.graphs);
+    cuda->queue.held_limit = FIRST_BATCH;
 }
 
 /* Waiting */
@@ -84,6 +107,7 @@ static void send_signal(struct cuda_device *cuda)
         launch_row_ops(cuda);
     q->list.signal = queue_signal(cuda, q->enqueued);
     launch_row_ops(cuda);
+    graphs_submit(&q->graphs);
 }
 
 static uint64_t finished_count(const struct cuda_queue *q)
@@ -124,8 +148,7 @@ static void await_signal(struct cuda_device *cuda, uint64_t serial)
 static void beat(struct cuda_device *cuda)
 {
     struct cuda_queue *q = &cuda->queue;
-    bool rides = q->list.count && q->phase_items <= ONE_BLOCK_ITEMS;
-    if (q->launches < (rides ? HEARTBEAT_LAUNCHES : LATEST_HEARTBEAT))
+    if (q->launches < HEARTBEAT_LAUNCHES)
         return;
     send_signal(cuda);
     uint64_t *oldest = &q->heartbeats[q->heartbeat_count++ % HEARTBEATS];
@@ -137,6 +160,7 @@ void cuda_finish(struct device *device)
 {
     struct cuda_device *cuda = cuda_of(device);
     struct cuda_queue *q = &cuda->queue;
+    chain_end(cuda);
     if (finished_count(q) < q->enqueued) {
         send_signal(cuda);
         await_signal(cuda, q->enqueued);
@@ -145,14 +169,7 @@ void cuda_finish(struct device *device)
         memcpy(read->to, q->staging + read->offset, read->bytes);
     q->read_count = 0;
     q->staged = SIGNAL_BYTES;
-}
-
-bool cuda_await_flag(struct device *device, const buffer *flag)
-{
-    struct cuda_device *cuda = cuda_of(device);
-    launch_row_ops(cuda);
-    cuda->queue.enqueued++;
-    return cuda->driver->await_word(cuda->driver, flag);
+    q->held_limit = FIRST_BATCH;
 }
 
 /* Operations */
@@ -160,6 +177,7 @@ bool cuda_await_flag(struct device *device, const buffer *flag)
 void queue_launch_shared(struct cuda_device *cuda, enum kernel kernel, struct launch_grid grid,
                          uint32_t shared_bytes, const void *argument)
 {
+    chain_end(cuda);
     if (!grid.x || !grid.y || !grid.z || cuda->failure.status)
         return;
     beat(cuda);
@@ -174,15 +192,15 @@ static struct address_range addresses_of(struct rows rows)
     return (struct address_range){(uintptr_t)rows.data, (uintptr_t)rows.data + floats * sizeof(float)};
 }
 
-static bool overlap(struct rows a, struct rows b)
+bool rows_overlap(struct rows a, struct rows b)
 {
     return addresses_of(a).start < addresses_of(b).end && addresses_of(b).start < addresses_of(a).end;
 }
 
 static bool touches(const struct row_op *op, struct rows rows)
 {
-    return overlap(op->output, rows) ||
-           (op->kind != ROW_WRITE && (overlap(op->input, rows) || overlap(op->other, rows)));
+    return rows_overlap(op->output, rows) ||
+           (op->kind != ROW_WRITE && (rows_overlap(op->input, rows) || rows_overlap(op->other, rows)));
 }
 
 static bool must_wait(const struct cuda_queue *q, const struct row_op *op)
@@ -234,8 +252,8 @@ void queue_row_op(struct cuda_device *cuda, struct row_op op)
         op.items = op.output.count * op.pieces;
     if (!op.items || cuda->failure.status)
         return;
-    if (q->launches >= LATEST_HEARTBEAT)
-        beat(cuda);
+    chain_end(cuda);
+    beat(cuda);
     bool waits = must_wait(q, &op);
     bool needs_one_block = waits || q->phase_start;
     uint32_t items = waits ? MAX(q->phase_items, op.items) : q->phase_items + op.items;
@@ -286,6 +304,8 @@ void cuda_write(struct device *device, buffer *to, const void *from, uint64_t by
 {
     struct cuda_device *cuda = cuda_of(device);
     if (bytes <= sizeof(uint32_t[ROW_OP_WORDS]) && ((uintptr_t)to | bytes) % sizeof(uint32_t) == 0) {
+        if (chain_write(cuda, to, from, (uint32_t)(bytes / sizeof(uint32_t))))
+            return;
         struct row_op op = {ROW_WRITE, .output = rows_over(to, bytes)};
         memcpy(op.words, from, bytes);
         queue_row_op(cuda, op);

@@ -8,23 +8,6 @@ static void cuda_copy_rows(struct device *device, struct rows to, struct rows fr
     queue_row_op(cuda_of(device), (struct row_op){ROW_COPY, .output = to, .input = from});
 }
 
-static void cuda_rms_norm(struct device *device, struct rows output, struct rows input, const buffer *weight,
-                          float epsilon)
-{
-    struct cuda_device *cuda = cuda_of(device);
-    uint32_t pieces = (uint32_t)divide_up(input.width, PIECE);
-    uint32_t batch = WORKSPACE_BYTES / sizeof(float) / MAX(pieces, 1);
-    for (uint32_t first = 0; first < output.count; first += batch) {
-        uint32_t count = MIN(output.count - first, batch);
-        struct rows some = rows_range(input, first, count);
-        struct rows sums = {cuda->workspace, pieces > 1 ? count : 0, pieces, pieces};
-        queue_row_op(cuda, (struct row_op){ROW_SUM_SQUARES, .pieces = pieces, .output = sums, .input = some});
-        queue_row_op(cuda,
-                     (struct row_op){ROW_RMS_NORM, .output = rows_range(output, first, count), .input = some,
-                                     .other = sums, .vector = (const float *)weight, .float_arg = epsilon});
-    }
-}
-
 static void cuda_scale(struct device *device, struct rows rows, float factor)
 {
     queue_row_op(cuda_of(device), (struct row_op){ROW_SCALE, .output = rows, .float_arg = factor});
@@ -40,12 +23,6 @@ static void cuda_scale_by(struct device *device, struct rows rows, const buffer 
 static void cuda_softcap(struct device *device, struct rows rows, float limit)
 {
     queue_row_op(cuda_of(device), (struct row_op){ROW_SOFTCAP, .output = rows, .float_arg = limit});
-}
-
-static void cuda_add(struct device *device, struct rows sum, struct rows addend, float factor)
-{
-    queue_row_op(cuda_of(device),
-                 (struct row_op){ROW_ADD, .output = sum, .input = addend, .float_arg = factor});
 }
 
 static void cuda_glu(struct device *device, struct rows output, struct rows gate, struct rows up,
@@ -158,7 +135,9 @@ static uint32_t cuda_top_k(struct device *device, struct rows row, uint32_t k, s
     struct cuda_device *cuda = cuda_of(device);
     struct top_k_result result = {0};
     struct top_k_args args = {(const float *)row.data, row.width, k,
+                              (float *)buffer_at(cuda->workspace, sizeof result),
                               .result = (struct top_k_result *)cuda->workspace};
+    queue_launch(cuda, KERNEL_slice_maxima, (struct launch_grid){TOP_K_SLICES, 1, 1}, &args);
     queue_launch(cuda, KERNEL_top_k, (struct launch_grid){1, 1, 1}, &args);
     cuda_read(device, &result, cuda->workspace, sizeof result);
     if (!device->check(device, &(sl_error){0}) || result.count > TOP_K_CAPACITY)
@@ -175,11 +154,9 @@ void cuda_provide_rows(struct device *device)
 {
     device->copy_rows = cuda_copy_rows;
     device->to_bf16 = cuda_to_bf16;
-    device->rms_norm = cuda_rms_norm;
     device->scale = cuda_scale;
     device->scale_by = cuda_scale_by;
     device->softcap = cuda_softcap;
-    device->add = cuda_add;
     device->glu = cuda_glu;
     device->activate = cuda_activate;
     device->subtract_mean = cuda_subtract_mean;

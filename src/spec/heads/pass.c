@@ -135,6 +135,7 @@ bool head_score_shortlist(struct head_pass *p, const struct head_table *table, c
     struct matmul matmul = {{DTYPE_F32, rows.data, rows.count, .columns = rows.width},
                             &(struct matmul_input){.rows = row},
                             .output = scores};
+    device_finish(p->pass.device); /* a matmul may read its weights early */
     p->pass.device->matmul(p->pass.device, &matmul, 1);
     if (!table)
         finish_logits(p, scores);

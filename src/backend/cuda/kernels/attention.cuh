@@ -366,12 +366,12 @@ DEVICE float fold_splits(const attention_args &args, uint32_t splits, uint32_t c
         for (unsigned i = 0; i < BATCH; i++) {
             float *state = (float *)first_state + (first + i) * stride;
             acc[i] = first + i < splits ? state[column] : 0;
-            pages[i] = first + i < splits ? stats_in(state, args.kv) : softmax_stats{};
+            pages[i] = first + i < splits ? stats_in(state, args.kv) : softmax_stats{-FLT_MAX, 0};
         }
+        /* An empty page changes nothing, and without a branch the exponentials overlap. */
         UNROLL
         for (unsigned i = 0; i < BATCH; i++)
-            if (first + i < splits)
-                sum = fold_acc(sum, acc[i], fold(running, pages[i]));
+            sum = fold_acc(sum, acc[i], fold(running, pages[i]));
     }
     return sum;
 }

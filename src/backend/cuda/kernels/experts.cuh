@@ -10,25 +10,39 @@ DEVICE uint64_t rank_of(float score, uint32_t index)
     return (uint64_t)(bits >> 31 ? ~bits : bits | 0x80000000) << 32 | ~index;
 }
 
-/* A warp calls pick(i, index) for the best k scores in turn. Each lane holds the best that it has left. */
+/* A warp calls pick(i, index) for the best k scores in turn. Each lane holds the best few that it has left,
+ * in order, and reads its scores again only when those are used up. */
 template <class F> DEVICE void pick_best(const float *scores, uint32_t count, uint32_t k, F pick)
 {
-    auto best_below = [&](uint64_t limit) {
-        uint64_t best = 0;
-        UNROLL_BY_4
-        for (uint32_t i = lane_index(); i < count; i += WARP)
-            if (uint64_t rank = rank_of(scores[i], i); rank <= limit)
-                best = max_of(best, rank);
-        return best;
-    };
-    uint64_t own = best_below(UINT64_MAX);
+    enum { HELD = 4 };
+    uint64_t best[HELD] = {}, limit = UINT64_MAX;
     NO_UNROLL
     for (uint32_t i = 0; i < k; i++) {
-        uint32_t high = warp_max_u32((uint32_t)(own >> 32));
-        uint32_t low = warp_max_u32(own >> 32 == high ? (uint32_t)own : 0);
-        if (own == ((uint64_t)high << 32 | low)) {
+        NO_UNROLL
+        for (uint32_t first = *best ? count : lane_index(); first < count; first += HELD * WARP) {
+            uint64_t ranks[HELD];
+            UNROLL
+            for (uint32_t j = 0, at = first; j < HELD; j++, at += WARP)
+                ranks[j] = at < count ? rank_of(scores[at], at) : 0;
+            UNROLL
+            for (uint64_t rank : ranks) {
+                rank = rank <= limit ? rank : 0;
+                UNROLL
+                for (uint64_t &held : best) {
+                    uint64_t lesser = min_of(held, rank);
+                    held = max_of(held, rank);
+                    rank = lesser;
+                }
+            }
+        }
+        uint32_t high = warp_max_u32((uint32_t)(*best >> 32));
+        uint32_t low = warp_max_u32(*best >> 32 == high ? (uint32_t)*best : 0);
+        if (*best == ((uint64_t)high << 32 | low)) {
             pick(i, ~low);
-            own = best_below(own - 1);
+            limit = *best - 1;
+            UNROLL
+            for (unsigned j = 0; j < HELD; j++)
+                best[j] = j + 1 < HELD ? best[j + 1] : 0;
         }
     }
     __syncwarp();

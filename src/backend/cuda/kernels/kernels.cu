@@ -4,7 +4,9 @@
 #endif
 
 #include "backend/cuda/kernels/attention_wide.cuh"
+#include "backend/cuda/kernels/chain.cuh"
 #include "backend/cuda/kernels/experts.cuh"
+#include "backend/cuda/kernels/heads.cuh"
 #include "backend/cuda/kernels/matmul_float.cuh"
 #include "backend/cuda/kernels/matmul_tile.cuh"
 #include "backend/cuda/kernels/matvec.cuh"

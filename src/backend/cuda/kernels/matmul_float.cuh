@@ -4,7 +4,7 @@
 
 #include "backend/cuda/kernels/matmul.cuh"
 
-/* No kernel writes weights, so they can be prefetched while the previous kernel finishes. */
+/* Weights can be prefetched while the previous kernel finishes. */
 DEVICE void prefetch_rows(const matrix_view &m, uint32_t first, uint32_t count)
 {
     const uint8_t *start = m.data + (size_t)first * m.row_bytes;
@@ -42,12 +42,12 @@ DEVICE void reduce_tiles(const matmul_list &list, const matmul_block &b, const u
     }
 }
 
+/* One group's products. Summing them from zero keeps a group's instructions from waiting for the last one's.
+ */
 template <bool full, unsigned m_tiles>
-DEVICE void mma_float_group(float (&sums)[m_tiles][4], const float (&left)[2 * m_tiles][8],
+DEVICE void mma_float_group(float (&fresh)[m_tiles][4], const float (&left)[2 * m_tiles][8],
                             const float (&right)[8])
 {
-    /* Summing from zero keeps one group's instructions from waiting for the previous group's. */
-    float fresh[m_tiles][4] = {};
     UNROLL
     for (unsigned i = 0; i < 4 * m_tiles; i++) {
         const float *upper = left[i % m_tiles * 2], *lower = left[i % m_tiles * 2 + 1];
@@ -55,9 +55,6 @@ DEVICE void mma_float_group(float (&sums)[m_tiles][4], const float (&left)[2 * m
         mma_f32<full>(fresh[i % m_tiles], {upper[c], upper[c + 1]}, {lower[c], lower[c + 1]},
                       {right[c], right[c + 1]});
     }
-    UNROLL
-    for (unsigned i = 0; i < 4 * m_tiles; i++)
-        sums[i / 4][i % 4] += fresh[i / 4][i % 4];
 }
 
 /* Float weights take float inputs, and use the tensor cores however few the inputs are. Group g of a row's
@@ -99,8 +96,13 @@ template <unsigned m_tiles, unsigned n_tiles> DEVICE void matmul_float_tile(cons
                     unpack_floats<DTYPE_F32, k.aligned>(right[j], rows.inputs[8 * n + g], m.columns,
                                                         first + j * stride + 8 * t);
                 UNROLL
-                for (unsigned j = 0; j < batch; j++)
-                    mma_float_group<k.type == DTYPE_F32>(own.sums[n], left[j], right[j]);
+                for (unsigned j = 0; j < batch; j++) {
+                    float fresh[m_tiles][4] = {};
+                    mma_float_group<k.type == DTYPE_F32>(fresh, left[j], right[j]);
+                    UNROLL
+                    for (unsigned i = 0; i < 4 * m_tiles; i++)
+                        own.sums[n][i / 4][i % 4] += fresh[i / 4][i % 4];
+                }
             }
         }
     });
@@ -110,6 +112,65 @@ template <unsigned m_tiles, unsigned n_tiles> DEVICE void matmul_float_tile(cons
 DEVICE void matvec_float(const matmul_list &list)
 {
     matmul_float_tile<FLOAT_MATVEC_ROWS / 16, FLOAT_MATVEC_INPUTS / 8>(list);
+}
+
+/* matvec_float for a matrix of so few rows, such as a router, that most SMs have no block. Each of 32 warps
+ * takes two groups at once, whose weights it loads before the earlier kernels have ended. The groups'
+ * products are then added in the same order as there. */
+DEVICE void matvec_float_split(const matmul_list &list)
+{
+    enum {
+        WARPS = THREADS_matvec_float_split / WARP,
+        GROUPS = 2 * WARPS,
+        OUTPUTS = (int)FLOAT_MATVEC_ROWS * FLOAT_MATVEC_INPUTS
+    };
+    static_assert(OUTPUTS * (int)PARTIAL_SUMS == THREADS_matvec_float_split, "a thread has a partial sum");
+    __shared__ float4 products[GROUPS][WARP];
+    matmul_block b;
+    bool busy = find_block(b, list, blockIdx.y) && blockIdx.x * FLOAT_MATVEC_ROWS < b.weights.rows;
+    if (!busy)
+        return await_earlier_kernels();
+    const matrix_view &m = b.weights;
+    unsigned g = lane_index() / 4, output = threadIdx.x % OUTPUTS, partial = threadIdx.x / OUTPUTS;
+    const uint8_t *input = input_of(list, output_row(list, b, g));
+    prefetch_rows(m, blockIdx.x * FLOAT_MATVEC_ROWS, FLOAT_MATVEC_ROWS);
+    float sum = 0;
+    with_float_type(m, [&](auto k) {
+        NO_UNROLL
+        for (uint32_t first = 0; first < m.columns; first += GROUPS * GROUP) {
+            uint32_t column = first + warp_index() * GROUP + lane_index() % 4 * 8;
+            float left[2][2][8], right[2][8];
+            UNROLL
+            for (unsigned i = 0; i < 4; i++)
+                unpack_floats<k.type, k.aligned>(
+                    left[i / 2][i % 2], row_of(m, blockIdx.x * FLOAT_MATVEC_ROWS + i % 2 * 8 + g).data,
+                    m.columns, column + i / 2 * WARPS * GROUP);
+            await_earlier_kernels();
+            UNROLL
+            for (unsigned j = 0; j < 2; j++)
+                unpack_floats<DTYPE_F32, k.aligned>(right[j], input, m.columns, column + j * WARPS * GROUP);
+            UNROLL
+            for (unsigned j = 0; j < 2; j++) {
+                float fresh[1][4] = {};
+                mma_float_group<k.type == DTYPE_F32>(fresh, left[j], right[j]);
+                products[j * WARPS + warp_index()][lane_index()] = {fresh[0][0], fresh[0][1], fresh[0][2],
+                                                                    fresh[0][3]};
+            }
+            __syncthreads();
+            UNROLL
+            for (unsigned group = 0; group < GROUPS; group += PARTIAL_SUMS)
+                sum += ((const float *)products[group + partial])[output];
+            __syncthreads();
+        }
+    });
+    ((float *)products)[threadIdx.x] = sum;
+    __syncthreads();
+    /* Output 4 lane + i is that lane's sum i, as primitives.cuh has them. */
+    uint32_t row = blockIdx.x * FLOAT_MATVEC_ROWS + output / 16 + output / 2 % 2 * 8,
+             which = output / 4 % 4 * 2 + output % 2;
+    if (partial == 0 && which < b.count && row < m.rows)
+        output_of(list, output_row(list, b, which))[row] =
+            add_partial_sums((const float *)products + output, OUTPUTS) * multiplier_of(m);
 }
 
 DEVICE void matmul_float(const matmul_list &list)

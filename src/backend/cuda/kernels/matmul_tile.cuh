@@ -48,7 +48,8 @@ DEVICE void unpack_tile(unpacked_block *unpacked, const matrix_view &m, const we
         UNROLL
         for (uint32_t i = 0; i < 2; i++)
             if (has_super_blocks(terms_of(k.type)) || first + i < groups)
-                store_group<k.type>(unpacked[row], unpack<k.type, k.aligned>(m, weights, first + i),
+                store_group<k.type>(unpacked[row],
+                                    unpack<k.type, k.aligned>(m, weights, 0, {first / 4, first / 2 % 2, i}),
                                     first + i);
     });
 }

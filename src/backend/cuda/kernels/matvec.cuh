@@ -78,7 +78,8 @@ DEVICE void super_block_terms(const matrix_view &m, const matvec_chunk &chunk)
         int dot = 0, min_dot = 0;
         UNROLL
         for (unsigned i = 0; i < own; i++) {
-            g = unpack<type, aligned>(m, weights, block * 8 + part * own + i);
+            g = unpack<type, aligned>(m, weights, block,
+                                      {part * own / 4, own == 4 ? i / 2 : part % 2, i % 2});
             group_dots d = dot_group(g, input, part * own + i);
             if (terms_of(type) == TERMS_SUPER) {
                 dot += g.scales[0] * (d.dots[0] + d.dots[1]);

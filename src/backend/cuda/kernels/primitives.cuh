@@ -64,6 +64,29 @@ DEVICE void await_copies()
 #endif
 }
 
+DEVICE float4 load_four_uncached(const float *from)
+{
+    float4 v;
+    asm volatile("ld.volatile.global.v4.f32 {%0,%1,%2,%3}, [%4];"
+                 : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
+                 : "l"(from)
+                 : "memory");
+    return v;
+}
+
+DEVICE uint64_t nanoseconds()
+{
+    uint64_t time;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+    return time;
+}
+
+/* A wait that never pauses takes power which, in a laptop, the CPU needs. */
+DEVICE void pause_briefly()
+{
+    __nanosleep(100);
+}
+
 DEVICE uint32_t warp_max_u32(uint32_t value)
 {
 #if __CUDA_ARCH__ >= 800

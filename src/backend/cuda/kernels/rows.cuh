@@ -50,23 +50,21 @@ template <class F> DEVICE void store_quad(const row_op &op, row_piece p, F value
     store_four(row_at(op.output, p.row), op.output.width, column_in(p), {q.at[0], q.at[1], q.at[2], q.at[3]});
 }
 
-DEVICE float sum_of_squares(quad q)
+DEVICE float square_sum(quad q)
 {
-    return warp_sum(fmaf(q.at[0], q.at[0], q.at[1] * q.at[1]) + fmaf(q.at[2], q.at[2], q.at[3] * q.at[3]),
-                    WARP);
+    return fmaf(q.at[0], q.at[0], q.at[1] * q.at[1]) + fmaf(q.at[2], q.at[2], q.at[3] * q.at[3]);
+}
+
+DEVICE float rms_factor(float squares, uint32_t width, float epsilon)
+{
+    return rsqrtf(__fdividef(squares, (float)width) + epsilon);
 }
 
 DEVICE void rms_norm(const row_op &op, row_piece p)
 {
     quad x = load_quad(op.input, p);
     quad weight = op.vector ? load_quad(op.vector, op.input.width, column_in(p)) : quad{{1, 1, 1, 1}};
-    float sum = 0;
-    if (op.pieces == 1) {
-        sum = sum_of_squares(x);
-    } else {
-        sum = row_sum(op.pieces, [&](uint32_t i) { return row_at(op.other, p.row)[i]; });
-    }
-    float factor = rsqrtf(__fdividef(sum, (float)op.input.width) + op.float_arg);
+    float factor = rms_factor(warp_sum(square_sum(x), WARP), op.input.width, op.float_arg);
     store_quad(op, p, [&](unsigned i) { return x.at[i] * factor * weight.at[i]; });
 }
 
@@ -169,41 +167,6 @@ DEVICE void rope(const row_op &op, row_piece p)
     }
 }
 
-DEVICE void moe_combine(const row_op &op, row_piece p)
-{
-    enum { BATCH = 4 };
-    const uint32_t top_k = op.int_arg;
-    quad sum = {};
-    NO_UNROLL
-    for (uint32_t first = 0; first < top_k; first += BATCH) {
-        quad terms[BATCH];
-        float weights[BATCH];
-        UNROLL
-        for (unsigned j = 0; j < BATCH; j++) {
-            uint32_t pick = min_of(first + j, top_k - 1);
-            terms[j] = load_quad(op.input, {p.row * top_k + pick, p.index});
-            weights[j] = op.other.data ? row_at(op.other, p.row)[pick] : 1;
-        }
-        UNROLL
-        for (unsigned j = 0; j < BATCH && first + j < top_k; j++) {
-            if (op.vector || op.expert_scales) {
-                size_t expert = op.indices[p.row * top_k + first + j], width = op.output.width;
-                quad bias = load_quad(op.vector + expert * width, op.vector ? width : 0, column_in(p));
-                float scale = op.expert_scales ? op.expert_scales[expert] : 1;
-                terms[j] = quad_of([&](unsigned c) { return (terms[j].at[c] + bias.at[c]) * scale; });
-            }
-            sum = quad_of([&](unsigned c) { return fmaf(terms[j].at[c], weights[j], sum.at[c]); });
-        }
-    }
-    store_quad(op, p, [&](unsigned i) { return sum.at[i]; });
-}
-
-DEVICE void scatter(const row_op &op, row_piece p)
-{
-    quad x = load_quad(op.input, p);
-    store_quad(op, {op.indices[p.row], p.index}, [&](unsigned i) { return x.at[i]; });
-}
-
 DEVICE void quantize(const row_op &op, row_piece p)
 {
     float x[8];
@@ -217,21 +180,25 @@ DEVICE kv_ref kv_ref_for(const row_op &op, const rows &page, row_piece p, uint32
     return kv_ref_at(page.data, op.kv, 0, p.index, slot);
 }
 
-DEVICE void kv_store(const row_op &op, row_piece p)
+DEVICE void store_head(kv_ref to, const float *head, gpu_kv_layout kv)
 {
-    /* There are one or two sides, so this is both the mask of the side and the shift to the head. */
-    uint32_t side_bit = op.kv.sides - 1, size = op.kv.head_dim;
-    const float *head =
-        row_at(p.index & side_bit ? op.other : op.input, p.row) + (p.index >> side_bit) * size;
-    kv_ref to = kv_ref_for(op, op.output, p, op.int_arg + p.row);
-    if (op.kv.bits < 16)
-        return quantize_kv(to, head, op.kv);
+    if (kv.bits < 16)
+        return quantize_kv(to, head, kv);
     NO_UNROLL
-    for (uint32_t column = 4 * lane_index(), width = op.kv.width; column < width; column += PIECE) {
-        quad q = load_quad(head, size, column);
+    for (uint32_t column = 4 * lane_index(), width = kv.width; column < width; column += PIECE) {
+        quad q = load_quad(head, kv.head_dim, column);
         auto half = [&](unsigned i) { return to_half(clamp_to_half(q.at[i])); };
         ((uint2 *)to.codes)[column / 4] = {half(0) | half(1) << 16, half(2) | half(3) << 16};
     }
+}
+
+DEVICE void kv_store(const row_op &op, row_piece p)
+{
+    /* There are one or two sides, so this is both the mask of the side and the shift to the head. */
+    uint32_t side_bit = op.kv.sides - 1;
+    const float *head =
+        row_at(p.index & side_bit ? op.other : op.input, p.row) + (p.index >> side_bit) * op.kv.head_dim;
+    store_head(kv_ref_for(op, op.output, p, op.int_arg + p.row), head, op.kv);
 }
 
 DEVICE void kv_move(const row_op &op, row_piece p)
@@ -267,10 +234,6 @@ DEVICE void run_piece(const row_op &op, row_piece p)
         for (uint32_t c = column_in(p); c < min_of(column_in(p) + 4, op.output.width); c++)
             ((uint8_t *)op.output.data)[c] = ((const uint8_t *)op.input.data)[c];
         return;
-    case ROW_SUM_SQUARES:
-        if (float sum = sum_of_squares(load_quad(op.input, p)); lane_index() == 0)
-            row_at(op.output, p.row)[p.index] = sum;
-        return;
     case ROW_RMS_NORM: return rms_norm(op, p);
     case ROW_GLU: return glu(op, p);
     case ROW_SUBTRACT_MEAN: return subtract_mean(op, p);
@@ -280,8 +243,6 @@ DEVICE void run_piece(const row_op &op, row_piece p)
     case ROW_MODULATE: return modulate(op, p);
     case ROW_TO_BF16: return to_bf16(op, p);
     case ROW_ROPE: return rope(op, p);
-    case ROW_MOE_COMBINE: return moe_combine(op, p);
-    case ROW_SCATTER: return scatter(op, p);
     case ROW_QUANTIZE: return quantize(op, p);
     case ROW_KV_STORE: return kv_store(op, p);
     case ROW_KV_MOVE: return kv_move(op, p);

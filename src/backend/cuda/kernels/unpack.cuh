@@ -242,29 +242,36 @@ DEVICE void unpack_q3_k(weight_group &g, const uint8_t *block, unsigned i)
     set_zero_point(g, 4);
 }
 
+/* These take group 4 half + 2 pair + odd. Where the last are constants, the compiler sees which bytes and
+ * scales a thread's groups share. */
+struct group_place {
+    unsigned half, pair, odd;
+};
+
 template <bool fifth_bits, bool aligned>
-DEVICE void unpack_q4_k_or_q5_k(weight_group &g, const uint8_t *block, unsigned i)
+DEVICE void unpack_q4_k_or_q5_k(weight_group &g, const uint8_t *block, group_place at)
 {
     uint32_t header[4];
     load_words<aligned>(header, block);
-    add_stripe<aligned>(g, block + (fifth_bits ? 48 : 16) + i / 2 * 32, i % 2 * 4, 4, 0);
+    add_stripe<aligned>(g, block + at.half * 64 + (fifth_bits ? 48 : 16) + at.pair * 32, at.odd * 4, 4, 0);
+    unsigned within = 2 * at.pair + at.odd;
     if (fifth_bits)
-        add_stripe<aligned>(g, block + 16, i, 1, 4);
-    uint32_t scales = i < 4 ? field(header[1], 0, 6) : field(header[3], 0, 4) | field(header[1], 6, 2) << 4;
-    uint32_t mins = i < 4 ? field(header[2], 0, 6) : field(header[3], 4, 4) | field(header[2], 6, 2) << 4;
-    set_scales(g, from_half(header[0]), (int)(scales >> i % 4 * 8 & 255));
-    set_mins(g, from_half(header[0] >> 16), (int)(mins >> i % 4 * 8 & 255));
+        add_stripe<aligned>(g, block + 16, 4 * at.half + within, 1, 4);
+    uint32_t scales[2] = {field(header[1], 0, 6), field(header[3], 0, 4) | field(header[1], 6, 2) << 4};
+    uint32_t mins[2] = {field(header[2], 0, 6), field(header[3], 4, 4) | field(header[2], 6, 2) << 4};
+    set_scales(g, from_half(header[0]), (int)(__byte_perm(scales[0], scales[1], 4 * at.half + within) & 255));
+    set_mins(g, from_half(header[0] >> 16), (int)(__byte_perm(mins[0], mins[1], 4 * at.half + within) & 255));
 }
 
-DEVICE void unpack_q6_k(weight_group &g, const uint8_t *block, unsigned i)
+DEVICE void unpack_q6_k(weight_group &g, const uint8_t *block, group_place at)
 {
-    add_stripe(g, block + i / 4 * 64 + i % 2 * 32, i / 2 % 2 * 4, 4, 0);
-    add_stripe(g, block + 128 + i / 4 * 32, i % 4 * 2, 2, 4);
+    add_stripe(g, block + at.half * 64 + at.odd * 32, at.pair * 4, 4, 0);
+    add_stripe(g, block + at.half * 32 + 128, 4 * at.pair + 2 * at.odd, 2, 4);
     subtract_zero_point(g, 32);
     g.d = load_half(block + 208);
-    UNROLL
-    for (unsigned half = 0; half < 2; half++)
-        g.scales[half] = (int8_t)block[192 + 2 * i + half];
+    uint32_t scales = load_32(block + at.half * 8 + 192 + at.pair * 4) >> 16 * at.odd;
+    g.scales[0] = (int8_t)scales;
+    g.scales[1] = (int8_t)(scales >> 8);
 }
 
 DEVICE void unpack_iq4_xs(weight_group &g, const uint8_t *block, unsigned i, const gpu_codebook *codebook)
@@ -400,11 +407,11 @@ DEVICE void unpack_nvfp4(weight_group &g, const uint8_t *block, unsigned half, c
 }
 
 template <unsigned type, bool aligned>
-DEVICE weight_group unpack(const matrix_view &m, weight_row row, uint32_t index)
+DEVICE weight_group unpack(const matrix_view &m, weight_row row, uint32_t super_block, group_place at)
 {
     weight_group g = {};
-    unsigned i = index % 8;
-    auto block = [&](size_t bytes) { return row.data + index / 8 * bytes; };
+    uint32_t i = 4 * at.half + 2 * at.pair + at.odd, index = 8 * super_block + i;
+    auto block = [&](uint32_t bytes) { return row.data + super_block * bytes; };
     auto small = [&](size_t bytes) { return row.data + index * bytes; };
     if constexpr (type == DTYPE_Q8_0) {
         load_words(g.words, small(34) + 2);
@@ -424,9 +431,9 @@ DEVICE weight_group unpack(const matrix_view &m, weight_row row, uint32_t index)
     } else if constexpr (type == DTYPE_Q3_K) {
         unpack_q3_k(g, block(110), i);
     } else if constexpr (type == DTYPE_Q4_K || type == DTYPE_Q5_K) {
-        unpack_q4_k_or_q5_k<type == DTYPE_Q5_K, aligned>(g, block(type == DTYPE_Q5_K ? 176 : 144), i);
+        unpack_q4_k_or_q5_k<type == DTYPE_Q5_K, aligned>(g, block(type == DTYPE_Q5_K ? 176 : 144), at);
     } else if constexpr (type == DTYPE_Q6_K) {
-        unpack_q6_k(g, block(210), i);
+        unpack_q6_k(g, block(210), at);
     } else if constexpr (type == DTYPE_IQ4_XS) {
         unpack_iq4_xs(g, block(136), i, m.codebook);
     } else if constexpr (type >= DTYPE_IQ3_S && type <= DTYPE_IQ1_M) {
@@ -453,6 +460,12 @@ DEVICE weight_group unpack(const matrix_view &m, weight_row row, uint32_t index)
         unpack_affine<type == DTYPE_AFFINE_8 ? 8 : type - DTYPE_AFFINE_2 + 2>(g, m, row, index);
     }
     return g;
+}
+
+template <unsigned type, bool aligned>
+DEVICE weight_group unpack(const matrix_view &m, weight_row row, uint32_t index)
+{
+    return unpack<type, aligned>(m, row, index / 8, {index / 4 % 2, index / 2 % 2, index % 2});
 }
 
 /* The bytes of eight weights of `size` bytes, from a multiple of eight on. Past the row's end they are zero.

@@ -160,6 +160,38 @@ static void store_projected(struct pass *pass, const struct layer *layer, const 
     pass->device->kv_store(pass->device, &s->attention, s->keys, s->values);
 }
 
+/* Whether the heads need no more than device.prepare_heads does. */
+static bool has_plain_heads(const struct layer *layer)
+{
+    const struct attention_config *cfg = &layer->config->attention;
+    bool plain_norms = !layer->attention.query_norm.length ||
+                       (cfg->qk_norm_kind != QK_NORM_ALL_HEADS && cfg->qk_norm_kind != QK_NORM_AFTER_ROPE);
+    return plain_norms && !cfg->temperature.slope && !cfg->shares_kv && !cfg->value_scale &&
+           !cfg->value_norms && !pads_values(layer);
+}
+
+static void prepare_heads(struct pass *pass, const struct layer *layer, const struct attention_scratch *s)
+{
+    const struct attention_config *cfg = &layer->config->attention;
+    const struct attention_weights *w = &layer->attention;
+    if (pass->device->prepare_heads && has_plain_heads(layer)) {
+        struct new_heads heads = {s->keys,
+                                  s->values,
+                                  model_vector(pass->model, w->query_norm),
+                                  model_vector(pass->model, w->key_norm),
+                                  pass->config->rms_norm_eps,
+                                  pass->rope_cos_sin[w->rope],
+                                  cfg->rope_style};
+        pass->device->prepare_heads(pass->device, &s->attention, &heads);
+        return;
+    }
+    norm_and_rope(pass, layer, s->queries, s->attention.queries, w->query_norm);
+    if (cfg->temperature.slope)
+        raise_temperature(pass, cfg, s->queries);
+    if (!cfg->shares_kv)
+        store_projected(pass, layer, s);
+}
+
 static bool store_kv(struct pass *pass, const struct layer *layer)
 {
     struct attention_scratch s = take_scratch(pass, layer);
@@ -186,11 +218,7 @@ static bool run(struct pass *pass, const struct layer *layer)
     struct rows mixed = rows_split(s.mixed.rows, value_dim(cfg));
     s.attention.queries = rows_columns(heads, 0, cfg->head_dim);
     s.attention.output = pads_values(layer) ? s.attention.queries : mixed;
-    norm_and_rope(pass, layer, s.queries, s.attention.queries, w->query_norm);
-    if (cfg->temperature.slope)
-        raise_temperature(pass, cfg, s.queries);
-    if (!cfg->shares_kv)
-        store_projected(pass, layer, &s);
+    prepare_heads(pass, layer, &s);
     if (!indexer_run(pass, layer, NULL, NULL) || !attention_attend(pass, layer, &s.attention))
         return false;
 

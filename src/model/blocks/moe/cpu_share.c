@@ -102,17 +102,18 @@ bool cpu_share_advance(struct dispatch *d, bool *started)
     return true;
 }
 
-void cpu_share_receive(struct dispatch *d)
+/* The batch of a wide pass may take longer than a GPU should spin. */
+void cpu_share_receive(const struct dispatch *d, struct moe_combine *combine)
 {
     struct model *model = d->pass->model;
-    struct device *device = model->device;
-    const struct expert_run *run = &d->cpu_run;
-    if (!atomic_load(&run->done->raised) &&
-        !device->await_flag(device, model_host_on_device(model, run->done)))
+    if (!d->cpu_assignments)
+        return;
+    combine->host_outputs = model_rows_on_device(model, d->cpu_run.outputs);
+    combine->host_places = model_host_on_device(model, routing_sorted(d->cpu_run.routing).places);
+    if (d->pass->count <= FEW_ROWS && !d->pass->host_waits)
+        combine->host_done = model_host_on_device(model, d->cpu_run.done);
+    else
         device_finish(model->cpu);
-    device->scatter_rows(device, d->run.outputs,
-                         model_rows_on_device(model, rows_range(run->outputs, 0, d->cpu_assignments)),
-                         model_host_on_device(model, routing_sorted(run->routing).order));
 }
 
 void moe_finish_cpu(struct pass *pass)

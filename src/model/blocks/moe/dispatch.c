@@ -80,13 +80,13 @@ void dispatch_route(struct dispatch *d)
 static bool await_report(struct dispatch *d)
 {
     struct pass *pass = d->pass;
-    if (pass->count <= FEW_ROWS)
-        moe_finish_cpu(pass);
     for (bool reported = false;;) {
         if (!pass->device->poll(pass->device, d->reported, &reported, pass->error))
             return false;
         if (reported)
             break;
+        if (pass->count <= FEW_ROWS)
+            moe_finish_cpu(pass);
         store_work_in_background(pass->model->store);
     }
     moe_finish_cpu(pass);
@@ -121,7 +121,7 @@ bool dispatch_request(struct dispatch *d)
     return true;
 }
 
-static bool run_as_delivered(struct dispatch *d)
+bool dispatch_finish(struct dispatch *d)
 {
     struct pass *pass = d->pass;
     struct store *store = pass->model->store;
@@ -146,14 +146,5 @@ static bool run_as_delivered(struct dispatch *d)
             device_finish(pass->model->cpu);
         }
     }
-    return true;
-}
-
-bool dispatch_finish(struct dispatch *d)
-{
-    if (!run_as_delivered(d))
-        return false;
-    if (d->cpu_assignments)
-        cpu_share_receive(d);
     return true;
 }

@@ -278,18 +278,21 @@ static bool run_shared_expert(struct pass *pass, const struct layer *layer, cons
     return true;
 }
 
-static bool combine(struct pass *pass, const struct layer *layer, const struct moe_scratch *s)
+static bool combine(struct pass *pass, const struct layer *layer, const struct moe_scratch *s,
+                    const struct dispatch *d)
 {
     const struct moe_config *cfg = &layer->config->moe;
     /* With a shared expert `update` is taken, and `normed` is free by now. */
     struct rows sum = cfg->shared_intermediate_size ? pass->normed.rows : pass->update;
     struct matmul_input latent = {s->latent.rows, .workspace = s->latent.workspace};
-    pass->device->moe_combine(
-        pass->device,
-        &(struct moe_combine){cfg->latent_size ? latent.rows : sum, s->run.outputs, s->run.routing,
+    struct moe_combine all = {cfg->latent_size ? latent.rows : sum,
+                              s->run.outputs,
+                              s->run.routing,
                               .weighted = !cfg->weighs_inputs,
                               .biases = model_vector(pass->model, layer->moe.biases[EXPERT_DOWN]),
-                              .scales = model_vector(pass->model, layer->moe.scales)});
+                              .scales = model_vector(pass->model, layer->moe.scales)};
+    cpu_share_receive(d, &all);
+    pass->device->moe_combine(pass->device, &all);
     if (cfg->latent_norm)
         pass_rms_norm(pass, latent.rows, latent.rows, layer->moe.latent_norm);
     if (cfg->latent_size && !project_one(pass, &latent, &layer->moe.latent_out, sum))
@@ -331,7 +334,7 @@ static bool run(struct pass *pass, const struct layer *layer)
         return false;
     if (device->caps.asynchronous)
         look_ahead(pass, layer, &s);
-    return dispatch_finish(&d) && combine(pass, layer, &s);
+    return dispatch_finish(&d) && combine(pass, layer, &s, &d);
 }
 
 const struct block moe_block = {.bind = bind, .measure = measure, .run = run, .prefetch = prefetch};

@@ -82,5 +82,5 @@ bool cpu_share_is_waiting(const struct dispatch *d);
 /* Starts the experts that are in memory by now, unless the CPU is busy. */
 bool cpu_share_advance(struct dispatch *d, bool *started);
 
-/* Has the device take the CPU's outputs, once they are there. All the CPU's experts must have started. */
-void cpu_share_receive(struct dispatch *d);
+/* Makes the sum take the CPU's outputs, once they are there. All the CPU's experts must have started. */
+void cpu_share_receive(const struct dispatch *d, struct moe_combine *combine);

@@ -16,14 +16,13 @@ struct job_expert {
 };
 
 struct expert_job {
-    struct cpu_device *cpu;
+    struct product_queue queue;
     struct expert_shape shape;
     struct expert_run run;
-    uint32_t product_count, first_down, task_count;
+    uint32_t product_count, first_down;
     struct cpu_product products[EXPERT_MATRICES * EXPERT_BATCH];
     uint8_t owners[EXPERT_MATRICES * EXPERT_BATCH]; /* each product's index in `experts` */
     struct job_expert experts[EXPERT_BATCH];
-    alignas(CACHE_LINE) atomic_uint next_task;
     alignas(CACHE_LINE) atomic_uint unfinished;
 };
 
@@ -40,7 +39,7 @@ static enum input_format format_for(const struct expert_shape *shape, unsigned m
 /* Makes one assignment's `inner`, a super-block at a time. */
 static void activate(const struct expert_job *job, uint32_t expert, uint32_t place)
 {
-    const struct kernel_set *kernels = job->cpu->kernels;
+    const struct kernel_set *kernels = job->queue.cpu->kernels;
     const struct expert_shape *shape = &job->shape;
     struct gate_up_layout layout = expert_gate_up(shape);
     struct routing routing = job->run.routing;
@@ -73,14 +72,15 @@ static void activate(const struct expert_job *job, uint32_t expert, uint32_t pla
     }
 }
 
-static void run_task(struct expert_job *job, uint32_t product, uint32_t task, unsigned thread,
-                     const uint8_t *next_weights)
+static void run_task(struct expert_job *job, const struct product_cursor *at)
 {
-    struct job_expert *owner = &job->experts[job->owners[product]];
-    bool is_down = product >= job->first_down;
+    struct job_expert *owner = &job->experts[job->owners[at->product]];
+    bool is_down = at->product >= job->first_down;
+    if (is_down && atomic_load(&owner->pending))
+        product_prefetch(&job->queue, at);
     for (unsigned spins = 1; is_down && atomic_load(&owner->pending); spins++)
         cpu_relax(spins);
-    product_run(job->cpu, &job->products[product], task, thread, next_weights);
+    product_run(&job->queue, at);
     if (is_down || atomic_fetch_sub(&owner->pending, 1) > 2)
         return;
     for (uint32_t i = 0; i < owner->count; i++)
@@ -88,28 +88,13 @@ static void run_task(struct expert_job *job, uint32_t product, uint32_t task, un
     atomic_store(&owner->pending, 0);
 }
 
-/* Searches from `product` on. A task past the job's end gets the last product. */
-static uint32_t product_of(const struct expert_job *job, uint32_t product, uint32_t task)
-{
-    while (product + 1 < job->product_count && job->products[product].end_task <= task)
-        product++;
-    return product;
-}
-
-/* A thread claims its next task before it runs the current one, so that it can prefetch those weights. */
 static void work(void *context, uint32_t index, unsigned thread)
 {
     (void)index;
     struct expert_job *job = context;
-    uint32_t task = atomic_fetch_add(&job->next_task, 1), product = product_of(job, 0, task), done = 0;
-    for (; task < job->task_count; done++) {
-        uint32_t next = atomic_fetch_add(&job->next_task, 1), next_product = product_of(job, product, next);
-        run_task(job, product, task, thread,
-                 next < job->task_count ? product_weights(&job->products[next_product], next)
-                                        : product_weights(&job->products[product], task));
-        task = next;
-        product = next_product;
-    }
+    uint32_t done = 0;
+    for (struct product_cursor at = {.thread = thread}; product_claim(&job->queue, &at); done++)
+        run_task(job, &at);
     if (done && atomic_fetch_sub(&job->unfinished, done) == done && job->run.done)
         flag_raise(job->run.done);
 }
@@ -130,7 +115,7 @@ static void add_product(struct expert_job *job, uint32_t index, unsigned matrix,
         .assignments = is_down ? NULL : routing_sorted(run->routing).order + owner->first,
         .top_k = run->routing.top_k};
     job->owners[job->product_count++] = (uint8_t)index;
-    job->task_count = product_split(product, job->task_count, task_bytes);
+    job->queue.task_count = product_split(product, job->queue.task_count, task_bytes);
     if (!is_down)
         atomic_fetch_add_explicit(&owner->pending, product->end_task - product->first_task,
                                   memory_order_relaxed);
@@ -144,12 +129,12 @@ static void plan_job(struct expert_job *job)
     struct rows inputs[2] = {run->input->rows, run->input->rows};
     for (unsigned matrix = EXPERT_GATE; matrix <= EXPERT_UP; matrix++)
         if (expert_has_matrix(shape, matrix))
-            inputs[matrix] = cpu_input_as(&job->cpu->device, run->input, format_for(shape, matrix));
+            inputs[matrix] = cpu_input_as(&job->queue.cpu->device, run->input, format_for(shape, matrix));
 
     sl_work work = {0};
     work_count_experts(&work, shape, run->count, 0);
-    uint64_t task_bytes = product_task_bytes(job->cpu, work.memory_bytes);
-    job->product_count = job->task_count = 0;
+    uint64_t task_bytes = product_task_bytes(job->queue.cpu, work.memory_bytes);
+    job->product_count = 0;
     for (uint32_t i = 0; i < run->count; i++) {
         uint32_t expert = run->list[i].expert;
         job->experts[i] =
@@ -167,14 +152,13 @@ void cpu_run_experts(struct device *device, const struct expert_run *run)
 {
     struct cpu_device *cpu = cpu_of(device);
     struct expert_job *job = cpu->expert_job;
-    job->cpu = cpu;
+    job->queue = (struct product_queue){cpu, .products = job->products};
     job->shape = *run->shape;
     job->run = *run;
     job->run.shape = &job->shape;
     plan_job(job);
-    atomic_store(&job->next_task, 0);
-    atomic_store(&job->unfinished, job->task_count);
-    uint32_t workers = MIN(cpu->threads, job->task_count);
+    atomic_store(&job->unfinished, job->queue.task_count);
+    uint32_t workers = product_workers(&job->queue);
     if (run->done)
         pool_start(cpu->pool, workers, work, job);
     else

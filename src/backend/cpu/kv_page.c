@@ -173,23 +173,11 @@ static void kv_store_task(void *context, uint32_t head, unsigned thread)
             }
 }
 
-/* A few rows take less time to store than to hand to other threads. Quantizing costs several times as much.
- */
-static bool is_small_store(const struct attention *a)
-{
-    const uint64_t float_limit = a->kv.bits == 16 ? 2048 : 512;
-    uint64_t rows = 0;
-    for (uint32_t i = 0; i < a->span_count; i++)
-        rows += a->spans[i].count;
-    return rows * a->kv.heads * a->kv.head_dim <= float_limit;
-}
-
 static void cpu_kv_store(struct device *device, const struct attention *attention, struct rows keys,
                          struct rows values)
 {
     struct kv_store_tasks tasks = {cpu_of(device)->kernels, attention, {keys, values}};
-    struct pool *pool = is_small_store(attention) ? NULL : cpu_of(device)->pool;
-    pool_run(pool, attention->kv.heads, kv_store_task, &tasks);
+    pool_run(cpu_of(device)->pool, attention->kv.heads, kv_store_task, &tasks);
 }
 
 /* Gathering. A task fills one head of one page, because neighbouring slots share words. */

@@ -54,21 +54,11 @@ static void cpu_quantize_input(struct device *device, struct matmul_input *input
     cpu_input_as(device, input, input_format(type));
 }
 
-struct matmul_tasks {
-    struct cpu_device *cpu;
-    struct cpu_product *products;
-    uint32_t task_count;
-};
-
-static void matmul_task(void *context, uint32_t task, unsigned thread)
+static void work(void *queue, uint32_t index, unsigned thread)
 {
-    const struct matmul_tasks *tasks = context;
-    const struct cpu_product *product = tasks->products;
-    while (product->end_task <= task)
-        product++;
-    uint32_t next = MIN(task + 1, tasks->task_count - 1);
-    product_run(tasks->cpu, product, task, thread,
-                product_weights(product + (next == product->end_task), next));
+    (void)index;
+    for (struct product_cursor at = {.thread = thread}; product_claim(queue, &at);)
+        product_run(queue, &at);
 }
 
 /* Returns how many matmuls it ran. It stops before one that would overwrite a quantized input which earlier
@@ -76,7 +66,7 @@ static void matmul_task(void *context, uint32_t task, unsigned thread)
 static uint32_t run_matmuls(struct device *device, const struct matmul *matmuls, uint32_t count)
 {
     struct cpu_product products[MATMUL_BATCH];
-    struct matmul_tasks tasks = {cpu_of(device), .products = products};
+    struct product_queue tasks = {cpu_of(device), .products = products};
     uint64_t bytes = 0;
     for (uint32_t i = 0; i < count; i++)
         bytes += weights_bytes(matmuls[i].weights);
@@ -92,7 +82,7 @@ static uint32_t run_matmuls(struct device *device, const struct matmul *matmuls,
             product_split(&products[taken], tasks.task_count, product_task_bytes(tasks.cpu, bytes));
         work_count_matmul(&device->done, m->weights, m->output.count, format == INPUT_F32);
     }
-    pool_run(tasks.cpu->pool, tasks.task_count, matmul_task, &tasks);
+    pool_run(tasks.cpu->pool, product_workers(&tasks), work, &tasks);
     return taken;
 }
 
@@ -105,8 +95,8 @@ static void cpu_matmul(struct device *device, const struct matmul *matmuls, uint
 static void cpu_matmul_transposed(struct device *device, const struct transposed_matmul *m)
 {
     struct cpu_product product = {m->weights, .transposed = true, .input = m->input, .output = m->output};
-    struct matmul_tasks tasks = {cpu_of(device), &product, product_split(&product, 0, 0)};
-    pool_run(tasks.cpu->pool, tasks.task_count, matmul_task, &tasks);
+    struct product_queue tasks = {cpu_of(device), &product, .task_count = product_split(&product, 0, 0)};
+    pool_run(tasks.cpu->pool, product_workers(&tasks), work, &tasks);
     work_count_matmul(&device->done, m->weights, m->output.count, true);
 }
 

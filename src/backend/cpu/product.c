@@ -32,18 +32,74 @@ static uint32_t first_output(const struct cpu_product *p, uint32_t task)
     return (task - p->first_task) % p->bands * p->band;
 }
 
-const uint8_t *product_weights(const struct cpu_product *p, uint32_t task)
+/* The weights that a task reads first. */
+static const uint8_t *first_weights(const struct cpu_product *p, uint32_t task)
 {
     uint32_t row = p->transposed ? 0 : first_output(p, task);
     return cpu_memory(p->weights.data) + row * dtype_bytes(p->weights.type, p->weights.columns);
 }
 
+uint32_t product_workers(const struct product_queue *queue)
+{
+    return MIN(queue->cpu->threads, queue->task_count);
+}
+
+/* Takes a task, and finds its product from `*product` on. Returns false if there is none. */
+static bool take_task(struct product_queue *queue, uint32_t *task, uint32_t *product)
+{
+    uint32_t taken = atomic_fetch_add_explicit(&queue->next_task, 1, memory_order_relaxed);
+    if (taken >= queue->task_count)
+        return false;
+    *task = taken;
+    while (queue->products[*product].end_task <= taken)
+        ++*product;
+    return true;
+}
+
+/* A thread claims one task ahead, so that it can prefetch those weights. Near the end it does not, since
+ * another thread may be free first. */
+bool product_claim(struct product_queue *queue, struct product_cursor *at)
+{
+    if (at->next_task) {
+        at->task = at->next_task;
+        at->product = at->next_product;
+    } else if (!take_task(queue, &at->task, &at->product)) {
+        return false;
+    }
+    at->next_task = 0;
+    at->next_product = at->product;
+    if (at->task + queue->cpu->threads < queue->task_count)
+        take_task(queue, &at->next_task, &at->next_product);
+    return true;
+}
+
+/* Each new page stalls the prefetches behind it until its address is translated. Asking for the pages
+ * together overlaps that. */
+static void prefetch_pages(const uint8_t *start, uint64_t bytes)
+{
+    for (uint64_t at = 0; at < bytes; at += PAGE_BYTES)
+        __builtin_prefetch(start + at, 0, 2);
+}
+
 static void prefetch_weights(struct weights weights)
 {
+    prefetch_pages(cpu_memory(weights.data), weights_plane_bytes(weights, PLANE_VALUES));
     const buffer *planes[PLANES] = {weights.data, weights.scales.steps, weights.scales.biases};
     for (enum plane plane = PLANES; plane--;)
         for (uint64_t at = 0, bytes = weights_plane_bytes(weights, plane); at < bytes; at += 64)
             __builtin_prefetch(cpu_memory(planes[plane]) + at, 0, 2);
+}
+
+/* A kernel prefetches the next band while it works. If the thread's last task did not lead here, nothing has.
+ */
+void product_prefetch(const struct product_queue *queue, const struct product_cursor *at)
+{
+    const struct cpu_product *p = &queue->products[at->product];
+    const uint8_t **prefetched = &queue->cpu->workspaces[at->thread].prefetched;
+    uint32_t row = first_output(p, at->task);
+    if (!p->transposed && *prefetched != first_weights(p, at->task))
+        prefetch_weights(weights_range(p->weights, row, MIN(MATMUL_ROW_MULTIPLE, p->weights.rows - row)));
+    *prefetched = first_weights(p, at->task);
 }
 
 static void apply_factor(const struct matmul_part *part)
@@ -56,17 +112,9 @@ static void apply_factor(const struct matmul_part *part)
 
 static void multiply_band(struct cpu_device *cpu, const struct matmul_part *part, unsigned thread)
 {
-    /* A kernel prefetches the next band while it works. If this thread's last task did not lead here, nothing
-     * has prefetched this band's first rows. */
-    const uint8_t **prefetched = &cpu->workspaces[thread].prefetched;
-    if (*prefetched != cpu_memory(part->weights.data))
-        prefetch_weights(weights_range(part->weights, 0, MIN(MATMUL_ROW_MULTIPLE, part->weights.rows)));
-    *prefetched = part->next_weights;
-    /* Each new page stalls the prefetches behind it until its address is translated. Asking for the pages
-     * together overlaps that. */
-    uint64_t band_bytes = MATMUL_ROW_MULTIPLE * dtype_bytes(part->weights.type, part->weights.columns);
-    for (uint64_t at = 0; at < band_bytes; at += PAGE_BYTES)
-        __builtin_prefetch(part->next_weights + at, 0, 2);
+    cpu->workspaces[thread].prefetched = part->next_weights;
+    prefetch_pages(part->next_weights,
+                   MATMUL_ROW_MULTIPLE * dtype_bytes(part->weights.type, part->weights.columns));
     cpu->kernels->matmul(part);
     if (part->weights.scales.grouping.factor)
         apply_factor(part);
@@ -102,9 +150,13 @@ static void multiply_transposed_band(const struct kernel_set *kernels, const str
         memcpy(matmul_output(part, i, 0), sums[i], width * sizeof(float));
 }
 
-void product_run(struct cpu_device *cpu, const struct cpu_product *p, uint32_t task, unsigned thread,
-                 const uint8_t *next_weights)
+void product_run(const struct product_queue *queue, const struct product_cursor *at)
 {
+    struct cpu_device *cpu = queue->cpu;
+    const struct cpu_product *p = &queue->products[at->product];
+    const uint32_t task = at->task;
+    const uint8_t *next_weights =
+        first_weights(&queue->products[at->next_product], at->next_task ? at->next_task : task);
     uint32_t output = first_output(p, task), first = (task - p->first_task) / p->bands * p->block_inputs;
     const void *inputs[MATMUL_INPUT_LIMIT];
     struct matmul_part part = {.weights = p->weights,
@@ -119,6 +171,7 @@ void product_run(struct cpu_device *cpu, const struct cpu_product *p, uint32_t t
         multiply_transposed_band(cpu->kernels, &part, output);
         return;
     }
+    product_prefetch(queue, at);
     part.weights = weights_range(p->weights, output, MIN(p->band, p->weights.rows - output));
-    multiply_band(cpu, &part, thread);
+    multiply_band(cpu, &part, at->thread);
 }

@@ -18,8 +18,9 @@ static const float WASTE_PENALTY = 4;
  * and fragment the cache. A poor fit is therefore charged this fixed cost. */
 static const float MISFIT_COST = 0.05F;
 
-/* A search of a larger cache looks at only this many sites. The best of them is nearly the best of all. */
-enum { SEARCH_LIMIT = 4096 };
+/* A search of a larger cache looks at only this many sites. The best of them is nearly the best of all. An
+ * expert that can do without a place gets a shorter search, since a GPU may be waiting for the thread. */
+enum { SEARCH_LIMIT = 4096, OPTIONAL_SEARCH_LIMIT = 384 };
 
 bool expert_cache_init(struct expert_cache *cache, uint32_t group_size, uint32_t group_count, sl_error *error)
 {
@@ -156,16 +157,16 @@ static struct cache_site search(const struct expert_cache *cache, uint32_t first
     return best;
 }
 
-static struct cache_site find_site(struct expert_cache *cache, uint64_t bytes)
+static struct cache_site find_site(struct expert_cache *cache, uint64_t bytes, bool optional)
 {
-    uint32_t count = cache->block_count;
-    if (count > SEARCH_LIMIT) {
+    uint32_t count = cache->block_count, limit = optional ? OPTIONAL_SEARCH_LIMIT : SEARCH_LIMIT;
+    if (count > limit) {
         if (cache->capacity - gap_start(cache, count) >= bytes)
             return (struct cache_site){count, count, 0};
-        uint32_t first = MIN(cache->search_start, count - SEARCH_LIMIT);
-        cache->search_start = first + SEARCH_LIMIT < count ? first + SEARCH_LIMIT : 0;
-        struct cache_site site = search(cache, first, first + SEARCH_LIMIT, bytes);
-        if (site.cost < INFINITY)
+        uint32_t first = MIN(cache->search_start, count - limit);
+        cache->search_start = first + limit < count ? first + limit : 0;
+        struct cache_site site = search(cache, first, first + limit, bytes);
+        if (site.cost < INFINITY || optional)
             return site;
     }
     return search(cache, 0, count + 1, bytes);
@@ -173,7 +174,7 @@ static struct cache_site find_site(struct expert_cache *cache, uint64_t bytes)
 
 bool expert_cache_place(struct expert_cache *cache, uint32_t expert, uint64_t bytes, float worth)
 {
-    struct cache_site site = find_site(cache, bytes);
+    struct cache_site site = find_site(cache, bytes, worth < INFINITY);
     if (site.cost >= worth)
         return false;
 

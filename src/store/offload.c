@@ -157,7 +157,7 @@ static void nominate(struct offload *offload, uint32_t expert)
 void offload_promote(struct offload *offload)
 {
     struct expert_loader *loader = offload->loader;
-    if (!offload->candidate_count || loader->source->in_flight >= PROMOTIONS)
+    if (!offload->taken_count || !offload->candidate_count || loader->source->in_flight >= PROMOTIONS)
         return;
     uint32_t index = extreme_candidate(offload, 1), expert = offload->candidates[index];
     offload->candidates[index] = offload->candidates[--offload->candidate_count];

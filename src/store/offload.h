@@ -60,5 +60,6 @@ void offload_finish(struct offload *offload, double time);
 /* Waits for the CPU, and gives the layer's experts back. It also cleans up after a failure. */
 void offload_release(struct offload *offload);
 
-/* Starts to move the likeliest candidate up, if the link has room for it. */
+/* Starts to move the likeliest candidate up, if the CPU has a batch and the link has room. At any other time
+ * the copy would hold up the hand-offs, which cross the same link. */
 void offload_promote(struct offload *offload);

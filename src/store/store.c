@@ -426,11 +426,8 @@ struct offload *store_offload(struct store *store)
 void store_work_in_background(struct store *store)
 {
     loader_advance(&store->loader);
-    if (store->loader.queued_count)
-        return;
-    loader_fill(&store->loader);
-    if (store->offload.loader)
-        offload_promote(&store->offload);
+    if (!store->loader.queued_count)
+        loader_fill(&store->loader);
 }
 
 /* Predicting experts costs a few percent of the arithmetic, which rare misses do not repay. Wrong predictions

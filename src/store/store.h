@@ -55,7 +55,7 @@ struct expert_loader *store_experts(struct store *store);
 /* The CPU's share of a GPU's misses. It takes none until offload_init. */
 struct offload *store_offload(struct store *store);
 
-/* For a caller that waits for the device: keeps prefetches going, and loads experts for later passes. */
+/* For a caller that waits for the device: keeps prefetches going, and fills a cache that has room for all. */
 void store_work_in_background(struct store *store);
 
 /* The least certain level of prefetch that pays, judged by the last few passes. */

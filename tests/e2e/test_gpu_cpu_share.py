@@ -19,8 +19,8 @@ from test_gpu import (  # noqa: F401
     check,
     emulated_only,
     emulator,
-    neighbour,
     model,
+    neighbour,
     program,
     pytestmark,
     request,
@@ -87,7 +87,9 @@ def cpu_experts(metrics):
 def test_from_none_to_all(crowded, name):
     path, flags, _ = crowded(name)
     shares = (0, 40, 100, "auto") if REAL or name == "latent" else (100,)
-    ran = {share: cpu_experts(check(path, ASKED, *BASELINE, *flags, "--cpu-share", share)) for share in shares}
+    ran = {
+        share: cpu_experts(check(path, ASKED, *BASELINE, *flags, "--cpu-share", share)) for share in shares
+    }
     assert min(ran[100]) > 0
     if 0 in ran:
         assert ran[0] == (0, 0)

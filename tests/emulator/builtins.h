@@ -108,11 +108,10 @@ static inline uint32_t atomicAdd(uint32_t *sum, uint32_t addend)
     return (*sum += addend) - addend;
 }
 
-static inline uint32_t atomicInc(uint32_t *count, uint32_t limit)
+static inline bool arrives_last(uint32_t *count, uint32_t blocks)
 {
-    uint32_t old = *count;
-    *count = old < limit ? old + 1 : 0;
-    return old;
+    *count = (*count + 1) % blocks;
+    return *count == 0;
 }
 
 static inline void __syncwarp()

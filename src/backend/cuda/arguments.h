@@ -18,7 +18,7 @@
     X(matmul_quantized, 256, 2, matmul_list)                                                                 \
     X(matmul_fp8, 256, 2, matmul_list)                                                                       \
     X(matvec_float, 256, 0, matmul_list)                                                                     \
-    X(matvec_float_split, 1024, 0, matmul_list)                                                              \
+    X(matvec_float_split, 256, 2, matmul_list)                                                               \
     X(matmul_float, 256, 0, matmul_list)                                                                     \
     X(matmul_transposed, 256, 0, matmul_list)                                                                \
     X(dequantize_rows, 128, 0, dequantize_list)                                                              \
@@ -32,7 +32,7 @@
     X(attention_wide, 256, 0, attention_args)                                                                \
     X(attention_combine, 128, 0, attention_args)                                                             \
     X(causal_conv1d, 128, 0, conv1d)                                                                         \
-    X(ssm_scan_heads, 256, 0, ssm_scan)                                                                      \
+    X(ssm_scan_heads, 128, 0, ssm_scan)                                                                      \
     X(pool_scan_columns, 128, 0, pool_scan)                                                                  \
     X(score_entries, 128, 0, index_args)                                                                     \
     X(select_blocks, 1024, 0, selection)                                                                     \
@@ -153,6 +153,9 @@ struct chain_args {
     struct chain_write writes[CHAIN_WRITES];
 };
 
+/* The longest key of a recurrent layer, whose state must fit in registers. */
+enum { STATE_DIM_LIMIT = 256 };
+
 /* Matmuls */
 
 enum {
@@ -165,6 +168,8 @@ enum {
     TILE_INPUTS = 128,
     FLOAT_MATVEC_ROWS = 16,
     FLOAT_MATVEC_INPUTS = 8,
+    SPLIT_OUTPUTS = FLOAT_MATVEC_ROWS * FLOAT_MATVEC_INPUTS,
+    SPLIT_BAND_LIMIT = 128, /* in one launch of matvec_float_split */
     FLOAT_TILE_ROWS = 32,
     FLOAT_TILE_INPUTS = 64,
     TRANSPOSED_COLUMNS = 256,
@@ -290,6 +295,8 @@ struct matmul_list {
     uint32_t fan_out;     /* if above one, so many consecutive outputs have the same input */
     struct expert_groups groups;
     struct inner_args inner;
+    float *partial_sums; /* matvec_float_split's: [bands, PARTIAL_SUMS, SPLIT_OUTPUTS] */
+    uint32_t *finished;  /* and its counts of blocks, [bands], which are zero between launches */
     struct matmul_args matmuls[MATMUL_LIMIT];
 };
 

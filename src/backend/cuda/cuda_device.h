@@ -76,7 +76,7 @@ struct cuda_device {
 
     buffer *own; /* GPU_OWN_BYTES, which hold the next four and the span table */
     buffer *workspace, *uploads;
-    uint32_t *finished_blocks;
+    uint32_t *finished_blocks;            /* [SPLIT_BAND_LIMIT] */
     const struct gpu_codebook *codebooks; /* [DTYPE_LIMIT] */
     struct cuda_queue queue;
     struct cuda_chain chain;

@@ -10,7 +10,7 @@
 enum { ALIGNMENT = 256 };
 
 _Static_assert(WORKSPACE_BYTES + UPLOAD_BYTES + SPAN_TABLE_BYTES + sizeof(struct gpu_codebook[DTYPE_LIMIT]) +
-                       sizeof(uint32_t) <=
+                       sizeof(uint32_t[SPLIT_BAND_LIMIT]) <=
                    GPU_OWN_BYTES,
                "the memory plan counts on this");
 
@@ -201,7 +201,7 @@ static bool start(struct cuda_device *cuda, sl_error *error)
     cuda->table.copy = buffer_at(cuda->uploads, UPLOAD_BYTES);
     cuda->codebooks = (const struct gpu_codebook *)buffer_at(cuda->table.copy, SPAN_TABLE_BYTES);
     cuda->finished_blocks = (uint32_t *)(cuda->codebooks + DTYPE_LIMIT);
-    cuda_copy(device, (buffer *)cuda->finished_blocks, NULL, sizeof(uint32_t));
+    cuda_copy(device, (buffer *)cuda->finished_blocks, NULL, sizeof(uint32_t[SPLIT_BAND_LIMIT]));
     cuda_load_codebooks(cuda);
     return cuda_check(device, error);
 }

@@ -215,8 +215,12 @@ void matmul_launch(struct cuda_device *cuda, enum kernel kernel, struct matmul_l
     if (kernel == KERNEL_matvec_quantized)
         grid = (struct launch_grid){tiles, bands, count};
     if (kernel == KERNEL_matvec_float && !list->groups.table &&
-        (uint64_t)bands * tiles * count <= cuda->gpu->sm_count)
+        (uint64_t)bands * tiles * count <= MIN(cuda->gpu->sm_count, SPLIT_BAND_LIMIT)) {
         kernel = KERNEL_matvec_float_split;
+        grid.x *= PARTIAL_SUMS;
+        list->partial_sums = (float *)cuda->workspace;
+        list->finished = cuda->finished_blocks;
+    }
     queue_launch_shared(cuda, kernel, grid, shared_bytes, list);
 }
 

@@ -98,6 +98,9 @@ static void cuda_conv1d(struct device *device, const struct conv1d *conv)
 static void cuda_ssm_scan(struct device *device, const struct ssm_scan *scan)
 {
     struct ssm_shape shape = scan->shape;
+    if (shape.key_dim > STATE_DIM_LIMIT)
+        error_set(&cuda_of(device)->failure, SL_ERROR_UNSUPPORTED,
+                  "this model's recurrent state is too large for a GPU; use --device cpu");
     queue_launch(cuda_of(device), KERNEL_ssm_scan_heads,
                  (struct launch_grid){(uint32_t)divide_up(shape.value_dim, WARP), shape.value_heads, 1},
                  scan);

@@ -106,7 +106,10 @@ void test_ssm_scan(void **state)
         {SSM_KDA, 2, 2, 20, .value_dim = 70},
         {SSM_KDA, 2, 2, 35, 9, .negative_rates = true, .lower_bound = -2},
         {SSM_GATED_DELTA, 2, 4, 12, 17, .tiled = true},
+        {SSM_GATED_DELTA, 1, 2, 128, .value_dim = 5},
+        {SSM_KDA, 1, 1, 130, .value_dim = 3},
         {SSM_MAMBA2, 2, 4, 12, .value_dim = 17},
+        {SSM_MAMBA2, 1, 1, 256, .value_dim = 2},
     };
     CHECK_EACH_SHAPE(run_ssm_scan, shapes, 5e-6);
 }

@@ -142,7 +142,7 @@ DEVICE void route_rows(const route_args &args)
         return;
     __threadfence_system();
     if (gridDim.x > 1) {
-        if (atomicInc(args.finished, gridDim.x - 1) != gridDim.x - 1)
+        if (!arrives_last(args.finished, gridDim.x))
             return;
         __threadfence_system();
     }

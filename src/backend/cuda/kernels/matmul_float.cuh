@@ -114,63 +114,78 @@ DEVICE void matvec_float(const matmul_list &list)
     matmul_float_tile<FLOAT_MATVEC_ROWS / 16, FLOAT_MATVEC_INPUTS / 8>(list);
 }
 
-/* matvec_float for a matrix of so few rows, such as a router, that most SMs have no block. Each of 32 warps
- * takes two groups at once, whose weights it loads before the earlier kernels have ended. The groups'
- * products are then added in the same order as there. */
-DEVICE void matvec_float_split(const matmul_list &list)
+/* One partial sum of a band, for thread 4 lane + i: that lane's sum i, as primitives.cuh has them. The warps
+ * share the groups, whose weights they load before the earlier kernels have ended. */
+DEVICE float split_partial_sum(const matrix_view &m, const uint8_t *input, uint32_t first_row,
+                               uint32_t partial)
 {
-    enum {
-        WARPS = THREADS_matvec_float_split / WARP,
-        GROUPS = 2 * WARPS,
-        OUTPUTS = (int)FLOAT_MATVEC_ROWS * FLOAT_MATVEC_INPUTS
-    };
-    static_assert(OUTPUTS * (int)PARTIAL_SUMS == THREADS_matvec_float_split, "a thread has a partial sum");
-    __shared__ float4 products[GROUPS][WARP];
-    matmul_block b;
-    bool busy = find_block(b, list, blockIdx.y) && blockIdx.x * FLOAT_MATVEC_ROWS < b.weights.rows;
-    if (!busy)
-        return await_earlier_kernels();
-    const matrix_view &m = b.weights;
-    unsigned g = lane_index() / 4, output = threadIdx.x % OUTPUTS, partial = threadIdx.x / OUTPUTS;
-    const uint8_t *input = input_of(list, output_row(list, b, g));
-    prefetch_rows(m, blockIdx.x * FLOAT_MATVEC_ROWS, FLOAT_MATVEC_ROWS);
+    enum { WARPS = THREADS_matvec_float_split / WARP, BATCH = 5, STRIDE = WARPS * (int)PARTIAL_SUMS * GROUP };
+    __shared__ float4 products[BATCH * WARPS][WARP];
+    const float *terms = (const float *)products + threadIdx.x % SPLIT_OUTPUTS;
     float sum = 0;
     with_float_type(m, [&](auto k) {
         NO_UNROLL
-        for (uint32_t first = 0; first < m.columns; first += GROUPS * GROUP) {
-            uint32_t column = first + warp_index() * GROUP + lane_index() % 4 * 8;
-            float left[2][2][8], right[2][8];
+        for (uint32_t first = 0; first < m.columns; first += BATCH * STRIDE) {
+            uint32_t column = first + (warp_index() * PARTIAL_SUMS + partial) * GROUP + lane_index() % 4 * 8;
+            uint32_t steps = min_of<uint32_t>(divide_up_32(m.columns - first, STRIDE), BATCH);
+            float left[BATCH][2][8], right[BATCH][8];
             UNROLL
-            for (unsigned i = 0; i < 4; i++)
-                unpack_floats<k.type, k.aligned>(
-                    left[i / 2][i % 2], row_of(m, blockIdx.x * FLOAT_MATVEC_ROWS + i % 2 * 8 + g).data,
-                    m.columns, column + i / 2 * WARPS * GROUP);
+            for (unsigned i = 0; i < 2 * BATCH; i++)
+                unpack_floats<k.type, k.aligned>(left[i / 2][i % 2],
+                                                 row_of(m, first_row + i % 2 * 8 + lane_index() / 4).data,
+                                                 m.columns, column + i / 2 * STRIDE);
             await_earlier_kernels();
             UNROLL
-            for (unsigned j = 0; j < 2; j++)
-                unpack_floats<DTYPE_F32, k.aligned>(right[j], input, m.columns, column + j * WARPS * GROUP);
+            for (unsigned j = 0; j < BATCH; j++)
+                unpack_floats<DTYPE_F32, k.aligned>(right[j], input, m.columns, column + j * STRIDE);
             UNROLL
-            for (unsigned j = 0; j < 2; j++) {
+            for (unsigned j = 0; j < BATCH && j < steps; j++) {
                 float fresh[1][4] = {};
                 mma_float_group<k.type == DTYPE_F32>(fresh, left[j], right[j]);
                 products[j * WARPS + warp_index()][lane_index()] = {fresh[0][0], fresh[0][1], fresh[0][2],
                                                                     fresh[0][3]};
             }
             __syncthreads();
-            UNROLL
-            for (unsigned group = 0; group < GROUPS; group += PARTIAL_SUMS)
-                sum += ((const float *)products[group + partial])[output];
+            UNROLL_BY_8
+            for (uint32_t group = 0; group < steps * WARPS; group++)
+                sum += terms[group * SPLIT_OUTPUTS];
             __syncthreads();
         }
     });
-    ((float *)products)[threadIdx.x] = sum;
+    return sum;
+}
+
+/* matvec_float, with the same bits, for a matrix of so few rows that most SMs would have no block, such as a
+ * router. Each partial sum of a band has a block, and the last of them to finish adds them up. */
+DEVICE void matvec_float_split(const matmul_list &list)
+{
+    __shared__ bool is_last;
+    const uint32_t first_row = blockIdx.x / PARTIAL_SUMS * FLOAT_MATVEC_ROWS,
+                   partial = blockIdx.x % PARTIAL_SUMS;
+    const uint32_t band = ((blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x) / PARTIAL_SUMS;
+    matmul_block b;
+    if (!find_block(b, list, blockIdx.y) || first_row >= b.weights.rows)
+        return await_earlier_kernels();
+    float sum = split_partial_sum(b.weights, input_of(list, output_row(list, b, lane_index() / 4)), first_row,
+                                  partial);
+
+    const uint32_t output = threadIdx.x, row = first_row + output / 16 + output / 2 % 2 * 8;
+    const uint32_t input = output / 4 % 4 * 2 + output % 2;
+    const bool wanted = output < SPLIT_OUTPUTS && input < b.count && row < b.weights.rows;
+    float *sums = list.partial_sums + band * PARTIAL_SUMS * SPLIT_OUTPUTS + output;
+    if (wanted)
+        sums[partial * SPLIT_OUTPUTS] = sum;
     __syncthreads();
-    /* Output 4 lane + i is that lane's sum i, as primitives.cuh has them. */
-    uint32_t row = blockIdx.x * FLOAT_MATVEC_ROWS + output / 16 + output / 2 % 2 * 8,
-             which = output / 4 % 4 * 2 + output % 2;
-    if (partial == 0 && which < b.count && row < m.rows)
-        output_of(list, output_row(list, b, which))[row] =
-            add_partial_sums((const float *)products + output, OUTPUTS) * multiplier_of(m);
+    if (threadIdx.x == 0)
+        is_last = arrives_last(&list.finished[band], PARTIAL_SUMS);
+    __syncthreads();
+    if (!is_last || !wanted)
+        return;
+    float all[PARTIAL_SUMS];
+    UNROLL
+    for (unsigned i = 0; i < PARTIAL_SUMS; i++)
+        all[i] = load_uncached(&sums[i * SPLIT_OUTPUTS]);
+    output_of(list, output_row(list, b, input))[row] = add_partial_sums(all, 1) * multiplier_of(b.weights);
 }
 
 DEVICE void matmul_float(const matmul_list &list)

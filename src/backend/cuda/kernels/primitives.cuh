@@ -74,6 +74,17 @@ DEVICE float4 load_four_uncached(const float *from)
     return v;
 }
 
+/* Counts a block in, and resets the count after the last of `blocks`. That one sees what the others wrote. */
+DEVICE bool arrives_last(uint32_t *count, uint32_t blocks)
+{
+    uint32_t before;
+    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+                 : "=r"(before)
+                 : "l"(count), "r"(blocks - 1)
+                 : "memory");
+    return before == blocks - 1;
+}
+
 DEVICE uint64_t nanoseconds()
 {
     uint64_t time;

@@ -6,7 +6,7 @@
 
 DEVICE void causal_conv1d(const conv1d &c)
 {
-    enum { TAPS = CONV_KERNEL_LIMIT };
+    enum { TAPS = CONV_KERNEL_LIMIT, BATCH = 16 };
     await_earlier_kernels();
     size_t column = blockIdx.x * blockDim.x + threadIdx.x, width = c.input.width;
     if (column >= width)
@@ -21,14 +21,22 @@ DEVICE void causal_conv1d(const conv1d &c)
         if (t > unused)
             window[t] = ((const float *)c.from)[(t - unused - 1) * width + column];
     }
-    for (uint32_t row = 0; row < c.input.count; row++) {
-        float sum = bias;
+    NO_UNROLL
+    for (uint32_t first = 0; first < c.input.count; first += BATCH) {
+        float inputs[BATCH];
         UNROLL
-        for (unsigned t = 0; t < TAPS; t++) {
-            window[t] = t + 1 < TAPS ? window[t + 1] : row_at(c.input, row)[column];
-            sum = t >= unused ? fmaf(window[t], weights[t], sum) : sum;
+        for (unsigned i = 0; i < BATCH; i++)
+            inputs[i] = first + i < c.input.count ? row_at(c.input, first + i)[column] : 0;
+        UNROLL
+        for (unsigned i = 0; i < BATCH && first + i < c.input.count; i++) {
+            float sum = bias;
+            UNROLL
+            for (unsigned t = 0; t < TAPS; t++) {
+                window[t] = t + 1 < TAPS ? window[t + 1] : inputs[i];
+                sum = t >= unused ? fmaf(window[t], weights[t], sum) : sum;
+            }
+            row_at(c.output, first + i)[column] = c.then_silu ? sum * sigmoid(sum) : sum;
         }
-        row_at(c.output, row)[column] = c.then_silu ? sum * sigmoid(sum) : sum;
     }
     UNROLL
     for (unsigned t = 0; t < TAPS; t++)
@@ -36,75 +44,142 @@ DEVICE void causal_conv1d(const conv1d &c)
             ((float *)c.to)[(t - unused - 1) * width + column] = window[t];
 }
 
-DEVICE float inverse_l2_norm(const float *vector, uint32_t size)
-{
-    float sum = 0;
-    for (uint32_t i = lane_index(); i < size; i += WARP)
-        sum = fmaf(vector[i], vector[i], sum);
-    return 1 / sqrtf(warp_sum(sum, WARP) + 1e-6F);
-}
+/* A block takes WARP columns of one head's state, and keeps them in registers. COLUMN_LANES neighbouring
+ * lanes share a column, in pieces of four. The rows go in tiles: the block first works out all that does not
+ * depend on the state, for a whole tile at once. */
+enum {
+    SCAN_ROWS = 8,
+    COLUMN_LANES = THREADS_ssm_scan_heads / WARP,
+    ROW_LANES = THREADS_ssm_scan_heads / SCAN_ROWS
+};
 
-/* Sums each lane's values over the block's warps. */
-DEVICE float block_sum(float value)
-{
-    __shared__ float partial_sums[PARTIAL_SUMS][WARP];
-    __syncthreads();
-    partial_sums[warp_index()][lane_index()] = value;
-    __syncthreads();
-    return add_partial_sums(&partial_sums[0][lane_index()], WARP);
-}
+/* All the rules are: S = decays S, then S += key (gain (value - S^T key))^T, where Mamba-2 leaves out S^T
+ * key. The vectors are padded with zeros. */
+template <unsigned depth> struct alignas(16) scan_row {
+    float key[depth], query[depth], decays[depth], values[WARP], gain;
+};
 
-/* A block takes 32 columns of one head's state. Warp w takes the state's rows w, w + 8 and so on. */
-DEVICE void ssm_scan_heads(const ssm_scan &scan)
+template <unsigned depth>
+DEVICE void prepare_scan_row(scan_row<depth> &to, const ssm_scan &scan, uint32_t row)
 {
-    await_earlier_kernels();
-    const ssm_shape shape = scan.shape;
+    constexpr unsigned each = depth / ROW_LANES;
+    const ssm_shape &shape = scan.shape;
     const bool is_delta = shape.rule != SSM_MAMBA2, is_kda = shape.rule == SSM_KDA;
-    uint32_t head = blockIdx.y, column = blockIdx.x * WARP + lane_index();
+    const uint32_t head = blockIdx.y, lane = threadIdx.x % ROW_LANES,
+                   first_decay = is_kda ? head * shape.key_dim : head;
     uint32_t key_head = shape.tiled ? head % shape.key_heads : head / (shape.value_heads / shape.key_heads);
-    uint32_t depth = column < shape.value_dim ? shape.key_dim : 0;
-    size_t start = (size_t)head * shape.value_dim * shape.key_dim + column;
-    const float *from = (const float *)scan.from + start;
-    float *state = (float *)scan.to + start;
-    uint32_t first_decay = is_kda ? head * shape.key_dim : head;
-    const float *biases = (const float *)scan.decay_bias + first_decay;
-    float rate = ((const float *)scan.rates)[head];
-    __shared__ float decays[HEAD_DIM_LIMIT]; /* KDA's, for each row of the state */
-    rate = shape.negative_rates ? -rate : expf(rate);
+    const float *logits = row_at(scan.decay, row) + first_decay,
+                *biases = (const float *)scan.decay_bias + first_decay;
+    float rate = ((const float *)scan.rates)[head], logit = *logits + *biases;
+    float beta = is_delta ? row_at(scan.beta, row)[head] : 0, key[each], query[each],
+          values[WARP / ROW_LANES];
+    UNROLL
+    for (uint32_t i = 0, k = lane; i < each; i++, k += ROW_LANES) {
+        key[i] = k < shape.key_dim ? row_at(scan.keys, row)[key_head * shape.key_dim + k] : 0;
+        query[i] = k < shape.key_dim ? row_at(scan.queries, row)[key_head * shape.key_dim + k] : 0;
+    }
+    UNROLL
+    for (uint32_t i = 0, column = blockIdx.x * WARP + lane; i < WARP / ROW_LANES; i++, column += ROW_LANES)
+        values[i] = column < shape.value_dim ? row_at(scan.values, row)[head * shape.value_dim + column] : 0;
 
-    for (uint32_t row = 0; row < scan.values.count; row++, from = state) {
-        const float *query = row_at(scan.queries, row) + key_head * shape.key_dim;
-        const float *key = row_at(scan.keys, row) + key_head * shape.key_dim;
-        float value = depth ? row_at(scan.values, row)[head * shape.value_dim + column] : 0;
-        const float *logits = row_at(scan.decay, row) + first_decay;
-        float dt = softplus(*logits + *biases), decay = is_kda ? 1 : expf(-rate * dt);
-        if (is_kda) {
-            for (uint32_t k = threadIdx.x; k < shape.key_dim; k += blockDim.x)
-                decays[k] = kda_decay(shape.lower_bound, rate, logits[k] + biases[k]);
+    auto inverse_length = [&](const float(&x)[each]) {
+        float sum = 0;
+        UNROLL
+        for (float term : x)
+            sum = fmaf(term, term, sum);
+        return is_delta ? 1 / sqrtf(warp_sum(sum, ROW_LANES) + 1e-6F) : 1;
+    };
+    float key_scale = inverse_length(key),
+          query_scale = inverse_length(query) / (is_delta ? sqrtf((float)shape.key_dim) : 1);
+    rate = shape.negative_rates ? -rate : expf(rate);
+    float dt = softplus(logit), decay = expf(-rate * dt);
+    UNROLL
+    for (uint32_t i = 0, k = lane; i < each; i++, k += ROW_LANES) {
+        to.key[k] = key[i] * key_scale;
+        to.query[k] = query[i] * query_scale;
+        to.decays[k] = decay;
+    }
+    for (uint32_t k = lane; is_kda && k < depth; k += ROW_LANES)
+        to.decays[k] = k < shape.key_dim ? kda_decay(shape.lower_bound, rate, logits[k] + biases[k]) : 0;
+    UNROLL
+    for (unsigned i = 0; i < WARP / ROW_LANES; i++)
+        to.values[lane + i * ROW_LANES] = values[i];
+    if (lane == 0)
+        to.gain = is_delta ? sigmoid(beta) : dt;
+}
+
+/* The row of the state that is a lane's number i. */
+DEVICE uint32_t state_row(unsigned i)
+{
+    return (i / 4 * COLUMN_LANES + threadIdx.x % COLUMN_LANES) * 4 + i % 4;
+}
+
+template <unsigned held> DEVICE float column_dot(const float (&state)[held], const float *vector)
+{
+    float sums[4] = {};
+    UNROLL
+    for (unsigned i = 0; i < held; i++)
+        sums[i % 4] = fmaf(state[i], vector[state_row(i)], sums[i % 4]);
+    return warp_sum((sums[0] + sums[1]) + (sums[2] + sums[3]), COLUMN_LANES);
+}
+
+template <unsigned depth> DEVICE void scan_head(const ssm_scan &scan, scan_row<depth> (&tile)[SCAN_ROWS])
+{
+    constexpr unsigned held = depth / COLUMN_LANES;
+    const ssm_shape &shape = scan.shape;
+    const uint32_t head = blockIdx.y, column = blockIdx.x * WARP + threadIdx.x / COLUMN_LANES,
+                   count = scan.values.count;
+    const uint32_t key_dim = column < shape.value_dim ? shape.key_dim : 0;
+    const size_t start = (size_t)head * shape.value_dim * shape.key_dim + column;
+    const bool is_delta = shape.rule != SSM_MAMBA2;
+    float state[held], skip = is_delta ? 0 : ((const float *)scan.skips)[head];
+    UNROLL
+    for (unsigned i = 0; i < held; i++)
+        state[i] =
+            state_row(i) < key_dim ? ((const float *)scan.from)[start + state_row(i) * shape.value_dim] : 0;
+    NO_UNROLL
+    for (uint32_t row = 0; row < count; row++) {
+        if (row % SCAN_ROWS == 0) {
+            __syncthreads();
+            prepare_scan_row(tile[threadIdx.x / ROW_LANES], scan,
+                             min_of(row + threadIdx.x / ROW_LANES, count - 1));
             __syncthreads();
         }
-        float delta_v = value * dt, key_scale = 1, query_scale = 1, sum = 0;
-        if (is_delta) {
-            key_scale = inverse_l2_norm(key, shape.key_dim);
-            query_scale = inverse_l2_norm(query, shape.key_dim) / sqrtf((float)shape.key_dim);
-            UNROLL_BY_8
-            for (uint32_t k = warp_index(); k < depth; k += PARTIAL_SUMS)
-                sum = fmaf(from[k * shape.value_dim], key[k] * key_scale * (is_kda ? decays[k] : 1), sum);
-            delta_v = (value - block_sum(sum) * decay) * sigmoid(row_at(scan.beta, row)[head]);
-            sum = 0;
-        }
-        UNROLL_BY_4
-        for (uint32_t k = warp_index(); k < depth; k += PARTIAL_SUMS) {
-            float updated =
-                fmaf(delta_v, key[k] * key_scale, from[k * shape.value_dim] * (is_kda ? decays[k] : decay));
-            sum = fmaf(updated, query[k] * query_scale, sum);
-            state[k * shape.value_dim] = updated;
-        }
-        sum = block_sum(sum);
-        if (depth && warp_index() == 0)
-            row_at(scan.output, row)[head * shape.value_dim + column] =
-                is_delta ? sum : fmaf(value, ((const float *)scan.skips)[head], sum);
+        const scan_row<depth> &r = tile[row % SCAN_ROWS];
+        UNROLL
+        for (unsigned i = 0; i < held; i++)
+            state[i] *= r.decays[state_row(i)];
+        float value = r.values[threadIdx.x / COLUMN_LANES];
+        float change = r.gain * (is_delta ? value - column_dot(state, r.key) : value);
+        UNROLL
+        for (unsigned i = 0; i < held; i++)
+            state[i] = fmaf(change, r.key[state_row(i)], state[i]);
+        float output = fmaf(value, skip, column_dot(state, r.query));
+        if (key_dim && threadIdx.x % COLUMN_LANES == 0)
+            row_at(scan.output, row)[head * shape.value_dim + column] = output;
     }
+    UNROLL
+    for (unsigned i = 0; i < held; i++)
+        if (state_row(i) < key_dim)
+            ((float *)scan.to)[start + state_row(i) * shape.value_dim] = state[i];
+}
+
+DEVICE void ssm_scan_heads(const ssm_scan &scan)
+{
+    __shared__ union {
+        scan_row<STATE_DIM_LIMIT / 2> shallow[SCAN_ROWS];
+        scan_row<STATE_DIM_LIMIT> deep[SCAN_ROWS];
+    } tile;
+    /* The state was last used a whole pass ago, so it is not in the cache. */
+    const ssm_shape &shape = scan.shape;
+    for (uint32_t k = threadIdx.x; k < shape.key_dim; k += blockDim.x)
+        prefetch((const float *)scan.from + ((size_t)blockIdx.y * shape.key_dim + k) * shape.value_dim +
+                 blockIdx.x * WARP);
+    await_earlier_kernels();
+    if (shape.key_dim <= STATE_DIM_LIMIT / 2)
+        scan_head(scan, tile.shallow);
+    else
+        scan_head(scan, tile.deep);
 }
 
 DEVICE void pool_scan_columns(const pool_scan &scan)

@@ -75,18 +75,20 @@ void dispatch_route(struct dispatch *d)
     }
 }
 
-/* With few rows the CPU's last batch holds the GPU up, so this thread helps with it. With many, it has the
- * link to keep busy. */
+/* The first poll submits the GPU's work. With few rows the CPU's last batch holds the GPU up, so this thread
+ * helps with it. With many, it has the link to keep busy. */
 static bool await_report(struct dispatch *d)
 {
     struct pass *pass = d->pass;
     for (bool reported = false;;) {
         if (!pass->device->poll(pass->device, d->reported, &reported, pass->error))
             return false;
+        if (pass->count <= FEW_ROWS && pass->mailbox) {
+            offload_promote(store_offload(pass->model->store));
+            moe_finish_cpu(pass);
+        }
         if (reported)
             break;
-        if (pass->count <= FEW_ROWS)
-            moe_finish_cpu(pass);
         store_work_in_background(pass->model->store);
     }
     moe_finish_cpu(pass);

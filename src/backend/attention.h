@@ -104,6 +104,9 @@ struct attention {
     /* With a chunk of one sequence's older pages, attention only folds it into softmax_state, and a last call
      * without one finishes. Chunks come in order, and where they are cut changes no result. */
     const struct kv_chunk *chunk;
+    /* Only for a GPU. With this the spans have no pages. Each is a row of the gather, in order, and its slots
+     * are the entries that kv_gather would put there. The view must have them all. */
+    const struct kv_gather *gather;
 };
 
 /* The spans' keys and values before the cache has them, and what is done to each head of a query or a key. */

@@ -20,7 +20,8 @@ void work_count_attention(sl_work *done, const struct attention *a)
     const struct attn_span *span = a->spans, *end = span + a->span_count;
     while (span < end) {
         struct visible_range all = {UINT32_MAX, 0};
-        for (buffer *const *pages = span->pages; span < end && span->pages == pages; span++)
+        for (const struct attn_span *first = span;
+             span == first || (span < end && span->pages && span->pages == first->pages); span++)
             for (uint32_t i = 0; i < span->count; i++) {
                 struct visible_range visible = attention_visible(a, span, span->position + i);
                 done->float_multiply_adds +=

@@ -106,8 +106,9 @@ static void pinned_receive(struct pinned_memory *pinned, uint64_t offset, const 
 
 enum { TRANSFER_LIMIT = 192, STAGING_BYTES = 24 * MIB, FEWEST_SLOTS = 2, MOST_SLOTS = 32 };
 
-/* An item that the cache does not keep passes through a staging slot. */
-enum host_area { AREA_STAGING, AREA_SLABS, AREA_EXPERTS, AREA_TABLES, AREAS };
+/* An item that the cache does not keep passes through a staging slot, or if it is an embedding's row, through
+ * AREA_ROWS. That is not pinned, and has room for a whole batch, so that their reads overlap. */
+enum host_area { AREA_STAGING, AREA_SLABS, AREA_EXPERTS, AREA_TABLES, AREAS, AREA_ROWS };
 
 /* An item on its way to the device. It is in the list `reading` while the disk fills its place, and then in
  * `copying`. It pins its expert, or holds its staging slot, until the copy has ended. */
@@ -118,6 +119,7 @@ struct host_transfer {
     uint64_t offset, bytes;
     buffer *to;                       /* NULL for an expert that is lent to the CPU, or written back */
     struct io_completion *completion; /* NULL for one that is written back */
+    const struct file_range *row;     /* an embedding's, [SLAB_RANGES] */
     struct io_completion read;
     fence copied;
 };
@@ -139,6 +141,7 @@ struct host_cache {
     uint32_t free_slots; /* a bit for each */
     struct host_slab *slabs;
     struct expert_cache experts;
+    uint8_t *rows;
     bool *loaded_chunks; /* of the embedding tables */
 
     void (*recall)(void *context);
@@ -205,27 +208,43 @@ static bool load_range(struct host_cache *host, struct file_range range, uint64_
     return false;
 }
 
-/* Writes a row among the device's operations, which costs no wait. Returns false, with nothing copied, if it
- * is in no table or cannot be read. */
-static bool send_embedding_row(struct host_cache *host, struct io_item row, buffer *to)
+/* Writes a row among the device's operations, which costs no wait. `spans` are where its ranges' spans are.
+ */
+static void write_row(struct host_cache *host, const struct file_range *ranges, const uint8_t *const *spans,
+                      buffer *to)
 {
-    if (!host->areas[AREA_TABLES].size)
-        return false;
-    uint64_t places[SLAB_RANGES] = {0};
-    for (size_t i = 0; i < SLAB_RANGES; i++)
-        if (row.ranges[i].bytes && !load_range(host, row.ranges[i], &places[i]))
-            return false;
     for (size_t i = 0; i < SLAB_RANGES; i++) {
         /* Whole words are written faster. */
-        uint64_t start = round_down(range_lead(row.ranges[i]), 16);
-        uint64_t bytes = round_up(range_lead(row.ranges[i]) + row.ranges[i].bytes, 16) - start;
-        if (row.ranges[i].bytes)
-            host->device->write(host->device, buffer_at(to, start),
-                                host->areas[AREA_TABLES].memory + places[i] + start, bytes);
+        uint64_t start = round_down(range_lead(ranges[i]), 16);
+        uint64_t bytes = round_up(range_lead(ranges[i]) + ranges[i].bytes, 16) - start;
+        if (ranges[i].bytes)
+            host->device->write(host->device, buffer_at(to, start), spans[i] + start, bytes);
         host->device->done.link_bytes += bytes;
-        to = buffer_at(to, range_span(row.ranges[i]));
+        to = buffer_at(to, range_span(ranges[i]));
     }
+}
+
+/* Returns false, with nothing copied, if the row is in no table or cannot be read. */
+static bool send_table_row(struct host_cache *host, struct io_item row, buffer *to)
+{
+    const uint8_t *spans[SLAB_RANGES];
+    for (size_t i = 0; i < SLAB_RANGES; i++) {
+        uint64_t place = 0;
+        if (!host->areas[AREA_TABLES].size ||
+            (row.ranges[i].bytes && !load_range(host, row.ranges[i], &place)))
+            return false;
+        spans[i] = host->areas[AREA_TABLES].memory + place;
+    }
+    write_row(host, row.ranges, spans, to);
     return true;
+}
+
+static void send_read_row(struct host_cache *host, const struct host_transfer *transfer)
+{
+    const uint8_t *spans[SLAB_RANGES];
+    for (size_t i = 0; i < SLAB_RANGES; i++)
+        spans[i] = host->rows + transfer->offset + ranges_span(transfer->row, i);
+    write_row(host, transfer->row, spans, transfer->to);
 }
 
 /* Sizes */
@@ -238,15 +257,19 @@ struct staging {
 static struct staging staging_for(const struct weight_index *weights)
 {
     struct weight_totals totals = weight_index_totals(weights);
-    uint64_t slot =
-        MAX(MAX(totals.largest_slab, totals.largest_expert), MAX(weights->embedding_row_span, ALIGNMENT));
+    uint64_t slot = MAX(MAX(totals.largest_slab, totals.largest_expert), ALIGNMENT);
     uint32_t slots = (uint32_t)MAX(MIN(STAGING_BYTES / slot, MOST_SLOTS), FEWEST_SLOTS);
     return (struct staging){slot, pinned_affordable(slots * slot, slots * slot, UINT64_MAX), slots};
 }
 
+static uint64_t rows_bytes(const struct weight_index *weights)
+{
+    return EMBEDDING_BATCH * MAX(weights->embedding_row_span, ALIGNMENT);
+}
+
 static uint64_t heap_bytes(const struct weight_index *weights)
 {
-    return sizeof(struct host_cache) + weights->slabs.count * sizeof(struct host_slab) +
+    return sizeof(struct host_cache) + rows_bytes(weights) + weights->slabs.count * sizeof(struct host_slab) +
            weights->experts.count * (sizeof(struct cache_entry) + sizeof(struct cache_block));
 }
 
@@ -352,7 +375,9 @@ static bool advance(struct host_cache *host)
             continue;
         }
         *link = transfer->next;
-        if (transfer->read.failure || !transfer->to)
+        if (transfer->row && !transfer->read.failure)
+            send_read_row(host, transfer);
+        if (transfer->row || transfer->read.failure || !transfer->to)
             end_transfer(host, transfer);
         else
             send_to_device(host, transfer);
@@ -408,9 +433,15 @@ static bool place_expert(struct host_cache *host, struct host_transfer *transfer
     return true;
 }
 
-/* Gives the transfer a place in pinned memory. Returns whether the item is there already. */
+/* Gives the transfer a place in memory. Returns whether the item is there already. */
 static bool find_place(struct host_cache *host, struct host_transfer *transfer, struct io_item item)
 {
+    if (item.kind == IO_EMBEDDING_ROW) {
+        transfer->area = AREA_ROWS;
+        transfer->offset = item.id * host->weights->embedding_row_span;
+        transfer->row = item.ranges;
+        return false;
+    }
     if (item.kind == IO_SLAB &&
         host->slabs[item.id].offset + transfer->bytes <= host->areas[AREA_SLABS].size) {
         transfer->area = AREA_SLABS;
@@ -441,9 +472,9 @@ static void track_transfer(struct host_cache *host, struct host_transfer *transf
 
 static void start_read(struct host_cache *host, struct host_transfer *transfer, struct io_item item)
 {
-    source_start_item(host->disk, item,
-                      cpu_buffer(pinned_at(&host->areas[transfer->area], transfer->offset, transfer->bytes)),
-                      &transfer->read);
+    uint8_t *to = transfer->row ? host->rows + transfer->offset
+                                : pinned_at(&host->areas[transfer->area], transfer->offset, transfer->bytes);
+    source_start_item(host->disk, item, cpu_buffer(to), &transfer->read);
     struct host_transfer **end = &host->reading;
     while (*end)
         end = &(*end)->next;
@@ -455,11 +486,8 @@ static void start_item(struct source *source, struct io_item item, buffer *to,
 {
     struct host_cache *host = (struct host_cache *)source;
     source->bytes_requested += ranges_span(item.ranges, item.count);
-    if (item.kind == IO_EMBEDDING_ROW && send_embedding_row(host, item, to))
+    if (item.kind == IO_EMBEDDING_ROW && send_table_row(host, item, to))
         return;
-    /* The device may still be reading the rows that lay there before. */
-    if (item.kind == IO_EMBEDDING_ROW)
-        device_finish(host->device);
     struct host_transfer *transfer = new_transfer(host, ranges_span(item.ranges, item.count));
     transfer->to = to;
     track_transfer(host, transfer, completion);
@@ -599,6 +627,8 @@ static void close_cache(struct source *source)
     for (size_t area = 0; area < AREAS; area++)
         pinned_free(&host->areas[area]);
     ledger_credit(host->ledger, heap_bytes(host->weights));
+    if (host->rows)
+        os_unmap(host->rows, rows_bytes(host->weights));
     free(host->loaded_chunks);
     expert_cache_free(&host->experts);
     free(host->slabs);
@@ -619,6 +649,9 @@ static bool allocate_areas(struct host_cache *host, sl_error *error)
     host->slot_bytes = staging.slot_bytes;
     host->free_slots = UINT32_MAX >> (32 - staging.slots);
 
+    host->rows = os_map(rows_bytes(weights));
+    if (!host->rows)
+        return FAIL_MEMORY(error);
     host->slabs = allocate(weights->slabs.count, sizeof *host->slabs, error);
     if (!host->slabs)
         return false;

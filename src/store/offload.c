@@ -4,12 +4,13 @@
 
 #include <math.h>
 
-/* What each side takes whatever its share: to wake the threads and hand over their results, or to notice a
- * copy and launch its kernels. */
-static const double CPU_LATENCY = 8e-6, UPLOAD_LATENCY = 25e-6;
+/* What an upload takes besides its bytes: finding a place, starting the copy, noticing its end, and three
+ * more kernels. */
+static const double UPLOAD_LATENCY = 60e-6;
 
-/* A first guess at a thread's bytes a second, from memory and from its cache. */
-static const double THREAD_READ_RATE = 5e9, THREAD_ROW_RATE = 20e9;
+/* First guesses: the seconds to start a batch, and a thread's bytes a second from memory and from its cache.
+ */
+static const double BATCH_SECONDS = 15e-6, THREAD_READ_RATE = 5e9, THREAD_ROW_RATE = 20e9;
 
 /* A batch moves the costs by this share of its error. While the CPU gets nothing they fall a little with each
  * layer, so that a bad spell is not held against it for ever. */
@@ -32,8 +33,9 @@ static void recall(void *offload)
 void offload_init(struct offload *offload, struct expert_loader *loader, struct device *cpu, unsigned threads,
                   double forced_share)
 {
-    *offload = (struct offload){loader, cpu, forced_share,
-                                .costs = {1 / (THREAD_READ_RATE * threads), 1 / (THREAD_ROW_RATE * threads)}};
+    *offload = (struct offload){
+        loader, cpu, forced_share,
+        .costs = {1 / (THREAD_READ_RATE * threads), 1 / (THREAD_ROW_RATE * threads), BATCH_SECONDS}};
     host_cache_on_shrink(loader->source, recall, offload);
 }
 
@@ -78,7 +80,7 @@ static uint32_t soonest_share(const struct offload *offload, struct offload_term
 {
     struct link_state link = host_cache_link(offload->loader->source);
     uint64_t bytes = bytes_of(offload, *misses);
-    double cpu = CPU_LATENCY, hand_over = (double)terms.fixed_bytes / link.rate;
+    double cpu = offload->costs[COST_BATCH], hand_over = (double)terms.fixed_bytes / link.rate;
     double soonest = UPLOAD_LATENCY + (double)(link.backlog + count * bytes) / link.rate;
     uint32_t best = 0;
     for (uint32_t share = 1; share <= MIN(count, EXPERT_BATCH); share++) {
@@ -185,6 +187,7 @@ bool offload_collect(struct offload *offload, struct loaded_expert *out, uint32_
         offload->batch_seconds[binding_cost(offload, taken->rows)] +=
             cpu_seconds(offload, bytes_of(offload, taken->expert), taken->rows);
     }
+    offload->batch_seconds[COST_BATCH] = *count ? offload->costs[COST_BATCH] : 0;
     offload->batch_start = os_seconds();
     return true;
 }
@@ -192,10 +195,11 @@ bool offload_collect(struct offload *offload, struct loaded_expert *out, uint32_
 /* Each cost takes its share of the error. One late batch counts as no more than twice as slow. */
 void offload_finish(struct offload *offload, double time)
 {
-    double expected = offload->batch_seconds[COST_READ] + offload->batch_seconds[COST_ROW];
+    double expected = offload->batch_seconds[COST_READ] + offload->batch_seconds[COST_ROW] +
+                      offload->batch_seconds[COST_BATCH];
     if (!expected)
         return;
-    double ratio = fmin(fmax((time - offload->batch_start) / (CPU_LATENCY + expected), 0.5), 2);
+    double ratio = fmin(fmax((time - offload->batch_start) / expected, 0.5), 2);
     for (unsigned cost = 0; cost < CPU_COSTS; cost++) {
         offload->costs[cost] *= 1 + LEARNING_RATE * (ratio - 1) * offload->batch_seconds[cost] / expected;
         offload->batch_seconds[cost] = 0;
@@ -212,5 +216,5 @@ void offload_release(struct offload *offload)
         nominate(offload, taken->expert);
     }
     offload->taken_count = offload->waiting = 0;
-    offload->batch_seconds[COST_READ] = offload->batch_seconds[COST_ROW] = 0;
+    memset(offload->batch_seconds, 0, sizeof offload->batch_seconds);
 }

@@ -19,8 +19,8 @@ struct offloaded_expert {
 };
 
 /* The CPU's seconds for each byte of an expert: to read it, and to multiply one row by it. The larger counts.
- */
-enum { COST_READ, COST_ROW, CPU_COSTS };
+ * A batch takes some more, whatever it holds. */
+enum { COST_READ, COST_ROW, COST_BATCH, CPU_COSTS };
 
 struct offload {
     struct expert_loader *loader;

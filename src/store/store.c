@@ -448,7 +448,7 @@ bool store_read_embedding_rows(struct store *store, const struct slab *slabs, ui
     struct io_completion completion = {0};
     for (uint32_t i = 0; i < count; i++) {
         buffer *place = buffer_at(store->memory, store->residency.embedding_rows / EMBEDDING_BATCH * i);
-        source_start_item(store->source, (struct io_item){slabs[i].ranges, SLAB_RANGES, IO_EMBEDDING_ROW, 0},
+        source_start_item(store->source, (struct io_item){slabs[i].ranges, SLAB_RANGES, IO_EMBEDDING_ROW, i},
                           place, &completion);
         data[i] = locate(&slabs[i], place);
     }

@@ -117,6 +117,18 @@ static void test_long_rows(void **state)
 }
 
 /* MXFP8, a scale for each row, and one for the tensor. */
+/* Floats have a kernel for many tiles and one for few, and two matvecs. Each must give the same bits. */
+static void test_float_kernels(void **state)
+{
+    (void)state;
+    fresh(GPU);
+    const uint32_t sms = MIN(gpu->sm_count, 160), counts[] = {65, 9, 2};
+    const enum dtype types[] = {DTYPE_F32, DTYPE_F16, DTYPE_BF16};
+    for (size_t i = 0; i < COUNT_OF(types); i++)
+        check_matmul(make_weights(types[i], 64 * sms + 6, i == 2 ? 72 : 328), counts, COUNT_OF(counts));
+    check_matmul(make_weights(DTYPE_BF16, 5, 10240 + 296), counts + 1, 2);
+}
+
 static void test_fp8_groupings(void **state)
 {
     (void)state;
@@ -358,11 +370,15 @@ static void test_attention_of_a_prefill(void **state)
 
 int main(void)
 {
-    const struct CMUnitTest tests[] = {
-        cmocka_unit_test(test_matmul),         cmocka_unit_test(test_long_rows),
-        cmocka_unit_test(test_fp8_groupings),  cmocka_unit_test(test_dequantize_and_transposed_matmul),
-        cmocka_unit_test(test_row_operations), cmocka_unit_test(test_top_k),
-        cmocka_unit_test(test_attention),      cmocka_unit_test(test_attention_of_a_prefill),
-        EACH_OPERATION_TEST(LIST_TEST)};
+    const struct CMUnitTest tests[] = {cmocka_unit_test(test_matmul),
+                                       cmocka_unit_test(test_long_rows),
+                                       cmocka_unit_test(test_float_kernels),
+                                       cmocka_unit_test(test_fp8_groupings),
+                                       cmocka_unit_test(test_dequantize_and_transposed_matmul),
+                                       cmocka_unit_test(test_row_operations),
+                                       cmocka_unit_test(test_top_k),
+                                       cmocka_unit_test(test_attention),
+                                       cmocka_unit_test(test_attention_of_a_prefill),
+                                       EACH_OPERATION_TEST(LIST_TEST)};
     return cmocka_run_group_tests(tests, open_devices, close_devices);
 }

@@ -20,6 +20,7 @@
     X(matvec_float, 256, 0, matmul_list)                                                                     \
     X(matvec_float_split, 256, 2, matmul_list)                                                               \
     X(matmul_float, 256, 0, matmul_list)                                                                     \
+    X(matmul_float_wide, 128, 3, matmul_list)                                                                \
     X(matmul_transposed, 256, 0, matmul_list)                                                                \
     X(dequantize_rows, 128, 0, dequantize_list)                                                              \
     X(route_rows, 256, 0, route_args)                                                                        \
@@ -171,6 +172,7 @@ enum {
     SPLIT_OUTPUTS = FLOAT_MATVEC_ROWS * FLOAT_MATVEC_INPUTS,
     SPLIT_BAND_LIMIT = 128, /* in one launch of matvec_float_split */
     FLOAT_TILE_ROWS = 32,
+    FLOAT_WIDE_ROWS = 64,
     FLOAT_TILE_INPUTS = 64,
     TRANSPOSED_COLUMNS = 256,
     TRANSPOSED_INPUTS = 4,
@@ -358,6 +360,7 @@ struct attention_args {
     const float *sinks;
     const uint8_t *chunk; /* a kv_chunk's pages, one after another; or NULL */
     uint32_t chunk_start, chunk_end;
+    struct kv_gather gather; /* unused if it has no rows */
 
     /* Partial results, [blocks, splits, tile_queries, kv.width + STATS_FLOATS]. Either each page is a split,
      * as in flash decoding, or one split has all the pages. */

@@ -98,7 +98,7 @@ static bool add_span(struct attention_launch *launch, struct string *table, uint
                              .tree_slots = NO_TREE_SLOTS};
     if (index && span->pages == span[-1].pages)
         view.pages = ((const struct span_view *)table->items)[index - 1].pages;
-    else if (!a->chunk &&
+    else if (!a->chunk && !a->gather &&
              !string_append(table, span->pages, pages_reached(a, span) * sizeof(buffer *), error))
         return false;
     if (span->tree_slots) {
@@ -173,6 +173,23 @@ static void run_attention(struct cuda_device *cuda, struct attention_launch *lau
     work_count_attention(&cuda->device.done, launch->attention);
 }
 
+static struct kv_view upload_view(struct cuda_device *cuda, struct kv_view view)
+{
+    view.pages = (buffer *const *)queue_upload(cuda, view.pages, view.page_count * sizeof(buffer *));
+    if (view.tree_slots)
+        view.tree_slots =
+            (const uint32_t *)queue_upload(cuda, view.tree_slots, view.depth * sizeof *view.tree_slots);
+    return view;
+}
+
+static struct kv_gather upload_gather(struct cuda_device *cuda, struct kv_gather gather)
+{
+    gather.from = upload_view(cuda, gather.from);
+    gather.rows =
+        (const struct gather_row *)queue_upload(cuda, gather.rows, gather.count * sizeof *gather.rows);
+    return gather;
+}
+
 /* Whether attention_wide can run it, and has enough full tiles for the GPU. */
 static bool is_wide(const struct cuda_device *cuda, const struct attention *a)
 {
@@ -183,7 +200,7 @@ static bool is_wide(const struct cuda_device *cuda, const struct attention *a)
         queries += (uint64_t)span->count * a->heads;
     }
     uint64_t blocks = MAX((uint64_t)a->span_count * a->kv.heads / 2, cuda->gpu->sm_count / 4 + 1);
-    return !a->chunk && a->kv.bits == 16 && kv_padded_dim(a->kv) <= NARROW_HEAD &&
+    return !a->chunk && !a->gather && a->kv.bits == 16 && kv_padded_dim(a->kv) <= NARROW_HEAD &&
            queries >= blocks * WIDE_TILE_QUERIES;
 }
 
@@ -247,6 +264,8 @@ static void cuda_attend(struct device *device, const struct attention *attention
         return;
     }
     struct attention_launch launch = launch_for(cuda_of(device), attention);
+    if (attention->gather)
+        launch.args.gather = upload_gather(cuda_of(device), *attention->gather);
     if (launch.args.tile_size == WIDE_TILE_QUERIES)
         attend_wide(cuda_of(device), &launch);
     else
@@ -275,15 +294,6 @@ static void cuda_prepare_heads(struct device *device, const struct attention *a,
 
 /* Sparse attention */
 
-static struct kv_view upload_view(struct cuda_device *cuda, struct kv_view view)
-{
-    view.pages = (buffer *const *)queue_upload(cuda, view.pages, view.page_count * sizeof(buffer *));
-    if (view.tree_slots)
-        view.tree_slots =
-            (const uint32_t *)queue_upload(cuda, view.tree_slots, view.depth * sizeof *view.tree_slots);
-    return view;
-}
-
 static void cuda_index_scores(struct device *device, const struct index_scores *index)
 {
     struct index_args args = {*index, index_scores_range(index)};
@@ -303,10 +313,7 @@ static void cuda_select(struct device *device, const struct selection *selection
 static void cuda_kv_gather(struct device *device, const struct kv_gather *gather)
 {
     struct cuda_device *cuda = cuda_of(device);
-    struct gather_args args = {*gather, layout_of(gathered_shape(gather->from.kv))};
-    args.gather.from = upload_view(cuda, gather->from);
-    args.gather.rows =
-        (const struct gather_row *)queue_upload(cuda, gather->rows, gather->count * sizeof *gather->rows);
+    struct gather_args args = {upload_gather(cuda, *gather), layout_of(gathered_shape(gather->from.kv))};
     uint32_t blocks = (uint32_t)divide_up(gather_slots(gather), THREADS_gather_entries / WARP);
     queue_launch(cuda, KERNEL_gather_entries, (struct launch_grid){blocks, gather->count, args.kv.heads},
                  &args);

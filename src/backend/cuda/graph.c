@@ -115,8 +115,9 @@ static struct cached_graph *add_graph(struct graph_cache *cache)
     *seen = held->key;
     if (!cached)
         return NULL;
-    if (batch_init(&cached->batch, held->count, held->argument_bytes, &(sl_error){0}))
-        cached->graph = cache->driver->create_graph(cache->driver, held->launches, held->count);
+    bool allocated = batch_init(&cached->batch, held->count, held->argument_bytes, &(sl_error){0});
+    cached->graph =
+        allocated ? cache->driver->create_graph(cache->driver, held->launches, held->count) : NULL;
     if (!cached->graph) {
         drop_graph(cache, cached);
         return NULL;

@@ -214,8 +214,13 @@ void matmul_launch(struct cuda_device *cuda, enum kernel kernel, struct matmul_l
     struct launch_grid grid = {bands, tiles, count};
     if (kernel == KERNEL_matvec_quantized)
         grid = (struct launch_grid){tiles, bands, count};
+    uint64_t blocks = (uint64_t)bands * tiles * count;
+    if (kernel == KERNEL_matmul_float && blocks >= 4ULL * cuda->gpu->sm_count) {
+        kernel = KERNEL_matmul_float_wide;
+        grid.x = (uint32_t)divide_up(bands, FLOAT_WIDE_ROWS / FLOAT_TILE_ROWS);
+    }
     if (kernel == KERNEL_matvec_float && !list->groups.table &&
-        (uint64_t)bands * tiles * count <= MIN(cuda->gpu->sm_count, SPLIT_BAND_LIMIT)) {
+        blocks <= MIN(cuda->gpu->sm_count, SPLIT_BAND_LIMIT)) {
         kernel = KERNEL_matvec_float_split;
         grid.x *= PARTIAL_SUMS;
         list->partial_sums = (float *)cuda->workspace;

@@ -69,7 +69,7 @@ struct io_item {
     const struct file_range *ranges;
     uint32_t count;
     enum { IO_EMBEDDING_ROW, IO_SLAB, IO_EXPERT } kind;
-    uint32_t id;
+    uint32_t id; /* for a row, its place in its batch */
 };
 
 struct source {

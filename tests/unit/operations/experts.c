@@ -52,8 +52,9 @@ static void mask_in_doubles(const struct route_case *c, double *choices)
     }
     for (uint32_t i = 0; i < c->router.active_groups; i++)
         take_best(groups, c->router.groups);
-    for (size_t i = 0; i < c->experts; i++)
-        choices[i] = groups[i / size] == -INFINITY ? choices[i] : -INFINITY;
+    for (size_t g = 0; g < c->router.groups; g++)
+        for (size_t i = 0; i < size && groups[g] != -INFINITY; i++)
+            choices[g * size + i] = -INFINITY;
 }
 
 static void route_in_doubles(const struct route_case *c, const float *logits, const float *bias, double *out)

@@ -54,7 +54,7 @@ DEVICE visible_range visible_to(const attention_args &args, const query_tile &ti
 
 DEVICE query_tile find_tile(const attention_args &args, uint32_t block)
 {
-    if (!args.table_ready)
+    if (!args.table_ready || args.gather.rows)
         await_earlier_kernels();
     uint32_t number = args.first_block + block, tile_index = number / args.kv.heads, low = 0;
     for (uint32_t high = args.span_count; low + 1 < high;) {
@@ -108,6 +108,13 @@ DEVICE kv_ref key_at(const attention_args &args, const query_tile &tile, uint32_
         slot = load_uncached(&args.tree_slots[tile.span.tree_slots + slot - tile.span.fork]);
     return kv_ref_at(load_uncached(&args.pages[tile.span.pages + slot / PAGE_TOKENS]) + args.offset, args.kv,
                      tile.head, 0, slot % PAGE_TOKENS);
+}
+
+DEVICE kv_ref gathered_key_at(const attention_args &args, const query_tile &tile, uint32_t position)
+{
+    uint32_t row = tile.span.row - args.spans->row, index = min_of(position, tile.all.end - 1);
+    kv_place place = kv_view_find(&args.gather.from, gather_entry(&args.gather, row, tile.head, index));
+    return kv_ref_at(place.part, args.kv, tile.head, 0, place.slot);
 }
 
 DEVICE kv_ref value_beside(kv_ref key, gpu_kv_layout kv)
@@ -289,7 +296,9 @@ template <unsigned max_dim> DEVICE void attend(const attention_args &args)
     uint32_t first_page = tile.all.start / PAGE_TOKENS, slot = threadIdx.x % PAGE_TOKENS;
     /* Each page's addresses are looked up, and its keys and values prefetched, one iteration early. */
     auto find_key = [&](uint32_t page) {
-        kv_ref key = page < pages ? key_at(args, tile, (first_page + page) * PAGE_TOKENS + slot) : kv_ref{};
+        kv_ref key = {};
+        if (uint32_t position = (first_page + page) * PAGE_TOKENS + slot; page < pages)
+            key = args.gather.rows ? gathered_key_at(args, tile, position) : key_at(args, tile, position);
         const uint8_t *codes = threadIdx.x < PAGE_TOKENS ? key.codes : value_beside(key, args.kv).codes;
         for (uint32_t at = 0; page < pages && args.splits > 1 && at < args.kv.width * args.kv.bits / 8U;
              at += 128)

@@ -7,7 +7,7 @@
 #include "backend/cuda/kernels/chain.cuh"
 #include "backend/cuda/kernels/experts.cuh"
 #include "backend/cuda/kernels/heads.cuh"
-#include "backend/cuda/kernels/matmul_float.cuh"
+#include "backend/cuda/kernels/matmul_float_wide.cuh"
 #include "backend/cuda/kernels/matmul_tile.cuh"
 #include "backend/cuda/kernels/matvec.cuh"
 #include "backend/cuda/kernels/recurrence.cuh"

@@ -54,7 +54,7 @@ enum {
 };
 
 /* All the rules are: S = decays S, then S += key (gain (value - S^T key))^T, where Mamba-2 leaves out S^T
- * key. The vectors are padded with zeros. */
+ * key. Only KDA has more than one decay. The vectors are padded with zeros. */
 template <unsigned depth> struct alignas(16) scan_row {
     float key[depth], query[depth], decays[depth], values[WARP], gain;
 };
@@ -82,6 +82,14 @@ DEVICE void prepare_scan_row(scan_row<depth> &to, const ssm_scan &scan, uint32_t
     for (uint32_t i = 0, column = blockIdx.x * WARP + lane; i < WARP / ROW_LANES; i++, column += ROW_LANES)
         values[i] = column < shape.value_dim ? row_at(scan.values, row)[head * shape.value_dim + column] : 0;
 
+    /* The next tile's row comes from memory meanwhile. */
+    if (uint32_t next = row + SCAN_ROWS, k = lane % (ROW_LANES / 2) * WARP; next < scan.values.count) {
+        prefetch(row_at(lane < ROW_LANES / 2 ? scan.keys : scan.queries, next) + key_head * shape.key_dim +
+                 min_of(k, shape.key_dim - 1));
+        prefetch(row_at(scan.values, next) + head * shape.value_dim + blockIdx.x * WARP);
+        prefetch(row_at(scan.decay, next) + first_decay);
+    }
+
     auto inverse_length = [&](const float(&x)[each]) {
         float sum = 0;
         UNROLL
@@ -97,7 +105,6 @@ DEVICE void prepare_scan_row(scan_row<depth> &to, const ssm_scan &scan, uint32_t
     for (uint32_t i = 0, k = lane; i < each; i++, k += ROW_LANES) {
         to.key[k] = key[i] * key_scale;
         to.query[k] = query[i] * query_scale;
-        to.decays[k] = decay;
     }
     for (uint32_t k = lane; is_kda && k < depth; k += ROW_LANES)
         to.decays[k] = k < shape.key_dim ? kda_decay(shape.lower_bound, rate, logits[k] + biases[k]) : 0;
@@ -106,6 +113,8 @@ DEVICE void prepare_scan_row(scan_row<depth> &to, const ssm_scan &scan, uint32_t
         to.values[lane + i * ROW_LANES] = values[i];
     if (lane == 0)
         to.gain = is_delta ? sigmoid(beta) : dt;
+    if (lane == 0 && !is_kda)
+        *to.decays = decay;
 }
 
 /* The row of the state that is a lane's number i. */
@@ -146,9 +155,15 @@ template <unsigned depth> DEVICE void scan_head(const ssm_scan &scan, scan_row<d
             __syncthreads();
         }
         const scan_row<depth> &r = tile[row % SCAN_ROWS];
-        UNROLL
-        for (unsigned i = 0; i < held; i++)
-            state[i] *= r.decays[state_row(i)];
+        if (shape.rule == SSM_KDA) {
+            UNROLL
+            for (unsigned i = 0; i < held; i++)
+                state[i] *= r.decays[state_row(i)];
+        } else {
+            UNROLL
+            for (float &element : state)
+                element *= *r.decays;
+        }
         float value = r.values[threadIdx.x / COLUMN_LANES];
         float change = r.gain * (is_delta ? value - column_dot(state, r.key) : value);
         UNROLL

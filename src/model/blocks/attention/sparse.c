@@ -2,12 +2,14 @@
  *
  *     the tokens in its window                 only in a layer with compressed entries
  *     the entries of its selected blocks       or all that it sees, if it does not select
- *     the tokens after the last whole block    only where the indexer's keys alone are pooled */
+ *     the tokens after the last whole block    only where the indexer's keys alone are pooled
+ *
+ * Where they all lie in one resident part of the cache, a GPU reads them there. */
 #include "model/blocks/attention/attention.h"
 
 /* The room for gathered pages. Rows go in batches that fit it, and a row that is larger gets what it needs.
  * Wider batches keep a GPU busy, and read spilled pages less often. */
-enum { GATHER_BYTES = 16 * MIB, WIDE_GATHER_BYTES = 64 * MIB };
+enum { GATHER_BYTES = 16 * MIB, WIDE_GATHER_BYTES = 64 * MIB, IN_PLACE_ROWS = 4096 };
 
 static const struct kv_part *selected_part(const struct layer *layer)
 {
@@ -42,6 +44,11 @@ static uint32_t row_pages(const struct attention_config *cfg, uint32_t tokens)
     return (uint32_t)divide_up(slots + plan_window(cfg, tokens - 1).following, PAGE_TOKENS);
 }
 
+static bool reads_in_place(const struct model_layout *layout, const struct layer *layer)
+{
+    return layout->for_gpu && !layout->kv.budget && !layer->config->attention.compressor.ratio;
+}
+
 struct sparse_scratch {
     uint32_t page_count;
     uint64_t page_bytes;
@@ -57,7 +64,8 @@ static struct sparse_scratch take_scratch(struct pass *pass, const struct layer 
     uint64_t each = row_pages(&layer->config->attention, layout->context_window + DRAFT_LIMIT);
     uint64_t wanted = layout->for_gpu || layout->kv.budget ? WIDE_GATHER_BYTES : GATHER_BYTES;
     struct sparse_scratch s = {.page_bytes = kv_part_bytes(gathered_shape(selected_part(layer)->kv))};
-    s.page_count = (uint32_t)MIN(pass->count * each, MAX(wanted / s.page_bytes, each));
+    if (!reads_in_place(layout, layer))
+        s.page_count = (uint32_t)MIN(pass->count * each, MAX(wanted / s.page_bytes, each));
     s.room = pass_bytes(pass, s.page_count * s.page_bytes);
     s.staging = spilled_staging(pass);
     s.pages = pass_host(pass, s.page_count, sizeof(buffer *));
@@ -84,21 +92,33 @@ struct row_batch {
     uint32_t row, position, count, pages;
 };
 
-static bool gather_batch(struct pass *pass, const struct layer *layer, const struct sparse_scratch *s,
-                         struct row_batch batch)
+static struct kv_gather gather_of(struct pass *pass, const struct attention_config *cfg,
+                                  const struct sparse_scratch *s, struct row_batch batch)
 {
-    const struct attention_config *cfg = &layer->config->attention;
     struct kv_gather gather = {.to = s->room,
                                .row_bytes = batch.pages * s->page_bytes,
                                .rows = s->rows,
                                .count = batch.count,
                                .block = indexer_block_entries(cfg),
                                .by_head = cfg->indexer.scoring == INDEX_BY_HEAD};
-    struct view_visitor visitor = {gather_view, &gather, s->staging};
-    struct visible_range positions = {window_start(batch.position, cfg->window, false),
-                                      batch.position + batch.count};
     if (cfg->indexer.top_k)
         gather.ids = rows_split(indexer_ids(pass, &cfg->indexer, batch.row, batch.count), cfg->indexer.top_k);
+    return gather;
+}
+
+static void note_view(struct device *device, struct kv_view view, void *operation)
+{
+    (void)device;
+    ((struct kv_gather *)operation)->from = view;
+}
+
+static bool gather_batch(struct pass *pass, const struct layer *layer, const struct sparse_scratch *s,
+                         struct row_batch batch, struct kv_gather *gather)
+{
+    const struct attention_config *cfg = &layer->config->attention;
+    struct view_visitor visitor = {s->page_count ? gather_view : note_view, gather, s->staging};
+    struct visible_range positions = {window_start(batch.position, cfg->window, false),
+                                      batch.position + batch.count};
     if (cfg->compressor.ratio) {
         for (uint32_t i = 0; i < batch.count; i++)
             s->rows[i] = plan_window(cfg, batch.position + i);
@@ -119,10 +139,11 @@ static void attend_batch(struct pass *pass, struct attention attention, const st
         s->pages[page] = buffer_at(s->room, page * s->page_bytes);
     for (uint32_t i = 0; i < batch.count; i++) {
         uint32_t last = s->rows[i].slot + s->rows[i].selected + s->rows[i].following - 1;
-        s->spans[i] =
-            (struct attn_span){s->pages + (size_t)i * batch.pages, batch.row + i, 1, last, .slot = last};
+        s->spans[i] = (struct attn_span){attention.gather ? NULL : s->pages + (size_t)i * batch.pages,
+                                         batch.row + i, 1, last, .slot = last};
     }
-    attention.kv = gathered_shape(attention.kv);
+    if (!attention.gather)
+        attention.kv = gathered_shape(attention.kv);
     attention.window = 0;
     attention.spans = s->spans;
     attention.span_count = batch.count;
@@ -131,10 +152,12 @@ static void attend_batch(struct pass *pass, struct attention attention, const st
 
 bool sparse_attend(struct pass *pass, const struct layer *layer, const struct attention *attention)
 {
+    const struct attention_config *cfg = &layer->config->attention;
     struct sparse_scratch s = take_scratch(pass, layer);
+    bool in_place = reads_in_place(pass->layout, layer);
     for (const struct run *run = pass->runs; run < pass->runs + pass->run_count; run++) {
-        struct row_batch batch = {
-            run, .pages = row_pages(&layer->config->attention, run_position(run) + run->count)};
+        struct row_batch batch = {run,
+                                  .pages = in_place ? 0 : row_pages(cfg, run_position(run) + run->count)};
         if (batch.pages > s.page_count)
             return FAIL(pass->error, SL_ERROR_ARGUMENT,
                         "a text has outgrown the context window of %u tokens; shorten it",
@@ -142,10 +165,13 @@ bool sparse_attend(struct pass *pass, const struct layer *layer, const struct at
         for (uint32_t done = 0; done < run->count; done += batch.count) {
             batch.row = run->row + done;
             batch.position = run_position(run) + done;
-            batch.count = MIN(run->count - done, s.page_count / batch.pages);
-            if (!gather_batch(pass, layer, &s, batch))
+            batch.count = MIN(run->count - done, in_place ? IN_PLACE_ROWS : s.page_count / batch.pages);
+            struct kv_gather gather = gather_of(pass, cfg, &s, batch);
+            if (!gather_batch(pass, layer, &s, batch, &gather))
                 return false;
-            attend_batch(pass, *attention, &s, batch);
+            struct attention own = *attention;
+            own.gather = in_place ? &gather : NULL;
+            attend_batch(pass, own, &s, batch);
         }
     }
     spilled_leave_layer(pass, layer);

@@ -69,6 +69,7 @@ class Workload:
     cap_gib: int | None = None  # of the host's memory; without a cap the model is resident
     device: str = "cpu"
     gpu_gib: int | None = None
+    link_limit: float | None = None  # bytes a second; only Sluice can be held to it
     drafter: str | None = None
     requests: int = 1  # that run together
     prefill_chunk: int | None = None
@@ -105,10 +106,12 @@ KERNELS = {
 
 GPU_MOE = Workload("gpu-moe", "moe", 512, 768, device="cuda", warm_up=True)
 GPU_MOE_OFFLOADED = {gib: replace(GPU_MOE, name=f"gpu-moe-{gib}g", gpu_gib=gib) for gib in (4, 8)}
+GPU_MOE_SLOW_LINK = replace(GPU_MOE_OFFLOADED[8], name="gpu-moe-8g-12", link_limit=12e9)
 GPU_MOE_STREAMED = Workload("gpu-moe-4g-4g", "moe", 512, 256, device="cuda", gpu_gib=4, cap_gib=4)
 GPU_PREFILL = Workload("gpu-moe-4096", "moe", 4096, 1, device="cuda", warm_up=True)
 GPU_PREFILL_OFFLOADED = replace(GPU_PREFILL, name="gpu-moe-8g-4096", gpu_gib=8)
 GPU_FLASH_NEXT = replace(GPU_MOE, name="gpu-flash-next-12g", model="flash-next", gpu_gib=12)
+GPU_FLASH_NEXT_PREFILL = replace(GPU_FLASH_NEXT, name="gpu-flash-next-12g-4096", words=4096, tokens=1)
 GPU_DENSE = Workload("gpu-dense-8g", "dense", 16, 64, device="cuda", gpu_gib=8, warm_up=True, steady=True)
 GPU_DENSE_DRAFTED = replace(GPU_DENSE, name="gpu-dense-8g-drafted", drafter="draft", steady=False)
 GPU_DENSE_CONCURRENT = Workload(
@@ -188,6 +191,7 @@ CPU_ROWS = {
 GPU_ROWS = {
     "moe-resident": with_peers("MoE decode, all on the GPU", GPU_MOE),
     "moe-8g": with_peers("MoE decode in 8 GiB of the GPU", GPU_MOE_OFFLOADED[8]),
+    "moe-8g-slow-link": Row("The same with the link held to 12 GB/s", GPU_MOE_SLOW_LINK),
     "moe-4g": with_peers("MoE decode in 4 GiB of the GPU", GPU_MOE_OFFLOADED[4]),
     "moe-4g-4g": Row("MoE decode in 4 GiB of the GPU and 4 GiB of RAM, from disk", GPU_MOE_STREAMED),
     "prefill-resident": with_peers("MoE prefill of 4,096 tokens, all on the GPU", GPU_PREFILL, PREFILL),
@@ -197,7 +201,12 @@ GPU_ROWS = {
     "dense-8g": Row("Dense decode in 8 GiB of the GPU", GPU_DENSE),
     "dense-8g-drafted": Row(f"Dense decode in 8 GiB of the GPU, {DRAFTED}", GPU_DENSE_DRAFTED),
     "dense-8g-concurrent": Row(f"Dense decode in 8 GiB of the GPU, {CONCURRENT}", GPU_DENSE_CONCURRENT),
-    "flash-next-12g": Row("Qwen3.8-Flash-Next decode in 12 GiB of the GPU", GPU_FLASH_NEXT, standard=False),
+    "flash-next-12g": with_peers(
+        "Qwen3.8-Flash-Next decode in 12 GiB of the GPU", GPU_FLASH_NEXT, standard=False
+    ),
+    "flash-next-4096": with_peers(
+        "Its prefill of 4,096 tokens", GPU_FLASH_NEXT_PREFILL, PREFILL, standard=False
+    ),
 }
 
 ROWS = {"cpu": CPU_ROWS, "cuda": GPU_ROWS}

@@ -33,12 +33,12 @@ enum { ARITHMETIC_REVISION = 5 };
 typedef uint64_t fence;
 
 /* How the CPU's threads hand their results to another thread, or in pinned memory to another device. */
-struct flag {
+struct host_flag {
     _Atomic uint32_t raised;
     double time; /* at which it was raised, by os_seconds */
 };
 
-static inline void flag_raise(struct flag *flag)
+static inline void flag_raise(struct host_flag *flag)
 {
     flag->time = os_seconds();
     atomic_store(&flag->raised, 1);

@@ -166,7 +166,7 @@ struct expert_run {
 
     /* If this is not NULL, the CPU's threads work in the background and then raise it. Until device_finish,
      * the arrays are in use and the device takes no other operation. */
-    struct flag *done;
+    struct host_flag *done;
 };
 
 /* The columns of `gate_up` that the gate's matrix or the up's gives. */
@@ -181,7 +181,7 @@ struct moe_combine {
     const buffer *biases, *scales; /* [experts, width] and [experts], or NULL */
 
     /* For an asynchronous device, the outputs that the CPU makes, all in pinned memory; or NULL. They are as
-     * a routing's `places` has them. With a struct flag the device waits until that is raised. */
+     * a routing's `places` has them. With a struct host_flag the device waits until that is raised. */
     struct rows host_outputs;
     const buffer *host_places, *host_done;
 };

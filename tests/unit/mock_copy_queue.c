@@ -56,5 +56,5 @@ void mock_copy_queue_init(struct mock_copy_queue *mock)
                                                 .retrieve = retrieve_later,
                                                 .mark = mark,
                                                 .passed = passed,
-                                                .rate = 1e10}};
+                                                .rate = 1e7}};
 }

@@ -21,6 +21,7 @@ struct fixture {
     struct ledger ledger, host; /* the second only with a host cache */
     struct device *device;
     struct store *store;
+    bool shares; /* passes publish the table of experts, and give the CPU half of the misses */
     sl_error error;
 };
 
@@ -104,6 +105,15 @@ static int setup_with_table(void **state)
     return open_with_host_cache(f);
 }
 
+static int setup_with_cpu_share(void **state)
+{
+    int status = setup_with_host_cache(state);
+    struct fixture *f = *state;
+    f->shares = true;
+    offload_init(store_offload(f->store), store_experts(f->store), f->device, 1, 0.5);
+    return status;
+}
+
 static int teardown(void **state)
 {
     struct fixture *f = *state;
@@ -144,6 +154,46 @@ static bool use_slabs(struct fixture *f, uint32_t slab, uint32_t end)
     return true;
 }
 
+/* Checks the experts' bytes, and takes them out of `wanted`. */
+static void use_loaded(const struct fixture *f, uint32_t group, const struct loaded_expert *loaded,
+                       uint32_t count, uint32_t *wanted)
+{
+    for (const struct loaded_expert *d = loaded; d < loaded + count; d++) {
+        assert_true(*wanted >> d->expert & 1);
+        *wanted ^= 1U << d->expert;
+        assert_holds(f, d->data, f->weights.experts.items[group * GROUP_SIZE + d->expert].ranges,
+                     EXPERT_RANGES);
+    }
+}
+
+/* Every entry of the table must be right, since the device may pick any. */
+static void use_table(struct fixture *f, uint32_t group, uint32_t *wanted)
+{
+    const struct loaded_expert *table =
+        (const struct loaded_expert *)loader_publish(store_experts(f->store), group);
+    for (uint32_t i = 0; i < GROUP_SIZE; i++)
+        if (table[i].data[EXPERT_DOWN] || table[i].data[EXPERT_GATE]) {
+            *wanted |= 1U << i;
+            use_loaded(f, group, &table[i], 1, wanted);
+        }
+}
+
+/* The CPU's experts must stay in place until their release, whatever the loader does meanwhile. */
+static bool borrow_share(struct fixture *f, struct loaded_expert *borrowed, uint32_t *count)
+{
+    struct offload *offload = store_offload(f->store);
+    uint32_t offsets[GROUP_SIZE + 1];
+    for (uint32_t i = 0; i <= GROUP_SIZE; i++)
+        offsets[i] = i;
+    offload_split(offload, (struct offload_terms){offsets, .row_limit = GROUP_SIZE}, (bool[GROUP_SIZE]){0});
+    for (uint32_t more; offload->waiting; *count += more) {
+        offload->loader->source->poll(offload->loader->source);
+        if (!offload_collect(offload, borrowed + *count, &more, &f->error))
+            return false;
+    }
+    return true;
+}
+
 static bool use_experts(struct fixture *f, uint32_t group, uint32_t rows, bool prefetch)
 {
     uint32_t selected[ROW_LIMIT * TOP_K] = {0}, wanted = 0, count;
@@ -152,7 +202,13 @@ static bool use_experts(struct fixture *f, uint32_t group, uint32_t rows, bool p
         wanted |= 1U << selected[i];
     }
     struct expert_loader *loader = store_experts(f->store);
+    struct loaded_expert borrowed[GROUP_SIZE];
+    uint32_t borrowed_count = 0;
+    if (f->shares)
+        use_table(f, group, &wanted);
     loader_request(loader, group, selected, rows, TOP_K);
+    if (f->shares && !borrow_share(f, borrowed, &borrowed_count))
+        return false;
     loader_advance(loader);
     if (prefetch)
         loader_prefetch(loader, (group + 1) % GROUPS, selected, rows * TOP_K,
@@ -163,13 +219,13 @@ static bool use_experts(struct fixture *f, uint32_t group, uint32_t rows, bool p
             return false;
         if (!count && loader->source->in_flight)
             loader->source->wait(loader->source);
-        for (const struct loaded_expert *d = loaded; d < loaded + count; d++) {
-            assert_true(wanted >> d->expert & 1);
-            wanted ^= 1U << d->expert;
-            assert_holds(f, d->data, f->weights.experts.items[group * GROUP_SIZE + d->expert].ranges,
-                         EXPERT_RANGES);
-        }
+        use_loaded(f, group, loaded, count, &wanted);
         store_return(f->store);
+    }
+    if (f->shares) {
+        offload_promote(store_offload(f->store));
+        use_loaded(f, group, borrowed, borrowed_count, &wanted);
+        offload_release(store_offload(f->store));
     }
     assert_int_equal(wanted, 0);
     return true;
@@ -185,6 +241,8 @@ static bool run_pass(struct fixture *f, uint32_t groups, uint32_t rows, bool pre
         assert_holds(f, data.ranges, embedding_row.ranges, SLAB_RANGES);
     for (uint32_t g = 0; ok && g < groups; g++)
         ok = use_slabs(f, g * SLABS / GROUPS, (g + 1) * SLABS / GROUPS) && use_experts(f, g, rows, prefetch);
+    if (f->shares)
+        offload_release(store_offload(f->store));
     store_end_pass(f->store);
     assert_true(f->ledger.used <= f->ledger.budget && f->host.used <= f->host.budget);
     return ok;
@@ -284,6 +342,50 @@ static void the_two_caches_add_up(void **state)
     assert_in_range(together, 0, alone / 20 - 1);
 }
 
+/* No miss is uploaded, so every hit is a promotion's. */
+static void the_cpu_s_experts_move_up(void **state)
+{
+    struct fixture *f = *state;
+    store_offload(f->store)->forced_share = 1;
+    steady_state_reads(f, ledger_cost(EXTENT), 0);
+    struct expert_counts counts = store_view(f->store).experts;
+    assert_in_range(counts.offloaded, (counts.uses - counts.hits) * 0.98, counts.uses);
+    assert_in_range(counts.hits, counts.uses / 4, counts.uses);
+}
+
+/* Returns how many of eight misses the CPU takes, if it is so many times as slow as the link. */
+static uint32_t share_after_learning(struct fixture *f, double slowness)
+{
+    enum { MISSES = 8 };
+    struct offload *offload = store_offload(f->store);
+    uint32_t taken = 0;
+    for (int layer = 0; layer < 400; layer++) {
+        struct loaded_expert borrowed[MISSES];
+        taken = 0;
+        loader_request(offload->loader, 0, (uint32_t[MISSES]){0, 1, 2, 3, 4, 5, 6, 7}, 1, MISSES);
+        assert_ok(borrow_share(f, borrowed, &taken), &f->error);
+        double bytes = 0;
+        for (uint32_t i = 0; i < taken; i++)
+            bytes += (double)expert_span(&f->weights.experts.items[borrowed[i].expert]);
+        offload_finish(offload, offload->batch_start + slowness * bytes / f->queue.copies.rate);
+        offload_release(offload);
+        loader_drain(offload->loader);
+    }
+    return taken;
+}
+
+static void the_split_follows_the_measured_times(void **state)
+{
+    struct fixture *f = *state;
+    store_offload(f->store)->forced_share = -1;
+    assert_ok(ledger_charge(&f->ledger, ledger_cost(EXTENT), &f->error), &f->error);
+    assert_ok(run_pass(f, 0, 1, false), &f->error);
+    assert_int_equal(share_after_learning(f, 3), 2);
+    assert_int_equal(share_after_learning(f, 1), 4);
+    assert_int_equal(share_after_learning(f, 0.01), 8);
+    ledger_credit(&f->ledger, ledger_cost(EXTENT));
+}
+
 static void kept_slabs_are_spread_evenly(void **state)
 {
     const struct fixture *f = *state;
@@ -333,6 +435,10 @@ int main(void)
         cmocka_unit_test_setup_teardown(reads_nothing_twice_when_all_fits, setup_with_host_cache, teardown),
         cmocka_unit_test_setup_teardown(embedding_rows_come_from_the_host_once_read, setup_with_table,
                                         teardown),
+        cmocka_unit_test_setup_teardown(survives_resizing_early_ends_and_failed_reads, setup_with_cpu_share,
+                                        teardown),
+        cmocka_unit_test_setup_teardown(the_cpu_s_experts_move_up, setup_with_cpu_share, teardown),
+        cmocka_unit_test_setup_teardown(the_split_follows_the_measured_times, setup_with_cpu_share, teardown),
         cmocka_unit_test_setup_teardown(the_host_spares_the_disk, setup_with_host_cache, teardown),
         cmocka_unit_test_setup_teardown(the_two_caches_add_up, setup_with_host_cache, teardown),
     };

@@ -3,6 +3,7 @@
 #include "operations.h"
 
 #include "backend/cpu/kernels.h"
+#include "base/os/thread.h"
 
 #include <float.h>
 #include <stdlib.h>
@@ -245,7 +246,15 @@ static float *run_experts(unsigned which, const struct experts_case *c, uint32_t
                              random_rows(b, assignments, shape.width, 0),
                              experts + 1,
                              .count = rows > 1 ? 2 : 1};
+    /* The CPU runs the first in the background, as it does beside a GPU. */
+    struct host_flag done = {0};
+    run.done = which == SUBJECT && !d->caps.asynchronous ? &done : NULL;
     d->run_experts(d, &run);
+    for (unsigned spins = 1; run.done && !atomic_load(&done.raised); spins++)
+        cpu_relax(spins);
+    if (run.done)
+        device_finish(d);
+    run.done = NULL;
     run.list = experts;
     run.count = 1;
     d->run_experts(d, &run);

@@ -14,7 +14,7 @@ static uint64_t take_mailbox(struct dispatch *d, const struct pass *pass, const 
     const struct moe_config *cfg = &layer->config->moe;
     struct pass host = {pass->layout, pass->config, .count = pass->count,
                         .device_scratch.base = pass->mailbox};
-    struct flag *done = (struct flag *)pass_bytes(&host, sizeof *done);
+    struct host_flag *done = (struct host_flag *)pass_bytes(&host, sizeof *done);
     d->cpu_run = moe_take_run(&host, layer, MIN(pass->count * cfg->active_experts, ASSIGNMENT_LIMIT));
     d->cpu_run.done = done;
     d->cpu_input = pass_input(&host, pass->count, expert_row_width(cfg, pass->config->hidden_size));
@@ -76,7 +76,7 @@ bool cpu_share_is_waiting(const struct dispatch *d)
 static void finish_batch(struct pass *pass)
 {
     device_finish(pass->model->cpu);
-    offload_finish(store_offload(pass->model->store), ((const struct flag *)pass->mailbox)->time);
+    offload_finish(store_offload(pass->model->store), ((const struct host_flag *)pass->mailbox)->time);
 }
 
 bool cpu_share_advance(struct dispatch *d, bool *started)

@@ -78,15 +78,22 @@ void expert_cache_note(struct expert_cache *cache, uint32_t group, const uint32_
 {
     struct cache_entry *entries = cache->entries + (size_t)group * cache->group_size;
     cache->current_group = group;
-    for (uint32_t row = 0; row < rows; row++) {
-        for (uint32_t i = 0; i < cache->group_size; i++) {
-            entries[i].recency = decay(entries[i].recency, RECENCY_DECAY);
-            entries[i].frequency = decay(entries[i].frequency, FREQUENCY_DECAY);
+    float recency = powf(RECENCY_DECAY, (float)rows), frequency = powf(FREQUENCY_DECAY, (float)rows);
+    for (uint32_t i = 0; i < cache->group_size; i++) {
+        entries[i].recency = decay(entries[i].recency, recency);
+        entries[i].frequency = decay(entries[i].frequency, frequency);
+    }
+    /* A row counts as much as is left of it after the later ones. */
+    recency = 1 - RECENCY_DECAY;
+    frequency = 1 - FREQUENCY_DECAY;
+    for (size_t row = rows; row-- && frequency;) {
+        for (const uint32_t *expert = selected + row * top_k; expert < selected + (row + 1) * top_k;
+             expert++) {
+            entries[*expert].recency += recency;
+            entries[*expert].frequency += frequency;
         }
-        for (uint32_t i = 0; i < top_k; i++, selected++) {
-            entries[*selected].recency += 1 - RECENCY_DECAY;
-            entries[*selected].frequency += 1 - FREQUENCY_DECAY;
-        }
+        recency = decay(recency, RECENCY_DECAY);
+        frequency = decay(frequency, FREQUENCY_DECAY);
     }
 }
 

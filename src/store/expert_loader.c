@@ -317,7 +317,6 @@ void loader_prefetch_group(struct expert_loader *loader, uint32_t group)
             queued[at] = queued[at - 1];
         queued[at] = expert;
     }
-    loader_advance(loader);
 }
 
 static struct loaded_expert lend(struct expert_loader *loader, uint32_t wanted_index)

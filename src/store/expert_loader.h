@@ -88,7 +88,8 @@ bool loader_collect(struct expert_loader *loader, struct loaded_expert *out, uin
 void loader_prefetch(struct expert_loader *loader, uint32_t group, const uint32_t *selected, uint32_t count,
                      enum prefetch_level level);
 
-/* Likewise, for a pass that will select most of the group. */
+/* Likewise, for a pass that will select most of the group. The reads start with loader_advance, so that the
+ * caller can first give its device some work. */
 void loader_prefetch_group(struct expert_loader *loader, uint32_t group);
 
 /* Starts to load an absent expert for later passes, if there is a place that is worth less. */

@@ -10,7 +10,7 @@ static const double SKEW = 15.5, SKEW_FADE = 7, TOUCH_POWER = 0.72, MISS_DOUBT =
 /* A router that is applied early names 89% of Qwen3-30B-A3B's choices. The wrong guesses are read too. */
 static const double WRONG_GUESSES = 0.11;
 
-/* Seconds that one host thread takes over each of a router's scores, to choose and weigh the experts. */
+/* Seconds that the CPU takes over each of a router's scores, to choose and weigh the experts. */
 static const double ROUTING_SECONDS = 8e-9;
 
 /* For each layer: the fork-joins or launches, and each state's multiply-adds in a step of a recurrence. */
@@ -82,11 +82,12 @@ static struct cache_misses misses_of(const struct cost_model *model, uint64_t ca
 
 /* Arithmetic */
 
-static double matmul_seconds(const struct cost_model *model, const double weights[DTYPE_LIMIT], double rows)
+static double matmul_seconds(const struct processor_costs *costs, const double weights[DTYPE_LIMIT],
+                             double rows)
 {
     double seconds = 0;
     for (enum dtype type = 0; type < DTYPE_LIMIT; type++)
-        seconds += weights[type] * linear_cost_at(cost_model_processor(model)->matmul[type], rows);
+        seconds += weights[type] * linear_cost_at(costs->matmul[type], rows);
     return seconds;
 }
 
@@ -107,8 +108,8 @@ static double dense_seconds(const struct cost_model *model, struct pass_size siz
     const struct processor_costs *costs = cost_model_processor(model);
     struct linear_cost floats = costs->matmul[DTYPE_F32],
                        attention = costs->attention[kv_width_index(w->kv.bits)];
-    double seconds = matmul_seconds(model, w->work.dense, size.rows) +
-                     matmul_seconds(model, w->work.output, size.logit_rows) +
+    double seconds = matmul_seconds(costs, w->work.dense, size.rows) +
+                     matmul_seconds(costs, w->work.output, size.logit_rows) +
                      w->work.state * (2 * floats.fixed + STATE_STEPS * size.rows * floats.per_row);
     for (uint32_t i = 0; i < w->work.attention_count; i++) {
         const struct attention_work *work = &w->work.attention[i];
@@ -117,9 +118,12 @@ static double dense_seconds(const struct cost_model *model, struct pass_size siz
         seconds +=
             keys_seen(work, size.depth) * (keys * readings * attention.fixed + queries * attention.per_row);
     }
-    /* The host waits for each router's scores, and for the logits. */
+    /* The host waits for the logits, and for the picks of a GPU that lacks some experts. */
+    double routing = size.rows * w->experts * ROUTING_SECONDS;
+    if (model->plan->host_budget)
+        routing = model->plan->expert_cache < model->plan->expert_bytes ? costs->round_trip : 0;
     return seconds + LAYER_OPERATIONS * w->layers * costs->operation + costs->round_trip +
-           w->work.expert_layers * (costs->round_trip + size.rows * w->experts * ROUTING_SECONDS);
+           w->work.expert_layers * routing;
 }
 
 static double multiply_adds(const struct workload *w, struct pass_size size)
@@ -154,6 +158,22 @@ double cost_overlap(struct disk_speeds disk, double compute_seconds, double byte
 static double link_seconds(const struct cost_model *model, struct traffic traffic)
 {
     return model->plan->host_budget ? traffic.link / model->machine->gpu.link : 0;
+}
+
+/* How many uploads take as long as a layer's misses do when the CPU shares them, with so many rows each. A
+ * lone miss goes to the faster side, and further ones keep both busy. */
+static double uploads_for(const struct cost_model *model, double misses, double rows)
+{
+    const struct workload *w = &model->workload;
+    bool portable = model->plan->host_expert_cache > 0;
+    for (enum dtype type = 0; type < DTYPE_LIMIT; type++)
+        portable &= !w->work.expert[type] || !dtype_is_float(type);
+    double cpu = matmul_seconds(&model->machine->cpu, w->work.expert, rows);
+    if (!portable || !cpu)
+        return misses;
+    double slowness = cpu / (w->work.expert_layers * w->expert_bytes / model->machine->gpu.link);
+    double first = 1 - exp(-misses);
+    return first * fmin(slowness, 1) + (misses - first) * slowness / (1 + slowness);
 }
 
 /* For arithmetic and traffic that run side by side. fmax would lose a NaN. */
@@ -208,8 +228,9 @@ struct pass_estimate cost_of_pass(const struct cost_model *model, struct pass_si
     double layers = w->work.expert_layers;
     double touched = layers ? distinct_experts(w->experts, w->active_experts, size.rows, TOUCH_POWER) : 0;
     double dense = dense_seconds(model, size), experts = 0;
+    double expert_rows = layers ? size.rows * w->active_experts / touched : 0;
     if (layers)
-        experts = touched * matmul_seconds(model, w->work.expert, size.rows * w->active_experts / touched);
+        experts = touched * matmul_seconds(cost_model_processor(model), w->work.expert, expert_rows);
 
     /* The caches of a GPU and of its host add up. */
     struct cache_misses device = misses_of(model, plan->expert_cache, size);
@@ -218,7 +239,8 @@ struct pass_estimate cost_of_pass(const struct cost_model *model, struct pass_si
     bool guesses = narrow && !size.cold && !plan->streamed_bytes;
     double miss_bytes = w->expert_bytes * (guesses ? 1 + WRONG_GUESSES : 1);
     struct traffic streamed = dense_traffic(model, size);
-    struct traffic missed = {layers * disk.experts * miss_bytes, layers * device.experts * w->expert_bytes};
+    struct traffic missed = {layers * disk.experts * miss_bytes,
+                             layers * uploads_for(model, device.experts, expert_rows) * w->expert_bytes};
 
     struct pass_estimate pass = {
         .compute_seconds = dense + experts,
@@ -230,8 +252,12 @@ struct pass_estimate cost_of_pass(const struct cost_model *model, struct pass_si
         .hit_rate = 1 - device.rate,
     };
     if (!narrow) {
-        /* A wide pass has too many experts to prefetch, so their reads overlap only with their arithmetic. */
-        pass.seconds = overlapped(model, dense, streamed) + overlapped(model, experts, missed);
+        /* A wide pass has too many experts to guess, so their reads overlap only with their arithmetic. A GPU
+         * fetches all of them ahead. */
+        struct traffic all = {streamed.disk + missed.disk, streamed.link + missed.link};
+        pass.seconds = plan->host_budget
+                           ? overlapped(model, dense + experts, all)
+                           : overlapped(model, dense, streamed) + overlapped(model, experts, missed);
     } else if (plan->host_budget) {
         /* A GPU is done with a layer too soon to hide its misses. */
         double waits = layers * (1 - exp(-disk.experts));

@@ -65,6 +65,12 @@ void machine_limit_reads(struct machine *machine, uint64_t limit)
                                  .compute_kept = 1 - (1 - disk->compute_kept) * together / disk->together};
 }
 
+void machine_limit_link(struct machine *machine, uint64_t limit)
+{
+    if (limit)
+        machine->gpu.link = fmin(machine->gpu.link, (double)limit);
+}
+
 /* The key has the host's name, since machines may share a home folder. */
 static bool find_profile(uint32_t threads, const char *kernels, struct cache_file *file)
 {

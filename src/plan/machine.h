@@ -69,6 +69,9 @@ uint64_t machine_gpu_id(const struct gpu_info *gpu);
 /* Slows the disk to a --read-limit. Zero is no limit. */
 void machine_limit_reads(struct machine *machine, uint64_t limit);
 
+/* Likewise for the link, and a --link-limit. */
+void machine_limit_link(struct machine *machine, uint64_t limit);
+
 /* The profile in the user's cache folder, for this host and these threads and kernels. Saving may do nothing.
  * Loading fails for one that has expired. */
 void machine_save(const struct machine *machine, uint32_t threads, const char *kernels);

@@ -119,9 +119,10 @@ uint64_t prediction_spec_key(const struct planner *planner, const sl_plan *plan,
     double room = round(8 * log2((double)MIN(plan->budget, plan->resident_budget)));
     if (planner->gpu)
         room += 1000 * round(8 * log2((double)(plan->host_kept + plan->host_expert_cache + 1)));
-    snprintf(text, sizeof text, "%s %s %s %s %g %u %g %u %g %u", SLUICE_VERSION, host, kernels,
+    snprintf(text, sizeof text, "%s %s %s %s %g %u %g %u %g %u %g %g", SLUICE_VERSION, host, kernels,
              reading.method, (double)reading.rate, planner->threads, room, planner->layout->kv.bits,
-             (double)planner->layout->kv.budget, planner->spec.accept_top_k);
+             (double)planner->layout->kv.budget, planner->spec.accept_top_k,
+             planner->gpu ? (double)planner->gpu->link_limit : 0, planner->cpu_share);
     uint64_t key = catalog_fingerprint(planner->layout->catalog, XXH3_64bits(text, strlen(text)));
     if (planner->head)
         return catalog_fingerprint(head_summary(planner->head).layout->catalog,

@@ -131,6 +131,7 @@ static bool measure_for_model(const sl_model *model, struct probe_order order, s
     if (ok) {
         prediction_order(&planner, &order);
         order.gpu = planner.gpu;
+        machine->cpu = planner.machine.cpu; /* beside a GPU, the saved or nominal costs serve for its share */
         order.model_bytes = catalog_file_bytes(model->catalog);
         ok = probe_run(&order, machine, &(sl_ceilings){0}, error);
     }

@@ -20,7 +20,7 @@
     X(matvec_float, 256, 0, matmul_list)                                                                     \
     X(matvec_float_split, 256, 2, matmul_list)                                                               \
     X(matmul_float, 256, 0, matmul_list)                                                                     \
-    X(matmul_float_wide, 128, 3, matmul_list)                                                                \
+    X(matmul_float_wide, 128, 2, matmul_list)                                                                \
     X(matmul_transposed, 256, 0, matmul_list)                                                                \
     X(dequantize_rows, 128, 0, dequantize_list)                                                              \
     X(route_rows, 256, 0, route_args)                                                                        \

@@ -350,12 +350,13 @@ static bool find_gpu(struct cuda_driver *cuda, sl_error *error)
                 gpu->name);
 }
 
-static bool load_kernel(struct cuda_driver *cuda, enum kernel kernel, int *version)
+static bool load_kernel(struct cuda_driver *cuda, enum kernel kernel, int *version, int *stack_bytes)
 {
     CUfunction *function = &cuda->kernels[kernel];
     int fixed_bytes = 0;
     return CALL(cuModuleGetFunction, function, cuda->module, kernels[kernel].name) &&
            CALL(cuFuncGetAttribute, version, CU_FUNC_ATTRIBUTE_PTX_VERSION, *function) &&
+           CALL(cuFuncGetAttribute, stack_bytes, CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES, *function) &&
            CALL(cuFuncGetAttribute, &fixed_bytes, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, *function) &&
            CALL(cuFuncSetAttribute, *function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
                 (int)cuda->driver.shared_bytes - fixed_bytes) &&
@@ -366,7 +367,7 @@ static bool load_kernel(struct cuda_driver *cuda, enum kernel kernel, int *versi
 static bool start(struct driver *d, sl_error *error)
 {
     struct cuda_driver *cuda = (struct cuda_driver *)d;
-    int version = 0;
+    int version = 0, largest_stack = THREAD_STACK;
     /* By default the driver reserves 1 KiB of stack for every thread that the GPU can hold. The kernels use
      * almost none. */
     bool ok = CALL(cuDevicePrimaryCtxRetain, &cuda->context, cuda->device) &&
@@ -375,8 +376,13 @@ static bool start(struct driver *d, sl_error *error)
               CALL(cuModuleLoadData, &cuda->module, kernel_image) &&
               CALL(cuStreamCreate, &cuda->compute_stream, CU_STREAM_NON_BLOCKING) &&
               CALL(cuStreamCreate, &cuda->copy_stream, CU_STREAM_NON_BLOCKING);
-    for (enum kernel kernel = 0; ok && kernel < KERNELS; kernel++)
-        ok = load_kernel(cuda, kernel, &version);
+    for (enum kernel kernel = 0; ok && kernel < KERNELS; kernel++) {
+        int stack_bytes = 0;
+        ok = load_kernel(cuda, kernel, &version, &stack_bytes);
+        largest_stack = MAX(largest_stack, stack_bytes);
+    }
+    /* Otherwise the driver would enlarge the stacks at a kernel's first launch, beyond the budget. */
+    ok = ok && CALL(cuCtxSetLimit, CU_LIMIT_STACK_SIZE, (size_t)largest_stack);
     for (size_t i = 0; ok && i < MARK_LIMIT; i++)
         ok = CALL(cuEventCreate, &cuda->events[i], CU_EVENT_DISABLE_TIMING);
     d->code_arch = (uint32_t)version;

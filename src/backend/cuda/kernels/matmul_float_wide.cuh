@@ -67,19 +67,40 @@ template <bool full> DEVICE void add_group(warp_sums &own, const staged_group &g
     }
 }
 
+/* The top level of the tree waits in the output, for want of registers. */
+enum { TREE_LEVELS = 2, HALF_SUMS = 1 << TREE_LEVELS };
+
 /* `waiting` has a sum for each level of the tree. They pair up like the carries of a binary counter. */
-DEVICE void end_partial_sum(warp_sums &own, float (&waiting)[3][sizeof(warp_sums) / sizeof(float)],
+DEVICE void end_partial_sum(warp_sums &own, float (&waiting)[TREE_LEVELS][sizeof(warp_sums) / sizeof(float)],
                             unsigned partial)
 {
-    unsigned level = 0;
-    NO_UNROLL
-    for (; partial >> level & 1; level++)
-        each_sum(own, [&](float &sum, unsigned i) { sum += waiting[level][i]; });
-    if (partial + 1 < PARTIAL_SUMS)
-        each_sum(own, [&](float &sum, unsigned i) {
-            waiting[level][i] = sum;
-            sum = 0;
-        });
+    UNROLL
+    for (unsigned level = 0; level < TREE_LEVELS; level++) {
+        bool reached = (partial + 1) % (1U << level) == 0, carries = partial >> level & 1;
+        if (reached)
+            each_sum(own, [&](float &sum, unsigned i) {
+                float before = waiting[level][i];
+                waiting[level][i] = sum;
+                sum = carries ? sum + before : 0;
+            });
+    }
+}
+
+/* Takes the sum of half of the partial sums. */
+DEVICE void store_half(warp_sums &own, const matmul_list &list, const matmul_block &b,
+                       const uint32_t *outputs, bool is_second)
+{
+    float multiplier = multiplier_of(b.weights);
+    each_sum(own, [&](float &sum, unsigned i) {
+        uint32_t input = warp_index() / 2 * WARP_SIDE + i / 8 * 8 + lane_index() % 4 * 2 + i % 2;
+        uint32_t row =
+            blockIdx.x * WIDE_SIDE + warp_index() % 2 * WARP_SIDE + i / 2 % 4 * 8 + lane_index() / 4;
+        if (input < b.count && row < b.weights.rows) {
+            float &output = output_of(list, outputs[input])[row];
+            output = is_second ? (output + sum) * multiplier : sum;
+        }
+        sum = 0;
+    });
 }
 
 DEVICE void matmul_float_wide(const matmul_list &list)
@@ -96,7 +117,7 @@ DEVICE void matmul_float_wide(const matmul_list &list)
     const matrix_view &m = b.weights;
     staged_group *group = groups, *other = groups + 1;
     warp_sums own = {};
-    float waiting[3][sizeof own / sizeof(float)];
+    float waiting[TREE_LEVELS][sizeof own / sizeof(float)] = {};
     with_float_type(m, [&](auto k) {
         group_part next;
         auto load_part = [&](uint32_t first) {
@@ -122,13 +143,8 @@ DEVICE void matmul_float_wide(const matmul_list &list)
                 group = other, other = used;
             }
             end_partial_sum(own, waiting, partial);
+            if ((partial + 1) % HALF_SUMS == 0)
+                store_half(own, list, b, rows.outputs, partial >= HALF_SUMS);
         }
-    });
-    float multiplier = multiplier_of(m);
-    each_sum(own, [&](float sum, unsigned i) {
-        uint32_t input = warp_index() / 2 * WARP_SIDE + i / 8 * 8 + lane_index() % 4 * 2 + i % 2;
-        uint32_t row = first_row + warp_index() % 2 * WARP_SIDE + i / 2 % 4 * 8 + lane_index() / 4;
-        if (input < b.count && row < m.rows)
-            output_of(list, rows.outputs[input])[row] = sum * multiplier;
     });
 }

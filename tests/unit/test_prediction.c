@@ -60,6 +60,7 @@ static struct machine h100(void)
 {
     struct machine machine = machine_nominal(16);
     machine.gpu.matmul[DTYPE_Q4_K] = (struct linear_cost){0.5625 / 2.5e12, 1e-14};
+    machine.cpu.matmul[DTYPE_Q4_K].fixed = 0.5625 / 113e9;
     machine.gpu.link = 55.4e9;
     machine.disk = (struct disk_speeds){2.28e9, 2.28e9, .compute_kept = 1};
     return machine;
@@ -74,7 +75,8 @@ static void assert_speed(struct workload workload, sl_plan plan, double measured
     assert_near(tok_s / measured_tok_s, 1, 0.25);
 }
 
-/* The speeds were measured on an H100, with stand-ins of Qwen3-30B-A3B's and Qwen3-32B's shapes. */
+/* The speeds were measured on an H100 or H200 with 16 cores, with stand-ins of Qwen3-30B-A3B's and
+ * Qwen3-32B's shapes. */
 static void the_form_for_a_gpu_follows_measured_runs(void **state)
 {
     (void)state;
@@ -86,11 +88,12 @@ static void the_form_for_a_gpu_follows_measured_runs(void **state)
     moe.work.expert_layers = 48;
     moe.work.expert[DTYPE_Q4_K] = (double)experts / 128 / 0.5625;
     sl_plan plan = {.expert_bytes = experts, .expert_cache = experts};
-    assert_speed(moe, plan, 264);
+    assert_speed(moe, plan, 421);
     plan.expert_cache = 6900 * MIB;
     plan.host_expert_cache = experts;
-    assert_speed(moe, plan, 165);
+    assert_speed(moe, plan, 226);
     plan.expert_cache = 2800 * MIB;
+    assert_speed(moe, plan, 151);
     plan.host_expert_cache = 3800 * MIB;
     assert_speed(moe, plan, 15.4);
     assert_speed(workload_of_bytes(DTYPE_Q4_K, 19.3e9, 64),

@@ -1,106 +1,11 @@
 #include "store/host_cache.h"
 
 #include "base/os/os.h"
+#include "store/pinned.h"
 
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
-
-/* Pinned memory */
-
-enum { PINNED_STEPS = 1024 };
-
-/* Page-locked host memory that grows and shrinks at its end. Pinning is slow, so each step is pinned only
- * when it is first used. */
-struct pinned_memory {
-    struct copy_queue *copies;
-    struct ledger *ledger;
-    uint8_t *memory;
-    uint64_t step, reserved, size;
-    bool is_pinned[PINNED_STEPS];
-};
-
-static uint64_t step_for(uint64_t most)
-{
-    return round_up(divide_up(MAX(most, 1), PINNED_STEPS), EXTENT);
-}
-
-/* The memory starts empty, and can grow to hold `most` bytes. */
-static bool pinned_init(struct pinned_memory *pinned, uint64_t most, struct copy_queue *copies,
-                        struct ledger *ledger, sl_error *error)
-{
-    *pinned = (struct pinned_memory){.copies = copies, .ledger = ledger, .step = step_for(most)};
-    pinned->reserved = round_up(most, pinned->step);
-    pinned->memory = most ? os_map(pinned->reserved) : NULL;
-    return pinned->memory || !most || FAIL_MEMORY(error);
-}
-
-/* The size, in whole steps, that holds `wanted` of `most` bytes, or as much as `room` in a ledger pays for.
- */
-static uint64_t pinned_affordable(uint64_t most, uint64_t wanted, uint64_t room)
-{
-    uint64_t step = step_for(most);
-    return MIN(divide_up(MIN(wanted, most), step), room / ledger_cost(step)) * step;
-}
-
-/* `size` is in whole steps. The ledger must have room, and no copy of what is given up may be under way. */
-static void pinned_resize(struct pinned_memory *pinned, uint64_t size)
-{
-    /* Unpin before discarding, or later copies would still use the old pages. */
-    for (uint64_t at = size; at < pinned->size; at += pinned->step) {
-        if (pinned->is_pinned[at / pinned->step])
-            pinned->copies->unpin(pinned->copies, pinned->memory + at);
-        pinned->is_pinned[at / pinned->step] = false;
-    }
-    if (size < pinned->size)
-        os_discard(pinned->memory + size, pinned->size - size);
-    pinned->ledger->used = pinned->ledger->used - ledger_cost(pinned->size) + ledger_cost(size);
-    pinned->size = size;
-}
-
-static void pinned_free(struct pinned_memory *pinned)
-{
-    if (!pinned->memory)
-        return;
-    pinned_resize(pinned, 0);
-    os_unmap(pinned->memory, pinned->reserved);
-}
-
-/* Returns the address of these bytes, and pins the steps that they touch. */
-static uint8_t *pinned_at(struct pinned_memory *pinned, uint64_t offset, uint64_t bytes)
-{
-    for (uint64_t step = offset / pinned->step; step * pinned->step < offset + bytes; step++)
-        if (!pinned->is_pinned[step]) {
-            os_populate(pinned->memory + step * pinned->step, pinned->step);
-            pinned->copies->pin(pinned->copies, pinned->memory + step * pinned->step, pinned->step);
-            pinned->is_pinned[step] = true;
-        }
-    return pinned->memory + offset;
-}
-
-/* A copy must not cross from one pinned step into the next. Returns how much of it lies in the first. */
-static uint64_t within_step(const struct pinned_memory *pinned, uint64_t offset, uint64_t bytes)
-{
-    return MIN(bytes, pinned->step - offset % pinned->step);
-}
-
-static void pinned_send(struct pinned_memory *pinned, buffer *to, uint64_t offset, uint64_t bytes)
-{
-    const uint8_t *from = pinned_at(pinned, offset, bytes);
-    for (uint64_t done = 0, length; done < bytes; done += length) {
-        length = within_step(pinned, offset + done, bytes - done);
-        pinned->copies->send(pinned->copies, buffer_at(to, done), from + done, length);
-    }
-}
-
-static void pinned_receive(struct pinned_memory *pinned, uint64_t offset, const buffer *from, uint64_t bytes)
-{
-    uint8_t *to = pinned_at(pinned, offset, bytes);
-    for (uint64_t done = 0, length; done < bytes; done += length) {
-        length = within_step(pinned, offset + done, bytes - done);
-        pinned->copies->retrieve(pinned->copies, to + done, buffer_at(from, done), length);
-    }
-}
 
 /* The cache */
 

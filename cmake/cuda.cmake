@@ -32,7 +32,7 @@ endif()
 # -fmad=false keeps nvcc from choosing where to round, as -ffp-contract=off does on the CPU.
 set(kernel_image ${PROJECT_BINARY_DIR}/kernels.fatbin)
 set(cuda_folder ${PROJECT_SOURCE_DIR}/src/backend/cuda)
-file(GLOB kernel_sources CONFIGURE_DEPENDS ${cuda_folder}/kernels/*)
+file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS ${cuda_folder}/kernels/*)
 list(APPEND kernel_sources ${cuda_folder}/arguments.h ${PROJECT_SOURCE_DIR}/src/base/dtype.h)
 foreach(name activations attention experts recurrence rows selection streams)
     list(APPEND kernel_sources ${PROJECT_SOURCE_DIR}/src/backend/${name}.h)

@@ -132,7 +132,7 @@ static void assert_holds(const struct fixture *f, const buffer *const *data, con
 {
     for (size_t i = 0; i < count; i++)
         if (ranges[i].bytes)
-            assert_int_equal(memcmp(data[i], f->file + ranges[i].offset, ranges[i].bytes), 0);
+            assert_true(data[i] && memcmp(data[i], f->file + ranges[i].offset, ranges[i].bytes) == 0);
         else
             assert_null(data[i]);
 }

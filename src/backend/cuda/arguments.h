@@ -190,7 +190,7 @@ struct gpu_q8_block {
     int8_t sum_parts[4][2][4]; /* for the tensor cores: four sums' low seven bits, and then their rest */
 };
 
-/* What a type's terms are made of. See kernels/matmul.cuh. */
+/* What a type's terms are made of. See kernels/matmul/matmul.cuh. */
 enum terms {
     TERMS_SUPER,       /* a super-block, with an integer scale and min for each group */
     TERMS_SUPER_SPLIT, /* or for each half of a group */

@@ -3,7 +3,7 @@
  * another, and adds them in the same tree. So the bits are the same. */
 #pragma once
 
-#include "backend/cuda/kernels/matmul_float.cuh"
+#include "backend/cuda/kernels/matmul/matmul_float.cuh"
 
 enum { WIDE_SIDE = FLOAT_TILE_INPUTS, WARP_SIDE = WIDE_SIDE / 2 };
 static_assert((int)FLOAT_WIDE_ROWS == WIDE_SIDE && THREADS_matmul_float_wide == 4 * WARP,

@@ -6,7 +6,7 @@
  */
 #pragma once
 
-#include "backend/cuda/kernels/matmul.cuh"
+#include "backend/cuda/kernels/matmul/matmul.cuh"
 
 struct matvec_chunk {
     weight_stage stage;

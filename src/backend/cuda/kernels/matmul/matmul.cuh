@@ -7,7 +7,7 @@
 #pragma once
 
 #include "backend/cuda/kernels/activation.cuh"
-#include "backend/cuda/kernels/unpack.cuh"
+#include "backend/cuda/kernels/matmul/unpack.cuh"
 
 /* A block's matrix, and its `count` inputs from number `first` on. */
 struct matmul_block {

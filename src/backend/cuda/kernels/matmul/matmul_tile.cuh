@@ -3,7 +3,7 @@
  * are copied meanwhile. */
 #pragma once
 
-#include "backend/cuda/kernels/matmul.cuh"
+#include "backend/cuda/kernels/matmul/matmul.cuh"
 
 /* A super-block of one weight row, with its words in the order of gpu_q8_block's. */
 struct alignas(16) unpacked_block {

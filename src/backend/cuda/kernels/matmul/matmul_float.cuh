@@ -2,7 +2,7 @@
  * each make a partial sum, and a fixed tree adds those. */
 #pragma once
 
-#include "backend/cuda/kernels/matmul.cuh"
+#include "backend/cuda/kernels/matmul/matmul.cuh"
 
 /* Weights can be prefetched while the previous kernel finishes. */
 DEVICE void prefetch_rows(const matrix_view &m, uint32_t first, uint32_t count)

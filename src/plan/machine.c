@@ -53,9 +53,8 @@ uint64_t machine_gpu_id(const struct gpu_info *gpu)
     return XXH3_64bits(gpu->kernels, strlen(gpu->kernels));
 }
 
-void machine_limit_reads(struct machine *machine, uint64_t limit)
+static void limit_reads(struct disk_speeds *disk, uint64_t limit)
 {
-    struct disk_speeds *disk = &machine->disk;
     if (!limit || (double)limit >= disk->alone)
         return;
     double together = fmin(disk->together, (double)limit);
@@ -65,10 +64,11 @@ void machine_limit_reads(struct machine *machine, uint64_t limit)
                                  .compute_kept = 1 - (1 - disk->compute_kept) * together / disk->together};
 }
 
-void machine_limit_link(struct machine *machine, uint64_t limit)
+void machine_limit(struct machine *machine, uint64_t read_limit, uint64_t link_limit)
 {
-    if (limit)
-        machine->gpu.link = fmin(machine->gpu.link, (double)limit);
+    limit_reads(&machine->disk, read_limit);
+    if (link_limit)
+        machine->gpu.link = fmin(machine->gpu.link, (double)link_limit);
 }
 
 /* The key has the host's name, since machines may share a home folder. */

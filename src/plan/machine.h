@@ -66,11 +66,8 @@ bool machine_has_expired(const struct machine *machine);
 
 uint64_t machine_gpu_id(const struct gpu_info *gpu);
 
-/* Slows the disk to a --read-limit. Zero is no limit. */
-void machine_limit_reads(struct machine *machine, uint64_t limit);
-
-/* Likewise for the link, and a --link-limit. */
-void machine_limit_link(struct machine *machine, uint64_t limit);
+/* Slows the disk and the link to a --read-limit and a --link-limit. Zero is no limit. */
+void machine_limit(struct machine *machine, uint64_t read_limit, uint64_t link_limit);
 
 /* The profile in the user's cache folder, for this host and these threads and kernels. Saving may do nothing.
  * Loading fails for one that has expired. */

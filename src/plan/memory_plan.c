@@ -381,8 +381,7 @@ bool planner_init(struct planner *planner, const sl_engine_options *options, sl_
     if (!planner_drafts(planner))
         planner->spec.accept_top_k = 1;
     planner->machine = machine_best_known(planner->threads, options->kernels, planner->gpu);
-    machine_limit_reads(&planner->machine, options->read_limit);
-    machine_limit_link(&planner->machine, options->link_limit);
+    machine_limit(&planner->machine, options->read_limit, options->link_limit);
     planner->context_window = options->context_window ? options->context_window : trained;
     layout_choose_window(planner->layout, planner->context_window);
     if (planner->draft_model)

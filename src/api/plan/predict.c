@@ -11,8 +11,7 @@ static bool predict(struct planner *planner, const sl_engine_options *options, u
                     const sl_speeds *speeds, sl_prediction *out, sl_error *error)
 {
     planner->machine = speeds->machine;
-    machine_limit_reads(&planner->machine, options->read_limit);
-    machine_limit_link(&planner->machine, options->link_limit);
+    machine_limit(&planner->machine, options->read_limit, options->link_limit);
     return prediction_make(planner, tokens, out, error);
 }
 

@@ -44,12 +44,8 @@ static uint32_t row_pages(const struct attention_config *cfg, uint32_t tokens)
     return (uint32_t)divide_up(slots + plan_window(cfg, tokens - 1).following, PAGE_TOKENS);
 }
 
-static bool reads_in_place(const struct model_layout *layout, const struct layer *layer)
-{
-    return layout->for_gpu && !layout->kv.budget && !layer->config->attention.compressor.ratio;
-}
-
 struct sparse_scratch {
+    bool in_place; /* nothing is gathered, so there are no pages */
     uint32_t page_count;
     uint64_t page_bytes;
     buffer *room, *staging;
@@ -64,7 +60,8 @@ static struct sparse_scratch take_scratch(struct pass *pass, const struct layer 
     uint64_t each = row_pages(&layer->config->attention, layout->context_window + DRAFT_LIMIT);
     uint64_t wanted = layout->for_gpu || layout->kv.budget ? WIDE_GATHER_BYTES : GATHER_BYTES;
     struct sparse_scratch s = {.page_bytes = kv_part_bytes(gathered_shape(selected_part(layer)->kv))};
-    if (!reads_in_place(layout, layer))
+    s.in_place = layout->for_gpu && !layout->kv.budget && !layer->config->attention.compressor.ratio;
+    if (!s.in_place)
         s.page_count = (uint32_t)MIN(pass->count * each, MAX(wanted / s.page_bytes, each));
     s.room = pass_bytes(pass, s.page_count * s.page_bytes);
     s.staging = spilled_staging(pass);
@@ -116,7 +113,7 @@ static bool gather_batch(struct pass *pass, const struct layer *layer, const str
                          struct row_batch batch, struct kv_gather *gather)
 {
     const struct attention_config *cfg = &layer->config->attention;
-    struct view_visitor visitor = {s->page_count ? gather_view : note_view, gather, s->staging};
+    struct view_visitor visitor = {s->in_place ? note_view : gather_view, gather, s->staging};
     struct visible_range positions = {window_start(batch.position, cfg->window, false),
                                       batch.position + batch.count};
     if (cfg->compressor.ratio) {
@@ -154,10 +151,9 @@ bool sparse_attend(struct pass *pass, const struct layer *layer, const struct at
 {
     const struct attention_config *cfg = &layer->config->attention;
     struct sparse_scratch s = take_scratch(pass, layer);
-    bool in_place = reads_in_place(pass->layout, layer);
     for (const struct run *run = pass->runs; run < pass->runs + pass->run_count; run++) {
         struct row_batch batch = {run,
-                                  .pages = in_place ? 0 : row_pages(cfg, run_position(run) + run->count)};
+                                  .pages = s.in_place ? 0 : row_pages(cfg, run_position(run) + run->count)};
         if (batch.pages > s.page_count)
             return FAIL(pass->error, SL_ERROR_ARGUMENT,
                         "a text has outgrown the context window of %u tokens; shorten it",
@@ -165,12 +161,12 @@ bool sparse_attend(struct pass *pass, const struct layer *layer, const struct at
         for (uint32_t done = 0; done < run->count; done += batch.count) {
             batch.row = run->row + done;
             batch.position = run_position(run) + done;
-            batch.count = MIN(run->count - done, in_place ? IN_PLACE_ROWS : s.page_count / batch.pages);
+            batch.count = MIN(run->count - done, s.in_place ? IN_PLACE_ROWS : s.page_count / batch.pages);
             struct kv_gather gather = gather_of(pass, cfg, &s, batch);
             if (!gather_batch(pass, layer, &s, batch, &gather))
                 return false;
             struct attention own = *attention;
-            own.gather = in_place ? &gather : NULL;
+            own.gather = s.in_place ? &gather : NULL;
             attend_batch(pass, own, &s, batch);
         }
     }

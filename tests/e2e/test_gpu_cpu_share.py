@@ -72,8 +72,8 @@ def crowded(tmp_path_factory):
     @functools.cache
     def make(name):
         path = MODELS[name](tmp_path_factory.mktemp(name))
-        gpu, host, _ = smallest(path, 200)
-        return path, ("--gpu-budget", f"{gpu + (2 << 20)}B", "--threads", 3), host
+        gpu, _, _ = smallest(path, 200)
+        return path, ("--gpu-budget", f"{gpu + (2 << 20)}B", "--threads", 3)
 
     return make
 
@@ -85,7 +85,7 @@ def cpu_experts(metrics):
 @pytest.mark.usefixtures("neighbour")
 @pytest.mark.parametrize("name", [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in MODELS])
 def test_from_none_to_all(crowded, name):
-    path, flags, _ = crowded(name)
+    path, flags = crowded(name)
     shares = (0, 40, 100, "auto") if REAL or name == "latent" else (100,)
     ran = {
         share: cpu_experts(check(path, ASKED, *BASELINE, *flags, "--cpu-share", share)) for share in shares
@@ -100,13 +100,13 @@ def test_from_none_to_all(crowded, name):
 @pytest.mark.xdist_group("latent")
 class TestOneModel:
     def test_experts_from_the_disk_join_either_side(self, crowded):
-        path, flags, _ = crowded("latent")
+        path, flags = crowded("latent")
         host = int(failure("generate", path, *ASKED, *CUDA, *flags, "--budget", "1M").split()[-1][:-1])
         metrics = check(path, ASKED, *BASELINE, *flags, "--budget", f"{host + 8}M", "--cpu-share", 50)
         assert min(*cpu_experts(metrics), metrics["decode_link_bytes"], metrics["decode_bytes_read"]) > 0
 
     def test_drafts_take_the_same_path(self, crowded, model):  # noqa: F811
-        path, _, _ = crowded("latent")
+        path, _ = crowded("latent")
         drafts = ("--mode", "draft", "--drafter", model("qwen3"), "--tree", 5)
         gpu = plan(path, *CUDA, *drafts, "--tokens", 200)["smallest_budget"]
         metrics = check(path, ASKED, *drafts, "--gpu-budget", f"{gpu + (2 << 20)}B", "--cpu-share", 100)
@@ -114,7 +114,7 @@ class TestOneModel:
         assert metrics["decode_cpu_experts"] > 0
 
     def test_a_slow_link_leaves_the_misses_to_the_cpu(self, crowded):
-        path, flags, _ = crowded("latent")
+        path, flags = crowded("latent")
         metrics = check(path, ASKED, *BASELINE, *flags, "--link-limit", "20M")
         assert metrics["decode_cpu_experts"] > 0
         assert metrics["prefill_link_bytes"] <= metrics["ttft_s"] * (20 << 20) * 1.5
@@ -122,13 +122,13 @@ class TestOneModel:
     @emulated_only
     def test_a_pass_runs_again_if_the_gpu_gives_up_waiting(self, emulator, crowded, monkeypatch):  # noqa: F811
         monkeypatch.setenv("EMULATED_GPU_FLAG_SECONDS", "0")
-        path, flags, _ = crowded("latent")
+        path, flags = crowded("latent")
         assert min(cpu_experts(check(path, ASKED, *BASELINE, *flags, "--cpu-share", 100))) > 0
 
     @emulated_only
     @pytest.mark.parametrize("answers", [1, 70, 150, 400])
     def test_a_gpu_that_stops_answering_gives_an_error(self, emulator, crowded, answers):  # noqa: F811
-        path, flags, _ = crowded("latent")
+        path, flags = crowded("latent")
         hangs = {"EMULATED_GPU_HANGS": str(answers)}
         line = failure("generate", path, *ASKED, *CUDA, *BASELINE, *flags, "--cpu-share", 50, env=hangs)
         assert "it has stopped answering" in line

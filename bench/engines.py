@@ -24,7 +24,7 @@ from workloads import DECODE, FIRST_TOKEN, PREFILL, Workload, prompt
 GRACE_SECONDS = 20
 # By a GPU budget in GiB: the MiB of llama.cpp's expert cache that bring its total to about the same, and the
 # shares of the misses to try computing on the CPU, likeliest first.
-LLAMA_EXPERT_CACHE = {4: (1900, (0.5, 0, 0.95)), 8: (6000, (0, 0.5, 0.95)), 12: (7500, (0.5, 0, 0.95))}
+LLAMA_EXPERT_CACHE = {4: (1900, (0.5, 0, 0.95)), 8: (6000, (0, 0.5, 0.95)), 12: (7500, (0, 0.5, 0.95))}
 
 
 class OutOfTime(Exception):

@@ -85,6 +85,7 @@ void routing_sort(struct routing routing, const bool *chosen);
 
 /* Experts */
 
+/* An expert's matrices, in the order in which the store lists them. */
 enum { EXPERT_GATE, EXPERT_UP, EXPERT_DOWN, EXPERT_MATRICES, EXPERT_RANGES = (int)PLANES * EXPERT_MATRICES };
 
 /* An expert whose bytes are in memory. */

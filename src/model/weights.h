@@ -122,7 +122,6 @@ struct mlp_weights {
     struct vector xielu[XIELU_PARAMS];
 };
 
-/* An expert's matrices, in the order in which the store lists them. */
 struct moe_weights {
     struct matrix router, shared_weight, latent_in, latent_out;
     enum dtype types[EXPERT_MATRICES];

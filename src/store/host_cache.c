@@ -7,12 +7,11 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* The cache */
-
 enum { TRANSFER_LIMIT = 192, STAGING_BYTES = 24 * MIB, FEWEST_SLOTS = 2, MOST_SLOTS = 32 };
 
 /* An item that the cache does not keep passes through a staging slot, or if it is an embedding's row, through
- * AREA_ROWS. That is not pinned, and has room for a whole batch, so that their reads overlap. */
+ * AREA_ROWS. That has room for a whole batch, so that their reads overlap. Rows are written and not copied,
+ * so neither they nor the tables are ever pinned. */
 enum host_area { AREA_STAGING, AREA_SLABS, AREA_EXPERTS, AREA_TABLES, AREAS, AREA_ROWS };
 
 /* An item on its way to the device. It is in the list `reading` while the disk fills its place, and then in

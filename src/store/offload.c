@@ -21,8 +21,7 @@ static const double LEARNING_RATE = 0.1, OPTIMISM = 0.999;
 enum { PROMOTIONS = 2 };
 
 /* A promotion takes memory bandwidth from the CPU, and slows the hand-offs. So its victim must be at most
- * this likely, compared with it. On real routing and a small cache, that saves two promotions in three for 7%
- * more misses. */
+ * this likely, compared with it. */
 static const float PROMOTION_MARGIN = 0.4F;
 
 static void recall(void *offload)

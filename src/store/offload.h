@@ -1,7 +1,7 @@
 /* Shares a GPU's misses with the CPU. An expert that the GPU lacks is either uploaded, or computed by the CPU
  * where it lies in the host cache, and the two go on at once. The split is the one that should end soonest,
  * by the rates that earlier layers showed. The experts that the CPU keeps meeting move up to the GPU later,
- * while the link is idle.
+ * while the CPU is busy with others.
  *
  * A layer's steps are loader_request, offload_split, offload_collect and offload_finish for each batch, and
  * offload_release. */

@@ -116,7 +116,6 @@ static void test_long_rows(void **state)
                      1);
 }
 
-/* MXFP8, a scale for each row, and one for the tensor. */
 /* Floats have a kernel for many tiles and one for few, and two matvecs. Each must give the same bits. */
 static void test_float_kernels(void **state)
 {
@@ -129,6 +128,7 @@ static void test_float_kernels(void **state)
     check_matmul(make_weights(DTYPE_BF16, 5, 10240 + 296), counts + 1, 2);
 }
 
+/* MXFP8, a scale for each row, and one for the tensor. */
 static void test_fp8_groupings(void **state)
 {
     (void)state;
